@@ -1,0 +1,36 @@
+//! The one channel between the host and a guest.
+//!
+//! Three layers, lowest first:
+//!
+//! - `frame` finds frames in a byte pipe that may be cut anywhere and still hold stale bytes afterwards.
+//! - [`Link`] numbers and acknowledges frames so that a cut loses and repeats nothing, and carries many [`Stream`]s,
+//!   each with its own back-pressure.
+//! - [`message`] is what the two ends say on those streams.
+//!
+//! Each end treats the other's bytes as hostile: every buffer has a bound. This crate knows no HTTP route and no VMM.
+
+mod frame;
+mod link;
+pub mod message;
+mod session;
+mod stream;
+
+pub use link::Link;
+pub use session::{MAX_PEER_STREAMS, Role, VERSION};
+pub use stream::Stream;
+
+/// The name of the virtio-serial port that carries the link.
+pub const PORT_NAME: &str = "dormouse.link";
+
+/// Why [`Link::run`] stopped.
+#[derive(Debug, thiserror::Error)]
+pub enum LinkError {
+    /// The pipe ended. Running the link again on a new pipe resumes it.
+    #[error("the link was cut")]
+    Cut(#[source] std::io::Error),
+    /// The other end broke the protocol, so nothing more that it says can be believed.
+    #[error("the link is corrupt: {0}")]
+    Corrupt(&'static str),
+    #[error("the guest speaks link version {0}, and this server speaks {VERSION}")]
+    Version(u64),
+}

@@ -1,0 +1,288 @@
+//! What host and guest say to each other.
+//!
+//! The host opens a stream for each [`Request`]; the guest answers with a [`Reply`] of the type that the request
+//! names. The guest opens a stream for each outbound TCP connection and starts it with a [`Dial`]. A message is a
+//! four-byte length and CBOR with named fields, so a field with a default can be added without a new version.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+pub use serde_bytes::ByteBuf;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+pub const MAX_MESSAGE: usize = 1024 * 1024;
+
+/// The bundle in the guest that holds the system's roots and ours.
+pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+/// Our root alone, where `update-ca-certificates` finds it.
+pub const CA_FILE: &str = "/usr/local/share/ca-certificates/dormouse.crt";
+
+pub async fn send<T: Serialize>(stream: &mut (impl AsyncWrite + Unpin), message: &T) -> io::Result<()> {
+    let mut bytes = vec![0; 4];
+    ciborium::into_writer(message, &mut bytes).map_err(io::Error::other)?;
+    let length = bytes.len() - 4;
+    let header = u32::try_from(length).ok().filter(|_| length <= MAX_MESSAGE).ok_or_else(|| too_large(MAX_MESSAGE))?;
+    bytes[..4].copy_from_slice(&header.to_be_bytes());
+    stream.write_all(&bytes).await
+}
+
+/// Not cancel-safe: a message read in part is lost.
+pub async fn receive<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
+    receive_within(stream, MAX_MESSAGE).await
+}
+
+pub async fn receive_within<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<T> {
+    let mut bytes = vec![0; length(stream.read_u32().await?, limit)?];
+    stream.read_exact(&mut bytes).await?;
+    decode(&bytes)
+}
+
+/// Reads ahead into `buffer`, which must be the same at each call. Cancelling it loses nothing.
+pub async fn receive_buffered<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+    buffer: &mut Vec<u8>,
+) -> io::Result<T> {
+    loop {
+        let end = 4 + buffer.first_chunk().map_or(Ok(0), |header| length(u32::from_be_bytes(*header), MAX_MESSAGE))?;
+        if buffer.len() >= end {
+            return decode(&buffer.drain(..end).as_slice()[4..]);
+        }
+        buffer.reserve(end - buffer.len());
+        if stream.read_buf(buffer).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+}
+
+fn length(claimed: u32, limit: usize) -> io::Result<usize> {
+    usize::try_from(claimed).ok().filter(|&length| length <= limit).ok_or_else(|| too_large(limit))
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    ciborium::from_reader(bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error.to_string()))
+}
+
+fn too_large(limit: usize) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, format!("a message on the link may be {limit} bytes at most"))
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Replies with the kernel's boot id, a `String`.
+    Ping,
+    /// Mounts the disks and starts the workload. The drives are the writable disk, the template, then one for each
+    /// of `extra`, which says where it goes. Replies `()`.
+    Mount { extra: Vec<String> },
+    /// Replies `()`.
+    Configure(Identity),
+    /// Replies with [`Process`]. Sending it again with the same id starts nothing new.
+    Spawn(Spawn),
+    /// Replies with [`Process`], then [`Output`]s up to [`Output::End`]. The host sends `u64` acknowledgements.
+    /// With no offset it starts at [`Process::written`].
+    Attach { process: Selector, offset: Option<u64> },
+    /// Lets the guest drop the output before `offset`. Replies `()`.
+    Acknowledge { process: Selector, offset: u64 },
+    /// The rest of the stream is input. With an `offset`, bytes that the process already has are skipped.
+    /// Replies `()` once all are written.
+    Input { process: Selector, offset: Option<u64>, close: bool },
+    /// Signals the process's group. Replies `()`.
+    Signal { process: Selector, signal: i32 },
+    /// Replies `()`.
+    Resize { process: Selector, size: TerminalSize },
+    /// Replies with a `Vec` of [`Process`], those that have ended lately too.
+    List,
+    /// Replies with `ByteBuf`s, the last one empty.
+    Download(Transfer),
+    /// The rest of the stream is the content. Replies with the absolute path, a `ByteBuf`.
+    Upload(Transfer),
+    /// Makes everything written so far durable. Replies `()`.
+    Sync,
+    /// Ends the workload and leaves the disk clean; the host then ends the VMM. Replies `()`.
+    Halt,
+}
+
+pub type Reply<T> = Result<T, Failure>;
+
+#[derive(Debug, Clone, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FailureKind {
+    NotFound,
+    NoProgram,
+    NoUser,
+    Invalid,
+    NoSpace,
+    Exhausted,
+    #[serde(other)]
+    Other,
+}
+
+impl Failure {
+    pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// `doing` completes "cannot …".
+    pub fn io(doing: impl std::fmt::Display, error: &io::Error) -> Self {
+        use io::ErrorKind as Io;
+        let kind = match error.kind() {
+            Io::NotFound => FailureKind::NotFound,
+            Io::StorageFull | Io::QuotaExceeded => FailureKind::NoSpace,
+            Io::OutOfMemory | Io::WouldBlock => FailureKind::Exhausted,
+            Io::IsADirectory | Io::NotADirectory | Io::InvalidInput | Io::InvalidFilename | Io::BrokenPipe => {
+                FailureKind::Invalid
+            }
+            Io::PermissionDenied | Io::ReadOnlyFilesystem | Io::AlreadyExists => FailureKind::Invalid,
+            _ => FailureKind::Other,
+        };
+        Self::new(kind, format!("cannot {doing}: {error}"))
+    }
+}
+
+/// What makes a booted guest one particular sandbox.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Identity {
+    pub unix_nanos: u64,
+    pub entropy: [u8; 32],
+    pub hostname: String,
+    pub ca_pem: String,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Spawn {
+    /// Chosen by the host.
+    pub id: String,
+    pub tag: Option<String>,
+    pub argv: Vec<ByteBuf>,
+    pub env: BTreeMap<String, String>,
+    pub user: String,
+    /// Relative to the user's home, which is the default.
+    pub cwd: Option<String>,
+    pub stdin: bool,
+    pub terminal: Option<TerminalSize>,
+    pub stderr: Stderr,
+    pub mode: Mode,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stderr {
+    #[default]
+    Separate,
+    /// On the same pipe as stdout.
+    Merged,
+    /// Left out of the output and its offsets. The end of it comes with [`Exit`].
+    Tail,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mode {
+    /// Someone waits for it: it blocks rather than lose output, and it counts as work in progress.
+    #[default]
+    Attached,
+    /// With no reader, it drops its oldest output rather than block.
+    Detached,
+    /// A harness: it blocks rather than lose output, has a larger buffer, and does not count as work.
+    Resident,
+}
+
+impl Mode {
+    /// How much unacknowledged output the guest keeps.
+    pub const fn buffer(self) -> usize {
+        match self {
+            Self::Attached | Self::Detached => 1024 * 1024,
+            Self::Resident => 8 * 1024 * 1024,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TerminalSize {
+    pub cols: u16,
+    pub rows: u16,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Selector {
+    Id(String),
+    Pid(u32),
+    Tag(String),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Process {
+    pub id: String,
+    /// As the workload sees it.
+    pub pid: u32,
+    pub tag: Option<String>,
+    /// Cut short if it is long.
+    pub argv: Vec<String>,
+    pub mode: Mode,
+    pub running: bool,
+    /// How much output there has been.
+    pub written: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Channel {
+    Stdout,
+    Stderr,
+    Terminal,
+}
+
+/// One offset counts the bytes of all channels, in the order that the guest read them.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Output {
+    Data {
+        channel: Channel,
+        bytes: ByteBuf,
+    },
+    /// This many bytes were dropped here.
+    Gap(u64),
+    End(Exit),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    pub status: Status,
+    pub stderr_tail: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Status {
+    Code(i32),
+    Signal(i32),
+}
+
+impl std::fmt::Display for Status {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Code(code) => write!(f, "exit status {code}"),
+            Self::Signal(signal) => write!(f, "signal {signal}"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Transfer {
+    /// Relative to the user's home.
+    pub path: ByteBuf,
+    /// Owns what is created.
+    pub user: String,
+    /// Whether the content is a tar of a file or folder, rather than one file's bytes.
+    pub archive: bool,
+}
+
+/// Where a process in the guest wants to connect. The rest of the stream is the connection.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Dial {
+    /// The name that it looked up, or else the address.
+    pub host: String,
+    pub port: u16,
+}
