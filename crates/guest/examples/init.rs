@@ -1,0 +1,5 @@
+//! The guest's `/init`.
+
+fn main() {
+    dormouse_guest::main();
+}

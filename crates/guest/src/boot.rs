@@ -1,0 +1,56 @@
+//! The first moments of the machine: the kernel's own file systems, modules and settings.
+
+use std::ffi::CString;
+use std::fs;
+
+use anyhow::Context;
+use rustix::mount::MountFlags;
+use rustix::process::{Resource, Rlimit};
+
+pub const CGROUPS: &str = "/sys/fs/cgroup";
+
+const SETTINGS: [(&str, &str); 4] = [
+    // Helpers that the kernel starts (`core_pattern`, say) run outside the workload's namespaces.
+    ("kernel/usermodehelper/bset", "0 0"),
+    // Real-time tasks in the workload leave a fifth of each CPU to init.
+    ("kernel/sched_rt_runtime_us", "800000"),
+    ("fs/inotify/max_user_watches", "524288"),
+    ("vm/overcommit_memory", "1"),
+];
+
+pub fn prepare() -> anyhow::Result<()> {
+    mount("proc", "/proc", "proc", "")?;
+    mount("sysfs", "/sys", "sysfs", "")?;
+    mount("devtmpfs", "/dev", "devtmpfs", "")?;
+    // Without `favordynmods` each process that joins a cgroup waits for an RCU grace period. Linux has it from 6.0.
+    mount("cgroup2", CGROUPS, "cgroup2", "nsdelegate,favordynmods")
+        .or_else(|_| mount("cgroup2", CGROUPS, "cgroup2", "nsdelegate"))?;
+    load_modules()?;
+    for (name, value) in SETTINGS {
+        fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("cannot set {name}"))?;
+    }
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1_048_576) })?;
+    Ok(())
+}
+
+/// The host names the modules so that each sorts after those that it needs.
+fn load_modules() -> anyhow::Result<()> {
+    let mut modules = fs::read_dir("/modules")?.map(|entry| Ok(entry?.path())).collect::<anyhow::Result<Vec<_>>>()?;
+    modules.sort();
+    for path in modules {
+        rustix::system::finit_module(fs::File::open(&path)?, c"", 0)
+            .with_context(|| format!("cannot load {}", path.display()))?;
+        fs::remove_file(path)?;
+    }
+    Ok(())
+}
+
+pub fn mount(source: &str, target: &str, kind: &str, options: &str) -> anyhow::Result<()> {
+    mount_with(source, target, kind, MountFlags::empty(), options)
+}
+
+pub fn mount_with(source: &str, target: &str, kind: &str, flags: MountFlags, options: &str) -> anyhow::Result<()> {
+    fs::create_dir_all(target).with_context(|| format!("cannot make {target}"))?;
+    rustix::mount::mount(source, target, kind, flags, CString::new(options)?.as_c_str())
+        .with_context(|| format!("cannot mount {source} as {kind} on {target}"))
+}

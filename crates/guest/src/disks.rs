@@ -1,0 +1,67 @@
+//! Assembles the workload's root from the drives, and makes it durable.
+//!
+//! The writable disk holds `upper` and `work` for the overlay, and `plain/` for folders that cannot live on one.
+
+use std::fs::{self, File};
+use std::io;
+
+use anyhow::Context;
+use rustix::mount::MountFlags;
+
+use crate::boot::{mount, mount_with};
+
+pub const ROOT: &str = "/workload";
+const DISK: &str = "/disk";
+const TEMPLATE: &str = "/template";
+
+/// Container engines lay overlays of their own here, and an overlay cannot be the upper layer of another.
+const PLAIN: [(&str, &str); 2] = [("docker", "/var/lib/docker"), ("containerd", "/var/lib/containerd")];
+
+pub fn assemble() -> anyhow::Result<()> {
+    mount_with("/dev/vda", DISK, "ext4", MountFlags::NOATIME, "noinit_itable,discard")?;
+    mount_with("/dev/vdb", TEMPLATE, "squashfs", MountFlags::RDONLY, "")?;
+    for folder in ["upper", "work"] {
+        fs::create_dir_all(format!("{DISK}/{folder}")).context("cannot lay out the writable disk")?;
+    }
+    let layers = format!("lowerdir={TEMPLATE},upperdir={DISK}/upper,workdir={DISK}/work,redirect_dir=on");
+    mount("overlay", ROOT, "overlay", &layers)?;
+    for (name, target) in PLAIN {
+        // What the workload has done to its own folders must never keep it from booting.
+        if let Err(error) = bind(&format!("{DISK}/plain/{name}"), &format!("{ROOT}{target}")) {
+            eprintln!("init: cannot bind {target}: {error}");
+        }
+    }
+    Ok(())
+}
+
+fn bind(source: &str, target: &str) -> io::Result<()> {
+    fs::create_dir_all(source)?;
+    fs::create_dir_all(target)?;
+    Ok(rustix::mount::mount_bind(source, target)?)
+}
+
+/// Mounts the further read-only drives. Call it from inside the workload, so that links resolve there.
+pub fn mount_extra(targets: &[String]) -> anyhow::Result<()> {
+    for (letter, target) in ('c'..='z').zip(targets) {
+        mount_with(&format!("/dev/vd{letter}"), target, "squashfs", MountFlags::RDONLY, "")?;
+    }
+    Ok(())
+}
+
+pub fn sync() -> io::Result<()> {
+    Ok(rustix::fs::syncfs(File::open(DISK)?)?)
+}
+
+/// Writes everything out, empties the journal, and lets nothing write again.
+#[expect(unsafe_code)]
+pub fn freeze() -> io::Result<()> {
+    const FIFREEZE: libc::Ioctl = 0xC004_5877;
+    let disk = File::open(DISK)?;
+    // SAFETY: FIFREEZE takes an open descriptor and ignores its argument.
+    let done = unsafe { libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(&disk), FIFREEZE, 0) };
+    match io::Error::last_os_error() {
+        // The workload has frozen it already, or an earlier request did.
+        error if done < 0 && error.kind() != io::ErrorKind::ResourceBusy => Err(error),
+        _ => Ok(()),
+    }
+}

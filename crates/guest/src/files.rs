@@ -1,0 +1,98 @@
+//! Moves files and folders in and out as streams. Everything here blocks, on a thread inside the workload.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use dormouse_link::Stream;
+use dormouse_link::message::{self, ByteBuf, Failure, Reply, Transfer};
+use rustix::thread::{CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
+use tokio::runtime::Handle;
+use tokio_util::io::SyncIoBridge;
+
+use crate::account::Account;
+
+const CHUNK: usize = 60 * 1024;
+
+/// Sends the content; the reply that ends it is left to the caller.
+pub fn download(transfer: &Transfer, stream: &mut Stream, runtime: &Handle) -> Reply<ByteBuf> {
+    let path = act_for(transfer)?;
+    let mut out = BufWriter::with_capacity(CHUNK, Chunks { stream, runtime });
+    let sent = if transfer.archive {
+        dormouse_archive::pack(&path, &mut out)
+    } else {
+        // Opening a pipe must not wait for a writer.
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
+        file.and_then(|mut file| io::copy(&mut file, &mut out)).and_then(|_| out.flush())
+    };
+    let _unsent = out.into_parts();
+    sent.map(|()| ByteBuf::new()).map_err(|error| Failure::io(format_args!("read {}", path.display()), &error))
+}
+
+pub fn upload(transfer: &Transfer, stream: &mut Stream, runtime: &Handle) -> Reply<ByteBuf> {
+    let path = act_for(transfer)?;
+    let input = io::BufReader::with_capacity(CHUNK, SyncIoBridge::new_with_handle(stream, runtime.clone()));
+    let written = if transfer.archive {
+        dormouse_archive::unpack(input, &path, None)
+    } else {
+        write(input, &path).map(|()| path.clone())
+    };
+    match written {
+        Ok(path) => Ok(path.into_os_string().into_vec().into()),
+        Err(error) => Err(Failure::io(format_args!("write {}", path.display()), &error)),
+    }
+}
+
+/// Replaces a file only once all of the new content has arrived.
+fn write(mut input: impl Read, path: &Path) -> io::Result<()> {
+    let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+    let folder = path.parent().unwrap_or(&path);
+    fs::create_dir_all(folder)?;
+    let old = fs::metadata(&path).ok();
+    // Devices, and files under /proc and /sys, can only be written where they are.
+    if old.as_ref().is_some_and(|old| !old.is_file() || old.blocks() == 0) {
+        let mut file = File::options().write(true).truncate(true).custom_flags(libc::O_NONBLOCK).open(&path)?;
+        return io::copy(&mut input, &mut file).map(drop);
+    }
+    let mut file = tempfile::Builder::new().prefix(".dormouse-").tempfile_in(folder)?;
+    file.as_file().set_permissions(PermissionsExt::from_mode(old.map_or(0o644, |old| old.mode() & 0o777)))?;
+    io::copy(&mut input, &mut file)?;
+    Ok(file.persist(&path).map(drop)?)
+}
+
+/// What this thread creates from now on is the user's. It may still reach every file, as the caller could by asking
+/// for root.
+fn act_for(transfer: &Transfer) -> Reply<PathBuf> {
+    let account = Account::find(&transfer.user)?;
+    let assume = || -> io::Result<()> {
+        rustix::thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
+        account.assume()?;
+        let kept = CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER;
+        let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+        Ok(rustix::thread::set_capabilities(None, sets)?)
+    };
+    assume().map_err(|error| Failure::io(format_args!("become {}", account.name), &error))?;
+    Ok(account.resolve(Path::new(OsStr::from_bytes(&transfer.path))))
+}
+
+struct Chunks<'a> {
+    stream: &'a mut Stream,
+    runtime: &'a Handle,
+}
+
+impl Write for Chunks<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let chunk = &bytes[..bytes.len().min(CHUNK)];
+        if !chunk.is_empty() {
+            self.runtime.block_on(message::send(self.stream, &Reply::Ok(ByteBuf::from(chunk))))?;
+        }
+        Ok(chunk.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! Makes a booted guest one particular sandbox: its time, randomness, name and trust in our CA.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use dormouse_link::message::{CA_BUNDLE, CA_FILE, Failure, Identity, Reply};
+use rustix::time::{ClockId, Timespec};
+
+use crate::account::read_settings;
+use crate::net::NAME_SERVER;
+
+/// Call it from inside the workload.
+pub fn configure(identity: &Identity) -> Reply<()> {
+    set_up_kernel(identity).map_err(|error| Failure::io("set the clock, entropy and host name", &error))?;
+
+    let name = &identity.hostname;
+    let ca = &identity.ca_pem;
+    let hosts = ["127.0.0.1\tlocalhost\n".to_owned(), "::1\tlocalhost\n".to_owned(), format!("127.0.1.1\t{name}\n")];
+    edit("/etc/hostname", |_| format!("{name}\n"));
+    edit("/etc/resolv.conf", |_| format!("nameserver {NAME_SERVER}\n"));
+    edit("/etc/hosts", |old| hosts.iter().fold(old.to_owned(), |text, line| with(&text, line)));
+    edit("/etc/machine-id", |old| match old.trim().len() {
+        32 => old.to_owned(),
+        _ => read_settings("/proc/sys/kernel/random/uuid").unwrap_or_default().replace('-', ""),
+    });
+    edit(CA_FILE, |_| ca.clone());
+    edit(CA_BUNDLE, |old| with(old, ca));
+    Ok(())
+}
+
+#[expect(unsafe_code)]
+fn set_up_kernel(identity: &Identity) -> io::Result<()> {
+    const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+    const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    #[repr(C)]
+    struct Entropy {
+        bits: libc::c_int,
+        length: libc::c_int,
+        bytes: [u8; 32],
+    }
+
+    let now = Timespec::try_from(Duration::from_nanos(identity.unix_nanos)).map_err(io::Error::other)?;
+    rustix::time::clock_settime(ClockId::Realtime, now)?;
+    rustix::system::sethostname(identity.hostname.as_bytes())?;
+
+    let random = File::open("/dev/urandom")?;
+    let fd = std::os::fd::AsRawFd::as_raw_fd(&random);
+    let entropy = Entropy { bits: 256, length: 32, bytes: identity.entropy };
+    // SAFETY: the first call reads a `rand_pool_info` of the stated length, which `Entropy` is. The second reads nothing.
+    if unsafe { libc::ioctl(fd, RNDADDENTROPY, &raw const entropy) < 0 || libc::ioctl(fd, RNDRESEEDCRNG, 0) < 0 } {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
+}
+
+/// `text`, with `lines` at its end unless it has them.
+fn with(text: &str, lines: &str) -> String {
+    match text {
+        _ if text.contains(lines) => text.to_owned(),
+        _ if text.is_empty() || text.ends_with('\n') => format!("{text}{lines}"),
+        _ => format!("{text}\n{lines}"),
+    }
+}
+
+/// These files are the workload's. If it has filled its disk or locked one, it must still boot so that it can be mended.
+fn edit(path: &str, change: impl FnOnce(&str) -> String) {
+    let old = read_settings(path).unwrap_or_default();
+    let new = change(&old);
+    if new != old
+        && let Err(error) = replace(Path::new(path), &new)
+    {
+        eprintln!("init: cannot write {path}: {error}");
+    }
+}
+
+fn replace(path: &Path, text: &str) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o644)).tempfile_in(folder)?;
+    file.write_all(text.as_bytes())?;
+    Ok(file.persist(path).map(drop)?)
+}

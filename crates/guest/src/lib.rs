@@ -1,0 +1,48 @@
+//! PID 1 of every sandbox: one static program that boots the machine, keeps the workload in namespaces of its own,
+//! and does what the host asks over the link.
+//!
+//! It knows nothing of secrets, chats or the HTTP API, and holds nothing that the workload may not have.
+
+mod account;
+mod boot;
+mod disks;
+mod fd;
+mod files;
+mod identity;
+mod net;
+mod port;
+mod process;
+mod serve;
+mod stub;
+mod workload;
+
+use anyhow::Context;
+use dormouse_link::Link;
+
+pub fn main() {
+    if std::env::args_os().nth(1).is_some_and(|role| role == stub::ROLE) {
+        stub::main();
+    }
+    if rustix::process::getpid() != rustix::process::Pid::INIT {
+        eprintln!("this program is the init of a dormouse sandbox, and runs only as PID 1");
+        std::process::exit(2);
+    }
+    let Err(error) = run();
+    // The kernel panics when PID 1 exits, and the host shows the last lines of the console.
+    eprintln!("init: {error:#}");
+    std::process::exit(1);
+}
+
+fn run() -> anyhow::Result<std::convert::Infallible> {
+    boot::prepare()?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let link = Link::guest();
+        net::start(&link).context("cannot set up the network")?;
+        let mut port = port::Port::open().await.context("cannot open the link's port")?;
+        tokio::spawn(serve::serve(link.clone()));
+        loop {
+            eprintln!("init: {}", link.run(&mut port).await);
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+    })
+}

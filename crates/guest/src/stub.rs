@@ -1,0 +1,71 @@
+//! The workload's own PID 1: this program run again, to make the namespaces, keep them alive and reap orphans.
+//!
+//! It holds nothing and does nothing else, so an init system could take its place.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use anyhow::Context;
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::thread::UnshareFlags;
+
+use crate::boot::{CGROUPS, mount, mount_with};
+use crate::{disks, workload};
+
+pub const ROLE: &str = "stub";
+pub const READY: &str = "ready";
+
+/// Prints one line, [`READY`] or why not.
+#[expect(unsafe_code)]
+pub fn main() -> ! {
+    if let Err(error) = build() {
+        println!("{error:#}");
+        std::process::exit(1);
+    }
+    // SAFETY: ignoring a signal installs no handler. For this one it makes the kernel reap every child at once.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+    println!("{READY}");
+    loop {
+        std::thread::park();
+    }
+}
+
+#[expect(unsafe_code)]
+fn build() -> anyhow::Result<()> {
+    let cgroup = std::env::args().nth(2).context("no cgroup was named")?;
+    fs::write(format!("{cgroup}/cgroup.procs"), "0")?;
+    fs::write("/proc/self/oom_score_adj", "-1000")?;
+    // SAFETY: only unsharing the descriptor table is unsound, and that flag is not given.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWCGROUP) }?;
+    for outer in ["/proc", "/sys"] {
+        rustix::mount::unmount(outer, UnmountFlags::DETACH)?;
+    }
+    // Rootless containers may mount /proc only while some copy of it has nothing bound over it. This hidden one is that.
+    mount("proc", "/proc", "proc", "")?;
+    // `pivot_root` refuses an initramfs. Covering it serves as well: whoever joins the namespace lands on top.
+    std::env::set_current_dir(disks::ROOT)?;
+    rustix::mount::mount_move(".", "/")?;
+    rustix::process::chroot(".")?;
+
+    let tame = MountFlags::NOSUID | MountFlags::NODEV;
+    mount_with("proc", "/proc", "proc", tame, "")?;
+    mount_with("sysfs", "/sys", "sysfs", tame, "")?;
+    mount_with("cgroup2", CGROUPS, "cgroup2", tame, "")?;
+    mount("devtmpfs", "/dev", "devtmpfs", "")?;
+    mount("devpts", "/dev/pts", "devpts", "gid=5,mode=620,ptmxmode=666")?;
+    mount_with("tmpfs", "/dev/shm", "tmpfs", tame, "mode=1777")?;
+    mount_with("tmpfs", "/run", "tmpfs", tame, "mode=755,size=20%")?;
+    mount_with("tmpfs", "/run/lock", "tmpfs", tame, "mode=1777,size=5m")?;
+    for (name, target) in [("fd", "fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")] {
+        let _ = symlink(format!("/proc/self/{target}"), format!("/dev/{name}")); // An earlier stub may have made it.
+    }
+    // Through this file root could crash the kernel with one `echo`. A kernel may be built without it.
+    let _ = rustix::mount::mount_bind("/dev/null", "/proc/sysrq-trigger");
+    rustix::mount::mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?;
+
+    // A cgroup that hands controllers down may hold no process itself. The name is the one that systemd uses.
+    fs::create_dir(format!("{CGROUPS}/init.scope"))?;
+    fs::write(format!("{CGROUPS}/init.scope/cgroup.procs"), "0")?;
+    fs::write(format!("{CGROUPS}/cgroup.subtree_control"), "+cpu +pids")?;
+    Ok(workload::drop_capabilities()?)
+}
