@@ -1,0 +1,174 @@
+//! Chats, their numbered events, and their queues of messages.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sqlx::Row;
+use sqlx::sqlite::SqliteRow;
+
+use crate::{Result, Store, Transaction, json, now, to_json};
+
+#[derive(Debug, Clone)]
+pub struct ChatRow<T> {
+    pub id: String,
+    pub owner: String,
+    pub agent: String,
+    pub sandbox: String,
+    pub spec: T,
+    pub last_seq: i64,
+    pub created_at: i64,
+    pub updated_at: i64,
+}
+
+#[derive(Debug, Clone)]
+pub struct EventRow<T> {
+    pub seq: i64,
+    pub time: i64,
+    pub body: T,
+}
+
+/// A message whose turn has not ended.
+#[derive(Debug, Clone, Copy)]
+pub struct MessageRow {
+    pub seq: i64,
+    pub cancelled: bool,
+}
+
+fn read_chat<T: DeserializeOwned>(row: &SqliteRow) -> Result<ChatRow<T>> {
+    Ok(ChatRow {
+        id: row.try_get("id")?,
+        owner: row.try_get("owner")?,
+        agent: row.try_get("agent")?,
+        sandbox: row.try_get("sandbox")?,
+        spec: json(row, "spec")?,
+        last_seq: row.try_get("last_seq")?,
+        created_at: row.try_get("created_at")?,
+        updated_at: row.try_get("updated_at")?,
+    })
+}
+
+impl Store {
+    pub async fn add_chat(&self, row: &ChatRow<impl Serialize>) -> Result<()> {
+        sqlx::query("INSERT INTO chats VALUES ($1, $2, $3, $4, $5, '{}', 0, $6, $6)")
+            .bind(&row.id)
+            .bind(&row.owner)
+            .bind(&row.agent)
+            .bind(&row.sandbox)
+            .bind(to_json(&row.spec)?)
+            .bind(row.created_at)
+            .execute(&self.writer)
+            .await?;
+        Ok(())
+    }
+
+    pub async fn set_chat_sandbox(&self, id: &str, sandbox: &str, spec: &impl Serialize) -> Result<()> {
+        let query = sqlx::query("UPDATE chats SET sandbox = $2, spec = $3 WHERE id = $1");
+        query.bind(id).bind(sandbox).bind(to_json(spec)?).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn chat<T: DeserializeOwned>(&self, id: &str) -> Result<Option<ChatRow<T>>> {
+        let query = sqlx::query("SELECT * FROM chats WHERE id = $1");
+        query.bind(id).fetch_optional(&self.readers).await?.as_ref().map(read_chat).transpose()
+    }
+
+    /// The one with the latest message first.
+    pub async fn chats<T: DeserializeOwned>(&self, owner: &str) -> Result<Vec<ChatRow<T>>> {
+        let query = sqlx::query("SELECT * FROM chats WHERE owner = $1 ORDER BY updated_at DESC");
+        query.bind(owner).fetch_all(&self.readers).await?.iter().map(read_chat).collect()
+    }
+
+    /// The ids of every user's chats that have a turn to run.
+    pub async fn chats_with_work(&self) -> Result<Vec<String>> {
+        Ok(sqlx::query_scalar("SELECT DISTINCT chat FROM messages WHERE done = 0").fetch_all(&self.readers).await?)
+    }
+
+    pub async fn remove_chat(&self, id: &str) -> Result<()> {
+        let mut tx = self.begin().await?;
+        sqlx::query("DELETE FROM approvals WHERE subject = $1").bind(id).execute(&mut *tx.0).await?;
+        sqlx::query("DELETE FROM chats WHERE id = $1").bind(id).execute(&mut *tx.0).await?;
+        tx.commit().await
+    }
+
+    pub async fn cursor<T: DeserializeOwned>(&self, chat: &str) -> Result<T> {
+        json(
+            &sqlx::query("SELECT cursor FROM chats WHERE id = $1").bind(chat).fetch_one(&self.readers).await?,
+            "cursor",
+        )
+    }
+
+    pub async fn events<T: DeserializeOwned>(&self, chat: &str, after: i64, limit: u32) -> Result<Vec<EventRow<T>>> {
+        let query =
+            sqlx::query("SELECT seq, time, body FROM events WHERE chat = $1 AND seq > $2 ORDER BY seq LIMIT $3");
+        let rows = query.bind(chat).bind(after).bind(limit).fetch_all(&self.readers).await?;
+        let read =
+            |row: &SqliteRow| Ok(EventRow { seq: row.try_get(0)?, time: row.try_get(1)?, body: json(row, "body")? });
+        rows.iter().map(read).collect()
+    }
+
+    /// Oldest first.
+    pub async fn waiting_messages(&self, chat: &str) -> Result<Vec<MessageRow>> {
+        let query = sqlx::query_as("SELECT seq, cancelled FROM messages WHERE chat = $1 AND done = 0 ORDER BY seq");
+        let rows = query.bind(chat).fetch_all(&self.readers).await?;
+        Ok(rows.into_iter().map(|(seq, cancelled)| MessageRow { seq, cancelled }).collect())
+    }
+
+    /// Marks the oldest waiting message as cancelled. Returns its number, if there is one.
+    pub async fn cancel_message(&self, chat: &str) -> Result<Option<i64>> {
+        let mut tx = self.begin().await?;
+        let query = sqlx::query_scalar(
+            "UPDATE messages SET cancelled = 1
+             WHERE chat = $1 AND seq = (SELECT MIN(seq) FROM messages WHERE chat = $1 AND done = 0) RETURNING seq",
+        );
+        let seq = query.bind(chat).fetch_optional(&mut *tx.0).await?;
+        tx.commit().await.map(|()| seq)
+    }
+}
+
+impl Transaction {
+    /// Returns the event's number: one more than the last, so that there are no gaps.
+    pub async fn append_event(&mut self, chat: &str, body: &impl Serialize) -> Result<i64> {
+        let next = sqlx::query_as("UPDATE chats SET last_seq = last_seq + 1 WHERE id = $1 RETURNING last_seq, owner");
+        let (seq, owner): (i64, String) = next.bind(chat).fetch_one(&mut *self.0).await?;
+        let insert = sqlx::query("INSERT INTO events VALUES ($1, $2, $3, $4, $5)");
+        insert.bind(chat).bind(seq).bind(owner).bind(now()).bind(to_json(body)?).execute(&mut *self.0).await?;
+        Ok(seq)
+    }
+
+    pub async fn set_cursor(&mut self, chat: &str, cursor: &impl Serialize) -> Result<()> {
+        let query = sqlx::query("UPDATE chats SET cursor = $2 WHERE id = $1");
+        query.bind(chat).bind(to_json(cursor)?).execute(&mut *self.0).await?;
+        Ok(())
+    }
+
+    pub async fn message_with_key(&mut self, chat: &str, key: &str) -> Result<Option<i64>> {
+        let query = sqlx::query_scalar("SELECT seq FROM messages WHERE chat = $1 AND idempotency_key = $2");
+        Ok(query.bind(chat).bind(key).fetch_optional(&mut *self.0).await?)
+    }
+
+    pub async fn count_waiting_messages(&mut self, chat: &str) -> Result<i64> {
+        let query = sqlx::query_scalar("SELECT COUNT(*) FROM messages WHERE chat = $1 AND done = 0");
+        Ok(query.bind(chat).fetch_one(&mut *self.0).await?)
+    }
+
+    /// Queues the event numbered `seq` for a turn.
+    pub async fn queue_message(&mut self, chat: &str, seq: i64, key: Option<&str>) -> Result<()> {
+        sqlx::query("INSERT INTO messages (chat, seq, owner, idempotency_key) SELECT id, $2, owner, $3 FROM chats WHERE id = $1")
+            .bind(chat)
+            .bind(seq)
+            .bind(key)
+            .execute(&mut *self.0)
+            .await?;
+        sqlx::query("UPDATE chats SET updated_at = $2 WHERE id = $1")
+            .bind(chat)
+            .bind(now())
+            .execute(&mut *self.0)
+            .await?;
+        Ok(())
+    }
+
+    pub async fn finish_message(&mut self, chat: &str, seq: i64) -> Result<()> {
+        let query = sqlx::query("UPDATE messages SET done = 1 WHERE chat = $1 AND seq = $2");
+        query.bind(chat).bind(seq).execute(&mut *self.0).await?;
+        Ok(())
+    }
+}

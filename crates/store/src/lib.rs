@@ -1,0 +1,160 @@
+//! All durable records: SQL, migrations, users and sealing.
+//!
+//! Every statement in the project is in this crate, in SQL that PostgreSQL also reads. Every row has an owner. What a
+//! row's `spec` means is the business of the crate that stores it; this one knows nothing of VMs.
+
+mod approvals;
+mod chats;
+mod migrate;
+mod named;
+mod sandboxes;
+mod sealing;
+mod secrets;
+mod users;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous};
+use sqlx::{Row, Sqlite, SqlitePool};
+
+pub use approvals::ApprovalRow;
+pub use chats::{ChatRow, EventRow, MessageRow};
+pub use named::{Named, Table};
+pub use sandboxes::SandboxRow;
+pub use secrets::SecretRow;
+pub use users::User;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the host's disk is full, so nothing can be stored; free some space")]
+    DiskFull,
+    #[error("that name is taken")]
+    Taken,
+    #[error("the database failed")]
+    Sql(#[source] sqlx::Error),
+    #[error("a stored record cannot be read")]
+    Record(#[from] serde_json::Error),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error("the database has format {found}, and this release reads up to {known}; run a newer dormouse")]
+    TooNew { found: i64, known: i64 },
+    #[error("{0} is missing or damaged, and no secret can be opened without it; restore it from a backup")]
+    MasterKey(PathBuf),
+    #[error("`{0}` cannot be unsealed: it is damaged, or master.key is not the one that sealed it")]
+    Unseal(String),
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        match error.as_database_error() {
+            Some(failure) if failure.is_unique_violation() => Self::Taken,
+            // SQLITE_FULL, and SQLITE_IOERR_SHMSIZE when the write-ahead log's index cannot grow.
+            Some(failure) if matches!(failure.code().as_deref(), Some("13" | "4874")) => Self::DiskFull,
+            _ => Self::Sql(error),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Store {
+    /// One connection, so that writers queue here rather than poll SQLite's lock.
+    writer: SqlitePool,
+    readers: SqlitePool,
+    sealer: Arc<sealing::Sealer>,
+}
+
+/// Changes that are stored together or not at all. Others wait while one is open, so keep it short.
+pub struct Transaction(sqlx::Transaction<'static, Sqlite>);
+
+impl Transaction {
+    /// Durable once it returns.
+    pub async fn commit(self) -> Result<()> {
+        Ok(self.0.commit().await?)
+    }
+}
+
+impl Store {
+    /// Opens the database and the master key in `folder`, making or migrating them as needed.
+    pub async fn open(folder: &Path) -> Result<Self> {
+        let database = folder.join("dormouse.db");
+        let sealer = sealing::Sealer::open(&folder.join("master.key"), !database.exists())?;
+        let options = SqliteConnectOptions::new()
+            .filename(database)
+            .create_if_missing(true)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Full)
+            .pragma("temp_store", "memory")
+            .busy_timeout(Duration::from_secs(30));
+        let pool = |size| {
+            SqlitePoolOptions::new()
+                .max_connections(size)
+                .test_before_acquire(false)
+                .idle_timeout(None)
+                .max_lifetime(None)
+        };
+        let writer = pool(1).connect_with(options.clone()).await?;
+        migrate::run(&writer, migrate::STEPS).await?;
+        Ok(Self { writer, readers: pool(4).connect_with(options).await?, sealer: Arc::new(sealer) })
+    }
+
+    pub async fn begin(&self) -> Result<Transaction> {
+        Ok(Transaction(self.writer.begin().await?))
+    }
+
+    /// Folds the write-ahead log into the database, so that the one file is whole.
+    pub async fn close(&self) {
+        self.readers.close().await;
+        self.writer.close().await;
+    }
+
+    /// A token for `subject` that is the same at every start and that nobody without the master key can work out.
+    pub fn token(&self, subject: &str) -> String {
+        self.sealer.token(subject)
+    }
+
+    /// Compares in constant time.
+    pub fn is_token(&self, subject: &str, token: &[u8]) -> bool {
+        aws_lc_rs::constant_time::verify_slices_are_equal(self.token(subject).as_bytes(), token).is_ok()
+    }
+}
+
+/// Milliseconds since 1970.
+pub fn now() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| i64::try_from(since.as_millis()).unwrap_or(i64::MAX))
+}
+
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes).expect("the system has randomness");
+    bytes
+}
+
+/// `prefix` and 80 random bits, all in `[a-z0-9]`.
+pub fn new_id(prefix: char) -> String {
+    format!("{prefix}{}", hex::encode(random::<10>()))
+}
+
+/// Replaces `path` durably and in one step, with a file that only its owner can read.
+pub fn write_private(path: &Path, content: &[u8]) -> std::io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(content)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    fs_err::File::open(folder)?.sync_all()
+}
+
+fn to_json(value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string(value)?)
+}
+
+fn json<T: DeserializeOwned>(row: &SqliteRow, column: &str) -> Result<T> {
+    Ok(serde_json::from_str(row.try_get(column)?)?)
+}

@@ -1,0 +1,45 @@
+//! Brings a database up to this release's format. A released step is never edited; a change is a further step.
+
+use sqlx::SqlitePool;
+
+use crate::{Error, Result, now};
+
+pub const STEPS: &[&str] = &[include_str!("../migrations/0001_first.sql")];
+
+pub async fn run(pool: &SqlitePool, steps: &[&'static str]) -> Result<()> {
+    let mut tx = pool.begin().await?;
+    sqlx::query("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY, applied_at BIGINT NOT NULL)")
+        .execute(&mut *tx)
+        .await?;
+    let found: i64 = sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM migrations").fetch_one(&mut *tx).await?;
+    let known = i64::try_from(steps.len()).unwrap_or(i64::MAX);
+    if found > known {
+        return Err(Error::TooNew { found, known });
+    }
+    for (version, step) in (1..).zip(steps).filter(|&(version, _)| version > found) {
+        sqlx::raw_sql(*step).execute(&mut *tx).await?;
+        sqlx::query("INSERT INTO migrations VALUES ($1, $2)").bind(version).bind(now()).execute(&mut *tx).await?;
+    }
+    Ok(tx.commit().await?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Store;
+
+    #[tokio::test]
+    async fn steps_apply_once_whole_or_not_at_all_and_never_backwards() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).await.unwrap();
+        let (user, _) = store.add_user("ada").await.unwrap();
+        let grow = "ALTER TABLE users ADD COLUMN zone TEXT";
+
+        assert!(run(&store.writer, &[STEPS, &[grow, "NOT SQL"]].concat()).await.is_err());
+        for _ in 0..2 {
+            run(&store.writer, &[STEPS, &[grow]].concat()).await.unwrap();
+        }
+        assert_eq!(store.users().await.unwrap(), [user]);
+        assert!(matches!(Store::open(folder.path()).await, Err(Error::TooNew { .. })));
+    }
+}

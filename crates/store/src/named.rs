@@ -1,0 +1,66 @@
+//! Things that are an owner, a name and a spec: templates, harnesses and agents.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sqlx::sqlite::SqliteRow;
+use sqlx::{AssertSqlSafe, Row};
+
+use crate::{Result, Store, json, now, to_json};
+
+#[derive(Debug, Clone, Copy)]
+pub enum Table {
+    Templates,
+    Harnesses,
+    Agents,
+}
+
+#[derive(Debug, Clone)]
+pub struct Named<T> {
+    pub name: String,
+    pub spec: T,
+    pub created_at: i64,
+}
+
+impl Table {
+    fn sql(self, text: &'static str) -> AssertSqlSafe<String> {
+        let name = match self {
+            Self::Templates => "templates",
+            Self::Harnesses => "harnesses",
+            Self::Agents => "agents",
+        };
+        AssertSqlSafe(text.replace("{table}", name))
+    }
+}
+
+fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<Named<T>> {
+    Ok(Named { name: row.try_get("name")?, spec: json(row, "spec")?, created_at: row.try_get("created_at")? })
+}
+
+impl Store {
+    /// With `replace` false, a name that is in use is [`crate::Error::Taken`].
+    pub async fn put(&self, table: Table, owner: &str, name: &str, spec: &impl Serialize, replace: bool) -> Result<()> {
+        let sql = table.sql(if replace {
+            "INSERT INTO {table} VALUES ($1, $2, $3, $4) ON CONFLICT (owner, name) DO UPDATE SET spec = $3, created_at = $4"
+        } else {
+            "INSERT INTO {table} VALUES ($1, $2, $3, $4)"
+        });
+        sqlx::query(sql).bind(owner).bind(name).bind(to_json(spec)?).bind(now()).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, table: Table, owner: &str, name: &str) -> Result<Option<Named<T>>> {
+        let query = sqlx::query(table.sql("SELECT * FROM {table} WHERE owner = $1 AND name = $2"));
+        query.bind(owner).bind(name).fetch_optional(&self.readers).await?.as_ref().map(read).transpose()
+    }
+
+    pub async fn list<T: DeserializeOwned>(&self, table: Table, owner: &str) -> Result<Vec<Named<T>>> {
+        let query = sqlx::query(table.sql("SELECT * FROM {table} WHERE owner = $1 ORDER BY name"));
+        query.bind(owner).fetch_all(&self.readers).await?.iter().map(read).collect()
+    }
+
+    /// Whether it was there.
+    pub async fn remove(&self, table: Table, owner: &str, name: &str) -> Result<bool> {
+        let query = sqlx::query(table.sql("DELETE FROM {table} WHERE owner = $1 AND name = $2"));
+        Ok(query.bind(owner).bind(name).execute(&self.writer).await?.rows_affected() > 0)
+    }
+}

@@ -1,0 +1,63 @@
+//! Sandboxes: what each one is, and the last phase that its task stored.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sqlx::Row;
+use sqlx::sqlite::SqliteRow;
+
+use crate::{Result, Store, json, to_json};
+
+#[derive(Debug, Clone)]
+pub struct SandboxRow<T> {
+    pub id: String,
+    pub owner: String,
+    pub name: Option<String>,
+    pub spec: T,
+    pub phase: String,
+    pub failure: Option<String>,
+    pub created_at: i64,
+}
+
+fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<SandboxRow<T>> {
+    Ok(SandboxRow {
+        id: row.try_get("id")?,
+        owner: row.try_get("owner")?,
+        name: row.try_get("name")?,
+        spec: json(row, "spec")?,
+        phase: row.try_get("phase")?,
+        failure: row.try_get("failure")?,
+        created_at: row.try_get("created_at")?,
+    })
+}
+
+impl Store {
+    pub async fn add_sandbox(&self, row: &SandboxRow<impl Serialize>) -> Result<()> {
+        sqlx::query("INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7)")
+            .bind(&row.id)
+            .bind(&row.owner)
+            .bind(&row.name)
+            .bind(to_json(&row.spec)?)
+            .bind(&row.phase)
+            .bind(&row.failure)
+            .bind(row.created_at)
+            .execute(&self.writer)
+            .await?;
+        Ok(())
+    }
+
+    /// Every user's, for a server that is starting.
+    pub async fn all_sandboxes<T: DeserializeOwned>(&self) -> Result<Vec<SandboxRow<T>>> {
+        sqlx::query("SELECT * FROM sandboxes").fetch_all(&self.readers).await?.iter().map(read).collect()
+    }
+
+    pub async fn set_sandbox_phase(&self, id: &str, phase: &str, failure: Option<&str>) -> Result<()> {
+        let query = sqlx::query("UPDATE sandboxes SET phase = $2, failure = $3 WHERE id = $1");
+        query.bind(id).bind(phase).bind(failure).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn remove_sandbox(&self, id: &str) -> Result<()> {
+        sqlx::query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&self.writer).await?;
+        Ok(())
+    }
+}

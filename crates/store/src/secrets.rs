@@ -1,0 +1,89 @@
+//! Users' secrets, and the server's own sealed values.
+
+use secrecy::SecretString;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sqlx::Row;
+use sqlx::sqlite::SqliteRow;
+
+use crate::{Result, Store, json, new_id, now, random, to_json};
+
+pub struct SecretRow<T> {
+    pub id: String,
+    pub owner: String,
+    pub name: String,
+    pub spec: T,
+    /// What a guest holds instead. It stays the same when the value changes.
+    pub placeholder: String,
+    pub version: i64,
+    pub created_at: i64,
+    pub updated_at: i64,
+    sealed: Vec<u8>,
+}
+
+fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<SecretRow<T>> {
+    Ok(SecretRow {
+        id: row.try_get("id")?,
+        owner: row.try_get("owner")?,
+        name: row.try_get("name")?,
+        spec: json(row, "spec")?,
+        placeholder: row.try_get("placeholder")?,
+        version: row.try_get("version")?,
+        created_at: row.try_get("created_at")?,
+        updated_at: row.try_get("updated_at")?,
+        sealed: row.try_get("sealed")?,
+    })
+}
+
+impl Store {
+    /// Makes the secret, or gives the one of that name a new value and spec.
+    pub async fn set_secret<T: Serialize + DeserializeOwned>(
+        &self,
+        owner: &str,
+        name: &str,
+        spec: &T,
+        value: &SecretString,
+    ) -> Result<SecretRow<T>> {
+        let mut tx = self.begin().await?;
+        let row = sqlx::query(
+            "INSERT INTO secrets VALUES ($1, $2, $3, $4, $5, $6, 1, $7, $7) ON CONFLICT (owner, name)
+             DO UPDATE SET spec = $4, sealed = $6, version = secrets.version + 1, updated_at = $7 RETURNING *",
+        )
+        .bind(new_id('k'))
+        .bind(owner)
+        .bind(name)
+        .bind(to_json(spec)?)
+        .bind(format!("dormouse-placeholder-{}", hex::encode(random::<16>())))
+        .bind(self.sealer.seal(owner, name, value))
+        .bind(now())
+        .fetch_one(&mut *tx.0)
+        .await?;
+        tx.commit().await.and_then(|()| read(&row))
+    }
+
+    pub async fn secrets<T: DeserializeOwned>(&self, owner: &str) -> Result<Vec<SecretRow<T>>> {
+        let query = sqlx::query("SELECT * FROM secrets WHERE owner = $1 ORDER BY name");
+        query.bind(owner).fetch_all(&self.readers).await?.iter().map(read).collect()
+    }
+
+    pub fn unseal<T>(&self, secret: &SecretRow<T>) -> Result<SecretString> {
+        self.sealer.unseal(&secret.owner, &secret.name, &secret.sealed)
+    }
+
+    pub async fn remove_secret(&self, id: &str) -> Result<()> {
+        sqlx::query("DELETE FROM secrets WHERE id = $1").bind(id).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn sealed_value(&self, owner: &str, name: &str) -> Result<Option<SecretString>> {
+        let query = sqlx::query_scalar("SELECT sealed FROM sealed_values WHERE owner = $1 AND name = $2");
+        let sealed: Option<Vec<u8>> = query.bind(owner).bind(name).fetch_optional(&self.readers).await?;
+        sealed.map(|sealed| self.sealer.unseal(owner, name, &sealed)).transpose()
+    }
+
+    pub async fn add_sealed_value(&self, owner: &str, name: &str, value: &SecretString) -> Result<()> {
+        let query = sqlx::query("INSERT INTO sealed_values VALUES ($1, $2, $3)");
+        query.bind(owner).bind(name).bind(self.sealer.seal(owner, name, value)).execute(&self.writer).await?;
+        Ok(())
+    }
+}
