@@ -1,0 +1,90 @@
+//! Makes disks, and keeps a home's read-only ones by digest.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use anyhow::Context;
+use fs_err as fs;
+
+use crate::{Built, tool};
+
+/// A home's read-only disks. A sandbox holds hard links to its own, so these may go whenever no name refers to them.
+#[derive(Debug, Clone)]
+pub struct Disks(PathBuf);
+
+impl Disks {
+    pub fn open(folder: PathBuf) -> io::Result<Self> {
+        fs::create_dir_all(&folder).map(|()| Self(folder))
+    }
+
+    pub fn path(&self, digest: &str) -> PathBuf {
+        self.0.join(digest)
+    }
+
+    /// Takes a disk in, durably. Returns its size.
+    pub fn import(&self, disk: &Built) -> io::Result<u64> {
+        let path = self.path(&disk.digest);
+        if !path.exists() {
+            let staging = tempfile::tempdir_in(&self.0)?;
+            let staged = staging.path().join("disk");
+            link_or_copy(&disk.path, &staged)?;
+            fs::rename(staged, &path)?;
+            fs::File::open(&self.0)?.sync_all()?;
+        }
+        Ok(fs::metadata(path)?.len())
+    }
+
+    /// Takes in the disk that `build` writes to the path that it is given. Returns its digest and size.
+    pub fn make(&self, build: impl FnOnce(&Path) -> anyhow::Result<()>) -> anyhow::Result<(String, u64)> {
+        let staging = tempfile::tempdir_in(&self.0)?;
+        let path = staging.path().join("disk");
+        build(&path)?;
+        let disk = Built::measure(path)?;
+        Ok((disk.digest.clone(), self.import(&disk)?))
+    }
+
+    /// Removes all but these, and whatever a crash left half-made.
+    pub fn keep_only(&self, digests: &[String]) -> io::Result<()> {
+        for entry in fs::read_dir(&self.0)? {
+            let entry = entry?;
+            if !digests.iter().any(|digest| entry.file_name() == digest.as_str()) {
+                fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// For files that never change. The content is durable when it returns.
+pub fn link_or_copy(from: &Path, to: &Path) -> io::Result<()> {
+    fs::hard_link(from, to).or_else(|_| fs::copy(from, to).map(drop))?;
+    fs::File::open(to)?.sync_all()
+}
+
+/// Makes a read-only disk of the tar stream that `produce` writes. Owners and modes are the tar's; nothing is unpacked.
+pub fn squash(disk: &Path, produce: impl FnOnce(io::PipeWriter) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    let (reader, writer) = io::pipe()?;
+    let mut command = tool::command("sqfstar", disk.parent().context("a disk needs a folder")?)?;
+    command.args(["-quiet", "-no-progress", "-comp", "lz4", "-root-mode", "755", "-mem", "256M"]).arg(disk);
+    command.stdin(Stdio::from(reader));
+    std::thread::scope(|scope| {
+        let squashing = scope.spawn(|| tool::run(&mut command));
+        let produced = produce(writer);
+        let squashed = squashing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        // Either one's failure breaks the pipe and so fails the other, and a stream cut short may still squash.
+        match (produced, squashed) {
+            (Err(first), Err(second)) => Err(first.context(second)),
+            (produced, squashed) => produced.and(squashed),
+        }
+    })
+}
+
+/// An empty ext4 file system that takes well under a megabyte on the host, whatever its size.
+pub fn blank_disk(path: &Path, bytes: u64) -> anyhow::Result<()> {
+    fs::File::create(path)?.set_len(bytes)?;
+    let mut command = tool::command("mke2fs", path.parent().context("a disk needs a folder")?)?;
+    command.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "1", "-O", "sparse_super2,^resize_inode", "-E"]);
+    command.arg("lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0,packed_meta_blocks=1,root_owner=0:0");
+    tool::run(command.arg(path))
+}

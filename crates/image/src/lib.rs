@@ -1,0 +1,21 @@
+//! The files that a machine boots from: read-only disks, blank writable ones, the kernel and the initramfs.
+//!
+//! Everything here blocks, needs no root, and writes only under the folders that it is given. It knows nothing of
+//! running sandboxes.
+
+mod cache;
+mod disks;
+mod initramfs;
+mod kernel;
+pub mod tool;
+
+pub use cache::{Built, Cache};
+pub use disks::{Disks, blank_disk, link_or_copy, squash};
+pub use initramfs::{GUEST_INIT, initramfs};
+pub use kernel::Kernel;
+
+/// The Debian release that the kernel and the built-in templates come from.
+pub const SUITE: &str = "bookworm";
+
+/// Told how far a slow job is, from 0 to 1, and what it is doing.
+pub type Progress<'a> = &'a (dyn Fn(f32, &str) + Sync);
