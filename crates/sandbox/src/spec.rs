@@ -1,0 +1,124 @@
+//! What a sandbox is made of, as it is stored, and the limits on that.
+
+use std::collections::BTreeMap;
+
+use dormouse_gateway::{HostPattern, Policy};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+const MAX_TEXT: usize = 128 * 1024;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Spec {
+    pub template: String,
+    pub template_digest: String,
+    pub extra_disks: Vec<ExtraDisk>,
+    /// Who commands run as unless they say otherwise.
+    pub user: String,
+    pub cpus: u32,
+    pub ram_mib: u64,
+    pub disk_mib: u64,
+    /// `None` follows the server's setting.
+    pub idle_ms: Option<u64>,
+    /// Deleted, rather than kept cold, when it falls idle.
+    pub throwaway: bool,
+    pub policy: Policy,
+    /// Names among its owner's secrets. One that does not exist is passed over until it does.
+    pub secrets: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// The user's own notes.
+    pub metadata: BTreeMap<String, String>,
+    /// Notes of whichever part of the server made it.
+    pub labels: BTreeMap<String, String>,
+}
+
+/// What a user may choose about a machine. `None` is the default.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Sizes {
+    pub cpus: Option<u32>,
+    pub ram_mib: Option<u64>,
+    pub disk_mib: Option<u64>,
+    pub idle_ms: Option<u64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ExtraDisk {
+    pub digest: String,
+    pub mount: String,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct SecretSpec {
+    pub hosts: Vec<HostPattern>,
+    pub metadata: BTreeMap<String, String>,
+}
+
+impl Spec {
+    /// A sandbox that may reach nothing and has no secret. A second emulated CPU costs more than it gives.
+    pub fn new(template: &str, template_digest: &str, user: &str, sizes: &Sizes, accelerated: bool) -> Self {
+        Self {
+            template: template.into(),
+            template_digest: template_digest.into(),
+            user: user.into(),
+            cpus: sizes.cpus.unwrap_or(if accelerated { 2 } else { 1 }),
+            ram_mib: sizes.ram_mib.unwrap_or_else(|| host_ram_mib().min(2048)),
+            disk_mib: sizes.disk_mib.unwrap_or(256 * 1024),
+            idle_ms: sizes.idle_ms,
+            ..Self::default()
+        }
+    }
+
+    pub fn check(&self) -> Result<(), Error> {
+        let text = self.env.iter().chain(&self.metadata).map(|(name, value)| name.len() + value.len()).sum::<usize>();
+        let limits = [
+            ("CPUs", u64::from(self.cpus), 1, 64),
+            ("MiB of RAM", self.ram_mib, 256, host_ram_mib()),
+            ("MiB of disk", self.disk_mib, 64, 4 << 20),
+            ("seconds of idle time", self.idle_ms.unwrap_or(1000) / 1000, 1, 365 * 24 * 3600),
+            ("extra disks", self.extra_disks.len() as u64, 0, 8),
+            ("allowed hosts", self.policy.allow.len() as u64, 0, 1000),
+            ("secrets", self.secrets.len() as u64, 0, 100),
+            ("bytes of variables and metadata", text as u64, 0, MAX_TEXT as u64),
+        ];
+        if let Some((what, given, least, most)) =
+            limits.into_iter().find(|(_, given, least, most)| given < least || given > most)
+        {
+            return Err(Error::Invalid(format!("a sandbox may have from {least} to {most} {what}, not {given}")));
+        }
+        match self
+            .env
+            .iter()
+            .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
+        {
+            Some((name, _)) => Err(Error::Invalid(format!("the variable `{}` cannot be set", name.escape_debug()))),
+            None => Ok(()),
+        }
+    }
+}
+
+fn host_ram_mib() -> u64 {
+    rustix::system::sysinfo().totalram >> 20
+}
+
+/// Names of sandboxes, agents, harnesses and users stand in paths, URLs and `SANDBOX:PATH`.
+pub fn check_name(name: &str) -> Result<(), Error> {
+    let fits = name.len() <= 63
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    fits.then_some(())
+        .ok_or_else(|| bad_name(name, "63 letters, digits, `-`, `_` and `.`, starting with a letter or digit"))
+}
+
+/// A secret's name is also the name of a variable.
+pub fn check_variable(name: &str) -> Result<(), Error> {
+    let fits = name.len() <= 128
+        && name.starts_with(|first: char| !first.is_ascii_digit())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    fits.then_some(()).ok_or_else(|| bad_name(name, "128 letters, digits and `_`, not starting with a digit"))
+}
+
+fn bad_name(name: &str, rule: &str) -> Error {
+    let shown: String = name.chars().take(80).flat_map(char::escape_debug).collect();
+    Error::Invalid(format!("`{shown}` cannot be a name; use up to {rule}"))
+}

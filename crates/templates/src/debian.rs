@@ -1,0 +1,94 @@
+//! Builds the `base` template from Debian's packages, without root. The root is streamed into its disk.
+
+use std::path::Path;
+use std::process::Command;
+
+use dormouse_image::{Built, Cache, Progress, SUITE, squash, tool};
+
+const PACKAGES: &str = include_str!("../../../recipes/base/packages");
+const SETUP: &str = include_str!("../../../recipes/base/setup.sh");
+
+const OPTIONS: [&str; 10] = [
+    "--variant=apt",
+    "--format=tar",
+    "--architectures=amd64",
+    // Merging /usr here saves the `usrmerge` package's slow conversion, which also fails in a path with a space.
+    r#"--extract-hook=cd "$1" && for d in bin sbin lib lib64; do
+        [ -L $d ] || { mkdir -p $d usr/$d && cp -al $d/. usr/$d/ && rm -r $d && ln -s usr/$d $d; } || exit; done"#,
+    "--dpkgopt=path-exclude=/usr/share/man/*",
+    "--dpkgopt=path-exclude=/usr/share/info/*",
+    "--dpkgopt=path-exclude=/usr/share/locale/*/LC_*",
+    "--dpkgopt=path-exclude=/usr/share/doc/*",
+    "--dpkgopt=path-include=/usr/share/doc/*/copyright",
+    r#"--customize-hook=chroot "$1" /bin/sh <"$HOME/setup.sh""#,
+];
+
+/// mmdebstrap's announcements, and the share of the time that has passed at each.
+const STAGES: [(&str, f32, &str); 6] = [
+    ("I: running apt-get update", 0.02, "reading Debian's package lists"),
+    ("I: downloading packages", 0.09, "downloading packages"),
+    ("I: extracting archives", 0.15, "extracting packages"),
+    ("I: installing essential", 0.33, "installing essential packages"),
+    ("I: installing remaining", 0.62, "installing the other packages"),
+    ("I: creating tarball", 0.92, "writing the disk"),
+];
+/// About 140 packages are each unpacked and set up between the fourth stage and the last.
+const STEP: f32 = 0.59 / 280.0;
+
+pub fn base(cache: &Cache, fresh: bool, progress: Progress) -> anyhow::Result<Built> {
+    progress(0.0, "preparing");
+    cache.get("base", &format!("{SUITE} {OPTIONS:?} {PACKAGES} {SETUP}"), fresh, |scratch, disk| {
+        fs_err::write(scratch.join("setup.sh"), SETUP)?;
+        let mut command = mmdebstrap(scratch)?;
+        let packages = PACKAGES.split_whitespace().collect::<Vec<_>>().join(",");
+        command.args(OPTIONS).arg(format!("--include={packages}")).args(["--verbose", SUITE, "-"]);
+        let (mut done, mut doing) = (0f32, "");
+        squash(disk, |pipe| {
+            tool::run_watching(command.stdout(pipe), |line| {
+                if let Some(&(_, share, name)) = STAGES.iter().find(|(start, ..)| line.starts_with(start)) {
+                    (done, doing) = (done.max(share), name);
+                } else if line.starts_with("Unpacking ") || line.starts_with("Setting up ") {
+                    done = (done + STEP).min(0.92);
+                } else {
+                    return;
+                }
+                progress(done, doing);
+            })
+        })
+    })
+}
+
+/// mmdebstrap, in the fastest way of being root that this user has.
+fn mmdebstrap(scratch: &Path) -> anyhow::Result<Command> {
+    const PRIVATE: [&str; 4] = ["--mount", "--pid", "--fork", "--kill-child"];
+    tool::find("mmdebstrap")?;
+    // A user's namespace is made here rather than by mmdebstrap, whose root could not enter a private cache folder.
+    let (mapping, mode) = match rustix::process::geteuid().is_root() {
+        true => (&[][..], "--mode=root"),
+        false => (&["--map-auto", "--map-root-user"][..], "--mode=unshare"),
+    };
+    let unshare = || {
+        let mut command = tool::command("unshare", scratch)?;
+        command.args(mapping).args(PRIVATE);
+        anyhow::Ok(command)
+    };
+    let probe = ["--mount-proc", "setpriv", "--reuid", "1000", "--regid", "1000", "--clear-groups", "true"];
+    if unshare().and_then(|mut command| tool::run(command.args(probe))).is_ok() {
+        let mut command = unshare()?;
+        command.args(["mmdebstrap", mode]);
+        return Ok(command);
+    }
+
+    tool::find("fakechroot").and(tool::find("fakeroot"))?;
+    let mut command = tool::command("mmdebstrap", scratch)?;
+    command.arg("--mode=fakechroot");
+    // The new root's programs run with the host's loader and the host's fakechroot, which need the host's C library.
+    let own_release = fs_err::read_to_string("/etc/os-release").is_ok_and(|release| release.contains(SUITE));
+    if !own_release {
+        const LIBRARIES: &str = "/usr/lib/x86_64-linux-gnu";
+        command
+            .env("LD_LIBRARY_PATH", LIBRARIES)
+            .env("LD_PRELOAD", format!("{LIBRARIES}/libc.so.6:{LIBRARIES}/libm.so.6"));
+    }
+    Ok(command)
+}

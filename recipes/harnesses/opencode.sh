@@ -1,0 +1,20 @@
+#!/bin/sh
+# Starts opencode as an ACP agent. Its stdin and stdout are the protocol.
+set -eu
+here=${0%/*}
+
+# Left to itself opencode prefers its makers' hosted provider to the user's key.
+case ${DORMOUSE_MODEL:-} in
+    '') provider=anthropic model= ;;
+    */*) provider=${DORMOUSE_MODEL%%/*} model="\"model\": \"$DORMOUSE_MODEL\"," ;;
+    *) provider=anthropic model="\"model\": \"anthropic/$DORMOUSE_MODEL\"," ;;
+esac
+rule=ask
+if [ "${DORMOUSE_APPROVE:-}" = auto ]; then
+    rule=allow
+fi
+export OPENCODE_CONFIG_CONTENT="{$model \"enabled_providers\": [\"$provider\"], \"share\": \"disabled\",
+    \"permission\": {\"bash\": \"$rule\", \"edit\": \"$rule\", \"webfetch\": \"$rule\"}}"
+export OPENCODE_DISABLE_MODELS_FETCH=1 OPENCODE_DISABLE_AUTOUPDATE=1
+export OPENCODE_DISABLE_DEFAULT_PLUGINS=1 OPENCODE_DISABLE_LSP_DOWNLOAD=1
+exec "$here/node_modules/opencode-linux-x64/bin/opencode" acp
