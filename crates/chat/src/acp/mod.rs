@@ -1,0 +1,69 @@
+//! Harnesses that run in the sandbox and speak the Agent Client Protocol, version 1.
+//!
+//! The harness stays resident between turns. We offer it no file or terminal methods: it has the sandbox.
+
+mod prompt;
+mod session;
+mod translate;
+mod wire;
+
+use dormouse_sandbox::Lease;
+use dormouse_templates::HarnessSpec;
+
+use self::prompt::Answered;
+use self::wire::Wire;
+use crate::turn::Turn;
+use crate::{Ending, Error};
+
+/// Why talking to the harness went no further.
+enum Trouble {
+    /// It answered with an error, and may be asked something else.
+    Refused {
+        message: String,
+        no_such_session: bool,
+    },
+    /// It ended, hung or ran wild, and must be replaced.
+    Broken(String),
+    Cancelled,
+    Ours(Error),
+}
+
+impl<E: Into<Error>> From<E> for Trouble {
+    fn from(error: E) -> Self {
+        Self::Ours(error.into())
+    }
+}
+
+pub async fn run(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> Result<Ending, Error> {
+    let name = turn.chat.spec.agent.harness.clone();
+    match converse(turn, lease, harness).await {
+        Ok(ending) => Ok(ending),
+        Err(Trouble::Ours(error)) => Err(error),
+        Err(Trouble::Refused { message, .. }) => Ok(Ending::error(format!("{name} reports: {message}"))),
+        Err(Trouble::Cancelled) => {
+            wire::discard(turn, lease).await;
+            Ok(Ending::cancelled())
+        }
+        Err(Trouble::Broken(what)) => {
+            wire::discard(turn, lease).await;
+            Ok(Ending::error(format!("{name} {what}")))
+        }
+    }
+}
+
+async fn converse(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> Result<Ending, Trouble> {
+    let mut wire = match Wire::resident(turn, lease).await? {
+        Some(wire) => wire,
+        None => session::open(turn, lease, harness).await?,
+    };
+    if let Answered::Ended(ending) = prompt::run(turn, &mut wire).await? {
+        return Ok(ending);
+    }
+    // The harness knew the session when it was asked, and no longer does. It has done nothing with the message.
+    turn.cursor.delivered = false;
+    session::start_over(turn, &mut wire, harness, "it had forgotten the conversation").await?;
+    match prompt::run(turn, &mut wire).await? {
+        Answered::Ended(ending) => Ok(ending),
+        Answered::NoSuchSession => Err(Trouble::Broken("does not know the session that it has just made".into())),
+    }
+}

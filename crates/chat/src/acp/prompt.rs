@@ -1,0 +1,202 @@
+//! One prompt, from sending it to its answer: updates become events, and requests for permission become approvals.
+//!
+//! All that matters is in the turn's cursor, and nothing is acknowledged or sent before it is stored. So a new server
+//! can enter this loop at any point.
+
+use std::time::Duration;
+
+use dormouse_approvals::{self as approvals, Outcome};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep_until};
+
+use super::wire::{self, Message, Wire, process};
+use super::{Trouble, translate};
+use crate::turn::Turn;
+use crate::{Approve, Ending, Event, clip, history};
+
+/// How long a harness has to honour a cancel before it is killed.
+const CANCEL_GRACE: Duration = Duration::from_secs(10);
+const MAX_BATCH: u64 = 256 * 1024;
+const MAX_TURN_OUTPUT: u64 = 256 << 20;
+const MAX_OPEN_APPROVALS: usize = 32;
+
+pub enum Answered {
+    Ended(Ending),
+    NoSuchSession,
+}
+
+#[derive(Default)]
+struct Prompt {
+    /// Whether the harness has shown any sign of working on it.
+    begun: bool,
+    kill_at: Option<Instant>,
+    /// The rest of an old answer that the harness has started to repeat.
+    echo: String,
+}
+
+pub async fn run(turn: &mut Turn<'_>, wire: &mut Wire) -> Result<Answered, Trouble> {
+    let mut prompt = Prompt { begun: turn.is_delivered(), ..Prompt::default() };
+    if !turn.is_delivered() {
+        deliver(turn).await?;
+    }
+    let (first, mut poked) = (wire.offset(), true);
+    let mut stored = first;
+    loop {
+        if std::mem::take(&mut poked) {
+            prompt.heed_clients(turn).await?;
+            wire.settle(turn).await?;
+        }
+        let waiting = (wire.offset() - stored < MAX_BATCH).then(|| wire.waiting()).flatten();
+        let line = match waiting {
+            Some(line) => line?,
+            None => {
+                if std::mem::replace(&mut stored, wire.offset()) != wire.offset() {
+                    turn.commit().await?;
+                    wire.settle(turn).await?;
+                }
+                tokio::select! {
+                    biased;
+                    () = turn.poked() => { poked = true; continue }
+                    () = sleep_until(prompt.kill_at.unwrap_or_else(Instant::now)), if prompt.kill_at.is_some() => {
+                        turn.notice("the harness did not stop when it was asked to, so it was ended");
+                        return Err(Trouble::Cancelled);
+                    }
+                    line = wire.next() => line?,
+                }
+            }
+        };
+        match line {
+            Ok(Message::Response { id, result }) if id == process(turn).last_request => {
+                // The answer's own line is stored only with the turn's end, so that a crash before that reads it again.
+                if turn.has_events() {
+                    turn.commit().await?;
+                }
+                process(turn).read = wire.offset();
+                return prompt.conclude(result);
+            }
+            Ok(Message::Notification { method, params }) if method == "session/update" => {
+                prompt.update(turn, &params).await?
+            }
+            Ok(Message::Request { id, method, params }) if method == "session/request_permission" => {
+                prompt.ask(turn, id, &params)?;
+            }
+            Ok(Message::Request { id, method, .. }) => wire::refuse(turn, id, &method),
+            Err(Some(complaint)) => turn.notice(complaint),
+            Ok(_) | Err(None) => {}
+        }
+        process(turn).read = wire.offset();
+        if wire.offset() - first > MAX_TURN_OUTPUT {
+            return Err(Trouble::Broken(format!(
+                "printed over {} MiB in one turn, and was ended",
+                MAX_TURN_OUTPUT >> 20
+            )));
+        }
+    }
+}
+
+async fn deliver(turn: &mut Turn<'_>) -> Result<(), Trouble> {
+    // These expired with an earlier turn.
+    for (_, id) in std::mem::take(&mut process(turn).asks) {
+        reply(turn, id, &Outcome::Expired);
+    }
+    let history = if turn.cursor.needs_history { history::summary(&history::before(turn).await?) } else { None };
+    let blocks: Vec<_> = history.iter().chain([&turn.text]).map(|text| json!({"type": "text", "text": text})).collect();
+    wire::request(turn, "session/prompt", json!({"sessionId": turn.cursor.session, "prompt": blocks}));
+    (turn.cursor.delivered, turn.cursor.needs_history) = (true, false);
+    Ok(turn.commit().await?)
+}
+
+fn reply(turn: &mut Turn<'_>, id: Value, outcome: &Outcome) {
+    let outcome = match outcome {
+        Outcome::Selected { option } => json!({"outcome": "selected", "optionId": option}),
+        Outcome::Cancelled | Outcome::Expired => json!({"outcome": "cancelled"}),
+    };
+    wire::send(turn, json!({"id": id, "result": {"outcome": outcome}}));
+}
+
+impl Prompt {
+    /// Passes on what clients have stored: a cancel, and answers to approvals.
+    async fn heed_clients(&mut self, turn: &mut Turn<'_>) -> Result<(), Trouble> {
+        let before = process(turn).outbox.len();
+        if self.kill_at.is_none() && turn.is_cancelled().await? {
+            self.kill_at = Some(Instant::now() + CANCEL_GRACE);
+            wire::send(turn, json!({"method": "session/cancel", "params": {"sessionId": turn.cursor.session}}));
+            turn.cancel_approvals().await?;
+        }
+        for (approval, id) in std::mem::take(&mut process(turn).asks) {
+            match approvals::find(&turn.chats.store, &turn.chat.id, &approval).await?.and_then(|found| found.outcome) {
+                Some(outcome) => reply(turn, id, &outcome),
+                None => process(turn).asks.push((approval, id)),
+            }
+        }
+        if process(turn).outbox.len() != before {
+            turn.commit().await?;
+        }
+        Ok(())
+    }
+
+    fn ask(&mut self, turn: &mut Turn<'_>, id: Value, params: &Value) -> Result<(), Trouble> {
+        self.begun = true;
+        if process(turn).asks.len() == MAX_OPEN_APPROVALS {
+            return Err(Trouble::Broken(format!(
+                "asked for over {MAX_OPEN_APPROVALS} approvals at once, and was ended"
+            )));
+        }
+        let (approval, question) = (dormouse_store::new_id('a'), translate::question(params));
+        let allowed = question.choose("allow_once").or_else(|| question.choose("allow_always"));
+        let settled = match allowed {
+            _ if self.kill_at.is_some() || question.options.is_empty() => Some(Outcome::Cancelled),
+            Some(choice) if turn.chat.spec.agent.approve == Approve::Auto => {
+                Some(Outcome::Selected { option: choice.id.clone() })
+            }
+            _ => None,
+        };
+        turn.emit(Event::ApprovalRequested { approval: approval.clone(), question });
+        match settled {
+            None => process(turn).asks.push((approval, id)),
+            Some(outcome) => {
+                reply(turn, id, &outcome);
+                turn.emit(Event::ApprovalResolved { approval, outcome });
+            }
+        }
+        Ok(())
+    }
+
+    async fn update(&mut self, turn: &mut Turn<'_>, params: &Value) -> Result<(), Trouble> {
+        let update = &params["update"];
+        if params["sessionId"].as_str().is_some_and(|session| Some(session) != turn.cursor.session.as_deref()) {
+            return Ok(());
+        }
+        // An earlier message of ours opens a replay of that turn, whose events the log has already.
+        if update["sessionUpdate"] == "user_message_chunk"
+            && let Some(text) = update["content"]["text"].as_str().filter(|&text| !self.begun && text != turn.text)
+        {
+            let earlier = history::before(turn).await?.into_iter().find(|exchange| exchange.message == text);
+            self.echo = earlier.map(|exchange| exchange.answer).unwrap_or_default();
+        }
+        for event in translate::events(update) {
+            match &event {
+                Event::AgentText { text } if self.echo.starts_with(text) => drop(self.echo.drain(..text.len())),
+                Event::Notice { .. } => turn.emit(event),
+                Event::AgentText { .. } | Event::Plan { .. } => self.begin(turn, event),
+                _ if self.echo.is_empty() => self.begin(turn, event),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, turn: &mut Turn<'_>, event: Event) {
+        self.begun = true;
+        self.echo.clear();
+        turn.emit(event);
+    }
+
+    fn conclude(&self, result: Result<Value, Trouble>) -> Result<Answered, Trouble> {
+        match result {
+            Err(_) if self.kill_at.is_some() => Ok(Answered::Ended(Ending::cancelled())),
+            Err(Trouble::Refused { no_such_session: true, .. }) if !self.begun => Ok(Answered::NoSuchSession),
+            result => Ok(Answered::Ended(Ending::new(&clip(result?["stopReason"].as_str().unwrap_or("end_turn"), 40)))),
+        }
+    }
+}

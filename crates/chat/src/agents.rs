@@ -1,0 +1,115 @@
+//! Agents: named recipes from which chats are made.
+
+use dormouse_sandbox::{ExtraDisk, HostPattern, Policy, Sizes, Spec, check_name};
+use dormouse_store::{Named, Table};
+use dormouse_templates::{BASE, HARNESS_MOUNT, HarnessSpec};
+use serde::{Deserialize, Serialize};
+
+use crate::{Chats, Error};
+
+/// The harness that runs each message as a command, and the agent with that harness which every user has.
+pub const SHELL: &str = "shell";
+
+pub type Agent = Named<AgentSpec>;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct AgentSpec {
+    pub harness: String,
+    pub model: Option<String>,
+    pub approve: Approve,
+    pub template: String,
+    pub sizes: Sizes,
+    /// Beside the hosts of its harness and its secrets.
+    pub allow: Vec<HostPattern>,
+    pub secrets: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Approve {
+    #[default]
+    Ask,
+    Auto,
+}
+
+fn shell() -> Agent {
+    let spec = AgentSpec { harness: SHELL.into(), template: BASE.into(), ..AgentSpec::default() };
+    Named { name: SHELL.into(), spec, created_at: 0 }
+}
+
+impl Chats {
+    pub async fn create_agent(&self, owner: &str, name: &str, spec: AgentSpec) -> Result<Agent, Error> {
+        check_name(name)?;
+        // Launchers put it into JSON.
+        let is_model = |model: &String| {
+            (1..=200).contains(&model.len())
+                && model.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._:/@[]-".contains(&byte))
+        };
+        if !spec.model.iter().all(is_model) {
+            return Err(Error::Invalid("a model's name is up to 200 letters, digits and `._:/@[]-`".into()));
+        }
+        self.harness_of(&spec).await?;
+        self.library.check_template(&spec.template).await?;
+        self.sandboxes.check_secrets(owner, &spec.secrets).await?;
+        Spec::new("", "", "", &spec.sizes, false).check()?;
+
+        let stored = match name {
+            SHELL => Err(dormouse_store::Error::Taken),
+            _ => self.store.put(Table::Agents, owner, name, &spec, false).await,
+        };
+        match stored {
+            Err(dormouse_store::Error::Taken) => {
+                Err(Error::Conflict(format!("an agent named `{name}` exists already")))
+            }
+            Err(error) => Err(error.into()),
+            Ok(()) => self.agent(owner, name).await,
+        }
+    }
+
+    pub async fn agent(&self, owner: &str, name: &str) -> Result<Agent, Error> {
+        match name {
+            SHELL => Ok(shell()),
+            _ => self.store.get(Table::Agents, owner, name).await?.ok_or_else(|| Error::NoAgent(name.to_owned())),
+        }
+    }
+
+    pub async fn agents(&self, owner: &str) -> Result<Vec<Agent>, Error> {
+        Ok(std::iter::once(shell()).chain(self.store.list(Table::Agents, owner).await?).collect())
+    }
+
+    /// Its chats stay, each with its own copy of the recipe.
+    pub async fn remove_agent(&self, owner: &str, name: &str) -> Result<(), Error> {
+        if name == SHELL {
+            return Err(Error::Conflict("the `shell` agent is built in, and cannot be removed".into()));
+        }
+        self.store
+            .remove(Table::Agents, owner, name)
+            .await?
+            .then_some(())
+            .ok_or_else(|| Error::NoAgent(name.to_owned()))
+    }
+
+    /// `None` for the shell, which needs no disk.
+    pub(crate) async fn harness_of(&self, agent: &AgentSpec) -> Result<Option<HarnessSpec>, Error> {
+        Ok(match agent.harness.as_str() {
+            SHELL => None,
+            name => Some(self.library.harness(name).await?.spec),
+        })
+    }
+
+    /// The agent may reach what its harness and its secrets need, and what it was allowed.
+    pub(crate) async fn sandbox_for(&self, agent: &AgentSpec, harness: Option<&HarnessSpec>) -> Result<Spec, Error> {
+        let template = self.library.template(&agent.template).await?;
+        let accelerated = self.sandboxes.accelerated();
+        let mut spec = Spec::new(&template.name, &template.spec.digest, &template.spec.user, &agent.sizes, accelerated);
+        spec.policy = Policy { allow: agent.allow.clone(), allow_secret_hosts: true };
+        spec.secrets.clone_from(&agent.secrets);
+        spec.extra_disks
+            .extend(harness.map(|harness| ExtraDisk { digest: harness.digest.clone(), mount: HARNESS_MOUNT.into() }));
+        if let Some(api) = harness.and_then(|harness| harness.api.as_ref()) {
+            spec.policy.allow.extend(api.host.parse::<HostPattern>());
+            spec.secrets.push(api.secret.clone());
+        }
+        Ok(spec)
+    }
+}

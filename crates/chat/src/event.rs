@@ -1,0 +1,99 @@
+//! What a chat's log holds. This is a stored format and part of the API: add to it, and change nothing.
+
+use dormouse_approvals::{Outcome, Question};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Event {
+    UserMessage {
+        text: String,
+    },
+    /// `turn` is the number of the message that it answers.
+    TurnStarted {
+        turn: i64,
+    },
+    /// The next piece of the answer.
+    AgentText {
+        text: String,
+    },
+    AgentThought {
+        text: String,
+    },
+    ToolCall {
+        id: String,
+        title: String,
+        kind: Option<String>,
+        input: Option<Value>,
+    },
+    /// A call's title or input has become known, or has changed.
+    ToolUpdate {
+        id: String,
+        title: Option<String>,
+        input: Option<Value>,
+    },
+    /// The next piece of a call's output, from a harness that streams it.
+    ToolOutput {
+        id: String,
+        text: String,
+    },
+    ToolResult {
+        id: String,
+        failed: bool,
+        output: String,
+    },
+    Plan {
+        entries: Value,
+    },
+    ApprovalRequested {
+        approval: String,
+        #[serde(flatten)]
+        question: Question,
+    },
+    ApprovalResolved {
+        approval: String,
+        #[serde(flatten)]
+        outcome: Outcome,
+    },
+    SandboxState {
+        state: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        boot_ms: Option<u64>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        failure: Option<String>,
+    },
+    Notice {
+        text: String,
+    },
+    TurnEnded {
+        turn: i64,
+        #[serde(flatten)]
+        ending: Ending,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    /// `end_turn`, `cancelled`, `error`, or another of ACP's stop reasons.
+    pub reason: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// Of the `shell` harness's command.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+}
+
+impl Ending {
+    pub(crate) fn new(reason: &str) -> Self {
+        Self { reason: reason.into(), message: None, exit_code: None }
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self::new("cancelled")
+    }
+
+    pub(crate) fn error(message: impl Into<String>) -> Self {
+        Self { message: Some(message.into()), ..Self::new("error") }
+    }
+}

@@ -1,0 +1,55 @@
+//! Chats: the event log, the queue of turns, and the harnesses that run them.
+//!
+//! The log is the conversation. A message is stored before it is acknowledged, and a harness's output offset is stored
+//! with the events made from it, so a server may die at any moment and the next one goes on with no gap and no repeat.
+//! This crate knows no VMM and no HTTP.
+
+mod acp;
+mod agents;
+mod chats;
+mod event;
+mod history;
+mod log;
+mod runner;
+mod shell;
+mod turn;
+
+pub use agents::{Agent, AgentSpec, Approve, SHELL};
+pub use chats::{AGENT_LABEL, CHAT_LABEL, Chat, ChatSpec, Chats, MAX_MESSAGE};
+pub use event::{Ending, Event};
+pub use log::{Entry, Log};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("there is no agent named `{0}`; `dormouse agent ls` lists them")]
+    NoAgent(String),
+    #[error("there is no chat `{0}`")]
+    NoChat(String),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0} messages are waiting in this chat, which is the limit")]
+    QueueFull(i64),
+    #[error(transparent)]
+    Approval(#[from] dormouse_approvals::Error),
+    #[error(transparent)]
+    Sandbox(#[from] dormouse_sandbox::Error),
+    #[error(transparent)]
+    Library(#[from] dormouse_templates::Error),
+    #[error(transparent)]
+    Store(#[from] dormouse_store::Error),
+}
+
+impl Error {
+    /// The error and its causes, on one line.
+    fn chain(&self) -> String {
+        let causes = std::iter::successors(Some(self as &dyn std::error::Error), |error| error.source());
+        causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    }
+}
+
+/// The start of `text`, within `limit` bytes and marked if there was more.
+fn clip(text: &str, limit: usize) -> String {
+    if text.len() <= limit { text.to_owned() } else { format!("{}…", &text[..text.floor_char_boundary(limit)]) }
+}

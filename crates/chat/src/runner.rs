@@ -1,0 +1,148 @@
+//! One task for each chat that has work. It runs the waiting messages' turns in stored order, and ends when none is left.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use dormouse_sandbox::{Lease, Sandbox, State};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use crate::turn::Turn;
+use crate::{Chats, Ending, Error, acp, shell};
+
+const RETRY: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Runners(Mutex<HashMap<String, Runner>>);
+
+struct Runner {
+    /// Says that something stored has changed: a message, a cancel or an answer.
+    poke: watch::Sender<()>,
+    task: JoinHandle<()>,
+}
+
+impl Runners {
+    fn all(&self) -> MutexGuard<'_, HashMap<String, Runner>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub async fn stop(&self, chat: &str) {
+        let Some(runner) = self.all().remove(chat) else { return };
+        runner.task.abort();
+        let _ = runner.task.await;
+    }
+}
+
+impl Chats {
+    pub(crate) fn poke(self: &Arc<Self>, chat: &str) {
+        let mut all = self.runners.all();
+        match all.get(chat).filter(|runner| !runner.task.is_finished()) {
+            Some(runner) => runner.poke.send_replace(()),
+            None => {
+                let (poke, pokes) = watch::channel(());
+                all.insert(
+                    chat.to_owned(),
+                    Runner { poke, task: tokio::spawn(self.clone().run(chat.to_owned(), pokes)) },
+                );
+            }
+        }
+    }
+
+    /// For a shutdown, once the sandboxes are asleep: lets the turns that this cut short say so in their logs.
+    pub async fn wind_down(&self) {
+        let tasks: Vec<_> = self.runners.all().drain().map(|(_, runner)| runner.task).collect();
+        let _ = tokio::time::timeout(RETRY, futures_util::future::join_all(tasks)).await; // The next start ends the rest.
+    }
+
+    async fn run(self: Arc<Self>, chat: String, mut pokes: watch::Receiver<()>) {
+        loop {
+            pokes.mark_unchanged();
+            match self.run_next(&chat, pokes.clone()).await {
+                Ok(true) => {}
+                Ok(false) => {
+                    let mut all = self.runners.all();
+                    if !pokes.has_changed().unwrap_or(false) {
+                        all.remove(&chat);
+                        return;
+                    }
+                }
+                Err(Error::Sandbox(dormouse_sandbox::Error::ShuttingDown)) => return,
+                // Nothing was acknowledged that was not stored, so trying again takes up from the stored cursor.
+                Err(error) => {
+                    tracing::warn!("chat {chat} is held up: {}", error.chain());
+                    tokio::time::sleep(RETRY).await;
+                }
+            }
+        }
+    }
+
+    /// Whether there was a turn to run.
+    async fn run_next(&self, chat: &str, pokes: watch::Receiver<()>) -> Result<bool, Error> {
+        let Some(mut turn) = Turn::next(self, chat, pokes).await? else { return Ok(false) };
+        let mut lease = None;
+        let ending = match self.converse(&mut turn, &mut lease).await {
+            Ok(ending) => ending,
+            Err(error @ (Error::Store(_) | Error::Sandbox(dormouse_sandbox::Error::ShuttingDown))) => {
+                return Err(error);
+            }
+            Err(error) => Ending::error(error.chain()),
+        };
+        // A turn that is reported as ended must survive a VM that is killed the next moment.
+        if let Some(lease) = &lease
+            && let Err(error @ dormouse_sandbox::Error::Guest(_)) = lease.guest.sync().await
+        {
+            turn.notice(format!("this turn's files may not be on disk: {error}"));
+        }
+        turn.end(ending).await.map(|()| true)
+    }
+
+    async fn converse(&self, turn: &mut Turn<'_>, held: &mut Option<Lease>) -> Result<Ending, Error> {
+        let lost =
+            || Ending::error("the sandbox stopped during this turn, while the server was down; its files are kept");
+        let sandbox = self.sandbox_of(turn).await?;
+        if turn.is_delivered() && sandbox.status().state != State::Awake {
+            return Ok(lost());
+        }
+        let Some(lease) = wake(&sandbox, turn).await? else { return Ok(Ending::cancelled()) };
+        let lease = &*held.insert(lease);
+        turn.cursor.process.take_if(|process| process.boot_id != lease.guest.boot_id());
+        if turn.is_delivered() && turn.cursor.process.is_none() {
+            return Ok(lost());
+        }
+        match turn.chat.spec.harness.clone() {
+            None => shell::run(turn, lease).await,
+            Some(harness) => acp::run(turn, lease, &harness).await,
+        }
+    }
+
+    async fn sandbox_of(&self, turn: &mut Turn<'_>) -> Result<Arc<Sandbox>, Error> {
+        if let Ok(sandbox) = self.sandboxes.get(&turn.chat.sandbox) {
+            return Ok(sandbox);
+        }
+        let sandbox = self.provision(&mut turn.chat).await?;
+        self.store.set_chat_sandbox(&turn.chat.id, &sandbox.id, &turn.chat.spec).await?;
+        turn.notice("this chat's sandbox had been deleted, so it has a new and empty one");
+        turn.commit().await.map(|()| sandbox)
+    }
+}
+
+/// `None` if the turn is cancelled before the harness has it.
+async fn wake(sandbox: &Sandbox, turn: &mut Turn<'_>) -> Result<Option<Lease>, Error> {
+    let awake = async {
+        loop {
+            match sandbox.wake().await {
+                Err(dormouse_sandbox::Error::Stalled) => sandbox.unstalled().await,
+                other => return other,
+            }
+        }
+    };
+    let mut awake = std::pin::pin!(awake);
+    while turn.is_delivered() || !turn.is_cancelled().await? {
+        tokio::select! {
+            lease = &mut awake => return Ok(Some(lease?)),
+            () = turn.poked() => {}
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,158 @@
+//! One turn's stored progress. Events gather here and are committed together with the cursor that accounts for them.
+
+use dormouse_approvals::{self as approvals, Outcome};
+use dormouse_link::message::Selector;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::sync::watch;
+
+use crate::{Chat, Chats, Ending, Error, Event};
+
+/// A stored format: add fields with defaults, and change none.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cursor {
+    /// The message whose turn has started.
+    turn: Option<i64>,
+    /// Whether the harness has that message, or will get it from the outbox. It must not be given it again.
+    pub delivered: bool,
+    pub process: Option<ProcessCursor>,
+    /// The harness's own name for the conversation. It outlives processes and boots.
+    pub session: Option<String>,
+    /// The session is a fresh one, and its first prompt must bring the conversation so far.
+    pub needs_history: bool,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ProcessCursor {
+    pub id: String,
+    pub boot_id: String,
+    /// The output before this offset has become events.
+    pub read: u64,
+    /// The process has its input before this offset. `outbox` is what follows; the guest skips what it has had.
+    pub written: u64,
+    pub outbox: String,
+    /// Whether it has a session open. One that has not is replaced.
+    pub ready: bool,
+    pub last_request: u64,
+    /// Approvals that it waits for, each with the id of its request.
+    pub asks: Vec<(String, Value)>,
+}
+
+impl ProcessCursor {
+    pub fn new(boot_id: &str) -> Self {
+        Self { id: dormouse_store::new_id('p'), boot_id: boot_id.to_owned(), ..Self::default() }
+    }
+
+    pub fn selector(&self) -> Selector {
+        Selector::Id(self.id.clone())
+    }
+}
+
+pub struct Turn<'a> {
+    pub chats: &'a Chats,
+    pub chat: Chat,
+    pub seq: i64,
+    pub text: String,
+    pub cursor: Cursor,
+    events: Vec<Event>,
+    pokes: watch::Receiver<()>,
+}
+
+impl<'a> Turn<'a> {
+    /// Starts the oldest waiting message's turn, or takes it up where it was left.
+    pub async fn next(chats: &'a Chats, chat: &str, pokes: watch::Receiver<()>) -> Result<Option<Self>, Error> {
+        let store = &chats.store;
+        let Some(seq) = store.waiting_messages(chat).await?.first().map(|message| message.seq) else { return Ok(None) };
+        let (Some(row), Some(Event::UserMessage { text })) =
+            (store.chat(chat).await?, store.events(chat, seq - 1, 1).await?.pop().map(|event| event.body))
+        else {
+            return Ok(None);
+        };
+        let mut turn =
+            Self { chats, chat: row, seq, text, cursor: store.cursor(chat).await?, events: Vec::new(), pokes };
+        if turn.cursor.turn.replace(seq) != Some(seq) {
+            turn.emit(Event::TurnStarted { turn: seq });
+            turn.commit().await?;
+        }
+        Ok(Some(turn))
+    }
+
+    pub fn is_delivered(&self) -> bool {
+        self.cursor.delivered
+    }
+
+    pub async fn is_cancelled(&self) -> Result<bool, Error> {
+        Ok(self.chats.store.waiting_messages(&self.chat.id).await?.first().is_some_and(|message| message.cancelled))
+    }
+
+    /// Returns when a client may have cancelled or answered. Cancelling it loses nothing.
+    pub async fn poked(&mut self) {
+        if self.pokes.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    /// Pieces of text that arrive between two commits become one event.
+    pub fn emit(&mut self, event: Event) {
+        match (self.events.last_mut(), event) {
+            (Some(Event::AgentText { text }), Event::AgentText { text: more })
+            | (Some(Event::AgentThought { text }), Event::AgentThought { text: more }) => text.push_str(&more),
+            (_, event) => self.events.push(event),
+        }
+    }
+
+    pub fn notice(&mut self, text: impl Into<String>) {
+        self.emit(Event::Notice { text: text.into() });
+    }
+
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    pub async fn commit(&mut self) -> Result<(), Error> {
+        self.commit_with(None, None).await
+    }
+
+    pub async fn cancel_approvals(&mut self) -> Result<(), Error> {
+        self.commit_with(Some(Outcome::Cancelled), None).await
+    }
+
+    /// Approvals expire with their turn.
+    pub async fn end(mut self, ending: Ending) -> Result<(), Error> {
+        (self.cursor.turn, self.cursor.delivered) = (None, false);
+        self.commit_with(Some(Outcome::Expired), Some(ending)).await
+    }
+
+    async fn commit_with(&mut self, settle: Option<Outcome>, ending: Option<Ending>) -> Result<(), Error> {
+        let chat = &self.chat.id;
+        let mut tx = self.chats.store.begin().await?;
+        for event in self.events.drain(..) {
+            // The approval's record and its event are one fact.
+            match &event {
+                Event::ApprovalRequested { approval, question } => {
+                    approvals::ask(&mut tx, approval, &self.chat.owner, chat, question).await?;
+                }
+                Event::ApprovalResolved { approval, outcome } => {
+                    approvals::settle(&mut tx, chat, Some(approval), outcome).await?;
+                }
+                _ => {}
+            }
+            tx.append_event(chat, &event).await?;
+        }
+        if let Some(outcome) = settle {
+            for approval in approvals::settle(&mut tx, chat, None, &outcome).await? {
+                tx.append_event(chat, &Event::ApprovalResolved { approval, outcome: outcome.clone() }).await?;
+            }
+        }
+        if let Some(ending) = ending {
+            tx.append_event(chat, &Event::TurnEnded { turn: self.seq, ending }).await?;
+            tx.finish_message(chat, self.seq).await?;
+        }
+        tx.set_cursor(chat, &self.cursor).await?;
+        tx.commit().await?;
+        self.chats.log.grew(chat);
+        Ok(())
+    }
+}
