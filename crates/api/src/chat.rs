@@ -1,0 +1,95 @@
+//! Agents and chats.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Agent {
+    pub name: String,
+    /// An installed harness, or `shell`.
+    pub harness: String,
+    pub model: Option<String>,
+    #[serde(default)]
+    pub approve: Approve,
+    pub template: Option<String>,
+    pub cpus: Option<u32>,
+    pub ram_mib: Option<u64>,
+    pub disk_mib: Option<u64>,
+    pub idle_seconds: Option<u64>,
+    /// Hosts that it may reach beside those of its harness and secrets.
+    #[serde(default)]
+    pub allow: Vec<String>,
+    #[serde(default)]
+    pub secrets: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Approve {
+    #[default]
+    Ask,
+    Auto,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Chat {
+    pub id: String,
+    pub agent: String,
+    pub sandbox: String,
+    /// Absent if the sandbox has been deleted; the next message makes a new one.
+    pub sandbox_state: Option<String>,
+    /// The number of the newest event.
+    pub last_seq: i64,
+    /// Messages whose turn is under way or to come.
+    pub waiting: usize,
+    /// Those that are open.
+    pub approvals: Vec<Approval>,
+    pub created_at: String,
+    /// When the last message came.
+    pub updated_at: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Approval {
+    pub approval: String,
+    pub title: String,
+    pub detail: Option<String>,
+    pub options: Vec<ApprovalOption>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct ApprovalOption {
+    pub id: String,
+    pub name: String,
+    pub kind: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct NewMessage {
+    pub text: String,
+}
+
+/// A message's number in the log, which also names its turn.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Accepted {
+    /// Absent from the answer to a cancel that found no turn.
+    pub seq: Option<i64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Answer {
+    /// An option's id or kind.
+    pub option: String,
+}
+
+/// The other fields depend on the type. Clients should pass over types that they do not know.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Event {
+    pub seq: i64,
+    pub time: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+    #[serde(flatten)]
+    pub fields: serde_json::Value,
+}

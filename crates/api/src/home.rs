@@ -1,0 +1,85 @@
+//! Where a server keeps its state, and how a client on the same machine finds it there.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone)]
+pub struct Home {
+    pub root: PathBuf,
+    /// Holds only what can be made again. Several homes may share one.
+    pub cache: PathBuf,
+}
+
+/// What a running server writes to [`Home::address_file`] once it is ready.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Address {
+    pub url: String,
+    pub pid: u32,
+}
+
+impl Home {
+    /// `DORMOUSE_HOME` and `DORMOUSE_CACHE`, or else the XDG folders.
+    pub fn from_env() -> io::Result<Self> {
+        let folder = |ours: &str, xdg: &str, default: &str| {
+            let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+            let base = || {
+                variable(xdg).filter(|path| path.is_absolute()).or_else(|| Some(std::env::home_dir()?.join(default)))
+            };
+            let path = variable(ours).or_else(|| Some(base()?.join("dormouse")));
+            std::path::absolute(path.ok_or_else(|| io::Error::other(format!("there is no home folder; set {ours}")))?)
+        };
+        Ok(Self {
+            root: folder("DORMOUSE_HOME", "XDG_DATA_HOME", ".local/share")?,
+            cache: folder("DORMOUSE_CACHE", "XDG_CACHE_HOME", ".cache")?,
+        })
+    }
+
+    pub fn config_file(&self) -> PathBuf {
+        self.root.join("config.toml")
+    }
+
+    pub fn key_file(&self) -> PathBuf {
+        self.root.join("operator.key")
+    }
+
+    /// Locked for as long as a server runs.
+    pub fn lock_file(&self) -> PathBuf {
+        self.root.join("server.lock")
+    }
+
+    pub fn address_file(&self) -> PathBuf {
+        self.root.join("server.json")
+    }
+
+    pub fn log_file(&self) -> PathBuf {
+        self.root.join("server.log")
+    }
+
+    /// Whether a server is starting, running or stopping.
+    pub fn is_locked(&self) -> io::Result<bool> {
+        match File::open(self.lock_file()) {
+            Ok(lock) => Ok(matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock))),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            Err(error) => Err(about(&self.lock_file(), &error)),
+        }
+    }
+
+    /// The running server's. A dead one's is never returned: its port may be anyone's by now, and would get the key.
+    pub fn address(&self) -> io::Result<Option<Address>> {
+        let address = || serde_json::from_slice(&fs::read(self.address_file()).ok()?).ok();
+        Ok(self.is_locked()?.then(address).flatten())
+    }
+
+    pub fn key(&self) -> io::Result<String> {
+        fs::read_to_string(self.key_file())
+            .map(|key| key.trim().to_owned())
+            .map_err(|error| about(&self.key_file(), &error))
+    }
+}
+
+fn about(path: &Path, error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("cannot read {}: {error}", path.display()))
+}

@@ -1,0 +1,21 @@
+//! What a client and the server share: the bodies of the HTTP API, the layout of a home, and units as people type them.
+//!
+//! It depends on no other crate of ours and has no Linux-only code, so a client can be built from it alone.
+
+pub mod chat;
+pub mod home;
+pub mod host;
+pub mod process;
+pub mod sandbox;
+pub mod units;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// The body of every error, but those of the process routes, which are a [`process::ConnectError`].
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct ErrorBody {
+    /// The HTTP status.
+    pub code: u16,
+    pub message: String,
+}

@@ -1,0 +1,332 @@
+//! The command line. The comments here are its help.
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use dormouse_api::units;
+
+/// Gives every AI agent its own computer: a microVM that wakes on a message, works, and sleeps at no cost
+#[derive(Parser)]
+#[command(name = "dormouse", version)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start the server in the background, and print its URL once it is ready
+    Up(ServerOptions),
+    /// Run the server in the foreground
+    Serve {
+        #[command(flatten)]
+        options: ServerOptions,
+        /// How `up` starts it: leave the terminal, and report readiness on stdout
+        #[arg(long, hide = true)]
+        background: bool,
+        #[arg(long, hide = true)]
+        any_port: bool,
+    },
+    /// Put every sandbox to sleep and stop the server
+    Down,
+    /// Show the running server
+    Status(Format),
+    /// Print `export` lines that point clients at this server
+    Env,
+    /// Check that this host can run sandboxes
+    Doctor(Format),
+    /// Run one command in a throwaway sandbox, starting the server if need be
+    Run {
+        #[command(flatten)]
+        machine: Machine,
+        #[command(flatten)]
+        process: Process,
+    },
+    /// Make a sandbox and print its id. Without --allow it may reach any public host
+    Create {
+        name: Option<String>,
+        #[command(flatten)]
+        machine: Machine,
+        /// Set a variable for all of its commands
+        #[arg(short, long, value_name = "NAME=VALUE", value_parser = variable)]
+        env: Vec<(String, String)>,
+    },
+    /// Run a command in a sandbox, waking it if need be
+    Exec {
+        sandbox: String,
+        /// Print its pid and return. It then does not keep the sandbox awake
+        #[arg(short, long)]
+        detach: bool,
+        #[command(flatten)]
+        process: Process,
+    },
+    /// Open a login shell in a sandbox
+    Shell {
+        sandbox: String,
+        #[arg(short, long)]
+        user: Option<String>,
+    },
+    /// Follow a command that is running or has lately ended, and exit with its status
+    Attach {
+        sandbox: String,
+        pid: u32,
+        /// Skip this many bytes of its output, counting stdout and stderr together
+        #[arg(long, value_name = "OFFSET", default_value_t = 0)]
+        from: u64,
+    },
+    /// List the commands running in a sandbox
+    Ps {
+        sandbox: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Send a signal to a command and its children
+    Kill {
+        sandbox: String,
+        pid: u32,
+        #[arg(short, long, default_value = "TERM")]
+        signal: String,
+    },
+    /// Copy a file or folder in or out; one side is SANDBOX:PATH
+    Cp {
+        source: OsString,
+        destination: OsString,
+        /// Who owns what is created in the sandbox
+        #[arg(short, long)]
+        user: Option<String>,
+    },
+    /// List sandboxes
+    Ls(Format),
+    /// Flush a sandbox's disk and end its VM
+    Sleep {
+        sandbox: String,
+        /// Keep only the disk. For now every sleep does
+        #[arg(long)]
+        cold: bool,
+        /// Cut work in progress short
+        #[arg(long)]
+        force: bool,
+    },
+    /// Boot a sandbox that is not running
+    Wake { sandbox: String },
+    /// Delete sandboxes and their disks
+    Rm {
+        #[arg(required = true, value_name = "SANDBOX")]
+        sandboxes: Vec<String>,
+    },
+    /// Show a sandbox's console
+    Logs { sandbox: String },
+    /// Manage secrets, of which sandboxes see only placeholders
+    #[command(subcommand)]
+    Secret(SecretCommand),
+    /// Manage templates, the root disks that sandboxes start from
+    #[command(subcommand)]
+    Template(TemplateCommand),
+    /// Manage harnesses, the programs that drive a model
+    #[command(subcommand)]
+    Harness(HarnessCommand),
+    /// Manage agents
+    #[command(subcommand)]
+    Agent(AgentCommand),
+    /// Talk to an agent, continuing its latest chat
+    Chat(ChatOptions),
+    /// Manage chats
+    #[command(subcommand)]
+    Chats(ChatsCommand),
+    /// Manage users
+    #[command(subcommand)]
+    User(UserCommand),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args, Default)]
+pub struct ServerOptions {
+    /// Port 0 picks a free one [default: 127.0.0.1:7420]
+    #[arg(long, value_name = "ADDR", value_parser = dormouse_server::parse_listen)]
+    pub listen: Option<SocketAddr>,
+    /// [default: auto]
+    #[arg(long, value_parser = ["auto", "firecracker", "qemu", "container"])]
+    pub driver: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Machine {
+    #[arg(short, long, default_value = "base")]
+    pub template: String,
+    /// [default: 2, or 1 when emulated]
+    #[arg(long)]
+    pub cpus: Option<u32>,
+    /// [default: 2GiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    pub ram: Option<u64>,
+    /// It takes only the room that is used [default: 256GiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    pub disk: Option<u64>,
+    /// How long it may be idle before it sleeps [default: 5m]
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    pub idle: Option<Duration>,
+    /// A host that it may reach: a name, `*.example.com`, or `*` for any public one
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    pub allow: Vec<String>,
+    /// A secret to give it. The variable of that name holds a placeholder
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub secret: Vec<String>,
+}
+
+#[derive(Args, Default)]
+pub struct Process {
+    /// Who to run as [default: user]
+    #[arg(short, long)]
+    pub user: Option<String>,
+    /// The working folder [default: the user's home]
+    #[arg(short = 'w', long, value_name = "DIR")]
+    pub cwd: Option<String>,
+    /// Set a variable
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = variable)]
+    pub env: Vec<(String, String)>,
+    /// Give it a terminal
+    #[arg(long)]
+    pub tty: bool,
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Subcommand)]
+pub enum SecretCommand {
+    /// Make a secret or change it. The value comes from stdin
+    Set {
+        name: String,
+        /// The only hosts that are ever sent the value. Leave it out to keep an existing secret's
+        #[arg(long, value_name = "HOST", num_args = 1.., value_delimiter = ',')]
+        host: Vec<String>,
+    },
+    /// List secrets, without their values
+    Ls(Format),
+    /// Delete a secret
+    Rm { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum TemplateCommand {
+    /// Build a built-in template. Sandboxes that exist keep the one that they have
+    Build {
+        name: String,
+        /// Use today's packages, not the cache's copy
+        #[arg(long)]
+        fresh: bool,
+    },
+    /// List templates
+    Ls(Format),
+    /// Delete a template
+    Rm { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum HarnessCommand {
+    /// Install claude-code, codex or opencode from its makers' package
+    Install { name: String },
+    /// Make a harness of any program that speaks ACP on stdin and stdout
+    Add {
+        name: String,
+        /// Its files. Sandboxes see them at /opt/harness, and words of CMD that name one are changed to match
+        #[arg(long)]
+        dir: PathBuf,
+        /// How long it may take over each step of starting or resuming [default: 30s]
+        #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+        timeout: Option<Duration>,
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<String>,
+    },
+    /// List harnesses
+    Ls(Format),
+    /// Delete a harness
+    Rm { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum AgentCommand {
+    /// Make an agent. It may reach what its harness and secrets need, and what --allow adds
+    Create {
+        name: String,
+        /// An installed harness, or `shell`
+        #[arg(long)]
+        harness: String,
+        /// [default: the harness's own]
+        #[arg(long)]
+        model: Option<String>,
+        /// Whether it asks before it acts
+        #[arg(long, default_value = "ask")]
+        approve: Approve,
+        #[command(flatten)]
+        machine: Machine,
+    },
+    /// List agents
+    Ls(Format),
+    /// Delete an agent. Its chats stay
+    Rm { name: String },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Approve {
+    Ask,
+    Auto,
+}
+
+#[derive(Args)]
+pub struct ChatOptions {
+    pub agent: String,
+    /// Send this, print the answer and return
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub message: Option<String>,
+    /// Start a new chat, with a new sandbox
+    #[arg(long, conflicts_with = "id")]
+    pub new: bool,
+    /// Continue this chat
+    #[arg(long)]
+    pub id: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum ChatsCommand {
+    /// List chats, the latest first
+    Ls(Format),
+    /// Print a chat's events, one JSON object a line
+    Log { id: String },
+    /// Answer an approval
+    Answer {
+        id: String,
+        approval: String,
+        /// `allow`, `reject`, or an option's id or kind
+        option: String,
+    },
+    /// Stop a chat's current turn
+    Cancel { id: String },
+    /// Delete a chat and its sandbox
+    Rm { id: String },
+}
+
+#[derive(Subcommand)]
+pub enum UserCommand {
+    /// Add a user and print their key, which cannot be shown again
+    Add { name: String },
+    /// Print a new key for a user, and revoke the old one
+    Rekey { name: String },
+    /// List users
+    Ls(Format),
+}
+
+fn variable(text: &str) -> Result<(String, String), String> {
+    let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
+    pair.map(|(name, value)| (name.into(), value.into())).ok_or_else(|| "write it as NAME=VALUE".into())
+}

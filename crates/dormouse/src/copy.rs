@@ -1,0 +1,68 @@
+//! `cp`: a file or folder in or out, as a tar stream in flat memory.
+
+use std::ffi::OsStr;
+use std::io::{self, BufReader, BufWriter};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use reqwest::{Body, Method, RequestBuilder, Response};
+use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
+
+use crate::client::{Client, encode};
+
+const CHUNK: usize = 256 * 1024;
+
+/// `SANDBOX:PATH`. A local path with a colon in it needs a slash before that, as in `./a:b`.
+fn remote(side: &OsStr) -> Option<(&str, &OsStr)> {
+    let (name, path) = side.as_bytes().split_at(side.as_bytes().iter().position(|&byte| byte == b':')?);
+    Some((
+        str::from_utf8(name).ok().filter(|name| !name.is_empty() && !name.contains('/'))?,
+        OsStr::from_bytes(&path[1..]),
+    ))
+}
+
+pub async fn copy(client: &Client, source: &OsStr, destination: &OsStr, user: Option<String>) -> anyhow::Result<()> {
+    let user = user.map_or(String::new(), |user| format!("&username={}", encode(user)));
+    let route = |path: &OsStr| format!("/files?archive=true&path={}{user}", encode(path.as_bytes()));
+    match (remote(source), remote(destination)) {
+        (None, Some((sandbox, path))) => {
+            let request = client.enter(sandbox).await?.request(Method::POST, &route(path));
+            send_packed(client, request, source.into()).await.map(drop)
+        }
+        (Some((sandbox, path)), None) => {
+            let response = client.send(client.enter(sandbox).await?.request(Method::GET, &route(path))).await?;
+            let stream =
+                response.bytes_stream().map_err(|_| io::Error::other("the sandbox's side of the copy broke off"));
+            let input = BufReader::with_capacity(CHUNK, SyncIoBridge::new(StreamReader::new(stream)));
+            let (name, destination) =
+                (dormouse_archive::top_name(Path::new(path)).to_owned(), PathBuf::from(destination));
+            let unpack = move || {
+                dormouse_archive::unpack(input, &destination, Some(&name))
+                    .with_context(|| format!("cannot write {}", destination.display()))
+            };
+            tokio::task::spawn_blocking(unpack).await?.map(drop)
+        }
+        _ => bail!("exactly one side must be SANDBOX:PATH; write a local path that has a colon as `./PATH`"),
+    }
+}
+
+/// Sends `path` as the request's body. If it cannot all be read the request is broken off, so none of it is kept.
+pub async fn send_packed(client: &Client, request: RequestBuilder, path: PathBuf) -> anyhow::Result<Response> {
+    fs_err::metadata(&path)?;
+    let (near, far) = tokio::io::duplex(CHUNK);
+    let (whole, was_whole) = tokio::sync::oneshot::channel();
+    let out = BufWriter::with_capacity(CHUNK, SyncIoBridge::new(near));
+    let packing = tokio::task::spawn_blocking(move || dormouse_archive::pack(&path, out).map(|()| whole.send(())));
+    let end = stream::once(was_whole).map(|whole| whole.map(|()| Default::default()).map_err(io::Error::other));
+    let response =
+        client.send(request.body(Body::wrap_stream(ReaderStream::with_capacity(far, CHUNK).chain(end)))).await;
+    match response {
+        Err(error) if !error.is::<crate::client::Refused>() => match packing.await? {
+            Err(ours) if ours.kind() != io::ErrorKind::BrokenPipe => Err(ours.into()),
+            _ => Err(error),
+        },
+        response => response,
+    }
+}

@@ -1,0 +1,82 @@
+//! The `dormouse` command: a client of the server's API, which can also be that server.
+//!
+//! Results go to stdout; progress, notices and errors go to stderr.
+
+mod arguments;
+mod chat;
+mod client;
+mod copy;
+mod daemon;
+mod library;
+mod manage;
+mod output;
+mod process;
+mod sandboxes;
+mod terminal;
+
+use clap::{CommandFactory, Parser};
+
+use crate::arguments::{Arguments, Command};
+use crate::client::Client;
+
+/// The status to exit with.
+type Exit = anyhow::Result<i32>;
+
+fn main() {
+    let command = Arguments::parse().command;
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    if !matches!(command, Command::Serve { .. }) {
+        runtime.worker_threads(1);
+    }
+    let runtime = runtime.enable_all().build().expect("the system can start threads");
+    let code = runtime.block_on(run(command)).unwrap_or_else(|error| {
+        output::note(format_args!("error: {error:#}"));
+        1
+    });
+    // Returning would wait for threads that are blocked on stdin.
+    std::process::exit(code);
+}
+
+async fn run(command: Command) -> Exit {
+    let client = Client::find;
+    match command {
+        Command::Up(options) => daemon::up(&options).await?,
+        Command::Serve { options, background, any_port } => daemon::serve(options, background, any_port).await?,
+        Command::Down => daemon::down().await?,
+        Command::Status(format) => daemon::status(&client()?, format).await?,
+        Command::Env => daemon::env(&client()?)?,
+        Command::Doctor(format) => return daemon::doctor(format),
+        Command::Run { machine, process } => return sandboxes::run(&daemon::ensure().await?, machine, process).await,
+        Command::Create { name, machine, env } => sandboxes::create(&client()?, name, machine, env).await?,
+        Command::Exec { sandbox, detach, process } => {
+            return process::exec(&client()?.enter(&sandbox).await?, process, detach).await;
+        }
+        Command::Shell { sandbox, user } => return process::shell(&client()?.enter(&sandbox).await?, user).await,
+        Command::Attach { sandbox, pid, from } => {
+            return process::attach(&client()?.enter(&sandbox).await?, pid, from).await;
+        }
+        Command::Ps { sandbox, format } => process::list(&client()?.enter(&sandbox).await?, format).await?,
+        Command::Kill { sandbox, pid, signal } => {
+            process::kill(&client()?.enter(&sandbox).await?, pid, &signal).await?
+        }
+        Command::Cp { source, destination, user } => copy::copy(&client()?, &source, &destination, user).await?,
+        Command::Ls(format) => sandboxes::list(&client()?, format).await?,
+        Command::Sleep { sandbox, force, cold: _ } => sandboxes::sleep(&client()?, &sandbox, force).await?,
+        Command::Wake { sandbox } => sandboxes::wake(&client()?, &sandbox).await?,
+        Command::Rm { sandboxes } => return sandboxes::remove(&client()?, &sandboxes).await,
+        Command::Logs { sandbox } => sandboxes::logs(&client()?, &sandbox).await?,
+        Command::Secret(command) => manage::secret(&client()?, command).await?,
+        Command::Template(command) => library::template(&client()?, command).await?,
+        Command::Harness(command) => library::harness(&client()?, command).await?,
+        Command::Agent(command) => manage::agent(&client()?, command).await?,
+        Command::Chat(options) => return chat::converse(&client()?, options).await,
+        Command::Chats(command) => manage::chats(&client()?, command).await?,
+        Command::User(command) => manage::user(&client()?, command).await?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "dormouse", &mut script);
+            output::raw(&script);
+        }
+    }
+    Ok(0)
+}

@@ -1,0 +1,145 @@
+//! Commands that only make, list and delete records: secrets, agents, chats and users.
+
+use std::io::{BufRead, Read};
+
+use anyhow::{Context, ensure};
+use dormouse_api::chat::{self, Accepted, Agent, Answer, Chat};
+use dormouse_api::host::{NewUser, User};
+use dormouse_api::sandbox::{NewSecret, Secret};
+use reqwest::{Method, StatusCode};
+
+use crate::arguments::{AgentCommand, Approve, ChatsCommand, SecretCommand, UserCommand};
+use crate::client::{Client, Lines, encode, refused_with};
+use crate::output::{self, line, note};
+use crate::terminal;
+
+/// Well over what the server takes, so that the refusal is the server's.
+const MAX_SECRET_FILE: u64 = 128 * 1024;
+
+pub async fn secret(client: &Client, command: SecretCommand) -> anyhow::Result<()> {
+    let path = |name: &str| format!("/secrets/{}", encode(name));
+    match command {
+        SecretCommand::Set { name, host } => {
+            let exists = match client.get::<Secret>(&path(&name)).await {
+                Err(error) if refused_with(&error, StatusCode::NOT_FOUND) => false,
+                found => found.map(|_| true)?,
+            };
+            ensure!(exists || !host.is_empty(), "a new secret needs `--host HOST`: only those hosts are ever sent it");
+            let route = if exists { path(&name) } else { "/secrets".into() };
+            let (value, hosts) = (read_secret(&name)?, Some(host).filter(|hosts| !hosts.is_empty()));
+            client.post(&route, &NewSecret { name: Some(name), value, metadata: None, hosts }).await?;
+        }
+        SecretCommand::Ls(format) => {
+            output::list(
+                format,
+                &client.get::<Vec<Secret>>("/secrets").await?,
+                ["NAME", "HOSTS", "UPDATED"],
+                |secret| [secret.name.clone(), secret.hosts.join(","), secret.updated_at.clone()],
+            );
+        }
+        SecretCommand::Rm { name } => client.delete(&path(&name)).await?,
+    }
+    Ok(())
+}
+
+/// From a terminal, one line that is not shown. From a file, its text however it was saved, less the blanks around it.
+fn read_secret(name: &str) -> anyhow::Result<String> {
+    let (mut bytes, mut stdin) = (Vec::new(), std::io::stdin().lock().take(MAX_SECRET_FILE));
+    match terminal::without_echo() {
+        Some(_hidden) => {
+            note(format_args!("paste the value of {name}, and press Enter (it is not shown)"));
+            stdin.read_until(b'\n', &mut bytes)
+        }
+        None => stdin.read_to_end(&mut bytes),
+    }
+    .context("cannot read the value from stdin")?;
+    let text = dormouse_api::units::text(&bytes);
+    ensure!(!text.trim().is_empty(), "stdin is empty; pipe the value in, or paste it at the prompt");
+    ensure!(!text.contains(char::REPLACEMENT_CHARACTER), "the value is not text");
+    Ok(text.trim().to_owned())
+}
+
+pub async fn agent(client: &Client, command: AgentCommand) -> anyhow::Result<()> {
+    match command {
+        AgentCommand::Create { name, harness, model, approve, machine } => {
+            let agent = Agent {
+                name,
+                harness,
+                model,
+                approve: if approve == Approve::Auto { chat::Approve::Auto } else { chat::Approve::Ask },
+                template: Some(machine.template),
+                cpus: machine.cpus,
+                ram_mib: machine.ram,
+                disk_mib: machine.disk,
+                idle_seconds: machine.idle.map(|idle| idle.as_secs()),
+                allow: machine.allow,
+                secrets: machine.secret,
+            };
+            client.post("/api/v1/agents", &agent).await?;
+            note(format_args!("next: dormouse chat {}", agent.name));
+        }
+        AgentCommand::Ls(format) => {
+            output::list(
+                format,
+                &client.get::<Vec<Agent>>("/api/v1/agents").await?,
+                ["NAME", "HARNESS", "MODEL", "APPROVE"],
+                |agent| {
+                    let approve = format!("{:?}", agent.approve).to_lowercase();
+                    [agent.name.clone(), agent.harness.clone(), agent.model.clone().unwrap_or_default(), approve]
+                },
+            );
+        }
+        AgentCommand::Rm { name } => client.delete(&format!("/api/v1/agents/{}", encode(name))).await?,
+    }
+    Ok(())
+}
+
+pub async fn chats(client: &Client, command: ChatsCommand) -> anyhow::Result<()> {
+    let path = |id: &str| format!("/api/v1/chats/{}", encode(id));
+    match command {
+        ChatsCommand::Ls(format) => {
+            let headings = ["ID", "AGENT", "SANDBOX", "STATE", "LAST MESSAGE"];
+            output::list(format, &client.get::<Vec<Chat>>("/api/v1/chats").await?, headings, |chat| {
+                let state = match chat.approvals.first() {
+                    Some(open) => format!("asking {}", open.approval),
+                    None if chat.waiting > 0 => "working".into(),
+                    None => chat.sandbox_state.clone().unwrap_or_default(),
+                };
+                [chat.id.clone(), chat.agent.clone(), chat.sandbox.clone(), state, chat.updated_at.clone()]
+            });
+        }
+        ChatsCommand::Log { id } => {
+            let mut lines = Lines::new(
+                client.send(client.request(Method::GET, &format!("{}/events?follow=false", path(&id)))).await?,
+            );
+            while let Some(line) = lines.next().await? {
+                output::raw(line.strip_prefix(b"data: ").unwrap_or_default());
+            }
+        }
+        ChatsCommand::Answer { id, approval, option } => {
+            client.post(&format!("{}/approvals/{}", path(&id), encode(approval)), &Answer { option }).await?;
+        }
+        ChatsCommand::Cancel { id } => {
+            if client.post(&format!("{}/cancel", path(&id)), &()).await?.json::<Accepted>().await?.seq.is_none() {
+                note("no turn is under way");
+            }
+        }
+        ChatsCommand::Rm { id } => client.delete(&path(&id)).await?,
+    }
+    Ok(())
+}
+
+pub async fn user(client: &Client, command: UserCommand) -> anyhow::Result<()> {
+    let keyed = match command {
+        UserCommand::Add { name } => client.post("/api/v1/users", &NewUser { name }).await?,
+        UserCommand::Rekey { name } => client.post(&format!("/api/v1/users/{}/key", encode(name)), &()).await?,
+        UserCommand::Ls(format) => {
+            output::list(format, &client.get::<Vec<User>>("/api/v1/users").await?, ["NAME", "ID", "CREATED"], |user| {
+                [user.name.clone(), user.id.clone(), user.created_at.clone()]
+            });
+            return Ok(());
+        }
+    };
+    line(keyed.json::<User>().await?.key.context("the server gave no key")?);
+    Ok(())
+}

@@ -1,0 +1,242 @@
+//! `config.toml`. Every key is optional; an unknown one is an error that names it and the nearest known key.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use dormouse_api::units;
+use serde::{Deserialize, Deserializer};
+
+const KEYS: [&str; 13] = [
+    "server.listen",
+    "sandbox.idle",
+    "sandbox.boot_timeout",
+    "sandbox.cold_after",
+    "sandbox.pool",
+    "vmm.driver",
+    "vmm.acceleration",
+    "vmm.qemu",
+    "gateway.extra_ca",
+    "gateway.mapped_only",
+    "gateway.hosts",
+    "storage.url",
+    "storage.endpoint",
+];
+const MAX_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    pub server: Server,
+    pub sandbox: Sandbox,
+    pub vmm: Vmm,
+    gateway: Gateway,
+    storage: Storage,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Server {
+    #[serde(deserialize_with = "listen")]
+    pub listen: Option<SocketAddr>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Sandbox {
+    #[serde(deserialize_with = "duration")]
+    pub idle: Option<Duration>,
+    #[serde(deserialize_with = "duration")]
+    pub boot_timeout: Option<Duration>,
+    #[serde(deserialize_with = "duration")]
+    cold_after: Option<Duration>,
+    pool: u32,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Vmm {
+    pub driver: Driver,
+    pub acceleration: Acceleration,
+    qemu: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Driver {
+    #[default]
+    Auto,
+    Qemu,
+    Firecracker,
+    Container,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Acceleration {
+    #[default]
+    Auto,
+    Kvm,
+    Emulation,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Gateway {
+    extra_ca: Vec<PathBuf>,
+    mapped_only: bool,
+    hosts: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Storage {
+    url: Option<String>,
+    endpoint: Option<String>,
+}
+
+impl std::str::FromStr for Driver {
+    type Err = serde::de::value::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(serde::de::value::StrDeserializer::new(text))
+    }
+}
+
+/// `HOST:PORT`, where the host is an address or `localhost`; or just a port, on loopback.
+pub fn parse_listen(text: &str) -> Result<SocketAddr, String> {
+    let port = text.trim().trim_start_matches("localhost").trim_start_matches(':');
+    let parsed = port.parse::<u16>().map(|port| (Ipv4Addr::LOCALHOST, port).into()).or_else(|_| text.trim().parse());
+    parsed.map_err(|_| format!("`{text}` is not an address to listen on; write it like `127.0.0.1:7420`"))
+}
+
+fn listen<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SocketAddr>, D::Error> {
+    parse_listen(&String::deserialize(deserializer)?).map(Some).map_err(serde::de::Error::custom)
+}
+
+fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    let text = match toml::Value::deserialize(deserializer)? {
+        toml::Value::String(text) => text,
+        toml::Value::Integer(seconds) => seconds.to_string(),
+        other => {
+            return Err(serde::de::Error::custom(format!(
+                "expected a duration such as \"5m\", not a {}",
+                other.type_str()
+            )));
+        }
+    };
+    match units::duration(&text).map_err(serde::de::Error::custom)? {
+        duration if (1..=365 * 24 * 3600).contains(&duration.as_secs()) => Ok(Some(duration)),
+        _ => Err(serde::de::Error::custom("it must be from a second to a year")),
+    }
+}
+
+impl Config {
+    pub fn load(path: &Path) -> anyhow::Result<Self> {
+        let read = || {
+            ensure!(fs_err::metadata(path)?.len() <= MAX_BYTES, "it is over 1 MiB");
+            Self::parse(&units::text(&fs_err::read(path)?))
+        };
+        if path.try_exists()? {
+            read().with_context(|| format!("cannot use {}", path.display()))
+        } else {
+            Ok(Self::default())
+        }
+    }
+
+    fn parse(text: &str) -> anyhow::Result<Self> {
+        let is_section = |name: &str| KEYS.iter().any(|key| key.split('.').next() == Some(name));
+        for (section, value) in text.parse::<toml::Table>()? {
+            let names = match value.as_table() {
+                Some(table) if !table.is_empty() => table.keys().map(|key| format!("{section}.{key}")).collect(),
+                _ if is_section(&section) => Vec::new(),
+                _ => vec![section],
+            };
+            if let Some(unknown) = names.iter().find(|name| !KEYS.contains(&name.as_str())) {
+                bail!("unknown key `{unknown}`; did you mean `{}`?", nearest(unknown));
+            }
+        }
+        Ok(toml::from_str(text)?)
+    }
+
+    /// Paths are relative to `home`.
+    pub fn gateway(&self, home: &Path) -> anyhow::Result<dormouse_gateway::Settings> {
+        let mut settings = dormouse_gateway::Settings { mapped_only: self.gateway.mapped_only, ..Default::default() };
+        for (host, upstream) in &self.gateway.hosts {
+            let invalid = |error| anyhow!("cannot use `{host}` in [gateway.hosts]: {error}");
+            settings.hosts.insert(host.parse().map_err(invalid)?, upstream.trim().parse().map_err(invalid)?);
+        }
+        for path in &self.gateway.extra_ca {
+            let read = || {
+                Ok::<_, anyhow::Error>(dormouse_gateway::parse_roots(
+                    units::text(&fs_err::read(home.join(path))?).as_bytes(),
+                )?)
+            };
+            settings
+                .extra_roots
+                .extend(read().with_context(|| format!("cannot use {} in gateway.extra_ca", path.display()))?);
+        }
+        Ok(settings)
+    }
+
+    /// A bare name is looked for on `PATH`; any other path is relative to `home`.
+    pub fn qemu(&self, home: &Path) -> PathBuf {
+        match &self.vmm.qemu {
+            Some(path) if path.components().count() > 1 => home.join(path),
+            name => name.clone().unwrap_or_else(|| dormouse_vmm::Qemu::PROGRAM.into()),
+        }
+    }
+
+    /// Keys that are valid and that nothing acts on in this release.
+    pub fn notices(&self) -> Vec<String> {
+        let set = [
+            ("sandbox.cold_after", self.sandbox.cold_after.is_some()),
+            ("sandbox.pool", self.sandbox.pool > 0),
+            ("[storage]", self.storage.url.is_some() || self.storage.endpoint.is_some()),
+        ];
+        set.iter()
+            .filter(|(_, set)| *set)
+            .map(|(key, _)| format!("{key} in config.toml has no effect in this release"))
+            .collect()
+    }
+}
+
+/// A key in the wrong section, or in none, is nearest to itself in the right one.
+fn nearest(unknown: &str) -> &'static str {
+    let leaf = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
+    let distance = |key: &&str| {
+        (strsim::damerau_levenshtein(&leaf(unknown), &leaf(key)), strsim::damerau_levenshtein(unknown, key))
+    };
+    KEYS.into_iter().min_by_key(distance).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mistakes_are_named() {
+        for (text, expected) in [
+            ("[sandbox]\nidel = '5m'", "unknown key `sandbox.idel`; did you mean `sandbox.idle`?"),
+            ("[sandbx]\nidle = '5m'", "unknown key `sandbx.idle`; did you mean `sandbox.idle`?"),
+            ("mapped_only = true", "unknown key `mapped_only`; did you mean `gateway.mapped_only`?"),
+            ("[sandbox]\nidle = 'soon'", "`soon` is not a duration"),
+            ("[sandbox]\nidle = 0", "from a second to a year"),
+            ("\n[gateway]\nmapped_only = 'yes'", "line 3"),
+        ] {
+            let error = format!("{:#}", Config::parse(text).unwrap_err());
+            assert!(error.contains(expected), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved() {
+        let text = "\u{FEFF}[sandbox]\r\nidle\u{A0}= \"90s\" # café\r\n";
+        let utf16: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes(), &utf16, b"[sandbox]\ridle = 90 # caf\xE9"] {
+            assert_eq!(Config::parse(&units::text(bytes)).unwrap().sandbox.idle, Some(Duration::from_secs(90)));
+        }
+    }
+}

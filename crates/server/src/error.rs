@@ -1,0 +1,135 @@
+//! Gives each crate's errors a status, and puts them in the API's one shape.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use dormouse_api::ErrorBody;
+use dormouse_api::process::ConnectError;
+use dormouse_link::message::FailureKind;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug)]
+pub struct Error {
+    pub status: StatusCode,
+    pub message: String,
+}
+
+impl Error {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into() }
+    }
+
+    pub fn invalid(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message.to_string())
+    }
+
+    fn caused(status: StatusCode, error: impl Into<anyhow::Error>) -> Self {
+        let message = format!("{:#}", error.into());
+        if message.contains("No space left on device") && status == StatusCode::INTERNAL_SERVER_ERROR {
+            return Self::new(StatusCode::INSUFFICIENT_STORAGE, format!("the host's disk is full: {message}"));
+        }
+        if status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::error!("{message}");
+        }
+        Self::new(status, message)
+    }
+
+    pub fn into_connect(self) -> ConnectError {
+        let code = match self.status.as_u16() {
+            400 | 413 => "invalid_argument",
+            401 => "unauthenticated",
+            404 => "not_found",
+            429 | 507 => "resource_exhausted",
+            502 | 503 => "unavailable",
+            _ => "internal",
+        };
+        ConnectError { code: code.into(), message: self.message }
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        (self.status, Json(ErrorBody { code: self.status.as_u16(), message: self.message })).into_response()
+    }
+}
+
+/// An error on a Connect route, whose clients want a named code.
+pub struct RpcError(Error);
+
+impl<E: Into<Error>> From<E> for RpcError {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
+}
+
+impl IntoResponse for RpcError {
+    fn into_response(self) -> Response {
+        (self.0.status, Json(self.0.into_connect())).into_response()
+    }
+}
+
+impl From<dormouse_store::Error> for Error {
+    fn from(error: dormouse_store::Error) -> Self {
+        let status = match error {
+            dormouse_store::Error::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
+            dormouse_store::Error::Taken => StatusCode::CONFLICT,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::caused(status, error)
+    }
+}
+
+impl From<dormouse_sandbox::Error> for Error {
+    fn from(error: dormouse_sandbox::Error) -> Self {
+        use dormouse_sandbox::Error as E;
+        let status = match &error {
+            E::NotFound(_) => StatusCode::NOT_FOUND,
+            E::NameTaken(_) => StatusCode::CONFLICT,
+            E::Invalid(_) => StatusCode::BAD_REQUEST,
+            // Not 409, which E2B's clients take to mean that it was paused already.
+            E::Busy => StatusCode::LOCKED,
+            E::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
+            E::Stalled | E::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
+            E::Lost(_) => StatusCode::BAD_GATEWAY,
+            E::Boot(_) | E::Host(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            E::Guest(failure) => match failure.kind {
+                FailureKind::NotFound | FailureKind::NoProgram => StatusCode::NOT_FOUND,
+                FailureKind::NoUser => StatusCode::UNAUTHORIZED,
+                FailureKind::Invalid => StatusCode::BAD_REQUEST,
+                FailureKind::NoSpace => StatusCode::INSUFFICIENT_STORAGE,
+                FailureKind::Exhausted => StatusCode::TOO_MANY_REQUESTS,
+                FailureKind::Other => StatusCode::BAD_GATEWAY,
+            },
+        };
+        Self::caused(status, error)
+    }
+}
+
+impl From<dormouse_templates::Error> for Error {
+    fn from(error: dormouse_templates::Error) -> Self {
+        use dormouse_templates::Error as E;
+        match error {
+            E::Store(error) => error.into(),
+            E::NoTemplate(_) | E::NoHarness { .. } | E::NoRecipe(_) => Self::caused(StatusCode::NOT_FOUND, error),
+            E::Build { .. } => Self::caused(StatusCode::INTERNAL_SERVER_ERROR, error),
+        }
+    }
+}
+
+impl From<dormouse_chat::Error> for Error {
+    fn from(error: dormouse_chat::Error) -> Self {
+        use dormouse_approvals::Error as Approval;
+        use dormouse_chat::Error as E;
+        let status = match error {
+            E::Store(error) | E::Approval(Approval::Store(error)) => return error.into(),
+            E::Sandbox(error) => return error.into(),
+            E::Library(error) => return error.into(),
+            E::NoAgent(_) | E::NoChat(_) | E::Approval(Approval::NotFound(_)) => StatusCode::NOT_FOUND,
+            E::Invalid(_) | E::Approval(Approval::NoSuchOption { .. }) => StatusCode::BAD_REQUEST,
+            E::Conflict(_) | E::Approval(Approval::Resolved(_)) => StatusCode::CONFLICT,
+            E::QueueFull(_) => StatusCode::TOO_MANY_REQUESTS,
+        };
+        Self::caused(status, error)
+    }
+}

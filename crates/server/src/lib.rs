@@ -1,0 +1,41 @@
+//! The server: reads the configuration, wires the other crates together, and puts HTTP routes in front of them.
+//!
+//! It decides who may ask for what. What the answer is belongs to the crates beneath.
+
+mod auth;
+mod config;
+mod doctor;
+mod error;
+mod extract;
+mod routes;
+mod start;
+
+use std::sync::Arc;
+
+use dormouse_chat::{Chats, Log};
+use dormouse_sandbox::{Platform, Sandboxes};
+use dormouse_store::Store;
+use dormouse_templates::Library;
+use tokio::sync::Notify;
+
+pub use config::{Driver, parse_listen};
+pub use doctor::{Check, Verdict, doctor};
+pub use routes::openapi;
+pub use start::{Options, Server};
+
+/// What every route can reach.
+type App = Arc<Parts>;
+
+struct Parts {
+    url: String,
+    store: Store,
+    platform: Arc<Platform>,
+    library: Arc<Library>,
+    sandboxes: Arc<Sandboxes>,
+    chats: Arc<Chats>,
+    log: Arc<Log>,
+    /// Why KVM was not tried, if it was not.
+    no_kvm: Option<String>,
+    notices: Vec<String>,
+    shutdown: Notify,
+}

@@ -1,0 +1,71 @@
+//! Agents.
+
+use axum::Json;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use dormouse_api::chat::{Agent, Approve};
+use dormouse_chat::AgentSpec;
+use dormouse_sandbox::Sizes;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::App;
+use crate::auth::Caller;
+use crate::error::Result;
+use crate::extract::{Body, parse_all};
+
+pub fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new().routes(routes!(list_agents, create_agent)).routes(routes!(get_agent, delete_agent))
+}
+
+fn describe(agent: dormouse_chat::Agent) -> Agent {
+    let AgentSpec { harness, model, approve, template, sizes, allow, secrets } = agent.spec;
+    Agent {
+        name: agent.name,
+        harness,
+        model,
+        approve: if approve == dormouse_chat::Approve::Auto { Approve::Auto } else { Approve::Ask },
+        template: Some(template),
+        cpus: sizes.cpus,
+        ram_mib: sizes.ram_mib,
+        disk_mib: sizes.disk_mib,
+        idle_seconds: sizes.idle_ms.map(|ms| ms / 1000),
+        allow: allow.into_iter().map(String::from).collect(),
+        secrets,
+    }
+}
+
+#[utoipa::path(get, path = "/api/v1/agents", responses((status = 200, body = [Agent])))]
+async fn list_agents(Caller(user): Caller, State(app): State<App>) -> Result<Json<Vec<Agent>>> {
+    Ok(Json(app.chats.agents(&user.id).await?.into_iter().map(describe).collect()))
+}
+
+#[utoipa::path(post, path = "/api/v1/agents", request_body = Agent, responses((status = 201, body = Agent)))]
+async fn create_agent(
+    Caller(user): Caller,
+    State(app): State<App>,
+    Body(new): Body<Agent>,
+) -> Result<(StatusCode, Json<Agent>)> {
+    let idle_ms = new.idle_seconds.map(|seconds| seconds.saturating_mul(1000));
+    let spec = AgentSpec {
+        harness: new.harness,
+        model: new.model,
+        approve: if new.approve == Approve::Auto { dormouse_chat::Approve::Auto } else { dormouse_chat::Approve::Ask },
+        template: new.template.unwrap_or_else(|| dormouse_templates::BASE.into()),
+        sizes: Sizes { cpus: new.cpus, ram_mib: new.ram_mib, disk_mib: new.disk_mib, idle_ms },
+        allow: parse_all(&new.allow)?,
+        secrets: new.secrets,
+    };
+    Ok((StatusCode::CREATED, Json(describe(app.chats.create_agent(&user.id, &new.name, spec).await?))))
+}
+
+#[utoipa::path(get, path = "/api/v1/agents/{name}", params(("name" = String, Path)), responses((status = 200, body = Agent)))]
+async fn get_agent(Caller(user): Caller, State(app): State<App>, Path(name): Path<String>) -> Result<Json<Agent>> {
+    Ok(Json(describe(app.chats.agent(&user.id, &name).await?)))
+}
+
+/// Its chats stay.
+#[utoipa::path(delete, path = "/api/v1/agents/{name}", params(("name" = String, Path)), responses((status = 204, description = "Deleted")))]
+async fn delete_agent(Caller(user): Caller, State(app): State<App>, Path(name): Path<String>) -> Result<StatusCode> {
+    Ok(app.chats.remove_agent(&user.id, &name).await.map(|()| StatusCode::NO_CONTENT)?)
+}

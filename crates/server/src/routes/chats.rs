@@ -1,0 +1,188 @@
+//! Chats: messages in, and the event log out.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::{Path, Query, State};
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use dormouse_api::chat::{Accepted, Answer, Approval, ApprovalOption, Chat, Event, NewMessage};
+use dormouse_api::units::timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::IntoParams;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::App;
+use crate::auth::{Caller, OwnChat};
+use crate::error::{Error, Result};
+use crate::extract::{Body, header};
+
+/// Proxies drop connections that stay silent.
+const KEEPALIVE: Duration = Duration::from_secs(15);
+
+pub fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new()
+        .routes(routes!(create_chat))
+        .routes(routes!(list_chats))
+        .routes(routes!(get_chat, delete_chat))
+        .routes(routes!(send_message))
+        .routes(routes!(get_events))
+        .routes(routes!(cancel_turn))
+        .routes(routes!(answer_approval))
+}
+
+async fn describe(app: &App, chat: dormouse_chat::Chat) -> Result<Chat> {
+    let (waiting, open) = app.chats.pending(&chat).await?;
+    let approval = |open: dormouse_approvals::Approval| {
+        let dormouse_approvals::Question { title, detail, options } = open.question;
+        let options =
+            options.into_iter().map(|option| ApprovalOption { id: option.id, name: option.name, kind: option.kind });
+        Approval { approval: open.id, title, detail, options: options.collect() }
+    };
+    Ok(Chat {
+        sandbox_state: app.sandboxes.get(&chat.sandbox).ok().map(|sandbox| sandbox.status().state.name().into()),
+        id: chat.id,
+        agent: chat.agent,
+        sandbox: chat.sandbox,
+        last_seq: chat.last_seq,
+        waiting,
+        approvals: open.into_iter().map(approval).collect(),
+        created_at: timestamp(chat.created_at),
+        updated_at: timestamp(chat.updated_at),
+    })
+}
+
+/// Its sandbox stays cold until the first message.
+#[utoipa::path(post, path = "/api/v1/agents/{name}/chats", params(("name" = String, Path)), responses((status = 201, body = Chat)))]
+async fn create_chat(
+    Caller(user): Caller,
+    State(app): State<App>,
+    Path(name): Path<String>,
+) -> Result<(StatusCode, Json<Chat>)> {
+    Ok((StatusCode::CREATED, Json(describe(&app, app.chats.create(&user.id, &name).await?).await?)))
+}
+
+#[derive(Deserialize, IntoParams)]
+struct Filter {
+    agent: Option<String>,
+}
+
+/// The one with the latest message first.
+#[utoipa::path(get, path = "/api/v1/chats", params(Filter), responses((status = 200, body = [Chat])))]
+async fn list_chats(
+    Caller(user): Caller,
+    State(app): State<App>,
+    Query(filter): Query<Filter>,
+) -> Result<Json<Vec<Chat>>> {
+    let mut described = Vec::new();
+    for chat in app.chats.list(&user.id).await? {
+        if filter.agent.as_ref().is_none_or(|agent| *agent == chat.agent) {
+            described.push(describe(&app, chat).await?);
+        }
+    }
+    Ok(Json(described))
+}
+
+#[utoipa::path(get, path = "/api/v1/chats/{id}", params(("id" = String, Path)), responses((status = 200, body = Chat)))]
+async fn get_chat(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<Json<Chat>> {
+    describe(&app, chat).await.map(Json)
+}
+
+/// Deletes its log and its sandbox.
+#[utoipa::path(delete, path = "/api/v1/chats/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
+async fn delete_chat(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<StatusCode> {
+    Ok(app.chats.delete(&chat).await.map(|()| StatusCode::NO_CONTENT)?)
+}
+
+/// Answers once the message is stored. The same `Idempotency-Key` again stores nothing new.
+#[utoipa::path(post, path = "/api/v1/chats/{id}/messages", params(("id" = String, Path), ("Idempotency-Key" = Option<String>, Header)),
+    request_body = NewMessage, responses((status = 202, body = Accepted)))]
+async fn send_message(
+    OwnChat(chat): OwnChat,
+    State(app): State<App>,
+    headers: HeaderMap,
+    Body(message): Body<NewMessage>,
+) -> Result<(StatusCode, Json<Accepted>)> {
+    let key = headers.get("idempotency-key").map(|key| String::from_utf8_lossy(key.as_bytes()));
+    let seq = app.chats.send(&chat, message.text, key.as_deref()).await?;
+    Ok((StatusCode::ACCEPTED, Json(Accepted { seq: Some(seq) })))
+}
+
+/// Stops the current turn. Messages behind it still get theirs.
+#[utoipa::path(post, path = "/api/v1/chats/{id}/cancel", params(("id" = String, Path)), responses((status = 202, body = Accepted)))]
+async fn cancel_turn(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<(StatusCode, Json<Accepted>)> {
+    Ok((StatusCode::ACCEPTED, Json(Accepted { seq: app.chats.cancel(&chat).await? })))
+}
+
+#[utoipa::path(post, path = "/api/v1/chats/{id}/approvals/{approval}", params(("id" = String, Path), ("approval" = String, Path)),
+    request_body = Answer,
+    responses((status = 204, description = "Stored"), (status = 409, description = "It has an outcome already")))]
+async fn answer_approval(
+    OwnChat(chat): OwnChat,
+    State(app): State<App>,
+    Path((_, approval)): Path<(String, String)>,
+    Body(answer): Body<Answer>,
+) -> Result<StatusCode> {
+    Ok(app.chats.answer(&chat, &approval, &answer.option).await.map(|()| StatusCode::NO_CONTENT)?)
+}
+
+#[derive(Deserialize, IntoParams)]
+struct Reading {
+    /// False ends the stream at the newest event.
+    follow: Option<bool>,
+    /// The same as `Last-Event-ID`, which wins.
+    after: Option<i64>,
+}
+
+#[derive(Serialize)]
+struct Numbered<'a> {
+    seq: i64,
+    time: String,
+    #[serde(flatten)]
+    event: &'a dormouse_chat::Event,
+}
+
+/// Server-sent events, from the start or after `Last-Event-ID`, and then live. Reading wakes nothing.
+#[utoipa::path(get, path = "/api/v1/chats/{id}/events", params(("id" = String, Path), ("Last-Event-ID" = Option<i64>, Header), Reading),
+    responses((status = 200, content_type = "text/event-stream", body = Event)))]
+async fn get_events(
+    OwnChat(chat): OwnChat,
+    State(app): State<App>,
+    headers: HeaderMap,
+    Query(reading): Query<Reading>,
+) -> Result<Response> {
+    let last = header(&headers, "last-event-id").filter(|id| !id.is_empty()).map(|id| id.trim().parse()).transpose();
+    let after =
+        last.map_err(|_| Error::invalid("`Last-Event-ID` must be an event's number"))?.or(reading.after).unwrap_or(0);
+    let grown = reading.follow.unwrap_or(true).then(|| app.log.watch(&chat.id));
+
+    let pages =
+        futures_util::stream::try_unfold((app, chat.id, after, grown), async |(app, chat, mut after, mut grown)| {
+            let mut text = String::new();
+            while text.is_empty() {
+                for entry in app.log.read(&chat, after).await? {
+                    let json = serde_json::to_string(&Numbered {
+                        seq: entry.seq,
+                        time: timestamp(entry.time),
+                        event: &entry.body,
+                    })?;
+                    text += &format!("id: {}\ndata: {json}\n\n", entry.seq);
+                    after = entry.seq;
+                }
+                match &mut grown {
+                    _ if !text.is_empty() => {}
+                    None => return Ok(None),
+                    Some(grown) => match tokio::time::timeout(KEEPALIVE, grown.changed()).await {
+                        Ok(Ok(())) => {}
+                        Ok(Err(_deleted)) => return Ok(None),
+                        Err(_silence) => text += ":\n\n",
+                    },
+                }
+            }
+            anyhow::Ok(Some((text, (app, chat, after, grown))))
+        });
+    Ok(([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], axum::body::Body::from_stream(pages))
+        .into_response())
+}

@@ -1,0 +1,78 @@
+//! The table of routes. The OpenAPI document is made from the same table, so a route cannot be missing from it.
+
+mod agents;
+mod chats;
+mod files;
+mod host;
+mod library;
+mod processes;
+mod sandboxes;
+mod secrets;
+
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use utoipa::OpenApi;
+use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
+use utoipa_axum::router::OpenApiRouter;
+
+use crate::App;
+use crate::error::Error;
+
+pub(crate) use self::host::status;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "dormouse", description = "An error is `{code, message}`, with the HTTP status as `code`."),
+    components(schemas(dormouse_api::ErrorBody, dormouse_api::process::ConnectError)),
+    security(("key" = []), ("bearer" = [])),
+)]
+struct Document;
+
+fn table() -> OpenApiRouter<App> {
+    let control = host::routes().merge(sandboxes::routes()).merge(secrets::routes()).merge(library::routes());
+    let control = control.merge(agents::routes()).merge(chats::routes()).layer(middleware::from_fn(see_through));
+    OpenApiRouter::with_openapi(Document::openapi()).merge(control).merge(processes::routes()).merge(files::routes())
+}
+
+pub(crate) fn router(app: App) -> axum::Router {
+    table().split_for_parts().0.layer(middleware::map_response(shape_error)).with_state(app)
+}
+
+pub fn openapi() -> utoipa::openapi::OpenApi {
+    let mut document = table().into_openapi();
+    let in_header = |name| SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new(name)));
+    let components = document.components.get_or_insert_default();
+    components.add_security_scheme("key", in_header("X-API-Key"));
+    components.add_security_scheme("bearer", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    components.add_security_scheme("sandbox", in_header("E2b-Sandbox-Id"));
+    components.add_security_scheme("token", in_header("X-Access-Token"));
+    document
+}
+
+/// A handler is dropped when its client goes away. One that changes something must not stop halfway, so it gets a task.
+async fn see_through(request: Request, next: Next) -> Response {
+    if request.method().is_safe() {
+        return next.run(request).await;
+    }
+    let failed = |_| {
+        Error::new(StatusCode::INTERNAL_SERVER_ERROR, "the request's task failed; see the server's log").into_response()
+    };
+    tokio::spawn(next.run(request)).await.unwrap_or_else(failed)
+}
+
+/// The router's own refusals are plain text or empty.
+async fn shape_error(response: Response) -> Response {
+    let status = response.status();
+    if status.as_u16() < 400 || response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == "application/json") {
+        return response;
+    }
+    let text = axum::body::to_bytes(response.into_body(), 4096).await.unwrap_or_default();
+    match String::from_utf8_lossy(&text) {
+        text if text.is_empty() => Error::new(status, "there is no such route; /api/v1/openapi.json lists them"),
+        text => Error::new(status, text),
+    }
+    .into_response()
+}

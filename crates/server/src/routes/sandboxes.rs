@@ -1,0 +1,182 @@
+//! Sandboxes, on E2B's routes. Where a route has an `{id}`, a name serves as well.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use dormouse_api::sandbox::{ALL_TRAFFIC, NewSandbox, Pause, Sandbox, SandboxExtras};
+use dormouse_api::units::timestamp;
+use dormouse_chat::{AGENT_LABEL, CHAT_LABEL};
+use dormouse_sandbox::{HostPattern, Policy, Sizes, Spec, State as Phase};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::App;
+use crate::auth::{Caller, OwnSandbox};
+use crate::error::{Error, Result};
+use crate::extract::{Body, parse_all};
+
+/// The highest version that E2B's SDKs check for.
+const ENVD_VERSION: &str = "0.6.4";
+/// E2B's `endAt` is required, and our sandboxes have no end.
+const NEVER: &str = "9999-01-01T00:00:00.000Z";
+
+type Described = (StatusCode, Json<Sandbox>);
+
+pub fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new()
+        .routes(routes!(list_sandboxes, create_sandbox))
+        .routes(routes!(create_sandbox_v1))
+        .routes(routes!(get_sandbox, delete_sandbox))
+        .routes(routes!(connect_sandbox))
+        .routes(routes!(connect_sandbox_v1))
+        .routes(routes!(pause_sandbox))
+        .routes(routes!(get_console))
+}
+
+fn describe(sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
+    let (spec, status) = (&sandbox.spec, sandbox.status());
+    Sandbox {
+        id: sandbox.id.clone(),
+        template: spec.template.clone(),
+        client: "dormouse".into(),
+        envd_version: ENVD_VERSION.into(),
+        envd_access_token: None,
+        started_at: timestamp(sandbox.created_at),
+        end_at: NEVER.into(),
+        cpu_count: spec.cpus,
+        ram_mib: spec.ram_mib,
+        disk_mib: spec.disk_mib,
+        state: if matches!(status.state, Phase::Starting | Phase::Awake) { "running" } else { "paused" }.into(),
+        paused_retention_seconds: None,
+        expires_at: None,
+        metadata: spec.metadata.clone(),
+        dormouse: SandboxExtras {
+            name: sandbox.name.clone(),
+            state: status.state.name().into(),
+            failure: status.failure,
+            agent: spec.labels.get(AGENT_LABEL).cloned(),
+            chat: spec.labels.get(CHAT_LABEL).cloned(),
+            vmm_pid: status.vmm_pid,
+            boot_ms: status.boot_ms,
+        },
+    }
+}
+
+fn with_token(app: &App, status: StatusCode, sandbox: &dormouse_sandbox::Sandbox) -> Described {
+    (status, Json(Sandbox { envd_access_token: Some(app.store.token(&sandbox.id)), ..describe(sandbox) }))
+}
+
+/// As at E2B, what is allowed beats what is denied, and all else is open.
+fn policy(new: &NewSandbox) -> Result<Policy> {
+    let network = new.network.clone().unwrap_or_default();
+    if let Some(range) = network.deny_out.iter().find(|&range| range != ALL_TRAFFIC) {
+        return Err(Error::invalid(format!(
+            "this release cannot deny `{range}`; deny {ALL_TRAFFIC} and allow what is needed"
+        )));
+    }
+    let allow = parse_all(&network.allow_out)?;
+    let closed = new.allow_internet_access == Some(false) || !network.deny_out.is_empty();
+    Ok(Policy { allow: if closed { allow } else { vec![HostPattern::Any] }, allow_secret_hosts: false })
+}
+
+/// Makes a sandbox and boots it. A built-in template is built at its first use.
+#[utoipa::path(post, path = "/v2/sandboxes", request_body = NewSandbox, responses((status = 201, body = Sandbox)))]
+async fn create_sandbox(
+    Caller(user): Caller,
+    State(app): State<App>,
+    Body(new): Body<NewSandbox>,
+) -> Result<Described> {
+    let (policy, ours) = (policy(&new)?, new.dormouse);
+    let idle_ms = ours.idle_seconds.map(|seconds| seconds.saturating_mul(1000));
+    let sizes = Sizes { cpus: new.cpu_count, ram_mib: new.ram_mib, disk_mib: ours.disk_mib, idle_ms };
+    let (env, metadata) = (new.env_vars.unwrap_or_default(), new.metadata.unwrap_or_default());
+    if metadata.contains_key("dormouse.user") {
+        return Err(Error::invalid("this release cannot act for end users, so `dormouse.user` is refused"));
+    }
+    app.sandboxes.check_secrets(&user.id, &ours.secrets).await?;
+
+    let template = app.library.template(new.template.as_deref().unwrap_or(dormouse_templates::BASE)).await?;
+    let machine =
+        Spec::new(&template.name, &template.spec.digest, &template.spec.user, &sizes, app.sandboxes.accelerated());
+    let spec = Spec { policy, env, metadata, secrets: ours.secrets, throwaway: ours.throwaway, ..machine };
+    let sandbox = app.sandboxes.create(&user.id, ours.name, spec).await?;
+    if let Err(error) = sandbox.wake().await {
+        let _ = sandbox.delete().await; // The caller never learns its id, and the boot's error is the one to report.
+        return Err(error.into());
+    }
+    Ok(with_token(&app, StatusCode::CREATED, &sandbox))
+}
+
+/// The same as `POST /v2/sandboxes`.
+#[utoipa::path(post, path = "/sandboxes", request_body = NewSandbox, responses((status = 201, body = Sandbox)))]
+async fn create_sandbox_v1(caller: Caller, app: State<App>, new: Body<NewSandbox>) -> Result<Described> {
+    create_sandbox(caller, app, new).await
+}
+
+/// Oldest first. Asking keeps nothing awake.
+#[utoipa::path(get, path = "/v2/sandboxes", responses((status = 200, body = [Sandbox])))]
+async fn list_sandboxes(
+    Caller(user): Caller,
+    State(app): State<App>,
+    uri: axum::http::Uri,
+) -> Result<Json<Vec<Sandbox>>> {
+    // A caller that means to delete what matches must not be handed everything.
+    let filters = ["state", "metadata", "template", "startedAfter"];
+    if let Some(filter) = filters.iter().find(|name| crate::extract::query_values(uri.query(), name).next().is_some()) {
+        return Err(Error::invalid(format!("this release cannot filter sandboxes by `{filter}`")));
+    }
+    Ok(Json(app.sandboxes.list(&user.id).iter().map(|sandbox| describe(sandbox)).collect()))
+}
+
+#[utoipa::path(get, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 200, body = Sandbox)))]
+async fn get_sandbox(OwnSandbox(sandbox): OwnSandbox, State(app): State<App>) -> Described {
+    with_token(&app, StatusCode::OK, &sandbox)
+}
+
+/// Ends the VM and deletes its disk.
+#[utoipa::path(delete, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
+async fn delete_sandbox(OwnSandbox(sandbox): OwnSandbox) -> Result<StatusCode> {
+    Ok(sandbox.delete().await.map(|()| StatusCode::NO_CONTENT)?)
+}
+
+/// Wakes it: 200 if it was awake, else 201.
+#[utoipa::path(post, path = "/v2/sandboxes/{id}/connect", params(("id" = String, Path)),
+    responses((status = 200, body = Sandbox), (status = 201, body = Sandbox)))]
+async fn connect_sandbox(OwnSandbox(sandbox): OwnSandbox, State(app): State<App>) -> Result<Described> {
+    let status = if sandbox.status().state == Phase::Awake { StatusCode::OK } else { StatusCode::CREATED };
+    sandbox.wake().await?;
+    Ok(with_token(&app, status, &sandbox))
+}
+
+/// The same as `POST /v2/sandboxes/{id}/connect`.
+#[utoipa::path(post, path = "/sandboxes/{id}/connect", params(("id" = String, Path)),
+    responses((status = 200, body = Sandbox), (status = 201, body = Sandbox)))]
+async fn connect_sandbox_v1(sandbox: OwnSandbox, app: State<App>) -> Result<Described> {
+    connect_sandbox(sandbox, app).await
+}
+
+/// Flushes its disk and ends its VM.
+#[utoipa::path(post, path = "/sandboxes/{id}/pause", params(("id" = String, Path)), request_body = Pause, responses(
+    (status = 204, description = "It is cold"),
+    (status = 409, description = "It was not running"),
+    (status = 423, description = "It has work in progress"),
+))]
+async fn pause_sandbox(OwnSandbox(sandbox): OwnSandbox, Body(pause): Body<Pause>) -> Result<StatusCode> {
+    if matches!(sandbox.status().state, Phase::Cold | Phase::Failed) {
+        return Err(Error::new(StatusCode::CONFLICT, "the sandbox is not running"));
+    }
+    sandbox.sleep(pause.dormouse.force).await?;
+    match sandbox.status().failure {
+        Some(failure) => {
+            Err(Error::new(StatusCode::INTERNAL_SERVER_ERROR, format!("the sandbox has stopped, but {failure}")))
+        }
+        None => Ok(StatusCode::NO_CONTENT),
+    }
+}
+
+/// The end of the console, over the last two boots at most.
+#[utoipa::path(get, path = "/api/v1/sandboxes/{id}/console", params(("id" = String, Path)),
+    responses((status = 200, content_type = "application/octet-stream", description = "The console")))]
+async fn get_console(OwnSandbox(sandbox): OwnSandbox) -> Vec<u8> {
+    sandbox.console()
+}

@@ -1,0 +1,104 @@
+//! Secrets, on E2B's routes. No route ever gives a value back.
+
+use axum::Json;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use dormouse_api::sandbox::{NewSecret, Secret};
+use dormouse_api::units::timestamp;
+use dormouse_sandbox::{HostPattern, SecretSpec};
+use dormouse_store::{SecretRow, User};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::App;
+use crate::auth::Caller;
+use crate::error::{Error, Result};
+use crate::extract::{Body, parse_all};
+
+const MAX_VALUE: usize = 16 * 1024;
+const MAX_HOSTS: usize = 100;
+
+pub fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new().routes(routes!(list_secrets, create_secret)).routes(routes!(
+        get_secret,
+        update_secret,
+        delete_secret
+    ))
+}
+
+fn describe(row: SecretRow<SecretSpec>) -> Secret {
+    Secret {
+        id: row.id,
+        name: row.name,
+        current_version: row.version,
+        metadata: row.spec.metadata,
+        created_at: timestamp(row.created_at),
+        updated_at: timestamp(row.updated_at),
+        placeholder: row.placeholder,
+        hosts: row.spec.hosts.into_iter().map(String::from).collect(),
+    }
+}
+
+/// By id or name.
+async fn find(app: &App, user: &User, id: &str) -> Result<SecretRow<SecretSpec>> {
+    let found = app.store.secrets(&user.id).await?.into_iter().find(|secret| secret.id == id || secret.name == id);
+    found.ok_or_else(|| Error::new(StatusCode::NOT_FOUND, format!("there is no secret named `{id}`")))
+}
+
+/// What `new` leaves out stays as in `spec`.
+async fn store(app: &App, user: &User, name: &str, mut spec: SecretSpec, new: NewSecret) -> Result<Json<Secret>> {
+    if !(1..=MAX_VALUE).contains(&new.value.len()) || new.value.contains(char::is_control) {
+        let rule = format!(
+            "a secret goes into headers, so it must be one line of 1 to {MAX_VALUE} bytes with no control characters"
+        );
+        return Err(Error::invalid(rule));
+    }
+    spec.metadata = new.metadata.unwrap_or(spec.metadata);
+    spec.hosts = new.hosts.as_deref().map(parse_all).transpose()?.unwrap_or(spec.hosts);
+    if spec.hosts.contains(&HostPattern::Any) || spec.hosts.len() > MAX_HOSTS {
+        return Err(Error::invalid(format!("a secret has up to {MAX_HOSTS} hosts, and `*` would hand it to anyone")));
+    }
+    Ok(Json(describe(app.store.set_secret(&user.id, name, &spec, &secrecy::SecretString::from(new.value)).await?)))
+}
+
+#[utoipa::path(get, path = "/secrets", responses((status = 200, body = [Secret])))]
+async fn list_secrets(Caller(user): Caller, State(app): State<App>) -> Result<Json<Vec<Secret>>> {
+    Ok(Json(app.store.secrets(&user.id).await?.into_iter().map(describe).collect()))
+}
+
+#[utoipa::path(post, path = "/secrets", request_body = NewSecret, responses((status = 201, body = Secret)))]
+async fn create_secret(
+    Caller(user): Caller,
+    State(app): State<App>,
+    Body(new): Body<NewSecret>,
+) -> Result<(StatusCode, Json<Secret>)> {
+    let name = new.name.clone().unwrap_or_default();
+    dormouse_sandbox::check_variable(&name)?;
+    if find(&app, &user, &name).await.is_ok() {
+        return Err(Error::new(StatusCode::CONFLICT, format!("a secret named `{name}` exists already")));
+    }
+    Ok((StatusCode::CREATED, store(&app, &user, &name, SecretSpec::default(), new).await?))
+}
+
+#[utoipa::path(get, path = "/secrets/{id}", params(("id" = String, Path)), responses((status = 200, body = Secret)))]
+async fn get_secret(Caller(user): Caller, State(app): State<App>, Path(id): Path<String>) -> Result<Json<Secret>> {
+    find(&app, &user, &id).await.map(describe).map(Json)
+}
+
+/// Running sandboxes use the new value from their next request.
+#[utoipa::path(post, path = "/secrets/{id}", params(("id" = String, Path)), request_body = NewSecret, responses((status = 200, body = Secret)))]
+async fn update_secret(
+    Caller(user): Caller,
+    State(app): State<App>,
+    Path(id): Path<String>,
+    new: Result<Body<NewSecret>>,
+) -> Result<Json<Secret>> {
+    let old = find(&app, &user, &id).await?;
+    store(&app, &user, &old.name, old.spec, new?.0).await
+}
+
+#[utoipa::path(delete, path = "/secrets/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
+async fn delete_secret(Caller(user): Caller, State(app): State<App>, Path(id): Path<String>) -> Result<StatusCode> {
+    app.store.remove_secret(&find(&app, &user, &id).await?.id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,216 @@
+//! Starts and stops a server on a home.
+
+use std::fs::TryLockError;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use axum::serve::ListenerExt;
+use dormouse_api::home::{Address, Home};
+use dormouse_api::host::ServerStatus;
+use dormouse_chat::{Chats, Log};
+use dormouse_gateway::{Authority, Gateway, SystemNetwork};
+use dormouse_image::{Cache, Disks};
+use dormouse_sandbox::{Candidate, Platform, Sandboxes};
+use dormouse_store::Store;
+use dormouse_templates::Library;
+use dormouse_vmm::Qemu;
+use fs_err as fs;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::config::{Acceleration, Config, Driver};
+use crate::{App, Parts, routes};
+
+const DEFAULT_PORT: u16 = 7420;
+const DEFAULT_IDLE: Duration = Duration::from_secs(300);
+const DEFAULT_BOOT_TIMEOUT: Duration = Duration::from_secs(90);
+
+/// From the command line. They win over `config.toml`.
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    pub listen: Option<SocketAddr>,
+    pub driver: Option<Driver>,
+    /// Take a free port if no address is set and the default one is in use.
+    pub any_port: bool,
+}
+
+pub struct Server {
+    app: App,
+    home: Home,
+    listener: TcpListener,
+    _lock: fs::File,
+}
+
+impl Server {
+    /// When this returns, clients can find the server; they are answered once [`Server::run`] is called.
+    pub async fn start(home: Home, options: Options) -> anyhow::Result<Self> {
+        let lock = lock(&home).await?;
+        let config = Config::load(&home.config_file())?;
+        let gateway_settings = config.gateway(&home.root)?;
+        let cache = Cache::new(&home.cache);
+        let (platform, no_kvm) = platform(&home, &config, options.driver, cache.clone())?;
+        let listener = listen(options.listen.or(config.server.listen), options.any_port).await?;
+        raise_file_limit();
+
+        let store = Store::open(&home.root).await?;
+        let operator = store.operator().await?.id;
+        if store.user_with_key(&home.key().unwrap_or_default()).await?.is_none_or(|user| !user.operator) {
+            let key = store.replace_key(&operator).await?;
+            dormouse_store::write_private(&home.key_file(), format!("{key}\n").as_bytes())
+                .context("cannot save the operator's key")?;
+        }
+        let gateway =
+            Arc::new(Gateway::new(gateway_settings, authority(&store, &operator).await?, Arc::new(SystemNetwork))?);
+
+        let mut notices = config.notices();
+        let mut address = listener.local_addr()?;
+        if !address.ip().is_loopback() {
+            notices.push(format!(
+                "{address} is plain HTTP, so keys cross the network in the clear; put TLS in front of it"
+            ));
+        }
+        if address.ip().is_unspecified() {
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
+        }
+        // Whether guests are accelerated shows only by trial, and a trial needs the kernel. A first use tries again.
+        if no_kvm.is_none()
+            && let Err(error) = platform.prepare().await
+        {
+            notices.push(format!("no guest can boot yet: {error}"));
+        }
+
+        let disks = Disks::open(home.root.join("disks"))?;
+        let library = Arc::new(Library::new(store.clone(), cache, disks.clone(), operator));
+        let log = Arc::new(Log::new(store.clone()));
+        let settings = dormouse_sandbox::Settings {
+            folder: home.root.join("sandboxes"),
+            idle: config.sandbox.idle.unwrap_or(DEFAULT_IDLE),
+            boot_timeout: config.sandbox.boot_timeout.unwrap_or(DEFAULT_BOOT_TIMEOUT),
+        };
+        let sandboxes =
+            Arc::new(Sandboxes::open(settings, store.clone(), disks, platform.clone(), gateway, log.clone()).await?);
+        let chats = Chats::open(store.clone(), log.clone(), sandboxes.clone(), library.clone()).await?;
+
+        let url = format!("http://{address}");
+        let found = serde_json::to_vec(&Address { url: url.clone(), pid: std::process::id() })?;
+        dormouse_store::write_private(&home.address_file(), &found).context("cannot save the server's address")?;
+        let shutdown = tokio::sync::Notify::new();
+        let app = Arc::new(Parts { url, store, platform, library, sandboxes, chats, log, no_kvm, notices, shutdown });
+        Ok(Self { app, home, listener, _lock: lock })
+    }
+
+    pub fn status(&self) -> ServerStatus {
+        routes::status(&self.app)
+    }
+
+    /// Serves until it is asked to stop or gets SIGTERM or SIGINT, and then puts every sandbox to sleep.
+    pub async fn run(self) -> anyhow::Result<()> {
+        let Self { app, home, listener, _lock } = self;
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
+        let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+        let serving =
+            axum::serve(listener, routes::router(app.clone())).with_graceful_shutdown(async { drop(stopped.await) });
+        let serving = tokio::spawn(serving.into_future());
+        tokio::select! {
+            () = app.shutdown.notified() => {}
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("putting every sandbox to sleep");
+        // Requests are still answered, since work in progress needs them in order to finish.
+        app.sandboxes.shut_down().await;
+        app.chats.wind_down().await;
+        drop(stop);
+        let _ = tokio::time::timeout(Duration::from_millis(500), serving).await; // Event streams never end.
+        app.store.close().await;
+        Ok(fs::remove_file(home.address_file())?)
+    }
+}
+
+async fn lock(home: &Home) -> anyhow::Result<fs::File> {
+    fs::create_dir_all(&home.root).context("cannot use the home folder (DORMOUSE_HOME)")?;
+    // Disks and the database are nobody else's to read. A folder of another's that we may write in stays as it is.
+    let _ = fs::set_permissions(&home.root, PermissionsExt::from_mode(0o700));
+    let lock = fs::OpenOptions::new().create(true).append(true).open(home.lock_file());
+    let lock = lock.context("cannot use the home folder (DORMOUSE_HOME)")?;
+    // A client that looks for a server holds the lock for an instant.
+    for _ in 0..25 {
+        match lock.file().try_lock() {
+            Ok(()) => {
+                let _ = fs::remove_file(home.address_file()); // A server that crashed leaves one.
+                return Ok(lock);
+            }
+            Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(20)).await,
+            Err(TryLockError::Error(error)) => return Err(error).context("cannot lock the home folder"),
+        }
+    }
+    let which = home.address()?.map_or(String::new(), |address| format!(" (pid {}, {})", address.pid, address.url));
+    bail!(
+        "another server is already running on {}{which}; stop it with `dormouse down`, or set DORMOUSE_HOME",
+        home.root.display()
+    )
+}
+
+async fn listen(address: Option<SocketAddr>, any_port: bool) -> anyhow::Result<TcpListener> {
+    let wanted = address.unwrap_or((Ipv4Addr::LOCALHOST, DEFAULT_PORT).into());
+    match TcpListener::bind(wanted).await {
+        Err(error) if error.kind() != std::io::ErrorKind::AddrInUse => {
+            Err(error).context(format!("cannot listen on {wanted}"))
+        }
+        Err(_) if any_port && address.is_none() => Ok(TcpListener::bind((wanted.ip(), 0)).await?),
+        Err(_) => bail!(
+            "cannot listen on {wanted}: the port is already in use; choose another with `--listen`, or port 0 for any"
+        ),
+        Ok(listener) => Ok(listener),
+    }
+}
+
+/// Also says why KVM will not be tried, if it will not.
+pub(crate) fn platform(
+    home: &Home,
+    config: &Config,
+    driver: Option<Driver>,
+    cache: Cache,
+) -> anyhow::Result<(Arc<Platform>, Option<String>)> {
+    if let other @ (Driver::Firecracker | Driver::Container) = driver.unwrap_or(config.vmm.driver) {
+        bail!("this release has no {} driver; use `auto` or `qemu`", format!("{other:?}").to_lowercase());
+    }
+    let emulated = Qemu::find(&config.qemu(&home.root))?;
+    let kvm = Arc::new(emulated.with(dormouse_vmm::Acceleration::Kvm));
+    let host = rustix::system::uname();
+    let version = format!("{} on {:?} {:?}", emulated.version(), host.release(), host.version());
+    let platform = |candidate, fallback| Arc::new(Platform::new(home.root.join("boot"), cache, candidate, fallback));
+    Ok(match (config.vmm.acceleration, Qemu::open_kvm()) {
+        (Acceleration::Kvm, opened) => {
+            opened.map(|()| (platform(None, kvm), None)).context("vmm.acceleration is `kvm`")?
+        }
+        (Acceleration::Auto, Ok(())) => (platform(Some(Candidate { driver: kvm, version }), Arc::new(emulated)), None),
+        (Acceleration::Auto, Err(error)) => (platform(None, Arc::new(emulated)), Some(error.to_string())),
+        (Acceleration::Emulation, _) => (platform(None, Arc::new(emulated)), Some("config.toml asks for it".into())),
+    })
+}
+
+async fn authority(store: &Store, operator: &str) -> anyhow::Result<Authority> {
+    const NAME: &str = "the gateway's CA";
+    let pem = match store.sealed_value(operator, NAME).await? {
+        Some(pem) => pem,
+        None => {
+            let pem = Authority::generate()?;
+            store.add_sealed_value(operator, NAME, &pem).await?;
+            pem
+        }
+    };
+    Ok(Authority::load(&pem)?)
+}
+
+/// Each connection of each guest takes a descriptor, and the usual soft limit is 1024.
+fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Nofile);
+    let current = limit.current.max(Some(limit.maximum.unwrap_or(u64::MAX).min(65_536)));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit }); // The old limit is enough for a few sandboxes.
+}
