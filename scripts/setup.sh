@@ -1,0 +1,56 @@
+#!/bin/sh
+# Installs the system packages that are missing, and checks Rust. Only apt-get runs as root.
+# With the argument `test` it also installs what the linters and tests need.
+set -eu
+cd "$(dirname "$0")/.."
+
+packages='ca-certificates debian-archive-keyring e2fsprogs fakechroot fakeroot gcc libc6-dev mmdebstrap
+    qemu-system-x86 squashfs-tools uidmap'
+if [ "${1:-}" = test ]; then
+    packages="$packages git python3 python3-venv shellcheck"
+    command -v npm >/dev/null || packages="$packages npm"
+fi
+
+fail() {
+    printf 'error: %s\n' "$1" >&2
+    [ $# -lt 2 ] || printf 'run:   %s\n' "$2" >&2
+    exit 1
+}
+
+[ "$(uname -sm)" = 'Linux x86_64' ] || fail "dormouse runs on x86-64 Linux, and this is $(uname -sm)"
+
+needed=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+found=$(rustc --version 2>/dev/null | cut -d' ' -f2)
+if [ -z "$found" ] || [ "$(printf '%s\n' "$needed" "$found" | sort -V | head -n 1)" != "$needed" ]; then
+    if command -v rustup >/dev/null; then
+        fix='rustup update stable && rustup default stable'
+    else
+        fix="curl --proto '=https' --tlsv1.2 -sSf https://sh.rustup.rs | sh -s -- -y"
+        command -v curl >/dev/null || fix="sudo apt-get install curl && $fix"
+    fi
+    fail "dormouse needs Rust $needed or newer, and this machine has ${found:-none}" "$fix"
+fi
+if [ "${1:-}" = test ] && ! { cargo clippy --version && cargo fmt --version; } >/dev/null 2>&1; then
+    rustup component add clippy rustfmt || fail 'clippy or rustfmt is missing' 'rustup component add clippy rustfmt'
+fi
+
+if ! command -v dpkg-query >/dev/null; then
+    fail "this script knows Debian and Ubuntu; elsewhere, install the likes of: $packages"
+fi
+missing=
+for package in $packages; do
+    dpkg-query --show --showformat '${db:Status-Status}\n' "$package" 2>/dev/null | grep -qx installed ||
+        missing="$missing $package"
+done
+[ -n "$missing" ] || exit 0
+
+echo "installing system packages:$missing" >&2
+as_root=
+if [ "$(id -u)" != 0 ]; then
+    command -v sudo >/dev/null || fail 'that needs root, and there is no sudo' "su -c 'apt-get update && apt-get install$missing'"
+    as_root=sudo
+fi
+# One broken third-party source fails the update, and need not stop the install.
+$as_root apt-get update -qq || true
+# shellcheck disable=SC2086 # It is a list of words.
+$as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $missing >/dev/null
