@@ -25,7 +25,7 @@ async fn watch(what: &str, response: Response) -> anyhow::Result<()> {
     bar.enable_steady_tick(Duration::from_millis(250));
     let mut lines = Lines::new(response);
     let outcome = loop {
-        match lines.next().await?.map(|line| serde_json::from_slice(&line)).transpose()? {
+        match lines.next().await.ok().flatten().map(|line| serde_json::from_slice(&line)).transpose()? {
             Some(Progress::Working { fraction, step }) => {
                 #[expect(clippy::cast_possible_truncation, reason = "it is at most STEPS")]
                 bar.set_position((fraction * f32::from(STEPS)) as u64);

@@ -14,7 +14,7 @@ const KERNEL: &[&str] = &[
     // Root in the workload can then neither read nor change the kernel's memory, and so not init's.
     "lockdown=confidentiality lsm=lockdown,landlock,yama",
     // Work at boot that a microVM has no use for.
-    "cryptomgr.notests audit=0 pci=off i8042.noaux i8042.nokbd no_timer_check noreplace-smp",
+    "cryptomgr.notests audit=0 i8042.noaux i8042.nokbd no_timer_check noreplace-smp",
 ];
 
 pub fn machine(spec: &MachineSpec, acceleration: Acceleration) -> Vec<OsString> {

@@ -72,9 +72,11 @@ impl Qemu {
 }
 
 fn cannot_run(program: &Path, source: io::Error) -> Error {
-    match source.kind() {
-        io::ErrorKind::NotFound => Error::QemuMissing(program.to_owned()),
-        _ => Error::Start { program: program.to_owned(), source },
+    // The error's kind cannot tell: one closed folder on `PATH` makes a missing program "permission denied".
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    match std::env::split_paths(&folders).any(|folder| folder.join(program).exists()) || program.exists() {
+        true => Error::Start { program: program.to_owned(), source },
+        false => Error::QemuMissing(program.to_owned()),
     }
 }
 

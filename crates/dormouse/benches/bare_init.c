@@ -1,0 +1,19 @@
+/* The baseline's init: says that it has started, loads the initramfs's modules in order, and says that too. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <glob.h>
+#include <stdio.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+int main(void) {
+    dprintf(1, "started\n");
+    glob_t modules;
+    if (glob("/modules/*", 0, NULL, &modules) != 0)
+        return 1;
+    for (size_t i = 0; i < modules.gl_pathc; i++)
+        if (syscall(SYS_finit_module, open(modules.gl_pathv[i], O_RDONLY), "", 0) != 0)
+            return 1;
+    dprintf(1, "loaded\n");
+    return pause();
+}

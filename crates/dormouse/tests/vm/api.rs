@@ -1,0 +1,206 @@
+//! Who may call what, and the shape of the API.
+
+use serde_json::{Value, json};
+
+use crate::support::chat::Chat;
+use crate::support::host::{Ran, send};
+use crate::support::{Host, assert_has};
+
+/// What another user's key gets, for every route. Paths name the operator's own things.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Access {
+    Anyone,
+    /// It works, and shows nothing of the operator's.
+    AnyUser,
+    Owner,
+    Operator,
+    AccessToken,
+}
+
+const ROUTES: &[(&str, Access)] = &[
+    ("GET /health", Access::Anyone),
+    ("GET /api/v1/openapi.json", Access::AnyUser),
+    ("GET /api/v1/status", Access::AnyUser),
+    ("POST /api/v1/shutdown", Access::Operator),
+    ("GET /api/v1/users", Access::Operator),
+    ("POST /api/v1/users", Access::Operator),
+    ("POST /api/v1/users/{name}/key", Access::Operator),
+    ("GET /api/v1/harnesses", Access::Operator),
+    ("PUT /api/v1/harnesses/{name}", Access::Operator),
+    ("DELETE /api/v1/harnesses/{name}", Access::Operator),
+    ("POST /api/v1/harnesses/{name}/install", Access::Operator),
+    ("GET /v2/templates", Access::AnyUser),
+    ("DELETE /templates/{name}", Access::Operator),
+    ("POST /api/v1/templates/{name}/build", Access::Operator),
+    ("GET /v2/sandboxes", Access::AnyUser),
+    ("POST /v2/sandboxes", Access::AnyUser),
+    ("POST /sandboxes", Access::AnyUser),
+    ("GET /sandboxes/{id}", Access::Owner),
+    ("DELETE /sandboxes/{id}", Access::Owner),
+    ("POST /sandboxes/{id}/connect", Access::Owner),
+    ("POST /v2/sandboxes/{id}/connect", Access::Owner),
+    ("POST /sandboxes/{id}/pause", Access::Owner),
+    ("GET /api/v1/sandboxes/{id}/console", Access::Owner),
+    ("GET /secrets", Access::AnyUser),
+    ("POST /secrets", Access::AnyUser),
+    ("GET /secrets/{id}", Access::Owner),
+    ("POST /secrets/{id}", Access::Owner),
+    ("DELETE /secrets/{id}", Access::Owner),
+    ("GET /api/v1/agents", Access::AnyUser),
+    ("POST /api/v1/agents", Access::AnyUser),
+    ("GET /api/v1/agents/{name}", Access::Owner),
+    ("DELETE /api/v1/agents/{name}", Access::Owner),
+    ("POST /api/v1/agents/{name}/chats", Access::Owner),
+    ("GET /api/v1/chats", Access::AnyUser),
+    ("GET /api/v1/chats/{id}", Access::Owner),
+    ("DELETE /api/v1/chats/{id}", Access::Owner),
+    ("GET /api/v1/chats/{id}/events", Access::Owner),
+    ("POST /api/v1/chats/{id}/messages", Access::Owner),
+    ("POST /api/v1/chats/{id}/cancel", Access::Owner),
+    ("POST /api/v1/chats/{id}/approvals/{approval}", Access::Owner),
+    ("GET /files", Access::AccessToken),
+    ("POST /files", Access::AccessToken),
+    ("POST /process.Process/Start", Access::AccessToken),
+    ("POST /process.Process/Connect", Access::AccessToken),
+    ("POST /process.Process/List", Access::AccessToken),
+    ("POST /process.Process/SendInput", Access::AccessToken),
+    ("POST /process.Process/CloseStdin", Access::AccessToken),
+    ("POST /process.Process/SendSignal", Access::AccessToken),
+    ("POST /process.Process/Update", Access::AccessToken),
+    ("POST /process.Process/Acknowledge", Access::AccessToken),
+];
+
+#[test]
+fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
+    let host = Host::start("");
+    host.pipe(&["secret", "set", "PRIVATE_KEY", "--host", "api.test"], b"value").ok();
+    host.run(&["agent", "create", "private-agent", "--harness", "shell"]).ok();
+    let (chat, secret) =
+        (Chat::new(&host, "private-agent"), host.json(&["secret", "ls"])[0]["secretID"].as_str().unwrap().to_owned());
+    let other = host.run(&["user", "add", "other"]).ok();
+    let as_other = |method: &str, path: &str| host.request(method, path).bearer_auth(&other);
+    let parse = |text: &str| serde_json::from_str::<Value>(text).unwrap_or_default();
+    let own_chat = parse(&send(as_other("POST", "/api/v1/agents/shell/chats")).1);
+    let own_token = parse(&send(as_other("GET", &format!("/sandboxes/{}", own_chat["sandbox"].as_str().unwrap()))).1)["envdAccessToken"].clone();
+    let everything = || {
+        ["ls", "secret ls", "agent ls", "chats ls", "user ls", "template ls"]
+            .map(|words| host.json(&words.split(' ').collect::<Vec<_>>()))
+    };
+    let before = everything();
+
+    let (_, document) = host.api("GET", "/api/v1/openapi.json", json!(null));
+    let mut walked = 0;
+    for (pattern, methods) in document["paths"].as_object().unwrap() {
+        for method in methods.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
+            let route = format!("{method} {pattern}");
+            let (_, access) = ROUTES
+                .iter()
+                .find(|(known, _)| *known == route)
+                .unwrap_or_else(|| panic!("{route} is not in the table"));
+            let id = [("chats", &chat.id), ("secrets", &secret)]
+                .iter()
+                .find(|(word, _)| pattern.contains(word))
+                .map_or(&chat.sandbox, |found| found.1);
+            let name = [("agents", "private-agent"), ("users", "other")]
+                .iter()
+                .find(|(word, _)| pattern.contains(word))
+                .map_or("base", |found| found.1);
+            let path = pattern.replace("{id}", id).replace("{name}", name).replace("{approval}", "a1");
+            // A route that makes something is asked to use the operator's secret.
+            let body = match pattern.as_str() {
+                "/api/v1/agents" => json!({"name": "mine", "harness": "shell", "secrets": ["PRIVATE_KEY"]}),
+                _ => json!({"dormouse": {"secrets": ["PRIVATE_KEY"]}}),
+            };
+            let call =
+                |request: reqwest::RequestBuilder| send(request.header("e2b-sandbox-id", &chat.sandbox).json(&body));
+
+            for stranger in [host.request(&method, &path), host.request(&method, &path).header("x-api-key", "e2b_00")] {
+                let (status, text) = call(stranger);
+                let expected = if *access == Access::Anyone { (200, json!(null)) } else { (401, json!(401)) };
+                assert_eq!((status, parse(&text)["code"].clone()), expected, "{route}: {text}");
+            }
+            let (status, text) = call(as_other(&method, &path).header("x-access-token", own_token.as_str().unwrap()));
+            let expected = match access {
+                Access::AnyUser if method == "POST" => 400,
+                Access::Anyone | Access::AnyUser => 200,
+                Access::Owner => 404,
+                Access::Operator => 403,
+                Access::AccessToken => 401,
+            };
+            assert_eq!(status, expected, "{route}: {text}");
+            let private = [&chat.id, &chat.sandbox, &secret, "private-agent", "PRIVATE_KEY"];
+            assert!(status != 200 || !private.iter().any(|word| text.contains(word)), "{route}: {text}");
+            walked += 1;
+        }
+    }
+    assert_eq!(walked, ROUTES.len());
+    assert_eq!(everything(), before);
+
+    let remotely = |key: &str| {
+        Ran::of(
+            host.command(&["chats", "ls"]).env("DORMOUSE_URL", host.url()).env("DORMOUSE_KEY", key).spawn().unwrap(),
+        )
+    };
+    assert_has(&remotely(&other).ok(), own_chat["id"].as_str().unwrap());
+    let new_key = host.run(&["user", "rekey", "other"]).ok();
+    remotely(&other).fails("does not know that key");
+    remotely(&new_key).ok();
+}
+
+#[test]
+fn sandboxes_have_e2bs_shapes_and_errors_have_one() {
+    let host = Host::start("");
+    let (status, made) = host.api(
+        "POST",
+        "/v2/sandboxes",
+        json!({"templateID": "base", "timeout": 300, "metadata": {"k": "v"}, "envVars": null}),
+    );
+    assert_eq!(status, 201, "{made}");
+    let path = format!("/sandboxes/{}", made["sandboxID"].as_str().unwrap());
+    let (_, listed) = host.api("GET", "/v2/sandboxes", json!(null));
+    for key in "templateID sandboxID clientID startedAt endAt cpuCount memoryMB diskSizeMB state envdVersion pausedRetentionSeconds expiresAt".split(' ') {
+        assert!(listed[0].get(key).is_some(), "{key}");
+    }
+    let post = |rest: &str| host.api("POST", &format!("{path}/{rest}"), json!({}));
+    assert_eq!([post("connect").0, post("pause").0, post("pause").0, post("connect").0], [200, 204, 409, 201]);
+    assert_eq!(post("connect").1["envdAccessToken"], made["envdAccessToken"]);
+    assert_eq!([host.api("DELETE", &path, json!(null)).0, host.api("DELETE", &path, json!(null)).0], [204, 404]);
+
+    for (method, path, body, code) in [
+        ("GET", "/nowhere", json!(null), 404),
+        ("PATCH", "/secrets", json!(null), 405),
+        ("POST", "/api/v1/templates/base/build?fresh=perhaps", json!(null), 400),
+        ("POST", "/v2/sandboxes", json!({"cpuCount": "two"}), 400),
+        ("POST", "/v2/sandboxes", json!({"network": {"denyOut": ["192.0.2.0/24"]}}), 400),
+    ] {
+        let (status, error) = host.api(method, path, body);
+        assert!(status == code && error["code"] == code && error["message"].is_string(), "{method} {path}: {error}");
+    }
+}
+
+#[test]
+fn env_and_status_describe_the_server() {
+    let host = Host::start("");
+    let status = host.json(&["status"]);
+    assert_eq!(
+        (&status["url"], &status["driver"], &status["version"]),
+        (&json!(host.url()), &json!("qemu"), &json!(env!("CARGO_PKG_VERSION")))
+    );
+    let script = r#"eval "$(./dormouse env)"; DORMOUSE_HOME=/nowhere ./dormouse agent ls; env | grep -c ^E2B_"#;
+    let printed = Ran::of(host.program("sh").args(["-c", script]).env_remove("E2B_DEBUG").spawn().unwrap()).ok();
+    assert!(printed.contains("shell") && printed.ends_with("\n5"), "{printed}");
+    let mode =
+        |name: &str| std::os::unix::fs::MetadataExt::mode(&std::fs::metadata(host.home.join(name)).unwrap()) & 0o777;
+    assert_eq!([mode("."), mode("operator.key"), mode("master.key")], [0o700, 0o600, 0o600]);
+    assert_has(&host.run(&["completions", "bash"]).ok(), "harness");
+}
+
+#[test]
+fn the_committed_openapi_document_is_the_codes() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/openapi.json");
+    let current = dormouse_server::openapi().to_pretty_json().unwrap() + "\n";
+    if std::env::var_os("UPDATE_OPENAPI").is_some() {
+        std::fs::write(path, &current).unwrap();
+    }
+    assert!(std::fs::read_to_string(path).unwrap() == current, "run `make openapi`");
+}

@@ -1,0 +1,272 @@
+//! A home with its server, driven through the CLI and the API.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+
+use serde_json::Value;
+
+use super::{RUNTIME, assert_has, eventually};
+
+/// Who runs the product when the tests are run by root.
+const NOBODY: u32 = 65534;
+
+fn unprivileged() -> Option<u32> {
+    rustix::process::geteuid().is_root().then_some(NOBODY)
+}
+
+/// Holds every test's folder and the cache that they share. Root's checkout may be closed to other users.
+static SHARED: LazyLock<PathBuf> = LazyLock::new(|| {
+    let Some(user) = unprivileged() else { return PathBuf::from(env!("CARGO_TARGET_TMPDIR")) };
+    let folder = PathBuf::from(format!("/tmp/dormouse-tests-{user}"));
+    if fs::create_dir(&folder).is_ok() {
+        give(&folder);
+    }
+    assert_eq!(fs::symlink_metadata(&folder).unwrap().uid(), user, "{} is someone else's", folder.display());
+    folder
+});
+
+pub fn give(path: &Path) {
+    lchown(path, unprivileged(), unprivileged()).unwrap();
+}
+
+pub struct Host {
+    pub folder: PathBuf,
+    pub home: PathBuf,
+    pub cache: PathBuf,
+    pub program: PathBuf,
+    _cleanup: tempfile::TempDir,
+}
+
+#[derive(Debug)]
+pub struct Ran {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub fn of(child: Child) -> Self {
+        let output = child.wait_with_output().unwrap();
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Self { code: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.code, 0, "{self:#?}");
+        self.stdout.trim_end().to_owned()
+    }
+
+    #[track_caller]
+    pub fn fails(self, cause: &str) {
+        assert_ne!(self.code, 0, "{self:#?}");
+        assert_has(&self.stderr, cause);
+    }
+}
+
+impl Host {
+    /// With no server yet. `config` follows `[gateway]`, which never lets anything but loopback be dialled.
+    pub fn stopped(config: &str) -> Self {
+        // The space is there on purpose.
+        let cleanup = tempfile::Builder::new().prefix("a test ").tempdir_in(&*SHARED).unwrap();
+        let folder = cleanup.path().to_owned();
+        give(&folder);
+        let (home, cache, program) = (folder.join("home"), SHARED.join("cache"), folder.join("dormouse"));
+        let built = env!("CARGO_BIN_EXE_dormouse");
+        // Copying with a child keeps the file from being open for writing in this process while another thread forks.
+        assert!(
+            fs::hard_link(built, &program).is_ok()
+                || Command::new("cp").arg(built).arg(&program).status().unwrap().success()
+        );
+        let host = Self { folder, home, cache, program, _cleanup: cleanup };
+        ["home", "elsewhere"].iter().for_each(|name| drop(host.make_folder(name)));
+        host.configure(config);
+        host
+    }
+
+    pub fn start(config: &str) -> Self {
+        let host = Self::stopped(config);
+        host.up();
+        host
+    }
+
+    /// A server with one sandbox, named `box`.
+    pub fn with_sandbox(options: &[&str]) -> Self {
+        let host = Self::start("");
+        host.run(&[&["create", "box"], options].concat()).ok();
+        host
+    }
+
+    pub fn configure(&self, config: &str) {
+        self.write(
+            "home/config.toml",
+            format!("[server]\nlisten = '127.0.0.1:0'\n[gateway]\nmapped_only = true\n{config}"),
+        );
+    }
+
+    pub fn make_folder(&self, name: impl AsRef<Path>) -> PathBuf {
+        let path = self.folder.join(name);
+        fs::create_dir(&path).unwrap();
+        give(&path);
+        path
+    }
+
+    pub fn write(&self, name: impl AsRef<Path>, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.folder.join(name);
+        fs::write(&path, content).unwrap();
+        give(&path);
+        path
+    }
+
+    pub fn write_program(&self, name: &str, content: &str) -> PathBuf {
+        let (text, path) = (self.write("program.txt", content), self.folder.join(name));
+        assert!(Command::new("cp").arg(text).arg(&path).status().unwrap().success());
+        fs::set_permissions(&path, PermissionsExt::from_mode(0o755)).unwrap();
+        path
+    }
+
+    /// Any program, as the ordinary user, with this home.
+    pub fn program(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.env("DORMOUSE_HOME", &self.home).env("DORMOUSE_CACHE", &self.cache).env("HOST_ONLY", "not for guests");
+        command.env_remove("DORMOUSE_URL").env_remove("DORMOUSE_KEY").current_dir(&self.folder);
+        command.envs(
+            ["HOME", "TMPDIR", "XDG_CACHE_HOME", "XDG_DATA_HOME"].map(|name| (name, self.folder.join("elsewhere"))),
+        );
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        if let Some(user) = unprivileged() {
+            command.uid(user).gid(user);
+        }
+        command
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.program(&self.program);
+        command.args(arguments);
+        command
+    }
+
+    pub fn spawn(&self, arguments: &[&str]) -> Child {
+        self.command(arguments).spawn().unwrap()
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Ran {
+        Ran::of(self.spawn(arguments))
+    }
+
+    pub fn pipe(&self, arguments: &[&str], input: &[u8]) -> Ran {
+        let mut child = self.command(arguments).stdin(Stdio::piped()).spawn().unwrap();
+        let mut stdin = child.stdin.take().unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(move || stdin.write_all(input));
+            Ran::of(child)
+        })
+    }
+
+    pub fn json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_str(&self.run(&[arguments, &["--json"]].concat()).ok()).unwrap()
+    }
+
+    pub fn up(&self) {
+        self.run(&["up"]).ok();
+    }
+
+    /// Runs a script in `box`, which must succeed.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.run(&["exec", "box", "--", "bash", "-c", script]).ok()
+    }
+
+    /// By id or name.
+    pub fn sandbox(&self, which: &str) -> Value {
+        let all = self.json(&["ls"]);
+        all.as_array()
+            .unwrap()
+            .iter()
+            .find(|row| row["id"] == which || row["name"] == which)
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    pub fn wait_for_state(&self, sandbox: &str, state: &str) {
+        eventually(&format!("{sandbox} to be {state}"), || (self.sandbox(sandbox)["state"] == state).then_some(()));
+    }
+
+    pub fn vmm_pid(&self, sandbox: &str) -> u32 {
+        self.sandbox(sandbox)["vmm_pid"].as_u64().unwrap().try_into().unwrap()
+    }
+
+    pub fn server_pid(&self) -> u32 {
+        self.json(&["status"])["pid"].as_u64().unwrap().try_into().unwrap()
+    }
+
+    pub fn crash_server(&self) {
+        super::kill(self.server_pid());
+        eventually("the lock to be free", || {
+            fs::File::open(self.home.join("server.lock")).unwrap().try_lock_shared().ok()
+        });
+    }
+
+    pub fn key(&self) -> String {
+        fs::read_to_string(self.home.join("operator.key")).unwrap().trim().to_owned()
+    }
+
+    pub fn url(&self) -> String {
+        let address: Value = serde_json::from_slice(&fs::read(self.home.join("server.json")).unwrap()).unwrap();
+        address["url"].as_str().unwrap().to_owned()
+    }
+
+    /// With no key.
+    pub fn request(&self, method: &str, path: &str) -> reqwest::RequestBuilder {
+        static CLIENT: LazyLock<reqwest::Client> =
+            LazyLock::new(|| reqwest::Client::builder().no_proxy().pool_max_idle_per_host(0).build().unwrap());
+        CLIENT.request(method.parse().unwrap(), self.url() + path)
+    }
+
+    /// As the operator.
+    pub fn api(&self, method: &str, path: &str, body: Value) -> (u16, Value) {
+        let (status, text) = send(self.request(method, path).bearer_auth(self.key()).json(&body));
+        (status, serde_json::from_str(&text).unwrap_or_default())
+    }
+}
+
+pub fn send(request: reqwest::RequestBuilder) -> (u16, String) {
+    RUNTIME.block_on(async {
+        let response = request.send().await.unwrap();
+        (response.status().as_u16(), response.text().await.unwrap())
+    })
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        let log = fs::read_to_string(self.home.join("server.log")).unwrap_or_default();
+        // Deleting is quicker than flushing.
+        let listed: Value = serde_json::from_str(&self.run(&["ls", "--json"]).stdout).unwrap_or_default();
+        for id in listed.as_array().into_iter().flatten().filter_map(|row| row["id"].as_str()) {
+            if std::thread::panicking() {
+                eprintln!("--- console of {id}\n{}", self.run(&["logs", id]).stdout);
+            }
+            self.run(&["rm", id]);
+        }
+        self.run(&["down"]);
+
+        let pids =
+            fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let ours = |pid: &u32| fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd.starts_with(&self.home));
+        let leaked: Vec<u32> = pids.filter(ours).collect();
+        leaked.iter().copied().for_each(super::kill);
+        if std::thread::panicking() {
+            return eprintln!("--- server.log\n{log}");
+        }
+        assert!(leaked.is_empty(), "processes were left behind");
+        assert!(!log.contains("panicked"), "{log}");
+        let strays: Vec<_> = fs::read_dir(self.folder.join("elsewhere")).unwrap().collect();
+        assert!(strays.is_empty(), "written outside the home and the cache: {strays:?}");
+    }
+}

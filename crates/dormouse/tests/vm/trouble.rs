@@ -1,0 +1,154 @@
+//! Trouble on the host, and guests that do not come up. Each gives a message that names the cause.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use crate::support::chat::Chat;
+use crate::support::host::Ran;
+use crate::support::{Host, assert_has, eventually};
+
+#[test]
+fn a_server_that_cannot_start_says_why() {
+    let host = Host::stopped("[vmm]\nqemu = 'no-such-qemu'");
+    host.run(&["ls"]).fails("start one with `dormouse up`");
+    host.run(&["up"]).fails("apt-get install qemu-system-x86");
+    let doctor = host.run(&["doctor"]);
+    assert_eq!(doctor.code, 1);
+    assert_has(&doctor.stdout, "QEMU is not installed");
+
+    host.configure("[sandbox]\nidel = '5m'");
+    host.run(&["up"]).fails("unknown key `sandbox.idel`; did you mean `sandbox.idle`?");
+    host.configure("[gateway.hosts]\n'api.test' = 'http://example.test'");
+    host.run(&["up"]).fails("plain HTTP may go only to loopback");
+    host.configure("");
+    host.run(&["doctor"]).ok();
+    host.run(&["up", "--driver", "firecracker"]).fails("no firecracker driver");
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    host.run(&["up", "--listen", &taken.local_addr().unwrap().to_string()]).fails("already in use");
+
+    host.up();
+    let pid = host.server_pid();
+    host.run(&["serve"]).fails(&format!("another server is already running on {} (pid {pid},", host.home.display()));
+    assert_has(&host.run(&["up"]).stderr, "already running");
+    assert_eq!(host.server_pid(), pid);
+
+    host.run(&["down"]).ok();
+    fs::remove_file(host.home.join("master.key")).unwrap();
+    host.run(&["up"]).fails("master.key is missing");
+}
+
+/// The VMM is real while a file named `healthy` exists, and is `sick` otherwise.
+fn host_with_vmm(sick: &str, boot_timeout: &str) -> Host {
+    let host = Host::stopped(&format!(
+        "[vmm]\nqemu = '../vmm'\nacceleration = 'emulation'\n[sandbox]\nboot_timeout = '{boot_timeout}'"
+    ));
+    host.write_program("sick", sick);
+    let choose = r#"[ "$1" = --version ] || [ -e "${0%/*}/healthy" ] || exec "${0%/*}/sick" "$@""#;
+    host.write_program("vmm", &format!("#!/bin/sh\n{choose}\nexec qemu-system-x86_64 \"$@\"\n"));
+    host.up();
+    host
+}
+
+#[test]
+fn a_guest_that_never_boots_is_given_up_on_and_the_chat_goes_on() {
+    let host = host_with_vmm("#!/bin/sh\nexec qemu-system-x86_64 -S \"$@\"\n", "2s");
+    host.run(&["create", "box"]).fails("the guest did not answer within 2 s");
+    assert_eq!(host.json(&["ls"]), json!([]));
+    let chat = Chat::new(&host, "shell");
+    assert_has(chat.say("echo lost").error(), "did not boot");
+    assert_eq!(host.sandbox(&chat.sandbox)["state"], "failed");
+
+    host.run(&["down"]).ok();
+    host.configure("");
+    host.up();
+    assert_eq!(chat.say("echo found").answer(), "found");
+}
+
+#[test]
+fn a_guest_that_corrupts_the_link_harms_only_itself() {
+    let host = host_with_vmm(include_str!("fixtures/hostile_vmm.py"), "5m");
+    let healthy = host.write("healthy", "");
+    host.run(&["create", "box"]).ok();
+    let (server, vmm) = (host.server_pid(), host.vmm_pid("box"));
+    fs::remove_file(healthy).unwrap();
+    host.run(&["create", "hostile"]).fails("the link is corrupt");
+    assert_eq!((host.sh("echo fine"), host.server_pid(), host.vmm_pid("box")), ("fine".into(), server, vmm));
+}
+
+#[test]
+fn a_guest_that_panics_says_so_and_the_chat_goes_on() {
+    let host = Host::start("");
+    let chat = Chat::new(&host, "shell");
+    chat.say("echo kept >file").answer();
+    assert_has(
+        chat.say("sudo sh -c 'umount /proc/sysrq-trigger; echo c >/proc/sysrq-trigger'").error(),
+        "Kernel panic",
+    );
+    assert_has(&host.run(&["logs", &chat.sandbox]).ok(), "sysrq triggered crash");
+    assert_eq!(chat.say("cat file").answer(), "kept");
+}
+
+#[test]
+fn a_full_disk_pauses_work_and_loses_none() {
+    // The home is a small tmpfs in a mount namespace of the server's own, which we reach through /proc.
+    let mut host = Host::stopped("");
+    let script = r#"mount -t tmpfs -o size=400m small small && cp home/config.toml small &&
+        DORMOUSE_HOME="$PWD/small" exec setpriv --inh-caps=-all --ambient-caps=-all ./dormouse serve"#;
+    host.make_folder("small");
+    let mut server = host
+        .program("unshare")
+        .args(["--map-current-user", "--keep-caps", "--mount", "sh", "-c", script])
+        .spawn()
+        .unwrap();
+    if BufReader::new(server.stdout.take().unwrap()).lines().next().is_none() {
+        let stderr = Ran::of(server).stderr;
+        assert!(stderr.starts_with("unshare:") || stderr.starts_with("mount:"), "{stderr}");
+        // Written past the test runner's capture, to be seen.
+        return std::io::Write::write_all(
+            &mut std::io::stderr(),
+            format!("SKIPPED: the full-disk test needs user namespaces: {stderr}").as_bytes(),
+        )
+        .unwrap();
+    }
+    host.home = PathBuf::from(format!("/proc/{}/root{}/small", server.id(), host.folder.display()));
+
+    let chat = Chat::new(&host, "shell");
+    let turn = chat.send(
+        "echo started; until [ -e /dev/shm/go ]; do sleep 0.1; done; seq 500000 >file; sync file && echo written",
+    );
+    chat.wait_for(turn, "agent_text");
+    let ballast = host.home.join("ballast");
+    let mut paused = host.command(&[
+        "exec",
+        &chat.sandbox,
+        "--",
+        "sh",
+        "-c",
+        "echo; read x; touch /dev/shm/go; until [ -s file ]; do sleep 0.1; done; sync",
+    ]);
+    let mut paused = paused.stdin(std::process::Stdio::piped()).spawn().unwrap();
+    BufReader::new(paused.stdout.as_mut().unwrap()).lines().next();
+    let fill = host.program("cp").arg("/dev/zero").arg(&ballast).arg("--sparse=never").spawn();
+    Ran::of(fill.unwrap()).fails("No space left");
+    drop(paused.stdin.take());
+
+    assert_has(
+        &BufReader::new(paused.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap(),
+        "the host's disk is full",
+    );
+    host.run(&["exec", &chat.sandbox, "--", "true"]).fails("the host's disk is full");
+    host.run(&["create"]).fails("the host's disk is full");
+    let (status, refusal) = chat.post("/messages", json!({"text": "x".repeat(200_000)}));
+    assert_eq!(status, 507, "{refusal}");
+
+    fs::remove_file(ballast).unwrap();
+    assert_eq!(chat.finish(turn).answer(), "started\nwritten");
+    assert!(paused.wait().unwrap().success());
+    eventually("the sandbox to sleep", || (host.run(&["sleep", &chat.sandbox]).code == 0).then_some(()));
+    assert_eq!(chat.say("seq 500000 | cmp - file && echo whole").answer(), "whole");
+    drop(host);
+    server.wait().unwrap();
+}
