@@ -26,8 +26,18 @@ impl Guest {
         Self { link, boot_id: Arc::default(), ended: Arc::default() }
     }
 
-    pub(crate) fn end(&self, reason: &str) {
+    /// The first reason given is the one that stands.
+    pub(crate) fn begin_to_stop(&self, reason: &str) {
         self.ended.get_or_init(|| reason.to_owned());
+    }
+
+    /// Why this boot has ended or is ending, if it is.
+    pub fn why_stopping(&self) -> Option<&str> {
+        self.ended.get().map(String::as_str)
+    }
+
+    pub(crate) fn end(&self, reason: &str) {
+        self.begin_to_stop(reason);
         self.link.end();
     }
 

@@ -197,6 +197,7 @@ impl Owner {
             greeted = vm.within(sandbox.shared.settings.boot_timeout, greet) => greeted,
             _ = doomed.wait_for(|&doomed| doomed) => Err(sandbox.gone()),
         };
+        vm.watch_over(sandbox.shared.settings.boot_timeout);
         let (guest, now) = (Some(vm.guest.clone()), Instant::now());
         self.running = Some(Running { vm, last_used: now, next_check: now + self.idle_time(), was_busy: false });
         if let Err(error) = greeted {
@@ -216,12 +217,14 @@ impl Owner {
     }
 
     async fn finish_halt(&mut self, mut vm: Vm) {
+        const REASON: &str = "it was put to sleep";
+        vm.guest.begin_to_stop(REASON);
         let mut doomed = self.sandbox.doomed.subscribe();
         let flushed = tokio::select! {
             flushed = vm.within(HALT_PATIENCE, async |guest| guest.halt().await) => flushed,
             _ = doomed.wait_for(|&doomed| doomed) => Ok(()),
         };
-        vm.kill("it was put to sleep").await;
+        vm.kill(REASON).await;
         match flushed {
             Ok(()) => self.publish(Status::new(State::Cold)).await,
             Err(error) => self.fail(&format!("it could not flush its disk before sleeping: {error}")).await,

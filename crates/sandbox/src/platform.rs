@@ -11,14 +11,13 @@ use tokio::sync::OnceCell;
 use crate::Error;
 use crate::vm::Vm;
 
-/// A working KVM boots a guest in about a second.
-const TRIAL_PATIENCE: Duration = Duration::from_secs(15);
-
 /// A faster driver that may or may not work here.
 pub struct Candidate {
     pub driver: Arc<dyn Driver>,
     /// Names the VMM's version and the host's kernel. A trial is run once for each.
     pub version: String,
+    /// How long its guest has to come up.
+    pub patience: Duration,
 }
 
 pub struct Platform {
@@ -109,11 +108,15 @@ impl Platform {
         let finding = match self.cache.recall("trial", &candidate.version) {
             Some(finding) => finding,
             None => {
-                let folder = tempfile::tempdir_in(&self.folder).map_err(Error::host)?;
-                let machine =
-                    candidate.driver.start(&self.smallest(folder.path(), kernel)).await.map_err(Error::host)?;
-                let mut vm = Vm::attend(machine, folder.path());
-                let booted = vm.within(TRIAL_PATIENCE, async |guest| guest.ping().await).await;
+                let folder = self.folder.join("trial");
+                fs_err::create_dir_all(&folder).map_err(Error::host)?;
+                // A server that was killed during a trial has left its machine.
+                if let Some(stray) = candidate.driver.adopt(&folder).await.map_err(Error::host)? {
+                    stray.kill().await;
+                }
+                let machine = candidate.driver.start(&self.smallest(&folder, kernel)).await.map_err(Error::host)?;
+                let mut vm = Vm::attend(machine, &folder);
+                let booted = vm.within(candidate.patience, async |guest| guest.ping().await).await;
                 vm.kill("the trial is over").await;
                 let finding = booted.map_or_else(|error| error.to_string(), |()| WORKS.to_owned());
                 let _ = self.cache.remember("trial", &candidate.version, &finding); // Else it is just tried again.

@@ -25,6 +25,8 @@ use crate::config::{Acceleration, Config, Driver};
 use crate::{App, Parts, routes};
 
 const DEFAULT_PORT: u16 = 7420;
+/// Emulation boots a guest in a quarter of this, so a KVM that needs more is of no use.
+const KVM_TRIAL: Duration = Duration::from_secs(15);
 const DEFAULT_IDLE: Duration = Duration::from_secs(300);
 const DEFAULT_BOOT_TIMEOUT: Duration = Duration::from_secs(90);
 
@@ -188,7 +190,9 @@ pub(crate) fn platform(
         (Acceleration::Kvm, opened) => {
             opened.map(|()| (platform(None, kvm), None)).context("vmm.acceleration is `kvm`")?
         }
-        (Acceleration::Auto, Ok(())) => (platform(Some(Candidate { driver: kvm, version }), Arc::new(emulated)), None),
+        (Acceleration::Auto, Ok(())) => {
+            (platform(Some(Candidate { driver: kvm, version, patience: KVM_TRIAL }), Arc::new(emulated)), None)
+        }
         (Acceleration::Auto, Err(error)) => (platform(None, Arc::new(emulated)), Some(error.to_string())),
         (Acceleration::Emulation, _) => (platform(None, Arc::new(emulated)), Some("config.toml asks for it".into())),
     })

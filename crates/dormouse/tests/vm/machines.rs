@@ -96,7 +96,7 @@ fn a_driver_is_used_only_if_a_guest_boots_on_it_and_is_tried_once() {
     // This one works on any machine, since it quietly emulates.
     let working = with_vmm("working", &emulating_script());
     let choose = |driver: Arc<Qemu>, version: &str| {
-        let candidate = Candidate { driver, version: version.into() };
+        let candidate = Candidate { driver, version: version.into(), patience: crate::support::PATIENCE };
         let platform =
             Platform::new(folder.clone(), Cache::new(&host.folder.join("trials")), Some(candidate), Arc::new(qemu()));
         RUNTIME.block_on(platform.prepare()).unwrap();

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::support::chat::Chat;
 use crate::support::host::Ran;
-use crate::support::{Host, assert_has, eventually};
+use crate::support::{Host, assert_has, eventually, signal};
 
 #[test]
 fn a_server_that_cannot_start_says_why() {
@@ -65,6 +65,22 @@ fn a_guest_that_never_boots_is_given_up_on_and_the_chat_goes_on() {
     host.configure("");
     host.up();
     assert_eq!(chat.say("echo found").answer(), "found");
+}
+
+#[test]
+fn a_guest_that_falls_silent_is_ended_so_that_its_turn_can_be() {
+    let host = Host::start("");
+    let chat = Chat::new(&host, "shell");
+    let turn = chat.send("echo started; sleep 6000");
+    chat.wait_for(turn, "agent_text");
+    // The short limit is for a server that has no booting to do.
+    host.crash_server();
+    host.configure("[sandbox]\nboot_timeout = '8s'");
+    host.up();
+    chat.sh("true");
+    signal(host.vmm_pid(&chat.sandbox), rustix::process::Signal::STOP);
+    assert_has(chat.finish(turn).error(), "the guest did not answer within 8 s");
+    assert_eq!(host.sandbox(&chat.sandbox)["state"], "failed");
 }
 
 #[test]

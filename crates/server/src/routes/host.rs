@@ -35,8 +35,11 @@ async fn get_openapi(_: Caller) -> Json<utoipa::openapi::OpenApi> {
 
 pub fn status(app: &App) -> ServerStatus {
     let driver = app.platform.driver();
-    let why =
-        app.no_kvm.clone().or_else(|| app.platform.rejected().map(|why| format!("no guest boots on KVM here: {why}")));
+    let why = app.no_kvm.clone().or_else(|| {
+        app.platform
+            .rejected()
+            .map(|why| format!("KVM failed its trial: {why}; `vmm.acceleration = \"kvm\"` overrides that"))
+    });
     let emulated = why.map(|why| format!("guests are emulated, which is slower than KVM and isolates less ({why})"));
     ServerStatus {
         url: app.url.clone(),

@@ -110,6 +110,8 @@ impl Driver for Qemu {
         // SAFETY: between fork and exec the closure makes one system call. It takes no lock and allocates nothing.
         unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
         let pid = command.spawn().map_err(|source| cannot_run(&self.program, source))?.id();
+        // QEMU writes this too, but a server that replaces us may look before it has.
+        let _ = std::fs::write(spec.folder.join(PID_FILE), format!("{pid}\n"));
         drop(command); // Our copies of the sockets would keep connections open after QEMU's end.
 
         Ok(Box::new(Running::attend(Process::open(pid)?, folder, &spec.folder).await))
