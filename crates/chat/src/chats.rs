@@ -99,8 +99,11 @@ impl Chats {
     }
 
     /// Its sandbox goes with it.
-    pub async fn delete(&self, chat: &Chat) -> Result<(), Error> {
-        self.runners.stop(&chat.id).await;
+    pub async fn delete(self: &Arc<Self>, chat: &Chat) -> Result<(), Error> {
+        self.runners.without(&chat.id, self.erase(chat)).await.inspect_err(|_| self.poke(&chat.id))
+    }
+
+    async fn erase(&self, chat: &Chat) -> Result<(), Error> {
         // The sandbox goes first, since that makes room on a full disk.
         for sandbox in self.sandboxes.list(&chat.owner) {
             if sandbox.spec.labels.get(CHAT_LABEL) == Some(&chat.id) {

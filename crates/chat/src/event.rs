@@ -73,6 +73,22 @@ pub enum Event {
     },
 }
 
+impl Event {
+    /// Leaves up to `limit` bytes of an agent's text here, and returns the rest, if there is any, as the next event.
+    pub(crate) fn split_text(&mut self, limit: usize) -> Option<Self> {
+        let rest = |text: &mut String| {
+            let rest = (text.len() > limit).then(|| text.split_off(text.floor_char_boundary(limit)))?;
+            text.shrink_to_fit();
+            Some(rest)
+        };
+        match self {
+            Self::AgentText { text } => rest(text).map(|text| Self::AgentText { text }),
+            Self::AgentThought { text } => rest(text).map(|text| Self::AgentThought { text }),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Ending {
     /// `end_turn`, `cancelled`, `error`, or another of ACP's stop reasons.

@@ -13,9 +13,15 @@ const MAX_PART: usize = 8 * 1024;
 
 #[derive(Debug, Default)]
 pub struct Exchange {
-    pub message: String,
+    message: String,
     pub answer: String,
     tools: Vec<String>,
+}
+
+impl Exchange {
+    pub fn began_with(&self, message: &str) -> bool {
+        self.message == clip(message, MAX_PART)
+    }
 }
 
 /// The turns before this one, oldest first.

@@ -27,10 +27,20 @@ impl Runners {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub async fn stop(&self, chat: &str) {
-        let Some(runner) = self.all().remove(chat) else { return };
-        runner.task.abort();
-        let _ = runner.task.await;
+    /// Stops the chat's runner, and lets none start until `work` is done.
+    pub async fn without<T>(&self, chat: &str, work: impl Future<Output = T>) -> T {
+        // A stand-in that does nothing holds the runner's place, and ends when its sender is dropped.
+        let (holding, held) = tokio::sync::oneshot::channel::<()>();
+        let stand_in = Runner { poke: watch::Sender::new(()), task: tokio::spawn(async { drop(held.await) }) };
+        let running = self.all().insert(chat.to_owned(), stand_in);
+        if let Some(runner) = running {
+            runner.task.abort();
+            let _ = runner.task.await;
+        }
+        let done = work.await;
+        self.all().remove(chat);
+        drop(holding);
+        done
     }
 }
 
@@ -62,9 +72,10 @@ impl Chats {
                 Ok(true) => {}
                 Ok(false) => {
                     let mut all = self.runners.all();
-                    if !pokes.has_changed().unwrap_or(false) {
-                        all.remove(&chat);
-                        return;
+                    match pokes.has_changed() {
+                        Ok(true) => {}
+                        Ok(false) => return drop(all.remove(&chat)),
+                        Err(_replaced) => return,
                     }
                 }
                 Err(Error::Sandbox(dormouse_sandbox::Error::ShuttingDown)) => return,
@@ -81,7 +92,7 @@ impl Chats {
     async fn run_next(&self, chat: &str, pokes: watch::Receiver<()>) -> Result<bool, Error> {
         let Some(mut turn) = Turn::next(self, chat, pokes).await? else { return Ok(false) };
         let mut lease = None;
-        let ending = match self.converse(&mut turn, &mut lease).await {
+        let mut ending = match self.converse(&mut turn, &mut lease).await {
             Ok(ending) => ending,
             Err(error @ (Error::Store(_) | Error::Sandbox(dormouse_sandbox::Error::ShuttingDown))) => {
                 return Err(error);
@@ -89,10 +100,15 @@ impl Chats {
             Err(error) => Ending::error(error.chain()),
         };
         // A turn that is reported as ended must survive a VM that is killed the next moment.
-        if let Some(lease) = &lease
-            && let Err(error @ dormouse_sandbox::Error::Guest(_)) = lease.guest.sync().await
-        {
-            turn.notice(format!("this turn's files may not be on disk: {error}"));
+        if let Some(Lease { guest, .. }) = &lease {
+            match (guest.sync().await, guest.why_stopping()) {
+                // The signal that ends a command before a sleep is not that command's answer.
+                (_, Some(why)) if ending.exit_code != Some(0) && ending.reason != "cancelled" => {
+                    ending = Ending::error(format!("the sandbox stopped during this turn: {why}"));
+                }
+                (Err(error), _) => ending = Ending::error(format!("this turn's files may not be on disk: {error}")),
+                (Ok(()), _) => {}
+            }
         }
         turn.end(ending).await.map(|()| true)
     }

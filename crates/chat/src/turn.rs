@@ -8,6 +8,9 @@ use tokio::sync::watch;
 
 use crate::{Chat, Chats, Ending, Error, Event};
 
+/// Keeps a page of the log small, however much a harness says at once.
+const MAX_TEXT: usize = 64 * 1024;
+
 /// A stored format: add fields with defaults, and change none.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -35,6 +38,8 @@ pub struct ProcessCursor {
     pub outbox: String,
     /// Whether it has a session open. One that has not is replaced.
     pub ready: bool,
+    /// The placeholders in its environment. When they are no longer the sandbox's, it is replaced between turns.
+    pub placeholders: Vec<String>,
     pub last_request: u64,
     /// Approvals that it waits for, each with the id of its request.
     pub asks: Vec<(String, Value)>,
@@ -94,12 +99,15 @@ impl<'a> Turn<'a> {
         }
     }
 
-    /// Pieces of text that arrive between two commits become one event.
+    /// Pieces of text that arrive between two commits are joined, and cut into events of at most [`MAX_TEXT`].
     pub fn emit(&mut self, event: Event) {
         match (self.events.last_mut(), event) {
             (Some(Event::AgentText { text }), Event::AgentText { text: more })
             | (Some(Event::AgentThought { text }), Event::AgentThought { text: more }) => text.push_str(&more),
             (_, event) => self.events.push(event),
+        }
+        while let Some(rest) = self.events.last_mut().and_then(|last| last.split_text(MAX_TEXT)) {
+            self.events.push(rest);
         }
     }
 

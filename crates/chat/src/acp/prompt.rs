@@ -32,6 +32,8 @@ struct Prompt {
     kill_at: Option<Instant>,
     /// The rest of an old answer that the harness has started to repeat.
     echo: String,
+    /// The earlier turns that it has yet to repeat, once it has repeated one.
+    earlier: Option<std::vec::IntoIter<history::Exchange>>,
 }
 
 pub async fn run(turn: &mut Turn<'_>, wire: &mut Wire) -> Result<Answered, Trouble> {
@@ -169,10 +171,17 @@ impl Prompt {
         }
         // An earlier message of ours opens a replay of that turn, whose events the log has already.
         if update["sessionUpdate"] == "user_message_chunk"
-            && let Some(text) = update["content"]["text"].as_str().filter(|&text| !self.begun && text != turn.text)
+            && let Some(text) = update["content"]["text"]
+                .as_str()
+                .filter(|&text| !self.begun && (text != turn.text || self.earlier.is_some()))
         {
-            let earlier = history::before(turn).await?.into_iter().find(|exchange| exchange.message == text);
-            self.echo = earlier.map(|exchange| exchange.answer).unwrap_or_default();
+            let mut earlier = match self.earlier.take() {
+                Some(rest) => rest,
+                None => history::before(turn).await?.into_iter(),
+            };
+            self.echo =
+                earlier.find(|exchange| exchange.began_with(text)).map(|exchange| exchange.answer).unwrap_or_default();
+            self.earlier = Some(earlier);
         }
         for event in translate::events(update) {
             match &event {

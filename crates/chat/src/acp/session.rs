@@ -114,8 +114,8 @@ async fn reopen(
     let params = json!({"sessionId": session, "cwd": WORKING_FOLDER, "mcpServers": []});
     let (_, mut replayed) = wire.call(turn, method, params, patience(harness)).await?;
     let latest = Instant::now() + patience(harness);
-    while wire.overhear(turn, latest.min(Instant::now() + QUIET)).await?.is_some() {
-        replayed += usize::from(!can.list);
+    while let Some(message) = wire.overhear(turn, latest.min(Instant::now() + QUIET)).await? {
+        replayed += usize::from(message.is_conversation());
     }
     match method {
         "session/load" => Ok(replayed > 0),

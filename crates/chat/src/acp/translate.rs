@@ -19,11 +19,6 @@ fn detail(value: &Value) -> Option<Value> {
     (!value.is_null()).then(|| if text.len() > MAX_DETAIL { clip(&text, MAX_DETAIL).into() } else { value.clone() })
 }
 
-/// Whether this is something said or done, rather than a harness's bookkeeping.
-pub fn is_conversation(update: &Value) -> bool {
-    matches!(update["sessionUpdate"].as_str(), Some("user_message_chunk" | "agent_message_chunk" | "tool_call"))
-}
-
 /// Kinds that we do not know give none.
 pub fn events(update: &Value) -> Vec<Event> {
     let text = || match (&update["content"]["text"], update["content"]["type"].as_str()) {

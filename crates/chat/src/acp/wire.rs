@@ -15,13 +15,26 @@ use crate::{Approve, clip};
 
 /// Half of what the guest keeps, so that a line can always be whole before any of it is acknowledged.
 const MAX_LINE: usize = Mode::Resident.buffer() / 2;
-const MAX_WRITES: usize = 64;
+/// Input that a harness has not taken: room for the largest prompt, every byte of it escaped.
+const MAX_OUTBOX: usize = 2 * 1024 * 1024;
+const MAX_WRITES: usize = 40;
 const SIGKILL: i32 = 9;
 
 pub enum Message {
     Request { id: Value, method: String, params: Value },
     Notification { method: String, params: Value },
     Response { id: Value, result: Result<Value, Trouble> },
+}
+
+impl Message {
+    /// Whether this is something said or done, rather than a harness's bookkeeping.
+    pub fn is_conversation(&self) -> bool {
+        let Self::Notification { params, .. } = self else { return false };
+        matches!(
+            params["update"]["sessionUpdate"].as_str(),
+            Some("user_message_chunk" | "agent_message_chunk" | "tool_call")
+        )
+    }
 }
 
 /// A line that is no message is an `Err`, with a complaint if one is due.
@@ -54,6 +67,10 @@ pub async fn discard(turn: &mut Turn<'_>, lease: &Lease) {
     }
 }
 
+async fn placeholders(lease: &Lease) -> Result<Vec<String>, Trouble> {
+    Ok(lease.sandbox.secrets().await?.into_iter().map(|secret| secret.placeholder).collect())
+}
+
 impl Wire {
     fn new(lease: &Lease, output: Attachment) -> Self {
         let (guest, writing) = (lease.guest.clone(), JoinSet::new());
@@ -73,6 +90,9 @@ impl Wire {
     /// The process from an earlier turn or an earlier server, if it can be used.
     pub async fn resident(turn: &mut Turn<'_>, lease: &Lease) -> Result<Option<Self>, Trouble> {
         let Some(process) = turn.cursor.process.as_ref().filter(|process| process.ready) else { return Ok(None) };
+        if !turn.is_delivered() && process.placeholders != placeholders(lease).await? {
+            return Ok(None);
+        }
         match lease.guest.attach(process.selector(), Some(process.read)).await {
             // One that has ended in mid-turn still has output to read.
             Ok(output) if output.process.running || turn.is_delivered() => return Ok(Some(Self::new(lease, output))),
@@ -90,7 +110,9 @@ impl Wire {
 
     pub async fn spawn(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> Result<Self, Trouble> {
         discard(turn, lease).await;
-        let process = turn.cursor.process.insert(ProcessCursor::new(lease.guest.boot_id())).clone();
+        let process =
+            ProcessCursor { placeholders: placeholders(lease).await?, ..ProcessCursor::new(lease.guest.boot_id()) };
+        turn.cursor.process = Some(process.clone());
         turn.commit().await?; // So that a later server can end it.
 
         let agent = &turn.chat.spec.agent;
@@ -129,7 +151,7 @@ impl Wire {
                 guest.input(selector, Some(from), text.as_bytes(), false).await.ok().map(|()| end)
             });
         }
-        if self.writing.len() > MAX_WRITES {
+        if self.writing.len() > MAX_WRITES || process.outbox.len() > MAX_OUTBOX {
             return Err(Trouble::Broken("does not read its input".into()));
         }
         Ok(())
@@ -192,10 +214,7 @@ impl Wire {
                     return Err(Trouble::Broken(format!("did not answer `{method}` within {} s", patience.as_secs())));
                 }
                 Some(Message::Response { id, result }) if id == request => return Ok((result?, replayed)),
-                Some(Message::Notification { params, .. }) => {
-                    replayed += usize::from(super::translate::is_conversation(&params["update"]))
-                }
-                Some(_) => {}
+                Some(message) => replayed += usize::from(message.is_conversation()),
             }
         }
     }

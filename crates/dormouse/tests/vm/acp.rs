@@ -70,6 +70,7 @@ fn an_answer_streams_through_a_server_crash_with_no_gap_or_repeat() {
         host.crash_server();
         host.up();
     }
+    chat.sh("touch go");
     assert_eq!(chat.finish(turn).answer(), (0..200).map(|number| format!("{number} ")).collect::<String>() + "done");
     assert_eq!(chat.say("hello").answer(), "remembers ['count'], told ''");
 }
@@ -91,15 +92,16 @@ fn a_resume_that_goes_wrong_falls_back_with_a_notice_and_repeats_nothing() {
     let host = host();
     let chat = Chat::new(&host, "agent");
     chat.say("first").answer();
+    chat.say("first").answer();
     let wake_in = |mode: &str| -> Turn {
         chat.sh(&format!("echo {mode} >mode"));
         chat.go_cold();
         chat.say(mode)
     };
-    assert_eq!(wake_in("replays").answer(), "remembers ['first'], told ''");
+    assert_eq!(wake_in("replays").answer(), "remembers ['first', 'first'], told ''");
 
     let turn = wake_in("hangs");
-    assert_eq!(turn.answer(), "remembers ['first', 'replays'], told ''");
+    assert_eq!(turn.answer(), "remembers ['first', 'first', 'replays'], told ''");
     assert_has(&turn.notices(), "did not answer `session/resume` within 20 s");
 
     for mode in ["forgets", "forgets-later"] {
@@ -124,21 +126,42 @@ fn garbage_crashes_and_hangs_leave_the_chat_usable() {
     assert_eq!(chat.say("split").answer(), "☃!");
     assert_eq!(chat.say("crash").error(), "scripted ended with exit status 1: the harness fell over");
 
-    for (message, sign, notice) in
-        [("wait", "agent_text", ""), ("ask", "approval_requested", ""), ("hang", "agent_text", "did not stop")]
-    {
+    for (message, sign, notice) in [
+        ("wait", "agent_text", ""),
+        ("ask", "approval_requested", ""),
+        ("hang", "agent_text", "the harness did not stop when it was asked to, so it was ended"),
+    ] {
         let turn = chat.send(message);
         chat.wait_for(turn, sign);
         host.run(&["chats", "cancel", &chat.id]).ok();
         let turn = chat.finish(turn);
         assert_eq!(turn.reason(), "cancelled");
         assert_eq!(turn.all("approval_resolved", "outcome"), if message == "ask" { vec!["cancelled"] } else { vec![] });
-        assert_has(&turn.notices(), notice);
+        assert_eq!(turn.notices(), notice);
     }
+    assert_has(chat.say("nag").error(), "does not read its input");
     assert_eq!(chat.say("hello").answer(), "remembers ['garbage', 'split', 'wait', 'ask'], told ''");
+    let long = chat.say("long");
+    assert!(long.answer() == "é".repeat(100_000) && long.all("agent_text", "text").len() == 4);
 
     host.run(&["harness", "add", "absent", "--dir", "files", "--", "no-such-program"]).ok();
     host.run(&["agent", "create", "broken", "--harness", "absent"]).ok();
     host.run(&["chat", "broken", "-m", "hello"]).fails("`no-such-program`: command not found");
     host.run(&["agent", "create", "other", "--harness", "codex"]).fails("dormouse harness install codex");
+}
+
+#[test]
+fn a_resting_harness_gets_a_secret_that_was_made_after_it_started() {
+    let host = host();
+    let set = || {
+        host.pipe(&["secret", "set", "KEY", "--host", "api.test"], b"value").ok();
+        host.json(&["secret", "ls"])[0]["placeholder"].clone()
+    };
+    set();
+    host.run(&["agent", "create", "keyed", "--harness", "scripted", "--secret", "KEY"]).ok();
+    host.run(&["secret", "rm", "KEY"]).ok();
+    let chat = Chat::new(&host, "keyed");
+    assert_eq!(chat.say("key").answer(), "none");
+    assert_eq!(set(), chat.say("key").answer());
+    assert_eq!(chat.sh("pgrep -c python3"), "1");
 }

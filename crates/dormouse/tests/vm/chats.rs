@@ -130,5 +130,9 @@ fn a_turn_runs_once_however_the_server_or_the_vm_dies() {
     chat.wait_for(doomed, "agent_text");
     kill(host.vmm_pid(&chat.sandbox));
     assert_has(chat.finish(doomed).error(), "its VM ended unexpectedly");
+    let doomed = chat.send("echo started; sleep 6000");
+    chat.wait_for(doomed, "agent_text");
+    host.run(&["sleep", "--force", &chat.sandbox]).ok();
+    assert_has(chat.finish(doomed).error(), "it was put to sleep");
     assert_eq!(chat.say("cat runs").answer(), "run");
 }
