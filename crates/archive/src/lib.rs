@@ -86,7 +86,8 @@ pub fn unpack(input: impl Read, destination: &Path, expected: Option<&OsStr>) ->
 
     let tops = fs::read_dir(staging.path())?.collect::<io::Result<Vec<_>>>()?;
     let top = match &tops[..] {
-        [top] if expected.is_none_or(|name| top.file_name() == name) => top,
+        // A link here would redirect the next copy to the same destination.
+        [top] if expected.is_none_or(|name| top.file_name() == name) && !top.file_type()?.is_symlink() => top,
         _ => {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidInput,
@@ -160,6 +161,7 @@ mod tests {
         let (root, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         let through_link = archive_of(&[("top", Some(outside.path())), ("top/file", None)]);
         assert!(unpack(&*through_link, root.path(), None).is_err());
+        assert!(unpack(&*archive_of(&[("top", Some(outside.path()))]), root.path(), None).is_err());
         assert!(unpack(&*archive_of(&[(".bashrc", None)]), root.path(), Some(OsStr::new("report"))).is_err());
         assert_eq!(fs::read_dir(outside.path()).unwrap().count() + fs::read_dir(root.path()).unwrap().count(), 0);
     }

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use hyper::StatusCode;
 use rustls::pki_types::ServerName;
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
@@ -41,7 +42,14 @@ pub struct SystemNetwork;
 #[async_trait]
 impl Network for SystemNetwork {
     async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        Ok(tokio::net::lookup_host((name, 0)).await?.map(|found| found.ip()).collect())
+        // A look-up cannot be cancelled, and holds a thread that the rest of the server may need.
+        static LOOK_UPS: Semaphore = Semaphore::const_new(128);
+        let (place, name) = (LOOK_UPS.acquire().await, name.to_owned());
+        let look_up = move || {
+            let _held = place;
+            Ok((name, 0).to_socket_addrs()?.map(|found| found.ip()).collect())
+        };
+        tokio::task::spawn_blocking(look_up).await?
     }
 
     async fn connect(&self, permit: &Permit) -> io::Result<Box<dyn Io>> {

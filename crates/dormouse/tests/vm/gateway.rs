@@ -96,7 +96,10 @@ fn replies_stream_and_large_bodies_pass_whole() {
             Body::from_stream(stream::iter(["first\n"]).chain(stream::once(second)).map(Ok::<_, Infallible>))
                 .into_response()
         }
-        "/seen" => seen_first.notify_one().into_response(),
+        "/seen" => {
+            seen_first.notify_one();
+            "".into_response()
+        }
         _ => request.body.clone().into_response(),
     });
     let host = host_with_secret(&origin);
