@@ -137,7 +137,7 @@ pub struct Streamed {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub enum ProcessEvent {
     Start {
         pid: u32,
@@ -147,6 +147,7 @@ pub enum ProcessEvent {
     Data(Data),
     Keepalive {},
     End {
+        #[serde(rename = "exitCode")]
         exit_code: i32,
         exited: bool,
         status: String,

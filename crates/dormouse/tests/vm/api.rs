@@ -14,7 +14,7 @@ enum Access {
     AnyUser,
     Owner,
     Operator,
-    AccessToken,
+    Token,
 }
 
 const ROUTES: &[(&str, Access)] = &[
@@ -58,16 +58,16 @@ const ROUTES: &[(&str, Access)] = &[
     ("POST /api/v1/chats/{id}/messages", Access::Owner),
     ("POST /api/v1/chats/{id}/cancel", Access::Owner),
     ("POST /api/v1/chats/{id}/approvals/{approval}", Access::Owner),
-    ("GET /files", Access::AccessToken),
-    ("POST /files", Access::AccessToken),
-    ("POST /process.Process/Start", Access::AccessToken),
-    ("POST /process.Process/Connect", Access::AccessToken),
-    ("POST /process.Process/List", Access::AccessToken),
-    ("POST /process.Process/SendInput", Access::AccessToken),
-    ("POST /process.Process/CloseStdin", Access::AccessToken),
-    ("POST /process.Process/SendSignal", Access::AccessToken),
-    ("POST /process.Process/Update", Access::AccessToken),
-    ("POST /process.Process/Acknowledge", Access::AccessToken),
+    ("GET /files", Access::Token),
+    ("POST /files", Access::Token),
+    ("POST /process.Process/Start", Access::Token),
+    ("POST /process.Process/Connect", Access::Token),
+    ("POST /process.Process/List", Access::Token),
+    ("POST /process.Process/SendInput", Access::Token),
+    ("POST /process.Process/CloseStdin", Access::Token),
+    ("POST /process.Process/SendSignal", Access::Token),
+    ("POST /process.Process/Update", Access::Token),
+    ("POST /process.Process/Acknowledge", Access::Token),
 ];
 
 #[test]
@@ -91,7 +91,11 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
     let (_, document) = host.api("GET", "/api/v1/openapi.json", json!(null));
     let mut walked = 0;
     for (pattern, methods) in document["paths"].as_object().unwrap() {
-        for method in methods.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
+        for (method, operation) in methods.as_object().unwrap() {
+            let in_path =
+                operation["parameters"].as_array().into_iter().flatten().filter(|parameter| parameter["in"] == "path");
+            assert_eq!(in_path.count(), pattern.matches('{').count(), "{method} {pattern}");
+            let method = method.to_uppercase();
             let route = format!("{method} {pattern}");
             let (_, access) = ROUTES
                 .iter()
@@ -125,7 +129,7 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
                 Access::Anyone | Access::AnyUser => 200,
                 Access::Owner => 404,
                 Access::Operator => 403,
-                Access::AccessToken => 401,
+                Access::Token => 401,
             };
             assert_eq!(status, expected, "{route}: {text}");
             let private = [&chat.id, &chat.sandbox, &secret, "private-agent", "PRIVATE_KEY"];

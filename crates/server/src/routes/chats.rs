@@ -65,6 +65,7 @@ async fn create_chat(
 }
 
 #[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 struct Filter {
     agent: Option<String>,
 }
@@ -129,6 +130,7 @@ async fn answer_approval(
 }
 
 #[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 struct Reading {
     /// False ends the stream at the newest event.
     follow: Option<bool>,

@@ -81,6 +81,7 @@ async fn delete_template(_: Operator, State(app): State<App>, Path(name): Path<S
 }
 
 #[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 struct Build {
     /// Use today's packages, not the cache's copy.
     #[serde(default)]
@@ -138,6 +139,7 @@ async fn install_harness(_: Operator, State(app): State<App>, Path(name): Path<S
 }
 
 #[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 struct Add {
     /// How long it may take over each step of starting or resuming. The default is 30.
     timeout_seconds: Option<u64>,

@@ -254,7 +254,7 @@ impl Drop for Host {
             }
             self.run(&["rm", id]);
         }
-        self.run(&["down"]);
+        let down = self.run(&["down"]);
 
         let pids =
             fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
@@ -264,6 +264,7 @@ impl Drop for Host {
         if std::thread::panicking() {
             return eprintln!("--- server.log\n{log}");
         }
+        down.ok(); // It succeeds only once no server holds the home.
         assert!(leaked.is_empty(), "processes were left behind");
         assert!(!log.contains("panicked"), "{log}");
         let strays: Vec<_> = fs::read_dir(self.folder.join("elsewhere")).unwrap().collect();
