@@ -6,10 +6,9 @@ cd "$(dirname "$0")/.."
 
 packages='ca-certificates debian-archive-keyring e2fsprogs fakechroot fakeroot gcc libc6-dev mmdebstrap
     qemu-system-x86 squashfs-tools uidmap'
-if [ "${1:-}" = test ]; then
-    packages="$packages git python3 python3-venv shellcheck"
-    command -v npm >/dev/null || packages="$packages npm"
-fi
+# Any npm will do for installing harnesses, and Debian's conflicts with others.
+command -v npm >/dev/null || packages="$packages npm"
+[ "${1:-}" != test ] || packages="$packages git python3 python3-venv shellcheck"
 
 fail() {
     printf 'error: %s\n' "$1" >&2
