@@ -25,8 +25,9 @@ pub fn machine(spec: &MachineSpec, acceleration: Acceleration) -> Vec<OsString> 
             // Left to calibrate its clock against an emulated timer, the kernel hangs on half of all boots. An emulated
             // CPU does not speculate, so there is nothing to mitigate.
             kernel += &format!(" tsc_early_khz={} tsc=reliable mitigations=off", tsc_khz());
-            // Five-level paging and byte-wise string copies are features that only cost time when emulated.
-            ("tcg", "max,la57=off,erms=off")
+            // Five-level paging and byte-wise string copies are features that only cost time when emulated. The kernel
+            // takes `fsrm` to imply `erms`, so the two go together.
+            ("tcg", "max,la57=off,erms=off,fsrm=off")
         }
     };
     let options: [(&str, OsString); 10] = [
