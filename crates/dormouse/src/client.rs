@@ -22,7 +22,7 @@ pub struct Client {
     url: Arc<Mutex<String>>,
     pub key: String,
     /// Where a local server says which port it has.
-    pub home: Option<Home>,
+    home: Option<Home>,
 }
 
 /// The server's answer, when that is an error.
@@ -67,7 +67,7 @@ impl Client {
     }
 
     /// With no `key`, it is the operator.
-    pub fn local(home: Home, key: Option<String>) -> anyhow::Result<Self> {
+    fn local(home: Home, key: Option<String>) -> anyhow::Result<Self> {
         let address = home.address()?;
         let address = address.with_context(|| {
             format!("no server is running on {}; start one with `dormouse up`", home.root.display())
@@ -121,7 +121,11 @@ impl Client {
     pub async fn persist(&self, request: impl Fn() -> RequestBuilder) -> anyhow::Result<Response> {
         let mut gone = None;
         loop {
-            match self.send(request()).await {
+            let sent = match self.relocate() {
+                Ok(()) => self.send(request()).await,
+                Err(gone) => Err(gone),
+            };
+            match sent {
                 Err(error)
                     if !error.is::<Refused>() && gone.is_none_or(|since: Instant| since.elapsed() < COMEBACK) => {}
                 done => return done,
@@ -131,10 +135,16 @@ impl Client {
                 Instant::now()
             });
             tokio::time::sleep(Duration::from_millis(200)).await;
-            if let Some(address) = self.home.as_ref().and_then(|home| home.address().ok()?) {
-                *self.url.lock().unwrap_or_else(PoisonError::into_inner) = address.url;
-            }
         }
+    }
+
+    /// A local server may come back on another port, and its old one may be anyone's by then.
+    fn relocate(&self) -> anyhow::Result<()> {
+        if let Some(home) = &self.home {
+            *self.url.lock().unwrap_or_else(PoisonError::into_inner) =
+                home.address()?.context("the server is not running")?.url;
+        }
+        Ok(())
     }
 
     pub async fn enter(&self, sandbox: &str) -> anyhow::Result<Inside> {
