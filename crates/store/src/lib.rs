@@ -83,6 +83,10 @@ impl Transaction {
 impl Store {
     /// Opens the database and the master key in `folder`, making or migrating them as needed.
     pub async fn open(folder: &Path) -> Result<Self> {
+        Self::open_with(folder, migrate::STEPS).await
+    }
+
+    async fn open_with(folder: &Path, steps: &[&'static str]) -> Result<Self> {
         let database = folder.join("dormouse.db");
         let sealer = sealing::Sealer::open(&folder.join("master.key"), !database.exists())?;
         let options = SqliteConnectOptions::new()
@@ -100,7 +104,8 @@ impl Store {
                 .max_lifetime(None)
         };
         let writer = pool(1).connect_with(options.clone()).await?;
-        migrate::run(&writer, migrate::STEPS).await?;
+        // Readers connect afterwards: one that had seen the old columns would misread a `SELECT *`.
+        migrate::run(&writer, steps).await?;
         Ok(Self { writer, readers: pool(4).connect_with(options).await?, sealer: Arc::new(sealer) })
     }
 

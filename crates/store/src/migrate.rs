@@ -35,11 +35,13 @@ mod tests {
         let (user, _) = store.add_user("ada").await.unwrap();
         let grow = "ALTER TABLE users ADD COLUMN zone TEXT";
 
-        assert!(run(&store.writer, &[STEPS, &[grow, "NOT SQL"]].concat()).await.is_err());
+        store.close().await;
+        assert!(Store::open_with(folder.path(), &[STEPS, &[grow, "NOT SQL"]].concat()).await.is_err());
         for _ in 0..2 {
-            run(&store.writer, &[STEPS, &[grow]].concat()).await.unwrap();
+            let store = Store::open_with(folder.path(), &[STEPS, &[grow]].concat()).await.unwrap();
+            assert_eq!(store.users().await.unwrap(), std::slice::from_ref(&user));
+            store.close().await;
         }
-        assert_eq!(store.users().await.unwrap(), [user]);
         assert!(matches!(Store::open(folder.path()).await, Err(Error::TooNew { .. })));
     }
 }
