@@ -5,6 +5,8 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 DORMOUSE := $(TARGET)/release/dormouse
 RUFF_VERSION := 0.17.8
 RUFF := $(TARGET)/ruff-$(RUFF_VERSION)/bin/ruff
+VSOCK_VERSION := 0.3.0
+VSOCK := $(TARGET)/vsock-$(VSOCK_VERSION)/bin
 
 .PHONY: run build test test-full lint bench openapi setup setup-test
 .NOTPARALLEL:
@@ -20,9 +22,10 @@ build: setup
 test: lint
 	cargo test --workspace --locked
 
-# Adds the slow tests: Claude Code, opencode, and an install from git.
-test-full: lint
-	cargo test --workspace --locked -- --include-ignored
+# Adds the slow tests, and runs the rest again with the portable way of saving RAM.
+test-full: lint $(VSOCK)/vhost-device-vsock
+	PATH="$(abspath $(VSOCK)):$$PATH" cargo test --workspace --locked -- --include-ignored
+	DORMOUSE_TEST_SAVE_RAM=full cargo test --workspace --locked --test vm
 
 lint: setup-test $(RUFF)
 	cargo fmt --all --check
@@ -30,7 +33,8 @@ lint: setup-test $(RUFF)
 	$(RUFF) check --no-cache --quiet crates
 	shellcheck .ci/run scripts/*.sh recipes/*/*.sh
 
-bench: setup
+bench: build
+	$(DORMOUSE) bench
 	cargo bench --locked --bench boot
 
 # Rewrites docs/openapi.json from the code.
@@ -46,3 +50,6 @@ setup-test:
 $(RUFF): | setup-test
 	/usr/bin/python3 -m venv $(TARGET)/ruff-$(RUFF_VERSION)
 	$(TARGET)/ruff-$(RUFF_VERSION)/bin/pip install --quiet ruff==$(RUFF_VERSION)
+
+$(VSOCK)/vhost-device-vsock: | setup-test
+	cargo install --quiet --locked --debug --root $(dir $(VSOCK)) vhost-device-vsock@$(VSOCK_VERSION)

@@ -7,7 +7,9 @@ pub mod home;
 pub mod host;
 pub mod process;
 pub mod sandbox;
+pub mod snapshot;
 pub mod units;
+pub mod usage;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

@@ -9,6 +9,9 @@ use utoipa::ToSchema;
 use crate::sandbox::Map;
 
 pub const SANDBOX_HEADER: &str = "e2b-sandbox-id";
+pub const PORT_HEADER: &str = "e2b-sandbox-port";
+/// The port that stands for the routes of processes and files.
+pub const OWN_PORT: u16 = 49983;
 pub const TOKEN_HEADER: &str = "x-access-token";
 pub const STREAM_TYPE: &str = "application/connect+json";
 

@@ -78,19 +78,32 @@ pub struct Sandbox {
 #[serde(rename_all = "camelCase")]
 pub struct SandboxExtras {
     pub name: Option<String>,
-    /// `starting`, `awake`, `cold` or `failed`.
+    /// `starting`, `awake`, `asleep`, `cold` or `failed`.
     pub state: String,
     pub failure: Option<String>,
     pub agent: Option<String>,
     pub chat: Option<String>,
     pub vmm_pid: Option<u32>,
+    /// How long it took to come up.
     pub boot_ms: Option<u64>,
+    /// Whether that was from saved RAM.
+    #[serde(default)]
+    pub restored: bool,
+    /// Why it was not, if it should have been.
+    pub notice: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Connect {
+    /// False boots a sleeping sandbox from its disk, and discards its RAM.
+    pub memory: Option<bool>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Pause {
-    /// Whether to keep RAM. It is never kept for now.
+    /// False keeps only the disk.
     pub memory: Option<bool>,
     pub dormouse: PauseExtras,
 }

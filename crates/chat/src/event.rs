@@ -60,6 +60,9 @@ pub enum Event {
         state: String,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         boot_ms: Option<u64>,
+        /// Whether it came up from saved RAM.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        restored: bool,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         failure: Option<String>,
     },

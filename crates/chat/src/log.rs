@@ -67,7 +67,7 @@ impl Log {
 impl Observer for Log {
     async fn changed(&self, spec: &Spec, status: &Status) {
         let (state, boot_ms, failure) = (status.state.name().into(), status.boot_ms, status.failure.clone());
-        self.add(spec, Event::SandboxState { state, boot_ms, failure }).await;
+        self.add(spec, Event::SandboxState { state, boot_ms, restored: status.restored, failure }).await;
     }
 
     async fn notice(&self, spec: &Spec, text: String) {

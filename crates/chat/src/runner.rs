@@ -59,10 +59,10 @@ impl Chats {
         }
     }
 
-    /// For a shutdown, once the sandboxes are asleep: lets the turns that this cut short say so in their logs.
+    /// For a shutdown, once the sandboxes are asleep: lets any turn that this cut short say so in its log.
     pub async fn wind_down(&self) {
         let tasks: Vec<_> = self.runners.all().drain().map(|(_, runner)| runner.task).collect();
-        let _ = tokio::time::timeout(RETRY, futures_util::future::join_all(tasks)).await; // The next start ends the rest.
+        let _ = tokio::time::timeout(RETRY, futures_util::future::join_all(tasks)).await; // The next start sees to the rest.
     }
 
     async fn run(self: Arc<Self>, chat: String, mut pokes: watch::Receiver<()>) {
@@ -92,19 +92,34 @@ impl Chats {
     async fn run_next(&self, chat: &str, pokes: watch::Receiver<()>) -> Result<bool, Error> {
         let Some(mut turn) = Turn::next(self, chat, pokes).await? else { return Ok(false) };
         let mut lease = None;
-        let mut ending = match self.converse(&mut turn, &mut lease).await {
+        let ending = self.converse(&mut turn, &mut lease).await;
+        let synced = match &lease {
+            Some(lease) => {
+                lease.set_working(true);
+                lease.guest.sync().await
+            }
+            None => Ok(()),
+        };
+        // Its work is asleep, not lost. The turn is taken up again from its stored cursor, as by a new server.
+        if lease.as_ref().is_some_and(|lease| lease.guest.is_suspended()) {
+            return Ok(true);
+        }
+        let mut ending = match ending {
             Ok(ending) => ending,
             Err(error @ (Error::Store(_) | Error::Sandbox(dormouse_sandbox::Error::ShuttingDown))) => {
                 return Err(error);
             }
+            Err(error @ Error::Sandbox(dormouse_sandbox::Error::NoRoom)) if turn.is_delivered() => return Err(error),
             Err(error) => Ending::error(error.chain()),
         };
         // A turn that is reported as ended must survive a VM that is killed the next moment.
         if let Some(Lease { guest, .. }) = &lease {
-            match (guest.sync().await, guest.why_stopping()) {
+            match (synced, guest.why_stopping()) {
                 // The signal that ends a command before a sleep is not that command's answer.
                 (_, Some(why)) if ending.exit_code != Some(0) && ending.reason != "cancelled" => {
                     ending = Ending::error(format!("the sandbox stopped during this turn: {why}"));
+                    // A harness that was cut short in its sleep would go on with the old prompt.
+                    turn.cursor.process.iter_mut().for_each(|process| process.ready = false);
                 }
                 (Err(error), _) => ending = Ending::error(format!("this turn's files may not be on disk: {error}")),
                 (Ok(()), _) => {}
@@ -114,10 +129,15 @@ impl Chats {
     }
 
     async fn converse(&self, turn: &mut Turn<'_>, held: &mut Option<Lease>) -> Result<Ending, Error> {
-        let lost =
-            || Ending::error("the sandbox stopped during this turn, while the server was down; its files are kept");
+        let lost = || Ending::error("the sandbox's processes ended during this turn; its files are kept");
         let sandbox = self.sandbox_of(turn).await?;
-        if turn.is_delivered() && sandbox.status().state != State::Awake {
+        while sandbox.status().state == State::Asleep && turn.awaits_answer().await? {
+            tokio::select! {
+                () = turn.poked() => {}
+                () = sandbox.stirred() => {}
+            }
+        }
+        if turn.is_delivered() && matches!(sandbox.status().state, State::Cold | State::Failed) {
             return Ok(lost());
         }
         let Some(lease) = wake(&sandbox, turn).await? else { return Ok(Ending::cancelled()) };

@@ -24,7 +24,7 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease) -> Result<Ending, Error> {
         .process
         .clone()
         .filter(|_| turn.is_delivered())
-        .unwrap_or_else(|| ProcessCursor::new(lease.guest.boot_id()));
+        .unwrap_or_else(|| ProcessCursor::new(&lease.guest.boot_id()));
     // The id is stored first and the guest starts each id once, so the command runs once whenever the server dies.
     if !turn.is_delivered() {
         (turn.cursor.process, turn.cursor.delivered) = (Some(process.clone()), true);

@@ -92,6 +92,13 @@ impl<'a> Turn<'a> {
         Ok(self.chats.store.waiting_messages(&self.chat.id).await?.first().is_some_and(|message| message.cancelled))
     }
 
+    /// Whether it can go no further until a person has answered an approval.
+    pub async fn awaits_answer(&self) -> Result<bool, Error> {
+        let asked = self.cursor.process.as_ref().map_or(0, |process| process.asks.len());
+        let open = approvals::open(&self.chats.store, &self.chat.id).await?.len();
+        Ok(self.is_delivered() && asked > 0 && open >= asked && !self.is_cancelled().await?)
+    }
+
     /// Returns when a client may have cancelled or answered. Cancelling it loses nothing.
     pub async fn poked(&mut self) {
         if self.pokes.changed().await.is_err() {

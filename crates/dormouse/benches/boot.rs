@@ -38,7 +38,7 @@ fn main() {
     let mut times: [Vec<Duration>; 6] = Default::default();
     for _ in 0..ROUNDS {
         chat.go_cold();
-        host.run(&["sleep", "box"]).ok();
+        host.run(&["sleep", "--cold", "box"]).ok();
         let [started, loaded] = time_lines(Command::new(Qemu::PROGRAM).args(&bare), ["started", "loaded"], true);
         let command = || {
             let start = Instant::now();
@@ -47,7 +47,7 @@ fn main() {
         };
         let message = || time_lines(&mut host.command(&["chat", "shell", "-m", "echo hello"]), ["hello"], false)[0];
         let (cold_command, awake_command) = (command(), command());
-        host.run(&["sleep", "box"]).ok();
+        host.run(&["sleep", "--cold", "box"]).ok();
         let (cold_message, awake_message) = (message(), message());
         let round = [started, loaded, cold_command, cold_message, awake_command, awake_message];
         times.iter_mut().zip(round).for_each(|(all, time)| all.push(time));
@@ -68,15 +68,14 @@ fn bare_arguments(host: &Host, accelerated: bool) -> Vec<OsString> {
     let init = host.folder.join("init");
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/bare_init.c");
     assert!(Command::new("cc").args(["-static", "-O2", "-s", source, "-o"]).arg(&init).status().unwrap().success());
-    let kernel = Kernel::ensure(&host.home.join("boot/kernel"), &Cache::new(&host.cache)).unwrap();
+    let kernel = Kernel::ensure(&host.home.join("boot/kernel"), &Cache::new(&host.cache), false).unwrap();
     let spec = MachineSpec {
         folder: host.folder.clone(),
         kernel: kernel.image(),
         initramfs: host.write("initramfs", dormouse_image::initramfs(&std::fs::read(init).unwrap(), &kernel).unwrap()),
         cpus: if accelerated { 2 } else { 1 },
         ram_mib: 2048,
-        drives: Vec::new(),
-        link_name: "",
+        ..MachineSpec::default()
     };
     let qemu = Qemu::find(Path::new(Qemu::PROGRAM)).unwrap();
     let mut arguments =

@@ -38,6 +38,20 @@ pub enum Command {
     Env,
     /// Check that this host can run sandboxes
     Doctor(Format),
+    /// Measure this host, with a server of its own, beside the bare VMM. It takes a quarter of an hour
+    Bench {
+        /// Measure only these
+        #[arg(long, value_delimiter = ',', value_parser = dormouse_bench::GROUPS)]
+        only: Vec<String>,
+        /// Use small sizes and few rounds
+        #[arg(long)]
+        quick: bool,
+        /// Also install this harness, and time it from a cold boot
+        #[arg(long, value_name = "NAME")]
+        harness: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Run one command in a throwaway sandbox, starting the server if need be
     Run {
         #[command(flatten)]
@@ -57,9 +71,12 @@ pub enum Command {
     /// Run a command in a sandbox, waking it if need be
     Exec {
         sandbox: String,
-        /// Print its pid and return. It then does not keep the sandbox awake
+        /// Print its pid and return. It then sleeps and wakes with the sandbox
         #[arg(short, long)]
         detach: bool,
+        /// Keep the sandbox awake until the detached command ends, for at most this long
+        #[arg(long, requires = "detach", value_name = "DURATION", value_parser = units::duration)]
+        hold: Option<Duration>,
         #[command(flatten)]
         process: Process,
     },
@@ -100,18 +117,45 @@ pub enum Command {
     },
     /// List sandboxes
     Ls(Format),
-    /// Flush a sandbox's disk and end its VM
+    /// Save a sandbox's RAM and end its VM
     Sleep {
         sandbox: String,
-        /// Keep only the disk. For now every sleep does
+        /// Keep only the disk, which ends its processes
         #[arg(long)]
         cold: bool,
         /// Cut work in progress short
         #[arg(long)]
         force: bool,
     },
-    /// Boot a sandbox that is not running
+    /// Wake a sandbox that is asleep, or boot one that is cold
     Wake { sandbox: String },
+    /// Keep a sandbox awake for a while, and print the hold's id. With no duration, list its holds
+    Hold {
+        sandbox: String,
+        #[arg(value_parser = units::duration)]
+        duration: Option<Duration>,
+        /// End all of its holds
+        #[arg(long, conflicts_with = "duration")]
+        release: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Copy a sandbox with its running processes, and print one new id a line
+    Fork {
+        /// How many copies
+        #[arg(short = 'n', long, value_name = "N", default_value_t = 1)]
+        count: u32,
+        sandbox: String,
+    },
+    /// Manage named snapshots, which `create -t` starts from
+    #[command(subcommand)]
+    Snapshot(SnapshotCommand),
+    /// Show what a sandbox takes of the host
+    Usage {
+        sandbox: String,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Delete sandboxes and their disks
     Rm {
         #[arg(required = true, value_name = "SANDBOX")]
@@ -162,6 +206,7 @@ pub struct ServerOptions {
 
 #[derive(Args)]
 pub struct Machine {
+    /// A template, or for a sandbox a snapshot too
     #[arg(short, long, default_value = "base")]
     pub template: String,
     /// [default: 2, or 1 when emulated]
@@ -215,6 +260,22 @@ pub enum SecretCommand {
     Ls(Format),
     /// Delete a secret
     Rm { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum SnapshotCommand {
+    /// Keep a sandbox's disk and RAM as they are now, and print the snapshot's id
+    Create {
+        sandbox: String,
+        name: Option<String>,
+        /// Keep only the disk
+        #[arg(long)]
+        cold: bool,
+    },
+    /// List snapshots
+    Ls(Format),
+    /// Delete a snapshot. Sandboxes made from it are not affected
+    Rm { snapshot: String },
 }
 
 #[derive(Subcommand)]

@@ -145,7 +145,7 @@ impl Conversation<'_> {
             "sandbox_state" => fields["boot_ms"]
                 .as_u64()
                 .into_iter()
-                .for_each(|millis| self.aside(format_args!("booted in {}", output::seconds(millis)))),
+                .for_each(|millis| self.aside(output::came_up(millis, fields["restored"] == true))),
             "approval_requested" if !self.chat.approvals.iter().any(|open| open.approval == text("approval")) => {
                 self.chat.approvals.push(serde_json::from_value(fields.clone())?);
                 if self.chat.approvals.len() == 1 {

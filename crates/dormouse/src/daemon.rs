@@ -174,3 +174,12 @@ pub fn doctor(format: Format) -> Exit {
     });
     Ok(checks.iter().any(|check| check.verdict == Verdict::Error).into())
 }
+
+pub async fn bench(options: dormouse_bench::Options, format: Format) -> anyhow::Result<()> {
+    let report = dormouse_bench::run(&Home::from_env()?, options, |step| note(format_args!("bench: {step}"))).await?;
+    match format.json {
+        true => output::json(&report),
+        false => line(report),
+    }
+    Ok(())
+}

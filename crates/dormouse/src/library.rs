@@ -52,6 +52,9 @@ async fn build(client: &Client, name: &str, fresh: bool) -> anyhow::Result<()> {
 pub async fn ensure_template(client: &Client, name: Option<&str>) -> anyhow::Result<()> {
     let built = client.get::<Vec<Template>>("/v2/templates").await?;
     let Some(name) = name.filter(|name| !built.iter().any(|template| template.id == *name)) else { return Ok(()) };
+    if crate::snapshots::find(client, name).await?.is_some() {
+        return Ok(());
+    }
     build(client, name, false)
         .await
         .or_else(|error| if refused_with(&error, StatusCode::FORBIDDEN) { Ok(()) } else { Err(error) })

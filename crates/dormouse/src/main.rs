@@ -12,7 +12,9 @@ mod manage;
 mod output;
 mod process;
 mod sandboxes;
+mod snapshots;
 mod terminal;
+mod usage;
 
 use clap::{CommandFactory, Parser};
 
@@ -46,10 +48,16 @@ async fn run(command: Command) -> Exit {
         Command::Status(format) => daemon::status(&client()?, format).await?,
         Command::Env => daemon::env(&client()?)?,
         Command::Doctor(format) => return daemon::doctor(format),
+        Command::Bench { only, quick, harness, format } => {
+            daemon::bench(dormouse_bench::Options { groups: only, quick, harness }, format).await?
+        }
         Command::Run { machine, process } => return sandboxes::run(&daemon::ensure().await?, machine, process).await,
         Command::Create { name, machine, env } => sandboxes::create(&client()?, name, machine, env).await?,
-        Command::Exec { sandbox, detach, process } => {
-            return process::exec(&client()?.enter(&sandbox).await?, process, detach).await;
+        Command::Exec { sandbox, detach: true, hold, process } => {
+            return usage::detach(&client()?.enter(&sandbox).await?, process, hold).await;
+        }
+        Command::Exec { sandbox, process, .. } => {
+            return process::exec(&client()?.enter(&sandbox).await?, process).await;
         }
         Command::Shell { sandbox, user } => return process::shell(&client()?.enter(&sandbox).await?, user).await,
         Command::Attach { sandbox, pid, from } => {
@@ -61,8 +69,14 @@ async fn run(command: Command) -> Exit {
         }
         Command::Cp { source, destination, user } => copy::copy(&client()?, &source, &destination, user).await?,
         Command::Ls(format) => sandboxes::list(&client()?, format).await?,
-        Command::Sleep { sandbox, force, cold: _ } => sandboxes::sleep(&client()?, &sandbox, force).await?,
+        Command::Sleep { sandbox, force, cold } => sandboxes::sleep(&client()?, &sandbox, force, cold).await?,
         Command::Wake { sandbox } => sandboxes::wake(&client()?, &sandbox).await?,
+        Command::Hold { sandbox, duration, release, format } => {
+            usage::hold(&client()?, &sandbox, duration, release, format).await?
+        }
+        Command::Fork { count, sandbox } => return snapshots::fork(&client()?, &sandbox, count).await,
+        Command::Snapshot(command) => snapshots::snapshot(&client()?, command).await?,
+        Command::Usage { sandbox, format } => usage::show(&client()?, &sandbox, format).await?,
         Command::Rm { sandboxes } => return sandboxes::remove(&client()?, &sandboxes).await,
         Command::Logs { sandbox } => sandboxes::logs(&client()?, &sandbox).await?,
         Command::Secret(command) => manage::secret(&client()?, command).await?,

@@ -59,6 +59,7 @@ pub fn list<T: Serialize, const N: usize>(
     }
 }
 
-pub fn seconds(millis: u64) -> String {
-    format!("{:.2} s", std::time::Duration::from_millis(millis).as_secs_f64())
+pub fn came_up(millis: u64, restored: bool) -> String {
+    let how = if restored { "woke" } else { "booted" };
+    format!("{how} in {:.2} s", std::time::Duration::from_millis(millis).as_secs_f64())
 }

@@ -21,15 +21,16 @@ use crate::output::{self, BROKEN_PIPE, note};
 use crate::{Exit, terminal};
 
 /// What a shell reports for a command that does not exist.
-const NOT_FOUND: i32 = 127;
+pub const NOT_FOUND: i32 = 127;
 const KILLED_BY: i32 = 128;
 
 pub async fn shell(inside: &Inside, user: Option<String>) -> Exit {
     let command = ["/bin/sh", "-c", r#"exec "${SHELL:-/bin/sh}" -l"#].map(Into::into).into();
-    exec(inside, Process { user, command, tty: terminal::is_interactive(), ..Process::default() }, false).await
+    exec(inside, Process { user, command, tty: terminal::is_interactive(), ..Process::default() }).await
 }
 
-pub async fn exec(inside: &Inside, process: Process, detach: bool) -> Exit {
+/// The events that follow its start, and its pid and id. `None`, with the error shown, if there is no such program.
+async fn start(inside: &Inside, process: Process, detach: bool) -> anyhow::Result<Option<(Events, u32, String)>> {
     let term = process.tty.then(|| ("TERM".to_owned(), "xterm-256color".to_owned()));
     let start = Start {
         process: Config { envs: term.into_iter().chain(process.env).collect(), cwd: process.cwd, ..Config::default() },
@@ -47,23 +48,28 @@ pub async fn exec(inside: &Inside, process: Process, detach: bool) -> Exit {
         request = request.header(AUTHORIZATION, api::basic_user(user));
     }
     let mut events = Events::new(inside.client.send(request).await?);
-    let (pid, id) = match events.opening().await? {
-        Ok(started) => started,
+    match events.opening().await? {
+        Ok((pid, id)) => Ok(Some((events, pid, id))),
         Err(error) if error.code == "not_found" => {
             note(format_args!("error: {}", error.message));
-            return Ok(NOT_FOUND);
+            Ok(None)
         }
         Err(error) => bail!(error.message),
-    };
-    if detach {
-        output::line(pid);
-        return Ok(0);
     }
+}
+
+pub async fn detach(inside: &Inside, process: Process) -> anyhow::Result<Option<u32>> {
+    Ok(start(inside, process, true).await?.map(|(_, pid, _)| pid))
+}
+
+pub async fn exec(inside: &Inside, process: Process) -> Exit {
+    let tty = process.tty;
+    let Some((events, pid, id)) = start(inside, process, false).await? else { return Ok(NOT_FOUND) };
     let remote = Remote { inside: inside.clone(), id, pid };
-    let _raw = process.tty.then(terminal::raw);
+    let _raw = tty.then(terminal::raw);
     // These are tasks, since writing the output blocks this thread.
     tokio::spawn(remote.clone().feed());
-    let signals = tokio::spawn(remote.clone().forward_signals(process.tty));
+    let signals = tokio::spawn(remote.clone().forward_signals(tty));
     tokio::select! {
         status = remote.follow(events, 0) => status,
         status = signals => status?,

@@ -12,7 +12,7 @@ use crate::{Exit, library, process};
 /// How long a throwaway sandbox outlives a `run` that was killed.
 const THROWAWAY_IDLE_SECONDS: u64 = 30;
 
-fn path(sandbox: &str) -> String {
+pub fn path(sandbox: &str) -> String {
     format!("/sandboxes/{}", encode(sandbox))
 }
 
@@ -35,7 +35,9 @@ fn describe(machine: Machine) -> NewSandbox {
 
 async fn make(client: &Client, new: &NewSandbox) -> anyhow::Result<Sandbox> {
     library::ensure_template(client, new.template.as_deref()).await?;
-    Ok(client.post("/v2/sandboxes", new).await?.json().await?)
+    let sandbox: Sandbox = client.post("/v2/sandboxes", new).await?.json().await?;
+    sandbox.dormouse.notice.iter().for_each(|notice| note(format_args!("note: {notice}")));
+    Ok(sandbox)
 }
 
 pub async fn create(
@@ -55,7 +57,7 @@ pub async fn run(client: &Client, machine: Machine, command: Process) -> Exit {
     new.dormouse.throwaway = true;
     new.dormouse.idle_seconds.get_or_insert(THROWAWAY_IDLE_SECONDS);
     let inside = client.inside(make(client, &new).await?)?;
-    let status = process::exec(&inside, command, false).await;
+    let status = process::exec(&inside, command).await;
     let _ = client.delete(&path(&inside.id)).await; // Else it goes when it falls idle.
     status
 }
@@ -102,8 +104,8 @@ pub async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub async fn sleep(client: &Client, sandbox: &str, force: bool) -> anyhow::Result<()> {
-    let pause = Pause { memory: Some(false), dormouse: PauseExtras { force } };
+pub async fn sleep(client: &Client, sandbox: &str, force: bool, cold: bool) -> anyhow::Result<()> {
+    let pause = Pause { memory: Some(!cold), dormouse: PauseExtras { force } };
     match client.post(&format!("{}/pause", path(sandbox)), &pause).await {
         Err(error) if !refused_with(&error, StatusCode::CONFLICT) => Err(error),
         _ => Ok(()),
@@ -112,10 +114,10 @@ pub async fn sleep(client: &Client, sandbox: &str, force: bool) -> anyhow::Resul
 
 pub async fn wake(client: &Client, sandbox: &str) -> anyhow::Result<()> {
     let response = client.post(&format!("/v2{}/connect", path(sandbox)), &serde_json::json!({})).await?;
-    if response.status() == StatusCode::CREATED
-        && let Some(millis) = response.json::<Sandbox>().await?.dormouse.boot_ms
-    {
-        note(format_args!("booted in {}", output::seconds(millis)));
+    if response.status() == StatusCode::CREATED {
+        let ours = response.json::<Sandbox>().await?.dormouse;
+        ours.notice.iter().for_each(|notice| note(format_args!("note: {notice}")));
+        ours.boot_ms.iter().for_each(|&millis| note(output::came_up(millis, ours.restored)));
     }
     Ok(())
 }

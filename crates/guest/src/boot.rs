@@ -4,8 +4,11 @@ use std::ffi::CString;
 use std::fs;
 
 use anyhow::Context;
+use dormouse_link::VSOCK_ARGUMENT;
 use rustix::mount::MountFlags;
 use rustix::process::{Resource, Rlimit};
+
+use crate::identity;
 
 pub const CGROUPS: &str = "/sys/fs/cgroup";
 
@@ -18,28 +21,33 @@ const SETTINGS: [(&str, &str); 4] = [
     ("vm/overcommit_memory", "1"),
 ];
 
-pub fn prepare() -> anyhow::Result<()> {
+/// Returns whether the link is on vsock.
+pub fn prepare() -> anyhow::Result<bool> {
     mount("proc", "/proc", "proc", "")?;
     mount("sysfs", "/sys", "sysfs", "")?;
     mount("devtmpfs", "/dev", "devtmpfs", "")?;
     // Without `favordynmods` each process that joins a cgroup waits for an RCU grace period. Linux has it from 6.0.
     mount("cgroup2", CGROUPS, "cgroup2", "nsdelegate,favordynmods")
         .or_else(|_| mount("cgroup2", CGROUPS, "cgroup2", "nsdelegate"))?;
-    load_modules()?;
+    let on_vsock = fs::read_to_string("/proc/cmdline")?.split_whitespace().any(|word| word == VSOCK_ARGUMENT);
+    load_modules(on_vsock)?;
+    identity::renew_boot_id().context("cannot make a boot id")?;
     for (name, value) in SETTINGS {
         fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("cannot set {name}"))?;
     }
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1_048_576) })?;
-    Ok(())
+    Ok(on_vsock)
 }
 
 /// The host names the modules so that each sorts after those that it needs.
-fn load_modules() -> anyhow::Result<()> {
+fn load_modules(on_vsock: bool) -> anyhow::Result<()> {
     let mut modules = fs::read_dir("/modules")?.map(|entry| Ok(entry?.path())).collect::<anyhow::Result<Vec<_>>>()?;
     modules.sort();
     for path in modules {
-        rustix::system::finit_module(fs::File::open(&path)?, c"", 0)
-            .with_context(|| format!("cannot load {}", path.display()))?;
+        if on_vsock || !path.to_string_lossy().contains("vsock") {
+            rustix::system::finit_module(fs::File::open(&path)?, c"", 0)
+                .with_context(|| format!("cannot load {}", path.display()))?;
+        }
         fs::remove_file(path)?;
     }
     Ok(())

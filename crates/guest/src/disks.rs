@@ -52,16 +52,25 @@ pub fn sync() -> io::Result<()> {
     Ok(rustix::fs::syncfs(File::open(DISK)?)?)
 }
 
-/// Writes everything out, empties the journal, and lets nothing write again.
-#[expect(unsafe_code)]
+/// Writes everything out, empties the journal, and lets nothing write until [`thaw`].
 pub fn freeze() -> io::Result<()> {
     const FIFREEZE: libc::Ioctl = 0xC004_5877;
+    control(FIFREEZE, libc::EBUSY)
+}
+
+pub fn thaw() -> io::Result<()> {
+    const FITHAW: libc::Ioctl = 0xC004_5878;
+    control(FITHAW, libc::EINVAL)
+}
+
+/// `already` is the error that says that the workload or an earlier request has done it.
+#[expect(unsafe_code)]
+fn control(request: libc::Ioctl, already: i32) -> io::Result<()> {
     let disk = File::open(DISK)?;
-    // SAFETY: FIFREEZE takes an open descriptor and ignores its argument.
-    let done = unsafe { libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(&disk), FIFREEZE, 0) };
+    // SAFETY: both requests take an open descriptor and ignore their argument.
+    let done = unsafe { libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(&disk), request, 0) };
     match io::Error::last_os_error() {
-        // The workload has frozen it already, or an earlier request did.
-        error if done < 0 && error.kind() != io::ErrorKind::ResourceBusy => Err(error),
+        error if done < 0 && error.raw_os_error() != Some(already) => Err(error),
         _ => Ok(()),
     }
 }

@@ -2,37 +2,69 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use dormouse_link::message::{CA_BUNDLE, CA_FILE, Failure, Identity, Reply};
+use dormouse_link::message::{CA_BUNDLE, CA_FILE, Identity};
+use rustix::rand::GetRandomFlags;
 use rustix::time::{ClockId, Timespec};
 
 use crate::account::read_settings;
 use crate::net::NAME_SERVER;
 
-/// Call it from inside the workload.
-pub fn configure(identity: &Identity) -> Reply<()> {
-    set_up_kernel(identity).map_err(|error| Failure::io("set the clock, entropy and host name", &error))?;
+/// Stands over the kernel's boot id, which every copy of a snapshot would share.
+pub const BOOT_ID: &str = "/dev/.boot_id";
 
-    let name = &identity.hostname;
-    let ca = &identity.ca_pem;
-    let hosts = ["127.0.0.1\tlocalhost\n".to_owned(), "::1\tlocalhost\n".to_owned(), format!("127.0.1.1\t{name}\n")];
-    edit("/etc/hostname", |_| format!("{name}\n"));
+static CURRENT_BOOT: Mutex<String> = Mutex::new(String::new());
+
+pub fn boot_id() -> String {
+    CURRENT_BOOT.lock().unwrap_or_else(PoisonError::into_inner).clone()
+}
+
+pub fn renew_boot_id() -> io::Result<()> {
+    let id = uuid()?;
+    let file = File::options().write(true).create(true).truncate(false).custom_flags(libc::O_NONBLOCK).open(BOOT_ID);
+    *CURRENT_BOOT.lock().unwrap_or_else(PoisonError::into_inner) = id.clone();
+    file?.write_all(format!("{id}\n").as_bytes())
+}
+
+fn uuid() -> io::Result<String> {
+    let mut bytes = [0; 16];
+    rustix::rand::getrandom(&mut bytes, GetRandomFlags::INSECURE)?;
+    let hex = format!("{:032x}", u128::from_ne_bytes(bytes));
+    Ok(format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..]))
+}
+
+/// Whether the two are the same sandbox's, so that its files need no change.
+pub fn is_same(a: &Identity, b: &Identity) -> bool {
+    (&a.hostname, &a.machine_id, &a.ca_pem) == (&b.hostname, &b.machine_id, &b.ca_pem)
+}
+
+/// Call it from inside the workload.
+pub fn write_files(identity: &Identity) {
+    let (name, ca) = (&identity.hostname, &identity.ca_pem);
+    let line = |name: &str| format!("127.0.1.1\t{name}\n");
+    let mut former = String::new();
+    edit("/etc/hostname", |old| {
+        former = line(old.trim());
+        format!("{name}\n")
+    });
     edit("/etc/resolv.conf", |_| format!("nameserver {NAME_SERVER}\n"));
-    edit("/etc/hosts", |old| hosts.iter().fold(old.to_owned(), |text, line| with(&text, line)));
-    edit("/etc/machine-id", |old| match old.trim().len() {
-        32 => old.to_owned(),
-        _ => read_settings("/proc/sys/kernel/random/uuid").unwrap_or_default().replace('-', ""),
+    let hosts = ["127.0.0.1\tlocalhost\n", "::1\tlocalhost\n", &line(name)];
+    edit("/etc/hosts", |old| hosts.iter().fold(old.replace(&former, hosts[2]), |text, line| with(&text, line)));
+    edit("/etc/machine-id", |old| match &identity.machine_id {
+        Some(id) => format!("{id}\n"),
+        None if old.trim().len() == 32 => old.to_owned(),
+        None => format!("{}\n", uuid().unwrap_or_default().replace('-', "")),
     });
     edit(CA_FILE, |_| ca.clone());
     edit(CA_BUNDLE, |old| with(old, ca));
-    Ok(())
 }
 
 #[expect(unsafe_code)]
-fn set_up_kernel(identity: &Identity) -> io::Result<()> {
+pub fn set_up_kernel(identity: &Identity) -> io::Result<()> {
     const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
     const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
     #[repr(C)]

@@ -14,6 +14,8 @@ mod port;
 mod process;
 mod serve;
 mod stub;
+mod trial;
+mod vsock;
 mod workload;
 
 use anyhow::Context;
@@ -34,12 +36,15 @@ pub fn main() {
 }
 
 fn run() -> anyhow::Result<std::convert::Infallible> {
-    boot::prepare()?;
+    let on_vsock = boot::prepare()?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let link = Link::guest();
         net::start(&link).context("cannot set up the network")?;
-        let mut port = port::Port::open().await.context("cannot open the link's port")?;
         tokio::spawn(serve::serve(link.clone()));
+        if on_vsock {
+            return vsock::carry(&link).await.context("cannot listen on vsock");
+        }
+        let mut port = port::Port::open().await.context("cannot open the link's port")?;
         loop {
             eprintln!("init: {}", link.run(&mut port).await);
             tokio::time::sleep(std::time::Duration::from_millis(100)).await;

@@ -3,20 +3,28 @@
 use std::io;
 use std::sync::Arc;
 
-use dormouse_link::message::{self, ByteBuf, Failure, FailureKind, Reply, Request, Transfer};
+use dormouse_link::message::{self, ByteBuf, Failure, FailureKind, Identity, Reply, Request, Transfer};
 use dormouse_link::{Link, Stream};
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 
 use crate::process::Table;
 use crate::workload::Workload;
-use crate::{disks, files, identity};
+use crate::{disks, files, identity, net, trial};
 
 #[derive(Default)]
 struct Guest {
     /// The workload, and where its further disks go.
     mounted: Mutex<Option<(Arc<Workload>, Vec<String>)>>,
     processes: Table,
+    /// Locked for the whole of a freeze or a thaw, since a new host may ask while an earlier one's request is under way.
+    condition: Mutex<Condition>,
+}
+
+#[derive(Default)]
+struct Condition {
+    identity: Option<Arc<Identity>>,
+    disk_frozen: bool,
 }
 
 pub async fn serve(link: Link) {
@@ -37,10 +45,10 @@ impl Guest {
         };
         let processes = &self.processes;
         let done = match request {
-            Request::Ping => {
-                let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-                return message::send(&mut stream, &Reply::Ok(id.trim())).await;
-            }
+            Request::Ping => return message::send(&mut stream, &Reply::Ok(identity::boot_id())).await,
+            Request::Configure(identity) => return message::send(&mut stream, &self.configure(identity).await).await,
+            Request::Stir(number) => return message::send(&mut stream, &Reply::Ok(trial::stir(number))).await,
+            Request::Connect { port } => return net::admit(port, stream).await,
             Request::Spawn(spawn) => {
                 let started = async { processes.spawn(&self.workload().await?, spawn).await };
                 return message::send(&mut stream, &started.await).await;
@@ -61,9 +69,8 @@ impl Guest {
             Request::Signal { process, signal } => processes.find(&process).and_then(|process| process.signal(signal)),
             Request::Resize { process, size } => processes.find(&process).and_then(|process| process.resize(size)),
             Request::Mount { extra } => self.mount(extra).await,
-            Request::Configure(identity) => {
-                async { self.workload().await?.enter(move |_| identity::configure(&identity)).await }.await
-            }
+            Request::Freeze { disk } => self.freeze(disk).await,
+            Request::Thaw => self.condition.lock().await.thaw().await,
             Request::Sync => blocking(|| Ok(disks::sync()?)).await,
             Request::Halt => self.halt().await,
         };
@@ -91,9 +98,48 @@ impl Guest {
         Ok(workload.clone())
     }
 
+    async fn freeze(&self, disk: bool) -> Reply<()> {
+        let mut condition = self.condition.lock().await;
+        Workload::set_frozen(true).map_err(|error| Failure::io("freeze the workload", &error))?;
+        if disk {
+            condition.disk_frozen = true;
+            blocking(|| Ok(disks::freeze()?)).await?;
+        }
+        Ok(())
+    }
+
+    /// The workload runs again only once all of it is in place.
+    async fn configure(&self, identity: Identity) -> Reply<Option<String>> {
+        let mut condition = self.condition.lock().await;
+        identity::set_up_kernel(&identity).map_err(|error| Failure::io("set the clock, entropy and name", &error))?;
+        if !condition.identity.as_ref().is_some_and(|old| identity::is_same(old, &identity)) {
+            if let Err(error) = identity::renew_boot_id() {
+                eprintln!("init: cannot write the boot id: {error}");
+            }
+            condition.thaw_disk().await?;
+            let identity = Arc::new(identity);
+            let lent = identity.clone();
+            let write = move |_: &_| {
+                identity::write_files(&lent);
+                Ok(())
+            };
+            // A frozen workload could not be started afresh.
+            let mounted = self.mounted.lock().await.clone().filter(|(workload, _)| workload.is_alive());
+            let workload = match mounted {
+                Some((workload, _)) => workload,
+                None => condition.thaw().await.map(|()| self.workload())?.await?,
+            };
+            workload.enter(write).await?;
+            condition.identity = Some(identity);
+        }
+        condition.thaw().await.map(|()| Some(identity::boot_id()))
+    }
+
     async fn halt(&self) -> Reply<()> {
+        let mut condition = self.condition.lock().await;
         let mut mounted = self.mounted.lock().await;
         let Some((workload, _)) = mounted.clone() else { return Ok(()) };
+        condition.thaw().await?;
         blocking(move || Ok(workload.stop().and_then(|()| disks::freeze())?)).await?;
         *mounted = None;
         Ok(())
@@ -111,6 +157,21 @@ impl Guest {
             async { self.workload().await?.enter(move |_| work(&transfer, &mut lent.blocking_lock(), &runtime)).await };
         let done = done.await;
         message::send(&mut *stream.lock().await, &done).await
+    }
+}
+
+impl Condition {
+    async fn thaw_disk(&mut self) -> Reply<()> {
+        if self.disk_frozen {
+            blocking(|| Ok(disks::thaw()?)).await?;
+            self.disk_frozen = false;
+        }
+        Ok(())
+    }
+
+    async fn thaw(&mut self) -> Reply<()> {
+        self.thaw_disk().await?;
+        Workload::set_frozen(false).map_err(|error| Failure::io("thaw the workload", &error))
     }
 }
 

@@ -10,7 +10,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::UnshareFlags;
 
 use crate::boot::{CGROUPS, mount, mount_with};
-use crate::{disks, workload};
+use crate::{disks, identity, workload};
 
 pub const ROLE: &str = "stub";
 pub const READY: &str = "ready";
@@ -61,6 +61,8 @@ fn build() -> anyhow::Result<()> {
     }
     // Through this file root could crash the kernel with one `echo`. A kernel may be built without it.
     let _ = rustix::mount::mount_bind("/dev/null", "/proc/sysrq-trigger");
+    // Root in an earlier workload may have removed the file.
+    let _ = rustix::mount::mount_bind(identity::BOOT_ID, "/proc/sys/kernel/random/boot_id");
     rustix::mount::mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?;
 
     // A cgroup that hands controllers down may hold no process itself. The name is the one that systemd uses.

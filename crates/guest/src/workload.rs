@@ -149,6 +149,11 @@ impl Workload {
         line.and_then(|pids| pids.split_whitespace().nth(1)?.parse().ok()).ok_or_else(|| io::Error::other("no NSpid"))
     }
 
+    /// A frozen process runs no further instruction of its own.
+    pub fn set_frozen(frozen: bool) -> io::Result<()> {
+        fs::write(format!("{CGROUPS}/sealed/cgroup.freeze"), if frozen { "1" } else { "0" })
+    }
+
     /// Asks every process to end, and kills those that have not after [`GRACE`]. Blocks.
     pub fn stop(&self) -> io::Result<()> {
         let deadline = Instant::now() + GRACE;

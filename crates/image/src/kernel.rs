@@ -10,8 +10,17 @@ use fs_err as fs;
 use crate::{Cache, SUITE, tool};
 
 /// What init needs. Their dependencies are found from them, and one that is built in is skipped.
-const MODULES: [&str; 8] =
-    ["virtio_mmio", "virtio_console", "virtio_blk", "squashfs", "overlay", "dummy", "nft_chain_nat", "nft_redir"];
+const MODULES: [&str; 9] = [
+    "virtio_mmio",
+    "virtio_console",
+    "virtio_blk",
+    "squashfs",
+    "overlay",
+    "dummy",
+    "nft_chain_nat",
+    "nft_redir",
+    "vmw_vsock_virtio_transport",
+];
 
 /// Runs with apt set up for the release, in place of an installation: no script of the package is run.
 const DOWNLOAD: &str = r#"set -e; export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"; cd "$HOME"
@@ -24,9 +33,12 @@ dpkg-deb -x "$package"_*.deb package"#;
 pub struct Kernel(PathBuf);
 
 impl Kernel {
-    /// The kernel in `folder`, which is filled from the cache or from Debian if it is not there.
-    pub fn ensure(folder: &Path, cache: &Cache) -> anyhow::Result<Self> {
-        if !folder.exists() {
+    /// The kernel in `folder`, which is filled from the cache or from Debian if it is not there. One that lacks vsock
+    /// is replaced only if that is needed, so that a home goes on working with no network.
+    pub fn ensure(folder: &Path, cache: &Cache, needs_vsock: bool) -> anyhow::Result<Self> {
+        let is_vsock =
+            |module: &PathBuf| module.file_name().is_some_and(|name| name.to_string_lossy().contains("vsock"));
+        if !Self(folder.to_owned()).modules().is_ok_and(|modules| !needs_vsock || modules.iter().any(is_vsock)) {
             let recipe = format!("1 {SUITE} {MODULES:?} {DOWNLOAD}");
             let packed = cache.get("kernel", &recipe, false, fetch).context("cannot fetch Debian's cloud kernel")?;
             let staging = tempfile::tempdir_in(folder.parent().context("the kernel needs a folder")?)?;
@@ -35,6 +47,8 @@ impl Kernel {
             for file in kernel.modules()?.into_iter().chain([kernel.image()]) {
                 fs::File::open(file)?.sync_all()?;
             }
+            let replaced = tempfile::tempdir_in(staging.path().parent().unwrap_or(folder))?;
+            let _ = fs::rename(folder, replaced.path()); // There may be none.
             fs::rename(staging.path(), folder)?;
         }
         Ok(Self(folder.to_owned()))

@@ -21,6 +21,9 @@ pub use stream::Stream;
 
 /// The name of the virtio-serial port that carries the link.
 pub const PORT_NAME: &str = "dormouse.link";
+/// Where init listens instead, if the kernel's command line holds [`VSOCK_ARGUMENT`].
+pub const VSOCK_PORT: u32 = 2024;
+pub const VSOCK_ARGUMENT: &str = "dormouse.link=vsock";
 
 /// Why [`Link::run`] stopped.
 #[derive(Debug, thiserror::Error)]

@@ -70,13 +70,22 @@ fn too_large(limit: usize) -> io::Error {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Replies with the kernel's boot id, a `String`.
+    /// Replies with the boot id, a `String`.
     Ping,
     /// Mounts the disks and starts the workload. The drives are the writable disk, the template, then one for each
     /// of `extra`, which says where it goes. Replies `()`.
     Mount { extra: Vec<String> },
-    /// Replies `()`.
+    /// Also thaws, once the identity is in place. Replies with an `Option` of the boot id, which is new whenever the
+    /// guest has become another sandbox. If there is none, [`Request::Ping`] has it.
     Configure(Identity),
+    /// Stops the workload until it is thawed. With `disk`, that is written out and kept still too. Replies `()`.
+    Freeze { disk: bool },
+    /// Replies `()`.
+    Thaw,
+    /// Replies `()`. The rest of the stream is a TCP connection to this port of the guest's.
+    Connect { port: u16 },
+    /// For the trial of a driver: stirs this number into some megabytes of RAM. Replies with their checksum, a `u64`.
+    Stir(u64),
     /// Replies with [`Process`]. Sending it again with the same id starts nothing new.
     Spawn(Spawn),
     /// Replies with [`Process`], then [`Output`]s up to [`Output::End`]. The host sends `u64` acknowledgements.
@@ -153,6 +162,9 @@ pub struct Identity {
     pub entropy: [u8; 32],
     pub hostname: String,
     pub ca_pem: String,
+    /// With none, the disk's own is kept.
+    #[serde(default)]
+    pub machine_id: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -21,7 +21,8 @@ struct SandboxGrant {
     reported: Mutex<HashMap<String, Instant>>,
 }
 
-pub async fn serve(sandbox: Arc<Sandbox>, link: Link) {
+/// Returns only when the link has ended.
+pub async fn serve(sandbox: Arc<Sandbox>, link: Link) -> String {
     let gateway = sandbox.shared.gateway.clone();
     let grant = Arc::new(SandboxGrant { sandbox, reported: Mutex::default() });
     let mut connections = JoinSet::new();
@@ -33,6 +34,7 @@ pub async fn serve(sandbox: Arc<Sandbox>, link: Link) {
             gateway.serve(grant, &host, port, stream).await
         });
     }
+    "its link has ended".into()
 }
 
 #[async_trait]

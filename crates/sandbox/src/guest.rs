@@ -1,48 +1,72 @@
 //! The host's side of each request on the link: processes and files in one running guest.
 
 use std::io;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use dormouse_link::message::{
-    self, ByteBuf, Failure, FailureKind, Identity, Output, Process, Reply, Request, Selector, Spawn, TerminalSize,
-    Transfer,
+    self, ByteBuf, Exit, Failure, FailureKind, Identity, Output, Process, Reply, Request, Selector, Spawn, Status,
+    TerminalSize, Transfer,
 };
 use dormouse_link::{Link, Stream};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
-use crate::Error;
+use crate::{Error, Spec};
+
+/// If the guest takes longer than this to be told the time, it is told again.
+const CLOCK_ERROR: Duration = Duration::from_millis(400);
+const CLOCK_TRIES: usize = 4;
 
 /// Holding one does not keep the sandbox awake; a [`crate::Lease`] does.
 #[derive(Clone)]
 pub struct Guest {
     pub(crate) link: Link,
-    boot_id: Arc<OnceLock<String>>,
-    ended: Arc<OnceLock<String>>,
+    known: Arc<Mutex<Known>>,
+}
+
+#[derive(Default)]
+struct Known {
+    boot_id: String,
+    /// Why its machine has ended or is ending, and whether its work goes on at the next wake.
+    stopping: Option<(String, bool)>,
 }
 
 impl Guest {
     pub(crate) fn new(link: Link) -> Self {
-        Self { link, boot_id: Arc::default(), ended: Arc::default() }
+        Self { link, known: Arc::default() }
+    }
+
+    fn known(&self) -> MutexGuard<'_, Known> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The first reason given is the one that stands.
-    pub(crate) fn begin_to_stop(&self, reason: &str) {
-        self.ended.get_or_init(|| reason.to_owned());
+    pub(crate) fn begin_to_stop(&self, reason: &str, suspended: bool) {
+        self.known().stopping.get_or_insert_with(|| (reason.to_owned(), suspended));
     }
 
-    /// Why this boot has ended or is ending, if it is.
-    pub fn why_stopping(&self) -> Option<&str> {
-        self.ended.get().map(String::as_str)
+    pub(crate) fn carry_on(&self) {
+        self.known().stopping = None;
+    }
+
+    /// Why its machine has ended or is ending, if it is.
+    pub fn why_stopping(&self) -> Option<String> {
+        self.known().stopping.clone().map(|(reason, _)| reason)
+    }
+
+    /// Whether it has gone to sleep with its work intact. That goes on under the next lease, with the same boot id.
+    pub fn is_suspended(&self) -> bool {
+        matches!(self.known().stopping, Some((_, true)))
     }
 
     pub(crate) fn end(&self, reason: &str) {
-        self.begin_to_stop(reason);
+        self.begin_to_stop(reason, false);
         self.link.end();
     }
 
     fn lost(&self, error: &io::Error) -> Error {
-        match self.ended.get() {
+        match self.why_stopping() {
             Some(reason) => Error::Lost(format!("the sandbox stopped: {reason}")),
             None if error.kind() == io::ErrorKind::InvalidInput => {
                 Error::Invalid(format!("the request is too large: {error}"))
@@ -84,23 +108,77 @@ impl Guest {
         self.reply(&mut stream).await
     }
 
-    pub(crate) async fn ping(&self) -> Result<(), Error> {
-        let id: String = self.call(Request::Ping).await?;
-        self.boot_id.get_or_init(|| id.chars().take(64).collect());
+    pub(crate) async fn ping(&self) -> Result<String, Error> {
+        self.call(Request::Ping).await
+    }
+
+    /// Differs from boot to boot and from sandbox to sandbox, and lasts through sleep. Processes do not outlive it.
+    pub fn boot_id(&self) -> String {
+        self.known().boot_id.clone()
+    }
+
+    pub(crate) async fn mount(&self, spec: &Spec) -> Result<(), Error> {
+        self.call(Request::Mount { extra: spec.extra_disks.iter().map(|disk| disk.mount.clone()).collect() }).await
+    }
+
+    /// Thaws it too.
+    pub(crate) async fn configure(&self, identity: impl Fn() -> Identity) -> Result<(), Error> {
+        let mut boot_id: Option<String> = None;
+        for _ in 0..CLOCK_TRIES {
+            let asked = Instant::now();
+            boot_id = self.call(Request::Configure(identity())).await?;
+            if asked.elapsed() < CLOCK_ERROR {
+                break;
+            }
+        }
+        let boot_id = match boot_id {
+            Some(id) => id,
+            None => self.ping().await?,
+        };
+        self.known().boot_id = boot_id.chars().take(64).collect();
         Ok(())
     }
 
-    /// Differs from boot to boot. Processes do not outlive it.
-    pub fn boot_id(&self) -> &str {
-        self.boot_id.get().map_or("", String::as_str)
+    pub(crate) async fn freeze(&self, disk: bool) -> Result<(), Error> {
+        self.call(Request::Freeze { disk }).await
     }
 
-    pub(crate) async fn mount(&self, extra: Vec<String>) -> Result<(), Error> {
-        self.call(Request::Mount { extra }).await
+    pub(crate) async fn stir(&self, number: u64) -> Result<u64, Error> {
+        self.call(Request::Stir(number)).await
     }
 
-    pub(crate) async fn configure(&self, identity: Identity) -> Result<(), Error> {
-        self.call(Request::Configure(identity)).await
+    pub(crate) async fn thaw(&self) -> Result<(), Error> {
+        self.call(Request::Thaw).await
+    }
+
+    /// Runs a command, which must succeed, and throws its output away.
+    pub(crate) async fn run(&self, user: &str, argv: &[&str]) -> Result<(), Error> {
+        let (id, words) = (dormouse_store::new_id('p'), argv.iter().map(|&word| ByteBuf::from(word)).collect());
+        self.spawn(Spawn { id: id.clone(), argv: words, user: user.into(), ..Spawn::default() }).await?;
+        let mut output = self.attach(Selector::Id(id), Some(0)).await?;
+        loop {
+            match output.next().await? {
+                Output::End(Exit { status: Status::Code(0), .. }) => return Ok(()),
+                Output::End(Exit { status, .. }) => {
+                    return Err(Error::Guest(Failure::new(
+                        FailureKind::Other,
+                        format!("{} ended with {status}", argv[0]),
+                    )));
+                }
+                _ => output.acknowledge(output.offset).await,
+            }
+        }
+    }
+
+    /// Runs a command for the caches that it fills. A template need not have it.
+    pub(crate) async fn rehearse(&self, user: &str, argv: &[&str]) -> Result<(), Error> {
+        self.run(user, argv).await.or_else(|error| if matches!(error, Error::Guest(_)) { Ok(()) } else { Err(error) })
+    }
+
+    /// A connection to a TCP port that the workload listens on.
+    pub async fn connect(&self, port: u16) -> Result<Stream, Error> {
+        let mut stream = self.open(&Request::Connect { port }).await?;
+        self.reply(&mut stream).await.map(|()| stream)
     }
 
     pub(crate) async fn halt(&self) -> Result<(), Error> {

@@ -1,27 +1,44 @@
 //! The life cycle of sandboxes, and the processes and files inside them.
 //!
-//! One task owns each sandbox and everyone else asks it. Whoever needs the guest takes a [`Lease`], which boots it if
+//! One task owns each sandbox and everyone else asks it. Whoever needs the guest takes a [`Lease`], which wakes it if
 //! need be and keeps it awake. This crate knows nothing of HTTP or chats.
 
+pub mod bare;
+mod capacity;
 mod egress;
+mod fault;
 mod guest;
+mod holds;
+mod identity;
+mod layout;
+mod metrics;
 mod owner;
 mod plan;
 mod platform;
+mod pool;
 mod registry;
 mod sandbox;
+mod scratch;
+mod shapes;
+mod snapshots;
 mod spec;
+mod trial;
+mod usage;
 mod vm;
 
 use async_trait::async_trait;
 use dormouse_link::message::Failure;
 
+pub use capacity::{Limits, has_reflinks};
 pub use dormouse_gateway::{HostPattern, Policy};
 pub use guest::{Attachment, Download, Guest};
+pub use holds::Hold;
 pub use platform::{Candidate, Platform};
 pub use registry::{Sandboxes, Settings};
 pub use sandbox::{Lease, Sandbox, State, Status};
+pub use snapshots::{Forked, Snapshot, SnapshotSpec};
 pub use spec::{ExtraDisk, SecretSpec, Sizes, Spec, check_name, check_variable};
+pub use usage::Sample;
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
@@ -29,15 +46,24 @@ pub enum Error {
     NotFound(String),
     #[error("a sandbox named `{0}` exists already")]
     NameTaken(String),
+    /// A snapshot or a hold.
+    #[error("{0}")]
+    Missing(String),
+    #[error("{0}")]
+    Conflict(String),
     #[error("{0}")]
     Invalid(String),
+    #[error("the host is short of RAM, and every awake sandbox has work or a hold; try again when one has finished")]
+    NoRoom,
+    #[error("the sandbox stays awake, since its RAM could not be saved: {0}")]
+    StaysAwake(Box<Error>),
     #[error("the sandbox has work in progress, which sleeping would cut short; wait for it, or use `--force`")]
     Busy,
     #[error("the server is shutting down")]
     ShuttingDown,
     #[error("the host's disk is full; the sandbox is paused with nothing lost, and goes on once there is room")]
     Stalled,
-    #[error("the host's disk is full; free some space and try again")]
+    #[error("the host's disk is full, or down to its reserve; free some space and try again")]
     DiskFull,
     #[error("the sandbox did not boot: {0}")]
     Boot(String),
@@ -66,6 +92,16 @@ impl From<dormouse_store::Error> for Error {
             error => Self::host(error),
         }
     }
+}
+
+impl From<dormouse_vmm::Error> for Error {
+    fn from(error: dormouse_vmm::Error) -> Self {
+        Self::host(error)
+    }
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> std::io::Result<T> + Send + 'static) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::host)?.map_err(Error::host)
 }
 
 /// Hears what happens to sandboxes. A sandbox's task waits for it, so changes arrive in order and before their effects.

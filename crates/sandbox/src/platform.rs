@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dormouse_image::{Cache, GUEST_INIT, Kernel};
-use dormouse_vmm::{Drive, Driver, MachineSpec};
+use dormouse_vmm::{Cgroups, Driver, MachineSpec, SaveRam};
 use tokio::sync::OnceCell;
 
-use crate::Error;
-use crate::vm::Vm;
+use crate::scratch::Scratch;
+use crate::trial::{self, Finding};
+use crate::{Error, Spec, layout};
 
 /// A faster driver that may or may not work here.
 pub struct Candidate {
@@ -23,22 +24,29 @@ pub struct Candidate {
 pub struct Platform {
     folder: PathBuf,
     cache: Cache,
-    candidate: Option<Candidate>,
+    /// The best first.
+    candidates: Vec<Candidate>,
     fallback: Arc<dyn Driver>,
+    pub(crate) cgroups: Option<Arc<Cgroups>>,
     ready: OnceCell<Ready>,
 }
 
 struct Ready {
     kernel: PathBuf,
     driver: Arc<dyn Driver>,
-    /// Why the candidate is not used.
-    rejected: Option<String>,
+    /// Names the kernel and the initramfs.
+    digest: String,
+    rejected: Vec<String>,
 }
 
 impl Platform {
     /// `folder` will hold the kernel and the initramfs.
-    pub fn new(folder: PathBuf, cache: Cache, candidate: Option<Candidate>, fallback: Arc<dyn Driver>) -> Self {
-        Self { folder, cache, candidate, fallback, ready: OnceCell::new() }
+    pub fn new(folder: PathBuf, cache: Cache, candidates: Vec<Candidate>, fallback: Arc<dyn Driver>) -> Self {
+        Self { folder, cache, candidates, fallback, cgroups: None, ready: OnceCell::new() }
+    }
+
+    pub fn limited_by(self, cgroups: Option<Cgroups>) -> Self {
+        Self { cgroups: cgroups.map(Arc::new), ..self }
     }
 
     /// Until [`Platform::prepare`] has succeeded this is the fallback.
@@ -46,83 +54,104 @@ impl Platform {
         self.ready.get().map_or(&self.fallback, |ready| &ready.driver)
     }
 
-    pub fn rejected(&self) -> Option<&str> {
-        self.ready.get()?.rejected.as_deref()
+    pub fn has_candidates(&self) -> bool {
+        !self.candidates.is_empty()
     }
 
-    /// Fetches the kernel and runs the trial, if that has not been done.
+    /// What failed its trial, and why.
+    pub fn rejected(&self) -> &[String] {
+        self.ready.get().map_or(&[], |ready| &ready.rejected)
+    }
+
+    /// Fetches the kernel and runs the trials, if that has not been done.
     pub async fn prepare(&self) -> Result<(), Error> {
         self.ready().await.map(drop)
     }
 
-    pub(crate) async fn machine(
-        &self,
-        folder: &Path,
-        cpus: u32,
-        ram_mib: u64,
-        drives: Vec<Drive>,
-    ) -> Result<MachineSpec, Error> {
-        Ok(MachineSpec { cpus, ram_mib, drives, ..self.smallest(folder, &self.ready().await?.kernel) })
+    /// Changes whenever a machine that is booted today would differ from one booted before.
+    pub(crate) async fn version(&self) -> Result<String, Error> {
+        let Ready { driver, digest, .. } = self.ready().await?;
+        Ok(format!("{} {:?} {digest}", driver.fingerprint(), driver.saves()))
     }
 
-    fn smallest(&self, folder: &Path, kernel: &Path) -> MachineSpec {
+    pub(crate) async fn machine(&self, folder: &Path, spec: &Spec) -> Result<MachineSpec, Error> {
+        let smallest = self.smallest(&self.ready().await?.kernel);
+        let (folder, drives) = (folder.to_owned(), layout::drives(spec));
+        Ok(MachineSpec { folder, cpus: spec.cpus, ram_mib: spec.ram_mib, drives, ..smallest })
+    }
+
+    fn smallest(&self, kernel: &Path) -> MachineSpec {
         MachineSpec {
-            folder: folder.to_owned(),
             kernel: kernel.to_owned(),
             initramfs: self.folder.join("initramfs"),
             cpus: 1,
             ram_mib: 256,
-            drives: Vec::new(),
-            link_name: dormouse_link::PORT_NAME,
+            confined: true,
+            cgroups: self.cgroups.clone(),
+            ..MachineSpec::default()
         }
     }
 
     async fn ready(&self) -> Result<&Ready, Error> {
         let prepare = async || {
             let (folder, cache) = (self.folder.clone(), self.cache.clone());
+            let mut drivers = self.candidates.iter().map(|candidate| &candidate.driver).chain([&self.fallback]);
+            let needs_vsock = drivers.any(|driver| driver.uses_vsock());
             let assemble = move || {
                 fs_err::create_dir_all(&folder)?;
-                let kernel = Kernel::ensure(&folder.join("kernel"), &cache)?;
+                let kernel = Kernel::ensure(&folder.join("kernel"), &cache, needs_vsock)?;
                 let (path, initramfs) = (folder.join("initramfs"), dormouse_image::initramfs(GUEST_INIT, &kernel)?);
                 if !std::fs::read(&path).is_ok_and(|old| old == initramfs) {
                     dormouse_store::write_private(&path, &initramfs)?;
                 }
-                anyhow::Ok(kernel.image())
+                let image = fs_err::metadata(kernel.image())?;
+                let digest = format!("{} {} {:?}", blake3::hash(&initramfs), image.len(), image.modified()?);
+                anyhow::Ok((kernel.image(), digest))
             };
-            let kernel = tokio::task::spawn_blocking(assemble).await.map_err(Error::host)?.map_err(Error::host)?;
-            let (driver, rejected) = match &self.candidate {
-                None => (&self.fallback, None),
-                Some(candidate) => match self.verdict(candidate, &kernel).await? {
-                    None => (&candidate.driver, None),
-                    rejected => (&self.fallback, rejected),
-                },
-            };
-            Ok(Ready { kernel, driver: driver.clone(), rejected })
+            let assembled = tokio::task::spawn_blocking(assemble).await.map_err(Error::host)?;
+            let (kernel, digest) = assembled.map_err(Error::host)?;
+            let mut rejected = Vec::new();
+            let driver = self.choose(&kernel, &mut rejected).await?;
+            Ok(Ready { kernel, driver, digest, rejected })
         };
         self.ready.get_or_try_init(prepare).await
     }
 
-    /// Why a guest does not boot on the candidate, if it does not.
-    async fn verdict(&self, candidate: &Candidate, kernel: &Path) -> Result<Option<String>, Error> {
-        const WORKS: &str = "works";
-        let finding = match self.cache.recall("trial", &candidate.version) {
-            Some(finding) => finding,
-            None => {
-                let folder = self.folder.join("trial");
-                fs_err::create_dir_all(&folder).map_err(Error::host)?;
-                // A server that was killed during a trial has left its machine.
-                if let Some(stray) = candidate.driver.adopt(&folder).await.map_err(Error::host)? {
-                    stray.kill().await;
+    async fn choose(&self, kernel: &Path, rejected: &mut Vec<String>) -> Result<Arc<dyn Driver>, Error> {
+        let scratch = Scratch::open(self.folder.join("trial")).await?;
+        for candidate in &self.candidates {
+            let mut driver = candidate.driver.clone();
+            loop {
+                let name = driver.name();
+                match self.finding(candidate, &*driver, kernel, &scratch).await? {
+                    Finding::Works => return Ok(driver),
+                    Finding::NoSnapshots(why) if driver.saves() == SaveRam::Changed => {
+                        rejected.push(format!("{name} on KVM failed its trial of saving only changed RAM: {why}"));
+                        driver = driver.saving(SaveRam::Full);
+                    }
+                    Finding::NoBoot(why) | Finding::NoSnapshots(why) => {
+                        break rejected.push(format!("{name} on KVM failed its trial: {why}"));
+                    }
                 }
-                let machine = candidate.driver.start(&self.smallest(&folder, kernel)).await.map_err(Error::host)?;
-                let mut vm = Vm::attend(machine, &folder);
-                let booted = vm.within(candidate.patience, async |guest| guest.ping().await).await;
-                vm.kill("the trial is over").await;
-                let finding = booted.map_or_else(|error| error.to_string(), |()| WORKS.to_owned());
-                let _ = self.cache.remember("trial", &candidate.version, &finding); // Else it is just tried again.
-                finding
             }
-        };
-        Ok((finding != WORKS).then_some(finding))
+        }
+        Ok(self.fallback.clone())
+    }
+
+    async fn finding(
+        &self,
+        candidate: &Candidate,
+        driver: &dyn Driver,
+        kernel: &Path,
+        scratch: &Scratch,
+    ) -> Result<Finding, Error> {
+        let about = format!("{} saving {:?}", candidate.version, driver.saves());
+        if let Some(finding) = self.cache.recall("trial", &about).and_then(|text| serde_json::from_str(&text).ok()) {
+            return Ok(finding);
+        }
+        let finding = trial::run(driver, &self.smallest(kernel), scratch, candidate.patience).await?;
+        // If this fails it is just tried again.
+        let _ = self.cache.remember("trial", &about, &serde_json::json!(finding).to_string());
+        Ok(finding)
     }
 }

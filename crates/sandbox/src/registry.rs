@@ -1,8 +1,8 @@
 //! All of a home's sandboxes: makes them, finds them, and picks them up again when a server starts.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::io;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -11,21 +11,38 @@ use dormouse_image::Disks;
 use dormouse_store::{SandboxRow, Store};
 use dormouse_vmm::Machine;
 use fs_err as fs;
+use futures_util::StreamExt;
+use tokio::sync::{RwLock, watch};
 
-use crate::owner::Owner;
+use crate::capacity::{self, Capacity, Limits};
+use crate::metrics::Metrics;
+use crate::owner::{Owner, phase};
 use crate::plan::Request;
-use crate::{Error, Observer, Platform, Sandbox, SecretSpec, Spec, State, Status, check_name};
+use crate::scratch::Scratch;
+use crate::shapes::{self, Shapes};
+use crate::{
+    Error, Hold, Observer, Platform, Sandbox, SecretSpec, Spec, State, Status, blocking, check_name, fault, identity,
+    layout,
+};
 
-/// Stored phases beside the states' names: what a task was doing, should the server end before it has finished.
-const CREATING: &str = "creating";
-pub(crate) const STOPPING: &str = "stopping";
-pub(crate) const DELETING: &str = "deleting";
+/// How many sandboxes save their RAM at once when the server stops.
+const SLEEP_AT_ONCE: usize = 16;
 
 pub struct Settings {
-    /// Holds a folder for each sandbox.
-    pub folder: PathBuf,
+    /// Its folders `sandboxes`, `snapshots`, `shapes` and `scratch` are this crate's.
+    pub home: PathBuf,
     pub idle: Duration,
+    pub cold_after: Duration,
     pub boot_timeout: Duration,
+    /// Machines kept ready for each shape in use.
+    pub pool: usize,
+    pub limits: Limits,
+}
+
+impl Settings {
+    pub(crate) fn folder_of(&self, sandbox: &str) -> PathBuf {
+        self.home.join("sandboxes").join(sandbox)
+    }
 }
 
 pub(crate) struct Shared {
@@ -34,6 +51,12 @@ pub(crate) struct Shared {
     pub platform: Arc<Platform>,
     pub gateway: Arc<Gateway>,
     pub observer: Arc<dyn Observer>,
+    pub scratch: Scratch,
+    pub shapes: Shapes,
+    pub capacity: Capacity,
+    pub metrics: Metrics,
+    /// True once the server is shutting down.
+    pub closing: watch::Sender<bool>,
     all: Mutex<HashMap<String, Arc<Sandbox>>>,
 }
 
@@ -42,25 +65,24 @@ impl Shared {
         self.all.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub fn everyone(&self) -> Vec<Arc<Sandbox>> {
+        self.all().values().cloned().collect()
+    }
+
     pub fn forget(&self, id: &str) {
         self.all().remove(id);
     }
 }
 
 pub struct Sandboxes {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     disks: Disks,
-    shutting_down: AtomicBool,
-}
-
-/// The files in a sandbox's folder, in the order of its drives: the writable disk, the template, the extra disks.
-pub(crate) fn disk_files(spec: &Spec) -> impl Iterator<Item = String> {
-    let extra = (0..spec.extra_disks.len()).map(|index| format!("extra-{index}.sqfs"));
-    ["disk.ext4".to_owned(), "template.sqfs".to_owned()].into_iter().chain(extra)
+    /// Shared while a named snapshot is being copied from.
+    pub(crate) snapshots: Arc<RwLock<()>>,
 }
 
 impl Sandboxes {
-    /// Adopts the machines that an earlier server left running, and finishes what it left half done.
+    /// Adopts the machines that an earlier server left running, and finishes or undoes what it left half done.
     pub async fn open(
         settings: Settings,
         store: Store,
@@ -69,50 +91,84 @@ impl Sandboxes {
         gateway: Arc<Gateway>,
         observer: Arc<dyn Observer>,
     ) -> Result<Self, Error> {
-        fs::create_dir_all(&settings.folder).map_err(Error::host)?;
-        let shared = Arc::new(Shared { settings, store, platform, gateway, observer, all: Mutex::default() });
-        let sandboxes = Self { shared: shared.clone(), disks, shutting_down: AtomicBool::new(false) };
-        for row in shared.store.all_sandboxes::<Spec>().await? {
-            let machine =
-                shared.platform.driver().adopt(&shared.settings.folder.join(&row.id)).await.map_err(Error::host)?;
-            let unfinished = match row.phase.as_str() {
-                CREATING | DELETING => Some(Request::Delete),
-                _ if row.spec.throwaway && machine.is_none() => Some(Request::Delete),
-                STOPPING => Some(Request::Sleep { force: true }),
-                _ => None,
-            };
-            let state = match &machine {
-                Some(_) if row.phase == State::Starting.name() => State::Starting,
-                Some(_) => State::Awake,
-                None if row.failure.is_some() => State::Failed,
-                None => State::Cold,
-            };
-            let status = Status {
-                failure: row.failure.clone(),
-                vmm_pid: machine.as_ref().map(|machine| machine.pid()),
-                ..Status::new(state)
-            };
-            // Its VM ended while no server was there: with the host, say.
-            if state == State::Cold && unfinished != Some(Request::Delete) && row.phase != state.name() {
-                shared.store.set_sandbox_phase(&row.id, state.name(), None).await.ok();
-                shared.observer.changed(&row.spec, &status).await;
-            }
-            sandboxes.admit(row, status, machine, unfinished);
+        fs::create_dir_all(settings.folder_of("")).map_err(Error::host)?;
+        let scratch = Scratch::open(settings.home.join("scratch")).await?;
+        let shared = Arc::new(Shared {
+            shapes: Shapes::open(settings.home.join("shapes"), disks.clone(), settings.pool)?,
+            capacity: Capacity::new(settings.limits, scratch.path().to_owned(), platform.cgroups.clone()),
+            metrics: Metrics::default(),
+            closing: watch::Sender::new(false),
+            all: Mutex::default(),
+            settings,
+            store,
+            platform,
+            gateway,
+            observer,
+            scratch,
+        });
+        let sandboxes = Self { shared: shared.clone(), disks, snapshots: Arc::default() };
+        sandboxes.recover_snapshots().await?;
+        let mut holds = HashMap::<_, Vec<_>>::new();
+        for hold in shared.store.all_holds().await? {
+            holds.entry(hold.sandbox.clone()).or_default().push(hold);
         }
+        for row in shared.store.all_sandboxes::<Spec>().await? {
+            let holds = holds.remove(&row.id).unwrap_or_default();
+            sandboxes.recover(row, holds).await?;
+        }
+        tokio::spawn(capacity::keep_watch(Arc::downgrade(&shared)));
+        tokio::spawn(shapes::keep_tidy(Arc::downgrade(&shared)));
         Ok(sandboxes)
     }
 
-    fn admit(
-        &self,
-        row: SandboxRow<Spec>,
-        status: Status,
-        machine: Option<Box<dyn Machine>>,
-        unfinished: Option<Request>,
-    ) -> Arc<Sandbox> {
-        let (sandbox, asks) = Sandbox::new(self.shared.clone(), row, status);
+    /// The files and the processes say how far an earlier server got; the stored phase says what it meant to do.
+    async fn recover(&self, mut row: SandboxRow<Spec>, holds: Vec<Hold>) -> Result<(), Error> {
+        let folder = self.shared.settings.folder_of(&row.id);
+        let (saved, is_new) = (folder.join(layout::RAM).exists(), row.phase == phase::NEW);
+        let mut machine = dormouse_vmm::adopt(&folder).await?;
+        // One that stands beside its saved RAM has been paused since that was saved, or since it was loaded.
+        if let Some(paused) = machine.take_if(|_| saved || is_new) {
+            paused.kill().await;
+        }
+        layout::discard_unpublished(&folder);
+        if is_new {
+            layout::uproot(&folder).map_err(Error::host)?;
+        }
+        if row.spec.throwaway && machine.is_none() {
+            row.phase = phase::DELETING.into();
+        }
+        let state = match &machine {
+            Some(_) if row.phase == State::Starting.name() => State::Starting,
+            Some(_) => State::Awake,
+            // If its RAM has gone missing, the next wake says so.
+            None if (saved && !is_new) || row.phase == State::Asleep.name() => State::Asleep,
+            None if row.failure.is_some() => State::Failed,
+            None => State::Cold,
+        };
+        let vmm_pid = machine.as_ref().map(Machine::pid);
+        let status =
+            Status { failure: row.failure.clone().filter(|_| state == State::Failed), vmm_pid, ..Status::new(state) };
+        // Its VM ended while no server was there: with the host, say.
+        let settled = [state.name(), phase::NEW, phase::CREATING, phase::DELETING].contains(&row.phase.as_str());
+        if machine.is_none() && !settled {
+            self.shared.store.set_sandbox_phase(&row.id, state.name(), status.failure.as_deref()).await.ok();
+            self.shared.observer.changed(&row.spec, &status).await;
+            row.phase = state.name().into();
+        }
+        let (sandbox, owner) = self.admit(row, status, holds);
+        tokio::spawn(owner.take_over(machine));
+        // The job that a hold is for goes on after a restart.
+        if state == State::Asleep && !sandbox.holds().is_empty() {
+            tokio::spawn(async move { sandbox.wake().await.map(drop) });
+        }
+        Ok(())
+    }
+
+    fn admit(&self, row: SandboxRow<Spec>, status: Status, holds: Vec<Hold>) -> (Arc<Sandbox>, Owner) {
+        let phase = row.phase.clone();
+        let (sandbox, asks) = Sandbox::new(self.shared.clone(), row, status, holds);
         self.shared.all().insert(sandbox.id.clone(), sandbox.clone());
-        tokio::spawn(Owner::new(sandbox.clone()).run(asks, machine, unfinished));
-        sandbox
+        (sandbox.clone(), Owner::new(sandbox, asks, phase))
     }
 
     pub fn accelerated(&self) -> bool {
@@ -121,6 +177,9 @@ impl Sandboxes {
 
     /// Refuses a name that is not one of the owner's secrets.
     pub async fn check_secrets(&self, owner: &str, names: &[String]) -> Result<(), Error> {
+        if names.is_empty() {
+            return Ok(());
+        }
         let secrets = self.shared.store.secrets::<SecretSpec>(owner).await?;
         match names.iter().find(|&name| !secrets.iter().any(|secret| secret.name == *name)) {
             Some(name) => Err(Error::Invalid(format!(
@@ -130,31 +189,80 @@ impl Sandboxes {
         }
     }
 
-    /// Makes a cold sandbox.
+    /// Makes a sandbox that gets its disk and its machine at its first use.
     pub async fn create(&self, owner: &str, name: Option<String>, spec: Spec) -> Result<Arc<Sandbox>, Error> {
+        let link = self.link_disks();
+        let fill = move |spec: &Spec, to: &Path| link(spec, to).and_then(|()| layout::make_durable(to));
+        self.enrol(owner, name, spec, phase::NEW, fill).await
+    }
+
+    /// Makes a sandbox that is running. If that fails or the server crashes first, nothing is left of it.
+    pub async fn create_awake(&self, owner: &str, name: Option<String>, spec: Spec) -> Result<Arc<Sandbox>, Error> {
+        self.create_awake_with(owner, name, spec, self.link_disks()).await
+    }
+
+    fn link_disks(&self) -> impl FnOnce(&Spec, &Path) -> io::Result<()> + Send + use<> {
+        let disks = self.disks.clone();
+        move |spec, to| layout::link_disks(spec, to, |_, digest| disks.path(digest))
+    }
+
+    pub(crate) async fn create_awake_with(
+        &self,
+        owner: &str,
+        name: Option<String>,
+        spec: Spec,
+        fill: impl FnOnce(&Spec, &Path) -> io::Result<()> + Send + 'static,
+    ) -> Result<Arc<Sandbox>, Error> {
+        let sandbox = self.enrol(owner, name, spec, phase::CREATING, fill).await?;
+        if let Err(error) = sandbox.wake().await {
+            let _ = sandbox.delete().await; // The caller never learns its id, and the first error is the one to report.
+            return Err(error);
+        }
+        Ok(sandbox)
+    }
+
+    /// `fill` is given the new and empty folder. It is stored as `next` once that has been filled.
+    async fn enrol(
+        &self,
+        owner: &str,
+        name: Option<String>,
+        spec: Spec,
+        next: &str,
+        fill: impl FnOnce(&Spec, &Path) -> io::Result<()> + Send + 'static,
+    ) -> Result<Arc<Sandbox>, Error> {
         name.as_deref().map(check_name).transpose()?;
         spec.check()?;
-        let (id, created_at) = (dormouse_store::new_id('s'), dormouse_store::now());
-        let row =
-            SandboxRow { id, owner: owner.to_owned(), name, spec, phase: CREATING.into(), failure: None, created_at };
+        self.shared.capacity.check_disk(0)?;
+        let mut row = SandboxRow {
+            id: dormouse_store::new_id('s'),
+            owner: owner.to_owned(),
+            name,
+            spec: Spec { machine_id: Some(identity::new_machine_id()), ..spec },
+            phase: phase::CREATING.into(),
+            failure: None,
+            created_at: dormouse_store::now(),
+        };
         let store = &self.shared.store;
         store.add_sandbox(&row).await.map_err(|error| match error {
             dormouse_store::Error::Taken => Error::NameTaken(row.name.clone().unwrap_or_default()),
             error => error.into(),
         })?;
 
-        let (folder, spec, disks) = (self.shared.settings.folder.join(&row.id), row.spec.clone(), self.disks.clone());
+        let (folder, spec) = (self.shared.settings.folder_of(&row.id), row.spec.clone());
         let made = async {
-            tokio::task::spawn_blocking(move || make_disks(&folder, &spec, &disks))
-                .await
-                .map_err(Error::host)?
-                .map_err(Error::host)?;
-            Ok(store.set_sandbox_phase(&row.id, State::Cold.name(), None).await?)
+            blocking(move || fs::create_dir(&folder).and_then(|()| fill(&spec, &folder))).await?;
+            fault::step("create.filled")?;
+            if next != row.phase {
+                store.set_sandbox_phase(&row.id, next, None).await?;
+                row.phase = next.into();
+            }
+            Ok(())
         };
-        let made = made.await;
-        let sandbox = self.admit(row, Status::new(State::Cold), None, None);
+        let made: Result<(), Error> = made.await;
+        let (sandbox, owner) = self.admit(row, Status::new(State::Cold), Vec::new());
+        tokio::spawn(owner.run());
         // A shutdown that began meanwhile has not seen this one.
-        let refused = self.shutting_down.load(Ordering::SeqCst).then_some(Error::ShuttingDown);
+        let refused = self.shared.closing.borrow().then_some(Error::ShuttingDown);
         if let Some(error) = made.err().or(refused) {
             let _ = sandbox.delete().await; // If this fails too, the next start sees to it.
             return Err(error);
@@ -169,9 +277,10 @@ impl Sandboxes {
 
     /// By id or name. Another user's is not found.
     pub fn find(&self, owner: &str, id_or_name: &str) -> Result<Arc<Sandbox>, Error> {
-        let by_name = || self.list(owner).into_iter().find(|sandbox| sandbox.name.as_deref() == Some(id_or_name));
-        let found = self.get(id_or_name).ok().filter(|sandbox| sandbox.owner == owner).or_else(by_name);
-        found.ok_or_else(|| Error::NotFound(id_or_name.to_owned()))
+        let all = self.shared.all();
+        let by_name = all.values().filter(|sandbox| sandbox.name.as_deref() == Some(id_or_name));
+        let found = all.get(id_or_name).into_iter().chain(by_name).find(|sandbox| sandbox.owner == owner);
+        found.cloned().ok_or_else(|| Error::NotFound(id_or_name.to_owned()))
     }
 
     /// Oldest first.
@@ -181,26 +290,23 @@ impl Sandboxes {
         owned
     }
 
+    /// Frees the snapshots of templates and harnesses that have lost their names.
+    pub async fn sweep(&self) {
+        self.shared.sweep_shapes().await;
+    }
+
     /// Puts every sandbox to sleep. One that cannot flush for want of disk is left for the next server to adopt.
     pub async fn shut_down(&self) {
-        self.shutting_down.store(true, Ordering::SeqCst);
-        let all: Vec<_> = self.shared.all().values().cloned().collect();
-        futures_util::future::join_all(all.iter().map(async |sandbox| {
+        self.shared.closing.send_replace(true);
+        let (busy, idle): (Vec<_>, _) = self.shared.everyone().into_iter().partition(|one| *one.leases.borrow() > 0);
+        let stop = async |sandbox: Arc<Sandbox>| {
             if let Err(error @ Error::Stalled) = sandbox.ask(Request::Shutdown).await {
                 tracing::warn!("sandbox {} is left running: {error}", sandbox.id);
             }
-        }))
-        .await;
+        };
+        // Those with work spend most of their time waiting for it.
+        let [busy, idle] = [(busy, None), (idle, Some(SLEEP_AT_ONCE))]
+            .map(|(some, at_once)| futures_util::stream::iter(some).for_each_concurrent(at_once, stop));
+        tokio::join!(busy, idle, self.shared.shapes.pool.drain(None), self.shared.shapes.settle());
     }
-}
-
-fn make_disks(folder: &std::path::Path, spec: &Spec, disks: &Disks) -> anyhow::Result<()> {
-    fs::create_dir(folder)?;
-    let mut files = disk_files(spec).map(|file| folder.join(file));
-    files.next().iter().try_for_each(|file| dormouse_image::blank_disk(file, spec.disk_mib << 20))?;
-    let digests = std::iter::once(&spec.template_digest).chain(spec.extra_disks.iter().map(|disk| &disk.digest));
-    for (digest, file) in digests.zip(files) {
-        dormouse_image::link_or_copy(&disks.path(digest), &file)?;
-    }
-    Ok(folder.ancestors().take(2).try_for_each(|folder| fs::File::open(folder)?.sync_all())?)
 }

@@ -1,8 +1,10 @@
 //! The handle on one sandbox: its record, its status, and the ways of asking its task for something.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use dormouse_link::message::{CA_BUNDLE, CA_FILE, Process, Spawn};
 use dormouse_store::{SandboxRow, SecretRow};
@@ -11,12 +13,15 @@ use tokio::time::Instant;
 
 use crate::plan::Request;
 use crate::registry::Shared;
-use crate::{Error, Guest, SecretSpec, Spec};
+use crate::usage::History;
+use crate::{Error, Guest, Hold, SecretSpec, Spec};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum State {
     Starting,
     Awake,
+    /// Its RAM is saved, and it has no process.
+    Asleep,
     /// Only the disk exists.
     Cold,
     /// Cold, because the VM did not boot or ended by itself. The next use boots it again.
@@ -28,6 +33,7 @@ impl State {
         match self {
             Self::Starting => "starting",
             Self::Awake => "awake",
+            Self::Asleep => "asleep",
             Self::Cold => "cold",
             Self::Failed => "failed",
         }
@@ -39,8 +45,12 @@ pub struct Status {
     pub state: State,
     pub failure: Option<String>,
     pub vmm_pid: Option<u32>,
-    /// How long the boot took, when this server saw it.
+    /// How long it took to come up, when this server saw it.
     pub boot_ms: Option<u64>,
+    /// Whether that was from saved RAM.
+    pub restored: bool,
+    /// Why it was not, if it should have been.
+    pub notice: Option<String>,
     /// Paused until the host's disk has room.
     pub stalled: bool,
     /// While it is awake. Using this keeps nothing awake.
@@ -49,14 +59,37 @@ pub struct Status {
 
 impl Status {
     pub(crate) fn new(state: State) -> Self {
-        Self { state, failure: None, vmm_pid: None, boot_ms: None, stalled: false, guest: None }
+        Self {
+            state,
+            failure: None,
+            vmm_pid: None,
+            boot_ms: None,
+            restored: false,
+            notice: None,
+            stalled: false,
+            guest: None,
+        }
     }
 }
 
 pub(crate) struct Ask {
     pub request: Request,
+    /// For [`Request::Copy`].
+    pub destination: Option<Destination>,
     pub sent: Instant,
-    pub reply: oneshot::Sender<Result<Option<Lease>, Error>>,
+    pub reply: oneshot::Sender<Result<Answer, Error>>,
+}
+
+pub(crate) struct Destination {
+    pub folder: PathBuf,
+    pub ram: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Answer {
+    pub lease: Option<Lease>,
+    pub notice: Option<String>,
+    pub paused: Duration,
 }
 
 pub struct Sandbox {
@@ -71,16 +104,38 @@ pub struct Sandbox {
     pub(crate) leases: watch::Sender<usize>,
     /// Set by a delete, so that it need not wait for a boot or a halt.
     pub(crate) doomed: watch::Sender<bool>,
+    pub(crate) holds: Mutex<Vec<Hold>>,
+    pub(crate) history: Mutex<History>,
+    last_used: Mutex<Instant>,
     inbox: mpsc::Sender<Ask>,
 }
 
 impl Sandbox {
-    pub(crate) fn new(shared: Arc<Shared>, row: SandboxRow<Spec>, status: Status) -> (Arc<Self>, mpsc::Receiver<Ask>) {
+    pub(crate) fn new(
+        shared: Arc<Shared>,
+        row: SandboxRow<Spec>,
+        status: Status,
+        holds: Vec<Hold>,
+    ) -> (Arc<Self>, mpsc::Receiver<Ask>) {
         let (inbox, asks) = mpsc::channel(64);
         let SandboxRow { id, owner, name, spec, created_at, .. } = row;
-        let folder = shared.settings.folder.join(&id);
-        let (status, leases, doomed) = (watch::Sender::new(status), watch::Sender::new(0), watch::Sender::new(false));
-        (Arc::new(Self { id, owner, name, spec, created_at, folder, shared, status, leases, doomed, inbox }), asks)
+        let sandbox = Self {
+            folder: shared.settings.folder_of(&id),
+            status: watch::Sender::new(status),
+            leases: watch::Sender::new(0),
+            doomed: watch::Sender::new(false),
+            holds: Mutex::new(holds),
+            history: Mutex::default(),
+            last_used: Mutex::new(Instant::now()),
+            id,
+            owner,
+            name,
+            spec,
+            created_at,
+            shared,
+            inbox,
+        };
+        (Arc::new(sandbox), asks)
     }
 
     /// Asking keeps nothing awake.
@@ -97,9 +152,42 @@ impl Sandbox {
         let _ = self.status.subscribe().wait_for(|status| !status.stalled).await;
     }
 
-    /// Boots it if it is not running.
+    /// Returns once it is no longer asleep, which may be at once or never.
+    pub async fn stirred(&self) {
+        let _ = self.status.subscribe().wait_for(|status| status.state != State::Asleep).await;
+    }
+
+    pub(crate) async fn deleted(&self) {
+        let _ = self.doomed.subscribe().wait_for(|&doomed| doomed).await;
+    }
+
+    pub(crate) fn last_used(&self) -> Instant {
+        *self.last_used.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn mark_used(&self) {
+        *self.last_used.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+    }
+
+    pub(crate) async fn announce(&self, status: Status) {
+        // An adopted sandbox was awake all along.
+        if status.state != self.status().state {
+            self.shared.observer.changed(&self.spec, &status).await;
+        }
+        self.status.send_replace(status);
+    }
+
+    pub(crate) async fn notify(&self, text: String) {
+        tracing::warn!("sandbox {}: {text}", self.id);
+        self.shared.observer.notice(&self.spec, text).await;
+    }
+
+    /// Restores or boots it if it is not running.
     pub async fn wake(&self) -> Result<Lease, Error> {
-        self.ask(Request::Use).await?.ok_or_else(|| self.gone())
+        let Answer { lease, notice, .. } = self.ask(Request::Use).await?;
+        let mut lease = lease.ok_or_else(|| self.gone())?;
+        lease.notice = notice;
+        Ok(lease)
     }
 
     /// A lease if it is awake. Unlike [`Sandbox::wake`] this does not wait behind a sleep that has been asked for.
@@ -107,9 +195,15 @@ impl Sandbox {
         self.status().guest.map(|guest| Lease::new(self.clone(), guest))
     }
 
-    /// Waits a little for work in progress, and refuses if there still is some, unless `force` is set.
-    pub async fn sleep(&self, force: bool) -> Result<(), Error> {
-        self.ask(Request::Sleep { force }).await.map(drop)
+    /// Waits a little for work in progress, and refuses if there still is some, unless `force` is set. With `cold` it
+    /// keeps only its disk. Its holds end.
+    pub async fn sleep(&self, force: bool, cold: bool) -> Result<(), Error> {
+        self.ask(Request::Sleep { force, cold }).await.map(drop)
+    }
+
+    /// Fills the empty `folder` with its disk and RAM as they are at one instant. Returns how long it stood still.
+    pub(crate) async fn copy_into(&self, folder: &Path, ram: bool) -> Result<Duration, Error> {
+        Ok(self.ask_with(Request::Copy, Some(Destination { folder: folder.to_owned(), ram })).await?.paused)
     }
 
     pub async fn delete(&self) -> Result<(), Error> {
@@ -117,10 +211,17 @@ impl Sandbox {
         self.ask(Request::Delete).await.map(drop)
     }
 
-    pub(crate) async fn ask(&self, request: Request) -> Result<Option<Lease>, Error> {
+    pub(crate) async fn ask(&self, request: Request) -> Result<Answer, Error> {
+        self.ask_with(request, None).await
+    }
+
+    async fn ask_with(&self, request: Request, destination: Option<Destination>) -> Result<Answer, Error> {
         let (reply, answer) = oneshot::channel();
         let asked = async {
-            self.inbox.send(Ask { request, sent: Instant::now(), reply }).await.map_err(|_| self.gone())?;
+            self.inbox
+                .send(Ask { request, destination, sent: Instant::now(), reply })
+                .await
+                .map_err(|_| self.gone())?;
             answer.await.unwrap_or_else(|_| Err(self.gone()))
         };
         tokio::select! {
@@ -172,12 +273,22 @@ impl Sandbox {
 pub struct Lease {
     pub guest: Guest,
     pub sandbox: Arc<Sandbox>,
+    /// For the one whose request woke it: why its processes are gone.
+    pub notice: Option<String>,
+    working: AtomicBool,
 }
 
 impl Lease {
     fn new(sandbox: Arc<Sandbox>, guest: Guest) -> Self {
         sandbox.leases.send_modify(|count| *count += 1);
-        Self { guest, sandbox }
+        Self { guest, sandbox, notice: None, working: AtomicBool::new(true) }
+    }
+
+    /// While it is not working it keeps nothing awake, and its guest may be suspended at any time.
+    pub fn set_working(&self, working: bool) {
+        if self.working.swap(working, Ordering::SeqCst) != working {
+            self.sandbox.leases.send_modify(|count| *count = if working { *count + 1 } else { *count - 1 });
+        }
     }
 
     /// Starts a process with the sandbox's variables under its own. An empty `user` means the template's.
@@ -192,6 +303,6 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.sandbox.leases.send_modify(|count| *count -= 1);
+        self.set_working(false);
     }
 }

@@ -21,7 +21,7 @@ pub struct Spec {
     pub disk_mib: u64,
     /// `None` follows the server's setting.
     pub idle_ms: Option<u64>,
-    /// Deleted, rather than kept cold, when it falls idle.
+    /// Deleted, rather than put to sleep, when it falls idle.
     pub throwaway: bool,
     pub policy: Policy,
     /// Names among its owner's secrets. One that does not exist is passed over until it does.
@@ -31,6 +31,9 @@ pub struct Spec {
     pub metadata: BTreeMap<String, String>,
     /// Notes of whichever part of the server made it.
     pub labels: BTreeMap<String, String>,
+    /// Set when it is made. One that has none keeps the id that is on its disk.
+    #[serde(default)]
+    pub machine_id: Option<String>,
 }
 
 /// What a user may choose about a machine. `None` is the default.

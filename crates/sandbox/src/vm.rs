@@ -1,62 +1,76 @@
-//! One boot of a machine, with its link kept running.
+//! One running machine, with its link kept up and a watch on its health.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use dormouse_link::{Link, LinkError};
-use dormouse_vmm::Machine;
+use dormouse_vmm::{Machine, Port, Unsealed};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use crate::layout::{self, DISK};
 use crate::{Error, Guest};
 
 const PING_EVERY: Duration = Duration::from_secs(10);
+const RECONNECT_AFTER: Duration = Duration::from_millis(5);
+/// How far a disk may grow into the host's reserve: enough to run a command that deletes something.
+const DISK_SLACK: u64 = 4 << 20;
+const MEASURE_DISK_EVERY: Duration = Duration::from_millis(50);
 
 /// Dropping it cuts the link and leaves the machine running.
 pub struct Vm {
-    pub machine: Arc<dyn Machine>,
+    pub machine: Arc<Machine>,
     pub guest: Guest,
-    folder: PathBuf,
-    /// Each ends only to say what is wrong with the guest.
+    /// Paused until the host's disk has room.
+    pub stalled: watch::Sender<bool>,
+    watch: Watch,
+    /// Each ends only to say what is wrong with the guest. None runs while its RAM is being saved.
     guards: JoinSet<String>,
-    /// Whatever else lives as long as this boot.
-    pub tasks: JoinSet<()>,
+    /// Whatever else lives as long as this machine. One that ends says why the machine must.
+    pub tasks: JoinSet<String>,
+}
+
+#[derive(Clone, Default)]
+pub struct Watch {
+    /// The guest has failed if it is silent for this long. No single request then needs a time limit. Init answers
+    /// a ping without touching a disk, however busy the workload is.
+    pub patience: Option<Duration>,
+    /// True while the host's free disk is below its reserve.
+    pub low_disk: Option<watch::Receiver<bool>>,
 }
 
 impl Vm {
-    pub fn attend(machine: Box<dyn Machine>, folder: &Path) -> Self {
-        let machine = Arc::<dyn Machine>::from(machine);
-        let link = Link::host(u64::from_ne_bytes(dormouse_store::random()));
-        let mut guards = JoinSet::new();
-        guards.spawn(keep_linked(machine.clone(), link.clone()));
-        Self { machine, guest: Guest::new(link), folder: folder.to_owned(), guards, tasks: JoinSet::new() }
+    pub fn attend(machine: Machine) -> Self {
+        let guest = Guest::new(Link::host(u64::from_ne_bytes(dormouse_store::random())));
+        let (stalled, guards, tasks) = (watch::Sender::new(false), JoinSet::new(), JoinSet::new());
+        let mut vm = Self { machine: Arc::new(machine), guest, stalled, watch: Watch::default(), guards, tasks };
+        vm.guards.spawn(keep_linked(vm.machine.clone(), vm.guest.link.clone()));
+        vm
     }
 
-    /// From now on the guest has failed if it is silent for `patience`. No single request then needs a time limit.
-    /// Init answers a ping without touching a disk, however busy the workload is.
-    pub fn watch_over(&mut self, patience: Duration) {
-        let (guest, stalled) = (self.guest.clone(), self.machine.stalled());
-        self.guards.spawn(async move {
-            loop {
-                sleep(PING_EVERY).await;
-                tokio::select! {
-                    _ = guest.ping() => {}
-                    silence = run_out(patience, stalled.clone()) => return silence,
-                }
-            }
-        });
+    /// Each part may be set once.
+    pub fn watch_over(&mut self, watch: Watch) {
+        if let Some(low_disk) = watch.low_disk {
+            self.guards.spawn(keep_reserve(self.machine.clone(), low_disk.clone(), self.stalled.clone()));
+            self.watch.low_disk = Some(low_disk);
+        }
+        if let Some(patience) = watch.patience {
+            self.guards.spawn(keep_pinging(self.guest.clone(), patience, self.stalled.subscribe()));
+            self.watch.patience = Some(patience);
+        }
     }
 
-    /// Returns, with the reason, once this boot is of no more use.
+    /// Returns, with the reason, once this machine is of no more use.
     pub async fn failed(&mut self) -> String {
         let what = tokio::select! {
             biased;
             () = self.machine.ended() => "its VM ended unexpectedly".to_owned(),
             Some(Ok(what)) = self.guards.join_next() => what,
+            Some(Ok(what)) = self.tasks.join_next() => what,
         };
-        self.explain(what)
+        self.machine.explain(what)
     }
 
     /// Runs `work`, unless the machine fails or `patience` runs out first.
@@ -65,19 +79,29 @@ impl Vm {
         patience: Duration,
         work: impl AsyncFnOnce(Guest) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let out_of_time = run_out(patience, self.machine.stalled());
+        let out_of_time = run_out(patience, self.stalled.subscribe());
         tokio::select! {
             done = work(self.guest.clone()) => done,
             reason = self.failed() => Err(Error::Lost(reason)),
-            silence = out_of_time => Err(Error::Lost(self.explain(silence))),
+            silence = out_of_time => Err(Error::Lost(self.machine.explain(silence))),
         }
     }
 
-    fn explain(&self, what: String) -> String {
-        match dormouse_vmm::last_words(&self.folder) {
-            words if words.is_empty() => what,
-            words => format!("{what} ({words})"),
+    /// Cuts the link and saves RAM. The machine stays paused until [`Vm::go_on`], even if this fails.
+    pub async fn save(&mut self, into: &Path) -> Result<Unsealed, Error> {
+        self.guards.shutdown().await;
+        self.stalled.send_replace(false);
+        self.machine.save(into).await.map_err(Error::host)
+    }
+
+    /// Resumes the machine, and after a save its link too, with every stream where it was.
+    pub async fn go_on(&mut self) -> Result<(), Error> {
+        self.machine.resume().await.map_err(|error| Error::Lost(self.machine.explain(error)))?;
+        if self.guards.is_empty() {
+            self.guards.spawn(keep_linked(self.machine.clone(), self.guest.link.clone()));
+            self.watch_over(self.watch.clone());
         }
+        Ok(())
     }
 
     /// `reason` is what everyone who is using the guest is told.
@@ -89,25 +113,56 @@ impl Vm {
 
 /// Waits out `patience`, starting again after each pause for a full disk. Returns the complaint.
 async fn run_out(patience: Duration, mut stalled: watch::Receiver<bool>) -> String {
-    loop {
-        match timeout(patience, stalled.wait_for(|&stalled| stalled)).await.map(|seen| seen.is_ok()) {
-            Ok(true) => drop(stalled.wait_for(|&stalled| !stalled).await),
-            // The watch has ended with the machine, which is for `failed` to report.
-            Ok(false) => break sleep(patience).await,
-            Err(_) => break,
-        }
+    while timeout(patience, stalled.wait_for(|&stalled| stalled)).await.is_ok_and(|seen| seen.is_ok()) {
+        let _ = stalled.wait_for(|&stalled| !stalled).await;
     }
     format!("the guest did not answer within {} s", patience.as_secs())
 }
 
-async fn keep_linked(machine: Arc<dyn Machine>, link: Link) -> String {
+async fn keep_pinging(guest: Guest, patience: Duration, stalled: watch::Receiver<bool>) -> String {
     loop {
-        if let Ok(pipe) = machine.connect().await {
+        sleep(PING_EVERY).await;
+        tokio::select! {
+            _ = guest.ping() => {}
+            silence = run_out(patience, stalled.clone()) => return silence,
+        }
+    }
+}
+
+async fn keep_linked(machine: Arc<Machine>, link: Link) -> String {
+    loop {
+        if let Ok(pipe) = machine.connect(Port::Link).await {
             match link.run(pipe).await {
                 LinkError::Cut(_) => {}
                 fatal => return fatal.to_string(),
             }
         }
-        sleep(Duration::from_millis(20)).await;
+        sleep(RECONNECT_AFTER).await;
+    }
+}
+
+/// Pauses a machine whose disk grows into the host's reserve, before any write of its own or of another can fail.
+async fn keep_reserve(machine: Arc<Machine>, mut low: watch::Receiver<bool>, stalled: watch::Sender<bool>) -> String {
+    let (mut by_itself, mut paused, mut allowed) = (machine.stalled(), false, None);
+    loop {
+        let is_low = *low.borrow_and_update();
+        let size = is_low.then(|| layout::allocated(machine.file(DISK).and_then(|disk| disk.metadata())));
+        allowed = size.map(|size| allowed.unwrap_or(size + DISK_SLACK));
+        let done = match size > allowed {
+            true => machine.pause().await.map(|()| (paused, allowed) = (true, size)),
+            false if paused && !is_low => machine.resume().await.map(|()| paused = false),
+            false => Ok(()),
+        };
+        if let Err(error) = done {
+            return error.to_string();
+        }
+        let now = paused || *by_itself.borrow_and_update();
+        stalled.send_if_modified(|before| std::mem::replace(before, now) != now);
+        tokio::select! {
+            Ok(()) = low.changed() => {}
+            Ok(()) = by_itself.changed() => {}
+            () = sleep(MEASURE_DISK_EVERY), if is_low => {}
+            else => std::future::pending().await,
+        }
     }
 }

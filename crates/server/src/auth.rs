@@ -64,7 +64,12 @@ impl FromRequestParts<App> for Operator {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
-        let Caller(user) = Caller::from_request_parts(parts, app).await?;
+        Self::check(&Caller::from_request_parts(parts, app).await?.0)
+    }
+}
+
+impl Operator {
+    pub fn check(user: &User) -> Result<Self> {
         user.operator
             .then_some(Self)
             .ok_or_else(|| Error::new(StatusCode::FORBIDDEN, "only the server's operator may do this"))

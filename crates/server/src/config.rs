@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use dormouse_api::units;
+use dormouse_vmm::{Firecracker, Qemu, SaveRam};
 use serde::{Deserialize, Deserializer};
 
-const KEYS: [&str; 13] = [
+const KEYS: [&str; 18] = [
     "server.listen",
     "sandbox.idle",
     "sandbox.boot_timeout",
@@ -18,6 +19,11 @@ const KEYS: [&str; 13] = [
     "vmm.driver",
     "vmm.acceleration",
     "vmm.qemu",
+    "vmm.firecracker",
+    "vmm.save_ram",
+    "limits.ram",
+    "limits.ram_reserve",
+    "limits.disk_reserve",
     "gateway.extra_ca",
     "gateway.mapped_only",
     "gateway.hosts",
@@ -32,6 +38,7 @@ pub struct Config {
     pub server: Server,
     pub sandbox: Sandbox,
     pub vmm: Vmm,
+    pub limits: Limits,
     gateway: Gateway,
     storage: Storage,
 }
@@ -51,8 +58,20 @@ pub struct Sandbox {
     #[serde(deserialize_with = "duration")]
     pub boot_timeout: Option<Duration>,
     #[serde(deserialize_with = "duration")]
-    cold_after: Option<Duration>,
-    pool: u32,
+    pub cold_after: Option<Duration>,
+    pub pool: u32,
+}
+
+/// In MiB.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Limits {
+    #[serde(deserialize_with = "size")]
+    pub ram: Option<u64>,
+    #[serde(deserialize_with = "size")]
+    pub ram_reserve: Option<u64>,
+    #[serde(deserialize_with = "size")]
+    pub disk_reserve: Option<u64>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -60,7 +79,9 @@ pub struct Sandbox {
 pub struct Vmm {
     pub driver: Driver,
     pub acceleration: Acceleration,
+    pub save_ram: SaveRam,
     qemu: Option<PathBuf>,
+    firecracker: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
@@ -133,6 +154,22 @@ fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duratio
     }
 }
 
+fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    match toml::Value::deserialize(deserializer)? {
+        toml::Value::Integer(0) => Ok(Some(0)),
+        toml::Value::String(text) => units::mebibytes(&text).map(Some).map_err(serde::de::Error::custom),
+        _ => Err(serde::de::Error::custom("expected a size with its unit, such as \"2GiB\"")),
+    }
+}
+
+/// A bare name is looked for on `PATH`; any other path is relative to `home`.
+fn program(given: Option<&Path>, default: &str, home: &Path) -> PathBuf {
+    match given {
+        Some(path) if path.components().count() > 1 => home.join(path),
+        name => name.unwrap_or(Path::new(default)).to_owned(),
+    }
+}
+
 impl Config {
     pub fn load(path: &Path) -> anyhow::Result<Self> {
         let read = || {
@@ -181,25 +218,18 @@ impl Config {
         Ok(settings)
     }
 
-    /// A bare name is looked for on `PATH`; any other path is relative to `home`.
     pub fn qemu(&self, home: &Path) -> PathBuf {
-        match &self.vmm.qemu {
-            Some(path) if path.components().count() > 1 => home.join(path),
-            name => name.clone().unwrap_or_else(|| dormouse_vmm::Qemu::PROGRAM.into()),
-        }
+        program(self.vmm.qemu.as_deref(), Qemu::PROGRAM, home)
+    }
+
+    pub fn firecracker(&self, home: &Path) -> PathBuf {
+        program(self.vmm.firecracker.as_deref(), Firecracker::PROGRAM, home)
     }
 
     /// Keys that are valid and that nothing acts on in this release.
     pub fn notices(&self) -> Vec<String> {
-        let set = [
-            ("sandbox.cold_after", self.sandbox.cold_after.is_some()),
-            ("sandbox.pool", self.sandbox.pool > 0),
-            ("[storage]", self.storage.url.is_some() || self.storage.endpoint.is_some()),
-        ];
-        set.iter()
-            .filter(|(_, set)| *set)
-            .map(|(key, _)| format!("{key} in config.toml has no effect in this release"))
-            .collect()
+        let storage = self.storage.url.is_some() || self.storage.endpoint.is_some();
+        storage.then(|| "[storage] in config.toml has no effect in this release".into()).into_iter().collect()
     }
 }
 
@@ -224,6 +254,8 @@ mod tests {
             ("mapped_only = true", "unknown key `mapped_only`; did you mean `gateway.mapped_only`?"),
             ("[sandbox]\nidle = 'soon'", "`soon` is not a duration"),
             ("[sandbox]\nidle = 0", "from a second to a year"),
+            ("[limits]\nram = 8", "a size with its unit"),
+            ("[vmm]\nsave_ram = 'fast'", "expected `changed` or `full`"),
             ("\n[gateway]\nmapped_only = 'yes'", "line 3"),
         ] {
             let error = format!("{:#}", Config::parse(text).unwrap_err());

@@ -4,11 +4,11 @@ use std::path::Path;
 
 use dormouse_api::home::Home;
 use dormouse_image::tool;
-use dormouse_vmm::Qemu;
+use dormouse_vmm::{Driver as _, Firecracker, Qemu, landlock_version, open_kvm};
 use rustix::fs::Access;
 use serde::Serialize;
 
-use crate::config::Config;
+use crate::config::{Config, Driver};
 
 const LOW_DISK_GIB: u64 = 5;
 
@@ -36,16 +36,27 @@ fn check(name: &'static str, otherwise: Verdict, found: anyhow::Result<String>) 
 
 pub fn doctor(home: &Home) -> Vec<Check> {
     let config = Config::load(&home.config_file()).and_then(|config| config.gateway(&home.root).map(|_| config));
-    let qemu = config.as_ref().map_or_else(|_| Qemu::PROGRAM.into(), |config| config.qemu(&home.root));
-    let kvm = Qemu::open_kvm().map(|()| "/dev/kvm opens; the server tries a guest on it before relying on it".into());
+    let default = Config::default();
+    let settings = config.as_ref().unwrap_or(&default);
+    let (qemu, firecracker) =
+        (Qemu::find(&settings.qemu(&home.root)), Firecracker::find(&settings.firecracker(&home.root)));
+    let (without_qemu, without_firecracker) = match settings.vmm.driver {
+        Driver::Firecracker => (Verdict::Warning, Verdict::Error),
+        _ => (Verdict::Error, Verdict::Warning),
+    };
+    let confinement = confinement(qemu.as_ref().ok().filter(|_| without_qemu == Verdict::Error));
+    let firecracker = firecracker.map(|found| format!("{}; 1.16.0 and 1.16.1 are refused", found.version()));
+    let kvm = open_kvm().map(|()| "/dev/kvm opens; the server tries a guest on it before relying on it".into());
     let kvm = kvm.map_err(|error| {
         let advice = if error.kind() == std::io::ErrorKind::PermissionDenied { "; join the `kvm` group" } else { "" };
         anyhow::anyhow!("{error}, so guests are emulated, which is slower and isolates less{advice}")
     });
     let mut checks = vec![
         check("config", Verdict::Error, config.map(|_| home.config_file().display().to_string())),
-        check("qemu", Verdict::Error, Qemu::find(&qemu).map(|qemu| qemu.version().to_owned()).map_err(Into::into)),
+        check("qemu", without_qemu, qemu.map(|qemu| qemu.version().to_owned()).map_err(Into::into)),
+        check("firecracker", without_firecracker, firecracker.map_err(Into::into)),
         check("kvm", Verdict::Warning, kvm),
+        check("confinement", Verdict::Warning, confinement),
     ];
     for (program, _) in tool::PACKAGES {
         // Only `harness install` needs npm.
@@ -59,6 +70,20 @@ pub fn doctor(home: &Home) -> Vec<Check> {
     checks.push(check("keyring", Verdict::Error, keyring.map_err(missing)));
     checks.extend([folder("home", &home.root), folder("cache", &home.cache)]);
     checks
+}
+
+fn confinement(qemu: Option<&Qemu>) -> anyhow::Result<String> {
+    let why = qemu
+        .map_or_else(|| landlock_version().is_none().then(|| "the kernel has no Landlock".into()), Qemu::unconfined);
+    if let Some(why) = why {
+        anyhow::bail!("VMMs are not confined to their own files, since {why}");
+    }
+    anyhow::ensure!(
+        qemu.is_none_or(Qemu::protects_shared_ram),
+        "QEMU before 8.2 opens a template's RAM for writing, so a guest that broke into it could reach others; \
+         use a newer one, or Firecracker, for users who do not trust each other"
+    );
+    Ok(format!("Landlock {} keeps each VMM to its own files", landlock_version().unwrap_or_default()))
 }
 
 fn folder(name: &'static str, path: &Path) -> Check {

@@ -2,10 +2,13 @@
 
 use axum::Json;
 use axum::http::StatusCode;
+use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
 use dormouse_api::ErrorBody;
 use dormouse_api::process::ConnectError;
 use dormouse_link::message::FailureKind;
+
+const RETRY_SECONDS: &str = "5";
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -13,11 +16,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     pub status: StatusCode,
     pub message: String,
+    /// Whether the same request may work in a moment.
+    passing: bool,
 }
 
 impl Error {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into() }
+        Self { status, message: message.into(), passing: false }
     }
 
     pub fn invalid(message: impl ToString) -> Self {
@@ -50,7 +55,8 @@ impl Error {
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        (self.status, Json(ErrorBody { code: self.status.as_u16(), message: self.message })).into_response()
+        let retry = self.passing.then_some([(RETRY_AFTER, RETRY_SECONDS)]);
+        (self.status, retry, Json(ErrorBody { code: self.status.as_u16(), message: self.message })).into_response()
     }
 }
 
@@ -84,15 +90,17 @@ impl From<dormouse_sandbox::Error> for Error {
     fn from(error: dormouse_sandbox::Error) -> Self {
         use dormouse_sandbox::Error as E;
         let status = match &error {
-            E::NotFound(_) => StatusCode::NOT_FOUND,
-            E::NameTaken(_) => StatusCode::CONFLICT,
+            E::NotFound(_) | E::Missing(_) => StatusCode::NOT_FOUND,
+            E::NoRoom => return Self { passing: true, ..Self::caused(StatusCode::SERVICE_UNAVAILABLE, error) },
+            E::StaysAwake(cause) if matches!(**cause, E::DiskFull) => StatusCode::INSUFFICIENT_STORAGE,
+            E::NameTaken(_) | E::Conflict(_) => StatusCode::CONFLICT,
             E::Invalid(_) => StatusCode::BAD_REQUEST,
             // Not 409, which E2B's clients take to mean that it was paused already.
             E::Busy => StatusCode::LOCKED,
             E::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
             E::Stalled | E::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
             E::Lost(_) => StatusCode::BAD_GATEWAY,
-            E::Boot(_) | E::Host(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            E::Boot(_) | E::Host(_) | E::StaysAwake(_) => StatusCode::INTERNAL_SERVER_ERROR,
             E::Guest(failure) => match failure.kind {
                 FailureKind::NotFound | FailureKind::NoProgram => StatusCode::NOT_FOUND,
                 FailureKind::NoUser => StatusCode::UNAUTHORIZED,

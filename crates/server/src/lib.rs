@@ -7,6 +7,7 @@ mod config;
 mod doctor;
 mod error;
 mod extract;
+mod machines;
 mod routes;
 mod start;
 
@@ -20,6 +21,7 @@ use tokio::sync::Notify;
 
 pub use config::{Driver, parse_listen};
 pub use doctor::{Check, Verdict, doctor};
+pub use machines::{platform, vmm_settings};
 pub use routes::openapi;
 pub use start::{Options, Server};
 

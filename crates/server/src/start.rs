@@ -13,20 +13,20 @@ use dormouse_api::host::ServerStatus;
 use dormouse_chat::{Chats, Log};
 use dormouse_gateway::{Authority, Gateway, SystemNetwork};
 use dormouse_image::{Cache, Disks};
-use dormouse_sandbox::{Candidate, Platform, Sandboxes};
+use dormouse_sandbox::{Limits, Sandboxes};
 use dormouse_store::Store;
 use dormouse_templates::Library;
-use dormouse_vmm::Qemu;
+use dormouse_vmm::Cgroups;
 use fs_err as fs;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::config::{Acceleration, Config, Driver};
+use crate::config::{Config, Driver};
+use crate::machines::Machines;
 use crate::{App, Parts, routes};
 
 const DEFAULT_PORT: u16 = 7420;
-/// Emulation boots a guest in a quarter of this, so a KVM that needs more is of no use.
-const KVM_TRIAL: Duration = Duration::from_secs(15);
+const DEFAULT_COLD_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 const DEFAULT_IDLE: Duration = Duration::from_secs(300);
 const DEFAULT_BOOT_TIMEOUT: Duration = Duration::from_secs(90);
 
@@ -53,7 +53,9 @@ impl Server {
         let config = Config::load(&home.config_file())?;
         let gateway_settings = config.gateway(&home.root)?;
         let cache = Cache::new(&home.cache);
-        let (platform, no_kvm) = platform(&home, &config, options.driver, cache.clone())?;
+        let Machines { platform, no_kvm, mut notices } = Machines::find(&home, &config, options.driver)?;
+        let cgroups = Cgroups::claim().inspect_err(|why| tracing::info!("VMMs get no cgroup from this server: {why}"));
+        let platform = Arc::new(platform.limited_by(cgroups.ok()));
         let listener = listen(options.listen.or(config.server.listen), options.any_port).await?;
         raise_file_limit();
 
@@ -67,7 +69,7 @@ impl Server {
         let gateway =
             Arc::new(Gateway::new(gateway_settings, authority(&store, &operator).await?, Arc::new(SystemNetwork))?);
 
-        let mut notices = config.notices();
+        notices.extend(config.notices());
         let mut address = listener.local_addr()?;
         if !address.ip().is_loopback() {
             notices.push(format!(
@@ -78,7 +80,7 @@ impl Server {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
         // Whether guests are accelerated shows only by trial, and a trial needs the kernel. A first use tries again.
-        if no_kvm.is_none()
+        if platform.has_candidates()
             && let Err(error) = platform.prepare().await
         {
             notices.push(format!("no guest can boot yet: {error}"));
@@ -88,7 +90,14 @@ impl Server {
         let library = Arc::new(Library::new(store.clone(), cache, disks.clone(), operator));
         let log = Arc::new(Log::new(store.clone()));
         let settings = dormouse_sandbox::Settings {
-            folder: home.root.join("sandboxes"),
+            home: home.root.clone(),
+            pool: config.sandbox.pool.try_into()?,
+            limits: Limits {
+                ram_mib: config.limits.ram,
+                ram_reserve_mib: config.limits.ram_reserve,
+                disk_reserve_mib: config.limits.disk_reserve,
+            },
+            cold_after: config.sandbox.cold_after.unwrap_or(DEFAULT_COLD_AFTER),
             idle: config.sandbox.idle.unwrap_or(DEFAULT_IDLE),
             boot_timeout: config.sandbox.boot_timeout.unwrap_or(DEFAULT_BOOT_TIMEOUT),
         };
@@ -169,33 +178,6 @@ async fn listen(address: Option<SocketAddr>, any_port: bool) -> anyhow::Result<T
         ),
         Ok(listener) => Ok(listener),
     }
-}
-
-/// Also says why KVM will not be tried, if it will not.
-pub(crate) fn platform(
-    home: &Home,
-    config: &Config,
-    driver: Option<Driver>,
-    cache: Cache,
-) -> anyhow::Result<(Arc<Platform>, Option<String>)> {
-    if let other @ (Driver::Firecracker | Driver::Container) = driver.unwrap_or(config.vmm.driver) {
-        bail!("this release has no {} driver; use `auto` or `qemu`", format!("{other:?}").to_lowercase());
-    }
-    let emulated = Qemu::find(&config.qemu(&home.root))?;
-    let kvm = Arc::new(emulated.with(dormouse_vmm::Acceleration::Kvm));
-    let host = rustix::system::uname();
-    let version = format!("{} on {:?} {:?}", emulated.version(), host.release(), host.version());
-    let platform = |candidate, fallback| Arc::new(Platform::new(home.root.join("boot"), cache, candidate, fallback));
-    Ok(match (config.vmm.acceleration, Qemu::open_kvm()) {
-        (Acceleration::Kvm, opened) => {
-            opened.map(|()| (platform(None, kvm), None)).context("vmm.acceleration is `kvm`")?
-        }
-        (Acceleration::Auto, Ok(())) => {
-            (platform(Some(Candidate { driver: kvm, version, patience: KVM_TRIAL }), Arc::new(emulated)), None)
-        }
-        (Acceleration::Auto, Err(error)) => (platform(None, Arc::new(emulated)), Some(error.to_string())),
-        (Acceleration::Emulation, _) => (platform(None, Arc::new(emulated)), Some("config.toml asks for it".into())),
-    })
 }
 
 async fn authority(store: &Store, operator: &str) -> anyhow::Result<Authority> {

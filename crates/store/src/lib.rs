@@ -5,11 +5,13 @@
 
 mod approvals;
 mod chats;
+mod holds;
 mod migrate;
 mod named;
 mod sandboxes;
 mod sealing;
 mod secrets;
+mod snapshots;
 mod users;
 
 use std::io::Write;
@@ -24,9 +26,11 @@ use sqlx::{Row, Sqlite, SqlitePool};
 
 pub use approvals::ApprovalRow;
 pub use chats::{ChatRow, EventRow, MessageRow};
+pub use holds::HoldRow;
 pub use named::{Named, Table};
 pub use sandboxes::SandboxRow;
 pub use secrets::SecretRow;
+pub use snapshots::SnapshotRow;
 pub use users::User;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,25 +1,51 @@
-//! Starts, finds and ends machines, behind one trait for every VMM.
+//! Starts, saves, restores, finds and ends machines, behind one trait for every VMM.
 //!
 //! A machine lives in a folder of its own and is a process that outlives its server. This crate knows nothing of
 //! users, SQL or policy, nor what is said over the link.
 
+mod cgroup;
+mod confine;
 mod console;
+mod firecracker;
+mod image;
+mod launch;
+mod machine;
 mod process;
 mod qemu;
+mod sparse;
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::watch;
 
+pub use cgroup::{Cgroups, Limits};
+pub use confine::landlock_version;
 pub use console::{last_words, read_console};
+pub use firecracker::{Firecracker, connect_vsock};
+pub use image::{Image, Unsealed};
+pub use machine::Machine;
+pub use process::Usage;
 pub use qemu::{Acceleration, Qemu};
+pub use sparse::clone_file;
 
-#[derive(Debug, Clone)]
+/// Where a guest listens for [`Port::Spare`] if the link is on vsock. On QEMU it is the second virtio-serial port.
+pub const SPARE_VSOCK_PORT: u32 = 2025;
+
+const KERNEL_ARGUMENTS: &[&str] = &[
+    "console=ttyS0 quiet panic=-1",
+    // Root in the workload can then neither read nor change the kernel's memory, and so not init's.
+    "lockdown=confidentiality lsm=lockdown,landlock,yama",
+    // Work at boot that a microVM has no use for.
+    "cryptomgr.notests audit=0 i8042.noaux i8042.nokbd no_timer_check noreplace-smp",
+];
+
+#[derive(Debug, Clone, Default)]
 pub struct MachineSpec {
-    /// Holds the machine's sockets and logs.
+    /// Holds the machine's drives, sockets and logs. It may be moved while the machine runs.
     pub folder: PathBuf,
     pub kernel: PathBuf,
     pub initramfs: PathBuf,
@@ -27,8 +53,11 @@ pub struct MachineSpec {
     pub ram_mib: u64,
     /// The guest sees them in this order, from `/dev/vda`.
     pub drives: Vec<Drive>,
-    /// What the guest knows the link's port by.
-    pub link_name: &'static str,
+    /// Whether the VMM is kept from every file but its own.
+    pub confined: bool,
+    pub cgroups: Option<Arc<Cgroups>>,
+    /// Adds a channel like the link's, to measure that against.
+    pub spare_port: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -39,12 +68,33 @@ pub struct Drive {
     pub writable: bool,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Port {
+    Link,
+    Spare,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SaveRam {
+    /// Only the pages that have changed, wherever the host allows that.
+    #[default]
+    Changed,
+    /// The VMM's own full snapshot. It is slow, and needs nothing of the host.
+    Full,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("QEMU is not installed: `{0}` was not found; install it with `sudo apt-get install qemu-system-x86`")]
     QemuMissing(PathBuf),
+    #[error("Firecracker is not installed: `{0}` was not found; {advice}", advice = Firecracker::ADVICE)]
+    FirecrackerMissing(PathBuf),
     #[error("cannot run `{program}`")]
     Start { program: PathBuf, source: io::Error },
+    /// Trying again will not help. The text completes "the saved RAM …".
+    #[error("the saved RAM {0}")]
+    Unusable(String),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -59,28 +109,50 @@ pub trait Driver: Send + Sync {
     /// Whether guests run on the real CPU, rather than under emulation.
     fn accelerated(&self) -> bool;
 
-    /// Returns once the VMM's process exists. Whether the guest comes up shows on the link.
-    async fn start(&self, spec: &MachineSpec) -> Result<Box<dyn Machine>, Error>;
+    fn uses_vsock(&self) -> bool;
 
-    /// The machine that an earlier server left running in `folder`, if any.
-    async fn adopt(&self, folder: &Path) -> Result<Option<Box<dyn Machine>>, Error>;
+    /// Names all that must be the same when RAM is restored as when it was saved.
+    fn fingerprint(&self) -> String;
+
+    fn saves(&self) -> SaveRam;
+
+    fn saving(&self, how: SaveRam) -> Arc<dyn Driver>;
+
+    /// Why its VMMs cannot be confined to their own files, if they cannot.
+    fn unconfined(&self) -> Option<String>;
+
+    /// Returns once the VMM is running. Whether the guest comes up shows on the link.
+    async fn start(&self, spec: &MachineSpec) -> Result<Machine, Error>;
+
+    /// Returns a paused machine, which has written to no drive. It does not depend on `image` staying where it is.
+    async fn restore(&self, spec: &MachineSpec, image: &Image) -> Result<Machine, Error>;
 }
 
-/// Dropping it leaves the machine running.
-#[async_trait]
-pub trait Machine: Send + Sync {
-    fn pid(&self) -> u32;
+/// Whether KVM is worth a trial. That the device opens does not mean that a guest boots on it.
+pub fn open_kvm() -> io::Result<()> {
+    fs_err::File::options().read(true).write(true).open("/dev/kvm").map(drop)
+}
 
-    /// A new pipe for the link. The one before must have been dropped.
-    async fn connect(&self) -> io::Result<Box<dyn Pipe>>;
+/// The machine that an earlier server left running in `folder`, if any, whichever driver started it.
+pub async fn adopt(folder: &Path) -> Result<Option<Machine>, Error> {
+    let Some(launched) = launch::find(folder)? else { return Ok(None) };
+    Ok(Some(match launched.record.driver.as_str() {
+        firecracker::NAME => firecracker::attend(launched)?,
+        _ => qemu::attend(launched).await.0,
+    }))
+}
 
-    /// True while the machine is paused because the host's disk is full. It goes on by itself once there is room,
-    /// and the guest sees no failed write.
-    fn stalled(&self) -> watch::Receiver<bool>;
+/// The host's CPU and its features, which a guest has seen and goes on relying on.
+fn host_cpu() -> &'static str {
+    static CPU: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
+        let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let field = |name| info.lines().find(|line| line.starts_with(name)).and_then(|line| line.split_once(": "));
+        let [model, flags] = ["model name", "flags"].map(|name| field(name).unwrap_or_default().1);
+        format!("{model} ({:08x})", crc32fast::hash(flags.as_bytes()))
+    });
+    &CPU
+}
 
-    /// Returns once the VMM has ended and its console has been saved.
-    async fn ended(&self);
-
-    /// Pulls the plug, and waits for the end.
-    async fn kill(&self);
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?
 }

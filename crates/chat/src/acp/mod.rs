@@ -56,13 +56,13 @@ async fn converse(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> 
         Some(wire) => wire,
         None => session::open(turn, lease, harness).await?,
     };
-    if let Answered::Ended(ending) = prompt::run(turn, &mut wire).await? {
+    if let Answered::Ended(ending) = prompt::run(turn, lease, &mut wire).await? {
         return Ok(ending);
     }
     // The harness knew the session when it was asked, and no longer does. It has done nothing with the message.
     turn.cursor.delivered = false;
     session::start_over(turn, &mut wire, harness, "it had forgotten the conversation").await?;
-    match prompt::run(turn, &mut wire).await? {
+    match prompt::run(turn, lease, &mut wire).await? {
         Answered::Ended(ending) => Ok(ending),
         Answered::NoSuchSession => Err(Trouble::Broken("does not know the session that it has just made".into())),
     }

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use dormouse_approvals::{self as approvals, Outcome};
+use dormouse_sandbox::Lease;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
 
@@ -36,7 +37,7 @@ struct Prompt {
     earlier: Option<std::vec::IntoIter<history::Exchange>>,
 }
 
-pub async fn run(turn: &mut Turn<'_>, wire: &mut Wire) -> Result<Answered, Trouble> {
+pub async fn run(turn: &mut Turn<'_>, lease: &Lease, wire: &mut Wire) -> Result<Answered, Trouble> {
     let mut prompt = Prompt { begun: turn.is_delivered(), ..Prompt::default() };
     if !turn.is_delivered() {
         deliver(turn).await?;
@@ -46,6 +47,7 @@ pub async fn run(turn: &mut Turn<'_>, wire: &mut Wire) -> Result<Answered, Troub
     loop {
         if std::mem::take(&mut poked) {
             prompt.heed_clients(turn).await?;
+            lease.set_working(process(turn).asks.is_empty());
             wire.settle(turn).await?;
         }
         let waiting = (wire.offset() - stored < MAX_BATCH).then(|| wire.waiting()).flatten();
@@ -56,6 +58,8 @@ pub async fn run(turn: &mut Turn<'_>, wire: &mut Wire) -> Result<Answered, Troub
                     turn.commit().await?;
                     wire.settle(turn).await?;
                 }
+                // A person may take hours to answer, and the sandbox can sleep meanwhile.
+                lease.set_working(process(turn).asks.is_empty());
                 tokio::select! {
                     biased;
                     () = turn.poked() => { poked = true; continue }

@@ -111,7 +111,7 @@ impl Wire {
     pub async fn spawn(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> Result<Self, Trouble> {
         discard(turn, lease).await;
         let process =
-            ProcessCursor { placeholders: placeholders(lease).await?, ..ProcessCursor::new(lease.guest.boot_id()) };
+            ProcessCursor { placeholders: placeholders(lease).await?, ..ProcessCursor::new(&lease.guest.boot_id()) };
         turn.cursor.process = Some(process.clone());
         turn.commit().await?; // So that a later server can end it.
 

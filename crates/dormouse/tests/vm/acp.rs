@@ -61,6 +61,28 @@ fn an_open_approval_outlives_the_server_and_expires_with_the_harness() {
 }
 
 #[test]
+fn an_open_approval_lets_its_sandbox_sleep_and_its_answer_wakes_it() {
+    let host = host();
+    host.run(&["agent", "create", "drowsy", "--harness", "scripted", "--idle", "1s"]).ok();
+    let chat = Chat::new(&host, "drowsy");
+    let turn = chat.send("ask");
+    let asked = chat.wait_for(turn, "approval_requested");
+    host.wait_for_state(&chat.sandbox, "asleep");
+    host.run(&["down"]).ok();
+    host.up();
+    assert_eq!(chat.answer(&asked, "allow_once").0, 204);
+    let turn = chat.finish(turn);
+    assert_eq!((turn.answer(), turn.notices()), ("sure".into(), String::new()));
+    assert_eq!(turn.all("sandbox_state", "state"), ["starting", "awake", "asleep", "starting", "awake"]);
+
+    let turn = chat.send("ask");
+    chat.wait_for(turn, "approval_requested");
+    host.wait_for_state(&chat.sandbox, "asleep");
+    chat.go_cold();
+    assert_eq!(chat.finish(turn).all("approval_resolved", "outcome"), ["expired"]);
+}
+
+#[test]
 fn an_answer_streams_through_a_server_crash_with_no_gap_or_repeat() {
     let host = host();
     let chat = Chat::new(&host, "agent");

@@ -41,6 +41,14 @@ const ROUTES: &[(&str, Access)] = &[
     ("POST /v2/sandboxes/{id}/connect", Access::Owner),
     ("POST /sandboxes/{id}/pause", Access::Owner),
     ("GET /api/v1/sandboxes/{id}/console", Access::Owner),
+    ("POST /sandboxes/{id}/fork", Access::Owner),
+    ("POST /sandboxes/{id}/snapshots", Access::Owner),
+    ("GET /snapshots", Access::AnyUser),
+    ("GET /sandboxes/{id}/metrics", Access::Owner),
+    ("GET /api/v1/sandboxes/{id}/holds", Access::Owner),
+    ("POST /api/v1/sandboxes/{id}/holds", Access::Owner),
+    ("DELETE /api/v1/sandboxes/{id}/holds/{hold}", Access::Owner),
+    ("GET /metrics", Access::Operator),
     ("GET /secrets", Access::AnyUser),
     ("POST /secrets", Access::AnyUser),
     ("GET /secrets/{id}", Access::Owner),
@@ -109,7 +117,8 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
                 .iter()
                 .find(|(word, _)| pattern.contains(word))
                 .map_or("base", |found| found.1);
-            let path = pattern.replace("{id}", id).replace("{name}", name).replace("{approval}", "a1");
+            let path =
+                pattern.replace("{id}", id).replace("{name}", name).replace("{approval}", "a1").replace("{hold}", "h1");
             // A route that makes something is asked to use the operator's secret.
             let body = match pattern.as_str() {
                 "/api/v1/agents" => json!({"name": "mine", "harness": "shell", "secrets": ["PRIVATE_KEY"]}),
@@ -186,9 +195,10 @@ fn sandboxes_have_e2bs_shapes_and_errors_have_one() {
 fn env_and_status_describe_the_server() {
     let host = Host::start("");
     let status = host.json(&["status"]);
+    let driver = std::env::var("DORMOUSE_TEST_DRIVER").unwrap_or("qemu".into());
     assert_eq!(
         (&status["url"], &status["driver"], &status["version"]),
-        (&json!(host.url()), &json!("qemu"), &json!(env!("CARGO_PKG_VERSION")))
+        (&json!(host.url()), &json!(driver), &json!(env!("CARGO_PKG_VERSION")))
     );
     let script = r#"eval "$(./dormouse env)"; DORMOUSE_HOME=/nowhere ./dormouse agent ls; env | grep -c ^E2B_"#;
     let printed = Ran::of(host.program("sh").args(["-c", script]).env_remove("E2B_DEBUG").spawn().unwrap()).ok();

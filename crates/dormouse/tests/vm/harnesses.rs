@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::support::chat::Chat;
 use crate::support::origin::{Origin, Seen};
-use crate::support::{Host, assert_has, holds};
+use crate::support::{Host, assert_has, found_on_disk, holds};
 
 const KEY: &str = "sk-dummy-7f3a91c2e5d84b06";
 const COMMAND: &str = "echo from-the-agent >/home/user/note.txt";
@@ -151,11 +151,16 @@ impl Harness {
 
         // The harness has used its key by now, and is waiting.
         let placeholder = chat.sh(&format!("echo ${}", self.secret));
+        host.run(&["hold", &chat.sandbox, "1h"]).ok();
         assert_eq!(found_in_ram(host.vmm_pid(&chat.sandbox), [&placeholder, KEY]), [true, false]);
+        host.run(&["sleep", &chat.sandbox]).ok();
         assert_eq!(chat.answer(&asked, "allow_once").0, 204);
         assert_eq!(chat.finish(turn).answer(), "The note is written.");
 
-        host.wait_for_state(&chat.sandbox, "cold");
+        host.wait_for_state(&chat.sandbox, "asleep");
+        assert_eq!(chat.say("CUE-again after a sleep").answer(), "Still here.");
+        assert_eq!(chat.sh("cat /proc/sys/kernel/random/boot_id"), boot);
+        chat.go_cold();
         let disk = host.home.join("sandboxes").join(&chat.sandbox).join("disk.ext4");
         assert_eq!(found_on_disk(&disk, ["from-the-agent", KEY]), [true, false]);
 
@@ -168,7 +173,7 @@ impl Harness {
         let request = origin
             .seen()
             .into_iter()
-            .find(|seen| seen.body.contains("CUE-again") && seen.body.contains("call_write"))
+            .find(|seen| seen.body.contains("CUE-again please") && seen.body.contains("call_write"))
             .unwrap();
         for earlier in ["CUE-write a note", "The note is written.", self.model] {
             assert_has(&request.body, earlier);
@@ -191,16 +196,6 @@ fn found_in(file: &mut File, ranges: Vec<(u64, u64)>, texts: [&str; 2]) -> [bool
         }
     }
     found
-}
-
-fn found_on_disk(path: &Path, texts: [&str; 2]) -> [bool; 2] {
-    use rustix::fs::{SeekFrom, seek};
-    let (mut file, mut ranges, mut at) = (File::open(path).unwrap(), Vec::new(), 0);
-    while let Ok(start) = seek(&file, SeekFrom::Data(at)) {
-        at = seek(&file, SeekFrom::Hole(start)).unwrap();
-        ranges.push((start, at));
-    }
-    found_in(&mut file, ranges, texts)
 }
 
 /// The guest's RAM is the VMM's one writable mapping of 2 GiB.

@@ -12,13 +12,15 @@ const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 
 #[test]
 fn a_file_that_was_never_synced_survives_every_way_of_going_cold() {
-    let host = Host::with_sandbox(&["--idle", "3s"]);
+    let host = Host::start("[sandbox]\ncold_after = '1s'");
+    host.run(&["create", "box", "--idle", "3s"]).ok();
     let ways: [(&str, &dyn Fn()); 3] = [
         ("request", &|| drop(host.run(&["sleep", "--cold", "box"]).ok())),
         ("idleness", &|| host.wait_for_state("box", "cold")),
         ("down", &|| {
             host.run(&["down"]).ok();
             host.up();
+            host.wait_for_state("box", "cold");
         }),
     ];
     for (way, go_cold) in ways {
@@ -54,7 +56,7 @@ fn a_sandbox_outlives_the_cache_and_its_template() {
     assert_ne!(digest(), old);
     assert_eq!(fs::read_dir(host.home.join("disks")).unwrap().count(), 1, "the old disk has no name, so it goes");
     host.run(&["template", "rm", "base"]).ok();
-    host.run(&["sleep", "box"]).ok();
+    host.run(&["sleep", "--cold", "box"]).ok();
     assert_eq!(host.sh("cat file; python3 -c 'print(1)'"), "kept\nmore\n1");
 }
 
@@ -63,15 +65,15 @@ fn silent_work_keeps_a_sandbox_awake_and_polling_does_not() {
     let host = Host::with_sandbox(&["--idle", "2s"]);
     assert_eq!(host.sh("sleep 10; echo finished"), "finished");
     host.run(&["exec", "-d", "box", "--", "sleep", "6000"]).ok();
-    host.wait_for_state("box", "cold");
+    host.wait_for_state("box", "asleep");
 
     // Nor is a command cut short because its client has gone.
     let mut client = host.spawn(&["exec", "box", "--", "sh", "-c", "echo; sleep 7; touch finished"]);
     std::io::Read::read_exact(client.stdout.as_mut().unwrap(), &mut [0]).unwrap();
     client.kill().unwrap();
     client.wait().unwrap();
-    host.wait_for_state("box", "cold");
-    host.sh("test -e finished");
+    host.wait_for_state("box", "asleep");
+    host.run(&["exec", "box", "--", "test", "-e", "finished"]).ok();
 }
 
 #[test]
@@ -90,8 +92,8 @@ fn sleep_waits_for_work_and_cuts_it_short_only_by_force() {
     host.run(&["sleep", "--force", "box"]).ok();
     assert_ne!(Ran::of(work).code, 0);
     host.run(&["sleep", "box"]).ok();
-    assert_has(&host.run(&["wake", "box"]).stderr, "booted in");
-    assert_eq!(host.sh("cat ended"), "tidy");
+    assert_has(&host.run(&["wake", "box"]).stderr, "woke in");
+    assert_eq!(host.sh("cat ended; pgrep sleep || true"), "tidy");
 }
 
 #[test]

@@ -8,7 +8,7 @@ use dormouse_image::Cache;
 use dormouse_link::message::{self, ByteBuf, Output, Process, Reply, Request, Selector, Spawn};
 use dormouse_link::{Link, Stream};
 use dormouse_sandbox::{Candidate, Platform};
-use dormouse_vmm::{Acceleration, Driver, Qemu};
+use dormouse_vmm::{Acceleration, MachineSpec, Port, Qemu};
 use tokio::io::AsyncWriteExt;
 
 use crate::support::{Host, RUNTIME, assert_has};
@@ -17,14 +17,14 @@ fn qemu() -> Qemu {
     Qemu::find(Path::new(Qemu::PROGRAM)).unwrap()
 }
 
-async fn open(link: &Link, request: Request) -> Stream {
+pub async fn open(link: &Link, request: Request) -> Stream {
     let mut stream = link.open();
     message::send(&mut stream, &request).await.unwrap();
     stream
 }
 
 /// Sends `data` through `cat` in the guest.
-async fn echo(link: &Link, data: &[u8]) -> Vec<u8> {
+pub async fn echo(link: &Link, data: &[u8]) -> Vec<u8> {
     let cat = || Selector::Id("cat".into());
     let spawn = Spawn {
         id: "cat".into(),
@@ -53,21 +53,23 @@ async fn echo(link: &Link, data: &[u8]) -> Vec<u8> {
 }
 
 #[test]
-fn streams_survive_a_virtio_serial_link_being_cut_again_and_again() {
+fn streams_survive_the_link_being_cut_again_and_again() {
     let host = Host::with_sandbox(&[]);
-    let folder = host.home.join("sandboxes").join(host.sandbox("box")["id"].as_str().unwrap());
+    let folder = host.folder_of("box");
     host.crash_server();
     let mut data = vec![0; 12 << 20];
     blake3::Hasher::new().finalize_xof().fill(&mut data);
 
     let mut cuts = 0;
     let back = RUNTIME.block_on(async {
-        let (machine, link) = (qemu().adopt(&folder).await.unwrap().unwrap(), Link::host(1));
+        let (machine, link) = (dormouse_vmm::adopt(&folder).await.unwrap().unwrap(), Link::host(1));
         let cutting = async {
             for millis in [3, 41, 7, 90, 17, 150].into_iter().cycle() {
-                let ran =
-                    tokio::time::timeout(Duration::from_millis(millis), link.run(machine.connect().await.unwrap()))
-                        .await;
+                let ran = tokio::time::timeout(
+                    Duration::from_millis(millis),
+                    link.run(machine.connect(Port::Link).await.unwrap()),
+                )
+                .await;
                 assert!(ran.is_err(), "{ran:?}");
                 cuts += 1;
             }
@@ -83,7 +85,7 @@ fn streams_survive_a_virtio_serial_link_being_cut_again_and_again() {
 }
 
 #[test]
-fn a_driver_is_used_only_if_a_guest_boots_on_it_and_is_tried_once() {
+fn a_driver_is_used_only_if_a_guest_boots_and_is_saved_whole_on_it_and_is_tried_once() {
     let host = Host::start("");
     host.run(&["template", "build", "base"]).ok();
     let folder = host.make_folder("boot");
@@ -98,32 +100,29 @@ fn a_driver_is_used_only_if_a_guest_boots_on_it_and_is_tried_once() {
     let choose = |driver: Arc<Qemu>, version: &str| {
         let candidate = Candidate { driver, version: version.into(), patience: crate::support::PATIENCE };
         let platform =
-            Platform::new(folder.clone(), Cache::new(&host.folder.join("trials")), Some(candidate), Arc::new(qemu()));
+            Platform::new(folder.clone(), Cache::new(&host.folder.join("trials")), vec![candidate], Arc::new(qemu()));
         RUNTIME.block_on(platform.prepare()).unwrap();
-        (platform.driver().accelerated(), platform.rejected().unwrap_or_default().to_owned())
+        (platform.driver().accelerated(), platform.rejected().concat())
     };
     let (accelerated, why) = choose(broken, "1");
     assert!(!accelerated);
     assert_has(&why, "KVM internal error");
     assert_eq!(choose(working.clone(), "1"), (false, why));
     assert_eq!(choose(working, "2"), (true, String::new()));
+
+    // This one's guests get a shared mapping, so that the pages that they change go unseen.
+    let forgetful = emulating_script().replace("exec ", r#"set -- "${@/share=off*/share=on}"; exec "#);
+    let (accelerated, why) = choose(with_vmm("forgetful", &forgetful), "3");
+    assert!(accelerated, "it serves with the portable way of saving RAM");
+    assert_has(&why, "failed its trial of saving only changed RAM");
 }
 
 /// Swaps the arguments that choose KVM for those that choose emulation.
 fn emulating_script() -> String {
-    let spec = dormouse_vmm::MachineSpec {
-        folder: ".".into(),
-        kernel: "unused".into(),
-        initramfs: "unused".into(),
-        cpus: 1,
-        ram_mib: 256,
-        drives: Vec::new(),
-        link_name: "",
-    };
-    let emulated = qemu().machine_arguments(&spec);
+    let emulated = qemu().machine_arguments(&MachineSpec::default());
     let value = |option: &str| emulated.iter().skip_while(|word| *word != option).nth(1).unwrap().display().to_string();
     format!(
-        r#"exec qemu-system-x86_64 "${{@/#kvm/{}}}" -cpu '{}' -append '{}'"#,
+        r#"[[ "$*" = *-kernel* ]] && set -- "$@" -append '{2}'; exec qemu-system-x86_64 "${{@/#kvm/{0}}}" -cpu '{1}'"#,
         value("-accel"),
         value("-cpu"),
         value("-append")

@@ -4,12 +4,17 @@
 mod acp;
 mod api;
 mod chats;
+mod crashes;
 mod files;
+mod firecracker;
+mod forks;
 mod gateway;
 mod harnesses;
 mod lifecycle;
+mod limits;
 mod machines;
 mod processes;
 mod seal;
+mod sleep;
 mod support;
 mod trouble;

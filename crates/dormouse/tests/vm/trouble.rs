@@ -8,11 +8,11 @@ use serde_json::json;
 
 use crate::support::chat::Chat;
 use crate::support::host::Ran;
-use crate::support::{Host, assert_has, eventually, signal};
+use crate::support::{Host, assert_has, eventually, signal, skip};
 
 #[test]
 fn a_server_that_cannot_start_says_why() {
-    let host = Host::stopped("[vmm]\nqemu = 'no-such-qemu'");
+    let host = Host::stopped("[vmm]\ndriver = 'qemu'\nqemu = 'no-such-qemu'");
     host.run(&["ls"]).fails("start one with `dormouse up`");
     host.run(&["up"]).fails("apt-get install qemu-system-x86");
     let doctor = host.run(&["doctor"]);
@@ -25,7 +25,7 @@ fn a_server_that_cannot_start_says_why() {
     host.run(&["up"]).fails("plain HTTP may go only to loopback");
     host.configure("");
     host.run(&["doctor"]).ok();
-    host.run(&["up", "--driver", "firecracker"]).fails("no firecracker driver");
+    host.run(&["up", "--driver", "container"]).fails("no container driver");
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     host.run(&["up", "--listen", &taken.local_addr().unwrap().to_string()]).fails("already in use");
 
@@ -43,7 +43,7 @@ fn a_server_that_cannot_start_says_why() {
 /// The VMM is real while a file named `healthy` exists, and is `sick` otherwise.
 fn host_with_vmm(sick: &str, boot_timeout: &str) -> Host {
     let host = Host::stopped(&format!(
-        "[vmm]\nqemu = '../vmm'\nacceleration = 'emulation'\n[sandbox]\nboot_timeout = '{boot_timeout}'"
+        "[vmm]\ndriver = 'qemu'\nqemu = '../vmm'\nacceleration = 'emulation'\n[sandbox]\nboot_timeout = '{boot_timeout}'"
     ));
     host.write_program("sick", sick);
     let choose = r#"[ "$1" = --version ] || [ -e "${0%/*}/healthy" ] || exec "${0%/*}/sick" "$@""#;
@@ -89,9 +89,24 @@ fn a_guest_that_corrupts_the_link_harms_only_itself() {
     let healthy = host.write("healthy", "");
     host.run(&["create", "box"]).ok();
     let (server, vmm) = (host.server_pid(), host.vmm_pid("box"));
+    assert_has(&host.json(&["status"])["notices"].to_string(), "not confined to their own files");
     fs::remove_file(healthy).unwrap();
-    host.run(&["create", "hostile"]).fails("the link is corrupt");
+    host.run(&["create", "hostile", "--ram", "1GiB"]).fails("the link is corrupt");
     assert_eq!((host.sh("echo fine"), host.server_pid(), host.vmm_pid("box")), ("fine".into(), server, vmm));
+}
+
+#[test]
+fn a_vmm_that_runs_away_is_ended_and_reported() {
+    let host = host_with_vmm("#!/usr/bin/python3\nimport time\nhoard = b'x' * (900 << 20)\ntime.sleep(6000)", "5m");
+    let healthy = host.write("healthy", "");
+    host.run(&["create", "box", "--ram", "256M"]).ok();
+    host.sh("echo kept >file");
+    host.run(&["sleep", "--cold", "box"]).ok();
+    fs::remove_file(healthy).unwrap();
+    host.run(&["wake", "box"]).fails("its VMM ran away");
+    assert_eq!(host.machines_in(""), [0; 0]);
+    host.write("healthy", "");
+    assert_eq!(host.sh("cat file"), "kept");
 }
 
 #[test]
@@ -110,8 +125,9 @@ fn a_guest_that_panics_says_so_and_the_chat_goes_on() {
 #[test]
 fn a_full_disk_pauses_work_and_loses_none() {
     // The home is a small tmpfs in a mount namespace of the server's own, which we reach through /proc.
-    let mut host = Host::stopped("");
-    let script = r#"mount -t tmpfs -o size=400m small small && cp home/config.toml small &&
+    // With no reserve, QEMU itself meets the end of the disk. RAM that is mapped from a full tmpfs cannot be touched.
+    let mut host = Host::stopped("[vmm]\ndriver = 'qemu'\nsave_ram = 'full'\n[limits]\ndisk_reserve = 0");
+    let script = r#"mount -t tmpfs -o size=700m small small && cp home/config.toml small &&
         DORMOUSE_HOME="$PWD/small" exec setpriv --inh-caps=-all --ambient-caps=-all ./dormouse serve"#;
     host.make_folder("small");
     let mut server = host
@@ -122,12 +138,7 @@ fn a_full_disk_pauses_work_and_loses_none() {
     if BufReader::new(server.stdout.take().unwrap()).lines().next().is_none() {
         let stderr = Ran::of(server).stderr;
         assert!(stderr.starts_with("unshare:") || stderr.starts_with("mount:"), "{stderr}");
-        // Written past the test runner's capture, to be seen.
-        return std::io::Write::write_all(
-            &mut std::io::stderr(),
-            format!("SKIPPED: the full-disk test needs user namespaces: {stderr}").as_bytes(),
-        )
-        .unwrap();
+        return skip(&format!("the full-disk test needs user namespaces: {stderr}"));
     }
     host.home = PathBuf::from(format!("/proc/{}/root{}/small", server.id(), host.folder.display()));
 
@@ -160,9 +171,25 @@ fn a_full_disk_pauses_work_and_loses_none() {
     let (status, refusal) = chat.post("/messages", json!({"text": "x".repeat(200_000)}));
     assert_eq!(status, 507, "{refusal}");
 
-    fs::remove_file(ballast).unwrap();
+    fs::remove_file(&ballast).unwrap();
     assert_eq!(chat.finish(turn).answer(), "started\nwritten");
     assert!(paused.wait().unwrap().success());
+
+    eventually("the pause to be over", || (host.run(&["wake", &chat.sandbox]).code == 0).then_some(()));
+
+    // There is room when the sleep begins, and none by the time that half of its RAM has been written.
+    chat.sh("head -c 30M /dev/urandom >/dev/shm/ram; md5sum /dev/shm/ram >sum");
+    let (vmm, folder) = (host.vmm_pid(&chat.sandbox), host.folder_of(&chat.sandbox));
+    let hold_up = host.write("faults/sleep.frozen", "wait");
+    let sleep = host.spawn(&["sleep", &chat.sandbox]);
+    eventually("the sleep to begin", || (fs::read(&hold_up).unwrap() == b"waiting").then_some(()));
+    let room = host.write(host.home.join("room"), vec![1; 20 << 20]);
+    Ran::of(host.program("cp").arg("/dev/zero").arg(&ballast).arg("--sparse=never").spawn().unwrap()).fails("No space");
+    [room, hold_up].iter().for_each(|file| fs::remove_file(file).unwrap());
+    Ran::of(sleep).fails("stays awake, since its RAM could not be saved: the host's disk is full");
+    assert_eq!((chat.sh("md5sum -c sum"), host.vmm_pid(&chat.sandbox)), ("/dev/shm/ram: OK".into(), vmm));
+    assert!(!folder.join("ram").exists() && !folder.join("ram.tmp").exists());
+    fs::remove_file(ballast).unwrap();
     eventually("the sandbox to sleep", || (host.run(&["sleep", &chat.sandbox]).code == 0).then_some(()));
     assert_eq!(chat.say("seq 500000 | cmp - file && echo whole").answer(), "whole");
     drop(host);

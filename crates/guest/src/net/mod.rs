@@ -8,12 +8,12 @@ mod kernel;
 mod netlink;
 
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use dormouse_link::message::{self, Dial};
-use dormouse_link::{Link, MAX_PEER_STREAMS};
+use dormouse_link::message::{self, Dial, Failure, FailureKind, Reply};
+use dormouse_link::{Link, MAX_PEER_STREAMS, Stream};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 
@@ -70,6 +70,18 @@ async fn accept(listener: TcpListener, names: Arc<Mutex<Names>>, link: Link) {
             drop(place);
         });
     }
+}
+
+/// Joins `stream` to a port that the workload listens on.
+pub async fn admit(port: u16, mut stream: Stream) -> io::Result<()> {
+    let addresses: [SocketAddr; 2] = [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
+    let Ok(mut socket) = TcpStream::connect(&addresses[..]).await else {
+        let closed = Failure::new(FailureKind::Other, format!("nothing listens on {port}: the port is not open"));
+        return message::send(&mut stream, &Reply::<()>::Err(closed)).await;
+    };
+    socket.set_nodelay(true)?;
+    message::send(&mut stream, &Reply::Ok(())).await?;
+    tokio::io::copy_bidirectional(&mut socket, &mut stream).await.map(drop)
 }
 
 async fn carry(socket: &mut TcpStream, dial: &Dial, link: &Link) -> io::Result<()> {

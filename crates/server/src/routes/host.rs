@@ -35,19 +35,20 @@ async fn get_openapi(_: Caller) -> Json<utoipa::openapi::OpenApi> {
 
 pub fn status(app: &App) -> ServerStatus {
     let driver = app.platform.driver();
-    let why = app.no_kvm.clone().or_else(|| {
-        app.platform
-            .rejected()
-            .map(|why| format!("KVM failed its trial: {why}; `vmm.acceleration = \"kvm\"` overrides that"))
+    let mut rejected = app.platform.rejected().to_vec();
+    let emulated = (!driver.accelerated()).then(|| {
+        let tried = || rejected.pop().map(|why| format!("{why}; `vmm.acceleration = \"kvm\"` overrides that"));
+        let why = app.no_kvm.clone().or_else(tried).unwrap_or_else(|| "KVM has not been tried yet".into());
+        format!("guests are emulated, which is slower than KVM and isolates less ({why})")
     });
-    let emulated = why.map(|why| format!("guests are emulated, which is slower than KVM and isolates less ({why})"));
+    let unconfined = driver.unconfined().map(|why| format!("VMMs are not confined to their own files, since {why}"));
     ServerStatus {
         url: app.url.clone(),
         pid: std::process::id(),
         driver: driver.name().into(),
         accelerated: driver.accelerated(),
         version: env!("CARGO_PKG_VERSION").into(),
-        notices: emulated.into_iter().chain(app.notices.clone()).collect(),
+        notices: emulated.into_iter().chain(rejected).chain(unconfined).chain(app.notices.clone()).collect(),
     }
 }
 

@@ -74,10 +74,19 @@ async fn list_templates(_: Caller, State(app): State<App>) -> Result<Json<Vec<Te
     Ok(Json(app.library.templates().await?.into_iter().map(describe).collect()))
 }
 
-/// Sandboxes made from it are not affected. Operator only.
+/// Deletes a snapshot of the caller's, or for the operator a template. Sandboxes made from it are not affected.
 #[utoipa::path(delete, path = "/templates/{name}", params(("name" = String, Path)), responses((status = 204, description = "Deleted")))]
-async fn delete_template(_: Operator, State(app): State<App>, Path(name): Path<String>) -> Result<StatusCode> {
-    Ok(app.library.remove_template(&name).await.map(|()| StatusCode::NO_CONTENT)?)
+async fn delete_template(Caller(user): Caller, State(app): State<App>, Path(name): Path<String>) -> Result<StatusCode> {
+    match app.sandboxes.find_snapshot(&user.id, &name).await? {
+        Some(snapshot) => app.sandboxes.delete_snapshot(&snapshot).await?,
+        None => {
+            app.library.check_template(&name).await?;
+            Operator::check(&user)?;
+            app.library.remove_template(&name).await?;
+            app.sandboxes.sweep().await;
+        }
+    }
+    Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -103,7 +112,9 @@ async fn build_template(
         app.platform.prepare().await?;
         let rest =
             Arc::new(move |fraction: f32, step: &str| progress(KERNEL_SHARE + fraction * (1.0 - KERNEL_SHARE), step));
-        Ok(app.library.build_template(&name, build.fresh, rest).await?)
+        app.library.build_template(&name, build.fresh, rest).await?;
+        app.sandboxes.sweep().await;
+        Ok(())
     }))
 }
 
@@ -175,5 +186,7 @@ async fn add_harness(
 /// Chats that use it keep their copy. Operator only.
 #[utoipa::path(delete, path = "/api/v1/harnesses/{name}", params(("name" = String, Path)), responses((status = 204, description = "Deleted")))]
 async fn delete_harness(_: Operator, State(app): State<App>, Path(name): Path<String>) -> Result<StatusCode> {
-    Ok(app.library.remove_harness(&name).await.map(|()| StatusCode::NO_CONTENT)?)
+    app.library.remove_harness(&name).await?;
+    app.sandboxes.sweep().await;
+    Ok(StatusCode::NO_CONTENT)
 }

@@ -5,9 +5,12 @@ mod chats;
 mod files;
 mod host;
 mod library;
+mod ports;
 mod processes;
 mod sandboxes;
 mod secrets;
+mod snapshots;
+mod usage;
 
 use axum::extract::Request;
 use axum::http::StatusCode;
@@ -33,12 +36,14 @@ struct Document;
 
 fn table() -> OpenApiRouter<App> {
     let control = host::routes().merge(sandboxes::routes()).merge(secrets::routes()).merge(library::routes());
+    let control = control.merge(snapshots::routes()).merge(usage::routes());
     let control = control.merge(agents::routes()).merge(chats::routes()).layer(middleware::from_fn(see_through));
     OpenApiRouter::with_openapi(Document::openapi()).merge(control).merge(processes::routes()).merge(files::routes())
 }
 
 pub(crate) fn router(app: App) -> axum::Router {
-    table().split_for_parts().0.layer(middleware::map_response(shape_error)).with_state(app)
+    let routes = table().split_for_parts().0.layer(middleware::map_response(shape_error));
+    routes.layer(middleware::from_fn_with_state(app.clone(), ports::divert)).with_state(app)
 }
 
 pub fn openapi() -> utoipa::openapi::OpenApi {

@@ -54,14 +54,14 @@ fn no_processes() -> Error {
     Error::new(StatusCode::NOT_FOUND, "the sandbox is not running, so its processes have ended")
 }
 
-/// The guest, without booting it. Nor does this queue behind a sleep, which may be waiting for this very process.
+/// Wakes a sandbox whose processes are asleep, and boots none. If it is running this does not queue behind a sleep,
+/// which may be waiting for this very process.
 async fn running(sandbox: &Sandbox) -> Result<Guest> {
     let status = sandbox.status();
     match (status.guest, status.state) {
         (Some(guest), _) => Ok(guest),
-        // A new server is still greeting it.
-        (None, State::Awake) => Ok(sandbox.wake().await?.guest.clone()),
-        (None, _) => Err(no_processes()),
+        (None, State::Cold | State::Failed) => Err(no_processes()),
+        (None, _) => Ok(sandbox.wake().await?.guest.clone()),
     }
 }
 
@@ -131,7 +131,9 @@ fn respond(envelopes: impl Stream<Item = Envelope<Streamed>> + Send + 'static) -
 
 /// Reads from the guest only as fast as the client reads from us. The lease lasts as long as the stream.
 fn follow(output: Attachment, lease: Lease, client_acknowledges: bool) -> Response {
-    let first = opening(&output.process);
+    // Only our own clients acknowledge, and only they know the event.
+    let notice = lease.notice.clone().filter(|_| client_acknowledges).map(|text| event(ProcessEvent::Notice { text }));
+    let first = std::iter::once(opening(&output.process)).chain(notice);
     let rest = stream::unfold(Some((output, lease, false)), move |state| async move {
         let (mut output, lease, warned) = state?;
         let next = tokio::select! {
@@ -152,7 +154,7 @@ fn follow(output: Attachment, lease: Lease, client_acknowledges: bool) -> Respon
             }
         })
     });
-    respond(stream::iter([first]).chain(rest.flat_map(stream::iter)))
+    respond(stream::iter(first).chain(rest.flat_map(stream::iter)))
 }
 
 fn translate(output: Output) -> ProcessEvent {
@@ -173,12 +175,13 @@ fn translate(output: Output) -> ProcessEvent {
     }
 }
 
-/// The running processes that were started through the API. It wakes nothing.
+/// The running processes that were started through the API. It wakes a sleeping sandbox, and boots none.
 #[utoipa::path(post, path = "/process.Process/List", security(("sandbox" = [], "token" = [])), responses((status = 200, body = Processes)))]
 async fn list_processes(Inside(sandbox): Inside) -> Result<Json<Processes>, RpcError> {
     let all = match running(&sandbox).await {
         Ok(guest) => guest.processes().await?,
-        Err(_) => Vec::new(),
+        Err(error) if error.status == StatusCode::NOT_FOUND => Vec::new(),
+        Err(error) => return Err(error.into()),
     };
     let describe = |process: Process| {
         let mut words = process.argv.into_iter();
@@ -232,5 +235,9 @@ async fn update_process(Inside(sandbox): Inside, Body(control): Body<Control>) -
 #[utoipa::path(post, path = "/process.Process/Acknowledge", security(("sandbox" = [], "token" = [])), request_body = Control, responses((status = 200, description = "Done")))]
 async fn acknowledge(Inside(sandbox): Inside, Body(control): Body<Control>) -> Done {
     let offset = needed(control.dormouse.offset, "dormouse.offset")?;
+    // It only frees room, and attaching again from an offset does the same.
+    if sandbox.status().state == State::Asleep {
+        return Ok(done(()));
+    }
     Ok(running(&sandbox).await?.acknowledge(selector(control.process), offset).await.map(done)?)
 }

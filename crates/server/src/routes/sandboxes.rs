@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use dormouse_api::sandbox::{ALL_TRAFFIC, NewSandbox, Pause, Sandbox, SandboxExtras};
+use dormouse_api::sandbox::{ALL_TRAFFIC, Connect, NewSandbox, Pause, Sandbox, SandboxExtras};
 use dormouse_api::units::timestamp;
 use dormouse_chat::{AGENT_LABEL, CHAT_LABEL};
 use dormouse_sandbox::{HostPattern, Policy, Sizes, Spec, State as Phase};
@@ -58,12 +58,14 @@ fn describe(sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
             chat: spec.labels.get(CHAT_LABEL).cloned(),
             vmm_pid: status.vmm_pid,
             boot_ms: status.boot_ms,
+            restored: status.restored,
+            notice: status.notice,
         },
     }
 }
 
-fn with_token(app: &App, status: StatusCode, sandbox: &dormouse_sandbox::Sandbox) -> Described {
-    (status, Json(Sandbox { envd_access_token: Some(app.store.token(&sandbox.id)), ..describe(sandbox) }))
+pub fn with_token(app: &App, sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
+    Sandbox { envd_access_token: Some(app.store.token(&sandbox.id)), ..describe(sandbox) }
 }
 
 /// As at E2B, what is allowed beats what is denied, and all else is open.
@@ -79,13 +81,17 @@ fn policy(new: &NewSandbox) -> Result<Policy> {
     Ok(Policy { allow: if closed { allow } else { vec![HostPattern::Any] }, allow_secret_hosts: false })
 }
 
-/// Makes a sandbox and boots it. A built-in template is built at its first use.
-#[utoipa::path(post, path = "/v2/sandboxes", request_body = NewSandbox, responses((status = 201, body = Sandbox)))]
+/// Makes a running sandbox of a template or a snapshot. A built-in template is built at its first use.
+#[utoipa::path(post, path = "/v2/sandboxes", request_body = NewSandbox, responses(
+    (status = 201, body = Sandbox),
+    (status = 503, description = "The host is short of RAM; `Retry-After` says when to try again"),
+))]
 async fn create_sandbox(
     Caller(user): Caller,
     State(app): State<App>,
     Body(new): Body<NewSandbox>,
 ) -> Result<Described> {
+    let sets_policy = new.network.is_some() || new.allow_internet_access.is_some();
     let (policy, ours) = (policy(&new)?, new.dormouse);
     let idle_ms = ours.idle_seconds.map(|seconds| seconds.saturating_mul(1000));
     let sizes = Sizes { cpus: new.cpu_count, ram_mib: new.ram_mib, disk_mib: ours.disk_mib, idle_ms };
@@ -95,16 +101,37 @@ async fn create_sandbox(
     }
     app.sandboxes.check_secrets(&user.id, &ours.secrets).await?;
 
-    let template = app.library.template(new.template.as_deref().unwrap_or(dormouse_templates::BASE)).await?;
-    let machine =
-        Spec::new(&template.name, &template.spec.digest, &template.spec.user, &sizes, app.sandboxes.accelerated());
-    let spec = Spec { policy, env, metadata, secrets: ours.secrets, throwaway: ours.throwaway, ..machine };
-    let sandbox = app.sandboxes.create(&user.id, ours.name, spec).await?;
-    if let Err(error) = sandbox.wake().await {
-        let _ = sandbox.delete().await; // The caller never learns its id, and the boot's error is the one to report.
-        return Err(error.into());
+    let name = new.template.as_deref().unwrap_or(dormouse_templates::BASE);
+    let sandbox = match app.sandboxes.find_snapshot(&user.id, name).await? {
+        Some(snapshot) => {
+            let mut spec = resized(snapshot.spec.spec.clone(), &sizes)?;
+            spec.env.extend(env);
+            spec.policy = if sets_policy { policy } else { spec.policy };
+            spec.secrets = if ours.secrets.is_empty() { spec.secrets } else { ours.secrets };
+            app.sandboxes
+                .create_from(&snapshot, ours.name, Spec { metadata, throwaway: ours.throwaway, ..spec })
+                .await?
+        }
+        None => {
+            let (template, accelerated) = (app.library.template(name).await?, app.sandboxes.accelerated());
+            let machine = Spec::new(&template.name, &template.spec.digest, &template.spec.user, &sizes, accelerated);
+            let spec = Spec { policy, env, metadata, secrets: ours.secrets, throwaway: ours.throwaway, ..machine };
+            app.sandboxes.create_awake(&user.id, ours.name, spec).await?
+        }
+    };
+    Ok((StatusCode::CREATED, Json(with_token(&app, &sandbox))))
+}
+
+/// A snapshot's machine is what it was. Only its idle time can be chosen.
+fn resized(spec: Spec, sizes: &Sizes) -> Result<Spec> {
+    let asked = [sizes.cpus.map(u64::from), sizes.ram_mib, sizes.disk_mib];
+    let has = [("CPUs", u64::from(spec.cpus)), ("MiB of RAM", spec.ram_mib), ("MiB of disk", spec.disk_mib)];
+    match has.into_iter().zip(asked).find(|((_, has), asked)| asked.is_some_and(|asked| asked != *has)) {
+        Some(((what, has), _)) => {
+            Err(Error::invalid(format!("the snapshot has {has} {what}, which cannot be changed")))
+        }
+        None => Ok(Spec { idle_ms: sizes.idle_ms.or(spec.idle_ms), ..spec }),
     }
-    Ok(with_token(&app, StatusCode::CREATED, &sandbox))
 }
 
 /// The same as `POST /v2/sandboxes`.
@@ -130,42 +157,51 @@ async fn list_sandboxes(
 
 #[utoipa::path(get, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 200, body = Sandbox)))]
 async fn get_sandbox(OwnSandbox(sandbox): OwnSandbox, State(app): State<App>) -> Described {
-    with_token(&app, StatusCode::OK, &sandbox)
+    (StatusCode::OK, Json(with_token(&app, &sandbox)))
 }
 
-/// Ends the VM and deletes its disk.
+/// Ends the VM and deletes its disk. Its forks and snapshots are not affected.
 #[utoipa::path(delete, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
 async fn delete_sandbox(OwnSandbox(sandbox): OwnSandbox) -> Result<StatusCode> {
     Ok(sandbox.delete().await.map(|()| StatusCode::NO_CONTENT)?)
 }
 
 /// Wakes it: 200 if it was awake, else 201.
-#[utoipa::path(post, path = "/v2/sandboxes/{id}/connect", params(("id" = String, Path)),
+#[utoipa::path(post, path = "/v2/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
     responses((status = 200, body = Sandbox), (status = 201, body = Sandbox)))]
-async fn connect_sandbox(OwnSandbox(sandbox): OwnSandbox, State(app): State<App>) -> Result<Described> {
-    let status = if sandbox.status().state == Phase::Awake { StatusCode::OK } else { StatusCode::CREATED };
+async fn connect_sandbox(
+    OwnSandbox(sandbox): OwnSandbox,
+    State(app): State<App>,
+    Body(connect): Body<Connect>,
+) -> Result<Described> {
+    let state = sandbox.status().state;
+    if state == Phase::Asleep && connect.memory == Some(false) {
+        sandbox.sleep(false, true).await?;
+    }
     sandbox.wake().await?;
-    Ok(with_token(&app, status, &sandbox))
+    Ok((if state == Phase::Awake { StatusCode::OK } else { StatusCode::CREATED }, Json(with_token(&app, &sandbox))))
 }
 
 /// The same as `POST /v2/sandboxes/{id}/connect`.
-#[utoipa::path(post, path = "/sandboxes/{id}/connect", params(("id" = String, Path)),
+#[utoipa::path(post, path = "/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
     responses((status = 200, body = Sandbox), (status = 201, body = Sandbox)))]
-async fn connect_sandbox_v1(sandbox: OwnSandbox, app: State<App>) -> Result<Described> {
-    connect_sandbox(sandbox, app).await
+async fn connect_sandbox_v1(sandbox: OwnSandbox, app: State<App>, connect: Body<Connect>) -> Result<Described> {
+    connect_sandbox(sandbox, app, connect).await
 }
 
-/// Flushes its disk and ends its VM.
+/// Saves its RAM and ends its VM. With `memory: false` it keeps only its disk, even if it was asleep already.
 #[utoipa::path(post, path = "/sandboxes/{id}/pause", params(("id" = String, Path)), request_body = Pause, responses(
-    (status = 204, description = "It is cold"),
+    (status = 204, description = "It is asleep, or cold"),
+    (status = 507, description = "The host's disk has no room for its RAM, and it stays awake"),
     (status = 409, description = "It was not running"),
     (status = 423, description = "It has work in progress"),
 ))]
 async fn pause_sandbox(OwnSandbox(sandbox): OwnSandbox, Body(pause): Body<Pause>) -> Result<StatusCode> {
-    if matches!(sandbox.status().state, Phase::Cold | Phase::Failed) {
+    let cold = pause.memory == Some(false);
+    if matches!((sandbox.status().state, cold), (Phase::Cold | Phase::Failed, _) | (Phase::Asleep, false)) {
         return Err(Error::new(StatusCode::CONFLICT, "the sandbox is not running"));
     }
-    sandbox.sleep(pause.dormouse.force).await?;
+    sandbox.sleep(pause.dormouse.force, cold).await?;
     match sandbox.status().failure {
         Some(failure) => {
             Err(Error::new(StatusCode::INTERNAL_SERVER_ERROR, format!("the sandbox has stopped, but {failure}")))

@@ -4,61 +4,69 @@ use std::ffi::OsString;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use super::{Acceleration, CONSOLE, LINK, MONITOR, PID_FILE};
-use crate::MachineSpec;
+use super::{Acceleration, CONSOLE, LINK, MONITOR, SPARE};
+use crate::image::BASE;
+use crate::{KERNEL_ARGUMENTS, MachineSpec};
 
-const KERNEL: &[&str] = &[
-    "console=ttyS0 quiet",
-    // A panic resets the machine, which ends QEMU.
-    "panic=-1 reboot=t",
-    // Root in the workload can then neither read nor change the kernel's memory, and so not init's.
-    "lockdown=confidentiality lsm=lockdown,landlock,yama",
-    // Work at boot that a microVM has no use for.
-    "cryptomgr.notests audit=0 i8042.noaux i8042.nokbd no_timer_check noreplace-smp",
-];
+/// Changes with the machine and its devices, which a snapshot must find as it left them.
+pub const LAYOUT: u32 = 1;
 
 pub fn machine(spec: &MachineSpec, acceleration: Acceleration) -> Vec<OsString> {
-    let mut kernel = KERNEL.join(" ");
     let (accel, cpu) = match acceleration {
         Acceleration::Kvm => ("kvm", "host"),
-        Acceleration::Emulation => {
-            // Left to calibrate its clock against an emulated timer, the kernel hangs on half of all boots. An emulated
-            // CPU does not speculate, so there is nothing to mitigate.
-            kernel += &format!(" tsc_early_khz={} tsc=reliable mitigations=off", tsc_khz());
-            // Five-level paging and byte-wise string copies are features that only cost time when emulated. The kernel
-            // takes `fsrm` to imply `erms`, so the two go together.
-            ("tcg", "max,la57=off,erms=off,fsrm=off")
-        }
+        // Five-level paging and byte-wise string copies are features that only cost time when emulated. The kernel
+        // takes `fsrm` to imply `erms`, so the two go together.
+        Acceleration::Emulation => ("tcg,tb-size=256", "max,la57=off,erms=off,fsrm=off"),
     };
-    let options: [(&str, OsString); 10] = [
-        ("-machine", "microvm,acpi=on,rtc=on,pcie=off,usb=off".into()),
-        ("-accel", accel.into()),
-        ("-cpu", cpu.into()),
-        ("-smp", spec.cpus.to_string().into()),
-        ("-m", spec.ram_mib.to_string().into()),
-        ("-kernel", spec.kernel.clone().into()),
-        ("-initrd", spec.initramfs.clone().into()),
-        ("-append", kernel.into()),
-        ("-display", "none".into()),
-        ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny".into()),
+    let options = [
+        // A device state that is saved without RAM has neither a description nor a configuration.
+        ("-machine", "microvm,acpi=on,rtc=on,pcie=off,usb=off,suppress-vmdesc=on"),
+        ("-global", "migration.send-configuration=off"),
+        ("-accel", accel),
+        ("-cpu", cpu),
+        ("-smp", &spec.cpus.to_string()),
+        ("-m", &spec.ram_mib.to_string()),
+        ("-display", "none"),
+        ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
     ];
-    let flags = ["-nodefaults", "-no-user-config", "-no-reboot"].map(OsString::from);
-    options.into_iter().flat_map(|(name, value)| [name.into(), value]).chain(flags).collect()
+    let flags = ["-nodefaults", "-no-user-config", "-no-reboot"];
+    options.into_iter().flat_map(<[_; 2]>::from).chain(flags).map(OsString::from).collect()
+}
+
+pub fn kernel(spec: &MachineSpec, acceleration: Acceleration) -> Vec<OsString> {
+    // A panic resets the machine, which ends QEMU.
+    let mut arguments = KERNEL_ARGUMENTS.join(" ") + " reboot=t";
+    if acceleration == Acceleration::Emulation {
+        // Left to calibrate its clock against an emulated timer, the kernel hangs on half of all boots. An emulated
+        // CPU does not speculate, so there is nothing to mitigate.
+        arguments += &format!(" tsc_early_khz={} tsc=reliable mitigations=off", tsc_khz());
+    }
+    let (kernel, initramfs) = (spec.kernel.clone().into(), spec.initramfs.clone().into());
+    vec!["-kernel".into(), kernel, "-initrd".into(), initramfs, "-append".into(), arguments.into()]
+}
+
+/// The id is the one that RAM has by default, so that a full migration loads either way.
+pub fn mapped_ram(spec: &MachineSpec, read_only: bool) -> [String; 4] {
+    let access = if read_only { ",readonly=on,rom=off" } else { "" };
+    let file = format!("memory-backend-file,id=microvm.ram,size={}M,mem-path={BASE},share=off{access}", spec.ram_mib);
+    ["-object".into(), file, "-machine".into(), "memory-backend=microvm.ram".into()]
 }
 
 pub fn devices(spec: &MachineSpec) -> Vec<String> {
     let socket = |id: &str, (_, fd): (&str, i32)| ("-chardev", format!("socket,id={id},fd={fd},server=on,wait=off"));
     let mut options = vec![
-        ("-pidfile", PID_FILE.into()),
         ("-global", "virtio-mmio.force-legacy=false".into()),
         socket("console", CONSOLE),
         ("-serial", "chardev:console".into()),
         socket("monitor", MONITOR),
         ("-mon", "chardev=monitor,mode=control".into()),
         socket("link", LINK),
-        ("-device", "virtio-serial-device,max_ports=2".into()),
-        ("-device", format!("virtserialport,chardev=link,name={}", spec.link_name)),
+        ("-device", format!("virtio-serial-device,max_ports={}", 2 + u8::from(spec.spare_port))),
+        ("-device", format!("virtserialport,chardev=link,name={}", dormouse_link::PORT_NAME)),
     ];
+    if spec.spare_port {
+        options.extend([socket("spare", SPARE), ("-device", "virtserialport,chardev=spare".into())]);
+    }
     for (index, drive) in spec.drives.iter().enumerate() {
         let access = if drive.writable { "cache=writeback,discard=unmap,werror=enospc" } else { "readonly=on" };
         let file = drive.file.replace(',', ",,");

@@ -2,26 +2,36 @@
 
 mod arguments;
 mod monitor;
+mod pages;
+mod running;
 
+use std::ffi::OsString;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use command_fds::{CommandFdExt, FdMapping};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
-use crate::process::{Folder, Process};
-use crate::{Driver, Error, Machine, MachineSpec, Pipe, console};
+use self::monitor::Monitor;
+use self::running::Running;
+use crate::image::BASE;
+use crate::launch::{self, Launched, Record};
+use crate::{Driver, Error, Image, Machine, MachineSpec, SaveRam};
 
-const PID_FILE: &str = "vmm.pid";
 /// The server makes these and QEMU inherits them, so that they can be connected to before it has started.
 const LINK: (&str, i32) = ("link.sock", 3);
 const CONSOLE: (&str, i32) = ("console.sock", 4);
 const MONITOR: (&str, i32) = ("qmp.sock", 5);
+const SPARE: (&str, i32) = ("spare.sock", 6);
+const INCOMING_FD: i32 = 7;
+/// From this version on QEMU can map a file privately that it has opened only for reading.
+const READ_ONLY_BASE: (u32, u32) = (8, 2);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Acceleration {
@@ -34,6 +44,9 @@ pub struct Qemu {
     program: PathBuf,
     version: String,
     acceleration: Acceleration,
+    save: SaveRam,
+    /// What it needs to read, or why it cannot be confined.
+    own_files: Result<Vec<PathBuf>, String>,
 }
 
 impl Qemu {
@@ -41,15 +54,14 @@ impl Qemu {
 
     /// Checks that `program` runs. The driver emulates until it is told otherwise.
     pub fn find(program: &Path) -> Result<Self, Error> {
-        let output = Command::new(program).arg("--version").output().map_err(|source| cannot_run(program, source))?;
-        if !output.status.success() {
-            return Err(cannot_run(
-                program,
-                io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()),
-            ));
-        }
-        let version = String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default().to_owned();
-        Ok(Self { program: program.to_owned(), version, acceleration: Acceleration::Emulation })
+        let program = launch::locate(program).ok_or_else(|| Error::QemuMissing(program.to_owned()))?;
+        let version = launch::ask(&program, &["--version"], None)?.lines().next().unwrap_or_default().to_owned();
+        let own_files = launch::own_files(&program).map(|mut files| {
+            let firmware = launch::ask(&program, &["-L", "help"], None).unwrap_or_default();
+            files.extend(firmware.lines().map(PathBuf::from));
+            files
+        });
+        Ok(Self { program, version, acceleration: Acceleration::Emulation, save: SaveRam::default(), own_files })
     }
 
     pub fn version(&self) -> &str {
@@ -60,23 +72,49 @@ impl Qemu {
         Self { acceleration, ..self.clone() }
     }
 
-    /// Whether KVM is worth a trial. That the device opens does not mean that a guest boots on it.
-    pub fn open_kvm() -> io::Result<()> {
-        fs_err::File::options().read(true).write(true).open("/dev/kvm").map(drop)
-    }
-
     /// The arguments that make the machine and boot its kernel, without any device: what a bare boot shares with ours.
-    pub fn machine_arguments(&self, spec: &MachineSpec) -> Vec<std::ffi::OsString> {
-        arguments::machine(spec, self.acceleration)
+    pub fn machine_arguments(&self, spec: &MachineSpec) -> Vec<OsString> {
+        [arguments::machine(spec, self.acceleration), arguments::kernel(spec, self.acceleration)].concat()
     }
-}
 
-fn cannot_run(program: &Path, source: io::Error) -> Error {
-    // The error's kind cannot tell: one closed folder on `PATH` makes a missing program "permission denied".
-    let folders = std::env::var_os("PATH").unwrap_or_default();
-    match std::env::split_paths(&folders).any(|folder| folder.join(program).exists()) || program.exists() {
-        true => Error::Start { program: program.to_owned(), source },
-        false => Error::QemuMissing(program.to_owned()),
+    /// Whether a confined QEMU can be kept from writing to the RAM file that it shares with others.
+    pub fn protects_shared_ram(&self) -> bool {
+        let number = self.version.split_whitespace().find_map(|word| {
+            let mut parts = word.split('.').map(str::parse::<u32>);
+            Some((parts.next()?.ok()?, parts.next()?.ok()?))
+        });
+        number >= Some(READ_ONLY_BASE)
+    }
+
+    fn launch(&self, spec: &MachineSpec, restoring: Option<(&Image, OwnedFd)>) -> Result<Launched, Error> {
+        let folder = launch::prepare(spec)?;
+        let mut inherited = Vec::new();
+        for (name, child_fd) in [LINK, CONSOLE, MONITOR].into_iter().chain(spec.spare_port.then_some(SPARE)) {
+            let _ = std::fs::remove_file(folder.path(name));
+            inherited.push(FdMapping { parent_fd: UnixListener::bind(folder.path(name))?.into(), child_fd });
+        }
+        let mut reach = launch::reach(spec);
+        let mut command = Command::new(&self.program);
+        command.args(arguments::machine(spec, self.acceleration)).args(arguments::devices(spec));
+        match restoring {
+            None => drop(command.args(arguments::kernel(spec, self.acceleration))),
+            Some((image, incoming)) => {
+                inherited.push(FdMapping { parent_fd: incoming, child_fd: INCOMING_FD });
+                command.args(["-S", "-incoming", &format!("fd:{INCOMING_FD}")]);
+                if image.has(BASE) {
+                    fs_err::hard_link(image.path(BASE), folder.path(BASE))?;
+                    let read_only = self.protects_shared_ram();
+                    command.args(arguments::mapped_ram(spec, read_only));
+                    if read_only { &mut reach.read } else { &mut reach.write }.push(spec.folder.join(BASE));
+                }
+            }
+        }
+        command.stdout(Stdio::null()).fd_mappings(inherited).map_err(io::Error::other)?;
+        let reach = self.own_files.clone().ok().map(|own| {
+            reach.read.extend(own);
+            reach
+        });
+        launch::launch(command, spec, folder, Record::new(self, spec), reach)
     }
 }
 
@@ -90,86 +128,42 @@ impl Driver for Qemu {
         self.acceleration == Acceleration::Kvm
     }
 
-    #[expect(unsafe_code)]
-    async fn start(&self, spec: &MachineSpec) -> Result<Box<dyn Machine>, Error> {
-        let folder = Folder::open(&spec.folder)?;
-        let mut sockets = Vec::new();
-        for (name, child_fd) in [LINK, CONSOLE, MONITOR] {
-            let _ = std::fs::remove_file(folder.socket(name));
-            sockets.push(FdMapping { parent_fd: UnixListener::bind(folder.socket(name))?.into(), child_fd });
-        }
-        console::begin(&spec.folder);
-
-        let mut command = Command::new(&self.program);
-        command.args(self.machine_arguments(spec)).args(arguments::devices(spec)).current_dir(&spec.folder);
-        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-        command.stdin(Stdio::null()).stdout(Stdio::null());
-        command.stderr(fs_err::File::create(spec.folder.join(console::VMM_LOG))?.into_parts().0);
-        command.fd_mappings(sockets).map_err(io::Error::other)?;
-        // In a session of its own it outlives the server, and Ctrl-C at the server's terminal does not reach it.
-        // SAFETY: between fork and exec the closure makes one system call. It takes no lock and allocates nothing.
-        unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
-        let pid = command.spawn().map_err(|source| cannot_run(&self.program, source))?.id();
-        // QEMU writes this too, but a server that replaces us may look before it has.
-        let _ = std::fs::write(spec.folder.join(PID_FILE), format!("{pid}\n"));
-        drop(command); // Our copies of the sockets would keep connections open after QEMU's end.
-
-        Ok(Box::new(Running::attend(Process::open(pid)?, folder, &spec.folder).await))
+    fn uses_vsock(&self) -> bool {
+        false
     }
 
-    async fn adopt(&self, path: &Path) -> Result<Option<Box<dyn Machine>>, Error> {
-        let Some(process) = Process::find(path, PID_FILE) else { return Ok(None) };
-        Ok(Some(Box::new(Running::attend(process, Folder::open(path)?, path).await)))
+    fn fingerprint(&self) -> String {
+        let (layout, link) = (arguments::LAYOUT, dormouse_link::VERSION);
+        format!("{}, {:?} on {}, layout {layout}, link {link}", self.version, self.acceleration, crate::host_cpu())
     }
-}
 
-struct Running {
-    process: Process,
-    folder: Folder,
-    stalled: watch::Receiver<bool>,
-    /// Closes when the console has.
-    recording: watch::Receiver<()>,
-}
+    fn saves(&self) -> SaveRam {
+        self.save
+    }
 
-impl Running {
-    /// A socket that refuses belongs to a QEMU that has ended, which [`Machine::ended`] reports.
-    async fn attend(process: Process, folder: Folder, path: &Path) -> Self {
-        let ((stall, stalled), (recorder, recording)) = (watch::channel(false), watch::channel(()));
-        if let Ok(socket) = UnixStream::connect(folder.socket(CONSOLE.0)).await {
-            let path = path.to_owned();
-            tokio::spawn(async move {
-                console::record(socket, &path).await;
-                drop(recorder);
-            });
-        }
-        if let Ok(socket) = UnixStream::connect(folder.socket(MONITOR.0)).await {
-            tokio::spawn(monitor::ride_out_full_disk(socket, stall));
-        }
-        Self { process, folder, stalled, recording }
+    fn saving(&self, save: SaveRam) -> Arc<dyn Driver> {
+        Arc::new(Self { save, ..self.clone() })
+    }
+
+    fn unconfined(&self) -> Option<String> {
+        self.own_files.clone().err()
+    }
+
+    async fn start(&self, spec: &MachineSpec) -> Result<Machine, Error> {
+        Ok(attend(self.launch(spec, None)?).await.0)
+    }
+
+    async fn restore(&self, spec: &MachineSpec, image: &Image) -> Result<Machine, Error> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let (machine, running) = attend(self.launch(spec, Some((image, theirs.into_std()?.into())))?).await;
+        machine.loaded(async |machine| running.load(&machine.vmm, image, ours).await).await
     }
 }
 
-#[async_trait]
-impl Machine for Running {
-    fn pid(&self) -> u32 {
-        self.process.pid
-    }
-
-    async fn connect(&self) -> io::Result<Box<dyn Pipe>> {
-        Ok(Box::new(UnixStream::connect(self.folder.socket(LINK.0)).await?))
-    }
-
-    fn stalled(&self) -> watch::Receiver<bool> {
-        self.stalled.clone()
-    }
-
-    async fn ended(&self) {
-        self.process.ended().await;
-        let _ = tokio::time::timeout(std::time::Duration::from_secs(1), self.recording.clone().changed()).await;
-    }
-
-    async fn kill(&self) {
-        self.process.kill();
-        self.ended().await;
-    }
+/// A socket that refuses belongs to a QEMU that has ended, which [`Machine::ended`] reports.
+pub(crate) async fn attend(vmm: Launched) -> (Machine, Running) {
+    let (stall, stalled) = watch::channel(false);
+    let console = UnixStream::connect(vmm.folder.path(CONSOLE.0)).await.ok();
+    let running = Running(Monitor::new(UnixStream::connect(vmm.folder.path(MONITOR.0)).await.ok(), stall));
+    (Machine::new(vmm, Box::new(running.clone()), console, stalled), running)
 }

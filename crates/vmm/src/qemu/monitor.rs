@@ -1,38 +1,96 @@
-//! QMP, for what QEMU does when the host's disk is full: it pauses the guest and keeps the write. This resumes it.
+//! QMP. Besides passing commands on, it rides out a full disk: QEMU pauses the guest and keeps the write, and this
+//! resumes it.
 
+use std::collections::HashMap;
 use std::io;
 use std::time::Duration;
 
-use serde_json::Value;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, sleep_until};
 
 const RETRY: Duration = Duration::from_millis(500);
+const MAX_LINE: u64 = 1 << 20;
 
-/// Runs until QEMU ends, keeping `stalled` up to date.
-pub async fn ride_out_full_disk(socket: UnixStream, stalled: watch::Sender<bool>) -> io::Result<()> {
+type Call = (Value, oneshot::Sender<io::Result<Value>>);
+
+#[derive(Clone)]
+pub struct Monitor(mpsc::Sender<Call>);
+
+impl Monitor {
+    /// With no socket, QEMU has ended and every command fails.
+    pub fn new(socket: Option<UnixStream>, stalled: watch::Sender<bool>) -> Self {
+        let (calls, inbox) = mpsc::channel(8);
+        if let Some(socket) = socket {
+            tokio::spawn(converse(socket, inbox, stalled));
+        }
+        Self(calls)
+    }
+
+    pub async fn call(&self, command: &str, arguments: Value) -> io::Result<Value> {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.0.send((json!({"execute": command, "arguments": arguments}), reply)).await;
+        let answer = answer.await.unwrap_or_else(|_| Err(io::Error::other("QEMU has ended")));
+        answer.map_err(|error| io::Error::other(format!("`{command}` failed: {error}")))
+    }
+
+    pub async fn run(&self, command: &str) -> io::Result<Value> {
+        self.call(command, json!({})).await
+    }
+
+    /// Asks again and again, until `done` has a result.
+    pub async fn until<T>(&self, query: &str, done: impl Fn(&Value) -> Option<T>) -> io::Result<T> {
+        loop {
+            if let Some(result) = done(&self.run(query).await?) {
+                return Ok(result);
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+}
+
+/// Runs until QEMU ends or the machine is dropped. Our own queries have no id.
+async fn converse(socket: UnixStream, mut calls: mpsc::Receiver<Call>, stalled: watch::Sender<bool>) -> io::Result<()> {
     let (reader, mut writer) = socket.into_split();
-    let mut lines = BufReader::new(reader).lines();
-    let mut execute =
-        async |command: &str| writer.write_all(format!("{{\"execute\":\"{command}\"}}\n").as_bytes()).await;
-    execute("qmp_capabilities").await?;
-    execute("query-status").await?; // An adopted machine may be paused already.
+    let (mut reader, mut line) = (BufReader::new(reader).take(MAX_LINE), Vec::new());
+    let mut send = async |message: Value| writer.write_all(format!("{message}\n").as_bytes()).await;
+    let query = || json!({"execute": "query-status"});
+    send(json!({"execute": "qmp_capabilities"})).await?;
     let set = |value| stalled.send_if_modified(|now| std::mem::replace(now, value) != value);
+    let (mut waiting, mut last_id, mut next_look) = (HashMap::new(), 0u64, Instant::now());
     loop {
-        // Resuming proves nothing; staying up for a while afterwards does.
-        let patience = if *stalled.borrow() { RETRY } else { Duration::MAX };
-        let Ok(line) = tokio::time::timeout(patience, lines.next_line()).await else {
-            execute("query-status").await?;
+        tokio::select! {
+            call = calls.recv() => {
+                let Some((mut command, reply)) = call else { return Ok(()) };
+                last_id += 1;
+                command["id"] = last_id.into();
+                waiting.insert(last_id, reply);
+                send(command).await?;
+                continue;
+            }
+            // Resuming proves nothing; staying up for a while afterwards does.
+            () = sleep_until(next_look), if *stalled.borrow() => {
+                next_look = Instant::now() + RETRY;
+                send(query()).await?;
+                continue;
+            }
+            read = reader.read_until(b'\n', &mut line) => if read? == 0 { return Ok(()) },
+        }
+        let mut message: Value = serde_json::from_slice(&std::mem::take(&mut line))?;
+        reader.set_limit(MAX_LINE);
+        if let Some(reply) = message["id"].as_u64().and_then(|id| waiting.remove(&id)) {
+            let refusal = message["error"]["desc"].as_str().map(|text| io::Error::other(text.to_owned()));
+            let _ = reply.send(refusal.map_or_else(|| Ok(message["return"].take()), Err));
             continue;
-        };
-        let Some(line) = line? else { return Ok(()) };
-        let message: Value = serde_json::from_str(&line)?;
+        }
         match (message["event"].as_str(), message["return"]["status"].as_str()) {
-            (Some("STOP"), _) if !*stalled.borrow() => execute("query-status").await?,
+            (Some("STOP"), _) if !*stalled.borrow() => send(query()).await?,
             (_, Some("io-error")) => {
                 set(true);
-                execute("cont").await?;
+                next_look = Instant::now() + RETRY;
+                send(json!({"execute": "cont"})).await?;
             }
             (_, Some(_)) => drop(set(false)),
             _ => {}

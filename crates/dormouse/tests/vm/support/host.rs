@@ -85,7 +85,7 @@ impl Host {
                 || Command::new("cp").arg(built).arg(&program).status().unwrap().success()
         );
         let host = Self { folder, home, cache, program, _cleanup: cleanup };
-        ["home", "elsewhere"].iter().for_each(|name| drop(host.make_folder(name)));
+        ["home", "elsewhere", "faults"].iter().for_each(|name| drop(host.make_folder(name)));
         host.configure(config);
         host
     }
@@ -103,7 +103,16 @@ impl Host {
         host
     }
 
+    /// `DORMOUSE_TEST_DRIVER` and `DORMOUSE_TEST_SAVE_RAM` apply unless `config` says otherwise.
     pub fn configure(&self, config: &str) {
+        let mut config = if config.contains("[vmm]\n") { config.to_owned() } else { format!("{config}\n[vmm]\n") };
+        for key in ["driver", "save_ram"] {
+            if let Ok(value) = std::env::var(format!("DORMOUSE_TEST_{}", key.to_uppercase()))
+                && !config.contains(&format!("{key} = "))
+            {
+                config = config.replace("[vmm]\n", &format!("[vmm]\n{key} = '{value}'\n"));
+            }
+        }
         self.write(
             "home/config.toml",
             format!("[server]\nlisten = '127.0.0.1:0'\n[gateway]\nmapped_only = true\n{config}"),
@@ -135,6 +144,7 @@ impl Host {
     pub fn program(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.env("DORMOUSE_HOME", &self.home).env("DORMOUSE_CACHE", &self.cache).env("HOST_ONLY", "not for guests");
+        command.env("DORMOUSE_FAULTS", self.folder.join("faults"));
         command.env_remove("DORMOUSE_URL").env_remove("DORMOUSE_KEY").current_dir(&self.folder);
         command.envs(
             ["HOME", "TMPDIR", "XDG_CACHE_HOME", "XDG_DATA_HOME"].map(|name| (name, self.folder.join("elsewhere"))),
@@ -180,7 +190,43 @@ impl Host {
     /// Runs a script in `box`, which must succeed.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
-        self.run(&["exec", "box", "--", "bash", "-c", script]).ok()
+        self.sh_in("box", script)
+    }
+
+    #[track_caller]
+    pub fn sh_in(&self, sandbox: &str, script: &str) -> String {
+        self.run(&["exec", sandbox, "--", "bash", "-c", script]).ok()
+    }
+
+    pub fn folder_of(&self, sandbox: &str) -> PathBuf {
+        self.home.join("sandboxes").join(self.sandbox(sandbox)["id"].as_str().unwrap())
+    }
+
+    /// The processes that work below this folder of the home.
+    pub fn machines_in(&self, folder: &str) -> Vec<u32> {
+        let folder = self.home.join(folder);
+        let below = |pid: &u32| {
+            fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd != folder && cwd.starts_with(&folder))
+        };
+        all_pids().filter(below).collect()
+    }
+
+    /// Its id and its access token.
+    pub fn access(&self, sandbox: &str) -> (String, String) {
+        let (_, about) = self.api("GET", &format!("/sandboxes/{sandbox}"), Value::Null);
+        (about["sandboxID"].as_str().unwrap().into(), about["envdAccessToken"].as_str().unwrap().into())
+    }
+
+    /// A request with the sandbox's access token.
+    pub fn inside(&self, sandbox: &str, method: &str, path: &str) -> reqwest::RequestBuilder {
+        let (id, token) = self.access(sandbox);
+        self.request(method, path).header("e2b-sandbox-id", id).header("x-access-token", token)
+    }
+
+    /// 0 if there is none of that name.
+    pub fn metric(&self, name: &str) -> f64 {
+        let (_, text) = send(self.request("GET", "/metrics").bearer_auth(self.key()));
+        text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap_or_default()
     }
 
     /// By id or name.
@@ -208,6 +254,16 @@ impl Host {
 
     pub fn crash_server(&self) {
         super::kill(self.server_pid());
+        self.wait_for_no_server();
+    }
+
+    /// Starts a server in place of one that has crashed by itself.
+    pub fn recover(&self) {
+        self.wait_for_no_server();
+        self.up();
+    }
+
+    fn wait_for_no_server(&self) {
         eventually("the lock to be free", || {
             fs::File::open(self.home.join("server.lock")).unwrap().try_lock_shared().ok()
         });
@@ -236,6 +292,10 @@ impl Host {
     }
 }
 
+fn all_pids() -> impl Iterator<Item = u32> {
+    fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
 pub fn send(request: reqwest::RequestBuilder) -> (u16, String) {
     RUNTIME.block_on(async {
         let response = request.send().await.unwrap();
@@ -256,10 +316,8 @@ impl Drop for Host {
         }
         let down = self.run(&["down"]);
 
-        let pids =
-            fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let ours = |pid: &u32| fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd.starts_with(&self.home));
-        let leaked: Vec<u32> = pids.filter(ours).collect();
+        let leaked: Vec<u32> = all_pids().filter(ours).collect();
         leaked.iter().copied().for_each(super::kill);
         if std::thread::panicking() {
             return eprintln!("--- server.log\n{log}");

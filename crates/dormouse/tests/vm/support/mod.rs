@@ -2,8 +2,12 @@ pub mod chat;
 pub mod host;
 pub mod origin;
 
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
+
+use rustix::fs::SeekFrom;
 
 pub use self::host::Host;
 
@@ -31,6 +35,24 @@ pub fn assert_has(text: &str, part: &str) {
 
 pub fn holds(bytes: &[u8], text: &str) -> bool {
     memchr::memmem::find(bytes, text.as_bytes()).is_some()
+}
+
+/// Which of `texts` are in the allocated parts of a sparse file.
+pub fn found_on_disk<const N: usize>(path: &Path, texts: [&str; N]) -> [bool; N] {
+    let mut found = [false; N];
+    let (file, mut end) = (std::fs::File::open(path).unwrap(), 0);
+    while let Ok(start) = rustix::fs::seek(&file, SeekFrom::Data(end)) {
+        end = rustix::fs::seek(&file, SeekFrom::Hole(start)).unwrap();
+        let mut bytes = vec![0; (end - start).try_into().unwrap()];
+        file.read_exact_at(&mut bytes, start).unwrap();
+        found.iter_mut().zip(texts).for_each(|(found, text)| *found |= holds(&bytes, text));
+    }
+    found
+}
+
+/// Written past the test runner's capture, to be seen.
+pub fn skip(why: &str) {
+    std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: {why}\n").as_bytes()).unwrap();
 }
 
 pub fn signal(pid: u32, signal: rustix::process::Signal) {

@@ -1,0 +1,84 @@
+//! `dormouse bench`: measures a server of its own through the public API, each figure beside a baseline from the same
+//! run. docs/performance.md describes the method.
+
+mod api;
+mod crowds;
+mod lifecycle;
+mod report;
+mod rig;
+mod work;
+
+use anyhow::bail;
+use dormouse_api::home::Home;
+
+pub use self::report::{Report, Row};
+use self::rig::Rig;
+
+/// In the order in which they run.
+pub const GROUPS: [&str; 9] = ["create", "wake", "sleep", "fork", "pause", "exec", "copy", "idle", "sleepers"];
+
+pub struct Options {
+    /// All of them if it is empty.
+    pub groups: Vec<String>,
+    /// Small sizes and few rounds, to see that it runs. Such figures are not comparable with a full run's.
+    pub quick: bool,
+    /// A harness to install, and to time from a cold boot.
+    pub harness: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+struct Scale {
+    /// For what takes under a second, and for what takes longer.
+    rounds: usize,
+    slow_rounds: usize,
+    forks: u32,
+    written_mib: u64,
+    copied_mib: usize,
+    idle: usize,
+    sleepers: usize,
+}
+
+const FULL: Scale =
+    Scale { rounds: 21, slow_rounds: 5, forks: 10, written_mib: 2048, copied_mib: 256, idle: 50, sleepers: 1000 };
+const QUICK: Scale =
+    Scale { rounds: 2, slow_rounds: 1, forks: 2, written_mib: 16, copied_mib: 4, idle: 2, sleepers: 10 };
+
+/// Works in a folder of `home`, with its `[vmm]` settings, and leaves nothing behind. `progress` is told each group.
+pub async fn run(home: &Home, options: Options, progress: impl Fn(&str)) -> anyhow::Result<Report> {
+    let mut rig = Rig::new(home, if options.quick { QUICK } else { FULL }).await?;
+    let measure = async {
+        progress("preparing");
+        let mut report = rig.prepare().await?;
+        let wanted = |group: &&str| options.groups.is_empty() || options.groups.iter().any(|named| named == group);
+        for group in GROUPS.into_iter().filter(wanted) {
+            progress(group);
+            report.rows.extend(match group {
+                "create" => lifecycle::create(&mut rig).await?,
+                "wake" => lifecycle::wake(&rig).await?,
+                "sleep" => lifecycle::sleep(&rig).await?,
+                "fork" => lifecycle::fork(&rig).await?,
+                "pause" => lifecycle::pause(&rig, report.reflinks).await?,
+                "exec" => work::exec(&rig).await?,
+                "copy" => work::copy(&rig).await?,
+                "idle" => crowds::idle(&rig).await?,
+                _ => crowds::sleepers(&mut rig).await?,
+            });
+            rig.api.delete_all().await?;
+        }
+        if let Some(harness) = &options.harness {
+            progress(harness);
+            report.rows.push(work::harness(&rig, harness).await?);
+        }
+        Ok(report)
+    };
+    let interrupted = async {
+        tokio::signal::ctrl_c().await?;
+        bail!("it was interrupted")
+    };
+    let report = tokio::select! {
+        report = measure => report,
+        report = interrupted => report,
+    };
+    let cleared = rig.clear().await;
+    report.and_then(|report| cleared.map(|()| report))
+}

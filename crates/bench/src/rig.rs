@@ -1,0 +1,124 @@
+//! The server that is measured, in a home of its own, and the bare machines beside it.
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, bail, ensure};
+use dormouse_api::home::Home;
+use dormouse_api::host::ServerStatus;
+use dormouse_api::sandbox::Sandbox;
+use dormouse_sandbox::Platform;
+use dormouse_sandbox::bare::{self, Prepared};
+use fs_err as fs;
+use serde_json::{Value, json};
+
+use crate::api::Api;
+use crate::{Report, Scale};
+
+const BARE: &str = "bare";
+
+pub struct Rig {
+    pub api: Api,
+    pub scale: Scale,
+    pub home: Home,
+    vmm: String,
+    server: Option<Child>,
+    platform: Option<Platform>,
+}
+
+impl Rig {
+    pub async fn new(outer: &Home, scale: Scale) -> anyhow::Result<Self> {
+        let home = Home { root: outer.root.join("bench"), cache: outer.cache.clone() };
+        ensure!(
+            !home.is_locked()?,
+            "a benchmark's server is running on {}; wait for it, or end it",
+            home.root.display()
+        );
+        let vmm = dormouse_server::vmm_settings(outer)?;
+        let mut rig = Self { api: Api::new()?, scale, home, vmm, server: None, platform: None };
+        rig.clear().await?;
+        fs::create_dir_all(&rig.home.root)?;
+        Ok(rig)
+    }
+
+    /// Starts the server, and builds the template and its snapshot.
+    pub async fn prepare(&mut self) -> anyhow::Result<Report> {
+        self.start(0).await?;
+        self.api.delete(&self.api.create(None).await?).await?;
+        self.platform = Some(dormouse_server::platform(&self.home).await?);
+        let ServerStatus { driver, accelerated, .. } = self.api.get("/api/v1/status").await?.json().await?;
+        Ok(Report { driver, accelerated, reflinks: dormouse_sandbox::has_reflinks(&self.home.root), rows: Vec::new() })
+    }
+
+    /// Returns once it has answered a request.
+    pub async fn start(&mut self, pool: u32) -> anyhow::Result<()> {
+        let ours = "[server]\nlisten = '127.0.0.1:0'\n[gateway]\nmapped_only = true\n[sandbox]\nidle = '1d'";
+        fs::write(self.home.config_file(), format!("{ours}\npool = {pool}\n{}", self.vmm))?;
+        let mut command = Command::new(std::env::current_exe()?);
+        command.arg("serve").env("DORMOUSE_HOME", &self.home.root).env("DORMOUSE_CACHE", &self.home.cache);
+        let log = fs::File::create(self.home.log_file())?.into_parts().0;
+        let server = self.server.insert(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).spawn()?);
+        let stdout = BufReader::new(server.stdout.take().context("the server has no stdout")?);
+        let Some(url) = tokio::task::spawn_blocking(|| stdout.lines().next()).await? else {
+            bail!("the server did not start: {}", fs::read_to_string(self.home.log_file())?.trim());
+        };
+        (self.api.url, self.api.key) = (url?, self.home.key()?);
+        self.api.get("/health").await.map(drop)
+    }
+
+    pub async fn stop(&mut self) -> anyhow::Result<()> {
+        self.api.post("/api/v1/shutdown", Value::Null).await?;
+        let mut server = self.server.take().context("no server is running")?;
+        Ok(tokio::task::spawn_blocking(move || server.wait()).await?.map(drop)?)
+    }
+
+    pub fn server_pid(&self) -> u32 {
+        self.server.as_ref().map_or(0, Child::id)
+    }
+
+    /// Ends the server and every machine, and removes the home.
+    pub async fn clear(&mut self) -> anyhow::Result<()> {
+        if let Some(mut server) = self.server.take() {
+            server.kill().and_then(|()| server.wait())?;
+        }
+        if self.home.root.exists() {
+            for folder in [BARE, "sandboxes", "scratch", "boot/trial"] {
+                bare::clear(&self.home.root.join(folder)).await?;
+            }
+            fs::remove_dir_all(&self.home.root)?;
+        }
+        Ok(())
+    }
+
+    pub fn folder_of(&self, sandbox: &Sandbox) -> PathBuf {
+        self.home.root.join("sandboxes").join(&sandbox.id)
+    }
+
+    /// The template's snapshot that sandboxes of this size are made from.
+    pub fn shape_of(&self, sandbox: &Sandbox) -> anyhow::Result<PathBuf> {
+        let fits = |folder: &PathBuf| {
+            let about =
+                fs::read(folder.join("shape.json")).ok().and_then(|text| serde_json::from_slice::<Value>(&text).ok());
+            about.is_some_and(|about| about["spec"]["ram_mib"] == json!(sandbox.ram_mib))
+        };
+        let mut folders = fs::read_dir(self.home.root.join("shapes"))?.flatten().map(|entry| entry.path());
+        folders.find(fits).context("the template has no snapshot")
+    }
+
+    /// A bare machine's copy of the disk and RAM in `from`, which are of a machine like `sandbox`.
+    pub async fn bare(&self, from: &Path, sandbox: &Sandbox) -> anyhow::Result<Prepared> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let to = self.home.root.join(BARE).join(NEXT.fetch_add(1, Ordering::Relaxed).to_string());
+        let platform = self.platform.as_ref().context("the rig is not prepared")?;
+        Ok(Prepared::new(platform, from, &to, sandbox.cpu_count, sandbox.ram_mib).await?)
+    }
+}
+
+/// A field in kB of one of a process's files, such as `Pss:` in `smaps_rollup`.
+pub fn megabytes(pid: u32, file: &str, field: &str) -> anyhow::Result<f64> {
+    let text = fs::read_to_string(format!("/proc/{pid}/{file}"))?;
+    let kib = text.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<f64>().ok());
+    Ok(kib.with_context(|| format!("{file} has no {field}"))? * 1024.0 / 1e6)
+}

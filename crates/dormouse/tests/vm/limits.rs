@@ -1,0 +1,94 @@
+//! What a VMM may reach and take, and what happens when the host runs short.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::support::host::{Ran, send};
+use crate::support::{Host, RUNTIME, assert_has, eventually};
+
+#[test]
+fn when_ram_is_short_the_longest_idle_sleeps_and_only_then_is_a_create_refused() {
+    let host = Host::start("[limits]\nram = '1GiB'");
+    let create = |name: &str| host.run(&["create", name, "--ram", "512M"]);
+    let states = || ["a", "b", "c"].map(|name| host.sandbox(name)["state"].as_str().unwrap().to_owned());
+    create("a").ok();
+    create("b").ok();
+    host.sh_in("a", "true");
+    create("c").ok();
+    assert_eq!(states(), ["awake", "asleep", "awake"]);
+
+    host.run(&["hold", "a", "1h"]).ok();
+    let mut work = host
+        .command(&["exec", "c", "--", "sh", "-c", "echo; cat"])
+        .stdin(std::process::Stdio::piped())
+        .spawn()
+        .unwrap();
+    std::io::Read::read_exact(work.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+    let request = host.request("POST", "/v2/sandboxes").bearer_auth(host.key()).json(&json!({"memoryMB": 512}));
+    let refusal = RUNTIME.block_on(async { request.send().await.unwrap() });
+    assert_eq!((refusal.status().as_u16(), refusal.headers()["retry-after"].as_bytes()), (503, &b"5"[..]));
+    host.run(&["wake", "b"]).fails("the host is short of RAM");
+    host.run(&["create", "--ram", "2GiB"]).fails("more than `limits.ram`");
+    assert_eq!(host.json(&["ls"]).as_array().unwrap().len(), 3);
+
+    Ran::of(work).ok();
+    eventually("room", || (host.run(&["wake", "b"]).code == 0).then_some(()));
+    assert_eq!(states(), ["awake", "awake", "asleep"]);
+
+    // No host has this much free, so whatever can sleep does, unasked.
+    host.crash_server();
+    host.configure("[limits]\nram_reserve = '1000TiB'");
+    host.up();
+    host.wait_for_state("b", "asleep");
+    create("d").fails("the host is short of RAM");
+    assert_eq!(states(), ["awake", "asleep", "asleep"]);
+}
+
+#[test]
+fn a_sandbox_that_writes_into_the_reserve_is_paused_and_others_go_on() {
+    let host = Host::with_sandbox(&[]);
+    host.run(&["create", "bystander"]).ok();
+    host.crash_server();
+    host.configure("[limits]\ndisk_reserve = '1000TiB'");
+    host.up();
+    for command in [&["create"][..], &["fork", "box"], &["snapshot", "create", "box"], &["sleep", "box"]] {
+        host.run(command).fails("down to its reserve");
+    }
+    let script = "dd if=/dev/zero of=file bs=1M count=200 oflag=direct status=none && stat -c %s file";
+    let writer = host.spawn(&["exec", "box", "--", "sh", "-c", script]);
+    eventually("the writer to be paused", || {
+        (host.metric("dormouse_troubles_total{kind=\"stalled\"}") > 0.0).then_some(())
+    });
+    host.run(&["exec", "box", "--", "true"]).fails("paused with nothing lost");
+    assert_eq!(host.sh_in("bystander", "echo small >file; sync; cat file"), "small");
+
+    host.crash_server();
+    host.configure("");
+    host.up();
+    assert_eq!(Ran::of(writer).ok(), (200 << 20).to_string());
+}
+
+#[test]
+fn a_vmm_is_confined_and_its_usage_is_measured() {
+    let host = Host::with_sandbox(&["--ram", "1GiB"]);
+    assert!(!host.json(&["status"])["notices"].to_string().contains("not confined"));
+    let status = fs::read_to_string(format!("/proc/{}/status", host.vmm_pid("box"))).unwrap();
+    assert_has(&status, "NoNewPrivs:\t1\nSeccomp:\t2\n");
+
+    let latest = || host.json(&["usage", "box"]).as_array().unwrap().last().unwrap().clone();
+    let before = latest();
+    host.sh("head -c 100M /dev/zero >/dev/shm/file; yes | head -c 30M >file; sync");
+    let grown =
+        |field: &str, mib: u64| latest()[field].as_u64() > before[field].as_u64().map(|bytes| bytes + (mib << 20));
+    eventually("a sample", || (grown("memUsed", 100) && grown("diskUsed", 29)).then_some(()));
+    assert_eq!(latest()["memTotal"], 1 << 30);
+
+    let id = host.access("box").0;
+    assert!(host.metric(&format!("dormouse_sandbox_cpu_seconds_total{{sandbox=\"{id}\"}}")) > 0.0);
+    host.run(&["sleep", "box"]).ok();
+    for name in ["sandboxes{state=\"asleep\"}", "operation_seconds_count{operation=\"sleep\"}"] {
+        assert_eq!(host.metric(&format!("dormouse_{name}")), 1.0, "{name}");
+    }
+    assert!(send(host.request("GET", "/metrics").bearer_auth(host.key())).1.ends_with("# EOF\n"));
+}

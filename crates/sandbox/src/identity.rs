@@ -1,0 +1,31 @@
+//! What a guest is told at every boot, create and wake, before user code runs.
+
+use std::time::SystemTime;
+
+use dormouse_link::message::Identity;
+
+use crate::Sandbox;
+
+pub fn of(sandbox: &Sandbox) -> Identity {
+    Identity {
+        ca_pem: sandbox.shared.gateway.ca_pem().to_owned(),
+        machine_id: sandbox.spec.machine_id.clone(),
+        ..nobody(&sandbox.name.as_ref().unwrap_or(&sandbox.id).replace(['_', '.'], "-"))
+    }
+}
+
+/// For a machine that is no sandbox yet.
+pub fn nobody(hostname: &str) -> Identity {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    Identity {
+        unix_nanos: now.as_nanos().try_into().unwrap_or(u64::MAX),
+        entropy: dormouse_store::random(),
+        hostname: hostname.into(),
+        ca_pem: String::new(),
+        machine_id: Some(new_machine_id()),
+    }
+}
+
+pub fn new_machine_id() -> String {
+    format!("{:032x}", u128::from_ne_bytes(dormouse_store::random()))
+}

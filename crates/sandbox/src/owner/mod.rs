@@ -1,0 +1,315 @@
+//! The one task that changes a sandbox. It decides by [`plan`], does what was decided, and says what it has done.
+
+pub mod phase;
+mod rest;
+mod rise;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use dormouse_link::message::{Mode, Process};
+use dormouse_vmm::Machine;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use self::phase::Phase;
+use crate::capacity::Place;
+use crate::plan::{Ram, Request, Situation, Step, plan};
+use crate::sandbox::{Answer, Ask, Destination};
+use crate::vm::Vm;
+use crate::{Error, Sandbox, State, Status, blocking, fault, layout};
+
+/// How long a sleep or a shutdown waits for work in progress.
+const DRAIN: Duration = Duration::from_secs(10);
+const LIST_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a command whose client has gone keeps its sandbox awake.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+
+pub struct Owner {
+    sandbox: Arc<Sandbox>,
+    asks: mpsc::Receiver<Ask>,
+    phase: Phase,
+    held: Held,
+    /// Requests that were already waiting when a boot failed get the same answer, not a try each.
+    failed_boot: Option<(Instant, Error)>,
+    shutting_down: bool,
+    gone: bool,
+}
+
+/// What it has besides its disk.
+enum Held {
+    Machine(Box<Running>),
+    SavedRam { until: Instant },
+    Nothing,
+}
+
+struct Running {
+    vm: Vm,
+    _place: Place,
+    next_check: Instant,
+    /// A command was running at the last check. Its client gets a whole idle time to come back for its end.
+    was_busy: bool,
+}
+
+enum Event {
+    Asked(Ask),
+    Used,
+    Due(Request),
+    Failed(String),
+}
+
+impl Owner {
+    pub fn new(sandbox: Arc<Sandbox>, asks: mpsc::Receiver<Ask>, phase: String) -> Self {
+        let saved = sandbox.status().state == State::Asleep || sandbox.folder.join(layout::RAM).exists();
+        let (phase, held) = (Phase(phase), Held::Nothing);
+        let mut owner = Self { sandbox, asks, phase, held, failed_boot: None, shutting_down: false, gone: false };
+        if saved {
+            owner.keep_ram();
+        }
+        owner
+    }
+
+    /// Goes on from where an earlier server ended, with the machine that it left, if any.
+    pub async fn take_over(mut self, machine: Option<Machine>) {
+        if let Some(machine) = machine {
+            let place = self.sandbox.shared.capacity.force_place(self.sandbox.spec.ram_mib);
+            self.keep_machine(Vm::attend(machine), place);
+        }
+        match (self.phase.0.as_str(), &self.held) {
+            (phase::CREATING | phase::DELETING, _) => drop(Box::pin(self.destroy()).await),
+            (phase::STOPPING, Held::Machine(_)) => Box::pin(self.halt()).await,
+            (_, Held::Machine(_)) => Box::pin(self.adopt()).await,
+            _ => {}
+        }
+        self.run().await;
+    }
+
+    pub async fn run(mut self) {
+        let mut leases = self.sandbox.leases.subscribe();
+        while !self.gone {
+            let unleased = *leases.borrow() == 0;
+            let event = match &mut self.held {
+                Held::Nothing => self.asks.recv().await.map(Event::Asked),
+                Held::SavedRam { until } => tokio::select! {
+                    ask = self.asks.recv() => ask.map(Event::Asked),
+                    () = sleep_until(*until) => Some(Event::Due(Request::Expire)),
+                },
+                Held::Machine(running) => tokio::select! {
+                    biased;
+                    reason = running.vm.failed() => Some(Event::Failed(reason)),
+                    _ = leases.changed() => Some(Event::Used),
+                    ask = self.asks.recv() => ask.map(Event::Asked),
+                    () = sleep_until(running.next_check), if unleased => Some(Event::Due(Request::Idle)),
+                },
+            };
+            let Some(event) = event else { return };
+            // Boxed, so that a sleeping sandbox does not keep room for all that it might do.
+            Box::pin(self.react(event)).await;
+        }
+    }
+
+    async fn react(&mut self, event: Event) {
+        match event {
+            Event::Failed(reason) => self.fail(&reason).await,
+            Event::Used => self.touch(),
+            Event::Due(request) => match self.handle(request, None).await {
+                Ok(_) | Err(Error::Busy) => {}
+                Err(error) => {
+                    tracing::warn!("sandbox {}: {error}", self.sandbox.id);
+                    let again = Instant::now() + self.idle_time();
+                    match &mut self.held {
+                        Held::Machine(running) => running.next_check = again,
+                        Held::SavedRam { until } => *until = again,
+                        Held::Nothing => {}
+                    }
+                }
+            },
+            Event::Asked(Ask { request, destination, sent, reply }) => {
+                let done = match &self.failed_boot {
+                    Some((when, error)) if request == Request::Use && sent < *when => Err(error.clone()),
+                    _ => self.handle(request, destination).await,
+                };
+                let lease = || (request == Request::Use).then(|| self.sandbox.hold()).flatten();
+                // The step stands even if the asker has gone.
+                let _ = reply.send(done.map(|answer| Answer { lease: lease(), ..answer }));
+            }
+        }
+    }
+
+    async fn handle(&mut self, request: Request, destination: Option<Destination>) -> Result<Answer, Error> {
+        self.shutting_down |= request == Request::Shutdown;
+        let mut doomed = self.sandbox.doomed.subscribe();
+        if request != Request::Delete && *doomed.borrow() {
+            return Err(self.sandbox.gone());
+        }
+        let (busy, held) = match request {
+            Request::Idle | Request::MakeRoom => self.reasons_to_stay(request).await,
+            Request::Sleep { force, .. } => (self.busy_after(if force { Duration::ZERO } else { DRAIN }).await, false),
+            Request::Shutdown => (self.busy_after(DRAIN).await, false),
+            _ => (false, false),
+        };
+        if request != Request::Delete && *doomed.borrow_and_update() {
+            return Err(self.sandbox.gone());
+        }
+        // One that has never run has no disk to copy.
+        if request == Request::Copy && self.phase.is_provisional() && !self.shutting_down {
+            self.wake().await?;
+        }
+        let ram = match self.held {
+            Held::Machine(_) => Ram::Running,
+            Held::SavedRam { .. } => Ram::Saved,
+            Held::Nothing => Ram::None,
+        };
+        let (throwaway, shutting_down) = (self.sandbox.spec.throwaway, self.shutting_down);
+        let mut answer = Answer::default();
+        match (plan(Situation { ram, busy, held, throwaway, shutting_down }, request), destination) {
+            (Step::Wake, _) => {
+                let woken = self.wake().await;
+                answer.notice = woken.inspect_err(|error| self.failed_boot = Some((Instant::now(), error.clone())))?;
+            }
+            (Step::Save { cut_short }, _) => match self.save(cut_short).await {
+                // The disk must be flushed whatever becomes of RAM.
+                Err(error) if shutting_down => {
+                    tracing::warn!("sandbox {} goes cold: {error}", self.sandbox.id);
+                    self.halt().await;
+                }
+                saved => saved?,
+            },
+            (Step::Halt, _) => self.halt().await,
+            (Step::DropRam, _) => self.drop_ram().await?,
+            (Step::CopyRunning, Some(destination)) => answer.paused = self.copy_running(destination).await?,
+            (Step::CopyFiles, Some(destination)) => self.copy_files(destination).await?,
+            (Step::Destroy, _) => self.destroy().await?,
+            (Step::RefuseBusy, _) => return Err(Error::Busy),
+            (Step::RefuseShuttingDown, _) => return Err(Error::ShuttingDown),
+            (Step::Nothing | Step::CopyRunning | Step::CopyFiles, _) => {}
+        }
+        if matches!(request, Request::Sleep { .. }) {
+            self.sandbox.drop_holds(|_| true).await;
+        }
+        Ok(answer)
+    }
+
+    fn idle_time(&self) -> Duration {
+        self.sandbox.spec.idle_ms.map_or(self.sandbox.shared.settings.idle, Duration::from_millis)
+    }
+
+    fn running(&mut self) -> Result<&mut Running, Error> {
+        match &mut self.held {
+            Held::Machine(running) => Ok(running),
+            _ => Err(Error::Lost("the sandbox is not running".into())),
+        }
+    }
+
+    fn take_machine(&mut self) -> Option<Box<Running>> {
+        match std::mem::replace(&mut self.held, Held::Nothing) {
+            Held::Machine(running) => Some(running),
+            other => {
+                self.held = other;
+                None
+            }
+        }
+    }
+
+    /// Counts from when the image was made, which may have been under an earlier server.
+    fn keep_ram(&mut self) {
+        let made = std::fs::metadata(self.sandbox.folder.join(layout::RAM)).and_then(|about| about.modified());
+        let age = made.ok().and_then(|made| made.elapsed().ok()).unwrap_or_default();
+        let kept = if self.sandbox.spec.throwaway { self.idle_time() } else { self.sandbox.shared.settings.cold_after };
+        self.held = Held::SavedRam { until: Instant::now() + kept.saturating_sub(age) };
+    }
+
+    fn touch(&mut self) {
+        self.sandbox.mark_used();
+        let next_check = Instant::now() + self.idle_time();
+        if let Ok(running) = self.running() {
+            (running.next_check, running.was_busy) = (next_check, false);
+        }
+    }
+
+    /// Whether it has work, and whether it has a hold. A command may be running whose client has gone, or whose
+    /// server had.
+    async fn reasons_to_stay(&mut self, request: Request) -> (bool, bool) {
+        let (sandbox, idle) = (self.sandbox.clone(), self.idle_time());
+        let Ok(running) = self.running() else { return (false, false) };
+        let listed = match sandbox.status().stalled {
+            true => None,
+            false => timeout(LIST_PATIENCE, running.vm.guest.processes()).await.ok(),
+        };
+        running.next_check = Instant::now() + idle;
+        let Some(processes) = listed.map(Result::unwrap_or_default) else { return (true, false) };
+        let commanded = processes.iter().any(is_command) && sandbox.last_used().elapsed() < ABANDONED_AFTER;
+        let held_for = sandbox.prune_holds(&processes).await;
+        running.next_check = Instant::now() + held_for.map_or(idle, |left| left.min(idle));
+        let lately = std::mem::replace(&mut running.was_busy, commanded) && request == Request::Idle;
+        (commanded || lately || *sandbox.leases.borrow() > 0, held_for.is_some())
+    }
+
+    /// Whether there is still work in progress after waiting up to `patience` for it.
+    async fn busy_after(&mut self, patience: Duration) -> bool {
+        let sandbox = self.sandbox.clone();
+        let Ok(Running { vm, .. }) = self.running() else { return false };
+        let (deadline, mut leases) = (Instant::now() + patience, sandbox.leases.subscribe());
+        let still_busy = async {
+            if timeout(patience, leases.wait_for(|&count| count == 0)).await.is_err() {
+                return true;
+            }
+            while vm.guest.processes().await.is_ok_and(|all| all.iter().any(is_command)) {
+                if Instant::now() >= deadline {
+                    return true;
+                }
+                sleep(Duration::from_millis(200)).await;
+            }
+            false
+        };
+        tokio::select! {
+            busy = timeout(patience.max(DRAIN), still_busy) => busy.unwrap_or(true),
+            () = vm.machine.ended() => false,
+            () = sandbox.deleted() => false,
+        }
+    }
+
+    async fn fail(&mut self, reason: &str) {
+        let running = self.take_machine();
+        // Whoever is told that the guest is lost may look at the status next, so that changes first.
+        if let Some(running) = &running {
+            running.vm.machine.kill().await;
+        }
+        if !*self.sandbox.doomed.borrow() {
+            tracing::warn!("sandbox {} failed: {reason}", self.sandbox.id);
+            self.sandbox.shared.metrics.trouble("failed");
+            self.publish(Status { failure: Some(reason.to_owned()), ..Status::new(State::Failed) }).await;
+        }
+        running.iter().for_each(|running| running.vm.guest.end(reason));
+    }
+
+    async fn destroy(&mut self) -> Result<(), Error> {
+        // With the host's disk full this cannot be stored, and deleting is then the way out, so it goes ahead.
+        self.phase.record(&self.sandbox, phase::DELETING, None).await;
+        self.sandbox.doomed.send_replace(true);
+        fault::step("delete.stored")?;
+        if let Some(running) = self.take_machine() {
+            running.vm.kill("it was deleted").await;
+        }
+        self.held = Held::Nothing;
+        self.sandbox.status.send_replace(Status::new(State::Cold));
+        fault::step("delete.killed")?;
+        let folder = self.sandbox.folder.clone();
+        blocking(|| layout::unless_missing(fs_err::remove_dir_all(folder))).await?;
+        fault::step("delete.removed")?;
+        self.sandbox.shared.store.remove_sandbox(&self.sandbox.id).await?;
+        self.sandbox.shared.forget(&self.sandbox.id);
+        self.gone = true;
+        Ok(())
+    }
+
+    async fn publish(&mut self, status: Status) {
+        self.phase.record(&self.sandbox, status.state.name(), status.failure.as_deref()).await;
+        self.sandbox.announce(status).await;
+    }
+}
+
+/// Whether someone is, or was, waiting for it.
+fn is_command(process: &Process) -> bool {
+    process.running && process.mode == Mode::Attached
+}

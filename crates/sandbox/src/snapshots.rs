@@ -1,0 +1,157 @@
+//! Forks and named snapshots. Both start as a copy of a sandbox's folder, and depend on nothing afterwards.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dormouse_store::SnapshotRow;
+use fs_err as fs;
+use futures_util::StreamExt;
+use serde::{Deserialize, Serialize};
+
+use crate::layout::{self, DISK, RAM};
+use crate::{Error, Sandbox, Sandboxes, Spec, blocking, check_name, fault};
+
+const MAX_FORKS: u32 = 100;
+
+pub type Snapshot = SnapshotRow<SnapshotSpec>;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SnapshotSpec {
+    /// The id of the sandbox that it was taken of, which may be gone.
+    pub sandbox: String,
+    /// What a sandbox made from it starts with.
+    pub spec: Spec,
+    pub ram: bool,
+}
+
+pub struct Forked {
+    /// One for each that was asked for.
+    pub children: Vec<Result<Arc<Sandbox>, Error>>,
+    /// How long the parent's processes stood still.
+    pub paused: Duration,
+}
+
+/// A copy belongs to no chat, and outlives a parent that is thrown away.
+fn inherited(spec: &Spec) -> Spec {
+    Spec { labels: Default::default(), throwaway: false, ..spec.clone() }
+}
+
+impl Sandboxes {
+    /// The children are awake. A sleeping parent stays asleep.
+    pub async fn fork(&self, parent: &Arc<Sandbox>, count: u32) -> Result<Forked, Error> {
+        if !(1..=MAX_FORKS).contains(&count) {
+            return Err(Error::Invalid(format!("a fork makes from 1 to {MAX_FORKS} sandboxes, not {count}")));
+        }
+        let started = Instant::now();
+        self.shared.capacity.check_copy(parent.disk_used() * u64::from(count + u32::from(count > 1)))?;
+        let seed = self.shared.scratch.folder()?;
+        let paused = parent.copy_into(&seed, true).await?;
+        fault::step("fork.copied")?;
+        let child = async |_| {
+            let (spec, from) = (inherited(&parent.spec), seed.to_path_buf());
+            // An only child can have the copy itself.
+            let fill = move |spec: &Spec, to: &Path| match count {
+                1 => fs::rename(from, to),
+                _ => layout::copy(spec, &from, to),
+            };
+            self.create_awake_with(&parent.owner, None, spec, fill).await
+        };
+        let at_once = 2 * std::thread::available_parallelism().map_or(1, usize::from);
+        let children = futures_util::stream::iter(0..count).map(child).buffered(at_once).collect().await;
+        self.shared.metrics.time("fork", started.elapsed());
+        Ok(Forked { children, paused })
+    }
+
+    fn snapshot_folder(&self, id: &str) -> PathBuf {
+        self.shared.settings.home.join("snapshots").join(id)
+    }
+
+    /// With `ram` false, or of a cold sandbox, it holds only the disk.
+    pub async fn snapshot(&self, sandbox: &Arc<Sandbox>, name: Option<String>, ram: bool) -> Result<Snapshot, Error> {
+        let taken =
+            || Error::Conflict(format!("a snapshot named `{}` exists already", name.as_deref().unwrap_or_default()));
+        if let Some(name) = &name {
+            check_name(name)?;
+            self.find_snapshot(&sandbox.owner, name).await?.map_or(Ok(()), |_| Err(taken()))?;
+        }
+        let started = Instant::now();
+        self.shared.capacity.check_copy(sandbox.disk_used())?;
+        let seed = self.shared.scratch.folder()?;
+        sandbox.copy_into(&seed, ram).await?;
+        let from = seed.to_path_buf();
+        blocking(move || layout::make_durable(&from)).await?;
+        let spec =
+            SnapshotSpec { sandbox: sandbox.id.clone(), spec: inherited(&sandbox.spec), ram: seed.join(RAM).exists() };
+        let (id, owner) = (dormouse_store::new_id('n'), sandbox.owner.clone());
+        let row = Snapshot { id, owner, name: name.clone(), spec, created_at: dormouse_store::now() };
+
+        // The row comes first and goes last, so no folder is ever removed for want of one.
+        let _alone = self.snapshots.write().await;
+        self.shared.store.add_snapshot(&row).await.map_err(|error| match error {
+            dormouse_store::Error::Taken => taken(),
+            error => error.into(),
+        })?;
+        let (from, to) = (seed.to_path_buf(), self.snapshot_folder(&row.id));
+        let place = move || fs::rename(from, &to).and_then(|()| layout::sync(to.parent().unwrap_or(&to)));
+        if let Err(error) = async { fault::step("snapshot.stored").map(|()| blocking(place))?.await }.await {
+            self.erase_snapshot(&row.id).await?;
+            return Err(error);
+        }
+        self.shared.metrics.time("snapshot", started.elapsed());
+        Ok(row)
+    }
+
+    /// Oldest first.
+    pub async fn snapshots(&self, owner: &str) -> Result<Vec<Snapshot>, Error> {
+        Ok(self.shared.store.snapshots(Some(owner)).await?)
+    }
+
+    pub async fn find_snapshot(&self, owner: &str, id_or_name: &str) -> Result<Option<Snapshot>, Error> {
+        Ok(self.shared.store.snapshot(owner, id_or_name).await?)
+    }
+
+    /// `spec` is the snapshot's own, changed in nothing that makes the machine.
+    pub async fn create_from(
+        &self,
+        snapshot: &Snapshot,
+        name: Option<String>,
+        spec: Spec,
+    ) -> Result<Arc<Sandbox>, Error> {
+        let keep = self.snapshots.clone().read_owned().await;
+        let from = self.snapshot_folder(&snapshot.id);
+        if !from.exists() {
+            return Err(Error::Missing(format!("snapshot `{}` has been deleted", snapshot.id)));
+        }
+        self.shared.capacity.check_copy(layout::allocated(std::fs::metadata(from.join(DISK))))?;
+        let fill = move |spec: &Spec, to: &Path| layout::copy(spec, &from, to).map(|()| drop(keep));
+        self.create_awake_with(&snapshot.owner, name, spec, fill).await
+    }
+
+    /// Sandboxes made from it are not affected.
+    pub async fn delete_snapshot(&self, snapshot: &Snapshot) -> Result<(), Error> {
+        let _alone = self.snapshots.write().await;
+        self.erase_snapshot(&snapshot.id).await
+    }
+
+    async fn erase_snapshot(&self, id: &str) -> Result<(), Error> {
+        match self.shared.scratch.take(&self.snapshot_folder(id)) {
+            Ok(folder) => folder.remove().await,
+            Err(error) => layout::unless_missing(Err(error)).map_err(Error::host)?,
+        }
+        let folder = self.snapshot_folder("");
+        blocking(move || layout::sync(&folder)).await?;
+        Ok(self.shared.store.remove_snapshot(id).await?)
+    }
+
+    /// Forgets those that a crash left half made or half deleted.
+    pub(crate) async fn recover_snapshots(&self) -> Result<(), Error> {
+        fs::create_dir_all(self.snapshot_folder("")).map_err(Error::host)?;
+        for row in self.shared.store.snapshots::<SnapshotSpec>(None).await? {
+            if !self.snapshot_folder(&row.id).exists() {
+                self.shared.store.remove_snapshot(&row.id).await?;
+            }
+        }
+        Ok(())
+    }
+}

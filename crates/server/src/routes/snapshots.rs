@@ -1,0 +1,93 @@
+//! Forks and named snapshots, on E2B's routes. A snapshot is used and deleted as a template is.
+
+use axum::Json;
+use axum::extract::{Query, State};
+use axum::http::StatusCode;
+use dormouse_api::ErrorBody;
+use dormouse_api::snapshot::{Fork, ForkExtras, Forked, NewSnapshot, Snapshot, SnapshotExtras};
+use dormouse_api::units::timestamp;
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::sandboxes::with_token;
+use crate::App;
+use crate::auth::{Caller, OwnSandbox};
+use crate::error::{Error, Result};
+use crate::extract::Body;
+
+pub fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new().routes(routes!(fork_sandbox)).routes(routes!(take_snapshot)).routes(routes!(list_snapshots))
+}
+
+/// Makes running copies, with the disk and RAM of one instant. The parent goes on, or stays asleep.
+#[utoipa::path(post, path = "/sandboxes/{id}/fork", params(("id" = String, Path)), request_body = Fork,
+    responses((status = 201, body = [Forked], description = "A sandbox or an error for each")))]
+async fn fork_sandbox(
+    OwnSandbox(parent): OwnSandbox,
+    State(app): State<App>,
+    Body(fork): Body<Fork>,
+) -> Result<(StatusCode, Json<Vec<Forked>>)> {
+    let forked = app.sandboxes.fork(&parent, fork.count.unwrap_or(1)).await?;
+    let dormouse = ForkExtras { paused_ms: forked.paused.as_secs_f64() * 1000.0 };
+    if let Some(Err(error)) = forked.children.first().filter(|_| forked.children.iter().all(Result::is_err)) {
+        return Err(error.clone().into());
+    }
+    let describe = |child: Result<std::sync::Arc<_>, _>| match child.map_err(Error::from) {
+        Ok(child) => Forked { sandbox: Some(with_token(&app, &child)), error: None, dormouse },
+        Err(Error { status, message, .. }) => {
+            Forked { sandbox: None, error: Some(ErrorBody { code: status.as_u16(), message }), dormouse }
+        }
+    };
+    Ok((StatusCode::CREATED, Json(forked.children.into_iter().map(describe).collect())))
+}
+
+fn describe(snapshot: dormouse_sandbox::Snapshot) -> Snapshot {
+    let dormouse_sandbox::SnapshotSpec { sandbox, spec, ram } = snapshot.spec;
+    let created_at = timestamp(snapshot.created_at);
+    let dormouse = SnapshotExtras { sandbox, template: spec.template, ram, created_at };
+    Snapshot { id: snapshot.id, names: snapshot.name.into_iter().collect(), dormouse }
+}
+
+/// Its id or name then serves as a `templateID`.
+#[utoipa::path(post, path = "/sandboxes/{id}/snapshots", params(("id" = String, Path)), request_body = NewSnapshot,
+    responses((status = 201, body = Snapshot), (status = 409, description = "The name is taken")))]
+async fn take_snapshot(
+    OwnSandbox(sandbox): OwnSandbox,
+    State(app): State<App>,
+    Body(new): Body<NewSnapshot>,
+) -> Result<(StatusCode, Json<Snapshot>)> {
+    if let Some(name) = &new.name
+        && app.library.check_template(name).await.is_ok()
+    {
+        return Err(Error::new(StatusCode::CONFLICT, format!("`{name}` is the name of a template")));
+    }
+    let snapshot = app.sandboxes.snapshot(&sandbox, new.name, new.memory.unwrap_or(true)).await?;
+    Ok((StatusCode::CREATED, Json(describe(snapshot))))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Filter {
+    /// Only those taken of this sandbox.
+    #[serde(rename = "sandboxID")]
+    sandbox: Option<String>,
+    /// Only the one with this name or id.
+    name: Option<String>,
+}
+
+/// Oldest first.
+#[utoipa::path(get, path = "/snapshots", params(Filter), responses((status = 200, body = [Snapshot])))]
+async fn list_snapshots(
+    Caller(user): Caller,
+    State(app): State<App>,
+    Query(filter): Query<Filter>,
+) -> Result<Json<Vec<Snapshot>>> {
+    let mut all = app.sandboxes.snapshots(&user.id).await?;
+    all.retain(|snapshot| {
+        filter.sandbox.as_ref().is_none_or(|sandbox| snapshot.spec.sandbox == *sandbox)
+            && filter.name.as_ref().is_none_or(|name| snapshot.id == *name || snapshot.name.as_ref() == Some(name))
+    });
+    Ok(Json(all.into_iter().map(describe).collect()))
+}

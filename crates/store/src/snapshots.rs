@@ -1,0 +1,51 @@
+//! Named snapshots of sandboxes.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sqlx::Row;
+use sqlx::sqlite::SqliteRow;
+
+use crate::{Result, Store, json, to_json};
+
+#[derive(Debug, Clone)]
+pub struct SnapshotRow<T> {
+    pub id: String,
+    pub owner: String,
+    pub name: Option<String>,
+    pub spec: T,
+    pub created_at: i64,
+}
+
+fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<SnapshotRow<T>> {
+    Ok(SnapshotRow {
+        id: row.try_get("id")?,
+        owner: row.try_get("owner")?,
+        name: row.try_get("name")?,
+        spec: json(row, "spec")?,
+        created_at: row.try_get("created_at")?,
+    })
+}
+
+impl Store {
+    pub async fn add_snapshot(&self, row: &SnapshotRow<impl Serialize>) -> Result<()> {
+        let query = sqlx::query("INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5)").bind(&row.id).bind(&row.owner);
+        query.bind(&row.name).bind(to_json(&row.spec)?).bind(row.created_at).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    /// One user's, or everyone's. Oldest first.
+    pub async fn snapshots<T: DeserializeOwned>(&self, owner: Option<&str>) -> Result<Vec<SnapshotRow<T>>> {
+        let query = sqlx::query("SELECT * FROM snapshots WHERE owner = COALESCE($1, owner) ORDER BY created_at, id");
+        query.bind(owner).fetch_all(&self.readers).await?.iter().map(read).collect()
+    }
+
+    pub async fn snapshot<T: DeserializeOwned>(&self, owner: &str, id_or_name: &str) -> Result<Option<SnapshotRow<T>>> {
+        let query = sqlx::query("SELECT * FROM snapshots WHERE owner = $1 AND (id = $2 OR name = $2)");
+        query.bind(owner).bind(id_or_name).fetch_optional(&self.readers).await?.as_ref().map(read).transpose()
+    }
+
+    pub async fn remove_snapshot(&self, id: &str) -> Result<()> {
+        sqlx::query("DELETE FROM snapshots WHERE id = $1").bind(id).execute(&self.writer).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! A running VMM, whichever it is.
+
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::io::AsyncRead;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::launch::{self, Launched};
+use crate::{Error, Pipe, Port, Unsealed, Usage, console};
+
+/// A VMM that takes longer than these has hung.
+const PATIENCE: Duration = Duration::from_secs(60);
+const SAVE_PATIENCE: Duration = Duration::from_secs(600);
+
+/// What differs from one VMM to the next.
+#[async_trait]
+pub trait Control: Send + Sync {
+    async fn connect(&self, vmm: &Launched, port: Port) -> io::Result<Box<dyn Pipe>>;
+    async fn pause(&self) -> io::Result<()>;
+    /// From whatever an earlier server left it in the middle of, too.
+    async fn resume(&self) -> io::Result<()>;
+    /// Pauses it, and writes an image's files into the empty folder `into`.
+    async fn save(&self, vmm: &Launched, into: &Path) -> io::Result<()>;
+}
+
+/// Dropping it leaves the machine running.
+pub struct Machine {
+    pub(crate) vmm: Launched,
+    control: Box<dyn Control>,
+    stalled: watch::Receiver<bool>,
+    /// Closes when the console has.
+    recording: watch::Receiver<()>,
+}
+
+impl Machine {
+    pub(crate) fn new(
+        vmm: Launched,
+        control: Box<dyn Control>,
+        console: Option<impl AsyncRead + Send + Unpin + 'static>,
+        stalled: watch::Receiver<bool>,
+    ) -> Self {
+        let (recorder, recording) = watch::channel(());
+        if let Some(console) = console {
+            let folder = vmm.folder.clone();
+            tokio::spawn(async move {
+                console::record(console, &folder.path("")).await;
+                drop(recorder);
+            });
+        }
+        Self { vmm, control, stalled, recording }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.vmm.process.pid
+    }
+
+    /// A new pipe. The one before must have been dropped.
+    pub async fn connect(&self, port: Port) -> io::Result<Box<dyn Pipe>> {
+        self.control.connect(&self.vmm, port).await
+    }
+
+    /// True while the VMM has paused itself because the host's disk is full. It goes on by itself once there is room,
+    /// and the guest sees no failed write.
+    pub fn stalled(&self) -> watch::Receiver<bool> {
+        self.stalled.clone()
+    }
+
+    pub async fn pause(&self) -> io::Result<()> {
+        self.within(PATIENCE, self.control.pause()).await
+    }
+
+    pub async fn resume(&self) -> io::Result<()> {
+        self.within(PATIENCE, self.control.resume()).await
+    }
+
+    /// False for one that was started by a release that saved no RAM.
+    pub fn can_save(&self) -> bool {
+        self.vmm.record.fingerprint.is_some()
+    }
+
+    /// Saves its RAM into the new folder `into`, and leaves it paused, even if that fails. The link's pipe must have
+    /// been dropped.
+    pub async fn save(&self, into: &Path) -> io::Result<Unsealed> {
+        fs_err::create_dir(into)?;
+        self.within(SAVE_PATIENCE, self.control.save(&self.vmm, into)).await?;
+        Ok(Unsealed { folder: into.to_owned(), fingerprint: self.vmm.record.fingerprint.clone().unwrap_or_default() })
+    }
+
+    pub(crate) async fn within<T>(
+        &self,
+        patience: Duration,
+        work: impl Future<Output = io::Result<T>>,
+    ) -> io::Result<T> {
+        let hung = |_| io::Error::other(format!("the VMM did not answer within {} s", patience.as_secs()));
+        tokio::select! {
+            biased;
+            done = timeout(patience, work) => done.map_err(hung)?,
+            () = self.ended() => Err(io::Error::other("the VMM ended")),
+        }
+    }
+
+    /// Passes a machine on if `load` works. Otherwise it is ended, and the image is to blame.
+    pub(crate) async fn loaded(self, load: impl AsyncFnOnce(&Self) -> io::Result<()>) -> Result<Self, Error> {
+        let Err(error) = self.within(SAVE_PATIENCE, load(&self)).await else { return Ok(self) };
+        self.kill().await;
+        Err(Error::Unusable(format!("did not load: {}", self.explain(error))))
+    }
+
+    /// `what`, with the machine's last words if it had any.
+    pub fn explain(&self, what: impl std::fmt::Display) -> String {
+        match console::last_words(&self.vmm.folder.path("")) {
+            words if words.is_empty() => what.to_string(),
+            words => format!("{what} ({words})"),
+        }
+    }
+
+    /// `None` once it has ended.
+    pub fn usage(&self) -> Option<Usage> {
+        self.vmm.process.usage()
+    }
+
+    /// A file in its folder, wherever that has been moved to.
+    pub fn file(&self, name: &str) -> io::Result<fs_err::File> {
+        fs_err::File::open(self.vmm.folder.path(name))
+    }
+
+    /// Returns once the VMM has ended and its console has been saved.
+    pub async fn ended(&self) {
+        self.vmm.process.ended().await;
+        let _ = timeout(Duration::from_secs(1), self.recording.clone().changed()).await;
+    }
+
+    /// Pulls the plug, and waits for the end.
+    pub async fn kill(&self) {
+        self.vmm.process.kill();
+        self.ended().await;
+        launch::tidy(&self.vmm.folder);
+        self.vmm.record.cgroup.iter().for_each(|cgroup| drop(std::fs::remove_dir(cgroup)));
+    }
+}
