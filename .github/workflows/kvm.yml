@@ -52,7 +52,8 @@ jobs:
       - name: Test the jailer, as root
         if: matrix.job == 'changed'
         env:
-          CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER: sudo
+          DORMOUSE_TEST_DRIVER: firecracker
+          CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER: sudo -E
         run: cargo test --workspace --locked --test vm -- --ignored firecracker_takes
 
       - name: Measure
@@ -62,7 +63,13 @@ jobs:
         shell: bash
         run: |
           make build
+          # Without reflinks each sleeping Firecracker sandbox has a whole RAM file, and a thousand would not fit.
+          sudo apt-get install -qq xfsprogs
+          sudo truncate -s 50G /mnt/home.xfs
+          sudo mkfs.xfs -q /mnt/home.xfs
           mkdir "$DORMOUSE_HOME"
+          sudo mount -o loop /mnt/home.xfs "$DORMOUSE_HOME"
+          sudo chown "$USER" "$DORMOUSE_HOME"
           printf '[vmm]\ndriver = "firecracker"\n' >"$DORMOUSE_HOME/config.toml"
           target/release/dormouse bench --harness claude-code | tee bench.md
           printf '\nTo beat: 200 ms to init, and 6,400 ms to a ready harness.\n' >>bench.md

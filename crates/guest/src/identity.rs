@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
@@ -101,11 +101,26 @@ fn with(text: &str, lines: &str) -> String {
 fn edit(path: &str, change: impl FnOnce(&str) -> String) {
     let old = read_settings(path).unwrap_or_default();
     let new = change(&old);
-    if new != old
-        && let Err(error) = replace(Path::new(path), &new)
-    {
+    // Opening it brings it onto the writable disk. In a template's snapshot that spares every create the work.
+    let file = File::options().write(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path).ok();
+    let done =
+        match file.filter(|file| file.metadata().is_ok_and(|file| file.is_file() && file.len() == old.len() as u64)) {
+            Some(file) => overwrite(&file, &old, &new),
+            None if new == old && Path::new(path).exists() => Ok(()),
+            None => replace(Path::new(path), &new),
+        };
+    if let Err(error) = done {
         eprintln!("init: cannot write {path}: {error}");
     }
+}
+
+/// A create waits for this, and it is much less work than a new file. The workload is not running to see half of it.
+fn overwrite(file: &File, old: &str, new: &str) -> io::Result<()> {
+    let kept = if new.starts_with(old) { old.len() } else { 0 };
+    if let Err(error) = file.write_all_at(&new.as_bytes()[kept..], kept as u64) {
+        return file.set_len(old.len() as u64).and(Err(error));
+    }
+    if new.len() < old.len() { file.set_len(new.len() as u64) } else { Ok(()) }
 }
 
 fn replace(path: &Path, text: &str) -> io::Result<()> {

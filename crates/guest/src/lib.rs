@@ -14,6 +14,7 @@ mod port;
 mod process;
 mod serve;
 mod stub;
+mod threads;
 mod trial;
 mod vsock;
 mod workload;

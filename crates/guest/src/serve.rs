@@ -50,8 +50,11 @@ impl Guest {
             Request::Stir(number) => return message::send(&mut stream, &Reply::Ok(trial::stir(number))).await,
             Request::Connect { port } => return net::admit(port, stream).await,
             Request::Spawn(spawn) => {
-                let started = async { processes.spawn(&self.workload().await?, spawn).await };
-                return message::send(&mut stream, &started.await).await;
+                let attach = spawn.attach;
+                return match async { processes.spawn(&self.workload().await?, spawn).await }.await {
+                    Ok(process) if attach => process.attach(stream, Some(0)).await,
+                    started => message::send(&mut stream, &started.map(|process| process.describe())).await,
+                };
             }
             Request::List => return message::send(&mut stream, &Reply::Ok(processes.list())).await,
             Request::Download(transfer) => return self.transfer(stream, transfer, files::download).await,
@@ -101,6 +104,7 @@ impl Guest {
     async fn freeze(&self, disk: bool) -> Reply<()> {
         let mut condition = self.condition.lock().await;
         Workload::set_frozen(true).map_err(|error| Failure::io("freeze the workload", &error))?;
+        self.mounted.lock().await.iter().for_each(|(workload, _)| workload.prepare_job());
         if disk {
             condition.disk_frozen = true;
             blocking(|| Ok(disks::freeze()?)).await?;
@@ -116,6 +120,7 @@ impl Guest {
             if let Err(error) = identity::renew_boot_id() {
                 eprintln!("init: cannot write the boot id: {error}");
             }
+            self.processes.detach_all();
             condition.thaw_disk().await?;
             let identity = Arc::new(identity);
             let lent = identity.clone();
@@ -129,7 +134,7 @@ impl Guest {
                 Some((workload, _)) => workload,
                 None => condition.thaw().await.map(|()| self.workload())?.await?,
             };
-            workload.enter(write).await?;
+            workload.visit(write).await?;
             condition.identity = Some(identity);
         }
         condition.thaw().await.map(|()| Some(identity::boot_id()))

@@ -12,12 +12,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use dormouse_link::message::{Failure, FailureKind, Reply};
+use dormouse_link::message::{Failure, Reply};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::thread::{CapabilitySet, LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use crate::boot::CGROUPS;
-use crate::{disks, stub};
+use crate::{disks, stub, threads};
 
 /// RAM that the workload can never take from init and the kernel.
 const RESERVED_MIB: u64 = 48;
@@ -32,11 +32,11 @@ pub struct Workload {
     pids: File,
     cgroups: File,
     cgroup: OwnedFd,
-    /// Init's own /proc, for threads that have entered the workload.
-    proc: OwnedFd,
     tasks_per_job: u64,
     /// Cgroups of ended commands whose children live on.
     leftovers: Mutex<Vec<String>>,
+    /// Made ahead, for the first command after a thaw.
+    next_job: Mutex<Option<Job>>,
 }
 
 /// A cgroup for one command and all that it starts. Commands then share the CPU evenly however much they fork, and a
@@ -80,10 +80,10 @@ impl Workload {
             pids: namespace("pid")?,
             cgroups: namespace("cgroup")?,
             cgroup: File::open(&cgroup)?.into(),
-            proc: File::open("/proc")?.into(),
             stub: Mutex::new(stub),
             tasks_per_job: ram_mib.max(256),
             leftovers: Mutex::default(),
+            next_job: Mutex::default(),
         });
         on_own_thread(|| workload.join().map_err(Into::into).and_then(|()| disks::mount_extra(&extra)))?;
         Ok(workload)
@@ -98,17 +98,24 @@ impl Workload {
     /// It may block for as long as it likes, and change its credentials.
     pub async fn enter<T: Send + 'static>(
         self: &Arc<Self>,
-        work: impl FnOnce(&Arc<Self>) -> Reply<T> + Send + 'static,
+        work: impl FnOnce(&Self) -> Reply<T> + Send + 'static,
     ) -> Reply<T> {
-        let (done, result) = tokio::sync::oneshot::channel();
+        threads::once(self.inside(work)).await
+    }
+
+    /// The same for work that leaves its thread as it found it, which can then be one that is waiting already.
+    pub async fn visit<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Reply<T> + Send + 'static,
+    ) -> Reply<T> {
+        threads::reusing(self.inside(work)).await
+    }
+
+    fn inside<T, F: FnOnce(&Self) -> Reply<T>>(self: &Arc<Self>, work: F) -> impl FnOnce() -> Reply<T> + use<T, F> {
         let workload = self.clone();
-        std::thread::Builder::new()
-            .spawn(move || {
-                let joined = workload.join().map_err(|error| Failure::io("enter the workload", &error));
-                done.send(joined.and_then(|()| work(&workload))).ok()
-            })
-            .map_err(|error| Failure::io("start a thread in init", &error))?;
-        result.await.unwrap_or_else(|_| Err(Failure::new(FailureKind::Other, "a thread of init panicked")))
+        move || {
+            workload.join().map_err(|error| Failure::io("enter the workload", &error)).and_then(|()| work(&workload))
+        }
     }
 
     fn join(&self) -> io::Result<()> {
@@ -117,7 +124,16 @@ impl Workload {
         Ok(move_into_link_name_space(self.pids.as_fd(), Some(LinkNameSpaceType::ProcessID))?)
     }
 
+    /// Takes that work out of the time that a wake needs.
+    pub fn prepare_job(&self) {
+        let job = self.new_job().ok();
+        *self.next_job.lock().unwrap_or_else(PoisonError::into_inner) = job;
+    }
+
     pub fn new_job(&self) -> io::Result<Job> {
+        if let Some(job) = self.next_job.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            return Ok(job);
+        }
         let name = format!("job-{}", NEXT_CGROUP.fetch_add(1, Ordering::Relaxed));
         rustix::fs::mkdirat(&self.cgroup, &name, Mode::from(0o755))?;
         // An init system in the workload may have turned the controller off; the limit above still holds.
@@ -127,7 +143,7 @@ impl Workload {
         Ok(Job { procs: open(&self.cgroup, &format!("{name}/cgroup.procs"), OFlags::WRONLY)?, name })
     }
 
-    /// Puts the calling process under the seal. For use between fork and exec: it allocates nothing and takes no lock.
+    /// Puts the calling process under the seal. For use before an exec: it allocates nothing and takes no lock.
     pub fn seal(&self, job: &Job) -> io::Result<()> {
         rustix::io::write(&job.procs, b"0")?;
         move_into_link_name_space(self.cgroups.as_fd(), Some(LinkNameSpaceType::ControlGroup))?;
@@ -140,13 +156,6 @@ impl Workload {
         leftovers.retain(|name| {
             rustix::fs::unlinkat(&self.cgroup, name, AtFlags::REMOVEDIR) == Err(rustix::io::Errno::BUSY)
         });
-    }
-
-    /// The number by which the workload knows a child of init that has not been reaped.
-    pub fn inner_pid(&self, pid: u32) -> io::Result<u32> {
-        let status = io::read_to_string(open(&self.proc, &format!("{pid}/status"), OFlags::RDONLY)?)?;
-        let line = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
-        line.and_then(|pids| pids.split_whitespace().nth(1)?.parse().ok()).ok_or_else(|| io::Error::other("no NSpid"))
     }
 
     /// A frozen process runs no further instruction of its own.

@@ -181,6 +181,10 @@ pub struct Spawn {
     pub terminal: Option<TerminalSize>,
     pub stderr: Stderr,
     pub mode: Mode,
+    /// The stream goes on as one of [`Request::Attach`] from the start. A guest knows this if it has a boot id to
+    /// give for [`Request::Configure`].
+    #[serde(default)]
+    pub attach: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

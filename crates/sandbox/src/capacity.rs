@@ -33,10 +33,19 @@ pub struct Capacity {
     reflinks: bool,
     cgroups: Option<Arc<Cgroups>>,
     taken_mib: Arc<AtomicU64>,
+    claimed_disk: Arc<AtomicU64>,
     low_disk: watch::Sender<bool>,
 }
 
-/// A running machine's share of the host's RAM.
+#[derive(Clone)]
+pub struct DiskWatch {
+    /// True while the host's free disk is below its reserve.
+    pub low: watch::Receiver<bool>,
+    /// A disk then takes more room whenever a shared block is overwritten, and its size does not show it.
+    pub reflinks: bool,
+}
+
+/// A running machine's share of the host's RAM, or the room on its disk that a save is about to fill.
 pub struct Place(Arc<AtomicU64>, u64);
 
 impl Drop for Place {
@@ -58,6 +67,7 @@ impl Capacity {
             folder,
             cgroups,
             taken_mib: Arc::default(),
+            claimed_disk: Arc::default(),
             low_disk: watch::Sender::new(false),
         }
     }
@@ -73,8 +83,8 @@ impl Capacity {
         rustix::fs::statvfs(&self.folder).map_or(u64::MAX, |disk| disk.f_bavail * disk.f_frsize)
     }
 
-    pub fn low_disk(&self) -> watch::Receiver<bool> {
-        self.low_disk.subscribe()
+    pub fn disk_watch(&self) -> DiskWatch {
+        DiskWatch { low: self.low_disk.subscribe(), reflinks: self.reflinks }
     }
 
     /// Refuses to let `bytes` be written out of the reserve.
@@ -82,9 +92,16 @@ impl Capacity {
         if self.free_disk() >= self.disk_reserve.saturating_add(bytes) { Ok(()) } else { Err(Error::DiskFull) }
     }
 
-    /// The same for copies of a disk that takes `bytes`, which reflinks make free.
-    pub fn check_copy(&self, bytes: u64) -> Result<(), Error> {
-        self.check_disk(if self.reflinks { 0 } else { bytes })
+    /// The same, counting what others have claimed and may not have written yet.
+    pub fn claim_disk(&self, bytes: u64) -> Result<Place, Error> {
+        let others = self.claimed_disk.fetch_add(bytes, Ordering::SeqCst);
+        let claim = Place(self.claimed_disk.clone(), bytes);
+        self.check_disk(others + bytes).map(|()| claim)
+    }
+
+    /// For copies of a disk that takes `bytes`, which reflinks make free.
+    pub fn claim_copy(&self, bytes: u64) -> Result<Place, Error> {
+        self.claim_disk(if self.reflinks { 0 } else { bytes })
     }
 
     pub fn try_place(&self, ram_mib: u64) -> Option<Place> {

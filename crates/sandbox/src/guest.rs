@@ -28,6 +28,8 @@ pub struct Guest {
 #[derive(Default)]
 struct Known {
     boot_id: String,
+    /// An earlier release booted it, so it does not know [`Spawn::attach`].
+    is_older: bool,
     /// Why its machine has ended or is ending, and whether its work goes on at the next wake.
     stopping: Option<(String, bool)>,
 }
@@ -131,6 +133,7 @@ impl Guest {
                 break;
             }
         }
+        self.known().is_older = boot_id.is_none();
         let boot_id = match boot_id {
             Some(id) => id,
             None => self.ping().await?,
@@ -154,8 +157,7 @@ impl Guest {
     /// Runs a command, which must succeed, and throws its output away.
     pub(crate) async fn run(&self, user: &str, argv: &[&str]) -> Result<(), Error> {
         let (id, words) = (dormouse_store::new_id('p'), argv.iter().map(|&word| ByteBuf::from(word)).collect());
-        self.spawn(Spawn { id: id.clone(), argv: words, user: user.into(), ..Spawn::default() }).await?;
-        let mut output = self.attach(Selector::Id(id), Some(0)).await?;
+        let mut output = self.spawn_attached(Spawn { id, argv: words, user: user.into(), ..Spawn::default() }).await?;
         loop {
             match output.next().await? {
                 Output::End(Exit { status: Status::Code(0), .. }) => return Ok(()),
@@ -189,6 +191,13 @@ impl Guest {
         self.call(Request::Spawn(spawn)).await
     }
 
+    pub(crate) async fn spawn_attached(&self, spawn: Spawn) -> Result<Attachment, Error> {
+        if self.known().is_older {
+            return self.attach(Selector::Id(self.spawn(spawn).await?.id), Some(0)).await;
+        }
+        self.follow(Request::Spawn(Spawn { attach: true, ..spawn }), Some(0)).await
+    }
+
     /// Everything that the guest has written is durable on the host when this returns.
     pub async fn sync(&self) -> Result<(), Error> {
         self.call(Request::Sync).await
@@ -200,7 +209,11 @@ impl Guest {
 
     /// With no offset, it starts at what the process writes next.
     pub async fn attach(&self, process: Selector, offset: Option<u64>) -> Result<Attachment, Error> {
-        let mut stream = self.open(&Request::Attach { process, offset }).await?;
+        self.follow(Request::Attach { process, offset }, offset).await
+    }
+
+    async fn follow(&self, request: Request, offset: Option<u64>) -> Result<Attachment, Error> {
+        let mut stream = self.open(&request).await?;
         let process: Process = self.reply(&mut stream).await?;
         Ok(Attachment {
             offset: offset.unwrap_or(process.written),

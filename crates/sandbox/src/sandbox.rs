@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use crate::plan::Request;
 use crate::registry::Shared;
 use crate::usage::History;
-use crate::{Error, Guest, Hold, SecretSpec, Spec};
+use crate::{Attachment, Error, Guest, Hold, SecretSpec, Spec};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -292,12 +292,21 @@ impl Lease {
     }
 
     /// Starts a process with the sandbox's variables under its own. An empty `user` means the template's.
-    pub async fn spawn(&self, mut spawn: Spawn) -> Result<Process, Error> {
+    pub async fn spawn(&self, spawn: Spawn) -> Result<Process, Error> {
+        self.guest.spawn(self.complete(spawn).await?).await
+    }
+
+    /// The same, with its output from the start.
+    pub async fn spawn_attached(&self, spawn: Spawn) -> Result<Attachment, Error> {
+        self.guest.spawn_attached(self.complete(spawn).await?).await
+    }
+
+    async fn complete(&self, mut spawn: Spawn) -> Result<Spawn, Error> {
         spawn.env = self.sandbox.environment().await?.into_iter().chain(spawn.env).collect();
         if spawn.user.is_empty() {
             spawn.user.clone_from(&self.sandbox.spec.user);
         }
-        self.guest.spawn(spawn).await
+        Ok(spawn)
     }
 }
 

@@ -152,7 +152,7 @@ impl Shared {
         .await?;
         let machine = self.platform.driver().start(&self.platform.machine(&scratch, spec).await?).await?;
         let mut vm = Vm::attend(machine);
-        vm.watch_over(Watch { low_disk: Some(self.capacity.low_disk()), patience: None });
+        vm.watch_over(Watch { disk: Some(self.capacity.disk_watch()), patience: None });
         let boot = async |guest: crate::Guest| {
             guest.mount(spec).await?;
             guest.configure(|| identity::nobody("sandbox")).await?;
@@ -168,7 +168,7 @@ impl Shared {
         };
         let save = async {
             booted.and_then(|()| fault::step("shape.booted"))?;
-            self.capacity.check_disk(vm.machine.usage().unwrap_or_default().own_ram / 2)?;
+            let _room = self.capacity.claim_disk(vm.machine.save_size())?;
             let sealed = async {
                 let unsealed = vm.save(&scratch.join(layout::UNPUBLISHED)).await?;
                 let folder = scratch.to_path_buf();

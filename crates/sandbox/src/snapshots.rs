@@ -44,7 +44,7 @@ impl Sandboxes {
             return Err(Error::Invalid(format!("a fork makes from 1 to {MAX_FORKS} sandboxes, not {count}")));
         }
         let started = Instant::now();
-        self.shared.capacity.check_copy(parent.disk_used() * u64::from(count + u32::from(count > 1)))?;
+        let _room = self.shared.capacity.claim_copy(parent.disk_used() * u64::from(count + u32::from(count > 1)))?;
         let seed = self.shared.scratch.folder()?;
         let paused = parent.copy_into(&seed, true).await?;
         fault::step("fork.copied")?;
@@ -76,7 +76,7 @@ impl Sandboxes {
             self.find_snapshot(&sandbox.owner, name).await?.map_or(Ok(()), |_| Err(taken()))?;
         }
         let started = Instant::now();
-        self.shared.capacity.check_copy(sandbox.disk_used())?;
+        let _room = self.shared.capacity.claim_copy(sandbox.disk_used())?;
         let seed = self.shared.scratch.folder()?;
         sandbox.copy_into(&seed, ram).await?;
         let from = seed.to_path_buf();
@@ -123,7 +123,7 @@ impl Sandboxes {
         if !from.exists() {
             return Err(Error::Missing(format!("snapshot `{}` has been deleted", snapshot.id)));
         }
-        self.shared.capacity.check_copy(layout::allocated(std::fs::metadata(from.join(DISK))))?;
+        let _room = self.shared.capacity.claim_copy(layout::allocated(std::fs::metadata(from.join(DISK))))?;
         let fill = move |spec: &Spec, to: &Path| layout::copy(spec, &from, to).map(|()| drop(keep));
         self.create_awake_with(&snapshot.owner, name, spec, fill).await
     }

@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use crate::capacity::DiskWatch;
 use crate::layout::{self, DISK};
 use crate::{Error, Guest};
 
@@ -37,8 +38,7 @@ pub struct Watch {
     /// The guest has failed if it is silent for this long. No single request then needs a time limit. Init answers
     /// a ping without touching a disk, however busy the workload is.
     pub patience: Option<Duration>,
-    /// True while the host's free disk is below its reserve.
-    pub low_disk: Option<watch::Receiver<bool>>,
+    pub disk: Option<DiskWatch>,
 }
 
 impl Vm {
@@ -52,9 +52,9 @@ impl Vm {
 
     /// Each part may be set once.
     pub fn watch_over(&mut self, watch: Watch) {
-        if let Some(low_disk) = watch.low_disk {
-            self.guards.spawn(keep_reserve(self.machine.clone(), low_disk.clone(), self.stalled.clone()));
-            self.watch.low_disk = Some(low_disk);
+        if let Some(disk) = watch.disk {
+            self.guards.spawn(keep_reserve(self.machine.clone(), disk.clone(), self.stalled.clone()));
+            self.watch.disk = Some(disk);
         }
         if let Some(patience) = watch.patience {
             self.guards.spawn(keep_pinging(self.guest.clone(), patience, self.stalled.subscribe()));
@@ -142,11 +142,13 @@ async fn keep_linked(machine: Arc<Machine>, link: Link) -> String {
 }
 
 /// Pauses a machine whose disk grows into the host's reserve, before any write of its own or of another can fail.
-async fn keep_reserve(machine: Arc<Machine>, mut low: watch::Receiver<bool>, stalled: watch::Sender<bool>) -> String {
+async fn keep_reserve(machine: Arc<Machine>, disk: DiskWatch, stalled: watch::Sender<bool>) -> String {
+    let DiskWatch { mut low, reflinks } = disk;
+    let allocated = || layout::allocated(machine.file(DISK).and_then(|disk| disk.metadata()));
     let (mut by_itself, mut paused, mut allowed) = (machine.stalled(), false, None);
     loop {
         let is_low = *low.borrow_and_update();
-        let size = is_low.then(|| layout::allocated(machine.file(DISK).and_then(|disk| disk.metadata())));
+        let size = is_low.then(|| if reflinks { machine.written() } else { allocated() });
         allowed = size.map(|size| allowed.unwrap_or(size + DISK_SLACK));
         let done = match size > allowed {
             true => machine.pause().await.map(|()| (paused, allowed) = (true, size)),

@@ -83,7 +83,12 @@ fn confinement(qemu: Option<&Qemu>) -> anyhow::Result<String> {
         "QEMU before 8.2 opens a template's RAM for writing, so a guest that broke into it could reach others; \
          use a newer one, or Firecracker, for users who do not trust each other"
     );
-    Ok(format!("Landlock {} keeps each VMM to its own files", landlock_version().unwrap_or_default()))
+    let version = landlock_version().unwrap_or_default();
+    anyhow::ensure!(
+        version >= 9,
+        "Landlock {version} keeps each VMM to its own files, but only 9 keeps it from others' sockets"
+    );
+    Ok(format!("Landlock {version} keeps each VMM to its own files"))
 }
 
 fn folder(name: &'static str, path: &Path) -> Check {

@@ -90,11 +90,16 @@ pub enum Error {
     QemuMissing(PathBuf),
     #[error("Firecracker is not installed: `{0}` was not found; {advice}", advice = Firecracker::ADVICE)]
     FirecrackerMissing(PathBuf),
+    #[error("a server that runs as root needs Firecracker's `jailer`; {advice}", advice = Firecracker::ADVICE)]
+    JailerMissing,
     #[error("cannot run `{program}`")]
     Start { program: PathBuf, source: io::Error },
     /// Trying again will not help. The text completes "the saved RAM …".
     #[error("the saved RAM {0}")]
     Unusable(String),
+    /// The image may be to blame, or the host.
+    #[error("the saved RAM did not load: {0}")]
+    Load(String),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -140,6 +145,19 @@ pub async fn adopt(folder: &Path) -> Result<Option<Machine>, Error> {
         firecracker::NAME => firecracker::attend(launched)?,
         _ => qemu::attend(launched).await.0,
     }))
+}
+
+/// The first two numbers of the version in `text`.
+fn major_minor(text: &str) -> Option<(u32, u32)> {
+    text.split_whitespace().find_map(|word| {
+        let mut parts = word.trim_start_matches('v').split(['.', '-']).map(str::parse);
+        Some((parts.next()?.ok()?, parts.next()?.ok()?))
+    })
+}
+
+/// Saved RAM outlasts the bug fixes within one.
+fn series(version: &str) -> String {
+    major_minor(version).map_or_else(|| version.to_owned(), |(major, minor)| format!("{major}.{minor}"))
 }
 
 /// The host's CPU and its features, which a guest has seen and goes on relying on.

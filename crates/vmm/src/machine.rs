@@ -1,6 +1,7 @@
 //! A running VMM, whichever it is.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,8 +10,9 @@ use tokio::io::AsyncRead;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use crate::image::{BASE, STREAM};
 use crate::launch::{self, Launched};
-use crate::{Error, Pipe, Port, Unsealed, Usage, console};
+use crate::{Error, Image, Pipe, Port, SaveRam, Unsealed, Usage, console, firecracker};
 
 /// A VMM that takes longer than these has hung.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -82,6 +84,22 @@ impl Machine {
         self.vmm.record.fingerprint.is_some()
     }
 
+    /// About the most of the host's disk that a save would take.
+    pub fn save_size(&self) -> u64 {
+        let base = std::fs::metadata(self.vmm.folder.path(BASE)).ok().map(|base| base.blocks() * 512);
+        let (record, all) = (&self.vmm.record, self.vmm.record.ram_mib << 20);
+        match base.filter(|_| record.save == SaveRam::Changed) {
+            None if record.driver == firecracker::NAME => all,
+            _ => all.min(self.usage().unwrap_or_default().own_ram + base.unwrap_or_default()),
+        }
+    }
+
+    /// All that it has written to the host's disks.
+    pub fn written(&self) -> u64 {
+        let counts = std::fs::read_to_string(format!("/proc/{}/io", self.pid())).unwrap_or_default();
+        counts.lines().find_map(|line| line.strip_prefix("write_bytes: ")?.parse().ok()).unwrap_or_default()
+    }
+
     /// Saves its RAM into the new folder `into`, and leaves it paused, even if that fails. The link's pipe must have
     /// been dropped.
     pub async fn save(&self, into: &Path) -> io::Result<Unsealed> {
@@ -103,11 +121,16 @@ impl Machine {
         }
     }
 
-    /// Passes a machine on if `load` works. Otherwise it is ended, and the image is to blame.
-    pub(crate) async fn loaded(self, load: impl AsyncFnOnce(&Self) -> io::Result<()>) -> Result<Self, Error> {
-        let Err(error) = self.within(SAVE_PATIENCE, load(&self)).await else { return Ok(self) };
+    /// Passes a machine on if `load` works, and otherwise ends it.
+    pub(crate) async fn loaded(
+        self,
+        image: &Image,
+        load: impl AsyncFnOnce(&Self) -> io::Result<()>,
+    ) -> Result<Self, Error> {
+        let patience = if image.has(STREAM) { SAVE_PATIENCE } else { PATIENCE };
+        let Err(error) = self.within(patience, load(&self)).await else { return Ok(self) };
         self.kill().await;
-        Err(Error::Unusable(format!("did not load: {}", self.explain(error))))
+        Err(Error::Load(self.explain(error)))
     }
 
     /// `what`, with the machine's last words if it had any.
@@ -134,9 +157,13 @@ impl Machine {
         let _ = timeout(Duration::from_secs(1), self.recording.clone().changed()).await;
     }
 
+    pub fn pull_plug(&self) {
+        self.vmm.process.kill();
+    }
+
     /// Pulls the plug, and waits for the end.
     pub async fn kill(&self) {
-        self.vmm.process.kill();
+        self.pull_plug();
         self.ended().await;
         launch::tidy(&self.vmm.folder);
         self.vmm.record.cgroup.iter().for_each(|cgroup| drop(std::fs::remove_dir(cgroup)));

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use fs_err::File;
 use fs_err::os::unix::fs::FileExt;
-use rustix::fs::SeekFrom;
+use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 
 pub const PAGE: usize = 4096;
@@ -41,6 +41,27 @@ pub fn clone_file(from: &Path, to: &Path) -> io::Result<File> {
         io::copy(&mut source.file().take(extent.end - extent.start), target.file_mut())?;
     }
     Ok(target)
+}
+
+/// Turns the pages that are all zero into holes, in a file that has none.
+pub fn dig(path: &Path) -> io::Result<()> {
+    let file = File::options().read(true).write(true).open(path)?;
+    let (length, mut buffer) = (file.metadata()?.len(), vec![0; CHUNK]);
+    if extents(&file)?.first() != Some(&(0..length)) {
+        return Ok(());
+    }
+    for mut at in (0..length / CHUNK as u64).map(|chunk| chunk * CHUNK as u64) {
+        file.read_exact_at(&mut buffer, at)?;
+        for pages in buffer.as_chunks::<PAGE>().0.chunk_by(|a, b| is_zero(a) == is_zero(b)) {
+            let bytes = pages.as_flattened().len() as u64;
+            // A file system that has no holes keeps the zeros.
+            if is_zero(&pages[0]) {
+                let _ = rustix::fs::fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, at, bytes);
+            }
+            at += bytes;
+        }
+    }
+    Ok(())
 }
 
 /// Covers the pages that are not all zero, and their places, so it is the same whichever zeros are holes.
@@ -93,6 +114,8 @@ mod tests {
             let sum = |path| checksum(&File::open(path).unwrap()).unwrap();
             std::fs::write(&dense, &bytes).unwrap();
             prop_assert_eq!(sum(&dense), sum(&clone));
+            dig(&dense).unwrap();
+            prop_assert!(std::fs::read(&dense).unwrap() == bytes && dense.metadata().unwrap().blocks() * 512 < 1_300_000);
             bytes[flip] ^= 1;
             std::fs::write(&dense, &bytes).unwrap();
             prop_assert_ne!(sum(&dense), sum(&clone));

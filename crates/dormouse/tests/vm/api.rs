@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::chat::Chat;
-use crate::support::host::{Ran, send};
+use crate::support::host::{Ran, driver, send};
 use crate::support::{Host, assert_has};
 
 /// What another user's key gets, for every route. Paths name the operator's own things.
@@ -195,10 +195,9 @@ fn sandboxes_have_e2bs_shapes_and_errors_have_one() {
 fn env_and_status_describe_the_server() {
     let host = Host::start("");
     let status = host.json(&["status"]);
-    let driver = std::env::var("DORMOUSE_TEST_DRIVER").unwrap_or("qemu".into());
     assert_eq!(
         (&status["url"], &status["driver"], &status["version"]),
-        (&json!(host.url()), &json!(driver), &json!(env!("CARGO_PKG_VERSION")))
+        (&json!(host.url()), &json!(driver()), &json!(env!("CARGO_PKG_VERSION")))
     );
     let script = r#"eval "$(./dormouse env)"; DORMOUSE_HOME=/nowhere ./dormouse agent ls; env | grep -c ^E2B_"#;
     let printed = Ran::of(host.program("sh").args(["-c", script]).env_remove("E2B_DEBUG").spawn().unwrap()).ok();

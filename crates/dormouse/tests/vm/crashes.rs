@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use crate::support::host::Ran;
-use crate::support::{Host, eventually};
+use crate::support::{Host, RUNTIME, eventually};
 
 /// Each step at which a fault can be injected, and the command that reaches it.
 const STEPS: [(&str, &[&str]); 17] = [
@@ -87,6 +87,22 @@ fn a_crash_at_any_step_is_finished_or_undone_with_nothing_lost_or_left() {
         assert_eq!(host.sh("pgrep -x sleep; wc -l <unsynced; sync"), format!("{job}\n{}", count + 1), "{step:?}");
         assert_alone(&host, &format!("{step:?}"));
     }
+
+    host.sh("echo last >unsynced");
+    provoke(&host, ("halt.stored", &["sleep", "--cold", "box"]), "crash");
+    // As the reserve of disk does, when the flush would eat into it.
+    let folder = host.machines_in("sandboxes").pop().map(|pid| fs::read_link(format!("/proc/{pid}/cwd")).unwrap());
+    RUNTIME.block_on(async { dormouse_vmm::adopt(&folder.unwrap()).await.unwrap().unwrap().pause().await.unwrap() });
+    host.configure("[sandbox]\npool = 1");
+    host.recover();
+    host.wait_for_state("box", "cold");
+    assert_eq!(host.sh("cat unsynced"), "last");
+
+    eventually("the pool to fill", || (host.metric("dormouse_pooled") == 1.0).then_some(()));
+    provoke(&host, ("pool.taken", &["create"]), "crash");
+    host.configure("");
+    host.recover();
+    assert_alone(&host, "a create from the pool");
 }
 
 #[test]

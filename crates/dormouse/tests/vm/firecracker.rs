@@ -11,6 +11,7 @@ use dormouse_link::{Link, VSOCK_ARGUMENT, VSOCK_PORT};
 use dormouse_vmm::{Drive, Driver, Firecracker, Image, Machine, MachineSpec, Qemu, SaveRam, connect_vsock};
 
 use crate::machines::{echo, open};
+use crate::support::host::driver;
 use crate::support::{Host, PATIENCE, RUNTIME, assert_has, eventually, skip};
 
 /// The whole lines that the counting kernel has printed, once there are some.
@@ -27,6 +28,7 @@ fn counted(folder: &Path) -> Vec<u32> {
 fn firecracker_takes_our_calls_to_boot_save_restore_and_fork() {
     let found = match Firecracker::find(Path::new(Firecracker::PROGRAM)) {
         Ok(found) if dormouse_vmm::open_kvm().is_ok() => found,
+        other if driver() == "firecracker" => panic!("{:?}", other.err()),
         other => return skip(&format!("this needs Firecracker and /dev/kvm: {:?}", other.err())),
     };
     let (host, _runtime) = (Host::stopped(""), RUNTIME.enter());
@@ -141,7 +143,10 @@ fn the_link_runs_and_resumes_on_firecrackers_kind_of_vsock() {
         let cutting = async {
             for millis in [300, 41, 7, 90, 150].into_iter().cycle() {
                 let connected = tokio::time::timeout(Duration::from_secs(1), connect_vsock(&vsock, VSOCK_PORT)).await;
-                let Ok(Ok(pipe)) = connected else { continue };
+                let Ok(Ok(pipe)) = connected else {
+                    tokio::time::sleep(Duration::from_millis(500)).await;
+                    continue;
+                };
                 let _ = tokio::time::timeout(Duration::from_millis(millis), link.run(pipe)).await;
                 cuts += 1;
             }

@@ -150,6 +150,7 @@ fn twenty_forks_disturb_no_upload_download_or_stream_of_the_parents() {
         if round == 10 {
             let status = host.sh_in(&child, "until [ -s status ]; do sleep 0.1; done; cat status");
             assert_ne!(status, "0", "in a child the connection is reset");
+            host.run(&["sleep", &child]).ok(); // Nobody is waiting for its copies of the commands.
         }
         host.run(&["rm", &child]).ok();
     }

@@ -217,3 +217,14 @@ fn run_starts_a_server_and_leaves_no_sandbox() {
     assert_eq!(host.json(&["ls"]), serde_json::json!([]));
     assert_eq!(std::fs::read_dir(host.home.join("sandboxes")).unwrap().count(), 0);
 }
+
+#[test]
+fn a_program_is_found_and_started_as_a_shell_would() {
+    let host = Host::with_sandbox(&[]);
+    host.sh("mkdir a b; touch a/tool a/locked; echo 'echo $0 $1' >b/tool; chmod +x b/tool");
+    let run = |name| host.run(&["exec", "-e", "PATH=/nowhere:/etc/passwd:a:b", "box", "--", name, "word"]);
+    assert_eq!(run("tool").ok(), "b/tool word");
+    run("locked").fails("Permission denied");
+    assert_eq!([run("ls").code, run("").code], [127, 127]);
+    assert_eq!(host.run(&["exec", "box", "--", "grep", "-c", "Sig[IB]..:.0*$", "/proc/self/status"]).ok(), "2");
+}

@@ -15,7 +15,10 @@ fn root_cannot_see_read_or_kill_init() {
     for (script, refusal) in [
         ("head -c 1 /proc/kcore", "not permitted"),
         ("head -c 1 /dev/mem", "not permitted"),
-        ("echo junk >$(ls /dev/vport*)", "busy"),
+        match &*crate::support::host::driver() {
+            "qemu" => ("echo junk >$(ls /dev/vport*)", "busy"),
+            _ => ("python3 -c 'from socket import *; socket(AF_VSOCK).bind((VMADDR_CID_ANY, 2024))'", "in use"),
+        },
         ("echo 1 >/sys/fs/cgroup/memory.max", "not permitted"),
     ] {
         as_root(&host, script).fails(refusal);

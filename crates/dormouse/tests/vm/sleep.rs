@@ -216,7 +216,10 @@ fn a_port_needs_the_token_and_carries_upgrades() {
     assert_has(&at("8001").1, "port is not open");
 
     let mut socket = std::net::TcpStream::connect(host.url().trim_start_matches("http://")).unwrap();
-    let ours = format!("e2b-sandbox-id: {id}\r\nx-access-token: {token}\r\ne2b-sandbox-port: 8000");
+    let key = host.key();
+    let ours = format!(
+        "authorization: Bearer {key}\r\ne2b-sandbox-id: {id}\r\nx-access-token: {token}\r\ne2b-sandbox-port: 8000"
+    );
     write!(socket, "GET / HTTP/1.1\r\nhost: box\r\nconnection: upgrade\r\nupgrade: shout\r\n{ours}\r\n\r\n").unwrap();
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") {

@@ -23,7 +23,7 @@ fn a_server_that_cannot_start_says_why() {
     host.run(&["up"]).fails("unknown key `sandbox.idel`; did you mean `sandbox.idle`?");
     host.configure("[gateway.hosts]\n'api.test' = 'http://example.test'");
     host.run(&["up"]).fails("plain HTTP may go only to loopback");
-    host.configure("");
+    host.configure("[vmm]\ndriver = 'auto'");
     host.run(&["doctor"]).ok();
     host.run(&["up", "--driver", "container"]).fails("no container driver");
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();

@@ -7,7 +7,7 @@ use dormouse_link::message::{Channel, Exit, Mode, Output};
 const MAX_CHUNK: usize = 60 * 1024;
 
 pub struct Log {
-    mode: Mode,
+    pub mode: Mode,
     bytes: VecDeque<u8>,
     /// Where each run of one channel starts.
     runs: VecDeque<(u64, Channel)>,

@@ -1,6 +1,7 @@
 //! The processes that the host has started. They belong to no stream and no session: whoever knows an id or a pid may
 //! attach, also after a cut, a new server or the process's end.
 
+mod exec;
 mod log;
 mod running;
 mod spawn;
@@ -31,25 +32,25 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Table {
-    pub async fn spawn(&self, workload: &Arc<Workload>, spawn: Spawn) -> Reply<message::Process> {
+    pub async fn spawn(&self, workload: &Arc<Workload>, spawn: Spawn) -> Reply<Arc<Process>> {
         let id = spawn.id.clone();
         while lock(&self.starting).contains(&id) {
             self.started.notified().await;
         }
         if let Ok(process) = self.find(&Selector::Id(id.clone())) {
-            return Ok(process.describe());
+            return Ok(process);
         }
         self.make_room()?;
 
         lock(&self.starting).push(id.clone());
-        let child = workload.enter(move |workload| spawn::start(workload, spawn)).await;
+        let child = workload.visit(move |workload| spawn::start(workload, spawn)).await;
         lock(&self.starting).retain(|other| *other != id);
         self.started.notify_waiters();
 
         let process =
             Process::watch(child?, workload.clone()).map_err(|error| Failure::io("watch the process", &error))?;
         lock(&self.processes).push(process.clone());
-        Ok(process.describe())
+        Ok(process)
     }
 
     /// Forgets the oldest ended processes, first those whose output has all been received.
@@ -84,6 +85,11 @@ impl Table {
                 format!("no command with {named} is known since the sandbox last booted"),
             )
         })
+    }
+
+    /// For a copy of a sandbox: whoever was waiting for a command is waiting for the original's.
+    pub fn detach_all(&self) {
+        lock(&self.processes).iter().for_each(|process| process.detach());
     }
 
     pub fn list(&self) -> Vec<message::Process> {

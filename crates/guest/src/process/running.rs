@@ -3,16 +3,15 @@
 use std::future::poll_fn;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::ExitStatusExt;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 
 use dormouse_link::Stream;
 use dormouse_link::message::{
-    self, Channel, Exit, Failure, FailureKind, Output, Reply, Selector, Status, Stderr, TerminalSize,
+    self, Channel, Exit, Failure, FailureKind, Mode, Output, Reply, Selector, Status, Stderr, TerminalSize,
 };
 use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, Signal};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::sync::watch;
@@ -95,8 +94,7 @@ impl Outputs {
 
 impl Process {
     pub fn watch(child: Child, workload: Arc<Workload>) -> io::Result<Arc<Self>> {
-        let Child { spawn, mut handle, inner_pid, job, ends } = child;
-        let pid = Pid::from_child(&handle);
+        let Child { spawn, pid, inner_pid, job, ends } = child;
         let ended = fd::watch(rustix::process::pidfd_open(pid, PidfdFlags::empty())?, Interest::READABLE)?;
         let pipes = ends.outputs.into_iter().map(|(channel, fd)| Ok((channel, fd::watch(fd, Interest::READABLE)?)));
         let mut outputs = Outputs { pipes: pipes.collect::<io::Result<_>>()?, buffer: vec![0; READ] };
@@ -126,10 +124,13 @@ impl Process {
         let watched = process.clone();
         tokio::spawn(async move {
             let stderr_tail = watched.gather(&mut outputs, &ended, spawn.stderr).await;
-            let status = handle.wait().map_or(Status::Code(-1), |status| {
-                status.signal().map_or(Status::Code(status.code().unwrap_or(-1)), Status::Signal)
+            let status = rustix::process::waitpid(Some(pid), WaitOptions::empty()).ok().flatten();
+            let status = status.map_or(Status::Code(-1), |(_, status)| {
+                status.terminating_signal().map_or(Status::Code(status.exit_status().unwrap_or(-1)), Status::Signal)
             });
             watched.log.send_modify(|log| log.exit = Some(Exit { status, stderr_tail }));
+            // Whoever is waiting hears of the end before the tidying up.
+            tokio::task::yield_now().await;
             workload.end_job(job);
             lock(&watched.terminal).take();
             watched.input.lock().await.pipe = None;
@@ -174,7 +175,7 @@ impl Process {
 
     pub fn describe(&self) -> message::Process {
         let log = self.log();
-        message::Process { running: log.exit.is_none(), written: log.end(), ..self.about.clone() }
+        message::Process { running: log.exit.is_none(), written: log.end(), mode: log.mode, ..self.about.clone() }
     }
 
     pub fn matches(&self, selector: &Selector) -> bool {
@@ -183,6 +184,10 @@ impl Process {
             Selector::Pid(pid) => *pid == self.about.pid,
             Selector::Tag(tag) => Some(tag) == self.about.tag.as_ref(),
         }
+    }
+
+    pub fn detach(&self) {
+        self.log.send_modify(|log| log.mode = if log.mode == Mode::Attached { Mode::Detached } else { log.mode });
     }
 
     pub fn acknowledge(&self, offset: u64) {

@@ -1,27 +1,27 @@
 //! Starts one process under the seal. It blocks, on a thread inside the workload.
 
-use std::ffi::OsStr;
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::sync::Arc;
 
 use dormouse_link::message::{Channel, Failure, FailureKind, Reply, Spawn, Stderr, TerminalSize};
 use rustix::pipe::PipeFlags;
+use rustix::process::Pid;
 use rustix::pty::OpenptFlags;
 use rustix::termios::Winsize;
 
+use super::exec::Program;
 use crate::account::Account;
-use crate::workload::{Job, Workload};
+use crate::workload::Workload;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Child {
     pub spawn: Spawn,
-    pub handle: std::process::Child,
+    pub pid: Pid,
     pub inner_pid: u32,
     pub job: String,
     pub ends: Ends,
@@ -35,11 +35,10 @@ pub struct Ends {
     pub terminal: Option<OwnedFd>,
 }
 
-pub fn start(workload: &Arc<Workload>, spawn: Spawn) -> Reply<Child> {
-    let mut words = spawn.argv.iter().map(|word| OsStr::from_bytes(word));
-    let mut command =
-        Command::new(words.next().ok_or_else(|| Failure::new(FailureKind::Invalid, "the command is empty"))?);
-    let program = command.get_program().display().to_string();
+#[expect(unsafe_code)]
+pub fn start(workload: &Workload, spawn: Spawn) -> Reply<Child> {
+    let name = spawn.argv.first().ok_or_else(|| Failure::new(FailureKind::Invalid, "the command is empty"))?;
+    let name = String::from_utf8_lossy(name).into_owned();
     let account = Account::find(&spawn.user)?;
     let cwd = match &spawn.cwd {
         Some(cwd) => account.resolve(Path::new(cwd)),
@@ -50,45 +49,41 @@ pub fn start(workload: &Arc<Workload>, spawn: Spawn) -> Reply<Child> {
         return Err(Failure::new(FailureKind::Invalid, format!("the working folder {} does not exist", cwd.display())));
     }
 
-    command.args(words).current_dir(cwd).env_clear();
-    command.envs([("PATH", PATH), ("LANG", "C.UTF-8"), ("HOME", &account.home), ("SHELL", &account.shell)]);
-    command.envs([("USER", &account.name), ("LOGNAME", &account.name)]).envs(&spawn.env);
-
-    let prepared = connect(&mut command, &spawn, &account).and_then(|ends| Ok((ends, workload.new_job()?)));
-    let (ends, job) = prepared.map_err(|error| Failure::io(format_args!("prepare `{program}`"), &error))?;
-    let name = job.name.clone();
-    seal(&mut command, workload.clone(), job, account, spawn.terminal.is_some());
-    let started = command.spawn().and_then(|handle| Ok((workload.inner_pid(handle.id())?, handle)));
-    match started {
-        Ok((inner_pid, handle)) => Ok(Child { spawn, handle, inner_pid, job: name, ends }),
+    let ours = [("PATH", PATH), ("LANG", "C.UTF-8"), ("HOME", &account.home), ("SHELL", &account.shell)];
+    let ours = ours.into_iter().chain([("USER", &*account.name), ("LOGNAME", &account.name)]);
+    let env: BTreeMap<_, _> = ours.chain(spawn.env.iter().map(|(name, value)| (&**name, &**value))).collect();
+    let prepare = || {
+        let argv = spawn.argv.iter().map(|word| &word[..]);
+        let program = Program::new(argv, env.clone().into_iter(), env["PATH"], cwd.as_os_str().as_bytes())?;
+        Ok((program, connect(&spawn, &account)?, workload.new_job()?))
+    };
+    let (program, (stdio, ends), job) =
+        prepare().map_err(|error| Failure::io(format_args!("prepare `{name}`"), &error))?;
+    let seal = || {
+        workload.seal(&job)?;
+        rustix::process::setsid()?;
+        if spawn.terminal.is_some() {
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
+        account.assume()
+    };
+    // SAFETY: the closure only makes system calls.
+    match unsafe { program.start(&stdio, &seal) } {
+        Ok((pid, inner)) => {
+            Ok(Child { spawn, pid, inner_pid: inner.as_raw_pid().cast_unsigned(), job: job.name, ends })
+        }
         Err(error) => {
-            workload.end_job(name);
+            workload.end_job(job.name);
             Err(match error.kind() {
-                io::ErrorKind::NotFound => {
-                    Failure::new(FailureKind::NoProgram, format!("`{program}`: command not found"))
-                }
-                _ => Failure::io(format_args!("run `{program}`"), &error),
+                io::ErrorKind::NotFound => Failure::new(FailureKind::NoProgram, format!("`{name}`: command not found")),
+                _ => Failure::io(format_args!("run `{name}`"), &error),
             })
         }
     }
 }
 
-#[expect(unsafe_code)]
-fn seal(command: &mut Command, workload: Arc<Workload>, job: Job, account: Account, terminal: bool) {
-    let enter = move || {
-        workload.seal(&job)?;
-        rustix::process::setsid()?;
-        if terminal {
-            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
-        }
-        account.assume()
-    };
-    // SAFETY: between fork and exec the closure only makes system calls. It takes no lock and allocates nothing.
-    unsafe { command.pre_exec(enter) };
-}
-
-/// The far ends belong to the user, who may want to open them again as `/dev/stdout`.
-fn connect(command: &mut Command, spawn: &Spawn, account: &Account) -> io::Result<Ends> {
+/// The process's ends, and init's. The first belong to the user, who may want to open them again as `/dev/stdout`.
+fn connect(spawn: &Spawn, account: &Account) -> io::Result<([OwnedFd; 3], Ends)> {
     let give = |fd: OwnedFd| rustix::fs::fchown(&fd, Some(account.uid), None).map(|()| fd);
     if let Some(size) = spawn.terminal {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
@@ -96,18 +91,19 @@ fn connect(command: &mut Command, spawn: &Spawn, account: &Account) -> io::Resul
         rustix::pty::unlockpt(&near)?;
         resize(&near, size)?;
         let far = give(rustix::pty::ioctl_tiocgptpeer(&near, flags)?)?;
-        command.stdin(far.try_clone()?).stdout(far.try_clone()?).stderr(far);
         let outputs = vec![(Channel::Terminal, near.try_clone()?)];
-        return Ok(Ends { input: Some(near.try_clone()?), outputs, terminal: Some(near) });
+        let ends = Ends { input: Some(near.try_clone()?), outputs, terminal: Some(near) };
+        return Ok(([far.try_clone()?, far.try_clone()?, far], ends));
     }
 
     let mut ends = Ends::default();
-    command.stdin(Stdio::null());
-    if spawn.stdin {
+    let stdin = if spawn.stdin {
         let (far, near) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-        command.stdin(give(far)?);
         ends.input = Some(near);
-    }
+        give(far)?
+    } else {
+        File::open("/dev/null")?.into()
+    };
     let mut output = |channel| {
         let (near, far) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
         ends.outputs.push((channel, near));
@@ -115,8 +111,7 @@ fn connect(command: &mut Command, spawn: &Spawn, account: &Account) -> io::Resul
     };
     let stdout = output(Channel::Stdout)?;
     let stderr = if spawn.stderr == Stderr::Merged { stdout.try_clone()? } else { output(Channel::Stderr)? };
-    command.stdout(stdout).stderr(stderr);
-    Ok(ends)
+    Ok(([stdin, stdout, stderr], ends))
 }
 
 pub fn resize(terminal: &OwnedFd, size: TerminalSize) -> io::Result<()> {

@@ -77,7 +77,11 @@ impl Owner {
         }
         match (self.phase.0.as_str(), &self.held) {
             (phase::CREATING | phase::DELETING, _) => drop(Box::pin(self.destroy()).await),
-            (phase::STOPPING, Held::Machine(_)) => Box::pin(self.halt()).await,
+            (phase::STOPPING, Held::Machine(running)) => {
+                // It may have been paused for want of disk. If it has failed, the halt says so.
+                let _ = running.vm.machine.resume().await;
+                Box::pin(self.halt()).await;
+            }
             (_, Held::Machine(_)) => Box::pin(self.adopt()).await,
             _ => {}
         }

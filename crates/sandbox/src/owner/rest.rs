@@ -36,11 +36,11 @@ impl Owner {
             self.halt().await;
             return Ok(());
         }
-        let (guest, needed) = (vm.guest.clone(), vm.machine.usage().unwrap_or_default().own_ram);
+        let (guest, needed) = (vm.guest.clone(), vm.machine.save_size());
         // From here on, whoever needs the guest waits for a wake.
         sandbox.status.send_modify(|status| status.guest = None);
         let save = async {
-            sandbox.shared.capacity.check_disk(needed)?;
+            let _room = sandbox.shared.capacity.claim_disk(needed)?;
             if cut_short {
                 guest.begin_to_stop(ASLEEP, false);
                 self.flush(end_commands).await?;
@@ -102,8 +102,8 @@ impl Owner {
         let Ok(running) = self.running() else { return };
         running.vm.guest.begin_to_stop(ASLEEP, false);
         self.phase.record(&self.sandbox, phase::STOPPING, None).await;
-        let flushed = self.flush(async |guest| guest.halt().await).await;
-        match flushed {
+        let _ = fault::step("halt.stored");
+        match self.flush(async |guest| guest.halt().await).await {
             Err(error) => self.fail(&format!("it could not flush its disk before sleeping: {error}")).await,
             Ok(()) => {
                 if let Some(running) = self.take_machine() {
@@ -131,7 +131,7 @@ impl Owner {
         if !machine.can_save() {
             return Err(Error::Conflict("an earlier release started this sandbox; put it to sleep once first".into()));
         }
-        sandbox.shared.capacity.check_disk(if ram { machine.usage().unwrap_or_default().own_ram } else { 0 })?;
+        let _room = sandbox.shared.capacity.claim_disk(if ram { machine.save_size() } else { 0 })?;
         layout::share_disks(&sandbox.spec, &sandbox.folder, &folder).map_err(Error::host)?;
         let mut stopped = Instant::now();
         let copy = async {

@@ -1,7 +1,9 @@
 //! The ways in which a sandbox gets a running machine: from the pool, from saved RAM, by a boot, or by adoption.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use dormouse_vmm::Error::{Load, Unusable};
 use dormouse_vmm::Image;
 use rustix::fs::{CWD, RenameFlags};
 use tokio::sync::watch;
@@ -14,6 +16,10 @@ use crate::pool::Warm;
 use crate::shapes::About;
 use crate::vm::{Vm, Watch};
 use crate::{Error, Guest, Sandbox, State, Status, blocking, egress, fault, identity, usage};
+
+const MIN_ROOM: u64 = 1 << 20;
+/// How long a delete waits for the step that is under way, before it ends the machine under that step.
+const DELETE_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Origin {
@@ -81,6 +87,7 @@ impl Owner {
         self.keep_machine(vm, place);
         rustix::fs::renameat_with(CWD, &*folder, CWD, &self.sandbox.folder, RenameFlags::EXCHANGE)
             .map_err(Error::host)?;
+        fault::step("pool.taken")?;
         self.greet(Origin::Restore).await.map_err(|error| Error::Boot(error.to_string()))
     }
 
@@ -119,12 +126,12 @@ impl Owner {
                     format!("the sandbox did not come back from its saved RAM: {error}")
                 }
             };
-            self.retire_ram().await?;
             let text = format!("{why}, so it boots from its disk: its files are whole, and its processes have ended");
             sandbox.shared.metrics.trouble("ram_lost");
             sandbox.notify(text.clone()).await;
             notice = Some(text);
         }
+        self.retire_ram().await?;
         let spec = sandbox.shared.platform.machine(&sandbox.folder, &sandbox.spec).await?;
         self.keep_machine(Vm::attend(sandbox.shared.platform.driver().start(&spec).await?), place);
         self.greet(Origin::Boot).await.map_err(|error| Error::Boot(error.to_string()))?;
@@ -135,7 +142,7 @@ impl Owner {
     async fn restore(&mut self) -> Result<Result<Vm, String>, Error> {
         let Sandbox { spec, folder, shared, .. } = &*self.sandbox.clone();
         let (spec, driver) = (shared.platform.machine(folder, spec).await?, shared.platform.driver());
-        let load = async {
+        let load = async || {
             let image = Image::open(&folder.join(RAM), &driver.fingerprint())?;
             // The VMM takes longer to start than the checksums take, and runs nothing until they have been checked.
             let copy = image.clone();
@@ -149,8 +156,13 @@ impl Owner {
                 (verified, machine) => verified.and(machine),
             }
         };
-        let machine = match load.await {
-            Err(unusable @ dormouse_vmm::Error::Unusable(_)) => return Ok(Err(unusable.to_string())),
+        // A whole image is given up only if it fails twice on a host that has room.
+        let loaded = match load().await {
+            Err(Load(_)) => shared.capacity.check_disk(MIN_ROOM).map(|()| load())?.await,
+            loaded => loaded,
+        };
+        let machine = match loaded {
+            Err(error @ (Unusable(_) | Load(_))) => return Ok(Err(error.to_string())),
             loaded => loaded?,
         };
         if let Err(error) = async { fault::step("wake.loaded").map(|()| self.retire_ram())?.await }.await {
@@ -173,10 +185,17 @@ impl Owner {
     pub(super) fn keep_machine(&mut self, mut vm: Vm, place: Place) {
         let sandbox = &self.sandbox;
         sandbox.status.send_modify(|status| status.vmm_pid = Some(vm.machine.pid()));
-        vm.watch_over(Watch { low_disk: Some(sandbox.shared.capacity.low_disk()), patience: None });
+        vm.watch_over(Watch { disk: Some(sandbox.shared.capacity.disk_watch()), patience: None });
         vm.tasks.spawn(egress::serve(sandbox.clone(), vm.guest.link.clone()));
         vm.tasks.spawn(report_stalls(sandbox.clone(), vm.stalled.subscribe()));
         vm.tasks.spawn(usage::meter(sandbox.clone(), vm.machine.clone()));
+        let (doomed, machine) = (sandbox.clone(), vm.machine.clone());
+        vm.tasks.spawn(async move {
+            doomed.deleted().await;
+            tokio::time::sleep(DELETE_PATIENCE).await;
+            machine.pull_plug();
+            "it was deleted".into()
+        });
         self.held = Held::Machine(Box::new(Running { vm, _place: place, next_check: Instant::now(), was_busy: false }));
     }
 
@@ -206,7 +225,7 @@ impl Owner {
         };
         let (greeted, stored) = tokio::join!(greet, store);
         greeted.and(stored).and_then(|()| fault::step("wake.greeted"))?;
-        vm.watch_over(Watch { patience: Some(patience), low_disk: None });
+        vm.watch_over(Watch { patience: Some(patience), disk: None });
         Ok(())
     }
 

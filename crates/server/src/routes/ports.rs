@@ -2,7 +2,7 @@
 
 use axum::body::Body;
 use axum::extract::{FromRequestParts, Request, State};
-use axum::http::header::{CONNECTION, CONTENT_SECURITY_POLICY};
+use axum::http::header::{AUTHORIZATION, CONNECTION, CONTENT_SECURITY_POLICY};
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
@@ -26,6 +26,13 @@ pub async fn divert(State(app): State<App>, request: Request, next: Next) -> Res
 async fn forward(app: &App, port: u16, request: Request) -> Result<Response> {
     let (mut head, body) = request.into_parts();
     let Inside(sandbox) = Inside::from_request_parts(&mut head, app).await?;
+    // The port's own service may want the header, but never a key to this server.
+    let bearer = header(&head.headers, AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
+    if let Some((_, key)) = bearer
+        && app.store.user_with_key(key.trim()).await?.is_some()
+    {
+        head.headers.remove(AUTHORIZATION);
+    }
     let mut request = Request::from_parts(head, body);
     for ours in [SANDBOX_HEADER, TOKEN_HEADER, PORT_HEADER, "x-api-key"] {
         request.headers_mut().remove(ours);

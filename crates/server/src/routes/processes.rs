@@ -1,5 +1,6 @@
 //! A sandbox's processes: E2B's in-sandbox protocol, translated to the link.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
@@ -10,7 +11,7 @@ use dormouse_api::process::{
     self as api, Base64, Config, Control, Data, EndOfStream, Envelope, Input, ProcessEvent, Processes, Start, Streamed,
 };
 use dormouse_link::message::{ByteBuf, Channel, Mode, Output, Process, Selector, Spawn, Status, TerminalSize};
-use dormouse_sandbox::{Attachment, Guest, Lease, Sandbox, State};
+use dormouse_sandbox::{Attachment, Lease, Sandbox, State, Status as Known};
 use futures_util::{Stream, StreamExt, stream};
 use serde_json::{Value, json};
 use utoipa_axum::router::OpenApiRouter;
@@ -56,12 +57,11 @@ fn no_processes() -> Error {
 
 /// Wakes a sandbox whose processes are asleep, and boots none. If it is running this does not queue behind a sleep,
 /// which may be waiting for this very process.
-async fn running(sandbox: &Sandbox) -> Result<Guest> {
-    let status = sandbox.status();
-    match (status.guest, status.state) {
-        (Some(guest), _) => Ok(guest),
+async fn running(sandbox: &Arc<Sandbox>) -> Result<Lease> {
+    match (sandbox.hold(), sandbox.status().state) {
+        (Some(lease), _) => Ok(lease),
         (None, State::Cold | State::Failed) => Err(no_processes()),
-        (None, _) => Ok(sandbox.wake().await?.guest.clone()),
+        (None, _) => Ok(sandbox.wake().await?),
     }
 }
 
@@ -91,11 +91,11 @@ async fn start_process(Inside(sandbox): Inside, headers: HeaderMap, Enveloped(st
             ..Spawn::default()
         };
         let lease = sandbox.wake().await?;
-        let process = lease.spawn(spawn).await?;
         if ours.detached {
+            let process = lease.spawn(spawn).await?;
             return Ok(respond(stream::iter([opening(&process), Envelope::End(EndOfStream::default())])));
         }
-        Ok(follow(lease.guest.attach(Selector::Id(process.id), Some(0)).await?, lease, ours.acknowledge))
+        Ok(follow(lease.spawn_attached(spawn).await?, lease, ours.acknowledge))
     };
     started.await.unwrap_or_else(|error| respond(stream::iter([failure(error)])))
 }
@@ -106,8 +106,9 @@ async fn start_process(Inside(sandbox): Inside, headers: HeaderMap, Enveloped(st
     responses((status = 200, content_type = "application/connect+json", body = Streamed)))]
 async fn connect_process(Inside(sandbox): Inside, Enveloped(control): Enveloped<Control>) -> Response {
     let attached = async {
-        let output = running(&sandbox).await?.attach(selector(control.process), control.dormouse.offset).await?;
-        Ok(follow(output, sandbox.hold().ok_or_else(no_processes)?, control.dormouse.acknowledge))
+        let lease = running(&sandbox).await?;
+        let output = lease.guest.attach(selector(control.process), control.dormouse.offset).await?;
+        Ok(follow(output, lease, control.dormouse.acknowledge))
     };
     attached.await.unwrap_or_else(|error| respond(stream::iter([failure(error)])))
 }
@@ -178,10 +179,11 @@ fn translate(output: Output) -> ProcessEvent {
 /// The running processes that were started through the API. It wakes a sleeping sandbox, and boots none.
 #[utoipa::path(post, path = "/process.Process/List", security(("sandbox" = [], "token" = [])), responses((status = 200, body = Processes)))]
 async fn list_processes(Inside(sandbox): Inside) -> Result<Json<Processes>, RpcError> {
-    let all = match running(&sandbox).await {
-        Ok(guest) => guest.processes().await?,
-        Err(error) if error.status == StatusCode::NOT_FOUND => Vec::new(),
-        Err(error) => return Err(error.into()),
+    // Asking one that is awake does not keep it so.
+    let all = match sandbox.status() {
+        Known { guest: Some(guest), .. } => guest.processes().await?,
+        Known { state: State::Cold | State::Failed, .. } => Vec::new(),
+        _ => sandbox.wake().await?.guest.processes().await?,
     };
     let describe = |process: Process| {
         let mut words = process.argv.into_iter();
@@ -205,6 +207,7 @@ async fn send_input(Inside(sandbox): Inside, Body(control): Body<Control>) -> Do
     let (Input::Stdin(bytes) | Input::Pty(bytes)) = needed(control.input, "input")?;
     Ok(running(&sandbox)
         .await?
+        .guest
         .input(selector(control.process), control.dormouse.offset, &bytes.0, false)
         .await
         .map(done)?)
@@ -212,7 +215,7 @@ async fn send_input(Inside(sandbox): Inside, Body(control): Body<Control>) -> Do
 
 #[utoipa::path(post, path = "/process.Process/CloseStdin", security(("sandbox" = [], "token" = [])), request_body = Control, responses((status = 200, description = "Done")))]
 async fn close_stdin(Inside(sandbox): Inside, Body(control): Body<Control>) -> Done {
-    Ok(running(&sandbox).await?.input(selector(control.process), None, &[], true).await.map(done)?)
+    Ok(running(&sandbox).await?.guest.input(selector(control.process), None, &[], true).await.map(done)?)
 }
 
 /// Signals the process's group.
@@ -221,14 +224,14 @@ async fn send_signal(Inside(sandbox): Inside, Body(control): Body<Control>) -> D
     let name = needed(control.signal, "signal")?;
     let known = api::SIGNALS.iter().find(|(known, _)| name.strip_prefix("SIGNAL_SIG") == Some(known));
     let (_, signal) = known.ok_or_else(|| Error::invalid(format!("`{name}` is not a signal that can be sent")))?;
-    Ok(running(&sandbox).await?.signal(selector(control.process), *signal).await.map(done)?)
+    Ok(running(&sandbox).await?.guest.signal(selector(control.process), *signal).await.map(done)?)
 }
 
 /// Resizes the process's terminal.
 #[utoipa::path(post, path = "/process.Process/Update", security(("sandbox" = [], "token" = [])), request_body = Control, responses((status = 200, description = "Done")))]
 async fn update_process(Inside(sandbox): Inside, Body(control): Body<Control>) -> Done {
     let size = size(needed(control.pty, "pty")?);
-    Ok(running(&sandbox).await?.resize(selector(control.process), size).await.map(done)?)
+    Ok(running(&sandbox).await?.guest.resize(selector(control.process), size).await.map(done)?)
 }
 
 /// Ours: the client has the output before `dormouse.offset`.
@@ -239,5 +242,5 @@ async fn acknowledge(Inside(sandbox): Inside, Body(control): Body<Control>) -> D
     if sandbox.status().state == State::Asleep {
         return Ok(done(()));
     }
-    Ok(running(&sandbox).await?.acknowledge(selector(control.process), offset).await.map(done)?)
+    Ok(running(&sandbox).await?.guest.acknowledge(selector(control.process), offset).await.map(done)?)
 }

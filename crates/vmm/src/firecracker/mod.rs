@@ -63,8 +63,9 @@ impl Firecracker {
             let source = io::Error::other(format!("it is {version}; {}", Self::ADVICE));
             return Err(Error::Start { program, source });
         }
-        let jailer = || found(&program.with_file_name("jailer")).or_else(|_| found(Path::new("jailer")));
-        let jailer = rustix::process::geteuid().is_root().then(jailer).transpose()?;
+        let jailer =
+            || launch::locate(&program.with_file_name("jailer")).or_else(|| launch::locate(Path::new("jailer")));
+        let jailer = rustix::process::geteuid().is_root().then(|| jailer().ok_or(Error::JailerMissing)).transpose()?;
         let own_files = launch::own_files(&program);
         // The jailer names the jail after the real file.
         Ok(Self { program: fs::canonicalize(program)?, jailer, version, save: SaveRam::default(), own_files })
@@ -154,8 +155,8 @@ impl Driver for Firecracker {
 
     fn fingerprint(&self) -> String {
         let (host, link) = (rustix::system::uname(), dormouse_link::VERSION);
-        let kernel = host.release().to_string_lossy();
-        format!("{} on {} and Linux {kernel}, layout {LAYOUT}, link {link}", self.version, crate::host_cpu())
+        let (ours, kernel) = (crate::series(&self.version), crate::series(&host.release().to_string_lossy()));
+        format!("Firecracker {ours} on {} and Linux {kernel}, layout {LAYOUT}, link {link}", crate::host_cpu())
     }
 
     fn saves(&self) -> SaveRam {
@@ -200,12 +201,14 @@ impl Driver for Firecracker {
             running.ready().await;
             running.call("PUT", "/snapshot/load", snapshot).await.map(drop)
         };
-        machine.loaded(load).await
+        machine.loaded(image, load).await
     }
 }
 
 pub(crate) fn attend(vmm: Launched) -> io::Result<Machine> {
-    attend_with_api(vmm).map(|(machine, _)| machine)
+    let (machine, running) = attend_with_api(vmm)?;
+    running.discard_output();
+    Ok(machine)
 }
 
 fn attend_with_api(vmm: Launched) -> io::Result<(Machine, Running)> {

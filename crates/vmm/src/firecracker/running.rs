@@ -38,6 +38,32 @@ impl Running {
         }
     }
 
+    /// Removes what a save that was cut short has left, which may be large.
+    pub fn discard_output(&self) {
+        let _ = fs::remove_file(self.0.path(BASE)); // There is seldom any.
+    }
+
+    async fn snapshot(&self, vmm: &Launched, into: &Path) -> io::Result<()> {
+        let (last, next) = (vmm.folder.path(BASE), self.0.path(BASE));
+        let diff = vmm.record.save == SaveRam::Changed && last.exists();
+        self.discard_output();
+        if diff {
+            let (from, user) = (last.clone(), vmm.record.jail.as_ref().map(|&(_, user)| user));
+            blocking(move || fchown(sparse::clone_file(&from, &next)?, user, user)).await?;
+        }
+        // Any snapshot starts the count of changes afresh. If we fail from here on, the next one must be a full one.
+        let _ = fs::remove_file(&last);
+        let snapshot = json!({
+            "snapshot_type": if diff { "Diff" } else { "Full" },
+            "snapshot_path": format!("{OUT}/{STATE}"),
+            "mem_file_path": format!("{OUT}/{BASE}"),
+        });
+        self.call("PUT", "/snapshot/create", snapshot).await?;
+        [BASE, STATE].iter().try_for_each(|name| self.take(name, into, vmm.record.jail.is_some()))?;
+        let base = into.join(BASE);
+        blocking(move || sparse::dig(&base).and_then(|()| fs::hard_link(base, last))).await
+    }
+
     /// Moves a file that Firecracker has written out of its reach.
     fn take(&self, name: &str, into: &Path, jailed: bool) -> io::Result<()> {
         let path = into.join(name);
@@ -70,25 +96,6 @@ impl Control for Running {
 
     async fn save(&self, vmm: &Launched, into: &Path) -> io::Result<()> {
         self.pause().await?;
-        let (last, next) = (vmm.folder.path(BASE), self.0.path(BASE));
-        let _ = fs::remove_file(&next);
-        let diff = vmm.record.save == SaveRam::Changed && last.exists();
-        if diff {
-            let (from, user) = (last.clone(), vmm.record.jail.as_ref().map(|&(_, user)| user));
-            blocking(move || fchown(sparse::clone_file(&from, &next)?, user, user)).await?;
-        }
-        // Any snapshot starts the count of changes afresh. If we fail from here on, the next one must be a full one.
-        let _ = fs::remove_file(&last);
-        let snapshot = json!({
-            "snapshot_type": if diff { "Diff" } else { "Full" },
-            "snapshot_path": format!("{OUT}/{STATE}"),
-            "mem_file_path": format!("{OUT}/{BASE}"),
-        });
-        if let Err(error) = self.call("PUT", "/snapshot/create", snapshot).await {
-            let _ = fs::remove_file(self.0.path(BASE));
-            return Err(error);
-        }
-        [BASE, STATE].iter().try_for_each(|name| self.take(name, into, vmm.record.jail.is_some()))?;
-        fs::hard_link(into.join(BASE), last)
+        self.snapshot(vmm, into).await.inspect_err(|_| self.discard_output())
     }
 }

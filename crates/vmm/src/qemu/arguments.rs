@@ -38,8 +38,9 @@ pub fn kernel(spec: &MachineSpec, acceleration: Acceleration) -> Vec<OsString> {
     let mut arguments = KERNEL_ARGUMENTS.join(" ") + " reboot=t";
     if acceleration == Acceleration::Emulation {
         // Left to calibrate its clock against an emulated timer, the kernel hangs on half of all boots. An emulated
-        // CPU does not speculate, so there is nothing to mitigate.
-        arguments += &format!(" tsc_early_khz={} tsc=reliable mitigations=off", tsc_khz());
+        // CPU does not speculate, so there is nothing to mitigate. Code is translated again at each new address, so
+        // with random addresses a small program takes three times as long to start.
+        arguments += &format!(" tsc_early_khz={} tsc=reliable mitigations=off norandmaps", tsc_khz());
     }
     let (kernel, initramfs) = (spec.kernel.clone().into(), spec.initramfs.clone().into());
     vec!["-kernel".into(), kernel, "-initrd".into(), initramfs, "-append".into(), arguments.into()]

@@ -79,11 +79,7 @@ impl Qemu {
 
     /// Whether a confined QEMU can be kept from writing to the RAM file that it shares with others.
     pub fn protects_shared_ram(&self) -> bool {
-        let number = self.version.split_whitespace().find_map(|word| {
-            let mut parts = word.split('.').map(str::parse::<u32>);
-            Some((parts.next()?.ok()?, parts.next()?.ok()?))
-        });
-        number >= Some(READ_ONLY_BASE)
+        crate::major_minor(&self.version) >= Some(READ_ONLY_BASE)
     }
 
     fn launch(&self, spec: &MachineSpec, restoring: Option<(&Image, OwnedFd)>) -> Result<Launched, Error> {
@@ -134,7 +130,12 @@ impl Driver for Qemu {
 
     fn fingerprint(&self) -> String {
         let (layout, link) = (arguments::LAYOUT, dormouse_link::VERSION);
-        format!("{}, {:?} on {}, layout {layout}, link {link}", self.version, self.acceleration, crate::host_cpu())
+        format!(
+            "QEMU {}, {:?} on {}, layout {layout}, link {link}",
+            crate::series(&self.version),
+            self.acceleration,
+            crate::host_cpu()
+        )
     }
 
     fn saves(&self) -> SaveRam {
@@ -156,7 +157,7 @@ impl Driver for Qemu {
     async fn restore(&self, spec: &MachineSpec, image: &Image) -> Result<Machine, Error> {
         let (ours, theirs) = UnixStream::pair()?;
         let (machine, running) = attend(self.launch(spec, Some((image, theirs.into_std()?.into())))?).await;
-        machine.loaded(async |machine| running.load(&machine.vmm, image, ours).await).await
+        machine.loaded(image, async |machine| running.load(&machine.vmm, image, ours).await).await
     }
 }
 

@@ -58,6 +58,7 @@ async fn converse(socket: UnixStream, mut calls: mpsc::Receiver<Call>, stalled: 
     let mut send = async |message: Value| writer.write_all(format!("{message}\n").as_bytes()).await;
     let query = || json!({"execute": "query-status"});
     send(json!({"execute": "qmp_capabilities"})).await?;
+    send(query()).await?; // An adopted machine may have paused itself already.
     let set = |value| stalled.send_if_modified(|now| std::mem::replace(now, value) != value);
     let (mut waiting, mut last_id, mut next_look) = (HashMap::new(), 0u64, Instant::now());
     loop {

@@ -31,6 +31,14 @@ static SHARED: LazyLock<PathBuf> = LazyLock::new(|| {
     folder
 });
 
+fn setting(variable: &str, default: &str) -> String {
+    std::env::var(variable).unwrap_or(default.into())
+}
+
+pub fn driver() -> String {
+    setting("DORMOUSE_TEST_DRIVER", "qemu")
+}
+
 pub fn give(path: &Path) {
     lchown(path, unprivileged(), unprivileged()).unwrap();
 }
@@ -106,10 +114,8 @@ impl Host {
     /// `DORMOUSE_TEST_DRIVER` and `DORMOUSE_TEST_SAVE_RAM` apply unless `config` says otherwise.
     pub fn configure(&self, config: &str) {
         let mut config = if config.contains("[vmm]\n") { config.to_owned() } else { format!("{config}\n[vmm]\n") };
-        for key in ["driver", "save_ram"] {
-            if let Ok(value) = std::env::var(format!("DORMOUSE_TEST_{}", key.to_uppercase()))
-                && !config.contains(&format!("{key} = "))
-            {
+        for (key, value) in [("driver", driver()), ("save_ram", setting("DORMOUSE_TEST_SAVE_RAM", "changed"))] {
+            if !config.contains(&format!("{key} = ")) {
                 config = config.replace("[vmm]\n", &format!("[vmm]\n{key} = '{value}'\n"));
             }
         }
