@@ -8,14 +8,15 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use dormouse_link::Stream;
-use dormouse_link::message::{self, ByteBuf, Failure, Reply, Transfer};
+use dormouse_link::message::{self, ByteBuf, Bytes, Failure, Reply, Transfer};
 use rustix::thread::{CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
 use tokio::runtime::Handle;
 use tokio_util::io::SyncIoBridge;
 
 use crate::account::Account;
+use crate::bulk;
 
-const CHUNK: usize = 60 * 1024;
+const CHUNK: usize = 248 * 1024;
 
 /// Sends the content; the reply that ends it is left to the caller.
 pub fn download(transfer: &Transfer, stream: &mut Stream, runtime: &Handle) -> Reply<ByteBuf> {
@@ -26,7 +27,7 @@ pub fn download(transfer: &Transfer, stream: &mut Stream, runtime: &Handle) -> R
     } else {
         // Opening a pipe must not wait for a writer.
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
-        file.and_then(|mut file| io::copy(&mut file, &mut out)).and_then(|_| out.flush())
+        file.and_then(|file| bulk::read_file(&file, out.get_mut()))
     };
     let _unsent = out.into_parts();
     sent.map(|()| ByteBuf::new()).map_err(|error| Failure::io(format_args!("read {}", path.display()), &error))
@@ -34,9 +35,9 @@ pub fn download(transfer: &Transfer, stream: &mut Stream, runtime: &Handle) -> R
 
 pub fn upload(transfer: &Transfer, stream: &mut Stream, runtime: &Handle) -> Reply<ByteBuf> {
     let path = act_for(transfer)?;
-    let input = io::BufReader::with_capacity(CHUNK, SyncIoBridge::new_with_handle(stream, runtime.clone()));
+    let input = SyncIoBridge::new_with_handle(stream, runtime.clone());
     let written = if transfer.archive {
-        dormouse_archive::unpack(input, &path, None)
+        dormouse_archive::unpack(io::BufReader::with_capacity(CHUNK, input), &path, None)
     } else {
         write(input, &path).map(|()| path.clone())
     };
@@ -57,15 +58,16 @@ fn write(mut input: impl Read, path: &Path) -> io::Result<()> {
         let mut file = File::options().write(true).truncate(true).custom_flags(libc::O_NONBLOCK).open(&path)?;
         return io::copy(&mut input, &mut file).map(drop);
     }
-    let mut file = tempfile::Builder::new().prefix(".dormouse-").tempfile_in(folder)?;
+    let file = tempfile::Builder::new().prefix(".dormouse-").tempfile_in(folder)?;
     file.as_file().set_permissions(PermissionsExt::from_mode(old.map_or(0o644, |old| old.mode() & 0o777)))?;
-    io::copy(&mut input, &mut file)?;
+    bulk::write_file(input, file.as_file())?;
     Ok(file.persist(&path).map(drop)?)
 }
 
 /// What this thread creates from now on is the user's. It may still reach every file, as the caller could by asking
 /// for root.
 fn act_for(transfer: &Transfer) -> Reply<PathBuf> {
+    bulk::wait_for_turns();
     let account = Account::find(&transfer.user)?;
     let assume = || -> io::Result<()> {
         rustix::thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
@@ -87,7 +89,7 @@ impl Write for Chunks<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let chunk = &bytes[..bytes.len().min(CHUNK)];
         if !chunk.is_empty() {
-            self.runtime.block_on(message::send(self.stream, &Reply::Ok(ByteBuf::from(chunk))))?;
+            self.runtime.block_on(message::send(self.stream, &Reply::Ok(Bytes::new(chunk))))?;
         }
         Ok(chunk.len())
     }

@@ -5,6 +5,7 @@
 
 mod account;
 mod boot;
+mod bulk;
 mod disks;
 mod fd;
 mod files;
@@ -38,6 +39,7 @@ pub fn main() {
 
 fn run() -> anyhow::Result<std::convert::Infallible> {
     let on_vsock = boot::prepare()?;
+    bulk::keep_heap();
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let link = Link::guest();
         net::start(&link).context("cannot set up the network")?;

@@ -17,6 +17,8 @@ use rustix::event::{Timespec, epoll};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
+const PAGE: usize = 4096;
+
 pub struct Port {
     file: File,
     readable: AsyncFd<OwnedFd>,
@@ -78,6 +80,13 @@ impl AsyncRead for Port {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let length = ready!(poll_transfer(&self.readable, cx, || (&self.file).read(out.initialize_unfilled())))?;
         out.advance(length);
+        // The port gives a page at a time, and a turn of the event loop for each would cost more than reading it.
+        while out.remaining() > 0
+            && length >= PAGE
+            && let Ok(more @ 1..) = (&self.file).read(out.initialize_unfilled())
+        {
+            out.advance(more);
+        }
         Poll::Ready(Ok(()))
     }
 }

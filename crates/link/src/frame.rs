@@ -17,17 +17,20 @@ const MAX_BODY: usize = MAX_PAYLOAD + 64;
 pub enum Frame {
     /// The guest has opened its end; anything sent earlier may have been dropped.
     Ready,
-    /// Starts or resumes a session. The layout of this frame and the next is the same in every version.
+    /// Starts or resumes a session. This frame and the next begin the same in every version. Their `window` is
+    /// what the sender allows on streams that the host opens, or 0 if it does not say.
     Hello {
         nonce: u64,
         session: u64,
         received: u64,
+        window: u64,
     },
     Welcome {
         nonce: u64,
         version: u64,
         resumed: bool,
         received: u64,
+        window: u64,
     },
     Ack {
         received: u64,
@@ -55,14 +58,14 @@ impl Frame {
     pub fn encode(&self, out: &mut Vec<u8>) {
         match *self {
             Self::Ready => put(out, 1, &[], &[]),
-            Self::Hello { nonce, session, received } => put(out, 2, &[nonce, session, received], &[]),
-            Self::Welcome { nonce, version, resumed, received } => {
-                put(out, 3, &[nonce, version, resumed.into(), received], &[]);
+            Self::Hello { nonce, session, received, window } => put(out, 2, &[nonce, session, received, window], &[]),
+            Self::Welcome { nonce, version, resumed, received, window } => {
+                put(out, 3, &[nonce, version, resumed.into(), received, window], &[]);
             }
             Self::Ack { received } => put(out, 4, &[received], &[]),
             Self::Numbered { seq, stream, ref op } => match op {
                 Op::Open => put(out, 5, &[seq, stream], &[]),
-                Op::Data(data) => put(out, 6, &[seq, stream], data),
+                Op::Data(data) => Self::encode_data(seq, stream, data, out),
                 Op::Credit(bytes) => put(out, 7, &[seq, stream, *bytes], &[]),
                 Op::Finish => put(out, 8, &[seq, stream], &[]),
                 Op::Close => put(out, 9, &[seq, stream], &[]),
@@ -70,13 +73,23 @@ impl Frame {
         }
     }
 
+    pub fn encode_data(seq: u64, stream: u64, data: &[u8], out: &mut Vec<u8>) {
+        put(out, 6, &[seq, stream], data);
+    }
+
     fn parse(mut body: Bytes) -> Option<Self> {
         let kind = body.try_get_u8().ok()?;
         let mut field = || body.try_get_u64().ok();
         Some(match kind {
             1 => Self::Ready,
-            2 => Self::Hello { nonce: field()?, session: field()?, received: field()? },
-            3 => Self::Welcome { nonce: field()?, version: field()?, resumed: field()? != 0, received: field()? },
+            2 => Self::Hello { nonce: field()?, session: field()?, received: field()?, window: field().unwrap_or(0) },
+            3 => Self::Welcome {
+                nonce: field()?,
+                version: field()?,
+                resumed: field()? != 0,
+                received: field()?,
+                window: field().unwrap_or(0),
+            },
             4 => Self::Ack { received: field()? },
             _ => {
                 let (seq, stream) = (field()?, field()?);
@@ -106,13 +119,14 @@ fn put(out: &mut Vec<u8>, kind: u8, fields: &[u64], payload: &[u8]) {
     escape(out, payload);
 }
 
-fn escape(out: &mut Vec<u8>, mut bytes: &[u8]) {
-    while let Some(at) = memchr::memchr2(START, ESCAPE, bytes) {
-        out.extend_from_slice(&bytes[..at]);
+fn escape(out: &mut Vec<u8>, bytes: &[u8]) {
+    let mut from = 0;
+    for at in memchr::memchr2_iter(START, ESCAPE, bytes) {
+        out.extend_from_slice(&bytes[from..at]);
         out.extend_from_slice(&[ESCAPE, bytes[at] ^ FLIP]);
-        bytes = &bytes[at + 1..];
+        from = at + 1;
     }
-    out.extend_from_slice(bytes);
+    out.extend_from_slice(&bytes[from..]);
 }
 
 /// Bytes that are not a frame. They are expected just after a cut, and at no other time.
@@ -160,6 +174,7 @@ impl Decoder {
                 self.inside = false;
                 return Some(Err(Garbage));
             }
+            self.partial.reserve(self.wanted() - self.partial.len());
             if self.partial.len() == self.wanted() {
                 self.inside = false;
                 return Some(Frame::parse(self.partial.split().freeze().slice(2..)).ok_or(Garbage));

@@ -9,7 +9,7 @@ use std::io;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-pub use serde_bytes::ByteBuf;
+pub use serde_bytes::{ByteBuf, Bytes};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 pub const MAX_MESSAGE: usize = 1024 * 1024;

@@ -17,7 +17,9 @@ pub const VERSION: u64 = 1;
 /// Streams that the other end may have open at once. Further ones are closed as they arrive.
 pub const MAX_PEER_STREAMS: usize = 512;
 /// Bytes that one stream may have unread at the far end.
-pub const WINDOW: usize = 128 * 1024;
+const WINDOW: usize = 128 * 1024;
+/// The same for a stream that the host has opened, if both ends allow it. A guest cannot make more of those.
+const WIDE_WINDOW: usize = 1024 * 1024;
 
 /// Unacknowledged bytes past which writers wait.
 const MAX_UNACKED_BYTES: usize = 2 * 1024 * 1024;
@@ -25,7 +27,7 @@ const MAX_UNACKED_BYTES: usize = 2 * 1024 * 1024;
 const MAX_UNACKED_FRAMES: usize = 64 * 1024;
 /// An acknowledgement rides along with other frames, or goes alone after this many.
 const ACK_EVERY: u64 = 16;
-const MAX_BATCH: usize = 128 * 1024;
+const MAX_BATCH: usize = 256 * 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -59,6 +61,8 @@ pub struct Session {
     /// Whether the two ends agree where they are, on the current pipe.
     pub synced: bool,
     ever_synced: bool,
+    /// The window of streams that the host opens.
+    wide: usize,
     /// Counts resets, so that a stream of an earlier session is never taken for a later one with the same number.
     pub epoch: u64,
     pub ended: bool,
@@ -88,6 +92,7 @@ impl Session {
             nonce: id,
             synced: false,
             ever_synced: false,
+            wide: WINDOW,
             epoch: 0,
             ended: false,
             control: Vec::new(),
@@ -117,7 +122,12 @@ impl Session {
 
     pub fn greet(&mut self) {
         self.say(&match self.role {
-            Role::Host => Frame::Hello { nonce: self.nonce, session: self.id, received: self.received },
+            Role::Host => Frame::Hello {
+                nonce: self.nonce,
+                session: self.id,
+                received: self.received,
+                window: WIDE_WINDOW as u64,
+            },
             Role::Guest => Frame::Ready,
         });
     }
@@ -136,9 +146,15 @@ impl Session {
 
     pub fn receive(&mut self, frame: Frame) -> Result<(), LinkError> {
         match (self.role, self.synced, frame) {
-            (Role::Guest, _, Frame::Hello { nonce, session, received }) => self.hello(nonce, session, received),
+            (Role::Guest, _, Frame::Hello { nonce, session, received, window }) => {
+                self.widen(window);
+                self.hello(nonce, session, received);
+            }
             (Role::Host, false, Frame::Ready) => self.greet(),
-            (Role::Host, false, Frame::Welcome { nonce, version, resumed, received }) if nonce == self.nonce => {
+            (Role::Host, false, Frame::Welcome { nonce, version, resumed, received, window })
+                if nonce == self.nonce =>
+            {
+                self.widen(window);
                 if version != VERSION {
                     return Err(LinkError::Version(version));
                 }
@@ -167,6 +183,14 @@ impl Session {
         Ok(())
     }
 
+    fn widen(&mut self, allowed: u64) {
+        self.wide = usize::try_from(allowed).unwrap_or(usize::MAX).clamp(WINDOW, WIDE_WINDOW);
+    }
+
+    pub fn window(&self, stream: u64) -> usize {
+        if self.is_ours(stream) == (self.role == Role::Host) { self.wide } else { WINDOW }
+    }
+
     fn hello(&mut self, nonce: u64, session: u64, received: u64) {
         let same = self.ever_synced && session == self.id;
         if same && nonce == self.nonce {
@@ -178,7 +202,13 @@ impl Session {
             (self.synced, self.ever_synced) = (true, true);
         }
         (self.id, self.nonce) = (session, nonce);
-        self.say(&Frame::Welcome { nonce, version: VERSION, resumed, received: self.received });
+        self.say(&Frame::Welcome {
+            nonce,
+            version: VERSION,
+            resumed,
+            received: self.received,
+            window: WIDE_WINDOW as u64,
+        });
     }
 
     fn resume_from(&mut self, received: u64) -> Result<(), LinkError> {
@@ -219,11 +249,12 @@ impl Session {
             self.acceptor.take().into_iter().for_each(Waker::wake);
             return Ok(());
         }
+        let window = self.window(id);
         // Frames for a stream that we have closed were already on their way.
         let Some(stream) = self.streams.get_mut(&id) else { return Ok(()) };
         match op {
             Op::Data(data) => {
-                if stream.finished || stream.inbox.len() + stream.consumed + data.len() > WINDOW {
+                if stream.finished || stream.inbox.len() + stream.consumed + data.len() > window {
                     return Err(LinkError::Corrupt("more data than a stream had room for"));
                 }
                 stream.inbox.extend_from_slice(&data);
@@ -266,8 +297,16 @@ impl Session {
     }
 
     pub fn send(&mut self, stream: u64, op: Op) {
+        self.queue(|seq, bytes| Frame::Numbered { seq, stream, op }.encode(bytes));
+    }
+
+    pub fn send_data(&mut self, stream: u64, data: &[u8]) {
+        self.queue(|seq, bytes| Frame::encode_data(seq, stream, data, bytes));
+    }
+
+    fn queue(&mut self, encode: impl FnOnce(u64, &mut Vec<u8>)) {
         let mut bytes = Vec::new();
-        Frame::Numbered { seq: self.acked + self.unacked.len() as u64, stream, op }.encode(&mut bytes);
+        encode(self.acked + self.unacked.len() as u64, &mut bytes);
         self.unacked_bytes += bytes.len();
         self.unacked.push_back(bytes);
         self.wake_pump();
@@ -316,7 +355,8 @@ mod tests {
     fn synced_host() -> Session {
         let mut host = Session::new(Role::Host, 7);
         host.connect();
-        host.receive(Frame::Welcome { nonce: 8, version: VERSION, resumed: false, received: 0 }).unwrap();
+        host.receive(Frame::Welcome { nonce: 8, version: VERSION, resumed: false, received: 0, window: u64::MAX })
+            .unwrap();
         host
     }
 
@@ -350,10 +390,21 @@ mod tests {
     }
 
     #[test]
+    fn a_guest_that_names_no_window_gets_the_narrow_one() {
+        let mut host = Session::new(Role::Host, 7);
+        host.connect();
+        // A welcome of four fields.
+        let wire = [&[0xC0, 0, 33, 3][..], &[8, VERSION, 0, 0].map(u64::to_be_bytes).concat()].concat();
+        host.receive(crate::frame::Decoder::default().next(&mut &wire[..]).unwrap().unwrap()).unwrap();
+        assert_eq!((host.synced, host.window(1), synced_host().window(1)), (true, WINDOW, WIDE_WINDOW));
+    }
+
+    #[test]
     fn another_version_is_refused_by_number() {
         let mut host = Session::new(Role::Host, 7);
         host.connect();
-        let error = host.receive(Frame::Welcome { nonce: 8, version: 99, resumed: false, received: 0 }).unwrap_err();
+        let error =
+            host.receive(Frame::Welcome { nonce: 8, version: 99, resumed: false, received: 0, window: 0 }).unwrap_err();
         assert!(matches!(error, LinkError::Version(99)));
     }
 }

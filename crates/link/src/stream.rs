@@ -4,12 +4,12 @@ use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::Link;
 use crate::frame::{MAX_PAYLOAD, Op};
-use crate::session::{Session, StreamState, WINDOW};
+use crate::session::{Session, StreamState};
 
 /// Reading gives end-of-file only if the other end shut its side down; if it merely went away, reading fails.
 pub struct Stream {
@@ -37,6 +37,7 @@ impl Stream {
 impl AsyncRead for Stream {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let mut session = self.link.session();
+        let window = session.window(self.id);
         let stream = self.state(&mut session)?;
         if stream.inbox.is_empty() {
             return match (stream.finished, stream.closed) {
@@ -53,7 +54,7 @@ impl AsyncRead for Stream {
         out.put_slice(&stream.inbox[..length]);
         stream.inbox.advance(length);
         stream.consumed += length;
-        if stream.consumed >= WINDOW / 2 && !stream.closed {
+        if stream.consumed >= window / 2 && !stream.closed {
             let credit = std::mem::take(&mut stream.consumed);
             session.send(self.id, Op::Credit(credit as u64));
         }
@@ -64,18 +65,18 @@ impl AsyncRead for Stream {
 impl AsyncWrite for Stream {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         let mut session = self.link.session();
-        let congested = session.congested();
+        let (congested, window) = (session.congested(), session.window(self.id));
         let stream = self.state(&mut session)?;
         if stream.closed || self.finished {
             return Poll::Ready(Err(reset()));
         }
-        if congested || stream.in_flight == WINDOW {
+        if congested || stream.in_flight >= window {
             stream.writer = Some(cx.waker().clone());
             return Poll::Pending;
         }
-        let length = data.len().min(WINDOW - stream.in_flight).min(MAX_PAYLOAD);
+        let length = data.len().min(window - stream.in_flight).min(MAX_PAYLOAD);
         stream.in_flight += length;
-        session.send(self.id, Op::Data(Bytes::copy_from_slice(&data[..length])));
+        session.send_data(self.id, &data[..length]);
         Poll::Ready(Ok(length))
     }
 

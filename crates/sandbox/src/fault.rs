@@ -14,9 +14,11 @@ pub fn step(name: &str) -> Result<(), Error> {
     let Some(file) = folder.map(|folder| std::path::Path::new(&folder).join(name)) else { return Ok(()) };
     let Ok(fault) = std::fs::read_to_string(&file) else { return Ok(()) };
     if fault == "wait" && std::fs::write(&file, "waiting").is_ok() {
-        while file.exists() {
-            std::thread::sleep(std::time::Duration::from_millis(10));
-        }
+        tokio::task::block_in_place(|| {
+            while file.exists() {
+                std::thread::sleep(std::time::Duration::from_millis(10));
+            }
+        });
         return Ok(());
     }
     let _ = std::fs::remove_file(&file);

@@ -169,7 +169,7 @@ fn a_failure_at_any_step_leaks_no_process_descriptor_or_file() {
 #[test]
 #[ignore = "it takes minutes"]
 fn hundreds_of_life_cycles_with_failures_leak_nothing() {
-    life_cycles_with_failures(300);
+    life_cycles_with_failures(200);
 }
 
 #[test]

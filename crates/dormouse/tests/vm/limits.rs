@@ -1,7 +1,10 @@
 //! What a VMM may reach and take, and what happens when the host runs short.
 
 use std::fs;
+use std::path::Path;
+use std::sync::Arc;
 
+use dormouse_vmm::{Cgroups, Driver, MachineSpec, Qemu};
 use serde_json::json;
 
 use crate::support::host::{Ran, send};
@@ -91,4 +94,48 @@ fn a_vmm_is_confined_and_its_usage_is_measured() {
         assert_eq!(host.metric(&format!("dormouse_{name}")), 1.0, "{name}");
     }
     assert!(send(host.request("GET", "/metrics").bearer_auth(host.key())).1.ends_with("# EOF\n"));
+}
+
+/// Few hosts that run tests delegate a version 2 cgroup, and a guest does. So this program runs itself in one.
+#[test]
+#[ignore = "it needs a host whose programs run on Debian 12"]
+fn a_delegated_cgroup_limits_a_vmm() {
+    const HOG: &str =
+        "#!/bin/sh\n[ \"$1\" = --version ] && exit\nuntil [ -e go ]; do sleep 0.1; done\nexec tail /dev/zero\n";
+    if std::env::var_os("E2B_SANDBOX").is_none() {
+        let host = Host::with_sandbox(&[]);
+        fs::copy(std::env::current_exe().unwrap(), host.folder.join("tests")).unwrap();
+        host.write_program("vmm", HOG);
+        ["tests", "vmm"].iter().for_each(|file| drop(host.run(&["cp", file, "box:"]).ok()));
+        let script = "echo +memory >/sys/fs/cgroup/cgroup.subtree_control; exec ./tests --ignored a_delegated_cgroup";
+        let inside = host.run(&["exec", "-u", "root", "-w", "/home/user", "box", "--", "sh", "-c", script]);
+        return assert_has(&inside.ok(), " 1 passed");
+    }
+    let (folder, cgroups) = (tempfile::tempdir().unwrap(), Some(Arc::new(Cgroups::claim().unwrap())));
+    let spec = MachineSpec { folder: folder.path().into(), cpus: 1, ram_mib: 8, cgroups, ..MachineSpec::default() };
+    let machine = RUNTIME.block_on(Qemu::find(Path::new("/home/user/vmm")).unwrap().start(&spec)).unwrap();
+    let joined = fs::read_to_string(format!("/proc/{}/cgroup", machine.pid())).unwrap();
+    let cgroup = Path::new("/sys/fs/cgroup").join(joined.trim().trim_start_matches("0::/"));
+    let read = |name| fs::read_to_string(cgroup.join(name)).unwrap().trim().to_owned();
+    assert_eq!(["cpu.max", "memory.max", "pids.max"].map(read), ["200000 100000", &(520 << 20).to_string(), "129"]);
+
+    fs::write(folder.path().join("go"), "").unwrap();
+    RUNTIME.block_on(machine.ended());
+    assert_has(&read("memory.events"), "\noom 1\noom_kill 1");
+    RUNTIME.block_on(machine.kill());
+    assert!(!cgroup.exists());
+}
+
+#[test]
+#[ignore = "it takes a minute"]
+fn the_benchmark_measures_every_row_and_leaves_nothing() {
+    let host = Host::stopped("");
+    let report = host.json(&["bench", "--quick"]);
+    let rows = report["rows"].as_array().unwrap();
+    assert_eq!(rows.len(), 18);
+    assert!(
+        rows.iter().all(|row| row["median"].is_number() && row["baseline"].is_null() == row["ratio"].is_null()),
+        "{report:#}"
+    );
+    assert_eq!(fs::read_dir(&host.home).unwrap().count(), 1, "only config.toml");
 }

@@ -177,13 +177,14 @@ fn a_full_disk_pauses_work_and_loses_none() {
 
     eventually("the pause to be over", || (host.run(&["wake", &chat.sandbox]).code == 0).then_some(()));
 
-    // There is room when the sleep begins, and none by the time that half of its RAM has been written.
+    // There is room when the sleep begins, and none by the time that some of its RAM has been written.
     chat.sh("head -c 30M /dev/urandom >/dev/shm/ram; md5sum /dev/shm/ram >sum");
     let (vmm, folder) = (host.vmm_pid(&chat.sandbox), host.folder_of(&chat.sandbox));
     let hold_up = host.write("faults/sleep.frozen", "wait");
     let sleep = host.spawn(&["sleep", &chat.sandbox]);
     eventually("the sleep to begin", || (fs::read(&hold_up).unwrap() == b"waiting").then_some(()));
-    let room = host.write(host.home.join("room"), vec![1; 20 << 20]);
+    let room = host.home.join("room");
+    Ran::of(host.program("fallocate").args(["-l", "20M"]).arg(&room).spawn().unwrap()).ok();
     Ran::of(host.program("cp").arg("/dev/zero").arg(&ballast).arg("--sparse=never").spawn().unwrap()).fails("No space");
     [room, hold_up].iter().for_each(|file| fs::remove_file(file).unwrap());
     Ran::of(sleep).fails("stays awake, since its RAM could not be saved: the host's disk is full");
