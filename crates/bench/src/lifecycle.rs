@@ -134,6 +134,8 @@ pub async fn pause(rig: &Rig, reflinks: bool) -> anyhow::Result<Vec<Row>> {
             let (children, paused) = fork_of(rig, parent, 1).await?;
             times.0.push(paused);
             try_join_all(children.iter().map(|child| rig.api.delete(child))).await?;
+            // Freeing a large copy keeps the file system busy, and the next pause would wait for that.
+            rustix::fs::syncfs(fs_err::File::open(&rig.home.root)?)?;
             tokio::time::sleep(SETTLE).await;
         }
     }

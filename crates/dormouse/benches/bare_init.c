@@ -1,8 +1,9 @@
-/* The baseline's init: says that it has started, loads the initramfs's modules in order, and says that too. */
+/* The baseline's init: says that it has started, loads the modules that ours does on QEMU, and says that too. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <glob.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -12,7 +13,8 @@ int main(void) {
     if (glob("/modules/*", 0, NULL, &modules) != 0)
         return 1;
     for (size_t i = 0; i < modules.gl_pathc; i++)
-        if (syscall(SYS_finit_module, open(modules.gl_pathv[i], O_RDONLY), "", 0) != 0)
+        if (!strstr(modules.gl_pathv[i], "vsock") &&
+            syscall(SYS_finit_module, open(modules.gl_pathv[i], O_RDONLY), "", 0) != 0)
             return 1;
     dprintf(1, "loaded\n");
     return pause();

@@ -172,10 +172,10 @@ async fn delete_sandbox(OwnSandbox(sandbox): OwnSandbox) -> Result<StatusCode> {
 async fn connect_sandbox(
     OwnSandbox(sandbox): OwnSandbox,
     State(app): State<App>,
-    Body(connect): Body<Connect>,
+    Body(connect): Body<Option<Connect>>,
 ) -> Result<Described> {
     let state = sandbox.status().state;
-    if state == Phase::Asleep && connect.memory == Some(false) {
+    if state == Phase::Asleep && connect.is_some_and(|connect| connect.memory == Some(false)) {
         sandbox.sleep(false, true).await?;
     }
     sandbox.wake().await?;
@@ -185,7 +185,7 @@ async fn connect_sandbox(
 /// The same as `POST /v2/sandboxes/{id}/connect`.
 #[utoipa::path(post, path = "/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
     responses((status = 200, body = Sandbox), (status = 201, body = Sandbox)))]
-async fn connect_sandbox_v1(sandbox: OwnSandbox, app: State<App>, connect: Body<Connect>) -> Result<Described> {
+async fn connect_sandbox_v1(sandbox: OwnSandbox, app: State<App>, connect: Body<Option<Connect>>) -> Result<Described> {
     connect_sandbox(sandbox, app, connect).await
 }
 
