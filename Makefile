@@ -7,8 +7,13 @@ RUFF_VERSION := 0.17.8
 RUFF := $(TARGET)/ruff-$(RUFF_VERSION)/bin/ruff
 VSOCK_VERSION := 0.3.0
 VSOCK := $(TARGET)/vsock-$(VSOCK_VERSION)/bin
+MITMPROXY_VERSION := 11.0.2
+MITMPROXY := $(TARGET)/mitmproxy-$(MITMPROXY_VERSION)/bin
+# Clients that tests run in guests, so they are for the base template's Python.
+GUEST_PYTHON := $(TARGET)/guest-python
+GUEST_PACKAGES := grpcio==1.76.0 websockets==15.0.1
 
-.PHONY: run build test test-full lint bench openapi setup setup-test
+.PHONY: run build test test-full lint bench bench-gateway openapi setup setup-test setup-full
 .NOTPARALLEL:
 
 run: build
@@ -19,11 +24,11 @@ run: build
 build: setup
 	cargo build --release --locked
 
-test: lint
+test: lint $(GUEST_PYTHON)
 	cargo test --workspace --locked
 
 # Adds the slow tests, and runs the rest again with the portable way of saving RAM.
-test-full: lint $(VSOCK)/vhost-device-vsock
+test-full: setup-full lint $(GUEST_PYTHON) $(VSOCK)/vhost-device-vsock
 	PATH="$(abspath $(VSOCK)):$$PATH" cargo test --workspace --locked -- --include-ignored
 	DORMOUSE_TEST_SAVE_RAM=full cargo test --workspace --locked --test vm
 
@@ -33,9 +38,12 @@ lint: setup-test $(RUFF)
 	$(RUFF) check --no-cache --quiet crates
 	shellcheck .ci/run scripts/*.sh recipes/*/*.sh
 
-bench: build
+bench: build bench-gateway
 	$(DORMOUSE) bench
 	cargo bench --locked --bench boot
+
+bench-gateway: $(MITMPROXY)/mitmdump
+	PATH="$(abspath $(MITMPROXY)):$$PATH" cargo bench --locked --bench gateway
 
 # Rewrites docs/openapi.json from the code.
 openapi:
@@ -46,6 +54,17 @@ setup:
 
 setup-test:
 	@scripts/setup.sh test
+
+setup-full:
+	@scripts/setup.sh full
+
+$(GUEST_PYTHON): | $(RUFF)
+	$(dir $(RUFF))pip install --quiet --target $@ --only-binary :all: --python-version 3.11 \
+		--platform manylinux2014_x86_64 $(GUEST_PACKAGES)
+
+$(MITMPROXY)/mitmdump: | setup-test
+	/usr/bin/python3 -m venv $(dir $(MITMPROXY))
+	$(MITMPROXY)/pip install --quiet mitmproxy==$(MITMPROXY_VERSION)
 
 $(RUFF): | setup-test
 	/usr/bin/python3 -m venv $(TARGET)/ruff-$(RUFF_VERSION)

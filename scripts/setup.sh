@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs the system packages that are missing, and checks Rust. Only apt-get runs as root.
-# With the argument `test` it also installs what the linters and tests need.
+# With the argument `test` it also installs what the linters and tests need, and with `full` what the slow tests do.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -8,7 +8,13 @@ packages='ca-certificates debian-archive-keyring e2fsprogs fakechroot fakeroot g
     qemu-system-x86 squashfs-tools uidmap'
 # Any npm will do for installing harnesses, and Debian's conflicts with others.
 command -v npm >/dev/null || packages="$packages npm"
-[ "${1:-}" != test ] || packages="$packages git python3 python3-venv shellcheck"
+[ -z "${1:-}" ] || packages="$packages git python3 python3-venv shellcheck"
+if [ "${1:-}" = full ]; then
+    packages="$packages dropbear-bin openssl"
+    command -v go >/dev/null || packages="$packages golang-go"
+    command -v jlink >/dev/null || packages="$packages default-jdk-headless"
+    ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || packages="$packages postgresql"
+fi
 
 fail() {
     printf 'error: %s\n' "$1" >&2

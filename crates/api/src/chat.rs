@@ -17,9 +17,17 @@ pub struct Agent {
     pub ram_mib: Option<u64>,
     pub disk_mib: Option<u64>,
     pub idle_seconds: Option<u64>,
-    /// Hosts that it may reach beside those of its harness and secrets.
+    /// Rules for what it may reach beside the hosts of its harness and secrets.
     #[serde(default)]
     pub allow: Vec<String>,
+    #[serde(default)]
+    pub deny: Vec<String>,
+    /// For the rules that allow and name no port. None means 443.
+    #[serde(default)]
+    pub ports: Vec<String>,
+    /// Hosts whose TLS is inspected only if a secret or a rule needs it.
+    #[serde(default)]
+    pub exempt: Vec<String>,
     #[serde(default)]
     pub secrets: Vec<String>,
 }
@@ -56,6 +64,8 @@ pub struct Approval {
     pub title: String,
     pub detail: Option<String>,
     pub options: Vec<ApprovalOption>,
+    /// For a request to reach something, which holds up no turn: the rule that would allow it.
+    pub rule: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

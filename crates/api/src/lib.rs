@@ -5,6 +5,7 @@
 pub mod chat;
 pub mod home;
 pub mod host;
+pub mod network;
 pub mod process;
 pub mod sandbox;
 pub mod snapshot;

@@ -32,6 +32,18 @@ pub struct NewSandbox {
 pub struct Network {
     pub allow_out: Vec<String>,
     pub deny_out: Vec<String>,
+    /// Whether its ports need no token. The default is true for E2B's SDKs, and false for any other client.
+    pub allow_public_traffic: Option<bool>,
+}
+
+/// What it leaves out is cleared.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct NetworkUpdate {
+    pub allow_out: Vec<String>,
+    pub deny_out: Vec<String>,
+    #[serde(rename = "allow_internet_access")]
+    pub allow_internet_access: Option<bool>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -44,6 +56,8 @@ pub struct NewSandboxExtras {
     pub secrets: Vec<String>,
     /// Delete it when it falls idle.
     pub throwaway: bool,
+    /// In place of E2B's `allowOut` and `denyOut`.
+    pub policy: Option<crate::network::Policy>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -59,6 +73,9 @@ pub struct Sandbox {
     /// For its processes and files. Left out of lists.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub envd_access_token: Option<String>,
+    /// For its ports, unless they are public. Left out of lists.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic_access_token: Option<String>,
     pub started_at: String,
     pub end_at: String,
     pub cpu_count: u32,
@@ -136,6 +153,8 @@ pub struct NewSecret {
     pub metadata: Option<Map>,
     /// The only hosts that are ever sent the value.
     pub hosts: Option<Vec<String>>,
+    /// Whether it is swapped in queries too, and not only in headers.
+    pub query: Option<bool>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -150,6 +169,8 @@ pub struct Secret {
     pub updated_at: String,
     pub placeholder: String,
     pub hosts: Vec<String>,
+    #[serde(default)]
+    pub query: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

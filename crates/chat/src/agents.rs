@@ -1,6 +1,6 @@
 //! Agents: named recipes from which chats are made.
 
-use dormouse_sandbox::{ExtraDisk, HostPattern, Policy, Sizes, Spec, check_name};
+use dormouse_sandbox::{ExtraDisk, Policy, Ports, Rule, Sizes, Spec, check_name};
 use dormouse_store::{Named, Table};
 use dormouse_templates::{BASE, HARNESS_MOUNT, HarnessSpec};
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,15 @@ pub struct AgentSpec {
     pub template: String,
     pub sizes: Sizes,
     /// Beside the hosts of its harness and its secrets.
-    pub allow: Vec<HostPattern>,
+    pub allow: Vec<Rule>,
+    #[serde(default)]
+    pub deny: Vec<Rule>,
+    /// None means 443.
+    #[serde(default)]
+    pub ports: Vec<Ports>,
+    /// Hosts whose TLS is inspected only if a secret or a rule needs it.
+    #[serde(default)]
+    pub exempt: Vec<Rule>,
     pub secrets: Vec<String>,
 }
 
@@ -30,6 +38,14 @@ pub enum Approve {
     #[default]
     Ask,
     Auto,
+}
+
+impl AgentSpec {
+    fn policy(&self) -> Policy {
+        let Self { allow, deny, ports, exempt, .. } = self.clone();
+        let ports = if ports.is_empty() { vec![Ports::only(443)] } else { ports };
+        Policy { allow, deny, ports, exempt, allow_secret_hosts: true, inspect: true, ..Policy::default() }
+    }
 }
 
 fn shell() -> Agent {
@@ -51,7 +67,7 @@ impl Chats {
         self.harness_of(&spec).await?;
         self.library.check_template(&spec.template).await?;
         self.sandboxes.check_secrets(owner, &spec.secrets).await?;
-        Spec::new("", "", "", &spec.sizes, false).check()?;
+        Spec { policy: spec.policy(), ..Spec::new("", "", "", &spec.sizes, false) }.check()?;
 
         let stored = match name {
             SHELL => Err(dormouse_store::Error::Taken),
@@ -102,12 +118,12 @@ impl Chats {
         let template = self.library.template(&agent.template).await?;
         let accelerated = self.sandboxes.accelerated();
         let mut spec = Spec::new(&template.name, &template.spec.digest, &template.spec.user, &agent.sizes, accelerated);
-        spec.policy = Policy { allow: agent.allow.clone(), allow_secret_hosts: true };
+        spec.policy = agent.policy();
         spec.secrets.clone_from(&agent.secrets);
         spec.extra_disks
             .extend(harness.map(|harness| ExtraDisk { digest: harness.digest.clone(), mount: HARNESS_MOUNT.into() }));
         if let Some(api) = harness.and_then(|harness| harness.api.as_ref()) {
-            spec.policy.allow.extend(api.host.parse::<HostPattern>());
+            spec.policy.allow.extend(format!("{}:443", api.host).parse::<Rule>());
             spec.secrets.push(api.secret.clone());
         }
         Ok(spec)

@@ -9,7 +9,7 @@ use dormouse_templates::{HarnessSpec, Library};
 use serde::{Deserialize, Serialize};
 
 use crate::runner::Runners;
-use crate::{AgentSpec, Error, Event, Log};
+use crate::{AgentSpec, Error, Event, Log, reach};
 
 /// The labels by which a sandbox says whose it is.
 pub const CHAT_LABEL: &str = "chat";
@@ -95,7 +95,9 @@ impl Chats {
 
     /// How many messages have a turn under way or to come, and what is waiting for an answer.
     pub async fn pending(&self, chat: &Chat) -> Result<(usize, Vec<Approval>), Error> {
-        Ok((self.store.waiting_messages(&chat.id).await?.len(), dormouse_approvals::open(&self.store, &chat.id).await?))
+        let mut open = dormouse_approvals::open(&self.store, &chat.id).await?;
+        open.extend(dormouse_approvals::open(&self.store, &reach::subject(&chat.id)).await?);
+        Ok((self.store.waiting_messages(&chat.id).await?.len(), open))
     }
 
     /// Its sandbox goes with it.
@@ -151,6 +153,9 @@ impl Chats {
     }
 
     pub async fn answer(self: &Arc<Self>, chat: &Chat, approval: &str, option: &str) -> Result<(), Error> {
+        if let Some(asked) = dormouse_approvals::find(&self.store, &reach::subject(&chat.id), approval).await? {
+            return self.answer_reach(chat, asked, option).await.map(|()| self.log.grew(&chat.id));
+        }
         let mut tx = self.store.begin().await?;
         let outcome = dormouse_approvals::answer(&self.store, &mut tx, &chat.id, approval, option).await?;
         tx.append_event(&chat.id, &Event::ApprovalResolved { approval: approval.to_owned(), outcome }).await?;

@@ -10,6 +10,7 @@ mod chats;
 mod event;
 mod history;
 mod log;
+mod reach;
 mod runner;
 mod shell;
 mod turn;

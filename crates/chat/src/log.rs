@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use async_trait::async_trait;
-use dormouse_sandbox::{Observer, Spec, Status};
+use dormouse_sandbox::{Observer, Rule, Sandbox, Spec, Status};
 use dormouse_store::{EventRow, Store};
 use tokio::sync::watch;
 
@@ -15,7 +15,7 @@ const PAGE: u32 = 64;
 pub type Entry = EventRow<Event>;
 
 pub struct Log {
-    store: Store,
+    pub(crate) store: Store,
     watchers: Mutex<HashMap<String, watch::Sender<()>>>,
 }
 
@@ -72,5 +72,13 @@ impl Observer for Log {
 
     async fn notice(&self, spec: &Spec, text: String) {
         self.add(spec, Event::Notice { text }).await;
+    }
+
+    async fn wants(&self, sandbox: &Sandbox, rule: Rule) {
+        if let Some(chat) = sandbox.spec.labels.get(CHAT_LABEL)
+            && let Err(error) = self.ask_to_reach(sandbox, chat, &rule).await
+        {
+            tracing::warn!("cannot add to the log of chat {chat}: {error}");
+        }
     }
 }

@@ -125,6 +125,9 @@ impl Chats {
                 (Ok(()), _) => {}
             }
         }
+        if let Some(lease) = &lease {
+            lease.sandbox.end_spent_grants().await?;
+        }
         turn.end(ending).await.map(|()| true)
     }
 

@@ -1,7 +1,7 @@
 //! The command line. The comments here are its help.
 
 use std::ffi::OsString;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -163,6 +163,34 @@ pub enum Command {
     },
     /// Show a sandbox's console
     Logs { sandbox: String },
+    /// Show or change what a sandbox may reach. A change counts at once
+    Policy(PolicyOptions),
+    /// List the groups of hosts that a rule can name
+    Groups(Format),
+    /// Show the connections and requests that a sandbox has made, with their verdicts
+    Egress {
+        sandbox: String,
+        /// Go on showing new ones. With --json, each is an object on a line
+        #[arg(short, long)]
+        follow: bool,
+        /// Show only those that were not allowed, or failed
+        #[arg(long)]
+        refused: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a link to a web server in a sandbox. Following it wakes the sandbox
+    Preview(PreviewOptions),
+    /// Carry TCP connections from this machine to ports in a sandbox, until interrupted
+    Forward {
+        sandbox: String,
+        /// With no LOCAL it is the same number, and 0 picks a free one
+        #[arg(required = true, value_name = "[LOCAL:]PORT", value_parser = port_pair)]
+        ports: Vec<(u16, u16)>,
+        /// The address to listen on. Whoever can reach it needs no key
+        #[arg(long, value_name = "ADDR", default_value = "127.0.0.1")]
+        bind: IpAddr,
+    },
     /// Manage secrets, of which sandboxes see only placeholders
     #[command(subcommand)]
     Secret(SecretCommand),
@@ -221,12 +249,60 @@ pub struct Machine {
     /// How long it may be idle before it sleeps [default: 5m]
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     pub idle: Option<Duration>,
-    /// A host that it may reach: a name, `*.example.com`, or `*` for any public one
-    #[arg(long, value_name = "HOST", value_delimiter = ',')]
-    pub allow: Vec<String>,
+    #[command(flatten)]
+    pub rules: Rules,
     /// A secret to give it. The variable of that name holds a placeholder
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub secret: Vec<String>,
+}
+
+#[derive(Args, Default, PartialEq, Eq)]
+pub struct Rules {
+    /// What it may reach: a host, `*.example.com`, `*`, a range or a group, as `[METHOD ]TARGET[:PORT][/PATH]`
+    #[arg(long, value_name = "RULE", value_delimiter = ',')]
+    pub allow: Vec<String>,
+    /// What it may not reach, whatever is allowed
+    #[arg(long, value_name = "RULE", value_delimiter = ',')]
+    pub deny: Vec<String>,
+    /// The ports of the rules that allow and name none [default: 443 for an agent, else `*`]
+    #[arg(long, value_name = "PORTS", value_delimiter = ',')]
+    pub ports: Vec<String>,
+    /// A host whose TLS is inspected only if a secret or a rule needs it
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    pub exempt: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct PolicyOptions {
+    pub sandbox: String,
+    #[command(flatten)]
+    pub rules: Rules,
+    /// Take a rule out of the policy
+    #[arg(long, value_name = "RULE", value_delimiter = ',')]
+    pub remove: Vec<String>,
+    /// Inspect all of its TLS, as an agent's is
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", require_equals = true)]
+    pub inspect: Option<bool>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct PreviewOptions {
+    pub sandbox: String,
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    pub port: u16,
+    /// Serve it on a port of the host's own. That is the default where no name would lead to the server
+    #[arg(long)]
+    pub own_port: bool,
+    /// How long the link works [default: 24h]
+    #[arg(long = "for", value_name = "DURATION", value_parser = units::duration)]
+    pub life: Option<Duration>,
+    /// Close its port on the host
+    #[arg(long, conflicts_with_all = ["own_port", "life"])]
+    pub close: bool,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(Args, Default)]
@@ -255,6 +331,9 @@ pub enum SecretCommand {
         /// The only hosts that are ever sent the value. Leave it out to keep an existing secret's
         #[arg(long, value_name = "HOST", num_args = 1.., value_delimiter = ',')]
         host: Vec<String>,
+        /// Swap it in URLs' queries too, which servers tend to log
+        #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", require_equals = true)]
+        query: Option<bool>,
     },
     /// List secrets, without their values
     Ls(Format),
@@ -330,7 +409,7 @@ pub enum AgentCommand {
         #[arg(long, default_value = "ask")]
         approve: Approve,
         #[command(flatten)]
-        machine: Machine,
+        machine: Box<Machine>,
     },
     /// List agents
     Ls(Format),
@@ -390,4 +469,10 @@ pub enum UserCommand {
 fn variable(text: &str) -> Result<(String, String), String> {
     let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
     pair.map(|(name, value)| (name.into(), value.into())).ok_or_else(|| "write it as NAME=VALUE".into())
+}
+
+fn port_pair(text: &str) -> Result<(u16, u16), &'static str> {
+    let (local, inner) = text.split_once(':').unwrap_or((text, text));
+    let pair = local.parse().ok().zip(inner.parse().ok().filter(|&port| port > 0));
+    pair.ok_or("write it as 5432 or 15432:5432")
 }

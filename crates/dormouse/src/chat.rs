@@ -23,14 +23,27 @@ struct Conversation<'a> {
     once: bool,
     /// Our messages whose turns have not ended.
     ours: Vec<i64>,
+    /// Open requests to reach something. They hold up no turn, and a guest decides when they come, so no bare "yes"
+    /// answers one.
+    wanted: Vec<Approval>,
     turn: Option<i64>,
     mid_line: bool,
     status: i32,
 }
 
 pub async fn converse(client: &Client, options: ChatOptions) -> Exit {
-    let (chat, once) = (open(client, &options).await?, options.message.is_some());
-    let mut talk = Conversation { client, chat, once, ours: Vec::new(), turn: None, mid_line: false, status: 0 };
+    let (mut chat, once) = (open(client, &options).await?, options.message.is_some());
+    let wanted: Vec<_> = chat.approvals.extract_if(.., |open| open.rule.is_some()).collect();
+    let mut talk = Conversation {
+        client,
+        chat,
+        once,
+        ours: Vec::new(),
+        wanted: Vec::new(),
+        turn: None,
+        mid_line: false,
+        status: 0,
+    };
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut events = talk.events().await?;
     match options.message {
@@ -39,6 +52,7 @@ pub async fn converse(client: &Client, options: ChatOptions) -> Exit {
             note(format_args!("chat {} with {}; Ctrl-C stops a turn, Ctrl-D leaves", talk.chat.id, talk.chat.agent))
         }
     }
+    wanted.into_iter().filter(|_| !once).for_each(|open| talk.want(open));
     talk.ask();
     talk.prompt();
 
@@ -108,8 +122,13 @@ impl Conversation<'_> {
 
     /// A line is an answer if it can be one, and else a message.
     async fn take(&mut self, line: String) -> anyhow::Result<()> {
+        let to_harness = |open: &Approval| Some((open.approval.clone(), choose(open, line.trim())?));
+        let to_gateway = |open: &Approval| {
+            let (option, rule) = line.trim().strip_prefix('/')?.split_once(' ')?;
+            (open.rule.as_deref() == Some(rule.trim())).then(|| (open.approval.clone(), option.to_owned()))
+        };
         let answer =
-            self.chat.approvals.first().and_then(|open| Some((open.approval.clone(), choose(open, line.trim())?)));
+            self.wanted.iter().find_map(to_gateway).or_else(|| self.chat.approvals.first().and_then(to_harness));
         match answer {
             Some((approval, option)) => {
                 if let Err(error) =
@@ -118,6 +137,7 @@ impl Conversation<'_> {
                     self.aside(error);
                 }
                 self.resolved(&approval);
+                self.prompt();
             }
             None if !self.chat.approvals.is_empty() && (self.once || terminal::is_interactive()) => self.ask(),
             None if line.trim().is_empty() => self.prompt(),
@@ -146,6 +166,7 @@ impl Conversation<'_> {
                 .as_u64()
                 .into_iter()
                 .for_each(|millis| self.aside(output::came_up(millis, fields["restored"] == true))),
+            "approval_requested" if fields["rule"].is_string() => self.want(serde_json::from_value(fields.clone())?),
             "approval_requested" if !self.chat.approvals.iter().any(|open| open.approval == text("approval")) => {
                 self.chat.approvals.push(serde_json::from_value(fields.clone())?);
                 if self.chat.approvals.len() == 1 {
@@ -153,6 +174,7 @@ impl Conversation<'_> {
                 }
             }
             "approval_resolved" => {
+                self.wanted.retain(|open| open.approval != text("approval"));
                 if text("outcome") == "expired" {
                     self.aside("the approval has expired");
                 }
@@ -179,6 +201,16 @@ impl Conversation<'_> {
             _ => {}
         }
         Ok(())
+    }
+
+    fn want(&mut self, open: Approval) {
+        let rule = open.rule.as_deref().unwrap_or_default();
+        let how = match self.once {
+            true => format!("run: dormouse chats answer {} {} once|always", self.chat.id, open.approval),
+            false => format!("type `/once {rule}` or `/always {rule}`"),
+        };
+        self.aside(format_args!("note: {rule} was refused; to allow it, {how}"));
+        self.wanted.push(open);
     }
 
     fn resolved(&mut self, approval: &str) {

@@ -96,7 +96,7 @@ impl Client {
         let response = request.send().await.map_err(reqwest::Error::without_url);
         let response = response.with_context(|| format!("no answer from the server at {}", self.url()))?;
         let status = response.status();
-        if status.is_success() {
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
         let body = response.json::<serde_json::Value>().await.unwrap_or_default();

@@ -7,9 +7,11 @@ mod chat;
 mod client;
 mod copy;
 mod daemon;
+mod egress;
 mod library;
 mod manage;
 mod output;
+mod ports;
 mod process;
 mod sandboxes;
 mod snapshots;
@@ -79,6 +81,13 @@ async fn run(command: Command) -> Exit {
         Command::Usage { sandbox, format } => usage::show(&client()?, &sandbox, format).await?,
         Command::Rm { sandboxes } => return sandboxes::remove(&client()?, &sandboxes).await,
         Command::Logs { sandbox } => sandboxes::logs(&client()?, &sandbox).await?,
+        Command::Policy(options) => egress::policy(&client()?, options).await?,
+        Command::Groups(format) => egress::groups(&client()?, format).await?,
+        Command::Egress { sandbox, follow, refused, format } => {
+            egress::show(&client()?, &sandbox, follow, refused, format).await?
+        }
+        Command::Preview(options) => ports::preview(&client()?, options).await?,
+        Command::Forward { sandbox, ports, bind } => ports::forward(&client()?, &sandbox, &ports, bind).await?,
         Command::Secret(command) => manage::secret(&client()?, command).await?,
         Command::Template(command) => library::template(&client()?, command).await?,
         Command::Harness(command) => library::harness(&client()?, command).await?,

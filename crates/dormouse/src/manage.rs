@@ -15,11 +15,12 @@ use crate::terminal;
 
 /// Well over what the server takes, so that the refusal is the server's.
 const MAX_SECRET_FILE: u64 = 128 * 1024;
+const MIN_SCRUBBED: usize = 6;
 
 pub async fn secret(client: &Client, command: SecretCommand) -> anyhow::Result<()> {
     let path = |name: &str| format!("/secrets/{}", encode(name));
     match command {
-        SecretCommand::Set { name, host } => {
+        SecretCommand::Set { name, host, query } => {
             let exists = match client.get::<Secret>(&path(&name)).await {
                 Err(error) if refused_with(&error, StatusCode::NOT_FOUND) => false,
                 found => found.map(|_| true)?,
@@ -27,7 +28,13 @@ pub async fn secret(client: &Client, command: SecretCommand) -> anyhow::Result<(
             ensure!(exists || !host.is_empty(), "a new secret needs `--host HOST`: only those hosts are ever sent it");
             let route = if exists { path(&name) } else { "/secrets".into() };
             let (value, hosts) = (read_secret(&name)?, Some(host).filter(|hosts| !hosts.is_empty()));
-            client.post(&route, &NewSecret { name: Some(name), value, metadata: None, hosts }).await?;
+            let is_short = value.len() < MIN_SCRUBBED;
+            client.post(&route, &NewSecret { name: Some(name), value, metadata: None, hosts, query }).await?;
+            if is_short {
+                note(format_args!(
+                    "note: a value under {MIN_SCRUBBED} bytes is not taken out of replies that repeat it"
+                ));
+            }
         }
         SecretCommand::Ls(format) => {
             output::list(
@@ -72,7 +79,10 @@ pub async fn agent(client: &Client, command: AgentCommand) -> anyhow::Result<()>
                 ram_mib: machine.ram,
                 disk_mib: machine.disk,
                 idle_seconds: machine.idle.map(|idle| idle.as_secs()),
-                allow: machine.allow,
+                allow: machine.rules.allow,
+                deny: machine.rules.deny,
+                ports: machine.rules.ports,
+                exempt: machine.rules.exempt,
                 secrets: machine.secret,
             };
             client.post("/api/v1/agents", &agent).await?;
@@ -101,9 +111,9 @@ pub async fn chats(client: &Client, command: ChatsCommand) -> anyhow::Result<()>
             let headings = ["ID", "AGENT", "SANDBOX", "STATE", "LAST MESSAGE"];
             output::list(format, &client.get::<Vec<Chat>>("/api/v1/chats").await?, headings, |chat| {
                 let state = match chat.approvals.first() {
-                    Some(open) => format!("asking {}", open.approval),
-                    None if chat.waiting > 0 => "working".into(),
-                    None => chat.sandbox_state.clone().unwrap_or_default(),
+                    Some(open) if open.rule.is_none() || chat.waiting == 0 => format!("asking {}", open.approval),
+                    _ if chat.waiting > 0 => "working".into(),
+                    _ => chat.sandbox_state.clone().unwrap_or_default(),
                 };
                 [chat.id.clone(), chat.agent.clone(), chat.sandbox.clone(), state, chat.updated_at.clone()]
             });

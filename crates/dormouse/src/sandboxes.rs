@@ -1,10 +1,11 @@
 //! Makes, lists and ends sandboxes.
 
-use dormouse_api::sandbox::{ALL_TRAFFIC, Network, NewSandbox, NewSandboxExtras, Pause, PauseExtras, Sandbox};
+use dormouse_api::network::Policy;
+use dormouse_api::sandbox::{NewSandbox, NewSandboxExtras, Pause, PauseExtras, Sandbox};
 use reqwest::{Method, StatusCode};
 use serde::Serialize;
 
-use crate::arguments::{Format, Machine, Process};
+use crate::arguments::{Format, Machine, Process, Rules};
 use crate::client::{Client, encode, refused_with};
 use crate::output::{self, line, note};
 use crate::{Exit, library, process};
@@ -17,16 +18,25 @@ pub fn path(sandbox: &str) -> String {
 }
 
 fn describe(machine: Machine) -> NewSandbox {
-    let network = Network { allow_out: machine.allow, deny_out: vec![ALL_TRAFFIC.into()] };
+    let policy = (machine.rules != Rules::default()).then(|| {
+        let Rules { allow, deny, ports, exempt } = machine.rules;
+        Policy {
+            allow: if allow.is_empty() { vec!["*".into()] } else { allow },
+            deny,
+            ports,
+            exempt,
+            ..Policy::default()
+        }
+    });
     NewSandbox {
         template: Some(machine.template),
         cpu_count: machine.cpus,
         ram_mib: machine.ram,
-        network: Some(network).filter(|network| !network.allow_out.is_empty()),
         dormouse: NewSandboxExtras {
             disk_mib: machine.disk,
             idle_seconds: machine.idle.map(|idle| idle.as_secs()),
             secrets: machine.secret,
+            policy,
             ..NewSandboxExtras::default()
         },
         ..NewSandbox::default()

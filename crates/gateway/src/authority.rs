@@ -1,7 +1,7 @@
 //! Our certificate authority: one root for each home, and a leaf for each host whose TLS the gateway ends.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair};
 use rcgen::{ExtendedKeyUsagePurpose, KeyUsagePurpose};
@@ -10,12 +10,14 @@ use rustls::pki_types::PrivatePkcs8KeyDer;
 use secrecy::{ExposeSecret, SecretString};
 use time::{Duration, OffsetDateTime};
 
-use crate::{Error, Host};
+use crate::{Error, Host, lock};
 
 /// Certificates start this long ago, for guests whose clocks are behind.
 const BACKDATE: Duration = Duration::days(7);
 const LEAF_LIFE: Duration = Duration::days(30);
 const MAX_LEAVES: usize = 1024;
+/// What guests are offered, the best first.
+pub const HTTP_PROTOCOLS: [&[u8]; 3] = [b"h2", b"http/1.1", b"http/1.0"];
 
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
@@ -66,8 +68,7 @@ impl Authority {
     /// The TLS settings of a server that is `host`.
     pub fn server_for(&self, host: &Host) -> Result<Arc<ServerConfig>, Error> {
         let now = OffsetDateTime::now_utc();
-        let mut leaves = self.leaves.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, config)) = leaves.get(host).filter(|(made, _)| now - *made < LEAF_LIFE / 2) {
+        if let Some((_, config)) = lock(&self.leaves).get(host).filter(|(made, _)| now - *made < LEAF_LIFE / 2) {
             return Ok(config.clone());
         }
         let mut params = CertificateParams::new([host.to_string()])?;
@@ -78,9 +79,7 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         (params.not_before, params.not_after) = (now - BACKDATE, now + LEAF_LIFE);
         // Leaves share a key, from which the default serial number would be derived.
-        let mut serial = [0; 16];
-        crate::crypto().secure_random.fill(&mut serial).map_err(rustls::Error::from)?;
-        params.serial_number = Some(serial.to_vec().into());
+        params.serial_number = Some(crate::random::<16>()?.to_vec().into());
 
         let leaf = params.signed_by(&self.leaf_key, &self.issuer)?;
         let mut config = ServerConfig::builder_with_provider(crate::crypto())
@@ -90,7 +89,11 @@ impl Authority {
                 vec![leaf.der().clone()],
                 PrivatePkcs8KeyDer::from(self.leaf_key.serialize_der()).into(),
             )?;
-        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        config.alpn_protocols = HTTP_PROTOCOLS.map(Vec::from).into();
+        // The default cache of sessions would be made anew for each host, and a resumed session would skip little.
+        config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+        let mut leaves = lock(&self.leaves);
         if leaves.len() >= MAX_LEAVES {
             leaves.clear();
         }

@@ -1,58 +1,82 @@
-//! Everything that goes out of a sandbox: policy, the guarded dialer, TLS and secrets.
+//! Everything that goes out of a sandbox: policy, the guarded dialer, TLS, secrets and the audit log.
 //!
-//! A connection arrives with the name that the guest looked up and a [`Grant`], which is all that the gateway knows of
-//! the sandbox. It is passed through untouched unless a secret or the operator's map applies to the host; then the
-//! gateway ends the guest's TLS and relays each request. This crate knows no VMM and no agent.
+//! A running sandbox has an [`Outlet`], and its [`Grant`] is all that the gateway knows of it. Each connection arrives
+//! with the name that the guest looked up, and is refused with a reason, passed through, or relayed request by
+//! request. This crate knows no VMM and no agent.
 
+pub mod audit;
 mod authority;
 mod connection;
-mod dialer;
+mod dial;
+mod host;
+mod limits;
 mod policy;
+mod refusal;
 mod relay;
+mod secrets;
+mod sniff;
+mod tap;
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use async_trait::async_trait;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use secrecy::SecretString;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::watch;
 
 pub use authority::Authority;
-pub use dialer::{Network, Permit, SystemNetwork, Upstream};
-pub use policy::{Host, HostPattern, Policy};
+pub use connection::Outlet;
+pub use dial::{Mapped, Network, Permit, Proxy, Routes, SystemNetwork, Upstream};
+pub use host::{Host, HostPattern};
+pub use limits::Limits;
+pub use policy::{Groups, Policy, Ports, Rule};
+pub use secrets::Secret;
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 
 #[derive(Default)]
 pub struct Settings {
-    /// The operator's own upstreams, by the name that guests use.
-    pub hosts: HashMap<Host, Upstream>,
-    /// Look up and dial nothing but `hosts`.
-    pub mapped_only: bool,
-    /// Roots to trust upstream, beside the system's.
-    pub extra_roots: Vec<CertificateDer<'static>>,
+    pub routes: Routes,
+    pub groups: Groups,
+    /// Hosts that [`Policy::inspect`] leaves alone in every sandbox.
+    pub exempt: Vec<Rule>,
+    pub limits: Limits,
 }
 
-pub struct Secret {
-    pub name: String,
-    pub hosts: Vec<HostPattern>,
-    pub placeholder: String,
-    pub value: SecretString,
-}
-
-/// What one sandbox may do.
+/// One sandbox, as the gateway sees it.
 #[async_trait]
 pub trait Grant: Send + Sync {
-    fn policy(&self) -> &Policy;
+    /// What its owner calls it in a command.
+    fn name(&self) -> &str;
 
-    /// Asked for at each request, so that a secret's change or removal counts at once.
-    async fn secrets(&self) -> Result<Vec<Secret>, String>;
+    /// Asked for at each request, so that a change counts at once.
+    async fn terms(&self) -> Result<Arc<Terms>, String>;
+
+    /// Changes when the terms may have.
+    fn changes(&self) -> watch::Receiver<()>;
 
     /// A request that carried a secret went wrong upstream. Programs often hide or blur that, so its owner is told.
     fn report(&self, trouble: String);
+
+    /// Something was refused that this rule would have allowed. The guest hears of the refusal afterwards.
+    async fn wants(&self, rule: Rule);
+
+    /// A connection is making use of this rule of [`Policy::once`].
+    fn used_once(&self, rule: &Rule);
+}
+
+/// A sandbox's policy and secrets at one moment.
+pub struct Terms {
+    judge: policy::Judge,
+    keys: Vec<secrets::Key>,
+}
+
+impl Terms {
+    fn keys_for<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = &'a secrets::Key> + Clone {
+        self.keys.iter().filter(|key| key.secret.hosts.iter().any(|pattern| pattern.matches(host)))
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -67,17 +91,36 @@ pub enum Error {
 
 pub struct Gateway {
     authority: Authority,
-    dialer: dialer::Dialer,
+    dialer: dial::Dialer,
+    groups: Groups,
+    exempt: Vec<Rule>,
+    limits: Limits,
 }
 
 impl Gateway {
     pub fn new(settings: Settings, authority: Authority, network: Arc<dyn Network>) -> Result<Self, Error> {
-        Ok(Self { authority, dialer: dialer::Dialer::new(settings, network)? })
+        let Settings { routes, groups, exempt, limits } = settings;
+        Ok(Self { authority, dialer: dial::Dialer::new(routes, network)?, groups, exempt, limits })
     }
 
     /// The root that guests must trust.
     pub fn ca_pem(&self) -> &str {
         self.authority.certificate_pem()
+    }
+
+    pub fn groups(&self) -> &Groups {
+        &self.groups
+    }
+
+    pub async fn terms(&self, policy: &Policy, secrets: Vec<Secret>) -> Terms {
+        let hosts: Vec<_> = secrets.iter().flat_map(|secret| secret.hosts.clone()).collect();
+        let judge = policy::Judge::new(policy, &hosts, &self.exempt, &self.groups).await;
+        Terms { judge, keys: secrets.into_iter().map(secrets::Key::new).collect() }
+    }
+
+    /// Whether a sandbox with no secret could meet our certificates on a connection that is allowed.
+    pub fn may_inspect(&self, policy: &Policy) -> bool {
+        policy.inspect || policy.rules().any(Rule::is_for_requests) || self.dialer.maps_any_http()
     }
 }
 
@@ -89,3 +132,36 @@ pub fn parse_roots(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
 fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
+
+fn random<const N: usize>() -> Result<[u8; N], rustls::Error> {
+    let mut bytes = [0; N];
+    crypto().secure_random.fill(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A user's or a guest's text, fit for a message.
+fn quoted(text: &str) -> String {
+    format!("`{}`", text.chars().take(80).flat_map(char::escape_debug).collect::<String>())
+}
+
+/// Serde by way of `Display` and `FromStr`.
+macro_rules! stored_as_text {
+    ($type:ty) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                <String as serde::Deserialize>::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+use stored_as_text;

@@ -107,7 +107,7 @@ fn edit(path: &str, change: impl FnOnce(&str) -> String) {
         match file.filter(|file| file.metadata().is_ok_and(|file| file.is_file() && file.len() == old.len() as u64)) {
             Some(file) => overwrite(&file, &old, &new),
             None if new == old && Path::new(path).exists() => Ok(()),
-            None => replace(Path::new(path), &new),
+            None => replace(Path::new(path), new.as_bytes()).map(drop),
         };
     if let Err(error) = done {
         eprintln!("init: cannot write {path}: {error}");
@@ -123,10 +123,10 @@ fn overwrite(file: &File, old: &str, new: &str) -> io::Result<()> {
     if new.len() < old.len() { file.set_len(new.len() as u64) } else { Ok(()) }
 }
 
-fn replace(path: &Path, text: &str) -> io::Result<()> {
+pub fn replace(path: &Path, content: &[u8]) -> io::Result<File> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;
     let mut file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o644)).tempfile_in(folder)?;
-    file.write_all(text.as_bytes())?;
-    Ok(file.persist(path).map(drop)?)
+    file.write_all(content)?;
+    Ok(file.persist(path)?)
 }

@@ -10,6 +10,7 @@ mod disks;
 mod fd;
 mod files;
 mod identity;
+mod java;
 mod net;
 mod port;
 mod process;

@@ -18,6 +18,8 @@ pub const MAX_MESSAGE: usize = 1024 * 1024;
 pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// Our root alone, where `update-ca-certificates` finds it.
 pub const CA_FILE: &str = "/usr/local/share/ca-certificates/dormouse.crt";
+/// [`CA_BUNDLE`] as Java wants it. Init writes it for a process whose `JAVA_TOOL_OPTIONS` names it.
+pub const JAVA_TRUST: &str = "/etc/ssl/dormouse-cacerts.jks";
 
 pub async fn send<T: Serialize>(stream: &mut (impl AsyncWrite + Unpin), message: &T) -> io::Result<()> {
     let mut bytes = vec![0; 4];

@@ -1,65 +1,116 @@
 //! Hands a guest's outbound connections to the gateway, with the grant of the sandbox whose link they came by.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use dormouse_gateway::{Grant, Policy, Secret};
+use dormouse_gateway::{Grant, Outlet, Rule, Secret, Terms};
 use dormouse_link::Link;
 use dormouse_link::message::{self, Dial};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::Sandbox;
+use crate::{Error, Sandbox, SecretSpec};
 
 const MAX_DIAL: usize = 1024;
 /// A program that retries meets the same trouble many times; its owner hears of it once in this long.
 const REPEAT_AFTER: Duration = Duration::from_secs(20);
+/// And of so many different ones.
+const MAX_TOLD: usize = 8;
 
+/// It lasts as long as the link, so a sleeping sandbox keeps no secret in memory.
 struct SandboxGrant {
     sandbox: Arc<Sandbox>,
-    reported: Mutex<HashMap<String, Instant>>,
+    terms: tokio::sync::Mutex<(watch::Receiver<()>, Option<Arc<Terms>>)>,
+    troubles: Told,
+    wants: Told,
+}
+
+#[derive(Default)]
+struct Told(Mutex<HashMap<String, Instant>>);
+
+impl Told {
+    fn lately(&self) -> MutexGuard<'_, HashMap<String, Instant>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn is_news(&self, text: String) -> bool {
+        let mut lately = self.lately();
+        lately.retain(|_, when| when.elapsed() < REPEAT_AFTER);
+        lately.len() < MAX_TOLD && !lately.contains_key(&text) && lately.insert(text, Instant::now()).is_none()
+    }
 }
 
 /// Returns only when the link has ended.
 pub async fn serve(sandbox: Arc<Sandbox>, link: Link) -> String {
-    let gateway = sandbox.shared.gateway.clone();
-    let grant = Arc::new(SandboxGrant { sandbox, reported: Mutex::default() });
+    let (gateway, audit) = (sandbox.shared.gateway.clone(), sandbox.audit.clone());
+    let terms = (sandbox.rules.changed.subscribe(), None).into();
+    let grant = SandboxGrant { sandbox, terms, troubles: Told::default(), wants: Told::default() };
+    let outlet = Outlet::new(gateway, Arc::new(grant), audit);
     let mut connections = JoinSet::new();
     while let Some(mut stream) = link.accept().await {
         while connections.try_join_next().is_some() {}
-        let (gateway, grant) = (gateway.clone(), grant.clone());
+        let outlet = outlet.clone();
         connections.spawn(async move {
             let Dial { host, port } = message::receive_within(&mut stream, MAX_DIAL).await?;
-            gateway.serve(grant, &host, port, stream).await
+            outlet.serve(&host, port, stream).await
         });
     }
     "its link has ended".into()
 }
 
+impl SandboxGrant {
+    async fn read_terms(&self) -> Result<Terms, Error> {
+        let shared = &self.sandbox.shared;
+        let open = |row| {
+            let value = shared.store.unseal(&row)?;
+            let dormouse_store::SecretRow { name, placeholder, spec: SecretSpec { hosts, query, .. }, .. } = row;
+            Ok(Secret { name, hosts, placeholder, value, in_query: query })
+        };
+        let secrets = self.sandbox.secrets().await?.into_iter().map(open).collect::<Result<_, Error>>()?;
+        Ok(shared.gateway.terms(&self.sandbox.policy(), secrets).await)
+    }
+}
+
 #[async_trait]
 impl Grant for SandboxGrant {
-    fn policy(&self) -> &Policy {
-        &self.sandbox.spec.policy
+    fn name(&self) -> &str {
+        self.sandbox.name.as_ref().unwrap_or(&self.sandbox.id)
     }
 
-    async fn secrets(&self) -> Result<Vec<Secret>, String> {
-        let rows = self.sandbox.secrets().await.map_err(|error| error.to_string())?;
-        let open = |row| {
-            let value = self.sandbox.shared.store.unseal(&row).map_err(|error| error.to_string())?;
-            let dormouse_store::SecretRow { name, placeholder, spec: crate::SecretSpec { hosts, .. }, .. } = row;
-            Ok(Secret { name, hosts, placeholder, value })
-        };
-        rows.into_iter().map(open).collect()
+    async fn terms(&self) -> Result<Arc<Terms>, String> {
+        let (changes, terms) = &mut *self.terms.lock().await;
+        if changes.borrow_and_update().has_changed() {
+            *terms = None;
+            self.wants.lately().clear();
+        }
+        match terms {
+            Some(terms) => Ok(terms.clone()),
+            None => Ok(terms.insert(self.read_terms().await.map_err(|error| error.to_string())?.into()).clone()),
+        }
+    }
+
+    fn changes(&self) -> watch::Receiver<()> {
+        self.sandbox.rules.changed.subscribe()
     }
 
     fn report(&self, trouble: String) {
-        let mut reported = self.reported.lock().unwrap_or_else(PoisonError::into_inner);
-        reported.retain(|_, when| when.elapsed() < REPEAT_AFTER);
-        if reported.len() < 8 && !reported.contains_key(&trouble) {
-            reported.insert(trouble.clone(), Instant::now());
+        if self.troubles.is_news(trouble.clone()) {
             let sandbox = self.sandbox.clone();
             tokio::spawn(async move { sandbox.shared.observer.notice(&sandbox.spec, trouble).await });
         }
+    }
+
+    async fn wants(&self, rule: Rule) {
+        if self.wants.is_news(rule.to_string()) {
+            let sandbox = self.sandbox.clone();
+            // The guest may hang up, and the question must be stored all the same.
+            let _ = tokio::spawn(async move { sandbox.shared.observer.wants(&sandbox, rule).await }).await;
+        }
+    }
+
+    fn used_once(&self, rule: &Rule) {
+        self.sandbox.rules.note_use(rule);
     }
 }

@@ -10,6 +10,7 @@ mod fault;
 mod guest;
 mod holds;
 mod identity;
+mod ingress;
 mod layout;
 mod metrics;
 mod owner;
@@ -17,6 +18,7 @@ mod plan;
 mod platform;
 mod pool;
 mod registry;
+mod rules;
 mod sandbox;
 mod scratch;
 mod shapes;
@@ -30,11 +32,13 @@ use async_trait::async_trait;
 use dormouse_link::message::Failure;
 
 pub use capacity::{Limits, has_reflinks};
-pub use dormouse_gateway::{HostPattern, Policy};
+pub use dormouse_gateway::{HostPattern, Policy, Ports, Rule};
 pub use guest::{Attachment, Download, Guest};
 pub use holds::Hold;
+pub use ingress::Visit;
 pub use platform::{Candidate, Platform};
 pub use registry::{Sandboxes, Settings};
+pub use rules::Draft;
 pub use sandbox::{Lease, Sandbox, State, Status};
 pub use snapshots::{Forked, Snapshot, SnapshotSpec};
 pub use spec::{ExtraDisk, SecretSpec, Sizes, Spec, check_name, check_variable};
@@ -59,6 +63,8 @@ pub enum Error {
     StaysAwake(Box<Error>),
     #[error("the sandbox has work in progress, which sleeping would cut short; wait for it, or use `--force`")]
     Busy,
+    #[error("the sandbox has {} connections to its ports open, which is the limit", ingress::MAX_VISITS)]
+    Crowded,
     #[error("the server is shutting down")]
     ShuttingDown,
     #[error("the host's disk is full; the sandbox is paused with nothing lost, and goes on once there is room")]
@@ -111,4 +117,7 @@ pub trait Observer: Send + Sync {
 
     /// Something that the sandbox's owner should know.
     async fn notice(&self, spec: &Spec, text: String);
+
+    /// The sandbox was refused something that this rule would allow.
+    async fn wants(&self, sandbox: &Sandbox, rule: Rule);
 }

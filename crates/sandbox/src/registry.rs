@@ -29,7 +29,7 @@ use crate::{
 const SLEEP_AT_ONCE: usize = 16;
 
 pub struct Settings {
-    /// Its folders `sandboxes`, `snapshots`, `shapes` and `scratch` are this crate's.
+    /// Its folders `sandboxes`, `snapshots`, `shapes`, `audit` and `scratch` are this crate's.
     pub home: PathBuf,
     pub idle: Duration,
     pub cold_after: Duration,
@@ -308,5 +308,8 @@ impl Sandboxes {
         let [busy, idle] = [(busy, None), (idle, Some(SLEEP_AT_ONCE))]
             .map(|(some, at_once)| futures_util::stream::iter(some).for_each_concurrent(at_once, stop));
         tokio::join!(busy, idle, self.shared.shapes.pool.drain(None), self.shared.shapes.settle());
+        for sandbox in self.shared.everyone() {
+            sandbox.audit.flush().await;
+        }
     }
 }

@@ -6,15 +6,31 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use dormouse_link::message::{CA_BUNDLE, CA_FILE, Process, Spawn};
+use dormouse_gateway::audit;
+use dormouse_link::message::{CA_BUNDLE, CA_FILE, JAVA_TRUST, Process, Spawn};
 use dormouse_store::{SandboxRow, SecretRow};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::time::Instant;
 
+use crate::ingress::MAX_VISITS;
 use crate::plan::Request;
 use crate::registry::Shared;
+use crate::rules::Rules;
 use crate::usage::History;
 use crate::{Attachment, Error, Guest, Hold, SecretSpec, Spec};
+
+/// For programs that bring roots of their own: these take the place of those roots, and the next add to them.
+const BUNDLE_VARIABLES: [&str; 8] = [
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "CARGO_HTTP_CAINFO",
+    "AWS_CA_BUNDLE",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+];
+const CA_VARIABLES: [&str; 2] = ["NODE_EXTRA_CA_CERTS", "DENO_CERT"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -96,7 +112,11 @@ pub struct Sandbox {
     pub id: String,
     pub owner: String,
     pub name: Option<String>,
+    /// Its policy is left empty, since that can change: ask [`Sandbox::policy`].
     pub spec: Spec,
+    pub audit: Arc<audit::Log>,
+    pub(crate) rules: Rules,
+    pub(crate) visits: Arc<Semaphore>,
     pub created_at: i64,
     pub(crate) folder: PathBuf,
     pub(crate) shared: Arc<Shared>,
@@ -118,8 +138,11 @@ impl Sandbox {
         holds: Vec<Hold>,
     ) -> (Arc<Self>, mpsc::Receiver<Ask>) {
         let (inbox, asks) = mpsc::channel(64);
-        let SandboxRow { id, owner, name, spec, created_at, .. } = row;
+        let SandboxRow { id, owner, name, mut spec, created_at, .. } = row;
         let sandbox = Self {
+            audit: audit::Log::new(shared.settings.home.join("audit").join(&id)),
+            rules: Rules::new(std::mem::take(&mut spec.policy)),
+            visits: Arc::new(Semaphore::new(MAX_VISITS)),
             folder: shared.settings.folder_of(&id),
             status: watch::Sender::new(status),
             leases: watch::Sender::new(0),
@@ -157,7 +180,8 @@ impl Sandbox {
         let _ = self.status.subscribe().wait_for(|status| status.state != State::Asleep).await;
     }
 
-    pub(crate) async fn deleted(&self) {
+    /// Returns once it is being deleted.
+    pub async fn deleted(&self) {
         let _ = self.doomed.subscribe().wait_for(|&doomed| doomed).await;
     }
 
@@ -251,18 +275,16 @@ impl Sandbox {
 
     /// What every process gets. Nothing here comes from the server's own environment.
     async fn environment(&self) -> Result<BTreeMap<String, String>, Error> {
-        let ours = [
-            ("SSL_CERT_FILE", CA_BUNDLE),
-            ("REQUESTS_CA_BUNDLE", CA_BUNDLE),
-            ("NODE_EXTRA_CA_CERTS", CA_FILE),
-            ("E2B_SANDBOX", "true"),
-            ("E2B_SANDBOX_ID", &self.id),
-            ("E2B_TEMPLATE_ID", &self.spec.template),
-        ];
+        let trust =
+            BUNDLE_VARIABLES.map(|name| (name, CA_BUNDLE)).into_iter().chain(CA_VARIABLES.map(|name| (name, CA_FILE)));
+        let e2b = [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &self.id), ("E2B_TEMPLATE_ID", &self.spec.template)];
+        // Java announces this variable at every start, so it is set only where it is needed.
+        let java = || ("JAVA_TOOL_OPTIONS".into(), format!("-Djavax.net.ssl.trustStore={JAVA_TRUST}"));
         let placeholders = self.secrets().await?.into_iter().map(|secret| (secret.name, secret.placeholder));
-        Ok(ours
-            .into_iter()
+        Ok(trust
+            .chain(e2b)
             .map(|(name, value)| (name.into(), value.into()))
+            .chain(self.may_be_inspected().then(java))
             .chain(placeholders)
             .chain(self.spec.env.clone())
             .collect())

@@ -10,7 +10,7 @@ use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 
 use crate::layout::{self, DISK, RAM};
-use crate::{Error, Sandbox, Sandboxes, Spec, blocking, check_name, fault};
+use crate::{Error, Policy, Sandbox, Sandboxes, Spec, blocking, check_name, fault};
 
 const MAX_FORKS: u32 = 100;
 
@@ -32,9 +32,10 @@ pub struct Forked {
     pub paused: Duration,
 }
 
-/// A copy belongs to no chat, and outlives a parent that is thrown away.
-fn inherited(spec: &Spec) -> Spec {
-    Spec { labels: Default::default(), throwaway: false, ..spec.clone() }
+/// A copy belongs to no chat, has none of its one-time grants, and outlives a parent that is thrown away.
+fn inherited(sandbox: &Sandbox) -> Spec {
+    let policy = Policy { once: Vec::new(), ..sandbox.policy() };
+    Spec { labels: Default::default(), throwaway: false, policy, ..sandbox.spec.clone() }
 }
 
 impl Sandboxes {
@@ -49,7 +50,7 @@ impl Sandboxes {
         let paused = parent.copy_into(&seed, true).await?;
         fault::step("fork.copied")?;
         let child = async |_| {
-            let (spec, from) = (inherited(&parent.spec), seed.to_path_buf());
+            let (spec, from) = (inherited(parent), seed.to_path_buf());
             // An only child can have the copy itself.
             let fill = move |spec: &Spec, to: &Path| match count {
                 1 => fs::rename(from, to),
@@ -81,8 +82,7 @@ impl Sandboxes {
         sandbox.copy_into(&seed, ram).await?;
         let from = seed.to_path_buf();
         blocking(move || layout::make_durable(&from)).await?;
-        let spec =
-            SnapshotSpec { sandbox: sandbox.id.clone(), spec: inherited(&sandbox.spec), ram: seed.join(RAM).exists() };
+        let spec = SnapshotSpec { sandbox: sandbox.id.clone(), spec: inherited(sandbox), ram: seed.join(RAM).exists() };
         let (id, owner) = (dormouse_store::new_id('n'), sandbox.owner.clone());
         let row = Snapshot { id, owner, name: name.clone(), spec, created_at: dormouse_store::now() };
 

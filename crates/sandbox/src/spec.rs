@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 
 const MAX_TEXT: usize = 128 * 1024;
+const MAX_RULES: usize = 1000;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Spec {
@@ -34,6 +35,9 @@ pub struct Spec {
     /// Set when it is made. One that has none keeps the id that is on its disk.
     #[serde(default)]
     pub machine_id: Option<String>,
+    /// Whether its ports are open to anyone who knows its id.
+    #[serde(default)]
+    pub public: bool,
 }
 
 /// What a user may choose about a machine. `None` is the default.
@@ -55,6 +59,9 @@ pub struct ExtraDisk {
 pub struct SecretSpec {
     pub hosts: Vec<HostPattern>,
     pub metadata: BTreeMap<String, String>,
+    /// Whether it is swapped in queries too.
+    #[serde(default)]
+    pub query: bool,
 }
 
 impl Spec {
@@ -72,7 +79,19 @@ impl Spec {
         }
     }
 
+    pub(crate) fn check_policy(policy: &Policy) -> Result<(), Error> {
+        Self::check_rule_count(policy.rules().count() + policy.ports.len())
+    }
+
+    pub fn check_rule_count(count: usize) -> Result<(), Error> {
+        match count {
+            ..=MAX_RULES => Ok(()),
+            given => Err(Error::Invalid(format!("a policy may have up to {MAX_RULES} rules, not {given}"))),
+        }
+    }
+
     pub fn check(&self) -> Result<(), Error> {
+        Self::check_policy(&self.policy)?;
         let text = self.env.iter().chain(&self.metadata).map(|(name, value)| name.len() + value.len()).sum::<usize>();
         let limits = [
             ("CPUs", u64::from(self.cpus), 1, 64),
@@ -80,7 +99,6 @@ impl Spec {
             ("MiB of disk", self.disk_mib, 64, 4 << 20),
             ("seconds of idle time", self.idle_ms.unwrap_or(1000) / 1000, 1, 365 * 24 * 3600),
             ("extra disks", self.extra_disks.len() as u64, 0, 8),
-            ("allowed hosts", self.policy.allow.len() as u64, 0, 1000),
             ("secrets", self.secrets.len() as u64, 0, 100),
             ("bytes of variables and metadata", text as u64, 0, MAX_TEXT as u64),
         ];

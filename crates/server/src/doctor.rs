@@ -35,7 +35,8 @@ fn check(name: &'static str, otherwise: Verdict, found: anyhow::Result<String>) 
 }
 
 pub fn doctor(home: &Home) -> Vec<Check> {
-    let config = Config::load(&home.config_file()).and_then(|config| config.gateway(&home.root).map(|_| config));
+    let config = Config::load(&home.config_file())
+        .and_then(|config| config.gateway.settings(&home.root).and(config.gateway.network()).map(|_| config));
     let default = Config::default();
     let settings = config.as_ref().unwrap_or(&default);
     let (qemu, firecracker) =

@@ -97,6 +97,7 @@ impl From<dormouse_sandbox::Error> for Error {
             E::Invalid(_) => StatusCode::BAD_REQUEST,
             // Not 409, which E2B's clients take to mean that it was paused already.
             E::Busy => StatusCode::LOCKED,
+            E::Crowded => return Self { passing: true, ..Self::caused(StatusCode::TOO_MANY_REQUESTS, error) },
             E::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
             E::Stalled | E::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
             E::Lost(_) => StatusCode::BAD_GATEWAY,

@@ -6,14 +6,18 @@ mod auth;
 mod config;
 mod doctor;
 mod error;
+mod events;
 mod extract;
 mod machines;
+mod packages;
+mod previews;
 mod routes;
 mod start;
 
 use std::sync::Arc;
 
 use dormouse_chat::{Chats, Log};
+use dormouse_gateway::Gateway;
 use dormouse_sandbox::{Platform, Sandboxes};
 use dormouse_store::Store;
 use dormouse_templates::Library;
@@ -36,6 +40,9 @@ struct Parts {
     sandboxes: Arc<Sandboxes>,
     chats: Arc<Chats>,
     log: Arc<Log>,
+    gateway: Arc<Gateway>,
+    previews: previews::Listeners,
+    preview_domain: Option<config::PreviewDomain>,
     /// Why KVM was not tried, if it was not.
     no_kvm: Option<String>,
     notices: Vec<String>,

@@ -11,7 +11,7 @@ use axum::serve::ListenerExt;
 use dormouse_api::home::{Address, Home};
 use dormouse_api::host::ServerStatus;
 use dormouse_chat::{Chats, Log};
-use dormouse_gateway::{Authority, Gateway, SystemNetwork};
+use dormouse_gateway::{Authority, Gateway};
 use dormouse_image::{Cache, Disks};
 use dormouse_sandbox::{Limits, Sandboxes};
 use dormouse_store::Store;
@@ -23,6 +23,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::{Config, Driver};
 use crate::machines::Machines;
+use crate::previews::Listeners;
 use crate::{App, Parts, routes};
 
 const DEFAULT_PORT: u16 = 7420;
@@ -51,7 +52,7 @@ impl Server {
     pub async fn start(home: Home, options: Options) -> anyhow::Result<Self> {
         let lock = lock(&home).await?;
         let config = Config::load(&home.config_file())?;
-        let gateway_settings = config.gateway(&home.root)?;
+        let (gateway_settings, network) = (config.gateway.settings(&home.root)?, config.gateway.network()?);
         let cache = Cache::new(&home.cache);
         let Machines { platform, no_kvm, mut notices } = Machines::find(&home, &config, options.driver)?;
         let cgroups = Cgroups::claim().inspect_err(|why| tracing::info!("VMMs get no cgroup from this server: {why}"));
@@ -66,11 +67,11 @@ impl Server {
             dormouse_store::write_private(&home.key_file(), format!("{key}\n").as_bytes())
                 .context("cannot save the operator's key")?;
         }
-        let gateway =
-            Arc::new(Gateway::new(gateway_settings, authority(&store, &operator).await?, Arc::new(SystemNetwork))?);
+        let gateway = Arc::new(Gateway::new(gateway_settings, authority(&store, &operator).await?, Arc::new(network))?);
 
         notices.extend(config.notices());
         let mut address = listener.local_addr()?;
+        let previews = Listeners::new(address.ip(), config.server.preview_ports);
         if !address.ip().is_loopback() {
             notices.push(format!(
                 "{address} is plain HTTP, so keys cross the network in the clear; put TLS in front of it"
@@ -101,15 +102,31 @@ impl Server {
             idle: config.sandbox.idle.unwrap_or(DEFAULT_IDLE),
             boot_timeout: config.sandbox.boot_timeout.unwrap_or(DEFAULT_BOOT_TIMEOUT),
         };
-        let sandboxes =
-            Arc::new(Sandboxes::open(settings, store.clone(), disks, platform.clone(), gateway, log.clone()).await?);
+        let sandboxes = Arc::new(
+            Sandboxes::open(settings, store.clone(), disks, platform.clone(), gateway.clone(), log.clone()).await?,
+        );
         let chats = Chats::open(store.clone(), log.clone(), sandboxes.clone(), library.clone()).await?;
 
         let url = format!("http://{address}");
         let found = serde_json::to_vec(&Address { url: url.clone(), pid: std::process::id() })?;
+        let (shutdown, preview_domain) = (tokio::sync::Notify::new(), config.server.preview_domain);
+        let app = Arc::new(Parts {
+            url,
+            store,
+            platform,
+            library,
+            sandboxes,
+            chats,
+            log,
+            gateway,
+            previews,
+            preview_domain,
+            no_kvm,
+            notices,
+            shutdown,
+        });
+        app.previews.reopen(&app).await?;
         dormouse_store::write_private(&home.address_file(), &found).context("cannot save the server's address")?;
-        let shutdown = tokio::sync::Notify::new();
-        let app = Arc::new(Parts { url, store, platform, library, sandboxes, chats, log, no_kvm, notices, shutdown });
         Ok(Self { app, home, listener, _lock: lock })
     }
 

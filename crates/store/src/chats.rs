@@ -84,7 +84,8 @@ impl Store {
 
     pub async fn remove_chat(&self, id: &str) -> Result<()> {
         let mut tx = self.begin().await?;
-        sqlx::query("DELETE FROM approvals WHERE subject = $1").bind(id).execute(&mut *tx.0).await?;
+        let approvals = sqlx::query("DELETE FROM approvals WHERE subject = $1 OR subject LIKE $1 || '/%'");
+        approvals.bind(id).execute(&mut *tx.0).await?;
         sqlx::query("DELETE FROM chats WHERE id = $1").bind(id).execute(&mut *tx.0).await?;
         tx.commit().await
     }
@@ -125,6 +126,12 @@ impl Store {
 }
 
 impl Transaction {
+    pub async fn set_chat_spec(&mut self, id: &str, spec: &impl Serialize) -> Result<()> {
+        let query = sqlx::query("UPDATE chats SET spec = $2 WHERE id = $1").bind(id).bind(to_json(spec)?);
+        query.execute(&mut *self.0).await?;
+        Ok(())
+    }
+
     /// Returns the event's number: one more than the last, so that there are no gaps.
     pub async fn append_event(&mut self, chat: &str, body: &impl Serialize) -> Result<i64> {
         let next = sqlx::query_as("UPDATE chats SET last_seq = last_seq + 1 WHERE id = $1 RETURNING last_seq, owner");

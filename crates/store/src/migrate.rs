@@ -4,8 +4,11 @@ use sqlx::SqlitePool;
 
 use crate::{Error, Result, now};
 
-pub const STEPS: &[&str] =
-    &[include_str!("../migrations/0001_first.sql"), include_str!("../migrations/0002_snapshots_and_holds.sql")];
+pub const STEPS: &[&str] = &[
+    include_str!("../migrations/0001_first.sql"),
+    include_str!("../migrations/0002_snapshots_and_holds.sql"),
+    include_str!("../migrations/0003_previews.sql"),
+];
 
 pub async fn run(pool: &SqlitePool, steps: &[&'static str]) -> Result<()> {
     let mut tx = pool.begin().await?;

@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use sqlx::sqlite::SqliteRow;
 use sqlx::{AssertSqlSafe, Row};
 
-use crate::{Result, Store, json, now, to_json};
+use crate::{Result, Store, Transaction, json, now, to_json};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Table {
@@ -62,5 +62,14 @@ impl Store {
     pub async fn remove(&self, table: Table, owner: &str, name: &str) -> Result<bool> {
         let query = sqlx::query(table.sql("DELETE FROM {table} WHERE owner = $1 AND name = $2"));
         Ok(query.bind(owner).bind(name).execute(&self.writer).await?.rows_affected() > 0)
+    }
+}
+
+impl Transaction {
+    /// Does nothing if there is none of that name.
+    pub async fn update(&mut self, table: Table, owner: &str, name: &str, spec: &impl Serialize) -> Result<()> {
+        let query = sqlx::query(table.sql("UPDATE {table} SET spec = $3 WHERE owner = $1 AND name = $2"));
+        query.bind(owner).bind(name).bind(to_json(spec)?).execute(&mut *self.0).await?;
+        Ok(())
     }
 }

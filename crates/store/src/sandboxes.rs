@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
-use crate::{Result, Store, json, to_json};
+use crate::{Result, Store, Transaction, json, to_json};
 
 #[derive(Debug, Clone)]
 pub struct SandboxRow<T> {
@@ -58,6 +58,14 @@ impl Store {
 
     pub async fn remove_sandbox(&self, id: &str) -> Result<()> {
         sqlx::query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&self.writer).await?;
+        Ok(())
+    }
+}
+
+impl Transaction {
+    pub async fn set_sandbox_spec(&mut self, id: &str, spec: &impl Serialize) -> Result<()> {
+        let query = sqlx::query("UPDATE sandboxes SET spec = $2 WHERE id = $1").bind(id).bind(to_json(spec)?);
+        query.execute(&mut *self.0).await?;
         Ok(())
     }
 }

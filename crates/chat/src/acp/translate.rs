@@ -82,6 +82,7 @@ pub fn question(request: &Value) -> Question {
         input => Some(input.to_string()),
     };
     Question {
+        rule: None,
         title: name(&call["title"]).unwrap_or_else(|| "The agent asks for permission".into()),
         detail: detail.map(|text| clip(&text, MAX_DETAIL)),
         options: request["options"].as_array().into_iter().flatten().filter_map(choice).take(MAX_OPTIONS).collect(),

@@ -48,6 +48,15 @@ const ROUTES: &[(&str, Access)] = &[
     ("GET /api/v1/sandboxes/{id}/holds", Access::Owner),
     ("POST /api/v1/sandboxes/{id}/holds", Access::Owner),
     ("DELETE /api/v1/sandboxes/{id}/holds/{hold}", Access::Owner),
+    ("GET /api/v1/sandboxes/{id}/policy", Access::Owner),
+    ("PUT /api/v1/sandboxes/{id}/policy", Access::Owner),
+    ("PATCH /api/v1/sandboxes/{id}/policy", Access::Owner),
+    ("PUT /sandboxes/{id}/network", Access::Owner),
+    ("GET /api/v1/sandboxes/{id}/egress", Access::Owner),
+    ("POST /api/v1/sandboxes/{id}/previews", Access::Owner),
+    ("DELETE /api/v1/sandboxes/{id}/previews/{port}", Access::Owner),
+    ("GET /api/v1/sandboxes/{id}/ports/{port}", Access::Owner),
+    ("GET /api/v1/groups", Access::AnyUser),
     ("GET /metrics", Access::Operator),
     ("GET /secrets", Access::AnyUser),
     ("POST /secrets", Access::AnyUser),
@@ -117,8 +126,12 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
                 .iter()
                 .find(|(word, _)| pattern.contains(word))
                 .map_or("base", |found| found.1);
-            let path =
-                pattern.replace("{id}", id).replace("{name}", name).replace("{approval}", "a1").replace("{hold}", "h1");
+            let path = pattern
+                .replace("{id}", id)
+                .replace("{name}", name)
+                .replace("{approval}", "a1")
+                .replace("{hold}", "h1")
+                .replace("{port}", "80");
             // A route that makes something is asked to use the operator's secret.
             let body = match pattern.as_str() {
                 "/api/v1/agents" => json!({"name": "mine", "harness": "shell", "secrets": ["PRIVATE_KEY"]}),
@@ -184,7 +197,7 @@ fn sandboxes_have_e2bs_shapes_and_errors_have_one() {
         ("PATCH", "/secrets", json!(null), 405),
         ("POST", "/api/v1/templates/base/build?fresh=perhaps", json!(null), 400),
         ("POST", "/v2/sandboxes", json!({"cpuCount": "two"}), 400),
-        ("POST", "/v2/sandboxes", json!({"network": {"denyOut": ["192.0.2.0/24"]}}), 400),
+        ("POST", "/v2/sandboxes", json!({"network": {"denyOut": ["192.0.2.0/33"]}}), 400),
     ] {
         let (status, error) = host.api(method, path, body);
         assert!(status == code && error["code"] == code && error["message"].is_string(), "{method} {path}: {error}");

@@ -13,6 +13,7 @@ mod harnesses;
 mod lifecycle;
 mod limits;
 mod machines;
+mod ports;
 mod processes;
 mod seal;
 mod sleep;

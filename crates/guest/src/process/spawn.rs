@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use dormouse_link::message::{Channel, Failure, FailureKind, Reply, Spawn, Stderr, TerminalSize};
+use dormouse_link::message::{Channel, Failure, FailureKind, JAVA_TRUST, Reply, Spawn, Stderr, TerminalSize};
 use rustix::pipe::PipeFlags;
 use rustix::process::Pid;
 use rustix::pty::OpenptFlags;
@@ -47,6 +47,10 @@ pub fn start(workload: &Workload, spawn: Spawn) -> Reply<Child> {
     };
     if !cwd.is_dir() {
         return Err(Failure::new(FailureKind::Invalid, format!("the working folder {} does not exist", cwd.display())));
+    }
+
+    if spawn.env.get("JAVA_TOOL_OPTIONS").is_some_and(|options| options.contains(JAVA_TRUST)) {
+        let _ = crate::java::refresh_trust(); // Java then uses its own roots, and other programs do not care.
     }
 
     let ours = [("PATH", PATH), ("LANG", "C.UTF-8"), ("HOME", &account.home), ("SHELL", &account.shell)];

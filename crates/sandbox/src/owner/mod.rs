@@ -300,6 +300,7 @@ impl Owner {
         fault::step("delete.killed")?;
         let folder = self.sandbox.folder.clone();
         blocking(|| layout::unless_missing(fs_err::remove_dir_all(folder))).await?;
+        self.sandbox.audit.remove().await.map_err(Error::host)?;
         fault::step("delete.removed")?;
         self.sandbox.shared.store.remove_sandbox(&self.sandbox.id).await?;
         self.sandbox.shared.forget(&self.sandbox.id);

@@ -9,6 +9,7 @@ use dormouse_sandbox::Sizes;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::policy::{hosts, rules, texts};
 use crate::App;
 use crate::auth::Caller;
 use crate::error::Result;
@@ -19,7 +20,7 @@ pub fn routes() -> OpenApiRouter<App> {
 }
 
 fn describe(agent: dormouse_chat::Agent) -> Agent {
-    let AgentSpec { harness, model, approve, template, sizes, allow, secrets } = agent.spec;
+    let AgentSpec { harness, model, approve, template, sizes, allow, deny, ports, exempt, secrets } = agent.spec;
     Agent {
         name: agent.name,
         harness,
@@ -30,7 +31,10 @@ fn describe(agent: dormouse_chat::Agent) -> Agent {
         ram_mib: sizes.ram_mib,
         disk_mib: sizes.disk_mib,
         idle_seconds: sizes.idle_ms.map(|ms| ms / 1000),
-        allow: allow.into_iter().map(String::from).collect(),
+        allow: texts(&allow),
+        deny: texts(&deny),
+        ports: texts(&ports),
+        exempt: texts(&exempt),
         secrets,
     }
 }
@@ -53,7 +57,10 @@ async fn create_agent(
         approve: if new.approve == Approve::Auto { dormouse_chat::Approve::Auto } else { dormouse_chat::Approve::Ask },
         template: new.template.unwrap_or_else(|| dormouse_templates::BASE.into()),
         sizes: Sizes { cpus: new.cpus, ram_mib: new.ram_mib, disk_mib: new.disk_mib, idle_ms },
-        allow: parse_all(&new.allow)?,
+        allow: rules(&app, &new.allow)?,
+        deny: rules(&app, &new.deny)?,
+        ports: parse_all(&new.ports)?,
+        exempt: hosts(&app, &new.exempt)?,
         secrets: new.secrets,
     };
     Ok((StatusCode::CREATED, Json(describe(app.chats.create_agent(&user.id, &new.name, spec).await?))))

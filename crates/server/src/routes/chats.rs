@@ -1,26 +1,21 @@
 //! Chats: messages in, and the event log out.
 
-use std::time::Duration;
-
 use axum::Json;
 use axum::extract::{Path, Query, State};
-use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::http::{HeaderMap, StatusCode};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use dormouse_api::chat::{Accepted, Answer, Approval, ApprovalOption, Chat, Event, NewMessage};
 use dormouse_api::units::timestamp;
+use dormouse_chat::Entry;
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::App;
 use crate::auth::{Caller, OwnChat};
-use crate::error::{Error, Result};
-use crate::extract::{Body, header};
-
-/// Proxies drop connections that stay silent.
-const KEEPALIVE: Duration = Duration::from_secs(15);
+use crate::error::Result;
+use crate::extract::Body;
+use crate::{App, events};
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -36,10 +31,10 @@ pub fn routes() -> OpenApiRouter<App> {
 async fn describe(app: &App, chat: dormouse_chat::Chat) -> Result<Chat> {
     let (waiting, open) = app.chats.pending(&chat).await?;
     let approval = |open: dormouse_approvals::Approval| {
-        let dormouse_approvals::Question { title, detail, options } = open.question;
+        let dormouse_approvals::Question { title, detail, options, rule } = open.question;
         let options =
             options.into_iter().map(|option| ApprovalOption { id: option.id, name: option.name, kind: option.kind });
-        Approval { approval: open.id, title, detail, options: options.collect() }
+        Approval { approval: open.id, title, detail, options: options.collect(), rule }
     };
     Ok(Chat {
         sandbox_state: app.sandboxes.get(&chat.sandbox).ok().map(|sandbox| sandbox.status().state.name().into()),
@@ -139,11 +134,11 @@ struct Reading {
 }
 
 #[derive(Serialize)]
-struct Numbered<'a> {
+struct Numbered {
     seq: i64,
     time: String,
     #[serde(flatten)]
-    event: &'a dormouse_chat::Event,
+    event: dormouse_chat::Event,
 }
 
 /// Server-sent events, from the start or after `Last-Event-ID`, and then live. Reading wakes nothing.
@@ -155,36 +150,12 @@ async fn get_events(
     headers: HeaderMap,
     Query(reading): Query<Reading>,
 ) -> Result<Response> {
-    let last = header(&headers, "last-event-id").filter(|id| !id.is_empty()).map(|id| id.trim().parse()).transpose();
-    let after =
-        last.map_err(|_| Error::invalid("`Last-Event-ID` must be an event's number"))?.or(reading.after).unwrap_or(0);
+    let after = events::last_id(&headers)?.or(reading.after).unwrap_or(0);
     let grown = reading.follow.unwrap_or(true).then(|| app.log.watch(&chat.id));
-
-    let pages =
-        futures_util::stream::try_unfold((app, chat.id, after, grown), async |(app, chat, mut after, mut grown)| {
-            let mut text = String::new();
-            while text.is_empty() {
-                for entry in app.log.read(&chat, after).await? {
-                    let json = serde_json::to_string(&Numbered {
-                        seq: entry.seq,
-                        time: timestamp(entry.time),
-                        event: &entry.body,
-                    })?;
-                    text += &format!("id: {}\ndata: {json}\n\n", entry.seq);
-                    after = entry.seq;
-                }
-                match &mut grown {
-                    _ if !text.is_empty() => {}
-                    None => return Ok(None),
-                    Some(grown) => match tokio::time::timeout(KEEPALIVE, grown.changed()).await {
-                        Ok(Ok(())) => {}
-                        Ok(Err(_deleted)) => return Ok(None),
-                        Err(_silence) => text += ":\n\n",
-                    },
-                }
-            }
-            anyhow::Ok(Some((text, (app, chat, after, grown))))
-        });
-    Ok(([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], axum::body::Body::from_stream(pages))
-        .into_response())
+    let number = |Entry { seq, time, body }| (seq, Numbered { seq, time: timestamp(time), event: body });
+    let read = move |after| {
+        let (app, chat) = (app.clone(), chat.id.clone());
+        async move { Ok(app.log.read(&chat, after).await?.into_iter().map(number).collect()) }
+    };
+    Ok(events::respond(after, grown, read))
 }

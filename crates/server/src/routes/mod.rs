@@ -1,10 +1,12 @@
 //! The table of routes. The OpenAPI document is made from the same table, so a route cannot be missing from it.
 
 mod agents;
+mod audit;
 mod chats;
 mod files;
 mod host;
 mod library;
+mod policy;
 mod ports;
 mod processes;
 mod sandboxes;
@@ -37,13 +39,14 @@ struct Document;
 fn table() -> OpenApiRouter<App> {
     let control = host::routes().merge(sandboxes::routes()).merge(secrets::routes()).merge(library::routes());
     let control = control.merge(snapshots::routes()).merge(usage::routes());
+    let control = control.merge(policy::routes()).merge(audit::routes()).merge(ports::routes());
     let control = control.merge(agents::routes()).merge(chats::routes()).layer(middleware::from_fn(see_through));
     OpenApiRouter::with_openapi(Document::openapi()).merge(control).merge(processes::routes()).merge(files::routes())
 }
 
 pub(crate) fn router(app: App) -> axum::Router {
     let routes = table().split_for_parts().0.layer(middleware::map_response(shape_error));
-    routes.layer(middleware::from_fn_with_state(app.clone(), ports::divert)).with_state(app)
+    routes.layer(middleware::from_fn_with_state(app.clone(), crate::previews::divert)).with_state(app)
 }
 
 pub fn openapi() -> utoipa::openapi::OpenApi {

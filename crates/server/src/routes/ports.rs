@@ -1,65 +1,101 @@
-//! Requests for a port in a sandbox. As at E2B, a header names the port, and the request goes there whatever its path.
+//! The ways in to a sandbox's ports: links to previews, and plain TCP.
 
-use axum::body::Body;
-use axum::extract::{FromRequestParts, Request, State};
-use axum::http::header::{AUTHORIZATION, CONNECTION, CONTENT_SECURITY_POLICY};
-use axum::http::{HeaderValue, StatusCode};
-use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
-use dormouse_api::process::{OWN_PORT, PORT_HEADER, SANDBOX_HEADER, TOKEN_HEADER};
+use axum::Json;
+use axum::extract::{Path, Request, State};
+use axum::http::header::{CONNECTION, HOST, UPGRADE};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::IntoResponse;
+use dormouse_api::network::{NewPreview, Preview, TUNNEL};
+use dormouse_api::units::timestamp;
 use hyper_util::rt::TokioIo;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
-use crate::App;
-use crate::auth::Inside;
+use crate::auth::OwnSandbox;
+use crate::config::PreviewDomain;
 use crate::error::{Error, Result};
-use crate::extract::header;
+use crate::extract::{Body, header};
+use crate::{App, previews};
 
-pub async fn divert(State(app): State<App>, request: Request, next: Next) -> Response {
-    match header(request.headers(), PORT_HEADER).map(str::parse::<u16>) {
-        None | Some(Ok(OWN_PORT)) => next.run(request).await,
-        Some(Ok(port @ 1..)) => forward(&app, port, request).await.into_response(),
-        Some(_) => Error::invalid("`E2b-Sandbox-Port` must be a number from 1 to 65535").into_response(),
-    }
+const DAY: u64 = 24 * 3600;
+
+pub fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new().routes(routes!(create_preview)).routes(routes!(close_preview)).routes(routes!(open_tunnel))
 }
 
-/// Wakes the sandbox, which stays awake until the answer has ended, or the connection that it was upgraded to.
-async fn forward(app: &App, port: u16, request: Request) -> Result<Response> {
-    let (mut head, body) = request.into_parts();
-    let Inside(sandbox) = Inside::from_request_parts(&mut head, app).await?;
-    // The port's own service may want the header, but never a key to this server.
-    let bearer = header(&head.headers, AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
-    if let Some((_, key)) = bearer
-        && app.store.user_with_key(key.trim()).await?.is_some()
-    {
-        head.headers.remove(AUTHORIZATION);
-    }
-    let mut request = Request::from_parts(head, body);
-    for ours in [SANDBOX_HEADER, TOKEN_HEADER, PORT_HEADER, "x-api-key"] {
-        request.headers_mut().remove(ours);
-    }
-    let outer = hyper::upgrade::on(&mut request);
+fn port_in(text: &str) -> Result<u16> {
+    text.parse().ok().filter(|&port| port > 0).ok_or_else(|| Error::invalid("a port is a number from 1 to 65535"))
+}
 
-    let lease = std::sync::Arc::new(sandbox.wake().await?);
-    let failed = |error| Error::new(StatusCode::BAD_GATEWAY, format!("port {port} gave no HTTP answer: {error}"));
-    let pipe = TokioIo::new(lease.guest.connect(port).await?);
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(pipe).await.map_err(failed)?;
-    let held = lease.clone();
-    tokio::spawn(async move { drop((connection.with_upgrades().await, held)) });
-    let mut response = sender.send_request(request).await.map_err(failed)?;
-
-    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let inner = hyper::upgrade::on(&mut response);
-        tokio::spawn(async move {
-            let _lease = lease;
-            if let (Ok(outer), Ok(inner)) = (outer.await, inner.await) {
-                let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(outer), &mut TokioIo::new(inner)).await;
-            }
-        });
-    } else {
-        response.headers_mut().remove(CONNECTION);
+/// A link to an HTTP or WebSocket server in the sandbox. Following it wakes the sandbox; asking for it does not.
+#[utoipa::path(post, path = "/api/v1/sandboxes/{id}/previews", params(("id" = String, Path)), request_body = NewPreview,
+    responses((status = 200, body = Preview)))]
+async fn create_preview(
+    OwnSandbox(sandbox): OwnSandbox,
+    State(app): State<App>,
+    headers: HeaderMap,
+    Body(new): Body<NewPreview>,
+) -> Result<Json<Preview>> {
+    let (id, port) = (&sandbox.id, port_in(&new.port.to_string())?);
+    let seconds = Some(new.seconds.unwrap_or(DAY)).filter(|seconds| (1..=365 * DAY).contains(seconds));
+    let seconds = seconds.ok_or_else(|| Error::invalid("a preview's token works for a second to a year"))?;
+    // The name by which the caller reaches this server is the one that is known to work for them.
+    let server = header(&headers, HOST.as_str()).and_then(|host| host.parse::<Authority>().ok());
+    let server = server.ok_or_else(|| Error::invalid("the request needs a `Host` header"))?;
+    let same_port = server.port().map(|port| format!(":{port}")).unwrap_or_default();
+    let named = match &app.preview_domain {
+        Some(PreviewDomain { scheme: Some(scheme), name }) => Some(format!("{scheme}://{port}-{id}.{name}")),
+        Some(PreviewDomain { scheme: None, name }) => Some(format!("http://{port}-{id}.{name}{same_port}")),
+        None => ["localhost", "127.0.0.1", "[::1]"]
+            .contains(&server.host())
+            .then(|| format!("http://{port}-{id}.localhost{same_port}")),
+    };
+    let origin = match (new.own_port, named) {
+        (None | Some(false), Some(named)) => named,
+        (Some(false), None) => {
+            return Err(Error::invalid("this server has no `server.preview_domain` to name previews by"));
+        }
+        _ => format!("http://{}:{}", server.host(), app.previews.open(&app, &sandbox, port).await?),
+    };
+    if sandbox.spec.public {
+        return Ok(Json(Preview { url: origin + "/", token: None, expires_at: None }));
     }
-    // The guest's answer comes from the server's own origin, and must have none of its rights.
-    response.headers_mut().remove("set-cookie");
-    response.headers_mut().append(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
-    Ok(response.map(Body::new))
+    let expiry = dormouse_store::now() / 1000 + 1 + seconds.cast_signed();
+    let token = previews::expiring_token(&app, id, port, expiry);
+    let url = format!("{origin}/?{}={token}", previews::QUERY);
+    Ok(Json(Preview { url, token: Some(token), expires_at: Some(timestamp(expiry * 1000)) }))
+}
+
+/// Closes the host's port of a preview that has one of its own.
+#[utoipa::path(delete, path = "/api/v1/sandboxes/{id}/previews/{port}", params(("id" = String, Path), ("port" = u16, Path)),
+    responses((status = 204, description = "Closed")))]
+async fn close_preview(
+    OwnSandbox(sandbox): OwnSandbox,
+    State(app): State<App>,
+    Path((_, port)): Path<(String, String)>,
+) -> Result<StatusCode> {
+    let missing = || Error::new(StatusCode::NOT_FOUND, format!("port {port} has no preview on a port of its own"));
+    app.previews.close(&app, &sandbox.id, port_in(&port)?).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(missing)
+}
+
+/// With `Upgrade: tcp`, the connection becomes one to the port. It wakes the sandbox, and keeps it awake.
+#[utoipa::path(get, path = "/api/v1/sandboxes/{id}/ports/{port}", params(("id" = String, Path), ("port" = u16, Path)),
+    responses((status = 101, description = "Connected"), (status = 502, description = "Nothing listens there")))]
+async fn open_tunnel(
+    OwnSandbox(sandbox): OwnSandbox,
+    Path((_, port)): Path<(String, String)>,
+    request: Request,
+) -> Result<impl IntoResponse> {
+    if !header(request.headers(), UPGRADE.as_str()).is_some_and(|protocol| protocol.eq_ignore_ascii_case(TUNNEL)) {
+        return Err(Error::new(StatusCode::UPGRADE_REQUIRED, format!("this route needs `Upgrade: {TUNNEL}`")));
+    }
+    let (mut inner, visit) = sandbox.visit(port_in(&port)?).await?;
+    tokio::spawn(async move {
+        let _visit = visit;
+        if let Ok(outer) = hyper::upgrade::on(request).await {
+            let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(outer), &mut inner).await; // Either side may end it.
+        }
+    });
+    Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, TUNNEL)]))
 }

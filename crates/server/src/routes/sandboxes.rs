@@ -2,18 +2,18 @@
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::StatusCode;
-use dormouse_api::sandbox::{ALL_TRAFFIC, Connect, NewSandbox, Pause, Sandbox, SandboxExtras};
+use axum::http::{HeaderMap, StatusCode};
+use dormouse_api::sandbox::{Connect, Network, NetworkUpdate, NewSandbox, Pause, Sandbox, SandboxExtras};
 use dormouse_api::units::timestamp;
 use dormouse_chat::{AGENT_LABEL, CHAT_LABEL};
-use dormouse_sandbox::{HostPattern, Policy, Sizes, Spec, State as Phase};
+use dormouse_sandbox::{Policy, Sizes, Spec, State as Phase};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::App;
 use crate::auth::{Caller, OwnSandbox};
 use crate::error::{Error, Result};
-use crate::extract::{Body, parse_all};
+use crate::extract::{Body, header};
 
 /// The highest version that E2B's SDKs check for.
 const ENVD_VERSION: &str = "0.6.4";
@@ -41,6 +41,7 @@ fn describe(sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
         client: "dormouse".into(),
         envd_version: ENVD_VERSION.into(),
         envd_access_token: None,
+        traffic_access_token: None,
         started_at: timestamp(sandbox.created_at),
         end_at: NEVER.into(),
         cpu_count: spec.cpus,
@@ -65,20 +66,29 @@ fn describe(sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
 }
 
 pub fn with_token(app: &App, sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
-    Sandbox { envd_access_token: Some(app.store.token(&sandbox.id)), ..describe(sandbox) }
+    let traffic_access_token = (!sandbox.spec.public).then(|| crate::previews::traffic_token(app, &sandbox.id));
+    Sandbox { envd_access_token: Some(app.store.token(&sandbox.id)), traffic_access_token, ..describe(sandbox) }
 }
 
-/// As at E2B, what is allowed beats what is denied, and all else is open.
-fn policy(new: &NewSandbox) -> Result<Policy> {
-    let network = new.network.clone().unwrap_or_default();
-    if let Some(range) = network.deny_out.iter().find(|&range| range != ALL_TRAFFIC) {
-        return Err(Error::invalid(format!(
-            "this release cannot deny `{range}`; deny {ALL_TRAFFIC} and allow what is needed"
-        )));
+/// `None` if the request says nothing of it.
+fn policy(app: &App, new: &NewSandbox) -> Result<Option<Policy>> {
+    let Network { allow_out, deny_out, .. } = new.network.clone().unwrap_or_default();
+    let in_e2bs_words = !allow_out.is_empty() || !deny_out.is_empty() || new.allow_internet_access.is_some();
+    let e2bs = NetworkUpdate { allow_out, deny_out, allow_internet_access: new.allow_internet_access };
+    match &new.dormouse.policy {
+        Some(_) if in_e2bs_words => {
+            Err(Error::invalid("give either `dormouse.policy` or E2B's network settings, not both"))
+        }
+        Some(ours) => super::policy::read(app, ours).map(Some),
+        None => in_e2bs_words.then(|| super::policy::read_e2b(app, &e2bs)).transpose(),
     }
-    let allow = parse_all(&network.allow_out)?;
-    let closed = new.allow_internet_access == Some(false) || !network.deny_out.is_empty();
-    Ok(Policy { allow: if closed { allow } else { vec![HostPattern::Any] }, allow_secret_hosts: false })
+}
+
+/// Programs written for E2B expect their ports to be public. No other client should get that unasked.
+fn is_e2b_sdk(headers: &HeaderMap) -> bool {
+    let agent = header(headers, "user-agent").unwrap_or_default();
+    header(headers, "publisher") == Some("e2b")
+        || ["e2b-python-sdk/", "e2b-js-sdk/"].iter().any(|sdk| agent.starts_with(sdk))
 }
 
 /// Makes a running sandbox of a template or a snapshot. A built-in template is built at its first use.
@@ -89,10 +99,11 @@ fn policy(new: &NewSandbox) -> Result<Policy> {
 async fn create_sandbox(
     Caller(user): Caller,
     State(app): State<App>,
+    headers: HeaderMap,
     Body(new): Body<NewSandbox>,
 ) -> Result<Described> {
-    let sets_policy = new.network.is_some() || new.allow_internet_access.is_some();
-    let (policy, ours) = (policy(&new)?, new.dormouse);
+    let public = new.network.as_ref().and_then(|network| network.allow_public_traffic).unwrap_or(is_e2b_sdk(&headers));
+    let (policy, ours) = (policy(&app, &new)?, new.dormouse);
     let idle_ms = ours.idle_seconds.map(|seconds| seconds.saturating_mul(1000));
     let sizes = Sizes { cpus: new.cpu_count, ram_mib: new.ram_mib, disk_mib: ours.disk_mib, idle_ms };
     let (env, metadata) = (new.env_vars.unwrap_or_default(), new.metadata.unwrap_or_default());
@@ -106,16 +117,18 @@ async fn create_sandbox(
         Some(snapshot) => {
             let mut spec = resized(snapshot.spec.spec.clone(), &sizes)?;
             spec.env.extend(env);
-            spec.policy = if sets_policy { policy } else { spec.policy };
+            spec.policy = policy.unwrap_or(spec.policy);
             spec.secrets = if ours.secrets.is_empty() { spec.secrets } else { ours.secrets };
             app.sandboxes
-                .create_from(&snapshot, ours.name, Spec { metadata, throwaway: ours.throwaway, ..spec })
+                .create_from(&snapshot, ours.name, Spec { metadata, public, throwaway: ours.throwaway, ..spec })
                 .await?
         }
         None => {
             let (template, accelerated) = (app.library.template(name).await?, app.sandboxes.accelerated());
             let machine = Spec::new(&template.name, &template.spec.digest, &template.spec.user, &sizes, accelerated);
-            let spec = Spec { policy, env, metadata, secrets: ours.secrets, throwaway: ours.throwaway, ..machine };
+            let policy = policy.unwrap_or_else(Policy::open);
+            let spec =
+                Spec { policy, env, metadata, public, secrets: ours.secrets, throwaway: ours.throwaway, ..machine };
             app.sandboxes.create_awake(&user.id, ours.name, spec).await?
         }
     };
@@ -136,8 +149,13 @@ fn resized(spec: Spec, sizes: &Sizes) -> Result<Spec> {
 
 /// The same as `POST /v2/sandboxes`.
 #[utoipa::path(post, path = "/sandboxes", request_body = NewSandbox, responses((status = 201, body = Sandbox)))]
-async fn create_sandbox_v1(caller: Caller, app: State<App>, new: Body<NewSandbox>) -> Result<Described> {
-    create_sandbox(caller, app, new).await
+async fn create_sandbox_v1(
+    caller: Caller,
+    app: State<App>,
+    headers: HeaderMap,
+    new: Body<NewSandbox>,
+) -> Result<Described> {
+    create_sandbox(caller, app, headers, new).await
 }
 
 /// Oldest first. Asking keeps nothing awake.

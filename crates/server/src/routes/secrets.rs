@@ -17,6 +17,8 @@ use crate::extract::{Body, parse_all};
 
 const MAX_VALUE: usize = 16 * 1024;
 const MAX_HOSTS: usize = 100;
+/// How Claude's access and refresh tokens start. They are for their owner's own program, and not for a broker.
+const SUBSCRIPTION_TOKENS: [&str; 2] = ["sk-ant-oat", "sk-ant-ort"];
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new().routes(routes!(list_secrets, create_secret)).routes(routes!(
@@ -35,7 +37,8 @@ fn describe(row: SecretRow<SecretSpec>) -> Secret {
         created_at: timestamp(row.created_at),
         updated_at: timestamp(row.updated_at),
         placeholder: row.placeholder,
-        hosts: row.spec.hosts.into_iter().map(String::from).collect(),
+        hosts: super::policy::texts(&row.spec.hosts),
+        query: row.spec.query,
     }
 }
 
@@ -53,12 +56,19 @@ async fn store(app: &App, user: &User, name: &str, mut spec: SecretSpec, new: Ne
         );
         return Err(Error::invalid(rule));
     }
+    if SUBSCRIPTION_TOKENS.iter().any(|start| new.value.starts_with(start)) {
+        let why = "this is a subscription's sign-in, which dormouse never stores; use an API key, or sign in inside the sandbox";
+        return Err(Error::invalid(why));
+    }
+    spec.query = new.query.unwrap_or(spec.query);
     spec.metadata = new.metadata.unwrap_or(spec.metadata);
     spec.hosts = new.hosts.as_deref().map(parse_all).transpose()?.unwrap_or(spec.hosts);
     if spec.hosts.contains(&HostPattern::Any) || spec.hosts.len() > MAX_HOSTS {
         return Err(Error::invalid(format!("a secret has up to {MAX_HOSTS} hosts, and `*` would hand it to anyone")));
     }
-    Ok(Json(describe(app.store.set_secret(&user.id, name, &spec, &secrecy::SecretString::from(new.value)).await?)))
+    let stored = app.store.set_secret(&user.id, name, &spec, &secrecy::SecretString::from(new.value)).await?;
+    app.sandboxes.secrets_changed(&user.id);
+    Ok(Json(describe(stored)))
 }
 
 #[utoipa::path(get, path = "/secrets", responses((status = 200, body = [Secret])))]
@@ -100,5 +110,6 @@ async fn update_secret(
 #[utoipa::path(delete, path = "/secrets/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
 async fn delete_secret(Caller(user): Caller, State(app): State<App>, Path(id): Path<String>) -> Result<StatusCode> {
     app.store.remove_secret(&find(&app, &user, &id).await?.id).await?;
+    app.sandboxes.secrets_changed(&user.id);
     Ok(StatusCode::NO_CONTENT)
 }

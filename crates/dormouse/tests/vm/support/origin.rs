@@ -16,7 +16,7 @@ pub struct Seen {
 }
 
 pub struct Origin {
-    url: String,
+    pub url: String,
     seen: Arc<Mutex<Vec<Seen>>>,
     task: tokio::task::JoinHandle<std::io::Result<()>>,
 }

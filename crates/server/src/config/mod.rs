@@ -1,17 +1,21 @@
 //! `config.toml`. Every key is optional; an unknown one is an error that names it and the nearest known key.
 
-use std::collections::BTreeMap;
+mod gateway;
+
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use dormouse_api::units;
+use dormouse_gateway::{Host, Ports};
 use dormouse_vmm::{Firecracker, Qemu, SaveRam};
 use serde::{Deserialize, Deserializer};
 
-const KEYS: [&str; 18] = [
+const KEYS: [&str; 29] = [
     "server.listen",
+    "server.preview_domain",
+    "server.preview_ports",
     "sandbox.idle",
     "sandbox.boot_timeout",
     "sandbox.cold_after",
@@ -27,19 +31,28 @@ const KEYS: [&str; 18] = [
     "gateway.extra_ca",
     "gateway.mapped_only",
     "gateway.hosts",
+    "gateway.groups",
+    "gateway.allow_private",
+    "gateway.exempt",
+    "gateway.proxy",
+    "gateway.proxy_resolves",
+    "gateway.no_proxy",
+    "gateway.name_servers",
+    "gateway.connections",
+    "gateway.rate",
     "storage.url",
     "storage.endpoint",
 ];
 const MAX_BYTES: u64 = 1 << 20;
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Config {
     pub server: Server,
     pub sandbox: Sandbox,
     pub vmm: Vmm,
     pub limits: Limits,
-    gateway: Gateway,
+    pub gateway: gateway::Gateway,
     storage: Storage,
 }
 
@@ -48,6 +61,37 @@ pub struct Config {
 pub struct Server {
     #[serde(deserialize_with = "listen")]
     pub listen: Option<SocketAddr>,
+    pub preview_domain: Option<PreviewDomain>,
+    pub preview_ports: Option<Ports>,
+}
+
+/// A name whose wildcard leads to this server. With a scheme it leads to a proxy in front, and may have that one's port.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct PreviewDomain {
+    pub scheme: Option<String>,
+    pub name: String,
+}
+
+impl TryFrom<String> for PreviewDomain {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let text = text.trim().trim_end_matches('/');
+        let (scheme, rest) = text.split_once("://").map_or((None, text), |(scheme, rest)| (Some(scheme), rest));
+        let (host, port) = rest.trim_start_matches("*.").split_once(':').unwrap_or((rest.trim_start_matches("*."), ""));
+        let name =
+            match (scheme, host.parse::<Host>().ok().filter(|host| host.address().is_none()), port.parse::<u16>()) {
+                (None | Some("http" | "https"), Some(host), _) if port.is_empty() => host.to_string(),
+                (Some("http" | "https"), Some(host), Ok(port)) => format!("{host}:{port}"),
+                _ => {
+                    return Err(
+                        "write it as `previews.example.com`, or behind a proxy as `https://previews.example.com`",
+                    );
+                }
+            };
+        Ok(Self { scheme: scheme.map(str::to_owned), name })
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -101,14 +145,6 @@ pub enum Acceleration {
     Auto,
     Kvm,
     Emulation,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-struct Gateway {
-    extra_ca: Vec<PathBuf>,
-    mapped_only: bool,
-    hosts: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -198,26 +234,6 @@ impl Config {
         Ok(toml::from_str(text)?)
     }
 
-    /// Paths are relative to `home`.
-    pub fn gateway(&self, home: &Path) -> anyhow::Result<dormouse_gateway::Settings> {
-        let mut settings = dormouse_gateway::Settings { mapped_only: self.gateway.mapped_only, ..Default::default() };
-        for (host, upstream) in &self.gateway.hosts {
-            let invalid = |error| anyhow!("cannot use `{host}` in [gateway.hosts]: {error}");
-            settings.hosts.insert(host.parse().map_err(invalid)?, upstream.trim().parse().map_err(invalid)?);
-        }
-        for path in &self.gateway.extra_ca {
-            let read = || {
-                Ok::<_, anyhow::Error>(dormouse_gateway::parse_roots(
-                    units::text(&fs_err::read(home.join(path))?).as_bytes(),
-                )?)
-            };
-            settings
-                .extra_roots
-                .extend(read().with_context(|| format!("cannot use {} in gateway.extra_ca", path.display()))?);
-        }
-        Ok(settings)
-    }
-
     pub fn qemu(&self, home: &Path) -> PathBuf {
         program(self.vmm.qemu.as_deref(), Qemu::PROGRAM, home)
     }
@@ -254,11 +270,13 @@ mod tests {
             ("mapped_only = true", "unknown key `mapped_only`; did you mean `gateway.mapped_only`?"),
             ("[sandbox]\nidle = 'soon'", "`soon` is not a duration"),
             ("[sandbox]\nidle = 0", "from a second to a year"),
+            ("[server]\npreview_domain = '10.0.0.1'", "write it as `previews.example.com`"),
+            ("[server]\npreview_ports = '9-1'", "not a port"),
             ("[limits]\nram = 8", "a size with its unit"),
             ("[vmm]\nsave_ram = 'fast'", "expected `changed` or `full`"),
             ("\n[gateway]\nmapped_only = 'yes'", "line 3"),
         ] {
-            let error = format!("{:#}", Config::parse(text).unwrap_err());
+            let error = format!("{:#}", Config::parse(text).err().unwrap());
             assert!(error.contains(expected), "{text}: {error}");
         }
     }

@@ -1,16 +1,9 @@
-//! Real clients in a guest, through the gateway to origins on loopback. The address guard is tested in the gateway's
-//! own crate, where nothing is dialled.
+//! Hosts that the operator has mapped to a plain HTTP server on loopback.
 
-use std::convert::Infallible;
-use std::fs;
-use std::sync::Arc;
-
-use axum::body::Body;
 use axum::response::IntoResponse;
-use futures_util::{StreamExt, stream};
 
 use crate::support::origin::Origin;
-use crate::support::{Host, assert_has, holds};
+use crate::support::{Host, assert_has};
 
 const SECRET: &str = "sk-canary-4b1e0c7d9a";
 
@@ -35,19 +28,7 @@ fn a_guest_holds_a_placeholder_and_only_the_secrets_own_host_gets_the_value() {
     assert_has(&sent("box", "https://api.test/"), &format!("authorization: Bearer {SECRET}\n"));
     assert_has(&sent("box", "https://other.test/"), &placeholder);
     assert_has(&sent("box", "http://api.test/"), &placeholder);
-    host.run(&["create", "stranger"]).ok();
-    assert_has(&sent("stranger", "https://api.test/"), &placeholder);
-
-    // Python checks certificates most strictly; sudo drops our variables, leaving the system's own trust.
-    let strict =
-        "import ssl, urllib.request as u; c = ssl.create_default_context(); c.verify_flags |= ssl.VERIFY_X509_STRICT";
-    host.sh(&format!("sudo python3 -c '{strict}; u.urlopen(\"https://api.test/\", context=c)'"));
-
-    host.run(&["sleep", "box"]).ok();
-    let stored: Vec<_> =
-        fs::read_dir(&host.home).unwrap().filter_map(|entry| fs::read(entry.unwrap().path()).ok()).collect();
-    assert!(stored.iter().any(|file| holds(file, &placeholder)), "the scan can see what is stored");
-    assert!(!stored.iter().any(|file| holds(file, SECRET)));
+    assert_eq!(host.sh("curl -sS -Z --parallel-immediate 'http://api.test/[1-100]' 2>/dev/null"), "hello".repeat(100));
     assert!(!host.json(&["secret", "ls"]).to_string().contains(SECRET));
 
     host.pipe(&["secret", "set", "KEY"], b"rotated").ok();
@@ -77,36 +58,9 @@ fn everything_else_is_refused_with_a_reason() {
         ("a\nb", "api.test", "one line"),
         ("", "api.test", "empty"),
         ("x", "*", "anyone"),
+        ("sk-ant-oat01-abc", "api.test", "subscription"),
         ("x", "https://a", "no scheme"),
     ] {
         host.pipe(&["secret", "set", "BAD", "--host", host_name], value.as_bytes()).fails(cause);
     }
-}
-
-#[test]
-fn replies_stream_and_large_bodies_pass_whole() {
-    let seen_first = Arc::new(tokio::sync::Notify::new());
-    let origin = Origin::start(move |request| match &*request.path {
-        "/stream" => {
-            let seen_first = seen_first.clone();
-            let second = async move {
-                seen_first.notified().await;
-                "second\n"
-            };
-            Body::from_stream(stream::iter(["first\n"]).chain(stream::once(second)).map(Ok::<_, Infallible>))
-                .into_response()
-        }
-        "/seen" => {
-            seen_first.notify_one();
-            "".into_response()
-        }
-        _ => request.body.clone().into_response(),
-    });
-    let host = host_with_secret(&origin);
-    assert_eq!(
-        host.sh("curl -sSN https://api.test/stream | { read a; curl -sS https://api.test/seen; read b; echo $a $b; }"),
-        "first second"
-    );
-    host.sh("seq 700000 >up; curl -sS --data-binary @up https://api.test/echo | cmp - up");
-    assert_eq!(host.sh("curl -sS -Z --parallel-immediate -d x 'http://api.test/[1-100]' 2>/dev/null"), "x".repeat(100));
 }

@@ -1,0 +1,95 @@
+//! A refusal by the gateway, as a question to the chat's owner.
+//!
+//! The program in the sandbox has had its 403 and waits for nothing, so these approvals hold up no turn and outlive
+//! theirs. No setting answers them: an agent that approves its own actions still cannot widen its own network.
+
+use dormouse_approvals::{self as approvals, Approval, Choice, Outcome, Question};
+use dormouse_sandbox::{Rule, Sandbox};
+use dormouse_store::{Table, Transaction};
+
+use crate::{Agent, Chat, Chats, Error, Event, Log};
+
+/// A guest decides what is asked, and a person has to read it.
+const MAX_OPEN: usize = 20;
+
+const ONCE: &str = "once";
+const ALWAYS: &str = "always";
+const NEVER: &str = "never";
+
+pub fn subject(chat: &str) -> String {
+    format!("{chat}/egress")
+}
+
+fn question(rule: &Rule) -> Question {
+    let options = [
+        (ONCE, "Allow once", "allow_once"),
+        (ALWAYS, "Always allow this agent", "allow_always"),
+        ("no", "Reject", "reject_once"),
+        (NEVER, "Reject, and stop asking in this chat", "reject_always"),
+    ];
+    Question {
+        title: format!("Let the sandbox {} {rule}?", if rule.is_for_requests() { "send" } else { "reach" }),
+        detail: Some(
+            "It was refused, and will have to try again. Once lasts to the end of the turn that uses it.".into(),
+        ),
+        options: options.map(|(id, name, kind)| Choice { id: id.into(), name: name.into(), kind: kind.into() }).into(),
+        rule: Some(rule.to_string()),
+    }
+}
+
+impl Log {
+    pub(crate) async fn ask_to_reach(&self, sandbox: &Sandbox, chat: &str, rule: &Rule) -> dormouse_store::Result<()> {
+        let (subject, question) = (subject(chat), question(rule));
+        let mut tx = self.store.begin().await?;
+        let open = approvals::open(&self.store, &subject).await?;
+        if open.len() >= MAX_OPEN || open.iter().any(|open| open.question.rule == question.rule) {
+            return Ok(());
+        }
+        let approval = dormouse_store::new_id('a');
+        approvals::ask(&mut tx, &approval, &sandbox.owner, &subject, &question).await?;
+        tx.append_event(chat, &Event::ApprovalRequested { approval, question }).await?;
+        tx.commit().await.map(|()| self.grew(chat))
+    }
+}
+
+impl Chats {
+    /// The answer and all that it changes are one commit.
+    pub(crate) async fn answer_reach(&self, chat: &Chat, asked: Approval, option: &str) -> Result<(), Error> {
+        let rule = asked.question.rule.unwrap_or_default().parse::<Rule>();
+        let rule = rule.map_err(|error| Error::Invalid(error.to_string()))?;
+        let sandbox = self.sandboxes.get(&chat.sandbox).ok();
+        let draft = futures_util::future::OptionFuture::from(sandbox.as_deref().map(Sandbox::draft_policy)).await;
+
+        let mut tx = self.store.begin().await?;
+        let outcome = approvals::answer(&self.store, &mut tx, &subject(&chat.id), &asked.id, option).await?;
+        let chosen = if let Outcome::Selected { option } = &outcome { option.clone() } else { String::new() };
+        tx.append_event(&chat.id, &Event::ApprovalResolved { approval: asked.id, outcome }).await?;
+        self.remember(&mut tx, &chat.id, &chosen, &rule).await?;
+        let Some(mut draft) = draft else { return Ok(tx.commit().await?) };
+        match &*chosen {
+            ONCE => rule.add_to(&mut draft.policy.once),
+            ALWAYS => rule.add_to(&mut draft.policy.allow),
+            NEVER => rule.add_to(&mut draft.policy.deny),
+            _ => {}
+        }
+        Ok(draft.save_with(tx).await.map(drop)?)
+    }
+
+    /// Changes the recipes of sandboxes to come. They are read under the transaction, so no change is lost.
+    async fn remember(&self, tx: &mut Transaction, chat: &str, chosen: &str, rule: &Rule) -> Result<(), Error> {
+        let Some::<Chat>(mut chat) = self.store.chat(chat).await? else { return Ok(()) };
+        match chosen {
+            ALWAYS => rule.add_to(&mut chat.spec.agent.allow),
+            NEVER => rule.add_to(&mut chat.spec.agent.deny),
+            _ => return Ok(()),
+        }
+        tx.set_chat_spec(&chat.id, &chat.spec).await?;
+        let agent: Option<Agent> = self.store.get(Table::Agents, &chat.owner, &chat.agent).await?;
+        // A newer one of the same name is another agent.
+        if let Some(mut agent) = agent.filter(|agent| chosen == ALWAYS && agent.created_at <= chat.created_at) {
+            rule.add_to(&mut agent.spec.allow);
+            tx.update(Table::Agents, &chat.owner, &agent.name, &agent.spec).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,109 @@
+//! The two contenders, each in a process of its own.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use async_trait::async_trait;
+use dormouse_gateway::audit::Log;
+use dormouse_gateway::{
+    Authority, Gateway, Grant, Outlet, Policy, Rule, Secret, Settings, SystemNetwork, Terms, parse_roots,
+};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::process::{Child, Command};
+use tokio::sync::watch;
+
+use crate::load::Target;
+use crate::{HOST, PLACEHOLDER, SECRET};
+
+pub const ORIGIN_CA: &str = "origin-ca.pem";
+const GATEWAY_CA: &str = "gateway-ca.pem";
+
+async fn start(ca: &Path, command: impl FnOnce(u16) -> Command) -> anyhow::Result<(Target, Child)> {
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?.local_addr()?.port();
+    let mut child = command(port).stdin(Stdio::null()).kill_on_drop(true).spawn()?;
+    while TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.is_err() {
+        ensure!(child.try_wait()?.is_none(), "it has ended");
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    Ok((Target::new(port, &std::fs::read_to_string(ca)?, PLACEHOLDER)?, child))
+}
+
+pub async fn mitmproxy(folder: &Path, origin: u16) -> anyhow::Result<(Target, Child)> {
+    std::fs::write(folder.join("addon.py"), include_str!("addon.py"))?;
+    let command = |port| {
+        let mut command = Command::new("mitmdump");
+        command.current_dir(folder).envs([("SECRET", SECRET), ("PLACEHOLDER", PLACEHOLDER)]);
+        command.args(["--quiet", "--scripts", "addon.py", "--set", "confdir=."]);
+        command.args(["--set", &format!("ssl_verify_upstream_trusted_ca={ORIGIN_CA}")]);
+        command.args(["--mode", &format!("reverse:https://{HOST}:{origin}@127.0.0.1:{port}")]);
+        command
+    };
+    start(&folder.join("mitmproxy-ca-cert.pem"), command)
+        .await
+        .context("cannot run mitmdump; `make bench-gateway` installs it")
+}
+
+pub async fn gateway(folder: &Path, origin: u16, rate: u32) -> anyhow::Result<(Target, Child)> {
+    let mut command = Command::new(std::env::current_exe()?);
+    start(&folder.join(GATEWAY_CA), |port| {
+        command.arg("gateway").arg(folder).args([port, origin].map(|port| port.to_string())).arg(rate.to_string());
+        command
+    })
+    .await
+}
+
+struct Sandbox(Arc<Terms>, watch::Sender<()>);
+
+#[async_trait]
+impl Grant for Sandbox {
+    fn name(&self) -> &str {
+        "bench"
+    }
+
+    async fn terms(&self) -> Result<Arc<Terms>, String> {
+        Ok(self.0.clone())
+    }
+
+    fn changes(&self) -> watch::Receiver<()> {
+        self.1.subscribe()
+    }
+
+    fn report(&self, trouble: String) {
+        eprintln!("{trouble}");
+    }
+
+    async fn wants(&self, _: Rule) {}
+
+    fn used_once(&self, _: &Rule) {}
+}
+
+/// A socket stands in for the link. Each address of loopback that a client comes from is a sandbox.
+pub async fn be_gateway(folder: &Path, port: u16, origin: u16, rate: u32) -> anyhow::Result<()> {
+    let mut settings = Settings::default();
+    (settings.routes.mapped_only, settings.limits.rate) = (true, rate);
+    settings.routes.hosts.insert(HOST.parse()?, format!("tcp://127.0.0.1:{origin}").parse()?);
+    settings.routes.extra_roots = parse_roots(&std::fs::read(folder.join(ORIGIN_CA))?)?;
+    let gateway =
+        Gateway::new(settings, Authority::load(&Authority::generate()?)?, Arc::new(SystemNetwork::default()))?;
+    std::fs::write(folder.join(GATEWAY_CA), gateway.ca_pem())?;
+
+    let (name, hosts) = ("KEY".into(), vec![HOST.parse()?]);
+    let secret = Secret { name, hosts, placeholder: PLACEHOLDER.into(), value: SECRET.into(), in_query: false };
+    let terms =
+        gateway.terms(&Policy { allow_secret_hosts: true, inspect: true, ..Policy::default() }, vec![secret]).await;
+    let grant = Arc::new(Sandbox(terms.into(), watch::Sender::new(())));
+    let (gateway, mut outlets) = (Arc::new(gateway), HashMap::new());
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
+    loop {
+        let (socket, from) = listener.accept().await?;
+        let log = || Log::new(folder.join(format!("audit-{port}-{}", from.ip())));
+        let outlet = outlets.entry(from.ip()).or_insert_with(|| Outlet::new(gateway.clone(), grant.clone(), log()));
+        socket.set_nodelay(true)?;
+        tokio::spawn(outlet.clone().serve(HOST, 443, socket));
+    }
+}

@@ -1,0 +1,230 @@
+//! One sandbox's entries on disk, in bounded space.
+//!
+//! The log is one run of JSON lines, cut into files that are each named for the offset at which they start. The oldest
+//! file goes when a new one is needed. An offset therefore names a place in the log for good.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::Entry;
+use crate::lock;
+
+const FILE_BYTES: u64 = 2 << 20;
+const FILES: usize = 4;
+/// Entries gather for this long, so that a busy sandbox costs few writes.
+const GATHER: Duration = Duration::from_millis(50);
+/// Past this, with a disk that cannot keep up, entries are counted and dropped.
+const MAX_WAITING: usize = 1 << 20;
+const PAGE: usize = 512;
+
+/// Entries, each with the offset of its end.
+pub type Page = Vec<(u64, Entry)>;
+
+pub struct Log {
+    folder: PathBuf,
+    waiting: Mutex<Waiting>,
+    /// Held while the files are in use.
+    files: Mutex<()>,
+    /// `None` once the log has been removed.
+    grown: Mutex<Option<watch::Sender<()>>>,
+}
+
+#[derive(Default)]
+struct Waiting {
+    lines: Vec<u8>,
+    lost: usize,
+    is_due: bool,
+}
+
+fn append(lines: &mut Vec<u8>, entry: &Entry) {
+    serde_json::to_writer(&mut *lines, entry).expect("an entry is plain data");
+    lines.push(b'\n');
+}
+
+impl Log {
+    /// The folder is made for the first entry.
+    pub fn new(folder: PathBuf) -> Arc<Self> {
+        let grown = Mutex::new(Some(watch::Sender::new(())));
+        Arc::new(Self { folder, waiting: Mutex::default(), files: Mutex::default(), grown })
+    }
+
+    pub(super) fn add(self: &Arc<Self>, entry: &Entry) {
+        let mut waiting = lock(&self.waiting);
+        if waiting.lines.len() < MAX_WAITING {
+            append(&mut waiting.lines, entry);
+        } else {
+            waiting.lost += 1;
+        }
+        if let Ok(runtime) = tokio::runtime::Handle::try_current()
+            && !std::mem::replace(&mut waiting.is_due, true)
+        {
+            let log = self.clone();
+            runtime.spawn(async move {
+                tokio::time::sleep(GATHER).await;
+                log.flush().await;
+            });
+        }
+    }
+
+    pub async fn flush(self: &Arc<Self>) {
+        if lock(&self.waiting).is_due {
+            let _ = self.with_files(|_| Ok(())).await; // What could not be written has been counted.
+        }
+    }
+
+    /// Changes when entries have been written, and closes when the log is removed. Take it before reading.
+    pub fn watch(&self) -> watch::Receiver<()> {
+        lock(&self.grown).clone().unwrap_or_default().subscribe()
+    }
+
+    /// Some of the entries from the offset `after` on; none only if there are none.
+    pub async fn read(self: &Arc<Self>, after: u64) -> io::Result<Page> {
+        self.with_files(move |log| {
+            let mut page = Page::new();
+            for start in log.starts()? {
+                let mut offset = after.max(start);
+                let mut file = BufReader::new(File::open(log.path(start))?);
+                file.seek(SeekFrom::Start((offset - start).min(2 * FILE_BYTES)))?;
+                for line in file.split(b'\n') {
+                    let line = line?;
+                    offset += line.len() as u64 + 1;
+                    // A line that a crash cut short is no entry.
+                    page.extend(serde_json::from_slice(&line).map(|entry| (offset, entry)));
+                    if page.len() == PAGE {
+                        return Ok(page);
+                    }
+                }
+            }
+            Ok(page)
+        })
+        .await
+    }
+
+    /// Later entries are dropped.
+    pub async fn remove(self: &Arc<Self>) -> io::Result<()> {
+        let log = self.clone();
+        let remove = move || {
+            let _files = lock(&log.files);
+            lock(&log.grown).take();
+            if log.folder.exists() { fs::remove_dir_all(&log.folder) } else { Ok(()) }
+        };
+        tokio::task::spawn_blocking(remove).await?
+    }
+
+    /// Writes what is waiting, and then does `work`.
+    async fn with_files<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let log = self.clone();
+        let both = move || {
+            let _files = lock(&log.files);
+            let grown = lock(&log.grown).clone();
+            let Waiting { mut lines, lost, .. } = std::mem::take(&mut *lock(&log.waiting));
+            let count = lost + memchr::memchr_iter(b'\n', &lines).count();
+            if lost > 0 {
+                let reason = Some(format!("{lost} entries are missing, since the host's disk was full or slow"));
+                append(&mut lines, &Entry { reason, ..Entry::new("gap", "failed") });
+            }
+            if let Some(grown) = grown.filter(|_| count > 0) {
+                match log.write(&lines) {
+                    Ok(()) => grown.send_replace(()),
+                    Err(_) => lock(&log.waiting).lost += count,
+                }
+            }
+            work(&log)
+        };
+        tokio::task::spawn_blocking(both).await?
+    }
+
+    fn write(&self, lines: &[u8]) -> io::Result<()> {
+        let starts = self.starts()?;
+        let open = |start| File::options().create(true).read(true).append(true).open(self.path(start));
+        if starts.is_empty() {
+            fs::create_dir_all(&self.folder)?;
+        }
+        let start = starts.last().copied().unwrap_or_default();
+        let mut file = open(start)?;
+        let (mut length, mut last) = (file.metadata()?.len(), [b'\n']);
+        file.read_at(&mut last, length.saturating_sub(1))?;
+        if last != *b"\n" {
+            length += file.write(b"\n")? as u64;
+        }
+        if length > 0 && length + lines.len() as u64 > FILE_BYTES {
+            starts.iter().rev().skip(FILES - 1).try_for_each(|&old| fs::remove_file(self.path(old)))?;
+            file = open(start + length)?;
+        }
+        file.write_all(lines)
+    }
+
+    fn path(&self, start: u64) -> PathBuf {
+        self.folder.join(format!("{start}.log"))
+    }
+
+    fn starts(&self) -> io::Result<Vec<u64>> {
+        let files = match fs::read_dir(&self.folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            files => files?.collect::<io::Result<Vec<_>>>()?,
+        };
+        let start = |file: &fs::DirEntry| file.file_name().to_str()?.strip_suffix(".log")?.parse().ok();
+        let mut starts: Vec<u64> = files.iter().filter_map(start).collect();
+        starts.sort_unstable();
+        Ok(starts)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn read_all(log: &Arc<Log>, mut after: u64) -> Page {
+        let mut all = Page::new();
+        while let page @ [.., (end, _)] = &log.read(after).await.unwrap()[..] {
+            after = *end;
+            all.extend_from_slice(page);
+        }
+        all
+    }
+
+    #[tokio::test]
+    async fn the_newest_entries_are_kept_in_order_and_in_bounded_space() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = Log::new(folder.path().join("log"));
+        for sent in 0..3000 {
+            log.add(&Entry { sent, host: "x".repeat(4000), ..Entry::default() });
+            if sent % 100 == 0 {
+                log.flush().await;
+            }
+        }
+        let kept: Vec<_> = read_all(&log, 0).await.iter().map(|(_, entry)| entry.sent).collect();
+        assert!(kept.len() > 1000 && kept.iter().copied().eq(3000 - kept.len() as u64..3000));
+        let sizes = log.starts().unwrap().into_iter().map(|start| log.path(start).metadata().unwrap().len());
+        assert!(sizes.sum::<u64>() <= FILE_BYTES * FILES as u64);
+
+        log.remove().await.unwrap();
+        log.add(&Entry::default());
+        assert!(read_all(&log, 0).await.is_empty() && !log.folder.exists());
+    }
+
+    #[tokio::test]
+    async fn a_torn_line_and_a_failed_write_cost_only_their_own_entries() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = Log::new(folder.path().join("log"));
+        fs::write(&log.folder, "in the way").unwrap();
+        log.add(&Entry::default());
+        log.flush().await;
+        fs::remove_file(&log.folder).unwrap();
+        let [(end, gap)] = &read_all(&log, 0).await[..] else { panic!() };
+        assert!(gap.reason.as_ref().unwrap().starts_with("1 entries are missing"));
+
+        File::options().append(true).open(log.path(0)).unwrap().write_all(b"{\"time\":").unwrap();
+        log.add(&Entry { sent: 7, ..Entry::default() });
+        assert!(matches!(&read_all(&log, *end).await[..], [(_, Entry { sent: 7, .. })]));
+    }
+}
