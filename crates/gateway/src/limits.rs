@@ -19,7 +19,7 @@ const WIDE_WINDOWS: usize = 4;
 pub struct Limits {
     /// Connections that are open at once, and likewise requests.
     pub connections: u32,
-    /// New connections in a second, and likewise requests.
+    /// Requests in a second. New connections get a quarter of it, since each costs two handshakes.
     pub rate: u32,
 }
 
@@ -53,7 +53,7 @@ impl Quota {
             limits,
             connections: places(limits.connections as usize),
             requests: places(limits.connections as usize),
-            connection_rate: Rate::new(limits.rate),
+            connection_rate: Rate::new(limits.rate / 4),
             request_rate: Rate::new(limits.rate),
             look_ups: places(LOOK_UPS),
             wide_windows: places(WIDE_WINDOWS),
@@ -107,13 +107,13 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn past_the_rate_requests_are_refused_and_connections_wait() {
-        let (quota, started) = (Quota::new(Limits { connections: 1, rate: 10 }), Instant::now());
+        let (quota, started) = (Quota::new(Limits { connections: 1, rate: 40 }), Instant::now());
         let admitted = || (0..100).filter(|_| quota.request().is_ok()).count();
-        assert_eq!(admitted(), 10);
+        assert_eq!(admitted(), 40);
         for _ in 0..15 {
             drop(quota.connection().await.unwrap());
         }
         assert_eq!(started.elapsed(), Duration::from_millis(500));
-        assert_eq!(admitted(), 5);
+        assert_eq!(admitted(), 20);
     }
 }

@@ -13,6 +13,7 @@ use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
 use hyper::{Request, Response, client, server};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::io::BufReader;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
@@ -29,6 +30,11 @@ pub enum Work {
     Requests,
     Download,
     Upload,
+}
+
+/// So that TLS does not make a system call for each 4 KiB. The link has such a buffer too.
+pub fn buffered(socket: TcpStream) -> BufReader<TcpStream> {
+    BufReader::with_capacity(PIECE, socket)
 }
 
 /// Random letters and digits, which cost a search for a secret more than zeros would.
@@ -65,7 +71,7 @@ pub async fn start_origin(ca: &Authority) -> anyhow::Result<u16> {
     let port = listener.local_addr()?.port();
     let serve = async |tls: TlsAcceptor, socket: TcpStream| {
         socket.set_nodelay(true)?;
-        let (socket, service) = (tls.accept(socket).await?, hyper::service::service_fn(answer));
+        let (socket, service) = (tls.accept(buffered(socket)).await?, hyper::service::service_fn(answer));
         match socket.get_ref().1.alpn_protocol() == Some(b"h2") {
             true => {
                 server::conn::http2::Builder::new(TokioExecutor::new())
@@ -171,13 +177,17 @@ impl Target {
         let socket = socket.connect((Ipv4Addr::LOCALHOST, self.port).into()).await?;
         socket.set_nodelay(true)?;
         let protocol = if h2 { "h2" } else { "http/1.1" };
-        let socket = TokioIo::new(self.tls.with_alpn(vec![protocol.into()]).connect(HOST.try_into()?, socket).await?);
+        let socket =
+            TokioIo::new(self.tls.with_alpn(vec![protocol.into()]).connect(HOST.try_into()?, buffered(socket)).await?);
         if h2 {
-            let (sender, connection) = client::conn::http2::handshake(TokioExecutor::new(), socket).await?;
+            let (sender, connection) = client::conn::http2::Builder::new(TokioExecutor::new())
+                .max_frame_size(64 * 1024)
+                .handshake(socket)
+                .await?;
             tokio::spawn(connection);
             return Ok(Sender::Http2(sender));
         }
-        let (sender, connection) = client::conn::http1::handshake(socket).await?;
+        let (sender, connection) = client::conn::http1::Builder::new().max_buf_size(PIECE).handshake(socket).await?;
         tokio::spawn(connection);
         Ok(Sender::Http1(sender))
     }
@@ -211,7 +221,8 @@ impl Target {
         };
         let reply = self.ask(sender, method, path, body).await?;
         let is_right = match work {
-            Work::Download => length_of(reply.into_body()).await? == LARGE,
+            // Waking a task costs less than waking the runtime's main future.
+            Work::Download => tokio::spawn(length_of(reply.into_body())).await?? == LARGE,
             _ => reply.collect().await?.to_bytes().trim_ascii_end() == format!("{} {sent}", self.key).as_bytes(),
         };
         ensure!(is_right, "the reply is cut short, or shows the secret");

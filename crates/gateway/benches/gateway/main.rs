@@ -19,10 +19,13 @@ const HOST: &str = "localhost";
 
 fn main() -> anyhow::Result<()> {
     let arguments: Vec<_> = std::env::args().collect();
+    // One thread for the load and one for each proxy, which is all that mitmproxy uses.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match &arguments[1..] {
-        [role, folder, port, origin, rate] if role == "gateway" => tokio::runtime::Runtime::new()?
-            .block_on(proxies::be_gateway(folder.as_ref(), port.parse()?, origin.parse()?, rate.parse()?)),
-        _ => tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(compare()),
+        [role, folder, port, origin, rate] if role == "gateway" => {
+            runtime.block_on(proxies::be_gateway(folder.as_ref(), port.parse()?, origin.parse()?, rate.parse()?))
+        }
+        _ => runtime.block_on(compare()),
     }
 }
 

@@ -17,7 +17,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, Command};
 use tokio::sync::watch;
 
-use crate::load::Target;
+use crate::load::{Target, buffered};
 use crate::{HOST, PLACEHOLDER, SECRET};
 
 pub const ORIGIN_CA: &str = "origin-ca.pem";
@@ -104,6 +104,6 @@ pub async fn be_gateway(folder: &Path, port: u16, origin: u16, rate: u32) -> any
         let log = || Log::new(folder.join(format!("audit-{port}-{}", from.ip())));
         let outlet = outlets.entry(from.ip()).or_insert_with(|| Outlet::new(gateway.clone(), grant.clone(), log()));
         socket.set_nodelay(true)?;
-        tokio::spawn(outlet.clone().serve(HOST, 443, socket));
+        tokio::spawn(outlet.clone().serve(HOST, 443, buffered(socket)));
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use rustix::net::sockopt;
+use tokio::io::BufReader;
 use tokio::sync::Semaphore;
 
 use super::{Permit, dns};
@@ -13,6 +14,8 @@ use crate::Io;
 
 /// Routers forget connections that stay silent, and a peer may vanish without a word.
 const KEEPALIVE: Duration = Duration::from_secs(60);
+/// TLS asks for 4 KiB at a time, and each of those would be a system call.
+const READ_AHEAD: usize = 64 * 1024;
 
 #[async_trait]
 pub trait Network: Send + Sync {
@@ -55,7 +58,7 @@ impl Network for SystemNetwork {
         socket.set_nodelay(true)?;
         sockopt::set_socket_keepalive(&socket, true)?;
         sockopt::set_tcp_keepidle(&socket, KEEPALIVE)?;
-        Ok(Box::new(socket))
+        Ok(Box::new(BufReader::with_capacity(READ_AHEAD, socket)))
     }
 
     /// Connecting a UDP socket sends nothing, and shows the address that the host would send from.

@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout};
 
 use super::body::Upload;
 use super::heads;
-use super::server::{SEND_BUFFER, STREAM_WINDOW, STREAMS, Tasks};
+use super::server::{MAX_FRAME, SEND_BUFFER, STREAM_WINDOW, STREAMS, Tasks};
 use crate::connection::Connection;
 use crate::limits::MAX_HEAD;
 use crate::refusal::Refusal;
@@ -212,7 +212,7 @@ impl Pool {
         }
         let wide = self.connection.outlet.quota.wide_windows.clone().try_acquire_owned().ok();
         let mut client = http2::Builder::new(self.tasks.clone());
-        client.max_send_buf_size(SEND_BUFFER).max_header_list_size(MAX_HEAD);
+        client.max_send_buf_size(SEND_BUFFER).max_header_list_size(MAX_HEAD).max_frame_size(MAX_FRAME);
         client.initial_stream_window_size(if wide.is_some() { WIDE_STREAM_WINDOW } else { STREAM_WINDOW });
         client.initial_connection_window_size(if wide.is_some() {
             WIDE_CONNECTION_WINDOW

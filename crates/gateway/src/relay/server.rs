@@ -32,6 +32,8 @@ pub const STREAMS: u32 = 100;
 /// stalls holds up no other.
 pub const STREAM_WINDOW: u32 = 128 * 1024;
 pub const SEND_BUFFER: usize = 64 * 1024;
+/// Four times the protocol's default, for fewer trips through the relay.
+pub const MAX_FRAME: u32 = 64 * 1024;
 const IDLE: Duration = Duration::from_secs(300);
 /// A guest that has closed its half may be waiting for the reply or may have gone, and only a write shows which.
 const HALF_CLOSED: Duration = Duration::from_secs(30);
@@ -117,6 +119,7 @@ impl Server {
                 .initial_stream_window_size(STREAM_WINDOW)
                 .initial_connection_window_size(STREAM_WINDOW * STREAMS)
                 .max_send_buf_size(SEND_BUFFER)
+                .max_frame_size(MAX_FRAME)
                 .max_header_list_size(MAX_HEAD)
                 .auto_date_header(false)
                 .serve_connection(TokioIo::new(guest), service)
