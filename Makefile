@@ -12,14 +12,17 @@ MITMPROXY := $(TARGET)/mitmproxy-$(MITMPROXY_VERSION)/bin
 # Clients that tests run in guests, so they are for the base template's Python.
 GUEST_PYTHON := $(TARGET)/guest-python
 GUEST_PACKAGES := grpcio==1.76.0 websockets==15.0.1
+WEB_TOOLS := web/node_modules/.package-lock.json
 
-.PHONY: run build test test-full lint bench bench-gateway openapi setup setup-test setup-full
+.PHONY: run build test test-full lint bench bench-app bench-gateway openapi setup setup-test setup-full
 .NOTPARALLEL:
 
 run: build
-	@$(DORMOUSE) up >/dev/null
+	@said=$$($(DORMOUSE) up 2>&1) || { echo "$$said" >&2; exit 1; }
+	@$(DORMOUSE) status >&2
 	@$(DORMOUSE) chat shell --new -m 'echo "Hello from $$(hostname), a microVM running $$(uname -sr)."'
-	@echo 'The server is still running. Try `$(DORMOUSE) chat shell`, and stop it with `$(DORMOUSE) down`.' >&2
+	@$(DORMOUSE) pair >&2
+	@echo 'The server is still running. Open the link, or try `$(DORMOUSE) chat shell`. Stop it with `$(DORMOUSE) down`.' >&2
 
 build: setup
 	cargo build --release --locked
@@ -32,15 +35,19 @@ test-full: setup-full lint $(GUEST_PYTHON) $(VSOCK)/vhost-device-vsock
 	PATH="$(abspath $(VSOCK)):$$PATH" cargo test --workspace --locked -- --include-ignored
 	DORMOUSE_TEST_SAVE_RAM=full cargo test --workspace --locked --test vm
 
-lint: setup-test $(RUFF)
+lint: setup-test $(RUFF) $(WEB_TOOLS)
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	$(RUFF) check --no-cache --quiet crates
+	npm --prefix web run --silent lint
 	shellcheck .ci/run scripts/*.sh recipes/*/*.sh
 
-bench: build bench-gateway
+bench: build bench-gateway bench-app
 	$(DORMOUSE) bench
 	cargo bench --locked --bench boot
+
+bench-app: $(WEB_TOOLS)
+	cargo test --workspace --locked --test vm opening_a_long_chat -- --ignored --nocapture
 
 bench-gateway: $(MITMPROXY)/mitmdump
 	PATH="$(abspath $(MITMPROXY)):$$PATH" cargo bench --locked --bench gateway
@@ -57,6 +64,9 @@ setup-test:
 
 setup-full:
 	@scripts/setup.sh full
+
+$(WEB_TOOLS): web/package-lock.json | setup-test
+	npm --prefix web ci
 
 $(GUEST_PYTHON): | $(RUFF)
 	$(dir $(RUFF))pip install --quiet --target $@ --only-binary :all: --python-version 3.11 \

@@ -6,9 +6,10 @@ cd "$(dirname "$0")/.."
 
 packages='ca-certificates debian-archive-keyring e2fsprogs fakechroot fakeroot gcc libc6-dev mmdebstrap
     qemu-system-x86 squashfs-tools uidmap'
-# Any npm will do for installing harnesses, and Debian's conflicts with others.
+# Any npm will do for building the app and installing harnesses, and Debian's conflicts with others.
 command -v npm >/dev/null || packages="$packages npm"
 [ -z "${1:-}" ] || packages="$packages git python3 python3-venv shellcheck"
+[ -z "${1:-}" ] || command -v chromium >/dev/null || command -v google-chrome >/dev/null || packages="$packages chromium"
 if [ "${1:-}" = full ]; then
     packages="$packages dropbear-bin openssl"
     command -v go >/dev/null || packages="$packages golang-go"

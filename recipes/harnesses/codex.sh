@@ -26,6 +26,10 @@ provider='{"name": "OpenAI API", "base_url": "https://api.openai.com/v1", "env_k
     "wire_api": "responses", "supports_websockets": false, "request_max_retries": 3, "stream_max_retries": 3}'
 model=${DORMOUSE_MODEL:+\"model\": \"$DORMOUSE_MODEL\",}
 export CODEX_CONFIG="{$model \"model_providers\": {\"dormouse\": $provider}}"
-export MODEL_PROVIDER=dormouse INITIAL_AGENT_MODE=read-only NO_BROWSER=1
+# With no key it uses whatever sign-in the user has made in the sandbox.
+[ -z "${OPENAI_API_KEY:-}" ] || export MODEL_PROVIDER=dormouse
+export INITIAL_AGENT_MODE=read-only NO_BROWSER=1
 export CODEX_PATH="$here/node_modules/@openai/codex-linux-x64/vendor/x86_64-unknown-linux-musl/bin/codex"
+# With arguments it is Codex itself, for signing in.
+[ $# -eq 0 ] || exec "$CODEX_PATH" "$@"
 exec "$here/bin/node" "$here/node_modules/@agentclientprotocol/codex-acp/dist/index.js"

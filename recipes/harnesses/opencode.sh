@@ -17,4 +17,6 @@ export OPENCODE_CONFIG_CONTENT="{$model \"enabled_providers\": [\"$provider\"], 
     \"permission\": {\"bash\": \"$rule\", \"edit\": \"$rule\", \"webfetch\": \"$rule\"}}"
 export OPENCODE_DISABLE_MODELS_FETCH=1 OPENCODE_DISABLE_AUTOUPDATE=1
 export OPENCODE_DISABLE_DEFAULT_PLUGINS=1 OPENCODE_DISABLE_LSP_DOWNLOAD=1
-exec "$here/node_modules/opencode-linux-x64/bin/opencode" acp
+# With arguments it is opencode itself, for signing in.
+[ $# -gt 0 ] || set -- acp
+exec "$here/node_modules/opencode-linux-x64/bin/opencode" "$@"

@@ -44,6 +44,12 @@ pub enum Approve {
 pub struct Chat {
     pub id: String,
     pub agent: String,
+    pub harness: String,
+    /// The start of its first message, unless it has been renamed.
+    pub title: Option<String>,
+    pub latest: Option<Latest>,
+    /// Whether a turn has ended or asked for something since it was last marked as read.
+    pub unread: bool,
     pub sandbox: String,
     /// Absent if the sandbox has been deleted; the next message makes a new one.
     pub sandbox_state: Option<String>,
@@ -54,8 +60,50 @@ pub struct Chat {
     /// Those that are open.
     pub approvals: Vec<Approval>,
     pub created_at: String,
-    /// When the last message came.
+    /// When a message was last sent, or a turn last ended or asked for something.
     pub updated_at: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Latest {
+    /// `sent`, `finished`, `failed`, `stopped` or `needs_you`.
+    pub kind: String,
+    pub text: String,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct NewChat {
+    /// One to use in place of a new one. It must have been made with the same harness, unless that is `shell`.
+    pub sandbox: Option<String>,
+}
+
+/// What it leaves out stays as it is.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ChatChange {
+    pub title: Option<String>,
+    /// The number of the last event that the owner has seen.
+    pub read: Option<i64>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct Changes {
+    /// Whether `chats` is all of them.
+    pub whole: bool,
+    pub chats: Vec<Chat>,
+    pub deleted: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct File {
+    pub id: String,
+    pub name: String,
+    #[serde(default)]
+    pub size: u64,
+    /// Whether it is a PNG, JPEG, GIF or WebP.
+    #[serde(default)]
+    pub image: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -78,6 +126,9 @@ pub struct ApprovalOption {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct NewMessage {
     pub text: String,
+    /// Each must have been added to the chat, and needs only its `id` and `name`.
+    #[serde(default)]
+    pub files: Vec<File>,
 }
 
 /// A message's number in the log, which also names its turn.

@@ -3,6 +3,7 @@
 //! It depends on no other crate of ours and has no Linux-only code, so a client can be built from it alone.
 
 pub mod chat;
+pub mod device;
 pub mod home;
 pub mod host;
 pub mod network;

@@ -61,6 +61,8 @@ pub struct EgressEntry {
     /// `allowed`, `refused`, `failed`, or `cut` by a change of policy.
     pub verdict: String,
     pub reason: Option<String>,
+    /// The rule that would have allowed it.
+    pub wanted: Option<String>,
     /// Bytes from the sandbox: of a request, those of its body.
     pub sent: u64,
     pub received: u64,

@@ -174,6 +174,26 @@ pub struct Secret {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Folder {
+    /// Absolute, and percent-encoded, since a path need not be UTF-8.
+    pub path: String,
+    /// Folders first, and then by name.
+    pub entries: Vec<FolderEntry>,
+    /// Whether it has more than these 3,000.
+    pub more: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct FolderEntry {
+    /// Percent-encoded.
+    pub name: String,
+    pub folder: bool,
+    pub size: u64,
+    /// In Unix seconds.
+    pub modified: i64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct WrittenFile {
     pub name: String,
     #[serde(rename = "type")]

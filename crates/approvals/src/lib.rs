@@ -1,8 +1,10 @@
-//! Questions put to a person, and their answers.
+//! Questions put to a person, their answers, and push messages.
 //!
 //! An approval is a stored record, so it outlives the server and every client. Exactly one outcome counts. This crate
 //! does not know who is asking: a `subject` is only a name under which questions are grouped. Changes take the asker's
 //! transaction, so that its own records change with them.
+
+pub mod push;
 
 use dormouse_store::{ApprovalRow, Store, Transaction};
 use serde::{Deserialize, Serialize};

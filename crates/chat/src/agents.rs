@@ -54,7 +54,7 @@ fn shell() -> Agent {
 }
 
 impl Chats {
-    pub async fn create_agent(&self, owner: &str, name: &str, spec: AgentSpec) -> Result<Agent, Error> {
+    async fn check_agent(&self, owner: &str, name: &str, spec: &AgentSpec) -> Result<(), Error> {
         check_name(name)?;
         // Launchers put it into JSON.
         let is_model = |model: &String| {
@@ -64,11 +64,27 @@ impl Chats {
         if !spec.model.iter().all(is_model) {
             return Err(Error::Invalid("a model's name is up to 200 letters, digits and `._:/@[]-`".into()));
         }
-        self.harness_of(&spec).await?;
+        self.harness_of(spec).await?;
         self.library.check_template(&spec.template).await?;
         self.sandboxes.check_secrets(owner, &spec.secrets).await?;
         Spec { policy: spec.policy(), ..Spec::new("", "", "", &spec.sizes, false) }.check()?;
+        Ok(())
+    }
 
+    /// Its chats keep the recipe that they started with.
+    pub async fn update_agent(&self, owner: &str, name: &str, spec: AgentSpec) -> Result<Agent, Error> {
+        if self.agent(owner, name).await?.name == SHELL {
+            return Err(Error::Conflict("the `shell` agent is built in, and cannot be changed".into()));
+        }
+        self.check_agent(owner, name, &spec).await?;
+        let mut tx = self.store.begin().await?;
+        tx.update(Table::Agents, owner, name, &spec).await?;
+        tx.commit().await?;
+        self.agent(owner, name).await
+    }
+
+    pub async fn create_agent(&self, owner: &str, name: &str, spec: AgentSpec) -> Result<Agent, Error> {
+        self.check_agent(owner, name, &spec).await?;
         let stored = match name {
             SHELL => Err(dormouse_store::Error::Taken),
             _ => self.store.put(Table::Agents, owner, name, &spec, false).await,

@@ -1,21 +1,25 @@
 //! What a client can do to a chat. Each change is stored, and then the chat's runner is told to look.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use dormouse_approvals::Approval;
-use dormouse_sandbox::{Sandbox, Sandboxes};
+use dormouse_sandbox::{Sandbox, Sandboxes, State};
 use dormouse_store::{ChatRow, Store};
 use dormouse_templates::{HarnessSpec, Library};
 use serde::{Deserialize, Serialize};
 
+use crate::files::MAX_FILES_IN_MESSAGE;
 use crate::runner::Runners;
-use crate::{AgentSpec, Error, Event, Log, reach};
+use crate::turn::Cursor;
+use crate::{AgentSpec, Error, Event, File, Latest, LatestKind, Log, reach};
 
 /// The labels by which a sandbox says whose it is.
 pub const CHAT_LABEL: &str = "chat";
 pub const AGENT_LABEL: &str = "agent";
 
 pub const MAX_MESSAGE: usize = 256 * 1024;
+const SIGKILL: i32 = 9;
 const MAX_KEY: usize = 255;
 const MAX_WAITING: i64 = 1000;
 
@@ -34,6 +38,8 @@ pub struct Chats {
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) library: Arc<Library>,
     pub(crate) runners: Runners,
+    /// Has a folder for each chat that has files.
+    pub(crate) files: PathBuf,
 }
 
 impl Chats {
@@ -43,16 +49,17 @@ impl Chats {
         log: Arc<Log>,
         sandboxes: Arc<Sandboxes>,
         library: Arc<Library>,
+        files: PathBuf,
     ) -> Result<Arc<Self>, Error> {
-        let chats = Arc::new(Self { store, log, sandboxes, library, runners: Runners::default() });
+        let chats = Arc::new(Self { store, log, sandboxes, library, files, runners: Runners::default() });
         for id in chats.store.chats_with_work().await? {
             chats.poke(&id);
         }
         Ok(chats)
     }
 
-    /// The chat's sandbox stays cold until the first message.
-    pub async fn create(&self, owner: &str, agent: &str) -> Result<Chat, Error> {
+    /// With no `sandbox` it gets a new one, which stays cold until the first message.
+    pub async fn create(&self, owner: &str, agent: &str, sandbox: Option<&str>) -> Result<Chat, Error> {
         let agent = self.agent(owner, agent).await?;
         let now = dormouse_store::now();
         let mut chat = Chat {
@@ -62,15 +69,45 @@ impl Chats {
             sandbox: String::new(),
             spec: ChatSpec { agent: agent.spec, harness: None },
             last_seq: 0,
+            title: None,
+            latest: None,
+            news_seq: 0,
+            read_seq: 0,
+            told_seq: 0,
             created_at: now,
             updated_at: now,
         };
-        let sandbox = self.provision(&mut chat).await?;
+        let made = match sandbox {
+            Some(sandbox) => self.move_in(&mut chat, &*self.sandboxes.find(owner, sandbox)?).await.map(|()| None)?,
+            None => Some(self.provision(&mut chat).await?),
+        };
         if let Err(error) = self.store.add_chat(&chat).await {
-            let _ = sandbox.delete().await; // The first error is the one to report.
+            if let Some(sandbox) = made {
+                let _ = sandbox.delete().await; // The first error is the one to report.
+            }
             return Err(error.into());
         }
+        self.log.touch(&chat.id);
         Ok(chat)
+    }
+
+    /// A sandbox's disks are fixed, so it must have the harness already. Its policy and secrets stay as they are.
+    async fn move_in(&self, chat: &mut Chat, sandbox: &Sandbox) -> Result<(), Error> {
+        chat.sandbox.clone_from(&sandbox.id);
+        let wanted = &chat.spec.agent.harness;
+        let mut candidates = vec![self.harness_of(&chat.spec.agent).await?];
+        for other in self.list(&chat.owner).await? {
+            candidates.extend(
+                (other.sandbox == sandbox.id && other.spec.agent.harness == *wanted).then_some(other.spec.harness),
+            );
+        }
+        let is_there =
+            |harness: &HarnessSpec| sandbox.spec.extra_disks.iter().any(|disk| disk.digest == harness.digest);
+        let found = candidates.into_iter().find(|harness| harness.as_ref().is_none_or(is_there));
+        chat.spec.harness = found.ok_or_else(|| {
+            Error::Invalid(format!("sandbox {} was not made with the harness `{wanted}`", sandbox.id))
+        })?;
+        Ok(())
     }
 
     /// Makes a sandbox for the chat, with today's template and harness. Storing the chat is left to the caller.
@@ -100,7 +137,7 @@ impl Chats {
         Ok((self.store.waiting_messages(&chat.id).await?.len(), open))
     }
 
-    /// Its sandbox goes with it.
+    /// A sandbox that was made for a chat goes with the last one that uses it.
     pub async fn delete(self: &Arc<Self>, chat: &Chat) -> Result<(), Error> {
         self.runners.without(&chat.id, self.erase(chat)).await.inspect_err(|_| self.poke(&chat.id))
     }
@@ -108,23 +145,46 @@ impl Chats {
     async fn erase(&self, chat: &Chat) -> Result<(), Error> {
         // The sandbox goes first, since that makes room on a full disk.
         for sandbox in self.sandboxes.list(&chat.owner) {
-            if sandbox.spec.labels.get(CHAT_LABEL) == Some(&chat.id) {
+            let made_for = sandbox.spec.labels.get(CHAT_LABEL);
+            if sandbox.id != chat.sandbox && made_for != Some(&chat.id) {
+                continue;
+            }
+            if made_for.is_some() && self.store.chats_of_sandbox(&sandbox.id).await?.iter().all(|user| *user == chat.id)
+            {
                 sandbox.delete().await?;
+            } else if let Some(process) = self.store.cursor::<Cursor>(&chat.id).await?.process
+                && matches!(sandbox.status().state, State::Awake | State::Asleep)
+                && let Ok(lease) = sandbox.wake().await
+            {
+                let _ = lease.guest.signal(process.selector(), SIGKILL).await; // It may have ended already.
             }
         }
+        self.remove_files(&chat.id).await?;
         self.store.remove_chat(&chat.id).await?;
         self.log.deleted(&chat.id);
         Ok(())
     }
 
     /// Stores a message and queues its turn. Returns its number, which for a `key` seen before is the earlier one's.
-    pub async fn send(self: &Arc<Self>, chat: &Chat, text: String, key: Option<&str>) -> Result<i64, Error> {
-        if text.trim().is_empty() || text.len() > MAX_MESSAGE {
-            return Err(Error::Invalid(format!(
-                "a message must have some text, and at most {} KiB",
-                MAX_MESSAGE / 1024
+    /// Each of `files` is an id and a name.
+    pub async fn send(
+        self: &Arc<Self>,
+        chat: &Chat,
+        text: String,
+        files: &[(String, String)],
+        key: Option<&str>,
+    ) -> Result<i64, Error> {
+        if text.len() > MAX_MESSAGE || files.len() > MAX_FILES_IN_MESSAGE {
+            let kib = MAX_MESSAGE / 1024;
+            return Err(Error::TooLarge(format!(
+                "a message may have at most {kib} KiB of text and {MAX_FILES_IN_MESSAGE} files"
             )));
         }
+        if text.trim().is_empty() && files.is_empty() {
+            return Err(Error::Invalid("a message must have some text, or a file".into()));
+        }
+        let files =
+            futures_util::future::try_join_all(files.iter().map(|(id, name)| self.file(&chat.id, id, name))).await?;
         if key.is_some_and(|key| key.is_empty() || key.len() > MAX_KEY) {
             return Err(Error::Invalid(format!("an idempotency key is from 1 to {MAX_KEY} bytes")));
         }
@@ -137,7 +197,10 @@ impl Chats {
         if tx.count_waiting_messages(&chat.id).await? >= MAX_WAITING {
             return Err(Error::QueueFull(MAX_WAITING));
         }
-        let seq = tx.append_event(&chat.id, &Event::UserMessage { text }).await?;
+        let named = files.first().filter(|_| text.trim().is_empty()).map(|File { name, .. }| name);
+        let latest = Latest::new(LatestKind::Sent, named.unwrap_or(&text));
+        let seq = tx.append_event(&chat.id, &Event::UserMessage { text, files, key: key.map(str::to_owned) }).await?;
+        latest.store(&mut tx, &chat.id).await?;
         tx.queue_message(&chat.id, seq, key).await?;
         tx.commit().await?;
         self.log.grew(&chat.id);
@@ -153,9 +216,15 @@ impl Chats {
     }
 
     pub async fn answer(self: &Arc<Self>, chat: &Chat, approval: &str, option: &str) -> Result<(), Error> {
-        if let Some(asked) = dormouse_approvals::find(&self.store, &reach::subject(&chat.id), approval).await? {
-            return self.answer_reach(chat, asked, option).await.map(|()| self.log.grew(&chat.id));
+        match dormouse_approvals::find(&self.store, &reach::subject(&chat.id), approval).await? {
+            Some(asked) => self.answer_reach(chat, asked, option).await.map(|()| self.log.grew(&chat.id))?,
+            None => self.answer_harness(chat, approval, option).await?,
         }
+        // No device need be told of it any more.
+        self.mark_read(chat, chat.last_seq).await
+    }
+
+    async fn answer_harness(self: &Arc<Self>, chat: &Chat, approval: &str, option: &str) -> Result<(), Error> {
         let mut tx = self.store.begin().await?;
         let outcome = dormouse_approvals::answer(&self.store, &mut tx, &chat.id, approval, option).await?;
         tx.append_event(&chat.id, &Event::ApprovalResolved { approval: approval.to_owned(), outcome }).await?;

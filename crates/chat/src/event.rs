@@ -4,11 +4,18 @@ use dormouse_approvals::{Outcome, Question};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::File;
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Event {
     UserMessage {
         text: String,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        files: Vec<File>,
+        /// Its idempotency key, by which the sender knows it again.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        key: Option<String>,
     },
     /// `turn` is the number of the message that it answers.
     TurnStarted {
@@ -20,6 +27,10 @@ pub enum Event {
     },
     AgentThought {
         text: String,
+    },
+    /// A picture or another file that the agent or one of its tools has sent.
+    AgentFile {
+        file: File,
     },
     ToolCall {
         id: String,
@@ -37,6 +48,11 @@ pub enum Event {
     ToolOutput {
         id: String,
         text: String,
+    },
+    /// What a call changes in files. It replaces any earlier one of that call.
+    ToolDiff {
+        id: String,
+        diffs: Vec<Diff>,
     },
     ToolResult {
         id: String,
@@ -74,6 +90,13 @@ pub enum Event {
         #[serde(flatten)]
         ending: Ending,
     },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Diff {
+    pub path: String,
+    /// The hunks of a unified diff.
+    pub patch: String,
 }
 
 impl Event {

@@ -34,7 +34,7 @@ pub async fn before(turn: &Turn<'_>) -> Result<Vec<Exchange>, Error> {
         after = last.seq;
         for entry in page {
             match (entry.body, exchanges.last_mut()) {
-                (Event::UserMessage { text }, _) => drop(queued.insert(entry.seq, clip(&text, MAX_PART))),
+                (Event::UserMessage { text, .. }, _) => drop(queued.insert(entry.seq, clip(&text, MAX_PART))),
                 (Event::TurnStarted { turn: seq }, _) if seq == turn.seq => return Ok(exchanges),
                 (Event::TurnStarted { turn }, _) => {
                     exchanges

@@ -8,7 +8,9 @@ mod acp;
 mod agents;
 mod chats;
 mod event;
+mod files;
 mod history;
+mod latest;
 mod log;
 mod reach;
 mod runner;
@@ -18,6 +20,8 @@ mod turn;
 pub use agents::{Agent, AgentSpec, Approve, SHELL};
 pub use chats::{AGENT_LABEL, CHAT_LABEL, Chat, ChatSpec, Chats, MAX_MESSAGE};
 pub use event::{Ending, Event};
+pub use files::{File, MAX_FILE, image_type};
+pub use latest::{Latest, LatestKind};
 pub use log::{Entry, Log};
 
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +34,12 @@ pub enum Error {
     Invalid(String),
     #[error("{0}")]
     Conflict(String),
+    #[error("this chat has no file `{0}`")]
+    NoFile(String),
+    #[error("{0}")]
+    TooLarge(String),
+    #[error("cannot use the chat's files")]
+    Files(#[from] std::io::Error),
     #[error("{0} messages are waiting in this chat, which is the limit")]
     QueueFull(i64),
     #[error(transparent)]

@@ -7,7 +7,7 @@ use dormouse_approvals::{self as approvals, Approval, Choice, Outcome, Question}
 use dormouse_sandbox::{Rule, Sandbox};
 use dormouse_store::{Table, Transaction};
 
-use crate::{Agent, Chat, Chats, Error, Event, Log};
+use crate::{Agent, Chat, Chats, Error, Event, Latest, LatestKind, Log};
 
 /// A guest decides what is asked, and a person has to read it.
 const MAX_OPEN: usize = 20;
@@ -25,7 +25,7 @@ fn question(rule: &Rule) -> Question {
         (ONCE, "Allow once", "allow_once"),
         (ALWAYS, "Always allow this agent", "allow_always"),
         ("no", "Reject", "reject_once"),
-        (NEVER, "Reject, and stop asking in this chat", "reject_always"),
+        (NEVER, "Never in this chat", "reject_always"),
     ];
     Question {
         title: format!("Let the sandbox {} {rule}?", if rule.is_for_requests() { "send" } else { "reach" }),
@@ -38,7 +38,9 @@ fn question(rule: &Rule) -> Question {
 }
 
 impl Log {
-    pub(crate) async fn ask_to_reach(&self, sandbox: &Sandbox, chat: &str, rule: &Rule) -> dormouse_store::Result<()> {
+    pub(crate) async fn ask_to_reach(&self, sandbox: &Sandbox, rule: &Rule) -> dormouse_store::Result<()> {
+        let chats = self.store.chats_of_sandbox(&sandbox.id).await?;
+        let Some(chat) = chats.first() else { return Ok(()) };
         let (subject, question) = (subject(chat), question(rule));
         let mut tx = self.store.begin().await?;
         let open = approvals::open(&self.store, &subject).await?;
@@ -47,8 +49,10 @@ impl Log {
         }
         let approval = dormouse_store::new_id('a');
         approvals::ask(&mut tx, &approval, &sandbox.owner, &subject, &question).await?;
+        let latest = Latest::new(LatestKind::NeedsYou, &question.title);
         tx.append_event(chat, &Event::ApprovalRequested { approval, question }).await?;
-        tx.commit().await.map(|()| self.grew(chat))
+        latest.store(&mut tx, chat).await?;
+        tx.commit().await.map(|()| self.announce(chat))
     }
 }
 
@@ -73,6 +77,23 @@ impl Chats {
             _ => {}
         }
         Ok(draft.save_with(tx).await.map(drop)?)
+    }
+
+    /// Closes the requests for rules that the sandbox's policy has been given in some other way.
+    pub async fn settle_reach(&self, sandbox: &Sandbox) -> Result<(), Error> {
+        let allowed: Vec<_> = sandbox.policy().allow.iter().map(|rule| Some(rule.to_string())).collect();
+        let outcome = Outcome::Selected { option: "policy".into() };
+        for chat in self.store.chats_of_sandbox(&sandbox.id).await? {
+            let open = approvals::open(&self.store, &subject(&chat)).await?;
+            for asked in open.iter().filter(|asked| allowed.contains(&asked.question.rule)) {
+                let mut tx = self.store.begin().await?;
+                for approval in approvals::settle(&mut tx, &subject(&chat), Some(&asked.id), &outcome).await? {
+                    tx.append_event(&chat, &Event::ApprovalResolved { approval, outcome: outcome.clone() }).await?;
+                }
+                tx.commit().await.map(|()| self.log.grew(&chat))?;
+            }
+        }
+        Ok(())
     }
 
     /// Changes the recipes of sandboxes to come. They are read under the transaction, so no change is lost.

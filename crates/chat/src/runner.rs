@@ -149,6 +149,9 @@ impl Chats {
         if turn.is_delivered() && turn.cursor.process.is_none() {
             return Ok(lost());
         }
+        if !turn.is_delivered() {
+            self.deliver_files(&turn.chat.id, &turn.files, lease).await?;
+        }
         match turn.chat.spec.harness.clone() {
             None => shell::run(turn, lease).await,
             Some(harness) => acp::run(turn, lease, &harness).await,

@@ -30,7 +30,10 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease) -> Result<Ending, Error> {
         (turn.cursor.process, turn.cursor.delivered) = (Some(process.clone()), true);
         turn.commit().await?;
     }
-    let argv = ["/bin/bash", "-c", &turn.text].map(ByteBuf::from).into();
+    let argv: Vec<_> = ["/bin/bash", "-c", &turn.text].map(ByteBuf::from).into();
+    // The message's files are its arguments.
+    let files = turn.files.iter().map(|file| ByteBuf::from(file.path()));
+    let argv = if turn.files.is_empty() { argv } else { [argv, vec![ByteBuf::from("bash")], files.collect()].concat() };
     lease.spawn(Spawn { id: process.id.clone(), argv, stderr: Stderr::Merged, ..Spawn::default() }).await?;
 
     let mut output = lease.guest.attach(process.selector(), Some(process.read)).await?;

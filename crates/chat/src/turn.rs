@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::watch;
 
-use crate::{Chat, Chats, Ending, Error, Event};
+use crate::latest::MAX_LATEST;
+use crate::{Chat, Chats, Ending, Error, Event, File, Latest, LatestKind};
 
 /// Keeps a page of the log small, however much a harness says at once.
 const MAX_TEXT: usize = 64 * 1024;
@@ -24,6 +25,9 @@ pub struct Cursor {
     pub session: Option<String>,
     /// The session is a fresh one, and its first prompt must bring the conversation so far.
     pub needs_history: bool,
+    /// The start of the agent's last words in this turn, and whether something else has come since.
+    said: String,
+    paused: bool,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -60,6 +64,7 @@ pub struct Turn<'a> {
     pub chat: Chat,
     pub seq: i64,
     pub text: String,
+    pub files: Vec<File>,
     pub cursor: Cursor,
     events: Vec<Event>,
     pokes: watch::Receiver<()>,
@@ -70,13 +75,13 @@ impl<'a> Turn<'a> {
     pub async fn next(chats: &'a Chats, chat: &str, pokes: watch::Receiver<()>) -> Result<Option<Self>, Error> {
         let store = &chats.store;
         let Some(seq) = store.waiting_messages(chat).await?.first().map(|message| message.seq) else { return Ok(None) };
-        let (Some(row), Some(Event::UserMessage { text })) =
+        let (Some(row), Some(Event::UserMessage { text, files, .. })) =
             (store.chat(chat).await?, store.events(chat, seq - 1, 1).await?.pop().map(|event| event.body))
         else {
             return Ok(None);
         };
         let mut turn =
-            Self { chats, chat: row, seq, text, cursor: store.cursor(chat).await?, events: Vec::new(), pokes };
+            Self { chats, chat: row, seq, text, files, cursor: store.cursor(chat).await?, events: Vec::new(), pokes };
         if turn.cursor.turn.replace(seq) != Some(seq) {
             turn.emit(Event::TurnStarted { turn: seq });
             turn.commit().await?;
@@ -108,6 +113,16 @@ impl<'a> Turn<'a> {
 
     /// Pieces of text that arrive between two commits are joined, and cut into events of at most [`MAX_TEXT`].
     pub fn emit(&mut self, event: Event) {
+        let Cursor { said, paused, .. } = &mut self.cursor;
+        match &event {
+            Event::TurnStarted { .. } => said.clear(),
+            Event::ToolCall { .. } => *paused = true,
+            Event::AgentText { text } => {
+                said.truncate(if std::mem::take(paused) { 0 } else { said.len() });
+                said.push_str(&text[..text.floor_char_boundary((2 * MAX_LATEST).saturating_sub(said.len()))]);
+            }
+            _ => {}
+        }
         match (self.events.last_mut(), event) {
             (Some(Event::AgentText { text }), Event::AgentText { text: more })
             | (Some(Event::AgentThought { text }), Event::AgentThought { text: more }) => text.push_str(&more),
@@ -143,14 +158,17 @@ impl<'a> Turn<'a> {
     async fn commit_with(&mut self, settle: Option<Outcome>, ending: Option<Ending>) -> Result<(), Error> {
         let chat = &self.chat.id;
         let mut tx = self.chats.store.begin().await?;
+        let mut asking = Vec::new();
         for event in self.events.drain(..) {
             // The approval's record and its event are one fact.
             match &event {
                 Event::ApprovalRequested { approval, question } => {
                     approvals::ask(&mut tx, approval, &self.chat.owner, chat, question).await?;
+                    asking.push((approval.clone(), Latest::new(LatestKind::NeedsYou, &question.title)));
                 }
                 Event::ApprovalResolved { approval, outcome } => {
                     approvals::settle(&mut tx, chat, Some(approval), outcome).await?;
+                    asking.retain(|(asked, _)| asked != approval);
                 }
                 _ => {}
             }
@@ -161,13 +179,22 @@ impl<'a> Turn<'a> {
                 tx.append_event(chat, &Event::ApprovalResolved { approval, outcome: outcome.clone() }).await?;
             }
         }
+        let asked = asking.pop().map(|(_, latest)| latest);
+        let latest = ending.as_ref().map(|ending| Latest::of_turn(ending, &self.cursor.said)).or(asked);
         if let Some(ending) = ending {
             tx.append_event(chat, &Event::TurnEnded { turn: self.seq, ending }).await?;
             tx.finish_message(chat, self.seq).await?;
         }
+        if let Some(latest) = &latest {
+            latest.store(&mut tx, chat).await?;
+        }
         tx.set_cursor(chat, &self.cursor).await?;
         tx.commit().await?;
-        self.chats.log.grew(chat);
+        if latest.is_some() {
+            self.chats.log.announce(chat)
+        } else {
+            self.chats.log.grew(chat)
+        }
         Ok(())
     }
 }

@@ -36,6 +36,11 @@ pub enum Command {
     Status(Format),
     /// Print `export` lines that point clients at this server
     Env,
+    /// Print a one-time link, QR code and short code with which a phone or browser signs in to the app
+    Pair(Format),
+    /// Manage the devices that are signed in to the app
+    #[command(subcommand)]
+    Device(DeviceCommand),
     /// Check that this host can run sandboxes
     Doctor(Format),
     /// Measure this host, with a server of its own, beside the bare VMM. It takes a quarter of an hour
@@ -432,6 +437,9 @@ pub struct ChatOptions {
     /// Start a new chat, with a new sandbox
     #[arg(long, conflicts_with = "id")]
     pub new: bool,
+    /// Start a new chat in this sandbox, which other chats may be using
+    #[arg(long, conflicts_with = "id")]
+    pub sandbox: Option<String>,
     /// Continue this chat
     #[arg(long)]
     pub id: Option<String>,
@@ -452,7 +460,17 @@ pub enum ChatsCommand {
     },
     /// Stop a chat's current turn
     Cancel { id: String },
-    /// Delete a chat and its sandbox
+    /// Give a chat a title
+    Rename { id: String, title: String },
+    /// Delete a chat, and its sandbox unless another chat uses that
+    Rm { id: String },
+}
+
+#[derive(Subcommand)]
+pub enum DeviceCommand {
+    /// List devices
+    Ls(Format),
+    /// Sign a device out
     Rm { id: String },
 }
 

@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use std::time::SystemTime;
 
 use anyhow::{Context, bail, ensure};
-use dormouse_api::chat::{Accepted, Agent, Answer, Approval, Chat, Event, NewMessage};
+use dormouse_api::chat::{Accepted, Agent, Answer, Approval, Chat, ChatChange, Event, NewChat, NewMessage};
 use reqwest::Method;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -79,6 +79,12 @@ pub async fn converse(client: &Client, options: ChatOptions) -> Exit {
         }
         cancelled &= talk.turn.is_some();
     }
+    if !once {
+        // It has been seen here, so the app need not mark it as unread.
+        let read = ChatChange { read: Some(talk.chat.last_seq), title: None };
+        let _ =
+            client.send(client.request(Method::PATCH, &format!("/api/v1/chats/{}", talk.chat.id)).json(&read)).await;
+    }
     Ok(if once { talk.status } else { 0 })
 }
 
@@ -91,12 +97,17 @@ async fn open(client: &Client, options: &ChatOptions) -> anyhow::Result<Chat> {
     }
     let agent: Agent = client.get(&format!("/api/v1/agents/{name}")).await?;
     if !options.new
+        && options.sandbox.is_none()
         && let Some(latest) = client.get::<VecDeque<Chat>>(&format!("/api/v1/chats?agent={name}")).await?.pop_front()
     {
         return Ok(latest);
     }
     library::ensure_template(client, agent.template.as_deref()).await?;
-    Ok(client.post(&format!("/api/v1/agents/{name}/chats"), &()).await?.json().await?)
+    Ok(client
+        .post(&format!("/api/v1/agents/{name}/chats"), &NewChat { sandbox: options.sandbox.clone() })
+        .await?
+        .json()
+        .await?)
 }
 
 impl Conversation<'_> {
@@ -112,7 +123,7 @@ impl Conversation<'_> {
 
     async fn send(&mut self, text: String) -> anyhow::Result<()> {
         let key = format!("cli-{}-{}", std::process::id(), SystemTime::UNIX_EPOCH.elapsed()?.as_nanos());
-        let message = NewMessage { text };
+        let message = NewMessage { text, files: Vec::new() };
         let request =
             || self.client.request(Method::POST, &self.path("messages")).header("idempotency-key", &key).json(&message);
         let accepted: Accepted = self.client.persist(request).await?.json().await?;
@@ -161,6 +172,9 @@ impl Conversation<'_> {
                 self.mid_line = !answer.ends_with('\n');
             }
             "tool_call" if shown => self.aside(format_args!("[{}]", text("title"))),
+            "agent_file" if shown => {
+                self.aside(format_args!("[a file, which the app shows: {}]", fields["file"]["name"]))
+            }
             "notice" => self.aside(format_args!("note: {}", text("text"))),
             "sandbox_state" => fields["boot_ms"]
                 .as_u64()

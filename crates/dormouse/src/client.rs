@@ -67,7 +67,7 @@ impl Client {
     }
 
     /// With no `key`, it is the operator.
-    fn local(home: Home, key: Option<String>) -> anyhow::Result<Self> {
+    pub fn local(home: Home, key: Option<String>) -> anyhow::Result<Self> {
         let address = home.address()?;
         let address = address.with_context(|| {
             format!("no server is running on {}; start one with `dormouse up`", home.root.display())

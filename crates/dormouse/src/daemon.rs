@@ -60,6 +60,9 @@ pub async fn up(options: &ServerOptions) -> anyhow::Result<()> {
         _ => launch(&home, options, false)?.url,
     };
     line(url);
+    if let Err(error) = async { crate::devices::invite(&Client::local(home, None)?).await }.await {
+        note(format_args!("note: there is no link to the app: {error:#}"));
+    }
     Ok(())
 }
 

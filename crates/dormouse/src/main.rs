@@ -7,6 +7,7 @@ mod chat;
 mod client;
 mod copy;
 mod daemon;
+mod devices;
 mod egress;
 mod library;
 mod manage;
@@ -49,6 +50,8 @@ async fn run(command: Command) -> Exit {
         Command::Down => daemon::down().await?,
         Command::Status(format) => daemon::status(&client()?, format).await?,
         Command::Env => daemon::env(&client()?)?,
+        Command::Pair(format) => devices::pair(&client()?, format).await?,
+        Command::Device(command) => devices::device(&client()?, command).await?,
         Command::Doctor(format) => return daemon::doctor(format),
         Command::Bench { only, quick, harness, format } => {
             daemon::bench(dormouse_bench::Options { groups: only, quick, harness }, format).await?

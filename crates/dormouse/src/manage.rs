@@ -108,14 +108,21 @@ pub async fn chats(client: &Client, command: ChatsCommand) -> anyhow::Result<()>
     let path = |id: &str| format!("/api/v1/chats/{}", encode(id));
     match command {
         ChatsCommand::Ls(format) => {
-            let headings = ["ID", "AGENT", "SANDBOX", "STATE", "LAST MESSAGE"];
+            let headings = ["ID", "AGENT", "SANDBOX", "STATE", "LAST ACTIVE", "TITLE"];
             output::list(format, &client.get::<Vec<Chat>>("/api/v1/chats").await?, headings, |chat| {
                 let state = match chat.approvals.first() {
                     Some(open) if open.rule.is_none() || chat.waiting == 0 => format!("asking {}", open.approval),
                     _ if chat.waiting > 0 => "working".into(),
                     _ => chat.sandbox_state.clone().unwrap_or_default(),
                 };
-                [chat.id.clone(), chat.agent.clone(), chat.sandbox.clone(), state, chat.updated_at.clone()]
+                [
+                    chat.id.clone(),
+                    chat.agent.clone(),
+                    chat.sandbox.clone(),
+                    state,
+                    chat.updated_at.clone(),
+                    chat.title.clone().unwrap_or_default(),
+                ]
             });
         }
         ChatsCommand::Log { id } => {
@@ -133,6 +140,10 @@ pub async fn chats(client: &Client, command: ChatsCommand) -> anyhow::Result<()>
             if client.post(&format!("{}/cancel", path(&id)), &()).await?.json::<Accepted>().await?.seq.is_none() {
                 note("no turn is under way");
             }
+        }
+        ChatsCommand::Rename { id, title } => {
+            let change = chat::ChatChange { title: Some(title), read: None };
+            client.send(client.request(Method::PATCH, &path(&id)).json(&change)).await?;
         }
         ChatsCommand::Rm { id } => client.delete(&path(&id)).await?,
     }

@@ -10,6 +10,7 @@ mod connection;
 mod dial;
 mod host;
 mod limits;
+mod own;
 mod policy;
 mod refusal;
 mod relay;

@@ -11,25 +11,32 @@ use crate::{Grant, Host};
 pub struct Refusal {
     pub status: StatusCode,
     pub reason: String,
+    /// The rule that would allow it, if one would.
+    pub wanted: Option<String>,
 }
 
 impl Refusal {
+    pub fn new(status: StatusCode, reason: String) -> Self {
+        Self { status, reason, wanted: None }
+    }
+
     pub fn forbidden(reason: String) -> Self {
-        Self { status: StatusCode::FORBIDDEN, reason }
+        Self::new(StatusCode::FORBIDDEN, reason)
     }
 
     pub fn unreachable(host: &Host, cause: impl Display) -> Self {
-        Self { status: StatusCode::BAD_GATEWAY, reason: format!("cannot reach {host}: {cause}") }
+        Self::new(StatusCode::BAD_GATEWAY, format!("cannot reach {host}: {cause}"))
     }
 
     pub fn too_many(limit: impl Display, what: &str) -> Self {
-        Self { status: StatusCode::TOO_MANY_REQUESTS, reason: format!("a sandbox may have {limit} {what}") }
+        Self::new(StatusCode::TOO_MANY_REQUESTS, format!("a sandbox may have {limit} {what}"))
     }
 
     /// Also tells the grant what would have allowed it.
     pub async fn by_policy(denial: Denial, host: &Host, grant: &dyn Grant) -> Self {
         let command = format!("dormouse policy {}", grant.name());
-        Self::forbidden(match denial {
+        let wanted = if let Denial::NotAllowed(rule) = &denial { Some(rule.to_string()) } else { None };
+        let reason = match denial {
             Denial::NotAllowed(rule) => {
                 let text = rule.to_string();
                 let what = if rule.is_for_requests() { "send" } else { "reach" };
@@ -46,6 +53,7 @@ impl Refusal {
             Denial::LostGroup(group) => {
                 format!("this sandbox's policy denies the group `{group}`, which is gone; mend it with `{command}`")
             }
-        })
+        };
+        Self { wanted, ..Self::forbidden(reason) }
     }
 }

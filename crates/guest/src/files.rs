@@ -8,7 +8,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use dormouse_link::Stream;
-use dormouse_link::message::{self, ByteBuf, Bytes, Failure, Reply, Transfer};
+use dormouse_link::message::{self, ByteBuf, Bytes, Failure, Folder, FolderEntry, Reply, Transfer};
 use rustix::thread::{CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
 use tokio::runtime::Handle;
 use tokio_util::io::SyncIoBridge;
@@ -17,6 +17,8 @@ use crate::account::Account;
 use crate::bulk;
 
 const CHUNK: usize = 248 * 1024;
+/// So many of the longest names fit in a message.
+const MAX_ENTRIES: usize = 3000;
 
 /// Sends the content; the reply that ends it is left to the caller.
 pub fn download(transfer: &Transfer, stream: &mut Stream, runtime: &Handle) -> Reply<ByteBuf> {
@@ -45,6 +47,21 @@ pub fn upload(transfer: &Transfer, stream: &mut Stream, runtime: &Handle) -> Rep
         Ok(path) => Ok(path.into_os_string().into_vec().into()),
         Err(error) => Err(Failure::io(format_args!("write {}", path.display()), &error)),
     }
+}
+
+pub fn read_folder(transfer: &Transfer, _: &mut Stream, _: &Handle) -> Reply<Folder> {
+    let path = act_for(transfer)?;
+    let describe = |entry: fs::DirEntry| {
+        let about = fs::metadata(entry.path()).or_else(|_| entry.metadata()).ok()?;
+        let name = entry.file_name().into_vec().into();
+        Some(FolderEntry { name, is_folder: about.is_dir(), size: about.len(), modified: about.mtime() })
+    };
+    let read = || {
+        let (path, mut inside) = (fs::canonicalize(&path)?, fs::read_dir(&path)?.flatten().filter_map(describe));
+        let entries = inside.by_ref().take(MAX_ENTRIES).collect();
+        Ok(Folder { path: path.into_os_string().into_vec().into(), entries, more: inside.next().is_some() })
+    };
+    read().map_err(|error| Failure::io(format_args!("list {}", path.display()), &error))
 }
 
 /// Replaces a file only once all of the new content has arrived.

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use dormouse_link::message::{self, ByteBuf, Failure, FailureKind, Identity, Reply, Request, Transfer};
+use dormouse_link::message::{self, Failure, FailureKind, Identity, Reply, Request, Transfer};
 use dormouse_link::{Link, Stream};
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
@@ -58,6 +58,7 @@ impl Guest {
             }
             Request::List => return message::send(&mut stream, &Reply::Ok(processes.list())).await,
             Request::Download(transfer) => return self.transfer(stream, transfer, files::download).await,
+            Request::ReadFolder(transfer) => return self.transfer(stream, transfer, files::read_folder).await,
             Request::Upload(transfer) => return self.transfer(stream, transfer, files::upload).await,
             Request::Attach { process, offset } => match processes.find(&process) {
                 Ok(process) => return process.attach(stream, offset).await,
@@ -150,11 +151,11 @@ impl Guest {
         Ok(())
     }
 
-    async fn transfer(
+    async fn transfer<T: serde::Serialize + Send + Sync + 'static>(
         &self,
         stream: Stream,
         transfer: Transfer,
-        work: fn(&Transfer, &mut Stream, &Handle) -> Reply<ByteBuf>,
+        work: fn(&Transfer, &mut Stream, &Handle) -> Reply<T>,
     ) -> io::Result<()> {
         let (stream, runtime) = (Arc::new(Mutex::new(stream)), Handle::current());
         let lent = stream.clone();

@@ -108,6 +108,8 @@ pub enum Request {
     Download(Transfer),
     /// The rest of the stream is the content. Replies with the absolute path, a `ByteBuf`.
     Upload(Transfer),
+    /// Replies with a [`Folder`].
+    ReadFolder(Transfer),
     /// Makes everything written so far durable. Replies `()`.
     Sync,
     /// Ends the workload and leaves the disk clean; the host then ends the VMM. Replies `()`.
@@ -295,6 +297,25 @@ pub struct Transfer {
     pub user: String,
     /// Whether the content is a tar of a file or folder, rather than one file's bytes.
     pub archive: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Folder {
+    /// Absolute.
+    pub path: ByteBuf,
+    /// In no order, and not all of them if `more` is set.
+    pub entries: Vec<FolderEntry>,
+    pub more: bool,
+}
+
+/// Of a link, it describes what that leads to.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FolderEntry {
+    pub name: ByteBuf,
+    pub is_folder: bool,
+    pub size: u64,
+    /// In Unix seconds.
+    pub modified: i64,
 }
 
 /// Where a process in the guest wants to connect. The rest of the stream is the connection.

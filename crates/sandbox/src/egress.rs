@@ -98,7 +98,7 @@ impl Grant for SandboxGrant {
     fn report(&self, trouble: String) {
         if self.troubles.is_news(trouble.clone()) {
             let sandbox = self.sandbox.clone();
-            tokio::spawn(async move { sandbox.shared.observer.notice(&sandbox.spec, trouble).await });
+            tokio::spawn(async move { sandbox.shared.observer.notice(&sandbox.id, trouble).await });
         }
     }
 

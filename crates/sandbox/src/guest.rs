@@ -240,6 +240,10 @@ impl Guest {
         self.call(Request::Resize { process, size }).await
     }
 
+    pub async fn read_folder(&self, transfer: Transfer) -> Result<message::Folder, Error> {
+        self.call(Request::ReadFolder(transfer)).await
+    }
+
     pub async fn download(&self, transfer: Transfer) -> Result<Download, Error> {
         Ok(Download { stream: self.open(&Request::Download(transfer)).await?, guest: self.clone() })
     }

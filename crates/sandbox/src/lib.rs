@@ -113,10 +113,10 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> std::io::Result<T> +
 /// Hears what happens to sandboxes. A sandbox's task waits for it, so changes arrive in order and before their effects.
 #[async_trait]
 pub trait Observer: Send + Sync {
-    async fn changed(&self, spec: &Spec, status: &Status);
+    async fn changed(&self, id: &str, status: &Status);
 
     /// Something that the sandbox's owner should know.
-    async fn notice(&self, spec: &Spec, text: String);
+    async fn notice(&self, id: &str, text: String);
 
     /// The sandbox was refused something that this rule would allow.
     async fn wants(&self, sandbox: &Sandbox, rule: Rule);

@@ -152,7 +152,7 @@ impl Sandboxes {
         let settled = [state.name(), phase::NEW, phase::CREATING, phase::DELETING].contains(&row.phase.as_str());
         if machine.is_none() && !settled {
             self.shared.store.set_sandbox_phase(&row.id, state.name(), status.failure.as_deref()).await.ok();
-            self.shared.observer.changed(&row.spec, &status).await;
+            self.shared.observer.changed(&row.id, &status).await;
             row.phase = state.name().into();
         }
         let (sandbox, owner) = self.admit(row, status, holds);

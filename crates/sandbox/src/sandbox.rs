@@ -196,14 +196,14 @@ impl Sandbox {
     pub(crate) async fn announce(&self, status: Status) {
         // An adopted sandbox was awake all along.
         if status.state != self.status().state {
-            self.shared.observer.changed(&self.spec, &status).await;
+            self.shared.observer.changed(&self.id, &status).await;
         }
         self.status.send_replace(status);
     }
 
     pub(crate) async fn notify(&self, text: String) {
         tracing::warn!("sandbox {}: {text}", self.id);
-        self.shared.observer.notice(&self.spec, text).await;
+        self.shared.observer.notice(&self.id, text).await;
     }
 
     /// Restores or boots it if it is not running.

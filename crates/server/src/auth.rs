@@ -10,15 +10,19 @@ use axum::http::request::Parts;
 use dormouse_api::process::{SANDBOX_HEADER, TOKEN_HEADER};
 use dormouse_chat::Chat;
 use dormouse_sandbox::Sandbox;
-use dormouse_store::User;
+use dormouse_store::{Device, User};
 
 use crate::App;
+use crate::devices::Paired;
 use crate::error::{Error, Result};
 use crate::extract::header;
 
 pub struct Caller(pub User);
 
 pub struct Operator;
+
+/// The paired device whose cookie the request has.
+pub struct ThisDevice(pub Device);
 
 /// The caller's sandbox whose id or name is the path's `{id}`.
 pub struct OwnSandbox(pub Arc<Sandbox>);
@@ -45,18 +49,32 @@ impl FromRequestParts<App> for Caller {
         let bearer = header(&parts.headers, AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
         let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
         let key = header(&parts.headers, "x-api-key").or(bearer);
-        let key =
-            key.ok_or_else(|| unauthorized("this needs a key, as `Authorization: Bearer KEY` or `X-API-Key: KEY`"))?;
-        let user = app
-            .store
-            .user_with_key(key.trim())
-            .await?
-            .ok_or_else(|| unauthorized("this server does not know that key"))?;
+        let user = match (key, parts.extensions.get::<Paired>()) {
+            (Some(key), _) => app
+                .store
+                .user_with_key(key.trim())
+                .await?
+                .ok_or_else(|| unauthorized("this server does not know that key"))?,
+            (None, Some(paired)) => app.store.user(&paired.device.owner).await?,
+            (None, None) => {
+                return Err(unauthorized("this needs a key, as `Authorization: Bearer KEY` or `X-API-Key: KEY`"));
+            }
+        };
         // Passing over it would mix a builder's end users together.
         if parts.headers.contains_key("dormouse-user") {
             return Err(Error::invalid("this release cannot act for end users, so `Dormouse-User` is refused"));
         }
         Ok(Self(user))
+    }
+}
+
+impl FromRequestParts<App> for ThisDevice {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &App) -> Result<Self> {
+        let paired =
+            parts.extensions.get::<Paired>().ok_or_else(|| unauthorized("this needs a paired device's cookie"))?;
+        Ok(Self(paired.device.clone()))
     }
 }
 

@@ -25,6 +25,10 @@ impl Error {
         Self { status, message: message.into(), passing: false }
     }
 
+    pub fn passing(status: StatusCode, message: &str) -> Self {
+        Self { passing: true, ..Self::new(status, message) }
+    }
+
     pub fn invalid(message: impl ToString) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message.to_string())
     }
@@ -134,7 +138,9 @@ impl From<dormouse_chat::Error> for Error {
             E::Store(error) | E::Approval(Approval::Store(error)) => return error.into(),
             E::Sandbox(error) => return error.into(),
             E::Library(error) => return error.into(),
-            E::NoAgent(_) | E::NoChat(_) | E::Approval(Approval::NotFound(_)) => StatusCode::NOT_FOUND,
+            E::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
+            E::Files(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            E::NoAgent(_) | E::NoChat(_) | E::NoFile(_) | E::Approval(Approval::NotFound(_)) => StatusCode::NOT_FOUND,
             E::Invalid(_) | E::Approval(Approval::NoSuchOption { .. }) => StatusCode::BAD_REQUEST,
             E::Conflict(_) | E::Approval(Approval::Resolved(_)) => StatusCode::CONFLICT,
             E::QueueFull(_) => StatusCode::TOO_MANY_REQUESTS,

@@ -5,7 +5,6 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use axum::http::HeaderMap;
-use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use tokio::sync::watch;
@@ -14,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::extract::header;
 
 /// Proxies drop connections that stay silent.
-const KEEPALIVE: Duration = Duration::from_secs(15);
+pub const KEEPALIVE: Duration = Duration::from_secs(15);
 
 pub fn last_id<N: FromStr>(headers: &HeaderMap) -> Result<Option<N>> {
     let last = header(headers, "last-event-id").filter(|id| !id.is_empty()).map(|id| id.trim().parse()).transpose();
@@ -53,6 +52,11 @@ where
         }
         anyhow::Ok(Some((text, (read, after, grown))))
     });
-    ([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], axum::body::Body::from_stream(pages))
-        .into_response()
+    stream(pages)
+}
+
+/// The last header keeps nginx from holding events back.
+pub fn stream(pages: impl futures_util::Stream<Item = anyhow::Result<String>> + Send + 'static) -> Response {
+    let headers = [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
+    (headers, axum::body::Body::from_stream(pages)).into_response()
 }

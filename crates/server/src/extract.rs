@@ -16,10 +16,14 @@ pub struct Body<T>(pub T);
 /// The one message in a Connect stream request.
 pub struct Enveloped<T>(pub T);
 
-async fn read(request: Request) -> Result<Bytes> {
+/// One that says it is over the limit is refused before any of it is read.
+pub async fn read(request: Request, limit: usize) -> Result<Bytes> {
     let too_large =
-        |_| Error::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is cut short, or over {} MiB", MAX_BODY >> 20));
-    axum::body::to_bytes(request.into_body(), MAX_BODY).await.map_err(too_large)
+        || Error::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is cut short, or over {} MiB", limit >> 20));
+    if axum::body::HttpBody::size_hint(request.body()).lower() > limit as u64 {
+        return Err(too_large());
+    }
+    axum::body::to_bytes(request.into_body(), limit).await.map_err(|_| too_large())
 }
 
 fn unreadable(error: serde_json::Error) -> Error {
@@ -30,7 +34,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let bytes = read(request).await?;
+        let bytes = read(request, MAX_BODY).await?;
         let json = bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&bytes).trim_ascii();
         serde_json::from_slice(if json.is_empty() { b"{}" } else { json }).map(Self).map_err(unreadable)
     }
@@ -40,7 +44,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Enveloped<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        match Envelope::take(&mut read(request).await?.into()).transpose().map_err(unreadable)? {
+        match Envelope::take(&mut read(request, MAX_BODY).await?.into()).transpose().map_err(unreadable)? {
             Some(Envelope::Message(message)) => Ok(Self(message)),
             _ => Err(Error::invalid("the body must be one Connect envelope: a zero byte, a four-byte length and JSON")),
         }

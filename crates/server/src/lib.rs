@@ -2,8 +2,10 @@
 //!
 //! It decides who may ask for what. What the answer is belongs to the crates beneath.
 
+mod app;
 mod auth;
 mod config;
+mod devices;
 mod doctor;
 mod error;
 mod events;
@@ -34,6 +36,9 @@ type App = Arc<Parts>;
 
 struct Parts {
     url: String,
+    /// The origin at which devices reach the server, if the operator has said.
+    public_url: Option<String>,
+    devices: devices::Devices,
     store: Store,
     platform: Arc<Platform>,
     library: Arc<Library>,

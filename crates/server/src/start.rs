@@ -10,6 +10,7 @@ use anyhow::{Context, bail};
 use axum::serve::ListenerExt;
 use dormouse_api::home::{Address, Home};
 use dormouse_api::host::ServerStatus;
+use dormouse_approvals::push::Sender;
 use dormouse_chat::{Chats, Log};
 use dormouse_gateway::{Authority, Gateway};
 use dormouse_image::{Cache, Disks};
@@ -18,15 +19,19 @@ use dormouse_store::Store;
 use dormouse_templates::Library;
 use dormouse_vmm::Cgroups;
 use fs_err as fs;
+use secrecy::{ExposeSecret, SecretString};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::{Config, Driver};
+use crate::devices::{self, Devices};
 use crate::machines::Machines;
 use crate::previews::Listeners;
 use crate::{App, Parts, routes};
 
 const DEFAULT_PORT: u16 = 7420;
+/// A push must name someone to contact.
+const NO_CONTACT: &str = "mailto:operator@example.com";
 const DEFAULT_COLD_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 const DEFAULT_IDLE: Duration = Duration::from_secs(300);
 const DEFAULT_BOOT_TIMEOUT: Duration = Duration::from_secs(90);
@@ -67,7 +72,16 @@ impl Server {
             dormouse_store::write_private(&home.key_file(), format!("{key}\n").as_bytes())
                 .context("cannot save the operator's key")?;
         }
-        let gateway = Arc::new(Gateway::new(gateway_settings, authority(&store, &operator).await?, Arc::new(network))?);
+        let gateway = Arc::new(Gateway::new(
+            gateway_settings,
+            Authority::load(&lasting(&store, &operator, "the gateway's CA", Authority::generate).await?)?,
+            Arc::new(network),
+        )?);
+
+        let public_url = config.server.public_url.clone();
+        let contact = config.server.push_contact.clone().or(public_url.clone().filter(|url| url.starts_with("https:")));
+        let push_key = lasting(&store, &operator, "the key for push", || Sender::generate().map(Into::into)).await?;
+        let devices = Devices::new(Sender::new(push_key.expose_secret(), contact.unwrap_or(NO_CONTACT.into()))?);
 
         notices.extend(config.notices());
         let mut address = listener.local_addr()?;
@@ -105,13 +119,17 @@ impl Server {
         let sandboxes = Arc::new(
             Sandboxes::open(settings, store.clone(), disks, platform.clone(), gateway.clone(), log.clone()).await?,
         );
-        let chats = Chats::open(store.clone(), log.clone(), sandboxes.clone(), library.clone()).await?;
+        let chats =
+            Chats::open(store.clone(), log.clone(), sandboxes.clone(), library.clone(), home.root.join("files"))
+                .await?;
 
         let url = format!("http://{address}");
         let found = serde_json::to_vec(&Address { url: url.clone(), pid: std::process::id() })?;
         let (shutdown, preview_domain) = (tokio::sync::Notify::new(), config.server.preview_domain);
         let app = Arc::new(Parts {
             url,
+            public_url,
+            devices,
             store,
             platform,
             library,
@@ -143,6 +161,7 @@ impl Server {
         let serving =
             axum::serve(listener, routes::router(app.clone())).with_graceful_shutdown(async { drop(stopped.await) });
         let serving = tokio::spawn(serving.into_future());
+        tokio::spawn(devices::keep_telling(app.clone()));
         tokio::select! {
             () = app.shutdown.notified() => {}
             _ = terminate.recv() => {}
@@ -197,17 +216,19 @@ async fn listen(address: Option<SocketAddr>, any_port: bool) -> anyhow::Result<T
     }
 }
 
-async fn authority(store: &Store, operator: &str) -> anyhow::Result<Authority> {
-    const NAME: &str = "the gateway's CA";
-    let pem = match store.sealed_value(operator, NAME).await? {
-        Some(pem) => pem,
-        None => {
-            let pem = Authority::generate()?;
-            store.add_sealed_value(operator, NAME, &pem).await?;
-            pem
-        }
-    };
-    Ok(Authority::load(&pem)?)
+/// A sealed value that is made at the first start.
+async fn lasting<E: Into<anyhow::Error>>(
+    store: &Store,
+    operator: &str,
+    name: &str,
+    make: impl FnOnce() -> Result<SecretString, E>,
+) -> anyhow::Result<SecretString> {
+    if let Some(value) = store.sealed_value(operator, name).await? {
+        return Ok(value);
+    }
+    let value = make().map_err(Into::into)?;
+    store.add_sealed_value(operator, name, &value).await?;
+    Ok(value)
 }
 
 /// Each connection of each guest takes a descriptor, and the usual soft limit is 1024.

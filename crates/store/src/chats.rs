@@ -15,6 +15,13 @@ pub struct ChatRow<T> {
     pub sandbox: String,
     pub spec: T,
     pub last_seq: i64,
+    pub title: Option<String>,
+    /// What was last said or asked, as JSON.
+    pub latest: Option<String>,
+    /// The numbers of the last event that was news, the last that has been read, and the last that devices were told of.
+    pub news_seq: i64,
+    pub read_seq: i64,
+    pub told_seq: i64,
     pub created_at: i64,
     pub updated_at: i64,
 }
@@ -41,6 +48,11 @@ fn read_chat<T: DeserializeOwned>(row: &SqliteRow) -> Result<ChatRow<T>> {
         sandbox: row.try_get("sandbox")?,
         spec: json(row, "spec")?,
         last_seq: row.try_get("last_seq")?,
+        title: row.try_get("title")?,
+        latest: row.try_get("latest")?,
+        news_seq: row.try_get("news_seq")?,
+        read_seq: row.try_get("read_seq")?,
+        told_seq: row.try_get("told_seq")?,
         created_at: row.try_get("created_at")?,
         updated_at: row.try_get("updated_at")?,
     })
@@ -48,15 +60,18 @@ fn read_chat<T: DeserializeOwned>(row: &SqliteRow) -> Result<ChatRow<T>> {
 
 impl Store {
     pub async fn add_chat(&self, row: &ChatRow<impl Serialize>) -> Result<()> {
-        sqlx::query("INSERT INTO chats VALUES ($1, $2, $3, $4, $5, '{}', 0, $6, $6)")
-            .bind(&row.id)
-            .bind(&row.owner)
-            .bind(&row.agent)
-            .bind(&row.sandbox)
-            .bind(to_json(&row.spec)?)
-            .bind(row.created_at)
-            .execute(&self.writer)
-            .await?;
+        sqlx::query(
+            "INSERT INTO chats (id, owner, agent, sandbox, spec, cursor, last_seq, created_at, updated_at)
+             VALUES ($1, $2, $3, $4, $5, '{}', 0, $6, $6)",
+        )
+        .bind(&row.id)
+        .bind(&row.owner)
+        .bind(&row.agent)
+        .bind(&row.sandbox)
+        .bind(to_json(&row.spec)?)
+        .bind(row.created_at)
+        .execute(&self.writer)
+        .await?;
         Ok(())
     }
 
@@ -71,10 +86,19 @@ impl Store {
         query.bind(id).fetch_optional(&self.readers).await?.as_ref().map(read_chat).transpose()
     }
 
-    /// The one with the latest message first.
+    /// The one that was last active first.
     pub async fn chats<T: DeserializeOwned>(&self, owner: &str) -> Result<Vec<ChatRow<T>>> {
         let query = sqlx::query("SELECT * FROM chats WHERE owner = $1 ORDER BY updated_at DESC");
         query.bind(owner).fetch_all(&self.readers).await?.iter().map(read_chat).collect()
+    }
+
+    /// The ids of the chats that share a sandbox: first those with a turn to run, and then the latest.
+    pub async fn chats_of_sandbox(&self, sandbox: &str) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar(
+            "SELECT id FROM chats WHERE sandbox = $1
+             ORDER BY EXISTS (SELECT 1 FROM messages WHERE chat = chats.id AND done = 0) DESC, updated_at DESC",
+        );
+        Ok(query.bind(sandbox).fetch_all(&self.readers).await?)
     }
 
     /// The ids of every user's chats that have a turn to run.
@@ -163,11 +187,6 @@ impl Transaction {
             .bind(chat)
             .bind(seq)
             .bind(key)
-            .execute(&mut *self.0)
-            .await?;
-        sqlx::query("UPDATE chats SET updated_at = $2 WHERE id = $1")
-            .bind(chat)
-            .bind(now())
             .execute(&mut *self.0)
             .await?;
         Ok(())

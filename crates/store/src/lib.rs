@@ -5,7 +5,9 @@
 
 mod approvals;
 mod chats;
+mod devices;
 mod holds;
+mod inbox;
 mod migrate;
 mod named;
 mod previews;
@@ -27,6 +29,7 @@ use sqlx::{Row, Sqlite, SqlitePool};
 
 pub use approvals::ApprovalRow;
 pub use chats::{ChatRow, EventRow, MessageRow};
+pub use devices::Device;
 pub use holds::HoldRow;
 pub use named::{Named, Table};
 pub use previews::PreviewRow;

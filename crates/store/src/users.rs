@@ -26,7 +26,7 @@ fn read(row: &SqliteRow) -> Result<User> {
     })
 }
 
-fn hash(key: &str) -> String {
+pub(crate) fn hash(key: &str) -> String {
     hex::encode(digest(&SHA256, key.as_bytes()))
 }
 
@@ -64,6 +64,10 @@ impl Store {
             .iter()
             .map(read)
             .collect()
+    }
+
+    pub async fn user(&self, id: &str) -> Result<User> {
+        read(&sqlx::query("SELECT * FROM users WHERE id = $1").bind(id).fetch_one(&self.readers).await?)
     }
 
     pub async fn user_with_key(&self, key: &str) -> Result<Option<User>> {

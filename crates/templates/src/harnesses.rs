@@ -91,6 +91,10 @@ pub fn recipe(name: &str) -> Option<&'static Recipe> {
     RECIPES.iter().find(|recipe| recipe.name == name)
 }
 
+pub fn model_api(name: &str) -> Option<ModelApi> {
+    recipe(name).map(|recipe| ModelApi { host: recipe.api.0.into(), secret: recipe.api.1.into() })
+}
+
 pub fn installable() -> Vec<&'static str> {
     RECIPES.iter().map(|recipe| recipe.name).collect()
 }
@@ -121,7 +125,7 @@ impl Recipe {
             // Under emulation on a busy host they take minutes to start.
             patience_seconds: 300,
             package: Some(self.packages[0].into()),
-            api: Some(ModelApi { host: self.api.0.into(), secret: self.api.1.into() }),
+            api: model_api(self.name),
             ask_mode: self.modes.map(|modes| modes.0.into()),
             auto_mode: self.modes.map(|modes| modes.1.into()),
         })

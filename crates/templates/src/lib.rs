@@ -14,7 +14,7 @@ use dormouse_store::{Named, Store, Table};
 use serde::{Deserialize, Serialize};
 use tokio::sync::RwLock;
 
-pub use harnesses::{HARNESS_MOUNT, HarnessSpec, ModelApi, installable};
+pub use harnesses::{HARNESS_MOUNT, HarnessSpec, ModelApi, installable, model_api};
 
 pub const BASE: &str = "base";
 

@@ -2,6 +2,7 @@
 //!
 //! The harness stays resident between turns. We offer it no file or terminal methods: it has the sandbox.
 
+mod diff;
 mod prompt;
 mod session;
 mod translate;

@@ -5,21 +5,25 @@
 
 use std::time::Duration;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use dormouse_approvals::{self as approvals, Outcome};
 use dormouse_sandbox::Lease;
+use percent_encoding::{AsciiSet, CONTROLS};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
 
 use super::wire::{self, Message, Wire, process};
 use super::{Trouble, translate};
 use crate::turn::Turn;
-use crate::{Approve, Ending, Event, clip, history};
+use crate::{Approve, Ending, Error, Event, File, clip, history};
 
 /// How long a harness has to honour a cancel before it is killed.
 const CANCEL_GRACE: Duration = Duration::from_secs(10);
 const MAX_BATCH: u64 = 256 * 1024;
 const MAX_TURN_OUTPUT: u64 = 256 << 20;
 const MAX_OPEN_APPROVALS: usize = 32;
+const IN_URL: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'#').add(b'?');
 
 pub enum Answered {
     Ended(Ending),
@@ -106,7 +110,14 @@ async fn deliver(turn: &mut Turn<'_>) -> Result<(), Trouble> {
         reply(turn, id, &Outcome::Expired);
     }
     let history = if turn.cursor.needs_history { history::summary(&history::before(turn).await?) } else { None };
-    let blocks: Vec<_> = history.iter().chain([&turn.text]).map(|text| json!({"type": "text", "text": text})).collect();
+    // The files are in the sandbox by now. Every harness takes a link to one, and has a tool that shows it pictures.
+    let link = |file: &File| {
+        let path = percent_encoding::utf8_percent_encode(&file.path(), IN_URL).to_string();
+        json!({"type": "resource_link", "uri": format!("file://{path}"), "name": file.name, "size": file.size})
+    };
+    let texts = history.iter().chain([&turn.text]).filter(|text| !text.trim().is_empty());
+    let blocks: Vec<_> =
+        texts.map(|text| json!({"type": "text", "text": text})).chain(turn.files.iter().map(link)).collect();
     wire::request(turn, "session/prompt", json!({"sessionId": turn.cursor.session, "prompt": blocks}));
     (turn.cursor.delivered, turn.cursor.needs_history) = (true, false);
     Ok(turn.commit().await?)
@@ -194,6 +205,13 @@ impl Prompt {
                 Event::AgentText { .. } | Event::Plan { .. } => self.begin(turn, event),
                 _ if self.echo.is_empty() => self.begin(turn, event),
                 _ => {}
+            }
+        }
+        for (name, data) in if self.echo.is_empty() { translate::blobs(update) } else { Vec::new() } {
+            let content = BASE64_STANDARD.decode(data).map_err(|_| Error::Invalid("it is not base64".into()));
+            match async { turn.chats.add_file(&turn.chat.id, &name, content?).await }.await {
+                Ok(file) => self.begin(turn, Event::AgentFile { file }),
+                Err(error) => turn.notice(format!("a file from the agent is left out: {}", error.chain())),
             }
         }
         Ok(())

@@ -3,6 +3,7 @@
 use dormouse_approvals::{Choice, Question};
 use serde_json::Value;
 
+use super::diff;
 use crate::{Event, clip};
 
 const MAX_NAME: usize = 1024;
@@ -23,6 +24,8 @@ fn detail(value: &Value) -> Option<Value> {
 pub fn events(update: &Value) -> Vec<Event> {
     let text = || match (&update["content"]["text"], update["content"]["type"].as_str()) {
         (Value::String(text), _) => Some(text.clone()).filter(|text| !text.is_empty()),
+        _ if !blobs(update).is_empty() => None,
+        (_, Some("resource_link")) => link(&update["content"]),
         (_, kind) => kind.map(|kind| format!("[{}]", clip(kind, 40))),
     };
     match update["sessionUpdate"].as_str().unwrap_or_default() {
@@ -38,6 +41,29 @@ pub fn events(update: &Value) -> Vec<Event> {
     }
 }
 
+/// As Markdown, in which the app offers a sandbox's own paths for download.
+fn link(block: &Value) -> Option<String> {
+    let (uri, label) = (name(&block["uri"])?, name(&block["name"]).unwrap_or_else(|| "file".into()));
+    Some(format!("[{}](<{}>)", label.replace(['[', ']', '\n'], " "), uri.replace(['<', '>', '\n'], "")))
+}
+
+/// The files that an update carries in itself, each as its name and base64.
+pub fn blobs(update: &Value) -> Vec<(String, &str)> {
+    let blocks = match update["sessionUpdate"].as_str() {
+        Some("agent_message_chunk") => vec![&update["content"]],
+        Some("tool_call" | "tool_call_update") if update["status"] == "completed" => {
+            update["content"].as_array().into_iter().flatten().map(|item| &item["content"]).collect()
+        }
+        _ => Vec::new(),
+    };
+    let found = blocks.into_iter().filter_map(|block| {
+        let (about, data) = if block["resource"].is_object() { (&block["resource"], "blob") } else { (block, "data") };
+        let by_type = || name(&about["mimeType"]).unwrap_or_default().replace('/', ".");
+        Some((name(&about["uri"]).unwrap_or_else(by_type), about[data].as_str()?))
+    });
+    found.take(MAX_OPTIONS).collect()
+}
+
 fn tool(update: &Value, first: bool) -> Vec<Event> {
     let id = || name(&update["toolCallId"]).unwrap_or_default();
     let (title, input) = (name(&update["title"]), detail(&update["rawInput"]));
@@ -46,6 +72,10 @@ fn tool(update: &Value, first: bool) -> Vec<Event> {
         events.push(Event::ToolCall { id: id(), title: title.unwrap_or_default(), kind: name(&update["kind"]), input });
     } else if title.is_some() || input.is_some() {
         events.push(Event::ToolUpdate { id: id(), title, input });
+    }
+    let diffs = diff::of(update);
+    if !diffs.is_empty() {
+        events.push(Event::ToolDiff { id: id(), diffs });
     }
     // Codex streams a command's output here, and leaves the content empty.
     if let Some(text) = update["_meta"]["terminal_output_delta"]["data"].as_str() {
@@ -58,11 +88,8 @@ fn tool(update: &Value, first: bool) -> Vec<Event> {
 }
 
 fn content(call: &Value) -> String {
-    let part = |item: &Value| match item["type"].as_str()? {
-        "diff" => Some(format!("{}:\n{}", item["path"].as_str()?, item["newText"].as_str().unwrap_or_default())),
-        _ => item["content"]["text"].as_str().map(str::to_owned),
-    };
-    clip(&call["content"].as_array().into_iter().flatten().filter_map(part).collect::<Vec<_>>().join("\n"), MAX_DETAIL)
+    let parts = call["content"].as_array().into_iter().flatten().filter_map(|item| item["content"]["text"].as_str());
+    clip(&parts.collect::<Vec<_>>().join("\n"), MAX_DETAIL)
 }
 
 pub fn question(request: &Value) -> Question {
@@ -76,8 +103,11 @@ pub fn question(request: &Value) -> Question {
         })
     };
     // A person approves what will happen, so the command itself comes before the harness's words about it.
+    let patches: String =
+        diff::of(call).iter().map(|diff| format!("--- {}\n{}", diff.path.escape_debug(), diff.patch)).collect();
     let detail = match &call["rawInput"] {
         input if input["command"].is_string() => input["command"].as_str().map(str::to_owned),
+        _ if !patches.is_empty() => Some(patches),
         Value::Null => Some(content(call)).filter(|text| !text.is_empty()),
         input => Some(input.to_string()),
     };
@@ -110,6 +140,11 @@ mod tests {
                 ]),
             ),
             (json!({"sessionUpdate": "tool_call_update", "toolCallId": "1", "status": "in_progress"}), json!([])),
+            (
+                json!({"sessionUpdate": "tool_call_update", "toolCallId": "1",
+                    "content": [{"type": "diff", "path": "/a", "oldText": "x\ny\n", "newText": "x\nz\n"}]}),
+                json!([{"type": "tool_diff", "id": "1", "diffs": [{"path": "/a", "patch": "@@ -1,2 +1,2 @@\n x\n-y\n+z\n"}]}]),
+            ),
             (json!({"sessionUpdate": "from_the_future"}), json!([])),
             (json!(["not", "an", "object"]), json!([])),
         ] {

@@ -7,9 +7,7 @@ use crate::support::{Host, assert_has, kill};
 
 fn host() -> Host {
     let host = Host::start("");
-    host.make_folder("files");
-    host.write("files/harness.py", include_str!("fixtures/harness.py"));
-    host.run(&["harness", "add", "scripted", "--dir", "files", "--timeout", "20s", "--", "python3", "harness.py"]).ok();
+    host.add_scripted_harness();
     host.run(&["agent", "create", "agent", "--harness", "scripted"]).ok();
     host
 }

@@ -15,6 +15,8 @@ enum Access {
     Owner,
     Operator,
     Token,
+    /// It wants a cookie or a pairing code, for which no key stands in.
+    Device,
 }
 
 const ROUTES: &[(&str, Access)] = &[
@@ -75,6 +77,24 @@ const ROUTES: &[(&str, Access)] = &[
     ("POST /api/v1/chats/{id}/messages", Access::Owner),
     ("POST /api/v1/chats/{id}/cancel", Access::Owner),
     ("POST /api/v1/chats/{id}/approvals/{approval}", Access::Owner),
+    ("PUT /api/v1/agents/{name}", Access::Owner),
+    ("PATCH /api/v1/chats/{id}", Access::Owner),
+    ("POST /api/v1/chats/{id}/files", Access::Owner),
+    ("GET /api/v1/chats/{id}/files/{file}", Access::Owner),
+    ("GET /api/v1/sandboxes/{id}/file", Access::Owner),
+    ("PUT /api/v1/sandboxes/{id}/file", Access::Owner),
+    ("GET /api/v1/sandboxes/{id}/folder", Access::Owner),
+    ("GET /api/v1/sandboxes/{id}/terminal", Access::Owner),
+    ("GET /api/v1/inbox", Access::AnyUser),
+    ("GET /api/v1/session", Access::AnyUser),
+    ("POST /api/v1/pairings", Access::AnyUser),
+    ("GET /api/v1/devices", Access::AnyUser),
+    ("POST /api/v1/devices", Access::Device),
+    ("DELETE /api/v1/devices/{id}", Access::Owner),
+    ("PUT /api/v1/session/push", Access::Device),
+    ("POST /api/v1/session/push", Access::Device),
+    ("DELETE /api/v1/session/push", Access::Device),
+    ("POST /api/v1/session/presence", Access::Device),
     ("GET /files", Access::Token),
     ("POST /files", Access::Token),
     ("POST /process.Process/Start", Access::Token),
@@ -94,13 +114,16 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
     host.run(&["agent", "create", "private-agent", "--harness", "shell"]).ok();
     let (chat, secret) =
         (Chat::new(&host, "private-agent"), host.json(&["secret", "ls"])[0]["secretID"].as_str().unwrap().to_owned());
+    let (_, device) =
+        host.api("POST", "/api/v1/devices", json!({"token": host.json(&["pair"])["code"], "name": "private-agent"}));
+    let device = device["id"].as_str().unwrap().to_owned();
     let other = host.run(&["user", "add", "other"]).ok();
     let as_other = |method: &str, path: &str| host.request(method, path).bearer_auth(&other);
     let parse = |text: &str| serde_json::from_str::<Value>(text).unwrap_or_default();
     let own_chat = parse(&send(as_other("POST", "/api/v1/agents/shell/chats")).1);
     let own_token = parse(&send(as_other("GET", &format!("/sandboxes/{}", own_chat["sandbox"].as_str().unwrap()))).1)["envdAccessToken"].clone();
     let everything = || {
-        ["ls", "secret ls", "agent ls", "chats ls", "user ls", "template ls"]
+        ["ls", "secret ls", "agent ls", "chats ls", "user ls", "device ls", "template ls"]
             .map(|words| host.json(&words.split(' ').collect::<Vec<_>>()))
     };
     let before = everything();
@@ -118,7 +141,7 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
                 .iter()
                 .find(|(known, _)| *known == route)
                 .unwrap_or_else(|| panic!("{route} is not in the table"));
-            let id = [("chats", &chat.id), ("secrets", &secret)]
+            let id = [("devices", &device), ("chats", &chat.id), ("secrets", &secret)]
                 .iter()
                 .find(|(word, _)| pattern.contains(word))
                 .map_or(&chat.sandbox, |found| found.1);
@@ -131,10 +154,13 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
                 .replace("{name}", name)
                 .replace("{approval}", "a1")
                 .replace("{hold}", "h1")
-                .replace("{port}", "80");
+                .replace("{port}", "80")
+                .replace("{file}", "f1");
             // A route that makes something is asked to use the operator's secret.
             let body = match pattern.as_str() {
                 "/api/v1/agents" => json!({"name": "mine", "harness": "shell", "secrets": ["PRIVATE_KEY"]}),
+                "/api/v1/devices" => json!({"token": "wrong", "name": "mine"}),
+                "/api/v1/agents/{name}/chats" => json!({}),
                 _ => json!({"dormouse": {"secrets": ["PRIVATE_KEY"]}}),
             };
             let call =
@@ -147,11 +173,12 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
             }
             let (status, text) = call(as_other(&method, &path).header("x-access-token", own_token.as_str().unwrap()));
             let expected = match access {
+                _ if pattern == "/api/v1/pairings" => 201,
                 Access::AnyUser if method == "POST" => 400,
                 Access::Anyone | Access::AnyUser => 200,
                 Access::Owner => 404,
                 Access::Operator => 403,
-                Access::Token => 401,
+                Access::Token | Access::Device => 401,
             };
             assert_eq!(status, expected, "{route}: {text}");
             let private = [&chat.id, &chat.sandbox, &secret, "private-agent", "PRIVATE_KEY"];

@@ -3,6 +3,7 @@
 
 mod acp;
 mod api;
+mod app;
 mod chats;
 mod crashes;
 mod files;

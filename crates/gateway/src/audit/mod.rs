@@ -52,6 +52,9 @@ pub struct Entry {
     pub secrets: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// The rule that would have allowed it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wanted: Option<String>,
 }
 
 impl Entry {
@@ -99,6 +102,7 @@ impl Record {
 
     pub fn refuse(&self, refusal: &Refusal) {
         self.end(if refusal.status.is_server_error() { "failed" } else { "refused" }, &refusal.reason);
+        self.note(|entry| entry.wanted.clone_from(&refusal.wanted));
     }
 
     /// Adds it to the log as it stands.

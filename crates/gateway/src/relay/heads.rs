@@ -33,7 +33,7 @@ pub fn is_grpc(headers: &HeaderMap) -> bool {
 pub fn check(head: &mut request::Parts, host: &Host) -> Result<(), Refusal> {
     if methods(head)?.iter().any(|method| matches!(*method, Method::TRACE | Method::CONNECT)) {
         let reason = "TRACE and CONNECT requests are not relayed".into();
-        return Err(Refusal { status: StatusCode::METHOD_NOT_ALLOWED, reason });
+        return Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, reason));
     }
     let is_ours = |named: &[u8]| {
         let authority = Authority::try_from(named).ok().filter(|_| !named.contains(&b'@') && !named.contains(&b'%'));

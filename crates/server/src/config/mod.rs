@@ -12,8 +12,10 @@ use dormouse_gateway::{Host, Ports};
 use dormouse_vmm::{Firecracker, Qemu, SaveRam};
 use serde::{Deserialize, Deserializer};
 
-const KEYS: [&str; 29] = [
+const KEYS: [&str; 31] = [
     "server.listen",
+    "server.public_url",
+    "server.push_contact",
     "server.preview_domain",
     "server.preview_ports",
     "sandbox.idle",
@@ -61,6 +63,10 @@ pub struct Config {
 pub struct Server {
     #[serde(deserialize_with = "listen")]
     pub listen: Option<SocketAddr>,
+    #[serde(deserialize_with = "origin")]
+    pub public_url: Option<String>,
+    #[serde(deserialize_with = "contact")]
+    pub push_contact: Option<String>,
     pub preview_domain: Option<PreviewDomain>,
     pub preview_ports: Option<Ports>,
 }
@@ -171,6 +177,21 @@ pub fn parse_listen(text: &str) -> Result<SocketAddr, String> {
 
 fn listen<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SocketAddr>, D::Error> {
     parse_listen(&String::deserialize(deserializer)?).map(Some).map_err(serde::de::Error::custom)
+}
+
+fn origin<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    let url = url::Url::parse(&String::deserialize(deserializer)?).ok();
+    let url = url.filter(|url| matches!(url.scheme(), "http" | "https") && url.path() == "/");
+    let invalid = || serde::de::Error::custom("write it as `https://dormouse.example.com`, with no path");
+    url.map(|url| Some(url.origin().ascii_serialization())).ok_or_else(invalid)
+}
+
+fn contact<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    match String::deserialize(deserializer)?.trim() {
+        url if url.starts_with("mailto:") || url.starts_with("https://") => Ok(Some(url.into())),
+        address if address.contains('@') => Ok(Some(format!("mailto:{address}"))),
+        _ => Err(serde::de::Error::custom("it must be an email address or an https:// URL")),
+    }
 }
 
 fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {

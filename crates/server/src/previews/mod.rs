@@ -20,6 +20,7 @@ use dormouse_sandbox::Sandbox;
 use hyper_util::rt::TokioIo;
 
 pub use self::access::{QUERY, expiring_token, traffic_token};
+pub use self::headers::cookies;
 pub use self::listeners::Listeners;
 use crate::App;
 use crate::auth::Inside;

@@ -39,6 +39,7 @@ async fn page(sandbox: &Sandbox, after: u64) -> std::io::Result<Vec<EgressEntry>
         port: entry.port,
         verdict: entry.verdict,
         reason: entry.reason,
+        wanted: entry.wanted,
         sent: entry.sent,
         received: entry.received,
         millis: entry.millis,

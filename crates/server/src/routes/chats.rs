@@ -4,7 +4,9 @@ use axum::Json;
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
-use dormouse_api::chat::{Accepted, Answer, Approval, ApprovalOption, Chat, Event, NewMessage};
+use dormouse_api::chat::{
+    Accepted, Answer, Approval, ApprovalOption, Chat, ChatChange, Event, Latest, NewChat, NewMessage,
+};
 use dormouse_api::units::timestamp;
 use dormouse_chat::Entry;
 use serde::{Deserialize, Serialize};
@@ -21,14 +23,14 @@ pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
         .routes(routes!(create_chat))
         .routes(routes!(list_chats))
-        .routes(routes!(get_chat, delete_chat))
+        .routes(routes!(get_chat, change_chat, delete_chat))
         .routes(routes!(send_message))
         .routes(routes!(get_events))
         .routes(routes!(cancel_turn))
         .routes(routes!(answer_approval))
 }
 
-async fn describe(app: &App, chat: dormouse_chat::Chat) -> Result<Chat> {
+pub async fn describe(app: &App, chat: dormouse_chat::Chat) -> Result<Chat> {
     let (waiting, open) = app.chats.pending(&chat).await?;
     let approval = |open: dormouse_approvals::Approval| {
         let dormouse_approvals::Question { title, detail, options, rule } = open.question;
@@ -36,7 +38,13 @@ async fn describe(app: &App, chat: dormouse_chat::Chat) -> Result<Chat> {
             options.into_iter().map(|option| ApprovalOption { id: option.id, name: option.name, kind: option.kind });
         Approval { approval: open.id, title, detail, options: options.collect(), rule }
     };
+    let latest = dormouse_chat::Latest::of(&chat)
+        .and_then(|latest| serde_json::from_value::<Latest>(serde_json::json!(latest)).ok());
     Ok(Chat {
+        latest,
+        unread: chat.news_seq > chat.read_seq,
+        harness: chat.spec.agent.harness,
+        title: chat.title,
         sandbox_state: app.sandboxes.get(&chat.sandbox).ok().map(|sandbox| sandbox.status().state.name().into()),
         id: chat.id,
         agent: chat.agent,
@@ -49,14 +57,16 @@ async fn describe(app: &App, chat: dormouse_chat::Chat) -> Result<Chat> {
     })
 }
 
-/// Its sandbox stays cold until the first message.
-#[utoipa::path(post, path = "/api/v1/agents/{name}/chats", params(("name" = String, Path)), responses((status = 201, body = Chat)))]
+/// A new sandbox stays cold until the first message.
+#[utoipa::path(post, path = "/api/v1/agents/{name}/chats", params(("name" = String, Path)), request_body = NewChat, responses((status = 201, body = Chat)))]
 async fn create_chat(
     Caller(user): Caller,
     State(app): State<App>,
     Path(name): Path<String>,
+    Body(new): Body<Option<NewChat>>,
 ) -> Result<(StatusCode, Json<Chat>)> {
-    Ok((StatusCode::CREATED, Json(describe(&app, app.chats.create(&user.id, &name).await?).await?)))
+    let chat = app.chats.create(&user.id, &name, new.unwrap_or_default().sandbox.as_deref()).await?;
+    Ok((StatusCode::CREATED, Json(describe(&app, chat).await?)))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -65,7 +75,7 @@ struct Filter {
     agent: Option<String>,
 }
 
-/// The one with the latest message first.
+/// The one that was last active first.
 #[utoipa::path(get, path = "/api/v1/chats", params(Filter), responses((status = 200, body = [Chat])))]
 async fn list_chats(
     Caller(user): Caller,
@@ -86,7 +96,24 @@ async fn get_chat(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<Json
     describe(&app, chat).await.map(Json)
 }
 
-/// Deletes its log and its sandbox.
+/// Renames it, or marks it as read.
+#[utoipa::path(patch, path = "/api/v1/chats/{id}", params(("id" = String, Path)), request_body = ChatChange,
+    responses((status = 204, description = "Changed")))]
+async fn change_chat(
+    OwnChat(chat): OwnChat,
+    State(app): State<App>,
+    Body(change): Body<ChatChange>,
+) -> Result<StatusCode> {
+    if let Some(title) = &change.title {
+        app.chats.rename(&chat, title).await?;
+    }
+    if let Some(seq) = change.read {
+        app.chats.mark_read(&chat, seq).await?;
+    }
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Deletes its log and its files, and a sandbox that was made for a chat once no other uses it.
 #[utoipa::path(delete, path = "/api/v1/chats/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
 async fn delete_chat(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<StatusCode> {
     Ok(app.chats.delete(&chat).await.map(|()| StatusCode::NO_CONTENT)?)
@@ -102,7 +129,8 @@ async fn send_message(
     Body(message): Body<NewMessage>,
 ) -> Result<(StatusCode, Json<Accepted>)> {
     let key = headers.get("idempotency-key").map(|key| String::from_utf8_lossy(key.as_bytes()));
-    let seq = app.chats.send(&chat, message.text, key.as_deref()).await?;
+    let files: Vec<_> = message.files.into_iter().map(|file| (file.id, file.name)).collect();
+    let seq = app.chats.send(&chat, message.text, &files, key.as_deref()).await?;
     Ok((StatusCode::ACCEPTED, Json(Accepted { seq: Some(seq) })))
 }
 
@@ -131,6 +159,8 @@ struct Reading {
     follow: Option<bool>,
     /// The same as `Last-Event-ID`, which wins.
     after: Option<i64>,
+    /// The stream ends with this event, or at the newest.
+    until: Option<i64>,
 }
 
 #[derive(Serialize)]
@@ -151,11 +181,13 @@ async fn get_events(
     Query(reading): Query<Reading>,
 ) -> Result<Response> {
     let after = events::last_id(&headers)?.or(reading.after).unwrap_or(0);
-    let grown = reading.follow.unwrap_or(true).then(|| app.log.watch(&chat.id));
+    let grown = (reading.follow.unwrap_or(true) && reading.until.is_none()).then(|| app.log.watch(&chat.id));
     let number = |Entry { seq, time, body }| (seq, Numbered { seq, time: timestamp(time), event: body });
+    let until = reading.until.unwrap_or(i64::MAX);
+    let is_wanted = move |entry: &Entry| entry.seq <= until;
     let read = move |after| {
         let (app, chat) = (app.clone(), chat.id.clone());
-        async move { Ok(app.log.read(&chat, after).await?.into_iter().map(number).collect()) }
+        async move { Ok(app.log.read(&chat, after).await?.into_iter().filter(is_wanted).map(number).collect()) }
     };
     Ok(events::respond(after, grown, read))
 }

@@ -3,8 +3,10 @@
 mod agents;
 mod audit;
 mod chats;
+mod devices;
 mod files;
 mod host;
+mod inbox;
 mod library;
 mod policy;
 mod ports;
@@ -12,6 +14,7 @@ mod processes;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod terminal;
 mod usage;
 
 use axum::extract::Request;
@@ -32,7 +35,7 @@ pub(crate) use self::host::status;
 #[openapi(
     info(title = "dormouse", description = "An error is `{code, message}`, with the HTTP status as `code`."),
     components(schemas(dormouse_api::ErrorBody, dormouse_api::process::ConnectError)),
-    security(("key" = []), ("bearer" = [])),
+    security(("key" = []), ("bearer" = []), ("cookie" = [])),
 )]
 struct Document;
 
@@ -40,12 +43,15 @@ fn table() -> OpenApiRouter<App> {
     let control = host::routes().merge(sandboxes::routes()).merge(secrets::routes()).merge(library::routes());
     let control = control.merge(snapshots::routes()).merge(usage::routes());
     let control = control.merge(policy::routes()).merge(audit::routes()).merge(ports::routes());
+    let control = control.merge(devices::routes()).merge(inbox::routes()).merge(terminal::routes());
     let control = control.merge(agents::routes()).merge(chats::routes()).layer(middleware::from_fn(see_through));
     OpenApiRouter::with_openapi(Document::openapi()).merge(control).merge(processes::routes()).merge(files::routes())
 }
 
 pub(crate) fn router(app: App) -> axum::Router {
-    let routes = table().split_for_parts().0.layer(middleware::map_response(shape_error));
+    let routes = table().split_for_parts().0.fallback(crate::app::serve).layer(middleware::map_response(shape_error));
+    let routes = routes.layer(middleware::from_fn_with_state(app.clone(), crate::devices::recognise));
+    let routes = routes.layer(middleware::map_response(crate::app::shield));
     routes.layer(middleware::from_fn_with_state(app.clone(), crate::previews::divert)).with_state(app)
 }
 
@@ -55,6 +61,8 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
     let components = document.components.get_or_insert_default();
     components.add_security_scheme("key", in_header("X-API-Key"));
     components.add_security_scheme("bearer", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    components
+        .add_security_scheme("cookie", SecurityScheme::ApiKey(ApiKey::Cookie(ApiKeyValue::new("dormouse_device"))));
     components.add_security_scheme("sandbox", in_header("E2b-Sandbox-Id"));
     components.add_security_scheme("token", in_header("X-Access-Token"));
     document

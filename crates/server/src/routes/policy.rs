@@ -114,7 +114,9 @@ async fn change_policy(
         policy.ports = parse_all(ports)?;
     }
     policy.inspect = change.inspect.unwrap_or(policy.inspect);
-    Ok(describe(draft.save().await?))
+    let saved = draft.save().await?;
+    app.chats.settle_reach(&sandbox).await?;
+    Ok(describe(saved))
 }
 
 /// E2B's way to replace what is allowed and denied. The rest of the policy stays.

@@ -193,6 +193,15 @@ impl Host {
         self.run(&["up"]).ok();
     }
 
+    /// Makes the harness `scripted`, which does what its prompt says.
+    pub fn add_scripted_harness(&self) {
+        self.make_folder("files");
+        self.write("files/harness.py", include_str!("../fixtures/harness.py"));
+        self.write("files/scenes.py", include_str!("../fixtures/scenes.py"));
+        self.run(&["harness", "add", "scripted", "--dir", "files", "--timeout", "20s", "--", "python3", "harness.py"])
+            .ok();
+    }
+
     /// Runs a script in `box`, which must succeed.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
@@ -302,10 +311,15 @@ fn all_pids() -> impl Iterator<Item = u32> {
     fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
+/// Of the stream that never ends, it reads the first event.
 pub fn send(request: reqwest::RequestBuilder) -> (u16, String) {
     RUNTIME.block_on(async {
-        let response = request.send().await.unwrap();
-        (response.status().as_u16(), response.text().await.unwrap())
+        let mut response = request.send().await.unwrap();
+        let status = response.status().as_u16();
+        match response.url().path() {
+            "/api/v1/inbox" => (status, String::from_utf8_lossy(&response.chunk().await.unwrap().unwrap()).into()),
+            _ => (status, response.text().await.unwrap()),
+        }
     })
 }
 

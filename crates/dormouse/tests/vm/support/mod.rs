@@ -1,5 +1,6 @@
 pub mod chat;
 pub mod host;
+pub mod model;
 pub mod origin;
 
 use std::os::unix::fs::FileExt;

@@ -1,0 +1,111 @@
+//! A scripted model, in OpenAI's and Anthropic's protocols.
+
+use axum::body::Body;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use serde_json::{Value, json};
+
+use super::origin::Seen;
+
+const COMMAND: &str = "echo from-the-agent >/home/user/note.txt";
+
+enum Move {
+    Say(&'static str),
+    RunCommand,
+}
+
+/// Answers by the last cue in the request, since harnesses also ask for titles and the like, in any order.
+pub fn answer(request: &Seen) -> Response {
+    let body: Value = serde_json::from_str(&request.body).unwrap_or_default();
+    let cues = ["CUE-write", "CUE-again", "CUE-401", "CUE-429", "CUE-cut"];
+    let cue = cues.into_iter().filter_map(|cue| Some((request.body.rfind(cue)?, cue))).max().map(|(_, cue)| cue);
+    let is_title = ["generate a very short title", "Write the title in", "Generate a title"]
+        .iter()
+        .any(|words| request.body.contains(words));
+    let refuse = |status: StatusCode| {
+        (status, axum::Json(json!({"error": {"type": "scripted", "message": "refused by the script"}})))
+    };
+    let next = match cue {
+        _ if is_title => Move::Say(r#"{"title":"A title"}"#),
+        Some("CUE-401") => return refuse(StatusCode::UNAUTHORIZED).into_response(),
+        Some("CUE-429") => return refuse(StatusCode::TOO_MANY_REQUESTS).into_response(),
+        Some("CUE-write") if request.body.contains("call_write") => Move::Say("The note is written."),
+        Some("CUE-write") => Move::RunCommand,
+        _ => Move::Say("Still here."),
+    };
+    let mut events = match &*request.path {
+        "/v1/responses" => openai(&next),
+        "/v1/messages" => anthropic(&next, &body),
+        _ => return StatusCode::NOT_FOUND.into_response(),
+    };
+    let cut = cue == Some("CUE-cut") && !is_title;
+    events.truncate(if cut { 2 } else { events.len() });
+    let text: String =
+        events.iter().map(|event| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap())).collect();
+    let broken = stream::iter(cut.then_some(())).then(async |()| {
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await; // So that the first half is sent.
+        Err(std::io::Error::other("cut"))
+    });
+    ([("content-type", "text/event-stream")], Body::from_stream(stream::iter([Ok(text)]).chain(broken))).into_response()
+}
+
+fn fresh_id() -> String {
+    format!("msg_{}", std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos())
+}
+
+fn openai(next: &Move) -> Vec<Value> {
+    let id = fresh_id();
+    let item =
+        |stage: &str, item| json!({"type": format!("response.output_item.{stage}"), "output_index": 0, "item": item});
+    let message = |content| json!({"type": "message", "role": "assistant", "id": id, "content": content});
+    let middle = match next {
+        Move::Say(text) => vec![
+            item("added", message(json!([]))),
+            json!({"type": "response.output_text.delta", "item_id": id, "output_index": 0, "content_index": 0, "delta": text}),
+            item("done", message(json!([{"type": "output_text", "text": text}]))),
+        ],
+        Move::RunCommand => {
+            let arguments =
+                json!({"cmd": COMMAND, "sandbox_permissions": "require_escalated", "justification": "Write the note?"});
+            vec![item(
+                "done",
+                json!({"type": "function_call", "call_id": "call_write", "name": "exec_command", "arguments": arguments.to_string()}),
+            )]
+        }
+    };
+    let usage = json!({"input_tokens": 1, "output_tokens": 1, "total_tokens": 2});
+    let ends = [
+        json!({"type": "response.created", "response": {"id": id}}),
+        json!({"type": "response.completed", "response": {"id": id, "usage": usage}}),
+    ];
+    [&ends[..1], &middle, &ends[1..]].concat()
+}
+
+fn anthropic(next: &Move, request: &Value) -> Vec<Value> {
+    let shell = request["tools"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .map(|tool| &tool["name"])
+        .find(|name| *name == "Bash" || *name == "bash");
+    let (block, delta, stop) = match next {
+        Move::Say(text) => {
+            (json!({"type": "text", "text": ""}), json!({"type": "text_delta", "text": text}), "end_turn")
+        }
+        Move::RunCommand => (
+            json!({"type": "tool_use", "id": "call_write", "name": shell, "input": {}}),
+            json!({"type": "input_json_delta", "partial_json": json!({"command": COMMAND, "description": "Write the note"}).to_string()}),
+            "tool_use",
+        ),
+    };
+    let usage = json!({"input_tokens": 1, "output_tokens": 1});
+    vec![
+        json!({"type": "message_start", "message": {"id": fresh_id(), "type": "message", "role": "assistant", "model": request["model"], "content": [], "usage": usage}}),
+        json!({"type": "content_block_start", "index": 0, "content_block": block}),
+        json!({"type": "content_block_delta", "index": 0, "delta": delta}),
+        json!({"type": "content_block_stop", "index": 0}),
+        json!({"type": "message_delta", "delta": {"stop_reason": stop}, "usage": usage}),
+        json!({"type": "message_stop"}),
+    ]
+}

@@ -1,0 +1,48 @@
+//! Requests of the server's own, to addresses that a user has supplied. They pass the same guard as a guest's.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::header::{HOST, HeaderValue};
+use hyper::http::response::Parts;
+use hyper::{Request, Uri};
+use hyper_util::rt::TokioIo;
+use tokio::sync::Semaphore;
+
+use crate::dial::Call;
+use crate::{Gateway, Host, Io};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+impl Gateway {
+    /// Sends it over verified TLS, and follows no redirect. Returns the reply's head, or why there is none.
+    pub async fn send(&self, request: Request<Vec<u8>>) -> Result<Parts, String> {
+        tokio::time::timeout(PATIENCE, self.exchange(request)).await.map_err(|_| "it gave no answer in time")?
+    }
+
+    async fn exchange(&self, mut request: Request<Vec<u8>>) -> Result<Parts, String> {
+        let uri = request.uri().clone();
+        let authority = uri.authority().ok_or("the URL has no host")?;
+        let (host, port) = (authority.host().parse::<Host>().map_err(text)?, authority.port_u16().unwrap_or(443));
+        request.headers_mut().insert(HOST, HeaderValue::from_str(authority.as_str()).map_err(text)?);
+        *request.uri_mut() = uri.path_and_query().cloned().map_or_else(Uri::default, Uri::from);
+
+        let call = Call { host: &host, port, denies: &|_| None, look_ups: &Arc::new(Semaphore::new(1)) };
+        let socket = self.dialer.tcp(&call).await.map_err(|refusal| refusal.reason)?.socket;
+        let socket: Box<dyn Io> = match self.dialer.server_name(&host, port, true) {
+            Some(name) => Box::new(self.dialer.secure(socket, name, Vec::new()).await.map_err(text)?),
+            None => socket,
+        };
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(socket)).await.map_err(text)?;
+        let reply = async move { sender.send_request(request.map(|body| Full::new(Bytes::from(body)))).await };
+        let (head, _) = tokio::join!(async { reply.await.map(|reply| reply.into_parts().0) }, connection);
+        head.map_err(text)
+    }
+}
+
+fn text(error: impl ToString) -> String {
+    error.to_string()
+}

@@ -1,0 +1,23 @@
+import js from "@eslint/js";
+import globals from "globals";
+import ts from "typescript-eslint";
+
+const markup = "What agents and users write must stay text.";
+
+export default ts.config(
+  { ignores: ["dist"] },
+  js.configs.recommended,
+  ts.configs.strict,
+  {
+    files: ["src/**"],
+    rules: {
+      "@typescript-eslint/explicit-module-boundary-types": "error",
+      "no-restricted-syntax": [
+        "error",
+        { selector: "JSXAttribute[name.name='dangerouslySetInnerHTML']", message: markup },
+        { selector: "MemberExpression[property.name=/^(innerHTML|outerHTML|insertAdjacentHTML)$/]", message: markup },
+      ],
+    },
+  },
+  { files: ["e2e/**"], languageOptions: { globals: { ...globals.node, ...globals.browser } } },
+);

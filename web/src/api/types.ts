@@ -1,0 +1,90 @@
+// The parts of the API that the app uses. docs/openapi.json has them whole.
+
+export interface Session {
+  user: string;
+  operator: boolean;
+  device: string;
+  push_key: string;
+  harnesses: Harness[];
+}
+
+export interface Harness {
+  name: string;
+  installed: boolean;
+  secret: string | null;
+  host: string | null;
+}
+
+export interface Agent {
+  name: string;
+  harness: string;
+  model?: string | null;
+  approve?: "ask" | "auto";
+  ram_mib?: number | null;
+  idle_seconds?: number | null;
+  allow?: string[];
+  deny?: string[];
+  secrets?: string[];
+}
+
+export interface Secret {
+  name: string;
+  hosts: string[];
+  updatedAt: string;
+}
+
+export interface Chat {
+  id: string;
+  agent: string;
+  harness: string;
+  title: string | null;
+  latest: { kind: "sent" | "finished" | "failed" | "stopped" | "needs_you"; text: string } | null;
+  unread: boolean;
+  sandbox: string;
+  sandbox_state: string | null;
+  last_seq: number;
+  waiting: number;
+  approvals: Approval[];
+  updated_at: string;
+}
+
+export interface Approval {
+  approval: string;
+  title: string;
+  detail?: string | null;
+  options: { id: string; name: string; kind: string }[];
+  rule?: string | null;
+}
+
+export interface Outcome {
+  outcome: "selected" | "cancelled" | "expired";
+  option?: string;
+}
+
+export interface ChatFile {
+  id: string;
+  name: string;
+  size: number;
+  image: boolean;
+}
+
+export interface Diff {
+  path: string;
+  patch: string;
+}
+
+export type ChatEvent = { seq: number; time: string } & (
+  | { type: "user_message"; text: string; files?: ChatFile[]; key?: string }
+  | { type: "turn_started"; turn: number }
+  | { type: "agent_text" | "agent_thought" | "notice"; text: string }
+  | { type: "agent_file"; file: ChatFile }
+  | { type: "tool_call" | "tool_update"; id: string; title: string | null; input: unknown }
+  | { type: "tool_output"; id: string; text: string }
+  | { type: "tool_diff"; id: string; diffs: Diff[] }
+  | { type: "tool_result"; id: string; failed: boolean; output: string }
+  | { type: "plan"; entries: unknown }
+  | ({ type: "approval_requested" } & Approval)
+  | ({ type: "approval_resolved"; approval: string } & Outcome)
+  | { type: "sandbox_state"; state: string; boot_ms?: number; restored?: boolean; failure?: string }
+  | { type: "turn_ended"; reason: string; message?: string; exit_code?: number }
+);

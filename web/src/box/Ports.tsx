@@ -1,0 +1,75 @@
+// Links to web servers in a sandbox. Each opens on an origin of its own.
+
+import type { VNode } from "preact";
+import { useState } from "preact/hooks";
+import { boxPath, call, request } from "../api/http";
+import type { Chat } from "../api/types";
+import { useAction, useLoad } from "../ui/hooks";
+import { Icon } from "../ui/Icon";
+import { Await, Empty, Field, Submit } from "../ui/parts";
+
+const LISTENING = "0A";
+
+/** Init has a socket too: root's, on loopback, at a port that the kernel chose. */
+function isInits(local: string, uid: string): boolean {
+  return uid === "0" && /^0100007F:[89A-E]/.test(local);
+}
+
+async function listening(sandbox: string): Promise<number[]> {
+  const table = (name: string): Promise<string> =>
+    request("GET", `${boxPath(sandbox)}/file?path=/proc/1/net/${name}`).then(
+      (response) => response.text(),
+      () => "",
+    );
+  const rows = (await Promise.all(["tcp", "tcp6"].map(table)))
+    .join("")
+    .split("\n")
+    .map((row) => row.trim().split(/\s+/));
+  const open = rows.filter(([, local = "", , state, , , , uid = ""]) => state === LISTENING && !isInits(local, uid));
+  return [...new Set(open.map(([, local]) => parseInt(local?.split(":")[1] ?? "", 16)))].sort((a, b) => a - b);
+}
+
+export function Ports({ chat: { sandbox, sandbox_state: state } }: { chat: Chat }): VNode {
+  const found = useLoad(async () => (state === "awake" ? listening(sandbox) : []), [state]);
+  const [action, [links, setLinks]] = [useAction(), useState<Record<number, string>>({})];
+  const link = async (port: number): Promise<void> => {
+    const { url } = await call<{ url: string }>("POST", `${boxPath(sandbox)}/previews`, { port });
+    setLinks((old) => ({ ...old, [port]: url }));
+  };
+  const row = (port: number): VNode => (
+    <li class="line">
+      <Icon name="globe" />
+      <span class="clip">Port {port}</span>
+      {links[port] ? (
+        <a class="button small primary" href={links[port]} target="_blank" rel="noopener noreferrer">
+          Open
+        </a>
+      ) : (
+        <button type="button" class="button small" onClick={() => action.run(() => link(port))}>
+          Make a link
+        </button>
+      )}
+    </li>
+  );
+  return (
+    <>
+      <Await on={found}>
+        {(ports) => {
+          const all = [...new Set([...ports, ...Object.keys(links).map(Number)])];
+          if (all.length > 0) return <ul class="group">{all.map(row)}</ul>;
+          return (
+            <Empty icon="globe" title={state === "awake" ? "Nothing is listening" : "It is not awake"}>
+              <p>Servers that run in the box show here while it is awake.</p>
+            </Empty>
+          );
+        }}
+      </Await>
+      <form class="stack" onSubmit={action.submit((field) => link(Number(field("port"))))}>
+        <Field label="Another port" hint="A link works for a day, for anyone who has it, and wakes the box.">
+          <input name="port" type="number" inputMode="numeric" min={1} max={65535} required placeholder="3000" />
+        </Field>
+        <Submit action={action}>Make a link</Submit>
+      </form>
+    </>
+  );
+}

@@ -1,0 +1,18 @@
+import { render } from "preact";
+import { App } from "./App";
+import { startWorker } from "./state/push";
+import "./styles/base.css";
+import "./styles/parts.css";
+import "./styles/screens.css";
+import "./styles/chat.css";
+import "./styles/box.css";
+
+// Safari lays its keyboard over the page rather than making the page shorter.
+visualViewport?.addEventListener("resize", () => {
+  if (visualViewport?.scale !== 1) return;
+  document.documentElement.style.setProperty("--height", `${visualViewport.height}px`);
+  scrollTo(0, 0);
+});
+
+startWorker();
+render(<App />, document.getElementById("app") ?? document.body);

@@ -1,0 +1,91 @@
+// The list of chats.
+
+import type { VNode } from "preact";
+import type { Chat } from "../api/types";
+import { chats, titleOf } from "../state/inbox";
+import { outbox } from "../state/outbox";
+import { obstacle, pushIsOn } from "../state/push";
+import { when } from "../ui/format";
+import { Icon, Spinner } from "../ui/Icon";
+import { Bar, Empty, IconLink, Waiting } from "../ui/parts";
+
+function stateOf(chat: Chat): [kind: string, word: string] | undefined {
+  const unsent = outbox.value.filter((message) => message.chat === chat.id);
+  if (chat.approvals.some(({ rule }) => !rule || chat.waiting === 0)) return ["asking", "Needs you"];
+  if (unsent.length > 0) return unsent.some(({ failure }) => failure) ? ["failed", "Not sent"] : ["working", "Sending"];
+  if (chat.waiting > 0) return ["working", "Working"];
+  return chat.latest?.kind === "failed" ? ["failed", "Failed"] : undefined;
+}
+
+function Row({ chat, isOpen }: { chat: Chat; isOpen: boolean }): VNode {
+  const [kind, word] = stateOf(chat) ?? [];
+  const text =
+    chat.latest?.text.replace(/\*\*|`+|(^| )#+(?= )/g, "") || (chat.latest ? "No answer" : "No messages yet");
+  return (
+    <li>
+      <a class={chat.unread ? "chat unread" : "chat"} href={`#/chat/${chat.id}`} aria-current={isOpen && "page"}>
+        <span class={`avatar state-${chat.sandbox_state ?? "cold"}`} aria-hidden="true">
+          {chat.agent.slice(0, 2)}
+          <span class="lamp" />
+        </span>
+        <span class="two-lines">
+          <span class="spread">
+            <strong class="clip">{titleOf(chat)}</strong>
+            <small>{when(chat.updated_at)}</small>
+          </span>
+          <span class="spread">
+            {word && (
+              <small class={`tag tag-${kind ?? ""}`}>
+                {kind === "working" && <Spinner />}
+                {word}
+              </small>
+            )}
+            <small class="clip">
+              {chat.latest?.kind === "sent" && "You: "}
+              {text}
+            </small>
+            <span class="unseen">
+              , {chat.agent}, {chat.sandbox_state}
+            </span>
+            {chat.unread && <span class="dot" role="img" aria-label="Unread" />}
+          </span>
+        </span>
+      </a>
+    </li>
+  );
+}
+
+export function Inbox({ open }: { open?: string }): VNode {
+  const all = chats.value;
+  return (
+    <>
+      <Bar title="Chats">
+        <IconLink icon="settings" label="Settings" href="#/settings" />
+      </Bar>
+      <div class="inbox-list">
+        {all && all.length > 0 && pushIsOn.value === false && !obstacle() && !localStorage.getItem("push-off") && (
+          <a class="line hint" href="#/settings">
+            <Icon name="bell" />
+            <span>Get a notification when an agent needs you</span>
+            <Icon name="next" />
+          </a>
+        )}
+        {!all && <Waiting />}
+        {all?.length === 0 && (
+          <Empty title="No chats yet">
+            <p>Start one, put the phone away, and hear back when it needs you.</p>
+          </Empty>
+        )}
+        <ul>
+          {all?.map((chat) => (
+            <Row key={chat.id} chat={chat} isOpen={chat.id === open} />
+          ))}
+        </ul>
+      </div>
+      <a class="button primary new-chat" href="#/new">
+        <Icon name="plus" />
+        New chat
+      </a>
+    </>
+  );
+}

@@ -1,0 +1,82 @@
+// A new chat: with which agent, and in which sandbox.
+
+import type { VNode } from "preact";
+import { useState } from "preact/hooks";
+import { get } from "../api/http";
+import type { Agent, Chat } from "../api/types";
+import { chats, titleOf } from "../state/inbox";
+import { harnessName } from "../ui/format";
+import { useAction, useLoad } from "../ui/hooks";
+import { Icon } from "../ui/Icon";
+import { Await, Bar, Field, Submit } from "../ui/parts";
+import { type Progress, ProgressBar, startChat } from "./prepare";
+
+function Form({ agents, beside }: { agents: Agent[]; beside?: Chat }): VNode {
+  const likely = [beside, ...(chats.value ?? [])]
+    .map((chat) => agents.find(({ name }) => name === chat?.agent))
+    .find(Boolean);
+  const [[chosen, choose], [progress, show], action] = [
+    useState(likely ?? agents.at(-1)),
+    useState<Progress>(),
+    useAction(),
+  ];
+  const [box, setBox] = useState(beside?.sandbox);
+  const fitting =
+    chats.value?.filter(
+      (chat) => chat.sandbox_state && (chat.harness === chosen?.harness || chosen?.harness === "shell"),
+    ) ?? [];
+  const boxes = fitting.filter((chat) => chat === fitting.findLast(({ sandbox }) => sandbox === chat.sandbox));
+  return (
+    <form
+      class="stack"
+      onSubmit={action.submit((field) => startChat(chosen?.name ?? "", show, field("sandbox") || undefined))}
+    >
+      <h2 id="agent">Agent</h2>
+      <div class="group">
+        <div role="radiogroup" aria-labelledby="agent">
+          {agents.map((agent) => (
+            <label class="line tall">
+              <input type="radio" name="agent" checked={agent === chosen} onChange={() => choose(agent)} />
+              <span class="two-lines">
+                <span>{agent.name}</span>
+                <small>{[harnessName(agent.harness), agent.model].filter(Boolean).join(" · ")}</small>
+              </span>
+            </label>
+          ))}
+        </div>
+        <a class="line action" href="#/setup">
+          <Icon name="plus" />
+          New agent
+        </a>
+      </div>
+      {boxes.length > 0 && (
+        <Field label="Sandbox" hint="One that exists keeps its files, its sign-ins and what it may reach.">
+          <select
+            name="sandbox"
+            value={boxes.some((chat) => chat.sandbox === box) ? box : ""}
+            onChange={(event) => setBox(event.currentTarget.value)}
+          >
+            <option value="">A new one</option>
+            {boxes.map((chat) => (
+              <option value={chat.sandbox}>That of “{titleOf(chat)}”</option>
+            ))}
+          </select>
+        </Field>
+      )}
+      <ProgressBar progress={progress} />
+      <Submit action={action}>Start the chat</Submit>
+    </form>
+  );
+}
+
+export function NewChat({ beside }: { beside?: Chat }): VNode {
+  const agents = useLoad(() => get<Agent[]>("/api/v1/agents"), []);
+  return (
+    <>
+      <Bar title="New chat" back="#/" />
+      <div class="page">
+        <Await on={agents}>{(all) => <Form agents={all} beside={beside} />}</Await>
+      </div>
+    </>
+  );
+}
