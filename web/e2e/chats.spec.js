@@ -133,8 +133,9 @@ test("a stream that is cut anywhere has no gap or repeat, and leaves a reader's 
   await expect(phone.button("Go to the latest")).toBeVisible();
   const before = await line.boundingBox();
   await phone.say("wait");
+  await expect(phone.log.getByText("Queued")).toBeInViewport();
   await line.evaluate((element) => element.scrollIntoView());
-  await expect(phone.log).toContainText("Queued");
+  await expect(phone.button("Go to the latest")).toBeVisible();
   await cli("exec", chat.sandbox, "--", "touch", "go");
   await expect(phone.log).toContainText("waiting");
   expect(await line.boundingBox()).toEqual(before);
@@ -270,8 +271,8 @@ test("a long chat opens at its end, goes back with no jump, and can be renamed, 
   await untilIdle(chat);
   await expect(page.getByText(/^Offline/).last()).toBeVisible();
   phone.network.mend();
-  await page.unrouteAll();
   await page.route(/events\?after=\d{1,2}$/, (route) => route.abort());
+  await page.unroute(/inbox|events/);
   await expect(phone.log.getByText("that was all")).toBeInViewport();
   const rows = page.locator(".row");
   const count = await rows.count();

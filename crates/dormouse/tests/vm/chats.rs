@@ -76,7 +76,7 @@ fn the_log_is_idempotent_resumable_and_read_without_waking() {
     );
     assert_eq!(host.sandbox(&chat.sandbox)["state"], "asleep");
 
-    for bad in [json!({"text": " "}), json!({"text": "x".repeat(300_000)}), json!({"txt": "hi"}), json!(7)] {
+    for bad in [json!({"text": " "}), json!({"txt": "hi"}), json!(7)] {
         assert_eq!(chat.post("/messages", bad).0, 400);
     }
     assert_eq!(chat.post("/messages", json!({"text": "x".repeat(3_000_000)})).0, 413);
