@@ -93,7 +93,11 @@ impl<'a> Chat<'a> {
     pub fn wait_for(&self, turn: u64, kind: &str) -> Value {
         eventually(kind, || {
             let events: Vec<_> = self.events().into_iter().skip_while(|event| event["turn"] != turn).collect();
-            let found = events.iter().find(|event| event["type"] == kind || event["type"] == "turn_ended")?;
+            // A real harness may try hosts of its own accord, and those requests are not what a test waits for.
+            let found = events
+                .iter()
+                .filter(|event| event["rule"].is_null())
+                .find(|event| event["type"] == kind || event["type"] == "turn_ended")?;
             assert_eq!(found["type"], kind, "{events:#?}");
             Some(found.clone())
         })
