@@ -129,9 +129,9 @@ impl Judge {
         Ok(if whole && self.denying(host, port).next().is_none() { Access::Whole } else { Access::ByRequest })
     }
 
-    pub fn request(&self, host: &Host, port: u16, method: &Method, path_text: &str) -> Result<(), Denial> {
+    pub fn request(&self, host: &Host, port: u16, method: &Method, path_text: &str) -> Result<Access, Denial> {
         if self.connection(host, port)? == Access::Whole {
-            return Ok(());
+            return Ok(Access::Whole);
         }
         let path = Path::new(path_text);
         let fits = |rule: &Rule, test: fn(&PathPattern, &Path) -> bool| {
@@ -141,7 +141,7 @@ impl Judge {
             return Err(Denial::Denied(rule.clone()));
         }
         if self.allowing(host, port).any(|rule| fits(rule, PathPattern::surely_matches)) {
-            return Ok(());
+            return Ok(Access::ByRequest);
         }
         let methods = method.as_str().bytes().all(|byte| byte.is_ascii_uppercase()).then(|| method.clone());
         let methods = methods.into_iter().filter(|method| method.as_str().len() <= 32).collect();
@@ -194,7 +194,7 @@ mod tests {
         let judge = Judge::new(policy, &["secret.test".parse().unwrap()], &[], &groups).await;
         let [method, host, port, path] = asked.split(' ').collect::<Vec<_>>()[..] else { panic!("{asked}") };
         match judge.request(&host.parse().unwrap(), port.parse().unwrap(), &method.parse().unwrap(), path) {
-            Ok(()) => "allowed".into(),
+            Ok(_) => "allowed".into(),
             Err(Denial::NotAllowed(rule)) => format!("wants {rule}"),
             Err(Denial::Denied(rule)) => format!("denied by {rule}"),
             Err(Denial::LostGroup(name)) => format!("lost {name}"),

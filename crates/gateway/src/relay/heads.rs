@@ -29,9 +29,10 @@ pub fn is_grpc(headers: &HeaderMap) -> bool {
 }
 
 /// On a shared server, a request that names another host would go there, and take the secret along. Afterwards the
-/// head has one `Host`, and a bare path and query.
-pub fn check(head: &mut request::Parts, host: &Host) -> Result<(), Refusal> {
-    if methods(head)?.iter().any(|method| matches!(*method, Method::TRACE | Method::CONNECT)) {
+/// head has one `Host`, and a bare path and query. Returns the methods that a server may take it to have.
+pub fn check(head: &mut request::Parts, host: &Host) -> Result<Vec<Method>, Refusal> {
+    let methods = methods(head)?;
+    if methods.iter().any(|method| matches!(*method, Method::TRACE | Method::CONNECT)) {
         let reason = "TRACE and CONNECT requests are not relayed".into();
         return Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, reason));
     }
@@ -54,11 +55,10 @@ pub fn check(head: &mut request::Parts, host: &Host) -> Result<(), Refusal> {
     if in_uri.is_some() {
         head.uri = head.uri.path_and_query().cloned().map_or_else(Uri::default, Uri::from);
     }
-    Ok(())
+    Ok(methods)
 }
 
-/// The methods that a server may take it to have.
-pub fn methods(head: &request::Parts) -> Result<Vec<Method>, Refusal> {
+fn methods(head: &request::Parts) -> Result<Vec<Method>, Refusal> {
     let overrides = ["x-http-method-override", "x-http-method", "x-method-override"];
     let others = overrides.into_iter().flat_map(|name| items(&head.headers, name));
     let methods: Result<_, _> =

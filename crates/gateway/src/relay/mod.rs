@@ -99,15 +99,16 @@ impl Relay {
         let place = outlet.quota.request()?;
         let from_guest = request.extensions_mut().remove::<OnUpgrade>();
         let (mut head, body) = request.into_parts();
-        heads::check(&mut head, host)?;
+        let methods = heads::check(&mut head, host)?;
         let terms = self.connection.terms().await?;
-        for method in heads::methods(&head)? {
-            self.connection.obey(terms.judge.request(host, *port, &method, head.uri.path())).await?;
+        let mut access = Access::ByRequest;
+        for method in methods {
+            access = self.connection.obey(terms.judge.request(host, *port, &method, head.uri.path())).await?;
         }
         self.connection.note_use(&terms);
 
         let mut echoes = Echoes::of(terms.keys_for(host));
-        let is_free = echoes.is_empty() && terms.judge.connection(host, *port) == Ok(Access::Whole);
+        let is_free = echoes.is_empty() && access == Access::Whole;
         let upgrade = heads::prepare_request(&mut head, is_free);
         let keys = terms.keys_for(host).filter(|_| self.transport == Transport::Tls);
         let used = secrets::swap(&mut head, keys, &mut echoes)?;
