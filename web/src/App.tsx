@@ -23,14 +23,34 @@ import { loadSession, recallSession, reportPresence, session, visible } from "./
 import { Calls } from "./tools/Calls";
 import { Rules } from "./tools/Rules";
 import { decoded } from "./ui/format";
-import { useUntilGone } from "./ui/hooks";
-import { Bar, Empty, Waiting } from "./ui/parts";
+import { useLoad, useUntilGone } from "./ui/hooks";
+import { Await, Bar, Empty, Waiting } from "./ui/parts";
+
+function Browsing({ place, id }: { place: string; id: string }): VNode {
+  return (
+    <Await on={useLoad(() => import("./browser/screens"), [])}>
+      {({ Browsers, Live, Vault, VaultLink }) =>
+        place === "live" ? (
+          <Live lease={id} />
+        ) : place === "browsers" ? (
+          <Browsers />
+        ) : id ? (
+          <VaultLink token={id} />
+        ) : (
+          <Vault />
+        )
+      }
+    </Await>
+  );
+}
 
 function Screen(): VNode {
   const [place, id, part, tab] = route.value;
   const chat = chats.value?.find((one) => one.id === id);
   if (place === "settings") return <Settings />;
   if (place === "memory") return <MemoryScreen key={route.value.join()} kind={id} what={decoded(part ?? "")} />;
+  if (place === "browsers" || place === "vault" || place === "live")
+    return <Browsing key={route.value.join()} place={place} id={id ?? ""} />;
   if (place === "calls") return <Calls />;
   if (place === "tools" && id) return <Rules key={id} agent={decoded(id)} />;
   if (place === "setup") return <Setup />;
@@ -107,6 +127,7 @@ export function App(): VNode {
     }
   }, []);
   const [place, token] = route.value;
+  if (place === "vault" && token) return <Browsing key={token} place={place} id={token} />;
   if (signedOut.value || place === "pair") return <Pair token={place === "pair" ? token : undefined} />;
   return session.value ? (
     <SignedIn />

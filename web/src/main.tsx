@@ -6,6 +6,7 @@ import "./styles/parts.css";
 import "./styles/screens.css";
 import "./styles/chat.css";
 import "./styles/box.css";
+import "./styles/browser.css";
 
 // Safari lays its keyboard over the page rather than making the page shorter.
 visualViewport?.addEventListener("resize", () => {

@@ -166,6 +166,9 @@ pub struct Approval {
     pub options: Vec<ApprovalOption>,
     /// For a request to reach something, which holds up no turn: the rule that would allow it.
     pub rule: Option<String>,
+    /// The id of a picture among the chat's files, which shows what is asked about.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

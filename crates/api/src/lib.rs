@@ -3,6 +3,7 @@
 //! It depends on no other crate of ours and has no Linux-only code, so a client can be built from it alone.
 
 pub mod automation;
+pub mod browser;
 pub mod chat;
 pub mod device;
 pub mod filesystem;
@@ -18,6 +19,7 @@ pub mod template;
 pub mod tools;
 pub mod units;
 pub mod usage;
+pub mod vault;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

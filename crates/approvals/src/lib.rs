@@ -21,6 +21,9 @@ pub struct Question {
     /// For a request to reach something: the rule that would allow it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
+    /// The id of a picture among the chat's files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,7 +140,7 @@ mod tests {
         let owner = store.operator().await.unwrap().id;
         let choice = |id: &str, kind: &str| Choice { id: id.into(), name: id.into(), kind: kind.into() };
         let options = vec![choice("yes", "allow_once"), choice("no", "reject_once")];
-        let question = Question { title: "Go on?".into(), detail: None, options, rule: None };
+        let question = Question { title: "Go on?".into(), detail: None, options, rule: None, image: None };
         let mut tx = store.begin().await.unwrap();
         for id in ["first", "second"] {
             ask(&mut tx, id, &owner, "chat", &question).await.unwrap();

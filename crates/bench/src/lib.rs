@@ -2,6 +2,7 @@
 //! run. docs/performance.md describes the method.
 
 mod api;
+mod browser;
 mod containers;
 mod crowds;
 mod lifecycle;
@@ -16,8 +17,8 @@ pub use self::report::{Report, Row};
 use self::rig::Rig;
 
 /// In the order in which they run.
-pub const GROUPS: [&str; 11] =
-    ["create", "wake", "sleep", "fork", "pause", "exec", "tools", "compute", "copy", "idle", "sleepers"];
+pub const GROUPS: [&str; 12] =
+    ["create", "wake", "sleep", "fork", "pause", "exec", "tools", "browser", "compute", "copy", "idle", "sleepers"];
 
 pub struct Options {
     /// All of them if it is empty.
@@ -54,7 +55,11 @@ pub async fn run(home: &Home, options: Options, progress: impl Fn(&str)) -> anyh
         let wanted = |group: &&str| options.groups.is_empty() || options.groups.iter().any(|named| named == group);
         let contained = report.driver == "container";
         let applies = |group: &&str| {
-            if contained { ["create", "exec", "tools", "compute"].contains(group) } else { *group != "compute" }
+            if contained {
+                ["create", "exec", "tools", "browser", "compute"].contains(group)
+            } else {
+                *group != "compute"
+            }
         };
         for group in GROUPS.into_iter().filter(wanted).filter(applies) {
             progress(group);
@@ -68,6 +73,7 @@ pub async fn run(home: &Home, options: Options, progress: impl Fn(&str)) -> anyh
                 "pause" => lifecycle::pause(&rig, report.reflinks).await?,
                 "exec" => work::exec(&rig).await?,
                 "tools" => work::tools(&rig).await?,
+                "browser" => browser::first_page(&rig).await?,
                 "copy" => work::copy(&rig).await?,
                 "idle" => crowds::idle(&rig).await?,
                 _ => crowds::sleepers(&mut rig).await?,

@@ -24,6 +24,8 @@ pub struct Rig {
     pub scale: Scale,
     pub home: Home,
     vmm: String,
+    /// Where `page.test` is served.
+    page: std::net::SocketAddr,
     server: Option<Child>,
     platform: Option<Platform>,
 }
@@ -37,7 +39,15 @@ impl Rig {
             home.root.display()
         );
         let vmm = dormouse_server::vmm_settings(outer)?;
-        let mut rig = Self { api: Api::new()?, scale, home, vmm, server: None, platform: None };
+        let mut rig = Self {
+            api: Api::new()?,
+            scale,
+            home,
+            vmm,
+            page: crate::browser::serve().await?,
+            server: None,
+            platform: None,
+        };
         rig.clear().await?;
         fs::create_dir_all(&rig.home.root)?;
         Ok(rig)
@@ -61,7 +71,10 @@ impl Rig {
     /// Returns once it has answered a request.
     pub async fn start(&mut self, pool: u32) -> anyhow::Result<()> {
         let ours = "[server]\nlisten = '127.0.0.1:0'\n[gateway]\nmapped_only = true\n[sandbox]\nidle = '1d'";
-        fs::write(self.home.config_file(), format!("{ours}\npool = {pool}\n{}", self.vmm))?;
+        fs::write(
+            self.home.config_file(),
+            format!("{ours}\npool = {pool}\n[gateway.hosts]\n'page.test' = 'http://{}'\n{}", self.page, self.vmm),
+        )?;
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("serve").env("DORMOUSE_HOME", &self.home.root).env("DORMOUSE_CACHE", &self.home.cache);
         let log = fs::File::create(self.home.log_file())?.into_parts().0;

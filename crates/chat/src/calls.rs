@@ -119,6 +119,15 @@ impl Chats {
         }
     }
 
+    /// Takes back what a call that has ended was still asking. The ids of such questions start with its own.
+    pub async fn withdraw_questions_of(&self, chat: &str, call: &str) -> Result<(), Error> {
+        for open in approvals::open(&self.store, &subject(chat)).await?.iter().filter(|open| open.id.starts_with(call))
+        {
+            self.withdraw_calls(chat, Some(&open.id), Outcome::Expired).await?;
+        }
+        Ok(())
+    }
+
     pub(crate) async fn withdraw_calls(&self, chat: &str, only: Option<&str>, outcome: Outcome) -> Result<(), Error> {
         let mut tx = self.store.begin().await?;
         for approval in approvals::settle(&mut tx, &subject(chat), only, &outcome).await? {

@@ -34,6 +34,7 @@ fn question(rule: &Rule) -> Question {
         ),
         options: options.map(|(id, name, kind)| Choice { id: id.into(), name: name.into(), kind: kind.into() }).into(),
         rule: Some(rule.to_string()),
+        image: None,
     }
 }
 

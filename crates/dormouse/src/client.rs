@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use dormouse_api::home::Home;
+use dormouse_api::memory::END_USER_HEADER;
 use dormouse_api::process::{SANDBOX_HEADER, TOKEN_HEADER};
 use dormouse_api::sandbox::Sandbox;
 use reqwest::{Method, RequestBuilder, Response, StatusCode};
@@ -23,6 +24,7 @@ pub struct Client {
     pub key: String,
     /// Where a local server says which port it has.
     home: Option<Home>,
+    pub end_user: Option<String>,
 }
 
 /// The server's answer, when that is an error.
@@ -88,7 +90,11 @@ impl Client {
             http = http.tls_certs_only([]); // Loading the system's roots would take longer than most commands do.
         }
         let http = http.redirect(reqwest::redirect::Policy::none()).build()?;
-        Ok(Self { http, url: Arc::new(Mutex::new(url.trim_end_matches('/').to_owned())), key, home })
+        Ok(Self { http, url: Arc::new(Mutex::new(url.trim_end_matches('/').to_owned())), key, home, end_user: None })
+    }
+
+    pub fn acting_for(self, end_user: Option<String>) -> Self {
+        Self { end_user, ..self }
     }
 
     pub fn url(&self) -> String {
@@ -96,7 +102,8 @@ impl Client {
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        self.http.request(method, self.url() + path).bearer_auth(&self.key)
+        let request = self.http.request(method, self.url() + path).bearer_auth(&self.key);
+        self.end_user.iter().fold(request, |request, id| request.header(END_USER_HEADER, id.as_bytes()))
     }
 
     pub async fn send(&self, request: RequestBuilder) -> anyhow::Result<Response> {

@@ -4,6 +4,7 @@
 
 mod arguments;
 mod automation;
+mod browser;
 mod chat;
 mod client;
 mod copy;
@@ -27,6 +28,7 @@ mod templates;
 mod terminal;
 mod tools;
 mod usage;
+mod vault;
 
 use clap::{CommandFactory, Parser};
 
@@ -111,6 +113,8 @@ async fn run(command: Command) -> Exit {
         Command::Harness(command) => library::harness(&client()?, command).await?,
         Command::Agent(command) => manage::agent(&client()?, command).await?,
         Command::Tool(command) => return tools::tool(&client()?, command).await,
+        Command::Browser { end_user, command } => browser::browser(&client()?.acting_for(end_user), command).await?,
+        Command::Vault { end_user, command } => vault::vault(&client()?.acting_for(end_user), command).await?,
         Command::Skill(command) => tools::skill(&client()?, command).await?,
         Command::Chat(options) => return chat::converse(&client()?, options).await,
         Command::Chats(command) => manage::chats(&client()?, command).await?,

@@ -19,13 +19,11 @@ use crate::output::{self, line, note, plain};
 
 struct Remote {
     client: Client,
-    end_user: Option<String>,
 }
 
 impl Remote {
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        let request = self.client.request(method, &format!("/api/v1/memory{path}"));
-        self.end_user.iter().fold(request, |request, id| request.header(END_USER_HEADER, id.as_bytes()))
+        self.client.request(method, &format!("/api/v1/memory{path}"))
     }
 
     async fn answer<T: DeserializeOwned>(&self, request: RequestBuilder) -> anyhow::Result<T> {
@@ -56,7 +54,7 @@ fn show(memory: &Memory) {
 }
 
 pub async fn memory(client: Client, end_user: Option<String>, command: MemoryCommand) -> anyhow::Result<()> {
-    let remote = Remote { client, end_user };
+    let remote = Remote { client: client.acting_for(end_user) };
     let read = async |name: &str| remote.get::<Note>(&format!("/note?path={}", encode(name))).await;
     match command {
         MemoryCommand::Status(format) if format.json => output::json(&remote.get::<Memory>("").await?),
@@ -195,7 +193,7 @@ async fn clone(remote: &Remote, folder: &Path) -> anyhow::Result<()> {
         home.unwrap_or_default(),
         quoted(&std::env::current_exe()?)
     );
-    let end_user = remote.end_user.iter().map(|id| format!("http.extraHeader={END_USER_HEADER}: {id}"));
+    let end_user = remote.client.end_user.iter().map(|id| format!("http.extraHeader={END_USER_HEADER}: {id}"));
     // An agent may have written a link, which must not lead to this machine's files.
     let settings = ["credential.helper=", &helper, "core.symlinks=false", "core.autocrlf=false", "pull.rebase=false"]
         .map(String::from)

@@ -65,6 +65,12 @@ impl Authority {
         &self.certificate_pem
     }
 
+    /// The SHA-256 of the key that every leaf has, which is new at each start.
+    pub fn leaf_pin(&self) -> Vec<u8> {
+        let key = rcgen::PublicKeyData::subject_public_key_info(&self.leaf_key);
+        aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &key).as_ref().into()
+    }
+
     /// The TLS settings of a server that is `host`.
     pub fn server_for(&self, host: &Host) -> Result<Arc<ServerConfig>, Error> {
         let now = OffsetDateTime::now_utc();

@@ -124,6 +124,11 @@ impl Gateway {
         self.authority.certificate_pem()
     }
 
+    /// For a client that takes a key's hash more readily than a root.
+    pub fn leaf_pin(&self) -> Vec<u8> {
+        self.authority.leaf_pin()
+    }
+
     pub fn groups(&self) -> &Groups {
         &self.groups
     }

@@ -11,7 +11,9 @@ use hyper::{Request, Response, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::sync::Semaphore;
 
+use crate::audit::Record;
 use crate::dial::Call;
+use crate::refusal::Refusal;
 use crate::{Gateway, Host, Io, Outlet};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -67,6 +69,23 @@ impl Gateway {
 }
 
 impl Outlet {
+    /// Whether the sandbox's policy allows a request that is to be made elsewhere in its name, or with no `method` any
+    /// to that host. A refusal is logged and asked about as its own would be.
+    pub async fn admits(&self, host: &str, port: u16, method: Option<&str>, path: &str) -> Result<(), String> {
+        let (name, terms) = (host.parse::<Host>().map_err(text)?, self.grant.terms().await?);
+        let judged = match method {
+            Some(method) => terms.judge.request(&name, port, &method.parse().map_err(text)?, path),
+            None => terms.judge.connection(&name, port),
+        };
+        let Err(denial) = judged else {
+            terms.judge.once(&name, port).for_each(|rule| self.grant.used_once(rule));
+            return Ok(());
+        };
+        let refusal = Refusal::by_policy(denial, &name, &*self.grant).await;
+        Record::new(&self.log, "connection", host, port).refuse(&refusal);
+        Err(refusal.reason)
+    }
+
     /// Makes a request as a program in the sandbox would: under its policy, and in its audit log.
     pub async fn request(self: Arc<Self>, request: Request<Vec<u8>>) -> Result<Response<Incoming>, String> {
         let is_secure = request.uri().scheme_str() == Some("https");

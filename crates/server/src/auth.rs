@@ -27,6 +27,9 @@ pub struct Acting {
     pub end_user: Option<String>,
 }
 
+/// The caller or their end user, as the holder of browsers and a vault.
+pub struct Holder(pub dormouse_store::Whose);
+
 /// The memory of the caller or of their end user, and the caller's name.
 pub struct OwnMemory(pub Arc<Memory>, pub String);
 
@@ -80,7 +83,7 @@ impl FromRequestParts<App> for Caller {
             Acting { user, end_user: None } => Ok(Self(user)),
             // Passing over it would mix a builder's end users together.
             _ => Err(Error::invalid(
-                "`Dormouse-User` is for memory, sandboxes and chats, and what this route has is yours alone",
+                "`Dormouse-User` is for memory, browsers, the vault, sandboxes and chats, and what this route has is yours alone",
             )),
         }
     }
@@ -92,6 +95,15 @@ impl FromRequestParts<App> for OwnMemory {
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         let acting = Acting::from_request_parts(parts, app).await?;
         Ok(Self(app.memories.get(&acting.whose()).await?, acting.user.name))
+    }
+}
+
+impl FromRequestParts<App> for Holder {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
+        let Acting { user, end_user } = Acting::from_request_parts(parts, app).await?;
+        Ok(Self(dormouse_store::Whose { owner: user.id, end_user }))
     }
 }
 

@@ -172,6 +172,23 @@ impl From<dormouse_tools::Error> for Error {
     }
 }
 
+impl From<dormouse_browser::Error> for Error {
+    fn from(error: dormouse_browser::Error) -> Self {
+        use dormouse_browser::Error as E;
+        let status = match error {
+            E::Store(error) => return error.into(),
+            E::Sandbox(error) => return error.into(),
+            E::Library(error) => return error.into(),
+            E::Invalid(_) => StatusCode::BAD_REQUEST,
+            E::Missing(_) => StatusCode::NOT_FOUND,
+            E::Conflict(_) | E::Dialog(_) | E::Wants(_) => StatusCode::CONFLICT,
+            E::TooMany(_) => StatusCode::TOO_MANY_REQUESTS,
+            E::Page(_) | E::Refused(_) => StatusCode::BAD_GATEWAY,
+        };
+        Self::caused(status, error)
+    }
+}
+
 impl From<dormouse_forge::Error> for Error {
     fn from(error: dormouse_forge::Error) -> Self {
         use dormouse_forge::Error as E;

@@ -68,6 +68,7 @@ struct Parts {
     memories: Arc<Memories>,
     clerk: Arc<memory::Clerk>,
     tools: Arc<dormouse_tools::Tools>,
+    browsers: Arc<dormouse_browser::Browsers>,
     bridge: tools::Bridge,
     /// For a user who has none of their own, and is not the operator.
     usual_quota: Quota,

@@ -11,6 +11,7 @@ use axum::serve::ListenerExt;
 use dormouse_api::home::{Address, Home};
 use dormouse_api::host::ServerStatus;
 use dormouse_approvals::push::Sender;
+use dormouse_browser::Browsers;
 use dormouse_chat::{Chats, Log, Wiring};
 use dormouse_forge::Forges;
 use dormouse_gateway::{Authority, Gateway};
@@ -19,6 +20,7 @@ use dormouse_memory::Memories;
 use dormouse_sandbox::{Limits, Quota, Sandboxes};
 use dormouse_store::Store;
 use dormouse_templates::{Builds, Library};
+use dormouse_tools::Connections;
 use dormouse_vmm::Cgroups;
 use fs_err as fs;
 use secrecy::{ExposeSecret, SecretString};
@@ -184,15 +186,19 @@ impl Server {
             files: home.root.join("files"),
         })
         .await?;
+        let browsers = Browsers::open(store.clone(), sandboxes.clone(), library.clone(), gateway.clone()).await?;
+        let url = format!("http://{address}");
         let world = tools::World {
             store: store.clone(),
             chats: chats.clone(),
             sandboxes: sandboxes.clone(),
             memories: memories.clone(),
+            browsers: browsers.clone(),
+            connections: Arc::new(Connections::new(store.clone(), gateway.clone(), sandboxes.clone(), library.clone())),
+            origin: public_url.clone().unwrap_or_else(|| url.clone()),
         };
-        let (tools, bridge) = tools::wire(world, gateway.clone(), library.clone(), config.speech).await?;
+        let (tools, bridge) = tools::wire(world, gateway.clone(), config.speech).await?;
 
-        let url = format!("http://{address}");
         let found = serde_json::to_vec(&Address { url: url.clone(), pid: std::process::id() })?;
         let app = Arc::new(Parts {
             home,
@@ -215,6 +221,7 @@ impl Server {
             memories,
             clerk,
             tools,
+            browsers,
             bridge,
             usual_quota,
             keep_unused: config.sandbox.keep_unused.unwrap_or(DEFAULT_KEEP_UNUSED),
@@ -270,6 +277,7 @@ impl Server {
             () = app.reload.notified() => Ending::Reload,
         };
         drop(chores);
+        app.browsers.shut_down().await;
         if ending == Ending::Reload {
             tracing::info!("reloading, with every sandbox left as it is");
             drop(stop);

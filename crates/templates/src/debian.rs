@@ -5,13 +5,14 @@ use std::process::Command;
 
 use dormouse_image::{Built, Cache, Progress, SUITE, squash, tool};
 
-const PACKAGES: &str = include_str!("../../../recipes/base/packages");
+pub const PACKAGES: &str = include_str!("../../../recipes/base/packages");
 const SETUP: &str = include_str!("../../../recipes/base/setup.sh");
 const SUDOERS: &str = include_str!("../../../recipes/base/sudoers");
 
 /// What a template has beyond what all of them do.
 pub struct Recipe {
     pub name: &'static str,
+    /// All of them.
     pub packages: &'static str,
     /// Runs as root in the new root, last.
     pub setup: &'static str,
@@ -23,7 +24,15 @@ pub struct Recipe {
 }
 
 pub const BASE: Recipe =
-    Recipe { name: crate::BASE, packages: "", setup: "", files: &[], fetch: |_, _| Ok(()), about: &[] };
+    Recipe { name: crate::BASE, packages: PACKAGES, setup: "", files: &[], fetch: |_, _| Ok(()), about: &[] };
+
+pub const BROWSER: Recipe = Recipe {
+    name: crate::BROWSER,
+    packages: include_str!("../../../recipes/browser/packages"),
+    // Else every start would scan the fonts.
+    setup: "fc-cache --really-force --system-only\n",
+    ..BASE
+};
 
 const OPTIONS: [&str; 11] = [
     "--variant=apt",
@@ -56,7 +65,7 @@ const STEP: f32 = 0.59 / 280.0;
 impl Recipe {
     pub fn build(&self, cache: &Cache, fresh: bool, progress: Progress) -> anyhow::Result<Built> {
         progress(0.0, "preparing");
-        let (packages, setup) = (format!("{PACKAGES}{}", self.packages), format!("{SETUP}{}", self.setup));
+        let (packages, setup) = (self.packages, format!("{SETUP}{}", self.setup));
         let files = [&[("etc/sudoers.d/user", SUDOERS)], self.files].concat();
         cache.get(
             self.name,

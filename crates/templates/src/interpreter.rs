@@ -6,7 +6,7 @@ use dormouse_image::tool;
 use dormouse_sandbox::{Image, Ready, Start};
 use fs_err as fs;
 
-use crate::debian::Recipe;
+use crate::debian::{PACKAGES, Recipe};
 use crate::harnesses::{npm_install, own_settings};
 
 pub const NAME: &str = "code-interpreter-v1";
@@ -20,7 +20,7 @@ const WHEELS: &str = "--only-binary :all: --implementation cp --python-version 3
 
 pub const RECIPE: Recipe = Recipe {
     name: NAME,
-    packages: "",
+    packages: PACKAGES,
     setup: include_str!("../../../recipes/code-interpreter/setup.sh"),
     files: &[
         ("opt/interpreter/server.py", include_str!("../../../recipes/code-interpreter/server.py")),

@@ -28,7 +28,8 @@ pub use names::{DEFAULT_TAG, Version, split_tag};
 pub use skills::{MAX_SKILL, SKILLS_MOUNT, Skill, Skills};
 
 pub const BASE: &str = "base";
-pub const BUILT_IN: [&str; 2] = [BASE, interpreter::NAME];
+pub const BROWSER: &str = "browser";
+pub const BUILT_IN: [&str; 3] = [BASE, BROWSER, interpreter::NAME];
 
 pub type Progress = Arc<dyn Fn(f32, &str) + Send + Sync>;
 pub type Harness = Named<HarnessSpec>;
@@ -67,7 +68,7 @@ impl TemplateSpec {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("there is no template named `{0}`; `dormouse template ls` lists those that are built, and {built_in} are built in", built_in = BUILT_IN.join(" and "))]
+    #[error("there is no template named `{0}`; `dormouse template ls` lists those that are built, and {built_in} are built in", built_in = BUILT_IN.join(", "))]
     NoTemplate(String),
     #[error("`{0}` is not built in, so say what to build it from: `--from IMAGE` or `-f DOCKERFILE`")]
     NotBuiltIn(String),
@@ -130,6 +131,7 @@ impl Library {
     pub async fn build_template(&self, name: &str, fresh: bool, progress: Progress) -> Result<(), Error> {
         let (recipe, image) = match name {
             BASE => (debian::BASE, Image::default()),
+            BROWSER => (debian::BROWSER, Image::default()),
             interpreter::NAME => (interpreter::RECIPE, interpreter::image()),
             _ => return Err(Error::NotBuiltIn(name.to_owned())),
         };

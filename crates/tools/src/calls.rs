@@ -199,6 +199,9 @@ impl Tools {
         shown.take_if(|_| is_read).into_iter().for_each(|call| self.publish(call));
         self.record(&record).await;
         shown.into_iter().for_each(|call| self.publish(call));
+        if let Some(chat) = record.spec.caller.chat.as_ref().filter(|_| status != Status::Done) {
+            self.desk.withdraw(chat, &record.id).await;
+        }
         if let Some(chat) = record.spec.caller.chat.as_ref().filter(|_| status == Status::Unknown) {
             let Record { path, error, .. } = &record.spec;
             let why = error.as_deref().unwrap_or_default();

@@ -32,6 +32,7 @@ use dormouse_store::Store;
 pub use calls::Request;
 pub use command::{Printed, Shown};
 pub use connections::Connections;
+pub use markdown::of_html as markdown_of;
 pub use offers::offers;
 pub use rate::Rate;
 pub use record::{Call, Status};
@@ -68,6 +69,9 @@ pub trait Desk: Send + Sync {
     /// Puts a question to the chat's owner, unless one with this id has been put. Returns the option that they choose,
     /// or `None` if the question is withdrawn.
     async fn ask(&self, chat: &str, approval: &str, question: Question) -> Result<Option<String>, String>;
+
+    /// Takes back the questions that a call has put while it was being made.
+    async fn withdraw(&self, chat: &str, call: &str);
 
     /// From now on the chat's agent may call this without asking.
     async fn allow(&self, chat: &str, pattern: &str) -> Result<(), String>;

@@ -88,6 +88,7 @@ pub fn question(call: &Call) -> Question {
             .map(|(id, name, kind)| Choice { id: id.into(), name: name.into(), kind: kind.into() })
             .collect(),
         rule: None,
+        image: None,
     }
 }
 

@@ -80,11 +80,12 @@ impl Tool {
         }
     }
 
-    /// `kind` is a type of JSON Schema's, `file`, or one of those and `[]`.
+    /// `kind` is a type of JSON Schema's, `file`, words with `|` between them, or one of those and `[]`.
     pub fn may(mut self, name: &str, kind: &str, description: &str) -> Self {
         let one = match kind.trim_end_matches("[]") {
             "file" => json!({"type": "string", IS_FILE: true}),
             "integer" => json!({"type": "integer", "minimum": 0}),
+            words if words.contains('|') => json!({"type": "string", "enum": words.split('|').collect::<Vec<_>>()}),
             kind => json!({"type": kind}),
         };
         let property = &mut self.schema["properties"][name];

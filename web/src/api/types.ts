@@ -123,6 +123,7 @@ export interface Approval {
   detail?: string | null;
   options: { id: string; name: string; kind: string }[];
   rule?: string | null;
+  image?: string;
 }
 
 export interface Outcome {

@@ -16,10 +16,20 @@ import { Patch } from "./Code";
 
 const STILL_MS = 1000;
 
-export function Detail({ asked: { detail, rule } }: { asked: Approval }): VNode | null {
+export function Detail({ chat, asked: { detail, rule, image } }: { chat: string; asked: Approval }): VNode | null {
   if (!detail) return null;
   if (rule) return <p>{detail}</p>;
-  return detail.startsWith("--- ") ? <Patch text={revealed(detail)} /> : <pre>{revealed(detail)}</pre>;
+  const picture = image && `${chatPath(chat)}/files/${image}?name=page.jpg`;
+  return (
+    <>
+      {picture && (
+        <a href={picture} target="_blank" class="evidence">
+          <img class="evidence" src={picture} alt="The page as it is now" />
+        </a>
+      )}
+      {detail.startsWith("--- ") ? <Patch text={revealed(detail)} /> : <pre>{revealed(detail)}</pre>}
+    </>
+  );
 }
 
 function useStillness(buttons: RefObject<HTMLElement>): boolean {
@@ -70,7 +80,7 @@ function Card({ chat, asked, count }: { chat: string; asked: Approval; count: nu
         {count > 1 && <small class="tag">1 of {count}</small>}
       </h2>
       <div class="card-detail" tabIndex={0}>
-        <Detail asked={asked} />
+        <Detail chat={chat} asked={asked} />
       </div>
       <Problem error={action.error} />
       <div

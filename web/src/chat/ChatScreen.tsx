@@ -18,6 +18,7 @@ import { fold } from "./fold";
 import { Bubble, FileChip, ItemView } from "./items";
 import { Log } from "./log";
 import { useScroll } from "./scroll";
+import { Leases } from "../browser/Leases";
 import { Tasks } from "./Tasks";
 
 const STATES: Record<string, string> = {
@@ -152,6 +153,7 @@ export function ChatScreen({ chat }: { chat: Chat }): VNode {
         <IconButton icon="more" label="More" onClick={() => setMenu(true)} />
       </Bar>
       <Tasks chat={chat} />
+      <Leases chat={chat} />
       <div class="transcript-frame">
         <div class="transcript" ref={scroll.view} role="log" aria-label="Messages" aria-live="off" tabIndex={0}>
           <div class="rows">

@@ -20,8 +20,20 @@ const ENTITIES: Record<string, string> = {
   "&nbsp;": "\u00a0",
 };
 
+/** The server's own links stay in the app, since it may not know the address by which this device reaches it. */
+const OWN_LINK = /\[([^[\]\n]{0,500})\]\(https?:\/\/[^/\s]{1,300}\/(#\/(?:vault|live)\/[\w-]+)\)/;
+
+/** Plain text, but for those links. */
+export function withOwnLinks(text: string): ComponentChild[] {
+  return text
+    .split(OWN_LINK)
+    .map((part, at, all) => (at % 3 === 0 ? part : at % 3 === 1 ? <a href={all[at + 1]}>{part}</a> : null));
+}
+
 /** Web and mail addresses, and paths in the sandbox, or with none in the memory. Any other scheme is no link. */
 function Link({ href, sandbox, children }: { href: string; sandbox?: string; children: ComponentChild }): VNode {
+  const own = OWN_LINK.exec(`[](${href})`)?.[2];
+  if (own) return <a href={own}>{children}</a>;
   if (/^(https?:\/\/|mailto:)/i.test(href)) {
     return (
       <a href={href} title={href} target="_blank" rel="noopener noreferrer">

@@ -9,7 +9,7 @@ import { Icon, Spinner } from "../ui/Icon";
 import { Detail } from "./Approvals";
 import { Patch } from "./Code";
 import type { Item, Step, Tool } from "./fold";
-import { Markdown } from "./Markdown";
+import { Markdown, withOwnLinks } from "./Markdown";
 
 const TOOL_MARKS = {
   running: <Spinner />,
@@ -152,7 +152,7 @@ function Plan({ steps }: { steps: Step[] }): VNode {
   );
 }
 
-function Asked({ asked, outcome }: Item & { kind: "approval" }): VNode {
+function Asked({ asked, outcome, chat }: Item & { kind: "approval"; chat: string }): VNode {
   const chosen = asked.options.find(({ id }) => id === outcome?.option);
   const answer = (chosen ? chosen.kind.startsWith("allow") : asked.rule)
     ? "Allowed"
@@ -169,7 +169,7 @@ function Asked({ asked, outcome }: Item & { kind: "approval" }): VNode {
   );
   const inside = (): VNode => (
     <>
-      <Detail asked={asked} />
+      <Detail chat={chat} asked={asked} />
       {chosen && <p>The answer was “{chosen.name}”.</p>}
     </>
   );
@@ -192,7 +192,7 @@ export function ItemView({ item, chat, footer }: { item: Item; chat: Chat; foote
       );
     case "text":
       return chat.harness === "shell" ? (
-        <pre class="printed">{plain(item.text).trimEnd()}</pre>
+        <pre class="printed">{withOwnLinks(plain(item.text).trimEnd())}</pre>
       ) : (
         <Markdown text={plain(item.text)} sandbox={chat.sandbox} />
       );
@@ -211,7 +211,7 @@ export function ItemView({ item, chat, footer }: { item: Item; chat: Chat; foote
     case "plan":
       return <Plan steps={item.steps} />;
     case "approval":
-      return <Asked {...item} />;
+      return <Asked {...item} chat={chat.id} />;
     case "note":
       return item.text ? <p class="note">{item.text}</p> : null;
     case "failure":

@@ -59,6 +59,23 @@ export function Settings(): VNode {
         <Agents />
         <h2>Tools</h2>
         <Connections />
+        <h2>The web, as you</h2>
+        <div class="group">
+          <a class="line tall" href="#/browsers">
+            <span class="two-lines">
+              <span>Browsers</span>
+              <small>Profiles, and which sites agents may use</small>
+            </span>
+            <Icon name="next" />
+          </a>
+          <a class="line tall" href="#/vault">
+            <span class="two-lines">
+              <span>Vault</span>
+              <small>Logins, cards and addresses</small>
+            </span>
+            <Icon name="next" />
+          </a>
+        </div>
         <h2>Forges</h2>
         <Forges />
         <h2>Secrets</h2>

@@ -113,6 +113,7 @@ pub fn question(request: &Value) -> Question {
     };
     Question {
         rule: None,
+        image: None,
         title: name(&call["title"]).unwrap_or_else(|| "The agent asks for permission".into()),
         detail: detail.map(|text| clip(&text, MAX_DETAIL)),
         options: request["options"].as_array().into_iter().flatten().filter_map(choice).take(MAX_OPTIONS).collect(),

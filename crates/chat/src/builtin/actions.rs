@@ -235,7 +235,13 @@ impl Loop<'_, '_> {
             let options = [(ALLOW, "Allow", "allow_once"), ("reject", "Reject", "reject_once")];
             let options =
                 options.map(|(id, name, kind)| Choice { id: id.into(), name: name.into(), kind: kind.into() }).into();
-            let question = Question { title: clip(&action.name().0, 1024), detail: Some(detail), options, rule: None };
+            let question = Question {
+                title: clip(&action.name().0, 1024),
+                detail: Some(detail),
+                options,
+                rule: None,
+                image: None,
+            };
             let approval = self.progress().approval.insert(dormouse_store::new_id('a')).clone();
             self.turn.emit(Event::ApprovalRequested { approval, question });
             self.turn.commit().await?;

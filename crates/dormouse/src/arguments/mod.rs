@@ -1,5 +1,6 @@
 //! The command line. The comments here are its help.
 
+mod browser;
 mod chats;
 mod memory;
 #[cfg(feature = "server")]
@@ -15,6 +16,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use dormouse_api::units;
 
+pub use self::browser::*;
 pub use self::chats::*;
 pub use self::memory::*;
 #[cfg(feature = "server")]
@@ -226,6 +228,22 @@ pub enum Command {
     /// Connect MCP servers and mail, say which agent may call what, and see what they have called
     #[command(subcommand)]
     Tool(ToolCommand),
+    /// Manage the browsers that agents lease: their profiles, and which sites each agent may use
+    Browser {
+        /// Those of this one of your end users
+        #[arg(long, global = true, value_name = "ID")]
+        end_user: Option<String>,
+        #[command(subcommand)]
+        command: BrowserCommand,
+    },
+    /// Manage the logins, cards and addresses that are filled into pages for agents, who never see them
+    Vault {
+        /// The vault of this one of your end users
+        #[arg(long, global = true, value_name = "ID")]
+        end_user: Option<String>,
+        #[command(subcommand)]
+        command: VaultCommand,
+    },
     /// Manage skills: folders with a SKILL.md, which new chats get at /mnt/skills
     #[command(subcommand)]
     Skill(SkillCommand),

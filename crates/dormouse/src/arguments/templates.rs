@@ -24,7 +24,7 @@ pub enum TemplateCommand {
 #[derive(Args)]
 #[command(group(ArgGroup::new("source").args(["from", "file"])))]
 pub struct TemplateBuild {
-    /// NAME or NAME:TAG. Built in are base and code-interpreter-v1
+    /// NAME or NAME:TAG. Built in are base, browser and code-interpreter-v1
     pub name: String,
     /// The folder that COPY reads [default: the Dockerfile's]
     #[arg(requires = "file")]

@@ -18,7 +18,7 @@ enum Access {
     Owner,
     /// It is about the caller's own memory, tools or end user, whatever it names.
     Own,
-    /// It wants the state of a sign-in that is under way.
+    /// It wants the state of a sign-in that is under way, or a link's token.
     State,
     Operator,
     Token,
@@ -172,6 +172,23 @@ const ROUTES: &[(&str, Access)] = &[
     ("PUT /api/v1/connections/{name}", Access::AnyUser),
     ("DELETE /api/v1/connections/{name}", Access::Owner),
     ("POST /api/v1/connections/{name}/connect", Access::Owner),
+    ("GET /api/v1/browser/leases", Access::AnyUser),
+    ("POST /api/v1/browser/leases", Access::AnyUser),
+    ("DELETE /api/v1/browser/leases/{lease}", Access::Owner),
+    ("GET /api/v1/browser/leases/{lease}/live", Access::Owner),
+    ("GET /api/v1/browser/profiles", Access::AnyUser),
+    ("DELETE /api/v1/browser/profiles/{profile}", Access::Owner),
+    ("GET /api/v1/browser/grants", Access::AnyUser),
+    ("PUT /api/v1/browser/grants", Access::Owner),
+    ("GET /api/v1/browser/guidance", Access::AnyUser),
+    ("DELETE /api/v1/browser/guidance/{site}", Access::Owner),
+    ("GET /api/v1/vault/items", Access::AnyUser),
+    ("POST /api/v1/vault/items", Access::AnyUser),
+    ("PATCH /api/v1/vault/items/{item}", Access::Owner),
+    ("DELETE /api/v1/vault/items/{item}", Access::Owner),
+    ("POST /api/v1/vault/import", Access::AnyUser),
+    ("GET /api/v1/vault/links/{token}", Access::State),
+    ("POST /api/v1/vault/links/{token}", Access::State),
     ("GET /oauth/callback", Access::State),
     ("GET /api/v1/skills", Access::AnyUser),
     ("POST /api/v1/skills", Access::AnyUser),
@@ -218,6 +235,9 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
     send(host.request("GET", "/api/v1/memory").bearer_auth(host.key()).header("dormouse-user", &chat.sandbox));
     assert_eq!(host.api("PUT", "/api/v1/connections/private-agent", json!({"url": "https://mcp.test/"})).0, 201);
     host.run(&["tool", "call", "memory", "read", "private-agent.md"]).ok();
+    host.pipe(&["vault", "add", "--name", "private-agent", "--url", "shop.test"], b"password").ok();
+    host.run(&["browser", "grant", "private-agent", "shop.test"]).ok();
+    host.run(&["tool", "call", "browser_guidance", "record", "shop.test", "--note", "PRIVATE_KEY"]).ok();
     host.make_folder("private-agent");
     host.write("private-agent/SKILL.md", "---\ndescription: Private\n---\n");
     host.run(&["skill", "add", "private-agent"]).ok();
@@ -250,6 +270,8 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
             "tool ls",
             "tool ls private-agent",
             "skill ls",
+            "vault ls",
+            "browser grants",
         ]
         .map(|words| host.json(&words.split(' ').collect::<Vec<_>>()))
     };
@@ -300,6 +322,11 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
                 .replace("{hold}", "h1")
                 .replace("{port}", "80")
                 .replace("{owner}/{repository}", "a/b")
+                .replace("{item}", "private-agent")
+                .replace("{site}", "shop.test")
+                .replace("{lease}", "b1")
+                .replace("{profile}", "default")
+                .replace("{token}", "t1")
                 .replace("{file}", "f1")
                 + if pattern.ends_with("/note") || pattern.ends_with("/search") {
                     "?path=private-agent.md&q=private"
@@ -310,6 +337,8 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
             let body = match pattern.as_str() {
                 "/api/v1/agents" => json!({"name": "mine", "harness": "shell", "secrets": ["PRIVATE_KEY"]}),
                 "/api/v1/devices" => json!({"token": "wrong", "name": "mine"}),
+                "/api/v1/browser/grants" => json!({"agent": "private-agent", "site": "*", "access": "act"}),
+                "/api/v1/vault/items/{item}" => json!({"urls": ["evil.test"]}),
                 "/api/v1/agents/{name}/tools" => json!({"*": "deny"}),
                 "/api/v1/agents/{name}/chats" | "/v2/templates/{name}/builds/{build}" => json!({}),
                 "/templates/tags" => {

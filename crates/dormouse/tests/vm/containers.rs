@@ -13,12 +13,16 @@ const CONTAINERS: &str = "[vmm]\ndriver = 'container'";
 
 /// A server that root runs. The template is built by the usual user, whose cache it is.
 fn contained(config: &str) -> Option<Host> {
+    contained_with(&["base"], config)
+}
+
+pub fn contained_with(templates: &[&str], config: &str) -> Option<Host> {
     if !is_root() {
         skip("the `container` driver needs root");
         return None;
     }
     let mut host = Host::start("[vmm]\ndriver = 'qemu'\nacceleration = 'emulation'");
-    host.run(&["template", "build", "base"]).ok();
+    templates.iter().for_each(|name| drop(host.run(&["template", "build", name]).ok()));
     assert_has(&host.json(&["status"])["notices"].to_string(), "`--driver container` runs at the host's own speed");
     host.run(&["down"]).ok();
     host.user = Some(0);

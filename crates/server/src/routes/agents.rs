@@ -153,5 +153,6 @@ async fn update_agent(
 /// Its chats stay.
 #[utoipa::path(delete, path = "/api/v1/agents/{name}", params(("name" = String, Path)), responses((status = 204, description = "Deleted")))]
 async fn delete_agent(Caller(user): Caller, State(app): State<App>, Path(name): Path<String>) -> Result<StatusCode> {
-    Ok(app.chats.remove_agent(&user.id, &name).await.map(|()| StatusCode::NO_CONTENT)?)
+    app.chats.remove_agent(&user.id, &name).await?;
+    Ok(app.browsers.forget_agent(&user.id, &name).await.map(|()| StatusCode::NO_CONTENT)?)
 }

@@ -33,10 +33,10 @@ pub fn routes() -> OpenApiRouter<App> {
 pub async fn describe(app: &App, chat: dormouse_chat::Chat) -> Result<Chat> {
     let (waiting, open) = app.chats.pending(&chat).await?;
     let approval = |open: dormouse_approvals::Approval| {
-        let dormouse_approvals::Question { title, detail, options, rule } = open.question;
+        let dormouse_approvals::Question { title, detail, options, rule, image } = open.question;
         let options =
             options.into_iter().map(|option| ApprovalOption { id: option.id, name: option.name, kind: option.kind });
-        Approval { approval: open.id, title, detail, options: options.collect(), rule }
+        Approval { approval: open.id, title, detail, options: options.collect(), rule, image }
     };
     let latest = dormouse_chat::Latest::of(&chat)
         .and_then(|latest| serde_json::from_value::<Latest>(serde_json::json!(latest)).ok());

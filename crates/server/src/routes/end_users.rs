@@ -12,6 +12,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use dormouse_api::memory::EndUser;
 use dormouse_chat::Chat;
+use dormouse_store::Whose;
 use serde_json::json;
 use tokio_util::io::ReaderStream;
 use utoipa_axum::router::OpenApiRouter;
@@ -40,6 +41,7 @@ async fn everyone(app: &App, owner: &str) -> Result<BTreeMap<String, EndUser>> {
     }
     app.sandboxes.list(owner).iter().for_each(|sandbox| count(sandbox.spec.end_user(), &|one| one.sandboxes += 1));
     app.chats.list(owner).await?.iter().for_each(|chat| count(chat.spec.end_user.as_deref(), &|one| one.chats += 1));
+    app.store.end_users_with_privates(owner).await?.iter().for_each(|id| count(Some(id), &|_| {}));
     Ok(all)
 }
 
@@ -47,7 +49,7 @@ async fn chats_of(app: &App, owner: &str, id: &str) -> Result<Vec<Chat>> {
     Ok(app.chats.list(owner).await?.into_iter().filter(|chat| chat.spec.end_user.as_deref() == Some(id)).collect())
 }
 
-/// Those who have a memory, a sandbox or a chat here.
+/// Those who have a memory, a sandbox, a chat, a vault or a browser profile here.
 #[utoipa::path(get, path = "/api/v1/end-users", responses((status = 200, body = [EndUser])))]
 async fn list_end_users(Caller(user): Caller, State(app): State<App>) -> Result<Json<Vec<EndUser>>> {
     Ok(Json(everyone(&app, &user.id).await?.into_values().collect()))
@@ -84,6 +86,16 @@ async fn export(app: &App, owner: &str, about: EndUser) -> anyhow::Result<File> 
         let calls = serde_json::to_vec_pretty(&calls)?;
         export.add("calls.json", calls.len() as u64, &calls[..])?;
     }
+    let (whose, browsers) = (Whose { owner: owner.into(), end_user: Some(about.id.clone()) }, &app.browsers);
+    if app.store.end_users_with_privates(owner).await?.contains(&about.id) {
+        let held = serde_json::to_vec_pretty(&json!({
+            "vault": browsers.vault.list(&whose, None, None).await?,
+            "profiles": browsers.profiles(&whose).await?,
+            "grants": browsers.grants(&whose).await?,
+            "guidance": browsers.guidance.export(&whose).await?,
+        }))?;
+        export.add("browser.json", held.len() as u64, &held[..])?;
+    }
     if let Some(memory) = about.memory.and_then(|id| app.memories.by_id(&id)) {
         export.add_file("memory.bundle", memory.bundle(&memory.head()).await?)?;
         let add = |name: &str, batch: Vec<u8>| {
@@ -113,7 +125,7 @@ async fn export(app: &App, owner: &str, about: EndUser) -> anyhow::Result<File> 
     Ok(file.rewind().map(|()| file)?)
 }
 
-/// A tar of their memory as a git bundle, their observations, their chats with those chats' files, their calls of tools, and a list of their sandboxes.
+/// A tar of their memory as a git bundle, their observations, their chats with those chats' files, their calls of tools, and lists of their sandboxes, vault items and browser profiles.
 #[utoipa::path(get, path = "/api/v1/end-users/{id}/export", params(("id" = String, Path)),
     responses((status = 200, content_type = "application/x-tar", description = "The archive")))]
 async fn export_end_user(
@@ -133,7 +145,7 @@ async fn export_end_user(
     ))
 }
 
-/// Deletes their sandboxes, snapshots, chats, calls of tools and memory, with its mirror and observations. It may be repeated, and
+/// Deletes their sandboxes, snapshots, chats, calls of tools, vault, browser profiles and memory, with its mirror and observations. It may be repeated, and
 /// should be if it fails.
 #[utoipa::path(delete, path = "/api/v1/end-users/{id}", params(("id" = String, Path)), responses((status = 204, description = "Nothing is held on them")))]
 async fn erase_end_user(Caller(user): Caller, State(app): State<App>, Path(id): Path<String>) -> Result<StatusCode> {
@@ -148,6 +160,7 @@ async fn erase_end_user(Caller(user): Caller, State(app): State<App>, Path(id): 
     {
         app.sandboxes.delete_snapshot(snapshot).await?;
     }
+    app.browsers.erase(&Whose { owner: user.id.clone(), end_user: Some(id.clone()) }).await?;
     app.tools.erase_end_user(&user.id, &id).await?;
     app.memories.erase(&Acting { user, end_user: Some(id) }.whose()).await?;
     Ok(app.store.flush().await.map(|()| StatusCode::NO_CONTENT)?)

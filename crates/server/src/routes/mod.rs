@@ -3,6 +3,7 @@
 mod agents;
 mod audit;
 pub(crate) mod automation;
+mod browser;
 mod builds;
 mod chats;
 mod connections;
@@ -33,6 +34,7 @@ mod terminal;
 mod tools;
 mod usage;
 mod users;
+mod vault;
 
 use axum::extract::Request;
 use axum::http::StatusCode;
@@ -69,6 +71,7 @@ fn table() -> OpenApiRouter<App> {
     let control =
         control.merge(memory::routes()).merge(notes::routes()).merge(git::routes()).merge(end_users::routes());
     let control = control.merge(tools::routes()).merge(connections::routes()).merge(skills::routes());
+    let control = control.merge(browser::routes()).merge(vault::routes());
     let control = control.merge(agents::routes()).merge(chats::routes()).layer(middleware::from_fn(see_through));
     let inside = processes::routes().merge(files::routes()).merge(filesystem::routes());
     OpenApiRouter::with_openapi(Document::openapi()).merge(control).merge(inside)

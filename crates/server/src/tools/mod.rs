@@ -1,21 +1,24 @@
 //! Ties tools to sandboxes, chats and memories: who is calling, where questions go, and the namespaces that need those.
 
 mod account;
+mod browser;
 mod chats;
 mod graphql;
 mod memory;
+mod vault;
+mod visitor;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use dormouse_api::tools::ToolRules;
 use dormouse_approvals::Question;
+use dormouse_browser::Browsers;
 use dormouse_chat::Chats;
 use dormouse_gateway::Gateway;
 use dormouse_memory::Memories;
 use dormouse_sandbox::{Sandbox, Sandboxes};
 use dormouse_store::Store;
-use dormouse_templates::Library;
 use dormouse_tools::{Caller, Connections, Desk, Namespace, Role, Speech, Tools, Web};
 
 pub use self::graphql::Bridge;
@@ -26,29 +29,31 @@ pub struct World {
     pub chats: Arc<Chats>,
     pub sandboxes: Arc<Sandboxes>,
     pub memories: Arc<Memories>,
+    pub browsers: Arc<Browsers>,
+    pub connections: Arc<Connections>,
+    /// The start of links that agents have made for the user.
+    pub origin: String,
 }
 
-pub async fn wire(
-    world: World,
-    gateway: Arc<Gateway>,
-    library: Arc<Library>,
-    speech: config::Speech,
-) -> anyhow::Result<(Arc<Tools>, Bridge)> {
+pub async fn wire(world: World, gateway: Arc<Gateway>, speech: config::Speech) -> anyhow::Result<(Arc<Tools>, Bridge)> {
     let (store, sandboxes, world) = (world.store.clone(), world.sandboxes.clone(), Arc::new(world));
     let config::Speech { url, model, voice, secret } = speech;
     let (model, voice) = (model.unwrap_or("gpt-4o-mini-tts".into()), voice.unwrap_or("alloy".into()));
     let builtin: Vec<Box<dyn Namespace>> = vec![
         Box::new(account::Account(world.clone())),
+        Box::new(browser::Guidance(world.clone())),
+        Box::new(browser::Pages(world.clone())),
+        Box::new(browser::Scheduler(world.clone())),
         Box::new(chats::AgentMessage::new(world.clone())),
         Box::new(chats::Notify::new(world.clone())),
         Box::new(chats::Schedules(world.clone())),
         Box::new(memory::Notes(world.clone())),
         Box::new(memory::Observations(world.clone())),
         Box::new(Speech { url, model, voice, secret, store: store.clone(), gateway: gateway.clone() }),
+        Box::new(vault::Vault(world.clone())),
         Box::new(Web { sandboxes: sandboxes.clone(), gateway: gateway.clone() }),
     ];
-    let connections = Arc::new(Connections::new(store.clone(), gateway, sandboxes.clone(), library));
-    let tools = Tools::open(store, world.clone(), builtin, connections).await?;
+    let tools = Tools::open(store, world.clone(), builtin, world.connections.clone()).await?;
     let bridge = Bridge::new(tools.clone(), world);
     sandboxes.set_bridge(Arc::new(bridge.clone()));
     Ok((tools, bridge))
@@ -95,6 +100,10 @@ impl Desk for World {
 
     async fn ask(&self, chat: &str, approval: &str, question: Question) -> Result<Option<String>, String> {
         self.chats.ask_for_call(chat, approval, question).await.map_err(text)
+    }
+
+    async fn withdraw(&self, chat: &str, call: &str) {
+        let _ = self.chats.withdraw_questions_of(chat, call).await; // An answer to one that is left does nothing.
     }
 
     async fn allow(&self, chat: &str, pattern: &str) -> Result<(), String> {

@@ -245,6 +245,32 @@ impl Connections {
         Ok(api::Connection { sign_in, ..describe(name, &held.spec) })
     }
 
+    /// Waits for a code from a sender in any of the owner's mail accounts, in a message that has come since `after` and is
+    /// not among `used`. Returns it with that message's number, or `None` if they have no account.
+    pub async fn mailed_code(
+        &self,
+        owner: &str,
+        from: &str,
+        after: i64,
+        used: &[u64],
+    ) -> Result<Option<(String, u64)>, Error> {
+        let mut accounts = self.store.list::<Spec>(Table::Connections, owner).await?;
+        accounts.retain(|row| matches!(row.spec.kind, Kind::Mail(_)));
+        if accounts.is_empty() {
+            return Ok(None);
+        }
+        let arguments =
+            serde_json::json!({"from": from, "timeout": 90, "after": after / 1000, "used": used, "needs_code": true});
+        let input = Input { arguments, ..Input::default() };
+        let looks = accounts.iter().map(|account| Box::pin(self.call(owner, &account.name, "code", &input)));
+        match futures_util::future::select_ok(looks).await {
+            Ok((Output { value, .. }, _)) => Ok(value["code"].as_str().map(Into::into).zip(value["uid"].as_u64())),
+            Err(Failure::Failed(why) | Failure::Unknown(why)) => {
+                Err(Error::Outside(format!("no code from {from}: {why}")))
+            }
+        }
+    }
+
     pub(crate) async fn call(&self, owner: &str, name: &str, action: &str, input: &Input) -> Result<Output, Failure> {
         // A call that is refused for its token or its session has not been made, so it is safe to make once more.
         let mut is_fresh = false;

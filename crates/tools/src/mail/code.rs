@@ -73,9 +73,11 @@ fn is_from(address: &str, wanted: &str) -> bool {
         || address.strip_suffix(&wanted).is_some_and(|rest| rest.ends_with(['@', '.']) && rest.contains('@'))
 }
 
+/// `after`, `used` and `needs_code` are arguments that only the vault gives.
 pub async fn wait(mailbox: &mut Mailbox, input: &Input, longest: Duration) -> Result<Output, Trouble> {
     let minutes = i64::try_from(input.number("minutes").unwrap_or(10).min(1440)).unwrap_or_default();
-    let (since, mut seen) = (dormouse_store::now() / 1000 - 60 * minutes, HashSet::new());
+    let since = input.arguments["after"].as_i64().unwrap_or(dormouse_store::now() / 1000 - 60 * minutes);
+    let mut seen: HashSet<u64> = serde_json::from_value(input.arguments["used"].clone()).unwrap_or_default();
     let deadline = Instant::now() + Duration::from_secs(input.number("timeout").unwrap_or(45)).min(longest);
     // The server's day may be another than ours.
     let query =
@@ -94,7 +96,7 @@ pub async fn wait(mailbox: &mut Mailbox, input: &Input, longest: Duration) -> Re
             let Ok(bytes) = mailbox.whole("INBOX", uid).await else { continue };
             let text = format!("{}\n{}", header.subject().unwrap_or_default(), message::body(&message::parse(&bytes)));
             let (code, link) = (code_in(&text), link_in(&text));
-            if let Some(either) = code.as_deref().or(link) {
+            if let Some(either) = code.as_deref().or(link.filter(|_| !input.flag("needs_code"))) {
                 return Ok(Output::new(
                     either,
                     json!({"code": code, "link": link, "from": sender, "subject": header.subject(), "uid": uid}),

@@ -3,7 +3,7 @@
 mod bridge;
 mod builtin;
 mod llama;
-mod mail;
+pub mod mail;
 mod servers;
 mod team;
 
@@ -36,7 +36,7 @@ fn remote_server(mode: &str) -> (Daemon, u16, String) {
 }
 
 /// A server with the scripted model and a key for it. `before` follows `[gateway]`, and `after` its hosts.
-fn with_model(before: &str, after: &str) -> (Host, Origin) {
+pub fn with_model(before: &str, after: &str) -> (Host, Origin) {
     let model = script::start();
     let host = Host::start(&format!("{before}{}{after}", model.serving(&script::HOSTS)));
     for (name, maker) in ["ANTHROPIC_API_KEY", "OPENAI_API_KEY"].into_iter().zip(script::HOSTS) {
@@ -45,13 +45,13 @@ fn with_model(before: &str, after: &str) -> (Host, Origin) {
     (host, model)
 }
 
-fn agent<'a>(host: &'a Host, name: &str, options: &[&str]) -> Chat<'a> {
+pub fn agent<'a>(host: &'a Host, name: &str, options: &[&str]) -> Chat<'a> {
     host.run(&[&["agent", "create", name], options].concat()).ok();
     Chat::new(host, name)
 }
 
 /// As the owner.
-fn call(host: &Host, words: &[&str]) -> Ran {
+pub fn call(host: &Host, words: &[&str]) -> Ran {
     host.run(&[&["tool", "call"], words].concat())
 }
 
@@ -66,7 +66,7 @@ fn task<'a>(host: &'a Host, name: &str) -> Chat<'a> {
     Chat::find(host, &eventually(name, find))
 }
 
-fn open_approval(chat: &Chat) -> Value {
+pub fn open_approval(chat: &Chat) -> Value {
     eventually("an approval", || {
         chat.host.api("GET", &format!("/api/v1/chats/{}", chat.id), Value::Null).1["approvals"].get(0).cloned()
     })
