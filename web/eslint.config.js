@@ -19,5 +19,11 @@ export default ts.config(
       ],
     },
   },
+  // What the server runs in a leased browser's pages. It is linted from the repository's root.
+  {
+    files: ["crates/browser/**"],
+    languageOptions: { globals: globals.browser, sourceType: "script" },
+    rules: { "@typescript-eslint/no-unused-vars": ["error", { vars: "local" }] },
+  },
   { files: ["e2e/**"], languageOptions: { globals: { ...globals.node, ...globals.browser } } },
 );

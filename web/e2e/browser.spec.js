@@ -66,8 +66,7 @@ test("a login is entered, a browser is taken over by touch, and a card is approv
   const [top, fingers] = [(await picture.boundingBox()).y, await page.context().newCDPSession(page)];
   const touch = (type, x, y) =>
     fingers.send("Input.dispatchTouchEvent", { type, touchPoints: x ? [{ x, y: top + y }] : [] });
-  await touch("touchStart", 200, 500);
-  for (const y of [400, 300]) await touch("touchMove", 200, y);
+  await Promise.all([touch("touchStart", 200, 500), touch("touchMove", 200, 400), touch("touchMove", 200, 300)]);
   await touch("touchEnd");
   await touch("touchStart", 8, 185);
   // A finger that rests has grabbed what is under it.
@@ -83,7 +82,7 @@ test("a login is entered, a browser is taken over by touch, and a card is approv
   await expect(page.getByLabel("Address")).toHaveValue("https://shop.test/seen");
   await phone.button("Hand back").click();
   expect(await handedOver).toContain("has handed the browser back");
-  expect(await held).toContain("Thank you");
+  expect(await held).toContain("Thank you for [hidden]");
 
   await phone.link("Back").click();
   await phone.say("tools cloud_browser navigate shop.test/checkout; tools vault fill --kind card --wait 600");

@@ -3,6 +3,7 @@
 //! Invariant: only [`Lease::keep`] ends it, once. A profile is saved only from a browser that has given its cookies.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use dormouse_api::browser::{self as api, Released};
@@ -31,6 +32,8 @@ pub struct Lease {
     pub(crate) control: watch::Sender<Control>,
     /// Whoever has it may look at pages and act on them.
     pub(crate) context: Mutex<Context>,
+    /// Whether a look at what the user has typed is due already.
+    pub(crate) is_learning: AtomicBool,
 }
 
 #[derive(Clone, Default)]

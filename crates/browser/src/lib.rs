@@ -33,7 +33,7 @@ pub use dormouse_store::Whose;
 pub use guidance::{Guidance, Record};
 pub use lease::Lease;
 pub use live::{Gesture, Sight, Viewer};
-pub use scheduler::Browsers;
+pub use scheduler::{Browsers, LEASE_LABEL};
 pub use vault::{Answered, MAX_IMPORT, Vault};
 
 #[derive(Debug, thiserror::Error)]

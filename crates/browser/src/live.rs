@@ -1,19 +1,23 @@
 //! The user's view of a lease, and taking it over. No grant or policy applies to them, and the agent waits meanwhile.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use dormouse_store::now;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
 
-use crate::chromium::State;
+use crate::chromium::{Chromium, State};
 use crate::lease::{AFTERWARDS_MS, Control};
-use crate::page::Key;
+use crate::page::{Key, Tab};
 use crate::{Client, Error, Lease, Outcome, Result, clip, site};
 
 const PLEA: Duration = Duration::from_secs(15 * 60);
+const RECHECK: Duration = Duration::from_millis(300);
+const KEYS_ARRIVE: Duration = Duration::from_millis(100);
 const SIDES: std::ops::RangeInclusive<u16> = 200..=2000;
 
 /// Places and distances are shares of the picture's width and height.
@@ -50,6 +54,9 @@ pub struct Viewer {
     /// The session whose pictures have been asked for, and the size that it has been given.
     shown: (String, Option<[u16; 2]>),
     scene: Value,
+    picture: Vec<u8>,
+    /// When to ask for one more picture. Chromium drops those that come too fast, and a page's last may be among them.
+    recheck: Option<Instant>,
 }
 
 impl Lease {
@@ -63,6 +70,8 @@ impl Lease {
             pictures,
             shown: Default::default(),
             scene: Value::Null,
+            picture: Vec::new(),
+            recheck: None,
         }
     }
 
@@ -70,7 +79,7 @@ impl Lease {
         self.chromium.state.borrow().tabs.iter().for_each(|tab| self.chromium.send(&tab.session, method, json!({})));
     }
 
-    async fn take_over(&self, size: [u16; 2]) {
+    async fn take_over(self: Arc<Self>, size: [u16; 2]) {
         let size = size.map(|side| side.clamp(*SIDES.start(), *SIDES.end()));
         self.control.send_modify(|control| control.taken = Some(size));
         // A step that is under way is finished first.
@@ -78,6 +87,19 @@ impl Lease {
         context.acts += 1;
         let is_taken = self.control.borrow().taken.is_some();
         self.chromium.change(|state| state.is_users = is_taken);
+    }
+
+    /// What the user types in a password field is a secret too, even if they then have the page show it.
+    async fn learn_secrets(self: Arc<Self>) {
+        let mut context = self.context.lock().await;
+        // Keys reach the page by another way than questions do.
+        tokio::time::sleep(KEYS_ARRIVE).await;
+        self.is_learning.store(false, Ordering::SeqCst);
+        let number = self.chromium.state.borrow().current;
+        let Ok(tab) = Tab::numbered(&self.chromium, number, self.chromium.patience()) else { return };
+        if let Ok(survey) = tab.briefly().survey().await {
+            context.learn(&survey);
+        }
     }
 
     pub(crate) fn hand_back(&self) {
@@ -111,7 +133,7 @@ impl Lease {
     }
 
     /// Only a take-over waits for anything, so a page that hangs holds up no later gesture.
-    pub async fn obey(&self, gesture: Gesture) -> Result<()> {
+    pub async fn obey(self: &Arc<Self>, gesture: Gesture) -> Result<()> {
         let (chromium, [width, height]) = (&self.chromium, self.chromium.picture.borrow().1);
         let (session, is_users) = {
             let state = chromium.state.borrow();
@@ -121,7 +143,8 @@ impl Lease {
             |method, params| session.iter().for_each(|session| chromium.send(session, method, Value::clone(&params)));
         let mouse = |kind, x: f64, y: f64, held: u8| json!({"type": kind, "x": x * width, "y": y * height, "button": "left", "buttons": held, "clickCount": 1});
         match gesture {
-            Gesture::TakeOver { width, height } => self.take_over([width, height]).await,
+            // It must be seen through, whatever becomes of the viewer.
+            Gesture::TakeOver { width, height } => drop(tokio::spawn(self.clone().take_over([width, height])).await),
             Gesture::HandBack => self.hand_back(),
             _ if !is_users => return Err(Error::Conflict("take over first".into())),
             Gesture::Down { x, y } => {
@@ -140,6 +163,9 @@ impl Lease {
                     .take(2000)
                     .flat_map(|letter| Key::of(letter).events())
                     .for_each(|event| send("Input.dispatchKeyEvent", event));
+                if !self.is_learning.swap(true, Ordering::SeqCst) {
+                    tokio::spawn(self.clone().learn_secrets());
+                }
             }
             Gesture::Key { key } => {
                 key.parse::<Key>()?.events().into_iter().for_each(|event| send("Input.dispatchKeyEvent", event))
@@ -150,13 +176,19 @@ impl Lease {
             Gesture::Go { url } => send("Page.navigate", json!({"url": site::web_url(&url)?.as_str()})),
             Gesture::Back => send("Runtime.evaluate", json!({"expression": "history.back()"})),
             Gesture::Reload => send("Page.reload", json!({})),
-            Gesture::Tab { number } => crate::page::Tab::numbered(chromium, number, chromium.patience())?.choose(),
+            Gesture::Tab { number } => Tab::numbered(chromium, number, chromium.patience())?.choose(),
             Gesture::Dialog { accept, text } => {
                 send("Page.handleJavaScriptDialog", json!({"accept": accept, "promptText": text.unwrap_or_default()}));
             }
         }
         Ok(())
     }
+}
+
+/// The first comes at once, even of a page that is still.
+fn start_pictures(chromium: &Chromium, session: &str) {
+    chromium.send(session, "Page.stopScreencast", json!({}));
+    chromium.send(session, "Page.startScreencast", json!({"format": "jpeg", "quality": 80}));
 }
 
 impl Viewer {
@@ -168,15 +200,15 @@ impl Viewer {
         if let Some(session) =
             tab.map(|tab| &tab.session).filter(|&session| (session, size) != (&self.shown.0, self.shown.1))
         {
-            for old in [&self.shown.0, session].into_iter().filter(|old| !old.is_empty()) {
-                chromium.send(old, "Page.stopScreencast", json!({}));
+            if !self.shown.0.is_empty() {
+                chromium.send(&self.shown.0, "Page.stopScreencast", json!({}));
             }
             if let Some([width, height]) = size {
                 let metrics = json!({"width": width, "height": height, "deviceScaleFactor": 0, "mobile": false});
                 chromium.send(session, "Emulation.setDeviceMetricsOverride", metrics);
             }
-            chromium.send(session, "Page.startScreencast", json!({"format": "jpeg", "quality": 80}));
             self.shown = (session.clone(), size);
+            start_pictures(chromium, session);
         }
         let tabs: Vec<_> = state.tabs.iter().map(|tab| json!({"number": tab.number, "url": tab.url})).collect();
         let dialog =
@@ -203,7 +235,17 @@ impl Viewer {
             tokio::select! {
                 _ = self.states.changed() => {}
                 _ = self.controls.changed() => {}
-                _ = self.pictures.changed() => return Sight::Picture(self.pictures.borrow_and_update().0.clone()),
+                _ = self.pictures.changed() => {
+                    let picture = self.pictures.borrow_and_update().0.clone();
+                    if picture != self.picture {
+                        (self.picture, self.recheck) = (picture.clone(), Some(Instant::now() + RECHECK));
+                        return Sight::Picture(picture);
+                    }
+                }
+                () = sleep_until(self.recheck.unwrap_or_else(Instant::now)), if self.recheck.is_some() => {
+                    self.recheck = None;
+                    start_pictures(&self.lease.chromium, &self.shown.0);
+                }
             }
         }
     }

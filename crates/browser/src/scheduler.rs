@@ -19,7 +19,8 @@ use crate::seats::{SEATS, Seats};
 use crate::{Agent, Error, Guidance, Lease, Result, Vault, clip, lock, profiles};
 
 /// On a lease's sandbox.
-const LABEL: &str = "browser-lease";
+pub const LEASE_LABEL: &str = "browser-lease";
+const ERASED: &str = "its user has been erased";
 const DISK_MIB: u64 = 4096;
 const USUAL_MINUTES: u64 = 20;
 const MAX_MINUTES: u64 = 120;
@@ -47,6 +48,8 @@ pub struct Browsers {
 struct Line {
     seats: watch::Sender<Seats>,
     saving: RwLock<()>,
+    /// Set once its user has been erased. Those who come later get a new line.
+    is_closed: AtomicBool,
 }
 
 /// A place in a line, or a seat, until it is dropped.
@@ -78,7 +81,9 @@ impl Browsers {
         gateway: Arc<Gateway>,
     ) -> Result<Arc<Self>> {
         for user in store.users().await? {
-            for left in sandboxes.list(&user.id).into_iter().filter(|sandbox| sandbox.spec.labels.contains_key(LABEL)) {
+            for left in
+                sandboxes.list(&user.id).into_iter().filter(|sandbox| sandbox.spec.labels.contains_key(LEASE_LABEL))
+            {
                 tokio::spawn(async move { left.discard().await });
             }
         }
@@ -129,7 +134,7 @@ impl Browsers {
         let sizes = Sizes { disk_mib: Some(DISK_MIB), ..Sizes::default() };
         let mut spec =
             self.library.template(&whose.owner, BROWSER).await?.spec.machine(BROWSER, &sizes, is_accelerated);
-        (spec.policy, spec.throwaway, spec.labels) = (Policy::open(), true, [(LABEL.into(), id.clone())].into());
+        (spec.policy, spec.throwaway, spec.labels) = (Policy::open(), true, [(LEASE_LABEL.into(), id.clone())].into());
         spec.metadata.extend(whose.end_user.clone().map(|id| (END_USER.into(), id)));
         let sandbox = self.sandboxes.create_awake(&whose.owner, None, spec).await?;
         let start = async {
@@ -148,9 +153,26 @@ impl Browsers {
         };
         let control = watch::Sender::new(Control { expires_at: expiry(wanted.minutes)?, ..Control::default() });
         let (whose, agent) = (whose.clone(), agent.cloned());
-        let lease =
-            Arc::new(Lease { id, whose, profile, is_writable, agent, chromium, control, context: Default::default() });
-        lock(&self.leases).push(lease.clone());
+        let lease = Arc::new(Lease {
+            id,
+            whose,
+            profile,
+            is_writable,
+            agent,
+            chromium,
+            control,
+            context: Default::default(),
+            is_learning: AtomicBool::new(false),
+        });
+        let is_admitted = {
+            let (mut leases, is_open) = (lock(&self.leases), !line.is_closed.load(Ordering::SeqCst));
+            leases.extend(is_open.then(|| lease.clone()));
+            is_open
+        };
+        if !is_admitted {
+            sandbox.discard().await?;
+            return Err(Error::Missing(ERASED.into()));
+        }
         tokio::spawn(self.clone().see_out(lease.clone(), ticket));
         if self.is_closing.load(Ordering::SeqCst) {
             lease.end("the server is stopping").await;
@@ -235,7 +257,11 @@ impl Browsers {
 
     /// Their leases, profiles, vault, grants and guidance.
     pub async fn erase(&self, whose: &Whose) -> Result<()> {
-        join_all(self.leases(whose, None).iter().map(|lease| lease.end("its user has been erased"))).await;
+        // A lease that is being made would else save their profile again.
+        for (_, line) in lock(&self.lines).extract_if(|(other, _), _| other == whose) {
+            line.upgrade().inspect(|line| line.is_closed.store(true, Ordering::SeqCst));
+        }
+        join_all(self.leases(whose, None).iter().map(|lease| lease.end(ERASED))).await;
         Ok(self.store.erase_privates(whose).await?)
     }
 

@@ -33,6 +33,8 @@ pub struct Context {
     /// Fields that hold a secret or have held one, whatever type they have now.
     pub marked: HashSet<Handle>,
     pub secrets: Vec<String>,
+    /// The sessions of the frames that have been given one.
+    pub filled_in: HashSet<String>,
     /// Those that last as long as the lease.
     grants: Vec<SiteGrant>,
     /// Steps that may have changed a page.
@@ -87,6 +89,19 @@ impl Context {
             (*referred, tab)
         });
         format!("e{number}")
+    }
+
+    /// Learns which fields are secret, so that they stay hidden when the page reveals them, and what they hold.
+    pub fn learn(&mut self, survey: &Survey) {
+        for document in &survey.documents {
+            for node in document.nodes.iter().filter(|node| node.name == "input") {
+                let (handle, secrets) = (document.frame.handle(node.id), &mut self.secrets);
+                self.marked.extend((node.is_secret() && self.marked.len() < MAX_MARKED).then(|| handle.clone()));
+                let is_new =
+                    secrets.len() < MAX_SEEN && (1..1024).contains(&node.text.len()) && !secrets.contains(&node.text);
+                secrets.extend((is_new && self.marked.contains(&handle)).then(|| node.text.clone()));
+            }
+        }
     }
 
     /// Forgets those of documents that a tab has left.
@@ -208,18 +223,8 @@ impl Turn<'_> {
         self.check_frame(frames, &element.frame, access).map(|()| element)
     }
 
-    /// Also learns which fields are secret, so that they stay hidden when the page reveals them.
     pub async fn survey(&mut self) -> Result<Survey> {
-        let (survey, Context { marked, secrets, .. }) = (self.tab.survey().await?, &mut *self.context);
-        for document in &survey.documents {
-            for node in document.nodes.iter().filter(|node| node.is_secret()) {
-                marked.extend((marked.len() < MAX_MARKED).then(|| document.frame.handle(node.id)));
-                let is_new =
-                    secrets.len() < MAX_SEEN && (1..1024).contains(&node.text.len()) && !secrets.contains(&node.text);
-                secrets.extend(is_new.then(|| node.text.clone()));
-            }
-        }
-        Ok(survey)
+        self.tab.survey().await.inspect(|survey| self.context.learn(survey))
     }
 
     pub async fn veil(&self) -> Result<Veil> {

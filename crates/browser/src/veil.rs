@@ -14,16 +14,31 @@ use crate::text;
 
 pub const HIDDEN: &str = "[hidden]";
 const SHORTEST: usize = 6;
+const CARD: Range<usize> = 12..20;
 
 #[derive(Default)]
-pub struct Veil(Option<AhoCorasick>);
+pub struct Veil {
+    finder: Option<AhoCorasick>,
+    /// The last four digits of each, which the agent knows. Every number that has those is hidden, since hiding only the
+    /// right one would tell which of a page of guesses it is.
+    cards: Vec<Vec<u8>>,
+}
+
+fn digits(text: &[u8]) -> Vec<u8> {
+    text.iter().copied().filter(u8::is_ascii_digit).collect()
+}
+
+fn is_card(secret: &str) -> bool {
+    secret.bytes().all(|byte| byte.is_ascii_digit() || b" -".contains(&byte))
+        && CARD.contains(&digits(secret.as_bytes()).len())
+}
 
 fn spellings(secret: &str) -> [String; 8] {
     let (quoted, in_form) = (json!(secret).to_string(), url::form_urlencoded::byte_serialize(secret.as_bytes()));
     let in_form: String = in_form.collect();
     let in_script = [("+", "%20"), ("%21", "!"), ("%27", "'"), ("%28", "("), ("%29", ")"), ("%7E", "~")];
     let is_number = secret.bytes().all(|byte| byte.is_ascii_digit());
-    let groups = secret.as_bytes().chunks(if secret.len() == 6 { 3 } else { 4 }).map(String::from_utf8_lossy);
+    let groups = secret.as_bytes().chunks(secret.len().div_ceil(2)).map(String::from_utf8_lossy);
     let groups: Vec<_> = if is_number { groups.collect() } else { vec![secret.into()] };
     [
         secret.into(),
@@ -37,32 +52,63 @@ fn spellings(secret: &str) -> [String; 8] {
     ]
 }
 
-/// Others hold such things as a language or the last search.
+/// Others hold such things as a time zone, an address or the last search.
 fn is_token(cookie: &&Value) -> bool {
-    let value = text(&cookie["value"]);
-    let looks_random =
-        value.len() >= 24 && value.contains(|letter: char| letter.is_ascii_digit()) && !value.contains(['@', ' ']);
-    looks_random || (cookie["httpOnly"] == true && value.len() >= 12)
+    let (value, is_private) = (text(&cookie["value"]), cookie["httpOnly"] == true);
+    let is_words = value.starts_with("http") || value.starts_with('/') || value.contains(['@', ' ']);
+    let signs = [is_private, value.len() >= 24, value.contains(|letter: char| letter.is_ascii_digit())];
+    value.len() >= 12 && !is_words && signs.into_iter().filter(|&sign| sign).count() >= 2
 }
 
 impl Veil {
     pub fn new(secrets: &[String], cookies: &[Value]) -> Self {
         let tokens = cookies.iter().filter(is_token).map(|cookie| text(&cookie["value"]).to_owned());
-        let long = secrets.iter().filter(|secret| secret.len() >= SHORTEST).flat_map(|secret| spellings(secret));
+        let (cards, others): (Vec<_>, Vec<_>) = secrets.iter().partition(|secret| is_card(secret));
+        let long = others.into_iter().filter(|secret| secret.len() >= SHORTEST).flat_map(|secret| spellings(secret));
         let all: Vec<_> = long.chain(tokens).filter(|one| one.len() >= SHORTEST).collect();
         let mut finder = AhoCorasick::builder();
         // A page may change a secret's case in showing it.
         finder.match_kind(MatchKind::LeftmostLongest).ascii_case_insensitive(true);
         finder.kind(Some(AhoCorasickKind::NoncontiguousNFA));
-        Self((!all.is_empty()).then(|| finder.build(all).expect("one message's cookies are far below its limits")))
+        Self {
+            finder: (!all.is_empty())
+                .then(|| finder.build(all).expect("one message's cookies are far below its limits")),
+            cards: cards.iter().map(|card| digits(card.as_bytes())).map(|all| all[all.len() - 4..].into()).collect(),
+        }
     }
 
-    pub fn find<'a>(&'a self, bytes: &'a [u8]) -> impl Iterator<Item = Range<usize>> + 'a {
-        self.0.iter().flat_map(move |finder| finder.find_iter(bytes)).map(|found| found.range())
+    fn card_numbers(&self, bytes: &[u8]) -> Vec<Range<usize>> {
+        let (mut found, mut start, is_digit) =
+            (Vec::new(), 0, |at: usize| bytes.get(at).is_some_and(u8::is_ascii_digit));
+        while !self.cards.is_empty() && start < bytes.len() {
+            let mut end = start;
+            while is_digit(end) || (end > start && is_digit(end + 1) && b" -+".contains(&bytes[end])) {
+                end += 1;
+            }
+            let number = digits(&bytes[start..end]);
+            let ends_one =
+                number.windows(4).skip(CARD.start - 4).any(|four| self.cards.iter().any(|card| card == four));
+            found.extend(ends_one.then_some(start..end));
+            start = end + 1;
+        }
+        found
+    }
+
+    /// In order, and apart.
+    pub fn find(&self, bytes: &[u8]) -> Vec<Range<usize>> {
+        let mut found = self.card_numbers(bytes);
+        found.extend(self.finder.iter().flat_map(|finder| finder.find_iter(bytes)).map(|one| one.range()));
+        found.sort_by_key(|one| one.start);
+        found.dedup_by(|next, last| {
+            let overlaps = next.start < last.end;
+            last.end = if overlaps { last.end.max(next.end) } else { last.end };
+            overlaps
+        });
+        found
     }
 
     pub fn holds(&self, bytes: &[u8]) -> bool {
-        self.find(bytes).next().is_some()
+        !self.find(bytes).is_empty()
     }
 
     pub fn hide(&self, text: &str) -> String {
@@ -90,14 +136,16 @@ mod tests {
 
     #[test]
     fn long_secrets_are_hidden_in_their_usual_spellings_and_short_ones_spoil_nothing() {
-        let cookies = [json!({"value": "opaque-session", "httpOnly": true}), json!({"value": "running shoes"})];
+        let cookies =
+            [json!({"value": "0paque-session", "httpOnly": true}), json!({"value": "Europe/Berlin", "httpOnly": true})];
         let veil = Veil::new(&["pä ss\"(w)".into(), "4242424242424242".into(), "123".into()], &cookies);
         assert_eq!(
             veil.hide(
-                r#"Pä SS"(W) pä ss\"(w) p%C3%A4+ss%22%28w%29 p%C3%A4%20ss%22(w) 4242 4242 4242 4242 opaque-session"#
+                r#"Pä SS"(W) pä ss\"(w) p%C3%A4+ss%22%28w%29 p%C3%A4%20ss%22(w) 4242 4242 4242 4242, 0paque-session"#
             ),
-            [HIDDEN; 6].join(" ")
+            [HIDDEN; 5].join(" ") + ", [hidden]"
         );
-        assert_eq!(veil.hide("123 running shoes"), "123 running shoes");
+        assert_eq!(veil.hide("123 Europe/Berlin 4242"), "123 Europe/Berlin 4242");
+        assert_eq!(veil.hide("a guess: 5555-0000-1111-4242."), "a guess: [hidden].");
     }
 }

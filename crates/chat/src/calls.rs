@@ -154,6 +154,14 @@ impl Chats {
         Ok(tx.commit().await.map(|()| self.log.announce(chat))?)
     }
 
+    /// A link for the owner, which is news at once. It is a notice, so it is no part of what the agent has said.
+    pub async fn send_link(&self, chat: &str, text: &str, url: &str) -> Result<(), Error> {
+        let mut tx = self.store.begin().await?;
+        tx.append_event(chat, &Event::Notice { text: format!("[{text}]({url})") }).await?;
+        Latest::new(LatestKind::Finished, text).store(&mut tx, chat).await?;
+        Ok(tx.commit().await.map(|()| self.log.announce(chat))?)
+    }
+
     /// Tells its agent that a call has ended. The shell would run the words, so there they are only shown.
     pub async fn tell_of_call(self: &Arc<Self>, chat: &str, key: &str, text: String) -> Result<(), Error> {
         if self.by_id(chat).await?.spec.agent.harness == SHELL {

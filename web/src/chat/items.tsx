@@ -192,7 +192,7 @@ export function ItemView({ item, chat, footer }: { item: Item; chat: Chat; foote
       );
     case "text":
       return chat.harness === "shell" ? (
-        <pre class="printed">{withOwnLinks(plain(item.text).trimEnd())}</pre>
+        <pre class="printed">{plain(item.text).trimEnd()}</pre>
       ) : (
         <Markdown text={plain(item.text)} sandbox={chat.sandbox} />
       );
@@ -213,7 +213,7 @@ export function ItemView({ item, chat, footer }: { item: Item; chat: Chat; foote
     case "approval":
       return <Asked {...item} chat={chat.id} />;
     case "note":
-      return item.text ? <p class="note">{item.text}</p> : null;
+      return item.text ? <p class="note">{withOwnLinks(item.text)}</p> : null;
     case "failure":
       return (
         <p class="problem">

@@ -67,8 +67,20 @@ impl Turn<'_> {
             chromium.until(|state| state.downloads.get(earlier).is_none_or(|one| one.is_whole.is_some()).then_some(()));
         let slow = |_| Error::Page("the download is still under way; collect it with `cloud_browser download`".into());
         timeout(3 * patience, ended).await.map_err(slow)??;
+        let place = chromium.state.borrow().downloads.get(earlier).and_then(|download| download.place.clone());
+        match place.filter(|place| !self.is_granted(Some(place), Access::Read)) {
+            // Asking starts the step again, which would click twice.
+            Some(place) if reference.or(url).is_some() => {
+                let site = site::of(&place);
+                return Err(Error::Conflict(format!(
+                    "the file comes from {site}; collect it with `cloud_browser download`, which asks the user"
+                )));
+            }
+            Some(place) => self.check_grant(&place, Access::Read)?,
+            None => {}
+        }
         let taken = chromium.change(|state| (state.downloads.len() > earlier).then(|| state.downloads.remove(earlier)));
-        let Some(Download { id, name, is_whole: Some(true) }) = taken else {
+        let Some(Download { id, name, is_whole: Some(true), .. }) = taken else {
             return Err(Error::Page(format!("the download has failed, or is over {} MiB", MAX_DOWNLOAD >> 20)));
         };
         let content = chromium.download(&format!("{DOWNLOADS}/{id}"), MAX_DOWNLOAD).await?;

@@ -111,7 +111,7 @@ impl Turn<'_> {
             self.veiled(document, &veil).into_keys().map(|node| document.frame.handle(node)).collect::<Vec<_>>()
         };
         let secret: Vec<_> = survey.documents.iter().flat_map(secret).collect();
-        if secret.len() > MAX_COVERED || !(survey.is_whole || self.context.secrets.is_empty()) {
+        if secret.len() > MAX_COVERED || survey.silent.iter().any(|session| self.context.filled_in.contains(session)) {
             return Err(Error::Page(
                 "not all of the page's secrets can be covered, so there is no picture; try again, or take a snapshot"
                     .into(),

@@ -74,6 +74,8 @@ pub struct TabState {
 pub struct Download {
     pub id: String,
     pub name: String,
+    /// Where it comes from, after any redirects.
+    pub place: Option<Url>,
     /// Whether all of it has come, once it has ended.
     pub is_whole: Option<bool>,
 }
@@ -219,7 +221,7 @@ impl Chromium {
             "Input.dragIntercepted" => state.dragged = Some(params["data"].clone()),
             "Browser.downloadWillBegin" if state.downloads.len() < MAX_DOWNLOADS && !state.is_users => {
                 let (id, name) = (kept(&params["guid"]), kept(&params["suggestedFilename"]));
-                state.downloads.push(Download { id, name, is_whole: None });
+                state.downloads.push(Download { id, name, place: site::place(&kept(&params["url"])), is_whole: None });
             }
             "Browser.downloadWillBegin" | "Browser.downloadProgress" => {
                 let download = state.downloads.iter_mut().find(|download| params["guid"] == *download.id);
@@ -248,18 +250,16 @@ impl Chromium {
         } else if is_full {
             self.send(session, "Runtime.runIfWaitingForDebugger", json!({}));
             close(&target);
-            let mut trouble = format!(
+            let full = format!(
                 "the page opens pop-ups past the limit of {MAX_TABS} tabs; close some with `cloud_browser tabs --close`"
             );
-            if let Some(opener) = opener {
+            let endless = opener.and_then(|opener| {
                 opener.blocked += 1;
-                if opener.blocked >= MAX_BLOCKED {
-                    close(&opener.target);
-                    trouble =
-                        format!("the page in tab {} opens pop-ups without end, so it has been closed", opener.number);
-                }
-            }
-            state.trouble = Some(trouble);
+                (opener.blocked == MAX_BLOCKED).then(|| close(&opener.target)).map(|()| opener.number)
+            });
+            let endless =
+                endless.map(|tab| format!("the page in tab {tab} opens pop-ups without end, so it has been closed"));
+            state.trouble = endless.or(state.trouble.take()).or(Some(full));
             return false;
         } else {
             let (place, url) = (opener.and_then(|opener| opener.place.clone()), "about:blank".into());

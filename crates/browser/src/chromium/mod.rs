@@ -91,7 +91,7 @@ impl Chromium {
                 chromium.call("", "Target.setAutoAttach", events::attaching("page")),
                 chromium.set_cookies(&content.cookies),
             )?;
-            chromium.until(|state| state.tabs.first().map(drop)).await
+            chromium.until(|state| state.tabs.iter().find(|tab| tab.is_known).map(drop)).await
         };
         let late = |_| Error::Page("the browser has not started in time; the host may be short of CPU or RAM".into());
         timeout(3 * chromium.patience(), ready).await.map_err(late)??;

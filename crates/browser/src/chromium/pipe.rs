@@ -110,10 +110,13 @@ impl Chromium {
             }
             buffer.extend_from_slice(rest);
             if buffer.len() > MAX_MESSAGE {
-                return Err(format!(
-                    "the browser has been ended, since a page's content is over {} MiB",
-                    MAX_MESSAGE >> 20
-                ));
+                // It is dropped, and what is left of it is no JSON. A reply starts with its id.
+                let start = String::from_utf8_lossy(&buffer[..32]).into_owned();
+                let id = start.strip_prefix(r#"{"id":"#).and_then(|rest| rest.split(',').next()?.parse().ok());
+                let large =
+                    json!({"error": {"message": format!("the page is too large: over {} MiB", MAX_MESSAGE >> 20)}});
+                drop(id.and_then(|id| lock(&self.pipe.waiting).remove(&id)).map(|reply| reply.send(large)));
+                buffer = b"!".into();
             }
         }
     }

@@ -84,10 +84,15 @@ impl Turn<'_> {
             None => {
                 let sender =
                     has("mail_from").next().map_or(site::of(&place).into(), |(_, login)| login.get("mail_from").into());
-                let source = if from == Some("user") {
-                    CodeSource::User
-                } else {
-                    CodeSource::Mail { from: sender, or_user: from.is_none() }
+                // Other hosts of the same site may be other people's.
+                let source = match from {
+                    Some("mail") if logins.is_empty() => {
+                        return Err(Error::Missing(format!(
+                            "no login is for {origin}, so no mailed code is; use `--from user`"
+                        )));
+                    }
+                    _ if from == Some("user") || logins.is_empty() => CodeSource::User,
+                    _ => CodeSource::Mail { from: sender, or_user: from.is_none() },
                 };
                 return Err(Want::Code { origin: origin.clone(), source }.into());
             }

@@ -34,6 +34,7 @@ const USERNAME: Purpose = ("username", "username email", "user email login accou
 const CODE: Purpose = ("code", "one-time-code", "otp code token 2fa mfa verif digit");
 /// Codes of other kinds.
 const NOT_CODE: &str = "zip post promo coupon discount gift country search";
+const NOT_LOGIN: &str = "newsletter subscri";
 const TEXT_TYPES: [&str; 7] = ["text", "email", "tel", "number", "password", "month", ""];
 
 #[derive(Clone)]
@@ -67,7 +68,7 @@ pub fn all(documents: &[Document]) -> Vec<Field<'_>> {
             } else if (takes_text || node.name == "select")
                 && node.is_shown
                 && node.has_area
-                && node.get("disabled").is_none()
+                && ["disabled", "readonly"].iter().all(|name| node.get(name).is_none())
             {
                 fields.push(Field { frame, node, before: std::mem::take(&mut before), form });
             }
@@ -142,8 +143,18 @@ pub fn logins<'a>(fields: &[Field<'a>]) -> Vec<Plan<'a>> {
         };
         let passwords = fields.iter().enumerate().filter(|(_, field)| field.node.is_password()).take(20);
         let Some((at, password)) = passwords.min_by_key(|(_, field)| rank(field)) else {
-            let named =
-                fields.iter().filter(is_text).filter(is_username).min_by_key(|field| !field.node.completes("username"));
+            // A lone field for an email address is as likely to be a newsletter's.
+            let is_sign_in = |field: &&Field| {
+                let is_said = field.node.completes("username") || field.is_named("user login identifier");
+                let is_hinted = fields.len() == 1 || has_any(&field.frame.url, "login signin logon auth session");
+                is_said || (is_hinted && !field.is_named(NOT_LOGIN) && !has_any(field.before, NOT_LOGIN))
+            };
+            let named = fields
+                .iter()
+                .filter(is_text)
+                .filter(is_username)
+                .filter(is_sign_in)
+                .min_by_key(|field| !field.node.completes("username"));
             return named.map(|field| vec![("username", field.clone())]);
         };
         let before = || fields[..at].iter().rev().filter(is_text).filter(|field| field.is_beside(password));

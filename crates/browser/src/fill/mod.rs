@@ -217,16 +217,21 @@ impl Turn<'_> {
         if kind == ItemKind::Login {
             self.context.signed_in_at = Some(now());
         }
-        self.enter(frames, &filled, submits, submit, is_passing).await?;
+        let is_sent = self.enter(frames, &filled, submits, submit, is_passing).await?;
 
         let mut purposes: Vec<_> = filled.iter().map(|(to, _)| to.purpose).collect();
         purposes.dedup();
-        let (origin, sent) = (&filled[0].0.origin, if submits { " and submitted" } else { "" });
-        let text = format!("Filled{sent} at {origin}: {}. Look at the page to see how it went.", purposes.join(", "));
-        Ok(Outcome::new(text, json!({"filled": purposes, "origin": origin, "submitted": submits})))
+        let (origin, all) = (&filled[0].0.origin, purposes.join(", "));
+        let next = match (submits, is_sent) {
+            (false, _) => "It is not submitted.",
+            (true, false) => "The form went away before it could be submitted; some pages send it by themselves.",
+            (true, true) => "It is submitted. If the page has not moved on, fill it again with `--submit REF`.",
+        };
+        let about = json!({"filled": purposes, "origin": origin, "submitted": is_sent});
+        Ok(Outcome::new(format!("Filled at {origin}: {all}. {next}"), about))
     }
 
-    /// With `clears`, a secret that is still in its field afterwards is taken out again.
+    /// Returns whether the button or Enter was pressed. With `clears`, a secret that is still in its field afterwards is taken out again.
     async fn enter(
         &mut self,
         frames: &[Frame],
@@ -234,13 +239,15 @@ impl Turn<'_> {
         submits: bool,
         button: Option<Element>,
         clears: bool,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (tab, secret): (_, Vec<_>) =
             (self.tab.clone(), filled.iter().filter(|(to, _)| SECRETS.contains(&to.purpose)).collect());
         for (to, values) in &secret {
             self.context.marked.insert(to.element.handle.clone());
             self.context.secrets.extend(values.clone());
+            self.context.filled_in.insert(to.element.frame.session.clone());
         }
+        let mut is_sent = false;
         let done = self.act(async {
             for (to, values) in filled {
                 to.element.insist("enter", &[json!(to.origin), json!(values)]).await?;
@@ -248,13 +255,17 @@ impl Turn<'_> {
             // Some pages send a code by themselves as soon as it is whole.
             let last = &filled[filled.len() - 1].0.element;
             tab.settle().await?;
-            match &button {
-                _ if !submits || matches!(last.run("about", &[]).await, Err(Error::Missing(_))) => Ok(()),
-                Some(button) => tab.click(button.aim(frames, true).await?, "left", 1).await,
-                None if last.run("focus", &[]).await.is_ok_and(|ran| ran.get("not").is_none()) => {
-                    tab.press(&Key::of('\n')).await
-                }
-                None => Ok(()),
+            let point = match &button {
+                _ if !submits => return Ok(()),
+                Some(button) => button.aim(frames, true).await.map(Some),
+                None => last.focus_for_enter().await.map(|()| None),
+            };
+            is_sent = point.is_ok();
+            match point {
+                Ok(Some(point)) => tab.click(point, "left", 1).await,
+                Ok(None) => tab.press(&Key::of('\n')).await,
+                Err(Error::Missing(_)) => Ok(()),
+                Err(error) => Err(error),
             }
         });
         let done = done.await;
@@ -264,6 +275,6 @@ impl Turn<'_> {
                 break;
             }
         }
-        done
+        done.map(|()| is_sent)
     }
 }

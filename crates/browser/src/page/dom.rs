@@ -11,7 +11,9 @@ use crate::{Error, Result, items, text};
 
 /// Of a tab's text and attributes together.
 const MAX_TEXT: usize = 32 << 20;
-const KEPT_ATTRIBUTES: [&str; 11] = [
+/// Every link is made whole with it.
+const MAX_BASE: usize = 8192;
+const KEPT_ATTRIBUTES: [&str; 12] = [
     "id",
     "name",
     "type",
@@ -21,6 +23,7 @@ const KEPT_ATTRIBUTES: [&str; 11] = [
     "maxlength",
     "inputmode",
     "disabled",
+    "readonly",
     "href",
     "alt",
 ];
@@ -53,8 +56,8 @@ pub struct Document {
 pub struct Survey {
     pub frames: Vec<Frame>,
     pub documents: Vec<Document>,
-    /// Whether every frame has answered.
-    pub is_whole: bool,
+    /// The sessions of frames that have not answered.
+    pub silent: Vec<String>,
 }
 
 impl Node {
@@ -134,25 +137,26 @@ impl Tab {
         for session in &sessions {
             captures.push(capture(session));
         }
-        let mut is_whole = sessions.len() > self.state().sessions.len();
+        let mut silent = self.state().sessions;
         for (place, captured) in futures_util::future::join_all(captures).await.into_iter().enumerate() {
-            is_whole &= captured.is_ok();
+            silent.retain(|session| captured.is_err() || session != sessions[place]);
             let captured = if place == 0 { captured? } else { captured.unwrap_or_default() };
             let string = |at: &Value| index(at).map_or("", |at| text(&captured["strings"][at]));
             for document in items(&captured["documents"]) {
                 let frame = frames.iter().find(|frame| frame.id == string(&document["frameId"]));
-                is_whole &= frame.is_some();
                 let Some(frame) = frame else { continue };
                 let large = || Error::Page(format!("the page has over {} MiB of text", MAX_TEXT >> 20));
                 let nodes = read_nodes(document, items(&captured["strings"]), &mut room).ok_or_else(large)?;
                 documents.push(Document {
                     frame: frame.clone(),
-                    base: string(&document["baseURL"]).parse().ok(),
+                    base: Some(string(&document["baseURL"]))
+                        .filter(|base| base.len() <= MAX_BASE)
+                        .and_then(|base| base.parse().ok()),
                     nodes,
                 });
             }
         }
-        Ok(Survey { frames, documents, is_whole })
+        Ok(Survey { frames, documents, silent })
     }
 }
 
@@ -161,15 +165,17 @@ impl Document {
     pub fn veiled(&self, veil: &Veil, is_marked: impl Fn(&Handle) -> bool) -> HashMap<i64, Arc<str>> {
         let (mut whole, mut ends, mut veiled) = (String::new(), Vec::new(), HashMap::new());
         for node in self.nodes.iter().filter(|node| !node.text.is_empty()) {
+            let is_code = node.parent.is_some_and(|parent| ["script", "style"].contains(&&*self.nodes[parent].name));
             if node.is_text() && node.is_shown {
                 whole += &node.text;
                 ends.push((whole.len(), node));
-            } else if !node.is_text() && (is_marked(&self.frame.handle(node.id)) || veil.holds(node.text.as_bytes())) {
+            } else if !is_code && (is_marked(&self.frame.handle(node.id)) || veil.holds(node.text.as_bytes())) {
+                // A text that is not shown may still be printed.
                 veiled.insert(node.id, HIDDEN.into());
             }
         }
         // A secret may be spread over several texts.
-        let (found, mut next): (Vec<_>, _) = (veil.find(whole.as_bytes()).collect(), 0);
+        let (found, mut next) = (veil.find(whole.as_bytes()), 0);
         for (end, node) in ends {
             let (start, mut shown) = (end - node.text.len(), String::new());
             let mut from = start;
@@ -197,7 +203,9 @@ impl Document {
                 (!node.is_inline && !node.name.starts_with(['#', ':']) && !["tbody", "thead"].contains(&&*node.name))
                     .then_some("div");
             let tag = TAGS.split(' ').find(|tag| *tag == node.name).or(block).filter(|_| node.is_shown);
-            if let Some(tag) = tag {
+            if html.len() > MAX_TEXT {
+                break;
+            } else if let Some(tag) = tag {
                 let link = node.get("href").and_then(|href| self.base.as_ref()?.join(href).ok());
                 let link = link.map(|link| format!(" href=\"{}\"", escaped(link.as_str()))).unwrap_or_default();
                 html += &format!("<{tag}{link} alt=\"{}\">", escaped(node.get("alt").unwrap_or_default()));

@@ -93,8 +93,10 @@ function act(what, ...values) {
     // Of a frame's element: where a point of that frame is in this one.
     through: (inner) => {
       const [box, style] = [element.getBoundingClientRect(), getComputedStyle(element)];
-      const x = box.left + ((element.clientLeft + parseFloat(style.paddingLeft) + inner.x) * box.width) / element.offsetWidth;
-      const y = box.top + ((element.clientTop + parseFloat(style.paddingTop) + inner.y) * box.height) / element.offsetHeight;
+      const x =
+        box.left + ((element.clientLeft + parseFloat(style.paddingLeft) + inner.x) * box.width) / element.offsetWidth;
+      const y =
+        box.top + ((element.clientTop + parseFloat(style.paddingTop) + inner.y) * box.height) / element.offsetHeight;
       const covered = obstacle(x, y);
       if (covered) element.scrollIntoViewIfNeeded(true);
       return covered ?? { x, y };
@@ -108,6 +110,10 @@ function act(what, ...values) {
           : { true: true, false: false }[field.closest("[aria-checked]")?.ariaChecked],
     }),
     focused: () => ({ is: document.hasFocus() && (element === document || hasFocus()) }),
+    take_focus: () => {
+      field.focus();
+      return { is: hasFocus() };
+    },
     focus,
     choose,
     set,

@@ -87,6 +87,12 @@ impl Element {
         }
     }
 
+    /// One that no longer takes the focus counts as gone: pages disable a form while they send it.
+    pub async fn focus_for_enter(&self) -> Result<()> {
+        let has_it = self.run("take_focus", &[]).await?["is"] == true;
+        has_it.then_some(()).ok_or_else(|| stale(&self.name))
+    }
+
     /// Replaces its text.
     pub async fn write(&self, text: &str, key_by_key: bool) -> Result<()> {
         if self.insist("focus", &[]).await?["isPicker"] == true {

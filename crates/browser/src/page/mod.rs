@@ -123,6 +123,8 @@ impl Tab {
 
     /// Gives up on `work` once the tab is in no state to finish it.
     async fn unless_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        // A short wait for something on the page is no reason to call it hung.
+        let patience = self.patience.max(SHORT_PATIENCE * self.chromium.slowness);
         let stopped = self.chromium.until(|state| match state.tab(self.number) {
             None => Some(Error::Page("the tab has closed".into())),
             Some(TabState { has_crashed: true, .. }) => {
@@ -133,11 +135,11 @@ impl Tab {
         let done = tokio::select! {
             biased;
             stopped = stopped => return Err(stopped?),
-            done = timeout(self.patience, work) => done,
+            done = timeout(patience, work) => done,
         };
         done.map_err(|_| {
             self.change(|tab| tab.is_stuck = true);
-            let (seconds, is_loading) = (self.patience.as_secs(), self.state().is_loading);
+            let (seconds, is_loading) = (patience.as_secs(), self.state().is_loading);
             let what = if is_loading { "has not loaded in" } else { "hangs: it has given no answer in" };
             Error::Page(format!("the page {what} {seconds} s; try again, or `cloud_browser reload` or `navigate`"))
         })?
@@ -253,6 +255,8 @@ impl Tab {
     }
 
     pub async fn navigate(&self, url: &Url) -> Result<()> {
+        // A new tab's process may crash if it is sent on while it is still being prepared.
+        self.place().await?;
         let went = self.call("Page.navigate", json!({"url": url.as_str()})).await?;
         match went["errorText"].as_str().filter(|error| !error.is_empty()) {
             // A download, an answer with no content, or the policy, which has left its own word.

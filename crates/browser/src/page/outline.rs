@@ -60,6 +60,16 @@ impl Outline<'_> {
             nodes.map(|node| node.id).collect()
         };
         let clickable: Vec<HashSet<i64>> = self.sources.iter().map(clickable).collect();
+        // A name that is made of an element's contents has its fields' values in it.
+        let around = |(document, _, veiled): &Source| {
+            let mut around = HashSet::new();
+            for node in document.nodes.iter().rev() {
+                let holds = around.contains(&node.id) || (!node.is_text() && veiled.contains_key(&node.id));
+                around.extend(node.parent.filter(|_| holds).map(|parent| document.nodes[parent].id));
+            }
+            around
+        };
+        let around: Vec<HashSet<i64>> = self.sources.iter().map(around).collect();
         let root = |source: usize| self.sources.get(source).map_or("", |source| text(&source.1[0]["nodeId"]));
         // Each is a source, a node, its depth, and the name of the line that it is under.
         let (mut stack, mut out, mut lines) = (vec![(0, root(0), 0, Arc::<str>::default())], String::new(), 0);
@@ -84,6 +94,8 @@ impl Outline<'_> {
             };
             if let Some(instead) = instead.filter(|_| role == "text") {
                 name = self.shown(instead);
+            } else if dom.is_some_and(|dom| around[source].contains(&dom)) {
+                name.clear();
             }
             let is_empty = match role {
                 "none" => true,

@@ -144,6 +144,8 @@ impl Clerk {
                             .map(|(key, otherwise)| message[key].as_str().unwrap_or(otherwise).into());
                         turns.push(Turn { number, time: entry.time, from, message, ..Turn::default() });
                     }
+                    // Whoever has such a link can write to the vault.
+                    (Event::Notice { text }, _) if text.contains("/#/vault/") => continue,
                     (Event::AgentText { .. }, Some(turn)) => turn.answer += &format!("{}\n", text("text")),
                     (Event::ToolCall { .. }, Some(turn)) => turn.tools.push(text("title").into()),
                     (Event::TurnEnded { ending, .. }, Some(turn)) if ending.reason != "end_turn" => {

@@ -234,6 +234,10 @@ impl dormouse_sandbox::Bridge for Bridge {
             if request.method() != "POST" || !request.uri().path().ends_with("/graphql") {
                 return Ok(Error::new(StatusCode::NOT_FOUND, "there is only `POST /graphql` here").into_response());
             }
+            // Any page that is open there could call.
+            if sandbox.spec.labels.contains_key(dormouse_browser::LEASE_LABEL) {
+                return Ok(Error::new(StatusCode::FORBIDDEN, "a browser's sandbox has no tools").into_response());
+            }
             // Hanging up has the guest try again.
             let caller = self.world.caller(&sandbox).await?;
             Ok::<_, dormouse_chat::Error>(self.answer(caller, request.map(axum::body::Body::new)).await)

@@ -58,23 +58,24 @@ impl<'a> Visitor<'a> {
         Ok(Output { files, ..Output::new(outcome.text, outcome.value) })
     }
 
-    /// The chat that the user reads, which for a task agent is its main agent's.
+    /// The chat that the user reads, which for a task agent is its main agent's. Each use is counted.
     async fn users_chat(&self) -> Result<String, Error> {
         self.caller
             .chat
             .as_ref()
             .ok_or_else(|| failed("that needs the user, and you have no chat to reach them in"))?;
         let chat = self.world.chat(self.caller).await.map_err(failed)?;
-        Ok(chat.spec.task.map_or(chat.id, |task| task.root))
-    }
-
-    pub async fn notify(&self, text: &str, files: &[File]) -> Result<(), Error> {
-        let (chat, mut stored) = (self.users_chat().await?, Vec::new());
+        let chat = chat.spec.task.map_or(chat.id, |task| task.root);
         if !LINKS.admits(&chat) {
             return Err(Error::TooMany(format!(
                 "a chat's browser may send its user {LINKS_AN_HOUR} links and files an hour"
             )));
         }
+        Ok(chat)
+    }
+
+    pub async fn notify(&self, text: &str, files: &[File]) -> Result<(), Error> {
+        let (chat, mut stored) = (self.users_chat().await?, Vec::new());
         for File { name, content } in files {
             stored.push(self.world.chats.add_file(&chat, name, content.clone()).await.map_err(failed)?);
         }
@@ -107,7 +108,8 @@ impl Client for Visitor<'_> {
 
     async fn send_link(&self, text: &str, place: &str) -> Result<(), Error> {
         let text = text.replace(['[', ']', '\\', '`', '<'], "");
-        self.notify(&format!("[{text}]({}/#/{place})", self.world.origin), &[]).await
+        let (chat, url) = (self.users_chat().await?, format!("{}/#/{place}", self.world.origin));
+        self.world.chats.send_link(&chat, &text, &url).await.map_err(failed)
     }
 
     async fn mailed_code(&self, from: &str, after: i64, used: &[u64]) -> Result<Option<(String, u64)>, Error> {

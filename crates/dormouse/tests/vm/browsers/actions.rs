@@ -132,6 +132,9 @@ fn an_agent_goes_only_where_its_policy_allows_and_does_only_what_it_is_granted()
     let reach = open_approval(&agent.0);
     assert_eq!(reach["rule"], "other.test");
     agent.0.answer(&reach, "always");
+    host.run(&["policy", &agent.0.sandbox, "--allow", "pay.test"]).ok();
+    agent.browse(&["download", "--url", "shop.test/export"]).fails("the file comes from pay.test");
+    agent.answered(&["cloud_browser", "download"], "no").0.fails("rejected");
     let arrived = agent.browse(&["click", &reference(&page, "Elsewhere")]).ok();
     assert!(arrived.contains("a page of other.test") && !arrived.contains("Second"), "{arrived}");
 
@@ -151,6 +154,8 @@ fn an_agent_goes_only_where_its_policy_allows_and_does_only_what_it_is_granted()
     host.run(&["browser", "revoke", "ada", "shop.test"]).ok();
     agent.answered(&["cloud_browser", "screenshot"], "no").0.fails("rejected");
 
+    let call = r#"exec 3<>/dev/tcp/tools.dormouse.internal/80; printf 'POST /graphql HTTP/1.0\r\n\r\n' >&3; cat <&3"#;
+    assert_has(&host.run(&["exec", &browser_sandboxes(&host)[0], "--", "bash", "-c", call]).ok(), "has no tools");
     host.run(&["create", "plain"]).ok();
     host.run(&["exec", "plain", "--", "tools", "vault", "list"]).fails("no rule of theirs gives it to you");
 }

@@ -129,7 +129,7 @@ fn a_card_always_asks_with_a_picture_and_asks_again_if_the_page_has_changed() {
     agent.0.answer(&again, "once");
     Ran::of(filling).ok();
     let page = agent.browse(&["snapshot"]).ok();
-    assert!(page.matches("= [hidden]").count() == 2 && !page.contains("4242") && !page.contains("\"737\""), "{page}");
+    assert!(page.matches("= [hidden]").count() == 2 && !page.contains("4242") && !page.contains("737"), "{page}");
     ["Pay", "Ship"].iter().for_each(|button| drop(agent.browse(&["click", &reference(&page, button)]).ok()));
     assert_eq!(
         posted(&sites),

@@ -51,6 +51,11 @@ fn sites(mail: impl Fn() + Send + Sync + 'static) -> Origin {
             ("/large", _) => ([("content-disposition", "attachment")], vec![0; 26 << 20]).into_response(),
             ("/away", _) => to("https://other.test/second").into_response(),
             ("/captcha", _) => ([("set-cookie", "visited=yes")], page("/captcha")).into_response(),
+            ("/export", _) => to("https://pay.test/statement").into_response(),
+            ("/statement", _) => ([("content-disposition", "attachment")], "Balance").into_response(),
+            ("/seen", _) if request.body.starts_with("answer") => {
+                Html("Thank you for a sleepy m&uuml;s").into_response()
+            }
             ("/seen", _) => Html("Thank you").into_response(),
             (path, _) => page(path),
         }
@@ -148,7 +153,7 @@ fn link_in(chat: &Chat, earlier: usize) -> String {
         let events = chat.events();
         let mut texts = events
             .iter()
-            .filter(|event| event["type"] == "agent_text")
+            .filter(|event| event["type"] == "notice")
             .filter_map(|event| event["text"].as_str()?.split_once("/#/vault/"));
         Some(format!("/api/v1/vault/links/{}", texts.nth(earlier)?.1.split(')').next()?))
     })
