@@ -31,6 +31,9 @@ MCP_SERVER := $(TARGET)/mcp-server/node_modules/.package-lock.json
 LLAMA := $(TARGET)/llama/bin/llama-server
 SMALL_MODEL := $(TARGET)/gguf/model.gguf
 TEST_TOOLS := $(DOVECOT) $(MCP_SERVER) $(SEAWEEDFS) $(S3_CLIENT) $(GUEST_PYTHON) $(GITEA) $(CADDY) $(REGISTRY) $(SDK) $(OLD_SDK) $(NODE) $(EXAMPLE_TOOLS)
+# Groups of the tests in crates/dormouse/tests/vm.
+ABOVE_THE_MACHINE := acp:: app:: automation:: browsers:: gateway::approvals:: gateway::clients:: gateway::policy:: https:: \
+	memory:: package:: repositories:: templates:: tools::
 
 .PHONY: run build package client test test-full lint bench bench-app bench-gateway openapi setup setup-test setup-full
 .NOTPARALLEL:
@@ -52,10 +55,16 @@ package: build
 client:
 	cargo build --release --locked -p dormouse --no-default-features --target-dir $(TARGET)/client
 
+# What stands above the machine is tested on containers where root can have them, which takes a third of the time.
 test: lint $(TEST_TOOLS)
+ifeq ($(shell id -u),0)
+	cargo test --workspace --locked -- $(addprefix --skip ,$(ABOVE_THE_MACHINE))
+	DORMOUSE_TEST_DRIVER=container cargo test --workspace --locked -- $(ABOVE_THE_MACHINE)
+else
 	cargo test --workspace --locked
+endif
 
-# Adds the slow tests, and runs the rest again with the portable way of saving RAM, and on containers.
+# Runs every test on VMs, the slow ones too, and the usual ones again with the portable way of saving RAM, and on containers.
 test-full: setup-full lint $(TEST_TOOLS) $(VSOCK)/vhost-device-vsock $(LLAMA) $(SMALL_MODEL)
 	PATH="$(abspath $(VSOCK)):$$PATH" cargo test --workspace --locked -- --include-ignored
 	DORMOUSE_TEST_SAVE_RAM=full cargo test --workspace --locked --test vm
