@@ -7,6 +7,8 @@ use super::item::{self, Item, MAX_ORIGINS};
 use crate::site;
 
 pub const MAX_ROWS: usize = 10_000;
+/// The header is looked for in so many, since a spreadsheet may have a title above it.
+const MAX_ABOVE: usize = 10;
 /// Put after the file, where a quote that is never closed swallows it.
 const LAST_ROW: &str = "\u{1}end";
 
@@ -44,6 +46,14 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = (usize, csv::StringRe
     })
 }
 
+fn unpadded(text: &str, delimiter: char) -> String {
+    let outside_quotes = |(at, part): (usize, &str)| match at % 2 {
+        0 => part.replace(&format!("{delimiter} "), &delimiter.to_string()),
+        _ => part.into(),
+    };
+    text.split('"').enumerate().map(outside_quotes).collect::<Vec<_>>().join("\"")
+}
+
 fn column(header: &csv::StringRecord, names: &[&str]) -> Option<usize> {
     header
         .iter()
@@ -67,13 +77,17 @@ fn origins(cell: &str) -> Vec<String> {
 pub fn read(bytes: &[u8]) -> Result<Export, String> {
     let text = format!("{}\n{LAST_ROW}", decode(bytes));
     let with_header = |delimiter| {
-        let mut rows = rows(&text, delimiter).peekable();
-        let header = rows.next()?.1;
-        Some((column(&header, URL)?.max(column(&header, PASSWORD)?), header, rows))
+        rows(&text, delimiter).take(MAX_ABOVE).find_map(|(row, header)| {
+            Some((delimiter, row, column(&header, URL)?.max(column(&header, PASSWORD)?), header))
+        })
     };
-    let (last_needed, header, mut rows) = b",;\t|".iter().copied().find_map(with_header).ok_or(
+    let (delimiter, first_row, last_needed, header) = b",;\t|".iter().copied().find_map(with_header).ok_or(
         "its first row must name a URL column and a password column, as the CSV exports of Chrome, Bitwarden and 1Password do",
     )?;
+    // Only the header can tell a space after each separator from one that starts a password.
+    let is_padded = header.iter().skip(1).all(|cell| cell.starts_with(' '));
+    let text = if is_padded { unpadded(&text, delimiter.into()) } else { text };
+    let mut rows = rows(&text, delimiter).skip_while(|(row, _)| *row <= first_row).peekable();
     let (columns, mut export) =
         ([NAME, URL, USERNAME, PASSWORD, TOTP, ARCHIVED].map(|names| column(&header, names)), Export::default());
     while let Some((row, cells)) = rows.next() {
@@ -130,6 +144,7 @@ mod tests {
         for other in [
             "folder,favorite,type,name,notes,fields,reprompt,login_uri,login_username,login_password,login_totp\n\
              ,1,login,Café,,,0,\"androidapp://test.cafe,https://cafe.test/a,b\",ada,\"p,\"\"é; \",",
+            "My passwords\n\nname, url, username, password\nCafé, cafe.test, ada, \"p,\"\"é; \"",
             "Title,Url,Username,Password,OTPAuth,Favorite,Archived,Tags,Notes\rCafé,cafe.test,ada,\"p,\"\"é; \",,false,false,,\r",
             "\u{feff}sep=;\r\n\r\nNAME; URL ;User Name;PASSWORD;\r\n;;;;\r\nCafé;HTTPS://Cafe.test; ada ;\"p,\"\"é; \";\r\n\r\n",
         ] {
