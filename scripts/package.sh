@@ -11,7 +11,9 @@ stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 mkdir -p "$out"
 
-name=dormouse-$version-x86_64-linux
+arch=$(dpkg --print-architecture) qemu=qemu-system-x86
+[ "$arch" != arm64 ] || qemu=qemu-system-arm
+name=dormouse-$version-$(uname -m)-linux
 tree=$stage/$name
 install -D "$program" "$tree/dormouse"
 install -D -m 644 -t "$tree" README.md LICENSE packaging/dormouse.service
@@ -39,10 +41,10 @@ install -D -t "$root/DEBIAN" packaging/postinst packaging/prerm packaging/postrm
 libc=$(objdump -p "$program" | sed -n 's/.*GLIBC_\([0-9.]*\)$/\1/p' | sort -V | tail -n 1)
 # A pre-release sorts before its release.
 deb_version=$(echo "$version" | tr - '~')
-sed "s/@VERSION@/$deb_version/; s/@LIBC@/$libc/; s/@SIZE@/$(du -sk "$root/usr" | cut -f1)/" packaging/control \
-    >"$root/DEBIAN/control"
+sed "s/@VERSION@/$deb_version/; s/@LIBC@/$libc/; s/@SIZE@/$(du -sk "$root/usr" | cut -f1)/" packaging/control |
+    sed "s/@ARCH@/$arch/; s/@QEMU@/$qemu/" >"$root/DEBIAN/control"
 (cd "$root" && find usr -type f -print0 | sort -z | xargs -0 md5sum >DEBIAN/md5sums)
-deb=dormouse_${version}_amd64.deb
+deb=dormouse_${version}_$arch.deb
 dpkg-deb --root-owner-group -Zgzip "-z${PACKAGE_LEVEL:-9}" --build "$root" "$out/$deb" >/dev/null
 
 cd "$out"

@@ -5,13 +5,17 @@ set -eu
 cd "$(dirname "$0")/.."
 
 packages='ca-certificates debian-archive-keyring e2fsprogs fakechroot fakeroot gcc git libc6-dev mmdebstrap
-    qemu-system-x86 squashfs-tools uidmap'
+    squashfs-tools uidmap'
+qemu=qemu-system-x86
+[ "$(uname -m)" != aarch64 ] || qemu=qemu-system-arm
+packages="$packages $qemu"
 # Any npm will do for building the app and installing harnesses, and Debian's conflicts with others.
 command -v npm >/dev/null || packages="$packages npm"
 [ -z "${1:-}" ] || packages="$packages libnss3-tools pebble python3 python3-venv runc shellcheck"
 [ -z "${1:-}" ] || command -v chromium >/dev/null || command -v google-chrome >/dev/null || packages="$packages chromium"
 if [ "${1:-}" = full ]; then
-    packages="$packages dropbear-bin openssl python3-pip ripgrep"
+    packages="$packages bc bison dropbear-bin flex libelf-dev openssl python3-pip ripgrep xz-utils"
+    [ "$(uname -m)" = aarch64 ] || packages="$packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-system-arm"
     command -v go >/dev/null || packages="$packages golang-go"
     command -v jlink >/dev/null || packages="$packages default-jdk-headless"
     ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || packages="$packages postgresql"
@@ -23,7 +27,10 @@ fail() {
     exit 1
 }
 
-[ "$(uname -sm)" = 'Linux x86_64' ] || fail "dormouse runs on x86-64 Linux, and this is $(uname -sm)"
+case $(uname -sm) in
+'Linux x86_64' | 'Linux aarch64') ;;
+*) fail "dormouse runs on x86-64 and arm64 Linux, and this is $(uname -sm)" ;;
+esac
 
 needed=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 found=$(rustc --version 2>/dev/null | cut -d' ' -f2)

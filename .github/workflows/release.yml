@@ -13,7 +13,10 @@ env:
 
 jobs:
   linux:
-    runs-on: ubuntu-24.04
+    strategy:
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.runner }}
     # The program needs the C library that it was built with, or a newer one.
     container: debian:12
     timeout-minutes: 60
@@ -31,7 +34,7 @@ jobs:
         run: apt-get install -qq ./target/package/*.deb && dormouse --version
       - uses: actions/upload-artifact@v4
         with:
-          name: linux
+          name: linux-${{ runner.arch }}
           path: target/package/dormouse*
 
   mac-client:

@@ -4,8 +4,6 @@ use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-const TARGET: &str = "x86_64-unknown-linux-gnu";
-
 fn main() {
     for input in ["../guest", "../link", "../archive", "../../Cargo.toml", "../../Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
@@ -16,12 +14,13 @@ fn main() {
 }
 
 fn build() -> PathBuf {
+    let target = env::var("TARGET").expect("cargo sets TARGET");
     // Sharing the outer build's folder would deadlock on its lock.
     let folder = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("guest");
     let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
         .args(["build", "--locked", "--package", "dormouse-guest", "--example", "init", "--profile", "guest"])
         // Naming the target keeps the flags below away from build scripts and macros, which cannot be static.
-        .args(["--target", TARGET, "--target-dir"])
+        .args(["--target", &target, "--target-dir"])
         .arg(&folder)
         .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static")
         .env("CARGO_BUILD_BUILD_DIR", &folder)
@@ -29,5 +28,5 @@ fn build() -> PathBuf {
         .status()
         .expect("cargo can be run");
     assert!(status.success(), "cannot build the guest's init; linking it needs libc.a (Debian: libc6-dev)");
-    folder.join(TARGET).join("guest/examples/init")
+    folder.join(target).join("guest/examples/init")
 }

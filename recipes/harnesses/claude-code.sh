@@ -9,5 +9,5 @@ if [ -n "${DORMOUSE_MODEL:-}" ]; then
     export ANTHROPIC_MODEL="$DORMOUSE_MODEL"
 fi
 # With arguments it is Claude Code itself, for signing in.
-[ $# -eq 0 ] || exec "$here/node_modules/@anthropic-ai/claude-agent-sdk-linux-x64/claude" "$@"
+[ $# -eq 0 ] || exec "$here/node_modules/@anthropic-ai/claude-agent-sdk-linux-@NPM_ARCH@/claude" "$@"
 exec "$here/bin/node" "$here/node_modules/@agentclientprotocol/claude-agent-acp/dist/index.js"

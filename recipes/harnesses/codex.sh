@@ -29,7 +29,7 @@ export CODEX_CONFIG="{$model \"model_providers\": {\"dormouse\": $provider}}"
 # With no key it uses whatever sign-in the user has made in the sandbox.
 [ -z "${OPENAI_API_KEY:-}" ] || export MODEL_PROVIDER=dormouse
 export INITIAL_AGENT_MODE=read-only NO_BROWSER=1
-export CODEX_PATH="$here/node_modules/@openai/codex-linux-x64/vendor/x86_64-unknown-linux-musl/bin/codex"
+export CODEX_PATH="$here/node_modules/@openai/codex-linux-@NPM_ARCH@/vendor/@ARCH@-unknown-linux-musl/bin/codex"
 # With arguments it is Codex itself, for signing in.
 [ $# -eq 0 ] || exec "$CODEX_PATH" "$@"
 exec "$here/bin/node" "$here/node_modules/@agentclientprotocol/codex-acp/dist/index.js"

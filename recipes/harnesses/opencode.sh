@@ -19,4 +19,4 @@ export OPENCODE_DISABLE_MODELS_FETCH=1 OPENCODE_DISABLE_AUTOUPDATE=1
 export OPENCODE_DISABLE_DEFAULT_PLUGINS=1 OPENCODE_DISABLE_LSP_DOWNLOAD=1
 # With arguments it is opencode itself, for signing in.
 [ $# -gt 0 ] || set -- acp
-exec "$here/node_modules/opencode-linux-x64/bin/opencode" "$@"
+exec "$here/node_modules/opencode-linux-@NPM_ARCH@/bin/opencode" "$@"

@@ -63,9 +63,12 @@ pub struct Builtin {
     pub api: Option<String>,
     /// Up to and with its `/v1`. The default is that of the API's maker.
     pub url: Option<String>,
+    /// In place of `url`: a sandbox of the `model` template, by its name or id.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<String>,
     /// The secret that holds the key. The default is the one that is named for the API's maker.
     pub secret: Option<String>,
-    /// The size of the model's context. The default is 128,000.
+    /// The size of the model's context. The default is 128,000, and 8,192 in a sandbox.
     pub context_tokens: Option<u64>,
     /// For each turn, of all tokens but those read from the cache. The default is 500,000.
     pub budget_tokens: Option<u64>,

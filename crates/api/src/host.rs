@@ -112,3 +112,9 @@ pub enum Progress {
     Done,
     Failed { message: String },
 }
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Kernel {
+    /// What guests boot: `lean`, `debian`, or for containers `host`.
+    pub kind: String,
+}

@@ -205,6 +205,9 @@ pub struct SandboxExtras {
     pub restored: bool,
     /// Why it was not, if it should have been.
     pub notice: Option<String>,
+    /// The names of its template's, such as `desktop` or `model`.
+    #[serde(default)]
+    pub services: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]

@@ -137,6 +137,35 @@ pub struct RecipeExtras {
     /// In place of `readyCmd`.
     pub ready_port: Option<u16>,
     pub aliases: Vec<String>,
+    /// Boot the image's systemd.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub systemd: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<Service>,
+    /// With nothing else to build from, they are added to `model`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weights: Option<Weights>,
+}
+
+/// Started at every boot, and again whenever it fails.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Service {
+    pub name: String,
+    /// For a login shell.
+    pub command: String,
+    /// The default is the template's.
+    pub user: Option<String>,
+}
+
+/// A model in GGUF, which sandboxes see in `/models`.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub enum Weights {
+    /// `OWNER/REPOSITORY`, with `:QUANTIZATION` or `/FILE` after it if need be, or a file's URL.
+    HuggingFace(String),
+    /// `files` is the hash of an upload, which is used up.
+    Upload { name: String, files: String },
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]

@@ -2,6 +2,7 @@
 //! run. docs/performance.md describes the method.
 
 mod api;
+mod boots;
 mod browser;
 mod containers;
 mod crowds;
@@ -17,8 +18,10 @@ pub use self::report::{Report, Row};
 use self::rig::Rig;
 
 /// In the order in which they run.
-pub const GROUPS: [&str; 12] =
-    ["create", "wake", "sleep", "fork", "pause", "exec", "tools", "browser", "compute", "copy", "idle", "sleepers"];
+pub const GROUPS: [&str; 14] = [
+    "create", "wake", "sleep", "fork", "pause", "exec", "tools", "browser", "desktop", "compute", "copy", "idle",
+    "sleepers", "kernel",
+];
 
 pub struct Options {
     /// All of them if it is empty.
@@ -52,7 +55,10 @@ pub async fn run(home: &Home, options: Options, progress: impl Fn(&str)) -> anyh
     let measure = async {
         progress("preparing");
         let mut report = rig.prepare().await?;
-        let wanted = |group: &&str| options.groups.is_empty() || options.groups.iter().any(|named| named == group);
+        // Compiling a kernel takes a quarter of an hour.
+        let is_usual = |group: &str| group != "kernel" || rig.has_lean_kernel;
+        let usual = GROUPS.into_iter().filter(|group| options.groups.is_empty() && is_usual(group)).collect::<Vec<_>>();
+        let wanted = |group: &&str| usual.contains(group) || options.groups.iter().any(|named| named == group);
         let contained = report.driver == "container";
         let applies = |group: &&str| {
             if contained {
@@ -74,6 +80,8 @@ pub async fn run(home: &Home, options: Options, progress: impl Fn(&str)) -> anyh
                 "exec" => work::exec(&rig).await?,
                 "tools" => work::tools(&rig).await?,
                 "browser" => browser::first_page(&rig).await?,
+                "desktop" => boots::desktop(&rig).await?,
+                "kernel" => boots::kernels(&rig).await?,
                 "copy" => work::copy(&rig).await?,
                 "idle" => crowds::idle(&rig).await?,
                 _ => crowds::sleepers(&mut rig).await?,

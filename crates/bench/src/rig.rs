@@ -18,11 +18,14 @@ use crate::api::Api;
 use crate::{Report, Scale};
 
 const BARE: &str = "bare";
+const LEAN: &str = "boot/lean/vmlinux";
 
 pub struct Rig {
     pub api: Api,
     pub scale: Scale,
     pub home: Home,
+    /// Whether the home that is measured has it.
+    pub has_lean_kernel: bool,
     vmm: String,
     /// Where `page.test` is served.
     page: std::net::SocketAddr,
@@ -43,6 +46,7 @@ impl Rig {
             api: Api::new()?,
             scale,
             home,
+            has_lean_kernel: outer.root.join(LEAN).exists(),
             vmm,
             page: crate::browser::serve().await?,
             server: None,
@@ -50,6 +54,11 @@ impl Rig {
         };
         rig.clear().await?;
         fs::create_dir_all(&rig.home.root)?;
+        if rig.has_lean_kernel {
+            let kernel = rig.home.root.join(LEAN);
+            kernel.parent().map(fs::create_dir_all).transpose()?;
+            fs::copy(outer.root.join(LEAN), kernel)?;
+        }
         Ok(rig)
     }
 

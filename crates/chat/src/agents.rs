@@ -83,6 +83,7 @@ impl Chats {
             return Err(Error::TooLarge(format!("instructions may be {} KiB at most", MAX_INSTRUCTIONS >> 10)));
         }
         spec.builtin.check(spec)?;
+        spec.builtin.sandbox.iter().try_for_each(|name| self.access_in_sandbox(owner, name).map(drop))?;
         self.harness_of(spec).await?;
         self.library.check_template(owner, &spec.template).await?;
         self.sandboxes.check_secrets(owner, &spec.secrets).await?;

@@ -39,7 +39,7 @@ fn main() {
     for _ in 0..ROUNDS {
         chat.go_cold();
         host.run(&["sleep", "--cold", "box"]).ok();
-        let [started, loaded] = time_lines(Command::new(Qemu::PROGRAM).args(&bare), ["started", "loaded"], true);
+        let [started, loaded] = time_lines(Command::new(Qemu::program()).args(&bare), ["started", "loaded"], true);
         let command = || {
             let start = Instant::now();
             host.run(&["exec", "box", "--", "/bin/true"]).ok();
@@ -77,7 +77,7 @@ fn bare_arguments(host: &Host, accelerated: bool) -> Vec<OsString> {
         ram_mib: 2048,
         ..MachineSpec::default()
     };
-    let qemu = Qemu::find(Path::new(Qemu::PROGRAM)).unwrap();
+    let qemu = Qemu::find(Path::new(Qemu::program())).unwrap();
     let mut arguments =
         qemu.with(if accelerated { Acceleration::Kvm } else { Acceleration::Emulation }).machine_arguments(&spec);
     arguments.extend(["-serial".into(), "stdio".into()]);

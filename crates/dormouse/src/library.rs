@@ -1,16 +1,16 @@
-//! Templates and harnesses, whose builds show their progress.
+//! Templates, harnesses and the kernel, whose builds show their progress.
 
 use std::io::IsTerminal;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use dormouse_api::host::{HARNESS_FOLDER, Harness, Progress};
+use dormouse_api::host::{HARNESS_FOLDER, Harness, Kernel, Progress};
 use dormouse_api::sandbox::Template;
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use reqwest::{Method, Response, StatusCode};
 
-use crate::arguments::HarnessCommand;
+use crate::arguments::{HarnessCommand, KernelCommand};
 use crate::client::{Client, Lines, encode, refused_with};
 use crate::copy::send_packed;
 use crate::output::{self, note};
@@ -55,6 +55,22 @@ pub async fn ensure_template(client: &Client, name: Option<&str>) -> anyhow::Res
     let is_no_matter =
         |error: &_| [StatusCode::FORBIDDEN, StatusCode::NOT_FOUND].iter().any(|&status| refused_with(error, status));
     build_built_in(client, name, false).await.or_else(|error| if is_no_matter(&error) { Ok(()) } else { Err(error) })
+}
+
+pub async fn kernel(client: &Client, command: KernelCommand) -> anyhow::Result<()> {
+    const PATH: &str = "/api/v1/kernel";
+    match command {
+        KernelCommand::Build { fresh } => {
+            watch("building the kernel", client.post(&format!("{PATH}/build?fresh={fresh}"), &()).await?).await?;
+            note("new sandboxes use it, and the others from their next cold boot");
+        }
+        KernelCommand::Show(format) => {
+            let kernel: Kernel = client.get(PATH).await?;
+            output::line(if format.json { serde_json::to_string(&kernel)? } else { kernel.kind });
+        }
+        KernelCommand::Rm => client.delete(PATH).await?,
+    }
+    Ok(())
 }
 
 pub async fn harness(client: &Client, command: HarnessCommand) -> anyhow::Result<()> {

@@ -16,6 +16,7 @@ mod library;
 mod manage;
 mod mcp;
 mod memory;
+mod models;
 mod operations;
 mod output;
 mod ports;
@@ -109,6 +110,12 @@ async fn run(command: Command) -> Exit {
         Command::Forward { sandbox, ports, bind } => ports::forward(&client()?, &sandbox, &ports, bind).await?,
         Command::Secret(command) => manage::secret(&client()?, command).await?,
         Command::Template(command) => templates::template(&client()?, command).await?,
+        Command::Model(command) => models::model(&client()?, command).await?,
+        #[cfg(feature = "server")]
+        Command::Kernel(command @ arguments::KernelCommand::Build { .. }) => {
+            library::kernel(&daemon::ensure().await?, command).await?
+        }
+        Command::Kernel(command) => library::kernel(&client()?, command).await?,
         Command::Mcp { dir, all } => mcp::serve(dir, all).await?,
         Command::Harness(command) => library::harness(&client()?, command).await?,
         Command::Agent(command) => manage::agent(&client()?, command).await?,

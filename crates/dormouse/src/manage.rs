@@ -75,9 +75,17 @@ pub fn read_secret(name: &str) -> anyhow::Result<String> {
 pub async fn agent(client: &Client, command: AgentCommand) -> anyhow::Result<()> {
     match command {
         AgentCommand::Create { name, harness, preset, instructions, model, approve, machine, builtin } => {
-            let BuiltinOptions { model_api: api, model_url: url, model_secret: secret, context, budget, max_steps } =
-                *builtin;
-            let builtin = chat::Builtin { api, url, secret, context_tokens: context, budget_tokens: budget, max_steps };
+            let BuiltinOptions {
+                model_api: api,
+                model_url: url,
+                model_sandbox: sandbox,
+                model_secret: secret,
+                context,
+                budget,
+                max_steps,
+            } = *builtin;
+            let builtin =
+                chat::Builtin { api, url, sandbox, secret, context_tokens: context, budget_tokens: budget, max_steps };
             let agent = Agent {
                 name,
                 preset,

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use dormouse_api::template::{
-    Aliased, BuildStatus, Login, NewBuild, Recipe, RecipeExtras, Requested, Status, Template, UploadLink,
+    Aliased, BuildStatus, Login, NewBuild, Recipe, RecipeExtras, Requested, Status, Template, UploadLink, Weights,
 };
 use dormouse_api::units;
+use futures_util::future::OptionFuture;
 use indicatif::HumanBytes;
 use reqwest::{Body, Method, RequestBuilder};
 use tokio_util::io::ReaderStream;
@@ -16,7 +17,7 @@ use tokio_util::io::ReaderStream;
 use crate::arguments::{TemplateBuild, TemplateCommand};
 use crate::client::{Client, encode};
 use crate::output::{self, note};
-use crate::{copy, library};
+use crate::{copy, library, models};
 
 const ARCHIVES: [&str; 4] = [".tar", ".tar.gz", ".tgz", ".tar.zst"];
 const SHORTEST_WAIT: Duration = Duration::from_millis(10);
@@ -24,7 +25,9 @@ const LONGEST_WAIT: Duration = Duration::from_millis(250);
 
 pub async fn template(client: &Client, command: TemplateCommand) -> anyhow::Result<()> {
     match command {
-        TemplateCommand::Build(wanted) if wanted.from.is_none() && wanted.file.is_none() => {
+        TemplateCommand::Build(wanted)
+            if wanted.from.is_none() && wanted.file.is_none() && wanted.weights.is_none() =>
+        {
             library::build_built_in(client, &wanted.name, wanted.fresh).await?
         }
         TemplateCommand::Build(wanted) => build(client, *wanted).await?,
@@ -104,25 +107,32 @@ async fn build(client: &Client, wanted: TemplateBuild) -> anyhow::Result<()> {
     };
     let from_image = wanted.from.filter(|_| files.is_none());
     ensure!(
-        wanted.login.is_none() || wanted.registry.is_some() || from_image.is_some(),
+        wanted.login.is_none() || wanted.registry.is_some() || from_image.is_some() || wanted.weights.is_some(),
         "say which registry the password is for, with `--registry HOST`"
     );
     let login = wanted.login.map(|user| read_login(user, wanted.registry)).transpose()?;
 
+    let is_here = |weights: &&String| weights.starts_with(['.', '/']) || Path::new(weights).exists();
+    let gguf = wanted.weights.as_ref().filter(is_here).map(|path| models::open_gguf(Path::new(path))).transpose()?;
+    if from_image.is_none() && dockerfile.is_none() && files.is_none() {
+        library::ensure_template(client, Some("model")).await?;
+    }
+
     let new =
         NewBuild { name: wanted.name.clone(), cpu_count: wanted.cpus, ram_mib: wanted.ram, ..NewBuild::default() };
     let Requested { template, build, .. } = client.post("/v3/templates", &new).await?.json().await?;
-    let hash = files.as_ref().map(|_| build.replace('-', ""));
-    if let Some((files, hash)) = files.zip(hash.as_ref()) {
+    let send = async |files, kind| {
+        let hash = format!("{}{kind}", build.replace('-', ""));
         let UploadLink { url, .. } = client.get(&format!("/templates/{template}/files/{hash}")).await?;
         let url = reqwest::Url::parse(&url)?;
-        upload(
-            client,
-            client.request(Method::PUT, &format!("{}?{}", url.path(), url.query().unwrap_or_default())),
-            files,
-        )
-        .await?;
-    }
+        let request = client.request(Method::PUT, &format!("{}?{}", url.path(), url.query().unwrap_or_default()));
+        upload(client, request, files).await.map(|()| hash)
+    };
+    let hash = OptionFuture::from(files.map(|files| send(files, ""))).await.transpose()?;
+    let weights = match gguf {
+        Some((file, name)) => Some(Weights::Upload { name, files: send(Files::Archive(file), "0").await? }),
+        None => wanted.weights.map(Weights::HuggingFace),
+    };
     let ours = RecipeExtras {
         dockerfile,
         files: hash,
@@ -130,6 +140,9 @@ async fn build(client: &Client, wanted: TemplateBuild) -> anyhow::Result<()> {
         target: wanted.target,
         ready_port: wanted.ready_port,
         aliases: wanted.alias,
+        systemd: wanted.systemd,
+        services: wanted.service,
+        weights,
     };
     let recipe = Recipe {
         from_image,

@@ -8,7 +8,7 @@ use dormouse_link::VSOCK_ARGUMENT;
 use rustix::mount::MountFlags;
 use rustix::process::{Resource, Rlimit};
 
-use crate::identity;
+use crate::{identity, modules};
 
 pub const CGROUPS: &str = "/sys/fs/cgroup";
 
@@ -30,27 +30,13 @@ pub fn prepare() -> anyhow::Result<bool> {
     mount("cgroup2", CGROUPS, "cgroup2", "nsdelegate,favordynmods")
         .or_else(|_| mount("cgroup2", CGROUPS, "cgroup2", "nsdelegate"))?;
     let on_vsock = fs::read_to_string("/proc/cmdline")?.split_whitespace().any(|word| word == VSOCK_ARGUMENT);
-    load_modules(on_vsock)?;
+    modules::load_at_boot(on_vsock)?;
     identity::renew_boot_id().context("cannot make a boot id")?;
     for (name, value) in SETTINGS {
         fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("cannot set {name}"))?;
     }
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1_048_576) })?;
     Ok(on_vsock)
-}
-
-/// The host names the modules so that each sorts after those that it needs.
-fn load_modules(on_vsock: bool) -> anyhow::Result<()> {
-    let mut modules = fs::read_dir("/modules")?.map(|entry| Ok(entry?.path())).collect::<anyhow::Result<Vec<_>>>()?;
-    modules.sort();
-    for path in modules {
-        if on_vsock || !path.to_string_lossy().contains("vsock") {
-            rustix::system::finit_module(fs::File::open(&path)?, c"", 0)
-                .with_context(|| format!("cannot load {}", path.display()))?;
-        }
-        fs::remove_file(path)?;
-    }
-    Ok(())
 }
 
 pub fn mount(source: &str, target: &str, kind: &str, options: &str) -> anyhow::Result<()> {

@@ -55,7 +55,12 @@ pub fn write_files(identity: &Identity) {
     let hosts = ["127.0.0.1\tlocalhost\n", "::1\tlocalhost\n", &line(name)];
     edit("/etc/hosts", |old| hosts.iter().fold(old.replace(&former, hosts[2]), |text, line| with(&text, line)));
     edit("/etc/machine-id", |old| match &identity.machine_id {
-        Some(id) => format!("{id}\n"),
+        Some(id) => {
+            if old.trim().len() == 32 && old.trim() != id {
+                crate::systemd::move_journal(old.trim(), id);
+            }
+            format!("{id}\n")
+        }
         None if old.trim().len() == 32 => old.to_owned(),
         None => format!("{}\n", uuid().unwrap_or_default().replace('-', "")),
     });

@@ -14,12 +14,14 @@ mod files;
 mod identity;
 mod java;
 mod jobs;
+mod modules;
 mod net;
 mod port;
 mod process;
 mod serve;
 mod sockets;
 mod stub;
+mod systemd;
 mod threads;
 mod tools;
 mod trial;
@@ -31,6 +33,9 @@ use dormouse_link::Link;
 pub fn main() {
     if std::env::args_os().next().is_some_and(|name| std::path::Path::new(&name).ends_with(tools::NAME)) {
         std::process::exit(tools::main());
+    }
+    if std::env::args_os().next().is_some_and(|name| name == modules::HELPER) {
+        std::process::exit(modules::ask().is_err().into());
     }
     if std::env::args_os().nth(1).is_some_and(|role| role == stub::ROLE) {
         stub::main();
@@ -54,6 +59,9 @@ fn run() -> anyhow::Result<std::convert::Infallible> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let link = Link::guest();
         net::start(&link).context("cannot set up the network")?;
+        if !container::is_one() {
+            modules::offer().context("cannot offer modules")?;
+        }
         tokio::spawn(serve::serve(link.clone()));
         if container::is_one() {
             return sockets::carry_on_unix(&link).await.context("cannot listen for the link");

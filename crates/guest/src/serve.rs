@@ -1,22 +1,28 @@
 //! Answers the host's requests, each on its own stream and task.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
-use dormouse_link::message::{self, ByteBuf, Failure, FailureKind, Identity, Reply, Request};
+use dormouse_link::message::{self, ByteBuf, Failure, FailureKind, Identity, Reply, Request, Spawn, Status};
 use dormouse_link::{Link, Stream};
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 
-use crate::process::Table;
+use crate::process::{Process, Table};
 use crate::workload::Workload;
 use crate::{disks, export, files, identity, net, trial};
+
+/// The wait before a service that has failed is started again. It doubles up to the second, unless it ran that long.
+const RESTART_AFTER: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(30));
 
 #[derive(Default)]
 struct Guest {
     /// The workload, and where its further disks go.
     mounted: Mutex<Option<(Arc<Workload>, Vec<String>)>>,
     processes: Table,
+    /// Its arguments, once it has been asked for.
+    systemd: OnceLock<Vec<String>>,
     /// Locked for the whole of a freeze or a thaw, since a new host may ask while an earlier one's request is under way.
     condition: Mutex<Condition>,
 }
@@ -48,7 +54,23 @@ impl Guest {
             Request::Ping => return message::send(&mut stream, &Reply::Ok(identity::boot_id())).await,
             Request::Configure(identity) => return message::send(&mut stream, &self.configure(identity).await).await,
             Request::Stir(number) => return message::send(&mut stream, &Reply::Ok(trial::stir(number))).await,
-            Request::Connect { port } => return net::admit(port, stream).await,
+            Request::Connect { port } => {
+                if self.systemd.get().is_some() {
+                    let _ = self.workload().await; // It may have been powered off.
+                }
+                return net::admit(port, stream).await;
+            }
+            Request::Supervise(spawn) => {
+                let first = async { processes.spawn(&self.workload().await?, spawn.clone()).await }.await;
+                first
+                    .iter()
+                    .for_each(|process| drop(tokio::spawn(self.clone().supervise(process.clone(), spawn.clone()))));
+                return message::send(&mut stream, &first.map(|process| process.describe())).await;
+            }
+            Request::StartSystemd { env } => {
+                let arguments = || env.iter().map(|(name, value)| format!("systemd.setenv={name}={value}")).collect();
+                async { self.workload().await?.start_systemd(self.systemd.get_or_init(arguments)).await }.await
+            }
             Request::Spawn(spawn) => {
                 let attach = spawn.attach;
                 return match async { processes.spawn(&self.workload().await?, spawn).await }.await {
@@ -107,7 +129,29 @@ impl Guest {
         Ok(())
     }
 
-    /// Starts the workload afresh if root has found a way to kill its first process.
+    /// A service that ends well, or is asked to, stays ended.
+    async fn supervise(self: Arc<Self>, mut process: Arc<Process>, spawn: Spawn) {
+        let (shortest, longest) = RESTART_AFTER;
+        let (mut wait, mut runs) = (shortest, 1u64..);
+        loop {
+            let started = Instant::now();
+            if let Status::Code(0) | Status::Signal(libc::SIGTERM | libc::SIGINT) = process.ended().await {
+                return;
+            }
+            wait = if started.elapsed() < longest { wait } else { shortest };
+            process = loop {
+                tokio::time::sleep(wait).await;
+                wait = longest.min(wait * 2);
+                let Ok(workload) = self.workload().await else { return };
+                let id = format!("{}-{}", spawn.id, runs.next().unwrap_or_default());
+                if let Ok(process) = self.processes.spawn(&workload, Spawn { id, ..spawn.clone() }).await {
+                    break process;
+                }
+            };
+        }
+    }
+
+    /// Starts the workload afresh if its first process has ended, as systemd does at a reboot.
     async fn workload(&self) -> Reply<Arc<Workload>> {
         let mut mounted = self.mounted.lock().await;
         let (workload, extra) =
@@ -115,6 +159,9 @@ impl Guest {
         if !workload.is_alive() {
             let targets = extra.clone();
             *workload = blocking(|| Workload::start(targets)).await?;
+            if let Some(arguments) = self.systemd.get() {
+                workload.start_systemd(arguments).await?;
+            }
         }
         Ok(workload.clone())
     }
@@ -153,6 +200,7 @@ impl Guest {
                 None => condition.thaw().await.map(|()| self.workload())?.await?,
             };
             workload.visit(write).await?;
+            workload.restart_journald();
             condition.identity = Some(identity);
         }
         condition.thaw().await.map(|()| Some(identity::boot_id()))

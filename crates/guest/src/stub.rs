@@ -1,6 +1,6 @@
 //! The workload's own PID 1: this program run again, to make the namespaces, keep them alive and reap orphans.
 //!
-//! It holds nothing and does nothing else, so an init system could take its place.
+//! It holds nothing and does nothing else, so systemd can take its place.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, lchown, symlink};
@@ -10,14 +10,14 @@ use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::UnshareFlags;
 
 use crate::boot::{CGROUPS, mount, mount_with};
-use crate::{container, disks, identity, jobs, tools};
+use crate::{container, disks, identity, jobs, systemd, tools};
 
 pub const ROLE: &str = "stub";
 pub const READY: &str = "ready";
 /// A variable. With it /run stays on the disk, where a build's step is expected to leave things.
 pub const KEEP_RUN: &str = "KEEP_RUN";
 
-/// Prints one line, [`READY`] or why not.
+/// Prints one line, [`READY`] or why not. A line on stdin, of arguments as JSON, makes it systemd.
 #[expect(unsafe_code)]
 pub fn main() -> ! {
     if let Err(error) = build() {
@@ -27,6 +27,12 @@ pub fn main() -> ! {
     // SAFETY: ignoring a signal installs no handler. For this one it makes the kernel reap every child at once.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
     println!("{READY}");
+    if let Some(Ok(arguments)) =
+        std::io::stdin().lines().next().and_then(Result::ok).map(|line| serde_json::from_str(&line))
+        && let Err(error) = systemd::take_over(arguments)
+    {
+        eprintln!("init: cannot run systemd: {error}");
+    }
     loop {
         std::thread::park();
     }

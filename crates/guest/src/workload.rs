@@ -4,21 +4,23 @@
 //! robustness, since the VM is the security boundary.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use dormouse_link::message::{Failure, Reply};
+use dormouse_link::message::{Failure, FailureKind, Reply};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use crate::jobs::{self, Job, Jobs};
-use crate::{container, disks, stub, threads};
+use crate::{container, disks, stub, systemd, threads};
 
 /// How long processes have between being asked to end and being killed.
 const GRACE: Duration = Duration::from_secs(2);
+/// And how long systemd has before that, to stop its units.
+const SYSTEMD_GRACE: Duration = Duration::from_secs(30);
 
 pub struct Workload {
     stub: Mutex<std::process::Child>,
@@ -26,6 +28,7 @@ pub struct Workload {
     pids: File,
     /// A container has none.
     jobs: Option<Jobs>,
+    cgroup: Option<String>,
 }
 
 impl Workload {
@@ -35,10 +38,11 @@ impl Workload {
         let mut stub = on_own_thread(|| {
             unshare(UnshareFlags::NEWPID)?;
             // The workload can open the stub's descriptors, and a container's stderr is a file of the host's.
-            let stderr = if container::is_one() { Stdio::null() } else { Stdio::inherit() };
+            let (stdin, stderr) =
+                if container::is_one() { (Stdio::null(), Stdio::null()) } else { (Stdio::piped(), Stdio::inherit()) };
             let mut command = Command::new("/init");
             command.envs(disks::FOR_LAYER.load(std::sync::atomic::Ordering::Relaxed).then_some((stub::KEEP_RUN, "1")));
-            command.arg(stub::ROLE).args(&cgroup).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(stderr).spawn()
+            command.arg(stub::ROLE).args(&cgroup).stdin(stdin).stdout(Stdio::piped()).stderr(stderr).spawn()
         })?;
         let mut said = String::new();
         BufReader::new(stub.stdout.take().context("the stub has no output")?).read_line(&mut said)?;
@@ -48,16 +52,42 @@ impl Workload {
         let workload = Arc::new(Self {
             mounts: namespace("mnt")?,
             pids: namespace("pid")?,
-            jobs: cgroup.map(|cgroup| Jobs::open(&cgroup, namespace("cgroup")?)).transpose()?,
+            jobs: cgroup.as_ref().map(|cgroup| Jobs::open(cgroup, namespace("cgroup")?)).transpose()?,
+            cgroup,
             stub: Mutex::new(stub),
         });
         on_own_thread(|| disks::mount_extra(&extra, || workload.join()))?;
         Ok(workload)
     }
 
+    fn stub(&self) -> MutexGuard<'_, std::process::Child> {
+        self.stub.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Asking again does nothing.
+    pub async fn start_systemd(self: &Arc<Self>, arguments: &[String]) -> Reply<()> {
+        let missing = || Failure::new(FailureKind::NoProgram, "systemd is not installed");
+        self.visit(move |_| systemd::find().ok_or_else(missing)).await?;
+        let told = self
+            .stub()
+            .stdin
+            .take()
+            .map(|mut stub| stub.write_all(format!("{}\n", serde_json::json!(arguments)).as_bytes()));
+        told.unwrap_or(Ok(())).map_err(|error| Failure::io("start systemd", &error))
+    }
+
+    fn has_systemd(&self) -> bool {
+        self.cgroup.is_some() && self.stub().stdin.is_none()
+    }
+
+    /// For when the machine has become another sandbox.
+    pub fn restart_journald(&self) {
+        self.cgroup.iter().filter(|_| self.has_systemd()).for_each(|cgroup| systemd::restart_journald(cgroup));
+    }
+
     /// False once the stub has died, which takes the whole workload with it.
     pub fn is_alive(&self) -> bool {
-        matches!(self.stub.lock().unwrap_or_else(PoisonError::into_inner).try_wait(), Ok(None))
+        matches!(self.stub().try_wait(), Ok(None))
     }
 
     /// Runs `work` on a new thread that sees the workload's files, and whose children are the workload's.
@@ -116,6 +146,13 @@ impl Workload {
 
     /// Asks every process to end, and kills those that have not after [`GRACE`]. Blocks.
     pub fn stop(&self) -> io::Result<()> {
+        if self.has_systemd() && self.is_alive() {
+            systemd::power_off(self.stub().id());
+            let deadline = Instant::now() + SYSTEMD_GRACE;
+            while self.is_alive() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+        }
         let deadline = Instant::now() + GRACE;
         let mut members = self.members()?;
         for &pid in &members {
@@ -129,12 +166,12 @@ impl Workload {
             members = self.members()?;
         }
         // The end of its PID 1 ends a whole namespace.
-        self.stub.lock().unwrap_or_else(PoisonError::into_inner).kill()
+        self.stub().kill()
     }
 
     /// Living processes, but for init, the stub and the kernel's threads, which have no program.
     fn members(&self) -> io::Result<Vec<rustix::process::Pid>> {
-        let stub = self.stub.lock().unwrap_or_else(PoisonError::into_inner).id();
+        let stub = self.stub().id();
         let pids = fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
         Ok(pids
             .filter(|&pid| pid != 1 && pid != stub && fs::read_link(format!("/proc/{pid}/exe")).is_ok())

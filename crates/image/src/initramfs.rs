@@ -5,17 +5,24 @@ use std::io::{self, Cursor};
 use cpio::NewcBuilder;
 
 use crate::Kernel;
+use crate::kernel::{MODULES, OPTIONAL};
 
 /// Our PID 1, built by `build.rs`.
-pub const GUEST_INIT: &[u8] = include_bytes!(env!("GUEST_INIT"));
+const GUEST_INIT: &[u8] = include_bytes!(env!("GUEST_INIT"));
+
+pub fn guest_init() -> io::Result<Vec<u8>> {
+    dormouse_arch::foreign_init().map_or_else(|| Ok(GUEST_INIT.into()), fs_err::read)
+}
 
 /// Not compressed: unpacking would cost more at every boot than reading it does.
 pub fn initramfs(init: &[u8], kernel: &Kernel) -> io::Result<Vec<u8>> {
-    let mut entries =
-        vec![("init".to_owned(), 0o100_755, init.to_vec()), ("modules".to_owned(), 0o040_755, Vec::new())];
-    for path in kernel.modules()? {
-        let name = format!("modules/{}", path.file_name().unwrap_or_default().display());
-        entries.push((name, 0o100_644, fs_err::read(path)?));
+    let mut entries = vec![("init".to_owned(), 0o100_755, init.to_vec())];
+    for folder in [MODULES, OPTIONAL] {
+        entries.push((folder.to_owned(), 0o040_755, Vec::new()));
+        for path in kernel.files(folder).unwrap_or_default() {
+            let name = format!("{folder}/{}", path.file_name().unwrap_or_default().display());
+            entries.push((name, 0o100_644, fs_err::read(path)?));
+        }
     }
     let entries =
         entries.into_iter().map(|(name, mode, bytes)| (NewcBuilder::new(&name).mode(mode), Cursor::new(bytes)));

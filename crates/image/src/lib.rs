@@ -11,7 +11,7 @@ pub mod tool;
 
 pub use cache::{Built, Cache};
 pub use disks::{Disks, SQUASH_OPTIONS, blank_disk, link_or_copy, squash};
-pub use initramfs::{GUEST_INIT, initramfs};
+pub use initramfs::{guest_init, initramfs};
 pub use kernel::Kernel;
 
 /// The Debian release that the kernel and the built-in templates come from.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, PipeReader};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -45,6 +45,9 @@ pub fn find(program: &str) -> anyhow::Result<PathBuf> {
     let runs =
         |path: &PathBuf| path.metadata().is_ok_and(|about| about.is_file() && about.permissions().mode() & 0o111 != 0);
     search_path().iter().map(|folder| folder.join(program)).find(runs).with_context(|| {
+        if program == "micromamba" {
+            return "`micromamba` is not installed; https://mamba.readthedocs.io says how to put it on PATH".into();
+        }
         let package = PACKAGES.iter().find(|(name, _)| *name == program).map_or(program, |(_, package)| package);
         format!("`{program}` is not installed; install it with `sudo apt-get install {package}`")
     })
@@ -66,13 +69,24 @@ pub fn run(command: &mut Command) -> anyhow::Result<()> {
 }
 
 /// Calls `watch` with each line of the program's stderr.
-pub fn run_watching(command: &mut Command, mut watch: impl FnMut(&str)) -> anyhow::Result<()> {
+pub fn run_watching(command: &mut Command, watch: impl FnMut(&str)) -> anyhow::Result<()> {
+    let (said, pipe) = std::io::pipe()?;
+    follow(command.stderr(pipe), said, watch)
+}
+
+/// The same with its stdout too.
+pub fn run_watching_all(command: &mut Command, watch: impl FnMut(&str)) -> anyhow::Result<()> {
+    let (said, pipe) = std::io::pipe()?;
+    follow(command.stdout(pipe.try_clone()?).stderr(pipe), said, watch)
+}
+
+fn follow(command: &mut Command, said: PipeReader, mut watch: impl FnMut(&str)) -> anyhow::Result<()> {
     let name = Path::new(command.get_program()).file_name().unwrap_or_default().display().to_string();
-    let mut child = command.stderr(Stdio::piped()).spawn().with_context(|| format!("cannot run `{name}`"))?;
+    let mut child = command.spawn().with_context(|| format!("cannot run `{name}`"))?;
     // The command holds our copies of the child's pipes, and whoever is at their far end waits for those to close.
-    command.stdin(Stdio::null()).stdout(Stdio::null());
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
     let mut tail = VecDeque::new();
-    for line in BufReader::new(child.stderr.take().context("no stderr")?).split(b'\n').map_while(Result::ok) {
+    for line in BufReader::new(said).split(b'\n').map_while(Result::ok) {
         let line = String::from_utf8_lossy(&line).trim().to_owned();
         watch(&line);
         tail.push_back(line);

@@ -22,6 +22,8 @@ pub const CA_FILE: &str = "/usr/local/share/ca-certificates/dormouse.crt";
 pub const ENVIRONMENT_FILE: &str = "/run/dormouse/environment.json";
 /// [`CA_BUNDLE`] as Java wants it. Init writes it for a process whose `JAVA_TOOL_OPTIONS` names it.
 pub const JAVA_TRUST: &str = "/etc/ssl/dormouse-cacerts.jks";
+/// Where an image may have systemd.
+pub const SYSTEMD: [&str; 2] = ["/lib/systemd/systemd", "/usr/lib/systemd/systemd"];
 /// Where a guest sends its calls of tools, as GraphQL over plain HTTP.
 pub const TOOLS_HOST: &str = "tools.dormouse.internal";
 
@@ -99,6 +101,10 @@ pub enum Request {
     Stir(u64),
     /// Replies with [`Process`]. Sending it again with the same id starts nothing new.
     Spawn(Spawn),
+    /// The same, and starts it again whenever it fails.
+    Supervise(Spawn),
+    /// Has systemd take the place of the workload's first process, with these variables for its units. Replies `()`.
+    StartSystemd { env: BTreeMap<String, String> },
     /// Replies with [`Process`], then [`Output`]s up to [`Output::End`]. The host sends `u64` acknowledgements.
     /// With no offset it starts at [`Process::written`].
     Attach { process: Selector, offset: Option<u64> },

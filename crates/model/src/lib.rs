@@ -1,4 +1,4 @@
-//! Clients for model APIs, which are reached through the gateway's guard. It knows nothing of chats or memory.
+//! Clients for model APIs, which are reached through the gateway's guard or in a sandbox. It knows nothing of chats or memory.
 
 mod anthropic;
 mod message;
@@ -7,6 +7,7 @@ mod reply;
 
 use std::time::Duration;
 
+use async_trait::async_trait;
 use dormouse_gateway::Gateway;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
@@ -56,6 +57,19 @@ impl Api {
     }
 }
 
+/// How requests get to a model.
+#[async_trait]
+pub trait Route: Send + Sync {
+    async fn send(&self, request: http::Request<Vec<u8>>, has_key: bool) -> Result<http::Response<Incoming>, String>;
+}
+
+#[async_trait]
+impl Route for Gateway {
+    async fn send(&self, request: http::Request<Vec<u8>>, has_key: bool) -> Result<http::Response<Incoming>, String> {
+        if has_key { self.open(request).await } else { self.open_as_it_says(request).await }
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Model {
     pub api: Api,
@@ -67,7 +81,7 @@ pub struct Model {
 impl Model {
     async fn post(
         &self,
-        gateway: &Gateway,
+        route: &dyn Route,
         key: Option<&str>,
         body: &Value,
     ) -> Result<http::Response<Incoming>, String> {
@@ -81,17 +95,17 @@ impl Model {
         let version = (self.api == Api::Anthropic).then(|| ("anthropic-version", "2023-06-01".to_owned()));
         let request = key.iter().chain(&version).fold(request, |request, (name, value)| request.header(*name, value));
         let request = request.body(body.to_string().into()).map_err(|error| error.to_string())?;
-        if key.is_some() { gateway.open(request).await } else { gateway.open_as_it_says(request).await }
+        route.send(request, key.is_some()).await
     }
 
     /// Asks once. Whether to ask again after a failure is the caller's choice.
-    pub async fn stream(&self, gateway: &Gateway, key: Option<&str>, prompt: &Prompt<'_>) -> Result<Reply, Failure> {
+    pub async fn stream(&self, route: &dyn Route, key: Option<&str>, prompt: &Prompt<'_>) -> Result<Reply, Failure> {
         let mut body = match self.api {
             Api::Anthropic => anthropic::request(self, prompt),
             Api::OpenAi => openai::request(self, prompt),
         };
         loop {
-            let posted = tokio::time::timeout(PATIENCE, self.post(gateway, key, &body)).await;
+            let posted = tokio::time::timeout(PATIENCE, self.post(route, key, &body)).await;
             let response =
                 posted.unwrap_or_else(|_| Err("it gave no answer in time".into())).map_err(Failure::unreachable)?;
             match Reply::of(self.api, key, response).await {
@@ -104,7 +118,7 @@ impl Model {
     /// Asks once, with no tools. Returns the answer's text, or why there is none.
     pub async fn complete(
         &self,
-        gateway: &Gateway,
+        route: &dyn Route,
         key: Option<&str>,
         instructions: &str,
         text: &str,
@@ -119,7 +133,7 @@ impl Model {
             }
         };
         let exchange = async {
-            let (head, body) = self.post(gateway, key, &body).await?.into_parts();
+            let (head, body) = self.post(route, key, &body).await?.into_parts();
             let body =
                 Limited::new(body, MAX_ANSWER).collect().await.map_err(|_| "its answer is cut short")?.to_bytes();
             Ok::<_, String>((head.status, serde_json::from_slice::<Value>(&body).unwrap_or_default()))

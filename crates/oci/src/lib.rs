@@ -6,6 +6,7 @@
 mod archive;
 mod blobs;
 mod copy;
+mod download;
 mod layer;
 mod manifest;
 mod reference;
@@ -15,10 +16,11 @@ mod tree;
 pub use archive::import;
 pub use blobs::{Blobs, Checked, Limits};
 pub use copy::{Ownership, Source};
+pub use download::Download;
 pub use layer::{Data, Inode, Kind};
 pub use manifest::{Config, Health, check_variables};
 pub use reference::Reference;
-pub use registry::{Login, Reply, Transport, Unreachable, fetch, pull};
+pub use registry::{Login, Reply, Transport, Unreachable, fetch, pull, request};
 pub use tree::{Tree, join};
 
 #[derive(Clone, Default)]

@@ -3,6 +3,7 @@
 use std::io::Read;
 
 use anyhow::{Context, bail, ensure};
+use dormouse_arch::Arch;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -12,7 +13,6 @@ use crate::{Blobs, Image, shown};
 const MAX_JSON: u64 = 4 << 20;
 const MAX_LAYERS: usize = 256;
 const MAX_NESTING: usize = 4;
-const PLATFORM: &str = "linux/amd64";
 
 /// An index, or one image's manifest.
 #[derive(Default, Deserialize)]
@@ -129,15 +129,14 @@ pub trait Shelf {
 }
 
 pub fn assemble(shelf: &mut impl Shelf, mut manifest: Manifest, blobs: &Blobs) -> anyhow::Result<Image> {
+    let ours = Arch::guest().platform();
     for _ in 0..MAX_NESTING {
         let Some(mut offered) = manifest.manifests.take() else { break };
         offered.retain(|one| shelf.has(one));
         // One image may be listed once for each of its tags.
         offered.dedup_by(|a, b| a.digest == b.digest);
-        let mut fitting: Vec<_> = offered
-            .iter()
-            .filter(|one| one.platform.as_ref().is_none_or(|platform| platform.name() == PLATFORM))
-            .collect();
+        let mut fitting: Vec<_> =
+            offered.iter().filter(|one| one.platform.as_ref().is_none_or(|platform| platform.name() == ours)).collect();
         // The plainest runs on any CPU.
         fitting.sort_by_key(|one| one.platform.as_ref().map_or("~", |platform| &platform.variant));
         let chosen = match fitting[..] {
@@ -147,7 +146,7 @@ pub fn assemble(shelf: &mut impl Shelf, mut manifest: Manifest, blobs: &Blobs) -
                     .filter_map(|one| one.platform.as_ref())
                     .map(Platform::name)
                     .filter(|name| name != "unknown/unknown");
-                bail!("it has no {PLATFORM} build, only: {}", names.take(20).collect::<Vec<_>>().join(", "))
+                bail!("it has no {ours} build, only: {}", names.take(20).collect::<Vec<_>>().join(", "))
             }
             [first, _, ..] if first.platform.is_none() => bail!("it holds {} images; save just one", fitting.len()),
             [first, ..] => first,
@@ -174,8 +173,8 @@ pub fn stack<'a, L>(
     mut open: impl FnMut(L) -> anyhow::Result<Data>,
     blobs: &Blobs,
 ) -> anyhow::Result<Image> {
-    let platform = described.platform.name();
-    ensure!([PLATFORM, "/"].contains(&&*platform), "it is built for {platform}, and sandboxes are {PLATFORM}");
+    let (platform, ours) = (described.platform.name(), Arch::guest().platform());
+    ensure!([ours, "/"].contains(&&*platform), "it is built for {platform}, and sandboxes are {ours}");
     ensure!(layers.len() <= MAX_LAYERS, "it has over {MAX_LAYERS} layers");
     let (mut image, mut size) = (Image { config: described.config.unwrap_or_default(), ..Image::default() }, 0);
     check_variables(image.config.env.as_deref().unwrap_or_default().iter().map(String::len))?;

@@ -1,26 +1,26 @@
 //! Pulls an image by the OCI distribution protocol.
 
-use std::io::{self, Read};
+use std::io::Read;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use http::header::{ACCEPT, AUTHORIZATION, CONTENT_RANGE, LOCATION, RANGE, USER_AGENT, WWW_AUTHENTICATE};
+use http::header::{ACCEPT, AUTHORIZATION, LOCATION, RANGE, USER_AGENT, WWW_AUTHENTICATE};
 use http::{Request, Response, StatusCode};
 use serde_json::Value;
 use url::Url;
 
 use crate::layer::Data;
 use crate::manifest::{self, Described, Descriptor, Manifest, Shelf, read};
-use crate::{Blobs, Checked, Image, Reference, shown};
+use crate::{Blobs, Checked, Download, Image, Reference, shown};
 
 const MANIFESTS: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 const MAX_REDIRECTS: usize = 8;
 /// Tries in a row that bring no byte.
-const MAX_TRIES: u32 = 4;
-const PAUSE: Duration = Duration::from_millis(250);
+pub(crate) const MAX_TRIES: u32 = 4;
+pub(crate) const PAUSE: Duration = Duration::from_millis(250);
 
 pub type Reply = Response<Box<dyn Read>>;
 
@@ -86,10 +86,14 @@ impl Client<'_> {
     }
 }
 
+/// Follows redirects. `authorization` goes only to the URL's own host.
+pub fn request(transport: &dyn Transport, url: &Url, authorization: Option<&str>, from: u64) -> anyhow::Result<Reply> {
+    Client { transport, began_on_loopback: is_loopback(url) }.get(url, authorization, from)
+}
+
 /// The body of one URL, as it comes.
 pub fn fetch(transport: &dyn Transport, url: &str) -> anyhow::Result<Box<dyn Read>> {
-    let url: Url = url.parse()?;
-    let reply = Client { transport, began_on_loopback: is_loopback(&url) }.get(&url, None, 0)?;
+    let reply = request(transport, &url.parse()?, None, 0)?;
     ensure!(reply.status() == StatusCode::OK, "it answered {}", reply.status());
     Ok(reply.into_body())
 }
@@ -186,10 +190,7 @@ impl Registry<'_> {
 
     fn download(&mut self, kind: &str, which: &Descriptor) -> anyhow::Result<Checked<impl Read>> {
         let path = format!("{kind}/{}", which.digest);
-        Checked::new(
-            Download { registry: self, path, size: which.size, offset: 0, body: None, failure: None },
-            &which.digest,
-        )
+        Checked::new(Download::new(which.size, move |from| self.get(&path, from)), &which.digest)
     }
 }
 
@@ -212,52 +213,5 @@ impl Shelf for Registry<'_> {
             if had.is_some() { "cached" } else { "downloading" }
         ));
         had.map_or_else(|| blobs.put(Some(&key), self.download("blobs", which)?), Ok)
-    }
-}
-
-/// Goes on from where a connection broke.
-struct Download<'a, 'b> {
-    registry: &'a mut Registry<'b>,
-    path: String,
-    size: u64,
-    offset: u64,
-    body: Option<Box<dyn Read>>,
-    failure: Option<String>,
-}
-
-impl Download<'_, '_> {
-    fn read_once(&mut self, buffer: &mut [u8]) -> anyhow::Result<usize> {
-        let mut body = match self.body.take() {
-            Some(body) => body,
-            None => {
-                let (head, mut body) = self.registry.get(&self.path, self.offset)?.into_parts();
-                // One that knows no ranges starts again.
-                let repeated = if head.headers.contains_key(CONTENT_RANGE) { 0 } else { self.offset };
-                io::copy(&mut (&mut body).take(repeated), &mut io::sink())?;
-                body
-            }
-        };
-        let count = (&mut body).take(self.size - self.offset).read(buffer)?;
-        ensure!(count > 0, "the connection was closed");
-        (self.body, self.offset) = (Some(body), self.offset + count as u64);
-        Ok(count)
-    }
-}
-
-impl Read for Download<'_, '_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut tries = 0;
-        while self.failure.is_none() && self.offset < self.size && !buffer.is_empty() {
-            tries += 1;
-            match self.read_once(buffer) {
-                Ok(count) => return Ok(count),
-                Err(_) if tries < MAX_TRIES => std::thread::sleep(PAUSE * tries),
-                Err(error) => {
-                    self.failure =
-                        Some(format!("its download stopped at {} of {} bytes: {error:#}", self.offset, self.size))
-                }
-            }
-        }
-        self.failure.clone().map_or(Ok(0), |why| Err(io::Error::other(why)))
     }
 }

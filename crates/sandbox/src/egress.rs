@@ -71,7 +71,7 @@ impl Sandbox {
 
 /// Returns only when the link has ended.
 pub async fn serve(sandbox: Arc<Sandbox>, link: Link) -> String {
-    carry(sandbox.outlet_with(true), link).await
+    carry(sandbox.outlet_with(!sandbox.spec.image.offline), link).await
 }
 
 pub async fn carry(outlet: Arc<Outlet>, link: Link) -> String {
@@ -90,6 +90,9 @@ pub async fn carry(outlet: Arc<Outlet>, link: Link) -> String {
 impl SandboxGrant {
     async fn read_terms(&self) -> Result<Terms, Error> {
         let shared = &self.sandbox.shared;
+        if self.sandbox.spec.image.offline {
+            return Ok(shared.gateway.terms(&Default::default(), Vec::new()).await);
+        }
         let open = |row| {
             let value = shared.store.unseal(&row)?;
             let dormouse_store::SecretRow { name, placeholder, spec: SecretSpec { hosts, query, .. }, .. } = row;
@@ -168,7 +171,7 @@ impl Grant for SandboxGrant {
     }
 
     async fn wants(&self, rule: Rule) {
-        if self.wants.is_news(rule.to_string()) {
+        if !self.sandbox.spec.image.offline && self.wants.is_news(rule.to_string()) {
             let sandbox = self.sandbox.clone();
             // The guest may hang up, and the question must be stored all the same.
             let _ = tokio::spawn(async move { sandbox.shared.observer.wants(&sandbox, rule).await }).await;

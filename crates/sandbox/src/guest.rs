@@ -196,6 +196,14 @@ impl Guest {
         self.call(Request::Spawn(spawn)).await
     }
 
+    pub(crate) async fn supervise(&self, spawn: Spawn) -> Result<Process, Error> {
+        self.call(Request::Supervise(spawn)).await
+    }
+
+    pub(crate) async fn start_systemd(&self, env: std::collections::BTreeMap<String, String>) -> Result<(), Error> {
+        self.call(Request::StartSystemd { env }).await
+    }
+
     pub(crate) async fn spawn_attached(&self, spawn: Spawn) -> Result<Attachment, Error> {
         if self.known().is_older {
             return self.attach(Selector::Id(self.spawn(spawn).await?.id), Some(0)).await;

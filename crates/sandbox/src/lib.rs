@@ -55,8 +55,10 @@ pub use sandbox::{Lease, Sandbox, State, Status};
 pub use scratch::ScratchFolder;
 pub use seeds::Seed;
 pub use snapshots::{Forked, Snapshot, SnapshotSpec};
-pub use spec::{END_USER, ExtraDisk, ForgeGrant, Image, SecretSpec, Sizes, Spec, check_name, check_variable};
-pub use start::{Ready, Start};
+pub use spec::{
+    END_USER, ExtraDisk, ForgeGrant, Image, SecretSpec, Sizes, Spec, check_name, check_variable, host_ram_mib,
+};
+pub use start::{Ready, Service, Start};
 pub use usage::Sample;
 
 #[derive(Debug, Clone, thiserror::Error)]

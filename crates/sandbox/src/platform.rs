@@ -2,16 +2,20 @@
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use dormouse_image::{Cache, GUEST_INIT, Kernel};
+use dormouse_image::{Cache, Kernel, Progress};
 use dormouse_vmm::{Cgroups, Driver, MachineSpec, SaveRam};
 use tokio::sync::OnceCell;
 
 use crate::scratch::Scratch;
 use crate::trial::{self, Finding};
 use crate::{Error, Spec, layout};
+
+const LEAN: &str = "lean";
+const DEBIANS: &str = "kernel";
+const LEAN_TRIAL: Duration = Duration::from_secs(60);
 
 /// A faster driver that may or may not work here.
 pub struct Candidate {
@@ -30,20 +34,52 @@ pub struct Platform {
     fallback: Arc<dyn Driver>,
     pub(crate) cgroups: Option<Arc<Cgroups>>,
     ready: OnceCell<Ready>,
+    changing_kernel: tokio::sync::Mutex<()>,
 }
 
 struct Ready {
-    kernel: PathBuf,
+    boot: Mutex<Boot>,
     driver: Arc<dyn Driver>,
-    /// Names the kernel and the initramfs.
-    digest: String,
     rejected: Vec<String>,
+}
+
+#[derive(Clone)]
+struct Boot {
+    kernel: PathBuf,
+    initramfs: PathBuf,
+    /// Names both.
+    digest: String,
+}
+
+impl Ready {
+    fn boot(&self) -> std::sync::MutexGuard<'_, Boot> {
+        self.boot.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Boot {
+    /// Each kernel has an initramfs of its own, so that a machine that is starting never gets half of each. It blocks.
+    fn of(kernel: &Kernel, initramfs: PathBuf) -> anyhow::Result<Self> {
+        let content = dormouse_image::initramfs(&dormouse_image::guest_init()?, kernel)?;
+        keep_current(&initramfs, &content)?;
+        let image = fs_err::metadata(kernel.image())?;
+        let digest = format!("{} {} {:?}", blake3::hash(&content), image.len(), image.modified()?);
+        Ok(Self { kernel: kernel.image(), initramfs, digest })
+    }
 }
 
 impl Platform {
     /// `folder` will hold the kernel and the initramfs.
     pub fn new(folder: PathBuf, cache: Cache, candidates: Vec<Candidate>, fallback: Arc<dyn Driver>) -> Self {
-        Self { folder, cache, candidates, fallback, cgroups: None, ready: OnceCell::new() }
+        Self {
+            folder,
+            cache,
+            candidates,
+            fallback,
+            cgroups: None,
+            ready: OnceCell::new(),
+            changing_kernel: Default::default(),
+        }
     }
 
     pub fn limited_by(self, cgroups: Option<Cgroups>) -> Self {
@@ -71,12 +107,12 @@ impl Platform {
 
     /// Changes whenever a machine that is booted today would differ from one booted before.
     pub(crate) async fn version(&self) -> Result<String, Error> {
-        let Ready { driver, digest, .. } = self.ready().await?;
-        Ok(format!("{} {:?} {digest}", driver.fingerprint(), driver.saves()))
+        let ready = self.ready().await?;
+        Ok(format!("{} {:?} {}", ready.driver.fingerprint(), ready.driver.saves(), ready.boot().digest))
     }
 
     pub(crate) async fn machine(&self, folder: &Path, spec: &Spec) -> Result<MachineSpec, Error> {
-        let smallest = self.smallest(&self.ready().await?.kernel);
+        let smallest = self.smallest(&self.ready().await?.boot());
         let (folder, drives) = (folder.to_owned(), layout::drives(spec));
         Ok(MachineSpec {
             folder,
@@ -88,10 +124,10 @@ impl Platform {
         })
     }
 
-    fn smallest(&self, kernel: &Path) -> MachineSpec {
+    fn smallest(&self, boot: &Boot) -> MachineSpec {
         MachineSpec {
-            kernel: kernel.to_owned(),
-            initramfs: self.folder.join("initramfs"),
+            kernel: boot.kernel.clone(),
+            initramfs: boot.initramfs.clone(),
             cpus: 1,
             ram_mib: 256,
             confined: true,
@@ -100,43 +136,96 @@ impl Platform {
         }
     }
 
+    pub fn has_lean_kernel(&self) -> bool {
+        Kernel::find(&self.folder.join(LEAN)).is_some()
+    }
+
+    /// Compiles the lean kernel, and once it has passed a trial uses it for every boot.
+    pub async fn build_lean_kernel(
+        &self,
+        fresh: bool,
+        progress: impl Fn(f32, &str) + Send + Sync + 'static,
+    ) -> Result<(), Error> {
+        let busy = |_| Error::Conflict("the kernel is being built already".into());
+        let (_alone, ready) = (self.changing_kernel.try_lock().map_err(busy)?, self.ready().await?);
+        if !ready.driver.is_vm() {
+            return Err(Error::Conflict("containers have the host's kernel".into()));
+        }
+        let scratch = Scratch::open(self.folder.join("trial")).await?;
+        let (staging, cache) = (scratch.folder()?, self.cache.clone());
+        let folder = staging.to_path_buf();
+        let (kernel, boot) = off_thread(move || {
+            let progress: Progress = &progress;
+            let kernel = Kernel::build_lean(&folder.join(LEAN), &cache, fresh, progress)?;
+            progress(1.0, "trying it");
+            Boot::of(&kernel, folder.join("initramfs")).map(|boot| (kernel, boot))
+        })
+        .await?;
+        if let Finding::NoBoot(why) = trial::run(&*ready.driver, &self.smallest(&boot), &scratch, LEAN_TRIAL).await? {
+            return Err(Error::Boot(format!("the new kernel failed its trial, and is not used: {why}")));
+        }
+        let folder = self.folder.join(LEAN);
+        off_thread(move || Ok(kernel.move_to(&folder)?)).await?;
+        let boot = self.assemble().await?;
+        *ready.boot() = boot;
+        Ok(())
+    }
+
+    /// Goes back to Debian's. Returns whether there was a lean one.
+    pub async fn remove_lean_kernel(&self) -> Result<bool, Error> {
+        let busy = |_| Error::Conflict("the kernel is being built; wait for that".into());
+        let _alone = self.changing_kernel.try_lock().map_err(busy)?;
+        if !self.has_lean_kernel() {
+            return Ok(false);
+        }
+        if let Some(ready) = self.ready.get() {
+            let boot = self.assemble_with(None).await?;
+            *ready.boot() = boot;
+        }
+        fs_err::remove_dir_all(self.folder.join(LEAN)).map(|()| true).map_err(Error::host)
+    }
+
+    async fn assemble(&self) -> Result<Boot, Error> {
+        self.assemble_with(Kernel::find(&self.folder.join(LEAN))).await
+    }
+
+    async fn assemble_with(&self, lean: Option<Kernel>) -> Result<Boot, Error> {
+        let (folder, cache, is_vm) = (self.folder.clone(), self.cache.clone(), self.fallback.is_vm());
+        let mut drivers = self.candidates.iter().map(|candidate| &candidate.driver).chain([&self.fallback]);
+        let needs_vsock = drivers.any(|driver| driver.uses_vsock());
+        off_thread(move || {
+            fs_err::create_dir_all(&folder)?;
+            let initramfs = folder.join("initramfs");
+            match lean {
+                _ if !is_vm => {
+                    let (init, program) = (folder.join("init"), dormouse_image::guest_init()?);
+                    keep_current(&init, &program)?;
+                    fs_err::set_permissions(&init, PermissionsExt::from_mode(0o755))?;
+                    Ok(Boot { kernel: init, initramfs, digest: blake3::hash(&program).to_string() })
+                }
+                Some(lean) => Boot::of(&lean, folder.join(LEAN).join("initramfs")),
+                None => Boot::of(&Kernel::ensure(&folder.join(DEBIANS), &cache, needs_vsock)?, initramfs),
+            }
+        })
+        .await
+    }
+
     async fn ready(&self) -> Result<&Ready, Error> {
         let prepare = async || {
-            let (folder, cache) = (self.folder.clone(), self.cache.clone());
-            let mut drivers = self.candidates.iter().map(|candidate| &candidate.driver).chain([&self.fallback]);
-            let needs_vsock = drivers.any(|driver| driver.uses_vsock());
-            let is_vm = self.fallback.is_vm();
-            let assemble = move || {
-                fs_err::create_dir_all(&folder)?;
-                if !is_vm {
-                    let init = folder.join("init");
-                    keep_current(&init, GUEST_INIT)?;
-                    fs_err::set_permissions(&init, PermissionsExt::from_mode(0o755))?;
-                    return Ok((init, blake3::hash(GUEST_INIT).to_string()));
-                }
-                let kernel = Kernel::ensure(&folder.join("kernel"), &cache, needs_vsock)?;
-                let initramfs = dormouse_image::initramfs(GUEST_INIT, &kernel)?;
-                keep_current(&folder.join("initramfs"), &initramfs)?;
-                let image = fs_err::metadata(kernel.image())?;
-                let digest = format!("{} {} {:?}", blake3::hash(&initramfs), image.len(), image.modified()?);
-                anyhow::Ok((kernel.image(), digest))
-            };
-            let assembled = tokio::task::spawn_blocking(assemble).await.map_err(Error::host)?;
-            let (kernel, digest) = assembled.map_err(Error::host)?;
-            let mut rejected = Vec::new();
-            let driver = self.choose(&kernel, &mut rejected).await?;
-            Ok(Ready { kernel, driver, digest, rejected })
+            let (boot, mut rejected) = (self.assemble().await?, Vec::new());
+            let driver = self.choose(&boot, &mut rejected).await?;
+            Ok(Ready { boot: boot.into(), driver, rejected })
         };
         self.ready.get_or_try_init(prepare).await
     }
 
-    async fn choose(&self, kernel: &Path, rejected: &mut Vec<String>) -> Result<Arc<dyn Driver>, Error> {
+    async fn choose(&self, boot: &Boot, rejected: &mut Vec<String>) -> Result<Arc<dyn Driver>, Error> {
         let scratch = Scratch::open(self.folder.join("trial")).await?;
         for candidate in &self.candidates {
             let mut driver = candidate.driver.clone();
             loop {
                 let name = driver.name();
-                match self.finding(candidate, &*driver, kernel, &scratch).await? {
+                match self.finding(candidate, &*driver, boot, &scratch).await? {
                     Finding::Works => return Ok(driver),
                     Finding::NoSnapshots(why) if driver.saves() == SaveRam::Changed => {
                         rejected.push(format!("{name} on KVM failed its trial of saving only changed RAM: {why}"));
@@ -155,18 +244,22 @@ impl Platform {
         &self,
         candidate: &Candidate,
         driver: &dyn Driver,
-        kernel: &Path,
+        boot: &Boot,
         scratch: &Scratch,
     ) -> Result<Finding, Error> {
         let about = format!("{} saving {:?}", candidate.version, driver.saves());
         if let Some(finding) = self.cache.recall("trial", &about).and_then(|text| serde_json::from_str(&text).ok()) {
             return Ok(finding);
         }
-        let finding = trial::run(driver, &self.smallest(kernel), scratch, candidate.patience).await?;
+        let finding = trial::run(driver, &self.smallest(boot), scratch, candidate.patience).await?;
         // If this fails it is just tried again.
         let _ = self.cache.remember("trial", &about, &serde_json::json!(finding).to_string());
         Ok(finding)
     }
+}
+
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> anyhow::Result<T> + Send + 'static) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::host)?.map_err(Error::host)
 }
 
 fn keep_current(path: &Path, content: &[u8]) -> std::io::Result<()> {

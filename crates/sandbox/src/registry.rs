@@ -193,6 +193,10 @@ impl Sandboxes {
         (sandbox.clone(), Owner::new(sandbox, asks, phase))
     }
 
+    pub fn has_vms(&self) -> bool {
+        self.shared.platform.driver().is_vm()
+    }
+
     pub fn accelerated(&self) -> bool {
         self.shared.platform.driver().accelerated()
     }

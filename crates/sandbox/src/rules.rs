@@ -55,7 +55,7 @@ impl Draft<'_> {
     /// Commits `tx`, so that the caller's own records change with the policy or not at all.
     pub async fn save_with(self, mut tx: Transaction) -> Result<Policy, Error> {
         let Self { policy, sandbox, _alone } = self;
-        Spec::check_policy(&policy)?;
+        Spec::check_policy(&policy).and_then(|()| sandbox.spec.image.check_reach(&policy))?;
         tx.set_sandbox_spec(
             &sandbox.id,
             &Spec { policy: policy.clone(), lifetime: sandbox.lifetime(), ..sandbox.spec.clone() },

@@ -166,7 +166,7 @@ impl Shared {
         let audit = self.scratch.folder()?;
         if spec.image.start.is_some() {
             let (grant, log) =
-                (Arc::new(start::Public::new(&self.gateway).await), audit::Log::new(audit.to_path_buf()));
+                (Arc::new(start::Public::new(&self.gateway, &spec.image).await), audit::Log::new(audit.to_path_buf()));
             vm.tasks.spawn(egress::carry(Outlet::new(self.gateway.clone(), grant, log), vm.guest.link.clone()));
         }
         let boot = async |guest: crate::Guest| {
@@ -174,7 +174,7 @@ impl Shared {
             guest.configure(|| identity::nobody("sandbox")).await?;
             // What these read is then in RAM that every sandbox shares.
             guest.rehearse(&spec.user, &["/bin/bash", "-lc", "/bin/sh -c /bin/true"]).await?;
-            start::run(&guest, spec).await?;
+            start::run(&guest, spec, is_vm).await?;
             if is_vm { guest.freeze(true).await } else { guest.halt().await }
         };
         let (mut closing, mut stalled) = (self.closing.subscribe(), vm.stalled.subscribe());

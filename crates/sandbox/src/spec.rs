@@ -6,7 +6,7 @@ use dormouse_api::tools::ToolRules;
 use dormouse_gateway::{Fence, HostPattern, Policy};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Lifetime, MemoryGrant, Start};
+use crate::{Error, Lifetime, MemoryGrant, Ready, Service, Start};
 
 /// In a sandbox's metadata: which of its owner's end users it is for.
 pub const END_USER: &str = "dormouse.user";
@@ -71,10 +71,37 @@ pub struct Image {
     pub env: BTreeMap<String, String>,
     /// Where commands run unless they say otherwise. With none, the user's home.
     pub workdir: Option<String>,
+    /// One that has systemd or services has this too.
     pub start: Option<Start>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub systemd: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<Service>,
+    /// Whether its sandboxes reach nothing at all, whatever their policy says.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub offline: bool,
 }
 
 impl Image {
+    /// One whose only work at a boot is its services.
+    pub fn serving(services: Vec<Service>, ready: Ready) -> Self {
+        Self { services, start: Some(Start { argv: Vec::new(), ready }), ..Self::default() }
+    }
+
+    pub fn has_service(&self, name: &str) -> bool {
+        self.services.iter().any(|service| service.name == name)
+    }
+
+    /// Refuses a policy that would promise what an offline sandbox does not get.
+    pub fn check_reach(&self, policy: &Policy) -> Result<(), Error> {
+        match self.offline && !(policy.allow.is_empty() && policy.exceptions.is_empty() && policy.once.is_empty()) {
+            true => Err(Error::Invalid(
+                "a model's sandbox reaches no host, and none can be allowed; copy files in with `dormouse cp`".into(),
+            )),
+            false => Ok(()),
+        }
+    }
+
     fn is_plain(&self) -> bool {
         *self == Self::default()
     }
@@ -182,7 +209,7 @@ impl Spec {
     }
 }
 
-fn host_ram_mib() -> u64 {
+pub fn host_ram_mib() -> u64 {
     rustix::system::sysinfo().totalram >> 20
 }
 

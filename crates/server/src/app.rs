@@ -11,8 +11,8 @@ use dormouse_web::{ASSETS, Asset};
 
 use crate::extract::header as get;
 
-/// The terminal writes style sheets as it runs. Styles can fetch nothing that this does not allow.
-const APP_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' blob:; \
+/// The terminal writes style sheets as it runs, and the desktop's tiles are `data:` pictures. Styles can fetch nothing that this does not allow.
+const APP_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' blob: data:; \
     connect-src 'self'; manifest-src 'self'; worker-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 /// For all else, and above all for files that an agent has written.
 const INERT_POLICY: &str = "default-src 'none'; frame-ancestors 'none'; sandbox allow-downloads";

@@ -64,6 +64,15 @@ pub fn check_end_user(id: &str) -> Result<()> {
     })
 }
 
+impl OwnSandbox {
+    /// Refuses one that lacks the service of this built-in template.
+    pub fn serving(self, name: &str) -> Result<Arc<Sandbox>> {
+        let lacks =
+            || Error::new(StatusCode::CONFLICT, format!("this sandbox has no {name}; make one with `-t {name}`"));
+        Some(self.0).filter(|sandbox| sandbox.spec.image.has_service(name)).ok_or_else(lacks)
+    }
+}
+
 impl Acting {
     /// A builder sees all that is their end users'. For one of those, it sees only that one's.
     pub fn sees(&self, end_user: Option<&str>) -> bool {

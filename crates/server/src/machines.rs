@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use dormouse_api::home::Home;
+use dormouse_arch::Arch;
 use dormouse_image::Cache;
 use dormouse_sandbox::{Candidate, Platform};
 use dormouse_vmm::{Acceleration as Mode, Container, Driver as _, Firecracker, Qemu, open_kvm};
@@ -36,6 +37,11 @@ impl Machines {
             Ok(Self { platform, no_kvm, notices })
         };
         let firecracker = || Firecracker::find(&config.firecracker(&home.root));
+        if Arch::guest() != Arch::HOST {
+            let why = format!("DORMOUSE_FOREIGN_INIT makes them {}", Arch::guest().debian());
+            ensure!(matches!(driver, Driver::Auto | Driver::Qemu), "only QEMU can run these guests, since {why}");
+            return machines(Vec::new(), Qemu::find(&config.qemu(&home.root))?.saving(save), Some(why), Vec::new());
+        }
         match driver {
             Driver::Container => {
                 let found = Arc::new(Container::find(&config.runc(&home.root))?);

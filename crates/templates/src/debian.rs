@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::process::Command;
 
+use dormouse_arch::Arch;
 use dormouse_image::{Built, Cache, Progress, SUITE, squash, tool};
+use dormouse_sandbox::Image;
 
 pub const PACKAGES: &str = include_str!("../../../recipes/base/packages");
 const SETUP: &str = include_str!("../../../recipes/base/setup.sh");
@@ -12,8 +14,10 @@ const SUDOERS: &str = include_str!("../../../recipes/base/sudoers");
 /// What a template has beyond what all of them do.
 pub struct Recipe {
     pub name: &'static str,
-    /// All of them.
-    pub packages: &'static str,
+    /// All of them, in lists.
+    pub packages: &'static [&'static str],
+    /// Those whose files are wanted without what they depend on, or their scripts.
+    pub unpacked: &'static str,
     /// Runs as root in the new root, last.
     pub setup: &'static str,
     /// By path.
@@ -21,14 +25,23 @@ pub struct Recipe {
     /// Given a scratch folder and a folder that stands for the root, puts more in that. `about` names all that it does.
     pub fetch: fn(&Path, &Path) -> anyhow::Result<()>,
     pub about: &'static [&'static str],
+    pub image: fn() -> Image,
 }
 
-pub const BASE: Recipe =
-    Recipe { name: crate::BASE, packages: PACKAGES, setup: "", files: &[], fetch: |_, _| Ok(()), about: &[] };
+pub const BASE: Recipe = Recipe {
+    name: crate::BASE,
+    packages: &[PACKAGES],
+    unpacked: "",
+    setup: "",
+    files: &[],
+    fetch: |_, _| Ok(()),
+    about: &[],
+    image: Image::default,
+};
 
 pub const BROWSER: Recipe = Recipe {
     name: crate::BROWSER,
-    packages: include_str!("../../../recipes/browser/packages"),
+    packages: &[include_str!("../../../recipes/browser/packages")],
     // Else every start would scan the fonts.
     setup: "fc-cache --really-force --system-only\n",
     ..BASE
@@ -37,7 +50,8 @@ pub const BROWSER: Recipe = Recipe {
 const OPTIONS: [&str; 11] = [
     "--variant=apt",
     "--format=tar",
-    "--architectures=amd64",
+    r#"--customize-hook=cd "$HOME" && for package in $(cat unpacked); do
+        APT_CONFIG="$MMDEBSTRAP_APT_CONFIG" apt-get -q download "$package" && dpkg-deb -x "$package"_*.deb files || exit; done"#,
     // Merging /usr here saves the `usrmerge` package's slow conversion, which also fails in a path with a space.
     r#"--extract-hook=cd "$1" && for d in bin sbin lib lib64; do
         [ -L $d ] || { mkdir -p $d usr/$d && cp -al $d/. usr/$d/ && rm -r $d && ln -s usr/$d $d; } || exit; done"#,
@@ -59,20 +73,22 @@ const STAGES: [(&str, f32, &str); 6] = [
     ("I: installing remaining", 0.62, "installing the other packages"),
     ("I: creating tarball", 0.92, "writing the disk"),
 ];
-/// About 140 packages are each unpacked and set up between the fourth stage and the last.
-const STEP: f32 = 0.59 / 280.0;
+/// Packages are unpacked and set up between the fourth stage and the last. Each takes this much of what is left.
+const STEP: f32 = 1.0 / 250.0;
 
 impl Recipe {
     pub fn build(&self, cache: &Cache, fresh: bool, progress: Progress) -> anyhow::Result<Built> {
         progress(0.0, "preparing");
-        let (packages, setup) = (self.packages, format!("{SETUP}{}", self.setup));
+        let (packages, setup) = (self.packages.concat(), format!("{SETUP}{}", self.setup));
+        let arch = format!("--architectures={}", Arch::guest().debian());
         let files = [&[("etc/sudoers.d/user", SUDOERS)], self.files].concat();
         cache.get(
             self.name,
-            &format!("{SUITE} {OPTIONS:?} {packages} {setup} {files:?} {:?}", self.about),
+            &format!("{SUITE} {arch} {OPTIONS:?} {packages} {} {setup} {files:?} {:?}", self.unpacked, self.about),
             fresh,
             |scratch, disk| {
                 fs_err::write(scratch.join("setup.sh"), &setup)?;
+                fs_err::write(scratch.join("unpacked"), self.unpacked)?;
                 for (path, text) in files.iter().map(|(path, text)| (scratch.join("files").join(path), text)) {
                     path.parent().map(fs_err::create_dir_all).transpose()?;
                     fs_err::write(path, text)?;
@@ -80,14 +96,14 @@ impl Recipe {
                 (self.fetch)(scratch, &scratch.join("files"))?;
                 let mut command = mmdebstrap(scratch)?;
                 let packages = packages.split_whitespace().collect::<Vec<_>>().join(",");
-                command.args(OPTIONS).arg(format!("--include={packages}")).args(["--verbose", SUITE, "-"]);
+                command.args(OPTIONS).arg(&arch).arg(format!("--include={packages}")).args(["--verbose", SUITE, "-"]);
                 let (mut done, mut doing) = (0f32, "");
                 squash(disk, |pipe| {
                     tool::run_watching(command.stdout(pipe), |line| {
                         if let Some(&(_, share, name)) = STAGES.iter().find(|(start, ..)| line.starts_with(start)) {
                             (done, doing) = (done.max(share), name);
                         } else if line.starts_with("Unpacking ") || line.starts_with("Setting up ") {
-                            done = (done + STEP).min(0.92);
+                            done += STEP * (0.92 - done).max(0.0);
                         } else {
                             return;
                         }
@@ -126,10 +142,10 @@ fn mmdebstrap(scratch: &Path) -> anyhow::Result<Command> {
     // The new root's programs run with the host's loader and the host's fakechroot, which need the host's C library.
     let own_release = fs_err::read_to_string("/etc/os-release").is_ok_and(|release| release.contains(SUITE));
     if !own_release {
-        const LIBRARIES: &str = "/usr/lib/x86_64-linux-gnu";
+        let libraries = format!("/usr/lib/{}-linux-gnu", Arch::HOST.name());
         command
-            .env("LD_LIBRARY_PATH", LIBRARIES)
-            .env("LD_PRELOAD", format!("{LIBRARIES}/libc.so.6:{LIBRARIES}/libm.so.6"));
+            .env("LD_PRELOAD", format!("{libraries}/libc.so.6:{libraries}/libm.so.6"))
+            .env("LD_LIBRARY_PATH", libraries);
     }
     Ok(command)
 }

@@ -2,25 +2,25 @@
 
 use std::path::Path;
 
+use dormouse_arch::Arch;
 use dormouse_image::tool;
 use dormouse_sandbox::{Image, Ready, Start};
 use fs_err as fs;
 
-use crate::debian::{PACKAGES, Recipe};
-use crate::harnesses::{npm_install, own_settings};
+use crate::debian::{BASE, Recipe};
+use crate::packages::{npm_install, own_settings};
 
 pub const NAME: &str = "code-interpreter-v1";
 const PORT: u16 = 49999;
 const REQUIREMENTS: &str = include_str!("../../../recipes/code-interpreter/requirements.txt");
 /// Deno has a Jupyter kernel for JavaScript and TypeScript built in.
-const DENO: &str = "@deno/linux-x64-glibc@2.9.6";
+const DENO: &str = "@deno/linux-@NPM_ARCH@-glibc@2.9.6";
 /// The version is Debian's, and the platforms are those that its C library serves.
-const WHEELS: &str = "--only-binary :all: --implementation cp --python-version 3.11 --platform manylinux2014_x86_64 \
-    --platform manylinux_2_24_x86_64 --platform manylinux_2_27_x86_64 --platform manylinux_2_28_x86_64";
+const WHEELS: &str = "--only-binary :all: --implementation cp --python-version 3.11 --platform manylinux2014_@ARCH@ \
+    --platform manylinux_2_24_@ARCH@ --platform manylinux_2_27_@ARCH@ --platform manylinux_2_28_@ARCH@";
 
 pub const RECIPE: Recipe = Recipe {
     name: NAME,
-    packages: PACKAGES,
     setup: include_str!("../../../recipes/code-interpreter/setup.sh"),
     files: &[
         ("opt/interpreter/server.py", include_str!("../../../recipes/code-interpreter/server.py")),
@@ -33,9 +33,11 @@ pub const RECIPE: Recipe = Recipe {
     ],
     fetch,
     about: &[REQUIREMENTS, DENO, WHEELS],
+    image,
+    ..BASE
 };
 
-pub fn image() -> Image {
+fn image() -> Image {
     let start = Start { argv: vec!["python3".into(), "/opt/interpreter/server.py".into()], ready: Ready::Port(PORT) };
     Image { start: Some(start), ..Image::default() }
 }
@@ -53,12 +55,17 @@ fn fetch(scratch: &Path, root: &Path) -> anyhow::Result<()> {
     );
     pip.args(["install", "--quiet", "--no-cache-dir", "--no-compile", "--disable-pip-version-check"]);
     tool::run(
-        pip.args(WHEELS.split_whitespace()).args(["--requirement", "requirements.txt", "--target"]).arg(&packages),
+        pip.args(Arch::guest().fill(WHEELS).split_whitespace())
+            .args(["--requirement", "requirements.txt", "--target"])
+            .arg(&packages),
     )?;
     // They name the host's Python.
     fs::remove_dir_all(packages.join("bin"))?;
 
     npm_install(scratch, &scratch.join("deno"), &[DENO])?;
     fs::create_dir_all(&programs)?;
-    Ok(fs::rename(scratch.join("deno/node_modules/@deno/linux-x64-glibc/deno"), programs.join("deno"))?)
+    Ok(fs::rename(
+        scratch.join(Arch::guest().fill("deno/node_modules/@deno/linux-@NPM_ARCH@-glibc/deno")),
+        programs.join("deno"),
+    )?)
 }

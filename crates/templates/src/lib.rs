@@ -7,16 +7,20 @@
 mod build;
 mod builds;
 mod debian;
+pub mod desktop;
+mod docker;
 mod folder;
 mod harnesses;
 mod interpreter;
+pub mod model;
 mod names;
+mod packages;
 mod skills;
 
 use std::sync::Arc;
 
 use dormouse_image::{Cache, Disks};
-use dormouse_sandbox::{Image, Sizes, Spec};
+use dormouse_sandbox::{ExtraDisk, Image, Sizes, Spec};
 use dormouse_store::{Named, Store, Table};
 use serde::{Deserialize, Serialize};
 use tokio::sync::RwLock;
@@ -29,7 +33,9 @@ pub use skills::{MAX_SKILL, SKILLS_MOUNT, Skill, Skills};
 
 pub const BASE: &str = "base";
 pub const BROWSER: &str = "browser";
-pub const BUILT_IN: [&str; 3] = [BASE, BROWSER, interpreter::NAME];
+const RECIPES: [debian::Recipe; 6] =
+    [debian::BASE, debian::BROWSER, interpreter::RECIPE, desktop::RECIPE, docker::RECIPE, model::RECIPE];
+pub const BUILT_IN: [&str; 6] = [BASE, BROWSER, interpreter::NAME, desktop::NAME, docker::RECIPE.name, model::NAME];
 
 pub type Progress = Arc<dyn Fn(f32, &str) + Send + Sync>;
 pub type Harness = Named<HarnessSpec>;
@@ -38,6 +44,7 @@ pub type Harness = Named<HarnessSpec>;
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct TemplateSpec {
     pub digest: String,
+    /// With its weights.
     pub bytes: u64,
     /// Who commands run as unless they say otherwise.
     pub user: String,
@@ -52,6 +59,15 @@ pub struct TemplateSpec {
     /// Whether its build went on without something that it could not reach.
     #[serde(default)]
     pub makeshift: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weights: Option<Weights>,
+}
+
+/// A model's files, on a disk of their own. A stored format.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Weights {
+    pub digest: String,
+    pub bytes: u64,
 }
 
 impl TemplateSpec {
@@ -62,7 +78,13 @@ impl TemplateSpec {
             ram_mib: wanted.ram_mib.or(self.sizes.ram_mib),
             ..wanted.clone()
         };
-        Spec { image: self.image.clone(), ..Spec::new(name, &self.digest, &self.user, &sizes, accelerated) }
+        let weights =
+            self.weights.iter().map(|disk| ExtraDisk { digest: disk.digest.clone(), mount: model::MOUNT.into() });
+        Spec {
+            image: self.image.clone(),
+            extra_disks: weights.collect(),
+            ..Spec::new(name, &self.digest, &self.user, &sizes, accelerated)
+        }
     }
 }
 
@@ -127,21 +149,21 @@ impl Library {
             .ok_or_else(|| Error::NoTemplate(name.into()))
     }
 
-    /// Builds a built-in one. With `fresh`, the cache's copy is not used, so the packages are today's.
+    /// Builds a built-in one, which keeps any weights that it has. With `fresh`, the cache's copy is not used, so the packages are today's.
     pub async fn build_template(&self, name: &str, fresh: bool, progress: Progress) -> Result<(), Error> {
-        let (recipe, image) = match name {
-            BASE => (debian::BASE, Image::default()),
-            BROWSER => (debian::BROWSER, Image::default()),
-            interpreter::NAME => (interpreter::RECIPE, interpreter::image()),
-            _ => return Err(Error::NotBuiltIn(name.to_owned())),
-        };
+        let recipe =
+            RECIPES.into_iter().find(|recipe| recipe.name == name).ok_or_else(|| Error::NotBuiltIn(name.into()))?;
+        let old = self.find(&self.operator, name).await?.map(|old| old.spec).filter(|old| old.weights.is_some());
+        let TemplateSpec { weights, sizes, .. } = old.unwrap_or_default();
         self.build(Table::Templates, name, move |cache, disks| {
             let built = recipe.build(cache, fresh, &*progress)?;
             Ok(TemplateSpec {
-                bytes: disks.import(&built)?,
+                bytes: disks.import(&built)? + weights.as_ref().map_or(0, |weights| weights.bytes),
                 digest: built.digest,
                 user: "user".into(),
-                image,
+                image: (recipe.image)(),
+                weights,
+                sizes,
                 ..TemplateSpec::default()
             })
         })
@@ -207,7 +229,11 @@ impl Library {
         let Ok(_alone) = self.building.try_write() else { return Ok(0) };
         let mut named: Vec<_> = self.harnesses().await?.into_iter().map(|harness| harness.spec.digest).collect();
         for user in self.store.users().await? {
-            named.extend(self.versions_of(&user.id).await?.into_iter().map(|version| version.spec.digest));
+            for TemplateSpec { digest, weights, .. } in
+                self.versions_of(&user.id).await?.into_iter().map(|one| one.spec)
+            {
+                named.extend(weights.map(|weights| weights.digest).into_iter().chain([digest]));
+            }
             named.extend(self.skills(&user.id).await?.digest);
         }
         Ok(self.disks.keep_only(&named).map_err(dormouse_store::Error::from)?)

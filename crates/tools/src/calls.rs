@@ -256,7 +256,7 @@ impl Tools {
         self.publish(call.clone());
         let Record { caller, input, .. } = &call.spec;
         let making = async {
-            match self.builtin.iter().find(|own| own.name() == namespace) {
+            match self.built_in(&caller.owner, namespace).await.map_err(|error| error.to_string())? {
                 Some(own) => own.call(caller, &call.id, &tool.action, input).await,
                 None => self.connections.call(&caller.owner, namespace, &tool.action, input).await,
             }

@@ -104,12 +104,19 @@ impl Tools {
         tools.recover().await.map(|()| tools)
     }
 
+    async fn built_in(&self, owner: &str, name: &str) -> Result<Option<&dyn Namespace>, Error> {
+        let Some(own) = self.builtin.iter().find(|own| own.name() == name) else { return Ok(None) };
+        let is_replaced = own.gives_way() && self.connections.tools(owner).await?.iter().any(|(one, _)| one == name);
+        Ok((!is_replaced).then_some(&**own))
+    }
+
     /// Refuses a name that a connection cannot have.
     pub fn check_namespace(&self, name: &str) -> Result<(), Error> {
         let fits = (1..=40).contains(&name.len())
             && name.starts_with(|first: char| first.is_ascii_lowercase())
             && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
-        let mut taken = self.builtin.iter().map(|namespace| namespace.name()).chain([command::ASYNC, "help"]);
+        let kept = self.builtin.iter().filter(|own| !own.gives_way());
+        let mut taken = kept.map(|own| own.name()).chain([command::ASYNC, "help"]);
         match fits {
             false => Err(Error::Invalid(
                 "a connection's name is up to 40 small letters, digits, `-` and `_`, starting with a letter".into(),

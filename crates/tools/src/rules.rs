@@ -150,15 +150,16 @@ impl Tools {
     /// Those of one namespace, or of all.
     pub async fn list(&self, caller: &Caller, namespace: Option<&str>) -> Result<Vec<Listed>, Error> {
         let rules = self.desk.rules(caller).await.map_err(Error::Invalid)?;
-        let own = self.builtin.iter().filter(|own| namespace.is_none_or(|name| name == own.name()));
-        let mut all: Vec<_> = own.map(|own| (own.name().to_owned(), own.tools(caller))).collect();
-        if namespace.is_none() || all.is_empty() {
+        let own = self.built_in(&caller.owner, namespace.unwrap_or_default()).await?;
+        let mut all: Vec<_> = own.map(|own| (own.name().to_owned(), own.tools(caller))).into_iter().collect();
+        if all.is_empty() {
             all = self.builtin.iter().map(|own| (own.name().to_owned(), own.tools(caller))).collect();
             all.push((command::ASYNC.into(), command::async_tools()));
             // A stranger is not told which connections there are.
             let is_stranger = caller.end_user.is_some() || caller.role == Role::Sandbox;
-            let connected = self.connections.tools(&caller.owner).await?.into_iter();
-            all.extend(connected.filter(|(name, tools)| {
+            let connected = self.connections.tools(&caller.owner).await?;
+            all.retain(|(own, _)| connected.iter().all(|(name, _)| name != own));
+            all.extend(connected.into_iter().filter(|(name, tools)| {
                 !is_stranger
                     || tools.iter().any(|tool| {
                         !matches!(Listed::of(name, tool.clone(), caller, &rules).standing, Standing::Unavailable(_))

@@ -214,6 +214,11 @@ impl<E: std::fmt::Display> From<E> for Failure {
 pub trait Namespace: Send + Sync {
     fn name(&self) -> &'static str;
 
+    /// Whether a connection may have its name, and then takes its place. Users may have had one before this existed.
+    fn gives_way(&self) -> bool {
+        false
+    }
+
     fn tools(&self, caller: &Caller) -> Vec<Tool>;
 
     /// The caller may make this call. `id` is the call's.

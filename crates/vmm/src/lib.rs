@@ -38,7 +38,7 @@ pub use sparse::clone_file;
 pub const SPARE_VSOCK_PORT: u32 = 2025;
 
 const KERNEL_ARGUMENTS: &[&str] = &[
-    "console=ttyS0 quiet panic=-1",
+    "quiet panic=-1",
     // Root in the workload can then neither read nor change the kernel's memory, and so not init's.
     "lockdown=confidentiality lsm=lockdown,landlock,yama",
     // Work at boot that a microVM has no use for.
@@ -91,7 +91,7 @@ pub enum SaveRam {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("QEMU is not installed: `{0}` was not found; install it with `sudo apt-get install qemu-system-x86`")]
+    #[error("QEMU is not installed: `{0}` was not found; install it with `sudo apt-get install {package}`", package = Qemu::package())]
     QemuMissing(PathBuf),
     #[error("Firecracker is not installed: `{0}` was not found; {advice}", advice = Firecracker::ADVICE)]
     FirecrackerMissing(PathBuf),
@@ -185,13 +185,31 @@ fn series(version: &str) -> String {
 fn host_cpu() -> &'static str {
     static CPU: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
         let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let field = |name| info.lines().find(|line| line.starts_with(name)).and_then(|line| line.split_once(": "));
-        let [model, flags] = ["model name", "flags"].map(|name| field(name).unwrap_or_default().1);
-        format!("{model} ({:08x})", crc32fast::hash(flags.as_bytes()))
+        describe_cpu(&info)
     });
     &CPU
 }
 
+fn describe_cpu(info: &str) -> String {
+    let field = |name: &str| Some(info.lines().find(|line| line.starts_with(name))?.split_once(": ")?.1);
+    let arms = || ["CPU implementer", "CPU part", "CPU variant"].map(|name| field(name).unwrap_or_default()).join(" ");
+    let (model, flags) = match field("Features") {
+        Some(features) => (arms(), features),
+        None => (field("model name").unwrap_or_default().into(), field("flags").unwrap_or_default()),
+    };
+    format!("{model} ({:08x})", crc32fast::hash(flags.as_bytes()))
+}
+
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn arm_processors_are_told_apart() {
+        let cpu = |features, part| super::describe_cpu(&format!("Features\t: {features}\nCPU part\t: {part}\n"));
+        assert_ne!(cpu("fp asimd", "0xd0c"), cpu("fp asimd", "0xd40"));
+        assert_ne!(cpu("fp asimd", "0xd0c"), cpu("fp asimd sve", "0xd0c"));
+    }
 }

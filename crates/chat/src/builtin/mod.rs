@@ -6,6 +6,7 @@
 mod actions;
 mod command;
 mod compact;
+mod local;
 mod settings;
 mod text;
 mod think;

@@ -1,7 +1,9 @@
 //! Which model a builtin agent has and by which key, and keeping both from its sandbox.
 
+use std::sync::Arc;
+
 use dormouse_gateway::Host;
-use dormouse_model::{Api, Model};
+use dormouse_model::{Api, Model, Route};
 use dormouse_sandbox::{Rule, SecretSpec, Spec};
 use dormouse_store::SecretRow;
 use secrecy::SecretString;
@@ -16,6 +18,8 @@ use crate::{AgentSpec, Chats, Error};
 pub struct LoopSpec {
     pub api: Option<Api>,
     pub url: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<String>,
     pub secret: Option<String>,
     pub context_tokens: Option<u64>,
     pub budget_tokens: Option<u64>,
@@ -25,11 +29,12 @@ pub struct LoopSpec {
 pub struct Access {
     pub model: Model,
     pub key: Option<SecretString>,
+    pub route: Arc<dyn Route>,
 }
 
 impl LoopSpec {
     pub(super) fn context_tokens(&self) -> u64 {
-        self.context_tokens.unwrap_or(128_000)
+        self.context_tokens.unwrap_or(if self.sandbox.is_some() { dormouse_templates::model::CONTEXT } else { 128_000 })
     }
 
     pub(super) fn budget_tokens(&self) -> u64 {
@@ -54,6 +59,11 @@ impl LoopSpec {
         let wrong = match () {
             () if agent.harness != BUILTIN && *self != Self::default() => {
                 "a model's API, URL, key and budget are for the `builtin` harness"
+            }
+            () if self.sandbox.is_some()
+                && (self.url.is_some() || self.secret.is_some() || self.api == Some(Api::Anthropic)) =>
+            {
+                "a model in a sandbox has no URL, key or other API"
             }
             () if self.url.is_some() && self.host().is_none() => {
                 "write the model's URL as https://api.example.com/v1, with no password in it"
@@ -96,7 +106,10 @@ fn is_for(secret: &SecretRow<SecretSpec>, host: &Host) -> bool {
 impl Chats {
     /// Looked up at each turn, so that a new key counts at once. A key goes only to the hosts that it names.
     pub(super) async fn access(&self, owner: &str, agent: &AgentSpec) -> Result<Access, Error> {
-        let secrets = self.store.secrets::<SecretSpec>(owner).await?;
+        if let Some(name) = &agent.builtin.sandbox {
+            return self.access_in_sandbox(owner, name);
+        }
+        let (secrets, route) = (self.store.secrets::<SecretSpec>(owner).await?, self.gateway.clone());
         let (model, spec) = (model(agent, &secrets), &agent.builtin);
         let host = spec
             .host()
@@ -106,8 +119,8 @@ impl Chats {
         let fitting = || secrets.iter().filter(|secret| is_for(secret, &host));
         let given = || fitting().find(|secret| spec.secret.is_none() && agent.secrets.contains(&secret.name));
         match fitting().find(|secret| secret.name == name).or_else(given) {
-            Some(secret) => Ok(Access { model, key: Some(self.store.unseal(secret)?) }),
-            None if spec.url.is_some() && spec.secret.is_none() => Ok(Access { model, key: None }),
+            Some(secret) => Ok(Access { model, route, key: Some(self.store.unseal(secret)?) }),
+            None if spec.url.is_some() && spec.secret.is_none() => Ok(Access { model, route, key: None }),
             None => Err(Error::Invalid(format!(
                 "this agent has no API key for {host}; give it one with `dormouse secret set {name} --host {host}`"
             ))),

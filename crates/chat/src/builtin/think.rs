@@ -118,8 +118,8 @@ impl Loop<'_, '_> {
         prompt: &Prompt<'_>,
         is_shown: bool,
     ) -> Result<Option<Result<Answer, Failure>>, Error> {
-        let (gateway, key) = (self.turn.chats.gateway.clone(), access.key.as_ref().map(ExposeSecret::expose_secret));
-        let mut reply = match self.unless_cancelled(access.model.stream(&gateway, key, prompt)).await? {
+        let key = access.key.as_ref().map(ExposeSecret::expose_secret);
+        let mut reply = match self.unless_cancelled(access.model.stream(&*access.route, key, prompt)).await? {
             Some(Ok(reply)) => reply,
             other => return Ok(other.and_then(Result::err).map(Err)),
         };

@@ -210,6 +210,12 @@ pub enum Command {
     /// Manage templates, the root disks that sandboxes start from
     #[command(subcommand)]
     Template(TemplateCommand),
+    /// Use the model in a sandbox of the `model` template
+    #[command(subcommand)]
+    Model(ModelCommand),
+    /// The guests' kernel
+    #[command(subcommand)]
+    Kernel(KernelCommand),
     /// Serve sandboxes to an MCP client, on stdin and stdout
     Mcp {
         /// Let it copy files from and to this local folder

@@ -1,8 +1,9 @@
-//! The arguments of `template`.
+//! The arguments of `template`, `model` and `kernel`.
 
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Subcommand};
+use dormouse_api::template::Service;
 use dormouse_api::units;
 
 use super::Format;
@@ -22,15 +23,15 @@ pub enum TemplateCommand {
 }
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("source").args(["from", "file"])))]
+#[command(group(ArgGroup::new("source").args(["from", "file", "weights"]).multiple(true)))]
 pub struct TemplateBuild {
-    /// NAME or NAME:TAG. Built in are base, browser and code-interpreter-v1
+    /// NAME or NAME:TAG. Built in are base, browser, code-interpreter-v1, desktop, docker and model
     pub name: String,
     /// The folder that COPY reads [default: the Dockerfile's]
     #[arg(requires = "file")]
     pub context: Option<PathBuf>,
     /// An image in a registry, another template, or a file: an OCI or `docker save` archive, or a tar of a root
-    #[arg(long, value_name = "IMAGE")]
+    #[arg(long, value_name = "IMAGE", conflicts_with = "file")]
     pub from: Option<String>,
     #[arg(short, long, value_name = "DOCKERFILE")]
     pub file: Option<PathBuf>,
@@ -43,6 +44,15 @@ pub struct TemplateBuild {
     /// A command that is already running in every new sandbox [default: the Dockerfile's own ENTRYPOINT and CMD]
     #[arg(long, value_name = "COMMAND", requires = "source")]
     pub start: Option<String>,
+    /// Boot the image's systemd
+    #[arg(long, requires = "source")]
+    pub systemd: bool,
+    /// A command that is started at every boot, and again if it fails
+    #[arg(long, value_name = "NAME[@USER]=COMMAND", value_parser = service, requires = "source")]
+    pub service: Vec<Service>,
+    /// A model for the `model` template: a GGUF file, or OWNER/REPOSITORY[:QUANTIZATION] on Hugging Face
+    #[arg(long, value_name = "MODEL")]
+    pub weights: Option<String>,
     /// A command that succeeds once that is ready
     #[arg(long, value_name = "COMMAND", requires = "source")]
     pub ready: Option<String>,
@@ -58,7 +68,7 @@ pub struct TemplateBuild {
     /// Likewise
     #[arg(long, value_parser = units::mebibytes, requires = "source")]
     pub ram: Option<u64>,
-    /// Sign in to the registry as this user. The password comes from stdin
+    /// Sign in to the registry or to Hugging Face as this user. The password or token comes from stdin
     #[arg(long, value_name = "USER", requires = "source")]
     pub login: Option<String>,
     /// The registry that the password is for [default: that of --from]
@@ -67,6 +77,52 @@ pub struct TemplateBuild {
     /// Run every step again, or for a built-in template use today's packages
     #[arg(long, visible_alias = "no-cache")]
     pub fresh: bool,
+}
+
+#[derive(Subcommand)]
+pub enum ModelCommand {
+    /// Print the model's answer to a prompt
+    Ask {
+        sandbox: String,
+        prompt: String,
+        #[arg(long, default_value_t = 512)]
+        max_tokens: u32,
+    },
+    /// Show which model it serves, and the URL for OpenAI's clients
+    Show {
+        sandbox: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Serve another model. Requests under way finish, and if it does not load the old one stays
+    Swap {
+        sandbox: String,
+        /// A GGUF file here, which is copied in
+        file: PathBuf,
+        /// FILE is in the sandbox already
+        #[arg(long)]
+        inside: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum KernelCommand {
+    /// Compile a lean kernel, which boots faster than Debian's, and use it from now on
+    Build {
+        /// Compile today's source, even if the cache has a kernel
+        #[arg(long)]
+        fresh: bool,
+    },
+    /// Print which kernel guests boot
+    Show(Format),
+    /// Go back to Debian's kernel
+    Rm,
+}
+
+fn service(text: &str) -> Result<Service, &'static str> {
+    let (name, command) = text.split_once('=').ok_or("write it as NAME=COMMAND")?;
+    let (name, user) = name.split_once('@').map_or((name, None), |(name, user)| (name, Some(user.into())));
+    Ok(Service { name: name.into(), command: command.into(), user })
 }
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {

@@ -25,10 +25,13 @@ pub struct BuiltinOptions {
     /// Up to and with its `/v1` [default: the API's maker's]
     #[arg(long, value_name = "URL")]
     pub model_url: Option<String>,
+    /// A sandbox of the `model` template, which needs no key
+    #[arg(long, value_name = "SANDBOX", conflicts_with_all = ["model_api", "model_url", "model_secret"])]
+    pub model_sandbox: Option<String>,
     /// The secret that holds its key [default: ANTHROPIC_API_KEY or OPENAI_API_KEY]
     #[arg(long, value_name = "NAME")]
     pub model_secret: Option<String>,
-    /// The size of the model's context [default: 128000]
+    /// The size of the model's context [default: 128000, or 8192 in a sandbox]
     #[arg(long, value_name = "TOKENS")]
     pub context: Option<u64>,
     /// For each turn, but for those read from the cache [default: 500000]

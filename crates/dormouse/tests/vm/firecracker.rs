@@ -123,7 +123,7 @@ fn the_link_runs_and_resumes_on_firecrackers_kind_of_vsock() {
 
     let (kernel, initramfs) = (host.home.join("boot/kernel/vmlinux"), host.home.join("boot/initramfs"));
     let spec = MachineSpec { kernel, initramfs, cpus: 1, ram_mib: 512, ..MachineSpec::default() };
-    let mut arguments = Qemu::find(Path::new(Qemu::PROGRAM)).unwrap().machine_arguments(&spec);
+    let mut arguments = Qemu::find(Path::new(Qemu::program())).unwrap().machine_arguments(&spec);
     arguments.last_mut().unwrap().push(format!(" {VSOCK_ARGUMENT}"));
     let devices = format!(
         "-object memory-backend-memfd,id=ram,size=512M,share=on -machine memory-backend=ram \
@@ -134,7 +134,7 @@ fn the_link_runs_and_resumes_on_firecrackers_kind_of_vsock() {
         vhost.display()
     );
     let mut qemu =
-        Command::new(Qemu::PROGRAM).args(arguments).args(devices.split(' ')).current_dir(folder).spawn().unwrap();
+        Command::new(Qemu::program()).args(arguments).args(devices.split(' ')).current_dir(folder).spawn().unwrap();
 
     let mut data = vec![0; 4 << 20];
     blake3::Hasher::new().finalize_xof().fill(&mut data);

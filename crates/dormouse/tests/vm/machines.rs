@@ -14,7 +14,7 @@ use tokio::io::AsyncWriteExt;
 use crate::support::{Host, RUNTIME, assert_has, only_in_vms};
 
 fn qemu() -> Qemu {
-    Qemu::find(Path::new(Qemu::PROGRAM)).unwrap()
+    Qemu::find(Path::new(Qemu::program())).unwrap()
 }
 
 pub async fn open(link: &Link, request: Request) -> Stream {

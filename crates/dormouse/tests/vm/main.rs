@@ -6,6 +6,7 @@ mod api;
 mod app;
 mod automation;
 mod backups;
+mod boxes;
 mod browsers;
 mod chats;
 mod containers;

@@ -3,6 +3,7 @@
 
 use std::io;
 use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
 
 use super::netlink::{Batch, attribute, nested};
 
@@ -54,33 +55,57 @@ pub fn route(own: Ipv4Addr) -> io::Result<()> {
         attributes.push(attribute(6, priority.to_ne_bytes()));
         batch.create(RTM_NEWRULE, &[INET, 0, 0, 0, table, 0, 0, action, 0, 0, 0, 0], &attributes);
     }
-    batch.send(None)
+    batch.send(None).map(drop)
 }
 
-pub fn redirect(tcp_port: u16, dns_port: u16) -> io::Result<()> {
+/// Which packets a chain of the firewall sees.
+#[derive(Clone, Copy)]
+pub enum Origin {
+    Own,
+    /// Those of containers in the guest, which come over a bridge.
+    Forwarded,
+}
+
+/// The rules last as long as the socket that is returned, and `nft flush ruleset` leaves them alone.
+pub fn redirect(origin: Origin, tcp_port: u16, dns_port: u16) -> io::Result<OwnedFd> {
     const SUBSYSTEM: u8 = 10;
     let kind = |message: u8| u16::from_be_bytes([SUBSYSTEM, message]);
     let (header, bounds) = ([INET, 0, 0, 0], [0, 0, 0, SUBSYSTEM]);
-    let (table, chain) = ("dormouse\0", "output\0");
+    let (table, chain, hook, outgoing_device) = match origin {
+        // oif
+        Origin::Own => ("dormouse\0", "output\0", 3, expression("meta\0", &[number(1, 1), number(2, 5)])),
+        // fib daddr oif
+        Origin::Forwarded => (
+            "dormouse-containers\0",
+            "prerouting\0",
+            0,
+            expression("fib\0", &[number(1, 1), number(2, 1), number(3, 2)]),
+        ),
+    };
     let mut batch = Batch::default();
     batch.push(16, 0, &bounds);
 
-    // nft add table ip dormouse
-    batch.create(kind(0), &header, &[attribute(1, table)]);
-    // nft add chain ip dormouse output '{ type nat hook output priority 0; }'
-    let hook = nested(4, &[number(1, 3), number(2, 0)]);
+    // nft add table ip TABLE '{ flags owner; }'
+    batch.create(kind(0), &header, &[attribute(1, table), number(2, 2)]);
+    // nft add chain ip TABLE HOOK '{ type nat hook HOOK priority 0; }'
+    let hook = nested(4, &[number(1, hook), number(2, 0)]);
     batch.create(kind(3), &header, &[attribute(1, table), attribute(3, chain), hook, attribute(7, "nat\0")]);
-    // nft add rule ip dormouse output oif eth0 meta l4proto PROTOCOL redirect to :PORT
+    // nft add rule ip TABLE HOOK OUTGOING_DEVICE eth0 meta l4proto PROTOCOL redirect to :PORT
     for (protocol, port) in [(TCP, tcp_port), (UDP, dns_port)] {
-        let (outgoing_device, transport) = (5, 16);
-        let steps = [
-            expression("meta\0", &[number(1, 1), number(2, outgoing_device)]),
+        let transport = 16;
+        let mut steps = vec![
+            outgoing_device.clone(),
             expression("cmp\0", &[number(1, 1), number(2, 0), data(3, &DEVICE.to_ne_bytes())]),
             expression("meta\0", &[number(1, 1), number(2, transport)]),
             expression("cmp\0", &[number(1, 1), number(2, 0), data(3, &[protocol])]),
-            expression("immediate\0", &[number(1, 1), data(2, &port.to_be_bytes())]),
-            expression("redir\0", &[number(1, 1)]),
         ];
+        if protocol == UDP {
+            // udp dport 53
+            steps.push(expression("payload\0", &[number(1, 1), number(2, 2), number(3, 2), number(4, 2)]));
+            steps.push(expression("cmp\0", &[number(1, 1), number(2, 0), data(3, &DNS_PORT.to_be_bytes())]));
+        }
+        steps.push(expression("immediate\0", &[number(1, 1), data(2, &port.to_be_bytes())]));
+        steps.push(expression("redir\0", &[number(1, 1)]));
         batch.create(kind(6), &header, &[attribute(1, table), attribute(2, chain), nested(4, &steps)]);
     }
 

@@ -18,6 +18,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket, UnixListener};
 use tokio::sync::Semaphore;
 
 use self::dns::Names;
+use self::kernel::Origin;
 
 /// All of 198.18.0.0/15 is set aside for benchmarks, so nothing real is there.
 const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
@@ -25,16 +26,28 @@ pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
 
 pub fn start(link: &Link) -> anyhow::Result<()> {
     kernel::route(OWN_ADDRESS)?;
-    let connections = TcpSocket::new_v4()?;
-    connections.bind((Ipv4Addr::LOCALHOST, 0).into())?;
-    let connections = connections.listen(4096)?;
-    let queries = std::net::UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
-    queries.set_nonblocking(true)?;
-    kernel::redirect(connections.local_addr()?.port(), queries.local_addr()?.port())?;
-
     let names = Arc::new(Mutex::new(Names::default()));
-    tokio::spawn(answer_queries(UdpSocket::from_std(queries)?, names.clone()));
-    tokio::spawn(accept(connections, names, link.clone()));
+    // Past the host's limit connections wait in the backlog rather than fail. The host may not yet have let go of
+    // streams that have ended here, hence the margin.
+    let places = Arc::new(Semaphore::new(MAX_PEER_STREAMS * 7 / 8));
+    let intercept = |origin, address: Ipv4Addr| {
+        let connections = TcpSocket::new_v4()?;
+        connections.bind((address, 0).into())?;
+        let connections = connections.listen(4096)?;
+        let queries = std::net::UdpSocket::bind((address, 0))?;
+        queries.set_nonblocking(true)?;
+        std::mem::forget(kernel::redirect(origin, connections.local_addr()?.port(), queries.local_addr()?.port())?);
+        tokio::spawn(answer_queries(UdpSocket::from_std(queries)?, names.clone()));
+        tokio::spawn(accept(connections, places.clone(), names.clone(), link.clone()));
+        io::Result::Ok(())
+    };
+    intercept(Origin::Own, Ipv4Addr::LOCALHOST)?;
+    // What is redirected from a bridge goes to that bridge's address.
+    if !crate::container::is_one()
+        && let Err(error) = intercept(Origin::Forwarded, Ipv4Addr::UNSPECIFIED)
+    {
+        eprintln!("init: containers will have no network: {error}");
+    }
     let calls = std::os::unix::net::UnixListener::bind_addr(&crate::tools::address()?)?;
     calls.set_nonblocking(true)?;
     tokio::spawn(accept_calls(UnixListener::from_std(calls)?, link.clone()));
@@ -52,10 +65,7 @@ async fn answer_queries(socket: UdpSocket, names: Arc<Mutex<Names>>) {
     }
 }
 
-async fn accept(listener: TcpListener, names: Arc<Mutex<Names>>, link: Link) {
-    // Past the host's limit connections wait in the backlog rather than fail. The host may not yet have let go of
-    // streams that have ended here, hence the margin.
-    let places = Arc::new(Semaphore::new(MAX_PEER_STREAMS * 7 / 8));
+async fn accept(listener: TcpListener, places: Arc<Semaphore>, names: Arc<Mutex<Names>>, link: Link) {
     while let Ok(place) = places.clone().acquire_owned().await {
         let Ok((socket, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(50)).await;

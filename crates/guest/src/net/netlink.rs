@@ -1,6 +1,7 @@
 //! Just enough netlink to send a few fixed messages; a general library would be larger than the rest of init.
 
 use std::io;
+use std::os::fd::OwnedFd;
 
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 
@@ -42,7 +43,7 @@ impl Batch {
         self.bytes.extend(body);
     }
 
-    pub fn send(self, protocol: Option<Protocol>) -> io::Result<()> {
+    pub fn send(self, protocol: Option<Protocol>) -> io::Result<OwnedFd> {
         let socket = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
         rustix::net::send(&socket, &self.bytes, SendFlags::empty())?;
         for index in 0..self.answers {
@@ -56,6 +57,6 @@ impl Batch {
                 )));
             }
         }
-        Ok(())
+        Ok(socket)
     }
 }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use dormouse_link::message::{self, Failure, FailureKind, Reply, Selector, Spawn};
 
-use self::running::Process;
+pub use self::running::Process;
 use crate::workload::Workload;
 
 const MAX_RUNNING: usize = 256;

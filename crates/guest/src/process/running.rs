@@ -184,6 +184,12 @@ impl Process {
         self.log.borrow()
     }
 
+    pub async fn ended(&self) -> Status {
+        let mut log = self.log.subscribe();
+        let exit = log.wait_for(|log| log.exit.is_some()).await.ok().and_then(|log| log.exit.clone());
+        exit.map_or(Status::Code(-1), |exit| exit.status)
+    }
+
     pub fn describe(&self) -> message::Process {
         let log = self.log();
         message::Process { running: log.exit.is_none(), written: log.end(), mode: log.mode, ..self.about.clone() }

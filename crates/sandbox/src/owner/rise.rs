@@ -230,7 +230,8 @@ impl Owner {
                     None => None,
                 };
                 guest.configure(|| Identity { environment: environment.clone(), ..identity::of(sandbox) }).await?;
-                match if origin == Origin::Boot { start::run(&guest, &sandbox.spec).await } else { Ok(()) } {
+                let is_vm = sandbox.shared.platform.driver().is_vm();
+                match if origin == Origin::Boot { start::run(&guest, &sandbox.spec, is_vm).await } else { Ok(()) } {
                     // Its files must stay within reach, so that what is wrong can be mended.
                     Err(Error::Guest(failure)) => {
                         sandbox.notify(failure.message).await;

@@ -293,7 +293,7 @@ impl Config {
     }
 
     pub fn qemu(&self, home: &Path) -> PathBuf {
-        program(self.vmm.qemu.as_deref(), Qemu::PROGRAM, home)
+        program(self.vmm.qemu.as_deref(), Qemu::program(), home)
     }
 
     pub fn firecracker(&self, home: &Path) -> PathBuf {

@@ -178,6 +178,6 @@ impl Summariser for Summaries {
             Some(name) => Some(self.key(name).await.map_err(|error| error.message)?),
             None => None,
         };
-        self.model.complete(&self.gateway, key.as_ref().map(ExposeSecret::expose_secret), instructions, text).await
+        self.model.complete(&*self.gateway, key.as_ref().map(ExposeSecret::expose_secret), instructions, text).await
     }
 }

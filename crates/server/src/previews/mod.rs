@@ -84,7 +84,12 @@ async fn serve_by_header(app: &App, port: u16, request: Request) -> Result<Respo
             Some(sandbox) => sandbox,
             None => Inside::from_request_parts(&mut head, app).await?.0,
         };
-    let mut response = forward(app, &sandbox, port, Request::from_parts(head, body)).await?;
+    forward_as_ours(app, &sandbox, port, Request::from_parts(head, body)).await
+}
+
+/// For an answer that comes from the server's own origin.
+pub async fn forward_as_ours(app: &App, sandbox: &Sandbox, port: u16, request: Request) -> Result<Response> {
+    let mut response = forward(app, sandbox, port, request).await?;
     headers::disarm(response.headers_mut());
     Ok(response)
 }

@@ -41,13 +41,13 @@ fn describe(agent: dormouse_chat::Agent) -> Agent {
         tools,
         builtin,
     } = agent.spec;
-    let LoopSpec { api, url, secret, context_tokens, budget_tokens, max_steps } = builtin;
+    let LoopSpec { api, url, sandbox, secret, context_tokens, budget_tokens, max_steps } = builtin;
     let api = api.and_then(|api| serde_json::json!(api).as_str().map(Into::into));
     Agent {
         preset: None,
         instructions,
         tools: Some(tools).filter(|tools| !tools.is_empty()),
-        builtin: Some(Builtin { api, url, secret, context_tokens, budget_tokens, max_steps })
+        builtin: Some(Builtin { api, url, sandbox, secret, context_tokens, budget_tokens, max_steps })
             .filter(|it| *it != Builtin::default()),
         name: agent.name,
         harness,
@@ -89,7 +89,7 @@ fn apply_preset(new: &mut Agent) -> Result<()> {
 
 fn read(app: &App, mut new: Agent) -> Result<AgentSpec> {
     apply_preset(&mut new)?;
-    let (Builtin { api, url, secret, context_tokens, budget_tokens, max_steps }, tools) =
+    let (Builtin { api, url, sandbox, secret, context_tokens, budget_tokens, max_steps }, tools) =
         (new.builtin.unwrap_or_default(), new.tools.unwrap_or_default());
     let api = serde_json::from_value(serde_json::json!(api))
         .map_err(|_| Error::invalid("a model's API is `anthropic` or `openai`"))?;
@@ -110,7 +110,7 @@ fn read(app: &App, mut new: Agent) -> Result<AgentSpec> {
         memory_credentials: new.memory_credentials,
         instructions: new.instructions.filter(|text| !text.trim().is_empty()),
         tools,
-        builtin: LoopSpec { api, url, secret, context_tokens, budget_tokens, max_steps },
+        builtin: LoopSpec { api, url, sandbox, secret, context_tokens, budget_tokens, max_steps },
     })
 }
 

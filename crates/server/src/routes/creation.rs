@@ -124,6 +124,12 @@ async fn create(
             "that snapshot is of an end user's sandbox, so it serves only the same `dormouse.user`",
         ));
     }
+    // E2B's SDKs ask for the internet unless they are told not to.
+    policy
+        .iter()
+        .filter(|policy| **policy != Policy::open() || !by_sdk)
+        .try_for_each(|policy| from.image.check_reach(policy))?;
+    let policy = if from.image.offline { Some(Policy::default()) } else { policy };
     let mut spec = Spec {
         env: from.env.into_iter().chain(new.env_vars.unwrap_or_default()).collect(),
         policy: policy.unwrap_or(from.policy),

@@ -37,7 +37,7 @@ pub fn routes() -> OpenApiRouter<App> {
 }
 
 /// Runs a build to its end whatever the client does, and answers with a line of JSON each time that it gets further.
-fn report<F: Future<Output = Result<()>> + Send + 'static>(
+pub fn report<F: Future<Output = Result<()>> + Send + 'static>(
     build: impl FnOnce(dormouse_templates::Progress) -> F,
 ) -> Response {
     let (latest, watcher) = watch::channel(Progress::Done);

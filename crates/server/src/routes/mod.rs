@@ -8,6 +8,7 @@ mod builds;
 mod chats;
 mod connections;
 mod creation;
+mod desktop;
 mod devices;
 mod end_users;
 mod files;
@@ -15,9 +16,11 @@ mod filesystem;
 pub(crate) mod git;
 mod host;
 mod inbox;
+mod kernel;
 mod library;
 mod lifetimes;
 mod memory;
+mod models;
 mod network;
 mod notes;
 mod operations;
@@ -72,9 +75,10 @@ fn table() -> OpenApiRouter<App> {
         control.merge(memory::routes()).merge(notes::routes()).merge(git::routes()).merge(end_users::routes());
     let control = control.merge(tools::routes()).merge(connections::routes()).merge(skills::routes());
     let control = control.merge(browser::routes()).merge(vault::routes());
+    let control = control.merge(desktop::routes()).merge(kernel::routes());
     let control = control.merge(agents::routes()).merge(chats::routes()).layer(middleware::from_fn(see_through));
     let inside = processes::routes().merge(files::routes()).merge(filesystem::routes());
-    OpenApiRouter::with_openapi(Document::openapi()).merge(control).merge(inside)
+    OpenApiRouter::with_openapi(Document::openapi()).merge(control).merge(inside).merge(models::routes())
 }
 
 pub(crate) fn router(app: App) -> axum::Router {

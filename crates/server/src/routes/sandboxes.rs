@@ -74,6 +74,7 @@ pub fn describe(sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
             boot_ms: status.boot_ms,
             restored: status.restored,
             notice: status.notice,
+            services: spec.image.services.iter().map(|service| service.name.clone()).collect(),
         },
     }
 }

@@ -3,6 +3,7 @@
 mod account;
 mod browser;
 mod chats;
+mod desktop;
 mod graphql;
 mod memory;
 mod vault;
@@ -47,6 +48,7 @@ pub async fn wire(world: World, gateway: Arc<Gateway>, speech: config::Speech) -
         Box::new(chats::AgentMessage::new(world.clone())),
         Box::new(chats::Notify::new(world.clone())),
         Box::new(chats::Schedules(world.clone())),
+        Box::new(desktop::Desktop(world.clone())),
         Box::new(memory::Notes(world.clone())),
         Box::new(memory::Observations(world.clone())),
         Box::new(Speech { url, model, voice, secret, store: store.clone(), gateway: gateway.clone() }),

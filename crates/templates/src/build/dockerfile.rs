@@ -5,13 +5,13 @@ use std::collections::HashMap;
 
 use anyhow::{Context, ensure};
 use dormouse_api::template::RecipeExtras;
+use dormouse_arch::Arch;
 use dormouse_dockerfile::{Command, Copy, Dockerfile, Op, Variables, Word, at};
 use dormouse_oci::{Checked, Data, Health, Image, Inode, Kind, Ownership, Tree};
 
 use super::run::Run;
 use super::{Made, Work, absolute, accounts};
 
-const PLATFORM: [(&str, &str); 4] = [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
 const MAX_DOCUMENTS: usize = 16 << 20;
 /// Where a here-document that names its interpreter is while it runs.
 const SCRIPT: &str = ".dormouse-step";
@@ -38,9 +38,11 @@ impl Work {
         let file = dormouse_dockerfile::parse(text)?;
         let context =
             context.map(|tar| Tree::of(&tar)).transpose().context("cannot use the build's folder")?.unwrap_or_default();
+        let arch = Arch::guest();
+        let platform = [("PLATFORM", arch.platform()), ("OS", "linux"), ("ARCH", arch.debian()), ("VARIANT", "")];
         let mut global: Variables = ["TARGET", "BUILD"]
             .iter()
-            .flat_map(|side| PLATFORM.map(|(name, value)| (format!("{side}{name}"), value.into())))
+            .flat_map(|side| platform.map(|(name, value)| (format!("{side}{name}"), value.into())))
             .collect();
         let mut unused = ours.build_args.clone();
         for step in file.arguments.iter().chain(file.stages.iter().flat_map(|stage| &stage.steps)) {
@@ -138,9 +140,10 @@ impl Builder<'_> {
         let stage = &self.file.stages[index];
         let mut begin = || {
             let platform = stage.platform.as_ref().map(|word| word.expand(&self.global)).transpose()?;
+            let ours = Arch::guest().platform();
             ensure!(
-                platform.is_none_or(|platform| platform.starts_with("linux/amd64")),
-                "sandboxes are linux/amd64, and no other platform can be built"
+                platform.is_none_or(|platform| platform.starts_with(ours)),
+                "sandboxes are {ours}, and no other platform can be built"
             );
             let made = self.named(index, &stage.from.expand(&self.global)?)?;
             ensure!(

@@ -1,18 +1,17 @@
-//! Turns a build's files into a disk, and settles what its sandboxes start with.
+//! Turns a build's files into a disk, and takes its snapshot.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
 use dormouse_api::template::Recipe;
 use dormouse_link::message::CA_BUNDLE;
 use dormouse_oci::{Image, Inode, Kind, Tree};
-use dormouse_sandbox::{Ready, Sizes, Start};
+use dormouse_sandbox::{Sizes, host_ram_mib};
 
-use super::{Made, PATH, Work, accounts, given};
-use crate::TemplateSpec;
+use super::{Made, PATH, Work, accounts, startup};
+use crate::{Builds, TemplateSpec, Weights};
 
-/// How long a start command gets when nothing says when it is ready.
-const SETTLING_SECONDS: u64 = 5;
 const OTHER_BUNDLES: [&str; 3] = ["/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"];
 
 pub fn shell(tree: &Tree) -> Option<&'static str> {
@@ -53,47 +52,6 @@ pub fn squash(image: &Image, disk: &Path) -> anyhow::Result<()> {
     dormouse_image::squash(disk, |pipe| Ok(tree.write(pipe)?))
 }
 
-/// E2B's `wait_for_port` needs `ss`, which many images lack.
-fn awaited_port(command: &str) -> Option<u16> {
-    let rest = command.strip_prefix(r#"[ -n "$(ss -Htuln sport = :"#).and_then(|rest| rest.strip_suffix(r#")" ]"#));
-    rest.or_else(|| command.strip_prefix("ss -tuln | grep :"))?.parse().ok()
-}
-
-fn health_check(image: &Image) -> Option<Ready> {
-    match image.config.healthcheck.as_ref()?.test.as_deref()? {
-        [kind, text] if kind == "CMD-SHELL" => Some(Ready::Command(vec!["/bin/sh".into(), "-c".into(), text.clone()])),
-        [kind, words @ ..] if kind == "CMD" => Some(Ready::Command(words.into())),
-        _ => None,
-    }
-}
-
-/// And whether it is only the Dockerfile's, which may have been written for `docker run` and need more to work.
-fn start(made: &Made, recipe: &Recipe) -> (Option<Start>, bool) {
-    let (tree, config) = (&made.image.tree, &made.image.config);
-    let by_command = |text| {
-        awaited_port(text)
-            .filter(|_| tree.file("usr/bin/ss").is_none())
-            .map_or_else(|| Ready::Command(login_shell(tree, text)), Ready::Port)
-    };
-    let ready = recipe
-        .dormouse
-        .as_ref()
-        .and_then(|ours| ours.ready_port)
-        .map(Ready::Port)
-        .or(given(&recipe.ready_cmd).map(by_command));
-    let own: Vec<_> =
-        config.entrypoint.iter().chain(&config.cmd).flatten().filter(|_| made.has_command).cloned().collect();
-    let (settled, is_optional) = (Ready::Seconds(SETTLING_SECONDS), ready.is_none());
-    match (given(&recipe.start_cmd), made.start.clone()) {
-        (Some(text), _) => (Some(Start { argv: login_shell(tree, text), ready: ready.unwrap_or(settled) }), false),
-        _ if !own.is_empty() => {
-            (Some(Start { argv: own, ready: ready.or(health_check(&made.image)).unwrap_or(settled) }), is_optional)
-        }
-        (None, Some(inherited)) => (Some(Start { ready: ready.unwrap_or(inherited.ready), ..inherited }), false),
-        (None, None) => (ready.map(|ready| Start { argv: Vec::new(), ready }), false),
-    }
-}
-
 impl Work {
     pub(super) fn finish(&self, mut made: Made, recipe: &Recipe) -> anyhow::Result<TemplateSpec> {
         let (user, workdir) = (made.user().to_owned(), made.workdir().map(|folder| super::absolute(folder, "/")));
@@ -104,41 +62,70 @@ impl Work {
         workdir.iter().try_for_each(|folder| made.image.tree.make_folder(folder.as_bytes(), (0, 0)))?;
         self.blobs.limits.check(made.image.tree.bytes())?;
 
+        let image_of = |is_plain| {
+            let (image, is_optional) = startup::settle(&made, recipe, is_plain)?;
+            let (env, workdir) = (made.image.config.variables(), workdir.clone());
+            anyhow::Ok((dormouse_sandbox::Image { env, workdir, ..image }, is_optional))
+        };
+        let (image, is_optional) = image_of(false)?;
         self.log.say("writing the disk");
-        let (library, sandboxes) = (&self.builds.library, &self.builds.sandboxes);
-        let (digest, bytes) = library.disks.make(|disk| squash(&made.image, disk))?;
-        let others: std::collections::HashMap<_, _> = self
-            .runtime
-            .block_on(library.versions_of(&self.owner))?
-            .into_iter()
-            .map(|one| (one.spec.digest, one.spec.bytes))
-            .collect();
-        self.runtime.block_on(sandboxes.check_room(&self.owner, bytes + others.values().sum::<u64>()))?;
+        let (digest, bytes) = self.builds.library.disks.make(|disk| squash(&made.image, disk))?;
+        let mut spec = self
+            .describe(TemplateSpec { digest, bytes, user, image, ..TemplateSpec::default() }, made.weights.clone())?;
+        match self.take_snapshot(&spec)? {
+            Err(why) if is_optional && !why.contains("the template's service") => {
+                self.log.warn(format!("sandboxes will start without the Dockerfile's CMD, since {why}"));
+                spec.image = image_of(true)?.0;
+                self.take_snapshot(&spec)?
+            }
+            taken => taken,
+        }
+        .map(|()| spec)
+        .map_err(anyhow::Error::msg)
+    }
 
-        let (start, is_optional) = start(&made, recipe);
-        let image = dormouse_sandbox::Image { env: made.image.config.variables(), workdir, start };
-        let mut spec = TemplateSpec {
-            digest,
-            bytes,
-            user,
-            image,
-            sizes: self.sizes.clone(),
+    /// Adds what this build knows, and checks that it fits the quota. `root.bytes` are without any weights.
+    pub(super) fn describe(&self, root: TemplateSpec, weights: Option<Weights>) -> anyhow::Result<TemplateSpec> {
+        let Builds { library, sandboxes, .. } = &*self.builds;
+        let extra = weights.as_ref().map_or(0, |weights| weights.bytes);
+        // A swap has two models in RAM for a moment.
+        let for_weights =
+            || weights.as_ref().map(|_| (2 * (extra >> 20) + 1024).next_multiple_of(256).max(2048).min(host_ram_mib()));
+        let sizes = Sizes { ram_mib: self.sizes.ram_mib.or_else(for_weights), ..self.sizes.clone() };
+        let spec = TemplateSpec {
+            bytes: root.bytes + extra,
+            sizes,
+            weights,
             build: None,
             makeshift: self.is_makeshift.get(),
+            ..root
         };
+        let others = self.runtime.block_on(library.versions_of(&self.owner))?;
+        let disks = |one: &TemplateSpec| {
+            let weights = one.weights.clone().map(|weights| (weights.digest, weights.bytes));
+            let root = (one.digest.clone(), one.bytes - weights.as_ref().map_or(0, |(_, bytes)| *bytes));
+            weights.into_iter().chain([root])
+        };
+        let all: HashMap<_, _> = others.iter().map(|one| &one.spec).chain([&spec]).flat_map(disks).collect();
+        self.runtime.block_on(sandboxes.check_room(&self.owner, all.values().sum()))?;
+        Ok(spec)
+    }
+
+    /// The inner error says why the guest did not get ready.
+    pub(super) fn take_snapshot(&self, spec: &TemplateSpec) -> anyhow::Result<Result<(), String>> {
+        let sandboxes = &self.builds.sandboxes;
         let machine = spec.machine(&self.name, &Sizes::default(), sandboxes.accelerated());
         machine.check()?;
-        if spec.image.start.is_some() {
-            self.log.say("running the start command, and taking the snapshot");
-            match self.wait(sandboxes.prepare(&machine))? {
-                Err(dormouse_sandbox::Error::Boot(why)) if is_optional => {
-                    self.log.warn(format!("sandboxes will start without the Dockerfile's CMD, since {why}"));
-                    spec.image.start = None;
-                }
-                Err(dormouse_sandbox::Error::Boot(why)) => anyhow::bail!(why),
-                prepared => prepared.context("cannot take its snapshot")?,
-            }
+        if spec.image.start.is_none() {
+            return Ok(Ok(()));
         }
-        Ok(spec)
+        if spec.image.systemd && !sandboxes.has_vms() {
+            self.log.warn("containers cannot have systemd, so under this driver its sandboxes start without it");
+        }
+        self.log.say("running the start command, and taking the snapshot");
+        match self.wait(sandboxes.prepare(&machine))? {
+            Err(dormouse_sandbox::Error::Boot(why)) => Ok(Err(why)),
+            prepared => prepared.map(Ok).context("cannot take its snapshot"),
+        }
     }
 }

@@ -4,9 +4,12 @@ mod accounts;
 mod dockerfile;
 mod e2b;
 mod finish;
+mod hub;
 mod log;
 mod run;
+mod startup;
 mod transport;
+mod weights;
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -15,13 +18,13 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use dormouse_api::template::{Reason, Recipe};
 use dormouse_oci::{Blobs, Config, Data, Image, Login, Reference, Unreachable};
-use dormouse_sandbox::{Lease, Sizes, Start};
+use dormouse_sandbox::{Lease, Sizes};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 pub use self::log::Log;
 use crate::builds::{Record, UnderWay};
-use crate::{BASE, Builds, TemplateSpec, split_tag};
+use crate::{BASE, Builds, TemplateSpec, Weights, model, split_tag};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const MAX_STEPS: usize = 1000;
@@ -47,8 +50,9 @@ pub struct Work {
 #[derive(Clone, Default)]
 struct Made {
     image: Image,
-    /// That of the template which it began as.
-    start: Option<Start>,
+    /// Those of the template which it began as.
+    inherited: dormouse_sandbox::Image,
+    weights: Option<Weights>,
     /// Whether its `CMD` or `ENTRYPOINT` is the Dockerfile's own.
     has_command: bool,
 }
@@ -104,7 +108,7 @@ pub fn check(recipe: &Recipe) -> anyhow::Result<()> {
     let is_uploaded = recipe.dormouse.as_ref().is_some_and(|ours| ours.dockerfile.is_some() || ours.files.is_some());
     let bases = [given(&recipe.from_image).is_some(), given(&recipe.from_template).is_some(), is_uploaded];
     ensure!(
-        bases.iter().filter(|&&is| is).count() == 1,
+        bases.iter().filter(|&&is| is).count() == 1 || (bases == [false; 3] && weights::of(recipe).is_some()),
         "a build needs just one of `fromImage`, `fromTemplate`, and a Dockerfile or an archive"
     );
     ensure!(recipe.steps.len() <= MAX_STEPS, "a build may have {MAX_STEPS} steps");
@@ -114,6 +118,8 @@ pub fn check(recipe: &Recipe) -> anyhow::Result<()> {
         .iter()
         .flat_map(|ours| &ours.dockerfile)
         .try_for_each(|text| dormouse_dockerfile::parse(text).map(drop))?;
+    weights::check(recipe)?;
+    startup::check(recipe)?;
     login(recipe).map(drop)
 }
 
@@ -129,6 +135,7 @@ fn login(recipe: &Recipe) -> anyhow::Result<Option<Login>> {
     };
     let host = match login.host {
         Some(host) => host,
+        None if recipe.from_image.is_none() && weights::of(recipe).is_some() => hub::HOST.into(),
         None => given(&recipe.from_image).context("say which registry the password is for")?.parse::<Reference>()?.host,
     };
     Ok(Some(Login { host, username, password }))
@@ -159,11 +166,7 @@ impl Work {
     }
 
     pub fn make(&self, recipe: &Recipe) -> Result<TemplateSpec, Reason> {
-        let made = self.files(recipe).and_then(|made| {
-            self.wait(async {})?;
-            self.step.replace("finalize".into());
-            self.finish(made, recipe)
-        });
+        let made = self.build(recipe);
         self.blobs.trim();
         let stopped = || anyhow::anyhow!("the build was cancelled, or ran for over {} hours", LONGEST.as_secs() / 3600);
         let made = if self.stop.is_cancelled() { Err(stopped()) } else { made };
@@ -173,8 +176,20 @@ impl Work {
         })
     }
 
-    fn files(&self, recipe: &Recipe) -> anyhow::Result<Made> {
+    fn build(&self, recipe: &Recipe) -> anyhow::Result<TemplateSpec> {
         self.runtime.block_on(self.builds.sandboxes.check_room(&self.owner, 0))?;
+        let weights = weights::of(recipe).map(|weights| self.weights(weights)).transpose()?;
+        if let Some(weights) = weights.clone().filter(|_| weights::is_all(recipe)) {
+            return self.add_to_model(weights);
+        }
+        let mut made = self.files(recipe)?;
+        made.weights = weights.or(made.weights);
+        self.wait(async {})?;
+        self.step.replace("finalize".into());
+        self.finish(made, recipe)
+    }
+
+    fn files(&self, recipe: &Recipe) -> anyhow::Result<Made> {
         let Some(ours) = &recipe.dormouse else { return self.follow_steps(recipe) };
         let upload =
             |hash: &String| self.blobs.take(&upload_key(hash)).context("the build's files have not been uploaded");
@@ -191,7 +206,9 @@ impl Work {
     fn base(&self, recipe: &Recipe) -> anyhow::Result<Made> {
         match given(&recipe.from_image) {
             Some(image) => self.image(image),
-            None => self.template(given(&recipe.from_template).unwrap_or(BASE)),
+            None => {
+                self.template(given(&recipe.from_template).unwrap_or(weights::of(recipe).map_or(BASE, |_| model::NAME)))
+            }
         }
     }
 
@@ -256,10 +273,17 @@ impl Work {
             None => self.in_sandbox(library.disks.path(&spec.template_digest), true, export),
         };
         let files: Data = self.blobs.get(&key).map_or_else(read, Ok)?;
-        let config = Config { user: Some(spec.user), working_dir: spec.image.workdir, ..Config::default() };
+        let config = Config { user: Some(spec.user), working_dir: spec.image.workdir.clone(), ..Config::default() };
         let mut image = Image { config, key, ..Image::default() };
         spec.image.env.iter().try_for_each(|(name, value)| image.config.set(name, value))?;
         image.tree.apply(&files)?;
-        Ok(Made { image, start: spec.image.start, has_command: false })
+        let weights = spec.extra_disks.into_iter().find(|disk| disk.mount == model::MOUNT).map(|disk| {
+            let about = std::fs::metadata(library.disks.path(&disk.digest));
+            anyhow::Ok(Weights {
+                bytes: about.context("its weights are no template's any more")?.len(),
+                digest: disk.digest,
+            })
+        });
+        Ok(Made { image, inherited: spec.image, weights: weights.transpose()?, has_command: false })
     }
 }

@@ -111,8 +111,8 @@ impl Firecracker {
     }
 
     fn boot_calls(&self, spec: &MachineSpec) -> Vec<(String, Value)> {
-        // A reset through the keyboard controller is what ends Firecracker.
-        let ours = ["reboot=k pci=off swiotlb=noforce", dormouse_link::VSOCK_ARGUMENT];
+        // On x86-64 a reset through the keyboard controller is what ends Firecracker. Its console is an 8250 on arm64 too.
+        let ours = ["console=ttyS0 reboot=k pci=off swiotlb=noforce", dormouse_link::VSOCK_ARGUMENT];
         let arguments = [KERNEL_ARGUMENTS, &ours].concat().join(" ");
         let machine = json!({
             "vcpu_count": spec.cpus,

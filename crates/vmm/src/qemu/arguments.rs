@@ -1,9 +1,8 @@
 //! QEMU's command line, and the guest kernel's.
 
 use std::ffi::OsString;
-use std::sync::OnceLock;
-use std::time::{Duration, Instant};
 
+use super::board::Board;
 use super::{Acceleration, CONSOLE, LINK, MONITOR, SPARE};
 use crate::image::BASE;
 use crate::{KERNEL_ARGUMENTS, MachineSpec};
@@ -12,15 +11,14 @@ use crate::{KERNEL_ARGUMENTS, MachineSpec};
 pub const LAYOUT: u32 = 1;
 
 pub fn machine(spec: &MachineSpec, acceleration: Acceleration) -> Vec<OsString> {
+    let board = Board::of_guest();
     let (accel, cpu) = match acceleration {
         Acceleration::Kvm => ("kvm", "host"),
-        // Five-level paging and byte-wise string copies are features that only cost time when emulated. The kernel
-        // takes `fsrm` to imply `erms`, so the two go together.
-        Acceleration::Emulation => ("tcg,tb-size=256", "max,la57=off,erms=off,fsrm=off"),
+        Acceleration::Emulation => ("tcg,tb-size=256", board.emulated_cpu),
     };
     let options = [
         // A device state that is saved without RAM has neither a description nor a configuration.
-        ("-machine", "microvm,acpi=on,rtc=on,pcie=off,usb=off,suppress-vmdesc=on"),
+        ("-machine", &*format!("{},suppress-vmdesc=on", board.machine)),
         ("-global", "migration.send-configuration=off"),
         ("-accel", accel),
         ("-cpu", cpu),
@@ -34,13 +32,12 @@ pub fn machine(spec: &MachineSpec, acceleration: Acceleration) -> Vec<OsString> 
 }
 
 pub fn kernel(spec: &MachineSpec, acceleration: Acceleration) -> Vec<OsString> {
-    // A panic resets the machine, which ends QEMU.
-    let mut arguments = KERNEL_ARGUMENTS.join(" ") + " reboot=t";
+    let board = Board::of_guest();
+    let mut arguments = format!("{} {}", board.kernel_arguments, KERNEL_ARGUMENTS.join(" "));
     if acceleration == Acceleration::Emulation {
-        // Left to calibrate its clock against an emulated timer, the kernel hangs on half of all boots. An emulated
-        // CPU does not speculate, so there is nothing to mitigate. Code is translated again at each new address, so
-        // with random addresses a small program takes three times as long to start.
-        arguments += &format!(" tsc_early_khz={} tsc=reliable mitigations=off norandmaps", tsc_khz());
+        // An emulated CPU does not speculate, so there is nothing to mitigate. Code is translated again at each new
+        // address, so with random addresses a small program takes three times as long to start.
+        arguments += &format!(" mitigations=off norandmaps{}", (board.emulated_clock)());
     }
     let (kernel, initramfs) = (spec.kernel.clone().into(), spec.initramfs.clone().into());
     vec!["-kernel".into(), kernel, "-initrd".into(), initramfs, "-append".into(), arguments.into()]
@@ -49,8 +46,9 @@ pub fn kernel(spec: &MachineSpec, acceleration: Acceleration) -> Vec<OsString> {
 /// The id is the one that RAM has by default, so that a full migration loads either way.
 pub fn mapped_ram(spec: &MachineSpec, read_only: bool) -> [String; 4] {
     let access = if read_only { ",readonly=on,rom=off" } else { "" };
-    let file = format!("memory-backend-file,id=microvm.ram,size={}M,mem-path={BASE},share=off{access}", spec.ram_mib);
-    ["-object".into(), file, "-machine".into(), "memory-backend=microvm.ram".into()]
+    let id = Board::of_guest().ram_id;
+    let file = format!("memory-backend-file,id={id},size={}M,mem-path={BASE},share=off{access}", spec.ram_mib);
+    ["-object".into(), file, "-machine".into(), format!("memory-backend={id}")]
 }
 
 pub fn devices(spec: &MachineSpec) -> Vec<String> {
@@ -75,28 +73,4 @@ pub fn devices(spec: &MachineSpec) -> Vec<String> {
         options.push(("-device", format!("virtio-blk-device,drive=drive{index}")));
     }
     options.into_iter().flat_map(|(name, value)| [name.into(), value]).collect()
-}
-
-/// The rate of the host's time-stamp counter, which an emulated guest reads directly.
-fn tsc_khz() -> u128 {
-    /// The counter and the clock at one moment: the closest pair of several, in case we are preempted between them.
-    fn sample() -> (u64, Instant) {
-        let pairs = (0..16).map(|_| (counter(), Instant::now(), counter()));
-        let (before, time, _) =
-            pairs.min_by_key(|&(before, _, after)| after.wrapping_sub(before)).expect("there are 16");
-        (before, time)
-    }
-    static KHZ: OnceLock<u128> = OnceLock::new();
-    *KHZ.get_or_init(|| {
-        let (first, start) = sample();
-        std::thread::sleep(Duration::from_millis(20));
-        let (last, end) = sample();
-        u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()
-    })
-}
-
-#[expect(unsafe_code)]
-fn counter() -> u64 {
-    // SAFETY: every x86-64 CPU has this instruction, and it touches no memory.
-    unsafe { std::arch::x86_64::_rdtsc() }
 }

@@ -1,6 +1,7 @@
-//! The QEMU driver: the `microvm` machine, on KVM or under emulation.
+//! The QEMU driver: the `microvm` or `virt` machine, on KVM or under emulation.
 
 mod arguments;
+mod board;
 mod monitor;
 mod pages;
 mod running;
@@ -15,9 +16,11 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use command_fds::{CommandFdExt, FdMapping};
+use dormouse_arch::Arch;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
+use self::board::Board;
 use self::monitor::Monitor;
 use self::running::Running;
 use crate::image::BASE;
@@ -50,7 +53,13 @@ pub struct Qemu {
 }
 
 impl Qemu {
-    pub const PROGRAM: &str = "qemu-system-x86_64";
+    pub fn program() -> &'static str {
+        Board::of_guest().program
+    }
+
+    pub(crate) fn package() -> &'static str {
+        Board::of_guest().package
+    }
 
     /// Checks that `program` runs. The driver emulates until it is told otherwise.
     pub fn find(program: &Path) -> Result<Self, Error> {
@@ -130,8 +139,9 @@ impl Driver for Qemu {
 
     fn fingerprint(&self) -> String {
         let (layout, link) = (arguments::LAYOUT, dormouse_link::VERSION);
+        let foreign = if Arch::guest() == Arch::HOST { "" } else { ", foreign" };
         format!(
-            "QEMU {}, {:?} on {}, layout {layout}, link {link}",
+            "QEMU {}, {:?} on {}, layout {layout}, link {link}{foreign}",
             crate::series(&self.version),
             self.acceleration,
             crate::host_cpu()

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
 
+use super::board::Board;
 use super::monitor::Monitor;
 use super::pages::Ram;
 use super::{LINK, SPARE};
@@ -65,10 +66,15 @@ impl Control for Running {
 
 impl Running {
     async fn ram(&self, vmm: &Launched) -> io::Result<Ram> {
-        let said = self.0.call("human-monitor-command", json!({"command-line": "gpa2hva 0x100000"})).await?;
+        // The kernel's table of pages is read in our own units.
+        if rustix::param::page_size() != PAGE {
+            return Err(io::Error::other("the host's pages are not of 4 KiB"));
+        }
+        let (landmark, offset) = Board::of_guest().landmark;
+        let said =
+            self.0.call("human-monitor-command", json!({"command-line": format!("gpa2hva {landmark:#x}")})).await?;
         let address = said.as_str().and_then(|said| usize::from_str_radix(said.trim().rsplit_once("0x")?.1, 16).ok());
-        // The first megabyte has ROMs laid over it.
-        let address = address.and_then(|address| address.checked_sub(1 << 20));
+        let address = address.and_then(|address| address.checked_sub(offset));
         let address = address.ok_or_else(|| io::Error::other(format!("QEMU does not say where RAM is: {said}")))?;
         let bytes = usize::try_from(vmm.record.ram_mib << 20).map_err(io::Error::other)?;
         Ok(Ram { pid: vmm.process.pid, address, pages: bytes / PAGE })

@@ -112,6 +112,9 @@ impl Host {
     pub fn start(config: &str) -> Self {
         let host = Self::stopped(config);
         host.up();
+        if setting("DORMOUSE_TEST_KERNEL", "debian") == "lean" {
+            host.run(&["kernel", "build"]).ok();
+        }
         host
     }
 

@@ -8,12 +8,12 @@ use crate::support::Host;
 use crate::support::host::Ran;
 use crate::support::images::Layer;
 
-fn build(host: &Host, arguments: &[&str]) -> Ran {
+pub fn build(host: &Host, arguments: &[&str]) -> Ran {
     host.run(&[&["template", "build"], arguments].concat())
 }
 
 /// Makes the template `tiny`.
-fn build_tiny(host: &Host) {
+pub fn build_tiny(host: &Host) {
     host.write("tiny.tar", Layer::of_busybox().tar());
     build(host, &["tiny", "--from", "tiny.tar"]).ok();
 }

@@ -15,7 +15,7 @@ fn a_remote_server_is_signed_in_to_and_its_token_is_renewed_and_never_shown() {
     let sign_in = |link: String| {
         let answer = RUNTIME.block_on(http.get(there(&link)).header("host", "mcp.test").send()).unwrap();
         let back = answer.headers()["location"].to_str().unwrap().to_owned();
-        assert_has(&send(http.get(&back)).1, "notes is connected");
+        assert_has(&send(http.get(&back)).1, " is connected");
         assert_eq!(send(http.get(&back)).0, 404);
     };
     sign_in(host.run(&["tool", "add", "notes", "--url", "https://mcp.test/mcp", "--timeout", "3s"]).ok());
@@ -51,6 +51,9 @@ fn a_remote_server_is_signed_in_to_and_its_token_is_renewed_and_never_shown() {
     );
     host.run(&["tool", "add", "plain", "--url", "http://mcp.test/mcp"]).fails("not an https URL");
     host.run(&["tool", "add", "web", "--url", "https://mcp.test/mcp"]).fails("built in");
+    call(&host, &["desktop", "windows"]).fails("`desktop` template");
+    sign_in(host.run(&["tool", "add", "desktop", "--url", "https://mcp.test/mcp"]).ok());
+    call(&host, &["desktop", "whoami"]).ok();
     host.run(&["tool", "add", "slack"]).fails("needs a client's id");
 }
 

@@ -1,4 +1,8 @@
-//! A template's start command. It runs before the template's snapshot is taken, and again at each cold boot.
+//! What a template starts: systemd, services and a start command, in that order. They run before the template's snapshot
+//! is taken, and again at each cold boot.
+
+mod services;
+mod systemd;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,8 +13,9 @@ use dormouse_link::message::{ByteBuf, Failure, FailureKind, Mode, Output, Spawn,
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+pub use self::services::Service;
 use crate::sandbox::variables_of;
-use crate::{Attachment, Error, Guest, Spec};
+use crate::{Attachment, Error, Guest, Image, Spec};
 
 const PATIENCE: Duration = Duration::from_secs(600);
 const LOOK_EVERY: Duration = Duration::from_millis(300);
@@ -39,10 +44,23 @@ pub(crate) fn patience(spec: &Spec) -> Duration {
     spec.image.start.as_ref().map_or(Duration::ZERO, |_| PATIENCE)
 }
 
-/// Returns once it is ready. A command that ends well may have left a server behind, so only one that fails is an error.
-pub(crate) async fn run(guest: &Guest, spec: &Spec) -> Result<(), Error> {
-    let Some(Start { argv, ready }) = &spec.image.start else { return Ok(()) };
-    let spawn = |argv: &[String]| Spawn {
+/// Returns once all is ready. A container cannot have systemd, and goes without.
+pub(crate) async fn run(guest: &Guest, spec: &Spec, is_vm: bool) -> Result<(), Error> {
+    let Some(start) = &spec.image.start else { return Ok(()) };
+    // The rest may not need it.
+    let booted = if spec.image.systemd && is_vm { systemd::boot(guest).await } else { Ok(()) };
+    let begun = services::begin(guest, spec).await;
+    tokio::select! {
+        ready = run_command(guest, spec, start), if begun.is_ok() => ready?,
+        failure = services::watch(guest, spec), if begun.is_ok() => return Err(failure),
+        else => {}
+    }
+    booted.and(begun)?;
+    services::settle(guest, spec).await
+}
+
+fn spawn_of(spec: &Spec, argv: &[String]) -> Spawn {
+    Spawn {
         id: dormouse_store::new_id('p'),
         argv: argv.iter().map(|word| ByteBuf::from(word.as_bytes())).collect(),
         env: variables_of(&spec.image).collect(),
@@ -51,7 +69,19 @@ pub(crate) async fn run(guest: &Guest, spec: &Spec) -> Result<(), Error> {
         mode: Mode::Detached,
         stderr: Stderr::Merged,
         ..Spawn::default()
-    };
+    }
+}
+
+/// `what` completes "the template's …".
+fn failure(what: &str, printed: &[u8]) -> Error {
+    let said =
+        String::from_utf8_lossy(printed).trim().replace(|letter: char| letter.is_control() && letter != '\n', "");
+    Error::Guest(Failure::new(FailureKind::Invalid, format!("the template's {what}\n{said}").trim_end()))
+}
+
+/// A command that ends well may have left a server behind, so only one that fails is an error.
+async fn run_command(guest: &Guest, spec: &Spec, Start { argv, ready }: &Start) -> Result<(), Error> {
+    let spawn = |argv: &[String]| spawn_of(spec, argv);
     let (mut printed, mut checked) = (Vec::new(), Vec::new());
     let server = match argv.is_empty() {
         true => None,
@@ -85,13 +115,7 @@ pub(crate) async fn run(guest: &Guest, spec: &Spec) -> Result<(), Error> {
         status = fails => format!("ended with {}", status?),
         () = tokio::time::sleep(PATIENCE) => format!("was not ready within {} minutes", PATIENCE.as_secs() / 60),
     };
-    let said = String::from_utf8_lossy(&[printed, checked].concat())
-        .trim()
-        .replace(|letter: char| letter.is_control() && letter != '\n', "");
-    Err(Error::Guest(Failure::new(
-        FailureKind::Invalid,
-        format!("the template's start command {why}\n{said}").trim_end(),
-    )))
+    Err(failure(&format!("start command {why}"), &[printed, checked].concat()))
 }
 
 /// Keeps the end of its output in `printed`.
@@ -114,8 +138,9 @@ pub(crate) struct Public {
 }
 
 impl Public {
-    pub async fn new(gateway: &Gateway) -> Self {
-        Self { terms: gateway.terms(&Policy::open(), Vec::new()).await.into(), never: watch::Sender::new(()) }
+    pub async fn new(gateway: &Gateway, image: &Image) -> Self {
+        let policy = if image.offline { Policy::default() } else { Policy::open() };
+        Self { terms: gateway.terms(&policy, Vec::new()).await.into(), never: watch::Sender::new(()) }
     }
 }
 

@@ -1,0 +1,38 @@
+//! The `desktop` template: systemd and XFCE, on an X server that speaks VNC.
+
+use dormouse_sandbox::{Image, Ready, Service};
+
+use crate::debian::{BASE, PACKAGES, Recipe};
+
+/// Of the template, and of its service.
+pub const NAME: &str = "desktop";
+/// On the guest's loopback. E2B's SDK runs a server of its own on the usual one.
+pub const VNC_PORT: u16 = 5999;
+
+pub(crate) const RECIPE: Recipe = Recipe {
+    name: NAME,
+    packages: &[PACKAGES, include_str!("../../../recipes/desktop/packages")],
+    // They would bring Node.js and a part of OpenStack.
+    unpacked: "novnc python3-websockify websockify",
+    setup: include_str!("../../../recipes/desktop/setup.sh"),
+    files: &[
+        ("usr/local/bin/desktop-session", include_str!("../../../recipes/desktop/session.sh")),
+        ("usr/local/bin/desktop-ready", include_str!("../../../recipes/desktop/ready.sh")),
+        ("usr/local/bin/Xvfb", include_str!("../../../recipes/desktop/for-e2b.sh")),
+    ],
+    image,
+    ..BASE
+};
+
+fn image() -> Image {
+    let session = Service { name: NAME.into(), argv: vec!["desktop-session".into()], user: Some("user".into()) };
+    let env = [
+        ("DISPLAY", ":0"),
+        ("DBUS_SESSION_BUS_ADDRESS", "unix:path=/run/desktop/bus"),
+        ("XDG_RUNTIME_DIR", "/run/desktop"),
+        ("XDG_CURRENT_DESKTOP", "XFCE"),
+        ("NO_AT_BRIDGE", "1"),
+    ];
+    let env = env.map(|(name, value)| (name.into(), value.into())).into();
+    Image { env, systemd: true, ..Image::serving(vec![session], Ready::Command(vec!["desktop-ready".into()])) }
+}
