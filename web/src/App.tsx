@@ -44,6 +44,10 @@ function Browsing({ place, id }: { place: string; id: string }): VNode {
   );
 }
 
+function LazyDesktop({ id }: { id: string }): VNode {
+  return <Await on={useLoad(() => import("./desktop/Desktop"), [])}>{({ Desktop }) => <Desktop id={id} />}</Await>;
+}
+
 function Screen(): VNode {
   const [place, id, part, tab] = route.value;
   const chat = chats.value?.find((one) => one.id === id);
@@ -51,6 +55,7 @@ function Screen(): VNode {
   if (place === "memory") return <MemoryScreen key={route.value.join()} kind={id} what={decoded(part ?? "")} />;
   if (place === "browsers" || place === "vault" || place === "live")
     return <Browsing key={route.value.join()} place={place} id={id ?? ""} />;
+  if (place === "desktop" && id) return <LazyDesktop key={id} id={decoded(id)} />;
   if (place === "calls") return <Calls />;
   if (place === "tools" && id) return <Rules key={id} agent={decoded(id)} />;
   if (place === "setup") return <Setup />;

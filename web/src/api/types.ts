@@ -22,7 +22,14 @@ export interface Agent {
   preset?: "assistant";
   model?: string | null;
   instructions?: string | null;
-  builtin?: { api?: string | null; url?: string | null; secret?: string | null; context_tokens?: number | null };
+  template?: string | null;
+  builtin?: {
+    api?: string | null;
+    sandbox?: string;
+    url?: string | null;
+    secret?: string | null;
+    context_tokens?: number | null;
+  };
   tools?: Record<string, Verdict>;
   approve?: "ask" | "auto";
   ram_mib?: number | null;
@@ -31,6 +38,11 @@ export interface Agent {
   deny?: string[];
   secrets?: string[];
   memory?: boolean;
+}
+
+export interface Sandbox {
+  sandboxID: string;
+  dormouse: { name: string | null; state: string; agent: string | null; chat: string | null; services: string[] };
 }
 
 export type Verdict = "allow" | "ask" | "deny";

@@ -10,9 +10,9 @@ import { Await, Empty, Field, Submit } from "../ui/parts";
 
 const LISTENING = "0A";
 
-/** Init has a socket too: root's, on loopback, at a port that the kernel chose. */
+/** Init has sockets too: root's, at ports that the kernel chose. */
 function isInits(local: string, uid: string): boolean {
-  return uid === "0" && /^0100007F:[89A-E]/.test(local);
+  return uid === "0" && /^(0100007F|00000000):[89A-E]/.test(local);
 }
 
 async function listening(sandbox: string): Promise<number[]> {

@@ -19,6 +19,7 @@ import { Bubble, FileChip, ItemView } from "./items";
 import { Log } from "./log";
 import { useScroll } from "./scroll";
 import { Leases } from "../browser/Leases";
+import { DesktopOf } from "../desktop/links";
 import { Tasks } from "./Tasks";
 
 const STATES: Record<string, string> = {
@@ -154,6 +155,7 @@ export function ChatScreen({ chat }: { chat: Chat }): VNode {
       </Bar>
       <Tasks chat={chat} />
       <Leases chat={chat} />
+      <DesktopOf chat={chat} />
       <div class="transcript-frame">
         <div class="transcript" ref={scroll.view} role="log" aria-label="Messages" aria-live="off" tabIndex={0}>
           <div class="rows">

@@ -2,11 +2,15 @@
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
+import { serving } from "../api/sandboxes";
 import type { Agent, Secret } from "../api/types";
+import { useLoad } from "../ui/hooks";
 import { Field, VERBATIM } from "../ui/parts";
 import { saveSecret } from "./Secrets";
 
 export const ASSISTANT = "assistant";
+/** Comes before a sandbox's name or id. */
+const INSIDE = "sandbox:";
 
 const MAKERS: Record<string, { title: string; secret: string; host: string } | undefined> = {
   anthropic: { title: "Anthropic", secret: "ANTHROPIC_API_KEY", host: "api.anthropic.com" },
@@ -15,7 +19,8 @@ const MAKERS: Record<string, { title: string; secret: string; host: string } | u
 
 export function AssistantFields({ secrets }: { secrets: Secret[] }): VNode {
   const [chosen, choose] = useState("anthropic");
-  const maker = MAKERS[chosen];
+  const [maker, isInside] = [MAKERS[chosen], chosen.startsWith(INSIDE)];
+  const models = useLoad(() => serving("model"), []).value ?? [];
   const hasKey = secrets.some(({ name }) => name === maker?.secret);
   return (
     <>
@@ -24,10 +29,13 @@ export function AssistantFields({ secrets }: { secrets: Secret[] }): VNode {
           {Object.entries(MAKERS).map(([api, one]) => (
             <option value={api}>{one?.title}</option>
           ))}
+          {models.map(({ sandboxID, dormouse }) => (
+            <option value={INSIDE + (dormouse.name ?? sandboxID)}>The sandbox {dormouse.name ?? sandboxID}</option>
+          ))}
           <option value="other">Ollama, llama.cpp or the like</option>
         </select>
       </Field>
-      {!maker && (
+      {!maker && !isInside && (
         <>
           <Field label="URL" hint="One on this machine or its network must be in [gateway.hosts].">
             <input name="url" type="url" required placeholder="http://ollama.local/v1" {...VERBATIM} />
@@ -37,20 +45,24 @@ export function AssistantFields({ secrets }: { secrets: Secret[] }): VNode {
           </Field>
         </>
       )}
-      <Field
-        label="API key"
-        hint={
-          hasKey ? "One is saved. Leave this empty to use it." : "It stays on the server, and never enters the sandbox."
-        }
-      >
-        <input
-          name="key"
-          type="password"
-          required={maker && !hasKey}
-          placeholder={maker?.secret ?? "If it needs one"}
-          {...VERBATIM}
-        />
-      </Field>
+      {!isInside && (
+        <Field
+          label="API key"
+          hint={
+            hasKey
+              ? "One is saved. Leave this empty to use it."
+              : "It stays on the server, and never enters the sandbox."
+          }
+        >
+          <input
+            name="key"
+            type="password"
+            required={maker && !hasKey}
+            placeholder={maker?.secret ?? "If it needs one"}
+            {...VERBATIM}
+          />
+        </Field>
+      )}
       <label class="line group">
         <input type="checkbox" name="anywhere" />
         Let it open any site without asking
@@ -61,16 +73,16 @@ export function AssistantFields({ secrets }: { secrets: Secret[] }): VNode {
 
 /** Saves its key first. */
 export async function assistantOf(field: (name: string) => string, secrets: Secret[]): Promise<Partial<Agent>> {
+  const agent: Partial<Agent> = { harness: "builtin", preset: ASSISTANT, ...(field("anywhere") && { allow: ["*"] }) };
+  if (field("maker").startsWith(INSIDE)) return { ...agent, builtin: { sandbox: field("maker").slice(INSIDE.length) } };
   const [maker, url] = [MAKERS[field("maker")], field("url")];
   const host = maker?.host ?? new URL(url).hostname;
   const secret = maker?.secret ?? `MODEL_KEY_${host.toUpperCase().replace(/\W/g, "_")}`;
   if (field("key"))
     await saveSecret(secret, field("key"), secrets.some(({ name }) => name === secret) ? undefined : [host]);
   return {
-    harness: "builtin",
-    preset: ASSISTANT,
+    ...agent,
     model: field("model") || null,
     builtin: maker ? { api: field("maker") } : { url, secret: field("key") ? secret : null },
-    ...(field("anywhere") && { allow: ["*"] }),
   };
 }

@@ -1,5 +1,6 @@
 import type { VNode } from "preact";
 import { get } from "../api/http";
+import { Desktops } from "../desktop/links";
 import { Forges } from "../repository/Forges";
 import { obstacle, pushIsOn, testPush, turnPushOff, turnPushOn } from "../state/push";
 import { session } from "../state/session";
@@ -57,6 +58,7 @@ export function Settings(): VNode {
         <Notifications />
         <h2>Agents</h2>
         <Agents />
+        <Desktops />
         <h2>Tools</h2>
         <Connections />
         <h2>The web, as you</h2>

@@ -10,7 +10,7 @@ import { harnessName } from "../ui/format";
 import { useAction, useLoad } from "../ui/hooks";
 import { Await, Bar, CertificateProblem, Field, Submit, VERBATIM } from "../ui/parts";
 import { ASSISTANT, AssistantFields, assistantOf } from "./Assistant";
-import { type Progress, ProgressBar, build, startChat } from "./prepare";
+import { type Progress, ProgressBar, build, ensureTemplate, startChat } from "./prepare";
 import { saveSecret } from "./Secrets";
 
 const PRESET: Harness = { name: ASSISTANT, installed: true, secret: null, host: null };
@@ -44,6 +44,7 @@ function Form({ agents, secrets }: { agents: Agent[]; secrets: Secret[] }): VNod
     }
     const agent: Agent = { name: field("name"), harness: harness.name, allow: field("packages") ? ["@packages"] : [] };
     if (harness === PRESET) Object.assign(agent, await assistantOf(field, secrets));
+    if (field("desktop")) await ensureTemplate((agent.template = "desktop"), show);
     // A second try goes on from where the first one failed.
     if (made !== agent.name) await request("POST", "/api/v1/agents", agent);
     setMade(agent.name);
@@ -84,6 +85,10 @@ function Form({ agents, secrets }: { agents: Agent[]; secrets: Secret[] }): VNod
         <label class="line group">
           <input type="checkbox" name="packages" defaultChecked />
           Let it download packages
+        </label>
+        <label class="line group">
+          <input type="checkbox" name="desktop" />
+          Give it a desktop
         </label>
         <label class="line group">
           <input type="checkbox" name="repository" /> Start with a git repository

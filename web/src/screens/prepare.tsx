@@ -33,15 +33,20 @@ export async function build(what: string, path: string, show: Show): Promise<voi
   }
 }
 
+/** Only the operator can build one. */
+export async function ensureTemplate(name: "base" | "desktop", show: Show): Promise<void> {
+  const templates = await get<{ templateID: string }[]>("/v2/templates");
+  if (session.value?.operator && !templates.some(({ templateID }) => templateID === name)) {
+    await build(`Building the ${name} system, once`, `/api/v1/templates/${name}/build`, show);
+  }
+}
+
 export async function startChat(
   agent: string,
   show: Show,
   where: { sandbox?: string; repository?: NewCheckout } = {},
 ): Promise<void> {
-  const templates = await get<{ templateID: string }[]>("/v2/templates");
-  if (session.value?.operator && !templates.some(({ templateID }) => templateID === "base")) {
-    await build("Building the base system, once", "/api/v1/templates/base/build", show);
-  }
+  await ensureTemplate("base", show);
   const chat = await call<Chat>("POST", `/api/v1/agents/${encodeURIComponent(agent)}/chats`, where, UNHURRIED);
   apply({ whole: false, chats: [chat], deleted: [] });
   redirect(`#/chat/${chat.id}`);
