@@ -13,7 +13,8 @@ if [ ! -d "$(rustc --print sysroot)/lib/rustlib/$target" ]; then
         exit
     fi
     [ -d "$folder/rust" ] ||
-        micromamba create -y -q -p "$folder/rust" -c conda-forge --no-deps rust=$conda_version rust-std-$target=$conda_version
+        micromamba create -y -q -p "$folder/rust" -c conda-forge --no-deps rust=$conda_version \
+            rust-std-$target=$conda_version rust-std-x86_64-unknown-linux-gnu=$conda_version
     export RUSTC="$folder/rust/bin/rustc"
 fi
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc

@@ -5,9 +5,8 @@ cd /usr/local/bin
 chmod 755 desktop-session desktop-ready Xvfb
 ln -s Xvfb xdpyinfo
 ln -s Xvfb startxfce4
-# Init copies /run into RAM at each boot.
-install -d -m 700 -o user -g user /run/desktop
-install -d -m 1777 /tmp/.X11-unix /tmp/.ICE-unix
+# Its XDG_RUNTIME_DIR. The build empties /run, and the session is not root.
+install -d -m 700 -o user -g user /var/lib/desktop
 rm -f /var/lib/dbus/machine-id
 ln -s ../../../etc/machine-id /var/lib/dbus/machine-id
 # systemd would empty /tmp at every cold boot.

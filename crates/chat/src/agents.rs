@@ -68,6 +68,11 @@ fn shell(stored: Option<Agent>) -> Agent {
     Named { name: SHELL.into(), spec, created_at: 0 }
 }
 
+fn check_home(template: &dormouse_templates::Version) -> Result<(), Error> {
+    let advice = "an agent cannot live in a model's sandbox, which reaches nothing; give it one with `--model-sandbox`";
+    if template.spec.image.offline { Err(Error::Invalid(advice.into())) } else { Ok(()) }
+}
+
 impl Chats {
     async fn check_agent(&self, owner: &str, name: &str, spec: &AgentSpec) -> Result<(), Error> {
         check_name(name)?;
@@ -86,6 +91,7 @@ impl Chats {
         spec.builtin.sandbox.iter().try_for_each(|name| self.access_in_sandbox(owner, name).map(drop))?;
         self.harness_of(spec).await?;
         self.library.check_template(owner, &spec.template).await?;
+        self.library.find(owner, &spec.template).await?.iter().try_for_each(check_home)?;
         self.sandboxes.check_secrets(owner, &spec.secrets).await?;
         Spec { policy: spec.policy(), ..Spec::new("", "", "", &spec.sizes, false) }.check()?;
         Ok(())
@@ -167,6 +173,7 @@ impl Chats {
         harness: Option<&HarnessSpec>,
     ) -> Result<Spec, Error> {
         let template = self.library.template(owner, &agent.template).await?;
+        check_home(&template)?;
         let mut spec = template.machine(&agent.sizes, self.sandboxes.accelerated());
         spec.policy = agent.policy();
         spec.secrets.clone_from(&agent.secrets);

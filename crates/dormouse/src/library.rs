@@ -51,9 +51,14 @@ pub async fn build_built_in(client: &Client, name: &str, fresh: bool) -> anyhow:
 /// The server builds a built-in template at its first use, silently. Asking first shows the progress, to the operator.
 pub async fn ensure_template(client: &Client, name: Option<&str>) -> anyhow::Result<()> {
     let built = client.get::<Vec<Template>>("/v2/templates").await?;
-    let Some(name) = name.filter(|name| !built.iter().any(|template| template.id == *name)) else { return Ok(()) };
-    let is_no_matter =
-        |error: &_| [StatusCode::FORBIDDEN, StatusCode::NOT_FOUND].iter().any(|&status| refused_with(error, status));
+    let is_built =
+        |name: &&str| built.iter().any(|one| one.id == *name || one.aliases.iter().any(|alias| alias == name));
+    let Some(name) = name.filter(|name| !is_built(name)) else { return Ok(()) };
+    let is_no_matter = |error: &_| {
+        [StatusCode::FORBIDDEN, StatusCode::NOT_FOUND, StatusCode::CONFLICT]
+            .iter()
+            .any(|&status| refused_with(error, status))
+    };
     build_built_in(client, name, false).await.or_else(|error| if is_no_matter(&error) { Ok(()) } else { Err(error) })
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use dormouse_link::message::{self, ByteBuf, Failure, FailureKind, Identity, Reply, Request, Spawn, Status};
 use dormouse_link::{Link, Stream};
 use tokio::runtime::Handle;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 
 use crate::process::{Process, Table};
 use crate::workload::Workload;
@@ -23,6 +23,10 @@ struct Guest {
     processes: Table,
     /// Its arguments, once it has been asked for.
     systemd: OnceLock<Vec<String>>,
+    /// Told whenever the workload has been started afresh.
+    reboots: watch::Sender<()>,
+    /// For a workload that is started afresh, which has an empty /run.
+    latest_identity: watch::Sender<Option<Arc<Identity>>>,
     /// Locked for the whole of a freeze or a thaw, since a new host may ask while an earlier one's request is under way.
     condition: Mutex<Condition>,
 }
@@ -129,14 +133,14 @@ impl Guest {
         Ok(())
     }
 
-    /// A service that ends well, or is asked to, stays ended.
+    /// A service that ends well, or is asked to, stays ended until a reboot.
     async fn supervise(self: Arc<Self>, mut process: Arc<Process>, spawn: Spawn) {
         let (shortest, longest) = RESTART_AFTER;
         let (mut wait, mut runs) = (shortest, 1u64..);
         loop {
-            let started = Instant::now();
+            let (started, mut reboots) = (Instant::now(), self.reboots.subscribe());
             if let Status::Code(0) | Status::Signal(libc::SIGTERM | libc::SIGINT) = process.ended().await {
-                return;
+                let _ = reboots.changed().await; // The sender is ours.
             }
             wait = if started.elapsed() < longest { wait } else { shortest };
             process = loop {
@@ -159,9 +163,16 @@ impl Guest {
         if !workload.is_alive() {
             let targets = extra.clone();
             *workload = blocking(|| Workload::start(targets)).await?;
+            let identity = self.latest_identity.borrow().clone();
+            let write = move |_: &_| {
+                identity.iter().for_each(|identity| identity::write_files(identity));
+                Ok(())
+            };
+            workload.visit(write).await?;
             if let Some(arguments) = self.systemd.get() {
                 workload.start_systemd(arguments).await?;
             }
+            self.reboots.send_replace(());
         }
         Ok(workload.clone())
     }
@@ -189,6 +200,7 @@ impl Guest {
             condition.thaw_disk().await?;
             let identity = Arc::new(identity);
             let lent = identity.clone();
+            self.latest_identity.send_replace(Some(identity.clone()));
             let write = move |_: &_| {
                 identity::write_files(&lent);
                 Ok(())

@@ -161,7 +161,9 @@ impl Platform {
             Boot::of(&kernel, folder.join("initramfs")).map(|boot| (kernel, boot))
         })
         .await?;
-        if let Finding::NoBoot(why) = trial::run(&*ready.driver, &self.smallest(&boot), &scratch, LEAN_TRIAL).await? {
+        if let Finding::NoBoot(why) | Finding::NoSnapshots(why) =
+            trial::run(&*ready.driver, &self.smallest(&boot), &scratch, LEAN_TRIAL).await?
+        {
             return Err(Error::Boot(format!("the new kernel failed its trial, and is not used: {why}")));
         }
         let folder = self.folder.join(LEAN);
@@ -247,7 +249,8 @@ impl Platform {
         boot: &Boot,
         scratch: &Scratch,
     ) -> Result<Finding, Error> {
-        let about = format!("{} saving {:?}", candidate.version, driver.saves());
+        let kernel = if self.has_lean_kernel() { " on the lean kernel" } else { "" };
+        let about = format!("{} saving {:?}{kernel}", candidate.version, driver.saves());
         if let Some(finding) = self.cache.recall("trial", &about).and_then(|text| serde_json::from_str(&text).ok()) {
             return Ok(finding);
         }

@@ -28,8 +28,8 @@ fn image() -> Image {
     let session = Service { name: NAME.into(), argv: vec!["desktop-session".into()], user: Some("user".into()) };
     let env = [
         ("DISPLAY", ":0"),
-        ("DBUS_SESSION_BUS_ADDRESS", "unix:path=/run/desktop/bus"),
-        ("XDG_RUNTIME_DIR", "/run/desktop"),
+        ("DBUS_SESSION_BUS_ADDRESS", "unix:path=/var/lib/desktop/bus"),
+        ("XDG_RUNTIME_DIR", "/var/lib/desktop"),
         ("XDG_CURRENT_DESKTOP", "XFCE"),
         ("NO_AT_BRIDGE", "1"),
     ];

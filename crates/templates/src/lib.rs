@@ -153,8 +153,18 @@ impl Library {
     pub async fn build_template(&self, name: &str, fresh: bool, progress: Progress) -> Result<(), Error> {
         let recipe =
             RECIPES.into_iter().find(|recipe| recipe.name == name).ok_or_else(|| Error::NotBuiltIn(name.into()))?;
-        let old = self.find(&self.operator, name).await?.map(|old| old.spec).filter(|old| old.weights.is_some());
-        let TemplateSpec { weights, sizes, .. } = old.unwrap_or_default();
+        let old = self.find(&self.operator, name).await?;
+        // The name may have been in use before it was built in.
+        let is_another = |old: &Version| {
+            (recipe.image)().services.iter().any(|own| old.name != name || !old.spec.image.has_service(&own.name))
+        };
+        if old.as_ref().is_some_and(is_another) {
+            return Err(Error::Conflict(format!(
+                "`{name}` is a template or alias of your own; remove it to get the built-in one"
+            )));
+        }
+        let TemplateSpec { weights, sizes, .. } =
+            old.map(|old| old.spec).filter(|old| old.weights.is_some()).unwrap_or_default();
         self.build(Table::Templates, name, move |cache, disks| {
             let built = recipe.build(cache, fresh, &*progress)?;
             Ok(TemplateSpec {

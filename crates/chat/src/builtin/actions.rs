@@ -113,7 +113,12 @@ fn is_only_tools(command: &str) -> bool {
         (Some(_), _) => !"$`\\".contains(letter),
         (None, _) => letter.is_alphanumeric() || " -_./:=@,+".contains(letter),
     };
-    command.trim().strip_prefix("tools ").is_some_and(|rest| rest.chars().all(is_plain))
+    // Whoever can type into a desktop can run anything.
+    let works_desktop = |rest: &str| {
+        let only_looks = ["desktop screenshot", "desktop windows"].iter().any(|start| rest.starts_with(start));
+        !only_looks && rest.replace(|letter: char| !letter.is_alphabetic(), "").to_lowercase().contains("desktop")
+    };
+    command.trim().strip_prefix("tools ").is_some_and(|rest| !works_desktop(rest) && rest.chars().all(is_plain))
 }
 
 impl Action {
@@ -377,6 +382,8 @@ mod tests {
         assert!(is_only_tools(r#"tools mail send --to a@b.test --body 'It is $5; "ok"' --subject "Hi; all""#));
         for command in [
             "tools a; rm x",
+            "tools desktop launch 'rm x'",
+            "tools Desk'_'top type 'rm x' --submit",
             "tools a $(rm x)",
             "tools \"`rm x`\"",
             "tools a\nrm x",

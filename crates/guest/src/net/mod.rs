@@ -38,7 +38,7 @@ pub fn start(link: &Link) -> anyhow::Result<()> {
         queries.set_nonblocking(true)?;
         std::mem::forget(kernel::redirect(origin, connections.local_addr()?.port(), queries.local_addr()?.port())?);
         tokio::spawn(answer_queries(UdpSocket::from_std(queries)?, names.clone()));
-        tokio::spawn(accept(connections, places.clone(), names.clone(), link.clone()));
+        tokio::spawn(accept(connections, origin, places.clone(), names.clone(), link.clone()));
         io::Result::Ok(())
     };
     intercept(Origin::Own, Ipv4Addr::LOCALHOST)?;
@@ -65,7 +65,7 @@ async fn answer_queries(socket: UdpSocket, names: Arc<Mutex<Names>>) {
     }
 }
 
-async fn accept(listener: TcpListener, places: Arc<Semaphore>, names: Arc<Mutex<Names>>, link: Link) {
+async fn accept(listener: TcpListener, origin: Origin, places: Arc<Semaphore>, names: Arc<Mutex<Names>>, link: Link) {
     while let Ok(place) = places.clone().acquire_owned().await {
         let Ok((socket, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(50)).await;
@@ -73,6 +73,10 @@ async fn accept(listener: TcpListener, places: Arc<Semaphore>, names: Arc<Mutex<
         };
         let Ok(meant) = rustix::net::sockopt::ip_original_dst(&socket) else { continue };
         let host = names.lock().unwrap_or_else(PoisonError::into_inner).name_of(*meant.ip());
+        // The sandbox's tools and memory are not for any image that it happens to run.
+        if matches!(origin, Origin::Forwarded) && host.ends_with(".dormouse.internal") {
+            continue;
+        }
         let (dial, link) = (Dial { host, port: meant.port() }, link.clone());
         tokio::spawn(async move {
             let mut socket = socket;

@@ -11,7 +11,7 @@ use crate::{Progress, SUITE, tool};
 const SOURCE: &str = "linux-source-6.12";
 const COMMON: &str = include_str!("../../../../recipes/kernel/common.config");
 /// About so many files are compiled.
-const FILES: f32 = 1350.0;
+const FILES: f32 = 1400.0;
 
 /// Its part of the configuration, Linux's name for it, the target for `make`, and the file that that makes.
 fn architecture() -> [&'static str; 4] {

@@ -129,13 +129,17 @@ async fn create(
         .iter()
         .filter(|policy| **policy != Policy::open() || !by_sdk)
         .try_for_each(|policy| from.image.check_reach(policy))?;
-    let policy = if from.image.offline { Some(Policy::default()) } else { policy };
+    let offline = from.image.offline;
+    if offline && (ours.memory || credentials || (has_memory && metadata.contains_key(MEMORY))) {
+        return Err(Error::invalid("a model's sandbox reaches nothing, so it cannot have a memory"));
+    }
+    let (policy, has_memory) = if offline { (Some(Policy::default()), false) } else { (policy, has_memory) };
     let mut spec = Spec {
         env: from.env.into_iter().chain(new.env_vars.unwrap_or_default()).collect(),
         policy: policy.unwrap_or(from.policy),
         secrets: if ours.secrets.is_empty() { from.secrets } else { ours.secrets },
         labels: key.into_iter().map(|key| (KEY_LABEL.into(), key.into())).collect(),
-        public: network.allow_public_traffic.unwrap_or(by_sdk),
+        public: network.allow_public_traffic.unwrap_or(by_sdk && !offline),
         throwaway: ours.throwaway,
         tools: ours.tools,
         metadata,

@@ -79,6 +79,14 @@ async fn build_template(
     if !dormouse_templates::BUILT_IN.contains(&&*name) {
         return Err(dormouse_templates::Error::NotBuiltIn(name).into());
     }
+    if app.library.find(&user.id, &name).await?.is_none()
+        && app.sandboxes.find_snapshot(&user.id, &name).await?.is_some()
+    {
+        return Err(dormouse_templates::Error::Conflict(format!(
+            "`{name}` is a snapshot of your own; remove it first"
+        ))
+        .into());
+    }
     Ok(report(async move |progress| {
         progress(0.0, "fetching the kernel");
         app.platform.prepare().await?;

@@ -1,6 +1,7 @@
 //! The server in a sandbox of the `model` template, under a user's own key, as OpenAI's clients want it.
 
 use axum::extract::{Request, State};
+use axum::http::StatusCode;
 use axum::response::Response;
 use dormouse_templates::model;
 use utoipa_axum::router::OpenApiRouter;
@@ -22,7 +23,12 @@ async fn relay(sandbox: OwnSandbox, State(app): State<App>, mut request: Request
     let whole = request.uri().path_and_query().map(|whole| whole.as_str()).unwrap_or_default();
     *request.uri_mut() =
         format!("/{}", whole.splitn(6, '/').last().unwrap_or_default()).parse().map_err(Error::invalid)?;
-    previews::forward_as_ours(&app, &*sandbox.serving(model::NAME)?, model::PORT, request).await
+    let response = previews::forward_as_ours(&app, &*sandbox.serving(model::NAME)?, model::PORT, request).await?;
+    // A client would follow it, with the prompt and perhaps its key.
+    match response.status().is_redirection() {
+        true => Err(Error::new(StatusCode::BAD_GATEWAY, "the model's server answered with a redirect")),
+        false => Ok(response),
+    }
 }
 
 /// `{prompt}` gives `{response, model}`. It wakes the sandbox. OpenAI's routes are beside this one, under `v1/`.

@@ -135,7 +135,14 @@ fn login(recipe: &Recipe) -> anyhow::Result<Option<Login>> {
     };
     let host = match login.host {
         Some(host) => host,
-        None if recipe.from_image.is_none() && weights::of(recipe).is_some() => hub::HOST.into(),
+        None if weights::is_from_hub(recipe) => {
+            ensure!(
+                weights::is_all(recipe),
+                "say whether the password is for {} or a registry, with `--registry`",
+                hub::HOST
+            );
+            hub::HOST.into()
+        }
         None => given(&recipe.from_image).context("say which registry the password is for")?.parse::<Reference>()?.host,
     };
     Ok(Some(Login { host, username, password }))
@@ -217,7 +224,14 @@ impl Work {
     fn image(&self, name: &str) -> anyhow::Result<Made> {
         let library = &self.builds.library;
         let is_template = |name| self.runtime.block_on(library.check_template(&self.owner, name)).is_ok();
-        if !name.contains('/') && split_tag(name).0 != self.name && is_template(name) {
+        // Docker Hub has an image of that name too, which Dockerfiles mean by it. Ours is `docker:default`.
+        let is_own = || {
+            self.runtime
+                .block_on(library.find(&self.owner, name))
+                .is_ok_and(|found| found.is_some_and(|one| one.spec.build.is_some()))
+        };
+        if !name.contains('/') && split_tag(name).0 != self.name && is_template(name) && (name != "docker" || is_own())
+        {
             return self.template(name);
         }
         let reference: Reference = name.parse()?;

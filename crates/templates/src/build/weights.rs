@@ -14,6 +14,10 @@ pub fn of(recipe: &Recipe) -> Option<&Source> {
     recipe.dormouse.as_ref()?.weights.as_ref()
 }
 
+pub fn is_from_hub(recipe: &Recipe) -> bool {
+    matches!(of(recipe), Some(Source::HuggingFace(_)))
+}
+
 pub fn check(recipe: &Recipe) -> anyhow::Result<()> {
     match of(recipe) {
         Some(Source::HuggingFace(name)) => name.parse::<Wanted>().map(drop),
@@ -25,6 +29,7 @@ pub fn check(recipe: &Recipe) -> anyhow::Result<()> {
 pub fn is_all(recipe: &Recipe) -> bool {
     let texts = [&recipe.from_image, &recipe.from_template, &recipe.start_cmd, &recipe.ready_cmd];
     texts.into_iter().all(|text| given(text).is_none())
+        && recipe.steps.is_empty()
         && recipe.dormouse.iter().all(|ours| {
             ours.dockerfile.is_none()
                 && ours.files.is_none()
@@ -66,6 +71,10 @@ impl Work {
     pub(super) fn add_to_model(&self, weights: Weights) -> anyhow::Result<TemplateSpec> {
         self.log.say(format!("adding them to the template {}", model::NAME));
         let root = self.wait(self.builds.library.template(&self.owner, model::NAME))??.spec;
+        ensure!(
+            root.image.offline,
+            "`model` is a template or alias of your own; remove it to get the built-in one, or name it with `--from`"
+        );
         let bytes = root.bytes - root.weights.as_ref().map_or(0, |old| old.bytes);
         let spec = self.describe(TemplateSpec { bytes, ..root }, Some(weights))?;
         self.take_snapshot(&spec)?.map(|()| spec).map_err(|why| anyhow!(why))

@@ -70,7 +70,10 @@ pub fn devices(spec: &MachineSpec) -> Vec<String> {
         let access = if drive.writable { "cache=writeback,discard=unmap,werror=enospc" } else { "readonly=on" };
         let file = drive.file.replace(',', ",,");
         options.push(("-drive", format!("id=drive{index},if=none,format=raw,file=./{file},{access}")));
-        options.push(("-device", format!("virtio-blk-device,drive=drive{index}")));
+        options.push((
+            "-device",
+            format!("virtio-blk-device,drive=drive{index}{}", (Board::of_guest().drive_place)(index)),
+        ));
     }
     options.into_iter().flat_map(|(name, value)| [name.into(), value]).collect()
 }

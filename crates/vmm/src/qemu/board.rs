@@ -13,6 +13,8 @@ pub struct Board {
     pub emulated_cpu: &'static str,
     pub kernel_arguments: &'static str,
     pub emulated_clock: fn() -> String,
+    /// What makes the guest find its drives in their order.
+    pub drive_place: fn(usize) -> String,
     /// What the machine calls its RAM.
     pub ram_id: &'static str,
     /// A guest's address that nothing is laid over, and how far into RAM that is.
@@ -30,6 +32,7 @@ const MICROVM: Board = Board {
     kernel_arguments: "console=ttyS0 reboot=t",
     // Left to calibrate its clock against an emulated timer, the kernel hangs on half of all boots.
     emulated_clock: || format!(" tsc_early_khz={} tsc=reliable", tsc_khz()),
+    drive_place: |_| String::new(),
     ram_id: "microvm.ram",
     // The first megabyte has ROMs laid over it.
     landmark: (1 << 20, 1 << 20),
@@ -44,6 +47,8 @@ const VIRT: Board = Board {
     emulated_cpu: "neoverse-n1",
     kernel_arguments: "console=ttyAMA0",
     emulated_clock: String::new,
+    // It would fill its buses from the last, and the kernel looks from the first.
+    drive_place: |index| format!(",bus=virtio-mmio-bus.{index}"),
     ram_id: "mach-virt.ram",
     landmark: (1 << 30, 0),
 };

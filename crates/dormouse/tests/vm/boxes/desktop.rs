@@ -51,6 +51,13 @@ fn an_agent_works_it_with_tools_and_finds_it_again_after_a_cold_boot() {
     host.run(&["sleep", "--cold", "box"]).ok();
     assert_has(&tools(&["screenshot"]).ok(), "1024 by 768");
     assert_has(&host.sh("wmctrl -lx"), "xfce4-panel");
+    if !in_containers() {
+        host.run(&["exec", "-u", "root", "box", "--", "sh", "-c", "touch /run/before; systemctl reboot"]);
+        until(
+            &host,
+            "! test -e /run/before && wmctrl -lx | grep xfce4-panel && test -s /run/dormouse/environment.json",
+        );
+    }
     host.run(&["run", "--", "tools", "desktop", "screenshot"]).fails("`desktop` template");
 }
 

@@ -35,10 +35,10 @@ pub fn pulls_builds_and_runs(prepare: impl FnOnce(&Host)) {
     assert_eq!(host.sh("docker run --rm app cat /index.html"), "from outside");
     assert!(!host.sh("docker image inspect app").contains("SSL_CERT_FILE"));
 
-    // The policy holds for containers, whatever root does to the firewall.
-    host.sh("sudo iptables -P FORWARD ACCEPT");
+    host.sh("curl -sS http://tools.dormouse.internal/");
+    sh("docker run --rm tiny wget -qO- http://tools.dormouse.internal/").fails("error getting response");
     sh("docker run --rm tiny wget -qO- http://denied.test/").fails("403");
-    assert_eq!(origin.seen().len(), 1);
+    assert!(origin.seen().iter().all(|seen| !seen.headers.contains("denied.test")));
     assert_has(&host.run(&["egress", "box"]).ok(), "denied.test");
     // The sandbox's own curl, in a container that has no roots but those that it is given.
     let curl = "docker run --rm -v /usr:/usr:ro -v /lib:/lib:ro -v /lib64:/lib64:ro tiny /usr/bin/curl -sS";

@@ -69,7 +69,12 @@ fn a_model_from_the_hub_answers_reaches_nothing_and_sleeps() {
     let asked = hub.seen().len();
     host.run(&["policy", "box", "--allow", "cdn.test"]).fails("reaches no host");
     host.run(&["exec", "box", "--", "curl", "-fsS", "https://cdn.test/blob"]).fails("403");
-    host.run(&["exec", "box", "--", "tools", "web", "fetch", "https://cdn.test/"]).fails("");
+    host.run(&["exec", "box", "--", "tools", "account", "show"]).fails("403");
+    let copy = host.copy_of("box");
+    host.run(&["exec", &copy, "--", "curl", "-fsS", "https://cdn.test/blob"]).fails("403");
+    host.run(&["rm", &copy]).ok();
+    host.run(&["create", "-t", "small", "--memory"]).fails("cannot have a memory");
+    host.run(&["agent", "create", "ada", "--harness", "shell", "-t", "small"]).fails("--model-sandbox");
     host.run(&["exec", "-u", "root", "box", "--", "touch", "/models/file"]).fails("Read-only");
     assert_eq!(hub.seen().len(), asked);
     assert_eq!(host.api("POST", "/api/v1/models/box/predict", json!({"prompt": 1})).0, 400);

@@ -56,3 +56,19 @@ fn a_build_names_the_service_that_cannot_work() {
     }
     host.run(&["create", "-t", "app"]).fails("no template");
 }
+
+#[test]
+fn names_that_were_in_use_before_they_were_built_in_keep_their_meaning() {
+    let host = Host::start("");
+    build_tiny(&host);
+    host.run(&["template", "alias", "desktop", "tiny"]).ok();
+    build(&host, &["model", "--from", "tiny.tar"]).ok();
+    host.write("a.gguf", "GGUF");
+    host.run(&["run", "-t", "desktop", "--", "test", "-x", "/bin/busybox"]).ok();
+    for words in [&["desktop"][..], &["model"], &["other", "--weights", "a.gguf"]] {
+        build(&host, words).fails("a template or alias of your own");
+    }
+    build(&host, &["other", "--from", "docker"]).fails("cannot pull `docker`");
+    host.pipe(&["template", "build", "other", "--from", "ghcr.io/a/b", "--weights", "a/b", "--login", "me"], b"token")
+        .fails("whether the password is for");
+}
