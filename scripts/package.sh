@@ -11,8 +11,8 @@ stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 mkdir -p "$out"
 
-arch=$(dpkg --print-architecture) qemu=qemu-system-x86
-[ "$arch" != arm64 ] || qemu=qemu-system-arm
+arch=$(dpkg --print-architecture) qemu='qemu-system-x86'
+[ "$arch" != arm64 ] || qemu='qemu-system-arm'
 name=dormouse-$version-$(uname -m)-linux
 tree=$stage/$name
 install -D "$program" "$tree/dormouse"

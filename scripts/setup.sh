@@ -6,8 +6,8 @@ cd "$(dirname "$0")/.."
 
 packages='ca-certificates debian-archive-keyring e2fsprogs fakechroot fakeroot gcc git libc6-dev mmdebstrap
     squashfs-tools uidmap'
-qemu=qemu-system-x86
-[ "$(uname -m)" != aarch64 ] || qemu=qemu-system-arm
+qemu='qemu-system-x86'
+[ "$(uname -m)" != aarch64 ] || qemu='qemu-system-arm'
 packages="$packages $qemu"
 # Any npm will do for building the app and installing harnesses, and Debian's conflicts with others.
 command -v npm >/dev/null || packages="$packages npm"

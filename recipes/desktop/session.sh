@@ -1,11 +1,7 @@
 #!/bin/sh
 # The `desktop` service: an X server that speaks VNC on loopback, a session bus, and XFCE.
 set -eu
-stop() {
-    # shellcheck disable=SC2086 # It is a list of words.
-    kill ${helpers:-} 2>/dev/null || true
-}
-trap stop EXIT
+trap 'kill ${helpers:-} 2>/dev/null || true' EXIT
 # A cold boot leaves the last one's.
 rm -f /tmp/.X0-lock /tmp/.X11-unix/X0 "$XDG_RUNTIME_DIR/bus"
 
@@ -16,7 +12,7 @@ helpers=$!
 dbus-daemon --session --nofork --nopidfile --address="$DBUS_SESSION_BUS_ADDRESS" &
 helpers="$helpers $!"
 until [ -S "$XDG_RUNTIME_DIR/bus" ] && xprop -root >/dev/null 2>&1; do
-    # shellcheck disable=SC2086 # Likewise.
+    # shellcheck disable=SC2086 # It is a list of words.
     for helper in $helpers; do kill -0 $helper; done
     sleep 0.2
 done

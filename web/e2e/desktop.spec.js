@@ -41,7 +41,7 @@ test("a desktop is watched, tapped and typed into", async ({ device }) => {
   await expect(page.getByRole("status").filter({ hasText: "Connecting…" })).toBeVisible();
   await cli("sleep", sandbox);
   await phone.setVisible(true);
-  await expect(page.getByRole("status").filter({ hasText: "You share" })).toBeVisible();
+  await expect(page.getByRole("status").filter({ hasText: "Shared" })).toBeVisible();
 
   await phone.go("#/settings");
   await page.locator(`a[href="#/desktop/${sandbox}"]`).click();

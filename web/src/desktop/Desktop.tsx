@@ -97,7 +97,7 @@ function Screen({ sandbox: { sandboxID, dormouse } }: { sandbox: Sandbox }): VNo
     [screen],
   );
   const canType = isYours && !!screen;
-  const who = !screen ? "Connecting…" : isYours ? "You share the mouse and keyboard" : "Watching";
+  const who = !screen ? "Connecting…" : isYours ? "Shared" : "Watching";
   return (
     <>
       <Bar
@@ -109,7 +109,7 @@ function Screen({ sandbox: { sandboxID, dormouse } }: { sandbox: Sandbox }): VNo
           {isZoomed ? "Fit" : "Zoom"}
         </button>
         <button type="button" class="button small primary" onClick={() => setYours(!isYours)}>
-          {isYours ? "Just watch" : "Use it"}
+          {isYours ? "Watch" : "Use it"}
         </button>
       </Bar>
       <Problem error={problem} />
@@ -140,7 +140,7 @@ function Screen({ sandbox: { sandboxID, dormouse } }: { sandbox: Sandbox }): VNo
           {KEYS.map(([label, key]) => (
             <button
               type="button"
-              aria-label={key}
+              aria-label={label.length === 1 ? key : undefined}
               onClick={() => {
                 press(KEYSYMS[key]);
                 typing.reset(keyboard.current);

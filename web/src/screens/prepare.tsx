@@ -36,7 +36,10 @@ export async function build(what: string, path: string, show: Show): Promise<voi
 /** Only the operator can build one. */
 export async function ensureTemplate(name: "base" | "desktop", show: Show): Promise<void> {
   const templates = await get<{ templateID: string; aliases: string[] }[]>("/v2/templates");
-  if (session.value?.operator && !templates.some(({ templateID, aliases }) => [templateID, ...aliases].includes(name))) {
+  if (
+    session.value?.operator &&
+    !templates.some(({ templateID, aliases }) => [templateID, ...aliases].includes(name))
+  ) {
     await build(`Building the ${name} system, once`, `/api/v1/templates/${name}/build`, show);
   }
 }

@@ -158,10 +158,13 @@ fn an_assistant_works_with_no_key() {
         return skip("an emulated CPU is too slow for an agent's prompt; `make test-full` runs this on containers");
     }
     provide(&host, "gguf/model.gguf", "model.gguf");
-    build(&host, &["model", "--weights", "model.gguf"]).ok();
+    host.make_folder("greedy");
+    host.write("greedy/Dockerfile", "FROM model\nENV LLAMA_ARG_TOP_K=1");
+    build(&host, &["greedy", "-f", "greedy/Dockerfile", "--weights", "model.gguf"]).ok();
     let options = ["--harness", "builtin", "--approve", "auto", "--model-sandbox", "brain", "--max-steps", "4"];
     host.run(&[&["agent", "create", "ada"], &options[..]].concat()).fails("no sandbox named `brain` serves a model");
-    host.run(&["create", "brain", "-t", "model", "--env", "LLAMA_ARG_TOP_K=1"]).ok();
+    host.run(&["create", "brain", "-t", "greedy"]).ok();
+    host.run(&["policy", "brain", "--allow", "api.test"]).fails("reaches no host");
     host.run(&["sleep", "brain"]).ok();
 
     let turn = crate::tools::agent(&host, "ada", &options).say("Use the run tool to run: expr 6 + 36");
