@@ -13,9 +13,10 @@ fn root_cannot_see_read_or_kill_init() {
     let boot = host.sh("cat /proc/sys/kernel/random/boot_id");
     // Init is our parent, and has no number here. No process that has one holds the link.
     assert_eq!(as_root(&host, "echo $PPID; ls -l /proc/[0-9]*/fd | grep -c vport; true").ok(), "0\n0");
+    let locked = if crate::support::host::on_lean_kernel() { "No such file" } else { "not permitted" };
     for (script, refusal) in [
-        ("head -c 1 /proc/kcore", "not permitted"),
-        ("head -c 1 /dev/mem", "not permitted"),
+        ("head -c 1 /proc/kcore", locked),
+        ("head -c 1 /dev/mem", locked),
         match &*crate::support::host::driver() {
             "qemu" => ("echo junk >$(ls /dev/vport*)", "busy"),
             _ => ("python3 -c 'from socket import *; socket(AF_VSOCK).bind((VMADDR_CID_ANY, 2024))'", "in use"),

@@ -47,8 +47,10 @@ pub fn route(own: Ipv4Addr) -> io::Result<()> {
         (lookup, vec![protocol(TCP)]),
         // ip rule add ipproto udp dport 53 lookup main
         (lookup, vec![protocol(UDP), attribute(24, [DNS_PORT.to_ne_bytes(); 2].concat())]),
-        // ip rule add ipproto udp unreachable; and the same for icmp
-        (unreachable, vec![protocol(UDP)]),
+        // ip rule add ipproto udp dport 1-65534 unreachable, which is the widest range. The firewall's `fib` asks with
+        // no port, and must get the route.
+        (unreachable, vec![protocol(UDP), attribute(24, [1, u16::MAX - 1].map(u16::to_ne_bytes).concat())]),
+        // ip rule add ipproto icmp unreachable
         (unreachable, vec![protocol(1)]),
     ];
     for (priority, ((table, action), mut attributes)) in (100u32..).zip(rules) {

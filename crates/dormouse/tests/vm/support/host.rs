@@ -48,6 +48,10 @@ pub fn in_containers() -> bool {
     driver() == "container"
 }
 
+pub fn on_lean_kernel() -> bool {
+    setting("DORMOUSE_TEST_KERNEL", "debian") == "lean"
+}
+
 pub fn give(path: &Path) {
     lchown(path, unprivileged(), unprivileged()).unwrap();
 }
@@ -112,7 +116,7 @@ impl Host {
     pub fn start(config: &str) -> Self {
         let host = Self::stopped(config);
         host.up();
-        if setting("DORMOUSE_TEST_KERNEL", "debian") == "lean" {
+        if on_lean_kernel() {
             host.run(&["kernel", "build"]).ok();
         }
         host
