@@ -84,7 +84,7 @@ fn a_flood_of_binary_reaches_a_slow_reader_whole_in_flat_memory() {
         host.spawn(&["exec", "box", "--", "bash", "-c", "set -- $(yes block | head -n 50); cat $@ & cat $@ >&2; wait"]);
     let (stdout, stderr) = (flood.stdout.take().unwrap(), flood.stderr.take().unwrap());
     // Nothing has been read yet, so the flood is stuck, and must be in nobody's way.
-    host.sh("until grep -qs pipe_write /proc/$(pgrep -xn cat)/wchan; do sleep 0.2; done; sleep 2; pgrep -x cat");
+    host.sh("until grep -qs sleeping /proc/$(pgrep -xn cat)/status; do sleep 0.2; done; sleep 2; pgrep -x cat");
 
     let hash = |stream: &mut dyn Read| blake3::Hasher::new().update_reader(stream).unwrap().finalize();
     let (out, err) = std::thread::scope(|scope| {
