@@ -25,6 +25,7 @@ mod signed;
 mod start;
 mod tools;
 mod turns;
+mod unread;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -130,6 +130,28 @@ fn a_cookie_counts_only_from_the_apps_own_pages_and_until_it_is_signed_out() {
 }
 
 #[test]
+fn a_client_that_sends_all_before_it_reads_still_hears_why_it_was_refused() {
+    let host = Host::start("");
+    // More than the sockets' buffers hold.
+    let body = vec![b'x'; 32 << 20];
+    for (route, key, status) in [("/v2/sandboxes", host.key(), "413"), ("/api/v1/memory/import", "wrong".into(), "401")]
+    {
+        let mut socket = TcpStream::connect(host.url().trim_start_matches("http://")).unwrap();
+        write!(
+            socket,
+            "POST {route} HTTP/1.1\r\nHost: a\r\nX-API-Key: {key}\r\nContent-Length: {}\r\n\r\n",
+            body.len()
+        )
+        .unwrap();
+        socket.write_all(&body).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        let mut line = [0; 12];
+        socket.read_exact(&mut line).unwrap();
+        assert_has(&String::from_utf8_lossy(&line), status);
+    }
+}
+
+#[test]
 fn what_is_too_large_is_refused_unread_and_a_sandbox_goes_with_its_last_chat() {
     let host = Host::start("");
     let chat = Chat::new(&host, "shell");
