@@ -9,7 +9,7 @@ use crate::support::images::{Layer, Shelf, busybox, docker_archive, gzip};
 use crate::support::{Host, assert_has};
 
 /// Version 2 of the attribute, with three capabilities permitted and effective. One byte of it is a line break.
-const CAPABILITIES: [u8; 20] = [1, 0, 0, 2, 0x0A, 0x20, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+const CAPABILITIES: [u8; 20] = [1, 0, 0, 2, 0x0A, 0x04, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 
 #[test]
 fn layers_give_the_tree_that_docker_would_with_every_owner_and_mode() {
@@ -62,7 +62,7 @@ fn layers_give_the_tree_that_docker_would_with_every_owner_and_mode() {
         assert_eq!(sh("stat -c %a:%u /run/postgresql; stat -fc %T /run"), "2775:999\ntmpfs");
         assert_has(
             &host.run(&["exec", "-u", "1234", name, "--", "/odd/cat", "/proc/self/status"]).ok(),
-            "CapEff:\t000000000000200a",
+            "CapEff:\t000000000000040a",
         );
     }
 }
