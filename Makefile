@@ -38,8 +38,8 @@ ARM64 := $(if $(filter x86_64,$(ARCH)),$(TARGET)/arm64/busybox arm64-init)
 FIXTURES := crates/dormouse/tests/vm/fixtures
 TEST_TOOLS := $(DOVECOT) $(MCP_SERVER) $(SEAWEEDFS) $(S3_CLIENT) $(GUEST_PYTHON) $(GITEA) $(CADDY) $(REGISTRY) $(SDK) $(OLD_SDK) $(NODE) $(EXAMPLE_TOOLS)
 # Groups of the tests in crates/dormouse/tests/vm.
-ABOVE_THE_MACHINE := acp:: app:: automation:: boxes::services:: browsers:: gateway::approvals:: gateway::clients:: gateway::policy:: https:: \
-	memory:: package:: repositories:: templates:: tools::
+ABOVE_THE_MACHINE := acp:: app:: automation:: boxes::services:: browsers:: gateway::approvals:: gateway::clients:: gateway::policy:: \
+	gateway::protocols:: harnesses:: https:: memory:: package:: repositories:: templates:: tools::
 ON_THE_KERNEL := boxes::systems:: files:: forks:: gateway::basics:: ports:: processes:: seal:: sleep::
 
 .PHONY: arm64-init run build package client test test-full lint bench bench-app bench-gateway openapi setup setup-test setup-full
@@ -82,9 +82,10 @@ test-full: setup-full lint $(TEST_TOOLS) $(VSOCK)/vhost-device-vsock $(LLAMA) $(
 		cargo test --workspace --locked --test vm -- --ignored boxes::desktop boxes::model; \
 	else echo 'SKIPPED: the suite on containers, which need root' >&2; fi
 
+# Clippy runs nothing, so any file can stand in for the guest's init, which takes a minute to build.
 lint: setup-test $(RUFF) $(SDK) $(WEB_TOOLS) $(EXAMPLE_TOOLS)
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	DORMOUSE_GUEST_INIT=$(abspath LICENSE) cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy -p dormouse --no-default-features --locked -- -D warnings
 	$(RUFF) check --no-cache --quiet crates examples recipes
 	$(SDK) --strict --cache-dir $(TARGET)/mypy --no-error-summary --allow-untyped-calls --follow-untyped-imports \
