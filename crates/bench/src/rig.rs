@@ -31,6 +31,8 @@ pub struct Rig {
     page: std::net::SocketAddr,
     server: Option<Child>,
     platform: Option<Platform>,
+    /// Of the default template. Others have snapshots of the same size.
+    digest: Value,
 }
 
 impl Rig {
@@ -51,6 +53,7 @@ impl Rig {
             page: crate::browser::serve().await?,
             server: None,
             platform: None,
+            digest: Value::Null,
         };
         rig.clear().await?;
         fs::create_dir_all(&rig.home.root)?;
@@ -66,6 +69,7 @@ impl Rig {
     pub async fn prepare(&mut self) -> anyhow::Result<Report> {
         self.start(0).await?;
         self.api.delete(&self.api.create(None).await?).await?;
+        self.digest = self.shapes()?.next().context("the template has no snapshot")?.1["template_digest"].take();
         self.platform = Some(dormouse_server::platform(&self.home).await?);
         let status: ServerStatus = self.api.get("/api/v1/status").await?.json().await?;
         Ok(Report {
@@ -131,13 +135,15 @@ impl Rig {
 
     /// The template's snapshot that sandboxes of this size are made from.
     pub fn shape_of(&self, sandbox: &Sandbox) -> anyhow::Result<PathBuf> {
-        let fits = |folder: &PathBuf| {
-            let about =
-                fs::read(folder.join("shape.json")).ok().and_then(|text| serde_json::from_slice::<Value>(&text).ok());
-            about.is_some_and(|about| about["spec"]["ram_mib"] == json!(sandbox.ram_mib))
-        };
-        let mut folders = fs::read_dir(self.home.root.join("shapes"))?.flatten().map(|entry| entry.path());
-        folders.find(fits).context("the template has no snapshot")
+        let fits = |spec: &Value| spec["template_digest"] == self.digest && spec["ram_mib"] == json!(sandbox.ram_mib);
+        Ok(self.shapes()?.find(|(_, spec)| fits(spec)).context("the template has no snapshot")?.0)
+    }
+
+    fn shapes(&self) -> anyhow::Result<impl Iterator<Item = (PathBuf, Value)> + use<>> {
+        Ok(fs::read_dir(self.home.root.join("shapes"))?.flatten().filter_map(|entry| {
+            let mut about: Value = serde_json::from_slice(&fs::read(entry.path().join("shape.json")).ok()?).ok()?;
+            Some((entry.path(), about["spec"].take()))
+        }))
     }
 
     /// A bare machine's copy of the disk and RAM in `from`, which are of a machine like `sandbox`.

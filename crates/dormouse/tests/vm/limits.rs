@@ -130,12 +130,12 @@ fn a_delegated_cgroup_limits_a_vmm() {
 }
 
 #[test]
-#[ignore = "it takes a minute"]
+#[ignore = "it takes five minutes"]
 fn the_benchmark_measures_every_row_and_leaves_nothing() {
     let host = Host::stopped("");
     let report = host.json(&["bench", "--quick"]);
     let rows = report["rows"].as_array().unwrap();
-    assert_eq!(rows.len(), if in_containers() { 5 } else { 18 });
+    assert_eq!(rows.len(), if in_containers() { 7 } else { 21 });
     assert!(
         rows.iter().all(|row| row["median"].is_number() && row["baseline"].is_null() == row["ratio"].is_null()),
         "{report:#}"
