@@ -111,7 +111,8 @@ fn persist(request: &Value) -> anyhow::Result<Value> {
                 None => return Ok(answer["data"]["toolExecute"].take()),
             }
         }
-        // The gateway's own refusal.
+        // The gateway's own refusals.
+        ensure!(reply.split(' ').nth(1) != Some("403"), "this sandbox has no tools");
         ensure!(
             !reply.starts_with("dormouse:") && !reply.contains("Too Many Requests"),
             "{}",

@@ -69,7 +69,7 @@ fn a_model_from_the_hub_answers_reaches_nothing_and_sleeps() {
     let asked = hub.seen().len();
     host.run(&["policy", "box", "--allow", "cdn.test"]).fails("reaches no host");
     host.run(&["exec", "box", "--", "curl", "-fsS", "https://cdn.test/blob"]).fails("403");
-    host.run(&["exec", "box", "--", "tools", "account", "show"]).fails("403");
+    host.run(&["exec", "box", "--", "tools", "account", "show"]).fails("has no tools");
     let copy = host.copy_of("box");
     host.run(&["exec", &copy, "--", "curl", "-fsS", "https://cdn.test/blob"]).fails("403");
     host.run(&["rm", &copy]).ok();
