@@ -1,6 +1,7 @@
 //! The `desktop` namespace: the screen, mouse and keyboard of the caller's own sandbox.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use dormouse_link::message::{ByteBuf, Output as Printed, Spawn, Status, Stderr};
@@ -11,16 +12,15 @@ use dormouse_tools::{Caller, Failure, File, Input, Namespace, Output, Tool};
 use serde_json::{Value, json};
 
 use super::World;
+use super::keyboard::{Stretch, keys, stretches};
 use super::visitor::Visitor;
 
 const MAX_OUTPUT: usize = 8 << 20;
 const MAX_TEXT: usize = 4000;
 const MAX_NOTCHES: u64 = 100;
 const TIME_LIMIT_MS: u64 = 300_000;
-/// As people write them, and as X does.
-const KEYS: &str = "enter=Return return=Return esc=Escape escape=Escape backspace=BackSpace delete=Delete del=Delete \
-    tab=Tab space=space home=Home end=End insert=Insert pageup=Prior pagedown=Next up=Up down=Down left=Left right=Right \
-    arrowup=Up arrowdown=Down arrowleft=Left arrowright=Right control=ctrl cmd=super win=super";
+/// For a program to read what was typed, before its keys may get other meanings.
+const SETTLE: Duration = Duration::from_secs(1);
 
 pub struct Desktop(pub Arc<World>);
 
@@ -107,13 +107,19 @@ impl Namespace for Desktop {
                     r#"setsid sh -c "$1" </dev/null >/dev/null 2>&1 & sleep 1; kill -0 $! 2>/dev/null || wait $!"#;
                 run(&lease, &["sh", "-c", script, "sh", input.text("command")]).await?
             }
-            "press" => xdotool(&format!("key --clearmodifiers {}", keys(input.text("key"))?)).await?,
+            "press" => {
+                let key = input.text("key");
+                press(&lease, &stretches(key)[0], "key", &keys(key)?).await?
+            }
             "type" if input.text("text").chars().count() > MAX_TEXT => {
                 return Err("that is over 4,000 letters; write a file instead".into());
             }
             "type" => {
                 let text = [input.text("text"), if input.flag("submit") { "\n" } else { "" }].concat();
-                run(&lease, &["xdotool", "type", "--clearmodifiers", "--", &text]).await?
+                for stretch in stretches(&text) {
+                    press(&lease, &stretch, "type", stretch.text).await?;
+                }
+                Vec::new()
             }
             _ => xdotool(&gesture(action, input, size(&xdotool("getdisplaygeometry").await?)?)?).await?,
         };
@@ -133,6 +139,19 @@ impl Desktop {
         }
         Ok(Output { files, ..Output::new(text, json!({"width": width, "height": height})) })
     }
+}
+
+async fn press(lease: &Lease, letters: &Stretch<'_>, how: &str, what: &str) -> Result<Vec<u8>, Failure> {
+    let bindings = letters.bindings();
+    if !bindings.is_empty() {
+        let expressions = bindings.iter().flat_map(|binding| ["-e", binding]);
+        run(lease, &["xmodmap"].into_iter().chain(expressions).collect::<Vec<_>>()).await?;
+    }
+    let printed = run(lease, &["xdotool", how, "--clearmodifiers", "--", what]).await?;
+    if !bindings.is_empty() {
+        tokio::time::sleep(SETTLE).await;
+    }
+    Ok(printed)
 }
 
 /// Its stdout, if it succeeds and says nothing of a key that it does not know.
@@ -193,24 +212,6 @@ fn gesture(action: &str, input: &Input, (width, height): (u64, u64)) -> Result<S
     Ok(go("x", "y")? + &then)
 }
 
-fn keys(given: &str) -> Result<String, String> {
-    let one = |key: &str| {
-        let plain = key.to_lowercase().replace(['_', '-'], "");
-        let known = KEYS.split_whitespace().find_map(|pair| pair.strip_prefix(&plain)?.strip_prefix('='));
-        match key.chars().collect::<Vec<_>>()[..] {
-            [letter] if !letter.is_ascii_alphanumeric() => Some(format!("U{:04X}", u32::from(letter))),
-            [letter] if given.contains('+') => Some(letter.to_ascii_lowercase().into()),
-            ['f', '1'..='9', ..] => Some(key.to_uppercase()),
-            _ => Some(known.unwrap_or(key).to_owned()),
-        }
-        .filter(|name: &String| {
-            !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
-        })
-    };
-    let all: Option<Vec<_>> = given.split('+').map(str::trim).map(one).collect();
-    all.map(|all| all.join("+")).ok_or_else(|| "write one key, such as Enter, ctrl+c or ctrl+plus".into())
-}
-
 /// From `wmctrl -lG`. Panels and the background are on every workspace, and are left out.
 fn windows(listing: &[u8]) -> Vec<Value> {
     let window = |line: &str| {
@@ -223,23 +224,4 @@ fn windows(listing: &[u8]) -> Vec<Value> {
             .then(|| json!({"window": id, "title": title.join(" "), "x": x, "y": y, "width": width, "height": height}))
     };
     String::from_utf8_lossy(listing).lines().filter_map(window).take(200).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn keys_are_read_as_people_write_them() {
-        for (given, meant) in [
-            ("Enter", "Return"),
-            ("Control + C", "ctrl+c"),
-            ("page_down", "Next"),
-            ("alt+f4", "alt+F4"),
-            ("/", "U002F"),
-        ] {
-            assert_eq!(super::keys(given).as_deref(), Ok(meant));
-        }
-        for wrong in ["", "ctrl+", "a exec reboot", "--help"] {
-            assert!(super::keys(wrong).is_err(), "{wrong}");
-        }
-    }
 }

@@ -5,6 +5,7 @@ mod browser;
 mod chats;
 mod desktop;
 mod graphql;
+mod keyboard;
 mod memory;
 mod vault;
 mod visitor;

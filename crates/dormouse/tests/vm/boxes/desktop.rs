@@ -40,6 +40,16 @@ fn an_agent_works_it_with_tools_and_finds_it_again_after_a_cold_boot() {
     assert_eq!(until(&host, "pgrep -fx 'sleep 600' >/dev/null && cat typed"), "--é 'user'");
     tools(&["press", "Control+C"]).ok();
     until(&host, "! pgrep -fx 'sleep 600'");
+    // These letters have no keys, and the terminal gets to them only after all have been typed.
+    host.sh("pkill -STOP -x xfce4-terminal");
+    tools(&["type", "--submit", "echo Éñßж日本語😀 >late"]).ok();
+    host.sh("pkill -CONT -x xfce4-terminal");
+    assert_eq!(until(&host, "grep . late"), "Éñßж日本語😀");
+    let many: String = ('一'..).take(50).collect();
+    tools(&["type", &format!("echo {many}")]).ok();
+    tools(&["press", "ü"]).ok();
+    tools(&["type", "--submit", " >many"]).ok();
+    assert_eq!(until(&host, "grep . many"), many + "ü");
     tools(&["scroll", &inside("x"), &inside("y"), "--direction", "up"]).ok();
     tools(&["drag", "10", "300", "20", "400"]).ok();
     assert_has(&host.sh("xdotool getmouselocation"), "x:20 y:400");
