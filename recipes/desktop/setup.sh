@@ -57,5 +57,12 @@ cat >xfconf/xfce-perchannel-xml/xfce4-desktop.xml <<'END'
   </property></property>
 </channel>
 END
+# On a busy machine a program that types may be slow to let go of a key, which would double the letter.
+cat >xfconf/xfce-perchannel-xml/keyboards.xml <<'END'
+<?xml version="1.0" encoding="UTF-8"?>
+<channel name="keyboards" version="1.0">
+  <property name="Default" type="empty"><property name="KeyRepeat" type="bool" value="false"/></property>
+</channel>
+END
 sed -i 's/\(name="IconThemeName" type="string" value="\)[^"]*/\1Adwaita/' xfconf/xfce-perchannel-xml/xsettings.xml
 fc-cache --really-force --system-only

@@ -40,6 +40,8 @@ fn an_agent_works_it_with_tools_and_finds_it_again_after_a_cold_boot() {
     assert_eq!(until(&host, "pgrep -fx 'sleep 600' >/dev/null && cat typed"), "--é 'user'");
     tools(&["press", "Control+C"]).ok();
     until(&host, "! pgrep -fx 'sleep 600'");
+    host.sh("xdotool type 'echo ' ; xdotool keydown a sleep 2 keyup a type ' >held\n'");
+    assert_eq!(until(&host, "grep . held"), "a");
     // These letters have no keys, and the terminal gets to them only after all have been typed.
     host.sh("pkill -STOP -x xfce4-terminal");
     tools(&["type", "--submit", "echo Éñßж日本語😀 >late"]).ok();
