@@ -41,7 +41,9 @@ impl Harness {
         host.up();
         host.run(&["harness", "install", self.name]).ok();
         host.pipe(&["secret", "set", self.secret, "--host", self.api], KEY.as_bytes()).ok();
-        host.run(&["agent", "create", "agent", "--harness", self.name, "--model", self.model, "--idle", "5s"]).ok();
+        // docs/agents.md says why opencode needs longer.
+        let idle = if self.name == "opencode" { "10s" } else { "5s" };
+        host.run(&["agent", "create", "agent", "--harness", self.name, "--model", self.model, "--idle", idle]).ok();
         origin
     }
 
