@@ -38,11 +38,13 @@ ARM64 := $(if $(filter x86_64,$(ARCH)),$(TARGET)/arm64/busybox arm64-init)
 FIXTURES := crates/dormouse/tests/vm/fixtures
 TEST_TOOLS := $(DOVECOT) $(MCP_SERVER) $(SEAWEEDFS) $(S3_CLIENT) $(GUEST_PYTHON) $(GITEA) $(CADDY) $(REGISTRY) $(SDK) $(OLD_SDK) $(NODE) $(EXAMPLE_TOOLS)
 # Groups of the tests in crates/dormouse/tests/vm.
-ABOVE_THE_MACHINE := acp:: app:: automation:: boxes::services:: browsers:: gateway::approvals:: gateway::clients:: gateway::policy:: \
-	gateway::protocols:: harnesses:: https:: memory:: package:: repositories:: templates:: tools::
+ABOVE_THE_MACHINE := acp:: api:: app:: automation:: backups:: boxes::services:: browsers:: chats:: gateway::approvals:: \
+	gateway::clients:: gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: \
+	repositories:: templates:: tools::
 ON_THE_KERNEL := boxes::systems:: files:: forks:: gateway::basics:: ports:: processes:: seal:: sleep::
 
-.PHONY: arm64-init run build package client test test-full lint bench bench-app bench-gateway openapi setup setup-test setup-full
+.PHONY: arm64-init run build package client test test-full test-ready test-build lint lint-rust lint-others \
+	bench bench-app bench-gateway openapi setup setup-test setup-full
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -64,17 +66,18 @@ client:
 	cargo build --release --locked -p dormouse --no-default-features --target-dir $(TARGET)/client
 
 # What stands above the machine is tested on containers where root can have them, which takes a third of the time.
-test: lint $(TEST_TOOLS)
+# Those tests often wait, for a template that another builds above all, so more of them run than there are cores.
+test: test-ready
 ifeq ($(shell id -u),0)
 	cargo test --workspace --locked -- $(addprefix --skip ,$(ABOVE_THE_MACHINE))
-	DORMOUSE_TEST_DRIVER=container cargo test --workspace --locked -- $(ABOVE_THE_MACHINE)
+	DORMOUSE_TEST_DRIVER=container cargo test --workspace --locked -- --test-threads $$(($$(nproc) + 2)) $(ABOVE_THE_MACHINE)
 else
 	cargo test --workspace --locked
 endif
 
 # Runs every test on VMs, the slow ones too. Then some again: with the portable way of saving RAM, on the lean kernel,
 # and on containers.
-test-full: setup-full lint $(TEST_TOOLS) $(VSOCK)/vhost-device-vsock $(LLAMA) $(MODELS) $(SYSTEMS) $(ARM64)
+test-full: setup-full test-ready $(VSOCK)/vhost-device-vsock $(LLAMA) $(MODELS) $(SYSTEMS) $(ARM64)
 	PATH="$(abspath $(VSOCK)):$$PATH" cargo test --workspace --locked -- --include-ignored
 	DORMOUSE_TEST_SAVE_RAM=full cargo test --workspace --locked --test vm
 	DORMOUSE_TEST_KERNEL=lean cargo test --workspace --locked --test vm -- --include-ignored $(ON_THE_KERNEL)
@@ -82,11 +85,24 @@ test-full: setup-full lint $(TEST_TOOLS) $(VSOCK)/vhost-device-vsock $(LLAMA) $(
 		cargo test --workspace --locked --test vm -- --ignored boxes::desktop boxes::model; \
 	else echo 'SKIPPED: the suite on containers, which need root' >&2; fi
 
-# Clippy runs nothing, so any file can stand in for the guest's init, which takes a minute to build.
-lint: setup-test $(RUFF) $(SDK) $(WEB_TOOLS) $(EXAMPLE_TOOLS)
+# The other linters and the tests' tools take the time in which the compiler leaves a core idle.
+test-ready: setup-test
+	@nice $(MAKE) --silent lint-others $(TEST_TOOLS) & others=$$!; \
+		$(MAKE) --no-print-directory test-build; rust=$$?; wait $$others && exit $$rust
+
+test-build: lint-rust
+	cargo test --workspace --locked --no-run
+
+lint: lint-rust lint-others
+
+# Clippy runs nothing, so any files can stand in for the guest's init and the app, which are slow to build.
+lint-rust: setup-test
 	cargo fmt --all --check
-	DORMOUSE_GUEST_INIT=$(abspath LICENSE) cargo clippy --workspace --all-targets --locked -- -D warnings
+	DORMOUSE_GUEST_INIT=$(abspath LICENSE) DORMOUSE_WEB_DIST=$(abspath web/public) \
+		cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy -p dormouse --no-default-features --locked -- -D warnings
+
+lint-others: setup-test $(RUFF) $(SDK) $(WEB_TOOLS) $(EXAMPLE_TOOLS)
 	$(RUFF) check --no-cache --quiet crates examples recipes
 	$(SDK) --strict --cache-dir $(TARGET)/mypy --no-error-summary --allow-untyped-calls --follow-untyped-imports \
 		examples/python recipes/code-interpreter
