@@ -53,6 +53,18 @@ pub async fn send_packed(client: &Client, request: RequestBuilder, path: PathBuf
     send_written(client, request, move |out| dormouse_archive::pack(&path, out)).await
 }
 
+/// Reads straight into the chunks that are sent, where Tokio's file would copy each once more.
+pub fn file_body(file: std::fs::File) -> Body {
+    let next = |mut file: std::fs::File| {
+        let mut piece = Vec::with_capacity(CHUNK);
+        let count = io::Read::read_to_end(&mut io::Read::take(&mut file, CHUNK as u64), &mut piece)?;
+        io::Result::Ok((count > 0).then_some((piece, file)))
+    };
+    Body::wrap_stream(stream::try_unfold(file, move |file| async move {
+        tokio::task::spawn_blocking(move || next(file)).await?
+    }))
+}
+
 /// Sends what `write` writes as the request's body. If that fails the request is broken off, so none of it is kept.
 pub async fn send_written(
     client: &Client,

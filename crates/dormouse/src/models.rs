@@ -4,10 +4,9 @@ use std::io::{Read, Seek};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
+use reqwest::Method;
 use reqwest::header::CONTENT_LENGTH;
-use reqwest::{Body, Method};
 use serde_json::{Value, json};
-use tokio_util::io::ReaderStream;
 
 use crate::arguments::ModelCommand;
 use crate::client::{Client, encode};
@@ -57,7 +56,7 @@ pub async fn model(client: &Client, command: ModelCommand) -> anyhow::Result<()>
             } else {
                 let (file, name) = open_gguf(&file)?;
                 let request = put(&format!("?name={}", encode(name))).header(CONTENT_LENGTH, file.metadata()?.len());
-                request.body(Body::wrap_stream(ReaderStream::with_capacity(tokio::fs::File::from_std(file), 1 << 20)))
+                request.body(crate::copy::file_body(file))
             };
             let now: Value = client.send(request).await?.json().await?;
             note(format_args!("{sandbox} serves {}", shown(&now["model"])));

@@ -11,8 +11,7 @@ use dormouse_api::template::{
 use dormouse_api::units;
 use futures_util::future::OptionFuture;
 use indicatif::HumanBytes;
-use reqwest::{Body, Method, RequestBuilder};
-use tokio_util::io::ReaderStream;
+use reqwest::{Method, RequestBuilder};
 
 use crate::arguments::{TemplateBuild, TemplateCommand};
 use crate::client::{Client, encode};
@@ -174,10 +173,7 @@ async fn cancel(client: &Client, template: &str, query: &str) -> anyhow::Result<
 async fn upload(client: &Client, request: RequestBuilder, files: Files) -> anyhow::Result<()> {
     match files {
         Files::Folder(context) => copy::send_written(client, request, move |out| context.pack(out)).await?,
-        Files::Archive(file) => {
-            let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(file), 1 << 20);
-            client.send(request.body(Body::wrap_stream(chunks))).await?
-        }
+        Files::Archive(file) => client.send(request.body(copy::file_body(file))).await?,
     };
     Ok(())
 }

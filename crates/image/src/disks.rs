@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use anyhow::Context;
 use fs_err as fs;
@@ -10,6 +12,7 @@ use fs_err as fs;
 use crate::{Built, tool};
 
 pub const SQUASH_OPTIONS: [&str; 8] = ["-quiet", "-no-progress", "-comp", "lz4", "-root-mode", "755", "-mem", "256M"];
+const FLUSH_EVERY: Duration = Duration::from_millis(50);
 
 /// A home's read-only disks. A sandbox holds hard links to its own, so these may go whenever no name refers to them.
 #[derive(Debug, Clone)]
@@ -41,8 +44,7 @@ impl Disks {
     pub fn make(&self, build: impl FnOnce(&Path) -> anyhow::Result<()>) -> anyhow::Result<(String, u64)> {
         let staging = tempfile::tempdir_in(&self.0)?;
         let path = staging.path().join("disk");
-        build(&path)?;
-        let disk = Built::measure(path)?;
+        let disk = flushing(&path, || build(&path).and_then(|()| Built::measure(path.clone())))?;
         Ok((disk.digest.clone(), self.import(&disk)?))
     }
 
@@ -58,6 +60,27 @@ impl Disks {
         }
         Ok(removed)
     }
+}
+
+/// Writes `path` out while `work` makes it, so that little is left to wait for afterwards.
+fn flushing<T>(path: &Path, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    std::thread::scope(|scope| {
+        let (working, ended) = mpsc::channel::<()>();
+        let flusher = scope.spawn(move || {
+            while ended.recv_timeout(FLUSH_EVERY) == Err(RecvTimeoutError::Timeout) {
+                match fs::File::open(path) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    file => file?.sync_data()?,
+                }
+            }
+            io::Result::Ok(())
+        });
+        let made = work();
+        drop(working);
+        // The kernel reports a failed write once, so a later sync would succeed.
+        flusher.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        made
+    })
 }
 
 /// For files that never change. The content is durable when it returns.

@@ -11,7 +11,10 @@ use aws_lc_rs::digest;
 
 use crate::layer::Data;
 
-const CHUNK: usize = 1 << 20;
+/// Small enough to stay in the CPU's cache between reading, hashing and writing.
+const CHUNK: usize = 256 << 10;
+/// Well under a chunk, so that reads of plain bytes go past the buffer.
+const READ_AHEAD: usize = 32 << 10;
 const SUM: u64 = blake3::OUT_LEN as u64;
 const LOOK_EVERY: u64 = 32 << 20;
 
@@ -73,7 +76,7 @@ impl Blobs {
 
     /// Expands gzip and zstd. It is kept under `key` only once `input` has been read to its end.
     pub fn put(&self, key: Option<&str>, input: impl Read) -> anyhow::Result<Data> {
-        let mut input = BufReader::with_capacity(CHUNK, input);
+        let mut input = BufReader::with_capacity(READ_AHEAD, input);
         let mut start = Vec::new();
         (&mut input).take(6).read_to_end(&mut start)?;
         let mut input = start.chain(input);
@@ -109,8 +112,8 @@ impl Blobs {
         let mut file = made
             .and_then(|()| tempfile::NamedTempFile::new_in(&self.folder))
             .context("cannot use the cache folder (DORMOUSE_CACHE)")?;
-        let (mut hasher, mut chunk, mut size, mut next_look) = (blake3::Hasher::new(), Vec::with_capacity(CHUNK), 0, 0);
-        while (&mut input).take(CHUNK as u64).read_to_end(&mut chunk)? > 0 {
+        let (mut hasher, mut buffer, mut size, mut next_look) = (blake3::Hasher::new(), vec![0; CHUNK], 0, 0);
+        while let chunk @ [_, ..] = fill(&mut input, &mut buffer)? {
             size += chunk.len() as u64;
             self.limits.check(size)?;
             if size > next_look {
@@ -121,9 +124,8 @@ impl Blobs {
                 );
                 next_look = size + LOOK_EVERY;
             }
-            hasher.update(&chunk);
-            file.write_all(&chunk)?;
-            chunk.clear();
+            hasher.update(chunk);
+            file.write_all(chunk)?;
         }
         file.write_all(hasher.finalize().as_bytes())?;
         Ok((file, size))
@@ -158,6 +160,19 @@ impl Blobs {
         };
         inside(top.into()).flat_map(inside).filter(is_old).filter(|path| std::fs::remove_file(path).is_ok()).count()
     }
+}
+
+/// Only the last is short, since BLAKE3 is fastest on whole chunks.
+fn fill<'a>(input: &mut impl Read, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
+    let mut filled = 0;
+    while filled < buffer.len() {
+        match input.read(&mut buffer[filled..]) {
+            Ok(0) => break,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            count => filled += count?,
+        }
+    }
+    Ok(&buffer[..filled])
 }
 
 /// Fails at its end unless what came has the digest.
