@@ -95,7 +95,9 @@ impl Data {
                 rest.size -= sent as u64;
             }
         }
-        io::copy(&mut rest, out).map(drop)
+        // With no limit, `copy` would zero all of the writer's free buffer for each file.
+        let left = rest.size;
+        io::copy(&mut rest.take(left), out).map(drop)
     }
 }
 

@@ -1,5 +1,7 @@
 //! Building templates, on E2B's routes: ask for a build, upload its files, start it, and follow it.
 
+use std::io;
+
 use axum::Json;
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, StatusCode, Uri};
@@ -21,6 +23,7 @@ use crate::error::{Error, Result};
 use crate::extract::{Body, header, query_values};
 
 const LINK_LIFE_MS: i64 = 24 * 3_600_000;
+const CHUNKS_AHEAD: usize = 4;
 const MAX_LOG_PAGE: usize = 1000;
 /// An upload holds a thread, so each user has one at a time.
 const UPLOAD_PATIENCE: std::time::Duration = std::time::Duration::from_secs(120);
@@ -115,12 +118,29 @@ async fn put_upload(
     };
     app.sandboxes.check_room(&owner, 0).await?;
     let _turn = app.creating.take(owner.clone()).await;
-    let chunks = futures_util::stream::try_unfold(body.into_data_stream(), async |mut chunks| {
-        let chunk = tokio::time::timeout(UPLOAD_PATIENCE, chunks.try_next()).await?.map_err(std::io::Error::other)?;
-        std::io::Result::Ok(chunk.map(|chunk| (chunk, chunks)))
-    });
-    let tar = SyncIoBridge::new(StreamReader::new(Box::pin(chunks)));
+    let tar = read_ahead(body);
     Ok(blocking(move || app.builds.keep_upload(&owner, &hash, tar)).await??)
+}
+
+/// Receives the next chunks while a thread stores the last. Only the body's own end reads as the end.
+fn read_ahead(body: axum::body::Body) -> impl io::Read + Send {
+    let (ahead, arrived) = tokio::sync::mpsc::channel(CHUNKS_AHEAD);
+    tokio::spawn(async move {
+        let mut chunks = body.into_data_stream();
+        loop {
+            let chunk = tokio::time::timeout(UPLOAD_PATIENCE, chunks.try_next()).await;
+            let chunk = chunk.map_err(io::Error::from).and_then(|chunk| chunk.map_err(io::Error::other));
+            let is_last = !matches!(chunk, Ok(Some(_)));
+            if ahead.send(chunk).await.is_err() || is_last {
+                break;
+            }
+        }
+    });
+    let chunks = futures_util::stream::try_unfold(arrived, async |mut arrived| {
+        let chunk = arrived.recv().await.ok_or(io::ErrorKind::UnexpectedEof)??;
+        io::Result::Ok(chunk.map(|chunk| (chunk, arrived)))
+    });
+    SyncIoBridge::new(StreamReader::new(Box::pin(chunks)))
 }
 
 #[utoipa::path(post, path = "/v2/templates/{name}/builds/{build}", params(("name" = String, Path), ("build" = String, Path)),
