@@ -38,9 +38,9 @@ ARM64 := $(if $(filter x86_64,$(ARCH)),$(TARGET)/arm64/busybox arm64-init)
 FIXTURES := crates/dormouse/tests/vm/fixtures
 TEST_TOOLS := $(DOVECOT) $(MCP_SERVER) $(SEAWEEDFS) $(S3_CLIENT) $(GUEST_PYTHON) $(GITEA) $(CADDY) $(REGISTRY) $(SDK) $(OLD_SDK) $(NODE) $(EXAMPLE_TOOLS)
 # Groups of the tests in crates/dormouse/tests/vm.
-ABOVE_THE_MACHINE := acp:: api:: app:: automation:: backups:: boxes::services:: browsers:: chats:: gateway::approvals:: \
-	gateway::clients:: gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: \
-	repositories:: templates:: tools::
+ABOVE_THE_MACHINE := acp:: api:: app:: automation:: boxes::services:: browsers:: gateway::approvals:: gateway::clients:: \
+	gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: repositories:: \
+	templates:: tools::
 ON_THE_KERNEL := boxes::systems:: files:: forks:: gateway::basics:: ports:: processes:: seal:: sleep::
 
 .PHONY: arm64-init run build package client test test-full test-ready test-build lint lint-rust lint-others \
