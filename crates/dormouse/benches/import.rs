@@ -16,30 +16,39 @@ const ROUNDS: usize = 7;
 const COPIES: [usize; 2] = [1, 4];
 
 fn main() {
-    println!("| Tar | Import | `sqfstar` | Ratio | The server's peak | When idle |\n|---|--:|--:|--:|--:|--:|");
+    println!("| Tar | `sqfstar` | Import | Ratio | With an upload | Ratio | The server's peak | When idle |");
+    println!("|---|--:|--:|--:|--:|--:|--:|--:|");
     for copies in COPIES {
         let host = Host::start("");
         let tar = make_tar(&host, copies);
         host.run(&["down"]).ok();
         host.up();
         let idle = peak_mib(host.server_pid());
-        let (mut ours, mut bare) = (Vec::new(), Vec::new());
-        for _ in 0..ROUNDS {
-            ours.push(timed(host.command(&["template", "build", "imported", "--from"]).arg(&tar)));
+        let [mut local, mut uploaded, mut bare] = [const { Vec::new() }; 3];
+        let import = |variables: &[(&str, String)]| {
+            let mut build = host.command(&["template", "build", "imported", "--from"]);
+            let took = timed(build.arg(&tar).envs(variables.iter().cloned()));
             host.run(&["template", "rm", "imported"]).ok();
+            took
+        };
+        for _ in 0..ROUNDS {
+            local.push(import(&[]));
+            uploaded.push(import(&[("DORMOUSE_URL", host.url()), ("DORMOUSE_KEY", host.key())]));
             let disk = host.folder.join("bare.squashfs");
             let mut sqfstar = Command::new("sqfstar");
             sqfstar.args(dormouse_image::SQUASH_OPTIONS).arg(&disk).stdin(File::open(&tar).unwrap());
             bare.push(timed(&mut sqfstar));
             std::fs::remove_file(disk).unwrap();
         }
-        let [ours, bare] = [ours, bare].map(|mut times| *times.select_nth_unstable(ROUNDS / 2).1);
+        let [local, uploaded, bare] = [local, uploaded, bare].map(|mut times| *times.select_nth_unstable(ROUNDS / 2).1);
         println!(
-            "| {} MiB | {} ms | {} ms | {:.2} | {} MiB | {idle} MiB |",
+            "| {} MiB | {} ms | {} ms | {:.2} | {} ms | {:.2} | {} MiB | {idle} MiB |",
             tar.metadata().unwrap().len() >> 20,
-            ours.as_millis(),
             bare.as_millis(),
-            ours.div_duration_f64(bare),
+            local.as_millis(),
+            local.div_duration_f64(bare),
+            uploaded.as_millis(),
+            uploaded.div_duration_f64(bare),
             peak_mib(host.server_pid())
         );
     }
@@ -63,6 +72,7 @@ fn make_tar(host: &Host, copies: usize) -> std::path::PathBuf {
         }
     }
     out.finish().unwrap();
+    support::host::give(&path);
     path
 }
 

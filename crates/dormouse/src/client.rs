@@ -22,8 +22,8 @@ pub struct Client {
     http: reqwest::Client,
     url: Arc<Mutex<String>>,
     pub key: String,
-    /// Where a local server says which port it has.
-    home: Option<Home>,
+    /// A local server's, where it says which port it has.
+    pub home: Option<Home>,
     pub end_user: Option<String>,
 }
 

@@ -9,9 +9,9 @@ use dormouse_api::template::{
     Aliased, BuildStatus, Login, NewBuild, Recipe, RecipeExtras, Requested, Status, Template, UploadLink, Weights,
 };
 use dormouse_api::units;
-use futures_util::future::OptionFuture;
 use indicatif::HumanBytes;
-use reqwest::{Method, RequestBuilder};
+use reqwest::Method;
+use tempfile::TempPath;
 
 use crate::arguments::{TemplateBuild, TemplateCommand};
 use crate::client::{Client, encode};
@@ -53,7 +53,7 @@ pub async fn template(client: &Client, command: TemplateCommand) -> anyhow::Resu
 }
 
 enum Files {
-    Archive(std::fs::File),
+    Single(std::fs::File, PathBuf),
     Folder(dormouse_dockerfile::Context),
 }
 
@@ -85,7 +85,7 @@ fn open_archive(from: &str) -> anyhow::Result<Option<Files>> {
         !is_path || !Path::new(from).is_dir(),
         "{from} is a folder; make a tar of it, with `tar -C {from} -cf image.tar .`"
     );
-    let open = || Ok(Files::Archive(fs_err::File::open(from)?.into()));
+    let open = || Ok(Files::Single(fs_err::File::open(from)?.into(), from.into()));
     (is_path || Path::new(from).is_file()).then(open).transpose()
 }
 
@@ -112,7 +112,9 @@ async fn build(client: &Client, wanted: TemplateBuild) -> anyhow::Result<()> {
     let login = wanted.login.map(|user| read_login(user, wanted.registry)).transpose()?;
 
     let is_here = |weights: &&String| weights.starts_with(['.', '/']) || Path::new(weights).exists();
-    let gguf = wanted.weights.as_ref().filter(is_here).map(|path| models::open_gguf(Path::new(path))).transpose()?;
+    let gguf = wanted.weights.as_ref().filter(is_here).map(PathBuf::from);
+    let gguf = gguf.map(|path| models::open_gguf(&path).map(|(file, name)| (Files::Single(file, path), name)));
+    let gguf = gguf.transpose()?;
     if from_image.is_none() && dockerfile.is_none() && files.is_none() {
         library::ensure_template(client, Some("model")).await?;
     }
@@ -120,16 +122,18 @@ async fn build(client: &Client, wanted: TemplateBuild) -> anyhow::Result<()> {
     let new =
         NewBuild { name: wanted.name.clone(), cpu_count: wanted.cpus, ram_mib: wanted.ram, ..NewBuild::default() };
     let Requested { template, build, .. } = client.post("/v3/templates", &new).await?.json().await?;
-    let send = async |files, kind| {
+    let mut links = Vec::new();
+    let mut send = async |files, kind| {
         let hash = format!("{}{kind}", build.replace('-', ""));
-        let UploadLink { url, .. } = client.get(&format!("/templates/{template}/files/{hash}")).await?;
-        let url = reqwest::Url::parse(&url)?;
-        let request = client.request(Method::PUT, &format!("{}?{}", url.path(), url.query().unwrap_or_default()));
-        upload(client, request, files).await.map(|()| hash)
+        links.extend(hand_over(client, &template, &hash, files).await?);
+        anyhow::Ok(hash)
     };
-    let hash = OptionFuture::from(files.map(|files| send(files, ""))).await.transpose()?;
+    let hash = match files {
+        Some(files) => Some(send(files, "").await?),
+        None => None,
+    };
     let weights = match gguf {
-        Some((file, name)) => Some(Weights::Upload { name, files: send(Files::Archive(file), "0").await? }),
+        Some((file, name)) => Some(Weights::Upload { name, files: send(file, "0").await? }),
         None => wanted.weights.map(Weights::HuggingFace),
     };
     let ours = RecipeExtras {
@@ -153,6 +157,7 @@ async fn build(client: &Client, wanted: TemplateBuild) -> anyhow::Result<()> {
         ..Recipe::default()
     };
     client.post(&format!("/v2/templates/{template}/builds/{build}"), &recipe).await?;
+    drop(links);
     let status = format!("/templates/{template}/builds/{build}/status");
     let followed = tokio::select! {
         followed = follow(client, &status) => followed,
@@ -170,12 +175,27 @@ async fn cancel(client: &Client, template: &str, query: &str) -> anyhow::Result<
         .map(drop)
 }
 
-async fn upload(client: &Client, request: RequestBuilder, files: Files) -> anyhow::Result<()> {
+/// A hard link in the server's home, if that is on the same file system.
+fn lend(client: &Client, hash: &str, path: &Path) -> Option<TempPath> {
+    let link = client.home.as_ref()?.lent_file(hash)?;
+    std::fs::hard_link(path.canonicalize().ok()?, &link).ok()?;
+    TempPath::try_from_path(link).ok()
+}
+
+/// Uploads what the server cannot read where it is. The link, if there is one, must stay until the build has started.
+async fn hand_over(client: &Client, template: &str, hash: &str, files: Files) -> anyhow::Result<Option<TempPath>> {
+    let link = if let Files::Single(_, path) = &files { lend(client, hash, path) } else { None };
+    let UploadLink { present, url } = client.get(&format!("/templates/{template}/files/{hash}")).await?;
+    if let Some(link) = link.filter(|_| present) {
+        return Ok(Some(link));
+    }
+    let url = reqwest::Url::parse(&url)?;
+    let request = client.request(Method::PUT, &format!("{}?{}", url.path(), url.query().unwrap_or_default()));
     match files {
         Files::Folder(context) => copy::send_written(client, request, move |out| context.pack(out)).await?,
-        Files::Archive(file) => client.send(request.body(copy::file_body(file))).await?,
+        Files::Single(file, _) => client.send(request.body(copy::file_body(file))).await?,
     };
-    Ok(())
+    Ok(None)
 }
 
 async fn follow(client: &Client, path: &str) -> anyhow::Result<()> {

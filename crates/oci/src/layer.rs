@@ -37,7 +37,7 @@ enum Place {
 }
 
 impl Data {
-    pub(crate) fn in_file(file: File, size: u64) -> Self {
+    pub(crate) fn in_file(file: impl Into<Arc<File>>, size: u64) -> Self {
         Self { place: Place::File(file.into()), offset: 0, size }
     }
 

@@ -172,8 +172,7 @@ impl Server {
             size: config.templates.max_size.unwrap_or(DEFAULT_TEMPLATE_MIB) << 20,
             reserve: config.limits.disk_reserve.unwrap_or(DEFAULT_CACHE_RESERVE_MIB) << 20,
         };
-        let layers = home.cache.join("layers");
-        let builds = Arc::new(Builds::new(library.clone(), sandboxes.clone(), gateway.clone(), layers, limits));
+        let builds = Arc::new(Builds::new(library.clone(), sandboxes.clone(), gateway.clone(), home.clone(), limits));
         let forges = Arc::new(Forges::new(store.clone(), gateway.clone()));
         let chats = Chats::open(Wiring {
             store: store.clone(),

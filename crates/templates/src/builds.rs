@@ -4,13 +4,15 @@
 
 use std::collections::HashMap;
 use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use dormouse_api::home::Home;
 use dormouse_api::template::{LogEntry, Reason, Recipe, Status};
 use dormouse_gateway::Gateway;
-use dormouse_oci::{Blobs, Limits};
+use dormouse_oci::{Blobs, Lent, Limits};
 use dormouse_sandbox::{Sandboxes, Sizes, Spec};
 use dormouse_store::{Named, Table, now};
 use serde::{Deserialize, Serialize};
@@ -26,6 +28,8 @@ const AT_ONCE: usize = 2;
 const MAX_UNDER_WAY: usize = 32;
 /// The records that are kept of each user's builds.
 const MAX_RECORDS: usize = 200;
+/// A client removes its link once its build has started, unless it is killed first.
+const LINK_LIFE: Duration = Duration::from_secs(24 * 3600);
 
 /// By its id.
 pub type Build = Named<Record>;
@@ -45,8 +49,7 @@ pub struct Builds {
     pub(crate) library: Arc<Library>,
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) gateway: Arc<Gateway>,
-    /// In the cache, with a folder for each user.
-    layers: PathBuf,
+    home: Home,
     limits: Limits,
     /// By user.
     queues: Mutex<HashMap<String, Queue>>,
@@ -72,14 +75,14 @@ impl Builds {
         library: Arc<Library>,
         sandboxes: Arc<Sandboxes>,
         gateway: Arc<Gateway>,
-        layers: PathBuf,
+        home: Home,
         limits: Limits,
     ) -> Self {
         Self {
             library,
             sandboxes,
             gateway,
-            layers,
+            home,
             limits,
             queues: Mutex::default(),
             finishing: tokio::sync::Mutex::default(),
@@ -94,19 +97,32 @@ impl Builds {
         self.queues().get(owner).map(|queue| queue.under_way.clone()).unwrap_or_default()
     }
 
+    /// It has a folder for each user.
+    fn layers(&self) -> PathBuf {
+        self.home.cache.join("layers")
+    }
+
     pub(crate) fn blobs(&self, owner: &str) -> Blobs {
         let quota = self.sandboxes.quota_of(owner).disk_mib.map_or(u64::MAX, |mib| mib.saturating_mul(1 << 20));
-        Blobs::new(self.layers.join(owner), Limits { size: self.limits.size.min(quota), kept: quota, ..self.limits })
+        Blobs::new(self.layers().join(owner), Limits { size: self.limits.size.min(quota), kept: quota, ..self.limits })
     }
 
     /// Removes the cached layers and uploads that nobody has used in this long, and returns how many. It blocks.
     pub fn sweep(&self, unused_for: Duration) -> usize {
-        Blobs::sweep(&self.layers, unused_for)
+        let made_by = now() / 1000 - unused_for.min(LINK_LIFE).as_secs() as i64;
+        let is_left = |link: &PathBuf| link.metadata().is_ok_and(|about| about.ctime() <= made_by);
+        let links = self.home.lent_files().filter(is_left).filter(|link| std::fs::remove_file(link).is_ok());
+        links.count() + Blobs::sweep(&self.layers(), unused_for)
+    }
+
+    /// The file that a client on this machine has linked in place of an upload.
+    pub(crate) fn lent(&self, owner: &str, hash: &str) -> Option<Lent> {
+        Lent::open(&self.home.lent_file(hash)?, &self.blobs(owner).limits)
     }
 
     /// It blocks.
     pub fn has_upload(&self, owner: &str, hash: &str) -> bool {
-        self.blobs(owner).get(&build::upload_key(hash)).is_some()
+        self.lent(owner, hash).is_some() || self.blobs(owner).get(&build::upload_key(hash)).is_some()
     }
 
     /// It blocks.
@@ -202,13 +218,15 @@ impl Builds {
         };
         record.status = Status::Building;
         let stored = self.save(owner, id, &record, None).await;
+        // Before this returns, since it opens what the client has lent.
+        let work = Work::new(self.clone(), owner, id, &record, &recipe, build.clone());
         let (builds, owner, id, may_run) = (self.clone(), owner.to_owned(), id.to_owned(), stored.is_ok());
         tokio::spawn(async move {
             let _ended = build.ended.clone().drop_guard();
             if may_run {
                 // One that is cancelled while it waits runs at once, to its first step.
                 let _turn = build.stop.run_until_cancelled(turns.acquire()).await;
-                builds.run(&owner, &id, record, recipe, build).await;
+                builds.run(&owner, &id, record, recipe, build, work).await;
             }
             builds.queues().get_mut(&owner).map(|queue| queue.under_way.remove(&id));
         });
@@ -226,10 +244,9 @@ impl Builds {
         (!builds.is_empty()).then_some(()).ok_or_else(|| Error::Missing(format!("`{template}` is not being built")))
     }
 
-    async fn run(self: &Arc<Self>, owner: &str, id: &str, mut record: Record, recipe: Recipe, build: UnderWay) {
+    async fn run(&self, owner: &str, id: &str, mut record: Record, recipe: Recipe, build: UnderWay, work: Work) {
         let aliases = recipe.dormouse.as_ref().map(|ours| ours.aliases.clone()).unwrap_or_default();
-        let (keeps_disks, log, stop) = (self.library.building.read().await, build.log.clone(), build.stop.clone());
-        let work = Work::new(self.clone(), owner, &record, &recipe, build);
+        let (keeps_disks, log, stop) = (self.library.building.read().await, build.log, build.stop);
         let deadline = tokio::spawn(async move {
             tokio::time::sleep(build::LONGEST).await;
             stop.cancel();

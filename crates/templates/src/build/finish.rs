@@ -69,7 +69,7 @@ impl Work {
         };
         let (image, is_optional) = image_of(false)?;
         self.log.say("writing the disk");
-        let (digest, bytes) = self.builds.library.disks.make(|disk| squash(&made.image, disk))?;
+        let (digest, bytes) = self.make_disk(|disk| squash(&made.image, disk))?;
         let mut spec = self
             .describe(TemplateSpec { digest, bytes, user, image, ..TemplateSpec::default() }, made.weights.clone())?;
         match self.take_snapshot(&spec)? {

@@ -12,12 +12,14 @@ mod transport;
 mod weights;
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use dormouse_api::template::{Reason, Recipe};
-use dormouse_oci::{Blobs, Config, Data, Image, Login, Reference, Unreachable};
+use dormouse_oci::{Blobs, Config, Data, Image, Lent, Login, Reference, Unreachable};
 use dormouse_sandbox::{Lease, Sizes};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
@@ -38,6 +40,10 @@ pub struct Work {
     login: Option<Login>,
     log: Arc<Log>,
     blobs: Blobs,
+    /// By the upload that each stands in for.
+    lent: RefCell<HashMap<String, Lent>>,
+    /// The one that the next disk is made of.
+    reading: Cell<Option<Lent>>,
     runtime: Handle,
     /// Whether steps are run even if they are cached.
     fresh: Cell<bool>,
@@ -152,12 +158,17 @@ impl Work {
     pub fn new(
         builds: Arc<Builds>,
         owner: &str,
+        id: &str,
         record: &Record,
         recipe: &Recipe,
         UnderWay { log, stop, .. }: UnderWay,
     ) -> Self {
+        let uploads = recipe.dormouse.iter().flat_map(|ours| &ours.files).chain(weights::upload_of(recipe));
+        let own = uploads.filter(|hash| hash.starts_with(&id.replace('-', "")));
         Self {
             blobs: builds.blobs(owner),
+            lent: RefCell::new(own.filter_map(|hash| Some((hash.clone(), builds.lent(owner, hash)?))).collect()),
+            reading: Cell::new(None),
             is_makeshift: Cell::new(false),
             stop,
             owner: owner.into(),
@@ -173,7 +184,8 @@ impl Work {
     }
 
     pub fn make(&self, recipe: &Recipe) -> Result<TemplateSpec, Reason> {
-        let made = self.build(recipe);
+        // That a file was being written says more than what was then wrong with it.
+        let made = self.build(recipe).or_else(|error| self.finish_reading().and(Err(error)));
         self.blobs.trim();
         let stopped = || anyhow::anyhow!("the build was cancelled, or ran for over {} hours", LONGEST.as_secs() / 3600);
         let made = if self.stop.is_cancelled() { Err(stopped()) } else { made };
@@ -196,10 +208,26 @@ impl Work {
         self.finish(made, recipe)
     }
 
+    /// Uses it up. With it comes a key that no other content has: its digest, or a name that only this build can use.
+    fn upload(&self, hash: &str) -> Option<(Data, String)> {
+        let Some(lent) = self.lent.borrow_mut().remove(hash) else { return self.blobs.take(&upload_key(hash)) };
+        let data = lent.data();
+        self.reading.set(Some(lent));
+        Some((data, format!("lent {hash}")))
+    }
+
+    fn finish_reading(&self) -> anyhow::Result<()> {
+        self.reading.take().as_ref().map_or(Ok(()), Lent::check_unchanged)
+    }
+
+    /// Returns its digest and size.
+    fn make_disk(&self, write: impl FnOnce(&Path) -> anyhow::Result<()>) -> anyhow::Result<(String, u64)> {
+        self.builds.library.disks.make(|disk| write(disk).and_then(|()| self.finish_reading()))
+    }
+
     fn files(&self, recipe: &Recipe) -> anyhow::Result<Made> {
         let Some(ours) = &recipe.dormouse else { return self.follow_steps(recipe) };
-        let upload =
-            |hash: &String| self.blobs.take(&upload_key(hash)).context("the build's files have not been uploaded");
+        let upload = |hash: &String| self.upload(hash).context("the build's files have not been uploaded");
         match (&ours.dockerfile, ours.files.as_ref().map(upload).transpose()?) {
             (Some(text), context) => self.follow_dockerfile(text, context.map(|(tar, _)| tar), ours),
             (None, Some((tar, sum))) => {

@@ -7,11 +7,18 @@ use dormouse_api::template::{Recipe, Weights as Source};
 use dormouse_oci::{Data, Inode, Kind, Tree};
 
 use super::hub::Wanted;
-use super::{Work, given, upload_key};
+use super::{Work, given};
 use crate::{TemplateSpec, Weights, model};
 
 pub fn of(recipe: &Recipe) -> Option<&Source> {
     recipe.dormouse.as_ref()?.weights.as_ref()
+}
+
+pub fn upload_of(recipe: &Recipe) -> Option<&String> {
+    match of(recipe)? {
+        Source::Upload { files, .. } => Some(files),
+        Source::HuggingFace(_) => None,
+    }
 }
 
 pub fn is_from_hub(recipe: &Recipe) -> bool {
@@ -46,10 +53,7 @@ impl Work {
                 self.take_from_hub(&name.parse()?).with_context(|| format!("cannot get `{name}`"))?
             }
             Source::Upload { name, files } => {
-                vec![(
-                    name.clone(),
-                    self.blobs.take(&upload_key(files)).context("the weights have not been uploaded")?.0,
-                )]
+                vec![(name.clone(), self.upload(files).context("the weights have not been uploaded")?.0)]
             }
         };
         let mut tree = Tree::default();
@@ -65,7 +69,7 @@ impl Work {
         self.blobs.limits.check(tree.bytes())?;
         self.log.say("writing the weights' disk");
         let squash = |disk: &_| dormouse_image::squash(disk, |pipe| Ok(tree.write(pipe)?));
-        self.builds.library.disks.make(squash).map(|(digest, bytes)| Weights { digest, bytes })
+        self.make_disk(squash).map(|(digest, bytes)| Weights { digest, bytes })
     }
 
     pub(super) fn add_to_model(&self, weights: Weights) -> anyhow::Result<TemplateSpec> {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::provide;
 use crate::support::daemon::tool;
-use crate::support::host::send;
+use crate::support::host::{Ran, send};
 use crate::support::images::sha256;
 use crate::support::origin::Origin;
 use crate::support::{Host, assert_has, at_rest, eventually, in_containers, skip};
@@ -160,7 +160,9 @@ fn an_assistant_works_with_no_key() {
     provide(&host, "gguf/model.gguf", "model.gguf");
     host.make_folder("greedy");
     host.write("greedy/Dockerfile", "FROM model\nENV LLAMA_ARG_TOP_K=1");
-    build(&host, &["greedy", "-f", "greedy/Dockerfile", "--weights", "model.gguf"]).ok();
+    let mut uploading =
+        host.command(&["template", "build", "greedy", "-f", "greedy/Dockerfile", "--weights", "model.gguf"]);
+    Ran::of(uploading.env("DORMOUSE_URL", host.url()).env("DORMOUSE_KEY", host.key()).spawn().unwrap()).ok();
     let options = ["--harness", "builtin", "--approve", "auto", "--model-sandbox", "brain", "--max-steps", "4"];
     host.run(&[&["agent", "create", "ada"], &options[..]].concat()).fails("no sandbox named `brain` serves a model");
     host.run(&["create", "brain", "-t", "greedy"]).ok();

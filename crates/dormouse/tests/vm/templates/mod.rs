@@ -2,6 +2,7 @@
 
 mod archives;
 mod dockerfiles;
+mod lending;
 mod registries;
 
 use crate::support::Host;
