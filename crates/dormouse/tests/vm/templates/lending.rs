@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::TcpListener;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::Child;
 
 use serde_json::{Value, json};
@@ -10,16 +10,16 @@ use serde_json::{Value, json};
 use super::{build, sh};
 use crate::support::host::Ran;
 use crate::support::images::Layer;
-use crate::support::{Host, assert_has, eventually};
+use crate::support::{Host, assert_has, eventually, skip};
 
 fn image(version: &str) -> Vec<u8> {
     Layer::of_busybox().file("version", version).tar()
 }
 
 /// Returns once the server has the build's files and its recipe.
-fn begin(host: &Host, name: &str, from: &str, variables: &[(&str, String)]) -> Child {
-    let mut command = host.command(&["template", "build", name, "--from", from]);
-    let building = command.envs(variables.iter().cloned()).spawn().unwrap();
+fn begin(host: &Host, name: &str, options: &[&str], variables: &[(&str, String)]) -> Child {
+    let mut command = host.command(&["template", "build", name]);
+    let building = command.args(options).envs(variables.iter().cloned()).spawn().unwrap();
     let route = format!("/templates/{name}/builds?statuses=building");
     eventually("the build to start", || host.api("GET", &route, Value::Null).1.get(0).cloned());
     building
@@ -33,18 +33,23 @@ fn an_archive_may_be_removed_during_its_build_but_not_written_to() {
 
     // These two take both turns, so the others wait.
     let stuck = ["one", "two"].map(|name| {
-        let building = begin(&host, name, &format!("{}/app", silent.local_addr().unwrap()), &[]);
+        let building = begin(&host, name, &["--from", &format!("{}/app", silent.local_addr().unwrap())], &[]);
         (name, building, silent.accept().unwrap())
     });
     let remote = [("DORMOUSE_URL", host.url()), ("DORMOUSE_KEY", host.key())];
     let [written, removed, uploaded] =
         [("written", &[][..]), ("removed", &[]), ("uploaded", &remote)].map(|(name, variables)| {
             let path = host.write(format!("{name}.tar"), image("second"));
-            let building = begin(&host, name, path.to_str().unwrap(), variables);
+            let building = begin(&host, name, &["--from", path.to_str().unwrap()], variables);
             eventually("the link to go", || (path.metadata().unwrap().nlink() == 1).then_some(()));
             building
         });
-    // It is still a whole tar, and as long as before.
+    host.write("steady.tar", image("steady"));
+    host.write("weights.gguf", "GGUF first");
+    let weighted = begin(&host, "weighted", &["--from", "steady.tar", "--weights", "weights.gguf"], &[]);
+
+    // Each is still whole, and as long as before.
+    host.write("weights.gguf", "GGUF later");
     ["written.tar", "uploaded.tar"].iter().for_each(|name| drop(host.write(name, image("latest"))));
     fs::remove_file(host.folder.join("removed.tar")).unwrap();
     for (name, building, _connection) in stuck {
@@ -53,10 +58,28 @@ fn an_archive_may_be_removed_during_its_build_but_not_written_to() {
     }
 
     Ran::of(written).fails("written to during the build");
+    Ran::of(weighted).fails("written to during the build");
     Ran::of(removed).ok();
     Ran::of(uploaded).ok();
     let versions = ["written", "removed", "uploaded"].map(|name| sh(&host, name, "cat /version"));
     assert_eq!(versions, ["first", "second", "second"]);
+}
+
+#[test]
+fn an_archive_that_the_server_may_not_read_is_uploaded() {
+    let mut host = Host::start("");
+    if host.user.is_none_or(|server| server == 0) {
+        return skip("it takes root, and a server that is not root");
+    }
+    let archive = host.folder.join("roots.tar");
+    fs::write(&archive, image("root's")).unwrap();
+    fs::set_permissions(&archive, PermissionsExt::from_mode(0o600)).unwrap();
+    let server = host.user.take();
+    build(&host, &["roots", "--from", "roots.tar"]).ok();
+    host.user = server;
+    assert_eq!(sh(&host, "roots", "cat /version"), "root's");
+    let about = archive.metadata().unwrap();
+    assert_eq!((about.nlink(), about.uid(), about.mode() & 0o777), (1, 0, 0o600));
 }
 
 #[test]
