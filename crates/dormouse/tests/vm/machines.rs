@@ -99,7 +99,8 @@ fn a_driver_is_used_only_if_a_guest_boots_and_is_saved_whole_on_it_and_is_tried_
     // This one works on any machine, since it quietly emulates.
     let working = with_vmm("working", &emulating_script());
     let choose = |driver: Arc<Qemu>, version: &str| {
-        let candidate = Candidate { driver, version: version.into(), patience: crate::support::PATIENCE };
+        // A guest that wakes without its changed pages may hang, and the trial then waits all of this.
+        let candidate = Candidate { driver, version: version.into(), patience: Duration::from_secs(60) };
         let platform =
             Platform::new(folder.clone(), Cache::new(&host.folder.join("trials")), vec![candidate], Arc::new(qemu()));
         RUNTIME.block_on(platform.prepare()).unwrap();
