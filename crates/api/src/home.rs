@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 const SERVICE_HOME: &str = "/var/lib/dormouse";
 const SERVICE_CACHE: &str = "/var/cache/dormouse";
 const SERVICE_UNIT: &str = "/usr/lib/systemd/system/dormouse.service";
+/// The home's folder for pooled machines, copies under way and lent files. It is emptied at each start.
+pub const SCRATCH: &str = "scratch";
 const LENT: &str = "lent-";
 
 #[derive(Debug, Clone)]
@@ -82,20 +84,15 @@ impl Home {
         self.root.join("server.log")
     }
 
-    /// Pooled machines, and copies under way. It is emptied at each start.
-    pub fn scratch(&self) -> PathBuf {
-        self.root.join("scratch")
-    }
-
     /// A hard link here stands in for the upload of that name, for the one build whose id, without dashes, begins the name.
     /// No path goes through the API, so a key alone gets nobody a file of the host's.
     pub fn lent_file(&self, upload: &str) -> Option<PathBuf> {
         let is_plain = upload.bytes().all(|byte| byte.is_ascii_alphanumeric());
-        is_plain.then(|| self.scratch().join(format!("{LENT}{upload}")))
+        is_plain.then(|| self.root.join(SCRATCH).join(format!("{LENT}{upload}")))
     }
 
     pub fn lent_files(&self) -> impl Iterator<Item = PathBuf> {
-        let all = fs::read_dir(self.scratch()).into_iter().flatten().flatten();
+        let all = fs::read_dir(self.root.join(SCRATCH)).into_iter().flatten().flatten();
         all.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(LENT.as_bytes())).map(|entry| entry.path())
     }
 

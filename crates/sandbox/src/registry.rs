@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use dormouse_api::home::SCRATCH;
 use dormouse_gateway::Gateway;
 use dormouse_image::Disks;
 use dormouse_store::{SandboxRow, Store};
@@ -104,7 +105,7 @@ impl Sandboxes {
         keeper: Arc<dyn crate::Keeper>,
     ) -> Result<Self, Error> {
         fs::create_dir_all(settings.folder_of("")).map_err(Error::host)?;
-        let scratch = Scratch::open(settings.home.join("scratch")).await?;
+        let scratch = Scratch::open(settings.home.join(SCRATCH)).await?;
         let shared = Arc::new(Shared {
             shapes: Shapes::open(settings.home.join("shapes"), disks.clone(), settings.pool)?,
             capacity: Capacity::new(settings.limits, scratch.path().to_owned(), platform.cgroups.clone()),

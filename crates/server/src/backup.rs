@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use axum::body::Body;
 use axum::http::StatusCode;
+use dormouse_api::home::SCRATCH;
 use dormouse_sandbox::{DiskCopy, SnapshotSpec, Spec};
 use dormouse_store::{DATABASE, MASTER_KEY, SandboxRow, Store};
 use futures_util::{StreamExt, stream};
@@ -24,7 +25,7 @@ const CHUNK: usize = 256 * 1024;
 const HELD: [&str; 2] = ["files", "disks"];
 const MEMORY: &str = "memory";
 /// What is taken in another way, can be made again, or belongs to this run of the server.
-const NOT_AS_IT_IS: [&str; 8] = [MEMORY, "sandboxes", "snapshots", "boot", "shapes", "scratch", "bench", "lost+found"];
+const NOT_AS_IT_IS: [&str; 8] = [MEMORY, "sandboxes", "snapshots", "boot", "shapes", SCRATCH, "bench", "lost+found"];
 const NOT_BY_START: [&str; 5] = [DATABASE, "server.log", "server.lock", "server.json", "."];
 
 type Writer = dormouse_backup::Writer<BufWriter<SyncIoBridge<DuplexStream>>>;
