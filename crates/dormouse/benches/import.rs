@@ -25,15 +25,14 @@ fn main() {
         host.up();
         let idle = peak_mib(host.server_pid());
         let [mut local, mut uploaded, mut bare] = [const { Vec::new() }; 3];
-        let import = |variables: &[(&str, String)]| {
-            let mut build = host.command(&["template", "build", "imported", "--from"]);
-            let took = timed(build.arg(&tar).envs(variables.iter().cloned()));
+        let import = |mut client: Command| {
+            let took = timed(client.args(["template", "build", "imported", "--from"]).arg(&tar));
             host.run(&["template", "rm", "imported"]).ok();
             took
         };
         for _ in 0..ROUNDS {
-            local.push(import(&[]));
-            uploaded.push(import(&[("DORMOUSE_URL", host.url()), ("DORMOUSE_KEY", host.key())]));
+            local.push(import(host.command(&[])));
+            uploaded.push(import(host.remote(&host.key(), &[])));
             let disk = host.folder.join("bare.squashfs");
             let mut sqfstar = Command::new("sqfstar");
             sqfstar.args(dormouse_image::SQUASH_OPTIONS).arg(&disk).stdin(File::open(&tar).unwrap());

@@ -252,8 +252,7 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
     // The operator's templates are for everyone, so this one is a third user's.
     host.write("root.tar", Layer::new().file("a", "b").tar());
     let third = host.run(&["user", "add", "third"]).ok();
-    let mut build = host.command(&["template", "build", "thirds-own", "--from", "root.tar"]);
-    Ran::of(build.env("DORMOUSE_URL", host.url()).env("DORMOUSE_KEY", &third).spawn().unwrap()).ok();
+    Ran::of(host.remote(&third, &["template", "build", "thirds-own", "--from", "root.tar"]).spawn().unwrap()).ok();
     let builds = send(host.request("GET", "/templates/thirds-own/builds").bearer_auth(&third)).1;
     let build = serde_json::from_str::<Value>(&builds).unwrap()[0]["buildID"].as_str().unwrap().to_owned();
     let as_other = |method: &str, path: &str| host.request(method, path).bearer_auth(&other);
@@ -386,11 +385,7 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
     assert_eq!(walked, ROUTES.len());
     assert_eq!(everything(), before);
 
-    let remotely = |key: &str| {
-        Ran::of(
-            host.command(&["chats", "ls"]).env("DORMOUSE_URL", host.url()).env("DORMOUSE_KEY", key).spawn().unwrap(),
-        )
-    };
+    let remotely = |key: &str| Ran::of(host.remote(key, &["chats", "ls"]).spawn().unwrap());
     assert_has(&remotely(&other).ok(), own_chat["id"].as_str().unwrap());
     let new_key = host.run(&["user", "rekey", "other"]).ok();
     remotely(&other).fails("does not know that key");

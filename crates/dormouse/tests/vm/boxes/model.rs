@@ -160,9 +160,8 @@ fn an_assistant_works_with_no_key() {
     provide(&host, "gguf/model.gguf", "model.gguf");
     host.make_folder("greedy");
     host.write("greedy/Dockerfile", "FROM model\nENV LLAMA_ARG_TOP_K=1");
-    let mut uploading =
-        host.command(&["template", "build", "greedy", "-f", "greedy/Dockerfile", "--weights", "model.gguf"]);
-    Ran::of(uploading.env("DORMOUSE_URL", host.url()).env("DORMOUSE_KEY", host.key()).spawn().unwrap()).ok();
+    let words = ["template", "build", "greedy", "-f", "greedy/Dockerfile", "--weights", "model.gguf"];
+    Ran::of(host.remote(&host.key(), &words).spawn().unwrap()).ok();
     let options = ["--harness", "builtin", "--approve", "auto", "--model-sandbox", "brain", "--max-steps", "4"];
     host.run(&[&["agent", "create", "ada"], &options[..]].concat()).fails("no sandbox named `brain` serves a model");
     host.run(&["create", "brain", "-t", "greedy"]).ok();

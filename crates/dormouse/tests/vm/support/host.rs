@@ -191,6 +191,13 @@ impl Host {
         command
     }
 
+    /// As a client on another machine, which knows only the server's address and a key.
+    pub fn remote(&self, key: &str, arguments: &[&str]) -> Command {
+        let mut command = self.command(arguments);
+        command.env("DORMOUSE_URL", self.url()).env("DORMOUSE_KEY", key);
+        command
+    }
+
     pub fn spawn(&self, arguments: &[&str]) -> Child {
         self.command(arguments).spawn().unwrap()
     }

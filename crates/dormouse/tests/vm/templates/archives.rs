@@ -134,9 +134,7 @@ fn a_users_own_tag_hides_no_other_and_their_quota_bounds_their_builds() {
     let host = Host::start("");
     super::build_tiny(&host);
     let key = host.run(&["user", "add", "other"]).ok();
-    let as_other = |words: &[&str]| {
-        Ran::of(host.command(words).env("DORMOUSE_URL", host.url()).env("DORMOUSE_KEY", &key).spawn().unwrap())
-    };
+    let as_other = |words: &[&str]| Ran::of(host.remote(&key, words).spawn().unwrap());
     host.write("own.tar", Layer::of_busybox().file("own", "").tar());
     as_other(&["template", "build", "tiny:dev", "--from", "own.tar"]).ok();
     assert_eq!(

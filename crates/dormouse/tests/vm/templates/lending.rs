@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::TcpListener;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::process::Child;
+use std::process::{Child, Command};
 
 use serde_json::{Value, json};
 
@@ -17,9 +17,8 @@ fn image(version: &str) -> Vec<u8> {
 }
 
 /// Returns once the server has the build's files and its recipe.
-fn begin(host: &Host, name: &str, options: &[&str], variables: &[(&str, String)]) -> Child {
-    let mut command = host.command(&["template", "build", name]);
-    let building = command.args(options).envs(variables.iter().cloned()).spawn().unwrap();
+fn begin(host: &Host, mut client: Command, name: &str, options: &[&str]) -> Child {
+    let building = client.args(["template", "build", name]).args(options).spawn().unwrap();
     let route = format!("/templates/{name}/builds?statuses=building");
     eventually("the build to start", || host.api("GET", &route, Value::Null).1.get(0).cloned());
     building
@@ -30,23 +29,24 @@ fn an_archive_may_be_removed_during_its_build_but_not_written_to() {
     let (host, silent) = (Host::start(""), TcpListener::bind("127.0.0.1:0").unwrap());
     host.write("written.tar", image("first"));
     build(&host, &["written", "--from", "written.tar"]).ok();
+    let local = || host.command(&[]);
 
     // These two take both turns, so the others wait.
     let stuck = ["one", "two"].map(|name| {
-        let building = begin(&host, name, &["--from", &format!("{}/app", silent.local_addr().unwrap())], &[]);
+        let building = begin(&host, local(), name, &["--from", &format!("{}/app", silent.local_addr().unwrap())]);
         (name, building, silent.accept().unwrap())
     });
-    let remote = [("DORMOUSE_URL", host.url()), ("DORMOUSE_KEY", host.key())];
+    let remote = host.remote(&host.key(), &[]);
     let [written, removed, uploaded] =
-        [("written", &[][..]), ("removed", &[]), ("uploaded", &remote)].map(|(name, variables)| {
+        [("written", local()), ("removed", local()), ("uploaded", remote)].map(|(name, client)| {
             let path = host.write(format!("{name}.tar"), image("second"));
-            let building = begin(&host, name, &["--from", path.to_str().unwrap()], variables);
+            let building = begin(&host, client, name, &["--from", path.to_str().unwrap()]);
             eventually("the link to go", || (path.metadata().unwrap().nlink() == 1).then_some(()));
             building
         });
     host.write("steady.tar", image("steady"));
     host.write("weights.gguf", "GGUF first");
-    let weighted = begin(&host, "weighted", &["--from", "steady.tar", "--weights", "weights.gguf"], &[]);
+    let weighted = begin(&host, local(), "weighted", &["--from", "steady.tar", "--weights", "weights.gguf"]);
 
     // Each is still whole, and as long as before.
     host.write("weights.gguf", "GGUF later");

@@ -57,10 +57,8 @@ fn an_image_is_pulled_with_a_token_by_its_tag_or_its_digest() {
 
     // What one user has pulled is no way in for another, and nor are the host's own ports.
     let key = host.run(&["user", "add", "other"]).ok();
-    let as_other = |image: &str| {
-        let mut command = host.command(&["template", "build", "theirs", "--from", image]);
-        Ran::of(command.env("DORMOUSE_URL", host.url()).env("DORMOUSE_KEY", &key).spawn().unwrap())
-    };
+    let as_other =
+        |image: &str| Ran::of(host.remote(&key, &["template", "build", "theirs", "--from", image]).spawn().unwrap());
     as_other(&private).fails("give a user and password");
     as_other(&format!("{}/{PUBLIC}", registry.address)).fails("cannot reach 127.0.0.1");
 }
