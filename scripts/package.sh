@@ -16,8 +16,8 @@ arch=$(dpkg --print-architecture) qemu='qemu-system-x86'
 name=dormouse-$version-$(uname -m)-linux
 tree=$stage/$name
 install -D "$program" "$tree/dormouse"
-install -D -m 644 -t "$tree" README.md LICENSE packaging/dormouse.service
-install -t "$tree" packaging/release-cgroup
+install -D -m 644 -t "$tree" README.md LICENSE packaging/dormouse.service packaging/needrestart.conf
+install -t "$tree" packaging/apparmor-profile packaging/release-cgroup
 install -D -m 644 -t "$tree/docs" docs/*.md docs/openapi.json
 install -D -m 644 -t "$tree/docs/images" docs/images/*
 tar --create --directory "$stage" --sort name --owner 0 --group 0 --numeric-owner "$name" |
@@ -25,7 +25,8 @@ tar --create --directory "$stage" --sort name --owner 0 --group 0 --numeric-owne
 
 root=$stage/deb
 install -D -t "$root/usr/bin" "$tree/dormouse"
-install -D -t "$root/usr/lib/dormouse" packaging/release-cgroup
+install -D -t "$root/usr/lib/dormouse" packaging/apparmor-profile packaging/release-cgroup
+install -D -m 644 packaging/needrestart.conf "$root/etc/needrestart/conf.d/dormouse.conf"
 install -D -m 644 -t "$root/usr/lib/systemd/system" packaging/dormouse.service
 install -D -m 644 -t "$root/usr/share/doc/dormouse" README.md
 cp -r "$tree/docs" "$root/usr/share/doc/dormouse"
@@ -38,6 +39,7 @@ for pair in bash:bash-completion/completions/dormouse zsh:zsh/vendor-completions
 done
 
 install -D -t "$root/DEBIAN" packaging/postinst packaging/prerm packaging/postrm
+echo /etc/needrestart/conf.d/dormouse.conf >"$root/DEBIAN/conffiles"
 libc=$(objdump -p "$program" | sed -n 's/.*GLIBC_\([0-9.]*\)$/\1/p' | sort -V | tail -n 1)
 # A pre-release sorts before its release.
 deb_version=$(echo "$version" | tr - '~')
