@@ -1,9 +1,12 @@
 //! What many sandboxes cost, idle and asleep.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use serde_json::json;
 
 use crate::Row;
 use crate::report::Samples;
@@ -16,15 +19,58 @@ fn share(pid: u32) -> anyhow::Result<f64> {
 }
 
 pub async fn idle(rig: &Rig) -> anyhow::Result<Vec<Row>> {
-    let (count, before) = (rig.scale.idle, share(rig.server_pid())?);
+    let count = rig.scale.idle;
+    let server_before = share(rig.server_pid())?;
     for _ in 0..count {
         rig.api.create(None).await?;
     }
+    let name = format!("Host RAM (PSS) of each of {count} idle sandboxes");
+    Ok(vec![compare_ram(rig, server_before, name).await?])
+}
+
+/// What sandboxes take of the disk while they sleep, and of RAM once they have been woken.
+pub async fn woken(rig: &Rig) -> anyhow::Result<Vec<Row>> {
+    let count = rig.scale.woken;
+    let server_before = share(rig.server_pid())?;
+    let mut disk = Samples::default();
+    for _ in 0..count {
+        let sandbox = rig.api.create(None).await?;
+        rig.api.sleep(&sandbox, true).await?;
+        disk.0.push(unshared_bytes(&rig.folder_of(&sandbox))? as f64 / 1e6);
+    }
+    for sandbox in rig.api.list().await? {
+        let sandbox = rig.api.post(&format!("/sandboxes/{}/connect", sandbox.id), json!({})).await?.json().await?;
+        rig.api.run_true(&sandbox).await?;
+    }
+    let name = format!("Host RAM (PSS) of each of {count} idle woken sandboxes");
+    Ok(vec![
+        Row::new(disk.named("Disk for an idle sleeper"), "MB", None, Some(10.0)),
+        compare_ram(rig, server_before, name).await?,
+    ])
+}
+
+/// The room that deleting a folder would free.
+fn unshared_bytes(path: &Path) -> std::io::Result<u64> {
+    let about = fs_err::symlink_metadata(path)?;
+    if !about.is_dir() {
+        return Ok(if about.nlink() == 1 { about.blocks() * 512 } else { 0 });
+    }
+    let mut bytes = about.blocks() * 512;
+    for entry in fs_err::read_dir(path)? {
+        bytes += unshared_bytes(&entry?.path())?;
+    }
+    Ok(bytes)
+}
+
+/// Measures the sandboxes that are running and deletes them. Then does the same with as many bare machines.
+async fn compare_ram(rig: &Rig, server_before: f64, name: String) -> anyhow::Result<Row> {
     tokio::time::sleep(SETTLE).await;
-    let (all, server) = (rig.api.list().await?, (share(rig.server_pid())? - before).max(0.0) / count as f64);
-    let ours =
-        all.iter().map(|sandbox| Ok(share(sandbox.dormouse.vmm_pid.context("a sandbox is not running")?)? + server));
-    let ours = Samples(ours.collect::<anyhow::Result<_>>()?);
+    let all = rig.api.list().await?;
+    let servers_part = (share(rig.server_pid())? - server_before).max(0.0) / all.len() as f64;
+    let mut ours = Samples::default();
+    for sandbox in &all {
+        ours.0.push(share(sandbox.dormouse.vmm_pid.context("a sandbox is not running")?)? + servers_part);
+    }
     rig.api.delete_all().await?;
 
     let mut machines = Vec::new();
@@ -36,8 +82,7 @@ pub async fn idle(rig: &Rig) -> anyhow::Result<Vec<Row>> {
     for machine in machines {
         machine.end().await?;
     }
-    let ours = ours.named(format!("Host RAM (PSS) of each of {count} idle sandboxes"));
-    Ok(vec![Row::new(ours, "MB", Some(bare.named("Bare restored VMMs")), Some(1.2))])
+    Ok(Row::new(ours.named(name), "MB", Some(bare.named("Bare restored VMMs")), Some(1.2)))
 }
 
 pub async fn sleepers(rig: &mut Rig) -> anyhow::Result<Vec<Row>> {

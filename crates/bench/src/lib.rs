@@ -18,9 +18,9 @@ pub use self::report::{Report, Row};
 use self::rig::Rig;
 
 /// In the order in which they run.
-pub const GROUPS: [&str; 14] = [
+pub const GROUPS: [&str; 15] = [
     "create", "wake", "sleep", "fork", "pause", "exec", "tools", "browser", "desktop", "compute", "copy", "idle",
-    "sleepers", "kernel",
+    "woken", "sleepers", "kernel",
 ];
 
 pub struct Options {
@@ -41,13 +41,22 @@ struct Scale {
     written_mib: u64,
     copied_mib: usize,
     idle: usize,
+    woken: usize,
     sleepers: usize,
 }
 
-const FULL: Scale =
-    Scale { rounds: 21, slow_rounds: 5, forks: 10, written_mib: 2048, copied_mib: 256, idle: 50, sleepers: 1000 };
+const FULL: Scale = Scale {
+    rounds: 21,
+    slow_rounds: 5,
+    forks: 10,
+    written_mib: 2048,
+    copied_mib: 256,
+    idle: 50,
+    woken: 20,
+    sleepers: 1000,
+};
 const QUICK: Scale =
-    Scale { rounds: 2, slow_rounds: 1, forks: 2, written_mib: 16, copied_mib: 4, idle: 2, sleepers: 10 };
+    Scale { rounds: 2, slow_rounds: 1, forks: 2, written_mib: 16, copied_mib: 4, idle: 2, woken: 2, sleepers: 10 };
 
 /// Works in a folder of `home`, with its `[vmm]` settings, and leaves nothing behind. `progress` is told each group.
 pub async fn run(home: &Home, options: Options, progress: impl Fn(&str)) -> anyhow::Result<Report> {
@@ -84,6 +93,7 @@ pub async fn run(home: &Home, options: Options, progress: impl Fn(&str)) -> anyh
                 "kernel" => boots::kernels(&rig).await?,
                 "copy" => work::copy(&rig).await?,
                 "idle" => crowds::idle(&rig).await?,
+                "woken" => crowds::woken(&rig).await?,
                 _ => crowds::sleepers(&mut rig).await?,
             });
             rig.api.delete_all().await?;

@@ -1,9 +1,11 @@
 //! Agents: named recipes from which chats are made.
 
+use std::sync::Arc;
+
 use dormouse_api::tools::ToolRules;
 use dormouse_sandbox::{ExtraDisk, Policy, Ports, Rule, Sizes, Spec, check_name};
 use dormouse_store::{Named, Table};
-use dormouse_templates::{BASE, HARNESS_MOUNT, HarnessSpec};
+use dormouse_templates::{BASE, HARNESS_MOUNT, HarnessSpec, SKILLS_MOUNT, Skill};
 use serde::{Deserialize, Serialize};
 
 use crate::{BUILTIN, Chats, Error, LoopSpec};
@@ -93,12 +95,12 @@ impl Chats {
         self.library.check_template(owner, &spec.template).await?;
         self.library.find(owner, &spec.template).await?.iter().try_for_each(check_home)?;
         self.sandboxes.check_secrets(owner, &spec.secrets).await?;
-        Spec { policy: spec.policy(), ..Spec::new("", "", "", &spec.sizes, false) }.check()?;
+        self.sandboxes.check(&Spec { policy: spec.policy(), ..Spec::new("", "", "", &spec.sizes, false) })?;
         Ok(())
     }
 
     /// Its chats keep the recipe that they started with.
-    pub async fn update_agent(&self, owner: &str, name: &str, spec: AgentSpec) -> Result<Agent, Error> {
+    pub async fn update_agent(self: &Arc<Self>, owner: &str, name: &str, spec: AgentSpec) -> Result<Agent, Error> {
         if self.agent(owner, name).await?.name == SHELL {
             return Err(Error::Conflict("the `shell` agent is built in, and cannot be changed".into()));
         }
@@ -106,10 +108,11 @@ impl Chats {
         let mut tx = self.store.begin().await?;
         tx.update(Table::Agents, owner, name, &spec).await?;
         tx.commit().await?;
+        self.restock(owner, name);
         self.agent(owner, name).await
     }
 
-    pub async fn create_agent(&self, owner: &str, name: &str, spec: AgentSpec) -> Result<Agent, Error> {
+    pub async fn create_agent(self: &Arc<Self>, owner: &str, name: &str, spec: AgentSpec) -> Result<Agent, Error> {
         self.check_agent(owner, name, &spec).await?;
         let stored = match name {
             SHELL => Err(dormouse_store::Error::Taken),
@@ -120,7 +123,10 @@ impl Chats {
                 Err(Error::Conflict(format!("an agent named `{name}` exists already")))
             }
             Err(error) => Err(error.into()),
-            Ok(()) => self.agent(owner, name).await,
+            Ok(()) => {
+                self.restock(owner, name);
+                self.agent(owner, name).await
+            }
         }
     }
 
@@ -150,6 +156,7 @@ impl Chats {
             tx.set_chat_spec(&chat.id, &chat.spec).await?;
             tx.commit().await?;
         }
+        self.sandboxes.remove_spares(owner, name);
         self.store
             .remove(Table::Agents, owner, name)
             .await?
@@ -165,13 +172,13 @@ impl Chats {
         })
     }
 
-    /// The agent may reach what its harness and its secrets need, and what it was allowed.
+    /// The agent may reach what its harness and its secrets need, and what it was allowed. It has its owner's skills.
     pub(crate) async fn sandbox_for(
         &self,
         owner: &str,
         agent: &AgentSpec,
         harness: Option<&HarnessSpec>,
-    ) -> Result<Spec, Error> {
+    ) -> Result<(Spec, Vec<Skill>), Error> {
         let template = self.library.template(owner, &agent.template).await?;
         check_home(&template)?;
         let mut spec = template.machine(&agent.sizes, self.sandboxes.accelerated());
@@ -186,6 +193,8 @@ impl Chats {
         if agent.harness == BUILTIN {
             self.withhold_model(owner, agent, &mut spec).await?;
         }
-        Ok(spec)
+        let skills = self.library.skills(owner).await?;
+        spec.extra_disks.extend(skills.digest.map(|digest| ExtraDisk { digest, mount: SKILLS_MOUNT.into() }));
+        Ok((spec, skills.all))
     }
 }

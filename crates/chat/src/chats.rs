@@ -6,9 +6,9 @@ use std::sync::Arc;
 use dormouse_approvals::Approval;
 use dormouse_forge::Forges;
 use dormouse_gateway::Gateway;
-use dormouse_sandbox::{END_USER, ExtraDisk, Sandbox, Sandboxes, Spec, State};
+use dormouse_sandbox::{END_USER, Sandbox, Sandboxes, Spec, State};
 use dormouse_store::{ChatRow, Store};
-use dormouse_templates::{HarnessSpec, Library, SKILLS_MOUNT, Skill};
+use dormouse_templates::{HarnessSpec, Library, Skill};
 use serde::{Deserialize, Serialize};
 
 use crate::files::MAX_FILES_IN_MESSAGE;
@@ -64,7 +64,7 @@ impl ChatSpec {
 
 /// Where a new chat works.
 pub enum Start<'a> {
-    /// A new sandbox, which stays cold until the first message.
+    /// A new sandbox, which does not run until the first message.
     Empty,
     Sandbox(&'a str),
     /// A new sandbox, which is made at the first message.
@@ -167,7 +167,7 @@ impl Chats {
         };
         let (mut made, mut watch) = (None, None);
         match start {
-            Start::Empty => made = Some(self.sandboxes.create(owner, None, self.recipe(&mut chat).await?).await?),
+            Start::Empty => made = Some(self.new_sandbox(&mut chat).await?),
             Start::Sandbox(sandbox) => {
                 self.move_in(&mut chat, &*self.sandboxes.find(owner, sandbox)?).await?;
                 watch = self.share_checkout(&mut chat).await?;
@@ -179,17 +179,20 @@ impl Chats {
             }
             Start::Repository(wanted) => watch = Some(self.plan_checkout(&mut chat, wanted).await?),
         }
-        made.iter().for_each(|sandbox| chat.sandbox.clone_from(&sandbox.id));
+        made.iter().for_each(|(sandbox, _)| chat.sandbox.clone_from(&sandbox.id));
         let store = async {
             let mut tx = self.store.begin().await?;
             tx.add_chat(&chat).await?;
+            if let Some((_, cursor)) = &made {
+                tx.set_cursor(&chat.id, cursor).await?;
+            }
             if let Some(watch) = &watch {
                 tx.add_trigger(watch).await?;
             }
             tx.commit().await
         };
         if let Err(error) = store.await {
-            if let Some(sandbox) = made {
+            if let Some((sandbox, _)) = made {
                 let _ = sandbox.delete().await; // The first error is the one to report.
             }
             return Err(error.into());
@@ -225,11 +228,9 @@ impl Chats {
     /// A new sandbox's spec, with today's template and harness. Storing the chat is left to the caller.
     pub(crate) async fn recipe(&self, chat: &mut Chat) -> Result<Spec, Error> {
         chat.spec.harness = self.harness_of(&chat.spec.agent).await?;
-        let mut spec = self.sandbox_for(&chat.owner, &chat.spec.agent, chat.spec.harness.as_ref()).await?;
+        let (mut spec, skills) = self.sandbox_for(&chat.owner, &chat.spec.agent, chat.spec.harness.as_ref()).await?;
         spec.labels = [(CHAT_LABEL.into(), chat.id.clone()), (AGENT_LABEL.into(), chat.agent.clone())].into();
-        let skills = self.library.skills(&chat.owner).await?;
-        spec.extra_disks.extend(skills.digest.map(|digest| ExtraDisk { digest, mount: SKILLS_MOUNT.into() }));
-        chat.spec.skills = skills.all;
+        chat.spec.skills = skills;
         chat.spec.checkout.iter().try_for_each(|checkout| checkout.grant(&mut spec))?;
         spec.metadata.extend(chat.spec.end_user.clone().map(|id| (END_USER.into(), id)));
         let AgentSpec { memory, memory_credentials, .. } = chat.spec.agent;

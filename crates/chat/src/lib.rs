@@ -21,6 +21,7 @@ mod repository;
 mod runner;
 mod schedules;
 mod shell;
+mod spares;
 mod tasks;
 mod turn;
 mod webhooks;

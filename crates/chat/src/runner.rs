@@ -152,6 +152,9 @@ impl Chats {
         let chat = turn.chat.clone();
         turn.end(ending).await?;
         self.recall.record(&chat).await;
+        if chat.spec.harness.is_some() && chat.spec.checkout.is_none() {
+            self.restock(&chat.owner, &chat.agent);
+        }
         Ok(true)
     }
 
@@ -172,6 +175,12 @@ impl Chats {
         }
         if turn.is_delivered() && matches!(sandbox.status().state, State::Cold | State::Failed) {
             return Ok(lost());
+        }
+        // A harness that was started ahead has not seen what anyone has changed in the sandbox since, such as its settings.
+        if let Some(process) = &mut turn.cursor.process
+            && process.unused_session.is_some()
+        {
+            process.ready = sandbox.is_untouched_spare();
         }
         let Some(lease) = wake(&sandbox, turn).await? else { return Ok(Ending::cancelled()) };
         let lease = &*held.insert(lease);

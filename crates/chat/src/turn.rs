@@ -59,6 +59,8 @@ pub struct ProcessCursor {
     pub last_request: u64,
     /// Approvals that it waits for, each with the id of its request.
     pub asks: Vec<(String, Value)>,
+    /// The session that it opened before the chat existed, until the chat's first turn takes that up.
+    pub unused_session: Option<String>,
 }
 
 impl ProcessCursor {

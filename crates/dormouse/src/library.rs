@@ -92,11 +92,14 @@ pub async fn harness(client: &Client, command: HarnessCommand) -> anyhow::Result
                 ));
             }
         }
-        HarnessCommand::Add { name, dir, timeout, command } => {
+        HarnessCommand::Add { name, dir, timeout, start_ahead, command } => {
             let dir = fs_err::canonicalize(dir)?;
             ensure!(dir.is_dir(), "{} is not a folder", dir.display());
             let mut query: Vec<_> =
                 timeout.iter().map(|timeout| format!("timeout_seconds={}", timeout.as_secs())).collect();
+            if start_ahead {
+                query.push("start_ahead=true".into());
+            }
             for (index, word) in command.into_iter().enumerate() {
                 query.push(format!("command={}", encode(as_seen_inside(&dir, word, index == 0)?)));
             }

@@ -24,22 +24,29 @@ use crate::{Exit, terminal};
 pub const NOT_FOUND: i32 = 127;
 const KILLED_BY: i32 = 128;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    WithInput,
+    WithoutInput,
+    Detached,
+}
+
 pub async fn shell(inside: &Inside, user: Option<String>) -> Exit {
     let command = ["/bin/sh", "-c", r#"exec "${SHELL:-/bin/sh}" -l"#].map(Into::into).into();
     exec(inside, Process { user, command, tty: terminal::is_interactive(), ..Process::default() }).await
 }
 
 /// The events that follow its start, and its pid and id. `None`, with the error shown, if there is no such program.
-async fn start(inside: &Inside, process: Process, detach: bool) -> anyhow::Result<Option<(Events, u32, String)>> {
+async fn start(inside: &Inside, process: Process, mode: Mode) -> anyhow::Result<Option<(Events, u32, String)>> {
     let term = process.tty.then(|| ("TERM".to_owned(), "xterm-256color".to_owned()));
     let start = Start {
         process: Config { envs: term.into_iter().chain(process.env).collect(), cwd: process.cwd, ..Config::default() },
         pty: process.tty.then(terminal::size),
-        stdin: Some(!detach),
+        stdin: Some(mode == Mode::WithInput),
         tag: None,
         dormouse: StartExtras {
             argv: Some(process.command.into_iter().map(|word| Base64(word.into_encoded_bytes())).collect()),
-            detached: detach,
+            detached: mode == Mode::Detached,
             acknowledge: true,
         },
     };
@@ -59,16 +66,20 @@ async fn start(inside: &Inside, process: Process, detach: bool) -> anyhow::Resul
 }
 
 pub async fn detach(inside: &Inside, process: Process) -> anyhow::Result<Option<u32>> {
-    Ok(start(inside, process, true).await?.map(|(_, pid, _)| pid))
+    Ok(start(inside, process, Mode::Detached).await?.map(|(_, pid, _)| pid))
 }
 
 pub async fn exec(inside: &Inside, process: Process) -> Exit {
     let tty = process.tty;
-    let Some((events, pid, id)) = start(inside, process, false).await? else { return Ok(NOT_FOUND) };
+    // That saves a connection and a request, which would only close it.
+    let mode = if terminal::is_input_null() && !tty { Mode::WithoutInput } else { Mode::WithInput };
+    let Some((events, pid, id)) = start(inside, process, mode).await? else { return Ok(NOT_FOUND) };
     let remote = Remote { inside: inside.clone(), id, pid };
     let _raw = tty.then(terminal::raw);
     // These are tasks, since writing the output blocks this thread.
-    tokio::spawn(remote.clone().feed());
+    if mode == Mode::WithInput {
+        tokio::spawn(remote.clone().feed());
+    }
     let signals = tokio::spawn(remote.clone().forward_signals(tty));
     tokio::select! {
         status = remote.follow(events, 0) => status,

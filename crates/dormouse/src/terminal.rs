@@ -35,6 +35,14 @@ pub fn is_interactive() -> bool {
     std::io::stdin().is_terminal()
 }
 
+/// Whether stdin is `/dev/null`, as it often is in scripts.
+pub fn is_input_null() -> bool {
+    let (Ok(input), Ok(null)) = (rustix::fs::fstat(std::io::stdin()), rustix::fs::stat("/dev/null")) else {
+        return false;
+    };
+    (input.st_dev, input.st_ino) == (null.st_dev, null.st_ino)
+}
+
 pub fn size() -> Pty {
     let known = termios::tcgetwinsize(std::io::stdin()).ok().filter(|size| size.ws_col > 0);
     Pty { size: known.map_or(Size { cols: 80, rows: 24 }, |size| Size { cols: size.ws_col, rows: size.ws_row }) }

@@ -57,7 +57,9 @@ impl Guest {
         let done = match request {
             Request::Ping => return message::send(&mut stream, &Reply::Ok(identity::boot_id())).await,
             Request::Configure(identity) => return message::send(&mut stream, &self.configure(identity).await).await,
-            Request::Stir(number) => return message::send(&mut stream, &Reply::Ok(trial::stir(number))).await,
+            Request::Stir(number) => {
+                return message::send(&mut stream, &blocking(move || Ok(trial::stir(number)?)).await).await;
+            }
             Request::Connect { port } => {
                 if self.systemd.get().is_some() {
                     let _ = self.workload().await; // It may have been powered off.

@@ -1,20 +1,58 @@
-//! RAM whose content the host can check, to see whether a VMM's snapshots are whole.
+//! RAM and a disk whose content the host can check, to see whether a VMM's snapshots are whole.
 
+use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::os::unix::fs::FileExt;
 use std::sync::{Mutex, PoisonError};
 
+use rustix::fs::Advice;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
 const WORDS: usize = 512 * 1024;
+const DISK: &str = "/dev/vda";
+const WORDS_ON_DISK: usize = 8 * 1024;
 
 static RAM: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 
-/// Changes every word by `number`, so 0 changes none. Returns the checksum of them all.
-pub fn stir(number: u64) -> u64 {
+/// Changes every word of the RAM and the disk by `number`, so 0 changes none. Returns the checksum of them all.
+///
+/// It blocks. The disk is written raw, so no file system may be mounted on it.
+pub fn stir(number: u64) -> io::Result<u64> {
     let mut ram = RAM.lock().unwrap_or_else(PoisonError::into_inner);
     ram.resize(WORDS, 0);
-    for (place, word) in (1u64..).zip(ram.iter_mut()).filter(|_| number != 0) {
-        *word = word.wrapping_add(number.wrapping_mul(place));
+    let disk = File::options().read(true).write(true).open(DISK)?;
+    if number != 0 {
+        for (place, word) in (1u64..).zip(ram.iter_mut()) {
+            *word = word.wrapping_add(number.wrapping_mul(place));
+        }
+        let bytes: Vec<u8> = ram[..WORDS_ON_DISK].iter().flat_map(|word| word.to_le_bytes()).collect();
+        disk.write_all_at(&bytes, 0)?;
+        disk.sync_all()?;
     }
+
     let mut hasher = DefaultHasher::new();
     ram.hash(&mut hasher);
-    hasher.finish()
+    read_past_the_cache(&disk)?.hash(&mut hasher);
+    visit_every_cpu()?.hash(&mut hasher);
+    Ok(hasher.finish())
+}
+
+fn read_past_the_cache(disk: &File) -> io::Result<Vec<u8>> {
+    rustix::fs::fadvise(disk, 0, None, Advice::DontNeed)?;
+    let mut bytes = vec![0; WORDS_ON_DISK * size_of::<u64>()];
+    disk.read_exact_at(&mut bytes, 0)?;
+    Ok(bytes)
+}
+
+/// Returns how many there are, once each has run this thread.
+fn visit_every_cpu() -> io::Result<u32> {
+    let all = sched_getaffinity(None)?;
+    for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| all.is_set(cpu)) {
+        let mut one = CpuSet::new();
+        one.set(cpu);
+        sched_setaffinity(None, &one)?;
+    }
+    sched_setaffinity(None, &all)?;
+    Ok(all.count())
 }

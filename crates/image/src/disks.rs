@@ -2,7 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -12,6 +12,9 @@ use fs_err as fs;
 use crate::{Built, tool};
 
 pub const SQUASH_OPTIONS: [&str; 8] = ["-quiet", "-no-progress", "-comp", "lz4", "-root-mode", "755", "-mem", "256M"];
+/// Named in full, since the defaults change between releases of `mke2fs`: `orphan_file` alone takes megabytes.
+const EXT4_FEATURES: &str = "none,64bit,dir_index,dir_nlink,ext_attr,extent,extra_isize,filetype,flex_bg,has_journal,\
+    huge_file,large_file,metadata_csum,sparse_super,sparse_super2";
 const FLUSH_EVERY: Duration = Duration::from_millis(50);
 
 /// A home's read-only disks. A sandbox holds hard links to its own, so these may go whenever no name refers to them.
@@ -110,8 +113,32 @@ pub fn squash(disk: &Path, produce: impl FnOnce(io::PipeWriter) -> anyhow::Resul
 /// An empty ext4 file system that takes well under a megabyte on the host, whatever its size.
 pub fn blank_disk(path: &Path, bytes: u64) -> anyhow::Result<()> {
     fs::File::create(path)?.set_len(bytes)?;
+    tool::run(&mut mke2fs(path)?)
+}
+
+fn mke2fs(path: &Path) -> anyhow::Result<Command> {
     let mut command = tool::command("mke2fs", path.parent().context("a disk needs a folder")?)?;
-    command.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "1", "-O", "sparse_super2,^resize_inode", "-E"]);
+    command.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "1", "-O", EXT4_FEATURES, "-E"]);
     command.arg("lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0,packed_meta_blocks=1,root_owner=0:0");
-    tool::run(command.arg(path))
+    command.arg(path);
+    Ok(command)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn a_blank_disk_is_small_whatever_the_hosts_defaults_are() {
+        let folder = tempfile::tempdir().unwrap();
+        let disk = folder.path().join("disk");
+        let config = folder.path().join("mke2fs.conf");
+        // Every release knows this feature, which like `orphan_file` writes megabytes.
+        fs::write(&config, "[fs_types]\next4 = {\nfeatures = has_journal,extent,resize_inode,quota\n}\n").unwrap();
+        fs::File::create(&disk).unwrap().set_len(256 << 30).unwrap();
+        tool::run(mke2fs(&disk).unwrap().env("MKE2FS_CONFIG", config)).unwrap();
+        assert!(fs::metadata(&disk).unwrap().blocks() * 512 < 1 << 20);
+    }
 }

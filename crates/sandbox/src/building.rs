@@ -21,7 +21,7 @@ impl Sandboxes {
 
     /// Boots it, runs its start command and takes the snapshot that its sandboxes will start from.
     pub async fn prepare(&self, spec: &Spec) -> Result<(), Error> {
-        spec.check()?;
+        self.check(spec)?;
         let _place = self.shared.make_room(spec.ram_mib).await?;
         let (folder, link) = (self.scratch()?, self.link_disks());
         let (linked, to) = (spec.clone(), folder.to_path_buf());

@@ -143,9 +143,9 @@ impl Shared {
         }
     }
 
-    /// Ends a pooled machine, or else puts the longest-idle sandbox to sleep. False if all have work or a hold.
+    /// Ends a pooled machine or a spare that is being made, or else puts the longest-idle sandbox to sleep. False if all have work or a hold.
     async fn free_some_ram(&self) -> bool {
-        self.shapes.pool.shed().await || self.rest_one(self.everyone()).await
+        self.shapes.pool.shed().await || self.shed_spare().await || self.rest_one(self.everyone()).await
     }
 
     /// Puts the longest-idle of these to sleep. False if all have work or a hold.

@@ -65,8 +65,11 @@ pub fn copy(spec: &Spec, from: &Path, to: &Path) -> io::Result<()> {
 
 /// Also makes the folder's own name durable.
 pub fn make_durable(folder: &Path) -> io::Result<()> {
-    let inside = [DISK, RAM].map(|name| folder.join(name)).into_iter().filter(|path| path.exists());
-    inside.chain(folder.ancestors().take(2).map(Path::to_owned)).try_for_each(|path| sync(&path))
+    if folder.join(RAM).exists() {
+        Image::sync(&folder.join(RAM))?;
+    }
+    unless_missing(sync(&folder.join(DISK)))?;
+    folder.ancestors().take(2).try_for_each(sync)
 }
 
 pub fn sync(path: &Path) -> io::Result<()> {
@@ -75,7 +78,9 @@ pub fn sync(path: &Path) -> io::Result<()> {
 
 /// Gives the sealed image in [`UNPUBLISHED`] its place, durably and in one step.
 pub fn publish(folder: &Path) -> io::Result<()> {
-    fs::rename(folder.join(UNPUBLISHED), folder.join(RAM)).and_then(|()| sync(folder))
+    Image::sync(&folder.join(UNPUBLISHED))?;
+    fs::rename(folder.join(UNPUBLISHED), folder.join(RAM))?;
+    sync(folder)
 }
 
 /// Takes the image out of its place, if there is one. That holds through a crash only once `folder` is synced.

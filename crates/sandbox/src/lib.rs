@@ -29,6 +29,7 @@ mod scratch;
 mod seeds;
 mod shapes;
 mod snapshots;
+mod spares;
 mod spec;
 mod start;
 mod trial;
@@ -55,6 +56,7 @@ pub use sandbox::{Lease, Sandbox, State, Status};
 pub use scratch::ScratchFolder;
 pub use seeds::Seed;
 pub use snapshots::{Forked, Snapshot, SnapshotSpec};
+pub use spares::Order;
 pub use spec::{
     END_USER, ExtraDisk, ForgeGrant, Image, SecretSpec, Sizes, Spec, check_name, check_variable, host_ram_mib,
 };

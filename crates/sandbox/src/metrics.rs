@@ -45,7 +45,7 @@ impl Sandboxes {
         for state in [State::Starting, State::Awake, State::Asleep, State::Cold, State::Failed] {
             states.get_or_create(&[("state", state.name().into())]).set(0);
         }
-        for sandbox in shared.everyone() {
+        for sandbox in shared.everyone().into_iter().filter(|sandbox| !sandbox.spec.spare) {
             let (state, label) = (sandbox.status().state, [("sandbox", sandbox.id.clone())]);
             states.get_or_create(&[("state", state.name().into())]).inc();
             disk.get_or_create(&label).set(sandbox.disk_used());
@@ -62,6 +62,11 @@ impl Sandboxes {
         let mut all = Registry::with_prefix("dormouse");
         all.register("sandboxes", "Sandboxes in each state", states);
         all.register("pooled", "Machines waiting in the pool", level(shared.shapes.pool.count() as u64));
+        all.register(
+            "spares",
+            "Sandboxes asleep with a harness started, for new chats",
+            level(shared.count_spares() as u64),
+        );
         all.register("troubles", "What has gone wrong, by kind", shared.metrics.troubles.clone());
         all.register_with_unit("operation", "How long each took", Unit::Seconds, shared.metrics.times.clone());
         all.register_with_unit("sandbox_cpu", "CPU time of an awake sandbox", Unit::Seconds, cpu);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use dormouse_image::{Cache, Kernel, Progress};
-use dormouse_vmm::{Cgroups, Driver, MachineSpec, SaveRam};
+use dormouse_vmm::{Cgroups, Driver, Image, MachineSpec, SaveRam};
 use tokio::sync::OnceCell;
 
 use crate::scratch::Scratch;
@@ -16,11 +16,15 @@ use crate::{Error, Spec, layout};
 const LEAN: &str = "lean";
 const DEBIANS: &str = "kernel";
 const LEAN_TRIAL: Duration = Duration::from_secs(60);
+/// The patience with a driver that has passed before, in another version. A busy host must not cost it its place.
+const PROVEN_TRIAL: Duration = Duration::from_secs(120);
+/// The cache's note of a trial that was passed.
+const PASSED: &str = "passed-trial";
 
 /// A faster driver that may or may not work here.
 pub struct Candidate {
     pub driver: Arc<dyn Driver>,
-    /// Names the VMM's version and the host's kernel. A trial is run once for each.
+    /// Names the VMM's version and the host's kernel. A trial that is passed is not run again for the same.
     pub version: String,
     /// How long its guest has to come up.
     pub patience: Duration,
@@ -91,6 +95,40 @@ impl Platform {
         self.ready.get().map_or(&self.fallback, |ready| &ready.driver)
     }
 
+    /// The chosen driver, and then the others on KVM. A sandbox may need one of those that it had before the choice
+    /// changed, as it does when Firecracker is installed.
+    fn drivers(&self) -> impl Iterator<Item = &Arc<dyn Driver>> {
+        let all = self.candidates.iter().map(|candidate| &candidate.driver).chain([&self.fallback]);
+        std::iter::once(self.driver()).chain(all.filter(|driver| driver.accelerated()))
+    }
+
+    /// The saved RAM in `folder`, and a driver that can load it. The error is the chosen driver's.
+    pub(crate) fn open_image(&self, folder: &Path) -> Result<(Image, &Arc<dyn Driver>), dormouse_vmm::Error> {
+        let open = |driver| Ok((Image::open(folder, &Driver::fingerprint(Arc::as_ref(driver)))?, driver));
+        open(self.driver()).or_else(|error| self.drivers().skip(1).find_map(|other| open(other).ok()).ok_or(error))
+    }
+
+    pub(crate) fn driver_for_boot(&self, cpus: u32) -> Result<&Arc<dyn Driver>, Error> {
+        match self.drivers().find(|driver| cpus <= driver.max_cpus()) {
+            Some(driver) => Ok(driver),
+            None => Err(self.too_many_cpus(cpus)),
+        }
+    }
+
+    /// Refuses a new sandbox that the chosen driver cannot run.
+    pub(crate) fn check_cpus(&self, cpus: u32) -> Result<(), Error> {
+        if cpus > self.driver().max_cpus() { Err(self.too_many_cpus(cpus)) } else { Ok(()) }
+    }
+
+    fn too_many_cpus(&self, cpus: u32) -> Error {
+        let driver = self.driver();
+        Error::Invalid(format!(
+            "with the `{}` driver a sandbox may have from 1 to {} CPUs, not {cpus}",
+            driver.name(),
+            driver.max_cpus()
+        ))
+    }
+
     pub fn has_candidates(&self) -> bool {
         !self.candidates.is_empty()
     }
@@ -108,7 +146,7 @@ impl Platform {
     /// Changes whenever a machine that is booted today would differ from one booted before.
     pub(crate) async fn version(&self) -> Result<String, Error> {
         let ready = self.ready().await?;
-        Ok(format!("{} {:?} {}", ready.driver.fingerprint(), ready.driver.saves(), ready.boot().digest))
+        Ok(format!("{} {:?} {}", ready.driver.fingerprint().name, ready.driver.saves(), ready.boot().digest))
     }
 
     pub(crate) async fn machine(&self, folder: &Path, spec: &Spec) -> Result<MachineSpec, Error> {
@@ -251,12 +289,18 @@ impl Platform {
     ) -> Result<Finding, Error> {
         let kernel = if self.has_lean_kernel() { " on the lean kernel" } else { "" };
         let about = format!("{} saving {:?}{kernel}", candidate.version, driver.saves());
-        if let Some(finding) = self.cache.recall("trial", &about).and_then(|text| serde_json::from_str(&text).ok()) {
-            return Ok(finding);
+        if self.cache.recall(PASSED, &about).is_some() {
+            return Ok(Finding::Works);
         }
-        let finding = trial::run(driver, &self.smallest(boot), scratch, candidate.patience).await?;
-        // If this fails it is just tried again.
-        let _ = self.cache.remember("trial", &about, &serde_json::json!(finding).to_string());
+        let is_proven = self.cache.recall(PASSED, driver.name()).is_some();
+        let patience = if is_proven { candidate.patience.max(PROVEN_TRIAL) } else { candidate.patience };
+        let finding = trial::run(driver, &self.smallest(boot), scratch, patience).await?;
+        // A failure is never kept, since its cause may be gone by the next start.
+        if finding == Finding::Works {
+            for about in [&about, driver.name()] {
+                let _ = self.cache.remember(PASSED, about, ""); // Else it is just tried again.
+            }
+        }
         Ok(finding)
     }
 }

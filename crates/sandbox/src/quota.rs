@@ -83,7 +83,7 @@ fn over_disk(used: u64, most: u64) -> String {
 
 impl Shared {
     fn owned_by(&self, owner: &str) -> Vec<Arc<Sandbox>> {
-        self.everyone().into_iter().filter(|sandbox| sandbox.owner == owner).collect()
+        self.everyone().into_iter().filter(|sandbox| sandbox.is_seen_by(owner)).collect()
     }
 
     /// How many are awake, and their RAM.
@@ -115,6 +115,9 @@ impl Shared {
 
     /// Lets a sandbox that is not awake wake, and puts others of its owner's to sleep if it must.
     pub(crate) async fn admit(&self, sandbox: &Arc<Sandbox>) -> Result<Option<Admission>, Error> {
+        if sandbox.spec.spare {
+            return Ok(None);
+        }
         let (owner, size) = (&sandbox.owner, sandbox.spec.ram_mib);
         let quota = self.quotas.of(owner);
         // Over the quota it may still wake, so that files can be deleted in it.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use dormouse_api::home::SCRATCH;
 use dormouse_gateway::Gateway;
 use dormouse_image::Disks;
-use dormouse_store::{SandboxRow, Store};
+use dormouse_store::{SandboxRow, SecretRow, Store};
 use dormouse_vmm::Machine;
 use fs_err as fs;
 use futures_util::StreamExt;
@@ -32,13 +32,15 @@ const SLEEP_AT_ONCE: usize = 16;
 const RISING_MS: i64 = 3_600_000;
 
 pub struct Settings {
-    /// Its folders `sandboxes`, `snapshots`, `shapes`, `audit` and `scratch` are this crate's.
+    /// Its folders `sandboxes`, `snapshots`, `shapes`, `spares`, `audit` and `scratch` are this crate's.
     pub home: PathBuf,
     pub idle: Duration,
     pub cold_after: Duration,
     pub boot_timeout: Duration,
     /// Machines kept ready for each shape in use.
     pub pool: usize,
+    /// Sleeping sandboxes kept ready for each purpose.
+    pub spares: usize,
     pub limits: Limits,
     /// By user.
     pub quotas: HashMap<String, Quota>,
@@ -81,6 +83,16 @@ impl Shared {
         self.all().values().cloned().collect()
     }
 
+    /// Those of the secrets that `spec` names which exist now.
+    pub async fn secrets_of(&self, owner: &str, spec: &Spec) -> Result<Vec<SecretRow<SecretSpec>>, Error> {
+        if spec.secrets.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut secrets = self.store.secrets(owner).await?;
+        secrets.retain(|secret| spec.secrets.contains(&secret.name));
+        Ok(secrets)
+    }
+
     pub fn forget(&self, id: &str) {
         self.all().remove(id);
     }
@@ -91,6 +103,20 @@ pub struct Sandboxes {
     disks: Disks,
     /// Shared while a named snapshot is being copied from.
     pub(crate) snapshots: Arc<RwLock<()>>,
+    /// Held while spares are being made.
+    pub(crate) stocking: tokio::sync::Mutex<()>,
+}
+
+pub(crate) fn new_row(owner: &str, name: Option<String>, spec: Spec) -> SandboxRow<Spec> {
+    SandboxRow {
+        id: dormouse_store::new_id('s'),
+        owner: owner.to_owned(),
+        name,
+        spec: Spec { machine_id: Some(identity::new_machine_id()), ..spec },
+        phase: phase::CREATING.into(),
+        failure: None,
+        created_at: dormouse_store::now(),
+    }
 }
 
 impl Sandboxes {
@@ -122,7 +148,7 @@ impl Sandboxes {
             keeper,
             scratch,
         });
-        let sandboxes = Self { shared: shared.clone(), disks, snapshots: Arc::default() };
+        let sandboxes = Self { shared: shared.clone(), disks, snapshots: Arc::default(), stocking: Default::default() };
         sandboxes.recover_snapshots().await?;
         let mut holds = HashMap::<_, Vec<_>>::new();
         for hold in shared.store.all_holds().await? {
@@ -154,7 +180,7 @@ impl Sandboxes {
         if is_new {
             layout::uproot(&folder).map_err(Error::host)?;
         }
-        if row.spec.throwaway && machine.is_none() {
+        if row.spec.spare || (row.spec.throwaway && machine.is_none()) {
             row.phase = phase::DELETING.into();
         }
         let state = match &machine {
@@ -202,6 +228,17 @@ impl Sandboxes {
         self.shared.platform.driver().accelerated()
     }
 
+    /// Refuses a spec that is past a limit, the driver's included.
+    pub fn check(&self, spec: &Spec) -> Result<(), Error> {
+        self.shared.platform.check_cpus(spec.cpus)?;
+        spec.check()
+    }
+
+    /// The secrets that a sandbox with `spec` would have now.
+    pub async fn secrets_of(&self, owner: &str, spec: &Spec) -> Result<Vec<SecretRow<SecretSpec>>, Error> {
+        self.shared.secrets_of(owner, spec).await
+    }
+
     /// Refuses a name that is not one of the owner's secrets.
     pub async fn check_secrets(&self, owner: &str, names: &[String]) -> Result<(), Error> {
         if names.is_empty() {
@@ -220,7 +257,7 @@ impl Sandboxes {
     pub async fn create(&self, owner: &str, name: Option<String>, spec: Spec) -> Result<Arc<Sandbox>, Error> {
         let link = self.link_disks();
         let fill = move |spec: &Spec, to: &Path| link(spec, to).and_then(|()| layout::make_durable(to));
-        self.enrol(owner, name, spec, phase::NEW, fill).await
+        self.enrol(new_row(owner, name, spec), phase::NEW, fill).await
     }
 
     /// Makes a sandbox that is running. If that fails or the server crashes first, nothing is left of it.
@@ -242,7 +279,7 @@ impl Sandboxes {
     ) -> Result<Arc<Sandbox>, Error> {
         // Its time counts from when it is up, however long that takes.
         let lifetime = spec.lifetime.map(|lifetime| lifetime.running_for(lifetime.usual_ms + RISING_MS));
-        let sandbox = self.enrol(owner, name, Spec { lifetime, ..spec }, phase::CREATING, fill).await?;
+        let sandbox = self.enrol(new_row(owner, name, Spec { lifetime, ..spec }), phase::CREATING, fill).await?;
         let rise = async {
             let _lease = sandbox.wake().await?;
             if lifetime.is_some() {
@@ -258,27 +295,16 @@ impl Sandboxes {
     }
 
     /// `fill` is given the new and empty folder. It is stored as `next` once that has been filled.
-    async fn enrol(
+    pub(crate) async fn enrol(
         &self,
-        owner: &str,
-        name: Option<String>,
-        spec: Spec,
+        mut row: SandboxRow<Spec>,
         next: &str,
         fill: impl FnOnce(&Spec, &Path) -> io::Result<()> + Send + 'static,
     ) -> Result<Arc<Sandbox>, Error> {
-        name.as_deref().map(check_name).transpose()?;
-        spec.check()?;
+        row.name.as_deref().map(check_name).transpose()?;
+        self.check(&row.spec)?;
         self.shared.capacity.check_disk(0)?;
-        self.shared.check_disk_quota(owner, 0).await?;
-        let mut row = SandboxRow {
-            id: dormouse_store::new_id('s'),
-            owner: owner.to_owned(),
-            name,
-            spec: Spec { machine_id: Some(identity::new_machine_id()), ..spec },
-            phase: phase::CREATING.into(),
-            failure: None,
-            created_at: dormouse_store::now(),
-        };
+        self.shared.check_disk_quota(&row.owner, 0).await?;
         let store = &self.shared.store;
         store.add_sandbox(&row).await.map_err(|error| match error {
             dormouse_store::Error::Taken => Error::NameTaken(row.name.clone().unwrap_or_default()),
@@ -296,7 +322,8 @@ impl Sandboxes {
             Ok(())
         };
         let made: Result<(), Error> = made.await;
-        let (sandbox, owner) = self.admit(row, Status::new(State::Cold), Vec::new());
+        let state = if row.phase == State::Asleep.name() { State::Asleep } else { State::Cold };
+        let (sandbox, owner) = self.admit(row, Status::new(state), Vec::new());
         tokio::spawn(owner.run());
         // A shutdown that began meanwhile has not seen this one.
         let refused = self.shared.closing.borrow().then_some(Error::ShuttingDown);
@@ -316,7 +343,7 @@ impl Sandboxes {
     pub fn find(&self, owner: &str, id_or_name: &str) -> Result<Arc<Sandbox>, Error> {
         let all = self.shared.all();
         let by_name = all.values().filter(|sandbox| sandbox.name.as_deref() == Some(id_or_name));
-        let found = all.get(id_or_name).into_iter().chain(by_name).find(|sandbox| sandbox.owner == owner);
+        let found = all.get(id_or_name).into_iter().chain(by_name).find(|sandbox| sandbox.is_seen_by(owner));
         found.cloned().ok_or_else(|| Error::NotFound(id_or_name.to_owned()))
     }
 
@@ -327,14 +354,15 @@ impl Sandboxes {
 
     /// Oldest first.
     pub fn list(&self, owner: &str) -> Vec<Arc<Sandbox>> {
-        let mut owned: Vec<_> = self.shared.all().values().filter(|sandbox| sandbox.owner == owner).cloned().collect();
+        let mut owned: Vec<_> =
+            self.shared.all().values().filter(|sandbox| sandbox.is_seen_by(owner)).cloned().collect();
         owned.sort_by(|a, b| (a.created_at, &a.id).cmp(&(b.created_at, &b.id)));
         owned
     }
 
-    /// Frees the booted snapshots that no new sandbox is likely to have. Returns how many.
+    /// Frees the booted snapshots and the spares that no new sandbox is likely to have. Returns how many.
     pub async fn sweep(&self) -> usize {
-        self.shared.sweep_shapes().await
+        self.shared.sweep_shapes().await + self.shared.sweep_spares(self.shared.settings.cold_after)
     }
 
     /// Puts every sandbox to sleep. One that cannot flush for want of disk is left for the next server to adopt.

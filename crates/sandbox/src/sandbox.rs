@@ -168,6 +168,10 @@ impl Sandbox {
         (Arc::new(sandbox), asks)
     }
 
+    pub(crate) fn is_seen_by(&self, user: &str) -> bool {
+        self.owner == user && !self.spec.spare
+    }
+
     /// Asking keeps nothing awake.
     pub fn status(&self) -> Status {
         self.status.borrow().clone()
@@ -279,12 +283,7 @@ impl Sandbox {
 
     /// Those of the secrets that it was given which exist now.
     pub async fn secrets(&self) -> Result<Vec<SecretRow<SecretSpec>>, Error> {
-        if self.spec.secrets.is_empty() {
-            return Ok(Vec::new());
-        }
-        let mut secrets = self.shared.store.secrets(&self.owner).await?;
-        secrets.retain(|secret| self.spec.secrets.contains(&secret.name));
-        Ok(secrets)
+        self.shared.secrets_of(&self.owner, &self.spec).await
     }
 
     /// What every process gets. Nothing here comes from the server's own environment.

@@ -172,8 +172,9 @@ impl Shared {
         let boot = async |guest: crate::Guest| {
             guest.mount(spec).await?;
             guest.configure(|| identity::nobody("sandbox")).await?;
-            // What these read is then in RAM that every sandbox shares.
-            guest.rehearse(&spec.user, &["/bin/bash", "-lc", "/bin/sh -c /bin/true"]).await?;
+            // What these read is then in RAM that every sandbox shares. Many images have no Bash.
+            guest.rehearse(&spec.user, &["/bin/bash", "-lc", "true"]).await?;
+            guest.rehearse(&spec.user, &["/bin/sh", "-c", "/bin/true"]).await?;
             start::run(&guest, spec, is_vm).await?;
             if is_vm { guest.freeze(true).await } else { guest.halt().await }
         };
@@ -261,6 +262,7 @@ impl Shared {
 pub(crate) async fn keep_tidy(shared: Weak<Shared>) {
     while let Some(shared) = shared.upgrade() {
         shared.sweep_shapes().await;
+        shared.sweep_spares(shared.settings.cold_after);
         shared.shapes.made().iter().for_each(|shape| shared.refill(&shape.key));
         drop(shared);
         tokio::time::sleep(SWEEP_EVERY).await;

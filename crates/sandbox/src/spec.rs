@@ -62,6 +62,9 @@ pub struct Spec {
     /// Whether it runs one step of a template's build.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub for_layer: bool,
+    /// Whether it is being made ahead of need. Its owner does not see it, and is not charged for it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub spare: bool,
 }
 
 /// What a template says of how its files are used. A stored format: add fields, and change none.

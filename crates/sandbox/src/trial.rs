@@ -1,20 +1,31 @@
-//! The trial of a driver: a real guest must boot, sleep, wake and fork with its checksums intact.
+//! The trial of a driver: a real guest, with two CPUs and a disk, must boot, sleep, wake and fork with its RAM and its
+//! disk intact.
 
-use std::path::Path;
 use std::time::Duration;
 
-use dormouse_vmm::{Driver, Image, MachineSpec};
-use serde::{Deserialize, Serialize};
+use dormouse_vmm::{Drive, Driver, Image, MachineSpec};
 
-use crate::scratch::Scratch;
+use crate::layout::{self, DISK, RAM};
+use crate::scratch::{Scratch, ScratchFolder};
 use crate::vm::Vm;
 use crate::{Error, blocking};
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+const DISK_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Finding {
     Works,
     NoBoot(String),
     NoSnapshots(String),
+}
+
+struct Trial<'a> {
+    driver: &'a dyn Driver,
+    spec: MachineSpec,
+    patience: Duration,
+    /// The machine that boots, the one that is woken from it, and that one's fork. Each has the folder of its index.
+    machines: Vec<Vm>,
+    folders: [ScratchFolder; 3],
 }
 
 /// `patience` is for each answer of the guest's.
@@ -24,57 +35,83 @@ pub async fn run(
     scratch: &Scratch,
     patience: Duration,
 ) -> Result<Finding, Error> {
-    let folders = [scratch.folder()?, scratch.folder()?, scratch.folder()?];
-    let [first, second, third] =
-        folders.each_ref().map(|folder| MachineSpec { folder: folder.to_path_buf(), ..spec.clone() });
-    let mut machines = Vec::new();
-    let boot = async {
-        machines.push(Vm::attend(driver.start(&first).await?));
-        stir(&mut machines[0], patience, 1).await
+    let drives = vec![Drive { file: DISK.into(), writable: true }];
+    let mut trial = Trial {
+        driver,
+        spec: MachineSpec { cpus: 2, drives, ..spec.clone() },
+        patience,
+        machines: Vec::new(),
+        folders: [scratch.folder()?, scratch.folder()?, scratch.folder()?],
     };
-    let booted = boot.await;
-    let mut snapshots = async |expected| {
-        let image = save(&mut machines[0], &first.folder).await?;
-        machines.push(Vm::attend(driver.restore(&second, &image).await?));
-        check(&mut machines[1], patience, expected, "a sleep").await?;
-
-        let expected = stir(&mut machines[1], patience, 2).await?;
-        let image = save(&mut machines[1], &second.folder).await?;
-        machines.push(Vm::attend(driver.restore(&third, &image).await?));
-        check(&mut machines[1], patience, expected, "a fork, in the parent").await?;
-        check(&mut machines[2], patience, expected, "a fork, in the child").await
+    let finding = match trial.boot().await {
+        Ok(checksum) => match trial.sleep_and_fork(checksum).await {
+            Ok(()) => Ok(Finding::Works),
+            Err(error) => blame_driver(error).map(Finding::NoSnapshots),
+        },
+        Err(error) => blame_driver(error).map(Finding::NoBoot),
     };
-    let found = match booted {
-        Ok(checksum) => snapshots(checksum).await.map_err(|error| (Finding::NoSnapshots(error.to_string()), error)),
-        Err(error) => Err((Finding::NoBoot(error.to_string()), error)),
-    };
-    for vm in machines {
+    for vm in trial.machines {
         vm.kill("the trial is over").await;
     }
-    for folder in folders {
+    for folder in trial.folders {
         folder.remove().await;
     }
-    match found {
-        Ok(()) => Ok(Finding::Works),
-        // That says nothing of the driver.
-        Err((_, Error::DiskFull)) => Err(Error::DiskFull),
-        Err((finding, _)) => Ok(finding),
+    finding
+}
+
+fn blame_driver(error: Error) -> Result<String, Error> {
+    match error {
+        Error::DiskFull => Err(error),
+        _ => Ok(error.to_string()),
     }
 }
 
-async fn stir(vm: &mut Vm, patience: Duration, number: u64) -> Result<u64, Error> {
-    vm.within(patience, async |guest| guest.stir(number).await).await
-}
+impl Trial<'_> {
+    fn spec_of(&self, index: usize) -> MachineSpec {
+        MachineSpec { folder: self.folders[index].to_path_buf(), ..self.spec.clone() }
+    }
 
-async fn save(vm: &mut Vm, folder: &Path) -> Result<Image, Error> {
-    let unsealed = vm.save(&folder.join(crate::layout::RAM)).await?;
-    blocking(|| unsealed.seal()).await
-}
+    /// Returns the guest's checksum.
+    async fn boot(&mut self) -> Result<u64, Error> {
+        let disk = self.folders[0].join(DISK);
+        blocking(|| fs_err::File::create(disk)?.set_len(DISK_BYTES)).await?;
+        self.machines.push(Vm::attend(self.driver.start(&self.spec_of(0)).await?));
+        self.stir(0, 1).await
+    }
 
-async fn check(vm: &mut Vm, patience: Duration, expected: u64, after: &str) -> Result<(), Error> {
-    vm.go_on().await?;
-    match stir(vm, patience, 0).await? == expected {
-        true => Ok(()),
-        false => Err(Error::Lost(format!("the guest's RAM had changed after {after}"))),
+    async fn sleep_and_fork(&mut self, checksum: u64) -> Result<(), Error> {
+        self.copy(0).await?;
+        self.check(1, checksum, "a sleep").await?;
+
+        let checksum = self.stir(1, 2).await?;
+        self.copy(1).await?;
+        self.check(1, checksum, "a fork, in the parent").await?;
+        self.check(2, checksum, "a fork, in the child").await
+    }
+
+    async fn stir(&mut self, index: usize, number: u64) -> Result<u64, Error> {
+        self.machines[index].within(self.patience, async |guest| guest.stir(number).await).await
+    }
+
+    /// Saves a machine and restores it as the next. Both are then paused.
+    async fn copy(&mut self, index: usize) -> Result<(), Error> {
+        let from = self.folders[index].to_path_buf();
+        let to = self.folders[index + 1].to_path_buf();
+        let unsealed = self.machines[index].save(&from.join(RAM)).await?;
+        let image: Image = blocking(move || {
+            layout::copy_disk(&from, &to)?;
+            unsealed.seal()
+        })
+        .await?;
+        self.machines.push(Vm::attend(self.driver.restore(&self.spec_of(index + 1), &image).await?));
+        Ok(())
+    }
+
+    async fn check(&mut self, index: usize, expected: u64, after: &str) -> Result<(), Error> {
+        self.machines[index].go_on().await?;
+        if self.stir(index, 0).await? != expected {
+            return Err(Error::Lost(format!("the guest's RAM or disk had changed after {after}")));
+        }
+        Ok(())
     }
 }

@@ -25,7 +25,8 @@ const CHUNK: usize = 256 * 1024;
 const HELD: [&str; 2] = ["files", "disks"];
 const MEMORY: &str = "memory";
 /// What is taken in another way, can be made again, or belongs to this run of the server.
-const NOT_AS_IT_IS: [&str; 8] = [MEMORY, "sandboxes", "snapshots", "boot", "shapes", SCRATCH, "bench", "lost+found"];
+const NOT_AS_IT_IS: [&str; 9] =
+    [MEMORY, "sandboxes", "snapshots", "boot", "shapes", "spares", SCRATCH, "bench", "lost+found"];
 const NOT_BY_START: [&str; 5] = [DATABASE, "server.log", "server.lock", "server.json", "."];
 
 type Writer = dormouse_backup::Writer<BufWriter<SyncIoBridge<DuplexStream>>>;

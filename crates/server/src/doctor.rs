@@ -4,11 +4,13 @@ use std::path::Path;
 
 use dormouse_api::home::Home;
 use dormouse_image::tool;
-use dormouse_vmm::{Container, Driver as _, Firecracker, Qemu, landlock_version, open_kvm};
+use dormouse_templates::bootstrap::{self, Way};
+use dormouse_vmm::{Container, Driver as _, Firecracker, Qemu, landlock_version};
 use rustix::fs::Access;
 use serde::Serialize;
 
 use crate::config::{Config, Driver};
+use crate::machines::NoKvm;
 
 const LOW_DISK_GIB: u64 = 5;
 
@@ -46,16 +48,20 @@ pub fn doctor(home: &Home) -> Vec<Check> {
         _ => (Verdict::Error, Verdict::Warning),
     };
     let confinement = confinement(qemu.as_ref().ok().filter(|_| without_qemu == Verdict::Error));
-    let firecracker = firecracker.map(|found| format!("{}; 1.16.0 and 1.16.1 are refused", found.version()));
-    let kvm = open_kvm().map(|()| "/dev/kvm opens; the server tries a guest on it before relying on it".into());
-    let kvm = kvm.map_err(|error| {
-        let advice = if error.kind() == std::io::ErrorKind::PermissionDenied { "; join the `kvm` group" } else { "" };
-        anyhow::anyhow!("{error}, so guests are emulated, which is slower and isolates less{advice}")
-    });
+    let firecracker = match firecracker {
+        Err(dormouse_vmm::Error::FirecrackerMissing(_)) if settings.firecracker_release(&home.root).is_some() => {
+            Ok("it is not here yet; on a host with KVM the server fetches it as it starts".into())
+        }
+        found => found.map(|found| found.version().to_owned()),
+    };
+    let kvm = match NoKvm::of_host() {
+        None => Ok("/dev/kvm opens; the server tries a guest on it before relying on it".into()),
+        Some(NoKvm { why, advice }) => {
+            Err(anyhow::anyhow!("{why}, so guests are emulated, which is slower and isolates less; {advice}"))
+        }
+    };
     let containers = Container::find(&settings.runc(&home.root)).map(|found| found.version().to_owned());
     let without_containers = if settings.vmm.driver == Driver::Container { Verdict::Error } else { Verdict::Warning };
-    let (kernel, is_root) = (Path::new("/proc/sys/kernel"), rustix::process::geteuid().is_root());
-    let profile = std::fs::read_to_string("/proc/self/attr/current").unwrap_or_default();
     let mut checks = vec![
         check("config", Verdict::Error, config.map(|_| home.config_file().display().to_string())),
         check("qemu", without_qemu, qemu.map(|qemu| qemu.version().to_owned()).map_err(Into::into)),
@@ -63,8 +69,8 @@ pub fn doctor(home: &Home) -> Vec<Check> {
         check("kvm", Verdict::Warning, kvm),
         check("confinement", Verdict::Warning, confinement),
         check("containers", without_containers, containers.map_err(Into::into)),
-        check("namespaces", Verdict::Warning, namespaces(kernel, is_root || profile.starts_with("dormouse "))),
-        check("ptrace", Verdict::Warning, ptrace(kernel)),
+        check("namespaces", Verdict::Error, namespaces()),
+        check("ptrace", Verdict::Warning, ptrace(Path::new("/proc/sys/kernel"))),
     ];
     for (program, _) in tool::PACKAGES {
         // Only harnesses and the code interpreter need these.
@@ -72,8 +78,7 @@ pub fn doctor(home: &Home) -> Vec<Check> {
         checks.push(check(program, otherwise, tool::find(program).map(|path| path.display().to_string())));
     }
     checks.push(check("git", Verdict::Warning, git()));
-    let keyring =
-        fs_err::metadata("/usr/share/keyrings/debian-archive-keyring.gpg").map(|_| "Debian's is installed".into());
+    let keyring = fs_err::metadata(dormouse_image::KEYRING).map(|_| "Debian's is installed".into());
     let missing =
         |_| anyhow::anyhow!("Debian's packages cannot be verified; run `sudo apt-get install debian-archive-keyring`");
     checks.push(check("keyring", Verdict::Error, keyring.map_err(missing)));
@@ -113,29 +118,24 @@ fn sysctl(kernel: &Path, name: &str) -> Option<u32> {
     std::fs::read_to_string(kernel.join(name)).ok()?.trim().parse().ok()
 }
 
-/// Only building a template has a use for one without root.
-fn namespaces(kernel: &Path, is_exempt: bool) -> anyhow::Result<String> {
-    const EFFECT: &str = "so without root, templates are built under fakechroot, which is slower";
-    anyhow::ensure!(
-        is_exempt || sysctl(kernel, "apparmor_restrict_unprivileged_userns") != Some(1),
-        "AppArmor restricts user namespaces, as Ubuntu 24.04 does, {EFFECT}; docs/install.md has a profile that lifts it"
-    );
-    anyhow::ensure!(
-        is_exempt || sysctl(kernel, "unprivileged_userns_clone") != Some(0),
-        "kernel.unprivileged_userns_clone is 0, {EFFECT}"
-    );
-    Ok("user namespaces are not restricted for this user".into())
+/// Only building a template has a use for one.
+fn namespaces() -> anyhow::Result<String> {
+    Ok(match bootstrap::way(Path::new("/"))? {
+        Way::Namespace => "templates are built in a namespace".into(),
+        Way::Fakechroot => {
+            "this user has no user namespace, so templates are built under fakechroot, which is slower".into()
+        }
+    })
 }
 
-/// The server reads QEMU's memory in order to save only what has changed.
+/// The server reads a VMM's memory in order to save only what has changed.
 fn ptrace(kernel: &Path) -> anyhow::Result<String> {
-    const EFFECT: &str = "saves all of its RAM when it sleeps, which is slower and loses nothing";
     match sysctl(kernel, "yama/ptrace_scope") {
-        None | Some(0) => Ok("the server can read the memory of its own user's VMMs".into()),
-        Some(1) => Ok(format!(
-            "kernel.yama.ptrace_scope is 1, as on Ubuntu, so a QEMU that has outlived a crashed server {EFFECT}"
-        )),
-        Some(scope) => anyhow::bail!("kernel.yama.ptrace_scope is {scope}, so every QEMU {EFFECT}; 1 avoids that"),
+        None | Some(0 | 1) => Ok("the server can read the memory of its VMMs".into()),
+        Some(scope) => anyhow::bail!(
+            "kernel.yama.ptrace_scope is {scope}, so each sleeping sandbox keeps all of its RAM and shares none, which is \
+             slower and loses nothing; 1 avoids that"
+        ),
     }
 }
 
@@ -158,20 +158,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ubuntus_restrictions_are_named_with_what_they_cost() {
+    fn yama_is_a_warning_only_where_it_bars_the_server_from_its_vmms() {
         let kernel = tempfile::tempdir().unwrap();
-        let (kernel, set) =
-            (kernel.path(), |name: &str, value: &str| std::fs::write(kernel.path().join(name), value).unwrap());
-        assert!(namespaces(kernel, false).is_ok() && !ptrace(kernel).unwrap().contains("yama"));
+        let kernel = kernel.path();
+        assert!(ptrace(kernel).is_ok());
         std::fs::create_dir(kernel.join("yama")).unwrap();
-        set("apparmor_restrict_unprivileged_userns", "1\n");
-        set("yama/ptrace_scope", "1\n");
-        assert!(
-            namespaces(kernel, false).unwrap_err().to_string().contains("fakechroot")
-                && namespaces(kernel, true).is_ok()
-        );
-        assert!(ptrace(kernel).unwrap().contains("outlived a crashed server"));
-        set("yama/ptrace_scope", "2\n");
-        assert!(ptrace(kernel).unwrap_err().to_string().contains("every QEMU"));
+        std::fs::write(kernel.join("yama/ptrace_scope"), "1\n").unwrap();
+        assert!(ptrace(kernel).is_ok());
+        std::fs::write(kernel.join("yama/ptrace_scope"), "2\n").unwrap();
+        assert!(ptrace(kernel).unwrap_err().to_string().contains("keeps all of its RAM"));
     }
 }

@@ -14,6 +14,7 @@ mod e2b;
 mod error;
 mod events;
 mod extract;
+mod firecracker;
 mod https;
 mod machines;
 mod memory;
@@ -80,7 +81,8 @@ struct Parts {
     previews: previews::Listeners,
     preview_domain: Option<config::PreviewDomain>,
     /// Why KVM was not tried, if it was not.
-    no_kvm: Option<String>,
+    no_kvm: Option<machines::NoKvm>,
+    no_firecracker: Option<String>,
     notices: Vec<String>,
     shutdown: Notify,
     reload: Notify,

@@ -41,6 +41,7 @@ const NO_CONTACT: &str = "mailto:operator@example.com";
 const DEFAULT_COLD_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 const DEFAULT_IDLE: Duration = Duration::from_secs(300);
 const DEFAULT_KEEP_UNUSED: Duration = Duration::from_secs(30 * 24 * 3600);
+const DEFAULT_SPARES: u8 = 1;
 const DEFAULT_POLL: Duration = Duration::from_secs(60);
 const DEFAULT_TEMPLATE_MIB: u64 = 32 * 1024;
 const DEFAULT_CACHE_RESERVE_MIB: u64 = 1024;
@@ -86,9 +87,6 @@ impl Server {
         config.server.https_listen = options.https_listen.or(config.server.https_listen);
         let (gateway_settings, network) = (config.gateway.settings(&home.root)?, config.gateway.network()?);
         let cache = Cache::new(&home.cache);
-        let Machines { platform, no_kvm, mut notices } = Machines::find(&home, &config, options.driver)?;
-        let cgroups = Cgroups::claim().inspect_err(|why| tracing::info!("VMMs get no cgroup from this server: {why}"));
-        let platform = Arc::new(platform.limited_by(cgroups.ok()));
         let listener = listen(options.listen.or(config.server.listen), options.any_port).await?;
         let (https, secure_listener) = match https::Plan::of(&config.server, &home.root)? {
             Some(plan) => Some(Https::listen(plan).await?).unzip(),
@@ -109,6 +107,11 @@ impl Server {
             Authority::load(&lasting(&store, &operator, "the gateway's CA", Authority::generate).await?)?,
             Arc::new(network),
         )?);
+
+        let Machines { platform, no_kvm, no_firecracker, mut notices } =
+            Machines::gather(&home, &config, options.driver, &gateway).await?;
+        let cgroups = Cgroups::claim().inspect_err(|why| tracing::info!("VMMs get no cgroup from this server: {why}"));
+        let platform = Arc::new(platform.limited_by(cgroups.ok()));
 
         let public_url = config.server.public_url.clone().or(https.as_ref().map(|https| https.url()));
         let contact = config.server.push_contact.clone().or(public_url.clone().filter(|url| url.starts_with("https:")));
@@ -141,6 +144,7 @@ impl Server {
         let settings = dormouse_sandbox::Settings {
             home: home.root.clone(),
             pool: config.sandbox.pool.try_into()?,
+            spares: config.sandbox.spares.unwrap_or(DEFAULT_SPARES).into(),
             limits: Limits {
                 ram_mib: config.limits.ram,
                 ram_reserve_mib: config.limits.ram_reserve,
@@ -227,6 +231,7 @@ impl Server {
             backups: Default::default(),
             creating: Default::default(),
             no_kvm,
+            no_firecracker,
             notices,
             shutdown: Default::default(),
             reload: Default::default(),

@@ -1,11 +1,12 @@
 //! Builds the built-in templates from Debian's packages, without root. The root is streamed into its disk.
 
 use std::path::Path;
-use std::process::Command;
 
 use dormouse_arch::Arch;
 use dormouse_image::{Built, Cache, Progress, SUITE, squash, tool};
 use dormouse_sandbox::Image;
+
+use crate::bootstrap;
 
 pub const PACKAGES: &str = include_str!("../../../recipes/base/packages");
 const SETUP: &str = include_str!("../../../recipes/base/setup.sh");
@@ -94,7 +95,7 @@ impl Recipe {
                     fs_err::write(path, text)?;
                 }
                 (self.fetch)(scratch, &scratch.join("files"))?;
-                let mut command = mmdebstrap(scratch)?;
+                let mut command = bootstrap::mmdebstrap(scratch)?;
                 let packages = packages.split_whitespace().collect::<Vec<_>>().join(",");
                 command.args(OPTIONS).arg(&arch).arg(format!("--include={packages}")).args(["--verbose", SUITE, "-"]);
                 let (mut done, mut doing) = (0f32, "");
@@ -113,39 +114,4 @@ impl Recipe {
             },
         )
     }
-}
-
-/// mmdebstrap, in the fastest way of being root that this user has.
-fn mmdebstrap(scratch: &Path) -> anyhow::Result<Command> {
-    const PRIVATE: [&str; 4] = ["--mount", "--pid", "--fork", "--kill-child"];
-    tool::find("mmdebstrap")?;
-    // A user's namespace is made here rather than by mmdebstrap, whose root could not enter a private cache folder.
-    let (mapping, mode) = match rustix::process::geteuid().is_root() {
-        true => (&[][..], "--mode=root"),
-        false => (&["--map-auto", "--map-root-user"][..], "--mode=unshare"),
-    };
-    let unshare = || {
-        let mut command = tool::command("unshare", scratch)?;
-        command.args(mapping).args(PRIVATE);
-        anyhow::Ok(command)
-    };
-    let probe = ["--mount-proc", "setpriv", "--reuid", "1000", "--regid", "1000", "--clear-groups", "true"];
-    if unshare().and_then(|mut command| tool::run(command.args(probe))).is_ok() {
-        let mut command = unshare()?;
-        command.args(["mmdebstrap", mode]);
-        return Ok(command);
-    }
-
-    tool::find("fakechroot").and(tool::find("fakeroot"))?;
-    let mut command = tool::command("mmdebstrap", scratch)?;
-    command.arg("--mode=fakechroot");
-    // The new root's programs run with the host's loader and the host's fakechroot, which need the host's C library.
-    let own_release = fs_err::read_to_string("/etc/os-release").is_ok_and(|release| release.contains(SUITE));
-    if !own_release {
-        let libraries = format!("/usr/lib/{}-linux-gnu", Arch::HOST.name());
-        command
-            .env("LD_PRELOAD", format!("{libraries}/libc.so.6:{libraries}/libm.so.6"))
-            .env("LD_LIBRARY_PATH", libraries);
-    }
-    Ok(command)
 }

@@ -4,6 +4,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Context;
 use dormouse_arch::Arch;
@@ -35,6 +36,16 @@ pub struct HarnessSpec {
     /// The ACP session modes in which it asks before acting, and in which it does not.
     pub ask_mode: Option<String>,
     pub auto_mode: Option<String>,
+    /// For one that the operator has added: whether they have said that it may be started before its chat exists.
+    #[serde(default)]
+    pub start_ahead: bool,
+}
+
+impl HarnessSpec {
+    /// Whether it may be started, and a session opened in it, before its chat exists. Each one that we install may.
+    pub fn may_start_ahead(&self) -> bool {
+        self.start_ahead || self.package.is_some()
+    }
 }
 
 /// The model API that a harness uses by default, and the variable in which it looks for the key.
@@ -97,6 +108,12 @@ pub fn model_api(name: &str) -> Option<ModelApi> {
     recipe(name).map(|recipe| ModelApi { host: recipe.api.0.into(), secret: recipe.api.1.into() })
 }
 
+/// How long a harness must be left alone before it can be put to sleep. opencode closes its connections to itself 5 to
+/// 6 s after their last use, and if it is saved just then, it fails the next message.
+pub fn rest_before_sleep(name: &str) -> Duration {
+    Duration::from_secs(if name == "opencode" { 10 } else { 0 })
+}
+
 pub fn installable() -> Vec<&'static str> {
     RECIPES.iter().map(|recipe| recipe.name).collect()
 }
@@ -104,7 +121,7 @@ pub fn installable() -> Vec<&'static str> {
 impl Recipe {
     pub fn install(&self, cache: &Cache, disks: &Disks, progress: Progress) -> anyhow::Result<HarnessSpec> {
         let fill = |text: &str| Arch::guest().fill(text);
-        let recipe = fill(&format!("{self:?} {NODE_FROM_CONDA} {NODE_FROM_NPM}"));
+        let recipe = fill(&format!("{self:?} {NODE_FROM_CONDA} {NODE_FROM_NPM} {HARNESS_MOUNT}"));
         let built = cache.get(self.name, &recipe, false, |scratch, disk| {
             let root = scratch.join("root");
             progress(0.05, &format!("installing {}", fill(self.packages[0])));
@@ -131,6 +148,7 @@ impl Recipe {
             api: model_api(self.name),
             ask_mode: self.modes.map(|modes| modes.0.into()),
             auto_mode: self.modes.map(|modes| modes.1.into()),
+            ..HarnessSpec::default()
         })
     }
 }
@@ -145,7 +163,7 @@ fn install_node(scratch: &Path, root: &Path) -> anyhow::Result<()> {
         let node = prefix.join(Arch::guest().fill("node_modules/node-linux-@NPM_ARCH@/bin/node"));
         return Ok(fs::rename(node, root.join("bin/node"))?);
     }
-    conda_install(scratch, NODE_FROM_CONDA, "node", root, |name| {
+    conda_install(scratch, NODE_FROM_CONDA, "node", root, HARNESS_MOUNT, |name| {
         NODE_LIBRARIES.iter().any(|start| name.starts_with(start))
     })
 }

@@ -4,6 +4,7 @@
 //! A name points at a digest. Building again moves the name, and never changes a sandbox that exists. This crate knows
 //! nothing of HTTP routes, nor of how a harness is talked to.
 
+pub mod bootstrap;
 mod build;
 mod builds;
 mod debian;
@@ -27,7 +28,7 @@ use tokio::sync::RwLock;
 
 pub use builds::{Build, Builds};
 pub use dormouse_oci::Limits;
-pub use harnesses::{HARNESS_MOUNT, HarnessSpec, ModelApi, installable, model_api};
+pub use harnesses::{HARNESS_MOUNT, HarnessSpec, ModelApi, installable, model_api, rest_before_sleep};
 pub use names::{DEFAULT_TAG, Version, split_tag};
 pub use skills::{MAX_SKILL, SKILLS_MOUNT, Skill, Skills};
 
@@ -193,18 +194,17 @@ impl Library {
         self.build(Table::Harnesses, name, move |cache, disks| recipe.install(cache, disks, &*progress)).await
     }
 
-    /// Makes a harness of the files in `tar`, which is read on a thread that may block.
+    /// Makes a harness of the files in `tar`, which is read on a thread that may block. `spec` says how it is run.
     pub async fn add_harness(
         &self,
         name: &str,
-        command: Vec<String>,
-        patience_seconds: u64,
+        spec: HarnessSpec,
         mut tar: impl std::io::Read + Send + 'static,
     ) -> Result<(), Error> {
         self.build(Table::Harnesses, name, move |_, disks| {
             let (digest, bytes) =
                 disks.make(|disk| dormouse_image::squash(disk, |pipe| folder::repack(&mut tar, pipe)))?;
-            Ok(HarnessSpec { digest, bytes, command, patience_seconds, ..HarnessSpec::default() })
+            Ok(HarnessSpec { digest, bytes, ..spec })
         })
         .await
     }

@@ -18,6 +18,7 @@ pub(crate) const MOUNT: &str = "/models";
 
 /// Debian 12 has none.
 const LLAMA: &str = "llama.cpp=9222=cpu*";
+const LLAMA_FOLDER: &str = "/opt/llama";
 /// Libraries that come with it and that it never loads.
 const UNUSED: &str = "libmkl_blacs libmkl_cdft libmkl_gf libmkl_intel_ilp64 libmkl_scalapack libmkl_sycl libmkl_tbb \
     libmkl_vml libSPIRV libglslang libshaderc libicu";
@@ -30,7 +31,7 @@ pub(crate) const RECIPE: Recipe = Recipe {
         ("opt/model/engines.py", include_str!("../../../recipes/model/engines.py")),
     ],
     fetch,
-    about: &[LLAMA, UNUSED],
+    about: &[LLAMA, LLAMA_FOLDER, UNUSED],
     image,
     ..BASE
 };
@@ -44,6 +45,13 @@ fn image() -> Image {
 
 fn fetch(scratch: &Path, root: &Path) -> anyhow::Result<()> {
     let is_needed = |name: &str| !UNUSED.split_whitespace().any(|start| name.starts_with(start));
-    conda_install(scratch, LLAMA, "llama-server", &root.join("opt/llama"), is_needed)
-        .context("cannot get llama.cpp from conda-forge")
+    conda_install(
+        scratch,
+        LLAMA,
+        "llama-server",
+        &root.join(LLAMA_FOLDER.trim_start_matches('/')),
+        LLAMA_FOLDER,
+        is_needed,
+    )
+    .context("cannot get llama.cpp from conda-forge")
 }

@@ -27,11 +27,14 @@ pub fn npm_install(scratch: &Path, root: &Path, packages: &[&str]) -> anyhow::Re
 }
 
 /// Puts one program of a package into `root/bin`, and the shared libraries that `is_needed` into `root/lib`.
+///
+/// Conda's programs have their own folder written into them, so `mount` must be where guests see `root`.
 pub fn conda_install(
     scratch: &Path,
     package: &str,
     program: &str,
     root: &Path,
+    mount: &str,
     is_needed: impl Fn(&str) -> bool,
 ) -> anyhow::Result<()> {
     let (prefix, mut mamba) = (scratch.join("conda"), tool::command("micromamba", scratch)?);
@@ -40,6 +43,7 @@ pub fn conda_install(
     // It would go by the host's C library, and guests have Debian 12's.
     mamba.env("CONDA_OVERRIDE_GLIBC", "2.36");
     mamba.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", package]);
+    mamba.args(["--relocate-prefix", mount]);
     tool::run(mamba.args(["--platform", Arch::guest().conda(), "--prefix"]).arg(&prefix))?;
     ["bin", "lib"].iter().try_for_each(|folder| fs::create_dir_all(root.join(folder)))?;
     fs::rename(prefix.join("bin").join(program), root.join("bin").join(program))?;

@@ -71,13 +71,12 @@ impl Cgroups {
         Ok(Self(root))
     }
 
-    /// Returns its folder, and the file to which a process writes `0` to join it.
-    pub fn make(&self, name: u64, limits: Limits) -> io::Result<(PathBuf, std::fs::File)> {
+    /// Returns its folder.
+    pub fn make(&self, name: u64, limits: Limits) -> io::Result<PathBuf> {
         let folder = self.0.join(format!("{PREFIX}{name}"));
         fs::create_dir_all(&folder)?;
         limits.apply(&folder)?;
-        let procs = fs::File::options().write(true).open(folder.join("cgroup.procs"))?;
-        Ok((folder, procs.into_parts().0))
+        Ok(folder)
     }
 
     /// The RAM that the server and its VMMs may still take, if they have a limit together. File cache counts as free.

@@ -10,27 +10,46 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 const CONSOLE: &str = "console.log";
 const OLDER_CONSOLE: &str = "console.log.1";
 pub const VMM_LOG: &str = "vmm.log";
-/// The size at which the log becomes the older one.
+const OLDER_VMM_LOG: &str = "vmm.log.1";
+/// The size at which a log becomes the older one.
 const ROTATE_AT: u64 = 256 * 1024;
 
-/// Saves the console until it closes. It keeps reading when the disk is full, since the guest would otherwise block.
-pub async fn record(mut console: impl AsyncRead + Unpin, folder: &Path) {
-    let mut buffer = vec![0; 16 * 1024];
-    while let Ok(length @ 1..) = console.read(&mut buffer).await {
-        let _ = append(folder, &buffer[..length]);
-        // A serial port sends a byte at a time; let some gather.
-        tokio::time::sleep(Duration::from_millis(2)).await;
-    }
+/// Something that a machine prints, and the files that keep it.
+pub struct Output {
+    source: Box<dyn AsyncRead + Send + Unpin>,
+    log: &'static str,
+    older_log: &'static str,
 }
 
-fn append(folder: &Path, bytes: &[u8]) -> io::Result<()> {
-    let path = folder.join(CONSOLE);
-    let mut file = File::options().append(true).create(true).open(&path)?;
-    file.write_all(bytes)?;
-    if file.metadata()?.len() >= ROTATE_AT {
-        fs::rename(path, folder.join(OLDER_CONSOLE))?;
+impl Output {
+    pub fn console(source: impl AsyncRead + Send + Unpin + 'static) -> Self {
+        Self { source: Box::new(source), log: CONSOLE, older_log: OLDER_CONSOLE }
     }
-    Ok(())
+
+    /// The VMM's own messages. A guest cannot write these, though it can provoke them.
+    pub fn vmm_log(source: impl AsyncRead + Send + Unpin + 'static) -> Self {
+        Self { source: Box::new(source), log: VMM_LOG, older_log: OLDER_VMM_LOG }
+    }
+
+    /// Saves it until it closes. It keeps reading when the disk is full, since the guest would otherwise block.
+    pub async fn record(mut self, folder: &Path) {
+        let mut buffer = vec![0; 16 * 1024];
+        while let Ok(length @ 1..) = self.source.read(&mut buffer).await {
+            let _ = self.append(folder, &buffer[..length]);
+            // A serial port sends a byte at a time; let some gather.
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    }
+
+    fn append(&self, folder: &Path, bytes: &[u8]) -> io::Result<()> {
+        let path = folder.join(self.log);
+        let mut file = File::options().append(true).create(true).open(&path)?;
+        file.write_all(bytes)?;
+        if file.metadata()?.len() >= ROTATE_AT {
+            fs::rename(path, folder.join(self.older_log))?;
+        }
+        Ok(())
+    }
 }
 
 /// Gives a new boot a log of its own, keeping the last one's.
@@ -40,16 +59,39 @@ pub fn begin(folder: &Path) {
     }
 }
 
+/// An empty log for a new VMM's stderr, which it shares with [`Output::vmm_log`].
+pub fn new_vmm_log(folder: &Path) -> io::Result<File> {
+    let log = fs_err::File::options().append(true).create(true).open(folder.join(VMM_LOG))?;
+    if log.metadata()?.len() > 0 {
+        log.set_len(0)?;
+    }
+    Ok(log.into_parts().0)
+}
+
 pub fn read_console(folder: &Path) -> Vec<u8> {
-    [OLDER_CONSOLE, CONSOLE, VMM_LOG].iter().flat_map(|name| fs::read(folder.join(name)).unwrap_or_default()).collect()
+    let mut all = Vec::new();
+    for name in [OLDER_CONSOLE, CONSOLE] {
+        all.extend(fs::read(folder.join(name)).unwrap_or_default());
+    }
+    for message in vmm_messages(folder) {
+        all.extend(format!("{message}\n").bytes());
+    }
+    all
+}
+
+fn read_text(path: &Path) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+fn vmm_messages(folder: &Path) -> Vec<String> {
+    read_text(&folder.join(VMM_LOG)).lines().filter_map(crate::firecracker::message_of).map(str::to_owned).collect()
 }
 
 /// The few lines most likely to say why a machine ended or never came up, safe to print. Empty if there are none.
 pub fn last_words(folder: &Path) -> String {
-    let read = |name| String::from_utf8_lossy(&fs::read(folder.join(name)).unwrap_or_default()).into_owned();
-    let (console, vmm) = (read(CONSOLE), read(VMM_LOG));
+    let console = read_text(&folder.join(CONSOLE));
     let telling = console.lines().filter(|line| line.starts_with("init: ") || line.contains("Kernel panic"));
-    let lines: Vec<_> = telling.chain(vmm.lines()).collect();
+    let lines: Vec<_> = telling.map(str::to_owned).chain(vmm_messages(folder)).collect();
     let words = lines[lines.len().saturating_sub(3)..].join("; ");
     words.chars().filter(|letter| !letter.is_control()).take(600).collect()
 }
@@ -62,7 +104,7 @@ mod tests {
     async fn a_flood_takes_bounded_room_and_its_end_is_kept() {
         let folder = tempfile::tempdir().unwrap();
         let flood = tokio::io::repeat(b'x').take(2_000_000).chain(&b"\n[1.0] Kernel panic - \x1b[2Jno\r\n"[..]);
-        record(flood, folder.path()).await;
+        Output::console(flood).record(folder.path()).await;
         assert!(read_console(folder.path()).len() < 600 * 1024);
         assert_eq!(last_words(folder.path()), "[1.0] Kernel panic - [2Jno");
     }

@@ -1,33 +1,42 @@
 //! Starts a VMM's process so that it outlives the server, under its limits, and can be found again whenever we crash.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::Arc;
 
 use fs_err as fs;
+use rustix::process::{PTracer, Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::confine::{Reach, Rules};
 use crate::process::{Folder, Process};
-use crate::{Driver, Error, Limits, MachineSpec, SaveRam, console, image};
+use crate::spawn::{Inherited, Spawn};
+use crate::{Driver, Error, Fingerprint, Limits, MachineSpec, SaveRam, console, ram};
 
 pub const PID_FILE: &str = "vmm.pid";
 const RECORD: &str = "vmm.json";
 /// The one folder that a VMM may make files in.
 pub const OUT: &str = "out";
 pub const JAIL: &str = "jail";
+/// As Firecracker's jailer sets it. Firecracker makes room for as many descriptors as it may have when it starts.
+const MAX_FILES: u64 = 2048;
 
 /// What a later server must know of a running machine. One that has no record is a QEMU whose RAM cannot be saved.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Record {
     pub driver: String,
+    /// The two parts of its [`Fingerprint`].
     pub fingerprint: Option<String>,
+    pub features: BTreeSet<String>,
     pub ram_mib: u64,
     pub save: SaveRam,
+    /// For Firecracker: whether the base in its folder is the file that it maps, and its own pages are ours to copy.
+    pub maps_base: bool,
     /// Where it runs, relative to the machine's folder, and as whom, if it is in a jail.
     pub jail: Option<(PathBuf, u32)>,
     pub cgroup: Option<PathBuf>,
@@ -36,8 +45,24 @@ pub struct Record {
 
 impl Record {
     pub fn new(driver: &dyn Driver, spec: &MachineSpec) -> Self {
-        let (fingerprint, save) = (Some(driver.fingerprint()), driver.saves());
-        Self { driver: driver.name().into(), fingerprint, ram_mib: spec.ram_mib, save, ..Self::default() }
+        let Fingerprint { name, features } = driver.fingerprint();
+        Self {
+            driver: driver.name().into(),
+            fingerprint: Some(name),
+            features,
+            ram_mib: spec.ram_mib,
+            save: driver.saves(),
+            ..Self::default()
+        }
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        Fingerprint { name: self.fingerprint.clone().unwrap_or_default(), features: self.features.clone() }
+    }
+
+    /// For Firecracker: whether it counts the pages that the guest writes, which slows the guest.
+    pub fn tracks_dirty_pages(&self) -> bool {
+        self.save == SaveRam::Changed && !self.maps_base
     }
 
     pub fn read(folder: &Path) -> Self {
@@ -61,7 +86,7 @@ pub struct Launched {
 
 /// Removes what a machine that has ended needs no more.
 pub fn tidy(folder: &Folder) {
-    for name in [PID_FILE, RECORD, image::BASE, image::STATE] {
+    for name in [PID_FILE, RECORD, ram::BASE, ram::STATE] {
         let _ = fs::remove_file(folder.path(name));
     }
     for name in [OUT, JAIL] {
@@ -95,40 +120,49 @@ pub fn reach(spec: &MachineSpec) -> Reach {
     }
 }
 
+/// `inherited` holds its stdout, and any descriptors from 3 on.
 #[expect(unsafe_code)]
 pub fn launch(
-    mut command: Command,
+    command: &Command,
+    mut inherited: Vec<Inherited>,
     spec: &MachineSpec,
     folder: Arc<Folder>,
     mut record: Record,
     reach: Option<Reach>,
 ) -> Result<Launched, Error> {
-    let name = fs::metadata(&spec.folder)?.ino();
-    let cgroup = spec.cgroups.as_ref().map(|all| all.make(name, Limits::of(spec.cpus, spec.ram_mib))).transpose()?;
-    let (cgroup, procs) = cgroup.unzip();
-    record.cgroup = cgroup;
+    if let Some(cgroups) = &spec.cgroups {
+        let name = fs::metadata(&spec.folder)?.ino();
+        record.cgroup = Some(cgroups.make(name, Limits::of(spec.cpus, spec.ram_mib))?);
+    }
     record.store(&folder)?;
-    let rules = reach.filter(|_| spec.confined).map(|reach| Rules::new(&reach)).transpose()?.flatten();
+    let rules = match reach {
+        Some(reach) if spec.confined => Rules::new(&reach)?,
+        _ => None,
+    };
     let pid_file = fs::File::create(folder.path(PID_FILE))?.into_parts().0;
+    inherited.push((std::fs::File::open("/dev/null")?.into(), libc::STDIN_FILENO));
+    inherited.push((console::new_vmm_log(&folder.path(""))?.into(), libc::STDERR_FILENO));
 
-    command.current_dir(&spec.folder).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-    command.stdin(Stdio::null()).stderr(fs::File::create(folder.path(console::VMM_LOG))?.into_parts().0);
-    let enter = move || {
+    let prepare = || {
         // In a session of its own it outlives the server, and Ctrl-C at the server's terminal does not reach it.
         rustix::process::setsid()?;
         // A service manager may have let the server bind low ports.
         rustix::thread::clear_ambient_capability_set()?;
+        // Under Yama a later server, which is not its ancestor, could not copy its pages. Without Yama this fails.
+        let _ = rustix::process::set_ptracer(PTracer::Any);
+        let files = rustix::process::getrlimit(Resource::Nofile);
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.current.min(Some(MAX_FILES)), ..files })?;
         // It names itself, so there is no moment at which it runs and a new server would not find it.
         let mut line = io::Cursor::new([b' '; 12]);
         write!(line, "{}", std::process::id())?;
         (&pid_file).write_all(line.get_ref())?;
-        procs.iter().try_for_each(|mut procs| procs.write_all(b"0"))?;
         rules.iter().try_for_each(Rules::enforce)
     };
-    // SAFETY: between fork and exec the closure only makes system calls. It takes no lock and allocates nothing.
-    unsafe { command.pre_exec(enter) };
-    let child = command.spawn().map_err(|source| Error::Start { program: command.get_program().into(), source })?;
-    Ok(Launched { process: Process::open(child.id())?, folder, record })
+    let spawn = Spawn::new(command, &spec.folder, inherited, record.cgroup.as_deref())?;
+    // SAFETY: the closure only makes system calls. It takes no lock and allocates nothing.
+    let started = unsafe { spawn.start(prepare) };
+    let pid = started.map_err(|source| Error::Start { program: command.get_program().into(), source })?;
+    Ok(Launched { process: Process::open(pid)?, folder, record })
 }
 
 pub fn find(path: &Path, record: Record) -> io::Result<Option<Launched>> {

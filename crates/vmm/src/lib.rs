@@ -7,13 +7,15 @@ mod cgroup;
 mod confine;
 mod console;
 mod container;
+mod fingerprint;
 mod firecracker;
-mod image;
 mod launch;
 mod machine;
 mod process;
 mod qemu;
+mod ram;
 mod sparse;
+mod spawn;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -27,11 +29,13 @@ pub use cgroup::{Cgroups, Limits};
 pub use confine::landlock_version;
 pub use console::{last_words, read_console};
 pub use container::{Container, NATIVE};
-pub use firecracker::{Firecracker, connect_vsock};
-pub use image::{Image, Unsealed};
+pub use fingerprint::Fingerprint;
+pub use firecracker::Firecracker;
+pub use launch::locate;
 pub use machine::Machine;
-pub use process::Usage;
+pub use process::{Usage, usage_of};
 pub use qemu::{Acceleration, Qemu};
+pub use ram::{Image, Unsealed};
 pub use sparse::clone_file;
 
 /// Where a guest listens for [`Port::Spare`] if the link is on vsock. On QEMU it is the second virtio-serial port.
@@ -93,9 +97,11 @@ pub enum SaveRam {
 pub enum Error {
     #[error("QEMU is not installed: `{0}` was not found; install it with `sudo apt-get install {package}`", package = Qemu::package())]
     QemuMissing(PathBuf),
-    #[error("Firecracker is not installed: `{0}` was not found; {advice}", advice = Firecracker::ADVICE)]
+    #[error("Firecracker is not installed: `{0}` was not found")]
     FirecrackerMissing(PathBuf),
-    #[error("a server that runs as root needs Firecracker's `jailer`; {advice}", advice = Firecracker::ADVICE)]
+    #[error("`{program}` is {version}, which {fault}; use release {}", Firecracker::RECOMMENDED)]
+    FirecrackerFaulty { program: PathBuf, version: String, fault: &'static str },
+    #[error("a server that runs as root needs Firecracker's `jailer`, beside it or on PATH")]
     JailerMissing,
     #[error("the `container` driver needs {0}")]
     NoContainers(String),
@@ -133,8 +139,12 @@ pub trait Driver: Send + Sync {
 
     fn uses_vsock(&self) -> bool;
 
-    /// Names all that must be the same when RAM is restored as when it was saved.
-    fn fingerprint(&self) -> String;
+    /// The most CPUs that one of its machines can have.
+    fn max_cpus(&self) -> u32 {
+        64
+    }
+
+    fn fingerprint(&self) -> Fingerprint;
 
     fn saves(&self) -> SaveRam;
 
@@ -181,35 +191,6 @@ fn series(version: &str) -> String {
     major_minor(version).map_or_else(|| version.to_owned(), |(major, minor)| format!("{major}.{minor}"))
 }
 
-/// The host's CPU and its features, which a guest has seen and goes on relying on.
-fn host_cpu() -> &'static str {
-    static CPU: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
-        let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        describe_cpu(&info)
-    });
-    &CPU
-}
-
-fn describe_cpu(info: &str) -> String {
-    let field = |name: &str| Some(info.lines().find(|line| line.starts_with(name))?.split_once(": ")?.1);
-    let arms = || ["CPU implementer", "CPU part", "CPU variant"].map(|name| field(name).unwrap_or_default()).join(" ");
-    let (model, flags) = match field("Features") {
-        Some(features) => (arms(), features),
-        None => (field("model name").unwrap_or_default().into(), field("flags").unwrap_or_default()),
-    };
-    format!("{model} ({:08x})", crc32fast::hash(flags.as_bytes()))
-}
-
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn arm_processors_are_told_apart() {
-        let cpu = |features, part| super::describe_cpu(&format!("Features\t: {features}\nCPU part\t: {part}\n"));
-        assert_ne!(cpu("fp asimd", "0xd0c"), cpu("fp asimd", "0xd40"));
-        assert_ne!(cpu("fp asimd", "0xd0c"), cpu("fp asimd sve", "0xd0c"));
-    }
 }

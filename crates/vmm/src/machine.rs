@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::io::AsyncRead;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::image::{BASE, STREAM};
+use crate::console::Output;
 use crate::launch::{self, Launched};
 use crate::process::Folder;
+use crate::ram::{BASE, STREAM};
 use crate::{Error, Image, Pipe, Port, SaveRam, Unsealed, Usage, console, firecracker};
 
 /// A VMM that takes longer than these has hung.
@@ -54,7 +54,7 @@ pub struct Machine {
     pub(crate) vmm: Launched,
     control: Box<dyn Control>,
     stalled: watch::Receiver<bool>,
-    /// Closes when the console has.
+    /// Closes when all of its outputs have.
     recording: watch::Receiver<()>,
 }
 
@@ -62,14 +62,15 @@ impl Machine {
     pub(crate) fn new(
         vmm: Launched,
         control: Box<dyn Control>,
-        console: Option<impl AsyncRead + Send + Unpin + 'static>,
+        outputs: Vec<Output>,
         stalled: watch::Receiver<bool>,
     ) -> Self {
         let (recorder, recording) = watch::channel(());
-        if let Some(console) = console {
+        for output in outputs {
             let folder = vmm.folder.clone();
+            let recorder = recorder.clone();
             tokio::spawn(async move {
-                console::record(console, &folder.path("")).await;
+                output.record(&folder.path("")).await;
                 drop(recorder);
             });
         }
@@ -141,7 +142,7 @@ impl Machine {
     pub async fn save(&self, into: &Path) -> io::Result<Unsealed> {
         fs_err::create_dir(into)?;
         self.within(SAVE_PATIENCE, self.control.save(&self.vmm, into)).await?;
-        Ok(Unsealed { folder: into.to_owned(), fingerprint: self.vmm.record.fingerprint.clone().unwrap_or_default() })
+        Ok(Unsealed { folder: into.to_owned(), fingerprint: self.vmm.record.fingerprint() })
     }
 
     pub(crate) async fn within<T>(

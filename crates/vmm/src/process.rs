@@ -22,6 +22,22 @@ pub struct Usage {
     pub threads: u64,
 }
 
+/// `None` once the process has ended.
+pub fn usage_of(pid: u32) -> Option<Usage> {
+    let read = |name| std::fs::read_to_string(format!("/proc/{pid}/{name}")).ok();
+    let (stat, status) = (read("stat")?, read("status")?);
+    // The user and system times are the 14th and 15th fields, and the name, which may hold anything, the 2nd.
+    let ticks: u64 = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(2).flat_map(str::parse::<u64>).sum();
+    let field =
+        |name| status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok());
+    Some(Usage {
+        cpu: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
+        own_ram: (field("RssAnon:")? + field("VmSwap:").unwrap_or_default()) << 10,
+        shared_ram: field("RssFile:")? << 10,
+        threads: field("Threads:")?,
+    })
+}
+
 pub struct Process {
     pub pid: u32,
     fd: AsyncFd<OwnedFd>,
@@ -47,19 +63,7 @@ impl Process {
     }
 
     pub fn usage(&self) -> Option<Usage> {
-        let read = |name| std::fs::read_to_string(format!("/proc/{}/{name}", self.pid)).ok();
-        let (stat, status) = (read("stat")?, read("status")?);
-        // The user and system times are the 14th and 15th fields, and the name, which may hold anything, the 2nd.
-        let ticks: u64 = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(2).flat_map(str::parse::<u64>).sum();
-        let field = |name| {
-            status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok())
-        };
-        Some(Usage {
-            cpu: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
-            own_ram: (field("RssAnon:")? + field("VmSwap:").unwrap_or_default()) << 10,
-            shared_ram: field("RssFile:")? << 10,
-            threads: field("Threads:")?,
-        })
+        usage_of(self.pid)
     }
 
     pub async fn ended(&self) {

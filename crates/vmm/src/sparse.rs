@@ -10,13 +10,13 @@ use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 
 pub const PAGE: usize = 4096;
-pub const CHUNK: usize = 256 * PAGE;
+pub const BUFFER: usize = 256 * PAGE;
 
 pub fn is_zero(page: &[u8]) -> bool {
     page == &[0; PAGE][..page.len()]
 }
 
-fn extents(file: &File) -> io::Result<Vec<Range<u64>>> {
+pub fn extents(file: &File) -> io::Result<Vec<Range<u64>>> {
     let mut found: Vec<Range<u64>> = Vec::new();
     loop {
         match rustix::fs::seek(file, SeekFrom::Data(found.last().map_or(0, |last| last.end))) {
@@ -46,11 +46,11 @@ pub fn clone_file(from: &Path, to: &Path) -> io::Result<File> {
 /// Turns the pages that are all zero into holes, in a file that has none.
 pub fn dig(path: &Path) -> io::Result<()> {
     let file = File::options().read(true).write(true).open(path)?;
-    let (length, mut buffer) = (file.metadata()?.len(), vec![0; CHUNK]);
+    let (length, mut buffer) = (file.metadata()?.len(), vec![0; BUFFER]);
     if extents(&file)?.first() != Some(&(0..length)) {
         return Ok(());
     }
-    for mut at in (0..length / CHUNK as u64).map(|chunk| chunk * CHUNK as u64) {
+    for mut at in (0..length / BUFFER as u64).map(|chunk| chunk * BUFFER as u64) {
         file.read_exact_at(&mut buffer, at)?;
         for pages in buffer.as_chunks::<PAGE>().0.chunk_by(|a, b| is_zero(a) == is_zero(b)) {
             let bytes = pages.as_flattened().len() as u64;
@@ -64,23 +64,26 @@ pub fn dig(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Covers the pages that are not all zero, and their places, so it is the same whichever zeros are holes.
-pub fn checksum(file: &File) -> io::Result<u32> {
-    let (mut sum, mut buffer) = (crc32fast::Hasher::new(), vec![0; CHUNK]);
-    let (length, page, mut at) = (file.metadata()?.len(), PAGE as u64, 0);
-    for extent in extents(file)? {
-        at = at.max(extent.start / page * page);
-        let end = extent.end.next_multiple_of(page).min(length);
-        while at < end {
-            let chunk = &mut buffer[..usize::try_from(end - at).unwrap_or(CHUNK).min(CHUNK)];
-            file.read_exact_at(chunk, at)?;
-            for bytes in chunk.chunks(PAGE) {
-                if !is_zero(bytes) {
-                    sum.update(&at.to_le_bytes());
-                    sum.update(bytes);
-                }
-                at += bytes.len() as u64;
+/// The checksum of the pages in `range` that are not all zero, and of their places. So it is the same whichever zeros
+/// are holes. The range starts at a page, and `buffer` is some whole pages long.
+pub fn checksum(file: &File, range: Range<u64>, buffer: &mut [u8]) -> io::Result<u32> {
+    let mut sum = crc32fast::Hasher::new();
+    let mut at = range.start;
+    while at < range.end {
+        at = match rustix::fs::seek(file, SeekFrom::Data(at)) {
+            Ok(data) => data - data % PAGE as u64,
+            Err(Errno::NXIO) => break,
+            Err(error) => return Err(error.into()),
+        };
+        let left = usize::try_from(range.end.saturating_sub(at)).unwrap_or(usize::MAX);
+        let length = left.min(buffer.len());
+        file.read_exact_at(&mut buffer[..length], at)?;
+        for page in buffer[..length].chunks(PAGE) {
+            if !is_zero(page) {
+                sum.update(&at.to_le_bytes());
+                sum.update(page);
             }
+            at += page.len() as u64;
         }
     }
     Ok(sum.finalize())
@@ -111,7 +114,7 @@ mod tests {
             let mut bytes = std::fs::read(&first).unwrap();
             prop_assert!(std::fs::read(&clone).unwrap() == bytes);
 
-            let sum = |path| checksum(&File::open(path).unwrap()).unwrap();
+            let sum = |path| checksum(&File::open(path).unwrap(), 0..4_100_001, &mut [0; 4 * PAGE]).unwrap();
             std::fs::write(&dense, &bytes).unwrap();
             prop_assert_eq!(sum(&dense), sum(&clone));
             dig(&dense).unwrap();

@@ -2,6 +2,7 @@
 //!
 //! The harness stays resident between turns. We offer it no file or terminal methods: it has the sandbox.
 
+mod ahead;
 pub(crate) mod diff;
 mod prompt;
 mod session;
@@ -11,6 +12,7 @@ mod wire;
 use dormouse_sandbox::Lease;
 use dormouse_templates::HarnessSpec;
 
+pub use self::ahead::start_ahead;
 use self::prompt::Answered;
 use self::wire::Wire;
 use crate::turn::Turn;
@@ -57,6 +59,10 @@ async fn converse(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> 
         Some(wire) => wire,
         None => session::open(turn, lease, harness).await?,
     };
+    if let Some(session) = wire::process(turn).unused_session.take() {
+        turn.cursor.session = Some(session);
+        turn.cursor.needs_history = true;
+    }
     if let Answered::Ended(ending) = prompt::run(turn, lease, &mut wire).await? {
         return Ok(ending);
     }

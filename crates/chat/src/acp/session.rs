@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::Trouble;
-use super::wire::{Wire, process};
+use super::wire::{self, Caller, Wire, process};
 use crate::Approve;
 use crate::turn::Turn;
 
@@ -18,7 +18,7 @@ const QUIET: Duration = Duration::from_millis(250);
 const MAX_LIST_PAGES: usize = 10;
 
 #[derive(Clone, Copy)]
-struct Abilities {
+pub struct Abilities {
     resume: bool,
     load: bool,
     list: bool,
@@ -82,13 +82,27 @@ fn patience(harness: &HarnessSpec) -> Duration {
 }
 
 async fn start(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> Result<(Wire, Abilities), Trouble> {
-    let mut wire = Wire::spawn(turn, lease, harness).await?;
+    wire::discard(turn, lease).await;
+    let process = wire::new_process(lease).await?;
+    turn.cursor.process = Some(process.clone());
+    turn.commit().await?; // So that a later server can end it.
+
+    let mut wire = Wire::spawn(&process, lease, &turn.chat.spec.agent, harness).await?;
+    let abilities = initialize(turn, &mut wire, harness).await?;
+    Ok((wire, abilities))
+}
+
+pub async fn initialize(
+    caller: &mut impl Caller,
+    wire: &mut Wire,
+    harness: &HarnessSpec,
+) -> Result<Abilities, Trouble> {
     let hello = json!({
         "protocolVersion": 1,
         "clientInfo": {"name": "dormouse", "version": env!("CARGO_PKG_VERSION")},
         "clientCapabilities": {"session": {"notices": {}}},
     });
-    let (answer, _) = wire.call(turn, "initialize", hello, patience(harness)).await?;
+    let (answer, _) = wire.call(caller, "initialize", hello, patience(harness)).await?;
     if answer["protocolVersion"].as_u64().is_some_and(|version| version != 1) {
         return Err(Trouble::Broken(format!(
             "speaks version {} of ACP, and dormouse speaks 1",
@@ -97,7 +111,7 @@ async fn start(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> Res
     }
     let offered = &answer["agentCapabilities"];
     let has = |name: &str| !matches!(offered["sessionCapabilities"][name], Value::Null | Value::Bool(false));
-    Ok((wire, Abilities { resume: has("resume"), list: has("list"), load: offered["loadSession"] == true }))
+    Ok(Abilities { resume: has("resume"), list: has("list"), load: offered["loadSession"] == true })
 }
 
 /// Whether the harness then seems to remember the conversation.
@@ -150,21 +164,47 @@ async fn is_listed(
 
 async fn new_session(turn: &mut Turn<'_>, wire: &mut Wire, harness: &HarnessSpec) -> Result<(), Trouble> {
     process(turn).ready = false;
-    let params = json!({"cwd": turn.chat.spec.working_folder(), "mcpServers": []});
-    let (made, _) = wire.call(turn, "session/new", params, patience(harness)).await?;
-    let session = made["sessionId"].as_str().filter(|id| id.len() <= 1024);
-    let session = session.ok_or_else(|| Trouble::Broken("made a session and gave it no id".into()))?;
+    let folder = turn.chat.spec.working_folder().to_owned();
+    let session = create(turn, wire, harness, &folder).await?;
     turn.cursor.needs_history = true;
-    finish(turn, wire, harness, session.to_owned()).await
+    finish(turn, wire, harness, session).await
+}
+
+/// Returns the new session's id.
+pub async fn create(
+    caller: &mut impl Caller,
+    wire: &mut Wire,
+    harness: &HarnessSpec,
+    folder: &str,
+) -> Result<String, Trouble> {
+    let params = json!({"cwd": folder, "mcpServers": []});
+    let (made, _) = wire.call(caller, "session/new", params, patience(harness)).await?;
+    match made["sessionId"].as_str() {
+        Some(session) if session.len() <= 1024 => Ok(session.to_owned()),
+        _ => Err(Trouble::Broken("made a session and gave it no id".into())),
+    }
 }
 
 /// Harnesses forget their mode, so it is set in every session that is opened.
-async fn finish(turn: &mut Turn<'_>, wire: &mut Wire, harness: &HarnessSpec, session: String) -> Result<(), Trouble> {
-    let mode = if turn.chat.spec.agent.approve == Approve::Auto { &harness.auto_mode } else { &harness.ask_mode };
+pub async fn set_mode(
+    caller: &mut impl Caller,
+    wire: &mut Wire,
+    harness: &HarnessSpec,
+    approve: Approve,
+    session: &str,
+) -> Result<(), Trouble> {
+    let mode = if approve == Approve::Auto { &harness.auto_mode } else { &harness.ask_mode };
     if let Some(mode) = mode {
-        wire.call(turn, "session/set_mode", json!({"sessionId": session, "modeId": mode}), patience(harness)).await?;
+        wire.call(caller, "session/set_mode", json!({"sessionId": session, "modeId": mode}), patience(harness)).await?;
     }
+    Ok(())
+}
+
+async fn finish(turn: &mut Turn<'_>, wire: &mut Wire, harness: &HarnessSpec, session: String) -> Result<(), Trouble> {
+    let approve = turn.chat.spec.agent.approve;
+    set_mode(turn, wire, harness, approve, &session).await?;
     turn.cursor.session = Some(session);
-    (process(turn).read, process(turn).ready) = (wire.offset(), true);
+    process(turn).read = wire.offset();
+    process(turn).ready = true;
     Ok(())
 }

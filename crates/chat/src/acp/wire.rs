@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 
 use super::Trouble;
 use crate::turn::{ProcessCursor, Turn};
-use crate::{Approve, clip};
+use crate::{AgentSpec, Approve, Error, clip};
 
 /// Half of what the guest keeps, so that a line can always be whole before any of it is acknowledged.
 const MAX_LINE: usize = Mode::Resident.buffer() / 2;
@@ -56,8 +56,45 @@ pub struct Wire {
     writing: JoinSet<Option<u64>>,
 }
 
+/// Whoever makes requests of a harness, and keeps the cursor of its process.
+pub trait Caller {
+    fn process(&mut self) -> &mut ProcessCursor;
+
+    /// Returns when it may have been cancelled. Cancelling the future loses nothing.
+    async fn poked(&mut self);
+
+    async fn is_cancelled(&self) -> Result<bool, Error>;
+
+    /// Tells the user of something that the harness has done wrong.
+    async fn complain(&mut self, complaint: String) -> Result<(), Error>;
+}
+
+impl Caller for Turn<'_> {
+    fn process(&mut self) -> &mut ProcessCursor {
+        process(self)
+    }
+
+    async fn poked(&mut self) {
+        Turn::poked(self).await
+    }
+
+    async fn is_cancelled(&self) -> Result<bool, Error> {
+        Turn::is_cancelled(self).await
+    }
+
+    async fn complain(&mut self, complaint: String) -> Result<(), Error> {
+        self.notice(complaint);
+        self.commit().await
+    }
+}
+
 pub fn process<'t>(turn: &'t mut Turn<'_>) -> &'t mut ProcessCursor {
     turn.cursor.process.get_or_insert_default()
+}
+
+/// The cursor of a process that is about to be started.
+pub async fn new_process(lease: &Lease) -> Result<ProcessCursor, Trouble> {
+    Ok(ProcessCursor { placeholders: placeholders(lease).await?, ..ProcessCursor::new(&lease.guest.boot_id()) })
 }
 
 /// Ends the harness's process, if there is one. The session stays on the disk, for the next.
@@ -108,14 +145,12 @@ impl Wire {
         Ok(None)
     }
 
-    pub async fn spawn(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> Result<Self, Trouble> {
-        discard(turn, lease).await;
-        let process =
-            ProcessCursor { placeholders: placeholders(lease).await?, ..ProcessCursor::new(&lease.guest.boot_id()) };
-        turn.cursor.process = Some(process.clone());
-        turn.commit().await?; // So that a later server can end it.
-
-        let agent = &turn.chat.spec.agent;
+    pub async fn spawn(
+        process: &ProcessCursor,
+        lease: &Lease,
+        agent: &AgentSpec,
+        harness: &HarnessSpec,
+    ) -> Result<Self, Trouble> {
         let approve = ("DORMOUSE_APPROVE".into(), if agent.approve == Approve::Auto { "auto" } else { "ask" }.into());
         let env = agent.model.iter().map(|model| ("DORMOUSE_MODEL".into(), model.clone())).chain([approve]).collect();
         let (id, argv) =
@@ -132,8 +167,8 @@ impl Wire {
     }
 
     /// Lets the guest drop what the cursor accounts for, and sends what is in the outbox. In a turn, commit first.
-    pub async fn settle(&mut self, turn: &mut Turn<'_>) -> Result<(), Trouble> {
-        let process = process(turn);
+    pub async fn settle(&mut self, caller: &mut impl Caller) -> Result<(), Trouble> {
+        let process = caller.process();
         self.output.acknowledge(process.read).await;
         while let Some(done) = self.writing.try_join_next() {
             let reached = done.ok().flatten().unwrap_or_default().max(process.written);
@@ -200,16 +235,16 @@ impl Wire {
     /// Makes a request outside any prompt. Updates that come meanwhile are not events: they are counted, and dropped.
     pub async fn call(
         &mut self,
-        turn: &mut Turn<'_>,
+        caller: &mut impl Caller,
         method: &str,
         params: Value,
         patience: Duration,
     ) -> Result<(Value, usize), Trouble> {
-        let request = request(turn, method, params);
+        let request = request(caller, method, params);
         let mut replayed = 0;
         let deadline = tokio::time::Instant::now() + patience;
         loop {
-            match self.overhear(turn, deadline).await? {
+            match self.overhear(caller, deadline).await? {
                 None => {
                     return Err(Trouble::Broken(format!("did not answer `{method}` within {} s", patience.as_secs())));
                 }
@@ -222,24 +257,23 @@ impl Wire {
     /// The next message outside any prompt, unless `deadline` comes first.
     pub async fn overhear(
         &mut self,
-        turn: &mut Turn<'_>,
+        caller: &mut impl Caller,
         deadline: tokio::time::Instant,
     ) -> Result<Option<Message>, Trouble> {
         loop {
-            process(turn).read = self.offset();
-            self.settle(turn).await?;
+            caller.process().read = self.offset();
+            self.settle(caller).await?;
             let next = tokio::select! {
                 biased;
-                () = turn.poked() => if turn.is_cancelled().await? { return Err(Trouble::Cancelled) } else { continue },
+                () = caller.poked() => if caller.is_cancelled().await? { return Err(Trouble::Cancelled) } else { continue },
                 () = tokio::time::sleep_until(deadline) => return Ok(None),
                 next = self.next() => next?,
             };
             match next {
-                Ok(Message::Request { id, method, .. }) => refuse(turn, id, &method),
+                Ok(Message::Request { id, method, .. }) => refuse(caller, id, &method),
                 Ok(message) => return Ok(Some(message)),
                 Err(Some(complaint)) => {
-                    turn.notice(complaint);
-                    turn.commit().await?;
+                    caller.complain(complaint).await?;
                 }
                 Err(None) => {}
             }
@@ -248,22 +282,22 @@ impl Wire {
 }
 
 /// Puts a message in the outbox.
-pub fn send(turn: &mut Turn<'_>, mut message: Value) {
+pub fn send(caller: &mut impl Caller, mut message: Value) {
     message["jsonrpc"] = "2.0".into();
-    process(turn).outbox += &format!("{message}\n");
+    caller.process().outbox += &format!("{message}\n");
 }
 
 /// Returns the request's id.
-pub fn request(turn: &mut Turn<'_>, method: &str, params: Value) -> u64 {
-    process(turn).last_request += 1;
-    let id = process(turn).last_request;
-    send(turn, json!({"id": id, "method": method, "params": params}));
+pub fn request(caller: &mut impl Caller, method: &str, params: Value) -> u64 {
+    caller.process().last_request += 1;
+    let id = caller.process().last_request;
+    send(caller, json!({"id": id, "method": method, "params": params}));
     id
 }
 
-pub fn refuse(turn: &mut Turn<'_>, id: Value, method: &str) {
+pub fn refuse(caller: &mut impl Caller, id: Value, method: &str) {
     send(
-        turn,
+        caller,
         json!({"id": id, "error": {"code": -32601, "message": format!("{} is not offered", clip(method, 100))}}),
     );
 }

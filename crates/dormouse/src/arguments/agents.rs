@@ -21,6 +21,9 @@ pub enum HarnessCommand {
         /// How long it may take over each step of starting or resuming [default: 30s]
         #[arg(long, value_name = "DURATION", value_parser = units::duration)]
         timeout: Option<Duration>,
+        /// Start it and open a session before a chat needs one, so that new chats answer sooner
+        #[arg(long)]
+        start_ahead: bool,
         #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
         command: Vec<String>,
     },

@@ -40,7 +40,9 @@ pub struct Arguments {
     pub command: Command,
 }
 
+// Only the command that is run has its options built, which is most of the time that the program takes to start.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     #[cfg(feature = "server")]
     #[command(flatten)]

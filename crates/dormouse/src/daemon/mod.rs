@@ -142,7 +142,9 @@ pub async fn ensure() -> anyhow::Result<Client> {
 }
 
 fn doctor(format: Format) -> Exit {
-    let checks = dormouse_server::doctor(&Home::from_env()?);
+    let home = Home::from_env()?;
+    service::become_its_user(&home)?;
+    let checks = dormouse_server::doctor(&home);
     output::list(format, &checks, ["CHECK", "RESULT", "DETAIL"], |check| {
         [check.name.into(), format!("{:?}", check.verdict).to_lowercase(), check.detail.clone()]
     });

@@ -3,6 +3,7 @@
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -16,6 +17,10 @@ use crate::arguments::ServerOptions;
 
 const UNIT: &str = "dormouse.service";
 const DROP_IN: &str = "/etc/systemd/system/dormouse.service.d/up.conf";
+const USER: &str = "dormouse";
+const AS_ROOT: &str = "User=root\nGroup=root\n";
+/// What systemd gives a service.
+const SERVICE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const SERVE: &str = "ExecStart=/usr/bin/dormouse serve";
 
 /// `flags` are laid over those of the `earlier` drop-in.
@@ -26,7 +31,7 @@ fn drop_in(earlier: &str, flags: &[String], configured: Driver) -> String {
     let mut all: Vec<_> = kept.chain(flags.iter().map(|flag| flag.replace('%', "%%"))).collect();
     all.sort();
     let driver = all.iter().find_map(|flag| flag.strip_prefix("--driver=")?.parse().ok()).unwrap_or(configured);
-    let user = if driver == Driver::Container { "User=root\nGroup=root\n" } else { "" };
+    let user = if driver == Driver::Container { AS_ROOT } else { "" };
     let flags: String = all.iter().map(|flag| format!(" {flag}")).collect();
     format!(
         "# `dormouse up` writes this file. Delete it to forget its flags.\n[Service]\nExecStart=\n{SERVE}{flags}\n{user}"
@@ -70,6 +75,28 @@ pub fn check_user(home: &Home) -> anyhow::Result<()> {
         "this is the service's home; use `sudo dormouse up`, or set DORMOUSE_HOME"
     );
     Ok(())
+}
+
+/// Runs this command again as the service's user, if root has asked about the service's home. Root may do much that
+/// the service may not, such as opening `/dev/kvm`. It returns only if that is not called for, or has failed.
+pub fn become_its_user(home: &Home) -> anyhow::Result<()> {
+    if !(home.is_the_services() && geteuid().is_root()) {
+        return Ok(());
+    }
+    // A configuration that cannot be read is for the command to report.
+    let driver = dormouse_server::configured_driver(home).unwrap_or_default();
+    let next_start = drop_in(&fs::read_to_string(DROP_IN).unwrap_or_default(), &[], driver);
+    if next_start.contains(AS_ROOT) {
+        return Ok(());
+    }
+    crate::output::note(format_args!("checking as `{USER}`, who runs the service"));
+    let mut command = Command::new("setpriv");
+    command.args(["--reuid", USER, "--regid", USER, "--init-groups", "--reset-env", "env"]);
+    for (name, folder) in [("DORMOUSE_HOME", &home.root), ("DORMOUSE_CACHE", &home.cache)] {
+        command.arg(format!("{name}={}", folder.display()));
+    }
+    command.arg(format!("PATH={SERVICE_PATH}")).arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
+    Err(command.current_dir("/").exec()).context("cannot run `setpriv`")
 }
 
 /// For a unit of `Type=notify`, as sd_notify(3) describes.

@@ -1,169 +1,207 @@
-//! The two halves of the Firecracker driver, each as far as a host without working KVM can take it: our calls against
-//! the real program, and the guest's end of vsock under QEMU. `DORMOUSE_TEST_DRIVER` runs every other test on it.
+//! What is particular to Firecracker: which releases are used, fetching one, and its own ways of saving and failing.
+//!
+//! The tests that need it running are for `make test-kvm`, which also runs the other groups on it.
 
 use std::fs;
-use std::path::Path;
-use std::process::Command;
-use std::time::Duration;
+use std::os::unix::fs::MetadataExt;
 
-use dormouse_link::message::{self, Reply, Request};
-use dormouse_link::{Link, VSOCK_ARGUMENT, VSOCK_PORT};
-use dormouse_vmm::{Drive, Driver, Firecracker, Image, Machine, MachineSpec, Qemu, SaveRam, connect_vsock};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Redirect};
+use rustix::process::Signal;
 
-use crate::machines::{echo, open};
-use crate::support::host::driver;
-use crate::support::{Host, PATIENCE, RUNTIME, assert_has, eventually, skip};
+use crate::support::host::{Ran, driver, is_root, is_slow, under_the_jailer};
+use crate::support::images::{Layer, gzip, sha256};
+use crate::support::origin::Origin;
+use crate::support::{Host, assert_has, signal, skip};
 
-/// The whole lines that the counting kernel has printed, once there are some.
-fn counted(folder: &Path) -> Vec<u32> {
-    eventually("the guest to count", || {
-        let console = fs::read_to_string(folder.join("console.log")).unwrap_or_default();
-        let numbers: Vec<_> = console.lines().filter(|line| line.len() == 6).flat_map(str::parse).collect();
-        (numbers.len() > 10).then_some(numbers)
+const DOWNLOADS: &str = "/firecracker-microvm/firecracker/releases/download";
+/// Where GitHub sends a download on to.
+const ASSETS: &str = "release-assets.githubusercontent.com";
+/// A checksum of some RAM, in RAM.
+const REMEMBER: &str = "cd /dev/shm && head -c 1M /dev/urandom >>data && md5sum data >sum";
+const RECALL: &str = "cd /dev/shm && md5sum --quiet -c sum";
+
+macro_rules! only_on_firecracker {
+    () => {
+        if driver() != "firecracker" {
+            return skip("this needs Firecracker on KVM, which `make test-kvm` runs");
+        }
+    };
+}
+
+#[test]
+fn a_faulty_release_is_refused_with_its_fault() {
+    let host = Host::stopped("[vmm]\ndriver = 'firecracker'\nfirecracker = '../firecracker'");
+    host.run(&["up"]).fails("Firecracker is not installed");
+    for (version, fault) in [("1.13.1", "over 3 GiB"), ("1.15.0", "clock jump"), ("1.16.1", "lose the link")] {
+        host.write_program("firecracker", &format!("#!/bin/sh\necho Firecracker v{version}\n"));
+        host.run(&["up"]).fails(fault);
+    }
+    let doctor = host.run(&["doctor"]);
+    assert_eq!(doctor.code, 1);
+    assert_has(&doctor.stdout, "is Firecracker v1.16.1, which can lose the link");
+}
+
+/// GitHub, with a release of every version whose programs only say that version. Its checksum files are true, but for
+/// that of 1.17.1.
+fn github() -> Origin {
+    Origin::start(|request| {
+        if request.headers.contains("host: github.com") {
+            return match request.path.strip_prefix(DOWNLOADS) {
+                Some(asset) => Redirect::temporary(&format!("https://{ASSETS}{asset}")).into_response(),
+                None => StatusCode::NOT_FOUND.into_response(),
+            };
+        }
+        let (tag, file) = request.path[1..].split_once('/').unwrap();
+        let suffix = format!("{tag}-{}", std::env::consts::ARCH);
+        let program = format!("#!/bin/sh\necho Firecracker {tag}\n");
+        let archive = Layer::new()
+            .file(&format!("release-{suffix}/firecracker-{suffix}.debug"), "symbols")
+            .file(&format!("release-{suffix}/firecracker-{suffix}"), &program)
+            .file(&format!("release-{suffix}/jailer-{suffix}"), &program);
+        let archive = gzip(&archive.tar());
+        let checksum = sha256(if tag == "v1.17.1" { b"another" } else { &archive }).replace("sha256:", "");
+        match file.strip_prefix(&format!("firecracker-{suffix}.tgz")) {
+            Some("") => archive.into_response(),
+            Some(".sha256.txt") => format!("{checksum}  firecracker-{suffix}.tgz\n").into_response(),
+            _ => StatusCode::NOT_FOUND.into_response(),
+        }
     })
 }
 
 #[test]
-#[ignore = "it needs Firecracker"]
-fn firecracker_takes_our_calls_to_boot_save_restore_and_fork() {
-    let found = match Firecracker::find(Path::new(Firecracker::PROGRAM)) {
-        Ok(found) if dormouse_vmm::open_kvm().is_ok() => found,
-        other if driver() == "firecracker" => panic!("{:?}", other.err()),
-        other => return skip(&format!("this needs Firecracker and /dev/kvm: {:?}", other.err())),
+fn a_host_with_kvm_fetches_and_verifies_a_release_or_says_what_it_loses() {
+    if dormouse_vmm::open_kvm().is_err() {
+        return skip("fetching Firecracker needs a /dev/kvm that opens");
+    }
+    let github = github();
+    let mut host = Host::stopped("");
+    host.user = None;
+    let up = |vmm: &str| {
+        host.run(&["down"]).ok();
+        host.configure(&format!("{}[vmm]\nacceleration = 'kvm'\n{vmm}", github.serving(&["github.com", ASSETS])));
+        // This leaves out any Firecracker that the host has.
+        Ran::of(host.command(&["up"]).env("PATH", "/usr/bin").spawn().unwrap())
     };
-    let (host, _runtime) = (Host::stopped(""), RUNTIME.enter());
-    let (source, kernel) =
-        (host.write("kernel.c", include_str!("fixtures/counting_kernel.c")), host.folder.join("kernel"));
-    let flags = "-O1 -static -nostdlib -no-pie -fno-stack-protector -mgeneral-regs-only -Wl,-Ttext-segment=0x1000000";
-    assert!(Command::new("cc").args(flags.split(' ')).arg(source).arg("-o").arg(&kernel).status().unwrap().success());
+    let fetched = || {
+        let all = fs::read_dir(host.home.join("boot")).into_iter().flatten();
+        all.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect::<Vec<_>>()
+    };
 
-    for (save, confined) in [(SaveRam::Changed, true), (SaveRam::Full, false)] {
-        let driver = found.saving(save);
-        let spec = |name: &str| {
-            let folder = host.make_folder(format!("home/{name}-{save:?}"));
-            let drives = [("disk", true), ("template", false)].map(|(file, writable)| {
-                fs::write(folder.join(file), [0; 4096]).unwrap();
-                Drive { file: file.into(), writable }
-            });
-            let (kernel, initramfs) = (kernel.clone(), host.write("initramfs", "unused"));
-            MachineSpec {
-                folder,
-                kernel,
-                initramfs,
-                cpus: 2,
-                ram_mib: 256,
-                drives: drives.into(),
-                confined,
-                ..MachineSpec::default()
-            }
-        };
-        // Returns the image, and the count that it holds.
-        let save = |machine: &Machine, spec: &MachineSpec, name: &str| {
-            counted(&spec.folder);
-            let image = RUNTIME.block_on(machine.save(&spec.folder.join(name))).unwrap().seal().unwrap();
-            std::thread::sleep(Duration::from_millis(200));
-            (image, *counted(&spec.folder).last().unwrap())
-        };
-        let restore = |name: &str, (image, count): &(Image, u32)| {
-            let spec = spec(name);
-            let machine = RUNTIME.block_on(driver.restore(&spec, image)).unwrap();
-            RUNTIME.block_on(machine.resume()).unwrap();
-            assert!((count + 1..=count + 2).contains(&counted(&spec.folder)[0]), "{name} goes on from {count}");
-            (machine, spec)
-        };
+    // The default release is pinned, so a checksum file that agrees with a forgery does not help it.
+    up("driver = 'firecracker'").fails("cannot fetch Firecracker 1.15.1: its archive has the SHA-256");
+    up("driver = 'firecracker'\nfirecracker_release = '1.17.1'").fails("its archive has the SHA-256");
+    let without = up("driver = 'auto'");
+    assert_eq!(without.stderr.matches("Firecracker is not used (cannot fetch").count(), 1, "{without:?}");
+    assert_has(&without.stderr, "so sandboxes run on QEMU, which is slower");
+    assert_eq!(host.json(&["status"])["driver"], "qemu");
+    assert!(fetched().is_empty());
 
-        let first = spec("first");
-        let booted = RUNTIME.block_on(driver.start(&first)).unwrap();
-        if rustix::process::geteuid().is_root() {
-            let status = fs::read_to_string(format!("/proc/{}/status", booted.pid())).unwrap();
-            assert!(!status.contains("Uid:\t0\t") && !Path::new(&format!("/proc/{}/root/etc", booted.pid())).exists());
-        }
-        let image = save(&booted, &first, "image");
-        RUNTIME.block_on(booted.kill());
-        let (woken, second) = restore("second", &image);
-        drop(woken);
-        let parent = RUNTIME.block_on(dormouse_vmm::adopt(&second.folder)).unwrap().unwrap();
-        for name in ["child", "sibling"] {
-            let image = save(&parent, &second, name);
-            RUNTIME.block_on(parent.resume()).unwrap();
-            RUNTIME.block_on(parent.resume()).unwrap();
-            RUNTIME.block_on(restore(name, &image).0.kill());
-        }
-        RUNTIME.block_on(parent.kill());
+    up("driver = 'firecracker'\nfirecracker_release = 'v1.17.0'").ok();
+    assert_eq!(host.json(&["status"])["driver"], "firecracker");
+    assert_eq!(fetched(), ["firecracker-1.17.0"]);
+    assert!(host.home.join("boot/firecracker-1.17.0/jailer").exists());
 
-        fs::write(first.folder.join("image/state"), "not a snapshot").unwrap();
-        let refused = RUNTIME.block_on(driver.restore(&spec("refused"), &image.0)).err().unwrap();
-        assert_has(&refused.to_string(), "the saved RAM did not load");
+    let requests = github.seen().len();
+    up("driver = 'firecracker'\nfirecracker_release = '1.17.0'").ok();
+    assert!(!up("driver = 'qemu'").stderr.contains("Firecracker"));
+    assert_eq!(github.seen().len(), requests);
+}
+
+#[test]
+fn a_user_who_may_not_open_kvm_is_told_to_join_its_group() {
+    let host = Host::stopped("[vmm]\ndriver = 'auto'\nacceleration = 'auto'");
+    let is_barred = !host.program("test").args(["-w", "/dev/kvm"]).status().unwrap().success();
+    if !(fs::exists("/dev/kvm").unwrap() && is_barred) {
+        return skip("this needs a /dev/kvm that the product's user may not open");
+    }
+    for said in [host.run(&["up"]).stderr, host.run(&["doctor"]).stdout] {
+        assert_has(&said, "sudo usermod --append --groups kvm");
+        assert!(!said.contains("--driver container"), "{said}");
     }
 }
 
 #[test]
-fn a_firecracker_that_loses_vsock_is_refused() {
-    let host = Host::stopped("[vmm]\ndriver = 'firecracker'\nfirecracker = '../firecracker'");
-    host.run(&["up"]).fails("Firecracker is not installed");
-    host.write_program("firecracker", "#!/bin/sh\necho Firecracker v1.16.1\n");
-    host.run(&["up"]).fails("it is Firecracker v1.16.1");
-    let doctor = host.run(&["doctor"]);
-    assert_eq!(doctor.code, 1);
-    assert_has(&doctor.stdout, "avoid 1.16.0 and 1.16.1");
-}
-
-#[test]
-#[ignore = "it needs vhost-device-vsock"]
-fn the_link_runs_and_resumes_on_firecrackers_kind_of_vsock() {
+fn it_is_limited_to_32_cpus_and_names_the_signal_that_ends_it() {
+    only_on_firecracker!();
     let host = Host::with_sandbox(&[]);
-    let folder = host.folder_of("box");
-    host.run(&["sleep", "--cold", "box"]).ok();
-    let sockets = tempfile::tempdir().unwrap();
-    let (vhost, vsock) = (sockets.path().join("vhost"), sockets.path().join("vsock"));
-    let mut device = Command::new("vhost-device-vsock");
-    let device = device.args(["--guest-cid", "3", "--socket"]).arg(&vhost).arg("--uds-path").arg(&vsock).spawn();
-    let mut device = device.expect("`make test-full` installs vhost-device-vsock");
-    eventually("its socket", || vhost.exists().then_some(()));
+    host.run(&["create", "large", "--cpus", "33"]).fails("from 1 to 32 CPUs, not 33");
+    host.run(&["agent", "create", "large", "--harness", "shell", "--cpus", "33"]).fails("from 1 to 32 CPUs");
 
-    let (kernel, initramfs) = (host.home.join("boot/kernel/vmlinux"), host.home.join("boot/initramfs"));
-    let spec = MachineSpec { kernel, initramfs, cpus: 1, ram_mib: 512, ..MachineSpec::default() };
-    let mut arguments = Qemu::find(Path::new(Qemu::program())).unwrap().machine_arguments(&spec);
-    arguments.last_mut().unwrap().push(format!(" {VSOCK_ARGUMENT}"));
-    let devices = format!(
-        "-object memory-backend-memfd,id=ram,size=512M,share=on -machine memory-backend=ram \
-         -global virtio-mmio.force-legacy=false -serial null \
-         -chardev socket,id=vsock,path={} -device vhost-user-vsock-device,chardev=vsock \
-         -drive id=a,if=none,format=raw,file=disk.ext4 -device virtio-blk-device,drive=a \
-         -drive id=b,if=none,format=raw,file=template.sqfs,readonly=on -device virtio-blk-device,drive=b",
-        vhost.display()
-    );
-    let mut qemu =
-        Command::new(Qemu::program()).args(arguments).args(devices.split(' ')).current_dir(folder).spawn().unwrap();
-
-    let mut data = vec![0; 4 << 20];
-    blake3::Hasher::new().finalize_xof().fill(&mut data);
-    let (link, mut cuts) = (Link::host(1), 0);
-    let outcome = RUNTIME.block_on(async {
-        let cutting = async {
-            for millis in [300, 41, 7, 90, 150].into_iter().cycle() {
-                let connected = tokio::time::timeout(Duration::from_secs(1), connect_vsock(&vsock, VSOCK_PORT)).await;
-                let Ok(Ok(pipe)) = connected else {
-                    tokio::time::sleep(Duration::from_millis(500)).await;
-                    continue;
-                };
-                let _ = tokio::time::timeout(Duration::from_millis(millis), link.run(pipe)).await;
-                cuts += 1;
-            }
-        };
-        let work = async {
-            let mut mount = open(&link, Request::Mount { extra: Vec::new(), for_layer: false }).await;
-            message::receive::<Reply<()>>(&mut mount).await.unwrap().unwrap();
-            echo(&link, &data).await
-        };
-        tokio::select! {
-            () = cutting => unreachable!(),
-            back = tokio::time::timeout(PATIENCE, work) => back,
-        }
-    });
-    for child in [&mut qemu, &mut device] {
-        child.kill().unwrap();
-        child.wait().unwrap();
+    let vmm = host.vmm_pid("box");
+    if under_the_jailer() {
+        assert!(fs::metadata(format!("/proc/{vmm}")).unwrap().uid() >= 1 << 30);
+        assert!(!fs::exists(format!("/proc/{vmm}/root/etc")).unwrap());
     }
-    assert!(outcome.unwrap() == data && cuts > 1);
+    host.run(&["fork", "box"]).ok();
+    host.crash_server();
+    host.up();
+    // This is the signal that its seccomp filter sends.
+    signal(vmm, Signal::SYS);
+    host.wait_for_state("box", "failed");
+    let failure = host.sandbox("box")["failure"].to_string();
+    assert_has(&failure, "(Shutting down VM after intercepting signal 31");
+    assert!(!host.run(&["logs", "box"]).ok().contains("memory backing file"));
+}
+
+#[test]
+fn ram_on_both_sides_of_the_hole_for_devices_is_saved() {
+    only_on_firecracker!();
+    // A guest takes its RAM from the top, so it uses the part above the hole first, and init lies in the part below.
+    let host = Host::with_sandbox(&["--ram", "4GiB"]);
+    for _ in 0..2 {
+        host.sh(REMEMBER);
+        host.run(&["sleep", "box"]).ok();
+        assert!(host.folder_of("box").join("ram/pages").exists());
+        host.sh(RECALL);
+    }
+}
+
+#[test]
+fn a_sandbox_that_fell_asleep_on_qemu_keeps_its_processes_when_firecracker_arrives() {
+    only_on_firecracker!();
+    let host = Host::start("[vmm]\ndriver = 'qemu'");
+    host.run(&["create", "box"]).ok();
+    host.sh(REMEMBER);
+    host.run(&["down"]).ok();
+
+    host.configure("[vmm]\ndriver = 'auto'");
+    host.up();
+    assert_eq!(host.json(&["status"])["driver"], "firecracker");
+    let vmm_of_box = || fs::read_to_string(format!("/proc/{}/comm", host.vmm_pid("box"))).unwrap();
+    host.sh(RECALL);
+    assert_has(&vmm_of_box(), "qemu");
+    host.run(&["sleep", "--cold", "box"]).ok();
+    host.run(&["wake", "box"]).ok();
+    assert_has(&vmm_of_box(), "firecracker");
+}
+
+#[test]
+fn a_host_that_comes_to_bar_ptrace_still_wakes_saves_and_forks() {
+    const SCOPE: &str = "/proc/sys/kernel/yama/ptrace_scope";
+
+    struct Restore(String);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            fs::write(SCOPE, &self.0).unwrap();
+        }
+    }
+
+    only_on_firecracker!();
+    if !(is_slow() && is_root()) || under_the_jailer() {
+        return skip(
+            "this changes a setting of the host's kernel, so it runs only in the emulated machine, with no jailer",
+        );
+    }
+    let host = Host::with_sandbox(&["--ram", "512M"]);
+    host.sh(REMEMBER);
+    host.run(&["sleep", "box"]).ok();
+    let _restore = Restore(fs::read_to_string(SCOPE).unwrap());
+    fs::write(SCOPE, "2").unwrap();
+    for _ in 0..2 {
+        host.sh(&format!("{RECALL} && {REMEMBER}"));
+        host.sh_in(&host.run(&["fork", "box"]).ok(), RECALL);
+        host.run(&["sleep", "box"]).ok();
+        assert!(!host.folder_of("box").join("ram/pages").exists());
+    }
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::support::chat::Chat;
 use crate::support::origin::Origin;
-use crate::support::{Host, assert_has, at_rest, found_in_ram, found_on_disk, in_containers, model};
+use crate::support::{Host, assert_has, at_rest, found_in_ram, found_on_disk, in_containers, model, only_in_vms};
 
 const KEY: &str = "sk-dummy-7f3a91c2e5d84b06";
 
@@ -35,10 +35,11 @@ const CLAUDE_CODE: Harness = Harness {
 const OPENCODE: Harness = Harness { name: "opencode", ..CLAUDE_CODE };
 
 impl Harness {
-    fn set_up(&self, host: &Host) -> Origin {
+    fn set_up(&self, host: &Host, spares: u8) -> Origin {
         let origin = Origin::start(model::answer);
-        host.configure(&origin.serving(&[self.api]));
+        host.configure(&format!("{}[sandbox]\nspares = {spares}\n", origin.serving(&[self.api])));
         host.up();
+        host.run(&["template", "build", "base"]).ok();
         host.run(&["harness", "install", self.name]).ok();
         host.pipe(&["secret", "set", self.secret, "--host", self.api], KEY.as_bytes()).ok();
         // docs/agents.md says why opencode needs longer.
@@ -47,8 +48,37 @@ impl Harness {
         origin
     }
 
+    fn is_started_ahead(&self) {
+        only_in_vms!("saved RAM");
+        let host = Host::stopped("");
+        let origin = self.set_up(&host, 1);
+        let talk = |cue: &str| {
+            host.wait_for_spare();
+            let chat = Chat::new(&host, "agent");
+            assert_eq!(host.sandbox(&chat.sandbox)["state"], "asleep");
+            let turn = chat.say(cue);
+            assert_eq!((turn.answer(), turn.notices()), ("Still here.".into(), String::new()));
+            chat
+        };
+        let first = talk("CUE-again, first");
+        talk("CUE-again, second");
+
+        let requests_with = |cue| origin.seen().into_iter().filter(move |seen| seen.body.contains(cue));
+        assert!(requests_with("CUE-again, second").all(|seen| !seen.body.contains("CUE-again, first")));
+        let session_in = |cue| {
+            let headers: String = requests_with(cue).map(|seen| seen.headers).collect();
+            let is_session = |line: &&str| line.split(':').next().unwrap().contains("session");
+            headers.lines().find(is_session).expect("a header names the session").to_owned()
+        };
+        assert_ne!(session_in("CUE-again, first"), session_in("CUE-again, second"));
+
+        first.go_cold();
+        assert_eq!(first.say("CUE-again, cold").notices(), "");
+        assert!(requests_with("CUE-again, cold").any(|seen| seen.body.contains("CUE-again, first")));
+    }
+
     fn does_the_main_job(&self, host: &Host) {
-        let origin = self.set_up(host);
+        let origin = self.set_up(host, 0);
         let chat = Chat::new(host, "agent");
         let turn = chat.send("CUE-write a note");
         let asked = chat.wait_for(turn, "approval_requested");
@@ -66,6 +96,7 @@ impl Harness {
         assert_eq!(chat.finish(turn).answer(), "The note is written.");
 
         host.wait_for_state(&chat.sandbox, at_rest());
+        assert_eq!(host.machines_in("sandboxes"), [0; 0]);
         assert_eq!(chat.say("CUE-again after a sleep").answer(), "Still here.");
         assert_eq!(chat.sh("cat /proc/sys/kernel/random/boot_id") == boot, !in_containers());
         assert_has(&chat.sh(&format!("/opt/harness/launch {} --help 2>&1", self.sign_in.0)), self.sign_in.1);
@@ -98,9 +129,37 @@ fn codex_works_sleeps_and_remembers() {
 }
 
 #[test]
-#[ignore = "slow: run it with `make test-full`"]
 fn claude_code_works_sleeps_and_remembers() {
     CLAUDE_CODE.does_the_main_job(&Host::stopped(""));
+}
+
+#[test]
+fn no_disk_names_the_folder_that_it_was_built_in() {
+    let host = Host::start("");
+    host.run(&["harness", "install", "codex"]).ok();
+    host.run(&["agent", "create", "agent", "--harness", "codex"]).ok();
+    let sandbox = Chat::new(&host, "agent").sandbox;
+    let search = r#"cd / && find etc opt usr var -lname "*$0*" && ! grep -rlF "$0" etc opt usr var"#;
+    let cache = host.cache.to_str().unwrap();
+    assert_eq!(host.run(&["exec", "-u", "root", &sandbox, "--", "sh", "-c", search, cache]).ok(), "");
+}
+
+#[test]
+#[ignore = "slow: run it with `make test-full`"]
+fn claude_code_is_started_ahead_with_a_session_for_each_chat() {
+    CLAUDE_CODE.is_started_ahead();
+}
+
+#[test]
+#[ignore = "slow: run it with `make test-full`"]
+fn codex_is_started_ahead_with_a_session_for_each_chat() {
+    CODEX.is_started_ahead();
+}
+
+#[test]
+#[ignore = "slow: run it with `make test-full`"]
+fn opencode_is_started_ahead_with_a_session_for_each_chat() {
+    OPENCODE.is_started_ahead();
 }
 
 #[test]
@@ -112,7 +171,7 @@ fn opencode_works_sleeps_and_remembers() {
 #[test]
 fn a_failing_model_api_is_named_and_the_chat_goes_on() {
     let host = Host::stopped("");
-    let _origin = CODEX.set_up(&host);
+    let _origin = CODEX.set_up(&host, 0);
     let chat = Chat::new(&host, "agent");
     for (cue, cause) in [
         ("CUE-401", "api.openai.com answered 401 Unauthorized: it does not accept the secret OPENAI_API_KEY"),

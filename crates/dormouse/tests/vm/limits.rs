@@ -135,7 +135,7 @@ fn the_benchmark_measures_every_row_and_leaves_nothing() {
     let host = Host::stopped("");
     let report = host.json(&["bench", "--quick"]);
     let rows = report["rows"].as_array().unwrap();
-    assert_eq!(rows.len(), if in_containers() { 7 } else { 21 });
+    assert_eq!(rows.len(), if in_containers() { 7 } else { 23 });
     assert!(
         rows.iter().all(|row| row["median"].is_number() && row["baseline"].is_null() == row["ratio"].is_null()),
         "{report:#}"

@@ -1,5 +1,6 @@
 //! The layers beneath the server, with real VMs: the link through cuts, and the choice of driver.
 
+use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,20 +12,21 @@ use dormouse_sandbox::{Candidate, Platform};
 use dormouse_vmm::{Acceleration, MachineSpec, Port, Qemu};
 use tokio::io::AsyncWriteExt;
 
-use crate::support::{Host, RUNTIME, assert_has, only_in_vms};
+use crate::support::host::is_slow;
+use crate::support::{Host, RUNTIME, assert_has, only_in_vms, skip};
 
 fn qemu() -> Qemu {
     Qemu::find(Path::new(Qemu::program())).unwrap()
 }
 
-pub async fn open(link: &Link, request: Request) -> Stream {
+async fn open(link: &Link, request: Request) -> Stream {
     let mut stream = link.open();
     message::send(&mut stream, &request).await.unwrap();
     stream
 }
 
 /// Sends `data` through `cat` in the guest.
-pub async fn echo(link: &Link, data: &[u8]) -> Vec<u8> {
+async fn echo(link: &Link, data: &[u8]) -> Vec<u8> {
     let cat = || Selector::Id("cat".into());
     let spawn = Spawn {
         id: "cat".into(),
@@ -85,8 +87,11 @@ fn streams_survive_the_link_being_cut_again_and_again() {
 }
 
 #[test]
-fn a_driver_is_used_only_if_a_guest_boots_and_is_saved_whole_on_it_and_is_tried_once() {
+fn a_driver_is_used_only_if_a_guest_boots_and_is_saved_whole_on_it_and_a_pass_is_remembered() {
     only_in_vms!("trial");
+    if is_slow() {
+        return skip("this test's own guests are emulated, which is too slow in an emulated machine");
+    }
     let host = Host::start("");
     host.run(&["template", "build", "base"]).ok();
     let folder = host.make_folder("boot");
@@ -106,15 +111,16 @@ fn a_driver_is_used_only_if_a_guest_boots_and_is_saved_whole_on_it_and_is_tried_
         RUNTIME.block_on(platform.prepare()).unwrap();
         (platform.driver().accelerated(), platform.rejected().concat())
     };
-    let (accelerated, why) = choose(broken, "1");
+    let (accelerated, why) = choose(broken.clone(), "1");
     assert!(!accelerated);
     assert_has(&why, "KVM internal error");
-    assert_eq!(choose(working.clone(), "1"), (false, why));
-    assert_eq!(choose(working, "2"), (true, String::new()));
+    assert_eq!(choose(working, "1"), (true, String::new()), "a failure is not remembered");
+    assert_eq!(choose(broken, "1"), (true, String::new()), "a pass is");
 
     // This one's guests get a shared mapping, so that the pages that they change go unseen.
     let forgetful = emulating_script().replace("exec ", r#"set -- "${@/share=off*/share=on}"; exec "#);
-    let (accelerated, why) = choose(with_vmm("forgetful", &forgetful), "3");
+    fs::remove_dir_all(host.folder.join("trials")).unwrap();
+    let (accelerated, why) = choose(with_vmm("forgetful", &forgetful), "1");
     assert!(accelerated, "it serves with the portable way of saving RAM");
     assert_has(&why, "failed its trial of saving only changed RAM");
 }

@@ -29,6 +29,7 @@ mod processes;
 mod repositories;
 mod seal;
 mod sleep;
+mod spares;
 mod support;
 mod templates;
 mod tools;

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::FileExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -126,6 +127,31 @@ fn ram_that_is_damaged_foreign_or_old_costs_the_processes_and_no_file() {
     host.run(&["sleep", "box"]).ok();
     host.run(&["sleep", "--cold", "box"]).ok();
     assert!(host.sandbox("box")["state"] == "cold" && !ram.exists());
+}
+
+#[test]
+fn a_sleeper_keeps_only_its_own_pages_whichever_server_saves_it() {
+    only_in_vms!("saved RAM");
+    let host = Host::start("[vmm]\nsave_ram = 'changed'");
+    host.run(&["create", "box"]).ok();
+    let shape = fs::read_dir(host.home.join("shapes")).unwrap().next().unwrap().unwrap().path();
+    let inode = |folder: &std::path::Path| fs::metadata(folder.join("ram/base.ram")).unwrap().ino();
+    let sleep = |sandbox: &str| {
+        host.run(&["sleep", sandbox]).ok();
+        let folder = host.folder_of(sandbox);
+        assert_eq!(inode(&folder), inode(&shape));
+        assert!(fs::metadata(folder.join("ram/pages")).unwrap().len() < 30 << 20);
+    };
+    host.sh("echo kept >/dev/shm/file");
+    sleep("box");
+    host.run(&["wake", "box"]).ok();
+    host.crash_server();
+    host.up();
+    let child = host.run(&["fork", "box"]).ok();
+    for sandbox in ["box", &child] {
+        sleep(sandbox);
+        assert_eq!(host.sh_in(sandbox, "cat /dev/shm/file"), "kept");
+    }
 }
 
 #[test]

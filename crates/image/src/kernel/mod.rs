@@ -86,6 +86,7 @@ fn download(scratch: &Path, name: &str) -> anyhow::Result<()> {
     );
     let mut command = tool::command("mmdebstrap", scratch)?;
     command.args(["--mode=chrootless", "--variant=extract", "--skip=check/chrootless", "--skip=check/qemu"]);
+    command.args(crate::keyring_options());
     command.arg(format!("--architectures={}", Arch::guest().debian())).arg(format!("--extract-hook={script}"));
     tool::run(command.args([SUITE, "/dev/null"]))
 }

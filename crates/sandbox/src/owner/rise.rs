@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use dormouse_link::message::Identity;
 use dormouse_vmm::Error::{Load, Unusable};
-use dormouse_vmm::Image;
 use rustix::fs::{CWD, RenameFlags};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -52,6 +51,11 @@ impl Owner {
         };
         let risen = match warm {
             Some(warm) => self.move_in(warm).await.map(|()| (Origin::Restore, None)),
+            // Nobody is put to sleep for a spare.
+            None if sandbox.spec.spare => {
+                let place = shared.capacity.try_place(sandbox.spec.ram_mib).ok_or(Error::NoRoom)?;
+                self.rise(shape.as_ref(), place).await
+            }
             None => {
                 let place =
                     shared.make_room(sandbox.spec.ram_mib).await.inspect_err(|_| shared.metrics.trouble("no_room"))?;
@@ -147,7 +151,8 @@ impl Owner {
         }
         self.retire_ram().await?;
         let spec = sandbox.shared.platform.machine(&sandbox.folder, &sandbox.spec).await?;
-        self.keep_machine(Vm::attend(sandbox.shared.platform.driver().start(&spec).await?), place);
+        let driver = sandbox.shared.platform.driver_for_boot(spec.cpus)?;
+        self.keep_machine(Vm::attend(driver.start(&spec).await?), place);
         self.greet(Origin::Boot).await.map_err(|error| Error::Boot(error.to_string()))?;
         Ok((Origin::Boot, notice))
     }
@@ -155,9 +160,9 @@ impl Owner {
     /// A paused machine whose image has been retired, or why the image is of no use. After an `Err` it is kept.
     async fn restore(&mut self) -> Result<Result<Vm, String>, Error> {
         let Sandbox { spec, folder, shared, .. } = &*self.sandbox.clone();
-        let (spec, driver) = (shared.platform.machine(folder, spec).await?, shared.platform.driver());
+        let spec = shared.platform.machine(folder, spec).await?;
         let load = async || {
-            let image = Image::open(&folder.join(RAM), &driver.fingerprint())?;
+            let (image, driver) = shared.platform.open_image(&folder.join(RAM))?;
             // The VMM takes longer to start than the checksums take, and runs nothing until they have been checked.
             let copy = image.clone();
             let verified = tokio::task::spawn_blocking(move || copy.verify());

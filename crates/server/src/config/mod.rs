@@ -16,8 +16,9 @@ use dormouse_vmm::{Container, Firecracker, Qemu, SaveRam};
 use serde::Deserialize;
 
 pub use self::memory::Memory;
-use self::values::{contact, domain, duration, https_listen, listen, origin, size};
+use self::values::{contact, domain, duration, firecracker_release, https_listen, listen, origin, size};
 pub use self::values::{parse_domain, parse_https_listen, parse_listen};
+use crate::firecracker::Release;
 
 const KEYS: &[&str] = &[
     "server.listen",
@@ -34,11 +35,13 @@ const KEYS: &[&str] = &[
     "sandbox.boot_timeout",
     "sandbox.cold_after",
     "sandbox.pool",
+    "sandbox.spares",
     "sandbox.keep_unused",
     "vmm.driver",
     "vmm.acceleration",
     "vmm.qemu",
     "vmm.firecracker",
+    "vmm.firecracker_release",
     "vmm.runc",
     "vmm.save_ram",
     "limits.ram",
@@ -167,6 +170,7 @@ pub struct Sandbox {
     #[serde(deserialize_with = "duration")]
     pub cold_after: Option<Duration>,
     pub pool: u32,
+    pub spares: Option<u8>,
     #[serde(deserialize_with = "duration")]
     pub keep_unused: Option<Duration>,
 }
@@ -217,6 +221,8 @@ pub struct Vmm {
     pub save_ram: SaveRam,
     qemu: Option<PathBuf>,
     firecracker: Option<PathBuf>,
+    #[serde(deserialize_with = "firecracker_release")]
+    firecracker_release: Option<String>,
     runc: Option<PathBuf>,
 }
 
@@ -297,7 +303,21 @@ impl Config {
     }
 
     pub fn firecracker(&self, home: &Path) -> PathBuf {
-        program(self.vmm.firecracker.as_deref(), Firecracker::PROGRAM, home)
+        match self.firecracker_release(home) {
+            Some(release) => release.program(),
+            None => program(self.vmm.firecracker.as_deref(), Firecracker::PROGRAM, home),
+        }
+    }
+
+    /// The release to fetch and use, unless the operator has a Firecracker of their own.
+    pub fn firecracker_release(&self, home: &Path) -> Option<Release> {
+        let is_on_path = || dormouse_vmm::locate(Path::new(Firecracker::PROGRAM)).is_some();
+        match &self.vmm.firecracker_release {
+            _ if self.vmm.firecracker.is_some() => None,
+            Some(version) => Some(Release::new(home, version)),
+            None if is_on_path() => None,
+            None => Some(Release::new(home, Firecracker::RECOMMENDED)),
+        }
     }
 
     pub fn runc(&self, home: &Path) -> PathBuf {
@@ -325,6 +345,8 @@ mod tests {
             ("[sandbx]\nidle = '5m'", "unknown key `sandbx.idle`; did you mean `sandbox.idle`?"),
             ("mapped_only = true", "unknown key `mapped_only`; did you mean `gateway.mapped_only`?"),
             ("[sandbox]\nidle = 'soon'", "`soon` is not a duration"),
+            ("[vmm]\nfirecracker_release = '../1'", "write it as `1.15.1`"),
+            ("[vmm]\nfirecracker_release = '1.15.0'", "clock jump"),
             ("[sandbox]\nidle = 0", "from a second to a year"),
             ("[server]\npreview_domain = '10.0.0.1'", "write it as `previews.example.com`"),
             ("[server]\npreview_ports = '9-1'", "not a port"),

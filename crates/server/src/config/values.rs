@@ -85,3 +85,10 @@ pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D
         _ => Err(serde::de::Error::custom("expected a size with its unit, such as \"2GiB\"")),
     }
 }
+
+pub fn firecracker_release<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    let text = String::deserialize(from)?;
+    let version = text.trim().trim_start_matches('v');
+    dormouse_vmm::Firecracker::check_release(version).map_err(serde::de::Error::custom)?;
+    Ok(Some(version.to_owned()))
+}

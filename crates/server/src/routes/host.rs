@@ -46,14 +46,21 @@ async fn get_openapi(_: Caller) -> Json<utoipa::openapi::OpenApi> {
     Json(super::openapi())
 }
 
+const AFTER_FAILED_TRIAL: &str = "each start tries it again, unless `vmm.acceleration` is `\"kvm\"` to use it anyway, or `\"emulation\"` to go without";
+
 pub fn status(app: &App) -> ServerStatus {
     let driver = app.platform.driver();
     let mut rejected = app.platform.rejected().to_vec();
     let emulated = (!driver.accelerated()).then(|| {
-        let tried = || rejected.pop().map(|why| format!("{why}; `vmm.acceleration = \"kvm\"` overrides that"));
-        let why = app.no_kvm.clone().or_else(tried).unwrap_or_else(|| "KVM has not been tried yet".into());
-        format!("guests are emulated, which is slower than KVM and isolates less ({why}); {CONTAINER_OFFER}")
+        let (why, advice) = match (&app.no_kvm, rejected.pop()) {
+            (Some(no_kvm), _) => (no_kvm.why.clone(), &*no_kvm.advice),
+            (None, Some(why)) => (format!("{why}; {AFTER_FAILED_TRIAL}"), CONTAINER_OFFER),
+            (None, None) => ("KVM has not been tried yet".into(), CONTAINER_OFFER),
+        };
+        format!("guests are emulated, which is slower than KVM and isolates less ({why}); {advice}")
     });
+    // Where KVM does not work, nothing is lost without Firecracker.
+    let no_firecracker = app.no_firecracker.clone().filter(|_| driver.accelerated());
     let unconfined = driver.unconfined().map(|why| format!("VMMs are not confined to their own files, since {why}"));
     let https = app.https.as_ref().map(|https| https.status());
     let troubles = https.iter().filter_map(|https| https.problem.clone()).chain(app.backups.notice());
@@ -71,6 +78,7 @@ pub fn status(app: &App) -> ServerStatus {
         notices: emulated
             .into_iter()
             .chain(rejected)
+            .chain(no_firecracker)
             .chain(unconfined)
             .chain(app.notices.clone())
             .chain(troubles)

@@ -141,6 +141,8 @@ async fn install_harness(_: Operator, State(app): State<App>, Path(name): Path<S
 struct Add {
     /// How long it may take over each step of starting or resuming. The default is 30.
     timeout_seconds: Option<u64>,
+    /// Whether it may be started, and a session opened in it, before a chat needs that.
+    start_ahead: Option<bool>,
 }
 
 /// Makes or replaces a harness. The body is a tar of one folder, which sandboxes see at `/opt/harness`. Operator only.
@@ -166,7 +168,10 @@ async fn add_harness(
         return Err(Error::invalid("a harness needs a command, and a time limit of from a second to an hour"));
     }
     let tar = SyncIoBridge::new(StreamReader::new(tar.into_data_stream().map_err(std::io::Error::other)));
-    app.library.add_harness(&name, command, patience, tar).await?;
+    let start_ahead = add.start_ahead.unwrap_or_default();
+    let spec =
+        dormouse_templates::HarnessSpec { command, patience_seconds: patience, start_ahead, ..Default::default() };
+    app.library.add_harness(&name, spec, tar).await?;
     Ok((StatusCode::CREATED, Json(describe(app.library.harness(&name).await?))))
 }
 

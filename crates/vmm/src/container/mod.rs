@@ -152,8 +152,8 @@ impl Driver for Container {
         false
     }
 
-    fn fingerprint(&self) -> String {
-        "a container".into()
+    fn fingerprint(&self) -> crate::Fingerprint {
+        crate::Fingerprint { name: "a container".into(), ..Default::default() }
     }
 
     fn saves(&self) -> SaveRam {

@@ -27,7 +27,7 @@ pub async fn adopt(path: &Path, record: Record, traces: Traces) -> Result<Option
         return Ok(None);
     };
     let (vmm, never) = (Launched { process, folder, record }, watch::channel(false).1);
-    Ok(Some(Machine::new(vmm, Box::new(traces), None::<UnixStream>, never)))
+    Ok(Some(Machine::new(vmm, Box::new(traces), Vec::new(), never)))
 }
 
 #[async_trait]

@@ -14,8 +14,8 @@ const MAX_ANSWER: usize = 1 << 20;
 const MAX_GREETING: usize = 32;
 
 /// A `Null` body is left out. An answer with none is `Null`.
-pub async fn call(socket: &Path, method: &str, path: &str, body: Value) -> io::Result<Value> {
-    let pipe = TokioIo::new(UnixStream::connect(socket).await?);
+pub async fn call(socket: UnixStream, method: &str, path: &str, body: Value) -> io::Result<Value> {
+    let pipe = TokioIo::new(socket);
     let (mut sender, connection) = hyper::client::conn::http1::handshake(pipe).await.map_err(io::Error::other)?;
     let request = hyper::Request::builder().method(method).uri(path).header(CONTENT_TYPE, "application/json");
     let request = request.body(if body.is_null() { String::new() } else { body.to_string() });

@@ -31,19 +31,27 @@ impl Jail {
         fs::create_dir_all(jail.full_root.join(OUT))?;
         chown(jail.full_root.join(OUT), Some(jail.user), Some(jail.user))?;
         for drive in &spec.drives {
-            let inside = jail.lend(&spec.folder.join(&drive.file), &drive.file)?;
-            if drive.writable {
-                chown(inside, Some(jail.user), Some(jail.user))?;
+            let file = spec.folder.join(&drive.file);
+            match drive.writable {
+                true => jail.give(&file, &drive.file)?,
+                false => jail.lend(&file, &drive.file)?,
             }
         }
         Ok(jail)
     }
 
     /// Lets the machine read a file, which stays ours. The home's own mode keeps everyone else from it.
-    pub fn lend(&self, file: &Path, name: &str) -> io::Result<PathBuf> {
+    pub fn lend(&self, file: &Path, name: &str) -> io::Result<()> {
         let inside = self.full_root.join(name);
         fs::hard_link(file, &inside).or_else(|_| fs::copy(file, &inside).map(drop))?;
-        fs::set_permissions(&inside, PermissionsExt::from_mode(0o644)).map(|()| inside)
+        fs::set_permissions(&inside, PermissionsExt::from_mode(0o644))
+    }
+
+    /// Lets the machine write to a file of its own folder.
+    pub fn give(&self, file: &Path, name: &str) -> io::Result<()> {
+        let inside = self.full_root.join(name);
+        fs::hard_link(file, &inside)?;
+        chown(inside, Some(self.user), Some(self.user))
     }
 
     /// Firecracker's own arguments follow. The jailer becomes Firecracker, so the process stays our child.

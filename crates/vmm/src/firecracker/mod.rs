@@ -3,6 +3,7 @@
 mod api;
 mod jail;
 mod running;
+mod version;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -17,23 +18,27 @@ use serde_json::{Value, json};
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
 
-pub use self::api::connect_vsock;
 use self::jail::Jail;
 use self::running::Running;
-use crate::image::{BASE, STATE};
+use crate::console::Output;
 use crate::launch::{self, Launched, OUT, Record};
 use crate::process::Folder;
-use crate::{Driver, Error, Image, KERNEL_ARGUMENTS, Machine, MachineSpec, SaveRam};
+use crate::ram::{self, BASE, PAGES, STATE};
+use crate::{
+    Driver, Error, Fingerprint, Image, KERNEL_ARGUMENTS, Machine, MachineSpec, SaveRam, blocking, fingerprint,
+};
 
 pub const NAME: &str = "firecracker";
+const KERNEL: &str = "vmlinux";
+const INITRAMFS: &str = "initramfs";
 const API_SOCKET: &str = "api.sock";
 const VSOCK_SOCKET: &str = "vsock.sock";
-/// Firecracker drops what does not fit this pipe, so a guest never waits for a server that has gone.
+/// Firecracker drops what does not fit these pipes, so a guest never waits for a server that has gone.
 const CONSOLE: &str = "console.fifo";
+const LOG: &str = "log.fifo";
+const MAX_CPUS: u32 = 32;
 const GUEST_CID: u32 = 3;
 const START_PATIENCE: Duration = Duration::from_secs(30);
-/// These lose vsock after a restore, or hang new connections after a pause (Firecracker's issue 5969 and PR 6100).
-const FAULTY: [&str; 2] = ["1.16.0", "1.16.1"];
 /// Changes with the devices, which a snapshot must find as it left them.
 const LAYOUT: u32 = 1;
 
@@ -49,9 +54,7 @@ pub struct Firecracker {
 
 impl Firecracker {
     pub const PROGRAM: &str = "firecracker";
-    pub const ADVICE: &str = "take `firecracker` and `jailer` from release 1.15.1 at \
-        https://github.com/firecracker-microvm/firecracker/releases and put them on PATH; avoid 1.16.0 and 1.16.1, \
-        which can lose the link to a guest after a snapshot";
+    pub const RECOMMENDED: &str = version::RECOMMENDED;
 
     /// Checks that `program` runs and is not a version to avoid. Root needs `jailer` too, beside it or on `PATH`.
     pub fn find(program: &Path) -> Result<Self, Error> {
@@ -59,9 +62,8 @@ impl Firecracker {
         let program = found(program)?;
         let said = launch::ask(&program, &["--version"], None)?;
         let version = said.lines().next().unwrap_or_default().to_owned();
-        if FAULTY.iter().any(|faulty| version.ends_with(&format!(" v{faulty}"))) {
-            let source = io::Error::other(format!("it is {version}; {}", Self::ADVICE));
-            return Err(Error::Start { program, source });
+        if let Some(fault) = version::fault(&version) {
+            return Err(Error::FirecrackerFaulty { program, version, fault });
         }
         let jailer =
             || launch::locate(&program.with_file_name("jailer")).or_else(|| launch::locate(Path::new("jailer")));
@@ -71,43 +73,51 @@ impl Firecracker {
         Ok(Self { program: fs::canonicalize(program)?, jailer, version, save: SaveRam::default(), own_files })
     }
 
+    /// Refuses a version such as `1.15.0` that is one to avoid, or is no version.
+    pub fn check_release(version: &str) -> Result<(), String> {
+        version::check_release(version)
+    }
+
     pub fn version(&self) -> &str {
         &self.version
     }
 
-    /// `files` are what it must read besides the drives, each with the name that it knows it by.
-    fn launch(&self, spec: &MachineSpec, files: [(PathBuf, &str); 2]) -> Result<Launched, Error> {
-        let folder = launch::prepare(spec)?;
-        let mut record = Record::new(self, spec);
-        let (mut command, reach) = match &self.jailer {
+    /// `files` are what it must read besides the drives. They are in its `folder`, under the names that it knows.
+    fn launch(
+        &self,
+        spec: &MachineSpec,
+        folder: Arc<Folder>,
+        mut record: Record,
+        files: [&str; 2],
+    ) -> Result<(Machine, Running), Error> {
+        for pipe in [CONSOLE, LOG] {
+            let _ = rustix::fs::mkfifoat(CWD, folder.path(pipe), Mode::RUSR | Mode::WUSR); // An earlier machine may have.
+        }
+        let mut reach = None;
+        let mut command = match &self.jailer {
             Some(jailer) => {
                 let jail = Jail::build(spec, &self.program)?;
-                files.iter().try_for_each(|(file, name)| jail.lend(file, name).map(drop))?;
+                for name in files {
+                    jail.lend(&fs::canonicalize(spec.folder.join(name))?, name)?;
+                }
+                jail.give(&folder.path(LOG), LOG)?;
                 let command = jail.command(jailer, &self.program, &spec.folder);
                 record.jail = Some((jail.root, jail.user));
-                (command, None)
+                command
             }
             None => {
-                let mut reach = launch::reach(spec);
-                reach.read.extend(files.iter().map(|(file, _)| file.clone()));
-                let reach = self.own_files.clone().ok().map(|own| {
-                    reach.read.extend(own);
-                    reach
-                });
-                (Command::new(&self.program), reach)
+                if let Ok(own_files) = &self.own_files {
+                    let reach = reach.insert(launch::reach(spec));
+                    reach.read.extend(own_files.iter().cloned().chain(files.map(|name| spec.folder.join(name))));
+                    reach.write.push(spec.folder.join(LOG));
+                }
+                Command::new(&self.program)
             }
         };
-        for (file, name) in &files {
-            let _ = fs::remove_file(folder.path(name));
-            match *name {
-                BASE | STATE => fs::hard_link(file, folder.path(name))?,
-                _ => fs::os::unix::fs::symlink(file, folder.path(name))?,
-            }
-        }
-        let _ = rustix::fs::mkfifoat(CWD, folder.path(CONSOLE), Mode::RUSR | Mode::WUSR); // An earlier machine may have.
-        command.stdout(fs::File::options().read(true).write(true).open(folder.path(CONSOLE))?.into_parts().0);
-        command.args(["--api-sock", &format!("{OUT}/{API_SOCKET}"), "--level", "Error"]);
-        launch::launch(command, spec, folder, record, reach)
+        let console = fs::File::options().read(true).write(true).open(folder.path(CONSOLE))?.into_parts().0;
+        let inherited = vec![(console.into(), libc::STDOUT_FILENO)];
+        command.args(["--api-sock", &format!("{OUT}/{API_SOCKET}"), "--log-path", LOG, "--level", "Error"]);
+        Ok(attend_with_api(launch::launch(&command, inherited, spec, folder, record, reach)?)?)
     }
 
     fn boot_calls(&self, spec: &MachineSpec) -> Vec<(String, Value)> {
@@ -119,7 +129,7 @@ impl Firecracker {
             "mem_size_mib": spec.ram_mib,
             "track_dirty_pages": self.save == SaveRam::Changed,
         });
-        let source = json!({"kernel_image_path": "vmlinux", "initrd_path": "initramfs", "boot_args": arguments});
+        let source = json!({"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": arguments});
         let mut calls = vec![("/machine-config".into(), machine), ("/boot-source".into(), source)];
         for (index, drive) in spec.drives.iter().enumerate() {
             let id = format!("drive{index}");
@@ -153,10 +163,19 @@ impl Driver for Firecracker {
         true
     }
 
-    fn fingerprint(&self) -> String {
-        let (host, link) = (rustix::system::uname(), dormouse_link::VERSION);
-        let (ours, kernel) = (crate::series(&self.version), crate::series(&host.release().to_string_lossy()));
-        format!("Firecracker {ours} on {} and Linux {kernel}, layout {LAYOUT}, link {link}", crate::host_cpu())
+    fn max_cpus(&self) -> u32 {
+        MAX_CPUS
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        let name = format!(
+            "Firecracker {series} on {cpu} and Linux {kernel}, layout {LAYOUT}, link {link}",
+            series = crate::series(&self.version),
+            cpu = fingerprint::cpu_model(),
+            kernel = crate::series(&rustix::system::uname().release().to_string_lossy()),
+            link = dormouse_link::VERSION,
+        );
+        Fingerprint { name, features: fingerprint::kvm_features() }
     }
 
     fn saves(&self) -> SaveRam {
@@ -172,14 +191,17 @@ impl Driver for Firecracker {
     }
 
     async fn start(&self, spec: &MachineSpec) -> Result<Machine, Error> {
-        let files = [(spec.kernel.clone(), "vmlinux"), (spec.initramfs.clone(), "initramfs")];
-        let (machine, running) = attend_with_api(self.launch(spec, files)?)?;
+        let folder = launch::prepare(spec)?;
+        for (name, file) in [(KERNEL, &spec.kernel), (INITRAMFS, &spec.initramfs)] {
+            let _ = fs::remove_file(folder.path(name)); // An earlier boot's.
+            fs::os::unix::fs::symlink(file, folder.path(name))?;
+        }
+        // RAM starts as zeros, which is what the first diff is against.
+        fs::File::create(folder.path(BASE))?.set_len(spec.ram_mib << 20)?;
+        let (machine, running) = self.launch(spec, folder, Record::new(self, spec), [KERNEL, INITRAMFS])?;
         let boot = async {
-            // RAM starts as zeros, which is what the first diff is against.
-            fs::File::create(machine.vmm.folder.path(BASE))?.set_len(spec.ram_mib << 20)?;
-            running.ready().await;
             for (path, body) in self.boot_calls(spec) {
-                running.call("PUT", &path, body).await?;
+                running.call_when_ready("PUT", &path, body).await?;
             }
             Ok(())
         };
@@ -189,20 +211,30 @@ impl Driver for Firecracker {
     }
 
     async fn restore(&self, spec: &MachineSpec, image: &Image) -> Result<Machine, Error> {
-        let (machine, running) =
-            attend_with_api(self.launch(spec, [BASE, STATE].map(|name| (image.path(name), name)))?)?;
-        let snapshot = json!({
-            "snapshot_path": STATE,
-            "mem_backend": {"backend_type": "File", "backend_path": BASE},
-            "track_dirty_pages": self.save == SaveRam::Changed,
-            "resume_vm": false,
-        });
-        let load = async |_: &Machine| {
-            running.ready().await;
-            running.call("PUT", "/snapshot/load", snapshot).await.map(drop)
-        };
-        machine.loaded(image, load).await
+        let folder = launch::prepare(spec)?;
+        let maps_base = ram::can_reach_children();
+        fs::hard_link(image.path(STATE), folder.path(STATE))?;
+        if image.has(PAGES) && !maps_base {
+            let (base, pages, merged) = (image.path(BASE), image.path(PAGES), folder.path(BASE));
+            blocking(move || ram::merge(&base, &pages, &merged)).await?;
+        } else {
+            fs::hard_link(image.path(BASE), folder.path(BASE))?;
+        }
+        let record = Record { maps_base, ..Record::new(self, spec) };
+        let (machine, running) = self.launch(spec, folder, record, [BASE, STATE])?;
+        machine.loaded(image, async |machine| running.load(&machine.vmm, image).await).await
     }
+}
+
+/// A line of a VMM's log, without the time and thread that Firecracker puts first. `None` for one that tells nothing.
+pub(crate) fn message_of(line: &str) -> Option<&str> {
+    let is_dated = line.starts_with(|first: char| first.is_ascii_digit());
+    let message = match line.split_once("] ") {
+        Some((_, message)) if is_dated => message,
+        _ => line,
+    };
+    // Each save of the state alone ends with this refusal.
+    (!message.contains(running::STATE_ALONE)).then_some(message)
 }
 
 pub(crate) fn attend(vmm: Launched) -> io::Result<Machine> {
@@ -214,6 +246,7 @@ pub(crate) fn attend(vmm: Launched) -> io::Result<Machine> {
 fn attend_with_api(vmm: Launched) -> io::Result<(Machine, Running)> {
     let out = Folder::open_exactly(&vmm.folder.path(vmm.record.workplace().join(OUT)));
     let running = Running(Arc::new(out.inspect_err(|_| vmm.process.kill())?));
-    let console = pipe::OpenOptions::new().open_receiver(vmm.folder.path(CONSOLE)).ok();
-    Ok((Machine::new(vmm, Box::new(running.clone()), console, watch::channel(false).1), running))
+    let open = |name| pipe::OpenOptions::new().open_receiver(vmm.folder.path(name)).ok();
+    let outputs = open(CONSOLE).map(Output::console).into_iter().chain(open(LOG).map(Output::vmm_log)).collect();
+    Ok((Machine::new(vmm, Box::new(running.clone()), outputs, watch::channel(false).1), running))
 }

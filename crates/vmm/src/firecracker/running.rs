@@ -1,27 +1,32 @@
-//! Pauses and saves a running Firecracker.
+//! Pauses, saves and loads a running Firecracker.
 //!
-//! It loads RAM from one whole file, and a diff holds what has changed since the last load or snapshot. So the
-//! machine's folder keeps RAM as it was then, and a save has Firecracker write its diff over a clone of that.
+//! A restored machine maps its base, so its own pages are copied straight out of its memory and back in.
+//!
+//! A machine that has booted has no base, and on some hosts no VMM's memory can be reached. Firecracker then writes the
+//! RAM itself: the pages that have changed since the last load or snapshot, over a clone of the RAM as it was then.
 
 use std::io;
 use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use fs_err as fs;
 use serde_json::{Value, json};
+use tokio::net::UnixStream;
 
 use super::{API_SOCKET, VSOCK_SOCKET, api};
-use crate::image::{BASE, STATE};
 use crate::launch::{Launched, OUT};
 use crate::machine::Control;
 use crate::process::Folder;
-use crate::{Pipe, Port, SPARE_VSOCK_PORT, SaveRam, blocking, sparse};
+use crate::ram::{self, BASE, Mapping, PAGES, STATE};
+use crate::{Image, Pipe, Port, SPARE_VSOCK_PORT, SaveRam, blocking, sparse};
 
 /// A request to connect that reaches a guest before its driver is up is never answered.
 const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
+/// What Firecracker says once it has saved the state, when it is given a folder for the RAM.
+pub const STATE_ALONE: &str = "open on the memory backing file: Is a directory";
 
 /// Holds Firecracker's folder for what it makes, open, so that it cannot swap that for a link to another.
 #[derive(Clone)]
@@ -29,60 +34,123 @@ pub struct Running(pub Arc<Folder>);
 
 impl Running {
     pub async fn call(&self, method: &str, path: &str, body: Value) -> io::Result<Value> {
-        api::call(&self.0.path(API_SOCKET), method, path, body).await
+        api::call(UnixStream::connect(self.0.path(API_SOCKET)).await?, method, path, body).await
     }
 
-    pub async fn ready(&self) {
-        while self.call("GET", "/", Value::Null).await.is_err() {
-            tokio::time::sleep(Duration::from_millis(1)).await;
+    /// The same for a Firecracker that may not be listening yet.
+    pub async fn call_when_ready(&self, method: &str, path: &str, body: Value) -> io::Result<Value> {
+        let started = Instant::now();
+        loop {
+            if let Ok(socket) = UnixStream::connect(self.0.path(API_SOCKET)).await {
+                return api::call(socket, method, path, body).await;
+            }
+            // On a slow host, asking often would take the CPU from it.
+            tokio::time::sleep(started.elapsed() / 8).await;
         }
     }
 
     /// Removes what a save that was cut short has left, which may be large.
     pub fn discard_output(&self) {
-        let _ = fs::remove_file(self.0.path(BASE)); // There is seldom any.
+        for name in [BASE, STATE] {
+            let _ = fs::remove_file(self.0.path(name)); // There is seldom any.
+        }
+    }
+
+    /// Leaves the machine paused.
+    pub async fn load(&self, vmm: &Launched, image: &Image) -> io::Result<()> {
+        let snapshot = json!({
+            "snapshot_path": STATE,
+            "mem_backend": {"backend_type": "File", "backend_path": BASE},
+            "track_dirty_pages": vmm.record.tracks_dirty_pages(),
+            "resume_vm": false,
+        });
+        self.call_when_ready("PUT", "/snapshot/load", snapshot).await?;
+        // Firecracker's devices do not look at their queues in RAM until it is resumed.
+        if vmm.record.maps_base && image.has(PAGES) {
+            let (ram, pages) = (mapping(vmm)?, image.path(PAGES));
+            blocking(move || ram::load(&ram, &pages)).await?;
+        }
+        Ok(())
     }
 
     async fn snapshot(&self, vmm: &Launched, into: &Path) -> io::Result<()> {
-        let (last, next) = (vmm.folder.path(BASE), self.0.path(BASE));
-        let diff = vmm.record.save == SaveRam::Changed && last.exists();
         self.discard_output();
-        if diff {
-            let (from, user) = (last.clone(), vmm.record.jail.as_ref().map(|&(_, user)| user));
-            blocking(move || fchown(sparse::clone_file(&from, &next)?, user, user)).await?;
+        let can_copy_pages = vmm.record.maps_base && vmm.record.save == SaveRam::Changed;
+        if can_copy_pages
+            && let Ok(ram) = mapping(vmm)
+            && ram.is_reachable()
+            && self.save_state_alone(vmm, into).await.is_ok()
+        {
+            let (base, into) = (vmm.folder.path(BASE), into.to_owned());
+            return blocking(move || ram::save(&ram, Some(&base), &into)).await;
         }
-        // Any snapshot starts the count of changes afresh. If we fail from here on, the next one must be a full one.
-        let _ = fs::remove_file(&last);
-        let snapshot = json!({
-            "snapshot_type": if diff { "Diff" } else { "Full" },
-            "snapshot_path": format!("{OUT}/{STATE}"),
-            "mem_file_path": format!("{OUT}/{BASE}"),
-        });
-        self.call("PUT", "/snapshot/create", snapshot).await?;
-        [BASE, STATE].iter().try_for_each(|name| self.take(name, into, vmm.record.jail.is_some()))?;
+        self.save_whole_file(vmm, into).await
+    }
+
+    /// Firecracker has no call for this. But it writes and syncs the state before it opens the file for the RAM, so it
+    /// is given a folder for that. A release that works otherwise fails here, and its RAM is saved in full.
+    async fn save_state_alone(&self, vmm: &Launched, into: &Path) -> io::Result<()> {
+        match self.create_snapshot("Full", OUT).await {
+            Err(error) if error.to_string().contains(STATE_ALONE) => self.take(vmm, STATE, into),
+            Err(error) => Err(error),
+            Ok(()) => Err(io::Error::other("Firecracker took a folder for its RAM")),
+        }
+    }
+
+    async fn save_whole_file(&self, vmm: &Launched, into: &Path) -> io::Result<()> {
+        let last = vmm.folder.path(BASE);
+        let is_diff = vmm.record.tracks_dirty_pages() && last.exists();
+        if is_diff {
+            let (from, to) = (last.clone(), self.0.path(BASE));
+            let user = vmm.record.jail.as_ref().map(|&(_, user)| user);
+            blocking(move || fchown(sparse::clone_file(&from, &to)?, user, user)).await?;
+            // A snapshot starts the count of changes afresh. If we fail from here on, the next one must be a full one.
+            fs::remove_file(&last)?;
+        }
+        self.create_snapshot(if is_diff { "Diff" } else { "Full" }, &format!("{OUT}/{BASE}")).await?;
+        self.take(vmm, BASE, into)?;
+        self.take(vmm, STATE, into)?;
+
         let base = into.join(BASE);
-        blocking(move || sparse::dig(&base).and_then(|()| fs::hard_link(base, last))).await
+        if vmm.record.tracks_dirty_pages() {
+            fs::hard_link(&base, last)?;
+        }
+        blocking(move || sparse::dig(&base)).await
+    }
+
+    async fn create_snapshot(&self, kind: &str, ram_file: &str) -> io::Result<()> {
+        let snapshot =
+            json!({"snapshot_type": kind, "snapshot_path": format!("{OUT}/{STATE}"), "mem_file_path": ram_file});
+        self.call("PUT", "/snapshot/create", snapshot).await?;
+        Ok(())
     }
 
     /// Moves a file that Firecracker has written out of its reach.
-    fn take(&self, name: &str, into: &Path, jailed: bool) -> io::Result<()> {
+    fn take(&self, vmm: &Launched, name: &str, into: &Path) -> io::Result<()> {
         let path = into.join(name);
         fs::rename(self.0.path(name), &path)?;
         if !fs::symlink_metadata(&path)?.is_file() {
             return Err(io::Error::other(format!("Firecracker's `{name}` is not a plain file")));
         }
-        if jailed {
+        if vmm.record.jail.is_some() {
             std::os::unix::fs::chown(&path, Some(0), Some(0))?;
         }
         fs::set_permissions(&path, PermissionsExt::from_mode(0o644))
     }
 }
 
+fn mapping(vmm: &Launched) -> io::Result<Mapping> {
+    Mapping::of_base(vmm.process.pid, &vmm.folder.path(BASE), vmm.record.ram_mib)
+}
+
 #[async_trait]
 impl Control for Running {
     async fn connect(&self, _: &Launched, port: Port) -> io::Result<Box<dyn Pipe>> {
-        let (socket, port) =
-            (self.0.path(VSOCK_SOCKET), if port == Port::Link { dormouse_link::VSOCK_PORT } else { SPARE_VSOCK_PORT });
+        let port = match port {
+            Port::Link => dormouse_link::VSOCK_PORT,
+            Port::Spare => SPARE_VSOCK_PORT,
+        };
+        let socket = self.0.path(VSOCK_SOCKET);
         Ok(Box::new(tokio::time::timeout(CONNECT_PATIENCE, api::connect_vsock(&socket, port)).await??))
     }
 

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use super::board::Board;
 use super::{Acceleration, CONSOLE, LINK, MONITOR, SPARE};
-use crate::image::BASE;
+use crate::ram::BASE;
 use crate::{KERNEL_ARGUMENTS, MachineSpec};
 
 /// Changes with the machine and its devices, which a snapshot must find as it left them.
@@ -58,7 +58,7 @@ pub fn devices(spec: &MachineSpec) -> Vec<String> {
         socket("console", CONSOLE),
         ("-serial", "chardev:console".into()),
         socket("monitor", MONITOR),
-        ("-mon", "chardev=monitor,mode=control".into()),
+        ("-qmp", "chardev:monitor".into()),
         socket("link", LINK),
         ("-device", format!("virtio-serial-device,max_ports={}", 2 + u8::from(spec.spare_port))),
         ("-device", format!("virtserialport,chardev=link,name={}", dormouse_link::PORT_NAME)),

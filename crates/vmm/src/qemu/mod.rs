@@ -3,19 +3,16 @@
 mod arguments;
 mod board;
 mod monitor;
-mod pages;
 mod running;
 
 use std::ffi::OsString;
-use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use command_fds::{CommandFdExt, FdMapping};
 use dormouse_arch::Arch;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
@@ -23,9 +20,10 @@ use tokio::sync::watch;
 use self::board::Board;
 use self::monitor::Monitor;
 use self::running::Running;
-use crate::image::BASE;
+use crate::console::Output;
 use crate::launch::{self, Launched, Record};
-use crate::{Driver, Error, Image, Machine, MachineSpec, SaveRam};
+use crate::ram::BASE;
+use crate::{Driver, Error, Fingerprint, Image, Machine, MachineSpec, SaveRam, fingerprint};
 
 /// The server makes these and QEMU inherits them, so that they can be connected to before it has started.
 const LINK: (&str, i32) = ("link.sock", 3);
@@ -93,10 +91,11 @@ impl Qemu {
 
     fn launch(&self, spec: &MachineSpec, restoring: Option<(&Image, OwnedFd)>) -> Result<Launched, Error> {
         let folder = launch::prepare(spec)?;
-        let mut inherited = Vec::new();
+        let nowhere = std::fs::File::options().write(true).open("/dev/null")?;
+        let mut inherited = vec![(nowhere.into(), libc::STDOUT_FILENO)];
         for (name, child_fd) in [LINK, CONSOLE, MONITOR].into_iter().chain(spec.spare_port.then_some(SPARE)) {
             let _ = std::fs::remove_file(folder.path(name));
-            inherited.push(FdMapping { parent_fd: UnixListener::bind(folder.path(name))?.into(), child_fd });
+            inherited.push((UnixListener::bind(folder.path(name))?.into(), child_fd));
         }
         let mut reach = launch::reach(spec);
         let mut command = Command::new(&self.program);
@@ -104,7 +103,7 @@ impl Qemu {
         match restoring {
             None => drop(command.args(arguments::kernel(spec, self.acceleration))),
             Some((image, incoming)) => {
-                inherited.push(FdMapping { parent_fd: incoming, child_fd: INCOMING_FD });
+                inherited.push((incoming, INCOMING_FD));
                 command.args(["-S", "-incoming", &format!("fd:{INCOMING_FD}")]);
                 if image.has(BASE) {
                     fs_err::hard_link(image.path(BASE), folder.path(BASE))?;
@@ -114,12 +113,11 @@ impl Qemu {
                 }
             }
         }
-        command.stdout(Stdio::null()).fd_mappings(inherited).map_err(io::Error::other)?;
         let reach = self.own_files.clone().ok().map(|own| {
             reach.read.extend(own);
             reach
         });
-        launch::launch(command, spec, folder, Record::new(self, spec), reach)
+        launch::launch(&command, inherited, spec, folder, Record::new(self, spec), reach)
     }
 }
 
@@ -137,15 +135,19 @@ impl Driver for Qemu {
         false
     }
 
-    fn fingerprint(&self) -> String {
-        let (layout, link) = (arguments::LAYOUT, dormouse_link::VERSION);
-        let foreign = if Arch::guest() == Arch::HOST { "" } else { ", foreign" };
-        format!(
-            "QEMU {}, {:?} on {}, layout {layout}, link {link}{foreign}",
-            crate::series(&self.version),
-            self.acceleration,
-            crate::host_cpu()
-        )
+    fn fingerprint(&self) -> Fingerprint {
+        let name = format!(
+            "QEMU {series}, {acceleration:?} on {cpu}, layout {layout}, link {link}{foreign}",
+            series = crate::series(&self.version),
+            acceleration = self.acceleration,
+            cpu = fingerprint::cpu_model(),
+            layout = arguments::LAYOUT,
+            link = dormouse_link::VERSION,
+            foreign = if Arch::guest() == Arch::HOST { "" } else { ", foreign" },
+        );
+        // An emulated CPU's features are QEMU's own.
+        let features = if self.accelerated() { fingerprint::kvm_features() } else { Default::default() };
+        Fingerprint { name, features }
     }
 
     fn saves(&self) -> SaveRam {
@@ -174,7 +176,7 @@ impl Driver for Qemu {
 /// A socket that refuses belongs to a QEMU that has ended, which [`Machine::ended`] reports.
 pub(crate) async fn attend(vmm: Launched) -> (Machine, Running) {
     let (stall, stalled) = watch::channel(false);
-    let console = UnixStream::connect(vmm.folder.path(CONSOLE.0)).await.ok();
+    let console = UnixStream::connect(vmm.folder.path(CONSOLE.0)).await.map(Output::console);
     let running = Running(Monitor::new(UnixStream::connect(vmm.folder.path(MONITOR.0)).await.ok(), stall));
-    (Machine::new(vmm, Box::new(running.clone()), console, stalled), running)
+    (Machine::new(vmm, Box::new(running.clone()), Vec::from_iter(console), stalled), running)
 }

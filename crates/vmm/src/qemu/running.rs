@@ -10,12 +10,10 @@ use tokio::net::{UnixListener, UnixStream};
 
 use super::board::Board;
 use super::monitor::Monitor;
-use super::pages::Ram;
 use super::{LINK, SPARE};
-use crate::image::{BASE, PAGES, STATE, STREAM};
 use crate::launch::{Launched, OUT};
 use crate::machine::Control;
-use crate::sparse::PAGE;
+use crate::ram::{self, BASE, Mapping, PAGES, STATE, STREAM};
 use crate::{Image, Pipe, Port, SaveRam, blocking};
 
 #[derive(Clone)]
@@ -56,8 +54,8 @@ impl Control for Running {
         };
         match ram {
             Some(ram) if self.save_devices(vmm, into).await.is_ok() => {
-                let (folder, into) = (vmm.folder.clone(), into.to_owned());
-                blocking(move || ram.save(Some(&*folder.path(BASE)).filter(|base| base.exists()), &into)).await
+                let (base, into) = (vmm.folder.path(BASE), into.to_owned());
+                blocking(move || ram::save(&ram, base.exists().then_some(&base), &into)).await
             }
             _ => self.migrate(vmm, into).await,
         }
@@ -65,19 +63,14 @@ impl Control for Running {
 }
 
 impl Running {
-    async fn ram(&self, vmm: &Launched) -> io::Result<Ram> {
-        // The kernel's table of pages is read in our own units.
-        if rustix::param::page_size() != PAGE {
-            return Err(io::Error::other("the host's pages are not of 4 KiB"));
-        }
+    async fn ram(&self, vmm: &Launched) -> io::Result<Mapping> {
         let (landmark, offset) = Board::of_guest().landmark;
         let said =
             self.0.call("human-monitor-command", json!({"command-line": format!("gpa2hva {landmark:#x}")})).await?;
         let address = said.as_str().and_then(|said| usize::from_str_radix(said.trim().rsplit_once("0x")?.1, 16).ok());
         let address = address.and_then(|address| address.checked_sub(offset));
         let address = address.ok_or_else(|| io::Error::other(format!("QEMU does not say where RAM is: {said}")))?;
-        let bytes = usize::try_from(vmm.record.ram_mib << 20).map_err(io::Error::other)?;
-        Ok(Ram { pid: vmm.process.pid, address, pages: bytes / PAGE })
+        Mapping::at(vmm.process.pid, address, vmm.record.ram_mib)
     }
 
     /// Despite its name the command needs no Xen. It saves everything but RAM.
@@ -126,7 +119,7 @@ impl Running {
         // Devices look at their queues in RAM as they load, so that comes first.
         if image.has(PAGES) {
             let (ram, pages) = (self.ram(vmm).await?, image.path(PAGES));
-            blocking(move || ram.load(&pages)).await?;
+            blocking(move || ram::load(&ram, &pages)).await?;
         }
         if image.has(STREAM) {
             let (stream, mut incoming) = (fs_err::File::open(image.path(STREAM))?, incoming.into_std()?);

@@ -20,13 +20,33 @@ pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-/// The `container` driver needs root.
+/// The `container` driver and Firecracker's jailer need root.
 fn unprivileged() -> Option<u32> {
-    is_root().then_some(if in_containers() { 0 } else { NOBODY })
+    let needs_root = in_containers() || std::env::var_os("DORMOUSE_TEST_AS_ROOT").is_some();
+    is_root().then_some(if needs_root { 0 } else { NOBODY })
+}
+
+pub fn under_the_jailer() -> bool {
+    driver() == "firecracker" && unprivileged() == Some(0)
+}
+
+/// Whether guests must run on KVM. Otherwise they do only if the product's user may, and it works.
+pub fn on_kvm() -> bool {
+    setting("DORMOUSE_TEST_ACCELERATION", "auto") == "kvm"
+}
+
+/// Whether the host is itself emulated, so that everything takes many times as long.
+pub fn is_slow() -> bool {
+    std::env::var_os("DORMOUSE_TEST_SLOW_HOST").is_some()
 }
 
 /// Holds every test's folder and the cache that they share. Root's checkout may be closed to other users.
 static SHARED: LazyLock<PathBuf> = LazyLock::new(|| {
+    if let Some(folder) = std::env::var_os("DORMOUSE_TEST_FOLDER") {
+        let owner = unprivileged().unwrap_or(rustix::process::geteuid().as_raw());
+        assert!(Command::new("chown").arg("-R").arg(owner.to_string()).arg(&folder).status().unwrap().success());
+        return folder.into();
+    }
     let Some(user) = unprivileged() else { return PathBuf::from(env!("CARGO_TARGET_TMPDIR")) };
     let folder = PathBuf::from(format!("/tmp/dormouse-tests-{user}"));
     if fs::create_dir(&folder).is_ok() {
@@ -101,7 +121,7 @@ impl Host {
         let folder = cleanup.path().to_owned();
         give(&folder);
         let (home, cache, program) = (folder.join("home"), SHARED.join("cache"), folder.join("dormouse"));
-        let built = env!("CARGO_BIN_EXE_dormouse");
+        let built = &setting("DORMOUSE_TEST_PROGRAM", env!("CARGO_BIN_EXE_dormouse"));
         // Copying with a child keeps the file from being open for writing in this process while another thread forks.
         assert!(
             fs::hard_link(built, &program).is_ok()
@@ -129,17 +149,29 @@ impl Host {
         host
     }
 
-    /// `DORMOUSE_TEST_DRIVER` and `DORMOUSE_TEST_SAVE_RAM` apply unless `config` says otherwise.
+    /// The `DORMOUSE_TEST_` variables apply unless `config` says otherwise.
     pub fn configure(&self, config: &str) {
         self.configure_server("", config);
     }
 
     /// `server` follows `[server]`.
     pub fn configure_server(&self, server: &str, config: &str) {
-        let mut config = if config.contains("[vmm]\n") { config.to_owned() } else { format!("{config}\n[vmm]\n") };
-        for (key, value) in [("driver", driver()), ("save_ram", setting("DORMOUSE_TEST_SAVE_RAM", "changed"))] {
+        let mut defaults = vec![
+            ("vmm", "driver", driver()),
+            ("vmm", "acceleration", setting("DORMOUSE_TEST_ACCELERATION", "auto")),
+            ("vmm", "save_ram", setting("DORMOUSE_TEST_SAVE_RAM", "changed")),
+        ];
+        if is_slow() {
+            defaults.push(("sandbox", "boot_timeout", "10m".into()));
+        }
+        let mut config = config.to_owned();
+        for (section, key, value) in defaults {
+            let header = format!("[{section}]\n");
+            if !config.contains(&header) {
+                config += &format!("\n{header}");
+            }
             if !config.contains(&format!("{key} = ")) {
-                config = config.replace("[vmm]\n", &format!("[vmm]\n{key} = '{value}'\n"));
+                config = config.replace(&header, &format!("{header}{key} = '{value}'\n"));
             }
         }
         self.write(
@@ -180,7 +212,8 @@ impl Host {
         );
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         if let Some(user) = self.user {
-            command.uid(user).gid(user);
+            let group = if on_kvm() { fs::metadata("/dev/kvm").unwrap().gid() } else { user };
+            command.uid(user).gid(group);
         }
         command
     }
@@ -225,11 +258,21 @@ impl Host {
 
     /// Makes the harness `scripted`, which does what its prompt says.
     pub fn add_scripted_harness(&self) {
+        self.add_scripted_harness_with(&[]);
+    }
+
+    pub fn add_scripted_harness_with(&self, options: &[&str]) {
         self.make_folder("files");
         self.write("files/harness.py", include_str!("../fixtures/harness.py"));
         self.write("files/scenes.py", include_str!("../fixtures/scenes.py"));
-        self.run(&["harness", "add", "scripted", "--dir", "files", "--timeout", "20s", "--", "python3", "harness.py"])
-            .ok();
+        let timeout = if is_slow() { "5m" } else { "20s" };
+        let add = ["harness", "add", "scripted", "--dir", "files", "--timeout", timeout];
+        self.run(&[&add, options, &["--", "python3", "harness.py"]].concat()).ok();
+    }
+
+    /// Returns once a sandbox is ready for a new chat, with its harness started.
+    pub fn wait_for_spare(&self) {
+        eventually("a spare", || (self.metric("dormouse_spares") > 0.0).then_some(()));
     }
 
     /// Runs a script in `box`, which must succeed.
@@ -348,10 +391,15 @@ fn all_pids() -> impl Iterator<Item = u32> {
     fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// Its working folder, or for a container's init the folder that its disk is in.
+/// Its working folder; or for a container's init, or a jailed Firecracker, the folder that its disk is in.
 pub fn workplace(pid: u32) -> Option<PathBuf> {
     let cwd = fs::read_link(format!("/proc/{pid}/cwd")).ok()?;
-    if !fs::read(format!("/proc/{pid}/cmdline")).ok()?.starts_with(b"/init\0container\0") {
+    let command_line = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
+    if command_line.starts_with(b"/firecracker\0") {
+        // In its jail it knows no path of the host's, but for that of its console.
+        return Some(fs::read_link(format!("/proc/{pid}/fd/1")).ok()?.parent()?.to_owned());
+    }
+    if !command_line.starts_with(b"/init\0container\0") {
         return Some(cwd);
     }
     let device = fs::metadata(format!("/proc/{pid}/root/disk")).ok()?.dev();

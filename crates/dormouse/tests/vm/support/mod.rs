@@ -31,11 +31,12 @@ pub static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| tokio::
 #[track_caller]
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
+    let patience = if host::is_slow() { 6 * PATIENCE } else { PATIENCE };
     loop {
         if let Some(found) = look() {
             return found;
         }
-        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(started.elapsed() < patience, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(100));
     }
 }

@@ -1,0 +1,210 @@
+//! A RAM image: a folder of files that never change, and a manifest with their checksums and what may load them.
+//!
+//! Images share files by hard link, so none depends on another and the last one to go frees the space.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::checksums::Checksums;
+use crate::{Error, Fingerprint};
+
+/// All of the guest's RAM, sparse. Machines map it privately, and so share the pages that they have not written.
+pub const BASE: &str = "base.ram";
+/// The pages that differ from [`BASE`].
+pub const PAGES: &str = "pages";
+/// The CPUs and devices, in the VMM's own format.
+pub const STATE: &str = "state";
+/// QEMU's full migration, in place of the three above.
+pub const STREAM: &str = "stream";
+const MANIFEST: &str = "manifest.json";
+const FORMAT: u32 = 2;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Manifest<Sums = Checksums> {
+    format: u32,
+    fingerprint: String,
+    #[serde(default)]
+    features: BTreeSet<String>,
+    files: BTreeMap<String, Sums>,
+}
+
+/// How format 1 describes a file.
+#[derive(Deserialize)]
+struct WholeFile {
+    bytes: u64,
+    crc32: u32,
+}
+
+#[derive(Debug, Clone)]
+pub struct Image {
+    folder: PathBuf,
+    manifest: Manifest,
+}
+
+/// The files of a save. The machine may run on while they are sealed.
+#[must_use]
+pub struct Unsealed {
+    pub(crate) folder: PathBuf,
+    pub(crate) fingerprint: Fingerprint,
+}
+
+impl Unsealed {
+    /// The image is whole when this returns, and durable after [`Image::sync`].
+    pub fn seal(self) -> io::Result<Image> {
+        let mut files = BTreeMap::new();
+        for entry in fs::read_dir(&self.folder)? {
+            let entry = entry?;
+            files.insert(entry.file_name().to_string_lossy().into_owned(), Checksums::of(&entry.path())?);
+        }
+        let Fingerprint { name, features } = self.fingerprint;
+        let manifest = Manifest { format: FORMAT, fingerprint: name, features, files };
+        fs::write(self.folder.join(MANIFEST), serde_json::to_vec(&manifest)?)?;
+        Ok(Image { folder: self.folder, manifest })
+    }
+}
+
+fn damaged(what: impl std::fmt::Display) -> Error {
+    Error::Unusable(format!("is damaged ({what})"))
+}
+
+fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T, Error> {
+    serde_json::from_slice(text).map_err(|_| damaged("its manifest cannot be read"))
+}
+
+impl Manifest {
+    fn read(folder: &Path) -> Result<Self, Error> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: u32,
+        }
+
+        let text = match fs::read(folder.join(MANIFEST)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(Error::Unusable("is missing".into())),
+            text => text?,
+        };
+        match parse::<Header>(&text)?.format {
+            FORMAT => parse(&text),
+            1 => Ok(Self::from_format_1(parse(&text)?)),
+            format => Err(Error::Unusable(format!("has format {format}, and this release reads up to {FORMAT}"))),
+        }
+    }
+
+    fn from_format_1(old: Manifest<WholeFile>) -> Self {
+        let files = old.files.into_iter().map(|(name, file)| (name, Checksums::of_one_chunk(file.bytes, file.crc32)));
+        Self { format: FORMAT, fingerprint: old.fingerprint, features: old.features, files: files.collect() }
+    }
+}
+
+impl Image {
+    /// Refuses one that a driver with this `fingerprint` cannot load. Only [`Image::verify`] reads the content.
+    pub fn open(folder: &Path, fingerprint: &Fingerprint) -> Result<Self, Error> {
+        let manifest = Manifest::read(folder)?;
+        fingerprint.admit(&manifest.fingerprint, &manifest.features).map_err(Error::Unusable)?;
+        for (name, checksums) in &manifest.files {
+            if !fs::metadata(folder.join(name)).is_ok_and(|file| file.len() == checksums.bytes) {
+                return Err(damaged(format_args!("`{name}` is missing or has the wrong size")));
+            }
+        }
+        Ok(Self { folder: folder.to_owned(), manifest })
+    }
+
+    pub fn verify(&self) -> Result<(), Error> {
+        for (name, checksums) in &self.manifest.files {
+            if !checksums.matches(&self.path(name))? {
+                return Err(damaged(format_args!("`{name}` has the wrong checksum")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes `to` the same image as `from`, in whatever condition that is. It takes no room, and is not yet durable.
+    pub fn link(from: &Path, to: &Path) -> io::Result<()> {
+        fs::create_dir(to)?;
+        for entry in fs::read_dir(from)? {
+            let entry = entry?;
+            fs::hard_link(entry.path(), to.join(entry.file_name()))?;
+        }
+        Ok(())
+    }
+
+    /// Makes the image in `folder` durable.
+    pub fn sync(folder: &Path) -> io::Result<()> {
+        for entry in fs::read_dir(folder)? {
+            fs::File::open(entry?.path())?.sync_all()?;
+        }
+        fs::File::open(folder)?.sync_all()
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.manifest.files.contains_key(name)
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fingerprint(name: &str) -> Fingerprint {
+        Fingerprint { name: name.into(), features: BTreeSet::new() }
+    }
+
+    fn check(folder: &Path, name: &str) -> Result<(), Error> {
+        Image::open(folder, &fingerprint(name))?.verify()
+    }
+
+    #[test]
+    fn each_kind_of_damage_is_named() {
+        type Damage = fn(&Path) -> io::Result<()>;
+        let damages: [(Damage, &str); 6] = [
+            (|folder| fs::remove_file(folder.join(MANIFEST)), "is missing"),
+            (|folder| fs::write(folder.join(MANIFEST), "{"), "manifest cannot be read"),
+            (|folder| fs::write(folder.join(MANIFEST), r#"{"format": 3}"#), "has format 3"),
+            (|folder| fs::remove_file(folder.join(STATE)), "`state` is missing"),
+            (|folder| fs::write(folder.join(STATE), "who"), "wrong size"),
+            (|folder| fs::write(folder.join(STATE), "whale"), "wrong checksum"),
+        ];
+        for (damage, expected) in damages {
+            let folder = tempfile::tempdir().unwrap();
+            let folder = folder.path();
+            fs::write(folder.join(STATE), "whole").unwrap();
+            Unsealed { folder: folder.into(), fingerprint: fingerprint("ours") }.seal().unwrap();
+            check(folder, "ours").unwrap();
+            let foreign = check(folder, "another").unwrap_err();
+            assert_eq!(foreign.to_string(), "the saved RAM is from ours, and this is another");
+
+            damage(folder).unwrap();
+            assert!(matches!(check(folder, "ours"), Err(Error::Unusable(why)) if why.contains(expected)), "{expected}");
+        }
+    }
+
+    #[test]
+    fn an_image_of_format_1_opens_and_its_damage_is_seen() {
+        use std::os::unix::fs::FileExt;
+
+        let folder = tempfile::tempdir().unwrap();
+        let folder = folder.path();
+        let base = std::fs::File::create(folder.join(BASE)).unwrap();
+        base.set_len(16 << 20).unwrap();
+        base.write_all_at(b"early", 5000).unwrap();
+        base.write_all_at(b"late", 9 << 20).unwrap();
+        fs::write(folder.join(STATE), "whole").unwrap();
+        let manifest = r#"{"format": 1, "fingerprint": "ours", "files": {
+            "base.ram": {"bytes": 16777216, "crc32": 4141222834},
+            "state": {"bytes": 5, "crc32": 219125968}
+        }}"#;
+        fs::write(folder.join(MANIFEST), manifest).unwrap();
+        check(folder, "ours").unwrap();
+
+        fs::write(folder.join(STATE), "whale").unwrap();
+        assert!(check(folder, "ours").unwrap_err().to_string().contains("`state` has the wrong checksum"));
+    }
+}

@@ -1,0 +1,194 @@
+//! A guest's RAM in its VMM's address space: which pages have been written, and copying pages out and in.
+//!
+//! The RAM is mapped privately, so the host's kernel knows the written pages: they are no longer the file's.
+
+use std::io::{self, BufRead};
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use fs_err::File;
+use fs_err::os::unix::fs::FileExt;
+
+use super::BASE;
+use crate::sparse::{self, PAGE};
+
+/// The most pages in a run, and in all the runs of one copy. The kernel takes 1024 pieces in one call.
+pub const MAX_RUN: usize = 256;
+
+/// The bits of an entry in `/proc/PID/pagemap`.
+const PRESENT: u64 = 1 << 63;
+const SWAPPED: u64 = 1 << 62;
+const FILE_PAGE: u64 = 1 << 61;
+const ENTRY_BYTES: usize = 8;
+const ENTRIES_AT_ONCE: usize = 16 * 1024;
+
+/// The numbers of consecutive pages of the guest's RAM.
+pub type Run = Range<usize>;
+
+#[derive(Clone)]
+pub struct Mapping {
+    pid: u32,
+    /// In order, with no page left out.
+    regions: Vec<Region>,
+}
+
+/// Firecracker maps the RAM on each side of the guest's hole for devices separately.
+#[derive(Clone)]
+struct Region {
+    pages: Run,
+    address: usize,
+}
+
+/// Whether this process can read and write the memory of the VMMs that it starts, page by page.
+pub fn can_reach_children() -> bool {
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let is_allowed = match scope.trim() {
+        "2" => rustix::process::geteuid().is_root(),
+        "3" => false,
+        _ => true,
+    };
+    is_allowed && rustix::param::page_size() == PAGE
+}
+
+impl Mapping {
+    pub fn at(pid: u32, address: usize, ram_mib: u64) -> io::Result<Self> {
+        Self::of(pid, vec![Region { pages: 0..pages_in(ram_mib)?, address }], ram_mib)
+    }
+
+    /// Finds where the process has mapped the whole of `base`.
+    pub fn of_base(pid: u32, base: &Path, ram_mib: u64) -> io::Result<Self> {
+        let inode = fs_err::metadata(base)?.ino();
+        let mut regions = Vec::new();
+        for line in io::BufReader::new(File::open(format!("/proc/{pid}/maps"))?).split(b'\n') {
+            regions.extend(Region::parse(&String::from_utf8_lossy(&line?), inode));
+        }
+        regions.sort_by_key(|region| region.pages.start);
+        Self::of(pid, regions, ram_mib)
+    }
+
+    fn of(pid: u32, regions: Vec<Region>, ram_mib: u64) -> io::Result<Self> {
+        if rustix::param::page_size() != PAGE {
+            return Err(io::Error::other("the host's pages are not of 4 KiB"));
+        }
+        let follow = |next, region: &Region| (region.pages.start == next).then_some(region.pages.end);
+        if regions.iter().try_fold(0, follow) != Some(pages_in(ram_mib)?) {
+            return Err(io::Error::other("the guest's RAM was not found in its VMM"));
+        }
+        Ok(Self { pid, regions })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.regions.iter().map(|region| (region.pages.len() * PAGE) as u64).sum()
+    }
+
+    /// Yama and some containers bar this.
+    pub fn is_reachable(&self) -> bool {
+        let first_page = 0..1;
+        self.read(&[first_page], &mut [0; PAGE]).is_ok() && self.pagemap().is_ok()
+    }
+
+    fn pagemap(&self) -> io::Result<File> {
+        File::open(format!("/proc/{}/pagemap", self.pid))
+    }
+
+    /// The pages that have been written since they were mapped. No run crosses from one region to the next.
+    pub fn written(&self) -> io::Result<Vec<Run>> {
+        let pagemap = self.pagemap()?;
+        let mut runs = Vec::new();
+        for region in &self.regions {
+            runs.extend(region.written(&pagemap)?);
+        }
+        Ok(runs)
+    }
+
+    /// Fills `bytes`, which is as long as the runs together.
+    pub fn read(&self, runs: &[Run], bytes: &mut [u8]) -> io::Result<()> {
+        self.copy(libc::process_vm_readv, runs, bytes)
+    }
+
+    pub fn write(&self, runs: &[Run], bytes: &mut [u8]) -> io::Result<()> {
+        self.copy(libc::process_vm_writev, runs, bytes)
+    }
+
+    #[expect(unsafe_code)]
+    fn copy(&self, call: Copy, runs: &[Run], bytes: &mut [u8]) -> io::Result<()> {
+        let theirs = runs.iter().map(|run| self.place_of(run)).collect::<io::Result<Vec<_>>>()?;
+        let ours = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        // SAFETY: of our memory the call touches only `bytes`, and reads the two lists, whose lengths it is given.
+        let copied =
+            unsafe { call(self.pid.cast_signed(), &raw const ours, 1, theirs.as_ptr(), theirs.len() as u64, 0) };
+        match usize::try_from(copied) {
+            Ok(copied) if copied == bytes.len() => Ok(()),
+            Ok(_) => Err(io::Error::other("part of the guest's RAM cannot be reached")),
+            Err(_) => Err(io::Error::last_os_error()),
+        }
+    }
+
+    fn place_of(&self, run: &Run) -> io::Result<libc::iovec> {
+        let holds = |region: &&Region| region.pages.start <= run.start && run.end <= region.pages.end;
+        let Some(region) = self.regions.iter().find(holds) else {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "a page lies outside the guest's RAM"));
+        };
+        let iov_base = std::ptr::without_provenance_mut(region.address_of(run.start));
+        Ok(libc::iovec { iov_base, iov_len: run.len() * PAGE })
+    }
+}
+
+type Copy = unsafe extern "C" fn(libc::pid_t, *const libc::iovec, u64, *const libc::iovec, u64, u64) -> isize;
+
+fn pages_in(ram_mib: u64) -> io::Result<usize> {
+    usize::try_from((ram_mib << 20) / PAGE as u64).map_err(io::Error::other)
+}
+
+impl Region {
+    /// Reads a line of `/proc/PID/maps`, if it is of a private and writable mapping of the base `inode`.
+    ///
+    /// The device is not compared, since Btrfs gives another one there than `stat` does.
+    fn parse(line: &str, inode: u64) -> Option<Self> {
+        let fields: Vec<_> = line.split_whitespace().take(5).collect();
+        let [addresses, "rw-p", offset, _device, its_inode] = fields[..] else { return None };
+        if its_inode.parse() != Ok(inode) || !line.contains(BASE) {
+            return None;
+        }
+        let hex = |text| usize::from_str_radix(text, 16).ok();
+        let (start, end) = addresses.split_once('-')?;
+        let address = hex(start)?;
+        let first = hex(offset)? / PAGE;
+        Some(Self { pages: first..first + (hex(end)? - address) / PAGE, address })
+    }
+
+    fn address_of(&self, page: usize) -> usize {
+        self.address + (page - self.pages.start) * PAGE
+    }
+
+    fn written(&self, pagemap: &File) -> io::Result<Vec<Run>> {
+        let mut runs = Vec::new();
+        let mut buffer = vec![0; ENTRIES_AT_ONCE * ENTRY_BYTES];
+        for first in self.pages.clone().step_by(ENTRIES_AT_ONCE) {
+            let entries = &mut buffer[..ENTRIES_AT_ONCE.min(self.pages.end - first) * ENTRY_BYTES];
+            pagemap.read_exact_at(entries, (self.address_of(first) / PAGE * ENTRY_BYTES) as u64)?;
+            // Most of a guest's RAM is never touched, and its entries are zeros.
+            for (first, entries) in (first..).step_by(PAGE / ENTRY_BYTES).zip(entries.chunks(PAGE)) {
+                if !sparse::is_zero(entries) {
+                    add_written(&mut runs, first, entries);
+                }
+            }
+        }
+        Ok(runs)
+    }
+}
+
+fn add_written(runs: &mut Vec<Run>, first: usize, entries: &[u8]) {
+    for (page, entry) in (first..).zip(entries.as_chunks().0) {
+        let entry = u64::from_ne_bytes(*entry);
+        let is_written = entry & SWAPPED != 0 || entry & (PRESENT | FILE_PAGE) == PRESENT;
+        if !is_written {
+            continue;
+        }
+        match runs.last_mut() {
+            Some(run) if run.end == page && run.len() < MAX_RUN => run.end += 1,
+            _ => runs.push(page..page + 1),
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! Saves the pages that a guest has written, and puts them back.
+//!
+//! A file of pages is a count of runs, each run's first page and length, and then their content. Every number is a
+//! little-endian `u32`.
+
+use std::collections::BTreeSet;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use fs_err::File;
+use fs_err::os::unix::fs::FileExt;
+
+use super::checksums::{CHUNK_BYTES, Checksums};
+use super::mapping::{MAX_RUN, Mapping, Run};
+use super::{BASE, PAGES};
+use crate::sparse::{self, PAGE};
+
+/// A machine's own pages are copied at every sleep and wake, and a base is only mapped. Past this much, or a quarter of
+/// the base if that is more, they are folded into a new base.
+const FOLD_AT: u64 = 64 << 20;
+
+/// Writes the RAM of a paused machine into the image `into`. `base` is the file that it maps, if any.
+pub fn save(ram: &Mapping, base: Option<&Path>, into: &Path) -> io::Result<()> {
+    let runs = ram.written()?;
+    let Some(base) = base else {
+        return write_first_base(ram, &runs, &into.join(BASE));
+    };
+    let own_bytes: u64 = runs.iter().map(|run| offset_of(run.len())).sum();
+    let base_bytes = fs_err::metadata(base)?.blocks() * 512;
+    if own_bytes > FOLD_AT.max(base_bytes / 4) {
+        return fold(ram, &runs, base, &into.join(BASE));
+    }
+    fs_err::hard_link(base, into.join(BASE))?;
+    write_pages(ram, &runs, &into.join(PAGES))
+}
+
+/// Writes a file of pages into a paused machine that has mapped its base.
+pub fn load(ram: &Mapping, pages: &Path) -> io::Result<()> {
+    read_pages(pages, |runs, bytes| ram.write(runs, bytes))
+}
+
+/// Makes `to` a copy of `base` with a file of pages laid over it, for a VMM whose memory cannot be written to.
+pub fn merge(base: &Path, pages: &Path, to: &Path) -> io::Result<()> {
+    let file = sparse::clone_file(base, to)?;
+    read_pages(pages, |runs, bytes| write_in_place(&file, runs, bytes))
+}
+
+fn offset_of(page: usize) -> u64 {
+    page as u64 * PAGE as u64
+}
+
+/// Pages of zeros stay holes.
+fn write_first_base(ram: &Mapping, runs: &[Run], path: &Path) -> io::Result<()> {
+    let file = File::create(path)?;
+    file.set_len(ram.bytes())?;
+    let mut buffer = vec![0; MAX_RUN * PAGE];
+    for run in runs {
+        let bytes = &mut buffer[..run.len() * PAGE];
+        ram.read(std::slice::from_ref(run), bytes)?;
+        let mut at = offset_of(run.start);
+        for alike in bytes.as_chunks::<PAGE>().0.chunk_by(|a, b| sparse::is_zero(a) == sparse::is_zero(b)) {
+            if !sparse::is_zero(&alike[0]) {
+                file.write_all_at(alike.as_flattened(), at)?;
+            }
+            at += offset_of(alike.len());
+        }
+    }
+    Ok(())
+}
+
+fn fold(ram: &Mapping, runs: &[Run], base: &Path, to: &Path) -> io::Result<()> {
+    let file = sparse::clone_file(base, to)?;
+    in_batches(runs, |runs, bytes| {
+        ram.read(runs, bytes)?;
+        write_in_place(&file, runs, bytes)
+    })?;
+    let chunks_of = |run: &Run| offset_of(run.start) / CHUNK_BYTES..offset_of(run.end).div_ceil(CHUNK_BYTES);
+    let changed: BTreeSet<_> = runs.iter().flat_map(chunks_of).collect();
+    Checksums::carry_over(base, to, &changed)
+}
+
+fn write_in_place(base: &File, runs: &[Run], mut bytes: &[u8]) -> io::Result<()> {
+    for run in runs {
+        let (content, rest) = bytes.split_at(run.len() * PAGE);
+        base.write_all_at(content, offset_of(run.start))?;
+        bytes = rest;
+    }
+    Ok(())
+}
+
+fn write_pages(ram: &Mapping, runs: &[Run], path: &Path) -> io::Result<()> {
+    let places = runs.iter().flat_map(|run| [run.start, run.len()]);
+    let mut header = Vec::new();
+    for number in std::iter::once(runs.len()).chain(places) {
+        header.extend(u32::try_from(number).map_err(io::Error::other)?.to_le_bytes());
+    }
+    let mut file = File::create(path)?;
+    file.write_all(&header)?;
+    in_batches(runs, |runs, bytes| {
+        ram.read(runs, bytes)?;
+        file.write_all(bytes)
+    })
+}
+
+/// Calls `each` with some runs and their content, until all have been read.
+fn read_pages(path: &Path, mut each: impl FnMut(&[Run], &mut [u8]) -> io::Result<()>) -> io::Result<()> {
+    let mut file = io::BufReader::new(File::open(path)?);
+    let mut number = || {
+        let mut bytes = [0; 4];
+        file.read_exact(&mut bytes)?;
+        io::Result::Ok(u32::from_le_bytes(bytes) as usize)
+    };
+    let mut runs = Vec::new();
+    for _ in 0..number()? {
+        let start = number()?;
+        let length = number()?;
+        if !(1..=MAX_RUN).contains(&length) {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, format!("a run has {length} pages")));
+        }
+        runs.push(start..start + length);
+    }
+    in_batches(&runs, |runs, bytes| {
+        file.read_exact(bytes)?;
+        each(runs, bytes)
+    })
+}
+
+/// Calls `each` with as many runs as fit one buffer, and that much of the buffer.
+fn in_batches(mut runs: &[Run], mut each: impl FnMut(&[Run], &mut [u8]) -> io::Result<()>) -> io::Result<()> {
+    let mut buffer = vec![0; MAX_RUN * PAGE];
+    while !runs.is_empty() {
+        let mut count = 0;
+        let mut pages = 0;
+        while count < runs.len() && pages + runs[count].len() <= MAX_RUN {
+            pages += runs[count].len();
+            count += 1;
+        }
+        let (batch, rest) = runs.split_at(count);
+        each(batch, &mut buffer[..pages * PAGE])?;
+        runs = rest;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const RAM_MIB: u64 = 12;
+    const RAM_PAGES: usize = 12 * 256;
+
+    /// A base that this process has mapped as Firecracker does, in two regions.
+    struct Guest {
+        ram: Mapping,
+        regions: [(*mut libc::c_void, usize); 2],
+    }
+
+    impl Guest {
+        #[expect(unsafe_code)]
+        fn map(base: &Path) -> Self {
+            let file = std::fs::File::open(base).unwrap();
+            let regions = [(0, 8 << 20), (8 << 20, 4 << 20)].map(|(offset, length)| {
+                let access = libc::PROT_READ | libc::PROT_WRITE;
+                // SAFETY: the kernel picks an address that is not in use.
+                let address = unsafe {
+                    libc::mmap(std::ptr::null_mut(), length, access, libc::MAP_PRIVATE, file.as_raw_fd(), offset)
+                };
+                (address, length)
+            });
+            Self { ram: Mapping::of_base(std::process::id(), base, RAM_MIB).unwrap(), regions }
+        }
+
+        fn content(&self) -> Vec<u8> {
+            let mut bytes = vec![0; RAM_PAGES * PAGE];
+            self.ram.read(&[0..2048, 2048..RAM_PAGES], &mut bytes).unwrap();
+            bytes
+        }
+    }
+
+    impl Drop for Guest {
+        #[expect(unsafe_code)]
+        fn drop(&mut self) {
+            for (address, length) in self.regions {
+                // SAFETY: `map` mapped it, and nothing holds a reference into it.
+                unsafe { libc::munmap(address, length) };
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 12, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn written_pages_come_back_whether_they_are_loaded_merged_or_folded(
+            writes in prop::collection::vec((0..RAM_PAGES, 1..600usize, 0..3u8), 0..6),
+        ) {
+            let root = tempfile::tempdir().unwrap();
+            let [first, second, third] = ["first", "second", "third"].map(|name| {
+                std::fs::create_dir(root.path().join(name)).unwrap();
+                root.path().join(name)
+            });
+            let base = first.join(BASE);
+            let file = File::create(&base).unwrap();
+            file.set_len(RAM_MIB << 20).unwrap();
+            file.write_all_at(&vec![9; 6 << 20], 3 << 20).unwrap();
+
+            let guest = Guest::map(&base);
+            let mut written = BTreeSet::new();
+            for (start, length, byte) in writes {
+                for page in start..RAM_PAGES.min(start + length) {
+                    guest.ram.write(std::slice::from_ref(&(page..page + 1)), &mut [byte; PAGE]).unwrap();
+                    written.insert(page);
+                }
+            }
+            let expected = guest.content();
+            let runs = guest.ram.written().unwrap();
+            prop_assert_eq!(runs.iter().cloned().flatten().collect::<BTreeSet<_>>(), written);
+            save(&guest.ram, Some(&base), &second).unwrap();
+            fold(&guest.ram, &runs, &base, &third.join(BASE)).unwrap();
+            drop(guest);
+
+            let woken = Guest::map(&second.join(BASE));
+            load(&woken.ram, &second.join(PAGES)).unwrap();
+            prop_assert!(woken.content() == expected);
+
+            let merged = root.path().join("merged");
+            merge(&base, &second.join(PAGES), &merged).unwrap();
+            prop_assert!(std::fs::read(&merged).unwrap() == expected);
+            prop_assert!(std::fs::read(third.join(BASE)).unwrap() == expected);
+            prop_assert_eq!(Checksums::of(&third.join(BASE)).unwrap(), Checksums::of(&merged).unwrap());
+        }
+    }
+}
