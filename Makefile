@@ -7,8 +7,6 @@ NPM_ARCH := $(if $(filter aarch64,$(ARCH)),arm64,x64)
 DORMOUSE := $(TARGET)/release/dormouse
 RUFF_VERSION := 0.17.8
 RUFF := $(TARGET)/ruff-$(RUFF_VERSION)/bin/ruff
-VSOCK_VERSION := 0.3.0
-VSOCK := $(TARGET)/vsock-$(VSOCK_VERSION)/bin
 MITMPROXY_VERSION := 11.0.2
 MITMPROXY := $(TARGET)/mitmproxy-$(MITMPROXY_VERSION)/bin
 # Clients that tests run in guests, so they are for the base template's Python.
@@ -35,6 +33,8 @@ GGUF := $(TARGET)/gguf/bin/hf
 MODELS := $(TARGET)/gguf/model.gguf $(TARGET)/gguf/tiny.gguf
 SYSTEMS := $(TARGET)/systems/debian.tar $(TARGET)/systems/cloud.tar
 ARM64 := $(if $(filter x86_64,$(ARCH)),$(TARGET)/arm64/busybox arm64-init)
+PEER_VERSION := 0.7.11
+PEER := $(TARGET)/microsandbox-$(PEER_VERSION)/microsandbox/_bundled
 FIXTURES := crates/dormouse/tests/vm/fixtures
 TEST_TOOLS := $(DOVECOT) $(MCP_SERVER) $(SEAWEEDFS) $(S3_CLIENT) $(GUEST_PYTHON) $(GITEA) $(CADDY) $(REGISTRY) $(SDK) $(OLD_SDK) $(NODE) $(EXAMPLE_TOOLS)
 # Groups of the tests in crates/dormouse/tests/vm.
@@ -42,13 +42,16 @@ ABOVE_THE_MACHINE := acp:: api:: app:: automation:: boxes::services:: browsers::
 	gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: repositories:: \
 	templates:: tools::
 ON_THE_KERNEL := boxes::systems:: files:: forks:: gateway::basics:: ports:: processes:: seal:: sleep::
+ON_THE_DRIVER := backups:: chats:: crashes:: files:: firecracker:: forks:: gateway::basics:: gateway::secrets:: \
+	harnesses::claude_code lifecycle:: limits:: machines:: ports:: processes:: seal:: sleep:: spares:: trouble::
 
-.PHONY: arm64-init run build package client test test-full test-ready test-build lint lint-rust lint-others \
-	bench bench-app bench-gateway openapi setup setup-test setup-full
+.PHONY: arm64-init run build package client test test-full test-kvm test-ready test-build lint lint-rust lint-others \
+	bench bench-app bench-gateway bench-kvm openapi setup setup-test setup-full
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
 run: build
+	@scripts/allow-namespaces.sh $(DORMOUSE)
 	@said=$$($(DORMOUSE) up 2>&1) || { echo "$$said" >&2; exit 1; }
 	@$(DORMOUSE) status >&2
 	@$(DORMOUSE) chat shell --new -m 'echo "Hello from $$(hostname), a microVM running $$(uname -sr)."'
@@ -77,13 +80,17 @@ endif
 
 # Runs every test on VMs, the slow ones too. Then some again: with the portable way of saving RAM, on the lean kernel,
 # and on containers.
-test-full: setup-full test-ready $(VSOCK)/vhost-device-vsock $(LLAMA) $(MODELS) $(SYSTEMS) $(ARM64)
-	PATH="$(abspath $(VSOCK)):$$PATH" cargo test --workspace --locked -- --include-ignored
+test-full: setup-full test-ready $(LLAMA) $(MODELS) $(SYSTEMS) $(ARM64)
+	cargo test --workspace --locked -- --include-ignored
 	DORMOUSE_TEST_SAVE_RAM=full cargo test --workspace --locked --test vm
 	DORMOUSE_TEST_KERNEL=lean cargo test --workspace --locked --test vm -- --include-ignored $(ON_THE_KERNEL)
 	@if [ "$$(id -u)" = 0 ]; then set -x; export DORMOUSE_TEST_DRIVER=container; cargo test --workspace --locked --test vm && \
 		cargo test --workspace --locked --test vm -- --ignored boxes::desktop boxes::model; \
 	else echo 'SKIPPED: the suite on containers, which need root' >&2; fi
+
+# Runs the groups that depend on the driver on KVM: on Firecracker, on Firecracker under its jailer, and on QEMU.
+test-kvm: setup-test $(GUEST_PYTHON) $(REGISTRY)
+	scripts/kvm/run.sh test $(ON_THE_DRIVER)
 
 # The other linters and the tests' tools take the time in which the compiler leaves a core idle.
 test-ready: setup-test
@@ -109,12 +116,15 @@ lint-others: setup-test $(RUFF) $(SDK) $(WEB_TOOLS) $(EXAMPLE_TOOLS)
 	$(SDK) --strict --cache-dir $(TARGET)/mypy --no-error-summary recipes/model
 	npm --prefix examples/typescript run --silent lint
 	npm --prefix web run --silent lint
-	shellcheck .ci/run scripts/*.sh recipes/*/*.sh crates/chat/src/repository/scripts/*.sh $(FIXTURES)/*.sh \
-		packaging/p* packaging/release-cgroup
+	shellcheck .ci/run scripts/*.sh scripts/kvm/*.sh recipes/*/*.sh crates/chat/src/repository/scripts/*.sh $(FIXTURES)/*.sh \
+		packaging/p* packaging/apparmor-profile packaging/release-cgroup
 
 bench: setup-full build bench-gateway bench-app
 	$(DORMOUSE) bench
 	cargo bench --locked --bench boot --bench import --bench memory
+
+bench-kvm: setup-test $(REGISTRY) $(PEER)
+	DORMOUSE_BENCH_PEER=$(abspath $(PEER)) scripts/kvm/run.sh bench $(PARTS)
 
 bench-app: $(WEB_TOOLS)
 	cargo test --workspace --locked --test vm opening_a_long_chat -- --ignored --nocapture
@@ -221,6 +231,9 @@ $(NODE): | setup-test
 $(EXAMPLE_TOOLS): examples/typescript/package-lock.json | setup-test
 	npm --prefix examples/typescript ci --loglevel error
 
+$(PEER): | $(RUFF)
+	$(dir $(RUFF))pip install --quiet --no-deps --target $(TARGET)/microsandbox-$(PEER_VERSION) microsandbox==$(PEER_VERSION)
+
 $(MITMPROXY)/mitmdump: | setup-test
 	/usr/bin/python3 -m venv $(dir $(MITMPROXY))
 	$(MITMPROXY)/pip install --quiet mitmproxy==$(MITMPROXY_VERSION)
@@ -228,6 +241,3 @@ $(MITMPROXY)/mitmdump: | setup-test
 $(RUFF): | setup-test
 	/usr/bin/python3 -m venv $(TARGET)/ruff-$(RUFF_VERSION)
 	$(TARGET)/ruff-$(RUFF_VERSION)/bin/pip install --quiet ruff==$(RUFF_VERSION)
-
-$(VSOCK)/vhost-device-vsock: | setup-test
-	cargo install --quiet --locked --debug --root $(dir $(VSOCK)) vhost-device-vsock@$(VSOCK_VERSION)

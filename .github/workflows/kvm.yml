@@ -1,4 +1,4 @@
-# The test suite and the benchmark on Firecracker, which need a KVM that works.
+# What needs a KVM that works, or Ubuntu's own restrictions.
 name: KVM
 
 on:
@@ -11,76 +11,78 @@ permissions:
   contents: read
 
 env:
-  FIRECRACKER: v1.15.1
   CARGO_INCREMENTAL: 0
 
 jobs:
-  firecracker:
+  kvm:
+    name: ${{ matrix.job }}
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:
-        job: [changed, full, bench]
+        job: [firecracker, jailer, qemu, everything, bench, first-day]
     steps:
       - uses: actions/checkout@v4
 
-      - name: Let this user have KVM and user namespaces
+      - name: Let this user have KVM, and install Rust
         run: |
           sudo setfacl -m "u:$USER:rw" /dev/kvm
-          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-
-      - name: Install Firecracker and Rust
-        run: |
-          name="$FIRECRACKER-x86_64"
-          curl -fsSL "https://github.com/firecracker-microvm/firecracker/releases/download/$FIRECRACKER/firecracker-$name.tgz" |
-            tar -xz -C "$RUNNER_TEMP"
-          for program in firecracker jailer; do
-            sudo install "$RUNNER_TEMP/release-$name/$program-$name" "/usr/local/bin/$program"
-          done
           rust=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
           rustup toolchain install "$rust" --profile default
           rustup default "$rust"
 
+      # Each test runs the program from a path of its own, which no AppArmor profile names.
+      - name: Lift the restriction on user namespaces, and install Firecracker
+        if: matrix.job != 'first-day'
+        env:
+          RELEASE: v1.15.1
+          SHA256: d4a32ab2322d887ca1bc4a4e7afa9cc35393e6362dfc2b3becb389d362e4275a
+        working-directory: ${{ runner.temp }}
+        run: |
+          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+          name="$RELEASE-x86_64"
+          curl -fsSLO "https://github.com/firecracker-microvm/firecracker/releases/download/$RELEASE/firecracker-$name.tgz"
+          echo "$SHA256  firecracker-$name.tgz" | sha256sum --check
+          tar -xzf "firecracker-$name.tgz"
+          for program in firecracker jailer; do
+            sudo install "release-$name/$program-$name" "/usr/local/bin/$program"
+          done
+
+      - name: Test what depends on the driver
+        if: contains(fromJSON('["firecracker", "jailer", "qemu"]'), matrix.job)
+        run: make test-kvm KVM_SETUPS=${{ matrix.job }}
+
       # The repository tests get Gitea with it.
       - uses: mamba-org/setup-micromamba@v2
-        if: matrix.job != 'bench'
+        if: matrix.job == 'everything'
 
-      - name: Test
-        if: matrix.job != 'bench'
+      - name: Test everything, on Firecracker with the portable way of saving RAM
+        if: matrix.job == 'everything'
         env:
           DORMOUSE_TEST_DRIVER: firecracker
-          DORMOUSE_TEST_SAVE_RAM: ${{ matrix.job }}
+          DORMOUSE_TEST_SAVE_RAM: full
         run: make test
-
-      - name: Test the jailer, as root
-        if: matrix.job == 'changed'
-        env:
-          DORMOUSE_TEST_DRIVER: firecracker
-          CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER: sudo -E
-        run: cargo test --workspace --locked --test vm -- --ignored firecracker_takes
 
       - name: Measure
         if: matrix.job == 'bench'
-        env:
-          DORMOUSE_HOME: ${{ runner.temp }}/home
         shell: bash
         run: |
-          make build
-          # Without reflinks each sleeping Firecracker sandbox has a whole RAM file, and a thousand would not fit.
-          sudo apt-get install -qq xfsprogs
-          sudo truncate -s 50G /mnt/home.xfs
-          sudo mkfs.xfs -q /mnt/home.xfs
-          mkdir "$DORMOUSE_HOME"
-          sudo mount -o loop /mnt/home.xfs "$DORMOUSE_HOME"
-          sudo chown "$USER" "$DORMOUSE_HOME"
-          printf '[vmm]\ndriver = "firecracker"\n' >"$DORMOUSE_HOME/config.toml"
-          target/release/dormouse bench --harness claude-code | tee bench.md
-          printf '\nTo beat: 200 ms to init, and 6,400 ms to a ready harness.\n' >>bench.md
+          make --silent bench-kvm | tee bench.md
           cat bench.md >>"$GITHUB_STEP_SUMMARY"
 
-      - uses: actions/upload-artifact@v4
-        if: matrix.job == 'bench'
-        with:
-          name: bench
-          path: bench.md
+      - name: Follow the README on an Ubuntu that is as it comes
+        if: matrix.job == 'first-day'
+        shell: bash
+        run: |
+          test "$(sysctl -n kernel.apparmor_restrict_unprivileged_userns)" = 1
+          make run
+          target/release/dormouse status | grep 'driver firecracker'
+          target/release/dormouse down
+
+          make package
+          sudo apt-get install ./target/package/dormouse_*.deb
+          sudo dormouse up
+          sudo dormouse doctor
+          sudo dormouse run -- true
+          sudo dormouse status | grep 'driver firecracker'
