@@ -89,7 +89,7 @@ test-full: setup-full test-ready $(LLAMA) $(MODELS) $(SYSTEMS) $(ARM64)
 	else echo 'SKIPPED: the suite on containers, which need root' >&2; fi
 
 # Runs the groups that depend on the driver on KVM: on Firecracker, on Firecracker under its jailer, and on QEMU.
-test-kvm: setup-test $(GUEST_PYTHON) $(REGISTRY)
+test-kvm: setup-test build $(GUEST_PYTHON) $(REGISTRY)
 	scripts/kvm/run.sh test $(ON_THE_DRIVER)
 
 # The other linters and the tests' tools take the time in which the compiler leaves a core idle.
@@ -123,7 +123,7 @@ bench: setup-full build bench-gateway bench-app
 	$(DORMOUSE) bench
 	cargo bench --locked --bench boot --bench import --bench memory
 
-bench-kvm: setup-test $(REGISTRY) $(PEER)
+bench-kvm: setup-test build $(REGISTRY) $(PEER)
 	DORMOUSE_BENCH_PEER=$(abspath $(PEER)) scripts/kvm/run.sh bench $(PARTS)
 
 bench-app: $(WEB_TOOLS)

@@ -16,7 +16,7 @@ arch=$(dpkg --print-architecture) qemu='qemu-system-x86'
 name=dormouse-$version-$(uname -m)-linux
 tree=$stage/$name
 install -D "$program" "$tree/dormouse"
-install -D -m 644 -t "$tree" README.md LICENSE packaging/dormouse.service packaging/needrestart.conf
+install -D -m 644 -t "$tree" README.md CHANGELOG.md LICENSE packaging/dormouse.service packaging/needrestart.conf
 install -t "$tree" packaging/apparmor-profile packaging/release-cgroup
 install -D -m 644 -t "$tree/docs" docs/*.md docs/openapi.json
 install -D -m 644 -t "$tree/docs/images" docs/images/*
@@ -28,7 +28,7 @@ install -D -t "$root/usr/bin" "$tree/dormouse"
 install -D -t "$root/usr/lib/dormouse" packaging/apparmor-profile packaging/release-cgroup
 install -D -m 644 packaging/needrestart.conf "$root/etc/needrestart/conf.d/dormouse.conf"
 install -D -m 644 -t "$root/usr/lib/systemd/system" packaging/dormouse.service
-install -D -m 644 -t "$root/usr/share/doc/dormouse" README.md
+install -D -m 644 -t "$root/usr/share/doc/dormouse" README.md CHANGELOG.md
 cp -r "$tree/docs" "$root/usr/share/doc/dormouse"
 printf 'Copyright: the dormouse project\nLicense: Apache-2.0, in /usr/share/common-licenses/Apache-2.0\n' \
     >"$root/usr/share/doc/dormouse/copyright"

@@ -15,17 +15,18 @@ loudly() {
 
 # Prints the path of the test or benchmark that Cargo builds with these arguments.
 build() {
-    cargo "$@" --locked --no-run --message-format json-render-diagnostics >"$work/built.json"
+    cargo test --workspace "$@" --locked --no-run --message-format json-render-diagnostics >"$work/built.json"
     sed -n 's/.*"executable":"\([^"]*\/deps\/[^"]*\)".*/\1/p' "$work/built.json" | tail -n 1
 }
 
+# A debug build takes many times as long in the emulated machine, so only the tests that inject faults have one.
+program=$target/release/dormouse
+export DORMOUSE_TEST_PROGRAM="$program"
 if [ "$job" = test ]; then
-    runner=$(build test --workspace --test vm)
-    program=$target/debug/dormouse
+    runner=$(build --test vm)
     setups=${KVM_SETUPS:-firecracker jailer qemu}
 else
-    runner=$(build bench -p dormouse --bench kvm)
-    program=$target/release/dormouse
+    runner=$(build --bench kvm)
     setups=${KVM_SETUPS:-firecracker}
 fi
 
@@ -60,11 +61,14 @@ stage() {
     for tool in firecracker jailer; do
         ! command -v "$tool" >/dev/null || cp "$(command -v "$tool")" "$folder/bin"
     done
-    [ "$job" = test ] || cp -a "$DORMOUSE_BENCH_PEER" "$folder/peer"
+    case $job in
+    test) cp "$target/debug/dormouse" "$folder/bin/dormouse-debug" ;;
+    bench) cp -a "$DORMOUSE_BENCH_PEER" "$folder/peer" ;;
+    esac
     printf '%s\n' "$@" >"$folder/arguments"
     cat >"$folder/command" <<'END'
 export DORMOUSE_TEST_FOLDER=/mnt/tests DORMOUSE_TEST_PROGRAM=/mnt/bin/dormouse DORMOUSE_BENCH_PEER=/mnt/peer
-export DORMOUSE_TEST_SLOW_HOST=1
+export DORMOUSE_TEST_DEBUG_PROGRAM=/mnt/bin/dormouse-debug DORMOUSE_TEST_SLOW_HOST=1
 xargs --arg-file /mnt/arguments --delimiter '\n' setup.sh
 END
 }

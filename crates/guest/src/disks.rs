@@ -20,7 +20,8 @@ const TEMPLATE: &str = "/template";
 const PLAIN: [(&str, &str); 2] = [("docker", "/var/lib/docker"), ("containerd", "/var/lib/containerd")];
 
 fn mount_root(for_layer: bool) -> anyhow::Result<()> {
-    mount_with("/dev/vda", DISK, "ext4", MountFlags::NOATIME, "noinit_itable,discard")?;
+    // Left to itself ext4 goes on to load the bitmaps of the whole disk, in RAM that no other sandbox shares.
+    mount_with("/dev/vda", DISK, "ext4", MountFlags::NOATIME, "noinit_itable,no_prefetch_block_bitmaps,discard")?;
     mount_with("/dev/vdb", TEMPLATE, "squashfs", MountFlags::RDONLY, "")?;
     for folder in ["upper", "work"] {
         fs::create_dir_all(format!("{DISK}/{folder}")).context("cannot lay out the writable disk")?;

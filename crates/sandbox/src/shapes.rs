@@ -175,6 +175,7 @@ impl Shared {
             // What these read is then in RAM that every sandbox shares. Many images have no Bash.
             guest.rehearse(&spec.user, &["/bin/bash", "-lc", "true"]).await?;
             guest.rehearse(&spec.user, &["/bin/sh", "-c", "/bin/true"]).await?;
+            guest.rehearse(&spec.user, &["/bin/true"]).await?;
             start::run(&guest, spec, is_vm).await?;
             if is_vm { guest.freeze(true).await } else { guest.halt().await }
         };

@@ -130,6 +130,7 @@ async fn keep_pinging(guest: Guest, patience: Duration, stalled: watch::Receiver
 }
 
 async fn keep_linked(machine: Arc<Machine>, link: Link) -> String {
+    let mut is_first = true;
     loop {
         if let Ok(pipe) = machine.connect(Port::Link).await {
             match link.run(pipe).await {
@@ -137,7 +138,10 @@ async fn keep_linked(machine: Arc<Machine>, link: Link) -> String {
                 fatal => return fatal.to_string(),
             }
         }
-        sleep(RECONNECT_AFTER).await;
+        // After a snapshot the guest resets its vsock connections, and that often catches the first new one too.
+        if !std::mem::take(&mut is_first) {
+            sleep(RECONNECT_AFTER).await;
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use dormouse_api::units;
 use super::{BuiltinOptions, Format, Machine};
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum HarnessCommand {
     /// Install claude-code, codex or opencode from its makers' package
     Install { name: String },
@@ -34,6 +35,7 @@ pub enum HarnessCommand {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum AgentCommand {
     /// Make an agent. It may reach what its harness and secrets need, and what --allow adds
     Create {

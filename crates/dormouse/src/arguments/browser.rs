@@ -7,6 +7,7 @@ use clap::{Args, Subcommand};
 use super::{Format, variable};
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum BrowserCommand {
     /// List the browsers that are out on lease
     Ls(Format),
@@ -61,6 +62,7 @@ pub struct ItemOptions {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum VaultCommand {
     /// Add a login, a card or an address
     Add {

@@ -30,6 +30,7 @@ pub struct ChatOptions {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum ChatsCommand {
     /// List chats, the latest first
     Ls(Format),
@@ -72,6 +73,7 @@ pub enum ChatsCommand {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum ForgeCommand {
     /// Connect an account, or replace its token. The token comes from stdin
     Connect {
@@ -91,6 +93,7 @@ pub enum ForgeCommand {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum RepoCommand {
     /// List the repositories that the connected tokens can see
     Ls(Format),
@@ -104,6 +107,7 @@ pub enum RepoCommand {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum ScheduleCommand {
     /// Add a schedule and print its id
     Add {
@@ -123,6 +127,7 @@ pub enum ScheduleCommand {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum WebhookCommand {
     /// Add a webhook, and print its URL and then its secret, which is not shown again
     Add {

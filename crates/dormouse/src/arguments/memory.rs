@@ -7,6 +7,7 @@ use clap::{ArgGroup, Subcommand};
 use super::Format;
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum MemoryCommand {
     /// Show its size, its mirror, and whatever is wrong
     Status(Format),
@@ -84,6 +85,7 @@ pub enum MemoryCommand {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum EndUserCommand {
     /// List those who have a memory, a sandbox or a chat
     Ls(Format),

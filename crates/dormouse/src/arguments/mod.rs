@@ -40,7 +40,7 @@ pub struct Arguments {
     pub command: Command,
 }
 
-// Only the command that is run has its options built, which is most of the time that the program takes to start.
+// With `defer`, only the command that is run has its options built. Building them all is most of the program's start.
 #[derive(Subcommand)]
 #[command(defer = true)]
 pub enum Command {

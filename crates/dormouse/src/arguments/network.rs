@@ -39,6 +39,7 @@ pub struct PolicyOptions {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum SecretCommand {
     /// Make a secret or change it. The value comes from stdin
     Set {

@@ -60,6 +60,7 @@ pub struct Process {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum SnapshotCommand {
     /// Keep a sandbox's disk and RAM as they are now, and print the snapshot's id
     Create {

@@ -8,6 +8,7 @@ use clap::{Args, Subcommand};
 use super::Format;
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum ServerCommand {
     /// Start the server in the background, and print its URL once it is ready
     Up(ServerOptions),

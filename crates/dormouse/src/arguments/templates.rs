@@ -9,6 +9,7 @@ use dormouse_api::units;
 use super::Format;
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum TemplateCommand {
     /// Build a template from an image or a Dockerfile, or a built-in one. Sandboxes that exist keep what they have
     Build(Box<TemplateBuild>),
@@ -80,6 +81,7 @@ pub struct TemplateBuild {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum ModelCommand {
     /// Print the model's answer to a prompt
     Ask {
@@ -106,6 +108,7 @@ pub enum ModelCommand {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum KernelCommand {
     /// Compile a lean kernel, which boots faster than Debian's, and use it from now on
     Build {

@@ -43,6 +43,7 @@ pub struct BuiltinOptions {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum ToolCommand {
     /// Connect a remote MCP server, a local one, or a mail account. Its name becomes a namespace of `tools`
     Add(Box<NewTool>),
@@ -145,6 +146,7 @@ pub struct NewTool {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum SkillCommand {
     /// Add or replace skills: each is a folder with a SKILL.md, or a folder of those
     Add {

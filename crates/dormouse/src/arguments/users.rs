@@ -6,6 +6,7 @@ use dormouse_api::units;
 use super::Format;
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum DeviceCommand {
     /// List devices
     Ls(Format),
@@ -14,6 +15,7 @@ pub enum DeviceCommand {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum UserCommand {
     /// Add a user and print their key, which cannot be shown again
     Add { name: String },

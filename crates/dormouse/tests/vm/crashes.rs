@@ -73,7 +73,7 @@ fn assert_alone(host: &Host, what: &str) {
 #[test]
 fn a_crash_at_any_step_is_finished_or_undone_with_nothing_lost_or_left() {
     only_in_vms!("saved RAM");
-    let host = Host::start("");
+    let host = Host::stopped_for_faults("").started();
     host.write("faults/shape.booted", "crash");
     assert_ne!(host.run(&["create", "box"]).code, 0);
     host.recover();
@@ -129,7 +129,8 @@ fn five_busy_sandboxes_keep_their_processes_through_a_crash() {
 
 fn life_cycles_with_failures(rounds: usize) {
     only_in_vms!("saved RAM");
-    let host = Host::with_sandbox(&[]);
+    let host = Host::stopped_for_faults("").started();
+    host.run(&["create", "box"]).ok();
     let server = host.server_pid();
     // The database opens its connections as they are needed, and clients' come and go.
     let descriptors = || {

@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 use crate::support::chat::Chat;
 use crate::support::{Host, assert_has, eventually, only_in_vms};
 
-fn with_agent(config: &str) -> Host {
-    let host = Host::start(config);
+fn with_agent(host: Host) -> Host {
     host.run(&["template", "build", "base"]).ok();
     host.add_scripted_harness_with(&["--start-ahead"]);
     host.pipe(&["secret", "set", "KEY", "--host", "api.test"], b"a-first-value").ok();
@@ -30,7 +29,7 @@ fn now() -> f64 {
 #[test]
 fn each_new_chat_gets_a_started_harness_that_no_other_chat_has_had() {
     only_in_vms!("saved RAM");
-    let host = with_agent("");
+    let host = with_agent(Host::start(""));
     host.wait_for_spare();
     assert_eq!(host.json(&["ls"]), json!([]));
     assert_eq!(host.machines_in(""), [0; 0]);
@@ -68,7 +67,7 @@ fn each_new_chat_gets_a_started_harness_that_no_other_chat_has_had() {
 #[test]
 fn a_spare_serves_only_the_user_and_the_recipe_that_it_was_made_for() {
     only_in_vms!("saved RAM");
-    let host = with_agent("[limits]\nram = '2GiB'");
+    let host = with_agent(Host::stopped_for_faults("[limits]\nram = '2GiB'").started());
     host.wait_for_spare();
     let is_from_a_spare =
         |chat: &Value| host.home.join("sandboxes").join(chat["sandbox"].as_str().unwrap()).join("ram").exists();

@@ -129,7 +129,7 @@ fn a_guest_that_panics_says_so_and_the_chat_goes_on() {
 fn a_full_disk_pauses_work_and_loses_none() {
     // The home is a small tmpfs in a mount namespace of the server's own, which we reach through /proc.
     // With no reserve, QEMU itself meets the end of the disk. RAM that is mapped from a full tmpfs cannot be touched.
-    let mut host = Host::stopped("[vmm]\ndriver = 'qemu'\nsave_ram = 'full'\n[limits]\ndisk_reserve = 0");
+    let mut host = Host::stopped_for_faults("[vmm]\ndriver = 'qemu'\nsave_ram = 'full'\n[limits]\ndisk_reserve = 0");
     let script = r#"mount -t tmpfs -o size=700m small small && cp home/config.toml small &&
         DORMOUSE_HOME="$PWD/small" exec setpriv --inh-caps=-all --ambient-caps=-all ./dormouse serve"#;
     host.make_folder("small");

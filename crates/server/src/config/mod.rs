@@ -312,8 +312,9 @@ impl Config {
     /// The release to fetch and use, unless the operator has a Firecracker of their own.
     pub fn firecracker_release(&self, home: &Path) -> Option<Release> {
         let is_on_path = || dormouse_vmm::locate(Path::new(Firecracker::PROGRAM)).is_some();
+        let is_named = self.vmm.firecracker.as_ref().is_some_and(|program| program != Path::new(Firecracker::PROGRAM));
         match &self.vmm.firecracker_release {
-            _ if self.vmm.firecracker.is_some() => None,
+            _ if is_named => None,
             Some(version) => Some(Release::new(home, version)),
             None if is_on_path() => None,
             None => Some(Release::new(home, Firecracker::RECOMMENDED)),

@@ -122,7 +122,12 @@ impl Firecracker {
 
     fn boot_calls(&self, spec: &MachineSpec) -> Vec<(String, Value)> {
         // On x86-64 a reset through the keyboard controller is what ends Firecracker. Its console is an 8250 on arm64 too.
-        let ours = ["console=ttyS0 reboot=k pci=off swiotlb=noforce", dormouse_link::VSOCK_ARGUMENT];
+        let ours = [
+            "console=ttyS0 reboot=k pci=off swiotlb=noforce",
+            // This driver would run ACPI's interpreter at every wake to say that there has been one, which init knows.
+            "initcall_blacklist=ged_driver_init",
+            dormouse_link::VSOCK_ARGUMENT,
+        ];
         let arguments = [KERNEL_ARGUMENTS, &ours].concat().join(" ");
         let machine = json!({
             "vcpu_count": spec.cpus,

@@ -16,7 +16,7 @@ use super::mapping::{MAX_RUN, Mapping, Run};
 use super::{BASE, PAGES};
 use crate::sparse::{self, PAGE};
 
-/// A machine's own pages are copied at every sleep and wake, and a base is only mapped. Past this much, or a quarter of
+/// A machine's own pages are copied at every sleep and wake, and a base is only mapped. Past this much, or half of
 /// the base if that is more, they are folded into a new base.
 const FOLD_AT: u64 = 64 << 20;
 
@@ -28,7 +28,7 @@ pub fn save(ram: &Mapping, base: Option<&Path>, into: &Path) -> io::Result<()> {
     };
     let own_bytes: u64 = runs.iter().map(|run| offset_of(run.len())).sum();
     let base_bytes = fs_err::metadata(base)?.blocks() * 512;
-    if own_bytes > FOLD_AT.max(base_bytes / 4) {
+    if own_bytes > FOLD_AT.max(base_bytes / 2) {
         return fold(ram, &runs, base, &into.join(BASE));
     }
     fs_err::hard_link(base, into.join(BASE))?;

@@ -15,6 +15,7 @@ use super::{RUNTIME, assert_has, eventually};
 
 /// Who runs the product when the tests are run by root.
 const NOBODY: u32 = 65534;
+const DEBUG_BUILD: &str = env!("CARGO_BIN_EXE_dormouse");
 
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
@@ -116,12 +117,20 @@ impl Ran {
 impl Host {
     /// With no server yet. `config` follows `[gateway]`, which never lets anything but loopback be dialled.
     pub fn stopped(config: &str) -> Self {
+        Self::with_program(&setting("DORMOUSE_TEST_PROGRAM", DEBUG_BUILD), config)
+    }
+
+    /// The same with a debug build, whichever the other tests have, since only that takes faults from the folder `faults`.
+    pub fn stopped_for_faults(config: &str) -> Self {
+        Self::with_program(&setting("DORMOUSE_TEST_DEBUG_PROGRAM", DEBUG_BUILD), config)
+    }
+
+    fn with_program(built: &str, config: &str) -> Self {
         // The space is there on purpose.
         let cleanup = tempfile::Builder::new().prefix("a test ").tempdir_in(&*SHARED).unwrap();
         let folder = cleanup.path().to_owned();
         give(&folder);
         let (home, cache, program) = (folder.join("home"), SHARED.join("cache"), folder.join("dormouse"));
-        let built = &setting("DORMOUSE_TEST_PROGRAM", env!("CARGO_BIN_EXE_dormouse"));
         // Copying with a child keeps the file from being open for writing in this process while another thread forks.
         assert!(
             fs::hard_link(built, &program).is_ok()
@@ -134,12 +143,15 @@ impl Host {
     }
 
     pub fn start(config: &str) -> Self {
-        let host = Self::stopped(config);
-        host.up();
+        Self::stopped(config).started()
+    }
+
+    pub fn started(self) -> Self {
+        self.up();
         if on_lean_kernel() {
-            host.run(&["kernel", "build"]).ok();
+            self.run(&["kernel", "build"]).ok();
         }
-        host
+        self
     }
 
     /// A server with one sandbox, named `box`.
