@@ -84,7 +84,12 @@ obstacle() {
     fi
 }
 
-if [ "$machine" = emulated ] && [ ! -e "$work/kernel/vmlinuz" ]; then
+has_current_kernel() {
+    [ -e "$work/kernel/vmlinuz" ] &&
+        [ -z "$(find scripts/kvm/init.sh scripts/kvm/kernel.sh -newer "$work/kernel/vmlinuz")" ]
+}
+
+if [ "$machine" = emulated ] && ! has_current_kernel; then
     scripts/kvm/kernel.sh "$work/kernel"
 fi
 failed=

@@ -57,6 +57,11 @@ impl Chats {
         if harness.api.is_some() && self.sandboxes.secrets_of(owner, &spec).await?.is_empty() {
             return Ok(());
         }
-        self.sandboxes.stock_spares(&order, |lease| acp::start_ahead(lease, &agent, &harness)).await
+        self.sandboxes.stock_spares(&order, |lease| acp::start_ahead(lease, &agent, &harness)).await?;
+        // It may have been deleted meanwhile.
+        if let Err(Error::NoAgent(_)) = self.agent(owner, name).await {
+            self.sandboxes.remove_spares(owner, name);
+        }
+        Ok(())
     }
 }

@@ -74,8 +74,8 @@ impl Sandbox {
 
     /// Wakes it if it must. The first failure is an error, so that no work is lost unasked.
     pub(crate) async fn save_before_deleting(&self) -> Result<(), Error> {
-        let has_work =
-            self.spec.memory.is_some() && self.folder.join(DISK).exists() && !self.folder.join(SAVED).exists();
+        let has_run = self.folder.join(DISK).exists() && !self.is_untouched_spare();
+        let has_work = self.spec.memory.is_some() && has_run && !self.folder.join(SAVED).exists();
         if !has_work || *self.doomed.borrow() {
             return Ok(());
         }

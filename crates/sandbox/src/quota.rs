@@ -115,11 +115,15 @@ impl Shared {
 
     /// Lets a sandbox that is not awake wake, and puts others of its owner's to sleep if it must.
     pub(crate) async fn admit(&self, sandbox: &Arc<Sandbox>) -> Result<Option<Admission>, Error> {
-        if sandbox.spec.spare {
-            return Ok(None);
-        }
         let (owner, size) = (&sandbox.owner, sandbox.spec.ram_mib);
         let quota = self.quotas.of(owner);
+        let fits = |count: u64, ram: u64| {
+            quota.awake.is_none_or(|most| count < most) && quota.ram_mib.is_none_or(|most| ram + size <= most)
+        };
+        // A spare takes no place from its owner's sandboxes, but must be one that the owner could wake.
+        if sandbox.spec.spare {
+            return if fits(0, 0) { Ok(None) } else { Err(Error::Quota("it is larger than its owner's quota".into())) };
+        }
         // Over the quota it may still wake, so that files can be deleted in it.
         if let Some(most) = quota.disk_mib
             && let used = self.disk_mib(owner).await?
@@ -130,9 +134,6 @@ impl Shared {
         if quota.awake.is_none() && quota.ram_mib.is_none() {
             return Ok(None);
         }
-        let fits = |count: u64, ram: u64| {
-            quota.awake.is_none_or(|most| count < most) && quota.ram_mib.is_none_or(|most| ram + size <= most)
-        };
         loop {
             let (count, ram) = {
                 let mut book = self.quotas.book();

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dormouse_api::home::SCRATCH;
 use dormouse_gateway::Gateway;
@@ -103,8 +103,8 @@ pub struct Sandboxes {
     disks: Disks,
     /// Shared while a named snapshot is being copied from.
     pub(crate) snapshots: Arc<RwLock<()>>,
-    /// Held while spares are being made.
-    pub(crate) stocking: tokio::sync::Mutex<()>,
+    /// Held while spares are being made. It has the keys of those that have failed lately, and when.
+    pub(crate) stocking: tokio::sync::Mutex<HashMap<String, Instant>>,
 }
 
 pub(crate) fn new_row(owner: &str, name: Option<String>, spec: Spec) -> SandboxRow<Spec> {

@@ -20,6 +20,8 @@ const ABOUT: &str = "spare.json";
 const UNTOUCHED: &str = "untouched";
 /// How many purposes have spares. The oldest go first.
 const MAX_PURPOSES: usize = 16;
+/// Spares are made one at a time, so one that keeps failing would otherwise hold up everyone's.
+const RETRY_AFTER: Duration = Duration::from_secs(600);
 /// A guest is quiet once its VMM takes less than a tenth of a CPU for this long.
 const QUIET_FOR: Duration = Duration::from_millis(500);
 const QUIET_PATIENCE: Duration = Duration::from_secs(60);
@@ -139,11 +141,15 @@ impl Sandboxes {
         if !self.keeps_spares() {
             return Ok(());
         }
-        let _alone = self.stocking.lock().await;
+        let mut failures = self.stocking.lock().await;
+        failures.retain(|_, failed| failed.elapsed() < RETRY_AFTER);
         let key = self.shared.key_of(order).await?;
         self.remove_spares_where(|about| {
             (&about.owner, &about.purpose) == (&order.owner, &order.purpose) && about.key != key
         });
+        if failures.contains_key(&key) {
+            return Ok(());
+        }
         let stocked = self.shared.spares().iter().filter(|spare| spare.about.key == key).count();
         for _ in stocked..self.shared.settings.spares {
             let started = Instant::now();
@@ -156,7 +162,9 @@ impl Sandboxes {
             };
             // Its id must be free before a new sandbox can have it.
             let _ = sandbox.discard().await; // It may have been shed already.
-            let folder = made?;
+            let folder = made.inspect_err(|_| {
+                failures.insert(key.clone(), Instant::now());
+            })?;
             let place = self.shared.spares_folder().join(&sandbox.id);
             fs::create_dir_all(self.shared.spares_folder()).map_err(Error::host)?;
             fs::rename(&*folder, place).map_err(Error::host)?;

@@ -20,6 +20,8 @@ const RELEASES: &str = "https://github.com/firecracker-microvm/firecracker/relea
 const PROGRAMS: [&str; 2] = [Firecracker::PROGRAM, "jailer"];
 /// The whole download's, which the server's start waits for.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// For each reply's head. Behind a firewall that drops packets, every start of the server waits this long.
+const REPLY_PATIENCE: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 8;
 /// An archive is about 8 MB, and a program 3 MB.
 const MAX_BYTES: usize = 64 << 20;
@@ -114,7 +116,9 @@ async fn get(gateway: &Gateway, url: &str) -> anyhow::Result<Bytes> {
     for _ in 0..=MAX_REDIRECTS {
         let host = url.host_str().unwrap_or_default().to_owned();
         let request = hyper::Request::get(url.as_str()).header(USER_AGENT, "dormouse").body(Vec::new())?;
-        let reply = gateway.open(request).await.map_err(|why| anyhow!("{host}: {why}"))?;
+        let reply = tokio::time::timeout(REPLY_PATIENCE, gateway.open(request)).await;
+        let reply =
+            reply.with_context(|| format!("{host} does not answer"))?.map_err(|why| anyhow!("{host}: {why}"))?;
         let status = reply.status();
         if let Some(next) = reply.headers().get(LOCATION)
             && status.is_redirection()

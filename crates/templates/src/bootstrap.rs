@@ -22,12 +22,16 @@ pub fn way(scratch: &Path) -> anyhow::Result<Way> {
         return Ok(Way::Namespace);
     };
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-    without_namespace(&read("/etc/os-release"), &read(APPARMOR_SETTING)).map_err(|advice| refusal.context(advice))
+    let way = without_namespace(&read("/etc/os-release"), &read(APPARMOR_SETTING), is_root());
+    way.map_err(|advice| refusal.context(advice))
 }
 
-fn without_namespace(os_release: &str, apparmor_setting: &str) -> anyhow::Result<Way> {
+fn without_namespace(os_release: &str, apparmor_setting: &str, is_root: bool) -> anyhow::Result<Way> {
     if os_release.contains(SUITE) {
         return Ok(Way::Fakechroot);
+    }
+    if is_root {
+        bail!("templates are built in a mount namespace, and root cannot make one here; it needs CAP_SYS_ADMIN")
     }
     if apparmor_setting.trim() == "1" {
         bail!(
@@ -81,9 +85,11 @@ mod tests {
 
     #[test]
     fn fakechroot_serves_only_the_guests_own_release_and_other_hosts_are_told_what_to_do() {
-        assert_eq!(without_namespace("VERSION_CODENAME=bookworm\n", "").unwrap(), Way::Fakechroot);
-        let advice = |setting| without_namespace("VERSION_CODENAME=noble\n", setting).unwrap_err().to_string();
-        assert!(advice("1\n").contains("apparmor-profile install /"));
-        assert!(advice("0\n").contains("/etc/subuid"));
+        assert_eq!(without_namespace("VERSION_CODENAME=bookworm\n", "", false).unwrap(), Way::Fakechroot);
+        let advice =
+            |setting, is_root| without_namespace("VERSION_CODENAME=noble\n", setting, is_root).unwrap_err().to_string();
+        assert!(advice("1\n", false).contains("apparmor-profile install /"));
+        assert!(advice("0\n", false).contains("/etc/subuid"));
+        assert!(advice("1\n", true).contains("CAP_SYS_ADMIN"));
     }
 }

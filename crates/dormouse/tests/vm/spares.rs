@@ -104,3 +104,20 @@ fn a_spare_serves_only_the_user_and_the_recipe_that_it_was_made_for() {
     eventually("a spare to be started", || (!host.machines_in("sandboxes").is_empty()).then_some(()));
     host.run(&["create", "box"]).ok();
 }
+
+#[test]
+fn no_spare_is_made_that_its_owner_could_not_wake() {
+    only_in_vms!("saved RAM");
+    let host = Host::start("");
+    host.run(&["template", "build", "base"]).ok();
+    host.add_scripted_harness_with(&["--start-ahead"]);
+    let key = host.run(&["user", "add", "ada"]).ok();
+    host.run(&["user", "quota", "ada", "--ram", "1G"]).ok();
+    let agent = json!({"name": "agent", "harness": "scripted"});
+    let (status, _) = crate::support::host::send(host.request("POST", "/api/v1/agents").bearer_auth(&key).json(&agent));
+    assert_eq!(status, 201);
+
+    let log = || fs::read_to_string(host.home.join("server.log")).unwrap();
+    eventually("the refusal", || log().contains("larger than its owner's quota").then_some(()));
+    assert_eq!(host.metric("dormouse_spares"), 0.0);
+}

@@ -60,7 +60,7 @@ pub async fn describe(app: &App, chat: dormouse_chat::Chat) -> Result<Chat> {
     })
 }
 
-/// A new sandbox stays cold until the first message. A repository chat's is made only then.
+/// A new sandbox does not run until the first message. A repository chat's is made only then.
 #[utoipa::path(post, path = "/api/v1/agents/{name}/chats", params(("name" = String, Path)), request_body = NewChat, responses((status = 201, body = Chat)))]
 async fn create_chat(
     Acting { user, end_user }: Acting,

@@ -6,6 +6,7 @@ use std::io::{self, BufRead};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use fs_err::File;
 use fs_err::os::unix::fs::FileExt;
@@ -22,6 +23,9 @@ const SWAPPED: u64 = 1 << 62;
 const FILE_PAGE: u64 = 1 << 61;
 const ENTRY_BYTES: usize = 8;
 const ENTRIES_AT_ONCE: usize = 16 * 1024;
+
+/// A seccomp filter or a security module can bar writing into a VMM, and only an attempt shows that.
+static IS_WRITING_BARRED: AtomicBool = AtomicBool::new(false);
 
 /// The numbers of consecutive pages of the guest's RAM.
 pub type Run = Range<usize>;
@@ -48,7 +52,7 @@ pub fn can_reach_children() -> bool {
         "3" => false,
         _ => true,
     };
-    is_allowed && rustix::param::page_size() == PAGE
+    is_allowed && rustix::param::page_size() == PAGE && !IS_WRITING_BARRED.load(Ordering::Relaxed)
 }
 
 impl Mapping {
@@ -108,7 +112,11 @@ impl Mapping {
     }
 
     pub fn write(&self, runs: &[Run], bytes: &mut [u8]) -> io::Result<()> {
-        self.copy(libc::process_vm_writev, runs, bytes)
+        self.copy(libc::process_vm_writev, runs, bytes).inspect_err(|error| {
+            if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOSYS)) {
+                IS_WRITING_BARRED.store(true, Ordering::Relaxed);
+            }
+        })
     }
 
     #[expect(unsafe_code)]
