@@ -13,6 +13,7 @@ const EXTENSIONS: u8 = 0x70;
 const CONTINUATION: u8 = 0;
 const TEXT: u8 = 1;
 const FIRST_CONTROL: u8 = 8;
+const CLOSE: u8 = 8;
 /// A longer frame goes on as fragments, which the protocol lets any hop make.
 const MAX_FRAGMENT: u64 = 128 * 1024;
 
@@ -30,9 +31,18 @@ pub async fn join(guest: impl Io, upstream: impl Io, echoes: &Echoes) -> io::Res
 
 async fn scrub(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin, echoes: &Echoes) -> io::Result<()> {
     let (mut from, mut message) = (BufReader::new(from), echoes.scrubber(Fit::Whole));
-    while !from.fill_buf().await?.is_empty() {
+    let mut has_closed = false;
+    loop {
+        match from.fill_buf().await {
+            Ok([]) => break,
+            Ok(_) => {}
+            // Many servers hang up without ending TLS. An error would reset the guest, which may not have read the close yet.
+            Err(_) if has_closed => break,
+            Err(error) => return Err(error),
+        }
         let (first, second) = (from.read_u8().await?, from.read_u8().await?);
         let mut opcode = first & 0x0f;
+        has_closed |= opcode == CLOSE;
         let mut left = match second {
             _ if first & EXTENSIONS != 0 => return Err(io::Error::other("the server uses an extension unasked")),
             0..126 => second.into(),
@@ -71,4 +81,35 @@ fn frame(first: u8, payload: &Bytes) -> Vec<u8> {
     }
     frame.put_slice(payload);
     frame
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::Pin;
+    use std::task::{Context, Poll};
+
+    use tokio::io::ReadBuf;
+
+    use super::*;
+
+    /// The end of a TLS stream whose peer has just hung up.
+    struct Cut;
+
+    impl AsyncRead for Cut {
+        fn poll_read(self: Pin<&mut Self>, _: &mut Context, _: &mut ReadBuf) -> Poll<io::Result<()>> {
+            Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()))
+        }
+    }
+
+    #[tokio::test]
+    async fn a_cut_is_an_error_only_before_the_servers_close() {
+        let relay = async |sent: &[u8]| {
+            let mut received = Vec::new();
+            scrub(sent.chain(Cut), &mut received, &Echoes::default()).await.map(|()| received)
+        };
+        let close = frame(FINAL | CLOSE, &Bytes::from(1000_u16.to_be_bytes().to_vec()));
+        assert_eq!(relay(&close).await.unwrap(), close);
+        let text = frame(FINAL | TEXT, &Bytes::from("hello"));
+        assert_eq!(relay(&text).await.unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+    }
 }
