@@ -27,10 +27,11 @@ ip link set lo up
 echo 1 >/proc/sys/kernel/yama/ptrace_scope
 
 # A process under `chroot` may make no user namespace, so the root itself is switched.
+# The shell then waits for the power to go, with a builtin, since its files may have gone already.
 # shellcheck disable=SC2016 # The next shell expands it.
 exec switch_root /host /bin/sh -c '
     stty -onlcr
     env -i PATH=/mnt/bin:/usr/bin:/bin:/usr/sbin:/sbin HOME=/mnt/tmp TMPDIR=/mnt/tmp LANG=C.UTF-8 /bin/sh /mnt/command
     echo $? >/dev/ttyS1
     echo o >/proc/sysrq-trigger
-    sleep 60'
+    read -r _'

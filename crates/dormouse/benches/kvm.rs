@@ -94,9 +94,9 @@ fn beside_the_peer() {
     let peer = PathBuf::from(std::env::var_os("DORMOUSE_BENCH_PEER").expect("`make bench-kvm` installs microsandbox"));
     // The product's user may have no way into the checkout, and the peer's sockets need a short path.
     let peer_home = tempfile::tempdir().unwrap();
-    support::host::give(peer_home.path());
     let copy = std::process::Command::new("cp").arg("-a").arg(peer.join(".")).arg(peer_home.path()).status();
     assert!(copy.unwrap().success());
+    support::host::give(peer_home.path());
 
     let run_ours = |words: &str| host.run(&words.split(' ').collect::<Vec<_>>()).ok();
     let run_theirs = |words: &str| {
