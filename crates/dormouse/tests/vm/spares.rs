@@ -84,7 +84,8 @@ fn a_spare_serves_only_the_user_and_the_recipe_that_it_was_made_for() {
 
     // The other user's spare is now being made, and a crash leaves nothing of it.
     let fault = host.folder.join("faults/sleep.frozen");
-    eventually("the spare to reach its sleep", || (fs::read_to_string(&fault).unwrap() == "waiting").then_some(()));
+    let is_waiting = || fs::read_to_string(&fault).unwrap() == "waiting";
+    eventually("the spare to reach its sleep", || is_waiting().then_some(()));
     host.crash_server();
     fs::remove_file(fault).unwrap();
     host.up();
@@ -101,7 +102,7 @@ fn a_spare_serves_only_the_user_and_the_recipe_that_it_was_made_for() {
 
     // There is RAM for one machine, and a sandbox comes before a spare.
     host.run(&["agent", "create", "next", "--harness", "scripted"]).ok();
-    eventually("a spare to be started", || (!host.machines_in("sandboxes").is_empty()).then_some(()));
+    eventually("a spare to be started", || host.machines_in("sandboxes").pop());
     host.run(&["create", "box"]).ok();
 }
 

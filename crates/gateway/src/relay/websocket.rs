@@ -105,7 +105,8 @@ mod tests {
     async fn a_cut_is_an_error_only_before_the_servers_close() {
         let relay = async |sent: &[u8]| {
             let mut received = Vec::new();
-            scrub(sent.chain(Cut), &mut received, &Echoes::default()).await.map(|()| received)
+            scrub(sent.chain(Cut), &mut received, &Echoes::default()).await?;
+            io::Result::Ok(received)
         };
         let close = frame(FINAL | CLOSE, &Bytes::from(1000_u16.to_be_bytes().to_vec()));
         assert_eq!(relay(&close).await.unwrap(), close);
