@@ -14,6 +14,8 @@ pub const HELPER: &str = "/sbin/modprobe";
 const SOCKET: &str = "/modules.sock";
 /// Each line is a name, and the files that it takes.
 const INDEX: &str = "/optional/index";
+/// The devices that only a machine with its link on vsock has.
+const FIRECRACKERS: [&str; 2] = ["vsock", "balloon"];
 
 fn load(path: &Path) -> anyhow::Result<()> {
     match rustix::system::finit_module(fs::File::open(path)?, c"", 0) {
@@ -27,7 +29,8 @@ pub fn load_at_boot(on_vsock: bool) -> anyhow::Result<()> {
     let mut modules = fs::read_dir("/modules")?.map(|entry| Ok(entry?.path())).collect::<anyhow::Result<Vec<_>>>()?;
     modules.sort();
     for path in modules {
-        if on_vsock || !path.to_string_lossy().contains("vsock") {
+        let is_firecrackers = FIRECRACKERS.iter().any(|device| path.to_string_lossy().contains(device));
+        if on_vsock || !is_firecrackers {
             load(&path)?;
         }
         fs::remove_file(path)?;

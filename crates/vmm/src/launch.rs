@@ -19,6 +19,8 @@ use crate::{Driver, Error, Fingerprint, Limits, MachineSpec, SaveRam, console, r
 
 pub const PID_FILE: &str = "vmm.pid";
 const RECORD: &str = "vmm.json";
+/// For Firecracker: where it has mapped its guest's RAM.
+pub const MAPPING: &str = "mapping.json";
 /// The one folder that a VMM may make files in.
 pub const OUT: &str = "out";
 pub const JAIL: &str = "jail";
@@ -86,7 +88,7 @@ pub struct Launched {
 
 /// Removes what a machine that has ended needs no more.
 pub fn tidy(folder: &Folder) {
-    for name in [PID_FILE, RECORD, ram::BASE, ram::STATE] {
+    for name in [PID_FILE, RECORD, MAPPING, ram::BASE, ram::STATE] {
         let _ = fs::remove_file(folder.path(name));
     }
     for name in [OUT, JAIL] {

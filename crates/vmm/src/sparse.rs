@@ -43,25 +43,30 @@ pub fn clone_file(from: &Path, to: &Path) -> io::Result<File> {
     Ok(target)
 }
 
-/// Turns the pages that are all zero into holes, in a file that has none.
+/// Turns the pages that are all zero into holes.
 pub fn dig(path: &Path) -> io::Result<()> {
     let file = File::options().read(true).write(true).open(path)?;
-    let (length, mut buffer) = (file.metadata()?.len(), vec![0; BUFFER]);
-    if extents(&file)?.first() != Some(&(0..length)) {
-        return Ok(());
-    }
-    for mut at in (0..length / BUFFER as u64).map(|chunk| chunk * BUFFER as u64) {
-        file.read_exact_at(&mut buffer, at)?;
-        for pages in buffer.as_chunks::<PAGE>().0.chunk_by(|a, b| is_zero(a) == is_zero(b)) {
-            let bytes = pages.as_flattened().len() as u64;
-            // A file system that has no holes keeps the zeros.
-            if is_zero(&pages[0]) {
-                let _ = rustix::fs::fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, at, bytes);
-            }
-            at += bytes;
+    let mut buffer = vec![0; BUFFER];
+    for extent in extents(&file)? {
+        for at in extent.clone().step_by(BUFFER) {
+            let length = usize::try_from(extent.end - at).unwrap_or(BUFFER).min(BUFFER);
+            file.read_exact_at(&mut buffer[..length], at)?;
+            punch_zeros(&file, at, &buffer[..length]);
         }
     }
     Ok(())
+}
+
+/// `content` is what the file holds from `at` on.
+fn punch_zeros(file: &File, mut at: u64, content: &[u8]) {
+    for pages in content.as_chunks::<PAGE>().0.chunk_by(|a, b| is_zero(a) == is_zero(b)) {
+        let bytes = pages.as_flattened().len() as u64;
+        // A file system that has no holes keeps the zeros.
+        if is_zero(&pages[0]) {
+            let _ = rustix::fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, at, bytes);
+        }
+        at += bytes;
+    }
 }
 
 /// The checksum of the pages in `range` that are not all zero, and of their places. So it is the same whichever zeros
@@ -117,8 +122,10 @@ mod tests {
             let sum = |path| checksum(&File::open(path).unwrap(), 0..4_100_001, &mut [0; 4 * PAGE]).unwrap();
             std::fs::write(&dense, &bytes).unwrap();
             prop_assert_eq!(sum(&dense), sum(&clone));
+            let with_a_hole = File::options().write(true).open(&dense).unwrap();
+            punch_zeros(&with_a_hole, 0, &bytes[..PAGE]);
             dig(&dense).unwrap();
-            prop_assert!(std::fs::read(&dense).unwrap() == bytes && dense.metadata().unwrap().blocks() * 512 < 1_300_000);
+            prop_assert!(std::fs::read(&dense).unwrap() == bytes && dense.metadata().unwrap().blocks() * 512 < 300_000);
             bytes[flip] ^= 1;
             std::fs::write(&dense, &bytes).unwrap();
             prop_assert_ne!(sum(&dense), sum(&clone));

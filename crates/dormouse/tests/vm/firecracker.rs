@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use crate::support::host::{Ran, driver, is_root, is_slow, under_the_jailer};
 use crate::support::images::{Layer, gzip, sha256};
 use crate::support::origin::Origin;
-use crate::support::{Host, assert_has, signal, skip};
+use crate::support::{Host, assert_has, eventually, signal, skip};
 
 const DOWNLOADS: &str = "/firecracker-microvm/firecracker/releases/download";
 /// Where GitHub sends a download on to.
@@ -155,6 +155,40 @@ fn ram_on_both_sides_of_the_hole_for_devices_is_saved() {
         assert!(host.folder_of("box").join("ram/pages").exists());
         host.sh(RECALL);
     }
+}
+
+#[test]
+fn ram_that_a_guest_has_freed_goes_back_to_the_host_and_is_not_saved() {
+    only_on_firecracker!();
+    let host = Host::with_sandbox(&["--ram", "512M"]);
+    let own_mib = || dormouse_vmm::usage_of(host.vmm_pid("box")).unwrap().own_ram >> 20;
+    let saved_mib = |file| fs::metadata(host.folder_of("box").join(file)).unwrap().blocks() >> 11;
+    let use_and_free = || {
+        host.run(&["hold", "box", "1h"]).ok();
+        let before = own_mib();
+        host.sh("head -c 200M /dev/zero | tr '\\0' x >/dev/shm/large");
+        assert!(own_mib() > 200);
+        host.sh("rm /dev/shm/large");
+        eventually("the RAM to go back", || (own_mib() < before + 30).then_some(()));
+    };
+
+    use_and_free();
+    // This is too large for the free RAM that the guest has kept, so it goes into some that has been given back.
+    host.sh(&format!("head -c 16M /dev/urandom >/dev/shm/data && {REMEMBER}"));
+    // A later server finds the guest's RAM, though much of it is no longer a mapping of the base.
+    host.crash_server();
+    host.up();
+    host.run(&["sleep", "box"]).ok();
+    assert!(saved_mib("ram/pages") < 64);
+    host.sh(RECALL);
+
+    // After a boot it is Firecracker that writes the RAM.
+    host.run(&["sleep", "--cold", "box"]).ok();
+    host.sh(REMEMBER);
+    use_and_free();
+    host.run(&["sleep", "box"]).ok();
+    assert!(saved_mib("ram/base.ram") < 200);
+    host.sh(RECALL);
 }
 
 #[test]

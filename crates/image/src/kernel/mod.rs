@@ -29,17 +29,24 @@ impl Kernel {
     /// Debian's in `folder`, which is filled from the cache or from Debian if it lacks anything. A home goes on working
     /// with no network, unless what it lacks is vsock and that is needed.
     pub fn ensure(folder: &Path, cache: &Cache, needs_vsock: bool) -> anyhow::Result<Self> {
-        let (kernel, is_vsock) = (Self(folder.to_owned()), |module: &PathBuf| {
-            module.file_name().is_some_and(|name| name.to_string_lossy().contains("vsock"))
-        });
-        if kernel.files(MODULES).and(kernel.files(OPTIONAL)).is_ok() {
+        let kernel = Self(folder.to_owned());
+        let has_every_module = kernel.files(MODULES).is_ok()
+            && kernel.files(OPTIONAL).is_ok()
+            && (!needs_vsock || kernel.has_module("balloon"));
+        if has_every_module {
             return Ok(kernel);
         }
+        let can_boot = kernel.files(MODULES).is_ok() && (!needs_vsock || kernel.has_module("vsock"));
         let fetched = cache.get("kernel", &debian::recipe(), false, debian::fetch);
         match fetched.context("cannot fetch Debian's cloud kernel").and_then(|packed| Self::unpack(&packed, folder)) {
-            Err(_) if kernel.files(MODULES).is_ok_and(|all| !needs_vsock || all.iter().any(is_vsock)) => Ok(kernel),
+            Err(_) if can_boot => Ok(kernel),
             unpacked => unpacked,
         }
+    }
+
+    fn has_module(&self, part_of_name: &str) -> bool {
+        let modules = self.files(MODULES).unwrap_or_default();
+        modules.iter().filter_map(|module| module.file_name()).any(|name| name.to_string_lossy().contains(part_of_name))
     }
 
     /// Puts the lean one into `folder`. With `fresh` it is compiled even if the cache has it.

@@ -39,7 +39,7 @@ const LOG: &str = "log.fifo";
 const MAX_CPUS: u32 = 32;
 const GUEST_CID: u32 = 3;
 const START_PATIENCE: Duration = Duration::from_secs(30);
-/// Changes with the devices, which a snapshot must find as it left them.
+/// Changes when older snapshots can no longer be loaded. Each names its own devices, so a new device needs no change.
 const LAYOUT: u32 = 1;
 
 #[derive(Clone)]
@@ -149,6 +149,9 @@ impl Firecracker {
             calls.push((format!("/drives/{id}"), body));
         }
         calls.push(("/vsock".into(), json!({"guest_cid": GUEST_CID, "uds_path": format!("{OUT}/{VSOCK_SOCKET}")})));
+        // RAM that the guest frees goes back to the host, and so is not saved. The balloon itself is never inflated.
+        let balloon = json!({"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true});
+        calls.push(("/balloon".into(), balloon));
         calls.push(("/actions".into(), json!({"action_type": "InstanceStart"})));
         calls
     }

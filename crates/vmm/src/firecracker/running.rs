@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use tokio::net::UnixStream;
 
 use super::{API_SOCKET, VSOCK_SOCKET, api};
-use crate::launch::{Launched, OUT};
+use crate::launch::{Launched, MAPPING, OUT};
 use crate::machine::Control;
 use crate::process::Folder;
 use crate::ram::{self, BASE, Mapping, PAGES, STATE};
@@ -65,9 +65,19 @@ impl Running {
             "resume_vm": false,
         });
         self.call_when_ready("PUT", "/snapshot/load", snapshot).await?;
+        if !vmm.record.maps_base {
+            return Ok(());
+        }
+        let ram = match Mapping::of_base(vmm.process.pid, &vmm.folder.path(BASE), vmm.record.ram_mib) {
+            Ok(ram) => ram,
+            Err(error) if image.has(PAGES) => return Err(error),
+            // It runs all the same, and its RAM is saved in full.
+            Err(_) => return Ok(()),
+        };
+        fs::write(vmm.folder.path(MAPPING), serde_json::to_vec(&ram)?)?;
         // Firecracker's devices do not look at their queues in RAM until it is resumed.
-        if vmm.record.maps_base && image.has(PAGES) {
-            let (ram, pages) = (mapping(vmm)?, image.path(PAGES));
+        if image.has(PAGES) {
+            let pages = image.path(PAGES);
             blocking(move || ram::load(&ram, &pages)).await?;
         }
         Ok(())
@@ -140,7 +150,7 @@ impl Running {
 }
 
 fn mapping(vmm: &Launched) -> io::Result<Mapping> {
-    Mapping::of_base(vmm.process.pid, &vmm.folder.path(BASE), vmm.record.ram_mib)
+    Ok(serde_json::from_slice(&fs::read(vmm.folder.path(MAPPING))?)?)
 }
 
 #[async_trait]

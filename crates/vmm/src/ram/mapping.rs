@@ -1,6 +1,8 @@
 //! A guest's RAM in its VMM's address space: which pages have been written, and copying pages out and in.
 //!
 //! The RAM is mapped privately, so the host's kernel knows the written pages: they are no longer the file's.
+//! Firecracker maps fresh memory over the ranges that a guest reports as free. What a save keeps of those is the base's
+//! old content, which does no harm, since a guest expects nothing of a free page.
 
 use std::io::{self, BufRead};
 use std::ops::Range;
@@ -10,6 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use fs_err::File;
 use fs_err::os::unix::fs::FileExt;
+use serde::{Deserialize, Serialize};
 
 use super::BASE;
 use crate::sparse::{self, PAGE};
@@ -30,7 +33,7 @@ static IS_WRITING_BARRED: AtomicBool = AtomicBool::new(false);
 /// The numbers of consecutive pages of the guest's RAM.
 pub type Run = Range<usize>;
 
-#[derive(Clone)]
+#[derive(Serialize, Deserialize, Clone)]
 pub struct Mapping {
     pid: u32,
     /// In order, with no page left out.
@@ -38,7 +41,7 @@ pub struct Mapping {
 }
 
 /// Firecracker maps the RAM on each side of the guest's hole for devices separately.
-#[derive(Clone)]
+#[derive(Serialize, Deserialize, Clone)]
 struct Region {
     pages: Run,
     address: usize,
@@ -60,7 +63,7 @@ impl Mapping {
         Self::of(pid, vec![Region { pages: 0..pages_in(ram_mib)?, address }], ram_mib)
     }
 
-    /// Finds where the process has mapped the whole of `base`.
+    /// Finds where the process has mapped the whole of `base`. That can be seen only until its guest runs.
     pub fn of_base(pid: u32, base: &Path, ram_mib: u64) -> io::Result<Self> {
         let inode = fs_err::metadata(base)?.ino();
         let mut regions = Vec::new();

@@ -20,7 +20,7 @@ fn found_in(file: &mut File, ranges: Vec<(u64, u64)>, texts: [&str; 2]) -> [bool
     found
 }
 
-/// The guest's RAM is the VMM's one writable mapping of 2 GiB.
+/// Firecracker maps the guest's RAM in pieces of 2 MiB or more, so every writable mapping that large is searched.
 pub fn found_in_ram(vmm: u32, texts: [&str; 2]) -> [bool; 2] {
     let Ok(mut memory) = File::open(format!("/proc/{vmm}/mem")) else {
         skip("the scan of the guest's RAM; kernel.yama.ptrace_scope forbids it");
@@ -30,7 +30,7 @@ pub fn found_in_ram(vmm: u32, texts: [&str; 2]) -> [bool; 2] {
     let range = |line: &str| {
         let (start, end) = line.split_once(" rw-p")?.0.split_once('-')?;
         Some((u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?))
-            .filter(|(start, end)| end - start >= 2 << 30)
+            .filter(|(start, end)| end - start >= 2 << 20)
     };
     found_in(&mut memory, maps.lines().filter_map(range).collect(), texts)
 }
