@@ -152,13 +152,10 @@ impl Chats {
         let chat = turn.chat.clone();
         turn.end(ending).await?;
         self.recall.record(&chat).await;
-        if chat.spec.harness.is_some() && chat.spec.checkout.is_none() {
-            self.restock(&chat.owner, &chat.agent);
-        }
         Ok(true)
     }
 
-    async fn converse(&self, turn: &mut Turn<'_>, held: &mut Option<Lease>) -> Result<Ending, Error> {
+    async fn converse(self: &Arc<Self>, turn: &mut Turn<'_>, held: &mut Option<Lease>) -> Result<Ending, Error> {
         let lost = || Ending::error("the sandbox's processes ended during this turn; its files are kept");
         if let Some(ending) = self.prepare_checkout(turn, held).await? {
             return Ok(ending);
@@ -198,7 +195,10 @@ impl Chats {
         }
         match turn.chat.spec.harness.clone() {
             None => shell::run(turn, lease).await,
-            Some(harness) => acp::run(turn, lease, &harness).await,
+            Some(harness) => {
+                self.restock_beside(&turn.chat, sandbox);
+                acp::run(turn, lease, &harness).await
+            }
         }
     }
 

@@ -37,11 +37,38 @@ impl Chats {
     pub(crate) fn restock(self: &Arc<Self>, owner: &str, agent: &str) {
         let (chats, owner, agent) = (self.clone(), owner.to_owned(), agent.to_owned());
         tokio::spawn(async move {
-            match chats.stock(&owner, &agent).await {
-                Ok(()) | Err(Error::NoAgent(_)) => {}
+            let stock_twice = async {
+                chats.stock(&owner, &agent).await?;
+                // The agent or its key may have changed while the spare was being made, or have been deleted.
+                chats.stock(&owner, &agent).await
+            };
+            match stock_twice.await {
+                Ok(()) => {}
+                Err(Error::NoAgent(_)) => chats.sandboxes.remove_spares(&owner, &agent),
                 Err(error) => tracing::info!(agent, "no spare sandbox was made: {}", error.chain()),
             }
         });
+    }
+
+    /// Restocks during a turn, which may be long, once its sandbox no longer needs the CPU.
+    pub(crate) fn restock_beside(self: &Arc<Self>, chat: &Chat, sandbox: Arc<Sandbox>) {
+        if chat.spec.checkout.is_some() {
+            return;
+        }
+        let (chats, owner, agent) = (self.clone(), chat.owner.clone(), chat.agent.clone());
+        tokio::spawn(async move {
+            sandbox.wait_until_quiet().await;
+            chats.restock(&owner, &agent);
+        });
+    }
+
+    /// Replaces the spares that no longer fit: one user's after a new secret, or everyone's after an upgrade.
+    pub fn renew_spares(self: &Arc<Self>, user: Option<&str>) {
+        for (owner, agent) in self.sandboxes.purposes_of_spares() {
+            if user.is_none_or(|user| user == owner) {
+                self.restock(&owner, &agent);
+            }
+        }
     }
 
     async fn stock(&self, owner: &str, name: &str) -> Result<(), Error> {
@@ -57,11 +84,6 @@ impl Chats {
         if harness.api.is_some() && self.sandboxes.secrets_of(owner, &spec).await?.is_empty() {
             return Ok(());
         }
-        self.sandboxes.stock_spares(&order, |lease| acp::start_ahead(lease, &agent, &harness)).await?;
-        // It may have been deleted meanwhile.
-        if let Err(Error::NoAgent(_)) = self.agent(owner, name).await {
-            self.sandboxes.remove_spares(owner, name);
-        }
-        Ok(())
+        self.sandboxes.stock_spares(&order, |lease| acp::start_ahead(lease, &agent, &harness)).await
     }
 }

@@ -3,6 +3,7 @@
 //! Unlike a shape, a spare is used once. So its programs share no random state or ids with another sandbox's, and it
 //! can have its owner's placeholders and its own id from the start. Until it is used it is a folder with no row.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -189,7 +190,8 @@ impl Sandboxes {
     {
         let awake = sandbox.wake().await?;
         let result = work(Lease::new(sandbox.clone(), awake.guest.clone())).await?;
-        wait_until_quiet(sandbox).await;
+        // A program that has said that it is ready often goes on loading. What it does now, nobody waits for later.
+        sandbox.wait_until_quiet().await;
         drop(awake);
         sandbox.sleep(false, false).await?;
         if sandbox.status().state != State::Asleep {
@@ -243,6 +245,11 @@ impl Sandboxes {
         Ok(None)
     }
 
+    /// The owner and purpose of each spare, whether or not it still fits.
+    pub fn purposes_of_spares(&self) -> BTreeSet<(String, String)> {
+        self.shared.spares().into_iter().map(|spare| (spare.about.owner, spare.about.purpose)).collect()
+    }
+
     /// For when nothing more will be made for that purpose.
     pub fn remove_spares(&self, owner: &str, purpose: &str) {
         self.remove_spares_where(|about| about.owner == owner && about.purpose == purpose);
@@ -260,17 +267,17 @@ impl Sandbox {
     pub fn is_untouched_spare(&self) -> bool {
         self.folder.join(RAM).join(UNTOUCHED).exists()
     }
-}
 
-/// A program that has said that it is ready often goes on loading. What it does now, nobody waits for later.
-async fn wait_until_quiet(sandbox: &Sandbox) {
-    let cpu_time = || sandbox.status().vmm_pid.and_then(dormouse_vmm::usage_of).unwrap_or_default().cpu;
-    let started = Instant::now();
-    while started.elapsed() < QUIET_PATIENCE {
-        let before = cpu_time();
-        tokio::time::sleep(QUIET_FOR).await;
-        if cpu_time().saturating_sub(before) < QUIET_FOR / 10 {
-            return;
+    /// Returns once its guest takes little of a CPU, or is not running, or has stayed busy for a minute.
+    pub async fn wait_until_quiet(&self) {
+        let cpu_time = || self.status().vmm_pid.and_then(dormouse_vmm::usage_of).unwrap_or_default().cpu;
+        let started = Instant::now();
+        while started.elapsed() < QUIET_PATIENCE {
+            let before = cpu_time();
+            tokio::time::sleep(QUIET_FOR).await;
+            if cpu_time().saturating_sub(before) < QUIET_FOR / 10 {
+                return;
+            }
         }
     }
 }

@@ -237,6 +237,7 @@ impl Server {
             reload: Default::default(),
         });
         app.previews.reopen(&app).await?;
+        app.chats.renew_spares(None);
         // Whoever finds the server may signal it at once.
         let signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
         dormouse_store::write_private(&app.home.address_file(), &found).context("cannot save the server's address")?;

@@ -39,6 +39,12 @@ fn each_new_chat_gets_a_started_harness_that_no_other_chat_has_had() {
     let asked = now();
     let first = Chat::new(&host, "agent");
     assert_eq!(host.sandbox(&first.sandbox)["state"], "asleep");
+    // The next spare does not wait for the end of a long turn.
+    let long = first.send("wait");
+    first.wait_for(long, "agent_text");
+    host.wait_for_spare();
+    first.post("/cancel", json!({}));
+    first.finish(long);
     let about_first = introduce(&first);
     assert!(about_first["started"].as_f64().unwrap() < asked);
     assert_eq!(about_first["sandbox"], *first.sandbox);
@@ -87,23 +93,46 @@ fn a_spare_serves_only_the_user_and_the_recipe_that_it_was_made_for() {
     let is_waiting = || fs::read_to_string(&fault).unwrap() == "waiting";
     eventually("the spare to reach its sleep", || is_waiting().then_some(()));
     host.crash_server();
-    fs::remove_file(fault).unwrap();
+    fs::remove_file(&fault).unwrap();
     host.up();
     eventually("its machine to end", || host.machines_in("").is_empty().then_some(()));
     assert_eq!(host.metric("dormouse_spares"), 1.0);
 
-    // A secret that is made anew has another placeholder.
+    // A secret that is made anew has another placeholder, so the spare is replaced.
+    host.write("faults/sleep.frozen", "wait");
     host.run(&["secret", "rm", "KEY"]).ok();
     host.pipe(&["secret", "set", "KEY", "--host", "api.test"], b"a-second-value").ok();
     assert!(!is_from_a_spare(&host.api("POST", "/api/v1/agents/agent/chats", json!({})).1));
+    eventually("the new spare to reach its sleep", || is_waiting().then_some(()));
 
+    // One whose agent is deleted meanwhile is not kept.
     host.run(&["agent", "rm", "agent"]).ok();
-    assert_eq!(host.metric("dormouse_spares"), 0.0);
+    fs::remove_file(&fault).unwrap();
+    let log = || fs::read_to_string(host.home.join("server.log")).unwrap();
+    eventually("the spare to be finished", || (log().matches("a spare sandbox is ready").count() == 2).then_some(()));
+    eventually("the spare to go", || (host.metric("dormouse_spares") == 0.0).then_some(()));
 
     // There is RAM for one machine, and a sandbox comes before a spare.
     host.run(&["agent", "create", "next", "--harness", "scripted"]).ok();
     eventually("a spare to be started", || host.machines_in("sandboxes").pop());
     host.run(&["create", "box"]).ok();
+}
+
+#[test]
+#[ignore = "slow: run it with `make test-full`"]
+fn a_new_server_replaces_a_spare_that_no_longer_fits() {
+    only_in_vms!("saved RAM");
+    let host = with_agent(Host::start("[vmm]\nsave_ram = 'full'"));
+    host.wait_for_spare();
+    let spare = || Some(fs::read_dir(host.home.join("spares")).unwrap().next()?.unwrap().file_name());
+    let outdated = spare().unwrap();
+    host.run(&["down"]).ok();
+
+    // This changes the platform's version, as an upgrade does.
+    host.configure("[vmm]\nsave_ram = 'changed'");
+    host.up();
+    let renewed = eventually("a new spare", || spare().filter(|spare| *spare != outdated));
+    assert_eq!(*Chat::new(&host, "agent").sandbox, *renewed);
 }
 
 #[test]

@@ -71,6 +71,7 @@ async fn store(app: &App, user: &User, name: &str, mut spec: SecretSpec, new: Ne
     }
     let stored = app.store.set_secret(&user.id, name, &spec, &secrecy::SecretString::from(new.value)).await?;
     app.sandboxes.secrets_changed(&user.id);
+    app.chats.renew_spares(Some(&user.id));
     Ok(Json(describe(stored)))
 }
 
