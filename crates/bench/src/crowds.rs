@@ -73,9 +73,10 @@ async fn compare_ram(rig: &Rig, server_before: f64, name: String) -> anyhow::Res
     }
     rig.api.delete_all().await?;
 
+    let shape = rig.flatten(&rig.shape_of(all.first().context("there is no sandbox")?)?).await?;
     let mut machines = Vec::new();
     for like in &all {
-        machines.push(rig.bare(&rig.shape_of(like)?, like).await?.restore().await?);
+        machines.push(rig.bare(&shape, like).await?.restore().await?);
     }
     tokio::time::sleep(SETTLE).await;
     let bare = Samples(machines.iter().map(|machine| share(machine.pid())).collect::<anyhow::Result<_>>()?);

@@ -40,7 +40,8 @@ async fn wait_for_pool(rig: &Rig) -> anyhow::Result<()> {
 pub async fn create(rig: &mut Rig) -> anyhow::Result<Vec<Row>> {
     let like = rig.api.create(None).await?;
     rig.api.delete(&like).await?;
-    let (shape, mut rows) = (rig.shape_of(&like)?, Vec::new());
+    let shape = rig.flatten(&rig.shape_of(&like)?).await?;
+    let mut rows = Vec::new();
     for (pool, name, target) in [(1, "Create, from the pool", 0.6), (0, "Create, with no pool", 1.25)] {
         rig.stop().await?;
         rig.start(pool).await?;
@@ -60,9 +61,11 @@ pub async fn create(rig: &mut Rig) -> anyhow::Result<Vec<Row>> {
 pub async fn wake(rig: &Rig) -> anyhow::Result<Vec<Row>> {
     let [mut ours, mut bare, mut cold, mut init] = <[Samples; 4]>::default();
     let sandbox = rig.api.create(None).await?;
+    rig.api.sleep(&sandbox, true).await?;
+    let sleeper = rig.flatten(&rig.folder_of(&sandbox)).await?;
     for _ in 0..rig.scale.rounds {
         rig.api.sleep(&sandbox, true).await?;
-        bare_restore(rig, &rig.folder_of(&sandbox), &sandbox, &mut bare).await?;
+        bare_restore(rig, &sleeper, &sandbox, &mut bare).await?;
         ours.time(rig.api.run_true(&sandbox)).await?;
     }
     for _ in 0..rig.scale.slow_rounds {
@@ -111,10 +114,11 @@ pub async fn fork(rig: &Rig) -> anyhow::Result<Vec<Row>> {
     let parent = rig.api.create(None).await?;
     let snapshot: Snapshot =
         rig.api.post(&format!("/sandboxes/{}/snapshots", parent.id), json!({})).await?.json().await?;
+    let snapshot = rig.flatten(&rig.home.root.join("snapshots").join(&snapshot.id)).await?;
     for _ in 0..rig.scale.slow_rounds {
         let mut each = Samples::default();
         for _ in 0..count {
-            bare_restore(rig, &rig.home.root.join("snapshots").join(&snapshot.id), &parent, &mut each).await?;
+            bare_restore(rig, &snapshot, &parent, &mut each).await?;
         }
         bare.0.push(each.0.iter().sum());
         let (children, _) = ours.time(fork_of(rig, &parent, count)).await?;

@@ -139,6 +139,22 @@ impl Rig {
         Ok(self.shapes()?.find(|(_, spec)| fits(spec)).context("the template has no snapshot")?.0)
     }
 
+    /// A copy of a snapshot or a sleeper as a bare VMM would have saved it, with all its RAM in one file.
+    pub async fn flatten(&self, from: &Path) -> anyhow::Result<PathBuf> {
+        let to = self.new_bare_folder();
+        bare::flatten(self.platform()?, from, &to).await?;
+        Ok(to)
+    }
+
+    fn new_bare_folder(&self) -> PathBuf {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        self.home.root.join(BARE).join(NEXT.fetch_add(1, Ordering::Relaxed).to_string())
+    }
+
+    fn platform(&self) -> anyhow::Result<&Platform> {
+        self.platform.as_ref().context("the rig is not prepared")
+    }
+
     fn shapes(&self) -> anyhow::Result<impl Iterator<Item = (PathBuf, Value)> + use<>> {
         Ok(fs::read_dir(self.home.root.join("shapes"))?.flatten().filter_map(|entry| {
             let mut about: Value = serde_json::from_slice(&fs::read(entry.path().join("shape.json")).ok()?).ok()?;
@@ -148,10 +164,8 @@ impl Rig {
 
     /// A bare machine's copy of the disk and RAM in `from`, which are of a machine like `sandbox`.
     pub async fn bare(&self, from: &Path, sandbox: &Sandbox) -> anyhow::Result<Prepared> {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        let to = self.home.root.join(BARE).join(NEXT.fetch_add(1, Ordering::Relaxed).to_string());
-        let platform = self.platform.as_ref().context("the rig is not prepared")?;
-        Ok(Prepared::new(platform, from, &to, sandbox.cpu_count, sandbox.ram_mib).await?)
+        let to = self.new_bare_folder();
+        Ok(Prepared::new(self.platform()?, from, &to, sandbox.cpu_count, sandbox.ram_mib).await?)
     }
 }
 

@@ -44,7 +44,7 @@ pub fn is_same(a: &Identity, b: &Identity) -> bool {
 
 /// Call it from inside the workload.
 pub fn write_files(identity: &Identity) {
-    let (name, ca) = (&identity.hostname, &identity.ca_pem);
+    let name = &identity.hostname;
     let line = |name: &str| format!("127.0.1.1\t{name}\n");
     let mut former = String::new();
     edit("/etc/hostname", |old| {
@@ -64,8 +64,12 @@ pub fn write_files(identity: &Identity) {
         None if old.trim().len() == 32 => old.to_owned(),
         None => format!("{}\n", uuid().unwrap_or_default().replace('-', "")),
     });
+    let ca = &identity.ca_pem;
     edit(CA_FILE, |_| ca.clone());
-    edit(CA_BUNDLE, |old| with(old, ca));
+    // The bundle is too large to read at every create, and a template's snapshot has our CA at its end.
+    if !ends_with(CA_BUNDLE, ca).unwrap_or(false) {
+        edit(CA_BUNDLE, |old| with(old, ca));
+    }
     identity.environment.iter().for_each(|json| edit(ENVIRONMENT_FILE, |_| json.clone()));
 }
 
@@ -96,6 +100,14 @@ pub fn set_up_kernel(identity: &Identity) -> io::Result<()> {
         return Err(io::Error::last_os_error());
     }
     Ok(())
+}
+
+fn ends_with(path: &str, text: &str) -> io::Result<bool> {
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    let start = file.metadata()?.len().saturating_sub(text.len() as u64);
+    let mut end = vec![0; text.len()];
+    file.read_exact_at(&mut end, start)?;
+    Ok(end == text.as_bytes())
 }
 
 /// `text`, with `lines` at its end unless it has them.

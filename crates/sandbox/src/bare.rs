@@ -30,6 +30,20 @@ pub async fn clear(folder: &Path) -> Result<(), Error> {
     Scratch::open(folder.to_owned()).await.map(drop)
 }
 
+/// Makes `to` a copy of the snapshot in `from` that has all its RAM in one file, which is all that a VMM can load itself.
+pub async fn flatten(platform: &Platform, from: &Path, to: &Path) -> Result<(), Error> {
+    let image = Image::open(&from.join(RAM), &platform.driver().fingerprint())?;
+    let (from, to) = (from.to_owned(), to.to_owned());
+    blocking(move || {
+        fs_err::create_dir_all(&to)?;
+        layout::share_disks(&Spec::default(), &from, &to)?;
+        layout::copy_disk(&from, &to)?;
+        image.flatten(&to.join(RAM))?;
+        Ok(())
+    })
+    .await
+}
+
 impl Prepared {
     /// Makes the folder `to`.
     pub async fn new(platform: &Platform, from: &Path, to: &Path, cpus: u32, ram_mib: u64) -> Result<Self, Error> {

@@ -1,5 +1,6 @@
 //! The host's side of each request on the link: processes and files in one running guest.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -161,8 +162,18 @@ impl Guest {
 
     /// Runs a command, which must succeed, and throws its output away.
     pub(crate) async fn run(&self, user: &str, argv: &[&str]) -> Result<(), Error> {
-        let (id, words) = (dormouse_store::new_id('p'), argv.iter().map(|&word| ByteBuf::from(word)).collect());
-        let mut output = self.spawn_attached(Spawn { id, argv: words, user: user.into(), ..Spawn::default() }).await?;
+        self.run_with(user, argv, BTreeMap::new()).await
+    }
+
+    async fn run_with(&self, user: &str, argv: &[&str], env: BTreeMap<String, String>) -> Result<(), Error> {
+        let spawn = Spawn {
+            id: dormouse_store::new_id('p'),
+            argv: argv.iter().map(|&word| ByteBuf::from(word)).collect(),
+            user: user.into(),
+            env,
+            ..Spawn::default()
+        };
+        let mut output = self.spawn_attached(spawn).await?;
         loop {
             match output.next().await? {
                 Output::End(Exit { status: Status::Code(0), .. }) => return Ok(()),
@@ -177,9 +188,12 @@ impl Guest {
         }
     }
 
-    /// Runs a command for the caches that it fills. A template need not have it.
+    /// Runs a command for the caches that it fills, among them Java's trust store. A template need not have it.
     pub(crate) async fn rehearse(&self, user: &str, argv: &[&str]) -> Result<(), Error> {
-        self.run(user, argv).await.or_else(|error| if matches!(error, Error::Guest(_)) { Ok(()) } else { Err(error) })
+        match self.run_with(user, argv, [crate::sandbox::java_trust()].into()).await {
+            Err(Error::Guest(_)) => Ok(()),
+            ran => ran,
+        }
     }
 
     /// A connection to a TCP port that the workload listens on.
@@ -200,7 +214,7 @@ impl Guest {
         self.call(Request::Supervise(spawn)).await
     }
 
-    pub(crate) async fn start_systemd(&self, env: std::collections::BTreeMap<String, String>) -> Result<(), Error> {
+    pub(crate) async fn start_systemd(&self, env: BTreeMap<String, String>) -> Result<(), Error> {
         self.call(Request::StartSystemd { env }).await
     }
 

@@ -5,23 +5,21 @@ use std::time::SystemTime;
 use dormouse_link::message::Identity;
 
 use crate::Sandbox;
+use crate::registry::Shared;
 
 pub fn of(sandbox: &Sandbox) -> Identity {
-    Identity {
-        ca_pem: sandbox.shared.gateway.ca_pem().to_owned(),
-        machine_id: sandbox.spec.machine_id.clone(),
-        ..nobody(&sandbox.name.as_ref().unwrap_or(&sandbox.id).replace(['_', '.'], "-"))
-    }
+    let hostname = sandbox.name.as_ref().unwrap_or(&sandbox.id).replace(['_', '.'], "-");
+    Identity { machine_id: sandbox.spec.machine_id.clone(), ..nobody(&hostname, &sandbox.shared) }
 }
 
 /// For a machine that is no sandbox yet.
-pub fn nobody(hostname: &str) -> Identity {
+pub fn nobody(hostname: &str, shared: &Shared) -> Identity {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     Identity {
         unix_nanos: now.as_nanos().try_into().unwrap_or(u64::MAX),
         entropy: dormouse_store::random(),
         hostname: hostname.into(),
-        ca_pem: String::new(),
+        ca_pem: shared.gateway.ca_pem().to_owned(),
         machine_id: Some(new_machine_id()),
         environment: None,
     }

@@ -146,7 +146,14 @@ impl Platform {
     /// Changes whenever a machine that is booted today would differ from one booted before.
     pub(crate) async fn version(&self) -> Result<String, Error> {
         let ready = self.ready().await?;
-        Ok(format!("{} {:?} {}", ready.driver.fingerprint().name, ready.driver.saves(), ready.boot().digest))
+        Ok(format!(
+            "{driver} {saves:?} {boot} {can_write_pages}",
+            driver = ready.driver.fingerprint().name,
+            saves = ready.driver.saves(),
+            boot = ready.boot().digest,
+            // Otherwise each sandbox would need its own copy of a snapshot that has pages to prefetch.
+            can_write_pages = dormouse_vmm::can_reach_children(),
+        ))
     }
 
     pub(crate) async fn machine(&self, folder: &Path, spec: &Spec) -> Result<MachineSpec, Error> {

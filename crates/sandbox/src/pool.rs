@@ -3,15 +3,12 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use dormouse_vmm::Image;
-
 use crate::capacity::Place;
-use crate::layout::{self, RAM};
 use crate::registry::Shared;
 use crate::scratch::ScratchFolder;
 use crate::shapes::Shape;
 use crate::vm::Vm;
-use crate::{Error, Guest, blocking, identity};
+use crate::{Error, Guest};
 
 /// The sandbox that has just been made gets the CPU first.
 const REFILL_AFTER: Duration = Duration::from_millis(500);
@@ -105,34 +102,21 @@ impl Shared {
     }
 
     async fn warm_up(&self, shape: Arc<Shape>, place: Place) -> Result<Warm, Error> {
-        self.capacity.check_disk(0)?;
-        let (folder, driver) = (self.scratch.folder()?, self.platform.driver());
-        let (key, spec) = (shape.key.clone(), shape.about.spec.clone());
-        let (to, fingerprint) = (folder.to_path_buf(), driver.fingerprint());
-        let image = blocking(move || {
-            layout::copy(&shape.about.spec, &shape.folder, &to).and_then(|()| layout::make_durable(&to))?;
-            Ok(Image::open(&to.join(RAM), &fingerprint).and_then(|image| image.verify().map(|()| image)))
-        });
-        let image = image.await??;
-        let mut vm = Vm::attend(driver.restore(&self.platform.machine(&folder, &spec).await?, &image).await?);
         // A create then finds its pages faulted in, and under emulation its code translated.
-        let rehearse = async |guest: Guest| {
-            guest.configure(|| identity::nobody("pooled")).await?;
+        let spec = &shape.about.spec;
+        let (mut vm, folder) = self.rehearse_create(spec, &shape.folder).await?;
+        let finish = async |guest: Guest| {
             guest.rehearse(&spec.user, &["/bin/sh", "-c", "/bin/true"]).await?;
             guest.freeze(false).await
         };
-        let warmed = async {
-            layout::retire(&folder).map(|()| layout::discard_unpublished(&folder)).map_err(Error::host)?;
-            vm.go_on().await?;
-            vm.within(self.settings.boot_timeout, rehearse).await?;
+        let pause = async {
+            vm.within(self.settings.boot_timeout, finish).await?;
             vm.machine.pause().await.map_err(Error::host)
         };
-        match warmed.await {
-            Ok(()) => Ok(Warm { key, vm, folder, place }),
-            Err(error) => {
-                vm.kill("it failed").await;
-                Err(error)
-            }
+        if let Err(error) = pause.await {
+            vm.kill("it failed").await;
+            return Err(error);
         }
+        Ok(Warm { key: shape.key.clone(), vm, folder, place })
     }
 }

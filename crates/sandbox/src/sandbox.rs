@@ -289,16 +289,19 @@ impl Sandbox {
     /// What every process gets. Nothing here comes from the server's own environment.
     pub async fn environment(&self) -> Result<BTreeMap<String, String>, Error> {
         let e2b = [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &self.id), ("E2B_TEMPLATE_ID", &self.spec.template)];
-        // Java announces this variable at every start, so it is set only where it is needed.
-        let java = || ("JAVA_TOOL_OPTIONS".into(), format!("-Djavax.net.ssl.trustStore={JAVA_TRUST}"));
         let placeholders = self.secrets().await?.into_iter().map(|secret| (secret.name, secret.placeholder));
         Ok(variables_of(&self.spec.image)
             .chain(e2b.map(|(name, value)| (name.into(), value.into())))
-            .chain(self.may_be_inspected().then(java))
+            .chain(self.may_be_inspected().then(java_trust))
             .chain(placeholders)
             .chain(self.spec.env.clone())
             .collect())
     }
+}
+
+/// Java announces this variable at every start, so it is set only where it is needed.
+pub(crate) fn java_trust() -> (String, String) {
+    ("JAVA_TOOL_OPTIONS".into(), format!("-Djavax.net.ssl.trustStore={JAVA_TRUST}"))
 }
 
 /// What the processes of every sandbox of a template get.

@@ -35,7 +35,7 @@ pub use launch::locate;
 pub use machine::Machine;
 pub use process::{Usage, usage_of};
 pub use qemu::{Acceleration, Qemu};
-pub use ram::{Image, Unsealed};
+pub use ram::{Image, Unsealed, can_reach_children};
 pub use sparse::clone_file;
 
 /// Where a guest listens for [`Port::Spare`] if the link is on vsock. On QEMU it is the second virtio-serial port.

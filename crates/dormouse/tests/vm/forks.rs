@@ -169,7 +169,7 @@ fn a_pooled_machine_is_used_once_and_a_templates_snapshot_is_nobodys() {
     only_in_vms!("saved RAM");
     let host = Host::start("[sandbox]\npool = 1");
     host.run(&["create", "a-private-name", "-e", "A=a-private-value"]).ok();
-    let authority = host.sh_in("a-private-name", "sed -n 2p /usr/local/share/ca-certificates/dormouse.crt");
+    let machine_id = host.sh_in("a-private-name", "cat /etc/machine-id");
     let pooled = || {
         eventually("the pool to fill", || (host.metric("dormouse_pooled") == 1.0).then(|| host.machines_in("scratch")))
     };
@@ -190,7 +190,7 @@ fn a_pooled_machine_is_used_once_and_a_templates_snapshot_is_nobodys() {
 
     let shape = fs::read_dir(host.home.join("shapes")).unwrap().next().unwrap().unwrap().path();
     let files = fs::read_dir(shape.join("ram")).unwrap().map(|entry| entry.unwrap().path());
-    let texts = ["127.0.1.1\tsandbox", "a-private-name", "a-private-value", &authority];
+    let texts = ["127.0.1.1\tsandbox", "a-private-name", "a-private-value", &machine_id];
     let found: Vec<_> = files.chain([shape.join("disk.ext4")]).map(|path| found_on_disk(&path, texts)).collect();
     assert_eq!([0, 1, 2, 3].map(|text| found.iter().any(|file| file[text])), [true, false, false, false]);
 

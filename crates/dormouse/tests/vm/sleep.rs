@@ -135,6 +135,8 @@ fn a_sleeper_keeps_only_its_own_pages_whichever_server_saves_it() {
     let host = Host::start("[vmm]\nsave_ram = 'changed'");
     host.run(&["create", "box"]).ok();
     let shape = fs::read_dir(host.home.join("shapes")).unwrap().next().unwrap().unwrap().path();
+    let is_on_kvm = host.json(&["status"])["accelerated"] == true;
+    assert_eq!(shape.join("ram/pages").exists(), is_on_kvm, "only on KVM has it pages to prefetch");
     let inode = |folder: &std::path::Path| fs::metadata(folder.join("ram/base.ram")).unwrap().ino();
     let sleep = |sandbox: &str| {
         host.run(&["sleep", sandbox]).ok();

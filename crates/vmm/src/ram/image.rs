@@ -132,6 +132,20 @@ impl Image {
         Ok(())
     }
 
+    /// Makes `to` an image of the same RAM with no pages beside its base, as a VMM by itself would have saved it.
+    pub fn flatten(&self, to: &Path) -> io::Result<Self> {
+        fs::create_dir(to)?;
+        for name in self.manifest.files.keys() {
+            match name.as_str() {
+                PAGES => {}
+                BASE if self.has(PAGES) => super::merge(&self.path(BASE), &self.path(PAGES), &to.join(BASE))?,
+                name => fs::hard_link(self.path(name), to.join(name))?,
+            }
+        }
+        let Manifest { fingerprint: name, features, .. } = self.manifest.clone();
+        Unsealed { folder: to.to_owned(), fingerprint: Fingerprint { name, features } }.seal()
+    }
+
     /// Makes the image in `folder` durable.
     pub fn sync(folder: &Path) -> io::Result<()> {
         for entry in fs::read_dir(folder)? {

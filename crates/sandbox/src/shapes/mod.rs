@@ -1,13 +1,14 @@
 //! A booted snapshot for each shape of machine in use, so that creating a sandbox is a restore.
 //!
-//! One holds no owner, secret, policy or CA. Sandboxes have their own links to its files, so it may go at any time.
+//! One holds no owner, secret or policy. Sandboxes have their own links to its files, so it may go at any time.
+
+mod make;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, SystemTime};
 
-use dormouse_gateway::{Outlet, audit};
 use dormouse_image::Disks;
 use dormouse_vmm::Image;
 use fs_err as fs;
@@ -19,8 +20,7 @@ use crate::layout::{self, DISK, RAM};
 use crate::pool::Pool;
 use crate::registry::Shared;
 use crate::scratch::ScratchFolder;
-use crate::vm::{Vm, Watch};
-use crate::{Error, Spec, blocking, egress, fault, identity, start};
+use crate::{Error, Spec, blocking};
 
 const ABOUT: &str = "shape.json";
 const UNUSED_FOR: Duration = Duration::from_secs(24 * 3600);
@@ -50,6 +50,8 @@ pub struct About {
     /// Only what makes the machine.
     pub spec: Spec,
     platform: String,
+    /// A digest of the certificate of the gateway's CA, which the guest trusts.
+    authority: String,
 }
 
 impl About {
@@ -57,7 +59,7 @@ impl About {
         let Spec { template_digest, extra_disks, user, cpus, ram_mib, disk_mib, .. } = spec.clone();
         let image = spec.image.start.as_ref().map(|_| spec.image.clone()).unwrap_or_default();
         let spec = Spec { template_digest, extra_disks, user, cpus, ram_mib, disk_mib, image, ..Spec::default() };
-        Ok(Self { spec, platform: shared.platform.version().await? })
+        Ok(Self { spec, platform: shared.platform.version().await?, authority: shared.authority() })
     }
 
     pub fn key(&self) -> String {
@@ -111,6 +113,10 @@ impl Shapes {
 }
 
 impl Shared {
+    fn authority(&self) -> String {
+        blake3::hash(self.gateway.ca_pem().as_bytes()).to_string()
+    }
+
     /// Boots and saves one if there is none, or it is damaged. The read-only disks are those in `disks`.
     pub(crate) async fn shape(self: &Arc<Self>, about: &About, disks: &Path) -> Result<Arc<Shape>, Error> {
         let (making, is_new) = self.find_or_make(about, disks)?;
@@ -149,76 +155,6 @@ impl Shared {
         Ok((making, true))
     }
 
-    async fn make_shape(self: &Arc<Self>, shape: &Shape, scratch: ScratchFolder) -> Result<(), Error> {
-        let (spec, patience) = (&shape.about.spec, self.settings.boot_timeout + start::patience(&shape.about.spec));
-        let (disk, bytes) = (scratch.join(DISK), spec.disk_mib << 20);
-        blocking(move || {
-            dormouse_image::blank_disk(&disk, bytes).map_err(|error| std::io::Error::other(format!("{error:#}")))
-        })
-        .await?;
-        let is_vm = self.platform.driver().is_vm();
-        if !is_vm {
-            layout::mark_native(&scratch).map_err(Error::host)?;
-        }
-        let machine = self.platform.driver().start(&self.platform.machine(&scratch, spec).await?).await?;
-        let mut vm = Vm::attend(machine);
-        vm.watch_over(Watch { disk: Some(self.capacity.disk_watch()), patience: None });
-        let audit = self.scratch.folder()?;
-        if spec.image.start.is_some() {
-            let (grant, log) =
-                (Arc::new(start::Public::new(&self.gateway, &spec.image).await), audit::Log::new(audit.to_path_buf()));
-            vm.tasks.spawn(egress::carry(Outlet::new(self.gateway.clone(), grant, log), vm.guest.link.clone()));
-        }
-        let boot = async |guest: crate::Guest| {
-            guest.mount(spec).await?;
-            guest.configure(|| identity::nobody("sandbox")).await?;
-            // What these read is then in RAM that every sandbox shares. Many images have no Bash.
-            guest.rehearse(&spec.user, &["/bin/bash", "-lc", "true"]).await?;
-            guest.rehearse(&spec.user, &["/bin/sh", "-c", "/bin/true"]).await?;
-            guest.rehearse(&spec.user, &["/bin/true"]).await?;
-            start::run(&guest, spec, is_vm).await?;
-            if is_vm { guest.freeze(true).await } else { guest.halt().await }
-        };
-        let (mut closing, mut stalled) = (self.closing.subscribe(), vm.stalled.subscribe());
-        let booted = tokio::select! {
-            booted = vm.within(patience, boot) => booted.map_err(|error| Error::Boot(error.to_string())),
-            _ = closing.wait_for(|&closing| closing) => Err(Error::ShuttingDown),
-            _ = stalled.wait_for(|&stalled| stalled) => Err(Error::DiskFull),
-        };
-        let save = async {
-            booted.and_then(|()| fault::step("shape.booted"))?;
-            if !is_vm {
-                return Ok(());
-            }
-            let _room = self.capacity.claim_disk(vm.machine.save_size())?;
-            let sealed = async {
-                let unsealed = vm.save(&scratch.join(layout::UNPUBLISHED)).await?;
-                let folder = scratch.to_path_buf();
-                blocking(move || unsealed.seal().and_then(|_| layout::publish(&folder))).await
-            };
-            match sealed.await {
-                Err(error) if !matches!(error, Error::DiskFull) => {
-                    tracing::warn!("new sandboxes will boot, since a template's RAM cannot be saved: {error}");
-                    Ok(())
-                }
-                sealed => sealed,
-            }
-        };
-        let saved = save.await;
-        vm.kill("its snapshot has been taken").await;
-        saved?;
-
-        let (from, to, about) = (scratch.to_path_buf(), shape.folder.clone(), serde_json::json!(shape.about));
-        blocking(move || {
-            layout::discard_unpublished(&from);
-            fs::write(from.join(ABOUT), about.to_string())?;
-            layout::make_durable(&from).and_then(|()| fs::rename(&from, &to))
-        })
-        .await?;
-        self.sweep_shapes().await;
-        Ok(())
-    }
-
     /// Does nothing if another has taken its place.
     fn evict(&self, shape: &Arc<Shape>) -> Option<ScratchFolder> {
         let mut all = self.shapes.all();
@@ -240,6 +176,7 @@ impl Shared {
             let (spec, is_started) = (&shape.about.spec, shape.about.spec.image.start.is_some());
             let mut digests = spec.extra_disks.iter().map(|disk| &disk.digest).chain([&spec.template_digest]);
             let wanted = shape.about.platform == platform
+                && shape.about.authority == self.authority()
                 && digests.all(|digest| self.shapes.disks.path(digest).exists())
                 && (is_started || !shape.last_used().elapsed().is_ok_and(|unused| unused > UNUSED_FOR))
                 && ranks[usize::from(is_started)].next().is_some();
