@@ -43,7 +43,10 @@ ABOVE_THE_MACHINE := acp:: api:: app:: automation:: boxes::services:: browsers::
 	templates:: tools::
 ON_THE_KERNEL := boxes::systems:: files:: forks:: gateway::basics:: ports:: processes:: seal:: sleep::
 ON_THE_DRIVER := backups:: chats:: crashes:: files:: firecracker:: forks:: gateway::basics:: gateway::secrets:: \
-	harnesses::claude_code lifecycle:: limits:: machines:: ports:: processes:: seal:: sleep:: spares:: trouble::
+	harnesses::claude_code lifecycle:: limits:: machines:: ports:: processes:: seal:: sleep:: spares:: trouble:: \
+	a_templates_server_is_up
+# Tests that those names match too, but that are soaks or do not depend on the driver.
+NOT_ON_KVM := a_build_that_is_cancelled a_delegated_cgroup a_dockerfile_builds hundreds_of_life_cycles the_benchmark
 
 .PHONY: arm64-init run build package client test test-full test-kvm test-ready test-build lint lint-rust lint-others \
 	bench bench-app bench-gateway bench-kvm openapi setup setup-test setup-full
@@ -90,7 +93,7 @@ test-full: setup-full test-ready $(LLAMA) $(MODELS) $(SYSTEMS) $(ARM64)
 
 # Runs the groups that depend on the driver on KVM: on Firecracker, on Firecracker under its jailer, and on QEMU.
 test-kvm: setup-test build $(GUEST_PYTHON) $(REGISTRY)
-	scripts/kvm/run.sh test $(ON_THE_DRIVER)
+	scripts/kvm/run.sh test --include-ignored $(addprefix --skip ,$(NOT_ON_KVM)) $(ON_THE_DRIVER)
 
 # The other linters and the tests' tools take the time in which the compiler leaves a core idle.
 test-ready: setup-test

@@ -1,14 +1,16 @@
 //! What a VMM may reach and take, and what happens when the host runs short.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
+use std::process::Stdio;
 use std::sync::Arc;
 
 use dormouse_vmm::{Cgroups, Driver, MachineSpec, Qemu};
 use serde_json::json;
 
-use crate::support::host::{Ran, send};
-use crate::support::{Host, RUNTIME, assert_has, at_rest, eventually, in_containers, only_in_vms};
+use crate::support::host::{Ran, give, is_root, is_slow, send};
+use crate::support::{Host, RUNTIME, assert_has, at_rest, eventually, in_containers, only_in_vms, skip};
 
 #[test]
 fn when_ram_is_short_the_longest_idle_sleeps_and_only_then_is_a_create_refused() {
@@ -127,6 +129,34 @@ fn a_delegated_cgroup_limits_a_vmm() {
     assert_has(&read("memory.events"), "\noom 1\noom_kill 1");
     RUNTIME.block_on(machine.kill());
     assert!(!cgroup.exists());
+}
+
+#[test]
+fn a_server_with_a_cgroup_of_its_own_starts_each_vmm_in_another() {
+    if !(is_slow() && is_root()) {
+        return skip("this changes the host's cgroups, so it runs only in the emulated machine of `make test-kvm`");
+    }
+    let host = Host::stopped("");
+    let cgroup = Path::new("/sys/fs/cgroup/service");
+    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +memory +pids").unwrap();
+    fs::create_dir(cgroup).unwrap();
+    give(cgroup);
+    fs::read_dir(cgroup).unwrap().for_each(|file| give(&file.unwrap().path()));
+    let mut serve = host.program("sh");
+    serve.args(["-c", "read -r go && exec ./dormouse serve"]).stdin(Stdio::piped());
+    let mut server = serve.spawn().unwrap();
+    fs::write(cgroup.join("cgroup.procs"), server.id().to_string()).unwrap();
+    writeln!(server.stdin.as_ref().unwrap()).unwrap();
+    BufReader::new(server.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+
+    host.run(&["create", "box", "--ram", "512M"]).ok();
+    let joined = fs::read_to_string(format!("/proc/{}/cgroup", host.vmm_pid("box"))).unwrap();
+    let its_own = cgroup.join(joined.trim().strip_prefix("0::/service/").unwrap());
+    assert_eq!(fs::read_to_string(its_own.join("memory.max")).unwrap().trim(), (1024 << 20).to_string());
+    host.run(&["sleep", "box"]).ok();
+    assert!(!its_own.exists());
+    drop(host);
+    server.wait().unwrap();
 }
 
 #[test]

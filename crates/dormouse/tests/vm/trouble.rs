@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use crate::support::chat::Chat;
-use crate::support::host::Ran;
+use crate::support::host::{Ran, driver, on_kvm};
 use crate::support::{Host, assert_has, eventually, only_in_vms, signal, skip};
 
 #[test]
@@ -42,10 +42,20 @@ fn a_server_that_cannot_start_says_why() {
     host.run(&["up"]).fails("master.key is missing");
 }
 
+/// Ends a test that always runs QEMU, when the suite runs on Firecracker.
+macro_rules! not_on_firecracker {
+    () => {
+        if driver() == "firecracker" {
+            return skip("this test is of QEMU alone, and the set-up `qemu` runs it");
+        }
+    };
+}
+
 /// The VMM is real while a file named `healthy` exists, and is `sick` otherwise.
 fn host_with_vmm(sick: &str, boot_timeout: &str) -> Host {
+    let acceleration = if on_kvm() { "kvm" } else { "emulation" };
     let host = Host::stopped(&format!(
-        "[vmm]\ndriver = 'qemu'\nqemu = '../vmm'\nacceleration = 'emulation'\n[sandbox]\nboot_timeout = '{boot_timeout}'"
+        "[vmm]\ndriver = 'qemu'\nqemu = '../vmm'\nacceleration = '{acceleration}'\n[sandbox]\nboot_timeout = '{boot_timeout}'"
     ));
     host.write_program("sick", sick);
     let choose = r#"[ "$1" = --version ] || [ -e "${0%/*}/healthy" ] || exec "${0%/*}/sick" "$@""#;
@@ -56,6 +66,7 @@ fn host_with_vmm(sick: &str, boot_timeout: &str) -> Host {
 
 #[test]
 fn a_guest_that_never_boots_is_given_up_on_and_the_chat_goes_on() {
+    not_on_firecracker!();
     let host = host_with_vmm("#!/bin/sh\nexec qemu-system-x86_64 -S \"$@\"\n", "2s");
     host.run(&["create", "box"]).fails("the guest did not answer within 2 s");
     assert_eq!(host.json(&["ls"]), json!([]));
@@ -87,6 +98,7 @@ fn a_guest_that_falls_silent_is_ended_so_that_its_turn_can_be() {
 
 #[test]
 fn a_guest_that_corrupts_the_link_harms_only_itself() {
+    not_on_firecracker!();
     let host = host_with_vmm(include_str!("fixtures/hostile_vmm.py"), "5m");
     let healthy = host.write("healthy", "");
     host.run(&["create", "box"]).ok();
@@ -99,6 +111,7 @@ fn a_guest_that_corrupts_the_link_harms_only_itself() {
 
 #[test]
 fn a_vmm_that_runs_away_is_ended_and_reported() {
+    not_on_firecracker!();
     let host = host_with_vmm("#!/usr/bin/python3\nimport time\nhoard = b'x' * (900 << 20)\ntime.sleep(6000)", "5m");
     let healthy = host.write("healthy", "");
     host.run(&["create", "box", "--ram", "256M"]).ok();
@@ -127,6 +140,7 @@ fn a_guest_that_panics_says_so_and_the_chat_goes_on() {
 
 #[test]
 fn a_full_disk_pauses_work_and_loses_none() {
+    not_on_firecracker!();
     // The home is a small tmpfs in a mount namespace of the server's own, which we reach through /proc.
     // With no reserve, QEMU itself meets the end of the disk. RAM that is mapped from a full tmpfs cannot be touched.
     let mut host = Host::stopped_for_faults("[vmm]\ndriver = 'qemu'\nsave_ram = 'full'\n[limits]\ndisk_reserve = 0");

@@ -33,11 +33,14 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     let patience = if host::is_slow() { 6 * PATIENCE } else { PATIENCE };
     loop {
+        let looked = Instant::now();
         if let Some(found) = look() {
             return found;
         }
         assert!(started.elapsed() < patience, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(100));
+        // A slow host has one CPU, and looking must leave most of it to the work that is waited for.
+        let rest = if host::is_slow() { (looked.elapsed() * 5).min(Duration::from_secs(3)) } else { Duration::ZERO };
+        std::thread::sleep(rest + Duration::from_millis(100));
     }
 }
 
