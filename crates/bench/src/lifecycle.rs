@@ -63,6 +63,7 @@ pub async fn wake(rig: &Rig) -> anyhow::Result<Vec<Row>> {
     let sandbox = rig.api.create(None).await?;
     rig.api.sleep(&sandbox, true).await?;
     let sleeper = rig.flatten(&rig.folder_of(&sandbox)).await?;
+    rig.api.run_true(&sandbox).await?;
     for _ in 0..rig.scale.rounds {
         rig.api.sleep(&sandbox, true).await?;
         bare_restore(rig, &sleeper, &sandbox, &mut bare).await?;
