@@ -90,10 +90,10 @@ fn a_crash_at_any_step_is_finished_or_undone_with_nothing_lost_or_left() {
     }
 
     host.sh("echo last >unsynced");
+    let folder = host.folder_of("box");
     provoke(&host, ("halt.stored", &["sleep", "--cold", "box"]), "crash");
     // As the reserve of disk does, when the flush would eat into it.
-    let folder = host.machines_in("sandboxes").pop().map(|pid| fs::read_link(format!("/proc/{pid}/cwd")).unwrap());
-    RUNTIME.block_on(async { dormouse_vmm::adopt(&folder.unwrap()).await.unwrap().unwrap().pause().await.unwrap() });
+    RUNTIME.block_on(async { dormouse_vmm::adopt(&folder).await.unwrap().unwrap().pause().await.unwrap() });
     host.configure("[sandbox]\npool = 1");
     host.recover();
     host.wait_for_state("box", "cold");
