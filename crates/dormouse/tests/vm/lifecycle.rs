@@ -5,8 +5,8 @@ use std::os::unix::fs::MetadataExt;
 
 use serde_json::json;
 
-use crate::support::host::Ran;
-use crate::support::{Host, assert_has, at_rest, in_containers, is_running, kill};
+use crate::support::host::{Ran, is_slow};
+use crate::support::{Host, assert_has, at_rest, in_containers, is_running, kill, skip};
 
 const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 
@@ -50,6 +50,9 @@ fn a_sandbox_outlives_the_cache_and_its_template() {
     host.up();
     assert_eq!(host.sh("cat file; echo more >>file"), "kept");
 
+    if is_slow() {
+        return skip("building `base` afresh, since the emulated machine has no network");
+    }
     let digest = || host.json(&["template", "ls"])[0]["digest"].clone();
     let old = digest();
     host.run(&["template", "build", "base"]).ok();
