@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use crate::support::host::{Ran, driver, is_root, is_slow, under_the_jailer};
 use crate::support::images::{Layer, gzip, sha256};
 use crate::support::origin::Origin;
-use crate::support::{Host, assert_has, eventually, signal, skip};
+use crate::support::{Host, assert_has, signal, skip, wait_until};
 
 const DOWNLOADS: &str = "/firecracker-microvm/firecracker/releases/download";
 /// Where GitHub sends a download on to.
@@ -169,7 +169,7 @@ fn ram_that_a_guest_has_freed_goes_back_to_the_host_and_is_not_saved() {
         host.sh("head -c 200M /dev/zero | tr '\\0' x >/dev/shm/large");
         assert!(own_mib() > 200);
         host.sh("rm /dev/shm/large");
-        eventually("the RAM to go back", || (own_mib() < before + 30).then_some(()));
+        wait_until("the RAM to go back", || own_mib() < before + 30);
     };
 
     use_and_free();

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::support::chat::Chat;
-use crate::support::{Host, assert_has, eventually, only_in_vms};
+use crate::support::{Host, assert_has, eventually, only_in_vms, wait_until};
 
 fn with_agent(host: Host) -> Host {
     host.run(&["template", "build", "base"]).ok();
@@ -91,11 +91,11 @@ fn a_spare_serves_only_the_user_and_the_recipe_that_it_was_made_for() {
     // The other user's spare is now being made, and a crash leaves nothing of it.
     let fault = host.folder.join("faults/sleep.frozen");
     let is_waiting = || fs::read_to_string(&fault).unwrap() == "waiting";
-    eventually("the spare to reach its sleep", || is_waiting().then_some(()));
+    wait_until("the spare to reach its sleep", is_waiting);
     host.crash_server();
     fs::remove_file(&fault).unwrap();
     host.up();
-    eventually("its machine to end", || host.machines_in("").is_empty().then_some(()));
+    wait_until("its machine to end", || host.machines_in("").is_empty());
     assert_eq!(host.metric("dormouse_spares"), 1.0);
 
     // A secret that is made anew has another placeholder, so the spare is replaced.
@@ -103,14 +103,14 @@ fn a_spare_serves_only_the_user_and_the_recipe_that_it_was_made_for() {
     host.run(&["secret", "rm", "KEY"]).ok();
     host.pipe(&["secret", "set", "KEY", "--host", "api.test"], b"a-second-value").ok();
     assert!(!is_from_a_spare(&host.api("POST", "/api/v1/agents/agent/chats", json!({})).1));
-    eventually("the new spare to reach its sleep", || is_waiting().then_some(()));
+    wait_until("the new spare to reach its sleep", is_waiting);
 
     // One whose agent is deleted meanwhile is not kept.
     host.run(&["agent", "rm", "agent"]).ok();
     fs::remove_file(&fault).unwrap();
     let log = || fs::read_to_string(host.home.join("server.log")).unwrap();
-    eventually("the spare to be finished", || (log().matches("a spare sandbox is ready").count() == 2).then_some(()));
-    eventually("the spare to go", || (host.metric("dormouse_spares") == 0.0).then_some(()));
+    wait_until("the spare to be finished", || log().matches("a spare sandbox is ready").count() == 2);
+    wait_until("the spare to go", || host.metric("dormouse_spares") == 0.0);
 
     // There is RAM for one machine, and a sandbox comes before a spare.
     host.run(&["agent", "create", "next", "--harness", "scripted"]).ok();
@@ -148,6 +148,6 @@ fn no_spare_is_made_that_its_owner_could_not_wake() {
     assert_eq!(status, 201);
 
     let log = || fs::read_to_string(host.home.join("server.log")).unwrap();
-    eventually("the refusal", || log().contains("larger than its owner's quota").then_some(()));
+    wait_until("the refusal", || log().contains("larger than its owner's quota"));
     assert_eq!(host.metric("dormouse_spares"), 0.0);
 }

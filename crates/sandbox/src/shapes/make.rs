@@ -117,14 +117,17 @@ impl Shared {
         };
         let saved = save.await;
         vm.kill("its snapshot has been taken").await;
-        saved.map(|()| copy)
+        saved?;
+        Ok(copy)
     }
 
     /// Restores a copy of the snapshot in `folder`, and does in it what a create and a first command do.
     pub(crate) async fn rehearse_create(&self, spec: &Spec, folder: &Path) -> Result<(Vm, ScratchFolder), Error> {
         self.capacity.check_disk(0)?;
         let copy = self.scratch.folder()?;
-        let (its_spec, from, to) = (spec.clone(), folder.to_owned(), copy.to_path_buf());
+        let its_spec = spec.clone();
+        let from = folder.to_owned();
+        let to = copy.to_path_buf();
         blocking(move || {
             layout::copy(&its_spec, &from, &to)?;
             layout::make_durable(&to)
@@ -132,7 +135,9 @@ impl Shared {
         .await?;
         let driver = self.platform.driver();
         let image = Image::open(&copy.join(RAM), &driver.fingerprint())?;
-        let image = blocking(move || Ok(image.verify().map(|()| image))).await??;
+        let to_verify = image.clone();
+        let verified = blocking(move || Ok(to_verify.verify())).await?;
+        verified?;
 
         let mut vm = Vm::attend(driver.restore(&self.platform.machine(&copy, spec).await?, &image).await?);
         let converse = async |guest: Guest| {

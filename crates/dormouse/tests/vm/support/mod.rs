@@ -45,6 +45,11 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
 }
 
 #[track_caller]
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    eventually(what, || is_so().then_some(()));
+}
+
+#[track_caller]
 pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "expected `{part}` in:\n{text}");
 }
