@@ -37,13 +37,13 @@ impl Chats {
     pub(crate) fn restock(self: &Arc<Self>, owner: &str, agent: &str) {
         let (chats, owner, agent) = (self.clone(), owner.to_owned(), agent.to_owned());
         tokio::spawn(async move {
-            let stock_twice = async {
-                chats.stock(&owner, &agent).await?;
-                // The agent or its key may have changed while the spare was being made, or have been deleted.
-                chats.stock(&owner, &agent).await
-            };
-            match stock_twice.await {
-                Ok(()) => {}
+            let mut made = chats.stock(&owner, &agent).await;
+            // The agent or its key may have changed while the spare was being made, or have been deleted.
+            if matches!(made, Ok(true)) {
+                made = chats.stock(&owner, &agent).await;
+            }
+            match made {
+                Ok(_) => {}
                 Err(Error::NoAgent(_)) => chats.sandboxes.remove_spares(&owner, &agent),
                 Err(error) => tracing::info!(agent, "no spare sandbox was made: {}", error.chain()),
             }
@@ -71,18 +71,19 @@ impl Chats {
         }
     }
 
-    async fn stock(&self, owner: &str, name: &str) -> Result<(), Error> {
+    /// Returns whether a spare was made.
+    async fn stock(&self, owner: &str, name: &str) -> Result<bool, Error> {
         let agent = self.agent(owner, name).await?.spec;
-        let Some(harness) = self.harness_of(&agent).await? else { return Ok(()) };
+        let Some(harness) = self.harness_of(&agent).await? else { return Ok(false) };
         // A template is built only for someone who is waiting, and can be shown how far it is.
         if self.library.find(owner, &agent.template).await?.is_none() {
-            return Ok(());
+            return Ok(false);
         }
         let (spec, _skills) = self.sandbox_for(owner, &agent, Some(&harness)).await?;
-        let Some(order) = order(owner, name, &agent, Some(&harness), &spec) else { return Ok(()) };
+        let Some(order) = order(owner, name, &agent, Some(&harness), &spec) else { return Ok(false) };
         // With no key, the user signs in inside the sandbox, and so before the harness starts.
         if harness.api.is_some() && self.sandboxes.secrets_of(owner, &spec).await?.is_empty() {
-            return Ok(());
+            return Ok(false);
         }
         self.sandboxes.stock_spares(&order, |lease| acp::start_ahead(lease, &agent, &harness)).await
     }

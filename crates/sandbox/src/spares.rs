@@ -133,14 +133,15 @@ impl Sandboxes {
     }
 
     /// Makes spares until there are enough, one at a time, and only in RAM that is free.
-    pub async fn stock_spares<T, E, F>(&self, order: &Order, work: impl Fn(Lease) -> F) -> Result<(), E>
+    /// Returns whether it has made any.
+    pub async fn stock_spares<T, E, F>(&self, order: &Order, work: impl Fn(Lease) -> F) -> Result<bool, E>
     where
         T: Serialize,
         E: From<Error>,
         F: Future<Output = Result<T, E>>,
     {
         if !self.keeps_spares() {
-            return Ok(());
+            return Ok(false);
         }
         let mut failures = self.stocking.lock().await;
         failures.retain(|_, failed| failed.elapsed() < RETRY_AFTER);
@@ -149,7 +150,7 @@ impl Sandboxes {
             (&about.owner, &about.purpose) == (&order.owner, &order.purpose) && about.key != key
         });
         if failures.contains_key(&key) {
-            return Ok(());
+            return Ok(false);
         }
         let stocked = self.shared.spares().iter().filter(|spare| spare.about.key == key).count();
         for _ in stocked..self.shared.settings.spares {
@@ -172,7 +173,7 @@ impl Sandboxes {
             tracing::info!(purpose = order.purpose, elapsed = ?started.elapsed(), "a spare sandbox is ready");
         }
         self.shared.sweep_spares(self.shared.settings.cold_after);
-        Ok(())
+        Ok(stocked < self.shared.settings.spares)
     }
 
     /// Returns the sandbox's folder, which it no longer has.
