@@ -6,7 +6,7 @@ set -eu
 mkdir -p /proc /host
 mount -t proc proc /proc
 depmod
-modprobe -a virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 kvm_amd
+modprobe -a virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 kvm_amd i6300esb
 
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
 mount -t proc proc /host/proc
@@ -23,6 +23,8 @@ mkdir -m 1777 /host/mnt/tmp
 chgrp 65534 /host/dev/kvm
 chmod 660 /host/dev/kvm
 ip link set lo up
+# QEMU 7.2 can stop running the machine and spin. It then turns the machine off, since nothing feeds the watchdog.
+watchdog -T 600 -t 30 /host/dev/watchdog
 # As on Ubuntu, a process may read the memory of its descendants only.
 echo 1 >/proc/sys/kernel/yama/ptrace_scope
 

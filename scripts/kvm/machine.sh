@@ -16,6 +16,7 @@ qemu-system-x86_64 -accel tcg -machine q35 -cpu EPYC-Rome,+svm,+npt -m 6G -nic n
     -append 'console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off' \
     -drive "file=$disk,format=raw,if=virtio,cache=unsafe" \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
+    -device i6300esb -action watchdog=poweroff \
     -serial stdio -serial "file:$status" </dev/null 2>&1 | grep --line-buffered -v "TCG doesn't support"
 
 if [ ! -s "$status" ]; then
