@@ -109,7 +109,14 @@ fn a_crash_at_any_step_is_finished_or_undone_with_nothing_lost_or_left() {
 #[test]
 fn five_busy_sandboxes_keep_their_processes_through_a_crash() {
     let host = Host::start("");
-    let script = "for n in $(seq 30); do echo $n | tee -a file; sync; [ $n = 10 ] && until [ -e go ]; do sleep 0.5; done; done; true";
+    // They wait on a pipe, since five guests that poll would starve the new server on a slow host.
+    let script = "
+        mkfifo go
+        for n in $(seq 30); do
+            echo $n | tee -a file
+            sync
+            if [ $n = 10 ]; then read <go; fi
+        done";
     let names = ["a", "b", "c", "d", "e"];
     let commands = names.map(|name| {
         host.run(&["create", name]).ok();
@@ -121,7 +128,9 @@ fn five_busy_sandboxes_keep_their_processes_through_a_crash() {
     host.crash_server();
     host.up();
     assert_eq!(host.json(&["ls"]), before);
-    names.iter().for_each(|name| drop(host.sh_in(name, "touch go")));
+    for name in names {
+        host.sh_in(name, "echo >go");
+    }
     for command in commands {
         assert_eq!(Ran::of(command).ok(), (2..=30).map(|number| number.to_string()).collect::<Vec<_>>().join("\n"));
     }
