@@ -72,6 +72,13 @@ impl Harness {
         };
         assert_ne!(session_in("CUE-again, first"), session_in("CUE-again, second"));
 
+        // The spare's session asks before it writes, as any other does.
+        let turn = first.send("CUE-write a note");
+        let asked = first.wait_for(turn, "approval_requested");
+        first.sh("test ! -e note.txt");
+        assert_eq!(first.answer(&asked, "allow_once").0, 204);
+        assert_eq!(first.finish(turn).answer(), "The note is written.");
+
         first.go_cold();
         assert_eq!(first.say("CUE-again, cold").notices(), "");
         assert!(requests_with("CUE-again, cold").any(|seen| seen.body.contains("CUE-again, first")));
@@ -98,6 +105,7 @@ impl Harness {
         host.wait_for_state(&chat.sandbox, at_rest());
         assert_eq!(host.machines_in("sandboxes"), [0; 0]);
         assert_eq!(chat.say("CUE-again after a sleep").answer(), "Still here.");
+        self.assert_remembers(&origin, "CUE-again after a sleep");
         assert_eq!(chat.sh("cat /proc/sys/kernel/random/boot_id") == boot, !in_containers());
         assert_has(&chat.sh(&format!("/opt/harness/launch {} --help 2>&1", self.sign_in.0)), self.sign_in.1);
         chat.go_cold();
@@ -110,16 +118,18 @@ impl Harness {
         let now = chat.sh("cat note.txt /proc/sys/kernel/random/boot_id");
         assert!(now.starts_with("from-the-agent\n") && !now.ends_with(&boot), "{now}");
 
-        let request = origin
-            .seen()
-            .into_iter()
-            .find(|seen| seen.body.contains("CUE-again please") && seen.body.contains("call_write"))
-            .unwrap();
+        self.assert_remembers(&origin, "CUE-again please");
+        assert!(!origin.seen().iter().any(|seen| seen.headers.contains(&placeholder)));
+    }
+
+    /// The model was given the first turn along with `message`.
+    fn assert_remembers(&self, origin: &Origin, message: &str) {
+        let seen = origin.seen();
+        let request = seen.iter().find(|seen| seen.body.contains(message) && seen.body.contains("call_write")).unwrap();
         for earlier in ["CUE-write a note", "The note is written.", self.model] {
             assert_has(&request.body, earlier);
         }
         assert_has(&request.headers, KEY);
-        assert!(!origin.seen().iter().any(|seen| seen.headers.contains(&placeholder)));
     }
 }
 
