@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dormouse_vmm::{Container, Driver, Image, MachineSpec, Pipe, Port, SaveRam};
+use dormouse_vmm::{Afterwards, Container, Driver, Image, MachineSpec, Pipe, Port, SaveRam};
 
 use crate::layout::{self, RAM};
 use crate::scratch::Scratch;
@@ -95,7 +95,7 @@ impl Bare {
     /// How long the VMM takes to write a snapshot, not counting any wait for the disk that it does not do itself.
     pub async fn time_snapshot(&mut self) -> Result<Duration, Error> {
         let started = Instant::now();
-        self.vm.save(&self.spec.folder.join(layout::UNPUBLISHED)).await.map(|_| started.elapsed())
+        self.vm.save(&self.spec.folder.join(layout::UNPUBLISHED), Afterwards::Stops).await.map(|_| started.elapsed())
     }
 
     /// Runs a command as root in a machine that was booted.

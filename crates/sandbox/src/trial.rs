@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use dormouse_vmm::{Drive, Driver, Image, MachineSpec};
+use dormouse_vmm::{Afterwards, Drive, Driver, Image, MachineSpec};
 
 use crate::layout::{self, DISK, RAM};
 use crate::scratch::{Scratch, ScratchFolder};
@@ -97,7 +97,7 @@ impl Trial<'_> {
     async fn copy(&mut self, index: usize) -> Result<(), Error> {
         let from = self.folders[index].to_path_buf();
         let to = self.folders[index + 1].to_path_buf();
-        let unsealed = self.machines[index].save(&from.join(RAM)).await?;
+        let unsealed = self.machines[index].save(&from.join(RAM), Afterwards::GoesOn).await?;
         let image: Image = blocking(move || {
             layout::copy_disk(&from, &to)?;
             unsealed.seal()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dormouse_link::{Link, LinkError};
-use dormouse_vmm::{Machine, Port, Unsealed};
+use dormouse_vmm::{Afterwards, Machine, Port, Unsealed};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -88,10 +88,10 @@ impl Vm {
     }
 
     /// Cuts the link and saves RAM. The machine stays paused until [`Vm::go_on`], even if this fails.
-    pub async fn save(&mut self, into: &Path) -> Result<Unsealed, Error> {
+    pub async fn save(&mut self, into: &Path, afterwards: Afterwards) -> Result<Unsealed, Error> {
         self.guards.shutdown().await;
         self.stalled.send_replace(false);
-        self.machine.save(into).await.map_err(Error::host)
+        self.machine.save(into, afterwards).await.map_err(Error::host)
     }
 
     /// Resumes the machine, and after a save its link too, with every stream where it was.

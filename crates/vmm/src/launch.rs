@@ -39,6 +39,8 @@ pub struct Record {
     pub save: SaveRam,
     /// For Firecracker: whether the base in its folder is the file that it maps, and its own pages are ours to copy.
     pub maps_base: bool,
+    /// For Firecracker: whether no other image had that base when it was loaded.
+    pub owns_base: bool,
     /// Where it runs, relative to the machine's folder, and as whom, if it is in a jail.
     pub jail: Option<(PathBuf, u32)>,
     pub cgroup: Option<PathBuf>,

@@ -32,7 +32,7 @@ pub use container::{Container, NATIVE};
 pub use fingerprint::Fingerprint;
 pub use firecracker::Firecracker;
 pub use launch::locate;
-pub use machine::Machine;
+pub use machine::{Afterwards, Machine};
 pub use process::{Usage, usage_of};
 pub use qemu::{Acceleration, Qemu};
 pub use ram::{Image, Unsealed, can_reach_children};

@@ -20,6 +20,13 @@ use crate::{Error, Image, Pipe, Port, SaveRam, Unsealed, Usage, console, firecra
 const PATIENCE: Duration = Duration::from_secs(60);
 const SAVE_PATIENCE: Duration = Duration::from_secs(600);
 
+/// What a machine does once it has been saved.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Afterwards {
+    Stops,
+    GoesOn,
+}
+
 /// What differs from one VMM to the next.
 #[async_trait]
 pub trait Control: Send + Sync {
@@ -28,7 +35,7 @@ pub trait Control: Send + Sync {
     /// From whatever an earlier server left it in the middle of, too.
     async fn resume(&self) -> io::Result<()>;
     /// Pauses it, and writes an image's files into the empty folder `into`.
-    async fn save(&self, vmm: &Launched, into: &Path) -> io::Result<()>;
+    async fn save(&self, vmm: &Launched, into: &Path, afterwards: Afterwards) -> io::Result<()>;
 
     /// Keeps the disk whole and still until it is resumed, unless the guest's own freeze has done that.
     async fn hold_disk(&self, _vmm: &Launched) -> io::Result<()> {
@@ -139,9 +146,9 @@ impl Machine {
 
     /// Saves its RAM into the new folder `into`, and leaves it paused, even if that fails. The link's pipe must have
     /// been dropped.
-    pub async fn save(&self, into: &Path) -> io::Result<Unsealed> {
+    pub async fn save(&self, into: &Path, afterwards: Afterwards) -> io::Result<Unsealed> {
         fs_err::create_dir(into)?;
-        self.within(SAVE_PATIENCE, self.control.save(&self.vmm, into)).await?;
+        self.within(SAVE_PATIENCE, self.control.save(&self.vmm, into, afterwards)).await?;
         Ok(Unsealed { folder: into.to_owned(), fingerprint: self.vmm.record.fingerprint() })
     }
 

@@ -17,24 +17,57 @@ pub fn is_zero(page: &[u8]) -> bool {
 }
 
 pub fn extents(file: &File) -> io::Result<Vec<Range<u64>>> {
-    let mut found: Vec<Range<u64>> = Vec::new();
+    extents_in(file, 0..u64::MAX)
+}
+
+fn extents_in(file: &File, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+    let mut found = Vec::new();
+    let mut at = range.start;
     loop {
-        match rustix::fs::seek(file, SeekFrom::Data(found.last().map_or(0, |last| last.end))) {
-            Ok(start) => found.push(start..rustix::fs::seek(file, SeekFrom::Hole(start))?),
-            Err(Errno::NXIO) => return Ok(found),
+        let start = match rustix::fs::seek(file, SeekFrom::Data(at)) {
+            Ok(start) if start < range.end => start,
+            Ok(_) | Err(Errno::NXIO) => return Ok(found),
             Err(error) => return Err(error.into()),
-        }
+        };
+        at = rustix::fs::seek(file, SeekFrom::Hole(start))?.min(range.end);
+        found.push(start..at);
     }
+}
+
+/// How many bytes of `range` are not holes.
+pub fn allocated_in(file: &File, range: Range<u64>) -> io::Result<u64> {
+    Ok(extents_in(file, range)?.iter().map(|extent| extent.end - extent.start).sum())
+}
+
+/// A file system that has no holes keeps the old content.
+fn punch(file: &File, range: Range<u64>) {
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    let _ = rustix::fs::fallocate(file, flags, range.start, range.end - range.start);
 }
 
 /// A reflink where the file system has them, else a copy of the allocated extents. It is not yet durable.
 pub fn clone_file(from: &Path, to: &Path) -> io::Result<File> {
+    clone_without(from, to, &[])
+}
+
+/// The same, leaving out the content of `holes`, which are in order and do not overlap.
+pub fn clone_without(from: &Path, to: &Path, holes: &[Range<u64>]) -> io::Result<File> {
     let (mut source, mut target) = (File::open(from)?, File::options().write(true).create_new(true).open(to)?);
     if rustix::fs::ioctl_ficlone(&target, &source).is_ok() {
+        for hole in holes {
+            punch(&target, hole.clone());
+        }
         return Ok(target);
     }
     target.set_len(source.metadata()?.len())?;
-    for extent in extents(&source)? {
+    let mut kept = Vec::new();
+    let mut at = 0;
+    for hole in holes {
+        kept.extend(extents_in(&source, at..hole.start)?);
+        at = hole.end;
+    }
+    kept.extend(extents_in(&source, at..u64::MAX)?);
+    for extent in kept {
         source.seek(io::SeekFrom::Start(extent.start))?;
         target.seek(io::SeekFrom::Start(extent.start))?;
         // Between plain files the kernel does the copying.
@@ -61,9 +94,8 @@ pub fn dig(path: &Path) -> io::Result<()> {
 fn punch_zeros(file: &File, mut at: u64, content: &[u8]) {
     for pages in content.as_chunks::<PAGE>().0.chunk_by(|a, b| is_zero(a) == is_zero(b)) {
         let bytes = pages.as_flattened().len() as u64;
-        // A file system that has no holes keeps the zeros.
         if is_zero(&pages[0]) {
-            let _ = rustix::fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, at, bytes);
+            punch(file, at..at + bytes);
         }
         at += bytes;
     }

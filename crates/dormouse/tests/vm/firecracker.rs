@@ -159,6 +159,8 @@ fn ram_on_both_sides_of_the_hole_for_devices_is_saved() {
 
 #[test]
 fn ram_that_a_guest_has_freed_goes_back_to_the_host_and_is_not_saved() {
+    // It writes over the same pages if the file is there.
+    const FILL_RAM: &str = "head -c 200M /dev/zero | tr '\\0' x 1<>/dev/shm/large";
     only_on_firecracker!();
     let host = Host::with_sandbox(&["--ram", "512M"]);
     let own_mib = || dormouse_vmm::usage_of(host.vmm_pid("box")).unwrap().own_ram >> 20;
@@ -166,7 +168,7 @@ fn ram_that_a_guest_has_freed_goes_back_to_the_host_and_is_not_saved() {
     let use_and_free = || {
         host.run(&["hold", "box", "1h"]).ok();
         let before = own_mib();
-        host.sh("head -c 200M /dev/zero | tr '\\0' x >/dev/shm/large");
+        host.sh(FILL_RAM);
         assert!(own_mib() > 200);
         host.sh("rm /dev/shm/large");
         wait_until("the RAM to go back", || own_mib() < before + 30);
@@ -185,6 +187,15 @@ fn ram_that_a_guest_has_freed_goes_back_to_the_host_and_is_not_saved() {
     // After a boot it is Firecracker that writes the RAM.
     host.run(&["sleep", "--cold", "box"]).ok();
     host.sh(REMEMBER);
+    use_and_free();
+    host.run(&["sleep", "box"]).ok();
+    assert!(saved_mib("ram/base.ram") < 200);
+    host.sh(RECALL);
+
+    // RAM that was in use at one sleep has gone into the base, and leaves it at the next once it is free.
+    host.sh(FILL_RAM);
+    host.run(&["sleep", "box"]).ok();
+    assert!(saved_mib("ram/base.ram") > 200);
     use_and_free();
     host.run(&["sleep", "box"]).ok();
     assert!(saved_mib("ram/base.ram") < 200);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use dormouse_link::message::Selector;
+use dormouse_vmm::Afterwards;
 use tokio::time::{Instant, sleep};
 
 use super::{Owner, is_command, phase};
@@ -49,7 +50,7 @@ impl Owner {
             }
             self.flush(async |guest| guest.freeze(true).await).await?;
             fault::step("sleep.frozen")?;
-            let unsealed = self.running()?.vm.save(&sandbox.folder.join(UNPUBLISHED)).await?;
+            let unsealed = self.running()?.vm.save(&sandbox.folder.join(UNPUBLISHED), Afterwards::Stops).await?;
             fault::step("sleep.saved")?;
             let folder = sandbox.folder.clone();
             blocking(move || unsealed.seal().and_then(|_| layout::publish(&folder))).await?;
@@ -149,7 +150,7 @@ impl Owner {
             self.flush(async |guest| guest.freeze(true).await).await?;
             fault::step("copy.frozen")?;
             let unsealed = match ram {
-                true => Some(self.running()?.vm.save(&folder.join(RAM)).await?),
+                true => Some(self.running()?.vm.save(&folder.join(RAM), Afterwards::GoesOn).await?),
                 false => machine.hold_disk().await.map(|()| None).map_err(Error::host)?,
             };
             let (from, to) = (sandbox.folder.clone(), folder.clone());

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use dormouse_gateway::{Outlet, audit};
-use dormouse_vmm::{Image, SaveRam};
+use dormouse_vmm::{Afterwards, Image, SaveRam};
 use fs_err as fs;
 
 use super::{ABOUT, Shape};
@@ -159,7 +159,7 @@ impl Shared {
 
     async fn save_into(&self, vm: &mut Vm, folder: &Path) -> Result<(), Error> {
         let _room = self.capacity.claim_disk(vm.machine.save_size())?;
-        let unsealed = vm.save(&folder.join(layout::UNPUBLISHED)).await?;
+        let unsealed = vm.save(&folder.join(layout::UNPUBLISHED), Afterwards::Stops).await?;
         let folder = folder.to_owned();
         blocking(move || {
             unsealed.seal()?;

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use super::{LINK, Traces, loops};
 use crate::launch::{self, Launched, PID_FILE, Record};
-use crate::machine::Control;
+use crate::machine::{Afterwards, Control};
 use crate::process::{Folder, Process};
 use crate::{Error, Machine, Pipe, Port, Usage, blocking};
 
@@ -47,7 +47,7 @@ impl Control for Traces {
         self.cgroup.set_frozen(false).await
     }
 
-    async fn save(&self, _: &Launched, _: &Path) -> io::Result<()> {
+    async fn save(&self, _: &Launched, _: &Path, _: Afterwards) -> io::Result<()> {
         Err(io::Error::other("the `container` driver cannot save RAM"))
     }
 

@@ -6,6 +6,7 @@ mod running;
 mod version;
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
@@ -221,6 +222,7 @@ impl Driver for Firecracker {
     async fn restore(&self, spec: &MachineSpec, image: &Image) -> Result<Machine, Error> {
         let folder = launch::prepare(spec)?;
         let maps_base = ram::can_reach_children();
+        let owns_base = fs::metadata(image.path(BASE))?.nlink() == 1;
         fs::hard_link(image.path(STATE), folder.path(STATE))?;
         if image.has(PAGES) && !maps_base {
             let (base, pages, merged) = (image.path(BASE), image.path(PAGES), folder.path(BASE));
@@ -228,7 +230,7 @@ impl Driver for Firecracker {
         } else {
             fs::hard_link(image.path(BASE), folder.path(BASE))?;
         }
-        let record = Record { maps_base, ..Record::new(self, spec) };
+        let record = Record { maps_base, owns_base, ..Record::new(self, spec) };
         let (machine, running) = self.launch(spec, folder, record, [BASE, STATE])?;
         machine.loaded(image, async |machine| running.load(&machine.vmm, image).await).await
     }

@@ -18,7 +18,7 @@ use tokio::net::UnixStream;
 
 use super::{API_SOCKET, VSOCK_SOCKET, api};
 use crate::launch::{Launched, MAPPING, OUT};
-use crate::machine::Control;
+use crate::machine::{Afterwards, Control};
 use crate::process::Folder;
 use crate::ram::{self, BASE, Mapping, PAGES, STATE};
 use crate::{Image, Pipe, Port, SPARE_VSOCK_PORT, SaveRam, blocking, sparse};
@@ -83,7 +83,7 @@ impl Running {
         Ok(())
     }
 
-    async fn snapshot(&self, vmm: &Launched, into: &Path) -> io::Result<()> {
+    async fn snapshot(&self, vmm: &Launched, into: &Path, afterwards: Afterwards) -> io::Result<()> {
         self.discard_output();
         let can_copy_pages = vmm.record.maps_base && vmm.record.save == SaveRam::Changed;
         if can_copy_pages
@@ -92,6 +92,10 @@ impl Running {
             && self.save_state_alone(vmm, into).await.is_ok()
         {
             let (base, into) = (vmm.folder.path(BASE), into.to_owned());
+            // A machine that goes on keeps its old base, and would replace it again at each fork.
+            if vmm.record.owns_base && afterwards == Afterwards::Stops {
+                return blocking(move || ram::save_with_own_base(&ram, &base, &into)).await;
+            }
             return blocking(move || ram::save(&ram, Some(&base), &into)).await;
         }
         self.save_whole_file(vmm, into).await
@@ -172,8 +176,8 @@ impl Control for Running {
         self.call("PATCH", "/vm", json!({"state": "Resumed"})).await.map(drop)
     }
 
-    async fn save(&self, vmm: &Launched, into: &Path) -> io::Result<()> {
+    async fn save(&self, vmm: &Launched, into: &Path, afterwards: Afterwards) -> io::Result<()> {
         self.pause().await?;
-        self.snapshot(vmm, into).await.inspect_err(|_| self.discard_output())
+        self.snapshot(vmm, into, afterwards).await.inspect_err(|_| self.discard_output())
     }
 }

@@ -12,7 +12,7 @@ use super::board::Board;
 use super::monitor::Monitor;
 use super::{LINK, SPARE};
 use crate::launch::{Launched, OUT};
-use crate::machine::Control;
+use crate::machine::{Afterwards, Control};
 use crate::ram::{self, BASE, Mapping, PAGES, STATE, STREAM};
 use crate::{Image, Pipe, Port, SaveRam, blocking};
 
@@ -40,7 +40,7 @@ impl Control for Running {
         Ok(())
     }
 
-    async fn save(&self, vmm: &Launched, into: &Path) -> io::Result<()> {
+    async fn save(&self, vmm: &Launched, into: &Path, _: Afterwards) -> io::Result<()> {
         // QEMU goes on reading the link into guest RAM while it is paused, until it has seen the link's end.
         let closed = |all: &Value| {
             let link = all.as_array()?.iter().find(|chardev| chardev["label"] == "link")?;

@@ -1,10 +1,10 @@
 //! A guest's RAM in its VMM's address space: which pages have been written, and copying pages out and in.
 //!
 //! The RAM is mapped privately, so the host's kernel knows the written pages: they are no longer the file's.
-//! Firecracker maps fresh memory over the ranges that a guest reports as free. What a save keeps of those is the base's
-//! old content, which does no harm, since a guest expects nothing of a free page.
+//! Firecracker maps fresh memory over the ranges that a guest reports as free. A save may keep the base's old content
+//! for those, which does no harm, since a guest expects nothing of a free page.
 
-use std::io::{self, BufRead};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -47,6 +47,15 @@ struct Region {
     address: usize,
 }
 
+/// A private and writable mapping, as a line of `/proc/PID/maps` gives it.
+struct Area {
+    addresses: Range<usize>,
+    offset: usize,
+    /// 0 for memory that is of no file.
+    inode: u64,
+    is_named_as_base: bool,
+}
+
 /// Whether this process can read and write the memory of the VMMs that it starts, page by page.
 pub fn can_reach_children() -> bool {
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
@@ -66,10 +75,10 @@ impl Mapping {
     /// Finds where the process has mapped the whole of `base`. That can be seen only until its guest runs.
     pub fn of_base(pid: u32, base: &Path, ram_mib: u64) -> io::Result<Self> {
         let inode = fs_err::metadata(base)?.ino();
-        let mut regions = Vec::new();
-        for line in io::BufReader::new(File::open(format!("/proc/{pid}/maps"))?).split(b'\n') {
-            regions.extend(Region::parse(&String::from_utf8_lossy(&line?), inode));
-        }
+        let areas = Area::all_of(pid)?;
+        // The device is not compared, since Btrfs gives another one there than `stat` does.
+        let of_base = areas.iter().filter(|area| area.inode == inode && area.is_named_as_base);
+        let mut regions: Vec<_> = of_base.map(Region::of).collect();
         regions.sort_by_key(|region| region.pages.start);
         Self::of(pid, regions, ram_mib)
     }
@@ -106,6 +115,17 @@ impl Mapping {
         for region in &self.regions {
             runs.extend(region.written(&pagemap)?);
         }
+        Ok(runs)
+    }
+
+    /// The pages that are no longer mapped from the base, in order. The guest has freed them at some time.
+    /// They are zeros, unless they have been written since.
+    pub fn given_back(&self) -> io::Result<Vec<Run>> {
+        let mut runs = Vec::new();
+        for area in Area::all_of(self.pid)?.iter().filter(|area| area.inode == 0) {
+            runs.extend(self.regions.iter().filter_map(|region| region.pages_at(&area.addresses)));
+        }
+        runs.sort_by_key(|run| run.start);
         Ok(runs)
     }
 
@@ -152,21 +172,38 @@ fn pages_in(ram_mib: u64) -> io::Result<usize> {
     usize::try_from((ram_mib << 20) / PAGE as u64).map_err(io::Error::other)
 }
 
-impl Region {
-    /// Reads a line of `/proc/PID/maps`, if it is of a private and writable mapping of the base `inode`.
-    ///
-    /// The device is not compared, since Btrfs gives another one there than `stat` does.
-    fn parse(line: &str, inode: u64) -> Option<Self> {
+impl Area {
+    fn all_of(pid: u32) -> io::Result<Vec<Self>> {
+        let maps = fs_err::read(format!("/proc/{pid}/maps"))?;
+        Ok(String::from_utf8_lossy(&maps).lines().filter_map(Self::parse).collect())
+    }
+
+    fn parse(line: &str) -> Option<Self> {
         let fields: Vec<_> = line.split_whitespace().take(5).collect();
-        let [addresses, "rw-p", offset, _device, its_inode] = fields[..] else { return None };
-        if its_inode.parse() != Ok(inode) || !line.contains(BASE) {
-            return None;
-        }
+        let [addresses, "rw-p", offset, _device, inode] = fields[..] else { return None };
         let hex = |text| usize::from_str_radix(text, 16).ok();
         let (start, end) = addresses.split_once('-')?;
-        let address = hex(start)?;
-        let first = hex(offset)? / PAGE;
-        Some(Self { pages: first..first + (hex(end)? - address) / PAGE, address })
+        Some(Self {
+            addresses: hex(start)?..hex(end)?,
+            offset: hex(offset)?,
+            inode: inode.parse().ok()?,
+            is_named_as_base: line.contains(BASE),
+        })
+    }
+}
+
+impl Region {
+    fn of(area: &Area) -> Self {
+        let first = area.offset / PAGE;
+        Self { pages: first..first + area.addresses.len() / PAGE, address: area.addresses.start }
+    }
+
+    /// Those of its pages that lie at these addresses, if any do.
+    fn pages_at(&self, addresses: &Range<usize>) -> Option<Run> {
+        let start = addresses.start.max(self.address);
+        let end = addresses.end.min(self.address_of(self.pages.end));
+        let page_at = |address| self.pages.start + (address - self.address) / PAGE;
+        (start < end).then(|| page_at(start)..page_at(end))
     }
 
     fn address_of(&self, page: usize) -> usize {

@@ -10,4 +10,4 @@ mod pages;
 
 pub use self::image::{BASE, Image, PAGES, STATE, STREAM, Unsealed};
 pub use self::mapping::{Mapping, can_reach_children};
-pub use self::pages::{load, merge, save};
+pub use self::pages::{load, merge, save, save_with_own_base};

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -27,12 +28,29 @@ pub fn save(ram: &Mapping, base: Option<&Path>, into: &Path) -> io::Result<()> {
         return write_first_base(ram, &runs, &into.join(BASE));
     };
     let own_bytes: u64 = runs.iter().map(|run| offset_of(run.len())).sum();
-    let base_bytes = fs_err::metadata(base)?.blocks() * 512;
-    if own_bytes > FOLD_AT.max(base_bytes / 2) {
+    if is_worth_folding(own_bytes, base)? {
         return fold(ram, &runs, base, &into.join(BASE));
     }
     fs_err::hard_link(base, into.join(BASE))?;
     write_pages(ram, &runs, &into.join(PAGES))
+}
+
+/// The same for a machine that shares its base with no other. A base that is mostly freed RAM is replaced.
+pub fn save_with_own_base(ram: &Mapping, base: &Path, into: &Path) -> io::Result<()> {
+    let file = File::open(base)?;
+    let mut freed_bytes = 0;
+    for run in ram.given_back()? {
+        freed_bytes += sparse::allocated_in(&file, bytes_of(&run))?;
+    }
+    if is_worth_folding(freed_bytes, base)? {
+        return fold(ram, &ram.written()?, base, &into.join(BASE));
+    }
+    save(ram, Some(base), into)
+}
+
+fn is_worth_folding(changed_bytes: u64, base: &Path) -> io::Result<bool> {
+    let base_bytes = fs_err::metadata(base)?.blocks() * 512;
+    Ok(changed_bytes > FOLD_AT.max(base_bytes / 2))
 }
 
 /// Writes a file of pages into a paused machine that has mapped its base.
@@ -48,6 +66,10 @@ pub fn merge(base: &Path, pages: &Path, to: &Path) -> io::Result<()> {
 
 fn offset_of(page: usize) -> u64 {
     page as u64 * PAGE as u64
+}
+
+fn bytes_of(run: &Run) -> Range<u64> {
+    offset_of(run.start)..offset_of(run.end)
 }
 
 /// Pages of zeros stay holes.
@@ -70,13 +92,15 @@ fn write_first_base(ram: &Mapping, runs: &[Run], path: &Path) -> io::Result<()> 
 }
 
 fn fold(ram: &Mapping, runs: &[Run], base: &Path, to: &Path) -> io::Result<()> {
-    let file = sparse::clone_file(base, to)?;
+    let given_back = ram.given_back()?;
+    let holes: Vec<_> = given_back.iter().map(bytes_of).collect();
+    let file = sparse::clone_without(base, to, &holes)?;
     in_batches(runs, |runs, bytes| {
         ram.read(runs, bytes)?;
         write_in_place(&file, runs, bytes)
     })?;
     let chunks_of = |run: &Run| offset_of(run.start) / CHUNK_BYTES..offset_of(run.end).div_ceil(CHUNK_BYTES);
-    let changed: BTreeSet<_> = runs.iter().flat_map(chunks_of).collect();
+    let changed: BTreeSet<_> = runs.iter().chain(&given_back).flat_map(chunks_of).collect();
     Checksums::carry_over(base, to, &changed)
 }
 
@@ -176,6 +200,20 @@ mod tests {
             Self { ram: Mapping::of_base(std::process::id(), base, RAM_MIB).unwrap(), regions }
         }
 
+        /// Maps fresh memory over pages of one region, as Firecracker does for a guest's free pages.
+        #[expect(unsafe_code)]
+        fn give_back(&self, pages: Run) {
+            let access = libc::PROT_READ | libc::PROT_WRITE;
+            let flags = libc::MAP_FIXED | libc::MAP_ANONYMOUS | libc::MAP_PRIVATE;
+            let (index, first_page) = if pages.start < 2048 { (0, 0) } else { (1, 2048) };
+            let (region, length) = self.regions[index];
+            assert!((pages.end - first_page) * PAGE <= length);
+            let place = region.wrapping_byte_add((pages.start - first_page) * PAGE);
+            // SAFETY: the pages lie in a region that `map` mapped, and nothing holds a reference into it.
+            let mapped = unsafe { libc::mmap(place, pages.len() * PAGE, access, flags, -1, 0) };
+            assert_eq!(mapped, place);
+        }
+
         fn content(&self) -> Vec<u8> {
             let mut bytes = vec![0; RAM_PAGES * PAGE];
             self.ram.read(&[0..2048, 2048..RAM_PAGES], &mut bytes).unwrap();
@@ -191,6 +229,27 @@ mod tests {
                 unsafe { libc::munmap(address, length) };
             }
         }
+    }
+
+    #[test]
+    fn a_fold_drops_the_pages_that_were_given_back_and_keeps_those_written_since() {
+        let root = tempfile::tempdir().unwrap();
+        let base = root.path().join(BASE);
+        std::fs::write(&base, vec![9; RAM_PAGES * PAGE]).unwrap();
+        let guest = Guest::map(&base);
+        guest.give_back(0..300);
+        guest.give_back(1500..2048);
+        guest.give_back(2900..RAM_PAGES);
+        guest.ram.write(&[7..8, 2500..2501], &mut [1; 2 * PAGE]).unwrap();
+
+        let folded = root.path().join("folded");
+        fold(&guest.ram, &guest.ram.written().unwrap(), &base, &folded).unwrap();
+        assert!(std::fs::read(&folded).unwrap() == guest.content());
+        let allocated = |pages| sparse::allocated_in(&File::open(&folded).unwrap(), bytes_of(&pages)).unwrap();
+        assert_eq!(allocated(0..300), offset_of(1));
+        assert_eq!(allocated(300..1500), offset_of(1200));
+        assert_eq!(allocated(1400..2100), offset_of(152));
+        assert_eq!(allocated(2048..RAM_PAGES), offset_of(852));
     }
 
     proptest! {
