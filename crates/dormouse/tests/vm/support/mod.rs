@@ -46,7 +46,7 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
 
 #[track_caller]
 pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
-    eventually(what, || is_so().then_some(()));
+    eventually(what, || if is_so() { Some(()) } else { None });
 }
 
 #[track_caller]
