@@ -73,7 +73,7 @@ fn bare_arguments(host: &Host, accelerated: bool) -> Vec<OsString> {
         folder: host.folder.clone(),
         kernel: kernel.image(),
         initramfs: host.write("initramfs", dormouse_image::initramfs(&std::fs::read(init).unwrap(), &kernel).unwrap()),
-        cpus: if accelerated { 2 } else { 1 },
+        cpus: dormouse_sandbox::default_cpus(accelerated),
         ram_mib: 2048,
         ..MachineSpec::default()
     };

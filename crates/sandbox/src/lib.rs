@@ -58,7 +58,8 @@ pub use seeds::Seed;
 pub use snapshots::{Forked, Snapshot, SnapshotSpec};
 pub use spares::Order;
 pub use spec::{
-    END_USER, ExtraDisk, ForgeGrant, Image, SecretSpec, Sizes, Spec, check_name, check_variable, host_ram_mib,
+    END_USER, ExtraDisk, ForgeGrant, Image, SecretSpec, Sizes, Spec, check_name, check_variable, default_cpus,
+    host_ram_mib,
 };
 pub use start::{Ready, Service, Start};
 pub use usage::Sample;

@@ -10,6 +10,7 @@ use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 
 use crate::layout::{self, DISK, RAM};
+use crate::spec::HOST_CPUS;
 use crate::{Error, Lifetime, Policy, Sandbox, Sandboxes, Seed, Spec, blocking, check_name, fault};
 
 const MAX_FORKS: u32 = 100;
@@ -64,7 +65,7 @@ impl Sandboxes {
             };
             self.create_awake_with(&parent.owner, None, spec, fill).await
         };
-        let at_once = 2 * std::thread::available_parallelism().map_or(1, usize::from);
+        let at_once = 2 * *HOST_CPUS;
         let children = futures_util::stream::iter(0..count).map(child).buffered(at_once).collect().await;
         self.shared.metrics.time("fork", started.elapsed());
         Ok(Forked { children, paused })

@@ -1,6 +1,7 @@
 //! What a sandbox is made of, as it is stored, and the limits on that.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use dormouse_api::tools::ToolRules;
 use dormouse_gateway::{Fence, HostPattern, Policy};
@@ -147,13 +148,13 @@ pub struct SecretSpec {
 }
 
 impl Spec {
-    /// A sandbox that may reach nothing and has no secret. A second emulated CPU costs more than it gives.
+    /// A sandbox that may reach nothing and has no secret.
     pub fn new(template: &str, template_digest: &str, user: &str, sizes: &Sizes, accelerated: bool) -> Self {
         Self {
             template: template.into(),
             template_digest: template_digest.into(),
             user: user.into(),
-            cpus: sizes.cpus.unwrap_or(if accelerated { 2 } else { 1 }),
+            cpus: sizes.cpus.unwrap_or_else(|| default_cpus(accelerated)),
             ram_mib: sizes.ram_mib.unwrap_or_else(|| host_ram_mib().min(2048)),
             disk_mib: sizes.disk_mib.unwrap_or(256 * 1024),
             idle_ms: sizes.idle_ms,
@@ -211,6 +212,15 @@ impl Spec {
         }
     }
 }
+
+/// A second CPU costs more than it gives if it is emulated, or if both must run on one of the host's.
+pub fn default_cpus(accelerated: bool) -> u32 {
+    if accelerated && *HOST_CPUS > 1 { 2 } else { 1 }
+}
+
+/// How many CPUs the server may use. It is read once, so that defaults hold while the server runs.
+pub(crate) static HOST_CPUS: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
 
 pub fn host_ram_mib() -> u64 {
     rustix::system::sysinfo().totalram >> 20

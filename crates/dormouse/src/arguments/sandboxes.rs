@@ -13,7 +13,7 @@ pub struct Machine {
     /// A template, or for a sandbox a snapshot too
     #[arg(short, long, default_value = "base")]
     pub template: String,
-    /// [default: 2, or 1 when emulated]
+    /// [default: 2, or 1 when emulated or if the server has one CPU]
     #[arg(long)]
     pub cpus: Option<u32>,
     /// [default: 2GiB]
