@@ -13,7 +13,9 @@ rule=ask
 if [ "${DORMOUSE_APPROVE:-}" = auto ]; then
     rule=allow
 fi
+# No chat shows opencode's title, so the model is not asked for one.
 export OPENCODE_CONFIG_CONTENT="{$model \"enabled_providers\": [\"$provider\"], \"share\": \"disabled\",
+    \"agent\": {\"title\": {\"disable\": true}},
     \"permission\": {\"bash\": \"$rule\", \"edit\": \"$rule\", \"webfetch\": \"$rule\"}}"
 export OPENCODE_DISABLE_MODELS_FETCH=1 OPENCODE_DISABLE_AUTOUPDATE=1
 export OPENCODE_DISABLE_DEFAULT_PLUGINS=1 OPENCODE_DISABLE_LSP_DOWNLOAD=1

@@ -39,6 +39,9 @@ pub struct HarnessSpec {
     /// For one that the operator has added: whether they have said that it may be started before its chat exists.
     #[serde(default)]
     pub start_ahead: bool,
+    /// Whether it asks the model for a title, which no chat shows, unless its session is given one.
+    #[serde(default)]
+    pub needs_title: bool,
 }
 
 impl HarnessSpec {
@@ -66,6 +69,7 @@ pub struct Recipe {
     launcher: &'static str,
     api: (&'static str, &'static str),
     modes: Option<(&'static str, &'static str)>,
+    needs_title: bool,
 }
 
 const ANTHROPIC: (&str, &str) = ("api.anthropic.com", "ANTHROPIC_API_KEY");
@@ -79,6 +83,7 @@ static RECIPES: [Recipe; 3] = [
         launcher: include_str!("../../../recipes/harnesses/claude-code.sh"),
         api: ANTHROPIC,
         modes: Some(("default", "bypassPermissions")),
+        needs_title: false,
     },
     Recipe {
         name: "codex",
@@ -88,6 +93,7 @@ static RECIPES: [Recipe; 3] = [
         launcher: include_str!("../../../recipes/harnesses/codex.sh"),
         api: ("api.openai.com", "OPENAI_API_KEY"),
         modes: Some(("read-only", "agent-full-access")),
+        needs_title: true,
     },
     Recipe {
         name: "opencode",
@@ -97,6 +103,7 @@ static RECIPES: [Recipe; 3] = [
         launcher: include_str!("../../../recipes/harnesses/opencode.sh"),
         api: ANTHROPIC,
         modes: None,
+        needs_title: false,
     },
 ];
 
@@ -148,6 +155,7 @@ impl Recipe {
             api: model_api(self.name),
             ask_mode: self.modes.map(|modes| modes.0.into()),
             auto_mode: self.modes.map(|modes| modes.1.into()),
+            needs_title: self.needs_title,
             ..HarnessSpec::default()
         })
     }

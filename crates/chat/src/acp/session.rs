@@ -179,10 +179,14 @@ pub async fn create(
 ) -> Result<String, Trouble> {
     let params = json!({"cwd": folder, "mcpServers": []});
     let (made, _) = wire.call(caller, "session/new", params, patience(harness)).await?;
-    match made["sessionId"].as_str() {
-        Some(session) if session.len() <= 1024 => Ok(session.to_owned()),
-        _ => Err(Trouble::Broken("made a session and gave it no id".into())),
+    let Some(session) = made["sessionId"].as_str().filter(|session| session.len() <= 1024) else {
+        return Err(Trouble::Broken("made a session and gave it no id".into()));
+    };
+    if harness.needs_title {
+        let params = json!({"sessionId": session, "title": "chat"});
+        wire.call(caller, "session/set_title", params, patience(harness)).await?;
     }
+    Ok(session.to_owned())
 }
 
 /// Harnesses forget their mode, so it is set in every session that is opened.

@@ -15,14 +15,14 @@ use serde_json::json;
 use crate::sleep::{ask_server, start_server};
 use crate::support::host::Ran;
 use crate::support::origin::Origin;
-use crate::support::{Host, assert_has, eventually, found_on_disk, only_in_vms};
+use crate::support::{Host, assert_has, eventually, found_on_disk, only_in_vms, usual_cpus};
 
 const IDENTITY: &str = "hostname; cat /etc/machine-id /proc/sys/kernel/random/boot_id";
 
 #[test]
 fn sixteen_forks_share_their_past_and_nothing_that_must_be_unique() {
     only_in_vms!("saved RAM");
-    let host = Host::with_sandbox(&[]);
+    let host = Host::with_sandbox(usual_cpus());
     // It runs the moment that a child does, so it sees what user code sees first.
     let watcher = "import os, socket, time
 name = socket.gethostname()
@@ -122,7 +122,7 @@ fn twenty_forks_disturb_no_upload_download_or_stream_of_the_parents() {
         Body::from_stream(pieces).into_response()
     });
     let host = Host::start(&origin.serving(&["model.test"]));
-    host.run(&["create", "box"]).ok();
+    host.run(&[&["create", "box"], usual_cpus()].concat()).ok();
     host.write("data", &data);
     host.run(&["cp", "data", "box:"]).ok();
 

@@ -5,7 +5,9 @@ use std::process::Command;
 
 use crate::support::chat::Chat;
 use crate::support::origin::Origin;
-use crate::support::{Host, assert_has, at_rest, found_in_ram, found_on_disk, in_containers, model, only_in_vms};
+use crate::support::{
+    Host, assert_has, at_rest, found_in_ram, found_on_disk, in_containers, model, only_in_vms, usual_cpus,
+};
 
 const KEY: &str = "sk-dummy-7f3a91c2e5d84b06";
 
@@ -44,7 +46,8 @@ impl Harness {
         host.pipe(&["secret", "set", self.secret, "--host", self.api], KEY.as_bytes()).ok();
         // docs/agents.md says why opencode needs longer.
         let idle = if self.name == "opencode" { "10s" } else { "5s" };
-        host.run(&["agent", "create", "agent", "--harness", self.name, "--model", self.model, "--idle", idle]).ok();
+        let create = ["agent", "create", "agent", "--harness", self.name, "--model", self.model, "--idle", idle];
+        host.run(&[&create, usual_cpus()].concat()).ok();
         origin
     }
 
@@ -73,11 +76,16 @@ impl Harness {
         assert_ne!(session_in("CUE-again, first"), session_in("CUE-again, second"));
 
         // The spare's session asks before it writes, as any other does.
-        let turn = first.send("CUE-write a note");
+        let turn = first.send("CUE-write a note, with a file tool");
         let asked = first.wait_for(turn, "approval_requested");
         first.sh("test ! -e note.txt");
         assert_eq!(first.answer(&asked, "allow_once").0, 204);
         assert_eq!(first.finish(turn).answer(), "The note is written.");
+        assert_eq!(first.sh("cat note.txt"), "from-the-agent");
+
+        host.wait_for_state(&first.sandbox, "asleep");
+        assert_eq!(first.say("CUE-again after a sleep").answer(), "Still here.");
+        self.assert_remembers(&origin, "CUE-again after a sleep");
 
         first.go_cold();
         assert_eq!(first.say("CUE-again, cold").notices(), "");
@@ -120,6 +128,9 @@ impl Harness {
 
         self.assert_remembers(&origin, "CUE-again please");
         assert!(!origin.seen().iter().any(|seen| seen.headers.contains(&placeholder)));
+
+        // The user pays for each request: one for each message, and one after the tool.
+        assert_eq!(origin.seen().iter().filter(|seen| seen.body.contains("CUE-")).count(), 4);
     }
 
     /// The model was given the first turn along with `message`.

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::support::chat::Chat;
 use crate::support::host::send;
-use crate::support::{Host, assert_has, at_rest, in_containers, is_running, only_in_vms};
+use crate::support::{Host, assert_has, at_rest, in_containers, is_running, only_in_vms, usual_cpus};
 
 /// A web server whose answer is a secret that exists only in its RAM.
 const SERVER: &str = r#"
@@ -48,7 +48,7 @@ fn flip_a_bit(path: &Path) {
 fn twenty_rounds_of_sleep_and_wake_by_every_trigger_lose_nothing() {
     only_in_vms!("saved RAM");
     let host = Host::start("");
-    host.run(&["agent", "create", "drowsy", "--harness", "shell", "--idle", "3s"]).ok();
+    host.run(&[&["agent", "create", "drowsy", "--harness", "shell", "--idle", "3s"], usual_cpus()].concat()).ok();
     let chat = Chat::new(&host, "drowsy");
     let id = chat.sandbox.as_str();
     let secret = start_server(&host, id);
@@ -178,7 +178,7 @@ fn much_changed_ram_and_the_portable_way_of_saving_it_both_keep_every_byte() {
 }
 
 fn the_clock_is_right_after(seconds: u64) {
-    let host = Host::with_sandbox(&[]);
+    let host = Host::with_sandbox(usual_cpus());
     host.run(&["sleep", "box"]).ok();
     std::thread::sleep(Duration::from_secs(seconds));
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();

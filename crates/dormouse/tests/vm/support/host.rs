@@ -36,6 +36,11 @@ pub fn on_kvm() -> bool {
     setting("DORMOUSE_TEST_ACCELERATION", "auto") == "kvm"
 }
 
+/// The options for as many CPUs as most users' sandboxes have. The emulated machine has one, and so would they by default.
+pub fn usual_cpus() -> &'static [&'static str] {
+    if on_kvm() { &["--cpus", "2"] } else { &[] }
+}
+
 /// Whether the host is itself emulated, so that everything takes many times as long.
 pub fn is_slow() -> bool {
     std::env::var_os("DORMOUSE_TEST_SLOW_HOST").is_some()

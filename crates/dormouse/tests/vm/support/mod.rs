@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::SeekFrom;
 
-pub use self::host::{Host, in_containers};
+pub use self::host::{Host, in_containers, usual_cpus};
 pub use self::ram::found_in_ram;
 
 /// Only there to turn a hang into a failure; no test measures speed.

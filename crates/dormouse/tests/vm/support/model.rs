@@ -14,24 +14,23 @@ const FIX: &str = "sed -i 's/a - b/a + b/' calc.py";
 enum Move {
     Say(&'static str),
     Run(&'static str),
+    /// Writes the note with Claude Code's file tool.
+    Write,
 }
 
-/// Answers by the last cue in the request, since harnesses also ask for titles and the like, in any order.
+/// Answers by the last cue in the request, which holds the earlier messages too.
 pub fn answer(request: &Seen) -> Response {
     let body: Value = serde_json::from_str(&request.body).unwrap_or_default();
     let cues = ["CUE-write", "CUE-fix", "CUE-again", "CUE-401", "CUE-429", "CUE-cut"];
     let cue = cues.into_iter().filter_map(|cue| Some((request.body.rfind(cue)?, cue))).max().map(|(_, cue)| cue);
-    let is_title = ["generate a very short title", "Write the title in", "Generate a title"]
-        .iter()
-        .any(|words| request.body.contains(words));
     let refuse = |status: StatusCode| {
         (status, axum::Json(json!({"error": {"type": "scripted", "message": "refused by the script"}})))
     };
     let next = match cue {
-        _ if is_title => Move::Say(r#"{"title":"A title"}"#),
         Some("CUE-401") => return refuse(StatusCode::UNAUTHORIZED).into_response(),
         Some("CUE-429") => return refuse(StatusCode::TOO_MANY_REQUESTS).into_response(),
         Some("CUE-write") if request.body.contains("call_write") => Move::Say("The note is written."),
+        Some("CUE-write") if request.body.contains("with a file tool") && has_tool(&body, "Write") => Move::Write,
         Some("CUE-write") => Move::Run(WRITE),
         Some("CUE-fix") if request.body.contains("call_write") => Move::Say("It subtracted. Now it adds."),
         Some("CUE-fix") => Move::Run(FIX),
@@ -42,7 +41,7 @@ pub fn answer(request: &Seen) -> Response {
         "/v1/messages" => anthropic(&next, &body),
         _ => return StatusCode::NOT_FOUND.into_response(),
     };
-    let cut = cue == Some("CUE-cut") && !is_title;
+    let cut = cue == Some("CUE-cut");
     events.truncate(if cut { 2 } else { events.len() });
     let text: String =
         events.iter().map(|event| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap())).collect();
@@ -51,6 +50,10 @@ pub fn answer(request: &Seen) -> Response {
         Err(std::io::Error::other("cut"))
     });
     ([("content-type", "text/event-stream")], Body::from_stream(stream::iter([Ok(text)]).chain(broken))).into_response()
+}
+
+fn has_tool(request: &Value, name: &str) -> bool {
+    request["tools"].as_array().into_iter().flatten().any(|tool| tool["name"] == name)
 }
 
 fn fresh_id() -> String {
@@ -76,6 +79,7 @@ fn openai(next: &Move) -> Vec<Value> {
                 json!({"type": "function_call", "call_id": "call_write", "name": "exec_command", "arguments": arguments.to_string()}),
             )]
         }
+        Move::Write => unreachable!("only Claude Code has that tool"),
     };
     let usage = json!({"input_tokens": 1, "output_tokens": 1, "total_tokens": 2});
     let ends = [
@@ -86,21 +90,17 @@ fn openai(next: &Move) -> Vec<Value> {
 }
 
 fn anthropic(next: &Move, request: &Value) -> Vec<Value> {
-    let shell = request["tools"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .map(|tool| &tool["name"])
-        .find(|name| *name == "Bash" || *name == "bash");
+    let call = |tool: &str, input: Value| {
+        let block = json!({"type": "tool_use", "id": "call_write", "name": tool, "input": {}});
+        (block, json!({"type": "input_json_delta", "partial_json": input.to_string()}), "tool_use")
+    };
+    let shell = if has_tool(request, "Bash") { "Bash" } else { "bash" };
     let (block, delta, stop) = match next {
         Move::Say(text) => {
             (json!({"type": "text", "text": ""}), json!({"type": "text_delta", "text": text}), "end_turn")
         }
-        Move::Run(command) => (
-            json!({"type": "tool_use", "id": "call_write", "name": shell, "input": {}}),
-            json!({"type": "input_json_delta", "partial_json": json!({"command": command, "description": "Write the note"}).to_string()}),
-            "tool_use",
-        ),
+        Move::Run(command) => call(shell, json!({"command": command, "description": "Write the note"})),
+        Move::Write => call("Write", json!({"file_path": "/home/user/note.txt", "content": "from-the-agent\n"})),
     };
     let usage = json!({"input_tokens": 1, "output_tokens": 1});
     vec![
