@@ -42,9 +42,9 @@ ABOVE_THE_MACHINE := acp:: api:: app:: automation:: boxes::services:: browsers::
 	gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: repositories:: \
 	templates:: tools::
 ON_THE_KERNEL := boxes::systems:: files:: forks:: gateway::basics:: ports:: processes:: seal:: sleep::
-ON_THE_DRIVER := backups:: chats:: crashes:: files:: firecracker:: forks:: gateway::basics:: gateway::secrets:: \
+ON_THE_DRIVER := acp:: backups:: chats:: crashes:: files:: firecracker:: forks:: gateway::basics:: gateway::secrets:: \
 	harnesses::claude_code lifecycle:: limits:: machines:: ports:: processes:: seal:: sleep:: spares:: trouble:: \
-	a_templates_server_is_up
+	a_templates_server_is_up is_started_ahead python_drives_a_sandbox
 # Tests that those names match too, but that are soaks or do not depend on the driver.
 NOT_ON_KVM := a_build_that_is_cancelled a_delegated_cgroup a_dockerfile_builds hundreds_of_life_cycles the_benchmark
 
@@ -92,7 +92,7 @@ test-full: setup-full test-ready $(LLAMA) $(MODELS) $(SYSTEMS) $(ARM64)
 	else echo 'SKIPPED: the suite on containers, which need root' >&2; fi
 
 # Runs the groups that depend on the driver on KVM: on Firecracker, on Firecracker under its jailer, and on QEMU.
-test-kvm: setup-test build $(GUEST_PYTHON) $(REGISTRY)
+test-kvm: setup-test build $(GUEST_PYTHON) $(REGISTRY) $(SDK)
 	scripts/kvm/run.sh test --include-ignored $(addprefix --skip ,$(NOT_ON_KVM)) $(ON_THE_DRIVER)
 
 # The other linters and the tests' tools take the time in which the compiler leaves a core idle.

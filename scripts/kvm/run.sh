@@ -42,7 +42,9 @@ if ! "$program" status --json | grep -q '"accelerated": *true'; then
     machine=emulated
     loudly "No guest works on this host's KVM, so an emulated machine is used. That takes hours, and is not hardware."
     "$program" run -- true
-    "$program" harness install claude-code
+    for harness in claude-code codex opencode; do
+        "$program" harness install "$harness"
+    done
 fi
 trap - EXIT
 "$program" down

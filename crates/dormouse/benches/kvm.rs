@@ -18,7 +18,6 @@ use self::support::origin::Origin;
 use self::support::{Host, model};
 
 const ROUNDS: usize = 7;
-const CHAT_ROUNDS: usize = 3;
 /// For the host to finish with the step before, which would otherwise be charged to the next.
 const SETTLE: Duration = Duration::from_secs(1);
 /// What is compared with the peer, and how many times as fast we aim to be.
@@ -155,7 +154,7 @@ fn new_chat_beside_a_woken_one() {
     };
 
     let (mut new, mut woken) = (Vec::new(), Vec::new());
-    for _ in 0..CHAT_ROUNDS {
+    for _ in 0..ROUNDS {
         host.wait_for_spare();
         new.push(time(|| ask(&["--new"])));
         // The next spare is made now, and would slow the woken chat.
