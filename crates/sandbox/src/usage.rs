@@ -53,9 +53,10 @@ impl Sandbox {
 /// steps in sooner.
 pub async fn meter(sandbox: Arc<Sandbox>, machine: Arc<Machine>) -> String {
     let limits = Limits::of(sandbox.spec.cpus, sandbox.spec.ram_mib);
-    let mut before = (Instant::now(), machine.usage().unwrap_or_default().cpu);
+    let mut usage = machine.usage();
+    let mut before = (Instant::now(), usage.unwrap_or_default().cpu);
     loop {
-        if let Some(Usage { cpu, own_ram, shared_ram, threads }) = machine.usage() {
+        if let Some(Usage { cpu, own_ram, shared_ram, threads }) = usage {
             if own_ram >> 20 > limits.ram_mib || threads > limits.threads {
                 let (mib, Limits { ram_mib, threads: most, .. }) = (own_ram >> 20, limits);
                 return format!("its VMM ran away, with {mib} of {ram_mib} MiB and {threads} of {most} threads");
@@ -73,5 +74,6 @@ pub async fn meter(sandbox: Arc<Sandbox>, machine: Arc<Machine>) -> String {
             history.cpu += used;
         }
         tokio::time::sleep(SAMPLE_EVERY).await;
+        usage = machine.usage();
     }
 }

@@ -128,7 +128,9 @@ impl Owner {
         }
         let mut notice = None;
         if let Held::SavedRam { .. } = self.held {
-            let why = match self.restore().await? {
+            // A shape's image is verified when it is handed out.
+            let is_verified = shape.is_some();
+            let why = match self.restore(is_verified).await? {
                 Err(why) => why,
                 Ok(vm) => {
                     self.keep_machine(vm, place);
@@ -158,14 +160,14 @@ impl Owner {
     }
 
     /// A paused machine whose image has been retired, or why the image is of no use. After an `Err` it is kept.
-    async fn restore(&mut self) -> Result<Result<Vm, String>, Error> {
+    async fn restore(&mut self, is_verified: bool) -> Result<Result<Vm, String>, Error> {
         let Sandbox { spec, folder, shared, .. } = &*self.sandbox.clone();
         let spec = shared.platform.machine(folder, spec).await?;
         let load = async || {
             let (image, driver) = shared.platform.open_image(&folder.join(RAM))?;
             // The VMM takes longer to start than the checksums take, and runs nothing until they have been checked.
             let copy = image.clone();
-            let verified = tokio::task::spawn_blocking(move || copy.verify());
+            let verified = tokio::task::spawn_blocking(move || if is_verified { Ok(()) } else { copy.verify() });
             let machine = driver.restore(&spec, &image).await;
             match (verified.await.map_err(std::io::Error::other).unwrap_or_else(|error| Err(error.into())), machine) {
                 (Err(damage), Ok(machine)) => {
