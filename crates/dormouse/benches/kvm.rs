@@ -45,6 +45,13 @@ impl Product<'_> {
     fn round(&self) -> [Duration; 5] {
         let run = self.run;
         let run_true = |sandbox: &str| run(&format!("exec {sandbox} -- /bin/true"));
+
+        // The other product's round can overflow an emulated host's cache of translated code.
+        // This refills it, so that the first step does not pay for that.
+        run(self.create);
+        run_true("box");
+        run(&format!("{} box", self.remove));
+
         let mut child = String::new();
         let times = [
             time(|| {
