@@ -46,7 +46,8 @@ ON_THE_DRIVER := acp:: backups:: chats:: crashes:: files:: firecracker:: forks::
 	harnesses::claude_code lifecycle:: limits:: machines:: ports:: processes:: seal:: sleep:: spares:: trouble:: \
 	a_templates_server_is_up is_started_ahead python_drives_a_sandbox
 # Tests that those names match too, but that are soaks or do not depend on the driver.
-NOT_ON_KVM := a_build_that_is_cancelled a_delegated_cgroup a_dockerfile_builds hundreds_of_life_cycles the_benchmark
+NOT_ON_KVM := a_build_that_is_cancelled a_delegated_cgroup a_dockerfile_builds a_resume_that_goes_wrong \
+	hundreds_of_life_cycles the_benchmark
 
 .PHONY: arm64-init run build package client test test-full test-kvm test-ready test-build lint lint-rust lint-others \
 	bench bench-app bench-gateway bench-kvm openapi setup setup-test setup-full
