@@ -39,7 +39,7 @@ pub struct HarnessSpec {
     /// For one that the operator has added: whether they have said that it may be started before its chat exists.
     #[serde(default)]
     pub start_ahead: bool,
-    /// Whether it asks the model for a title, which no chat shows, unless its session is given one.
+    /// Whether to send each new session `session/set_title`, so that the model is not asked for a title.
     #[serde(default)]
     pub needs_title: bool,
 }

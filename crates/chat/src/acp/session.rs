@@ -179,8 +179,9 @@ pub async fn create(
 ) -> Result<String, Trouble> {
     let params = json!({"cwd": folder, "mcpServers": []});
     let (made, _) = wire.call(caller, "session/new", params, patience(harness)).await?;
-    let Some(session) = made["sessionId"].as_str().filter(|session| session.len() <= 1024) else {
-        return Err(Trouble::Broken("made a session and gave it no id".into()));
+    let session = match made["sessionId"].as_str() {
+        Some(session) if session.len() <= 1024 => session,
+        _ => return Err(Trouble::Broken("made a session and gave it no id".into())),
     };
     if harness.needs_title {
         let params = json!({"sessionId": session, "title": "chat"});
