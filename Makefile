@@ -38,13 +38,14 @@ PEER := $(TARGET)/microsandbox-$(PEER_VERSION)/microsandbox/_bundled
 FIXTURES := crates/dormouse/tests/vm/fixtures
 TEST_TOOLS := $(DOVECOT) $(MCP_SERVER) $(SEAWEEDFS) $(S3_CLIENT) $(GUEST_PYTHON) $(GITEA) $(CADDY) $(REGISTRY) $(SDK) $(OLD_SDK) $(NODE) $(EXAMPLE_TOOLS)
 # Groups of the tests in crates/dormouse/tests/vm.
-ABOVE_THE_MACHINE := acp:: api:: app:: automation:: boxes::services:: browsers:: gateway::approvals:: gateway::clients:: \
-	gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: repositories:: \
-	templates:: tools::
+ABOVE_THE_MACHINE := acp:: api:: app:: automation:: background:: boxes::services:: browsers:: gateway::approvals:: \
+	gateway::clients:: gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: \
+	quotas:: repositories:: templates:: tools::
+ON_CONTAINERS_TOO := a_fast_writer running_out_of_memory
 ON_THE_KERNEL := boxes::systems:: files:: forks:: gateway::basics:: ports:: processes:: seal:: sleep::
-ON_THE_DRIVER := acp:: backups:: chats:: crashes:: files:: firecracker:: forks:: gateway::basics:: gateway::secrets:: \
-	harnesses::claude_code lifecycle:: limits:: machines:: ports:: processes:: seal:: sleep:: spares:: trouble:: \
-	a_templates_server_is_up is_started_ahead python_drives_a_sandbox
+ON_THE_DRIVER := acp:: backups:: chats:: crashes:: files:: firecracker:: forks:: full_disk:: gateway::basics:: \
+	gateway::secrets:: harnesses::claude_code lifecycle:: limits:: machines:: ports:: processes:: quotas:: seal:: sleep:: spares:: \
+	trouble:: a_templates_server_is_up is_started_ahead python_drives_a_sandbox
 # Tests that those names match too, but that are soaks or do not depend on the driver.
 NOT_ON_KVM := a_build_that_is_cancelled a_delegated_cgroup a_dockerfile_builds a_resume_that_goes_wrong \
 	hundreds_of_life_cycles the_benchmark
@@ -77,7 +78,8 @@ client:
 test: test-ready
 ifeq ($(shell id -u),0)
 	cargo test --workspace --locked -- $(addprefix --skip ,$(ABOVE_THE_MACHINE))
-	DORMOUSE_TEST_DRIVER=container cargo test --workspace --locked -- --test-threads $$(($$(nproc) + 2)) $(ABOVE_THE_MACHINE)
+	DORMOUSE_TEST_DRIVER=container cargo test --workspace --locked -- --test-threads $$(($$(nproc) + 2)) \
+		$(ABOVE_THE_MACHINE) $(ON_CONTAINERS_TOO)
 else
 	cargo test --workspace --locked
 endif

@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::fs;
 
 use anyhow::Context;
-use dormouse_link::VSOCK_ARGUMENT;
+use dormouse_link::{RETRY_WRITES_ARGUMENT, VSOCK_ARGUMENT};
 use rustix::mount::MountFlags;
 use rustix::process::{Resource, Rlimit};
 
@@ -29,14 +29,19 @@ pub fn prepare() -> anyhow::Result<bool> {
     // Without `favordynmods` each process that joins a cgroup waits for an RCU grace period. Linux has it from 6.0.
     mount("cgroup2", CGROUPS, "cgroup2", "nsdelegate,favordynmods")
         .or_else(|_| mount("cgroup2", CGROUPS, "cgroup2", "nsdelegate"))?;
-    let on_vsock = fs::read_to_string("/proc/cmdline")?.split_whitespace().any(|word| word == VSOCK_ARGUMENT);
-    modules::load_at_boot(on_vsock)?;
+    let on_vsock = has_argument(VSOCK_ARGUMENT)?;
+    modules::load_at_boot(on_vsock, has_argument(RETRY_WRITES_ARGUMENT)?)?;
     identity::renew_boot_id().context("cannot make a boot id")?;
     for (name, value) in SETTINGS {
         fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("cannot set {name}"))?;
     }
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1_048_576) })?;
     Ok(on_vsock)
+}
+
+/// Whether the kernel's command line has this word.
+pub fn has_argument(argument: &str) -> std::io::Result<bool> {
+    Ok(fs::read_to_string("/proc/cmdline")?.split_whitespace().any(|word| word == argument))
 }
 
 pub fn mount(source: &str, target: &str, kind: &str, options: &str) -> anyhow::Result<()> {

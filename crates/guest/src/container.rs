@@ -8,7 +8,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::OnceLock;
 
 use anyhow::Context;
-use dormouse_link::container::{DRIVES, LINK_FD, ROLE};
+use dormouse_link::container::{DRIVES, LINK_FD, RESERVED_CLUSTERS_FD, ROLE};
 use rustix::fs::CWD;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
@@ -54,6 +54,10 @@ pub fn prepare() -> io::Result<()> {
         // SAFETY: the kernel reads an action of four words, and one of zeros installs no handler.
         unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, [0u64; 4].as_ptr(), std::ptr::null_mut::<u64>(), 8) };
     }
+    // SAFETY: the host passes this descriptor, and nothing else here uses it.
+    let setting = unsafe { std::fs::File::from_raw_fd(RESERVED_CLUSTERS_FD) };
+    rustix::io::fcntl_setfd(&setting, rustix::io::FdFlags::CLOEXEC)?;
+    crate::disk_space::prepare(setting)?;
     crate::identity::renew_boot_id()
 }
 

@@ -7,21 +7,25 @@ use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Context;
+use dormouse_link::RETRY_WRITES_ARGUMENT;
 use dormouse_link::container::DISK;
 pub use dormouse_link::container::ROOT;
 use rustix::mount::MountFlags;
 
-use crate::boot::{mount, mount_with};
-use crate::container;
+use crate::boot::{has_argument, mount, mount_with};
+use crate::{container, disk_space, retry_writes};
 
+const WRITABLE: &str = "/dev/vda";
 const TEMPLATE: &str = "/template";
 
 /// Container engines lay overlays of their own here, and an overlay cannot be the upper layer of another.
 const PLAIN: [(&str, &str); 2] = [("docker", "/var/lib/docker"), ("containerd", "/var/lib/containerd")];
 
 fn mount_root(for_layer: bool) -> anyhow::Result<()> {
+    let device = if has_argument(RETRY_WRITES_ARGUMENT)? { retry_writes::wrap(WRITABLE)? } else { WRITABLE };
     // Left to itself ext4 goes on to load the bitmaps of the whole disk, in RAM that no other sandbox shares.
-    mount_with("/dev/vda", DISK, "ext4", MountFlags::NOATIME, "noinit_itable,no_prefetch_block_bitmaps,discard")?;
+    mount_with(device, DISK, "ext4", MountFlags::NOATIME, "noinit_itable,no_prefetch_block_bitmaps,discard")?;
+    disk_space::prepare(disk_space::setting_of(device)?)?;
     mount_with("/dev/vdb", TEMPLATE, "squashfs", MountFlags::RDONLY, "")?;
     for folder in ["upper", "work"] {
         fs::create_dir_all(format!("{DISK}/{folder}")).context("cannot lay out the writable disk")?;

@@ -1,5 +1,6 @@
 //! PID 1 of every sandbox: one static program that boots the machine, keeps the workload in namespaces of its own,
-//! and does what the host asks over the link. Under the name `tools` it is that command.
+//! and does what the host asks over the link. Under the name `tools` it is that command, and on the host it serves a
+//! container's disk.
 //!
 //! It knows nothing of secrets, chats or the HTTP API, and holds nothing that the workload may not have.
 
@@ -7,6 +8,8 @@ mod account;
 mod boot;
 mod bulk;
 mod container;
+mod disk_server;
+mod disk_space;
 mod disks;
 mod export;
 mod fd;
@@ -16,8 +19,10 @@ mod java;
 mod jobs;
 mod modules;
 mod net;
+mod out_of_memory;
 mod port;
 mod process;
+mod retry_writes;
 mod serve;
 mod sockets;
 mod stub;
@@ -40,6 +45,13 @@ pub fn main() {
     if std::env::args_os().nth(1).is_some_and(|role| role == stub::ROLE) {
         stub::main();
     }
+    if std::env::args_os().nth(1).is_some_and(|role| role == dormouse_link::container::DISK_SERVER_ROLE) {
+        if let Err(error) = disk_server::main() {
+            eprintln!("cannot serve the container's disk: {error}");
+            std::process::exit(1);
+        }
+        return;
+    }
     if rustix::process::getpid() != rustix::process::Pid::INIT {
         eprintln!("this program is the init of a dormouse sandbox, and runs only as PID 1");
         std::process::exit(2);
@@ -52,16 +64,17 @@ pub fn main() {
 
 fn run() -> anyhow::Result<std::convert::Infallible> {
     let on_vsock = match container::is_one() {
-        true => container::prepare().map(|()| false).context("cannot make a boot id")?,
+        true => container::prepare().map(|()| false).context("cannot prepare the container")?,
         false => boot::prepare()?,
     };
     bulk::keep_heap();
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let link = Link::guest();
-        net::start(&link).context("cannot set up the network")?;
         if !container::is_one() {
             modules::offer().context("cannot offer modules")?;
         }
+        net::start(&link).context("cannot set up the network")?;
+        out_of_memory::watch().context("cannot watch the workload's RAM")?;
         tokio::spawn(serve::serve(link.clone()));
         if container::is_one() {
             return sockets::carry_on_unix(&link).await.context("cannot listen for the link");

@@ -16,6 +16,8 @@ const SOCKET: &str = "/modules.sock";
 const INDEX: &str = "/optional/index";
 /// The devices that only a machine with its link on vsock has.
 const FIRECRACKERS: [&str; 2] = ["vsock", "balloon"];
+/// The device mapper and what it depends on, which only a machine that retries its writes needs.
+const DEVICE_MAPPER: [&str; 2] = ["-dm_", "-scsi_"];
 
 fn load(path: &Path) -> anyhow::Result<()> {
     match rustix::system::finit_module(fs::File::open(path)?, c"", 0) {
@@ -25,12 +27,19 @@ fn load(path: &Path) -> anyhow::Result<()> {
 }
 
 /// The host names the modules so that each sorts after those that it needs.
-pub fn load_at_boot(on_vsock: bool) -> anyhow::Result<()> {
+pub fn load_at_boot(on_vsock: bool, retries_writes: bool) -> anyhow::Result<()> {
     let mut modules = fs::read_dir("/modules")?.map(|entry| Ok(entry?.path())).collect::<anyhow::Result<Vec<_>>>()?;
     modules.sort();
     for path in modules {
-        let is_firecrackers = FIRECRACKERS.iter().any(|device| path.to_string_lossy().contains(device));
-        if on_vsock || !is_firecrackers {
+        let is_among = |names: &[&str]| names.iter().any(|name| path.to_string_lossy().contains(name));
+        let is_needed = if is_among(&FIRECRACKERS) {
+            on_vsock
+        } else if is_among(&DEVICE_MAPPER) {
+            retries_writes
+        } else {
+            true
+        };
+        if is_needed {
             load(&path)?;
         }
         fs::remove_file(path)?;

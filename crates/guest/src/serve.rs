@@ -4,14 +4,14 @@ use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use dormouse_link::message::{self, ByteBuf, Failure, FailureKind, Identity, Reply, Request, Spawn, Status};
+use dormouse_link::message::{self, ByteBuf, Extent, Failure, FailureKind, Identity, Reply, Request, Spawn, Status};
 use dormouse_link::{Link, Stream};
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, watch};
 
 use crate::process::{Process, Table};
 use crate::workload::Workload;
-use crate::{disks, export, files, identity, net, trial};
+use crate::{disk_space, disks, export, files, identity, net, out_of_memory, trial};
 
 /// The wait before a service that has failed is started again. It doubles up to the second, unless it ran that long.
 const RESTART_AFTER: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(30));
@@ -84,6 +84,10 @@ impl Guest {
                     started => message::send(&mut stream, &started.map(|process| process.describe())).await,
                 };
             }
+            Request::DiskUsed => return message::send(&mut stream, &blocking(|| Ok(disk_space::used()?)).await).await,
+            Request::FreeExtents => return message::send(&mut stream, &self.free_extents().await).await,
+            Request::WatchKills => return out_of_memory::report_kills(stream).await,
+            Request::LimitDisk(bytes) => limit_disk(bytes),
             Request::List => return message::send(&mut stream, &Reply::Ok(processes.list())).await,
             Request::Download(transfer) => {
                 return self.transfer(stream, move |stream, runtime| files::download(&transfer, stream, runtime)).await;
@@ -190,10 +194,19 @@ impl Guest {
         Ok(())
     }
 
+    async fn free_extents(&self) -> Reply<Vec<Extent>> {
+        let condition = self.condition.lock().await;
+        if !condition.disk_frozen {
+            return Err(Failure::new(FailureKind::Invalid, "the disk is not frozen"));
+        }
+        blocking(|| Ok(disk_space::free_extents()?)).await
+    }
+
     /// The workload runs again only once all of it is in place.
     async fn configure(&self, identity: Identity) -> Reply<Option<String>> {
         let mut condition = self.condition.lock().await;
         identity::set_up_kernel(&identity).map_err(|error| Failure::io("set the clock, entropy and name", &error))?;
+        limit_disk(identity.disk_limit)?;
         if !condition.identity.as_ref().is_some_and(|old| identity::is_same(old, &identity)) {
             if let Err(error) = identity::renew_boot_id() {
                 eprintln!("init: cannot write the boot id: {error}");
@@ -226,6 +239,7 @@ impl Guest {
         let Some((workload, _)) = mounted.clone() else { return Ok(()) };
         condition.thaw().await?;
         blocking(move || Ok(workload.stop().and_then(|()| disks::freeze())?)).await?;
+        condition.disk_frozen = true;
         *mounted = None;
         Ok(())
     }
@@ -270,6 +284,10 @@ impl Condition {
         self.thaw_disk().await?;
         Workload::set_frozen(false).map_err(|error| Failure::io("thaw the workload", &error))
     }
+}
+
+fn limit_disk(bytes: Option<u64>) -> Reply<()> {
+    disk_space::limit(bytes).map_err(|error| Failure::io("limit the disk", &error))
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> anyhow::Result<T> + Send + 'static) -> Reply<T> {

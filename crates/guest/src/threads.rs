@@ -4,6 +4,7 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Mutex, PoisonError};
 
 use dormouse_link::message::{Failure, FailureKind, Reply};
+use rustix::thread::UnshareFlags;
 use tokio::sync::oneshot;
 
 /// Returns whether its thread should wait for more.
@@ -39,4 +40,16 @@ async fn run<T: Send + 'static>(
         *WAITING.lock().unwrap_or_else(PoisonError::into_inner) = Some(thread);
     }
     result
+}
+
+/// Namespaces belong to threads, so a change of them must not outlive the work that needs it.
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+#[expect(unsafe_code)]
+pub fn unshare(flags: UnshareFlags) -> std::io::Result<()> {
+    assert!(!flags.contains(UnshareFlags::FILES));
+    // SAFETY: only unsharing the descriptor table is unsound.
+    Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
 }

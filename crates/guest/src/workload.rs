@@ -15,6 +15,7 @@ use dormouse_link::message::{Failure, FailureKind, Reply};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use crate::jobs::{self, Job, Jobs};
+use crate::threads::{on_own_thread, unshare};
 use crate::{container, disks, stub, systemd, threads};
 
 /// How long processes have between being asked to end and being killed.
@@ -178,16 +179,4 @@ impl Workload {
             .filter_map(|pid| rustix::process::Pid::from_raw(pid.cast_signed()))
             .collect())
     }
-}
-
-#[expect(unsafe_code)]
-fn unshare(flags: UnshareFlags) -> io::Result<()> {
-    assert!(!flags.contains(UnshareFlags::FILES));
-    // SAFETY: only unsharing the descriptor table is unsound.
-    Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
-}
-
-/// Namespaces belong to threads, so a change of them must not outlive the work that needs it.
-fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    std::thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -118,7 +118,7 @@ pub fn blank_disk(path: &Path, bytes: u64) -> anyhow::Result<()> {
 
 fn mke2fs(path: &Path) -> anyhow::Result<Command> {
     let mut command = tool::command("mke2fs", path.parent().context("a disk needs a folder")?)?;
-    command.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "1", "-O", EXT4_FEATURES, "-E"]);
+    command.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0", "-O", EXT4_FEATURES, "-E"]);
     command.arg("lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0,packed_meta_blocks=1,root_owner=0:0");
     command.arg(path);
     Ok(command)

@@ -25,6 +25,8 @@ pub const PORT_NAME: &str = "dormouse.link";
 /// Where init listens instead, if the kernel's command line holds [`VSOCK_ARGUMENT`].
 pub const VSOCK_PORT: u32 = 2024;
 pub const VSOCK_ARGUMENT: &str = "dormouse.link=vsock";
+/// On the kernel's command line, says that this VMM fails a write when the host's disk is full, so init must retry it.
+pub const RETRY_WRITES_ARGUMENT: &str = "dormouse.retry_writes";
 
 /// Why [`Link::run`] stopped.
 #[derive(Debug, thiserror::Error)]
@@ -45,6 +47,10 @@ pub mod container {
     pub const ROLE: &str = "container";
     /// A Unix socket that listens for the link.
     pub const LINK_FD: i32 = 3;
+    /// The kernel's `reserved_clusters` setting for the writable disk, open for writing.
+    pub const RESERVED_CLUSTERS_FD: i32 = 4;
+    /// The first argument with which the host runs init outside the container, to serve the writable disk.
+    pub const DISK_SERVER_ROLE: &str = "disk-server";
     /// The writable disk, the workload's root, and a folder with the further drives by their numbers.
     pub const DISK: &str = "/disk";
     pub const ROOT: &str = "/workload";

@@ -54,6 +54,11 @@ impl Link {
         .await
     }
 
+    /// The bytes that its streams have carried so far, in both directions.
+    pub fn carried(&self) -> u64 {
+        self.session().carried
+    }
+
     /// Fails every stream, now and from now on.
     pub fn end(&self) {
         let mut session = self.session();

@@ -13,6 +13,8 @@ pub use serde_bytes::{ByteBuf, Bytes};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 pub const MAX_MESSAGE: usize = 1024 * 1024;
+/// As many as fit one message.
+pub const MAX_EXTENTS: usize = 30_000;
 
 /// The bundle in the guest that holds the system's roots and ours.
 pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
@@ -132,6 +134,14 @@ pub enum Request {
     Export { whole: bool },
     /// Makes everything written so far durable. Replies `()`.
     Sync,
+    /// Changes [`Identity::disk_limit`]. Replies `()`.
+    LimitDisk(Option<u64>),
+    /// Replies with the bytes that the writable disk's files take, a `u64`.
+    DiskUsed,
+    /// Replies with a `Vec` of the largest free [`Extent`]s of the writable disk, which must be frozen.
+    FreeExtents,
+    /// Replies with a [`Kill`] whenever a process is killed for want of RAM, and never ends.
+    WatchKills,
     /// Ends the workload and leaves the disk clean; the host then ends the VMM. Replies `()`.
     Halt,
 }
@@ -193,6 +203,23 @@ pub struct Identity {
     /// For [`ENVIRONMENT_FILE`].
     #[serde(default)]
     pub environment: Option<String>,
+    /// The most bytes that the files on the writable disk may take.
+    #[serde(default)]
+    pub disk_limit: Option<u64>,
+}
+
+/// A run of bytes on the writable disk.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Extent {
+    pub offset: u64,
+    pub length: u64,
+}
+
+/// A process has been killed because the sandbox ran out of RAM.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Kill {
+    /// The process's name, unless it was the kernel that chose it.
+    pub name: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -66,6 +66,8 @@ pub struct Session {
     /// Counts resets, so that a stream of an earlier session is never taken for a later one with the same number.
     pub epoch: u64,
     pub ended: bool,
+    /// The bytes of data that its streams have sent and received.
+    pub carried: u64,
 
     control: Vec<u8>,
     unacked: VecDeque<Vec<u8>>,
@@ -95,6 +97,7 @@ impl Session {
             wide: WINDOW,
             epoch: 0,
             ended: false,
+            carried: 0,
             control: Vec::new(),
             unacked: VecDeque::new(),
             unacked_bytes: 0,
@@ -258,6 +261,7 @@ impl Session {
                     return Err(LinkError::Corrupt("more data than a stream had room for"));
                 }
                 stream.inbox.extend_from_slice(&data);
+                self.carried += data.len() as u64;
             }
             Op::Credit(bytes) => {
                 let left = usize::try_from(bytes).ok().and_then(|bytes| stream.in_flight.checked_sub(bytes));
@@ -301,6 +305,7 @@ impl Session {
     }
 
     pub fn send_data(&mut self, stream: u64, data: &[u8]) {
+        self.carried += data.len() as u64;
         self.queue(|seq, bytes| Frame::encode_data(seq, stream, data, bytes));
     }
 

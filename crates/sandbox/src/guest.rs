@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use dormouse_link::files::{Entry, MAX_LISTED, Operation};
 use dormouse_link::message::{
-    self, ByteBuf, Exit, Failure, FailureKind, Identity, Output, Process, Reply, Request, Selector, Spawn, Status,
-    TerminalSize, Transfer,
+    self, ByteBuf, Exit, Extent, Failure, FailureKind, Identity, Kill, Output, Process, Reply, Request, Selector,
+    Spawn, Status, TerminalSize, Transfer,
 };
 use dormouse_link::{Link, Stream};
 use serde::de::DeserializeOwned;
@@ -150,6 +150,29 @@ impl Guest {
 
     pub(crate) async fn freeze(&self, disk: bool) -> Result<(), Error> {
         self.call(Request::Freeze { disk }).await
+    }
+
+    pub(crate) async fn limit_disk(&self, bytes: Option<u64>) -> Result<(), Error> {
+        self.call(Request::LimitDisk(bytes)).await
+    }
+
+    /// The bytes that the files on its writable disk take.
+    pub(crate) async fn disk_used(&self) -> Result<u64, Error> {
+        self.call(Request::DiskUsed).await
+    }
+
+    /// Its disk must be frozen.
+    pub(crate) async fn free_extents(&self) -> Result<Vec<Extent>, Error> {
+        self.call(Request::FreeExtents).await
+    }
+
+    /// Calls `on_kill` whenever a process is killed for want of RAM, until the guest is lost.
+    pub(crate) async fn watch_kills<F: Future>(&self, on_kill: impl Fn(Kill) -> F) -> Result<(), Error> {
+        let mut stream = self.open(&Request::WatchKills).await?;
+        loop {
+            let kill = self.reply(&mut stream).await?;
+            on_kill(kill).await;
+        }
     }
 
     pub(crate) async fn stir(&self, number: u64) -> Result<u64, Error> {

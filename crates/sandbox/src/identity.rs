@@ -9,7 +9,11 @@ use crate::registry::Shared;
 
 pub fn of(sandbox: &Sandbox) -> Identity {
     let hostname = sandbox.name.as_ref().unwrap_or(&sandbox.id).replace(['_', '.'], "-");
-    Identity { machine_id: sandbox.spec.machine_id.clone(), ..nobody(&hostname, &sandbox.shared) }
+    Identity {
+        machine_id: sandbox.spec.machine_id.clone(),
+        disk_limit: sandbox.disk_limit(),
+        ..nobody(&hostname, &sandbox.shared)
+    }
 }
 
 /// For a machine that is no sandbox yet.
@@ -22,6 +26,7 @@ pub fn nobody(hostname: &str, shared: &Shared) -> Identity {
         ca_pem: shared.gateway.ca_pem().to_owned(),
         machine_id: Some(new_machine_id()),
         environment: None,
+        disk_limit: None,
     }
 }
 

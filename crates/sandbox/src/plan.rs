@@ -15,6 +15,8 @@ pub enum Request {
     Expire,
     /// For a fork or a named snapshot.
     Copy,
+    /// Its owner needs the room of the files that it has deleted.
+    Trim,
     Shutdown,
     Delete,
 }
@@ -51,6 +53,8 @@ pub enum Step {
     DropRam,
     CopyRunning,
     CopyFiles,
+    /// The disk's free blocks go back to the host.
+    Trim,
     Destroy,
     RefuseBusy,
     RefuseShuttingDown,
@@ -64,6 +68,8 @@ pub fn plan(now: Situation, request: Request) -> Step {
         (Request::Use, _) => Step::Wake,
         (Request::Copy, Ram::Running) => Step::CopyRunning,
         (Request::Copy, _) => Step::CopyFiles,
+        (Request::Trim, Ram::Running) => Step::Trim,
+        (Request::Trim, _) => Step::Nothing,
 
         (Request::Idle | Request::MakeRoom, Ram::Running) if now.busy || now.held => Step::RefuseBusy,
         (Request::Sleep { force: false, .. }, Ram::Running) if now.busy => Step::RefuseBusy,
@@ -102,7 +108,7 @@ mod tests {
         prop_oneof![
             8 => Just(Use),
             8 => any::<(bool, bool)>().prop_map(|(force, cold)| Sleep { force, cold }),
-            12 => prop::sample::select(vec![Idle, MakeRoom, Expire, Copy]),
+            12 => prop::sample::select(vec![Idle, MakeRoom, Expire, Copy, Trim]),
             1 => prop::sample::select(vec![Shutdown, Delete]),
         ]
     }
@@ -146,7 +152,7 @@ mod tests {
                         prop_assert!(had);
                         model.written = 0;
                     }
-                    Step::CopyRunning => prop_assert!(model.running.is_some()),
+                    Step::CopyRunning | Step::Trim => prop_assert!(model.running.is_some()),
                     Step::CopyFiles => prop_assert!(model.running.is_none()),
                     Step::Destroy => {
                         prop_assert!(request == Delete || (throwaway && (request == Shutdown || !busy)));

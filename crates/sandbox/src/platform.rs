@@ -239,7 +239,7 @@ impl Platform {
     async fn assemble_with(&self, lean: Option<Kernel>) -> Result<Boot, Error> {
         let (folder, cache, is_vm) = (self.folder.clone(), self.cache.clone(), self.fallback.is_vm());
         let mut drivers = self.candidates.iter().map(|candidate| &candidate.driver).chain([&self.fallback]);
-        let needs_vsock = drivers.any(|driver| driver.uses_vsock());
+        let needs_firecrackers = drivers.any(|driver| driver.uses_vsock());
         off_thread(move || {
             fs_err::create_dir_all(&folder)?;
             let initramfs = folder.join("initramfs");
@@ -251,7 +251,7 @@ impl Platform {
                     Ok(Boot { kernel: init, initramfs, digest: blake3::hash(&program).to_string() })
                 }
                 Some(lean) => Boot::of(&lean, folder.join(LEAN).join("initramfs")),
-                None => Boot::of(&Kernel::ensure(&folder.join(DEBIANS), &cache, needs_vsock)?, initramfs),
+                None => Boot::of(&Kernel::ensure(&folder.join(DEBIANS), &cache, needs_firecrackers)?, initramfs),
             }
         })
         .await

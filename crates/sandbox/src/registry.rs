@@ -35,6 +35,8 @@ pub struct Settings {
     /// Its folders `sandboxes`, `snapshots`, `shapes`, `spares`, `audit` and `scratch` are this crate's.
     pub home: PathBuf,
     pub idle: Duration,
+    /// How long after its last use a guest's own work may keep it awake.
+    pub background: Duration,
     pub cold_after: Duration,
     pub boot_timeout: Duration,
     /// Machines kept ready for each shape in use.
@@ -159,7 +161,7 @@ impl Sandboxes {
             sandboxes.recover(row, holds).await?;
         }
         tokio::spawn(capacity::keep_watch(Arc::downgrade(&shared)));
-        tokio::spawn(quota::keep_watch(Arc::downgrade(&shared)));
+        tokio::spawn(quota::disk::keep_watch(Arc::downgrade(&shared)));
         tokio::spawn(shapes::keep_tidy(Arc::downgrade(&shared)));
         Ok(sandboxes)
     }

@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use crate::ingress::MAX_VISITS;
 use crate::lifetime::Clock;
 use crate::plan::Request;
+use crate::quota::disk::DiskLimit;
 use crate::registry::Shared;
 use crate::rules::Rules;
 use crate::usage::History;
@@ -127,6 +128,7 @@ pub struct Sandbox {
     pub(crate) leases: watch::Sender<usize>,
     /// Set by a delete, so that it need not wait for a boot or a halt.
     pub(crate) doomed: watch::Sender<bool>,
+    pub(crate) disk_limit: watch::Sender<Option<DiskLimit>>,
     pub(crate) holds: Mutex<Vec<Hold>>,
     pub(crate) history: Mutex<History>,
     /// Whether a delete has been refused, since its memory could not be saved.
@@ -153,6 +155,7 @@ impl Sandbox {
             status: watch::Sender::new(status),
             leases: watch::Sender::new(0),
             doomed: watch::Sender::new(false),
+            disk_limit: watch::Sender::new(None),
             holds: Mutex::new(holds),
             history: Mutex::default(),
             is_warned: AtomicBool::new(false),

@@ -145,7 +145,8 @@ async fn keep_linked(machine: Arc<Machine>, link: Link) -> String {
     }
 }
 
-/// Pauses a machine whose disk grows into the host's reserve, before any write of its own or of another can fail.
+/// Pauses a machine whose disk grows into the host's reserve, so that room is left for everyone else. A writer that
+/// outruns this meets a full disk, and stalls by itself.
 async fn keep_reserve(machine: Arc<Machine>, disk: DiskWatch, stalled: watch::Sender<bool>) -> String {
     let DiskWatch { mut low, reflinks } = disk;
     let allocated = || layout::allocated(machine.file(DISK).and_then(|disk| disk.metadata()));
@@ -155,7 +156,17 @@ async fn keep_reserve(machine: Arc<Machine>, disk: DiskWatch, stalled: watch::Se
         let size = is_low.then(|| if reflinks { machine.written() } else { allocated() });
         allowed = size.map(|size| allowed.unwrap_or(size + DISK_SLACK));
         let done = match size > allowed {
-            true => machine.pause().await.map(|()| (paused, allowed) = (true, size)),
+            true => {
+                // A container cannot be frozen while a write of its own waits for room, and then need not be.
+                let pause = tokio::select! {
+                    biased;
+                    done = machine.pause() => done,
+                    Ok(_) = by_itself.wait_for(|&stalled| stalled) => Ok(()),
+                };
+                paused = true;
+                allowed = size;
+                pause
+            }
             false if paused && !is_low => machine.resume().await.map(|()| paused = false),
             false => Ok(()),
         };

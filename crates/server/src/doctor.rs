@@ -92,11 +92,6 @@ fn confinement(qemu: Option<&Qemu>) -> anyhow::Result<String> {
     if let Some(why) = why {
         anyhow::bail!("VMMs are not confined to their own files, since {why}");
     }
-    anyhow::ensure!(
-        qemu.is_none_or(Qemu::protects_shared_ram),
-        "QEMU before 8.2 opens a template's RAM for writing, so a guest that broke into it could reach others; \
-         use a newer one, or Firecracker, for users who do not trust each other"
-    );
     let version = landlock_version().unwrap_or_default();
     anyhow::ensure!(
         version >= 9,

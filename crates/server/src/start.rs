@@ -38,6 +38,7 @@ use crate::{App, Parts, cleanup, quotas, routes, tools};
 const DEFAULT_PORT: u16 = 7420;
 /// A push must name someone to contact.
 const NO_CONTACT: &str = "mailto:operator@example.com";
+const DEFAULT_BACKGROUND: Duration = Duration::from_secs(4 * 3600);
 const DEFAULT_COLD_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 const DEFAULT_IDLE: Duration = Duration::from_secs(300);
 const DEFAULT_KEEP_UNUSED: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -152,6 +153,7 @@ impl Server {
             },
             cold_after: config.sandbox.cold_after.unwrap_or(DEFAULT_COLD_AFTER),
             idle: config.sandbox.idle.unwrap_or(DEFAULT_IDLE),
+            background: config.sandbox.background.unwrap_or(DEFAULT_BACKGROUND),
             boot_timeout: config.sandbox.boot_timeout.unwrap_or(DEFAULT_BOOT_TIMEOUT),
             quotas: store.users().await?.iter().map(|user| (user.id.clone(), quotas::of(user, usual_quota))).collect(),
         };

@@ -8,7 +8,11 @@ use std::path::PathBuf;
 
 use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules};
 
+use crate::seccomp::Filter;
+
 const NEWEST: ABI = ABI::V9;
+/// The first version of Landlock that controls truncation.
+const BARS_TRUNCATION: u64 = 3;
 
 /// Programs, libraries, firmware and facts about the hardware. Those that do not exist are passed over.
 const SYSTEM: &[&str] = &[
@@ -35,9 +39,15 @@ pub struct Reach {
     pub write: Vec<PathBuf>,
     /// Folders in which it may make plain files and sockets.
     pub fill: Vec<PathBuf>,
+    /// A file that it will open for reading and writing, and that it gets for reading only.
+    pub substitute: Option<PathBuf>,
 }
 
-pub struct Rules(OwnedFd);
+pub struct Rules {
+    ruleset: OwnedFd,
+    /// Makes up for a Landlock that cannot bar truncation.
+    filter: Option<Filter>,
+}
 
 impl Rules {
     /// `None` if the kernel has no Landlock.
@@ -56,7 +66,9 @@ impl Rules {
                 .add_rules(path_beneath_rules(&reach.write, write))?
                 .add_rules(path_beneath_rules(&reach.fill, fill))
         };
-        Ok(Option::<OwnedFd>::from(build().map_err(io::Error::other)?).map(Self))
+        let Some(ruleset) = Option::<OwnedFd>::from(build().map_err(io::Error::other)?) else { return Ok(None) };
+        let filter = (landlock_version() < Some(BARS_TRUNCATION)).then(Filter::against_truncation);
+        Ok(Some(Self { ruleset, filter }))
     }
 
     /// For use between fork and exec: it allocates nothing and takes no lock.
@@ -64,8 +76,11 @@ impl Rules {
     pub fn enforce(&self) -> io::Result<()> {
         rustix::thread::set_no_new_privs(true)?;
         // SAFETY: the call takes an open descriptor and flags, and touches none of our memory.
-        let done = unsafe { libc::syscall(libc::SYS_landlock_restrict_self, self.0.as_raw_fd(), 0) };
-        if done < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+        let done = unsafe { libc::syscall(libc::SYS_landlock_restrict_self, self.ruleset.as_raw_fd(), 0) };
+        if done < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        self.filter.iter().try_for_each(Filter::enforce)
     }
 }
 
@@ -92,7 +107,7 @@ mod tests {
         let [shared, own, secret, out] = ["shared", "own", "secret", "out"].map(|name| folder.path().join(name));
         [&shared, &own, &secret].iter().for_each(|path| std::fs::write(path, "text").unwrap());
         std::fs::create_dir(&out).unwrap();
-        let reach = Reach { read: vec![shared], write: vec![own], fill: vec![out] };
+        let reach = Reach { read: vec![shared], write: vec![own], fill: vec![out], substitute: None };
         let may = |script: &str| {
             let rules = Rules::new(&reach).unwrap().expect("this test needs a kernel with Landlock");
             let mut command = Command::new("/bin/sh");

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use crate::disk_errors::DiskErrors;
+
 const CONSOLE: &str = "console.log";
 const OLDER_CONSOLE: &str = "console.log.1";
 pub const VMM_LOG: &str = "vmm.log";
@@ -19,25 +21,43 @@ pub struct Output {
     source: Box<dyn AsyncRead + Send + Unpin>,
     log: &'static str,
     older_log: &'static str,
+    disk_errors: Option<DiskErrors>,
 }
 
 impl Output {
     pub fn console(source: impl AsyncRead + Send + Unpin + 'static) -> Self {
-        Self { source: Box::new(source), log: CONSOLE, older_log: OLDER_CONSOLE }
+        Self { source: Box::new(source), log: CONSOLE, older_log: OLDER_CONSOLE, disk_errors: None }
     }
 
     /// The VMM's own messages. A guest cannot write these, though it can provoke them.
-    pub fn vmm_log(source: impl AsyncRead + Send + Unpin + 'static) -> Self {
-        Self { source: Box::new(source), log: VMM_LOG, older_log: OLDER_VMM_LOG }
+    pub fn vmm_log(source: impl AsyncRead + Send + Unpin + 'static, disk_errors: DiskErrors) -> Self {
+        Self { source: Box::new(source), log: VMM_LOG, older_log: OLDER_VMM_LOG, disk_errors: Some(disk_errors) }
     }
 
     /// Saves it until it closes. It keeps reading when the disk is full, since the guest would otherwise block.
     pub async fn record(mut self, folder: &Path) {
         let mut buffer = vec![0; 16 * 1024];
-        while let Ok(length @ 1..) = self.source.read(&mut buffer).await {
+        while let Ok(length @ 1..) = self.read(&mut buffer).await {
             let _ = self.append(folder, &buffer[..length]);
+            if let Some(disk_errors) = &mut self.disk_errors {
+                disk_errors.read(&buffer[..length]);
+            }
             // A serial port sends a byte at a time; let some gather.
             tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        if let Some(disk_errors) = self.disk_errors {
+            disk_errors.close();
+        }
+    }
+
+    async fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Some(disk_errors) = &mut self.disk_errors else { return self.source.read(buffer).await };
+        loop {
+            tokio::select! {
+                biased;
+                read = self.source.read(buffer) => return read,
+                () = disk_errors.end_stall() => {}
+            }
         }
     }
 

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::confine::{Reach, Rules};
 use crate::process::{Folder, Process};
+use crate::seccomp::Substitution;
 use crate::spawn::{Inherited, Spawn};
 use crate::{Driver, Error, Fingerprint, Limits, MachineSpec, SaveRam, console, ram};
 
@@ -83,7 +84,7 @@ impl Record {
 }
 
 pub struct Launched {
-    pub process: Process,
+    pub process: Arc<Process>,
     pub folder: Arc<Folder>,
     pub record: Record,
 }
@@ -121,6 +122,7 @@ pub fn reach(spec: &MachineSpec) -> Reach {
         read: drives(false).chain([spec.kernel.clone(), spec.initramfs.clone()]).collect(),
         write: drives(true).collect(),
         fill: vec![spec.folder.join(OUT)],
+        substitute: None,
     }
 }
 
@@ -139,10 +141,11 @@ pub fn launch(
         record.cgroup = Some(cgroups.make(name, Limits::of(spec.cpus, spec.ram_mib))?);
     }
     record.store(&folder)?;
-    let rules = match reach {
-        Some(reach) if spec.confined => Rules::new(&reach)?,
+    let rules = match &reach {
+        Some(reach) if spec.confined => Rules::new(reach)?,
         _ => None,
     };
+    let substitution = reach.and_then(|reach| reach.substitute).as_deref().map(Substitution::new).transpose()?;
     let pid_file = fs::File::create(folder.path(PID_FILE))?.into_parts().0;
     inherited.push((std::fs::File::open("/dev/null")?.into(), libc::STDIN_FILENO));
     inherited.push((console::new_vmm_log(&folder.path(""))?.into(), libc::STDERR_FILENO));
@@ -160,13 +163,18 @@ pub fn launch(
         let mut line = io::Cursor::new([b' '; 12]);
         write!(line, "{}", std::process::id())?;
         (&pid_file).write_all(line.get_ref())?;
+        substitution.iter().try_for_each(Substitution::prepare_child)?;
         rules.iter().try_for_each(Rules::enforce)
     };
     let spawn = Spawn::new(command, &spec.folder, inherited, record.cgroup.as_deref())?;
     // SAFETY: the closure only makes system calls. It takes no lock and allocates nothing.
     let started = unsafe { spawn.start(prepare) };
     let pid = started.map_err(|source| Error::Start { program: command.get_program().into(), source })?;
-    Ok(Launched { process: Process::open(pid)?, folder, record })
+    if let Some(substitution) = substitution {
+        // If this fails, so does the VMM's open, and the VMM says why it has ended.
+        tokio::task::spawn_blocking(|| substitution.answer());
+    }
+    Ok(Launched { process: Arc::new(Process::open(pid)?), folder, record })
 }
 
 pub fn find(path: &Path, record: Record) -> io::Result<Option<Launched>> {
@@ -176,7 +184,7 @@ pub fn find(path: &Path, record: Record) -> io::Result<Option<Launched>> {
         tidy(&folder);
         return Ok(None);
     };
-    Ok(Some(Launched { process, folder: Arc::new(folder), record }))
+    Ok(Some(Launched { process: Arc::new(process), folder: Arc::new(folder), record }))
 }
 
 /// The file that running `program` would run.

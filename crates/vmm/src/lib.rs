@@ -7,6 +7,7 @@ mod cgroup;
 mod confine;
 mod console;
 mod container;
+mod disk_errors;
 mod fingerprint;
 mod firecracker;
 mod launch;
@@ -14,6 +15,7 @@ mod machine;
 mod process;
 mod qemu;
 mod ram;
+mod seccomp;
 mod sparse;
 mod spawn;
 
@@ -36,7 +38,7 @@ pub use machine::{Afterwards, Machine};
 pub use process::{Usage, usage_of};
 pub use qemu::{Acceleration, Qemu};
 pub use ram::{Image, Unsealed, can_reach_children};
-pub use sparse::clone_file;
+pub use sparse::{clone_file, punch};
 
 /// Where a guest listens for [`Port::Spare`] if the link is on vsock. On QEMU it is the second virtio-serial port.
 pub const SPARE_VSOCK_PORT: u32 = 2025;

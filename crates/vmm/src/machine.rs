@@ -52,6 +52,14 @@ pub trait Control: Send + Sync {
         counts.lines().find_map(|line| line.strip_prefix("write_bytes: ")?.parse().ok()).unwrap_or_default()
     }
 
+    /// Whether the blocks of files that the guest deletes go back to the host by themselves.
+    fn discards(&self) -> bool {
+        true
+    }
+
+    /// Makes sure that the machine's end does not wait for room on the host's disk.
+    fn abandon_disk(&self, _folder: &Folder) {}
+
     /// Once its process has ended: returns when nothing more of it touches its disk.
     async fn clear_away(&self, _folder: Arc<Folder>) {}
 }
@@ -101,8 +109,8 @@ impl Machine {
         self.control.connect(&self.vmm, port).await
     }
 
-    /// True while the VMM has paused itself because the host's disk is full. It goes on by itself once there is room,
-    /// and the guest sees no failed write.
+    /// True while the machine's writes wait because the host's disk is full. They go on by themselves once there is
+    /// room, and the guest's file system sees no failed write.
     pub fn stalled(&self) -> watch::Receiver<bool> {
         self.stalled.clone()
     }
@@ -137,6 +145,11 @@ impl Machine {
     /// All that it has written to the host's disks.
     pub fn written(&self) -> u64 {
         self.control.written(&self.vmm)
+    }
+
+    /// Whether the blocks of files that the guest deletes go back to the host by themselves.
+    pub fn discards(&self) -> bool {
+        self.control.discards()
     }
 
     /// For a copy of its disk, after the guest has been asked to freeze. It lasts until [`Machine::resume`].
@@ -202,6 +215,7 @@ impl Machine {
     }
 
     pub fn pull_plug(&self) {
+        self.control.abandon_disk(&self.vmm.folder);
         self.vmm.process.kill();
     }
 

@@ -40,7 +40,7 @@ pub fn allocated_in(file: &File, range: Range<u64>) -> io::Result<u64> {
 }
 
 /// A file system that has no holes keeps the old content.
-fn punch(file: &File, range: Range<u64>) {
+pub fn punch(file: &File, range: Range<u64>) {
     let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
     let _ = rustix::fs::fallocate(file, flags, range.start, range.end - range.start);
 }

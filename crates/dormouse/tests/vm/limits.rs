@@ -82,6 +82,7 @@ fn a_vmm_is_confined_and_its_usage_is_measured() {
     assert!(!host.json(&["status"])["notices"].to_string().contains("not confined"));
     let status = fs::read_to_string(format!("/proc/{}/status", host.vmm_pid("box"))).unwrap();
     assert_has(&status, "NoNewPrivs:\t1\nSeccomp:\t2\n");
+    check_that_shared_ram_is_safe(host.vmm_pid("box"));
 
     let latest = || host.json(&["usage", "box"]).as_array().unwrap().last().unwrap().clone();
     let before = latest();
@@ -98,6 +99,19 @@ fn a_vmm_is_confined_and_its_usage_is_measured() {
         assert_eq!(host.metric(&format!("dormouse_{name}")), 1.0, "{name}");
     }
     assert!(send(host.request("GET", "/metrics").bearer_auth(host.key())).1.ends_with("# EOF\n"));
+}
+
+/// The VMM has the template's RAM open for reading at most, and lets the host merge none of its pages.
+fn check_that_shared_ram_is_safe(vmm: u32) {
+    let mappings = fs::read_to_string(format!("/proc/{vmm}/smaps")).unwrap();
+    assert!(mappings.contains("/base.ram") || std::env::var("DORMOUSE_TEST_SAVE_RAM").is_ok_and(|how| how == "full"));
+    for descriptor in fs::read_dir(format!("/proc/{vmm}/fd")).unwrap().flatten() {
+        if fs::read_link(descriptor.path()).is_ok_and(|file| file.ends_with("base.ram")) {
+            // The link's own mode shows how the file was opened.
+            assert!(descriptor.metadata().unwrap().permissions().readonly(), "it can write to the template's RAM");
+        }
+    }
+    assert!(!mappings.lines().any(|line| line.starts_with("VmFlags:") && line.contains(" mg")));
 }
 
 /// Few hosts that run tests delegate a version 2 cgroup, and a guest does. So this program runs itself in one.

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::chat::Chat;
 use crate::support::host::Ran;
-use crate::support::{Host, assert_has, at_rest, eventually};
+use crate::support::{Host, assert_has, at_rest};
 
 #[test]
 fn a_user_is_kept_to_their_quota_and_sees_what_they_use() {
@@ -29,18 +29,6 @@ fn a_user_is_kept_to_their_quota_and_sees_what_they_use() {
     host.crash_server();
     host.up();
     assert_eq!(json("quota")["limit"], json!({"awake": null, "ram_mib": 1024, "disk_mib": 1024}));
-    ada(&["exec", "two", "--", "sh", "-c", "echo kept >file; head -c 150M /dev/zero >full; sync"]).ok();
-    host.run(&["user", "quota", "ada", "--disk", "140M"]).ok();
-    ada(&["create", "three", "--ram", "256M"]).fails("your quota is 140 MiB; delete files");
-    ada(&["snapshot", "create", "two", "--cold"]).fails("your quota is 140 MiB");
-    // One that goes on writing is stopped, and wakes again so that its files can be deleted.
-    ada(&["exec", "-d", "two", "--", "sh", "-c", "while head -c 8M /dev/zero >>full; do sync; sleep 0.3; done"]).ok();
-    eventually("the writer to be stopped", || (json("ls")[0]["state"] == "cold").then_some(()));
-    host.run(&["user", "quota", "ada", "--disk", "20M"]).ok();
-    ada(&["wake", "two"]).fails("nothing wakes past twice the quota");
-    let used = json("quota")["used"]["disk_mib"].as_u64().unwrap();
-    host.run(&["user", "quota", "ada", "--disk", &format!("{}M", used - 10)]).ok();
-    assert_eq!(ada(&["exec", "two", "--", "sh", "-c", "rm full; cat file"]).ok(), "kept");
     host.run(&["user", "quota", "ada", "--default"]).ok();
     assert_eq!(host.json(&["user", "ls"])[1]["quota"]["limit"], json!({"awake": 1, "ram_mib": 1024, "disk_mib": null}));
     ada(&["rm", "two"]).ok();

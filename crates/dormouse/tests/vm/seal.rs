@@ -1,6 +1,7 @@
 //! What root in the workload cannot do to init.
 
-use crate::support::{Host, assert_has, in_containers, only_in_vms};
+use crate::support::chat::Chat;
+use crate::support::{Host, eventually, only_in_vms};
 
 fn as_root(host: &Host, script: &str) -> crate::support::host::Ran {
     host.run(&["exec", "-u", "root", "box", "--", "bash", "-c", script])
@@ -47,12 +48,21 @@ fn a_fork_bomb_leaves_the_sandbox_answering() {
 }
 
 #[test]
-fn running_out_of_memory_ends_only_the_glutton() {
-    let host = Host::with_sandbox(&["--ram", "256M"]);
-    let bystander = host.run(&["exec", "-d", "box", "--", "sleep", "6000"]).ok();
-    assert_eq!(as_root(&host, "exec python3 -c 'x = []\nwhile True: x.append(b\"x\" * 10**7)'").code, 137);
-    assert_eq!(host.sh("pgrep -x sleep"), bystander);
-    if !in_containers() {
-        assert_has(&host.run(&["logs", "box"]).ok(), "Memory cgroup out of memory");
-    }
+fn running_out_of_memory_ends_only_the_glutton_and_the_chat_is_told() {
+    let host = Host::start("");
+    let chat = Chat::new(&host, "shell");
+    let bystander = chat.say("sleep 6000 >/dev/null 2>&1 & echo $!").answer();
+    // It takes the last of the RAM slowly, so the kernel always finds some page of a program to drop.
+    let glutton = "import decimal, json
+hoard = []
+while True:
+    hoard.append(b'x' * (10**7 if len(hoard) < 180 else 10**5))
+    json.dumps([str(decimal.Decimal(1) / 3)])";
+    let turn = chat.say(&format!("python3 -c \"{glutton}\"; echo $?"));
+    assert!(turn.answer().ends_with("137"), "{turn:#?}");
+    assert_eq!(chat.sh("pgrep -x sleep"), bystander);
+    eventually("the chat to be told", || {
+        let events = chat.events();
+        events.into_iter().find(|event| event["type"] == "notice" && event.to_string().contains("ran out of memory"))
+    });
 }

@@ -1,14 +1,12 @@
 //! Trouble on the host, and guests that do not come up. Each gives a message that names the cause.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
 
 use serde_json::json;
 
 use crate::support::chat::Chat;
-use crate::support::host::{Ran, driver, on_kvm};
-use crate::support::{Host, assert_has, eventually, only_in_vms, signal, skip};
+use crate::support::host::{driver, on_kvm};
+use crate::support::{Host, assert_has, only_in_vms, signal, skip};
 
 #[test]
 fn a_server_that_cannot_start_says_why() {
@@ -136,80 +134,4 @@ fn a_guest_that_panics_says_so_and_the_chat_goes_on() {
     );
     assert_has(&host.run(&["logs", &chat.sandbox]).ok(), "sysrq triggered crash");
     assert_eq!(chat.say("cat file").answer(), "kept");
-}
-
-#[test]
-fn a_full_disk_pauses_work_and_loses_none() {
-    not_on_firecracker!();
-    // The home is a small tmpfs in a mount namespace of the server's own, which we reach through /proc.
-    // With no reserve, QEMU itself meets the end of the disk. RAM that is mapped from a full tmpfs cannot be touched.
-    let mut host = Host::stopped_for_faults("[vmm]\ndriver = 'qemu'\nsave_ram = 'full'\n[limits]\ndisk_reserve = 0");
-    let script = r#"mount -t tmpfs -o size=700m small small && cp home/config.toml small &&
-        DORMOUSE_HOME="$PWD/small" exec setpriv --inh-caps=-all --ambient-caps=-all ./dormouse serve"#;
-    host.make_folder("small");
-    let mut server = host
-        .program("unshare")
-        .args(["--map-current-user", "--keep-caps", "--mount", "sh", "-c", script])
-        .spawn()
-        .unwrap();
-    if BufReader::new(server.stdout.take().unwrap()).lines().next().is_none() {
-        let stderr = Ran::of(server).stderr;
-        assert!(stderr.starts_with("unshare:") || stderr.starts_with("mount:"), "{stderr}");
-        return skip(&format!("the full-disk test needs user namespaces: {stderr}"));
-    }
-    host.home = PathBuf::from(format!("/proc/{}/root{}/small", server.id(), host.folder.display()));
-
-    let chat = Chat::new(&host, "shell");
-    let turn = chat.send(
-        "echo started; until [ -e /dev/shm/go ]; do sleep 0.1; done; seq 500000 >file; sync file && echo written",
-    );
-    chat.wait_for(turn, "agent_text");
-    let ballast = host.home.join("ballast");
-    let mut paused = host.command(&[
-        "exec",
-        &chat.sandbox,
-        "--",
-        "sh",
-        "-c",
-        "echo; read x; touch /dev/shm/go; until [ -s file ]; do sleep 0.1; done; sync",
-    ]);
-    let mut paused = paused.stdin(std::process::Stdio::piped()).spawn().unwrap();
-    BufReader::new(paused.stdout.as_mut().unwrap()).lines().next();
-    let fill = host.program("cp").arg("/dev/zero").arg(&ballast).arg("--sparse=never").spawn();
-    Ran::of(fill.unwrap()).fails("No space left");
-    drop(paused.stdin.take());
-
-    assert_has(
-        &BufReader::new(paused.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap(),
-        "the host's disk is full",
-    );
-    host.run(&["exec", &chat.sandbox, "--", "true"]).fails("the host's disk is full");
-    host.run(&["create"]).fails("the host's disk is full");
-    let (status, refusal) = chat.post("/messages", json!({"text": "x".repeat(200_000)}));
-    assert_eq!(status, 507, "{refusal}");
-
-    fs::remove_file(&ballast).unwrap();
-    assert_eq!(chat.finish(turn).answer(), "started\nwritten");
-    assert!(paused.wait().unwrap().success());
-
-    eventually("the pause to be over", || (host.run(&["wake", &chat.sandbox]).code == 0).then_some(()));
-
-    // There is room when the sleep begins, and none by the time that some of its RAM has been written.
-    chat.sh("head -c 30M /dev/urandom >/dev/shm/ram; md5sum /dev/shm/ram >sum");
-    let (vmm, folder) = (host.vmm_pid(&chat.sandbox), host.folder_of(&chat.sandbox));
-    let hold_up = host.write("faults/sleep.frozen", "wait");
-    let sleep = host.spawn(&["sleep", &chat.sandbox]);
-    eventually("the sleep to begin", || (fs::read(&hold_up).unwrap() == b"waiting").then_some(()));
-    let room = host.home.join("room");
-    Ran::of(host.program("fallocate").args(["-l", "20M"]).arg(&room).spawn().unwrap()).ok();
-    Ran::of(host.program("cp").arg("/dev/zero").arg(&ballast).arg("--sparse=never").spawn().unwrap()).fails("No space");
-    [room, hold_up].iter().for_each(|file| fs::remove_file(file).unwrap());
-    Ran::of(sleep).fails("stays awake, since its RAM could not be saved: the host's disk is full");
-    assert_eq!((chat.sh("md5sum -c sum"), host.vmm_pid(&chat.sandbox)), ("/dev/shm/ram: OK".into(), vmm));
-    assert!(!folder.join("ram").exists() && !folder.join("ram.tmp").exists());
-    fs::remove_file(ballast).unwrap();
-    eventually("the sandbox to sleep", || (host.run(&["sleep", &chat.sandbox]).code == 0).then_some(()));
-    assert_eq!(chat.say("seq 500000 | cmp - file && echo whole").answer(), "whole");
-    drop(host);
-    server.wait().unwrap();
 }

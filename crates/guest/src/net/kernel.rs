@@ -3,7 +3,9 @@
 
 use std::io;
 use std::net::Ipv4Addr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use libc::{RTM_NEWADDR, RTM_NEWLINK, RTM_NEWROUTE, RTM_NEWRULE};
 
 use super::netlink::{Batch, attribute, nested};
 
@@ -14,30 +16,63 @@ const TCP: u8 = 6;
 const UDP: u8 = 17;
 const DNS_PORT: u16 = 53;
 
-pub fn route(own: Ipv4Addr) -> io::Result<()> {
-    use libc::{RTM_NEWADDR, RTM_NEWLINK, RTM_NEWROUTE, RTM_NEWRULE};
-    let up = |index: u32| [0, index, 1, 1].map(u32::to_ne_bytes).concat();
-    // ip link add eth0 up type KIND
+/// A locally administered address. Neither end of `eth0` uses ARP, so each sends to its own, and both have this one.
+const HARDWARE_ADDRESS: [u8; 6] = [0x02, 0, 198, 18, 0, 1];
+const VETH_PEER: u16 = 1;
+
+/// A `struct ifinfomsg` that sets these flags of a device.
+fn device_header(index: u32, flags: i32) -> Vec<u8> {
+    let flags = flags.cast_unsigned();
+    [0, index, flags, flags].map(u32::to_ne_bytes).concat()
+}
+
+/// Makes an `eth0` that leads nowhere, for a container.
+pub fn add_dead_end() -> io::Result<()> {
+    // ip link add eth0 type KIND
     let add_device = |kind: &str| {
-        let (mut batch, kind) =
-            (Batch::default(), nested(libc::IFLA_LINKINFO, &[attribute(libc::IFLA_INFO_KIND, kind)]));
-        batch.create(RTM_NEWLINK, &up(DEVICE), &[attribute(libc::IFLA_IFNAME, "eth0\0"), kind]);
+        let kind = nested(libc::IFLA_LINKINFO, &[attribute(libc::IFLA_INFO_KIND, kind)]);
+        let mut batch = Batch::default();
+        batch.create(RTM_NEWLINK, &device_header(DEVICE, 0), &[attribute(libc::IFLA_IFNAME, "eth0\0"), kind]);
         batch.send(None)
     };
-    // A container has the host's kernel, which may lack the first. The other end of the second stays here, and down.
-    add_device("dummy\0").or_else(|_| add_device("veth\0"))?;
+    // The host's kernel may lack the first. The other end of the second stays here, and down.
+    add_device("dummy\0").or_else(|_| add_device("veth\0")).map(drop)
+}
+
+/// Makes an `eth0` here, and another in `peers_namespace` that is joined to it.
+pub fn add_pair(peers_namespace: BorrowedFd) -> io::Result<()> {
+    // ip link add eth0 address ADDRESS arp off type veth peer eth0 address ADDRESS arp off netns NAMESPACE
+    let header = device_header(DEVICE, libc::IFF_NOARP);
+    let name = attribute(libc::IFLA_IFNAME, "eth0\0");
+    let address = attribute(libc::IFLA_ADDRESS, HARDWARE_ADDRESS);
+    let namespace = attribute(libc::IFLA_NET_NS_FD, peers_namespace.as_raw_fd().to_ne_bytes());
+    let peer = attribute(VETH_PEER, [&header[..], &name, &address, &namespace].concat());
+    let kind = [attribute(libc::IFLA_INFO_KIND, "veth\0"), nested(libc::IFLA_INFO_DATA, &[peer])];
 
     let mut batch = Batch::default();
+    batch.create(RTM_NEWLINK, &header, &[name, address, nested(libc::IFLA_LINKINFO, &kind)]);
+    batch.send(None).map(drop)
+}
+
+/// Gives `eth0` the address `own`, and the default route.
+pub fn route(own: Ipv4Addr) -> io::Result<()> {
+    let mut batch = Batch::default();
     // ip link set lo up
-    batch.create(RTM_NEWLINK, &up(1), &[]);
+    batch.create(RTM_NEWLINK, &device_header(1, libc::IFF_UP), &[]);
+    // ip link set eth0 up
+    batch.create(RTM_NEWLINK, &device_header(DEVICE, libc::IFF_UP), &[]);
     // ip address add OWN/32 dev eth0
     let header = [[INET, 32, 0, 0], DEVICE.to_ne_bytes()].concat();
     batch.create(RTM_NEWADDR, &header, &[attribute(libc::IFA_LOCAL, own.octets())]);
     // ip route add default dev eth0
     let header = [INET, 0, 0, 0, MAIN_TABLE, libc::RTPROT_BOOT, libc::RT_SCOPE_LINK, libc::RTN_UNICAST, 0, 0, 0, 0];
     batch.create(RTM_NEWROUTE, &header, &[attribute(libc::RTA_OIF, DEVICE.to_ne_bytes())]);
+    batch.send(None).map(drop)
+}
 
-    // Only TCP and DNS may take the default route. Anything else fails at once rather than time out.
+/// Lets only TCP and DNS take the default route. Anything else fails at once rather than time out.
+pub fn refuse_other_protocols() -> io::Result<()> {
+    let mut batch = Batch::default();
     let (lookup, unreachable) = ((MAIN_TABLE, 1), (0, 7));
     let protocol = |number: u8| attribute(22, [number]);
     let rules = [
@@ -47,7 +82,7 @@ pub fn route(own: Ipv4Addr) -> io::Result<()> {
         (lookup, vec![protocol(TCP)]),
         // ip rule add ipproto udp dport 53 lookup main
         (lookup, vec![protocol(UDP), attribute(24, [DNS_PORT.to_ne_bytes(); 2].concat())]),
-        // ip rule add ipproto udp dport 1-65534 unreachable, which is the widest range. The firewall's `fib` asks with
+        // ip rule add ipproto udp dport 1-65534 unreachable, which is the widest range. `ip route get` asks with
         // no port, and must get the route.
         (unreachable, vec![protocol(UDP), attribute(24, [1, u16::MAX - 1].map(u16::to_ne_bytes).concat())]),
         // ip rule add ipproto icmp unreachable
@@ -64,7 +99,7 @@ pub fn route(own: Ipv4Addr) -> io::Result<()> {
 #[derive(Clone, Copy)]
 pub enum Origin {
     Own,
-    /// Those of containers in the guest, which come over a bridge.
+    /// Those that the workload has forwarded, as they arrive at the other end of its `eth0`.
     Forwarded,
 }
 
@@ -73,17 +108,12 @@ pub fn redirect(origin: Origin, tcp_port: u16, dns_port: u16) -> io::Result<Owne
     const SUBSYSTEM: u8 = 10;
     let kind = |message: u8| u16::from_be_bytes([SUBSYSTEM, message]);
     let (header, bounds) = ([INET, 0, 0, 0], [0, 0, 0, SUBSYSTEM]);
-    let (table, chain, hook, outgoing_device) = match origin {
-        // oif
-        Origin::Own => ("dormouse\0", "output\0", 3, expression("meta\0", &[number(1, 1), number(2, 5)])),
-        // fib daddr oif
-        Origin::Forwarded => (
-            "dormouse-containers\0",
-            "prerouting\0",
-            0,
-            expression("fib\0", &[number(1, 1), number(2, 1), number(3, 2)]),
-        ),
+    let (incoming_device, outgoing_device) = (4, 5);
+    let (chain, hook, device) = match origin {
+        Origin::Own => ("output\0", 3, outgoing_device),
+        Origin::Forwarded => ("prerouting\0", 0, incoming_device),
     };
+    let table = "dormouse\0";
     let mut batch = Batch::default();
     batch.push(16, 0, &bounds);
 
@@ -92,11 +122,11 @@ pub fn redirect(origin: Origin, tcp_port: u16, dns_port: u16) -> io::Result<Owne
     // nft add chain ip TABLE HOOK '{ type nat hook HOOK priority 0; }'
     let hook = nested(4, &[number(1, hook), number(2, 0)]);
     batch.create(kind(3), &header, &[attribute(1, table), attribute(3, chain), hook, attribute(7, "nat\0")]);
-    // nft add rule ip TABLE HOOK OUTGOING_DEVICE eth0 meta l4proto PROTOCOL redirect to :PORT
+    // nft add rule ip TABLE HOOK DEVICE eth0 meta l4proto PROTOCOL redirect to :PORT
     for (protocol, port) in [(TCP, tcp_port), (UDP, dns_port)] {
         let transport = 16;
         let mut steps = vec![
-            outgoing_device.clone(),
+            expression("meta\0", &[number(1, 1), number(2, device)]),
             expression("cmp\0", &[number(1, 1), number(2, 0), data(3, &DEVICE.to_ne_bytes())]),
             expression("meta\0", &[number(1, 1), number(2, transport)]),
             expression("cmp\0", &[number(1, 1), number(2, 0), data(3, &[protocol])]),

@@ -1,7 +1,11 @@
 //! The network of a machine that has no network card.
 //!
-//! Names resolve to made-up addresses. The default route leads to a dummy device, and a firewall rule hands every TCP
+//! Names resolve to made-up addresses. The default route leads to `eth0`, and a firewall rule hands every TCP
 //! connection that would leave by it to init, which carries it over the link under the name that was looked up.
+//!
+//! In a machine `eth0` is one end of a veth pair, whose other end is in a network namespace that only init has. What
+//! the workload forwards, for its containers above all, is taken over there. So it has first passed the workload's own
+//! firewall, as it would on its way to a real network card, and Docker's internal networks stay closed.
 
 mod dns;
 mod kernel;
@@ -9,49 +13,78 @@ mod netlink;
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use dormouse_link::message::{self, Dial, Failure, FailureKind, Reply, TOOLS_HOST};
 use dormouse_link::{Link, MAX_PEER_STREAMS, Stream};
+use rustix::thread::UnshareFlags;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket, UnixListener};
 use tokio::sync::Semaphore;
 
 use self::dns::Names;
 use self::kernel::Origin;
+use crate::threads::{on_own_thread, unshare};
 
 /// All of 198.18.0.0/15 is set aside for benchmarks, so nothing real is there.
 const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
 
 pub fn start(link: &Link) -> anyhow::Result<()> {
+    let mut interceptors = Vec::new();
+    if crate::container::is_one() {
+        kernel::add_dead_end()?;
+    } else {
+        interceptors.push(intercept_forwarded()?);
+    }
     kernel::route(OWN_ADDRESS)?;
+    kernel::refuse_other_protocols()?;
+    interceptors.push(Interceptor::new(Origin::Own, Ipv4Addr::LOCALHOST)?);
+
     let names = Arc::new(Mutex::new(Names::default()));
     // Past the host's limit connections wait in the backlog rather than fail. The host may not yet have let go of
     // streams that have ended here, hence the margin.
     let places = Arc::new(Semaphore::new(MAX_PEER_STREAMS * 7 / 8));
-    let intercept = |origin, address: Ipv4Addr| {
-        let connections = TcpSocket::new_v4()?;
-        connections.bind((address, 0).into())?;
-        let connections = connections.listen(4096)?;
-        let queries = std::net::UdpSocket::bind((address, 0))?;
-        queries.set_nonblocking(true)?;
-        std::mem::forget(kernel::redirect(origin, connections.local_addr()?.port(), queries.local_addr()?.port())?);
+    for Interceptor { origin, connections, queries } in interceptors {
         tokio::spawn(answer_queries(UdpSocket::from_std(queries)?, names.clone()));
-        tokio::spawn(accept(connections, origin, places.clone(), names.clone(), link.clone()));
-        io::Result::Ok(())
-    };
-    intercept(Origin::Own, Ipv4Addr::LOCALHOST)?;
-    // What is redirected from a bridge goes to that bridge's address.
-    if !crate::container::is_one()
-        && let Err(error) = intercept(Origin::Forwarded, Ipv4Addr::UNSPECIFIED)
-    {
-        eprintln!("init: containers will have no network: {error}");
+        tokio::spawn(accept(connections.listen(4096)?, origin, places.clone(), names.clone(), link.clone()));
     }
     let calls = std::os::unix::net::UnixListener::bind_addr(&crate::tools::address()?)?;
     calls.set_nonblocking(true)?;
     tokio::spawn(accept_calls(UnixListener::from_std(calls)?, link.clone()));
     Ok(())
+}
+
+/// The sockets to which a firewall rule redirects connections and DNS queries.
+struct Interceptor {
+    origin: Origin,
+    connections: TcpSocket,
+    queries: std::net::UdpSocket,
+}
+
+impl Interceptor {
+    /// The sockets and the rule belong to the calling thread's network namespace.
+    fn new(origin: Origin, address: Ipv4Addr) -> io::Result<Self> {
+        let connections = TcpSocket::new_v4()?;
+        connections.bind((address, 0).into())?;
+        let queries = std::net::UdpSocket::bind((address, 0))?;
+        queries.set_nonblocking(true)?;
+        let rules = kernel::redirect(origin, connections.local_addr()?.port(), queries.local_addr()?.port())?;
+        std::mem::forget(rules);
+        Ok(Self { origin, connections, queries })
+    }
+}
+
+/// Makes `eth0`, and the namespace at its other end. The sockets keep that namespace alive.
+fn intercept_forwarded() -> io::Result<Interceptor> {
+    let workloads_namespace = std::fs::File::open("/proc/self/ns/net")?;
+    on_own_thread(|| {
+        unshare(UnshareFlags::NEWNET)?;
+        kernel::add_pair(workloads_namespace.as_fd())?;
+        kernel::route(NAME_SERVER)?;
+        Interceptor::new(Origin::Forwarded, NAME_SERVER)
+    })
 }
 
 async fn answer_queries(socket: UdpSocket, names: Arc<Mutex<Names>>) {

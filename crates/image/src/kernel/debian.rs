@@ -12,11 +12,11 @@ use super::{MODULES, OPTIONAL};
 use crate::SUITE;
 
 /// What init needs. Their dependencies are found from them, and one that is built in is skipped.
-const AT_BOOT: &str = "virtio_mmio virtio_console virtio_blk ext4 squashfs overlay dummy nft_chain_nat nft_redir \
-    nft_fib_ipv4 vmw_vsock_virtio_transport virtio_balloon";
+const AT_BOOT: &str = "virtio_mmio virtio_console virtio_blk ext4 squashfs overlay nft_chain_nat nft_redir \
+    veth vmw_vsock_virtio_transport virtio_balloon dm_multipath dm_round_robin";
 /// Docker's bridges and its iptables, which would slow every boot.
-const ON_DEMAND: &str = "bridge br_netfilter veth nft_compat nft_ct nft_nat nft_masq nf_conntrack_netlink xt_addrtype \
-    xt_comment xt_conntrack xt_mark xt_MASQUERADE xt_multiport xt_nat xt_tcpudp";
+const ON_DEMAND: &str = "bridge br_netfilter dummy nft_fib_ipv4 nft_compat nft_ct nft_nat nft_masq \
+    nf_conntrack_netlink xt_addrtype xt_comment xt_conntrack xt_mark xt_MASQUERADE xt_multiport xt_nat xt_tcpudp";
 
 fn package() -> String {
     let latest = format!("linux-image-cloud-{}", Arch::guest().debian());

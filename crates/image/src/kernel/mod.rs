@@ -27,16 +27,13 @@ impl Kernel {
     }
 
     /// Debian's in `folder`, which is filled from the cache or from Debian if it lacks anything. A home goes on working
-    /// with no network, unless what it lacks is vsock and that is needed.
-    pub fn ensure(folder: &Path, cache: &Cache, needs_vsock: bool) -> anyhow::Result<Self> {
+    /// with no network, unless what it lacks are the modules for Firecracker and those are needed.
+    pub fn ensure(folder: &Path, cache: &Cache, needs_firecrackers: bool) -> anyhow::Result<Self> {
         let kernel = Self(folder.to_owned());
-        let has_every_module = kernel.files(MODULES).is_ok()
-            && kernel.files(OPTIONAL).is_ok()
-            && (!needs_vsock || kernel.has_module("balloon"));
-        if has_every_module {
+        if kernel.has_module("dm_multipath") {
             return Ok(kernel);
         }
-        let can_boot = kernel.files(MODULES).is_ok() && (!needs_vsock || kernel.has_module("vsock"));
+        let can_boot = kernel.files(OPTIONAL).is_ok() && !needs_firecrackers;
         let fetched = cache.get("kernel", &debian::recipe(), false, debian::fetch);
         match fetched.context("cannot fetch Debian's cloud kernel").and_then(|packed| Self::unpack(&packed, folder)) {
             Err(_) if can_boot => Ok(kernel),

@@ -3,6 +3,7 @@
 pub mod phase;
 mod rest;
 mod rise;
+mod trim;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use self::phase::Phase;
+use crate::activity::Activity;
 use crate::capacity::Place;
 use crate::plan::{Ram, Request, Situation, Step, plan};
 use crate::sandbox::{Answer, Ask, Destination};
@@ -24,6 +26,8 @@ const DRAIN: Duration = Duration::from_secs(10);
 const LIST_PATIENCE: Duration = Duration::from_secs(30);
 /// How long a command whose client has gone keeps its sandbox awake.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+/// When RAM is short, a guest is spared if it has worked this lately, and for this long since its last use.
+const AT_WORK: Duration = Duration::from_secs(10);
 
 pub struct Owner {
     sandbox: Arc<Sandbox>,
@@ -49,6 +53,9 @@ struct Running {
     next_check: Instant,
     /// A command was running at the last check. Its client gets a whole idle time to come back for its end.
     was_busy: bool,
+    activity: Arc<Activity>,
+    /// What the disk still took beyond its files after the last trim.
+    lasting_waste: u64,
 }
 
 enum Event {
@@ -186,6 +193,7 @@ impl Owner {
             (Step::DropRam, _) => self.drop_ram().await?,
             (Step::CopyRunning, Some(destination)) => answer.paused = self.copy_running(destination).await?,
             (Step::CopyFiles, Some(destination)) => self.copy_files(destination).await?,
+            (Step::Trim, _) => self.trim().await?,
             (Step::Destroy, _) => self.destroy().await?,
             (Step::RefuseBusy, _) => return Err(Error::Busy),
             (Step::RefuseShuttingDown, _) => return Err(Error::ShuttingDown),
@@ -232,8 +240,10 @@ impl Owner {
     fn touch(&mut self) {
         self.sandbox.mark_used();
         let next_check = Instant::now() + self.idle_time();
+        let is_in_use = *self.sandbox.leases.borrow() > 0;
         if let Ok(running) = self.running() {
             (running.next_check, running.was_busy) = (next_check, false);
+            running.activity.restart(is_in_use);
         }
     }
 
@@ -252,7 +262,38 @@ impl Owner {
         let held_for = sandbox.prune_holds(&processes).await;
         running.next_check = Instant::now() + held_for.map_or(idle, |left| left.min(idle));
         let lately = std::mem::replace(&mut running.was_busy, commanded) && request == Request::Idle;
-        (commanded || lately || *sandbox.leases.borrow() > 0, held_for.is_some() || sandbox.is_timed())
+        let is_in_use = commanded || lately || *sandbox.leases.borrow() > 0;
+        let is_held = held_for.is_some() || sandbox.is_timed();
+        let is_busy = is_in_use || (!is_held && self.has_background_work(request).await);
+        (is_busy, is_held)
+    }
+
+    /// Whether the guest is computing or transferring by itself, and may go on with that.
+    async fn has_background_work(&mut self, request: Request) -> bool {
+        let sandbox = self.sandbox.clone();
+        let idle = self.idle_time();
+        let Ok(running) = self.running() else { return false };
+        let Some(last_work) = running.activity.last_work() else { return false };
+        let is_at_work = match request {
+            Request::MakeRoom => last_work.elapsed() < AT_WORK && last_work > sandbox.last_used() + AT_WORK,
+            _ => last_work.elapsed() < idle,
+        };
+        if !is_at_work {
+            return false;
+        }
+        let limit = sandbox.shared.settings.background;
+        let deadline = sandbox.last_used() + limit;
+        if Instant::now() >= deadline {
+            let limit = humantime::format_duration(limit);
+            let notice = format!(
+                "the sandbox is put to sleep with work running, since nobody has used it for {limit}; \
+                 `dormouse hold` keeps one awake for longer"
+            );
+            sandbox.notify(notice).await;
+            return false;
+        }
+        running.next_check = deadline.min(last_work + idle);
+        true
     }
 
     /// Whether there is still work in progress after waiting up to `patience` for it.

@@ -12,6 +12,8 @@ use crate::sandbox::Destination;
 use crate::{Error, Guest, State, Status, blocking, fault, identity};
 
 const ASLEEP: &str = "it was put to sleep";
+const OVER_QUOTA: &str = "your disk quota is used up, so the sandbox sleeps without its RAM: its files are whole, and its \
+    processes have ended";
 const NO_RAM: &str = "the `container` driver has no RAM snapshots, so it cannot copy running processes; \
     copy the disk alone with `dormouse snapshot create --cold`";
 /// How long a guest may take to flush its disk.
@@ -23,7 +25,7 @@ const SIGTERM: i32 = 15;
 
 impl Owner {
     /// Something that the guest does with its disk. A delete does not wait for it.
-    async fn flush(&mut self, work: impl AsyncFnOnce(Guest) -> Result<(), Error>) -> Result<(), Error> {
+    pub(super) async fn flush<T>(&mut self, work: impl AsyncFnOnce(Guest) -> Result<T, Error>) -> Result<T, Error> {
         let sandbox = self.sandbox.clone();
         tokio::select! {
             done = self.running()?.vm.within(FLUSH_PATIENCE, work) => done,
@@ -40,6 +42,11 @@ impl Owner {
             return Ok(());
         }
         let (guest, needed) = (vm.guest.clone(), vm.machine.save_size());
+        if !sandbox.spec.spare && sandbox.shared.disk_room(&sandbox.owner).await? == Some(0) {
+            sandbox.notify(OVER_QUOTA.into()).await;
+            self.halt().await;
+            return Ok(());
+        }
         // From here on, whoever needs the guest waits for a wake.
         sandbox.status.send_modify(|status| status.guest = None);
         let save = async {
@@ -49,6 +56,7 @@ impl Owner {
                 self.flush(end_commands).await?;
             }
             self.flush(async |guest| guest.freeze(true).await).await?;
+            self.trim_frozen().await;
             fault::step("sleep.frozen")?;
             let unsealed = self.running()?.vm.save(&sandbox.folder.join(UNPUBLISHED), Afterwards::Stops).await?;
             fault::step("sleep.saved")?;
@@ -95,7 +103,7 @@ impl Owner {
         resumed.map_err(|error| if *sandbox.doomed.borrow() { sandbox.gone() } else { error })
     }
 
-    async fn resume(&mut self) -> Result<(), Error> {
+    pub(super) async fn resume(&mut self) -> Result<(), Error> {
         let sandbox = self.sandbox.clone();
         self.running()?.vm.go_on().await?;
         self.flush(async |guest| guest.configure(|| identity::of(&sandbox)).await).await
@@ -109,6 +117,7 @@ impl Owner {
         match self.flush(async |guest| guest.halt().await).await {
             Err(error) => self.fail(&format!("it could not flush its disk before sleeping: {error}")).await,
             Ok(()) => {
+                self.trim_frozen().await;
                 if let Some(running) = self.take_machine() {
                     running.vm.kill(ASLEEP).await;
                 }

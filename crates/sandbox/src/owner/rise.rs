@@ -3,23 +3,26 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dormouse_link::message::Identity;
+use dormouse_link::message::{Identity, Kill};
 use dormouse_vmm::Error::{Load, Unusable};
 use rustix::fs::{CWD, RenameFlags};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::{Held, Owner, Running};
+use crate::activity::Activity;
 use crate::capacity::Place;
 use crate::layout::{self, DISK, RAM};
 use crate::pool::Warm;
 use crate::shapes::About;
 use crate::vm::{Vm, Watch};
-use crate::{Error, Guest, Sandbox, State, Status, blocking, egress, fault, identity, start, usage};
+use crate::{Error, Guest, Sandbox, State, Status, blocking, egress, fault, identity, quota, start, usage};
 
 const MIN_ROOM: u64 = 1 << 20;
 /// How long a delete waits for the step that is under way, before it ends the machine under that step.
 const DELETE_PATIENCE: Duration = Duration::from_secs(5);
+/// A guest cannot make its chats hear of kills more often than this.
+const BETWEEN_KILL_NOTICES: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Origin {
@@ -210,6 +213,12 @@ impl Owner {
         vm.tasks.spawn(egress::serve(sandbox.clone(), vm.guest.link.clone()));
         vm.tasks.spawn(report_stalls(sandbox.clone(), vm.stalled.subscribe()));
         vm.tasks.spawn(usage::meter(sandbox.clone(), vm.machine.clone()));
+        vm.tasks.spawn(report_kills(sandbox.clone(), vm.guest.clone()));
+        vm.tasks.spawn(quota::disk::keep_guest_informed(sandbox.clone(), vm.guest.clone()));
+        vm.tasks.spawn(quota::disk::keep_within_limit(sandbox.clone(), vm.machine.clone()));
+        let is_emulated = !sandbox.shared.platform.driver().accelerated();
+        let activity = Activity::new(vm.machine.clone(), vm.guest.link.clone(), is_emulated);
+        vm.tasks.spawn(activity.clone().keep_measuring());
         let (doomed, machine) = (sandbox.clone(), vm.machine.clone());
         vm.tasks.spawn(async move {
             doomed.deleted().await;
@@ -217,7 +226,14 @@ impl Owner {
             machine.pull_plug();
             "it was deleted".into()
         });
-        self.held = Held::Machine(Box::new(Running { vm, _place: place, next_check: Instant::now(), was_busy: false }));
+        self.held = Held::Machine(Box::new(Running {
+            vm,
+            _place: place,
+            next_check: Instant::now(),
+            was_busy: false,
+            activity,
+            lasting_waste: 0,
+        }));
     }
 
     /// Gives the guest its identity, and meanwhile stores that it is running.
@@ -297,5 +313,22 @@ async fn report_stalls(sandbox: Arc<Sandbox>, mut watch: watch::Receiver<bool>) 
             sandbox.notify(Error::Stalled.to_string()).await;
         }
     }
+    std::future::pending().await
+}
+
+async fn report_kills(sandbox: Arc<Sandbox>, guest: Guest) -> String {
+    // Asking sooner would make the wake wait for this request too.
+    let _ = sandbox.status.subscribe().wait_for(|status| status.guest.is_some()).await;
+    let sandbox = &sandbox;
+    let report = |kill: Kill| async move {
+        let name =
+            kill.name.map(|name| name.chars().filter(|letter| !letter.is_control()).take(32).collect::<String>());
+        let victim = name.map_or("its largest process".into(), |name| format!("`{name}`"));
+        let ram_mib = sandbox.spec.ram_mib;
+        sandbox.shared.metrics.trouble("out_of_memory");
+        sandbox.notify(format!("the sandbox ran out of memory (it has {ram_mib} MiB), so {victim} was killed")).await;
+        tokio::time::sleep(BETWEEN_KILL_NOTICES).await;
+    };
+    let _ = guest.watch_kills(report).await; // A guest that is lost is reported by others.
     std::future::pending().await
 }

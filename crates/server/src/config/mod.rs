@@ -32,6 +32,7 @@ const KEYS: &[&str] = &[
     "server.preview_domain",
     "server.preview_ports",
     "sandbox.idle",
+    "sandbox.background",
     "sandbox.boot_timeout",
     "sandbox.cold_after",
     "sandbox.pool",
@@ -165,6 +166,8 @@ impl TryFrom<String> for PreviewDomain {
 pub struct Sandbox {
     #[serde(deserialize_with = "duration")]
     pub idle: Option<Duration>,
+    #[serde(deserialize_with = "duration")]
+    pub background: Option<Duration>,
     #[serde(deserialize_with = "duration")]
     pub boot_timeout: Option<Duration>,
     #[serde(deserialize_with = "duration")]

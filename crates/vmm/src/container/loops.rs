@@ -17,6 +17,7 @@ const CONFIGURE: libc::Ioctl = 0x4C0A;
 const GET_FREE: libc::Ioctl = 0x4C82;
 const READ_ONLY: u32 = 1;
 const FREES_ITSELF: u32 = 4;
+const DIRECT_IO: u32 = 16;
 const UNMOUNT_PATIENCE: Duration = Duration::from_secs(120);
 
 /// The last device of each read-only disk, by the disk's device and inode. Containers that mount the same device share
@@ -50,8 +51,8 @@ pub struct Loop {
     pub device: File,
 }
 
-/// Waits until no container has the disk mounted. The lock lasts for as long as anyone holds the open file, as a loop
-/// device does, so a disk is never mounted twice.
+/// Waits until no container has the disk mounted. The lock lasts for as long as anyone holds the open file, as its disk
+/// server does, so a disk is never mounted twice.
 pub fn open_unmounted(disk: &Path) -> io::Result<File> {
     let (file, started) = (File::options().read(true).write(true).open(disk)?, Instant::now());
     loop {
@@ -64,6 +65,11 @@ pub fn open_unmounted(disk: &Path) -> io::Result<File> {
             Err(_) => std::thread::sleep(Duration::from_millis(2)),
         }
     }
+}
+
+/// Whether some process holds the disk's lock.
+pub fn is_in_use(disk: &Path) -> io::Result<bool> {
+    Ok(matches!(File::open(disk)?.file().try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
 /// All that has been written to the device with this number.
@@ -82,8 +88,9 @@ unsafe fn control<T>(file: &File, request: libc::Ioctl, argument: &mut T) -> io:
 }
 
 impl Loop {
-    pub fn writable(disk: &Path) -> io::Result<Self> {
-        Self::attach(&open_unmounted(disk)?, 0)
+    /// With direct I/O the loop device passes each request on whole, and not a page at a time.
+    pub fn writable(disk: &File) -> io::Result<Self> {
+        Self::attach(disk, DIRECT_IO)
     }
 
     #[expect(unsafe_code)]

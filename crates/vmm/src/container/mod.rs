@@ -5,6 +5,7 @@
 
 mod bundle;
 mod cgroups;
+mod disk_server;
 mod loops;
 mod mounts;
 mod running;
@@ -20,7 +21,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use async_trait::async_trait;
 use command_fds::{CommandFdExt, FdMapping};
-use dormouse_link::container::LINK_FD;
+use dormouse_link::container::{LINK_FD, RESERVED_CLUSTERS_FD};
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
@@ -70,6 +71,9 @@ impl Container {
         if !Path::new(loops::CONTROL).exists() {
             return Err(lacks("loop devices, which a server that is itself a container seldom has"));
         }
+        if !Path::new(disk_server::FUSE).exists() {
+            return Err(lacks("FUSE; load it with `sudo modprobe fuse`"));
+        }
         Cgroup::named("").map_err(|error| lacks(&error.to_string()))?;
         let version = launch::ask(&program, &["--version"], None)?.lines().next().unwrap_or_default().to_owned();
         Ok(Self { program, version })
@@ -109,7 +113,7 @@ impl Container {
         let folder = Folder::open(&spec.folder)?;
         launch::tidy(&folder);
         console::begin(&spec.folder);
-        let Staged { first_id, device, disk } = mounts::stage(spec)?;
+        let Staged { first_id, device, disk, reserved_clusters } = mounts::stage(spec)?;
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
         let cgroup = Cgroup::named(&format!("{}{}-{now}", crate::cgroup::PREFIX, fs::metadata(&spec.folder)?.ino()))?;
         fs::write(Path::new(STAGE).join("config.json"), bundle::config(spec, first_id, &cgroup.name).to_string())?;
@@ -119,9 +123,10 @@ impl Container {
         Record { fingerprint: None, container, ..Record::new(self, spec) }.store(&folder)?;
         let _ = std::fs::remove_file(folder.path(LINK));
         let link = FdMapping { parent_fd: UnixListener::bind(folder.path(LINK))?.into(), child_fd: LINK_FD };
-        let log = fs::File::create(folder.path(console::VMM_LOG))?.into_parts().0;
-        command.args(["--detach", "--preserve-fds", "1", "--pid-file"]).arg(spec.folder.join(PID_FILE));
-        command.stdout(Stdio::null()).stderr(log).fd_mappings(vec![link]).map_err(io::Error::other)?;
+        let setting = FdMapping { parent_fd: reserved_clusters.into_parts().0.into(), child_fd: RESERVED_CLUSTERS_FD };
+        let log = console::new_vmm_log(&spec.folder)?;
+        command.args(["--detach", "--preserve-fds", "2", "--pid-file"]).arg(spec.folder.join(PID_FILE));
+        command.stdout(Stdio::null()).stderr(log).fd_mappings(vec![link, setting]).map_err(io::Error::other)?;
         // A new server then never meets a runc that has yet to make its container.
         let end_with_us = || Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?);
         // SAFETY: between fork and exec the closure makes one system call.

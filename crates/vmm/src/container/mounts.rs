@@ -16,7 +16,9 @@ use rustix::fs::{CWD, Mode};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags};
 use rustix::thread::UnshareFlags;
 
+use super::disk_server;
 use super::loops::Loop;
+use crate::process::Folder;
 use crate::{Error, MachineSpec};
 
 /// Covered, in that namespace alone. runc must be able to reach it as the container's root, which cannot enter a home.
@@ -33,6 +35,8 @@ pub struct Staged {
     pub first_id: u32,
     pub device: u64,
     pub disk: String,
+    /// The setting with which init keeps the disk within a quota.
+    pub reserved_clusters: fs::File,
 }
 
 /// Namespaces and credentials belong to threads, so `work` gets one that ends with it.
@@ -52,7 +56,8 @@ fn doing<T, E: Into<io::Error>>(what: &str, done: Result<T, E>) -> io::Result<T>
 #[expect(unsafe_code)]
 pub fn stage(spec: &MachineSpec) -> io::Result<Staged> {
     let [disk, template, extra @ ..] = &spec.drives[..] else { return Err(io::ErrorKind::InvalidInput.into()) };
-    let writable = Loop::writable(&spec.folder.join(&disk.file))?;
+    let served = doing("serve the disk", disk_server::serve(&spec.kernel, &Folder::open(&spec.folder)?, &disk.file))?;
+    let writable = Loop::writable(&served)?;
     let too_many = || io::Error::other(format!("the host has over {RANGES} loop devices in use"));
     let first_id = FIRST_ID + IDS * Some(writable.number).filter(|&number| number < RANGES).ok_or_else(too_many)?;
     let users = user_namespace(first_id)?;
@@ -86,7 +91,14 @@ pub fn stage(spec: &MachineSpec) -> io::Result<Staged> {
     let root = format!("{INIT_ROOT}{ROOT}");
     doing("mount the overlay", rustix::mount::mount("overlay", root, "overlay", MountFlags::NODEV, &*options))?;
     make_files_as(0)?;
-    Ok(Staged { first_id, device: writable.device.metadata()?.rdev(), disk: disk.file.clone() })
+
+    let setting = format!("/sys/fs/ext4/loop{}/reserved_clusters", writable.number);
+    Ok(Staged {
+        first_id,
+        device: writable.device.metadata()?.rdev(),
+        disk: disk.file.clone(),
+        reserved_clusters: fs::File::options().write(true).open(setting)?,
+    })
 }
 
 #[expect(unsafe_code)]

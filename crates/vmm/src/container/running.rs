@@ -8,9 +8,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use dormouse_link::container::DISK;
 use tokio::net::UnixStream;
-use tokio::sync::watch;
+use tokio::net::unix::pipe;
 
-use super::{LINK, Traces, loops};
+use super::{LINK, Traces, disk_server, loops};
+use crate::console::Output;
+use crate::disk_errors::DiskErrors;
 use crate::launch::{self, Launched, PID_FILE, Record};
 use crate::machine::{Afterwards, Control};
 use crate::process::{Folder, Process};
@@ -26,8 +28,15 @@ pub async fn adopt(path: &Path, record: Record, traces: Traces) -> Result<Option
         launch::tidy(&folder);
         return Ok(None);
     };
-    let (vmm, never) = (Launched { process, folder, record }, watch::channel(false).1);
-    Ok(Some(Machine::new(vmm, Box::new(traces), Vec::new(), never)))
+    let process = Arc::new(process);
+    let log = pipe::OpenOptions::new().open_receiver(folder.path(disk_server::LOG));
+    // If its disk server has ended while no server was watching, the log will not say so.
+    if !loops::is_in_use(&folder.path(&traces.disk))? {
+        process.kill();
+    }
+    let (disk_errors, stalled) = DiskErrors::of(process.clone());
+    let outputs = Vec::from_iter(log.map(|log| Output::vmm_log(log, disk_errors.of_disk_server())));
+    Ok(Some(Machine::new(Launched { process, folder, record }, Box::new(traces), outputs, stalled)))
 }
 
 #[async_trait]
@@ -75,7 +84,12 @@ impl Control for Traces {
         loops::written(self.device)
     }
 
+    fn abandon_disk(&self, folder: &Folder) {
+        disk_server::abandon(folder);
+    }
+
     async fn clear_away(&self, folder: Arc<Folder>) {
+        self.abandon_disk(&folder);
         let traces = self.clone();
         let clear = move || {
             traces.cgroup.remove();

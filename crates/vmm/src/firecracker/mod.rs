@@ -17,11 +17,11 @@ use fs_err as fs;
 use rustix::fs::{CWD, Mode};
 use serde_json::{Value, json};
 use tokio::net::unix::pipe;
-use tokio::sync::watch;
 
 use self::jail::Jail;
 use self::running::Running;
 use crate::console::Output;
+use crate::disk_errors::DiskErrors;
 use crate::launch::{self, Launched, OUT, Record};
 use crate::process::Folder;
 use crate::ram::{self, BASE, PAGES, STATE};
@@ -128,6 +128,7 @@ impl Firecracker {
             // This driver would run ACPI's interpreter at every wake to say that there has been one, which init knows.
             "initcall_blacklist=ged_driver_init",
             dormouse_link::VSOCK_ARGUMENT,
+            dormouse_link::RETRY_WRITES_ARGUMENT,
         ];
         let arguments = [KERNEL_ARGUMENTS, &ours].concat().join(" ");
         let machine = json!({
@@ -257,6 +258,9 @@ fn attend_with_api(vmm: Launched) -> io::Result<(Machine, Running)> {
     let out = Folder::open_exactly(&vmm.folder.path(vmm.record.workplace().join(OUT)));
     let running = Running(Arc::new(out.inspect_err(|_| vmm.process.kill())?));
     let open = |name| pipe::OpenOptions::new().open_receiver(vmm.folder.path(name)).ok();
-    let outputs = open(CONSOLE).map(Output::console).into_iter().chain(open(LOG).map(Output::vmm_log)).collect();
-    Ok((Machine::new(vmm, Box::new(running.clone()), outputs, watch::channel(false).1), running))
+    let (disk_errors, stalled) = DiskErrors::of(vmm.process.clone());
+    let console = open(CONSOLE).map(Output::console);
+    let log = open(LOG).map(|log| Output::vmm_log(log, disk_errors));
+    let outputs = console.into_iter().chain(log).collect();
+    Ok((Machine::new(vmm, Box::new(running.clone()), outputs, stalled), running))
 }

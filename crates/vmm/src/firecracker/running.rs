@@ -168,6 +168,10 @@ impl Control for Running {
         Ok(Box::new(tokio::time::timeout(CONNECT_PATIENCE, api::connect_vsock(&socket, port)).await??))
     }
 
+    fn discards(&self) -> bool {
+        false
+    }
+
     async fn pause(&self) -> io::Result<()> {
         self.call("PATCH", "/vm", json!({"state": "Paused"})).await.map(drop)
     }

@@ -19,6 +19,8 @@ pub fn machine(spec: &MachineSpec, acceleration: Acceleration) -> Vec<OsString> 
     let options = [
         // A device state that is saved without RAM has neither a description nor a configuration.
         ("-machine", &*format!("{},suppress-vmdesc=on", board.machine)),
+        // The host could otherwise merge equal pages of different users' guests, and their timing would show it.
+        ("-machine", "mem-merge=off"),
         ("-global", "migration.send-configuration=off"),
         ("-accel", accel),
         ("-cpu", cpu),

@@ -20,9 +20,11 @@ use tokio::sync::watch;
 use self::board::Board;
 use self::monitor::Monitor;
 use self::running::Running;
+use crate::confine::Reach;
 use crate::console::Output;
 use crate::launch::{self, Launched, Record};
 use crate::ram::BASE;
+use crate::seccomp::Substitution;
 use crate::{Driver, Error, Fingerprint, Image, Machine, MachineSpec, SaveRam, fingerprint};
 
 /// The server makes these and QEMU inherits them, so that they can be connected to before it has started.
@@ -40,12 +42,26 @@ pub enum Acceleration {
     Emulation,
 }
 
+/// How QEMU gets the RAM file that it shares with other machines.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum BaseAccess {
+    /// It opens the file for reading only.
+    ReadOnly,
+    /// It asks to open the file for writing, and is given a descriptor for reading.
+    Substituted,
+    /// It gets a copy of its own, since the host allows no substitution.
+    Copied,
+    /// It could open any file of the server's, so there is nothing to guard.
+    Unconfined,
+}
+
 #[derive(Clone)]
 pub struct Qemu {
     program: PathBuf,
     version: String,
     acceleration: Acceleration,
     save: SaveRam,
+    base_access: BaseAccess,
     /// What it needs to read, or why it cannot be confined.
     own_files: Result<Vec<PathBuf>, String>,
 }
@@ -68,7 +84,17 @@ impl Qemu {
             files.extend(firmware.lines().map(PathBuf::from));
             files
         });
-        Ok(Self { program, version, acceleration: Acceleration::Emulation, save: SaveRam::default(), own_files })
+        let base_access = if crate::major_minor(&version) >= Some(READ_ONLY_BASE) {
+            BaseAccess::ReadOnly
+        } else if own_files.is_err() {
+            BaseAccess::Unconfined
+        } else if Substitution::is_possible() {
+            BaseAccess::Substituted
+        } else {
+            BaseAccess::Copied
+        };
+        let acceleration = Acceleration::Emulation;
+        Ok(Self { program, version, acceleration, save: SaveRam::default(), base_access, own_files })
     }
 
     pub fn version(&self) -> &str {
@@ -82,11 +108,6 @@ impl Qemu {
     /// The arguments that make the machine and boot its kernel, without any device: what a bare boot shares with ours.
     pub fn machine_arguments(&self, spec: &MachineSpec) -> Vec<OsString> {
         [arguments::machine(spec, self.acceleration), arguments::kernel(spec, self.acceleration)].concat()
-    }
-
-    /// Whether a confined QEMU can be kept from writing to the RAM file that it shares with others.
-    pub fn protects_shared_ram(&self) -> bool {
-        crate::major_minor(&self.version) >= Some(READ_ONLY_BASE)
     }
 
     fn launch(&self, spec: &MachineSpec, restoring: Option<(&Image, OwnedFd)>) -> Result<Launched, Error> {
@@ -106,10 +127,8 @@ impl Qemu {
                 inherited.push((incoming, INCOMING_FD));
                 command.args(["-S", "-incoming", &format!("fd:{INCOMING_FD}")]);
                 if image.has(BASE) {
-                    fs_err::hard_link(image.path(BASE), folder.path(BASE))?;
-                    let read_only = self.protects_shared_ram();
-                    command.args(arguments::mapped_ram(spec, read_only));
-                    if read_only { &mut reach.read } else { &mut reach.write }.push(spec.folder.join(BASE));
+                    self.provide_base(&image.path(BASE), &spec.folder.join(BASE), &mut reach)?;
+                    command.args(arguments::mapped_ram(spec, self.base_access == BaseAccess::ReadOnly));
                 }
             }
         }
@@ -118,6 +137,26 @@ impl Qemu {
             reach
         });
         launch::launch(&command, inherited, spec, folder, Record::new(self, spec), reach)
+    }
+
+    /// Puts the RAM file `shared` at `own`, in such a way that QEMU cannot change what other machines map.
+    fn provide_base(&self, shared: &Path, own: &Path, reach: &mut Reach) -> std::io::Result<()> {
+        match self.base_access {
+            BaseAccess::ReadOnly => {
+                fs_err::hard_link(shared, own)?;
+                reach.read.push(own.to_owned());
+            }
+            BaseAccess::Substituted => {
+                fs_err::hard_link(shared, own)?;
+                reach.substitute = Some(own.to_owned());
+            }
+            BaseAccess::Copied => {
+                crate::clone_file(shared, own)?;
+                reach.write.push(own.to_owned());
+            }
+            BaseAccess::Unconfined => fs_err::hard_link(shared, own)?,
+        }
+        Ok(())
     }
 }
 

@@ -44,6 +44,15 @@ pub fn pulls_builds_and_runs(prepare: impl FnOnce(&Host)) {
     let curl = "docker run --rm -v /usr:/usr:ro -v /lib:/lib:ro -v /lib64:/lib64:ro tiny /usr/bin/curl -sS";
     assert_eq!(host.sh(&format!("{curl} https://api.test/")), "from outside");
 
+    // An internal network stays closed, even to a container that knows the address that a name has been given.
+    let address = host.sh("getent ahostsv4 api.test | head -n 1 | cut -d ' ' -f 1");
+    host.sh("docker network create --internal inner");
+    let fetch = format!("--add-host api.test:{address} tiny busybox timeout 5 wget -qO- http://api.test/");
+    assert_eq!(host.sh(&format!("docker run --rm {fetch}")), "from outside");
+    let requests = origin.seen().len();
+    assert_ne!(sh(&format!("docker run --rm --network inner {fetch}")).code, 0);
+    assert_eq!(origin.seen().len(), requests);
+
     host.pipe(&["exec", "box", "--", "tee", "docker-compose.yml"], COMPOSE.as_bytes()).ok();
     host.sh("docker-compose up -d web");
     assert_eq!(super::until(&host, "curl -sS localhost:8000"), "from outside");

@@ -11,6 +11,7 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
+use super::small_disk::SmallDisk;
 use super::{RUNTIME, assert_has, eventually};
 
 /// Who runs the product when the tests are run by root.
@@ -89,6 +90,8 @@ pub struct Host {
     pub program: PathBuf,
     /// Who runs the product, if not whoever runs the tests.
     pub user: Option<u32>,
+    /// Set if the home is a small file system of its own.
+    pub(super) small_disk: Option<SmallDisk>,
     _cleanup: tempfile::TempDir,
 }
 
@@ -141,7 +144,7 @@ impl Host {
             fs::hard_link(built, &program).is_ok()
                 || Command::new("cp").arg(built).arg(&program).status().unwrap().success()
         );
-        let host = Self { folder, home, cache, program, user: unprivileged(), _cleanup: cleanup };
+        let host = Self { folder, home, cache, program, user: unprivileged(), small_disk: None, _cleanup: cleanup };
         ["home", "elsewhere", "faults"].iter().for_each(|name| drop(host.make_folder(name)));
         host.configure(config);
         host
@@ -192,7 +195,7 @@ impl Host {
             }
         }
         self.write(
-            "home/config.toml",
+            self.home.join("config.toml"),
             format!("[server]\nlisten = '127.0.0.1:0'\n{server}\n[gateway]\nmapped_only = true\n{config}"),
         );
     }
@@ -220,19 +223,33 @@ impl Host {
 
     /// Any program, as the ordinary user, with this home.
     pub fn program(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(program);
-        command.env("DORMOUSE_HOME", &self.home).env("DORMOUSE_CACHE", &self.cache).env("HOST_ONLY", "not for guests");
+        let group = if on_kvm() { Some(fs::metadata("/dev/kvm").unwrap().gid()) } else { self.user };
+        let ids = self.user.zip(group);
+        let mut command = match &self.small_disk {
+            Some(disk) => disk.command(ids, &self.folder, program),
+            None => Command::new(program),
+        };
+        command
+            .env("DORMOUSE_HOME", self.own_home())
+            .env("DORMOUSE_CACHE", &self.cache)
+            .env("HOST_ONLY", "not for guests");
         command.env("DORMOUSE_FAULTS", self.folder.join("faults"));
         command.env_remove("DORMOUSE_URL").env_remove("DORMOUSE_KEY").current_dir(&self.folder);
         command.envs(
             ["HOME", "TMPDIR", "XDG_CACHE_HOME", "XDG_DATA_HOME"].map(|name| (name, self.folder.join("elsewhere"))),
         );
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        if let Some(user) = self.user {
-            let group = if on_kvm() { fs::metadata("/dev/kvm").unwrap().gid() } else { user };
+        if let Some((user, group)) = ids
+            && self.small_disk.is_none()
+        {
             command.uid(user).gid(group);
         }
         command
+    }
+
+    /// The home's path as the product sees it.
+    fn own_home(&self) -> PathBuf {
+        if self.small_disk.is_some() { self.folder.join("home") } else { self.home.clone() }
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
@@ -317,7 +334,7 @@ impl Host {
 
     /// The processes that work below this folder of the home.
     pub fn machines_in(&self, folder: &str) -> Vec<u32> {
-        let folder = self.home.join(folder);
+        let folder = self.own_home().join(folder);
         all_pids()
             .filter(|&pid| workplace(pid).is_some_and(|path| path != folder && path.starts_with(&folder)))
             .collect()
@@ -419,9 +436,8 @@ pub fn workplace(pid: u32) -> Option<PathBuf> {
     if !command_line.starts_with(b"/init\0container\0") {
         return Some(cwd);
     }
-    let device = fs::metadata(format!("/proc/{pid}/root/disk")).ok()?.dev();
-    let about = format!("/sys/dev/block/{}:{}/loop/backing_file", rustix::fs::major(device), rustix::fs::minor(device));
-    Some(Path::new(fs::read_to_string(about).ok()?.trim_end()).parent()?.to_owned())
+    // Its stderr is a log beside its disk.
+    Some(fs::read_link(format!("/proc/{pid}/fd/2")).ok()?.parent()?.to_owned())
 }
 
 /// Of the stream that never ends, it reads the first event.
@@ -449,7 +465,7 @@ impl Drop for Host {
         }
         let down = self.run(&["down"]);
 
-        let ours = |pid: &u32| workplace(*pid).is_some_and(|path| path.starts_with(&self.home));
+        let ours = |pid: &u32| workplace(*pid).is_some_and(|path| path.starts_with(self.own_home()));
         let leaked: Vec<u32> = all_pids().filter(ours).collect();
         leaked.iter().copied().for_each(super::kill);
         if std::thread::panicking() {

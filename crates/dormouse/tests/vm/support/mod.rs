@@ -12,6 +12,7 @@ pub mod registry;
 pub mod s3;
 pub mod script;
 pub mod sdk;
+pub mod small_disk;
 
 use std::os::unix::fs::FileExt;
 use std::path::Path;

@@ -1,0 +1,135 @@
+//! Keeps the writable disk within its owner's quota, and tells the host which of its blocks are free.
+//!
+//! The limit is ext4's own `reserved_clusters`: blocks that nobody may take, root included. A write past it gets a
+//! clean "no space", and reading and deleting go on.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::sync::{Mutex, PoisonError};
+
+use dormouse_link::container::DISK;
+use dormouse_link::message::{Extent, MAX_EXTENTS};
+
+/// The kernel's default, which ext4 needs in order to finish writes that it has accepted.
+const OWN_RESERVE_BLOCKS: u64 = 4096;
+const BATCH: usize = 256;
+
+static LIMITER: Mutex<Option<Limiter>> = Mutex::new(None);
+
+struct Limiter {
+    setting: File,
+    block_size: u64,
+    total_blocks: u64,
+    limit: Option<u64>,
+}
+
+/// The kernel's setting for the ext4 on `device`.
+pub fn setting_of(device: &str) -> io::Result<File> {
+    let name = device.trim_start_matches("/dev/");
+    fs::OpenOptions::new().write(true).open(format!("/sys/fs/ext4/{name}/reserved_clusters"))
+}
+
+/// Call it once the disk is mounted.
+pub fn prepare(setting: File) -> io::Result<()> {
+    let disk = rustix::fs::statvfs(DISK)?;
+    let limiter = Limiter { setting, block_size: disk.f_frsize, total_blocks: disk.f_blocks, limit: None };
+    *LIMITER.lock().unwrap_or_else(PoisonError::into_inner) = Some(limiter);
+    Ok(())
+}
+
+/// Lets the disk's files take this many bytes in all. It touches no block, so it works on a frozen disk too.
+pub fn limit(bytes: Option<u64>) -> io::Result<()> {
+    let mut limiter = LIMITER.lock().unwrap_or_else(PoisonError::into_inner);
+    let Some(limiter) = limiter.as_mut() else { return Ok(()) };
+    if bytes.is_none() && limiter.limit.is_none() {
+        return Ok(());
+    }
+    let allowed_blocks = bytes.map_or(u64::MAX, |bytes| bytes / limiter.block_size);
+    // The kernel refuses to reserve the whole disk.
+    let barred_blocks = limiter.total_blocks.saturating_sub(allowed_blocks.max(1));
+    let own_reserve = OWN_RESERVE_BLOCKS.min(limiter.total_blocks / 50);
+    limiter.setting.write_all_at(barred_blocks.max(own_reserve).to_string().as_bytes(), 0)?;
+    limiter.limit = bytes;
+    Ok(())
+}
+
+/// The bytes that the disk's files take.
+pub fn used() -> io::Result<u64> {
+    let disk = rustix::fs::statvfs(DISK)?;
+    Ok((disk.f_blocks - disk.f_bfree) * disk.f_frsize)
+}
+
+/// The kernel's `struct fsmap`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Mapping {
+    device: u32,
+    flags: u32,
+    physical: u64,
+    owner: u64,
+    offset: u64,
+    length: u64,
+    reserved: [u64; 3],
+}
+
+/// The kernel's `struct fsmap_head`, with room for its answer.
+#[repr(C)]
+struct Query {
+    flags: [u32; 2],
+    count: u32,
+    entries: u32,
+    reserved: [u64; 6],
+    low_key: Mapping,
+    high_key: Mapping,
+    records: [Mapping; BATCH],
+}
+
+/// The largest runs of free blocks. The disk must be frozen, or they could be taken again at once.
+#[expect(unsafe_code)]
+pub fn free_extents() -> io::Result<Vec<Extent>> {
+    const GETFSMAP: libc::Ioctl = 0xC0C0_583B;
+    const OWNER_FREE: u64 = 1;
+    const SPECIAL_OWNER: u32 = 0x10;
+    const LAST: u32 = 0x20;
+
+    let disk = File::open(DISK)?;
+    let everything = Mapping {
+        device: u32::MAX,
+        flags: u32::MAX,
+        physical: u64::MAX,
+        owner: u64::MAX,
+        offset: u64::MAX,
+        ..Mapping::default()
+    };
+    let mut query = Query {
+        flags: [0; 2],
+        count: u32::try_from(BATCH).expect("the batch is small"),
+        entries: 0,
+        reserved: [0; 6],
+        low_key: Mapping::default(),
+        high_key: everything,
+        records: [Mapping::default(); BATCH],
+    };
+    let mut free = Vec::new();
+    loop {
+        // SAFETY: the request reads a `fsmap_head`, and writes at most `count` records after it.
+        if unsafe { libc::ioctl(disk.as_raw_fd(), GETFSMAP, &raw mut query) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let records = &query.records[..query.entries as usize];
+        for record in records {
+            if record.flags & SPECIAL_OWNER != 0 && record.owner == OWNER_FREE {
+                free.push(Extent { offset: record.physical, length: record.length });
+            }
+        }
+        match records.last() {
+            Some(last) if last.flags & LAST == 0 => query.low_key = *last,
+            _ => break,
+        }
+    }
+    free.sort_by_key(|extent| std::cmp::Reverse(extent.length));
+    free.truncate(MAX_EXTENTS);
+    Ok(free)
+}

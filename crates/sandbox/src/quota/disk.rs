@@ -1,0 +1,257 @@
+//! The disk quota: what an owner uses, and how far each of their sandboxes may grow.
+//!
+//! Each guest is told how much its files may take, and its own file system then answers "no space". So a sandbox whose
+//! owner is over the quota still wakes, and its files can be read and deleted. Root in a VM could lift that limit, so
+//! the host also watches the size of each VM's disk.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use dormouse_vmm::Machine;
+
+use crate::layout::{self, DISK, RAM};
+use crate::plan::Request;
+use crate::registry::Shared;
+use crate::{Error, Guest, Sandbox, Sandboxes, SnapshotSpec, State};
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// How far a disk may grow once its owner's quota is used up: enough to boot, and to delete something.
+const SLACK: u64 = 8 << 20;
+/// A file in a sandbox's folder, with its limit while the quota is used up. Without it each wake would add new slack.
+const CEILING: &str = "disk.ceiling";
+/// What a disk may take on the host beyond its files, for its journal above all.
+const OVERHEAD: u64 = 128 << 20;
+/// A VM that has broken its limit stays down for a minute for each of these that it has written beyond it.
+const EXCESS_PER_MINUTE: u64 = 64 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct DiskLimit {
+    /// The most that the files on the sandbox's disk may take.
+    pub bytes: u64,
+    /// Whether the owner's quota is used up.
+    is_reached: bool,
+}
+
+impl DiskLimit {
+    /// `size` is what the disk takes now, and `room` what is left of its owner's quota. `ceiling` is the limit that it
+    /// had before, if that was reached.
+    fn new(size: u64, room: u64, ceiling: Option<u64>) -> Self {
+        if room >= SLACK {
+            return Self { bytes: size + room, is_reached: false };
+        }
+        // The ceiling follows the disk down as files are deleted, and never rises.
+        Self { bytes: (size + SLACK).min(ceiling.unwrap_or(u64::MAX)), is_reached: true }
+    }
+}
+
+/// Saved RAM that is shared with a template or a fork is left out.
+fn own_saved_ram(folder: &Path) -> u64 {
+    let files = std::fs::read_dir(folder.join(RAM)).into_iter().flatten().flatten().flat_map(|file| file.metadata());
+    files.filter(|about| about.nlink() == 1).map(|about| layout::allocated(Ok(about))).sum()
+}
+
+/// What the disk and the saved RAM in a sandbox's or a snapshot's folder take.
+pub(crate) fn bytes_in(folder: &Path) -> u64 {
+    own_saved_ram(folder) + layout::allocated(std::fs::metadata(folder.join(DISK)))
+}
+
+fn explain(used: u64, quota: u64) -> String {
+    format!(
+        "you use {} MiB of disk, and your quota is {} MiB; delete files, chats, sandboxes or snapshots, or ask the \
+         operator for more",
+        used >> 20,
+        quota >> 20
+    )
+}
+
+impl Shared {
+    fn disk_quota(&self, owner: &str) -> Option<u64> {
+        self.quotas.of(owner).disk_mib.map(|mib| mib.saturating_mul(1 << 20))
+    }
+
+    /// In bytes.
+    pub(super) async fn disk_used_by(&self, owner: &str) -> Result<u64, Error> {
+        let mut folders: Vec<_> = self.owned_by(owner).iter().map(|sandbox| sandbox.folder.clone()).collect();
+        for snapshot in self.store.snapshots::<SnapshotSpec>(Some(owner)).await? {
+            folders.push(self.settings.folder_of_snapshot(&snapshot.id));
+        }
+        let machines: u64 = crate::blocking(move || Ok(folders.iter().map(|folder| bytes_in(folder)).sum())).await?;
+        Ok(machines + self.quotas.book().stored_elsewhere.get(owner).copied().unwrap_or_default())
+    }
+
+    /// What is left of the owner's quota, in bytes. `None` if there is no quota.
+    pub(crate) async fn disk_room(&self, owner: &str) -> Result<Option<u64>, Error> {
+        let Some(quota) = self.disk_quota(owner) else { return Ok(None) };
+        Ok(Some(quota.saturating_sub(self.disk_used_by(owner).await?)))
+    }
+
+    /// Refuses to let the owner have `bytes` more of disk.
+    pub(crate) async fn check_disk_quota(&self, owner: &str, bytes: u64) -> Result<(), Error> {
+        let Some(quota) = self.disk_quota(owner) else { return Ok(()) };
+        let used = self.disk_used_by(owner).await?;
+        if used >= quota {
+            return Err(Error::Quota(explain(used, quota)));
+        }
+        if used.saturating_add(bytes) > quota {
+            let needed = bytes.div_ceil(1 << 20);
+            return Err(Error::Quota(format!("that needs {needed} MiB more; {}", explain(used, quota))));
+        }
+        Ok(())
+    }
+
+    /// Works out the limit that the sandbox's guest is given as it wakes.
+    pub(super) async fn limit_disk_for_wake(&self, sandbox: &Sandbox) -> Result<(), Error> {
+        let Some(quota) = self.disk_quota(&sandbox.owner) else { return Ok(()) };
+        // The wake frees its saved RAM.
+        let used = self.disk_used_by(&sandbox.owner).await?.saturating_sub(own_saved_ram(&sandbox.folder));
+        let limit = sandbox.fit_disk_limit(quota.saturating_sub(used));
+        match sandbox.penalty_left(limit) {
+            None => Ok(()),
+            Some(left) => Err(Error::Quota(format!(
+                "this sandbox has written past its limit, and can wake again in {} minutes; {}",
+                left.as_secs().div_ceil(60),
+                explain(used, quota)
+            ))),
+        }
+    }
+}
+
+impl Sandbox {
+    pub(crate) fn disk_limit(&self) -> Option<u64> {
+        self.disk_limit.borrow().map(|limit| limit.bytes)
+    }
+
+    /// Sets its limit, given what is left of its owner's quota.
+    fn fit_disk_limit(&self, room: u64) -> DiskLimit {
+        let ceiling = std::fs::read_to_string(self.folder.join(CEILING)).ok().and_then(|text| text.parse().ok());
+        let limit = DiskLimit::new(self.disk_used(), room, ceiling);
+        self.set_disk_limit(Some(limit));
+        limit
+    }
+
+    pub(super) fn set_disk_limit(&self, limit: Option<DiskLimit>) {
+        if !self.disk_limit.send_if_modified(|current| std::mem::replace(current, limit) != limit) {
+            return;
+        }
+        // If the file cannot be written, the sandbox only gets its slack once more.
+        let _ = match limit {
+            Some(DiskLimit { bytes, is_reached: true }) => std::fs::write(self.folder.join(CEILING), bytes.to_string()),
+            _ => std::fs::remove_file(self.folder.join(CEILING)),
+        };
+    }
+
+    /// How far a guest that keeps to its limit can take its disk past it. Linux lets a fifth of RAM be unwritten data.
+    fn tolerance(&self) -> u64 {
+        OVERHEAD + (self.spec.ram_mib << 20) / 4
+    }
+
+    /// For how much longer a VM that has broken its limit stays down. Otherwise it could grow a little at every wake.
+    fn penalty_left(&self, limit: DiskLimit) -> Option<Duration> {
+        let excess = self.disk_used().saturating_sub(limit.bytes);
+        if excess <= self.tolerance() || layout::is_native(&self.folder) {
+            return None;
+        }
+        let since_last_write = std::fs::metadata(self.folder.join(DISK)).ok()?.modified().ok()?.elapsed().ok()?;
+        Duration::from_secs(60 * excess / EXCESS_PER_MINUTE).checked_sub(since_last_write)
+    }
+}
+
+impl Sandboxes {
+    /// Sets what the server stores for the owner outside sandboxes and snapshots, in bytes.
+    pub fn set_stored_elsewhere(&self, owner: &str, bytes: u64) {
+        self.shared.quotas.book().stored_elsewhere.insert(owner.to_owned(), bytes);
+    }
+}
+
+/// Keeps the limits of awake sandboxes up to date. Runs for as long as the sandboxes are open.
+pub(crate) async fn keep_watch(shared: Weak<Shared>) {
+    while let Some(shared) = shared.upgrade() {
+        let mut quotas = shared.quotas.book().by_owner.clone();
+        quotas.retain(|_, quota| quota.disk_mib.is_some());
+        for owner in quotas.keys() {
+            let mut awake = shared.owned_by(owner);
+            awake.retain(|sandbox| sandbox.status.borrow().state == State::Awake);
+            if !awake.is_empty()
+                && let Ok(Some(room)) = shared.disk_room(owner).await
+            {
+                for sandbox in awake {
+                    sandbox.fit_disk_limit(room);
+                }
+            }
+        }
+        drop(shared);
+        tokio::time::sleep(LOOK_EVERY).await;
+    }
+}
+
+/// Tells a running guest of each change of its limit. It never returns.
+pub(crate) async fn keep_guest_informed(sandbox: Arc<Sandbox>, guest: Guest) -> String {
+    let mut limits = sandbox.disk_limit.subscribe();
+    let mut was_reached = false;
+    loop {
+        let is_reached = limits.borrow().is_some_and(|limit| limit.is_reached);
+        if is_reached && !was_reached {
+            let notice = "your disk quota is used up, so the sandbox cannot store more; files can be read and deleted";
+            sandbox.notify(notice.into()).await;
+        }
+        was_reached = is_reached;
+
+        let _ = limits.changed().await; // The sandbox holds the sender.
+        let _ = guest.limit_disk(sandbox.disk_limit()).await; // If the guest does not keep to it, it is stopped.
+    }
+}
+
+/// While the quota is used up, gives deleted files' room back, and stops a VM that grows all the same. It never returns.
+pub(crate) async fn keep_within_limit(sandbox: Arc<Sandbox>, machine: Arc<Machine>) -> String {
+    let size_at_wake = sandbox.disk_used();
+    let mut limits = sandbox.disk_limit.subscribe();
+    // Root in a container cannot lift the limit, and its disk shrinks by itself.
+    while machine.is_vm() {
+        let _ = limits.wait_for(|limit| limit.is_some_and(|limit| limit.is_reached)).await;
+        if !machine.discards() {
+            let _ = sandbox.ask(Request::Trim).await; // It is tried again in a moment.
+        }
+        let allowed = sandbox.disk_limit().map(|limit| limit.max(size_at_wake) + sandbox.tolerance());
+        if allowed.is_some_and(|allowed| sandbox.disk_used() > allowed) {
+            sandbox.shared.metrics.trouble("over_quota");
+            let notice = "the sandbox is stopped, with its files kept, since it has written past your disk quota";
+            sandbox.notify(notice.into()).await;
+            let _ = sandbox.sleep(true, true).await; // Likewise.
+        }
+        tokio::time::sleep(LOOK_EVERY).await;
+    }
+    std::future::pending().await
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        /// Each round stands for a wake in which the guest deletes something, and then writes all that it may.
+        #[test]
+        fn a_disk_passes_the_quota_by_no_more_than_the_slack_however_often_it_wakes(
+            quota in 0..1u64 << 30,
+            start in 0..1u64 << 30,
+            deletions in prop::collection::vec(0..64u64 << 20, 1..40),
+        ) {
+            let mut size = start;
+            let mut ceiling = None;
+            for deleted in deletions {
+                size = size.saturating_sub(deleted);
+                let limit = DiskLimit::new(size, quota.saturating_sub(size), ceiling);
+                prop_assert!(limit.bytes >= size);
+                size = limit.bytes;
+                ceiling = limit.is_reached.then_some(limit.bytes);
+                prop_assert!(size <= quota.max(start) + SLACK);
+            }
+        }
+    }
+}
