@@ -94,6 +94,20 @@ pub struct Imported {
     pub unchanged: u32,
     /// Rows that were left out, in whole or in part.
     pub problems: Vec<RowProblem>,
+    /// Columns that hold data which was not stored.
+    pub unused_columns: Vec<UnusedColumn>,
+    /// Whether the vault now has all that the file holds. Advise deleting the file only if it does.
+    pub complete: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct UnusedColumn {
+    /// Its heading or the label of a custom field, or else its number, as in `column 4`.
+    pub name: String,
+    /// In how many rows it holds data that was not stored.
+    pub rows: usize,
+    /// The line of the file on which the first of those starts.
+    pub first_row: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

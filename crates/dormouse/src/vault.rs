@@ -1,9 +1,10 @@
 //! `vault`. Secrets come from stdin or a prompt, and never from the command line, which other users can read.
 
 use std::io::{BufRead, Read};
+use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use dormouse_api::vault::{Imported, ItemKind, RowProblem, VaultEntry, VaultItem};
+use dormouse_api::vault::{Imported, ItemKind, RowProblem, UnusedColumn, VaultEntry, VaultItem};
 use reqwest::Method;
 
 use crate::arguments::{ItemOptions, VaultCommand};
@@ -45,6 +46,36 @@ fn entry(
     Ok(VaultEntry { kind, name, urls: Some(url).filter(|all| !all.is_empty()), fields: set.into_iter().collect() })
 }
 
+fn report_import(file: &Path, imported: &Imported) -> anyhow::Result<()> {
+    let Imported { added, replaced, unchanged, problems, unused_columns, complete } = imported;
+    for RowProblem { row, cause } in problems {
+        note(format_args!("row {row}: {cause}"));
+    }
+    for UnusedColumn { name, rows, first_row } in unused_columns {
+        let others = if *rows > 1 { format!(" and {} more", rows - 1) } else { String::new() };
+        note(format_args!("not imported: `{name}`, which has data in row {first_row}{others}"));
+    }
+
+    let counts =
+        format!("{added} added, {replaced} changed, {unchanged} there already, {} with a problem", problems.len());
+    match unused_columns.len() {
+        0 => line(counts),
+        1 => line(format_args!("{counts}; 1 column left out")),
+        columns => line(format_args!("{counts}; {columns} columns left out")),
+    }
+
+    let file = file.display();
+    ensure!(added + replaced + unchanged > 0, "{file} has no login that can be imported");
+    if *complete {
+        note(format_args!("the vault has all that is in {file}; the file holds passwords in the clear, so delete it"));
+    } else {
+        note(format_args!(
+            "{file} has data that the vault does not, as listed above; keep it somewhere safe, since it holds passwords in the clear"
+        ));
+    }
+    Ok(())
+}
+
 pub async fn vault(client: &Client, command: VaultCommand) -> anyhow::Result<()> {
     match command {
         VaultCommand::Add { kind, options } => {
@@ -60,15 +91,8 @@ pub async fn vault(client: &Client, command: VaultCommand) -> anyhow::Result<()>
             fs_err::File::open(&file)?.take(MAX_IMPORT + 1).read_to_end(&mut csv)?;
             ensure!(csv.len() as u64 <= MAX_IMPORT, "{} is over {} MiB", file.display(), MAX_IMPORT >> 20);
             let request = client.request(Method::POST, &format!("/api/v1/vault/import?replace={replace}"));
-            let Imported { added, replaced, unchanged, problems } =
-                client.send(request.body(csv)).await?.json().await?;
-            problems.iter().for_each(|RowProblem { row, cause }| note(format_args!("row {row}: {cause}")));
-            line(format_args!(
-                "{added} added, {replaced} changed, {unchanged} there already, {} with a problem",
-                problems.len()
-            ));
-            ensure!(added + replaced + unchanged > 0, "{} has no login that can be imported", file.display());
-            note(format_args!("{} holds passwords in the clear; delete it once you are done", file.display()));
+            let imported: Imported = client.send(request.body(csv)).await?.json().await?;
+            report_import(&file, &imported)?;
         }
         VaultCommand::Ls(format) => {
             output::list(

@@ -19,6 +19,8 @@ interface Imported {
   replaced: number;
   unchanged: number;
   problems: { row: number; cause: string }[];
+  unused_columns: { name: string; rows: number; first_row: number }[];
+  complete: boolean;
 }
 
 function Editor({ item: { id, kind, name, origins }, onClose }: { item: Draft; onClose: () => void }): VNode {
@@ -58,6 +60,39 @@ function Editor({ item: { id, kind, name, origins }, onClose }: { item: Draft; o
   );
 }
 
+function ImportReport({ done }: { done: Imported }): VNode {
+  const [showsAll, setShowsAll] = useState(false);
+  const columns = done.unused_columns.map(({ name, rows, first_row }) => {
+    const others = rows > 1 ? ` and ${rows - 1} more` : "";
+    return `Not imported: “${name}”, which has data in row ${first_row}${others}.`;
+  });
+  const leftOut = [...columns, ...done.problems.map(({ row, cause }) => `Row ${row}: ${cause}.`)];
+  const shown = showsAll ? leftOut : leftOut.slice(0, MAX_SHOWN);
+  return (
+    <div class="stack" role="status">
+      <p>
+        {done.added} added, {done.replaced} changed, {done.unchanged} there already.
+      </p>
+      {done.complete && (
+        <p>The vault has all that is in the file. The file holds passwords in the clear, so delete it.</p>
+      )}
+      {leftOut.length > 0 && (
+        <p>The file has data that the vault does not. Keep it somewhere safe, since it holds passwords in the clear.</p>
+      )}
+      {shown.map((text) => (
+        <small key={text} class="wrap">
+          {text}
+        </small>
+      ))}
+      {shown.length < leftOut.length && (
+        <button type="button" class="button" onClick={() => setShowsAll(true)}>
+          Show {leftOut.length - shown.length} more
+        </button>
+      )}
+    </div>
+  );
+}
+
 function Import({ onClose }: { onClose: () => void }): VNode {
   const [action, [done, setDone]] = [useAction(), useState<Imported>()];
   const send = action.submit(async (field, form) => {
@@ -67,21 +102,10 @@ function Import({ onClose }: { onClose: () => void }): VNode {
   return (
     <Sheet title="Import logins" onClose={onClose}>
       {done ? (
-        <div class="stack" role="status">
-          <p>
-            {done.added} added, {done.replaced} changed, {done.unchanged} there already. The file holds passwords in the
-            clear, so delete it.
-          </p>
-          {done.problems.slice(0, MAX_SHOWN).map(({ row, cause }) => (
-            <small class="wrap">
-              Row {row}: {cause}.
-            </small>
-          ))}
-          {done.problems.length > MAX_SHOWN && <small>And {done.problems.length - MAX_SHOWN} more rows.</small>}
-        </div>
+        <ImportReport done={done} />
       ) : (
         <form class="stack" onSubmit={send}>
-          <Field label="File" hint="A CSV export from Chrome, Bitwarden or 1Password.">
+          <Field label="File" hint="A CSV export from a password manager or a browser.">
             <input name="file" type="file" required />
           </Field>
           <Field label="If the vault has another password">

@@ -9,7 +9,7 @@ use super::totp::Totp;
 use crate::{clip, site};
 
 const MAX_FIELD: usize = 1024;
-const MAX_NAME: usize = 200;
+pub const MAX_NAME: usize = 200;
 pub const MAX_ORIGINS: usize = 50;
 
 /// A stored format: add fields with defaults, and change none.

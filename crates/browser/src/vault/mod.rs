@@ -5,9 +5,7 @@ mod item;
 mod links;
 mod totp;
 
-use std::collections::HashMap;
-
-use dormouse_api::vault::{Imported, ItemKind, RowProblem, VaultEntry, VaultItem};
+use dormouse_api::vault::{Imported, ItemKind, VaultEntry, VaultItem};
 use dormouse_store::{Change, Named, Store, Whose, new_id};
 
 pub(crate) use self::item::Item;
@@ -137,49 +135,22 @@ impl Vault {
 
     /// A login that is there already, with another password, stays as it is unless `replace` is set.
     pub async fn import(&self, whose: &Whose, csv: Vec<u8>, replace: bool) -> Result<Imported> {
-        let read =
-            tokio::task::spawn_blocking(move || import::read(&csv)).await.unwrap_or_else(|bug| Err(bug.to_string()));
-        let export = read.map_err(|why| Error::Invalid(format!("nothing is imported: {why}")))?;
-        let (mut done, _alone) =
-            (Imported { problems: export.problems, ..Imported::default() }, self.writing.lock().await);
-        let (all, key) = (self.items(whose).await?, |item: &Item| (item.origins.first().cloned(), item.summary()));
-        let (room, mut changes) = (MAX_ITEMS.saturating_sub(all.len()), Vec::new());
-        let mut known: HashMap<_, _> =
-            all.into_iter().map(|item| (key(&item.spec), (item.name, item.spec, None))).collect();
-        for (row, new) in export.logins {
-            let Some((id, old, from_row)) = known.get_mut(&key(&new)) else {
-                let id = new_id('v');
-                changes.push(Change::put(KIND, &id, &new)?);
-                known.insert(key(&new), (id, new, Some(row)));
-                done.added += 1;
-                continue;
-            };
-            let conflicts =
-                new.fields.iter().any(|(field, value)| old.fields.get(field).is_some_and(|had| had != value));
-            let mut merged = old.clone();
-            merged.fields.extend(new.fields);
-            merged.origins.extend(new.origins.into_iter().filter(|origin| !old.origins.contains(origin)));
-            merged.origins.truncate(item::MAX_ORIGINS);
-            if conflicts && (!replace || from_row.is_some()) {
-                let cause = match from_row {
-                    Some(first) => format!("row {first} has the same login with another password or seed, and is kept"),
-                    None => "the vault has this login with another password or seed, which is kept unless you say to replace it".into(),
-                };
-                done.problems.push(RowProblem { row, cause });
-                continue;
-            }
-            if merged == *old {
-                done.unchanged += 1;
-            } else {
-                changes.push(Change::put(KIND, id, &merged)?);
-                done.replaced += 1;
-            }
-            (*old, *from_row) = (merged, from_row.or(Some(row)));
-        }
-        if done.added as usize > room {
+        let refusal = |why: String| Error::Invalid(format!("nothing is imported: {why}"));
+        let read = tokio::task::spawn_blocking(move || import::read(&csv)).await;
+        let export = read.map_err(|panic| refusal(panic.to_string()))?.map_err(|why| refusal(why.to_string()))?;
+
+        let _alone = self.writing.lock().await;
+        let stored: Vec<_> = self.items(whose).await?.into_iter().map(|item| (item.name, item.spec)).collect();
+        let room = MAX_ITEMS.saturating_sub(stored.len());
+        let merged = import::merge(stored, export, replace);
+        if merged.report.added as usize > room {
             return Err(too_many());
         }
-        done.problems.sort_by_key(|problem| problem.row);
-        Ok(self.store.change_privates(whose, changes).await.map(|()| done)?)
+        let mut changes = Vec::new();
+        for (id, item) in &merged.changes {
+            changes.push(Change::put(KIND, id, item)?);
+        }
+        self.store.change_privates(whose, changes).await?;
+        Ok(merged.report)
     }
 }

@@ -78,7 +78,7 @@ pub enum VaultCommand {
         #[command(flatten)]
         options: ItemOptions,
     },
-    /// Add the logins of a CSV export from Chrome, Bitwarden or 1Password
+    /// Add the logins of a CSV export from a password manager or a browser, and name all that is left out
     Import {
         file: PathBuf,
         /// Let the file's password win over another that the vault has for the same login

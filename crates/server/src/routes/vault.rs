@@ -73,7 +73,7 @@ struct Importing {
     replace: bool,
 }
 
-/// A CSV export of Chrome's, Bitwarden's or 1Password's, of up to 8 MiB and 10,000 rows.
+/// A CSV export from a password manager or a browser, of up to 8 MiB and 10,000 rows.
 #[utoipa::path(post, path = "/api/v1/vault/import", params(Importing), request_body(content = String, content_type = "text/csv"),
     responses((status = 200, body = Imported)))]
 async fn import_logins(

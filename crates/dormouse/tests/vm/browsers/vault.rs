@@ -15,13 +15,15 @@ fn an_import_names_its_bad_rows_and_overwrites_nothing_unless_it_is_told_to() {
     };
     let clean =
         "name,url,username,password,note\nShop,https://shop.test/a,ada,first-secret,\nBank,https://bank.test,ada,b,\n";
-    assert_has(&import(clean, &[]).ok(), "2 added");
+    let first = import(clean, &[]);
+    assert_has(&first.stderr, "delete it");
+    assert_has(&first.ok(), "2 added");
     let messy = "\u{feff}Title;URL;Username;Password;Notes\r\n;;;;\r\nShop;shop.test;ada;first-secret;\"a\r\nb\"\r\nBank;bank.test;ada;new;\r\nWi-Fi;;;x;\r\n";
     let again = import(messy, &[]);
     ["row 5: the vault has this login with another password", "row 6: it has no http"]
         .iter()
         .for_each(|part| assert_has(&again.stderr, part));
-    assert_eq!(again.ok(), "0 added, 0 changed, 1 there already, 2 with a problem");
+    assert_eq!(again.ok(), "0 added, 0 changed, 1 there already, 2 with a problem; 1 column left out");
     assert_has(&import(messy, &["--replace"]).ok(), "0 added, 1 changed, 1 there already");
     import("url,password\nnew.test,a\nb.test,\"open\n", &[]).fails("nothing is imported: row 3 opens a quote");
     import(&format!("url,password\n{}", "a.test,b\n".repeat(10_001)), &[]).fails("over 10000 rows");
@@ -41,6 +43,24 @@ fn an_import_names_its_bad_rows_and_overwrites_nothing_unless_it_is_told_to() {
     );
     call(&host, &["vault", "delete", "bank"]).ok();
     assert_eq!(host.json(&["vault", "ls"]).as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn an_import_that_leaves_a_column_behind_names_it_and_does_not_advise_deleting_the_file() {
+    let host = Host::start("");
+    host.write(
+        "export.csv",
+        "type,name,url,email,username,password,note\n\
+         login,Home,https://two.test,ada@mail.test,,one,\n\
+         login,Work,https://two.test,bo@mail.test,,two,recovery code 4711\n",
+    );
+    let ran = host.run(&["vault", "import", "export.csv"]);
+    assert_has(&ran.stderr, "not imported: `note`, which has data in row 3");
+    assert!(!ran.stderr.contains("delete") && !ran.stderr.contains("4711"), "{ran:?}");
+    assert_eq!(ran.ok(), "2 added, 0 changed, 0 there already, 0 with a problem; 1 column left out");
+    let items = host.json(&["vault", "ls"]);
+    assert_eq!(items[0]["summary"], "ada@mail.test");
+    assert_eq!(items[1]["summary"], "bo@mail.test");
 }
 
 #[test]
