@@ -69,6 +69,6 @@ pub struct SiteGrant {
     pub agent: String,
     /// A domain with all that is under it, or `*`.
     pub site: String,
-    /// `null` takes the grant away.
+    /// Where grants overlap, the narrowest decides. `null` takes the grant away, and a wider one then applies.
     pub access: Option<Access>,
 }

@@ -51,10 +51,14 @@ pub fn of_host(host: &str) -> &str {
     psl::domain_str(host).filter(|_| host.parse::<std::net::IpAddr>().is_err()).unwrap_or(host)
 }
 
+/// Whether the URL's host is `domain`, or lies under it.
+pub fn is_under(domain: &str, url: &Url) -> bool {
+    host(url).strip_suffix(domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
 /// A grant for a public suffix covers no site under it.
 pub fn covers(granted: &str, url: &Url) -> bool {
-    let is_under = host(url).strip_suffix(granted).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-    granted == "*" || (is_under && granted.len() >= of(url).len())
+    granted == "*" || (is_under(granted, url) && granted.len() >= of(url).len())
 }
 
 /// Whether a login that was saved for one origin may be typed at another: they may differ by `www.`, and by https in

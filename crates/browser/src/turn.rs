@@ -6,16 +6,17 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use dormouse_api::browser::{Access, SiteGrant};
+use dormouse_api::browser::Access;
 use dormouse_approvals::Question;
 use serde_json::json;
 use tokio::sync::MutexGuard;
 use url::Url;
 
 use crate::fill::CodeSource;
+use crate::grants::{Grants, LeaseGrant};
 use crate::page::{Element, Frame, Handle, Survey, Tab};
 use crate::veil::Veil;
-use crate::{Action, Browsers, Client, Error, Lease, Outcome, Result, Step, Vault, clip, grants, rejected, site};
+use crate::{Action, Browsers, Client, Error, Lease, Outcome, Result, Step, Vault, clip, rejected, site};
 
 const MAX_TRIES: usize = 8;
 const MAX_TIMEOUT: u64 = 300;
@@ -36,7 +37,7 @@ pub struct Context {
     /// The sessions of the frames that have been given one.
     pub filled_in: HashSet<String>,
     /// Those that last as long as the lease.
-    grants: Vec<SiteGrant>,
+    grants: Vec<LeaseGrant>,
     /// Steps that may have changed a page.
     pub acts: u64,
     pub signed_in_at: Option<i64>,
@@ -78,7 +79,8 @@ pub struct Turn<'a> {
     pub given: &'a Given,
     pub context: MutexGuard<'a, Context>,
     pub tab: Tab,
-    grants: Vec<SiteGrant>,
+    /// `None` for the user, who needs no grant.
+    grants: Option<Grants>,
 }
 
 impl Context {
@@ -130,7 +132,8 @@ impl Browsers {
                     "that was not done, since the user had taken over; they are done, so look at the page again".into(),
                 ));
             }
-            let grants = [self.grants(client.whose()).await?, context.grants.clone()].concat();
+            let stored = self.grants(client.whose()).await?;
+            let grants = client.agent().map(|agent| Grants::new(&agent.name, stored, &context.grants));
             let tab = Tab::current(&lease.chromium, patience).await?;
             let mut turn = Turn { client, vault: &self.vault, given: &given, context, tab, grants };
             let want = match turn.perform(&step).await {
@@ -167,8 +170,8 @@ impl Browsers {
 
 impl Turn<'_> {
     pub fn is_granted(&self, url: Option<&Url>, access: Access) -> bool {
-        let Some((agent, url)) = self.client.agent().zip(url) else { return true };
-        self.grants.iter().any(|grant| grants::allows(grant, agent, url, access))
+        let Some((grants, url)) = self.grants.as_ref().zip(url) else { return true };
+        grants.allow(url, access)
     }
 
     pub fn check_grant(&self, url: &Url, access: Access) -> Result<()> {

@@ -93,7 +93,7 @@ function NewGrant({ onClose }: { onClose: () => void }): VNode {
                 <option value="*">Every agent</option>
               </select>
             </Field>
-            <Field label="Site" hint="With all that is under it. * is any site.">
+            <Field label="Site" hint="With all that is under it. * is any site. The narrowest grant decides.">
               <input name="site" required placeholder="shop.example" {...VERBATIM} />
             </Field>
             <Field label="It may" hint="To act is to click, type and sign in as you. A card still asks.">
@@ -134,7 +134,7 @@ function Grants(): VNode {
             >
               <option value="read">Read</option>
               <option value="act">Act</option>
-              <option value="">Ask</option>
+              <option value="">Remove</option>
             </select>
           </label>
         ))}

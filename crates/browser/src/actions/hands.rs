@@ -120,6 +120,9 @@ impl Turn<'_> {
     pub(super) async fn answer(&mut self, accepts: bool, text: Option<&str>) -> Result<()> {
         let tab = self.tab.clone();
         tab.state().dialog.ok_or_else(|| Error::Invalid("no dialog is open in this tab".into()))?;
+        if let Some(place) = tab.state().dialog_place {
+            self.check_grant(&place, Access::Act)?;
+        }
         tab.change(|tab| tab.dialog = None);
         let answer = json!({"accept": accepts, "promptText": text.unwrap_or_default()});
         self.act(async { tab.call("Page.handleJavaScriptDialog", answer).await.map(drop) }).await

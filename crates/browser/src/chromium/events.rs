@@ -66,6 +66,8 @@ pub struct TabState {
     pub busy: HashSet<String>,
     /// Its type and its message.
     pub dialog: Option<(String, String)>,
+    /// The address of the frame that opened the latest dialog.
+    pub dialog_place: Option<Url>,
     pub has_crashed: bool,
     pub is_stuck: bool,
     blocked: u32,
@@ -208,6 +210,7 @@ impl Chromium {
                 let (kind, message) = (kept(&params["type"]), kept(&params["message"]));
                 let is_question = kind == "confirm" || kind == "prompt" || (kind == "alert" && state.is_users);
                 if let Some(tab) = state.tab_of(session).filter(|_| is_question) {
+                    tab.dialog_place = site::place(&kept(&params["url"]));
                     return tab.dialog = Some((kind, message));
                 }
                 self.send(session, "Page.handleJavaScriptDialog", json!({"accept": true}));

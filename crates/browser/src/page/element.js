@@ -24,6 +24,16 @@ function act(what, ...values) {
     return { not: `it is covered by <${hit.localName}>` };
   }
 
+  function showsFrame(x, y) {
+    let hit = element.getRootNode().elementFromPoint(x, y);
+    while (hit?.shadowRoot) {
+      const inner = hit.shadowRoot.elementFromPoint(x, y);
+      if (!inner || !hit.shadowRoot.contains(inner)) break;
+      hit = inner;
+    }
+    return !!hit?.contentWindow || hit instanceof HTMLEmbedElement;
+  }
+
   function boxes(node) {
     const range = document.createRange();
     range.selectNodeContents(node);
@@ -75,10 +85,10 @@ function act(what, ...values) {
   }
 
   const actions = {
-    point: (mustBeEnabled) => {
+    point: (willPress) => {
       const shown = [this, ...(field.labels ?? [])].find((node) => boxes(node).length > 0);
       if (!shown || getComputedStyle(element).visibility !== "visible") return { not: "it is not visible" };
-      if (mustBeEnabled && isDisabled()) return { not: "it is disabled" };
+      if (willPress && isDisabled()) return { not: "it is disabled" };
       const middle = () => {
         const box = boxes(shown)[0];
         const between = (start, end, limit) => (Math.max(start, 0) + Math.min(end, limit)) / 2;
@@ -88,7 +98,12 @@ function act(what, ...values) {
       scrolled.scrollIntoViewIfNeeded(true);
       if (obstacle(middle().x, middle().y))
         scrolled.scrollIntoView({ block: "center", inline: "center", behavior: "instant" });
-      return obstacle(middle().x, middle().y) ?? middle();
+      const { x, y } = middle();
+      const covered = obstacle(x, y);
+      if (covered) return covered;
+      // The press would land in another document, whose site's grant has not been checked.
+      if (willPress && showsFrame(x, y)) return { never: "it shows a frame; name an element inside that frame" };
+      return { x, y };
     },
     // Of a frame's element: where a point of that frame is in this one.
     through: (inner) => {

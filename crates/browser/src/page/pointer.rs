@@ -12,8 +12,8 @@ const DRAG_STEPS: u8 = 5;
 pub type Point = [f64; 2];
 
 impl Element {
-    /// In the tab's window.
-    pub async fn aim(&self, frames: &[Frame], must_be_enabled: bool) -> Result<Point> {
+    /// Finds the element's point in the tab's window. To be pressed, it must be enabled and show no frame at that point.
+    pub async fn aim(&self, frames: &[Frame], will_press: bool) -> Result<Point> {
         let (tab, mut owners, deadline) = (&self.tab, Vec::<Self>::new(), Instant::now() + self.tab.patience);
         while let Some(owner) = tab.owner(frames, &owners.last().unwrap_or(self).frame).await?
             && owners.len() < frames.len()
@@ -22,7 +22,7 @@ impl Element {
         }
         let mut last = Value::Null;
         loop {
-            let mut point = self.run("point", &[must_be_enabled.into()]).await?;
+            let mut point = self.run("point", &[will_press.into()]).await?;
             for owner in &owners {
                 if point.get("not").is_none() {
                     point = owner.run("through", &[point]).await?;
@@ -80,7 +80,7 @@ impl Tab {
         self.mouse("mousePressed", start, "left", 1).await?;
         let mut end = start;
         let carry = async {
-            end = to.aim(frames, false).await?;
+            end = to.aim(frames, true).await?;
             for step in 1..=DRAG_STEPS {
                 let between =
                     |axis: usize| start[axis] + (end[axis] - start[axis]) * f64::from(step) / f64::from(DRAG_STEPS);

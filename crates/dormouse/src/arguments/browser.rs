@@ -22,7 +22,7 @@ pub enum BrowserCommand {
     Profiles(Format),
     /// Delete a profile, with all its logins
     Rm { profile: String },
-    /// Let an agent read a site, or act on it, without asking
+    /// Let an agent read a site, or act on it, without asking. Where grants overlap, the narrowest decides
     Grant {
         /// An agent, a sandbox that is no chat's, or `*`
         agent: String,
@@ -32,7 +32,7 @@ pub enum BrowserCommand {
         #[arg(long)]
         act: bool,
     },
-    /// Take a grant away
+    /// Take a grant away. A wider one then applies, if there is one
     Revoke { agent: String, site: String },
     /// List grants
     Grants(Format),

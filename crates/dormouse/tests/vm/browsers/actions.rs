@@ -108,6 +108,27 @@ fn a_page_that_hangs_crashes_or_opens_endless_pop_ups_ends_in_an_error_and_the_l
 }
 
 #[test]
+fn a_grant_to_read_one_site_wins_over_a_grant_to_act_on_any() {
+    let Some((host, sites)) = start() else { return };
+    let agent = Agent::trusted(&host);
+    host.run(&["browser", "grant", "*", "pay.test"]).ok();
+    agent.browse(&["navigate", "shop.test/widgets"]).ok();
+    let (clicked, asked) = agent.answered(&["cloud_browser", "click", &agent.find("Framed button")], "no");
+    assert_eq!((clicked.code, &asked["title"]), (1, &json!("Let trusted act on pay.test?")));
+    let frames = agent.json(&["cloud_browser", "frames"]);
+    agent.browse(&["click", frames["frames"][0]["ref"].as_str().unwrap()]).fails("it shows a frame");
+
+    let add = ["vault", "add", "--url", "shop.test", "--set", "username=ada"];
+    host.pipe(&add, b"a-password\n").ok();
+    host.run(&["browser", "grant", "trusted", "shop.test"]).ok();
+    agent.browse(&["navigate", "shop.test/login"]).ok();
+    agent.answered(&["vault", "fill"], "no").0.fails("rejected");
+    assert!(super::posted(&sites).is_empty());
+    agent.answered(&["vault", "fill"], "once").0.ok();
+    assert_eq!(super::posted(&sites), ["shop.test/login email=ada&password=a-password"]);
+}
+
+#[test]
 fn an_agent_goes_only_where_its_policy_allows_and_does_only_what_it_is_granted() {
     let Some((host, sites)) = start() else { return };
     let agent = Agent::new(&host, "ada", &["shop.test"]);

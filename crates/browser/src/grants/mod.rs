@@ -1,9 +1,12 @@
 //! Which sites an agent may read, and which it may act on, without asking.
 
+mod decision;
+
 use dormouse_api::browser::{Access, SiteGrant};
 use dormouse_store::{Change, Named, Whose};
 use url::Url;
 
+pub use self::decision::{Grants, LeaseGrant};
 use crate::{Agent, Browsers, Client, Error, Result, clip, question, rejected, site};
 
 /// A record's name is an agent, a space and a site.
@@ -61,8 +64,10 @@ impl Browsers {
         profile: &str,
         url: &Url,
         access: Access,
-    ) -> Result<Option<SiteGrant>> {
-        let (site, name) = (site::of(url), &agent.name);
+    ) -> Result<Option<LeaseGrant>> {
+        let name = &agent.name;
+        let grants = Grants::new(name, self.grants(client.whose()).await?, &[]);
+        let site = grants.site_to_ask_for(url);
         let (verb, flag) = if access == Access::Act { ("act on", " --act") } else { ("read", "") };
         if agent.chat.is_none() {
             return Err(Error::Conflict(format!(
@@ -77,14 +82,10 @@ impl Browsers {
         let chosen = client.ask(question(format!("Let {name} {verb} {site}?"), detail, &options), None).await?;
         let grant = |access| SiteGrant { agent: name.clone(), site: site.into(), access: Some(access) };
         match chosen.as_deref() {
-            Some("once") => Ok(Some(grant(access))),
+            Some("once") => Ok(Some(grants.for_lease(grant(access)))),
             Some("read") => self.set_grant(client.whose(), grant(Access::Read)).await.map(|()| None),
             Some("act") => self.set_grant(client.whose(), grant(Access::Act)).await.map(|()| None),
             _ => Err(rejected()),
         }
     }
-}
-
-pub fn allows(grant: &SiteGrant, agent: &Agent, url: &Url, access: Access) -> bool {
-    (grant.agent == "*" || grant.agent == agent.name) && grant.access >= Some(access) && site::covers(&grant.site, url)
 }
