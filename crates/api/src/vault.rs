@@ -88,7 +88,7 @@ pub struct VaultRequest {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct Imported {
+pub struct ImportedLogins {
     pub added: u32,
     pub replaced: u32,
     pub unchanged: u32,

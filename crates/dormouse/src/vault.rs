@@ -4,7 +4,7 @@ use std::io::{BufRead, Read};
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use dormouse_api::vault::{Imported, ItemKind, RowProblem, UnusedColumn, VaultEntry, VaultItem};
+use dormouse_api::vault::{ImportedLogins, ItemKind, RowProblem, UnusedColumn, VaultEntry, VaultItem};
 use reqwest::Method;
 
 use crate::arguments::{ItemOptions, VaultCommand};
@@ -46,8 +46,8 @@ fn entry(
     Ok(VaultEntry { kind, name, urls: Some(url).filter(|all| !all.is_empty()), fields: set.into_iter().collect() })
 }
 
-fn report_import(file: &Path, imported: &Imported) -> anyhow::Result<()> {
-    let Imported { added, replaced, unchanged, problems, unused_columns, complete } = imported;
+fn report_import(file: &Path, imported: &ImportedLogins) -> anyhow::Result<()> {
+    let ImportedLogins { added, replaced, unchanged, problems, unused_columns, complete } = imported;
     for RowProblem { row, cause } in problems {
         note(format_args!("row {row}: {cause}"));
     }
@@ -91,7 +91,7 @@ pub async fn vault(client: &Client, command: VaultCommand) -> anyhow::Result<()>
             fs_err::File::open(&file)?.take(MAX_IMPORT + 1).read_to_end(&mut csv)?;
             ensure!(csv.len() as u64 <= MAX_IMPORT, "{} is over {} MiB", file.display(), MAX_IMPORT >> 20);
             let request = client.request(Method::POST, &format!("/api/v1/vault/import?replace={replace}"));
-            let imported: Imported = client.send(request.body(csv)).await?.json().await?;
+            let imported: ImportedLogins = client.send(request.body(csv)).await?.json().await?;
             report_import(&file, &imported)?;
         }
         VaultCommand::Ls(format) => {

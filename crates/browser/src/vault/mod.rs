@@ -5,7 +5,7 @@ mod item;
 mod links;
 mod totp;
 
-use dormouse_api::vault::{Imported, ItemKind, VaultEntry, VaultItem};
+use dormouse_api::vault::{ImportedLogins, ItemKind, VaultEntry, VaultItem};
 use dormouse_store::{Change, Named, Store, Whose, new_id};
 
 pub(crate) use self::item::Item;
@@ -134,7 +134,7 @@ impl Vault {
     }
 
     /// A login that is there already, with another password, stays as it is unless `replace` is set.
-    pub async fn import(&self, whose: &Whose, csv: Vec<u8>, replace: bool) -> Result<Imported> {
+    pub async fn import(&self, whose: &Whose, csv: Vec<u8>, replace: bool) -> Result<ImportedLogins> {
         let refusal = |why: String| Error::Invalid(format!("nothing is imported: {why}"));
         let read = tokio::task::spawn_blocking(move || import::read(&csv)).await;
         let export = read.map_err(|panic| refusal(panic.to_string()))?.map_err(|why| refusal(why.to_string()))?;

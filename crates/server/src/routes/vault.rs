@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::{FromRequest, Path, Query, Request, State};
 use axum::http::StatusCode;
-use dormouse_api::vault::{Imported, VaultEntry, VaultItem, VaultRequest};
+use dormouse_api::vault::{ImportedLogins, VaultEntry, VaultItem, VaultRequest};
 use dormouse_browser::{Answered, MAX_IMPORT};
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -75,13 +75,13 @@ struct Importing {
 
 /// A CSV export from a password manager or a browser, of up to 8 MiB and 10,000 rows.
 #[utoipa::path(post, path = "/api/v1/vault/import", params(Importing), request_body(content = String, content_type = "text/csv"),
-    responses((status = 200, body = Imported)))]
+    responses((status = 200, body = ImportedLogins)))]
 async fn import_logins(
     Holder(whose): Holder,
     State(app): State<App>,
     Query(how): Query<Importing>,
     request: Request,
-) -> Result<Json<Imported>> {
+) -> Result<Json<ImportedLogins>> {
     Ok(Json(app.browsers.vault.import(&whose, extract::read(request, MAX_IMPORT).await?.into(), how.replace).await?))
 }
 

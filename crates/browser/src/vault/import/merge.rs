@@ -3,14 +3,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use dormouse_api::vault::{Imported, RowProblem};
+use dormouse_api::vault::{ImportedLogins, RowProblem};
 use dormouse_store::new_id;
 
 use super::Export;
 use crate::vault::item::{Item, MAX_ORIGINS};
 
 pub struct Merged {
-    pub report: Imported,
+    pub report: ImportedLogins,
     /// The items to store, by id.
     pub changes: BTreeMap<String, Item>,
 }
@@ -86,7 +86,7 @@ pub fn merge(stored: Vec<(String, Item)>, mut export: Export, replace: bool) -> 
         known.entry(identity(&item)).or_default().push(Known { id, item, row: None });
     }
 
-    let mut report = Imported::default();
+    let mut report = ImportedLogins::default();
     let mut changes = BTreeMap::new();
     for (row, new) in std::mem::take(&mut export.logins) {
         let key = identity(&new);

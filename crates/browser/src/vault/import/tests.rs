@@ -1,4 +1,4 @@
-use dormouse_api::vault::Imported;
+use dormouse_api::vault::ImportedLogins;
 use encoding_rs::WINDOWS_1252;
 use proptest::prelude::*;
 
@@ -8,19 +8,19 @@ use crate::vault::item::{Item, MAX_ORIGINS};
 const SEED: &str = "GEZDGNBVGY3TQOJQ";
 
 /// Imports into an empty vault. The logins come back in the order of their names.
-fn import(file: impl AsRef<[u8]>) -> (Vec<Item>, Imported) {
+fn import(file: impl AsRef<[u8]>) -> (Vec<Item>, ImportedLogins) {
     let merged = merge(Vec::new(), read(file.as_ref()).unwrap(), false);
     let mut logins: Vec<Item> = merged.changes.into_values().collect();
     logins.sort_by_key(|login| login.name.clone());
     (logins, merged.report)
 }
 
-fn unused(report: &Imported) -> Vec<&str> {
+fn unused(report: &ImportedLogins) -> Vec<&str> {
     report.unused_columns.iter().map(|column| column.name.as_str()).collect()
 }
 
 #[track_caller]
-fn assert_problems(report: &Imported, expected: &[(usize, &str)]) {
+fn assert_problems(report: &ImportedLogins, expected: &[(usize, &str)]) {
     assert_eq!(report.problems.len(), expected.len(), "{report:?}");
     for (problem, (row, cause)) in report.problems.iter().zip(expected) {
         assert!(problem.row == *row && problem.cause.contains(*cause), "{problem:?}");
