@@ -25,6 +25,8 @@ pub struct NewDevice {
 pub struct Device {
     pub id: String,
     pub name: String,
+    /// The id of the key or device that paired this device. Revoking that signs this device out.
+    pub paired_by: String,
     /// Whether it has asked for push messages.
     pub push: bool,
     pub created_at: String,

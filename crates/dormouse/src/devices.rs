@@ -64,10 +64,11 @@ pub async fn device(client: &Client, command: DeviceCommand) -> anyhow::Result<(
     match command {
         DeviceCommand::Ls(format) => {
             let devices: Vec<Device> = client.get("/api/v1/devices").await?;
-            output::list(format, &devices, ["ID", "NAME", "PUSH", "LAST SEEN"], |device| {
+            output::list(format, &devices, ["ID", "NAME", "PAIRED BY", "PUSH", "LAST SEEN"], |device| {
                 [
                     device.id.clone(),
                     device.name.clone(),
+                    device.paired_by.clone(),
                     if device.push { "on" } else { "" }.into(),
                     device.seen_at.clone(),
                 ]

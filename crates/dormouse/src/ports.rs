@@ -4,20 +4,31 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Context;
-use dormouse_api::network::{NewPreview, Preview, TUNNEL};
+use dormouse_api::network::{NewPreview, Preview, PreviewLink, TUNNEL};
 use dormouse_api::sandbox::Sandbox;
 use reqwest::Method;
 use reqwest::header::{CONNECTION, UPGRADE};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::arguments::PreviewOptions;
-use crate::client::Client;
+use crate::client::{Client, encode};
 use crate::output::{self, line, note};
 use crate::sandboxes;
 
 pub async fn preview(client: &Client, options: PreviewOptions) -> anyhow::Result<()> {
-    let PreviewOptions { sandbox, port, own_port, life, close, format } = options;
+    let PreviewOptions { sandbox, port, own_port, life, close, list, withdraw, format } = options;
     let path = format!("/api/v1{}/previews", sandboxes::path(&sandbox));
+    if list {
+        let links: Vec<PreviewLink> = client.get(&path).await?;
+        output::list(format, &links, ["ID", "PORT", "MADE BY", "EXPIRES"], |link| {
+            [link.id.clone(), link.port.to_string(), link.made_by.clone(), link.expires_at.clone()]
+        });
+        return Ok(());
+    }
+    if let Some(link) = withdraw {
+        return client.delete(&format!("{path}/links/{}", encode(link))).await;
+    }
+    let port = port.context("name the port to preview")?;
     if close {
         return client.delete(&format!("{path}/{port}")).await;
     }

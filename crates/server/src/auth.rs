@@ -1,12 +1,13 @@
 //! Who is asking, and whether the thing is theirs. A route gets a user, a sandbox or a chat only through one of these
 //! extractors, so it cannot forget the check. Another user's things are not found, rather than forbidden.
+//! Each extractor also arms the request's [`Cutoff`], so the request ends if its credential is revoked.
 
 use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, RawPathParams};
-use axum::http::StatusCode;
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode};
 use dormouse_api::memory::END_USER_HEADER;
 use dormouse_api::process::{SANDBOX_HEADER, TOKEN_HEADER};
 use dormouse_chat::Chat;
@@ -15,6 +16,8 @@ use dormouse_sandbox::Sandbox;
 use dormouse_store::{Device, User};
 
 use crate::App;
+use crate::credentials::{Credential, Scope};
+use crate::cutoff::Cutoff;
 use crate::devices::Paired;
 use crate::error::{Error, Result};
 use crate::extract::header;
@@ -35,6 +38,9 @@ pub struct OwnMemory(pub Arc<Memory>, pub String);
 
 pub struct Operator;
 
+/// The operator by their key, for routes that hand out what signing a device out could not take back.
+pub struct OperatorKey;
+
 /// The paired device whose cookie the request has.
 pub struct ThisDevice(pub Device);
 
@@ -49,6 +55,30 @@ pub struct Inside(pub Arc<Sandbox>);
 
 fn unauthorized(message: &str) -> Error {
     Error::new(StatusCode::UNAUTHORIZED, message)
+}
+
+/// Returns the request's key, or else the device whose cookie it has.
+async fn authenticate(parts: &Parts, app: &App) -> Result<Credential> {
+    let bearer = header(&parts.headers, AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
+    let key = header(&parts.headers, "x-api-key").or(bearer);
+    let credential = match (key, parts.extensions.get::<Paired>()) {
+        (Some(key), _) => {
+            let known = app.credentials.with_key(key.trim()).await?;
+            known.ok_or_else(|| unauthorized("this server does not know that key"))?
+        }
+        (None, Some(paired)) => paired.credential.clone(),
+        (None, None) => {
+            return Err(unauthorized("this needs a key, as `Authorization: Bearer KEY` or `X-API-Key: KEY`"));
+        }
+    };
+    Cutoff::of(&parts.extensions).arm(&credential.revoked);
+    Ok(credential)
+}
+
+/// Returns the credential behind the request's `X-Access-Token`, if that token opens this sandbox.
+pub fn access_token_holder(app: &App, headers: &HeaderMap, sandbox: &str) -> Option<Credential> {
+    app.credentials.check_sandbox_token(header(headers, TOKEN_HEADER)?, Scope::Access, sandbox)
 }
 
 async fn path_id(parts: &mut Parts) -> Result<String> {
@@ -116,24 +146,20 @@ impl FromRequestParts<App> for Holder {
     }
 }
 
+impl FromRequestParts<App> for Credential {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
+        authenticate(parts, app).await
+    }
+}
+
 impl FromRequestParts<App> for Acting {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
-        let bearer = header(&parts.headers, AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
-        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
-        let key = header(&parts.headers, "x-api-key").or(bearer);
-        let user = match (key, parts.extensions.get::<Paired>()) {
-            (Some(key), _) => app
-                .store
-                .user_with_key(key.trim())
-                .await?
-                .ok_or_else(|| unauthorized("this server does not know that key"))?,
-            (None, Some(paired)) => app.store.user(&paired.device.owner).await?,
-            (None, None) => {
-                return Err(unauthorized("this needs a key, as `Authorization: Bearer KEY` or `X-API-Key: KEY`"));
-            }
-        };
+        let credential = authenticate(parts, app).await?;
+        let user = app.store.user(&credential.owner).await?;
         let end_user = match parts.headers.get_all(END_USER_HEADER).iter().collect::<Vec<_>>()[..] {
             [] => None,
             [one] if let Ok(id) = str::from_utf8(one.as_bytes()) => check_end_user(id).map(|()| Some(id.into()))?,
@@ -149,6 +175,7 @@ impl FromRequestParts<App> for ThisDevice {
     async fn from_request_parts(parts: &mut Parts, _: &App) -> Result<Self> {
         let paired =
             parts.extensions.get::<Paired>().ok_or_else(|| unauthorized("this needs a paired device's cookie"))?;
+        Cutoff::of(&parts.extensions).arm(&paired.credential.revoked);
         Ok(Self(paired.device.clone()))
     }
 }
@@ -158,6 +185,22 @@ impl FromRequestParts<App> for Operator {
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         Self::check(&Caller::from_request_parts(parts, app).await?.0)
+    }
+}
+
+impl FromRequestParts<App> for OperatorKey {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
+        Operator::from_request_parts(parts, app).await?;
+        let is_device = authenticate(parts, app).await?.issuer.is_some();
+        if is_device {
+            return Err(Error::new(
+                StatusCode::FORBIDDEN,
+                "a paired device cannot make keys, since they would outlast it; use the operator's key",
+            ));
+        }
+        Ok(Self)
     }
 }
 
@@ -195,10 +238,14 @@ impl FromRequestParts<App> for Inside {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
-        let named = header(&parts.headers, SANDBOX_HEADER).zip(header(&parts.headers, TOKEN_HEADER));
-        let (id, _) = named
-            .filter(|(id, token)| app.store.is_token(id, token.as_bytes()))
-            .ok_or_else(|| unauthorized("this needs `E2b-Sandbox-Id` and that sandbox's `X-Access-Token`"))?;
+        let refused = || {
+            unauthorized(
+                "this needs `E2b-Sandbox-Id` and that sandbox's `X-Access-Token`, from a key or device that has not been revoked",
+            )
+        };
+        let id = header(&parts.headers, SANDBOX_HEADER).ok_or_else(refused)?;
+        let credential = access_token_holder(app, &parts.headers, id).ok_or_else(refused)?;
+        Cutoff::of(&parts.extensions).arm(&credential.revoked);
         Self::admit(app.sandboxes.get(id)).await
     }
 }

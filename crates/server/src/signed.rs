@@ -1,4 +1,6 @@
 //! E2B's signed URLs, which let someone who has no token read or write one file.
+//!
+//! A client signs one with its access token, so the URL ends with the key or device that fetched that token.
 
 use std::sync::Arc;
 
@@ -15,6 +17,8 @@ use dormouse_sandbox::Sandbox;
 
 use crate::App;
 use crate::auth::Inside;
+use crate::credentials::Scope;
+use crate::cutoff::Cutoff;
 use crate::error::{Error, Result};
 use crate::extract::{header, query_values};
 
@@ -39,17 +43,24 @@ impl FromRequestParts<App> for InsideOrSigned {
         let given = String::from_utf8_lossy(&signature).replace(' ', "+");
         let action: &[u8] = if parts.method == Method::POST { b"write" } else { b"read" };
         let named = header(&parts.headers, SANDBOX_HEADER);
+        let is_signed_with = |token: String| {
+            let signed: Vec<_> =
+                [&path, action, &user, token.as_bytes()].into_iter().chain(expiry.as_deref()).collect();
+            let right = STANDARD_NO_PAD.encode(digest::digest(&digest::SHA256, &signed.join(&b':')));
+            constant_time::verify_slices_are_equal(format!("v1_{right}").as_bytes(), given.as_bytes()).is_ok()
+        };
+        // The URL does not say whose token signed it, so each of the owner's credentials is tried.
+        let signer_for = |sandbox: &Sandbox| {
+            let mut credentials = app.credentials.of_user(&sandbox.owner).into_iter();
+            credentials.find(|one| is_signed_with(app.credentials.sandbox_token(one, Scope::Access, &sandbox.id)))
+        };
+        let wrong = || refused("the signature is wrong, its key or device has been revoked, or its sandbox is gone");
         // Under `E2B_SANDBOX_URL` such a URL names no sandbox.
-        let found = app.sandboxes.search(|sandbox| {
-            named.is_none_or(|id| id == sandbox.id) && {
-                let token = app.store.token(&sandbox.id);
-                let signed: Vec<_> =
-                    [&path, action, &user, token.as_bytes()].into_iter().chain(expiry.as_deref()).collect();
-                let right = STANDARD_NO_PAD.encode(digest::digest(&digest::SHA256, &signed.join(&b':')));
-                constant_time::verify_slices_are_equal(format!("v1_{right}").as_bytes(), given.as_bytes()).is_ok()
-            }
-        });
-        let sandbox = found.ok_or_else(|| refused("the signature is wrong, or its sandbox is gone"))?;
+        let found =
+            app.sandboxes.search(|sandbox| named.is_none_or(|id| id == sandbox.id) && signer_for(sandbox).is_some());
+        let sandbox = found.ok_or_else(wrong)?;
+        let signer = signer_for(sandbox.as_ref()).ok_or_else(wrong)?;
+        Cutoff::of(&parts.extensions).arm(&signer.revoked);
         let seconds = |text: Vec<u8>| String::from_utf8_lossy(&text).parse::<i64>().unwrap_or_default();
         if expiry.map(seconds).is_some_and(|expiry| expiry < dormouse_store::now() / 1000) {
             return Err(refused("signature is already expired"));

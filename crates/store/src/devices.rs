@@ -11,6 +11,8 @@ pub struct Device {
     pub id: String,
     pub owner: String,
     pub name: String,
+    /// The id of the key or device that made this device's pairing code.
+    pub issuer: String,
     /// Its push subscription, as JSON.
     pub push: Option<String>,
     pub created_at: i64,
@@ -22,6 +24,7 @@ fn read(row: &SqliteRow) -> Result<Device> {
         id: row.try_get("id")?,
         owner: row.try_get("owner")?,
         name: row.try_get("name")?,
+        issuer: row.try_get("issuer")?,
         push: row.try_get("push")?,
         created_at: row.try_get("created_at")?,
         seen_at: row.try_get("seen_at")?,
@@ -29,13 +32,19 @@ fn read(row: &SqliteRow) -> Result<Device> {
 }
 
 impl Store {
-    /// Returns the device and its cookie's value.
-    pub async fn add_device(&self, owner: &str, name: &str) -> Result<(Device, String)> {
-        let (cookie, mut tx) = (hex::encode(random::<32>()), self.begin().await?);
-        let query = sqlx::query("INSERT INTO devices VALUES ($1, $2, $3, $4, NULL, $5, $5) RETURNING *");
-        let query = query.bind(new_id('d')).bind(owner).bind(hash(&cookie)).bind(name).bind(now());
-        let device = read(&query.fetch_one(&mut *tx.0).await?)?;
-        tx.commit().await.map(|()| (device, cookie))
+    /// Returns the device and its cookie's value, or `None` if the issuer has been revoked.
+    pub async fn add_device(&self, owner: &str, issuer: &str, name: &str) -> Result<Option<(Device, String)>> {
+        let sql = "INSERT INTO devices (id, owner, hash, name, created_at, seen_at, issuer)
+            SELECT $1, $2, $3, $4, $5, $5, $6
+            WHERE EXISTS (SELECT 1 FROM keys WHERE id = $6) OR EXISTS (SELECT 1 FROM devices WHERE id = $6)
+            RETURNING *";
+        let cookie = hex::encode(random::<32>());
+        let query = sqlx::query(sql).bind(new_id('d')).bind(owner).bind(hash(&cookie)).bind(name);
+        let mut tx = self.begin().await?;
+        let row = query.bind(now()).bind(issuer).fetch_optional(&mut *tx.0).await?;
+        let device = row.as_ref().map(read).transpose()?;
+        tx.commit().await?;
+        Ok(device.map(|device| (device, cookie)))
     }
 
     pub async fn device_with_cookie(&self, cookie: &str) -> Result<Option<Device>> {
@@ -61,9 +70,13 @@ impl Store {
         Ok(())
     }
 
-    /// Whether the owner had it.
+    /// Deletes a device with all that it obtained. Returns whether the owner had it.
     pub async fn remove_device(&self, owner: &str, id: &str) -> Result<bool> {
+        let mut tx = self.begin().await?;
         let query = sqlx::query("DELETE FROM devices WHERE owner = $1 AND id = $2").bind(owner).bind(id);
-        Ok(query.execute(&self.writer).await?.rows_affected() > 0)
+        let existed = query.execute(&mut *tx.0).await?.rows_affected() > 0;
+        tx.remove_revoked().await?;
+        tx.commit().await?;
+        Ok(existed)
     }
 }

@@ -33,6 +33,11 @@ pub(crate) fn hash(key: &str) -> String {
     hex::encode(digest(&SHA256, key.as_bytes()))
 }
 
+/// A name for a key that is safe to show. It is the start of the key's hash.
+pub fn key_id(key: &str) -> String {
+    format!("k{}", &hash(key)[..20])
+}
+
 impl Store {
     /// Returns the user and their key, which cannot be shown again.
     pub async fn add_user(&self, name: &str) -> Result<(User, String)> {
@@ -53,7 +58,7 @@ impl Store {
         tx.commit().await.map(|()| operator)
     }
 
-    /// Gives the user a new key and revokes the old one.
+    /// Gives the user a new key and revokes the old one, with all that it obtained.
     pub async fn replace_key(&self, user: &str) -> Result<String> {
         let mut tx = self.begin().await?;
         let key = tx.replace_key(user).await?;
@@ -95,8 +100,9 @@ impl Transaction {
         // Some E2B SDKs refuse keys of any other shape.
         let key = format!("e2b_{}", hex::encode(random::<20>()));
         sqlx::query("DELETE FROM keys WHERE owner = $1").bind(user).execute(&mut *self.0).await?;
-        let insert = sqlx::query("INSERT INTO keys VALUES ($1, $2, $3)");
-        insert.bind(hash(&key)).bind(user).bind(now()).execute(&mut *self.0).await?;
+        let insert = sqlx::query("INSERT INTO keys VALUES ($1, $2, $3, $4)");
+        insert.bind(hash(&key)).bind(user).bind(now()).bind(key_id(&key)).execute(&mut *self.0).await?;
+        self.remove_revoked().await?;
         Ok(key)
     }
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::support::host::{Ran, send};
 use crate::support::{Host, assert_has, eventually, only_in_vms};
 
-fn serve_in(host: &Host, sandbox: &str) {
+pub fn serve_in(host: &Host, sandbox: &str) {
     host.run(&["exec", "-d", sandbox, "--", "python3", "-c", include_str!("fixtures/web.py")]).ok();
     host.sh_in(sandbox, "until curl -s localhost:3000; do sleep 0.2; done");
 }

@@ -2,17 +2,15 @@
 //!
 //! `SameSite` is not enough for that: a preview may be the same site, on another port or a name below ours.
 
-use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::header::{CONTENT_TYPE, HOST, ORIGIN, UPGRADE};
+use axum::http::header::{HOST, ORIGIN, UPGRADE};
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 use dormouse_store::Device;
-use futures_util::StreamExt;
-use tokio_util::sync::CancellationToken;
 
 use crate::App;
+use crate::credentials::Credential;
 use crate::error::{Error, Result};
 use crate::extract::header;
 use crate::previews::cookies;
@@ -24,12 +22,14 @@ const SECURE_NAME: &str = "__Host-dormouse_device";
 const LIFE_SECONDS: u32 = 400 * 24 * 3600;
 const SEEN_EVERY_MS: i64 = 3_600_000;
 const MAX_COOKIES: usize = 8;
+/// The app names the device that queued a message, since all tabs get the new cookie when one of them pairs again.
+const QUEUED_BY: &str = "dormouse-queued-by";
 
 /// In the extensions of a request that a device has made.
 #[derive(Clone)]
 pub struct Paired {
     pub device: Device,
-    pub signed_out: CancellationToken,
+    pub credential: Credential,
     /// A `Set-Cookie` that gives its cookie a new life.
     pub renewal: String,
 }
@@ -76,8 +76,8 @@ async fn find(app: &App, headers: &HeaderMap) -> Result<Option<Paired>> {
     }
     // A preview's script can add a cookie of its own, to have the owner act in another's account.
     let Ok([(device, value, secure)]) = <[_; 1]>::try_from(found) else { return Ok(None) };
-    let signed_out = app.devices.with(&device.id, |live| live.signed_out.clone());
-    Ok(Some(Paired { device, signed_out, renewal: cookie(secure, value, LIFE_SECONDS) }))
+    let Some(credential) = app.credentials.get(&device.id) else { return Ok(None) };
+    Ok(Some(Paired { device, credential, renewal: cookie(secure, value, LIFE_SECONDS) }))
 }
 
 pub async fn recognise(State(app): State<App>, mut request: Request, next: Next) -> Result<Response> {
@@ -92,16 +92,12 @@ pub async fn recognise(State(app): State<App>, mut request: Request, next: Next)
             "a device's cookie counts only on requests from the app's own pages",
         ));
     }
+    if header(request.headers(), QUEUED_BY).is_some_and(|device| device != paired.device.id) {
+        return Err(Error::new(StatusCode::CONFLICT, "this was queued before the device was paired again"));
+    }
     if dormouse_store::now() - paired.device.seen_at > SEEN_EVERY_MS {
         let _ = app.store.mark_device_seen(&paired.device.id).await; // A full disk must not keep the owner out.
     }
-    let signed_out = paired.signed_out.clone();
     request.extensions_mut().insert(paired);
-    let response = next.run(request).await;
-    Ok(match header(response.headers(), CONTENT_TYPE.as_str()) {
-        Some("text/event-stream") => {
-            response.map(|body| Body::from_stream(body.into_data_stream().take_until(signed_out.cancelled_owned())))
-        }
-        _ => response,
-    })
+    Ok(next.run(request).await)
 }

@@ -11,7 +11,6 @@ use std::time::Duration;
 use dormouse_approvals::push::Sender;
 use tokio::sync::watch;
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
 
 pub use self::cookie::{Paired, clear_cookie, is_own_origin, recognise, set_cookie};
 pub use self::pairing::Pairings;
@@ -27,7 +26,6 @@ pub struct Devices {
 }
 
 struct Live {
-    signed_out: CancellationToken,
     /// The device's clock at its last word, and until when that said it is visible.
     visible: watch::Sender<(u64, Instant)>,
 }
@@ -42,13 +40,8 @@ impl Devices {
     }
 
     fn with<T>(&self, device: &str, look: impl FnOnce(&Live) -> T) -> T {
-        let new = || Live { signed_out: CancellationToken::new(), visible: watch::Sender::new((0, Instant::now())) };
+        let new = || Live { visible: watch::Sender::new((0, Instant::now())) };
         look(self.live().entry(device.to_owned()).or_insert_with(new))
-    }
-
-    /// Ends its open streams and terminals. It is remembered, for a request that had just been let in.
-    pub fn sign_out(&self, device: &str) {
-        self.with(device, |live| live.signed_out.cancel());
     }
 
     pub fn set_visible(&self, device: &str, visible: bool, clock: u64) {

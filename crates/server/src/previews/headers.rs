@@ -8,6 +8,7 @@ use dormouse_api::process::{PORT_HEADER, SANDBOX_HEADER, TOKEN_HEADER};
 use dormouse_sandbox::Sandbox;
 
 use crate::App;
+use crate::credentials::Scope;
 use crate::error::Result;
 
 pub const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";
@@ -43,7 +44,8 @@ pub async fn for_guest(app: &App, sandbox: &Sandbox, headers: &mut HeaderMap) ->
         for value in headers.get_all(&name) {
             let text = String::from_utf8_lossy(value.as_bytes());
             let word = text.split_whitespace().last().unwrap_or_default();
-            if !app.store.is_token(&sandbox.id, word.as_bytes()) && app.store.user_with_key(word).await?.is_none() {
+            let is_access_token = app.credentials.check_sandbox_token(word, Scope::Access, &sandbox.id).is_some();
+            if !is_access_token && app.store.user_with_key(word).await?.is_none() {
                 kept.push(value.clone());
             }
         }

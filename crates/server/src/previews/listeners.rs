@@ -95,7 +95,8 @@ fn serve(app: &App, sandbox: Arc<Sandbox>, port: u16, listener: TcpListener) -> 
     let (closed, app, id) = (CancellationToken::new(), app.clone(), sandbox.id.clone());
     let (guard, serving, https) = (closed.clone().drop_guard(), app.clone(), app.https.clone());
     let router = axum::Router::new()
-        .fallback(move |request: Request| async move { super::serve(&serving, &id, port, request).await });
+        .fallback(move |request: Request| async move { super::serve(&serving, &id, port, request).await })
+        .layer(axum::middleware::from_fn(crate::cutoff::enforce));
     let ended = async move {
         if closed.run_until_cancelled(sandbox.deleted()).await.is_some() {
             app.previews.open.lock().await.remove(&(sandbox.id.clone(), port));

@@ -5,6 +5,7 @@
 
 mod access;
 mod headers;
+mod links;
 mod listeners;
 
 use std::sync::Arc;
@@ -19,11 +20,13 @@ use dormouse_api::process::{OWN_PORT, PORT_HEADER, SANDBOX_HEADER};
 use dormouse_sandbox::Sandbox;
 use hyper_util::rt::TokioIo;
 
-pub use self::access::{QUERY, expiring_token, traffic_token};
+pub use self::access::QUERY;
 pub use self::headers::cookies;
+pub use self::links::Links;
 pub use self::listeners::Listeners;
 use crate::App;
 use crate::auth::Inside;
+use crate::cutoff::Cutoff;
 use crate::error::{Error, Result};
 use crate::extract::header;
 
@@ -77,13 +80,13 @@ async fn serve(app: &App, id: &str, port: u16, mut request: Request) -> Result<R
 
 /// As at E2B, headers name the sandbox and the port, and the request goes there whatever its path.
 async fn serve_by_header(app: &App, port: u16, request: Request) -> Result<Response> {
+    let named = header(request.headers(), SANDBOX_HEADER).and_then(|id| app.sandboxes.get(id).ok());
+    let admitted = named.filter(|sandbox| access::admit_by_header(app, sandbox, port, &request));
     let (mut head, body) = request.into_parts();
-    let named = header(&head.headers, SANDBOX_HEADER).and_then(|id| app.sandboxes.get(id).ok());
-    let sandbox =
-        match named.filter(|sandbox| access::opens_by_header(app, sandbox, port, head.uri.path(), &head.headers)) {
-            Some(sandbox) => sandbox,
-            None => Inside::from_request_parts(&mut head, app).await?.0,
-        };
+    let sandbox = match admitted {
+        Some(sandbox) => sandbox,
+        None => Inside::from_request_parts(&mut head, app).await?.0,
+    };
     forward_as_ours(app, &sandbox, port, Request::from_parts(head, body)).await
 }
 
@@ -109,6 +112,7 @@ async fn forward(app: &App, sandbox: &Sandbox, port: u16, request: Request) -> R
         head.version = axum::http::Version::HTTP_11;
     }
     let mut request = Request::from_parts(head, body);
+    let cutoff = Cutoff::of(request.extensions());
     let outer = hyper::upgrade::on(&mut request);
 
     let (stream, visit) = sandbox.visit(port).await?;
@@ -124,12 +128,12 @@ async fn forward(app: &App, sandbox: &Sandbox, port: u16, request: Request) -> R
 
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let inner = hyper::upgrade::on(&mut response);
-        tokio::spawn(async move {
+        tokio::spawn(cutoff.run(async move {
             let _visit = visit;
             if let (Ok(outer), Ok(inner)) = (outer.await, inner.await) {
                 let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(outer), &mut TokioIo::new(inner)).await;
             }
-        });
+        }));
     } else {
         *response.version_mut() = axum::http::Version::HTTP_11;
         response.headers_mut().remove(axum::http::header::CONNECTION);

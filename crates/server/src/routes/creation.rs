@@ -12,6 +12,7 @@ use utoipa_axum::routes;
 
 use super::sandboxes::{Described, with_token};
 use crate::auth::{Acting, check_end_user};
+use crate::credentials::Credential;
 use crate::error::{Error, Result};
 use crate::extract::{Body, header};
 use crate::{App, e2b};
@@ -49,6 +50,7 @@ async fn policy(app: &App, owner: &str, new: &NewSandbox, by_sdk: bool) -> Resul
 ))]
 async fn create_sandbox(
     Acting { user, end_user }: Acting,
+    credential: Credential,
     State(app): State<App>,
     headers: HeaderMap,
     Body(mut new): Body<NewSandbox>,
@@ -77,7 +79,7 @@ async fn create_sandbox(
             }
         }
     };
-    Ok((StatusCode::CREATED, Json(with_token(&app, &sandbox))))
+    Ok((StatusCode::CREATED, Json(with_token(&app, &credential, &sandbox))))
 }
 
 async fn create(
@@ -171,9 +173,10 @@ pub fn resized(spec: Spec, sizes: &Sizes) -> Result<Spec> {
 #[utoipa::path(post, path = "/sandboxes", request_body = NewSandbox, responses((status = 201, body = Sandbox)))]
 async fn create_sandbox_v1(
     caller: Acting,
+    credential: Credential,
     app: State<App>,
     headers: HeaderMap,
     new: Body<NewSandbox>,
 ) -> Result<Described> {
-    create_sandbox(caller, app, headers, new).await
+    create_sandbox(caller, credential, app, headers, new).await
 }

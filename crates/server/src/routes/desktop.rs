@@ -17,7 +17,8 @@ use utoipa_axum::routes;
 
 use crate::App;
 use crate::auth::OwnSandbox;
-use crate::devices::{Paired, is_own_origin};
+use crate::cutoff::Cutoff;
+use crate::devices::is_own_origin;
 use crate::error::{Error, Result};
 
 const MAX_MESSAGE: usize = 1 << 20;
@@ -34,7 +35,7 @@ pub fn routes() -> OpenApiRouter<App> {
 async fn watch_desktop(
     sandbox: OwnSandbox,
     State(app): State<App>,
-    paired: Option<Extension<Paired>>,
+    Extension(cutoff): Extension<Cutoff>,
     headers: HeaderMap,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response> {
@@ -45,10 +46,8 @@ async fn watch_desktop(
     let upgrade = upgrade.map_err(|refused| Error::new(StatusCode::UPGRADE_REQUIRED, refused.body_text()))?;
     sandbox.admit_traffic().await?;
     let (screen, visit) = sandbox.visit(desktop::VNC_PORT).await?;
-    let signed_out = paired.map(|Extension(paired)| paired.signed_out).unwrap_or_default();
     let upgrade = upgrade.max_message_size(MAX_MESSAGE).max_frame_size(MAX_MESSAGE);
-    Ok(upgrade
-        .on_upgrade(async move |socket| drop((signed_out.run_until_cancelled(carry(socket, screen)).await, visit))))
+    Ok(upgrade.on_upgrade(async move |socket| drop((cutoff.run(carry(socket, screen)).await, visit))))
 }
 
 async fn carry(socket: WebSocket, screen: Stream) {

@@ -13,6 +13,7 @@ use utoipa_axum::routes;
 
 use crate::App;
 use crate::auth::{Caller, ThisDevice};
+use crate::credentials::Credential;
 use crate::devices::{self, Paired, Pairings};
 use crate::error::{Error, Result};
 use crate::extract::{Body, promptly};
@@ -31,17 +32,25 @@ pub fn routes() -> OpenApiRouter<App> {
 
 fn describe(device: dormouse_store::Device) -> Device {
     let (created_at, seen_at) = (timestamp(device.created_at), timestamp(device.seen_at));
-    Device { id: device.id, name: device.name, push: device.push.is_some(), created_at, seen_at }
+    Device {
+        id: device.id,
+        name: device.name,
+        paired_by: device.issuer,
+        push: device.push.is_some(),
+        created_at,
+        seen_at,
+    }
 }
 
-/// A link and a code with which a device can sign in as the caller, for ten minutes.
+/// A link and a code with which a device can sign in as the caller, for ten minutes. That device ends with the caller's key or device.
 #[utoipa::path(post, path = "/api/v1/pairings", responses((status = 201, body = Pairing)))]
 async fn create_pairing(
-    Caller(user): Caller,
+    _: Caller,
+    issuer: Credential,
     State(app): State<App>,
     headers: HeaderMap,
 ) -> Result<(StatusCode, Json<Pairing>)> {
-    let (token, code) = app.devices.pairings.issue(&user.id);
+    let (token, code) = app.devices.pairings.issue(&issuer);
     let url = format!("{}/#/pair/{token}", app.origin_for(&headers));
     let qr = qrcode::QrCode::with_error_correction_level(&url, qrcode::EcLevel::L).map_err(Error::invalid)?;
     let qr =
@@ -64,13 +73,23 @@ async fn pair_device(
         return Err(Error::new(StatusCode::FORBIDDEN, "only the app's own pages can pair a browser"));
     }
     let Body(new) = promptly(Body::<NewDevice>::from_request(request, &())).await?;
-    let owner = app.devices.pairings.redeem(&new.token)?;
+    let invitation = app.devices.pairings.redeem(&new.token)?;
+    let earlier = earlier.map(|Extension(paired)| paired.device);
+    // The earlier device is signed out below, which would take the new one with it.
+    if earlier.as_ref().is_some_and(|earlier| app.credentials.depends_on(&invitation.issuer, &earlier.id)) {
+        return Err(Error::new(
+            StatusCode::CONFLICT,
+            "this device is signed in already, and that code came from it or from a device that it paired",
+        ));
+    }
     let name: String = new.name.chars().filter(|letter| !letter.is_control()).take(MAX_NAME).collect();
-    let (device, cookie) = app.store.add_device(&owner, name.trim()).await?;
+    let Some((device, credential, cookie)) = app.credentials.add_device(&invitation.issuer, name.trim()).await? else {
+        return Err(Error::new(StatusCode::UNAUTHORIZED, "the key or device that made that code has been revoked"));
+    };
+    app.devices.pairings.note_paired(&invitation, &credential);
     // Its cookie is being replaced, and it would go on getting pushes.
-    if let Some(Extension(Paired { device, .. })) = earlier {
-        app.store.remove_device(&device.owner, &device.id).await?;
-        app.devices.sign_out(&device.id);
+    if let Some(earlier) = earlier {
+        app.credentials.sign_out(&earlier.owner, &earlier.id).await?;
     }
     Ok((StatusCode::CREATED, [(SET_COOKIE, devices::set_cookie(&headers, &cookie))], Json(describe(device))))
 }
@@ -80,7 +99,7 @@ async fn list_devices(Caller(user): Caller, State(app): State<App>) -> Result<Js
     Ok(Json(app.store.devices(&user.id).await?.into_iter().map(describe).collect()))
 }
 
-/// Its cookie stops working, and its open streams and terminals end.
+/// Ends its cookie and all that it obtained: devices that it paired, codes, tokens, links, webhooks and open connections.
 #[utoipa::path(delete, path = "/api/v1/devices/{id}", params(("id" = String, Path)), responses((status = 204, description = "Signed out")))]
 async fn sign_out(
     Caller(user): Caller,
@@ -89,10 +108,9 @@ async fn sign_out(
     paired: Option<Extension<Paired>>,
     headers: HeaderMap,
 ) -> Result<impl IntoResponse> {
-    if !app.store.remove_device(&user.id, &id).await? {
+    if !app.credentials.sign_out(&user.id, &id).await? {
         return Err(Error::new(StatusCode::NOT_FOUND, format!("there is no device `{id}`")));
     }
-    app.devices.sign_out(&id);
     let own = paired.filter(|paired| paired.device.id == id).map(|_| (SET_COOKIE, devices::clear_cookie(&headers)));
     Ok((StatusCode::NO_CONTENT, AppendHeaders(own)))
 }

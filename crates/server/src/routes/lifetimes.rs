@@ -11,6 +11,7 @@ use utoipa_axum::routes;
 use super::sandboxes::{Described, with_token};
 use crate::App;
 use crate::auth::OwnSandbox;
+use crate::credentials::Credential;
 use crate::error::{Error, Result};
 use crate::extract::Body;
 
@@ -95,6 +96,7 @@ pub fn of_fork(parent: Option<Lifetime>, seconds: Option<u64>, by_sdk: bool) -> 
     responses((status = 200, body = Sandbox), (status = 201, body = Sandbox)))]
 async fn connect_sandbox(
     OwnSandbox(sandbox): OwnSandbox,
+    credential: Credential,
     State(app): State<App>,
     headers: HeaderMap,
     Body(connect): Body<Option<Connect>>,
@@ -110,7 +112,7 @@ async fn connect_sandbox(
         sandbox.sleep(false, true).await?;
     }
     sandbox.resume(least).await?;
-    Ok((if was_running { StatusCode::OK } else { StatusCode::CREATED }, Json(with_token(&app, &sandbox))))
+    Ok((if was_running { StatusCode::OK } else { StatusCode::CREATED }, Json(with_token(&app, &credential, &sandbox))))
 }
 
 /// The same as `POST /v2/sandboxes/{id}/connect`.
@@ -118,11 +120,12 @@ async fn connect_sandbox(
     responses((status = 200, body = Sandbox), (status = 201, body = Sandbox)))]
 async fn connect_sandbox_v1(
     sandbox: OwnSandbox,
+    credential: Credential,
     app: State<App>,
     headers: HeaderMap,
     connect: Body<Option<Connect>>,
 ) -> Result<Described> {
-    connect_sandbox(sandbox, app, headers, connect).await
+    connect_sandbox(sandbox, credential, app, headers, connect).await
 }
 
 /// Saves its RAM and ends its VM. With `memory: false` it keeps only its disk, even if it was asleep already.

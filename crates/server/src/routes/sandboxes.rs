@@ -15,6 +15,7 @@ use utoipa_axum::routes;
 
 use crate::App;
 use crate::auth::{Acting, OwnSandbox};
+use crate::credentials::{Credential, Scope};
 use crate::e2b::{self, Page, Paging};
 use crate::error::{Error, Result};
 
@@ -79,14 +80,16 @@ pub fn describe(sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
     }
 }
 
-pub fn with_token(app: &App, sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
+/// Describes a sandbox in full, with tokens that work until `credential` is revoked.
+pub fn with_token(app: &App, credential: &Credential, sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
+    let token = |scope: Scope| app.credentials.sandbox_token(credential, scope, &sandbox.id);
     let lifecycle = sandbox.lifetime().map(|lifetime| Lifecycle {
         auto_resume: lifetime.auto_resume,
         on_timeout: if lifetime.at_end == AtEnd::Delete { "kill" } else { "pause" }.into(),
     });
     Sandbox {
-        envd_access_token: Some(app.store.token(&sandbox.id)),
-        traffic_access_token: (!sandbox.spec.public).then(|| crate::previews::traffic_token(app, &sandbox.id)),
+        envd_access_token: Some(token(Scope::Access)),
+        traffic_access_token: (!sandbox.spec.public).then(|| token(Scope::Traffic)),
         allow_internet_access: Some(!sandbox.policy().allow.is_empty()),
         network: Some(super::network::describe(sandbox)),
         lifecycle,
@@ -166,8 +169,8 @@ async fn list_sandboxes(
 }
 
 #[utoipa::path(get, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 200, body = Sandbox)))]
-async fn get_sandbox(OwnSandbox(sandbox): OwnSandbox, State(app): State<App>) -> Described {
-    (StatusCode::OK, Json(with_token(&app, &sandbox)))
+async fn get_sandbox(OwnSandbox(sandbox): OwnSandbox, credential: Credential, State(app): State<App>) -> Described {
+    (StatusCode::OK, Json(with_token(&app, &credential, &sandbox)))
 }
 
 /// Ends the VM and deletes its disk. Its forks and snapshots are not affected.

@@ -18,7 +18,8 @@ use utoipa_axum::routes;
 
 use crate::App;
 use crate::auth::OwnSandbox;
-use crate::devices::{Paired, is_own_origin};
+use crate::cutoff::Cutoff;
+use crate::devices::is_own_origin;
 use crate::error::{Error, Result};
 
 const TAG: &str = "dormouse-app-terminal";
@@ -48,7 +49,7 @@ struct Joining {
 async fn open_terminal(
     OwnSandbox(sandbox): OwnSandbox,
     State(app): State<App>,
-    paired: Option<Extension<Paired>>,
+    Extension(cutoff): Extension<Cutoff>,
     headers: HeaderMap,
     Query(joining): Query<Joining>,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
@@ -56,10 +57,9 @@ async fn open_terminal(
     if is_own_origin(&app, &headers) == Some(false) {
         return Err(Error::new(StatusCode::FORBIDDEN, "only the app's own pages can open a terminal"));
     }
-    let signed_out = paired.map(|Extension(paired)| paired.signed_out).unwrap_or_default();
     let upgrade = upgrade.map_err(|refused| Error::new(StatusCode::UPGRADE_REQUIRED, refused.body_text()))?;
     Ok(upgrade.max_message_size(MAX_MESSAGE).max_frame_size(MAX_MESSAGE).on_upgrade(async move |mut socket| {
-        let ended = match signed_out.run_until_cancelled(carry(&mut socket, &sandbox, joining)).await {
+        let ended = match cutoff.run(carry(&mut socket, &sandbox, joining)).await {
             Some(Ok(None)) | None => return,
             Some(Ok(Some(status))) => format!("the shell ended with {status}"),
             Some(Err(error)) => error.to_string(),

@@ -8,7 +8,7 @@ use dormouse_api::units::timestamp;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::auth::{Caller, Operator};
+use crate::auth::{Caller, Operator, OperatorKey};
 use crate::error::{Error, Result};
 use crate::extract::Body;
 use crate::{App, quotas};
@@ -48,11 +48,15 @@ async fn list_users(_: Operator, State(app): State<App>) -> Result<Json<Vec<User
     Ok(Json(described))
 }
 
-/// Answers with the user's key, which cannot be shown again. Operator only.
+/// Answers with the user's key, which cannot be shown again. Operator only, by key.
 #[utoipa::path(post, path = "/api/v1/users", request_body = NewUser, responses((status = 201, body = User)))]
-async fn add_user(_: Operator, State(app): State<App>, Body(new): Body<NewUser>) -> Result<(StatusCode, Json<User>)> {
+async fn add_user(
+    _: OperatorKey,
+    State(app): State<App>,
+    Body(new): Body<NewUser>,
+) -> Result<(StatusCode, Json<User>)> {
     dormouse_sandbox::check_name(&new.name)?;
-    let (user, key) = match app.store.add_user(&new.name).await {
+    let (user, key) = match app.credentials.add_user(&new.name).await {
         Err(dormouse_store::Error::Taken) => {
             return Err(Error::new(StatusCode::CONFLICT, format!("a user named `{}` exists already", new.name)));
         }
@@ -62,16 +66,16 @@ async fn add_user(_: Operator, State(app): State<App>, Body(new): Body<NewUser>)
     Ok((StatusCode::CREATED, Json(describe(&app, user, Some(key)).await?)))
 }
 
-/// Gives a user a new key, and revokes the old. Operator only.
+/// Gives a user a new key, and revokes the old one with its devices and all that they obtained. Operator only, by key.
 #[utoipa::path(post, path = "/api/v1/users/{name}/key", params(("name" = String, Path)), responses((status = 200, body = User)))]
-async fn replace_key(_: Operator, State(app): State<App>, Path(name): Path<String>) -> Result<Json<User>> {
+async fn replace_key(_: OperatorKey, State(app): State<App>, Path(name): Path<String>) -> Result<Json<User>> {
     let user = find(&app, &name).await?;
     if user.operator {
         return Err(Error::invalid(
             "to replace the operator's key, delete operator.key in the home and restart the server",
         ));
     }
-    let key = app.store.replace_key(&user.id).await?;
+    let key = app.credentials.replace_key(&user.id).await?;
     describe(&app, user, Some(key)).await.map(Json)
 }
 

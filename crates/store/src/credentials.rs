@@ -1,0 +1,118 @@
+//! Keys and paired devices as one tree: a device descends from the key or device that made its pairing code.
+//!
+//! Invariant: the transaction that deletes a credential also deletes every row that was obtained with it.
+
+use crate::{Result, Store, Transaction};
+
+#[derive(Debug, Clone)]
+pub struct CredentialRow {
+    pub id: String,
+    pub owner: String,
+    /// The credential that paired this device. A key has none.
+    pub issuer: Option<String>,
+}
+
+/// Defines `valid`, which holds every key and every device that descends from one.
+macro_rules! with_valid_credentials {
+    ($statement:literal) => {
+        concat!(
+            "WITH RECURSIVE valid (id, owner, issuer, depth) AS (
+                SELECT id, owner, CAST(NULL AS TEXT), 0 FROM keys
+                UNION ALL
+                SELECT devices.id, devices.owner, devices.issuer, valid.depth + 1
+                FROM devices JOIN valid ON devices.issuer = valid.id
+            ) ",
+            $statement
+        )
+    };
+}
+
+impl Store {
+    /// Returns every user's credentials, each one after its issuer.
+    pub async fn all_credentials(&self) -> Result<Vec<CredentialRow>> {
+        let sql = with_valid_credentials!("SELECT id, owner, issuer FROM valid ORDER BY depth");
+        let rows: Vec<(String, String, Option<String>)> = sqlx::query_as(sql).fetch_all(&self.readers).await?;
+        Ok(rows.into_iter().map(|(id, owner, issuer)| CredentialRow { id, owner, issuer }).collect())
+    }
+
+    /// Records which credential is shown a webhook's secret, so that the webhook is deleted with it.
+    pub async fn set_webhook_issuer(&self, owner: &str, webhook: &str, issuer: &str) -> Result<()> {
+        let mut tx = self.begin().await?;
+        let insert = sqlx::query("INSERT INTO webhook_issuers VALUES ($1, $2, $3)");
+        insert.bind(webhook).bind(owner).bind(issuer).execute(&mut *tx.0).await?;
+        // The issuer may have been revoked while its request was under way.
+        tx.remove_revoked().await?;
+        tx.commit().await
+    }
+}
+
+impl Transaction {
+    /// Deletes the devices, preview links and webhooks whose issuer no longer exists.
+    pub(crate) async fn remove_revoked(&mut self) -> Result<()> {
+        let statements = [
+            with_valid_credentials!("DELETE FROM devices WHERE id NOT IN (SELECT id FROM valid)"),
+            with_valid_credentials!("DELETE FROM preview_links WHERE issuer NOT IN (SELECT id FROM valid)"),
+            with_valid_credentials!(
+                "DELETE FROM triggers
+                WHERE id IN (SELECT webhook FROM webhook_issuers WHERE issuer NOT IN (SELECT id FROM valid))"
+            ),
+        ];
+        for sql in statements {
+            sqlx::query(sql).execute(&mut *self.0).await?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::migrate::STEPS;
+    use crate::users::hash;
+    use crate::{Store, key_id};
+
+    async fn pair(store: &Store, owner: &str, issuer: &str, name: &str) -> String {
+        let (device, _cookie) = store.add_device(owner, issuer, name).await.unwrap().unwrap();
+        device.id
+    }
+
+    async fn device_names(store: &Store, owner: &str) -> Vec<String> {
+        store.devices(owner).await.unwrap().into_iter().map(|device| device.name).collect()
+    }
+
+    #[tokio::test]
+    async fn signing_a_device_out_removes_its_descendants_and_no_other_device() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).await.unwrap();
+        let (ada, key) = store.add_user("ada").await.unwrap();
+        pair(&store, &ada.id, &key_id(&key), "laptop").await;
+        let phone = pair(&store, &ada.id, &key_id(&key), "phone").await;
+        let child = pair(&store, &ada.id, &phone, "child").await;
+        pair(&store, &ada.id, &child, "grandchild").await;
+
+        assert!(store.remove_device(&ada.id, &phone).await.unwrap());
+
+        assert_eq!(device_names(&store, &ada.id).await, ["laptop"]);
+        assert!(store.add_device(&ada.id, &child, "late").await.unwrap().is_none());
+    }
+
+    #[tokio::test]
+    async fn a_device_from_before_issuers_were_recorded_lasts_as_long_as_its_key() {
+        let folder = tempfile::tempdir().unwrap();
+        let old = Store::open_with(folder.path(), &STEPS[..9]).await.unwrap();
+        let rows = "INSERT INTO users (id, name, operator, created_at) VALUES ('u1', 'ada', 0, 1);
+            INSERT INTO devices VALUES ('d1', 'u1', 'h1', 'paired under a revoked key', NULL, 10, 10);
+            INSERT INTO devices VALUES ('d2', 'u1', 'h2', 'phone', NULL, 30, 30)";
+        sqlx::raw_sql(rows).execute(&old.writer).await.unwrap();
+        let key = sqlx::query("INSERT INTO keys VALUES ($1, 'u1', 20)").bind(hash("e2b_00"));
+        key.execute(&old.writer).await.unwrap();
+        old.close().await;
+
+        let store = Store::open(folder.path()).await.unwrap();
+        assert_eq!(device_names(&store, "u1").await, ["phone"]);
+        let credentials = store.all_credentials().await.unwrap();
+        assert_eq!(credentials[1].issuer, Some(key_id("e2b_00")));
+
+        store.replace_key("u1").await.unwrap();
+        assert!(device_names(&store, "u1").await.is_empty());
+    }
+}
