@@ -87,6 +87,10 @@ test("the terminal, files, ports, network and usage of a box", async ({ device }
   await preview.goto(await cli("preview", chat.sandbox, "3000", "--own-port"));
   await expect(preview).toHaveTitle("socket error, cookies []");
   await preview.close();
+  await phone.button("Withdraw").tap();
+  await expect(phone.link("Open")).toBeHidden();
+  const left = await api("GET", `/api/v1/sandboxes/${chat.sandbox}/previews`);
+  expect(left.map(({ madeBy }) => madeBy[0])).toEqual(["k"]);
   expect(await api("GET", "/api/v1/chats")).toHaveLength(1);
 
   const fetchIt = () => cli("exec", chat.sandbox, "--", "curl", "-sS", "https://api.test/v1/things");

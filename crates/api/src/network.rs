@@ -94,9 +94,23 @@ pub struct NewPreview {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Preview {
+    /// The link's id, by which it can be withdrawn. Absent if the sandbox's ports are public.
+    pub id: Option<String>,
     /// With the token in it, if one is needed.
     pub url: String,
     /// For `E2B-Traffic-Access-Token`. Absent if the sandbox's ports are public.
     pub token: Option<String>,
     pub expires_at: Option<String>,
+}
+
+/// A link that still works. Its token is shown only when it is made.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PreviewLink {
+    pub id: String,
+    pub port: u16,
+    /// The id of the key or device that asked for the link. Revoking that ends the link.
+    pub made_by: String,
+    pub created_at: String,
+    pub expires_at: String,
 }

@@ -8,6 +8,8 @@ mod backup;
 mod cleanup;
 mod config;
 mod connect;
+mod credentials;
+mod cutoff;
 mod devices;
 mod doctor;
 mod e2b;
@@ -57,6 +59,7 @@ struct Parts {
     https: Option<Arc<https::Https>>,
     /// The origin at which devices reach the server, if the operator has said.
     public_url: Option<String>,
+    credentials: credentials::Credentials,
     devices: devices::Devices,
     store: Store,
     platform: Arc<Platform>,
@@ -79,6 +82,7 @@ struct Parts {
     /// By user for uploads, and by user and idempotency key for creates.
     creating: turns::Turns,
     previews: previews::Listeners,
+    preview_links: previews::Links,
     preview_domain: Option<config::PreviewDomain>,
     /// Why KVM was not tried, if it was not.
     no_kvm: Option<machines::NoKvm>,

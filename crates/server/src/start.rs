@@ -28,6 +28,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::config::{Config, Driver};
+use crate::credentials::Credentials;
 use crate::devices::{self, Devices};
 use crate::https::{self, Https};
 use crate::machines::Machines;
@@ -103,6 +104,7 @@ impl Server {
             dormouse_store::write_private(&home.key_file(), format!("{key}\n").as_bytes())
                 .context("cannot save the operator's key")?;
         }
+        let credentials = Credentials::load(store.clone()).await?;
         let gateway = Arc::new(Gateway::new(
             gateway_settings,
             Authority::load(&lasting(&store, &operator, "the gateway's CA", Authority::generate).await?)?,
@@ -211,6 +213,7 @@ impl Server {
             url,
             https,
             public_url,
+            credentials,
             devices,
             store,
             platform,
@@ -221,6 +224,7 @@ impl Server {
             log,
             gateway,
             previews,
+            preview_links: Default::default(),
             preview_domain: config.server.preview_domain,
             forges,
             memories,
@@ -238,6 +242,7 @@ impl Server {
             shutdown: Default::default(),
             reload: Default::default(),
         });
+        app.preview_links.load(&app).await?;
         app.previews.reopen(&app).await?;
         app.chats.renew_spares(None);
         // Whoever finds the server may signal it at once.

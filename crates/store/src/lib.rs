@@ -6,6 +6,7 @@
 mod approvals;
 mod calls;
 mod chats;
+mod credentials;
 mod devices;
 pub mod fault;
 mod holds;
@@ -35,16 +36,17 @@ use sqlx::{Row, Sqlite, SqlitePool};
 pub use approvals::ApprovalRow;
 pub use calls::{CallFilter, CallRow};
 pub use chats::{ChatRow, EventRow, MessageRow};
+pub use credentials::CredentialRow;
 pub use devices::Device;
 pub use holds::HoldRow;
 pub use named::{Named, Table};
-pub use previews::PreviewRow;
+pub use previews::{PreviewLinkRow, PreviewRow};
 pub use private::{Change, Whose};
 pub use sandboxes::SandboxRow;
 pub use secrets::SecretRow;
 pub use snapshots::SnapshotRow;
 pub use triggers::{Trigger, TriggerSpec};
-pub use users::User;
+pub use users::{User, key_id};
 
 pub const DATABASE: &str = "dormouse.db";
 pub const MASTER_KEY: &str = "master.key";

@@ -14,6 +14,7 @@ pub const STEPS: &[&str] = &[
     include_str!("../migrations/0007_memory.sql"),
     include_str!("../migrations/0008_tools.sql"),
     include_str!("../migrations/0009_private.sql"),
+    include_str!("../migrations/0011_credentials.sql"),
 ];
 
 pub async fn run(pool: &SqlitePool, steps: &[&'static str]) -> Result<()> {

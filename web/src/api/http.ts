@@ -6,6 +6,7 @@ import { signal } from "@preact/signals";
 export const signedOut = signal(false);
 
 const PATIENCE_MS = 30_000;
+export const SESSION_PATH = "/api/v1/session";
 
 /** The server's answer, when that is an error. Any other failure is the network's, or a proxy's. */
 export class Refused extends Error {
@@ -29,6 +30,18 @@ export function explain(error: unknown): string {
   return `${text.replace(/^[a-z](?![^ ]*[./])/, (first) => first.toUpperCase())}.`;
 }
 
+/** Other routes also answer 401 for a wrong pairing code or a sandbox's missing user, so only the session's counts. */
+async function noteUnauthorized(path: string): Promise<void> {
+  if (path === SESSION_PATH) {
+    signedOut.value = true;
+  } else if (!signedOut.value) {
+    // If the network fails here, the caller sees that failure and tries again.
+    await request("GET", SESSION_PATH).catch((error: unknown) => {
+      if (!isFinal(error)) throw error;
+    });
+  }
+}
+
 export async function request(
   method: string,
   path: string,
@@ -45,8 +58,7 @@ export async function request(
   const { code, message } = (await response.json().catch(() => ({}))) as { code?: number; message?: string };
   // Some proxies answer 404 for a server that is away.
   if (code !== response.status || !message) throw new Error(`a proxy answered ${response.status} for the server`);
-  // A wrong pairing code says nothing of the cookie.
-  if (code === 401 && !(method === "POST" && path === "/api/v1/devices")) signedOut.value = true;
+  if (code === 401) await noteUnauthorized(path);
   throw new Refused(code, message);
 }
 

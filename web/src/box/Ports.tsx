@@ -2,13 +2,41 @@
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { boxPath, call, request } from "../api/http";
+import { boxPath, call, get, request } from "../api/http";
 import type { Chat } from "../api/types";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
 import { Await, Empty, Field, Submit } from "../ui/parts";
 
 const LISTENING = "0A";
+
+/** A link that still works. The server shows its address only once, when it is made. */
+interface Link {
+  id: string;
+  port: number;
+  expiresAt: string;
+}
+
+interface NewLink {
+  /** A sandbox whose ports are public needs no token, so its links have no id. */
+  id: string | null;
+  url: string;
+}
+
+function IssuedLink({ link, onWithdraw }: { link: Link; onWithdraw: () => void }): VNode {
+  const expiry = new Date(link.expiresAt).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  return (
+    <div class="line tall">
+      <span class="two-lines">
+        <span class="clip">Link to port {link.port}</span>
+        <small>Works until {expiry}</small>
+      </span>
+      <button type="button" class="button small" onClick={onWithdraw}>
+        Withdraw
+      </button>
+    </div>
+  );
+}
 
 /** Init has sockets too: root's, at ports that the kernel chose. */
 function isInits(local: string, uid: string): boolean {
@@ -31,17 +59,26 @@ async function listening(sandbox: string): Promise<number[]> {
 
 export function Ports({ chat: { sandbox, sandbox_state: state } }: { chat: Chat }): VNode {
   const found = useLoad(async () => (state === "awake" ? listening(sandbox) : []), [state]);
-  const [action, [links, setLinks]] = [useAction(), useState<Record<number, string>>({})];
+  const previews = `${boxPath(sandbox)}/previews`;
+  const issued = useLoad(() => get<Link[]>(previews), [sandbox]);
+  const action = useAction();
+  const [links, setLinks] = useState<Record<number, NewLink>>({});
   const link = async (port: number): Promise<void> => {
-    const { url } = await call<{ url: string }>("POST", `${boxPath(sandbox)}/previews`, { port });
-    setLinks((old) => ({ ...old, [port]: url }));
+    const made = await call<NewLink>("POST", previews, { port });
+    setLinks((old) => ({ ...old, [port]: made }));
+    issued.reload();
+  };
+  const withdraw = async ({ id }: Link): Promise<void> => {
+    await request("DELETE", `${previews}/links/${encodeURIComponent(id)}`);
+    setLinks((old) => Object.fromEntries(Object.entries(old).filter(([, made]) => made.id !== id)));
+    issued.reload();
   };
   const row = (port: number): VNode => (
     <li class="line">
       <Icon name="globe" />
       <span class="clip">Port {port}</span>
       {links[port] ? (
-        <a class="button small primary" href={links[port]} target="_blank" rel="noopener noreferrer">
+        <a class="button small primary" href={links[port].url} target="_blank" rel="noopener noreferrer">
           Open
         </a>
       ) : (
@@ -64,8 +101,24 @@ export function Ports({ chat: { sandbox, sandbox_state: state } }: { chat: Chat 
           );
         }}
       </Await>
+      <Await on={issued}>
+        {(all) => (
+          <>
+            {all.length > 0 && (
+              <div class="group">
+                {all.map((one) => (
+                  <IssuedLink key={one.id} link={one} onWithdraw={() => action.run(() => withdraw(one))} />
+                ))}
+              </div>
+            )}
+          </>
+        )}
+      </Await>
       <form class="stack" onSubmit={action.submit((field) => link(Number(field("port"))))}>
-        <Field label="Another port" hint="A link works for a day, for anyone who has it, and wakes the box.">
+        <Field
+          label="Another port"
+          hint="A link works for anyone who has it, for a day or until you withdraw it, and wakes the box."
+        >
           <input name="port" type="number" inputMode="numeric" min={1} max={65535} required placeholder="3000" />
         </Field>
         <Submit action={action}>Make a link</Submit>

@@ -12,7 +12,20 @@ import { Await, Confirm, Sheet } from "../ui/parts";
 interface Device {
   id: string;
   name: string;
+  paired_by: string;
   seen_at: string;
+}
+
+/** Returns the devices that this one paired, and those that they paired in turn. */
+function descendants(device: Device, all: Device[]): Device[] {
+  const children = all.filter((other) => other.paired_by === device.id);
+  return children.flatMap((child) => [child, ...descendants(child, all)]);
+}
+
+function consequences(device: Device, all: Device[]): string {
+  const own = "It will need a new code to come back. The preview links and webhooks that it made will stop working.";
+  const names = descendants(device, all).map(({ name }) => name);
+  return names.length > 0 ? `${own} The devices that it paired are signed out too: ${names.join(", ")}.` : own;
 }
 
 function Invitation({ onClose }: { onClose: () => void }): VNode {
@@ -73,7 +86,7 @@ export function Devices(): VNode {
               work={() => signOut(leaving.id)}
               onClose={close}
             >
-              It will need a new code to come back.
+              {consequences(leaving, all)}
             </Confirm>
           )}
         </div>

@@ -2,7 +2,7 @@
 
 import type { VNode } from "preact";
 import { useEffect, useState } from "preact/hooks";
-import { get, isFinal } from "../api/http";
+import { get, isFinal, SESSION_PATH } from "../api/http";
 import type { Session } from "../api/types";
 import { redirect } from "../state/route";
 import { pair } from "../state/session";
@@ -17,7 +17,7 @@ export function Pair({ token }: { token?: string }): VNode {
     if (!token) return;
     redirect("#/pair");
     action.run(async () => {
-      const now = await get<Session>("/api/v1/session").catch((error: unknown) =>
+      const now = await get<Session>(SESSION_PATH).catch((error: unknown) =>
         isFinal(error) ? undefined : Promise.reject(error),
       );
       return now ? setOther({ token, user: now.user }) : pair(token);

@@ -2,10 +2,11 @@
 // knows a second copy, so it arrives exactly once however often it is tried, and from however many tabs.
 
 import { signal } from "@preact/signals";
-import { update } from "idb-keyval";
 import { call, chatPath, explain, isFinal, signedOut } from "../api/http";
 import { backOff } from "../api/stream";
 import type { ChatFile } from "../api/types";
+import { session } from "./session";
+import { updateList } from "./storage";
 
 export interface Outgoing {
   key: string;
@@ -27,9 +28,7 @@ export const delivered = signal<(Outgoing & { seq: number })[]>([]);
 const sending = new Set<string>();
 
 async function change(edit: (all: Outgoing[]) => Outgoing[]): Promise<void> {
-  let changed: Outgoing[] = [];
-  await update<Outgoing[]>("outbox", (all) => (changed = edit(all ?? [])));
-  outbox.value = changed;
+  outbox.value = await updateList("outbox", edit);
 }
 
 export async function send(chat: string, text: string, files: File[]): Promise<void> {
@@ -49,12 +48,21 @@ export function discard(key: string): Promise<void> {
 }
 
 async function deliver({ key, chat, text, files }: Outgoing): Promise<{ seq: number }> {
+  // The server refuses the message if this browser has been paired again since it was queued.
+  const headers = { "dormouse-queued-by": session.value?.device ?? "" };
   const stored: ChatFile[] = [];
   for (const file of files) {
     const signal = AbortSignal.timeout(Math.round(30_000 + file.size * MS_PER_BYTE));
-    stored.push(await call("POST", `${chatPath(chat)}/files?name=${encodeURIComponent(file.name)}`, file, { signal }));
+    stored.push(
+      await call("POST", `${chatPath(chat)}/files?name=${encodeURIComponent(file.name)}`, file, { signal, headers }),
+    );
   }
-  return call("POST", `${chatPath(chat)}/messages`, { text, files: stored }, { headers: { "idempotency-key": key } });
+  return call(
+    "POST",
+    `${chatPath(chat)}/messages`,
+    { text, files: stored },
+    { headers: { ...headers, "idempotency-key": key } },
+  );
 }
 
 /** Sends all that is waiting. Each chat's messages keep their order, and one that is held up holds up no other chat. */

@@ -1,9 +1,9 @@
 // Who is signed in, and whether the server knows that they are looking.
 
 import { signal } from "@preact/signals";
-import { call, get, request, signedOut } from "../api/http";
+import { call, get, request, SESSION_PATH, signedOut } from "../api/http";
 import type { Session } from "../api/types";
-import { forgetAll, recall, remember } from "./storage";
+import { recall, remember, wipe } from "./storage";
 
 const PRESENCE_EVERY_MS = 10_000;
 
@@ -12,13 +12,25 @@ export const visible = signal(!document.hidden);
 
 document.addEventListener("visibilitychange", () => (visible.value = !document.hidden));
 
+signedOut.subscribe((is) => {
+  if (!is) return;
+  document.title = "dormouse";
+  void wipe();
+});
+
 export async function recallSession(): Promise<void> {
   session.value ??= await recall<Session>("session");
 }
 
 export async function loadSession(): Promise<void> {
-  session.value = await get<Session>("/api/v1/session");
-  await remember("session", session.value);
+  const current = await get<Session>(SESSION_PATH);
+  // What is stored belongs to an earlier pairing of this browser.
+  if (session.value && session.value.device !== current.device) {
+    await wipe();
+    return location.reload();
+  }
+  session.value = current;
+  await remember("session", current);
 }
 
 function deviceName(): string {
@@ -40,21 +52,17 @@ export function isInstalled(): boolean {
   return matchMedia("(display-mode: standalone)").matches;
 }
 
-/** Starts the app again as the new device. What the same user had stored, unsent messages above all, is kept. */
+/** Starts the app again as the new device. Nothing from an earlier pairing is kept, not even an unsent message. */
 export async function pair(token: string): Promise<void> {
   await call("POST", "/api/v1/devices", { token, name: deviceName() });
-  const [before, now] = await Promise.all([recall<Session>("session"), get<Session>("/api/v1/session")]);
-  if (before?.user !== now.user) await forgetAll();
-  await remember("session", now);
+  await wipe();
   history.replaceState(null, "", "/");
   location.reload();
 }
 
 export async function signOut(device: string): Promise<void> {
   await request("DELETE", `/api/v1/devices/${device}`);
-  if (device !== session.value?.device) return;
-  await forgetAll();
-  signedOut.value = true;
+  if (device === session.value?.device) signedOut.value = true;
 }
 
 /** The server holds push messages back for as long as it keeps hearing that the app is visible. */

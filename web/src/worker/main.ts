@@ -41,7 +41,8 @@ async function asset(request: Request): Promise<Response> {
   const stored = await caches.match(request, { ignoreVary: true });
   if (stored) return stored;
   const fresh = await fetch(request);
-  if (fresh.ok) await (await caches.open(CACHE)).put(request, fresh.clone());
+  // A page that has wiped itself must not bring the cache back by showing the icon.
+  if (fresh.ok && (await caches.has(CACHE))) await (await caches.open(CACHE)).put(request, fresh.clone());
   return fresh;
 }
 

@@ -60,17 +60,23 @@ pub enum SecretCommand {
 #[derive(Args)]
 pub struct PreviewOptions {
     pub sandbox: String,
-    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
-    pub port: u16,
+    #[arg(value_parser = clap::value_parser!(u16).range(1..), required_unless_present_any = ["list", "withdraw"])]
+    pub port: Option<u16>,
     /// Serve it on a port of the host's own. That is the default where no name would lead to the server
     #[arg(long)]
     pub own_port: bool,
     /// How long the link works [default: 24h]
     #[arg(long = "for", value_name = "DURATION", value_parser = units::duration)]
     pub life: Option<Duration>,
-    /// Close its port on the host
+    /// Withdraw every link to the port, and close its port on the host
     #[arg(long, conflicts_with_all = ["own_port", "life"])]
     pub close: bool,
+    /// List the sandbox's links that still work
+    #[arg(long, conflicts_with_all = ["port", "own_port", "life", "close"])]
+    pub list: bool,
+    /// Withdraw one link, by the id that --list shows
+    #[arg(long, value_name = "ID", conflicts_with_all = ["port", "own_port", "life", "close", "list"])]
+    pub withdraw: Option<String>,
     #[command(flatten)]
     pub format: Format,
 }

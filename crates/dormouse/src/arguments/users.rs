@@ -10,7 +10,7 @@ use super::Format;
 pub enum DeviceCommand {
     /// List devices
     Ls(Format),
-    /// Sign a device out
+    /// Sign a device out, with the devices that it paired and all that they obtained
     Rm { id: String },
 }
 
@@ -19,7 +19,7 @@ pub enum DeviceCommand {
 pub enum UserCommand {
     /// Add a user and print their key, which cannot be shown again
     Add { name: String },
-    /// Print a new key for a user, and revoke the old one
+    /// Print a new key for a user, and revoke the old one with its devices, tokens, links and webhooks
     Rekey { name: String },
     /// List users, with what they use of their quotas
     Ls(Format),

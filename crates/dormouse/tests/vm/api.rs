@@ -85,6 +85,8 @@ const ROUTES: &[(&str, Access)] = &[
     ("PUT /sandboxes/{id}/network", Access::Owner),
     ("GET /api/v1/sandboxes/{id}/egress", Access::Owner),
     ("POST /api/v1/sandboxes/{id}/previews", Access::Owner),
+    ("GET /api/v1/sandboxes/{id}/previews", Access::Owner),
+    ("DELETE /api/v1/sandboxes/{id}/previews/links/{link}", Access::Owner),
     ("DELETE /api/v1/sandboxes/{id}/previews/{port}", Access::Owner),
     ("GET /api/v1/sandboxes/{id}/ports/{port}", Access::Owner),
     ("GET /api/v1/groups", Access::AnyUser),
@@ -327,6 +329,7 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
                 .replace("{upload}", "u.00.9999999999999")
                 .replace("{hold}", "h1")
                 .replace("{port}", "80")
+                .replace("{link}", "l1")
                 .replace("{owner}/{repository}", "a/b")
                 .replace("{item}", "private-agent")
                 .replace("{site}", "shop.test")

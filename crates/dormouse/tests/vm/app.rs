@@ -55,6 +55,11 @@ fn the_memory_is_read_and_changed() {
 }
 
 #[test]
+fn a_signed_out_device_keeps_nothing() {
+    play("signing-out", &Host::start(""), &[]);
+}
+
+#[test]
 #[ignore = "a benchmark: run it with `make bench-app`"]
 fn opening_a_long_chat() {
     browse_scripted("opening");

@@ -30,6 +30,7 @@ mod ports;
 mod processes;
 mod quotas;
 mod repositories;
+mod revoking;
 mod seal;
 mod sleep;
 mod spares;

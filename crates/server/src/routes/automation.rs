@@ -13,6 +13,7 @@ use utoipa_axum::routes;
 
 use crate::App;
 use crate::auth::{Caller, OwnChat};
+use crate::credentials::Credential;
 use crate::error::Result;
 use crate::extract::{self, Body, header};
 
@@ -60,15 +61,17 @@ async fn remove_schedule(Caller(user): Caller, State(app): State<App>, Path(id):
     Ok(app.chats.remove_trigger::<chat::Schedule>(&user.id, &id).await.map(|()| StatusCode::NO_CONTENT)?)
 }
 
-/// Answers with the secret to sign with, which is not shown again.
+/// Answers with the secret to sign with, which is not shown again. The webhook ends with the caller's key or device.
 #[utoipa::path(post, path = "/api/v1/chats/{id}/webhooks", params(("id" = String, Path)), request_body = NewWebhook, responses((status = 201, body = Webhook)))]
 async fn add_webhook(
     OwnChat(chat): OwnChat,
+    credential: Credential,
     State(app): State<App>,
     headers: HeaderMap,
     Body(new): Body<NewWebhook>,
 ) -> Result<(StatusCode, Json<Webhook>)> {
     let added = webhook(&app.origin_for(&headers), app.chats.add_webhook(&chat, new.text).await?);
+    app.store.set_webhook_issuer(&credential.owner, &added.id, &credential.id).await?;
     Ok((StatusCode::CREATED, Json(Webhook { secret: Some(app.chats.webhook_secret(&added.id)), ..added })))
 }
 

@@ -18,7 +18,8 @@ use utoipa_axum::routes;
 
 use crate::App;
 use crate::auth::Holder;
-use crate::devices::{Paired, is_own_origin};
+use crate::cutoff::Cutoff;
+use crate::devices::is_own_origin;
 use crate::error::{Error, Result};
 use crate::extract::Body;
 
@@ -69,7 +70,7 @@ async fn watch_lease(
     Holder(whose): Holder,
     State(app): State<App>,
     Path(id): Path<String>,
-    paired: Option<Extension<Paired>>,
+    Extension(cutoff): Extension<Cutoff>,
     headers: HeaderMap,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response> {
@@ -77,11 +78,9 @@ async fn watch_lease(
         return Err(Error::new(StatusCode::FORBIDDEN, "only the app's own pages can watch a browser"));
     }
     let lease = app.browsers.lease(&whose, None, Some(&id))?;
-    let signed_out = paired.map(|Extension(paired)| paired.signed_out).unwrap_or_default();
     let upgrade = upgrade.map_err(|refused| Error::new(StatusCode::UPGRADE_REQUIRED, refused.body_text()))?;
     let upgrade = upgrade.max_message_size(MAX_GESTURE).max_frame_size(MAX_GESTURE);
-    Ok(upgrade
-        .on_upgrade(async move |socket| signed_out.run_until_cancelled(carry(socket, lease)).await.unwrap_or_default()))
+    Ok(upgrade.on_upgrade(async move |socket| cutoff.run(carry(socket, lease)).await.unwrap_or_default()))
 }
 
 async fn carry(socket: WebSocket, lease: Arc<dormouse_browser::Lease>) {

@@ -3,7 +3,7 @@
 use std::io;
 
 use axum::Json;
-use axum::extract::{Path, Query, State};
+use axum::extract::{Extension, Path, Query, State};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use dormouse_api::template::{Build, BuildStatus, NewBuild, Recipe, Requested, Status, UploadLink};
 use dormouse_api::units::timestamp;
@@ -18,6 +18,8 @@ use utoipa_axum::routes;
 use super::templates::{build_of, missing, tags_of};
 use crate::App;
 use crate::auth::Caller;
+use crate::credentials::Credential;
+use crate::cutoff::Cutoff;
 use crate::e2b::{self, Page, Paging};
 use crate::error::{Error, Result};
 use crate::extract::{Body, header, query_values};
@@ -78,6 +80,7 @@ async fn request_build(
     responses((status = 201, body = UploadLink)))]
 async fn get_upload_link(
     Caller(user): Caller,
+    credential: Credential,
     State(app): State<App>,
     Path((name, hash)): Path<(String, String)>,
     headers: HeaderMap,
@@ -91,7 +94,7 @@ async fn get_upload_link(
     // The way by which the caller came is the one that is known to work for them.
     let scheme = if header(&headers, "x-forwarded-proto") == Some("https") { "https" } else { "http" };
     let origin = header(&headers, "host").map_or(app.url.clone(), |host| format!("{scheme}://{host}"));
-    let upload = format!("{}.{hash}.{}", user.id, dormouse_store::now() + LINK_LIFE_MS);
+    let upload = format!("{}.{hash}.{}", credential.id, dormouse_store::now() + LINK_LIFE_MS);
     let url = format!("{origin}/api/v1/uploads/{upload}?signature={}", app.store.token(&format!("upload {upload}")));
     let present = blocking(move || app.builds.has_upload(&user.id, &hash)).await?;
     Ok((StatusCode::CREATED, Json(UploadLink { present, url })))
@@ -103,19 +106,24 @@ async fn get_upload_link(
 async fn put_upload(
     State(app): State<App>,
     Path(upload): Path<String>,
+    Extension(cutoff): Extension<Cutoff>,
     uri: Uri,
     body: axum::body::Body,
 ) -> Result<()> {
     let is_signed =
         query_values(uri.query(), "signature").any(|token| app.store.is_token(&format!("upload {upload}"), &token));
-    let (owner, hash) = match upload.split('.').collect::<Vec<_>>()[..] {
-        [owner, hash, expiry]
+    let (issuer, hash) = match upload.split('.').collect::<Vec<_>>()[..] {
+        [issuer, hash, expiry]
             if is_signed && expiry.parse().is_ok_and(|expiry: i64| expiry > dormouse_store::now()) =>
         {
-            (owner.to_owned(), hash.to_owned())
+            (app.credentials.get(issuer), hash.to_owned())
         }
         _ => return Err(Error::new(StatusCode::UNAUTHORIZED, "this link is wrong, or has expired")),
     };
+    let Some(Credential { owner, revoked, .. }) = issuer else {
+        return Err(Error::new(StatusCode::UNAUTHORIZED, "the key or device that made this link has been revoked"));
+    };
+    cutoff.arm(&revoked);
     app.sandboxes.check_room(&owner, 0).await?;
     let _turn = app.creating.take(owner.clone()).await;
     let tar = read_ahead(body);

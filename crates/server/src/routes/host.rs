@@ -4,12 +4,12 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use dormouse_api::host::ServerStatus;
-use dormouse_api::process::{SANDBOX_HEADER, TOKEN_HEADER};
+use dormouse_api::process::SANDBOX_HEADER;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::App;
-use crate::auth::{Caller, Operator};
+use crate::auth::{Caller, Operator, access_token_holder};
 use crate::error::{Error, Result};
 use crate::extract::header;
 use crate::machines::CONTAINER_OFFER;
@@ -31,9 +31,7 @@ async fn health(State(app): State<App>, headers: HeaderMap) -> Result<Json<serde
     if let Some(id) = header(&headers, SANDBOX_HEADER) {
         let stopped = |error: dormouse_sandbox::Error| Error::new(StatusCode::BAD_GATEWAY, error.to_string());
         let sandbox = app.sandboxes.get(id).map_err(stopped)?;
-        if sandbox.spec.public
-            || header(&headers, TOKEN_HEADER).is_some_and(|token| app.store.is_token(id, token.as_bytes()))
-        {
+        if sandbox.spec.public || access_token_holder(&app, &headers, id).is_some() {
             sandbox.admit_traffic().await?;
         }
         sandbox.is_running().then_some(()).ok_or_else(|| stopped(dormouse_sandbox::Error::Paused(id.into())))?;

@@ -92,7 +92,8 @@ pub(crate) fn router(app: App) -> axum::Router {
     let routes = routes.layer(middleware::map_response(crate::app::shield));
     let routes = routes.layer(middleware::from_fn(crate::signed::allow_pages));
     let routes = routes.layer(middleware::map_request(crate::unread::drain));
-    routes.layer(middleware::from_fn_with_state(app.clone(), crate::previews::divert)).with_state(app)
+    let routes = routes.layer(middleware::from_fn_with_state(app.clone(), crate::previews::divert));
+    routes.layer(middleware::from_fn(crate::cutoff::enforce)).with_state(app)
 }
 
 pub fn openapi() -> utoipa::openapi::OpenApi {

@@ -14,6 +14,7 @@ use utoipa_axum::routes;
 use super::sandboxes::with_token;
 use crate::App;
 use crate::auth::{Acting, OwnSandbox};
+use crate::credentials::Credential;
 use crate::e2b::{self, Page, Paging};
 use crate::error::{Error, Result};
 use crate::extract::Body;
@@ -27,6 +28,7 @@ pub fn routes() -> OpenApiRouter<App> {
     responses((status = 201, body = [Forked], description = "A sandbox or an error for each")))]
 async fn fork_sandbox(
     OwnSandbox(parent): OwnSandbox,
+    credential: Credential,
     State(app): State<App>,
     headers: HeaderMap,
     Body(fork): Body<Fork>,
@@ -39,7 +41,7 @@ async fn fork_sandbox(
         return Err(error.clone().into());
     }
     let describe = |child: Result<std::sync::Arc<_>, _>| match child.map_err(Error::from) {
-        Ok(child) => Forked { sandbox: Some(with_token(&app, &child)), error: None, dormouse },
+        Ok(child) => Forked { sandbox: Some(with_token(&app, &credential, &child)), error: None, dormouse },
         Err(Error { status, message, .. }) => {
             Forked { sandbox: None, error: Some(ErrorBody { code: status.as_u16(), message }), dormouse }
         }
