@@ -17,6 +17,9 @@ pub struct NewSchedule {
 pub struct Schedule {
     pub id: String,
     pub chat: String,
+    /// The end user whose chat that is, if any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub end_user: Option<String>,
     pub cron: String,
     pub time_zone: String,
     /// The pattern in words.
@@ -37,6 +40,9 @@ pub struct NewWebhook {
 pub struct Webhook {
     pub id: String,
     pub chat: String,
+    /// The end user whose chat that is, if any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub end_user: Option<String>,
     pub text: String,
     pub url: String,
     /// Only in the answer to the request that made it.

@@ -71,6 +71,9 @@ impl Chats {
     pub async fn allow_tool(&self, chat: &str, pattern: &str) -> Result<(), Error> {
         // They are read under the transaction, so no change is lost.
         let (mut tx, mut chat) = (self.store.begin().await?, self.by_id(chat).await?);
+        if chat.spec.end_user.is_some() {
+            return Err(Error::Invalid("an answer in an end user's chat cannot change the agent's rules".into()));
+        }
         match self.living_agent(&chat).await? {
             Some(mut agent) => {
                 agent.spec.tools.insert(pattern.into(), Verdict::Allow);

@@ -20,10 +20,11 @@ pub fn subject(chat: &str) -> String {
     format!("{chat}/egress")
 }
 
-fn question(rule: &Rule) -> Question {
+fn question(rule: &Rule, is_for_end_user: bool) -> Question {
+    let always = if is_for_end_user { "Always allow in this chat" } else { "Always allow this agent" };
     let options = [
         (ONCE, "Allow once", "allow_once"),
-        (ALWAYS, "Always allow this agent", "allow_always"),
+        (ALWAYS, always, "allow_always"),
         ("no", "Reject", "reject_once"),
         (NEVER, "Never in this chat", "reject_always"),
     ];
@@ -42,7 +43,7 @@ impl Log {
     pub(crate) async fn ask_to_reach(&self, sandbox: &Sandbox, rule: &Rule) -> dormouse_store::Result<()> {
         let chats = self.store.chats_of_sandbox(&sandbox.id).await?;
         let Some(chat) = chats.first() else { return Ok(()) };
-        let (subject, question) = (subject(chat), question(rule));
+        let (subject, question) = (subject(chat), question(rule, sandbox.spec.end_user().is_some()));
         let mut tx = self.store.begin().await?;
         let open = approvals::open(&self.store, &subject).await?;
         if open.len() >= MAX_OPEN || open.iter().any(|open| open.question.rule == question.rule) {
@@ -106,6 +107,10 @@ impl Chats {
             _ => return Ok(()),
         }
         tx.set_chat_spec(&chat.id, &chat.spec).await?;
+        // The agent is shared by the user and all of their end users, so an end user's answer stays in its chat.
+        if chat.spec.end_user.is_some() {
+            return Ok(());
+        }
         let agent: Option<Agent> = self.store.get(Table::Agents, &chat.owner, &chat.agent).await?;
         // A newer one of the same name is another agent.
         if let Some(mut agent) =

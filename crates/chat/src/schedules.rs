@@ -1,6 +1,7 @@
 //! Messages that are sent at times given by a cron pattern. However many of those pass while the server is down, one
 //! message is sent for them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,10 +12,11 @@ use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
 use crate::chats::{Message, check_message};
-use crate::{Chat, Chats, Error, clip};
+use crate::{Chat, ChatSpec, Chats, Error, clip};
 
 /// The clock may be set, and the host may be suspended, so no wait is worked out from it.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// Of each kind. A user and each of their end users are counted apart.
 const MAX_TRIGGERS: usize = 200;
 const MAX_PATTERN: usize = 200;
 
@@ -65,6 +67,10 @@ impl Schedule {
     }
 }
 
+fn no_such_trigger<T: TriggerSpec>(id: &str) -> Error {
+    Error::Missing(format!("there is no {} `{}`", T::KIND, clip(id, 40)))
+}
+
 impl Chats {
     /// Its user's.
     pub fn zone(&self, chat: &Chat) -> TimeZone {
@@ -92,8 +98,11 @@ impl Chats {
         spec: T,
     ) -> Result<Trigger<T>, Error> {
         let mut tx = self.store.begin().await?;
-        if self.triggers::<T>(&chat.owner).await?.len() >= MAX_TRIGGERS {
-            return Err(Error::Conflict(format!("a user may have {MAX_TRIGGERS} {}s; remove one", T::KIND)));
+        let existing = self.triggers_with_end_users::<T>(&chat.owner).await?;
+        let count = existing.iter().filter(|(_, end_user)| *end_user == chat.spec.end_user).count();
+        if count >= MAX_TRIGGERS {
+            let who = if chat.spec.end_user.is_some() { "an end user" } else { "a user" };
+            return Err(Error::Conflict(format!("{who} may have {MAX_TRIGGERS} {}s; remove one", T::KIND)));
         }
         let (id, owner) = (dormouse_store::new_id('g'), chat.owner.clone());
         let row = Trigger { id, owner, chat: chat.id.clone(), spec, due_at, created_at: now() };
@@ -106,9 +115,39 @@ impl Chats {
         Ok(self.store.triggers(owner).await?)
     }
 
+    /// The same as [`Self::triggers`], each with the end user whose chat it belongs to.
+    pub async fn triggers_with_end_users<T: TriggerSpec>(
+        &self,
+        owner: &str,
+    ) -> Result<Vec<(Trigger<T>, Option<String>)>, Error> {
+        let chats: Vec<(String, ChatSpec)> = self.store.chats_with_triggers(owner, T::KIND).await?;
+        let end_users: HashMap<_, _> = chats.into_iter().map(|(id, spec)| (id, spec.end_user)).collect();
+        let mut labelled = Vec::new();
+        for trigger in self.triggers::<T>(owner).await? {
+            // A trigger that was added between the two queries may have no entry, and is left out.
+            if let Some(end_user) = end_users.get(&trigger.chat) {
+                labelled.push((trigger, end_user.clone()));
+            }
+        }
+        Ok(labelled)
+    }
+
     pub async fn remove_trigger<T: TriggerSpec>(&self, owner: &str, id: &str) -> Result<(), Error> {
-        let missing = || Error::Missing(format!("there is no {} `{}`", T::KIND, clip(id, 40)));
-        self.store.remove_trigger::<T>(owner, id).await?.then_some(()).ok_or_else(missing)
+        self.store.remove_trigger::<T>(owner, id).await?.then_some(()).ok_or_else(|| no_such_trigger::<T>(id))
+    }
+
+    /// Removes a trigger only if it is in one of that end user's chats. Any other is not found.
+    pub async fn remove_trigger_of_end_user<T: TriggerSpec>(
+        &self,
+        owner: &str,
+        end_user: &str,
+        id: &str,
+    ) -> Result<(), Error> {
+        let chat_id = self.store.trigger::<T>(id).await?.ok_or_else(|| no_such_trigger::<T>(id))?.chat;
+        if self.by_id(&chat_id).await?.spec.end_user.as_deref() != Some(end_user) {
+            return Err(no_such_trigger::<T>(id));
+        }
+        self.remove_trigger::<T>(owner, id).await
     }
 
     /// Runs for as long as the server does.

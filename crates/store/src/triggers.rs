@@ -47,6 +47,18 @@ impl Store {
         query.bind(owner).bind(T::KIND).fetch_all(&self.readers).await?.iter().map(read).collect()
     }
 
+    /// The id and the spec of each of the owner's chats that has a trigger of this kind.
+    pub async fn chats_with_triggers<S: DeserializeOwned>(&self, owner: &str, kind: &str) -> Result<Vec<(String, S)>> {
+        let query = sqlx::query(
+            "SELECT id, spec FROM chats WHERE id IN (SELECT chat FROM triggers WHERE owner = $1 AND kind = $2)",
+        );
+        let mut chats = Vec::new();
+        for row in query.bind(owner).bind(kind).fetch_all(&self.readers).await? {
+            chats.push((row.try_get("id")?, json(&row, "spec")?));
+        }
+        Ok(chats)
+    }
+
     /// Every user's that are due by `time`, the earliest first.
     pub async fn triggers_due<T: TriggerSpec>(&self, time: i64) -> Result<Vec<Trigger<T>>> {
         let query = sqlx::query("SELECT * FROM triggers WHERE kind = $1 AND due_at <= $2 ORDER BY due_at");

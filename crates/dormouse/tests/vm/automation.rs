@@ -2,7 +2,7 @@
 
 use aws_lc_rs::hmac::{self, HMAC_SHA256, Key};
 use base64::prelude::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::chat::Chat;
 use crate::support::host::{Ran, send};
@@ -84,4 +84,39 @@ fn a_webhook_wakes_its_chat_once_for_each_signed_request() {
     assert_eq!(std::fs::read_dir(host.home.join("files").join(&chat.id)).unwrap().count(), 100);
     host.run(&["webhook", "rm", id]).ok();
     assert_eq!(post("three", &as_github("three")).0, 404);
+}
+
+/// Each kind of trigger, with a body that adds one which does not fire during a test.
+fn triggers() -> [(&'static str, Value); 2] {
+    [("schedules", json!({"cron": "0 0 29 2 *", "text": "true"})), ("webhooks", json!({"text": "true"}))]
+}
+
+#[test]
+fn an_end_user_at_the_limit_of_triggers_takes_none_from_anyone_else() {
+    let host = Host::start("");
+    let [adas, adas_other, bos] = ["ada", "ada", "bo"].map(|end_user| Chat::of_end_user(&host, "shell", end_user));
+    let own = Chat::new(&host, "shell");
+    for (kind, body) in triggers() {
+        let add = |chat: &Chat| chat.post(&format!("/{kind}"), body.clone()).0;
+        for _ in 0..200 {
+            assert_eq!(add(&adas), 201);
+        }
+        assert_eq!([add(&adas_other), add(&bos), add(&own)], [409, 201, 201], "{kind}");
+    }
+}
+
+#[test]
+fn an_end_user_lists_and_removes_only_their_own_triggers() {
+    let host = Host::start("");
+    let adas = Chat::of_end_user(&host, "shell", "ada");
+    for (kind, body) in triggers() {
+        let (_, added) = adas.post(&format!("/{kind}"), body);
+        let all = format!("/api/v1/{kind}");
+        let one = format!("{all}/{}", added["id"].as_str().unwrap());
+
+        assert_eq!(host.api_for("bo", "GET", &all, Value::Null), (200, json!([])));
+        assert_eq!(host.api_for("bo", "DELETE", &one, Value::Null).0, 404);
+        assert_eq!(host.api_for("ada", "GET", &all, Value::Null).1[0]["id"], added["id"]);
+        assert_eq!(host.api_for("ada", "DELETE", &one, Value::Null).0, 204);
+    }
 }

@@ -7,12 +7,12 @@ use dormouse_api::automation::{NewSchedule, NewWebhook, Schedule, Webhook};
 use dormouse_api::chat::Accepted;
 use dormouse_api::units::timestamp;
 use dormouse_chat as chat;
-use dormouse_store::Trigger;
+use dormouse_store::{Trigger, TriggerSpec};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::App;
-use crate::auth::{Caller, OwnChat};
+use crate::auth::{Acting, OwnChat};
 use crate::credentials::Credential;
 use crate::error::Result;
 use crate::extract::{self, Body, header};
@@ -32,11 +32,26 @@ pub fn routes() -> OpenApiRouter<App> {
 
 pub fn schedule(Trigger { id, chat, spec, due_at, .. }: Trigger<chat::Schedule>) -> Schedule {
     let (description, next_at) = (spec.in_words(), due_at.map(timestamp));
-    Schedule { id, chat, cron: spec.cron, time_zone: spec.zone, description, text: spec.text, next_at }
+    Schedule { id, chat, end_user: None, cron: spec.cron, time_zone: spec.zone, description, text: spec.text, next_at }
 }
 
-fn webhook(origin: &str, Trigger { id, chat, spec, .. }: Trigger<chat::Webhook>) -> Webhook {
-    Webhook { url: format!("{origin}/hooks/{id}"), id, chat, text: spec.text, secret: None }
+fn webhook(origin: &str, Trigger { id, chat, spec, .. }: Trigger<chat::Webhook>, end_user: Option<String>) -> Webhook {
+    Webhook { url: format!("{origin}/hooks/{id}"), id, chat, end_user, text: spec.text, secret: None }
+}
+
+/// The triggers that the caller may see, each with its end user.
+async fn visible<T: TriggerSpec>(app: &App, acting: &Acting) -> Result<Vec<(Trigger<T>, Option<String>)>> {
+    let mut all = app.chats.triggers_with_end_users::<T>(&acting.user.id).await?;
+    all.retain(|(_, end_user)| acting.sees(end_user.as_deref()));
+    Ok(all)
+}
+
+async fn remove<T: TriggerSpec>(app: &App, acting: &Acting, id: &str) -> Result<StatusCode> {
+    match &acting.end_user {
+        Some(end_user) => app.chats.remove_trigger_of_end_user::<T>(&acting.user.id, end_user, id).await?,
+        None => app.chats.remove_trigger::<T>(&acting.user.id, id).await?,
+    }
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Sends the chat a message at each time that the pattern names.
@@ -48,17 +63,18 @@ async fn add_schedule(
 ) -> Result<(StatusCode, Json<Schedule>)> {
     let added =
         app.chats.add_schedule(&chat, &new.cron, new.time_zone.as_deref().unwrap_or("UTC"), new.text, false).await?;
-    Ok((StatusCode::CREATED, Json(schedule(added))))
+    Ok((StatusCode::CREATED, Json(Schedule { end_user: chat.spec.end_user, ..schedule(added) })))
 }
 
 #[utoipa::path(get, path = "/api/v1/schedules", responses((status = 200, body = [Schedule])))]
-async fn list_schedules(Caller(user): Caller, State(app): State<App>) -> Result<Json<Vec<Schedule>>> {
-    Ok(Json(app.chats.triggers(&user.id).await?.into_iter().map(schedule).collect()))
+async fn list_schedules(acting: Acting, State(app): State<App>) -> Result<Json<Vec<Schedule>>> {
+    let all = visible::<chat::Schedule>(&app, &acting).await?;
+    Ok(Json(all.into_iter().map(|(row, end_user)| Schedule { end_user, ..schedule(row) }).collect()))
 }
 
 #[utoipa::path(delete, path = "/api/v1/schedules/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
-async fn remove_schedule(Caller(user): Caller, State(app): State<App>, Path(id): Path<String>) -> Result<StatusCode> {
-    Ok(app.chats.remove_trigger::<chat::Schedule>(&user.id, &id).await.map(|()| StatusCode::NO_CONTENT)?)
+async fn remove_schedule(acting: Acting, State(app): State<App>, Path(id): Path<String>) -> Result<StatusCode> {
+    remove::<chat::Schedule>(&app, &acting, &id).await
 }
 
 /// Answers with the secret to sign with, which is not shown again. The webhook ends with the caller's key or device.
@@ -70,20 +86,22 @@ async fn add_webhook(
     headers: HeaderMap,
     Body(new): Body<NewWebhook>,
 ) -> Result<(StatusCode, Json<Webhook>)> {
-    let added = webhook(&app.origin_for(&headers), app.chats.add_webhook(&chat, new.text).await?);
+    let row = app.chats.add_webhook(&chat, new.text).await?;
+    let added = webhook(&app.origin_for(&headers), row, chat.spec.end_user);
     app.store.set_webhook_issuer(&credential.owner, &added.id, &credential.id).await?;
     Ok((StatusCode::CREATED, Json(Webhook { secret: Some(app.chats.webhook_secret(&added.id)), ..added })))
 }
 
 #[utoipa::path(get, path = "/api/v1/webhooks", responses((status = 200, body = [Webhook])))]
-async fn list_webhooks(Caller(user): Caller, State(app): State<App>, headers: HeaderMap) -> Result<Json<Vec<Webhook>>> {
+async fn list_webhooks(acting: Acting, State(app): State<App>, headers: HeaderMap) -> Result<Json<Vec<Webhook>>> {
     let origin = app.origin_for(&headers);
-    Ok(Json(app.chats.triggers(&user.id).await?.into_iter().map(|row| webhook(&origin, row)).collect()))
+    let all = visible::<chat::Webhook>(&app, &acting).await?;
+    Ok(Json(all.into_iter().map(|(row, end_user)| webhook(&origin, row, end_user)).collect()))
 }
 
 #[utoipa::path(delete, path = "/api/v1/webhooks/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
-async fn remove_webhook(Caller(user): Caller, State(app): State<App>, Path(id): Path<String>) -> Result<StatusCode> {
-    Ok(app.chats.remove_trigger::<chat::Webhook>(&user.id, &id).await.map(|()| StatusCode::NO_CONTENT)?)
+async fn remove_webhook(acting: Acting, State(app): State<App>, Path(id): Path<String>) -> Result<StatusCode> {
+    remove::<chat::Webhook>(&app, &acting, &id).await
 }
 
 /// Takes up to 1 MiB, signed as Standard Webhooks do or with `X-Hub-Signature-256`. A replay stores nothing new.

@@ -49,3 +49,21 @@ fn an_owner_grants_a_refused_host_once_or_for_good() {
     let typed = host.pipe(&["chat", "worker"], b"/once raw.test:25\nhead -n 1 </dev/tcp/raw.test/25\n");
     assert_eq!(typed.ok(), "hello");
 }
+
+#[test]
+fn an_end_users_always_allow_stays_in_their_chat() {
+    let outside = Outside::start();
+    let host = outside.host("", "");
+    host.run(&["agent", "create", "worker", "--harness", "shell"]).ok();
+    let adas = Chat::of_end_user(&host, "worker", "ada");
+    let refused = adas.say("curl -sS https://other.test/");
+    let asked = refused.0.iter().find(|event| event["type"] == "approval_requested").unwrap();
+
+    assert_eq!(adas.answer(asked, "always").0, 204);
+
+    assert_eq!(adas.say("curl -sS https://other.test/").answer(), "hello");
+    assert_eq!(host.api("GET", "/api/v1/agents/worker", Value::Null).1["allow"], json!([]));
+    let bos = Chat::of_end_user(&host, "worker", "bo");
+    let (_, policy) = host.api("GET", &format!("/api/v1/sandboxes/{}/policy", bos.sandbox), Value::Null);
+    assert_eq!(policy["allow"], json!([]));
+}
