@@ -4,14 +4,21 @@ use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, StatusCode};
 use dormouse_api::process::Envelope;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_ignored::Path;
 
 use crate::error::{Error, Result};
 
 const MAX_BODY: usize = 2 << 20;
+const MAX_NAMES_SHOWN: usize = 10;
+const MAX_NAME_SHOWN: usize = 80;
 const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
 
 /// A JSON body, whatever its content type says. An empty one is `{}`.
+///
+/// On our own routes, a field that `T` does not have is refused at any depth. Serde hides the fields of a flattened,
+/// untagged or internally tagged type from that check, so such a type must refuse unknown fields itself.
 pub struct Body<T>(pub T);
 
 /// The one message in a Connect stream request.
@@ -37,13 +44,80 @@ fn unreadable(error: serde_json::Error) -> Error {
     Error::invalid(format!("the body is not what this route takes: {error}"))
 }
 
+/// Whether a route is one of ours. E2B's routes accept what E2B accepts, and senders of webhooks and OAuth callbacks
+/// add what they like.
+pub fn is_own_route(path: &str) -> bool {
+    path.starts_with("/api/v1/")
+}
+
+/// A field's place in a body, such as `files[0].name`.
+fn place_of(path: &Path) -> String {
+    match path {
+        Path::Root => String::new(),
+        Path::Seq { parent, index } => format!("{}[{index}]", place_of(parent)),
+        Path::Map { parent, key } => match place_of(parent) {
+            above if above.is_empty() => key.clone(),
+            above => format!("{above}.{key}"),
+        },
+        Path::Some { parent } | Path::NewtypeStruct { parent } | Path::NewtypeVariant { parent } => place_of(parent),
+    }
+}
+
+/// The error for names that a route does not know. `kind` says what they are, such as "field".
+pub fn unknown_names(kind: &str, names: &[String]) -> Error {
+    let quote = |name: &String| {
+        let shown: String = name.chars().take(MAX_NAME_SHOWN).flat_map(char::escape_debug).collect();
+        format!("`{shown}`")
+    };
+    let quoted: Vec<String> = names.iter().take(MAX_NAMES_SHOWN).map(quote).collect();
+    let plural = if quoted.len() > 1 { "s" } else { "" };
+    let quoted = quoted.join(", ");
+    Error::invalid(format!("unknown {kind}{plural} {quoted}; /api/v1/openapi.json says what this route takes"))
+}
+
+fn json_in(body: &[u8]) -> &[u8] {
+    let json = body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(body).trim_ascii();
+    if json.is_empty() { b"{}" } else { json }
+}
+
+/// Parses JSON, and refuses the fields that `T` would ignore.
+fn parse_strictly<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    let mut unknown = Vec::new();
+    let mut parser = serde_json::Deserializer::from_slice(json);
+    let parsed: serde_json::Result<T> = serde_ignored::deserialize(&mut parser, |path| {
+        if unknown.len() < MAX_NAMES_SHOWN {
+            unknown.push(place_of(&path));
+        }
+    });
+    // A misspelt field also leaves a required one missing, and the misspelling is the more useful report.
+    if !unknown.is_empty() {
+        return Err(unknown_names("field", &unknown));
+    }
+    let value = parsed.map_err(unreadable)?;
+    parser.end().map_err(unreadable)?;
+    Ok(value)
+}
+
+/// Reads the body of a route that takes none. It may be empty, `null` or `{}`.
+pub async fn expect_no_fields(body: axum::body::Body) -> Result<()> {
+    #[derive(Deserialize)]
+    struct NoFields {}
+
+    let bytes = promptly(read(Request::new(body), MAX_BODY)).await?;
+    parse_strictly::<Option<NoFields>>(json_in(&bytes))?;
+    Ok(())
+}
+
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let is_strict = is_own_route(request.uri().path());
         let bytes = read(request, MAX_BODY).await?;
-        let json = bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&bytes).trim_ascii();
-        serde_json::from_slice(if json.is_empty() { b"{}" } else { json }).map(Self).map_err(unreadable)
+        if is_strict {
+            return parse_strictly(json_in(&bytes)).map(Self);
+        }
+        serde_json::from_slice(json_in(&bytes)).map(Self).map_err(unreadable)
     }
 }
 
@@ -71,4 +145,31 @@ pub fn query_values<'a>(query: Option<&'a str>, name: &'a str) -> impl Iterator<
 
 pub fn parse_all<T: std::str::FromStr<Err: ToString>>(texts: &[String]) -> Result<Vec<T>> {
     texts.iter().map(|text| text.parse().map_err(Error::invalid)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use dormouse_api::chat::NewMessage;
+
+    use super::*;
+
+    fn refusal(json: &str) -> String {
+        parse_strictly::<Option<NewMessage>>(json.as_bytes()).unwrap_err().message
+    }
+
+    #[test]
+    fn unknown_fields_are_named_with_their_places() {
+        let message = refusal(r#"{"text": "", "files": [{"id": "f", "name": "a", "mode": 1}], "urgent": null}"#);
+        assert!(message.starts_with("unknown fields `files[0].mode`, `urgent`;"), "{message}");
+    }
+
+    #[test]
+    fn a_misspelt_field_is_named_rather_than_the_missing_one() {
+        assert!(refusal(r#"{"txet": "hello"}"#).starts_with("unknown field `txet`;"));
+    }
+
+    #[test]
+    fn text_after_the_json_is_refused() {
+        assert!(refusal(r#"{"text": ""} {}"#).contains("trailing characters"));
+    }
 }

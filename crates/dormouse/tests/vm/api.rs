@@ -337,13 +337,14 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
                 .replace("{profile}", "default")
                 .replace("{token}", "t1")
                 .replace("{file}", "f1")
-                + if pattern.ends_with("/note") || pattern.ends_with("/search") {
-                    "?path=private-agent.md&q=private"
-                } else {
-                    ""
+                + match pattern.as_str() {
+                    "/api/v1/memory/note" => "?path=private-agent.md",
+                    "/api/v1/memory/search" => "?q=private",
+                    _ => "",
                 };
             // A route that makes something is asked to use the operator's secret.
             let body = match pattern.as_str() {
+                _ if operation["requestBody"].is_null() => Value::Null,
                 "/api/v1/agents" => json!({"name": "mine", "harness": "shell", "secrets": ["PRIVATE_KEY"]}),
                 "/api/v1/devices" => json!({"token": "wrong", "name": "mine"}),
                 "/api/v1/browser/grants" => json!({"agent": "private-agent", "site": "*", "access": "act"}),

@@ -7,6 +7,7 @@ mod browser;
 mod builds;
 mod chats;
 mod connections;
+mod contract;
 mod creation;
 mod desktop;
 mod devices;
@@ -39,6 +40,8 @@ mod usage;
 mod users;
 mod vault;
 
+use std::sync::Arc;
+
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
@@ -49,6 +52,7 @@ use utoipa::OpenApi;
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 
+use self::contract::Documented;
 use crate::App;
 use crate::error::Error;
 
@@ -84,9 +88,10 @@ fn table() -> OpenApiRouter<App> {
 pub(crate) fn router(app: App) -> axum::Router {
     let no_volumes =
         |routes: axum::Router<App>, path| routes.route(path, any(async || crate::e2b::unsupported("volumes")));
-    let routes = ["/volumes", "/volumes/{*rest}", "/volumecontent/{*rest}"]
-        .into_iter()
-        .fold(table().split_for_parts().0, no_volumes);
+    let (routes, document) = table().split_for_parts();
+    let documented = Documented { app: app.clone(), document: Arc::new(document) };
+    let routes = routes.layer(middleware::from_fn_with_state(documented, contract::refuse_unknown));
+    let routes = ["/volumes", "/volumes/{*rest}", "/volumecontent/{*rest}"].into_iter().fold(routes, no_volumes);
     let routes = routes.fallback(crate::app::serve).layer(middleware::map_response(shape_error));
     let routes = routes.layer(middleware::from_fn_with_state(app.clone(), crate::devices::recognise));
     let routes = routes.layer(middleware::map_response(crate::app::shield));
