@@ -49,11 +49,23 @@ pub struct ChatSpec {
     /// If it is a task agent's.
     #[serde(default)]
     pub task: Option<Task>,
+    /// Identifies the request that created it, so that a repeat of that request can find it after a crash.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<String>,
 }
 
 impl ChatSpec {
     pub(crate) fn new(agent: AgentSpec, end_user: Option<String>) -> Self {
-        Self { agent, harness: None, checkout: None, end_user, memory: None, skills: Vec::new(), task: None }
+        Self {
+            agent,
+            harness: None,
+            checkout: None,
+            end_user,
+            memory: None,
+            skills: Vec::new(),
+            task: None,
+            request_id: None,
+        }
     }
 
     /// Fixed, and on the writable disk: harnesses file their sessions under it.
@@ -137,9 +149,16 @@ impl Chats {
         end_user: Option<String>,
         agent: &str,
         start: Start<'_>,
+        request_id: Option<String>,
     ) -> Result<Chat, Error> {
         let agent = self.agent(owner, agent).await?;
-        self.create_with(owner, agent.name, ChatSpec::new(agent.spec, end_user), start).await
+        let spec = ChatSpec { request_id, ..ChatSpec::new(agent.spec, end_user) };
+        self.create_with(owner, agent.name, spec, start).await
+    }
+
+    /// The chat that was created with this `request_id`, if there is one.
+    pub async fn created_by(&self, owner: &str, request_id: &str) -> Result<Option<Chat>, Error> {
+        Ok(self.list(owner).await?.into_iter().find(|chat| chat.spec.request_id.as_deref() == Some(request_id)))
     }
 
     pub(crate) async fn create_with(

@@ -1,7 +1,7 @@
 //! Chats: messages in, and the event log out.
 
 use axum::Json;
-use axum::extract::{Path, Query, State};
+use axum::extract::{Extension, Path, Query, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use dormouse_api::chat::{
@@ -14,6 +14,7 @@ use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::idempotency::Attempt;
 use crate::auth::{Acting, OwnChat};
 use crate::error::{Error, Result};
 use crate::extract::Body;
@@ -66,8 +67,15 @@ async fn create_chat(
     Acting { user, end_user }: Acting,
     State(app): State<App>,
     Path(name): Path<String>,
+    attempt: Option<Extension<Attempt>>,
     Body(new): Body<Option<NewChat>>,
 ) -> Result<(StatusCode, Json<Chat>)> {
+    if let Some(Extension(attempt)) = &attempt
+        && attempt.is_resumed
+        && let Some(chat) = app.chats.created_by(&user.id, &attempt.id).await?
+    {
+        return Ok((StatusCode::CREATED, Json(describe(&app, chat).await?)));
+    }
     let NewChat { sandbox, repository } = new.unwrap_or_default();
     let start = match (&sandbox, repository) {
         (None, None) => Start::Empty,
@@ -77,7 +85,8 @@ async fn create_chat(
             return Err(Error::invalid("a repository chat gets a new sandbox, so it cannot name one"));
         }
     };
-    let chat = app.chats.create(&user.id, end_user, &name, start).await?;
+    let request_id = attempt.map(|Extension(attempt)| attempt.id);
+    let chat = app.chats.create(&user.id, end_user, &name, start, request_id).await?;
     Ok((StatusCode::CREATED, Json(describe(&app, chat).await?)))
 }
 

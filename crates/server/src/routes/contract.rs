@@ -68,7 +68,8 @@ pub async fn refuse_unknown(State(state): State<Documented>, request: Request, n
     let Some((_, operation)) = found else {
         return Ok(next.run(Request::from_parts(parts, body)).await);
     };
-    let refusal = match check(operation, &parts, body).await {
+    let checked = check(operation, &parts, body).await;
+    let refusal = match checked {
         Ok(body) => return Ok(next.run(Request::from_parts(parts, body)).await),
         Err(refusal) => refusal,
     };

@@ -160,7 +160,9 @@ async fn erase_end_user(Caller(user): Caller, State(app): State<App>, Path(id): 
     {
         app.sandboxes.delete_snapshot(snapshot).await?;
     }
-    app.browsers.erase(&Whose { owner: user.id.clone(), end_user: Some(id.clone()) }).await?;
+    let whose = Whose { owner: user.id.clone(), end_user: Some(id.clone()) };
+    app.browsers.erase(&whose).await?;
+    app.store.erase_idempotency_records(&whose).await?;
     app.tools.erase_end_user(&user.id, &id).await?;
     app.memories.erase(&Acting { user, end_user: Some(id) }.whose()).await?;
     Ok(app.store.flush().await.map(|()| StatusCode::NO_CONTENT)?)

@@ -16,6 +16,7 @@ mod files;
 mod filesystem;
 pub(crate) mod git;
 mod host;
+mod idempotency;
 mod inbox;
 mod kernel;
 mod library;
@@ -90,6 +91,7 @@ pub(crate) fn router(app: App) -> axum::Router {
         |routes: axum::Router<App>, path| routes.route(path, any(async || crate::e2b::unsupported("volumes")));
     let (routes, document) = table().split_for_parts();
     let documented = Documented { app: app.clone(), document: Arc::new(document) };
+    let routes = routes.layer(middleware::from_fn_with_state(documented.clone(), idempotency::honour_key));
     let routes = routes.layer(middleware::from_fn_with_state(documented, contract::refuse_unknown));
     let routes = ["/volumes", "/volumes/{*rest}", "/volumecontent/{*rest}"].into_iter().fold(routes, no_volumes);
     let routes = routes.fallback(crate::app::serve).layer(middleware::map_response(shape_error));
@@ -103,6 +105,7 @@ pub(crate) fn router(app: App) -> axum::Router {
 
 pub fn openapi() -> utoipa::openapi::OpenApi {
     let mut document = table().into_openapi();
+    idempotency::add_to_document(&mut document);
     let in_header = |name| SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new(name)));
     let components = document.components.get_or_insert_default();
     components.add_security_scheme("key", in_header("X-API-Key"));
@@ -119,10 +122,14 @@ async fn see_through(request: Request, next: Next) -> Response {
     if request.method().is_safe() {
         return next.run(request).await;
     }
+    in_own_task(next.run(request)).await
+}
+
+async fn in_own_task(work: impl Future<Output = Response> + Send + 'static) -> Response {
     let failed = |_| {
         Error::new(StatusCode::INTERNAL_SERVER_ERROR, "the request's task failed; see the server's log").into_response()
     };
-    tokio::spawn(next.run(request)).await.unwrap_or_else(failed)
+    tokio::spawn(work).await.unwrap_or_else(failed)
 }
 
 /// The router's own refusals are plain text or empty.
