@@ -16,6 +16,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from engines import STATE, Engine, Engines, Refusal
 
+OPTIONS = ("max_tokens", "temperature", "seed", "stop")
 MAX_REQUEST = 16 << 20
 CHUNK = 1 << 20
 ENGINES = Engines()
@@ -53,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
     def route(self, path: str) -> None:
         match self.command, path:
             case "POST", "/predict":
-                self.predict(self.object(self.body()))
+                self.predict(self.object(self.body(), ("prompt", "system", *OPTIONS)))
             case "PUT" | "POST", "/model":
                 self.swap()
             case "GET", "/model" | "/health":
@@ -83,9 +84,11 @@ class Handler(BaseHTTPRequestHandler):
                 raise Refusal(413, f"a request may be {MAX_REQUEST >> 20} MiB")
         return start
 
-    def object(self, body: bytes) -> dict[str, Any]:
+    def object(self, body: bytes, known: tuple[str, ...]) -> dict[str, Any]:
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(value := json.loads(body), dict):
+                if unknown := [name for name in value if name not in known]:
+                    raise Refusal(400, f"unknown field `{unknown[0][:80]}`; this route takes {', '.join(known)}")
                 return value
         raise Refusal(400, "the body must be a JSON object")
 
@@ -113,7 +116,7 @@ class Handler(BaseHTTPRequestHandler):
         if not isinstance(request.get("prompt"), str) or not isinstance(request.get("system", ""), str):
             raise Refusal(400, "`prompt` must be a string, and so must `system` if it is given")
         messages = [{"role": role, "content": request[key]} for role, key in (("system", "system"), ("user", "prompt")) if key in request]
-        options = {key: request[key] for key in ("max_tokens", "temperature", "seed", "stop") if key in request}
+        options = {key: request[key] for key in OPTIONS if key in request}
         with self.ask("/v1/chat/completions", json.dumps({"max_tokens": 512, **options, "messages": messages}).encode()) as reply:
             said = json.load(reply)
         if reply.status != 200:
@@ -147,7 +150,7 @@ class Handler(BaseHTTPRequestHandler):
         self.answer(200, describe(new))
 
     def named(self, start: bytes) -> Path:
-        if not isinstance(given := self.object(self.body(start)).get("path"), str):
+        if not isinstance(given := self.object(self.body(start), ("path",)).get("path"), str):
             raise Refusal(400, 'send {"path": FILE}, or the bytes of a GGUF file')
         path = (Path.home() / given).resolve(strict=True)
         if not path.is_file():

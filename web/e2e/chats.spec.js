@@ -309,3 +309,19 @@ test("a long chat opens at its end, goes back with no jump, and can be renamed, 
   await expect(page.getByText("There is no such chat")).toBeVisible();
   await api("GET", `/sandboxes/${first.sandbox}`);
 });
+
+test("an end user's chat is labelled, and its sandbox is not offered for a new chat", async ({ device }) => {
+  const headers = { "x-api-key": process.env.DORMOUSE_KEY, "dormouse-user": "ada" };
+  const made = await fetch(`${process.env.DORMOUSE_URL}/api/v1/agents/shell/chats`, { method: "POST", headers });
+  const chat = await made.json();
+  const phone = await (await device()).pair();
+
+  await phone.go("#/");
+  await expect(phone.page.locator(`a[href="#/chat/${chat.id}"]`)).toContainText("End user: ada");
+
+  await phone.go("#/new");
+  await phone.page.getByRole("radio", { name: /^shell/ }).check();
+  await expect(phone.page.locator(`option[value="${chat.sandbox}"]`)).toHaveCount(0);
+
+  await api("DELETE", "/api/v1/end-users/ada");
+});

@@ -99,7 +99,7 @@ function SignedIn(): VNode {
     );
   }, [fresh.value]);
 
-  const unread = chats.value?.filter((chat) => chat.unread).map(({ id }) => id) ?? [];
+  const unread = chats.value?.filter((chat) => chat.unread && !chat.end_user).map(({ id }) => id) ?? [];
   useEffect(() => {
     document.title = unread.length > 0 ? `(${unread.length}) dormouse` : "dormouse";
     if (fresh.value && visible.value) void keepNotificationsOf(unread);

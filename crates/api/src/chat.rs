@@ -88,6 +88,9 @@ pub enum Approve {
 pub struct Chat {
     pub id: String,
     pub agent: String,
+    /// The end user whose chat it is, if any.
+    #[serde(default)]
+    pub end_user: Option<String>,
     pub harness: String,
     /// The start of its first message, unless it has been renamed.
     pub title: Option<String>,

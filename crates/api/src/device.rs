@@ -39,6 +39,9 @@ pub struct Device {
 pub struct PushSubscription {
     pub endpoint: String,
     pub keys: PushKeys,
+    /// Browsers include it. It is not used, since the push service says when a subscription has ended.
+    #[serde(rename = "expirationTime")]
+    pub expiration_time: Option<f64>,
 }
 
 #[derive(Deserialize, ToSchema)]

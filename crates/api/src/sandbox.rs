@@ -197,6 +197,9 @@ pub struct SandboxExtras {
     pub failure: Option<String>,
     pub agent: Option<String>,
     pub chat: Option<String>,
+    /// The end user whose sandbox it is, if any.
+    #[serde(default)]
+    pub end_user: Option<String>,
     pub vmm_pid: Option<u32>,
     /// How long it took to come up.
     pub boot_ms: Option<u64>,

@@ -64,5 +64,8 @@ pub struct SnapshotExtras {
     pub ram: bool,
     /// For one that the server took after a repository's set-up script, and may remove.
     pub repository: Option<String>,
+    /// The end user whose snapshot it is, if any.
+    #[serde(default)]
+    pub end_user: Option<String>,
     pub created_at: String,
 }

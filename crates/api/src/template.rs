@@ -223,6 +223,7 @@ pub struct Reason {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Aliased {
     #[serde(rename = "templateID")]
     pub template: String,

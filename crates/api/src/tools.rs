@@ -148,9 +148,11 @@ pub struct Skill {
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct GraphqlRequest {
     pub query: String,
     pub operation_name: Option<String>,
     pub variables: Value,
+    /// GraphQL clients may send it. No extension is supported.
+    pub extensions: Value,
 }

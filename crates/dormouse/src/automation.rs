@@ -26,10 +26,17 @@ pub async fn schedule(client: &Client, command: ScheduleCommand) -> anyhow::Resu
         }
         ScheduleCommand::Ls(format) => {
             let all: Vec<Schedule> = client.get("/api/v1/schedules").await?;
-            output::list(format, &all, ["ID", "CHAT", "CRON", "ZONE", "NEXT", "MESSAGE"], |one| {
+            let cells = |one: &Schedule| {
                 let Schedule { id, chat, cron, time_zone, next_at, text, .. } = one.clone();
                 [id, chat, cron, time_zone, next_at.unwrap_or_default(), start_of(&text)]
-            });
+            };
+            output::list_with_end_users(
+                format,
+                &all,
+                ["ID", "CHAT", "CRON", "ZONE", "NEXT", "MESSAGE"],
+                cells,
+                |one| one.end_user.clone(),
+            );
         }
         ScheduleCommand::Rm { id } => client.delete(&format!("/api/v1/schedules/{}", encode(id))).await?,
     }
@@ -48,8 +55,9 @@ pub async fn webhook(client: &Client, command: WebhookCommand) -> anyhow::Result
         }
         WebhookCommand::Ls(format) => {
             let all: Vec<Webhook> = client.get("/api/v1/webhooks").await?;
-            output::list(format, &all, ["ID", "CHAT", "URL", "MESSAGE"], |one| {
-                [one.id.clone(), one.chat.clone(), one.url.clone(), start_of(&one.text)]
+            let cells = |one: &Webhook| [one.id.clone(), one.chat.clone(), one.url.clone(), start_of(&one.text)];
+            output::list_with_end_users(format, &all, ["ID", "CHAT", "URL", "MESSAGE"], cells, |one| {
+                one.end_user.clone()
             });
         }
         WebhookCommand::Rm { id } => client.delete(&format!("/api/v1/webhooks/{}", encode(id))).await?,

@@ -32,6 +32,11 @@ struct Conversation<'a> {
 
 pub async fn converse(client: &Client, options: ChatOptions) -> Exit {
     let (mut chat, once) = (open(client, &options).await?, options.message.is_some());
+    // Without `--end-user`, only `--id` or `--sandbox` can have led to an end user's chat.
+    let is_visiting = chat.end_user != client.end_user;
+    if is_visiting && let Some(end_user) = &chat.end_user {
+        note(format_args!("note: this chat belongs to the end user {end_user}, and what you send counts as theirs"));
+    }
     let wanted: Vec<_> = chat.approvals.extract_if(.., |open| open.rule.is_some()).collect();
     let mut talk = Conversation {
         client,
@@ -78,7 +83,7 @@ pub async fn converse(client: &Client, options: ChatOptions) -> Exit {
         }
         cancelled &= talk.turn.is_some();
     }
-    if !once {
+    if !once && !is_visiting {
         // It has been seen here, so the app need not mark it as unread.
         let read = ChatChange { read: Some(talk.chat.last_seq), ..ChatChange::default() };
         let _ =
@@ -94,7 +99,8 @@ async fn open(client: &Client, options: &ChatOptions) -> anyhow::Result<Chat> {
         ensure!(chat.agent == options.agent, "chat {id} is with `{}`, not `{}`", chat.agent, options.agent);
         return Ok(chat);
     }
-    let agent: Agent = client.get(&format!("/api/v1/agents/{name}")).await?;
+    let user = client.for_user();
+    let agent: Agent = user.get(&format!("/api/v1/agents/{name}")).await?;
     if !options.new
         && options.sandbox.is_none()
         && options.repo.is_none()
@@ -102,15 +108,15 @@ async fn open(client: &Client, options: &ChatOptions) -> anyhow::Result<Chat> {
             .get::<Vec<Chat>>(&format!("/api/v1/chats?agent={name}"))
             .await?
             .into_iter()
-            .find(|chat| chat.parent.is_none())
+            .find(|chat| chat.parent.is_none() && chat.end_user == client.end_user)
     {
         return Ok(latest);
     }
     let repository = match &options.repo {
-        Some(repo) => Some(repositories::find(client, repo, options.branch.clone()).await?),
+        Some(repo) => Some(repositories::find(&user, repo, options.branch.clone()).await?),
         None => None,
     };
-    library::ensure_template(client, agent.template.as_deref()).await?;
+    library::ensure_template(&user, agent.template.as_deref()).await?;
     Ok(client
         .post(&format!("/api/v1/agents/{name}/chats"), &NewChat { sandbox: options.sandbox.clone(), repository })
         .await?

@@ -97,6 +97,11 @@ impl Client {
         Self { end_user, ..self }
     }
 
+    /// A client with no end user, for what belongs to the user alone, such as agents and templates.
+    pub fn for_user(&self) -> Self {
+        self.clone().acting_for(None)
+    }
+
     pub fn url(&self) -> String {
         self.url.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }

@@ -40,7 +40,7 @@ use crate::client::Client;
 type Exit = anyhow::Result<i32>;
 
 fn main() {
-    let command = Arguments::parse().command;
+    let Arguments { end_user, command } = Arguments::parse();
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     match command {
         #[cfg(feature = "server")]
@@ -48,7 +48,7 @@ fn main() {
         _ => _ = runtime.worker_threads(1),
     }
     let runtime = runtime.enable_all().build().expect("the system can start threads");
-    let code = runtime.block_on(run(command)).unwrap_or_else(|error| {
+    let code = runtime.block_on(run(command, end_user)).unwrap_or_else(|error| {
         output::note(format_args!("error: {error:#}"));
         1
     });
@@ -56,8 +56,19 @@ fn main() {
     std::process::exit(code);
 }
 
-async fn run(command: Command) -> Exit {
-    let client = Client::find;
+/// Whether a command acts on this machine. For the others, the server refuses an end user where none fits.
+fn is_local(command: &Command) -> bool {
+    match command {
+        #[cfg(feature = "server")]
+        Command::Server(_) => true,
+        Command::Down | Command::Env | Command::Completions { .. } => true,
+        _ => false,
+    }
+}
+
+async fn run(command: Command, end_user: Option<String>) -> Exit {
+    anyhow::ensure!(end_user.is_none() || !is_local(&command), "this command takes no `--end-user`");
+    let client = || Client::find().map(|client| client.acting_for(end_user.clone()));
     match command {
         #[cfg(feature = "server")]
         Command::Server(command) => return daemon::run(command).await,
@@ -73,7 +84,9 @@ async fn run(command: Command) -> Exit {
         #[cfg(not(feature = "server"))]
         Command::Run { machine, process } => return sandboxes::run(&client()?, machine, process).await,
         #[cfg(feature = "server")]
-        Command::Run { machine, process } => return sandboxes::run(&daemon::ensure().await?, machine, process).await,
+        Command::Run { machine, process } => {
+            return sandboxes::run(&daemon::ensure().await?.acting_for(end_user.clone()), machine, process).await;
+        }
         Command::Create { name, machine, env } => sandboxes::create(&client()?, name, machine, env).await?,
         Command::Exec { sandbox, detach: true, hold, process } => {
             return usage::detach(&client()?.enter(&sandbox).await?, process, hold).await;
@@ -113,19 +126,19 @@ async fn run(command: Command) -> Exit {
         Command::Model(command) => models::model(&client()?, command).await?,
         #[cfg(feature = "server")]
         Command::Kernel(command @ arguments::KernelCommand::Build { .. }) => {
-            library::kernel(&daemon::ensure().await?, command).await?
+            library::kernel(&daemon::ensure().await?.acting_for(end_user.clone()), command).await?
         }
         Command::Kernel(command) => library::kernel(&client()?, command).await?,
-        Command::Mcp { dir, all } => mcp::serve(dir, all).await?,
+        Command::Mcp { dir, all } => mcp::serve(dir, all, end_user.clone()).await?,
         Command::Harness(command) => library::harness(&client()?, command).await?,
         Command::Agent(command) => manage::agent(&client()?, command).await?,
         Command::Tool(command) => return tools::tool(&client()?, command).await,
-        Command::Browser { end_user, command } => browser::browser(&client()?.acting_for(end_user), command).await?,
-        Command::Vault { end_user, command } => vault::vault(&client()?.acting_for(end_user), command).await?,
+        Command::Browser(command) => browser::browser(&client()?, command).await?,
+        Command::Vault(command) => vault::vault(&client()?, command).await?,
         Command::Skill(command) => tools::skill(&client()?, command).await?,
         Command::Chat(options) => return chat::converse(&client()?, options).await,
         Command::Chats(command) => manage::chats(&client()?, command).await?,
-        Command::Memory { end_user, command } => memory::memory(client()?, end_user, command).await?,
+        Command::Memory(command) => memory::memory(client()?, command).await?,
         Command::EndUser(command) => memory::end_user(&client()?, command).await?,
         Command::Forge(command) => repositories::forge(&client()?, command).await?,
         Command::Repo(command) => repositories::repo(&client()?, command).await?,

@@ -132,7 +132,8 @@ pub async fn chats(client: &Client, command: ChatsCommand) -> anyhow::Result<()>
     match command {
         ChatsCommand::Ls(format) => {
             let headings = ["ID", "AGENT", "SANDBOX", "STATE", "LAST ACTIVE", "TITLE"];
-            output::list(format, &client.get::<Vec<Chat>>("/api/v1/chats").await?, headings, |chat| {
+            let all: Vec<Chat> = client.get("/api/v1/chats").await?;
+            let cells = |chat: &Chat| {
                 let state = match chat.approvals.first() {
                     Some(open) if open.rule.is_none() || chat.waiting == 0 => format!("asking {}", open.approval),
                     _ if chat.waiting > 0 => "working".into(),
@@ -146,7 +147,8 @@ pub async fn chats(client: &Client, command: ChatsCommand) -> anyhow::Result<()>
                     chat.updated_at.clone(),
                     chat.title.clone().unwrap_or_default(),
                 ]
-            });
+            };
+            output::list_with_end_users(format, &all, headings, cells, |chat| chat.end_user.clone());
         }
         ChatsCommand::Log { id } => {
             let mut lines = Lines::new(

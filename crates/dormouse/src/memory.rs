@@ -53,8 +53,8 @@ fn show(memory: &Memory) {
     memory.problems.iter().for_each(|problem| note(format_args!("warning: {}", plain(problem))));
 }
 
-pub async fn memory(client: Client, end_user: Option<String>, command: MemoryCommand) -> anyhow::Result<()> {
-    let remote = Remote { client: client.acting_for(end_user) };
+pub async fn memory(client: Client, command: MemoryCommand) -> anyhow::Result<()> {
+    let remote = Remote { client };
     let read = async |name: &str| remote.get::<Note>(&format!("/note?path={}", encode(name))).await;
     match command {
         MemoryCommand::Status(format) if format.json => output::json(&remote.get::<Memory>("").await?),

@@ -46,16 +46,34 @@ pub fn list<T: Serialize, const N: usize>(
     headings: [&str; N],
     row: impl Fn(&T) -> [String; N],
 ) {
+    list_with_end_users(format, items, headings, row, |_| None);
+}
+
+/// The same as [`list`]. If any item is an end user's, the table has a second column that says whose each is.
+pub fn list_with_end_users<T: Serialize, const N: usize>(
+    format: Format,
+    items: &[T],
+    headings: [&str; N],
+    row: impl Fn(&T) -> [String; N],
+    end_user: impl Fn(&T) -> Option<String>,
+) {
     if format.json {
         return json(&items);
     }
     let cell = |text: String| if text.is_empty() { "-".into() } else { plain(&text).replace(['\n', '\t'], " ") };
-    let rows: Vec<_> =
-        std::iter::once(headings.map(str::to_owned)).chain(items.iter().map(|item| row(item).map(cell))).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    for row in rows {
-        line(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end());
+    let mut rows = vec![Vec::from(headings.map(str::to_owned))];
+    rows.extend(items.iter().map(|item| Vec::from(row(item).map(cell))));
+    if items.iter().any(|item| end_user(item).is_some()) {
+        rows[0].insert(1, "END USER".into());
+        for (cells, item) in rows[1..].iter_mut().zip(items) {
+            cells.insert(1, cell(end_user(item).unwrap_or_default()));
+        }
+    }
+    let width_of = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..rows[0].len()).map(width_of).collect();
+    for row in &rows {
+        let padded: String = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  ")).collect();
+        line(padded.trim_end());
     }
 }
 

@@ -47,7 +47,7 @@ fn describe(machine: Machine) -> NewSandbox {
 }
 
 async fn make(client: &Client, new: &NewSandbox) -> anyhow::Result<Sandbox> {
-    library::ensure_template(client, new.template.as_deref()).await?;
+    library::ensure_template(&client.for_user(), new.template.as_deref()).await?;
     let sandbox: Sandbox = client.post("/v2/sandboxes", new).await?.json().await?;
     sandbox.dormouse.notice.iter().for_each(|notice| note(format_args!("note: {notice}")));
     Ok(sandbox)
@@ -83,6 +83,7 @@ struct Row {
     template: String,
     agent: Option<String>,
     chat: Option<String>,
+    end_user: Option<String>,
     vmm_pid: Option<u32>,
     failure: Option<String>,
 }
@@ -95,11 +96,12 @@ pub async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
         template,
         agent: ours.agent,
         chat: ours.chat,
+        end_user: ours.end_user,
         vmm_pid: ours.vmm_pid,
         failure: ours.failure,
     };
     let rows: Vec<_> = client.get::<Vec<Sandbox>>("/v2/sandboxes").await?.into_iter().map(row).collect();
-    output::list(format, &rows, ["ID", "NAME", "STATE", "TEMPLATE", "AGENT"], |row| {
+    let cells = |row: &Row| {
         [
             row.id.clone(),
             row.name.clone().unwrap_or_default(),
@@ -107,6 +109,9 @@ pub async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
             row.template.clone(),
             row.agent.clone().unwrap_or_default(),
         ]
+    };
+    output::list_with_end_users(format, &rows, ["ID", "NAME", "STATE", "TEMPLATE", "AGENT"], cells, |row| {
+        row.end_user.clone()
     });
     for (row, failure) in rows.iter().filter(|_| !format.json).filter_map(|row| Some((row, row.failure.as_ref()?))) {
         note(format_args!(

@@ -36,6 +36,7 @@ struct Row {
     template: String,
     ram: bool,
     repository: Option<String>,
+    end_user: Option<String>,
     created_at: String,
 }
 
@@ -57,15 +58,19 @@ pub async fn snapshot(client: &Client, command: SnapshotCommand) -> anyhow::Resu
                 template: ours.template,
                 ram: ours.ram,
                 repository: ours.repository,
+                end_user: ours.end_user,
                 created_at: ours.created_at,
             };
             let rows: Vec<_> = client.get::<Vec<Snapshot>>("/snapshots").await?.into_iter().map(row).collect();
-            output::list(format, &rows, ["ID", "NAME", "KEEPS", "SANDBOX", "TAKEN"], |row| {
+            let cells = |row: &Row| {
                 let (name, keeps) = (
                     row.name.clone().or(row.repository.as_ref().map(|name| format!("({name})"))).unwrap_or_default(),
                     if row.ram { "disk, RAM" } else { "disk" },
                 );
                 [row.id.clone(), name, keeps.into(), row.sandbox.clone(), row.created_at.clone()]
+            };
+            output::list_with_end_users(format, &rows, ["ID", "NAME", "KEEPS", "SANDBOX", "TAKEN"], cells, |row| {
+                row.end_user.clone()
             });
         }
         SnapshotCommand::Rm { snapshot } => {
@@ -73,7 +78,7 @@ pub async fn snapshot(client: &Client, command: SnapshotCommand) -> anyhow::Resu
             let Some(found) = find(client, &snapshot).await? else {
                 anyhow::bail!("there is no snapshot `{snapshot}`; `dormouse snapshot ls` lists them");
             };
-            client.delete(&format!("/templates/{}", found.id)).await?;
+            client.for_user().delete(&format!("/templates/{}", found.id)).await?;
         }
     }
     Ok(())

@@ -183,7 +183,7 @@ pub async fn tool(client: &Client, command: ToolCommand) -> Exit {
         }
         ToolCommand::Log { limit, format } => {
             let all: Vec<ToolCall> = client.get(&format!("/api/v1/calls?limit={limit}")).await?;
-            output::list(format, &all, ["TIME", "BY", "ROLE", "TOOL", "STATUS", "ARGUMENTS"], |call| {
+            let cells = |call: &ToolCall| {
                 let ToolCall { created_at, agent, sandbox, role, path, status, arguments, .. } = call.clone();
                 [
                     created_at,
@@ -193,7 +193,14 @@ pub async fn tool(client: &Client, command: ToolCommand) -> Exit {
                     status,
                     arguments.to_string().chars().take(80).collect(),
                 ]
-            });
+            };
+            output::list_with_end_users(
+                format,
+                &all,
+                ["TIME", "BY", "ROLE", "TOOL", "STATUS", "ARGUMENTS"],
+                cells,
+                |call| call.end_user.clone(),
+            );
         }
     }
     Ok(0)

@@ -122,7 +122,7 @@ impl FromRequestParts<App> for Caller {
             Acting { user, end_user: None } => Ok(Self(user)),
             // Passing over it would mix a builder's end users together.
             _ => Err(Error::invalid(
-                "`Dormouse-User` is for memory, browsers, the vault, sandboxes and chats, and what this route has is yours alone",
+                "`Dormouse-User` and `--end-user` are for memory, browsers, the vault, sandboxes and chats, and what this route has is yours alone",
             )),
         }
     }

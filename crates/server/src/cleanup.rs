@@ -13,6 +13,7 @@ const EVERY: Duration = Duration::from_secs(3600);
 pub async fn clean(app: &App, unused_for: Duration) -> Result<Cleaned> {
     let repository_snapshots = app.sandboxes.sweep_seeds(unused_for).await?;
     app.tools.sweep().await?;
+    app.store.remove_expired_idempotency_records().await?;
     // A template's snapshot goes once its disk has.
     let disks = app.library.sweep().await?;
     let template_snapshots = app.sandboxes.sweep().await;

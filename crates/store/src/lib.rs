@@ -10,6 +10,7 @@ mod credentials;
 mod devices;
 pub mod fault;
 mod holds;
+mod idempotency;
 mod inbox;
 mod migrate;
 mod named;

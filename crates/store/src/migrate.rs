@@ -15,6 +15,7 @@ pub const STEPS: &[&str] = &[
     include_str!("../migrations/0008_tools.sql"),
     include_str!("../migrations/0009_private.sql"),
     include_str!("../migrations/0011_credentials.sql"),
+    include_str!("../migrations/0012_idempotency.sql"),
 ];
 
 pub async fn run(pool: &SqlitePool, steps: &[&'static str]) -> Result<()> {

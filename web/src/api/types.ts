@@ -42,7 +42,14 @@ export interface Agent {
 
 export interface Sandbox {
   sandboxID: string;
-  dormouse: { name: string | null; state: string; agent: string | null; chat: string | null; services: string[] };
+  dormouse: {
+    name: string | null;
+    state: string;
+    agent: string | null;
+    chat: string | null;
+    endUser: string | null;
+    services: string[];
+  };
 }
 
 export type Verdict = "allow" | "ask" | "deny";
@@ -79,6 +86,7 @@ export interface ToolCall {
   error: string | null;
   role: string;
   agent: string | null;
+  end_user?: string | null;
   created_at: string;
 }
 
@@ -91,6 +99,7 @@ export interface Secret {
 export interface Chat {
   id: string;
   agent: string;
+  end_user?: string | null;
   harness: string;
   title: string | null;
   latest: { kind: "sent" | "finished" | "failed" | "stopped" | "needs_you"; text: string } | null;

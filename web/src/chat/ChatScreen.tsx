@@ -10,6 +10,7 @@ import { type Outgoing, delivered, discard, outbox, retry } from "../state/outbo
 import { redirect } from "../state/route";
 import { visible } from "../state/session";
 import { useAction, useUntilGone } from "../ui/hooks";
+import { EndUser } from "../ui/EndUser";
 import { Icon } from "../ui/Icon";
 import { Bar, Confirm, Empty, Field, IconButton, IconLink, Problem, Sheet, Submit, Waiting } from "../ui/parts";
 import { Approvals } from "./Approvals";
@@ -37,6 +38,7 @@ export function BoxState({ chat }: { chat: Chat }): VNode {
       <span class="clip">{chat.agent}</span>
       <span class="lamp" />
       {STATES[state] ?? state}
+      <EndUser id={chat.end_user} />
     </p>
   );
 }
@@ -130,7 +132,8 @@ export function ChatScreen({ chat }: { chat: Chat }): VNode {
     else if (scroll.atEnd) log.trim();
   }, [chat.last_seq]);
 
-  const isRead = chat.unread && visible.value && log.last >= chat.last_seq;
+  // Whether an end user's chat has been read is theirs to say.
+  const isRead = chat.unread && !chat.end_user && visible.value && log.last >= chat.last_seq;
   useUntilGone(
     async (gone) => {
       const mark = (): Promise<boolean> =>

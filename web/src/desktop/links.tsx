@@ -4,6 +4,7 @@ import type { VNode } from "preact";
 import { get } from "../api/http";
 import { serving } from "../api/sandboxes";
 import type { Chat, Sandbox } from "../api/types";
+import { EndUser } from "../ui/EndUser";
 import { useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
 
@@ -28,12 +29,13 @@ export function Desktops(): VNode | null {
     <>
       <h2>Desktops</h2>
       <div class="group">
-        {value.map(({ sandboxID, dormouse: { name, agent, state } }) => (
+        {value.map(({ sandboxID, dormouse: { name, agent, state, endUser } }) => (
           <a key={sandboxID} class="line tall" href={`#/desktop/${sandboxID}`}>
             <span class="two-lines">
               <span>{name ?? agent ?? sandboxID}</span>
               <small>{state}</small>
             </span>
+            <EndUser id={endUser} />
             <Icon name="next" />
           </a>
         ))}

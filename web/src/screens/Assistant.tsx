@@ -20,7 +20,7 @@ const MAKERS: Record<string, { title: string; secret: string; host: string } | u
 export function AssistantFields({ secrets }: { secrets: Secret[] }): VNode {
   const [chosen, choose] = useState("anthropic");
   const [maker, isInside] = [MAKERS[chosen], chosen.startsWith(INSIDE)];
-  const models = useLoad(() => serving("model"), []).value ?? [];
+  const models = useLoad(() => serving("model"), []).value?.filter(({ dormouse }) => !dormouse.endUser) ?? [];
   const hasKey = secrets.some(({ name }) => name === maker?.secret);
   return (
     <>

@@ -6,6 +6,7 @@ import { call, chatPath, get, request } from "../api/http";
 import type { Chat } from "../api/types";
 import { Code } from "../chat/Code";
 import { titleOf } from "../state/inbox";
+import { EndUser } from "../ui/EndUser";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
 import { Await, Bar, Confirm, Field, IconButton, Sheet, Submit, VERBATIM } from "../ui/parts";
@@ -154,6 +155,7 @@ export function Automation({ chat }: { chat: Chat }): VNode {
   const below = (
     <p class="state">
       <span class="clip">{titleOf(chat)}</span>
+      <EndUser id={chat.end_user} />
     </p>
   );
   return (

@@ -6,6 +6,7 @@ import { below, chats, titleOf } from "../state/inbox";
 import { outbox } from "../state/outbox";
 import { obstacle, pushIsOn } from "../state/push";
 import { when } from "../ui/format";
+import { EndUser } from "../ui/EndUser";
 import { Icon, Spinner } from "../ui/Icon";
 import { Bar, CertificateProblem, Empty, IconLink, Waiting } from "../ui/parts";
 
@@ -19,11 +20,12 @@ function stateOf(chat: Chat): [kind: string, word: string] | undefined {
 
 function Row({ chat, depth, isOpen }: { chat: Chat; depth: number; isOpen: boolean }): VNode {
   const [kind, word] = stateOf(chat) ?? [];
+  const isUnread = chat.unread && !chat.end_user;
   const text =
     chat.latest?.text.replace(/\*\*|`+|(^| )#+(?= )/g, "") || (chat.latest ? "No answer" : "No messages yet");
   return (
     <li class={`depth-${depth}`} aria-level={depth + 1}>
-      <a class={chat.unread ? "chat unread" : "chat"} href={`#/chat/${chat.id}`} aria-current={isOpen && "page"}>
+      <a class={isUnread ? "chat unread" : "chat"} href={`#/chat/${chat.id}`} aria-current={isOpen && "page"}>
         <span class={`avatar state-${chat.sandbox_state ?? "cold"}`} aria-hidden="true">
           {(depth > 0 ? titleOf(chat) : chat.agent).slice(0, 2)}
           <span class="lamp" />
@@ -34,6 +36,7 @@ function Row({ chat, depth, isOpen }: { chat: Chat; depth: number; isOpen: boole
             <small>{when(chat.updated_at)}</small>
           </span>
           <span class="spread">
+            <EndUser id={chat.end_user} />
             {word && (
               <small class={`tag tag-${kind ?? ""}`}>
                 {kind === "working" && <Spinner />}
@@ -41,13 +44,13 @@ function Row({ chat, depth, isOpen }: { chat: Chat; depth: number; isOpen: boole
               </small>
             )}
             <small class="clip">
-              {chat.latest?.kind === "sent" && "You: "}
+              {chat.latest?.kind === "sent" && !chat.end_user && "You: "}
               {text}
             </small>
             <span class="unseen">
               , {chat.agent}, {chat.sandbox_state}
             </span>
-            {chat.unread && <span class="dot" role="img" aria-label="Unread" />}
+            {isUnread && <span class="dot" role="img" aria-label="Unread" />}
           </span>
         </span>
       </a>
@@ -55,10 +58,22 @@ function Row({ chat, depth, isOpen }: { chat: Chat; depth: number; isOpen: boole
   );
 }
 
+function Rows({ roots, open }: { roots: Chat[]; open?: string }): VNode {
+  const tree = roots.flatMap((chat): [Chat, number][] => [[chat, 0], ...below(chat)]);
+  return (
+    <ul>
+      {tree.map(([chat, depth]) => (
+        <Row key={chat.id} chat={chat} depth={depth} isOpen={chat.id === open} />
+      ))}
+    </ul>
+  );
+}
+
 export function Inbox({ open }: { open?: string }): VNode {
   const all = chats.value;
   const roots = all?.filter(({ parent }) => !all.some(({ id }) => id === parent)) ?? [];
-  const tree = roots.flatMap((chat): [Chat, number][] => [[chat, 0], ...below(chat)]);
+  const own = roots.filter((chat) => !chat.end_user);
+  const ofEndUsers = roots.filter((chat) => chat.end_user);
   return (
     <>
       <Bar title="Chats">
@@ -80,11 +95,13 @@ export function Inbox({ open }: { open?: string }): VNode {
             <p>Start one, put the phone away, and hear back when it needs you.</p>
           </Empty>
         )}
-        <ul>
-          {tree.map(([chat, depth]) => (
-            <Row key={chat.id} chat={chat} depth={depth} isOpen={chat.id === open} />
-          ))}
-        </ul>
+        <Rows roots={own} open={open} />
+        {ofEndUsers.length > 0 && (
+          <>
+            <h2>End users’ chats</h2>
+            <Rows roots={ofEndUsers} open={open} />
+          </>
+        )}
       </div>
       <a class="button primary new-chat" href="#/new">
         <Icon name="plus" />

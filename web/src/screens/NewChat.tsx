@@ -32,10 +32,11 @@ function Form({ agents, forges, beside, agent: wanted, onConnect }: FormProps): 
   ];
   const [box, setBox] = useState(beside?.sandbox);
   const [picked, setPicked] = useState(false);
-  const fitting =
-    chats.value?.filter(
-      (chat) => chat.sandbox_state && (chat.harness === chosen?.harness || chosen?.harness === "shell"),
-    ) ?? [];
+  // A chat in an end user's sandbox is that end user's, so one is offered only when the form was opened from it.
+  const offered = chats.value?.filter((chat) => !chat.end_user || chat.sandbox === beside?.sandbox) ?? [];
+  const fitting = offered.filter(
+    (chat) => chat.sandbox_state && (chat.harness === chosen?.harness || chosen?.harness === "shell"),
+  );
   const boxes = fitting.filter((chat) => chat === fitting.findLast(({ sandbox }) => sandbox === chat.sandbox));
   return (
     <form
@@ -76,7 +77,9 @@ function Form({ agents, forges, beside, agent: wanted, onConnect }: FormProps): 
           >
             <option value="">A new one</option>
             {boxes.map((chat) => (
-              <option value={chat.sandbox}>That of “{titleOf(chat)}”</option>
+              <option value={chat.sandbox}>
+                That of “{titleOf(chat)}”{chat.end_user && ` (end user: ${chat.end_user})`}
+              </option>
             ))}
           </select>
         </Field>

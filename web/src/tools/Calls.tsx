@@ -4,6 +4,7 @@ import type { VNode } from "preact";
 import { get } from "../api/http";
 import type { ToolCall } from "../api/types";
 import { Folded } from "../chat/items";
+import { EndUser } from "../ui/EndUser";
 import { revealed, when } from "../ui/format";
 import { useLoad } from "../ui/hooks";
 import { Await, Bar, Empty } from "../ui/parts";
@@ -12,6 +13,7 @@ function Entry({ call }: { call: ToolCall }): VNode {
   const summary = (
     <>
       <span class="clip">{call.path}</span>
+      <EndUser id={call.end_user} />
       <small class="tag">{call.status}</small>
     </>
   );

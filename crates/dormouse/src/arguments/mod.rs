@@ -36,6 +36,9 @@ pub use self::users::*;
 #[derive(Parser)]
 #[command(name = "dormouse", version)]
 pub struct Arguments {
+    /// Act for this one of your end users, and see only what is theirs
+    #[arg(long, global = true, value_name = "ID")]
+    pub end_user: Option<String>,
     #[command(subcommand)]
     pub command: Command,
 }
@@ -231,7 +234,7 @@ pub enum Command {
         /// Let it copy files from and to this local folder
         #[arg(long, value_name = "FOLDER")]
         dir: Option<PathBuf>,
-        /// Let it use all your sandboxes, and not only those made through MCP
+        /// Let it use all your own sandboxes, and not only those made through MCP
         #[arg(long)]
         all: bool,
     },
@@ -245,37 +248,22 @@ pub enum Command {
     #[command(subcommand)]
     Tool(ToolCommand),
     /// Manage the browsers that agents lease: their profiles, and which sites each agent may use
-    Browser {
-        /// Those of this one of your end users
-        #[arg(long, global = true, value_name = "ID")]
-        end_user: Option<String>,
-        #[command(subcommand)]
-        command: BrowserCommand,
-    },
+    #[command(subcommand)]
+    Browser(BrowserCommand),
     /// Manage the logins, cards and addresses that are filled into pages for agents, who never see them
-    Vault {
-        /// The vault of this one of your end users
-        #[arg(long, global = true, value_name = "ID")]
-        end_user: Option<String>,
-        #[command(subcommand)]
-        command: VaultCommand,
-    },
+    #[command(subcommand)]
+    Vault(VaultCommand),
     /// Manage skills: folders with a SKILL.md, which new chats get at /mnt/skills
     #[command(subcommand)]
     Skill(SkillCommand),
-    /// Talk to an agent, continuing its latest chat
+    /// Talk to an agent, continuing your latest chat with it
     Chat(ChatOptions),
     /// Manage chats
     #[command(subcommand)]
     Chats(ChatsCommand),
     /// Read and manage what agents remember: a git repository of Markdown notes
-    Memory {
-        /// The memory of this one of your end users
-        #[arg(long, global = true, value_name = "ID")]
-        end_user: Option<String>,
-        #[command(subcommand)]
-        command: MemoryCommand,
-    },
+    #[command(subcommand)]
+    Memory(MemoryCommand),
     /// List your end users, and export or erase all that is held on one
     #[command(subcommand)]
     EndUser(EndUserCommand),

@@ -23,12 +23,14 @@ struct Server {
     folder: Option<PathBuf>,
     /// Whether it may use sandboxes that it has not made.
     reaches_all: bool,
+    /// The end user that it acts for. With none, it reaches no end user's sandbox.
+    end_user: Option<String>,
 }
 
-pub async fn serve(folder: Option<PathBuf>, reaches_all: bool) -> anyhow::Result<()> {
+pub async fn serve(folder: Option<PathBuf>, reaches_all: bool, end_user: Option<String>) -> anyhow::Result<()> {
     let folder = folder.map(fs_err::canonicalize).transpose()?;
     ensure!(folder.as_ref().is_none_or(|folder| folder.is_dir()), "`--dir` must be a folder");
-    Server { folder, reaches_all }.serve(rmcp::transport::stdio()).await?.waiting().await?;
+    Server { folder, reaches_all, end_user }.serve(rmcp::transport::stdio()).await?.waiting().await?;
     Ok(())
 }
 

@@ -139,7 +139,19 @@ impl Server {
     }
 
     fn reaches(&self, sandbox: &Sandbox) -> bool {
-        self.reaches_all || sandbox.metadata.contains_key(MARK)
+        self.check_reach(sandbox).is_ok()
+    }
+
+    fn check_reach(&self, sandbox: &Sandbox) -> anyhow::Result<()> {
+        ensure!(
+            sandbox.dormouse.end_user == self.end_user,
+            "that sandbox is an end user's, and these tools were not started with `--end-user`"
+        );
+        ensure!(
+            self.reaches_all || sandbox.metadata.contains_key(MARK),
+            "these tools did not make that sandbox, and were not started with `--all`"
+        );
+        Ok(())
     }
 
     /// A link that an earlier download has left must not lead out either.
@@ -160,7 +172,7 @@ impl Server {
         cancelled: &CancellationToken,
     ) -> anyhow::Result<CallToolResult> {
         // The server may have started, or moved, since the last call.
-        let (given, client) = (read_arguments(tool, given)?, Client::find()?);
+        let (given, client) = (read_arguments(tool, given)?, Client::find()?.acting_for(self.end_user.clone()));
         if tool == "create_sandbox" {
             let (metadata, dormouse) = (
                 Some([(MARK.into(), "true".into())].into()),
@@ -174,7 +186,7 @@ impl Server {
             return Ok(text(Value::from_iter(all.iter().filter(|sandbox| self.reaches(sandbox)).map(describe))));
         }
         let sandbox: Sandbox = client.get(&sandboxes::path(&given.sandbox)).await?;
-        ensure!(self.reaches(&sandbox), "these tools did not make that sandbox, and were not started with `--all`");
+        self.check_reach(&sandbox)?;
         let inside = client.inside(sandbox)?;
         let (route, remote) = (format!("/files?path={}", encode(&given.path)), format!("{}:{}", inside.id, given.path));
         match tool {

@@ -56,7 +56,10 @@ fn a_repeat_after_a_restart_gets_the_first_response() {
         (format!("{chat}/webhooks"), json!({"text": "true"})),
         ("/api/v1/agents".to_owned(), json!({"name": "worker", "harness": "shell"})),
         ("/api/v1/users".to_owned(), json!({"name": "ada"})),
-        ("/api/v1/vault/items".to_owned(), json!({"urls": ["shop.test"], "fields": {"password": "hunter2"}})),
+        (
+            "/api/v1/vault/items".to_owned(),
+            json!({"name": "shop", "urls": ["shop.test"], "fields": {"password": "hunter2"}}),
+        ),
         ("/secrets".to_owned(), json!({"name": "TOKEN", "value": "not a real one", "hosts": ["api.test"]})),
     ];
     let post_all = || requests.each_ref().map(|(path, body)| created(post(&host, path, body.clone())));

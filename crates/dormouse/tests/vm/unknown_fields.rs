@@ -44,7 +44,7 @@ fn unknown_fields_are_refused_in_every_kind_of_body() {
     for (path, body, name) in [
         (messages.as_str(), json!({"text": "true", "files": [{"id": "f", "name": "a", "mode": 1}]}), "files[0].mode"),
         ("/api/v1/agents", json!({"name": "a", "harness": "builtin", "builtin": {"steps": 1}}), "steps"),
-        ("/api/v1/vault/items", json!({"name": "shop", "notes": "text"}), "notes"),
+        ("/api/v1/vault/items", json!({"name": "shop", "colour": "red"}), "colour"),
         ("/api/v1/graphql", json!({"query": "{ __typename }", "variable": {}}), "variable"),
         ("/v2/sandboxes", json!({"dormouse": {"idle": 1}}), "idle"),
     ] {
@@ -56,7 +56,7 @@ fn unknown_fields_are_refused_in_every_kind_of_body() {
 fn every_own_route_refuses_an_unknown_query_parameter() {
     let host = Host::start("");
     for (method, path, _) in own_routes(&host) {
-        assert_refused(host.api(&method, &format!("{path}?dry_run=true"), Value::Null), "dry_run");
+        assert_refused(host.api(&method, &format!("{path}?mystery=true"), Value::Null), "mystery");
     }
 }
 
@@ -65,7 +65,7 @@ fn every_own_route_that_takes_no_body_refuses_a_field() {
     let host = Host::start("");
     for (method, path, operation) in own_routes(&host) {
         if method != "GET" && operation["requestBody"].is_null() {
-            assert_refused(host.api(&method, &path, json!({"dry_run": true})), "dry_run");
+            assert_refused(host.api(&method, &path, json!({"mystery": true})), "mystery");
         }
     }
 }

@@ -60,7 +60,10 @@ async fn tell_all(app: App, chat: Chat) {
 
 async fn tell(app: &App, chat: &Chat, device: &str) -> anyhow::Result<()> {
     let Latest { kind, text } = Latest::of(chat).ok_or_else(|| anyhow!("it has no news"))?;
-    let title = chat.title.as_ref().unwrap_or(&chat.agent);
+    let mut title = chat.title.as_ref().unwrap_or(&chat.agent).clone();
+    if let Some(end_user) = &chat.spec.end_user {
+        title = format!("End user {end_user}: {title}");
+    }
     let message =
         json!({"chat": chat.id, "seq": chat.news_seq, "kind": kind, "title": title, "text": text}).to_string();
     let mut trouble = anyhow!("it was not tried");

@@ -47,6 +47,7 @@ pub async fn describe(app: &App, chat: dormouse_chat::Chat) -> Result<Chat> {
         task: chat.spec.task.as_ref().map(|task| task.name.clone()),
         repository: super::repositories::checkout_of(app, &chat).await?,
         unread: chat.news_seq > chat.read_seq,
+        end_user: chat.spec.end_user,
         harness: chat.spec.agent.harness,
         title: chat.title,
         sandbox_state: app.sandboxes.get(&chat.sandbox).ok().map(|sandbox| sandbox.status().state.name().into()),

@@ -92,7 +92,8 @@ async fn list_refs(OwnMemory(memory, _): OwnMemory, uri: Uri) -> Result<Response
 }
 
 /// `git-upload-pack` or `git-receive-pack`.
-#[utoipa::path(post, path = "/api/v1/memory.git/{service}", params(("service" = String, Path)), responses((status = 200, description = "Git's answer")))]
+#[utoipa::path(post, path = "/api/v1/memory.git/{service}", params(("service" = String, Path)),
+    request_body(content_type = "application/octet-stream"), responses((status = 200, description = "Git's answer")))]
 async fn talk_git(OwnMemory(memory, _): OwnMemory, Path(service): Path<String>, request: Request) -> Result<Response> {
     exchange(memory, &service, request).await
 }

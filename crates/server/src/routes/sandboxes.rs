@@ -71,6 +71,7 @@ pub fn describe(sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
             failure: status.failure,
             agent: spec.labels.get(AGENT_LABEL).cloned(),
             chat: spec.labels.get(CHAT_LABEL).cloned(),
+            end_user: spec.end_user().map(Into::into),
             vmm_pid: status.vmm_pid,
             boot_ms: status.boot_ms,
             restored: status.restored,

@@ -53,8 +53,9 @@ async fn fork_sandbox(
 fn describe(snapshot: dormouse_sandbox::Snapshot, by_sdk: bool) -> Snapshot {
     let dormouse_sandbox::SnapshotSpec { sandbox, spec, ram, seed } = snapshot.spec;
     let created_at = timestamp(snapshot.created_at);
-    let dormouse =
-        SnapshotExtras { sandbox, template: spec.template, ram, repository: seed.map(|seed| seed.subject), created_at };
+    let end_user = spec.end_user().map(Into::into);
+    let repository = seed.map(|seed| seed.subject);
+    let dormouse = SnapshotExtras { sandbox, template: spec.template, ram, repository, end_user, created_at };
     Snapshot {
         id: snapshot.name.clone().filter(|_| by_sdk).unwrap_or(snapshot.id),
         names: snapshot.name.into_iter().collect(),

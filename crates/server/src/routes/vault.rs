@@ -26,8 +26,13 @@ pub fn routes() -> OpenApiRouter<App> {
 /// A parser's own complaint could quote a secret.
 async fn entry(request: Request) -> Result<VaultEntry> {
     let Body(json) = extract::promptly(Body::from_request(request, &())).await?;
-    let wrong =
-        |_| Error::invalid("the body may have `kind`, `name`, a list of `urls`, and `fields` whose values are strings");
+    let wrong = |error: serde_json::Error| match error.to_string() {
+        // This one quotes only the field's name.
+        complaint if complaint.starts_with("unknown field") => Error::invalid(complaint),
+        _ => {
+            Error::invalid("the body may have `kind`, `name`, a list of `urls`, and `fields` whose values are strings")
+        }
+    };
     serde_json::from_value(json).map_err(wrong)
 }
 

@@ -216,7 +216,7 @@ impl Bridge {
                 .map_err(|error| Error::invalid(format!("the body is not a GraphQL request: {error}")))?;
             check_size(&asked.query, body.len()).map(|()| asked)
         };
-        let GraphqlRequest { query, operation_name, variables } = match read.await {
+        let GraphqlRequest { query, operation_name, variables, .. } = match read.await {
             Ok(asked) => asked,
             Err(error) => return error.into_response(),
         };

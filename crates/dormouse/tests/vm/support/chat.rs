@@ -66,6 +66,12 @@ impl<'a> Chat<'a> {
         Self { host, id: chat["id"].as_str().unwrap().into(), sandbox: chat["sandbox"].as_str().unwrap().into() }
     }
 
+    pub fn of_end_user(host: &'a Host, agent: &str, end_user: &str) -> Self {
+        let (status, chat) = host.api_for(end_user, "POST", &format!("/api/v1/agents/{agent}/chats"), json!({}));
+        assert_eq!(status, 201, "{chat}");
+        Self::find(host, chat["id"].as_str().unwrap())
+    }
+
     /// The latest one.
     pub fn latest(host: &'a Host) -> Self {
         Self::find(host, host.json(&["chats", "ls"])[0]["id"].as_str().unwrap())

@@ -419,6 +419,13 @@ impl Host {
         let (status, text) = send(self.request(method, path).bearer_auth(self.key()).json(&body));
         (status, serde_json::from_str(&text).unwrap_or_default())
     }
+
+    /// As the operator, acting for one of their end users.
+    pub fn api_for(&self, end_user: &str, method: &str, path: &str, body: Value) -> (u16, Value) {
+        let request = self.request(method, path).bearer_auth(self.key()).header("dormouse-user", end_user.as_bytes());
+        let (status, text) = send(request.json(&body));
+        (status, serde_json::from_str(&text).unwrap_or_default())
+    }
 }
 
 fn all_pids() -> impl Iterator<Item = u32> {

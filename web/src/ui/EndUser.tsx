@@ -1,0 +1,11 @@
+// The label on whatever belongs to one of the user's end users.
+
+import type { VNode } from "preact";
+
+export function EndUser({ id }: { id?: string | null }): VNode | null {
+  return id ? (
+    <small class="tag tag-end-user">
+      <span class="clip">End user: {id}</span>
+    </small>
+  ) : null;
+}
