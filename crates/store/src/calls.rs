@@ -1,11 +1,11 @@
-//! Calls of tools.
+//! Calls of tools, and when the permissions for them were revoked.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
-use crate::{Result, Store, json, to_json};
+use crate::{Result, Store, Transaction, json, now, to_json};
 
 #[derive(Debug, Clone)]
 pub struct CallRow<T> {
@@ -102,5 +102,61 @@ impl Store {
         let query = sqlx::query("DELETE FROM calls WHERE owner = $1 AND end_user = $2");
         query.bind(owner).bind(end_user).execute(&self.writer).await?;
         Ok(())
+    }
+
+    /// The namespaces of tools whose permissions have been revoked at or after `time`.
+    pub async fn revoked_since(&self, owner: &str, time: i64) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar("SELECT namespace FROM revocations WHERE owner = $1 AND revoked_at >= $2");
+        Ok(query.bind(owner).bind(time).fetch_all(&self.readers).await?)
+    }
+}
+
+impl Transaction {
+    pub async fn record_revocation(&mut self, owner: &str, namespace: &str) -> Result<()> {
+        let query = sqlx::query(
+            "INSERT INTO revocations VALUES ($1, $2, $3) ON CONFLICT (owner, namespace) DO UPDATE SET revoked_at = $3",
+        );
+        query.bind(owner).bind(namespace).bind(now()).execute(&mut *self.0).await?;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::Table;
+    use crate::migrate::STEPS;
+
+    #[tokio::test]
+    async fn an_upgrade_ends_only_the_permissions_whose_connection_is_gone() {
+        let folder = tempfile::tempdir().unwrap();
+        let step = STEPS.iter().position(|step| step.contains("CREATE TABLE revocations")).unwrap();
+        let old = Store::open_with(folder.path(), &STEPS[..step]).await.unwrap();
+        let owner = old.add_user("ada").await.unwrap().0.id;
+        let kept = json!({"main:crm.send": "allow", "task:vault.delete": "allow", "main:gone.pay": "deny"});
+        let mut rules = kept.clone();
+        rules["main:gone.send"] = "allow".into();
+        old.put(Table::Agents, &owner, "clerk", &json!({"tools": rules}), false).await.unwrap();
+        old.put(Table::Connections, &owner, "crm", &json!({"id": "n1"}), false).await.unwrap();
+        let asking = CallRow {
+            id: "h1".into(),
+            owner: owner.clone(),
+            end_user: None,
+            sandbox: String::new(),
+            status: "asking".into(),
+            spec: json!({"path": "crm.send"}),
+            created_at: 1,
+            ended_at: None,
+            is_settled: false,
+        };
+        old.add_call(&asking).await.unwrap();
+        old.close().await;
+
+        let store = Store::open(folder.path()).await.unwrap();
+        let agent = store.get::<Value>(Table::Agents, &owner, "clerk").await.unwrap().unwrap();
+        assert_eq!(agent.spec, json!({"tools": kept}));
+        assert_eq!(store.call::<Value>("h1").await.unwrap().unwrap().spec["connection"], "n1/0");
     }
 }

@@ -13,6 +13,7 @@ use dormouse_store::{CallFilter, fault, now};
 use futures_util::FutureExt;
 use tokio::sync::watch;
 
+use crate::connections::{Target, replaced};
 use crate::record::{ALWAYS, Call, ONCE, Record, Status, audited, question};
 use crate::{Caller, Effect, Error, Failure, Input, Listed, Output, Rate, Standing, Tools, clip, lock, schema};
 
@@ -55,6 +56,12 @@ fn who(caller: &Caller) -> String {
         .sandbox
         .clone()
         .unwrap_or_else(|| format!("{} {}", caller.owner, caller.end_user.as_deref().unwrap_or_default()))
+}
+
+/// The connection that a call was admitted for, unless its tool is built in.
+fn target(call: &Call) -> Option<Target<'_>> {
+    let identity = call.spec.connection.as_deref()?;
+    Some(Target { owner: &call.owner, name: call.spec.namespace(), identity })
 }
 
 impl Tools {
@@ -108,6 +115,7 @@ impl Tools {
             spec: Record {
                 caller: caller.clone(),
                 path: tool.path(),
+                connection: tool.tool.connection.clone(),
                 input,
                 approval: None,
                 output: None,
@@ -222,6 +230,9 @@ impl Tools {
         let (Record { caller, path, approval, .. }, failed) = (call.spec.clone(), |why| (Status::Failed, why));
         let (chat, approval) = (caller.chat.as_deref().unwrap_or_default(), approval.unwrap_or_default());
         let chosen = self.desk.ask(chat, &approval, question(call)).await.map_err(failed)?;
+        if self.is_orphaned(call).await {
+            return Err(failed(replaced(call.spec.namespace())));
+        }
         match chosen.as_deref() {
             Some(ONCE | ALWAYS) => fault::step("tool.approved").map_err(|error| failed(error.to_string()))?,
             Some(_) => {
@@ -242,7 +253,12 @@ impl Tools {
             return Err((Status::Denied, why.into()));
         }
         if chosen.as_deref() == Some(ALWAYS) {
-            self.desk.allow(chat, &format!("{}:{path}", caller.role.name())).await.map_err(failed)?;
+            let pattern = format!("{}:{path}", caller.role.name());
+            let stored = match target(call) {
+                Some(target) => self.connections.allow(&*self.desk, target, chat, &pattern).await,
+                None => self.desk.allow(chat, &pattern).await,
+            };
+            stored.map_err(failed)?;
         }
         Status::Running.set(call, None);
         match self.store.update_call(&audited(call, false)).await {
@@ -252,13 +268,29 @@ impl Tools {
         }
     }
 
+    /// Whether the call's namespace now means another connection than it was admitted for, or none.
+    pub(crate) async fn is_orphaned(&self, call: &Call) -> bool {
+        let current = self.connections.identity(&call.owner, call.spec.namespace()).await;
+        current.is_ok_and(|current| current != call.spec.connection)
+    }
+
+    /// The owner's calls that wait for an approval.
+    pub(crate) fn asking_calls(&self, owner: &str) -> Vec<Arc<Call>> {
+        let live = lock(&self.live);
+        let calls = live.values().filter_map(|entry| entry.call.borrow().clone());
+        calls.filter(|call| call.owner == owner && Status::of(call) == Status::Asking).collect()
+    }
+
     async fn make(&self, call: &Call, Listed { namespace, tool, .. }: &Listed) -> Result<Output, Failure> {
         self.publish(call.clone());
         let Record { caller, input, .. } = &call.spec;
         let making = async {
-            match self.built_in(&caller.owner, namespace).await.map_err(|error| error.to_string())? {
+            if let Some(target) = target(call) {
+                return self.connections.call(target, &tool.action, input).await;
+            }
+            match self.builtin.iter().find(|own| own.name() == namespace.as_str()) {
                 Some(own) => own.call(caller, &call.id, &tool.action, input).await,
-                None => self.connections.call(&caller.owner, namespace, &tool.action, input).await,
+                None => Err(Failure::Failed(replaced(namespace))),
             }
         };
         let made = std::panic::AssertUnwindSafe(making).catch_unwind().await;

@@ -15,6 +15,7 @@ mod oauth;
 mod offers;
 mod rate;
 mod record;
+mod revoke;
 mod rules;
 mod schema;
 mod speak;
@@ -36,6 +37,7 @@ pub use markdown::of_html as markdown_of;
 pub use offers::offers;
 pub use rate::Rate;
 pub use record::{Call, Status};
+pub use revoke::revoke_rules;
 pub use rules::{Listed, Standing, change_rules, check_rules};
 pub use speak::Speech;
 pub use tool::{Caller, Effect, Failure, File, Input, Namespace, Output, Role, Tool};
@@ -70,11 +72,15 @@ pub trait Desk: Send + Sync {
     /// or `None` if the question is withdrawn.
     async fn ask(&self, chat: &str, approval: &str, question: Question) -> Result<Option<String>, String>;
 
-    /// Takes back the questions that a call has put while it was being made.
-    async fn withdraw(&self, chat: &str, call: &str);
+    /// Takes back the open questions whose ids start with `prefix`. Those that a call puts while it is being made
+    /// start with the call's id.
+    async fn withdraw(&self, chat: &str, prefix: &str);
 
     /// From now on the chat's agent may call this without asking.
     async fn allow(&self, chat: &str, pattern: &str) -> Result<(), String>;
+
+    /// Applies [`revoke_rules`] to all the rules that the owner has given so far, to agents, chats and sandboxes.
+    async fn revoke(&self, owner: &str, namespace: &str) -> dormouse_store::Result<()>;
 
     /// For the chat's owner to read.
     async fn notice(&self, chat: &str, text: String);

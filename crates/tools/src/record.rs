@@ -19,6 +19,9 @@ pub type Call = CallRow<Record>;
 pub struct Record {
     pub caller: Caller,
     pub path: String,
+    /// The identity of the connection that the call was admitted for, unless its tool is built in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub connection: Option<String>,
     pub input: Input,
     pub approval: Option<String>,
     pub output: Option<Output>,
@@ -39,6 +42,12 @@ pub enum Status {
     Invalid,
     Denied,
     Rejected,
+}
+
+impl Record {
+    pub(crate) fn namespace(&self) -> &str {
+        self.path.split_once('.').map_or(self.path.as_str(), |(namespace, _action)| namespace)
+    }
 }
 
 impl Status {
@@ -94,7 +103,7 @@ pub fn question(call: &Call) -> Question {
 
 /// What of an ended call is stored. What a tool has only read is not.
 pub fn audited(call: &Call, keeps_output: bool) -> Call {
-    let Record { caller, path, input, approval, output, error, .. } = &call.spec;
+    let Record { caller, path, connection, input, approval, output, error, .. } = &call.spec;
     let text = input.arguments.to_string();
     let arguments = if approval.is_none() && text.len() > MAX_AUDITED {
         clip(&text, MAX_AUDITED).into()
@@ -104,6 +113,7 @@ pub fn audited(call: &Call, keeps_output: bool) -> Call {
     let spec = Record {
         caller: caller.clone(),
         path: path.clone(),
+        connection: connection.clone(),
         input: Input { arguments, files: Default::default() },
         approval: approval.clone(),
         output: output.as_ref().filter(|output| keeps_output && output.size() <= 4 * MAX_AUDITED).cloned(),

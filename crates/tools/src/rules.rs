@@ -7,7 +7,7 @@ use dormouse_api::tools::{ToolRules, Verdict};
 use crate::{Caller, Effect, Error, Role, Tool, Tools, clip, command, mail};
 
 const MAX_RULES: usize = 1000;
-const END_USERS: &str = "user:";
+pub(crate) const END_USERS: &str = "user:";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Standing {
@@ -149,15 +149,16 @@ pub(crate) fn pick<'a>(wanted: &str, names: &[&'a str]) -> Result<&'a str, Strin
 impl Tools {
     /// Those of one namespace, or of all.
     pub async fn list(&self, caller: &Caller, namespace: Option<&str>) -> Result<Vec<Listed>, Error> {
-        let rules = self.desk.rules(caller).await.map_err(Error::Invalid)?;
         let own = self.built_in(&caller.owner, namespace.unwrap_or_default()).await?;
+        let connected = if own.is_some() { Vec::new() } else { self.connections.tools(&caller.owner).await? };
+        // The rules are read last, so that a new connection is never judged by the rules of the one that it replaced.
+        let rules = self.desk.rules(caller).await.map_err(Error::Invalid)?;
         let mut all: Vec<_> = own.map(|own| (own.name().to_owned(), own.tools(caller))).into_iter().collect();
         if all.is_empty() {
             all = self.builtin.iter().map(|own| (own.name().to_owned(), own.tools(caller))).collect();
             all.push((command::ASYNC.into(), command::async_tools()));
             // A stranger is not told which connections there are.
             let is_stranger = caller.end_user.is_some() || caller.role == Role::Sandbox;
-            let connected = self.connections.tools(&caller.owner).await?;
             all.retain(|(own, _)| connected.iter().all(|(name, _)| name != own));
             all.extend(connected.into_iter().filter(|(name, tools)| {
                 !is_stranger

@@ -64,6 +64,9 @@ pub struct Tool {
     /// What this caller lacks for it.
     #[serde(skip)]
     pub lacks: Option<&'static str>,
+    /// The identity of the connection that offers it, unless it is built in.
+    #[serde(skip)]
+    pub connection: Option<String>,
 }
 
 impl Tool {
@@ -77,6 +80,7 @@ impl Tool {
             only: None,
             personal: false,
             lacks: None,
+            connection: None,
         }
     }
 

@@ -147,7 +147,7 @@ function Details({
     const work = (): Promise<unknown> => request("DELETE", `${PATH}/${shown.name}`, undefined, UNHURRIED);
     return (
       <Confirm title={`Disconnect ${shown.name}?`} verb="Disconnect" work={work} onClose={onClose}>
-        Agents lose its tools at once, and its keys are deleted here.
+        Agents lose its tools at once, and its keys are deleted here. What you have allowed for it ends too.
       </Confirm>
     );
   }

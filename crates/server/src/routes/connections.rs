@@ -35,6 +35,7 @@ async fn list_connections(Caller(user): Caller, State(app): State<App>) -> Resul
 }
 
 /// Stores it, in place of any of that name, and makes a local server's sandbox. It has no tools until it is connected.
+/// The permissions and open approvals of the one that it replaces end.
 #[utoipa::path(put, path = "/api/v1/connections/{name}", params(("name" = String, Path)), request_body = NewConnection, responses((status = 201, body = Connection)))]
 async fn put_connection(
     Caller(user): Caller,
@@ -44,17 +45,17 @@ async fn put_connection(
 ) -> Result<(StatusCode, Json<Connection>)> {
     app.tools.check_namespace(&name)?;
     let allow = super::policy::rules(&app, &new.allow)?;
-    Ok((StatusCode::CREATED, Json(app.tools.connections.add(&user.id, &name, new, allow).await?)))
+    Ok((StatusCode::CREATED, Json(app.tools.add_connection(&user.id, &name, new, allow).await?)))
 }
 
-/// With its keys and its sandbox.
+/// With its keys, its sandbox, the rules that allow its tools, and its open approvals.
 #[utoipa::path(delete, path = "/api/v1/connections/{name}", params(("name" = String, Path)), responses((status = 204, description = "Deleted")))]
 async fn delete_connection(
     Caller(user): Caller,
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<StatusCode> {
-    Ok(app.tools.connections.remove(&user.id, &name).await.map(|()| StatusCode::NO_CONTENT)?)
+    Ok(app.tools.remove_connection(&user.id, &name).await.map(|()| StatusCode::NO_CONTENT)?)
 }
 
 /// Tries it, and lists its tools again. The answer has a `problem` if that failed, and `sign_in` if its owner must.
@@ -84,7 +85,7 @@ struct Answer {
 async fn finish_sign_in(State(app): State<App>, Query(answer): Query<Answer>) -> Result<Response> {
     let finish = async move {
         let code = answer.code.as_deref().ok_or(answer.error.as_deref().unwrap_or("it gave no code"));
-        app.tools.connections.finish_sign_in(&answer.state, answer.iss.as_deref(), code).await
+        app.tools.finish_sign_in(&answer.state, answer.iss.as_deref(), code).await
     };
     // A code works once, so its tokens must be stored even if the browser goes away.
     let finished =

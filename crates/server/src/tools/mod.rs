@@ -16,12 +16,12 @@ use async_trait::async_trait;
 use dormouse_api::tools::ToolRules;
 use dormouse_approvals::Question;
 use dormouse_browser::Browsers;
-use dormouse_chat::Chats;
+use dormouse_chat::{AgentSpec, Chat, Chats};
 use dormouse_gateway::Gateway;
 use dormouse_memory::Memories;
 use dormouse_sandbox::{Sandbox, Sandboxes};
-use dormouse_store::Store;
-use dormouse_tools::{Caller, Connections, Desk, Namespace, Role, Speech, Tools, Web};
+use dormouse_store::{Store, Table};
+use dormouse_tools::{Caller, Connections, Desk, Namespace, Role, Speech, Tools, Web, revoke_rules};
 
 pub use self::graphql::Bridge;
 use crate::config;
@@ -82,8 +82,19 @@ impl World {
         })
     }
 
-    async fn chat(&self, caller: &Caller) -> Result<dormouse_chat::Chat, dormouse_chat::Error> {
+    async fn chat(&self, caller: &Caller) -> Result<Chat, dormouse_chat::Error> {
         self.chats.by_id(caller.chat.as_deref().unwrap_or_default()).await
+    }
+
+    /// A sandbox's rules never change, and its forks copy them. So later revocations are applied as they are read.
+    async fn sandbox_rules(&self, id: &str) -> Result<ToolRules, String> {
+        let sandbox = self.sandboxes.get(id).map_err(text)?;
+        let mut rules = sandbox.spec.tools.clone();
+        let revoked = self.store.revoked_since(&sandbox.owner, sandbox.spec.tools_granted_at).await.map_err(text)?;
+        for namespace in revoked {
+            revoke_rules(&mut rules, &namespace);
+        }
+        Ok(rules)
     }
 }
 
@@ -96,7 +107,7 @@ impl Desk for World {
     async fn rules(&self, caller: &Caller) -> Result<ToolRules, String> {
         match (&caller.chat, &caller.sandbox) {
             (Some(_), _) => self.chats.tool_rules(&self.chat(caller).await.map_err(text)?).await.map_err(text),
-            (None, Some(sandbox)) => Ok(self.sandboxes.get(sandbox).map_err(text)?.spec.tools.clone()),
+            (None, Some(sandbox)) => self.sandbox_rules(sandbox).await,
             (None, None) => Ok(ToolRules::new()),
         }
     }
@@ -105,12 +116,37 @@ impl Desk for World {
         self.chats.ask_for_call(chat, approval, question).await.map_err(text)
     }
 
-    async fn withdraw(&self, chat: &str, call: &str) {
-        let _ = self.chats.withdraw_questions_of(chat, call).await; // An answer to one that is left does nothing.
+    async fn withdraw(&self, chat: &str, prefix: &str) {
+        let _ = self.chats.withdraw_questions_of(chat, prefix).await; // An answer to one that is left does nothing.
     }
 
     async fn allow(&self, chat: &str, pattern: &str) -> Result<(), String> {
         self.chats.allow_tool(chat, pattern).await.map_err(text)
+    }
+
+    async fn revoke(&self, owner: &str, namespace: &str) -> dormouse_store::Result<()> {
+        let changes = |rules: &mut ToolRules| {
+            let before = rules.len();
+            revoke_rules(rules, namespace);
+            rules.len() != before
+        };
+        // The records are read while the transaction holds the only writer, so no other change to them is lost.
+        let mut tx = self.store.begin().await?;
+        let agents = self.store.list::<AgentSpec>(Table::Agents, owner).await?;
+        for mut agent in agents {
+            if changes(&mut agent.spec.tools) {
+                tx.update(Table::Agents, owner, &agent.name, &agent.spec).await?;
+            }
+        }
+        // A chat follows its own copy of the rules once its agent has been removed.
+        let chats: Vec<Chat> = self.store.chats(owner).await?;
+        for mut chat in chats {
+            if changes(&mut chat.spec.agent.tools) {
+                tx.set_chat_spec(&chat.id, &chat.spec).await?;
+            }
+        }
+        tx.record_revocation(owner, namespace).await?;
+        tx.commit().await
     }
 
     async fn notice(&self, chat: &str, text: String) {

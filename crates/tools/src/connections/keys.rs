@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::{Connections, Held, Kind, Spec};
 use crate::mcp::Trouble;
-use crate::{Error, Output, lock, oauth};
+use crate::{Desk, Error, Output, lock, oauth};
 
 const SIGN_IN_MS: i64 = 15 * 60_000;
 /// A token is renewed this long before its end.
@@ -39,12 +39,16 @@ impl Part {
 }
 
 pub struct SignIn {
-    owner: String,
+    pub owner: String,
     name: String,
     connection: String,
     verifier: String,
     redirect: String,
     ends_at: i64,
+}
+
+fn stale_sign_in() -> Error {
+    Error::Missing("this sign-in has been used or has expired; connect again".into())
 }
 
 pub fn scrub(text: String, secrets: &[String]) -> String {
@@ -79,18 +83,20 @@ impl Connections {
         all
     }
 
-    /// The end of a sign-in. Its state is its only proof, and works once. `code` is what the server has sent, or its error.
-    pub async fn finish_sign_in(
+    pub(crate) fn take_sign_in(&self, state: &str) -> Result<SignIn, Error> {
+        lock(&self.sign_ins).remove(state).filter(|begun| begun.ends_at > now()).ok_or_else(stale_sign_in)
+    }
+
+    pub(crate) async fn finish_sign_in(
         &self,
-        state: &str,
+        desk: &dyn Desk,
+        sign_in: &SignIn,
         issuer: Option<&str>,
         code: Result<&str, &str>,
     ) -> Result<api::Connection, Error> {
-        let begun = lock(&self.sign_ins).remove(state).filter(|begun| begun.ends_at > now());
-        let stale = || Error::Missing("this sign-in has been used or has expired; connect again".into());
-        let SignIn { owner, name, connection, verifier, redirect, .. } = begun.ok_or_else(stale)?;
-        let mut held = self.hold(&owner, &name).await?;
-        let client = held.spec.oauth.clone().filter(|_| held.spec.id == connection).ok_or_else(stale)?;
+        let SignIn { owner, name, connection, verifier, redirect, .. } = sign_in;
+        let mut held = self.hold(owner, name).await?;
+        let client = held.spec.oauth.clone().filter(|_| held.spec.id == *connection).ok_or_else(stale_sign_in)?;
         if issuer
             .zip(client.issuer.as_deref())
             .is_some_and(|(said, known)| said.trim_end_matches('/') != known.trim_end_matches('/'))
@@ -101,12 +107,19 @@ impl Connections {
         let grant = [
             ("grant_type", "authorization_code"),
             ("code", code),
-            ("code_verifier", &verifier),
-            ("redirect_uri", &redirect),
+            ("code_verifier", verifier.as_str()),
+            ("redirect_uri", redirect.as_str()),
         ];
+        // An MCP server does not say whose account a token opens, so a further sign-in may be to another one.
+        // A mail account is fixed by its address.
+        if !matches!(held.spec.kind, Kind::Mail(_)) && held.unseal(Part::Key).await.is_some() {
+            desk.revoke(owner, name).await?;
+            held.spec.account_changes += 1;
+            held.save().await?;
+        }
         held.get_tokens(&grant).await.map_err(Error::Outside)?;
         drop(held);
-        self.connect(&owner, &name, &redirect).await
+        self.connect(owner, name, redirect).await
     }
 }
 

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use self::keys::{Part, SignIn};
 use crate::mcp::{self, Session, Trouble};
-use crate::{Error, Failure, Input, Output, Tool, clip, lock, mail, oauth, offers};
+use crate::{Desk, Error, Failure, Input, Output, Tool, clip, lock, mail, oauth, offers};
 
 const MAX_CONNECTIONS: usize = 50;
 const USUAL_TIMEOUT: u64 = 300;
@@ -27,6 +27,9 @@ const LABEL: &str = "connection";
 struct Spec {
     /// Names its sealed values, so that a new connection of the same name never meets an old one's.
     id: String,
+    /// How often the owner has signed in again, perhaps to another account.
+    #[serde(default)]
+    account_changes: u32,
     kind: Kind,
     timeout_seconds: u64,
     /// `None` if it has a key.
@@ -57,6 +60,18 @@ pub struct Connections {
     sign_ins: Mutex<HashMap<String, SignIn>>,
 }
 
+/// A connection as a caller saw it. It refers to nothing once another server or account has the name.
+#[derive(Clone, Copy)]
+pub(crate) struct Target<'a> {
+    pub owner: &'a str,
+    pub name: &'a str,
+    pub identity: &'a str,
+}
+
+pub(crate) fn replaced(name: &str) -> String {
+    format!("`{name}` has been disconnected or replaced since this call began, so the call was not made")
+}
+
 /// One connection's record, under its slot's lock.
 struct Held<'a> {
     all: &'a Connections,
@@ -84,9 +99,14 @@ fn describe(name: &str, spec: &Spec) -> api::Connection {
 }
 
 impl Spec {
+    /// Differs for each server or account that has had the connection's name. It is stored with calls.
+    fn identity(&self) -> String {
+        format!("{}/{}", self.id, self.account_changes)
+    }
+
     fn tools(&self) -> Vec<Tool> {
         let tools = if matches!(self.kind, Kind::Mail(_)) { mail::tools() } else { self.tools.clone() };
-        tools.into_iter().map(|tool| Tool { personal: true, ..tool }).collect()
+        tools.into_iter().map(|tool| Tool { personal: true, connection: Some(self.identity()), ..tool }).collect()
     }
 }
 
@@ -111,6 +131,32 @@ impl Connections {
         Ok(Held { all: self, owner, name, spec: find().await?, session })
     }
 
+    async fn hold_target<'a>(&'a self, target: Target<'a>) -> Result<Held<'a>, Error> {
+        let held = self.hold(target.owner, target.name).await?;
+        if held.spec.identity() != target.identity {
+            return Err(Error::Missing(replaced(target.name)));
+        }
+        Ok(held)
+    }
+
+    /// The identity of the connection that has this name now.
+    pub(crate) async fn identity(&self, owner: &str, name: &str) -> Result<Option<String>, Error> {
+        let found = self.store.get::<Spec>(Table::Connections, owner, name).await?;
+        Ok(found.map(|row| row.spec.identity()))
+    }
+
+    /// Stores an "always allow" under the connection's lock, so that it cannot land just after a revocation.
+    pub(crate) async fn allow(
+        &self,
+        desk: &dyn Desk,
+        target: Target<'_>,
+        chat: &str,
+        pattern: &str,
+    ) -> Result<(), String> {
+        let _held = self.hold_target(target).await.map_err(|error| error.to_string())?;
+        desk.allow(chat, pattern).await
+    }
+
     pub async fn list(&self, owner: &str) -> Result<Vec<api::Connection>, Error> {
         Ok(self
             .store
@@ -133,12 +179,14 @@ impl Connections {
     }
 
     /// Only stores it, in place of any of that name. [`Connections::connect`] tries it. `allow` is `new.allow`, read.
-    pub async fn add(
+    pub(crate) async fn add(
         &self,
+        desk: &dyn Desk,
         owner: &str,
         name: &str,
         mut new: NewConnection,
         allow: Vec<Rule>,
+        replaces_built_in: bool,
     ) -> Result<api::Connection, Error> {
         offers::apply(&mut new)?;
         let timeout_seconds = new.timeout_seconds.unwrap_or(USUAL_TIMEOUT);
@@ -187,12 +235,22 @@ impl Connections {
             _ => return Err(Error::Invalid("give one of an offer, a URL, a command and a mail account".into())),
         };
         let (id, problem) = (dormouse_store::new_id('n'), Some("it has not been connected yet".into()));
-        let spec =
-            Spec { id, kind, timeout_seconds, oauth: key.is_none().then_some(client), tools: Vec::new(), problem };
+        let spec = Spec {
+            id,
+            account_changes: 0,
+            kind,
+            timeout_seconds,
+            oauth: key.is_none().then_some(client),
+            tools: Vec::new(),
+            problem,
+        };
         let mut held = Held { all: self, owner, name, spec, session: self.slot(owner, name).lock_owned().await };
         held.seal(Part::Key, key).await?;
         held.seal(Part::ClientSecret, client_secret.as_deref().map(str::trim)).await?;
         let old = self.store.get::<Spec>(Table::Connections, owner, name).await?;
+        if old.is_some() || replaces_built_in {
+            desk.revoke(owner, name).await?;
+        }
         held.save().await?;
         let described = describe(name, &held.spec);
         if let Some(old) = old {
@@ -222,8 +280,10 @@ impl Connections {
         Ok(self.sandboxes.create(owner, wanted, spec).await?.id.clone())
     }
 
-    pub async fn remove(&self, owner: &str, name: &str) -> Result<(), Error> {
-        self.hold(owner, name).await?.clear().await?;
+    pub(crate) async fn remove(&self, desk: &dyn Desk, owner: &str, name: &str) -> Result<(), Error> {
+        let mut held = self.hold(owner, name).await?;
+        desk.revoke(owner, name).await?;
+        held.clear().await?;
         Ok(self.store.remove(Table::Connections, owner, name).await.map(drop)?)
     }
 
@@ -262,7 +322,12 @@ impl Connections {
         let arguments =
             serde_json::json!({"from": from, "timeout": 90, "after": after / 1000, "used": used, "needs_code": true});
         let input = Input { arguments, ..Input::default() };
-        let looks = accounts.iter().map(|account| Box::pin(self.call(owner, &account.name, "code", &input)));
+        let identities: Vec<_> = accounts.iter().map(|account| account.spec.identity()).collect();
+        let mut looks = Vec::new();
+        for (account, identity) in accounts.iter().zip(&identities) {
+            let target = Target { owner, name: &account.name, identity };
+            looks.push(Box::pin(self.call(target, "code", &input)));
+        }
         match futures_util::future::select_ok(looks).await {
             Ok((Output { value, .. }, _)) => Ok(value["code"].as_str().map(Into::into).zip(value["uid"].as_u64())),
             Err(Failure::Failed(why) | Failure::Unknown(why)) => {
@@ -271,11 +336,12 @@ impl Connections {
         }
     }
 
-    pub(crate) async fn call(&self, owner: &str, name: &str, action: &str, input: &Input) -> Result<Output, Failure> {
+    pub(crate) async fn call(&self, target: Target<'_>, action: &str, input: &Input) -> Result<Output, Failure> {
+        let Target { owner, name, .. } = target;
         // A call that is refused for its token or its session has not been made, so it is safe to make once more.
         let mut is_fresh = false;
         loop {
-            let mut held = self.hold(owner, name).await?;
+            let mut held = self.hold_target(target).await?;
             let (key, spec) = (held.key(is_fresh).await, held.spec.clone());
             let patience = Duration::from_secs(spec.timeout_seconds);
             let made = match (key, &spec.kind) {

@@ -1,8 +1,8 @@
 //! MCP servers, remote and local.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{call, remote_server};
+use super::{agent, call, open_approval, remote_server};
 use crate::support::host::{Ran, send};
 use crate::support::{Host, RUNTIME, assert_has, holds, in_containers};
 
@@ -39,7 +39,10 @@ fn a_remote_server_is_signed_in_to_and_its_token_is_renewed_and_never_shown() {
 
     send(http.post(there("https://mcp.test/test/revoke")));
     call(&host, &["notes", "whoami"]).fails("must connect `notes` again");
+    host.run(&["tool", "allow", "shell", "notes.send_note"]).ok();
     sign_in(host.run(&["tool", "connect", "notes"]).ok());
+    let rules = host.json(&["agent", "ls"])[0]["tools"].clone();
+    assert_eq!(rules["notes.send_note"], Value::Null, "the second sign-in may have been to another account");
     call(&host, &["notes", "whoami"]).ok();
 
     host.pipe(&["tool", "add", "keyed", "--url", "https://nowhere.test/mcp", "--key"], b"key-in-the-clear")
@@ -55,6 +58,37 @@ fn a_remote_server_is_signed_in_to_and_its_token_is_renewed_and_never_shown() {
     sign_in(host.run(&["tool", "add", "desktop", "--url", "https://mcp.test/mcp"]).ok());
     call(&host, &["desktop", "whoami"]).ok();
     host.run(&["tool", "add", "slack"]).fails("needs a client's id");
+}
+
+#[test]
+fn no_permission_or_open_approval_outlives_its_connection() {
+    let (_server, _, mapped) = remote_server("key");
+    let host = Host::start(&format!("[gateway.hosts]\n{mapped}"));
+    let connect = || {
+        host.pipe(&["tool", "add", "notes", "--url", "https://mcp.test/mcp", "--key"], b"mcp-key-123456\n").ok();
+    };
+    let send_note = |sandbox: &str, text: &str| {
+        host.spawn(&["exec", sandbox, "--", "tools", "notes", "send_note", "--to", "Bo", "--text", text])
+    };
+    connect();
+    let chat = agent(&host, "clerk", &["--harness", "shell", "--tool", "notes.whoami=deny"]);
+    host.run(&["create", "plain", "--tool", "notes=allow"]).ok();
+    Ran::of(send_note("plain", "by a rule")).ok();
+    let first = send_note(&chat.sandbox, "approved");
+    chat.answer(&open_approval(&chat), "allow_always");
+    Ran::of(first).ok();
+
+    host.run(&["tool", "rm", "notes"]).ok();
+    connect();
+    assert_eq!(host.api("GET", "/api/v1/agents/clerk", Value::Null).1["tools"], json!({"notes.whoami": "deny"}));
+    Ran::of(send_note("plain", "unasked")).fails("no namespace");
+
+    let second = send_note(&chat.sandbox, "unasked");
+    let asked = open_approval(&chat);
+    connect();
+    assert_eq!(chat.answer(&asked, "allow_always").0, 409);
+    Ran::of(second).fails("disconnected or replaced");
+    assert!(!call(&host, &["notes", "list_notes"]).ok().contains("unasked"));
 }
 
 #[test]
