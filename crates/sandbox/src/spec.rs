@@ -52,6 +52,9 @@ pub struct Spec {
     /// Which tools it may call, if it is no chat's.
     #[serde(default, skip_serializing_if = "ToolRules::is_empty")]
     pub tools: ToolRules,
+    /// When `tools` was given. It does not allow a connection that has been removed or replaced since.
+    #[serde(default)]
+    pub tools_granted_at: i64,
     #[serde(default, skip_serializing_if = "Image::is_plain")]
     pub image: Image,
     /// With one it follows E2B's rules, and never falls idle.

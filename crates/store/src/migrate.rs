@@ -16,6 +16,7 @@ pub const STEPS: &[&str] = &[
     include_str!("../migrations/0009_private.sql"),
     include_str!("../migrations/0011_credentials.sql"),
     include_str!("../migrations/0012_idempotency.sql"),
+    include_str!("../migrations/0014_revocations.sql"),
 ];
 
 pub async fn run(pool: &SqlitePool, steps: &[&'static str]) -> Result<()> {

@@ -15,6 +15,7 @@ use tokio::sync::watch;
 
 use crate::connections::{Target, replaced};
 use crate::record::{ALWAYS, Call, ONCE, Record, Status, audited, question};
+use crate::reveal::{Reader, Reply};
 use crate::{Caller, Effect, Error, Failure, Input, Listed, Output, Rate, Standing, Tools, clip, lock, schema};
 
 /// For each sandbox.
@@ -187,11 +188,15 @@ impl Tools {
             (_, None) => Err((Status::Unknown, "the server stopped while it was being made".into())),
         };
         let is_read = made.as_ref().is_ok_and(|tool| tool.tool.effect == Effect::Read);
-        let ended = match made {
+        let reply = match made {
             Ok(tool) => self.make(&call, &tool).await.map_err(|failure| match failure {
                 Failure::Unknown(why) if !is_read => (Status::Unknown, why),
                 Failure::Unknown(why) | Failure::Failed(why) => (Status::Failed, why),
             }),
+            Err(why) => Err(why),
+        };
+        let ended = match reply {
+            Ok(reply) => self.release(&mut call, reply).await,
             Err(why) => Err(why),
         };
         let (status, error) =
@@ -281,15 +286,15 @@ impl Tools {
         calls.filter(|call| call.owner == owner && Status::of(call) == Status::Asking).collect()
     }
 
-    async fn make(&self, call: &Call, Listed { namespace, tool, .. }: &Listed) -> Result<Output, Failure> {
+    async fn make(&self, call: &Call, Listed { namespace, tool, .. }: &Listed) -> Result<Reply, Failure> {
         self.publish(call.clone());
         let Record { caller, input, .. } = &call.spec;
         let making = async {
             if let Some(target) = target(call) {
-                return self.connections.call(target, &tool.action, input).await;
+                return self.connections.call(target, &tool.action, input, Reader::of(caller)).await;
             }
             match self.builtin.iter().find(|own| own.name() == namespace.as_str()) {
-                Some(own) => own.call(caller, &call.id, &tool.action, input).await,
+                Some(own) => own.call(caller, &call.id, &tool.action, input).await.map(Reply::from),
                 None => Err(Failure::Failed(replaced(namespace))),
             }
         };
@@ -313,7 +318,7 @@ impl Tools {
         self.record(&Call { is_settled: true, ..call }).await;
     }
 
-    fn publish(&self, call: Call) {
+    pub(crate) fn publish(&self, call: Call) {
         let (mut live, has_ended) = (lock(&self.live), call.ended_at.is_some());
         if let Some(entry) = live.get(&call.id) {
             entry.call.send_replace(Some(Arc::new(call)));

@@ -15,6 +15,7 @@ mod oauth;
 mod offers;
 mod rate;
 mod record;
+mod reveal;
 mod revoke;
 mod rules;
 mod schema;

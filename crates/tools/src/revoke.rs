@@ -68,7 +68,10 @@ impl Tools {
             if let Some(chat) = &call.spec.caller.chat
                 && self.is_orphaned(&call).await
             {
-                self.desk.withdraw(chat, call.spec.approval.as_deref().unwrap_or(&call.id)).await;
+                if let Some(approval) = &call.spec.approval {
+                    self.desk.withdraw(chat, approval).await;
+                }
+                self.desk.withdraw(chat, &call.id).await;
             }
         }
     }

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use self::keys::{Part, SignIn};
 use crate::mcp::{self, Session, Trouble};
+use crate::reveal::{Reader, Reply};
 use crate::{Desk, Error, Failure, Input, Output, Tool, clip, lock, mail, oauth, offers};
 
 const MAX_CONNECTIONS: usize = 50;
@@ -326,17 +327,25 @@ impl Connections {
         let mut looks = Vec::new();
         for (account, identity) in accounts.iter().zip(&identities) {
             let target = Target { owner, name: &account.name, identity };
-            looks.push(Box::pin(self.call(target, "code", &input)));
+            looks.push(Box::pin(self.call(target, "code", &input, Reader::Owner)));
         }
         match futures_util::future::select_ok(looks).await {
-            Ok((Output { value, .. }, _)) => Ok(value["code"].as_str().map(Into::into).zip(value["uid"].as_u64())),
+            Ok((Reply { output: Output { value, .. }, .. }, _)) => {
+                Ok(value["code"].as_str().map(Into::into).zip(value["uid"].as_u64()))
+            }
             Err(Failure::Failed(why) | Failure::Unknown(why)) => {
                 Err(Error::Outside(format!("no code from {from}: {why}")))
             }
         }
     }
 
-    pub(crate) async fn call(&self, target: Target<'_>, action: &str, input: &Input) -> Result<Output, Failure> {
+    pub(crate) async fn call(
+        &self,
+        target: Target<'_>,
+        action: &str,
+        input: &Input,
+        reader: Reader,
+    ) -> Result<Reply, Failure> {
         let Target { owner, name, .. } = target;
         // A call that is refused for its token or its session has not been made, so it is safe to make once more.
         let mut is_fresh = false;
@@ -352,6 +361,7 @@ impl Connections {
                         &account.with(&self.gateway, key.unwrap_or_default(), spec.oauth.is_some()),
                         action,
                         input,
+                        reader,
                         patience,
                     )
                     .await
@@ -359,14 +369,16 @@ impl Connections {
                 (Ok(key), _) => match held.open(key).await {
                     Ok(session) => {
                         drop(held);
-                        session.call(action, &input.arguments, patience).await
+                        session.call(action, &input.arguments, patience).await.map(Reply::from)
                     }
                     Err(trouble) => Err(trouble),
                 },
             };
             let secrets = self.secrets(owner, &spec).await;
             let failure = match made {
-                Ok(output) => return Ok(keys::scrub_output(output, &secrets)),
+                Ok(Reply { output, secret_message }) => {
+                    return Ok(Reply { output: keys::scrub_output(output, &secrets), secret_message });
+                }
                 Err(Trouble::Stale) if !std::mem::replace(&mut is_fresh, true) => continue,
                 Err(Trouble::SignIn(_)) if spec.oauth.is_some() && !std::mem::replace(&mut is_fresh, true) => continue,
                 Err(Trouble::Unknown(why)) => Failure::Unknown(keys::scrub(why, &secrets)),

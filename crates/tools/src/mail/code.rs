@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::imap::Mailbox;
-use super::message;
+use super::{Reply, message};
 use crate::mcp::Trouble;
 use crate::{Input, Output};
 
@@ -74,7 +74,7 @@ fn is_from(address: &str, wanted: &str) -> bool {
 }
 
 /// `after`, `used` and `needs_code` are arguments that only the vault gives.
-pub async fn wait(mailbox: &mut Mailbox, input: &Input, longest: Duration) -> Result<Output, Trouble> {
+pub async fn wait(mailbox: &mut Mailbox, input: &Input, longest: Duration) -> Result<Reply, Trouble> {
     let minutes = i64::try_from(input.number("minutes").unwrap_or(10).min(1440)).unwrap_or_default();
     let since = input.arguments["after"].as_i64().unwrap_or(dormouse_store::now() / 1000 - 60 * minutes);
     let mut seen: HashSet<u64> = serde_json::from_value(input.arguments["used"].clone()).unwrap_or_default();
@@ -86,10 +86,10 @@ pub async fn wait(mailbox: &mut Mailbox, input: &Input, longest: Duration) -> Re
         for found in mailbox.search("INBOX", &query, 30).await? {
             let (uid, header) =
                 (u64::from(found.uid.unwrap_or_default()), message::parse(found.header().unwrap_or_default()));
-            let sender = header.from().and_then(|from| from.first()?.address()).unwrap_or_default();
+            let sender = message::sender(&header);
             if !seen.insert(uid)
                 || found.internal_date().is_none_or(|came| came.timestamp() < since)
-                || !is_from(sender, input.text("from"))
+                || !is_from(&sender, input.text("from"))
             {
                 continue;
             }
@@ -97,10 +97,10 @@ pub async fn wait(mailbox: &mut Mailbox, input: &Input, longest: Duration) -> Re
             let text = format!("{}\n{}", header.subject().unwrap_or_default(), message::body(&message::parse(&bytes)));
             let (code, link) = (code_in(&text), link_in(&text));
             if let Some(either) = code.as_deref().or(link.filter(|_| !input.flag("needs_code"))) {
-                return Ok(Output::new(
-                    either,
-                    json!({"code": code, "link": link, "from": sender, "subject": header.subject(), "uid": uid}),
-                ));
+                let value =
+                    json!({"code": code, "link": link, "from": sender, "subject": header.subject(), "uid": uid});
+                let secret_message = Some(message::identify("INBOX", uid, &bytes));
+                return Ok(Reply { output: Output::new(either, value), secret_message });
             }
         }
         if Instant::now() + LOOK_EVERY > deadline {

@@ -1,7 +1,7 @@
 //! One session with an IMAP server.
 
 use async_imap::imap_proto::{MailboxDatum, NameAttribute, Response, Status};
-use async_imap::types::{Fetch, Flag};
+use async_imap::types::Fetch;
 use async_imap::{Authenticator, Client, Session};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
@@ -10,12 +10,12 @@ use futures_util::TryStreamExt;
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
-use super::{Login, message};
+use super::Login;
 use crate::mcp::Trouble;
-use crate::{Input, Output, clip};
+use crate::{Output, clip};
 
 const TLS_PORT: u16 = 993;
-const MAX_MESSAGE: u32 = 25 << 20;
+pub const MAX_MESSAGE: u32 = 25 << 20;
 /// Of all that the server says in one session.
 const MAX_READ: u64 = 64 << 20;
 
@@ -108,7 +108,7 @@ fn decode_name(raw: &str) -> String {
 }
 
 /// Text stays text: in quotes, or as a literal if it is not ASCII.
-fn quoted(text: &str) -> String {
+pub fn quoted(text: &str) -> String {
     match clip(&text.replace(char::is_control, " "), 1000) {
         text if text.is_ascii() => format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"")),
         text => format!("{{{}+}}\r\n{text}", text.len()),
@@ -207,44 +207,44 @@ impl Mailbox {
         Err(Trouble::failed("the mail server hung up"))
     }
 
-    /// The headers of the newest messages that match.
-    pub async fn search(&mut self, folder: &str, query: &str, limit: usize) -> Result<Vec<Fetch>, Trouble> {
+    /// Opens a folder for reading.
+    pub async fn examine(&mut self, folder: &str) -> Result<(), Trouble> {
         let folder = self.find(folder).await?;
         self.0.examine(&folder.raw).await?;
+        Ok(())
+    }
+
+    /// The uids of the messages that match in the open folder.
+    pub async fn newest_first(&mut self, query: &str) -> Result<Vec<u32>, Trouble> {
         let mut uids = self.uids(query).await?;
-        uids.sort_unstable();
-        let newest: Vec<_> = uids.iter().rev().take(limit).map(u32::to_string).collect();
-        if newest.is_empty() {
+        uids.sort_unstable_by_key(|uid| std::cmp::Reverse(*uid));
+        Ok(uids)
+    }
+
+    /// One section of each of these messages in the open folder, with its flags and its date. The newest comes first.
+    async fn sections(&mut self, uids: &[u32], section: &str) -> Result<Vec<Fetch>, Trouble> {
+        if uids.is_empty() {
             return Ok(Vec::new());
         }
-        let mut found = self.fetch(&newest.join(","), "(UID FLAGS INTERNALDATE BODY.PEEK[HEADER])").await?;
-        found.retain(|one| one.uid.is_some() && one.header().is_some());
+        let uids: Vec<_> = uids.iter().map(u32::to_string).collect();
+        let mut found = self.fetch(&uids.join(","), &format!("(UID FLAGS INTERNALDATE BODY.PEEK{section})")).await?;
+        // The server may also report changes of flags that nobody asked about.
+        found.retain(|one| one.uid.is_some() && (one.header().is_some() || one.body().is_some()));
         found.sort_by_key(|one| std::cmp::Reverse(one.uid));
         Ok(found)
     }
 
-    pub async fn list(&mut self, folder: &str, input: &Input) -> Result<Output, Trouble> {
-        let mut query = if input.flag("unread") { "UNSEEN" } else { "ALL" }.to_owned();
-        for (key, text) in
-            ["from", "to", "subject", "text"].into_iter().filter_map(|key| Some((key, input.maybe(key)?)))
-        {
-            query += &format!(" {} {}", key.to_uppercase(), quoted(text));
-        }
-        if let Some(date) = input.maybe("since") {
-            let date: jiff::civil::Date =
-                date.trim().parse().map_err(|_| Trouble::failed("write `--since` as 2026-12-31"))?;
-            query += &format!(" SINCE {}", date.strftime("%d-%b-%Y"));
-        }
-        let describe = |one: &Fetch| {
-            let mut about = message::heading(one.uid.unwrap_or_default().into(), one.header().unwrap_or_default());
-            about["unread"] = one.flags().all(|flag| flag != Flag::Seen).into();
-            about
-        };
-        let limit = usize::try_from(input.number("limit").unwrap_or(20).min(200)).unwrap_or_default();
-        Ok(Output::list(
-            self.search(folder, &query, limit).await?.iter().map(describe).collect(),
-            "No message matches.",
-        ))
+    /// The first `length` bytes of each of these messages in the open folder.
+    pub async fn beginnings(&mut self, uids: &[u32], length: u32) -> Result<Vec<Fetch>, Trouble> {
+        self.sections(uids, &format!("[]<0.{length}>")).await
+    }
+
+    /// The headers of the newest messages that match.
+    pub async fn search(&mut self, folder: &str, query: &str, limit: usize) -> Result<Vec<Fetch>, Trouble> {
+        self.examine(folder).await?;
+        let mut uids = self.newest_first(query).await?;
+        uids.truncate(limit);
+        self.sections(&uids, "[HEADER]").await
     }
 
     /// Opens its folder, and returns its size.

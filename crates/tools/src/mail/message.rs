@@ -7,6 +7,9 @@ use serde_json::{Value, json};
 
 use crate::{File, Input, Output, clip, markdown};
 
+/// Stands in for the subject and the text of a message that an agent may not read unasked.
+const WITHHELD: &str = "[Withheld: it seems to hold a one-time code, a sign-in link or a password reset]";
+
 pub struct Written {
     pub id: String,
     pub recipients: Vec<String>,
@@ -93,8 +96,56 @@ pub fn parse(bytes: &[u8]) -> Message<'_> {
     MessageParser::default().parse(bytes).unwrap_or_default()
 }
 
+/// Ends a message that was cut short with its latest boundary, since the parser decodes only parts that have an end.
+pub fn close_last_part(beginning: &[u8]) -> Vec<u8> {
+    let mut lines: Vec<&[u8]> = beginning.split_inclusive(|byte| *byte == b'\n').collect();
+    lines.pop_if(|line| !line.ends_with(b"\n"));
+    let starts_part =
+        |pair: &&[&[u8]]| pair[0].starts_with(b"--") && pair[1].to_ascii_lowercase().starts_with(b"content-");
+    let mut closed = lines.concat();
+    if let Some(pair) = lines.windows(2).rfind(starts_part) {
+        closed.extend_from_slice(pair[0].trim_ascii_end());
+        closed.extend_from_slice(b"--\r\n");
+    }
+    closed
+}
+
 pub fn heading(uid: u64, header: &[u8]) -> Value {
     about(uid, &parse(header))
+}
+
+/// The sender's address, without the name beside it.
+pub fn sender(message: &Message) -> String {
+    message.from().and_then(|from| from.first()?.address()).unwrap_or_default().to_owned()
+}
+
+/// All that an agent learns of a withheld message. Any other header could repeat the secret.
+pub fn withheld_heading(uid: u64, bytes: &[u8]) -> Value {
+    let message = parse(bytes);
+    let date = message.date().map(mail_parser::DateTime::to_rfc3339);
+    json!({
+        "uid": uid, "from": sender(&message), "to": "", "subject": WITHHELD, "date": date, "message_id": null,
+        "withheld": true,
+    })
+}
+
+/// What an agent reads in place of a withheld message.
+pub fn withheld(uid: u64, bytes: &[u8]) -> Output {
+    let advice = "To enter a code on a page, use `tools vault fill --kind code`. If you must see this message, \
+        read it again with `--reveal`, which asks the user.";
+    let mut value = withheld_heading(uid, bytes);
+    let text = format!("from: {}\n\n{WITHHELD}\n{advice}", value["from"].as_str().unwrap_or_default());
+    value["body"] = advice.into();
+    value["attachments"] = json!([]);
+    Output::new(text, value)
+}
+
+/// Tells the owner which message an agent asks for. It is kept in the chat's log, so it has only what is not withheld.
+pub fn identify(folder: &str, uid: u64, bytes: &[u8]) -> String {
+    let message = parse(bytes);
+    let date = message.date().map_or_else(|| "unknown".to_owned(), mail_parser::DateTime::to_rfc3339);
+    let from = clip(&sender(&message), 200);
+    format!("from: {}\ndate: {date}\nfolder: {}\nuid: {uid}", from.escape_debug(), folder.escape_debug())
 }
 
 pub fn body(message: &Message) -> String {
@@ -130,6 +181,13 @@ pub fn read(uid: u64, bytes: &[u8], saves: bool) -> Output {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_last_part_of_a_cut_message_is_decoded() {
+        let cut = "Content-Type: multipart/mixed; boundary=b\r\n\r\n--b\r\nContent-Transfer-Encoding: base64\r\n\r\n\
+            SGVsbG8h\r\nSGV";
+        assert_eq!(body(&parse(&close_last_part(cut.as_bytes()))), "Hello!");
+    }
 
     #[test]
     fn what_is_written_reads_back_and_no_text_becomes_a_header() {

@@ -3,9 +3,9 @@
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
-use super::{call, python};
+use super::{agent, call, open_approval, python};
 use crate::support::daemon::{Daemon, free_port, tool};
-use crate::support::host::send;
+use crate::support::host::{Ran, send};
 use crate::support::origin::Origin;
 use crate::support::{Host, assert_has};
 
@@ -131,4 +131,49 @@ fn mail_is_read_searched_filed_and_sent_by_password_or_token() {
     assert_has(&issuer.seen()[0].body, "code_verifier=");
     send_to("zoe@shop.test").ok();
     assert_eq!((post.sent().len(), json(&["list"]).as_array().unwrap().len()), (3, 2));
+}
+
+#[test]
+fn an_agent_sees_a_mailed_secret_only_when_the_owner_approves_that_message() {
+    let post = Post::start();
+    let [roots, hosts] = post.config();
+    let host = Host::start(&format!("{roots}[gateway.hosts]\n{hosts}"));
+    host.pipe(&ADD, b"app-password-1").ok();
+    let messages = [
+        "From: shop@shop.test\nSubject: Order 90277\n\nIt costs $12.50, and arrives on 2027-01-05.\n",
+        "From: Bank 902114 <no-reply@bank.test>\nSubject: 902114 is your code\n\nEnter 902114 to sign in.\n",
+        "From: id@forum.test\nSubject: Hallo\nContent-Type: multipart/mixed; boundary=b\n\n--b\nContent-Type: text/html\n\n\
+         <a href=\"https://forum.test/p/Zk3Qp9\">Passwort zur&uuml;cksetzen</a>\n\
+         --b\nContent-Disposition: attachment; filename=link.txt\n\nZk3Qp9\n--b--\n",
+    ];
+    for (number, message) in (1..).zip(messages) {
+        post.deliver(&format!("{number}"), message);
+        // Opening the folder gives the message the next uid.
+        call(&host, &["mail", "list"]).ok();
+    }
+    let chat = agent(&host, "clerk", &["--harness", "shell", "--approve", "auto", "--tool", "mail=allow"]);
+    let start = |words: &[&str]| host.spawn(&[&["exec", chat.sandbox.as_str(), "--", "tools", "mail"], words].concat());
+    let mail = |words: &[&str]| Ran::of(start(words)).ok();
+
+    assert_has(&mail(&["read", "1"]), "It costs $12.50, and arrives on 2027-01-05.");
+    for shown in [mail(&["list"]), mail(&["read", "2", "--json"]), mail(&["read", "3", "--attachments"])] {
+        assert_has(&shown, "Withheld");
+        assert!(["902114", "Zk3Qp9", "link.txt"].iter().all(|secret| !shown.contains(secret)), "{shown}");
+    }
+    for option in ["--text", "--subject", "--from"] {
+        assert_eq!(mail(&["list", option, "9021"]), "No message matches.");
+    }
+    assert_has(&mail(&["list", "--text", "902", "--limit", "1"]), "Order 90277");
+
+    let reading = start(&["read", "2", "--reveal"]);
+    let asked = open_approval(&chat);
+    assert_has(asked["detail"].as_str().unwrap(), "no-reply@bank.test");
+    assert!(!asked.to_string().contains("902114"), "{asked}");
+    assert_ne!(chat.answer(&asked, "allow_always").0 / 100, 2);
+    chat.answer(&asked, "allow");
+    assert_has(&Ran::of(reading).ok(), "Enter 902114");
+
+    let fetching = start(&["code", "--from", "bank.test"]);
+    chat.answer(&open_approval(&chat), "reject");
+    Ran::of(fetching).fails("has not allowed");
 }

@@ -1,0 +1,306 @@
+//! Decides whether a message holds a one-time code, a sign-in link or a password reset. Pure.
+//!
+//! The verdict is on the whole message, since a secret is often repeated in its subject, preview and links. The text is
+//! first reduced to marks: each link, telling phrase and possible code becomes one control character. The rules then
+//! ask which marks stand near each other.
+
+mod phrases;
+mod text;
+
+use std::sync::LazyLock;
+
+use mail_parser::Message;
+use regex::{Captures, Regex};
+
+/// A link with a part that could be a secret.
+const TOKEN_LINK: char = '\u{1}';
+/// A link with such a part, whose address also says that it signs in.
+const SIGN_IN_LINK: char = '\u{2}';
+const PLAIN_LINK: char = '\u{3}';
+const SECRET_NAME: char = '\u{4}';
+const CODE_WORD: char = '\u{5}';
+const LINK_PURPOSE: char = '\u{6}';
+const SIGN_IN_WORD: char = '\u{7}';
+/// A number that is no date, price, telephone number or labelled reference.
+const NUMBER: char = '\u{e}';
+/// A word of both letters and digits, or one that is laid out like a code.
+const MIXED_CODE: char = '\u{f}';
+
+/// Distances between marks, in characters.
+const SAME_PHRASE: usize = 40;
+const SAME_PARAGRAPH: usize = 300;
+/// The most characters of a message that says little besides its code or its link.
+const SHORT_MESSAGE: usize = 600;
+
+const LINKS: &str = r"\b([a-z][a-z0-9+]*://|www\.|([a-z0-9-]+\.)+[a-z]{2,}/)[!-'*-~]+";
+const ORDINARY_NUMBERS: &[&str] = &[
+    r"[a-z0-9._+-]+@[a-z0-9.-]+",
+    r"\b[0-9]{4}[./-][0-9]{1,2}[./-][0-9]{1,2}(\b|T[0-9:]+Z?)|\b[0-9]{1,2}[./-][0-9]{1,2}[./-][0-9]{4}\b",
+    r"\+[0-9]([\x20().-]{0,2}[0-9]){7,14}|\b[0-9]{3}\)?[\x20.-][0-9]{3}[\x20.-][0-9]{4}\b",
+    r"([$€£¥₽₹#]|\b(usd|eur|gbp|chf|rs\.?))\x20?[0-9][0-9.,]*|\b[0-9]+([.,][0-9]+)+",
+    r"\b[0-9]{1,5} ([a-z]+ ){1,3}(street|st|avenue|ave|road|rd|boulevard|blvd|parkway|pkwy)\b|,\x20(?-i:[A-Z]{2})\x20[0-9]{5}\b",
+    r"\b[0-9]+\x20?([€₽円元원年년%]|руб|zł|(usd|eur|gbp|chf|kr|am|pm|st|nd|rd|th|mins?|[kmg]b)\b)",
+    r"\b(19|20)[0-9]{2}\b",
+];
+const NUMBERS: &str =
+    r"\b([0-9]{3,4}[\s-]{1,3}[0-9]{3,4}|[0-9]{4,10}|[0-9]{2}([\x20-][0-9]{2}){2,3}|[0-9]([\s-][0-9]){3,9})\b";
+const MIXED_CODES: &[&str] = &[
+    r"\b(?-i:[A-Z0-9]{3,5}(-[A-Z0-9]{3,5})+|[A-Z0-9](\s[A-Z0-9]){5,9})\b",
+    r"(?m:^)(?-i:[A-Z]{5,10}|[a-z0-9]{3,6}(-[a-z0-9]{3,6})+)(?m:$)",
+];
+/// What stands between the name of a secret and the secret.
+const IS: &str = r"(\s?:|\s(is|ist|lautet|est|es|e)\b\s?:?|\s?[是为は]\s?:?)\s?";
+
+static PATTERNS: LazyLock<Patterns> = LazyLock::new(Patterns::compile);
+
+struct Patterns {
+    links: Regex,
+    sign_in_paths: Regex,
+    harmless_codes: Regex,
+    /// A secret that is announced as one, whatever its shape: "Your passcode is tulip."
+    announced: Regex,
+    labelled_numbers: Regex,
+    ordinary_numbers: Regex,
+    warnings: Regex,
+    commerce: Regex,
+    lost_password: Regex,
+    words: Regex,
+    /// In the order in which they are applied.
+    marks: Vec<(Regex, char)>,
+}
+
+fn any_of(phrases: &[&str]) -> String {
+    let pattern = text::fold(&phrases.join("|")).replace(' ', r"[\x20\n-]");
+    // A phrase that skips over words must not swallow the mark of a link.
+    format!("({})", pattern.replace(r"\S", r"[^\s\x01-\x03]"))
+}
+
+fn compile(pattern: &str) -> Regex {
+    let pattern = format!("(?i){}", pattern.replace(r"\b", r"(?-u:\b)"));
+    Regex::new(&pattern).expect("the patterns are constants, and the tests compile them")
+}
+
+impl Patterns {
+    fn compile() -> Self {
+        let secret_names = any_of(phrases::SECRET_NAMES);
+        let code_words = any_of(phrases::CODE_WORDS);
+        let labels = any_of(phrases::NUMBER_LABELS);
+        let announced = format!(
+            r"{secret_names}{IS}[!-~]{{4,}}(\.|(?m:$))|{code_words}{IS}#?[0-9]{{4,8}}\b|\bpassword{IS}[!-~]*[0-9]"
+        );
+        let labelled_numbers = format!(
+            r"{labels}(\s?(number|no|nr|id|n°|番号|번호|号|號)\.?)?(\sis)?[\s:#]{{0,3}}[a-z-]{{0,4}}[0-9][a-z0-9-]*"
+        );
+        Self {
+            links: compile(LINKS),
+            sign_in_paths: compile(&any_of(phrases::SIGN_IN_PATHS)),
+            harmless_codes: compile(&any_of(phrases::HARMLESS_CODES)),
+            announced: compile(&announced),
+            labelled_numbers: compile(&labelled_numbers),
+            ordinary_numbers: compile(&any_of(ORDINARY_NUMBERS)),
+            warnings: compile(&any_of(phrases::WARNINGS)),
+            commerce: compile(&any_of(phrases::COMMERCE_WORDS)),
+            lost_password: compile(&any_of(phrases::LOST_PASSWORD)),
+            words: compile(r"\b[a-z0-9]{5,32}\b"),
+            marks: vec![
+                (compile(&any_of(phrases::LINK_PURPOSES)), LINK_PURPOSE),
+                (compile(&secret_names), SECRET_NAME),
+                (compile(&code_words), CODE_WORD),
+                (compile(&any_of(phrases::SIGN_IN_WORDS)), SIGN_IN_WORD),
+                (compile(NUMBERS), NUMBER),
+                (compile(&any_of(MIXED_CODES)), MIXED_CODE),
+            ],
+        }
+    }
+}
+
+fn has_letters_and_digits(word: &str) -> bool {
+    word.bytes().any(|byte| byte.is_ascii_digit()) && word.bytes().any(|byte| byte.is_ascii_alphabetic())
+}
+
+fn mark_of_link(link: &str) -> char {
+    let address = link.split_once("://").map_or(link, |(_scheme, address)| address);
+    let after_host = address.find(['/', '?', '#']).map_or("", |start| &address[start..]);
+    let tail: Vec<_> = after_host.split(['?', '&']).filter(|part| !part.starts_with("utm_")).collect();
+    let tail = tail.join("&");
+
+    let could_be_secret = |piece: &str| {
+        let is_random = piece.len() >= 6 && piece.bytes().skip(1).any(|byte| !byte.is_ascii_lowercase());
+        is_random || piece.len() >= 16
+    };
+    let names_token = ["token=", "code=", "key="].iter().any(|name| tail.contains(name));
+    if !names_token && !tail.split(|letter: char| !letter.is_ascii_alphanumeric()).any(could_be_secret) {
+        return PLAIN_LINK;
+    }
+    // A number alone is more often the id of an order, to which a sign-in page leads on.
+    let is_token = |piece: &str| {
+        let capitals = piece.bytes().filter(u8::is_ascii_uppercase).count();
+        let is_random = has_letters_and_digits(piece) || capitals >= 4 || piece.len() >= 20;
+        piece.len() >= 8 && !piece.contains('%') && is_random
+    };
+    let mut pieces = tail.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '%');
+    let has_token = names_token || pieces.any(is_token);
+    if has_token && PATTERNS.sign_in_paths.is_match(&tail) { SIGN_IN_LINK } else { TOKEN_LINK }
+}
+
+/// A text in which all that matters to the verdict has been replaced by marks.
+struct Marked {
+    text: String,
+    announces_secret: bool,
+    warns: bool,
+    is_commerce: bool,
+    mentions_lost_password: bool,
+}
+
+impl Marked {
+    fn new(original: &str) -> Self {
+        let patterns = &*PATTERNS;
+        let text = text::normalize(original);
+        let text = patterns.links.replace_all(&text, |link: &Captures| mark_of_link(&link[0]).to_string());
+        let is_commerce = patterns.commerce.is_match(&text);
+        let warns = patterns.warnings.is_match(&text);
+        let mentions_lost_password = patterns.lost_password.is_match(&text);
+        // A harmless code becomes a label, so that its value is removed with the other references.
+        let text = patterns.harmless_codes.replace_all(&text, " ref");
+        let announces_secret = patterns.announced.is_match(&text);
+        let text = patterns.labelled_numbers.replace_all(&text, "~");
+        let mut text = patterns.ordinary_numbers.replace_all(&text, "~").into_owned();
+        for (pattern, mark) in &patterns.marks {
+            text = pattern.replace_all(&text, mark.to_string()).into_owned();
+        }
+        let mark_if_mixed = |word: &Captures| {
+            if has_letters_and_digits(&word[0]) { MIXED_CODE.to_string() } else { word[0].to_owned() }
+        };
+        let text = patterns.words.replace_all(&text, mark_if_mixed).into_owned();
+        Self { text, announces_secret, warns, is_commerce, mentions_lost_password }
+    }
+
+    fn has(&self, marks: &[char]) -> bool {
+        self.text.contains(marks)
+    }
+
+    /// Whether `mark` stands within `reach` characters of one of `others`, on either side.
+    fn has_near(&self, mark: char, others: &[char], reach: usize) -> bool {
+        let mut last_mark = None;
+        let mut last_other = None;
+        for (place, letter) in self.text.chars().enumerate() {
+            if letter == mark {
+                last_mark = Some(place);
+            } else if others.contains(&letter) {
+                last_other = Some(place);
+            } else {
+                continue;
+            }
+            if last_mark.zip(last_other).is_some_and(|(one, other)| one.abs_diff(other) <= reach) {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn is_short(&self) -> bool {
+        self.text.chars().count() <= SHORT_MESSAGE
+    }
+
+    fn holds_code(&self) -> bool {
+        let any_code = [NUMBER, MIXED_CODE];
+        let is_named = self.has_near(SECRET_NAME, &any_code, SAME_PARAGRAPH);
+        let is_beside_word = self.has_near(CODE_WORD, &[NUMBER], SAME_PHRASE)
+            || (!self.is_commerce && self.has_near(CODE_WORD, &[MIXED_CODE], SAME_PHRASE));
+        let is_about_signing_in = self.warns || (self.has(&[SIGN_IN_WORD]) && !self.is_commerce);
+        // A coupon expires too, so in a shop's mail only a number counts.
+        let likely_code = if self.is_commerce { &[NUMBER][..] } else { &any_code[..] };
+        let is_in_context = is_about_signing_in
+            && (self.has_near(CODE_WORD, likely_code, SAME_PARAGRAPH)
+                || self.has_near(SIGN_IN_WORD, &[NUMBER], SAME_PHRASE));
+        let is_for_reset = self.has_near(LINK_PURPOSE, &[NUMBER], SAME_PHRASE);
+        // This rule needs no wording, so it also covers languages that have no phrases here.
+        let stands_alone =
+            self.is_short() && !self.is_commerce && self.text.lines().any(|line| line.chars().eq([NUMBER]));
+        self.announces_secret || is_named || is_beside_word || is_in_context || is_for_reset || stands_alone
+    }
+
+    fn holds_link(&self) -> bool {
+        let is_explained = self.has_near(LINK_PURPOSE, &[TOKEN_LINK], SAME_PARAGRAPH);
+        // Receipts and newsletters have "Sign in" links too, but are long and carry no warning.
+        let is_only_for_signing_in = self.warns || (self.is_short() && !self.is_commerce);
+        let is_labelled = is_only_for_signing_in && self.has_near(SIGN_IN_WORD, &[TOKEN_LINK], SAME_PARAGRAPH);
+        let is_for_reset = self.mentions_lost_password && self.is_short() && self.has(&[TOKEN_LINK]);
+        self.has(&[SIGN_IN_LINK]) || is_explained || is_labelled || is_for_reset
+    }
+}
+
+pub fn holds_secret(message: &Message) -> bool {
+    let subject = message.subject().unwrap_or_default();
+    let whole = Marked::new(&format!("{subject}\n{}", text::of_parts(message)));
+    let subject = Marked::new(subject);
+    let announces_link = subject.mentions_lost_password || subject.has(&[LINK_PURPOSE]);
+    // When the subject announces a secret, that may be anywhere and have any shape, even that of a picture.
+    let may_carry_it = whole.has(&[TOKEN_LINK, PLAIN_LINK, NUMBER, MIXED_CODE]) || !message.attachments.is_empty();
+    let is_announced = subject.has(&[SECRET_NAME]) || (announces_link && may_carry_it);
+    is_announced || whole.holds_code() || whole.holds_link()
+}
+
+/// Whether `wanted` is among the words that [`holds_secret`] has judged.
+pub fn mentions(message: &Message, wanted: &str) -> bool {
+    let words = format!("{}\n{}", message.subject().unwrap_or_default(), text::of_parts(message));
+    words.to_lowercase().contains(&wanted.to_lowercase())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::mail::message::parse;
+
+    fn is_withheld(subject: &str, body: &str) -> bool {
+        let kind = if body.starts_with('<') { "html" } else { "plain" };
+        let message = format!("Subject: {subject}\nContent-Type: text/{kind}; charset=utf-8\n\n{body}\n");
+        holds_secret(&parse(message.as_bytes()))
+    }
+
+    /// Each line of `samples` is `SUBJECT | BODY`, with `\n` for a line break.
+    fn misjudged(samples: &str, expected: bool) -> Vec<&str> {
+        let is_misjudged = |line: &&str| {
+            let (subject, body) = line.split_once(" | ").unwrap();
+            is_withheld(subject, &body.replace(r"\n", "\n")) != expected
+        };
+        samples.lines().filter(is_misjudged).collect()
+    }
+
+    #[test]
+    fn codes_sign_in_links_and_resets_are_withheld() {
+        assert_eq!(misjudged(include_str!("samples/secret.txt"), true), Vec::<&str>::new());
+    }
+
+    #[test]
+    fn ordinary_mail_stays_readable() {
+        assert_eq!(misjudged(include_str!("samples/ordinary.txt"), false), Vec::<&str>::new());
+    }
+
+    #[test]
+    fn a_secret_is_found_in_any_part() {
+        for part in [
+            "Content-Type: text/html\n\n<p>Your code is <b>902114</b>",
+            "Content-Type: application/octet-stream\nContent-Transfer-Encoding: base64\n\nWW91ciBjb2RlIGlzIDkwMjExNA==",
+            "Content-Type: message/rfc822\n\nSubject: 902114 is your code\n\nHello",
+        ] {
+            let message = format!(
+                "Subject: Hi\nContent-Type: multipart/mixed; boundary=b\n\n--b\n\nSee this.\n--b\n{part}\n--b--\n"
+            );
+            assert!(holds_secret(&parse(message.as_bytes())), "{part}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_surrounding_text_hides_a_code(before in "\\PC{0,80}", code in "[0-9]{4,8}", after in "\\PC{0,80}") {
+            let body = format!("Hello {before}\n\nYour verification code is {code}\n\n{after}");
+            prop_assert!(is_withheld("Hello", &body));
+        }
+    }
+}
