@@ -1,8 +1,13 @@
 #!/bin/sh
 # Installs the system packages that are missing, and checks Rust. Only apt-get runs as root.
+# It never removes a package: where apt could install something only by removing another, it stops.
 # With the argument `test` it also installs what the linters and tests need, and with `full` what the slow tests do.
 set -eu
 cd "$(dirname "$0")/.."
+
+is_installed() {
+    dpkg-query --show --showformat '${db:Status-Status}\n' "$1" 2>/dev/null | grep -qx installed
+}
 
 packages='ca-certificates debian-archive-keyring e2fsprogs fakechroot fakeroot gcc git libc6-dev mmdebstrap
     squashfs-tools uidmap'
@@ -11,7 +16,10 @@ qemu='qemu-system-x86'
 packages="$packages $qemu"
 # Any npm will do for building the app and installing harnesses, and Debian's conflicts with others.
 command -v npm >/dev/null || packages="$packages npm"
-[ -z "${1:-}" ] || packages="$packages libnss3-tools pebble python3 python3-venv runc shellcheck"
+[ -z "${1:-}" ] || packages="$packages libnss3-tools pebble python3 python3-venv shellcheck"
+# Docker's containerd.io has a runc too, and conflicts with Debian's. An ordinary user's PATH may lack sbin.
+[ -z "${1:-}" ] || (PATH=$PATH:/usr/sbin && command -v runc >/dev/null) || is_installed containerd.io ||
+    packages="$packages runc"
 [ -z "${1:-}" ] || command -v chromium >/dev/null || command -v google-chrome >/dev/null || packages="$packages chromium"
 if [ "${1:-}" = full ]; then
     packages="$packages bc bison dropbear-bin flex libelf-dev openssl python3-pip ripgrep xz-utils"
@@ -39,7 +47,7 @@ if [ -z "$found" ] || [ "$(printf '%s\n' "$needed" "$found" | sort -V | head -n 
         fix='rustup update stable && rustup default stable'
     else
         fix="curl --proto '=https' --tlsv1.2 -sSf https://sh.rustup.rs | sh -s -- -y"
-        command -v curl >/dev/null || fix="sudo apt-get install curl && $fix"
+        command -v curl >/dev/null || fix="sudo apt-get install --no-remove curl && $fix"
     fi
     fail "dormouse needs Rust $needed or newer, and this machine has ${found:-none}" "$fix"
 fi
@@ -52,18 +60,24 @@ if ! command -v dpkg-query >/dev/null; then
 fi
 missing=
 for package in $packages; do
-    dpkg-query --show --showformat '${db:Status-Status}\n' "$package" 2>/dev/null | grep -qx installed ||
-        missing="$missing $package"
+    is_installed "$package" || missing="$missing $package"
 done
 [ -n "$missing" ] || exit 0
 
 echo "installing system packages:$missing" >&2
 as_root=
 if [ "$(id -u)" != 0 ]; then
-    command -v sudo >/dev/null || fail 'that needs root, and there is no sudo' "su -c 'apt-get update && apt-get install$missing'"
+    command -v sudo >/dev/null || fail 'that needs root, and there is no sudo' "su -c 'apt-get update && apt-get install --no-remove$missing'"
     as_root=sudo
 fi
 # One broken third-party source fails the update, and need not stop the install.
 $as_root apt-get update -qq || true
 # shellcheck disable=SC2086 # It is a list of words.
-$as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $missing >/dev/null
+if $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-remove --no-install-recommends $missing >/dev/null; then
+    exit 0
+fi
+# shellcheck disable=SC2086 # It is a list of words.
+in_the_way=$(apt-get install --simulate --no-install-recommends $missing 2>/dev/null | sed -n 's/^Remv \([^ ]*\).*/\1/p' | xargs)
+[ -n "$in_the_way" ] || fail "apt could not install$missing; its own message is above"
+fail "nothing was installed, because apt would have removed: $in_the_way. See the conflict, and settle it yourself" \
+    "apt-get install --simulate --no-install-recommends$missing"

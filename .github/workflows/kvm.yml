@@ -81,7 +81,7 @@ jobs:
           target/release/dormouse down
 
           make package
-          sudo apt-get install ./target/package/dormouse_*.deb
+          sudo apt-get install --no-remove ./target/package/dormouse_*.deb
           sudo dormouse up
           sudo dormouse doctor
           sudo dormouse run -- true

@@ -21,7 +21,7 @@ jobs:
     container: debian:12
     timeout-minutes: 60
     steps:
-      - run: apt-get update -qq && apt-get install -qq --no-install-recommends ca-certificates curl git make
+      - run: apt-get update -qq && apt-get install --no-remove -qq --no-install-recommends ca-certificates curl git make
       - uses: actions/checkout@v4
       - name: Check the tag against the version
         run: test "$GITHUB_REF_NAME" = "v$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)"
@@ -31,7 +31,7 @@ jobs:
           curl --proto '=https' --tlsv1.2 -sSf https://sh.rustup.rs | sh -s -- -y --profile minimal --default-toolchain "$rust"
       - run: make package
       - name: Install the package
-        run: apt-get install -qq ./target/package/*.deb && dormouse --version
+        run: apt-get install --no-remove -qq ./target/package/*.deb && dormouse --version
       - uses: actions/upload-artifact@v4
         with:
           name: linux-${{ runner.arch }}
