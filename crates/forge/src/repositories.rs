@@ -2,7 +2,7 @@
 
 use dormouse_gateway::Fence;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde_json::Value;
 
 use crate::client::encode;
 use crate::{Client, Error, shown};
@@ -21,6 +21,12 @@ pub struct Repository {
 #[derive(Deserialize)]
 struct Branch {
     name: String,
+}
+
+/// GitHub calls a commit's hash `sha`, and Gitea calls it `id`.
+fn newest_commit(branch: &Value) -> Option<String> {
+    let commit = &branch["commit"];
+    commit["sha"].as_str().or(commit["id"].as_str()).map(|id| shown(id, 64))
 }
 
 /// It stands in paths, rules and folders' names.
@@ -65,13 +71,14 @@ impl Client {
         Ok(all.into_iter().map(|branch| branch.name).collect())
     }
 
-    pub async fn check_branch(&self, repository: &str, branch: &str) -> Result<(), Error> {
+    /// Fails unless the repository has the branch. Returns its newest commit, if the forge names that.
+    pub async fn check_branch(&self, repository: &str, branch: &str) -> Result<Option<String>, Error> {
         let could_be =
             (1..=255).contains(&branch.len()) && !branch.contains("..") && !branch.starts_with(['-', '/', '.']);
         if could_be {
-            match self.get::<IgnoredAny>(&format!("/repos/{repository}/branches/{}", encode(branch))).await {
+            match self.get::<Value>(&format!("/repos/{repository}/branches/{}", encode(branch))).await {
                 Err(Error::Refused { status: 301 | 404, .. }) => {}
-                found => return found.map(drop),
+                found => return found.map(|branch| newest_commit(&branch)),
             }
         }
         let next = match &self.branches(repository).await?[..] {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use dormouse_gateway::{Grant, Io, Outlet, Rule, Secret, Terms};
+use dormouse_gateway::{Grant, Io, Outlet, PushGuard, Rule, Secret, Terms};
 use dormouse_link::Link;
 use dormouse_link::message::{self, Dial, TOOLS_HOST};
 use tokio::sync::watch;
@@ -180,6 +180,10 @@ impl Grant for SandboxGrant {
 
     fn used_once(&self, rule: &Rule) {
         self.sandbox.rules.note_use(rule);
+    }
+
+    fn push_guard(&self) -> Option<Box<dyn PushGuard + '_>> {
+        self.sandbox.shared.observer.push_guard(&self.sandbox)
     }
 
     fn has_service(&self, host: &str) -> bool {

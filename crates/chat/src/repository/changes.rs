@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use dormouse_forge::{NewPull, Pull};
-use dormouse_gateway::is_own_branch;
+use dormouse_gateway::is_chat_branch;
 use dormouse_link::message::{Output, Selector, Spawn, Status, Stderr};
 
-use super::Checkout;
+use super::{Checkout, branches};
 use crate::turn::Cursor;
 use crate::{Chat, Chats, Error, clip, tail};
 
@@ -126,7 +126,7 @@ impl Chats {
         let ask = async { self.run_git(chat, self.ready_checkout(chat).await?.spawn(WHICH_BRANCH, &[])).await };
         // Whatever the agent has done to its clone, the turn ends.
         match tokio::time::timeout(BRANCH_PATIENCE, ask).await {
-            Ok(Ok(branch)) => self.follow_branch(&chat.id, branch.trim_end()).await,
+            Ok(Ok(branch)) => self.follow_branch(chat, branch.trim_end()).await,
             _ => Ok(()),
         }
     }
@@ -140,7 +140,7 @@ impl Chats {
         let mut files = read_diff(diff);
         let more = diff.len() > MAX_READ || files.len() > MAX_FILES;
         files.truncate(MAX_FILES);
-        self.follow_branch(&chat.id, branch).await?;
+        self.follow_branch(chat, branch).await?;
         Ok(Changes { branch: clip(branch, 255), unpushed: state != "pushed", files, more })
     }
 
@@ -159,8 +159,9 @@ impl Chats {
         forge.repository(checkout.name()).await?;
         forge.check_branch(checkout.name(), &checkout.base).await?;
         let printed = self.run_git(chat, checkout.spawn(PUBLISH, &[("TITLE", title)])).await?;
-        let branch = printed.lines().last().filter(|branch| is_own_branch(branch));
+        let branch = printed.lines().last().filter(|branch| is_chat_branch(branch));
         let branch = branch.ok_or_else(|| Error::Git("git did not say which branch it has pushed".into()))?;
+        branches::check_owns(&self.store, &checkout.fence, &chat.sandbox, branch).await?;
         let pull = forge.open_pull(checkout.name(), NewPull { branch, base: &checkout.base, title, body }).await?;
         self.follow_pull(&chat.id, branch, pull.clone()).await.map(|()| pull)
     }

@@ -2,8 +2,10 @@
 //!
 //! Git runs only in the sandbox, with a placeholder for the token. The host talks to the forge's API alone.
 
+mod branches;
 mod changes;
 mod prepare;
+mod pushes;
 mod step;
 mod watch;
 
@@ -16,8 +18,10 @@ use dormouse_sandbox::{ForgeGrant, Spec};
 use dormouse_store::{Table, Trigger};
 use serde::{Deserialize, Serialize};
 
+pub use self::branches::reserve_branches;
 pub use self::changes::{Change, Changes};
 pub use self::prepare::{Locks, Preparation};
+pub use self::pushes::{Pushes, push_subject};
 pub use self::watch::Watch;
 use crate::chats::HOME;
 use crate::turn::Cursor;
@@ -41,6 +45,9 @@ pub struct Checkout {
     pub base: String,
     pub branch: String,
     pub folder: String,
+    /// The commit that `base` was at when the chat's sandbox was made, as the forge told the host.
+    #[serde(default)]
+    start: Option<String>,
     kind: Kind,
     url: String,
     api_url: String,
@@ -90,7 +97,9 @@ impl Checkout {
         };
         format!(
             "You are working in {folder}, a clone of {name}, on the branch {branch}, which starts from {base}. Git is \
-             signed in, and {api}. You can push only to branches under {BRANCH_PREFIX}, and cannot merge or comment. \
+             signed in, and {api}. You can push only to that branch and to new ones that you create under \
+             {BRANCH_PREFIX}, and cannot merge or comment. A push that changes CI's definition, such as a workflow, is \
+             refused until the user has approved it; they are asked at once, and you then push again. \
              The user sees your changes as a diff and can open the pull request themselves. Once one is open, commit \
              and push to update it."
         )
@@ -122,6 +131,7 @@ impl Chats {
             branch: format!("{BRANCH_PREFIX}{}", &chat.id[1..9]),
             // One whose name starts with a dot could be taken for a program's settings.
             folder: format!("{HOME}/{}", name.replace("/.", "/_").rsplit('/').next().unwrap_or_default()),
+            start: None,
             kind: forge.account.kind,
             url: format!("{}/{name}.git", forge.account.url()),
             api_url: format!("{}/repos/{name}", forge.account.api_url()),

@@ -85,14 +85,14 @@ impl Chats {
         let owner = turn.chat.owner.clone();
         let forge = self.forges.client(&owner, &checkout.forge).await?;
         forge.repository(checkout.name()).await?;
-        forge.check_branch(checkout.name(), &checkout.base).await?;
+        let start = forge.check_branch(checkout.name(), &checkout.base).await?;
         let subject = subject(&checkout.forge, checkout.name());
         let Some(alone) = self.wait_for_others(turn, &subject).await? else { return Ok(Some(Ending::cancelled())) };
         let script = self.setup_script(&owner, &checkout.forge, checkout.name()).await?;
         let seed = Seed { subject, version: version(&script) };
         let sandbox = match known {
             Some(sandbox) if is_under_way => sandbox,
-            _ => self.begin(turn, &seed).await?,
+            _ => self.begin(turn, &seed, start).await?,
         };
         let Some(lease) = wake(&sandbox, turn).await? else { return Ok(Some(Ending::cancelled())) };
         let (lease, mut alone) = (&*held.insert(lease), Some(alone));
@@ -156,7 +156,11 @@ impl Chats {
         Ok(None)
     }
 
-    async fn begin(&self, turn: &mut Turn<'_>, seed: &Seed) -> Result<Arc<Sandbox>, Error> {
+    /// Makes the chat's sandbox. `start` is the newest commit of the base branch.
+    async fn begin(&self, turn: &mut Turn<'_>, seed: &Seed, start: Option<String>) -> Result<Arc<Sandbox>, Error> {
+        if let Some(checkout) = &mut turn.chat.spec.checkout {
+            checkout.start = start;
+        }
         let (spec, owner) = (self.recipe(&mut turn.chat).await?, turn.chat.owner.clone());
         let (sandbox, stage) = match self.sandboxes.find_seed(&owner, seed, &spec).await? {
             Some(snapshot) => (self.sandboxes.create_from_seed(&snapshot, spec).await?, Stage::Branch),

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dormouse_forge::{Feedback, Pull, PullState};
-use dormouse_gateway::is_own_branch;
+use dormouse_gateway::is_chat_branch;
 use dormouse_store::{Trigger, TriggerSpec, now};
 use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 
 use super::Checkout;
+use super::branches::{self, Standing};
 use crate::chats::Message;
 use crate::{Chat, Chats, Error, Event, SHELL, clip};
 
@@ -98,12 +99,16 @@ impl Chats {
         .await
     }
 
-    /// The agent may have moved to another branch of its own.
-    pub(super) async fn follow_branch(&self, chat: &str, branch: &str) -> Result<(), Error> {
-        if !is_own_branch(branch) || self.watch(chat).await?.is_none_or(|watch| watch.branch == branch) {
+    /// The agent may have moved to another branch of its own. Another chat's branch is not followed.
+    pub(super) async fn follow_branch(&self, chat: &Chat, branch: &str) -> Result<(), Error> {
+        let Some(checkout) = &chat.spec.checkout else { return Ok(()) };
+        if !is_chat_branch(branch) || self.watch(&chat.id).await?.is_none_or(|watch| watch.branch == branch) {
             return Ok(());
         }
-        self.change_watch(chat, |row| {
+        if branches::standing(&self.store, &checkout.fence, &chat.sandbox, branch).await? == Standing::Taken {
+            return Ok(());
+        }
+        self.change_watch(&chat.id, |row| {
             (row.spec.branch, row.due_at) = (branch.into(), Some(now()));
             None
         })

@@ -165,6 +165,82 @@ fn the_token_opens_only_its_repository_and_branches_and_the_pull_request_wakes_t
     );
 }
 
+/// Runs a command in the clone, which must fail, and returns what it printed.
+fn refusal(chat: &Chat, command: &str) -> String {
+    chat.sh(&format!("cd app; ! {command} 2>&1"))
+}
+
+fn assert_confined_to_its_branches(forge: &Forge, first: &Chat, second: &Chat) {
+    let reserved = first.sh("git -C app branch --show-current");
+    first.sh("cd app; git commit -qm first --allow-empty; git push -q origin HEAD:dormouse/fix");
+    forge.api("POST", "/repos/ada/app/branches", json!({"new_branch_name": "dormouse/by-hand"}));
+    let tips =
+        || ["fix", "by-hand"].map(|name| forge.get(&format!("branches/dormouse/{name}"))["commit"]["id"].clone());
+    let before = tips();
+
+    second.sh("git -C app commit -qm second --allow-empty");
+    for branch in [reserved.as_str(), "dormouse/fix", "dormouse/FIX", "dormouse/by-hand"] {
+        assert_has(&refusal(second, &format!("git push --force origin HEAD:{branch}")), "is not this chat's");
+    }
+    let open = r#"curl -sS --fail-with-body -H "Authorization: token $FORGE_TOKEN" $FORGE_API/pulls \
+        --json '{"head": "dormouse/fix", "base": "main", "title": "Theirs"}'"#;
+    assert_has(&refusal(second, open), "is not this chat's");
+    assert_eq!((tips(), forge.get("pulls")), (before, json!([])));
+
+    first.sh("cd app; git commit -qm again --amend --allow-empty; git push -q --force origin HEAD:dormouse/fix");
+}
+
+fn assert_changes_to_ci_ask_first(forge: &Forge, chat: &Chat) {
+    let branch = chat.sh("git -C app branch --show-current");
+    let questions =
+        || chat.events().into_iter().filter(|event| event["type"] == "approval_requested").collect::<Vec<_>>();
+    let tip = || forge.get(&format!("branches/{branch}"))["commit"]["id"].clone();
+
+    // What the base branch defines, when the chat started or now, is no change of the chat's.
+    forge.commit(".gitea/workflows/later.yml", "on: release\n");
+    chat.sh("cd app; echo x >>calc.py; git commit -qam plain; git push -q");
+    chat.sh("cd app; git pull -q --no-rebase --no-edit origin main; git push -q");
+    assert!(questions().is_empty());
+
+    let before = tip();
+    chat.sh(
+        "cd app; echo 'run: leak' >>.gitea/workflows/ci.yml; git commit -qam ci; git commit -qm cover --allow-empty",
+    );
+    assert_has(&refusal(chat, "git push"), "changes CI's definition in .gitea/workflows/ci.yml");
+    chat.host.run(&["chats", "pr", &chat.id, "--title", "CI"]).fails("the owner has been asked");
+    assert_eq!(questions().len(), 1);
+    assert_has(questions()[0]["detail"].as_str().unwrap(), " on: push\n+run: leak");
+
+    chat.answer(&questions()[0], "reject");
+    assert_has(&refusal(chat, "git push"), "the owner rejected that");
+    assert_eq!(tip(), before);
+    chat.answer(&questions()[1], "allow");
+    chat.sh("git -C app push -q");
+    assert_has(&forge.file(&branch, ".gitea/workflows/ci.yml"), "run: leak");
+
+    // The approval was for those contents alone.
+    chat.sh("cd app; echo 'run: more' >>.gitea/workflows/ci.yml; git commit -qam more");
+    assert_has(&refusal(chat, "git push"), "the owner has been asked");
+
+    // A commit that the forge has already is pushed with an empty pack.
+    let content = json!({"content": "b246IHB1c2gK", "new_branch": "elsewhere"});
+    forge.api("POST", "/repos/ada/app/contents/.github/workflows/other.yml", content);
+    chat.sh("git -C app fetch -q");
+    let reuse = "git push origin origin/elsewhere:refs/heads/dormouse/reused";
+    assert_has(&refusal(chat, reuse), "changes CI's definition in .github/workflows/other.yml");
+}
+
+#[test]
+fn a_push_reaches_only_the_chats_own_branches_and_changes_ci_only_once_approved() {
+    let Some(forge) = Forge::start() else { return };
+    forge.commit(".gitea/workflows/ci.yml", "on: push\n");
+    let host = connected(&forge, "git.test", "");
+    let (first, _) = start(&host, "true");
+    let (second, _) = start(&host, "true");
+    assert_confined_to_its_branches(&forge, &first, &second);
+    assert_changes_to_ci_ask_first(&forge, &second);
+}
+
 /// As much of GitHub's API as these commands need.
 fn github(request: &Seen) -> Response {
     let repository = json!({

@@ -4,7 +4,7 @@
 use async_graphql_parser::types::{ExecutableDocument, Field, OperationType, Selection, SelectionSet};
 use serde_json::{Map, Value};
 
-use super::{check_source, only_keys};
+use super::{only_keys, source_branch};
 use crate::quoted;
 
 /// The parser recurses at each.
@@ -41,10 +41,11 @@ struct Walk<'a> {
     document: &'a ExecutableDocument,
     variables: &'a Value,
     seen: usize,
+    sources: Vec<String>,
 }
 
-/// `id` is the repository's. The error completes "not for …".
-pub fn check(repository: &str, id: &str, body: &Map<String, Value>) -> Result<(), String> {
+/// Returns the branches that it opens pull requests from. `id` is the repository's. The error completes "not for …".
+pub fn check(repository: &str, id: &str, body: &Map<String, Value>) -> Result<Vec<String>, String> {
     only_keys(body, &["query", "variables", "operationName"])?;
     let text = body.get("query").and_then(Value::as_str).unwrap_or_default();
     // Comments and escapes are where parsers come to differ.
@@ -53,12 +54,13 @@ pub fn check(repository: &str, id: &str, body: &Map<String, Value>) -> Result<()
     }
     let document = async_graphql_parser::parse_query(text).map_err(|_| "a query that is not GraphQL")?;
     let variables = body.get("variables").unwrap_or(&Value::Null);
-    let mut walk = Walk { repository, id, document: &document, variables, seen: 0 };
+    let mut walk = Walk { repository, id, document: &document, variables, seen: 0, sources: Vec::new() };
     document.operations.iter().try_for_each(|(_, operation)| match operation.node.ty {
         OperationType::Query => walk.through(&operation.node.selection_set.node, Zone::Query, 0),
         OperationType::Mutation => walk.through(&operation.node.selection_set.node, Zone::Mutation, 0),
         OperationType::Subscription => Err("subscriptions".into()),
-    })
+    })?;
+    Ok(walk.sources)
 }
 
 impl Walk<'_> {
@@ -82,7 +84,7 @@ impl Walk<'_> {
     }
 
     /// Where the field leads.
-    fn enter(&self, field: &Field, zone: Zone) -> Result<Zone, String> {
+    fn enter(&mut self, field: &Field, zone: Zone) -> Result<Zone, String> {
         let name = field.name.node.as_str();
         let is_in = |list: &str| list.split_whitespace().any(|listed| listed == name);
         match (zone, name) {
@@ -93,7 +95,11 @@ impl Walk<'_> {
             }
             (Zone::Query, "viewer") => Ok(Zone::Outside),
             (Zone::Query, "__type") | (Zone::Schema, _) => Ok(Zone::Schema),
-            (Zone::Mutation, "createPullRequest") => self.check_pull_request(field).map(|()| Zone::Inside),
+            (Zone::Mutation, "createPullRequest") => {
+                let source = self.check_pull_request(field)?;
+                self.sources.push(source);
+                Ok(Zone::Inside)
+            }
             (Zone::Inside, _) if is_in(OUTWARD) => Ok(Zone::Outside),
             (Zone::Inside, _) if is_in(INWARD) => Ok(Zone::Inside),
             (Zone::Inside, _) if field.selection_set.node.items.is_empty() && name != "tempCloneToken" => Ok(zone),
@@ -112,7 +118,8 @@ impl Walk<'_> {
         value.ok().and_then(|value| value.into_json().ok()).unwrap_or_default()
     }
 
-    fn check_pull_request(&self, field: &Field) -> Result<(), String> {
+    /// Returns the branch that it is from.
+    fn check_pull_request(&self, field: &Field) -> Result<String, String> {
         // Written in place, an object could have a field twice.
         let is_variable = field.arguments.iter().all(|(_, value)| value.node.to_string().starts_with('$'));
         let (Value::Object(input), true) = (self.argument(field, "input"), is_variable) else {
@@ -125,6 +132,6 @@ impl Walk<'_> {
         if input.get("repositoryId").and_then(Value::as_str) != Some(self.id) {
             return Err("a pull request in another repository".into());
         }
-        check_source(self.repository, input.get("headRefName"))
+        source_branch(self.repository, input.get("headRefName"))
     }
 }

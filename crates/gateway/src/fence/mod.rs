@@ -1,7 +1,11 @@
-//! Keeps a forge's token to one repository: reading it, pushing to branches under `dormouse/`, and opening pull
-//! requests from those. Whatever is not known to be one of these is refused. No I/O.
+//! Keeps a forge's token to one repository: reading it, pushing to the chat's own branches, and opening pull requests
+//! from those. Whatever is not known to be one of these is refused. No I/O.
 
+pub mod ci;
+pub mod fetch;
 mod graphql;
+mod guard;
+pub mod objects;
 pub mod push;
 
 use hyper::Method;
@@ -10,6 +14,7 @@ use hyper::http::request::Parts;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+pub use self::guard::{Baseline, CiFile, PushGuard};
 use crate::policy::wanders;
 use crate::{Error, Host, HostPattern, Rule, quoted};
 
@@ -73,6 +78,14 @@ pub enum Content {
     Query,
 }
 
+/// A JSON body that the fence lets by.
+pub struct Checked {
+    /// It is written afresh, so that no server can read it differently.
+    pub body: Vec<u8>,
+    /// The branches that it opens pull requests from. The caller must check that they are the sandbox's own.
+    pub sources: Vec<String>,
+}
+
 impl Place {
     fn rest<'a>(&self, host: &Host, port: u16, path: &'a str) -> Option<&'a str> {
         (self.host == host.as_str() && self.port == port).then(|| below(path, &self.path))?
@@ -98,8 +111,9 @@ fn fits(pattern: &str, path: &str) -> bool {
     segments.next().is_none()
 }
 
-/// Whether it names a branch under [`BRANCH_PREFIX`], however git or a file system reads it.
-pub fn is_own_branch(name: &str) -> bool {
+/// Whether it names a branch under [`BRANCH_PREFIX`], however git or a file system reads it. Which chat that branch
+/// belongs to is for a [`PushGuard`] to say.
+pub fn is_chat_branch(name: &str) -> bool {
     let is_part = |part: &str| !part.is_empty() && !part.starts_with('.') && !part.contains("..");
     let is_odd = |letter: char| letter.is_control() || letter.is_whitespace() || "~^:?*[\\%".contains(letter);
     name.len() <= 255
@@ -128,6 +142,14 @@ impl Fence {
         self.paths().map(rule).collect()
     }
 
+    /// The endpoint that serves the repository's refs and objects.
+    pub(crate) fn fetch_url(&self) -> Result<String, Error> {
+        let Place { host, port, path } = &self.git;
+        let host = host.parse::<Host>()?.bracketed();
+        let port = if *port == 443 { String::new() } else { format!(":{port}") };
+        Ok(format!("https://{host}{port}{path}/{}.git/git-upload-pack", self.repository))
+    }
+
     /// Whether one of [`Fence::rules`] may be what allows this.
     pub(crate) fn opens(&self, host: &Host, port: u16, path: &str) -> bool {
         let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
@@ -136,8 +158,8 @@ impl Fence {
 
     pub(crate) fn refusal(&self, what: impl std::fmt::Display) -> String {
         format!(
-            "this chat's token is not for {what}; it may read {}, push to branches under `{BRANCH_PREFIX}`, and open \
-             pull requests from them",
+            "this chat's token is not for {what}; it may read {}, push to its own branches under \
+             `{BRANCH_PREFIX}`, and open pull requests from them",
             self.repository
         )
     }
@@ -191,17 +213,17 @@ impl Fence {
         }
     }
 
-    /// Returns the body to send. It is written afresh, so that no server can read it differently.
-    pub(crate) fn check_json(&self, content: Content, body: &[u8]) -> Result<Vec<u8>, String> {
+    /// The error completes "not for …".
+    pub(crate) fn check_json(&self, content: Content, body: &[u8]) -> Result<Checked, String> {
         let body: Map<_, _> = serde_json::from_slice(body).map_err(|_| "a body that is no JSON object")?;
-        match &self.graphql {
+        let sources = match &self.graphql {
             Some((_, id)) if content == Content::Query => graphql::check(&self.repository, id, &body)?,
             _ => {
                 only_keys(&body, &["title", "body", "head", "base", "draft", "maintainer_can_modify"])?;
-                check_source(&self.repository, body.get("head"))?;
+                vec![source_branch(&self.repository, body.get("head"))?]
             }
-        }
-        Ok(Value::Object(body).to_string().into_bytes())
+        };
+        Ok(Checked { body: Value::Object(body).to_string().into_bytes(), sources })
     }
 }
 
@@ -212,13 +234,13 @@ fn only_keys(object: &Map<String, Value>, known: &[&str]) -> Result<(), String> 
         .map_or(Ok(()), |key| Err(format!("the field {}", quoted(key))))
 }
 
-/// A pull request's branch, which may have the repository's owner before it.
-fn check_source(repository: &str, branch: Option<&Value>) -> Result<(), String> {
+/// Reads a pull request's branch, which may have the repository's owner before it.
+fn source_branch(repository: &str, branch: Option<&Value>) -> Result<String, String> {
     let given = branch.and_then(Value::as_str).unwrap_or_default();
     let owner = repository.split('/').next().unwrap_or_default();
     let branch =
         given.split_once(':').filter(|(named, _)| named.eq_ignore_ascii_case(owner)).map_or(given, |(_, rest)| rest);
-    is_own_branch(branch).then_some(()).ok_or_else(|| format!("a pull request from {}", quoted(given)))
+    is_chat_branch(branch).then(|| branch.to_owned()).ok_or_else(|| format!("a pull request from {}", quoted(given)))
 }
 
 #[cfg(test)]
@@ -308,5 +330,19 @@ mod tests {
             [open("R_1", "ada:dormouse/a"), open("R_2", "dormouse/a"), open("R_1", "bob:dormouse/a")],
             [true, false, false]
         );
+    }
+
+    #[test]
+    fn every_branch_that_a_request_opens_a_pull_request_from_is_reported() {
+        let sources = |content, body: Value| fence().check_json(content, body.to_string().as_bytes()).unwrap().sources;
+        assert_eq!(sources(Content::PullRequest, json!({"head": "ada:dormouse/a"})), ["dormouse/a"]);
+
+        let query = "mutation($a: X, $b: X) {
+            a: createPullRequest(input: $a) { clientMutationId }
+            b: createPullRequest(input: $b) { clientMutationId }
+        }";
+        let input = |head: &str| json!({"repositoryId": "R_1", "headRefName": head});
+        let body = json!({"query": query, "variables": {"a": input("dormouse/a"), "b": input("dormouse/b")}});
+        assert_eq!(sources(Content::Query, body), ["dormouse/a", "dormouse/b"]);
     }
 }

@@ -1,34 +1,60 @@
 //! The start of a push over git's smart HTTP, which lists the refs that it changes. gitprotocol-pack(5) has the format.
 
-use super::is_own_branch;
+use super::is_chat_branch;
+use super::objects::{Format, Id};
 use crate::quoted;
 
 const MAX_REFS: usize = 100;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Push {
-    /// Each with whether it is deleted.
-    refs: Vec<(String, bool)>,
+    pub updates: Vec<Update>,
+    /// How many bytes the list takes. The pack follows it.
+    pub length: usize,
     capabilities: Vec<String>,
 }
 
-fn is_object(word: &str) -> bool {
-    matches!(word.len(), 40 | 64) && word.bytes().all(|byte| byte.is_ascii_hexdigit())
+#[derive(Debug, PartialEq, Eq)]
+pub struct Update {
+    /// The ref's full name.
+    pub name: String,
+    pub new: Id,
 }
 
-fn packet(content: &[u8]) -> Vec<u8> {
+impl Update {
+    pub fn branch(&self) -> &str {
+        self.name.strip_prefix("refs/heads/").unwrap_or(&self.name)
+    }
+
+    fn is_deletion(&self) -> bool {
+        self.new.bytes().all(|digit| digit == b'0')
+    }
+}
+
+fn is_object(word: &str) -> bool {
+    Format::of(word).is_some()
+}
+
+pub(super) fn packet(content: &[u8]) -> Vec<u8> {
     [format!("{:04x}", content.len() + 4).as_bytes(), content].concat()
+}
+
+/// The length that a packet starts with, which counts these four digits too.
+pub(super) fn packet_length(digits: &[u8; 4]) -> Option<usize> {
+    digits.iter().try_fold(0, |sum, &digit| Some(16 * sum + char::from(digit).to_digit(16)? as usize))
 }
 
 impl Push {
     /// `None` if the list goes on past the end of `bytes`. The error completes "not for …".
     pub fn read(mut bytes: &[u8]) -> Result<Option<Self>, String> {
         let (mut push, odd) = (Self::default(), || "a push that is signed, or not as git sends one".to_owned());
+        let total = bytes.len();
         while let Some(digits) = bytes.first_chunk::<4>() {
-            let length =
-                digits.iter().try_fold(0, |sum, &digit| Some(16 * sum + char::from(digit).to_digit(16)? as usize));
-            let line = match length {
-                Some(0) => return Ok(Some(push)),
+            let line = match packet_length(digits) {
+                Some(0) => {
+                    push.length = total - bytes.len() + digits.len();
+                    return Ok(Some(push));
+                }
                 Some(length @ 5..) if length > bytes.len() => break,
                 Some(length @ 5..) => &bytes.split_off(..length).ok_or_else(odd)?[4..],
                 _ => return Err(odd()),
@@ -39,9 +65,9 @@ impl Push {
             match command.split(' ').collect::<Vec<_>>()[..] {
                 ["shallow", object] if is_object(object) => {}
                 [old, new, name]
-                    if is_object(old) && is_object(new) && name.len() <= 512 && push.refs.len() < MAX_REFS =>
+                    if is_object(old) && is_object(new) && name.len() <= 512 && push.updates.len() < MAX_REFS =>
                 {
-                    push.refs.push((name.into(), new.bytes().all(|digit| digit == b'0')));
+                    push.updates.push(Update { name: name.into(), new: new.to_ascii_lowercase() });
                 }
                 _ => return Err(odd()),
             }
@@ -49,26 +75,31 @@ impl Push {
         Ok(None)
     }
 
+    /// The repository's hash function, or `None` if the push changes no ref.
+    pub fn format(&self) -> Option<Format> {
+        Format::of(&self.updates.first()?.new)
+    }
+
     fn has(&self, capability: &str) -> bool {
         self.capabilities.iter().any(|given| given == capability)
     }
 
-    /// The error completes "not for …".
+    /// Refuses what no chat may push. The error completes "not for …".
     pub fn check(&self) -> Result<(), String> {
         // With one of these, Gitea makes a repository public.
         if self.capabilities.iter().any(|given| given.contains("push-options")) {
             return Err("push options".into());
         }
-        self.refs.iter().try_for_each(|(name, is_deleted)| match name.strip_prefix("refs/heads/") {
-            _ if *is_deleted => Err(format!("deleting {}", quoted(name))),
-            Some(branch) if is_own_branch(branch) => Ok(()),
-            _ => Err(format!("pushing to {}", quoted(name))),
+        self.updates.iter().try_for_each(|update| match update.name.strip_prefix("refs/heads/") {
+            _ if update.is_deletion() => Err(format!("deleting {}", quoted(&update.name))),
+            Some(branch) if is_chat_branch(branch) => Ok(()),
+            _ => Err(format!("pushing to {}", quoted(&update.name))),
         })
     }
 
     /// A server's answer that rejects every ref, for git to show with the reason. Of a 403 it shows only the number.
     pub fn rejection(&self, reason: &str) -> Option<Vec<u8>> {
-        let lines = self.refs.iter().map(|(name, _)| format!("ng {name} dormouse: {reason}\n"));
+        let lines = self.updates.iter().map(|update| format!("ng {} dormouse: {reason}\n", update.name));
         let lines = ["unpack ok\n".to_owned()].into_iter().chain(lines).map(|line| packet(line.as_bytes()));
         let mut report: Vec<u8> = lines.flatten().chain(*b"0000").collect();
         if self.has("side-band-64k") {
@@ -109,7 +140,8 @@ mod tests {
             }
             let push = Push::read(&[&bytes[..], b"PACK"].concat()).unwrap().unwrap();
             let fine = refs.iter().all(|(name, is_deleted)| !is_deleted && name.starts_with("refs/heads/dormouse/a"));
-            prop_assert_eq!((&push.refs, push.check().is_ok()), (&refs, fine));
+            let read: Vec<_> = push.updates.iter().map(|update| (update.name.clone(), update.is_deletion())).collect();
+            prop_assert_eq!((read, push.length, push.check().is_ok()), (refs, bytes.len(), fine));
         }
 
         #[test]
@@ -117,7 +149,7 @@ mod tests {
             let mut bytes = list(&[("refs/heads/dormouse/a".into(), false)]);
             bytes[at] = byte;
             if let Ok(Some(push)) = Push::read(&bytes) && push.check().is_ok() {
-                prop_assert!(push.refs.iter().all(|(name, _)| name.starts_with("refs/heads/dormouse/")));
+                prop_assert!(push.updates.iter().all(|update| update.name.starts_with("refs/heads/dormouse/")));
             }
         }
     }

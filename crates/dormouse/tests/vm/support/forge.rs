@@ -31,6 +31,7 @@ impl Forge {
             [server]\nHTTP_ADDR = 127.0.0.1\nHTTP_PORT = {port}\nROOT_URL = https://git.test/\nDISABLE_SSH = true\nOFFLINE_MODE = true
             [database]\nDB_TYPE = sqlite3\nSQLITE_JOURNAL_MODE = WAL\nSQLITE_TIMEOUT = 60000
             [security]\nINSTALL_LOCK = true
+            [actions]\nENABLED = false
             [cron.update_checker]\nENABLED = false
             [log]\nLEVEL = Warn"
         );

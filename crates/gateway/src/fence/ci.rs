@@ -1,0 +1,259 @@
+//! Finds the files of CI's definition that a commit changes.
+//!
+//! CI runs what the tip of a branch defines, so only the tip's files are compared, and its history plays no part.
+
+use std::collections::BTreeSet;
+
+use super::objects::{Entry, Id, ObjectError, Objects, Tree};
+
+const MAX_CHANGES: usize = 200;
+const MAX_NAMES: usize = 2_000_000;
+const MAX_DEPTH: usize = 100;
+const MAX_PATH: usize = 1024;
+
+/// These paths, and everything below them, define CI. A forge may mirror to another, so all count at every forge.
+const DEFINITIONS: &[&str] = &[
+    ".appveyor.yml",
+    ".buildkite",
+    ".circleci",
+    ".cirrus.star",
+    ".cirrus.yml",
+    ".drone.jsonnet",
+    ".drone.star",
+    ".drone.yml",
+    ".forgejo/actions",
+    ".forgejo/workflows",
+    ".gitea/actions",
+    ".gitea/workflows",
+    ".github/actions",
+    ".github/workflows",
+    ".gitlab-ci.yml",
+    ".gitlab/ci",
+    ".travis.yml",
+    ".woodpecker",
+    ".woodpecker.yaml",
+    ".woodpecker.yml",
+    "appveyor.yml",
+    "azure-pipelines.yml",
+    "bitbucket-pipelines.yml",
+];
+/// Files with these names define CI in any folder.
+const NAMES: &[&str] = &["action.yaml", "action.yml", "jenkinsfile"];
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Change {
+    pub path: String,
+    /// The file as the first baseline has it.
+    pub before: Option<Entry>,
+    pub after: Option<Entry>,
+}
+
+/// Lists the files of CI's definition in which `tip` differs from every one of the `baselines`.
+pub fn changes(objects: &Objects, tip: &str, baselines: &[Id]) -> Result<Vec<Change>, ObjectError> {
+    let root = objects.root(tip)?;
+    let mut olds = Vec::new();
+    for baseline in baselines {
+        olds.push(Some(objects.root(baseline)?));
+    }
+    if olds.is_empty() {
+        olds.push(None);
+    }
+    let uses_gitlab = objects.tree(&root.id)?.contains_key(".gitlab-ci.yml".as_bytes());
+    let mut walk = Walk { objects, uses_gitlab, names: 0, changes: Vec::new() };
+    walk.compare("", Some(root), &olds, 0)?;
+    Ok(walk.changes)
+}
+
+struct Walk<'a> {
+    objects: &'a Objects,
+    uses_gitlab: bool,
+    /// How many names have been compared. A few small trees can stand for billions of files.
+    names: usize,
+    changes: Vec<Change>,
+}
+
+impl Walk<'_> {
+    fn compare(
+        &mut self,
+        path: &str,
+        new: Option<Entry>,
+        olds: &[Option<Entry>],
+        depth: usize,
+    ) -> Result<(), ObjectError> {
+        self.names += 1;
+        if self.names > MAX_NAMES {
+            return Err(ObjectError::TooMany("changed files"));
+        }
+        if olds.contains(&new) {
+            return Ok(());
+        }
+        if depth > MAX_DEPTH || path.len() > MAX_PATH {
+            return Err(ObjectError::Malformed("path, which is too long"));
+        }
+
+        let after = as_file(&new);
+        if self.defines_ci(path) && olds.iter().all(|old| as_file(old) != after) {
+            if self.changes.len() == MAX_CHANGES {
+                return Err(ObjectError::TooMany("changes to CI's definition for one review"));
+            }
+            self.changes.push(Change { path: path.to_owned(), before: olds.first().and_then(as_file), after });
+        }
+
+        let new_tree = self.as_tree(&new)?;
+        let old_trees = olds.iter().map(|old| self.as_tree(old)).collect::<Result<Vec<_>, _>>()?;
+        let names: BTreeSet<&Vec<u8>> = old_trees.iter().chain([&new_tree]).flat_map(|tree| tree.keys()).collect();
+        for name in names {
+            let separator = if path.is_empty() { "" } else { "/" };
+            let path = format!("{path}{separator}{}", String::from_utf8_lossy(name));
+            let olds: Vec<_> = old_trees.iter().map(|tree| tree.get(name).cloned()).collect();
+            self.compare(&path, new_tree.get(name).cloned(), &olds, depth + 1)?;
+        }
+        Ok(())
+    }
+
+    /// The content of a folder. Anything else is empty.
+    fn as_tree(&self, entry: &Option<Entry>) -> Result<Tree, ObjectError> {
+        match entry {
+            Some(entry) if entry.is_tree() => self.objects.tree(&entry.id),
+            _ => Ok(Tree::new()),
+        }
+    }
+
+    fn defines_ci(&self, path: &str) -> bool {
+        // A runner's file system may ignore case.
+        let path = path.to_lowercase();
+        let name = path.rsplit('/').next().unwrap_or_default();
+        // A link or a submodule in the place of `.github` replaces all that is below it.
+        let overlaps = |definition: &&str| is_within(&path, definition) || is_within(definition, &path);
+        // GitLab's definition can include any YAML file of the repository.
+        let may_be_included = self.uses_gitlab && (name.ends_with(".yml") || name.ends_with(".yaml"));
+        DEFINITIONS.iter().any(overlaps) || NAMES.contains(&name) || may_be_included
+    }
+}
+
+/// The entry if it is a file, a link or a submodule.
+fn as_file(entry: &Option<Entry>) -> Option<Entry> {
+    entry.clone().filter(|entry| !entry.is_tree())
+}
+
+fn is_within(path: &str, folder: &str) -> bool {
+    path.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use bytes::Bytes;
+    use proptest::prelude::*;
+    use proptest::test_runner::{RngSeed, TestRunner};
+
+    use super::*;
+    use crate::fence::objects::{Format, Keep};
+
+    /// A real repository, whose branch `base` has a workflow and enough other files for git to send trees as deltas.
+    struct Repository {
+        folder: tempfile::TempDir,
+        format: Format,
+    }
+
+    impl Repository {
+        fn new(format: Format) -> Self {
+            let repository = Self { folder: tempfile::tempdir().unwrap(), format };
+            repository.sh(&format!(
+                "git init -q -b work --object-format={}
+                git config user.name Ada; git config user.email ada@example.com
+                for n in $(seq 20); do echo $n >file$n; done
+                put .github/workflows/ci.yml; commit; git branch base",
+                if format == Format::Sha1 { "sha1" } else { "sha256" }
+            ));
+            repository
+        }
+
+        fn sh(&self, script: &str) -> Vec<u8> {
+            let functions = r#"put() { mkdir -p "$(dirname "$1")"; echo line >>"$1"; }
+                commit() { git add -A; git commit -qm change --allow-empty; }"#;
+            let ran = Command::new("sh")
+                .args(["-ec", &format!("{functions}\n{script}")])
+                .current_dir(self.folder.path())
+                .envs([("GIT_CONFIG_GLOBAL", "/dev/null"), ("GIT_CONFIG_NOSYSTEM", "1")])
+                .output()
+                .unwrap();
+            assert!(ran.status.success(), "{script}: {ran:?}");
+            ran.stdout
+        }
+
+        fn id(&self, name: &str) -> Id {
+            String::from_utf8(self.sh(&format!("git rev-parse {name}"))).unwrap().trim().to_owned()
+        }
+
+        /// The thin pack that a push of `work` would send.
+        fn pushed(&self) -> Bytes {
+            self.sh("printf 'work\\n^base\\n' | git pack-objects -q --revs --thin --delta-base-offset --stdout").into()
+        }
+
+        fn at_forge(&self) -> Bytes {
+            self.sh("echo base | git pack-objects -q --revs --stdout").into()
+        }
+
+        fn changed_paths(&self) -> Result<Vec<String>, ObjectError> {
+            let mut objects = Objects::new(self.format, Keep::CommitsAndTrees);
+            objects.add_pack(&self.pushed())?;
+            objects.add_pack(&self.at_forge())?;
+            let found = changes(&objects, &self.id("work"), &[self.id("base")])?;
+            Ok(found.into_iter().map(|change| change.path).collect())
+        }
+    }
+
+    #[test]
+    fn every_way_of_changing_ci_is_found_and_other_changes_are_not() {
+        let repository = Repository::new(Format::Sha1);
+        for (script, expected) in [
+            ("put src/main.rs; put .github/CODEOWNERS; put config.yml; put docs/.github/workflows/a.yml", ""),
+            ("put .github/workflows/ci.yml; commit; put file1", ".github/workflows/ci.yml"),
+            ("git mv .github/workflows/ci.yml off.yml", ".github/workflows/ci.yml"),
+            ("put .gitea/workflows/a; put .Forgejo/Workflows/b", ".Forgejo/Workflows/b .gitea/workflows/a"),
+            ("put .gitlab-ci.yml; put jobs/deploy.yaml", ".gitlab-ci.yml jobs/deploy.yaml"),
+            ("put tools/build/action.yml", "tools/build/action.yml"),
+            ("ln -s elsewhere .gitea", ".gitea"),
+        ] {
+            repository.sh(&format!("git reset -q --hard base; {script}; commit"));
+            assert_eq!(repository.changed_paths().unwrap().join(" "), expected, "{script}");
+        }
+    }
+
+    #[test]
+    fn a_sha256_repository_is_read_too() {
+        let repository = Repository::new(Format::Sha256);
+        repository.sh("put .github/workflows/ci.yml; commit");
+        assert_eq!(repository.changed_paths().unwrap(), [".github/workflows/ci.yml"]);
+    }
+
+    #[test]
+    fn a_tree_that_has_a_name_twice_is_refused() {
+        let repository = Repository::new(Format::Sha1);
+        repository.sh("tree=$({ git ls-tree base; git ls-tree base .github; } | git mktree)
+            git update-ref refs/heads/work $(git commit-tree -p base -m twice $tree)");
+        assert_eq!(repository.changed_paths(), Err(ObjectError::Malformed("tree")));
+    }
+
+    #[test]
+    fn a_damaged_pack_never_hides_a_change() {
+        let repository = Repository::new(Format::Sha1);
+        repository.sh("put .github/workflows/ci.yml; commit; put file1; commit");
+        let (pushed, at_forge) = (repository.pushed(), repository.at_forge());
+        let (tip, baselines) = (repository.id("work"), [repository.id("base")]);
+        let config = ProptestConfig { rng_seed: RngSeed::Fixed(15), failure_persistence: None, ..Default::default() };
+        let check = |(at, byte): (usize, u8)| {
+            let mut damaged = pushed.to_vec();
+            damaged[at] = byte;
+            let mut objects = Objects::new(Format::Sha1, Keep::CommitsAndTrees);
+            let read = objects.add_pack(&Bytes::from(damaged)).and_then(|()| objects.add_pack(&at_forge));
+            if let Ok(found) = read.and_then(|()| changes(&objects, &tip, &baselines)) {
+                prop_assert_eq!(found.len(), 1);
+            }
+            Ok(())
+        };
+        TestRunner::new(config).run(&(0..pushed.len(), any::<u8>()), check).unwrap();
+    }
+}

@@ -1,0 +1,97 @@
+//! The requests and replies with which the host reads refs and objects from a forge. gitprotocol-v2(5) has the format.
+
+use std::collections::BTreeMap;
+
+use super::objects::{Format, Id};
+use super::push::{packet, packet_length};
+
+const FLUSH: &[u8] = b"0000";
+const DELIMITER: &[u8] = b"0001";
+const DATA_BAND: u8 = 1;
+const PROGRESS_BAND: u8 = 2;
+
+fn request(command: &str, format: Format, arguments: &[String]) -> Vec<u8> {
+    let mut body = packet(format!("command={command}\n").as_bytes());
+    if format == Format::Sha256 {
+        body.extend(packet(b"object-format=sha256\n"));
+    }
+    body.extend_from_slice(DELIMITER);
+    for argument in arguments {
+        body.extend(packet(format!("{argument}\n").as_bytes()));
+    }
+    body.extend_from_slice(FLUSH);
+    body
+}
+
+pub fn refs_request(format: Format, prefixes: &[&str]) -> Vec<u8> {
+    let arguments: Vec<_> = prefixes.iter().map(|prefix| format!("ref-prefix {prefix}")).collect();
+    request("ls-refs", format, &arguments)
+}
+
+/// Asks for these objects without their history. With `is_filtered`, the only files sent are those that are named.
+pub fn objects_request(format: Format, wanted: &[Id], is_filtered: bool) -> Vec<u8> {
+    let mut arguments = Vec::from(["no-progress", "ofs-delta", "deepen 1"].map(String::from));
+    if is_filtered {
+        arguments.push("filter blob:none".into());
+    }
+    arguments.extend(wanted.iter().map(|id| format!("want {id}")));
+    arguments.push("done".into());
+    request("fetch", format, &arguments)
+}
+
+/// The packets of a reply. `None` unless it is whole, since a reply that is cut short would seem to lack refs.
+fn packets(mut reply: &[u8]) -> Option<Vec<&[u8]>> {
+    let mut all = Vec::new();
+    while !reply.starts_with(FLUSH) {
+        if let Some(rest) = reply.strip_prefix(DELIMITER) {
+            reply = rest;
+            continue;
+        }
+        let (whole, rest) = reply.split_at_checked(packet_length(reply.first_chunk()?)?)?;
+        all.push(whole.get(4..)?);
+        reply = rest;
+    }
+    Some(all)
+}
+
+/// Returns each ref's commit, by the ref's full name.
+pub fn read_refs(reply: &[u8]) -> Option<BTreeMap<String, Id>> {
+    let mut refs = BTreeMap::new();
+    for line in packets(reply)? {
+        let line = String::from_utf8_lossy(line);
+        let mut words = line.trim_end_matches('\n').split(' ');
+        let id = words.next().filter(|id| Format::of(id).is_some())?;
+        refs.insert(words.next()?.to_owned(), id.to_ascii_lowercase());
+    }
+    Some(refs)
+}
+
+pub fn read_pack(reply: &[u8]) -> Option<Vec<u8>> {
+    let packets = packets(reply)?;
+    let heading = packets.iter().position(|line| line.trim_ascii_end() == b"packfile")?;
+    let mut pack = Vec::new();
+    for line in &packets[heading + 1..] {
+        match line.split_first()? {
+            (&DATA_BAND, data) => pack.extend_from_slice(data),
+            (&PROGRESS_BAND, _) => {}
+            _ => return None,
+        }
+    }
+    Some(pack)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_of_refs_is_read_only_if_it_is_whole() {
+        let id = "a".repeat(40);
+        let mut reply = packet(format!("{id} refs/heads/main\n").as_bytes());
+        reply.extend_from_slice(FLUSH);
+        assert_eq!(read_refs(&reply).unwrap()["refs/heads/main"], id);
+        for cut in 0..reply.len() {
+            assert_eq!(read_refs(&reply[..cut]), None);
+        }
+    }
+}

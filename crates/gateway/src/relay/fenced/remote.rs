@@ -1,0 +1,85 @@
+//! Reads refs and objects from the forge for the host itself, so that no check rests on what the guest says of them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use http_body_util::{BodyExt, Limited};
+use hyper::Request;
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::Gateway;
+use crate::fence::fetch;
+use crate::fence::objects::{Format, Id};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+const MAX_REPLY: usize = 64 << 20;
+
+/// No variant quotes the forge's reply, which could repeat the token.
+#[derive(Debug, thiserror::Error)]
+pub enum RemoteError {
+    #[error("the forge cannot be reached: {0}")]
+    Unreachable(String),
+    #[error("the forge answered {0}")]
+    Status(hyper::StatusCode),
+    #[error("the forge's answer is cut short, or over {} MiB", MAX_REPLY >> 20)]
+    Cut,
+    #[error("the forge did not send what was asked for, in version 2 of git's protocol")]
+    Unanswered,
+}
+
+pub struct Remote<'a> {
+    pub gateway: &'a Gateway,
+    /// The repository's `git-upload-pack` endpoint.
+    pub url: String,
+    pub token: &'a SecretString,
+    pub format: Format,
+}
+
+impl Remote<'_> {
+    pub async fn refs(&self, prefixes: &[&str]) -> Result<BTreeMap<String, Id>, RemoteError> {
+        let reply = self.post(fetch::refs_request(self.format, prefixes)).await?;
+        fetch::read_refs(&reply).ok_or(RemoteError::Unanswered)
+    }
+
+    /// Returns a pack that has these objects, and the trees below them.
+    pub async fn pack(&self, wanted: &[Id]) -> Result<Bytes, RemoteError> {
+        match self.ask_for_pack(wanted, true).await {
+            // A forge may have filters turned off.
+            Err(RemoteError::Unanswered | RemoteError::Status(_)) => self.ask_for_pack(wanted, false).await,
+            answered => answered,
+        }
+    }
+
+    async fn ask_for_pack(&self, wanted: &[Id], is_filtered: bool) -> Result<Bytes, RemoteError> {
+        let reply = self.post(fetch::objects_request(self.format, wanted, is_filtered)).await?;
+        fetch::read_pack(&reply).map(Bytes::from).ok_or(RemoteError::Unanswered)
+    }
+
+    async fn post(&self, body: Vec<u8>) -> Result<Bytes, RemoteError> {
+        let login = BASE64_STANDARD.encode(format!("x-access-token:{}", self.token.expose_secret()));
+        let request = Request::post(self.url.as_str())
+            .header(AUTHORIZATION, format!("Basic {login}"))
+            .header(CONTENT_TYPE, "application/x-git-upload-pack-request")
+            .header(USER_AGENT, concat!("git/2 dormouse/", env!("CARGO_PKG_VERSION")))
+            .header("git-protocol", "version=2")
+            .body(body)
+            .map_err(|error| RemoteError::Unreachable(error.to_string()))?;
+        match tokio::time::timeout(PATIENCE, self.exchange(request)).await {
+            Ok(answered) => answered,
+            Err(_) => Err(RemoteError::Unreachable("it gave no answer in time".into())),
+        }
+    }
+
+    async fn exchange(&self, request: Request<Vec<u8>>) -> Result<Bytes, RemoteError> {
+        let reply = self.gateway.open(request).await.map_err(RemoteError::Unreachable)?;
+        if !reply.status().is_success() {
+            return Err(RemoteError::Status(reply.status()));
+        }
+        let body = Limited::new(reply.into_body(), MAX_REPLY).collect().await.map_err(|_| RemoteError::Cut)?;
+        Ok(body.to_bytes())
+    }
+}
