@@ -202,6 +202,7 @@ impl Chats {
         let store = async {
             let mut tx = self.store.begin().await?;
             tx.add_chat(&chat).await?;
+            repository::reserve_branches(&mut tx, &chat).await?;
             if let Some((_, cursor)) = &made {
                 tx.set_cursor(&chat.id, cursor).await?;
             }
@@ -274,6 +275,7 @@ impl Chats {
     pub async fn pending(&self, chat: &Chat) -> Result<(usize, Vec<Approval>), Error> {
         let mut open = dormouse_approvals::open(&self.store, &chat.id).await?;
         open.extend(dormouse_approvals::open(&self.store, &calls::subject(&chat.id)).await?);
+        open.extend(dormouse_approvals::open(&self.store, &repository::push_subject(&chat.id)).await?);
         open.extend(dormouse_approvals::open(&self.store, &reach::subject(&chat.id)).await?);
         Ok((self.store.waiting_messages(&chat.id).await?.len(), open))
     }
@@ -378,8 +380,12 @@ impl Chats {
 
     async fn answer_harness(self: &Arc<Self>, chat: &Chat, approval: &str, option: &str) -> Result<(), Error> {
         let mut tx = self.store.begin().await?;
-        let is_calls = dormouse_approvals::find(&self.store, &calls::subject(&chat.id), approval).await?.is_some();
-        let subject = if is_calls { calls::subject(&chat.id) } else { chat.id.clone() };
+        let mut subject = chat.id.clone();
+        for other in [calls::subject(&chat.id), repository::push_subject(&chat.id)] {
+            if dormouse_approvals::find(&self.store, &other, approval).await?.is_some() {
+                subject = other;
+            }
+        }
         let outcome = dormouse_approvals::answer(&self.store, &mut tx, &subject, approval, option).await?;
         tx.append_event(&chat.id, &Event::ApprovalResolved { approval: approval.to_owned(), outcome }).await?;
         tx.commit().await?;

@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use async_trait::async_trait;
-use dormouse_sandbox::{Observer, Rule, Sandbox, Status};
+use dormouse_sandbox::{Observer, PushGuard, Rule, Sandbox, Status};
 use dormouse_store::{EventRow, Store};
 use tokio::sync::{broadcast, watch};
 
+use crate::repository::Pushes;
 use crate::{Error, Event};
 
 const PAGE: u32 = 64;
@@ -112,5 +113,10 @@ impl Observer for Log {
 
     async fn wants(&self, sandbox: &Sandbox, rule: Rule) {
         complain(&sandbox.id, self.ask_to_reach(sandbox, &rule).await);
+    }
+
+    fn push_guard<'a>(&'a self, sandbox: &'a Sandbox) -> Option<Box<dyn PushGuard + 'a>> {
+        let fence = &sandbox.spec.forge.as_ref()?.fence;
+        Some(Box::new(Pushes { log: self, sandbox, fence }))
     }
 }

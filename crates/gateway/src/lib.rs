@@ -30,7 +30,7 @@ use tokio::sync::watch;
 pub use authority::Authority;
 pub use connection::Outlet;
 pub use dial::{Mapped, Network, Permit, Proxy, Routes, SystemNetwork, Upstream};
-pub use fence::{BRANCH_PREFIX, Fence, Place, is_own_branch};
+pub use fence::{BRANCH_PREFIX, Baseline, CiFile, Fence, Place, PushGuard, is_chat_branch};
 pub use host::{Host, HostPattern};
 pub use limits::Limits;
 pub use own::ask;
@@ -69,6 +69,11 @@ pub trait Grant: Send + Sync {
 
     /// A connection is making use of this rule of [`Policy::once`].
     fn used_once(&self, rule: &Rule);
+
+    /// Decides about its pushes and pull requests. With none, all are refused.
+    fn push_guard(&self) -> Option<Box<dyn PushGuard + '_>> {
+        None
+    }
 
     /// Whether it has a service of the server's own under this name, which no policy applies to.
     fn has_service(&self, _host: &str) -> bool {

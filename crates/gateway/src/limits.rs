@@ -44,6 +44,8 @@ pub struct Quota {
     pub look_ups: Arc<Semaphore>,
     /// HTTP/2 connections upstream that may have enough on its way to fill a long, fast path.
     pub wide_windows: Arc<Semaphore>,
+    /// A push is held in memory while it is checked, so a sandbox makes one at a time.
+    pub pushes: Arc<Semaphore>,
 }
 
 impl Quota {
@@ -57,6 +59,7 @@ impl Quota {
             request_rate: Rate::new(limits.rate),
             look_ups: places(LOOK_UPS),
             wide_windows: places(WIDE_WINDOWS),
+            pushes: places(1),
         }
     }
 

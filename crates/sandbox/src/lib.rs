@@ -42,7 +42,7 @@ use dormouse_link::message::Failure;
 
 pub use capacity::{Limits, has_reflinks};
 pub use copies::DiskCopy;
-pub use dormouse_gateway::{HeaderRule, HostPattern, Policy, Ports, Rule};
+pub use dormouse_gateway::{HeaderRule, HostPattern, Policy, Ports, PushGuard, Rule};
 pub use egress::Bridge;
 pub use guest::{Attachment, Download, Guest};
 pub use holds::Hold;
@@ -146,4 +146,7 @@ pub trait Observer: Send + Sync {
 
     /// The sandbox was refused something that this rule would allow.
     async fn wants(&self, sandbox: &Sandbox, rule: Rule);
+
+    /// Decides about the sandbox's pushes to its repository, if it has one.
+    fn push_guard<'a>(&'a self, sandbox: &'a Sandbox) -> Option<Box<dyn PushGuard + 'a>>;
 }

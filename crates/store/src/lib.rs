@@ -4,6 +4,7 @@
 //! row's `spec` means is the business of the crate that stores it; this one knows nothing of VMs.
 
 mod approvals;
+mod branches;
 mod calls;
 mod chats;
 mod credentials;
@@ -35,6 +36,7 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{Row, Sqlite, SqlitePool};
 
 pub use approvals::ApprovalRow;
+pub use branches::BranchRow;
 pub use calls::{CallFilter, CallRow};
 pub use chats::{ChatRow, EventRow, MessageRow};
 pub use credentials::CredentialRow;

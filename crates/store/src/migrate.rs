@@ -17,6 +17,7 @@ pub const STEPS: &[&str] = &[
     include_str!("../migrations/0011_credentials.sql"),
     include_str!("../migrations/0012_idempotency.sql"),
     include_str!("../migrations/0014_revocations.sql"),
+    include_str!("../migrations/0015_branches.sql"),
 ];
 
 pub async fn run(pool: &SqlitePool, steps: &[&'static str]) -> Result<()> {

@@ -35,7 +35,7 @@ export function ForgeEditor({ forge, onClose }: { forge: Partial<Forge>; onClose
         )}
         <Field
           label={forge.name ? "New token" : "Token"}
-          hint="Let it write code and pull requests, and not workflows. No agent sees it: each can only read its one repository and push to dormouse/ branches, where your CI runs as usual."
+          hint="Let it write code and pull requests. No agent sees it: each can only read its one repository and push to its own branches. A push that changes CI asks you first."
         >
           <input name="token" type="password" required {...VERBATIM} />
         </Field>

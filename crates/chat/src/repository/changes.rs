@@ -6,13 +6,11 @@ use dormouse_forge::{NewPull, Pull};
 use dormouse_gateway::is_chat_branch;
 use dormouse_link::message::{Output, Selector, Spawn, Status, Stderr};
 
+use super::scripts::{CHANGES, PUBLISH, WHICH_BRANCH};
 use super::{Checkout, branches};
 use crate::turn::Cursor;
 use crate::{Chat, Chats, Error, clip, tail};
 
-const WHICH_BRANCH: &str = concat!(include_str!("scripts/enter.sh"), r#"echo "$branch""#);
-const CHANGES: &str = concat!(include_str!("scripts/enter.sh"), include_str!("scripts/changes.sh"));
-const PUBLISH: &str = concat!(include_str!("scripts/enter.sh"), include_str!("scripts/publish.sh"));
 const MAX_READ: usize = 16 << 20;
 const MAX_FILES: usize = 1000;
 /// For one file, and for all together.

@@ -6,6 +6,7 @@ mod branches;
 mod changes;
 mod prepare;
 mod pushes;
+mod scripts;
 mod step;
 mod watch;
 

@@ -4,19 +4,17 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use dormouse_link::message::Status;
 use dormouse_sandbox::{Lease, Sandbox, Seed};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 
+use super::scripts::{BRANCH, CLONE, OUTDATED, SETUP};
 use super::step::{self, Outcome};
 use super::{Checkout, subject};
 use crate::runner::wake;
 use crate::turn::{ProcessCursor, Turn};
 use crate::{CHAT_LABEL, Chats, Ending, Error};
-
-const CLONE: &str = concat!(include_str!("scripts/sign-in.sh"), include_str!("scripts/clone.sh"));
-const SETUP: &str = include_str!("scripts/setup.sh");
-const BRANCH: &str = concat!(include_str!("scripts/sign-in.sh"), include_str!("scripts/branch.sh"));
 
 /// A stored format: add fields with defaults, and change none.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -59,8 +57,10 @@ impl Locks {
     }
 }
 
+/// A snapshot holds the record of what the script left, so it is good only for the code that wrote that record.
 fn version(script: &str) -> String {
-    blake3::hash(script.as_bytes()).to_string()
+    const RECORD_FORMAT: u32 = 2;
+    format!("{RECORD_FORMAT}-{}", blake3::hash(script.as_bytes()))
 }
 
 impl Chats {
@@ -97,11 +97,16 @@ impl Chats {
         let Some(lease) = wake(&sandbox, turn).await? else { return Ok(Some(Ending::cancelled())) };
         let (lease, mut alone) = (&*held.insert(lease), Some(alone));
 
-        let who =
-            [("NAME", &*forge.account.name), ("EMAIL", &forge.account.email), ("PLACEHOLDER", &checkout.placeholder)];
+        let outdated = OUTDATED.to_string();
+        let variables = [
+            ("NAME", forge.account.name.as_str()),
+            ("EMAIL", forge.account.email.as_str()),
+            ("PLACEHOLDER", checkout.placeholder.as_str()),
+            ("OUTDATED", outdated.as_str()),
+        ];
         while let Some(Preparation { stage, script: ran, .. }) = turn.cursor.preparation.clone() {
             let (title, spawn, next) = match stage {
-                Stage::Clone => (format!("Clone {}", checkout.name()), checkout.spawn(CLONE, &who), Stage::Setup),
+                Stage::Clone => (format!("Clone {}", checkout.name()), checkout.spawn(CLONE, &variables), Stage::Setup),
                 Stage::Setup if !script.is_empty() => {
                     ("Run the set-up script".into(), checkout.spawn(SETUP, &[("SCRIPT", &script)]), Stage::Snapshot)
                 }
@@ -121,7 +126,7 @@ impl Chats {
                     drop(alone.take());
                     (
                         format!("Start {} from {}", checkout.branch, checkout.base),
-                        checkout.spawn(BRANCH, &who),
+                        checkout.spawn(BRANCH, &variables),
                         Stage::Done,
                     )
                 }
@@ -135,7 +140,13 @@ impl Chats {
                     continue;
                 }
                 Outcome::Cancelled => Ending::cancelled(),
-                Outcome::Failed(how) => Ending::error(complaint(&checkout, stage, &how)),
+                Outcome::Failed { status: Status::Code(OUTDATED), .. } if stage == Stage::Branch => {
+                    // No agent has run here yet, so this sandbox can make the next snapshot.
+                    self.sandboxes.forget_seeds(&owner, |other| *other == seed).await?;
+                    advance(turn, Stage::Clone, &ran).await?;
+                    continue;
+                }
+                Outcome::Failed { how, .. } => Ending::error(complaint(&checkout, stage, &how)),
             };
             // The next try fetches again, since the cure may be a commit.
             advance(turn, if stage == Stage::Branch { stage } else { Stage::Clone }, &ran).await?;

@@ -15,8 +15,11 @@ const SIGKILL: i32 = 9;
 pub enum Outcome {
     Done,
     Cancelled,
-    /// It completes "the command …".
-    Failed(String),
+    Failed {
+        status: Status,
+        /// It completes "the command …".
+        how: String,
+    },
 }
 
 fn stored<'a>(turn: &'a mut Turn<'_>) -> Option<&'a mut Option<ProcessCursor>> {
@@ -78,6 +81,6 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease, title: &str, spawn: Spawn) 
     Ok(match status {
         _ if cancelled => Outcome::Cancelled,
         Status::Code(0) => Outcome::Done,
-        status => Outcome::Failed(format!("ended with {status}{last}")),
+        status => Outcome::Failed { status, how: format!("ended with {status}{last}") },
     })
 }

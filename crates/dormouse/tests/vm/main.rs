@@ -34,6 +34,7 @@ mod quotas;
 mod repositories;
 mod revoking;
 mod seal;
+mod setup;
 mod sleep;
 mod spares;
 mod support;

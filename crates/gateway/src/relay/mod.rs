@@ -134,7 +134,7 @@ impl Relay {
         let upgrade = heads::prepare_request(&mut head, echoes.is_empty() && access == Access::Whole);
         let mut ahead = Bytes::new();
         if let Some((content, fence)) = &fence {
-            ahead = match fenced::check(fence, *content, &mut head.headers, &mut body).await {
+            ahead = match fenced::check(&self.connection, &terms, fence, *content, &mut head.headers, &mut body).await {
                 Ok(ahead) => ahead,
                 Err(Stopped { reason, reply }) => {
                     let refusal = Refusal::forbidden(reason);

@@ -1,12 +1,10 @@
 # shellcheck shell=bash
-# Prints the branch, whether the forge has all of this, and the diff. It changes nothing in the clone.
-# shellcheck disable=SC2154 # enter.sh comes first.
+# Prints the branch, whether the forge has all of this, and the diff. It changes neither the clone's files nor its index.
+# shellcheck disable=SC2154 # leftovers.sh and enter.sh come first.
 echo "$branch"
-index=$(mktemp -d)
-trap 'rm -rf "$index"' EXIT
-cp -p "$(git rev-parse --git-path index)" "$index/index"
-export GIT_INDEX_FILE=$index/index
-git add --all --intent-to-add
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+gather_work "$scratch" --intent-to-add
 if git diff --quiet "refs/remotes/origin/$branch" -- 2>/dev/null; then echo pushed; else echo unpushed; fi
 base=$(git merge-base "refs/remotes/origin/$DORMOUSE_BASE" HEAD) ||
     { echo "the clone shares no history with origin/$DORMOUSE_BASE" >&2 && exit 1; }
