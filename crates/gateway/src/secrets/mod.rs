@@ -1,6 +1,7 @@
 //! Puts secrets in the place of their placeholders on the way out, and knows them again on the way back.
 
 mod forms;
+mod redact;
 mod scrub;
 mod spelling;
 
@@ -13,6 +14,7 @@ use hyper::http::request::Parts;
 use secrecy::{ExposeSecret, SecretString};
 
 use self::forms::Form;
+pub use self::redact::Redactor;
 pub use self::scrub::{Fit, Scrubber};
 use crate::refusal::Refusal;
 use crate::{Fence, HostPattern};

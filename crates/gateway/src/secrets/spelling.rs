@@ -36,6 +36,9 @@ impl Spellings {
             '"' => &["&quot;"],
             '\'' => &["&apos;", "&#039;"],
             ' ' => &["+", "%2B"],
+            '\n' => &["\\n"],
+            '\r' => &["\\r"],
+            '\t' => &["\\t"],
             _ => &[],
         };
         let mut all: Vec<_> = in_hex.into_iter().flat_map(|hex| [hex.to_lowercase(), hex]).collect();

@@ -3,14 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD_NO_PAD;
 use dormouse_chat::{Chat, ChatSpec, Entry, Event, Recall};
+use dormouse_gateway::Redactor;
 use dormouse_memory::{Memory, Turn};
 use dormouse_sandbox::SecretSpec;
 use dormouse_store::Table;
 use secrecy::ExposeSecret;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::Clerk;
 use crate::error::Result;
@@ -19,45 +18,51 @@ const PAGE: u32 = 256;
 /// Of one batch. Past it, a turn's further output is left out.
 const MAX_BYTES: usize = 32 << 20;
 const MAX_TURNS: usize = 100;
-/// A shorter one would be found in any text.
-const SHORTEST_SECRET: usize = 6;
 
-/// Each form in which a secret may stand.
-struct Secrets(Vec<String>);
-
-/// In base64 it looks another way after each count of bytes before it, and its ends depend on their neighbours.
-fn forms(value: &str) -> impl Iterator<Item = String> {
-    let in_base64 = (0..3)
-        .map(|skipped| BASE64_STANDARD_NO_PAD.encode(&value.as_bytes()[skipped..][..(value.len() - skipped) / 3 * 3]));
-    let plain = [value.into(), url::form_urlencoded::byte_serialize(value.as_bytes()).collect()];
-    plain.into_iter().chain(in_base64.filter(|form| form.len() >= SHORTEST_SECRET))
-}
-
-impl Secrets {
-    fn scrub(&self, value: &mut Value) {
-        match value {
-            Value::String(text) => self.0.iter().for_each(|secret| *text = text.replace(secret, "[secret]")),
-            Value::Array(all) => all.iter_mut().for_each(|one| self.scrub(one)),
-            Value::Object(all) => all.values_mut().for_each(|one| self.scrub(one)),
+/// Joins the pieces of each streamed text, since a secret may be cut between two of them.
+///
+/// Other events can come between the pieces: a notice, a queued message, or the output of another call.
+fn join_streams(entries: Vec<Entry>) -> Vec<Entry> {
+    let mut joined = Vec::<Entry>::new();
+    // Where in `joined` the agent's current text or thought is, and the output of each call.
+    let mut speech = None;
+    let mut outputs = HashMap::<String, usize>::new();
+    for entry in entries {
+        let earlier = match &entry.body {
+            Event::ToolOutput { id, .. } => outputs.get(id).copied(),
+            _ => speech,
+        };
+        match (earlier.map(|place| &mut joined[place].body), &entry.body) {
+            (Some(Event::AgentText { text }), Event::AgentText { text: more })
+            | (Some(Event::AgentThought { text }), Event::AgentThought { text: more })
+            | (Some(Event::ToolOutput { text, .. }), Event::ToolOutput { text: more, .. }) => {
+                text.push_str(more);
+                continue;
+            }
             _ => {}
         }
-    }
-}
-
-/// A secret may be cut between two pieces of a stream, so they are joined.
-fn add(events: &mut Vec<Entry>, next: Entry) {
-    match (events.last_mut().map(|last| &mut last.body), &next.body) {
-        (Some(Event::AgentText { text }), Event::AgentText { text: more })
-        | (Some(Event::AgentThought { text }), Event::AgentThought { text: more }) => text.push_str(more),
-        (Some(Event::ToolOutput { id, text }), Event::ToolOutput { id: same, text: more }) if id == same => {
-            text.push_str(more)
+        match &entry.body {
+            Event::AgentText { .. } | Event::AgentThought { .. } => speech = Some(joined.len()),
+            Event::ToolOutput { id, .. } => {
+                outputs.insert(id.clone(), joined.len());
+            }
+            Event::ToolCall { id, .. } => {
+                speech = None;
+                outputs.remove(id);
+            }
+            Event::TurnStarted { .. } | Event::TurnEnded { .. } => {
+                speech = None;
+                outputs.clear();
+            }
+            _ => {}
         }
-        _ => events.push(next),
+        joined.push(entry);
     }
+    joined
 }
 
 impl Clerk {
-    async fn secrets(&self, owner: &str) -> Result<Secrets> {
+    async fn redactor(&self, owner: &str) -> Result<Redactor> {
         let mut values = Vec::new();
         for secret in self.store.secrets::<SecretSpec>(owner).await? {
             values.push(self.store.unseal(&secret)?);
@@ -78,14 +83,7 @@ impl Clerk {
             .filter(|memory| memory.owner == owner)
             .flat_map(|memory| memory.issued_secrets());
         values.extend(credentials.map(Into::into));
-        Ok(Secrets(
-            values
-                .iter()
-                .map(ExposeSecret::expose_secret)
-                .filter(|value| value.len() >= SHORTEST_SECRET)
-                .flat_map(forms)
-                .collect(),
-        ))
+        Ok(Redactor::new(values.iter().map(|value| value.expose_secret())))
     }
 
     /// The events after `after`, up to the end of a turn.
@@ -102,7 +100,7 @@ impl Clerk {
                     || bytes < MAX_BYTES
                     || matches!(entry.body, Event::UserMessage { .. } | Event::TurnStarted { .. })
                 {
-                    add(&mut events, entry);
+                    events.push(entry);
                 }
                 (whole, turns) = if is_end { (events.len(), turns + 1) } else { (whole, turns) };
                 if is_end && (turns == MAX_TURNS || bytes > MAX_BYTES / 2) {
@@ -118,12 +116,13 @@ impl Clerk {
         let _alone = self.turns.take(chat.id.clone()).await;
         loop {
             let after = self.store.get(Table::Journals, &chat.owner, &chat.id).await?.map_or(0, |row| row.spec);
-            let events = self.ended(&chat.id, after).await?;
+            let events = join_streams(self.ended(&chat.id, after).await?);
             let Some(last) = events.last().map(|entry| entry.seq) else { return Ok(()) };
-            let (secrets, mut lines, mut turns) = (self.secrets(&chat.owner).await?, String::new(), Vec::<Turn>::new());
+            let redactor = self.redactor(&chat.owner).await?;
+            let (mut lines, mut turns) = (String::new(), Vec::<Turn>::new());
             let clean = |entry: &Entry| {
                 let mut value = json!(entry.body);
-                secrets.scrub(&mut value);
+                redactor.redact_json(&mut value);
                 value
             };
             let mut messages = HashMap::new();
@@ -170,9 +169,8 @@ impl Clerk {
 
     pub(super) async fn write_summary(&self, chat: &Chat, memory: &Memory, summary: &str) -> Result<String> {
         self.write_up(chat, memory).await?;
-        let mut summary = json!(summary);
-        self.secrets(&chat.owner).await?.scrub(&mut summary);
-        Ok(memory.keep_summary(&chat.id, &chat.agent, summary.as_str().unwrap_or_default()).await?)
+        let summary = self.redactor(&chat.owner).await?.redact(summary);
+        Ok(memory.keep_summary(&chat.id, &chat.agent, &summary).await?)
     }
 
     /// Records what an earlier server had not got to.
@@ -182,5 +180,27 @@ impl Clerk {
                 self.record(&chat).await;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn join(events: Vec<Event>) -> Vec<Event> {
+        let entries = (1..).zip(events).map(|(seq, body)| Entry { seq, time: 0, body }).collect();
+        join_streams(entries).into_iter().map(|entry| entry.body).collect()
+    }
+
+    #[test]
+    fn pieces_are_joined_across_the_events_between_them() {
+        let said = |text: &str| Event::AgentText { text: text.into() };
+        let output = |id: &str, text: &str| Event::ToolOutput { id: id.into(), text: text.into() };
+        let notice = || Event::Notice { text: "meanwhile".into() };
+        assert_eq!(join(vec![said("sk-"), notice(), said("live")]), [said("sk-live"), notice()]);
+        assert_eq!(
+            join(vec![output("a", "sk-"), output("b", "other"), output("a", "live")]),
+            [output("a", "sk-live"), output("b", "other")]
+        );
     }
 }

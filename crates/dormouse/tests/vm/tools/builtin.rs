@@ -172,3 +172,21 @@ fn its_sandbox_runs_each_call_once_and_has_no_way_to_a_model() {
     assert_eq!(chat.say("Are you there?").answer(), "Heard: Are you there?");
     assert_eq!(host.sandbox(&chat.sandbox)["state"], at_rest());
 }
+
+#[test]
+fn a_secret_in_url_safe_base64_stays_out_of_the_timeline_and_the_observations() {
+    let (host, _model) = with_model("", "");
+    host.pipe(&["secret", "set", "TOKEN", "--host", "api.test"], b"???>>>???>>>").ok();
+    let chat = agent(&host, "helper", &["--preset", "assistant"]);
+    chat.say("The heron has Pz8_Pj4-Pz8_Pj4- now").answer();
+    host.run(&["chats", "rm", &chat.id]).ok(); // Deleting a chat waits until it is recorded.
+
+    let observed = host.json(&["memory", "observations", "heron", "user_message"]);
+    assert_eq!(observed[0]["text"], "The heron has [secret] now");
+    let found = host.json(&["memory", "search", "heron"]);
+    assert_has(&found.to_string(), "timeline/raw/");
+    for hit in found.as_array().unwrap() {
+        let note = host.json(&["memory", "show", hit["path"].as_str().unwrap()]);
+        assert_has(note["text"].as_str().unwrap(), r"The heron has \[secret] now");
+    }
+}
