@@ -14,6 +14,8 @@ use crate::{Author, Error, Memory, Result, text};
 const LEVELS: [&str; 5] = ["raw", "hourly", "daily", "weekly", "monthly"];
 /// That a model is asked for in one run.
 const MAX_SUMMARIES: usize = 48;
+/// A run goes on past a period that the model fails at, but not for long, since the model may be down.
+const MAX_FAILURES: usize = 3;
 const MAX_DIGEST: usize = 60;
 const MAX_TO_READ: usize = 200_000;
 const MAX_SUMMARY: usize = 16 << 10;
@@ -27,6 +29,7 @@ pub trait Summariser: Send + Sync {
     /// The model's.
     fn name(&self) -> &str;
 
+    /// Must fail rather than return an answer that is cut off, empty or a refusal.
     async fn summarise(&self, instructions: &str, text: &str) -> Result<String, String>;
 }
 
@@ -80,6 +83,18 @@ fn digest(bodies: &[&str]) -> String {
     )
 }
 
+/// The model's summary of `bodies`, whole or not at all.
+async fn summarise(model: &dyn Summariser, bodies: &[&str]) -> Result<String, String> {
+    let total: usize = bodies.iter().map(|body| body.len()).sum();
+    let limit = if total <= MAX_TO_READ { MAX_TO_READ } else { MAX_TO_READ / bodies.len() };
+    let entries: Vec<_> = bodies.iter().map(|body| text::clip(body.trim(), limit)).collect();
+    let summary = model.summarise(INSTRUCTIONS, &entries.join("\n")).await?;
+    if summary.len() > MAX_SUMMARY {
+        return Err(format!("its summary is over {} KiB", MAX_SUMMARY >> 10));
+    }
+    Ok(summary + "\n")
+}
+
 impl Memory {
     /// Returns how many notes it has written. What the model fails at keeps its detail, and is tried again.
     pub async fn compact(&self) -> Result<usize> {
@@ -113,9 +128,9 @@ impl Memory {
                 .into_iter()
                 .for_each(|target| groups.entry(target).or_default().push((time, path)));
         }
-        let (mut changes, mut written, mut failure) = (self.repository.changes()?, 0, None);
+        let (mut changes, mut written, mut failures) = (self.repository.changes()?, 0, Vec::new());
         for ((level, id), mut parts) in groups {
-            if written == MAX_SUMMARIES && self.settings.summariser.is_some() {
+            if (written == MAX_SUMMARIES && self.settings.summariser.is_some()) || failures.len() == MAX_FAILURES {
                 break;
             }
             parts.sort();
@@ -133,22 +148,13 @@ impl Memory {
             let bodies: Vec<_> = texts.iter().map(|text| &text[note::split(text).1..]).collect();
             let (by, body) = match &self.settings.summariser {
                 None => ("digest", digest(&bodies)),
-                Some(model) => {
-                    let entries: Vec<_> =
-                        bodies.iter().map(|body| text::clip(body.trim(), MAX_TO_READ / bodies.len())).collect();
-                    match model.summarise(INSTRUCTIONS, &entries.join("\n")).await {
-                        Ok(summary) if !summary.trim().is_empty() => {
-                            (model.name(), text::clip(summary.trim(), MAX_SUMMARY) + "\n")
-                        }
-                        failed => {
-                            failure = Some(Error::Outside(format!(
-                                "the model failed: {}",
-                                failed.err().unwrap_or("it said nothing".into())
-                            )));
-                            break;
-                        }
+                Some(model) => match summarise(model.as_ref(), &bodies).await {
+                    Ok(summary) => (model.name(), summary),
+                    Err(why) => {
+                        failures.push(Error::Outside(format!("the model failed to summarise {id}: {why}")));
+                        continue;
                     }
-                }
+                },
             };
             // Links to a day or a week go on leading here.
             let coarse = parts
@@ -167,7 +173,7 @@ impl Memory {
         if written > 0 {
             self.repository.change(&head, Author::Server, "Coarsen the timeline", changes).await?;
         }
-        failure.map_or(Ok(written), Err)
+        failures.into_iter().next().map_or(Ok(written), Err)
     }
 }
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::message::{LEFT_OUT, runs};
 use crate::reply::Draft;
-use crate::{Call, Delta, Model, Part, Prompt, Role, Stop};
+use crate::{Answer, Call, Delta, Model, Part, Prompt, Role, Stop};
 
 fn block(part: &Part) -> Option<Value> {
     Some(match part {
@@ -81,15 +81,19 @@ pub fn take(draft: &mut Draft, event: &Value) {
         ("message_start", _) => count(draft, &event["message"]["usage"]),
         ("message_delta", _) => {
             count(draft, &event["usage"]);
-            draft.stop = draft.stop.or(delta["stop_reason"].as_str().map(|reason| match reason {
-                "max_tokens" | "model_context_window_exceeded" => Stop::MaxTokens,
-                "refusal" => Stop::Refusal,
-                _ => Stop::Done,
-            }));
+            draft.stop = draft.stop.or(delta["stop_reason"].as_str().map(Stop::from_reason));
         }
         ("message_stop", _) => draft.is_whole = true,
         _ => {}
     }
+}
+
+/// Reads the text of a reply that was not streamed. Such a reply is complete unless it says otherwise.
+pub fn answer(body: &Value) -> Answer {
+    let blocks = body["content"].as_array().into_iter().flatten();
+    let parts = blocks.filter_map(|block| block["text"].as_str()).map(|text| Part::Text { text: text.into() });
+    let stop = body["stop_reason"].as_str().map_or(Stop::Done, Stop::from_reason);
+    Answer { parts: parts.collect(), stop: Some(stop), ..Answer::default() }
 }
 
 /// Each count is the total so far.

@@ -14,12 +14,16 @@ use hyper::body::Incoming;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use message::{Answer, Call, Delta, Message, Part, Prompt, Role, Stop, Tool, Usage};
+pub use message::{Answer, Call, Delta, Incomplete, Message, Part, Prompt, Role, Stop, Tool, Usage};
 pub use reply::{Failure, Reply};
 
 const PATIENCE: Duration = Duration::from_secs(600);
 const MAX_ANSWER: usize = 8 << 20;
-const MAX_TOKENS: u32 = 4096;
+/// A limit on output tokens that leaves room for long thinking before a short answer. Thinking counts towards the
+/// limit, and some models do not let it be turned off.
+pub const AMPLE_TOKENS: u64 = 32_000;
+/// A limit on output tokens that even the oldest models accept.
+const MODEST_TOKENS: u64 = 4096;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -115,7 +119,7 @@ impl Model {
         }
     }
 
-    /// Asks once, with no tools. Returns the answer's text, or why there is none.
+    /// Asks one question, with no tools. Returns the answer's text only if the model finished it.
     pub async fn complete(
         &self,
         route: &dyn Route,
@@ -124,33 +128,46 @@ impl Model {
         text: &str,
     ) -> Result<String, String> {
         let question = json!({"role": "user", "content": text});
-        let body = match self.api {
+        let mut request = match self.api {
             Api::Anthropic => {
-                json!({"model": self.name, "max_tokens": MAX_TOKENS, "system": instructions, "messages": [question]})
+                json!({"model": self.name, "max_tokens": AMPLE_TOKENS, "system": instructions, "messages": [question]})
             }
+            // With no limit given, the model's own applies.
             Api::OpenAi => {
                 json!({"model": self.name, "messages": [{"role": "system", "content": instructions}, question]})
             }
         };
+        let (mut status, mut body) = self.exchange(route, key, &request).await?;
+        let is_limit_refused = body["error"]["message"].as_str().is_some_and(|why| why.contains("max_tokens"));
+        if self.api == Api::Anthropic && is_limit_refused {
+            request["max_tokens"] = MODEST_TOKENS.into();
+            (status, body) = self.exchange(route, key, &request).await?;
+        }
+        if !status.is_success() {
+            // Only the error's type is passed on, since its message may repeat the key.
+            let kind = body["error"]["type"].as_str().unwrap_or_default();
+            return Err(format!("it answered {status} {kind}").trim_end().into());
+        }
+        let answer = match self.api {
+            Api::Anthropic => anthropic::answer(&body),
+            Api::OpenAi => openai::answer(&body),
+        };
+        answer.whole_text().map_err(|why| why.to_string())
+    }
+
+    /// Makes a request that is not streamed. A body that is not JSON is returned as `null`.
+    async fn exchange(
+        &self,
+        route: &dyn Route,
+        key: Option<&str>,
+        request: &Value,
+    ) -> Result<(http::StatusCode, Value), String> {
         let exchange = async {
-            let (head, body) = self.post(route, key, &body).await?.into_parts();
+            let (head, body) = self.post(route, key, request).await?.into_parts();
             let body =
                 Limited::new(body, MAX_ANSWER).collect().await.map_err(|_| "its answer is cut short")?.to_bytes();
             Ok::<_, String>((head.status, serde_json::from_slice::<Value>(&body).unwrap_or_default()))
         };
-        let (status, answer) =
-            tokio::time::timeout(PATIENCE, exchange).await.map_err(|_| "it gave no answer in time")??;
-        if !status.is_success() {
-            // Its message may repeat the key.
-            return Err(format!("it answered {status} {}", answer["error"]["type"].as_str().unwrap_or_default())
-                .trim_end()
-                .into());
-        }
-        Ok(match self.api {
-            Api::Anthropic => {
-                answer["content"].as_array().into_iter().flatten().filter_map(|block| block["text"].as_str()).collect()
-            }
-            Api::OpenAi => answer["choices"][0]["message"]["content"].as_str().unwrap_or_default().into(),
-        })
+        tokio::time::timeout(PATIENCE, exchange).await.map_err(|_| "it gave no answer in time")?
     }
 }

@@ -100,6 +100,61 @@ pub enum Stop {
     Done,
     MaxTokens,
     Refusal,
+    /// The server gave up partway, for a reason of its own.
+    Interrupted,
+}
+
+impl Stop {
+    /// Reads a `stop_reason` or `finish_reason`. Compatible servers have many words for a normal end, so only the
+    /// others are listed.
+    pub(crate) fn from_reason(reason: &str) -> Self {
+        match reason {
+            "max_tokens" | "model_context_window_exceeded" | "length" | "model_length" => Self::MaxTokens,
+            "refusal" | "content_filter" => Self::Refusal,
+            "pause_turn" | "error" | "abort" | "insufficient_system_resource" => Self::Interrupted,
+            _ => Self::Done,
+        }
+    }
+}
+
+/// Why an answer cannot be kept in place of what it summarises.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Incomplete {
+    #[error("its answer was cut off at the limit on tokens")]
+    OutOfTokens,
+    #[error("its answer broke off midway")]
+    BrokeOff,
+    #[error("it refused to answer")]
+    Refused,
+    #[error("its answer was empty")]
+    Empty,
+}
+
+impl Answer {
+    /// The answer's text without its thinking, provided that the model finished it.
+    pub fn whole_text(&self) -> Result<String, Incomplete> {
+        match self.stop {
+            Some(Stop::Done) => {}
+            Some(Stop::MaxTokens) => return Err(Incomplete::OutOfTokens),
+            Some(Stop::Refusal) => return Err(Incomplete::Refused),
+            Some(Stop::Interrupted) | None => return Err(Incomplete::BrokeOff),
+        }
+        let mut whole = String::new();
+        for part in &self.parts {
+            if let Part::Text { text } = part {
+                whole.push_str(text);
+            }
+        }
+        // Some local servers leave the model's thinking in the text.
+        let text = match whole.trim_start().strip_prefix("<think>") {
+            Some(rest) => rest.split_once("</think>").ok_or(Incomplete::BrokeOff)?.1,
+            None => whole.as_str(),
+        };
+        match text.trim() {
+            "" => Err(Incomplete::Empty),
+            text => Ok(text.to_owned()),
+        }
+    }
 }
 
 /// In tokens. No token is in two of these.
@@ -137,4 +192,29 @@ pub(crate) fn runs(messages: &[Message]) -> impl Iterator<Item = (Role, Vec<&Par
         parts.sort_by_key(|part| !matches!(part, Part::Result { .. }));
         (run[0].role, parts)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_finished_answer_with_text_is_whole() {
+        for (reason, text, expected) in [
+            (Some("end_turn"), " All. ", Ok("All.")),
+            (Some("stop"), "<think>Hm.</think>\nAll.", Ok("All.")),
+            (Some("stop"), "<think>Hm", Err(Incomplete::BrokeOff)),
+            (Some("stop"), " \n", Err(Incomplete::Empty)),
+            (Some("max_tokens"), "Ha", Err(Incomplete::OutOfTokens)),
+            (Some("length"), "", Err(Incomplete::OutOfTokens)),
+            (Some("refusal"), "No.", Err(Incomplete::Refused)),
+            (Some("content_filter"), "Ha", Err(Incomplete::Refused)),
+            (Some("error"), "Ha", Err(Incomplete::BrokeOff)),
+            (None, "Ha", Err(Incomplete::BrokeOff)),
+        ] {
+            let parts = vec![Part::Text { text: text.into() }];
+            let answer = Answer { parts, stop: reason.map(Stop::from_reason), usage: Usage::default() };
+            assert_eq!(answer.whole_text(), expected.map(String::from), "{reason:?} {text}");
+        }
+    }
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::message::{LEFT_OUT, runs};
 use crate::reply::Draft;
-use crate::{Call, Delta, Model, Part, Prompt, Role, Stop};
+use crate::{Answer, Call, Delta, Model, Part, Prompt, Role, Stop};
 
 fn messages((role, parts): (Role, Vec<&Part>)) -> Vec<Value> {
     let (mut all, mut content, mut calls) = (Vec::new(), Vec::new(), Vec::new());
@@ -66,6 +66,23 @@ pub fn amend(body: &mut Value, refusal: &str) -> bool {
         || (refusal.contains("stream_options") && body.remove("stream_options").is_some())
 }
 
+/// A refusal has a field of its own, and comes with the `finish_reason` of a normal end.
+fn is_refusal(message: &Value) -> bool {
+    message["refusal"].as_str().is_some_and(|refusal| !refusal.is_empty())
+}
+
+/// Reads the text of a reply that was not streamed. Such a reply is complete unless it says otherwise.
+pub fn answer(body: &Value) -> Answer {
+    let choice = &body["choices"][0];
+    let text = choice["message"]["content"].as_str().unwrap_or_default().to_owned();
+    let stop = if is_refusal(&choice["message"]) {
+        Stop::Refusal
+    } else {
+        choice["finish_reason"].as_str().map_or(Stop::Done, Stop::from_reason)
+    };
+    Answer { parts: vec![Part::Text { text }], stop: Some(stop), ..Answer::default() }
+}
+
 pub fn take(draft: &mut Draft, chunk: &Value) {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let (choice, usage) = (&chunk["choices"][0], &chunk["usage"]);
@@ -80,6 +97,7 @@ pub fn take(draft: &mut Draft, chunk: &Value) {
         *text += &said;
     }
     draft.say(Delta::Text(said));
+    draft.is_refused |= is_refusal(delta);
     for piece in delta["tool_calls"].as_array().into_iter().flatten() {
         let (id, last) = (text(&piece["id"]), draft.parts.keys().next_back().copied().unwrap_or_default());
         // Some servers number every call 0, or none, and tell them apart by their ids.
@@ -104,11 +122,7 @@ pub fn take(draft: &mut Draft, chunk: &Value) {
         }
     }
     if let Some(reason) = choice["finish_reason"].as_str().filter(|reason| !reason.is_empty()) {
-        draft.stop = Some(match reason {
-            "length" => Stop::MaxTokens,
-            "content_filter" => Stop::Refusal,
-            _ => Stop::Done,
-        });
+        draft.stop = Some(if draft.is_refused { Stop::Refusal } else { Stop::from_reason(reason) });
     }
     if let Some(input) = usage["prompt_tokens"].as_u64() {
         draft.usage.cache_read_tokens =

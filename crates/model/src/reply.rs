@@ -99,6 +99,7 @@ pub(crate) struct Draft {
     pub stop: Option<Stop>,
     pub usage: Usage,
     pub is_whole: bool,
+    pub is_refused: bool,
     deltas: VecDeque<Delta>,
 }
 
@@ -121,6 +122,9 @@ impl Draft {
             _ if !event["error"].is_null() => return Err(Failure::of(None, &HeaderMap::new(), data, key)),
             Api::Anthropic => anthropic::take(self, &event),
             Api::OpenAi => openai::take(self, &event),
+        }
+        if self.stop == Some(Stop::Interrupted) {
+            return Err(Failure::passing("its server stopped the answer midway"));
         }
         (self.parts.len() <= 2 * MAX_CALLS)
             .then_some(())
@@ -257,6 +261,15 @@ mod tests {
             [Part::Thinking { block: json!({"type": "thinking", "thinking": "Hm", "signature": "s"}) }]
         );
         assert_eq!((answer.stop, answer.usage.fresh(), answer.usage.total()), (Some(Stop::MaxTokens), 12, 102));
+    }
+
+    #[test]
+    fn a_refusal_in_chat_completions_is_not_a_normal_end() {
+        let events = [
+            json!({"choices": [{"delta": {"refusal": "No."}}]}),
+            json!({"choices": [{"delta": {}, "finish_reason": "stop"}]}),
+        ];
+        assert_eq!(read(Api::OpenAi, events).stop, Some(Stop::Refusal));
     }
 
     #[test]

@@ -52,6 +52,8 @@ pub struct Progress {
     requests: u32,
     is_answering: bool,
     has_woken: bool,
+    /// Whether the model has failed to summarise the chat, so that each further step need not pay for another try.
+    has_failed_to_summarise: bool,
     ending: Option<Ending>,
 }
 
@@ -200,6 +202,7 @@ impl Loop<'_, '_> {
             Some(Stop::Refusal) => Some(Ending::new("refusal")),
             _ if has_calls => None,
             Some(Stop::MaxTokens) => Some(Ending::new("max_tokens")),
+            Some(Stop::Interrupted) => Some(Ending::error("the model's server stopped the answer midway")),
             Some(Stop::Done) | None => Some(Ending::new("end_turn")),
         })
     }

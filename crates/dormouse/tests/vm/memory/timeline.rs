@@ -80,3 +80,22 @@ fn a_model_writes_the_summary_and_its_failure_keeps_the_detail() {
     memory(&host, &["compact"]).ok();
     assert_eq!((found(&host, "\"says the other\"").len(), &*origin.last().path), (1, "/v1/chat/completions"));
 }
+
+#[test]
+fn a_summary_that_is_not_whole_keeps_its_detail_and_holds_up_no_other() {
+    let origin = Origin::start(|seen| {
+        let cues = [("- cut", "max_tokens"), ("- refused", "refusal")];
+        let reason = cues.into_iter().find(|(cue, _)| seen.body.contains(cue)).map_or("end_turn", |(_, reason)| reason);
+        axum::Json(json!({"content": [{"type": "text", "text": "- Fruit"}], "stop_reason": reason})).into_response()
+    });
+    let model = format!("[memory]\ntime_zone = '{ZONE}'\nmodel = 'small'\nmodel_url = 'https://llm.test/v1'");
+    let host = Host::start(&(origin.serving(&["llm.test"]) + &model));
+    for (days, text) in [(7, "cut"), (6, "refused"), (5, "cherry")] {
+        add_entry(&host, 24 * days, text);
+    }
+    memory(&host, &["compact"]).fails("cut off");
+
+    let count = |query, folder: &str| found(&host, query).iter().filter(|path| path.starts_with(folder)).count();
+    assert_eq!([count("cut", "timeline/raw/"), count("refused", "timeline/raw/")], [1, 1]);
+    assert_eq!(count("fruit", "timeline/daily/"), 1);
+}

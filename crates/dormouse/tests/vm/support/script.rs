@@ -100,6 +100,31 @@ fn openai(call: Option<(&str, String)>, text: &str, input: usize) -> Vec<Value> 
     ]
 }
 
+/// How a summary goes wrong, by a cue in the chat that it is of: its text, and its stop reason in each API.
+fn spoiled_summary(record: &str, request: &Value) -> Option<(&'static str, [&'static str; 2])> {
+    let max_tokens = request["max_tokens"].as_u64().or(request["max_completion_tokens"].as_u64()).unwrap();
+    let is_spent_on_thinking = record.contains("SUMMARY-THINKS") && max_tokens < 20_000;
+    if record.contains("SUMMARY-CUT") || is_spent_on_thinking {
+        Some(("It beg", ["max_tokens", "length"]))
+    } else if record.contains("SUMMARY-REFUSED") {
+        Some(("I cannot help with that.", ["refusal", "content_filter"]))
+    } else if record.contains("SUMMARY-EMPTY") {
+        Some(("", ["end_turn", "stop"]))
+    } else {
+        None
+    }
+}
+
+fn set_stop_reason(events: &mut [Value], reasons: [&str; 2]) {
+    for event in events {
+        for (path, reason) in ["/delta/stop_reason", "/choices/0/finish_reason"].into_iter().zip(reasons) {
+            if let Some(given) = event.pointer_mut(path).filter(|given| given.is_string()) {
+                *given = reason.into();
+            }
+        }
+    }
+}
+
 /// Each of the cues `BUSY`, `CUT`, `HANG` and `FULL` works once for each message.
 pub fn start() -> Origin {
     let cued = Mutex::new(HashSet::new());
@@ -135,7 +160,12 @@ pub fn start() -> Origin {
             () => format!("Heard: {}", &text[..text.floor_char_boundary(300)]),
         };
         let is_anthropic = request.path.ends_with("/messages");
-        let events = if is_anthropic { anthropic } else { openai }(call, &answer, request.body.len() / 4);
+        let spoiled = if text.starts_with("<record>") { spoiled_summary(&text, &body) } else { None };
+        let answer = spoiled.map_or(answer.as_str(), |(text, _)| text);
+        let mut events = if is_anthropic { anthropic } else { openai }(call, answer, request.body.len() / 4);
+        if let Some((_, reasons)) = spoiled {
+            set_stop_reason(&mut events, reasons);
+        }
         let (is_cut, hangs) = (is("CUT"), is("HANG"));
         let lines = events.iter().take(if is_cut || hangs { 3 } else { 99 }).map(|event| match is_anthropic {
             true => format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap()),

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{agent, open_approval, with_model};
 use crate::support::browser::MODEL_KEY;
+use crate::support::chat::Chat;
 use crate::support::host::send;
 use crate::support::script::{commands, steps};
 use crate::support::{assert_has, at_rest, eventually};
@@ -106,6 +107,38 @@ fn a_long_chat_is_saved_to_memory_and_then_shortened() {
     let refused = chat.say("FULL");
     assert!(refused.answer() == "Heard: FULL" && refused.notices().contains("summary"), "{refused:?}");
     assert_eq!(host.sandbox(&chat.sandbox)["state"], "cold");
+}
+
+#[test]
+fn only_a_whole_summary_replaces_a_chats_history() {
+    let (host, model) = with_model("", "");
+    for name in ["claude-x", "gpt-x"] {
+        host.run(&["agent", "create", name, "--harness", "builtin", "--model", name]).ok();
+        for (cue, cause) in [("SUMMARY-CUT", "cut off"), ("SUMMARY-REFUSED", "refused"), ("SUMMARY-EMPTY", "empty")] {
+            let chat = Chat::new(&host, name);
+            chat.say(&format!("The heron is called Ada. {cue}")).answer();
+            assert_has(chat.say(&format!("FULL {}", chat.id)).error(), cause);
+            chat.say("Who is she?").answer();
+            assert_has(&model.last().body, "The heron is called Ada.");
+        }
+
+        let chat = Chat::new(&host, name);
+        chat.say("SUMMARY-THINKS").answer();
+        chat.say(&format!("FULL {}", chat.id)).answer();
+        assert_has(&model.last().body, r"<summary>\nIt began with");
+    }
+}
+
+#[test]
+fn a_chat_that_still_fits_goes_on_when_its_summary_fails() {
+    let (host, model) = with_model("", "");
+    let chat = agent(&host, "helper", &["--harness", "builtin", "--context", "16000"]);
+    chat.say("The heron is called Ada. SUMMARY-CUT").answer();
+    let filler = "words ".repeat(1000);
+    let turn = (0..12).map(|_| chat.say(&filler)).find(|turn| !turn.notices().is_empty()).unwrap();
+    assert_has(&turn.notices(), "not shortened yet");
+    assert_has(&turn.answer(), "Heard: words");
+    assert_has(&model.last().body, "The heron is called Ada.");
 }
 
 #[test]
