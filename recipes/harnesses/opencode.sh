@@ -20,5 +20,9 @@ export OPENCODE_CONFIG_CONTENT="{$model \"enabled_providers\": [\"$provider\"], 
 export OPENCODE_DISABLE_MODELS_FETCH=1 OPENCODE_DISABLE_AUTOUPDATE=1
 export OPENCODE_DISABLE_DEFAULT_PLUGINS=1 OPENCODE_DISABLE_LSP_DOWNLOAD=1
 # With arguments it is opencode itself, for signing in.
-[ $# -gt 0 ] || set -- acp
+if [ $# -eq 0 ]; then
+    # opencode is built so that Bun ignores `--preload` in BUN_OPTIONS. This variable has the same effect.
+    export BUN_INSPECT_PRELOAD="$here/preload.js"
+    set -- acp
+fi
 exec "$here/node_modules/opencode-linux-@NPM_ARCH@/bin/opencode" "$@"

@@ -4,7 +4,6 @@
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::Context;
 use dormouse_arch::Arch;
@@ -67,6 +66,8 @@ pub struct Recipe {
     /// Large and of no use in a sandbox, under `node_modules`.
     unused: &'static [&'static str],
     launcher: &'static str,
+    /// Further files of ours that the launcher needs, each as its name and content.
+    files: &'static [(&'static str, &'static str)],
     api: (&'static str, &'static str),
     modes: Option<(&'static str, &'static str)>,
     needs_title: bool,
@@ -81,6 +82,7 @@ static RECIPES: [Recipe; 3] = [
         needs_node: true,
         unused: &["@anthropic-ai/claude-agent-sdk-linux-@NPM_ARCH@-musl"],
         launcher: include_str!("../../../recipes/harnesses/claude-code.sh"),
+        files: &[],
         api: ANTHROPIC,
         modes: Some(("default", "bypassPermissions")),
         needs_title: false,
@@ -91,6 +93,7 @@ static RECIPES: [Recipe; 3] = [
         needs_node: true,
         unused: &["@openai/codex-linux-@NPM_ARCH@/vendor/@ARCH@-unknown-linux-musl/codex-resources/voice"],
         launcher: include_str!("../../../recipes/harnesses/codex.sh"),
+        files: &[],
         api: ("api.openai.com", "OPENAI_API_KEY"),
         modes: Some(("read-only", "agent-full-access")),
         needs_title: true,
@@ -101,6 +104,7 @@ static RECIPES: [Recipe; 3] = [
         needs_node: false,
         unused: &[],
         launcher: include_str!("../../../recipes/harnesses/opencode.sh"),
+        files: &[("preload.js", include_str!("../../../recipes/harnesses/opencode-preload.js"))],
         api: ANTHROPIC,
         modes: None,
         needs_title: false,
@@ -113,12 +117,6 @@ pub fn recipe(name: &str) -> Option<&'static Recipe> {
 
 pub fn model_api(name: &str) -> Option<ModelApi> {
     recipe(name).map(|recipe| ModelApi { host: recipe.api.0.into(), secret: recipe.api.1.into() })
-}
-
-/// How long a harness must be left alone before it can be put to sleep. opencode closes its connections to itself 5 to
-/// 6 s after their last use, and if it is saved just then, it fails the next message.
-pub fn rest_before_sleep(name: &str) -> Duration {
-    Duration::from_secs(if name == "opencode" { 10 } else { 0 })
 }
 
 pub fn installable() -> Vec<&'static str> {
@@ -142,6 +140,9 @@ impl Recipe {
             }
             fs::write(root.join("launch"), fill(self.launcher))?;
             fs::set_permissions(root.join("launch"), PermissionsExt::from_mode(0o755))?;
+            for (name, content) in self.files {
+                fs::write(root.join(name), content)?;
+            }
             progress(0.85, "writing the disk");
             squash(disk, |pipe| Ok(folder::pack(&root, pipe)?))
         })?;

@@ -47,6 +47,5 @@ async fn open(lease: &Lease, agent: &AgentSpec, harness: &HarnessSpec) -> Result
     session::initialize(&mut caller, &mut wire, harness).await?;
     let session = session::create(&mut caller, &mut wire, harness, HOME).await?;
     session::set_mode(&mut caller, &mut wire, harness, agent.approve, &session).await?;
-    tokio::time::sleep(dormouse_templates::rest_before_sleep(&agent.harness)).await;
     Ok(ProcessCursor { read: wire.offset(), unused_session: Some(session), ..caller.0 })
 }
