@@ -31,6 +31,12 @@ pub enum Event {
     AgentThought {
         text: String,
     },
+    /// The events from `first` to `last` were part of an answer that broke off and is being given again. All of them
+    /// are `AgentText` or `AgentThought`, and readers should drop them.
+    AnswerDiscarded {
+        first: i64,
+        last: i64,
+    },
     /// A picture or another file that the agent or one of its tools has sent.
     AgentFile {
         file: File,
@@ -105,10 +111,12 @@ pub struct Diff {
 impl Event {
     /// Whether what the agent says after it stands apart from what it said before.
     pub(crate) fn parts_words(&self) -> bool {
-        match self {
-            Self::Notice { text } => text.contains("is asked again"),
-            other => matches!(other, Self::ToolCall { .. } | Self::TurnStarted { .. }),
-        }
+        matches!(self, Self::ToolCall { .. } | Self::TurnStarted { .. })
+    }
+
+    /// Whether it is a piece of the model's streamed answer.
+    pub(crate) fn is_speech(&self) -> bool {
+        matches!(self, Self::AgentText { .. } | Self::AgentThought { .. })
     }
 
     /// Leaves up to `limit` bytes of an agent's text here, and returns the rest, if there is any, as the next event.

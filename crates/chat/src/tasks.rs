@@ -6,6 +6,7 @@ use dormouse_sandbox::check_name;
 use serde::{Deserialize, Serialize};
 
 use crate::chats::{Message, check_message};
+use crate::history::Words;
 use crate::turn::Turn;
 use crate::{AGENT_LABEL, AgentSpec, Chat, ChatSpec, Chats, Ending, Error, Event, SHELL, Start, clip};
 
@@ -159,20 +160,22 @@ impl Chats {
     /// Sends a task agent's last words to the agent that started it. Call it before the turn is ended.
     pub(crate) async fn report(self: &Arc<Self>, turn: &mut Turn<'_>, ending: &Ending) -> Result<(), Error> {
         let Some(parent) = turn.chat.spec.parent().map(str::to_owned) else { return Ok(()) };
-        let (mut said, mut after) = (String::new(), turn.seq);
-        let mut hear = |event: &Event| match event {
-            Event::AgentText { text } if said.len() <= MAX_REPORT => said += text,
-            _ if event.parts_words() => said.clear(),
-            _ => {}
+        let (mut words, mut after) = (Words::default(), turn.seq);
+        let mut hear = |seq: i64, event: &Event| {
+            if event.parts_words() {
+                words = Words::default();
+            }
+            words.hear(seq, event, MAX_REPORT);
         };
         while let page = self.log.read(&turn.chat.id, after).await?
             && let Some(last) = page.last()
         {
             after = last.seq;
-            page.iter().for_each(|entry| hear(&entry.body));
+            page.iter().for_each(|entry| hear(entry.seq, &entry.body));
         }
         // The last events are stored only with the turn's end.
-        turn.unstored().iter().for_each(hear);
+        turn.unstored().iter().for_each(|event| hear(after + 1, event));
+        let said = words.text();
         let how = match &*ending.reason {
             "end_turn" if said.trim().is_empty() => "(Its turn has ended with no words.)".into(),
             "end_turn" => String::new(),

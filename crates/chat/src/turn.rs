@@ -19,6 +19,8 @@ const UNATTENDED_PATIENCE_MS: i64 = 3_600_000;
 
 /// Keeps a page of the log small, however much a harness says at once.
 const MAX_TEXT: usize = 64 * 1024;
+/// Keeps the cursor small. An answer that is scattered over more runs of events than this loses track of the oldest.
+const MAX_DRAFT_RUNS: usize = 256;
 
 /// A stored format: add fields with defaults, and change none.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -40,6 +42,31 @@ pub struct Cursor {
     /// The start of the agent's last words in this turn, and whether something else has come since.
     said: String,
     paused: bool,
+    draft: Draft,
+    /// What the harness has said of a failure of this turn, which it may yet report as a normal end.
+    pub failure: Option<String>,
+}
+
+/// The stored part of the answer that the model is giving now, which must be discarded if the model starts again.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Draft {
+    /// The numbers of the first and last event of each unbroken run of its text and thoughts.
+    runs: Vec<(i64, i64)>,
+    /// The harness's id for the message whose text it holds.
+    message: Option<String>,
+}
+
+impl Draft {
+    fn add(&mut self, seq: i64) {
+        match self.runs.last_mut() {
+            Some((_, last)) if *last + 1 == seq => *last = seq,
+            _ => self.runs.push((seq, seq)),
+        }
+        if self.runs.len() > MAX_DRAFT_RUNS {
+            self.runs.remove(0);
+        }
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -82,6 +109,8 @@ pub struct Turn<'a> {
     pub cursor: Cursor,
     waits_until: Option<i64>,
     events: Vec<Event>,
+    /// How many of `events` come before the draft.
+    before_draft: usize,
     /// For the loop on the host: whether its stored steps are to be dropped, and those to be added.
     pub forgets: bool,
     pub steps: Vec<Message>,
@@ -108,6 +137,7 @@ impl<'a> Turn<'a> {
             cursor,
             waits_until,
             events: Vec::new(),
+            before_draft: 0,
             forgets: false,
             steps: Vec::new(),
             pokes,
@@ -148,6 +178,9 @@ impl<'a> Turn<'a> {
 
     /// Pieces of text that arrive between two commits are joined, and cut into events of at most [`MAX_TEXT`].
     pub fn emit(&mut self, event: Event) {
+        if event.parts_words() {
+            self.keep_draft();
+        }
         let Cursor { said, paused, .. } = &mut self.cursor;
         match &event {
             Event::TurnStarted { .. } => said.clear(),
@@ -158,13 +191,41 @@ impl<'a> Turn<'a> {
             }
             _ => {}
         }
-        match (self.events.last_mut(), event) {
+        match (self.events[self.before_draft..].last_mut(), event) {
             (Some(Event::AgentText { text }), Event::AgentText { text: more })
             | (Some(Event::AgentThought { text }), Event::AgentThought { text: more }) => text.push_str(&more),
             (_, event) => self.events.push(event),
         }
         while let Some(rest) = self.events.last_mut().and_then(|last| last.split_text(MAX_TEXT)) {
             self.events.push(rest);
+        }
+    }
+
+    /// Marks all that the model has said so far as final.
+    pub fn keep_draft(&mut self) {
+        self.cursor.draft = Draft::default();
+        self.before_draft = self.events.len();
+    }
+
+    /// Takes back what the model has said since the last [`Turn::keep_draft`], because it is about to answer again.
+    pub fn discard_draft(&mut self) {
+        let unstored = self.events.split_off(self.before_draft);
+        self.events.extend(unstored.into_iter().filter(|event| !event.is_speech()));
+        for (first, last) in std::mem::take(&mut self.cursor.draft.runs) {
+            self.events.push(Event::AnswerDiscarded { first, last });
+        }
+        self.cursor.said.clear();
+        self.keep_draft();
+    }
+
+    /// Notes which of the harness's messages the next piece belongs to. A message is final once another follows it.
+    pub fn enter_message(&mut self, id: &str, is_text: bool) {
+        if self.cursor.draft.message.as_deref().is_some_and(|current| current != id) {
+            self.keep_draft();
+        }
+        // Thoughts may have an id of their own, and yet be repeated along with the text that follows them.
+        if is_text {
+            self.cursor.draft.message = Some(id.to_owned());
         }
     }
 
@@ -191,7 +252,9 @@ impl<'a> Turn<'a> {
     /// Approvals expire with their turn.
     pub async fn end(mut self, ending: Ending) -> Result<(), Error> {
         (self.cursor.turn, self.cursor.delivered) = (None, false);
+        self.cursor.failure = None;
         self.cursor.progress.end_turn();
+        self.keep_draft();
         self.commit_with(Some(Outcome::Expired), Some(ending)).await
     }
 
@@ -199,7 +262,8 @@ impl<'a> Turn<'a> {
         let chat = &self.chat.id;
         let mut tx = self.chats.store.begin().await?;
         let mut asking = Vec::new();
-        for event in self.events.drain(..) {
+        let before_draft = std::mem::take(&mut self.before_draft);
+        for (place, event) in self.events.drain(..).enumerate() {
             // The approval's record and its event are one fact.
             match &event {
                 Event::ApprovalRequested { approval, question } => {
@@ -212,7 +276,10 @@ impl<'a> Turn<'a> {
                 }
                 _ => {}
             }
-            tx.append_event(chat, &event).await?;
+            let seq = tx.append_event(chat, &event).await?;
+            if place >= before_draft && event.is_speech() {
+                self.cursor.draft.add(seq);
+            }
         }
         if let Some(outcome) = settle {
             for approval in approvals::settle(&mut tx, chat, None, &outcome).await? {

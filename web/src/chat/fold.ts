@@ -60,6 +60,12 @@ function ending({
   return code ? ["failure", `Exit status ${code}`] : undefined;
 }
 
+/** Drops the pieces of answers that broke off and were given again. */
+function withoutDiscarded(events: ChatEvent[]): ChatEvent[] {
+  const discards = events.filter((event) => event.type === "answer_discarded");
+  return events.filter(({ seq }) => !discards.some(({ first, last }) => first <= seq && seq <= last));
+}
+
 export function fold(events: ChatEvent[]): Folded {
   const [items, settled]: [Item[], Set<string>] = [[], new Set()];
   const [queued, tools, approvals] = [
@@ -77,7 +83,7 @@ export function fold(events: ChatEvent[]): Folded {
     return found;
   };
 
-  for (const event of events) {
+  for (const event of withoutDiscarded(events)) {
     const { seq } = event;
     switch (event.type) {
       case "user_message":

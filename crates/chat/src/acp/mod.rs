@@ -6,6 +6,7 @@ mod ahead;
 pub(crate) mod diff;
 mod prompt;
 mod session;
+mod signals;
 mod translate;
 mod wire;
 

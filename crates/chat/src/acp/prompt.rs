@@ -13,6 +13,7 @@ use percent_encoding::{AsciiSet, CONTROLS};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
 
+use super::signals::{self, Signal};
 use super::wire::{self, Message, Wire, process};
 use super::{Trouble, translate};
 use crate::turn::Turn;
@@ -23,6 +24,8 @@ const CANCEL_GRACE: Duration = Duration::from_secs(10);
 const MAX_BATCH: u64 = 256 * 1024;
 const MAX_TURN_OUTPUT: u64 = 256 << 20;
 const MAX_OPEN_APPROVALS: usize = 32;
+const MAX_FAILURE: usize = 2000;
+const MAX_MESSAGE_ID: usize = 256;
 const IN_URL: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'#').add(b'?');
 
 pub enum Answered {
@@ -82,11 +85,9 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease, wire: &mut Wire) -> Result<
                     turn.commit().await?;
                 }
                 process(turn).read = wire.offset();
-                return prompt.conclude(result);
+                return prompt.conclude(result, turn.cursor.failure.as_deref());
             }
-            Ok(Message::Notification { method, params }) if method == "session/update" => {
-                prompt.update(turn, &params).await?
-            }
+            Ok(Message::Notification { method, params }) => prompt.hear(turn, &method, &params).await?,
             Ok(Message::Request { id, method, params }) if method == "session/request_permission" => {
                 prompt.ask(turn, id, &params)?;
             }
@@ -182,10 +183,33 @@ impl Prompt {
         Ok(())
     }
 
-    async fn update(&mut self, turn: &mut Turn<'_>, params: &Value) -> Result<(), Trouble> {
-        let update = &params["update"];
+    async fn hear(&mut self, turn: &mut Turn<'_>, method: &str, params: &Value) -> Result<(), Trouble> {
         if params["sessionId"].as_str().is_some_and(|session| Some(session) != turn.cursor.session.as_deref()) {
             return Ok(());
+        }
+        match signals::read(method, params) {
+            Some(Signal::Retrying) => turn.discard_draft(),
+            Some(Signal::Confirmed) => turn.keep_draft(),
+            Some(Signal::Failed) => turn.cursor.failure = Some(String::new()),
+            Some(Signal::Working) => turn.cursor.failure = None,
+            None => {}
+        }
+        if method == "session/update" {
+            self.update(turn, &params["update"]).await?;
+        }
+        Ok(())
+    }
+
+    async fn update(&mut self, turn: &mut Turn<'_>, update: &Value) -> Result<(), Trouble> {
+        let is_text = update["sessionUpdate"] == "agent_message_chunk";
+        // Codex sends the cause of a failure as if the model had said it.
+        if is_text && let Some(cause) = &mut turn.cursor.failure {
+            cause.push_str(update["content"]["text"].as_str().unwrap_or_default());
+            *cause = clip(cause, MAX_FAILURE);
+            return Ok(());
+        }
+        if let Some(id) = update["messageId"].as_str() {
+            turn.enter_message(&clip(id, MAX_MESSAGE_ID), is_text);
         }
         // An earlier message of ours opens a replay of that turn, whose events the log has already.
         if update["sessionUpdate"] == "user_message_chunk"
@@ -197,8 +221,10 @@ impl Prompt {
                 Some(rest) => rest,
                 None => history::before(turn).await?.into_iter(),
             };
-            self.echo =
-                earlier.find(|exchange| exchange.began_with(text)).map(|exchange| exchange.answer).unwrap_or_default();
+            self.echo = earlier
+                .find(|exchange| exchange.began_with(text))
+                .map(|exchange| exchange.answer.text())
+                .unwrap_or_default();
             self.earlier = Some(earlier);
         }
         for event in translate::events(update) {
@@ -226,11 +252,20 @@ impl Prompt {
         turn.emit(event);
     }
 
-    fn conclude(&self, result: Result<Value, Trouble>) -> Result<Answered, Trouble> {
-        match result {
-            Err(_) if self.kill_at.is_some() => Ok(Answered::Ended(Ending::cancelled())),
-            Err(Trouble::Refused { no_such_session: true, .. }) if !self.begun => Ok(Answered::NoSuchSession),
-            result => Ok(Answered::Ended(Ending::new(&clip(result?["stopReason"].as_str().unwrap_or("end_turn"), 40)))),
+    /// `failure` is what the harness has said of a failure before its answer to the prompt.
+    fn conclude(&self, result: Result<Value, Trouble>, failure: Option<&str>) -> Result<Answered, Trouble> {
+        let answer = match result {
+            Err(_) if self.kill_at.is_some() => return Ok(Answered::Ended(Ending::cancelled())),
+            Err(Trouble::Refused { no_such_session: true, .. }) if !self.begun => return Ok(Answered::NoSuchSession),
+            result => result?,
+        };
+        let reason = answer["stopReason"].as_str().unwrap_or("end_turn");
+        match failure.map(str::trim) {
+            Some(cause) if reason == "end_turn" => {
+                let message = if cause.is_empty() { "the turn failed" } else { cause };
+                Err(Trouble::Refused { message: message.into(), no_such_session: false })
+            }
+            _ => Ok(Answered::Ended(Ending::new(&clip(reason, 40)))),
         }
     }
 }

@@ -8,8 +8,8 @@ use dormouse_templates::HarnessSpec;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::Trouble;
 use super::wire::{self, Caller, Wire, process};
+use super::{Trouble, signals};
 use crate::Approve;
 use crate::turn::Turn;
 
@@ -123,7 +123,8 @@ async fn reopen(
     session: &str,
     can: Abilities,
 ) -> Result<bool, Trouble> {
-    let params = json!({"sessionId": session, "cwd": turn.chat.spec.working_folder(), "mcpServers": []});
+    let folder = turn.chat.spec.working_folder();
+    let params = json!({"sessionId": session, "cwd": folder, "mcpServers": [], "_meta": signals::subscription()});
     let (_, mut replayed) = wire.call(turn, method, params, patience(harness)).await?;
     let latest = Instant::now() + patience(harness);
     while let Some(message) = wire.overhear(turn, latest.min(Instant::now() + QUIET)).await? {
@@ -177,7 +178,7 @@ pub async fn create(
     harness: &HarnessSpec,
     folder: &str,
 ) -> Result<String, Trouble> {
-    let params = json!({"cwd": folder, "mcpServers": []});
+    let params = json!({"cwd": folder, "mcpServers": [], "_meta": signals::subscription()});
     let (made, _) = wire.call(caller, "session/new", params, patience(harness)).await?;
     let session = match made["sessionId"].as_str() {
         Some(session) if session.len() <= 1024 => session,

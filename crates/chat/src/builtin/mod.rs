@@ -152,6 +152,7 @@ impl Loop<'_, '_> {
             self.deliver().await?;
         }
         if std::mem::take(&mut self.progress().is_answering) {
+            self.turn.discard_draft();
             self.turn.notice("the server stopped while the model was answering, so it is asked again");
         }
         loop {

@@ -88,11 +88,15 @@ impl Loop<'_, '_> {
             let (why, wait) = match streamed {
                 None => break,
                 Some(Ok(answer)) => {
+                    self.turn.keep_draft();
                     self.progress().usage.add(answer.usage);
                     self.progress().requests += 1;
                     return Ok(Ok(answer));
                 }
-                Some(Err(Failure::TooLong(why))) => return Ok(Err(Stopped::TooLong(why))),
+                Some(Err(Failure::TooLong(why))) => {
+                    self.turn.discard_draft();
+                    return Ok(Err(Stopped::TooLong(why)));
+                }
                 Some(Err(Failure::Final(why))) => return failed(why),
                 Some(Err(Failure::Passing { why, .. })) if tries == TRIES => return failed(why),
                 Some(Err(Failure::Passing { why, wait })) => (why, wait),
@@ -102,6 +106,7 @@ impl Loop<'_, '_> {
             if wait > LONGEST_WAIT {
                 return failed(format!("{why}; it asks for a wait of {} minutes", wait.as_secs() / 60));
             }
+            self.turn.discard_draft();
             self.turn.notice(format!("the model is asked again in {:.1} s: {why}", wait.as_secs_f64()));
             self.turn.commit().await?;
             if self.unless_cancelled(tokio::time::sleep(wait)).await?.is_none() {

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::support::chat::{Chat, Turn};
-use crate::support::{Host, assert_has, kill, only_in_vms};
+use crate::support::{Host, assert_has, kill, only_in_vms, wait_until};
 
 fn host() -> Host {
     let host = Host::start("");
@@ -94,6 +94,20 @@ fn an_answer_streams_through_a_server_crash_with_no_gap_or_repeat() {
     chat.sh("touch go");
     assert_eq!(chat.finish(turn).answer(), (0..200).map(|number| format!("{number} ")).collect::<String>() + "done");
     assert_eq!(chat.say("hello").answer(), "remembers ['count'], told ''");
+}
+
+#[test]
+fn a_discarded_answer_is_left_out_of_the_history_for_a_new_session() {
+    let host = host();
+    let chat = Chat::new(&host, "agent");
+    let turn = chat.send("stumble");
+    wait_until("half an answer", || chat.events().iter().any(|event| event["text"] == "half"));
+    host.run(&["reload"]).ok();
+    chat.sh("touch go");
+    assert_eq!(chat.finish(turn).answer(), "kept whole");
+
+    chat.sh("rm sessions/*");
+    assert_has(&chat.say("hello").answer(), r"You: kept whole\n");
 }
 
 #[test]

@@ -38,15 +38,13 @@ const OPENCODE: Harness = Harness { name: "opencode", ..CLAUDE_CODE };
 
 impl Harness {
     fn set_up(&self, host: &Host, spares: u8) -> Origin {
-        let origin = Origin::start(model::answer);
+        let origin = Origin::start(model::stalling_once());
         host.configure(&format!("{}[sandbox]\nspares = {spares}\n", origin.serving(&[self.api])));
         host.up();
         host.run(&["template", "build", "base"]).ok();
         host.run(&["harness", "install", self.name]).ok();
         host.pipe(&["secret", "set", self.secret, "--host", self.api], KEY.as_bytes()).ok();
-        // docs/agents.md says why opencode needs longer.
-        let idle = if self.name == "opencode" { "10s" } else { "5s" };
-        let create = ["agent", "create", "agent", "--harness", self.name, "--model", self.model, "--idle", idle];
+        let create = ["agent", "create", "agent", "--harness", self.name, "--model", self.model, "--idle", "5s"];
         host.run(&[&create, usual_cpus()].concat()).ok();
         origin
     }
@@ -133,6 +131,12 @@ impl Harness {
         assert_eq!(origin.seen().iter().filter(|seen| seen.body.contains("CUE-")).count(), 4);
     }
 
+    fn answers_once_across_a_reload(&self) {
+        let host = Host::stopped("");
+        let _origin = self.set_up(&host, 0);
+        assert_answers_once_across_a_reload(&Chat::new(&host, "agent"));
+    }
+
     /// The model was given the first turn along with `message`.
     fn assert_remembers(&self, origin: &Origin, message: &str) {
         let seen = origin.seen();
@@ -142,6 +146,13 @@ impl Harness {
         }
         assert_has(&request.headers, KEY);
     }
+}
+
+fn assert_answers_once_across_a_reload(chat: &Chat) {
+    let turn = chat.send("CUE-again, CUE-stall");
+    chat.wait_for(turn, "agent_text");
+    chat.host.run(&["reload"]).ok();
+    assert_eq!(chat.finish(turn).answer(), "Still here.");
 }
 
 #[test]
@@ -199,9 +210,24 @@ fn a_failing_model_api_is_named_and_the_chat_goes_on() {
         ("CUE-429", "api.openai.com answered 429 Too Many Requests"),
         ("CUE-cut", "the reply from api.openai.com was cut off"),
     ] {
-        assert_has(&chat.say(cue).notices(), cause);
+        let turn = chat.say(cue);
+        assert_has(&turn.notices(), cause);
+        assert_has(turn.error(), "codex reports");
+        assert_eq!(turn.text(), "");
     }
-    assert_eq!(chat.say("CUE-again").answer(), "Still here.");
+    assert_answers_once_across_a_reload(&chat);
+}
+
+#[test]
+#[ignore = "slow: run it with `make test-full`"]
+fn claude_codes_half_answer_is_discarded_after_a_reload() {
+    CLAUDE_CODE.answers_once_across_a_reload();
+}
+
+#[test]
+#[ignore = "slow: run it with `make test-full`"]
+fn opencodes_half_answer_is_discarded_after_a_reload() {
+    OPENCODE.answers_once_across_a_reload();
 }
 
 /// It installs what is committed, not the working tree.

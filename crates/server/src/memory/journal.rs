@@ -86,7 +86,7 @@ impl Clerk {
         Ok(Redactor::new(values.iter().map(|value| value.expose_secret())))
     }
 
-    /// The events after `after`, up to the end of a turn.
+    /// The events after `after`, up to the end of a turn, without discarded answers.
     async fn ended(&self, chat: &str, mut after: i64) -> Result<Vec<Entry>> {
         let (mut events, mut whole, mut bytes, mut turns) = (Vec::new(), 0, 0, 0);
         loop {
@@ -94,6 +94,11 @@ impl Clerk {
             let Some(last) = page.last() else { break };
             after = last.seq;
             for entry in page {
+                if let Event::AnswerDiscarded { first, last } = entry.body {
+                    // A discarded answer is of the turn under way, so `whole` still counts the same events.
+                    events.retain(|earlier: &Entry| !(first..=last).contains(&earlier.seq));
+                    continue;
+                }
                 bytes += json!(entry.body).to_string().len();
                 let is_end = matches!(entry.body, Event::TurnEnded { .. });
                 if is_end

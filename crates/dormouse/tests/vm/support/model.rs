@@ -1,5 +1,7 @@
 //! A scripted model, in OpenAI's and Anthropic's protocols.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use axum::body::Body;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -43,8 +45,32 @@ pub fn answer(request: &Seen) -> Response {
     };
     let cut = cue == Some("CUE-cut");
     events.truncate(if cut { 2 } else { events.len() });
-    let text: String =
-        events.iter().map(|event| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap())).collect();
+    stream_events(&events, cut)
+}
+
+/// As [`answer`], but its first reply to `CUE-stall` hangs just after the answer's text.
+pub fn stalling_once() -> impl Fn(&Seen) -> Response + Send + Sync + 'static {
+    let has_stalled = AtomicBool::new(false);
+    move |request: &Seen| {
+        let is_openai = request.path == "/v1/responses";
+        let is_cued = (is_openai || request.path == "/v1/messages") && request.body.contains("CUE-stall");
+        if !is_cued || has_stalled.swap(true, Ordering::SeqCst) {
+            return answer(request);
+        }
+        let half = Move::Say("Half of an ans");
+        let body: Value = serde_json::from_str(&request.body).unwrap();
+        let events = if is_openai { openai(&half) } else { anthropic(&half, &body) };
+        let start = stream::iter([Ok::<_, std::io::Error>(as_event_stream(&events[..3]))]);
+        ([("content-type", "text/event-stream")], Body::from_stream(start.chain(stream::pending()))).into_response()
+    }
+}
+
+fn as_event_stream(events: &[Value]) -> String {
+    events.iter().map(|event| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap())).collect()
+}
+
+fn stream_events(events: &[Value], cut: bool) -> Response {
+    let text = as_event_stream(events);
     let broken = stream::iter(cut.then_some(())).then(async |()| {
         tokio::time::sleep(std::time::Duration::from_millis(200)).await; // So that the first half is sent.
         Err(std::io::Error::other("cut"))

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{agent, open_approval, with_model};
 use crate::support::browser::MODEL_KEY;
 use crate::support::chat::Chat;
-use crate::support::host::send;
+use crate::support::host::{Ran, send};
 use crate::support::script::{commands, steps};
 use crate::support::{assert_has, at_rest, eventually};
 
@@ -39,10 +39,8 @@ fn a_reply_wakes_nothing_and_each_failure_of_the_model_ends_in_a_clear_event() {
             ("end_turn", "the model is asked again in 2.0 s: it answered 429: slow down")
         );
         let cut = chat.say(&format!("CUT {name}"));
-        assert!(
-            cut.notices().contains("broke off midway") && cut.answer().ends_with(&format!("Heard: CUT {name}")),
-            "{cut:?}"
-        );
+        assert_has(&cut.notices(), "broke off midway");
+        assert_eq!(cut.answer(), format!("Heard: CUT {name}"));
         let wrong = chat.say("WRONG");
         assert!(wrong.error().contains("it answered 401") && !wrong.error().contains(MODEL_KEY), "{wrong:?}");
 
@@ -58,7 +56,9 @@ fn a_reply_wakes_nothing_and_each_failure_of_the_model_ends_in_a_clear_event() {
         chat.wait_for(crashed, "agent_text");
         host.crash_server();
         host.up();
-        assert_has(&chat.finish(crashed).notices(), "asked again");
+        let crashed = chat.finish(crashed);
+        assert_has(&crashed.notices(), "asked again");
+        assert_eq!(crashed.answer(), format!("Heard: HANG again {name}"));
 
         let asked = chat.send(&commands(&["rm -rf ~"]));
         assert_eq!(open_approval(&chat)["detail"], "rm -rf ~");
@@ -88,6 +88,21 @@ fn a_reply_wakes_nothing_and_each_failure_of_the_model_ends_in_a_clear_event() {
         ],
     );
     assert_has(elsewhere.say("Hi").error(), "no API key for evil.test");
+}
+
+#[test]
+fn half_an_answer_before_a_reload_reaches_neither_a_pipe_nor_the_memory() {
+    let (host, _model) = with_model("", "");
+    let chat = agent(&host, "helper", &["--preset", "assistant"]);
+    let client = host.spawn(&["chat", "helper", "-m", "HANG heron"]);
+    eventually("half an answer", || chat.events().into_iter().find(|event| event["type"] == "agent_text"));
+    host.run(&["reload"]).ok();
+    assert_eq!(Ran::of(client).ok(), "Heard: HANG heron");
+
+    host.run(&["chats", "rm", &chat.id]).ok(); // Deleting a chat waits until it is recorded.
+    let observed = host.json(&["memory", "observations", "agent_text"]);
+    let texts: Vec<_> = observed.as_array().unwrap().iter().map(|event| event["text"].as_str().unwrap()).collect();
+    assert_eq!(texts, ["Heard: HANG heron"]);
 }
 
 #[test]
