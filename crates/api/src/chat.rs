@@ -120,7 +120,7 @@ pub struct Chat {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Latest {
-    /// `sent`, `finished`, `failed`, `stopped` or `needs_you`.
+    /// `sent`, `finished`, `failed`, `stopped`, `needs_you`, or `notified` for what the agent has sent with `tools notify`.
     pub kind: String,
     pub text: String,
 }

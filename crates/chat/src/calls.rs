@@ -153,7 +153,7 @@ impl Chats {
         for file in files {
             tx.append_event(chat, &Event::AgentFile { file }).await?;
         }
-        Latest::new(LatestKind::Finished, text).store(&mut tx, chat).await?;
+        Latest::new(LatestKind::Notified, text).store(&mut tx, chat).await?;
         Ok(tx.commit().await.map(|()| self.log.announce(chat))?)
     }
 
@@ -161,13 +161,14 @@ impl Chats {
     pub async fn send_link(&self, chat: &str, text: &str, url: &str) -> Result<(), Error> {
         let mut tx = self.store.begin().await?;
         tx.append_event(chat, &Event::Notice { text: format!("[{text}]({url})") }).await?;
-        Latest::new(LatestKind::Finished, text).store(&mut tx, chat).await?;
+        Latest::new(LatestKind::Notified, text).store(&mut tx, chat).await?;
         Ok(tx.commit().await.map(|()| self.log.announce(chat))?)
     }
 
     /// Tells its agent that a call has ended. The shell would run the words, so there they are only shown.
+    /// The same goes for a task agent that has been stopped, which they would set to work again.
     pub async fn tell_of_call(self: &Arc<Self>, chat: &str, key: &str, text: String) -> Result<(), Error> {
-        if self.by_id(chat).await?.spec.agent.harness == SHELL {
+        if self.by_id(chat).await?.spec.agent.harness == SHELL || self.is_halted(chat).await? {
             return self.notice(chat, text).await;
         }
         self.enqueue(chat, Message { text, files: Vec::new(), key: Some(&format!("call {key}")), from: Some("tool") })

@@ -362,10 +362,12 @@ impl Chats {
         Ok(seq)
     }
 
-    /// Stops the current turn and the calls that wait for an approval, and returns the turn's number. Messages behind it still get theirs.
+    /// Stops the current turn, the task agents below it and the calls that wait for an approval, and returns the
+    /// turn's number. The owner's messages behind it still get theirs.
     pub async fn cancel(self: &Arc<Self>, chat: &Chat) -> Result<Option<i64>, Error> {
         let turn = self.store.cancel_message(&chat.id).await?;
         self.poke(&chat.id);
+        self.halt_tasks(chat).await?;
         self.withdraw_calls(&chat.id, None, dormouse_approvals::Outcome::Cancelled).await.map(|()| turn)
     }
 

@@ -25,6 +25,8 @@ pub enum LatestKind {
     Finished,
     Failed,
     NeedsYou,
+    /// The agent has sent its owner words or a link. That says nothing of whether a turn is under way.
+    Notified,
 }
 
 fn one_line(text: &str, limit: usize) -> String {

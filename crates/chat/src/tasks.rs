@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use dormouse_approvals::Outcome;
 use dormouse_sandbox::check_name;
+use dormouse_store::Stopped;
 use serde::{Deserialize, Serialize};
 
 use crate::chats::{Message, check_message};
@@ -17,6 +19,8 @@ const MAX_TASKS: usize = 12;
 const MAX_REPORT: usize = 32 * 1024;
 const MAIN: &str = "main";
 const PARENT: &str = "parent";
+/// The `from` of a message that one agent sends another.
+const FROM_AGENT: &str = "agent";
 
 /// A stored format: add fields with defaults, and change none.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -129,8 +133,64 @@ impl Chats {
             .await
     }
 
+    /// Cancels the turns of all task agents below `chat`, and the messages from agents that wait in `chat` itself,
+    /// since those would set it to work again. Call it after cancelling the chat's own turn.
+    pub(crate) async fn halt_tasks(self: &Arc<Self>, chat: &Chat) -> Result<(), Error> {
+        // Agents send messages under this lock, so each one is either cancelled here or refused afterwards.
+        let _alone = self.branching.of(root_of(chat).into()).lock_owned().await;
+        let tasks = self.below(chat).await?;
+        if tasks.is_empty() {
+            return Ok(());
+        }
+        let mut were_working = Vec::new();
+        for task in &tasks {
+            if self.store.halt_messages(&task.id).await? {
+                were_working.push(task.spec.name());
+            }
+            self.poke(&task.id);
+        }
+        for message in self.store.waiting_messages(&chat.id).await? {
+            let entry = self.store.events::<Event>(&chat.id, message.seq - 1, 1).await?.pop();
+            if let Some(Event::UserMessage { from: Some(from), .. }) = entry.map(|entry| entry.body)
+                && from == FROM_AGENT
+            {
+                self.store.cancel_waiting_message(&chat.id, message.seq).await?;
+            }
+        }
+        self.poke(&chat.id);
+        for task in &tasks {
+            self.withdraw_calls(&task.id, None, Outcome::Cancelled).await?;
+        }
+        if were_working.is_empty() {
+            return Ok(());
+        }
+        self.notice(&chat.id, format!("these task agents were stopped: {}", were_working.join(", "))).await
+    }
+
+    /// Whether it is a task agent that was stopped along with a chat above it, and has had no message since.
+    pub(crate) async fn is_halted(&self, chat: &str) -> Result<bool, Error> {
+        Ok(self.store.stopped(chat).await? == Stopped::FromAbove)
+    }
+
     /// Each of `files` is a name and its content. The same `key` again sends nothing.
     pub async fn send_between(
+        self: &Arc<Self>,
+        from: &Chat,
+        to: &Chat,
+        key: &str,
+        text: &str,
+        files: Vec<(String, Vec<u8>)>,
+    ) -> Result<(), Error> {
+        let _alone = self.branching.of(root_of(from).into()).lock_owned().await;
+        if self.store.stopped(&from.id).await? != Stopped::No {
+            return Err(Error::Conflict(
+                "the user has stopped your turn, so you can message no other agent until your next one".into(),
+            ));
+        }
+        self.deliver_between(from, to, key, text, files).await
+    }
+
+    async fn deliver_between(
         self: &Arc<Self>,
         from: &Chat,
         to: &Chat,
@@ -154,12 +214,17 @@ impl Chats {
         } else {
             format!("From the agent `{}`, and not from the user:{}", from.spec.name(), quoted())
         };
-        self.enqueue(&to.id, Message { text, files: stored, key: Some(key), from: Some("agent") }).await.map(drop)
+        self.enqueue(&to.id, Message { text, files: stored, key: Some(key), from: Some(FROM_AGENT) }).await.map(drop)
     }
 
-    /// Sends a task agent's last words to the agent that started it. Call it before the turn is ended.
+    /// Sends a task agent's last words to the agent that started it, unless both were stopped together.
+    /// Call it before the turn is ended.
     pub(crate) async fn report(self: &Arc<Self>, turn: &mut Turn<'_>, ending: &Ending) -> Result<(), Error> {
         let Some(parent) = turn.chat.spec.parent().map(str::to_owned) else { return Ok(()) };
+        let _alone = self.branching.of(root_of(&turn.chat).into()).lock_owned().await;
+        if self.is_halted(&turn.chat.id).await? {
+            return Ok(());
+        }
         let (mut words, mut after) = (Words::default(), turn.seq);
         let mut hear = |seq: i64, event: &Event| {
             if event.parts_words() {
@@ -182,9 +247,12 @@ impl Chats {
             reason => format!("\n(Its turn has ended early: {}.)", ending.message.as_deref().unwrap_or(reason)),
         };
         let (key, text) = (format!("report {} {}", turn.chat.id, turn.seq), clip(said.trim(), MAX_REPORT) + &how);
-        match async { self.send_between(&turn.chat, &self.by_id(&parent).await?, &key, text.trim(), Vec::new()).await }
-            .await
-        {
+        let deliver = async {
+            let parent = self.by_id(&parent).await?;
+            self.deliver_between(&turn.chat, &parent, &key, text.trim(), Vec::new()).await
+        };
+        let delivered = deliver.await;
+        match delivered {
             Err(error @ Error::Store(_)) => return Err(error),
             Err(error) => turn.notice(format!("this report did not reach the agent that asked for it: {error}")),
             Ok(()) => {}

@@ -26,6 +26,11 @@ struct Conversation<'a> {
     /// answers one.
     wanted: Vec<Approval>,
     turn: Option<i64>,
+    /// Text that may yet be discarded, each piece with the number of its event. A pipe cannot take text back, so it
+    /// gets none until it is final.
+    held: Vec<(i64, String)>,
+    /// The number of the last event whose text has been printed.
+    printed: i64,
     mid_line: bool,
     status: i32,
 }
@@ -45,6 +50,8 @@ pub async fn converse(client: &Client, options: ChatOptions) -> Exit {
         ours: Vec::new(),
         wanted: Vec::new(),
         turn: None,
+        held: Vec::new(),
+        printed: 0,
         mid_line: false,
         status: 0,
     };
@@ -76,6 +83,7 @@ pub async fn converse(client: &Client, options: ChatOptions) -> Exit {
             _ = interrupt.recv() => {
                 // Cancelling stops the current turn, which may be someone else's.
                 if std::mem::replace(&mut cancelled, true) || !talk.turn.is_some_and(|turn| talk.ours.contains(&turn)) {
+                    talk.print_held();
                     return Ok(INTERRUPTED);
                 }
                 client.post(&talk.path("cancel"), &()).await?;
@@ -83,6 +91,7 @@ pub async fn converse(client: &Client, options: ChatOptions) -> Exit {
         }
         cancelled &= talk.turn.is_some();
     }
+    talk.print_held();
     if !once && !is_visiting {
         // It has been seen here, so the app need not mark it as unread.
         let read = ChatChange { read: Some(talk.chat.last_seq), ..ChatChange::default() };
@@ -177,13 +186,26 @@ impl Conversation<'_> {
         self.chat.last_seq = seq;
         let text = |name: &str| fields[name].as_str().unwrap_or_default();
         let shown = !self.once || self.turn.is_some_and(|turn| self.ours.contains(&turn));
+        if matches!(kind.as_str(), "tool_call" | "turn_ended") {
+            self.print_held();
+        }
         match kind.as_str() {
             "turn_started" => self.turn = fields["turn"].as_i64(),
             "agent_text" if shown => {
-                let answer =
-                    if std::io::stdout().is_terminal() { output::plain(text("text")) } else { text("text").to_owned() };
-                output::raw(answer.as_bytes());
-                self.mid_line = !answer.ends_with('\n');
+                self.held.push((seq, text("text").to_owned()));
+                let may_be_discarded = self.turn.is_some() && self.chat.harness != "shell";
+                if std::io::stdout().is_terminal() || !may_be_discarded {
+                    self.print_held();
+                }
+            }
+            "answer_discarded" if shown => {
+                let [first, last] = ["first", "last"].map(|name| fields[name].as_i64().unwrap_or_default());
+                self.held.retain(|(seq, _)| !(first..=last).contains(seq));
+                if self.printed >= first {
+                    self.printed = 0;
+                    self.end_line();
+                    note("note: the answer above broke off, and starts again below");
+                }
             }
             "tool_call" if shown => self.aside(format_args!("[{}]", text("title"))),
             "agent_file" if shown => {
@@ -229,6 +251,15 @@ impl Conversation<'_> {
             _ => {}
         }
         Ok(())
+    }
+
+    fn print_held(&mut self) {
+        for (seq, text) in std::mem::take(&mut self.held) {
+            let text = if std::io::stdout().is_terminal() { output::plain(&text) } else { text };
+            output::raw(text.as_bytes());
+            self.mid_line = !text.ends_with('\n');
+            self.printed = seq;
+        }
     }
 
     fn want(&mut self, open: Approval) {

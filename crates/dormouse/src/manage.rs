@@ -163,7 +163,7 @@ pub async fn chats(client: &Client, command: ChatsCommand) -> anyhow::Result<()>
         }
         ChatsCommand::Cancel { id } => {
             if client.post(&format!("{}/cancel", path(&id)), &()).await?.json::<Accepted>().await?.seq.is_none() {
-                note("no turn is under way");
+                note("no turn is under way in this chat; any task agents below it are stopped");
             }
         }
         ChatsCommand::Rename { id, title } => {

@@ -35,7 +35,7 @@ pub use host::{Host, HostPattern};
 pub use limits::Limits;
 pub use own::ask;
 pub use policy::{Groups, HeaderRule, Policy, Ports, Rule};
-pub use secrets::Secret;
+pub use secrets::{Redactor, Secret};
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}

@@ -22,6 +22,7 @@ mod sealing;
 mod secrets;
 mod snapshots;
 mod steps;
+mod stops;
 mod triggers;
 mod users;
 
@@ -48,6 +49,7 @@ pub use private::{Change, Whose};
 pub use sandboxes::SandboxRow;
 pub use secrets::SecretRow;
 pub use snapshots::SnapshotRow;
+pub use stops::Stopped;
 pub use triggers::{Trigger, TriggerSpec};
 pub use users::{User, key_id};
 

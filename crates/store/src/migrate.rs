@@ -18,6 +18,7 @@ pub const STEPS: &[&str] = &[
     include_str!("../migrations/0012_idempotency.sql"),
     include_str!("../migrations/0014_revocations.sql"),
     include_str!("../migrations/0015_branches.sql"),
+    include_str!("../migrations/0016_halted.sql"),
 ];
 
 pub async fn run(pool: &SqlitePool, steps: &[&'static str]) -> Result<()> {

@@ -28,7 +28,7 @@ use tokio::sync::RwLock;
 
 pub use builds::{Build, Builds};
 pub use dormouse_oci::Limits;
-pub use harnesses::{HARNESS_MOUNT, HarnessSpec, ModelApi, installable, model_api, rest_before_sleep};
+pub use harnesses::{HARNESS_MOUNT, HarnessSpec, ModelApi, installable, model_api};
 pub use names::{DEFAULT_TAG, Version, split_tag};
 pub use skills::{MAX_SKILL, SKILLS_MOUNT, Skill, Skills};
 

@@ -102,7 +102,7 @@ export interface Chat {
   end_user?: string | null;
   harness: string;
   title: string | null;
-  latest: { kind: "sent" | "finished" | "failed" | "stopped" | "needs_you"; text: string } | null;
+  latest: { kind: "sent" | "finished" | "failed" | "stopped" | "needs_you" | "notified"; text: string } | null;
   unread: boolean;
   sandbox: string;
   sandbox_state: string | null;
@@ -168,6 +168,7 @@ export type ChatEvent = { seq: number; time: string } & (
   | { type: "user_message"; text: string; files?: ChatFile[]; key?: string; from?: string }
   | { type: "turn_started"; turn: number }
   | { type: "agent_text" | "agent_thought" | "notice"; text: string }
+  | { type: "answer_discarded"; first: number; last: number }
   | { type: "agent_file"; file: ChatFile }
   | { type: "tool_call" | "tool_update"; id: string; title: string | null; input: unknown }
   | { type: "tool_output"; id: string; text: string }

@@ -196,7 +196,7 @@ export function ChatScreen({ chat }: { chat: Chat }): VNode {
                   : "Waking its computer…"}
               </Waiting>
             )}
-            {chat.repository && chat.waiting === 0 && chat.latest?.kind === "finished" && (
+            {chat.repository && chat.waiting === 0 && ["finished", "notified"].includes(chat.latest?.kind ?? "") && (
               <a class="aside spread" href={`#/chat/${chat.id}/changes`}>
                 <Icon name="branch" /> Review the changes
               </a>

@@ -4,6 +4,7 @@ import type { VNode } from "preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { chatPath, request } from "../api/http";
 import type { Chat } from "../api/types";
+import { below } from "../state/inbox";
 import { send } from "../state/outbox";
 import { useAction } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
@@ -116,7 +117,7 @@ export function Composer({ chat, onSend }: { chat: Chat; onSend: () => void }): 
           onPaste={(event) => take(event, event.clipboardData)}
           {...(isShell && VERBATIM)}
         />
-        {chat.waiting > 0 && (
+        {(chat.waiting > 0 || below(chat).some(([task]) => task.waiting > 0)) && (
           <IconButton
             icon="stop"
             label="Stop"

@@ -43,7 +43,7 @@ pub enum ChatsCommand {
         /// `allow`, `reject`, or an option's id or kind
         option: String,
     },
-    /// Stop a chat's current turn
+    /// Stop a chat's current turn, and its task agents
     Cancel { id: String },
     /// Show what a chat has changed in its repository
     Diff {

@@ -156,7 +156,7 @@ async fn send_message(
     Ok((StatusCode::ACCEPTED, Json(Accepted { seq: Some(seq) })))
 }
 
-/// Stops the current turn. Messages behind it still get theirs.
+/// Stops the current turn, and the task agents below the chat. Your messages behind it still get theirs.
 #[utoipa::path(post, path = "/api/v1/chats/{id}/cancel", params(("id" = String, Path)), responses((status = 202, body = Accepted)))]
 async fn cancel_turn(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<(StatusCode, Json<Accepted>)> {
     Ok((StatusCode::ACCEPTED, Json(Accepted { seq: app.chats.cancel(&chat).await? })))

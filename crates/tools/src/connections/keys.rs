@@ -3,9 +3,9 @@
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use dormouse_api::tools as api;
+use dormouse_gateway::Redactor;
 use dormouse_store::{now, random};
 use secrecy::ExposeSecret;
-use serde_json::Value;
 
 use super::{Connections, Held, Kind, Spec};
 use crate::mcp::Trouble;
@@ -14,8 +14,6 @@ use crate::{Desk, Error, Output, lock, oauth};
 const SIGN_IN_MS: i64 = 15 * 60_000;
 /// A token is renewed this long before its end.
 const EARLY_MS: i64 = 60_000;
-/// A shorter one would be found in any text.
-const SHORTEST_SECRET: usize = 6;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Part {
@@ -51,36 +49,18 @@ fn stale_sign_in() -> Error {
     Error::Missing("this sign-in has been used or has expired; connect again".into())
 }
 
-pub fn scrub(text: String, secrets: &[String]) -> String {
-    secrets
-        .iter()
-        .fold(text, |text, secret| if text.contains(secret) { text.replace(secret, "[secret]") } else { text })
-}
-
-fn scrub_value(value: &mut Value, secrets: &[String]) {
-    match value {
-        Value::String(text) => *text = scrub(std::mem::take(text), secrets),
-        Value::Array(all) => all.iter_mut().for_each(|one| scrub_value(one, secrets)),
-        Value::Object(all) => all.values_mut().for_each(|one| scrub_value(one, secrets)),
-        _ => {}
-    }
-}
-
-pub fn scrub_output(mut output: Output, secrets: &[String]) -> Output {
-    scrub_value(&mut output.value, secrets);
-    Output { text: scrub(output.text, secrets), ..output }
+pub fn scrub_output(mut output: Output, redactor: &Redactor) -> Output {
+    redactor.redact_json(&mut output.value);
+    Output { text: redactor.redact(&output.text), ..output }
 }
 
 impl Connections {
-    pub(super) async fn secrets(&self, owner: &str, spec: &Spec) -> Vec<String> {
-        let mut all = Vec::new();
+    pub(super) async fn redactor(&self, owner: &str, spec: &Spec) -> Redactor {
+        let mut values = Vec::new();
         for part in Part::ALL {
-            let value = self.store.sealed_value(owner, &part.name(spec)).await.ok().flatten();
-            all.extend(
-                value.map(|value| value.expose_secret().to_owned()).filter(|value| value.len() >= SHORTEST_SECRET),
-            );
+            values.extend(self.store.sealed_value(owner, &part.name(spec)).await.ok().flatten());
         }
-        all
+        Redactor::new(values.iter().map(|value| value.expose_secret()))
     }
 
     pub(crate) fn take_sign_in(&self, state: &str) -> Result<SignIn, Error> {
@@ -138,7 +118,7 @@ impl Held<'_> {
     }
 
     pub(super) async fn scrub(&self, text: String) -> String {
-        scrub(text, &self.all.secrets(self.owner, &self.spec).await)
+        self.all.redactor(self.owner, &self.spec).await.redact(&text)
     }
 
     /// With `is_fresh`, a token is renewed whatever its age.

@@ -374,18 +374,18 @@ impl Connections {
                     Err(trouble) => Err(trouble),
                 },
             };
-            let secrets = self.secrets(owner, &spec).await;
+            let redactor = self.redactor(owner, &spec).await;
             let failure = match made {
                 Ok(Reply { output, secret_message }) => {
-                    return Ok(Reply { output: keys::scrub_output(output, &secrets), secret_message });
+                    return Ok(Reply { output: keys::scrub_output(output, &redactor), secret_message });
                 }
                 Err(Trouble::Stale) if !std::mem::replace(&mut is_fresh, true) => continue,
                 Err(Trouble::SignIn(_)) if spec.oauth.is_some() && !std::mem::replace(&mut is_fresh, true) => continue,
-                Err(Trouble::Unknown(why)) => Failure::Unknown(keys::scrub(why, &secrets)),
+                Err(Trouble::Unknown(why)) => Failure::Unknown(redactor.redact(&why)),
                 Err(trouble @ Trouble::SignIn(_)) => {
                     Failure::Failed(format!("{}; the owner must connect `{name}` again", trouble.text()))
                 }
-                Err(trouble) => Failure::Failed(keys::scrub(trouble.text(), &secrets)),
+                Err(trouble) => Failure::Failed(redactor.redact(&trouble.text())),
             };
             return Err(failure);
         }

@@ -24,8 +24,14 @@ impl Turn {
             .collect()
     }
 
+    /// The agent's text, without the pieces that were discarded.
     pub fn text(&self) -> String {
-        self.all("agent_text", "text").concat()
+        let is_discarded = |piece: &Value| {
+            let mut discards = self.0.iter().filter(|event| event["type"] == "answer_discarded");
+            discards.any(|event| (event["first"].as_u64()..=event["last"].as_u64()).contains(&piece["seq"].as_u64()))
+        };
+        let pieces = self.0.iter().filter(|event| event["type"] == "agent_text" && !is_discarded(event));
+        pieces.map(|event| event["text"].as_str().unwrap()).collect()
     }
 
     pub fn notices(&self) -> String {

@@ -2,8 +2,11 @@
 
 use std::process::Command;
 
+use serde_json::{Value, json};
+
 use super::mail::{ADD, Post};
 use super::{agent, open_approval, task, with_model};
+use crate::support::chat::Chat;
 use crate::support::daemon::tool;
 use crate::support::script::commands;
 use crate::support::sdk::NODE;
@@ -43,7 +46,7 @@ fn task_agents_use_a_real_server_and_real_mail_and_no_crash_sends_a_mail_twice()
     let [first, second] = jobs.map(|(name, job)| format!("tools agent_message start --name {name} --task '{job}'"));
     main.say(&commands(&[&first, &second])).answer();
     let report = |from: &str, index: usize| {
-        let of = |event: serde_json::Value| {
+        let of = |event: Value| {
             event["text"]
                 .as_str()
                 .filter(|text| text.starts_with(&format!("From the agent `{from}`")))
@@ -99,4 +102,38 @@ fn task_agents_use_a_real_server_and_real_mail_and_no_crash_sends_a_mail_twice()
         host.json(&["ls"]).as_array().unwrap().iter().map(|sandbox| &sandbox["name"]).collect::<Vec<_>>(),
         ["tool-everything"]
     );
+}
+
+fn describe(chat: &Chat) -> Value {
+    chat.host.api("GET", &format!("/api/v1/chats/{}", chat.id), Value::Null).1
+}
+
+#[test]
+fn stopping_a_chat_stops_its_task_agents_and_nothing_wakes_it_again() {
+    let (host, _model) = with_model("", "");
+    let main = agent(&host, "helper", &["--harness", "builtin", "--approve", "auto"]);
+    let start = "tools agent_message start --name slow --task 'HANG first'";
+    main.say(&commands(&[start, "tools agent_message send slow 'HANG second'"])).answer();
+    let slow = task(&host, "slow");
+    eventually("its first words", || slow.events().into_iter().find(|event| event["type"] == "agent_text"));
+
+    assert_eq!(main.post("/cancel", json!({})).0, 202);
+    for index in 0..2 {
+        assert_eq!(slow.woken_by("agent", index).reason(), "cancelled");
+    }
+    // A report would have been stored before the end of its turn.
+    assert!(main.sent_by("agent").is_empty());
+
+    main.say(&commands(&["tools agent_message send slow Again"])).answer();
+    assert_has(&main.woken_by("agent", 0).answer(), "Heard: Again");
+}
+
+#[test]
+fn a_notification_does_not_make_a_running_turn_look_finished() {
+    let (host, _model) = with_model("", "");
+    let chat = agent(&host, "helper", &["--harness", "builtin", "--approve", "auto"]);
+    chat.send(&commands(&["tools notify send --text Halfway; sleep 600"]));
+    let notified = eventually("the news", || Some(describe(&chat)).filter(|now| now["latest"]["text"] == "Halfway"));
+    assert_eq!(notified["latest"]["kind"], "notified");
+    assert_eq!((&notified["waiting"], &notified["unread"]), (&json!(1), &json!(true)));
 }
