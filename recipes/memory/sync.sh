@@ -1,6 +1,7 @@
 #!/bin/sh
 # Commits what is uncommitted in /memory, hands it to the server, which merges it, and takes what the server has.
-# Its arguments are the memory's id, the author, and a message. Its last line is the commit that the server has.
+# Its arguments are the memory's id, the author, a message, and `stopping` if the sandbox is about to stop.
+# Its last line is the commit that the server has.
 set -eu
 command -v git >/dev/null || { echo "the sandbox's template has no git" >&2; exit 1; }
 if ! [ -w /memory ]; then
@@ -77,6 +78,26 @@ add() {
 
 unmerged() { git diff --name-only --diff-filter=U; }
 
+# Copies the files that other branches and stashes have changed into `.git/unsaved/$2`, where the server finds them
+# when the sandbox ends. `$1` is the commit whose work is saved in the usual way.
+set_aside() (
+    export GIT_INDEX_FILE=.git/aside-index
+    for ref in $(git for-each-ref --format='%(refname:short)' refs/heads) $(git stash list --format=%gd); do
+        [ -n "$(git rev-list -1 "$ref" --not "$1" origin/main --)" ] || continue
+        folder=".git/unsaved/$2/$ref/"
+        git -c core.splitIndex=false read-tree "$ref"
+        # A branch with no history in common is taken whole.
+        { git diff -z --name-only --diff-filter=d "$1...$ref" -- 2>/dev/null || git ls-files -z; } |
+            git checkout-index -f -z --stdin --prefix="$folder"
+        # A stash holds untracked files in a third parent.
+        if git rev-parse -q --verify "$ref^3" >/dev/null; then
+            git -c core.splitIndex=false read-tree "$ref^3"
+            git checkout-index -f -a --prefix="$folder"
+        fi
+    done
+    rm -f "$GIT_INDEX_FILE"
+)
+
 # The server's history has been replaced, to forget something. Only the commits that the server never had are carried
 # over, and they give way only in files that were changed by that. `refs/carry` keeps them until that is done.
 start_over() {
@@ -93,9 +114,12 @@ start_over() {
         git diff --cached --quiet || git commit -q -C "$own"
     done
     git for-each-ref --format='delete %(refname)' --no-merged=HEAD | git update-ref --stdin
-    rm -rf .git/logs .git/ORIG_HEAD .git/FETCH_HEAD .git/AUTO_MERGE
+    # Git's notes to itself hold old messages and names.
+    rm -rf .git/logs .git/*_HEAD .git/*MSG .git/AUTO_MERGE .git/MERGE_RR .git/rr-cache .git/rebase-merge \
+        .git/rebase-apply .git/sequencer .git/index .git/sharedindex.* .git/unsaved/current
+    git read-tree HEAD
+    git update-index -q --refresh
     git update-ref refs/pushed/start origin/main
-    git update-index --clear-resolve-undo
     git gc -q --prune=now
     push HEAD
     git fetch -q
@@ -107,10 +131,15 @@ if [ -z "${is_new:-}" ]; then
     [ ! -e .git/refs/carry ] || start_over
     add
     if ! git diff --cached --quiet || [ -e .git/MERGE_HEAD ]; then git commit -q -m "$3"; fi
+    if [ -n "${4:-}" ]; then
+        rm -rf .git/unsaved/current
+        set_aside HEAD current
+    fi
     branch=$(git symbolic-ref -q HEAD || true)
     said=$({ push HEAD && { [ "$branch" = refs/heads/main ] || push main; }; } 2>&1) || is_refused=yes
     git fetch -q
     if ! git merge-base HEAD origin/main >/dev/null; then
+        set_aside HEAD earlier
         git update-ref refs/carry HEAD
         start_over
     else
@@ -119,4 +148,5 @@ if [ -z "${is_new:-}" ]; then
     fi
     [ "$branch" != refs/heads/main ] || git merge -q --no-edit origin/main
 fi
+[ -z "$(find .git/unsaved ! -type d 2>/dev/null | head -n 1)" ] || echo 'work is set aside'
 git rev-parse origin/main

@@ -52,9 +52,11 @@ test("an agent's notes are read, edited, undone and forgotten", async ({ device 
   await phone.go("#/memory");
   await phone.button("Forget something for good").tap();
   await page.getByLabel("Texts").fill("48151623");
+  await phone.button("Show what will change").tap();
+  await expect(page.getByText("code is 48151623")).toBeVisible();
   await phone.look("memory-forget");
   await phone.button("Forget").tap();
-  await expect(page.getByText("It is gone from the server and the mirror")).toBeVisible();
+  await expect(page.getByText(/places? changed/)).toBeVisible();
   const { id } = (await api("GET", "/api/v1/memory/commits")).find(({ subject }) => subject === "Note a code");
   expect((await api("GET", `/api/v1/memory/commits/${id}`))[0].patch).toContain("code is [forgotten].");
   await phone.button("Close").tap();

@@ -5,6 +5,8 @@ use utoipa::ToSchema;
 
 /// Names the end user that a request is for.
 pub const END_USER_HEADER: &str = "dormouse-user";
+/// On the answer to a delete, says that work in the sandbox's memory could not be saved and has been kept.
+pub const NOTICE_HEADER: &str = "dormouse-notice";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Memory {
@@ -135,7 +137,63 @@ pub struct Compacted {
 pub struct Forget {
     /// Files and folders.
     pub paths: Vec<String>,
+    /// Each is matched by whole words, as a search for it in quotes is.
     pub texts: Vec<String>,
+    /// Only says what would change.
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct Forgotten {
+    #[serde(flatten)]
+    pub memory: Memory,
+    pub dry_run: bool,
+    /// How many places have changed, or would. Each version of a file counts.
+    pub places: usize,
+    /// How many notes, chats and other things those are in.
+    pub things: usize,
+    /// The first 200 of those things.
+    pub changes: Vec<ForgottenIn>,
+    /// What may still hold it.
+    pub beyond_reach: Vec<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct ForgottenIn {
+    /// `note`, `name`, `removed_file`, `commits`, `observations`, `unsaved`, `clone`, `chat`, `attachment`,
+    /// `model_steps`, `approvals`, `automation` or `calls`.
+    pub kind: String,
+    /// A path, or the id of a chat or a sandbox.
+    pub name: String,
+    pub places: usize,
+    /// In a dry run, the first place with the words around it.
+    pub sample: Option<String>,
+}
+
+/// What a sandbox had in `/memory` that could not be saved.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct Unsaved {
+    pub id: String,
+    pub sandbox: String,
+    pub time: String,
+    /// Why it could not be saved.
+    pub reason: String,
+    pub files: Vec<UnsavedFile>,
+    /// Whether it is still on the sandbox's disk, which is kept as the snapshot of this id. It then lists no files.
+    pub on_disk: bool,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct UnsavedFile {
+    pub path: String,
+    pub size: u64,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct RestoreUnsaved {
+    /// With none, all of its files.
+    pub paths: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]

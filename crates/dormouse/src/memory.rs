@@ -1,5 +1,8 @@
 //! `memory` and `end-user`.
 
+mod forget;
+mod unsaved;
+
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -96,19 +99,10 @@ pub async fn memory(client: Client, command: MemoryCommand) -> anyhow::Result<()
         MemoryCommand::Undo { commit } => {
             drop(remote.client.send(remote.request(Method::POST, &format!("/commits/{}/undo", encode(commit)))).await?)
         }
-        MemoryCommand::Forget { path: paths, text: texts } => {
-            let memory: Memory =
-                remote.answer(remote.request(Method::POST, "/forget").json(&Forget { paths, texts })).await?;
-            memory.problems.iter().for_each(|problem| note(format_args!("warning: {}", plain(problem))));
-            note(if memory.behind {
-                "it is gone from the server, and goes from the storage once that can be written"
-            } else {
-                "it is gone from the server and the storage"
-            });
-            note(
-                "chats, backups and your own clones keep what they have; clone the memory again to go on pushing to it",
-            );
+        MemoryCommand::Forget { path: paths, text: texts, yes, dry_run, format } => {
+            forget::run(&remote, Forget { paths, texts, dry_run }, yes, format).await?
         }
+        MemoryCommand::Unsaved { command } => unsaved::run(&remote, command).await?,
         MemoryCommand::Compact => {
             note(format_args!("coarser notes written: {}", remote.post::<Compacted>("/compact").await?.notes))
         }

@@ -75,7 +75,7 @@ impl Memory {
 }
 
 /// Gives only so many bytes more.
-struct Limited<'a, R>(R, &'a Cell<u64>);
+pub struct Limited<'a, R>(pub R, pub &'a Cell<u64>);
 
 impl<R: Read> Read for Limited<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {

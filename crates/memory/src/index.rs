@@ -46,7 +46,7 @@ fn is_hidden(path: &str) -> bool {
     path.split('/').any(|part| part.starts_with('.'))
 }
 
-fn is_text(path: &str) -> bool {
+pub fn is_text(path: &str) -> bool {
     links::is_note(path) || [".txt", ".canvas"].iter().any(|ending| path.ends_with(ending))
 }
 

@@ -6,6 +6,7 @@
 mod browse;
 mod check;
 mod credentials;
+mod eraser;
 mod forget;
 mod git;
 mod history;
@@ -13,21 +14,27 @@ mod import;
 mod index;
 mod journal;
 mod links;
+mod matcher;
 mod memories;
 mod mirror;
 mod note;
 mod observations;
 mod recall;
 mod repository;
+mod rewrite;
 mod search;
+mod stem;
 mod storage;
+mod survey;
 mod text;
 mod timeline;
 mod transfer;
+mod unsaved;
 
 pub use browse::{Entry, Page};
 pub use check::{Problem, Report};
 pub use credentials::Credentials;
+pub use eraser::Eraser;
 pub use forget::Forget;
 pub use history::{Commit, FileChange};
 pub use import::Imported;
@@ -36,8 +43,10 @@ pub use memories::{Memories, Memory, Settings, Status, Whose};
 pub use repository::{Author, MAX_FILE};
 pub use search::Hit;
 pub use storage::{Bucket, Storage};
+pub use survey::{Found, Pass, Survey};
 pub use timeline::Summariser;
 pub use transfer::Service;
+pub use unsaved::{Unsaved, UnsavedFile};
 
 /// What an agent, and whoever opens the repository, is told of its layout.
 const CONVENTIONS: &str = include_str!("../../../recipes/memory/conventions.md");

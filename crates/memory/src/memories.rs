@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::repository::{Repository, lay_out};
-use crate::{Author, CONVENTIONS, Credentials, Error, Result, Storage, Summariser, blocking, text};
+use crate::{Author, CONVENTIONS, Credentials, Error, Result, Storage, Summariser, Unsaved, blocking, text};
 
 const REPOSITORY: &str = "repository.git";
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -163,6 +163,11 @@ impl Memory {
 
     pub fn status(&self) -> Status {
         let storage = &self.settings.storage;
+        let mut problems = self.problems();
+        match self.unsaved() {
+            Ok(unsaved) => problems.extend(unsaved.iter().map(Unsaved::notice)),
+            Err(error) => problems.push(format!("the unsaved work cannot be listed: {error}")),
+        }
         Status {
             head: self.head(),
             bytes: self.repository.size(),
@@ -172,7 +177,7 @@ impl Memory {
             observations: storage.url(&self.observations_prefix()),
             is_behind: self.is_behind(),
             mirrored_at: self.record().mirrored.map(|(_, time)| time),
-            problems: self.problems(),
+            problems,
         }
     }
 

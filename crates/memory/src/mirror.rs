@@ -5,10 +5,8 @@
 use std::io::{BufRead, Seek, SeekFrom, Write};
 
 use dormouse_store::fault;
-use futures_util::TryStreamExt;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStoreExt, PutMode};
-use tokio::io::AsyncWriteExt;
 
 use crate::git::is_commit_id;
 use crate::repository::{MAIN, quoted};
@@ -93,13 +91,7 @@ impl Memory {
                 repository.max_size >> 20
             )));
         }
-        let (mut file, mut chunks) =
-            (repository.scratch()?, self.settings.storage.objects.get(&bundle.location).await?.into_stream());
-        let mut writing = tokio::fs::File::from_std(file.try_clone()?);
-        while let Some(chunk) = chunks.try_next().await? {
-            writing.write_all(&chunk).await?;
-        }
-        writing.flush().await.and_then(|()| file.rewind())?;
+        let mut file = self.settings.storage.download(&bundle.location, repository.scratch()?).await?;
         let head = std::io::BufReader::new(std::io::Read::take(&file, 1 << 20)).split(b'\n').map_while(Result::ok);
         let pack = head.take_while(|line| !line.is_empty()).map(|line| line.len() as u64 + 1).sum::<u64>() + 1;
         file.seek(SeekFrom::Start(pack))?;
@@ -158,16 +150,8 @@ impl Memory {
             })
             .await?;
             if bundles.iter().all(|bundle| commit_of(bundle) != Some(&head)) {
-                let mut file = tokio::fs::File::from_std(self.bundle(&head).await?);
-                let mut upload = object_store::buffered::BufWriter::new(
-                    storage.objects.clone(),
-                    self.key(&format!("{MAIN}/{head}.bundle"))?,
-                )
-                .with_max_concurrency(2);
-                let copied = async { tokio::io::copy(&mut file, &mut upload).await.and(upload.shutdown().await) }.await;
-                copied.map_err(|error| {
-                    Error::Outside(format!("the storage failed: {}", crate::text::clip(&error.to_string(), 400)))
-                })?;
+                let bundle = self.bundle(&head).await?;
+                storage.upload(self.key(&format!("{MAIN}/{head}.bundle"))?, bundle).await?;
             }
             fault::step("mirror.uploaded")?;
             storage.objects.put(&self.key("HEAD")?, MAIN.into()).await?;

@@ -1,23 +1,79 @@
 //! The raw stream of events, as batches of JSON lines in the storage. They wait in the memory's folder until they are sent.
 
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use fs_err as fs;
 use object_store::{ObjectMeta, ObjectStoreExt};
+use serde_json::Value;
 
-use crate::{Error, Memory, Result, blocking, text};
+use crate::eraser::is_binary;
+use crate::forget::Plan;
+use crate::{Eraser, Error, Found, Memory, Pass, Result, Survey, blocking, text};
 
 const WAITING: &str = "observations";
 const BATCH: u64 = 8 << 20;
-/// A sandbox may have added a larger one, which is passed over.
-pub const MAX_OBJECT: u64 = 64 << 20;
+/// A sandbox may have added a larger one, which a search passes over.
+const MAX_OBJECT: u64 = 64 << 20;
 const MAX_SEARCHED: u64 = 1 << 30;
+/// The fields that say which event a line is. Forgetting leaves them.
+const LABELS: [&str; 6] = ["type", "chat", "agent", "seq", "time", "turn"];
 
 fn files_in(folder: &Path) -> Vec<PathBuf> {
     let mut all: Vec<_> = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
     all.retain(|path| path.extension().is_some_and(|ending| ending == "jsonl"));
     all.sort();
     all
+}
+
+/// The name of an object below its memory's prefix.
+fn name_of(object: &ObjectMeta) -> &str {
+    let location: &str = object.location.as_ref();
+    location.splitn(3, '/').last().unwrap_or_default()
+}
+
+/// Copies a batch without what is to be forgotten. If it returns no places, the copy is not to be used.
+fn erase_in_batch(eraser: &Eraser, mut from: impl BufRead, mut to: impl Write) -> io::Result<Found> {
+    let mut found = Found::default();
+    // Lines that are no JSON gather here, since a text may wrap over them.
+    let mut plain = Vec::new();
+    loop {
+        let mut line = Vec::new();
+        from.by_ref().take(MAX_OBJECT).read_until(b'\n', &mut line)?;
+        if is_binary(&line) {
+            return Ok(Found { is_left_in_binary: true, ..Found::default() });
+        }
+        let event = serde_json::from_slice::<serde_json::Map<String, Value>>(&line).ok();
+        if line.is_empty() || event.is_some() || plain.len() as u64 > BATCH {
+            found += eraser.bytes(&mut plain);
+            to.write_all(&std::mem::take(&mut plain))?;
+        }
+        if line.is_empty() {
+            to.flush()?;
+            return Ok(found);
+        }
+        // An event that names a file which is to go most likely holds its text.
+        if eraser.mentions_a_path(&line) {
+            found += Found::whole();
+            continue;
+        }
+        let Some(mut event) = event else {
+            plain.extend(line);
+            continue;
+        };
+        let fields = event.iter_mut().filter(|(name, _)| !LABELS.contains(&name.as_str()));
+        let places_before = found.places;
+        for (_, field) in fields {
+            found += eraser.json(field);
+        }
+        if found.places == places_before {
+            to.write_all(&line)?;
+        } else {
+            writeln!(to, "{}", Value::Object(event))?;
+        }
+    }
 }
 
 impl Memory {
@@ -73,7 +129,7 @@ impl Memory {
     }
 
     /// Calls `each` with the name and content of every batch, newest first, until it returns false.
-    pub async fn read_observations(&self, mut each: impl FnMut(&str, Vec<u8>) -> Result<bool>) -> Result<()> {
+    async fn read_observations(&self, mut each: impl FnMut(&str, Vec<u8>) -> Result<bool>) -> Result<()> {
         let _storing = self.storing.lock().await;
         for file in self.unsent().iter().rev() {
             if !each(&file.file_name().unwrap_or_default().to_string_lossy(), fs::read(file)?)? {
@@ -81,12 +137,62 @@ impl Memory {
             }
         }
         for object in self.observation_objects().await?.iter().filter(|object| object.size <= MAX_OBJECT) {
-            let name = object.location.as_ref().splitn(3, '/').last().unwrap_or_default();
-            if !each(name, self.settings.storage.read(&object.location).await?.unwrap_or_default())? {
+            if !each(name_of(object), self.settings.storage.read(&object.location).await?.unwrap_or_default())? {
                 break;
             }
         }
         Ok(())
+    }
+
+    /// Calls `each` with the name and content of every batch, however large.
+    pub async fn export_observations(&self, mut each: impl FnMut(&str, File) -> io::Result<()>) -> Result<()> {
+        let _storing = self.storing.lock().await;
+        for file in self.unsent() {
+            each(&file.file_name().unwrap_or_default().to_string_lossy(), File::open(&file)?)?;
+        }
+        for object in self.observation_objects().await? {
+            let content = self.settings.storage.download(&object.location, self.repository.scratch()?).await?;
+            each(name_of(&object), content)?;
+        }
+        Ok(())
+    }
+
+    /// Forgets in the batches that wait in the memory's folder.
+    pub(crate) async fn erase_in_unsent(&self, plan: &Arc<Plan>, pass: Pass) -> Result<Survey> {
+        let plan = plan.clone();
+        let files = self.unsent();
+        blocking(move || {
+            let mut survey = Survey::default();
+            for file in files {
+                let mut kept = Vec::new();
+                let found = erase_in_batch(&plan.in_messages, BufReader::new(File::open(&file)?), &mut kept)?;
+                if found.places > 0 && pass == Pass::Change {
+                    dormouse_store::write_private(&file, &kept)?;
+                }
+                survey.add("observations", &file.file_name().unwrap_or_default().to_string_lossy(), found);
+            }
+            Ok(survey)
+        })
+        .await
+    }
+
+    /// Forgets in the batches that are in the storage. None is held in RAM, since a sandbox may add one of any size.
+    pub(crate) async fn erase_in_sent(&self, plan: &Arc<Plan>, pass: Pass) -> Result<Survey> {
+        let storage = &self.settings.storage;
+        let mut survey = Survey::default();
+        for object in self.observation_objects().await? {
+            let batch = storage.download(&object.location, self.repository.scratch()?).await?;
+            let mut kept = self.repository.scratch()?;
+            let copy = BufWriter::new(kept.try_clone()?);
+            let plan = plan.clone();
+            let found = blocking(move || Ok(erase_in_batch(&plan.in_messages, BufReader::new(batch), copy)?)).await?;
+            if found.places > 0 && pass == Pass::Change {
+                kept.rewind()?;
+                storage.upload(object.location.clone(), kept).await?;
+            }
+            survey.add("observations", name_of(&object), found);
+        }
+        Ok(survey)
     }
 
     /// The newest lines that have every word of `query`.

@@ -1,5 +1,7 @@
 //! Where mirrors and observations go: an S3 bucket, or a folder. Nothing about it is taken from the environment.
 
+use std::fs::File;
+use std::io::Seek;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,8 +12,9 @@ use object_store::client::{HttpClient, HttpConnector};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{ClientOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
+use tokio::io::AsyncWriteExt;
 
-use crate::Result;
+use crate::{Error, Result, text};
 
 /// It has no `Debug`, so that it cannot be logged.
 #[derive(Clone)]
@@ -98,6 +101,30 @@ impl Storage {
             Err(object_store::Error::NotFound { .. }) => Ok(None),
             found => Ok(Some(found?.bytes().await?.into())),
         }
+    }
+
+    /// Copies an object of any size into the empty `file`, and returns that ready to be read.
+    pub(crate) async fn download(&self, path: &Path, mut file: File) -> Result<File> {
+        let mut chunks = self.objects.get(path).await?.into_stream();
+        let mut writing = tokio::fs::File::from_std(file.try_clone()?);
+        while let Some(chunk) = chunks.try_next().await? {
+            writing.write_all(&chunk).await?;
+        }
+        writing.flush().await?;
+        file.rewind()?;
+        Ok(file)
+    }
+
+    /// Stores the rest of `file` as an object, in parts if it is large.
+    pub(crate) async fn upload(&self, path: Path, file: File) -> Result<()> {
+        let mut file = tokio::fs::File::from_std(file);
+        let mut upload = object_store::buffered::BufWriter::new(self.objects.clone(), path).with_max_concurrency(2);
+        let copy = async {
+            tokio::io::copy(&mut file, &mut upload).await?;
+            upload.shutdown().await
+        };
+        let copied: std::io::Result<()> = copy.await;
+        copied.map_err(|error| Error::Outside(format!("the storage failed: {}", text::clip(&error.to_string(), 400))))
     }
 
     pub(crate) async fn remove(&self, path: &Path) -> Result<()> {

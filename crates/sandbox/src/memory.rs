@@ -1,17 +1,23 @@
 //! When a sandbox's clone of its memory is brought up to date and saved. How that is done is the [`Keeper`]'s business.
+//!
+//! Invariant: a sandbox's disk is removed only once its memory is settled, which means that the work in its clone is
+//! on the host, or that the owner has given it up. Otherwise the disk outlives the sandbox as a snapshot.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use async_trait::async_trait;
 use dormouse_gateway::Io;
+use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
-use crate::layout::DISK;
-use crate::{Error, Guest, Lease, Sandbox};
+use crate::layout::{self, DISK};
+use crate::{Error, Guest, Lease, Sandbox, Snapshot, SnapshotSpec, Spec, blocking};
 
 /// In a sandbox's folder while all that it has written to its memory is known to be on the host.
 const SAVED: &str = "memory-saved";
+/// Marks the snapshot of a deleted sandbox's disk that is kept for the unsaved memory on it.
+pub const KEPT_DISK_LABEL: &str = "unsaved-memory";
 
 /// A stored format: add fields with defaults, and change none.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,7 +33,14 @@ pub trait Keeper: Send + Sync {
     /// After a boot or a wake, before anyone else is let in. With `is_saved`, the clone has nothing new.
     async fn arrive(&self, lease: &Lease, is_saved: bool) -> Result<(), String>;
 
-    async fn save(&self, lease: &Lease) -> Result<(), String>;
+    /// Before the sandbox stops running. Returns false if the clone has further work that a save does not take.
+    async fn save(&self, lease: &Lease) -> Result<bool, String>;
+
+    /// Before the sandbox ends. What cannot be saved is kept on the host, and the text that says so is returned.
+    async fn save_or_keep(&self, lease: &Lease) -> Result<Option<String>, String>;
+
+    /// A sandbox's disk has been kept, since its memory could be neither saved nor copied out.
+    fn disk_is_kept(&self, owner: &str, notice: String);
 
     fn has_service(&self, grant: &MemoryGrant, host: &str) -> bool;
 
@@ -53,11 +66,14 @@ impl Sandbox {
         Some(text)
     }
 
-    /// For before it stops running. Returns whether all is saved; if not, the work stays on its disk.
-    pub(crate) async fn save_memory(self: &Arc<Self>) -> bool {
+    /// For before it stops running, or with `is_ending` before it is destroyed. Returns whether all is on the host.
+    pub(crate) async fn save_memory(self: &Arc<Self>, is_ending: bool) -> bool {
         let Some(lease) = self.hold().filter(|_| self.spec.memory.is_some() && !self.status().stalled) else {
             return false;
         };
+        if is_ending {
+            return self.settle_memory(&lease).await;
+        }
         let saved = tokio::select! {
             saved = self.shared.keeper.save(&lease) => saved,
             () = self.deleted() => return false,
@@ -65,26 +81,120 @@ impl Sandbox {
         if let Err(why) = &saved {
             self.notify(format!("what is new in /memory is not saved, and stays in the sandbox: {why}")).await;
         }
-        saved.is_ok()
+        saved == Ok(true)
     }
 
     pub(crate) fn mark_saved(&self) {
         let _ = std::fs::write(self.folder.join(SAVED), ""); // Else it is saved once more.
     }
 
-    /// Wakes it if it must. The first failure is an error, so that no work is lost unasked.
-    pub(crate) async fn save_before_deleting(&self) -> Result<(), Error> {
-        let has_run = self.folder.join(DISK).exists() && !self.is_untouched_spare();
-        let has_work = self.spec.memory.is_some() && has_run && !self.folder.join(SAVED).exists();
-        if !has_work || *self.doomed.borrow() {
+    /// Whether it has a memory, and has run for its owner.
+    pub fn has_clone(&self) -> bool {
+        let is_spare = self.spec.spare || self.is_untouched_spare();
+        self.spec.memory.is_some() && self.folder.join(DISK).exists() && !is_spare
+    }
+
+    /// Whether its clone may have something that the host has not. That is always so while it runs.
+    pub fn may_have_unsaved_memory(&self) -> bool {
+        self.has_clone() && !self.folder.join(SAVED).exists()
+    }
+
+    /// Lets its disk be removed, whatever is in its clone.
+    pub(crate) fn mark_memory_settled(&self) {
+        self.is_memory_settled.store(true, Ordering::SeqCst);
+    }
+
+    /// Returns whether its work is now on the host.
+    async fn settle_memory(&self, lease: &Lease) -> bool {
+        let settled = tokio::select! {
+            settled = self.shared.keeper.save_or_keep(lease) => settled,
+            () = self.deleted() => return false,
+            () = self.stalled() => return false,
+        };
+        match settled {
+            Ok(notice) => {
+                self.mark_memory_settled();
+                if let Some(notice) = notice {
+                    self.notify(notice).await;
+                }
+                true
+            }
+            Err(reason) => {
+                tracing::warn!(sandbox = %self.id, %reason, "/memory can be neither saved nor copied out");
+                false
+            }
+        }
+    }
+
+    /// Wakes it if it must. If it cannot run, its memory stays unsettled, and so its disk is kept.
+    pub(crate) async fn save_before_deleting(&self) {
+        if !self.may_have_unsaved_memory() || *self.doomed.borrow() {
+            return;
+        }
+        match self.wake().await {
+            Ok(lease) => {
+                self.settle_memory(&lease).await;
+            }
+            Err(error) => tracing::warn!(sandbox = %self.id, %error, "cannot wake in order to save /memory"),
+        }
+    }
+
+    /// For a sandbox that is being destroyed, once its machine has ended. It may be repeated after a crash.
+    pub(crate) async fn release_disk(&self) -> Result<(), Error> {
+        if self.spec.memory.is_none() {
             return Ok(());
         }
-        let save = async { self.shared.keeper.save(&self.wake().await.map_err(|error| error.to_string())?).await };
-        match save.await {
-            Err(why) if !self.is_warned.swap(true, Ordering::SeqCst) => Err(Error::Conflict(format!(
-                "what is new in its /memory cannot be saved, so it is not deleted; delete it again to lose that: {why}"
-            ))),
-            _ => Ok(()),
+        if self.may_have_unsaved_memory() && !self.is_memory_settled.load(Ordering::SeqCst) {
+            self.keep_disk().await?;
         }
+        // The disk goes before the rest, so that a folder which a crash leaves half removed has nothing to keep.
+        let disk = self.folder.join(DISK);
+        blocking(move || layout::unless_missing(fs::remove_file(disk))).await
+    }
+
+    /// Makes the disk a snapshot. It is linked and not copied, so this needs no room and meets no quota.
+    async fn keep_disk(&self) -> Result<(), Error> {
+        // The id comes from the sandbox's, so that a second try makes no second snapshot.
+        let id = self.id.replacen('s', "n", 1);
+        let folder = self.shared.settings.folder_of_snapshot(&id);
+        if folder.exists() {
+            return Ok(());
+        }
+        let labels = [(KEPT_DISK_LABEL.to_owned(), String::new())].into();
+        let spec = Spec { labels, throwaway: false, ..self.spec.clone() };
+        let snapshot = Snapshot {
+            id,
+            owner: self.owner.clone(),
+            name: None,
+            spec: SnapshotSpec { sandbox: self.id.clone(), spec: spec.clone(), ram: false, seed: None },
+            created_at: dormouse_store::now(),
+        };
+        match self.shared.store.add_snapshot(&snapshot).await {
+            Ok(()) | Err(dormouse_store::Error::Taken) => {}
+            Err(error) => return Err(error.into()),
+        }
+
+        let staging = self.shared.scratch.folder()?;
+        let from = self.folder.clone();
+        let to = staging.to_path_buf();
+        blocking(move || {
+            layout::share_disks(&spec, &from, &to)?;
+            fs::hard_link(from.join(DISK), to.join(DISK))?;
+            if layout::is_native(&from) {
+                layout::mark_native(&to)?;
+            }
+            layout::make_durable(&to)?;
+            fs::rename(&to, &folder)?;
+            layout::sync(folder.parent().unwrap_or(&folder))
+        })
+        .await?;
+
+        let notice = format!(
+            "/memory of sandbox {} could not be saved, so its disk is kept as unsaved work {} until it can be read",
+            self.id, snapshot.id
+        );
+        self.shared.keeper.disk_is_kept(&self.owner, notice.clone());
+        self.notify(notice).await;
+        Ok(())
     }
 }

@@ -12,6 +12,7 @@ import { type Status, folderOf, linkTo, memoryPath, nameOf, placeOf } from "./ap
 import { Forget } from "./Forget";
 import { History } from "./History";
 import { NoteScreen } from "./NoteScreen";
+import { Unsaved, listUnsaved } from "./Unsaved";
 
 const PAGE = 200;
 
@@ -91,6 +92,7 @@ function NewNote({ folder, onClose }: { folder: string; onClose: () => void }): 
 function Upkeep(): VNode {
   const [status, action] = [useLoad(() => get<Status>(memoryPath()), []), useAction()];
   const [[forgetting, setForgetting], zone] = [useState(false), Intl.DateTimeFormat().resolvedOptions().timeZone];
+  const unsaved = useLoad(listUnsaved, []).value ?? [];
   const setZone = (): void => action.run(() => request("PATCH", memoryPath(), { time_zone: zone }).then(status.reload));
   return (
     <>
@@ -98,6 +100,12 @@ function Upkeep(): VNode {
         <Problem error={explain(new Error(problem))} />
       ))}
       <div class="group">
+        {unsaved.length > 0 && (
+          <a class="line action" href={placeOf("unsaved")}>
+            <Icon name="file" />
+            Unsaved work ({unsaved.length})
+          </a>
+        )}
         <a class="line action" href={placeOf("changes")}>
           <Icon name="branch" />
           What has changed
@@ -129,6 +137,7 @@ export function MemoryScreen({ kind, what }: { kind?: string; what: string }): V
   const [[adding, setAdding], action] = [useState(false), useAction()];
   if (kind === "note") return <NoteScreen path={what} />;
   if (kind === "changes") return <History path={what} />;
+  if (kind === "unsaved") return <Unsaved />;
   const [query, folder] = kind === "search" ? [what, ""] : ["", what];
   const search = action.submit((field) => {
     (query ? redirect : go)(field("query") ? placeOf("search", field("query")) : "#/memory");

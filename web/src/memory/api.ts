@@ -7,6 +7,22 @@ export interface Status {
   problems: string[];
 }
 
+export interface Forgotten extends Status {
+  dry_run: boolean;
+  places: number;
+  things: number;
+  changes: { kind: string; name: string; places: number; sample: string | null }[];
+  beyond_reach: string[];
+}
+
+export interface UnsavedWork {
+  id: string;
+  sandbox: string;
+  time: string;
+  reason: string;
+  files: { path: string; size: number }[];
+}
+
 export interface Note {
   path: string;
   commit: string;
@@ -27,7 +43,7 @@ export function memoryPath(rest = "", query?: Record<string, string>): string {
   return `/api/v1/memory${rest}${query ? `?${new URLSearchParams(query).toString()}` : ""}`;
 }
 
-export function placeOf(kind: "folder" | "note" | "search" | "changes", what = ""): string {
+export function placeOf(kind: "folder" | "note" | "search" | "changes" | "unsaved", what = ""): string {
   return `#/memory/${kind}/${encodeURIComponent(what)}`;
 }
 

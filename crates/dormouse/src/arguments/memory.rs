@@ -51,15 +51,28 @@ pub enum MemoryCommand {
     },
     /// Take a change back, with a new commit
     Undo { commit: String },
-    /// Take files or texts out of all history, the mirror and the observations. It cannot be undone
+    /// Take files or texts out of the memory, its history and your chats. It cannot be undone
     #[command(group(ArgGroup::new("what").required(true).multiple(true)))]
     Forget {
         /// A file or folder
         #[arg(long, group = "what")]
         path: Vec<String>,
-        /// A text, wherever it stands
-        #[arg(long, group = "what")]
+        /// A text, wherever its words stand together
+        #[arg(long, group = "what", allow_hyphen_values = true)]
         text: Vec<String>,
+        /// Do not show what would change and ask first, as is done on a terminal
+        #[arg(short, long)]
+        yes: bool,
+        /// Only show what would change
+        #[arg(long, conflicts_with = "yes")]
+        dry_run: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Reach the work that sandboxes could not save
+    Unsaved {
+        #[command(subcommand)]
+        command: UnsavedCommand,
     },
     /// Coarsen the timeline now, as is done every hour
     Compact,
@@ -82,6 +95,19 @@ pub enum MemoryCommand {
     /// Answers git's request for a key, in a clone
     #[command(hide = true)]
     Credential { action: String },
+}
+
+#[derive(Subcommand)]
+#[command(defer = true)]
+pub enum UnsavedCommand {
+    /// List it, with its files
+    Ls(Format),
+    /// Write one of its files to stdout
+    Show { id: String, path: String },
+    /// Merge its files, or just the named ones, into the memory
+    Restore { id: String, paths: Vec<String> },
+    /// Discard it for good
+    Rm { id: String },
 }
 
 #[derive(Subcommand)]

@@ -13,6 +13,9 @@ const SYNC: &str = include_str!("../../../../recipes/memory/sync.sh");
 const PREPARE: &str = include_str!("../../../../recipes/memory/prepare.sh");
 /// The script's status when root has yet to make the folder.
 const NOT_PREPARED: Status = Status::Code(3);
+/// The script's line for a clone that has work on other branches or in stashes, which no save takes.
+const HAS_SET_ASIDE: &str = "work is set aside";
+const EMPTY: &str = "[ ! -d /memory ] || find /memory -mindepth 1 -delete";
 const MAX_SAID: usize = 2000;
 /// Past this many, what is known of clones is dropped, which only costs each a fetch.
 const MAX_KNOWN: usize = 10_000;
@@ -28,6 +31,7 @@ pub struct Synced {
     commit: String,
     /// Where what it pushed has met another's change. Not every such file has marks in it.
     pub conflicts: Vec<String>,
+    has_set_aside: bool,
 }
 
 /// Returns how it ended, and the end of what it said.
@@ -65,6 +69,14 @@ async fn run(
     ran.map_err(|error: dormouse_sandbox::Error| error.to_string())
 }
 
+/// Removes all that is in the clone. The next sync makes a new one.
+pub async fn empty(lease: &Lease) -> Result<(), String> {
+    match run(lease, "root", EMPTY, &[], LEAVING.1).await? {
+        (Status::Code(0), _) => Ok(()),
+        (_, said) => Err(format!("cannot empty /memory: {said}")),
+    }
+}
+
 impl Clerk {
     pub(super) fn state_of(&self, sandbox: &str) -> Option<Result<Synced, String>> {
         self.clones.lock().unwrap_or_else(PoisonError::into_inner).get(sandbox).cloned()
@@ -78,11 +90,23 @@ impl Clerk {
         if is_current { Ok(()) } else { self.sync(lease, ARRIVING).await }
     }
 
-    pub(super) async fn sync(&self, lease: &Lease, (message, patience): Occasion) -> Result<(), String> {
-        let (Some(memory), sandbox) = (self.memory_of(lease), &lease.sandbox) else { return Ok(()) };
+    pub(super) async fn sync(&self, lease: &Lease, occasion: Occasion) -> Result<(), String> {
+        self.run_sync(lease, occasion).await.map(drop)
+    }
+
+    /// Returns false if the clone also has work on other branches or in stashes.
+    pub(super) async fn save_before_stopping(&self, lease: &Lease) -> Result<bool, String> {
+        let synced = self.run_sync(lease, LEAVING).await?;
+        Ok(synced.is_none_or(|synced| !synced.has_set_aside))
+    }
+
+    /// Returns `None` if its memory has been erased.
+    async fn run_sync(&self, lease: &Lease, (message, patience): Occasion) -> Result<Option<Synced>, String> {
+        let (Some(memory), sandbox) = (self.memory_of(lease), &lease.sandbox) else { return Ok(None) };
         let _alone = self.turns.take(sandbox.id.clone()).await;
         let author = sandbox.spec.labels.get(AGENT_LABEL).or(sandbox.name.as_ref()).unwrap_or(&sandbox.id);
-        let words = [&*memory.id, author, message];
+        let stopping = if message == LEAVING.0 { "stopping" } else { "" };
+        let words = [&*memory.id, author, message, stopping];
         let synced = async {
             let mut ran = run(lease, "", SYNC, &words, patience).await?;
             if let (NOT_PREPARED, ids) = &ran {
@@ -99,6 +123,7 @@ impl Clerk {
                     Ok(Synced {
                         commit: said.lines().last().unwrap_or_default().into(),
                         conflicts: met.map(|(path, _)| path.into()).collect(),
+                        has_set_aside: said.lines().any(|line| line == HAS_SET_ASIDE),
                     })
                 }
                 (status, said) if said.is_empty() => Err(format!("git ended with {status}")),
@@ -119,6 +144,6 @@ impl Clerk {
             clones.clear();
         }
         clones.insert(sandbox.id.clone(), synced.clone());
-        synced.map(drop)
+        synced.map(Some)
     }
 }

@@ -1,8 +1,11 @@
 //! Ties memories to sandboxes, chats and a model, none of which knows of the others.
 
 mod clones;
+mod forgetting;
 mod guests;
 mod journal;
+mod records;
+mod unsaved;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
@@ -16,7 +19,10 @@ use dormouse_sandbox::{Keeper, Lease, MemoryGrant, SecretSpec, Spec};
 use dormouse_store::{Store, Table};
 use jiff::tz::TimeZone;
 use secrecy::ExposeSecret;
+use tokio::sync::Notify;
 
+pub use self::forgetting::{forget, preview};
+pub use self::unsaved::{kept_disks, recover_disk, tend_unsaved, unsaved_notice};
 use crate::config;
 use crate::error::{Error, Result};
 use crate::turns::Turns;
@@ -26,13 +32,23 @@ pub struct Clerk {
     store: Store,
     /// By sandbox: the commit that its clone has, or why it has not.
     clones: Mutex<HashMap<String, Result<clones::Synced, String>>>,
-    /// By sandbox and by chat.
+    /// By the id of a sandbox, a chat, a memory or a kept disk.
     turns: Turns,
+    /// Notices of unsaved work that owners' devices are yet to get, each with the owner's id.
+    untold: Mutex<Vec<(String, String)>>,
+    has_untold: Notify,
 }
 
 impl Clerk {
     pub fn new(memories: Arc<Memories>, store: Store) -> Self {
-        Self { memories, store, clones: Mutex::default(), turns: Turns::default() }
+        Self {
+            memories,
+            store,
+            clones: Mutex::default(),
+            turns: Turns::default(),
+            untold: Mutex::default(),
+            has_untold: Notify::new(),
+        }
     }
 
     fn memory_of(&self, lease: &Lease) -> Option<Arc<Memory>> {
@@ -70,8 +86,16 @@ impl Keeper for Clerk {
         if is_saved { self.catch_up_with(lease).await } else { self.sync(lease, clones::ARRIVING).await }
     }
 
-    async fn save(&self, lease: &Lease) -> Result<(), String> {
-        self.sync(lease, clones::LEAVING).await
+    async fn save(&self, lease: &Lease) -> Result<bool, String> {
+        self.save_before_stopping(lease).await
+    }
+
+    async fn save_or_keep(&self, lease: &Lease) -> Result<Option<String>, String> {
+        self.save_or_keep_as(lease, &lease.sandbox.id).await
+    }
+
+    fn disk_is_kept(&self, owner: &str, notice: String) {
+        self.tell(owner, notice);
     }
 
     fn has_service(&self, grant: &MemoryGrant, host: &str) -> bool {

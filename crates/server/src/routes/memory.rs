@@ -1,10 +1,13 @@
 //! A memory as a whole: its state, its upkeep, importing and forgetting. Each route takes `Dormouse-User`.
 
 use axum::Json;
-use axum::extract::Query;
+use axum::extract::{Query, State};
 use axum::http::StatusCode;
-use dormouse_api::memory::{Compacted, Forget, Imported, Memory, MemoryChange, Problem, Report};
+use dormouse_api::memory::{
+    Compacted, Forget, Forgotten, ForgottenIn, Imported, Memory, MemoryChange, Problem, Report,
+};
 use dormouse_api::units::timestamp;
+use dormouse_memory::Survey;
 use futures_util::TryStreamExt;
 use serde::Deserialize;
 use serde_json::Value;
@@ -18,6 +21,9 @@ use crate::auth::OwnMemory;
 use crate::error::{Error, Result};
 use crate::extract::Body;
 
+/// How many of the things that forgetting changes are listed. All of them are counted.
+const MAX_LISTED: usize = 200;
+
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
         .routes(routes!(get_memory, change_memory))
@@ -29,6 +35,7 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(restore_memory))
         .routes(routes!(forget))
         .routes(routes!(search_observations))
+        .merge(super::unsaved::routes())
 }
 
 fn describe(memory: &dormouse_memory::Memory) -> Json<Memory> {
@@ -109,11 +116,35 @@ async fn restore_memory(OwnMemory(memory, _): OwnMemory) -> Result<Json<Memory>>
     memory.restore().await?.then(|| describe(&memory)).ok_or_else(|| Error::new(StatusCode::NOT_FOUND, missing()))
 }
 
-/// Takes files and texts out of all history, the mirror and the observations. If the answer is `behind`, the storage
-/// has yet to follow.
-#[utoipa::path(post, path = "/api/v1/memory/forget", request_body = Forget, responses((status = 200, body = Memory)))]
-async fn forget(OwnMemory(memory, _): OwnMemory, Body(Forget { paths, texts }): Body<Forget>) -> Result<Json<Memory>> {
-    Ok(memory.forget(dormouse_memory::Forget { paths, texts }).await.map(|()| describe(&memory))?)
+fn report(memory: &dormouse_memory::Memory, survey: Survey, dry_run: bool) -> Forgotten {
+    let places = survey.places();
+    let things = survey.changes.len();
+    let mut changes = Vec::new();
+    for ((kind, name), found) in survey.changes.into_iter().take(MAX_LISTED) {
+        let sample = found.sample.filter(|_| dry_run);
+        changes.push(ForgottenIn { kind: kind.into(), name, places: found.places, sample });
+    }
+    let beyond_reach = survey.beyond_reach.into_iter().collect();
+    Forgotten { memory: describe(memory).0, dry_run, places, things, changes, beyond_reach }
+}
+
+/// Takes files and texts out of the memory with its history, mirror, observations, clones and unsaved work, and out of
+/// chats and the log of calls. If the answer is `behind`, the storage has yet to follow.
+#[utoipa::path(post, path = "/api/v1/memory/forget", request_body = Forget, responses((status = 200, body = Forgotten)))]
+async fn forget(
+    OwnMemory(memory, _): OwnMemory,
+    State(app): State<App>,
+    Body(Forget { paths, texts, dry_run }): Body<Forget>,
+) -> Result<Json<Forgotten>> {
+    let what = dormouse_memory::Forget { paths, texts };
+    let survey = if dry_run {
+        crate::memory::preview(&app, &memory, what).await?
+    } else {
+        // In a task of its own, it is finished even if the client goes away.
+        let forgetting = tokio::spawn(crate::memory::forget(app, memory.clone(), what));
+        forgetting.await.map_err(|error| dormouse_memory::Error::Other(error.into()))??
+    };
+    Ok(Json(report(&memory, survey, dry_run)))
 }
 
 #[derive(Deserialize, IntoParams)]

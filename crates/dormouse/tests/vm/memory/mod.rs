@@ -1,11 +1,13 @@
 //! Memory: in sandboxes and chats, over git, in the storage, and for end users.
 
 mod end_users;
+mod forgetting;
 mod mirrors;
 mod notes;
 mod repository;
 mod sandboxes;
 mod timeline;
+mod unsaved;
 
 use std::path::Path;
 

@@ -37,10 +37,10 @@ fn a_clone_is_current_at_each_wake_and_saved_whenever_it_stops() {
     assert_eq!((note(&host, "own"), found(&host, "secret")), ("own\n".into(), vec![]));
 
     assert_eq!(note(&host, "inner"), "in\n");
-    host.sh("head -c 3M /dev/urandom >/memory/large");
-    host.run(&["rm", "box"]).fails("limit of 2 MiB");
-    host.sh("cd /memory; git reset -q --hard origin/main; echo last >last.md");
-    host.run(&["rm", "box"]).ok();
+    host.sh("cd /memory; echo draft >draft.md; git stash -qu; echo last >last.md");
+    assert_has(&host.run(&["rm", "box"]).stderr, "is kept");
+    let unsaved = host.json(&["memory", "unsaved", "ls"]);
+    assert_eq!(column(&unsaved[0]["files"], "path"), ["unsaved/stash@{0}/draft.md"]);
     assert_eq!(note(&host, "last"), "last\n");
 
     let plain = "test ! -e /memory && ! git ls-remote http://memory.dormouse.internal/memory.git";

@@ -1,0 +1,101 @@
+//! What forgetting changes, and what it leaves.
+
+use serde_json::json;
+
+use super::{column, found, is_anywhere, memory, note, person, put, status};
+use crate::support::chat::Chat;
+use crate::support::{Host, assert_has};
+
+const PICTURE: &[u8] = b"\xff\xd8\xff\xe0\0\x10JFIF Tom \xff\xd9";
+
+#[test]
+fn only_whole_words_in_text_files_are_forgotten() {
+    let host = Host::start("");
+    host.make_folder("notes");
+    host.write("notes/picture.jpg", PICTURE);
+    host.write("notes/lunch.md", "Tom had a tomato at 12 Baker\nStreet with Иван Петров.\n");
+    memory(&host, &["import", "notes"]).ok();
+    put(&host, "timeline/raw/cut.md", "Tim pays with 4111 1111 1111 123…\n");
+
+    let texts = ["Tom", "Tim", "12 Baker Street", "иван петров", "4111 1111 1111 1234"];
+    let (_, report) = host.api("POST", "/api/v1/memory/forget", json!({"texts": texts}));
+
+    assert_eq!(note(&host, "lunch"), "[forgotten] had a tomato at [forgotten]\n[forgotten] with [forgotten].\n");
+    assert_eq!(note(&host, "timeline/raw/cut.md"), "[forgotten] pays with [forgotten]…\n");
+    assert!(found(&host, "baker").is_empty());
+    person(&host, "./dormouse memory clone after; cmp notes/picture.jpg after/picture.jpg").ok();
+    assert_eq!(report["places"], 5);
+    assert_has(&report["beyond_reach"].to_string(), "picture.jpg");
+}
+
+#[test]
+fn a_dry_run_shows_the_places_and_changes_nothing() {
+    let host = Host::start("");
+    put(&host, "lunch.md", "Lunch with Tom.\n");
+    let head = status(&host, "head");
+
+    let preview = host.json(&["memory", "forget", "--text", "tom", "--dry-run"]);
+
+    let expected = json!([{"kind": "note", "name": "lunch.md", "places": 1, "sample": "Lunch with Tom."}]);
+    assert_eq!(preview["changes"], expected);
+    assert_eq!(status(&host, "head"), head);
+}
+
+#[test]
+fn on_a_terminal_nothing_is_forgotten_without_a_yes() {
+    let host = Host::start("");
+    put(&host, "lunch.md", "Lunch with Tom.\n");
+    let answer = |reply: &str| {
+        person(
+            &host,
+            &format!("echo {reply} | SHELL=/bin/sh script -qc './dormouse memory forget --text Tom' /dev/null"),
+        )
+        .stdout
+    };
+
+    assert_has(&answer("n"), "1 place would change");
+    assert_eq!(note(&host, "lunch"), "Lunch with Tom.\n");
+    assert_has(&answer("y"), "1 place changed");
+    assert_eq!(note(&host, "lunch"), "Lunch with [forgotten].\n");
+}
+
+#[test]
+fn a_large_observation_is_exported_and_forgotten_in() {
+    let host = Host::start("");
+    let id = host.json(&["memory", "--end-user", "ada", "status"])["id"].as_str().unwrap().to_owned();
+    let folder = format!("home/storage/observations/{id}");
+    person(&host, &format!("mkdir -p {folder}; truncate -s 65M {folder}/large.bin; echo 'Tom ate' >{folder}/a.txt"))
+        .ok();
+
+    memory(&host, &["--end-user", "ada", "forget", "--text", "Tom", "--yes"]).ok();
+
+    let script = "./dormouse end-user export ada ada.tar; tar -xOf ada.tar observations/large.bin | wc -c; \
+                  tar -xOf ada.tar observations/a.txt";
+    assert_eq!(person(&host, script).ok(), format!("{}\n[forgotten] ate", 65 << 20));
+}
+
+#[test]
+fn a_text_leaves_chats_calls_the_database_and_a_sleeping_clone() {
+    let host = Host::start("");
+    host.run(&["agent", "create", "helper", "--harness", "shell", "--memory"]).ok();
+    let chat = Chat::new(&host, "helper");
+    chat.say("echo Quuxley | tee /memory/a.md; cd /memory; git add a.md; git commit -qm 'Meet Quuxley'").answer();
+    host.run(&["tool", "call", "memory", "read", "a.md"]).ok();
+    host.run(&["sleep", &chat.sandbox]).ok();
+    let state = host.sandbox(&chat.sandbox)["state"].clone();
+
+    let report = host.json(&["memory", "forget", "--text", "quuxley", "--yes"]);
+
+    let kinds = column(&report["changes"], "kind");
+    for kind in ["calls", "chat", "clone", "commits", "note"] {
+        assert!(kinds.iter().any(|changed| changed == kind), "{kind} in {kinds:?}");
+    }
+    for file in ["dormouse.db", "dormouse.db-wal", "memory", "storage"] {
+        assert!(!is_anywhere(&host.home.join(file), "Quuxley"), "{file}");
+    }
+    assert_has(&json!(chat.events()).to_string(), "echo [forgotten] | tee");
+    assert_eq!(host.sandbox(&chat.sandbox)["state"], state);
+    let search = "cd /memory; grep -rli quuxley .; git cat-file --batch-all-objects --batch | grep -ai quuxley; true";
+    assert_eq!(host.sh_in(&chat.sandbox, search), "");
+    assert_eq!(chat.say("cat /memory/a.md").answer().trim(), "[forgotten]");
+}

@@ -1,0 +1,285 @@
+//! Finds where a text stands in another, by the rules of search: whole words in order, whatever their case, accents
+//! and English endings, and whatever stands between them. It also finds the start of a text that the server has cut.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use crate::stem::stem;
+use crate::text;
+
+/// Beside a single word these are part of its meaning: `C++` is not `C`, and `$2026` is not a year.
+const SIGNS: [char; 7] = ['+', '#', '%', '$', '€', '£', '¥'];
+/// A number with this many digits is found however they are grouped.
+const LONG_NUMBER: usize = 7;
+/// A start with fewer letters than this could be that of any text.
+const SHORTEST_START: usize = 4;
+/// A word with up to this many letters turns up by chance in base64, in a run of at least [`ENCODED_RUN`].
+const CHANCE_WORD: usize = 8;
+const ENCODED_RUN: usize = 60;
+
+struct Word {
+    place: Range<usize>,
+    plain: String,
+    stem: Vec<u8>,
+}
+
+fn words(text: &str) -> impl Iterator<Item = Word> {
+    text::word_places(text).map(move |place| {
+        let plain = text::plain_word(&text[place.clone()]);
+        Word { stem: stem(&plain), plain, place }
+    })
+}
+
+fn is_digits(word: &str) -> bool {
+    word.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// The place from the first word to the last.
+fn span(words: &[Word]) -> Option<Range<usize>> {
+    Some(words.first()?.place.start..words.last()?.place.end)
+}
+
+struct Phrase {
+    words: Vec<Word>,
+    /// What was typed before its first word, and after its last.
+    lead: String,
+    trail: String,
+}
+
+impl Phrase {
+    fn new(text: &str) -> Option<Self> {
+        let words: Vec<Word> = words(text).collect();
+        let place = span(&words)?;
+        Some(Self { words, lead: text[..place.start].into(), trail: text[place.end..].into() })
+    }
+
+    /// Its place in `text`, if it ends with the last of the words that have been `read`.
+    fn ending(&self, text: &str, read: &[Word]) -> Option<Range<usize>> {
+        let last = &read[read.len().checked_sub(self.words.len())?..];
+        if last.iter().zip(&self.words).any(|(found, wanted)| found.stem != wanted.stem) {
+            return None;
+        }
+        let mut place = span(last)?;
+        let is_one_word = self.words.len() == 1;
+        if is_one_word && is_in_base64(text, &place) {
+            return None;
+        }
+        if text[..place.start].ends_with(self.lead.as_str()) {
+            place.start -= self.lead.len();
+        } else if is_one_word && self.lead.contains(SIGNS) {
+            return None;
+        }
+        if text[place.end..].starts_with(self.trail.as_str()) {
+            place.end += self.trail.len();
+        } else if is_one_word && self.trail.contains(SIGNS) {
+            return None;
+        }
+        Some(place)
+    }
+}
+
+/// A text as one run of letters, which is how its cut start and its regrouped digits are compared.
+struct Joined(String);
+
+impl Joined {
+    /// The place of the longest run of last words that spells its start, and how many bytes of it they spell.
+    fn start_in(&self, read: &[Word]) -> Option<(Range<usize>, usize)> {
+        let mut spelled = String::new();
+        let mut longest = None;
+        for (first, word) in read.iter().enumerate().rev() {
+            spelled.insert_str(0, &word.plain);
+            if spelled.len() > self.0.len() {
+                break;
+            }
+            if self.0.starts_with(&spelled) {
+                longest = Some((span(&read[first..])?, spelled.len()));
+            }
+        }
+        longest
+    }
+}
+
+fn is_in_base64(text: &str, word: &Range<usize>) -> bool {
+    let is_encoding = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+/=".contains(*byte);
+    let bytes = text.as_bytes();
+    let before = bytes[..word.start].iter().rev().take(ENCODED_RUN).take_while(is_encoding).count();
+    let after = bytes[word.end..].iter().take(ENCODED_RUN).take_while(is_encoding).count();
+    let run = &bytes[word.start - before..word.end + after];
+    // A long path is made of the same characters, but has few capitals.
+    let capitals = run.iter().filter(|byte| byte.is_ascii_uppercase()).count();
+    word.len() <= CHANCE_WORD && run.len() >= ENCODED_RUN && capitals * 5 >= run.len()
+}
+
+/// Whether the server cut a text where `rest` starts. It marks a cut line with an ellipsis, and in the name of a
+/// thread it puts the start of the chat's id after the cut message.
+fn follows_a_cut(rest: &str) -> bool {
+    let mut punctuation = rest.chars().take(4).take_while(|letter| !letter.is_alphanumeric());
+    if punctuation.any(|letter| letter == '…') {
+        return true;
+    }
+    match rest.as_bytes().get(..12) {
+        Some([b'-', b'c', id @ .., b'-', b'-']) => id.iter().all(u8::is_ascii_hexdigit),
+        _ => false,
+    }
+}
+
+/// The same text with spaces in place of escaped line breaks and terminal colours, whose letters would join the
+/// next word. It is `None` if there are none.
+fn without_escapes(text: &str) -> Option<String> {
+    let mut blanked: Option<Vec<u8>> = None;
+    for start in memchr::memchr2_iter(b'\\', 0x1b, text.as_bytes()) {
+        let length = match &text.as_bytes()[start..] {
+            [b'\\', b'n' | b'r' | b't', ..] => 2,
+            [0x1b, b'[', rest @ ..] => {
+                let numbers = rest.iter().take_while(|byte| byte.is_ascii_digit() || **byte == b';').count();
+                2 + numbers + usize::from(rest.get(numbers).is_some_and(u8::is_ascii_alphabetic))
+            }
+            _ => continue,
+        };
+        blanked.get_or_insert_with(|| text.as_bytes().to_vec())[start..start + length].fill(b' ');
+    }
+    String::from_utf8(blanked?).ok()
+}
+
+/// Sorts the places, and joins those that overlap.
+pub fn merged(mut places: Vec<Range<usize>>) -> Vec<Range<usize>> {
+    places.sort_by_key(|place| place.start);
+    places.dedup_by(|next, kept| {
+        let overlaps = next.start < kept.end;
+        if overlaps {
+            kept.end = kept.end.max(next.end);
+        }
+        overlaps
+    });
+    places
+}
+
+#[derive(Default)]
+pub struct Matcher {
+    /// By the stem of their last word.
+    phrases: HashMap<Vec<u8>, Vec<Phrase>>,
+    starts: Vec<Joined>,
+    numbers: Vec<Joined>,
+    /// The most words that one match can have.
+    longest: usize,
+}
+
+impl Matcher {
+    /// Looks for this text, but only where it stands whole.
+    pub fn add_whole(&mut self, text: &str) {
+        let Some(phrase) = Phrase::new(text) else { return };
+        let last = phrase.words.last().map(|word| word.stem.clone()).unwrap_or_default();
+        self.longest = self.longest.max(phrase.words.len());
+        self.phrases.entry(last).or_default().push(phrase);
+    }
+
+    /// Looks for this text, for its start where it has been cut, and for its digits in other groups.
+    pub fn add(&mut self, text: &str) {
+        self.add_whole(text);
+        let joined = text::words(text).replace(' ', "");
+        if joined.len() >= LONG_NUMBER && is_digits(&joined) {
+            self.longest = self.longest.max(joined.len());
+            self.numbers.push(Joined(joined.clone()));
+        }
+        if joined.len() > SHORTEST_START {
+            self.starts.push(Joined(joined));
+        }
+    }
+
+    /// The places of the matches, in order and without overlaps.
+    pub fn find(&self, text: &str) -> Vec<Range<usize>> {
+        if self.phrases.is_empty() {
+            return Vec::new();
+        }
+        let mut places = self.scan(text);
+        if let Some(blanked) = without_escapes(text) {
+            places.extend(self.scan(&blanked));
+        }
+        merged(places)
+    }
+
+    fn scan(&self, text: &str) -> Vec<Range<usize>> {
+        let mut places = Vec::new();
+        let mut read: Vec<Word> = Vec::new();
+        for word in words(text) {
+            let phrases = self.phrases.get(&word.stem);
+            let is_number = is_digits(&word.plain);
+            let is_cut = follows_a_cut(&text[word.place.end..]);
+            if read.len() > 2 * self.longest {
+                read.drain(..self.longest);
+            }
+            read.push(word);
+
+            places.extend(phrases.into_iter().flatten().filter_map(|phrase| phrase.ending(text, &read)));
+            if is_number {
+                for number in &self.numbers {
+                    let whole = number.start_in(&read).filter(|(_, length)| *length == number.0.len());
+                    places.extend(whole.map(|(place, _)| place));
+                }
+            }
+            if is_cut {
+                for joined in &self.starts {
+                    let start = joined.start_in(&read).filter(|(_, length)| *length >= SHORTEST_START);
+                    places.extend(start.map(|(place, _)| place));
+                }
+            }
+        }
+        places
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn found<'a>(wanted: &str, text: &'a str) -> Vec<&'a str> {
+        let mut matcher = Matcher::default();
+        matcher.add(wanted);
+        matcher.find(text).into_iter().map(|place| &text[place]).collect()
+    }
+
+    #[test]
+    fn only_whole_words_match() {
+        assert_eq!(found("Tom", "Tom's tomato, an atom, TOM"), ["Tom", "TOM"]);
+        assert_eq!(found("Tim", "timeline, time, times, tim"), ["tim"]);
+    }
+
+    #[test]
+    fn case_accents_endings_and_line_breaks_are_passed_over() {
+        assert_eq!(found("иван петров", "Это Иван Петров."), ["Иван Петров"]);
+        assert_eq!(found("cafe", "Cafe\u{301} CAFÉS"), ["Cafe\u{301}", "CAFÉS"]);
+        assert_eq!(found("12 Baker Street", "at 12 Baker\n> Street."), ["12 Baker\n> Street"]);
+        assert_eq!(found("東京", "来週東京へ"), ["東京"]);
+    }
+
+    #[test]
+    fn a_sign_beside_a_single_word_must_be_there() {
+        assert_eq!(found("C++", "I write C++ and take vitamin C"), ["C++"]);
+        assert_eq!(found("$2026", "$2026 in 2026"), ["$2026"]);
+    }
+
+    #[test]
+    fn a_long_number_is_found_in_any_groups() {
+        assert_eq!(found("4111 1111 1111 1234", "4111111111111234 or 4111"), ["4111111111111234"]);
+        assert_eq!(found("4111111111111234", "no. 4111-1111-1111-1234"), ["4111-1111-1111-1234"]);
+    }
+
+    #[test]
+    fn a_start_is_found_only_where_the_server_has_cut() {
+        let card = "4111 1111 1111 1234";
+        assert_eq!(found(card, "is 4111 1111 1111 123… → ok"), ["4111 1111 1111 123"]);
+        assert_eq!(found(card, "helper--pay-4111-11-c0123abcd--2026-01-01"), ["4111-11"]);
+        assert!(found(card, "order 4111 1111 shipped").is_empty());
+    }
+
+    #[test]
+    fn an_escape_does_not_hide_the_next_word() {
+        assert_eq!(found("Tom", "one\\nTom \u{1b}[31mTom\u{1b}[0m"), ["Tom", "Tom"]);
+    }
+
+    #[test]
+    fn an_embedded_picture_is_passed_over() {
+        let noise = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAf";
+        assert!(found("Tom", &format!("![](data:image/png;base64,{noise}+Tom/{noise})")).is_empty());
+    }
+}
