@@ -94,6 +94,8 @@ pub enum Event {
     Notice {
         text: String,
     },
+    /// Something has been forgotten in earlier events, so a client's copy of them is out of date.
+    Forgotten,
     TurnEnded {
         turn: i64,
         #[serde(flatten)]

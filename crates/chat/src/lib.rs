@@ -18,6 +18,7 @@ mod log;
 mod reach;
 mod recall;
 mod repository;
+mod rewriting;
 mod runner;
 mod schedules;
 mod shell;

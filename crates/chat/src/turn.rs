@@ -35,6 +35,8 @@ pub struct Cursor {
     pub session: Option<String>,
     /// The session is a fresh one, and its first prompt must bring the conversation so far.
     pub needs_history: bool,
+    /// The session knows something that has since been forgotten, so the next turn starts a new one.
+    pub is_session_stale: bool,
     /// In a repository chat: how far its sandbox has been made ready.
     pub preparation: Option<Preparation>,
     /// How far the loop on the host has got in this turn.

@@ -133,7 +133,12 @@ impl Client {
     }
 
     pub async fn delete(&self, path: &str) -> anyhow::Result<()> {
-        self.send(self.request(Method::DELETE, path)).await.map(drop)
+        let response = self.send(self.request(Method::DELETE, path)).await?;
+        if let Some(notice) = response.headers().get(dormouse_api::memory::NOTICE_HEADER) {
+            let notice = String::from_utf8_lossy(notice.as_bytes());
+            crate::output::note(format_args!("warning: {notice}; `dormouse memory unsaved ls` lists it"));
+        }
+        Ok(())
     }
 
     /// For a request that may be repeated: it is, until a server answers. Sandboxes outlive a server's restart.

@@ -48,7 +48,7 @@ pub use guest::{Attachment, Download, Guest};
 pub use holds::Hold;
 pub use ingress::Visit;
 pub use lifetime::{AtEnd, Lifetime};
-pub use memory::{Keeper, MemoryGrant};
+pub use memory::{KEPT_DISK_LABEL, Keeper, MemoryGrant};
 pub use platform::{Candidate, Platform};
 pub use quota::{Quota, Used};
 pub use registry::{Sandboxes, Settings};

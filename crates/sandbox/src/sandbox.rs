@@ -131,8 +131,8 @@ pub struct Sandbox {
     pub(crate) disk_limit: watch::Sender<Option<DiskLimit>>,
     pub(crate) holds: Mutex<Vec<Hold>>,
     pub(crate) history: Mutex<History>,
-    /// Whether a delete has been refused, since its memory could not be saved.
-    pub(crate) is_warned: AtomicBool,
+    /// Whether the work in its clone of a memory is on the host, or has been given up, so that its disk may go.
+    pub(crate) is_memory_settled: AtomicBool,
     last_used: Mutex<Instant>,
     inbox: mpsc::Sender<Ask>,
 }
@@ -158,7 +158,7 @@ impl Sandbox {
             disk_limit: watch::Sender::new(None),
             holds: Mutex::new(holds),
             history: Mutex::default(),
-            is_warned: AtomicBool::new(false),
+            is_memory_settled: AtomicBool::new(false),
             last_used: Mutex::new(Instant::now()),
             id,
             owner,
@@ -244,14 +244,19 @@ impl Sandbox {
         Ok(self.ask_with(Request::Copy, Some(Destination { folder: folder.to_owned(), ram })).await?.paused)
     }
 
-    /// What is new in its memory is saved first.
+    /// What is new in its memory is saved first, or else kept.
     pub async fn delete(&self) -> Result<(), Error> {
-        self.save_before_deleting().await?;
-        self.discard().await
+        self.save_before_deleting().await;
+        self.destroy().await
     }
 
     /// Deletes it with nothing saved.
     pub async fn discard(&self) -> Result<(), Error> {
+        self.mark_memory_settled();
+        self.destroy().await
+    }
+
+    async fn destroy(&self) -> Result<(), Error> {
         self.doomed.send_replace(true);
         self.ask(Request::Delete).await.map(drop)
     }

@@ -281,6 +281,7 @@ impl Server {
         chores.spawn(app.chats.clone().keep_watching(poll));
         chores.spawn(app.memories.clone().keep_up());
         chores.spawn(app.clerk.clone().catch_up());
+        chores.spawn(crate::memory::tend_unsaved(app.clone()));
         chores.spawn(cleanup::keep_clean(app.clone()));
         let ending = tokio::select! {
             () = app.shutdown.notified() => Ending::Stopped,

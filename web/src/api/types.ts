@@ -169,6 +169,7 @@ export type ChatEvent = { seq: number; time: string } & (
   | { type: "turn_started"; turn: number }
   | { type: "agent_text" | "agent_thought" | "notice"; text: string }
   | { type: "answer_discarded"; first: number; last: number }
+  | { type: "forgotten" }
   | { type: "agent_file"; file: ChatFile }
   | { type: "tool_call" | "tool_update"; id: string; title: string | null; input: unknown }
   | { type: "tool_output"; id: string; text: string }

@@ -155,6 +155,9 @@ export function fold(events: ChatEvent[]): Folded {
           });
         }
         break;
+      case "forgotten":
+        add({ seq, kind: "note", text: "Something has been forgotten in this chat." });
+        break;
       case "notice":
         add({ seq, kind: "note", text: event.text });
         break;

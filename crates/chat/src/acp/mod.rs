@@ -56,6 +56,10 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> R
 }
 
 async fn converse(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> Result<Ending, Trouble> {
+    if !turn.is_delivered() && std::mem::take(&mut turn.cursor.is_session_stale) {
+        wire::discard(turn, lease).await;
+        turn.cursor.session = None;
+    }
     let mut wire = match Wire::resident(turn, lease).await? {
         Some(wire) => wire,
         None => session::open(turn, lease, harness).await?,

@@ -175,7 +175,7 @@ impl Owner {
         let mut answer = Answer::default();
         let step = plan(Situation { ram, busy, held, throwaway, shutting_down }, request);
         let is_leaving = matches!(step, Step::Save { .. } | Step::Halt | Step::Destroy) && request != Request::Delete;
-        let is_saved = is_leaving && self.sandbox.save_memory().await;
+        let is_saved = is_leaving && self.sandbox.save_memory(step == Step::Destroy).await;
         match (step, destination) {
             (Step::Wake, _) => {
                 let woken = self.wake().await;
@@ -335,6 +335,9 @@ impl Owner {
     }
 
     async fn destroy(&mut self) -> Result<(), Error> {
+        if self.phase.is_provisional() {
+            self.sandbox.mark_memory_settled(); // Nobody has been let in yet.
+        }
         // With the host's disk full this cannot be stored, and deleting is then the way out, so it goes ahead.
         self.phase.record(&self.sandbox, phase::DELETING, None).await;
         self.sandbox.doomed.send_replace(true);
@@ -345,6 +348,7 @@ impl Owner {
         self.held = Held::Nothing;
         self.sandbox.status.send_replace(Status::new(State::Cold));
         fault::step("delete.killed")?;
+        self.sandbox.release_disk().await?;
         let folder = self.sandbox.folder.clone();
         blocking(|| layout::unless_missing(fs_err::remove_dir_all(folder))).await?;
         self.sandbox.audit.remove().await.map_err(Error::host)?;

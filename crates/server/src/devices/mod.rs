@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 pub use self::cookie::{Paired, clear_cookie, is_own_origin, recognise, set_cookie};
 pub use self::pairing::Pairings;
-pub use self::push::{keep_telling, send_test};
+pub use self::push::{keep_telling, send_notice, send_test};
 
 /// The app says every 10 s that it is still visible. A phone that is locked may never get to say that it is not.
 const VISIBLE_FOR: Duration = Duration::from_secs(25);

@@ -83,6 +83,18 @@ async fn tell(app: &App, chat: &Chat, device: &str) -> anyhow::Result<()> {
     Err(trouble)
 }
 
+/// Tells each of the owner's devices of something that belongs to no chat.
+pub async fn send_notice(app: App, owner: String, text: String) {
+    let message = json!({"kind": "notice", "title": "dormouse", "text": text}).to_string();
+    for device in app.store.devices(&owner).await.unwrap_or_default() {
+        if device.push.is_some()
+            && let Err(error) | Ok(Err(error)) = send(&app, &device, "notice", &message).await
+        {
+            tracing::warn!("device {} was not given a notice: {error:#}", device.id);
+        }
+    }
+}
+
 pub async fn send_test(app: &App, device: &Device) -> anyhow::Result<()> {
     let message = json!({"kind": "test", "title": "dormouse", "text": "Notifications work on this device."});
     send(app, device, "test", &message.to_string()).await?

@@ -11,11 +11,11 @@ use super::Clerk;
 
 const SYNC: &str = include_str!("../../../../recipes/memory/sync.sh");
 const PREPARE: &str = include_str!("../../../../recipes/memory/prepare.sh");
+const EMPTY: &str = include_str!("../../../../recipes/memory/empty.sh");
 /// The script's status when root has yet to make the folder.
 const NOT_PREPARED: Status = Status::Code(3);
 /// The script's line for a clone that has work on other branches or in stashes, which no save takes.
 const HAS_SET_ASIDE: &str = "work is set aside";
-const EMPTY: &str = "[ ! -d /memory ] || find /memory -mindepth 1 -delete";
 const MAX_SAID: usize = 2000;
 /// Past this many, what is known of clones is dropped, which only costs each a fetch.
 const MAX_KNOWN: usize = 10_000;
@@ -69,12 +69,21 @@ async fn run(
     ran.map_err(|error: dormouse_sandbox::Error| error.to_string())
 }
 
-/// Removes all that is in the clone. The next sync makes a new one.
-pub async fn empty(lease: &Lease) -> Result<(), String> {
-    match run(lease, "root", EMPTY, &[], LEAVING.1).await? {
+async fn run_emptying(lease: &Lease, step: &str) -> Result<(), String> {
+    match run(lease, "root", EMPTY, &[step], LEAVING.1).await? {
         (Status::Code(0), _) => Ok(()),
-        (_, said) => Err(format!("cannot empty /memory: {said}")),
+        (status, said) => Err(format!("emptying /memory ended with {status}: {said}")),
     }
+}
+
+/// Call it before the clone is copied out.
+pub async fn mark_time(lease: &Lease) -> Result<(), String> {
+    run_emptying(lease, "mark").await
+}
+
+/// Removes the clone, but for the files that have been written since [`mark_time`]. The next sync makes a new one.
+pub async fn empty(lease: &Lease) -> Result<(), String> {
+    run_emptying(lease, "empty").await
 }
 
 impl Clerk {

@@ -80,6 +80,7 @@ impl Clerk {
     /// Leaves nothing in the clone that the host has not. One that cannot be saved is kept, and then made anew.
     pub(super) async fn hand_over(&self, lease: &Lease) -> Result<(), String> {
         let Some(reason) = self.save_all(lease).await else { return Ok(()) };
+        clones::mark_time(lease).await?;
         self.keep(lease, &lease.sandbox.id, &reason).await?;
         clones::empty(lease).await?;
         let _ = self.sync(lease, clones::ARRIVING).await; // The next wake or turn tries again, and says why it failed.

@@ -137,8 +137,9 @@ async fn change_chat(
 
 /// Deletes its log, its files, its task agents, and a sandbox that was made for a chat once no other uses it.
 #[utoipa::path(delete, path = "/api/v1/chats/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
-async fn delete_chat(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<StatusCode> {
-    Ok(app.chats.delete(&chat).await.map(|()| StatusCode::NO_CONTENT)?)
+async fn delete_chat(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<(StatusCode, HeaderMap)> {
+    app.chats.delete(&chat).await?;
+    Ok((StatusCode::NO_CONTENT, crate::memory::unsaved_notice(&app, &chat.sandbox, chat.spec.memory.as_deref()).await))
 }
 
 /// Answers once the message is stored. The same `Idempotency-Key` again stores nothing new.

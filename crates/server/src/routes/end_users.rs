@@ -98,10 +98,8 @@ async fn export(app: &App, owner: &str, about: EndUser) -> anyhow::Result<File> 
     }
     if let Some(memory) = about.memory.and_then(|id| app.memories.by_id(&id)) {
         export.add_file("memory.bundle", memory.bundle(&memory.head()).await?)?;
-        let add = |name: &str, batch: Vec<u8>| {
-            Ok(export.add(&format!("observations/{name}"), batch.len() as u64, &batch[..]).map(|()| true)?)
-        };
-        memory.read_observations(add).await?;
+        memory.export_observations(|name, batch| export.add_file(&format!("observations/{name}"), batch)).await?;
+        memory.export_unsaved(|name, file| export.add_file(&format!("unsaved/{name}"), file)).await?;
     }
     for chat in chats_of(app, owner, &about.id).await.map_err(|error| anyhow::Error::msg(error.message))? {
         let (mut events, mut after) = (std::io::BufWriter::new(scratch()?), 0);

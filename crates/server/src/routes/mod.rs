@@ -37,6 +37,7 @@ mod snapshots;
 mod templates;
 mod terminal;
 mod tools;
+mod unsaved;
 mod usage;
 mod users;
 mod vault;

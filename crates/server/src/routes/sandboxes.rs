@@ -176,8 +176,10 @@ async fn get_sandbox(OwnSandbox(sandbox): OwnSandbox, credential: Credential, St
 
 /// Ends the VM and deletes its disk. Its forks and snapshots are not affected.
 #[utoipa::path(delete, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
-async fn delete_sandbox(OwnSandbox(sandbox): OwnSandbox) -> Result<StatusCode> {
-    Ok(sandbox.delete().await.map(|()| StatusCode::NO_CONTENT)?)
+async fn delete_sandbox(OwnSandbox(sandbox): OwnSandbox, State(app): State<App>) -> Result<(StatusCode, HeaderMap)> {
+    sandbox.delete().await?;
+    let memory = sandbox.spec.memory.as_ref().map(|grant| grant.id.as_str());
+    Ok((StatusCode::NO_CONTENT, crate::memory::unsaved_notice(&app, &sandbox.id, memory).await))
 }
 
 /// The end of the console, over the last two boots at most.
