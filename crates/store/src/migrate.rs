@@ -14,11 +14,11 @@ pub const STEPS: &[&str] = &[
     include_str!("../migrations/0007_memory.sql"),
     include_str!("../migrations/0008_tools.sql"),
     include_str!("../migrations/0009_private.sql"),
-    include_str!("../migrations/0011_credentials.sql"),
-    include_str!("../migrations/0012_idempotency.sql"),
-    include_str!("../migrations/0014_revocations.sql"),
-    include_str!("../migrations/0015_branches.sql"),
-    include_str!("../migrations/0016_halted.sql"),
+    include_str!("../migrations/0010_credentials.sql"),
+    include_str!("../migrations/0011_idempotency.sql"),
+    include_str!("../migrations/0012_revocations.sql"),
+    include_str!("../migrations/0013_branches.sql"),
+    include_str!("../migrations/0014_halted.sql"),
 ];
 
 pub async fn run(pool: &SqlitePool, steps: &[&'static str]) -> Result<()> {
