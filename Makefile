@@ -38,9 +38,10 @@ PEER := $(TARGET)/microsandbox-$(PEER_VERSION)/microsandbox/_bundled
 FIXTURES := crates/dormouse/tests/vm/fixtures
 TEST_TOOLS := $(DOVECOT) $(MCP_SERVER) $(SEAWEEDFS) $(S3_CLIENT) $(GUEST_PYTHON) $(GITEA) $(CADDY) $(REGISTRY) $(SDK) $(OLD_SDK) $(NODE) $(EXAMPLE_TOOLS)
 # Groups of the tests in crates/dormouse/tests/vm.
-ABOVE_THE_MACHINE := acp:: api:: app:: automation:: background:: boxes::services:: browsers:: gateway::approvals:: \
+ABOVE_THE_MACHINE := acp:: after_a_restore api:: app:: automation:: background:: boxes::services:: browsers:: gateway::approvals:: \
 	gateway::clients:: gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: \
-	quotas:: repositories:: templates:: tools::
+	quotas:: repositories:: templates:: tools:: \
+	end_users:: idempotency:: revoking:: unknown_fields:: with_no_byte_free
 ON_CONTAINERS_TOO := a_fast_writer running_out_of_memory
 ON_THE_KERNEL := boxes::systems:: files:: forks:: gateway::basics:: ports:: processes:: seal:: sleep::
 ON_THE_DRIVER := acp:: backups:: chats:: crashes:: files:: firecracker:: forks:: full_disk:: gateway::basics:: \

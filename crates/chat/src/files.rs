@@ -12,6 +12,8 @@ use crate::{Chats, Error, clip};
 pub const MAX_FILE: usize = 25 << 20;
 pub const MAX_FILES_IN_MESSAGE: usize = 10;
 const MAX_IN_CHAT: u64 = 1 << 30;
+/// Each file takes a whole number of these on the host's disk.
+const BLOCK: u64 = 4096;
 const UPLOADS: &str = "/home/user/uploads";
 
 /// A stored format, and part of the API.
@@ -70,6 +72,9 @@ impl Chats {
         if content.len() > MAX_FILE {
             return Err(Error::TooLarge(format!("a file in a chat may be {} MiB at most", MAX_FILE >> 20)));
         }
+        let owner =
+            self.store.chat::<serde::de::IgnoredAny>(chat).await?.ok_or_else(|| Error::NoChat(chat.into()))?.owner;
+        let _room = self.sandboxes.take_room(&owner, (content.len() as u64).next_multiple_of(BLOCK)).await?;
         let (folder, name) = (self.files.join(chat), safe_name(name));
         let store = move || {
             let id = blake3::hash(&content).to_hex()[..32].to_owned();
@@ -77,6 +82,16 @@ impl Chats {
             Ok(File { id, name, size: content.len() as u64, image: image_type(&content).is_some() })
         };
         tokio::task::spawn_blocking(store).await.map_err(io::Error::from)?
+    }
+
+    /// What the files of the owner's chats take of the host's disk.
+    pub async fn bytes_of_files(&self, owner: &str) -> Result<u64, Error> {
+        let folders: Vec<_> = self.store.chat_ids(owner).await?.iter().map(|chat| self.files.join(chat)).collect();
+        let measure = move || {
+            let files = folders.iter().flat_map(std::fs::read_dir).flatten().flatten();
+            files.flat_map(|file| file.metadata()).map(|about| about.len().next_multiple_of(BLOCK)).sum()
+        };
+        Ok(tokio::task::spawn_blocking(measure).await.map_err(io::Error::from)?)
     }
 
     pub async fn open_file(&self, chat: &str, id: &str) -> Result<tokio::fs::File, Error> {

@@ -166,7 +166,10 @@ impl Chats {
     async fn fire(self: &Arc<Self>, mut row: Trigger<Schedule>) -> Result<(), Error> {
         // Messages would pile up behind a turn that waits for a person, or takes longer than the interval.
         let waiting = self.store.waiting_messages(&row.chat).await?;
-        if !waiting.iter().any(|message| Some(message.seq) == row.spec.last) {
+        let is_behind = waiting.iter().any(|message| Some(message.seq) == row.spec.last);
+        let room = self.sandboxes.take_room(&row.owner, row.spec.text.len() as u64).await;
+        // A schedule that is due only once stores nothing that its owner had not stored already.
+        if !is_behind && (room.is_ok() || row.spec.once) {
             // With this key a crash before the next time is stored sends nothing twice.
             let key = format!("schedule {} {}", row.id, row.due_at.unwrap_or_default());
             let message =

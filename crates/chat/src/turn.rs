@@ -1,10 +1,12 @@
 //! One turn's stored progress. Events gather here and are committed together with the cursor that accounts for them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use dormouse_approvals::{self as approvals, Outcome};
 use dormouse_link::message::Selector;
 use dormouse_model::Message;
+use dormouse_sandbox::SMALL_WRITE;
 use dormouse_store::EventRow;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -21,6 +23,9 @@ const UNATTENDED_PATIENCE_MS: i64 = 3_600_000;
 const MAX_TEXT: usize = 64 * 1024;
 /// Keeps the cursor small. An answer that is scattered over more runs of events than this loses track of the oldest.
 const MAX_DRAFT_RUNS: usize = 256;
+/// A turn that has stored more bytes than this may no longer take from the host's reserve, or pass its owner's quota.
+const LONG_TURN: u64 = 2 << 20;
+const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_millis(500);
 
 /// A stored format: add fields with defaults, and change none.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -47,6 +52,8 @@ pub struct Cursor {
     draft: Draft,
     /// What the harness has said of a failure of this turn, which it may yet report as a normal end.
     pub failure: Option<String>,
+    /// The bytes of events and steps that this turn has stored.
+    stored: u64,
 }
 
 /// The stored part of the answer that the model is giving now, which must be discarded if the model starts again.
@@ -296,6 +303,7 @@ impl<'a> Turn<'a> {
             tx.add_step(chat, &step).await?;
         }
         let latest = ending.as_ref().map(|ending| Latest::of_turn(ending, &self.cursor.said)).or(asked);
+        let is_ending = ending.is_some();
         if let Some(ending) = ending {
             tx.append_event(chat, &Event::TurnEnded { turn: self.seq, ending }).await?;
             tx.finish_message(chat, self.seq).await?;
@@ -308,6 +316,8 @@ impl<'a> Turn<'a> {
             Some(latest) => latest.store(&mut tx, chat).await?,
             None => {}
         }
+        let added = tx.bytes_added();
+        self.cursor.stored = if is_ending { 0 } else { self.cursor.stored + added };
         tx.set_cursor(chat, &self.cursor).await?;
         tx.commit().await?;
         if latest.is_some() {
@@ -315,6 +325,28 @@ impl<'a> Turn<'a> {
         } else {
             self.chats.log.grew(chat)
         }
-        Ok(())
+        if is_ending { Ok(()) } else { self.account_for(added).await }
+    }
+
+    /// Stops a turn whose owner has no room left. A long one waits while the host is short of room, and so does its
+    /// harness, whose output is not read meanwhile.
+    async fn account_for(&mut self, bytes: u64) -> Result<(), Error> {
+        let is_long = self.cursor.stored > LONG_TURN;
+        let bytes = if is_long { bytes.max(SMALL_WRITE + 1) } else { bytes.min(SMALL_WRITE) };
+        loop {
+            let Err(refusal) = self.chats.sandboxes.take_room(&self.chat.owner, bytes).await else { return Ok(()) };
+            if self.is_cancelled().await? {
+                return Ok(());
+            }
+            match refusal {
+                dormouse_sandbox::Error::Quota(why) => {
+                    self.notice(format!("this turn is stopped, since {why}"));
+                    self.chats.cancel(&self.chat).await?;
+                    return Ok(());
+                }
+                dormouse_sandbox::Error::DiskFull if is_long => tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await,
+                _ => return Ok(()),
+            }
+        }
     }
 }

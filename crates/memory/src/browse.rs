@@ -144,6 +144,7 @@ impl Memory {
             .text()
             .await?;
         let mut kinds = kinds.lines().rev();
+        let _room;
         let verb = match (content, kinds.next(), kinds.any(|kind| kind == "blob")) {
             (None, Some("blob"), _) => changes.remove(path).map(|()| "Remove")?,
             (None, ..) => return Err(missing(path)),
@@ -154,7 +155,7 @@ impl Memory {
                 return Err(Error::Conflict(format!("`{}` exists already", text::shown(path))));
             }
             (Some(content), kind, _) => {
-                self.repository.check_room(content.len() as u64)?;
+                _room = self.take_room(content.len() as u64).await?;
                 changes.write(path, content).map(|()| if kind == Some("blob") { "Edit" } else { "Add" })?
             }
         };

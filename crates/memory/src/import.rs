@@ -57,7 +57,7 @@ impl Memory {
             Ok((changes, files, bytes))
         })
         .await?;
-        self.repository.check_room(bytes)?;
+        let _room = self.take_room(bytes).await?;
         let before = self.head();
         self.repository.change(&before, Author::Person(by), &format!("Import {files} files"), changes).await?;
         let replaced = self.repository.git(&[

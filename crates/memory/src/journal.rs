@@ -57,7 +57,7 @@ impl Memory {
     pub async fn keep_summary(&self, chat: &str, agent: &str, summary: &str) -> Result<String> {
         let (id, mut changes) = (format!("{agent}--summary--{chat}"), self.repository.changes()?);
         let path = format!("{THREADS}/{id}.md");
-        self.repository.check_room(summary.len() as u64)?;
+        let _room = self.take_room(summary.len() as u64).await?;
         changes.write(
             &path,
             frontmatter(&id, "thread", &[], &format!("agent: {agent}\n")) + &inert(summary.trim()) + "\n",
@@ -124,7 +124,7 @@ impl Memory {
             );
             changes.write(format!("timeline/raw/{id}.md"), frontmatter(&id, "timeline", &[], "") + &entry)?;
         }
-        self.repository.check_room(0)?;
+        let _room = self.take_room(0).await?;
         changes.write(format!("{THREADS}/{name}.md"), thread)?;
         self.repository.change(&head, Author::Server, &format!("Record a chat with {agent}"), changes).await.map(drop)
     }

@@ -3,12 +3,14 @@
 //! A repository is hostile input. Nothing of one is ever checked out on the host, and git runs with no hooks and no
 //! configuration but ours. This crate knows nothing of HTTP routes, sandboxes or chats.
 
+mod allowance;
 mod browse;
 mod check;
 mod credentials;
 mod eraser;
 mod forget;
 mod git;
+mod held;
 mod history;
 mod import;
 mod index;
@@ -31,11 +33,13 @@ mod timeline;
 mod transfer;
 mod unsaved;
 
+pub use allowance::{Allowance, Room};
 pub use browse::{Entry, Page};
 pub use check::{Problem, Report};
 pub use credentials::Credentials;
 pub use eraser::Eraser;
 pub use forget::Forget;
+pub use held::Held;
 pub use history::{Commit, FileChange};
 pub use import::Imported;
 pub use journal::Turn;
@@ -63,6 +67,10 @@ pub enum Error {
     Conflict(String),
     #[error("{0}")]
     TooLarge(String),
+    #[error("{0}")]
+    OverQuota(String),
+    #[error("{0}")]
+    DiskFull(String),
     /// The object store's, or the model's.
     #[error("{0}")]
     Outside(String),

@@ -1,7 +1,7 @@
 //! Every memory of a server, and the upkeep that each needs.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -14,13 +14,15 @@ use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::repository::{Repository, lay_out};
-use crate::{Author, CONVENTIONS, Credentials, Error, Result, Storage, Summariser, Unsaved, blocking, text};
+use crate::{Allowance, Author, CONVENTIONS, Credentials, Error, Result, Storage, Summariser, Unsaved, blocking, text};
 
 const REPOSITORY: &str = "repository.git";
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const COMPACT_EVERY: Duration = Duration::from_secs(3600);
 const FIRST_LOOK: Duration = Duration::from_secs(10);
 const AT_ONCE: usize = 4;
+/// About what an empty repository takes.
+const NEW_MEMORY_BYTES: u64 = 64 << 10;
 
 pub struct Settings {
     pub folder: PathBuf,
@@ -31,6 +33,7 @@ pub struct Settings {
     pub mirror_after: Duration,
     pub zone: TimeZone,
     pub summariser: Option<Arc<dyn Summariser>>,
+    pub allowance: Arc<dyn Allowance>,
 }
 
 /// A user's own memory, or that of one of their end users.
@@ -83,7 +86,7 @@ pub struct Memory {
     /// The commit that the index is known to be at.
     pub(crate) indexed: tokio::sync::Mutex<String>,
     /// Held by whatever changes the storage. True once the memory has been erased.
-    pub(crate) storing: tokio::sync::Mutex<bool>,
+    pub(crate) storing: Arc<tokio::sync::Mutex<bool>>,
     /// Held by whatever reads notes in order to write others. Locks are taken in this order, and the writer last.
     pub(crate) deriving: tokio::sync::Mutex<()>,
     /// So many fetches run at once, and so many fetches and pushes may wait on the disk.
@@ -315,6 +318,7 @@ impl Memories {
             drop(memory.beginning.lock().await);
             return Ok(memory);
         }
+        let _room = self.settings.allowance.take(&whose.owner, NEW_MEMORY_BYTES).await?;
         match self.store.put(Table::Memories, &whose.owner, &id, &record, false).await {
             Ok(()) | Err(dormouse_store::Error::Taken) => {}
             Err(error) => return Err(error.into()),
@@ -349,33 +353,6 @@ impl Memories {
         .await?;
         self.store.remove(Table::Memories, &memory.owner, &memory.id).await?;
         (*erased, _) = (true, lock(&self.all).remove(&memory.id));
-        Ok(())
-    }
-
-    /// Fills `folder` with links to each memory's files as they are at one instant, but for its index.
-    pub async fn hold(&self, folder: &Path) -> Result<()> {
-        fn link(from: &Path, to: &Path) -> std::io::Result<()> {
-            fs::create_dir_all(to)?;
-            for entry in fs::read_dir(from)?.flatten() {
-                let name = entry.file_name();
-                match entry.file_type()?.is_dir() {
-                    _ if ["index-", "incoming-", "tmp_", ".tmp"]
-                        .iter()
-                        .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes())) => {}
-                    true => link(&entry.path(), &to.join(name))?,
-                    false => fs::hard_link(entry.path(), to.join(name))?,
-                }
-            }
-            Ok(())
-        }
-        fs::create_dir_all(folder)?;
-        for memory in self.all() {
-            let (erased, _writer) = (memory.storing.lock().await, memory.repository.writer().await);
-            let (from, to) = (memory.folder.clone(), folder.join(&memory.id));
-            if !*erased && from.exists() {
-                blocking(move || Ok(link(&from, &to)?)).await?;
-            }
-        }
         Ok(())
     }
 

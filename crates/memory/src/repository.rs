@@ -5,6 +5,7 @@
 
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use fs_err as fs;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
@@ -25,7 +26,7 @@ pub struct Repository {
     /// In bytes.
     pub max_size: u64,
     pub head: watch::Sender<String>,
-    writing: Mutex<()>,
+    pub writing: Arc<Mutex<()>>,
 }
 
 /// The right to move `main`.
@@ -119,7 +120,7 @@ impl Repository {
     /// Its head is empty until it has a commit.
     pub fn open(path: PathBuf, max_size: u64) -> Self {
         let head = std::fs::read_to_string(path.join(MAIN)).unwrap_or_default().trim().to_owned();
-        Self { path, max_size, head: watch::Sender::new(head), writing: Mutex::default() }
+        Self { path, max_size, head: watch::Sender::new(head), writing: Arc::default() }
     }
 
     pub fn git(&self, arguments: &[&str]) -> Git {

@@ -36,6 +36,8 @@ pub struct Storage {
     pub(crate) objects: Arc<dyn ObjectStore>,
     pub bucket: Option<Bucket>,
     pub(crate) http: Option<reqwest::Client>,
+    /// Where it is, unless that is a bucket.
+    pub(crate) folder: Option<PathBuf>,
     url: String,
 }
 
@@ -53,7 +55,7 @@ impl Storage {
         fs_err::create_dir_all(&folder)?;
         let objects =
             Arc::new(LocalFileSystem::new_with_prefix(&folder)?.with_fsync(true).with_automatic_cleanup(true));
-        Ok(Self { objects, bucket: None, http: None, url: folder.display().to_string() })
+        Ok(Self { objects, bucket: None, http: None, url: folder.display().to_string(), folder: Some(folder) })
     }
 
     /// `roots` are PEM certificates to trust beside the system's.
@@ -85,7 +87,7 @@ impl Storage {
             .fold(builder, |builder, endpoint| builder.with_endpoint(endpoint).with_allow_http(true));
         let objects = Arc::new(object_store::prefix::PrefixStore::new(builder.build()?, &*bucket.prefix));
         let url = format!("s3://{}/{}", bucket.name, bucket.prefix).trim_end_matches('/').into();
-        Ok(Self { objects, bucket: Some(bucket), http: Some(http), url })
+        Ok(Self { objects, folder: None, bucket: Some(bucket), http: Some(http), url })
     }
 
     pub(crate) fn url(&self, prefix: &str) -> String {

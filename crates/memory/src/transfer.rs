@@ -125,7 +125,7 @@ impl Memory {
             [] => return Ok(Vec::new()),
             [update] => {
                 async {
-                    self.repository.check_room(size)?;
+                    let _room = self.take_room(size).await?;
                     self.repository.receive(update, body).await
                 }
                 .await

@@ -295,7 +295,7 @@ impl Memory {
                 MAX_FILE >> 20
             )));
         }
-        self.repository.check_room(chosen.iter().map(|file| file.size).sum())?;
+        let _room = self.take_room(chosen.iter().map(|file| file.size).sum()).await?;
 
         let mut changes = self.repository.changes()?;
         let contents = folder.clone();

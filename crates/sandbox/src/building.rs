@@ -19,14 +19,15 @@ impl Sandboxes {
         self.create_awake_with(owner, None, Spec { throwaway: true, for_layer: true, ..spec }, fill).await
     }
 
-    /// Boots it, runs its start command and takes the snapshot that its sandboxes will start from.
-    pub async fn prepare(&self, spec: &Spec) -> Result<(), Error> {
+    /// Boots it, runs its start command and takes the snapshot that its sandboxes will start from. That may
+    /// take `room` bytes at most.
+    pub async fn prepare(&self, spec: &Spec, room: Option<u64>) -> Result<(), Error> {
         self.check(spec)?;
         let _place = self.shared.make_room(spec.ram_mib).await?;
         let (folder, link) = (self.scratch()?, self.link_disks());
         let (linked, to) = (spec.clone(), folder.to_path_buf());
         blocking(move || link(&linked, &to)).await?;
-        self.shared.shape(&About::of(&self.shared, spec).await?, &folder).await.map(drop)
+        self.shared.shape(&About::of(&self.shared, spec).await?, &folder, room).await.map(drop)
     }
 
     /// Refuses to let the owner take `bytes` more of the host's disk.

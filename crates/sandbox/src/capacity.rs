@@ -15,6 +15,9 @@ use crate::{Error, Sandbox, State};
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 /// What a machine takes soon after it starts. Guests take the rest of their RAM only as they use it.
 const START_BYTES: u64 = 256 << 20;
+/// The bounds of the part of the reserve that no request may take.
+const MIN_LAST_ROOM: u64 = 4 << 20;
+const MAX_LAST_ROOM: u64 = 64 << 20;
 
 /// `None` is the default.
 #[derive(Debug, Clone, Copy, Default)]
@@ -92,7 +95,13 @@ impl Capacity {
         if self.free_disk() >= self.disk_reserve.saturating_add(bytes) { Ok(()) } else { Err(Error::DiskFull) }
     }
 
-    /// The same, counting what others have claimed and may not have written yet.
+    /// Refuses even a small write, once it would come out of the last of the reserve.
+    pub fn check_last_room(&self) -> Result<(), Error> {
+        let floor = (self.disk_reserve / 2).clamp(MIN_LAST_ROOM, MAX_LAST_ROOM);
+        if self.free_disk() >= floor { Ok(()) } else { Err(Error::DiskFull) }
+    }
+
+    /// As [`Capacity::check_disk`], counting what others have claimed and may not have written yet.
     pub fn claim_disk(&self, bytes: u64) -> Result<Place, Error> {
         let others = self.claimed_disk.fetch_add(bytes, Ordering::SeqCst);
         let claim = Place(self.claimed_disk.clone(), bytes);

@@ -197,6 +197,7 @@ impl Grant for SandboxGrant {
                 bridge.serve(self.sandbox.clone(), guest).await;
             }
         } else if let Some(grant) = &self.sandbox.spec.memory {
+            self.sandbox.settle_claim().await;
             self.sandbox.shared.keeper.serve(grant, host, guest).await;
         }
     }

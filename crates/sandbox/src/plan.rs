@@ -15,6 +15,8 @@ pub enum Request {
     Expire,
     /// For a fork or a named snapshot.
     Copy,
+    /// A backup wants to read its disk. A running one has been copied by the time that this is planned.
+    Lend,
     /// Its owner needs the room of the files that it has deleted.
     Trim,
     Shutdown,
@@ -53,6 +55,7 @@ pub enum Step {
     DropRam,
     CopyRunning,
     CopyFiles,
+    LinkFiles,
     /// The disk's free blocks go back to the host.
     Trim,
     Destroy,
@@ -68,6 +71,8 @@ pub fn plan(now: Situation, request: Request) -> Step {
         (Request::Use, _) => Step::Wake,
         (Request::Copy, Ram::Running) => Step::CopyRunning,
         (Request::Copy, _) => Step::CopyFiles,
+        (Request::Lend, Ram::Running) => Step::Nothing,
+        (Request::Lend, _) => Step::LinkFiles,
         (Request::Trim, Ram::Running) => Step::Trim,
         (Request::Trim, _) => Step::Nothing,
 
@@ -108,7 +113,7 @@ mod tests {
         prop_oneof![
             8 => Just(Use),
             8 => any::<(bool, bool)>().prop_map(|(force, cold)| Sleep { force, cold }),
-            12 => prop::sample::select(vec![Idle, MakeRoom, Expire, Copy, Trim]),
+            12 => prop::sample::select(vec![Idle, MakeRoom, Expire, Copy, Lend, Trim]),
             1 => prop::sample::select(vec![Shutdown, Delete]),
         ]
     }
@@ -153,7 +158,7 @@ mod tests {
                         model.written = 0;
                     }
                     Step::CopyRunning | Step::Trim => prop_assert!(model.running.is_some()),
-                    Step::CopyFiles => prop_assert!(model.running.is_none()),
+                    Step::CopyFiles | Step::LinkFiles => prop_assert!(model.running.is_none()),
                     Step::Destroy => {
                         prop_assert!(request == Delete || (throwaway && (request == Shutdown || !busy)));
                         prop_assert!(request != MakeRoom);

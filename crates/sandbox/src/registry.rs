@@ -46,11 +46,16 @@ pub struct Settings {
     pub limits: Limits,
     /// By user.
     pub quotas: HashMap<String, Quota>,
+    pub meter: Arc<dyn crate::Meter>,
 }
 
 impl Settings {
     pub(crate) fn folder_of(&self, sandbox: &str) -> PathBuf {
         self.home.join("sandboxes").join(sandbox)
+    }
+
+    pub(crate) fn folder_of_audit(&self, sandbox: &str) -> PathBuf {
+        self.home.join("audit").join(sandbox)
     }
 
     pub(crate) fn folder_of_snapshot(&self, snapshot: &str) -> PathBuf {
@@ -73,6 +78,7 @@ pub(crate) struct Shared {
     pub metrics: Metrics,
     /// True once the server is shutting down.
     pub closing: watch::Sender<bool>,
+    pub gate: watch::Sender<crate::instant::Gate>,
     all: Mutex<HashMap<String, Arc<Sandbox>>>,
 }
 
@@ -140,6 +146,7 @@ impl Sandboxes {
             quotas: Quotas::new(settings.quotas.clone()),
             metrics: Metrics::default(),
             closing: watch::Sender::new(false),
+            gate: watch::Sender::default(),
             all: Mutex::default(),
             bridge: Default::default(),
             settings,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use dormouse_gateway::audit;
@@ -13,6 +13,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::time::Instant;
 
 use crate::ingress::MAX_VISITS;
+use crate::instant::Slot;
 use crate::lifetime::Clock;
 use crate::plan::Request;
 use crate::quota::disk::DiskLimit;
@@ -128,6 +129,10 @@ pub struct Sandbox {
     pub(crate) leases: watch::Sender<usize>,
     /// Set by a delete, so that it need not wait for a boot or a halt.
     pub(crate) doomed: watch::Sender<bool>,
+    /// True while its task waits at a backup's gate, frozen if need be.
+    pub(crate) is_still: watch::Sender<bool>,
+    /// Alive while a backup has yet to read its disk as that is now.
+    pub(crate) claim: Mutex<Weak<Slot>>,
     pub(crate) disk_limit: watch::Sender<Option<DiskLimit>>,
     pub(crate) holds: Mutex<Vec<Hold>>,
     pub(crate) history: Mutex<History>,
@@ -147,7 +152,7 @@ impl Sandbox {
         let (inbox, asks) = mpsc::channel(64);
         let SandboxRow { id, owner, name, mut spec, created_at, .. } = row;
         let sandbox = Self {
-            audit: audit::Log::new(shared.settings.home.join("audit").join(&id)),
+            audit: audit::Log::new(shared.settings.folder_of_audit(&id)),
             rules: Rules::new(std::mem::take(&mut spec.policy)),
             clock: Clock::new(spec.lifetime.take()),
             visits: Arc::new(Semaphore::new(MAX_VISITS)),
@@ -155,6 +160,8 @@ impl Sandbox {
             status: watch::Sender::new(status),
             leases: watch::Sender::new(0),
             doomed: watch::Sender::new(false),
+            is_still: watch::Sender::new(false),
+            claim: Mutex::default(),
             disk_limit: watch::Sender::new(None),
             holds: Mutex::new(holds),
             history: Mutex::default(),
@@ -265,7 +272,7 @@ impl Sandbox {
         self.ask_with(request, None).await
     }
 
-    async fn ask_with(&self, request: Request, destination: Option<Destination>) -> Result<Answer, Error> {
+    pub(crate) async fn ask_with(&self, request: Request, destination: Option<Destination>) -> Result<Answer, Error> {
         let (reply, answer) = oneshot::channel();
         let asked = async {
             self.inbox

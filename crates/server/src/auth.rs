@@ -165,6 +165,7 @@ impl FromRequestParts<App> for Acting {
             [one] if let Ok(id) = str::from_utf8(one.as_bytes()) => check_end_user(id).map(|()| Some(id.into()))?,
             _ => return Err(Error::invalid("give one `Dormouse-User`, in UTF-8")),
         };
+        crate::storage::charge(app, &user.id, parts).await?;
         Ok(Self { user, end_user })
     }
 }

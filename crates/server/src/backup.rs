@@ -1,17 +1,18 @@
 //! Streams a backup of the running server's home.
 //!
-//! The database is copied at one instant. Each disk is copied afterwards, at an instant of its own, so it is never
-//! older than the records that speak of it, and the home needs room for only one copy at a time. The disk of
-//! a sandbox at rest is read where it lies.
+//! The database, the memories, and the disks of the sandboxes that have a chat or a memory are all as of one instant.
+//! Any other disk is taken when the stream reaches it. The disk of a sandbox at rest is read where it lies.
 
+use std::collections::HashMap;
 use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::StatusCode;
 use dormouse_api::home::SCRATCH;
-use dormouse_sandbox::{DiskCopy, SnapshotSpec, Spec};
+use dormouse_sandbox::{Claim, DISK, Disks, SnapshotSpec, Spec, State};
 use dormouse_store::{DATABASE, MASTER_KEY, SandboxRow, Store};
 use futures_util::{StreamExt, stream};
 use tokio::io::DuplexStream;
@@ -27,7 +28,10 @@ const MEMORY: &str = "memory";
 /// What is taken in another way, can be made again, or belongs to this run of the server.
 const NOT_AS_IT_IS: [&str; 9] =
     [MEMORY, "sandboxes", "snapshots", "boot", "shapes", "spares", SCRATCH, "bench", "lost+found"];
-const NOT_BY_START: [&str; 5] = [DATABASE, "server.log", "server.lock", "server.json", "."];
+const NOT_BY_START: [&str; 6] = [DATABASE, crate::ballast::FILE, "server.log", "server.lock", "server.json", "."];
+/// How long everyone is made to wait for a sandbox that is booting, say, before they go on and it is tried again later.
+/// It doubles with each try.
+const FIRST_PATIENCE: Duration = Duration::from_secs(2);
 
 type Writer = dormouse_backup::Writer<BufWriter<SyncIoBridge<DuplexStream>>>;
 
@@ -65,15 +69,14 @@ async fn write(app: &App, out: DuplexStream) -> anyhow::Result<()> {
     // Once for what is deleted while the database is being copied, and once for what is added.
     let hold = async || futures_util::future::try_join_all(HELD.map(|name| sandboxes.hold_folder(name, &held))).await;
     hold().await?;
-    app.store.copy_into(&held).await?;
+    let claims = take_instant(app, &held).await?;
     hold().await?;
-    app.memories.hold(&held.join(MEMORY)).await?;
     fs_err::copy(home.join(MASTER_KEY), held.join(MASTER_KEY))?;
 
     let out = BufWriter::with_capacity(CHUNK, SyncIoBridge::new(out));
     let writer = tokio::task::spawn_blocking(|| Writer::new(out)).await??;
     let records = Store::open(&held).await?;
-    let written = add_machines(app, writer, &records).await;
+    let written = add_machines(app, writer, &records, claims).await;
     records.close().await;
     let mut writer = written?;
 
@@ -93,21 +96,43 @@ async fn write(app: &App, out: DuplexStream) -> anyhow::Result<()> {
     Ok(tokio::task::spawn_blocking(|| writer.finish()).await??)
 }
 
-/// Takes out of `records` whatever has been deleted since they were copied.
-async fn add_machines(app: &App, mut writer: Writer, records: &Store) -> anyhow::Result<Writer> {
-    for row in records.all_sandboxes::<Spec>().await? {
-        let place = Path::new("sandboxes").join(&row.id);
-        let Some(first) = copy(app, &row, records, true).await? else { continue };
-        writer = add(writer, Writer::add_still, &place, &first.folder).await?;
-        // In a tar the later of two entries counts.
-        if first.has_changed()
-            && let Some(second) = copy(app, &row, records, false).await?
-        {
-            let disk = DiskCopy::disk_name();
-            writer = add(writer, Writer::add_still, place.join(disk), &second.folder.join(disk)).await?;
-            second.folder.remove().await;
+/// Puts the database and the memories into `held`, and returns claims on the disks of the same instant.
+async fn take_instant(app: &App, held: &Path) -> anyhow::Result<HashMap<String, Claim>> {
+    let mut patience = FIRST_PATIENCE;
+    let (standstill, memories) = loop {
+        let stop_everything = async {
+            let standstill = app.sandboxes.stand_still().await?;
+            anyhow::Ok((standstill, app.memories.hold().await))
+        };
+        match tokio::time::timeout(patience, stop_everything).await {
+            Ok(stopped) => break stopped?,
+            Err(_) => {
+                tracing::info!(?patience, "the backup waits for a sandbox or a memory that is in the middle of a step")
+            }
         }
-        first.folder.remove().await;
+        tokio::time::sleep(patience).await;
+        patience *= 2;
+    };
+    let copying = app.store.begin_copy(held).await;
+    let claims = standstill.claim_disks().await?;
+    memories.link_into(&held.join(MEMORY)).await?;
+    copying.await?;
+    Ok(claims)
+}
+
+/// Takes out of `records` whatever has been deleted since they were copied.
+async fn add_machines(
+    app: &App,
+    mut writer: Writer,
+    records: &Store,
+    mut claims: HashMap<String, Claim>,
+) -> anyhow::Result<Writer> {
+    let mut rows = records.all_sandboxes::<Spec>().await?;
+    // A claim may hold a copy, or cost one at any moment, so those go first.
+    rows.sort_by_key(|row| !claims.contains_key(&row.id));
+    for row in rows {
+        let claim = claims.remove(&row.id);
+        writer = add_sandbox(app, writer, records, &row, claim).await?;
     }
     for row in records.snapshots::<SnapshotSpec>(None).await? {
         match app.sandboxes.copy_snapshot(&row.id).await? {
@@ -118,16 +143,48 @@ async fn add_machines(app: &App, mut writer: Writer, records: &Store) -> anyhow:
     Ok(writer)
 }
 
-async fn copy(app: &App, row: &SandboxRow<Spec>, records: &Store, may_lend: bool) -> anyhow::Result<Option<DiskCopy>> {
-    app.sandboxes.copy_sandbox(row, records, may_lend).await.map_err(|error| {
-        let advice = matches!(error, dormouse_sandbox::Error::DiskFull).then_some("; asleep, it needs no room");
-        anyhow::anyhow!(
-            "cannot copy sandbox {}: {:#}{}",
-            row.id,
-            anyhow::Error::from(error),
-            advice.unwrap_or_default()
-        )
-    })
+async fn add_sandbox(
+    app: &App,
+    mut writer: Writer,
+    records: &Store,
+    row: &SandboxRow<Spec>,
+    claim: Option<Claim>,
+) -> anyhow::Result<Writer> {
+    let open = async {
+        match app.sandboxes.disks_for_backup(row, claim)? {
+            Disks::ReadOnly(folder) => Ok((folder, None)),
+            Disks::All(claim) => Ok((claim.open().await?, Some(claim))),
+        }
+    };
+    let (folder, claim) = match open.await {
+        Ok(opened) => opened,
+        Err(dormouse_sandbox::Error::NotFound(_)) => {
+            records.remove_sandbox(&row.id).await?;
+            return Ok(writer);
+        }
+        Err(error) => return Err(cannot_copy(row, error)),
+    };
+    let place = Path::new("sandboxes").join(&row.id);
+    writer = add(writer, Writer::add_still, &place, &folder).await?;
+    folder.remove().await;
+
+    let Some(claim) = claim else { return Ok(writer) };
+    records.set_sandbox_phase(&row.id, State::Cold.name(), None).await?;
+    match claim.replacement().await {
+        Ok(None) => {}
+        // In a tar the later of two entries counts.
+        Ok(Some(copy)) => {
+            writer = add(writer, Writer::add_still, place.join(DISK), &copy.join(DISK)).await?;
+            copy.remove().await;
+        }
+        Err(error) => return Err(cannot_copy(row, error)),
+    }
+    Ok(writer)
+}
+
+fn cannot_copy(row: &SandboxRow<Spec>, error: dormouse_sandbox::Error) -> anyhow::Error {
+    let advice = if matches!(error, dormouse_sandbox::Error::DiskFull) { "; asleep, it needs no room" } else { "" };
+    anyhow::anyhow!("cannot copy sandbox {}: {:#}{advice}", row.id, anyhow::Error::from(error))
 }
 
 async fn add(

@@ -149,6 +149,8 @@ impl From<dormouse_memory::Error> for Error {
             E::Missing(_) => StatusCode::NOT_FOUND,
             E::Conflict(_) => StatusCode::CONFLICT,
             E::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
+            E::OverQuota(_) => StatusCode::TOO_MANY_REQUESTS,
+            E::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
             E::Outside(_) => StatusCode::BAD_GATEWAY,
             E::Io(_) | E::Index(_) | E::Other(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };

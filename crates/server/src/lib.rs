@@ -5,6 +5,7 @@
 mod app;
 mod auth;
 mod backup;
+mod ballast;
 mod cleanup;
 mod config;
 mod connect;
@@ -26,6 +27,7 @@ mod quotas;
 mod routes;
 mod signed;
 mod start;
+mod storage;
 mod tools;
 mod turns;
 mod unread;
@@ -79,6 +81,7 @@ struct Parts {
     usual_quota: Quota,
     keep_unused: Duration,
     backups: backup::Backups,
+    ballast: ballast::Ballast,
     /// By user for uploads, and by user and idempotency key for creates.
     creating: turns::Turns,
     previews: previews::Listeners,

@@ -27,6 +27,7 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use crate::ballast::{self, Ballast};
 use crate::config::{Config, Driver};
 use crate::credentials::Credentials;
 use crate::devices::{self, Devices};
@@ -34,6 +35,7 @@ use crate::https::{self, Https};
 use crate::machines::Machines;
 use crate::memory::{Clerk, Summaries};
 use crate::previews::Listeners;
+use crate::storage::Storage;
 use crate::{App, Parts, cleanup, quotas, routes, tools};
 
 const DEFAULT_PORT: u16 = 7420;
@@ -97,7 +99,8 @@ impl Server {
         };
         raise_file_limit();
 
-        let store = Store::open(&home.root).await?;
+        let ballast = Ballast::new(&home.root);
+        let store = ballast.with_room(|| Store::open(&home.root)).await?;
         let operator = store.operator().await?.id;
         if store.user_with_key(&home.key().unwrap_or_default()).await?.is_none_or(|user| !user.operator) {
             let key = store.replace_key(&operator).await?;
@@ -144,7 +147,9 @@ impl Server {
         let library = Arc::new(Library::new(store.clone(), cache, disks.clone(), operator, home.root.join("skills")));
         let log = Arc::new(Log::new(store.clone()));
         let usual_quota = Quota { awake: config.quota.awake, ram_mib: config.quota.ram, disk_mib: config.quota.disk };
+        let storage = Arc::new(Storage::default());
         let settings = dormouse_sandbox::Settings {
+            meter: storage.clone(),
             home: home.root.clone(),
             pool: config.sandbox.pool.try_into()?,
             spares: config.sandbox.spares.unwrap_or(DEFAULT_SPARES).into(),
@@ -160,7 +165,8 @@ impl Server {
             quotas: store.users().await?.iter().map(|user| (user.id.clone(), quotas::of(user, usual_quota))).collect(),
         };
         let summariser = config.memory.model().map(|model| Summaries::by(model, &config.memory, &gateway, &store));
-        let memories = Memories::open(store.clone(), config.memory_settings(&home.root, summariser)?).await?;
+        let memories =
+            Memories::open(store.clone(), config.memory_settings(&home.root, summariser, storage.clone())?).await?;
         let memories = Arc::new(memories);
         let clerk = Arc::new(Clerk::new(memories.clone(), store.clone()));
         let sandboxes = Arc::new(
@@ -235,6 +241,7 @@ impl Server {
             usual_quota,
             keep_unused: config.sandbox.keep_unused.unwrap_or(DEFAULT_KEEP_UNUSED),
             backups: Default::default(),
+            ballast,
             creating: Default::default(),
             no_kvm,
             no_firecracker,
@@ -243,11 +250,13 @@ impl Server {
             reload: Default::default(),
         });
         app.preview_links.load(&app).await?;
+        storage.attach(&app);
         app.previews.reopen(&app).await?;
         app.chats.renew_spares(None);
         // Whoever finds the server may signal it at once.
         let signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
-        dormouse_store::write_private(&app.home.address_file(), &found).context("cannot save the server's address")?;
+        let save_address = async || dormouse_store::write_private(&app.home.address_file(), &found);
+        app.ballast.with_room(save_address).await.context("cannot save the server's address")?;
         Ok(Self {
             app,
             listener,
@@ -282,6 +291,7 @@ impl Server {
         chores.spawn(app.memories.clone().keep_up());
         chores.spawn(app.clerk.clone().catch_up());
         chores.spawn(crate::memory::tend_unsaved(app.clone()));
+        chores.spawn(ballast::keep_ballast(app.clone()));
         chores.spawn(cleanup::keep_clean(app.clone()));
         let ending = tokio::select! {
             () = app.shutdown.notified() => Ending::Stopped,

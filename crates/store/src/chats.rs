@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
-use crate::{Result, Store, Transaction, json, now, to_json};
+use crate::{Error, Result, Store, Transaction, json, now, to_json};
 
 #[derive(Debug, Clone)]
 pub struct ChatRow<T> {
@@ -85,12 +85,52 @@ impl Store {
         Ok(query.bind(sandbox).fetch_all(&self.readers).await?)
     }
 
+    /// The ids of the sandboxes that have a chat, whoever's they are.
+    pub async fn sandboxes_with_chats(&self) -> Result<Vec<String>> {
+        Ok(sqlx::query_scalar("SELECT DISTINCT sandbox FROM chats").fetch_all(&self.readers).await?)
+    }
+
+    /// Those of them in which a chat has a turn to run.
+    pub async fn sandboxes_with_work(&self) -> Result<Vec<String>> {
+        let query =
+            sqlx::query_scalar("SELECT sandbox FROM chats WHERE id IN (SELECT chat FROM messages WHERE done = 0)");
+        Ok(query.fetch_all(&self.readers).await?)
+    }
+
     /// The ids of every user's chats that have a turn to run.
     pub async fn chats_with_work(&self) -> Result<Vec<String>> {
         Ok(sqlx::query_scalar("SELECT DISTINCT chat FROM messages WHERE done = 0").fetch_all(&self.readers).await?)
     }
 
     pub async fn remove_chat(&self, id: &str) -> Result<()> {
+        match self.remove_chat_at_once(id).await {
+            Err(Error::DiskFull) => {
+                self.remove_log_in_pieces(id).await?;
+                self.remove_chat_at_once(id).await
+            }
+            removed => removed,
+        }
+    }
+
+    /// Deleted rows are overwritten, so the write-ahead log needs as much room as they took. In pieces, each one
+    /// reuses the room of the one before.
+    async fn remove_log_in_pieces(&self, chat: &str) -> Result<()> {
+        const PIECES: [&str; 2] = [
+            "DELETE FROM events WHERE chat = $1 AND seq > (SELECT MAX(seq) FROM events WHERE chat = $1) - 4",
+            "DELETE FROM steps WHERE chat = $1 AND seq = (SELECT MAX(seq) FROM steps WHERE chat = $1)",
+        ];
+        for piece in PIECES {
+            loop {
+                sqlx::query("PRAGMA wal_checkpoint(RESTART)").execute(&self.writer).await?;
+                if sqlx::query(piece).bind(chat).execute(&self.writer).await?.rows_affected() == 0 {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn remove_chat_at_once(&self, id: &str) -> Result<()> {
         let mut tx = self.begin().await?;
         let approvals = sqlx::query("DELETE FROM approvals WHERE subject = $1 OR subject LIKE $1 || '/%'");
         approvals.bind(id).execute(&mut *tx.0).await?;
@@ -161,7 +201,9 @@ impl Transaction {
         let next = sqlx::query_as("UPDATE chats SET last_seq = last_seq + 1 WHERE id = $1 RETURNING last_seq, owner");
         let (seq, owner): (i64, String) = next.bind(chat).fetch_one(&mut *self.0).await?;
         let insert = sqlx::query("INSERT INTO events VALUES ($1, $2, $3, $4, $5)");
-        insert.bind(chat).bind(seq).bind(owner).bind(now()).bind(to_json(body)?).execute(&mut *self.0).await?;
+        let body = to_json(body)?;
+        self.count_added(&body);
+        insert.bind(chat).bind(seq).bind(owner).bind(now()).bind(body).execute(&mut *self.0).await?;
         Ok(seq)
     }
 

@@ -25,6 +25,7 @@ mod snapshots;
 mod steps;
 mod stops;
 mod triggers;
+mod usage;
 mod users;
 
 use std::io::Write;
@@ -100,9 +101,18 @@ pub struct Store {
 }
 
 /// Changes that are stored together or not at all. Others wait while one is open, so keep it short.
-pub struct Transaction(sqlx::Transaction<'static, Sqlite>);
+pub struct Transaction(sqlx::Transaction<'static, Sqlite>, u64);
 
 impl Transaction {
+    /// The bytes of the events and steps that it has added.
+    pub fn bytes_added(&self) -> u64 {
+        self.1
+    }
+
+    fn count_added(&mut self, body: &str) {
+        self.1 += body.len() as u64;
+    }
+
     /// Durable once it returns.
     pub async fn commit(self) -> Result<()> {
         Ok(self.0.commit().await?)
@@ -140,14 +150,25 @@ impl Store {
     }
 
     pub async fn begin(&self) -> Result<Transaction> {
-        Ok(Transaction(self.writer.begin().await?))
+        Ok(Transaction(self.writer.begin().await?, 0))
     }
 
-    /// Writes the database as it is at one instant into `folder`, and holds up no writer.
-    pub async fn copy_into(&self, folder: &Path) -> Result<()> {
-        let path = folder.join(DATABASE).into_os_string().into_encoded_bytes();
-        sqlx::query("VACUUM INTO CAST($1 AS TEXT)").bind(path).execute(&self.readers).await?;
-        Ok(())
+    /// Starts to write the database into `folder`, as it is at one instant, and holds up no writer. That instant has
+    /// passed when this returns, and the future that it returns ends when the copy is whole.
+    pub async fn begin_copy(&self, folder: &Path) -> impl Future<Output = Result<()>> + use<> {
+        let path = folder.join(DATABASE);
+        let query =
+            sqlx::query("VACUUM INTO CAST($1 AS TEXT)").bind(path.clone().into_os_string().into_encoded_bytes());
+        let readers = self.readers.clone();
+        let copying = tokio::spawn(async move { query.execute(&readers).await });
+        // SQLite writes the first page only after it has taken its snapshot.
+        while !copying.is_finished() && !path.metadata().is_ok_and(|copy| copy.len() > 0) {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        async {
+            copying.await.map_err(std::io::Error::from)??;
+            Ok(())
+        }
     }
 
     /// Empties the write-ahead log, where rows that have been deleted linger.

@@ -19,7 +19,9 @@ impl Transaction {
             "INSERT INTO steps SELECT id, (SELECT COALESCE(MAX(seq), 0) + 1 FROM steps WHERE chat = $1), owner, $2
              FROM chats WHERE id = $1",
         );
-        query.bind(chat).bind(to_json(body)?).execute(&mut *self.0).await?;
+        let body = to_json(body)?;
+        self.count_added(&body);
+        query.bind(chat).bind(body).execute(&mut *self.0).await?;
         Ok(())
     }
 

@@ -72,6 +72,13 @@ pub struct Weights {
 }
 
 impl TemplateSpec {
+    /// The digest and the size of each of its disks.
+    fn disks(&self) -> impl Iterator<Item = (String, u64)> + use<> {
+        let weights = self.weights.clone().map(|weights| (weights.digest, weights.bytes));
+        let root_bytes = self.bytes - weights.as_ref().map_or(0, |(_, bytes)| *bytes);
+        weights.into_iter().chain([(self.digest.clone(), root_bytes)])
+    }
+
     /// A sandbox of it that may reach nothing and has no secret.
     pub fn machine(&self, name: &str, wanted: &Sizes, accelerated: bool) -> Spec {
         let sizes = Sizes {
@@ -123,13 +130,22 @@ pub struct Library {
     operator: String,
     /// Shared by builds, so that a sweep never takes a disk that is about to get its name.
     building: RwLock<()>,
-    /// The folder of skills' archives, which is locked for a change.
-    skills: tokio::sync::Mutex<std::path::PathBuf>,
+    /// Has a folder of skills' archives for each user.
+    skills_folder: std::path::PathBuf,
+    changing_skills: tokio::sync::Mutex<()>,
 }
 
 impl Library {
     pub fn new(store: Store, cache: Cache, disks: Disks, operator: String, skills: std::path::PathBuf) -> Self {
-        Self { store, cache, disks, operator, building: RwLock::default(), skills: skills.into() }
+        Self {
+            store,
+            cache,
+            disks,
+            operator,
+            building: RwLock::default(),
+            skills_folder: skills,
+            changing_skills: Default::default(),
+        }
     }
 
     /// The one that a user means by a name, an alias or `NAME:TAG`. A built-in one is built at its first use.

@@ -62,6 +62,11 @@ impl Library {
         Ok(self.store.list(Table::Templates, owner).await?.into_iter().map(version).collect())
     }
 
+    /// The sizes of the disks of the owner's own templates, by their digests.
+    pub async fn disks_of(&self, owner: &str) -> Result<std::collections::HashMap<String, u64>, Error> {
+        Ok(self.versions_of(owner).await?.iter().flat_map(|version| version.spec.disks()).collect())
+    }
+
     /// All that the user may use.
     pub async fn versions(&self, user: &str) -> Result<Vec<Version>, Error> {
         let own = self.versions_of(user).await?;

@@ -117,6 +117,14 @@ impl Library {
         Ok(self.store.get(Table::Skills, owner, ROW).await?.map(|row| row.spec).unwrap_or_default())
     }
 
+    /// What the owner's skills take of the host's disk: their archives, and the disk that is made of those.
+    pub async fn bytes_of_skills(&self, owner: &str) -> Result<u64, Error> {
+        let skills = self.skills(owner).await?;
+        let archives = skills.all.iter().map(|skill| self.skills_folder.join(owner).join(&skill.archive));
+        let files = archives.chain(skills.digest.map(|digest| self.disks.path(&digest)));
+        Ok(files.flat_map(std::fs::metadata).map(|about| about.len()).sum())
+    }
+
     /// `tar` holds one folder. A skill of the same name is replaced.
     pub async fn add_skill(&self, owner: &str, tar: Vec<u8>) -> Result<Skill, Error> {
         let checked = tokio::task::spawn_blocking(move || read(&tar)).await.unwrap_or_else(|panic| Err(panic.into()));
@@ -129,8 +137,9 @@ impl Library {
     }
 
     async fn change_skills(&self, owner: &str, name: &str, new: Option<(Skill, Vec<u8>)>) -> Result<(), Error> {
-        let (folder, building) = (self.skills.lock().await, self.building.read().await);
-        let (archives, mut all, disks) = (folder.join(owner), self.skills(owner).await?.all, self.disks.clone());
+        let (changing, building) = (self.changing_skills.lock().await, self.building.read().await);
+        let (archives, mut all, disks) =
+            (self.skills_folder.join(owner), self.skills(owner).await?.all, self.disks.clone());
         let old: Vec<_> = all.extract_if(.., |skill| skill.name == name).collect();
         if old.is_empty() && new.is_none() {
             return Err(Error::Missing(format!("there is no skill named `{}`", name.escape_debug())));
@@ -156,7 +165,7 @@ impl Library {
         for gone in old.iter().filter(|old| skills.all.iter().all(|kept| kept.archive != old.archive)) {
             let _ = fs_err::remove_file(archives.join(&gone.archive)); // It only takes room.
         }
-        drop((building, folder));
+        drop((building, changing));
         self.sweep().await.map(drop)
     }
 }

@@ -142,6 +142,13 @@ impl Tools {
         status.set(&mut call, error);
         call.is_settled = call.ended_at.is_some();
         call.spec.approval = (status == Status::Asking).then(|| dormouse_store::new_id('a'));
+        // Only a call that waits is stored with its files.
+        let files = call.spec.input.files.values().filter(|_| status == Status::Asking);
+        let size = call.spec.input.arguments.to_string().len() + files.map(String::len).sum::<usize>();
+        if let Err(error) = self.connections.sandboxes.take_room(&call.owner, size as u64).await {
+            Status::Failed.set(&mut call, Some(format!("it was not made, since it cannot be recorded: {error}")));
+            return self.publish(audited(&call, true));
+        }
         // Only a call that waits will be read back.
         let stored = if status == Status::Asking {
             self.store.add_call(&call).await

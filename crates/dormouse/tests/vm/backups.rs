@@ -127,20 +127,57 @@ fn a_backup_that_fails_says_why_and_leaves_the_one_before() {
 }
 
 #[test]
-fn a_sandbox_that_wakes_while_its_disk_is_being_read_is_saved_again() {
+fn a_sandbox_that_wakes_while_its_disk_is_being_read_is_saved_as_it_was() {
     let host = Host::with_sandbox(&[]);
-    host.sh("head -c 64M /dev/urandom >data");
+    let sum = host.sh("head -c 64M /dev/urandom >data; sha256sum data");
     host.run(&["sleep", "box"]).ok();
     let disk = host.folder_of("box").join("disk.ext4");
     let about = || std::fs::metadata(&disk).unwrap();
-    eventually("the disk to be still", || (about().modified().unwrap().elapsed().ok()?.as_secs() > 1).then_some(()));
     // Nothing reads its output yet, so it stops in the middle of the disk.
     let mut backup = host.spawn(&["backup", "-"]);
     eventually("the disk to be lent", || (std::os::unix::fs::MetadataExt::nlink(&about()) == 2).then_some(()));
-    let sum = host.sh("head -c 64M /dev/urandom >new; mv new data; sync; sha256sum data");
+    host.sh("head -c 64M /dev/urandom >new; mv new data; sync");
     let other = Host::stopped("");
     Ran::of(other.command(&["restore", "-"]).stdin(backup.stdout.take().unwrap()).spawn().unwrap()).ok();
     Ran::of(backup).ok();
     other.up();
     assert_eq!(other.sh("sha256sum data"), sum);
+}
+
+#[test]
+fn after_a_restore_no_message_has_run_twice_in_a_sandbox_or_in_its_memory() {
+    const MESSAGES: usize = 8;
+    let host = Host::start("");
+    host.run(&["agent", "create", "busy", "--harness", "shell", "--memory", "--ram", "256M"]).ok();
+    let chats = [(); 3].map(|()| Chat::new(&host, "busy"));
+    // A large disk, taken first, leaves the others time to go on.
+    chats[0].say("head -c 30M /dev/urandom >bulk").answer();
+    let mut turns = Vec::new();
+    for chat in &chats {
+        let append = |number| chat.send(&format!("echo {number} | tee -a turns /memory/{}.md; sleep 0.2", chat.id));
+        turns.push(Vec::from_iter((1..=MESSAGES).map(append)));
+    }
+    chats.iter().zip(&turns).for_each(|(chat, turns)| drop(chat.finish(turns[1])));
+
+    // Nothing reads the backup until every message has run here.
+    let mut backup = host.spawn(&["backup", "-"]);
+    chats.iter().zip(&turns).for_each(|(chat, turns)| drop(chat.finish(turns[MESSAGES - 1])));
+    let other = Host::stopped("");
+    Ran::of(other.command(&["restore", "-"]).stdin(backup.stdout.take().unwrap()).spawn().unwrap()).ok();
+    Ran::of(backup).ok();
+    other.up();
+
+    for (chat, turns) in chats.iter().zip(&turns) {
+        let chat = Chat::find(&other, &chat.id);
+        // The turn that was under way at the backup's instant has ended with an error, and may or may not have written.
+        let finished: Vec<_> =
+            (1..).zip(turns).filter(|&(_, &turn)| chat.finish(turn).reason() == "end_turn").collect();
+        assert!(finished.len() >= MESSAGES - 1);
+        let note = format!("{}.md", chat.id);
+        for text in [chat.say("cat turns").answer(), other.run(&["memory", "show", &note]).ok()] {
+            let numbers: Vec<usize> = text.lines().map(|line| line.parse().expect(&text)).collect();
+            assert!(numbers.is_sorted_by(|a, b| a < b), "{numbers:?}");
+            assert!(finished.iter().all(|(number, _)| numbers.contains(number)), "{numbers:?}");
+        }
+    }
 }

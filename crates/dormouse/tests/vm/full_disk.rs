@@ -3,7 +3,12 @@
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
 
+use serde_json::json;
+
+use crate::support::chat::Chat;
 use crate::support::host::{Ran, driver, is_root};
 use crate::support::{Host, assert_has, eventually, only_in_vms, skip};
 
@@ -113,4 +118,57 @@ fn a_sandbox_whose_ram_does_not_fit_stays_awake() {
 
     host.free_disk();
     eventually("the sandbox to sleep", || (host.run(&["sleep", "box"]).code == 0).then_some(()));
+}
+
+/// Meanwhile takes whatever room the server frees, as a guest that waits for room would.
+fn while_the_disk_stays_full<T>(host: &Host, work: impl FnOnce() -> T) -> T {
+    host.fill_disk();
+    let (working, done) = std::sync::mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            while done.recv_timeout(Duration::from_millis(250)) == Err(RecvTimeoutError::Timeout) {
+                host.fill_disk();
+            }
+        });
+        let _working = working;
+        work()
+    })
+}
+
+#[test]
+fn with_no_byte_free_the_server_still_starts_reloads_lists_cancels_and_deletes() {
+    let Some(host) = Host::stopped("").on_small_disk(DISK_MIB) else { return };
+    host.up();
+    host.run(&["agent", "create", "keeper", "--harness", "shell", "--memory", "--ram", "256M"]).ok();
+    let [working, talkative] = [(); 2].map(|()| Chat::new(&host, "shell"));
+    let remembering = Chat::new(&host, "keeper");
+    remembering.say("echo saved >/memory/note.md").answer();
+    remembering.sh("echo unsaved >/memory/other.md");
+    for _ in 0..3 {
+        talkative.say("head -c 750000 /dev/urandom | base64").answer();
+    }
+    host.run(&["rm", &talkative.sandbox]).ok();
+    let turn = working.send("echo started; sleep 6000");
+    working.wait_for(turn, "agent_text");
+    // A write-ahead log that has grown would have room in it. This starts with none.
+    host.crash_server();
+    let fold_log = "import sqlite3; sqlite3.connect('home/dormouse.db').execute('PRAGMA wal_checkpoint(TRUNCATE)')";
+    Ran::of(host.program("python3").args(["-c", fold_log]).spawn().unwrap()).ok();
+
+    while_the_disk_stays_full(&host, || {
+        host.up();
+        host.run(&["reload"]).ok();
+        assert_eq!(host.json(&["chats", "ls"]).as_array().unwrap().len(), 3);
+        assert_eq!(talkative.post("/messages", json!({"text": "more"})).0, 507);
+
+        assert_eq!(working.post("/cancel", json!({})).0, 202);
+        assert_eq!(working.finish(turn).reason(), "cancelled");
+        for chat in [&talkative, &remembering, &working] {
+            host.run(&["chats", "rm", &chat.id]).ok();
+        }
+        assert_eq!(host.json(&["chats", "ls"]), json!([]));
+        host.run(&["down"]).ok();
+        host.up();
+    });
+    host.free_disk();
 }

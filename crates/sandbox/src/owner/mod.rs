@@ -1,5 +1,6 @@
 //! The one task that changes a sandbox. It decides by [`plan`], does what was decided, and says what it has done.
 
+mod backup;
 pub mod phase;
 mod rest;
 mod rise;
@@ -10,12 +11,13 @@ use std::time::Duration;
 
 use dormouse_link::message::{Mode, Process};
 use dormouse_vmm::Machine;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use self::phase::Phase;
 use crate::activity::Activity;
 use crate::capacity::Place;
+use crate::instant::Gate;
 use crate::plan::{Ram, Request, Situation, Step, plan};
 use crate::sandbox::{Answer, Ask, Destination};
 use crate::vm::Vm;
@@ -32,6 +34,7 @@ const AT_WORK: Duration = Duration::from_secs(10);
 pub struct Owner {
     sandbox: Arc<Sandbox>,
     asks: mpsc::Receiver<Ask>,
+    gate: watch::Receiver<Gate>,
     phase: Phase,
     held: Held,
     /// Requests that were already waiting when a boot failed get the same answer, not a try each.
@@ -63,13 +66,17 @@ enum Event {
     Used,
     Due(Request),
     Failed(String),
+    /// A backup has closed or opened its gate.
+    Gate,
 }
 
 impl Owner {
     pub fn new(sandbox: Arc<Sandbox>, asks: mpsc::Receiver<Ask>, phase: String) -> Self {
         let saved = sandbox.status().state == State::Asleep || sandbox.folder.join(layout::RAM).exists();
         let (phase, held) = (Phase(phase), Held::Nothing);
-        let mut owner = Self { sandbox, asks, phase, held, failed_boot: None, shutting_down: false, gone: false };
+        let mut gate = sandbox.shared.gate.subscribe();
+        gate.mark_changed();
+        let mut owner = Self { sandbox, asks, gate, phase, held, failed_boot: None, shutting_down: false, gone: false };
         if saved {
             owner.keep_ram();
         }
@@ -100,14 +107,19 @@ impl Owner {
         while !self.gone {
             let unleased = *leases.borrow() == 0;
             let event = match &mut self.held {
-                Held::Nothing => self.asks.recv().await.map(Event::Asked),
+                Held::Nothing => tokio::select! {
+                    ask = self.asks.recv() => ask.map(Event::Asked),
+                    _ = self.gate.changed() => Some(Event::Gate),
+                },
                 Held::SavedRam { until } => tokio::select! {
                     ask = self.asks.recv() => ask.map(Event::Asked),
+                    _ = self.gate.changed() => Some(Event::Gate),
                     () = sleep_until(*until) => Some(Event::Due(Request::Expire)),
                 },
                 Held::Machine(running) => tokio::select! {
                     biased;
                     reason = running.vm.failed() => Some(Event::Failed(reason)),
+                    _ = self.gate.changed() => Some(Event::Gate),
                     _ = leases.changed() => Some(Event::Used),
                     ask = self.asks.recv() => ask.map(Event::Asked),
                     () = sleep_until(running.next_check), if unleased => Some(Event::Due(Request::Idle)),
@@ -120,7 +132,11 @@ impl Owner {
     }
 
     async fn react(&mut self, event: Event) {
+        if !matches!(event, Event::Failed(_)) {
+            self.wait_at_gate().await;
+        }
         match event {
+            Event::Gate => {}
             Event::Failed(reason) => self.fail(&reason).await,
             Event::Used => self.touch(),
             Event::Due(request) => match self.handle(request, None).await {
@@ -153,6 +169,7 @@ impl Owner {
         if request != Request::Delete && *doomed.borrow() {
             return Err(self.sandbox.gone());
         }
+        self.keep_disk_for_backup(request).await;
         let (busy, held) = match request {
             Request::Idle | Request::MakeRoom => self.reasons_to_stay(request).await,
             Request::Sleep { force, .. } => (self.busy_after(if force { Duration::ZERO } else { DRAIN }).await, false),
@@ -193,11 +210,12 @@ impl Owner {
             (Step::DropRam, _) => self.drop_ram().await?,
             (Step::CopyRunning, Some(destination)) => answer.paused = self.copy_running(destination).await?,
             (Step::CopyFiles, Some(destination)) => self.copy_files(destination).await?,
+            (Step::LinkFiles, Some(destination)) => self.link_files(destination).await?,
             (Step::Trim, _) => self.trim().await?,
             (Step::Destroy, _) => self.destroy().await?,
             (Step::RefuseBusy, _) => return Err(Error::Busy),
             (Step::RefuseShuttingDown, _) => return Err(Error::ShuttingDown),
-            (Step::Nothing | Step::CopyRunning | Step::CopyFiles, _) => {}
+            (Step::Nothing | Step::CopyRunning | Step::CopyFiles | Step::LinkFiles, _) => {}
         }
         if is_saved && !self.gone {
             self.sandbox.mark_saved();

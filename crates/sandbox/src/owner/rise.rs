@@ -116,10 +116,19 @@ impl Owner {
         let sandbox = self.sandbox.clone();
         sandbox.announce(Status::new(State::Starting)).await;
         if let Some(about) = shape {
+            let room = match about.spec.image.start {
+                Some(_) => sandbox.shared.room_for_shape(&sandbox.owner, &about.spec.template_digest).await?,
+                None => None,
+            };
             let shape = tokio::select! {
-                shape = sandbox.shared.shape(about, &sandbox.folder) => shape?,
+                shape = sandbox.shared.shape(about, &sandbox.folder, room) => shape?,
                 () = sandbox.deleted() => return Err(sandbox.gone()),
             };
+            // A start command may have written any amount, and each sandbox gets a copy of that.
+            if about.spec.image.start.is_some() {
+                let size = layout::allocated(std::fs::metadata(shape.folder.join(DISK)));
+                sandbox.shared.check_disk_quota(&sandbox.owner, size).await?;
+            }
             let to = sandbox.folder.clone();
             blocking(move || {
                 layout::copy_disk(&shape.folder, &to).and_then(|()| layout::share_ram(&shape.folder, &to))

@@ -1,28 +1,27 @@
-//! The disk quota: what an owner uses, and how far each of their sandboxes may grow.
+//! How far each sandbox's disk may grow under its owner's quota.
 //!
 //! Each guest is told how much its files may take, and its own file system then answers "no space". So a sandbox whose
 //! owner is over the quota still wakes, and its files can be read and deleted. Root in a VM could lift that limit, so
 //! the host also watches the size of each VM's disk.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use dormouse_vmm::Machine;
 
-use crate::layout::{self, DISK, RAM};
+use super::ledger::{explain, own_saved_ram};
+use crate::layout::{self, DISK};
 use crate::plan::Request;
 use crate::registry::Shared;
-use crate::{Error, Guest, Sandbox, Sandboxes, SnapshotSpec, State};
+use crate::{Error, Guest, Sandbox, State};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// How far a disk may grow once its owner's quota is used up: enough to boot, and to delete something.
-const SLACK: u64 = 8 << 20;
+pub(super) const SLACK: u64 = 8 << 20;
 /// A file in a sandbox's folder, with its limit while the quota is used up. Without it each wake would add new slack.
 const CEILING: &str = "disk.ceiling";
 /// What a disk may take on the host beyond its files, for its journal above all.
-const OVERHEAD: u64 = 128 << 20;
+pub(crate) const OVERHEAD: u64 = 128 << 20;
 /// A VM that has broken its limit stays down for a minute for each of these that it has written beyond it.
 const EXCESS_PER_MINUTE: u64 = 64 << 20;
 
@@ -46,61 +45,7 @@ impl DiskLimit {
     }
 }
 
-/// Saved RAM that is shared with a template or a fork is left out.
-fn own_saved_ram(folder: &Path) -> u64 {
-    let files = std::fs::read_dir(folder.join(RAM)).into_iter().flatten().flatten().flat_map(|file| file.metadata());
-    files.filter(|about| about.nlink() == 1).map(|about| layout::allocated(Ok(about))).sum()
-}
-
-/// What the disk and the saved RAM in a sandbox's or a snapshot's folder take.
-pub(crate) fn bytes_in(folder: &Path) -> u64 {
-    own_saved_ram(folder) + layout::allocated(std::fs::metadata(folder.join(DISK)))
-}
-
-fn explain(used: u64, quota: u64) -> String {
-    format!(
-        "you use {} MiB of disk, and your quota is {} MiB; delete files, chats, sandboxes or snapshots, or ask the \
-         operator for more",
-        used >> 20,
-        quota >> 20
-    )
-}
-
 impl Shared {
-    fn disk_quota(&self, owner: &str) -> Option<u64> {
-        self.quotas.of(owner).disk_mib.map(|mib| mib.saturating_mul(1 << 20))
-    }
-
-    /// In bytes.
-    pub(super) async fn disk_used_by(&self, owner: &str) -> Result<u64, Error> {
-        let mut folders: Vec<_> = self.owned_by(owner).iter().map(|sandbox| sandbox.folder.clone()).collect();
-        for snapshot in self.store.snapshots::<SnapshotSpec>(Some(owner)).await? {
-            folders.push(self.settings.folder_of_snapshot(&snapshot.id));
-        }
-        let machines: u64 = crate::blocking(move || Ok(folders.iter().map(|folder| bytes_in(folder)).sum())).await?;
-        Ok(machines + self.quotas.book().stored_elsewhere.get(owner).copied().unwrap_or_default())
-    }
-
-    /// What is left of the owner's quota, in bytes. `None` if there is no quota.
-    pub(crate) async fn disk_room(&self, owner: &str) -> Result<Option<u64>, Error> {
-        let Some(quota) = self.disk_quota(owner) else { return Ok(None) };
-        Ok(Some(quota.saturating_sub(self.disk_used_by(owner).await?)))
-    }
-
-    /// Refuses to let the owner have `bytes` more of disk.
-    pub(crate) async fn check_disk_quota(&self, owner: &str, bytes: u64) -> Result<(), Error> {
-        let Some(quota) = self.disk_quota(owner) else { return Ok(()) };
-        let used = self.disk_used_by(owner).await?;
-        if used >= quota {
-            return Err(Error::Quota(explain(used, quota)));
-        }
-        if used.saturating_add(bytes) > quota {
-            let needed = bytes.div_ceil(1 << 20);
-            return Err(Error::Quota(format!("that needs {needed} MiB more; {}", explain(used, quota))));
-        }
-        Ok(())
-    }
-
     /// Works out the limit that the sandbox's guest is given as it wakes.
     pub(super) async fn limit_disk_for_wake(&self, sandbox: &Sandbox) -> Result<(), Error> {
         let Some(quota) = self.disk_quota(&sandbox.owner) else { return Ok(()) };
@@ -158,13 +103,6 @@ impl Sandbox {
     }
 }
 
-impl Sandboxes {
-    /// Sets what the server stores for the owner outside sandboxes and snapshots, in bytes.
-    pub fn set_stored_elsewhere(&self, owner: &str, bytes: u64) {
-        self.shared.quotas.book().stored_elsewhere.insert(owner.to_owned(), bytes);
-    }
-}
-
 /// Keeps the limits of awake sandboxes up to date. Runs for as long as the sandboxes are open.
 pub(crate) async fn keep_watch(shared: Weak<Shared>) {
     while let Some(shared) = shared.upgrade() {
@@ -174,7 +112,7 @@ pub(crate) async fn keep_watch(shared: Weak<Shared>) {
             let mut awake = shared.owned_by(owner);
             awake.retain(|sandbox| sandbox.status.borrow().state == State::Awake);
             if !awake.is_empty()
-                && let Ok(Some(room)) = shared.disk_room(owner).await
+                && let Ok(Some(room)) = shared.recent_disk_room(owner).await
             {
                 for sandbox in awake {
                     sandbox.fit_disk_limit(room);

@@ -1,6 +1,7 @@
 //! What each user may take of the host: awake sandboxes, their RAM, and disk.
 
 pub(crate) mod disk;
+pub(crate) mod ledger;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -36,8 +37,8 @@ struct Book {
     by_owner: HashMap<String, Quota>,
     /// Sandboxes that have been let in, and may not show as awake yet.
     rising: Vec<String>,
-    /// By owner, the bytes that the server stores outside sandboxes and snapshots.
-    stored_elsewhere: HashMap<String, u64>,
+    /// By owner.
+    accounts: HashMap<String, ledger::Account>,
 }
 
 /// Counts a sandbox as awake for as long as it lasts.

@@ -2,23 +2,56 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use dormouse_gateway::{Outlet, audit};
+use dormouse_link::message::Identity;
 use dormouse_vmm::{Afterwards, Image, SaveRam};
 use fs_err as fs;
 
 use super::{ABOUT, Shape};
 use crate::layout::{self, DISK, RAM};
+use crate::quota::{disk, ledger};
 use crate::registry::Shared;
 use crate::scratch::ScratchFolder;
 use crate::vm::{Vm, Watch};
 use crate::{Error, Guest, Spec, blocking, egress, fault, identity, start};
 
+const MEASURE_EVERY: Duration = Duration::from_millis(200);
+/// A disk that is this close to its limit has met it.
+const NEARLY: u64 = 1 << 20;
+
+fn too_large(room: u64) -> Error {
+    Error::Quota(format!(
+        "the template's start command needs more disk, with its RAM, than the {} MiB that are left of your quota",
+        room >> 20
+    ))
+}
+
+/// Returns if the disk in `folder` grows well past `room`, as it can when root in a VM has lifted its limit.
+async fn outgrows(folder: &Path, room: Option<u64>) -> Error {
+    let Some(room) = room else { return std::future::pending().await };
+    while layout::allocated(std::fs::metadata(folder.join(DISK))) <= room.saturating_add(disk::OVERHEAD) {
+        tokio::time::sleep(MEASURE_EVERY).await;
+    }
+    too_large(room)
+}
+
 impl Shared {
     /// `folder` holds the read-only disks, and becomes the shape's.
-    pub(super) async fn make_shape(self: &Arc<Self>, shape: &Shape, mut folder: ScratchFolder) -> Result<(), Error> {
+    pub(super) async fn make_shape(
+        self: &Arc<Self>,
+        shape: &Shape,
+        mut folder: ScratchFolder,
+        room: Option<u64>,
+    ) -> Result<(), Error> {
         let spec = &shape.about.spec;
-        self.boot_and_save(spec, &folder).await?;
+        self.boot_and_save(spec, &folder, room).await?;
+        if let Some(room) = room
+            && ledger::bytes_in(&[folder.to_path_buf()]) > room
+        {
+            return Err(too_large(room));
+        }
         if self.gains_from_prefetching(spec) && folder.join(RAM).exists() {
             match self.with_prefetched_pages(spec, &folder).await {
                 Ok(better) => folder = better,
@@ -41,7 +74,7 @@ impl Shared {
     }
 
     /// Leaves a disk in `folder`, and RAM if that can be saved.
-    async fn boot_and_save(self: &Arc<Self>, spec: &Spec, folder: &Path) -> Result<(), Error> {
+    async fn boot_and_save(self: &Arc<Self>, spec: &Spec, folder: &Path, room: Option<u64>) -> Result<(), Error> {
         let disk = folder.join(DISK);
         let bytes = spec.disk_mib << 20;
         blocking(move || {
@@ -64,21 +97,32 @@ impl Shared {
 
         let boot = async |guest: Guest| {
             guest.mount(spec).await?;
-            guest.configure(|| identity::nobody("sandbox", self)).await?;
+            guest.configure(|| Identity { disk_limit: room, ..identity::nobody("sandbox", self) }).await?;
             // What these read is then in RAM that every sandbox shares. Many images have no Bash.
             guest.rehearse(&spec.user, &["/bin/bash", "-lc", "true"]).await?;
             guest.rehearse(&spec.user, &["/bin/sh", "-c", "/bin/true"]).await?;
             guest.rehearse(&spec.user, &["/bin/true"]).await?;
-            start::run(&guest, spec, is_vm).await?;
+            let started = start::run(&guest, spec, is_vm).await;
+            // Its programs may not say that it was the limit that they met, or may not even fail.
+            if let Some(room) = room
+                && guest.disk_used().await? + NEARLY >= room
+            {
+                return Err(too_large(room));
+            }
+            started?;
             if is_vm { guest.freeze(true).await } else { guest.halt().await }
         };
         let patience = self.settings.boot_timeout + start::patience(spec);
         let mut closing = self.closing.subscribe();
         let mut stalled = vm.stalled.subscribe();
         let booted = tokio::select! {
-            booted = vm.within(patience, boot) => booted.map_err(|error| Error::Boot(error.to_string())),
+            booted = vm.within(patience, boot) => match booted {
+                Ok(()) | Err(Error::Quota(_)) => booted,
+                Err(error) => Err(Error::Boot(error.to_string())),
+            },
             _ = closing.wait_for(|&closing| closing) => Err(Error::ShuttingDown),
             _ = stalled.wait_for(|&stalled| stalled) => Err(Error::DiskFull),
+            error = outgrows(folder, room) => Err(error),
         };
         let save = async {
             booted?;

@@ -105,6 +105,14 @@ impl Shapes {
         self.all().values().filter_map(|making| making.clone().now_or_never()?.ok()).collect()
     }
 
+    /// The folders of those in which the start command of one of these templates has run.
+    pub fn started_from(&self, template_digests: &[String]) -> Vec<PathBuf> {
+        let mut shapes = self.made();
+        shapes.retain(|shape| shape.about.spec.image.start.is_some());
+        shapes.retain(|shape| template_digests.contains(&shape.about.spec.template_digest));
+        shapes.iter().map(|shape| shape.folder.clone()).collect()
+    }
+
     /// Returns once none is being made.
     pub async fn settle(&self) {
         let all: Vec<_> = self.all().values().cloned().collect();
@@ -117,9 +125,15 @@ impl Shared {
         blake3::hash(self.gateway.ca_pem().as_bytes()).to_string()
     }
 
-    /// Boots and saves one if there is none, or it is damaged. The read-only disks are those in `disks`.
-    pub(crate) async fn shape(self: &Arc<Self>, about: &About, disks: &Path) -> Result<Arc<Shape>, Error> {
-        let (making, is_new) = self.find_or_make(about, disks)?;
+    /// Boots and saves one if there is none, or it is damaged. The read-only disks are those in `disks`. A new one
+    /// may take `room` bytes at most.
+    pub(crate) async fn shape(
+        self: &Arc<Self>,
+        about: &About,
+        disks: &Path,
+        room: Option<u64>,
+    ) -> Result<Arc<Shape>, Error> {
+        let (making, is_new) = self.find_or_make(about, disks, room)?;
         let shape = making.await?;
         let (folder, fingerprint) = (shape.folder.clone(), self.platform.driver().fingerprint());
         let check = move || {
@@ -132,10 +146,10 @@ impl Shared {
         }
         tracing::warn!("the snapshot in {} is damaged, and is made again", shape.folder.display());
         drop(self.evict(&shape));
-        self.find_or_make(about, disks)?.0.await
+        self.find_or_make(about, disks, room)?.0.await
     }
 
-    fn find_or_make(self: &Arc<Self>, about: &About, disks: &Path) -> Result<(Making, bool), Error> {
+    fn find_or_make(self: &Arc<Self>, about: &About, disks: &Path, room: Option<u64>) -> Result<(Making, bool), Error> {
         let mut all = self.shapes.all();
         let key = about.key();
         if let Some(making) = all.get(&key) {
@@ -147,7 +161,7 @@ impl Shared {
         // It is a task, so that it goes on for others if the first to ask is deleted.
         let shared = self.clone();
         let task = tokio::spawn(async move {
-            let made = shared.make_shape(&shape, scratch).await;
+            let made = shared.make_shape(&shape, scratch, room).await;
             made.inspect_err(|_| drop(shared.shapes.all().remove(&shape.key))).map(|()| Arc::new(shape))
         });
         let making = async { task.await.map_err(Error::host)? }.boxed().shared();

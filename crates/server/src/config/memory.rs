@@ -104,7 +104,12 @@ impl Config {
         Vec::from_iter(unsigned.then(|| "[storage] has no access_key_id, so requests to S3 are not signed".into()))
     }
 
-    pub fn memory_settings(&self, home: &Path, summariser: Option<Arc<dyn Summariser>>) -> anyhow::Result<Settings> {
+    pub fn memory_settings(
+        &self,
+        home: &Path,
+        summariser: Option<Arc<dyn Summariser>>,
+        allowance: Arc<dyn dormouse_memory::Allowance>,
+    ) -> anyhow::Result<Settings> {
         let roots =
             self.gateway.extra_ca.iter().map(|path| fs_err::read(home.join(path))).collect::<Result<Vec<_>, _>>()?;
         let storage = match self.storage.bucket()? {
@@ -118,6 +123,7 @@ impl Config {
             mirror_after: self.memory.mirror_after.unwrap_or(DEFAULT_MIRROR_AFTER),
             zone: self.memory.zone()?,
             summariser,
+            allowance,
         })
     }
 }

@@ -99,7 +99,7 @@ async fn build_template(
             app.library.template(&user.id, &name).await?.machine(&Default::default(), app.sandboxes.accelerated());
         if machine.image.start.is_some() {
             last(1.0, "running its start command");
-            app.sandboxes.prepare(&machine).await?;
+            app.sandboxes.prepare(&machine, None).await?;
         }
         Ok(())
     }))

@@ -94,6 +94,7 @@ pub(crate) fn router(app: App) -> axum::Router {
     let documented = Documented { app: app.clone(), document: Arc::new(document) };
     let routes = routes.layer(middleware::from_fn_with_state(documented.clone(), idempotency::honour_key));
     let routes = routes.layer(middleware::from_fn_with_state(documented, contract::refuse_unknown));
+    let routes = routes.layer(middleware::from_fn_with_state(app.clone(), crate::ballast::keep_way_out));
     let routes = ["/volumes", "/volumes/{*rest}", "/volumecontent/{*rest}"].into_iter().fold(routes, no_volumes);
     let routes = routes.fallback(crate::app::serve).layer(middleware::map_response(shape_error));
     let routes = routes.layer(middleware::from_fn_with_state(app.clone(), crate::devices::recognise));

@@ -32,6 +32,8 @@ async fn add_skill(
     request: Request,
 ) -> Result<(StatusCode, Json<Skill>)> {
     let tar = extract::read(request, dormouse_templates::MAX_SKILL).await?;
+    // It is kept as an archive, and once more on the disk of skills.
+    let _room = app.sandboxes.take_room(&user.id, 2 * tar.len() as u64).await?;
     Ok((StatusCode::CREATED, Json(describe(app.library.add_skill(&user.id, tar.into()).await?))))
 }
 

@@ -1,6 +1,5 @@
 //! Turns a build's files into a disk, and takes its snapshot.
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
@@ -100,14 +99,9 @@ impl Work {
             makeshift: self.is_makeshift.get(),
             ..root
         };
-        let others = self.runtime.block_on(library.versions_of(&self.owner))?;
-        let disks = |one: &TemplateSpec| {
-            let weights = one.weights.clone().map(|weights| (weights.digest, weights.bytes));
-            let root = (one.digest.clone(), one.bytes - weights.as_ref().map_or(0, |(_, bytes)| *bytes));
-            weights.into_iter().chain([root])
-        };
-        let all: HashMap<_, _> = others.iter().map(|one| &one.spec).chain([&spec]).flat_map(disks).collect();
-        self.runtime.block_on(sandboxes.check_room(&self.owner, all.values().sum()))?;
+        let counted = self.runtime.block_on(library.disks_of(&self.owner))?;
+        let new_disks = spec.disks().filter(|(digest, _)| !counted.contains_key(digest));
+        self.runtime.block_on(sandboxes.check_room(&self.owner, new_disks.map(|(_, bytes)| bytes).sum()))?;
         Ok(spec)
     }
 
@@ -123,7 +117,9 @@ impl Work {
             self.log.warn("containers cannot have systemd, so under this driver its sandboxes start without it");
         }
         self.log.say("running the start command, and taking the snapshot");
-        match self.wait(sandboxes.prepare(&machine))? {
+        // The template's own disks are not counted until it has its name.
+        let room = self.runtime.block_on(sandboxes.disk_room(&self.owner))?.map(|room| room.saturating_sub(spec.bytes));
+        match self.wait(sandboxes.prepare(&machine, room))? {
             Err(dormouse_sandbox::Error::Boot(why)) => Ok(Err(why)),
             prepared => prepared.map(Ok).context("cannot take its snapshot"),
         }

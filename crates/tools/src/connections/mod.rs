@@ -53,7 +53,7 @@ type Slot = Arc<tokio::sync::Mutex<Option<Arc<Session>>>>;
 pub struct Connections {
     store: Store,
     gateway: Arc<Gateway>,
-    sandboxes: Arc<Sandboxes>,
+    pub(crate) sandboxes: Arc<Sandboxes>,
     library: Arc<Library>,
     /// By owner and name.
     slots: Mutex<HashMap<(String, String), Slot>>,

@@ -80,7 +80,7 @@ fn a_text_leaves_chats_calls_the_database_and_a_sleeping_clone() {
     host.run(&["agent", "create", "helper", "--harness", "shell", "--memory"]).ok();
     let chat = Chat::new(&host, "helper");
     chat.say("echo Quuxley | tee /memory/a.md; cd /memory; git add a.md; git commit -qm 'Meet Quuxley'").answer();
-    host.run(&["tool", "call", "memory", "read", "a.md"]).ok();
+    host.run(&["tool", "call", "memory", "search", "Quuxley"]).ok();
     host.run(&["sleep", &chat.sandbox]).ok();
     let state = host.sandbox(&chat.sandbox)["state"].clone();
 

@@ -84,7 +84,7 @@ fn an_archive_that_the_server_may_not_read_is_uploaded() {
 
 #[test]
 fn a_link_serves_only_its_own_build_and_one_that_is_left_goes() {
-    let host = Host::start("");
+    let mut host = Host::start("");
     let archive = host.write("private.tar", image("private"));
     let [own, other, climbing] = [(); 3]
         .map(|()| host.api("POST", "/v3/templates", json!({"name": "app"})).1["buildID"].as_str().unwrap().to_owned());
@@ -104,6 +104,11 @@ fn a_link_serves_only_its_own_build_and_one_that_is_left_goes() {
     }
     assert_eq!(outcome(&own, &lent)["status"], "ready");
 
+    // Other tests are using the usual cache.
+    host.run(&["down"]).ok();
+    host.cache = host.make_folder("cache");
+    host.up();
+    fs::hard_link(&archive, &link).unwrap();
     host.run(&["clean"]).ok();
     assert!(link.exists());
     host.run(&["clean", "--unused-for", "0s"]).ok();

@@ -121,13 +121,16 @@ fn a_sandbox_calls_tools_by_its_role_and_its_rules() {
     as_task(&["notify", "send", "Hi"]).fails("only the main agent");
     as_task(&["async", "wait", &handle]).fails("you have no call");
     as_task(&["agent_message", "stop", "main"]).fails("no task agent named");
-    let forged = json!({"query": "mutation{toolExecute(path:\"notify.send\",arguments:{text:\"Hi\"}){status}}", "role": "main", "chat": chat.id});
-    let by_hand = format!(
-        "curl -s -H 'X-API-Key: {}' -H 'E2b-Sandbox-Id: {}' -d '{forged}' http://tools.dormouse.internal/graphql",
-        host.key(),
-        chat.sandbox
-    );
-    assert_has(&helper.sh(&by_hand), r#""status":"denied""#);
+    let by_hand = |body: serde_json::Value| {
+        helper.sh(&format!(
+            "curl -s -H 'X-API-Key: {}' -H 'E2b-Sandbox-Id: {}' -d '{body}' http://tools.dormouse.internal/graphql",
+            host.key(),
+            chat.sandbox
+        ))
+    };
+    let query = "mutation{toolExecute(path:\"notify.send\",arguments:{text:\"Hi\"}){status}}";
+    assert_has(&by_hand(json!({"query": query})), r#""status":"denied""#);
+    assert_has(&by_hand(json!({"query": query, "role": "main"})), "unknown field `role`");
     let rejected = host.spawn(&[
         "exec",
         &helper.sandbox,
