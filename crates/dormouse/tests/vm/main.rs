@@ -36,6 +36,7 @@ mod revoking;
 mod seal;
 mod setup;
 mod sleep;
+mod soak;
 mod spares;
 mod support;
 mod templates;

@@ -428,7 +428,7 @@ impl Host {
     }
 }
 
-fn all_pids() -> impl Iterator<Item = u32> {
+pub fn all_pids() -> impl Iterator<Item = u32> {
     fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
