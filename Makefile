@@ -35,13 +35,16 @@ SYSTEMS := $(TARGET)/systems/debian.tar $(TARGET)/systems/cloud.tar
 ARM64 := $(if $(filter x86_64,$(ARCH)),$(TARGET)/arm64/busybox arm64-init)
 PEER_VERSION := 0.7.11
 PEER := $(TARGET)/microsandbox-$(PEER_VERSION)/microsandbox/_bundled
+# The release whose sleeping and running sandboxes the upgrade test takes over.
+RELEASED_COMMIT := 336464f
+RELEASED := $(TARGET)/released-$(RELEASED_COMMIT)/dormouse
 FIXTURES := crates/dormouse/tests/vm/fixtures
 TEST_TOOLS := $(DOVECOT) $(MCP_SERVER) $(SEAWEEDFS) $(S3_CLIENT) $(GUEST_PYTHON) $(GITEA) $(CADDY) $(REGISTRY) $(SDK) $(OLD_SDK) $(NODE) $(EXAMPLE_TOOLS)
 # Groups of the tests in crates/dormouse/tests/vm.
 ABOVE_THE_MACHINE := acp:: after_a_restore api:: app:: automation:: background:: boxes::services:: browsers:: gateway::approvals:: \
 	gateway::clients:: gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: \
 	quotas:: repositories:: templates:: tools:: \
-	end_users:: idempotency:: revoking:: unknown_fields:: with_no_byte_free
+	end_users:: idempotency:: revoking:: unknown_fields:: upgrade:: with_no_byte_free
 ON_CONTAINERS_TOO := a_fast_writer running_out_of_memory
 ON_THE_KERNEL := boxes::systems:: files:: forks:: gateway::basics:: ports:: processes:: seal:: sleep::
 ON_THE_DRIVER := acp:: backups:: chats:: crashes:: files:: firecracker:: forks:: full_disk:: gateway::basics:: \
@@ -87,8 +90,8 @@ endif
 
 # Runs every test on VMs, the slow ones too. Then some again: with the portable way of saving RAM, on the lean kernel,
 # and on containers.
-test-full: setup-full test-ready $(LLAMA) $(MODELS) $(SYSTEMS) $(ARM64)
-	cargo test --workspace --locked -- --include-ignored
+test-full: setup-full test-ready $(LLAMA) $(MODELS) $(SYSTEMS) $(ARM64) $(RELEASED)
+	DORMOUSE_TEST_RELEASED_PROGRAM=$(abspath $(RELEASED)) cargo test --workspace --locked -- --include-ignored
 	DORMOUSE_TEST_SAVE_RAM=full cargo test --workspace --locked --test vm
 	DORMOUSE_TEST_KERNEL=lean cargo test --workspace --locked --test vm -- --include-ignored $(ON_THE_KERNEL)
 	@if [ "$$(id -u)" = 0 ]; then set -x; export DORMOUSE_TEST_DRIVER=container; cargo test --workspace --locked --test vm && \
@@ -218,6 +221,14 @@ $(TARGET)/arm64/busybox: | setup-test
 	mkdir -p $(@D)
 	mmdebstrap --quiet --variant=extract --architectures=arm64 --skip=check/qemu --include=busybox-static bookworm - | \
 		tar -xO ./bin/busybox >$@
+
+# A shallow clone lacks the commit, and the test then says that it was skipped. The test does not need the app.
+$(RELEASED): | setup-test
+	! git cat-file -e '$(RELEASED_COMMIT)^{commit}' || { \
+		mkdir -p $(@D)/source && git archive $(RELEASED_COMMIT) | tar -x -C $(@D)/source && \
+		DORMOUSE_WEB_DIST=$(abspath web/public) cargo build --locked -p dormouse \
+			--manifest-path $(@D)/source/Cargo.toml --target-dir $(@D)/build && \
+		mv $(@D)/build/debug/dormouse $@ && rm -r $(@D)/source $(@D)/build; }
 
 arm64-init: | setup-full
 	scripts/arm64-init.sh $(TARGET)/arm64

@@ -43,3 +43,4 @@ mod templates;
 mod tools;
 mod trouble;
 mod unknown_fields;
+mod upgrade;
