@@ -252,7 +252,8 @@ impl Eraser {
             return Found { is_left_in_binary: self.texts.iter().any(holds), ..Found::default() };
         }
         let body = note::split(&readable(content)).1;
-        self.replace(content, |before| before.len() < body || is_in_link(before))
+        let found = self.replace(content, |before| before.len() < body || is_in_link(before));
+        Found { other_forms: self.matcher.other_forms(&readable(content)), ..found }
     }
 
     /// Erases in each part of a path, but not in the folders of the layout, nor in the file's ending.

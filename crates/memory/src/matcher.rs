@@ -1,7 +1,10 @@
-//! Finds where a text stands in another, by the rules of search: whole words in order, whatever their case, accents
-//! and English endings, and whatever stands between them. It also finds the start of a text that the server has cut.
+//! Finds where a text stands in another, by the rules of search: whole words in order, whatever their case and accents,
+//! and whatever stands between them. It also finds the start of a text that the server has cut.
+//!
+//! Search passes over English endings too. Here only a text of several words does, since a single name often shares its
+//! stem with ordinary words, as `Julie` does with `July`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use crate::stem::stem;
@@ -13,6 +16,10 @@ const SIGNS: [char; 7] = ['+', '#', '%', '$', '€', '£', '¥'];
 const LONG_NUMBER: usize = 7;
 /// A start with fewer letters than this could be that of any text.
 const SHORTEST_START: usize = 4;
+/// A start with fewer letters than this may be an ordinary word, as `well` is the start of `Wellington`.
+const TELLING_START: usize = 8;
+/// The server cuts no line to fewer bytes than this.
+const SHORTEST_CUT_LINE: usize = 40;
 /// A word with up to this many letters turns up by chance in base64, in a run of at least [`ENCODED_RUN`].
 const CHANCE_WORD: usize = 8;
 const ENCODED_RUN: usize = 60;
@@ -61,7 +68,10 @@ impl Phrase {
         }
         let mut place = span(last)?;
         let is_one_word = self.words.len() == 1;
-        if is_one_word && is_in_base64(text, &place) {
+        if is_one_word && last[0].plain != self.words[0].plain {
+            return None;
+        }
+        if is_one_word && (is_in_base64(text, &place) || is_negated(&text[place.end..])) {
             return None;
         }
         if text[..place.start].ends_with(self.lead.as_str()) {
@@ -108,6 +118,24 @@ fn is_in_base64(text: &str, word: &Range<usize>) -> bool {
     // A long path is made of the same characters, but has few capitals.
     let capitals = run.iter().filter(|byte| byte.is_ascii_uppercase()).count();
     word.len() <= CHANCE_WORD && run.len() >= ENCODED_RUN && capitals * 5 >= run.len()
+}
+
+/// Whether the word before `rest` is only the start of one such as `don't`.
+fn is_negated(rest: &str) -> bool {
+    let after = rest.strip_prefix(['\'', '’']).and_then(|rest| rest.strip_prefix(['t', 'T']));
+    after.is_some_and(|after| !after.starts_with(char::is_alphanumeric))
+}
+
+/// Whether this is a short word before an ellipsis that its writer typed, and so no start that the server has cut.
+fn is_before_a_pause(text: &str, place: &Range<usize>) -> bool {
+    let start = &text[place.clone()];
+    let Some(after) = text[place.end..].strip_prefix('…') else { return false };
+    if start.chars().count() >= TELLING_START || start.contains(|letter: char| letter.is_ascii_digit()) {
+        return false;
+    }
+    let line_start = text[..place.start].rfind('\n').map_or(0, |end| end + 1);
+    let goes_on = after.trim_start_matches(' ').starts_with(char::is_alphanumeric);
+    goes_on || place.end - line_start < SHORTEST_CUT_LINE
 }
 
 /// Whether the server cut a text where `rest` starts. It marks a cut line with an ellipsis, and in the name of a
@@ -198,6 +226,22 @@ impl Matcher {
         merged(places)
     }
 
+    /// The words that a search for one of the single words would find too, and that do not match.
+    pub fn other_forms(&self, text: &str) -> BTreeSet<String> {
+        let mut forms = BTreeSet::new();
+        if !self.phrases.values().flatten().any(|phrase| phrase.words.len() == 1) {
+            return forms;
+        }
+        for word in words(text) {
+            let Some(phrases) = self.phrases.get(&word.stem) else { continue };
+            let singles: Vec<&Phrase> = phrases.iter().filter(|phrase| phrase.words.len() == 1).collect();
+            if !singles.is_empty() && singles.iter().all(|phrase| phrase.words[0].plain != word.plain) {
+                forms.insert(word.plain);
+            }
+        }
+        forms
+    }
+
     fn scan(&self, text: &str) -> Vec<Range<usize>> {
         let mut places = Vec::new();
         let mut read: Vec<Word> = Vec::new();
@@ -220,7 +264,7 @@ impl Matcher {
             if is_cut {
                 for joined in &self.starts {
                     let start = joined.start_in(&read).filter(|(_, length)| *length >= SHORTEST_START);
-                    places.extend(start.map(|(place, _)| place));
+                    places.extend(start.map(|(place, _)| place).filter(|place| !is_before_a_pause(text, place)));
                 }
             }
         }
@@ -245,9 +289,35 @@ mod tests {
     }
 
     #[test]
+    fn a_name_leaves_the_ordinary_words_that_resemble_it() {
+        assert_eq!(found("Mark", "Mark's marked marks, marking"), ["Mark"]);
+        assert_eq!(found("Julie", "Julie in July"), ["Julie"]);
+        assert_eq!(found("Miles", "Miles ran a mile"), ["Miles"]);
+        assert_eq!(found("Don", "Don, don't; DON’T"), ["Don"]);
+    }
+
+    #[test]
+    fn the_other_forms_of_a_single_word_are_named() {
+        let mut matcher = Matcher::default();
+        matcher.add("Mark");
+        matcher.add("Baker Street");
+        let forms: Vec<String> = matcher.other_forms("Mark Marked streets, market, marks").into_iter().collect();
+        assert_eq!(forms, ["marked", "marks"]);
+    }
+
+    #[test]
+    fn a_typed_ellipsis_is_not_taken_for_a_cut() {
+        let long = "a line that is long enough for the server to have cut it";
+        assert!(found("Wellington", "Oh well…").is_empty());
+        assert!(found("Wellington", &format!("{long}, well… maybe")).is_empty());
+        assert_eq!(found("Wellington", &format!("{long} in Welli… → ok")), ["Welli"]);
+    }
+
+    #[test]
     fn case_accents_endings_and_line_breaks_are_passed_over() {
         assert_eq!(found("иван петров", "Это Иван Петров."), ["Иван Петров"]);
-        assert_eq!(found("cafe", "Cafe\u{301} CAFÉS"), ["Cafe\u{301}", "CAFÉS"]);
+        assert_eq!(found("cafe", "Cafe\u{301} CAFÉ"), ["Cafe\u{301}", "CAFÉ"]);
+        assert_eq!(found("Ivan Petrov", "the Ivan Petrovs"), ["Ivan Petrovs"]);
         assert_eq!(found("12 Baker Street", "at 12 Baker\n> Street."), ["12 Baker\n> Street"]);
         assert_eq!(found("東京", "来週東京へ"), ["東京"]);
     }

@@ -24,6 +24,8 @@ pub struct Found {
     pub sample: Option<String>,
     /// Whether a binary file has the text's bytes, which are left as they are.
     pub is_left_in_binary: bool,
+    /// Words that are left although search takes them for the same, such as `marks` for `Mark`.
+    pub other_forms: BTreeSet<String>,
 }
 
 impl Found {
@@ -33,7 +35,7 @@ impl Found {
             let start = text.floor_char_boundary(first.start.saturating_sub(SAMPLE_LEAD));
             text::one_line(&text[start.max(line)..], SAMPLE)
         });
-        Self { places: places.len(), sample, is_left_in_binary: false }
+        Self { places: places.len(), sample, ..Self::default() }
     }
 
     /// For a thing that goes whole.
@@ -47,6 +49,7 @@ impl AddAssign for Found {
         self.places += other.places;
         self.sample = self.sample.take().or(other.sample);
         self.is_left_in_binary |= other.is_left_in_binary;
+        self.other_forms.extend(other.other_forms);
     }
 }
 
@@ -63,6 +66,9 @@ impl Survey {
         if found.is_left_in_binary {
             let name = text::shown(name);
             self.beyond_reach.insert(format!("a binary file, which is never altered, may hold it: {name}"));
+        }
+        for form in &found.other_forms {
+            self.beyond_reach.insert(format!("the similar word `{form}`, which goes only if you name it too"));
         }
         if found.places > 0 {
             *self.changes.entry((kind, name.to_owned())).or_default() += found;

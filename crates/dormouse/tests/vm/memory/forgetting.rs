@@ -99,3 +99,14 @@ fn a_text_leaves_chats_calls_the_database_and_a_sleeping_clone() {
     assert_eq!(host.sh_in(&chat.sandbox, search), "");
     assert_eq!(chat.say("cat /memory/a.md").answer().trim(), "[forgotten]");
 }
+
+#[test]
+fn a_name_leaves_similar_words_and_the_report_names_them() {
+    let host = Host::start("");
+    put(&host, "trip.md", "Julie comes in July.\n");
+
+    let report = host.json(&["memory", "forget", "--text", "Julie", "--yes"]);
+
+    assert_eq!(note(&host, "trip"), "[forgotten] comes in July.\n");
+    assert_has(&report["beyond_reach"].to_string(), "the similar word `july`");
+}
