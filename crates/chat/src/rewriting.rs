@@ -16,11 +16,19 @@ impl Chats {
         rewritten
     }
 
-    async fn rewrite_stopped<T>(&self, chat: &str, rewrite: impl Future<Output = T>) -> Result<T, Error> {
+    /// Has the harness start a new session at the next message, for a chat whose own log stays as it is.
+    pub async fn retire_session(self: &Arc<Self>, chat: &Chat) -> Result<(), Error> {
+        let _alone = self.branching.of(crate::tasks::root_of(chat).into()).lock_owned().await;
+        let marked = self.runners.without(&chat.id, self.mark_session_stale(&chat.id)).await;
+        self.poke(&chat.id);
+        marked
+    }
+
+    /// The chat's runner must be stopped.
+    async fn mark_session_stale(&self, chat: &str) -> Result<(), Error> {
         if self.store.chat::<serde_json::Value>(chat).await?.is_none() {
             return Err(Error::NoChat(chat.to_owned()));
         }
-        // This comes first, since after a crash a second try may find nothing left to rewrite.
         let mut cursor: Cursor = self.store.cursor(chat).await?;
         cursor.is_session_stale = true;
         // Between turns the outbox may still have the last prompt, for a process that will now be replaced.
@@ -31,8 +39,12 @@ impl Chats {
         }
         let mut tx = self.store.begin().await?;
         tx.set_cursor(chat, &cursor).await?;
-        tx.commit().await?;
+        Ok(tx.commit().await?)
+    }
 
+    async fn rewrite_stopped<T>(&self, chat: &str, rewrite: impl Future<Output = T>) -> Result<T, Error> {
+        // This comes first, since after a crash a second try may find nothing left to rewrite.
+        self.mark_session_stale(chat).await?;
         let rewritten = rewrite.await;
 
         let mut tx = self.store.begin().await?;

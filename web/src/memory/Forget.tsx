@@ -28,6 +28,10 @@ const KINDS: Record<string, string> = {
   approvals: "Approvals",
   automation: "Schedules and webhooks",
   calls: "Calls of tools",
+  instructions: "Agent's instructions",
+  guidance: "Notes on a site",
+  responses: "API responses",
+  session: "Agent's session in chat",
 };
 
 function places(count: number): string {

@@ -1,7 +1,8 @@
 //! Forgets in everything that the server holds for a memory's owner, in an order in which nothing can bring it back.
 //!
 //! The clones first hand over their work, so that it is erased with the rest. Then come the chats, from which the
-//! timeline is written, then the memory itself, and last the clones start over from the new history.
+//! timeline is written, then the memory itself, and last the harnesses' sessions and the clones start over from the new
+//! history.
 
 use std::sync::Arc;
 
@@ -19,7 +20,7 @@ const AT_ONCE: usize = 4;
 const ELSEWHERE: [&str; 3] = [
     "backups, your own clones, and old versions in a bucket that keeps them",
     "what model providers were sent, and what sandboxes have outside /memory",
-    "the vault, browser profiles and guidance, agents' settings, and sandboxes' logs of connections",
+    "the vault, browser profiles, skills, set-up scripts, and sandboxes' logs of connections",
 ];
 
 fn has_memory(spec: &dormouse_sandbox::Spec, memory: &Memory) -> bool {
@@ -87,7 +88,11 @@ async fn note_copies(app: &App, memory: &Memory, survey: &mut Survey) -> Result<
 pub async fn preview(app: &App, memory: &Memory, what: Forget) -> Result<Survey> {
     let eraser = memory.eraser(what.clone()).await?;
     let mut survey = memory.survey(what).await?;
-    survey.merge(Records { app, memory, eraser: &eraser, pass: Pass::Look }.erase().await?);
+    let records = Records { app, memory, eraser: &eraser, pass: Pass::Look };
+    if survey.places() > 0 {
+        survey.merge(records.retire_sessions().await?);
+    }
+    survey.merge(records.erase().await?);
     for holder in holders(app, memory) {
         holder.count_in(&mut survey);
     }
@@ -117,10 +122,16 @@ pub async fn forget(app: App, memory: Arc<Memory>, what: Forget) -> Result<Surve
     }
 
     let eraser = memory.eraser(what.clone()).await?;
-    let mut survey = Records { app: &app, memory: &memory, eraser: &eraser, pass: Pass::Change }.erase().await?;
+    let records = Records { app: &app, memory: &memory, eraser: &eraser, pass: Pass::Change };
+    let mut survey = records.erase().await?;
     survey.merge(left);
-    survey.merge(memory.survey(what.clone()).await?);
+    let in_memory = memory.survey(what.clone()).await?;
     memory.forget(what).await?;
+    // Any earlier, a new session could be briefed from the old notes.
+    if in_memory.places() > 0 {
+        survey.merge(records.retire_sessions().await?);
+    }
+    survey.merge(in_memory);
 
     for some in holders.chunks(AT_ONCE) {
         let mut starting_over = Vec::new();

@@ -1,4 +1,5 @@
-//! Forgets in what the server stores beside a memory: chats with their files, and the log of calls.
+//! Forgets in what the server stores beside a memory: chats with their files, the log of calls, agents'
+//! instructions, browser guidance, and the responses that are kept for idempotency keys.
 //!
 //! Only the fields that hold what someone said are touched, so every record can still be read afterwards.
 
@@ -7,9 +8,9 @@ use std::io;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use dormouse_chat::{Chat, ChatSpec};
+use dormouse_chat::{AgentSpec, Chat, ChatSpec};
 use dormouse_memory::{Eraser, Found, Memory, Pass, Survey};
-use dormouse_store::{EventRow, Specs};
+use dormouse_store::{EventRow, Specs, Table, Whose};
 use serde_json::Value;
 use tokio::task::block_in_place;
 
@@ -97,8 +98,11 @@ pub struct Records<'a> {
 impl Records<'_> {
     pub async fn erase(self) -> Result<Survey> {
         let mut survey = self.in_calls().await?;
+        survey.merge(self.in_agents().await?);
+        survey.merge(self.in_guidance().await?);
+        survey.add("responses", "kept for idempotency keys", self.in_responses().await?);
         for chat in self.app.chats.list(&self.memory.owner).await? {
-            if chat.spec.end_user != self.memory.end_user {
+            if chat.spec.end_user != self.memory.end_user && !self.reaches_instructions() {
                 continue;
             }
             let seen = Self { pass: Pass::Look, ..self }.in_chat(&chat.id).await?;
@@ -119,11 +123,95 @@ impl Records<'_> {
         self.pass == Pass::Change && found.places > 0
     }
 
+    /// Instructions are the owner's words, in end users' chats too, so forgetting for an end user leaves them.
+    fn reaches_instructions(self) -> bool {
+        self.memory.end_user.is_none()
+    }
+
+    fn whose(self) -> Whose {
+        Whose { owner: self.memory.owner.clone(), end_user: self.memory.end_user.clone() }
+    }
+
+    fn erase_in_instructions(self, agent: &mut AgentSpec) -> Found {
+        match &mut agent.instructions {
+            Some(instructions) if self.reaches_instructions() => self.eraser.text(instructions),
+            _ => Found::default(),
+        }
+    }
+
+    async fn in_agents(self) -> Result<Survey> {
+        let (store, owner) = (&self.app.store, &self.memory.owner);
+        let mut survey = Survey::default();
+        // The transaction keeps other writers out between the read and the write.
+        let mut tx = store.begin().await?;
+        for mut agent in store.list::<AgentSpec>(Table::Agents, owner).await? {
+            let found = self.erase_in_instructions(&mut agent.spec);
+            if self.is_to_store(&found) {
+                tx.update(Table::Agents, owner, &agent.name, &agent.spec).await?;
+            }
+            survey.add("instructions", &agent.name, found);
+        }
+        tx.commit().await?;
+        Ok(survey)
+    }
+
+    /// Each chat has a copy of the instructions that its agent had when it began.
+    async fn in_copied_instructions(self, chat: &Chat) -> Result<Found> {
+        let store = &self.app.store;
+        let found = self.erase_in_instructions(&mut chat.spec.agent.clone());
+        if self.is_to_store(&found) {
+            // It is read again in the transaction, so that no other change of the spec is undone.
+            let mut tx = store.begin().await?;
+            if let Some(mut current) = store.chat::<ChatSpec>(&chat.id).await? {
+                self.erase_in_instructions(&mut current.spec.agent);
+                tx.set_chat_spec(&chat.id, &current.spec).await?;
+            }
+            tx.commit().await?;
+        }
+        Ok(found)
+    }
+
+    async fn in_guidance(self) -> Result<Survey> {
+        let mut survey = Survey::default();
+        let edit = |site: &str, text: &mut String| {
+            if self.eraser.text(&mut site.to_owned()).places > 0 {
+                let advice = format!("a site's name, until `dormouse browser guidance --forget {site}` removes it");
+                survey.beyond_reach.insert(advice);
+            }
+            let found = self.eraser.text(text);
+            let is_to_store = self.is_to_store(&found);
+            survey.add("guidance", site, found);
+            is_to_store
+        };
+        self.app.browsers.guidance.edit(&self.whose(), edit).await?;
+        Ok(survey)
+    }
+
+    /// The records themselves stay, so that a repeated request is still not carried out twice.
+    async fn in_responses(self) -> Result<Found> {
+        let whose = self.whose();
+        let mut found = Found::default();
+        for (id, mut record) in self.app.store.idempotency_records(&whose).await? {
+            let Some(body) = record.pointer_mut("/response/body") else { continue };
+            let in_body = self.eraser.json(body);
+            if self.is_to_store(&in_body) {
+                self.app.store.replace_idempotency_record(&whose, &id, &record).await?;
+            }
+            found += in_body;
+        }
+        // A response may hold a key or a secret, which a sample would show.
+        Ok(Found { sample: None, ..found })
+    }
+
     async fn in_chat(self, id: &str) -> Result<Survey> {
         // The timeline's writer must not be left with what it has read of the old log.
         let _no_journal = self.app.clerk.turns.take(id.to_owned()).await;
         let mut survey = Survey::default();
         let Some(chat) = self.app.store.chat::<ChatSpec>(id).await? else { return Ok(survey) };
+        survey.add("instructions", &chat.agent, self.in_copied_instructions(&chat).await?);
+        if chat.spec.end_user != self.memory.end_user {
+            return Ok(survey);
+        }
         survey.add("chat", id, self.in_events(id).await?);
         survey.add("chat", id, self.in_summary(&chat).await?);
         survey.add("model_steps", id, self.in_steps(id).await?);
@@ -131,9 +219,42 @@ impl Records<'_> {
         survey.add("automation", id, self.in_specs(Specs::Triggers, id).await?);
         survey.merge(block_in_place(|| self.in_files(id)).map_err(dormouse_memory::Error::Io)?);
         if survey.places() > 0 && chat.spec.harness.is_some() {
-            let kept =
-                format!("the files of the harness's old session in sandbox {}, until it is deleted", chat.sandbox);
-            survey.beyond_reach.insert(kept);
+            self.note_old_session(&chat, &mut survey).await?;
+        }
+        Ok(survey)
+    }
+
+    async fn note_old_session(self, chat: &Chat, survey: &mut Survey) -> Result<()> {
+        let files = format!("the files of the harness's old session in sandbox {}, until it is deleted", chat.sandbox);
+        survey.beyond_reach.insert(files);
+        if !self.app.store.waiting_messages(&chat.id).await?.is_empty() {
+            let turn = format!("the turn that is under way in chat {}; forget again once it has ended", chat.id);
+            survey.beyond_reach.insert(turn);
+        }
+        Ok(())
+    }
+
+    /// Retires the session of each harness that has this memory. Its briefing quoted notes and is in no log, so it may
+    /// know the text although its chat shows none of it.
+    pub async fn retire_sessions(self) -> Result<Survey> {
+        let mut survey = Survey::default();
+        for chat in self.app.chats.list(&self.memory.owner).await? {
+            if chat.spec.harness.is_none() || chat.spec.memory.as_ref() != Some(&self.memory.id) {
+                continue;
+            }
+            // It may have been deleted since it was listed.
+            let Ok(cursor) = self.app.store.cursor::<Value>(&chat.id).await else { continue };
+            if cursor["session"].is_null() {
+                continue;
+            }
+            if self.pass == Pass::Change {
+                match self.app.chats.retire_session(&chat).await {
+                    Err(dormouse_chat::Error::NoChat(_)) => continue,
+                    retired => retired?,
+                }
+            }
+            survey.add("session", &chat.id, Found { places: 1, ..Found::default() });
+            self.note_old_session(&chat, &mut survey).await?;
         }
         Ok(survey)
     }

@@ -1,10 +1,12 @@
 //! What forgetting changes, and what it leaves.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{column, found, is_anywhere, memory, note, person, put, status};
 use crate::support::chat::Chat;
+use crate::support::host::send;
 use crate::support::{Host, assert_has};
+use crate::tools::with_model;
 
 const PICTURE: &[u8] = b"\xff\xd8\xff\xe0\0\x10JFIF Tom \xff\xd9";
 
@@ -109,4 +111,70 @@ fn a_name_leaves_similar_words_and_the_report_names_them() {
 
     assert_eq!(note(&host, "trip"), "[forgotten] comes in July.\n");
     assert_has(&report["beyond_reach"].to_string(), "the similar word `july`");
+}
+
+#[test]
+fn the_model_is_told_nothing_of_a_forgotten_text() {
+    let (host, model) = with_model("", "");
+    host.run(&["agent", "create", "helper", "--harness", "builtin", "--instructions", "Serve Quuxley."]).ok();
+    let chat = Chat::new(&host, "helper");
+    chat.say("My neighbour is Quuxley.").answer();
+    Chat::of_end_user(&host, "helper", "ada");
+
+    let report = host.json(&["memory", "forget", "--text", "quuxley", "--yes"]);
+
+    assert_has(&column(&report["changes"], "kind").join(" "), "model_steps");
+    chat.say("Who is my neighbour?").answer();
+    let request = model.last().body;
+    assert_has(&request, "My neighbour is [forgotten].");
+    assert_has(&request, "Serve [forgotten].");
+    assert!(!request.contains("Quuxley"));
+    // This also covers the agent, and the copy of its instructions in the end user's chat.
+    assert!(!is_anywhere(&host.home.join("dormouse.db"), "Quuxley"));
+}
+
+#[test]
+fn forgetting_for_an_end_user_leaves_the_owners_instructions() {
+    let host = Host::start("");
+    host.run(&["agent", "create", "helper", "--harness", "shell", "--instructions", "Give no refund."]).ok();
+    Chat::of_end_user(&host, "helper", "ada");
+
+    let report = host.json(&["memory", "--end-user", "ada", "forget", "--text", "refund", "--yes"]);
+
+    assert_eq!(report["changes"], json!([]));
+}
+
+#[test]
+fn a_text_leaves_browser_guidance_and_replayed_responses() {
+    let host = Host::start("");
+    host.run(&["tool", "call", "browser_guidance", "record", "shop.test", "--note", "Ship to Quuxley"]).ok();
+    let schedules = format!("/api/v1/chats/{}/schedules", Chat::new(&host, "shell").id);
+    let post = || {
+        let request = host.request("POST", &schedules).bearer_auth(host.key()).header("idempotency-key", "once");
+        let (_, body) = send(request.json(&json!({"cron": "0 0 29 2 *", "text": "echo Quuxley"})));
+        serde_json::from_str::<Value>(&body).unwrap()
+    };
+    let first = post();
+
+    memory(&host, &["forget", "--text", "Quuxley", "--yes"]).ok();
+
+    assert_has(&host.run(&["browser", "guidance"]).ok(), "Ship to [forgotten]");
+    let replayed = post();
+    assert_eq!(replayed["id"], first["id"]);
+    assert_eq!(replayed["text"], "echo [forgotten]");
+}
+
+#[test]
+fn a_harness_that_was_only_briefed_on_a_text_starts_a_new_session() {
+    let host = Host::start("");
+    host.add_scripted_harness();
+    host.run(&["agent", "create", "helper", "--harness", "scripted", "--memory"]).ok();
+    put(&host, "knowledge/preferences/assistant/name.md", "Call me Quuxley.\n");
+    let chat = Chat::new(&host, "helper");
+    let session = || serde_json::from_str::<Value>(&chat.say("introduce").answer()).unwrap()["session"].clone();
+    let briefed = session();
+
+    memory(&host, &["forget", "--text", "Quuxley", "--yes"]).ok();
+
+    assert_ne!(session(), briefed);
 }
