@@ -32,4 +32,4 @@ export INITIAL_AGENT_MODE=read-only NO_BROWSER=1
 export CODEX_PATH="$here/node_modules/@openai/codex-linux-@NPM_ARCH@/vendor/@ARCH@-unknown-linux-musl/bin/codex"
 # With arguments it is Codex itself, for signing in.
 [ $# -eq 0 ] || exec "$CODEX_PATH" "$@"
-exec "$here/bin/node" "$here/node_modules/@agentclientprotocol/codex-acp/dist/index.js"
+exec "$here/bin/node" --import "$here/preload.mjs" "$here/node_modules/@agentclientprotocol/codex-acp/dist/index.js"

@@ -50,6 +50,8 @@ pub struct Cursor {
     said: String,
     paused: bool,
     draft: Draft,
+    /// The harness's id for the last message that it has declared whole, which a retry therefore does not repeat.
+    pub finished_message: Option<String>,
     /// What the harness has said of a failure of this turn, which it may yet report as a normal end.
     pub failure: Option<String>,
     /// The bytes of events and steps that this turn has stored.
@@ -218,6 +220,10 @@ impl<'a> Turn<'a> {
 
     /// Takes back what the model has said since the last [`Turn::keep_draft`], because it is about to answer again.
     pub fn discard_draft(&mut self) {
+        if self.cursor.finished_message.is_some() && self.cursor.finished_message == self.cursor.draft.message {
+            self.keep_draft();
+            return;
+        }
         let unstored = self.events.split_off(self.before_draft);
         self.events.extend(unstored.into_iter().filter(|event| !event.is_speech()));
         for (first, last) in std::mem::take(&mut self.cursor.draft.runs) {
@@ -262,6 +268,7 @@ impl<'a> Turn<'a> {
     pub async fn end(mut self, ending: Ending) -> Result<(), Error> {
         (self.cursor.turn, self.cursor.delivered) = (None, false);
         self.cursor.failure = None;
+        self.cursor.finished_message = None;
         self.cursor.progress.end_turn();
         self.keep_draft();
         self.commit_with(Some(Outcome::Expired), Some(ending)).await

@@ -93,7 +93,7 @@ static RECIPES: [Recipe; 3] = [
         needs_node: true,
         unused: &["@openai/codex-linux-@NPM_ARCH@/vendor/@ARCH@-unknown-linux-musl/codex-resources/voice"],
         launcher: include_str!("../../../recipes/harnesses/codex.sh"),
-        files: &[],
+        files: &[("preload.mjs", include_str!("../../../recipes/harnesses/codex-preload.mjs"))],
         api: ("api.openai.com", "OPENAI_API_KEY"),
         modes: Some(("read-only", "agent-full-access")),
         needs_title: true,

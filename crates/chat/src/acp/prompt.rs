@@ -190,6 +190,9 @@ impl Prompt {
         match signals::read(method, params) {
             Some(Signal::Retrying) => turn.discard_draft(),
             Some(Signal::Confirmed) => turn.keep_draft(),
+            Some(Signal::MessageFinished) => {
+                turn.cursor.finished_message = params["messageId"].as_str().map(|id| clip(id, MAX_MESSAGE_ID));
+            }
             Some(Signal::Failed) => turn.cursor.failure = Some(String::new()),
             Some(Signal::Working) => turn.cursor.failure = None,
             None => {}

@@ -8,6 +8,8 @@ pub enum Signal {
     Retrying,
     /// The harness has all that the model has said so far, and will not ask for it again.
     Confirmed,
+    /// The message with the notification's `messageId` is whole. This may come before the last of its text does.
+    MessageFinished,
     /// The turn has failed, whatever the answer to the prompt will say.
     Failed,
     /// The turn is going on, so an earlier failure was not its end.
@@ -23,6 +25,7 @@ pub fn subscription() -> Value {
 pub fn read(method: &str, params: &Value) -> Option<Signal> {
     match method {
         "_dormouse/discard_answer" => Some(Signal::Retrying),
+        "_dormouse/message_finished" => Some(Signal::MessageFinished),
         "_claude/sdkMessage" => from_claude_code(&params["message"]),
         "session/update" => from_update(&params["update"]),
         _ => None,

@@ -111,6 +111,12 @@ fn a_discarded_answer_is_left_out_of_the_history_for_a_new_session() {
 }
 
 #[test]
+fn a_finished_message_stays_when_the_reply_breaks_off_after_it() {
+    let host = host();
+    assert_eq!(Chat::new(&host, "agent").say("stumble between messages").answer(), "kept whole");
+}
+
+#[test]
 fn a_turn_that_has_ended_survives_its_vm_being_killed() {
     let host = host();
     let chat = Chat::new(&host, "agent");
