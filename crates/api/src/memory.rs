@@ -161,7 +161,8 @@ pub struct Forgotten {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct ForgottenIn {
     /// `note`, `name`, `removed_file`, `commits`, `observations`, `unsaved`, `clone`, `chat`, `attachment`,
-    /// `model_steps`, `approvals`, `automation` or `calls`.
+    /// `model_steps`, `approvals`, `automation`, `calls`, `instructions`, `guidance`, `responses`, `audit_log`
+    /// or `session`.
     pub kind: String,
     /// A path, or the id of a chat or a sandbox.
     pub name: String,

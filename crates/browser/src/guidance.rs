@@ -132,6 +132,21 @@ impl Guidance {
             .collect())
     }
 
+    /// Passes each entry's site and text to `edit`, and stores the sites for which it has returned true.
+    pub async fn edit(&self, whose: &Whose, mut edit: impl FnMut(&str, &mut String) -> bool) -> Result<()> {
+        let _alone = self.writing.lock().await;
+        for mut row in self.store.privates::<Known>(whose, KIND).await? {
+            let mut has_changed = false;
+            for entry in row.spec.notes.iter_mut().chain(row.spec.outcomes.values_mut().flatten()) {
+                has_changed |= edit(&row.name, &mut entry.text);
+            }
+            if has_changed {
+                self.store.change_privates(whose, [Change::put(KIND, &row.name, &row.spec)?]).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// All that is recorded of a site.
     pub async fn forget(&self, whose: &Whose, site: &str) -> Result<()> {
         let (url, _alone) = (site::web_url(site)?, self.writing.lock().await);

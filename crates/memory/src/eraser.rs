@@ -10,7 +10,8 @@ use crate::matcher::{Matcher, merged};
 use crate::survey::Found;
 use crate::{index, note};
 
-const MARK: &str = "[forgotten]";
+/// What stands in the place of a forgotten text.
+pub const MARK: &str = "[forgotten]";
 /// These stay even between two words of a match, so that lines, tables, links and JSON keep their form.
 const STRUCTURE: [char; 11] = ['"', '`', '*', '|', '[', ']', '{', '}', '<', '>', '\\'];
 /// The starts of binary formats that need not have a zero byte.

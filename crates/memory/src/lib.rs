@@ -37,7 +37,7 @@ pub use allowance::{Allowance, Room};
 pub use browse::{Entry, Page};
 pub use check::{Problem, Report};
 pub use credentials::Credentials;
-pub use eraser::Eraser;
+pub use eraser::{Eraser, MARK};
 pub use forget::Forget;
 pub use held::Held;
 pub use history::{Commit, FileChange};

@@ -151,13 +151,20 @@ fn follows_a_cut(rest: &str) -> bool {
     }
 }
 
-/// The same text with spaces in place of escaped line breaks and terminal colours, whose letters would join the
-/// next word. It is `None` if there are none.
+/// Whether these two digits after a `%` in a URL stand for a space or for punctuation.
+fn is_encoded_separator(digits: [u8; 2]) -> bool {
+    let byte = str::from_utf8(&digits).ok().and_then(|digits| u8::from_str_radix(digits, 16).ok());
+    byte.is_some_and(|byte| byte == b' ' || byte.is_ascii_punctuation())
+}
+
+/// The same text with spaces in place of escaped line breaks, terminal colours and a URL's escaped separators, whose
+/// letters would join the next word. It is `None` if there are none.
 fn without_escapes(text: &str) -> Option<String> {
     let mut blanked: Option<Vec<u8>> = None;
-    for start in memchr::memchr2_iter(b'\\', 0x1b, text.as_bytes()) {
+    for start in memchr::memchr3_iter(b'\\', b'%', 0x1b, text.as_bytes()) {
         let length = match &text.as_bytes()[start..] {
             [b'\\', b'n' | b'r' | b't', ..] => 2,
+            [b'%', high, low, ..] if is_encoded_separator([*high, *low]) => 3,
             [0x1b, b'[', rest @ ..] => {
                 let numbers = rest.iter().take_while(|byte| byte.is_ascii_digit() || **byte == b';').count();
                 2 + numbers + usize::from(rest.get(numbers).is_some_and(u8::is_ascii_alphabetic))
@@ -345,6 +352,7 @@ mod tests {
     #[test]
     fn an_escape_does_not_hide_the_next_word() {
         assert_eq!(found("Tom", "one\\nTom \u{1b}[31mTom\u{1b}[0m"), ["Tom", "Tom"]);
+        assert_eq!(found("ada@example.com", "/find?to=ada%40example.com"), ["ada%40example.com"]);
     }
 
     #[test]

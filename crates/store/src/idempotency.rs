@@ -3,6 +3,7 @@
 use secrecy::{ExposeSecret, SecretString};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::{Error, Result, Store, Whose, now, to_json};
 
@@ -25,9 +26,34 @@ impl Store {
         let query = sqlx::query_scalar("SELECT sealed FROM idempotency_records WHERE id = $1 AND created_at >= $2");
         let sealed: Option<Vec<u8>> = query.bind(&id).bind(now() - KEPT_MS).fetch_optional(&self.readers).await?;
         let Some(sealed) = sealed else { return Ok(None) };
-        let json = self.sealer.unseal(&whose.owner, &id, &sealed)?;
+        self.open_idempotency_record(whose, &id, &sealed).map(Some)
+    }
+
+    fn open_idempotency_record<T: DeserializeOwned>(&self, whose: &Whose, id: &str, sealed: &[u8]) -> Result<T> {
+        let json = self.sealer.unseal(&whose.owner, id, sealed)?;
         // The parser's own error could quote a secret.
-        serde_json::from_str(json.expose_secret()).map(Some).map_err(|_| Error::Unseal(id))
+        serde_json::from_str(json.expose_secret()).map_err(|_| Error::Unseal(id.to_owned()))
+    }
+
+    /// All that are still stored, expired or not, each with its id.
+    pub async fn idempotency_records(&self, whose: &Whose) -> Result<Vec<(String, Value)>> {
+        let query = sqlx::query_as("SELECT id, sealed FROM idempotency_records WHERE owner = $1 AND end_user = $2");
+        let rows: Vec<(String, Vec<u8>)> =
+            query.bind(&whose.owner).bind(end_user_column(whose)).fetch_all(&self.readers).await?;
+        let mut records = Vec::new();
+        for (id, sealed) in rows {
+            let record: Value = self.open_idempotency_record(whose, &id, &sealed)?;
+            records.push((id, record));
+        }
+        Ok(records)
+    }
+
+    /// Rewrites the record with this id, and leaves its expiry as it is.
+    pub async fn replace_idempotency_record(&self, whose: &Whose, id: &str, record: &Value) -> Result<()> {
+        let sealed = self.sealer.seal(&whose.owner, id, &SecretString::from(to_json(record)?));
+        let query = sqlx::query("UPDATE idempotency_records SET sealed = $2 WHERE id = $1");
+        query.bind(id).bind(sealed).execute(&self.writer).await?;
+        Ok(())
     }
 
     /// Replaces any record that is under `key`.

@@ -30,6 +30,7 @@ const KINDS: Record<string, string> = {
   calls: "Calls of tools",
   instructions: "Agent's instructions",
   guidance: "Notes on a site",
+  audit_log: "Network log of sandbox",
   responses: "API responses",
   session: "Agent's session in chat",
 };

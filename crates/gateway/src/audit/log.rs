@@ -106,6 +106,34 @@ impl Log {
         .await
     }
 
+    /// Passes the path of each written entry to `edit`, and stores it if that returns true. It blocks.
+    ///
+    /// Offsets must stay as they are, so a shorter entry is filled up with spaces, and a longer one is an error.
+    pub fn edit_paths(&self, mut edit: impl FnMut(&mut String) -> bool) -> io::Result<()> {
+        let _files = lock(&self.files);
+        for start in self.starts()? {
+            let content = fs::read(self.path(start))?;
+            let file = File::options().write(true).open(self.path(start))?;
+            let mut offset = 0;
+            for line in content.split(|&byte| byte == b'\n') {
+                let mut entry: serde_json::Value = serde_json::from_slice(line).unwrap_or_default();
+                if let Some(serde_json::Value::String(path)) = entry.get_mut("path")
+                    && edit(path)
+                {
+                    let mut edited = serde_json::to_vec(&entry)?;
+                    if edited.len() > line.len() {
+                        return Err(io::Error::other("an entry of the audit log cannot grow"));
+                    }
+                    edited.resize(line.len(), b' ');
+                    file.write_all_at(&edited, offset)?;
+                    file.sync_data()?;
+                }
+                offset += line.len() as u64 + 1;
+            }
+        }
+        Ok(())
+    }
+
     /// Later entries are dropped.
     pub async fn remove(self: &Arc<Self>) -> io::Result<()> {
         let log = self.clone();
@@ -210,6 +238,26 @@ mod tests {
         log.remove().await.unwrap();
         log.add(&Entry::default());
         assert!(read_all(&log, 0).await.is_empty() && !log.folder.exists());
+    }
+
+    #[tokio::test]
+    async fn editing_a_path_leaves_every_offset_as_it_was() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = Log::new(folder.path().join("log"));
+        for path in ["/people/tom", "/other"] {
+            log.add(&Entry { path: Some(path.into()), ..Entry::default() });
+        }
+        let before = read_all(&log, 0).await;
+
+        let edit = |path: &mut String| {
+            *path = path.replace("tom", "*");
+            true
+        };
+        log.edit_paths(edit).unwrap();
+
+        let after = read_all(&log, 0).await;
+        let after: Vec<_> = after.iter().map(|(end, entry)| (*end, entry.path.as_deref())).collect();
+        assert_eq!(after, [(before[0].0, Some("/people/*")), (before[1].0, Some("/other"))]);
     }
 
     #[tokio::test]

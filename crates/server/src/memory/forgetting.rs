@@ -20,7 +20,7 @@ const AT_ONCE: usize = 4;
 const ELSEWHERE: [&str; 3] = [
     "backups, your own clones, and old versions in a bucket that keeps them",
     "what model providers were sent, and what sandboxes have outside /memory",
-    "the vault, browser profiles, skills, set-up scripts, and sandboxes' logs of connections",
+    "the vault, browser profiles, skills, set-up scripts, and the hosts in sandboxes' audit logs",
 ];
 
 fn has_memory(spec: &dormouse_sandbox::Spec, memory: &Memory) -> bool {

@@ -1,5 +1,5 @@
 //! Forgets in what the server stores beside a memory: chats with their files, the log of calls, agents'
-//! instructions, browser guidance, and the responses that are kept for idempotency keys.
+//! instructions, browser guidance, sandboxes' audit logs, and the responses that are kept for idempotency keys.
 //!
 //! Only the fields that hold what someone said are touched, so every record can still be read afterwards.
 
@@ -9,7 +9,7 @@ use std::io;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use dormouse_chat::{AgentSpec, Chat, ChatSpec};
-use dormouse_memory::{Eraser, Found, Memory, Pass, Survey};
+use dormouse_memory::{Eraser, Found, MARK, Memory, Pass, Survey};
 use dormouse_store::{EventRow, Specs, Table, Whose};
 use serde_json::Value;
 use tokio::task::block_in_place;
@@ -100,6 +100,7 @@ impl Records<'_> {
         let mut survey = self.in_calls().await?;
         survey.merge(self.in_agents().await?);
         survey.merge(self.in_guidance().await?);
+        survey.merge(self.in_audit_logs().await?);
         survey.add("responses", "kept for idempotency keys", self.in_responses().await?);
         for chat in self.app.chats.list(&self.memory.owner).await? {
             if chat.spec.end_user != self.memory.end_user && !self.reaches_instructions() {
@@ -184,6 +185,27 @@ impl Records<'_> {
             is_to_store
         };
         self.app.browsers.guidance.edit(&self.whose(), edit).await?;
+        Ok(survey)
+    }
+
+    /// Only the paths of requests are touched, so that a log still shows which hosts were reached.
+    async fn in_audit_logs(self) -> Result<Survey> {
+        let mut survey = Survey::default();
+        for sandbox in self.app.sandboxes.list(&self.memory.owner) {
+            if sandbox.spec.end_user() != self.memory.end_user.as_deref() {
+                continue;
+            }
+            sandbox.audit.flush().await;
+            let edit = |path: &mut String| {
+                let found = self.eraser.text(path);
+                // An entry cannot grow, so the mark must be shorter than any text.
+                *path = path.replace(MARK, "*");
+                let is_to_store = self.is_to_store(&found);
+                survey.add("audit_log", &sandbox.id, found);
+                is_to_store
+            };
+            block_in_place(|| sandbox.audit.edit_paths(edit)).map_err(dormouse_memory::Error::Io)?;
+        }
         Ok(survey)
     }
 
