@@ -8,6 +8,7 @@ use base64::prelude::*;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
+use crate::support::chat::Chat;
 use crate::support::host::send;
 use crate::support::{Host, PATIENCE, RUNTIME};
 
@@ -109,6 +110,25 @@ fn a_signed_out_device_keeps_no_way_back_in() {
 
     assert_eq!(Client::redeem(&host, &text(&pairing["code"])).err(), Some(401));
     assert_eq!([&phone, &paired_by_phone, &laptop].map(Client::is_signed_in), [false, false, true]);
+}
+
+#[test]
+fn a_response_is_replayed_only_to_the_credential_that_it_was_issued_to() {
+    let host = Host::start("");
+    let key = Client::with_key(&host, host.key());
+    let [phone, laptop] = [key.pair_another(), key.pair_another()];
+    let webhooks = format!("/api/v1/chats/{}/webhooks", Chat::new(&host, "shell").id);
+    let secret_for = |client: &Client| {
+        let request = client.request("POST", &webhooks).header("idempotency-key", "1").json(&json!({"text": "true"}));
+        let webhook: Value = serde_json::from_str(&send(request).1).unwrap();
+        text(&webhook["secret"])
+    };
+
+    let [keys, phones, laptops] = [&key, &phone, &laptop].map(secret_for);
+
+    assert_ne!(phones, keys);
+    assert_ne!(laptops, phones);
+    assert_eq!(secret_for(&phone), phones);
 }
 
 /// Everything that a client can fetch in order to reach a sandbox without showing its key or cookie again.

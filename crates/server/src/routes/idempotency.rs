@@ -21,6 +21,7 @@ use utoipa::openapi::{OpenApi, RefOr, Required};
 use super::contract::{Documented, operation_of};
 use crate::App;
 use crate::auth::Acting;
+use crate::credentials::Credential;
 use crate::error::{Error, Result};
 use crate::extract::header;
 
@@ -131,10 +132,13 @@ pub async fn honour_key(State(state): State<Documented>, request: Request, next:
     super::in_own_task(async move { run_once(app, parts, body, next, is_resumable).await.into_response() }).await
 }
 
-/// The request's key together with its path, so that one key may be used on several routes.
-fn scoped_key(request: &Parts) -> Result<String> {
+/// The request's key together with its credential and its path. One key may be used on several routes, and a response,
+/// which may hold tokens or a secret, is replayed only to the key or device that it was issued to.
+fn scoped_key(request: &Parts, credential: &Credential) -> Result<String> {
     match header(&request.headers, KEY_HEADER) {
-        Some(key) if (1..=MAX_KEY).contains(&key.len()) => Ok(format!("{} {key}", request.uri.path())),
+        Some(key) if (1..=MAX_KEY).contains(&key.len()) => {
+            Ok(format!("{} {} {key}", credential.id, request.uri.path()))
+        }
         _ => Err(Error::invalid(format!("`Idempotency-Key` must be from 1 to {MAX_KEY} bytes of UTF-8"))),
     }
 }
@@ -158,7 +162,8 @@ async fn fingerprint_of(request: &Parts, body: Body) -> Result<(String, Body)> {
 async fn run_once(app: App, mut parts: Parts, body: Body, next: Next, is_resumable: bool) -> Result<Response> {
     let acting = Acting::from_request_parts(&mut parts, &app).await?;
     let whose = Whose { owner: acting.user.id.clone(), end_user: acting.end_user.clone() };
-    let key = scoped_key(&parts)?;
+    let credential = Credential::from_request_parts(&mut parts, &app).await?;
+    let key = scoped_key(&parts, &credential)?;
     let (fingerprint, body) = fingerprint_of(&parts, body).await?;
 
     // A concurrent repeat waits here, and then finds the first one's response.
