@@ -4,6 +4,9 @@
 
 use crate::{Result, Store, Transaction};
 
+/// The kind of the private records that are open links to the vault. A stored format.
+pub const VAULT_LINK: &str = "vault link";
+
 #[derive(Debug, Clone)]
 pub struct CredentialRow {
     pub id: String,
@@ -47,6 +50,13 @@ impl Store {
 }
 
 impl Transaction {
+    /// Deletes all of the owner's open vault links. They are sent to chats, where any key or device may have read them.
+    pub(crate) async fn remove_vault_links(&mut self, owner: &str) -> Result<()> {
+        let query = sqlx::query("DELETE FROM private_records WHERE owner = $1 AND kind = $2");
+        query.bind(owner).bind(VAULT_LINK).execute(&mut *self.0).await?;
+        Ok(())
+    }
+
     /// Deletes the devices, preview links and webhooks whose issuer no longer exists.
     pub(crate) async fn remove_revoked(&mut self) -> Result<()> {
         let statements = [

@@ -75,7 +75,10 @@ impl Store {
         let mut tx = self.begin().await?;
         let query = sqlx::query("DELETE FROM devices WHERE owner = $1 AND id = $2").bind(owner).bind(id);
         let existed = query.execute(&mut *tx.0).await?.rows_affected() > 0;
-        tx.remove_revoked().await?;
+        if existed {
+            tx.remove_revoked().await?;
+            tx.remove_vault_links(owner).await?;
+        }
         tx.commit().await?;
         Ok(existed)
     }

@@ -42,7 +42,7 @@ pub use approvals::ApprovalRow;
 pub use branches::BranchRow;
 pub use calls::{CallFilter, CallRow};
 pub use chats::{ChatRow, EventRow, MessageRow};
-pub use credentials::CredentialRow;
+pub use credentials::{CredentialRow, VAULT_LINK};
 pub use devices::Device;
 pub use holds::HoldRow;
 pub use named::{Named, Table};

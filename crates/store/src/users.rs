@@ -103,6 +103,7 @@ impl Transaction {
         let insert = sqlx::query("INSERT INTO keys VALUES ($1, $2, $3, $4)");
         insert.bind(hash(&key)).bind(user).bind(now()).bind(key_id(&key)).execute(&mut *self.0).await?;
         self.remove_revoked().await?;
+        self.remove_vault_links(user).await?;
         Ok(key)
     }
 }

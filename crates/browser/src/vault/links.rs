@@ -1,4 +1,5 @@
 //! Links at which a user enters what the vault lacks. Each works once, and only its token's hash is stored.
+//! The store deletes a user's open links when one of their keys or devices is revoked.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -14,7 +15,7 @@ use tokio::sync::oneshot;
 use super::{Vault, item};
 use crate::{Client, Error, Result, clip, lock, site};
 
-const KIND: &str = "vault link";
+const KIND: &str = dormouse_store::VAULT_LINK;
 const LIFE: Duration = Duration::from_secs(15 * 60);
 const MAX_OPEN: usize = 10;
 

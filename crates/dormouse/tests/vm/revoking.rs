@@ -131,6 +131,50 @@ fn a_response_is_replayed_only_to_the_credential_that_it_was_issued_to() {
     assert_eq!(secret_for(&phone), phones);
 }
 
+/// Asks for a link at which to enter a card, and returns the path of its route.
+fn open_vault_link(client: &Client) -> String {
+    let query = json!({"query": r#"mutation{toolExecute(argv:["vault","request","--kind","card"]){stdout}}"#});
+    let said = text(&client.call("POST", "/api/v1/graphql", query)["data"]["toolExecute"]["stdout"]);
+    format!("/api/v1/vault/links/{}", said.split_once("/#/vault/").unwrap().1.trim())
+}
+
+#[test]
+fn open_vault_links_end_with_a_device_or_key_of_their_user() {
+    let host = Host::start("");
+    let status_of = |link: &str| send(host.request("GET", link)).0;
+    let operators_link = open_vault_link(&Client::with_key(&host, host.key()));
+    let key = Client::with_key(&host, host.run(&["user", "add", "ada"]).ok());
+    let phone = key.pair_another();
+
+    let phones_link = open_vault_link(&phone);
+    key.sign_out(&phone);
+    assert_eq!(status_of(&phones_link), 404);
+
+    let keys_link = open_vault_link(&key);
+    host.run(&["user", "rekey", "ada"]).ok();
+    assert_eq!(status_of(&keys_link), 404);
+    assert_eq!(status_of(&operators_link), 200);
+}
+
+#[test]
+fn a_sign_in_ends_with_the_device_that_began_it() {
+    let host = Host::start("");
+    let key = Client::with_key(&host, host.key());
+    let phone = key.pair_another();
+    let account = json!({
+        "mail": {"address": "ada@mail.test", "imap": "mail.test", "smtp": "mail.test"},
+        "oauth": {"client_id": "c", "authorization_url": "https://id.test/auth", "token_url": "https://id.test/token"},
+    });
+    key.call("PUT", "/api/v1/connections/mail", account);
+    let link = text(&phone.call("POST", "/api/v1/connections/mail/connect", Value::Null)["sign_in"]);
+    let state = link.split_once("state=").unwrap().1.split('&').next().unwrap();
+
+    key.sign_out(&phone);
+
+    let (status, said) = send(host.request("GET", &format!("/oauth/callback?state={state}&code=c")));
+    assert_eq!(status, 404, "{said}");
+}
+
 /// Everything that a client can fetch in order to reach a sandbox without showing its key or cookie again.
 struct Tokens {
     sandbox: String,

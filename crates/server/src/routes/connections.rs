@@ -12,6 +12,7 @@ use utoipa_axum::routes;
 
 use crate::App;
 use crate::auth::Caller;
+use crate::credentials::Credential;
 use crate::error::{Error, Result};
 use crate::extract::Body;
 
@@ -62,12 +63,13 @@ async fn delete_connection(
 #[utoipa::path(post, path = "/api/v1/connections/{name}/connect", params(("name" = String, Path)), responses((status = 200, body = Connection)))]
 async fn try_connection(
     Caller(user): Caller,
+    credential: Credential,
     State(app): State<App>,
     Path(name): Path<String>,
     headers: HeaderMap,
 ) -> Result<Json<Connection>> {
     let redirect = format!("{}/oauth/callback", app.origin_for(&headers));
-    Ok(Json(app.tools.connections.connect(&user.id, &name, &redirect).await?))
+    Ok(Json(app.tools.connections.connect(&user.id, &name, &redirect, &credential.revoked).await?))
 }
 
 #[derive(Deserialize, IntoParams)]

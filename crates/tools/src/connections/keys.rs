@@ -6,6 +6,7 @@ use dormouse_api::tools as api;
 use dormouse_gateway::Redactor;
 use dormouse_store::{now, random};
 use secrecy::ExposeSecret;
+use tokio_util::sync::CancellationToken;
 
 use super::{Connections, Held, Kind, Spec};
 use crate::mcp::Trouble;
@@ -43,6 +44,14 @@ pub struct SignIn {
     verifier: String,
     redirect: String,
     ends_at: i64,
+    /// Cancelled when the key or device that began the sign-in is revoked.
+    revoked: CancellationToken,
+}
+
+impl SignIn {
+    fn is_open(&self) -> bool {
+        self.ends_at > now() && !self.revoked.is_cancelled()
+    }
 }
 
 fn stale_sign_in() -> Error {
@@ -64,7 +73,7 @@ impl Connections {
     }
 
     pub(crate) fn take_sign_in(&self, state: &str) -> Result<SignIn, Error> {
-        lock(&self.sign_ins).remove(state).filter(|begun| begun.ends_at > now()).ok_or_else(stale_sign_in)
+        lock(&self.sign_ins).remove(state).filter(SignIn::is_open).ok_or_else(stale_sign_in)
     }
 
     pub(crate) async fn finish_sign_in(
@@ -74,7 +83,7 @@ impl Connections {
         issuer: Option<&str>,
         code: Result<&str, &str>,
     ) -> Result<api::Connection, Error> {
-        let SignIn { owner, name, connection, verifier, redirect, .. } = sign_in;
+        let SignIn { owner, name, connection, verifier, redirect, revoked, .. } = sign_in;
         let mut held = self.hold(owner, name).await?;
         let client = held.spec.oauth.clone().filter(|_| held.spec.id == *connection).ok_or_else(stale_sign_in)?;
         if issuer
@@ -99,7 +108,7 @@ impl Connections {
         }
         held.get_tokens(&grant).await.map_err(Error::Outside)?;
         drop(held);
-        self.connect(owner, name, redirect).await
+        self.connect(owner, name, redirect, revoked).await
     }
 }
 
@@ -151,7 +160,12 @@ impl Held<'_> {
     }
 
     /// Returns the link for the owner to follow. Saving the record is left to the caller.
-    pub(super) async fn begin_sign_in(&mut self, challenge: &str, redirect: &str) -> Result<String, String> {
+    pub(super) async fn begin_sign_in(
+        &mut self,
+        challenge: &str,
+        redirect: &str,
+        revoked: &CancellationToken,
+    ) -> Result<String, String> {
         let mut client = self.spec.oauth.clone().unwrap_or_default();
         if let Kind::Remote { url, .. } = &self.spec.kind {
             let (had, secret) =
@@ -165,10 +179,18 @@ impl Held<'_> {
         self.spec.oauth = Some(client);
         let (owner, name, connection) = (self.owner.to_owned(), self.name.to_owned(), self.spec.id.clone());
         let mut begun = lock(&self.all.sign_ins);
-        begun.retain(|_, other| other.ends_at > now() && other.connection != connection);
+        begun.retain(|_, other| other.is_open() && other.connection != connection);
         begun.insert(
             state,
-            SignIn { owner, name, connection, verifier, redirect: redirect.into(), ends_at: now() + SIGN_IN_MS },
+            SignIn {
+                owner,
+                name,
+                connection,
+                verifier,
+                redirect: redirect.into(),
+                ends_at: now() + SIGN_IN_MS,
+                revoked: revoked.clone(),
+            },
         );
         Ok(link)
     }

@@ -12,6 +12,7 @@ use dormouse_sandbox::{Policy, Rule, Sandboxes, Sizes};
 use dormouse_store::{Named, Store, Table};
 use dormouse_templates::{BASE, Library};
 use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
 
 use self::keys::{Part, SignIn};
 use crate::mcp::{self, Session, Trouble};
@@ -289,12 +290,19 @@ impl Connections {
     }
 
     /// Tries it afresh, and lists its tools again. If its owner must sign in first, `redirect` is where that ends.
-    pub async fn connect(&self, owner: &str, name: &str, redirect: &str) -> Result<api::Connection, Error> {
+    /// The sign-in's link stops working once `revoked` is cancelled.
+    pub async fn connect(
+        &self,
+        owner: &str,
+        name: &str,
+        redirect: &str,
+        revoked: &CancellationToken,
+    ) -> Result<api::Connection, Error> {
         let mut held = self.hold(owner, name).await?;
         let (problem, sign_in) = match held.try_out().await {
             Ok(()) => (None, None),
             Err(Trouble::SignIn(challenge)) if held.spec.oauth.is_some() => {
-                match held.begin_sign_in(&challenge, redirect).await {
+                match held.begin_sign_in(&challenge, redirect, revoked).await {
                     Ok(link) => (Some("it waits for you to sign in".into()), Some(link)),
                     Err(why) => (Some(why), None),
                 }
