@@ -55,8 +55,18 @@ pub struct User {
     /// Only in the answer to the request that made it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
+    /// Only in the answer to the request that replaced the key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revoked: Option<Revoked>,
     #[serde(default)]
     pub quota: Allowance,
+}
+
+/// How many devices were signed out, and how many webhooks were deleted, with a key or a device.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
+pub struct Revoked {
+    pub devices: usize,
+    pub webhooks: usize,
 }
 
 /// In a limit, null is no limit.

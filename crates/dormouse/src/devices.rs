@@ -2,7 +2,9 @@
 
 use std::io::{IsTerminal, Write};
 
+use dormouse_api::automation::Webhook;
 use dormouse_api::device::{Device, Pairing};
+use dormouse_api::host::Revoked;
 
 use crate::arguments::{DeviceCommand, Format};
 use crate::client::{Client, encode};
@@ -75,6 +77,32 @@ pub async fn device(client: &Client, command: DeviceCommand) -> anyhow::Result<(
             });
             Ok(())
         }
-        DeviceCommand::Rm { id } => client.delete(&format!("/api/v1/devices/{}", encode(id))).await,
+        DeviceCommand::Rm { id } => sign_out(client, &id).await,
+    }
+}
+
+/// Counts the user's devices and webhooks.
+async fn count_revocable(client: &Client) -> anyhow::Result<Revoked> {
+    let devices: Vec<Device> = client.get("/api/v1/devices").await?;
+    let webhooks: Vec<Webhook> = client.get("/api/v1/webhooks").await?;
+    Ok(Revoked { devices: devices.len(), webhooks: webhooks.len() })
+}
+
+async fn sign_out(client: &Client, id: &str) -> anyhow::Result<()> {
+    let before = count_revocable(client).await?;
+    client.delete(&format!("/api/v1/devices/{}", encode(id))).await?;
+    let after = count_revocable(client).await?;
+    report_revoked(Revoked {
+        devices: before.devices.saturating_sub(after.devices),
+        webhooks: before.webhooks.saturating_sub(after.webhooks),
+    });
+    Ok(())
+}
+
+/// Says on stderr what has ended with a key or a device, since a deleted webhook's sender fails out of sight.
+pub fn report_revoked(Revoked { devices, webhooks }: Revoked) {
+    note(format_args!("devices signed out: {devices}; webhooks deleted: {webhooks}"));
+    if webhooks > 0 {
+        note("note: add those again with `dormouse webhook add`, and give their senders the new URLs and secrets");
     }
 }

@@ -11,7 +11,7 @@ use reqwest::{Method, StatusCode};
 use crate::arguments::{AgentCommand, Approve, BuiltinOptions, ChatsCommand, SecretCommand, UserCommand};
 use crate::client::{Client, Lines, encode, refused_with};
 use crate::output::{self, line, note};
-use crate::{operations, repositories, terminal};
+use crate::{devices, operations, repositories, terminal};
 
 /// Well over what the server takes, so that the refusal is the server's.
 const MAX_SECRET_FILE: u64 = 128 * 1024;
@@ -195,6 +195,10 @@ pub async fn user(client: &Client, command: UserCommand) -> anyhow::Result<()> {
             return Ok(());
         }
     };
-    line(keyed.json::<User>().await?.key.context("the server gave no key")?);
+    let user: User = keyed.json().await?;
+    line(user.key.context("the server gave no key")?);
+    if let Some(revoked) = user.revoked {
+        devices::report_revoked(revoked);
+    }
     Ok(())
 }

@@ -9,8 +9,8 @@ use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
 use crate::support::chat::Chat;
-use crate::support::host::send;
-use crate::support::{Host, PATIENCE, RUNTIME};
+use crate::support::host::{Ran, send};
+use crate::support::{Host, PATIENCE, RUNTIME, assert_has};
 
 /// A client that holds a key or a device's cookie.
 struct Client<'a> {
@@ -173,6 +173,22 @@ fn a_sign_in_ends_with_the_device_that_began_it() {
 
     let (status, said) = send(host.request("GET", &format!("/oauth/callback?state={state}&code=c")));
     assert_eq!(status, 404, "{said}");
+}
+
+#[test]
+fn the_cli_says_how_many_devices_and_webhooks_have_ended() {
+    let host = Host::start("");
+    let key = Client::with_key(&host, host.run(&["user", "add", "ada"]).ok());
+    let [phone, laptop] = [key.pair_another(), key.pair_another()];
+    phone.pair_another();
+    let chat = key.call("POST", "/api/v1/agents/shell/chats", json!({}));
+    for client in [&key, &phone, &laptop] {
+        client.call("POST", &format!("/api/v1/chats/{}/webhooks", text(&chat["id"])), json!({"text": "true"}));
+    }
+
+    let removal = host.command(&["device", "rm", &phone.device_id()]).env("DORMOUSE_KEY", &key.secret).spawn();
+    assert_has(&Ran::of(removal.unwrap()).stderr, "devices signed out: 2; webhooks deleted: 1");
+    assert_has(&host.run(&["user", "rekey", "ada"]).stderr, "devices signed out: 1; webhooks deleted: 2");
 }
 
 /// Everything that a client can fetch in order to reach a sandbox without showing its key or cookie again.

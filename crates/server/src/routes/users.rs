@@ -3,8 +3,9 @@
 use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use dormouse_api::host::{Allowance, NewUser, Quota, User};
+use dormouse_api::host::{Allowance, NewUser, Quota, Revoked, User};
 use dormouse_api::units::timestamp;
+use dormouse_chat::Webhook;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -29,6 +30,7 @@ async fn describe(app: &App, user: dormouse_store::User, key: Option<String>) ->
         operator: user.operator,
         created_at: timestamp(user.created_at),
         key,
+        revoked: None,
         quota,
     })
 }
@@ -75,8 +77,12 @@ async fn replace_key(_: OperatorKey, State(app): State<App>, Path(name): Path<St
             "to replace the operator's key, delete operator.key in the home and restart the server",
         ));
     }
+    // All of a user's devices and webhooks descend from their one key.
+    let devices = app.store.devices(&user.id).await?.len();
+    let webhooks = app.store.triggers::<Webhook>(&user.id).await?.len();
     let key = app.credentials.replace_key(&user.id).await?;
-    describe(&app, user, Some(key)).await.map(Json)
+    let described = describe(&app, user, Some(key)).await?;
+    Ok(Json(User { revoked: Some(Revoked { devices, webhooks }), ..described }))
 }
 
 /// The caller's limits, and what they use.
