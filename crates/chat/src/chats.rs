@@ -188,7 +188,8 @@ impl Chats {
         match start {
             Start::Empty => made = Some(self.new_sandbox(&mut chat).await?),
             Start::Sandbox(sandbox) => {
-                self.move_in(&mut chat, &*self.sandboxes.find(owner, sandbox)?).await?;
+                let sandbox = self.sandboxes.find_for(owner, chat.spec.end_user.as_deref(), sandbox)?;
+                self.move_in(&mut chat, &sandbox).await?;
                 watch = self.share_checkout(&mut chat).await?;
             }
             Start::Repository(_) if chat.spec.end_user.is_some() => {
@@ -223,9 +224,6 @@ impl Chats {
 
     /// A sandbox's disks are fixed, so it must have the harness already. Its policy and secrets stay as they are.
     async fn move_in(&self, chat: &mut Chat, sandbox: &Sandbox) -> Result<(), Error> {
-        if chat.spec.end_user.is_some() && chat.spec.end_user.as_deref() != sandbox.spec.end_user() {
-            return Err(dormouse_sandbox::Error::NotFound(sandbox.id.clone()).into());
-        }
         chat.sandbox.clone_from(&sandbox.id);
         chat.spec.end_user = sandbox.spec.end_user().map(Into::into);
         chat.spec.memory = sandbox.spec.memory.as_ref().map(|grant| grant.id.clone());

@@ -40,8 +40,11 @@ struct Row {
     created_at: String,
 }
 
+/// A name finds an end user's snapshot only if the client acts for them.
 pub async fn find(client: &Client, id_or_name: &str) -> anyhow::Result<Option<Snapshot>> {
-    Ok(client.get::<Vec<Snapshot>>(&format!("/snapshots?name={}", encode(id_or_name))).await?.pop())
+    let matching: Vec<Snapshot> = client.get(&format!("/snapshots?name={}", encode(id_or_name))).await?;
+    let is_meant = |snapshot: &Snapshot| snapshot.id == id_or_name || snapshot.dormouse.end_user == client.end_user;
+    Ok(matching.into_iter().rfind(is_meant))
 }
 
 pub async fn snapshot(client: &Client, command: SnapshotCommand) -> anyhow::Result<()> {

@@ -348,11 +348,19 @@ impl Sandboxes {
         self.shared.all().get(id).cloned().ok_or_else(|| Error::NotFound(id.to_owned()))
     }
 
-    /// By id or name. Another user's is not found.
+    /// By id or name. Another user's is not found, and an end user's is found only by its id.
     pub fn find(&self, owner: &str, id_or_name: &str) -> Result<Arc<Sandbox>, Error> {
+        self.find_for(owner, None, id_or_name)
+    }
+
+    /// Like [`Self::find`], but with an end user it finds only theirs. Each end user has names of their own.
+    pub fn find_for(&self, owner: &str, end_user: Option<&str>, id_or_name: &str) -> Result<Arc<Sandbox>, Error> {
         let all = self.shared.all();
-        let by_name = all.values().filter(|sandbox| sandbox.name.as_deref() == Some(id_or_name));
-        let found = all.get(id_or_name).into_iter().chain(by_name).find(|sandbox| sandbox.is_seen_by(owner));
+        let by_id = all.get(id_or_name).filter(|sandbox| end_user.is_none() || sandbox.spec.end_user() == end_user);
+        let by_name = all
+            .values()
+            .filter(|sandbox| sandbox.name.as_deref() == Some(id_or_name) && sandbox.spec.end_user() == end_user);
+        let found = by_id.into_iter().chain(by_name).find(|sandbox| sandbox.is_seen_by(owner));
         found.cloned().ok_or_else(|| Error::NotFound(id_or_name.to_owned()))
     }
 

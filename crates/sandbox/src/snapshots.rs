@@ -102,7 +102,11 @@ impl Sandboxes {
             || Error::Conflict(format!("a snapshot named `{}` exists already", name.as_deref().unwrap_or_default()));
         if let Some(name) = &name {
             check_name(name)?;
-            self.find_snapshot(&sandbox.owner, name).await?.map_or(Ok(()), |_| Err(taken()))?;
+            let end_user = sandbox.spec.end_user();
+            let found = self.find_snapshot_for(&sandbox.owner, end_user, name).await?;
+            if found.is_some_and(|found| found.spec.spec.end_user() == end_user) {
+                return Err(taken());
+            }
         }
         let started = Instant::now();
         self.shared.check_disk_quota(&sandbox.owner, sandbox.disk_used()).await?;
@@ -137,8 +141,19 @@ impl Sandboxes {
         Ok(self.shared.store.snapshots(Some(owner)).await?)
     }
 
+    /// An end user's snapshot is found only by its id.
     pub async fn find_snapshot(&self, owner: &str, id_or_name: &str) -> Result<Option<Snapshot>, Error> {
-        Ok(self.shared.store.snapshot(owner, id_or_name).await?)
+        self.find_snapshot_for(owner, None, id_or_name).await
+    }
+
+    /// A name finds the end user's snapshot, or else the owner's, which serves their end users as a template does.
+    pub async fn find_snapshot_for(
+        &self,
+        owner: &str,
+        end_user: Option<&str>,
+        id_or_name: &str,
+    ) -> Result<Option<Snapshot>, Error> {
+        Ok(self.shared.store.snapshot(owner, end_user, id_or_name).await?)
     }
 
     /// `spec` is the snapshot's own, changed in nothing that makes the machine.

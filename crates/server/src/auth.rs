@@ -218,9 +218,16 @@ impl FromRequestParts<App> for OwnSandbox {
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         let (acting, id) = (Acting::from_request_parts(parts, app).await?, path_id(parts).await?);
-        let found =
-            Some(app.sandboxes.find(&acting.user.id, &id)?).filter(|sandbox| acting.sees(sandbox.spec.end_user()));
-        Ok(Self(found.ok_or(dormouse_sandbox::Error::NotFound(id))?))
+        let missing = match app.sandboxes.find_for(&acting.user.id, acting.end_user.as_deref(), &id) {
+            Ok(sandbox) => return Ok(Self(sandbox)),
+            Err(missing) => missing,
+        };
+        let has_the_name = |sandbox: &Sandbox| sandbox.owner == acting.user.id && sandbox.name.as_ref() == Some(&id);
+        if acting.end_user.is_none() && app.sandboxes.search(has_the_name).is_some() {
+            let hint = "an end user has one of that name, which takes its id, `--end-user` or `Dormouse-User`";
+            return Err(Error::new(StatusCode::NOT_FOUND, format!("{missing}; {hint}")));
+        }
+        Err(missing.into())
     }
 }
 

@@ -69,3 +69,28 @@ impl Transaction {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::Store;
+    use crate::migrate::STEPS;
+
+    #[tokio::test]
+    async fn giving_end_users_names_of_their_own_keeps_every_row() {
+        let folder = tempfile::tempdir().unwrap();
+        let old = Store::open_with(folder.path(), &STEPS[..14]).await.unwrap();
+        let rows = "INSERT INTO users (id, name, operator, created_at) VALUES ('u1', 'ada', 0, 1);
+            INSERT INTO sandboxes VALUES ('s1', 'u1', 'box', '{}', 'cold', NULL, 1);
+            INSERT INTO snapshots VALUES ('n1', 'u1', 'warm', '{}', 1);
+            INSERT INTO holds VALUES ('h1', 'u1', 's1', NULL, 1);
+            INSERT INTO previews VALUES ('s1', 80, 'u1', 8080);
+            INSERT INTO preview_links VALUES ('l1', 'u1', 'k1', 's1', 80, 1, 2)";
+        sqlx::raw_sql(rows).execute(&old.writer).await.unwrap();
+        old.close().await;
+
+        let store = Store::open(folder.path()).await.unwrap();
+        let combinations = "SELECT COUNT(*) FROM sandboxes, snapshots, holds, previews, preview_links";
+        let count: i64 = sqlx::query_scalar(combinations).fetch_one(&store.readers).await.unwrap();
+        assert_eq!(count, 1);
+    }
+}

@@ -70,3 +70,20 @@ fn mcp_reaches_an_end_users_sandbox_only_when_started_for_them() {
     assert_has(&call_mcp(&host, &["mcp", "--all"], "delete_sandbox", json!({"sandbox": adas.sandbox})), "--end-user");
     assert_has(&call_mcp(&host, &["mcp", "--all", "--end-user", "ada"], "list_sandboxes", json!({})), &adas.sandbox);
 }
+
+#[test]
+fn each_end_user_has_names_of_their_own() {
+    let host = Host::start("");
+    for end_user in ["ada", "bo"] {
+        host.run(&["--end-user", end_user, "create", "box"]).ok();
+        host.run(&["--end-user", end_user, "snapshot", "create", "--cold", "box", "warm"]).ok();
+        let (_, found) = host.api_for(end_user, "GET", "/sandboxes/box", Value::Null);
+        assert_eq!(found["dormouse"]["endUser"], end_user);
+    }
+    host.run(&["--end-user", "ada", "create", "box"]).fails("exists already");
+
+    host.run(&["rm", "box"]).fails("an end user has one of that name");
+    host.run(&["snapshot", "rm", "warm"]).fails("there is no snapshot");
+    host.run(&["--end-user", "ada", "snapshot", "rm", "warm"]).ok();
+    assert_eq!(host.json(&["snapshot", "ls"])[0]["end_user"], "bo");
+}

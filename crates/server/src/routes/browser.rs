@@ -141,7 +141,7 @@ async fn set_site_grant(
     Body(mut grant): Body<SiteGrant>,
 ) -> Result<StatusCode> {
     if grant.agent != "*" && app.chats.agent(&whose.owner, &grant.agent).await.is_err() {
-        match app.sandboxes.find(&whose.owner, &grant.agent) {
+        match app.sandboxes.find_for(&whose.owner, whose.end_user.as_deref(), &grant.agent) {
             Ok(sandbox) => grant.agent.clone_from(&sandbox.id),
             Err(_) if grant.access.is_none() => {}
             Err(_) => return Err(Error::new(StatusCode::NOT_FOUND, "you have no agent and no sandbox of that name")),

@@ -110,7 +110,8 @@ async fn create(
     app.sandboxes.check_secrets(owner, &ours.secrets).await?;
 
     let name = new.template.as_deref().unwrap_or(dormouse_templates::BASE);
-    let snapshot = app.sandboxes.find_snapshot(owner, e2b::snapshot_name(name)).await?;
+    let end_user = metadata.get(END_USER).map(String::as_str);
+    let snapshot = app.sandboxes.find_snapshot_for(owner, end_user, e2b::snapshot_name(name)).await?;
     let from = match &snapshot {
         Some(snapshot) => {
             let origin = snapshot.name.clone().or(Some(snapshot.id.clone()));

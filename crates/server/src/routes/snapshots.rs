@@ -49,15 +49,17 @@ async fn fork_sandbox(
     Ok((StatusCode::CREATED, Json(forked.children.into_iter().map(describe).collect())))
 }
 
-/// To E2B's SDKs a named one's id is its name, since there the id leads to the newest of that name.
+/// To E2B's SDKs a named one's id is its name, since there the id leads to the newest of that name. An end
+/// user's keeps its own id, since the SDKs delete a snapshot without saying whose it is.
 fn describe(snapshot: dormouse_sandbox::Snapshot, by_sdk: bool) -> Snapshot {
     let dormouse_sandbox::SnapshotSpec { sandbox, spec, ram, seed } = snapshot.spec;
     let created_at = timestamp(snapshot.created_at);
     let end_user = spec.end_user().map(Into::into);
+    let goes_by_name = by_sdk && spec.end_user().is_none();
     let repository = seed.map(|seed| seed.subject);
     let dormouse = SnapshotExtras { sandbox, template: spec.template, ram, repository, end_user, created_at };
     Snapshot {
-        id: snapshot.name.clone().filter(|_| by_sdk).unwrap_or(snapshot.id),
+        id: snapshot.name.clone().filter(|_| goes_by_name).unwrap_or(snapshot.id),
         names: snapshot.name.into_iter().collect(),
         dormouse,
     }
@@ -78,13 +80,6 @@ async fn take_snapshot(
         && app.library.check_template(&sandbox.owner, name).await.is_ok()
     {
         return Err(Error::new(StatusCode::CONFLICT, format!("`{name}` is the name of a template")));
-    }
-    let had = app
-        .sandboxes
-        .find_snapshot(&sandbox.owner, e2b::snapshot_name(new.name.as_deref().unwrap_or_default()))
-        .await?;
-    if had.is_some_and(|had| had.spec.spec.end_user() != sandbox.spec.end_user()) {
-        return Err(Error::new(StatusCode::CONFLICT, "someone else's snapshot has that name"));
     }
     let snapshot = match new.name {
         Some(name) if by_sdk => app.sandboxes.replace_snapshot(&sandbox, e2b::snapshot_name(&name), ram).await?,

@@ -108,8 +108,9 @@ fn the_example_works_through_e2bs_sdk_and_an_end_user_is_exported_and_erased() {
         assert_eq!(acting(&host, "ada", "GET", path, json!(null)).1, json!([]));
     }
     assert_eq!(acting(&host, "ada", "POST", "/api/v1/agents/shell/chats", json!({"sandbox": sandbox})).0, 404);
-    host.run(&["snapshot", "create", "--cold", sandbox, "bos"]).ok();
-    assert_eq!(acting(&host, "ada", "POST", "/v2/sandboxes", json!({"templateID": "bos"})).0, 400);
+    let snapshot = host.run(&["snapshot", "create", "--cold", sandbox, "bos"]).ok();
+    let create_from = |template: &str| acting(&host, "ada", "POST", "/v2/sandboxes", json!({"templateID": template})).0;
+    assert_eq!([create_from("bos"), create_from(&snapshot)], [404, 400]);
 
     memory(&host, &["--end-user", "bo", "mirror"]).ok();
     let unpacked = person(
