@@ -16,6 +16,8 @@ use regex::{Captures, Regex};
 const TOKEN_LINK: char = '\u{1}';
 /// A link with such a part, whose address also says that it signs in.
 const SIGN_IN_LINK: char = '\u{2}';
+/// A link that ends in a short word which names no usual page, and so may be a token.
+const WORD_LINK: char = '\u{8}';
 const PLAIN_LINK: char = '\u{3}';
 const SECRET_NAME: char = '\u{4}';
 const CODE_WORD: char = '\u{5}';
@@ -25,6 +27,8 @@ const SIGN_IN_WORD: char = '\u{7}';
 const NUMBER: char = '\u{e}';
 /// A word of both letters and digits, or one that is laid out like a code.
 const MIXED_CODE: char = '\u{f}';
+/// A number after a label or a `#`. It counts as a code only where the wording says that it is one.
+const REFERENCE: char = '\u{10}';
 
 /// Distances between marks, in characters.
 const SAME_PHRASE: usize = 40;
@@ -37,7 +41,7 @@ const ORDINARY_NUMBERS: &[&str] = &[
     r"[a-z0-9._+-]+@[a-z0-9.-]+",
     r"\b[0-9]{4}[./-][0-9]{1,2}[./-][0-9]{1,2}(\b|T[0-9:]+Z?)|\b[0-9]{1,2}[./-][0-9]{1,2}[./-][0-9]{4}\b",
     r"\+[0-9]([\x20().-]{0,2}[0-9]){7,14}|\b[0-9]{3}\)?[\x20.-][0-9]{3}[\x20.-][0-9]{4}\b",
-    r"([$€£¥₽₹#]|\b(usd|eur|gbp|chf|rs\.?))\x20?[0-9][0-9.,]*|\b[0-9]+([.,][0-9]+)+",
+    r"([$€£¥₽₹]|\b(usd|eur|gbp|chf|rs\.?))\x20?[0-9][0-9.,]*|\b[0-9]+([.,][0-9]+)+",
     r"\b[0-9]{1,5} ([a-z]+ ){1,3}(street|st|avenue|ave|road|rd|boulevard|blvd|parkway|pkwy)\b|,\x20(?-i:[A-Z]{2})\x20[0-9]{5}\b",
     r"\b[0-9]+\x20?([€₽円元원年년%]|руб|zł|(usd|eur|gbp|chf|kr|am|pm|st|nd|rd|th|mins?|[kmg]b)\b)",
     r"\b(19|20)[0-9]{2}\b",
@@ -50,16 +54,26 @@ const MIXED_CODES: &[&str] = &[
 ];
 /// What stands between the name of a secret and the secret.
 const IS: &str = r"(\s?:|\s(is|ist|lautet|est|es|e)\b\s?:?|\s?[是为は]\s?:?)\s?";
+/// The part of a link that a short token would be: its last segment or its fragment, or a briefly named parameter.
+const LAST_WORD: &str = r"([/#]|[?&][a-z]{1,2}=)(?P<word>[a-z0-9_-]{4,})/?[.,;:!]*$";
+/// What stands right before a token that signs in.
+const SIGN_IN_STEP: &str =
+    r"/(reset|recover|magic|verify|activate|log-?in|sign-?in|otp)([_-]?(password|link|email|account))?/?$";
 
 static PATTERNS: LazyLock<Patterns> = LazyLock::new(Patterns::compile);
 
 struct Patterns {
     links: Regex,
     sign_in_paths: Regex,
+    last_word: Regex,
+    page_names: Regex,
+    sign_in_step: Regex,
     harmless_codes: Regex,
     /// A secret that is announced as one, whatever its shape: "Your passcode is tulip."
     announced: Regex,
     labelled_numbers: Regex,
+    /// Applied to marks: a reference that its sentence calls a code.
+    named_reference: Regex,
     ordinary_numbers: Regex,
     warnings: Regex,
     commerce: Regex,
@@ -72,7 +86,7 @@ struct Patterns {
 fn any_of(phrases: &[&str]) -> String {
     let pattern = text::fold(&phrases.join("|")).replace(' ', r"[\x20\n-]");
     // A phrase that skips over words must not swallow the mark of a link.
-    format!("({})", pattern.replace(r"\S", r"[^\s\x01-\x03]"))
+    format!("({})", pattern.replace(r"\S", r"[^\s\x01-\x03\x08]"))
 }
 
 fn compile(pattern: &str) -> Regex {
@@ -85,18 +99,30 @@ impl Patterns {
         let secret_names = any_of(phrases::SECRET_NAMES);
         let code_words = any_of(phrases::CODE_WORDS);
         let labels = any_of(phrases::NUMBER_LABELS);
-        let announced = format!(
-            r"{secret_names}{IS}[!-~]{{4,}}(\.|(?m:$))|{code_words}{IS}#?[0-9]{{4,8}}\b|\bpassword{IS}[!-~]*[0-9]"
-        );
+        let announced = [
+            format!(r"{secret_names}{IS}[!-~]{{4,}}(\.|(?m:$))"),
+            format!(r"{code_words}(\x20(for|on)\x20[^.!?\n]{{1,30}})?{IS}#?[0-9]{{4,8}}\b"),
+            format!(r"\b[0-9]{{4,8}}\x20is\x20your\x20([a-z]+\x20){{0,3}}{code_words}"),
+            format!(r"\bpassword{IS}[!-~]*[0-9]"),
+        ];
         let labelled_numbers = format!(
-            r"{labels}(\s?(number|no|nr|id|n°|番号|번호|号|號)\.?)?(\sis)?[\s:#]{{0,3}}[a-z-]{{0,4}}[0-9][a-z0-9-]*"
+            r"({labels}(\s?(number|no|nr|id|n°|番号|번호|号|號)\.?)?(\sis)?[\s:#]{{0,3}}[a-z-]{{0,4}}|#\x20?)[0-9][a-z0-9-]*"
         );
+        let named_reference = [
+            format!(r"{SECRET_NAME}[^.!?]{{0,40}}{REFERENCE}"),
+            format!(r"{CODE_WORD}({IS}|\x20)?{REFERENCE}"),
+            format!(r"\b(enter|type|use)\x20{REFERENCE}[^.!?\n]{{0,30}}[{SIGN_IN_WORD}{LINK_PURPOSE}]"),
+        ];
         Self {
             links: compile(LINKS),
             sign_in_paths: compile(&any_of(phrases::SIGN_IN_PATHS)),
+            last_word: compile(LAST_WORD),
+            page_names: compile(&any_of(phrases::PAGE_NAMES)),
+            sign_in_step: compile(SIGN_IN_STEP),
             harmless_codes: compile(&any_of(phrases::HARMLESS_CODES)),
-            announced: compile(&announced),
+            announced: compile(&announced.join("|")),
             labelled_numbers: compile(&labelled_numbers),
+            named_reference: compile(&named_reference.join("|")),
             ordinary_numbers: compile(&any_of(ORDINARY_NUMBERS)),
             warnings: compile(&any_of(phrases::WARNINGS)),
             commerce: compile(&any_of(phrases::COMMERCE_WORDS)),
@@ -118,6 +144,23 @@ fn has_letters_and_digits(word: &str) -> bool {
     word.bytes().any(|byte| byte.is_ascii_digit()) && word.bytes().any(|byte| byte.is_ascii_alphabetic())
 }
 
+fn mark_of_labelled_number(labelled: &str) -> char {
+    let number = labelled.trim_start_matches(|letter: char| !letter.is_ascii_digit());
+    let is_end_of_card = labelled.to_lowercase().starts_with("ending");
+    if number.len() >= 3 && !is_end_of_card { REFERENCE } else { '~' }
+}
+
+/// Judges a link's path and query by their last word, since a short token in small letters looks like any other word.
+fn mark_of_last_word(tail: &str) -> char {
+    let Some(found) = PATTERNS.last_word.captures(tail) else { return PLAIN_LINK };
+    let word = &found["word"];
+    if PATTERNS.page_names.is_match(word) {
+        return PLAIN_LINK;
+    }
+    let before = &tail[..tail.len() - found[0].len()];
+    if PATTERNS.sign_in_step.is_match(before) { SIGN_IN_LINK } else { WORD_LINK }
+}
+
 fn mark_of_link(link: &str) -> char {
     let address = link.split_once("://").map_or(link, |(_scheme, address)| address);
     let after_host = address.find(['/', '?', '#']).map_or("", |start| &address[start..]);
@@ -130,7 +173,7 @@ fn mark_of_link(link: &str) -> char {
     };
     let names_token = ["token=", "code=", "key="].iter().any(|name| tail.contains(name));
     if !names_token && !tail.split(|letter: char| !letter.is_ascii_alphanumeric()).any(could_be_secret) {
-        return PLAIN_LINK;
+        return mark_of_last_word(&tail);
     }
     // A number alone is more often the id of an order, to which a sign-in page leads on.
     let is_token = |piece: &str| {
@@ -163,7 +206,8 @@ impl Marked {
         // A harmless code becomes a label, so that its value is removed with the other references.
         let text = patterns.harmless_codes.replace_all(&text, " ref");
         let announces_secret = patterns.announced.is_match(&text);
-        let text = patterns.labelled_numbers.replace_all(&text, "~");
+        let mark_labelled = |labelled: &Captures| mark_of_labelled_number(&labelled[0]).to_string();
+        let text = patterns.labelled_numbers.replace_all(&text, mark_labelled);
         let mut text = patterns.ordinary_numbers.replace_all(&text, "~").into_owned();
         for (pattern, mark) in &patterns.marks {
             text = pattern.replace_all(&text, mark.to_string()).into_owned();
@@ -220,6 +264,21 @@ impl Marked {
         self.announces_secret || is_named || is_beside_word || is_in_context || is_for_reset || stands_alone
     }
 
+    fn holds_labelled_code(&self) -> bool {
+        let is_in_context =
+            self.warns && !self.is_commerce && self.has_near(REFERENCE, &[CODE_WORD, SIGN_IN_WORD], SAME_PHRASE);
+        is_in_context || PATTERNS.named_reference.is_match(&self.text)
+    }
+
+    /// Many an ordinary link ends in an unknown word, so it counts only in a message that is about little else.
+    fn holds_short_token(&self) -> bool {
+        let is_explained = self.has_near(WORD_LINK, &[LINK_PURPOSE], SAME_PARAGRAPH);
+        let is_labelled = !self.is_commerce && self.has_near(WORD_LINK, &[SIGN_IN_WORD], SAME_PHRASE);
+        // A footer's "Forgot your password?" comes with a plain link of its own.
+        let is_for_reset = self.mentions_lost_password && self.has(&[WORD_LINK]) && !self.has(&[PLAIN_LINK]);
+        (self.warns || self.is_short()) && (is_explained || is_labelled || is_for_reset)
+    }
+
     fn holds_link(&self) -> bool {
         let is_explained = self.has_near(LINK_PURPOSE, &[TOKEN_LINK], SAME_PARAGRAPH);
         // Receipts and newsletters have "Sign in" links too, but are long and carry no warning.
@@ -236,9 +295,10 @@ pub fn holds_secret(message: &Message) -> bool {
     let subject = Marked::new(subject);
     let announces_link = subject.mentions_lost_password || subject.has(&[LINK_PURPOSE]);
     // When the subject announces a secret, that may be anywhere and have any shape, even that of a picture.
-    let may_carry_it = whole.has(&[TOKEN_LINK, PLAIN_LINK, NUMBER, MIXED_CODE]) || !message.attachments.is_empty();
+    let may_carry_it = whole.has(&[TOKEN_LINK, WORD_LINK, PLAIN_LINK, NUMBER, MIXED_CODE, REFERENCE])
+        || !message.attachments.is_empty();
     let is_announced = subject.has(&[SECRET_NAME]) || (announces_link && may_carry_it);
-    is_announced || whole.holds_code() || whole.holds_link()
+    is_announced || whole.holds_code() || whole.holds_labelled_code() || whole.holds_link() || whole.holds_short_token()
 }
 
 /// Whether `wanted` is among the words that [`holds_secret`] has judged.

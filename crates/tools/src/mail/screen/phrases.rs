@@ -121,3 +121,10 @@ pub const SIGN_IN_PATHS: &[&str] = &[
     r"reset|recover|passw|magic|verif|activat|log_?in|log-in|sign_?in|sign-in|one-?time|oobcode",
     r"\b(o?auth|otp|sso|session)\b|(confirm|confirmation|auth|access)_token|confirm.?(email|account)|(email|account).?confirm",
 ];
+
+/// Words in the names of usual pages. A link that ends in one of them does not end in a token.
+pub const PAGE_NAMES: &[&str] = &[
+    r"\b(log ?in|sign ?(in|up)|forgot|reset|password|account|settings|security|profile|preferences|dashboard|home)\b",
+    r"\b(help|support|contact|faqs?|docs|about|privacy|terms|legal|blog|news|unsubscribe|html?|aspx)\b",
+    r"\b(order|invoice|statement|message|notification|payment|project)s?\b|\b(billing|inbox|portal)\b",
+];
