@@ -3,12 +3,36 @@
 use dormouse_api::browser::Access;
 use serde_json::json;
 
-use crate::page::Key;
+use crate::page::{Key, Survey, Tab};
 use crate::turn::Turn;
 use crate::{Error, Result};
 
 const USUAL_SCROLL: u32 = 600;
 const MAX_SLOW_TEXT: usize = 1000;
+
+/// Whether keys would go to a frame that the survey lacks, and whose site is therefore unknown.
+async fn is_focus_in_silent_frame(tab: &Tab, survey: &Survey) -> Result<bool> {
+    if survey.silent.is_empty() {
+        return Ok(false);
+    }
+    let mut owners_of_known = Vec::new();
+    for document in &survey.documents {
+        owners_of_known.push(tab.owner(&survey.frames, &document.frame).await?);
+    }
+    for document in &survey.documents {
+        for node in &document.nodes {
+            if !node.may_hold_frame() {
+                continue;
+            }
+            let handle = document.frame.handle(node.id);
+            let is_known = owners_of_known.contains(&Some(handle.clone()));
+            if !is_known && tab.ask_node(&survey.frames, &handle, "focused", &[]).await? {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
+}
 
 impl Turn<'_> {
     pub(super) async fn click(&mut self, reference: &str, is_double: bool, is_right: bool) -> Result<()> {
@@ -27,6 +51,10 @@ impl Turn<'_> {
         if key_by_key && text.len() > MAX_SLOW_TEXT {
             return Err(Error::Invalid(format!("`--slowly` takes up to {MAX_SLOW_TEXT} bytes")));
         }
+        // The keys after a tab would go to another element, which may be in another site's frame or hold a secret.
+        if key_by_key && text.contains('\t') {
+            return Err(Error::Invalid("`--slowly` types no tab; use `press Tab`".into()));
+        }
         let (tab, element) = (self.tab.clone(), self.element(&self.tab.frames().await?, reference, Access::Act).await?);
         self.act(async {
             element.write(text, key_by_key).await?;
@@ -40,6 +68,11 @@ impl Turn<'_> {
         if key.uses_clipboard() {
             return Err(Error::Invalid("there is no clipboard; read the page, and use `type`".into()));
         }
+        if is_focus_in_silent_frame(&tab, &survey).await? {
+            return Err(Error::Page(
+                "the focus is in a frame that does not answer; try again, or click elsewhere".into(),
+            ));
+        }
         let has_focus = async |handle| {
             let element = tab.element(&survey.frames, &handle, "the focused element").await?;
             Ok::<_, Error>(element.run("focused", &[]).await?["is"] == true)
@@ -47,7 +80,7 @@ impl Turn<'_> {
         for document in &survey.documents {
             if let Err(wants) = self.check_frame(&survey.frames, &document.frame, Access::Act)
                 && let Some(root) = document.nodes.first()
-                && has_focus(document.frame.handle(root.id)).await.unwrap_or_default()
+                && tab.ask_node(&survey.frames, &document.frame.handle(root.id), "focused", &[]).await?
             {
                 return Err(wants);
             }

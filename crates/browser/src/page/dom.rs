@@ -69,6 +69,11 @@ impl Node {
         self.name == "#text"
     }
 
+    /// Whether it is an element that can show another document.
+    pub fn may_hold_frame(&self) -> bool {
+        ["iframe", "frame", "object", "embed"].contains(&self.name.as_str())
+    }
+
     pub fn completes(&self, token: &str) -> bool {
         self.get("autocomplete").is_some_and(|all| all.split_whitespace().any(|one| one.eq_ignore_ascii_case(token)))
     }

@@ -24,16 +24,6 @@ function act(what, ...values) {
     return { not: `it is covered by <${hit.localName}>` };
   }
 
-  function showsFrame(x, y) {
-    let hit = element.getRootNode().elementFromPoint(x, y);
-    while (hit?.shadowRoot) {
-      const inner = hit.shadowRoot.elementFromPoint(x, y);
-      if (!inner || !hit.shadowRoot.contains(inner)) break;
-      hit = inner;
-    }
-    return !!hit?.contentWindow || hit instanceof HTMLEmbedElement;
-  }
-
   function boxes(node) {
     const range = document.createRange();
     range.selectNodeContents(node);
@@ -99,12 +89,14 @@ function act(what, ...values) {
       if (obstacle(middle().x, middle().y))
         scrolled.scrollIntoView({ block: "center", inline: "center", behavior: "instant" });
       const { x, y } = middle();
-      const covered = obstacle(x, y);
-      if (covered) return covered;
-      // The press would land in another document, whose site's grant has not been checked.
-      if (willPress && showsFrame(x, y)) return { never: "it shows a frame; name an element inside that frame" };
-      return { x, y };
+      return obstacle(x, y) ?? { x, y };
     },
+    // Whether this element shows another document at a point. It is asked itself, since it may be in a closed shadow tree.
+    shows_frame_at: ({ x, y }) => ({
+      is:
+        (!!element.contentWindow || element instanceof HTMLEmbedElement) &&
+        element.getRootNode().elementFromPoint(x, y) === element,
+    }),
     // Of a frame's element: where a point of that frame is in this one.
     through: (inner) => {
       const [box, style] = [element.getBoundingClientRect(), getComputedStyle(element)];

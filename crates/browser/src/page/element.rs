@@ -35,6 +35,19 @@ impl Tab {
         Ok(Element { tab: self.clone(), frame: frame.clone(), handle: handle.clone(), name: name.into(), object })
     }
 
+    /// Runs one of the script's questions on a node. One that has left the page answers no.
+    pub async fn ask_node(&self, frames: &[Frame], handle: &Handle, question: &str, values: &[Value]) -> Result<bool> {
+        let answer = match self.element(frames, handle, "an element").await {
+            Ok(element) => element.run(question, values).await,
+            Err(error) => Err(error),
+        };
+        match answer {
+            Ok(answer) => Ok(answer["is"] == true),
+            Err(Error::Missing(_)) => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
     /// The element that shows `frame` in its parent.
     pub async fn owner(&self, frames: &[Frame], frame: &Frame) -> Result<Option<Handle>> {
         let Some(parent) = &frame.parent else { return Ok(None) };

@@ -22,14 +22,21 @@ impl Element {
         }
         let mut last = Value::Null;
         loop {
-            let mut point = self.run("point", &[will_press.into()]).await?;
+            let own_point = self.run("point", &[will_press.into()]).await?;
+            let mut point = own_point.clone();
             for owner in &owners {
                 if point.get("not").is_none() {
                     point = owner.run("through", &[point]).await?;
                 }
             }
             match point["x"].as_f64().zip(point["y"].as_f64()) {
-                Some(found) if point == last => return Ok(found.into()),
+                Some(found) if point == last => {
+                    // The press would land in another document, whose site's grant has not been checked.
+                    if will_press && self.shows_frame_at(frames, own_point).await? {
+                        return Err(self.cannot("it shows a frame; name an element inside that frame"));
+                    }
+                    return Ok(found.into());
+                }
                 _ if Instant::now() > deadline && !last.is_null() => {
                     return Err(self.late(point["not"].as_str().unwrap_or("it is still moving")));
                 }
@@ -37,6 +44,29 @@ impl Element {
             }
             tab.breathe().await;
         }
+    }
+
+    /// Whether a frame lies at this point of the element's document, in a shadow tree of any kind too.
+    async fn shows_frame_at(&self, frames: &[Frame], point: Value) -> Result<bool> {
+        // A frame in another process is missing from `frames` if it does not answer.
+        let has_frames = frames.len() > 1 || !self.tab.state().sessions.is_empty();
+        if !has_frames {
+            return Ok(false);
+        }
+        let survey = self.tab.survey().await?;
+        let Some(document) = survey.documents.iter().find(|document| document.frame.id == self.frame.id) else {
+            return Err(self.cannot("its frame does not answer"));
+        };
+        let values = [point];
+        for node in &document.nodes {
+            if node.may_hold_frame()
+                && node.has_area
+                && self.tab.ask_node(frames, &document.frame.handle(node.id), "shows_frame_at", &values).await?
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }
 

@@ -117,6 +117,9 @@ fn a_grant_to_read_one_site_wins_over_a_grant_to_act_on_any() {
     assert_eq!((clicked.code, &asked["title"]), (1, &json!("Let trusted act on pay.test?")));
     let frames = agent.json(&["cloud_browser", "frames"]);
     agent.browse(&["click", frames["frames"][0]["ref"].as_str().unwrap()]).fails("it shows a frame");
+    agent.browse(&["navigate", "shop.test/wrapped"]).ok();
+    agent.browse(&["click", &agent.find("Wrapper")]).fails("it shows a frame");
+    agent.browse(&["type", &agent.find("Note"), "\tpay", "--slowly"]).fails("types no tab");
 
     let add = ["vault", "add", "--url", "shop.test", "--set", "username=ada"];
     host.pipe(&add, b"a-password\n").ok();
