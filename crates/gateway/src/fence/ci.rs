@@ -14,12 +14,15 @@ const MAX_PATH: usize = 1024;
 /// These paths, and everything below them, define CI. A forge may mirror to another, so all count at every forge.
 const DEFINITIONS: &[&str] = &[
     ".appveyor.yml",
+    ".azure-pipelines",
+    ".azure-pipelines.yml",
     ".buildkite",
     ".circleci",
     ".cirrus.star",
     ".cirrus.yml",
     ".drone.jsonnet",
     ".drone.star",
+    ".drone.yaml",
     ".drone.yml",
     ".forgejo/actions",
     ".forgejo/workflows",
@@ -29,13 +32,20 @@ const DEFINITIONS: &[&str] = &[
     ".github/workflows",
     ".gitlab-ci.yml",
     ".gitlab/ci",
+    ".semaphore",
+    ".teamcity",
+    ".tekton",
     ".travis.yml",
     ".woodpecker",
     ".woodpecker.yaml",
     ".woodpecker.yml",
     "appveyor.yml",
+    "azure-pipelines.yaml",
     "azure-pipelines.yml",
     "bitbucket-pipelines.yml",
+    "buildspec.yml",
+    "cloudbuild.yaml",
+    "cloudbuild.yml",
 ];
 /// Files with these names define CI in any folder.
 const NAMES: &[&str] = &["action.yaml", "action.yml", "jenkinsfile"];
@@ -215,6 +225,7 @@ mod tests {
             ("put .gitea/workflows/a; put .Forgejo/Workflows/b", ".Forgejo/Workflows/b .gitea/workflows/a"),
             ("put .gitlab-ci.yml; put jobs/deploy.yaml", ".gitlab-ci.yml jobs/deploy.yaml"),
             ("put tools/build/action.yml", "tools/build/action.yml"),
+            ("put .tekton/push.yaml; put cloudbuild.yaml", ".tekton/push.yaml cloudbuild.yaml"),
             ("ln -s elsewhere .gitea", ".gitea"),
         ] {
             repository.sh(&format!("git reset -q --hard base; {script}; commit"));
