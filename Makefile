@@ -41,7 +41,7 @@ RELEASED := $(TARGET)/released-$(RELEASED_COMMIT)/dormouse
 FIXTURES := crates/dormouse/tests/vm/fixtures
 TEST_TOOLS := $(DOVECOT) $(MCP_SERVER) $(SEAWEEDFS) $(S3_CLIENT) $(GUEST_PYTHON) $(GITEA) $(CADDY) $(REGISTRY) $(SDK) $(OLD_SDK) $(NODE) $(EXAMPLE_TOOLS)
 # Groups of the tests in crates/dormouse/tests/vm.
-ABOVE_THE_MACHINE := acp:: after_a_restore api:: app:: automation:: background:: boxes::services:: browsers:: gateway::approvals:: \
+ABOVE_THE_MACHINE := acp:: after_a_restore deleted_during_a_backup api:: app:: automation:: background:: boxes::services:: browsers:: gateway::approvals:: \
 	gateway::clients:: gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: \
 	quotas:: repositories:: templates:: tools:: \
 	end_users:: idempotency:: revoking:: unknown_fields:: upgrade:: with_no_byte_free

@@ -119,9 +119,13 @@ impl Chats {
             Err(error @ Error::Sandbox(dormouse_sandbox::Error::Stalled)) if turn.cursor.progress.begun => {
                 return Err(error);
             }
-            Err(error @ Error::Sandbox(dormouse_sandbox::Error::NoRoom | dormouse_sandbox::Error::Quota(_)))
-                if turn.is_delivered() || (turn.may_wait() && !turn.is_cancelled().await?) =>
-            {
+            Err(
+                error @ Error::Sandbox(
+                    dormouse_sandbox::Error::NoRoom
+                    | dormouse_sandbox::Error::Quota(_)
+                    | dormouse_sandbox::Error::DiskFull,
+                ),
+            ) if turn.is_delivered() || (turn.may_wait() && !turn.is_cancelled().await?) => {
                 return Err(error);
             }
             Err(error) => Ending::error(error.chain()),

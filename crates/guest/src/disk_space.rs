@@ -21,7 +21,9 @@ static LIMITER: Mutex<Option<Limiter>> = Mutex::new(None);
 struct Limiter {
     setting: File,
     block_size: u64,
-    total_blocks: u64,
+    /// What files may take with no limit, and what ext4 then keeps for itself.
+    usable_blocks: u64,
+    own_reserve: u64,
     limit: Option<u64>,
 }
 
@@ -34,7 +36,10 @@ pub fn setting_of(device: &str) -> io::Result<File> {
 /// Call it once the disk is mounted.
 pub fn prepare(setting: File) -> io::Result<()> {
     let disk = rustix::fs::statvfs(DISK)?;
-    let limiter = Limiter { setting, block_size: disk.f_frsize, total_blocks: disk.f_blocks, limit: None };
+    // This leaves out the blocks that a disk may keep for root, which nobody in the workload can take.
+    let usable_blocks = disk.f_blocks - disk.f_bfree + disk.f_bavail;
+    let own_reserve = OWN_RESERVE_BLOCKS.min(disk.f_blocks / 50);
+    let limiter = Limiter { setting, block_size: disk.f_frsize, usable_blocks, own_reserve, limit: None };
     *LIMITER.lock().unwrap_or_else(PoisonError::into_inner) = Some(limiter);
     Ok(())
 }
@@ -48,9 +53,8 @@ pub fn limit(bytes: Option<u64>) -> io::Result<()> {
     }
     let allowed_blocks = bytes.map_or(u64::MAX, |bytes| bytes / limiter.block_size);
     // The kernel refuses to reserve the whole disk.
-    let barred_blocks = limiter.total_blocks.saturating_sub(allowed_blocks.max(1));
-    let own_reserve = OWN_RESERVE_BLOCKS.min(limiter.total_blocks / 50);
-    limiter.setting.write_all_at(barred_blocks.max(own_reserve).to_string().as_bytes(), 0)?;
+    let barred_blocks = limiter.usable_blocks.saturating_sub(allowed_blocks.max(1));
+    limiter.setting.write_all_at((limiter.own_reserve + barred_blocks).to_string().as_bytes(), 0)?;
     limiter.limit = bytes;
     Ok(())
 }

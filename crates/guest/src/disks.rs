@@ -24,7 +24,9 @@ const PLAIN: [(&str, &str); 2] = [("docker", "/var/lib/docker"), ("containerd", 
 fn mount_root(for_layer: bool) -> anyhow::Result<()> {
     let device = if has_argument(RETRY_WRITES_ARGUMENT)? { retry_writes::wrap(WRITABLE)? } else { WRITABLE };
     // Left to itself ext4 goes on to load the bitmaps of the whole disk, in RAM that no other sandbox shares.
-    mount_with(device, DISK, "ext4", MountFlags::NOATIME, "noinit_itable,no_prefetch_block_bitmaps,discard")?;
+    // An overlay writes as root, so any blocks that the disk keeps for root are kept for an id that nobody has.
+    let options = "noinit_itable,no_prefetch_block_bitmaps,discard,resuid=4294967294";
+    mount_with(device, DISK, "ext4", MountFlags::NOATIME, options)?;
     disk_space::prepare(disk_space::setting_of(device)?)?;
     mount_with("/dev/vdb", TEMPLATE, "squashfs", MountFlags::RDONLY, "")?;
     for folder in ["upper", "work"] {

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use dormouse_link::Stream;
 use dormouse_link::message::{self, Kill, Reply};
 use rustix::process::{Pid, Signal};
+use tokio::io::AsyncReadExt;
 use tokio::sync::broadcast;
 
 use crate::boot::CGROUPS;
@@ -38,8 +39,13 @@ static KILLS: LazyLock<broadcast::Sender<Kill>> = LazyLock::new(|| broadcast::Se
 pub async fn report_kills(mut stream: Stream) -> io::Result<()> {
     let mut kills = KILLS.subscribe();
     loop {
+        let kill = tokio::select! {
+            kill = kills.recv() => kill,
+            // The host sends nothing, so this returns only when the stream ends.
+            closed = stream.read_u8() => return closed.map(drop),
+        };
         // Kills that come faster than the host reads them are dropped.
-        if let Ok(kill) = kills.recv().await {
+        if let Ok(kill) = kill {
             message::send(&mut stream, &Reply::Ok(kill)).await?;
         }
     }

@@ -95,6 +95,10 @@ impl Capacity {
         if self.free_disk() >= self.disk_reserve.saturating_add(bytes) { Ok(()) } else { Err(Error::DiskFull) }
     }
 
+    pub fn is_full(&self) -> bool {
+        self.free_disk() < MIN_LAST_ROOM
+    }
+
     /// Refuses even a small write, once it would come out of the last of the reserve.
     pub fn check_last_room(&self) -> Result<(), Error> {
         let floor = (self.disk_reserve / 2).clamp(MIN_LAST_ROOM, MAX_LAST_ROOM);

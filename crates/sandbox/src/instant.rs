@@ -50,6 +50,10 @@ impl Claim {
         let links = self.sandbox.shared.scratch.folder()?;
         let destination = Destination { folder: links.to_path_buf(), ram: false };
         let lent = self.sandbox.ask_with(Request::Lend, Some(destination)).await;
+        if lent.is_err() && *self.sandbox.doomed.borrow() {
+            // This returns once the delete has left its disk to us.
+            let _ = self.sandbox.ask(Request::Delete).await;
+        }
         match self.replacement().await? {
             Some(copy) => Ok(copy),
             None => lent.map(|_| links),
@@ -58,8 +62,7 @@ impl Claim {
 
     /// The copy that the sandbox has made since, if it has. Its links may then have changed while they were read.
     pub async fn replacement(&self) -> Result<Option<ScratchFolder>, Error> {
-        let copy = self.slot.lock().await.take().transpose();
-        copy.map_err(|error| if *self.sandbox.doomed.borrow() { self.sandbox.gone() } else { error })
+        self.slot.lock().await.take().transpose()
     }
 }
 
@@ -98,6 +101,13 @@ impl Shared {
 }
 
 impl Sandboxes {
+    /// Waits for the steps that are under way in the sandboxes that a backup must stop, and holds nobody up.
+    pub async fn wait_for_steps(&self) -> Result<(), Error> {
+        let tied = self.shared.tied_sandboxes().await?;
+        futures_util::future::join_all(tied.iter().map(|sandbox| sandbox.ask(Request::Wait))).await;
+        Ok(())
+    }
+
     /// Returns once no turn can make progress in any sandbox. That may take as long as a boot, and everyone waits
     /// meanwhile, so give it a time limit. For one caller at a time.
     pub async fn stand_still(&self) -> Result<Standstill, Error> {
@@ -110,12 +120,12 @@ impl Sandboxes {
         let wanted = tied.iter().map(|sandbox| (sandbox.id.clone(), working.contains(&sandbox.id))).collect();
         shared.gate.send_replace(Gate::Holding(Arc::new(wanted)));
         for sandbox in tied {
-            let mut is_still = sandbox.is_still.subscribe();
+            let mut stillness = sandbox.stillness.subscribe();
             tokio::select! {
                 biased;
                 () = sandbox.deleted() => {}
                 () = sandbox.stalled() => return Err(Error::Stalled),
-                _ = is_still.wait_for(|&is_still| is_still) => {}
+                Ok(told) = stillness.wait_for(Option::is_some) => told.clone().unwrap_or(Ok(()))?,
             }
         }
         Ok(standstill)

@@ -15,6 +15,8 @@ pub enum Request {
     Expire,
     /// For a fork or a named snapshot.
     Copy,
+    /// It changes nothing, and is answered once the steps before it are done.
+    Wait,
     /// A backup wants to read its disk. A running one has been copied by the time that this is planned.
     Lend,
     /// Its owner needs the room of the files that it has deleted.
@@ -74,7 +76,7 @@ pub fn plan(now: Situation, request: Request) -> Step {
         (Request::Lend, Ram::Running) => Step::Nothing,
         (Request::Lend, _) => Step::LinkFiles,
         (Request::Trim, Ram::Running) => Step::Trim,
-        (Request::Trim, _) => Step::Nothing,
+        (Request::Trim | Request::Wait, _) => Step::Nothing,
 
         (Request::Idle | Request::MakeRoom, Ram::Running) if now.busy || now.held => Step::RefuseBusy,
         (Request::Sleep { force: false, .. }, Ram::Running) if now.busy => Step::RefuseBusy,
@@ -113,7 +115,7 @@ mod tests {
         prop_oneof![
             8 => Just(Use),
             8 => any::<(bool, bool)>().prop_map(|(force, cold)| Sleep { force, cold }),
-            12 => prop::sample::select(vec![Idle, MakeRoom, Expire, Copy, Lend, Trim]),
+            12 => prop::sample::select(vec![Idle, MakeRoom, Expire, Copy, Lend, Trim, Wait]),
             1 => prop::sample::select(vec![Shutdown, Delete]),
         ]
     }

@@ -182,7 +182,12 @@ impl Platform {
     }
 
     pub fn has_lean_kernel(&self) -> bool {
-        Kernel::find(&self.folder.join(LEAN)).is_some()
+        Kernel::find_lean(&self.folder.join(LEAN)).is_some()
+    }
+
+    /// Whether there is a lean kernel that is not used, since an earlier release has built it.
+    pub fn has_outdated_lean_kernel(&self) -> bool {
+        self.folder.join(LEAN).exists() && !self.has_lean_kernel()
     }
 
     /// Compiles the lean kernel, and once it has passed a trial uses it for every boot.
@@ -222,7 +227,7 @@ impl Platform {
     pub async fn remove_lean_kernel(&self) -> Result<bool, Error> {
         let busy = |_| Error::Conflict("the kernel is being built; wait for that".into());
         let _alone = self.changing_kernel.try_lock().map_err(busy)?;
-        if !self.has_lean_kernel() {
+        if !self.folder.join(LEAN).exists() {
             return Ok(false);
         }
         if let Some(ready) = self.ready.get() {
@@ -233,7 +238,7 @@ impl Platform {
     }
 
     async fn assemble(&self) -> Result<Boot, Error> {
-        self.assemble_with(Kernel::find(&self.folder.join(LEAN))).await
+        self.assemble_with(Kernel::find_lean(&self.folder.join(LEAN))).await
     }
 
     async fn assemble_with(&self, lean: Option<Kernel>) -> Result<Boot, Error> {

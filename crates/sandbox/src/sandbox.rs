@@ -129,8 +129,8 @@ pub struct Sandbox {
     pub(crate) leases: watch::Sender<usize>,
     /// Set by a delete, so that it need not wait for a boot or a halt.
     pub(crate) doomed: watch::Sender<bool>,
-    /// True while its task waits at a backup's gate, frozen if need be.
-    pub(crate) is_still: watch::Sender<bool>,
+    /// While its task waits at a backup's gate: whether it is still, and so frozen if need be.
+    pub(crate) stillness: watch::Sender<Option<Result<(), Error>>>,
     /// Alive while a backup has yet to read its disk as that is now.
     pub(crate) claim: Mutex<Weak<Slot>>,
     pub(crate) disk_limit: watch::Sender<Option<DiskLimit>>,
@@ -160,7 +160,7 @@ impl Sandbox {
             status: watch::Sender::new(status),
             leases: watch::Sender::new(0),
             doomed: watch::Sender::new(false),
-            is_still: watch::Sender::new(false),
+            stillness: watch::Sender::new(None),
             claim: Mutex::default(),
             disk_limit: watch::Sender::new(None),
             holds: Mutex::new(holds),

@@ -29,9 +29,8 @@ const MEMORY: &str = "memory";
 const NOT_AS_IT_IS: [&str; 9] =
     [MEMORY, "sandboxes", "snapshots", "boot", "shapes", "spares", SCRATCH, "bench", "lost+found"];
 const NOT_BY_START: [&str; 6] = [DATABASE, crate::ballast::FILE, "server.log", "server.lock", "server.json", "."];
-/// How long everyone is made to wait for a sandbox that is booting, say, before they go on and it is tried again later.
-/// It doubles with each try.
-const FIRST_PATIENCE: Duration = Duration::from_secs(2);
+/// The longest that everyone waits for one sandbox or memory, before they go on and it is tried again.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 type Writer = dormouse_backup::Writer<BufWriter<SyncIoBridge<DuplexStream>>>;
 
@@ -98,20 +97,19 @@ async fn write(app: &App, out: DuplexStream) -> anyhow::Result<()> {
 
 /// Puts the database and the memories into `held`, and returns claims on the disks of the same instant.
 async fn take_instant(app: &App, held: &Path) -> anyhow::Result<HashMap<String, Claim>> {
-    let mut patience = FIRST_PATIENCE;
     let (standstill, memories) = loop {
+        app.sandboxes.wait_for_steps().await?;
         let stop_everything = async {
             let standstill = app.sandboxes.stand_still().await?;
             anyhow::Ok((standstill, app.memories.hold().await))
         };
-        match tokio::time::timeout(patience, stop_everything).await {
+        match tokio::time::timeout(PATIENCE, stop_everything).await {
             Ok(stopped) => break stopped?,
             Err(_) => {
-                tracing::info!(?patience, "the backup waits for a sandbox or a memory that is in the middle of a step")
+                tracing::info!("the backup waits for a sandbox or a memory that is in the middle of a step")
             }
         }
-        tokio::time::sleep(patience).await;
-        patience *= 2;
+        tokio::time::sleep(PATIENCE).await;
     };
     let copying = app.store.begin_copy(held).await;
     let claims = standstill.claim_disks().await?;

@@ -33,8 +33,11 @@ const REGROW_EVERY: Duration = Duration::from_secs(5);
 const TRIES: u32 = 6;
 const MAX_BODY: usize = 1 << 20;
 
-/// With every `DELETE`, the requests that must work on a full disk, and past a quota.
+/// With every `DELETE`, the requests that must work on a full disk and past a quota: those that stop something, free
+/// room, or take access away.
 const WAYS_OUT: &[&str] = &[
+    "/api/v1/agents/{name}/tools",
+    "/api/v1/browser/grants",
     "/api/v1/chats/{id}/approvals/{approval}",
     "/api/v1/chats/{id}/cancel",
     "/api/v1/clean",
@@ -42,11 +45,14 @@ const WAYS_OUT: &[&str] = &[
     "/api/v1/memory/compact",
     "/api/v1/memory/forget",
     "/api/v1/reload",
+    "/api/v1/sandboxes/{id}/policy",
     "/api/v1/shutdown",
     "/api/v1/templates/{name}/cancel",
     "/api/v1/users/{name}/key",
     "/api/v1/users/{name}/quota",
+    "/sandboxes/{id}/network",
     "/sandboxes/{id}/pause",
+    "/secrets/{id}",
 ];
 /// These may need more room than the ballast has, and so are not tried again at its cost.
 const UNBOUNDED: &[&str] = &["/api/v1/memory/compact", "/api/v1/memory/forget", "/sandboxes/{id}/pause"];

@@ -19,6 +19,8 @@ use crate::spawn::{Inherited, Spawn};
 use crate::{Driver, Error, Fingerprint, Limits, MachineSpec, SaveRam, console, ram};
 
 pub const PID_FILE: &str = "vmm.pid";
+/// runc writes this and renames it, and refuses to start if one is left from a crash or a full disk.
+const RUNCS_PID_FILE: &str = ".vmm.pid";
 const RECORD: &str = "vmm.json";
 /// For Firecracker: where it has mapped its guest's RAM.
 pub const MAPPING: &str = "mapping.json";
@@ -91,7 +93,7 @@ pub struct Launched {
 
 /// Removes what a machine that has ended needs no more.
 pub fn tidy(folder: &Folder) {
-    for name in [PID_FILE, RECORD, MAPPING, ram::BASE, ram::STATE] {
+    for name in [PID_FILE, RUNCS_PID_FILE, RECORD, MAPPING, ram::BASE, ram::STATE] {
         let _ = fs::remove_file(folder.path(name));
     }
     for name in [OUT, JAIL] {

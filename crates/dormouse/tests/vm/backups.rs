@@ -181,3 +181,28 @@ fn after_a_restore_no_message_has_run_twice_in_a_sandbox_or_in_its_memory() {
         }
     }
 }
+
+#[test]
+fn a_chat_that_is_deleted_during_a_backup_comes_back_with_its_disk() {
+    let host = Host::start("");
+    let [first, second] = [(); 2].map(|()| Chat::new(&host, "shell"));
+    for chat in [&first, &second] {
+        chat.say("echo kept >file; head -c 8M /dev/urandom >bulk").answer();
+    }
+    // Its first byte comes after the backup's instant, and nothing reads the rest yet.
+    let mut backup = host.spawn(&["backup", "-"]);
+    let mut start = [0];
+    std::io::Read::read_exact(backup.stdout.as_mut().unwrap(), &mut start).unwrap();
+    for chat in [&first, &second] {
+        host.run(&["chats", "rm", &chat.id]).ok();
+    }
+    let rest = backup.wait_with_output().unwrap();
+    assert!(rest.status.success(), "{}", String::from_utf8_lossy(&rest.stderr));
+
+    let other = Host::stopped("");
+    other.pipe(&["restore", "-"], &[&start[..], &rest.stdout].concat()).ok();
+    other.up();
+    for chat in [&first, &second] {
+        assert_eq!(Chat::find(&other, &chat.id).say("cat file").answer(), "kept");
+    }
+}

@@ -183,3 +183,19 @@ fn a_start_command_cannot_write_past_the_quota() {
     ada.run(&["template", "build", "greedy", "--from", "tiny.tar", "--start", start, "--ready", "false"])
         .fails("start command needs more disk");
 }
+
+#[test]
+fn sandboxes_that_are_awake_together_share_the_quota() {
+    let ada = Ada::with_sandbox();
+    ada.set_quota("100M");
+    for name in ["second", "third"] {
+        ada.run(&["create", name, "--ram", "256M"]).ok();
+    }
+    let write = |name: &str| {
+        let has_its_share = "[ $(df -m --output=avail / | tail -n 1) -le 40 ]";
+        eventually("its limit", || (ada.run(&["exec", name, "--", "sh", "-c", has_its_share]).code == 0).then_some(()));
+        ada.run(&["exec", name, "--", "sh", "-c", "head -c 80M /dev/zero >large; sync"]);
+    };
+    ["box", "second", "third"].into_iter().for_each(write);
+    assert!(ada.used_mib() <= 130, "{}", ada.used_mib());
+}

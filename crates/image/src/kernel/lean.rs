@@ -9,6 +9,8 @@ use fs_err as fs;
 use crate::{Progress, SUITE, tool};
 
 const SOURCE: &str = "linux-source-6.12";
+/// A file beside the kernel, which says what it was built from.
+pub const RECIPE: &str = "recipe";
 const COMMON: &str = include_str!("../../../../recipes/kernel/common.config");
 /// About so many files are compiled.
 const FILES: f32 = 1400.0;
@@ -78,5 +80,9 @@ pub fn build(scratch: &Path, out: &Path, progress: Progress) -> anyhow::Result<(
         compiled += f32::from(line.starts_with("CC "));
         progress(0.1 + 0.88 * (compiled / FILES).min(1.0), "compiling it");
     })?;
-    super::pack(out, fs::read(tree.join(image)).context("no kernel has come of it")?, Vec::new())
+    super::pack(
+        out,
+        fs::read(tree.join(image)).context("no kernel has come of it")?,
+        vec![(RECIPE.into(), recipe().into())],
+    )
 }

@@ -22,8 +22,10 @@ pub const OPTIONAL: &str = "optional";
 pub struct Kernel(PathBuf);
 
 impl Kernel {
-    pub fn find(folder: &Path) -> Option<Self> {
-        Some(Self(folder.to_owned())).filter(|kernel| kernel.image().exists())
+    /// The lean kernel in `folder`, unless it was built from another recipe, and so may lack what init needs.
+    pub fn find_lean(folder: &Path) -> Option<Self> {
+        let recipe = std::fs::read_to_string(folder.join(lean::RECIPE)).ok()?;
+        (recipe == lean::recipe()).then(|| Self(folder.to_owned()))
     }
 
     /// Debian's in `folder`, which is filled from the cache or from Debian if it lacks anything. A home goes on working

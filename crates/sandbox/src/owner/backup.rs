@@ -25,16 +25,20 @@ impl Owner {
                 Gate::Holding(wanted) => {
                     if let Some(&has_turn) = wanted.get(&self.sandbox.id) {
                         let is_at_work = has_turn || *self.sandbox.leases.borrow() > 0;
-                        if is_at_work && !is_frozen {
-                            is_frozen = self.freeze().await;
+                        let mut stillness = Ok(());
+                        if is_at_work && !is_frozen && self.is_running() {
+                            stillness = self.freeze().await;
+                            is_frozen = stillness.is_ok();
                         }
-                        self.sandbox.is_still.send_replace(true);
+                        // A machine that has failed is as still as a frozen one.
+                        let stillness = if self.is_running() { stillness } else { Ok(()) };
+                        self.sandbox.stillness.send_replace(Some(stillness));
                     }
                 }
             }
             let _ = self.gate.changed().await; // The sandbox keeps the sender alive.
         }
-        self.sandbox.is_still.send_replace(false);
+        self.sandbox.stillness.send_replace(None);
         if is_frozen {
             self.copy_for_backup(true).await;
             if let Err(error) = self.resume().await {
@@ -43,11 +47,10 @@ impl Owner {
         }
     }
 
-    /// Returns whether there is a frozen machine now. One that cannot be frozen has failed, and so is still too.
-    async fn freeze(&mut self) -> bool {
-        // The backup gives up on one that waits for room.
-        if !self.is_running() || self.sandbox.status().stalled {
-            return false;
+    /// If this fails the sandbox goes on running, unless its machine is what failed.
+    async fn freeze(&mut self) -> Result<(), Error> {
+        if self.sandbox.status().stalled {
+            return Err(Error::Stalled);
         }
         let freeze = async {
             // Most of what is unwritten goes out while the workload still runs.
@@ -55,9 +58,9 @@ impl Owner {
             self.flush(async |guest| guest.freeze(true).await).await?;
             self.running()?.vm.machine.hold_disk().await.map_err(Error::host)
         };
-        let Err(error) = freeze.await else { return true };
-        self.fail(&format!("it could not flush its disk for a backup: {error}")).await;
-        false
+        let Err(error) = freeze.await else { return Ok(()) };
+        self.go_on(Ok(()), &error).await?;
+        Err(error)
     }
 
     /// Makes the copy that a backup is owed, if this request could lead to a change that the backup must not see.
@@ -69,7 +72,7 @@ impl Owner {
             Request::Sleep { .. } | Request::Idle | Request::MakeRoom | Request::Shutdown => {
                 self.is_running() && self.sandbox.spec.memory.is_some()
             }
-            Request::Expire | Request::Copy | Request::Trim | Request::Delete => false,
+            Request::Wait | Request::Expire | Request::Copy | Request::Trim | Request::Delete => false,
         };
         if must_copy {
             self.copy_for_backup(false).await;
@@ -98,6 +101,18 @@ impl Owner {
             self.copy_files(destination).await?;
         }
         Ok(copy)
+    }
+
+    /// For a sandbox that is being deleted, once its machine has ended. The links take no room.
+    pub(super) async fn leave_disk_to_backup(&mut self) {
+        let Some(slot) = self.sandbox.take_claim().filter(|_| self.sandbox.folder.join(DISK).exists()) else { return };
+        let mut slot = slot.lock().await;
+        let link = async {
+            let links = self.sandbox.shared.scratch.folder()?;
+            self.link_files(Destination { folder: links.to_path_buf(), ram: false }).await?;
+            Ok(links)
+        };
+        *slot = Some(link.await);
     }
 
     /// For a sandbox at rest.

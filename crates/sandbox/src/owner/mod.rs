@@ -192,7 +192,13 @@ impl Owner {
         let mut answer = Answer::default();
         let step = plan(Situation { ram, busy, held, throwaway, shutting_down }, request);
         let is_leaving = matches!(step, Step::Save { .. } | Step::Halt | Step::Destroy) && request != Request::Delete;
-        let is_saved = is_leaving && self.sandbox.save_memory(step == Step::Destroy).await;
+        let sandbox = self.sandbox.clone();
+        let is_saved = match is_leaving {
+            true => self.unless_lost(sandbox.save_memory(step == Step::Destroy)).await,
+            false => Ok(false),
+        };
+        // A throwaway goes whatever has become of its machine.
+        let is_saved = if step == Step::Destroy { is_saved.unwrap_or(false) } else { is_saved? };
         match (step, destination) {
             (Step::Wake, _) => {
                 let woken = self.wake().await;
@@ -235,6 +241,18 @@ impl Owner {
             Held::Machine(running) => Ok(running),
             _ => Err(Error::Lost("the sandbox is not running".into())),
         }
+    }
+
+    /// Runs `work` that needs the guest, and that would otherwise wait for long after the machine has ended.
+    async fn unless_lost<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Error> {
+        let Held::Machine(running) = &mut self.held else { return Ok(work.await) };
+        let reason = tokio::select! {
+            biased;
+            done = work => return Ok(done),
+            reason = running.vm.failed() => reason,
+        };
+        self.fail(&reason).await;
+        Err(Error::Lost(format!("the sandbox stopped: {reason}")))
     }
 
     fn take_machine(&mut self) -> Option<Box<Running>> {
@@ -365,6 +383,7 @@ impl Owner {
         }
         self.held = Held::Nothing;
         self.sandbox.status.send_replace(Status::new(State::Cold));
+        self.leave_disk_to_backup().await;
         fault::step("delete.killed")?;
         self.sandbox.release_disk().await?;
         let folder = self.sandbox.folder.clone();

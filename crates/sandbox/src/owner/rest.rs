@@ -87,7 +87,7 @@ impl Owner {
     }
 
     /// Lets a sandbox that was held still run again, if it is `fit` to, and sets its clock. Otherwise it has failed.
-    async fn go_on(&mut self, fit: Result<(), Error>, cause: &Error) -> Result<(), Error> {
+    pub(super) async fn go_on(&mut self, fit: Result<(), Error>, cause: &Error) -> Result<(), Error> {
         let sandbox = self.sandbox.clone();
         let resume = async {
             fit?;

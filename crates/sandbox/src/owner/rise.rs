@@ -74,10 +74,8 @@ impl Owner {
             Err(error) => return Err(self.stay_down(error).await),
         };
         let guest = self.running()?.vm.guest.clone();
-        let notice = notice
-            .into_iter()
-            .chain(sandbox.recall(guest, was_saved).await)
-            .reduce(|first, second| format!("{first}; {second}"));
+        let memory_notice = self.unless_lost(sandbox.recall(guest, was_saved)).await?;
+        let notice = notice.into_iter().chain(memory_notice).reduce(|first, second| format!("{first}; {second}"));
         let restored = origin == Origin::Restore;
         shared.metrics.time(
             if is_first {
@@ -297,6 +295,11 @@ impl Owner {
 
     /// Leaves it as a failed wake must, and passes the error on.
     async fn stay_down(&mut self, error: Error) -> Error {
+        // With no room for its log, a VMM cannot even say why it has not started.
+        let error = match error {
+            Error::Host(_) if self.sandbox.shared.capacity.is_full() => Error::DiskFull,
+            error => error,
+        };
         match (&self.held, &error) {
             (Held::SavedRam { .. }, _) if !self.phase.is_provisional() => {
                 self.sandbox.announce(Status::new(State::Asleep)).await;

@@ -26,8 +26,13 @@ impl Owner {
         trimmed
     }
 
-    /// For a disk that is frozen already. A failure costs only room, so it is not passed on.
+    /// For a disk that is frozen for a sleep. A failure costs only room, so it is not passed on.
     pub(super) async fn trim_frozen(&mut self) {
+        if self.sandbox.disk_limit().is_some()
+            && let Ok(bytes) = self.flush(async |guest| guest.disk_used().await).await
+        {
+            self.sandbox.record_size_of_files(bytes);
+        }
         if self.is_worth_trimming().await
             && let Err(error) = self.punch_free_blocks().await
         {

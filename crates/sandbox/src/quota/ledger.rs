@@ -11,14 +11,14 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 
 use crate::capacity::Place;
-use crate::layout::{self, DISK, RAM};
+use crate::layout::{self, RAM};
 use crate::registry::Shared;
 use crate::{Error, Sandboxes, SnapshotSpec};
 
 /// A write of up to this size is small. Messages are, and someone who is out of room still needs those in order to have
 /// things deleted.
 pub const SMALL_WRITE: u64 = 64 << 10;
-/// How far small writes may go beyond what sandboxes can take.
+/// How much small writes may add once the quota is used up.
 const GRACE: u64 = 4 << 20;
 
 /// A measurement is used for this long, or for so many times as long as it took.
@@ -47,6 +47,7 @@ pub(super) struct Account {
     pending: u64,
     /// All the bytes that have been allowed and written under this server.
     written: u64,
+    grace: Grace,
 }
 
 #[derive(Clone)]
@@ -71,14 +72,24 @@ impl Usage {
     fn total(self) -> u64 {
         self.machines + self.rest
     }
+}
 
-    fn allows(self, bytes: u64, quota: u64) -> bool {
-        let total = self.total().saturating_add(bytes);
-        if total <= quota {
+/// While the quota is used up: the least that has been stored outside machines in that time.
+#[derive(Default)]
+struct Grace(Option<u64>);
+
+impl Grace {
+    fn allows(&mut self, usage: Usage, bytes: u64, quota: u64) -> bool {
+        if usage.total().saturating_add(bytes) <= quota {
+            self.0 = None;
             return true;
         }
-        let is_small = bytes <= SMALL_WRITE;
-        is_small && (self.rest + bytes <= GRACE || total <= quota.saturating_add(super::disk::SLACK + GRACE))
+        if bytes > SMALL_WRITE {
+            return false;
+        }
+        let least = self.0.map_or(usage.rest, |least| least.min(usage.rest));
+        self.0 = Some(least);
+        usage.rest + bytes <= least + GRACE
     }
 }
 
@@ -122,7 +133,7 @@ pub(crate) fn bytes_in(folders: &[PathBuf]) -> u64 {
     let mut links_seen = HashMap::<u64, u64>::new();
     for folder in folders {
         // The jailer has a link to the writable disk too.
-        total += layout::allocated(std::fs::metadata(folder.join(DISK)));
+        total += super::disk::size_of_disk(folder);
         let ram = folder.join(RAM);
         let read_only_disks =
             files_in(folder).filter(|file| file.path().extension().is_some_and(|kind| kind == "sqfs"));
@@ -197,11 +208,10 @@ impl Shared {
         Ok(Some(quota.saturating_sub(self.disk_used_by(owner).await?)))
     }
 
-    /// The same from a recent measurement, for a watch that asks again and again.
-    pub(super) async fn recent_disk_room(&self, owner: &str) -> Result<Option<u64>, Error> {
-        let Some(quota) = self.disk_quota(owner) else { return Ok(None) };
+    /// As [`Shared::disk_used_by`], for a watch that asks again and again.
+    pub(super) async fn recent_disk_used_by(&self, owner: &str) -> Result<u64, Error> {
         let Measurement { machines, rest, .. } = self.measurement(owner, Duration::ZERO, KEPT_FOR_COSTS).await?;
-        Ok(Some(quota.saturating_sub(machines + rest)))
+        Ok(machines + rest)
     }
 
     /// What the snapshot of a template with a start command may take, if the template is that of an owner with a quota.
@@ -225,7 +235,7 @@ impl Shared {
         let account = book.accounts.entry(owner.to_owned()).or_default();
         let usage =
             Usage { machines: seen.machines, rest: seen.rest + (account.written - seen.written) + account.pending };
-        if !usage.allows(bytes, quota) {
+        if !account.grace.allows(usage, bytes, quota) {
             return Err(usage.total());
         }
         account.pending += bytes;
@@ -283,20 +293,17 @@ mod tests {
     #[test]
     fn a_large_write_must_fit_the_quota() {
         let usage = Usage { machines: 50 * MIB, rest: 30 * MIB };
-        assert!(usage.allows(20 * MIB, QUOTA));
-        assert!(!usage.allows(21 * MIB, QUOTA));
+        assert!(Grace::default().allows(usage, 20 * MIB, QUOTA));
+        assert!(!Grace::default().allows(usage, 21 * MIB, QUOTA));
     }
 
     #[test]
-    fn small_writes_go_on_a_little_past_the_quota() {
-        assert!(Usage { machines: 0, rest: QUOTA + MIB }.allows(100, QUOTA));
-        assert!(!Usage { machines: 0, rest: QUOTA + 13 * MIB }.allows(100, QUOTA));
-    }
-
-    #[test]
-    fn an_owner_whose_sandbox_is_far_over_can_still_send_a_few_messages() {
-        assert!(Usage { machines: 5 * QUOTA, rest: MIB }.allows(100, QUOTA));
-        assert!(!Usage { machines: 5 * QUOTA, rest: GRACE }.allows(100, QUOTA));
+    fn however_far_past_the_quota_small_writes_go_on_for_a_while() {
+        let mut grace = Grace::default();
+        let mut allows = |rest| grace.allows(Usage { machines: 5 * QUOTA, rest }, 100, QUOTA);
+        assert!(allows(30 * MIB));
+        assert!(allows(33 * MIB));
+        assert!(!allows(34 * MIB));
     }
 
     #[test]

@@ -44,6 +44,8 @@ async fn get_openapi(_: Caller) -> Json<utoipa::openapi::OpenApi> {
     Json(super::openapi())
 }
 
+const OUTDATED_LEAN_KERNEL: &str =
+    "the lean kernel was built by an earlier release, so guests boot Debian's; run `dormouse kernel build` again";
 const AFTER_FAILED_TRIAL: &str = "each start tries it again, unless `vmm.acceleration` is `\"kvm\"` to use it anyway, or `\"emulation\"` to go without";
 
 pub fn status(app: &App) -> ServerStatus {
@@ -61,7 +63,11 @@ pub fn status(app: &App) -> ServerStatus {
     let no_firecracker = app.no_firecracker.clone().filter(|_| driver.accelerated());
     let unconfined = driver.unconfined().map(|why| format!("VMMs are not confined to their own files, since {why}"));
     let https = app.https.as_ref().map(|https| https.status());
-    let troubles = https.iter().filter_map(|https| https.problem.clone()).chain(app.backups.notice());
+    let troubles = https
+        .iter()
+        .filter_map(|https| https.problem.clone())
+        .chain(app.backups.notice())
+        .chain(app.platform.has_outdated_lean_kernel().then(|| OUTDATED_LEAN_KERNEL.into()));
     // Anyone may read this, so it says nothing of whose they are.
     let troubled = app.memories.all().iter().filter(|memory| !memory.problems().is_empty()).count();
     let troubles = troubles.chain((troubled > 0).then(|| {
