@@ -8,7 +8,7 @@ use dormouse_sandbox::{Lease, Sandbox, State};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use crate::turn::Turn;
+use crate::turn::{LOOK_FOR_ROOM_EVERY, Turn};
 use crate::{BUILTIN, Chats, Ending, Error, acp, builtin, shell};
 
 const RETRY: Duration = Duration::from_secs(2);
@@ -224,7 +224,7 @@ pub(crate) async fn wake(sandbox: &Sandbox, turn: &mut Turn<'_>) -> Result<Optio
     let awake = async {
         loop {
             match sandbox.wake().await {
-                Err(dormouse_sandbox::Error::Stalled) => sandbox.unstalled().await,
+                Err(dormouse_sandbox::Error::Stalled) => tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await,
                 other => return other,
             }
         }

@@ -25,7 +25,7 @@ const MAX_TEXT: usize = 64 * 1024;
 const MAX_DRAFT_RUNS: usize = 256;
 /// A turn that has stored more bytes than this may no longer take from the host's reserve, or pass its owner's quota.
 const LONG_TURN: u64 = 2 << 20;
-const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_millis(500);
+pub const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_millis(500);
 
 /// A stored format: add fields with defaults, and change none.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

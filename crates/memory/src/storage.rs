@@ -37,7 +37,7 @@ pub struct Storage {
     pub bucket: Option<Bucket>,
     pub(crate) http: Option<reqwest::Client>,
     /// Where it is, unless that is a bucket.
-    pub(crate) folder: Option<PathBuf>,
+    pub folder: Option<PathBuf>,
     url: String,
 }
 

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::io::{self, BufWriter};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -79,7 +79,9 @@ async fn write(app: &App, out: DuplexStream) -> anyhow::Result<()> {
     records.close().await;
     let mut writer = written?;
 
-    for name in HELD.into_iter().chain([MEMORY, DATABASE]) {
+    let mirrors = folder_of_mirrors(app);
+    let taken: Vec<_> = HELD.into_iter().chain([MEMORY, DATABASE]).chain(mirrors.as_deref()).collect();
+    for name in &taken {
         writer = add(writer, Writer::add_still, name, &held.join(name)).await?;
     }
     writer = add(writer, Writer::add_still, "boot/kernel", &home.join("boot/kernel")).await?;
@@ -87,12 +89,21 @@ async fn write(app: &App, out: DuplexStream) -> anyhow::Result<()> {
     for entry in fs_err::read_dir(home)? {
         let (entry, cache) = (entry?, &app.home.cache);
         let name = entry.file_name().to_string_lossy().into_owned();
-        let is_taken = NOT_AS_IT_IS.iter().chain(&HELD).any(|other| name == *other);
+        let is_taken = NOT_AS_IT_IS.iter().chain(&taken).any(|other| name == *other);
         if !is_taken && !NOT_BY_START.iter().any(|start| name.starts_with(start)) && entry.path() != *cache {
             writer = add(writer, Writer::add_changing, entry.file_name(), &entry.path()).await?;
         }
     }
     Ok(tokio::task::spawn_blocking(|| writer.finish()).await??)
+}
+
+/// The name of the home's folder that has the memories' mirrors, if they are in the home.
+fn folder_of_mirrors(app: &App) -> Option<String> {
+    let within_home = app.memories.storage().folder.as_ref()?.strip_prefix(&app.home.root).ok()?;
+    match within_home.components().next()? {
+        Component::Normal(name) => name.to_str().map(str::to_owned),
+        _ => None,
+    }
 }
 
 /// Puts the database and the memories into `held`, and returns claims on the disks of the same instant.
@@ -113,6 +124,10 @@ async fn take_instant(app: &App, held: &Path) -> anyhow::Result<HashMap<String, 
     };
     let copying = app.store.begin_copy(held).await;
     let claims = standstill.claim_disks().await?;
+    // A restored server would take in whatever a later mirror had.
+    if let Some(name) = folder_of_mirrors(app) {
+        app.sandboxes.hold_folder(&name, held).await?;
+    }
     memories.link_into(&held.join(MEMORY)).await?;
     copying.await?;
     Ok(claims)

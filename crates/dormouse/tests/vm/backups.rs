@@ -162,10 +162,12 @@ fn after_a_restore_no_message_has_run_twice_in_a_sandbox_or_in_its_memory() {
     // Nothing reads the backup until every message has run here.
     let mut backup = host.spawn(&["backup", "-"]);
     chats.iter().zip(&turns).for_each(|(chat, turns)| drop(chat.finish(turns[MESSAGES - 1])));
+    host.run(&["memory", "mirror"]).ok();
     let other = Host::stopped("");
     Ran::of(other.command(&["restore", "-"]).stdin(backup.stdout.take().unwrap()).spawn().unwrap()).ok();
     Ran::of(backup).ok();
     other.up();
+    other.run(&["memory", "mirror"]).ok();
 
     for (chat, turns) in chats.iter().zip(&turns) {
         let chat = Chat::find(&other, &chat.id);

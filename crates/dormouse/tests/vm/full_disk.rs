@@ -12,7 +12,7 @@ use crate::support::chat::Chat;
 use crate::support::host::{Ran, driver, is_root};
 use crate::support::{Host, assert_has, eventually, only_in_vms, skip};
 
-const DISK_MIB: u64 = 700;
+const DISK_MIB: u64 = 1200;
 const COPY_FILES: &str = "for n in $(seq 125); do cp /dev/shm/source $n || exit; done; sync -f 1";
 const COUNT_WHOLE_FILES: &str = "md5sum [0-9]* | grep -c ^$(cat sum)";
 
@@ -28,7 +28,7 @@ fn held_back(host: &Host, script: &str) -> Child {
 /// Returns a writer that has met the end of the host's disk.
 fn start_writing_on_a_full_disk(host: &Host) -> Child {
     host.up();
-    host.run(&["create", "box", "--ram", "512M"]).ok();
+    host.run(&["create", "box", "--ram", "256M"]).ok();
     host.sh("head -c 512K /dev/urandom >/dev/shm/source; md5sum </dev/shm/source | cut -c -32 >sum; sync");
     let mut writer = held_back(host, COPY_FILES);
     host.fill_disk();

@@ -42,6 +42,9 @@ impl Owner {
         {
             return Err(Error::Conflict(dormouse_vmm::Error::VmDisk.to_string()));
         }
+        if shared.capacity.is_full() {
+            return Err(Error::Stalled);
+        }
         let _admitted = shared.admit(&sandbox).await?;
         let was_saved = sandbox.mark_unsaved();
         let shape = match is_first && !sandbox.folder.join(DISK).exists() {
@@ -297,7 +300,7 @@ impl Owner {
     async fn stay_down(&mut self, error: Error) -> Error {
         // With no room for its log, a VMM cannot even say why it has not started.
         let error = match error {
-            Error::Host(_) if self.sandbox.shared.capacity.is_full() => Error::DiskFull,
+            Error::Host(_) if self.sandbox.shared.capacity.is_full() => Error::Stalled,
             error => error,
         };
         match (&self.held, &error) {

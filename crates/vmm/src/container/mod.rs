@@ -132,10 +132,11 @@ impl Container {
         // SAFETY: between fork and exec the closure makes one system call.
         unsafe { command.pre_exec(end_with_us) };
         let failed = |source| Error::Start { program: self.program.clone(), source };
-        match command.status().map_err(failed)?.success() {
-            true => Ok(()),
-            false => Err(failed(io::Error::other(console::last_words(&spec.folder)))),
+        let status = command.status().map_err(failed)?;
+        if status.success() {
+            return Ok(());
         }
+        Err(failed(io::Error::other(format!("it ended with {status}: {}", console::last_words(&spec.folder)))))
     }
 }
 

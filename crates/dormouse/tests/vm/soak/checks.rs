@@ -10,15 +10,11 @@ use super::disk_servers;
 use crate::support::chat::Chat;
 use crate::support::{Host, eventually};
 
-/// What a turn may end with when its machine has been killed, or was running when a backup was taken.
-const EXCUSES: [&str; 5] =
-    ["the sandbox stopped", "processes ended during this turn", "did not boot", "ended at once", "disk is full"];
-
 #[derive(Debug, Default)]
 pub struct Turns {
     pub finished: usize,
-    /// Those that ended with an error, each of which has run once at most.
-    pub cut_short: usize,
+    /// The errors of the others, each of which has run once at most.
+    pub errors: Vec<String>,
 }
 
 /// Checks that the lines of `text` are rising numbers, and that all of `finished` are among them.
@@ -53,8 +49,7 @@ fn check_chat(host: &Host, id: &str, acknowledged: u64, turns: &mut Turns) {
             assert_eq!(end["exit_code"], 0, "{end}");
             finished.push(number);
         } else {
-            assert!(EXCUSES.iter().any(|excuse| end.to_string().contains(excuse)), "{end}");
-            turns.cut_short += 1;
+            turns.errors.push(end["message"].as_str().unwrap().to_owned());
         }
     }
     turns.finished += finished.len();

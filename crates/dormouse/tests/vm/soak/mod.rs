@@ -151,11 +151,15 @@ fn kills_a_full_disk_and_restores_lose_and_repeat_nothing() {
 
     let acknowledged = clients.acknowledged();
     let turns = checks::nothing_is_lost_or_repeated(&host, &acknowledged);
+    // Only the end of its machine excuses a turn that has not run to its end.
+    assert!(turns.errors.len() as u64 <= harm.machine_kills, "{harm:?}: {:#?}", turns.errors);
     checks::nothing_leaks(&host);
     assert!(turns.finished > 0 && acknowledged.notes > 0 && !acknowledged.files.is_empty());
     let report = format!(
-        "soak with seed {seed}, in {} s: {harm:?}; {turns:?}; {} notes, {} files, {} life-cycle requests\n",
+        "soak with seed {seed}, in {} s: {harm:?}; {} turns finished, {} cut short; {} notes, {} files, {} life-cycle requests\n",
         started.elapsed().as_secs(),
+        turns.finished,
+        turns.errors.len(),
         acknowledged.notes,
         acknowledged.files.len(),
         acknowledged.life_cycle_requests,
