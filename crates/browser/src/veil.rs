@@ -6,8 +6,7 @@
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD_NO_PAD;
+use dormouse_gateway::Redactor;
 use serde_json::{Value, json};
 
 use crate::text;
@@ -18,7 +17,10 @@ const CARD: Range<usize> = 12..20;
 
 #[derive(Default)]
 pub struct Veil {
+    /// Finds cookies, and secrets in the ways that a page shows text, in any case.
     finder: Option<AhoCorasick>,
+    /// Finds secrets in the gateway's forms, such as base64 of either alphabet at any offset.
+    encoded: Redactor,
     /// The last four digits of each, which the agent knows. Every number that has those is hidden, since hiding only the
     /// right one would tell which of a page of guesses it is.
     cards: Vec<Vec<u8>>,
@@ -33,7 +35,7 @@ fn is_card(secret: &str) -> bool {
         && CARD.contains(&digits(secret.as_bytes()).len())
 }
 
-fn spellings(secret: &str) -> [String; 8] {
+fn spellings(secret: &str) -> [String; 7] {
     let (quoted, in_form) = (json!(secret).to_string(), url::form_urlencoded::byte_serialize(secret.as_bytes()));
     let in_form: String = in_form.collect();
     let in_script = [("+", "%20"), ("%21", "!"), ("%27", "'"), ("%28", "("), ("%29", ")"), ("%7E", "~")];
@@ -46,7 +48,6 @@ fn spellings(secret: &str) -> [String; 8] {
         quoted[1..quoted.len() - 1].into(),
         in_script.iter().fold(in_form.clone(), |text, (from, to)| text.replace(from, to)),
         in_form,
-        BASE64_STANDARD_NO_PAD.encode(secret),
         groups.join(" "),
         groups.join("-"),
     ]
@@ -64,6 +65,7 @@ impl Veil {
     pub fn new(secrets: &[String], cookies: &[Value]) -> Self {
         let tokens = cookies.iter().filter(is_token).map(|cookie| text(&cookie["value"]).to_owned());
         let (cards, others): (Vec<_>, Vec<_>) = secrets.iter().partition(|secret| is_card(secret));
+        let encoded = Redactor::new(others.iter().map(|secret| secret.as_str()));
         let long = others.into_iter().filter(|secret| secret.len() >= SHORTEST).flat_map(|secret| spellings(secret));
         let all: Vec<_> = long.chain(tokens).filter(|one| one.len() >= SHORTEST).collect();
         let mut finder = AhoCorasick::builder();
@@ -73,6 +75,7 @@ impl Veil {
         Self {
             finder: (!all.is_empty())
                 .then(|| finder.build(all).expect("one message's cookies are far below its limits")),
+            encoded,
             cards: cards.iter().map(|card| digits(card.as_bytes())).map(|all| all[all.len() - 4..].into()).collect(),
         }
     }
@@ -98,6 +101,7 @@ impl Veil {
     pub fn find(&self, bytes: &[u8]) -> Vec<Range<usize>> {
         let mut found = self.card_numbers(bytes);
         found.extend(self.finder.iter().flat_map(|finder| finder.find_iter(bytes)).map(|one| one.range()));
+        found.extend(self.encoded.find_all(bytes));
         found.sort_by_key(|one| one.start);
         found.dedup_by(|next, last| {
             let overlaps = next.start < last.end;
@@ -132,7 +136,22 @@ impl Veil {
 
 #[cfg(test)]
 mod tests {
+    use base64::Engine;
+    use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
+
     use super::*;
+
+    #[test]
+    fn a_secret_is_hidden_in_both_base64_alphabets_at_every_offset() {
+        let secret = "???>>>correct-horse";
+        let veil = Veil::new(&[secret.into()], &[]);
+        for engine in [BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD] {
+            for before in ["", "u", "u:"] {
+                let shown = veil.hide(&engine.encode(format!("{before}{secret}")));
+                assert!(shown.contains(HIDDEN) && shown.len() <= HIDDEN.len() + 6, "{shown}");
+            }
+        }
+    }
 
     #[test]
     fn long_secrets_are_hidden_in_their_usual_spellings_and_short_ones_spoil_nothing() {

@@ -10,6 +10,7 @@ use super::forms::{self, Form};
 const MARK: &str = "[secret]";
 
 /// Replaces secrets in whole texts with `[secret]`. Streams need a [`super::Scrubber`] instead.
+#[derive(Default)]
 pub struct Redactor {
     forms: Vec<Arc<Form>>,
 }
@@ -54,7 +55,8 @@ impl Redactor {
         }
     }
 
-    fn find_all(&self, data: &[u8]) -> Vec<Range<usize>> {
+    /// The places of the secrets in `data`. They are in no order, and may overlap.
+    pub fn find_all(&self, data: &[u8]) -> Vec<Range<usize>> {
         let mut places = Vec::new();
         for form in &self.forms {
             let mut from = 0;
