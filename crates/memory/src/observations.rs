@@ -128,22 +128,6 @@ impl Memory {
         Ok(all)
     }
 
-    /// Calls `each` with the name and content of every batch, newest first, until it returns false.
-    async fn read_observations(&self, mut each: impl FnMut(&str, Vec<u8>) -> Result<bool>) -> Result<()> {
-        let _storing = self.storing.lock().await;
-        for file in self.unsent().iter().rev() {
-            if !each(&file.file_name().unwrap_or_default().to_string_lossy(), fs::read(file)?)? {
-                return Ok(());
-            }
-        }
-        for object in self.observation_objects().await?.iter().filter(|object| object.size <= MAX_OBJECT) {
-            if !each(name_of(object), self.settings.storage.read(&object.location).await?.unwrap_or_default())? {
-                break;
-            }
-        }
-        Ok(())
-    }
-
     /// Calls `each` with the name and content of every batch, however large.
     pub async fn export_observations(&self, mut each: impl FnMut(&str, File) -> io::Result<()>) -> Result<()> {
         let _storing = self.storing.lock().await;
@@ -195,22 +179,59 @@ impl Memory {
         Ok(survey)
     }
 
-    /// The newest lines that have every word of `query`.
+    /// The newest lines that have every word of `query`. If batches were left unread, a last line says so.
     pub async fn search_observations(&self, query: &str, limit: usize) -> Result<Vec<String>> {
         if !(1..=1000).contains(&limit) {
             return Err(Error::Invalid("a search gives from 1 to 1000 observations".into()));
         }
-        let (wanted, mut found, mut searched): (Vec<_>, _, _) =
-            (query.split_whitespace().map(text::fold).collect(), Vec::new(), 0);
-        let look = |_: &str, bytes: Vec<u8>| {
-            let batch = String::from_utf8_lossy(&bytes);
-            let has_all =
-                |line: &&str| Some(text::fold(line)).is_some_and(|line| wanted.iter().all(|word| line.contains(word)));
-            let room = limit - found.len();
-            found.extend(batch.lines().rev().filter(has_all).take(room).map(|line| text::clip(line, 256 << 10)));
-            searched += bytes.len() as u64;
-            Ok(found.len() < limit && searched < MAX_SEARCHED)
-        };
-        self.read_observations(look).await.map(|()| found)
+        let words: Vec<String> = query.split_whitespace().map(text::fold).collect();
+        let mut found = Vec::new();
+        let _storing = self.storing.lock().await;
+
+        for file in self.unsent().iter().rev() {
+            found.extend(newest_matches(&fs::read(file)?, &words, limit - found.len()));
+            if found.len() == limit {
+                return Ok(found);
+            }
+        }
+
+        let mut searched = 0;
+        let mut unread = 0;
+        for object in self.observation_objects().await? {
+            if found.len() == limit {
+                break;
+            }
+            if object.size > MAX_OBJECT || searched >= MAX_SEARCHED {
+                unread += 1;
+                continue;
+            }
+            let batch = self.settings.storage.read(&object.location).await?.unwrap_or_default();
+            searched += object.size;
+            found.extend(newest_matches(&batch, &words, limit - found.len()));
+        }
+        if unread > 0 {
+            found.push(incomplete_search(unread));
+        }
+        Ok(found)
     }
+}
+
+/// The last `limit` lines of a batch that have all of `words`, newest first.
+fn newest_matches(batch: &[u8], words: &[String], limit: usize) -> Vec<String> {
+    let has_all = |line: &&str| {
+        let line = text::fold(line);
+        words.iter().all(|word| line.contains(word.as_str()))
+    };
+    let batch = String::from_utf8_lossy(batch);
+    batch.lines().rev().filter(has_all).take(limit).map(|line| text::clip(line, 256 << 10)).collect()
+}
+
+/// The line that ends a search which has left `unread` batches out.
+fn incomplete_search(unread: usize) -> String {
+    let why = format!(
+        "There may be more matches: a search reads the newest {} GiB, and no batch of over {} MiB.",
+        MAX_SEARCHED >> 30,
+        MAX_OBJECT >> 20
+    );
+    serde_json::json!({"type": "search_incomplete", "unread_batches": unread, "text": why}).to_string()
 }

@@ -62,6 +62,21 @@ fn on_a_terminal_nothing_is_forgotten_without_a_yes() {
 }
 
 #[test]
+fn a_search_of_observations_says_when_it_has_left_some_unread() {
+    let host = Host::start("");
+    let id = host.json(&["memory", "status"])["id"].as_str().unwrap().to_owned();
+    let folder = format!("home/storage/observations/{id}");
+    person(&host, &format!("mkdir -p {folder}; truncate -s 65M {folder}/large.bin; echo 'Tom ate' >{folder}/a.txt"))
+        .ok();
+
+    let found = host.json(&["memory", "observations", "tom"]);
+
+    assert_eq!(found[0]["text"], "Tom ate");
+    assert_eq!(found[1]["type"], "search_incomplete");
+    assert_eq!(found[1]["unread_batches"], 1);
+}
+
+#[test]
 fn a_large_observation_is_exported_and_forgotten_in() {
     let host = Host::start("");
     let id = host.json(&["memory", "--end-user", "ada", "status"])["id"].as_str().unwrap().to_owned();
