@@ -1,7 +1,8 @@
 //! One sandbox's entries on disk, in bounded space.
 //!
-//! The log is one run of JSON lines, cut into files that are each named for the offset at which they start. The oldest
-//! file goes when a new one is needed. An offset therefore names a place in the log for good.
+//! The log is one run of JSON lines, cut into files that are each named for the offset at which they start. When a new
+//! file is needed, the two oldest are merged into one, without their refusals. An entry's offset never falls, so a reader
+//! that goes on from an offset misses no entry that is kept.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
@@ -12,7 +13,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::Entry;
+use super::{Entry, busy};
 use crate::lock;
 
 const FILE_BYTES: u64 = 2 << 20;
@@ -22,6 +23,11 @@ const GATHER: Duration = Duration::from_millis(50);
 /// Past this, with a disk that cannot keep up, entries are counted and dropped.
 const MAX_WAITING: usize = 1 << 20;
 const PAGE: usize = 512;
+/// Only a refusal's line has this, since JSON escapes the quotes in a guest's text.
+const REFUSED: &[u8] = br#""verdict":"refused""#;
+
+const INTERRUPTED: &str = "entries may be missing, since the server ended while connections were under way";
+const DROPPED: &str = "older entries have been dropped to make room, refusals first";
 
 /// Entries, each with the offset of its end.
 pub type Page = Vec<(u64, Entry)>;
@@ -40,6 +46,12 @@ struct Waiting {
     lines: Vec<u8>,
     lost: usize,
     is_due: bool,
+    /// Connections and requests whose last entry is still to come.
+    open_records: usize,
+    /// Whether the flag on disk is set.
+    is_busy: bool,
+    /// The last server left that flag set, and no entry says so yet.
+    was_interrupted: bool,
 }
 
 fn append(lines: &mut Vec<u8>, entry: &Entry) {
@@ -51,16 +63,49 @@ impl Log {
     /// The folder is made for the first entry.
     pub fn new(folder: PathBuf) -> Arc<Self> {
         let grown = Mutex::new(Some(watch::Sender::new(())));
-        Arc::new(Self { folder, waiting: Mutex::default(), files: Mutex::default(), grown })
+        let is_busy = busy::is_set(&folder);
+        let waiting = Mutex::new(Waiting { is_busy, was_interrupted: is_busy, ..Waiting::default() });
+        Arc::new(Self { folder, waiting, files: Mutex::default(), grown })
+    }
+
+    /// Sets the flag on disk before any traffic passes, so that a kill from now on leaves a trace.
+    pub(super) fn begin_record(&self) {
+        let mut waiting = lock(&self.waiting);
+        waiting.open_records += 1;
+        if !waiting.is_busy && lock(&self.grown).is_some() {
+            waiting.is_busy = busy::store(&self.folder, true).is_ok();
+        }
+    }
+
+    /// Follows the record's last entry.
+    pub(super) fn end_record(self: &Arc<Self>) {
+        let mut waiting = lock(&self.waiting);
+        waiting.open_records -= 1;
+        self.flush_soon(&mut waiting);
+    }
+
+    /// Clears the flag on disk if every entry has been written.
+    fn settle(&self) {
+        let mut waiting = lock(&self.waiting);
+        let is_written = waiting.lines.is_empty() && waiting.lost == 0 && !waiting.was_interrupted;
+        if waiting.is_busy && is_written && waiting.open_records == 0 {
+            waiting.is_busy = busy::store(&self.folder, false).is_err();
+        }
     }
 
     pub(super) fn add(self: &Arc<Self>, entry: &Entry) {
         let mut waiting = lock(&self.waiting);
-        if waiting.lines.len() < MAX_WAITING {
+        // Refusals leave room for the entries of what was let through.
+        let room = if entry.verdict == "refused" { MAX_WAITING / 2 } else { MAX_WAITING };
+        if waiting.lines.len() < room {
             append(&mut waiting.lines, entry);
         } else {
             waiting.lost += 1;
         }
+        self.flush_soon(&mut waiting);
+    }
+
+    fn flush_soon(self: &Arc<Self>, waiting: &mut Waiting) {
         if let Ok(runtime) = tokio::runtime::Handle::try_current()
             && !std::mem::replace(&mut waiting.is_due, true)
         {
@@ -87,7 +132,11 @@ impl Log {
     pub async fn read(self: &Arc<Self>, after: u64) -> io::Result<Page> {
         self.with_files(move |log| {
             let mut page = Page::new();
-            for start in log.starts()? {
+            let starts = log.starts()?;
+            if let Some(&first) = starts.first().filter(|&&first| after < first) {
+                page.push((first, Entry::gap(DROPPED)));
+            }
+            for start in starts {
                 let mut offset = after.max(start);
                 let mut file = BufReader::new(File::open(log.path(start))?);
                 file.seek(SeekFrom::Start((offset - start).min(2 * FILE_BYTES)))?;
@@ -139,7 +188,10 @@ impl Log {
         let log = self.clone();
         let remove = move || {
             let _files = lock(&log.files);
+            // A record that begins holds this lock, so none can make the folder again after it is removed.
+            let waiting = lock(&log.waiting);
             lock(&log.grown).take();
+            drop(waiting);
             if log.folder.exists() { fs::remove_dir_all(&log.folder) } else { Ok(()) }
         };
         tokio::task::spawn_blocking(remove).await?
@@ -154,17 +206,28 @@ impl Log {
         let both = move || {
             let _files = lock(&log.files);
             let grown = lock(&log.grown).clone();
-            let Waiting { mut lines, lost, .. } = std::mem::take(&mut *lock(&log.waiting));
+            let mut waiting = lock(&log.waiting);
+            waiting.is_due = false;
+            let mut lines = std::mem::take(&mut waiting.lines);
+            let lost = std::mem::take(&mut waiting.lost);
+            if std::mem::take(&mut waiting.was_interrupted) {
+                append(&mut lines, &Entry::gap(INTERRUPTED));
+            }
+            drop(waiting);
+
             let count = lost + memchr::memchr_iter(b'\n', &lines).count();
             if lost > 0 {
-                let reason = Some(format!("{lost} entries are missing, since the host's disk was full or slow"));
-                append(&mut lines, &Entry { reason, ..Entry::new("gap", "failed") });
+                let reason = format!("{lost} entries are missing, since the host's disk was full or slow");
+                append(&mut lines, &Entry::gap(&reason));
             }
-            if let Some(grown) = grown.filter(|_| count > 0) {
-                match log.write(&lines) {
-                    Ok(()) => grown.send_replace(()),
-                    Err(_) => lock(&log.waiting).lost += count,
+            if let Some(grown) = grown {
+                if count > 0 {
+                    match log.write(&lines) {
+                        Ok(()) => grown.send_replace(()),
+                        Err(_) => lock(&log.waiting).lost += count,
+                    }
                 }
+                log.settle();
             }
             work(&log)
         };
@@ -185,10 +248,46 @@ impl Log {
             length += file.write(b"\n")? as u64;
         }
         if length > 0 && length + lines.len() as u64 > FILE_BYTES {
-            starts.iter().rev().skip(FILES - 1).try_for_each(|&old| fs::remove_file(self.path(old)))?;
+            self.make_room(&starts)?;
             file = open(start + length)?;
         }
         file.write_all(lines)
+    }
+
+    /// Makes room for one more file by merging the oldest into one, which has their newest entries that are no refusals.
+    fn make_room(&self, starts: &[u64]) -> io::Result<()> {
+        if starts.len() < FILES {
+            return Ok(());
+        }
+        let (oldest, newer) = starts.split_at(starts.len() - (FILES - 2));
+        let mut content = Vec::new();
+        for &start in oldest {
+            content.extend(fs::read(self.path(start))?);
+        }
+
+        let refused = memchr::memmem::Finder::new(REFUSED);
+        let mut kept: Vec<&[u8]> = Vec::new();
+        let mut length = 0;
+        for line in content.split_inclusive(|&byte| byte == b'\n').rev() {
+            if refused.find(line).is_some() {
+                continue;
+            }
+            if length + line.len() as u64 > FILE_BYTES {
+                break;
+            }
+            length += line.len() as u64;
+            kept.push(line);
+        }
+        kept.reverse();
+
+        // They are removed first, so that a full disk has room for what is kept.
+        for &start in oldest {
+            fs::remove_file(self.path(start))?;
+        }
+        if kept.is_empty() {
+            return Ok(());
+        }
+        fs::write(self.path(newer[0].saturating_sub(length)), kept.concat())
     }
 
     fn path(&self, start: u64) -> PathBuf {
@@ -210,6 +309,7 @@ impl Log {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::audit::Record;
 
     async fn read_all(log: &Arc<Log>, mut after: u64) -> Page {
         let mut all = Page::new();
@@ -230,7 +330,9 @@ mod tests {
                 log.flush().await;
             }
         }
-        let kept: Vec<_> = read_all(&log, 0).await.iter().map(|(_, entry)| entry.sent).collect();
+        let entries = read_all(&log, 0).await;
+        assert_eq!(entries[0].1.reason.as_deref(), Some(DROPPED));
+        let kept: Vec<_> = entries[1..].iter().map(|(_, entry)| entry.sent).collect();
         assert!(kept.len() > 1000 && kept.iter().copied().eq(3000 - kept.len() as u64..3000));
         let sizes = log.starts().unwrap().into_iter().map(|start| log.path(start).metadata().unwrap().len());
         assert!(sizes.sum::<u64>() <= FILE_BYTES * FILES as u64);
@@ -238,6 +340,41 @@ mod tests {
         log.remove().await.unwrap();
         log.add(&Entry::default());
         assert!(read_all(&log, 0).await.is_empty() && !log.folder.exists());
+    }
+
+    #[tokio::test]
+    async fn a_flood_of_refusals_pushes_out_no_allowed_connection() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = Log::new(folder.path().join("log"));
+        drop(Record::new(&log, "connection", "allowed.test", 443));
+        for _ in 0..30 {
+            for _ in 0..100 {
+                log.add(&Entry { host: "x".repeat(4000), ..Entry::new("connection", "refused") });
+            }
+            log.flush().await;
+        }
+
+        let entries = read_all(&log, 0).await;
+
+        assert_eq!(entries[0].1.reason.as_deref(), Some(DROPPED));
+        assert_eq!(entries[1].1.host, "allowed.test");
+        assert!(entries.is_sorted_by(|a, b| a.0 < b.0));
+    }
+
+    #[tokio::test]
+    async fn the_next_server_notes_a_gap_only_if_a_connection_was_under_way() {
+        let folder = tempfile::tempdir().unwrap();
+        let reopen = || Log::new(folder.path().join("log"));
+        let log = reopen();
+        drop(Record::new(&log, "connection", "ended.test", 443));
+        assert_eq!(read_all(&log, 0).await.len(), 1);
+        assert_eq!(read_all(&reopen(), 0).await.len(), 1);
+
+        let _under_way = Record::new(&log, "connection", "open.test", 443);
+
+        let entries = read_all(&reopen(), 0).await;
+        assert_eq!(entries[1].1.reason.as_deref(), Some(INTERRUPTED));
+        assert_eq!(read_all(&reopen(), 0).await.len(), 2);
     }
 
     #[tokio::test]

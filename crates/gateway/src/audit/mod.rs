@@ -1,5 +1,6 @@
 //! What each sandbox has tried to reach, and what came of it. No header, query or body is ever recorded.
 
+mod busy;
 mod log;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -62,6 +63,11 @@ impl Entry {
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().try_into().unwrap_or_default();
         Self { time, kind: kind.into(), verdict: verdict.into(), ..Self::default() }
     }
+
+    /// Stands in the place of entries that are missing.
+    fn gap(reason: &str) -> Self {
+        Self { reason: Some(reason.into()), ..Self::new("gap", "failed") }
+    }
 }
 
 pub(crate) fn clip(text: &str) -> String {
@@ -79,6 +85,7 @@ pub(crate) struct Record {
 
 impl Record {
     pub fn new(log: &Arc<Log>, kind: &str, host: &str, port: u16) -> Arc<Self> {
+        log.begin_record();
         Arc::new(Self {
             log: log.clone(),
             started: Instant::now(),
@@ -117,5 +124,6 @@ impl Record {
 impl Drop for Record {
     fn drop(&mut self) {
         self.write(false);
+        self.log.end_record();
     }
 }
