@@ -65,6 +65,9 @@ fn a_preview_needs_its_token_wakes_its_sandbox_and_shares_nothing_with_the_app()
         assert!(page.contains("guest /api/v1/status") && page.contains("cookie: theirs=1\n"), "{page}");
         assert_has(&page, "set-cookie: mine=1; Path=/\r\n");
         assert_has(&page, "cross-origin-resource-policy: same-origin");
+        // Only on a port of its own does the guest's cookie get a record, which says whose it is.
+        assert_eq!(page.matches("set-cookie: dormouse_g").count(), usize::from(link == &own), "{page}");
+        let page = page.replace("set-cookie: dormouse_g", "");
         for ours in ["dormouse", "clear-site-data", &host.key(), &access_token] {
             assert!(!page.contains(ours), "{ours} is in {page}");
         }

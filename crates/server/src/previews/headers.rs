@@ -17,22 +17,22 @@ pub fn cookies(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     headers.get_all(header::COOKIE).into_iter().flat_map(parts).filter(|cookie| !cookie.is_empty())
 }
 
-fn parts(value: &HeaderValue) -> impl Iterator<Item = &[u8]> {
+pub fn parts(value: &HeaderValue) -> impl Iterator<Item = &[u8]> {
     value.as_bytes().split(|&byte| byte == b';').map(<[u8]>::trim_ascii)
 }
 
 /// A cookie with no name is sent back as its bare value, which may then pass for a named one.
-fn is_ours(cookie: &[u8]) -> bool {
+pub fn is_ours(cookie: &[u8]) -> bool {
     let name = String::from_utf8_lossy(cookie).to_lowercase();
     let name = name.trim_start_matches(|letter: char| !letter.is_ascii_alphabetic());
     ["dormouse", "host-dormouse", "secure-dormouse"].iter().any(|start| name.starts_with(start))
 }
 
-fn joined<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Option<HeaderValue> {
+pub fn joined<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Option<HeaderValue> {
     HeaderValue::from_bytes(&parts.collect::<Vec<_>>().join(&b"; "[..])).ok().filter(|value| !value.is_empty())
 }
 
-fn replace(headers: &mut HeaderMap, name: HeaderName, values: impl IntoIterator<Item = HeaderValue>) {
+pub fn replace(headers: &mut HeaderMap, name: HeaderName, values: impl IntoIterator<Item = HeaderValue>) {
     headers.remove(&name);
     headers.extend(values.into_iter().map(|value| (name.clone(), value)));
 }

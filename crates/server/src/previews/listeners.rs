@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use axum::extract::Request;
 use axum::http::StatusCode;
+use axum::response::Response;
 use axum::serve::ListenerExt;
 use dormouse_sandbox::{Ports, Sandbox};
 use dormouse_store::PreviewRow;
@@ -13,6 +14,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::jar::Jar;
 use crate::App;
 use crate::error::{Error, Result};
 
@@ -90,12 +92,20 @@ impl Listeners {
     }
 }
 
+async fn answer(app: &App, id: &str, port: u16, mut request: Request) -> Result<Response> {
+    let jar = Jar::of(id);
+    jar.unpack(request.headers_mut());
+    let mut response = super::serve(app, id, port, request).await?;
+    jar.pack(response.headers_mut());
+    Ok(response)
+}
+
 /// Until the guard is dropped, or the sandbox is deleted. A server that has HTTPS speaks only that here.
 fn serve(app: &App, sandbox: Arc<Sandbox>, port: u16, listener: TcpListener) -> DropGuard {
     let (closed, app, id) = (CancellationToken::new(), app.clone(), sandbox.id.clone());
     let (guard, serving, https) = (closed.clone().drop_guard(), app.clone(), app.https.clone());
     let router = axum::Router::new()
-        .fallback(move |request: Request| async move { super::serve(&serving, &id, port, request).await })
+        .fallback(move |request: Request| async move { answer(&serving, &id, port, request).await })
         .layer(axum::middleware::from_fn(crate::cutoff::enforce));
     let ended = async move {
         if closed.run_until_cancelled(sandbox.deleted()).await.is_some() {

@@ -5,6 +5,7 @@
 
 mod access;
 mod headers;
+mod jar;
 mod links;
 mod listeners;
 
