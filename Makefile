@@ -41,15 +41,15 @@ RELEASED := $(TARGET)/released-$(RELEASED_COMMIT)/dormouse
 FIXTURES := crates/dormouse/tests/vm/fixtures
 TEST_TOOLS := $(DOVECOT) $(MCP_SERVER) $(SEAWEEDFS) $(S3_CLIENT) $(GUEST_PYTHON) $(GITEA) $(CADDY) $(REGISTRY) $(SDK) $(OLD_SDK) $(NODE) $(EXAMPLE_TOOLS)
 # Groups of the tests in crates/dormouse/tests/vm.
-ABOVE_THE_MACHINE := acp:: after_a_restore deleted_during_a_backup api:: app:: automation:: background:: boxes::services:: browsers:: gateway::approvals:: \
+ABOVE_THE_MACHINE := acp:: api:: app:: automation:: background:: boxes::services:: browsers:: gateway::approvals:: \
 	gateway::clients:: gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: \
-	quotas:: repositories:: templates:: tools:: \
-	end_users:: idempotency:: revoking:: unknown_fields:: upgrade:: with_no_byte_free
+	quotas:: repositories:: templates:: tools:: end_users:: idempotency:: revoking:: unknown_fields:: upgrade:: \
+	after_a_restore deleted_during_a_backup with_no_byte_free
 ON_CONTAINERS_TOO := a_fast_writer running_out_of_memory
 ON_THE_KERNEL := boxes::systems:: files:: forks:: gateway::basics:: ports:: processes:: seal:: sleep::
 ON_THE_DRIVER := acp:: backups:: chats:: crashes:: files:: firecracker:: forks:: full_disk:: gateway::basics:: \
-	gateway::secrets:: harnesses::claude_code lifecycle:: limits:: machines:: ports:: processes:: quotas:: seal:: sleep:: spares:: \
-	trouble:: a_templates_server_is_up is_started_ahead python_drives_a_sandbox
+	gateway::secrets:: harnesses::claude_code lifecycle:: limits:: machines:: ports:: processes:: quotas:: seal:: \
+	sleep:: spares:: trouble:: a_templates_server_is_up is_started_ahead python_drives_a_sandbox
 # Tests that those names match too, but that are soaks or do not depend on the driver.
 NOT_ON_KVM := a_build_that_is_cancelled a_delegated_cgroup a_dockerfile_builds a_resume_that_goes_wrong \
 	hundreds_of_life_cycles the_benchmark
@@ -95,7 +95,7 @@ test-full: setup-full test-ready $(LLAMA) $(MODELS) $(SYSTEMS) $(ARM64) $(RELEAS
 	DORMOUSE_TEST_SAVE_RAM=full cargo test --workspace --locked --test vm
 	DORMOUSE_TEST_KERNEL=lean cargo test --workspace --locked --test vm -- --include-ignored $(ON_THE_KERNEL)
 	@if [ "$$(id -u)" = 0 ]; then set -x; export DORMOUSE_TEST_DRIVER=container; cargo test --workspace --locked --test vm && \
-		cargo test --workspace --locked --test vm -- --ignored boxes::desktop boxes::model; \
+		cargo test --workspace --locked --test vm -- --ignored boxes::desktop boxes::model soak::; \
 	else echo 'SKIPPED: the suite on containers, which need root' >&2; fi
 
 # Runs the groups that depend on the driver on KVM: on Firecracker, on Firecracker under its jailer, and on QEMU.

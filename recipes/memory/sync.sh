@@ -11,6 +11,8 @@ fi
 cd /memory
 exec 9<.
 ! command -v flock >/dev/null || flock 9
+boot_file=/proc/sys/kernel/random/boot_id
+read -r boot <$boot_file
 git() { command git -c core.hooksPath=/dev/null -c commit.gpgSign=false -c gc.auto=0 -c core.quotePath=false "$@"; }
 
 if ! [ -f ".git/dormouse-$1" ]; then
@@ -57,10 +59,14 @@ END
     fi
     mkdir -p entities/people entities/projects knowledge/facts knowledge/procedures knowledge/decisions \
         knowledge/preferences/assistant workstreams/active workstreams/completed workstreams/someday comms/email comms/meetings
+    # The mark must not outlast a power cut that the clone does not.
+    sync -f . 2>/dev/null || sync
+    : >".git/boot-$boot"
     : >".git/dormouse-$1"
     rm -f .git/filling
 fi
-printf '[user]\nname = %s\nemail = %s@sandbox.invalid\n' "$2" "$2" >.git/author
+# Left to itself git syncs no commit, and a power cut then leaves empty objects that it can never get past.
+printf '[user]\nname = %s\nemail = %s@sandbox.invalid\n[core]\nfsync = added,reference\n' "$2" "$2" >.git/author
 
 push() {
     [ -z "$(git rev-list -1 "$1" --not origin/main)" ] || git push -q origin "$1:refs/for/main"
@@ -74,6 +80,26 @@ add() {
         find "${inner%/.git}" -name .git -prune -o ! -type d -print0 | git update-index -z --add --stdin
     done
     git add -A
+}
+
+# Whether a file is what a checkout of the commit `$1` would leave: whole, or cut at a block by a power cut.
+is_checked_out_from() {
+    whole=$(git cat-file -s "$1:$2" 2>/dev/null) || return 1
+    size=$(wc -c <"$2")
+    [ "$size" -eq "$whole" ] || [ $((size % 4096)) -eq 0 ] || return 1
+    git cat-file blob "$1:$2" | head -c "$size" | cmp -s - "$2"
+}
+
+# Undoes what is left of a merge that the last boot did not finish, so that it does not pass for edits.
+undo_broken_merge() {
+    git reset -q
+    git ls-files --modified --others --exclude-standard | while IFS= read -r path; do
+        [ -f "$path" ] || continue
+        [ -z "$(find "./$path" -newer "$boot_file")" ] || continue
+        if is_checked_out_from HEAD "$path" || is_checked_out_from origin/main "$path"; then
+            git --literal-pathspecs checkout -q HEAD -- "$path" 2>/dev/null || rm -- "$path"
+        fi
+    done
 }
 
 unmerged() { git diff --name-only --diff-filter=U; }
@@ -128,6 +154,11 @@ start_over() {
 if [ -z "${is_new:-}" ]; then
     # A crash leaves locks behind.
     grep -qx git /proc/[0-9]*/comm 2>/dev/null || rm -f .git/*.lock .git/refs/*/*.lock .git/refs/remotes/origin/*.lock
+    if ! [ -e ".git/boot-$boot" ]; then
+        [ -e .git/MERGE_HEAD ] || undo_broken_merge
+        rm -f .git/boot-*
+        : >".git/boot-$boot"
+    fi
     [ ! -e .git/refs/carry ] || start_over
     add
     if ! git diff --cached --quiet || [ -e .git/MERGE_HEAD ]; then git commit -q -m "$3"; fi

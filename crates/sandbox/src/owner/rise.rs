@@ -292,8 +292,11 @@ impl Owner {
     async fn declare_awake(&mut self, status: Status) {
         self.touch();
         let Ok(Running { vm, .. }) = self.running() else { return };
-        let (vmm_pid, guest, stalled) = (Some(vm.machine.pid()), Some(vm.guest.clone()), *vm.stalled.borrow());
-        self.publish(Status { vmm_pid, guest, stalled, ..status }).await;
+        let stalled = vm.stalled.subscribe();
+        let status = Status { vmm_pid: Some(vm.machine.pid()), guest: Some(vm.guest.clone()), ..status };
+        self.publish(status).await;
+        // A stall may have begun or ended while that was being stored.
+        self.sandbox.status.send_modify(|status| status.stalled = *stalled.borrow());
     }
 
     /// Leaves it as a failed wake must, and passes the error on.

@@ -130,3 +130,18 @@ fn eight_sandboxes_commit_at_once_through_a_crash_and_every_commit_arrives() {
         assert_has(&note(&host, "shared-20"), &format!("{name} 20"));
     }
 }
+
+#[test]
+fn what_a_power_cut_leaves_of_a_merge_does_not_pass_for_edits() {
+    let host = Host::start("");
+    put(&host, "old.md", "first\n");
+    host.run(&["create", "box", "--memory"]).ok();
+    put(&host, "new.md", "second\n");
+    // The merge had made both files afresh, and their content had not reached the disk.
+    host.sh("cd /memory; git fetch -q; : >old.md; : >new.md; echo mine >own.md; sync");
+    kill(host.vmm_pid("box"));
+    host.wait_for_state("box", "failed");
+
+    assert_eq!(host.sh("cd /memory; cat old.md new.md own.md"), "first\nsecond\nmine");
+    assert_eq!(["old", "new", "own"].map(|name| note(&host, name)), ["first\n", "second\n", "mine\n"]);
+}

@@ -20,8 +20,9 @@ pub struct Turns {
 /// Checks that the lines of `text` are rising numbers, and that all of `finished` are among them.
 #[track_caller]
 fn assert_once_and_in_order(what: &str, text: &str, finished: &[u64]) {
-    // A power cut may leave zeros where a line that was not synced would have been.
-    let lines = text.replace('\0', "");
+    // A power cut may leave zeros where a line that was not synced would have been, and the CLI prints those as
+    // replacement characters.
+    let lines = text.replace(['\0', char::REPLACEMENT_CHARACTER], "");
     let numbers: Vec<u64> =
         lines.lines().map(|line| line.parse().unwrap_or_else(|_| panic!("{what}: {text:?}"))).collect();
     assert!(numbers.is_sorted_by(|a, b| a < b), "{what}: {numbers:?}");
