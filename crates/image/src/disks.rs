@@ -15,6 +15,8 @@ pub const SQUASH_OPTIONS: [&str; 8] = ["-quiet", "-no-progress", "-comp", "lz4",
 /// Named in full, since the defaults change between releases of `mke2fs`: `orphan_file` alone takes megabytes.
 const EXT4_FEATURES: &str = "none,64bit,dir_index,dir_nlink,ext_attr,extent,extra_isize,filetype,flex_bg,has_journal,\
     huge_file,large_file,metadata_csum,sparse_super,sparse_super2";
+/// From this size on, the default journal has 64 MiB or more.
+const LARGE_DISK: u64 = 8 << 30;
 const FLUSH_EVERY: Duration = Duration::from_millis(50);
 
 /// A home's read-only disks. A sandbox holds hard links to its own, so these may go whenever no name refers to them.
@@ -120,6 +122,10 @@ fn mke2fs(path: &Path) -> anyhow::Result<Command> {
     let mut command = tool::command("mke2fs", path.parent().context("a disk needs a folder")?)?;
     command.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0", "-O", EXT4_FEATURES, "-E"]);
     command.arg("lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0,packed_meta_blocks=1,root_owner=0:0");
+    // A journal comes to take all of its size on the host, and by default a large disk gets one of a gigabyte.
+    if fs::metadata(path)?.len() >= LARGE_DISK {
+        command.args(["-J", "size=64"]);
+    }
     command.arg(path);
     Ok(command)
 }

@@ -34,6 +34,40 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 type Writer = dormouse_backup::Writer<BufWriter<SyncIoBridge<DuplexStream>>>;
 
+/// Holds the writer between its uses. A writer blocks even as it is dropped, so it is only ever on a blocking thread.
+struct Output(Option<Writer>);
+
+impl Output {
+    async fn add(
+        &mut self,
+        how: fn(&mut Writer, &Path, &Path) -> io::Result<()>,
+        name: impl Into<PathBuf>,
+        path: &Path,
+    ) -> io::Result<()> {
+        let mut writer = self.0.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        let (name, path) = (name.into(), path.to_owned());
+        let add = move || {
+            how(&mut writer, &name, &path)?;
+            io::Result::Ok(writer)
+        };
+        self.0 = Some(tokio::task::spawn_blocking(add).await??);
+        Ok(())
+    }
+
+    async fn finish(mut self) -> io::Result<()> {
+        let writer = self.0.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        tokio::task::spawn_blocking(|| writer.finish()).await?
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        if let Some(writer) = self.0.take() {
+            tokio::task::spawn_blocking(|| drop(writer));
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Backups {
     running: Arc<tokio::sync::Mutex<()>>,
@@ -73,28 +107,28 @@ async fn write(app: &App, out: DuplexStream) -> anyhow::Result<()> {
     fs_err::copy(home.join(MASTER_KEY), held.join(MASTER_KEY))?;
 
     let out = BufWriter::with_capacity(CHUNK, SyncIoBridge::new(out));
-    let writer = tokio::task::spawn_blocking(|| Writer::new(out)).await??;
+    let mut output = Output(Some(tokio::task::spawn_blocking(|| Writer::new(out)).await??));
     let records = Store::open(&held).await?;
-    let written = add_machines(app, writer, &records, claims).await;
+    let written = add_machines(app, &mut output, &records, claims).await;
     records.close().await;
-    let mut writer = written?;
+    written?;
 
     let mirrors = folder_of_mirrors(app);
     let taken: Vec<_> = HELD.into_iter().chain([MEMORY, DATABASE]).chain(mirrors.as_deref()).collect();
     for name in &taken {
-        writer = add(writer, Writer::add_still, name, &held.join(name)).await?;
+        output.add(Writer::add_still, name, &held.join(name)).await?;
     }
-    writer = add(writer, Writer::add_still, "boot/kernel", &home.join("boot/kernel")).await?;
+    output.add(Writer::add_still, "boot/kernel", &home.join("boot/kernel")).await?;
     sandboxes.flush_audit().await;
     for entry in fs_err::read_dir(home)? {
         let (entry, cache) = (entry?, &app.home.cache);
         let name = entry.file_name().to_string_lossy().into_owned();
         let is_taken = NOT_AS_IT_IS.iter().chain(&taken).any(|other| name == *other);
         if !is_taken && !NOT_BY_START.iter().any(|start| name.starts_with(start)) && entry.path() != *cache {
-            writer = add(writer, Writer::add_changing, entry.file_name(), &entry.path()).await?;
+            output.add(Writer::add_changing, entry.file_name(), &entry.path()).await?;
         }
     }
-    Ok(tokio::task::spawn_blocking(|| writer.finish()).await??)
+    Ok(output.finish().await?)
 }
 
 /// The name of the home's folder that has the memories' mirrors, if they are in the home.
@@ -136,33 +170,33 @@ async fn take_instant(app: &App, held: &Path) -> anyhow::Result<HashMap<String, 
 /// Takes out of `records` whatever has been deleted since they were copied.
 async fn add_machines(
     app: &App,
-    mut writer: Writer,
+    output: &mut Output,
     records: &Store,
     mut claims: HashMap<String, Claim>,
-) -> anyhow::Result<Writer> {
+) -> anyhow::Result<()> {
     let mut rows = records.all_sandboxes::<Spec>().await?;
     // A claim may hold a copy, or cost one at any moment, so those go first.
     rows.sort_by_key(|row| !claims.contains_key(&row.id));
     for row in rows {
         let claim = claims.remove(&row.id);
-        writer = add_sandbox(app, writer, records, &row, claim).await?;
+        add_sandbox(app, output, records, &row, claim).await?;
     }
     for row in records.snapshots::<SnapshotSpec>(None).await? {
         match app.sandboxes.copy_snapshot(&row.id).await? {
-            Some(copy) => writer = add(writer, Writer::add_still, Path::new("snapshots").join(&row.id), &copy).await?,
+            Some(copy) => output.add(Writer::add_still, Path::new("snapshots").join(&row.id), &copy).await?,
             None => records.remove_snapshot(&row.id).await?,
         }
     }
-    Ok(writer)
+    Ok(())
 }
 
 async fn add_sandbox(
     app: &App,
-    mut writer: Writer,
+    output: &mut Output,
     records: &Store,
     row: &SandboxRow<Spec>,
     claim: Option<Claim>,
-) -> anyhow::Result<Writer> {
+) -> anyhow::Result<()> {
     let open = async {
         match app.sandboxes.disks_for_backup(row, claim)? {
             Disks::ReadOnly(folder) => Ok((folder, None)),
@@ -173,39 +207,29 @@ async fn add_sandbox(
         Ok(opened) => opened,
         Err(dormouse_sandbox::Error::NotFound(_)) => {
             records.remove_sandbox(&row.id).await?;
-            return Ok(writer);
+            return Ok(());
         }
         Err(error) => return Err(cannot_copy(row, error)),
     };
     let place = Path::new("sandboxes").join(&row.id);
-    writer = add(writer, Writer::add_still, &place, &folder).await?;
+    output.add(Writer::add_still, &place, &folder).await?;
     folder.remove().await;
 
-    let Some(claim) = claim else { return Ok(writer) };
+    let Some(claim) = claim else { return Ok(()) };
     records.set_sandbox_phase(&row.id, State::Cold.name(), None).await?;
     match claim.replacement().await {
         Ok(None) => {}
         // In a tar the later of two entries counts.
         Ok(Some(copy)) => {
-            writer = add(writer, Writer::add_still, place.join(DISK), &copy.join(DISK)).await?;
+            output.add(Writer::add_still, place.join(DISK), &copy.join(DISK)).await?;
             copy.remove().await;
         }
         Err(error) => return Err(cannot_copy(row, error)),
     }
-    Ok(writer)
+    Ok(())
 }
 
 fn cannot_copy(row: &SandboxRow<Spec>, error: dormouse_sandbox::Error) -> anyhow::Error {
     let advice = if matches!(error, dormouse_sandbox::Error::DiskFull) { "; asleep, it needs no room" } else { "" };
     anyhow::anyhow!("cannot copy sandbox {}: {:#}{advice}", row.id, anyhow::Error::from(error))
-}
-
-async fn add(
-    mut writer: Writer,
-    how: fn(&mut Writer, &Path, &Path) -> io::Result<()>,
-    name: impl Into<PathBuf>,
-    path: &Path,
-) -> io::Result<Writer> {
-    let (name, path) = (name.into(), path.to_owned());
-    tokio::task::spawn_blocking(move || how(&mut writer, &name, &path).map(|()| writer)).await?
 }

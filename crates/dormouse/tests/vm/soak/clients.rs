@@ -13,6 +13,7 @@ use crate::support::{Host, RUNTIME};
 /// Each chat has at most this many messages that have yet to be answered.
 const QUEUED: u64 = 3;
 const BETWEEN_REQUESTS: Duration = Duration::from_millis(250);
+const BETWEEN_NOTES: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Default)]
 pub struct Acknowledged {
@@ -103,6 +104,7 @@ impl<'a> Clients<'a> {
                 self.call("PUT", &format!("/memory/note?path=notes/{number}.md"), None, Some(body))
             {
                 self.acknowledged.lock().unwrap().notes = number;
+                std::thread::sleep(BETWEEN_NOTES);
                 number += 1;
             }
         }

@@ -17,7 +17,7 @@ use crate::support::chat::Chat;
 use crate::support::host::all_pids;
 use crate::support::{Host, eventually, in_containers};
 
-const DISK_MIB: u64 = 3000;
+const DISK_MIB: u64 = 6000;
 const CHATS: usize = 3;
 /// The disk is filled this many times in a run, and so many backups are restored.
 const FILLS: u64 = 20;
@@ -103,7 +103,7 @@ fn back_up_and_restore(host: &Host, acknowledged: &Acknowledged) {
 fn do_harm(host: &Host, clients: &Clients, seed: u64, kills: u64) -> Harm {
     let mut dice = Dice::new(seed, "harm");
     let mut harm = Harm::default();
-    let longest_pause_ms = if in_containers() { 600 } else { 8000 };
+    let longest_pause_ms = if in_containers() { 400 } else { 8000 };
     let pause = |dice: &mut Dice| std::thread::sleep(Duration::from_millis(dice.roll(longest_pause_ms) as u64));
     while harm.server_kills + harm.machine_kills < kills {
         let done = harm.server_kills + harm.machine_kills;
