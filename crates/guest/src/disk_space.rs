@@ -12,8 +12,6 @@ use std::sync::{Mutex, PoisonError};
 use dormouse_link::container::DISK;
 use dormouse_link::message::{Extent, MAX_EXTENTS};
 
-/// The kernel's default, which ext4 needs in order to finish writes that it has accepted.
-const OWN_RESERVE_BLOCKS: u64 = 4096;
 const BATCH: usize = 256;
 
 static LIMITER: Mutex<Option<Limiter>> = Mutex::new(None);
@@ -30,7 +28,7 @@ struct Limiter {
 /// The kernel's setting for the ext4 on `device`.
 pub fn setting_of(device: &str) -> io::Result<File> {
     let name = device.trim_start_matches("/dev/");
-    fs::OpenOptions::new().write(true).open(format!("/sys/fs/ext4/{name}/reserved_clusters"))
+    fs::OpenOptions::new().read(true).write(true).open(format!("/sys/fs/ext4/{name}/reserved_clusters"))
 }
 
 /// Call it once the disk is mounted.
@@ -38,7 +36,8 @@ pub fn prepare(setting: File) -> io::Result<()> {
     let disk = rustix::fs::statvfs(DISK)?;
     // This leaves out the blocks that a disk may keep for root, which nobody in the workload can take.
     let usable_blocks = disk.f_blocks - disk.f_bfree + disk.f_bavail;
-    let own_reserve = OWN_RESERVE_BLOCKS.min(disk.f_blocks / 50);
+    // The default differs between kernels. Ext4 needs it in order to finish writes that it has accepted.
+    let own_reserve = io::read_to_string(&setting)?.trim().parse().map_err(io::Error::other)?;
     let limiter = Limiter { setting, block_size: disk.f_frsize, usable_blocks, own_reserve, limit: None };
     *LIMITER.lock().unwrap_or_else(PoisonError::into_inner) = Some(limiter);
     Ok(())

@@ -47,7 +47,7 @@ pub mod container {
     pub const ROLE: &str = "container";
     /// A Unix socket that listens for the link.
     pub const LINK_FD: i32 = 3;
-    /// The kernel's `reserved_clusters` setting for the writable disk, open for writing.
+    /// The kernel's `reserved_clusters` setting for the writable disk, open for reading and writing.
     pub const RESERVED_CLUSTERS_FD: i32 = 4;
     /// The first argument with which the host runs init outside the container, to serve the writable disk.
     pub const DISK_SERVER_ROLE: &str = "disk-server";

@@ -387,7 +387,9 @@ impl Owner {
         fault::step("delete.killed")?;
         self.sandbox.release_disk().await?;
         let folder = self.sandbox.folder.clone();
-        blocking(|| layout::unless_missing(fs_err::remove_dir_all(folder))).await?;
+        let remove = move || layout::unless_missing(fs_err::remove_dir_all(&folder));
+        // The quota's watch may have written a note into the folder just as it was being emptied.
+        blocking(move || remove().or_else(|_| remove())).await?;
         self.sandbox.audit.remove().await.map_err(Error::host)?;
         fault::step("delete.removed")?;
         self.sandbox.shared.store.remove_sandbox(&self.sandbox.id).await?;

@@ -97,7 +97,7 @@ pub fn stage(spec: &MachineSpec) -> io::Result<Staged> {
         first_id,
         device: writable.device.metadata()?.rdev(),
         disk: disk.file.clone(),
-        reserved_clusters: fs::File::options().write(true).open(setting)?,
+        reserved_clusters: fs::File::options().read(true).write(true).open(setting)?,
     })
 }
 

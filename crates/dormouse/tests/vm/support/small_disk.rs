@@ -7,7 +7,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use super::host::{Ran, give, is_root};
+use super::host::{Ran, driver, give, is_root};
 use super::{Host, skip};
 
 const FILLER: &str = "filler";
@@ -45,6 +45,12 @@ impl Drop for SmallDisk {
 impl Host {
     /// With no server yet. `None`, after saying so, where no file system can be mounted.
     pub fn on_small_disk(self, mib: u64) -> Option<Self> {
+        if !has_ext4() && driver() == "firecracker" {
+            skip(
+                "a test of a full disk needs an ext4 on Firecracker, which cannot touch RAM that is mapped from a full tmpfs",
+            );
+            return None;
+        }
         let mut host = self;
         let mount = if has_ext4() {
             format!("truncate -s {mib}M small && mke2fs -q -t ext4 -b 4096 -m 0 small && mount -o loop small home")
