@@ -9,6 +9,10 @@ is_installed() {
     dpkg-query --show --showformat '${db:Status-Status}\n' "$1" 2>/dev/null | grep -qx installed
 }
 
+is_backport() {
+    is_installed "$1" && dpkg-query --show --showformat '${Version}\n' "$1" | grep -q '~bpo'
+}
+
 packages='ca-certificates debian-archive-keyring e2fsprogs fakechroot fakeroot gcc git libc6-dev mmdebstrap
     squashfs-tools uidmap'
 qemu='qemu-system-x86'
@@ -70,14 +74,37 @@ if [ "$(id -u)" != 0 ]; then
     command -v sudo >/dev/null || fail 'that needs root, and there is no sudo' "su -c 'apt-get update && apt-get install --no-remove$missing'"
     as_root=sudo
 fi
+
+# Takes apt-get's options and packages.
+install() {
+    $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-remove --no-install-recommends "$@" >/dev/null
+}
+
+# Debian 12's QEMU conflicts with the qemu-utils of its backports, so it is taken from the backports as well.
+install_backported_qemu() {
+    suite=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)-backports
+    sources=$(mktemp)
+    trap 'rm "$sources"' EXIT
+    [ ! -e /etc/apt/sources.list ] || cat /etc/apt/sources.list >"$sources"
+    # Container images often keep a backport and drop its source. The source is then added for this one install.
+    if ! apt-cache policy | grep -q "n=$suite,"; then
+        printf '\ndeb http://deb.debian.org/debian %s main\n' "$suite" >>"$sources"
+        $as_root apt-get update -qq -o Dir::Etc::SourceList="$sources" || true
+    fi
+    install -o Dir::Etc::SourceList="$sources" --target-release "$suite" "$qemu"
+}
+
 # One broken third-party source fails the update, and need not stop the install.
 $as_root apt-get update -qq || true
+if ! is_installed "$qemu" && is_backport qemu-utils; then
+    install_backported_qemu || echo "apt could not install $qemu from the backports" >&2
+fi
 # shellcheck disable=SC2086 # It is a list of words.
-if $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-remove --no-install-recommends $missing >/dev/null; then
+if install $missing; then
     exit 0
 fi
 # shellcheck disable=SC2086 # It is a list of words.
 in_the_way=$(apt-get install --simulate --no-install-recommends $missing 2>/dev/null | sed -n 's/^Remv \([^ ]*\).*/\1/p' | xargs)
 [ -n "$in_the_way" ] || fail "apt could not install$missing; its own message is above"
-fail "nothing was installed, because apt would have removed: $in_the_way. See the conflict, and settle it yourself" \
+fail "apt could go on only by removing: $in_the_way. Nothing was removed. See the conflict, and settle it yourself" \
     "apt-get install --simulate --no-install-recommends$missing"

@@ -6,15 +6,21 @@ use std::process::{Command, Output};
 
 use crate::support::assert_has;
 
-/// Every package is installed but those in `$MISSING`.
+/// Every package is installed but those in `$MISSING`, and only qemu-utils is a backport.
 const DPKG_QUERY: &str = r#"for package; do :; done
 case " $MISSING " in *" $package "*) exit 1 ;; esac
-echo installed"#;
+case "$*" in
+*Version*qemu-utils) echo '1:10.0.2+ds-2+deb13u1~bpo12+1' ;;
+*Version*) echo 1.0 ;;
+*) echo installed ;;
+esac"#;
 
-/// It can install something only by removing Docker, and does so unless it is told not to.
+/// Only QEMU from the backports conflicts with nothing. For all else it removes Docker, unless it is told not to.
 const APT_GET: &str = r#"case " $* " in
 *" update "*) ;;
 *" --simulate "*) echo 'Remv docker-ce [5:27]' ;;
+*" --no-remove "*"-backports qemu-system-"*) touch "$0.has-qemu" ;;
+*" --no-remove "*" qemu-system-"*) test -e "$0.has-qemu" ;;
 *" --no-remove "*) exit 100 ;;
 *) echo 'Removing docker-ce' >&2 ;;
 esac"#;
@@ -23,6 +29,7 @@ fn set_up(missing: &str) -> Output {
     let programs = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     for (name, script) in [
         ("apt-get", APT_GET),
+        ("apt-cache", "true"),
         ("dpkg-query", DPKG_QUERY),
         ("sudo", r#"exec "$@""#),
         ("rustc", "echo rustc 99.0.0"),
@@ -50,8 +57,11 @@ fn dockers_runc_is_used_in_the_place_of_debians() {
 fn set_up_stops_and_names_the_package_that_apt_would_remove() {
     let ran = set_up("pebble");
     assert!(!ran.status.success(), "{ran:?}");
-    assert_has(
-        &String::from_utf8_lossy(&ran.stderr),
-        "nothing was installed, because apt would have removed: docker-ce",
-    );
+    assert_has(&String::from_utf8_lossy(&ran.stderr), "apt could go on only by removing: docker-ce");
+}
+
+#[test]
+fn qemu_comes_from_the_backports_where_its_utilities_did() {
+    let ran = set_up("qemu-system-x86 qemu-system-arm");
+    assert!(ran.status.success(), "{ran:?}");
 }
