@@ -80,8 +80,7 @@ install() {
     $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-remove --no-install-recommends "$@" >/dev/null
 }
 
-# Debian 12's QEMU conflicts with the qemu-utils of its backports, so it is taken from the backports as well.
-install_backported_qemu() {
+install_from_backports() {
     suite=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)-backports
     sources=$(mktemp)
     trap 'rm "$sources"' EXIT
@@ -91,13 +90,16 @@ install_backported_qemu() {
         printf '\ndeb http://deb.debian.org/debian %s main\n' "$suite" >>"$sources"
         $as_root apt-get update -qq -o Dir::Etc::SourceList="$sources" || true
     fi
-    install -o Dir::Etc::SourceList="$sources" --target-release "$suite" "$qemu"
+    install -o Dir::Etc::SourceList="$sources" --target-release "$suite" "$@"
 }
 
 # One broken third-party source fails the update, and need not stop the install.
 $as_root apt-get update -qq || true
-if ! is_installed "$qemu" && is_backport qemu-utils; then
-    install_backported_qemu || echo "apt could not install $qemu from the backports" >&2
+# Debian 12's QEMU conflicts with the qemu-utils of its backports, so it is then taken from the backports as well.
+emulators=$(echo "$missing" | grep -o 'qemu-system-[a-z0-9]*' | xargs)
+if [ -n "$emulators" ] && is_backport qemu-utils; then
+    # shellcheck disable=SC2086 # It is a list of words.
+    install_from_backports $emulators || echo "apt could not install $emulators from the backports" >&2
 fi
 # shellcheck disable=SC2086 # It is a list of words.
 if install $missing; then
