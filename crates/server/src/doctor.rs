@@ -93,10 +93,6 @@ fn confinement(qemu: Option<&Qemu>) -> anyhow::Result<String> {
         anyhow::bail!("VMMs are not confined to their own files, since {why}");
     }
     let version = landlock_version().unwrap_or_default();
-    anyhow::ensure!(
-        version >= 9,
-        "Landlock {version} keeps each VMM to its own files, but only 9 keeps it from others' sockets"
-    );
     Ok(format!("Landlock {version} keeps each VMM to its own files"))
 }
 

@@ -1,6 +1,6 @@
-//! Keeps a VMM to the files that it needs, and from TCP, other processes and their sockets, with Landlock.
+//! Keeps a VMM to the files that it needs, and from the network, other processes and their sockets.
 //!
-//! Each VMM has a seccomp filter of its own besides. An older kernel enforces as much of this as it knows.
+//! Landlock does most of it, and seccomp filters make up for an older Landlock. Each VMM has a filter of its own besides.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -45,15 +45,14 @@ pub struct Reach {
 
 pub struct Rules {
     ruleset: OwnedFd,
-    /// Makes up for a Landlock that cannot bar truncation.
-    filter: Option<Filter>,
+    filters: Vec<Filter>,
 }
 
 impl Rules {
     /// `None` if the kernel has no Landlock.
     pub fn new(reach: &Reach) -> io::Result<Option<Self>> {
         let write = AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::Truncate;
-        let fill = write | AccessFs::MakeReg | AccessFs::MakeSock | AccessFs::RemoveFile | AccessFs::ResolveUnix;
+        let fill = write | AccessFs::MakeReg | AccessFs::MakeSock | AccessFs::RemoveFile;
         let build = || {
             Ruleset::default()
                 .handle_access(AccessFs::from_all(NEWEST))?
@@ -67,8 +66,11 @@ impl Rules {
                 .add_rules(path_beneath_rules(&reach.fill, fill))
         };
         let Some(ruleset) = Option::<OwnedFd>::from(build().map_err(io::Error::other)?) else { return Ok(None) };
-        let filter = (landlock_version() < Some(BARS_TRUNCATION)).then(Filter::against_truncation);
-        Ok(Some(Self { ruleset, filter }))
+        let mut filters = vec![Filter::against_connections()];
+        if landlock_version() < Some(BARS_TRUNCATION) {
+            filters.push(Filter::against_truncation());
+        }
+        Ok(Some(Self { ruleset, filters }))
     }
 
     /// For use between fork and exec: it allocates nothing and takes no lock.
@@ -80,7 +82,7 @@ impl Rules {
         if done < 0 {
             return Err(io::Error::last_os_error());
         }
-        self.filter.iter().try_for_each(Filter::enforce)
+        self.filters.iter().try_for_each(Filter::enforce)
     }
 }
 
@@ -119,5 +121,7 @@ mod tests {
         for script in ["cat secret", "echo >>shared", "rm own", "echo >new", "ln -s ../secret out/link", "ls ."] {
             assert!(!may(script), "{script}");
         }
+        assert!(may("bash -c ': </dev/null'"));
+        assert!(!may("bash -c ': </dev/udp/127.0.0.1/9'"));
     }
 }

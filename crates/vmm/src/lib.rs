@@ -7,6 +7,7 @@ mod cgroup;
 mod confine;
 mod console;
 mod container;
+mod descriptors;
 mod disk_errors;
 mod fingerprint;
 mod firecracker;

@@ -1,18 +1,16 @@
-//! Seccomp filters for what Landlock alone cannot do for the files that VMMs share, such as a template's RAM.
+//! Seccomp filters for what Landlock cannot do, or can only on the newest kernels.
 
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use rustix::event::{PollFd, PollFlags};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-};
+
+use crate::descriptors;
 
 /// Offsets in the kernel's `struct seccomp_data`. Both of our architectures are little-endian.
 const NUMBER: u32 = 0;
@@ -25,6 +23,8 @@ const X32: u32 = 0x4000_0000;
 const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
 const NO_SUCH_CALL: u32 = libc::SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned();
 const DENIED: u32 = libc::SECCOMP_RET_ERRNO | libc::EACCES.cast_unsigned();
+/// The bits of a socket's type that are not flags.
+const SOCKET_TYPE: i32 = 0xf;
 /// A listener's answer that lets a call go on as if there were no filter.
 const CONTINUE: u32 = 1;
 
@@ -38,8 +38,8 @@ const OPENS: &[(libc::c_long, u32)] = &[
 pub struct Filter(Vec<sock_filter>);
 
 impl Filter {
-    /// Landlock before version 3, as in Debian 12, lets a process truncate any file that it may read. This bars that.
-    pub fn against_truncation() -> Self {
+    /// Starts a filter by refusing the ways around one: the system calls of other architectures, and io_uring.
+    fn without_detours() -> Self {
         let mut filter = Self(Vec::new());
         filter.load(ARCHITECTURE);
         filter.push(BPF_JMP | BPF_JEQ | BPF_K, AUDIT_ARCH, 1, 0);
@@ -47,11 +47,31 @@ impl Filter {
         filter.load(NUMBER);
         filter.push(BPF_JMP | BPF_JGE | BPF_K, X32, 0, 1);
         filter.finish(NO_SUCH_CALL);
-
-        filter.on_call(libc::SYS_truncate, DENIED);
-        // A filter cannot see the flags of what these open.
-        filter.on_call(libc::SYS_openat2, NO_SUCH_CALL);
         filter.on_call(libc::SYS_io_uring_setup, NO_SUCH_CALL);
+        filter
+    }
+
+    /// Lets a process listen on Unix stream sockets, and reach no socket of anyone else's.
+    ///
+    /// Landlock bars Unix sockets only from version 9 (Linux 7.1), and does not bar UDP.
+    pub fn against_connections() -> Self {
+        let mut filter = Self::without_detours();
+        filter.on_call(libc::SYS_connect, DENIED);
+        for call in [libc::SYS_socket, libc::SYS_socketpair] {
+            filter.unless_flags(call, 0, !0, libc::AF_UNIX, DENIED);
+            // A datagram can be sent to any address without connecting.
+            filter.unless_flags(call, 1, SOCKET_TYPE, libc::SOCK_STREAM, DENIED);
+        }
+        filter.finish(ALLOW);
+        filter
+    }
+
+    /// Landlock before version 3, as in Debian 12, lets a process truncate any file that it may read. This bars that.
+    pub fn against_truncation() -> Self {
+        let mut filter = Self::without_detours();
+        filter.on_call(libc::SYS_truncate, DENIED);
+        // A filter cannot see the flags of this call.
+        filter.on_call(libc::SYS_openat2, NO_SUCH_CALL);
         for &(call, flags) in OPENS {
             // Landlock judges an open by its access mode, and mode 3 asks for neither reading nor writing.
             for mode in [libc::O_RDONLY, libc::O_ACCMODE] {
@@ -97,11 +117,23 @@ impl Filter {
 
     /// Takes `action` on `call` if the bits of `mask` in one of its arguments are `flags`.
     fn on_flags(&mut self, call: libc::c_long, argument: u32, mask: i32, flags: i32, action: u32) {
+        self.load_flags(call, argument, mask);
+        self.push(BPF_JMP | BPF_JEQ | BPF_K, flags.cast_unsigned(), 0, 1);
+        self.finish(action);
+    }
+
+    /// Takes `action` on `call` if those bits are anything but `flags`.
+    fn unless_flags(&mut self, call: libc::c_long, argument: u32, mask: i32, flags: i32, action: u32) {
+        self.load_flags(call, argument, mask);
+        self.push(BPF_JMP | BPF_JEQ | BPF_K, flags.cast_unsigned(), 1, 0);
+        self.finish(action);
+    }
+
+    /// Any other call than `call` also skips the two instructions that follow.
+    fn load_flags(&mut self, call: libc::c_long, argument: u32, mask: i32) {
         self.skip_unless_call(call, 4);
         self.load(ARGUMENTS + 8 * argument);
         self.push(libc::BPF_ALU | libc::BPF_AND | BPF_K, mask.cast_unsigned(), 0, 0);
-        self.push(BPF_JMP | BPF_JEQ | BPF_K, flags.cast_unsigned(), 0, 1);
-        self.finish(action);
     }
 
     /// Applies it to the calling thread. For use between fork and exec: it allocates nothing and takes no lock.
@@ -164,26 +196,12 @@ impl Substitution {
     /// For use between fork and exec: it allocates nothing and takes no lock.
     pub fn prepare_child(&self) -> io::Result<()> {
         let listener = self.filter.enforce_with_listener()?;
-        let descriptors = [listener.as_fd()];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&descriptors));
-        rustix::net::sendmsg(&self.childs_end, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
-        Ok(())
+        descriptors::send(&self.childs_end, &listener)
     }
 
     /// Call it once the child has started. Blocks until the child opens its file or ends. Later such opens fail.
     pub fn answer(self) -> io::Result<()> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
-        rustix::net::recvmsg(&self.parents_end, &mut [IoSliceMut::new(&mut [0])], &mut control, flags)?;
-        let listener = match control.drain().next() {
-            Some(RecvAncillaryMessage::ScmRights(mut descriptors)) => descriptors.next(),
-            _ => None,
-        };
-        let listener = listener.ok_or_else(|| io::Error::other("the child sent no listener"))?;
-
+        let listener = descriptors::receive(&self.parents_end)?;
         loop {
             let mut waiting = [PollFd::new(&listener, PollFlags::IN)];
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut waiting, None))?;
@@ -241,9 +259,30 @@ impl Substitution {
 
 #[cfg(test)]
 mod tests {
+    use std::net::UdpSocket;
+    use std::os::unix::net::{UnixDatagram, UnixListener};
+
     use rustix::fs::{Mode, OFlags};
 
     use super::*;
+
+    #[test]
+    fn a_socket_can_be_listened_on_and_none_can_be_reached() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("socket");
+        let filtered = std::thread::spawn(move || {
+            Filter::against_connections().enforce().unwrap();
+            let _listener = UnixListener::bind(&path).unwrap();
+            let refusals = [
+                UnixStream::connect(&path).unwrap_err(),
+                UnixDatagram::unbound().unwrap_err(),
+                UnixDatagram::pair().unwrap_err(),
+                UdpSocket::bind("127.0.0.1:0").unwrap_err(),
+            ];
+            assert_eq!(refusals.map(|error| error.kind()), [io::ErrorKind::PermissionDenied; 4]);
+        });
+        filtered.join().unwrap();
+    }
 
     #[test]
     #[expect(unsafe_code)]

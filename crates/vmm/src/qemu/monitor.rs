@@ -3,18 +3,27 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
+use tokio::net::unix::OwnedWriteHalf;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep_until};
+
+use crate::descriptors;
 
 const RETRY: Duration = Duration::from_millis(500);
 const MAX_LINE: u64 = 1 << 20;
 
-type Call = (Value, oneshot::Sender<io::Result<Value>>);
+struct Call {
+    command: Value,
+    /// Goes to QEMU along with the command.
+    descriptor: Option<OwnedFd>,
+    reply: oneshot::Sender<io::Result<Value>>,
+}
 
 #[derive(Clone)]
 pub struct Monitor(mpsc::Sender<Call>);
@@ -30,8 +39,18 @@ impl Monitor {
     }
 
     pub async fn call(&self, command: &str, arguments: Value) -> io::Result<Value> {
+        self.call_with(command, arguments, None).await
+    }
+
+    /// Hands QEMU a descriptor, which later commands know as `fd:NAME`.
+    pub async fn give(&self, name: &str, descriptor: OwnedFd) -> io::Result<()> {
+        self.call_with("getfd", json!({"fdname": name}), Some(descriptor)).await.map(drop)
+    }
+
+    async fn call_with(&self, command: &str, arguments: Value, descriptor: Option<OwnedFd>) -> io::Result<Value> {
         let (reply, answer) = oneshot::channel();
-        let _ = self.0.send((json!({"execute": command, "arguments": arguments}), reply)).await;
+        let call = Call { command: json!({"execute": command, "arguments": arguments}), descriptor, reply };
+        let _ = self.0.send(call).await;
         let answer = answer.await.unwrap_or_else(|_| Err(io::Error::other("QEMU has ended")));
         answer.map_err(|error| io::Error::other(format!("`{command}` failed: {error}")))
     }
@@ -55,26 +74,30 @@ impl Monitor {
 async fn converse(socket: UnixStream, mut calls: mpsc::Receiver<Call>, stalled: watch::Sender<bool>) -> io::Result<()> {
     let (reader, mut writer) = socket.into_split();
     let (mut reader, mut line) = (BufReader::new(reader).take(MAX_LINE), Vec::new());
-    let mut send = async |message: Value| writer.write_all(format!("{message}\n").as_bytes()).await;
     let query = || json!({"execute": "query-status"});
-    send(json!({"execute": "qmp_capabilities"})).await?;
-    send(query()).await?; // An adopted machine may have paused itself already.
+    send(&mut writer, json!({"execute": "qmp_capabilities"})).await?;
+    send(&mut writer, query()).await?; // An adopted machine may have paused itself already.
     let set = |value| stalled.send_if_modified(|now| std::mem::replace(now, value) != value);
     let (mut waiting, mut last_id, mut next_look) = (HashMap::new(), 0u64, Instant::now());
     loop {
         tokio::select! {
             call = calls.recv() => {
-                let Some((mut command, reply)) = call else { return Ok(()) };
+                let Some(Call { mut command, descriptor, reply }) = call else { return Ok(()) };
                 last_id += 1;
                 command["id"] = last_id.into();
                 waiting.insert(last_id, reply);
-                send(command).await?;
+                if let Some(descriptor) = descriptor {
+                    // QEMU keeps it for the next `getfd`.
+                    let socket = writer.as_ref();
+                    socket.async_io(Interest::WRITABLE, || descriptors::send(socket, &descriptor)).await?;
+                }
+                send(&mut writer, command).await?;
                 continue;
             }
             // Resuming proves nothing; staying up for a while afterwards does.
             () = sleep_until(next_look), if *stalled.borrow() => {
                 next_look = Instant::now() + RETRY;
-                send(query()).await?;
+                send(&mut writer, query()).await?;
                 continue;
             }
             read = reader.read_until(b'\n', &mut line) => if read? == 0 { return Ok(()) },
@@ -87,14 +110,18 @@ async fn converse(socket: UnixStream, mut calls: mpsc::Receiver<Call>, stalled: 
             continue;
         }
         match (message["event"].as_str(), message["return"]["status"].as_str()) {
-            (Some("STOP"), _) if !*stalled.borrow() => send(query()).await?,
+            (Some("STOP"), _) if !*stalled.borrow() => send(&mut writer, query()).await?,
             (_, Some("io-error")) => {
                 set(true);
                 next_look = Instant::now() + RETRY;
-                send(json!({"execute": "cont"})).await?;
+                send(&mut writer, json!({"execute": "cont"})).await?;
             }
             (_, Some(_)) => drop(set(false)),
             _ => {}
         }
     }
+}
+
+async fn send(writer: &mut OwnedWriteHalf, message: Value) -> io::Result<()> {
+    writer.write_all(format!("{message}\n").as_bytes()).await
 }

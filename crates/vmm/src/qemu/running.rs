@@ -6,7 +6,7 @@ use std::path::Path;
 use async_trait::async_trait;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 
 use super::board::Board;
 use super::monitor::Monitor;
@@ -57,7 +57,7 @@ impl Control for Running {
                 let (base, into) = (vmm.folder.path(BASE), into.to_owned());
                 blocking(move || ram::save(&ram, base.exists().then_some(&base), &into)).await
             }
-            _ => self.migrate(vmm, into).await,
+            _ => self.migrate(into).await,
         }
     }
 }
@@ -80,18 +80,14 @@ impl Running {
         fs_err::rename(vmm.folder.path(file), into.join(STATE))
     }
 
-    async fn migrate(&self, vmm: &Launched, into: &Path) -> io::Result<()> {
-        let socket = format!("{OUT}/migration.sock");
-        let _ = std::fs::remove_file(vmm.folder.path(&socket));
-        let listener = UnixListener::bind(vmm.folder.path(&socket))?;
+    async fn migrate(&self, into: &Path) -> io::Result<()> {
         let mut file = fs_err::File::create(into.join(STREAM))?;
+        // A confined QEMU may not connect to a socket, so it is handed one.
+        let (stream, qemus_end) = std::os::unix::net::UnixStream::pair()?;
+        self.0.give("migration", qemus_end.into()).await?;
         self.0.call("migrate-set-parameters", json!({"max-bandwidth": 1u64 << 40})).await?;
-        self.0.call("migrate", json!({"uri": format!("unix:{socket}")})).await?;
-        let receive = async {
-            let stream = listener.accept().await?.0.into_std()?;
-            stream.set_nonblocking(false)?;
-            blocking(move || io::copy(&mut io::BufReader::with_capacity(1 << 20, stream), &mut file)).await
-        };
+        self.0.call("migrate", json!({"uri": "fd:migration"})).await?;
+        let receive = blocking(move || io::copy(&mut io::BufReader::with_capacity(1 << 20, stream), &mut file));
         let finish = self.0.until("query-migrate", |now| match now["status"].as_str()? {
             "completed" => Some(Ok(())),
             "failed" | "cancelled" => {
