@@ -6,7 +6,7 @@ set -eu
 mkdir -p /proc /host
 mount -t proc proc /proc
 depmod
-modprobe -a virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 kvm_amd i6300esb
+modprobe -a virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 loop kvm_amd i6300esb
 
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
 mount -t proc proc /host/proc

@@ -28,6 +28,7 @@ cp "$here/init.sh" initramfs/init
     cp --parents --recursive --target-directory ../initramfs \
         lib/modules/*/kernel/arch/x86/kvm lib/modules/*/kernel/virt lib/modules/*/kernel/drivers/crypto/ccp \
         lib/modules/*/kernel/drivers/virtio lib/modules/*/kernel/drivers/block/virtio_blk.ko \
+        lib/modules/*/kernel/drivers/block/loop.ko \
         lib/modules/*/kernel/drivers/watchdog/i6300esb.ko lib/modules/*/kernel/drivers/watchdog/watchdog.ko \
         lib/modules/*/kernel/net/9p lib/modules/*/kernel/fs/9p \
         lib/modules/*/kernel/fs/netfs lib/modules/*/kernel/fs/fscache \
