@@ -17,6 +17,8 @@ const CHUNK: usize = 256 << 10;
 const READ_AHEAD: usize = 32 << 10;
 const SUM: u64 = blake3::OUT_LEN as u64;
 const LOOK_EVERY: u64 = 32 << 20;
+/// Even an empty file takes this much of the disk.
+const BLOCK: u64 = 4096;
 
 /// In bytes.
 #[derive(Debug, Clone, Copy)]
@@ -25,8 +27,6 @@ pub struct Limits {
     pub size: u64,
     /// What must stay free on the disk.
     pub reserve: u64,
-    /// What [`Blobs::trim`] leaves.
-    pub kept: u64,
 }
 
 impl Limits {
@@ -131,19 +131,21 @@ impl Blobs {
         Ok((file, size))
     }
 
-    /// Removes the least recently used, down to the limit.
-    pub fn trim(&self) {
+    /// Keeps the most recently used that fit in `room` bytes, and removes the others. Returns the room that is left.
+    /// A file that is still being written takes room, but is not removed.
+    pub fn trim(&self, mut room: u64) -> u64 {
         let all = std::fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        let whole = all.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-        let mut all: Vec<_> = whole.filter_map(|entry| Some((entry.metadata().ok()?, entry.path()))).collect();
+        let mut all: Vec<_> = all.filter_map(|entry| Some((entry.metadata().ok()?, entry.path()))).collect();
         all.sort_by_key(|(about, _)| std::cmp::Reverse(about.modified().ok()));
-        let mut total = 0;
         for (about, path) in all {
-            total += about.len().saturating_sub(SUM);
-            if total > self.limits.kept {
-                let _ = std::fs::remove_file(path); // Another build may have done so.
+            let size = about.len().next_multiple_of(BLOCK);
+            if size <= room || is_partial(&path) {
+                room = room.saturating_sub(size);
+            } else {
+                let _ = std::fs::remove_file(path); // A build may have just taken it.
             }
         }
+        room
     }
 
     /// Removes what nobody has used in this long from each folder in `top`, and returns how many. A build that has one
@@ -152,14 +154,17 @@ impl Blobs {
         let inside =
             |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let is_old = |path: &PathBuf| {
-            let is_partial = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-            let kept = if is_partial { Duration::from_secs(3600) } else { unused_for };
+            let kept = if is_partial(path) { Duration::from_secs(3600) } else { unused_for };
             path.metadata()
                 .and_then(|about| about.modified())
                 .is_ok_and(|time| time.elapsed().is_ok_and(|unused| unused >= kept))
         };
         inside(top.into()).flat_map(inside).filter(is_old).filter(|path| std::fs::remove_file(path).is_ok()).count()
     }
+}
+
+fn is_partial(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
 
 /// Only the last is short, since BLAKE3 is fastest on whole chunks.

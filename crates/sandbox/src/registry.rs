@@ -108,7 +108,7 @@ impl Shared {
 
 pub struct Sandboxes {
     pub(crate) shared: Arc<Shared>,
-    disks: Disks,
+    pub(crate) disks: Disks,
     /// Shared while a named snapshot is being copied from.
     pub(crate) snapshots: Arc<RwLock<()>>,
     /// Held while spares are being made. It has the keys of those that have failed lately, and when.

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use crate::quota::ledger::bytes_in;
 use crate::{Error, Sandbox, Sandboxes, Snapshot, SnapshotSpec, Spec, layout};
 
 /// A stored format: add fields with defaults, and change none.
@@ -51,6 +52,28 @@ impl Sandboxes {
             }
         }
         Ok(())
+    }
+
+    /// Keeps the owner's most recently used seeds that fit in `room` bytes, and removes the others. Returns the room
+    /// that is left.
+    pub async fn trim_seeds(&self, owner: &str, mut room: u64) -> Result<u64, Error> {
+        let mut seeds = self.snapshots(owner).await?;
+        seeds.retain(|snapshot| snapshot.spec.seed.is_some());
+        seeds.sort_by_cached_key(|seed| {
+            let used = std::fs::metadata(self.snapshot_folder(&seed.id)).and_then(|about| about.modified());
+            std::cmp::Reverse(used.ok())
+        });
+        for seed in &seeds {
+            let size = bytes_in(&[self.snapshot_folder(&seed.id)]);
+            // Without its template it is of no use, and its link would keep that template's disk from being counted.
+            let has_template = self.disks.path(&seed.spec.spec.template_digest).exists();
+            if has_template && size <= room {
+                room -= size;
+            } else {
+                self.delete_snapshot(seed).await?;
+            }
+        }
+        Ok(room)
     }
 
     /// Removes every user's that no sandbox has started from in this long. Returns how many.

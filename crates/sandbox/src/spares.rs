@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::layout::{self, RAM};
+use crate::quota::ledger::bytes_in;
 use crate::registry::{self, Shared};
 use crate::{Error, Lease, Sandbox, Sandboxes, Spec, State};
 
@@ -152,6 +153,11 @@ impl Sandboxes {
         if failures.contains_key(&key) {
             return Ok(false);
         }
+        // A spare that does not fit in its owner's quota would be removed as soon as it was made.
+        let room = self.shared.disk_room(&order.owner).await?;
+        if room.is_some_and(|room| (room >> 20) < order.spec.ram_mib) {
+            return Ok(false);
+        }
         let stocked = self.shared.spares().iter().filter(|spare| spare.about.key == key).count();
         for _ in stocked..self.shared.settings.spares {
             let started = Instant::now();
@@ -254,6 +260,19 @@ impl Sandboxes {
     /// For when nothing more will be made for that purpose.
     pub fn remove_spares(&self, owner: &str, purpose: &str) {
         self.remove_spares_where(|about| about.owner == owner && about.purpose == purpose);
+    }
+
+    /// Keeps the owner's newest spares that fit in `room` bytes, and removes the others. Returns the room that is left.
+    pub fn trim_spares(&self, owner: &str, mut room: u64) -> u64 {
+        for spare in self.shared.spares().iter().filter(|spare| spare.about.owner == owner) {
+            let size = bytes_in(std::slice::from_ref(&spare.folder));
+            if size <= room {
+                room -= size;
+            } else {
+                self.shared.remove_spare(&spare.folder);
+            }
+        }
+        room
     }
 
     fn remove_spares_where(&self, is_unwanted: impl Fn(&About) -> bool) {

@@ -6,6 +6,7 @@ mod app;
 mod auth;
 mod backup;
 mod ballast;
+mod caches;
 mod cleanup;
 mod config;
 mod connect;

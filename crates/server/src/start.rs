@@ -36,7 +36,7 @@ use crate::machines::Machines;
 use crate::memory::{Clerk, Summaries};
 use crate::previews::Listeners;
 use crate::storage::Storage;
-use crate::{App, Parts, cleanup, quotas, routes, tools};
+use crate::{App, Parts, caches, cleanup, quotas, routes, tools};
 
 const DEFAULT_PORT: u16 = 7420;
 /// A push must name someone to contact.
@@ -182,7 +182,6 @@ impl Server {
             .await?,
         );
         let limits = dormouse_templates::Limits {
-            kept: u64::MAX,
             size: config.templates.max_size.unwrap_or(DEFAULT_TEMPLATE_MIB) << 20,
             reserve: config.limits.disk_reserve.unwrap_or(DEFAULT_CACHE_RESERVE_MIB) << 20,
         };
@@ -293,6 +292,7 @@ impl Server {
         chores.spawn(crate::memory::tend_unsaved(app.clone()));
         chores.spawn(ballast::keep_ballast(app.clone()));
         chores.spawn(cleanup::keep_clean(app.clone()));
+        chores.spawn(caches::keep_within_quotas(app.clone()));
         let ending = tokio::select! {
             () = app.shutdown.notified() => Ending::Stopped,
             _ = terminate.recv() => Ending::Stopped,

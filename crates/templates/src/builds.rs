@@ -97,14 +97,33 @@ impl Builds {
         self.queues().get(owner).map(|queue| queue.under_way.clone()).unwrap_or_default()
     }
 
-    /// It has a folder for each user.
+    /// It has two folders for each user: one of layers, and one of uploads.
     fn layers(&self) -> PathBuf {
         self.home.cache.join("layers")
     }
 
-    pub(crate) fn blobs(&self, owner: &str) -> Blobs {
+    fn limits_of(&self, owner: &str) -> Limits {
         let quota = self.sandboxes.quota_of(owner).disk_mib.map_or(u64::MAX, |mib| mib.saturating_mul(1 << 20));
-        Blobs::new(self.layers().join(owner), Limits { size: self.limits.size.min(quota), kept: quota, ..self.limits })
+        Limits { size: self.limits.size.min(quota), ..self.limits }
+    }
+
+    pub(crate) fn blobs(&self, owner: &str) -> Blobs {
+        Blobs::new(self.layers().join(owner), self.limits_of(owner))
+    }
+
+    /// Uploads are kept apart from layers, so that a layer never takes the room of an upload that a build still needs.
+    pub(crate) fn uploads(&self, owner: &str) -> Blobs {
+        Blobs::new(self.layers().join(format!("{owner}.uploads")), self.limits_of(owner))
+    }
+
+    /// Removes the owner's uploads that do not fit in `room` bytes, and returns the room that is left. It blocks.
+    pub fn trim_uploads(&self, owner: &str, room: u64) -> u64 {
+        self.uploads(owner).trim(room)
+    }
+
+    /// Removes the owner's cached layers that do not fit in `room` bytes. It blocks.
+    pub fn trim_layers(&self, owner: &str, room: u64) {
+        self.blobs(owner).trim(room);
     }
 
     /// Removes the cached layers and uploads that nobody has used in this long, and returns how many. It blocks.
@@ -117,18 +136,21 @@ impl Builds {
 
     /// The file that a client on this machine has linked in place of an upload.
     pub(crate) fn lent(&self, owner: &str, hash: &str) -> Option<Lent> {
-        Lent::open(&self.home.lent_file(hash)?, &self.blobs(owner).limits)
+        Lent::open(&self.home.lent_file(hash)?, &self.limits_of(owner))
     }
 
     /// It blocks.
     pub fn has_upload(&self, owner: &str, hash: &str) -> bool {
-        self.lent(owner, hash).is_some() || self.blobs(owner).get(&build::upload_key(hash)).is_some()
+        self.lent(owner, hash).is_some() || self.uploads(owner).get(&build::upload_key(hash)).is_some()
     }
 
-    /// It blocks.
-    pub fn keep_upload(&self, owner: &str, hash: &str, tar: impl Read) -> Result<(), Error> {
-        let blobs = self.blobs(owner);
-        let kept = blobs.put(Some(&build::upload_key(hash)), tar).inspect(|_| blobs.trim());
+    /// `room` is what is left of the owner's quota, if they have one. It blocks.
+    pub fn keep_upload(&self, owner: &str, hash: &str, tar: impl Read, room: Option<u64>) -> Result<(), Error> {
+        let room = room.unwrap_or(u64::MAX);
+        let mut uploads = self.uploads(owner);
+        uploads.limits.size = uploads.limits.size.min(room);
+        let kept = uploads.put(Some(&build::upload_key(hash)), tar);
+        uploads.trim(room);
         kept.map(drop).map_err(|error| Error::Invalid(format!("cannot take the upload: {error:#}")))
     }
 

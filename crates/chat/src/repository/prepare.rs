@@ -174,7 +174,13 @@ impl Chats {
         }
         let (spec, owner) = (self.recipe(&mut turn.chat).await?, turn.chat.owner.clone());
         let (sandbox, stage) = match self.sandboxes.find_seed(&owner, seed, &spec).await? {
-            Some(snapshot) => (self.sandboxes.create_from_seed(&snapshot, spec).await?, Stage::Branch),
+            Some(snapshot) => match self.sandboxes.create_from_seed(&snapshot, spec.clone()).await {
+                // The seed has just been removed, to make room in the owner's quota.
+                Err(dormouse_sandbox::Error::Missing(_)) => {
+                    (self.sandboxes.create(&owner, None, spec).await?, Stage::Clone)
+                }
+                created => (created?, Stage::Branch),
+            },
             None => (self.sandboxes.create(&owner, None, spec).await?, Stage::Clone),
         };
         if !std::mem::replace(&mut turn.chat.sandbox, sandbox.id.clone()).is_empty() {

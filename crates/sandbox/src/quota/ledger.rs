@@ -171,7 +171,10 @@ impl Shared {
         let logs: Vec<_> = sandboxes.iter().map(|sandbox| self.settings.folder_of_audit(&sandbox.id)).collect();
         let mut folders: Vec<_> = sandboxes.iter().map(|sandbox| sandbox.folder.clone()).collect();
         for snapshot in self.store.snapshots::<SnapshotSpec>(Some(owner)).await? {
-            folders.push(self.settings.folder_of_snapshot(&snapshot.id));
+            // A seed is a cache: it is removed when its room is needed.
+            if snapshot.spec.seed.is_none() {
+                folders.push(self.settings.folder_of_snapshot(&snapshot.id));
+            }
         }
         folders.extend(self.shapes.started_from(&templates));
         let machines = crate::blocking(move || {

@@ -127,6 +127,11 @@ impl Sandboxes {
         }
     }
 
+    pub fn owners_with_disk_quota(&self) -> Vec<String> {
+        let book = self.shared.quotas.book();
+        book.by_owner.iter().filter(|(_, quota)| quota.disk_mib.is_some()).map(|(owner, _)| owner.clone()).collect()
+    }
+
     pub fn quota_of(&self, owner: &str) -> Quota {
         self.shared.quotas.of(owner)
     }

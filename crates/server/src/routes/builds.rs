@@ -126,8 +126,9 @@ async fn put_upload(
     cutoff.arm(&revoked);
     app.sandboxes.check_room(&owner, 0).await?;
     let _turn = app.creating.take(owner.clone()).await;
+    let room = app.sandboxes.disk_room(&owner).await?;
     let tar = read_ahead(body);
-    Ok(blocking(move || app.builds.keep_upload(&owner, &hash, tar)).await??)
+    Ok(blocking(move || app.builds.keep_upload(&owner, &hash, tar, room)).await??)
 }
 
 /// Receives the next chunks while a thread stores the last. Only the body's own end reads as the end.

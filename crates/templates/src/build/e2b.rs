@@ -92,8 +92,9 @@ impl Work {
                 ran.with_context(|| format!("failed to run command '{command}'"))
             }
             ("COPY", [source, destination, ..]) => {
-                let tar = step.files_hash.as_ref().and_then(|hash| self.blobs.get(&upload_key(hash)));
-                let files = Tree::of(&tar.with_context(|| format!("the files of `{source}` have not been uploaded"))?);
+                let tar = step.files_hash.as_ref().and_then(|hash| self.uploads.get(&upload_key(hash)));
+                let missing = || format!("the files of `{source}` have not been uploaded, or no longer fit your quota");
+                let files = Tree::of(&tar.with_context(missing)?);
                 let files = files.with_context(|| format!("cannot use the upload of `{source}`"))?;
                 // The SDK has sent only what a pattern matches, so all that is in the folder where it starts is meant.
                 let fixed: Vec<_> = source.split('/').take_while(|part| !part.contains(['*', '?', '[', '{'])).collect();

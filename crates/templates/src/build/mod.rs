@@ -40,6 +40,7 @@ pub struct Work {
     login: Option<Login>,
     log: Arc<Log>,
     blobs: Blobs,
+    uploads: Blobs,
     /// By the upload that each stands in for.
     lent: RefCell<HashMap<String, Lent>>,
     /// The one that the next disk is made of.
@@ -167,6 +168,7 @@ impl Work {
         let own = uploads.filter(|hash| hash.starts_with(&id.replace('-', "")));
         Self {
             blobs: builds.blobs(owner),
+            uploads: builds.uploads(owner),
             lent: RefCell::new(own.filter_map(|hash| Some((hash.clone(), builds.lent(owner, hash)?))).collect()),
             reading: Cell::new(None),
             is_makeshift: Cell::new(false),
@@ -186,7 +188,6 @@ impl Work {
     pub fn make(&self, recipe: &Recipe) -> Result<TemplateSpec, Reason> {
         // That a file was being written says more than what was then wrong with it.
         let made = self.build(recipe).or_else(|error| self.finish_reading().and(Err(error)));
-        self.blobs.trim();
         let stopped = || anyhow::anyhow!("the build was cancelled, or ran for over {} hours", LONGEST.as_secs() / 3600);
         let made = if self.stop.is_cancelled() { Err(stopped()) } else { made };
         made.map_err(|error| Reason {
@@ -210,7 +211,7 @@ impl Work {
 
     /// Uses it up. With it comes a key that no other content has: its digest, or a name that only this build can use.
     fn upload(&self, hash: &str) -> Option<(Data, String)> {
-        let Some(lent) = self.lent.borrow_mut().remove(hash) else { return self.blobs.take(&upload_key(hash)) };
+        let Some(lent) = self.lent.borrow_mut().remove(hash) else { return self.uploads.take(&upload_key(hash)) };
         let data = lent.data();
         self.reading.set(Some(lent));
         Some((data, format!("lent {hash}")))
@@ -227,7 +228,9 @@ impl Work {
 
     fn files(&self, recipe: &Recipe) -> anyhow::Result<Made> {
         let Some(ours) = &recipe.dormouse else { return self.follow_steps(recipe) };
-        let upload = |hash: &String| self.upload(hash).context("the build's files have not been uploaded");
+        let upload = |hash: &String| {
+            self.upload(hash).context("the build's files have not been uploaded, or no longer fit your quota")
+        };
         match (&ours.dockerfile, ours.files.as_ref().map(upload).transpose()?) {
             (Some(text), context) => self.follow_dockerfile(text, context.map(|(tar, _)| tar), ours),
             (None, Some((tar, sum))) => {

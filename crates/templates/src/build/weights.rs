@@ -53,7 +53,10 @@ impl Work {
                 self.take_from_hub(&name.parse()?).with_context(|| format!("cannot get `{name}`"))?
             }
             Source::Upload { name, files } => {
-                vec![(name.clone(), self.upload(files).context("the weights have not been uploaded")?.0)]
+                vec![(
+                    name.clone(),
+                    self.upload(files).context("the weights have not been uploaded, or no longer fit your quota")?.0,
+                )]
             }
         };
         let mut tree = Tree::default();

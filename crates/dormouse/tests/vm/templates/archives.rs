@@ -1,12 +1,14 @@
 //! Layers and archives.
 
+use std::io::Read;
+
 use serde_json::json;
 use tar::EntryType;
 
 use super::{build, names, sh};
-use crate::support::host::Ran;
+use crate::support::host::{Ran, give};
 use crate::support::images::{Layer, Shelf, busybox, docker_archive, gzip};
-use crate::support::{Host, assert_has};
+use crate::support::{Host, assert_has, eventually};
 
 /// Version 2 of the attribute, with three capabilities permitted and effective. One byte of it is a line break.
 const CAPABILITIES: [u8; 20] = [1, 0, 0, 2, 0x0A, 0x04, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
@@ -149,4 +151,21 @@ fn a_users_own_tag_hides_no_other_and_their_quota_bounds_their_builds() {
     host.run(&["user", "quota", "other", "--disk", "64M"]).ok();
     host.write("large.tar.gz", gzip(&Layer::new().file("zeros", vec![0; 65 << 20]).tar()));
     as_other(&["template", "build", "large", "--from", "large.tar.gz"]).fails("quota");
+
+    // The cache of layers has only the room that the user's own things leave.
+    let mut noise = vec![0; 5 << 20];
+    std::fs::File::open("/dev/urandom").unwrap().read_exact(&mut noise).unwrap();
+    host.write("dense.tar", Layer::new().file("noise", noise).tar());
+    as_other(&["template", "build", "dense", "--from", "dense.tar"]).ok();
+    let layers = host.cache.join("layers");
+    let cache = layers.join(host.json(&["user", "ls"])[1]["id"].as_str().unwrap());
+    std::fs::create_dir_all(&cache).unwrap();
+    give(&layers);
+    give(&cache);
+    let large = host.write(cache.join("large"), vec![1u8; 5 << 20]);
+    let small = host.write(cache.join("small"), vec![1u8; 1 << 20]);
+    host.run(&["user", "quota", "other", "--disk", "9M"]).ok();
+    eventually("the layer that does not fit to go", || (!large.exists()).then_some(()));
+    assert!(small.exists());
+    assert_eq!(host.json(&["user", "ls"])[1]["quota"]["used"]["disk_mib"], 5);
 }
