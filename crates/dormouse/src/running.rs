@@ -7,7 +7,7 @@ use dormouse_api::home::Home;
 use dormouse_api::host::{Https, ServerStatus};
 
 use crate::arguments::Format;
-use crate::client::{Client, variable};
+use crate::client::{Client, refused_with, variable};
 use crate::output::{self, line, note};
 
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -27,17 +27,40 @@ pub async fn wait_until(what: &str, done: impl AsyncFn() -> anyhow::Result<bool>
 pub async fn down() -> anyhow::Result<()> {
     let home = Home::from_env()?;
     if variable("DORMOUSE_URL").is_none() && !home.is_locked()? {
+        #[cfg(feature = "server")]
+        check_nothing_runs(&home)?;
         note(format_args!("no server is running on {}", home.root.display()));
         return Ok(());
     }
     let client = Client::find()?;
     let is_local = home.address().ok().flatten().is_some_and(|address| address.url == client.url());
-    client.post("/api/v1/shutdown", &()).await?;
-    if !is_local {
-        note("the server is putting its sandboxes to sleep, and will then stop");
-        return Ok(());
+    let answer = tokio::time::timeout(PATIENCE, client.post("/api/v1/shutdown", &())).await;
+    let Ok(answer) = answer else {
+        bail!("the server did not stop within {} s; see its log", PATIENCE.as_secs());
+    };
+    // After a 409, which names the sandboxes that have not stopped cleanly, the server stops all the same.
+    let is_stopping = match &answer {
+        Ok(_) => true,
+        Err(error) => refused_with(error, reqwest::StatusCode::CONFLICT),
+    };
+    if is_stopping && is_local {
+        wait_until("stop", async || Ok(!home.is_locked()?)).await?;
     }
-    wait_until("stop", async || Ok(!home.is_locked()?)).await
+    answer.map(drop)
+}
+
+/// For a home with no server. Machines outlive one that has crashed, or that has stopped on a full disk.
+#[cfg(feature = "server")]
+fn check_nothing_runs(home: &Home) -> anyhow::Result<()> {
+    let running = dormouse_server::running_sandboxes(home);
+    ensure!(
+        running.is_empty(),
+        "no server is running on {}, but an earlier one has left these sandboxes running: {}; to stop them, free some \
+         space if the disk is full, then run `dormouse up` and `dormouse down`",
+        home.root.display(),
+        running.join(", ")
+    );
+    Ok(())
 }
 
 pub async fn reload(client: &Client) -> anyhow::Result<()> {

@@ -29,6 +29,8 @@ use crate::{
 
 /// How many sandboxes save their RAM at once when the server stops.
 const SLEEP_AT_ONCE: usize = 16;
+/// How long a shutdown waits for a sandbox that is paused for want of disk. A stall outlasts its cause by up to 1.25 s.
+const STALL_PATIENCE: Duration = Duration::from_secs(2);
 const RISING_MS: i64 = 3_600_000;
 
 pub struct Settings {
@@ -383,19 +385,18 @@ impl Sandboxes {
     }
 
     /// Puts every sandbox to sleep. One that cannot flush for want of disk is left for the next server to adopt.
-    pub async fn shut_down(&self) {
+    /// Returns a line for the operator about each that has not stopped cleanly.
+    pub async fn shut_down(&self) -> Vec<String> {
         self.shared.closing.send_replace(true);
-        let (busy, idle): (Vec<_>, _) = self.shared.everyone().into_iter().partition(|one| *one.leases.borrow() > 0);
-        let stop = async |sandbox: Arc<Sandbox>| {
-            if let Err(error @ Error::Stalled) = sandbox.ask(Request::Shutdown).await {
-                tracing::warn!("sandbox {} is left running: {error}", sandbox.id);
-            }
-        };
+        let (busy, idle): (Vec<_>, Vec<_>) =
+            self.shared.everyone().into_iter().partition(|one| *one.leases.borrow() > 0);
         // Those with work spend most of their time waiting for it.
-        let [busy, idle] = [(busy, None), (idle, Some(SLEEP_AT_ONCE))]
-            .map(|(some, at_once)| futures_util::stream::iter(some).for_each_concurrent(at_once, stop));
-        tokio::join!(busy, idle, self.shared.shapes.pool.drain(None), self.shared.shapes.settle());
+        let busy = futures_util::future::join_all(busy.into_iter().map(stop));
+        let idle = futures_util::stream::iter(idle).map(stop).buffer_unordered(SLEEP_AT_ONCE).collect::<Vec<_>>();
+        let (busy, idle, ..) =
+            tokio::join!(busy, idle, self.shared.shapes.pool.drain(None), self.shared.shapes.settle());
         self.flush_audit().await;
+        busy.into_iter().chain(idle).flatten().collect()
     }
 
     /// All that a server must do before it leaves its machines running for the next one.
@@ -404,4 +405,43 @@ impl Sandboxes {
             sandbox.audit.flush().await;
         }
     }
+}
+
+/// Stops a sandbox for a shutdown. If that does not go cleanly, returns its name with the cause and the next step.
+async fn stop(sandbox: Arc<Sandbox>) -> Option<String> {
+    let was_awake = sandbox.status().state == State::Awake;
+    let mut stopped = sandbox.ask(Request::Shutdown).await.map(drop);
+    let is_stalled = matches!(stopped, Err(Error::Stalled));
+    if is_stalled && tokio::time::timeout(STALL_PATIENCE, sandbox.unstalled()).await.is_ok() {
+        stopped = sandbox.ask(Request::Shutdown).await.map(drop);
+    }
+    // A disk that is about to be deleted needs no flush, and so no room.
+    let is_disposable = sandbox.spec.throwaway && !sandbox.may_have_unsaved_memory();
+    let is_doomed = *sandbox.doomed.borrow();
+    if stopped.is_err() && (is_disposable || is_doomed) {
+        stopped = sandbox.delete().await;
+    }
+
+    let status = sandbox.status();
+    let what = match stopped {
+        Err(Error::Stalled) if status.vmm_pid.is_some() => {
+            "is left running, with nothing lost: the host's disk is full or down to its reserve, so it cannot write out \
+             its files; free some space, then run `dormouse up` and `dormouse down`"
+                .to_owned()
+        }
+        Err(error) if status.vmm_pid.is_some() => {
+            format!("is left running: {error}; to try again, run `dormouse up` and `dormouse down`")
+        }
+        _ if was_awake && status.state == State::Failed => {
+            let failure = status.failure.unwrap_or_default();
+            format!("has stopped, but keeps only the files that it had synced: {failure}; it boots at its next use")
+        }
+        _ => return None,
+    };
+    let line = match &sandbox.name {
+        Some(name) => format!("sandbox `{name}` ({}) {what}", sandbox.id),
+        None => format!("sandbox {} {what}", sandbox.id),
+    };
+    tracing::warn!("{line}");
+    Some(line)
 }

@@ -28,6 +28,8 @@ const SLICE: u64 = 256 << 10;
 const LOG_ROOM: u64 = 1 << 20;
 /// The ballast grows back only if this much stays free.
 const SPARE: u64 = 8 << 20;
+/// What a shutdown leaves of the ballast, for the next start.
+const KEPT_AT_SHUTDOWN: u64 = 16 << 20;
 const REGROW_EVERY: Duration = Duration::from_secs(5);
 /// Each try gives up twice as much as the one before.
 const TRIES: u32 = 6;
@@ -112,6 +114,16 @@ impl Ballast {
                 return;
             }
         }
+    }
+
+    /// On a full disk, frees room in which sandboxes can write out their files. Even an idle one writes to its journal.
+    pub fn provide_for_shutdown(&self) {
+        if self.free_bytes() >= SPARE {
+            return;
+        }
+        self.provide_for_database();
+        let size = self.home.join(FILE).metadata().map_or(0, |about| about.len());
+        self.give_up(size.saturating_sub(KEPT_AT_SHUTDOWN));
     }
 
     /// Makes room after a failed try, counting from 0. Returns whether another is worth it.

@@ -93,7 +93,16 @@ struct Parts {
     no_firecracker: Option<String>,
     notices: Vec<String>,
     shutdown: Notify,
+    /// Set once a shutdown has dealt with every sandbox: a line about each that has not stopped cleanly.
+    shutdown_report: tokio::sync::watch::Sender<Option<Vec<String>>>,
     reload: Notify,
+}
+
+/// The ids of the home's sandboxes whose machines are running, whether or not a server is.
+pub fn running_sandboxes(home: &Home) -> Vec<String> {
+    let folders = std::fs::read_dir(home.root.join("sandboxes")).into_iter().flatten().flatten();
+    let running = folders.filter(|folder| dormouse_vmm::is_running(&folder.path()));
+    running.map(|folder| folder.file_name().to_string_lossy().into_owned()).collect()
 }
 
 impl Parts {

@@ -246,6 +246,7 @@ impl Server {
             no_firecracker,
             notices,
             shutdown: Default::default(),
+            shutdown_report: tokio::sync::watch::Sender::new(None),
             reload: Default::default(),
         });
         app.preview_links.load(&app).await?;
@@ -300,6 +301,9 @@ impl Server {
             () = app.reload.notified() => Ending::Reload,
         };
         drop(chores);
+        if ending == Ending::Stopped {
+            app.ballast.provide_for_shutdown();
+        }
         app.browsers.shut_down().await;
         if ending == Ending::Reload {
             tracing::info!("reloading, with every sandbox left as it is");
@@ -312,7 +316,8 @@ impl Server {
         }
         tracing::info!("putting every sandbox to sleep");
         // Requests are still answered, since work in progress needs them in order to finish.
-        app.sandboxes.shut_down().await;
+        let report = app.sandboxes.shut_down().await;
+        app.shutdown_report.send_replace(Some(report));
         app.chats.wind_down().await;
         let _ = tokio::time::timeout(LAST_MIRRORS, app.memories.flush()).await; // The next start does the rest.
         drop(stop);

@@ -181,6 +181,16 @@ pub async fn adopt(folder: &Path) -> Result<Option<Machine>, Error> {
     }))
 }
 
+/// Whether a machine runs in `folder`. Unlike [`adopt`] it changes nothing, so it needs no lock on the home.
+pub fn is_running(folder: &Path) -> bool {
+    let Ok(pid) = std::fs::read_to_string(folder.join(launch::PID_FILE)) else { return false };
+    let record = launch::Record::read(folder);
+    match &record.container {
+        Some(traces) => pid.trim().parse::<u32>().is_ok_and(|pid| usage_of(pid).is_some() && traces.cgroup.holds(pid)),
+        None => process::Process::find(&pid, &[folder, &folder.join(record.workplace())]).is_some(),
+    }
+}
+
 /// The first two numbers of the version in `text`.
 fn major_minor(text: &str) -> Option<(u32, u32)> {
     text.split_whitespace().find_map(|word| {

@@ -60,11 +60,20 @@ fn a_fast_writer_waits_for_room_and_loses_nothing() {
     assert!(writer.wait().unwrap().success());
     check_files_after_a_cold_boot(&host);
 
-    // A sandbox that waits for room can be deleted, which is one way to make some.
+    // `down` cannot stop a sandbox that waits for room, and says so each time.
+    let id = host.sandbox("box")["id"].as_str().unwrap().to_owned();
+    let vmm = host.vmm_pid("box");
     let mut writer = held_back(&host, "head -c 60M /dev/zero >more; sync -f more");
     host.fill_disk();
     drop(writer.stdin.take());
     wait_for_stall(&mut writer);
+    host.run(&["down"])
+        .fails(&format!("sandbox `box` ({id}) is left running, with nothing lost: the host's disk is full"));
+    host.run(&["down"]).fails(&format!("left these sandboxes running: {id}"));
+    host.up();
+    assert_eq!(host.vmm_pid("box"), vmm);
+
+    // It can be deleted, which is one way to make room.
     host.run(&["rm", "box"]).ok();
     assert!(!writer.wait().unwrap().success());
     eventually("its room to be free", || (host.free_bytes() > 50 << 20).then_some(()));

@@ -99,8 +99,18 @@ async fn get_status(_: Caller, State(app): State<App>) -> Json<ServerStatus> {
 }
 
 /// Puts every sandbox to sleep and stops the server. Operator only.
-#[utoipa::path(post, path = "/api/v1/shutdown", responses((status = 202, description = "It has begun")))]
-async fn shut_down(_: Operator, State(app): State<App>) -> StatusCode {
+#[utoipa::path(post, path = "/api/v1/shutdown", responses(
+    (status = 202, description = "Every sandbox has stopped, and the server is about to"),
+    (status = 409, description = "The server stops, but the sandboxes that the message names have not stopped cleanly")))]
+async fn shut_down(_: Operator, State(app): State<App>) -> Result<StatusCode> {
+    let mut reports = app.shutdown_report.subscribe();
     app.shutdown.notify_one();
-    StatusCode::ACCEPTED
+    let _ = reports.wait_for(|report| report.is_some()).await; // `app` holds the sender.
+    let report = reports.borrow().clone().unwrap_or_default();
+    if !report.is_empty() {
+        // Not 507, which would be tried again at the ballast's cost.
+        let message = format!("the server stops, but not every sandbox has stopped cleanly:\n{}", report.join("\n"));
+        return Err(Error::new(StatusCode::CONFLICT, message));
+    }
+    Ok(StatusCode::ACCEPTED)
 }
