@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::watch;
 
+use crate::acp::blocks::Blocks;
 use crate::builtin::Progress;
 use crate::latest::MAX_LATEST;
 use crate::repository::Preparation;
@@ -52,6 +53,8 @@ pub struct Cursor {
     draft: Draft,
     /// The harness's id for the last message that it has declared whole, which a retry therefore does not repeat.
     pub finished_message: Option<String>,
+    /// Whether Claude Code is in the middle of a block of its answer.
+    pub blocks: Blocks,
     /// What the harness has said of a failure of this turn, which it may yet report as a normal end.
     pub failure: Option<String>,
     /// The bytes of events and steps that this turn has stored.
@@ -269,6 +272,7 @@ impl<'a> Turn<'a> {
         (self.cursor.turn, self.cursor.delivered) = (None, false);
         self.cursor.failure = None;
         self.cursor.finished_message = None;
+        self.cursor.blocks = Blocks::default();
         self.cursor.progress.end_turn();
         self.keep_draft();
         self.commit_with(Some(Outcome::Expired), Some(ending)).await

@@ -3,6 +3,7 @@
 //! The harness stays resident between turns. We offer it no file or terminal methods: it has the sandbox.
 
 mod ahead;
+pub(crate) mod blocks;
 pub(crate) mod diff;
 mod prompt;
 mod session;

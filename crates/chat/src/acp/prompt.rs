@@ -13,6 +13,7 @@ use percent_encoding::{AsciiSet, CONTROLS};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
 
+use super::blocks::Chunk;
 use super::signals::{self, Signal};
 use super::wire::{self, Message, Wire, process};
 use super::{Trouble, translate};
@@ -189,7 +190,7 @@ impl Prompt {
         }
         match signals::read(method, params) {
             Some(Signal::Retrying) => turn.discard_draft(),
-            Some(Signal::Confirmed) => turn.keep_draft(),
+            Some(Signal::BlockFinished) => self.finish_block(turn, &params["message"]["message"]),
             Some(Signal::MessageFinished) => {
                 turn.cursor.finished_message = params["messageId"].as_str().map(|id| clip(id, MAX_MESSAGE_ID));
             }
@@ -203,6 +204,17 @@ impl Prompt {
         Ok(())
     }
 
+    fn finish_block(&mut self, turn: &mut Turn<'_>, message: &Value) {
+        let finished = turn.cursor.blocks.finish(message);
+        if finished.replaces_draft {
+            turn.discard_draft();
+        }
+        for event in finished.words {
+            self.begin(turn, event);
+        }
+        turn.keep_draft();
+    }
+
     async fn update(&mut self, turn: &mut Turn<'_>, update: &Value) -> Result<(), Trouble> {
         let is_text = update["sessionUpdate"] == "agent_message_chunk";
         // Codex sends the cause of a failure as if the model had said it.
@@ -210,6 +222,11 @@ impl Prompt {
             cause.push_str(update["content"]["text"].as_str().unwrap_or_default());
             *cause = clip(cause, MAX_FAILURE);
             return Ok(());
+        }
+        match turn.cursor.blocks.stream(update) {
+            Chunk::Take => {}
+            Chunk::TakeInstead => turn.discard_draft(),
+            Chunk::Skip => return Ok(()),
         }
         if let Some(id) = update["messageId"].as_str() {
             turn.enter_message(&clip(id, MAX_MESSAGE_ID), is_text);

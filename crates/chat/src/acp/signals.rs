@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 pub enum Signal {
     /// The model's reply broke off, and the harness is asking again.
     Retrying,
-    /// The harness has all that the model has said so far, and will not ask for it again.
-    Confirmed,
+    /// Claude Code has a whole block of a message, which the notification holds, and will not ask for it again.
+    BlockFinished,
     /// The message with the notification's `messageId` is whole. This may come before the last of its text does.
     MessageFinished,
     /// The turn has failed, whatever the answer to the prompt will say.
@@ -41,7 +41,7 @@ fn from_claude_code(message: &Value) -> Option<Signal> {
     } else if is_dropped_connection {
         Some(Signal::Retrying)
     } else if message["type"] == "assistant" {
-        Some(Signal::Confirmed)
+        Some(Signal::BlockFinished)
     } else {
         None
     }
@@ -78,7 +78,7 @@ mod tests {
         let signal = |message: Value| read("_claude/sdkMessage", &json!({"message": message}));
         assert_eq!(signal(json!({"subtype": "api_retry", "error_status": null})), Some(Signal::Retrying));
         assert_eq!(signal(json!({"subtype": "api_retry", "error_status": 429})), None);
-        assert_eq!(signal(json!({"type": "assistant", "parent_tool_use_id": null})), Some(Signal::Confirmed));
+        assert_eq!(signal(json!({"type": "assistant", "parent_tool_use_id": null})), Some(Signal::BlockFinished));
         assert_eq!(signal(json!({"type": "assistant", "parent_tool_use_id": "call"})), None);
     }
 }

@@ -111,6 +111,19 @@ fn a_discarded_answer_is_left_out_of_the_history_for_a_new_session() {
 }
 
 #[test]
+fn an_answer_without_streaming_replaces_the_half_from_before_a_reload() {
+    let host = host();
+    let chat = Chat::new(&host, "agent");
+    let turn = chat.send("fall back");
+    wait_until("half an answer", || chat.events().iter().any(|event| event["text"] == "half"));
+    host.run(&["reload"]).ok();
+    chat.sh("touch go");
+    let turn = chat.finish(turn);
+    assert_eq!(turn.answer(), "half and half!");
+    assert!(turn.0.iter().any(|event| event["type"] == "answer_discarded"), "{turn:#?}");
+}
+
+#[test]
 fn a_finished_message_stays_when_the_reply_breaks_off_after_it() {
     let host = host();
     assert_eq!(Chat::new(&host, "agent").say("stumble between messages").answer(), "kept whole");

@@ -226,6 +226,17 @@ fn claude_codes_half_answer_is_discarded_after_a_reload() {
 
 #[test]
 #[ignore = "slow: run it with `make test-full`"]
+fn claude_codes_half_answer_is_discarded_when_it_asks_again_without_a_signal() {
+    let host = Host::stopped("");
+    let _origin = CLAUDE_CODE.set_up(&host, 0);
+    let chat = Chat::new(&host, "agent");
+    assert_eq!(chat.say("CUE-overload").answer(), "Not streamed.");
+    assert_eq!(chat.say("CUE-repeat").answer(), "Half of an answer, and the rest.");
+    assert_eq!(chat.say("CUE-think").answer(), "Still here.");
+}
+
+#[test]
+#[ignore = "slow: run it with `make test-full`"]
 fn opencodes_half_answer_is_discarded_after_a_reload() {
     OPENCODE.answers_once_across_a_reload();
 }

@@ -12,6 +12,9 @@ use super::origin::Seen;
 
 const WRITE: &str = "echo from-the-agent >/home/user/note.txt";
 const FIX: &str = "sed -i 's/a - b/a + b/' calc.py";
+const HALF: &str = "Half of an ans";
+/// Part of what Claude Code tells the model when it asks for the rest of a message that broke off.
+const RESUME: &str = "cut off mid-stream";
 
 enum Move {
     Say(&'static str),
@@ -23,12 +26,30 @@ enum Move {
 /// Answers by the last cue in the request, which holds the earlier messages too.
 pub fn answer(request: &Seen) -> Response {
     let body: Value = serde_json::from_str(&request.body).unwrap_or_default();
-    let cues = ["CUE-write", "CUE-fix", "CUE-again", "CUE-401", "CUE-429", "CUE-cut"];
+    let cues = [
+        "CUE-write",
+        "CUE-fix",
+        "CUE-again",
+        "CUE-401",
+        "CUE-429",
+        "CUE-cut",
+        "CUE-overload",
+        "CUE-repeat",
+        "CUE-think",
+    ];
     let cue = cues.into_iter().filter_map(|cue| Some((request.body.rfind(cue)?, cue))).max().map(|(_, cue)| cue);
     let refuse = |status: StatusCode| {
         (status, axum::Json(json!({"error": {"type": "scripted", "message": "refused by the script"}})))
     };
+    let is_anthropic = request.path == "/v1/messages";
     let next = match cue {
+        Some("CUE-overload") if is_anthropic => return overloaded_when_streaming(&body, "Not streamed."),
+        Some("CUE-repeat") if is_anthropic => {
+            return overloaded_when_streaming(&body, "Half of an answer, and the rest.");
+        }
+        Some("CUE-think") if is_anthropic && !request.body.contains(RESUME) => {
+            return overloaded_after_a_thought(&body);
+        }
         Some("CUE-401") => return refuse(StatusCode::UNAUTHORIZED).into_response(),
         Some("CUE-429") => return refuse(StatusCode::TOO_MANY_REQUESTS).into_response(),
         Some("CUE-write") if request.body.contains("call_write") => Move::Say("The note is written."),
@@ -57,12 +78,48 @@ pub fn stalling_once() -> impl Fn(&Seen) -> Response + Send + Sync + 'static {
         if !is_cued || has_stalled.swap(true, Ordering::SeqCst) {
             return answer(request);
         }
-        let half = Move::Say("Half of an ans");
+        let half = Move::Say(HALF);
         let body: Value = serde_json::from_str(&request.body).unwrap();
         let events = if is_openai { openai(&half) } else { anthropic(&half, &body) };
         let start = stream::iter([Ok::<_, std::io::Error>(as_event_stream(&events[..3]))]);
         ([("content-type", "text/event-stream")], Body::from_stream(start.chain(stream::pending()))).into_response()
     }
+}
+
+/// Fails in the middle of a streamed answer, and gives `whole` to a request without streaming.
+fn overloaded_when_streaming(request: &Value, whole: &str) -> Response {
+    let mut events = anthropic(&Move::Say(HALF), request);
+    if request["stream"] == true {
+        events.truncate(3);
+        events.push(overloaded());
+        return stream_events(&events, false);
+    }
+    let mut message = events[0]["message"].clone();
+    message["content"] = json!([{"type": "text", "text": whole}]);
+    message["stop_reason"] = json!("end_turn");
+    axum::Json(message).into_response()
+}
+
+/// Streams a whole thought, and fails in the middle of the text that follows it.
+fn overloaded_after_a_thought(request: &Value) -> Response {
+    let start =
+        |index: u8, block: Value| json!({"type": "content_block_start", "index": index, "content_block": block});
+    let delta = |index: u8, delta: Value| json!({"type": "content_block_delta", "index": index, "delta": delta});
+    let events = [
+        anthropic(&Move::Say(HALF), request).remove(0),
+        start(0, json!({"type": "thinking", "thinking": "", "signature": ""})),
+        delta(0, json!({"type": "thinking_delta", "thinking": "A thought."})),
+        delta(0, json!({"type": "signature_delta", "signature": "c2lnbmVk"})),
+        json!({"type": "content_block_stop", "index": 0}),
+        start(1, json!({"type": "text", "text": ""})),
+        delta(1, json!({"type": "text_delta", "text": HALF})),
+        overloaded(),
+    ];
+    stream_events(&events, false)
+}
+
+fn overloaded() -> Value {
+    json!({"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}})
 }
 
 fn as_event_stream(events: &[Value]) -> String {
