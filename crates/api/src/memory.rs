@@ -6,6 +6,7 @@ use utoipa::ToSchema;
 /// Names the end user that a request is for.
 pub const END_USER_HEADER: &str = "dormouse-user";
 /// On the answer to a delete, says that work in the sandbox's memory could not be saved and has been kept.
+/// When a local MCP server is removed or replaced, says where its files are kept.
 pub const NOTICE_HEADER: &str = "dormouse-notice";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use dormouse_api::memory::NOTICE_HEADER;
 use dormouse_api::tools::{
     AgentTool, Connection, NewConnection, NewMailAccount, OAuthClient, Offer, Skill, ToolCall, Verdict,
 };
@@ -28,6 +29,12 @@ fn path(name: &str) -> String {
 
 fn word(value: impl serde::Serialize) -> String {
     json!(value).as_str().unwrap_or_default().into()
+}
+
+fn print_notice(response: &reqwest::Response) {
+    if let Some(notice) = response.headers().get(NOTICE_HEADER) {
+        note(format_args!("note: {}", String::from_utf8_lossy(notice.as_bytes())));
+    }
 }
 
 async fn add(client: &Client, new: NewTool) -> anyhow::Result<()> {
@@ -67,7 +74,9 @@ async fn add(client: &Client, new: NewTool) -> anyhow::Result<()> {
         key,
         template,
     };
-    let added: Connection = client.send(client.request(Method::PUT, &path(&name)).json(&wanted)).await?.json().await?;
+    let response = client.send(client.request(Method::PUT, &path(&name)).json(&wanted)).await?;
+    print_notice(&response);
+    let added: Connection = response.json().await?;
     if let Some((dir, sandbox)) = dir.zip(added.sandbox) {
         copy::copy(client, dir.as_os_str(), format!("{sandbox}:server").as_ref(), None).await?;
     }
@@ -157,7 +166,7 @@ pub async fn tool(client: &Client, command: ToolCommand) -> Exit {
     match command {
         ToolCommand::Add(new) => add(client, *new).await?,
         ToolCommand::Connect { name } => connect(client, &name).await?,
-        ToolCommand::Rm { name } => client.delete(&path(&name)).await?,
+        ToolCommand::Rm { name } => print_notice(&client.send(client.request(Method::DELETE, &path(&name))).await?),
         ToolCommand::Allow(which) => set(which, Some(Verdict::Allow)).await?,
         ToolCommand::Ask(which) => set(which, Some(Verdict::Ask)).await?,
         ToolCommand::Deny(which) => set(which, Some(Verdict::Deny)).await?,

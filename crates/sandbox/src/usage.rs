@@ -44,7 +44,7 @@ impl Sandbox {
         self.history().cpu
     }
 
-    pub(crate) fn disk_used(&self) -> u64 {
+    pub fn disk_used(&self) -> u64 {
         layout::allocated(std::fs::metadata(self.folder.join(DISK)))
     }
 }

@@ -30,20 +30,22 @@ pub fn revoke_rules(rules: &mut ToolRules, namespace: &str) {
 
 impl Tools {
     /// Stores a connection in place of any of that name, without trying it. `allow` is `new.allow`, parsed.
+    /// If it replaces a local server, a notice says where that server's files are kept.
     pub async fn add_connection(
         &self,
         owner: &str,
         name: &str,
         new: NewConnection,
         allow: Vec<Rule>,
-    ) -> Result<api::Connection, Error> {
+    ) -> Result<(api::Connection, Option<String>), Error> {
         let replaces_built_in = self.builtin.iter().any(|own| own.name() == name);
         let added = self.connections.add(&*self.desk, owner, name, new, allow, replaces_built_in).await;
         self.withdraw_orphaned_questions(owner).await;
         added
     }
 
-    pub async fn remove_connection(&self, owner: &str, name: &str) -> Result<(), Error> {
+    /// For a local server, returns a notice that says where its files are kept.
+    pub async fn remove_connection(&self, owner: &str, name: &str) -> Result<Option<String>, Error> {
         let removed = self.connections.remove(&*self.desk, owner, name).await;
         self.withdraw_orphaned_questions(owner).await;
         removed

@@ -148,6 +148,7 @@ function Details({
     return (
       <Confirm title={`Disconnect ${shown.name}?`} verb="Disconnect" work={work} onClose={onClose}>
         Agents lose its tools at once, and its keys are deleted here. What you have allowed for it ends too.
+        {shown.sandbox ? ` Its files are kept, in a snapshot whose name starts with tool-${shown.name}.` : ""}
       </Confirm>
     );
   }

@@ -55,7 +55,7 @@ pub enum ToolCommand {
         #[command(flatten)]
         format: Format,
     },
-    /// Delete a connection, with its keys and its sandbox
+    /// Delete a connection, with its keys. A local server's disk is kept as a snapshot
     Rm { name: String },
     /// Let an agent call tools without asking
     Allow(ToolPatterns),

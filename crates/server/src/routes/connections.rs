@@ -2,8 +2,9 @@
 
 use axum::Json;
 use axum::extract::{Path, Query, State};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
+use dormouse_api::memory::NOTICE_HEADER;
 use dormouse_api::tools::{Connection, NewConnection, Offer};
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -25,6 +26,14 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(finish_sign_in))
 }
 
+fn notice_headers(notice: Option<String>) -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    if let Some(value) = notice.and_then(|notice| HeaderValue::from_str(&notice).ok()) {
+        headers.insert(NOTICE_HEADER, value);
+    }
+    headers
+}
+
 #[utoipa::path(get, path = "/api/v1/offers", responses((status = 200, body = [Offer])))]
 async fn list_offers(_: Caller) -> Json<Vec<Offer>> {
     Json(dormouse_tools::offers())
@@ -36,27 +45,31 @@ async fn list_connections(Caller(user): Caller, State(app): State<App>) -> Resul
 }
 
 /// Stores it, in place of any of that name, and makes a local server's sandbox. It has no tools until it is connected.
-/// The permissions and open approvals of the one that it replaces end.
+/// The permissions and open approvals of the one that it replaces end. If that was a local server, the header
+/// `Dormouse-Notice` says where its files are kept.
 #[utoipa::path(put, path = "/api/v1/connections/{name}", params(("name" = String, Path)), request_body = NewConnection, responses((status = 201, body = Connection)))]
 async fn put_connection(
     Caller(user): Caller,
     State(app): State<App>,
     Path(name): Path<String>,
     Body(new): Body<NewConnection>,
-) -> Result<(StatusCode, Json<Connection>)> {
+) -> Result<(StatusCode, HeaderMap, Json<Connection>)> {
     app.tools.check_namespace(&name)?;
     let allow = super::policy::rules(&app, &new.allow)?;
-    Ok((StatusCode::CREATED, Json(app.tools.add_connection(&user.id, &name, new, allow).await?)))
+    let (added, notice) = app.tools.add_connection(&user.id, &name, new, allow).await?;
+    Ok((StatusCode::CREATED, notice_headers(notice), Json(added)))
 }
 
-/// With its keys, its sandbox, the rules that allow its tools, and its open approvals.
+/// With its keys, its sandbox, the rules that allow its tools, and its open approvals. For a local server, the header
+/// `Dormouse-Notice` says where its files are kept.
 #[utoipa::path(delete, path = "/api/v1/connections/{name}", params(("name" = String, Path)), responses((status = 204, description = "Deleted")))]
 async fn delete_connection(
     Caller(user): Caller,
     State(app): State<App>,
     Path(name): Path<String>,
-) -> Result<StatusCode> {
-    Ok(app.tools.remove_connection(&user.id, &name).await.map(|()| StatusCode::NO_CONTENT)?)
+) -> Result<(StatusCode, HeaderMap)> {
+    let notice = app.tools.remove_connection(&user.id, &name).await?;
+    Ok((StatusCode::NO_CONTENT, notice_headers(notice)))
 }
 
 /// Tries it, and lists its tools again. The answer has a `problem` if that failed, and `sign_in` if its owner must.

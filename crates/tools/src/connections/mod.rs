@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use dormouse_api::tools::{self as api, NewConnection};
 use dormouse_gateway::Gateway;
-use dormouse_sandbox::{Policy, Rule, Sandboxes, Sizes};
+use dormouse_sandbox::{Policy, Rule, Sandbox, Sandboxes, Sizes};
 use dormouse_store::{Named, Store, Table};
 use dormouse_templates::{BASE, Library};
 use serde::{Deserialize, Serialize};
@@ -181,6 +181,7 @@ impl Connections {
     }
 
     /// Only stores it, in place of any of that name. [`Connections::connect`] tries it. `allow` is `new.allow`, read.
+    /// If it replaces a local server, a notice says where that server's files are kept.
     pub(crate) async fn add(
         &self,
         desk: &dyn Desk,
@@ -189,7 +190,7 @@ impl Connections {
         mut new: NewConnection,
         allow: Vec<Rule>,
         replaces_built_in: bool,
-    ) -> Result<api::Connection, Error> {
+    ) -> Result<(api::Connection, Option<String>), Error> {
         offers::apply(&mut new)?;
         let timeout_seconds = new.timeout_seconds.unwrap_or(USUAL_TIMEOUT);
         let key = new.key.as_deref().map(str::trim).filter(|key| !key.is_empty());
@@ -255,11 +256,10 @@ impl Connections {
         }
         held.save().await?;
         let described = describe(name, &held.spec);
-        if let Some(old) = old {
-            held.spec = old.spec;
-            held.clear().await?;
-        }
-        Ok(described)
+        let Some(old) = old else { return Ok((described, None)) };
+        held.spec = old.spec;
+        let notice = held.clear().await?;
+        Ok((described, notice))
     }
 
     async fn make_sandbox(
@@ -282,11 +282,37 @@ impl Connections {
         Ok(self.sandboxes.create(owner, wanted, spec).await?.id.clone())
     }
 
-    pub(crate) async fn remove(&self, desk: &dyn Desk, owner: &str, name: &str) -> Result<(), Error> {
+    /// Takes a local server's sandbox out of use without losing its files. Returns a notice that says where they are.
+    async fn retire_sandbox(&self, name: &str, sandbox: &Arc<Sandbox>) -> Result<Option<String>, Error> {
+        let id = &sandbox.id;
+        // It gets a disk when it first runs.
+        if sandbox.disk_used() == 0 {
+            sandbox.delete().await?;
+            return Ok(None);
+        }
+        // The whole id would make the name too long.
+        let snapshot = format!("tool-{name}-{}", &id[id.len().saturating_sub(8)..]);
+        // The server ends first, so that it writes nothing after the copy.
+        let copied = match sandbox.sleep(true, true).await {
+            Ok(()) => self.sandboxes.snapshot(sandbox, Some(snapshot.clone()), false).await.map(drop),
+            Err(error) => Err(error),
+        };
+        // A connection can be removed even when there is no room for a copy.
+        if let Err(error) = copied {
+            tracing::warn!(sandbox = %id, %error, "a local server's sandbox is kept, since its snapshot failed");
+            return Ok(Some(format!("the old server's files are kept in the sandbox `{id}`")));
+        }
+        sandbox.delete().await?;
+        Ok(Some(format!("the old server's files are kept in the snapshot `{snapshot}`")))
+    }
+
+    /// For a local server, returns a notice that says where its files are kept.
+    pub(crate) async fn remove(&self, desk: &dyn Desk, owner: &str, name: &str) -> Result<Option<String>, Error> {
         let mut held = self.hold(owner, name).await?;
         desk.revoke(owner, name).await?;
-        held.clear().await?;
-        Ok(self.store.remove(Table::Connections, owner, name).await.map(drop)?)
+        let notice = held.clear().await?;
+        self.store.remove(Table::Connections, owner, name).await?;
+        Ok(notice)
     }
 
     /// Tries it afresh, and lists its tools again. If its owner must sign in first, `redirect` is where that ends.
@@ -405,18 +431,19 @@ impl Held<'_> {
         Ok(self.all.store.put(Table::Connections, self.owner, self.name, &self.spec, true).await?)
     }
 
-    /// Removes all that it has but its record.
-    async fn clear(&mut self) -> Result<(), Error> {
+    /// Removes all that it has but its record and a local server's files. Returns a notice that says where those are.
+    async fn clear(&mut self) -> Result<Option<String>, Error> {
         *self.session = None;
+        let mut notice = None;
         if let Kind::Local { sandbox, .. } = &self.spec.kind
             && let Ok(sandbox) = self.all.sandboxes.get(sandbox)
         {
-            sandbox.delete().await?;
+            notice = self.all.retire_sandbox(self.name, &sandbox).await?;
         }
         for part in Part::ALL {
             self.seal(part, None).await?;
         }
-        Ok(())
+        Ok(notice)
     }
 
     async fn try_out(&mut self) -> Result<(), Trouble> {

@@ -97,7 +97,9 @@ fn a_local_server_lives_through_sleep_and_is_replaced_when_it_hangs_or_crashes()
     host.make_folder("files");
     host.write("files/main.py", include_str!("../fixtures/fragile_mcp.py"));
     host.run(&["tool", "add", "broken", "--", "no-such-program"]).fails("command not found");
-    host.run(&["tool", "rm", "broken"]).ok();
+    let removed = host.run(&["tool", "rm", "broken"]);
+    assert_has(&removed.stderr, "kept in the snapshot `tool-broken-");
+    removed.ok();
     host.run(&["tool", "add", "fragile", "--timeout", "10s", "--dir", "files", "--", "python3", "server/main.py"]).ok();
     let count = || call(&host, &["fragile", "count"]).ok();
     assert_eq!([count(), count()], ["1", "2"]);
@@ -110,6 +112,15 @@ fn a_local_server_lives_through_sleep_and_is_replaced_when_it_hangs_or_crashes()
         assert_eq!(count(), "1");
     }
     assert_eq!(host.sh_in("tool-fragile", "pgrep -c python3"), "1");
+
+    // The new server never runs, and the old one's files are kept all the same.
+    host.sh_in("tool-fragile", "echo rows >server/data");
+    assert_eq!(host.api("PUT", "/api/v1/connections/fragile", json!({"command": ["true"]})).0, 201);
     host.run(&["tool", "rm", "fragile"]).ok();
     assert_eq!(host.json(&["ls"]), json!([]));
+    let snapshots = host.json(&["snapshot", "ls"]);
+    let mut names = snapshots.as_array().unwrap().iter().filter_map(|snapshot| snapshot["name"].as_str());
+    let kept = names.find(|name| name.starts_with("tool-fragile-")).unwrap();
+    host.run(&["create", "old", "-t", kept]).ok();
+    assert_eq!(host.sh_in("old", "cat server/data"), "rows");
 }
