@@ -10,6 +10,7 @@ use dormouse_approvals::{self as approvals, Outcome, Question};
 use dormouse_store::{Table, Transaction};
 
 use crate::chats::Message;
+use crate::turn::Cursor;
 use crate::{Agent, Chat, Chats, Error, Event, File, Latest, LatestKind, SHELL};
 
 /// Counted again after a restart.
@@ -32,11 +33,28 @@ impl Chats {
         self.store.chat(id).await?.ok_or_else(|| Error::NoChat(id.into()))
     }
 
-    /// The chat that a sandbox's calls are made for. Among several a task agent's comes first, having the least.
-    pub async fn speaking_from(&self, sandbox: &str) -> Result<Option<Chat>, Error> {
+    /// The chats that share a sandbox: first those with a turn to run, and then the latest.
+    pub async fn in_sandbox(&self, sandbox: &str) -> Result<Vec<Chat>, Error> {
         let mut chats = Vec::<Chat>::new();
         for id in self.store.chats_of_sandbox(sandbox).await? {
             chats.extend(self.store.chat(&id).await?);
+        }
+        Ok(chats)
+    }
+
+    /// The chat that a call from a sandbox is made for. `claimed` is the id of a chat or of its harness process, as the
+    /// guest gives it. It only chooses among that sandbox's chats, and must not be trusted to grant anything.
+    pub async fn speaking_from(&self, sandbox: &str, claimed: Option<&str>) -> Result<Option<Chat>, Error> {
+        let chats = self.in_sandbox(sandbox).await?;
+        if let Some(claimed) = claimed
+            && chats.len() > 1
+        {
+            for chat in &chats {
+                let process = self.store.cursor::<Cursor>(&chat.id).await?.process;
+                if chat.id == claimed || process.is_some_and(|process| process.id == claimed) {
+                    return Ok(Some(chat.clone()));
+                }
+            }
         }
         Ok(chats.into_iter().min_by_key(|chat| chat.spec.task.is_none()))
     }

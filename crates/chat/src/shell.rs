@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dormouse_link::message::{ByteBuf, Output, Spawn, Status, Stderr};
+use dormouse_link::message::{ByteBuf, CALLER_VARIABLE, Output, Spawn, Status, Stderr};
 use dormouse_sandbox::Lease;
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep_until};
@@ -34,7 +34,8 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease) -> Result<Ending, Error> {
     // The message's files are its arguments.
     let files = turn.files.iter().map(|file| ByteBuf::from(file.path()));
     let argv = if turn.files.is_empty() { argv } else { [argv, vec![ByteBuf::from("bash")], files.collect()].concat() };
-    let spawn = Spawn { id: process.id.clone(), argv, stderr: Stderr::Merged, ..Spawn::default() };
+    let env = [(CALLER_VARIABLE.to_owned(), turn.chat.id.clone())].into();
+    let spawn = Spawn { id: process.id.clone(), argv, env, stderr: Stderr::Merged, ..Spawn::default() };
     let cwd = turn.chat.spec.checkout.as_ref().map(|checkout| checkout.folder.clone());
     // A command may have removed the clone.
     if cwd.is_none() || lease.spawn(Spawn { cwd, ..spawn.clone() }).await.is_err() {

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use dormouse_link::message::TOOLS_HOST;
+use dormouse_link::message::{CALLER_HEADER, CALLER_VARIABLE, TOOLS_HOST};
 use rustix::mount::MountFlags;
 use serde_json::{Value, json};
 
@@ -95,7 +95,10 @@ fn read(path: &str, room: &mut u64) -> anyhow::Result<String> {
 
 fn persist(request: &Value) -> anyhow::Result<Value> {
     let body = request.to_string();
-    let request = format!("POST /graphql HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+    let mut caller = std::env::var(CALLER_VARIABLE).unwrap_or_default();
+    caller.retain(|letter| letter.is_ascii_alphanumeric());
+    let request =
+        format!("POST /graphql HTTP/1.0\r\n{CALLER_HEADER}: {caller}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
     let mut failing_since = None;
     loop {
         let (asked, mut reply) = (Instant::now(), Vec::new());

@@ -28,6 +28,9 @@ pub const JAVA_TRUST: &str = "/etc/ssl/dormouse-cacerts.jks";
 pub const SYSTEMD: [&str; 2] = ["/lib/systemd/systemd", "/usr/lib/systemd/systemd"];
 /// Where a guest sends its calls of tools, as GraphQL over plain HTTP.
 pub const TOOLS_HOST: &str = "tools.dormouse.internal";
+/// Set for a chat's processes, to the chat's id or to its harness process's. `tools` sends it as [`CALLER_HEADER`].
+pub const CALLER_VARIABLE: &str = "DORMOUSE_CALLER";
+pub const CALLER_HEADER: &str = "dormouse-caller";
 
 pub async fn send<T: Serialize>(stream: &mut (impl AsyncWrite + Unpin), message: &T) -> io::Result<()> {
     let mut bytes = vec![0; 4];

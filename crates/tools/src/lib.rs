@@ -39,7 +39,7 @@ pub use offers::offers;
 pub use rate::Rate;
 pub use record::{Call, Status};
 pub use revoke::revoke_rules;
-pub use rules::{Listed, Standing, change_rules, check_rules};
+pub use rules::{Listed, Neighbour, Standing, change_rules, check_rules};
 pub use speak::Speech;
 pub use tool::{Caller, Effect, Failure, File, Input, Namespace, Output, Role, Tool};
 pub use web::Web;
@@ -68,6 +68,9 @@ pub enum Error {
 pub trait Desk: Send + Sync {
     /// As they are now.
     async fn rules(&self, caller: &Caller) -> Result<ToolRules, String>;
+
+    /// The other chats in the caller's sandbox.
+    async fn neighbours(&self, caller: &Caller) -> Result<Vec<Neighbour>, String>;
 
     /// Puts a question to the chat's owner, unless one with this id has been put. Returns the option that they choose,
     /// or `None` if the question is withdrawn.

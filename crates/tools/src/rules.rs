@@ -26,6 +26,14 @@ pub struct Listed {
     pub standing: Standing,
 }
 
+/// Another chat in the caller's sandbox. Either one's processes can pass for the other's, so its rules bind both.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Neighbour {
+    pub agent: String,
+    pub role: Role,
+    pub rules: ToolRules,
+}
+
 impl Listed {
     pub fn path(&self) -> String {
         format!("{}.{}", self.namespace, self.tool.action)
@@ -92,6 +100,27 @@ impl Listed {
         };
         listed
     }
+
+    /// Lowers its standing to the strictest that it has with any of the neighbours.
+    fn limited_by(mut self, caller: &Caller, neighbours: &[Neighbour]) -> Self {
+        for neighbour in neighbours {
+            let Standing::Executable { asks } = self.standing else { break };
+            // A task agent can still report from a sandbox that a main agent has moved into.
+            let role = if self.tool.only == Some(Role::Task) { Role::Task } else { neighbour.role };
+            let other = Caller { role, ..caller.clone() };
+            let theirs = Self::of(&self.namespace, self.tool.clone(), &other, &neighbour.rules).standing;
+            let may_borrow_grants = self.tool.uses_agents_grants && caller.agent.as_ref() != Some(&neighbour.agent);
+            self.standing = match theirs {
+                Standing::Executable { asks: they_ask } => {
+                    Standing::Executable { asks: asks || they_ask || may_borrow_grants }
+                }
+                Standing::Delegated(_) | Standing::Unavailable(_) => {
+                    Standing::Unavailable("another chat that shares this sandbox may not call it")
+                }
+            };
+        }
+        self
+    }
 }
 
 pub fn check_rules(rules: &ToolRules) -> Result<(), Error> {
@@ -153,6 +182,7 @@ impl Tools {
         let connected = if own.is_some() { Vec::new() } else { self.connections.tools(&caller.owner).await? };
         // The rules are read last, so that a new connection is never judged by the rules of the one that it replaced.
         let rules = self.desk.rules(caller).await.map_err(Error::Invalid)?;
+        let neighbours = self.desk.neighbours(caller).await.map_err(Error::Invalid)?;
         let mut all: Vec<_> = own.map(|own| (own.name().to_owned(), own.tools(caller))).into_iter().collect();
         if all.is_empty() {
             all = self.builtin.iter().map(|own| (own.name().to_owned(), own.tools(caller))).collect();
@@ -184,7 +214,10 @@ impl Tools {
             all.retain(|(other, _)| *other == name);
         }
         let each = |(name, tools): (String, Vec<Tool>)| {
-            tools.into_iter().map(|tool| Listed::of(&name, tool, caller, &rules)).collect::<Vec<_>>()
+            tools
+                .into_iter()
+                .map(|tool| Listed::of(&name, tool, caller, &rules).limited_by(caller, &neighbours))
+                .collect::<Vec<_>>()
         };
         Ok(all.into_iter().flat_map(each).collect())
     }
@@ -207,6 +240,37 @@ impl Tools {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_strictest_chat_of_a_sandbox_decides() {
+        let caller = Caller {
+            owner: "u".into(),
+            end_user: None,
+            role: Role::Main,
+            sandbox: None,
+            chat: None,
+            agent: Some("me".into()),
+            memory: None,
+        };
+        let all = |verdict: Verdict| ToolRules::from([("*".to_owned(), verdict)]);
+        let beside = |tool: &Tool, agent: &str, role: Role, verdict: Verdict| {
+            let neighbour = Neighbour { agent: agent.into(), role, rules: all(verdict) };
+            Listed::of("mail", tool.clone(), &caller, &all(Verdict::Allow)).limited_by(&caller, &[neighbour]).standing
+        };
+        let (free, asks) = (Standing::Executable { asks: false }, Standing::Executable { asks: true });
+
+        let send = Tool::new("send", Effect::Send, "");
+        assert_eq!(beside(&send, "other", Role::Main, Verdict::Allow), free);
+        assert_eq!(beside(&send, "other", Role::Main, Verdict::Ask), asks);
+        assert!(matches!(beside(&send, "other", Role::Main, Verdict::Deny), Standing::Unavailable(_)));
+
+        let for_main = send.clone().only_for(Role::Main);
+        assert!(matches!(beside(&for_main, "me", Role::Task, Verdict::Allow), Standing::Unavailable(_)));
+
+        let with_grants = send.using_agents_grants();
+        assert_eq!(beside(&with_grants, "me", Role::Main, Verdict::Allow), free);
+        assert_eq!(beside(&with_grants, "other", Role::Main, Verdict::Allow), asks);
+    }
 
     #[test]
     fn a_tool_stands_by_its_effect_its_rules_and_the_callers_role() {

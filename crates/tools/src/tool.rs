@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 /// In a property's schema: its values are paths of the caller's files, which come with the call.
 pub(crate) const IS_FILE: &str = "x-file";
 
-/// The server works it out from a link or a key, and never from what a guest says. A stored format.
+/// The server works it out from a link or a key. A guest only says which of its own chats calls. A stored format.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Caller {
     pub owner: String,
@@ -61,6 +61,9 @@ pub struct Tool {
     /// Whether it uses the owner's accounts, so that an end user or a sandbox with no chat has it only by a rule.
     #[serde(skip)]
     pub personal: bool,
+    /// Whether it acts with more of the agent's grants than its rules for tools: its sites, or a task agent's sandbox.
+    #[serde(skip)]
+    pub uses_agents_grants: bool,
     /// What this caller lacks for it.
     #[serde(skip)]
     pub lacks: Option<&'static str>,
@@ -79,6 +82,7 @@ impl Tool {
             effect,
             only: None,
             personal: false,
+            uses_agents_grants: false,
             lacks: None,
             connection: None,
         }
@@ -105,6 +109,10 @@ impl Tool {
 
     pub fn only_for(self, role: Role) -> Self {
         Self { only: Some(role), ..self }
+    }
+
+    pub fn using_agents_grants(self) -> Self {
+        Self { uses_agents_grants: true, ..self }
     }
 
     pub fn lacking(self, lacks: Option<&'static str>) -> Self {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dormouse_link::message::{ByteBuf, FailureKind, Mode, Output, Spawn, Stderr};
+use dormouse_link::message::{ByteBuf, CALLER_VARIABLE, FailureKind, Mode, Output, Spawn, Stderr};
 use dormouse_sandbox::{Attachment, Guest, Lease};
 use dormouse_templates::HarnessSpec;
 use futures_util::FutureExt;
@@ -152,7 +152,10 @@ impl Wire {
         harness: &HarnessSpec,
     ) -> Result<Self, Trouble> {
         let approve = ("DORMOUSE_APPROVE".into(), if agent.approve == Approve::Auto { "auto" } else { "ask" }.into());
-        let env = agent.model.iter().map(|model| ("DORMOUSE_MODEL".into(), model.clone())).chain([approve]).collect();
+        // A harness may be started before its chat exists, so it is known by its own id.
+        let caller = (CALLER_VARIABLE.to_owned(), process.id.clone());
+        let env =
+            agent.model.iter().map(|model| ("DORMOUSE_MODEL".into(), model.clone())).chain([approve, caller]).collect();
         let (id, argv) =
             (process.id.clone(), harness.command.iter().map(|word| ByteBuf::from(word.as_str())).collect());
         lease

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use dormouse_link::files::{Entry, Operation};
-use dormouse_link::message::{ByteBuf, Exit, FailureKind, Mode, Output, Spawn, Status, Stderr, Transfer};
+use dormouse_link::message::{
+    ByteBuf, CALLER_VARIABLE, Exit, FailureKind, Mode, Output, Spawn, Status, Stderr, Transfer,
+};
 use dormouse_sandbox::{self as sandbox, Guest};
 use tokio::time::{Instant, sleep_until};
 
@@ -37,6 +39,7 @@ impl Loop<'_, '_> {
         let spawn = Spawn {
             id: process.id.clone(),
             argv: ["/bin/sh", "-c", SCRIPT, "run", command, &file_of(&process)].map(ByteBuf::from).into(),
+            env: [(CALLER_VARIABLE.to_owned(), self.turn.chat.id.clone())].into(),
             stderr: Stderr::Tail,
             // It may wait for an approval, through a sleep.
             mode: Mode::Resident,

@@ -76,7 +76,7 @@ impl Namespace for Scheduler {
 pub struct Pages(pub Arc<World>);
 
 pub fn on_page(tool: Tool) -> Tool {
-    with_lease(tool).may(
+    with_lease(tool).using_agents_grants().may(
         "timeout",
         "integer",
         "How many seconds to wait for the page: 20 unless you say, and 300 at most",

@@ -42,10 +42,12 @@ impl Namespace for AgentMessage {
                 .only_for(Role::Task),
             with_files(Tool::new("send", Effect::Write, "Send another agent a message, which starts a turn of its."))
                 .needs("to", "string", "Its name, `parent` or `main`")
-                .needs("text", "string", "The message"),
+                .needs("text", "string", "The message")
+                .using_agents_grants(),
             with_files(Tool::new("start", Effect::Write, "Start a task agent in a new sandbox. Its report comes to you as a message, so end your turn and do not wait."))
                 .needs("name", "string", "Letters, digits and `-`")
-                .needs("task", "string", "The job, with all that it must know: it sees none of your chat or your files"),
+                .needs("task", "string", "The job, with all that it must know: it sees none of your chat or your files")
+                .using_agents_grants(),
             Tool::new("stop", Effect::Write, "Delete a task agent that you have started, with its sandbox and its own task agents.").needs("name", "string", "Its name"),
         ])
     }

@@ -12,6 +12,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use dormouse_api::tools::GraphqlRequest;
 use dormouse_gateway::Io;
+use dormouse_link::message::CALLER_HEADER;
 use dormouse_sandbox::Sandbox;
 use dormouse_tools::{Caller, Input, Shown, Standing, Tools};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -238,8 +239,9 @@ impl dormouse_sandbox::Bridge for Bridge {
             if sandbox.spec.labels.contains_key(dormouse_browser::LEASE_LABEL) {
                 return Ok(Error::new(StatusCode::FORBIDDEN, "a browser's sandbox has no tools").into_response());
             }
+            let claimed = request.headers().get(CALLER_HEADER).and_then(|id| id.to_str().ok()).map(str::to_owned);
             // Hanging up has the guest try again.
-            let caller = self.world.caller(&sandbox).await?;
+            let caller = self.world.caller(&sandbox, claimed).await?;
             Ok::<_, dormouse_chat::Error>(self.answer(caller, request.map(axum::body::Body::new)).await)
         };
         let mut server = hyper::server::conn::http1::Builder::new();

@@ -21,7 +21,7 @@ use dormouse_gateway::Gateway;
 use dormouse_memory::Memories;
 use dormouse_sandbox::{Sandbox, Sandboxes};
 use dormouse_store::{Store, Table};
-use dormouse_tools::{Caller, Connections, Desk, Namespace, Role, Speech, Tools, Web, revoke_rules};
+use dormouse_tools::{Caller, Connections, Desk, Namespace, Neighbour, Role, Speech, Tools, Web, revoke_rules};
 
 pub use self::graphql::Bridge;
 use crate::config;
@@ -62,12 +62,16 @@ pub async fn wire(world: World, gateway: Arc<Gateway>, speech: config::Speech) -
     Ok((tools, bridge))
 }
 
+fn role_of(chat: &Chat) -> Role {
+    if chat.spec.task.is_some() { Role::Task } else { Role::Main }
+}
+
 impl World {
-    /// The role is the sandbox's, so nothing that is done inside one changes it.
-    async fn caller(&self, sandbox: &Sandbox) -> Result<Caller, dormouse_chat::Error> {
-        let chat = self.chats.speaking_from(&sandbox.id).await?;
-        let role =
-            chat.as_ref().map_or(Role::Sandbox, |chat| if chat.spec.task.is_some() { Role::Task } else { Role::Main });
+    /// `claimed` is the guest's word on which of the sandbox's chats is calling. A false one gains no tool, since each
+    /// chat is also held to its neighbours' rules.
+    async fn caller(&self, sandbox: &Sandbox, claimed: Option<String>) -> Result<Caller, dormouse_chat::Error> {
+        let chat = self.chats.speaking_from(&sandbox.id, claimed.as_deref()).await?;
+        let role = chat.as_ref().map_or(Role::Sandbox, role_of);
         let (chat, agent) = chat.map(|chat| (chat.id, chat.agent)).unzip();
         let (end_user, memory) =
             (sandbox.spec.end_user().map(Into::into), sandbox.spec.memory.as_ref().map(|grant| grant.id.clone()));
@@ -110,6 +114,23 @@ impl Desk for World {
             (None, Some(sandbox)) => self.sandbox_rules(sandbox).await,
             (None, None) => Ok(ToolRules::new()),
         }
+    }
+
+    async fn neighbours(&self, caller: &Caller) -> Result<Vec<Neighbour>, String> {
+        let (Some(own), Some(sandbox)) = (&caller.chat, &caller.sandbox) else { return Ok(Vec::new()) };
+        let chats = self.chats.in_sandbox(sandbox).await.map_err(text)?;
+        let mut neighbours = Vec::new();
+        for chat in chats {
+            if chat.id == *own {
+                continue;
+            }
+            let rules = self.chats.tool_rules(&chat).await.map_err(text)?;
+            let neighbour = Neighbour { role: role_of(&chat), agent: chat.agent, rules };
+            if !neighbours.contains(&neighbour) {
+                neighbours.push(neighbour);
+            }
+        }
+        Ok(neighbours)
     }
 
     async fn ask(&self, chat: &str, approval: &str, question: Question) -> Result<Option<String>, String> {

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{agent, call, open_approval, remote_server};
+use crate::support::chat::Chat;
 use crate::support::host::{Ran, send};
 use crate::support::{Host, RUNTIME, assert_has, holds, in_containers};
 
@@ -89,6 +90,17 @@ fn no_permission_or_open_approval_outlives_its_connection() {
     assert_eq!(chat.answer(&asked, "allow_always").0, 409);
     Ran::of(second).fails("disconnected or replaced");
     assert!(!call(&host, &["notes", "list_notes"]).ok().contains("unasked"));
+
+    // In a shared sandbox each call is its own chat's, and the stricter agent's rules bind both.
+    host.run(&["agent", "create", "intern", "--harness", "shell", "--tool", "notes=deny"]).ok();
+    let (_, moved_in) = host.api("POST", "/api/v1/agents/intern/chats", json!({"sandbox": chat.sandbox}));
+    let intern = Chat::find(&host, moved_in["id"].as_str().unwrap());
+    let interns_turn = intern.send("until [ -e go ]; do sleep 0.1; done; tools account show; touch shown");
+    let clerks =
+        chat.say("touch go; until [ -e shown ]; do sleep 0.1; done; tools account show; tools notes list_notes");
+    assert_has(&intern.finish(interns_turn).text(), &intern.id);
+    assert_has(&clerks.text(), &chat.id);
+    assert_has(&clerks.text(), "another chat that shares this sandbox");
 }
 
 #[test]
