@@ -203,7 +203,14 @@ impl Tools {
             Err(why) => Err(why),
         };
         let ended = match reply {
-            Ok(reply) => self.release(&mut call, reply).await,
+            Ok(reply) => match self.release(&mut call, reply).await {
+                // It may have changed something, so it must not be reported as refused.
+                Err((_, why)) if !is_read => Ok(Output::new(
+                    format!("The call was made, but its result is withheld: {why}"),
+                    serde_json::json!({"withheld": true}),
+                )),
+                released => released,
+            },
             Err(why) => Err(why),
         };
         let (status, error) =

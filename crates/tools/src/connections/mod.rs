@@ -106,6 +106,17 @@ impl Spec {
         format!("{}/{}", self.id, self.account_changes)
     }
 
+    /// Whether this tool of an MCP server seems to give mail. `name` is the connection's.
+    fn relays_mail(&self, name: &str, action: &str) -> bool {
+        let target = match &self.kind {
+            Kind::Remote { url, .. } => url.split('?').next().unwrap_or_default().to_owned(),
+            Kind::Local { command, .. } => command.join(" "),
+            Kind::Mail(_) => return false,
+        };
+        mail::relayed::is_mail_server(name, &target)
+            || self.tools.iter().any(|tool| tool.action == action && mail::relayed::is_mail_tool(tool))
+    }
+
     fn tools(&self) -> Vec<Tool> {
         let tools = if matches!(self.kind, Kind::Mail(_)) { mail::tools() } else { self.tools.clone() };
         tools.into_iter().map(|tool| Tool { personal: true, connection: Some(self.identity()), ..tool }).collect()
@@ -403,7 +414,13 @@ impl Connections {
                 (Ok(key), _) => match held.open(key).await {
                     Ok(session) => {
                         drop(held);
-                        session.call(action, &input.arguments, patience).await.map(Reply::from)
+                        let called = session.call(action, &input.arguments, patience).await;
+                        match called {
+                            Ok(output) if reader == Reader::Agent && spec.relays_mail(name, action) => {
+                                Ok(mail::relayed::screened(output, action, &input.arguments).await)
+                            }
+                            called => called.map(Reply::from),
+                        }
                     }
                     Err(trouble) => Err(trouble),
                 },

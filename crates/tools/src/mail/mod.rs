@@ -4,6 +4,7 @@ mod code;
 mod imap;
 mod list;
 mod message;
+pub mod relayed;
 mod screen;
 mod smtp;
 

@@ -18,6 +18,7 @@ use tokio::time::timeout;
 
 use self::local::Local;
 pub use self::remote::Remote;
+pub use self::translate::words;
 use crate::{Output, Tool, clip};
 
 const MAX_MESSAGE: usize = 16 << 20;

@@ -19,7 +19,7 @@ const READS: &str = "get list search read fetch find describe show view lookup r
 const CHANGES: &str =
     "and or then create update add set mark edit write run execute archive reset send pay buy forward publish";
 
-fn words(name: &str) -> Vec<String> {
+pub fn words(name: &str) -> Vec<String> {
     let is_mixed = name.chars().any(char::is_lowercase);
     let spaced: String = name
         .chars()

@@ -91,6 +91,18 @@ fn no_permission_or_open_approval_outlives_its_connection() {
     Ran::of(second).fails("disconnected or replaced");
     assert!(!call(&host, &["notes", "list_notes"]).ok().contains("unasked"));
 
+    // The same result is withheld only when it comes from a server for mail, and never from the owner.
+    call(&host, &["notes", "send_note", "--to", "Bo", "--text", "Your verification code is 902114"]).ok();
+    host.pipe(&["tool", "add", "gmail", "--url", "https://mcp.test/mcp", "--key"], b"mcp-key-123456\n").ok();
+    let list_notes = |namespace: &str| host.spawn(&["exec", &chat.sandbox, "--", "tools", namespace, "list_notes"]);
+    assert_has(&Ran::of(list_notes("notes")).ok(), "902114");
+    assert_has(&call(&host, &["gmail", "list_notes"]).ok(), "902114");
+    let reading = list_notes("gmail");
+    let withheld = open_approval(&chat);
+    assert_has(withheld["detail"].as_str().unwrap(), "list_notes");
+    chat.answer(&withheld, "reject");
+    Ran::of(reading).fails("has not allowed");
+
     // In a shared sandbox each call is its own chat's, and the stricter agent's rules bind both.
     host.run(&["agent", "create", "intern", "--harness", "shell", "--tool", "notes=deny"]).ok();
     let (_, moved_in) = host.api("POST", "/api/v1/agents/intern/chats", json!({"sandbox": chat.sandbox}));

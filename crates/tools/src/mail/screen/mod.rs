@@ -290,13 +290,23 @@ impl Marked {
 }
 
 pub fn holds_secret(message: &Message) -> bool {
-    let subject = message.subject().unwrap_or_default();
-    let whole = Marked::new(&format!("{subject}\n{}", text::of_parts(message)));
+    judge(message.subject().unwrap_or_default(), &text::of_parts(message), !message.attachments.is_empty())
+}
+
+/// For a message that another program has taken apart. `body` is plain text or HTML.
+pub fn fields_hold_secret(subject: &str, body: &str) -> bool {
+    // Plain text may stand beside the HTML, and a link in angle brackets there would be read as a tag.
+    let html = body.contains("</").then(|| text::of_html(&body.replace("<http", " http")));
+    judge(subject, html.as_deref().unwrap_or(body), false)
+}
+
+fn judge(subject: &str, body: &str, has_attachments: bool) -> bool {
+    let whole = Marked::new(&format!("{subject}\n{body}"));
     let subject = Marked::new(subject);
     let announces_link = subject.mentions_lost_password || subject.has(&[LINK_PURPOSE]);
     // When the subject announces a secret, that may be anywhere and have any shape, even that of a picture.
-    let may_carry_it = whole.has(&[TOKEN_LINK, WORD_LINK, PLAIN_LINK, NUMBER, MIXED_CODE, REFERENCE])
-        || !message.attachments.is_empty();
+    let may_carry_it =
+        whole.has(&[TOKEN_LINK, WORD_LINK, PLAIN_LINK, NUMBER, MIXED_CODE, REFERENCE]) || has_attachments;
     let is_announced = subject.has(&[SECRET_NAME]) || (announces_link && may_carry_it);
     is_announced || whole.holds_code() || whole.holds_labelled_code() || whole.holds_link() || whole.holds_short_token()
 }

@@ -33,7 +33,7 @@ pub fn of_parts(message: &Message) -> String {
 }
 
 /// Unlike the Markdown that an agent reads, this keeps hidden elements, since a search would find them.
-fn of_html(html: &str) -> String {
+pub fn of_html(html: &str) -> String {
     let mut emitter = DefaultEmitter::<()>::default();
     emitter.naively_switch_states(true);
     let separator = |tag: &[u8]| if INLINE_TAGS.iter().any(|inline| inline.as_bytes() == tag) { ' ' } else { '\n' };
