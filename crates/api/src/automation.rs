@@ -25,7 +25,11 @@ pub struct Schedule {
     /// The pattern in words.
     pub description: String,
     pub text: String,
+    /// Null while it is paused.
     pub next_at: Option<String>,
+    /// Why it is paused, if it is. It sends nothing until it is resumed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub paused: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

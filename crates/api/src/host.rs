@@ -62,11 +62,13 @@ pub struct User {
     pub quota: Allowance,
 }
 
-/// How many devices were signed out, and how many webhooks were deleted, with a key or a device.
+/// How many devices were signed out, webhooks deleted and schedules paused with a key or a device.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
 pub struct Revoked {
     pub devices: usize,
     pub webhooks: usize,
+    #[serde(default)]
+    pub schedules: usize,
 }
 
 /// In a limit, null is no limit.

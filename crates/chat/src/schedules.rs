@@ -1,5 +1,5 @@
 //! Messages that are sent at times given by a cron pattern. However many of those pass while the server is down, one
-//! message is sent for them.
+//! message is sent for them. The same goes for times that pass while a schedule is paused.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
 use crate::chats::{Message, check_message};
-use crate::{Chat, ChatSpec, Chats, Error, clip};
+use crate::{Chat, ChatSpec, Chats, Error, Event, Latest, LatestKind, clip};
 
 /// The clock may be set, and the host may be suspended, so no wait is worked out from it.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -35,10 +35,13 @@ pub struct Schedule {
 }
 
 impl TriggerSpec for Schedule {
-    const KIND: &str = "schedule";
+    const KIND: &str = dormouse_store::SCHEDULE;
 }
 
 impl Schedule {
+    /// The only cause for which a schedule is paused.
+    pub const WHY_PAUSED: &str = "the device that it came from was signed out, or the key was replaced";
+
     fn pattern(&self) -> Result<croner::Cron, Error> {
         let parser = CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed);
         // As in Vixie's cron: a fixed time that summer time skips or repeats runs once.
@@ -88,7 +91,10 @@ impl Chats {
         check_message(&text, 0)?;
         let cron = cron.split_whitespace().collect::<Vec<_>>().join(" ");
         let schedule = Schedule { cron, zone: zone.trim().into(), text, once, last: None };
-        self.add_trigger(chat, Some(schedule.next_after(now())?), schedule).await
+        let added = self.add_trigger(chat, Some(schedule.next_after(now())?), schedule).await?;
+        // The store may have paused it at once.
+        let stored = self.store.trigger::<Schedule>(&added.id).await?;
+        Ok(stored.unwrap_or(added))
     }
 
     pub(crate) async fn add_trigger<T: TriggerSpec>(
@@ -105,7 +111,7 @@ impl Chats {
             return Err(Error::Conflict(format!("{who} may have {MAX_TRIGGERS} {}s; remove one", T::KIND)));
         }
         let (id, owner) = (dormouse_store::new_id('g'), chat.owner.clone());
-        let row = Trigger { id, owner, chat: chat.id.clone(), spec, due_at, created_at: now() };
+        let row = Trigger { id, owner, chat: chat.id.clone(), spec, due_at, paused: false, created_at: now() };
         tx.add_trigger(&row).await?;
         Ok(tx.commit().await.map(|()| row)?)
     }
@@ -159,8 +165,31 @@ impl Chats {
                     tracing::warn!("schedule {id} is held up: {}", error.chain());
                 }
             }
+            for (id, chat) in self.store.unannounced_pauses().await.unwrap_or_default() {
+                if let Err(error) = self.announce_pause(&id, &chat).await {
+                    tracing::warn!("cannot announce that schedule {id} is paused: {}", error.chain());
+                }
+            }
             tokio::time::sleep(LOOK_EVERY).await;
         }
+    }
+
+    /// Puts a notice in the schedule's chat, which is news for its owner.
+    async fn announce_pause(&self, id: &str, chat: &str) -> Result<(), Error> {
+        let text = format!(
+            "A schedule is paused, because {}. If you know it, resume it under this chat's schedules, or with \
+             `dormouse schedule resume {id}`.",
+            Schedule::WHY_PAUSED
+        );
+        let latest = Latest::new(LatestKind::Notified, &text);
+        let mut tx = self.store.begin().await?;
+        if tx.mark_pause_announced(id).await? {
+            tx.append_event(chat, &Event::Notice { text }).await?;
+            latest.store(&mut tx, chat).await?;
+        }
+        tx.commit().await?;
+        self.log.announce(chat);
+        Ok(())
     }
 
     async fn fire(self: &Arc<Self>, mut row: Trigger<Schedule>) -> Result<(), Error> {

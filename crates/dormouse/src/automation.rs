@@ -10,6 +10,11 @@ fn start_of(text: &str) -> String {
     text.chars().take(60).collect()
 }
 
+async fn resume(client: &Client, id: &str) -> anyhow::Result<()> {
+    client.post(&format!("/api/v1/schedules/{}/resume", encode(id)), &()).await?;
+    Ok(())
+}
+
 pub async fn schedule(client: &Client, command: ScheduleCommand) -> anyhow::Result<()> {
     match command {
         ScheduleCommand::Add { chat, cron, message: text, time_zone } => {
@@ -27,8 +32,9 @@ pub async fn schedule(client: &Client, command: ScheduleCommand) -> anyhow::Resu
         ScheduleCommand::Ls(format) => {
             let all: Vec<Schedule> = client.get("/api/v1/schedules").await?;
             let cells = |one: &Schedule| {
-                let Schedule { id, chat, cron, time_zone, next_at, text, .. } = one.clone();
-                [id, chat, cron, time_zone, next_at.unwrap_or_default(), start_of(&text)]
+                let Schedule { id, chat, cron, time_zone, next_at, paused, text, .. } = one.clone();
+                let next = if paused.is_some() { "paused".to_owned() } else { next_at.unwrap_or_default() };
+                [id, chat, cron, time_zone, next, start_of(&text)]
             };
             output::list_with_end_users(
                 format,
@@ -37,6 +43,23 @@ pub async fn schedule(client: &Client, command: ScheduleCommand) -> anyhow::Resu
                 cells,
                 |one| one.end_user.clone(),
             );
+            for one in &all {
+                if let Some(why) = &one.paused {
+                    note(format_args!(
+                        "note: {0} is paused, because {why}; next: dormouse schedule resume {0}",
+                        one.id
+                    ));
+                }
+            }
+        }
+        ScheduleCommand::Resume { id: Some(id), .. } => resume(client, &id).await?,
+        ScheduleCommand::Resume { id: None, .. } => {
+            let mut paused: Vec<Schedule> = client.get("/api/v1/schedules").await?;
+            paused.retain(|one| one.paused.is_some());
+            for one in &paused {
+                resume(client, &one.id).await?;
+            }
+            note(format_args!("schedules resumed: {}", paused.len()));
         }
         ScheduleCommand::Rm { id } => client.delete(&format!("/api/v1/schedules/{}", encode(id))).await?,
     }

@@ -2,7 +2,7 @@
 
 use std::io::{IsTerminal, Write};
 
-use dormouse_api::automation::Webhook;
+use dormouse_api::automation::{Schedule, Webhook};
 use dormouse_api::device::{Device, Pairing};
 use dormouse_api::host::Revoked;
 
@@ -81,11 +81,13 @@ pub async fn device(client: &Client, command: DeviceCommand) -> anyhow::Result<(
     }
 }
 
-/// Counts the user's devices and webhooks.
+/// Counts the user's devices, webhooks and running schedules.
 async fn count_revocable(client: &Client) -> anyhow::Result<Revoked> {
     let devices: Vec<Device> = client.get("/api/v1/devices").await?;
     let webhooks: Vec<Webhook> = client.get("/api/v1/webhooks").await?;
-    Ok(Revoked { devices: devices.len(), webhooks: webhooks.len() })
+    let schedules: Vec<Schedule> = client.get("/api/v1/schedules").await?;
+    let running = schedules.iter().filter(|schedule| schedule.paused.is_none()).count();
+    Ok(Revoked { devices: devices.len(), webhooks: webhooks.len(), schedules: running })
 }
 
 async fn sign_out(client: &Client, id: &str) -> anyhow::Result<()> {
@@ -95,13 +97,17 @@ async fn sign_out(client: &Client, id: &str) -> anyhow::Result<()> {
     report_revoked(Revoked {
         devices: before.devices.saturating_sub(after.devices),
         webhooks: before.webhooks.saturating_sub(after.webhooks),
+        schedules: before.schedules.saturating_sub(after.schedules),
     });
     Ok(())
 }
 
 /// Says on stderr what has ended with a key or a device, since a deleted webhook's sender fails out of sight.
-pub fn report_revoked(Revoked { devices, webhooks }: Revoked) {
-    note(format_args!("devices signed out: {devices}; webhooks deleted: {webhooks}"));
+pub fn report_revoked(Revoked { devices, webhooks, schedules }: Revoked) {
+    note(format_args!("devices signed out: {devices}; webhooks deleted: {webhooks}; schedules paused: {schedules}"));
+    if schedules > 0 {
+        note("note: review those with `dormouse schedule ls`, then run `dormouse schedule resume` with an id or --all");
+    }
     if webhooks > 0 {
         note("note: add those again with `dormouse webhook add`, and give their senders the new URLs and secrets");
     }

@@ -134,7 +134,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let step = STEPS.iter().position(|step| step.contains("CREATE TABLE revocations")).unwrap();
         let old = Store::open_with(folder.path(), &STEPS[..step]).await.unwrap();
-        let owner = old.add_user("ada").await.unwrap().0.id;
+        let owner = old.operator().await.unwrap().id;
         let kept = json!({"main:crm.send": "allow", "task:vault.delete": "allow", "main:gone.pay": "deny"});
         let mut rules = kept.clone();
         rules["main:gone.send"] = "allow".into();

@@ -1,6 +1,7 @@
 //! Keys and paired devices as one tree: a device descends from the key or device that made its pairing code.
 //!
-//! Invariant: the transaction that deletes a credential also deletes every row that was obtained with it.
+//! Invariant: the transaction that deletes a credential also deletes every row that was obtained with it, and
+//! pauses the schedules that came from it.
 
 use crate::{Result, Store, Transaction};
 
@@ -38,6 +39,14 @@ impl Store {
         Ok(rows.into_iter().map(|(id, owner, issuer)| CredentialRow { id, owner, issuer }).collect())
     }
 
+    /// Records which credential is directing a chat. Schedules that are added next, also by its agent, count as that one's.
+    pub async fn set_chat_sender(&self, chat: &str, sender: &str) -> Result<()> {
+        let sql = "INSERT INTO chat_senders SELECT id, owner, $2 FROM chats WHERE id = $1
+            ON CONFLICT (chat) DO UPDATE SET sender = excluded.sender WHERE chat_senders.sender != excluded.sender";
+        sqlx::query(sql).bind(chat).bind(sender).execute(&self.writer).await?;
+        Ok(())
+    }
+
     /// Records which credential is shown a webhook's secret, so that the webhook is deleted with it.
     pub async fn set_webhook_issuer(&self, owner: &str, webhook: &str, issuer: &str) -> Result<()> {
         let mut tx = self.begin().await?;
@@ -57,7 +66,7 @@ impl Transaction {
         Ok(())
     }
 
-    /// Deletes the devices, preview links and webhooks whose issuer no longer exists.
+    /// Deletes the devices, preview links and webhooks whose issuer no longer exists, and pauses such schedules.
     pub(crate) async fn remove_revoked(&mut self) -> Result<()> {
         let statements = [
             with_valid_credentials!("DELETE FROM devices WHERE id NOT IN (SELECT id FROM valid)"),
@@ -70,6 +79,16 @@ impl Transaction {
         for sql in statements {
             sqlx::query(sql).execute(&mut *self.0).await?;
         }
+        self.pause_revoked_schedules().await
+    }
+
+    /// Pauses the schedules whose issuer no longer exists. Other kinds of trigger have no `issuer`.
+    pub(crate) async fn pause_revoked_schedules(&mut self) -> Result<()> {
+        let sql = with_valid_credentials!(
+            "UPDATE triggers SET paused = 1, notice_due = 1
+            WHERE paused = 0 AND issuer IS NOT NULL AND issuer NOT IN (SELECT id FROM valid)"
+        );
+        sqlx::query(sql).execute(&mut *self.0).await?;
         Ok(())
     }
 }

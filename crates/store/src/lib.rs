@@ -53,7 +53,7 @@ pub use sandboxes::SandboxRow;
 pub use secrets::SecretRow;
 pub use snapshots::SnapshotRow;
 pub use stops::Stopped;
-pub use triggers::{Trigger, TriggerSpec};
+pub use triggers::{SCHEDULE, Trigger, TriggerSpec};
 pub use users::{User, key_id};
 
 pub const DATABASE: &str = "dormouse.db";

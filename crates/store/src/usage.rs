@@ -13,6 +13,7 @@ const BY_OWNER: &[(&str, &str)] = &[
     ("build_logs", "octet_length(spec)"),
     ("builds", "octet_length(spec)"),
     ("calls", "octet_length(spec)"),
+    ("chat_senders", "0"),
     ("chats", "octet_length(spec) + octet_length(cursor)"),
     ("connections", "octet_length(spec)"),
     ("devices", "octet_length(name) + COALESCE(octet_length(push), 0)"),

@@ -9,7 +9,7 @@ import { titleOf } from "../state/inbox";
 import { EndUser } from "../ui/EndUser";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Bar, Confirm, Field, IconButton, Sheet, Submit, VERBATIM } from "../ui/parts";
+import { Await, Bar, Confirm, Field, IconButton, Problem, Sheet, Submit, VERBATIM } from "../ui/parts";
 
 interface Trigger {
   id: string;
@@ -17,6 +17,8 @@ interface Trigger {
   text: string;
   description?: string;
   next_at?: string | null;
+  /** Why a schedule is paused, if it is. */
+  paused?: string;
   url?: string;
   secret?: string;
 }
@@ -105,7 +107,8 @@ function NewWebhook({ chat, onClose }: EditorProps): VNode {
   );
 }
 
-function about({ description, next_at: next, url }: Trigger): string {
+function about({ description, next_at: next, paused, url }: Trigger): string {
+  if (paused) return `${description ?? ""} Paused, because ${paused}.`;
   const time = next && new Date(next).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
   return url ?? [description, time && `Next: ${time}`].join(" ");
 }
@@ -116,6 +119,9 @@ function Triggers({ chat, kind, Editor }: { chat: Chat; kind: string; Editor: (p
     setOpen(undefined);
     all.reload();
   };
+  const action = useAction();
+  const resume = (id: string): void =>
+    action.run(() => request("POST", `/api/v1/schedules/${id}/resume`).then(all.reload));
   return (
     <Await on={all}>
       {(triggers) => (
@@ -128,9 +134,15 @@ function Triggers({ chat, kind, Editor }: { chat: Chat; kind: string; Editor: (p
                   <span class="clip">{one.text}</span>
                   <small>{about(one)}</small>
                 </span>
+                {one.paused && (
+                  <button type="button" class="button small" onClick={() => resume(one.id)}>
+                    Resume
+                  </button>
+                )}
                 <IconButton icon="close" label={`Delete this ${kind}`} onClick={() => setOpen(one)} />
               </div>
             ))}
+          <Problem error={action.error} />
           <button type="button" class="line action" onClick={() => setOpen("new")}>
             <Icon name="plus" /> New {kind}
           </button>

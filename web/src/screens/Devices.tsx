@@ -23,7 +23,8 @@ function descendants(device: Device, all: Device[]): Device[] {
 }
 
 function consequences(device: Device, all: Device[]): string {
-  const own = "It will need a new code to come back. The preview links and webhooks that it made will stop working.";
+  const own =
+    "It will need a new code to come back. The preview links and webhooks that it made will stop working, and its schedules will pause.";
   const names = descendants(device, all).map(({ name }) => name);
   return names.length > 0 ? `${own} The devices that it paired are signed out too: ${names.join(", ")}.` : own;
 }

@@ -53,7 +53,7 @@ impl Watch {
     pub(super) fn begin(chat: &Chat, checkout: &Checkout, wakes: bool) -> Trigger<Self> {
         let spec = Self { wakes, branch: checkout.branch.clone(), ..Self::default() };
         let (id, owner) = (id_for(&chat.id), chat.owner.clone());
-        Trigger { id, owner, chat: chat.id.clone(), spec, due_at: None, created_at: chat.created_at }
+        Trigger { id, owner, chat: chat.id.clone(), spec, due_at: None, paused: false, created_at: chat.created_at }
     }
 
     fn open_pull(&self) -> Option<&Pull> {

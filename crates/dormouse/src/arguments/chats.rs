@@ -122,6 +122,14 @@ pub enum ScheduleCommand {
     },
     /// List schedules
     Ls(Format),
+    /// Resume a schedule that was paused when its device was signed out or its key replaced
+    Resume {
+        #[arg(required_unless_present = "all")]
+        id: Option<String>,
+        /// Resume every paused schedule
+        #[arg(long, conflicts_with = "id")]
+        all: bool,
+    },
     /// Delete a schedule
     Rm { id: String },
 }

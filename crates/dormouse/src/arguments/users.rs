@@ -19,7 +19,7 @@ pub enum DeviceCommand {
 pub enum UserCommand {
     /// Add a user and print their key, which cannot be shown again
     Add { name: String },
-    /// Print a new key for a user, and revoke the old one with its devices, tokens, links and webhooks
+    /// Print a new key for a user, and revoke the old one with its devices, tokens, links and webhooks. Their schedules pause
     Rekey { name: String },
     /// List users, with what they use of their quotas
     Ls(Format),

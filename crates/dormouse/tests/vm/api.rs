@@ -142,6 +142,7 @@ const ROUTES: &[(&str, Access)] = &[
     ("POST /api/v1/chats/{id}/pull", Access::Owner),
     ("POST /api/v1/chats/{id}/schedules", Access::Owner),
     ("GET /api/v1/schedules", Access::AnyUser),
+    ("POST /api/v1/schedules/{id}/resume", Access::Owner),
     ("DELETE /api/v1/schedules/{id}", Access::Owner),
     ("POST /api/v1/chats/{id}/webhooks", Access::Owner),
     ("GET /api/v1/webhooks", Access::AnyUser),

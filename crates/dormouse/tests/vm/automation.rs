@@ -9,7 +9,7 @@ use crate::support::host::{Ran, send};
 use crate::support::{Host, assert_has, eventually};
 
 #[test]
-fn a_schedule_catches_up_once_after_downtime() {
+fn a_schedule_catches_up_once_after_downtime_and_a_pause() {
     let host = Host::start("");
     let chat = Chat::new(&host, "shell");
     let add = |cron: &str, zone: &str| host.run(&["schedule", "add", &chat.id, cron, "--tz", zone, "-m", "echo tick"]);
@@ -24,7 +24,13 @@ fn a_schedule_catches_up_once_after_downtime() {
     host.run(&["down"]).ok();
     let script = "import sqlite3; d = sqlite3.connect('home/dormouse.db'); d.execute('UPDATE triggers SET due_at = 1'); d.commit()";
     Ran::of(host.program("/usr/bin/python3").args(["-c", script]).spawn().unwrap()).ok();
+    // The operator's key is replaced meanwhile, which pauses the schedule before it can send anything.
+    std::fs::remove_file(host.home.join("operator.key")).unwrap();
     host.up();
+    let tells_of_pause = |event: &Value| event["text"].as_str().is_some_and(|text| text.contains("schedule is paused"));
+    eventually("a notice", || chat.events().iter().any(tells_of_pause).then_some(()));
+    assert!(chat.sent_by("schedule").is_empty());
+    host.run(&["schedule", "resume", &id]).ok();
     assert_eq!(chat.woken_by("schedule", 0).answer(), "tick");
     eventually("the next time", || (next() == leap_day).then_some(()));
     assert_eq!(chat.sent_by("schedule").len(), 1);

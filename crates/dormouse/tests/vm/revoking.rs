@@ -176,7 +176,7 @@ fn a_sign_in_ends_with_the_device_that_began_it() {
 }
 
 #[test]
-fn the_cli_says_how_many_devices_and_webhooks_have_ended() {
+fn the_cli_says_how_many_devices_webhooks_and_schedules_have_ended() {
     let host = Host::start("");
     let key = Client::with_key(&host, host.run(&["user", "add", "ada"]).ok());
     let [phone, laptop] = [key.pair_another(), key.pair_another()];
@@ -184,11 +184,20 @@ fn the_cli_says_how_many_devices_and_webhooks_have_ended() {
     let chat = key.call("POST", "/api/v1/agents/shell/chats", json!({}));
     for client in [&key, &phone, &laptop] {
         client.call("POST", &format!("/api/v1/chats/{}/webhooks", text(&chat["id"])), json!({"text": "true"}));
+        let schedule = json!({"cron": "0 0 29 2 *", "text": "true"});
+        client.call("POST", &format!("/api/v1/chats/{}/schedules", text(&chat["id"])), schedule);
     }
 
     let removal = host.command(&["device", "rm", &phone.device_id()]).env("DORMOUSE_KEY", &key.secret).spawn();
-    assert_has(&Ran::of(removal.unwrap()).stderr, "devices signed out: 2; webhooks deleted: 1");
-    assert_has(&host.run(&["user", "rekey", "ada"]).stderr, "devices signed out: 1; webhooks deleted: 2");
+    assert_has(&Ran::of(removal.unwrap()).stderr, "devices signed out: 2; webhooks deleted: 1; schedules paused: 1");
+    let rekeyed = host.run(&["user", "rekey", "ada"]);
+    assert_has(&rekeyed.stderr, "devices signed out: 1; webhooks deleted: 2; schedules paused: 2");
+
+    let new_key = rekeyed.ok();
+    let as_ada = |words: &[&str]| Ran::of(host.command(words).env("DORMOUSE_KEY", &new_key).spawn().unwrap());
+    assert_eq!(as_ada(&["schedule", "ls"]).stderr.matches("is paused, because").count(), 3);
+    assert_has(&as_ada(&["schedule", "resume", "--all"]).stderr, "schedules resumed: 3");
+    assert!(!as_ada(&["schedule", "ls"]).ok().contains("paused"));
 }
 
 /// Everything that a client can fetch in order to reach a sandbox without showing its key or cookie again.

@@ -14,7 +14,7 @@ use utoipa_axum::routes;
 use crate::App;
 use crate::auth::{Acting, OwnChat};
 use crate::credentials::Credential;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::extract::{self, Body, header};
 
 const MAX_DELIVERY: usize = 1 << 20;
@@ -23,6 +23,7 @@ pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
         .routes(routes!(add_schedule))
         .routes(routes!(list_schedules))
+        .routes(routes!(resume_schedule))
         .routes(routes!(remove_schedule))
         .routes(routes!(add_webhook))
         .routes(routes!(list_webhooks))
@@ -30,9 +31,21 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(deliver))
 }
 
-pub fn schedule(Trigger { id, chat, spec, due_at, .. }: Trigger<chat::Schedule>) -> Schedule {
-    let (description, next_at) = (spec.in_words(), due_at.map(timestamp));
-    Schedule { id, chat, end_user: None, cron: spec.cron, time_zone: spec.zone, description, text: spec.text, next_at }
+pub fn schedule(Trigger { id, chat, spec, due_at, paused, .. }: Trigger<chat::Schedule>) -> Schedule {
+    let description = spec.in_words();
+    let next_at = due_at.filter(|_| !paused).map(timestamp);
+    let paused = paused.then(|| chat::Schedule::WHY_PAUSED.to_owned());
+    Schedule {
+        id,
+        chat,
+        end_user: None,
+        cron: spec.cron,
+        time_zone: spec.zone,
+        description,
+        text: spec.text,
+        next_at,
+        paused,
+    }
 }
 
 fn webhook(origin: &str, Trigger { id, chat, spec, .. }: Trigger<chat::Webhook>, end_user: Option<String>) -> Webhook {
@@ -54,13 +67,15 @@ async fn remove<T: TriggerSpec>(app: &App, acting: &Acting, id: &str) -> Result<
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Sends the chat a message at each time that the pattern names.
+/// Sends the chat a message at each time that the pattern names. It is paused if the caller's key or device is revoked.
 #[utoipa::path(post, path = "/api/v1/chats/{id}/schedules", params(("id" = String, Path)), request_body = NewSchedule, responses((status = 201, body = Schedule)))]
 async fn add_schedule(
     OwnChat(chat): OwnChat,
+    credential: Credential,
     State(app): State<App>,
     Body(new): Body<NewSchedule>,
 ) -> Result<(StatusCode, Json<Schedule>)> {
+    app.store.set_chat_sender(&chat.id, &credential.id).await?;
     let added =
         app.chats.add_schedule(&chat, &new.cron, new.time_zone.as_deref().unwrap_or("UTC"), new.text, false).await?;
     Ok((StatusCode::CREATED, Json(Schedule { end_user: chat.spec.end_user, ..schedule(added) })))
@@ -70,6 +85,25 @@ async fn add_schedule(
 async fn list_schedules(acting: Acting, State(app): State<App>) -> Result<Json<Vec<Schedule>>> {
     let all = visible::<chat::Schedule>(&app, &acting).await?;
     Ok(Json(all.into_iter().map(|(row, end_user)| Schedule { end_user, ..schedule(row) }).collect()))
+}
+
+/// Lets a paused schedule go on, as the caller's. If it has missed any times, it sends one message at once.
+#[utoipa::path(post, path = "/api/v1/schedules/{id}/resume", params(("id" = String, Path)), responses((status = 204, description = "It is not paused now")))]
+async fn resume_schedule(
+    acting: Acting,
+    credential: Credential,
+    State(app): State<App>,
+    Path(id): Path<String>,
+) -> Result<StatusCode> {
+    let all = visible::<chat::Schedule>(&app, &acting).await?;
+    let Some((row, _)) = all.into_iter().find(|(row, _)| row.id == id) else {
+        return Err(Error::new(StatusCode::NOT_FOUND, format!("there is no schedule `{id}`")));
+    };
+    if row.paused {
+        app.store.set_chat_sender(&row.chat, &credential.id).await?;
+        app.store.resume_schedule(&row.owner, &row.id, &credential.id).await?;
+    }
+    Ok(StatusCode::NO_CONTENT)
 }
 
 #[utoipa::path(delete, path = "/api/v1/schedules/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
@@ -86,6 +120,7 @@ async fn add_webhook(
     headers: HeaderMap,
     Body(new): Body<NewWebhook>,
 ) -> Result<(StatusCode, Json<Webhook>)> {
+    app.store.set_chat_sender(&chat.id, &credential.id).await?;
     let row = app.chats.add_webhook(&chat, new.text).await?;
     let added = webhook(&app.origin_for(&headers), row, chat.spec.end_user);
     app.store.set_webhook_issuer(&credential.owner, &added.id, &credential.id).await?;

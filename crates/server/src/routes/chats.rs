@@ -16,6 +16,7 @@ use utoipa_axum::routes;
 
 use super::idempotency::Attempt;
 use crate::auth::{Acting, OwnChat};
+use crate::credentials::Credential;
 use crate::error::{Error, Result};
 use crate::extract::Body;
 use crate::{App, events};
@@ -147,12 +148,14 @@ async fn delete_chat(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<(
     request_body = NewMessage, responses((status = 202, body = Accepted)))]
 async fn send_message(
     OwnChat(chat): OwnChat,
+    credential: Credential,
     State(app): State<App>,
     headers: HeaderMap,
     Body(message): Body<NewMessage>,
 ) -> Result<(StatusCode, Json<Accepted>)> {
     let key = headers.get("idempotency-key").map(|key| String::from_utf8_lossy(key.as_bytes()));
     let files: Vec<_> = message.files.into_iter().map(|file| (file.id, file.name)).collect();
+    app.store.set_chat_sender(&chat.id, &credential.id).await?;
     let seq = app.chats.send(&chat, message.text, &files, key.as_deref()).await?;
     Ok((StatusCode::ACCEPTED, Json(Accepted { seq: Some(seq) })))
 }

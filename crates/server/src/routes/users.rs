@@ -5,7 +5,7 @@ use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use dormouse_api::host::{Allowance, NewUser, Quota, Revoked, User};
 use dormouse_api::units::timestamp;
-use dormouse_chat::Webhook;
+use dormouse_chat::{Schedule, Webhook};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -77,12 +77,13 @@ async fn replace_key(_: OperatorKey, State(app): State<App>, Path(name): Path<St
             "to replace the operator's key, delete operator.key in the home and restart the server",
         ));
     }
-    // All of a user's devices and webhooks descend from their one key.
+    // All of a user's devices, webhooks and schedules descend from their one key.
     let devices = app.store.devices(&user.id).await?.len();
     let webhooks = app.store.triggers::<Webhook>(&user.id).await?.len();
+    let schedules = app.store.triggers::<Schedule>(&user.id).await?.iter().filter(|row| !row.paused).count();
     let key = app.credentials.replace_key(&user.id).await?;
     let described = describe(&app, user, Some(key)).await?;
-    Ok(Json(User { revoked: Some(Revoked { devices, webhooks }), ..described }))
+    Ok(Json(User { revoked: Some(Revoked { devices, webhooks, schedules }), ..described }))
 }
 
 /// The caller's limits, and what they use.
