@@ -7,12 +7,13 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
 use sqlx::{ConnectOptions, Connection, SqliteConnection};
 
 use crate::note::Note;
-use crate::repository::{Changed, EMPTY_TREE, MAX_FILES};
+use crate::repository::{Changed, EMPTY_TREE, MAX_FILE, MAX_FILES};
 use crate::{Error, Memory, Result, blocking, links, text};
 
 /// A change to the tables, or to how a note is read, needs another name.
-const FILE: &str = "index-1.db";
-/// Of a longer note, only this much is searched.
+const FILE: &str = "index-2.db";
+const EARLIER_FILE: &str = "index-1.db";
+/// Of a longer note, only this much is read for links and kept for snippets. All of its words are searched.
 pub const MAX_NOTE: u64 = 4 << 20;
 const BATCH: usize = 2000;
 const BATCH_BYTES: u64 = 64 << 20;
@@ -55,7 +56,8 @@ fn rows(first_id: i64, files: Vec<(String, Vec<u8>)>) -> [String; 5] {
     let mut rows: [Vec<Value>; 5] = Default::default();
     for (id, (path, bytes)) in (first_id..).zip(files) {
         let body = String::from_utf8_lossy(&bytes).replace('\0', " ");
-        let note = links::is_note(&path).then(|| Note::read(&body));
+        let start = &body[..body.floor_char_boundary(usize::try_from(MAX_NOTE).unwrap_or(usize::MAX))];
+        let note = links::is_note(&path).then(|| Note::read(start));
         rows[0].push(json!([
             id,
             path,
@@ -71,7 +73,7 @@ fn rows(first_id: i64, files: Vec<(String, Vec<u8>)>) -> [String; 5] {
         rows[2].extend(links::keys(&path, &note).into_iter().map(|(key, rank)| json!([id, key, rank])));
         rows[3].extend(note.links.iter().map(|link| json!([id, links::key(&link.target)])));
         rows[4].push(json!([id, text::words(&names.collect::<Vec<_>>().join(" ")), text::words(&body)]));
-        rows[1].push(json!([id, body]));
+        rows[1].push(json!([id, start]));
     }
     rows.map(|rows| Value::from(rows).to_string())
 }
@@ -135,6 +137,9 @@ impl Memory {
         self.apply(&mut tx, changes).await?;
         sqlx::query("DELETE FROM state; INSERT INTO state VALUES ($1)").bind(&head).execute(&mut *tx).await?;
         tx.commit().await?;
+        if from.is_none() {
+            let _ = std::fs::remove_file(self.folder.join(EARLIER_FILE)); // Most memories have none.
+        }
         *indexed = head;
         Ok(index)
     }
@@ -159,7 +164,7 @@ impl Memory {
                 count = if bytes < BATCH_BYTES { count } else { places[which] + 1 };
                 bytes < BATCH_BYTES
             };
-            self.repository.read_blobs(&blobs, MAX_NOTE, keep).await?;
+            self.repository.read_blobs(&blobs, MAX_FILE, keep).await?;
             let files = rest[..count]
                 .iter()
                 .enumerate()

@@ -64,7 +64,15 @@ pub fn plain_word(word: &str) -> String {
 
 /// With a space between each two.
 pub fn words(text: &str) -> String {
-    word_places(text).map(|place| plain_word(&text[place])).collect::<Vec<_>>().join(" ")
+    // A list of a large note's words would take many times the note's size.
+    let mut joined = String::new();
+    for (index, place) in word_places(text).enumerate() {
+        if index > 0 {
+            joined.push(' ');
+        }
+        joined.push_str(&plain_word(&text[place]));
+    }
+    joined
 }
 
 /// For a file's name.

@@ -59,7 +59,7 @@ fn a_vault_as_people_have_it_is_kept_whole_and_found() {
     };
     searches();
     assert_eq!(host.json(&["memory", "search", "walrus"])[0]["snippet"], "The walrus has gears.");
-    let index = host.home.join("memory").join(super::status(&host, "id")).join("index-1.db");
+    let index = host.home.join("memory").join(super::status(&host, "id")).join("index-2.db");
     std::fs::write(index, "not a database, but long enough to be read as one".repeat(99)).unwrap();
     searches();
 
@@ -69,6 +69,11 @@ fn a_vault_as_people_have_it_is_kept_whole_and_found() {
     memory(&host, &["promote", "plan"]).fails("has a folder already");
     memory(&host, &["import", "absent"]).fails("absent");
     memory(&host, &["search", "?!"]).fails("needs a word");
+
+    std::fs::create_dir(host.folder.join("more")).unwrap();
+    host.write("more/Long.txt", " ".repeat(4 << 20) + "narwhal");
+    memory(&host, &["import", "more"]).ok();
+    assert_eq!(found(&host, "narwhal"), ["Long.txt"]);
 }
 
 #[test]
