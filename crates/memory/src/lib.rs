@@ -44,6 +44,7 @@ pub use history::{Commit, FileChange};
 pub use import::Imported;
 pub use journal::Turn;
 pub use memories::{Memories, Memory, Settings, Status, Whose};
+pub use observations::OUTPUT_OMITTED;
 pub use repository::{Author, MAX_FILE};
 pub use search::Hit;
 pub use storage::{Bucket, Storage};

@@ -18,6 +18,8 @@ const BATCH: u64 = 8 << 20;
 /// A sandbox may have added a larger one, which a search passes over.
 const MAX_OBJECT: u64 = 64 << 20;
 const MAX_SEARCHED: u64 = 1 << 30;
+/// The type of the line that stands for events of a turn that were left out. A stored format.
+pub const OUTPUT_OMITTED: &str = "output_omitted";
 /// The fields that say which event a line is. Forgetting leaves them.
 const LABELS: [&str; 6] = ["type", "chat", "agent", "seq", "time", "turn"];
 
@@ -179,17 +181,20 @@ impl Memory {
         Ok(survey)
     }
 
-    /// The newest lines that have every word of `query`. If batches were left unread, a last line says so.
+    /// The newest lines that have every word of `query`. If batches were left unread or have gaps, a last line says so.
     pub async fn search_observations(&self, query: &str, limit: usize) -> Result<Vec<String>> {
         if !(1..=1000).contains(&limit) {
             return Err(Error::Invalid("a search gives from 1 to 1000 observations".into()));
         }
         let words: Vec<String> = query.split_whitespace().map(text::fold).collect();
         let mut found = Vec::new();
+        let mut cut_turns = 0;
         let _storing = self.storing.lock().await;
 
         for file in self.unsent().iter().rev() {
-            found.extend(newest_matches(&fs::read(file)?, &words, limit - found.len()));
+            let batch = fs::read(file)?;
+            cut_turns += count_cut_turns(&batch);
+            found.extend(newest_matches(&batch, &words, limit - found.len()));
             if found.len() == limit {
                 return Ok(found);
             }
@@ -207,10 +212,11 @@ impl Memory {
             }
             let batch = self.settings.storage.read(&object.location).await?.unwrap_or_default();
             searched += object.size;
+            cut_turns += count_cut_turns(&batch);
             found.extend(newest_matches(&batch, &words, limit - found.len()));
         }
-        if unread > 0 {
-            found.push(incomplete_search(unread));
+        if unread > 0 || (cut_turns > 0 && found.len() < limit) {
+            found.push(incomplete_search(unread, cut_turns));
         }
         Ok(found)
     }
@@ -226,12 +232,38 @@ fn newest_matches(batch: &[u8], words: &[String], limit: usize) -> Vec<String> {
     batch.lines().rev().filter(has_all).take(limit).map(|line| text::clip(line, 256 << 10)).collect()
 }
 
-/// The line that ends a search which has left `unread` batches out.
-fn incomplete_search(unread: usize) -> String {
-    let why = format!(
-        "There may be more matches: a search reads the newest {} GiB, and no batch of over {} MiB.",
-        MAX_SEARCHED >> 30,
-        MAX_OBJECT >> 20
-    );
-    serde_json::json!({"type": "search_incomplete", "unread_batches": unread, "text": why}).to_string()
+/// Counts the turns in a batch that had too much output to be recorded whole.
+fn count_cut_turns(batch: &[u8]) -> usize {
+    let mark = format!(r#""type":"{OUTPUT_OMITTED}""#);
+    memchr::memmem::find_iter(batch, mark.as_bytes()).count()
+}
+
+/// The line that ends a search which has left `unread` batches out, or has met turns that are recorded in part.
+fn incomplete_search(unread: usize, cut_turns: usize) -> String {
+    let mut why = String::from("There may be more matches.");
+    if unread > 0 {
+        let (gib, mib) = (MAX_SEARCHED >> 30, MAX_OBJECT >> 20);
+        why.push_str(&format!(" A search reads the newest {gib} GiB, and no batch of over {mib} MiB."));
+    }
+    if cut_turns > 0 {
+        why.push_str(&format!(
+            " Some turns had too much output to record. Their chats have all of it; search for {OUTPUT_OMITTED} to list them."
+        ));
+    }
+    serde_json::json!({"type": "search_incomplete", "unread_batches": unread, "cut_turns": cut_turns, "text": why})
+        .to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_gap_is_counted_and_a_mention_of_one_is_not() {
+        let gap = json!({"type": OUTPUT_OMITTED, "events": 3}).to_string();
+        let mention = json!({"type": "agent_text", "text": gap});
+        assert_eq!(count_cut_turns(format!("{gap}\n{mention}\n").as_bytes()), 1);
+    }
 }

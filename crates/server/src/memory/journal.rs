@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use dormouse_chat::{Chat, ChatSpec, Entry, Event, Recall};
 use dormouse_gateway::Redactor;
-use dormouse_memory::{Memory, Turn};
+use dormouse_memory::{Memory, OUTPUT_OMITTED, Turn};
 use dormouse_sandbox::SecretSpec;
 use dormouse_store::Table;
 use secrecy::ExposeSecret;
@@ -17,7 +17,36 @@ use crate::error::Result;
 const PAGE: u32 = 256;
 /// Of one batch. Past it, a turn's further output is left out.
 const MAX_BYTES: usize = 32 << 20;
+/// Room past [`MAX_BYTES`] for the agent's own words, since its answer comes after all that its tools printed.
+const MAX_LATE_WORDS: usize = 8 << 20;
 const MAX_TURNS: usize = 100;
+
+/// Decides which events fit into one batch.
+#[derive(Default)]
+struct Budget {
+    bytes: usize,
+    late_words: usize,
+    /// How many events did not fit.
+    omitted: usize,
+}
+
+impl Budget {
+    fn admits(&mut self, event: &Event) -> bool {
+        let size = json!(event).to_string().len();
+        self.bytes += size;
+        let fits = match event {
+            Event::UserMessage { .. } | Event::TurnStarted { .. } | Event::TurnEnded { .. } => true,
+            _ if self.bytes < MAX_BYTES => true,
+            Event::AgentText { .. } => {
+                self.late_words += size;
+                self.late_words < MAX_LATE_WORDS
+            }
+            _ => false,
+        };
+        self.omitted += usize::from(!fits);
+        fits
+    }
+}
 
 /// Joins the pieces of each streamed text, since a secret may be cut between two of them.
 ///
@@ -86,9 +115,11 @@ impl Clerk {
         Ok(Redactor::new(values.iter().map(|value| value.expose_secret())))
     }
 
-    /// The events after `after`, up to the end of a turn, without discarded answers.
-    async fn ended(&self, chat: &str, mut after: i64) -> Result<Vec<Entry>> {
-        let (mut events, mut whole, mut bytes, mut turns) = (Vec::new(), 0, 0, 0);
+    /// The events after `after`, up to the end of a turn, without discarded answers. Also returns how many events of
+    /// the last of those turns were left out for their size.
+    async fn ended(&self, chat: &str, mut after: i64) -> Result<(Vec<Entry>, usize)> {
+        let (mut events, mut whole, mut turns) = (Vec::new(), 0, 0);
+        let mut budget = Budget::default();
         loop {
             let page: Vec<Entry> = self.store.events(chat, after, PAGE).await?;
             let Some(last) = page.last() else { break };
@@ -99,29 +130,27 @@ impl Clerk {
                     events.retain(|earlier: &Entry| !(first..=last).contains(&earlier.seq));
                     continue;
                 }
-                bytes += json!(entry.body).to_string().len();
                 let is_end = matches!(entry.body, Event::TurnEnded { .. });
-                if is_end
-                    || bytes < MAX_BYTES
-                    || matches!(entry.body, Event::UserMessage { .. } | Event::TurnStarted { .. })
-                {
+                if budget.admits(&entry.body) {
                     events.push(entry);
                 }
                 (whole, turns) = if is_end { (events.len(), turns + 1) } else { (whole, turns) };
-                if is_end && (turns == MAX_TURNS || bytes > MAX_BYTES / 2) {
-                    return Ok(events);
+                if is_end && (turns == MAX_TURNS || budget.bytes > MAX_BYTES / 2) {
+                    return Ok((events, budget.omitted));
                 }
             }
         }
+        // Whatever was omitted is of the turn under way, which is not returned.
         events.truncate(whole);
-        Ok(events)
+        Ok((events, 0))
     }
 
     pub(super) async fn write_up(&self, chat: &Chat, memory: &Memory) -> Result<()> {
         let _alone = self.turns.take(chat.id.clone()).await;
         loop {
             let after = self.store.get(Table::Journals, &chat.owner, &chat.id).await?.map_or(0, |row| row.spec);
-            let events = join_streams(self.ended(&chat.id, after).await?);
+            let (events, omitted) = self.ended(&chat.id, after).await?;
+            let events = join_streams(events);
             let Some(last) = events.last().map(|entry| entry.seq) else { return Ok(()) };
             let redactor = self.redactor(&chat.owner).await?;
             let (mut lines, mut turns) = (String::new(), Vec::<Turn>::new());
@@ -167,6 +196,17 @@ impl Clerk {
                 }
                 lines += &format!("{event}\n");
             }
+            if omitted > 0 {
+                let gap = json!({
+                    "type": OUTPUT_OMITTED,
+                    "events": omitted,
+                    "chat": chat.id,
+                    "agent": chat.agent,
+                    "seq": last,
+                    "time": events.last().map(|entry| dormouse_api::units::timestamp(entry.time)),
+                });
+                lines += &format!("{gap}\n");
+            }
             memory.journal(&chat.id, &chat.agent, &turns, lines).await?;
             self.store.put(Table::Journals, &chat.owner, &chat.id, &last, true).await?;
         }
@@ -195,6 +235,18 @@ mod tests {
     fn join(events: Vec<Event>) -> Vec<Event> {
         let entries = (1..).zip(events).map(|(seq, body)| Entry { seq, time: 0, body }).collect();
         join_streams(entries).into_iter().map(|entry| entry.body).collect()
+    }
+
+    #[test]
+    fn an_answer_is_kept_after_too_much_output_and_the_gap_is_counted() {
+        let mut budget = Budget { bytes: MAX_BYTES, ..Budget::default() };
+        let answer = Event::AgentText { text: "Done.".into() };
+        assert!(!budget.admits(&Event::ToolOutput { id: "a".into(), text: "more".into() }));
+        assert!(budget.admits(&answer));
+
+        budget.late_words = MAX_LATE_WORDS;
+        assert!(!budget.admits(&answer));
+        assert_eq!(budget.omitted, 2);
     }
 
     #[test]
