@@ -22,6 +22,10 @@ pub async fn restore(file: &Path, only_check: bool) -> anyhow::Result<()> {
     if home.config_file().with_added_extension("restored").exists() {
         note("note: this home's config.toml is kept, and the backup's is beside it as config.toml.restored");
     }
+    note(
+        "note: keys, devices and links are back as they were at the backup; once it is up, review them with \
+         `dormouse user ls`, `device ls`, `webhook ls` and `preview SANDBOX --list`",
+    );
     note(format_args!("restored into {}; next: dormouse up", home.root.display()));
     Ok(())
 }

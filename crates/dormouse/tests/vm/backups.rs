@@ -77,7 +77,9 @@ fn a_backup_taken_under_load_restores_elsewhere_with_every_chat_and_file() {
     other.pipe(&["restore", "-"], b"a letter").fails("not a backup");
     assert_eq!(names(&other), "config.toml\nserver.lock");
     host.run(&["restore", path]).fails("another server is already running");
-    other.run(&["restore", path]).ok();
+    let restored = other.run(&["restore", path]);
+    assert!(restored.stderr.contains("keys, devices and links are back as they were"), "{restored:#?}");
+    restored.ok();
     other.run(&["restore", path]).fails("is never overwritten");
 
     // It needs nothing from the first host, nor from its cache.
