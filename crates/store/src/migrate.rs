@@ -20,7 +20,7 @@ pub const STEPS: &[&str] = &[
     include_str!("../migrations/0013_branches.sql"),
     include_str!("../migrations/0014_halted.sql"),
     include_str!("../migrations/0015_end_users_names.sql"),
-    include_str!("../migrations/0016_schedules_and_origins.sql"),
+    include_str!("../migrations/0016_paused_schedules.sql"),
 ];
 
 pub async fn run(pool: &SqlitePool, steps: &[&'static str]) -> Result<()> {
