@@ -9,4 +9,4 @@ restricted=$(cat /proc/sys/kernel/apparmor_restrict_unprivileged_userns 2>/dev/n
 echo "AppArmor restricts user namespaces here; installing a profile that allows them to $program" >&2
 sudo "$(dirname "$0")/../packaging/apparmor-profile" install "$program"
 # A server that is running would keep its restriction.
-"$program" down 2>/dev/null
+said=$("$program" down 2>&1) || { echo "$said" >&2; exit 1; }
