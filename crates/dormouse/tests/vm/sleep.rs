@@ -45,7 +45,17 @@ fn flip_a_bit(path: &Path) {
 }
 
 #[test]
+fn sleeping_and_waking_by_every_trigger_loses_nothing() {
+    sleep_and_wake(7);
+}
+
+#[test]
+#[ignore = "slow: a soak"]
 fn twenty_rounds_of_sleep_and_wake_by_every_trigger_lose_nothing() {
+    sleep_and_wake(20);
+}
+
+fn sleep_and_wake(rounds: usize) {
     only_in_vms!("saved RAM");
     let host = Host::start("");
     host.run(&[&["agent", "create", "drowsy", "--harness", "shell", "--idle", "3s"], usual_cpus()].concat()).ok();
@@ -72,7 +82,7 @@ fn twenty_rounds_of_sleep_and_wake_by_every_trigger_lose_nothing() {
         &|| assert_has(&host.run(&["wake", id]).stderr, "woke in"),
     ];
     let check = "sudo sh -c 'echo 3 >/proc/sys/vm/drop_caches' && md5sum --quiet -c sums && wc -l <sums";
-    for (round, (sleep, wake)) in sleeps.iter().cycle().zip(wakes.iter().cycle()).take(20).enumerate() {
+    for (round, (sleep, wake)) in sleeps.iter().cycle().zip(wakes.iter().cycle()).take(rounds).enumerate() {
         chat.sh(&format!("head -c 200000 /dev/urandom >{round}; md5sum {round} >>sums"));
         let vmm = host.sandbox(id)["vmm_pid"].as_u64();
         sleep();
@@ -88,7 +98,7 @@ fn twenty_rounds_of_sleep_and_wake_by_every_trigger_lose_nothing() {
     host.run(&["sleep", id]).ok();
     fs::remove_dir_all(host.folder_of(id).join("ram")).unwrap();
     let turn = chat.say(check);
-    assert_eq!(turn.answer(), "20");
+    assert_eq!(turn.answer(), rounds.to_string());
     assert_has(&turn.notices(), "the saved RAM is missing, so it boots from its disk");
 }
 
