@@ -14,7 +14,7 @@ use tokio::sync::{Mutex, MutexGuard, RwLock, watch};
 use crate::chromium::Chromium;
 use crate::profiles::{self, Content};
 use crate::turn::Context;
-use crate::{Agent, Error, Result};
+use crate::{Agent, Error, Result, denials};
 
 /// A take-over outlasts its viewer by this much, since a phone drops its connections when its user looks for a code.
 const ABSENCE: Duration = Duration::from_secs(300);
@@ -107,7 +107,13 @@ impl Lease {
                 None => std::future::pending().await,
             }
         };
-        tokio::pin!(orphaned);
+        let unguarded = async {
+            match &self.agent {
+                Some(agent) => denials::follow(&agent.sandbox, &self.chromium.home.sandbox).await,
+                None => std::future::pending::<Error>().await,
+            }
+        };
+        tokio::pin!(orphaned, unguarded);
         loop {
             let Control { expires_at, taken, viewers, ending, .. } = controls.borrow_and_update().clone();
             let left = Duration::from_millis((expires_at - now()).try_into().unwrap_or_default());
@@ -115,6 +121,7 @@ impl Lease {
                 biased;
                 Some(why) = std::future::ready(ending) => return why,
                 Err(ended) = self.chromium.until(|_| None::<()>) => return ended.to_string(),
+                error = &mut unguarded => return format!("its agent's deny rules cannot be applied to it: {error}"),
                 _ = controls.changed() => {}
                 () = &mut orphaned, if taken.is_none() => return "its agent's sandbox was deleted".into(),
                 () = tokio::time::sleep(left), if taken.is_none() => return "it has expired".into(),

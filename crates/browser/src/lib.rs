@@ -6,6 +6,7 @@
 
 mod actions;
 mod chromium;
+mod denials;
 mod fill;
 mod grants;
 mod guidance;

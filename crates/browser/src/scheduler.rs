@@ -16,7 +16,7 @@ use tokio::sync::{RwLock, watch};
 use crate::chromium::Chromium;
 use crate::lease::Control;
 use crate::seats::{SEATS, Seats};
-use crate::{Agent, Error, Guidance, Lease, Result, Vault, clip, lock, profiles};
+use crate::{Agent, Error, Guidance, Lease, Result, Vault, clip, denials, lock, profiles};
 
 /// On a lease's sandbox.
 pub const LEASE_LABEL: &str = "browser-lease";
@@ -134,7 +134,8 @@ impl Browsers {
         let sizes = Sizes { disk_mib: Some(DISK_MIB), ..Sizes::default() };
         let mut spec =
             self.library.template(&whose.owner, BROWSER).await?.spec.machine(BROWSER, &sizes, is_accelerated);
-        (spec.policy, spec.throwaway, spec.labels) = (Policy::open(), true, [(LEASE_LABEL.into(), id.clone())].into());
+        spec.policy = agent.map_or_else(Policy::open, |agent| denials::policy_for(agent.sandbox.policy()));
+        (spec.throwaway, spec.labels) = (true, [(LEASE_LABEL.into(), id.clone())].into());
         spec.metadata.extend(whose.end_user.clone().map(|id| (END_USER.into(), id)));
         let sandbox = self.sandboxes.create_awake(&whose.owner, None, spec).await?;
         let start = async {

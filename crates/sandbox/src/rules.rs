@@ -75,6 +75,11 @@ impl Sandbox {
         self.rules.current().policy.clone()
     }
 
+    /// Changes whenever the policy may have.
+    pub fn policy_changes(&self) -> watch::Receiver<()> {
+        self.rules.changed.subscribe()
+    }
+
     pub async fn draft_policy(&self) -> Draft<'_> {
         let _alone = self.rules.drafting.lock().await;
         Draft { policy: self.policy(), sandbox: self, _alone }

@@ -39,7 +39,7 @@ pub struct State {
     pub chooser: Option<(String, i64)>,
     /// What is being dragged.
     pub dragged: Option<Value>,
-    /// While the user has taken over, the agent's policy does not apply.
+    /// While the user has taken over, tabs may go wherever the agent's policy does not deny.
     pub is_users: bool,
     pub ended: Option<String>,
     pub has_exited_well: bool,

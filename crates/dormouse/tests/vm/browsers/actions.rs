@@ -172,8 +172,16 @@ fn an_agent_goes_only_where_its_policy_allows_and_does_only_what_it_is_granted()
         (host.api("GET", &format!("/api/v1/chats/{}", agent.0.id), json!(null)).1["approvals"] == json!([]))
             .then_some(())
     });
+    // Deny rules hold for what a page loads, whether they come before the lease or during it.
+    let loads = |path: &str| sites.seen().iter().filter(|request| request.path == path).count();
+    host.run(&["policy", &agent.0.sandbox, "--deny", "other.test"]).ok();
+    let pixels = loads("/pixel");
     agent.acquire(&[]);
     agent.run(&navigate).ok();
+    host.run(&["policy", &agent.0.sandbox, "--deny", "pay.test"]).ok();
+    let frames = loads("/framed");
+    agent.run(&navigate).ok();
+    assert_eq!((loads("/pixel"), loads("/framed")), (pixels, frames));
     agent.answered(&["cloud_browser", "press", "Tab"], "no").0.fails("rejected");
     host.run(&["browser", "revoke", "ada", "shop.test"]).ok();
     agent.answered(&["cloud_browser", "screenshot"], "no").0.fails("rejected");
