@@ -157,7 +157,7 @@ impl Lease {
         // Those with no expiry would not outlive the process.
         let cookies = self.chromium.cookies().await?;
         let (storage, problem) = match self.chromium.close().await {
-            Ok(storage) => (storage, None),
+            Ok(storage) => (storage.archive, storage.problem),
             Err(error) => (
                 profiles::load(store, &self.whose, &self.profile).await?.storage,
                 Some(format!("its cookies are saved, but local storage and IndexedDB stay as they were: {error}")),

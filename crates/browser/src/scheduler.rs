@@ -184,7 +184,14 @@ impl Browsers {
 
     async fn see_out(self: Arc<Self>, lease: Arc<Lease>, ticket: Ticket) {
         let released = lease.keep(&self.store, &ticket.0.saving).await;
-        released.problem.iter().for_each(|problem| tracing::warn!("lease {}: {problem}", lease.id));
+        if let Some(problem) = &released.problem {
+            // At an expiry or a crash nobody is waiting for the result.
+            let text = format!("The browser lease {} on `{}` has ended, and {problem}.", lease.id, lease.profile);
+            match &lease.agent {
+                Some(agent) => agent.sandbox.notify(text).await,
+                None => tracing::warn!("{text}"),
+            }
+        }
         let last = Control { released: Some(released), ..lease.control.borrow().clone() };
         let mut ended = lock(&self.ended);
         ended.truncate(ENDED - 1);

@@ -222,7 +222,8 @@ impl Sandbox {
         self.status.send_replace(status);
     }
 
-    pub(crate) async fn notify(&self, text: String) {
+    /// Tells its owner, in its chat if it has one.
+    pub async fn notify(&self, text: String) {
         tracing::warn!("sandbox {}: {text}", self.id);
         self.shared.observer.notice(&self.id, text).await;
     }

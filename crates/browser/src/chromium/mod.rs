@@ -4,6 +4,7 @@
 
 mod events;
 mod pipe;
+mod storage;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,6 +19,7 @@ use tokio::time::timeout;
 
 pub use self::events::{Download, MAX_TABS, State, TabState};
 use self::pipe::Pipe;
+use self::storage::MAX_STORAGE;
 use crate::profiles::Content;
 use crate::{Error, Result, items};
 
@@ -38,7 +40,6 @@ pub const CHROMIUM: [&str; 10] = [
 const START: &str = include_str!("../../../../recipes/browser/start.sh");
 pub const DOWNLOADS: &str = "/tmp/downloads";
 pub const MAX_DOWNLOAD: usize = 25 << 20;
-const MAX_STORAGE: usize = 32 << 20;
 const PATIENCE: Duration = Duration::from_secs(20);
 /// How much longer everything may take under emulation.
 const SLOWNESS: u32 = 6;
@@ -74,7 +75,8 @@ impl Chromium {
         if let Some(storage) = BASE64_STANDARD.decode(&content.storage).ok().filter(|bytes| !bytes.is_empty()) {
             chromium.upload("/dev/shm/loaded.tgz", &storage).await?;
         }
-        let argv = ["/bin/sh", "-c", START, "browser"]
+        let limit = MAX_STORAGE.to_string();
+        let argv = ["/bin/sh", "-c", START, "browser", limit.as_str()]
             .into_iter()
             .chain(CHROMIUM)
             .chain([&*trust])
@@ -164,20 +166,5 @@ impl Chromium {
             }
         }
         Ok(content)
-    }
-
-    /// Ends it, and returns its local storage and IndexedDB, which are whole only then.
-    pub async fn close(&self) -> Result<String> {
-        self.send("", "Browser.close", json!({}));
-        let close = async {
-            self.until(|state| state.ended.as_ref().map(drop)).await?;
-            if !self.state.borrow().has_exited_well {
-                return Err(Error::Page("the browser has not closed cleanly".into()));
-            }
-            Ok(BASE64_STANDARD.encode(self.download("/dev/shm/saved.tgz", MAX_STORAGE).await?))
-        };
-        timeout(2 * self.patience(), close)
-            .await
-            .map_err(|_| Error::Page("the browser has not closed in time".into()))?
     }
 }

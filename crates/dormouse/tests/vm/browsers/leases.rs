@@ -92,6 +92,7 @@ fn a_stop_saves_the_profile_and_a_crash_keeps_the_last_good_one() {
     host.run(&["rm", &browser_sandboxes(&host)[0]]).ok();
     eventually("the lease's end", || (host.json(&["browser", "ls"]) == json!([])).then_some(()));
     agent.browse(&["read", "--lease", id(&lease)]).fails("the profile stays as it was before this lease");
+    assert_has(&json!(agent.0.events()).to_string(), "on `default` has ended, and the profile stays as it was");
 
     sign_in_again();
     host.write("faults/browser.saving", "crash");
