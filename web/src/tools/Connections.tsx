@@ -145,10 +145,15 @@ function Details({
   const [action, [deleting, setDeleting]] = [useAction(), useState(false)];
   if (deleting) {
     const work = (): Promise<unknown> => request("DELETE", `${PATH}/${shown.name}`, undefined, UNHURRIED);
+    const consequences = [
+      "Agents lose its tools at once, and its keys are deleted here. What you have allowed for it ends too.",
+    ];
+    if (shown.kind === "local") {
+      consequences.push(`Its files are kept, in a snapshot whose name starts with tool-${shown.name}.`);
+    }
     return (
       <Confirm title={`Disconnect ${shown.name}?`} verb="Disconnect" work={work} onClose={onClose}>
-        Agents lose its tools at once, and its keys are deleted here. What you have allowed for it ends too.
-        {shown.sandbox ? ` Its files are kept, in a snapshot whose name starts with tool-${shown.name}.` : ""}
+        {consequences.join(" ")}
       </Confirm>
     );
   }
