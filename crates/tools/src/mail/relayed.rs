@@ -2,6 +2,8 @@
 //!
 //! A result has no fixed shape, so the verdict is on all of it. No I/O.
 
+use std::rc::Rc;
+
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use serde_json::Value;
@@ -17,6 +19,8 @@ const MAIL_WORDS: [&str; 8] = ["mails", "emails", "mailbox", "mailboxes", "imap"
 const MESSAGE_WORDS: [&str; 7] = ["message", "messages", "thread", "threads", "inbox", "attachment", "attachments"];
 /// A shorter text is not tried as base64.
 const MIN_ENCODED: usize = 16;
+/// A subject is judged again with each part of its message. The rest of a longer one is judged once, as text.
+const MAX_SUBJECT: usize = 300;
 
 /// An address is not mail: `get_user_by_email` does not count.
 fn speaks_of_mail(text: &str) -> bool {
@@ -67,36 +71,53 @@ fn text_holds_secret(subject: &str, text: &str) -> bool {
     subjects.any(|listed| screen::fields_hold_secret(listed, "")) || screen::fields_hold_secret(subject, text)
 }
 
+/// The subject of the message that this object is: a field of its own, or an entry of `headers` as in Gmail's API.
+fn subject_of(fields: &[(String, Value)]) -> Option<&str> {
+    let is_subject = |name: &str| name.eq_ignore_ascii_case("subject");
+    fields.iter().find_map(|(key, field)| match field {
+        Value::String(text) if is_subject(key) => Some(text.as_str()),
+        Value::Array(headers) => {
+            let header = headers.iter().find(|header| header["name"].as_str().is_some_and(is_subject))?;
+            header["value"].as_str()
+        }
+        _ => None,
+    })
+}
+
 /// Each JSON object is judged by itself, so that one message's number is not taken for another's code.
+/// One that has no subject, such as a body or a part, is judged with that of the object around it.
 fn holds_secret(output: &Output) -> bool {
-    let mut pending = vec![output.value.clone(), Value::String(output.text.clone())];
+    let mut roots = vec![output.value.clone(), Value::String(output.text.clone())];
     for file in &output.files {
         if let Ok(text) = std::str::from_utf8(&file.content) {
-            pending.push(Value::String(text.to_owned()));
+            roots.push(Value::String(text.to_owned()));
         }
     }
-    while let Some(value) = pending.pop() {
+    let mut pending: Vec<(Value, Rc<str>)> = roots.into_iter().map(|root| (root, Rc::default())).collect();
+    while let Some((value, outer_subject)) = pending.pop() {
         let fields: Vec<(String, Value)> = match value {
             Value::Object(fields) => fields.into_iter().collect(),
             Value::Array(items) => {
-                pending.extend(items);
+                pending.extend(items.into_iter().map(|item| (item, outer_subject.clone())));
                 continue;
             }
             other => vec![(String::new(), other)],
         };
-        let mut subject = String::new();
+        let subject = subject_of(&fields).map_or(outer_subject, |own| clip(own, MAX_SUBJECT).into());
         let mut texts: Vec<String> = Vec::new();
         for (key, field) in fields {
             let key = key.to_lowercase();
             match field {
                 // An id looks like a code.
                 Value::String(_) if key.ends_with("id") => {}
-                Value::String(text) if key == "subject" => subject = text,
+                Value::String(text) if key == "subject" && text == *subject => {}
                 Value::String(text) => match parse_json(&text) {
-                    Some(inner) => pending.push(inner),
+                    Some(inner) => pending.push((inner, subject.clone())),
                     None => texts.push(decode(&text).unwrap_or(text)),
                 },
-                inner @ (Value::Object(_) | Value::Array(_)) if !key.ends_with("ids") => pending.push(inner),
+                inner @ (Value::Object(_) | Value::Array(_)) if !key.ends_with("ids") => {
+                    pending.push((inner, subject.clone()));
+                }
                 _ => {}
             }
         }
@@ -155,6 +176,19 @@ mod tests {
             Output::json(json!({"result": json!([{"body": code}]).to_string()})),
         ] {
             assert!(holds_secret(&output), "{output:?}");
+        }
+    }
+
+    #[test]
+    fn a_body_is_judged_with_the_subject_around_it() {
+        let body = "Open https://shop.test/a/b to go on.";
+        let gmail = |subject: &str| {
+            let part = json!({"body": {"data": BASE64_URL_SAFE_NO_PAD.encode(body)}});
+            Output::json(json!({"payload": {"headers": [{"name": "Subject", "value": subject}], "parts": [part]}}))
+        };
+        let graph = |subject: &str| Output::json(json!({"subject": subject, "body": {"content": body}}));
+        for (subject, expected) in [("Reset your password", true), ("Your order", false)] {
+            assert_eq!([holds_secret(&gmail(subject)), holds_secret(&graph(subject))], [expected; 2], "{subject}");
         }
     }
 
