@@ -1,5 +1,6 @@
 //! One user's layers and uploads, expanded. Each file ends in a checksum, so one that is damaged is just made again.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
@@ -132,14 +133,15 @@ impl Blobs {
     }
 
     /// Keeps the most recently used that fit in `room` bytes, and removes the others. Returns the room that is left.
-    /// A file that is still being written takes room, but is not removed.
-    pub fn trim(&self, mut room: u64) -> u64 {
+    /// Those whose keys are `needed` get their room first and are never removed, nor is one that is being written.
+    pub fn trim(&self, mut room: u64, needed: &[String]) -> u64 {
+        let needed: HashSet<PathBuf> = needed.iter().map(|key| self.path(key)).collect();
         let all = std::fs::read_dir(&self.folder).into_iter().flatten().flatten();
         let mut all: Vec<_> = all.filter_map(|entry| Some((entry.metadata().ok()?, entry.path()))).collect();
-        all.sort_by_key(|(about, _)| std::cmp::Reverse(about.modified().ok()));
+        all.sort_by_key(|(about, path)| std::cmp::Reverse((needed.contains(path), about.modified().ok())));
         for (about, path) in all {
             let size = about.len().next_multiple_of(BLOCK);
-            if size <= room || is_partial(&path) {
+            if size <= room || needed.contains(&path) || is_partial(&path) {
                 room = room.saturating_sub(size);
             } else {
                 let _ = std::fs::remove_file(path); // A build may have just taken it.
@@ -211,5 +213,25 @@ impl<R: Read> Read for Checked<R> {
             return Err(io::Error::other(format!("its digest should be {}, and is {seen}", self.expected)));
         }
         Ok(count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn trimming_keeps_what_is_needed_even_without_room() {
+        let folder = tempfile::tempdir().unwrap();
+        let blobs = Blobs::new(folder.path().into(), Limits { size: u64::MAX, reserve: 0 });
+        for key in ["older", "newer"] {
+            blobs.put(Some(key), &b"content"[..]).unwrap();
+        }
+        for room in [BLOCK, 0] {
+            assert_eq!(blobs.trim(room, &["older".into()]), 0);
+            assert!(blobs.get("older").is_some() && blobs.get("newer").is_none());
+        }
+        blobs.trim(0, &[]);
+        assert!(blobs.get("older").is_none());
     }
 }

@@ -65,6 +65,8 @@ struct Queue {
 #[derive(Clone)]
 pub(crate) struct UnderWay {
     template: String,
+    /// The keys of the uploads that its recipe names, which stay in the cache until it ends.
+    uploads: Arc<[String]>,
     pub log: Arc<Log>,
     pub stop: CancellationToken,
     ended: CancellationToken,
@@ -116,14 +118,16 @@ impl Builds {
         Blobs::new(self.layers().join(format!("{owner}.uploads")), self.limits_of(owner))
     }
 
-    /// Removes the owner's uploads that do not fit in `room` bytes, and returns the room that is left. It blocks.
+    /// Removes the owner's uploads that do not fit in `room` bytes, and returns the room that is left. Those that
+    /// a build under way needs are kept. It blocks.
     pub fn trim_uploads(&self, owner: &str, room: u64) -> u64 {
-        self.uploads(owner).trim(room)
+        let needed: Vec<String> = self.under_way(owner).values().flat_map(|build| build.uploads.to_vec()).collect();
+        self.uploads(owner).trim(room, &needed)
     }
 
     /// Removes the owner's cached layers that do not fit in `room` bytes. It blocks.
     pub fn trim_layers(&self, owner: &str, room: u64) {
-        self.blobs(owner).trim(room);
+        self.blobs(owner).trim(room, &[]);
     }
 
     /// Removes the cached layers and uploads that nobody has used in this long, and returns how many. It blocks.
@@ -150,7 +154,7 @@ impl Builds {
         let mut uploads = self.uploads(owner);
         uploads.limits.size = uploads.limits.size.min(room);
         let kept = uploads.put(Some(&build::upload_key(hash)), tar);
-        uploads.trim(room);
+        self.trim_uploads(owner, room);
         kept.map(drop).map_err(|error| Error::Invalid(format!("cannot take the upload: {error:#}")))
     }
 
@@ -216,7 +220,8 @@ impl Builds {
     pub async fn start(self: &Arc<Self>, owner: &str, id: &str, recipe: Recipe) -> Result<(), Error> {
         let mut record = self.get(owner, id).await?.spec;
         let [stop, ended] = [(); 2].map(|()| CancellationToken::new());
-        let build = UnderWay { template: record.template.clone(), log: Arc::default(), stop, ended };
+        let uploads = build::uploads_of(&recipe).map(|hash| build::upload_key(hash)).collect();
+        let build = UnderWay { template: record.template.clone(), uploads, log: Arc::default(), stop, ended };
         build::check(&recipe).map_err(|error| Error::Invalid(format!("{error:#}")))?;
         for alias in recipe.dormouse.iter().flat_map(|ours| &ours.aliases) {
             self.library.check_alias(owner, alias).await?;

@@ -106,6 +106,13 @@ pub fn upload_key(hash: &str) -> String {
     format!("upload {hash}")
 }
 
+/// The hashes of all the uploads that a recipe names.
+pub fn uploads_of(recipe: &Recipe) -> impl Iterator<Item = &String> {
+    let context = recipe.dormouse.iter().flat_map(|ours| &ours.files);
+    let copied = recipe.steps.iter().filter_map(|step| step.files_hash.as_ref());
+    context.chain(copied).chain(weights::upload_of(recipe))
+}
+
 fn given(text: &Option<String>) -> Option<&str> {
     text.as_deref().filter(|text| !text.trim().is_empty())
 }
@@ -164,8 +171,7 @@ impl Work {
         recipe: &Recipe,
         UnderWay { log, stop, .. }: UnderWay,
     ) -> Self {
-        let uploads = recipe.dormouse.iter().flat_map(|ours| &ours.files).chain(weights::upload_of(recipe));
-        let own = uploads.filter(|hash| hash.starts_with(&id.replace('-', "")));
+        let own = uploads_of(recipe).filter(|hash| hash.starts_with(&id.replace('-', "")));
         Self {
             blobs: builds.blobs(owner),
             uploads: builds.uploads(owner),
