@@ -149,7 +149,10 @@ function Details({
       "Agents lose its tools at once, and its keys are deleted here. What you have allowed for it ends too.",
     ];
     if (shown.kind === "local") {
-      consequences.push(`Its files are kept, in a snapshot whose name starts with tool-${shown.name}.`);
+      consequences.push(
+        `Its files are kept, in a snapshot whose name starts with tool-${shown.name}.`,
+        "If there is no room for that, its sandbox is kept instead.",
+      );
     }
     return (
       <Confirm title={`Disconnect ${shown.name}?`} verb="Disconnect" work={work} onClose={onClose}>

@@ -175,9 +175,10 @@ fn an_agent_goes_only_where_its_policy_allows_and_does_only_what_it_is_granted()
     // Deny rules hold for what a page loads, whether they come before the lease or during it.
     let loads = |path: &str| sites.seen().iter().filter(|request| request.path == path).count();
     host.run(&["policy", &agent.0.sandbox, "--deny", "other.test"]).ok();
-    let pixels = loads("/pixel");
+    let (pixels, earlier_frames) = (loads("/pixel"), loads("/framed"));
     agent.acquire(&[]);
     agent.run(&navigate).ok();
+    eventually("the frame that is not denied", || (loads("/framed") > earlier_frames).then_some(()));
     host.run(&["policy", &agent.0.sandbox, "--deny", "pay.test"]).ok();
     let frames = loads("/framed");
     agent.run(&navigate).ok();
