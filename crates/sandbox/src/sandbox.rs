@@ -139,6 +139,7 @@ pub struct Sandbox {
     /// Whether the work in its clone of a memory is on the host, or has been given up, so that its disk may go.
     pub(crate) is_memory_settled: AtomicBool,
     last_used: Mutex<Instant>,
+    last_visitor: Mutex<Option<String>>,
     inbox: mpsc::Sender<Ask>,
 }
 
@@ -167,6 +168,7 @@ impl Sandbox {
             history: Mutex::default(),
             is_memory_settled: AtomicBool::new(false),
             last_used: Mutex::new(Instant::now()),
+            last_visitor: Mutex::default(),
             id,
             owner,
             name,
@@ -180,6 +182,15 @@ impl Sandbox {
 
     pub(crate) fn is_seen_by(&self, user: &str) -> bool {
         self.owner == user && !self.spec.spare
+    }
+
+    /// Records the key or device that is working in the sandbox directly, as in a terminal. It is not stored.
+    pub fn set_last_visitor(&self, credential: Option<&str>) {
+        *self.last_visitor.lock().unwrap_or_else(PoisonError::into_inner) = credential.map(Into::into);
+    }
+
+    pub fn last_visitor(&self) -> Option<String> {
+        self.last_visitor.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     /// Asking keeps nothing awake.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use axum::extract::{FromRequestParts, RawPathParams};
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, Method, StatusCode};
 use dormouse_api::memory::END_USER_HEADER;
 use dormouse_api::process::{SANDBOX_HEADER, TOKEN_HEADER};
 use dormouse_chat::Chat;
@@ -79,6 +79,14 @@ async fn authenticate(parts: &Parts, app: &App) -> Result<Credential> {
 /// Returns the credential behind the request's `X-Access-Token`, if that token opens this sandbox.
 pub fn access_token_holder(app: &App, headers: &HeaderMap, sandbox: &str) -> Option<Credential> {
     app.credentials.check_sandbox_token(header(headers, TOKEN_HEADER)?, Scope::Access, sandbox)
+}
+
+/// Records who is directing a chat, so that the schedules which are added to it next are paused with that credential.
+pub async fn record_sender(app: &App, chat: &Chat, credential: &Credential) -> Result<()> {
+    if let Ok(sandbox) = app.sandboxes.get(&chat.sandbox) {
+        sandbox.set_last_visitor(None);
+    }
+    Ok(app.store.set_chat_sender(&chat.id, &credential.id).await?)
 }
 
 async fn path_id(parts: &mut Parts) -> Result<String> {
@@ -254,7 +262,11 @@ impl FromRequestParts<App> for Inside {
         let id = header(&parts.headers, SANDBOX_HEADER).ok_or_else(refused)?;
         let credential = access_token_holder(app, &parts.headers, id).ok_or_else(refused)?;
         Cutoff::of(&parts.extensions).arm(&credential.revoked);
-        Self::admit(app.sandboxes.get(id)).await
+        let inside = Self::admit(app.sandboxes.get(id)).await?;
+        if parts.method != Method::GET {
+            inside.0.set_last_visitor(Some(&credential.id));
+        }
+        Ok(inside)
     }
 }
 

@@ -200,6 +200,33 @@ fn the_cli_says_how_many_devices_webhooks_and_schedules_have_ended() {
     assert!(!as_ada(&["schedule", "ls"]).ok().contains("paused"));
 }
 
+#[test]
+fn a_schedule_that_a_command_adds_is_paused_with_the_device_that_ran_it() {
+    let host = Host::start("");
+    let key = Client::with_key(&host, host.key());
+    let phone = key.pair_another();
+    let chat = Chat::new(&host, "shell");
+    let add = |text: &str| format!("tools schedule add --cron '0 0 29 2 *' --text {text}");
+    chat.say(&add("before"));
+
+    let about = phone.call("GET", &format!("/sandboxes/{}", chat.sandbox), Value::Null);
+    let start = json!({"process": {"cmd": "/bin/sh", "args": ["-c", add("planted")]}}).to_string();
+    let frame = [&[0][..], &u32::try_from(start.len()).unwrap().to_be_bytes(), start.as_bytes()].concat();
+    let request = host
+        .request("POST", "/process.Process/Start")
+        .header("content-type", "application/connect+json")
+        .header("e2b-sandbox-id", &chat.sandbox)
+        .header("x-access-token", text(&about["envdAccessToken"]));
+    assert_eq!(send(request.body(frame)).0, 200);
+    chat.say(&add("after"));
+    key.sign_out(&phone);
+
+    let schedules = key.call("GET", "/api/v1/schedules", Value::Null);
+    let all = schedules.as_array().unwrap().iter();
+    let states: Vec<_> = all.map(|one| (text(&one["text"]), one["paused"].is_string())).collect();
+    assert_eq!(states, [("before".into(), false), ("planted".into(), true), ("after".into(), false)]);
+}
+
 /// Everything that a client can fetch in order to reach a sandbox without showing its key or cookie again.
 struct Tokens {
     sandbox: String,

@@ -12,7 +12,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::App;
-use crate::auth::{Acting, OwnChat};
+use crate::auth::{Acting, OwnChat, record_sender};
 use crate::credentials::Credential;
 use crate::error::{Error, Result};
 use crate::extract::{self, Body, header};
@@ -75,7 +75,7 @@ async fn add_schedule(
     State(app): State<App>,
     Body(new): Body<NewSchedule>,
 ) -> Result<(StatusCode, Json<Schedule>)> {
-    app.store.set_chat_sender(&chat.id, &credential.id).await?;
+    record_sender(&app, &chat, &credential).await?;
     let added =
         app.chats.add_schedule(&chat, &new.cron, new.time_zone.as_deref().unwrap_or("UTC"), new.text, false).await?;
     Ok((StatusCode::CREATED, Json(Schedule { end_user: chat.spec.end_user, ..schedule(added) })))
@@ -120,7 +120,7 @@ async fn add_webhook(
     headers: HeaderMap,
     Body(new): Body<NewWebhook>,
 ) -> Result<(StatusCode, Json<Webhook>)> {
-    app.store.set_chat_sender(&chat.id, &credential.id).await?;
+    record_sender(&app, &chat, &credential).await?;
     let row = app.chats.add_webhook(&chat, new.text).await?;
     let added = webhook(&app.origin_for(&headers), row, chat.spec.end_user);
     app.store.set_webhook_issuer(&credential.owner, &added.id, &credential.id).await?;

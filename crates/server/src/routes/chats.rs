@@ -15,7 +15,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::idempotency::Attempt;
-use crate::auth::{Acting, OwnChat};
+use crate::auth::{Acting, OwnChat, record_sender};
 use crate::credentials::Credential;
 use crate::error::{Error, Result};
 use crate::extract::Body;
@@ -155,7 +155,7 @@ async fn send_message(
 ) -> Result<(StatusCode, Json<Accepted>)> {
     let key = headers.get("idempotency-key").map(|key| String::from_utf8_lossy(key.as_bytes()));
     let files: Vec<_> = message.files.into_iter().map(|file| (file.id, file.name)).collect();
-    app.store.set_chat_sender(&chat.id, &credential.id).await?;
+    record_sender(&app, &chat, &credential).await?;
     let seq = app.chats.send(&chat, message.text, &files, key.as_deref()).await?;
     Ok((StatusCode::ACCEPTED, Json(Accepted { seq: Some(seq) })))
 }

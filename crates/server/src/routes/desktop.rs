@@ -17,6 +17,7 @@ use utoipa_axum::routes;
 
 use crate::App;
 use crate::auth::OwnSandbox;
+use crate::credentials::Credential;
 use crate::cutoff::Cutoff;
 use crate::devices::is_own_origin;
 use crate::error::{Error, Result};
@@ -34,6 +35,7 @@ pub fn routes() -> OpenApiRouter<App> {
 #[utoipa::path(get, path = "/api/v1/sandboxes/{id}/desktop", params(("id" = String, Path)), responses((status = 101, description = "Connected")))]
 async fn watch_desktop(
     sandbox: OwnSandbox,
+    credential: Credential,
     State(app): State<App>,
     Extension(cutoff): Extension<Cutoff>,
     headers: HeaderMap,
@@ -45,6 +47,7 @@ async fn watch_desktop(
     let sandbox = sandbox.serving(desktop::NAME)?;
     let upgrade = upgrade.map_err(|refused| Error::new(StatusCode::UPGRADE_REQUIRED, refused.body_text()))?;
     sandbox.admit_traffic().await?;
+    sandbox.set_last_visitor(Some(&credential.id));
     let (screen, visit) = sandbox.visit(desktop::VNC_PORT).await?;
     let upgrade = upgrade.max_message_size(MAX_MESSAGE).max_frame_size(MAX_MESSAGE);
     Ok(upgrade.on_upgrade(async move |socket| drop((cutoff.run(carry(socket, screen)).await, visit))))

@@ -18,6 +18,7 @@ use utoipa_axum::routes;
 
 use crate::App;
 use crate::auth::OwnSandbox;
+use crate::credentials::Credential;
 use crate::cutoff::Cutoff;
 use crate::devices::is_own_origin;
 use crate::error::{Error, Result};
@@ -48,6 +49,7 @@ struct Joining {
     responses((status = 101, description = "Connected")))]
 async fn open_terminal(
     OwnSandbox(sandbox): OwnSandbox,
+    credential: Credential,
     State(app): State<App>,
     Extension(cutoff): Extension<Cutoff>,
     headers: HeaderMap,
@@ -59,7 +61,7 @@ async fn open_terminal(
     }
     let upgrade = upgrade.map_err(|refused| Error::new(StatusCode::UPGRADE_REQUIRED, refused.body_text()))?;
     Ok(upgrade.max_message_size(MAX_MESSAGE).max_frame_size(MAX_MESSAGE).on_upgrade(async move |mut socket| {
-        let ended = match cutoff.run(carry(&mut socket, &sandbox, joining)).await {
+        let ended = match cutoff.run(carry(&mut socket, &sandbox, &credential, joining)).await {
             Some(Ok(None)) | None => return,
             Some(Ok(Some(status))) => format!("the shell ended with {status}"),
             Some(Err(error)) => error.to_string(),
@@ -97,6 +99,7 @@ async fn join(lease: &Lease, joining: Joining) -> Result<Attachment, dormouse_sa
 async fn carry(
     socket: &mut WebSocket,
     sandbox: &Sandbox,
+    credential: &Credential,
     joining: Joining,
 ) -> Result<Option<String>, dormouse_sandbox::Error> {
     sandbox.admit_traffic().await?;
@@ -126,7 +129,10 @@ async fn carry(
         while let Ok(Some(Ok(message))) = tokio::time::timeout(SILENCE, from_client.next()).await {
             // These fail only when the shell or the sandbox has ended, and its output then says so.
             let _ = match message {
-                Message::Binary(bytes) => lease.guest.input(Selector::Id(id.clone()), None, &bytes, false).await,
+                Message::Binary(bytes) => {
+                    sandbox.set_last_visitor(Some(&credential.id));
+                    lease.guest.input(Selector::Id(id.clone()), None, &bytes, false).await
+                }
                 Message::Text(text) => match serde_json::from_str(&text) {
                     Ok(size) => lease.guest.resize(Selector::Id(id.clone()), size).await,
                     Err(_) => break,
