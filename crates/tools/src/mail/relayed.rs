@@ -67,8 +67,9 @@ fn text_holds_secret(subject: &str, text: &str) -> bool {
     if is_mime && screen::holds_secret(&message::parse(text.as_bytes())) {
         return true;
     }
-    let mut subjects = text.lines().filter_map(|line| line.trim_start().strip_prefix("Subject:"));
-    subjects.any(|listed| screen::fields_hold_secret(listed, "")) || screen::fields_hold_secret(subject, text)
+    // Each listed subject goes with the text up to the next one.
+    let mut listed = text.split("Subject:").skip(1).map(|message| message.split_once('\n').unwrap_or((message, "")));
+    listed.any(|(own, body)| screen::fields_hold_secret(own, body)) || screen::fields_hold_secret(subject, text)
 }
 
 /// The subject of the message that this object is: a field of its own, or an entry of `headers` as in Gmail's API.
@@ -115,6 +116,10 @@ fn holds_secret(output: &Output) -> bool {
                     Some(inner) => pending.push((inner, subject.clone())),
                     None => texts.push(decode(&text).unwrap_or(text)),
                 },
+                // Beside a subject, a header's date would look like a code.
+                headers @ (Value::Object(_) | Value::Array(_)) if key.ends_with("headers") => {
+                    pending.push((headers, Rc::default()));
+                }
                 inner @ (Value::Object(_) | Value::Array(_)) if !key.ends_with("ids") => {
                     pending.push((inner, subject.clone()));
                 }
@@ -182,14 +187,19 @@ mod tests {
     #[test]
     fn a_body_is_judged_with_the_subject_around_it() {
         let body = "Open https://shop.test/a/b to go on.";
+        let date = "Mon, 4 Jan 2027 05:43:50 +0000";
         let gmail = |subject: &str| {
             let part = json!({"body": {"data": BASE64_URL_SAFE_NO_PAD.encode(body)}});
-            Output::json(json!({"payload": {"headers": [{"name": "Subject", "value": subject}], "parts": [part]}}))
+            let headers = json!([{"name": "Date", "value": date}, {"name": "Subject", "value": subject}]);
+            Output::json(json!({"payload": {"headers": headers, "parts": [part]}}))
         };
         let graph = |subject: &str| Output::json(json!({"subject": subject, "body": {"content": body}}));
+        let plain = |subject: &str| Output::new(format!("Subject: {subject}\nDate: {date}\n\n{body}"), Value::Null);
         for (subject, expected) in [("Reset your password", true), ("Your order", false)] {
-            assert_eq!([holds_secret(&gmail(subject)), holds_secret(&graph(subject))], [expected; 2], "{subject}");
+            let verdicts = [gmail(subject), graph(subject), plain(subject)].map(|output| holds_secret(&output));
+            assert_eq!(verdicts, [expected; 3], "{subject}");
         }
+        assert!(!holds_secret(&gmail("Question about the code")));
     }
 
     #[test]
