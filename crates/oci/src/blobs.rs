@@ -132,9 +132,15 @@ impl Blobs {
         Ok((file, size))
     }
 
+    /// The room that these take, of those that are here.
+    pub fn room_of(&self, keys: &HashSet<String>) -> u64 {
+        let present = keys.iter().filter_map(|key| self.path(key).metadata().ok());
+        present.map(|about| about.len().next_multiple_of(BLOCK)).sum()
+    }
+
     /// Keeps the most recently used that fit in `room` bytes, and removes the others. Returns the room that is left.
     /// Those whose keys are `needed` get their room first and are never removed, nor is one that is being written.
-    pub fn trim(&self, mut room: u64, needed: &[String]) -> u64 {
+    pub fn trim(&self, mut room: u64, needed: &HashSet<String>) -> u64 {
         let needed: HashSet<PathBuf> = needed.iter().map(|key| self.path(key)).collect();
         let all = std::fs::read_dir(&self.folder).into_iter().flatten().flatten();
         let mut all: Vec<_> = all.filter_map(|entry| Some((entry.metadata().ok()?, entry.path()))).collect();
@@ -228,10 +234,10 @@ mod tests {
             blobs.put(Some(key), &b"content"[..]).unwrap();
         }
         for room in [BLOCK, 0] {
-            assert_eq!(blobs.trim(room, &["older".into()]), 0);
+            assert_eq!(blobs.trim(room, &["older".into()].into()), 0);
             assert!(blobs.get("older").is_some() && blobs.get("newer").is_none());
         }
-        blobs.trim(0, &[]);
+        blobs.trim(0, &HashSet::new());
         assert!(blobs.get("older").is_none());
     }
 }

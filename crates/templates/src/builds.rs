@@ -2,7 +2,7 @@
 //!
 //! Invariant: a name moves only in the transaction that records its build as ready.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -121,13 +121,17 @@ impl Builds {
     /// Removes the owner's uploads that do not fit in `room` bytes, and returns the room that is left. Those that
     /// a build under way needs are kept. It blocks.
     pub fn trim_uploads(&self, owner: &str, room: u64) -> u64 {
-        let needed: Vec<String> = self.under_way(owner).values().flat_map(|build| build.uploads.to_vec()).collect();
-        self.uploads(owner).trim(room, &needed)
+        self.uploads(owner).trim(room, &self.needed_uploads(owner))
+    }
+
+    /// The keys of the uploads that the owner's builds under way name.
+    fn needed_uploads(&self, owner: &str) -> HashSet<String> {
+        self.under_way(owner).values().flat_map(|build| build.uploads.to_vec()).collect()
     }
 
     /// Removes the owner's cached layers that do not fit in `room` bytes. It blocks.
     pub fn trim_layers(&self, owner: &str, room: u64) {
-        self.blobs(owner).trim(room, &[]);
+        self.blobs(owner).trim(room, &HashSet::new());
     }
 
     /// Removes the cached layers and uploads that nobody has used in this long, and returns how many. It blocks.
@@ -152,7 +156,8 @@ impl Builds {
     pub fn keep_upload(&self, owner: &str, hash: &str, tar: impl Read, room: Option<u64>) -> Result<(), Error> {
         let room = room.unwrap_or(u64::MAX);
         let mut uploads = self.uploads(owner);
-        uploads.limits.size = uploads.limits.size.min(room);
+        let spare_room = room.saturating_sub(uploads.room_of(&self.needed_uploads(owner)));
+        uploads.limits.size = uploads.limits.size.min(spare_room);
         let kept = uploads.put(Some(&build::upload_key(hash)), tar);
         self.trim_uploads(owner, room);
         kept.map(drop).map_err(|error| Error::Invalid(format!("cannot take the upload: {error:#}")))

@@ -124,6 +124,38 @@ fn attachments_count_even_when_they_arrive_all_at_once() {
 }
 
 #[test]
+fn a_builds_uploads_stay_until_it_ends_and_leave_less_room_for_others() {
+    let ada = Ada::new("[quota]\ndisk = '100M'");
+    ada.host.run(&["template", "build", "base"]).ok();
+    let call = |method: &str, path: &str, body: Value| {
+        let (status, text) = send(ada.host.request(method, path).bearer_auth(&ada.key).json(&body));
+        assert!(status < 300, "{path}: {text}");
+        serde_json::from_str::<Value>(&text).unwrap_or_default()
+    };
+    let about = |hash: &str| call("GET", &format!("/templates/slow/files/{hash}"), Value::Null);
+    let upload = |hash: &str| {
+        let link = about(hash)["url"].as_str().unwrap().to_owned();
+        let path = &link[link.find("/api/").unwrap()..];
+        send(ada.host.request("PUT", path).body(vec![0; 60 << 20]))
+    };
+    let build = call("POST", "/v3/templates", json!({"name": "slow"}));
+    assert_eq!(upload("aa").0, 200);
+    let steps = json!([
+        {"type": "RUN", "args": ["sleep 600"]},
+        {"type": "COPY", "args": ["a", "/a"], "filesHash": "aa"},
+        {"type": "COPY", "args": ["b", "/b"], "filesHash": "bb"},
+    ]);
+    let start = format!("/v2/templates/slow/builds/{}", build["buildID"].as_str().unwrap());
+    call("POST", &start, json!({"fromTemplate": "base", "steps": steps}));
+
+    for hash in ["bb", "cc"] {
+        let (status, why) = upload(hash);
+        assert!(status == 400 && why.contains("quota"), "{status} {why}");
+    }
+    assert_eq!(about("aa")["present"], true);
+}
+
+#[test]
 fn attachments_stay_out_of_the_hosts_reserve() {
     let ada = Ada::new("");
     ada.host.run(&["template", "build", "base"]).ok();
