@@ -113,6 +113,10 @@ impl Chats {
         let (id, owner) = (dormouse_store::new_id('g'), chat.owner.clone());
         let row = Trigger { id, owner, chat: chat.id.clone(), spec, due_at, paused: false, created_at: now() };
         tx.add_trigger(&row).await?;
+        // A terminal or a command may be adding it, and not the chat's last message.
+        if let Some(visitor) = self.sandboxes.get(&chat.sandbox).ok().and_then(|sandbox| sandbox.last_visitor()) {
+            tx.set_schedule_visitor(&row.id, &visitor).await?;
+        }
         Ok(tx.commit().await.map(|()| row)?)
     }
 

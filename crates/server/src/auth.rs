@@ -7,7 +7,7 @@ use std::sync::Arc;
 use axum::extract::{FromRequestParts, RawPathParams};
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, Method, StatusCode};
+use axum::http::{HeaderMap, StatusCode};
 use dormouse_api::memory::END_USER_HEADER;
 use dormouse_api::process::{SANDBOX_HEADER, TOKEN_HEADER};
 use dormouse_chat::Chat;
@@ -21,6 +21,10 @@ use crate::cutoff::Cutoff;
 use crate::devices::Paired;
 use crate::error::{Error, Result};
 use crate::extract::header;
+
+/// The routes that start a command or type into one, which make the caller the sandbox's last visitor.
+const COMMAND_PATHS: [&str; 3] =
+    ["/process.Process/Start", "/process.Process/SendInput", "/process.Process/StreamInput"];
 
 pub struct Caller(pub User);
 
@@ -263,7 +267,7 @@ impl FromRequestParts<App> for Inside {
         let credential = access_token_holder(app, &parts.headers, id).ok_or_else(refused)?;
         Cutoff::of(&parts.extensions).arm(&credential.revoked);
         let inside = Self::admit(app.sandboxes.get(id)).await?;
-        if parts.method != Method::GET {
+        if COMMAND_PATHS.contains(&parts.uri.path()) {
             inside.0.set_last_visitor(Some(&credential.id));
         }
         Ok(inside)

@@ -5,8 +5,10 @@ CREATE TABLE chat_senders (
     sender TEXT NOT NULL
 );
 
--- A schedule is paused when its issuer is revoked, and its chat is then told once.
+-- A schedule is paused when its issuer or its visitor is revoked, and its chat is then told once.
+-- The visitor is the key or device that was running commands in the chat's sandbox when the schedule was added.
 ALTER TABLE triggers ADD COLUMN issuer TEXT;
+ALTER TABLE triggers ADD COLUMN visitor TEXT;
 ALTER TABLE triggers ADD COLUMN paused BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE triggers ADD COLUMN notice_due BIGINT NOT NULL DEFAULT 0;
 CREATE INDEX triggers_with_notice_due ON triggers (notice_due) WHERE notice_due = 1;

@@ -82,11 +82,12 @@ impl Transaction {
         self.pause_revoked_schedules().await
     }
 
-    /// Pauses the schedules whose issuer no longer exists. Other kinds of trigger have no `issuer`.
+    /// Pauses the schedules whose issuer or visitor no longer exists. Other kinds of trigger have neither.
     pub(crate) async fn pause_revoked_schedules(&mut self) -> Result<()> {
         let sql = with_valid_credentials!(
             "UPDATE triggers SET paused = 1, notice_due = 1
-            WHERE paused = 0 AND issuer IS NOT NULL AND issuer NOT IN (SELECT id FROM valid)"
+            WHERE paused = 0 AND issuer IS NOT NULL
+            AND (issuer NOT IN (SELECT id FROM valid) OR visitor NOT IN (SELECT id FROM valid))"
         );
         sqlx::query(sql).execute(&mut *self.0).await?;
         Ok(())

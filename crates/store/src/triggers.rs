@@ -80,7 +80,7 @@ impl Store {
 
     /// Lets a paused schedule go on, now as `issuer`'s. It leaves one that is not paused as it is.
     pub async fn resume_schedule(&self, owner: &str, id: &str, issuer: &str) -> Result<()> {
-        let sql = "UPDATE triggers SET issuer = $3, paused = 0, notice_due = 0
+        let sql = "UPDATE triggers SET issuer = $3, visitor = NULL, paused = 0, notice_due = 0
             WHERE id = $1 AND owner = $2 AND paused = 1";
         let mut tx = self.begin().await?;
         sqlx::query(sql).bind(id).bind(owner).bind(issuer).execute(&mut *tx.0).await?;
@@ -113,6 +113,13 @@ impl Transaction {
             self.pause_revoked_schedules().await?;
         }
         Ok(())
+    }
+
+    /// Makes a schedule depend on a second credential, besides its issuer.
+    pub async fn set_schedule_visitor(&mut self, id: &str, visitor: &str) -> Result<()> {
+        let query = sqlx::query("UPDATE triggers SET visitor = $3 WHERE id = $1 AND kind = $2");
+        query.bind(id).bind(SCHEDULE).bind(visitor).execute(&mut *self.0).await?;
+        self.pause_revoked_schedules().await
     }
 
     /// Records that a paused schedule's chat is being told. Returns whether that was still due.

@@ -201,7 +201,7 @@ fn the_cli_says_how_many_devices_webhooks_and_schedules_have_ended() {
 }
 
 #[test]
-fn a_schedule_that_a_command_adds_is_paused_with_the_device_that_ran_it() {
+fn a_schedule_from_a_sandbox_is_paused_with_the_device_whose_command_or_message_added_it() {
     let host = Host::start("");
     let key = Client::with_key(&host, host.key());
     let phone = key.pair_another();
@@ -219,12 +219,18 @@ fn a_schedule_that_a_command_adds_is_paused_with_the_device_that_ran_it() {
         .header("x-access-token", text(&about["envdAccessToken"]));
     assert_eq!(send(request.body(frame)).0, 200);
     chat.say(&add("after"));
+    // The owner's command does not make a schedule theirs alone.
+    let gated = format!("until [ -e /tmp/go ]; do sleep 0.1; done; {}", add("ordered"));
+    let turn = phone.call("POST", &format!("/api/v1/chats/{}/messages", chat.id), json!({"text": gated}));
+    chat.sh("touch /tmp/go");
+    chat.finish(turn["seq"].as_u64().unwrap());
     key.sign_out(&phone);
 
     let schedules = key.call("GET", "/api/v1/schedules", Value::Null);
     let all = schedules.as_array().unwrap().iter();
     let states: Vec<_> = all.map(|one| (text(&one["text"]), one["paused"].is_string())).collect();
-    assert_eq!(states, [("before".into(), false), ("planted".into(), true), ("after".into(), false)]);
+    let expected = [("before", false), ("planted", true), ("after", false), ("ordered", true)];
+    assert_eq!(states, expected.map(|(text, is_paused)| (text.to_owned(), is_paused)));
 }
 
 /// Everything that a client can fetch in order to reach a sandbox without showing its key or cookie again.

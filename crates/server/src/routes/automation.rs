@@ -100,7 +100,8 @@ async fn resume_schedule(
         return Err(Error::new(StatusCode::NOT_FOUND, format!("there is no schedule `{id}`")));
     };
     if row.paused {
-        app.store.set_chat_sender(&row.chat, &credential.id).await?;
+        let chat = app.chats.get(&row.owner, &row.chat).await?;
+        record_sender(&app, &chat, &credential).await?;
         app.store.resume_schedule(&row.owner, &row.id, &credential.id).await?;
     }
     Ok(StatusCode::NO_CONTENT)

@@ -167,11 +167,6 @@ impl Namespace for Schedules {
             described
         };
         if action == "add" {
-            // The call may come from a terminal or a command, and not from the chat's last message.
-            let visitor = self.0.sandboxes.get(&chat.sandbox).ok().and_then(|sandbox| sandbox.last_visitor());
-            if let Some(visitor) = visitor {
-                self.0.store.set_chat_sender(&chat.id, &visitor).await.map_err(dormouse_chat::Error::from)?;
-            }
             let zone = chats.zone(&chat);
             let zone = input.maybe("time_zone").or(zone.iana_name()).unwrap_or("UTC");
             return Ok(Output::json(describe(
