@@ -369,6 +369,11 @@ impl Chats {
         self.withdraw_calls(&chat.id, None, dormouse_approvals::Outcome::Cancelled).await.map(|()| turn)
     }
 
+    /// Whether the chat's current turn has been cancelled.
+    pub(crate) async fn is_cancelled(&self, chat: &str) -> Result<bool, Error> {
+        Ok(self.store.waiting_messages(chat).await?.first().is_some_and(|message| message.cancelled))
+    }
+
     pub async fn answer(self: &Arc<Self>, chat: &Chat, approval: &str, option: &str) -> Result<(), Error> {
         match dormouse_approvals::find(&self.store, &reach::subject(&chat.id), approval).await? {
             Some(asked) => self.answer_reach(chat, asked, option).await.map(|()| self.log.grew(&chat.id))?,

@@ -4,6 +4,7 @@
 //! with the events made from it, so a server may die at any moment and the next one goes on with no gap and no repeat.
 //! This crate knows no VMM and no HTTP.
 
+mod abandon;
 mod acp;
 mod agents;
 mod briefing;

@@ -90,10 +90,41 @@ impl Chats {
 
     /// Whether there was a turn to run.
     async fn run_next(self: &Arc<Self>, chat: &str, pokes: watch::Receiver<()>) -> Result<bool, Error> {
-        let Some(mut turn) = Turn::next(self, chat, pokes).await? else { return Ok(false) };
+        use dormouse_sandbox::Error::{DiskFull, NoRoom, Quota, Stalled};
+
+        let Some(mut turn) = Turn::next(self, chat, pokes.clone()).await? else { return Ok(false) };
         let mut lease = None;
-        let ending = self.converse(&mut turn, &mut lease).await;
-        let synced = match &lease {
+        let worked = tokio::select! {
+            biased;
+            worked = self.work(&mut turn, &mut lease) => worked,
+            Ok(()) = self.cancelled_without_disk(chat, pokes.clone()) => Err(Stalled.into()),
+        };
+        let ending = match worked {
+            Ok(Some(ending)) => ending,
+            Ok(None) => return Ok(true),
+            Err(Error::Sandbox(Stalled | DiskFull | NoRoom | Quota(_))) if turn.is_cancelled().await? => {
+                // The work may have been dropped at any point, so only what it had stored counts.
+                let Some(stored) = Turn::next(self, chat, pokes).await? else { return Ok(false) };
+                turn = stored;
+                self.abandon(&mut turn).await?
+            }
+            Err(error) => return Err(error),
+        };
+        if turn.chat.spec.checkout.is_some() {
+            self.look_soon(chat).await?;
+        }
+        self.report(&mut turn, &ending).await?;
+        let chat = turn.chat.clone();
+        turn.end(ending).await?;
+        self.recall.record(&chat).await;
+        Ok(true)
+    }
+
+    /// Does all of a turn that needs its sandbox. `None` if that has fallen asleep, and the turn is not over.
+    async fn work(self: &Arc<Self>, turn: &mut Turn<'_>, held: &mut Option<Lease>) -> Result<Option<Ending>, Error> {
+        let ending = self.converse(turn, held).await;
+        let lease = held.as_ref();
+        let synced = match lease {
             Some(lease) => {
                 lease.set_waiting(false);
                 if turn.chat.spec.memory.is_some()
@@ -108,8 +139,8 @@ impl Chats {
             None => Ok(()),
         };
         // Its work is asleep, not lost. The turn is taken up again from its stored cursor, as by a new server.
-        if lease.as_ref().is_some_and(|lease| lease.guest.is_suspended()) {
-            return Ok(true);
+        if lease.is_some_and(|lease| lease.guest.is_suspended()) {
+            return Ok(None);
         }
         let mut ending = match ending {
             Ok(ending) => ending,
@@ -131,7 +162,7 @@ impl Chats {
             Err(error) => Ending::error(error.chain()),
         };
         // A turn that is reported as ended must survive a VM that is killed the next moment.
-        if let Some(Lease { guest, .. }) = &lease {
+        if let Some(Lease { guest, .. }) = lease {
             match (synced, guest.why_stopping()) {
                 // The signal that ends a command before a sleep is not that command's answer.
                 (_, Some(why)) if ending.exit_code != Some(0) && ending.reason != "cancelled" => {
@@ -143,20 +174,13 @@ impl Chats {
                 (Ok(()), _) => {}
             }
         }
-        if let Some(lease) = &lease {
+        if let Some(lease) = lease {
             lease.sandbox.end_spent_grants().await?;
-        }
-        if turn.chat.spec.checkout.is_some() {
-            if lease.as_ref().is_some_and(|lease| lease.guest.why_stopping().is_none()) && ending.reason != "error" {
+            if turn.chat.spec.checkout.is_some() && lease.guest.why_stopping().is_none() && ending.reason != "error" {
                 self.notice_branch(&turn.chat).await?;
             }
-            self.look_soon(chat).await?;
         }
-        self.report(&mut turn, &ending).await?;
-        let chat = turn.chat.clone();
-        turn.end(ending).await?;
-        self.recall.record(&chat).await;
-        Ok(true)
+        Ok(Some(ending))
     }
 
     async fn converse(self: &Arc<Self>, turn: &mut Turn<'_>, held: &mut Option<Lease>) -> Result<Ending, Error> {
@@ -225,7 +249,12 @@ pub(crate) async fn wake(sandbox: &Sandbox, turn: &mut Turn<'_>) -> Result<Optio
         loop {
             match sandbox.wake().await {
                 Err(dormouse_sandbox::Error::Stalled) => tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await,
-                other => return other,
+                Err(error) => return Err(error),
+                Ok(lease) => {
+                    // A new harness must not share its session with one that is still being ended.
+                    sandbox.abandoned_ended().await;
+                    return Ok(lease);
+                }
             }
         }
     };

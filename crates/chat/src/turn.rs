@@ -173,7 +173,7 @@ impl<'a> Turn<'a> {
     }
 
     pub async fn is_cancelled(&self) -> Result<bool, Error> {
-        Ok(self.chats.store.waiting_messages(&self.chat.id).await?.first().is_some_and(|message| message.cancelled))
+        self.chats.is_cancelled(&self.chat.id).await
     }
 
     /// Whether it can go no further until a person has answered an approval.

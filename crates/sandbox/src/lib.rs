@@ -3,6 +3,7 @@
 //! One task owns each sandbox and everyone else asks it. Whoever needs the guest takes a [`Lease`], which wakes it if
 //! need be and keeps it awake. This crate knows nothing of HTTP or chats.
 
+mod abandoned;
 mod activity;
 pub mod bare;
 mod building;

@@ -169,6 +169,11 @@ impl Sandboxes {
             let holds = holds.remove(&row.id).unwrap_or_default();
             sandboxes.recover(row, holds).await?;
         }
+        for (id, process) in shared.store.all_abandoned_processes().await? {
+            if let Ok(sandbox) = sandboxes.get(&id) {
+                sandbox.abandoned.send_modify(|all| all.push(process));
+            }
+        }
         tokio::spawn(capacity::keep_watch(Arc::downgrade(&shared)));
         tokio::spawn(quota::disk::keep_watch(Arc::downgrade(&shared)));
         tokio::spawn(shapes::keep_tidy(Arc::downgrade(&shared)));

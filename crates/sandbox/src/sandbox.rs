@@ -135,6 +135,8 @@ pub struct Sandbox {
     pub(crate) claim: Mutex<Weak<Slot>>,
     pub(crate) disk_limit: watch::Sender<Option<DiskLimit>>,
     pub(crate) holds: Mutex<Vec<Hold>>,
+    /// The ids of processes that are to be ended as soon as it runs.
+    pub(crate) abandoned: watch::Sender<Vec<String>>,
     pub(crate) history: Mutex<History>,
     /// Whether the work in its clone of a memory is on the host, or has been given up, so that its disk may go.
     pub(crate) is_memory_settled: AtomicBool,
@@ -165,6 +167,7 @@ impl Sandbox {
             claim: Mutex::default(),
             disk_limit: watch::Sender::new(None),
             holds: Mutex::new(holds),
+            abandoned: watch::Sender::default(),
             history: Mutex::default(),
             is_memory_settled: AtomicBool::new(false),
             last_used: Mutex::new(Instant::now()),

@@ -3,6 +3,7 @@
 //! Every statement but those of a memory's index is in this crate, in SQL that PostgreSQL also reads. Every row has an owner. What a
 //! row's `spec` means is the business of the crate that stores it; this one knows nothing of VMs.
 
+mod abandoned;
 mod approvals;
 mod branches;
 mod calls;

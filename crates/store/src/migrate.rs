@@ -21,6 +21,7 @@ pub const STEPS: &[&str] = &[
     include_str!("../migrations/0014_halted.sql"),
     include_str!("../migrations/0015_end_users_names.sql"),
     include_str!("../migrations/0016_paused_schedules.sql"),
+    include_str!("../migrations/0017_abandoned_processes.sql"),
 ];
 
 pub async fn run(pool: &SqlitePool, steps: &[&'static str]) -> Result<()> {

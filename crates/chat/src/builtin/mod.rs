@@ -48,7 +48,7 @@ pub struct Progress {
     approval: Option<String>,
     pub(crate) begun: bool,
     /// The rest is of this turn alone.
-    usage: Usage,
+    pub(crate) usage: Usage,
     requests: u32,
     is_answering: bool,
     has_woken: bool,

@@ -41,6 +41,15 @@ impl Preparation {
     pub fn is_done(&self) -> bool {
         self.stage == Stage::Done
     }
+
+    /// Gives up the step that is under way, and returns its process. The next try fetches again, as after a failure.
+    pub fn abandon_step(&mut self) -> Option<ProcessCursor> {
+        let process = self.step.take()?;
+        if self.stage != Stage::Branch {
+            self.stage = Stage::Clone;
+        }
+        Some(process)
+    }
 }
 
 /// One for each name in use: a repository that is being set up, so that chats which start together share the work, say.

@@ -181,3 +181,29 @@ fn with_no_byte_free_the_server_still_starts_reloads_lists_cancels_and_deletes()
     });
     host.free_disk();
 }
+
+#[test]
+fn a_paused_turn_ends_when_it_is_cancelled_and_its_command_does_not_go_on() {
+    let Some(host) = Host::stopped("").on_small_disk(DISK_MIB) else { return };
+    host.up();
+    let chat = Chat::new(&host, "shell");
+    chat.say("echo kept >note").answer();
+    let writer = "trap '' TERM; echo $$ >/dev/shm/pid; echo started; while :; do date >>log; sync log; sleep 0.1; done";
+    let turn = chat.send(writer);
+    chat.wait_for(turn, "agent_text");
+
+    while_the_disk_stays_full(&host, || {
+        let is_paused = || host.metric("dormouse_troubles_total{kind=\"stalled\"}") > 0.0;
+        eventually("the sandbox to be paused", || is_paused().then_some(()));
+        assert_eq!(chat.post("/cancel", json!({})).0, 202);
+        assert_eq!(chat.finish(turn).reason(), "cancelled");
+        host.crash_server();
+        host.up();
+    });
+
+    host.free_disk();
+    let is_gone = "pid=$(cat /dev/shm/pid) && test ! -e /proc/$pid";
+    let check = ["exec", &chat.sandbox, "--", "sh", "-c", is_gone];
+    eventually("the command to be ended", || (host.run(&check).code == 0).then_some(()));
+    assert_eq!(chat.say("cat note").answer(), "kept");
+}

@@ -16,7 +16,7 @@ use crate::layout::{self, DISK, RAM};
 use crate::pool::Warm;
 use crate::shapes::About;
 use crate::vm::{Vm, Watch};
-use crate::{Error, Guest, Sandbox, State, Status, blocking, egress, fault, identity, quota, start, usage};
+use crate::{Error, Guest, Sandbox, State, Status, abandoned, blocking, egress, fault, identity, quota, start, usage};
 
 const MIN_ROOM: u64 = 1 << 20;
 /// How long a delete waits for the step that is under way, before it ends the machine under that step.
@@ -224,6 +224,7 @@ impl Owner {
         vm.tasks.spawn(report_stalls(sandbox.clone(), vm.stalled.subscribe()));
         vm.tasks.spawn(usage::meter(sandbox.clone(), vm.machine.clone()));
         vm.tasks.spawn(report_kills(sandbox.clone(), vm.guest.clone()));
+        vm.tasks.spawn(abandoned::keep_ending(sandbox.clone(), vm.guest.clone()));
         vm.tasks.spawn(quota::disk::keep_guest_informed(sandbox.clone(), vm.guest.clone()));
         vm.tasks.spawn(quota::disk::keep_within_limit(sandbox.clone(), vm.machine.clone()));
         let is_emulated = !sandbox.shared.platform.driver().accelerated();

@@ -1,0 +1,44 @@
+//! Cancelling a turn whose sandbox cannot run, as on a full disk. The turn ends at once, and its processes are ended
+//! when the sandbox next runs.
+
+use tokio::sync::watch;
+
+use crate::repository::Preparation;
+use crate::turn::{LOOK_FOR_ROOM_EVERY, Turn};
+use crate::{BUILTIN, Chats, Ending, Error};
+
+impl Chats {
+    /// Returns once the chat's current turn is cancelled and its sandbox waits for disk, which may be never.
+    pub(crate) async fn cancelled_without_disk(&self, chat: &str, mut pokes: watch::Receiver<()>) -> Result<(), Error> {
+        loop {
+            // Most turns and most cancels are over by then.
+            tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await;
+            if !self.is_cancelled(chat).await? {
+                let _ = pokes.changed().await;
+                continue;
+            }
+            let row: Option<crate::Chat> = self.store.chat(chat).await?;
+            let sandbox = row.and_then(|row| self.sandboxes.get(&row.sandbox).ok());
+            if sandbox.is_some_and(|sandbox| sandbox.waits_for_disk()) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Leaves the turn for the caller to end.
+    pub(crate) async fn abandon(&self, turn: &mut Turn<'_>) -> Result<Ending, Error> {
+        let is_delivered = turn.is_delivered();
+        let work = turn.cursor.process.take_if(|_| is_delivered);
+        let set_up = turn.cursor.preparation.as_mut().and_then(Preparation::abandon_step);
+        if let Ok(sandbox) = self.sandboxes.get(&turn.chat.sandbox) {
+            for process in work.iter().chain(&set_up) {
+                sandbox.abandon(&process.id).await?;
+            }
+            sandbox.end_spent_grants().await?;
+        }
+        turn.notice("the sandbox has no room to run now; what this turn started is ended as soon as it has");
+        let is_builtin = turn.chat.spec.agent.harness == BUILTIN;
+        let usage = is_builtin.then_some(turn.cursor.progress.usage);
+        Ok(Ending { usage, ..Ending::cancelled() })
+    }
+}

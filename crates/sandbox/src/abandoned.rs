@@ -1,0 +1,74 @@
+//! Ending a process in a sandbox that cannot run now, as on a full disk. The wish is stored, and carried out as soon as
+//! the sandbox runs, under this server or a later one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use dormouse_link::message::Selector;
+use rustix::process::Signal;
+use tokio::time::sleep;
+
+use crate::{Error, Guest, Sandbox};
+
+/// From SIGTERM to SIGKILL. A harness ends its own commands in that time.
+const GRACE: Duration = Duration::from_secs(2);
+const RETRY: Duration = Duration::from_secs(1);
+
+impl Sandbox {
+    /// Whether it is paused, or cannot wake, for want of room on the host's disk.
+    pub fn waits_for_disk(&self) -> bool {
+        let status = self.status();
+        status.stalled || (status.guest.is_none() && self.shared.capacity.is_full())
+    }
+
+    /// Has the process with this id ended as soon as the sandbox runs. It wakes nothing.
+    pub async fn abandon(&self, process: &str) -> Result<(), Error> {
+        self.shared.store.add_abandoned_process(&self.owner, &self.id, process).await?;
+        self.abandoned.send_modify(|all| all.push(process.to_owned()));
+        Ok(())
+    }
+
+    /// Returns once every abandoned process has been ended, which needs the sandbox to be awake.
+    pub async fn abandoned_ended(&self) {
+        let _ = self.abandoned.subscribe().wait_for(Vec::is_empty).await;
+    }
+}
+
+/// Runs for as long as the machine does.
+pub(crate) async fn keep_ending(sandbox: Arc<Sandbox>, guest: Guest) -> String {
+    let _ = sandbox.status.subscribe().wait_for(|status| status.guest.is_some()).await;
+    let mut abandoned = sandbox.abandoned.subscribe();
+    loop {
+        let processes = abandoned.borrow_and_update().clone();
+        if processes.is_empty() {
+            let _ = abandoned.changed().await; // The sandbox holds the sender.
+        } else if end(&sandbox, &guest, &processes).await.is_err() {
+            sleep(RETRY).await;
+        }
+    }
+}
+
+async fn end(sandbox: &Sandbox, guest: &Guest, processes: &[String]) -> Result<(), Error> {
+    signal(guest, processes, Signal::TERM).await?;
+    sandbox.unstalled().await;
+    // A process that was not found may yet start, from a request that had waited for the guest too.
+    sleep(GRACE).await;
+    signal(guest, processes, Signal::KILL).await?;
+    for process in processes {
+        // If this fails, a later server only signals a process that is gone.
+        let _ = sandbox.shared.store.remove_abandoned_process(&sandbox.id, process).await;
+    }
+    sandbox.abandoned.send_modify(|all| all.retain(|process| !processes.contains(process)));
+    Ok(())
+}
+
+/// Passes over those that have ended.
+async fn signal(guest: &Guest, processes: &[String], signal: Signal) -> Result<(), Error> {
+    for process in processes {
+        match guest.signal(Selector::Id(process.clone()), signal.as_raw()).await {
+            Ok(()) | Err(Error::Guest(_)) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
