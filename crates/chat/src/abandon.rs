@@ -8,8 +8,21 @@ use crate::turn::{LOOK_FOR_ROOM_EVERY, Turn};
 use crate::{BUILTIN, Chats, Ending, Error};
 
 impl Chats {
-    /// Returns once the chat's current turn is cancelled and its sandbox waits for disk, which may be never.
-    pub(crate) async fn cancelled_without_disk(&self, chat: &str, mut pokes: watch::Receiver<()>) -> Result<(), Error> {
+    /// `None`, with `work` dropped, if the chat's turn is cancelled while its sandbox waits for disk.
+    pub(crate) async fn unless_cancelled_without_disk<T>(
+        &self,
+        chat: &str,
+        pokes: &watch::Receiver<()>,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        tokio::select! {
+            biased;
+            done = Box::pin(work) => Some(done),
+            Ok(()) = self.cancelled_without_disk(chat, pokes.clone()) => None,
+        }
+    }
+
+    async fn cancelled_without_disk(&self, chat: &str, mut pokes: watch::Receiver<()>) -> Result<(), Error> {
         loop {
             // Most turns and most cancels are over by then.
             tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await;
@@ -28,17 +41,26 @@ impl Chats {
     /// Leaves the turn for the caller to end.
     pub(crate) async fn abandon(&self, turn: &mut Turn<'_>) -> Result<Ending, Error> {
         let is_delivered = turn.is_delivered();
-        let work = turn.cursor.process.take_if(|_| is_delivered);
-        let set_up = turn.cursor.preparation.as_mut().and_then(Preparation::abandon_step);
+        let process = turn.cursor.process.take_if(|_| is_delivered);
         if let Ok(sandbox) = self.sandboxes.get(&turn.chat.sandbox) {
-            for process in work.iter().chain(&set_up) {
+            if let Some(process) = process {
                 sandbox.abandon(&process.id).await?;
             }
             sandbox.end_spent_grants().await?;
         }
+        self.abandon_set_up(turn).await?;
         turn.notice("the sandbox has no room to run now; what this turn started is ended as soon as it has");
         let is_builtin = turn.chat.spec.agent.harness == BUILTIN;
         let usage = is_builtin.then_some(turn.cursor.progress.usage);
         Ok(Ending { usage, ..Ending::cancelled() })
+    }
+
+    /// Has the step of a repository's set-up ended, if one is under way.
+    pub(crate) async fn abandon_set_up(&self, turn: &mut Turn<'_>) -> Result<(), Error> {
+        let step = turn.cursor.preparation.as_mut().and_then(Preparation::abandon_step);
+        if let (Some(step), Ok(sandbox)) = (step, self.sandboxes.get(&turn.chat.sandbox)) {
+            sandbox.abandon(&step.id).await?;
+        }
+        Ok(())
     }
 }

@@ -94,12 +94,7 @@ impl Chats {
 
         let Some(mut turn) = Turn::next(self, chat, pokes.clone()).await? else { return Ok(false) };
         let mut lease = None;
-        let worked = tokio::select! {
-            biased;
-            worked = self.work(&mut turn, &mut lease) => worked,
-            Ok(()) = self.cancelled_without_disk(chat, pokes.clone()) => Err(Stalled.into()),
-        };
-        let ending = match worked {
+        let ending = match self.work(&mut turn, &mut lease, &pokes).await {
             Ok(Some(ending)) => ending,
             Ok(None) => return Ok(true),
             Err(Error::Sandbox(Stalled | DiskFull | NoRoom | Quota(_))) if turn.is_cancelled().await? => {
@@ -111,6 +106,10 @@ impl Chats {
             Err(error) => return Err(error),
         };
         if turn.chat.spec.checkout.is_some() {
+            // A cancel can end the turn before it has taken up the step that an earlier server began.
+            if ending == Ending::cancelled() {
+                self.abandon_set_up(&mut turn).await?;
+            }
             self.look_soon(chat).await?;
         }
         self.report(&mut turn, &ending).await?;
@@ -121,23 +120,22 @@ impl Chats {
     }
 
     /// Does all of a turn that needs its sandbox. `None` if that has fallen asleep, and the turn is not over.
-    async fn work(self: &Arc<Self>, turn: &mut Turn<'_>, held: &mut Option<Lease>) -> Result<Option<Ending>, Error> {
-        let ending = self.converse(turn, held).await;
-        let lease = held.as_ref();
-        let synced = match lease {
-            Some(lease) => {
-                lease.set_waiting(false);
-                if turn.chat.spec.memory.is_some()
-                    && !lease.guest.is_suspended()
-                    && lease.guest.why_stopping().is_none()
-                    && let Err(why) = self.recall.save(lease).await
-                {
-                    turn.notice(format!("what is new in /memory is not saved, and stays in the sandbox: {why}"));
-                }
-                lease.guest.sync().await
-            }
-            None => Ok(()),
+    async fn work(
+        self: &Arc<Self>,
+        turn: &mut Turn<'_>,
+        held: &mut Option<Lease>,
+        pokes: &watch::Receiver<()>,
+    ) -> Result<Option<Ending>, Error> {
+        let chat = turn.chat.id.clone();
+        let Some(ending) = self.unless_cancelled_without_disk(&chat, pokes, self.converse(turn, held)).await else {
+            return Err(dormouse_sandbox::Error::Stalled.into());
         };
+        let lease = held.as_ref();
+        let synced = self.unless_cancelled_without_disk(&chat, pokes, self.save_work(turn, lease)).await;
+        let synced = synced.unwrap_or_else(|| {
+            turn.notice("this turn's work is over, and its last writes reach the disk as soon as the host has room");
+            Ok(())
+        });
         // Its work is asleep, not lost. The turn is taken up again from its stored cursor, as by a new server.
         if lease.is_some_and(|lease| lease.guest.is_suspended()) {
             return Ok(None);
@@ -181,6 +179,20 @@ impl Chats {
             }
         }
         Ok(Some(ending))
+    }
+
+    /// Brings the turn's notes to the host, and its files to the disk.
+    async fn save_work(&self, turn: &mut Turn<'_>, lease: Option<&Lease>) -> Result<(), dormouse_sandbox::Error> {
+        let Some(lease) = lease else { return Ok(()) };
+        lease.set_waiting(false);
+        if turn.chat.spec.memory.is_some()
+            && !lease.guest.is_suspended()
+            && lease.guest.why_stopping().is_none()
+            && let Err(why) = self.recall.save(lease).await
+        {
+            turn.notice(format!("what is new in /memory is not saved, and stays in the sandbox: {why}"));
+        }
+        lease.guest.sync().await
     }
 
     async fn converse(self: &Arc<Self>, turn: &mut Turn<'_>, held: &mut Option<Lease>) -> Result<Ending, Error> {
@@ -247,14 +259,9 @@ impl Chats {
 pub(crate) async fn wake(sandbox: &Sandbox, turn: &mut Turn<'_>) -> Result<Option<Lease>, Error> {
     let awake = async {
         loop {
-            match sandbox.wake().await {
+            match sandbox.wake_clear().await {
                 Err(dormouse_sandbox::Error::Stalled) => tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await,
-                Err(error) => return Err(error),
-                Ok(lease) => {
-                    // A new harness must not share its session with one that is still being ended.
-                    sandbox.abandoned_ended().await;
-                    return Ok(lease);
-                }
+                other => return other,
             }
         }
     };

@@ -8,7 +8,7 @@ use dormouse_link::message::Selector;
 use rustix::process::Signal;
 use tokio::time::sleep;
 
-use crate::{Error, Guest, Sandbox};
+use crate::{Error, Guest, Lease, Sandbox};
 
 /// From SIGTERM to SIGKILL. A harness ends its own commands in that time.
 const GRACE: Duration = Duration::from_secs(2);
@@ -28,9 +28,18 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Returns once every abandoned process has been ended, which needs the sandbox to be awake.
-    pub async fn abandoned_ended(&self) {
-        let _ = self.abandoned.subscribe().wait_for(Vec::is_empty).await;
+    /// As [`Sandbox::wake`], but it also waits until every abandoned process has been ended.
+    pub async fn wake_clear(&self) -> Result<Lease, Error> {
+        let mut abandoned = self.abandoned.subscribe();
+        let mut status = self.status.subscribe();
+        loop {
+            let lease = self.wake().await?;
+            tokio::select! {
+                biased;
+                _ = abandoned.wait_for(Vec::is_empty) => return Ok(lease),
+                _ = status.wait_for(|status| status.guest.is_none()) => {}
+            }
+        }
     }
 }
 

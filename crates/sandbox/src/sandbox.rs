@@ -263,6 +263,10 @@ impl Sandbox {
 
     /// Fills the empty `folder` with its disk and RAM as they are at one instant. Returns how long it stood still.
     pub(crate) async fn copy_into(&self, folder: &Path, ram: bool) -> Result<Duration, Error> {
+        // Nobody would end an abandoned process in the copy.
+        if ram && !self.abandoned.borrow().is_empty() {
+            self.wake_clear().await?;
+        }
         Ok(self.ask_with(Request::Copy, Some(Destination { folder: folder.to_owned(), ram })).await?.paused)
     }
 

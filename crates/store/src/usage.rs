@@ -7,6 +7,7 @@ const ROW_OVERHEAD: u32 = 128;
 
 /// The tables with an `owner`, each with the length of its rows' variable part.
 const BY_OWNER: &[(&str, &str)] = &[
+    ("abandoned_processes", "0"),
     ("agents", "octet_length(spec)"),
     ("aliases", "octet_length(spec)"),
     ("approvals", "octet_length(spec)"),
