@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dormouse_approvals::Approval;
 use dormouse_forge::Forges;
 use dormouse_gateway::Gateway;
-use dormouse_sandbox::{END_USER, Sandbox, Sandboxes, Spec, State};
+use dormouse_sandbox::{END_USER, SIGKILL, Sandbox, Sandboxes, Spec, State};
 use dormouse_store::{ChatRow, Store};
 use dormouse_templates::{HarnessSpec, Library, Skill};
 use serde::{Deserialize, Serialize};
@@ -24,7 +24,6 @@ pub const AGENT_LABEL: &str = "agent";
 
 pub const MAX_MESSAGE: usize = 256 * 1024;
 pub(crate) const HOME: &str = "/home/user";
-const SIGKILL: i32 = 9;
 const MAX_KEY: usize = 255;
 const MAX_WAITING: i64 = 1000;
 

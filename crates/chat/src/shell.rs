@@ -1,9 +1,7 @@
 //! The `shell` harness: a message is a command, and its output is the answer.
 
-use std::time::Duration;
-
 use dormouse_link::message::{ByteBuf, CALLER_VARIABLE, Output, Spawn, Status, Stderr};
-use dormouse_sandbox::Lease;
+use dormouse_sandbox::{KILL_GRACE, Lease, SIGKILL, SIGTERM};
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep_until};
 
@@ -13,10 +11,6 @@ use crate::{Ending, Error, Event};
 /// Output past this is read and thrown away.
 const MAX_OUTPUT: u64 = 1024 * 1024;
 const MAX_EVENT: u64 = 64 * 1024;
-/// From a cancel's SIGTERM to its SIGKILL.
-const GRACE: Duration = Duration::from_secs(2);
-const SIGKILL: i32 = 9;
-const SIGTERM: i32 = 15;
 
 pub async fn run(turn: &mut Turn<'_>, lease: &Lease) -> Result<Ending, Error> {
     let mut process = turn
@@ -48,7 +42,7 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease) -> Result<Ending, Error> {
     loop {
         if std::mem::take(&mut poked) && !cancelled && turn.is_cancelled().await? {
             let _ = lease.guest.signal(process.selector(), SIGTERM).await; // It may have just ended.
-            (cancelled, kill_at) = (true, Some(Instant::now() + GRACE));
+            (cancelled, kill_at) = (true, Some(Instant::now() + KILL_GRACE));
         }
         let waiting = (output.offset - committed < MAX_EVENT).then(|| output.next().now_or_never()).flatten();
         let next = match waiting {

@@ -5,13 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dormouse_link::message::Selector;
-use rustix::process::Signal;
 use tokio::time::sleep;
 
-use crate::{Error, Guest, Lease, Sandbox};
+use crate::{Error, Guest, KILL_GRACE, Lease, SIGKILL, SIGTERM, Sandbox};
 
-/// From SIGTERM to SIGKILL. A harness ends its own commands in that time.
-const GRACE: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_secs(1);
 
 impl Sandbox {
@@ -58,11 +55,11 @@ pub(crate) async fn keep_ending(sandbox: Arc<Sandbox>, guest: Guest) -> String {
 }
 
 async fn end(sandbox: &Sandbox, guest: &Guest, processes: &[String]) -> Result<(), Error> {
-    signal(guest, processes, Signal::TERM).await?;
+    signal(guest, processes, SIGTERM).await?;
     sandbox.unstalled().await;
     // A process that was not found may yet start, from a request that had waited for the guest too.
-    sleep(GRACE).await;
-    signal(guest, processes, Signal::KILL).await?;
+    sleep(KILL_GRACE).await;
+    signal(guest, processes, SIGKILL).await?;
     for process in processes {
         // If this fails, a later server only signals a process that is gone.
         let _ = sandbox.shared.store.remove_abandoned_process(&sandbox.id, process).await;
@@ -72,9 +69,9 @@ async fn end(sandbox: &Sandbox, guest: &Guest, processes: &[String]) -> Result<(
 }
 
 /// Passes over those that have ended.
-async fn signal(guest: &Guest, processes: &[String], signal: Signal) -> Result<(), Error> {
+async fn signal(guest: &Guest, processes: &[String], signal: i32) -> Result<(), Error> {
     for process in processes {
-        match guest.signal(Selector::Id(process.clone()), signal.as_raw()).await {
+        match guest.signal(Selector::Id(process.clone()), signal).await {
             Ok(()) | Err(Error::Guest(_)) => {}
             Err(error) => return Err(error),
         }

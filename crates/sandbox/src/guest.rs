@@ -16,6 +16,12 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
 use crate::{Error, Spec};
 
+/// Signals, by their numbers in the guest.
+pub const SIGKILL: i32 = 9;
+pub const SIGTERM: i32 = 15;
+/// How long a process has between SIGTERM and SIGKILL.
+pub const KILL_GRACE: Duration = Duration::from_secs(2);
+
 /// If the guest takes longer than this to be told the time, it is told again.
 const CLOCK_ERROR: Duration = Duration::from_millis(400);
 const CLOCK_TRIES: usize = 4;

@@ -46,7 +46,7 @@ pub use capacity::{Limits, has_reflinks};
 pub use copies::Disks;
 pub use dormouse_gateway::{HeaderRule, HostPattern, Policy, Ports, PushGuard, Rule};
 pub use egress::Bridge;
-pub use guest::{Attachment, Download, Guest};
+pub use guest::{Attachment, Download, Guest, KILL_GRACE, SIGKILL, SIGTERM};
 pub use holds::Hold;
 pub use ingress::Visit;
 pub use instant::{Claim, Standstill};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use dormouse_link::message::{ByteBuf, CALLER_VARIABLE, FailureKind, Mode, Output, Spawn, Stderr};
-use dormouse_sandbox::{Attachment, Guest, Lease};
+use dormouse_sandbox::{Attachment, Guest, Lease, SIGKILL};
 use dormouse_templates::HarnessSpec;
 use futures_util::FutureExt;
 use serde_json::{Value, json};
@@ -18,7 +18,6 @@ const MAX_LINE: usize = Mode::Resident.buffer() / 2;
 /// Input that a harness has not taken: room for the largest prompt, every byte of it escaped.
 const MAX_OUTBOX: usize = 2 * 1024 * 1024;
 const MAX_WRITES: usize = 40;
-const SIGKILL: i32 = 9;
 
 pub enum Message {
     Request { id: Value, method: String, params: Value },

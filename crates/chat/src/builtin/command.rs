@@ -6,7 +6,7 @@ use dormouse_link::files::{Entry, Operation};
 use dormouse_link::message::{
     ByteBuf, CALLER_VARIABLE, Exit, FailureKind, Mode, Output, Spawn, Status, Stderr, Transfer,
 };
-use dormouse_sandbox::{self as sandbox, Guest};
+use dormouse_sandbox::{self as sandbox, Guest, KILL_GRACE, SIGKILL, SIGTERM};
 use tokio::time::{Instant, sleep_until};
 
 use super::Loop;
@@ -22,10 +22,6 @@ const MAX_SECONDS: u64 = 24 * 3600;
 /// How often the output so far is put in the log, and how much of it.
 const SHOW_EVERY: Duration = Duration::from_secs(1);
 const MAX_SHOWN: u64 = 32 * 1024;
-/// From a cancel's SIGTERM to its SIGKILL.
-const GRACE: Duration = Duration::from_secs(2);
-const SIGKILL: i32 = 9;
-const SIGTERM: i32 = 15;
 
 fn file_of(process: &ProcessCursor) -> String {
     format!("/tmp/output-{}.txt", process.id)
@@ -79,7 +75,7 @@ impl Loop<'_, '_> {
         let Exit { status, stderr_tail } = loop {
             if kill_at.is_none() && self.turn.is_cancelled().await? {
                 let _ = guest.signal(process.selector(), SIGTERM).await; // It may have just ended.
-                kill_at = Some(Instant::now() + GRACE);
+                kill_at = Some(Instant::now() + KILL_GRACE);
             }
             tokio::select! {
                 biased;

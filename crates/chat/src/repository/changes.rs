@@ -5,6 +5,7 @@ use std::time::Duration;
 use dormouse_forge::{NewPull, Pull};
 use dormouse_gateway::is_chat_branch;
 use dormouse_link::message::{Output, Selector, Spawn, Status, Stderr};
+use dormouse_sandbox::SIGKILL;
 
 use super::scripts::{CHANGES, PUBLISH, WHICH_BRANCH};
 use super::{Checkout, branches};
@@ -20,7 +21,6 @@ const MAX_TITLE: usize = 250;
 const MAX_BODY: usize = 60_000;
 const PATIENCE: Duration = Duration::from_secs(600);
 const BRANCH_PATIENCE: Duration = Duration::from_secs(20);
-const SIGKILL: i32 = 9;
 
 #[derive(Debug, Default)]
 pub struct Changes {

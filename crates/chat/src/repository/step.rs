@@ -1,7 +1,7 @@
 //! One of our own commands in a turn, shown as a tool call. A new server takes it up where its stored output ends.
 
 use dormouse_link::message::{Output, Spawn, Status, Stderr};
-use dormouse_sandbox::Lease;
+use dormouse_sandbox::{Lease, SIGKILL};
 
 use crate::shell::take_text;
 use crate::turn::{ProcessCursor, Turn};
@@ -10,7 +10,6 @@ use crate::{Error, Event, tail};
 /// Past this, only the end of the output is kept.
 const MAX_SHOWN: u64 = 256 * 1024;
 const MAX_END: usize = 16 * 1024;
-const SIGKILL: i32 = 9;
 
 pub enum Outcome {
     Done,

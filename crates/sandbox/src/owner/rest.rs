@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::{Owner, is_command, phase};
 use crate::layout::{self, RAM, UNPUBLISHED};
 use crate::sandbox::Destination;
-use crate::{Error, Guest, State, Status, blocking, fault, identity};
+use crate::{Error, Guest, KILL_GRACE, SIGKILL, SIGTERM, State, Status, blocking, fault, identity};
 
 const ASLEEP: &str = "it was put to sleep";
 const OVER_QUOTA: &str = "your disk quota is used up, so the sandbox sleeps without its RAM: its files are whole, and its \
@@ -18,10 +18,6 @@ const NO_RAM: &str = "the `container` driver has no RAM snapshots, so it cannot 
     copy the disk alone with `dormouse snapshot create --cold`";
 /// How long a guest may take to flush its disk.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(120);
-/// Between asking commands to end and killing them.
-const GRACE: Duration = Duration::from_secs(2);
-const SIGKILL: i32 = 9;
-const SIGTERM: i32 = 15;
 
 impl Owner {
     /// Something that the guest does with its disk. A delete does not wait for it.
@@ -192,7 +188,7 @@ impl Owner {
 
 async fn end_commands(guest: Guest) -> Result<(), Error> {
     for signal in [SIGTERM, SIGKILL] {
-        let deadline = Instant::now() + GRACE;
+        let deadline = Instant::now() + KILL_GRACE;
         for process in guest.processes().await?.into_iter().filter(is_command) {
             let _ = guest.signal(Selector::Id(process.id), signal).await; // It may have just ended.
         }

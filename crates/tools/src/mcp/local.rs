@@ -3,14 +3,13 @@
 use std::sync::{Arc, Mutex};
 
 use dormouse_link::message::{ByteBuf, Exit, Mode, Output, Selector, Spawn, Stderr};
-use dormouse_sandbox::{Error, Guest, Lease, Sandbox};
+use dormouse_sandbox::{Error, Guest, Lease, SIGKILL, Sandbox};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::watch;
 
 use crate::{clip, lock};
 
 const TAG: &str = "mcp-server";
-const SIGKILL: i32 = 9;
 const CHUNK: usize = 64 * 1024;
 
 pub struct Local {
