@@ -8,7 +8,7 @@ use crate::turn::{LOOK_FOR_ROOM_EVERY, Turn};
 use crate::{BUILTIN, Chats, Ending, Error};
 
 impl Chats {
-    /// `None`, with `work` dropped, if the chat's turn is cancelled while its sandbox waits for disk.
+    /// Runs `work`. Drops it and returns `None` if the turn is cancelled while its sandbox waits for disk space.
     pub(crate) async fn unless_cancelled_without_disk<T>(
         &self,
         chat: &str,
@@ -24,7 +24,7 @@ impl Chats {
 
     async fn cancelled_without_disk(&self, chat: &str, mut pokes: watch::Receiver<()>) -> Result<(), Error> {
         loop {
-            // Most turns and most cancels are over by then.
+            // Waiting first spares a short turn the query, and lets an ordinary cancel finish.
             tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await;
             if !self.is_cancelled(chat).await? {
                 let _ = pokes.changed().await;
@@ -38,7 +38,7 @@ impl Chats {
         }
     }
 
-    /// Leaves the turn for the caller to end.
+    /// Marks the turn's process to be killed when the sandbox next runs. The caller ends the turn.
     pub(crate) async fn abandon(&self, turn: &mut Turn<'_>) -> Result<Ending, Error> {
         let is_delivered = turn.is_delivered();
         let process = turn.cursor.process.take_if(|_| is_delivered);
@@ -48,14 +48,15 @@ impl Chats {
             }
             sandbox.end_spent_grants().await?;
         }
-        self.abandon_set_up(turn).await?;
-        turn.notice("the sandbox has no room to run now; what this turn started is ended as soon as it has");
+        turn.notice(
+            "the sandbox is waiting for room, so this turn's command will be killed when the sandbox next runs",
+        );
         let is_builtin = turn.chat.spec.agent.harness == BUILTIN;
         let usage = is_builtin.then_some(turn.cursor.progress.usage);
         Ok(Ending { usage, ..Ending::cancelled() })
     }
 
-    /// Has the step of a repository's set-up ended, if one is under way.
+    /// If a step of a repository's set-up is under way, marks it to be killed when the sandbox next runs.
     pub(crate) async fn abandon_set_up(&self, turn: &mut Turn<'_>) -> Result<(), Error> {
         let step = turn.cursor.preparation.as_mut().and_then(Preparation::abandon_step);
         if let (Some(step), Ok(sandbox)) = (step, self.sandboxes.get(&turn.chat.sandbox)) {

@@ -106,8 +106,8 @@ impl Chats {
             Err(error) => return Err(error),
         };
         if turn.chat.spec.checkout.is_some() {
-            // A cancel can end the turn before it has taken up the step that an earlier server began.
-            if ending == Ending::cancelled() {
+            // A set-up step is still stored only if the cancel could not reach its process.
+            if ending.reason == "cancelled" {
                 self.abandon_set_up(&mut turn).await?;
             }
             self.look_soon(chat).await?;
@@ -259,7 +259,7 @@ impl Chats {
 pub(crate) async fn wake(sandbox: &Sandbox, turn: &mut Turn<'_>) -> Result<Option<Lease>, Error> {
     let awake = async {
         loop {
-            match sandbox.wake_clear().await {
+            match sandbox.wake_for_new_work().await {
                 Err(dormouse_sandbox::Error::Stalled) => tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await,
                 other => return other,
             }

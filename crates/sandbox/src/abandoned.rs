@@ -1,4 +1,4 @@
-//! Ending a process in a sandbox that cannot run now, as on a full disk. The wish is stored, and carried out as soon as
+//! Ending a process in a sandbox that cannot run now, as on a full disk. Its id is stored, and it is killed as soon as
 //! the sandbox runs, under this server or a later one.
 
 use std::sync::Arc;
@@ -18,7 +18,7 @@ impl Sandbox {
         status.stalled || (status.guest.is_none() && self.shared.capacity.is_full())
     }
 
-    /// Has the process with this id ended as soon as the sandbox runs. It wakes nothing.
+    /// Marks the process with this id to be killed when the sandbox next runs. This does not wake the sandbox.
     pub async fn abandon(&self, process: &str) -> Result<(), Error> {
         self.shared.store.add_abandoned_process(&self.owner, &self.id, process).await?;
         self.abandoned.send_modify(|all| all.push(process.to_owned()));
@@ -26,7 +26,7 @@ impl Sandbox {
     }
 
     /// As [`Sandbox::wake`], but it also waits until every abandoned process has been ended.
-    pub async fn wake_clear(&self) -> Result<Lease, Error> {
+    pub async fn wake_for_new_work(&self) -> Result<Lease, Error> {
         let mut abandoned = self.abandoned.subscribe();
         let mut status = self.status.subscribe();
         loop {
@@ -57,7 +57,7 @@ pub(crate) async fn keep_ending(sandbox: Arc<Sandbox>, guest: Guest) -> String {
 async fn end(sandbox: &Sandbox, guest: &Guest, processes: &[String]) -> Result<(), Error> {
     signal(guest, processes, SIGTERM).await?;
     sandbox.unstalled().await;
-    // A process that was not found may yet start, from a request that had waited for the guest too.
+    // SIGKILL follows even if SIGTERM found nothing: the request that starts the process may have been queued too.
     sleep(KILL_GRACE).await;
     signal(guest, processes, SIGKILL).await?;
     for process in processes {

@@ -265,7 +265,7 @@ impl Sandbox {
     pub(crate) async fn copy_into(&self, folder: &Path, ram: bool) -> Result<Duration, Error> {
         // Nobody would end an abandoned process in the copy.
         if ram && !self.abandoned.borrow().is_empty() {
-            self.wake_clear().await?;
+            self.wake_for_new_work().await?;
         }
         Ok(self.ask_with(Request::Copy, Some(Destination { folder: folder.to_owned(), ram })).await?.paused)
     }

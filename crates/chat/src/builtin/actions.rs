@@ -283,7 +283,7 @@ impl Loop<'_, '_> {
             sandbox.unstalled().await;
             Some(sandbox.wake().await)
         } else {
-            self.unless_cancelled(sandbox.wake_clear()).await?
+            self.unless_cancelled(sandbox.wake_for_new_work()).await?
         };
         let lease: &Lease = self
             .held

@@ -37,17 +37,22 @@ enum Stage {
     Done,
 }
 
+impl Stage {
+    /// Where the next try starts if this stage does not finish. It fetches again, since the cure may be a commit.
+    fn retry_from(self) -> Self {
+        if self == Self::Branch { self } else { Self::Clone }
+    }
+}
+
 impl Preparation {
     pub fn is_done(&self) -> bool {
         self.stage == Stage::Done
     }
 
-    /// Gives up the step that is under way, and returns its process. The next try fetches again, as after a failure.
+    /// Gives up the step that is under way, and returns its process.
     pub fn abandon_step(&mut self) -> Option<ProcessCursor> {
         let process = self.step.take()?;
-        if self.stage != Stage::Branch {
-            self.stage = Stage::Clone;
-        }
+        self.stage = self.stage.retry_from();
         Some(process)
     }
 }
@@ -157,8 +162,7 @@ impl Chats {
                 }
                 Outcome::Failed { how, .. } => Ending::error(complaint(&checkout, stage, &how)),
             };
-            // The next try fetches again, since the cure may be a commit.
-            advance(turn, if stage == Stage::Branch { stage } else { Stage::Clone }, &ran).await?;
+            advance(turn, stage.retry_from(), &ran).await?;
             return Ok(Some(ending));
         }
         Ok(None)
