@@ -45,7 +45,7 @@ ABOVE_THE_MACHINE := acp:: api:: app:: automation:: background:: boxes::services
 	gateway::clients:: gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: \
 	quotas:: repositories:: templates:: tools:: end_users:: idempotency:: revoking:: unknown_fields:: upgrade:: \
 	after_a_restore an_mcp_client_creates deleted_during_a_backup javascript_works python_2_45 pythons_builder \
-	python_runs_commands with_no_byte_free a_paused_turn a_sandbox_outlives_the_cache silent_work_keeps a_hold_keeps \
+	python_runs_commands with_no_byte_free paused_turns:: a_sandbox_outlives_the_cache silent_work_keeps a_hold_keeps \
 	cancel_stops_the output_stays_text the_cli_prints_the_answer the_log_is_idempotent python_changes_the_network \
 	the_sdks_find_a_sandbox
 ON_CONTAINERS_TOO := a_fast_writer running_out_of_memory

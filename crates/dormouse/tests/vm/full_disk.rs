@@ -12,7 +12,7 @@ use crate::support::chat::Chat;
 use crate::support::host::{Ran, driver, is_root};
 use crate::support::{Host, assert_has, eventually, only_in_vms, skip};
 
-const DISK_MIB: u64 = 1200;
+pub const DISK_MIB: u64 = 1200;
 const COPY_FILES: &str = "for n in $(seq 125); do cp /dev/shm/source $n || exit; done; sync -f 1";
 const COUNT_WHOLE_FILES: &str = "md5sum [0-9]* | grep -c ^$(cat sum)";
 
@@ -130,7 +130,7 @@ fn a_sandbox_whose_ram_does_not_fit_stays_awake() {
 }
 
 /// Meanwhile takes whatever room the server frees, as a guest that waits for room would.
-fn while_the_disk_stays_full<T>(host: &Host, work: impl FnOnce() -> T) -> T {
+pub fn while_the_disk_stays_full<T>(host: &Host, work: impl FnOnce() -> T) -> T {
     host.fill_disk();
     let (working, done) = std::sync::mpsc::channel::<()>();
     std::thread::scope(|scope| {
@@ -180,30 +180,4 @@ fn with_no_byte_free_the_server_still_starts_reloads_lists_cancels_and_deletes()
         host.up();
     });
     host.free_disk();
-}
-
-#[test]
-fn a_paused_turn_ends_when_it_is_cancelled_and_its_command_does_not_go_on() {
-    let Some(host) = Host::stopped("").on_small_disk(DISK_MIB) else { return };
-    host.up();
-    let chat = Chat::new(&host, "shell");
-    chat.say("echo kept >note").answer();
-    let writer = "trap '' TERM; echo $$ >/dev/shm/pid; echo started; while :; do date >>log; sync log; sleep 0.1; done";
-    let turn = chat.send(writer);
-    chat.wait_for(turn, "agent_text");
-
-    while_the_disk_stays_full(&host, || {
-        let is_paused = || host.metric("dormouse_troubles_total{kind=\"stalled\"}") > 0.0;
-        eventually("the sandbox to be paused", || is_paused().then_some(()));
-        assert_eq!(chat.post("/cancel", json!({})).0, 202);
-        assert_eq!(chat.finish(turn).reason(), "cancelled");
-        host.crash_server();
-        host.up();
-    });
-
-    host.free_disk();
-    let is_gone = "pid=$(cat /dev/shm/pid) && test ! -e /proc/$pid";
-    let check = ["exec", &chat.sandbox, "--", "sh", "-c", is_gone];
-    eventually("the command to be ended", || (host.run(&check).code == 0).then_some(()));
-    assert_eq!(chat.say("cat note").answer(), "kept");
 }

@@ -28,6 +28,7 @@ mod machines;
 mod memory;
 mod operations;
 mod package;
+mod paused_turns;
 mod ports;
 mod processes;
 mod quotas;
