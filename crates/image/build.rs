@@ -5,7 +5,13 @@ use std::path::PathBuf;
 use std::process::Command;
 
 fn main() {
-    for input in ["../guest", "../link", "../archive", "../../Cargo.toml", "../../Cargo.lock"] {
+    for input in [
+        "../guest",
+        "../link",
+        "../archive",
+        "../../Cargo.toml",
+        "../../Cargo.lock",
+    ] {
         println!("cargo::rerun-if-changed={input}");
     }
     println!("cargo::rerun-if-env-changed=DORMOUSE_GUEST_INIT");
@@ -18,15 +24,30 @@ fn build() -> PathBuf {
     // Sharing the outer build's folder would deadlock on its lock.
     let folder = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("guest");
     let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
-        .args(["build", "--locked", "--package", "dormouse-guest", "--example", "init", "--profile", "guest"])
+        .args([
+            "build",
+            "--locked",
+            "--package",
+            "dormouse-guest",
+            "--example",
+            "init",
+            "--profile",
+            "guest",
+        ])
         // Naming the target keeps the flags below away from build scripts and macros, which cannot be static.
         .args(["--target", &target, "--target-dir"])
         .arg(&folder)
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static")
+        .env(
+            "CARGO_ENCODED_RUSTFLAGS",
+            "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static",
+        )
         .env("CARGO_BUILD_BUILD_DIR", &folder)
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()
         .expect("cargo can be run");
-    assert!(status.success(), "cannot build the guest's init; linking it needs libc.a (Debian: libc6-dev)");
+    assert!(
+        status.success(),
+        "cannot build the guest's init; linking it needs libc.a (Debian: libc6-dev)"
+    );
     folder.join(target).join("guest/examples/init")
 }

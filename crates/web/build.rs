@@ -5,18 +5,33 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const SOURCES: [&str; 8] =
-    [".npmrc", "index.html", "package.json", "package-lock.json", "public", "src", "tsconfig.json", "vite.config.ts"];
+const SOURCES: [&str; 8] = [
+    ".npmrc",
+    "index.html",
+    "package.json",
+    "package-lock.json",
+    "public",
+    "src",
+    "tsconfig.json",
+    "vite.config.ts",
+];
 
 fn main() -> io::Result<()> {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     println!("cargo::rerun-if-env-changed=DORMOUSE_WEB_DIST");
-    let dist = env::var_os("DORMOUSE_WEB_DIST").map_or_else(|| build(&out.join("web")), |dist| Ok(dist.into()))?;
+    let dist = env::var_os("DORMOUSE_WEB_DIST")
+        .map_or_else(|| build(&out.join("web")), |dist| Ok(dist.into()))?;
     let mut list = String::new();
     for (number, file) in files_below(&dist)?.iter().enumerate() {
-        let (packed, path) = (out.join(format!("{number}.gz")), file.strip_prefix(&dist).map_err(io::Error::other)?);
-        let mut encoder = flate2::write::GzEncoder::new(fs::File::create(&packed)?, flate2::Compression::best());
-        encoder.write_all(&fs::read(file)?).and_then(|()| encoder.try_finish())?;
+        let (packed, path) = (
+            out.join(format!("{number}.gz")),
+            file.strip_prefix(&dist).map_err(io::Error::other)?,
+        );
+        let mut encoder =
+            flate2::write::GzEncoder::new(fs::File::create(&packed)?, flate2::Compression::best());
+        encoder
+            .write_all(&fs::read(file)?)
+            .and_then(|()| encoder.try_finish())?;
         list += &format!("Asset {{ path: {path:?}, gzipped: include_bytes!({packed:?}) }},\n");
     }
     fs::write(out.join("assets.rs"), format!("&[{list}]"))
@@ -43,13 +58,20 @@ fn build(copy: &Path) -> io::Result<PathBuf> {
         }
     }
     let npm = |arguments: &[&str]| {
-        let ran = Command::new("npm").args(arguments).current_dir(copy).stdout(io::stderr()).status();
+        let ran = Command::new("npm")
+            .args(arguments)
+            .current_dir(copy)
+            .stdout(io::stderr())
+            .status();
         assert!(
             ran.is_ok_and(|status| status.success()),
             "cannot build the app; that needs npm and Node.js 18 or newer"
         );
     };
-    let (lock, installed) = (fs::read(copy.join("package-lock.json"))?, copy.join("node_modules/.installed-from"));
+    let (lock, installed) = (
+        fs::read(copy.join("package-lock.json"))?,
+        copy.join("node_modules/.installed-from"),
+    );
     if fs::read(&installed).ok().as_ref() != Some(&lock) {
         npm(&["ci", "--omit=dev", "--prefer-offline"]);
         fs::write(installed, lock)?;

@@ -31,8 +31,13 @@ pub struct Address {
 impl Home {
     /// The home of the package's service, if that is installed and systemd is running.
     pub fn of_service() -> Option<Self> {
-        let is_there = [SERVICE_UNIT, "/run/systemd/system"].iter().all(|path| Path::new(path).exists());
-        is_there.then(|| Self { root: SERVICE_HOME.into(), cache: SERVICE_CACHE.into() })
+        let is_there = [SERVICE_UNIT, "/run/systemd/system"]
+            .iter()
+            .all(|path| Path::new(path).exists());
+        is_there.then(|| Self {
+            root: SERVICE_HOME.into(),
+            cache: SERVICE_CACHE.into(),
+        })
     }
 
     pub fn is_the_services(&self) -> bool {
@@ -45,18 +50,29 @@ impl Home {
         let own = Self::named_by_env();
         let is_chosen = std::env::var_os("DORMOUSE_HOME").is_some_and(|value| !value.is_empty())
             || own.as_ref().is_ok_and(|own| own.key_file().exists());
-        Self::of_service().filter(|service| !is_chosen && fs::read_dir(&service.root).is_ok()).map_or(own, Ok)
+        Self::of_service()
+            .filter(|service| !is_chosen && fs::read_dir(&service.root).is_ok())
+            .map_or(own, Ok)
     }
 
     fn named_by_env() -> io::Result<Self> {
-        let folder = |ours: &str, xdg: &str, default: &str| {
-            let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-            let base = || {
-                variable(xdg).filter(|path| path.is_absolute()).or_else(|| Some(std::env::home_dir()?.join(default)))
+        let folder =
+            |ours: &str, xdg: &str, default: &str| {
+                let variable = |name| {
+                    std::env::var_os(name)
+                        .filter(|value| !value.is_empty())
+                        .map(PathBuf::from)
+                };
+                let base = || {
+                    variable(xdg)
+                        .filter(|path| path.is_absolute())
+                        .or_else(|| Some(std::env::home_dir()?.join(default)))
+                };
+                let path = variable(ours).or_else(|| Some(base()?.join("dormouse")));
+                std::path::absolute(path.ok_or_else(|| {
+                    io::Error::other(format!("there is no home folder; set {ours}"))
+                })?)
             };
-            let path = variable(ours).or_else(|| Some(base()?.join("dormouse")));
-            std::path::absolute(path.ok_or_else(|| io::Error::other(format!("there is no home folder; set {ours}")))?)
-        };
         Ok(Self {
             root: folder("DORMOUSE_HOME", "XDG_DATA_HOME", ".local/share")?,
             cache: folder("DORMOUSE_CACHE", "XDG_CACHE_HOME", ".cache")?,
@@ -92,14 +108,26 @@ impl Home {
     }
 
     pub fn lent_files(&self) -> impl Iterator<Item = PathBuf> {
-        let all = fs::read_dir(self.root.join(SCRATCH)).into_iter().flatten().flatten();
-        all.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(LENT.as_bytes())).map(|entry| entry.path())
+        let all = fs::read_dir(self.root.join(SCRATCH))
+            .into_iter()
+            .flatten()
+            .flatten();
+        all.filter(|entry| {
+            entry
+                .file_name()
+                .as_encoded_bytes()
+                .starts_with(LENT.as_bytes())
+        })
+        .map(|entry| entry.path())
     }
 
     /// Whether a server is starting, running or stopping.
     pub fn is_locked(&self) -> io::Result<bool> {
         match File::open(self.lock_file()) {
-            Ok(lock) => Ok(matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock))),
+            Ok(lock) => Ok(matches!(
+                lock.try_lock_shared(),
+                Err(TryLockError::WouldBlock)
+            )),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
             Err(error) => Err(about(&self.lock_file(), &error)),
         }
@@ -119,5 +147,8 @@ impl Home {
 }
 
 fn about(path: &Path, error: &io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("cannot read {}: {error}", path.display()))
+    io::Error::new(
+        error.kind(),
+        format!("cannot read {}: {error}", path.display()),
+    )
 }

@@ -31,7 +31,10 @@ impl Serialize for Base64 {
 
 impl<'de> Deserialize<'de> for Base64 {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        BASE64.decode(String::deserialize(deserializer)?).map(Self).map_err(serde::de::Error::custom)
+        BASE64
+            .decode(String::deserialize(deserializer)?)
+            .map(Self)
+            .map_err(serde::de::Error::custom)
     }
 }
 
@@ -110,7 +113,13 @@ pub struct ControlExtras {
 
 impl Control {
     pub fn new(process: Selector) -> Self {
-        Self { process, input: None, signal: None, pty: None, dormouse: ControlExtras::default() }
+        Self {
+            process,
+            input: None,
+            signal: None,
+            pty: None,
+            dormouse: ControlExtras::default(),
+        }
     }
 }
 
@@ -212,12 +221,20 @@ impl<T> Envelope<T> {
     where
         T: Serialize,
     {
-        let mut bytes = vec![if matches!(self, Self::End(_)) { END_FLAG } else { 0 }; 5];
+        let mut bytes = vec![
+            if matches!(self, Self::End(_)) {
+                END_FLAG
+            } else {
+                0
+            };
+            5
+        ];
         match self {
             Self::Message(message) => serde_json::to_writer(&mut bytes, message)?,
             Self::End(end) => serde_json::to_writer(&mut bytes, end)?,
         }
-        let length = u32::try_from(bytes.len() - 5).map_err(<serde_json::Error as serde::ser::Error>::custom)?;
+        let length = u32::try_from(bytes.len() - 5)
+            .map_err(<serde_json::Error as serde::ser::Error>::custom)?;
         bytes[1..5].copy_from_slice(&length.to_be_bytes());
         Ok(bytes)
     }
@@ -228,7 +245,9 @@ impl<T> Envelope<T> {
         T: DeserializeOwned,
     {
         let &[flag, a, b, c, d] = buffer.first_chunk()?;
-        let end = usize::try_from(u32::from_be_bytes([a, b, c, d])).ok()?.checked_add(5)?;
+        let end = usize::try_from(u32::from_be_bytes([a, b, c, d]))
+            .ok()?
+            .checked_add(5)?;
         let json = buffer.get(5..end)?;
         let envelope = match flag {
             END_FLAG => serde_json::from_slice(json).map(Self::End),

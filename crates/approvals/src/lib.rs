@@ -67,7 +67,10 @@ impl Question {
             kind => kind,
         };
         let mut options = self.options.iter();
-        options.clone().find(|option| option.id == wanted).or_else(|| options.find(|option| option.kind == kind))
+        options
+            .clone()
+            .find(|option| option.id == wanted)
+            .or_else(|| options.find(|option| option.kind == kind))
     }
 }
 
@@ -89,19 +92,30 @@ pub async fn answer(
     id: &str,
     option: &str,
 ) -> Result<Outcome, Error> {
-    let approval = find(store, subject, id).await?.ok_or_else(|| Error::NotFound(id.to_owned()))?;
-    let choice = approval.question.choose(option).ok_or_else(|| Error::NoSuchOption {
-        given: option.to_owned(),
-        offered: approval
-            .question
-            .options
-            .iter()
-            .map(|option| format!("`{}`", option.id))
-            .collect::<Vec<_>>()
-            .join(", "),
-    })?;
-    let outcome = Outcome::Selected { option: choice.id.clone() };
-    if tx.resolve_approvals(subject, Some(id), &outcome).await?.is_empty() {
+    let approval = find(store, subject, id)
+        .await?
+        .ok_or_else(|| Error::NotFound(id.to_owned()))?;
+    let choice = approval
+        .question
+        .choose(option)
+        .ok_or_else(|| Error::NoSuchOption {
+            given: option.to_owned(),
+            offered: approval
+                .question
+                .options
+                .iter()
+                .map(|option| format!("`{}`", option.id))
+                .collect::<Vec<_>>()
+                .join(", "),
+        })?;
+    let outcome = Outcome::Selected {
+        option: choice.id.clone(),
+    };
+    if tx
+        .resolve_approvals(subject, Some(id), &outcome)
+        .await?
+        .is_empty()
+    {
         return Err(Error::Resolved(match approval.outcome {
             Some(Outcome::Expired) => "expired",
             Some(Outcome::Cancelled) => "been cancelled",
@@ -121,7 +135,11 @@ pub async fn settle(
     tx.resolve_approvals(subject, id, outcome).await
 }
 
-pub async fn find(store: &Store, subject: &str, id: &str) -> dormouse_store::Result<Option<Approval>> {
+pub async fn find(
+    store: &Store,
+    subject: &str,
+    id: &str,
+) -> dormouse_store::Result<Option<Approval>> {
     store.approval(subject, id).await
 }
 
@@ -138,9 +156,19 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path()).await.unwrap();
         let owner = store.operator().await.unwrap().id;
-        let choice = |id: &str, kind: &str| Choice { id: id.into(), name: id.into(), kind: kind.into() };
+        let choice = |id: &str, kind: &str| Choice {
+            id: id.into(),
+            name: id.into(),
+            kind: kind.into(),
+        };
         let options = vec![choice("yes", "allow_once"), choice("no", "reject_once")];
-        let question = Question { title: "Go on?".into(), detail: None, options, rule: None, image: None };
+        let question = Question {
+            title: "Go on?".into(),
+            detail: None,
+            options,
+            rule: None,
+            image: None,
+        };
         let mut tx = store.begin().await.unwrap();
         for id in ["first", "second"] {
             ask(&mut tx, id, &owner, "chat", &question).await.unwrap();
@@ -149,18 +177,50 @@ mod tests {
 
         let reply = async |subject, id, option| {
             let mut tx = store.begin().await.unwrap();
-            let outcome = answer(&store, &mut tx, subject, id, option).await.map_err(|error| error.to_string());
+            let outcome = answer(&store, &mut tx, subject, id, option)
+                .await
+                .map_err(|error| error.to_string());
             tx.commit().await.unwrap();
             outcome
         };
-        assert!(reply("other chat", "first", "yes").await.unwrap_err().contains("no approval"));
-        assert!(reply("chat", "first", "maybe").await.unwrap_err().contains("`yes`, `no`"));
-        assert_eq!(reply("chat", "first", "allow_once").await, Ok(Outcome::Selected { option: "yes".into() }));
-        assert!(reply("chat", "first", "no").await.unwrap_err().contains("been answered"));
+        assert!(
+            reply("other chat", "first", "yes")
+                .await
+                .unwrap_err()
+                .contains("no approval")
+        );
+        assert!(
+            reply("chat", "first", "maybe")
+                .await
+                .unwrap_err()
+                .contains("`yes`, `no`")
+        );
+        assert_eq!(
+            reply("chat", "first", "allow_once").await,
+            Ok(Outcome::Selected {
+                option: "yes".into()
+            })
+        );
+        assert!(
+            reply("chat", "first", "no")
+                .await
+                .unwrap_err()
+                .contains("been answered")
+        );
 
         let mut tx = store.begin().await.unwrap();
-        assert_eq!(settle(&mut tx, "chat", None, &Outcome::Expired).await.unwrap(), ["second"]);
+        assert_eq!(
+            settle(&mut tx, "chat", None, &Outcome::Expired)
+                .await
+                .unwrap(),
+            ["second"]
+        );
         tx.commit().await.unwrap();
-        assert!(reply("chat", "second", "yes").await.unwrap_err().contains("expired"));
+        assert!(
+            reply("chat", "second", "yes")
+                .await
+                .unwrap_err()
+                .contains("expired")
+        );
     }
 }

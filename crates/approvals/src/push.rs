@@ -36,8 +36,10 @@ pub struct Sender {
 impl Sender {
     /// A new key, as text.
     pub fn generate() -> Result<String, Error> {
-        let key = EcdsaKeyPair::generate(&ECDSA_P256_SHA256_FIXED_SIGNING).and_then(|key| key.to_pkcs8v1());
-        key.map(|key| BASE64.encode(key)).map_err(|_| Error("cannot make a key for push messages"))
+        let key = EcdsaKeyPair::generate(&ECDSA_P256_SHA256_FIXED_SIGNING)
+            .and_then(|key| key.to_pkcs8v1());
+        key.map(|key| BASE64.encode(key))
+            .map_err(|_| Error("cannot make a key for push messages"))
     }
 
     pub fn new(key: &str, contact: String) -> Result<Self, Error> {
@@ -45,7 +47,10 @@ impl Sender {
             .decode(key)
             .ok()
             .and_then(|key| EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &key).ok());
-        Ok(Self { key: key.ok_or(Error("the key for push messages is damaged"))?, contact })
+        Ok(Self {
+            key: key.ok_or(Error("the key for push messages is damaged"))?,
+            contact,
+        })
     }
 
     /// What a browser subscribes with.
@@ -54,20 +59,46 @@ impl Sender {
     }
 
     /// A message that is still waiting at the service is replaced by a later one of the same `topic`.
-    pub fn request(&self, to: &Subscription, topic: &str, message: &[u8]) -> Result<Request<Vec<u8>>, Error> {
+    pub fn request(
+        &self,
+        to: &Subscription,
+        topic: &str,
+        message: &[u8],
+    ) -> Result<Request<Vec<u8>>, Error> {
         let not_a_url = || Error("a push endpoint must be an https:// URL of up to 2048 bytes");
-        let uri = to.endpoint.parse::<Uri>().ok().filter(|uri| uri.scheme_str() == Some("https"));
-        let uri = uri.filter(|_| to.endpoint.len() <= MAX_ENDPOINT).ok_or_else(not_a_url)?;
-        let service = uri.authority().filter(|service| !service.as_str().contains('@')).ok_or_else(not_a_url)?;
+        let uri = to
+            .endpoint
+            .parse::<Uri>()
+            .ok()
+            .filter(|uri| uri.scheme_str() == Some("https"));
+        let uri = uri
+            .filter(|_| to.endpoint.len() <= MAX_ENDPOINT)
+            .ok_or_else(not_a_url)?;
+        let service = uri
+            .authority()
+            .filter(|service| !service.as_str().contains('@'))
+            .ok_or_else(not_a_url)?;
 
         let expiry = dormouse_store::now() / 1000 + SIGNATURE_SECONDS;
         let claims = serde_json::json!({"aud": format!("https://{service}"), "exp": expiry, "sub": self.contact});
-        let signed =
-            format!("{}.{}", BASE64.encode(r#"{"typ":"JWT","alg":"ES256"}"#), BASE64.encode(claims.to_string()));
-        let signature =
-            self.key.sign(&rand::SystemRandom::new(), signed.as_bytes()).map_err(|_| Error("cannot sign"))?;
+        let signed = format!(
+            "{}.{}",
+            BASE64.encode(r#"{"typ":"JWT","alg":"ES256"}"#),
+            BASE64.encode(claims.to_string())
+        );
+        let signature = self
+            .key
+            .sign(&rand::SystemRandom::new(), signed.as_bytes())
+            .map_err(|_| Error("cannot sign"))?;
         Request::post(&uri)
-            .header("authorization", format!("vapid t={signed}.{}, k={}", BASE64.encode(signature), self.public_key()))
+            .header(
+                "authorization",
+                format!(
+                    "vapid t={signed}.{}, k={}",
+                    BASE64.encode(signature),
+                    self.public_key()
+                ),
+            )
             .header("content-encoding", "aes128gcm")
             .header("content-type", "application/octet-stream")
             .header("ttl", KEEP_SECONDS)
@@ -88,24 +119,53 @@ impl hkdf::KeyType for Length {
 
 fn derive<const N: usize>(salt: &[u8], secret: &[u8], info: &[&[u8]]) -> Option<[u8; N]> {
     let mut key = [0; N];
-    hkdf::Salt::new(hkdf::HKDF_SHA256, salt).extract(secret).expand(info, Length(N)).ok()?.fill(&mut key).ok()?;
+    hkdf::Salt::new(hkdf::HKDF_SHA256, salt)
+        .extract(secret)
+        .expand(info, Length(N))
+        .ok()?
+        .fill(&mut key)
+        .ok()?;
     Some(key)
 }
 
 fn encrypt(to: &Subscription, message: &[u8]) -> Option<Vec<u8>> {
-    let [theirs, auth] = [&to.p256dh, &to.auth].map(|text| BASE64.decode(text.trim_end_matches('=')).ok());
-    let (theirs, auth) = (theirs.filter(|key| key.len() == 65)?, auth.filter(|auth| auth.len() == 16)?);
+    let [theirs, auth] =
+        [&to.p256dh, &to.auth].map(|text| BASE64.decode(text.trim_end_matches('=')).ok());
+    let (theirs, auth) = (
+        theirs.filter(|key| key.len() == 65)?,
+        auth.filter(|auth| auth.len() == 16)?,
+    );
     let private = agreement::PrivateKey::generate(&agreement::ECDH_P256).ok()?;
-    let (ours, salt) = (private.compute_public_key().ok()?, dormouse_store::random::<16>());
+    let (ours, salt) = (
+        private.compute_public_key().ok()?,
+        dormouse_store::random::<16>(),
+    );
     let peer = agreement::UnparsedPublicKey::new(&agreement::ECDH_P256, &theirs);
-    let mix = |shared: &[u8]| derive::<32>(&auth, shared, &[b"WebPush: info\0", &theirs, ours.as_ref()]).ok_or(());
+    let mix = |shared: &[u8]| {
+        derive::<32>(&auth, shared, &[b"WebPush: info\0", &theirs, ours.as_ref()]).ok_or(())
+    };
     let secret = agreement::agree(&private, peer, (), mix).ok()?;
 
     let key = derive::<16>(&salt, &secret, &[b"Content-Encoding: aes128gcm\0"])?;
-    let nonce = aead::Nonce::assume_unique_for_key(derive(&salt, &secret, &[b"Content-Encoding: nonce\0"])?);
+    let nonce = aead::Nonce::assume_unique_for_key(derive(
+        &salt,
+        &secret,
+        &[b"Content-Encoding: nonce\0"],
+    )?);
     // The 2 marks the last record.
     let mut record = [message, &[2]].concat();
     let cipher = aead::LessSafeKey::new(aead::UnboundKey::new(&aead::AES_128_GCM, &key).ok()?);
-    cipher.seal_in_place_append_tag(nonce, aead::Aad::empty(), &mut record).ok()?;
-    Some([&salt[..], &RECORD.to_be_bytes(), &[65], ours.as_ref(), &record].concat())
+    cipher
+        .seal_in_place_append_tag(nonce, aead::Aad::empty(), &mut record)
+        .ok()?;
+    Some(
+        [
+            &salt[..],
+            &RECORD.to_be_bytes(),
+            &[65],
+            ours.as_ref(),
+            &record,
+        ]
+        .concat(),
+    )
 }

@@ -13,11 +13,17 @@ pub enum Arch {
 
 /// An init that was built for the other architecture. With one, guests are of that architecture, and emulated.
 pub fn foreign_init() -> Option<PathBuf> {
-    std::env::var_os("DORMOUSE_FOREIGN_INIT").filter(|path| !path.is_empty()).map(Into::into)
+    std::env::var_os("DORMOUSE_FOREIGN_INIT")
+        .filter(|path| !path.is_empty())
+        .map(Into::into)
 }
 
 impl Arch {
-    pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::X86_64 };
+    pub const HOST: Self = if cfg!(target_arch = "aarch64") {
+        Self::Arm64
+    } else {
+        Self::X86_64
+    };
 
     pub fn guest() -> Self {
         match (Self::HOST, foreign_init()) {
@@ -51,6 +57,7 @@ impl Arch {
 
     /// Puts its names in place of `@ARCH@` and `@NPM_ARCH@`.
     pub fn fill(self, text: &str) -> String {
-        text.replace("@ARCH@", self.name()).replace("@NPM_ARCH@", self.pick("x64", "arm64"))
+        text.replace("@ARCH@", self.name())
+            .replace("@NPM_ARCH@", self.pick("x64", "arm64"))
     }
 }

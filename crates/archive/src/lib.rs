@@ -22,7 +22,10 @@ pub fn pack(path: &Path, out: impl Write) -> io::Result<()> {
     archive.sparse(false);
     let top = fs::canonicalize(path)?;
     if !fs::metadata(&top).map(|about| about.is_dir() || about.is_file())? {
-        return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is neither a file nor a folder"));
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidInput,
+            "it is neither a file nor a folder",
+        ));
     }
     let mut pending = vec![(top, PathBuf::from(top_name(path)))];
     while let Some((path, name)) = pending.pop() {
@@ -64,7 +67,10 @@ fn append_file(
     archive.append_data(&mut header, name, &mut content)?;
     match content.limit() {
         0 => Ok(()),
-        _ => Err(io::Error::other(format!("{} shrank while it was being copied", path.display()))),
+        _ => Err(io::Error::other(format!(
+            "{} shrank while it was being copied",
+            path.display()
+        ))),
     }
 }
 
@@ -72,12 +78,22 @@ fn append_file(
 ///
 /// Nothing that exists is touched until the whole archive has arrived. With `expected`, a top entry of another name is
 /// refused, so that the sender cannot choose what it overwrites. Returns where the top entry went.
-pub fn unpack(input: impl Read, destination: &Path, expected: Option<&OsStr>) -> io::Result<PathBuf> {
+pub fn unpack(
+    input: impl Read,
+    destination: &Path,
+    expected: Option<&OsStr>,
+) -> io::Result<PathBuf> {
     let into = destination.is_dir() || destination.as_os_str().as_encoded_bytes().ends_with(b"/");
-    let folder = if into { destination } else { destination.parent().unwrap_or(destination) };
+    let folder = if into {
+        destination
+    } else {
+        destination.parent().unwrap_or(destination)
+    };
     let folder = Path::new(".").join(folder);
     fs::create_dir_all(&folder)?;
-    let staging = tempfile::Builder::new().prefix(".dormouse-").tempdir_in(&folder)?;
+    let staging = tempfile::Builder::new()
+        .prefix(".dormouse-")
+        .tempdir_in(&folder)?;
 
     let mut archive = tar::Archive::new(input);
     archive.unpack(staging.path()).map_err(with_causes)?;
@@ -87,7 +103,12 @@ pub fn unpack(input: impl Read, destination: &Path, expected: Option<&OsStr>) ->
     let tops = fs::read_dir(staging.path())?.collect::<io::Result<Vec<_>>>()?;
     let top = match &tops[..] {
         // A link here would redirect the next copy to the same destination.
-        [top] if expected.is_none_or(|name| top.file_name() == name) && !top.file_type()?.is_symlink() => top,
+        [top]
+            if expected.is_none_or(|name| top.file_name() == name)
+                && !top.file_type()?.is_symlink() =>
+        {
+            top
+        }
         _ => {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidInput,
@@ -95,7 +116,11 @@ pub fn unpack(input: impl Read, destination: &Path, expected: Option<&OsStr>) ->
             ));
         }
     };
-    let target = if into { destination.join(top.file_name()) } else { destination.to_owned() };
+    let target = if into {
+        destination.join(top.file_name())
+    } else {
+        destination.to_owned()
+    };
     merge(&top.path(), &target)?;
     Ok(target)
 }
@@ -120,8 +145,14 @@ fn merge(from: &Path, to: &Path) -> io::Result<()> {
 
 /// The `tar` crate keeps the reason for a failure in the error's source.
 fn with_causes(error: io::Error) -> io::Error {
-    let root = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source()).last();
-    io::Error::new(error.kind(), root.map_or_else(String::new, ToString::to_string))
+    let root = std::iter::successors(Some(&error as &dyn std::error::Error), |error| {
+        error.source()
+    })
+    .last();
+    io::Error::new(
+        error.kind(),
+        root.map_or_else(String::new, ToString::to_string),
+    )
 }
 
 #[cfg(test)]
@@ -152,7 +183,10 @@ mod tests {
         fs::write(root.path().join("top/kept"), "old").unwrap();
         unpack(&*archive_of(&[("top/added", None)]), root.path(), None).unwrap();
         assert_eq!(fs::read(root.path().join("top/kept")).unwrap(), b"old");
-        let mode = fs::metadata(root.path().join("top/added")).unwrap().permissions().mode();
+        let mode = fs::metadata(root.path().join("top/added"))
+            .unwrap()
+            .permissions()
+            .mode();
         assert_eq!(mode & 0o7777, 0o755, "setuid is dropped");
     }
 
@@ -161,9 +195,27 @@ mod tests {
         let (root, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         let through_link = archive_of(&[("top", Some(outside.path())), ("top/file", None)]);
         assert!(unpack(&*through_link, root.path(), None).is_err());
-        assert!(unpack(&*archive_of(&[("top", Some(outside.path()))]), root.path(), None).is_err());
-        assert!(unpack(&*archive_of(&[(".bashrc", None)]), root.path(), Some(OsStr::new("report"))).is_err());
-        assert_eq!(fs::read_dir(outside.path()).unwrap().count() + fs::read_dir(root.path()).unwrap().count(), 0);
+        assert!(
+            unpack(
+                &*archive_of(&[("top", Some(outside.path()))]),
+                root.path(),
+                None
+            )
+            .is_err()
+        );
+        assert!(
+            unpack(
+                &*archive_of(&[(".bashrc", None)]),
+                root.path(),
+                Some(OsStr::new("report"))
+            )
+            .is_err()
+        );
+        assert_eq!(
+            fs::read_dir(outside.path()).unwrap().count()
+                + fs::read_dir(root.path()).unwrap().count(),
+            0
+        );
     }
 
     #[test]

@@ -19,11 +19,23 @@ const DAMAGED: &str = "the backup is cut short or damaged";
 
 type Entry<'a, R> = tar::Entry<'a, zstd::Decoder<'static, io::BufReader<R>>>;
 
-fn read<R: Read>(file: R, mut take: impl FnMut(&mut Entry<'_, R>) -> anyhow::Result<()>) -> anyhow::Result<()> {
+fn read<R: Read>(
+    file: R,
+    mut take: impl FnMut(&mut Entry<'_, R>) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     let mut archive = tar::Archive::new(zstd::Decoder::new(file)?);
     let mut entries = archive.entries()?;
-    let first = entries.next().and_then(Result::ok).filter(|first| *first.path_bytes() == *FORMAT.as_bytes());
-    let version = first.and_then(|first| io::read_to_string(first.take(20)).ok()?.trim().parse::<u32>().ok());
+    let first = entries
+        .next()
+        .and_then(Result::ok)
+        .filter(|first| *first.path_bytes() == *FORMAT.as_bytes());
+    let version = first.and_then(|first| {
+        io::read_to_string(first.take(20))
+            .ok()?
+            .trim()
+            .parse::<u32>()
+            .ok()
+    });
     let version = version.context("this is not a backup of dormouse's, or its start is damaged")?;
     ensure!(
         version <= VERSION,
@@ -67,7 +79,9 @@ pub fn restore(file: impl Read, home: &Path) -> anyhow::Result<()> {
         read(file, |entry| match entry.unpack_in(&folder) {
             Ok(true) => Ok(()),
             Ok(false) => bail!("the backup has a path that leads out of the home"),
-            Err(error) if error.kind() == io::ErrorKind::StorageFull => Err(error).context("the disk is full"),
+            Err(error) if error.kind() == io::ErrorKind::StorageFull => {
+                Err(error).context("the disk is full")
+            }
             Err(error) => Err(error).context(DAMAGED),
         })?;
         // Root may restore the home of a service's user.
@@ -101,7 +115,14 @@ pub fn finish_restore(home: &Path) -> io::Result<()> {
     for entry in fs::read_dir(&folder)? {
         let entry = entry?;
         let place = home.join(entry.file_name());
-        fs::rename(entry.path(), if place.exists() { place.with_added_extension("restored") } else { place })?;
+        fs::rename(
+            entry.path(),
+            if place.exists() {
+                place.with_added_extension("restored")
+            } else {
+                place
+            },
+        )?;
     }
     fs::remove_dir(folder)?;
     fs::File::open(home)?.sync_all()

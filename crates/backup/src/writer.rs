@@ -35,8 +35,15 @@ impl<W: Write> Writer<W> {
         packed.include_checksum(true)?;
         let mut tar = tar::Builder::new(packed);
         let version = format!("{VERSION}\n");
-        tar.append_data(&mut header(EntryType::Regular, version.len() as u64), FORMAT, version.as_bytes())?;
-        Ok(Self { tar, linked: HashMap::new() })
+        tar.append_data(
+            &mut header(EntryType::Regular, version.len() as u64),
+            FORMAT,
+            version.as_bytes(),
+        )?;
+        Ok(Self {
+            tar,
+            linked: HashMap::new(),
+        })
     }
 
     /// A file or a folder that nothing writes to.
@@ -44,12 +51,16 @@ impl<W: Write> Writer<W> {
         self.walk(name, path, &mut |writer, name, mut file| {
             let about = file.metadata()?;
             if let Some((first, _)) = writer.linked.get(&(about.dev(), about.ino())) {
-                return writer.tar.append_link(&mut header(EntryType::Link, 0), name, first);
+                return writer
+                    .tar
+                    .append_link(&mut header(EntryType::Link, 0), name, first);
             }
             writer.tar.append_file(name, file.file_mut())?;
             // A small one is not worth a descriptor.
             if about.nlink() > 1 && about.len() > 1 << 20 && writer.linked.len() < MAX_LINKED {
-                writer.linked.insert((about.dev(), about.ino()), (name.to_owned(), file));
+                writer
+                    .linked
+                    .insert((about.dev(), about.ino()), (name.to_owned(), file));
             }
             Ok(())
         })
@@ -60,7 +71,11 @@ impl<W: Write> Writer<W> {
         self.walk(name, path, &mut |writer, name, file| {
             let (about, mut header) = (file.metadata()?, Header::new_gnu());
             header.set_metadata(&about);
-            writer.tar.append_data(&mut header, name, file.chain(io::repeat(0)).take(about.len()))
+            writer.tar.append_data(
+                &mut header,
+                name,
+                file.chain(io::repeat(0)).take(about.len()),
+            )
         })
     }
 
@@ -72,19 +87,28 @@ impl<W: Write> Writer<W> {
     ) -> io::Result<()> {
         let mut visit = || match fs::symlink_metadata(path)?.file_type() {
             kind if kind.is_file() => add(self, name, fs::File::open(path)?),
-            kind if kind.is_symlink() => {
-                self.tar.append_link(&mut header(EntryType::Symlink, 0), name, fs::read_link(path)?)
-            }
+            kind if kind.is_symlink() => self.tar.append_link(
+                &mut header(EntryType::Symlink, 0),
+                name,
+                fs::read_link(path)?,
+            ),
             kind if kind.is_dir() => fs::read_dir(path)?.try_for_each(|entry| {
                 entry.and_then(|entry| self.walk(&name.join(entry.file_name()), &entry.path(), add))
             }),
             _ => Ok(()),
         };
-        visit().or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+        visit().or_else(|error| {
+            if error.kind() == io::ErrorKind::NotFound {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
     }
 
     pub fn finish(mut self) -> io::Result<()> {
-        self.tar.append_data(&mut header(EntryType::Regular, 0), END, io::empty())?;
+        self.tar
+            .append_data(&mut header(EntryType::Regular, 0), END, io::empty())?;
         self.tar.into_inner()?.finish()?.flush()
     }
 }

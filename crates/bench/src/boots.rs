@@ -12,15 +12,36 @@ use crate::rig::Rig;
 
 /// As E2B's SDK takes one.
 async fn screenshot(rig: &Rig, sandbox: &Sandbox) -> anyhow::Result<()> {
-    rig.api.run(sandbox, &["/bin/bash", "-l", "-c", "scrot --pointer --overwrite /tmp/screen.png"]).await?;
-    let png = send(rig.api.inside(sandbox, Method::GET, "/files?path=/tmp/screen.png")).await?.bytes().await?;
+    rig.api
+        .run(
+            sandbox,
+            &[
+                "/bin/bash",
+                "-l",
+                "-c",
+                "scrot --pointer --overwrite /tmp/screen.png",
+            ],
+        )
+        .await?;
+    let png = send(
+        rig.api
+            .inside(sandbox, Method::GET, "/files?path=/tmp/screen.png"),
+    )
+    .await?
+    .bytes()
+    .await?;
     ensure!(png.starts_with(b"\x89PNG"), "the screenshot is no picture");
     Ok(())
 }
 
 pub async fn desktop(rig: &Rig) -> anyhow::Result<Vec<Row>> {
     let create = async || {
-        let sandbox: Sandbox = rig.api.post("/v2/sandboxes", json!({"templateID": "desktop"})).await?.json().await?;
+        let sandbox: Sandbox = rig
+            .api
+            .post("/v2/sandboxes", json!({"templateID": "desktop"}))
+            .await?
+            .json()
+            .await?;
         screenshot(rig, &sandbox).await.map(|()| sandbox)
     };
     // This builds the template and its snapshot.
@@ -40,18 +61,30 @@ pub async fn desktop(rig: &Rig) -> anyhow::Result<Vec<Row>> {
 }
 
 pub async fn kernels(rig: &Rig) -> anyhow::Result<Vec<Row>> {
-    let (sandbox, [mut lean, mut debians]) = (rig.api.create(None).await?, <[Samples; 2]>::default());
+    let (sandbox, [mut lean, mut debians]) =
+        (rig.api.create(None).await?, <[Samples; 2]>::default());
     let boot = async |samples: &mut Samples| {
         rig.api.sleep(&sandbox, false).await?;
         rig.settle().await;
         samples.time(rig.api.run_true(&sandbox)).await
     };
     for _ in 0..rig.scale.rounds {
-        let said = rig.api.post("/api/v1/kernel/build", Value::Null).await?.text().await?;
+        let said = rig
+            .api
+            .post("/api/v1/kernel/build", Value::Null)
+            .await?
+            .text()
+            .await?;
         let kernel: Value = rig.api.get("/api/v1/kernel").await?.json().await?;
-        ensure!(kernel["kind"] == "lean", "cannot build the kernel: {}", said.lines().last().unwrap_or_default());
+        ensure!(
+            kernel["kind"] == "lean",
+            "cannot build the kernel: {}",
+            said.lines().last().unwrap_or_default()
+        );
         boot(&mut lean).await?;
-        rig.api.call(Method::DELETE, "/api/v1/kernel", Value::Null).await?;
+        rig.api
+            .call(Method::DELETE, "/api/v1/kernel", Value::Null)
+            .await?;
         boot(&mut debians).await?;
     }
     Ok(vec![Row::times(

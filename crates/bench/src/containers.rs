@@ -15,10 +15,18 @@ const PROGRAM: &str = "/usr/bin/factor";
 const NUMBER: &str = "1000000000000128000000000003367";
 
 pub async fn create(rig: &Rig) -> anyhow::Result<Vec<Row>> {
-    let (runtime, first) = (dormouse_server::container_runtime(&rig.home)?, rig.api.create(None).await?);
+    let (runtime, first) = (
+        dormouse_server::container_runtime(&rig.home)?,
+        rig.api.create(None).await?,
+    );
     let [mut created, mut woken, mut bare] = <[Samples; 3]>::default();
     for _ in 0..rig.scale.rounds {
-        bare.add(rig.bare(&rig.shape_of(&first)?, &first).await?.time_runc(&runtime).await?);
+        bare.add(
+            rig.bare(&rig.shape_of(&first)?, &first)
+                .await?
+                .time_runc(&runtime)
+                .await?,
+        );
         rig.settle().await;
         let sandbox = created.time(rig.api.create(None)).await?;
         rig.api.sleep(&sandbox, false).await?;
@@ -29,14 +37,27 @@ pub async fn create(rig: &Rig) -> anyhow::Result<Vec<Row>> {
     }
     let bare = bare.named("A bare `runc run`");
     Ok(vec![
-        Row::times(created.named("Create to a first command"), bare.clone(), 2.0),
-        Row::new(woken.named("Cold to a first command"), "ms", Some(bare), None),
+        Row::times(
+            created.named("Create to a first command"),
+            bare.clone(),
+            2.0,
+        ),
+        Row::new(
+            woken.named("Cold to a first command"),
+            "ms",
+            Some(bare),
+            None,
+        ),
     ])
 }
 
 pub async fn compute(rig: &Rig) -> anyhow::Result<Vec<Row>> {
     let (sandbox, copy) = (rig.api.create(None).await?, rig.home.root.join("factor"));
-    let download = crate::api::send(rig.api.inside(&sandbox, reqwest::Method::GET, &format!("/files?path={PROGRAM}")));
+    let download = crate::api::send(rig.api.inside(
+        &sandbox,
+        reqwest::Method::GET,
+        &format!("/files?path={PROGRAM}"),
+    ));
     fs_err::write(&copy, download.await?.bytes().await?)?;
     fs_err::set_permissions(&copy, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
     let [mut inside, mut outside] = <[Samples; 2]>::default();
@@ -44,8 +65,19 @@ pub async fn compute(rig: &Rig) -> anyhow::Result<Vec<Row>> {
     for _ in 0..rig.scale.rounds {
         inside.time(rig.api.run(&sandbox, &argv)).await?;
         let started = Instant::now();
-        ensure!(Command::new(&copy).args(&argv[1..]).stdout(Stdio::null()).status()?.success(), "`factor` failed");
+        ensure!(
+            Command::new(&copy)
+                .args(&argv[1..])
+                .stdout(Stdio::null())
+                .status()?
+                .success(),
+            "`factor` failed"
+        );
         outside.add(started.elapsed());
     }
-    Ok(vec![Row::times(inside.named("A CPU-bound command"), outside.named("The same program on the host"), 1.1)])
+    Ok(vec![Row::times(
+        inside.named("A CPU-bound command"),
+        outside.named("The same program on the host"),
+        1.1,
+    )])
 }

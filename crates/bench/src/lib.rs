@@ -19,8 +19,8 @@ use self::rig::Rig;
 
 /// In the order in which they run.
 pub const GROUPS: [&str; 15] = [
-    "create", "wake", "sleep", "fork", "pause", "exec", "tools", "browser", "desktop", "compute", "copy", "idle",
-    "woken", "sleepers", "kernel",
+    "create", "wake", "sleep", "fork", "pause", "exec", "tools", "browser", "desktop", "compute",
+    "copy", "idle", "woken", "sleepers", "kernel",
 ];
 
 pub struct Options {
@@ -55,8 +55,16 @@ const FULL: Scale = Scale {
     woken: 20,
     sleepers: 1000,
 };
-const QUICK: Scale =
-    Scale { rounds: 2, slow_rounds: 1, forks: 2, written_mib: 16, copied_mib: 4, idle: 2, woken: 2, sleepers: 10 };
+const QUICK: Scale = Scale {
+    rounds: 2,
+    slow_rounds: 1,
+    forks: 2,
+    written_mib: 16,
+    copied_mib: 4,
+    idle: 2,
+    woken: 2,
+    sleepers: 10,
+};
 
 /// Works in a folder of `home`, with its `[vmm]` settings, and leaves nothing behind. `progress` is told each group.
 pub async fn run(home: &Home, options: Options, progress: impl Fn(&str)) -> anyhow::Result<Report> {
@@ -66,8 +74,13 @@ pub async fn run(home: &Home, options: Options, progress: impl Fn(&str)) -> anyh
         let mut report = rig.prepare().await?;
         // Compiling a kernel takes a quarter of an hour.
         let is_usual = |group: &str| group != "kernel" || rig.has_lean_kernel;
-        let usual = GROUPS.into_iter().filter(|group| options.groups.is_empty() && is_usual(group)).collect::<Vec<_>>();
-        let wanted = |group: &&str| usual.contains(group) || options.groups.iter().any(|named| named == group);
+        let usual = GROUPS
+            .into_iter()
+            .filter(|group| options.groups.is_empty() && is_usual(group))
+            .collect::<Vec<_>>();
+        let wanted = |group: &&str| {
+            usual.contains(group) || options.groups.iter().any(|named| named == group)
+        };
         let contained = report.driver == "container";
         let applies = |group: &&str| {
             if contained {

@@ -19,7 +19,12 @@ const BARE_RESTORE: &str = "Bare restore";
 const SETTLE: Duration = Duration::from_millis(200);
 const POOL_PATIENCE: usize = 600;
 
-async fn bare_restore(rig: &Rig, from: &Path, like: &Sandbox, times: &mut Samples) -> anyhow::Result<()> {
+async fn bare_restore(
+    rig: &Rig,
+    from: &Path,
+    like: &Sandbox,
+    times: &mut Samples,
+) -> anyhow::Result<()> {
     let prepared = rig.bare(from, like).await?;
     tokio::time::sleep(SETTLE).await;
     times.time(prepared.restore()).await?.end().await?;
@@ -29,7 +34,14 @@ async fn bare_restore(rig: &Rig, from: &Path, like: &Sandbox, times: &mut Sample
 
 async fn wait_for_pool(rig: &Rig) -> anyhow::Result<()> {
     for _ in 0..POOL_PATIENCE {
-        if rig.api.get("/metrics").await?.text().await?.contains("\ndormouse_pooled 1\n") {
+        if rig
+            .api
+            .get("/metrics")
+            .await?
+            .text()
+            .await?
+            .contains("\ndormouse_pooled 1\n")
+        {
             return Ok(());
         }
         tokio::time::sleep(SETTLE).await;
@@ -42,7 +54,10 @@ pub async fn create(rig: &mut Rig) -> anyhow::Result<Vec<Row>> {
     rig.api.delete(&like).await?;
     let shape = rig.flatten(&rig.shape_of(&like)?).await?;
     let mut rows = Vec::new();
-    for (pool, name, target) in [(1, "Create, from the pool", 0.6), (0, "Create, with no pool", 1.25)] {
+    for (pool, name, target) in [
+        (1, "Create, from the pool", 0.6),
+        (0, "Create, with no pool", 1.25),
+    ] {
         rig.stop().await?;
         rig.start(pool).await?;
         let (mut ours, mut bare) = (Samples::default(), Samples::default());
@@ -51,9 +66,14 @@ pub async fn create(rig: &mut Rig) -> anyhow::Result<Vec<Row>> {
                 wait_for_pool(rig).await?;
             }
             bare_restore(rig, &shape, &like, &mut bare).await?;
-            rig.api.delete(&ours.time(rig.api.create(None)).await?).await?;
+            rig.api
+                .delete(&ours.time(rig.api.create(None)).await?)
+                .await?;
         }
-        rows.insert(0, Row::times(ours.named(name), bare.named(BARE_RESTORE), target));
+        rows.insert(
+            0,
+            Row::times(ours.named(name), bare.named(BARE_RESTORE), target),
+        );
     }
     Ok(rows)
 }
@@ -78,7 +98,12 @@ pub async fn wake(rig: &Rig) -> anyhow::Result<Vec<Row>> {
     Ok(vec![
         Row::times(ours.named("Wake"), bare.named(BARE_RESTORE), 1.25),
         Row::times(ours.named("Wake"), cold.named("Our cold boot"), 0.1),
-        Row::new(init.named("Cold boot to init's first answer"), "ms", None, None),
+        Row::new(
+            init.named("Cold boot to init's first answer"),
+            "ms",
+            None,
+            None,
+        ),
     ])
 }
 
@@ -96,16 +121,36 @@ pub async fn sleep(rig: &Rig) -> anyhow::Result<Vec<Row>> {
         }
         rig.api.run_true(&sandbox).await?;
     }
-    Ok(vec![Row::times(ours.named("Sleep of an idle 4 GiB sandbox"), full.named("The VMM's full snapshot"), 0.2)])
+    Ok(vec![Row::times(
+        ours.named("Sleep of an idle 4 GiB sandbox"),
+        full.named("The VMM's full snapshot"),
+        0.2,
+    )])
 }
 
 /// The children, and how long the parent stood still in milliseconds.
 async fn fork_of(rig: &Rig, parent: &Sandbox, count: u32) -> anyhow::Result<(Vec<Sandbox>, f64)> {
     let path = format!("/sandboxes/{}/fork", parent.id);
-    let forked: Vec<Forked> = rig.api.post(&path, json!({"count": count})).await?.json().await?;
-    let paused = forked.first().context("the fork made nothing")?.dormouse.paused_ms;
-    let children: Vec<_> = forked.into_iter().filter_map(|forked| forked.sandbox).collect();
-    ensure!(u32::try_from(children.len()) == Ok(count), "only {} of {count} forks could be made", children.len());
+    let forked: Vec<Forked> = rig
+        .api
+        .post(&path, json!({"count": count}))
+        .await?
+        .json()
+        .await?;
+    let paused = forked
+        .first()
+        .context("the fork made nothing")?
+        .dormouse
+        .paused_ms;
+    let children: Vec<_> = forked
+        .into_iter()
+        .filter_map(|forked| forked.sandbox)
+        .collect();
+    ensure!(
+        u32::try_from(children.len()) == Ok(count),
+        "only {} of {count} forks could be made",
+        children.len()
+    );
     try_join_all(children.iter().map(|child| rig.api.run_true(child))).await?;
     Ok((children, paused))
 }
@@ -113,9 +158,15 @@ async fn fork_of(rig: &Rig, parent: &Sandbox, count: u32) -> anyhow::Result<(Vec
 pub async fn fork(rig: &Rig) -> anyhow::Result<Vec<Row>> {
     let (mut ours, mut bare, count) = (Samples::default(), Samples::default(), rig.scale.forks);
     let parent = rig.api.create(None).await?;
-    let snapshot: Snapshot =
-        rig.api.post(&format!("/sandboxes/{}/snapshots", parent.id), json!({})).await?.json().await?;
-    let snapshot = rig.flatten(&rig.home.root.join("snapshots").join(&snapshot.id)).await?;
+    let snapshot: Snapshot = rig
+        .api
+        .post(&format!("/sandboxes/{}/snapshots", parent.id), json!({}))
+        .await?
+        .json()
+        .await?;
+    let snapshot = rig
+        .flatten(&rig.home.root.join("snapshots").join(&snapshot.id))
+        .await?;
     for _ in 0..rig.scale.slow_rounds {
         let mut each = Samples::default();
         for _ in 0..count {
@@ -125,16 +176,28 @@ pub async fn fork(rig: &Rig) -> anyhow::Result<Vec<Row>> {
         let (children, _) = ours.time(fork_of(rig, &parent, count)).await?;
         try_join_all(children.iter().map(|child| rig.api.delete(child))).await?;
     }
-    Ok(vec![Row::times(ours.named(format!("Fork {count}")), bare.named(format!("{count} bare restores in turn")), 1.0)])
+    Ok(vec![Row::times(
+        ours.named(format!("Fork {count}")),
+        bare.named(format!("{count} bare restores in turn")),
+        1.0,
+    )])
 }
 
 pub async fn pause(rig: &Rig, reflinks: bool) -> anyhow::Result<Vec<Row>> {
-    let (parents, mib) = ([rig.api.create(None).await?, rig.api.create(None).await?], rig.scale.written_mib);
+    let (parents, mib) = (
+        [rig.api.create(None).await?, rig.api.create(None).await?],
+        rig.scale.written_mib,
+    );
     // It passes the guest's cache by, so that the two differ in their disks and not in their RAM.
-    let write = format!("dd if=/dev/zero of=file bs=1M count={mib} oflag=direct conv=fsync status=none");
+    let write =
+        format!("dd if=/dev/zero of=file bs=1M count={mib} oflag=direct conv=fsync status=none");
     rig.api.run(&parents[1], &["/bin/sh", "-c", &write]).await?;
     let mut times = <[Samples; 2]>::default();
-    for _ in 0..if reflinks { rig.scale.rounds } else { rig.scale.slow_rounds } {
+    for _ in 0..if reflinks {
+        rig.scale.rounds
+    } else {
+        rig.scale.slow_rounds
+    } {
         for (parent, times) in parents.iter().zip(&mut times) {
             let (children, paused) = fork_of(rig, parent, 1).await?;
             times.0.push(paused);
@@ -144,6 +207,13 @@ pub async fn pause(rig: &Rig, reflinks: bool) -> anyhow::Result<Vec<Row>> {
             tokio::time::sleep(SETTLE).await;
         }
     }
-    let ours = times[1].named(format!("The parent's pause in a fork, with {mib} MiB on its disk"));
-    Ok(vec![Row::new(ours, "ms", Some(times[0].named("With an empty disk")), reflinks.then_some(2.0))])
+    let ours = times[1].named(format!(
+        "The parent's pause in a fork, with {mib} MiB on its disk"
+    ));
+    Ok(vec![Row::new(
+        ours,
+        "ms",
+        Some(times[0].named("With an empty disk")),
+        reflinks.then_some(2.0),
+    )])
 }

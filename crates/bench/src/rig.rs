@@ -37,7 +37,10 @@ pub struct Rig {
 
 impl Rig {
     pub async fn new(outer: &Home, scale: Scale) -> anyhow::Result<Self> {
-        let home = Home { root: outer.root.join("bench"), cache: outer.cache.clone() };
+        let home = Home {
+            root: outer.root.join("bench"),
+            cache: outer.cache.clone(),
+        };
         ensure!(
             !home.is_locked()?,
             "a benchmark's server is running on {}; wait for it, or end it",
@@ -69,7 +72,12 @@ impl Rig {
     pub async fn prepare(&mut self) -> anyhow::Result<Report> {
         self.start(0).await?;
         self.api.delete(&self.api.create(None).await?).await?;
-        self.digest = self.shapes()?.next().context("the template has no snapshot")?.1["template_digest"].take();
+        self.digest = self
+            .shapes()?
+            .next()
+            .context("the template has no snapshot")?
+            .1["template_digest"]
+            .take();
         self.platform = Some(dormouse_server::platform(&self.home).await?);
         let status: ServerStatus = self.api.get("/api/v1/status").await?.json().await?;
         Ok(Report {
@@ -86,15 +94,30 @@ impl Rig {
         let ours = "[server]\nlisten = '127.0.0.1:0'\n[gateway]\nmapped_only = true\n[sandbox]\nidle = '1d'";
         fs::write(
             self.home.config_file(),
-            format!("{ours}\npool = {pool}\n[gateway.hosts]\n'page.test' = 'http://{}'\n{}", self.page, self.vmm),
+            format!(
+                "{ours}\npool = {pool}\n[gateway.hosts]\n'page.test' = 'http://{}'\n{}",
+                self.page, self.vmm
+            ),
         )?;
         let mut command = Command::new(std::env::current_exe()?);
-        command.arg("serve").env("DORMOUSE_HOME", &self.home.root).env("DORMOUSE_CACHE", &self.home.cache);
+        command
+            .arg("serve")
+            .env("DORMOUSE_HOME", &self.home.root)
+            .env("DORMOUSE_CACHE", &self.home.cache);
         let log = fs::File::create(self.home.log_file())?.into_parts().0;
-        let server = self.server.insert(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).spawn()?);
+        let server = self.server.insert(
+            command
+                .stdin(Stdio::null())
+                .stdout(Stdio::piped())
+                .stderr(log)
+                .spawn()?,
+        );
         let stdout = BufReader::new(server.stdout.take().context("the server has no stdout")?);
         let Some(url) = tokio::task::spawn_blocking(|| stdout.lines().next()).await? else {
-            bail!("the server did not start: {}", fs::read_to_string(self.home.log_file())?.trim());
+            bail!(
+                "the server did not start: {}",
+                fs::read_to_string(self.home.log_file())?.trim()
+            );
         };
         (self.api.url, self.api.key) = (url?, self.home.key()?);
         self.api.get("/health").await.map(drop)
@@ -103,7 +126,9 @@ impl Rig {
     pub async fn stop(&mut self) -> anyhow::Result<()> {
         self.api.post("/api/v1/shutdown", Value::Null).await?;
         let mut server = self.server.take().context("no server is running")?;
-        Ok(tokio::task::spawn_blocking(move || server.wait()).await?.map(drop)?)
+        Ok(tokio::task::spawn_blocking(move || server.wait())
+            .await?
+            .map(drop)?)
     }
 
     /// The kernel takes namespaces apart in the background, which would slow whatever is timed next.
@@ -135,8 +160,14 @@ impl Rig {
 
     /// The template's snapshot that sandboxes of this size are made from.
     pub fn shape_of(&self, sandbox: &Sandbox) -> anyhow::Result<PathBuf> {
-        let fits = |spec: &Value| spec["template_digest"] == self.digest && spec["ram_mib"] == json!(sandbox.ram_mib);
-        Ok(self.shapes()?.find(|(_, spec)| fits(spec)).context("the template has no snapshot")?.0)
+        let fits = |spec: &Value| {
+            spec["template_digest"] == self.digest && spec["ram_mib"] == json!(sandbox.ram_mib)
+        };
+        Ok(self
+            .shapes()?
+            .find(|(_, spec)| fits(spec))
+            .context("the template has no snapshot")?
+            .0)
     }
 
     /// A copy of a snapshot or a sleeper as a bare VMM would have saved it, with all its RAM in one file.
@@ -148,7 +179,10 @@ impl Rig {
 
     fn new_bare_folder(&self) -> PathBuf {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        self.home.root.join(BARE).join(NEXT.fetch_add(1, Ordering::Relaxed).to_string())
+        self.home
+            .root
+            .join(BARE)
+            .join(NEXT.fetch_add(1, Ordering::Relaxed).to_string())
     }
 
     fn platform(&self) -> anyhow::Result<&Platform> {
@@ -156,22 +190,39 @@ impl Rig {
     }
 
     fn shapes(&self) -> anyhow::Result<impl Iterator<Item = (PathBuf, Value)> + use<>> {
-        Ok(fs::read_dir(self.home.root.join("shapes"))?.flatten().filter_map(|entry| {
-            let mut about: Value = serde_json::from_slice(&fs::read(entry.path().join("shape.json")).ok()?).ok()?;
-            Some((entry.path(), about["spec"].take()))
-        }))
+        Ok(fs::read_dir(self.home.root.join("shapes"))?
+            .flatten()
+            .filter_map(|entry| {
+                let mut about: Value =
+                    serde_json::from_slice(&fs::read(entry.path().join("shape.json")).ok()?)
+                        .ok()?;
+                Some((entry.path(), about["spec"].take()))
+            }))
     }
 
     /// A bare machine's copy of the disk and RAM in `from`, which are of a machine like `sandbox`.
     pub async fn bare(&self, from: &Path, sandbox: &Sandbox) -> anyhow::Result<Prepared> {
         let to = self.new_bare_folder();
-        Ok(Prepared::new(self.platform()?, from, &to, sandbox.cpu_count, sandbox.ram_mib).await?)
+        Ok(Prepared::new(
+            self.platform()?,
+            from,
+            &to,
+            sandbox.cpu_count,
+            sandbox.ram_mib,
+        )
+        .await?)
     }
 }
 
 /// A field in kB of one of a process's files, such as `Pss:` in `smaps_rollup`.
 pub fn megabytes(pid: u32, file: &str, field: &str) -> anyhow::Result<f64> {
     let text = fs::read_to_string(format!("/proc/{pid}/{file}"))?;
-    let kib = text.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<f64>().ok());
+    let kib = text.lines().find_map(|line| {
+        line.strip_prefix(field)?
+            .split_whitespace()
+            .next()?
+            .parse::<f64>()
+            .ok()
+    });
     Ok(kib.with_context(|| format!("{file} has no {field}"))? * 1024.0 / 1e6)
 }

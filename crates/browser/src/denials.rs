@@ -8,7 +8,11 @@ use crate::Error;
 
 /// Any public host but those that `agents`, the agent's own policy, denies.
 pub fn policy_for(agents: Policy) -> Policy {
-    Policy { deny: agents.deny, exceptions: agents.exceptions, ..Policy::open() }
+    Policy {
+        deny: agents.deny,
+        exceptions: agents.exceptions,
+        ..Policy::open()
+    }
 }
 
 /// Rules that the user has given to the browser's own sandbox stay.
@@ -28,7 +32,11 @@ pub async fn follow(agent: &Sandbox, browser: &Sandbox) -> Error {
         if wanted != copied {
             let mut draft = browser.draft_policy().await;
             replace(&mut draft.policy.deny, &copied.deny, &wanted.deny);
-            replace(&mut draft.policy.exceptions, &copied.exceptions, &wanted.exceptions);
+            replace(
+                &mut draft.policy.exceptions,
+                &copied.exceptions,
+                &wanted.exceptions,
+            );
             if let Err(error) = draft.save().await {
                 return error.into();
             }

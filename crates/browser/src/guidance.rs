@@ -48,55 +48,104 @@ pub struct Record {
 
 fn append(entries: &mut Vec<Entry>, text: &str, outcome: Option<String>) -> Result<()> {
     if text.len() > MAX_TEXT {
-        return Err(Error::Invalid(format!("a note or a task may be {MAX_TEXT} bytes")));
+        return Err(Error::Invalid(format!(
+            "a note or a task may be {MAX_TEXT} bytes"
+        )));
     }
     let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
     entries.retain(|entry| outcome.is_some() || entry.text != text);
-    entries.push(Entry { at: timestamp(now()), text, outcome });
+    entries.push(Entry {
+        at: timestamp(now()),
+        text,
+        outcome,
+    });
     entries.drain(..entries.len().saturating_sub(KEPT));
     Ok(())
 }
 
 impl Guidance {
     pub(crate) fn new(store: Store) -> Self {
-        Self { store, writing: Default::default() }
+        Self {
+            store,
+            writing: Default::default(),
+        }
     }
 
     pub async fn record(
         &self,
         whose: &Whose,
-        Record { site, note, outcome, task, profile }: Record,
+        Record {
+            site,
+            note,
+            outcome,
+            task,
+            profile,
+        }: Record,
     ) -> Result<Outcome> {
         let (url, _alone) = (site::web_url(&site)?, self.writing.lock().await);
         let (site, note) = (site::of(&url), note.filter(|note| !note.trim().is_empty()));
         let mut known = match self.store.private::<Known>(whose, KIND, site).await? {
-            _ if note.is_none() && outcome.is_none() => return Err(Error::Invalid("give a note or an outcome".into())),
+            _ if note.is_none() && outcome.is_none() => {
+                return Err(Error::Invalid("give a note or an outcome".into()));
+            }
             Some(known) => known,
-            None if self.store.privates::<Known>(whose, KIND).await?.len() < MAX_SITES => Known::default(),
-            None => return Err(Error::TooMany(format!("a user may have guidance for {MAX_SITES} sites"))),
+            None if self.store.privates::<Known>(whose, KIND).await?.len() < MAX_SITES => {
+                Known::default()
+            }
+            None => {
+                return Err(Error::TooMany(format!(
+                    "a user may have guidance for {MAX_SITES} sites"
+                )));
+            }
         };
-        note.map(|note| append(&mut known.notes, &note, None)).transpose()?;
+        note.map(|note| append(&mut known.notes, &note, None))
+            .transpose()?;
         if outcome.is_some() {
-            let outcomes = known.outcomes.entry(profiles::name(profile.as_deref())?).or_default();
+            let outcomes = known
+                .outcomes
+                .entry(profiles::name(profile.as_deref())?)
+                .or_default();
             append(outcomes, &task.unwrap_or_default(), outcome)?;
         }
         if known.outcomes.len() > MAX_PROFILES {
-            return Err(Error::TooMany(format!("a site may have outcomes for {MAX_PROFILES} profiles")));
+            return Err(Error::TooMany(format!(
+                "a site may have outcomes for {MAX_PROFILES} profiles"
+            )));
         }
-        self.store.change_privates(whose, [Change::put(KIND, site, &known)?]).await?;
-        Ok(Outcome::new(format!("Recorded for {site}."), json!({"site": site})))
+        self.store
+            .change_privates(whose, [Change::put(KIND, site, &known)?])
+            .await?;
+        Ok(Outcome::new(
+            format!("Recorded for {site}."),
+            json!({"site": site}),
+        ))
     }
 
     /// `query` is a URL, a host, or words that are all in a site's name or entries.
-    pub async fn search(&self, whose: &Whose, query: &str, profile: Option<&str>) -> Result<Outcome> {
+    pub async fn search(
+        &self,
+        whose: &Whose,
+        query: &str,
+        profile: Option<&str>,
+    ) -> Result<Outcome> {
         let profile = profile.map(|name| profiles::name(Some(name))).transpose()?;
-        let (url, query) =
-            (site::web_url(query).ok().filter(|url| site::host(url).contains('.')), query.to_lowercase());
+        let (url, query) = (
+            site::web_url(query)
+                .ok()
+                .filter(|url| site::host(url).contains('.')),
+            query.to_lowercase(),
+        );
         let (mut text, mut found) = (String::new(), Vec::new());
         for mut row in self.store.privates::<Known>(whose, KIND).await? {
-            row.spec.outcomes.retain(|name, _| profile.as_ref().is_none_or(|profile| profile == name));
-            let mut lines: Vec<_> =
-                row.spec.notes.iter().map(|note| format!("- {}: {}\n", &note.at[..10], note.text)).collect();
+            row.spec
+                .outcomes
+                .retain(|name, _| profile.as_ref().is_none_or(|profile| profile == name));
+            let mut lines: Vec<_> = row
+                .spec
+                .notes
+                .iter()
+                .map(|note| format!("- {}: {}\n", &note.at[..10], note.text))
+                .collect();
             for (profile, outcomes) in &row.spec.outcomes {
                 lines.extend(outcomes.iter().map(|Entry { at, text, outcome }| {
                     format!(
@@ -109,7 +158,9 @@ impl Guidance {
             let whole = format!("{}\n{}", row.name, lines.concat());
             let fits = match &url {
                 Some(url) => site::of(url) == row.name,
-                None => query.split_whitespace().all(|word| whole.to_lowercase().contains(word)),
+                None => query
+                    .split_whitespace()
+                    .all(|word| whole.to_lowercase().contains(word)),
             };
             if fits && !lines.is_empty() && found.len() < MAX_FOUND {
                 text += &whole;
@@ -119,7 +170,10 @@ impl Guidance {
         if found.is_empty() {
             text = "Unknown: nothing is recorded. That says neither that it works nor that it does not.".into();
         }
-        Ok(Outcome::new(text, json!({"known": !found.is_empty(), "sites": found})))
+        Ok(Outcome::new(
+            text,
+            json!({"known": !found.is_empty(), "sites": found}),
+        ))
     }
 
     pub async fn export(&self, whose: &Whose) -> Result<serde_json::Value> {
@@ -133,15 +187,26 @@ impl Guidance {
     }
 
     /// Passes each entry's site and text to `edit`, and stores the sites for which it has returned true.
-    pub async fn edit(&self, whose: &Whose, mut edit: impl FnMut(&str, &mut String) -> bool) -> Result<()> {
+    pub async fn edit(
+        &self,
+        whose: &Whose,
+        mut edit: impl FnMut(&str, &mut String) -> bool,
+    ) -> Result<()> {
         let _alone = self.writing.lock().await;
         for mut row in self.store.privates::<Known>(whose, KIND).await? {
             let mut has_changed = false;
-            for entry in row.spec.notes.iter_mut().chain(row.spec.outcomes.values_mut().flatten()) {
+            for entry in row
+                .spec
+                .notes
+                .iter_mut()
+                .chain(row.spec.outcomes.values_mut().flatten())
+            {
                 has_changed |= edit(&row.name, &mut entry.text);
             }
             if has_changed {
-                self.store.change_privates(whose, [Change::put(KIND, &row.name, &row.spec)?]).await?;
+                self.store
+                    .change_privates(whose, [Change::put(KIND, &row.name, &row.spec)?])
+                    .await?;
             }
         }
         Ok(())
@@ -151,7 +216,13 @@ impl Guidance {
     pub async fn forget(&self, whose: &Whose, site: &str) -> Result<()> {
         let (url, _alone) = (site::web_url(site)?, self.writing.lock().await);
         let missing = || Error::Missing(format!("nothing is recorded of {}", site::of(&url)));
-        self.store.private::<Known>(whose, KIND, site::of(&url)).await?.ok_or_else(missing)?;
-        Ok(self.store.change_privates(whose, [Change::remove(KIND, site::of(&url))]).await?)
+        self.store
+            .private::<Known>(whose, KIND, site::of(&url))
+            .await?
+            .ok_or_else(missing)?;
+        Ok(self
+            .store
+            .change_privates(whose, [Change::remove(KIND, site::of(&url))])
+            .await?)
     }
 }

@@ -52,13 +52,20 @@ pub struct Control {
 
 impl Control {
     pub fn check(&self, id: &str) -> Result<()> {
-        let Some(why) = &self.ending else { return Ok(()) };
+        let Some(why) = &self.ending else {
+            return Ok(());
+        };
         let saved = match &self.released {
-            Some(Released { problem: Some(problem), .. }) => format!(", and {problem}"),
+            Some(Released {
+                problem: Some(problem),
+                ..
+            }) => format!(", and {problem}"),
             Some(Released { saved: true, .. }) => ", and its profile is saved".into(),
             _ => String::new(),
         };
-        Err(Error::Missing(format!("the lease {id} has ended: {why}{saved}; acquire another")))
+        Err(Error::Missing(format!(
+            "the lease {id} has ended: {why}{saved}; acquire another"
+        )))
     }
 }
 
@@ -78,13 +85,19 @@ impl Lease {
 
     pub(crate) async fn until(&self, is_it: impl Fn(&Control) -> bool) -> Control {
         let mut controls = self.control.subscribe();
-        controls.wait_for(is_it).await.map(|control| control.clone()).unwrap_or_default()
+        controls
+            .wait_for(is_it)
+            .await
+            .map(|control| control.clone())
+            .unwrap_or_default()
     }
 
     /// Waits while the user has taken over.
     pub(crate) async fn turn(&self) -> Result<MutexGuard<'_, Context>> {
         loop {
-            self.until(|control| control.taken.is_none() || control.ending.is_some()).await.check(&self.id)?;
+            self.until(|control| control.taken.is_none() || control.ending.is_some())
+                .await
+                .check(&self.id)?;
             let context = self.context.lock().await;
             if self.control.borrow().taken.is_none() {
                 return self.control.borrow().check(&self.id).map(|()| context);
@@ -94,9 +107,16 @@ impl Lease {
 
     /// Returns once the profile is saved, if it is to be.
     pub async fn end(&self, why: &str) -> Released {
-        self.control.send_modify(|control| control.ending = control.ending.take().or(Some(why.into())));
-        let released = self.until(|control| control.released.is_some()).await.released;
-        released.unwrap_or(Released { saved: false, problem: None })
+        self.control
+            .send_modify(|control| control.ending = control.ending.take().or(Some(why.into())));
+        let released = self
+            .until(|control| control.released.is_some())
+            .await
+            .released;
+        released.unwrap_or(Released {
+            saved: false,
+            problem: None,
+        })
     }
 
     async fn why_it_ends(&self) -> String {
@@ -115,7 +135,13 @@ impl Lease {
         };
         tokio::pin!(orphaned, unguarded);
         loop {
-            let Control { expires_at, taken, viewers, ending, .. } = controls.borrow_and_update().clone();
+            let Control {
+                expires_at,
+                taken,
+                viewers,
+                ending,
+                ..
+            } = controls.borrow_and_update().clone();
             let left = Duration::from_millis((expires_at - now()).try_into().unwrap_or_default());
             tokio::select! {
                 biased;
@@ -133,21 +159,33 @@ impl Lease {
     /// Runs for as long as the lease does. `saving` is the profile's, and holds up those who are about to load it.
     pub(crate) async fn keep(&self, store: &Store, saving: &RwLock<()>) -> Released {
         let why = self.why_it_ends().await;
-        self.control.send_modify(|control| control.ending = Some(why));
-        let mut released = Released { saved: false, problem: None };
+        self.control
+            .send_modify(|control| control.ending = Some(why));
+        let mut released = Released {
+            saved: false,
+            problem: None,
+        };
         if self.is_writable {
             let _alone = saving.write().await;
             let _last = tokio::time::timeout(LAST_STEP, self.context.lock()).await;
             released = match self.save(store).await {
-                Ok(problem) => Released { saved: true, problem },
+                Ok(problem) => Released {
+                    saved: true,
+                    problem,
+                },
                 Err(error) => Released {
                     saved: false,
-                    problem: Some(format!("the profile stays as it was before this lease, since {error}")),
+                    problem: Some(format!(
+                        "the profile stays as it was before this lease, since {error}"
+                    )),
                 },
             };
         }
         if let Err(error) = self.chromium.home.sandbox.discard().await {
-            tracing::warn!("the sandbox of lease {} is left until the next start: {error}", self.id);
+            tracing::warn!(
+                "the sandbox of lease {} is left until the next start: {error}",
+                self.id
+            );
         }
         released
     }
@@ -159,11 +197,22 @@ impl Lease {
         let (storage, problem) = match self.chromium.close().await {
             Ok(storage) => (storage.archive, storage.problem),
             Err(error) => (
-                profiles::load(store, &self.whose, &self.profile).await?.storage,
-                Some(format!("its cookies are saved, but local storage and IndexedDB stay as they were: {error}")),
+                profiles::load(store, &self.whose, &self.profile)
+                    .await?
+                    .storage,
+                Some(format!(
+                    "its cookies are saved, but local storage and IndexedDB stay as they were: {error}"
+                )),
             ),
         };
         fault::step("browser.saving").map_err(dormouse_store::Error::from)?;
-        profiles::save(store, &self.whose, &self.profile, &Content { cookies, storage }).await.map(|()| problem)
+        profiles::save(
+            store,
+            &self.whose,
+            &self.profile,
+            &Content { cookies, storage },
+        )
+        .await
+        .map(|()| problem)
     }
 }

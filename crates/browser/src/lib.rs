@@ -53,7 +53,9 @@ pub enum Error {
     /// Chromium's answer to one command, often because a page has moved on.
     #[error("the browser says: {0}")]
     Refused(String),
-    #[error("the page has opened a dialog, {0}; answer it with `cloud_browser dialog --accept` or `--dismiss`")]
+    #[error(
+        "the page has opened a dialog, {0}; answer it with `cloud_browser dialog --accept` or `--dismiss`"
+    )]
     Dialog(String),
     /// Nothing has been done, and the step can be tried again once the user has been asked.
     #[error("the page kept changing while the user was asked")]
@@ -93,7 +95,12 @@ pub trait Client: Send + Sync {
 
     /// Waits for a code in the user's mail, which has come since `after` and is in none of the `used` messages. Returns
     /// it with its message's number, or `None` if they have no mail account.
-    async fn mailed_code(&self, from: &str, after: i64, used: &[u64]) -> Result<Option<(String, u64)>>;
+    async fn mailed_code(
+        &self,
+        from: &str,
+        after: i64,
+        used: &[u64],
+    ) -> Result<Option<(String, u64)>>;
 
     fn markdown(&self, html: &str) -> String;
 }
@@ -107,20 +114,39 @@ pub struct Outcome {
 
 impl Outcome {
     fn new(text: impl Into<String>, value: Value) -> Self {
-        Self { text: text.into(), value, files: Vec::new() }
+        Self {
+            text: text.into(),
+            value,
+            files: Vec::new(),
+        }
     }
 }
 
 /// Each option is an id, a name and a kind.
 fn question(title: String, detail: String, options: &[(&str, &str, &str)]) -> Question {
-    let choice =
-        |&(id, name, kind): &(&str, &str, &str)| Choice { id: id.into(), name: name.into(), kind: kind.into() };
-    let options = options.iter().chain([&("no", "Reject", "reject_once")]).map(choice).collect();
-    Question { title, detail: Some(detail), options, rule: None, image: None }
+    let choice = |&(id, name, kind): &(&str, &str, &str)| Choice {
+        id: id.into(),
+        name: name.into(),
+        kind: kind.into(),
+    };
+    let options = options
+        .iter()
+        .chain([&("no", "Reject", "reject_once")])
+        .map(choice)
+        .collect();
+    Question {
+        title,
+        detail: Some(detail),
+        options,
+        rule: None,
+        image: None,
+    }
 }
 
 fn rejected() -> Error {
-    Error::Conflict("the user has rejected this, or did not answer; do not try it another way".into())
+    Error::Conflict(
+        "the user has rejected this, or did not answer; do not try it another way".into(),
+    )
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -129,7 +155,11 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// The start of `text`, within `limit` bytes and marked if there was more.
 fn clip(text: &str, limit: usize) -> String {
-    if text.len() <= limit { text.to_owned() } else { format!("{}…", &text[..text.floor_char_boundary(limit)]) }
+    if text.len() <= limit {
+        text.to_owned()
+    } else {
+        format!("{}…", &text[..text.floor_char_boundary(limit)])
+    }
 }
 
 /// Empty for anything but a string.
@@ -145,5 +175,9 @@ fn items(value: &Value) -> &[Value] {
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(10);
-    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+    proptest::test_runner::Config {
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
 }

@@ -24,19 +24,47 @@ const SIDES: std::ops::RangeInclusive<u16> = 200..=2000;
 #[derive(Deserialize)]
 #[serde(tag = "do", rename_all = "snake_case")]
 pub enum Gesture {
-    TakeOver { width: u16, height: u16 },
+    TakeOver {
+        width: u16,
+        height: u16,
+    },
     HandBack,
-    Down { x: f64, y: f64 },
-    Move { x: f64, y: f64 },
-    Up { x: f64, y: f64 },
-    Scroll { x: f64, y: f64, right: f64, down: f64 },
-    Text { text: String },
-    Key { key: String },
-    Go { url: String },
+    Down {
+        x: f64,
+        y: f64,
+    },
+    Move {
+        x: f64,
+        y: f64,
+    },
+    Up {
+        x: f64,
+        y: f64,
+    },
+    Scroll {
+        x: f64,
+        y: f64,
+        right: f64,
+        down: f64,
+    },
+    Text {
+        text: String,
+    },
+    Key {
+        key: String,
+    },
+    Go {
+        url: String,
+    },
     Back,
     Reload,
-    Tab { number: u64 },
-    Dialog { accept: bool, text: Option<String> },
+    Tab {
+        number: u64,
+    },
+    Dialog {
+        accept: bool,
+        text: Option<String>,
+    },
 }
 
 pub enum Sight {
@@ -62,7 +90,10 @@ pub struct Viewer {
 impl Lease {
     pub fn watch(self: &Arc<Self>) -> Viewer {
         self.control.send_modify(|control| control.viewers += 1);
-        let (states, pictures) = (self.chromium.state.subscribe(), self.chromium.picture.subscribe());
+        let (states, pictures) = (
+            self.chromium.state.subscribe(),
+            self.chromium.picture.subscribe(),
+        );
         Viewer {
             lease: self.clone(),
             states,
@@ -76,12 +107,18 @@ impl Lease {
     }
 
     fn send_to_tabs(&self, method: &str) {
-        self.chromium.state.borrow().tabs.iter().for_each(|tab| self.chromium.send(&tab.session, method, json!({})));
+        self.chromium
+            .state
+            .borrow()
+            .tabs
+            .iter()
+            .for_each(|tab| self.chromium.send(&tab.session, method, json!({})));
     }
 
     async fn take_over(self: Arc<Self>, size: [u16; 2]) {
         let size = size.map(|side| side.clamp(*SIDES.start(), *SIDES.end()));
-        self.control.send_modify(|control| control.taken = Some(size));
+        self.control
+            .send_modify(|control| control.taken = Some(size));
         // A step that is under way is finished first.
         let mut context = self.context.lock().await;
         context.acts += 1;
@@ -96,7 +133,9 @@ impl Lease {
         tokio::time::sleep(KEYS_ARRIVE).await;
         self.is_learning.store(false, Ordering::SeqCst);
         let number = self.chromium.state.borrow().current;
-        let Ok(tab) = Tab::numbered(&self.chromium, number, self.chromium.patience()) else { return };
+        let Ok(tab) = Tab::numbered(&self.chromium, number, self.chromium.patience()) else {
+            return;
+        };
         if let Ok(survey) = tab.briefly().survey().await {
             context.learn(&survey);
         }
@@ -106,10 +145,12 @@ impl Lease {
         if self.control.borrow().taken.is_none() {
             return;
         }
-        self.chromium.change(|state| (state.is_users, state.trouble) = (false, None));
+        self.chromium
+            .change(|state| (state.is_users, state.trouble) = (false, None));
         self.send_to_tabs("Emulation.clearDeviceMetricsOverride");
         self.control.send_modify(|control| {
-            (control.taken, control.plea, control.hand_backs) = (None, None, control.hand_backs + 1);
+            (control.taken, control.plea, control.hand_backs) =
+                (None, None, control.hand_backs + 1);
             control.expires_at = control.expires_at.max(now() + AFTERWARDS_MS);
         });
     }
@@ -117,19 +158,33 @@ impl Lease {
     /// Asks the user to take over, and returns once they have handed it back.
     pub(crate) async fn hand_over(&self, client: &dyn Client, reason: &str) -> Result<Outcome> {
         let before = self.control.borrow().hand_backs;
-        client.send_link("Take over the browser", &format!("live/{}", self.id)).await?;
+        client
+            .send_link("Take over the browser", &format!("live/{}", self.id))
+            .await?;
         self.control.send_modify(|control| {
             control.plea = Some(clip(reason, 300));
-            control.expires_at = control.expires_at.max(now() + PLEA.as_secs().cast_signed() * 1000 + AFTERWARDS_MS);
+            control.expires_at = control
+                .expires_at
+                .max(now() + PLEA.as_secs().cast_signed() * 1000 + AFTERWARDS_MS);
         });
         let is_over = |control: &Control| control.hand_backs > before || control.ending.is_some();
-        if tokio::time::timeout(PLEA, self.until(|control| control.taken.is_some() || is_over(control))).await.is_err()
+        if tokio::time::timeout(
+            PLEA,
+            self.until(|control| control.taken.is_some() || is_over(control)),
+        )
+        .await
+        .is_err()
         {
             self.control.send_modify(|control| control.plea = None);
-            return Err(Error::Conflict("the user has not taken over in 15 minutes".into()));
+            return Err(Error::Conflict(
+                "the user has not taken over in 15 minutes".into(),
+            ));
         }
         self.until(is_over).await.check(&self.id)?;
-        Ok(Outcome::new("The user has handed the browser back. Look at the page again.", json!({})))
+        Ok(Outcome::new(
+            "The user has handed the browser back. Look at the page again.",
+            json!({}),
+        ))
     }
 
     /// Only a take-over waits for anything, so a page that hangs holds up no later gesture.
@@ -137,22 +192,37 @@ impl Lease {
         let (chromium, [width, height]) = (&self.chromium, self.chromium.picture.borrow().1);
         let (session, is_users) = {
             let state = chromium.state.borrow();
-            (state.tab(state.current).map(|tab| tab.session.clone()), state.is_users)
+            (
+                state.tab(state.current).map(|tab| tab.session.clone()),
+                state.is_users,
+            )
         };
-        let send =
-            |method, params| session.iter().for_each(|session| chromium.send(session, method, Value::clone(&params)));
+        let send = |method, params| {
+            session
+                .iter()
+                .for_each(|session| chromium.send(session, method, Value::clone(&params)))
+        };
         let mouse = |kind, x: f64, y: f64, held: u8| json!({"type": kind, "x": x * width, "y": y * height, "button": "left", "buttons": held, "clickCount": 1});
         match gesture {
             // It must be seen through, whatever becomes of the viewer.
-            Gesture::TakeOver { width, height } => drop(tokio::spawn(self.clone().take_over([width, height])).await),
+            Gesture::TakeOver { width, height } => {
+                drop(tokio::spawn(self.clone().take_over([width, height])).await)
+            }
             Gesture::HandBack => self.hand_back(),
             _ if !is_users => return Err(Error::Conflict("take over first".into())),
             Gesture::Down { x, y } => {
-                send("Input.dispatchMouseEvent", json!({"type": "mouseMoved", "x": x * width, "y": y * height}));
+                send(
+                    "Input.dispatchMouseEvent",
+                    json!({"type": "mouseMoved", "x": x * width, "y": y * height}),
+                );
                 send("Input.dispatchMouseEvent", mouse("mousePressed", x, y, 1));
             }
-            Gesture::Move { x, y } => send("Input.dispatchMouseEvent", mouse("mouseMoved", x, y, 1)),
-            Gesture::Up { x, y } => send("Input.dispatchMouseEvent", mouse("mouseReleased", x, y, 0)),
+            Gesture::Move { x, y } => {
+                send("Input.dispatchMouseEvent", mouse("mouseMoved", x, y, 1))
+            }
+            Gesture::Up { x, y } => {
+                send("Input.dispatchMouseEvent", mouse("mouseReleased", x, y, 0))
+            }
             Gesture::Scroll { x, y, right, down } => send(
                 "Input.dispatchMouseEvent",
                 json!({"type": "mouseWheel", "x": x * width, "y": y * height, "deltaX": right * width, "deltaY": down * height}),
@@ -167,18 +237,30 @@ impl Lease {
                     tokio::spawn(self.clone().learn_secrets());
                 }
             }
-            Gesture::Key { key } => {
-                key.parse::<Key>()?.events().into_iter().for_each(|event| send("Input.dispatchKeyEvent", event))
-            }
-            Gesture::Go { url } if session.is_none() => {
-                chromium.send("", "Target.createTarget", json!({"url": site::web_url(&url)?.as_str()}))
-            }
-            Gesture::Go { url } => send("Page.navigate", json!({"url": site::web_url(&url)?.as_str()})),
+            Gesture::Key { key } => key
+                .parse::<Key>()?
+                .events()
+                .into_iter()
+                .for_each(|event| send("Input.dispatchKeyEvent", event)),
+            Gesture::Go { url } if session.is_none() => chromium.send(
+                "",
+                "Target.createTarget",
+                json!({"url": site::web_url(&url)?.as_str()}),
+            ),
+            Gesture::Go { url } => send(
+                "Page.navigate",
+                json!({"url": site::web_url(&url)?.as_str()}),
+            ),
             Gesture::Back => send("Runtime.evaluate", json!({"expression": "history.back()"})),
             Gesture::Reload => send("Page.reload", json!({})),
-            Gesture::Tab { number } => Tab::numbered(chromium, number, chromium.patience())?.choose(),
+            Gesture::Tab { number } => {
+                Tab::numbered(chromium, number, chromium.patience())?.choose()
+            }
             Gesture::Dialog { accept, text } => {
-                send("Page.handleJavaScriptDialog", json!({"accept": accept, "promptText": text.unwrap_or_default()}));
+                send(
+                    "Page.handleJavaScriptDialog",
+                    json!({"accept": accept, "promptText": text.unwrap_or_default()}),
+                );
             }
         }
         Ok(())
@@ -188,7 +270,11 @@ impl Lease {
 /// The first comes at once, even of a page that is still.
 fn start_pictures(chromium: &Chromium, session: &str) {
     chromium.send(session, "Page.stopScreencast", json!({}));
-    chromium.send(session, "Page.startScreencast", json!({"format": "jpeg", "quality": 80}));
+    chromium.send(
+        session,
+        "Page.startScreencast",
+        json!({"format": "jpeg", "quality": 80}),
+    );
 }
 
 impl Viewer {
@@ -196,9 +282,13 @@ impl Viewer {
     fn look(&mut self) -> Value {
         let control = self.controls.borrow_and_update().clone();
         let (chromium, state) = (&self.lease.chromium, self.states.borrow_and_update());
-        let (tab, size) = (state.tab(state.current), control.taken.filter(|_| state.is_users));
-        if let Some(session) =
-            tab.map(|tab| &tab.session).filter(|&session| (session, size) != (&self.shown.0, self.shown.1))
+        let (tab, size) = (
+            state.tab(state.current),
+            control.taken.filter(|_| state.is_users),
+        );
+        if let Some(session) = tab
+            .map(|tab| &tab.session)
+            .filter(|&session| (session, size) != (&self.shown.0, self.shown.1))
         {
             if !self.shown.0.is_empty() {
                 chromium.send(&self.shown.0, "Page.stopScreencast", json!({}));
@@ -210,9 +300,14 @@ impl Viewer {
             self.shown = (session.clone(), size);
             start_pictures(chromium, session);
         }
-        let tabs: Vec<_> = state.tabs.iter().map(|tab| json!({"number": tab.number, "url": tab.url})).collect();
-        let dialog =
-            tab.and_then(|tab| tab.dialog.as_ref()).map(|(kind, message)| json!({"kind": kind, "message": message}));
+        let tabs: Vec<_> = state
+            .tabs
+            .iter()
+            .map(|tab| json!({"number": tab.number, "url": tab.url}))
+            .collect();
+        let dialog = tab
+            .and_then(|tab| tab.dialog.as_ref())
+            .map(|(kind, message)| json!({"kind": kind, "message": message}));
         let mut scene = json!({"tabs": tabs, "tab": state.current, "is_yours": size.is_some(), "plea": control.plea, "dialog": dialog});
         scene["has_crashed"] = tab.is_some_and(|tab| tab.has_crashed).into();
         drop(state);
@@ -224,9 +319,19 @@ impl Viewer {
     pub async fn next(&mut self) -> Sight {
         loop {
             let scene = self.look();
-            if let Control { ending: Some(why), released: Some(released), .. } = &*self.controls.borrow() {
-                let saved = released.problem.as_deref().or(released.saved.then_some("its profile is saved"));
-                return Sight::Ended(saved.map_or(why.clone(), |saved| format!("{why}, and {saved}")));
+            if let Control {
+                ending: Some(why),
+                released: Some(released),
+                ..
+            } = &*self.controls.borrow()
+            {
+                let saved = released
+                    .problem
+                    .as_deref()
+                    .or(released.saved.then_some("its profile is saved"));
+                return Sight::Ended(
+                    saved.map_or(why.clone(), |saved| format!("{why}, and {saved}")),
+                );
             }
             if scene != self.scene {
                 self.scene = scene.clone();
@@ -253,7 +358,9 @@ impl Viewer {
 
 impl Drop for Viewer {
     fn drop(&mut self) {
-        self.lease.control.send_modify(|control| control.viewers -= 1);
+        self.lease
+            .control
+            .send_modify(|control| control.viewers -= 1);
         if self.lease.control.borrow().viewers == 0 {
             self.lease.send_to_tabs("Page.stopScreencast");
         }

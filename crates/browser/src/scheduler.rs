@@ -64,12 +64,19 @@ impl Drop for Ticket {
 fn expiry(minutes: Option<u64>) -> Result<i64> {
     match minutes.unwrap_or(USUAL_MINUTES) {
         minutes @ 1..=MAX_MINUTES => Ok(now() + minutes.cast_signed() * 60_000),
-        _ => Err(Error::Invalid(format!("a lease lasts from 1 to {MAX_MINUTES} minutes at a time"))),
+        _ => Err(Error::Invalid(format!(
+            "a lease lasts from 1 to {MAX_MINUTES} minutes at a time"
+        ))),
     }
 }
 
 fn is_held_by(lease: &Lease, agent: Option<&Agent>) -> bool {
-    agent.is_none_or(|agent| lease.agent.as_ref().is_some_and(|holder| holder.sandbox.id == agent.sandbox.id))
+    agent.is_none_or(|agent| {
+        lease
+            .agent
+            .as_ref()
+            .is_some_and(|holder| holder.sandbox.id == agent.sandbox.id)
+    })
 }
 
 impl Browsers {
@@ -81,8 +88,10 @@ impl Browsers {
         gateway: Arc<Gateway>,
     ) -> Result<Arc<Self>> {
         for user in store.users().await? {
-            for left in
-                sandboxes.list(&user.id).into_iter().filter(|sandbox| sandbox.spec.labels.contains_key(LEASE_LABEL))
+            for left in sandboxes
+                .list(&user.id)
+                .into_iter()
+                .filter(|sandbox| sandbox.spec.labels.contains_key(LEASE_LABEL))
             {
                 tokio::spawn(async move { left.discard().await });
             }
@@ -117,33 +126,67 @@ impl Browsers {
         agent: Option<&Agent>,
         wanted: NewLease,
     ) -> Result<api::Lease> {
-        let (profile, wait) =
-            (profiles::name(wanted.profile.as_deref())?, wanted.timeout.unwrap_or(USUAL_WAIT).min(MAX_WAIT));
-        let (line, mut number) = (expiry(wanted.minutes).map(|_| self.line(whose, &profile))?, 0);
-        line.seats.send_modify(|seats| number = seats.join(wanted.mode));
+        let (profile, wait) = (
+            profiles::name(wanted.profile.as_deref())?,
+            wanted.timeout.unwrap_or(USUAL_WAIT).min(MAX_WAIT),
+        );
+        let (line, mut number) = (
+            expiry(wanted.minutes).map(|_| self.line(whose, &profile))?,
+            0,
+        );
+        line.seats
+            .send_modify(|seats| number = seats.join(wanted.mode));
         let (ticket, mut seats) = (Ticket(line.clone(), number), line.seats.subscribe());
         if seats.borrow().waiting() > MAX_WAITING {
-            return Err(Error::TooMany(format!("{MAX_WAITING} are waiting for the profile `{profile}` already")));
+            return Err(Error::TooMany(format!(
+                "{MAX_WAITING} are waiting for the profile `{profile}` already"
+            )));
         }
-        let seated = async { seats.wait_for(|seats| seats.may_write(number).is_some()).await.ok()?.may_write(number) };
+        let seated = async {
+            seats
+                .wait_for(|seats| seats.may_write(number).is_some())
+                .await
+                .ok()?
+                .may_write(number)
+        };
         let is_writable = tokio::time::timeout(Duration::from_secs(wait), seated).await.ok().flatten().ok_or_else(|| {
             Error::Conflict(format!("after {wait} s the profile `{profile}` is still in use: it takes {SEATS} leases, of which one may write"))
         })?;
 
         let (id, is_accelerated) = (new_id('b'), self.sandboxes.accelerated());
-        let sizes = Sizes { disk_mib: Some(DISK_MIB), ..Sizes::default() };
-        let mut spec =
-            self.library.template(&whose.owner, BROWSER).await?.spec.machine(BROWSER, &sizes, is_accelerated);
-        spec.policy = agent.map_or_else(Policy::open, |agent| denials::policy_for(agent.sandbox.policy()));
+        let sizes = Sizes {
+            disk_mib: Some(DISK_MIB),
+            ..Sizes::default()
+        };
+        let mut spec = self
+            .library
+            .template(&whose.owner, BROWSER)
+            .await?
+            .spec
+            .machine(BROWSER, &sizes, is_accelerated);
+        spec.policy = agent.map_or_else(Policy::open, |agent| {
+            denials::policy_for(agent.sandbox.policy())
+        });
         (spec.throwaway, spec.labels) = (true, [(LEASE_LABEL.into(), id.clone())].into());
-        spec.metadata.extend(whose.end_user.clone().map(|id| (END_USER.into(), id)));
-        let sandbox = self.sandboxes.create_awake(&whose.owner, None, spec).await?;
+        spec.metadata
+            .extend(whose.end_user.clone().map(|id| (END_USER.into(), id)));
+        let sandbox = self
+            .sandboxes
+            .create_awake(&whose.owner, None, spec)
+            .await?;
         let start = async {
             let (home, saved) = (sandbox.wake().await?, line.saving.read().await);
             let content = profiles::load(&self.store, whose, &profile).await?;
             drop(saved);
             let outlet = agent.map(|agent| agent.sandbox.outlet());
-            Chromium::start(home, &content, &self.gateway.leaf_pin(), outlet, is_accelerated).await
+            Chromium::start(
+                home,
+                &content,
+                &self.gateway.leaf_pin(),
+                outlet,
+                is_accelerated,
+            )
+            .await
         };
         let chromium = match start.await {
             Ok(chromium) => chromium,
@@ -152,7 +195,10 @@ impl Browsers {
                 return Err(error);
             }
         };
-        let control = watch::Sender::new(Control { expires_at: expiry(wanted.minutes)?, ..Control::default() });
+        let control = watch::Sender::new(Control {
+            expires_at: expiry(wanted.minutes)?,
+            ..Control::default()
+        });
         let (whose, agent) = (whose.clone(), agent.cloned());
         let lease = Arc::new(Lease {
             id,
@@ -166,7 +212,8 @@ impl Browsers {
             is_learning: AtomicBool::new(false),
         });
         let is_admitted = {
-            let (mut leases, is_open) = (lock(&self.leases), !line.is_closed.load(Ordering::SeqCst));
+            let (mut leases, is_open) =
+                (lock(&self.leases), !line.is_closed.load(Ordering::SeqCst));
             leases.extend(is_open.then(|| lease.clone()));
             is_open
         };
@@ -186,13 +233,19 @@ impl Browsers {
         let released = lease.keep(&self.store, &ticket.0.saving).await;
         if let Some(problem) = &released.problem {
             // At an expiry or a crash nobody is waiting for the result.
-            let text = format!("The browser lease {} on `{}` has ended, and {problem}.", lease.id, lease.profile);
+            let text = format!(
+                "The browser lease {} on `{}` has ended, and {problem}.",
+                lease.id, lease.profile
+            );
             match &lease.agent {
                 Some(agent) => agent.sandbox.notify(text).await,
                 None => tracing::warn!("{text}"),
             }
         }
-        let last = Control { released: Some(released), ..lease.control.borrow().clone() };
+        let last = Control {
+            released: Some(released),
+            ..lease.control.borrow().clone()
+        };
         let mut ended = lock(&self.ended);
         ended.truncate(ENDED - 1);
         ended.push_front((lease.whose.clone(), lease.id.clone(), last.clone()));
@@ -203,11 +256,20 @@ impl Browsers {
 
     /// Those that `agent` holds, or with none all of the user's.
     pub fn leases(&self, whose: &Whose, agent: Option<&Agent>) -> Vec<Arc<Lease>> {
-        lock(&self.leases).iter().filter(|lease| lease.whose == *whose && is_held_by(lease, agent)).cloned().collect()
+        lock(&self.leases)
+            .iter()
+            .filter(|lease| lease.whose == *whose && is_held_by(lease, agent))
+            .cloned()
+            .collect()
     }
 
     /// With no `id`, the only one.
-    pub fn lease(&self, whose: &Whose, agent: Option<&Agent>, id: Option<&str>) -> Result<Arc<Lease>> {
+    pub fn lease(
+        &self,
+        whose: &Whose,
+        agent: Option<&Agent>,
+        id: Option<&str>,
+    ) -> Result<Arc<Lease>> {
         let mut all = self.leases(whose, agent);
         all.retain(|lease| id.map_or(lease.control.borrow().ending.is_none(), |id| id == lease.id));
         match (all.pop(), all.len(), id) {
@@ -230,10 +292,23 @@ impl Browsers {
     }
 
     /// An agent's release waits for a take-over to end.
-    pub async fn release(&self, whose: &Whose, agent: Option<&Agent>, id: Option<&str>) -> Result<Released> {
+    pub async fn release(
+        &self,
+        whose: &Whose,
+        agent: Option<&Agent>,
+        id: Option<&str>,
+    ) -> Result<Released> {
         let lease = self.lease(whose, agent, id)?;
-        lease.until(|control| agent.is_none() || control.taken.is_none() || control.ending.is_some()).await;
-        Ok(lease.end(if agent.is_some() { "it was released" } else { "the user has ended it" }).await)
+        lease
+            .until(|control| agent.is_none() || control.taken.is_none() || control.ending.is_some())
+            .await;
+        Ok(lease
+            .end(if agent.is_some() {
+                "it was released"
+            } else {
+                "the user has ended it"
+            })
+            .await)
     }
 
     pub fn extend(
@@ -245,7 +320,9 @@ impl Browsers {
     ) -> Result<api::Lease> {
         let (lease, until) = (self.lease(whose, agent, id)?, expiry(minutes)?);
         lease.control.borrow().check(&lease.id)?;
-        lease.control.send_modify(|control| control.expires_at = until);
+        lease
+            .control
+            .send_modify(|control| control.expires_at = until);
         Ok(lease.describe())
     }
 
@@ -258,7 +335,9 @@ impl Browsers {
         let line = self.line(whose, &name);
         let _alone = line.saving.write().await;
         if Arc::strong_count(&line) > 1 {
-            return Err(Error::Conflict(format!("the profile `{name}` is in use; release its leases first")));
+            return Err(Error::Conflict(format!(
+                "the profile `{name}` is in use; release its leases first"
+            )));
         }
         profiles::delete(&self.store, whose, &name).await
     }
@@ -267,9 +346,15 @@ impl Browsers {
     pub async fn erase(&self, whose: &Whose) -> Result<()> {
         // A lease that is being made would else save their profile again.
         for (_, line) in lock(&self.lines).extract_if(|(other, _), _| other == whose) {
-            line.upgrade().inspect(|line| line.is_closed.store(true, Ordering::SeqCst));
+            line.upgrade()
+                .inspect(|line| line.is_closed.store(true, Ordering::SeqCst));
         }
-        join_all(self.leases(whose, None).iter().map(|lease| lease.end(ERASED))).await;
+        join_all(
+            self.leases(whose, None)
+                .iter()
+                .map(|lease| lease.end(ERASED)),
+        )
+        .await;
         Ok(self.store.erase_privates(whose).await?)
     }
 

@@ -30,7 +30,10 @@ impl Seats {
 
     /// `None` while it waits.
     pub fn may_write(&self, ticket: u64) -> Option<bool> {
-        self.seated.iter().find(|seated| seated.0 == ticket).map(|seated| seated.1)
+        self.seated
+            .iter()
+            .find(|seated| seated.0 == ticket)
+            .map(|seated| seated.1)
     }
 
     pub fn waiting(&self) -> usize {
@@ -38,7 +41,9 @@ impl Seats {
     }
 
     fn seat(&mut self) {
-        let Self { seated, waiting, .. } = self;
+        let Self {
+            seated, waiting, ..
+        } = self;
         waiting.retain(|&(ticket, mode)| {
             let has_writer = seated.iter().any(|seated| seated.1);
             let fits = seated.len() < SEATS && !(has_writer && mode == LeaseMode::Write);

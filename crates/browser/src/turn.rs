@@ -16,7 +16,9 @@ use crate::fill::CodeSource;
 use crate::grants::{Grants, LeaseGrant};
 use crate::page::{Element, Frame, Handle, Survey, Tab};
 use crate::veil::Veil;
-use crate::{Action, Browsers, Client, Error, Lease, Outcome, Result, Step, Vault, clip, rejected, site};
+use crate::{
+    Action, Browsers, Client, Error, Lease, Outcome, Result, Step, Vault, clip, rejected, site,
+};
 
 const MAX_TRIES: usize = 8;
 const MAX_TIMEOUT: u64 = 300;
@@ -85,7 +87,11 @@ pub struct Turn<'a> {
 
 impl Context {
     pub fn refer(&mut self, tab: u64, handle: Handle) -> String {
-        let Self { references, referred, .. } = self;
+        let Self {
+            references,
+            referred,
+            ..
+        } = self;
         let (number, _) = references.entry(handle).or_insert_with(|| {
             *referred += 1;
             (*referred, tab)
@@ -98,20 +104,27 @@ impl Context {
         for document in &survey.documents {
             for node in document.nodes.iter().filter(|node| node.name == "input") {
                 let (handle, secrets) = (document.frame.handle(node.id), &mut self.secrets);
-                self.marked.extend((node.is_secret() && self.marked.len() < MAX_MARKED).then(|| handle.clone()));
-                let is_new =
-                    secrets.len() < MAX_SEEN && (1..1024).contains(&node.text.len()) && !secrets.contains(&node.text);
-                secrets.extend((is_new && self.marked.contains(&handle)).then(|| node.text.clone()));
+                self.marked.extend(
+                    (node.is_secret() && self.marked.len() < MAX_MARKED).then(|| handle.clone()),
+                );
+                let is_new = secrets.len() < MAX_SEEN
+                    && (1..1024).contains(&node.text.len())
+                    && !secrets.contains(&node.text);
+                secrets
+                    .extend((is_new && self.marked.contains(&handle)).then(|| node.text.clone()));
             }
         }
     }
 
     /// Forgets those of documents that a tab has left.
     pub fn prune(&mut self, tab: u64, frames: &[Frame]) {
-        let (is_full, loaders): (_, HashSet<_>) =
-            (self.references.len() > MAX_REFERENCES, frames.iter().map(|frame| &frame.loader).collect());
-        self.references
-            .retain(|handle, (_, its_tab)| !is_full && (*its_tab != tab || loaders.contains(&handle.loader)));
+        let (is_full, loaders): (_, HashSet<_>) = (
+            self.references.len() > MAX_REFERENCES,
+            frames.iter().map(|frame| &frame.loader).collect(),
+        );
+        self.references.retain(|handle, (_, its_tab)| {
+            !is_full && (*its_tab != tab || loaders.contains(&handle.loader))
+        });
     }
 }
 
@@ -121,21 +134,32 @@ impl Browsers {
         if let Action::HandOver { reason } = &step.action {
             return lease.hand_over(client, reason).await;
         }
-        let patience = step
-            .timeout
-            .map_or(lease.chromium.patience(), |seconds| Duration::from_secs(seconds.clamp(1, MAX_TIMEOUT)));
+        let patience = step.timeout.map_or(lease.chromium.patience(), |seconds| {
+            Duration::from_secs(seconds.clamp(1, MAX_TIMEOUT))
+        });
         let (hand_backs, mut given) = (lease.control.borrow().hand_backs, Given::default());
         for _ in 0..MAX_TRIES {
             let context = lease.turn().await?;
-            if step.action.access() == Access::Act && lease.control.borrow().hand_backs != hand_backs {
+            if step.action.access() == Access::Act
+                && lease.control.borrow().hand_backs != hand_backs
+            {
                 return Err(Error::Conflict(
                     "that was not done, since the user had taken over; they are done, so look at the page again".into(),
                 ));
             }
             let stored = self.grants(client.whose()).await?;
-            let grants = client.agent().map(|agent| Grants::new(&agent.name, stored, &context.grants));
+            let grants = client
+                .agent()
+                .map(|agent| Grants::new(&agent.name, stored, &context.grants));
             let tab = Tab::current(&lease.chromium, patience).await?;
-            let mut turn = Turn { client, vault: &self.vault, given: &given, context, tab, grants };
+            let mut turn = Turn {
+                client,
+                vault: &self.vault,
+                given: &given,
+                context,
+                tab,
+                grants,
+            };
             let want = match turn.perform(&step).await {
                 Err(Error::Wants(want)) => want,
                 done => return turn.report(done).await,
@@ -146,22 +170,43 @@ impl Browsers {
                 control = lease.until(|control| control.released.is_some()) => control.check(&lease.id)?,
             }
         }
-        Err(Error::Page("the page kept changing while the user was asked, so nothing was done".into()))
+        Err(Error::Page(
+            "the page kept changing while the user was asked, so nothing was done".into(),
+        ))
     }
 
-    async fn get(&self, lease: &Lease, client: &dyn Client, want: Want, given: &mut Given) -> Result<()> {
+    async fn get(
+        &self,
+        lease: &Lease,
+        client: &dyn Client,
+        want: Want,
+        given: &mut Given,
+    ) -> Result<()> {
         match want {
             Want::Grant(url, access) => {
                 let agent = client.agent().ok_or_else(rejected)?;
-                let grant = self.ask_for_grant(client, agent, &lease.profile, &url, access).await?;
+                let grant = self
+                    .ask_for_grant(client, agent, &lease.profile, &url, access)
+                    .await?;
                 lease.context.lock().await.grants.extend(grant);
             }
-            Want::Consent { question, picture, terms } => {
-                client.ask(question, Some(picture)).await?.filter(|chosen| chosen == "once").ok_or_else(rejected)?;
+            Want::Consent {
+                question,
+                picture,
+                terms,
+            } => {
+                client
+                    .ask(question, Some(picture))
+                    .await?
+                    .filter(|chosen| chosen == "once")
+                    .ok_or_else(rejected)?;
                 given.terms = Some(terms);
             }
             Want::Code { origin, source } => {
-                given.code = Some((origin.clone(), source.fetch(&self.vault, lease, client, &origin).await?))
+                given.code = Some((
+                    origin.clone(),
+                    source.fetch(&self.vault, lease, client, &origin).await?,
+                ))
             }
         }
         Ok(())
@@ -170,35 +215,60 @@ impl Browsers {
 
 impl Turn<'_> {
     pub fn is_granted(&self, url: Option<&Url>, access: Access) -> bool {
-        let Some((grants, url)) = self.grants.as_ref().zip(url) else { return true };
+        let Some((grants, url)) = self.grants.as_ref().zip(url) else {
+            return true;
+        };
         grants.allow(url, access)
     }
 
     pub fn check_grant(&self, url: &Url, access: Access) -> Result<()> {
-        self.is_granted(Some(url), access).then_some(()).ok_or_else(|| Want::Grant(url.clone(), access).into())
+        self.is_granted(Some(url), access)
+            .then_some(())
+            .ok_or_else(|| Want::Grant(url.clone(), access).into())
     }
 
     /// By the agent's policy, and then by its grants. `method` is that of a request that is about to be made.
-    pub async fn check(&self, url: Option<&Url>, method: Option<&str>, access: Access) -> Result<()> {
+    pub async fn check(
+        &self,
+        url: Option<&Url>,
+        method: Option<&str>,
+        access: Access,
+    ) -> Result<()> {
         let Some(url) = url else { return Ok(()) };
-        if let Some(outlet) = self.tab.chromium.outlet.as_ref().filter(|_| self.client.agent().is_some()) {
+        if let Some(outlet) = self
+            .tab
+            .chromium
+            .outlet
+            .as_ref()
+            .filter(|_| self.client.agent().is_some())
+        {
             let port = url.port_or_known_default().unwrap_or_default();
-            outlet.admits(site::host(url), port, method, url.path()).await.map_err(Error::Conflict)?;
+            outlet
+                .admits(site::host(url), port, method, url.path())
+                .await
+                .map_err(Error::Conflict)?;
         }
         self.check_grant(url, access)
     }
 
     pub async fn check_page(&self, access: Access) -> Result<()> {
-        self.check(self.tab.place().await?.as_ref(), None, access).await
+        self.check(self.tab.place().await?.as_ref(), None, access)
+            .await
     }
 
     /// A page's grant lets its frames be read. Acting in one takes its own site's.
     pub fn check_frame(&self, frames: &[Frame], frame: &Frame, access: Access) -> Result<()> {
         let upward = std::iter::successors(Some(frame), |frame| {
-            frames.iter().find(|other| Some(&other.id) == frame.parent.as_ref())
+            frames
+                .iter()
+                .find(|other| Some(&other.id) == frame.parent.as_ref())
         });
-        let place = upward.take(frames.len()).find_map(|frame| site::place(&frame.url));
-        place.filter(|_| access == Access::Act).map_or(Ok(()), |place| self.check_grant(&place, access))
+        let place = upward
+            .take(frames.len())
+            .find_map(|frame| site::place(&frame.url));
+        place
+            .filter(|_| access == Access::Act)
+            .map_or(Ok(()), |place| self.check_grant(&place, access))
     }
 
     pub fn handle(&self, reference: &str) -> Result<Handle> {
@@ -209,11 +279,17 @@ impl Turn<'_> {
             .trim_start_matches('e')
             .parse()
             .ok();
-        match self.context.references.iter().find(|(_, known)| Some(known.0) == number) {
+        match self
+            .context
+            .references
+            .iter()
+            .find(|(_, known)| Some(known.0) == number)
+        {
             Some((handle, (_, tab))) if *tab == self.tab.number => Ok(handle.clone()),
-            Some((_, (_, tab))) => {
-                Err(Error::Invalid(format!("{reference} is in tab {tab}, and the current tab is {}", self.tab.number)))
-            }
+            Some((_, (_, tab))) => Err(Error::Invalid(format!(
+                "{reference} is in tab {tab}, and the current tab is {}",
+                self.tab.number
+            ))),
             None => Err(Error::Missing(format!(
                 "{:?} is no reference to this page; a new snapshot gives them, as in `e12`",
                 clip(reference, 40)
@@ -221,40 +297,73 @@ impl Turn<'_> {
         }
     }
 
-    pub async fn element(&self, frames: &[Frame], reference: &str, access: Access) -> Result<Element> {
-        let element = self.tab.element(frames, &self.handle(reference)?, reference).await?;
-        self.check_frame(frames, &element.frame, access).map(|()| element)
+    pub async fn element(
+        &self,
+        frames: &[Frame],
+        reference: &str,
+        access: Access,
+    ) -> Result<Element> {
+        let element = self
+            .tab
+            .element(frames, &self.handle(reference)?, reference)
+            .await?;
+        self.check_frame(frames, &element.frame, access)
+            .map(|()| element)
     }
 
     pub async fn survey(&mut self) -> Result<Survey> {
-        self.tab.survey().await.inspect(|survey| self.context.learn(survey))
+        self.tab
+            .survey()
+            .await
+            .inspect(|survey| self.context.learn(survey))
     }
 
     pub async fn veil(&self) -> Result<Veil> {
-        Ok(Veil::new(&self.context.secrets, &self.tab.chromium.cookies().await?))
+        Ok(Veil::new(
+            &self.context.secrets,
+            &self.tab.chromium.cookies().await?,
+        ))
     }
 
     /// A line, and the same as JSON. Of a page that the agent may not read, it has only the site.
     pub async fn describe(&self, tab: &Tab) -> (String, serde_json::Value) {
         let (state, number) = (tab.state(), tab.number);
-        if let Some(place) = state.place.as_ref().filter(|place| !self.is_granted(Some(place), Access::Read)) {
+        if let Some(place) = state
+            .place
+            .as_ref()
+            .filter(|place| !self.is_granted(Some(place), Access::Read))
+        {
             let site = site::of(place);
             return (
                 format!("Tab {number}: a page of {site}; reading it asks the user"),
                 json!({"tab": number, "site": site}),
             );
         }
-        let (title, url) = (if state.is_known { tab.title().await } else { String::new() }, &state.url);
-        let status =
-            state.status.filter(|&status| status >= 400).map(|status| format!(" (HTTP {status})")).unwrap_or_default();
+        let (title, url) = (
+            if state.is_known {
+                tab.title().await
+            } else {
+                String::new()
+            },
+            &state.url,
+        );
+        let status = state
+            .status
+            .filter(|&status| status >= 400)
+            .map(|status| format!(" (HTTP {status})"))
+            .unwrap_or_default();
         let line = format!("Tab {number}: {} {url}{status}", json!(title));
-        (line, json!({"tab": number, "url": url, "title": title, "status": state.status}))
+        (
+            line,
+            json!({"tab": number, "url": url, "title": title, "status": state.status}),
+        )
     }
 
     /// Adds where the browser now is, and what has happened by itself.
     async fn report(mut self, done: Result<Outcome>) -> Result<Outcome> {
         let chromium = self.tab.chromium.clone();
-        let (news, trouble) = chromium.change(|state| (std::mem::take(&mut state.news), state.trouble.take()));
+        let (news, trouble) =
+            chromium.change(|state| (std::mem::take(&mut state.news), state.trouble.take()));
         let veil = self.veil().await?;
         let mut outcome = match (done, trouble) {
             (Ok(outcome), None) => outcome,
@@ -268,10 +377,16 @@ impl Turn<'_> {
                 "A dialog is open: {kind} {message:?}. Answer it with `cloud_browser dialog --accept` or `--dismiss`."
             )
         });
-        let mut news: Vec<_> = news.into_iter().chain(dialog).filter(|_| page.get("url").is_some()).collect();
+        let mut news: Vec<_> = news
+            .into_iter()
+            .chain(dialog)
+            .filter(|_| page.get("url").is_some())
+            .collect();
         let downloads = chromium.state.borrow().downloads.len();
         news.extend(
-            (downloads > 0).then(|| format!("Downloads to collect with `cloud_browser download`: {downloads}")),
+            (downloads > 0).then(|| {
+                format!("Downloads to collect with `cloud_browser download`: {downloads}")
+            }),
         );
         let lines = [line].into_iter().chain(news.clone()).chain([outcome.text]);
         outcome.text = veil.hide(&lines.collect::<Vec<_>>().join("\n"));
@@ -281,7 +396,10 @@ impl Turn<'_> {
             value[key] = more.take();
         }
         veil.hide_in(&mut value);
-        outcome.files.iter_mut().for_each(|(name, _)| *name = veil.hide(name));
+        outcome
+            .files
+            .iter_mut()
+            .for_each(|(name, _)| *name = veil.hide(name));
         Ok(Outcome { value, ..outcome })
     }
 }

@@ -22,7 +22,11 @@ impl Chats {
         }
     }
 
-    async fn cancelled_without_disk(&self, chat: &str, mut pokes: watch::Receiver<()>) -> Result<(), Error> {
+    async fn cancelled_without_disk(
+        &self,
+        chat: &str,
+        mut pokes: watch::Receiver<()>,
+    ) -> Result<(), Error> {
         loop {
             // Waiting first spares a short turn the query, and lets an ordinary cancel finish.
             tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await;
@@ -53,12 +57,19 @@ impl Chats {
         );
         let is_builtin = turn.chat.spec.agent.harness == BUILTIN;
         let usage = is_builtin.then_some(turn.cursor.progress.usage);
-        Ok(Ending { usage, ..Ending::cancelled() })
+        Ok(Ending {
+            usage,
+            ..Ending::cancelled()
+        })
     }
 
     /// If a step of a repository's set-up is under way, marks it to be killed when the sandbox next runs.
     pub(crate) async fn abandon_set_up(&self, turn: &mut Turn<'_>) -> Result<(), Error> {
-        let step = turn.cursor.preparation.as_mut().and_then(Preparation::abandon_step);
+        let step = turn
+            .cursor
+            .preparation
+            .as_mut()
+            .and_then(Preparation::abandon_step);
         if let (Some(step), Ok(sandbox)) = (step, self.sandboxes.get(&turn.chat.sandbox)) {
             sandbox.abandon(&step.id).await?;
         }

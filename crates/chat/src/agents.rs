@@ -57,22 +57,53 @@ pub enum Approve {
 
 impl AgentSpec {
     fn policy(&self) -> Policy {
-        let Self { allow, deny, ports, exempt, .. } = self.clone();
-        let ports = if ports.is_empty() { vec![Ports::only(443)] } else { ports };
-        Policy { allow, deny, ports, exempt, allow_secret_hosts: true, inspect: true, ..Policy::default() }
+        let Self {
+            allow,
+            deny,
+            ports,
+            exempt,
+            ..
+        } = self.clone();
+        let ports = if ports.is_empty() {
+            vec![Ports::only(443)]
+        } else {
+            ports
+        };
+        Policy {
+            allow,
+            deny,
+            ports,
+            exempt,
+            allow_secret_hosts: true,
+            inspect: true,
+            ..Policy::default()
+        }
     }
 }
 
 /// Only its rules for tools can change, and are stored.
 fn shell(stored: Option<Agent>) -> Agent {
     let tools = stored.map(|agent| agent.spec.tools).unwrap_or_default();
-    let spec = AgentSpec { tools, harness: SHELL.into(), template: BASE.into(), ..AgentSpec::default() };
-    Named { name: SHELL.into(), spec, created_at: 0 }
+    let spec = AgentSpec {
+        tools,
+        harness: SHELL.into(),
+        template: BASE.into(),
+        ..AgentSpec::default()
+    };
+    Named {
+        name: SHELL.into(),
+        spec,
+        created_at: 0,
+    }
 }
 
 fn check_home(template: &dormouse_templates::Version) -> Result<(), Error> {
     let advice = "an agent cannot live in a model's sandbox, which reaches nothing; give it one with `--model-sandbox`";
-    if template.spec.image.offline { Err(Error::Invalid(advice.into())) } else { Ok(()) }
+    if template.spec.image.offline {
+        Err(Error::Invalid(advice.into()))
+    } else {
+        Ok(())
+    }
 }
 
 impl Chats {
@@ -81,28 +112,56 @@ impl Chats {
         // Launchers put it into JSON.
         let is_model = |model: &String| {
             (1..=200).contains(&model.len())
-                && model.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._:/@[]-".contains(&byte))
+                && model
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"._:/@[]-".contains(&byte))
         };
         if !spec.model.iter().all(is_model) {
-            return Err(Error::Invalid("a model's name is up to 200 letters, digits and `._:/@[]-`".into()));
+            return Err(Error::Invalid(
+                "a model's name is up to 200 letters, digits and `._:/@[]-`".into(),
+            ));
         }
-        if spec.instructions.as_ref().is_some_and(|text| text.len() > MAX_INSTRUCTIONS) {
-            return Err(Error::TooLarge(format!("instructions may be {} KiB at most", MAX_INSTRUCTIONS >> 10)));
+        if spec
+            .instructions
+            .as_ref()
+            .is_some_and(|text| text.len() > MAX_INSTRUCTIONS)
+        {
+            return Err(Error::TooLarge(format!(
+                "instructions may be {} KiB at most",
+                MAX_INSTRUCTIONS >> 10
+            )));
         }
         spec.builtin.check(spec)?;
-        spec.builtin.sandbox.iter().try_for_each(|name| self.access_in_sandbox(owner, name).map(drop))?;
+        spec.builtin
+            .sandbox
+            .iter()
+            .try_for_each(|name| self.access_in_sandbox(owner, name).map(drop))?;
         self.harness_of(spec).await?;
         self.library.check_template(owner, &spec.template).await?;
-        self.library.find(owner, &spec.template).await?.iter().try_for_each(check_home)?;
+        self.library
+            .find(owner, &spec.template)
+            .await?
+            .iter()
+            .try_for_each(check_home)?;
         self.sandboxes.check_secrets(owner, &spec.secrets).await?;
-        self.sandboxes.check(&Spec { policy: spec.policy(), ..Spec::new("", "", "", &spec.sizes, false) })?;
+        self.sandboxes.check(&Spec {
+            policy: spec.policy(),
+            ..Spec::new("", "", "", &spec.sizes, false)
+        })?;
         Ok(())
     }
 
     /// Its chats keep the recipe that they started with.
-    pub async fn update_agent(self: &Arc<Self>, owner: &str, name: &str, spec: AgentSpec) -> Result<Agent, Error> {
+    pub async fn update_agent(
+        self: &Arc<Self>,
+        owner: &str,
+        name: &str,
+        spec: AgentSpec,
+    ) -> Result<Agent, Error> {
         if self.agent(owner, name).await?.name == SHELL {
-            return Err(Error::Conflict("the `shell` agent is built in, and cannot be changed".into()));
+            return Err(Error::Conflict(
+                "the `shell` agent is built in, and cannot be changed".into(),
+            ));
         }
         self.check_agent(owner, name, &spec).await?;
         let mut tx = self.store.begin().await?;
@@ -112,16 +171,25 @@ impl Chats {
         self.agent(owner, name).await
     }
 
-    pub async fn create_agent(self: &Arc<Self>, owner: &str, name: &str, spec: AgentSpec) -> Result<Agent, Error> {
+    pub async fn create_agent(
+        self: &Arc<Self>,
+        owner: &str,
+        name: &str,
+        spec: AgentSpec,
+    ) -> Result<Agent, Error> {
         self.check_agent(owner, name, &spec).await?;
         let stored = match name {
             SHELL => Err(dormouse_store::Error::Taken),
-            _ => self.store.put(Table::Agents, owner, name, &spec, false).await,
+            _ => {
+                self.store
+                    .put(Table::Agents, owner, name, &spec, false)
+                    .await
+            }
         };
         match stored {
-            Err(dormouse_store::Error::Taken) => {
-                Err(Error::Conflict(format!("an agent named `{name}` exists already")))
-            }
+            Err(dormouse_store::Error::Taken) => Err(Error::Conflict(format!(
+                "an agent named `{name}` exists already"
+            ))),
             Err(error) => Err(error.into()),
             Ok(()) => {
                 self.restock(owner, name);
@@ -133,7 +201,11 @@ impl Chats {
     pub async fn agent(&self, owner: &str, name: &str) -> Result<Agent, Error> {
         match name {
             SHELL => Ok(shell(self.store.get(Table::Agents, owner, name).await?)),
-            _ => self.store.get(Table::Agents, owner, name).await?.ok_or_else(|| Error::NoAgent(name.to_owned())),
+            _ => self
+                .store
+                .get(Table::Agents, owner, name)
+                .await?
+                .ok_or_else(|| Error::NoAgent(name.to_owned())),
         }
     }
 
@@ -146,10 +218,17 @@ impl Chats {
     /// Its chats stay, each with its own copy of the recipe.
     pub async fn remove_agent(&self, owner: &str, name: &str) -> Result<(), Error> {
         if name == SHELL {
-            return Err(Error::Conflict("the `shell` agent is built in, and cannot be removed".into()));
+            return Err(Error::Conflict(
+                "the `shell` agent is built in, and cannot be removed".into(),
+            ));
         }
         // What it has been denied since they began stays denied.
-        for mut chat in self.list(owner).await?.into_iter().filter(|chat| chat.agent == name) {
+        for mut chat in self
+            .list(owner)
+            .await?
+            .into_iter()
+            .filter(|chat| chat.agent == name)
+        {
             let mut tx = self.store.begin().await?;
             chat = self.store.chat(&chat.id).await?.unwrap_or(chat);
             chat.spec.agent.tools = self.tool_rules(&chat).await?;
@@ -184,17 +263,25 @@ impl Chats {
         let mut spec = template.machine(&agent.sizes, self.sandboxes.accelerated());
         spec.policy = agent.policy();
         spec.secrets.clone_from(&agent.secrets);
-        spec.extra_disks
-            .extend(harness.map(|harness| ExtraDisk { digest: harness.digest.clone(), mount: HARNESS_MOUNT.into() }));
+        spec.extra_disks.extend(harness.map(|harness| ExtraDisk {
+            digest: harness.digest.clone(),
+            mount: HARNESS_MOUNT.into(),
+        }));
         if let Some(api) = harness.and_then(|harness| harness.api.as_ref()) {
-            spec.policy.allow.extend(format!("{}:443", api.host).parse::<Rule>());
+            spec.policy
+                .allow
+                .extend(format!("{}:443", api.host).parse::<Rule>());
             spec.secrets.push(api.secret.clone());
         }
         if agent.harness == BUILTIN {
             self.withhold_model(owner, agent, &mut spec).await?;
         }
         let skills = self.library.skills(owner).await?;
-        spec.extra_disks.extend(skills.digest.map(|digest| ExtraDisk { digest, mount: SKILLS_MOUNT.into() }));
+        spec.extra_disks
+            .extend(skills.digest.map(|digest| ExtraDisk {
+                digest,
+                mount: SKILLS_MOUNT.into(),
+            }));
         Ok((spec, skills.all))
     }
 }

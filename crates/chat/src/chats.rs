@@ -15,7 +15,8 @@ use crate::files::MAX_FILES_IN_MESSAGE;
 use crate::runner::Runners;
 use crate::turn::Cursor;
 use crate::{
-    AgentSpec, Checkout, Error, Event, File, Latest, LatestKind, Log, Recall, Task, Wanted, calls, reach, repository,
+    AgentSpec, Checkout, Error, Event, File, Latest, LatestKind, Log, Recall, Task, Wanted, calls,
+    reach, repository,
 };
 
 /// The labels by which a sandbox says whose it is.
@@ -69,7 +70,9 @@ impl ChatSpec {
 
     /// Fixed, and on the writable disk: harnesses file their sessions under it.
     pub(crate) fn working_folder(&self) -> &str {
-        self.checkout.as_ref().map_or(HOME, |checkout| &checkout.folder)
+        self.checkout
+            .as_ref()
+            .map_or(HOME, |checkout| &checkout.folder)
     }
 }
 
@@ -121,7 +124,16 @@ pub struct Chats {
 impl Chats {
     /// Goes on with the turns that an earlier server left under way or waiting.
     pub async fn open(
-        Wiring { store, log, sandboxes, library, gateway, forges, recall, files }: Wiring,
+        Wiring {
+            store,
+            log,
+            sandboxes,
+            library,
+            gateway,
+            forges,
+            recall,
+            files,
+        }: Wiring,
     ) -> Result<Arc<Self>, Error> {
         let chats = Arc::new(Self {
             store,
@@ -151,13 +163,20 @@ impl Chats {
         request_id: Option<String>,
     ) -> Result<Chat, Error> {
         let agent = self.agent(owner, agent).await?;
-        let spec = ChatSpec { request_id, ..ChatSpec::new(agent.spec, end_user) };
+        let spec = ChatSpec {
+            request_id,
+            ..ChatSpec::new(agent.spec, end_user)
+        };
         self.create_with(owner, agent.name, spec, start).await
     }
 
     /// The chat that was created with this `request_id`, if there is one.
     pub async fn created_by(&self, owner: &str, request_id: &str) -> Result<Option<Chat>, Error> {
-        Ok(self.list(owner).await?.into_iter().find(|chat| chat.spec.request_id.as_deref() == Some(request_id)))
+        Ok(self
+            .list(owner)
+            .await?
+            .into_iter()
+            .find(|chat| chat.spec.request_id.as_deref() == Some(request_id)))
     }
 
     pub(crate) async fn create_with(
@@ -187,18 +206,22 @@ impl Chats {
         match start {
             Start::Empty => made = Some(self.new_sandbox(&mut chat).await?),
             Start::Sandbox(sandbox) => {
-                let sandbox = self.sandboxes.find_for(owner, chat.spec.end_user.as_deref(), sandbox)?;
+                let sandbox =
+                    self.sandboxes
+                        .find_for(owner, chat.spec.end_user.as_deref(), sandbox)?;
                 self.move_in(&mut chat, &sandbox).await?;
                 watch = self.share_checkout(&mut chat).await?;
             }
             Start::Repository(_) if chat.spec.end_user.is_some() => {
                 return Err(Error::Invalid(
-                    "an end user's chat cannot have a repository, since the forge's token is yours".into(),
+                    "an end user's chat cannot have a repository, since the forge's token is yours"
+                        .into(),
                 ));
             }
             Start::Repository(wanted) => watch = Some(self.plan_checkout(&mut chat, wanted).await?),
         }
-        made.iter().for_each(|(sandbox, _)| chat.sandbox.clone_from(&sandbox.id));
+        made.iter()
+            .for_each(|(sandbox, _)| chat.sandbox.clone_from(&sandbox.id));
         let store = async {
             let mut tx = self.store.begin().await?;
             tx.add_chat(&chat).await?;
@@ -230,14 +253,25 @@ impl Chats {
         let mut candidates = vec![self.harness_of(&chat.spec.agent).await?];
         for other in self.list(&chat.owner).await? {
             candidates.extend(
-                (other.sandbox == sandbox.id && other.spec.agent.harness == *wanted).then_some(other.spec.harness),
+                (other.sandbox == sandbox.id && other.spec.agent.harness == *wanted)
+                    .then_some(other.spec.harness),
             );
         }
-        let is_there =
-            |harness: &HarnessSpec| sandbox.spec.extra_disks.iter().any(|disk| disk.digest == harness.digest);
-        let found = candidates.into_iter().find(|harness| harness.as_ref().is_none_or(is_there));
+        let is_there = |harness: &HarnessSpec| {
+            sandbox
+                .spec
+                .extra_disks
+                .iter()
+                .any(|disk| disk.digest == harness.digest)
+        };
+        let found = candidates
+            .into_iter()
+            .find(|harness| harness.as_ref().is_none_or(is_there));
         chat.spec.harness = found.ok_or_else(|| {
-            Error::Invalid(format!("sandbox {} was not made with the harness `{wanted}`", sandbox.id))
+            Error::Invalid(format!(
+                "sandbox {} was not made with the harness `{wanted}`",
+                sandbox.id
+            ))
         })?;
         Ok(())
     }
@@ -245,14 +279,31 @@ impl Chats {
     /// A new sandbox's spec, with today's template and harness. Storing the chat is left to the caller.
     pub(crate) async fn recipe(&self, chat: &mut Chat) -> Result<Spec, Error> {
         chat.spec.harness = self.harness_of(&chat.spec.agent).await?;
-        let (mut spec, skills) = self.sandbox_for(&chat.owner, &chat.spec.agent, chat.spec.harness.as_ref()).await?;
-        spec.labels = [(CHAT_LABEL.into(), chat.id.clone()), (AGENT_LABEL.into(), chat.agent.clone())].into();
+        let (mut spec, skills) = self
+            .sandbox_for(&chat.owner, &chat.spec.agent, chat.spec.harness.as_ref())
+            .await?;
+        spec.labels = [
+            (CHAT_LABEL.into(), chat.id.clone()),
+            (AGENT_LABEL.into(), chat.agent.clone()),
+        ]
+        .into();
         chat.spec.skills = skills;
-        chat.spec.checkout.iter().try_for_each(|checkout| checkout.grant(&mut spec))?;
-        spec.metadata.extend(chat.spec.end_user.clone().map(|id| (END_USER.into(), id)));
-        let AgentSpec { memory, memory_credentials, .. } = chat.spec.agent;
+        chat.spec
+            .checkout
+            .iter()
+            .try_for_each(|checkout| checkout.grant(&mut spec))?;
+        spec.metadata
+            .extend(chat.spec.end_user.clone().map(|id| (END_USER.into(), id)));
+        let AgentSpec {
+            memory,
+            memory_credentials,
+            ..
+        } = chat.spec.agent;
         if memory || memory_credentials || chat.spec.memory.is_some() {
-            self.recall.grant(&chat.owner, memory_credentials, &mut spec).await.map_err(Error::Invalid)?;
+            self.recall
+                .grant(&chat.owner, memory_credentials, &mut spec)
+                .await
+                .map_err(Error::Invalid)?;
         }
         chat.spec.memory = spec.memory.as_ref().map(|grant| grant.id.clone());
         Ok(spec)
@@ -260,7 +311,11 @@ impl Chats {
 
     /// Another user's is not found.
     pub async fn get(&self, owner: &str, id: &str) -> Result<Chat, Error> {
-        self.store.chat(id).await?.filter(|chat| chat.owner == owner).ok_or_else(|| Error::NoChat(id.to_owned()))
+        self.store
+            .chat(id)
+            .await?
+            .filter(|chat| chat.owner == owner)
+            .ok_or_else(|| Error::NoChat(id.to_owned()))
     }
 
     /// The one with the latest message first.
@@ -272,16 +327,25 @@ impl Chats {
     pub async fn pending(&self, chat: &Chat) -> Result<(usize, Vec<Approval>), Error> {
         let mut open = dormouse_approvals::open(&self.store, &chat.id).await?;
         open.extend(dormouse_approvals::open(&self.store, &calls::subject(&chat.id)).await?);
-        open.extend(dormouse_approvals::open(&self.store, &repository::push_subject(&chat.id)).await?);
+        open.extend(
+            dormouse_approvals::open(&self.store, &repository::push_subject(&chat.id)).await?,
+        );
         open.extend(dormouse_approvals::open(&self.store, &reach::subject(&chat.id)).await?);
         Ok((self.store.waiting_messages(&chat.id).await?.len(), open))
     }
 
     /// Its task agents go too. A sandbox that was made for a chat goes with the last one that uses it.
     pub async fn delete(self: &Arc<Self>, chat: &Chat) -> Result<(), Error> {
-        let _alone = self.branching.of(crate::tasks::root_of(chat).into()).lock_owned().await;
+        let _alone = self
+            .branching
+            .of(crate::tasks::root_of(chat).into())
+            .lock_owned()
+            .await;
         for chat in self.below(chat).await?.iter().chain([chat]) {
-            self.runners.without(&chat.id, self.erase(chat)).await.inspect_err(|_| self.poke(&chat.id))?;
+            self.runners
+                .without(&chat.id, self.erase(chat))
+                .await
+                .inspect_err(|_| self.poke(&chat.id))?;
         }
         Ok(())
     }
@@ -293,7 +357,13 @@ impl Chats {
             if sandbox.id != chat.sandbox && made_for != Some(&chat.id) {
                 continue;
             }
-            if made_for.is_some() && self.store.chats_of_sandbox(&sandbox.id).await?.iter().all(|user| *user == chat.id)
+            if made_for.is_some()
+                && self
+                    .store
+                    .chats_of_sandbox(&sandbox.id)
+                    .await?
+                    .iter()
+                    .all(|user| *user == chat.id)
             {
                 sandbox.delete().await?;
             } else if let Some(process) = self.store.cursor::<Cursor>(&chat.id).await?.process
@@ -321,16 +391,38 @@ impl Chats {
         key: Option<&str>,
     ) -> Result<i64, Error> {
         check_message(&text, files.len())?;
-        let files =
-            futures_util::future::try_join_all(files.iter().map(|(id, name)| self.file(&chat.id, id, name))).await?;
+        let files = futures_util::future::try_join_all(
+            files.iter().map(|(id, name)| self.file(&chat.id, id, name)),
+        )
+        .await?;
         if key.is_some_and(|key| key.is_empty() || key.len() > MAX_KEY) {
-            return Err(Error::Invalid(format!("an idempotency key is from 1 to {MAX_KEY} bytes")));
+            return Err(Error::Invalid(format!(
+                "an idempotency key is from 1 to {MAX_KEY} bytes"
+            )));
         }
-        self.enqueue(&chat.id, Message { text, files, key, from: None }).await
+        self.enqueue(
+            &chat.id,
+            Message {
+                text,
+                files,
+                key,
+                from: None,
+            },
+        )
+        .await
     }
 
-    pub(crate) async fn enqueue(self: &Arc<Self>, chat: &str, message: Message<'_>) -> Result<i64, Error> {
-        let Message { text, files, key, from } = message;
+    pub(crate) async fn enqueue(
+        self: &Arc<Self>,
+        chat: &str,
+        message: Message<'_>,
+    ) -> Result<i64, Error> {
+        let Message {
+            text,
+            files,
+            key,
+            from,
+        } = message;
         let mut tx = self.store.begin().await?;
         if let Some(key) = key
             && let Some(seq) = tx.message_with_key(chat, key).await?
@@ -340,12 +432,20 @@ impl Chats {
         if tx.count_waiting_messages(chat).await? >= MAX_WAITING {
             return Err(Error::QueueFull(MAX_WAITING));
         }
-        let named = files.first().filter(|_| text.trim().is_empty()).map(|File { name, .. }| name);
+        let named = files
+            .first()
+            .filter(|_| text.trim().is_empty())
+            .map(|File { name, .. }| name);
         let latest = Latest::new(LatestKind::Sent, named.unwrap_or(&text));
         let seq = tx
             .append_event(
                 chat,
-                &Event::UserMessage { text, files, key: key.map(str::to_owned), from: from.map(str::to_owned) },
+                &Event::UserMessage {
+                    text,
+                    files,
+                    key: key.map(str::to_owned),
+                    from: from.map(str::to_owned),
+                },
             )
             .await?;
         // Storing it would mark the chat as read, and nobody has been looking.
@@ -365,33 +465,64 @@ impl Chats {
         let turn = self.store.cancel_message(&chat.id).await?;
         self.poke(&chat.id);
         self.halt_tasks(chat).await?;
-        self.withdraw_calls(&chat.id, None, dormouse_approvals::Outcome::Cancelled).await.map(|()| turn)
+        self.withdraw_calls(&chat.id, None, dormouse_approvals::Outcome::Cancelled)
+            .await
+            .map(|()| turn)
     }
 
     /// Whether the chat's current turn has been cancelled.
     pub(crate) async fn is_cancelled(&self, chat: &str) -> Result<bool, Error> {
-        Ok(self.store.waiting_messages(chat).await?.first().is_some_and(|message| message.cancelled))
+        Ok(self
+            .store
+            .waiting_messages(chat)
+            .await?
+            .first()
+            .is_some_and(|message| message.cancelled))
     }
 
-    pub async fn answer(self: &Arc<Self>, chat: &Chat, approval: &str, option: &str) -> Result<(), Error> {
+    pub async fn answer(
+        self: &Arc<Self>,
+        chat: &Chat,
+        approval: &str,
+        option: &str,
+    ) -> Result<(), Error> {
         match dormouse_approvals::find(&self.store, &reach::subject(&chat.id), approval).await? {
-            Some(asked) => self.answer_reach(chat, asked, option).await.map(|()| self.log.grew(&chat.id))?,
+            Some(asked) => self
+                .answer_reach(chat, asked, option)
+                .await
+                .map(|()| self.log.grew(&chat.id))?,
             None => self.answer_harness(chat, approval, option).await?,
         }
         // No device need be told of it any more.
         self.mark_read(chat, chat.last_seq).await
     }
 
-    async fn answer_harness(self: &Arc<Self>, chat: &Chat, approval: &str, option: &str) -> Result<(), Error> {
+    async fn answer_harness(
+        self: &Arc<Self>,
+        chat: &Chat,
+        approval: &str,
+        option: &str,
+    ) -> Result<(), Error> {
         let mut tx = self.store.begin().await?;
         let mut subject = chat.id.clone();
         for other in [calls::subject(&chat.id), repository::push_subject(&chat.id)] {
-            if dormouse_approvals::find(&self.store, &other, approval).await?.is_some() {
+            if dormouse_approvals::find(&self.store, &other, approval)
+                .await?
+                .is_some()
+            {
                 subject = other;
             }
         }
-        let outcome = dormouse_approvals::answer(&self.store, &mut tx, &subject, approval, option).await?;
-        tx.append_event(&chat.id, &Event::ApprovalResolved { approval: approval.to_owned(), outcome }).await?;
+        let outcome =
+            dormouse_approvals::answer(&self.store, &mut tx, &subject, approval, option).await?;
+        tx.append_event(
+            &chat.id,
+            &Event::ApprovalResolved {
+                approval: approval.to_owned(),
+                outcome,
+            },
+        )
+        .await?;
         tx.commit().await?;
         self.log.grew(&chat.id);
         self.poke(&chat.id);
@@ -407,7 +538,9 @@ pub(crate) fn check_message(text: &str, files: usize) -> Result<(), Error> {
         )));
     }
     if text.trim().is_empty() && files == 0 {
-        return Err(Error::Invalid("a message must have some text, or a file".into()));
+        return Err(Error::Invalid(
+            "a message must have some text, or a file".into(),
+        ));
     }
     Ok(())
 }

@@ -124,7 +124,8 @@ impl Event {
     /// Leaves up to `limit` bytes of an agent's text here, and returns the rest, if there is any, as the next event.
     pub(crate) fn split_text(&mut self, limit: usize) -> Option<Self> {
         let rest = |text: &mut String| {
-            let rest = (text.len() > limit).then(|| text.split_off(text.floor_char_boundary(limit)))?;
+            let rest =
+                (text.len() > limit).then(|| text.split_off(text.floor_char_boundary(limit)))?;
             text.shrink_to_fit();
             Some(rest)
         };
@@ -152,7 +153,12 @@ pub struct Ending {
 
 impl Ending {
     pub(crate) fn new(reason: &str) -> Self {
-        Self { reason: reason.into(), message: None, exit_code: None, usage: None }
+        Self {
+            reason: reason.into(),
+            message: None,
+            exit_code: None,
+            usage: None,
+        }
     }
 
     pub(crate) fn cancelled() -> Self {
@@ -160,6 +166,9 @@ impl Ending {
     }
 
     pub(crate) fn error(message: impl Into<String>) -> Self {
-        Self { message: Some(message.into()), ..Self::new("error") }
+        Self {
+            message: Some(message.into()),
+            ..Self::new("error")
+        }
     }
 }

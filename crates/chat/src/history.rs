@@ -59,15 +59,21 @@ pub async fn before(turn: &Turn<'_>) -> Result<Vec<Exchange>, Error> {
     let mut after = (turn.chat.last_seq - MAX_EVENTS).max(0);
     loop {
         let page = turn.chats.log.read(&turn.chat.id, after).await?;
-        let Some(last) = page.last() else { return Ok(exchanges) };
+        let Some(last) = page.last() else {
+            return Ok(exchanges);
+        };
         after = last.seq;
         for entry in page {
             match (entry.body, exchanges.last_mut()) {
-                (Event::UserMessage { text, .. }, _) => drop(queued.insert(entry.seq, clip(&text, MAX_PART))),
+                (Event::UserMessage { text, .. }, _) => {
+                    drop(queued.insert(entry.seq, clip(&text, MAX_PART)))
+                }
                 (Event::TurnStarted { turn: seq }, _) if seq == turn.seq => return Ok(exchanges),
                 (Event::TurnStarted { turn }, _) => {
-                    exchanges
-                        .push(Exchange { message: queued.remove(&turn).unwrap_or_default(), ..Exchange::default() });
+                    exchanges.push(Exchange {
+                        message: queued.remove(&turn).unwrap_or_default(),
+                        ..Exchange::default()
+                    });
                 }
                 (Event::ToolCall { title, .. }, Some(last)) if last.tools.len() < 20 => {
                     last.tools.push(clip(&title, 200))
@@ -83,8 +89,16 @@ pub async fn before(turn: &Turn<'_>) -> Result<Vec<Exchange>, Error> {
 pub fn summary(exchanges: &[Exchange]) -> Option<String> {
     let mut told = String::new();
     for exchange in exchanges.iter().rev() {
-        let tools: String = exchange.tools.iter().map(|title| format!("(You used a tool: {title})\n")).collect();
-        let part = format!("User: {}\n{tools}You: {}\n\n", exchange.message, clip(&exchange.answer.text(), MAX_PART));
+        let tools: String = exchange
+            .tools
+            .iter()
+            .map(|title| format!("(You used a tool: {title})\n"))
+            .collect();
+        let part = format!(
+            "User: {}\n{tools}You: {}\n\n",
+            exchange.message,
+            clip(&exchange.answer.text(), MAX_PART)
+        );
         if told.len() + part.len() > MAX_SUMMARY {
             break;
         }
@@ -101,8 +115,12 @@ mod tests {
     #[test]
     fn discarded_text_is_dropped_and_frees_its_room() {
         let said = |text: &str| Event::AgentText { text: text.into() };
-        let log =
-            [said("Kept. "), said("Half of a long"), Event::AnswerDiscarded { first: 2, last: 2 }, said("Whole.")];
+        let log = [
+            said("Kept. "),
+            said("Half of a long"),
+            Event::AnswerDiscarded { first: 2, last: 2 },
+            said("Whole."),
+        ];
         let mut words = Words::default();
         for (seq, event) in (1..).zip(&log) {
             words.hear(seq, event, 10);

@@ -54,7 +54,9 @@ pub enum Error {
     /// A schedule or a webhook.
     #[error("{0}")]
     Missing(String),
-    #[error("the signature is missing, wrong or too old; sign as Standard Webhooks do, or with `X-Hub-Signature-256`")]
+    #[error(
+        "the signature is missing, wrong or too old; sign as Standard Webhooks do, or with `X-Hub-Signature-256`"
+    )]
     Unsigned,
     /// Git's own words, from the sandbox.
     #[error("{0}")]
@@ -82,8 +84,12 @@ pub enum Error {
 impl Error {
     /// The error and its causes, on one line.
     fn chain(&self) -> String {
-        let causes = std::iter::successors(Some(self as &dyn std::error::Error), |error| error.source());
-        causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+        let causes =
+            std::iter::successors(Some(self as &dyn std::error::Error), |error| error.source());
+        causes
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+            .join(": ")
     }
 }
 
@@ -94,5 +100,9 @@ fn tail(text: &str, limit: usize) -> &str {
 
 /// The start of `text`, within `limit` bytes and marked if there was more.
 fn clip(text: &str, limit: usize) -> String {
-    if text.len() <= limit { text.to_owned() } else { format!("{}…", &text[..text.floor_char_boundary(limit)]) }
+    if text.len() <= limit {
+        text.to_owned()
+    } else {
+        format!("{}…", &text[..text.floor_char_boundary(limit)])
+    }
 }

@@ -64,7 +64,10 @@ impl Log {
 
     /// Call it after each commit that adds events.
     pub(crate) fn grew(&self, chat: &str) {
-        self.watchers().get(chat).into_iter().for_each(|watcher| watcher.send_replace(()));
+        self.watchers()
+            .get(chat)
+            .into_iter()
+            .for_each(|watcher| watcher.send_replace(()));
         self.touch(chat);
     }
 
@@ -82,7 +85,13 @@ impl Log {
     /// Adds it to the first `count` of the sandbox's chats.
     async fn add(&self, sandbox: &str, count: usize, event: Event) {
         let append = async {
-            for chat in self.store.chats_of_sandbox(sandbox).await?.iter().take(count) {
+            for chat in self
+                .store
+                .chats_of_sandbox(sandbox)
+                .await?
+                .iter()
+                .take(count)
+            {
                 let mut tx = self.store.begin().await?;
                 tx.append_event(chat, &event).await?;
                 tx.commit().await.map(|()| self.grew(chat))?;
@@ -103,8 +112,22 @@ fn complain(sandbox: &str, done: dormouse_store::Result<()>) {
 #[async_trait]
 impl Observer for Log {
     async fn changed(&self, id: &str, status: &Status) {
-        let (state, boot_ms, failure) = (status.state.name().into(), status.boot_ms, status.failure.clone());
-        self.add(id, usize::MAX, Event::SandboxState { state, boot_ms, restored: status.restored, failure }).await;
+        let (state, boot_ms, failure) = (
+            status.state.name().into(),
+            status.boot_ms,
+            status.failure.clone(),
+        );
+        self.add(
+            id,
+            usize::MAX,
+            Event::SandboxState {
+                state,
+                boot_ms,
+                restored: status.restored,
+                failure,
+            },
+        )
+        .await;
     }
 
     async fn notice(&self, id: &str, text: String) {
@@ -117,6 +140,10 @@ impl Observer for Log {
 
     fn push_guard<'a>(&'a self, sandbox: &'a Sandbox) -> Option<Box<dyn PushGuard + 'a>> {
         let fence = &sandbox.spec.forge.as_ref()?.fence;
-        Some(Box::new(Pushes { log: self, sandbox, fence }))
+        Some(Box::new(Pushes {
+            log: self,
+            sandbox,
+            fence,
+        }))
     }
 }

@@ -8,9 +8,20 @@ use crate::{Chat, Chats, Error, Event};
 impl Chats {
     /// Runs `rewrite` while the chat's runner is stopped. A turn that was under way then goes on from what is stored,
     /// as after a restart, and the harness starts a new session from the rewritten log at the next message.
-    pub async fn rewrite<T>(self: &Arc<Self>, chat: &Chat, rewrite: impl Future<Output = T>) -> Result<T, Error> {
-        let _alone = self.branching.of(crate::tasks::root_of(chat).into()).lock_owned().await;
-        let rewritten = self.runners.without(&chat.id, self.rewrite_stopped(&chat.id, rewrite)).await;
+    pub async fn rewrite<T>(
+        self: &Arc<Self>,
+        chat: &Chat,
+        rewrite: impl Future<Output = T>,
+    ) -> Result<T, Error> {
+        let _alone = self
+            .branching
+            .of(crate::tasks::root_of(chat).into())
+            .lock_owned()
+            .await;
+        let rewritten = self
+            .runners
+            .without(&chat.id, self.rewrite_stopped(&chat.id, rewrite))
+            .await;
         self.log.grew(&chat.id);
         self.poke(&chat.id);
         rewritten
@@ -18,8 +29,15 @@ impl Chats {
 
     /// Has the harness start a new session at the next message, for a chat whose own log stays as it is.
     pub async fn retire_session(self: &Arc<Self>, chat: &Chat) -> Result<(), Error> {
-        let _alone = self.branching.of(crate::tasks::root_of(chat).into()).lock_owned().await;
-        let marked = self.runners.without(&chat.id, self.mark_session_stale(&chat.id)).await;
+        let _alone = self
+            .branching
+            .of(crate::tasks::root_of(chat).into())
+            .lock_owned()
+            .await;
+        let marked = self
+            .runners
+            .without(&chat.id, self.mark_session_stale(&chat.id))
+            .await;
         self.poke(&chat.id);
         marked
     }
@@ -42,7 +60,11 @@ impl Chats {
         Ok(tx.commit().await?)
     }
 
-    async fn rewrite_stopped<T>(&self, chat: &str, rewrite: impl Future<Output = T>) -> Result<T, Error> {
+    async fn rewrite_stopped<T>(
+        &self,
+        chat: &str,
+        rewrite: impl Future<Output = T>,
+    ) -> Result<T, Error> {
         // This comes first, since after a crash a second try may find nothing left to rewrite.
         self.mark_session_stale(chat).await?;
         let rewritten = rewrite.await;

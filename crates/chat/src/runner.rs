@@ -31,7 +31,10 @@ impl Runners {
     pub async fn without<T>(&self, chat: &str, work: impl Future<Output = T>) -> T {
         // A stand-in that does nothing holds the runner's place, and ends when its sender is dropped.
         let (holding, held) = tokio::sync::oneshot::channel::<()>();
-        let stand_in = Runner { poke: watch::Sender::new(()), task: tokio::spawn(async { drop(held.await) }) };
+        let stand_in = Runner {
+            poke: watch::Sender::new(()),
+            task: tokio::spawn(async { drop(held.await) }),
+        };
         let running = self.all().insert(chat.to_owned(), stand_in);
         if let Some(runner) = running {
             runner.task.abort();
@@ -53,7 +56,10 @@ impl Chats {
                 let (poke, pokes) = watch::channel(());
                 all.insert(
                     chat.to_owned(),
-                    Runner { poke, task: tokio::spawn(self.clone().run(chat.to_owned(), pokes)) },
+                    Runner {
+                        poke,
+                        task: tokio::spawn(self.clone().run(chat.to_owned(), pokes)),
+                    },
                 );
             }
         }
@@ -61,7 +67,12 @@ impl Chats {
 
     /// For a shutdown, once the sandboxes are asleep: lets any turn that this cut short say so in its log.
     pub async fn wind_down(&self) {
-        let tasks: Vec<_> = self.runners.all().drain().map(|(_, runner)| runner.task).collect();
+        let tasks: Vec<_> = self
+            .runners
+            .all()
+            .drain()
+            .map(|(_, runner)| runner.task)
+            .collect();
         let _ = tokio::time::timeout(RETRY, futures_util::future::join_all(tasks)).await; // The next start sees to the rest.
     }
 
@@ -89,17 +100,27 @@ impl Chats {
     }
 
     /// Whether there was a turn to run.
-    async fn run_next(self: &Arc<Self>, chat: &str, pokes: watch::Receiver<()>) -> Result<bool, Error> {
+    async fn run_next(
+        self: &Arc<Self>,
+        chat: &str,
+        pokes: watch::Receiver<()>,
+    ) -> Result<bool, Error> {
         use dormouse_sandbox::Error::{DiskFull, NoRoom, Quota, Stalled};
 
-        let Some(mut turn) = Turn::next(self, chat, pokes.clone()).await? else { return Ok(false) };
+        let Some(mut turn) = Turn::next(self, chat, pokes.clone()).await? else {
+            return Ok(false);
+        };
         let mut lease = None;
         let ending = match self.work(&mut turn, &mut lease, &pokes).await {
             Ok(Some(ending)) => ending,
             Ok(None) => return Ok(true),
-            Err(Error::Sandbox(Stalled | DiskFull | NoRoom | Quota(_))) if turn.is_cancelled().await? => {
+            Err(Error::Sandbox(Stalled | DiskFull | NoRoom | Quota(_)))
+                if turn.is_cancelled().await? =>
+            {
                 // The work may have been dropped at any point, so only what it had stored counts.
-                let Some(stored) = Turn::next(self, chat, pokes).await? else { return Ok(false) };
+                let Some(stored) = Turn::next(self, chat, pokes).await? else {
+                    return Ok(false);
+                };
                 turn = stored;
                 self.abandon(&mut turn).await?
             }
@@ -127,11 +148,16 @@ impl Chats {
         pokes: &watch::Receiver<()>,
     ) -> Result<Option<Ending>, Error> {
         let chat = turn.chat.id.clone();
-        let Some(ending) = self.unless_cancelled_without_disk(&chat, pokes, self.converse(turn, held)).await else {
+        let Some(ending) = self
+            .unless_cancelled_without_disk(&chat, pokes, self.converse(turn, held))
+            .await
+        else {
             return Err(dormouse_sandbox::Error::Stalled.into());
         };
         let lease = held.as_ref();
-        let synced = self.unless_cancelled_without_disk(&chat, pokes, self.save_work(turn, lease)).await;
+        let synced = self
+            .unless_cancelled_without_disk(&chat, pokes, self.save_work(turn, lease))
+            .await;
         let synced = synced.unwrap_or_else(|| {
             turn.notice("this turn's work is over, and its last writes reach the disk as soon as the host has room");
             Ok(())
@@ -142,10 +168,14 @@ impl Chats {
         }
         let mut ending = match ending {
             Ok(ending) => ending,
-            Err(error @ (Error::Store(_) | Error::Sandbox(dormouse_sandbox::Error::ShuttingDown))) => {
+            Err(
+                error @ (Error::Store(_) | Error::Sandbox(dormouse_sandbox::Error::ShuttingDown)),
+            ) => {
                 return Err(error);
             }
-            Err(error @ Error::Sandbox(dormouse_sandbox::Error::Stalled)) if turn.cursor.progress.begun => {
+            Err(error @ Error::Sandbox(dormouse_sandbox::Error::Stalled))
+                if turn.cursor.progress.begun =>
+            {
                 return Err(error);
             }
             Err(
@@ -166,15 +196,23 @@ impl Chats {
                 (_, Some(why)) if ending.exit_code != Some(0) && ending.reason != "cancelled" => {
                     ending = Ending::error(format!("the sandbox stopped during this turn: {why}"));
                     // A harness that was cut short in its sleep would go on with the old prompt.
-                    turn.cursor.process.iter_mut().for_each(|process| process.ready = false);
+                    turn.cursor
+                        .process
+                        .iter_mut()
+                        .for_each(|process| process.ready = false);
                 }
-                (Err(error), _) => ending = Ending::error(format!("this turn's files may not be on disk: {error}")),
+                (Err(error), _) => {
+                    ending = Ending::error(format!("this turn's files may not be on disk: {error}"))
+                }
                 (Ok(()), _) => {}
             }
         }
         if let Some(lease) = lease {
             lease.sandbox.end_spent_grants().await?;
-            if turn.chat.spec.checkout.is_some() && lease.guest.why_stopping().is_none() && ending.reason != "error" {
+            if turn.chat.spec.checkout.is_some()
+                && lease.guest.why_stopping().is_none()
+                && ending.reason != "error"
+            {
                 self.notice_branch(&turn.chat).await?;
             }
         }
@@ -182,7 +220,11 @@ impl Chats {
     }
 
     /// Brings the turn's notes to the host, and its files to the disk.
-    async fn save_work(&self, turn: &mut Turn<'_>, lease: Option<&Lease>) -> Result<(), dormouse_sandbox::Error> {
+    async fn save_work(
+        &self,
+        turn: &mut Turn<'_>,
+        lease: Option<&Lease>,
+    ) -> Result<(), dormouse_sandbox::Error> {
         let Some(lease) = lease else { return Ok(()) };
         lease.set_waiting(false);
         if turn.chat.spec.memory.is_some()
@@ -190,13 +232,20 @@ impl Chats {
             && lease.guest.why_stopping().is_none()
             && let Err(why) = self.recall.save(lease).await
         {
-            turn.notice(format!("what is new in /memory is not saved, and stays in the sandbox: {why}"));
+            turn.notice(format!(
+                "what is new in /memory is not saved, and stays in the sandbox: {why}"
+            ));
         }
         lease.guest.sync().await
     }
 
-    async fn converse(self: &Arc<Self>, turn: &mut Turn<'_>, held: &mut Option<Lease>) -> Result<Ending, Error> {
-        let lost = || Ending::error("the sandbox's processes ended during this turn; its files are kept");
+    async fn converse(
+        self: &Arc<Self>,
+        turn: &mut Turn<'_>,
+        held: &mut Option<Lease>,
+    ) -> Result<Ending, Error> {
+        let lost =
+            || Ending::error("the sandbox's processes ended during this turn; its files are kept");
         if let Some(ending) = self.prepare_checkout(turn, held).await? {
             return Ok(ending);
         }
@@ -219,14 +268,19 @@ impl Chats {
         {
             process.ready = sandbox.is_untouched_spare();
         }
-        let Some(lease) = wake(&sandbox, turn).await? else { return Ok(Ending::cancelled()) };
+        let Some(lease) = wake(&sandbox, turn).await? else {
+            return Ok(Ending::cancelled());
+        };
         let lease = &*held.insert(lease);
-        turn.cursor.process.take_if(|process| process.boot_id != lease.guest.boot_id());
+        turn.cursor
+            .process
+            .take_if(|process| process.boot_id != lease.guest.boot_id());
         if turn.is_delivered() && turn.cursor.process.is_none() {
             return Ok(lost());
         }
         if !turn.is_delivered() {
-            self.deliver_files(&turn.chat.id, &turn.files, lease).await?;
+            self.deliver_files(&turn.chat.id, &turn.files, lease)
+                .await?;
             if turn.chat.spec.memory.is_some()
                 && let Err(why) = self.recall.refresh(lease).await
             {
@@ -249,7 +303,9 @@ impl Chats {
         let spec = self.recipe(&mut turn.chat).await?;
         let sandbox = self.sandboxes.create(&turn.chat.owner, None, spec).await?;
         turn.chat.sandbox.clone_from(&sandbox.id);
-        self.store.set_chat_sandbox(&turn.chat.id, &sandbox.id, &turn.chat.spec).await?;
+        self.store
+            .set_chat_sandbox(&turn.chat.id, &sandbox.id, &turn.chat.spec)
+            .await?;
         turn.notice("this chat's sandbox had been deleted, so it has a new and empty one");
         turn.commit().await.map(|()| sandbox)
     }
@@ -260,7 +316,9 @@ pub(crate) async fn wake(sandbox: &Sandbox, turn: &mut Turn<'_>) -> Result<Optio
     let awake = async {
         loop {
             match sandbox.wake_for_new_work().await {
-                Err(dormouse_sandbox::Error::Stalled) => tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await,
+                Err(dormouse_sandbox::Error::Stalled) => {
+                    tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await
+                }
                 other => return other,
             }
         }

@@ -27,16 +27,42 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease) -> Result<Ending, Error> {
     let argv: Vec<_> = ["/bin/bash", "-c", &turn.text].map(ByteBuf::from).into();
     // The message's files are its arguments.
     let files = turn.files.iter().map(|file| ByteBuf::from(file.path()));
-    let argv = if turn.files.is_empty() { argv } else { [argv, vec![ByteBuf::from("bash")], files.collect()].concat() };
+    let argv = if turn.files.is_empty() {
+        argv
+    } else {
+        [argv, vec![ByteBuf::from("bash")], files.collect()].concat()
+    };
     let env = [(CALLER_VARIABLE.to_owned(), turn.chat.id.clone())].into();
-    let spawn = Spawn { id: process.id.clone(), argv, env, stderr: Stderr::Merged, ..Spawn::default() };
-    let cwd = turn.chat.spec.checkout.as_ref().map(|checkout| checkout.folder.clone());
+    let spawn = Spawn {
+        id: process.id.clone(),
+        argv,
+        env,
+        stderr: Stderr::Merged,
+        ..Spawn::default()
+    };
+    let cwd = turn
+        .chat
+        .spec
+        .checkout
+        .as_ref()
+        .map(|checkout| checkout.folder.clone());
     // A command may have removed the clone.
-    if cwd.is_none() || lease.spawn(Spawn { cwd, ..spawn.clone() }).await.is_err() {
+    if cwd.is_none()
+        || lease
+            .spawn(Spawn {
+                cwd,
+                ..spawn.clone()
+            })
+            .await
+            .is_err()
+    {
         lease.spawn(spawn).await?;
     }
 
-    let mut output = lease.guest.attach(process.selector(), Some(process.read)).await?;
+    let mut output = lease
+        .guest
+        .attach(process.selector(), Some(process.read))
+        .await?;
     let (mut partial, mut committed) = (Vec::new(), process.read);
     let (mut cancelled, mut kill_at, mut poked) = (false, None, true);
     loop {
@@ -44,7 +70,9 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease) -> Result<Ending, Error> {
             let _ = lease.guest.signal(process.selector(), SIGTERM).await; // It may have just ended.
             (cancelled, kill_at) = (true, Some(Instant::now() + KILL_GRACE));
         }
-        let waiting = (output.offset - committed < MAX_EVENT).then(|| output.next().now_or_never()).flatten();
+        let waiting = (output.offset - committed < MAX_EVENT)
+            .then(|| output.next().now_or_never())
+            .flatten();
         let next = match waiting {
             Some(next) => next?,
             None => {
@@ -85,14 +113,24 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease) -> Result<Ending, Error> {
                 Status::Code(code) => code,
                 Status::Signal(signal) => signal.saturating_add(128),
             });
-            return Ok(Ending { exit_code, ..if cancelled { Ending::cancelled() } else { Ending::new("end_turn") } });
+            return Ok(Ending {
+                exit_code,
+                ..if cancelled {
+                    Ending::cancelled()
+                } else {
+                    Ending::new("end_turn")
+                }
+            });
         }
     }
 }
 
 /// Takes all but the start of a character whose rest has not come yet.
 pub fn take_text(bytes: &mut Vec<u8>) -> String {
-    let last = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    let last = bytes
+        .utf8_chunks()
+        .last()
+        .map_or(&[][..], |chunk| chunk.invalid());
     let unfinished = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
     let whole = bytes.len() - if unfinished { last.len() } else { 0 };
     String::from_utf8_lossy(bytes.drain(..whole).as_slice()).into_owned()

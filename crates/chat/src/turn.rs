@@ -106,7 +106,11 @@ pub struct ProcessCursor {
 
 impl ProcessCursor {
     pub fn new(boot_id: &str) -> Self {
-        Self { id: dormouse_store::new_id('p'), boot_id: boot_id.to_owned(), ..Self::default() }
+        Self {
+            id: dormouse_store::new_id('p'),
+            boot_id: boot_id.to_owned(),
+            ..Self::default()
+        }
     }
 
     pub fn selector(&self) -> Selector {
@@ -133,15 +137,41 @@ pub struct Turn<'a> {
 
 impl<'a> Turn<'a> {
     /// Starts the oldest waiting message's turn, or takes it up where it was left.
-    pub async fn next(chats: &'a Arc<Chats>, chat: &str, pokes: watch::Receiver<()>) -> Result<Option<Self>, Error> {
+    pub async fn next(
+        chats: &'a Arc<Chats>,
+        chat: &str,
+        pokes: watch::Receiver<()>,
+    ) -> Result<Option<Self>, Error> {
         let store = &chats.store;
-        let Some(seq) = store.waiting_messages(chat).await?.first().map(|message| message.seq) else { return Ok(None) };
-        let (Some(row), Some(EventRow { time, body: Event::UserMessage { text, files, from, .. }, .. })) =
-            (store.chat(chat).await?, store.events(chat, seq - 1, 1).await?.pop())
+        let Some(seq) = store
+            .waiting_messages(chat)
+            .await?
+            .first()
+            .map(|message| message.seq)
         else {
             return Ok(None);
         };
-        let (cursor, waits_until) = (store.cursor(chat).await?, from.map(|_| time + UNATTENDED_PATIENCE_MS));
+        let (
+            Some(row),
+            Some(EventRow {
+                time,
+                body:
+                    Event::UserMessage {
+                        text, files, from, ..
+                    },
+                ..
+            }),
+        ) = (
+            store.chat(chat).await?,
+            store.events(chat, seq - 1, 1).await?.pop(),
+        )
+        else {
+            return Ok(None);
+        };
+        let (cursor, waits_until) = (
+            store.cursor(chat).await?,
+            from.map(|_| time + UNATTENDED_PATIENCE_MS),
+        );
         let mut turn = Self {
             chats,
             chat: row,
@@ -165,7 +195,8 @@ impl<'a> Turn<'a> {
 
     /// Whether it should wait for room rather than fail, since no person is there to send it again.
     pub fn may_wait(&self) -> bool {
-        self.waits_until.is_some_and(|until| dormouse_store::now() < until)
+        self.waits_until
+            .is_some_and(|until| dormouse_store::now() < until)
     }
 
     pub fn is_delivered(&self) -> bool {
@@ -178,8 +209,14 @@ impl<'a> Turn<'a> {
 
     /// Whether it can go no further until a person has answered an approval.
     pub async fn awaits_answer(&self) -> Result<bool, Error> {
-        let asked = self.cursor.process.as_ref().map_or(0, |process| process.asks.len());
-        let open = approvals::open(&self.chats.store, &self.chat.id).await?.len();
+        let asked = self
+            .cursor
+            .process
+            .as_ref()
+            .map_or(0, |process| process.asks.len());
+        let open = approvals::open(&self.chats.store, &self.chat.id)
+            .await?
+            .len();
         Ok(self.is_delivered() && asked > 0 && open >= asked && !self.is_cancelled().await?)
     }
 
@@ -200,17 +237,29 @@ impl<'a> Turn<'a> {
             Event::TurnStarted { .. } => said.clear(),
             _ if event.parts_words() => *paused = true,
             Event::AgentText { text } => {
-                said.truncate(if std::mem::take(paused) { 0 } else { said.len() });
-                said.push_str(&text[..text.floor_char_boundary((2 * MAX_LATEST).saturating_sub(said.len()))]);
+                said.truncate(if std::mem::take(paused) {
+                    0
+                } else {
+                    said.len()
+                });
+                said.push_str(
+                    &text[..text.floor_char_boundary((2 * MAX_LATEST).saturating_sub(said.len()))],
+                );
             }
             _ => {}
         }
         match (self.events[self.before_draft..].last_mut(), event) {
             (Some(Event::AgentText { text }), Event::AgentText { text: more })
-            | (Some(Event::AgentThought { text }), Event::AgentThought { text: more }) => text.push_str(&more),
+            | (Some(Event::AgentThought { text }), Event::AgentThought { text: more }) => {
+                text.push_str(&more)
+            }
             (_, event) => self.events.push(event),
         }
-        while let Some(rest) = self.events.last_mut().and_then(|last| last.split_text(MAX_TEXT)) {
+        while let Some(rest) = self
+            .events
+            .last_mut()
+            .and_then(|last| last.split_text(MAX_TEXT))
+        {
             self.events.push(rest);
         }
     }
@@ -223,12 +272,15 @@ impl<'a> Turn<'a> {
 
     /// Takes back what the model has said since the last [`Turn::keep_draft`], because it is about to answer again.
     pub fn discard_draft(&mut self) {
-        if self.cursor.finished_message.is_some() && self.cursor.finished_message == self.cursor.draft.message {
+        if self.cursor.finished_message.is_some()
+            && self.cursor.finished_message == self.cursor.draft.message
+        {
             self.keep_draft();
             return;
         }
         let unstored = self.events.split_off(self.before_draft);
-        self.events.extend(unstored.into_iter().filter(|event| !event.is_speech()));
+        self.events
+            .extend(unstored.into_iter().filter(|event| !event.is_speech()));
         for (first, last) in std::mem::take(&mut self.cursor.draft.runs) {
             self.events.push(Event::AnswerDiscarded { first, last });
         }
@@ -238,7 +290,13 @@ impl<'a> Turn<'a> {
 
     /// Notes which of the harness's messages the next piece belongs to. A message is final once another follows it.
     pub fn enter_message(&mut self, id: &str, is_text: bool) {
-        if self.cursor.draft.message.as_deref().is_some_and(|current| current != id) {
+        if self
+            .cursor
+            .draft
+            .message
+            .as_deref()
+            .is_some_and(|current| current != id)
+        {
             self.keep_draft();
         }
         // Thoughts may have an id of their own, and yet be repeated along with the text that follows them.
@@ -278,7 +336,11 @@ impl<'a> Turn<'a> {
         self.commit_with(Some(Outcome::Expired), Some(ending)).await
     }
 
-    async fn commit_with(&mut self, settle: Option<Outcome>, ending: Option<Ending>) -> Result<(), Error> {
+    async fn commit_with(
+        &mut self,
+        settle: Option<Outcome>,
+        ending: Option<Ending>,
+    ) -> Result<(), Error> {
         let chat = &self.chat.id;
         let mut tx = self.chats.store.begin().await?;
         let mut asking = Vec::new();
@@ -288,7 +350,10 @@ impl<'a> Turn<'a> {
             match &event {
                 Event::ApprovalRequested { approval, question } => {
                     approvals::ask(&mut tx, approval, &self.chat.owner, chat, question).await?;
-                    asking.push((approval.clone(), Latest::new(LatestKind::NeedsYou, &question.title)));
+                    asking.push((
+                        approval.clone(),
+                        Latest::new(LatestKind::NeedsYou, &question.title),
+                    ));
                 }
                 Event::ApprovalResolved { approval, outcome } => {
                     approvals::settle(&mut tx, chat, Some(approval), outcome).await?;
@@ -303,7 +368,14 @@ impl<'a> Turn<'a> {
         }
         if let Some(outcome) = settle {
             for approval in approvals::settle(&mut tx, chat, None, &outcome).await? {
-                tx.append_event(chat, &Event::ApprovalResolved { approval, outcome: outcome.clone() }).await?;
+                tx.append_event(
+                    chat,
+                    &Event::ApprovalResolved {
+                        approval,
+                        outcome: outcome.clone(),
+                    },
+                )
+                .await?;
             }
         }
         let asked = asking.pop().map(|(_, latest)| latest);
@@ -313,22 +385,38 @@ impl<'a> Turn<'a> {
         for step in self.steps.drain(..) {
             tx.add_step(chat, &step).await?;
         }
-        let latest = ending.as_ref().map(|ending| Latest::of_turn(ending, &self.cursor.said)).or(asked);
+        let latest = ending
+            .as_ref()
+            .map(|ending| Latest::of_turn(ending, &self.cursor.said))
+            .or(asked);
         let is_ending = ending.is_some();
         if let Some(ending) = ending {
-            tx.append_event(chat, &Event::TurnEnded { turn: self.seq, ending }).await?;
+            tx.append_event(
+                chat,
+                &Event::TurnEnded {
+                    turn: self.seq,
+                    ending,
+                },
+            )
+            .await?;
             tx.finish_message(chat, self.seq).await?;
         }
         match &latest {
             // A task agent's answers are news only to the agent that started it.
-            Some(latest) if self.chat.spec.task.is_some() && latest.kind != LatestKind::NeedsYou => {
+            Some(latest)
+                if self.chat.spec.task.is_some() && latest.kind != LatestKind::NeedsYou =>
+            {
                 tx.set_chat_latest_quietly(chat, latest).await?;
             }
             Some(latest) => latest.store(&mut tx, chat).await?,
             None => {}
         }
         let added = tx.bytes_added();
-        self.cursor.stored = if is_ending { 0 } else { self.cursor.stored + added };
+        self.cursor.stored = if is_ending {
+            0
+        } else {
+            self.cursor.stored + added
+        };
         tx.set_cursor(chat, &self.cursor).await?;
         tx.commit().await?;
         if latest.is_some() {
@@ -336,16 +424,31 @@ impl<'a> Turn<'a> {
         } else {
             self.chats.log.grew(chat)
         }
-        if is_ending { Ok(()) } else { self.account_for(added).await }
+        if is_ending {
+            Ok(())
+        } else {
+            self.account_for(added).await
+        }
     }
 
     /// Stops a turn whose owner has no room left. A long one waits while the host is short of room, and so does its
     /// harness, whose output is not read meanwhile.
     async fn account_for(&mut self, bytes: u64) -> Result<(), Error> {
         let is_long = self.cursor.stored > LONG_TURN;
-        let bytes = if is_long { bytes.max(SMALL_WRITE + 1) } else { bytes.min(SMALL_WRITE) };
+        let bytes = if is_long {
+            bytes.max(SMALL_WRITE + 1)
+        } else {
+            bytes.min(SMALL_WRITE)
+        };
         loop {
-            let Err(refusal) = self.chats.sandboxes.take_room(&self.chat.owner, bytes).await else { return Ok(()) };
+            let Err(refusal) = self
+                .chats
+                .sandboxes
+                .take_room(&self.chat.owner, bytes)
+                .await
+            else {
+                return Ok(());
+            };
             if self.is_cancelled().await? {
                 return Ok(());
             }
@@ -355,7 +458,9 @@ impl<'a> Turn<'a> {
                     self.chats.cancel(&self.chat).await?;
                     return Ok(());
                 }
-                dormouse_sandbox::Error::DiskFull if is_long => tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await,
+                dormouse_sandbox::Error::DiskFull if is_long => {
+                    tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await
+                }
                 _ => return Ok(()),
             }
         }

@@ -50,7 +50,10 @@ pub fn at(line: usize) -> String {
 pub fn parse(text: &str) -> anyhow::Result<Dockerfile> {
     ensure!(text.len() <= MAX_BYTES, "a Dockerfile may be 1 MiB at most");
     let (mut file, instructions) = (Dockerfile::default(), lines::split(text)?);
-    ensure!(instructions.len() <= MAX_STEPS, "a Dockerfile may have {MAX_STEPS} instructions");
+    ensure!(
+        instructions.len() <= MAX_STEPS,
+        "a Dockerfile may have {MAX_STEPS} instructions"
+    );
     for instruction in instructions {
         let line = instruction.line;
         file.add(instruction).with_context(|| at(line))?;
@@ -62,11 +65,17 @@ pub fn parse(text: &str) -> anyhow::Result<Dockerfile> {
 impl Dockerfile {
     /// Whether any step needs the build's folder.
     pub fn reads_context(&self) -> bool {
-        self.stages.iter().flat_map(|stage| &stage.steps).any(|step| match &step.op {
-            Op::Copy(copy) => copy.from.is_none() && !copy.sources.is_empty(),
-            Op::Run(run) => run.mounts.iter().any(|mount| mount.from.is_none() && mount.source.is_some()),
-            _ => false,
-        })
+        self.stages
+            .iter()
+            .flat_map(|stage| &stage.steps)
+            .any(|step| match &step.op {
+                Op::Copy(copy) => copy.from.is_none() && !copy.sources.is_empty(),
+                Op::Run(run) => run
+                    .mounts
+                    .iter()
+                    .any(|mount| mount.from.is_none() && mount.source.is_some()),
+                _ => false,
+            })
     }
 
     fn add(&mut self, instruction: lines::Instruction) -> anyhow::Result<()> {
@@ -76,13 +85,27 @@ impl Dockerfile {
                 stage.name.is_none() || self.stages.iter().all(|other| other.name != stage.name),
                 "another stage has this name"
             );
-            ensure!(self.stages.len() < MAX_STAGES, "there may be {MAX_STAGES} stages");
+            ensure!(
+                self.stages.len() < MAX_STAGES,
+                "there may be {MAX_STAGES} stages"
+            );
             self.stages.push(stage);
             return Ok(());
         }
-        let text =
-            format!("{} {}", instruction.keyword, instruction.rest.split_whitespace().collect::<Vec<_>>().join(" "));
-        let step = Step { line: instruction.line, text, op: steps::op(instruction)? };
+        let text = format!(
+            "{} {}",
+            instruction.keyword,
+            instruction
+                .rest
+                .split_whitespace()
+                .collect::<Vec<_>>()
+                .join(" ")
+        );
+        let step = Step {
+            line: instruction.line,
+            text,
+            op: steps::op(instruction)?,
+        };
         match self.stages.last_mut() {
             Some(stage) => stage.steps.push(step),
             None if matches!(step.op, Op::Arg(_)) => self.arguments.push(step),
@@ -100,11 +123,19 @@ mod tests {
     use super::*;
 
     fn ops(text: &str) -> Vec<Op> {
-        parse(text).unwrap().stages.into_iter().flat_map(|stage| stage.steps).map(|step| step.op).collect()
+        parse(text)
+            .unwrap()
+            .stages
+            .into_iter()
+            .flat_map(|stage| stage.steps)
+            .map(|step| step.op)
+            .collect()
     }
 
     fn command(text: &str) -> Command {
-        let Some(Op::Run(run)) = ops(&format!("FROM a\n{text}")).pop() else { panic!("{text}") };
+        let Some(Op::Run(run)) = ops(&format!("FROM a\n{text}")).pop() else {
+            panic!("{text}")
+        };
         run.command
     }
 
@@ -119,19 +150,31 @@ mod tests {
         ] {
             assert_eq!(ops(&saved), ops(clean), "{saved}");
         }
-        assert_eq!(ops("# escape=`\nFROM a\nRUN echo a `\nb"), ops("FROM a\nRUN echo a b"));
+        assert_eq!(
+            ops("# escape=`\nFROM a\nRUN echo a `\nb"),
+            ops("FROM a\nRUN echo a b")
+        );
     }
 
     #[test]
     fn here_documents_reach_the_shell_whole() {
         let shell = |text: &str| Command::Shell(text.into());
-        assert_eq!(command("RUN <<EOF\n# kept\na \\\nb\nEOF"), shell("# kept\na \\\nb\n"));
+        assert_eq!(
+            command("RUN <<EOF\n# kept\na \\\nb\nEOF"),
+            shell("# kept\na \\\nb\n")
+        );
         assert_eq!(
             command("RUN cat <<A >f && cat <<-'B'\n1\nA\n\t2\n\tB"),
             shell("cat <<A >f && cat <<-'B'\n1\nA\n\t2\n\tB\n")
         );
-        assert_eq!(command("RUN <<EOF\n#!/bin/python\nx\nEOF"), Command::Script("#!/bin/python\nx\n".into()));
-        assert_eq!(command("RUN echo '<<A' $((1 << 2)) <<<b"), shell("echo '<<A' $((1 << 2)) <<<b"));
+        assert_eq!(
+            command("RUN <<EOF\n#!/bin/python\nx\nEOF"),
+            Command::Script("#!/bin/python\nx\n".into())
+        );
+        assert_eq!(
+            command("RUN echo '<<A' $((1 << 2)) <<<b"),
+            shell("echo '<<A' $((1 << 2)) <<<b")
+        );
         assert_eq!(command("RUN [ -f a ]"), shell("[ -f a ]"));
     }
 
@@ -139,15 +182,33 @@ mod tests {
     fn what_cannot_be_done_names_its_line() {
         for (text, expected) in [
             ("RUN a", "line 1 of the Dockerfile: only ARG"),
-            ("FROM a\n\nRNU \\\n b", "line 3 of the Dockerfile: `RNU` is not an instruction"),
-            ("FROM a\nRUN <<EOF\nb", "line 2 of the Dockerfile: the here-document has no line `EOF`"),
-            ("FROM a\nRUN --mount=type=secret,id=a b", "line 2 of the Dockerfile: mounts of the type `secret`"),
-            ("FROM a\nCOPY --parents a b", "line 2 of the Dockerfile: `COPY --parents` is not supported"),
+            (
+                "FROM a\n\nRNU \\\n b",
+                "line 3 of the Dockerfile: `RNU` is not an instruction",
+            ),
+            (
+                "FROM a\nRUN <<EOF\nb",
+                "line 2 of the Dockerfile: the here-document has no line `EOF`",
+            ),
+            (
+                "FROM a\nRUN --mount=type=secret,id=a b",
+                "line 2 of the Dockerfile: mounts of the type `secret`",
+            ),
+            (
+                "FROM a\nCOPY --parents a b",
+                "line 2 of the Dockerfile: `COPY --parents` is not supported",
+            ),
             ("FROM a\nONBUILD RUN b", "line 2 of the Dockerfile: ONBUILD"),
             ("FROM a\nENV A=\"b", "line 2 of the Dockerfile: a quote"),
-            ("FROM a\nWORKDIR ${A/b/c}", "line 2 of the Dockerfile: `${A/`"),
+            (
+                "FROM a\nWORKDIR ${A/b/c}",
+                "line 2 of the Dockerfile: `${A/`",
+            ),
             ("FROM a\nCOPY a", "line 2 of the Dockerfile: COPY needs"),
-            ("# syntax=other/language\nFROM a", "line 1 of the Dockerfile: the syntax"),
+            (
+                "# syntax=other/language\nFROM a",
+                "line 1 of the Dockerfile: the syntax",
+            ),
             ("# nothing", "has no FROM"),
         ] {
             let error = format!("{:#}", parse(text).unwrap_err());

@@ -25,13 +25,19 @@ pub struct Document {
 
 fn escape_of(text: &str) -> anyhow::Result<char> {
     let mut escape = '\\';
-    let directives = text.lines().map_while(|line| line.trim().strip_prefix('#')?.split_once('='));
+    let directives = text
+        .lines()
+        .map_while(|line| line.trim().strip_prefix('#')?.split_once('='));
     for (line, (name, value)) in (1..).zip(directives) {
         match (name.trim().to_lowercase().as_str(), value.trim()) {
             ("escape", "`") => escape = '`',
             ("escape", value) => ensure!(value == "\\", "{}: the escape must be \\ or `", at(line)),
             ("syntax", value) => {
-                ensure!(value.contains("docker/dockerfile"), "{}: the syntax `{value}` is not supported", at(line))
+                ensure!(
+                    value.contains("docker/dockerfile"),
+                    "{}: the syntax `{value}` is not supported",
+                    at(line)
+                )
             }
             ("check", _) => {}
             _ => break,
@@ -43,7 +49,8 @@ fn escape_of(text: &str) -> anyhow::Result<char> {
 pub fn split(text: &str) -> anyhow::Result<Vec<Instruction>> {
     let text = text.trim_start_matches('\u{FEFF}');
     let (escape, mut lines, mut all) = (escape_of(text)?, (1..).zip(text.lines()), Vec::new());
-    let has_words = |(_, line): &(usize, &str)| !matches!(line.trim_start().chars().next(), None | Some('#'));
+    let has_words =
+        |(_, line): &(usize, &str)| !matches!(line.trim_start().chars().next(), None | Some('#'));
     while let Some((line, mut part)) = lines.find(has_words) {
         let mut joined = String::new();
         while let Some(continued) = part.trim_end_matches([' ', '\t']).strip_suffix(escape) {
@@ -51,21 +58,35 @@ pub fn split(text: &str) -> anyhow::Result<Vec<Instruction>> {
             part = lines.find(has_words).map_or("", |(_, part)| part);
         }
         joined += part;
-        let (keyword, rest) = joined.trim().split_once(char::is_whitespace).unwrap_or((joined.trim(), ""));
+        let (keyword, rest) = joined
+            .trim()
+            .split_once(char::is_whitespace)
+            .unwrap_or((joined.trim(), ""));
         let (keyword, rest) = (keyword.to_uppercase(), rest.trim().to_owned());
         let may_have_documents = ["RUN", "COPY", "ADD"].contains(&&*keyword);
-        let mut documents: Vec<_> =
-            words::split(&rest, escape).into_iter().filter(|_| may_have_documents).filter_map(opened).collect();
+        let mut documents: Vec<_> = words::split(&rest, escape)
+            .into_iter()
+            .filter(|_| may_have_documents)
+            .filter_map(opened)
+            .collect();
         for document in &mut documents {
             read(document, &mut lines.by_ref().map(|(_, line)| line)).with_context(|| at(line))?;
         }
-        all.push(Instruction { line, keyword, rest, escape, documents });
+        all.push(Instruction {
+            line,
+            keyword,
+            rest,
+            escape,
+            documents,
+        });
     }
     Ok(all)
 }
 
 fn opened(word: &str) -> Option<Document> {
-    let rest = word.trim_start_matches(|letter: char| letter.is_ascii_digit()).strip_prefix("<<")?;
+    let rest = word
+        .trim_start_matches(|letter: char| letter.is_ascii_digit())
+        .strip_prefix("<<")?;
     let given = rest.strip_prefix('-').unwrap_or(rest);
     let name = given.replace(['"', '\''], "");
     let is_quoted = name != given;
@@ -78,12 +99,23 @@ fn opened(word: &str) -> Option<Document> {
     })
 }
 
-fn read<'a>(document: &mut Document, lines: &mut impl Iterator<Item = &'a str>) -> anyhow::Result<()> {
+fn read<'a>(
+    document: &mut Document,
+    lines: &mut impl Iterator<Item = &'a str>,
+) -> anyhow::Result<()> {
     loop {
-        let written =
-            lines.next().with_context(|| format!("the here-document has no line `{}` to end it", document.name))?;
+        let written = lines.next().with_context(|| {
+            format!(
+                "the here-document has no line `{}` to end it",
+                document.name
+            )
+        })?;
         document.source.extend([written, "\n"]);
-        let line = if document.opener.contains("<<-") { written.trim_start_matches('\t') } else { written };
+        let line = if document.opener.contains("<<-") {
+            written.trim_start_matches('\t')
+        } else {
+            written
+        };
         if line == document.name {
             return Ok(());
         }

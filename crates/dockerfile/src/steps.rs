@@ -67,14 +67,25 @@ impl Instruction {
     /// Takes them off the front.
     fn flags(&mut self, known: &[&str]) -> anyhow::Result<Vec<(String, String)>> {
         let mut flags = Vec::new();
-        while let Some(flag) = split(&self.rest, self.escape).first().filter(|word| word.starts_with("--")) {
+        while let Some(flag) = split(&self.rest, self.escape)
+            .first()
+            .filter(|word| word.starts_with("--"))
+        {
             let (name, value) = flag[2..].split_once('=').unwrap_or((&flag[2..], ""));
-            ensure!(known.contains(&name), "`{} --{name}` is not supported", self.keyword);
+            ensure!(
+                known.contains(&name),
+                "`{} --{name}` is not supported",
+                self.keyword
+            );
             ensure!(flags.len() < 64, "it has too many flags");
             flags.push((name.to_owned(), value.to_owned()));
             self.rest = self.rest[flag.len()..].trim_start().into();
         }
-        ensure!(!self.rest.is_empty(), "{} needs something after it", self.keyword);
+        ensure!(
+            !self.rest.is_empty(),
+            "{} needs something after it",
+            self.keyword
+        );
         Ok(flags)
     }
 }
@@ -84,29 +95,58 @@ fn command(text: &str) -> Command {
 }
 
 pub fn from(mut from: Instruction) -> anyhow::Result<Stage> {
-    let platform = from.flags(&["platform"])?.pop().map(|(_, value)| from.word(&value)).transpose()?;
+    let platform = from
+        .flags(&["platform"])?
+        .pop()
+        .map(|(_, value)| from.word(&value))
+        .transpose()?;
     let (image, name) = match split(&from.rest, from.escape)[..] {
         [image] => (image, None),
-        [image, link, name] if link.eq_ignore_ascii_case("as") => (image, Some(name.to_lowercase())),
+        [image, link, name] if link.eq_ignore_ascii_case("as") => {
+            (image, Some(name.to_lowercase()))
+        }
         _ => bail!("write it as `FROM IMAGE` or `FROM IMAGE AS NAME`"),
     };
-    Ok(Stage { line: from.line, from: from.word(image)?, platform, name, steps: Vec::new() })
+    Ok(Stage {
+        line: from.line,
+        from: from.word(image)?,
+        platform,
+        name,
+        steps: Vec::new(),
+    })
 }
 
 pub fn op(mut it: Instruction) -> anyhow::Result<Op> {
     match &*it.keyword {
         "RUN" => return run(it).map(Op::Run),
         "COPY" | "ADD" => return copy(it).map(|copy| Op::Copy(copy.into())),
-        "HEALTHCHECK" => drop(it.flags(&["interval", "timeout", "start-period", "start-interval", "retries"])?),
+        "HEALTHCHECK" => drop(it.flags(&[
+            "interval",
+            "timeout",
+            "start-period",
+            "start-interval",
+            "retries",
+        ])?),
         "ENV" | "ARG" | "WORKDIR" | "USER" | "SHELL" | "CMD" | "ENTRYPOINT" => drop(it.flags(&[])?),
         "LABEL" | "MAINTAINER" | "EXPOSE" | "VOLUME" | "STOPSIGNAL" => return Ok(Op::Remark),
         "ONBUILD" => bail!("ONBUILD is not supported"),
         other => {
-            bail!("`{}` is not an instruction", other.chars().take(40).flat_map(char::escape_debug).collect::<String>())
+            bail!(
+                "`{}` is not an instruction",
+                other
+                    .chars()
+                    .take(40)
+                    .flat_map(char::escape_debug)
+                    .collect::<String>()
+            )
         }
     }
-    let (words, (first, others)) =
-        (split(&it.rest, it.escape), it.rest.split_once(char::is_whitespace).unwrap_or((&it.rest, "")));
+    let (words, (first, others)) = (
+        split(&it.rest, it.escape),
+        it.rest
+            .split_once(char::is_whitespace)
+            .unwrap_or((&it.rest, "")),
+    );
     Ok(match &*it.keyword {
         "ENV" if !first.contains('=') && !others.is_empty() => {
             Op::Env(vec![(it.word(first)?, it.word(others.trim())?)])
@@ -153,27 +193,50 @@ fn run(mut it: Instruction) -> anyhow::Result<Run> {
     }
     let command = match &it.documents[..] {
         [] => command(&it.rest),
-        [only] if only.opener == it.rest && only.content.starts_with("#!") => Command::Script(only.content.clone()),
-        [only] if only.opener == it.rest => Command::Shell(only.content.clone()),
-        all => {
-            Command::Shell(format!("{}\n{}", it.rest, all.iter().map(|document| &*document.source).collect::<String>()))
+        [only] if only.opener == it.rest && only.content.starts_with("#!") => {
+            Command::Script(only.content.clone())
         }
+        [only] if only.opener == it.rest => Command::Shell(only.content.clone()),
+        all => Command::Shell(format!(
+            "{}\n{}",
+            it.rest,
+            all.iter()
+                .map(|document| &*document.source)
+                .collect::<String>()
+        )),
     };
-    Ok(Run { command, mounts, offline })
+    Ok(Run {
+        command,
+        mounts,
+        offline,
+    })
 }
 
 fn mount(it: &Instruction, text: &str) -> anyhow::Result<Mount> {
-    let options: Vec<_> = text.split(',').map(|option| option.split_once('=').unwrap_or((option, ""))).collect();
-    let kind = options.iter().find(|(key, _)| *key == "type").map_or("bind", |(_, kind)| kind);
-    ensure!(["bind", "cache", "tmpfs"].contains(&kind), "mounts of the type `{kind}` are not supported");
-    let mut mount = Mount { source: (kind == "bind").then(Word::default), ..Mount::default() };
+    let options: Vec<_> = text
+        .split(',')
+        .map(|option| option.split_once('=').unwrap_or((option, "")))
+        .collect();
+    let kind = options
+        .iter()
+        .find(|(key, _)| *key == "type")
+        .map_or("bind", |(_, kind)| kind);
+    ensure!(
+        ["bind", "cache", "tmpfs"].contains(&kind),
+        "mounts of the type `{kind}` are not supported"
+    );
+    let mut mount = Mount {
+        source: (kind == "bind").then(Word::default),
+        ..Mount::default()
+    };
     for (key, value) in options {
         match key {
             "target" | "dst" | "destination" => mount.target = it.word(value)?,
             "source" | "src" => mount.source = Some(it.word(value)?),
             "from" => mount.from = Some(it.word(value)?),
             // What is mounted is a copy that anyone may write, and that no other step shares.
-            "type" | "id" | "sharing" | "ro" | "readonly" | "rw" | "readwrite" | "mode" | "uid" | "gid" | "size" => {}
+            "type" | "id" | "sharing" | "ro" | "readonly" | "rw" | "readwrite" | "mode" | "uid"
+            | "gid" | "size" => {}
             _ => bail!("a mount's `{key}` is not supported"),
         }
     }
@@ -182,9 +245,17 @@ fn mount(it: &Instruction, text: &str) -> anyhow::Result<Mount> {
 }
 
 fn copy(mut it: Instruction) -> anyhow::Result<Copy> {
-    let mut copy = Copy { is_add: it.keyword == "ADD", ..Copy::default() };
+    let mut copy = Copy {
+        is_add: it.keyword == "ADD",
+        ..Copy::default()
+    };
     // `--link` is about how layers are stored.
-    for (name, value) in it.flags(&["chown", "chmod", "link", if copy.is_add { "checksum" } else { "from" }])? {
+    for (name, value) in it.flags(&[
+        "chown",
+        "chmod",
+        "link",
+        if copy.is_add { "checksum" } else { "from" },
+    ])? {
         let value = Some(it.word(&value)?);
         match &*name {
             "chown" => copy.owner = value,
@@ -195,9 +266,10 @@ fn copy(mut it: Instruction) -> anyhow::Result<Copy> {
         }
     }
     let mut words = match command(&it.rest) {
-        Command::Words(words) => {
-            words.iter().map(|word| Word::read(word, it.escape, false)).collect::<Result<Vec<_>, _>>()?
-        }
+        Command::Words(words) => words
+            .iter()
+            .map(|word| Word::read(word, it.escape, false))
+            .collect::<Result<Vec<_>, _>>()?,
         _ => {
             let paths = split(&it.rest, it.escape)
                 .into_iter()
@@ -206,13 +278,19 @@ fn copy(mut it: Instruction) -> anyhow::Result<Copy> {
         }
     };
     for document in &it.documents {
-        let content =
-            if document.is_quoted { Word::plain(&document.content) } else { Word::unquoted(&document.content)? };
+        let content = if document.is_quoted {
+            Word::plain(&document.content)
+        } else {
+            Word::unquoted(&document.content)?
+        };
         copy.documents.push((document.name.clone(), content));
     }
-    let destination = words.pop().filter(|_| words.len() + copy.documents.len() > 0);
+    let destination = words
+        .pop()
+        .filter(|_| words.len() + copy.documents.len() > 0);
     Ok(Copy {
-        destination: destination.with_context(|| format!("{} needs a source and a destination", it.keyword))?,
+        destination: destination
+            .with_context(|| format!("{} needs a source and a destination", it.keyword))?,
         sources: words,
         ..copy
     })

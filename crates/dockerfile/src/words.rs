@@ -54,7 +54,12 @@ struct Reader<'a> {
 
 impl Word {
     pub(crate) fn read(text: &str, escape: char, has_quotes: bool) -> anyhow::Result<Self> {
-        Reader { letters: text.chars().peekable(), escape, has_quotes }.until(None, 0)
+        Reader {
+            letters: text.chars().peekable(),
+            escape,
+            has_quotes,
+        }
+        .until(None, 0)
     }
 
     /// Of text in which quotes are not special.
@@ -79,8 +84,18 @@ impl Word {
             match part {
                 Part::Text(more) => text += more,
                 Part::Variable(name) => text.extend(variables.get(name).cloned()),
-                Part::Choice { name, colon, sign, word } => {
-                    match (sign, variables.get(name).filter(|value| !(*colon && value.is_empty()))) {
+                Part::Choice {
+                    name,
+                    colon,
+                    sign,
+                    word,
+                } => {
+                    match (
+                        sign,
+                        variables
+                            .get(name)
+                            .filter(|value| !(*colon && value.is_empty())),
+                    ) {
                         ('+', None) => {}
                         ('+', Some(_)) | ('-', None) => text += &word.expand(variables)?,
                         (_, Some(value)) => text += value,
@@ -96,7 +111,10 @@ impl Word {
 
 impl Reader<'_> {
     fn until(&mut self, end: Option<char>, depth: usize) -> anyhow::Result<Word> {
-        ensure!(depth <= MAX_NESTING, "variables are nested over {MAX_NESTING} deep");
+        ensure!(
+            depth <= MAX_NESTING,
+            "variables are nested over {MAX_NESTING} deep"
+        );
         let (mut word, in_quotes) = (Word::default(), matches!(end, Some('"' | '\'')));
         loop {
             let next = self.letters.next();
@@ -104,11 +122,16 @@ impl Reader<'_> {
                 return Ok(word);
             }
             match next {
-                None => bail!("{} is not closed", if in_quotes { "a quote" } else { "a `${`" }),
+                None => bail!(
+                    "{} is not closed",
+                    if in_quotes { "a quote" } else { "a `${`" }
+                ),
                 Some(letter) if end == Some('\'') => word.push(letter),
                 Some(letter) if letter == self.escape => {
                     let is_special = |next: &char| {
-                        *next == '$' || *next == letter || (self.has_quotes && (!in_quotes || *next == '"'))
+                        *next == '$'
+                            || *next == letter
+                            || (self.has_quotes && (!in_quotes || *next == '"'))
                     };
                     word.push(self.letters.next_if(is_special).unwrap_or(letter));
                 }
@@ -123,19 +146,31 @@ impl Reader<'_> {
 
     fn variable(&mut self, depth: usize) -> anyhow::Result<Part> {
         let is_braced = self.letters.next_if_eq(&'{').is_some();
-        let name: String =
-            std::iter::from_fn(|| self.letters.next_if(|letter| letter.is_alphanumeric() || *letter == '_')).collect();
+        let name: String = std::iter::from_fn(|| {
+            self.letters
+                .next_if(|letter| letter.is_alphanumeric() || *letter == '_')
+        })
+        .collect();
         if !is_braced {
-            return Ok(if name.is_empty() { Part::Text("$".into()) } else { Part::Variable(name) });
+            return Ok(if name.is_empty() {
+                Part::Text("$".into())
+            } else {
+                Part::Variable(name)
+            });
         }
         let colon = self.letters.next_if_eq(&':').is_some();
         match self.letters.next() {
             Some('}') if !colon => Ok(Part::Variable(name)),
-            Some(sign @ ('-' | '+' | '?')) => {
-                Ok(Part::Choice { name, colon, sign, word: self.until(Some('}'), depth + 1)? })
-            }
+            Some(sign @ ('-' | '+' | '?')) => Ok(Part::Choice {
+                name,
+                colon,
+                sign,
+                word: self.until(Some('}'), depth + 1)?,
+            }),
             Some(other) => {
-                bail!("`${{{name}{other}` is not supported; a variable may have only `-`, `+` and `?` forms")
+                bail!(
+                    "`${{{name}{other}` is not supported; a variable may have only `-`, `+` and `?` forms"
+                )
             }
             None => bail!("a `${{` is not closed"),
         }
@@ -148,15 +183,27 @@ mod tests {
 
     #[test]
     fn words_expand_as_dockers_do() {
-        let variables = [("A", "x y"), ("E", "")].map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+        let variables = [("A", "x y"), ("E", "")]
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .into();
         for (text, expected) in [
             (r#"$A/${A}$NONE$"#, "x y/x y$"),
             (r#"'$A'"$A's"\$A"#, "$Ax y's$A"),
             (r#""a\"b\n"\ c"#, r#"a"b\n c"#),
             ("${E:-d}${E-d}${NONE-${A}}${A:+p}${E:+p}", "dx yp"),
         ] {
-            assert_eq!(Word::read(text, '\\', true).unwrap().expand(&variables).unwrap(), expected, "{text}");
+            assert_eq!(
+                Word::read(text, '\\', true)
+                    .unwrap()
+                    .expand(&variables)
+                    .unwrap(),
+                expected,
+                "{text}"
+            );
         }
-        assert_eq!(split(r#"a="b c" d\ e  'f"' "#, '\\'), [r#"a="b c""#, r"d\ e", r#"'f"'"#]);
+        assert_eq!(
+            split(r#"a="b c" d\ e  'f"' "#, '\\'),
+            [r#"a="b c""#, r"d\ e", r#"'f"'"#]
+        );
     }
 }

@@ -21,8 +21,13 @@ const ROUNDS: usize = 7;
 /// For the host to finish with the step before, which would otherwise be charged to the next.
 const SETTLE: Duration = Duration::from_secs(1);
 /// What is compared with the peer, and how many times as fast we aim to be.
-const STEPS: [(&str, f64); 5] =
-    [("Create", 5.0), ("Snapshot with RAM", 5.0), ("Restore it", 5.0), ("Fork", 5.0), ("Exec", 3.0)];
+const STEPS: [(&str, f64); 5] = [
+    ("Create", 5.0),
+    ("Snapshot with RAM", 5.0),
+    ("Restore it", 5.0),
+    ("Fork", 5.0),
+    ("Exec", 3.0),
+];
 const NEW_CHAT_TARGET: f64 = 1.5;
 
 /// The commands of one product, each as the words that follow its program's name.
@@ -97,20 +102,32 @@ fn verdict(is_met: bool) -> &'static str {
 
 fn beside_the_peer() {
     let host = Host::start("[sandbox]\nidle = '1d'");
-    let peer = PathBuf::from(std::env::var_os("DORMOUSE_BENCH_PEER").expect("`make bench-kvm` installs microsandbox"));
+    let peer = PathBuf::from(
+        std::env::var_os("DORMOUSE_BENCH_PEER").expect("`make bench-kvm` installs microsandbox"),
+    );
     // The product's user may have no way into the checkout, and the peer's sockets need a short path.
     let peer_home = tempfile::tempdir().unwrap();
-    let copy = std::process::Command::new("cp").arg("-a").arg(peer.join(".")).arg(peer_home.path()).status();
+    let copy = std::process::Command::new("cp")
+        .arg("-a")
+        .arg(peer.join("."))
+        .arg(peer_home.path())
+        .status();
     assert!(copy.unwrap().success());
     support::host::give(peer_home.path());
 
     let run_ours = |words: &str| host.run(&words.split(' ').collect::<Vec<_>>()).ok();
     let run_theirs = |words: &str| {
         let mut command = host.program(peer_home.path().join("bin/msb"));
-        command.env("MSB_HOME", peer_home.path()).env("HOME", peer_home.path()).env("TMPDIR", peer_home.path());
+        command
+            .env("MSB_HOME", peer_home.path())
+            .env("HOME", peer_home.path())
+            .env("TMPDIR", peer_home.path());
         Ran::of(command.args(words.split(' ')).spawn().unwrap()).ok()
     };
-    host.write("image.tar", docker_archive(&json!({}), &[Layer::of_busybox().tar()]));
+    host.write(
+        "image.tar",
+        docker_archive(&json!({}), &[Layer::of_busybox().tar()]),
+    );
     run_ours("template build app --from image.tar");
     run_theirs("load -i image.tar");
     let ours = Product {
@@ -133,20 +150,31 @@ fn beside_the_peer() {
     };
 
     // Each product prepares the image in its first round, which is not counted.
-    let rounds: Vec<_> = (0..=ROUNDS).map(|_| (ours.round(), theirs.round())).collect();
-    println!("| What | Ours | {} | We are faster by | Target |", run_theirs("--version"));
+    let rounds: Vec<_> = (0..=ROUNDS)
+        .map(|_| (ours.round(), theirs.round()))
+        .collect();
+    println!(
+        "| What | Ours | {} | We are faster by | Target |",
+        run_theirs("--version")
+    );
     println!("|---|--:|--:|--:|---|");
     for (index, (name, target)) in STEPS.into_iter().enumerate() {
         let ours = median_ms(rounds[1..].iter().map(|(ours, _)| ours[index]));
         let theirs = median_ms(rounds[1..].iter().map(|(_, theirs)| theirs[index]));
         let ratio = theirs / ours;
-        println!("| {name} | {ours:.0} ms | {theirs:.0} ms | {ratio:.1} | {target}: {} |", verdict(ratio >= target));
+        println!(
+            "| {name} | {ours:.0} ms | {theirs:.0} ms | {ratio:.1} | {target}: {} |",
+            verdict(ratio >= target)
+        );
     }
 }
 
 fn beside_the_bare_vmm() {
     let host = Host::stopped("");
-    println!("{}", host.run(&["bench", "--only", "create,wake,woken"]).ok());
+    println!(
+        "{}",
+        host.run(&["bench", "--only", "create,wake,woken"]).ok()
+    );
 }
 
 fn new_chat_beside_a_woken_one() {
@@ -154,10 +182,25 @@ fn new_chat_beside_a_woken_one() {
     let host = Host::start(&origin.serving(&["api.anthropic.com"]));
     host.run(&["run", "--", "true"]).ok();
     host.run(&["harness", "install", "claude-code"]).ok();
-    host.pipe(&["secret", "set", "ANTHROPIC_API_KEY", "--host", "api.anthropic.com"], b"sk-dummy-key").ok();
-    host.run(&["agent", "create", "agent", "--harness", "claude-code"]).ok();
+    host.pipe(
+        &[
+            "secret",
+            "set",
+            "ANTHROPIC_API_KEY",
+            "--host",
+            "api.anthropic.com",
+        ],
+        b"sk-dummy-key",
+    )
+    .ok();
+    host.run(&["agent", "create", "agent", "--harness", "claude-code"])
+        .ok();
     let ask = |options: &[&str]| {
-        assert_eq!(host.run(&[&["chat", "agent", "-m", "CUE-again"], options].concat()).ok(), "Still here.");
+        assert_eq!(
+            host.run(&[&["chat", "agent", "-m", "CUE-again"], options].concat())
+                .ok(),
+            "Still here."
+        );
     };
 
     let (mut new, mut woken) = (Vec::new(), Vec::new());
@@ -175,14 +218,22 @@ fn new_chat_beside_a_woken_one() {
     let ratio = new / woken;
     println!("| What | A new chat | A woken chat | Ratio | Target |\n|---|--:|--:|--:|---|");
     let verdict = verdict(ratio <= NEW_CHAT_TARGET);
-    println!("| Claude Code's answer | {new:.0} ms | {woken:.0} ms | {ratio:.2} | {NEW_CHAT_TARGET}: {verdict} |");
+    println!(
+        "| Claude Code's answer | {new:.0} ms | {woken:.0} ms | {ratio:.2} | {NEW_CHAT_TARGET}: {verdict} |"
+    );
 }
 
 /// Its arguments choose parts by name. With none it runs all.
 fn main() {
-    let parts: [(&str, fn()); 3] =
-        [("peer", beside_the_peer), ("bare", beside_the_bare_vmm), ("chat", new_chat_beside_a_woken_one)];
-    let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let parts: [(&str, fn()); 3] = [
+        ("peer", beside_the_peer),
+        ("bare", beside_the_bare_vmm),
+        ("chat", new_chat_beside_a_woken_one),
+    ];
+    let wanted: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|word| !word.starts_with('-'))
+        .collect();
     for (name, measure) in parts {
         if wanted.is_empty() || wanted.iter().any(|word| word == name) {
             measure();

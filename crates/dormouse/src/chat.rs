@@ -4,7 +4,9 @@ use std::io::IsTerminal;
 use std::time::SystemTime;
 
 use anyhow::{Context, bail, ensure};
-use dormouse_api::chat::{Accepted, Agent, Answer, Approval, Chat, ChatChange, Event, NewChat, NewMessage};
+use dormouse_api::chat::{
+    Accepted, Agent, Answer, Approval, Chat, ChatChange, Event, NewChat, NewMessage,
+};
 use reqwest::Method;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -40,9 +42,14 @@ pub async fn converse(client: &Client, options: ChatOptions) -> Exit {
     // Without `--end-user`, only `--id` or `--sandbox` can have led to an end user's chat.
     let is_visiting = chat.end_user != client.end_user;
     if is_visiting && let Some(end_user) = &chat.end_user {
-        note(format_args!("note: this chat belongs to the end user {end_user}, and what you send counts as theirs"));
+        note(format_args!(
+            "note: this chat belongs to the end user {end_user}, and what you send counts as theirs"
+        ));
     }
-    let wanted: Vec<_> = chat.approvals.extract_if(.., |open| open.rule.is_some()).collect();
+    let wanted: Vec<_> = chat
+        .approvals
+        .extract_if(.., |open| open.rule.is_some())
+        .collect();
     let mut talk = Conversation {
         client,
         chat,
@@ -59,11 +66,15 @@ pub async fn converse(client: &Client, options: ChatOptions) -> Exit {
     let mut events = talk.events().await?;
     match options.message {
         Some(text) => talk.send(text).await?,
-        None => {
-            note(format_args!("chat {} with {}; Ctrl-C stops a turn, Ctrl-D leaves", talk.chat.id, talk.chat.agent))
-        }
+        None => note(format_args!(
+            "chat {} with {}; Ctrl-C stops a turn, Ctrl-D leaves",
+            talk.chat.id, talk.chat.agent
+        )),
     }
-    wanted.into_iter().filter(|_| !once).for_each(|open| talk.want(open));
+    wanted
+        .into_iter()
+        .filter(|_| !once)
+        .for_each(|open| talk.want(open));
     talk.ask();
     talk.prompt();
 
@@ -94,9 +105,17 @@ pub async fn converse(client: &Client, options: ChatOptions) -> Exit {
     talk.print_held();
     if !once && !is_visiting {
         // It has been seen here, so the app need not mark it as unread.
-        let read = ChatChange { read: Some(talk.chat.last_seq), ..ChatChange::default() };
-        let _ =
-            client.send(client.request(Method::PATCH, &format!("/api/v1/chats/{}", talk.chat.id)).json(&read)).await;
+        let read = ChatChange {
+            read: Some(talk.chat.last_seq),
+            ..ChatChange::default()
+        };
+        let _ = client
+            .send(
+                client
+                    .request(Method::PATCH, &format!("/api/v1/chats/{}", talk.chat.id))
+                    .json(&read),
+            )
+            .await;
     }
     Ok(if once { talk.status } else { 0 })
 }
@@ -105,7 +124,12 @@ async fn open(client: &Client, options: &ChatOptions) -> anyhow::Result<Chat> {
     let name = encode(&options.agent);
     if let Some(id) = &options.id {
         let chat: Chat = client.get(&format!("/api/v1/chats/{}", encode(id))).await?;
-        ensure!(chat.agent == options.agent, "chat {id} is with `{}`, not `{}`", chat.agent, options.agent);
+        ensure!(
+            chat.agent == options.agent,
+            "chat {id} is with `{}`, not `{}`",
+            chat.agent,
+            options.agent
+        );
         return Ok(chat);
     }
     let user = client.for_user();
@@ -127,7 +151,13 @@ async fn open(client: &Client, options: &ChatOptions) -> anyhow::Result<Chat> {
     };
     library::ensure_template(&user, agent.template.as_deref()).await?;
     Ok(client
-        .post(&format!("/api/v1/agents/{name}/chats"), &NewChat { sandbox: options.sandbox.clone(), repository })
+        .post(
+            &format!("/api/v1/agents/{name}/chats"),
+            &NewChat {
+                sandbox: options.sandbox.clone(),
+                repository,
+            },
+        )
         .await?
         .json()
         .await?)
@@ -139,41 +169,73 @@ impl Conversation<'_> {
     }
 
     async fn events(&self) -> anyhow::Result<Lines> {
-        let request =
-            || self.client.request(Method::GET, &self.path("events")).header("last-event-id", self.chat.last_seq);
+        let request = || {
+            self.client
+                .request(Method::GET, &self.path("events"))
+                .header("last-event-id", self.chat.last_seq)
+        };
         self.client.persist(request).await.map(Lines::new)
     }
 
     async fn send(&mut self, text: String) -> anyhow::Result<()> {
-        let key = format!("cli-{}-{}", std::process::id(), SystemTime::UNIX_EPOCH.elapsed()?.as_nanos());
-        let message = NewMessage { text, files: Vec::new() };
-        let request =
-            || self.client.request(Method::POST, &self.path("messages")).header("idempotency-key", &key).json(&message);
+        let key = format!(
+            "cli-{}-{}",
+            std::process::id(),
+            SystemTime::UNIX_EPOCH.elapsed()?.as_nanos()
+        );
+        let message = NewMessage {
+            text,
+            files: Vec::new(),
+        };
+        let request = || {
+            self.client
+                .request(Method::POST, &self.path("messages"))
+                .header("idempotency-key", &key)
+                .json(&message)
+        };
         let accepted: Accepted = self.client.persist(request).await?.json().await?;
-        self.ours.push(accepted.seq.context("the server gave the message no number")?);
+        self.ours.push(
+            accepted
+                .seq
+                .context("the server gave the message no number")?,
+        );
         Ok(())
     }
 
     /// A line is an answer if it can be one, and else a message.
     async fn take(&mut self, line: String) -> anyhow::Result<()> {
-        let to_harness = |open: &Approval| Some((open.approval.clone(), choose(open, line.trim())?));
+        let to_harness =
+            |open: &Approval| Some((open.approval.clone(), choose(open, line.trim())?));
         let to_gateway = |open: &Approval| {
             let (option, rule) = line.trim().strip_prefix('/')?.split_once(' ')?;
-            (open.rule.as_deref() == Some(rule.trim())).then(|| (open.approval.clone(), option.to_owned()))
+            (open.rule.as_deref() == Some(rule.trim()))
+                .then(|| (open.approval.clone(), option.to_owned()))
         };
-        let answer =
-            self.wanted.iter().find_map(to_gateway).or_else(|| self.chat.approvals.first().and_then(to_harness));
+        let answer = self
+            .wanted
+            .iter()
+            .find_map(to_gateway)
+            .or_else(|| self.chat.approvals.first().and_then(to_harness));
         match answer {
             Some((approval, option)) => {
-                if let Err(error) =
-                    self.client.post(&self.path(&format!("approvals/{approval}")), &Answer { option }).await
+                if let Err(error) = self
+                    .client
+                    .post(
+                        &self.path(&format!("approvals/{approval}")),
+                        &Answer { option },
+                    )
+                    .await
                 {
                     self.aside(error);
                 }
                 self.resolved(&approval);
                 self.prompt();
             }
-            None if !self.chat.approvals.is_empty() && (self.once || terminal::is_interactive()) => self.ask(),
+            None if !self.chat.approvals.is_empty()
+                && (self.once || terminal::is_interactive()) =>
+            {
+                self.ask()
+            }
             None if line.trim().is_empty() => self.prompt(),
             None => self.send(line).await?,
         }
@@ -181,8 +243,12 @@ impl Conversation<'_> {
     }
 
     fn show(&mut self, line: &[u8]) -> anyhow::Result<()> {
-        let Some(json) = line.strip_prefix(b"data: ") else { return Ok(()) };
-        let Event { seq, kind, fields, .. } = serde_json::from_slice(json)?;
+        let Some(json) = line.strip_prefix(b"data: ") else {
+            return Ok(());
+        };
+        let Event {
+            seq, kind, fields, ..
+        } = serde_json::from_slice(json)?;
         self.chat.last_seq = seq;
         let text = |name: &str| fields[name].as_str().unwrap_or_default();
         let shown = !self.once || self.turn.is_some_and(|turn| self.ours.contains(&turn));
@@ -199,7 +265,8 @@ impl Conversation<'_> {
                 }
             }
             "answer_discarded" if shown => {
-                let [first, last] = ["first", "last"].map(|name| fields[name].as_i64().unwrap_or_default());
+                let [first, last] =
+                    ["first", "last"].map(|name| fields[name].as_i64().unwrap_or_default());
                 self.held.retain(|(seq, _)| !(first..=last).contains(seq));
                 if self.printed >= first {
                     self.printed = 0;
@@ -208,17 +275,28 @@ impl Conversation<'_> {
                 }
             }
             "tool_call" if shown => self.aside(format_args!("[{}]", text("title"))),
-            "agent_file" if shown => {
-                self.aside(format_args!("[a file, which the app shows: {}]", fields["file"]["name"]))
-            }
+            "agent_file" if shown => self.aside(format_args!(
+                "[a file, which the app shows: {}]",
+                fields["file"]["name"]
+            )),
             "notice" => self.aside(format_args!("note: {}", text("text"))),
             "sandbox_state" => fields["boot_ms"]
                 .as_u64()
                 .into_iter()
                 .for_each(|millis| self.aside(output::came_up(millis, fields["restored"] == true))),
-            "approval_requested" if fields["rule"].is_string() => self.want(serde_json::from_value(fields.clone())?),
-            "approval_requested" if !self.chat.approvals.iter().any(|open| open.approval == text("approval")) => {
-                self.chat.approvals.push(serde_json::from_value(fields.clone())?);
+            "approval_requested" if fields["rule"].is_string() => {
+                self.want(serde_json::from_value(fields.clone())?)
+            }
+            "approval_requested"
+                if !self
+                    .chat
+                    .approvals
+                    .iter()
+                    .any(|open| open.approval == text("approval")) =>
+            {
+                self.chat
+                    .approvals
+                    .push(serde_json::from_value(fields.clone())?);
                 if self.chat.approvals.len() == 1 {
                     self.ask();
                 }
@@ -231,7 +309,8 @@ impl Conversation<'_> {
                 self.resolved(text("approval"));
             }
             "turn_ended" => {
-                self.ours.retain(|&turn| Some(turn) != fields["turn"].as_i64());
+                self.ours
+                    .retain(|&turn| Some(turn) != fields["turn"].as_i64());
                 self.turn = None;
                 self.end_line();
                 self.status = 0;
@@ -255,7 +334,11 @@ impl Conversation<'_> {
 
     fn print_held(&mut self) {
         for (seq, text) in std::mem::take(&mut self.held) {
-            let text = if std::io::stdout().is_terminal() { output::plain(&text) } else { text };
+            let text = if std::io::stdout().is_terminal() {
+                output::plain(&text)
+            } else {
+                text
+            };
             output::raw(text.as_bytes());
             self.mid_line = !text.ends_with('\n');
             self.printed = seq;
@@ -265,7 +348,10 @@ impl Conversation<'_> {
     fn want(&mut self, open: Approval) {
         let rule = open.rule.as_deref().unwrap_or_default();
         let how = match self.once {
-            true => format!("run: dormouse chats answer {} {} once|always", self.chat.id, open.approval),
+            true => format!(
+                "run: dormouse chats answer {} {} once|always",
+                self.chat.id, open.approval
+            ),
             false => format!("type `/once {rule}` or `/always {rule}`"),
         };
         self.aside(format_args!("note: {rule} was refused; to allow it, {how}"));
@@ -273,7 +359,11 @@ impl Conversation<'_> {
     }
 
     fn resolved(&mut self, approval: &str) {
-        let was_first = self.chat.approvals.first().is_some_and(|open| open.approval == approval);
+        let was_first = self
+            .chat
+            .approvals
+            .first()
+            .is_some_and(|open| open.approval == approval);
         self.chat.approvals.retain(|open| open.approval != approval);
         if was_first {
             self.ask();
@@ -281,10 +371,22 @@ impl Conversation<'_> {
     }
 
     fn ask(&mut self) {
-        let Some(open) = self.chat.approvals.first().cloned() else { return };
-        let detail = open.detail.iter().flat_map(|detail| detail.lines()).map(|line| format!("\n    {line}"));
-        self.aside(format_args!("approval needed: {}{}", open.title, detail.collect::<String>()));
-        (1..).zip(&open.options).for_each(|(number, option)| note(format_args!("  {number}. {}", option.name)));
+        let Some(open) = self.chat.approvals.first().cloned() else {
+            return;
+        };
+        let detail = open
+            .detail
+            .iter()
+            .flat_map(|detail| detail.lines())
+            .map(|line| format!("\n    {line}"));
+        self.aside(format_args!(
+            "approval needed: {}{}",
+            open.title,
+            detail.collect::<String>()
+        ));
+        (1..)
+            .zip(&open.options)
+            .for_each(|(number, option)| note(format_args!("  {number}. {}", option.name)));
         note(format_args!(
             "type y, n or a number, or run: dormouse chats answer {} {} allow|reject",
             self.chat.id, open.approval
@@ -292,7 +394,11 @@ impl Conversation<'_> {
     }
 
     fn prompt(&self) {
-        if !self.once && self.ours.is_empty() && self.chat.approvals.is_empty() && terminal::is_interactive() {
+        if !self.once
+            && self.ours.is_empty()
+            && self.chat.approvals.is_empty()
+            && terminal::is_interactive()
+        {
             eprint!("> ");
         }
     }
@@ -317,7 +423,9 @@ fn choose(open: &Approval, typed: &str) -> Option<String> {
     let option = match typed.to_lowercase().as_str() {
         "y" | "yes" | "allow" => of_kind("allow_once"),
         "n" | "no" | "reject" => of_kind("reject_once"),
-        number => open.options.get(number.parse::<usize>().ok()?.checked_sub(1)?),
+        number => open
+            .options
+            .get(number.parse::<usize>().ok()?.checked_sub(1)?),
     };
     option.map(|option| option.id.clone())
 }

@@ -43,7 +43,9 @@ impl std::fmt::Display for Refused {
 impl std::error::Error for Refused {}
 
 pub fn refused_with(error: &anyhow::Error, status: StatusCode) -> bool {
-    error.downcast_ref::<Refused>().is_some_and(|refused| refused.status == status)
+    error
+        .downcast_ref::<Refused>()
+        .is_some_and(|refused| refused.status == status)
 }
 
 /// Bytes as one part of a path or a query.
@@ -52,7 +54,10 @@ pub fn encode(text: impl AsRef<[u8]>) -> String {
 }
 
 pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+    std::env::var(name)
+        .ok()
+        .map(|value| value.trim().to_owned())
+        .filter(|value| !value.is_empty())
 }
 
 impl Client {
@@ -65,7 +70,11 @@ impl Client {
             url.starts_with("http://") || url.starts_with("https://"),
             "DORMOUSE_URL must start with http:// or https://"
         );
-        Self::new(url, variable("DORMOUSE_KEY").context("DORMOUSE_URL is set, so DORMOUSE_KEY must be too")?, None)
+        Self::new(
+            url,
+            variable("DORMOUSE_KEY").context("DORMOUSE_URL is set, so DORMOUSE_KEY must be too")?,
+            None,
+        )
     }
 
     /// With no `key`, it is the operator.
@@ -85,12 +94,20 @@ impl Client {
     }
 
     fn new(url: String, key: String, home: Option<Home>) -> anyhow::Result<Self> {
-        let mut http = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(10));
+        let mut http = reqwest::Client::builder()
+            .no_proxy()
+            .connect_timeout(Duration::from_secs(10));
         if url.starts_with("http://") {
             http = http.tls_certs_only([]); // Loading the system's roots would take longer than most commands do.
         }
         let http = http.redirect(reqwest::redirect::Policy::none()).build()?;
-        Ok(Self { http, url: Arc::new(Mutex::new(url.trim_end_matches('/').to_owned())), key, home, end_user: None })
+        Ok(Self {
+            http,
+            url: Arc::new(Mutex::new(url.trim_end_matches('/').to_owned())),
+            key,
+            home,
+            end_user: None,
+        })
     }
 
     pub fn acting_for(self, end_user: Option<String>) -> Self {
@@ -103,29 +120,47 @@ impl Client {
     }
 
     pub fn url(&self) -> String {
-        self.url.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.url
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        let request = self.http.request(method, self.url() + path).bearer_auth(&self.key);
-        self.end_user.iter().fold(request, |request, id| request.header(END_USER_HEADER, id.as_bytes()))
+        let request = self
+            .http
+            .request(method, self.url() + path)
+            .bearer_auth(&self.key);
+        self.end_user.iter().fold(request, |request, id| {
+            request.header(END_USER_HEADER, id.as_bytes())
+        })
     }
 
     pub async fn send(&self, request: RequestBuilder) -> anyhow::Result<Response> {
         let response = request.send().await.map_err(reqwest::Error::without_url);
-        let response = response.with_context(|| format!("no answer from the server at {}", self.url()))?;
+        let response =
+            response.with_context(|| format!("no answer from the server at {}", self.url()))?;
         let status = response.status();
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
-        let body = response.json::<serde_json::Value>().await.unwrap_or_default();
-        let message =
-            body["message"].as_str().map_or_else(|| format!("{} answered {status}", self.url()), str::to_owned);
+        let body = response
+            .json::<serde_json::Value>()
+            .await
+            .unwrap_or_default();
+        let message = body["message"].as_str().map_or_else(
+            || format!("{} answered {status}", self.url()),
+            str::to_owned,
+        );
         Err(Refused { status, message }.into())
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
-        Ok(self.send(self.request(Method::GET, path)).await?.json().await?)
+        Ok(self
+            .send(self.request(Method::GET, path))
+            .await?
+            .json()
+            .await?)
     }
 
     pub async fn post(&self, path: &str, body: &impl Serialize) -> anyhow::Result<Response> {
@@ -136,7 +171,9 @@ impl Client {
         let response = self.send(self.request(Method::DELETE, path)).await?;
         if let Some(notice) = response.headers().get(dormouse_api::memory::NOTICE_HEADER) {
             let notice = String::from_utf8_lossy(notice.as_bytes());
-            crate::output::note(format_args!("warning: {notice}; `dormouse memory unsaved ls` lists it"));
+            crate::output::note(format_args!(
+                "warning: {notice}; `dormouse memory unsaved ls` lists it"
+            ));
         }
         Ok(())
     }
@@ -151,7 +188,8 @@ impl Client {
             };
             match sent {
                 Err(error)
-                    if !error.is::<Refused>() && gone.is_none_or(|since: Instant| since.elapsed() < COMEBACK) => {}
+                    if !error.is::<Refused>()
+                        && gone.is_none_or(|since: Instant| since.elapsed() < COMEBACK) => {}
                 done => return done,
             }
             gone.get_or_insert_with(|| {
@@ -178,7 +216,9 @@ impl Client {
     pub fn inside(&self, sandbox: Sandbox) -> anyhow::Result<Inside> {
         Ok(Inside {
             client: self.clone(),
-            token: sandbox.envd_access_token.context("the server gave no access token")?,
+            token: sandbox
+                .envd_access_token
+                .context("the server gave no access token")?,
             id: sandbox.id,
         })
     }
@@ -210,7 +250,10 @@ pub struct Lines {
 
 impl Lines {
     pub fn new(response: Response) -> Self {
-        Self { response, buffer: Vec::new() }
+        Self {
+            response,
+            buffer: Vec::new(),
+        }
     }
 
     /// Cancelling it loses nothing.
@@ -219,7 +262,9 @@ impl Lines {
             if let Some(end) = self.buffer.iter().position(|&byte| byte == b'\n') {
                 return Ok(Some(self.buffer.drain(..=end).collect()));
             }
-            let Some(chunk) = self.response.chunk().await? else { return Ok(None) };
+            let Some(chunk) = self.response.chunk().await? else {
+                return Ok(None);
+            };
             self.buffer.extend_from_slice(&chunk);
         }
     }

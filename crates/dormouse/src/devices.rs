@@ -40,9 +40,22 @@ pub async fn invite(client: &Client) -> anyhow::Result<()> {
 fn explain(pairing: &Pairing) {
     let mut stderr = std::io::stderr();
     // A camera wants dark on light, whatever the terminal's own colours are.
-    let (start, end) = if stderr.is_terminal() { ("\x1b[38;5;16;48;5;231m", "\x1b[0m") } else { ("", "") };
-    let _ = writeln!(stderr, "{}", draw(&pairing.qr).map(|row| format!("\n{start}{row}{end}")).collect::<String>()); // As `note`.
-    if ["//127.", "//localhost", "//[::1]"].iter().any(|host| pairing.url.contains(host)) {
+    let (start, end) = if stderr.is_terminal() {
+        ("\x1b[38;5;16;48;5;231m", "\x1b[0m")
+    } else {
+        ("", "")
+    };
+    let _ = writeln!(
+        stderr,
+        "{}",
+        draw(&pairing.qr)
+            .map(|row| format!("\n{start}{row}{end}"))
+            .collect::<String>()
+    ); // As `note`.
+    if ["//127.", "//localhost", "//[::1]"]
+        .iter()
+        .any(|host| pairing.url.contains(host))
+    {
         note("note: only this machine can reach that address; docs/app.md says how a phone can");
     }
     note(format_args!(
@@ -58,23 +71,32 @@ fn draw(qr: &[String]) -> impl Iterator<Item = String> {
         place.and_then(|(x, y)| qr.get(y)?.as_bytes().get(x)) == Some(&b'#')
     };
     let size = qr.len() + 2 * MARGIN;
-    let cell = move |x, y| [' ', '▀', '▄', '█'][usize::from(is_dark(x, y)) + 2 * usize::from(is_dark(x, y + 1))];
-    (0..size).step_by(2).map(move |y| (0..size).map(|x| cell(x, y)).collect())
+    let cell = move |x, y| {
+        [' ', '▀', '▄', '█'][usize::from(is_dark(x, y)) + 2 * usize::from(is_dark(x, y + 1))]
+    };
+    (0..size)
+        .step_by(2)
+        .map(move |y| (0..size).map(|x| cell(x, y)).collect())
 }
 
 pub async fn device(client: &Client, command: DeviceCommand) -> anyhow::Result<()> {
     match command {
         DeviceCommand::Ls(format) => {
             let devices: Vec<Device> = client.get("/api/v1/devices").await?;
-            output::list(format, &devices, ["ID", "NAME", "PAIRED BY", "PUSH", "LAST SEEN"], |device| {
-                [
-                    device.id.clone(),
-                    device.name.clone(),
-                    device.paired_by.clone(),
-                    if device.push { "on" } else { "" }.into(),
-                    device.seen_at.clone(),
-                ]
-            });
+            output::list(
+                format,
+                &devices,
+                ["ID", "NAME", "PAIRED BY", "PUSH", "LAST SEEN"],
+                |device| {
+                    [
+                        device.id.clone(),
+                        device.name.clone(),
+                        device.paired_by.clone(),
+                        if device.push { "on" } else { "" }.into(),
+                        device.seen_at.clone(),
+                    ]
+                },
+            );
             Ok(())
         }
         DeviceCommand::Rm { id } => sign_out(client, &id).await,
@@ -86,13 +108,22 @@ async fn count_revocable(client: &Client) -> anyhow::Result<Revoked> {
     let devices: Vec<Device> = client.get("/api/v1/devices").await?;
     let webhooks: Vec<Webhook> = client.get("/api/v1/webhooks").await?;
     let schedules: Vec<Schedule> = client.get("/api/v1/schedules").await?;
-    let running = schedules.iter().filter(|schedule| schedule.paused.is_none()).count();
-    Ok(Revoked { devices: devices.len(), webhooks: webhooks.len(), schedules: running })
+    let running = schedules
+        .iter()
+        .filter(|schedule| schedule.paused.is_none())
+        .count();
+    Ok(Revoked {
+        devices: devices.len(),
+        webhooks: webhooks.len(),
+        schedules: running,
+    })
 }
 
 async fn sign_out(client: &Client, id: &str) -> anyhow::Result<()> {
     let before = count_revocable(client).await?;
-    client.delete(&format!("/api/v1/devices/{}", encode(id))).await?;
+    client
+        .delete(&format!("/api/v1/devices/{}", encode(id)))
+        .await?;
     let after = count_revocable(client).await?;
     report_revoked(Revoked {
         devices: before.devices.saturating_sub(after.devices),
@@ -103,12 +134,24 @@ async fn sign_out(client: &Client, id: &str) -> anyhow::Result<()> {
 }
 
 /// Says on stderr what has ended with a key or a device, since a deleted webhook's sender fails out of sight.
-pub fn report_revoked(Revoked { devices, webhooks, schedules }: Revoked) {
-    note(format_args!("devices signed out: {devices}; webhooks deleted: {webhooks}; schedules paused: {schedules}"));
+pub fn report_revoked(
+    Revoked {
+        devices,
+        webhooks,
+        schedules,
+    }: Revoked,
+) {
+    note(format_args!(
+        "devices signed out: {devices}; webhooks deleted: {webhooks}; schedules paused: {schedules}"
+    ));
     if schedules > 0 {
-        note("note: review those with `dormouse schedule ls`, then run `dormouse schedule resume` with an id or --all");
+        note(
+            "note: review those with `dormouse schedule ls`, then run `dormouse schedule resume` with an id or --all",
+        );
     }
     if webhooks > 0 {
-        note("note: add those again with `dormouse webhook add`, and give their senders the new URLs and secrets");
+        note(
+            "note: add those again with `dormouse webhook add`, and give their senders the new URLs and secrets",
+        );
     }
 }

@@ -10,14 +10,38 @@ use crate::output::{self, line, note};
 use crate::sandboxes;
 
 pub async fn policy(client: &Client, options: PolicyOptions) -> anyhow::Result<()> {
-    let PolicyOptions { sandbox, rules: Rules { allow, deny, ports, exempt }, remove, inspect, format } = options;
+    let PolicyOptions {
+        sandbox,
+        rules:
+            Rules {
+                allow,
+                deny,
+                ports,
+                exempt,
+            },
+        remove,
+        inspect,
+        format,
+    } = options;
     let narrows = !allow.is_empty() && !allow.iter().any(|rule| rule == "*");
-    let change =
-        PolicyChange { remove, allow, deny, exempt, ports: Some(ports).filter(|ports| !ports.is_empty()), inspect };
+    let change = PolicyChange {
+        remove,
+        allow,
+        deny,
+        exempt,
+        ports: Some(ports).filter(|ports| !ports.is_empty()),
+        inspect,
+    };
     let path = format!("/api/v1{}/policy", sandboxes::path(&sandbox));
     let policy: Policy = match change == PolicyChange::default() {
         true => client.get(&path).await?,
-        false => client.send(client.request(Method::PATCH, &path).json(&change)).await?.json().await?,
+        false => {
+            client
+                .send(client.request(Method::PATCH, &path).json(&change))
+                .await?
+                .json()
+                .await?
+        }
     };
     if format.json {
         output::json(&policy);
@@ -26,30 +50,77 @@ pub async fn policy(client: &Client, options: PolicyOptions) -> anyhow::Result<(
     if narrows && policy.allow.iter().any(|rule| rule == "*") {
         note("note: `*` still allows any public host; `--remove '*'` takes it out");
     }
-    let Policy { mut allow, deny, exceptions, once, ports, allow_secret_hosts, inspect, exempt } = policy;
+    let Policy {
+        mut allow,
+        deny,
+        exceptions,
+        once,
+        ports,
+        allow_secret_hosts,
+        inspect,
+        exempt,
+    } = policy;
     allow.extend(allow_secret_hosts.then(|| "(the hosts of its secrets)".into()));
-    let or = |list: Vec<String>, otherwise: &str| if list.is_empty() { vec![otherwise.to_owned()] } else { list };
-    let inspect = vec![if inspect { "all TLS" } else { "what a secret or a rule needs" }.to_owned()];
+    let or = |list: Vec<String>, otherwise: &str| {
+        if list.is_empty() {
+            vec![otherwise.to_owned()]
+        } else {
+            list
+        }
+    };
+    let inspect = vec![
+        if inspect {
+            "all TLS"
+        } else {
+            "what a secret or a rule needs"
+        }
+        .to_owned(),
+    ];
     let (allow, ports) = (or(allow, "(nothing)"), vec![or(ports, "*").join(",")]);
-    let lists = [("allow", allow), ("once", once), ("deny", deny), ("except", exceptions), ("ports", ports)];
-    for (name, items) in lists.into_iter().chain([("inspect", inspect), ("exempt", exempt)]) {
-        items.iter().for_each(|item| line(format_args!("{name:8} {}", output::plain(item))));
+    let lists = [
+        ("allow", allow),
+        ("once", once),
+        ("deny", deny),
+        ("except", exceptions),
+        ("ports", ports),
+    ];
+    for (name, items) in lists
+        .into_iter()
+        .chain([("inspect", inspect), ("exempt", exempt)])
+    {
+        items
+            .iter()
+            .for_each(|item| line(format_args!("{name:8} {}", output::plain(item))));
     }
     Ok(())
 }
 
 pub async fn groups(client: &Client, format: Format) -> anyhow::Result<()> {
     let groups: Vec<Group> = client.get("/api/v1/groups").await?;
-    output::list(format, &groups, ["NAME", "HOSTS"], |group| [group.name.clone(), group.hosts.join(" ")]);
+    output::list(format, &groups, ["NAME", "HOSTS"], |group| {
+        [group.name.clone(), group.hosts.join(" ")]
+    });
     Ok(())
 }
 
-pub async fn show(client: &Client, sandbox: &str, follow: bool, refused: bool, format: Format) -> anyhow::Result<()> {
+pub async fn show(
+    client: &Client,
+    sandbox: &str,
+    follow: bool,
+    refused: bool,
+    format: Format,
+) -> anyhow::Result<()> {
     let path = format!("/api/v1{}/egress", sandboxes::path(sandbox));
-    let (is_wanted, mut after) = (|entry: &EgressEntry| !refused || entry.verdict != "allowed", 0);
+    let (is_wanted, mut after) = (
+        |entry: &EgressEntry| !refused || entry.verdict != "allowed",
+        0,
+    );
     if !follow {
         let mut all = Vec::new();
-        while let page @ [.., last] = &client.get::<Vec<EgressEntry>>(&format!("{path}?after={after}")).await?[..] {
+        while let page @ [.., last] = &client
+            .get::<Vec<EgressEntry>>(&format!("{path}?after={after}"))
+            .await?[..]
+        {
             after = last.seq;
             all.extend(page.iter().filter(|entry| is_wanted(entry)).cloned());
         }
@@ -65,7 +136,9 @@ pub async fn show(client: &Client, sandbox: &str, follow: bool, refused: bool, f
         while let Ok(next) = lines.next().await {
             // It ends by itself only with the sandbox.
             let Some(next) = next else { return Ok(()) };
-            let Some(json) = next.strip_prefix(b"data: ") else { continue };
+            let Some(json) = next.strip_prefix(b"data: ") else {
+                continue;
+            };
             let entry: EgressEntry = serde_json::from_slice(json)?;
             after = entry.seq;
             match format.json {
@@ -78,15 +151,40 @@ pub async fn show(client: &Client, sandbox: &str, follow: bool, refused: bool, f
 }
 
 fn describe(entry: &EgressEntry) -> String {
-    let EgressEntry { time, host, port, verdict, millis, .. } = entry;
+    let EgressEntry {
+        time,
+        host,
+        port,
+        verdict,
+        millis,
+        ..
+    } = entry;
     let text = |text: &Option<String>| text.clone().unwrap_or_default();
-    let what = entry.method.as_ref().or(entry.protocol.as_ref()).map_or("-", String::as_str);
+    let what = entry
+        .method
+        .as_ref()
+        .or(entry.protocol.as_ref())
+        .map_or("-", String::as_str);
     let (sent, received) = (BinaryBytes(entry.sent), BinaryBytes(entry.received));
     let parts = [
-        format!("{time}  {verdict:7}  {what:8} {host}:{port}{}", text(&entry.path)),
-        entry.status.map(|status| status.to_string()).unwrap_or_default(),
-        if entry.open { "still open".into() } else { format!("{sent} out, {received} in, {millis} ms") },
-        if entry.secrets.is_empty() { String::new() } else { format!("with {}", entry.secrets.join(", ")) },
+        format!(
+            "{time}  {verdict:7}  {what:8} {host}:{port}{}",
+            text(&entry.path)
+        ),
+        entry
+            .status
+            .map(|status| status.to_string())
+            .unwrap_or_default(),
+        if entry.open {
+            "still open".into()
+        } else {
+            format!("{sent} out, {received} in, {millis} ms")
+        },
+        if entry.secrets.is_empty() {
+            String::new()
+        } else {
+            format!("with {}", entry.secrets.join(", "))
+        },
         text(&entry.reason),
     ];
     let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();

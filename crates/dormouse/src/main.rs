@@ -47,11 +47,16 @@ fn main() {
         Command::Server(arguments::ServerCommand::Serve { .. }) => {}
         _ => _ = runtime.worker_threads(1),
     }
-    let runtime = runtime.enable_all().build().expect("the system can start threads");
-    let code = runtime.block_on(run(command, end_user)).unwrap_or_else(|error| {
-        output::note(format_args!("error: {error:#}"));
-        1
-    });
+    let runtime = runtime
+        .enable_all()
+        .build()
+        .expect("the system can start threads");
+    let code = runtime
+        .block_on(run(command, end_user))
+        .unwrap_or_else(|error| {
+            output::note(format_args!("error: {error:#}"));
+            1
+        });
     // Returning would wait for threads that are blocked on stdin.
     std::process::exit(code);
 }
@@ -67,7 +72,10 @@ fn is_local(command: &Command) -> bool {
 }
 
 async fn run(command: Command, end_user: Option<String>) -> Exit {
-    anyhow::ensure!(end_user.is_none() || !is_local(&command), "this command takes no `--end-user`");
+    anyhow::ensure!(
+        end_user.is_none() || !is_local(&command),
+        "this command takes no `--end-user`"
+    );
     let client = || Client::find().map(|client| client.acting_for(end_user.clone()));
     match command {
         #[cfg(feature = "server")]
@@ -75,58 +83,106 @@ async fn run(command: Command, end_user: Option<String>) -> Exit {
         Command::Down => running::down().await?,
         Command::Reload => running::reload(&client()?).await?,
         Command::Backup { file } => operations::backup(&client()?, &file).await?,
-        Command::Clean { unused_for, format } => operations::clean(&client()?, unused_for, format).await?,
+        Command::Clean { unused_for, format } => {
+            operations::clean(&client()?, unused_for, format).await?
+        }
         Command::Quota(format) => operations::quota(&client()?, format).await?,
         Command::Status(format) => running::status(&client()?, format).await?,
         Command::Env => running::env(&client()?)?,
         Command::Pair(format) => devices::pair(&client()?, format).await?,
         Command::Device(command) => devices::device(&client()?, command).await?,
         #[cfg(not(feature = "server"))]
-        Command::Run { machine, process } => return sandboxes::run(&client()?, machine, process).await,
+        Command::Run { machine, process } => {
+            return sandboxes::run(&client()?, machine, process).await;
+        }
         #[cfg(feature = "server")]
         Command::Run { machine, process } => {
-            return sandboxes::run(&daemon::ensure().await?.acting_for(end_user.clone()), machine, process).await;
+            return sandboxes::run(
+                &daemon::ensure().await?.acting_for(end_user.clone()),
+                machine,
+                process,
+            )
+            .await;
         }
-        Command::Create { name, machine, env } => sandboxes::create(&client()?, name, machine, env).await?,
-        Command::Exec { sandbox, detach: true, hold, process } => {
+        Command::Create { name, machine, env } => {
+            sandboxes::create(&client()?, name, machine, env).await?
+        }
+        Command::Exec {
+            sandbox,
+            detach: true,
+            hold,
+            process,
+        } => {
             return usage::detach(&client()?.enter(&sandbox).await?, process, hold).await;
         }
-        Command::Exec { sandbox, process, .. } => {
+        Command::Exec {
+            sandbox, process, ..
+        } => {
             return process::exec(&client()?.enter(&sandbox).await?, process).await;
         }
-        Command::Shell { sandbox, user } => return process::shell(&client()?.enter(&sandbox).await?, user).await,
+        Command::Shell { sandbox, user } => {
+            return process::shell(&client()?.enter(&sandbox).await?, user).await;
+        }
         Command::Attach { sandbox, pid, from } => {
             return process::attach(&client()?.enter(&sandbox).await?, pid, from).await;
         }
-        Command::Ps { sandbox, format } => process::list(&client()?.enter(&sandbox).await?, format).await?,
-        Command::Kill { sandbox, pid, signal } => {
-            process::kill(&client()?.enter(&sandbox).await?, pid, &signal).await?
+        Command::Ps { sandbox, format } => {
+            process::list(&client()?.enter(&sandbox).await?, format).await?
         }
-        Command::Cp { source, destination, user } => copy::copy(&client()?, &source, &destination, user).await?,
+        Command::Kill {
+            sandbox,
+            pid,
+            signal,
+        } => process::kill(&client()?.enter(&sandbox).await?, pid, &signal).await?,
+        Command::Cp {
+            source,
+            destination,
+            user,
+        } => copy::copy(&client()?, &source, &destination, user).await?,
         Command::Ls(format) => sandboxes::list(&client()?, format).await?,
-        Command::Sleep { sandbox, force, cold } => sandboxes::sleep(&client()?, &sandbox, force, cold).await?,
+        Command::Sleep {
+            sandbox,
+            force,
+            cold,
+        } => sandboxes::sleep(&client()?, &sandbox, force, cold).await?,
         Command::Wake { sandbox } => sandboxes::wake(&client()?, &sandbox).await?,
-        Command::Hold { sandbox, duration, release, format } => {
-            usage::hold(&client()?, &sandbox, duration, release, format).await?
+        Command::Hold {
+            sandbox,
+            duration,
+            release,
+            format,
+        } => usage::hold(&client()?, &sandbox, duration, release, format).await?,
+        Command::Fork { count, sandbox } => {
+            return snapshots::fork(&client()?, &sandbox, count).await;
         }
-        Command::Fork { count, sandbox } => return snapshots::fork(&client()?, &sandbox, count).await,
         Command::Snapshot(command) => snapshots::snapshot(&client()?, command).await?,
         Command::Usage { sandbox, format } => usage::show(&client()?, &sandbox, format).await?,
         Command::Rm { sandboxes } => return sandboxes::remove(&client()?, &sandboxes).await,
         Command::Logs { sandbox } => sandboxes::logs(&client()?, &sandbox).await?,
         Command::Policy(options) => egress::policy(&client()?, options).await?,
         Command::Groups(format) => egress::groups(&client()?, format).await?,
-        Command::Egress { sandbox, follow, refused, format } => {
-            egress::show(&client()?, &sandbox, follow, refused, format).await?
-        }
+        Command::Egress {
+            sandbox,
+            follow,
+            refused,
+            format,
+        } => egress::show(&client()?, &sandbox, follow, refused, format).await?,
         Command::Preview(options) => ports::preview(&client()?, options).await?,
-        Command::Forward { sandbox, ports, bind } => ports::forward(&client()?, &sandbox, &ports, bind).await?,
+        Command::Forward {
+            sandbox,
+            ports,
+            bind,
+        } => ports::forward(&client()?, &sandbox, &ports, bind).await?,
         Command::Secret(command) => manage::secret(&client()?, command).await?,
         Command::Template(command) => templates::template(&client()?, command).await?,
         Command::Model(command) => models::model(&client()?, command).await?,
         #[cfg(feature = "server")]
         Command::Kernel(command @ arguments::KernelCommand::Build { .. }) => {
-            library::kernel(&daemon::ensure().await?.acting_for(end_user.clone()), command).await?
+            library::kernel(
+                &daemon::ensure().await?.acting_for(end_user.clone()),
+                command,
+            )
+            .await?
         }
         Command::Kernel(command) => library::kernel(&client()?, command).await?,
         Command::Mcp { dir, all } => mcp::serve(dir, all, end_user.clone()).await?,

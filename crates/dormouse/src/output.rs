@@ -14,7 +14,9 @@ pub fn raw(bytes: &[u8]) {
     let mut stdout = std::io::stdout();
     match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
         Ok(()) => {}
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(BROKEN_PIPE),
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {
+            std::process::exit(BROKEN_PIPE)
+        }
         Err(error) => {
             note(format_args!("error: cannot write to stdout: {error}"));
             std::process::exit(1);
@@ -32,7 +34,10 @@ pub fn note(text: impl Display) {
 
 /// Text that may come from a guest, with nothing left in it that would command a terminal.
 pub fn plain(text: &str) -> String {
-    text.replace("\r\n", "\n").replace(|letter: char| letter.is_control() && !matches!(letter, '\n' | '\t'), "\u{FFFD}")
+    text.replace("\r\n", "\n").replace(
+        |letter: char| letter.is_control() && !matches!(letter, '\n' | '\t'),
+        "\u{FFFD}",
+    )
 }
 
 pub fn json(value: &impl Serialize) {
@@ -60,7 +65,13 @@ pub fn list_with_end_users<T: Serialize, const N: usize>(
     if format.json {
         return json(&items);
     }
-    let cell = |text: String| if text.is_empty() { "-".into() } else { plain(&text).replace(['\n', '\t'], " ") };
+    let cell = |text: String| {
+        if text.is_empty() {
+            "-".into()
+        } else {
+            plain(&text).replace(['\n', '\t'], " ")
+        }
+    };
     let mut rows = vec![Vec::from(headings.map(str::to_owned))];
     rows.extend(items.iter().map(|item| Vec::from(row(item).map(cell))));
     if items.iter().any(|item| end_user(item).is_some()) {
@@ -69,15 +80,27 @@ pub fn list_with_end_users<T: Serialize, const N: usize>(
             cells.insert(1, cell(end_user(item).unwrap_or_default()));
         }
     }
-    let width_of = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let width_of = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    };
     let widths: Vec<usize> = (0..rows[0].len()).map(width_of).collect();
     for row in &rows {
-        let padded: String = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  ")).collect();
+        let padded: String = row
+            .iter()
+            .zip(&widths)
+            .map(|(cell, &width)| format!("{cell:width$}  "))
+            .collect();
         line(padded.trim_end());
     }
 }
 
 pub fn came_up(millis: u64, restored: bool) -> String {
     let how = if restored { "woke" } else { "booted" };
-    format!("{how} in {:.2} s", std::time::Duration::from_millis(millis).as_secs_f64())
+    format!(
+        "{how} in {:.2} s",
+        std::time::Duration::from_millis(millis).as_secs_f64()
+    )
 }

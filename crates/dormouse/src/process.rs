@@ -8,8 +8,8 @@ use std::os::fd::AsFd;
 
 use anyhow::{Context, bail};
 use dormouse_api::process::{
-    self as api, Base64, Config, Control, Data, Envelope, Input, ProcessEvent, Processes, Selector, Start, StartExtras,
-    Streamed,
+    self as api, Base64, Config, Control, Data, Envelope, Input, ProcessEvent, Processes, Selector,
+    Start, StartExtras, Streamed,
 };
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE};
 use reqwest::{Method, RequestBuilder, Response};
@@ -32,20 +32,47 @@ enum Mode {
 }
 
 pub async fn shell(inside: &Inside, user: Option<String>) -> Exit {
-    let command = ["/bin/sh", "-c", r#"exec "${SHELL:-/bin/sh}" -l"#].map(Into::into).into();
-    exec(inside, Process { user, command, tty: terminal::is_interactive(), ..Process::default() }).await
+    let command = ["/bin/sh", "-c", r#"exec "${SHELL:-/bin/sh}" -l"#]
+        .map(Into::into)
+        .into();
+    exec(
+        inside,
+        Process {
+            user,
+            command,
+            tty: terminal::is_interactive(),
+            ..Process::default()
+        },
+    )
+    .await
 }
 
 /// The events that follow its start, and its pid and id. `None`, with the error shown, if there is no such program.
-async fn start(inside: &Inside, process: Process, mode: Mode) -> anyhow::Result<Option<(Events, u32, String)>> {
-    let term = process.tty.then(|| ("TERM".to_owned(), "xterm-256color".to_owned()));
+async fn start(
+    inside: &Inside,
+    process: Process,
+    mode: Mode,
+) -> anyhow::Result<Option<(Events, u32, String)>> {
+    let term = process
+        .tty
+        .then(|| ("TERM".to_owned(), "xterm-256color".to_owned()));
     let start = Start {
-        process: Config { envs: term.into_iter().chain(process.env).collect(), cwd: process.cwd, ..Config::default() },
+        process: Config {
+            envs: term.into_iter().chain(process.env).collect(),
+            cwd: process.cwd,
+            ..Config::default()
+        },
         pty: process.tty.then(terminal::size),
         stdin: Some(mode == Mode::WithInput),
         tag: None,
         dormouse: StartExtras {
-            argv: Some(process.command.into_iter().map(|word| Base64(word.into_encoded_bytes())).collect()),
+            argv: Some(
+                process
+                    .command
+                    .into_iter()
+                    .map(|word| Base64(word.into_encoded_bytes()))
+                    .collect(),
+            ),
             detached: mode == Mode::Detached,
             acknowledge: true,
         },
@@ -66,15 +93,27 @@ async fn start(inside: &Inside, process: Process, mode: Mode) -> anyhow::Result<
 }
 
 pub async fn detach(inside: &Inside, process: Process) -> anyhow::Result<Option<u32>> {
-    Ok(start(inside, process, Mode::Detached).await?.map(|(_, pid, _)| pid))
+    Ok(start(inside, process, Mode::Detached)
+        .await?
+        .map(|(_, pid, _)| pid))
 }
 
 pub async fn exec(inside: &Inside, process: Process) -> Exit {
     let tty = process.tty;
     // That saves a connection and a request, which would only close it.
-    let mode = if terminal::is_input_null() && !tty { Mode::WithoutInput } else { Mode::WithInput };
-    let Some((events, pid, id)) = start(inside, process, mode).await? else { return Ok(NOT_FOUND) };
-    let remote = Remote { inside: inside.clone(), id, pid };
+    let mode = if terminal::is_input_null() && !tty {
+        Mode::WithoutInput
+    } else {
+        Mode::WithInput
+    };
+    let Some((events, pid, id)) = start(inside, process, mode).await? else {
+        return Ok(NOT_FOUND);
+    };
+    let remote = Remote {
+        inside: inside.clone(),
+        id,
+        pid,
+    };
     let _raw = tty.then(terminal::raw);
     // These are tasks, since writing the output blocks this thread.
     if mode == Mode::WithInput {
@@ -89,30 +128,55 @@ pub async fn exec(inside: &Inside, process: Process) -> Exit {
 
 pub async fn attach(inside: &Inside, pid: u32, from: u64) -> Exit {
     let (events, id) = connect(inside, Selector::Pid(pid), from).await?;
-    Remote { inside: inside.clone(), id, pid }.follow(events, from).await
+    Remote {
+        inside: inside.clone(),
+        id,
+        pid,
+    }
+    .follow(events, from)
+    .await
 }
 
 pub async fn list(inside: &Inside, format: Format) -> anyhow::Result<()> {
-    let Processes { processes } = inside.client.send(call(inside, "List").body("{}")).await?.json().await?;
+    let Processes { processes } = inside
+        .client
+        .send(call(inside, "List").body("{}"))
+        .await?
+        .json()
+        .await?;
     output::list(format, &processes, ["PID", "COMMAND"], |process| {
-        [process.pid.to_string(), format!("{} {}", process.config.cmd, process.config.args.join(" "))]
+        [
+            process.pid.to_string(),
+            format!("{} {}", process.config.cmd, process.config.args.join(" ")),
+        ]
     });
     Ok(())
 }
 
 pub async fn kill(inside: &Inside, pid: u32, signal: &str) -> anyhow::Result<()> {
     let wanted = signal.to_uppercase();
-    let known = api::SIGNALS
-        .iter()
-        .find(|(name, number)| *name == wanted.trim_start_matches("SIG") || number.to_string() == wanted);
-    let (name, _) =
-        known.with_context(|| format!("`{signal}` is not one of {}", api::SIGNALS.map(|(name, _)| name).join(", ")))?;
+    let known = api::SIGNALS.iter().find(|(name, number)| {
+        *name == wanted.trim_start_matches("SIG") || number.to_string() == wanted
+    });
+    let (name, _) = known.with_context(|| {
+        format!(
+            "`{signal}` is not one of {}",
+            api::SIGNALS.map(|(name, _)| name).join(", ")
+        )
+    })?;
     send_signal(inside, Selector::Pid(pid), name).await
 }
 
 pub async fn send_signal(inside: &Inside, process: Selector, name: &str) -> anyhow::Result<()> {
-    let control = Control { signal: Some(format!("SIGNAL_SIG{name}")), ..Control::new(process) };
-    inside.client.send(call(inside, "SendSignal").json(&control)).await.map(drop)
+    let control = Control {
+        signal: Some(format!("SIGNAL_SIG{name}")),
+        ..Control::new(process)
+    };
+    inside
+        .client
+        .send(call(inside, "SendSignal").json(&control))
+        .await
+        .map(drop)
 }
 
 fn call(inside: &Inside, method: &str) -> RequestBuilder {
@@ -120,16 +184,30 @@ fn call(inside: &Inside, method: &str) -> RequestBuilder {
 }
 
 pub fn streaming(inside: &Inside, method: &str, envelope: Vec<u8>) -> RequestBuilder {
-    call(inside, method).header(CONTENT_TYPE, api::STREAM_TYPE).body(envelope)
+    call(inside, method)
+        .header(CONTENT_TYPE, api::STREAM_TYPE)
+        .body(envelope)
 }
 
 /// Returns the stream and the process's id.
-async fn connect(inside: &Inside, process: Selector, offset: u64) -> anyhow::Result<(Events, String)> {
+async fn connect(
+    inside: &Inside,
+    process: Selector,
+    offset: u64,
+) -> anyhow::Result<(Events, String)> {
     let mut control = Control::new(process);
     (control.dormouse.offset, control.dormouse.acknowledge) = (Some(offset), true);
     let body = Envelope::Message(control).encode()?;
-    let mut events = Events::new(inside.client.persist(|| streaming(inside, "Connect", body.clone())).await?);
-    let (_, id) = events.opening().await?.map_err(|error| anyhow::Error::msg(error.message))?;
+    let mut events = Events::new(
+        inside
+            .client
+            .persist(|| streaming(inside, "Connect", body.clone()))
+            .await?,
+    );
+    let (_, id) = events
+        .opening()
+        .await?
+        .map_err(|error| anyhow::Error::msg(error.message))?;
     Ok((events, id))
 }
 
@@ -140,7 +218,10 @@ pub struct Events {
 
 impl Events {
     pub fn new(response: Response) -> Self {
-        Self { response, buffer: Vec::new() }
+        Self {
+            response,
+            buffer: Vec::new(),
+        }
     }
 
     /// `None` if the connection has broken.
@@ -149,7 +230,9 @@ impl Events {
             if let Some(envelope) = Envelope::take(&mut self.buffer) {
                 return Ok(Some(envelope?));
             }
-            let Ok(Some(chunk)) = self.response.chunk().await else { return Ok(None) };
+            let Ok(Some(chunk)) = self.response.chunk().await else {
+                return Ok(None);
+            };
             self.buffer.extend_from_slice(&chunk);
         }
     }
@@ -157,9 +240,13 @@ impl Events {
     /// The process's pid and id, or why there is none.
     pub async fn opening(&mut self) -> anyhow::Result<Result<(u32, String), api::ConnectError>> {
         match self.next().await? {
-            Some(Envelope::Message(Streamed { event: ProcessEvent::Start { pid, id } })) => Ok(Ok((pid, id))),
+            Some(Envelope::Message(Streamed {
+                event: ProcessEvent::Start { pid, id },
+            })) => Ok(Ok((pid, id))),
             Some(Envelope::End(api::EndOfStream { error: Some(error) })) => Ok(Err(error)),
-            _ => bail!("the connection broke before the server had said whether the command started"),
+            _ => {
+                bail!("the connection broke before the server had said whether the command started")
+            }
         }
     }
 }
@@ -180,7 +267,11 @@ impl Remote {
     async fn control(&self, method: &str, fill: impl FnOnce(&mut Control)) -> anyhow::Result<()> {
         let mut control = Control::new(self.selector());
         fill(&mut control);
-        self.inside.client.persist(|| call(&self.inside, method).json(&control)).await.map(drop)
+        self.inside
+            .client
+            .persist(|| call(&self.inside, method).json(&control))
+            .await
+            .map(drop)
     }
 
     /// Writes block, on purpose: a slow reader slows the process down, and nothing piles up on the way.
@@ -190,7 +281,9 @@ impl Remote {
         loop {
             let event = match events.next().await? {
                 Some(Envelope::Message(Streamed { event })) => event,
-                Some(Envelope::End(api::EndOfStream { error: Some(error) })) => bail!(error.message),
+                Some(Envelope::End(api::EndOfStream { error: Some(error) })) => {
+                    bail!(error.message)
+                }
                 Some(Envelope::End(_)) | None => {
                     let again = connect(&self.inside, self.selector(), offset).await;
                     let hint = || {
@@ -206,10 +299,15 @@ impl Remote {
             match event {
                 ProcessEvent::Data(data) => {
                     let (written, Base64(bytes)) = match &data {
-                        Data::Stdout(bytes) | Data::Pty(bytes) => (stdout.write_all(&bytes.0), bytes),
+                        Data::Stdout(bytes) | Data::Pty(bytes) => {
+                            (stdout.write_all(&bytes.0), bytes)
+                        }
                         Data::Stderr(bytes) => (io::stderr().write_all(&bytes.0), bytes),
                     };
-                    if written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+                    if written
+                        .as_ref()
+                        .is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+                    {
                         let _ = send_signal(&self.inside, self.selector(), "HUP").await; // It may have ended.
                         return Ok(BROKEN_PIPE);
                     }
@@ -217,11 +315,15 @@ impl Remote {
                     offset += bytes.len() as u64;
                 }
                 ProcessEvent::Gap { bytes } => {
-                    note(format_args!("dormouse: {bytes} bytes of output are no longer kept"));
+                    note(format_args!(
+                        "dormouse: {bytes} bytes of output are no longer kept"
+                    ));
                     offset += bytes;
                 }
                 ProcessEvent::Notice { text } => note(format_args!("dormouse: {text}")),
-                ProcessEvent::End { exit_code, signal, .. } => {
+                ProcessEvent::End {
+                    exit_code, signal, ..
+                } => {
                     return Ok(signal.map_or(exit_code, |signal| signal.saturating_add(KILLED_BY)));
                 }
                 ProcessEvent::Start { .. } | ProcessEvent::Keepalive {} => {}
@@ -231,7 +333,11 @@ impl Remote {
                 let remote = self.clone();
                 // If this fails, so does the stream.
                 tokio::spawn(async move {
-                    remote.control("Acknowledge", |control| control.dormouse.offset = Some(offset)).await
+                    remote
+                        .control("Acknowledge", |control| {
+                            control.dormouse.offset = Some(offset)
+                        })
+                        .await
                 });
             }
         }
@@ -249,7 +355,8 @@ impl Remote {
             let from = offset;
             offset += bytes.len() as u64;
             self.control("SendInput", |control| {
-                (control.input, control.dormouse.offset) = (Some(Input::Stdin(Base64(bytes))), Some(from))
+                (control.input, control.dormouse.offset) =
+                    (Some(Input::Stdin(Base64(bytes))), Some(from))
             })
             .await?;
         }
@@ -258,8 +365,14 @@ impl Remote {
 
     /// Returns at the third signal that has not ended the process, or when our terminal has gone.
     async fn forward_signals(self, tty: bool) -> Exit {
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let (mut hangup, mut resized) = (signal(SignalKind::hangup())?, signal(SignalKind::window_change())?);
+        let (mut interrupt, mut terminate) = (
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+        );
+        let (mut hangup, mut resized) = (
+            signal(SignalKind::hangup())?,
+            signal(SignalKind::window_change())?,
+        );
         let mut sent = 0;
         loop {
             let (name, number) = tokio::select! {

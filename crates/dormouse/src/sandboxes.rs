@@ -19,9 +19,18 @@ pub fn path(sandbox: &str) -> String {
 
 fn describe(machine: Machine) -> NewSandbox {
     let policy = (machine.rules != Rules::default()).then(|| {
-        let Rules { allow, deny, ports, exempt } = machine.rules;
+        let Rules {
+            allow,
+            deny,
+            ports,
+            exempt,
+        } = machine.rules;
         Policy {
-            allow: if allow.is_empty() { vec!["*".into()] } else { allow },
+            allow: if allow.is_empty() {
+                vec!["*".into()]
+            } else {
+                allow
+            },
             deny,
             ports,
             exempt,
@@ -49,7 +58,11 @@ fn describe(machine: Machine) -> NewSandbox {
 async fn make(client: &Client, new: &NewSandbox) -> anyhow::Result<Sandbox> {
     library::ensure_template(&client.for_user(), new.template.as_deref()).await?;
     let sandbox: Sandbox = client.post("/v2/sandboxes", new).await?.json().await?;
-    sandbox.dormouse.notice.iter().for_each(|notice| note(format_args!("note: {notice}")));
+    sandbox
+        .dormouse
+        .notice
+        .iter()
+        .for_each(|notice| note(format_args!("note: {notice}")));
     Ok(sandbox)
 }
 
@@ -68,7 +81,9 @@ pub async fn create(
 pub async fn run(client: &Client, machine: Machine, command: Process) -> Exit {
     let mut new = describe(machine);
     new.dormouse.throwaway = true;
-    new.dormouse.idle_seconds.get_or_insert(THROWAWAY_IDLE_SECONDS);
+    new.dormouse
+        .idle_seconds
+        .get_or_insert(THROWAWAY_IDLE_SECONDS);
     let inside = client.inside(make(client, &new).await?)?;
     let status = process::exec(&inside, command).await;
     let _ = client.delete(&path(&inside.id)).await; // Else it goes when it falls idle.
@@ -89,7 +104,12 @@ struct Row {
 }
 
 pub async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
-    let row = |Sandbox { id, template, dormouse: ours, .. }| Row {
+    let row = |Sandbox {
+                   id,
+                   template,
+                   dormouse: ours,
+                   ..
+               }| Row {
         id,
         name: ours.name,
         state: ours.state,
@@ -100,7 +120,12 @@ pub async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
         vmm_pid: ours.vmm_pid,
         failure: ours.failure,
     };
-    let rows: Vec<_> = client.get::<Vec<Sandbox>>("/v2/sandboxes").await?.into_iter().map(row).collect();
+    let rows: Vec<_> = client
+        .get::<Vec<Sandbox>>("/v2/sandboxes")
+        .await?
+        .into_iter()
+        .map(row)
+        .collect();
     let cells = |row: &Row| {
         [
             row.id.clone(),
@@ -110,10 +135,18 @@ pub async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
             row.agent.clone().unwrap_or_default(),
         ]
     };
-    output::list_with_end_users(format, &rows, ["ID", "NAME", "STATE", "TEMPLATE", "AGENT"], cells, |row| {
-        row.end_user.clone()
-    });
-    for (row, failure) in rows.iter().filter(|_| !format.json).filter_map(|row| Some((row, row.failure.as_ref()?))) {
+    output::list_with_end_users(
+        format,
+        &rows,
+        ["ID", "NAME", "STATE", "TEMPLATE", "AGENT"],
+        cells,
+        |row| row.end_user.clone(),
+    );
+    for (row, failure) in rows
+        .iter()
+        .filter(|_| !format.json)
+        .filter_map(|row| Some((row, row.failure.as_ref()?)))
+    {
         note(format_args!(
             "{} failed, and boots again at its next use: {failure}",
             row.name.as_ref().unwrap_or(&row.id)
@@ -123,19 +156,35 @@ pub async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
 }
 
 pub async fn sleep(client: &Client, sandbox: &str, force: bool, cold: bool) -> anyhow::Result<()> {
-    let pause = Pause { memory: Some(!cold), dormouse: PauseExtras { force }, ..Pause::default() };
-    match client.post(&format!("{}/pause", path(sandbox)), &pause).await {
+    let pause = Pause {
+        memory: Some(!cold),
+        dormouse: PauseExtras { force },
+        ..Pause::default()
+    };
+    match client
+        .post(&format!("{}/pause", path(sandbox)), &pause)
+        .await
+    {
         Err(error) if !refused_with(&error, StatusCode::CONFLICT) => Err(error),
         _ => Ok(()),
     }
 }
 
 pub async fn wake(client: &Client, sandbox: &str) -> anyhow::Result<()> {
-    let response = client.post(&format!("/v2{}/connect", path(sandbox)), &serde_json::json!({})).await?;
+    let response = client
+        .post(
+            &format!("/v2{}/connect", path(sandbox)),
+            &serde_json::json!({}),
+        )
+        .await?;
     if response.status() == StatusCode::CREATED {
         let ours = response.json::<Sandbox>().await?.dormouse;
-        ours.notice.iter().for_each(|notice| note(format_args!("note: {notice}")));
-        ours.boot_ms.iter().for_each(|&millis| note(output::came_up(millis, ours.restored)));
+        ours.notice
+            .iter()
+            .for_each(|notice| note(format_args!("note: {notice}")));
+        ours.boot_ms
+            .iter()
+            .for_each(|&millis| note(output::came_up(millis, ours.restored)));
     }
     Ok(())
 }
@@ -153,8 +202,11 @@ pub async fn remove(client: &Client, sandboxes: &[String]) -> Exit {
 }
 
 pub async fn logs(client: &Client, sandbox: &str) -> anyhow::Result<()> {
-    let console =
-        client.send(client.request(Method::GET, &format!("/api/v1{}/console", path(sandbox)))).await?.bytes().await?;
+    let console = client
+        .send(client.request(Method::GET, &format!("/api/v1{}/console", path(sandbox))))
+        .await?
+        .bytes()
+        .await?;
     output::raw(output::plain(&String::from_utf8_lossy(&console)).as_bytes());
     Ok(())
 }

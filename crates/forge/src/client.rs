@@ -26,7 +26,11 @@ pub struct Client {
 
 /// For a path or a query. A slash stays, as both forges want it in a branch's name.
 pub(crate) fn encode(text: &str) -> String {
-    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+        .remove(b'/')
+        .remove(b'-')
+        .remove(b'_')
+        .remove(b'.');
     utf8_percent_encode(text, ESCAPED).to_string()
 }
 
@@ -37,9 +41,18 @@ impl Client {
 
     /// The first 300 of a list. `path` ends in `?` or `&`.
     pub(crate) async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>, Error> {
-        let (mut all, size) = (Vec::new(), if self.account.kind == Kind::GitHub { "per_page" } else { "limit" });
+        let (mut all, size) = (
+            Vec::new(),
+            if self.account.kind == Kind::GitHub {
+                "per_page"
+            } else {
+                "limit"
+            },
+        );
         for page in 1..=MAX_PAGES {
-            let some: Option<Vec<T>> = self.get(&format!("{path}{size}={PAGE}&page={page}")).await?;
+            let some: Option<Vec<T>> = self
+                .get(&format!("{path}{size}={PAGE}&page={page}"))
+                .await?;
             // Some of Gitea's lists have no pages, and come whole.
             let is_last = some.as_ref().is_none_or(|some| some.len() != PAGE);
             all.extend(some.into_iter().flatten());
@@ -56,25 +69,37 @@ impl Client {
         path: &str,
         body: Option<Value>,
     ) -> Result<T, Error> {
-        let unreachable = |why: String| Error::Unreachable { forge: self.name.clone(), why };
+        let unreachable = |why: String| Error::Unreachable {
+            forge: self.name.clone(),
+            why,
+        };
         let request = Request::builder()
             .method(method)
             .uri(self.account.api_url() + path)
-            .header(AUTHORIZATION, format!("token {}", self.token.expose_secret()))
+            .header(
+                AUTHORIZATION,
+                format!("token {}", self.token.expose_secret()),
+            )
             .header(USER_AGENT, concat!("dormouse/", env!("CARGO_PKG_VERSION")))
             .header(ACCEPT, "application/json")
             .header(CONTENT_TYPE, "application/json")
-            .body(body.map(|body| body.to_string().into_bytes()).unwrap_or_default());
+            .body(
+                body.map(|body| body.to_string().into_bytes())
+                    .unwrap_or_default(),
+            );
         let reply = self
             .gateway
             .send(request.map_err(|error| Error::Invalid(error.to_string()))?)
             .await
             .map_err(unreachable)?;
-        let refused = |why| Error::Refused { forge: self.name.clone(), status: reply.status().as_u16(), why };
+        let refused = |why| Error::Refused {
+            forge: self.name.clone(),
+            status: reply.status().as_u16(),
+            why,
+        };
         match reply.status().as_u16() {
-            200..300 => {
-                serde_json::from_slice(reply.body()).map_err(|_| refused("its answer is not what was asked for".into()))
-            }
+            200..300 => serde_json::from_slice(reply.body())
+                .map_err(|_| refused("its answer is not what was asked for".into())),
             401 => Err(Error::BadToken(self.name.clone())),
             500.. => Err(unreachable(format!("it answered {}", reply.status()))),
             _ => {
@@ -83,7 +108,11 @@ impl Client {
                 let words = words.into_iter().flatten().collect::<Vec<_>>().join(": ");
                 // Gitea repeats a token that it has not understood.
                 let words = shown(&words.replace(self.token.expose_secret(), "…"), 400);
-                Err(refused(if words.is_empty() { reply.status().to_string() } else { words }))
+                Err(refused(if words.is_empty() {
+                    reply.status().to_string()
+                } else {
+                    words
+                }))
             }
         }
     }

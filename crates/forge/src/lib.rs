@@ -21,7 +21,9 @@ pub type Forge = Named<Account>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("no forge named `{0}` is connected; connect it in Settings, or with `dormouse forge connect`")]
+    #[error(
+        "no forge named `{0}` is connected; connect it in Settings, or with `dormouse forge connect`"
+    )]
     NotConnected(String),
     #[error(
         "{0} does not accept the token, which is wrong, expired or revoked; make a new one there, and give it in \
@@ -34,7 +36,11 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     #[error("{forge} refuses: {why}")]
-    Refused { forge: String, status: u16, why: String },
+    Refused {
+        forge: String,
+        status: u16,
+        why: String,
+    },
     #[error("{forge} cannot be reached: {why}")]
     Unreachable { forge: String, why: String },
     #[error(transparent)]
@@ -64,9 +70,18 @@ impl Forges {
         token: SecretString,
         identity: Identity,
     ) -> Result<Forge, Error> {
-        let Client { name, account, token, .. } = account::sign_in(self.gateway.clone(), url, token, identity).await?;
-        self.store.set_sealed_value(owner, &token_name(&name), &token).await?;
-        self.store.put(Table::Forges, owner, &name, &account, true).await?;
+        let Client {
+            name,
+            account,
+            token,
+            ..
+        } = account::sign_in(self.gateway.clone(), url, token, identity).await?;
+        self.store
+            .set_sealed_value(owner, &token_name(&name), &token)
+            .await?;
+        self.store
+            .put(Table::Forges, owner, &name, &account, true)
+            .await?;
         self.get(owner, &name).await
     }
 
@@ -75,17 +90,30 @@ impl Forges {
     }
 
     pub async fn get(&self, owner: &str, name: &str) -> Result<Forge, Error> {
-        self.store.get(Table::Forges, owner, name).await?.ok_or_else(|| Error::NotConnected(name.into()))
+        self.store
+            .get(Table::Forges, owner, name)
+            .await?
+            .ok_or_else(|| Error::NotConnected(name.into()))
     }
 
     pub async fn disconnect(&self, owner: &str, name: &str) -> Result<(), Error> {
         self.get(owner, name).await?;
-        self.store.remove_sealed_value(owner, &token_name(name)).await?;
-        Ok(self.store.remove(Table::Forges, owner, name).await.map(drop)?)
+        self.store
+            .remove_sealed_value(owner, &token_name(name))
+            .await?;
+        Ok(self
+            .store
+            .remove(Table::Forges, owner, name)
+            .await
+            .map(drop)?)
     }
 
     pub async fn client(&self, owner: &str, name: &str) -> Result<Client, Error> {
-        let Forge { name, spec: account, .. } = self.get(owner, name).await?;
+        let Forge {
+            name,
+            spec: account,
+            ..
+        } = self.get(owner, name).await?;
         let token = self.store.sealed_value(owner, &token_name(&name)).await?;
         Ok(Client {
             token: token.ok_or_else(|| Error::NotConnected(name.clone()))?,
@@ -98,5 +126,8 @@ impl Forges {
 
 /// A user's or a forge's text, fit for a message.
 fn shown(text: &str, limit: usize) -> String {
-    text.chars().take(limit).map(|letter| if letter.is_control() { ' ' } else { letter }).collect()
+    text.chars()
+        .take(limit)
+        .map(|letter| if letter.is_control() { ' ' } else { letter })
+        .collect()
 }

@@ -62,23 +62,50 @@ impl Client {
             _ => PullState::Closed,
         };
         // The app makes a link of it, so it is not the forge's to choose.
-        let page = if self.account.kind == Kind::GitHub { "pull" } else { "pulls" };
+        let page = if self.account.kind == Kind::GitHub {
+            "pull"
+        } else {
+            "pulls"
+        };
         let url = format!("{}/{repository}/{page}/{number}", self.account.url());
-        let (head, is_private) = (shown(text(&pull["head"], "sha"), 64), pull["base"]["repo"]["private"] == true);
-        Pull { number, url, state, head, is_private }
+        let (head, is_private) = (
+            shown(text(&pull["head"], "sha"), 64),
+            pull["base"]["repo"]["private"] == true,
+        );
+        Pull {
+            number,
+            url,
+            state,
+            head,
+            is_private,
+        }
     }
 
     pub async fn pull(&self, repository: &str, number: u64) -> Result<Pull, Error> {
-        Ok(self.read_pull(repository, &self.get(&format!("/repos/{repository}/pulls/{number}")).await?))
+        Ok(self.read_pull(
+            repository,
+            &self
+                .get(&format!("/repos/{repository}/pulls/{number}"))
+                .await?,
+        ))
     }
 
     /// The open one from this branch of the repository itself.
     pub async fn find_pull(&self, repository: &str, branch: &str) -> Result<Option<Pull>, Error> {
         let owner = repository.split('/').next().unwrap_or_default();
-        let open: Vec<Value> =
-            self.list(&format!("/repos/{repository}/pulls?state=open&head={owner}:{}&", encode(branch))).await?;
-        let is_it = |pull: &&Value| pull["head"]["ref"] == branch && pull["head"]["repo"]["full_name"] == repository;
-        Ok(open.iter().find(is_it).map(|pull| self.read_pull(repository, pull)))
+        let open: Vec<Value> = self
+            .list(&format!(
+                "/repos/{repository}/pulls?state=open&head={owner}:{}&",
+                encode(branch)
+            ))
+            .await?;
+        let is_it = |pull: &&Value| {
+            pull["head"]["ref"] == branch && pull["head"]["repo"]["full_name"] == repository
+        };
+        Ok(open
+            .iter()
+            .find(is_it)
+            .map(|pull| self.read_pull(repository, pull)))
     }
 
     /// Returns the one that is open already, if there is one.
@@ -86,9 +113,21 @@ impl Client {
         if let Some(pull) = self.find_pull(repository, new.branch).await? {
             return Ok(pull);
         }
-        let body = json!({"head": new.branch, "base": new.base, "title": new.title, "body": new.body});
-        match self.call(Method::POST, &format!("/repos/{repository}/pulls"), Some(body)).await {
-            Err(Error::Refused { forge, status: status @ (403 | 404), why }) => Err(Error::Refused {
+        let body =
+            json!({"head": new.branch, "base": new.base, "title": new.title, "body": new.body});
+        match self
+            .call(
+                Method::POST,
+                &format!("/repos/{repository}/pulls"),
+                Some(body),
+            )
+            .await
+        {
+            Err(Error::Refused {
+                forge,
+                status: status @ (403 | 404),
+                why,
+            }) => Err(Error::Refused {
                 forge,
                 status,
                 why: format!("{why}; the token must be allowed to write pull requests"),
@@ -106,16 +145,28 @@ impl Client {
 
     async fn comments(&self, repository: &str, pull: &Pull) -> Result<Vec<Feedback>, Error> {
         let path = format!("/repos/{repository}/pulls/{}", pull.number);
-        let general = or_nothing(self.list(&format!("/repos/{repository}/issues/{}/comments?", pull.number)).await)?;
+        let general = or_nothing(
+            self.list(&format!(
+                "/repos/{repository}/issues/{}/comments?",
+                pull.number
+            ))
+            .await,
+        )?;
         let mut reviews: Vec<Value> = self.list(&format!("{path}/reviews?")).await?;
         reviews.retain(|review| review["state"] != "PENDING");
         let mut on_lines: Vec<Value> = Vec::new();
         match self.account.kind {
             Kind::GitHub => on_lines = self.list(&format!("{path}/comments?")).await?,
             Kind::Gitea => {
-                for review in reviews.iter().filter(|review| review["comments_count"].as_u64() > Some(0)) {
+                for review in reviews
+                    .iter()
+                    .filter(|review| review["comments_count"].as_u64() > Some(0))
+                {
                     let id = review["id"].as_u64().unwrap_or_default();
-                    on_lines.extend(self.get::<Vec<Value>>(&format!("{path}/reviews/{id}/comments")).await?);
+                    on_lines.extend(
+                        self.get::<Vec<Value>>(&format!("{path}/reviews/{id}/comments"))
+                            .await?,
+                    );
                 }
             }
         }
@@ -123,9 +174,15 @@ impl Client {
 
         // A comment becomes a prompt, and on a public repository anyone can write one.
         let counts = |comment: &&Value| {
-            let is_member = matches!(text(comment, "author_association"), "OWNER" | "MEMBER" | "COLLABORATOR");
-            let is_trusted = pull.is_private || is_member || comment["user"]["login"] == *self.account.login;
-            is_trusted && comment["user"]["type"] != "Bot" && !text(comment, "body").trim().is_empty()
+            let is_member = matches!(
+                text(comment, "author_association"),
+                "OWNER" | "MEMBER" | "COLLABORATOR"
+            );
+            let is_trusted =
+                pull.is_private || is_member || comment["user"]["login"] == *self.account.login;
+            is_trusted
+                && comment["user"]["type"] != "Bot"
+                && !text(comment, "body").trim().is_empty()
         };
         let describe = |kind: &str, comment: &Value| {
             let line = ["line", "position", "original_position"]
@@ -136,14 +193,32 @@ impl Client {
                 (path, Some(line)) => format!(" on {path}:{line}"),
                 (path, None) => format!(" on {path}"),
             };
-            let (who, body) = (shown(text(&comment["user"], "login"), 100), text(comment, "body").trim());
-            let text = format!("{who} wrote{place}:\n{}", &body[..body.floor_char_boundary(MAX_COMMENT)]);
-            Feedback { id: format!("{kind} {}", comment["id"].as_u64().unwrap_or_default()), is_check: false, text }
+            let (who, body) = (
+                shown(text(&comment["user"], "login"), 100),
+                text(comment, "body").trim(),
+            );
+            let text = format!(
+                "{who} wrote{place}:\n{}",
+                &body[..body.floor_char_boundary(MAX_COMMENT)]
+            );
+            Feedback {
+                id: format!("{kind} {}", comment["id"].as_u64().unwrap_or_default()),
+                is_check: false,
+                text,
+            }
         };
-        let kinds = [("review", &reviews), ("line", &on_lines), ("comment", &general)];
+        let kinds = [
+            ("review", &reviews),
+            ("line", &on_lines),
+            ("comment", &general),
+        ];
         Ok(kinds
             .into_iter()
-            .flat_map(|(kind, all)| all.iter().filter(counts).map(move |one| describe(kind, one)))
+            .flat_map(|(kind, all)| {
+                all.iter()
+                    .filter(counts)
+                    .map(move |one| describe(kind, one))
+            })
             .collect())
     }
 
@@ -152,17 +227,26 @@ impl Client {
         let statuses: Value = or_nothing(self.get(&format!("{path}/status")).await)?;
         let mut runs = Value::Null;
         if self.account.kind == Kind::GitHub {
-            runs =
-                or_nothing::<Value>(self.get(&format!("{path}/check-runs?per_page=100")).await)?["check_runs"].take();
+            runs = or_nothing::<Value>(self.get(&format!("{path}/check-runs?per_page=100")).await)?
+                ["check_runs"]
+                .take();
             // A fine-grained token may see no checks, but it can be let see the runs of Actions.
             if runs.is_null() {
-                let all = self.get(&format!("/repos/{repository}/actions/runs?head_sha={commit}")).await;
+                let all = self
+                    .get(&format!(
+                        "/repos/{repository}/actions/runs?head_sha={commit}"
+                    ))
+                    .await;
                 runs = or_nothing::<Value>(all)?["workflow_runs"].take();
             }
         }
         let describe = |check: &Value| {
-            let first =
-                |names: [&str; 3]| names.map(|name| text(check, name)).into_iter().find(|text| !text.is_empty());
+            let first = |names: [&str; 3]| {
+                names
+                    .map(|name| text(check, name))
+                    .into_iter()
+                    .find(|text| !text.is_empty())
+            };
             let result = first(["conclusion", "state", "status"])
                 .filter(|result| matches!(*result, "failure" | "error" | "timed_out"))?;
             let name = shown(first(["context", "name", "display_title"])?, 200);
@@ -171,20 +255,36 @@ impl Client {
                 check["output"]["title"].as_str(),
                 first(["target_url", "html_url", "url"]),
             ];
-            let about = shown(&about.into_iter().flatten().collect::<Vec<_>>().join(" "), 1000);
+            let about = shown(
+                &about.into_iter().flatten().collect::<Vec<_>>().join(" "),
+                1000,
+            );
             Some(Feedback {
                 id: format!("check {commit} {name}"),
                 is_check: true,
                 text: format!("The check “{name}” ended in {result}. {about}"),
             })
         };
-        Ok(items(&statuses["statuses"]).chain(items(&runs)).filter_map(describe).collect())
+        Ok(items(&statuses["statuses"])
+            .chain(items(&runs))
+            .filter_map(describe)
+            .collect())
     }
 }
 
 /// For what a token may not be allowed to read.
 fn or_nothing<T: Default>(got: Result<T, Error>) -> Result<T, Error> {
-    got.or_else(
-        |error| if matches!(error, Error::Refused { status: 403 | 404, .. }) { Ok(T::default()) } else { Err(error) },
-    )
+    got.or_else(|error| {
+        if matches!(
+            error,
+            Error::Refused {
+                status: 403 | 404,
+                ..
+            }
+        ) {
+            Ok(T::default())
+        } else {
+            Err(error)
+        }
+    })
 }

@@ -26,7 +26,10 @@ struct Branch {
 /// GitHub calls a commit's hash `sha`, and Gitea calls it `id`.
 fn newest_commit(branch: &Value) -> Option<String> {
     let commit = &branch["commit"];
-    commit["sha"].as_str().or(commit["id"].as_str()).map(|id| shown(id, 64))
+    commit["sha"]
+        .as_str()
+        .or(commit["id"].as_str())
+        .map(|id| shown(id, 64))
 }
 
 /// It stands in paths, rules and folders' names.
@@ -34,11 +37,20 @@ fn check_name(name: &str) -> Result<(), Error> {
     let is_part = |part: &str| {
         (1..=100).contains(&part.len())
             && !matches!(part, "." | "..")
-            && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+            && part
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
     };
-    let invalid =
-        || Error::Invalid(format!("`{}` is not a repository's name; write it as `owner/name`", shown(name, 80)));
-    name.split_once('/').filter(|(owner, name)| is_part(owner) && is_part(name)).map(drop).ok_or_else(invalid)
+    let invalid = || {
+        Error::Invalid(format!(
+            "`{}` is not a repository's name; write it as `owner/name`",
+            shown(name, 80)
+        ))
+    };
+    name.split_once('/')
+        .filter(|(owner, name)| is_part(owner) && is_part(name))
+        .map(drop)
+        .ok_or_else(invalid)
 }
 
 impl Client {
@@ -50,7 +62,10 @@ impl Client {
     /// `name` may be its URL too.
     pub async fn repository(&self, name: &str) -> Result<Repository, Error> {
         let name = name.trim();
-        let name = name.strip_prefix(&self.account.url()).unwrap_or(name).trim_matches('/');
+        let name = name
+            .strip_prefix(&self.account.url())
+            .unwrap_or(name)
+            .trim_matches('/');
         let name = name.strip_suffix(".git").unwrap_or(name);
         check_name(name)?;
         match self.get::<Repository>(&format!("/repos/{name}")).await {
@@ -58,9 +73,11 @@ impl Client {
                 "{} has no repository `{name}` that this token can see; check the name, and the token's access to it",
                 self.name
             ))),
-            Err(Error::Refused { status: 301 | 307, .. }) => {
-                Err(Error::Missing(format!("`{name}` has been renamed or moved; use its new name")))
-            }
+            Err(Error::Refused {
+                status: 301 | 307, ..
+            }) => Err(Error::Missing(format!(
+                "`{name}` has been renamed or moved; use its new name"
+            ))),
             found => found.and_then(|found| check_name(&found.full_name).map(|()| found)),
         }
     }
@@ -72,20 +89,36 @@ impl Client {
     }
 
     /// Fails unless the repository has the branch. Returns its newest commit, if the forge names that.
-    pub async fn check_branch(&self, repository: &str, branch: &str) -> Result<Option<String>, Error> {
-        let could_be =
-            (1..=255).contains(&branch.len()) && !branch.contains("..") && !branch.starts_with(['-', '/', '.']);
+    pub async fn check_branch(
+        &self,
+        repository: &str,
+        branch: &str,
+    ) -> Result<Option<String>, Error> {
+        let could_be = (1..=255).contains(&branch.len())
+            && !branch.contains("..")
+            && !branch.starts_with(['-', '/', '.']);
         if could_be {
-            match self.get::<Value>(&format!("/repos/{repository}/branches/{}", encode(branch))).await {
-                Err(Error::Refused { status: 301 | 404, .. }) => {}
+            match self
+                .get::<Value>(&format!("/repos/{repository}/branches/{}", encode(branch)))
+                .await
+            {
+                Err(Error::Refused {
+                    status: 301 | 404, ..
+                }) => {}
                 found => return found.map(|branch| newest_commit(&branch)),
             }
         }
         let next = match &self.branches(repository).await?[..] {
             [] => "it has none yet, so push a first commit".into(),
-            all => format!("choose one that it has, such as `{}`", shown(&all[..all.len().min(5)].join("`, `"), 300)),
+            all => format!(
+                "choose one that it has, such as `{}`",
+                shown(&all[..all.len().min(5)].join("`, `"), 300)
+            ),
         };
-        Err(Error::Missing(format!("{repository} has no branch `{}`; {next}", shown(branch, 80))))
+        Err(Error::Missing(format!(
+            "{repository} has no branch `{}`; {next}",
+            shown(branch, 80)
+        )))
     }
 
     /// What keeps the token to this repository.

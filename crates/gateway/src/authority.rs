@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair,
+};
 use rcgen::{ExtendedKeyUsagePurpose, KeyUsagePurpose};
 use rustls::ServerConfig;
 use rustls::pki_types::PrivatePkcs8KeyDer;
@@ -52,7 +54,8 @@ impl Authority {
 
     pub fn load(pem: &SecretString) -> Result<Self, Error> {
         let pem = pem.expose_secret();
-        let (key, certificate) = pem.split_at(pem.find("-----BEGIN CERTIFICATE").unwrap_or_default());
+        let (key, certificate) =
+            pem.split_at(pem.find("-----BEGIN CERTIFICATE").unwrap_or_default());
         Ok(Self {
             issuer: Issuer::new(root(), KeyPair::from_pem(key)?),
             certificate_pem: certificate.to_owned(),
@@ -68,13 +71,18 @@ impl Authority {
     /// The SHA-256 of the key that every leaf has, which is new at each start.
     pub fn leaf_pin(&self) -> Vec<u8> {
         let key = rcgen::PublicKeyData::subject_public_key_info(&self.leaf_key);
-        aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &key).as_ref().into()
+        aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &key)
+            .as_ref()
+            .into()
     }
 
     /// The TLS settings of a server that is `host`.
     pub fn server_for(&self, host: &Host) -> Result<Arc<ServerConfig>, Error> {
         let now = OffsetDateTime::now_utc();
-        if let Some((_, config)) = lock(&self.leaves).get(host).filter(|(made, _)| now - *made < LEAF_LIFE / 2) {
+        if let Some((_, config)) = lock(&self.leaves)
+            .get(host)
+            .filter(|(made, _)| now - *made < LEAF_LIFE / 2)
+        {
             return Ok(config.clone());
         }
         let mut params = CertificateParams::new([host.to_string()])?;

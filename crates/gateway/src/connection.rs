@@ -50,7 +50,12 @@ struct State {
 
 impl Outlet {
     pub fn new(gateway: Arc<Gateway>, grant: Arc<dyn Grant>, log: Arc<Log>) -> Arc<Self> {
-        Arc::new(Self { quota: Quota::new(gateway.limits), gateway, grant, log })
+        Arc::new(Self {
+            quota: Quota::new(gateway.limits),
+            gateway,
+            grant,
+            log,
+        })
     }
 
     /// Serves the connection to its end. `host` is the guest's word and is not trusted.
@@ -70,7 +75,13 @@ impl Outlet {
                 return refuse_in_text(guest, &refusal).await;
             }
         };
-        let connection = Arc::new(Connection { outlet: self, host, port, record, state: Mutex::default() });
+        let connection = Arc::new(Connection {
+            outlet: self,
+            host,
+            port,
+            record,
+            state: Mutex::default(),
+        });
         let admitted = match &place {
             Ok(_) => connection.admit().await,
             Err(refusal) => Err(refusal.clone()),
@@ -98,7 +109,11 @@ impl Outlet {
 
 impl Connection {
     pub async fn terms(&self) -> Result<Arc<Terms>, Refusal> {
-        self.outlet.grant.terms().await.map_err(|error| Refusal::unreachable(&self.host, error))
+        self.outlet
+            .grant
+            .terms()
+            .await
+            .map_err(|error| Refusal::unreachable(&self.host, error))
     }
 
     pub async fn obey<T>(&self, judged: Result<T, Denial>) -> Result<T, Refusal> {
@@ -109,32 +124,56 @@ impl Connection {
     }
 
     pub fn note_use(&self, terms: &Terms) {
-        terms.judge.once(&self.host, self.port).for_each(|rule| self.outlet.grant.used_once(rule));
+        terms
+            .judge
+            .once(&self.host, self.port)
+            .for_each(|rule| self.outlet.grant.used_once(rule));
     }
 
     async fn admit(&self) -> Result<(Arc<Terms>, Access), Refusal> {
         self.outlet.gateway.dialer.check(&self.host, self.port)?;
         let terms = self.terms().await?;
-        let access = self.obey(terms.judge.connection(&self.host, self.port)).await?;
+        let access = self
+            .obey(terms.judge.connection(&self.host, self.port))
+            .await?;
         Ok((terms, access))
     }
 
     async fn is_still_allowed(&self) -> bool {
-        let Ok(terms) = self.terms().await else { return false };
+        let Ok(terms) = self.terms().await else {
+            return false;
+        };
         let (Self { host, port, .. }, state) = (self, lock(&self.state));
-        terms.judge.connection(host, *port).is_ok_and(|access| access == Access::Whole || !state.is_tunnel)
-            && state.addresses.iter().all(|&address| terms.judge.denies_address(host, address, *port).is_none())
+        terms
+            .judge
+            .connection(host, *port)
+            .is_ok_and(|access| access == Access::Whole || !state.is_tunnel)
+            && state
+                .addresses
+                .iter()
+                .all(|&address| terms.judge.denies_address(host, address, *port).is_none())
     }
 
     pub async fn dial(&self) -> Result<Box<dyn Io>, Refusal> {
-        let (Self { outlet, host, port, .. }, terms) = (self, self.terms().await?);
+        let (
+            Self {
+                outlet, host, port, ..
+            },
+            terms,
+        ) = (self, self.terms().await?);
         let denies = |address| terms.judge.denies_address(host, address, *port);
-        let call = Call { host, port: *port, denies: &denies, look_ups: &outlet.quota.look_ups };
+        let call = Call {
+            host,
+            port: *port,
+            denies: &denies,
+            look_ups: &outlet.quota.look_ups,
+        };
         let line = outlet.gateway.dialer.tcp(&call).await?;
         let addresses = &mut lock(&self.state).addresses;
         if let Some(address) = line.address.filter(|address| !addresses.contains(address)) {
             addresses.push(address);
-            self.record.note(|entry| entry.address = Some(address.to_string()));
+            self.record
+                .note(|entry| entry.address = Some(address.to_string()));
         }
         Ok(line.socket)
     }
@@ -146,8 +185,10 @@ impl Connection {
         access: Access,
     ) -> io::Result<()> {
         let Self { host, port, .. } = &**self;
-        let only_http = access == Access::ByRequest || self.outlet.gateway.dialer.takes_only_http(host, *port);
-        let inspect = only_http || terms.keys_for(host).next().is_some() || terms.judge.inspects(host, *port);
+        let only_http =
+            access == Access::ByRequest || self.outlet.gateway.dialer.takes_only_http(host, *port);
+        let inspect =
+            only_http || terms.keys_for(host).next().is_some() || terms.judge.inspects(host, *port);
         let wide_open = terms.judge.is_wide_open(*port);
         let mut upstream = None;
         if !only_http {
@@ -170,7 +211,12 @@ impl Connection {
             Err(denial) => host.address().is_some() && matches!(denial, Denial::NotAllowed(_)),
         };
         let why = match (speech, upstream) {
-            (Speech::Tls(Hello { name: Some(name), .. }), _) if !may_name(&name) => {
+            (
+                Speech::Tls(Hello {
+                    name: Some(name), ..
+                }),
+                _,
+            ) if !may_name(&name) => {
                 format!("this connection is to {host}, and its TLS names another host, {name}")
             }
             (Speech::Tls(hello), upstream) if inspect => {
@@ -181,10 +227,16 @@ impl Connection {
             (Speech::Other, Some(upstream)) => return self.tunnel(guest, upstream, "tcp").await,
             (speech @ (Speech::Http1 | Speech::Http2), upstream) => {
                 drop(terms);
-                return self.relay(guest, Transport::Clear, speech == Speech::Http2, upstream).await;
+                return self
+                    .relay(guest, Transport::Clear, speech == Speech::Http2, upstream)
+                    .await;
             }
-            (Speech::OddTls, _) => "the gateway cannot read this TLS hello; it takes TLS 1.2 and 1.3".into(),
-            _ => format!("only HTTP may go to {host}, by the sandbox's rules or the operator's map"),
+            (Speech::OddTls, _) => {
+                "the gateway cannot read this TLS hello; it takes TLS 1.2 and 1.3".into()
+            }
+            _ => {
+                format!("only HTTP may go to {host}, by the sandbox's rules or the operator's map")
+            }
         };
         self.refuse(guest, Refusal::forbidden(why)).await
     }
@@ -198,8 +250,15 @@ impl Connection {
     ) -> io::Result<()> {
         let Self { host, port, .. } = &**self;
         let is_named = hello.name.is_some() || host.address().is_some();
-        let transport = if is_named { Transport::Tls } else { Transport::NamelessTls };
-        let is_http = hello.protocols.iter().any(|offered| HTTP_PROTOCOLS.contains(&&offered[..]))
+        let transport = if is_named {
+            Transport::Tls
+        } else {
+            Transport::NamelessTls
+        };
+        let is_http = hello
+            .protocols
+            .iter()
+            .any(|offered| HTTP_PROTOCOLS.contains(&&offered[..]))
             || (*port == 443 && hello.protocols.is_empty());
         let upstream = match upstream {
             Some(upstream) if !is_http => upstream,
@@ -211,24 +270,39 @@ impl Connection {
         };
 
         // It may be mail or a database, so the server's choice of protocol is passed on, and either side may start.
-        let upstream = match self.outlet.gateway.dialer.secure(upstream, host, hello.protocols).await {
+        let upstream = match self
+            .outlet
+            .gateway
+            .dialer
+            .secure(upstream, host, hello.protocols)
+            .await
+        {
             Ok(upstream) => upstream,
             Err(error) => return self.refuse(guest, Refusal::unreachable(host, error)).await,
         };
-        let chosen: Vec<_> = upstream.get_ref().1.alpn_protocol().map(Vec::from).into_iter().collect();
+        let chosen: Vec<_> = upstream
+            .get_ref()
+            .1
+            .alpn_protocol()
+            .map(Vec::from)
+            .into_iter()
+            .collect();
         let is_web = *port == 443 && chosen.is_empty();
         let mut guest = Peekable::of(self.end_tls(guest, host, Some(chosen)).await?);
         let mut upstream = Peekable::of(Tap::new(upstream, Lenient));
         let speech = match is_web {
             true => Speech::Http1,
-            false if guest_speaks_first(&mut guest, &mut upstream).await? => sniff(&mut guest, *port).await?,
+            false if guest_speaks_first(&mut guest, &mut upstream).await? => {
+                sniff(&mut guest, *port).await?
+            }
             false => Speech::Other,
         };
         if !matches!(speech, Speech::Http1 | Speech::Http2) {
             return self.tunnel(guest, upstream, "tls").await;
         }
         drop(upstream);
-        self.relay(guest, transport, speech == Speech::Http2, None).await
+        self.relay(guest, transport, speech == Speech::Http2, None)
+            .await
     }
 
     async fn relay(
@@ -238,7 +312,9 @@ impl Connection {
         h2: bool,
         spare: Option<Box<dyn Io>>,
     ) -> io::Result<()> {
-        self.record.note(|entry| (entry.inspected, entry.protocol) = (true, Some(relay::protocol(h2).into())));
+        self.record.note(|entry| {
+            (entry.inspected, entry.protocol) = (true, Some(relay::protocol(h2).into()))
+        });
         let served = Relay::serve(self.clone(), Box::new(guest), transport, h2, spare).await;
         if let Some(refusal) = served.as_ref().err().and_then(relay::unreadable) {
             self.record.refuse(&refusal);
@@ -246,27 +322,55 @@ impl Connection {
         served.map_err(io::Error::other)
     }
 
-    async fn tunnel(&self, mut guest: impl Io, mut upstream: impl Io, protocol: &str) -> io::Result<()> {
+    async fn tunnel(
+        &self,
+        mut guest: impl Io,
+        mut upstream: impl Io,
+        protocol: &str,
+    ) -> io::Result<()> {
         lock(&self.state).is_tunnel = true;
         // The policy may have changed while it was not yet known to be a tunnel.
         if !self.is_still_allowed().await {
             self.record.end("cut", "the policy has changed");
             return Ok(());
         }
-        self.terms().await.iter().for_each(|terms| self.note_use(terms));
-        self.record.note(|entry| entry.protocol = Some(protocol.into()));
-        tokio::io::copy_bidirectional_with_sizes(&mut guest, &mut upstream, COPY_BUFFER, COPY_BUFFER).await.map(drop)
+        self.terms()
+            .await
+            .iter()
+            .for_each(|terms| self.note_use(terms));
+        self.record
+            .note(|entry| entry.protocol = Some(protocol.into()));
+        tokio::io::copy_bidirectional_with_sizes(
+            &mut guest,
+            &mut upstream,
+            COPY_BUFFER,
+            COPY_BUFFER,
+        )
+        .await
+        .map(drop)
     }
 
     /// With no `protocols` it offers HTTP's.
-    async fn end_tls<T: Io>(&self, guest: T, name: &Host, protocols: Option<Vec<Vec<u8>>>) -> io::Result<TlsStream<T>> {
-        let mut config = self.outlet.gateway.authority.server_for(name).map_err(io::Error::other)?;
+    async fn end_tls<T: Io>(
+        &self,
+        guest: T,
+        name: &Host,
+        protocols: Option<Vec<Vec<u8>>>,
+    ) -> io::Result<TlsStream<T>> {
+        let mut config = self
+            .outlet
+            .gateway
+            .authority
+            .server_for(name)
+            .map_err(io::Error::other)?;
         if let Some(protocols) = protocols {
             Arc::make_mut(&mut config).alpn_protocols = protocols;
         }
         let accepted = timeout(HANDSHAKE, TlsAcceptor::from(config).accept(guest)).await?;
         accepted.inspect_err(|error| {
-            let reason = format!("the guest's program did not accept our TLS, so it may need `--exempt`: {error}");
+            let reason = format!(
+                "the guest's program did not accept our TLS, so it may need `--exempt`: {error}"
+            );
             self.record.end("failed", &reason);
         })
     }
@@ -276,7 +380,10 @@ impl Connection {
         self.record.refuse(&refusal);
         match sniff(&mut guest, self.port).await? {
             Speech::Tls(hello) => {
-                let is_http = hello.protocols.iter().any(|offered| HTTP_PROTOCOLS.contains(&&offered[..]));
+                let is_http = hello
+                    .protocols
+                    .iter()
+                    .any(|offered| HTTP_PROTOCOLS.contains(&&offered[..]));
                 let name = hello.name.as_ref().unwrap_or(&self.host);
                 let guest = self.end_tls(guest, name, (!is_http).then(Vec::new)).await?;
                 let h2 = guest.get_ref().1.alpn_protocol() == Some(b"h2");
@@ -290,7 +397,10 @@ impl Connection {
     }
 }
 
-async fn guest_speaks_first(guest: &mut Peekable<impl Io>, upstream: &mut Peekable<impl Io>) -> io::Result<bool> {
+async fn guest_speaks_first(
+    guest: &mut Peekable<impl Io>,
+    upstream: &mut Peekable<impl Io>,
+) -> io::Result<bool> {
     tokio::select! {
         biased;
         read = guest.peek() => read.map(|length| length > 0),
@@ -299,6 +409,8 @@ async fn guest_speaks_first(guest: &mut Peekable<impl Io>, upstream: &mut Peekab
 }
 
 async fn refuse_in_text(mut guest: impl Io, refusal: &Refusal) -> io::Result<()> {
-    guest.write_all(format!("dormouse: {}\r\n", refusal.reason).as_bytes()).await?;
+    guest
+        .write_all(format!("dormouse: {}\r\n", refusal.reason).as_bytes())
+        .await?;
     guest.shutdown().await
 }

@@ -24,14 +24,21 @@ impl Host {
 
     /// As it stands before a port.
     pub fn bracketed(&self) -> String {
-        if self.address.is_some_and(|address| address.is_ipv6()) { format!("[{self}]") } else { self.text.clone() }
+        if self.address.is_some_and(|address| address.is_ipv6()) {
+            format!("[{self}]")
+        } else {
+            self.text.clone()
+        }
     }
 }
 
 impl From<IpAddr> for Host {
     fn from(address: IpAddr) -> Self {
         let address = address.to_canonical();
-        Self { text: address.to_string(), address: Some(address) }
+        Self {
+            text: address.to_string(),
+            address: Some(address),
+        }
     }
 }
 
@@ -47,17 +54,25 @@ impl FromStr for Host {
         if let Ok(address) = text.parse::<IpAddr>() {
             return Ok(address.into());
         }
-        let name = match url::Host::parse(text.strip_suffix('.').unwrap_or(text)).map_err(|_| invalid())? {
+        let name = match url::Host::parse(text.strip_suffix('.').unwrap_or(text))
+            .map_err(|_| invalid())?
+        {
             url::Host::Ipv4(address) => return Ok(IpAddr::from(address).into()),
             url::Host::Ipv6(address) => return Ok(IpAddr::from(address).into()),
             url::Host::Domain(name) => name,
         };
         let is_label = |label: &str| {
             (1..=63).contains(&label.len())
-                && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+                && label
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };
         let fits = name.len() <= 253 && name.split('.').all(is_label);
-        fits.then_some(Self { text: name, address: None }).ok_or_else(invalid)
+        fits.then_some(Self {
+            text: name,
+            address: None,
+        })
+        .ok_or_else(invalid)
     }
 }
 
@@ -82,7 +97,10 @@ impl HostPattern {
     pub fn matches(&self, host: &Host) -> bool {
         match self {
             Self::Any => true,
-            Self::Under(parent) => host.text.strip_suffix(&parent.text).is_some_and(|rest| rest.ends_with('.')),
+            Self::Under(parent) => host
+                .text
+                .strip_suffix(&parent.text)
+                .is_some_and(|rest| rest.ends_with('.')),
             Self::Exact(exact) => exact == host,
         }
     }
@@ -93,11 +111,16 @@ impl FromStr for HostPattern {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let text = text.trim();
-        match text.strip_prefix("*.").map(str::parse::<Host>).transpose()? {
+        match text
+            .strip_prefix("*.")
+            .map(str::parse::<Host>)
+            .transpose()?
+        {
             _ if text == "*" => Ok(Self::Any),
-            Some(parent) if parent.address.is_some() => {
-                Err(Error::Invalid(format!("{} has `*` in an address; write a range as `192.0.2.0/24`", quoted(text))))
-            }
+            Some(parent) if parent.address.is_some() => Err(Error::Invalid(format!(
+                "{} has `*` in an address; write a range as `192.0.2.0/24`",
+                quoted(text)
+            ))),
             Some(parent) => Ok(Self::Under(parent)),
             None => text.parse().map(Self::Exact),
         }
@@ -131,10 +154,22 @@ mod tests {
             ("192.0.2.1", "0xc0.0.01001", true),
             ("[2001:db8::1]", "2001:DB8:0::1", true),
         ] {
-            let found = pattern.parse::<HostPattern>().unwrap().matches(&host.parse().unwrap());
+            let found = pattern
+                .parse::<HostPattern>()
+                .unwrap()
+                .matches(&host.parse().unwrap());
             assert_eq!(found, matches, "{pattern} {host}");
         }
-        for bad in ["", "https://example.com", "example.com:443", "a..b", "a*.com", "a b", "*.1", "1.2.3.4.5"] {
+        for bad in [
+            "",
+            "https://example.com",
+            "example.com:443",
+            "a..b",
+            "a*.com",
+            "a b",
+            "*.1",
+            "1.2.3.4.5",
+        ] {
             assert!(bad.parse::<HostPattern>().is_err(), "{bad}");
         }
     }

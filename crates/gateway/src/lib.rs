@@ -92,7 +92,9 @@ pub struct Terms {
 
 impl Terms {
     fn keys_for<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = &'a secrets::Key> + Clone {
-        self.keys.iter().filter(|key| key.secret.hosts.iter().any(|pattern| pattern.matches(host)))
+        self.keys
+            .iter()
+            .filter(|key| key.secret.hosts.iter().any(|pattern| pattern.matches(host)))
     }
 }
 
@@ -117,11 +119,27 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub fn new(settings: Settings, authority: Authority, network: Arc<dyn Network>) -> Result<Self, Error> {
-        let Settings { routes, groups, exempt, limits } = settings;
+    pub fn new(
+        settings: Settings,
+        authority: Authority,
+        network: Arc<dyn Network>,
+    ) -> Result<Self, Error> {
+        let Settings {
+            routes,
+            groups,
+            exempt,
+            limits,
+        } = settings;
         let dialer = dial::Dialer::new(routes, network)?;
         let inward = dialer.also_trusting(parse_roots(authority.certificate_pem().as_bytes())?)?;
-        Ok(Self { authority, dialer, inward, groups, exempt, limits })
+        Ok(Self {
+            authority,
+            dialer,
+            inward,
+            groups,
+            exempt,
+            limits,
+        })
     }
 
     /// The root that guests must trust.
@@ -140,10 +158,16 @@ impl Gateway {
 
     pub async fn terms(&self, policy: &Policy, secrets: Vec<Secret>) -> Terms {
         // A fenced one opens no host: the policy names the paths that it is for.
-        let hosts: Vec<_> =
-            secrets.iter().filter(|secret| secret.fence.is_none()).flat_map(|secret| secret.hosts.clone()).collect();
+        let hosts: Vec<_> = secrets
+            .iter()
+            .filter(|secret| secret.fence.is_none())
+            .flat_map(|secret| secret.hosts.clone())
+            .collect();
         let judge = policy::Judge::new(policy, &hosts, &self.exempt, &self.groups).await;
-        Terms { judge, keys: secrets.into_iter().map(secrets::Key::new).collect() }
+        Terms {
+            judge,
+            keys: secrets.into_iter().map(secrets::Key::new).collect(),
+        }
     }
 
     /// Whether a sandbox with no secret could meet our certificates on a connection that is allowed.
@@ -157,7 +181,10 @@ impl Gateway {
 
 pub fn parse_roots(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
     let roots: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
-    roots.ok().filter(|roots| !roots.is_empty()).ok_or_else(|| Error::Invalid("it holds no PEM certificate".into()))
+    roots
+        .ok()
+        .filter(|roots| !roots.is_empty())
+        .ok_or_else(|| Error::Invalid("it holds no PEM certificate".into()))
 }
 
 pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
@@ -176,7 +203,13 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// A user's or a guest's text, fit for a message.
 fn quoted(text: &str) -> String {
-    format!("`{}`", text.chars().take(80).flat_map(char::escape_debug).collect::<String>())
+    format!(
+        "`{}`",
+        text.chars()
+            .take(80)
+            .flat_map(char::escape_debug)
+            .collect::<String>()
+    )
 }
 
 /// Serde by way of `Display` and `FromStr`.
@@ -190,7 +223,9 @@ macro_rules! stored_as_text {
 
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                <String as serde::Deserialize>::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+                <String as serde::Deserialize>::deserialize(deserializer)?
+                    .parse()
+                    .map_err(serde::de::Error::custom)
             }
         }
     };

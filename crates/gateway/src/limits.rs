@@ -30,7 +30,10 @@ impl Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { connections: 256, rate: 1000 }
+        Self {
+            connections: 256,
+            rate: 1000,
+        }
     }
 }
 
@@ -89,7 +92,10 @@ struct Rate {
 
 impl Rate {
     fn new(each_second: u32) -> Self {
-        Self { spacing: Duration::from_secs(1) / each_second.max(1), booked_until: Mutex::new(Instant::now()) }
+        Self {
+            spacing: Duration::from_secs(1) / each_second.max(1),
+            booked_until: Mutex::new(Instant::now()),
+        }
     }
 
     /// `None` if there is a turn now, or else the time of the next, which is booked only if the caller will `wait`.
@@ -110,7 +116,13 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn past_the_rate_requests_are_refused_and_connections_wait() {
-        let (quota, started) = (Quota::new(Limits { connections: 1, rate: 40 }), Instant::now());
+        let (quota, started) = (
+            Quota::new(Limits {
+                connections: 1,
+                rate: 40,
+            }),
+            Instant::now(),
+        );
         let admitted = || (0..100).filter(|_| quota.request().is_ok()).count();
         assert_eq!(admitted(), 40);
         for _ in 0..15 {

@@ -17,7 +17,11 @@ pub struct Refusal {
 
 impl Refusal {
     pub fn new(status: StatusCode, reason: String) -> Self {
-        Self { status, reason, wanted: None }
+        Self {
+            status,
+            reason,
+            wanted: None,
+        }
     }
 
     pub fn forbidden(reason: String) -> Self {
@@ -25,25 +29,45 @@ impl Refusal {
     }
 
     pub fn unreachable(host: &Host, cause: impl Display) -> Self {
-        Self::new(StatusCode::BAD_GATEWAY, format!("cannot reach {host}: {cause}"))
+        Self::new(
+            StatusCode::BAD_GATEWAY,
+            format!("cannot reach {host}: {cause}"),
+        )
     }
 
     pub fn too_many(limit: impl Display, what: &str) -> Self {
-        Self::new(StatusCode::TOO_MANY_REQUESTS, format!("a sandbox may have {limit} {what}"))
+        Self::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            format!("a sandbox may have {limit} {what}"),
+        )
     }
 
     /// Also tells the grant what would have allowed it.
     pub async fn by_policy(denial: Denial, host: &Host, grant: &dyn Grant) -> Self {
         let command = format!("dormouse policy {}", grant.name());
-        let wanted = if let Denial::NotAllowed(rule) = &denial { Some(rule.to_string()) } else { None };
+        let wanted = if let Denial::NotAllowed(rule) = &denial {
+            Some(rule.to_string())
+        } else {
+            None
+        };
         let reason = match denial {
             Denial::NotAllowed(rule) => {
                 let text = rule.to_string();
-                let what = if rule.is_for_requests() { "send" } else { "reach" };
+                let what = if rule.is_for_requests() {
+                    "send"
+                } else {
+                    "reach"
+                };
                 // A rule that is made from a request has no quote in it.
-                let word = if text.contains([' ', '[']) { format!("'{text}'") } else { text.clone() };
+                let word = if text.contains([' ', '[']) {
+                    format!("'{text}'")
+                } else {
+                    text.clone()
+                };
                 grant.wants(rule).await;
-                format!("this sandbox may not {what} {text}; its owner can let it with `{command} --allow {word}`")
+                format!(
+                    "this sandbox may not {what} {text}; its owner can let it with `{command} --allow {word}`"
+                )
             }
             Denial::Denied(rule) => {
                 format!(
@@ -51,9 +75,14 @@ impl Refusal {
                 )
             }
             Denial::LostGroup(group) => {
-                format!("this sandbox's policy denies the group `{group}`, which is gone; mend it with `{command}`")
+                format!(
+                    "this sandbox's policy denies the group `{group}`, which is gone; mend it with `{command}`"
+                )
             }
         };
-        Self { wanted, ..Self::forbidden(reason) }
+        Self {
+            wanted,
+            ..Self::forbidden(reason)
+        }
     }
 }

@@ -35,8 +35,14 @@ pub async fn sniff(guest: &mut Peekable<impl Io>, port: u16) -> io::Result<Speec
         if let Some(speech) = recognise(guest.seen(), port) {
             return Ok(speech);
         }
-        let patience = if matches!(port, 80 | 443) || is_tls(guest.seen(), port) { HANDSHAKE } else { HESITATION };
-        if guest.seen().len() > MAX_BYTES || timeout(patience, guest.peek()).await.unwrap_or(Ok(0))? == 0 {
+        let patience = if matches!(port, 80 | 443) || is_tls(guest.seen(), port) {
+            HANDSHAKE
+        } else {
+            HESITATION
+        };
+        if guest.seen().len() > MAX_BYTES
+            || timeout(patience, guest.peek()).await.unwrap_or(Ok(0))? == 0
+        {
             break;
         }
     }
@@ -52,7 +58,11 @@ pub async fn sniff(guest: &mut Peekable<impl Io>, port: u16) -> io::Result<Speec
 fn is_tls(bytes: &[u8], port: u16) -> bool {
     matches!(
         (bytes, port),
-        ([0x14..=0x17, ..], 443) | ([0x14..=0x17] | [0x14..=0x17, 3, ..] | [0x80..=0xff, _, 1, 3, ..], _)
+        ([0x14..=0x17, ..], 443)
+            | (
+                [0x14..=0x17] | [0x14..=0x17, 3, ..] | [0x80..=0xff, _, 1, 3, ..],
+                _
+            )
     )
 }
 
@@ -74,10 +84,17 @@ fn recognise(bytes: &[u8], port: u16) -> Option<Speech> {
 fn request_line(bytes: &[u8]) -> Option<bool> {
     let line = bytes.trim_ascii_start();
     if let Some(end) = memchr::memchr(b'\n', line) {
-        return Some(matches!(line[..end].trim_ascii_end(), [.., b' ', b'H', b'T', b'T', b'P', b'/', b'1', b'.', _]));
+        return Some(matches!(
+            line[..end].trim_ascii_end(),
+            [.., b' ', b'H', b'T', b'T', b'P', b'/', b'1', b'.', _]
+        ));
     }
-    let method = line.iter().take_while(|byte| byte.is_ascii_uppercase()).count();
-    let could_be = matches!(line[method..], [] | [b' '] | [b' ', b'/' | b'*' | b'h', ..]) && method <= 16;
+    let method = line
+        .iter()
+        .take_while(|byte| byte.is_ascii_uppercase())
+        .count();
+    let could_be =
+        matches!(line[method..], [] | [b' '] | [b' ', b'/' | b'*' | b'h', ..]) && method <= 16;
     (!could_be).then_some(false)
 }
 
@@ -92,7 +109,9 @@ fn hello(mut bytes: &[u8]) -> Option<Speech> {
         let hello = accepted.client_hello();
         let protocols = hello.alpn().into_iter().flatten().map(Vec::from).collect();
         let name = hello.server_name().map(str::parse).transpose();
-        return Some(name.map_or(Speech::OddTls, |name| Speech::Tls(Hello { name, protocols })));
+        return Some(name.map_or(Speech::OddTls, |name| {
+            Speech::Tls(Hello { name, protocols })
+        }));
     }
     None
 }
@@ -103,18 +122,29 @@ mod tests {
 
     #[test]
     fn no_start_of_a_greeting_is_taken_for_another() {
-        let config = rustls::ClientConfig::builder_with_provider(crate::crypto()).with_safe_default_protocol_versions();
-        let config = config.unwrap().with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth();
+        let config = rustls::ClientConfig::builder_with_provider(crate::crypto())
+            .with_safe_default_protocol_versions();
+        let config = config
+            .unwrap()
+            .with_root_certificates(rustls::RootCertStore::empty())
+            .with_no_client_auth();
         let mut tls = Vec::new();
         rustls::ClientConnection::new(config.into(), "A.test".try_into().unwrap())
             .unwrap()
             .write_tls(&mut tls)
             .unwrap();
-        let hello = Speech::Tls(Hello { name: "a.test".parse().ok(), protocols: Vec::new() });
+        let hello = Speech::Tls(Hello {
+            name: "a.test".parse().ok(),
+            protocols: Vec::new(),
+        });
 
         for (bytes, port, expected) in [
             (&tls[..], 8443, hello),
-            (b"\x15\x03\x01\x00\x02\x01\x00\x16\x03\x01\x00\x04\x02\0\0\0", 443, Speech::OddTls),
+            (
+                b"\x15\x03\x01\x00\x02\x01\x00\x16\x03\x01\x00\x04\x02\0\0\0",
+                443,
+                Speech::OddTls,
+            ),
             (b"\x16\x02\x01\x00\x04\x01\0\0\0", 443, Speech::OddTls),
             (b"\x16\x01\0\0\x07\0\0\0", 27017, Speech::Other),
             (b"\x80\x2e\x01\x03\x03\x00\x15", 443, Speech::OddTls),

@@ -35,20 +35,32 @@ impl<T, H: Hook> Tap<T, H> {
     }
 
     fn tell(&mut self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
-        self.hook.wrote(if let Poll::Ready(Ok(length)) = written { Some(length) } else { None });
+        self.hook.wrote(if let Poll::Ready(Ok(length)) = written {
+            Some(length)
+        } else {
+            None
+        });
         written
     }
 }
 
 impl<T: Io, H: Hook> AsyncRead for Tap<T, H> {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        out: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let Self { io, hook } = self.get_mut();
         hook.read(Pin::new(io), cx, out)
     }
 }
 
 impl<T: Io, H: Hook> AsyncWrite for Tap<T, H> {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.io).poll_write(cx, data);
         self.tell(written)
     }
@@ -87,12 +99,16 @@ impl Hook for Meter {
     ) -> Poll<io::Result<()>> {
         let before = out.filled().len();
         let read = ready!(io.poll_read(cx, out));
-        self.0.sent.fetch_add((out.filled().len() - before) as u64, Ordering::Relaxed);
+        self.0
+            .sent
+            .fetch_add((out.filled().len() - before) as u64, Ordering::Relaxed);
         Poll::Ready(read)
     }
 
     fn wrote(&mut self, length: Option<usize>) {
-        self.0.received.fetch_add(length.unwrap_or_default() as u64, Ordering::Relaxed);
+        self.0
+            .received
+            .fetch_add(length.unwrap_or_default() as u64, Ordering::Relaxed);
     }
 }
 
@@ -107,7 +123,8 @@ impl Hook for Lenient {
         out: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let is_end = |error: &io::Error| error.kind() == io::ErrorKind::UnexpectedEof;
-        io.poll_read(cx, out).map(|read| read.or_else(|error| if is_end(&error) { Ok(()) } else { Err(error) }))
+        io.poll_read(cx, out)
+            .map(|read| read.or_else(|error| if is_end(&error) { Ok(()) } else { Err(error) }))
     }
 }
 

@@ -33,23 +33,44 @@ pub fn prepare() -> anyhow::Result<bool> {
     modules::load_at_boot(on_vsock, has_argument(RETRY_WRITES_ARGUMENT)?)?;
     identity::renew_boot_id().context("cannot make a boot id")?;
     for (name, value) in SETTINGS {
-        fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("cannot set {name}"))?;
+        fs::write(format!("/proc/sys/{name}"), value)
+            .with_context(|| format!("cannot set {name}"))?;
     }
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1_048_576) })?;
+    rustix::process::setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: Some(65_536),
+            maximum: Some(1_048_576),
+        },
+    )?;
     Ok(on_vsock)
 }
 
 /// Whether the kernel's command line has this word.
 pub fn has_argument(argument: &str) -> std::io::Result<bool> {
-    Ok(fs::read_to_string("/proc/cmdline")?.split_whitespace().any(|word| word == argument))
+    Ok(fs::read_to_string("/proc/cmdline")?
+        .split_whitespace()
+        .any(|word| word == argument))
 }
 
 pub fn mount(source: &str, target: &str, kind: &str, options: &str) -> anyhow::Result<()> {
     mount_with(source, target, kind, MountFlags::empty(), options)
 }
 
-pub fn mount_with(source: &str, target: &str, kind: &str, flags: MountFlags, options: &str) -> anyhow::Result<()> {
+pub fn mount_with(
+    source: &str,
+    target: &str,
+    kind: &str,
+    flags: MountFlags,
+    options: &str,
+) -> anyhow::Result<()> {
     fs::create_dir_all(target).with_context(|| format!("cannot make {target}"))?;
-    rustix::mount::mount(source, target, kind, flags, CString::new(options)?.as_c_str())
-        .with_context(|| format!("cannot mount {source} as {kind} on {target}"))
+    rustix::mount::mount(
+        source,
+        target,
+        kind,
+        flags,
+        CString::new(options)?.as_c_str(),
+    )
+    .with_context(|| format!("cannot mount {source} as {kind} on {target}"))
 }

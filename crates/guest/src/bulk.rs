@@ -14,7 +14,10 @@ const CACHED: usize = 8 * BUFFER;
 /// Left to itself the allocator hands each large buffer back to the kernel, and faults it in again for the next.
 #[expect(unsafe_code)]
 pub fn keep_heap() {
-    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 2 << 20), (libc::M_TRIM_THRESHOLD, 4 << 20)] {
+    for (setting, bytes) in [
+        (libc::M_MMAP_THRESHOLD, 2 << 20),
+        (libc::M_TRIM_THRESHOLD, 4 << 20),
+    ] {
         // SAFETY: it only sets a number in the allocator.
         unsafe { libc::mallopt(setting, bytes) };
     }
@@ -24,12 +27,25 @@ pub fn keep_heap() {
 #[expect(unsafe_code)]
 pub fn wait_for_turns() {
     // SAFETY: the call only reads the parameter.
-    unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &libc::sched_param { sched_priority: 0 }) };
+    unsafe {
+        libc::sched_setscheduler(
+            0,
+            libc::SCHED_BATCH,
+            &libc::sched_param { sched_priority: 0 },
+        )
+    };
 }
 
 /// A file system that cannot do this goes on using the cache.
 fn set_direct(file: &File, direct: bool) {
-    let _ = rustix::fs::fcntl_setfl(file, if direct { OFlags::DIRECT } else { OFlags::empty() });
+    let _ = rustix::fs::fcntl_setfl(
+        file,
+        if direct {
+            OFlags::DIRECT
+        } else {
+            OFlags::empty()
+        },
+    );
 }
 
 fn aligned(space: &mut Vec<u8>) -> &mut [u8] {
@@ -39,7 +55,10 @@ fn aligned(space: &mut Vec<u8>) -> &mut [u8] {
 }
 
 pub fn read_file(mut file: &File, out: &mut impl Write) -> io::Result<()> {
-    if !file.metadata().is_ok_and(|about| about.is_file() && about.len() > CACHED as u64) {
+    if !file
+        .metadata()
+        .is_ok_and(|about| about.is_file() && about.len() > CACHED as u64)
+    {
         let mut out = io::BufWriter::with_capacity(16 * BLOCK, out);
         return io::copy(&mut file, &mut out).and_then(|_| out.flush());
     }

@@ -20,9 +20,9 @@ use std::os::unix::fs::FileExt;
 use std::time::{Duration, SystemTime};
 
 use fuser::{
-    Config, Errno, FallocateFlags, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, INodeNo, LockOwner,
-    OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyOpen, ReplyStatfs, ReplyWrite, Request, Session, SessionACL,
-    WriteFlags,
+    Config, Errno, FallocateFlags, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, INodeNo,
+    LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyOpen, ReplyStatfs, ReplyWrite,
+    Request, Session, SessionACL, WriteFlags,
 };
 
 const RETRY_EVERY: Duration = Duration::from_millis(250);
@@ -69,7 +69,12 @@ fn detach() -> io::Result<()> {
 fn with_room(operation: impl Fn() -> io::Result<()>) -> io::Result<()> {
     loop {
         match operation() {
-            Err(error) if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+                ) =>
+            {
                 report("Out", &error);
             }
             done => return done,
@@ -160,7 +165,9 @@ impl Filesystem for Disk {
         reply: ReplyWrite,
     ) {
         match with_room(|| self.file.write_all_at(data, offset)) {
-            Ok(()) => reply.written(u32::try_from(data.len()).expect("a FUSE request has a 32-bit size")),
+            Ok(()) => {
+                reply.written(u32::try_from(data.len()).expect("a FUSE request has a 32-bit size"))
+            }
             Err(error) => give_up("Out", &error),
         }
     }
@@ -188,7 +195,9 @@ impl Filesystem for Disk {
         match with_room(|| Ok(rustix::fs::fallocate(&self.file, hole, offset, length)?)) {
             Ok(()) => reply.ok(),
             // The kernel then does without discards, and writes zeros itself.
-            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => reply.error(Errno::EOPNOTSUPP),
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                reply.error(Errno::EOPNOTSUPP)
+            }
             Err(error) => give_up("Discard", &error),
         }
     }

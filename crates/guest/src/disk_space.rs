@@ -28,7 +28,10 @@ struct Limiter {
 /// The kernel's setting for the ext4 on `device`.
 pub fn setting_of(device: &str) -> io::Result<File> {
     let name = device.trim_start_matches("/dev/");
-    fs::OpenOptions::new().read(true).write(true).open(format!("/sys/fs/ext4/{name}/reserved_clusters"))
+    fs::OpenOptions::new()
+        .read(true)
+        .write(true)
+        .open(format!("/sys/fs/ext4/{name}/reserved_clusters"))
 }
 
 /// Call it once the disk is mounted.
@@ -37,8 +40,17 @@ pub fn prepare(setting: File) -> io::Result<()> {
     // This leaves out the blocks that a disk may keep for root, which nobody in the workload can take.
     let usable_blocks = disk.f_blocks - disk.f_bfree + disk.f_bavail;
     // The default differs between kernels. Ext4 needs it in order to finish writes that it has accepted.
-    let own_reserve = io::read_to_string(&setting)?.trim().parse().map_err(io::Error::other)?;
-    let limiter = Limiter { setting, block_size: disk.f_frsize, usable_blocks, own_reserve, limit: None };
+    let own_reserve = io::read_to_string(&setting)?
+        .trim()
+        .parse()
+        .map_err(io::Error::other)?;
+    let limiter = Limiter {
+        setting,
+        block_size: disk.f_frsize,
+        usable_blocks,
+        own_reserve,
+        limit: None,
+    };
     *LIMITER.lock().unwrap_or_else(PoisonError::into_inner) = Some(limiter);
     Ok(())
 }
@@ -46,14 +58,19 @@ pub fn prepare(setting: File) -> io::Result<()> {
 /// Lets the disk's files take this many bytes in all. It touches no block, so it works on a frozen disk too.
 pub fn limit(bytes: Option<u64>) -> io::Result<()> {
     let mut limiter = LIMITER.lock().unwrap_or_else(PoisonError::into_inner);
-    let Some(limiter) = limiter.as_mut() else { return Ok(()) };
+    let Some(limiter) = limiter.as_mut() else {
+        return Ok(());
+    };
     if bytes.is_none() && limiter.limit.is_none() {
         return Ok(());
     }
     let allowed_blocks = bytes.map_or(u64::MAX, |bytes| bytes / limiter.block_size);
     // The kernel refuses to reserve the whole disk.
     let barred_blocks = limiter.usable_blocks.saturating_sub(allowed_blocks.max(1));
-    limiter.setting.write_all_at((limiter.own_reserve + barred_blocks).to_string().as_bytes(), 0)?;
+    limiter.setting.write_all_at(
+        (limiter.own_reserve + barred_blocks).to_string().as_bytes(),
+        0,
+    )?;
     limiter.limit = bytes;
     Ok(())
 }
@@ -124,7 +141,10 @@ pub fn free_extents() -> io::Result<Vec<Extent>> {
         let records = &query.records[..query.entries as usize];
         for record in records {
             if record.flags & SPECIAL_OWNER != 0 && record.owner == OWNER_FREE {
-                free.push(Extent { offset: record.physical, length: record.length });
+                free.push(Extent {
+                    offset: record.physical,
+                    length: record.length,
+                });
             }
         }
         match records.last() {

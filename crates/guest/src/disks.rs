@@ -19,10 +19,17 @@ const WRITABLE: &str = "/dev/vda";
 const TEMPLATE: &str = "/template";
 
 /// Container engines lay overlays of their own here, and an overlay cannot be the upper layer of another.
-const PLAIN: [(&str, &str); 2] = [("docker", "/var/lib/docker"), ("containerd", "/var/lib/containerd")];
+const PLAIN: [(&str, &str); 2] = [
+    ("docker", "/var/lib/docker"),
+    ("containerd", "/var/lib/containerd"),
+];
 
 fn mount_root(for_layer: bool) -> anyhow::Result<()> {
-    let device = if has_argument(RETRY_WRITES_ARGUMENT)? { retry_writes::wrap(WRITABLE)? } else { WRITABLE };
+    let device = if has_argument(RETRY_WRITES_ARGUMENT)? {
+        retry_writes::wrap(WRITABLE)?
+    } else {
+        WRITABLE
+    };
     // Left to itself ext4 goes on to load the bitmaps of the whole disk, in RAM that no other sandbox shares.
     // An overlay writes as root, so any blocks that the disk keeps for root are kept for an id that nobody has.
     let options = "noinit_itable,no_prefetch_block_bitmaps,discard,resuid=4294967294";
@@ -30,10 +37,13 @@ fn mount_root(for_layer: bool) -> anyhow::Result<()> {
     disk_space::prepare(disk_space::setting_of(device)?)?;
     mount_with("/dev/vdb", TEMPLATE, "squashfs", MountFlags::RDONLY, "")?;
     for folder in ["upper", "work"] {
-        fs::create_dir_all(format!("{DISK}/{folder}")).context("cannot lay out the writable disk")?;
+        fs::create_dir_all(format!("{DISK}/{folder}"))
+            .context("cannot lay out the writable disk")?;
     }
     let redirects = if for_layer { "off" } else { "on" };
-    let layers = format!("lowerdir={TEMPLATE},upperdir={DISK}/upper,workdir={DISK}/work,redirect_dir={redirects}");
+    let layers = format!(
+        "lowerdir={TEMPLATE},upperdir={DISK}/upper,workdir={DISK}/work,redirect_dir={redirects}"
+    );
     mount("overlay", ROOT, "overlay", &layers)
 }
 
@@ -61,15 +71,27 @@ fn bind(source: &str, target: &str) -> io::Result<()> {
 }
 
 /// Mounts the further read-only drives. `join` moves this thread into the workload, so that links resolve there.
-pub fn mount_extra(targets: &[String], join: impl FnOnce() -> io::Result<()>) -> anyhow::Result<()> {
+pub fn mount_extra(
+    targets: &[String],
+    join: impl FnOnce() -> io::Result<()>,
+) -> anyhow::Result<()> {
     if container::is_one() {
         let drives = container::drives(targets.len())?;
         join()?;
-        return drives.into_iter().zip(targets).try_for_each(|(drive, target)| container::attach(drive, target));
+        return drives
+            .into_iter()
+            .zip(targets)
+            .try_for_each(|(drive, target)| container::attach(drive, target));
     }
     join()?;
     for (letter, target) in ('c'..='z').zip(targets) {
-        mount_with(&format!("/dev/vd{letter}"), target, "squashfs", MountFlags::RDONLY, "")?;
+        mount_with(
+            &format!("/dev/vd{letter}"),
+            target,
+            "squashfs",
+            MountFlags::RDONLY,
+            "",
+        )?;
     }
     Ok(())
 }

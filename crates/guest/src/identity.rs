@@ -20,12 +20,20 @@ pub const BOOT_ID: &str = "/dev/.boot_id";
 static CURRENT_BOOT: Mutex<String> = Mutex::new(String::new());
 
 pub fn boot_id() -> String {
-    CURRENT_BOOT.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    CURRENT_BOOT
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .clone()
 }
 
 pub fn renew_boot_id() -> io::Result<()> {
     let id = uuid()?;
-    let file = File::options().write(true).create(true).truncate(false).custom_flags(libc::O_NONBLOCK).open(BOOT_ID);
+    let file = File::options()
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(BOOT_ID);
     *CURRENT_BOOT.lock().unwrap_or_else(PoisonError::into_inner) = id.clone();
     file?.write_all(format!("{id}\n").as_bytes())
 }
@@ -34,7 +42,14 @@ fn uuid() -> io::Result<String> {
     let mut bytes = [0; 16];
     rustix::rand::getrandom(&mut bytes, GetRandomFlags::INSECURE)?;
     let hex = format!("{:032x}", u128::from_ne_bytes(bytes));
-    Ok(format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..]))
+    Ok(format!(
+        "{}-{}-4{}-8{}-{}",
+        &hex[..8],
+        &hex[8..12],
+        &hex[13..16],
+        &hex[17..20],
+        &hex[20..]
+    ))
 }
 
 /// Whether the two are the same sandbox's, so that its files need no change.
@@ -51,9 +66,17 @@ pub fn write_files(identity: &Identity) {
         former = line(old.trim());
         format!("{name}\n")
     });
-    edit("/etc/resolv.conf", |_| format!("nameserver {NAME_SERVER}\n"));
+    edit("/etc/resolv.conf", |_| {
+        format!("nameserver {NAME_SERVER}\n")
+    });
     let hosts = ["127.0.0.1\tlocalhost\n", "::1\tlocalhost\n", &line(name)];
-    edit("/etc/hosts", |old| hosts.iter().fold(old.replace(&former, hosts[2]), |text, line| with(&text, line)));
+    edit("/etc/hosts", |old| {
+        hosts
+            .iter()
+            .fold(old.replace(&former, hosts[2]), |text, line| {
+                with(&text, line)
+            })
+    });
     edit("/etc/machine-id", |old| match &identity.machine_id {
         Some(id) => {
             if old.trim().len() == 32 && old.trim() != id {
@@ -70,7 +93,10 @@ pub fn write_files(identity: &Identity) {
     if !ends_with(CA_BUNDLE, ca).unwrap_or(false) {
         edit(CA_BUNDLE, |old| with(old, ca));
     }
-    identity.environment.iter().for_each(|json| edit(ENVIRONMENT_FILE, |_| json.clone()));
+    identity
+        .environment
+        .iter()
+        .for_each(|json| edit(ENVIRONMENT_FILE, |_| json.clone()));
 }
 
 #[expect(unsafe_code)]
@@ -89,21 +115,32 @@ pub fn set_up_kernel(identity: &Identity) -> io::Result<()> {
     if crate::container::is_one() {
         return Ok(());
     }
-    let now = Timespec::try_from(Duration::from_nanos(identity.unix_nanos)).map_err(io::Error::other)?;
+    let now =
+        Timespec::try_from(Duration::from_nanos(identity.unix_nanos)).map_err(io::Error::other)?;
     rustix::time::clock_settime(ClockId::Realtime, now)?;
 
     let random = File::open("/dev/urandom")?;
     let fd = std::os::fd::AsRawFd::as_raw_fd(&random);
-    let entropy = Entropy { bits: 256, length: 32, bytes: identity.entropy };
+    let entropy = Entropy {
+        bits: 256,
+        length: 32,
+        bytes: identity.entropy,
+    };
     // SAFETY: the first call reads a `rand_pool_info` of the stated length, which `Entropy` is. The second reads nothing.
-    if unsafe { libc::ioctl(fd, RNDADDENTROPY, &raw const entropy) < 0 || libc::ioctl(fd, RNDRESEEDCRNG, 0) < 0 } {
+    if unsafe {
+        libc::ioctl(fd, RNDADDENTROPY, &raw const entropy) < 0
+            || libc::ioctl(fd, RNDRESEEDCRNG, 0) < 0
+    } {
         return Err(io::Error::last_os_error());
     }
     Ok(())
 }
 
 fn ends_with(path: &str, text: &str) -> io::Result<bool> {
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)?;
     let start = file.metadata()?.len().saturating_sub(text.len() as u64);
     let mut end = vec![0; text.len()];
     file.read_exact_at(&mut end, start)?;
@@ -124,13 +161,19 @@ fn edit(path: &str, change: impl FnOnce(&str) -> String) {
     let old = read_settings(path).unwrap_or_default();
     let new = change(&old);
     // Opening it brings it onto the writable disk. In a template's snapshot that spares every create the work.
-    let file = File::options().write(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path).ok();
-    let done =
-        match file.filter(|file| file.metadata().is_ok_and(|file| file.is_file() && file.len() == old.len() as u64)) {
-            Some(file) => overwrite(&file, &old, &new),
-            None if new == old && Path::new(path).exists() => Ok(()),
-            None => replace(Path::new(path), new.as_bytes()).map(drop),
-        };
+    let file = File::options()
+        .write(true)
+        .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
+        .open(path)
+        .ok();
+    let done = match file.filter(|file| {
+        file.metadata()
+            .is_ok_and(|file| file.is_file() && file.len() == old.len() as u64)
+    }) {
+        Some(file) => overwrite(&file, &old, &new),
+        None if new == old && Path::new(path).exists() => Ok(()),
+        None => replace(Path::new(path), new.as_bytes()).map(drop),
+    };
     if let Err(error) = done {
         eprintln!("init: cannot write {path}: {error}");
     }
@@ -142,13 +185,19 @@ fn overwrite(file: &File, old: &str, new: &str) -> io::Result<()> {
     if let Err(error) = file.write_all_at(&new.as_bytes()[kept..], kept as u64) {
         return file.set_len(old.len() as u64).and(Err(error));
     }
-    if new.len() < old.len() { file.set_len(new.len() as u64) } else { Ok(()) }
+    if new.len() < old.len() {
+        file.set_len(new.len() as u64)
+    } else {
+        Ok(())
+    }
 }
 
 pub fn replace(path: &Path, content: &[u8]) -> io::Result<File> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;
-    let mut file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o644)).tempfile_in(folder)?;
+    let mut file = tempfile::Builder::new()
+        .permissions(PermissionsExt::from_mode(0o644))
+        .tempfile_in(folder)?;
     file.write_all(content)?;
     Ok(file.persist(path)?)
 }

@@ -44,10 +44,16 @@ pub fn make_cgroup() -> io::Result<String> {
     fs::create_dir_all(&cgroup)?;
     for parent in [CGROUPS, &sealed] {
         let offered = fs::read_to_string(format!("{parent}/cgroup.controllers"))?;
-        let all: String = offered.split_whitespace().map(|name| format!("+{name} ")).collect();
+        let all: String = offered
+            .split_whitespace()
+            .map(|name| format!("+{name} "))
+            .collect();
         fs::write(format!("{parent}/cgroup.subtree_control"), all)?;
     }
-    fs::write(format!("{sealed}/memory.max"), format!("{}M", ram_mib.saturating_sub(RESERVED_MIB + ram_mib / 64)))?;
+    fs::write(
+        format!("{sealed}/memory.max"),
+        format!("{}M", ram_mib.saturating_sub(RESERVED_MIB + ram_mib / 64)),
+    )?;
     fs::write(format!("{sealed}/pids.max"), (4 * ram_mib).to_string())?;
     fs::write(format!("{sealed}/cpu.weight"), "10")?;
     Ok(cgroup)
@@ -55,14 +61,23 @@ pub fn make_cgroup() -> io::Result<String> {
 
 /// A frozen process runs no further instruction of its own.
 pub fn set_frozen(frozen: bool) -> io::Result<()> {
-    fs::write(format!("{CGROUPS}/sealed/cgroup.freeze"), if frozen { "1" } else { "0" })
+    fs::write(
+        format!("{CGROUPS}/sealed/cgroup.freeze"),
+        if frozen { "1" } else { "0" },
+    )
 }
 
 impl Jobs {
     /// `namespace` is the cgroup namespace whose root is `cgroup`.
     pub fn open(cgroup: &str, namespace: File) -> io::Result<Self> {
         let (cgroup, tasks_per_job) = (File::open(cgroup)?.into(), ram_mib().max(256));
-        Ok(Self { namespace, cgroup, tasks_per_job, leftovers: Mutex::default(), next: Mutex::default() })
+        Ok(Self {
+            namespace,
+            cgroup,
+            tasks_per_job,
+            leftovers: Mutex::default(),
+            next: Mutex::default(),
+        })
     }
 
     /// Takes that work out of the time that a wake needs.
@@ -72,7 +87,12 @@ impl Jobs {
     }
 
     pub fn begin(&self) -> io::Result<Job> {
-        if let Some(job) = self.next.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        if let Some(job) = self
+            .next
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+        {
             return Ok(job);
         }
         let name = format!("job-{}", NEXT_CGROUP.fetch_add(1, Ordering::Relaxed));
@@ -81,33 +101,52 @@ impl Jobs {
         if let Ok(mut limit) = self.file(&name, "pids.max") {
             limit.write_all(self.tasks_per_job.to_string().as_bytes())?;
         }
-        Ok(Job { procs: self.file(&name, "cgroup.procs")?, name })
+        Ok(Job {
+            procs: self.file(&name, "cgroup.procs")?,
+            name,
+        })
     }
 
     /// For use before an exec: it allocates nothing and takes no lock.
     pub fn join(&self, job: &Job) -> io::Result<()> {
         rustix::io::write(&job.procs, b"0")?;
-        move_into_link_name_space(self.namespace.as_fd(), Some(LinkNameSpaceType::ControlGroup))?;
+        move_into_link_name_space(
+            self.namespace.as_fd(),
+            Some(LinkNameSpaceType::ControlGroup),
+        )?;
         drop_capabilities()
     }
 
     pub fn end(&self, name: String) {
-        let mut leftovers = self.leftovers.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut leftovers = self
+            .leftovers
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         leftovers.push(name);
         leftovers.retain(|name| {
-            rustix::fs::unlinkat(&self.cgroup, name, AtFlags::REMOVEDIR) == Err(rustix::io::Errno::BUSY)
+            rustix::fs::unlinkat(&self.cgroup, name, AtFlags::REMOVEDIR)
+                == Err(rustix::io::Errno::BUSY)
         });
     }
 
     fn file(&self, job: &str, name: &str) -> io::Result<File> {
-        Ok(rustix::fs::openat(&self.cgroup, format!("{job}/{name}"), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?
-            .into())
+        Ok(rustix::fs::openat(
+            &self.cgroup,
+            format!("{job}/{name}"),
+            OFlags::WRONLY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?
+        .into())
     }
 }
 
 /// Takes away the ways of reaching under the kernel: modules, raw memory and ports, and kexec.
 pub fn drop_capabilities() -> io::Result<()> {
-    for capability in [CapabilitySet::SYS_MODULE, CapabilitySet::SYS_RAWIO, CapabilitySet::SYS_BOOT] {
+    for capability in [
+        CapabilitySet::SYS_MODULE,
+        CapabilitySet::SYS_RAWIO,
+        CapabilitySet::SYS_BOOT,
+    ] {
         rustix::thread::remove_capability_from_bounding_set(capability)?;
     }
     Ok(())

@@ -36,16 +36,28 @@ use anyhow::Context;
 use dormouse_link::Link;
 
 pub fn main() {
-    if std::env::args_os().next().is_some_and(|name| std::path::Path::new(&name).ends_with(tools::NAME)) {
+    if std::env::args_os()
+        .next()
+        .is_some_and(|name| std::path::Path::new(&name).ends_with(tools::NAME))
+    {
         std::process::exit(tools::main());
     }
-    if std::env::args_os().next().is_some_and(|name| name == modules::HELPER) {
+    if std::env::args_os()
+        .next()
+        .is_some_and(|name| name == modules::HELPER)
+    {
         std::process::exit(modules::ask().is_err().into());
     }
-    if std::env::args_os().nth(1).is_some_and(|role| role == stub::ROLE) {
+    if std::env::args_os()
+        .nth(1)
+        .is_some_and(|role| role == stub::ROLE)
+    {
         stub::main();
     }
-    if std::env::args_os().nth(1).is_some_and(|role| role == dormouse_link::container::DISK_SERVER_ROLE) {
+    if std::env::args_os()
+        .nth(1)
+        .is_some_and(|role| role == dormouse_link::container::DISK_SERVER_ROLE)
+    {
         if let Err(error) = disk_server::main() {
             eprintln!("cannot serve the container's disk: {error}");
             std::process::exit(1);
@@ -64,28 +76,39 @@ pub fn main() {
 
 fn run() -> anyhow::Result<std::convert::Infallible> {
     let on_vsock = match container::is_one() {
-        true => container::prepare().map(|()| false).context("cannot prepare the container")?,
+        true => container::prepare()
+            .map(|()| false)
+            .context("cannot prepare the container")?,
         false => boot::prepare()?,
     };
     bulk::keep_heap();
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let link = Link::guest();
-        if !container::is_one() {
-            modules::offer().context("cannot offer modules")?;
-        }
-        net::start(&link).context("cannot set up the network")?;
-        out_of_memory::watch().context("cannot watch the workload's RAM")?;
-        tokio::spawn(serve::serve(link.clone()));
-        if container::is_one() {
-            return sockets::carry_on_unix(&link).await.context("cannot listen for the link");
-        }
-        if on_vsock {
-            return sockets::carry_on_vsock(&link).await.context("cannot listen on vsock");
-        }
-        let mut port = port::Port::open().await.context("cannot open the link's port")?;
-        loop {
-            eprintln!("init: {}", link.run(&mut port).await);
-            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
-        }
-    })
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(async {
+            let link = Link::guest();
+            if !container::is_one() {
+                modules::offer().context("cannot offer modules")?;
+            }
+            net::start(&link).context("cannot set up the network")?;
+            out_of_memory::watch().context("cannot watch the workload's RAM")?;
+            tokio::spawn(serve::serve(link.clone()));
+            if container::is_one() {
+                return sockets::carry_on_unix(&link)
+                    .await
+                    .context("cannot listen for the link");
+            }
+            if on_vsock {
+                return sockets::carry_on_vsock(&link)
+                    .await
+                    .context("cannot listen on vsock");
+            }
+            let mut port = port::Port::open()
+                .await
+                .context("cannot open the link's port")?;
+            loop {
+                eprintln!("init: {}", link.run(&mut port).await);
+                tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+            }
+        })
 }

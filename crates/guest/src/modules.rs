@@ -28,10 +28,16 @@ fn load(path: &Path) -> anyhow::Result<()> {
 
 /// The host names the modules so that each sorts after those that it needs.
 pub fn load_at_boot(on_vsock: bool, retries_writes: bool) -> anyhow::Result<()> {
-    let mut modules = fs::read_dir("/modules")?.map(|entry| Ok(entry?.path())).collect::<anyhow::Result<Vec<_>>>()?;
+    let mut modules = fs::read_dir("/modules")?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<anyhow::Result<Vec<_>>>()?;
     modules.sort();
     for path in modules {
-        let is_among = |names: &[&str]| names.iter().any(|name| path.to_string_lossy().contains(name));
+        let is_among = |names: &[&str]| {
+            names
+                .iter()
+                .any(|name| path.to_string_lossy().contains(name))
+        };
         let is_needed = if is_among(&FIRECRACKERS) {
             on_vsock
         } else if is_among(&DEVICE_MAPPER) {
@@ -49,13 +55,20 @@ pub fn load_at_boot(on_vsock: bool, retries_writes: bool) -> anyhow::Result<()> 
 
 /// It has a thread of its own, since init's other threads may be the ones that are waiting for a module.
 pub fn offer() -> io::Result<()> {
-    let Ok(index) = fs::read_to_string(INDEX) else { return Ok(()) };
+    let Ok(index) = fs::read_to_string(INDEX) else {
+        return Ok(());
+    };
     let listener = UnixListener::bind(SOCKET)?;
     let answer = move |asker: &UnixStream| {
         let wanted = io::read_to_string(asker.take(256))?;
         let mut lines = index.lines().filter_map(|line| line.split_once(' '));
-        let files = lines.find(|(name, _)| *name == wanted).unwrap_or_default().1;
-        files.split_whitespace().try_for_each(|file| load(&Path::new(INDEX).with_file_name(file)))
+        let files = lines
+            .find(|(name, _)| *name == wanted)
+            .unwrap_or_default()
+            .1;
+        files
+            .split_whitespace()
+            .try_for_each(|file| load(&Path::new(INDEX).with_file_name(file)))
     };
     std::thread::Builder::new().spawn(move || {
         for asker in listener.incoming().flatten() {

@@ -52,8 +52,14 @@ pub async fn report_kills(mut stream: Stream) -> io::Result<()> {
 }
 
 pub fn watch() -> io::Result<()> {
-    let cgroup = if container::is_one() { CGROUPS.to_owned() } else { format!("{CGROUPS}/sealed") };
-    std::thread::Builder::new().spawn(move || keep_watch(&Cgroup(cgroup))).map(drop)
+    let cgroup = if container::is_one() {
+        CGROUPS.to_owned()
+    } else {
+        format!("{CGROUPS}/sealed")
+    };
+    std::thread::Builder::new()
+        .spawn(move || keep_watch(&Cgroup(cgroup)))
+        .map(drop)
 }
 
 fn keep_watch(cgroup: &Cgroup) {
@@ -94,10 +100,12 @@ struct Paging {
 impl Paging {
     fn shows_stall_since(&self, before: &Self) -> bool {
         let span = self.at - before.at;
-        let per_second = |now: u64, before: u64| now.saturating_sub(before) as f64 / span.as_secs_f64();
+        let per_second =
+            |now: u64, before: u64| now.saturating_sub(before) as f64 / span.as_secs_f64();
         let rereads_its_cache = per_second(self.reread, before.reread) >= self.cache as f64;
         let faults_often = per_second(self.major_faults, before.major_faults) >= FAULTS_PER_SECOND;
-        let mostly_reclaims = self.reclaiming.saturating_sub(before.reclaiming) >= span.mul_f64(RECLAIMING_SHARE);
+        let mostly_reclaims =
+            self.reclaiming.saturating_sub(before.reclaiming) >= span.mul_f64(RECLAIMING_SHARE);
         (rereads_its_cache && faults_often) || mostly_reclaims
     }
 }
@@ -136,12 +144,23 @@ impl Cgroup {
     }
 
     fn kernel_kills(&self) -> Option<u64> {
-        field(&self.read("memory.events", "memory.oom_control")?, "oom_kill ")
+        field(
+            &self.read("memory.events", "memory.oom_control")?,
+            "oom_kill ",
+        )
     }
 
     fn paging_while_full(&self) -> Option<Paging> {
-        let limit: u64 = self.read("memory.max", "memory.limit_in_bytes")?.trim().parse().ok()?;
-        let used: u64 = self.read("memory.current", "memory.usage_in_bytes")?.trim().parse().ok()?;
+        let limit: u64 = self
+            .read("memory.max", "memory.limit_in_bytes")?
+            .trim()
+            .parse()
+            .ok()?;
+        let used: u64 = self
+            .read("memory.current", "memory.usage_in_bytes")?
+            .trim()
+            .parse()
+            .ok()?;
         if used < limit / 100 * FULL_PERCENT {
             return None;
         }
@@ -168,7 +187,8 @@ impl Cgroup {
 }
 
 fn field(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(name)?.parse().ok())
+    text.lines()
+        .find_map(|line| line.strip_prefix(name)?.parse().ok())
 }
 
 /// The one that the kernel would choose. It scores init, the stub and its own threads 0.
@@ -176,12 +196,25 @@ fn largest_process() -> Option<Pid> {
     let mut largest = None;
     let mut highest = (0, 0);
     for entry in fs::read_dir("/proc").ok()?.flatten() {
-        let Some(pid) = entry.file_name().to_str().and_then(|name| Pid::from_raw(name.parse().ok()?)) else { continue };
+        let Some(pid) = entry
+            .file_name()
+            .to_str()
+            .and_then(|name| Pid::from_raw(name.parse().ok()?))
+        else {
+            continue;
+        };
         let number = |file: &str, index: usize| -> Option<u64> {
-            fs::read_to_string(entry.path().join(file)).ok()?.split_whitespace().nth(index)?.parse().ok()
+            fs::read_to_string(entry.path().join(file))
+                .ok()?
+                .split_whitespace()
+                .nth(index)?
+                .parse()
+                .ok()
         };
         // The score is coarse, so the number of resident pages settles a tie.
-        let (Some(score @ 1..), Some(pages)) = (number("oom_score", 0), number("statm", 1)) else { continue };
+        let (Some(score @ 1..), Some(pages)) = (number("oom_score", 0), number("statm", 1)) else {
+            continue;
+        };
         if (score, pages) > highest {
             highest = (score, pages);
             largest = Some(pid);
@@ -191,7 +224,10 @@ fn largest_process() -> Option<Pid> {
 }
 
 fn kill(pid: Pid) {
-    let name = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default().trim().to_owned();
+    let name = fs::read_to_string(format!("/proc/{pid}/comm"))
+        .unwrap_or_default()
+        .trim()
+        .to_owned();
     let _ = explain_to_reader(pid); // Its stderr may be closed or full.
     if rustix::process::kill_process(pid, Signal::KILL).is_ok() {
         eprintln!("out of memory: killed {name}");
@@ -205,7 +241,10 @@ fn explain_to_reader(pid: Pid) -> io::Result<()> {
     if !fs::metadata(&stderr)?.file_type().is_fifo() {
         return Ok(());
     }
-    let mut stderr = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(stderr)?;
+    let mut stderr = File::options()
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(stderr)?;
     stderr.write_all(b"Killed: the sandbox is out of memory\n")
 }
 
@@ -221,16 +260,34 @@ mod tests {
         reclaiming_ms: u64,
     }
 
-    const THRASHING: Option<Second> = Some(Second { reread_mib: 100, major_faults: 900, reclaiming_ms: 250 });
-    const STUCK: Option<Second> = Some(Second { reread_mib: 0, major_faults: 0, reclaiming_ms: 1000 });
+    const THRASHING: Option<Second> = Some(Second {
+        reread_mib: 100,
+        major_faults: 900,
+        reclaiming_ms: 250,
+    });
+    const STUCK: Option<Second> = Some(Second {
+        reread_mib: 0,
+        major_faults: 0,
+        reclaiming_ms: 1000,
+    });
 
     fn verdicts(seconds: &[Option<Second>]) -> Vec<bool> {
         let mut stall = Stall::default();
         let at = Instant::now();
-        let mut paging = Paging { at, cache: 8 << 20, reread: 0, major_faults: 0, reclaiming: Duration::ZERO };
+        let mut paging = Paging {
+            at,
+            cache: 8 << 20,
+            reread: 0,
+            major_faults: 0,
+            reclaiming: Duration::ZERO,
+        };
         let mut verdicts = Vec::new();
         for second in seconds {
-            let Second { reread_mib, major_faults, reclaiming_ms } = second.unwrap_or_default();
+            let Second {
+                reread_mib,
+                major_faults,
+                reclaiming_ms,
+            } = second.unwrap_or_default();
             paging.at += Duration::from_secs(1);
             paging.reread += reread_mib << 20;
             paging.major_faults += major_faults;
@@ -242,14 +299,28 @@ mod tests {
 
     #[test]
     fn a_stall_of_three_seconds_kills_once() {
-        assert_eq!(verdicts(&[THRASHING; 6]), [false, false, false, true, false, false]);
-        assert_eq!(verdicts(&[STUCK; 6]), [false, false, false, true, false, false]);
+        assert_eq!(
+            verdicts(&[THRASHING; 6]),
+            [false, false, false, true, false, false]
+        );
+        assert_eq!(
+            verdicts(&[STUCK; 6]),
+            [false, false, false, true, false, false]
+        );
     }
 
     #[test]
     fn a_full_workload_that_makes_progress_is_left_alone() {
-        let reading_a_large_file = Some(Second { reread_mib: 500, major_faults: 0, reclaiming_ms: 300 });
-        let starting_programs = Some(Second { reread_mib: 2, major_faults: 100, reclaiming_ms: 10 });
+        let reading_a_large_file = Some(Second {
+            reread_mib: 500,
+            major_faults: 0,
+            reclaiming_ms: 300,
+        });
+        let starting_programs = Some(Second {
+            reread_mib: 2,
+            major_faults: 100,
+            reclaiming_ms: 10,
+        });
         assert!(!verdicts(&[reading_a_large_file; 20]).contains(&true));
         assert!(!verdicts(&[starting_programs; 20]).contains(&true));
         assert!(!verdicts(&[THRASHING, THRASHING, THRASHING, None].repeat(5)).contains(&true));

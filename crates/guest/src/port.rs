@@ -32,11 +32,17 @@ impl Port {
         let path = loop {
             match find() {
                 Some(path) => break path,
-                None if tries.next().is_some() => tokio::time::sleep(Duration::from_millis(2)).await,
+                None if tries.next().is_some() => {
+                    tokio::time::sleep(Duration::from_millis(2)).await
+                }
                 None => return Err(io::ErrorKind::NotFound.into()),
             }
         };
-        let file = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(path)?;
         Ok(Self {
             readable: edges(&file, epoll::EventFlags::IN)?,
             writable: edges(&file, epoll::EventFlags::OUT)?,
@@ -47,15 +53,24 @@ impl Port {
 
 fn find() -> Option<PathBuf> {
     let named = |port: &fs::DirEntry| {
-        fs::read_to_string(port.path().join("name")).is_ok_and(|name| name.trim() == dormouse_link::PORT_NAME)
+        fs::read_to_string(port.path().join("name"))
+            .is_ok_and(|name| name.trim() == dormouse_link::PORT_NAME)
     };
-    let port = fs::read_dir("/sys/class/virtio-ports").ok()?.flatten().find(named)?;
+    let port = fs::read_dir("/sys/class/virtio-ports")
+        .ok()?
+        .flatten()
+        .find(named)?;
     Some(Path::new("/dev").join(port.file_name()))
 }
 
 fn edges(file: &File, flags: epoll::EventFlags) -> io::Result<AsyncFd<OwnedFd>> {
     let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-    epoll::add(&set, file, epoll::EventData::new_u64(0), flags | epoll::EventFlags::ET)?;
+    epoll::add(
+        &set,
+        file,
+        epoll::EventData::new_u64(0),
+        flags | epoll::EventFlags::ET,
+    )?;
     crate::fd::watch(set, Interest::READABLE)
 }
 
@@ -72,13 +87,22 @@ fn poll_transfer(
             done => return Poll::Ready(done),
         }
         ready!(edges.poll_read_ready(cx))?.clear_ready();
-        epoll::wait(edges, &mut [MaybeUninit::uninit(); 1], Some(&Timespec::default()))?;
+        epoll::wait(
+            edges,
+            &mut [MaybeUninit::uninit(); 1],
+            Some(&Timespec::default()),
+        )?;
     }
 }
 
 impl AsyncRead for Port {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let length = ready!(poll_transfer(&self.readable, cx, || (&self.file).read(out.initialize_unfilled())))?;
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        out: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let length = ready!(poll_transfer(&self.readable, cx, || (&self.file)
+            .read(out.initialize_unfilled())))?;
         out.advance(length);
         // The port gives a page at a time, and a turn of the event loop for each would cost more than reading it.
         while out.remaining() > 0
@@ -92,7 +116,11 @@ impl AsyncRead for Port {
 }
 
 impl AsyncWrite for Port {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
         poll_transfer(&self.writable, cx, || (&self.file).write(data))
     }
 

@@ -50,10 +50,19 @@ pub fn wrap(disk: &'static str) -> anyhow::Result<&'static str> {
     let control = File::open(CONTROL).context("cannot open the device mapper")?;
     let sectors = File::open(disk)?.seek(io::SeekFrom::End(0))? / 512;
 
-    Command::new(&[]).send(&control, CREATE).context("cannot create the retrying device")?;
-    let table = Command { target_count: 1, ..Command::new(&multipath_target(disk, sectors)) };
-    table.send(&control, LOAD_TABLE).context("cannot load the retrying device's table")?;
-    let event_number = Command::new(&[]).send(&control, RESUME).context("cannot start the retrying device")?;
+    Command::new(&[])
+        .send(&control, CREATE)
+        .context("cannot create the retrying device")?;
+    let table = Command {
+        target_count: 1,
+        ..Command::new(&multipath_target(disk, sectors))
+    };
+    table
+        .send(&control, LOAD_TABLE)
+        .context("cannot load the retrying device's table")?;
+    let event_number = Command::new(&[])
+        .send(&control, RESUME)
+        .context("cannot start the retrying device")?;
 
     std::thread::Builder::new().spawn(move || keep_retrying(&control, disk, event_number))?;
     Ok(DEVICE)
@@ -66,7 +75,14 @@ fn multipath_target(disk: &str, sectors: u64) -> Vec<u8> {
     let kind: [u8; 16] = padded(b"multipath");
     let features = "3 queue_if_no_path queue_mode bio";
     let parameters = format!("{features} 0 1 1 round-robin 0 1 1 {disk} 1");
-    [&first_sector[..], &sectors.to_ne_bytes(), &status_and_next, &kind, parameters.as_bytes()].concat()
+    [
+        &first_sector[..],
+        &sectors.to_ne_bytes(),
+        &status_and_next,
+        &kind,
+        parameters.as_bytes(),
+    ]
+    .concat()
 }
 
 /// The kernel counts an event when the path goes down, and another when it comes up. Bringing up a path that is up
@@ -75,7 +91,10 @@ fn keep_retrying(control: &File, disk: &str, mut event_number: u32) {
     let sector = 0u64.to_ne_bytes();
     let reinstate = [&sector[..], format!("reinstate_path {disk}").as_bytes()].concat();
     loop {
-        let wait = Command { event_number, ..Command::new(&[]) };
+        let wait = Command {
+            event_number,
+            ..Command::new(&[])
+        };
         event_number = wait.send(control, WAIT).unwrap_or(event_number);
         std::thread::sleep(RETRY_AFTER);
         if let Err(error) = Command::new(&reinstate).send(control, MESSAGE) {

@@ -11,13 +11,21 @@ use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockAddr, VsockListener};
 
 pub async fn carry_on_vsock(link: &Link) -> io::Result<Infallible> {
     let listener = VsockListener::bind(VsockAddr::new(VMADDR_CID_ANY, VSOCK_PORT))?;
-    let accept = async || listener.accept().await.map(|(pipe, peer)| (peer.cid() == VMADDR_CID_HOST).then_some(pipe));
+    let accept = async || {
+        listener
+            .accept()
+            .await
+            .map(|(pipe, peer)| (peer.cid() == VMADDR_CID_HOST).then_some(pipe))
+    };
     carry(link, accept).await
 }
 
 pub async fn carry_on_unix(link: &Link) -> io::Result<Infallible> {
     let listener = crate::container::listener()?;
-    carry(link, async || listener.accept().await.map(|(pipe, _)| Some(pipe))).await
+    carry(link, async || {
+        listener.accept().await.map(|(pipe, _)| Some(pipe))
+    })
+    .await
 }
 
 /// The newest connection wins, since the end of the one before may never be seen. `accept` gives `None` for one that

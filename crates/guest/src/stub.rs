@@ -27,8 +27,11 @@ pub fn main() -> ! {
     // SAFETY: ignoring a signal installs no handler. For this one it makes the kernel reap every child at once.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
     println!("{READY}");
-    if let Some(Ok(arguments)) =
-        std::io::stdin().lines().next().and_then(Result::ok).map(|line| serde_json::from_str(&line))
+    if let Some(Ok(arguments)) = std::io::stdin()
+        .lines()
+        .next()
+        .and_then(Result::ok)
+        .map(|line| serde_json::from_str(&line))
         && let Err(error) = systemd::take_over(arguments)
     {
         eprintln!("init: cannot run systemd: {error}");
@@ -51,7 +54,9 @@ fn build() -> anyhow::Result<()> {
     let Some(cgroup) = std::env::args().nth(2) else {
         unshare(UnshareFlags::empty())?;
         let program = container::copy_mounts("/init")?;
-        return container::enter_root().and_then(|()| furnish(program)).and_then(|()| container::finish_stub());
+        return container::enter_root()
+            .and_then(|()| furnish(program))
+            .and_then(|()| container::finish_stub());
     };
     fs::write(format!("{cgroup}/cgroup.procs"), "0")?;
     fs::write("/proc/self/oom_score_adj", "-1000")?;
@@ -72,7 +77,10 @@ fn build() -> anyhow::Result<()> {
     mount_with("cgroup2", CGROUPS, "cgroup2", TAME, "")?;
     mount("devtmpfs", "/dev", "devtmpfs", "")?;
     furnish(program)?;
-    rustix::mount::mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?;
+    rustix::mount::mount_change(
+        "/",
+        MountPropagationFlags::SHARED | MountPropagationFlags::REC,
+    )?;
 
     // A cgroup that hands controllers down may hold no process itself. The name is the one that systemd uses.
     fs::create_dir(format!("{CGROUPS}/init.scope"))?;
@@ -83,7 +91,12 @@ fn build() -> anyhow::Result<()> {
 
 /// What every workload has in /dev, /run and /proc. `program` is a mount of this one.
 fn furnish(program: std::os::fd::OwnedFd) -> anyhow::Result<()> {
-    mount("devpts", "/dev/pts", "devpts", "gid=5,mode=620,ptmxmode=666")?;
+    mount(
+        "devpts",
+        "/dev/pts",
+        "devpts",
+        "gid=5,mode=620,ptmxmode=666",
+    )?;
     mount_with("tmpfs", "/dev/shm", "tmpfs", TAME, "mode=1777")?;
     if std::env::var_os(KEEP_RUN).is_none() {
         fs::create_dir_all("/run").and_then(|()| std::env::set_current_dir("/run"))?;
@@ -96,7 +109,12 @@ fn furnish(program: std::os::fd::OwnedFd) -> anyhow::Result<()> {
             eprintln!("init: the workload has no `tools`: {error:#}");
         }
     }
-    for (name, target) in [("fd", "fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")] {
+    for (name, target) in [
+        ("fd", "fd"),
+        ("stdin", "fd/0"),
+        ("stdout", "fd/1"),
+        ("stderr", "fd/2"),
+    ] {
         let _ = symlink(format!("/proc/self/{target}"), format!("/dev/{name}")); // An earlier stub may have made it.
     }
     // Through this file root could crash the kernel with one `echo`. A kernel may be built without it.
@@ -109,8 +127,19 @@ fn furnish(program: std::os::fd::OwnedFd) -> anyhow::Result<()> {
 /// Copies what it can from the template's /run, which is the working folder, into the one that covers it. Images keep
 /// their servers' folders there.
 fn copy_covered(folder: &Path, left: &mut usize) {
-    for from in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        let (to, Ok(about), 1..) = (Path::new("/run").join(&from), from.symlink_metadata(), *left) else { return };
+    for from in fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+    {
+        let (to, Ok(about), 1..) = (
+            Path::new("/run").join(&from),
+            from.symlink_metadata(),
+            *left,
+        ) else {
+            return;
+        };
         *left -= 1;
         let made = match about.file_type() {
             kind if kind.is_dir() => fs::create_dir(&to).map(|()| copy_covered(&from, left)),
@@ -121,7 +150,11 @@ fn copy_covered(folder: &Path, left: &mut usize) {
             kind if kind.is_file() => fs::copy(&from, &to).map(drop),
             _ => continue,
         };
-        if made.and_then(|()| lchown(&to, Some(about.uid()), Some(about.gid()))).is_ok() && !about.is_symlink() {
+        if made
+            .and_then(|()| lchown(&to, Some(about.uid()), Some(about.gid())))
+            .is_ok()
+            && !about.is_symlink()
+        {
             let _ = fs::set_permissions(&to, about.permissions());
         }
     }

@@ -47,8 +47,16 @@ pub fn take_over(arguments: Vec<String>) -> io::Result<()> {
     // Every service would inherit the stub's, and none could then be ended for want of RAM.
     fs::write("/proc/self/oom_score_adj", "0")?;
     let mut command = Command::new(find().ok_or(io::ErrorKind::NotFound)?);
-    command.args(arguments).env_clear().env("container", "dormouse").stdin(Stdio::null()).stdout(Stdio::null());
-    if let Some(rest) = fs::read_to_string("/etc/fstab").ok().and_then(|table| without_disks(&table)) {
+    command
+        .args(arguments)
+        .env_clear()
+        .env("container", "dormouse")
+        .stdin(Stdio::null())
+        .stdout(Stdio::null());
+    if let Some(rest) = fs::read_to_string("/etc/fstab")
+        .ok()
+        .and_then(|table| without_disks(&table))
+    {
         fs::write(FSTAB, rest)?;
         command.env("SYSTEMD_FSTAB", FSTAB);
     }
@@ -58,7 +66,9 @@ pub fn take_over(arguments: Vec<String>) -> io::Result<()> {
 /// None if it names no disk. systemd would wait for one, and then go into rescue mode.
 fn without_disks(fstab: &str) -> Option<String> {
     let is_disk = |line: &&str| {
-        ["LABEL=", "UUID=", "PARTLABEL=", "PARTUUID=", "/dev/"].iter().any(|start| line.trim_start().starts_with(start))
+        ["LABEL=", "UUID=", "PARTLABEL=", "PARTUUID=", "/dev/"]
+            .iter()
+            .any(|start| line.trim_start().starts_with(start))
     };
     let (disks, rest): (Vec<_>, Vec<_>) = fstab.lines().partition(is_disk);
     (!disks.is_empty()).then(|| rest.join("\n") + "\n")
@@ -78,8 +88,14 @@ pub fn move_journal(from: &str, to: &str) {
 
 /// journald reads the ids of the machine and the boot only as it starts. systemd starts it again, and keeps its sockets.
 pub fn restart_journald(cgroup: &str) {
-    let pids = fs::read_to_string(format!("{cgroup}/system.slice/systemd-journald.service/cgroup.procs"));
-    for pid in pids.unwrap_or_default().lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
+    let pids = fs::read_to_string(format!(
+        "{cgroup}/system.slice/systemd-journald.service/cgroup.procs"
+    ));
+    for pid in pids
+        .unwrap_or_default()
+        .lines()
+        .filter_map(|pid| Pid::from_raw(pid.parse().ok()?))
+    {
         let _ = rustix::process::kill_process(pid, rustix::process::Signal::TERM);
     }
 }

@@ -17,15 +17,22 @@ pub async fn once<T: Send + 'static>(work: impl FnOnce() -> Reply<T> + Send + 's
     run(start()?, false, work).await
 }
 
-pub async fn reusing<T: Send + 'static>(work: impl FnOnce() -> Reply<T> + Send + 'static) -> Reply<T> {
-    let waiting = WAITING.lock().unwrap_or_else(PoisonError::into_inner).take();
+pub async fn reusing<T: Send + 'static>(
+    work: impl FnOnce() -> Reply<T> + Send + 'static,
+) -> Reply<T> {
+    let waiting = WAITING
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .take();
     run(waiting.map_or_else(start, Ok)?, true, work).await
 }
 
 fn start() -> Reply<Sender<Task>> {
     let (thread, tasks) = channel::<Task>();
     let started = std::thread::Builder::new().spawn(move || tasks.into_iter().all(|task| task()));
-    started.map(|_| thread).map_err(|error| Failure::io("start a thread in init", &error))
+    started
+        .map(|_| thread)
+        .map_err(|error| Failure::io("start a thread in init", &error))
 }
 
 async fn run<T: Send + 'static>(
@@ -35,7 +42,9 @@ async fn run<T: Send + 'static>(
 ) -> Reply<T> {
     let (done, result) = oneshot::channel();
     let _ = thread.send(Box::new(move || done.send(work()).is_ok() && keep));
-    let result = result.await.map_err(|_| Failure::new(FailureKind::Other, "a thread of init panicked"))?;
+    let result = result
+        .await
+        .map_err(|_| Failure::new(FailureKind::Other, "a thread of init panicked"))?;
     if keep {
         *WAITING.lock().unwrap_or_else(PoisonError::into_inner) = Some(thread);
     }
@@ -44,7 +53,8 @@ async fn run<T: Send + 'static>(
 
 /// Namespaces belong to threads, so a change of them must not outlive the work that needs it.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    std::thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    std::thread::scope(|scope| scope.spawn(work).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 #[expect(unsafe_code)]

@@ -26,7 +26,10 @@ pub fn stir(number: u64) -> io::Result<u64> {
         for (place, word) in (1u64..).zip(ram.iter_mut()) {
             *word = word.wrapping_add(number.wrapping_mul(place));
         }
-        let bytes: Vec<u8> = ram[..WORDS_ON_DISK].iter().flat_map(|word| word.to_le_bytes()).collect();
+        let bytes: Vec<u8> = ram[..WORDS_ON_DISK]
+            .iter()
+            .flat_map(|word| word.to_le_bytes())
+            .collect();
         disk.write_all_at(&bytes, 0)?;
         disk.sync_all()?;
     }

@@ -39,21 +39,42 @@ impl Workload {
         let mut stub = on_own_thread(|| {
             unshare(UnshareFlags::NEWPID)?;
             // The workload can open the stub's descriptors, and a container's stderr is a file of the host's.
-            let (stdin, stderr) =
-                if container::is_one() { (Stdio::null(), Stdio::null()) } else { (Stdio::piped(), Stdio::inherit()) };
+            let (stdin, stderr) = if container::is_one() {
+                (Stdio::null(), Stdio::null())
+            } else {
+                (Stdio::piped(), Stdio::inherit())
+            };
             let mut command = Command::new("/init");
-            command.envs(disks::FOR_LAYER.load(std::sync::atomic::Ordering::Relaxed).then_some((stub::KEEP_RUN, "1")));
-            command.arg(stub::ROLE).args(&cgroup).stdin(stdin).stdout(Stdio::piped()).stderr(stderr).spawn()
+            command.envs(
+                disks::FOR_LAYER
+                    .load(std::sync::atomic::Ordering::Relaxed)
+                    .then_some((stub::KEEP_RUN, "1")),
+            );
+            command
+                .arg(stub::ROLE)
+                .args(&cgroup)
+                .stdin(stdin)
+                .stdout(Stdio::piped())
+                .stderr(stderr)
+                .spawn()
         })?;
         let mut said = String::new();
-        BufReader::new(stub.stdout.take().context("the stub has no output")?).read_line(&mut said)?;
-        ensure!(said.trim() == stub::READY, "cannot start the workload: {}", said.trim());
+        BufReader::new(stub.stdout.take().context("the stub has no output")?)
+            .read_line(&mut said)?;
+        ensure!(
+            said.trim() == stub::READY,
+            "cannot start the workload: {}",
+            said.trim()
+        );
 
         let namespace = |kind: &str| File::open(format!("/proc/{}/ns/{kind}", stub.id()));
         let workload = Arc::new(Self {
             mounts: namespace("mnt")?,
             pids: namespace("pid")?,
-            jobs: cgroup.as_ref().map(|cgroup| Jobs::open(cgroup, namespace("cgroup")?)).transpose()?,
+            jobs: cgroup
+                .as_ref()
+                .map(|cgroup| Jobs::open(cgroup, namespace("cgroup")?))
+                .transpose()?,
             cgroup,
             stub: Mutex::new(stub),
         });
@@ -68,13 +89,13 @@ impl Workload {
     /// Asking again does nothing.
     pub async fn start_systemd(self: &Arc<Self>, arguments: &[String]) -> Reply<()> {
         let missing = || Failure::new(FailureKind::NoProgram, "systemd is not installed");
-        self.visit(move |_| systemd::find().ok_or_else(missing)).await?;
-        let told = self
-            .stub()
-            .stdin
-            .take()
-            .map(|mut stub| stub.write_all(format!("{}\n", serde_json::json!(arguments)).as_bytes()));
-        told.unwrap_or(Ok(())).map_err(|error| Failure::io("start systemd", &error))
+        self.visit(move |_| systemd::find().ok_or_else(missing))
+            .await?;
+        let told = self.stub().stdin.take().map(|mut stub| {
+            stub.write_all(format!("{}\n", serde_json::json!(arguments)).as_bytes())
+        });
+        told.unwrap_or(Ok(()))
+            .map_err(|error| Failure::io("start systemd", &error))
     }
 
     fn has_systemd(&self) -> bool {
@@ -83,7 +104,10 @@ impl Workload {
 
     /// For when the machine has become another sandbox.
     pub fn restart_journald(&self) {
-        self.cgroup.iter().filter(|_| self.has_systemd()).for_each(|cgroup| systemd::restart_journald(cgroup));
+        self.cgroup
+            .iter()
+            .filter(|_| self.has_systemd())
+            .for_each(|cgroup| systemd::restart_journald(cgroup));
     }
 
     /// False once the stub has died, which takes the whole workload with it.
@@ -108,17 +132,26 @@ impl Workload {
         threads::reusing(self.inside(work)).await
     }
 
-    fn inside<T, F: FnOnce(&Self) -> Reply<T>>(self: &Arc<Self>, work: F) -> impl FnOnce() -> Reply<T> + use<T, F> {
+    fn inside<T, F: FnOnce(&Self) -> Reply<T>>(
+        self: &Arc<Self>,
+        work: F,
+    ) -> impl FnOnce() -> Reply<T> + use<T, F> {
         let workload = self.clone();
         move || {
-            workload.join().map_err(|error| Failure::io("enter the workload", &error)).and_then(|()| work(&workload))
+            workload
+                .join()
+                .map_err(|error| Failure::io("enter the workload", &error))
+                .and_then(|()| work(&workload))
         }
     }
 
     fn join(&self) -> io::Result<()> {
         unshare(UnshareFlags::FS)?;
         move_into_link_name_space(self.mounts.as_fd(), Some(LinkNameSpaceType::Mount))?;
-        Ok(move_into_link_name_space(self.pids.as_fd(), Some(LinkNameSpaceType::ProcessID))?)
+        Ok(move_into_link_name_space(
+            self.pids.as_fd(),
+            Some(LinkNameSpaceType::ProcessID),
+        )?)
     }
 
     pub fn prepare_job(&self) {
@@ -138,11 +171,18 @@ impl Workload {
     }
 
     pub fn end_job(&self, name: Option<String>) {
-        self.jobs.iter().zip(name).for_each(|(jobs, name)| jobs.end(name));
+        self.jobs
+            .iter()
+            .zip(name)
+            .for_each(|(jobs, name)| jobs.end(name));
     }
 
     pub fn set_frozen(frozen: bool) -> io::Result<()> {
-        if container::is_one() { Ok(()) } else { jobs::set_frozen(frozen) }
+        if container::is_one() {
+            Ok(())
+        } else {
+            jobs::set_frozen(frozen)
+        }
     }
 
     /// Asks every process to end, and kills those that have not after [`GRACE`]. Blocks.
@@ -158,8 +198,13 @@ impl Workload {
         let mut members = self.members()?;
         for &pid in &members {
             // An interactive shell ignores the first signal and heeds the second.
-            let terminal = fs::read_link(format!("/proc/{pid}/fd/0")).is_ok_and(|path| path.starts_with("/dev/pts"));
-            let signal = if terminal { rustix::process::Signal::HUP } else { rustix::process::Signal::TERM };
+            let terminal = fs::read_link(format!("/proc/{pid}/fd/0"))
+                .is_ok_and(|path| path.starts_with("/dev/pts"));
+            let signal = if terminal {
+                rustix::process::Signal::HUP
+            } else {
+                rustix::process::Signal::TERM
+            };
             let _ = rustix::process::kill_process(pid, signal);
         }
         while !members.is_empty() && Instant::now() < deadline {
@@ -173,9 +218,13 @@ impl Workload {
     /// Living processes, but for init, the stub and the kernel's threads, which have no program.
     fn members(&self) -> io::Result<Vec<rustix::process::Pid>> {
         let stub = self.stub().id();
-        let pids = fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
+        let pids = fs::read_dir("/proc")?
+            .flatten()
+            .filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
         Ok(pids
-            .filter(|&pid| pid != 1 && pid != stub && fs::read_link(format!("/proc/{pid}/exe")).is_ok())
+            .filter(|&pid| {
+                pid != 1 && pid != stub && fs::read_link(format!("/proc/{pid}/exe")).is_ok()
+            })
             .filter_map(|pid| rustix::process::Pid::from_raw(pid.cast_signed()))
             .collect())
     }

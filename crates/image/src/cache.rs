@@ -19,7 +19,10 @@ pub struct Built {
 
 impl Built {
     pub fn measure(path: PathBuf) -> anyhow::Result<Self> {
-        let digest = blake3::Hasher::new().update_reader(fs::File::open(&path)?)?.finalize().to_string();
+        let digest = blake3::Hasher::new()
+            .update_reader(fs::File::open(&path)?)?
+            .finalize()
+            .to_string();
         Ok(Self { path, digest })
     }
 }
@@ -31,7 +34,10 @@ impl Cache {
 
     /// Where the entry for `recipe` lives. Any change to the recipe's text gives another.
     fn folder(&self, name: &str, recipe: &str) -> PathBuf {
-        self.0.join(format!("{name}-{}", &blake3::hash(recipe.as_bytes()).to_hex()[..16]))
+        self.0.join(format!(
+            "{name}-{}",
+            &blake3::hash(recipe.as_bytes()).to_hex()[..16]
+        ))
     }
 
     /// The entry, made by `build(scratch, file)` if it is missing or `fresh` is set. Servers that share the cache wait
@@ -50,9 +56,17 @@ impl Cache {
         let lock = fs::File::create(folder.join("lock"))?;
         lock.file().lock()?;
 
-        let old: Vec<_> = fs::read_dir(&entry)?.flatten().map(|file| file.path()).collect();
+        let old: Vec<_> = fs::read_dir(&entry)?
+            .flatten()
+            .map(|file| file.path())
+            .collect();
         let whole = |built: &Built| built.path.ends_with(&built.digest);
-        if !fresh && let Some(built) = old.iter().filter_map(|path| Built::measure(path.clone()).ok()).find(whole) {
+        if !fresh
+            && let Some(built) = old
+                .iter()
+                .filter_map(|path| Built::measure(path.clone()).ok())
+                .find(whole)
+        {
             return Ok(built);
         }
 
@@ -64,7 +78,10 @@ impl Cache {
         let Built { digest, .. } = Built::measure(file.clone())?;
         old.iter().try_for_each(fs::remove_file)?;
         fs::rename(file, entry.join(&digest))?;
-        Ok(Built { path: entry.join(&digest), digest })
+        Ok(Built {
+            path: entry.join(&digest),
+            digest,
+        })
     }
 
     /// Empties the entries that nobody has asked for in this long, and returns how many. Homes have their own links.
@@ -72,12 +89,25 @@ impl Cache {
         let sweep = |folder: PathBuf| {
             let lock = std::fs::File::open(folder.join("lock")).ok()?;
             lock.try_lock().ok()?;
-            lock.metadata().ok()?.modified().ok()?.elapsed().ok().filter(|&unused| unused >= unused_for)?;
+            lock.metadata()
+                .ok()?
+                .modified()
+                .ok()?
+                .elapsed()
+                .ok()
+                .filter(|&unused| unused >= unused_for)?;
             let _ = fs::remove_dir_all(folder.join("scratch")); // Only a build that was killed leaves anything there.
             let files = fs::read_dir(folder.join("entry")).ok()?.flatten();
-            files.flat_map(|file| fs::remove_file(file.path())).reduce(|(), ()| ())
+            files
+                .flat_map(|file| fs::remove_file(file.path()))
+                .reduce(|(), ()| ())
         };
-        fs::read_dir(&self.0).into_iter().flatten().flatten().filter_map(|entry| sweep(entry.path())).count()
+        fs::read_dir(&self.0)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| sweep(entry.path()))
+            .count()
     }
 
     /// A small finding about this host, such as a trial's result.
@@ -102,11 +132,19 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let cache = Cache::new(root.path());
         let get = |content: &str| {
-            let built = cache.get("thing", "recipe", false, |_, file| Ok(fs::write(file, content)?)).unwrap();
+            let built = cache
+                .get("thing", "recipe", false, |_, file| {
+                    Ok(fs::write(file, content)?)
+                })
+                .unwrap();
             (fs::read_to_string(&built.path).unwrap(), built.path)
         };
         let (_, path) = get("first");
-        assert!(cache.get("thing", "recipe", true, |_, _| anyhow::bail!("no network")).is_err());
+        assert!(
+            cache
+                .get("thing", "recipe", true, |_, _| anyhow::bail!("no network"))
+                .is_err()
+        );
         assert_eq!(get("second").0, "first");
         fs::write(path, "fir").unwrap();
         assert_eq!(get("third").0, "third");

@@ -11,7 +11,16 @@ use fs_err as fs;
 
 use crate::{Built, tool};
 
-pub const SQUASH_OPTIONS: [&str; 8] = ["-quiet", "-no-progress", "-comp", "lz4", "-root-mode", "755", "-mem", "256M"];
+pub const SQUASH_OPTIONS: [&str; 8] = [
+    "-quiet",
+    "-no-progress",
+    "-comp",
+    "lz4",
+    "-root-mode",
+    "755",
+    "-mem",
+    "256M",
+];
 /// Named in full, since the defaults change between releases of `mke2fs`: `orphan_file` alone takes megabytes.
 const EXT4_FEATURES: &str = "none,64bit,dir_index,dir_nlink,ext_attr,extent,extra_isize,filetype,flex_bg,has_journal,\
     huge_file,large_file,metadata_csum,sparse_super,sparse_super2";
@@ -46,10 +55,15 @@ impl Disks {
     }
 
     /// Takes in the disk that `build` writes to the path that it is given. Returns its digest and size.
-    pub fn make(&self, build: impl FnOnce(&Path) -> anyhow::Result<()>) -> anyhow::Result<(String, u64)> {
+    pub fn make(
+        &self,
+        build: impl FnOnce(&Path) -> anyhow::Result<()>,
+    ) -> anyhow::Result<(String, u64)> {
         let staging = tempfile::tempdir_in(&self.0)?;
         let path = staging.path().join("disk");
-        let disk = flushing(&path, || build(&path).and_then(|()| Built::measure(path.clone())))?;
+        let disk = flushing(&path, || {
+            build(&path).and_then(|()| Built::measure(path.clone()))
+        })?;
         Ok((disk.digest.clone(), self.import(&disk)?))
     }
 
@@ -58,7 +72,10 @@ impl Disks {
         let mut removed = 0;
         for entry in fs::read_dir(&self.0)? {
             let entry = entry?;
-            if !digests.iter().any(|digest| entry.file_name() == digest.as_str()) {
+            if !digests
+                .iter()
+                .any(|digest| entry.file_name() == digest.as_str())
+            {
                 fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()))?;
                 removed += 1;
             }
@@ -83,7 +100,9 @@ fn flushing<T>(path: &Path, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow:
         let made = work();
         drop(working);
         // The kernel reports a failed write once, so a later sync would succeed.
-        flusher.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        flusher
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         made
     })
 }
@@ -95,7 +114,10 @@ pub fn link_or_copy(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 /// Makes a read-only disk of the tar stream that `produce` writes. Owners and modes are the tar's; nothing is unpacked.
-pub fn squash(disk: &Path, produce: impl FnOnce(io::PipeWriter) -> anyhow::Result<()>) -> anyhow::Result<()> {
+pub fn squash(
+    disk: &Path,
+    produce: impl FnOnce(io::PipeWriter) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     let (reader, writer) = io::pipe()?;
     let mut command = tool::command("sqfstar", disk.parent().context("a disk needs a folder")?)?;
     command.args(SQUASH_OPTIONS).arg(disk);
@@ -103,7 +125,9 @@ pub fn squash(disk: &Path, produce: impl FnOnce(io::PipeWriter) -> anyhow::Resul
     std::thread::scope(|scope| {
         let squashing = scope.spawn(|| tool::run(&mut command));
         let produced = produce(writer);
-        let squashed = squashing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let squashed = squashing
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         // Either one's failure breaks the pipe and so fails the other, and a stream cut short may still squash.
         match (produced, squashed) {
             (Err(first), Err(second)) => Err(first.context(second)),
@@ -120,7 +144,19 @@ pub fn blank_disk(path: &Path, bytes: u64) -> anyhow::Result<()> {
 
 fn mke2fs(path: &Path) -> anyhow::Result<Command> {
     let mut command = tool::command("mke2fs", path.parent().context("a disk needs a folder")?)?;
-    command.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0", "-O", EXT4_FEATURES, "-E"]);
+    command.args([
+        "-q",
+        "-F",
+        "-t",
+        "ext4",
+        "-b",
+        "4096",
+        "-m",
+        "0",
+        "-O",
+        EXT4_FEATURES,
+        "-E",
+    ]);
     command.arg("lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0,packed_meta_blocks=1,root_owner=0:0");
     // A journal comes to take all of its size on the host, and by default a large disk gets one of a gigabyte.
     if fs::metadata(path)?.len() >= LARGE_DISK {
@@ -142,7 +178,11 @@ mod tests {
         let disk = folder.path().join("disk");
         let config = folder.path().join("mke2fs.conf");
         // Every release knows this feature, which like `orphan_file` writes megabytes.
-        fs::write(&config, "[fs_types]\next4 = {\nfeatures = has_journal,extent,resize_inode,quota\n}\n").unwrap();
+        fs::write(
+            &config,
+            "[fs_types]\next4 = {\nfeatures = has_journal,extent,resize_inode,quota\n}\n",
+        )
+        .unwrap();
         fs::File::create(&disk).unwrap().set_len(256 << 30).unwrap();
         tool::run(mke2fs(&disk).unwrap().env("MKE2FS_CONFIG", config)).unwrap();
         assert!(fs::metadata(&disk).unwrap().blocks() * 512 < 1 << 20);

@@ -20,12 +20,16 @@ pub fn initramfs(init: &[u8], kernel: &Kernel) -> io::Result<Vec<u8>> {
     for folder in [MODULES, OPTIONAL] {
         entries.push((folder.to_owned(), 0o040_755, Vec::new()));
         for path in kernel.files(folder).unwrap_or_default() {
-            let name = format!("{folder}/{}", path.file_name().unwrap_or_default().display());
+            let name = format!(
+                "{folder}/{}",
+                path.file_name().unwrap_or_default().display()
+            );
             entries.push((name, 0o100_644, fs_err::read(path)?));
         }
     }
-    let entries =
-        entries.into_iter().map(|(name, mode, bytes)| (NewcBuilder::new(&name).mode(mode), Cursor::new(bytes)));
+    let entries = entries
+        .into_iter()
+        .map(|(name, mode, bytes)| (NewcBuilder::new(&name).mode(mode), Cursor::new(bytes)));
     cpio::write_cpio(entries, Vec::new())
 }
 
@@ -37,8 +41,14 @@ mod tests {
     fn init_needs_no_dynamic_loader() {
         const PT_LOAD: u8 = 1;
         const PT_INTERP: u8 = 3;
-        let field = |at: usize| usize::from(u16::from_le_bytes([GUEST_INIT[at], GUEST_INIT[at + 1]]));
-        let kinds: Vec<_> = (0..field(0x38)).map(|index| GUEST_INIT[field(0x20) + index * field(0x36)]).collect();
-        assert!(kinds.contains(&PT_LOAD) && !kinds.contains(&PT_INTERP), "{kinds:?}");
+        let field =
+            |at: usize| usize::from(u16::from_le_bytes([GUEST_INIT[at], GUEST_INIT[at + 1]]));
+        let kinds: Vec<_> = (0..field(0x38))
+            .map(|index| GUEST_INIT[field(0x20) + index * field(0x36)])
+            .collect();
+        assert!(
+            kinds.contains(&PT_LOAD) && !kinds.contains(&PT_INTERP),
+            "{kinds:?}"
+        );
     }
 }

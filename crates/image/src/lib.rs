@@ -22,7 +22,10 @@ pub const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 /// Tells mmdebstrap whose signatures to trust. Left to itself it asks `gpg`, which a server often lacks, and then
 /// trusts only the host's own distribution.
 pub fn keyring_options() -> [String; 2] {
-    [format!("--keyring={KEYRING}"), "--skip=check/signed-by".into()]
+    [
+        format!("--keyring={KEYRING}"),
+        "--skip=check/signed-by".into(),
+    ]
 }
 
 /// Told how far a slow job is, from 0 to 1, and what it is doing.

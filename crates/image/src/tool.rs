@@ -36,14 +36,21 @@ const PASSED_ON: [&str; 9] = [
 
 /// An ordinary user's `PATH` lacks the `sbin` folders.
 fn search_path() -> Vec<PathBuf> {
-    let own = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
-    let usable = own.into_iter().filter(|folder| folder.is_absolute() && folder.is_dir());
-    usable.chain(["/usr/sbin", "/usr/bin", "/sbin", "/bin"].map(PathBuf::from)).collect()
+    let own =
+        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
+    let usable = own
+        .into_iter()
+        .filter(|folder| folder.is_absolute() && folder.is_dir());
+    usable
+        .chain(["/usr/sbin", "/usr/bin", "/sbin", "/bin"].map(PathBuf::from))
+        .collect()
 }
 
 pub fn find(program: &str) -> anyhow::Result<PathBuf> {
-    let runs =
-        |path: &PathBuf| path.metadata().is_ok_and(|about| about.is_file() && about.permissions().mode() & 0o111 != 0);
+    let runs = |path: &PathBuf| {
+        path.metadata()
+            .is_ok_and(|about| about.is_file() && about.permissions().mode() & 0o111 != 0)
+    };
     search_path().iter().map(|folder| folder.join(program)).find(runs).with_context(|| {
         if program == "micromamba" {
             return "`micromamba` is not installed; https://mamba.readthedocs.io says how to put it on PATH".into();
@@ -54,12 +61,22 @@ pub fn find(program: &str) -> anyhow::Result<PathBuf> {
 }
 
 pub fn command(program: &str, scratch: &Path) -> anyhow::Result<Command> {
-    let passed_on =
-        |name: &OsStr| PASSED_ON.iter().any(|prefix| name.to_string_lossy().to_lowercase().starts_with(prefix));
+    let passed_on = |name: &OsStr| {
+        PASSED_ON
+            .iter()
+            .any(|prefix| name.to_string_lossy().to_lowercase().starts_with(prefix))
+    };
     let mut command = Command::new(find(program)?);
-    command.env_clear().envs(std::env::vars_os().filter(|(name, _)| passed_on(name)));
-    command.env("PATH", std::env::join_paths(search_path())?).env("LC_ALL", "C.UTF-8");
-    command.env("HOME", scratch).env("TMPDIR", scratch).current_dir(scratch);
+    command
+        .env_clear()
+        .envs(std::env::vars_os().filter(|(name, _)| passed_on(name)));
+    command
+        .env("PATH", std::env::join_paths(search_path())?)
+        .env("LC_ALL", "C.UTF-8");
+    command
+        .env("HOME", scratch)
+        .env("TMPDIR", scratch)
+        .current_dir(scratch);
     command.stdin(Stdio::null()).stdout(Stdio::null());
     Ok(command)
 }
@@ -80,11 +97,24 @@ pub fn run_watching_all(command: &mut Command, watch: impl FnMut(&str)) -> anyho
     follow(command.stdout(pipe.try_clone()?).stderr(pipe), said, watch)
 }
 
-fn follow(command: &mut Command, said: PipeReader, mut watch: impl FnMut(&str)) -> anyhow::Result<()> {
-    let name = Path::new(command.get_program()).file_name().unwrap_or_default().display().to_string();
-    let mut child = command.spawn().with_context(|| format!("cannot run `{name}`"))?;
+fn follow(
+    command: &mut Command,
+    said: PipeReader,
+    mut watch: impl FnMut(&str),
+) -> anyhow::Result<()> {
+    let name = Path::new(command.get_program())
+        .file_name()
+        .unwrap_or_default()
+        .display()
+        .to_string();
+    let mut child = command
+        .spawn()
+        .with_context(|| format!("cannot run `{name}`"))?;
     // The command holds our copies of the child's pipes, and whoever is at their far end waits for those to close.
-    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
     let mut tail = VecDeque::new();
     for line in BufReader::new(said).split(b'\n').map_while(Result::ok) {
         let line = String::from_utf8_lossy(&line).trim().to_owned();
@@ -94,7 +124,10 @@ fn follow(command: &mut Command, said: PipeReader, mut watch: impl FnMut(&str)) 
     }
     let status = child.wait()?;
     if !status.success() {
-        bail!("`{name}` failed ({status}):\n{}", Vec::from(tail).join("\n"));
+        bail!(
+            "`{name}` failed ({status}):\n{}",
+            Vec::from(tail).join("\n")
+        );
     }
     Ok(())
 }

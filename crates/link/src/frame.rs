@@ -58,12 +58,32 @@ impl Frame {
     pub fn encode(&self, out: &mut Vec<u8>) {
         match *self {
             Self::Ready => put(out, 1, &[], &[]),
-            Self::Hello { nonce, session, received, window } => put(out, 2, &[nonce, session, received, window], &[]),
-            Self::Welcome { nonce, version, resumed, received, window } => {
-                put(out, 3, &[nonce, version, resumed.into(), received, window], &[]);
+            Self::Hello {
+                nonce,
+                session,
+                received,
+                window,
+            } => put(out, 2, &[nonce, session, received, window], &[]),
+            Self::Welcome {
+                nonce,
+                version,
+                resumed,
+                received,
+                window,
+            } => {
+                put(
+                    out,
+                    3,
+                    &[nonce, version, resumed.into(), received, window],
+                    &[],
+                );
             }
             Self::Ack { received } => put(out, 4, &[received], &[]),
-            Self::Numbered { seq, stream, ref op } => match op {
+            Self::Numbered {
+                seq,
+                stream,
+                ref op,
+            } => match op {
                 Op::Open => put(out, 5, &[seq, stream], &[]),
                 Op::Data(data) => Self::encode_data(seq, stream, data, out),
                 Op::Credit(bytes) => put(out, 7, &[seq, stream, *bytes], &[]),
@@ -82,7 +102,12 @@ impl Frame {
         let mut field = || body.try_get_u64().ok();
         Some(match kind {
             1 => Self::Ready,
-            2 => Self::Hello { nonce: field()?, session: field()?, received: field()?, window: field().unwrap_or(0) },
+            2 => Self::Hello {
+                nonce: field()?,
+                session: field()?,
+                received: field()?,
+                window: field().unwrap_or(0),
+            },
             3 => Self::Welcome {
                 nonce: field()?,
                 version: field()?,
@@ -108,7 +133,8 @@ impl Frame {
 }
 
 fn put(out: &mut Vec<u8>, kind: u8, fields: &[u64], payload: &[u8]) {
-    let length = u16::try_from(1 + 8 * fields.len() + payload.len()).expect("payloads are cut to MAX_PAYLOAD");
+    let length = u16::try_from(1 + 8 * fields.len() + payload.len())
+        .expect("payloads are cut to MAX_PAYLOAD");
     out.reserve(usize::from(length) + payload.len() / 64 + 8);
     out.push(START);
     escape(out, &length.to_be_bytes());
@@ -184,7 +210,10 @@ impl Decoder {
     }
 
     fn wanted(&self) -> usize {
-        2 + self.partial.first_chunk().map_or(0, |length| usize::from(u16::from_be_bytes(*length)))
+        2 + self
+            .partial
+            .first_chunk()
+            .map_or(0, |length| usize::from(u16::from_be_bytes(*length)))
     }
 }
 
@@ -195,7 +224,10 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     fn awkward_bytes() -> impl Strategy<Value = Vec<u8>> {
-        prop::collection::vec(prop_oneof![Just(START), Just(ESCAPE), Just(0), any::<u8>()], 0..200)
+        prop::collection::vec(
+            prop_oneof![Just(START), Just(ESCAPE), Just(0), any::<u8>()],
+            0..200,
+        )
     }
 
     fn decode(wire: &[u8], read_size: usize) -> Vec<Result<Frame, Garbage>> {

@@ -32,11 +32,17 @@ pub const TOOLS_HOST: &str = "tools.dormouse.internal";
 pub const CALLER_VARIABLE: &str = "DORMOUSE_CALLER";
 pub const CALLER_HEADER: &str = "dormouse-caller";
 
-pub async fn send<T: Serialize>(stream: &mut (impl AsyncWrite + Unpin), message: &T) -> io::Result<()> {
+pub async fn send<T: Serialize>(
+    stream: &mut (impl AsyncWrite + Unpin),
+    message: &T,
+) -> io::Result<()> {
     let mut bytes = vec![0; 4];
     ciborium::into_writer(message, &mut bytes).map_err(io::Error::other)?;
     let length = bytes.len() - 4;
-    let header = u32::try_from(length).ok().filter(|_| length <= MAX_MESSAGE).ok_or_else(|| too_large(MAX_MESSAGE))?;
+    let header = u32::try_from(length)
+        .ok()
+        .filter(|_| length <= MAX_MESSAGE)
+        .ok_or_else(|| too_large(MAX_MESSAGE))?;
     bytes[..4].copy_from_slice(&header.to_be_bytes());
     stream.write_all(&bytes).await
 }
@@ -46,7 +52,10 @@ pub async fn receive<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin))
     receive_within(stream, MAX_MESSAGE).await
 }
 
-pub async fn receive_within<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<T> {
+pub async fn receive_within<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+    limit: usize,
+) -> io::Result<T> {
     let mut bytes = vec![0; length(stream.read_u32().await?, limit)?];
     stream.read_exact(&mut bytes).await?;
     decode(&bytes)
@@ -58,7 +67,9 @@ pub async fn receive_buffered<T: DeserializeOwned>(
     buffer: &mut Vec<u8>,
 ) -> io::Result<T> {
     loop {
-        let end = 4 + buffer.first_chunk().map_or(Ok(0), |header| length(u32::from_be_bytes(*header), MAX_MESSAGE))?;
+        let end = 4 + buffer.first_chunk().map_or(Ok(0), |header| {
+            length(u32::from_be_bytes(*header), MAX_MESSAGE)
+        })?;
         if buffer.len() >= end {
             return decode(&buffer.drain(..end).as_slice()[4..]);
         }
@@ -70,15 +81,22 @@ pub async fn receive_buffered<T: DeserializeOwned>(
 }
 
 fn length(claimed: u32, limit: usize) -> io::Result<usize> {
-    usize::try_from(claimed).ok().filter(|&length| length <= limit).ok_or_else(|| too_large(limit))
+    usize::try_from(claimed)
+        .ok()
+        .filter(|&length| length <= limit)
+        .ok_or_else(|| too_large(limit))
 }
 
 fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
-    ciborium::from_reader(bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error.to_string()))
+    ciborium::from_reader(bytes)
+        .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error.to_string()))
 }
 
 fn too_large(limit: usize) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidInput, format!("a message on the link may be {limit} bytes at most"))
+    io::Error::new(
+        io::ErrorKind::InvalidInput,
+        format!("a message on the link may be {limit} bytes at most"),
+    )
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -112,16 +130,26 @@ pub enum Request {
     StartSystemd { env: BTreeMap<String, String> },
     /// Replies with [`Process`], then [`Output`]s up to [`Output::End`]. The host sends `u64` acknowledgements.
     /// With no offset it starts at [`Process::written`].
-    Attach { process: Selector, offset: Option<u64> },
+    Attach {
+        process: Selector,
+        offset: Option<u64>,
+    },
     /// Lets the guest drop the output before `offset`. Replies `()`.
     Acknowledge { process: Selector, offset: u64 },
     /// The rest of the stream is input. With an `offset`, bytes that the process already has are skipped.
     /// Replies `()` once all are written.
-    Input { process: Selector, offset: Option<u64>, close: bool },
+    Input {
+        process: Selector,
+        offset: Option<u64>,
+        close: bool,
+    },
     /// Signals the process's group. Replies `()`.
     Signal { process: Selector, signal: i32 },
     /// Replies `()`.
-    Resize { process: Selector, size: TerminalSize },
+    Resize {
+        process: Selector,
+        size: TerminalSize,
+    },
     /// Replies with a `Vec` of [`Process`], those that have ended lately too.
     List,
     /// Replies with `ByteBuf`s, the last one empty.
@@ -131,7 +159,10 @@ pub enum Request {
     /// Replies with a [`Folder`].
     ReadFolder(Transfer),
     /// Each operation says what it replies with.
-    Files { user: String, operation: crate::files::Operation },
+    Files {
+        user: String,
+        operation: crate::files::Operation,
+    },
     /// Ends the workload, and replies as [`Request::Download`] does with an OCI layer of what it has changed. With
     /// `whole`, that has the template's files too.
     Export { whole: bool },
@@ -173,7 +204,10 @@ pub enum FailureKind {
 
 impl Failure {
     pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self {
+            kind,
+            message: message.into(),
+        }
     }
 
     /// `doing` completes "cannot …".
@@ -183,10 +217,14 @@ impl Failure {
             Io::NotFound => FailureKind::NotFound,
             Io::StorageFull | Io::QuotaExceeded => FailureKind::NoSpace,
             Io::OutOfMemory | Io::WouldBlock => FailureKind::Exhausted,
-            Io::IsADirectory | Io::NotADirectory | Io::InvalidInput | Io::InvalidFilename | Io::BrokenPipe => {
+            Io::IsADirectory
+            | Io::NotADirectory
+            | Io::InvalidInput
+            | Io::InvalidFilename
+            | Io::BrokenPipe => FailureKind::Invalid,
+            Io::PermissionDenied | Io::ReadOnlyFilesystem | Io::AlreadyExists => {
                 FailureKind::Invalid
             }
-            Io::PermissionDenied | Io::ReadOnlyFilesystem | Io::AlreadyExists => FailureKind::Invalid,
             _ => FailureKind::Other,
         };
         Self::new(kind, format!("cannot {doing}: {error}"))

@@ -50,7 +50,11 @@ pub struct StreamState {
 
 impl StreamState {
     fn wake(&mut self) {
-        self.reader.take().into_iter().chain(self.writer.take()).for_each(Waker::wake);
+        self.reader
+            .take()
+            .into_iter()
+            .chain(self.writer.take())
+            .for_each(Waker::wake);
     }
 }
 
@@ -144,19 +148,40 @@ impl Session {
 
     pub fn garbage(&self) -> Result<(), LinkError> {
         // A guest cannot see a cut, so for it garbage is just what comes before the next `Hello`.
-        if self.synced && self.role == Role::Host { Err(LinkError::Corrupt("bytes that are no frame")) } else { Ok(()) }
+        if self.synced && self.role == Role::Host {
+            Err(LinkError::Corrupt("bytes that are no frame"))
+        } else {
+            Ok(())
+        }
     }
 
     pub fn receive(&mut self, frame: Frame) -> Result<(), LinkError> {
         match (self.role, self.synced, frame) {
-            (Role::Guest, _, Frame::Hello { nonce, session, received, window }) => {
+            (
+                Role::Guest,
+                _,
+                Frame::Hello {
+                    nonce,
+                    session,
+                    received,
+                    window,
+                },
+            ) => {
                 self.widen(window);
                 self.hello(nonce, session, received);
             }
             (Role::Host, false, Frame::Ready) => self.greet(),
-            (Role::Host, false, Frame::Welcome { nonce, version, resumed, received, window })
-                if nonce == self.nonce =>
-            {
+            (
+                Role::Host,
+                false,
+                Frame::Welcome {
+                    nonce,
+                    version,
+                    resumed,
+                    received,
+                    window,
+                },
+            ) if nonce == self.nonce => {
                 self.widen(window);
                 if version != VERSION {
                     return Err(LinkError::Version(version));
@@ -181,17 +206,25 @@ impl Session {
             (_, true, _) => return Err(LinkError::Corrupt("a handshake in mid-session")),
         }
         if self.unacked.len() > MAX_UNACKED_FRAMES {
-            return Err(LinkError::Corrupt("a flood of frames with no acknowledgement"));
+            return Err(LinkError::Corrupt(
+                "a flood of frames with no acknowledgement",
+            ));
         }
         Ok(())
     }
 
     fn widen(&mut self, allowed: u64) {
-        self.wide = usize::try_from(allowed).unwrap_or(usize::MAX).clamp(WINDOW, WIDE_WINDOW);
+        self.wide = usize::try_from(allowed)
+            .unwrap_or(usize::MAX)
+            .clamp(WINDOW, WIDE_WINDOW);
     }
 
     pub fn window(&self, stream: u64) -> usize {
-        if self.is_ours(stream) == (self.role == Role::Host) { self.wide } else { WINDOW }
+        if self.is_ours(stream) == (self.role == Role::Host) {
+            self.wide
+        } else {
+            WINDOW
+        }
     }
 
     fn hello(&mut self, nonce: u64, session: u64, received: u64) {
@@ -224,7 +257,9 @@ impl Session {
 
     fn acknowledge(&mut self, received: u64, at_most: u64) -> Result<(), LinkError> {
         if !(self.acked..=at_most).contains(&received) {
-            return Err(LinkError::Corrupt("an acknowledgement of frames that were not sent"));
+            return Err(LinkError::Corrupt(
+                "an acknowledgement of frames that were not sent",
+            ));
         }
         let was_congested = self.congested();
         for _ in self.acked..received {
@@ -232,7 +267,10 @@ impl Session {
         }
         self.acked = received;
         if was_congested {
-            self.streams.values_mut().filter_map(|stream| stream.writer.take()).for_each(Waker::wake);
+            self.streams
+                .values_mut()
+                .filter_map(|stream| stream.writer.take())
+                .for_each(Waker::wake);
         }
         Ok(())
     }
@@ -254,7 +292,9 @@ impl Session {
         }
         let window = self.window(id);
         // Frames for a stream that we have closed were already on their way.
-        let Some(stream) = self.streams.get_mut(&id) else { return Ok(()) };
+        let Some(stream) = self.streams.get_mut(&id) else {
+            return Ok(());
+        };
         match op {
             Op::Data(data) => {
                 if stream.finished || stream.inbox.len() + stream.consumed + data.len() > window {
@@ -264,8 +304,11 @@ impl Session {
                 self.carried += data.len() as u64;
             }
             Op::Credit(bytes) => {
-                let left = usize::try_from(bytes).ok().and_then(|bytes| stream.in_flight.checked_sub(bytes));
-                stream.in_flight = left.ok_or(LinkError::Corrupt("credit for data that was not sent"))?;
+                let left = usize::try_from(bytes)
+                    .ok()
+                    .and_then(|bytes| stream.in_flight.checked_sub(bytes));
+                stream.in_flight =
+                    left.ok_or(LinkError::Corrupt("credit for data that was not sent"))?;
             }
             Op::Finish => stream.finished = true,
             Op::Close | Op::Open => stream.closed = true,
@@ -289,7 +332,9 @@ impl Session {
     }
 
     pub fn close(&mut self, id: u64) {
-        let Some(stream) = self.streams.remove(&id) else { return };
+        let Some(stream) = self.streams.remove(&id) else {
+            return;
+        };
         self.peer_streams -= usize::from(!self.is_ours(id));
         if !stream.closed {
             self.send(id, Op::Close);
@@ -333,7 +378,10 @@ impl Session {
         }
         let owed = self.received - self.reported;
         if owed >= ACK_EVERY || (owed > 0 && !out.is_empty()) {
-            Frame::Ack { received: self.received }.encode(out);
+            Frame::Ack {
+                received: self.received,
+            }
+            .encode(out);
             self.reported = self.received;
         }
     }
@@ -341,7 +389,9 @@ impl Session {
     /// Fails every stream and starts counting from nothing.
     pub fn reset(&mut self) {
         self.epoch += 1;
-        self.streams.drain().for_each(|(_, mut stream)| stream.wake());
+        self.streams
+            .drain()
+            .for_each(|(_, mut stream)| stream.wake());
         self.arrivals.clear();
         self.unacked.clear();
         (self.unacked_bytes, self.peer_streams) = (0, 0);
@@ -360,16 +410,31 @@ mod tests {
     fn synced_host() -> Session {
         let mut host = Session::new(Role::Host, 7);
         host.connect();
-        host.receive(Frame::Welcome { nonce: 8, version: VERSION, resumed: false, received: 0, window: u64::MAX })
-            .unwrap();
+        host.receive(Frame::Welcome {
+            nonce: 8,
+            version: VERSION,
+            resumed: false,
+            received: 0,
+            window: u64::MAX,
+        })
+        .unwrap();
         host
     }
 
     /// Feeds numbered frames to a host until it objects.
     fn objection(ops: impl IntoIterator<Item = (u64, Op)>) -> (String, Session) {
         let mut host = synced_host();
-        let mut frames = (0..).zip(ops).map(|(seq, (stream, op))| Frame::Numbered { seq, stream, op });
-        (frames.find_map(|frame| host.receive(frame).err()).expect("the host objects").to_string(), host)
+        let mut frames =
+            (0..)
+                .zip(ops)
+                .map(|(seq, (stream, op))| Frame::Numbered { seq, stream, op });
+        (
+            frames
+                .find_map(|frame| host.receive(frame).err())
+                .expect("the host objects")
+                .to_string(),
+            host,
+        )
     }
 
     #[test]
@@ -389,7 +454,11 @@ mod tests {
 
     #[test]
     fn a_guest_cannot_invent_credit_or_acknowledgements() {
-        assert!(objection([(0, Op::Open), (0, Op::Credit(u64::MAX))]).0.contains("credit"));
+        assert!(
+            objection([(0, Op::Open), (0, Op::Credit(u64::MAX))])
+                .0
+                .contains("credit")
+        );
         assert!(objection([(1, Op::Open)]).0.contains("taken"));
         assert!(synced_host().receive(Frame::Ack { received: 1 }).is_err());
     }
@@ -399,17 +468,37 @@ mod tests {
         let mut host = Session::new(Role::Host, 7);
         host.connect();
         // A welcome of four fields.
-        let wire = [&[0xC0, 0, 33, 3][..], &[8, VERSION, 0, 0].map(u64::to_be_bytes).concat()].concat();
-        host.receive(crate::frame::Decoder::default().next(&mut &wire[..]).unwrap().unwrap()).unwrap();
-        assert_eq!((host.synced, host.window(1), synced_host().window(1)), (true, WINDOW, WIDE_WINDOW));
+        let wire = [
+            &[0xC0, 0, 33, 3][..],
+            &[8, VERSION, 0, 0].map(u64::to_be_bytes).concat(),
+        ]
+        .concat();
+        host.receive(
+            crate::frame::Decoder::default()
+                .next(&mut &wire[..])
+                .unwrap()
+                .unwrap(),
+        )
+        .unwrap();
+        assert_eq!(
+            (host.synced, host.window(1), synced_host().window(1)),
+            (true, WINDOW, WIDE_WINDOW)
+        );
     }
 
     #[test]
     fn another_version_is_refused_by_number() {
         let mut host = Session::new(Role::Host, 7);
         host.connect();
-        let error =
-            host.receive(Frame::Welcome { nonce: 8, version: 99, resumed: false, received: 0, window: 0 }).unwrap_err();
+        let error = host
+            .receive(Frame::Welcome {
+                nonce: 8,
+                version: 99,
+                resumed: false,
+                received: 0,
+                window: 0,
+            })
+            .unwrap_err();
         assert!(matches!(error, LinkError::Version(99)));
     }
 }

@@ -20,22 +20,38 @@ pub struct Stream {
 }
 
 fn reset() -> io::Error {
-    io::Error::new(io::ErrorKind::ConnectionReset, "the other end of the link has gone")
+    io::Error::new(
+        io::ErrorKind::ConnectionReset,
+        "the other end of the link has gone",
+    )
 }
 
 impl Stream {
     pub(crate) fn new(link: Link, epoch: u64, id: u64) -> Self {
-        Self { link, epoch, id, finished: false }
+        Self {
+            link,
+            epoch,
+            id,
+            finished: false,
+        }
     }
 
     fn state<'a>(&self, session: &'a mut Session) -> io::Result<&'a mut StreamState> {
         let current = session.epoch == self.epoch;
-        session.streams.get_mut(&self.id).filter(|_| current).ok_or_else(reset)
+        session
+            .streams
+            .get_mut(&self.id)
+            .filter(|_| current)
+            .ok_or_else(reset)
     }
 }
 
 impl AsyncRead for Stream {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        out: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let mut session = self.link.session();
         let window = session.window(self.id);
         let stream = self.state(&mut session)?;
@@ -63,7 +79,11 @@ impl AsyncRead for Stream {
 }
 
 impl AsyncWrite for Stream {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
         let mut session = self.link.session();
         let (congested, window) = (session.congested(), session.window(self.id));
         let stream = self.state(&mut session)?;

@@ -52,7 +52,9 @@ async fn echo(host: &Link, data: &[u8]) -> Vec<u8> {
 }
 
 fn pattern(length: usize, step: usize) -> Vec<u8> {
-    (0..length).map(|n| (n * step + n / 251).to_le_bytes()[0]).collect()
+    (0..length)
+        .map(|n| (n * step + n / 251).to_le_bytes()[0])
+        .collect()
 }
 
 proptest! {
@@ -86,7 +88,11 @@ async fn a_stream_that_nobody_reads_blocks_only_itself() {
     tokio::spawn(async move { pump.run(wire).await });
     let mut unread = host.open();
     let flood = vec![0; 4 << 20];
-    assert!(tokio::time::timeout(Duration::from_secs(5), unread.write_all(&flood)).await.is_err());
+    assert!(
+        tokio::time::timeout(Duration::from_secs(5), unread.write_all(&flood))
+            .await
+            .is_err()
+    );
     assert_eq!(echo(&host, b"still here").await, b"still here");
 }
 

@@ -42,17 +42,27 @@ struct Granted {
 impl Memory {
     /// Putting an object can replace one, so a sandbox puts only here, apart from the server's own batches.
     pub fn added_observations(&self) -> String {
-        self.settings.storage.url(&format!("{}/added", self.observations_prefix()))
+        self.settings
+            .storage
+            .url(&format!("{}/added", self.observations_prefix()))
     }
 
     fn policy(&self, bucket: &Bucket) -> Value {
         let arn = |url: String| url.replacen("s3://", "arn:aws:s3:::", 1);
-        let (mirror, added) = (arn(self.settings.storage.url(&self.mirror_prefix())), arn(self.added_observations()));
+        let (mirror, added) = (
+            arn(self.settings.storage.url(&self.mirror_prefix())),
+            arn(self.added_observations()),
+        );
         let prefix = format!("{}/{}*", bucket.prefix, self.mirror_prefix());
         let listing = json!({"StringLike": {"s3:prefix": prefix.trim_start_matches('/')}});
-        let uploads =
-            ["PutObject", "AbortMultipartUpload", "CreateMultipartUpload", "UploadPart", "CompleteMultipartUpload"]
-                .map(|action| format!("s3:{action}"));
+        let uploads = [
+            "PutObject",
+            "AbortMultipartUpload",
+            "CreateMultipartUpload",
+            "UploadPart",
+            "CompleteMultipartUpload",
+        ]
+        .map(|action| format!("s3:{action}"));
         json!({"Version": "2012-10-17", "Statement": [
             // SeaweedFS takes a listing's prefix as its resource, and AWS as a condition.
             {"Effect": "Allow", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": [mirror, format!("{mirror}/*")]},
@@ -82,8 +92,16 @@ impl Memory {
             return Ok(had);
         }
         let storage = &self.settings.storage;
-        let (Some(bucket @ Bucket { key: Some((key_id, secret_key)), role: Some(role), .. }), Some(client)) =
-            (&storage.bucket, &storage.http)
+        let (
+            Some(
+                bucket @ Bucket {
+                    key: Some((key_id, secret_key)),
+                    role: Some(role),
+                    ..
+                },
+            ),
+            Some(client),
+        ) = (&storage.bucket, &storage.http)
         else {
             return Err(Error::Invalid(
                 "credentials need an S3 `storage.url`, with its key and `storage.role_arn`".into(),
@@ -98,7 +116,9 @@ impl Memory {
                 ("RoleSessionName", &self.id),
                 ("Policy", &self.policy(bucket).to_string()),
             ];
-            let form = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
+            let form = url::form_urlencoded::Serializer::new(String::new())
+                .extend_pairs(fields)
+                .finish();
             let endpoint = bucket
                 .sts_endpoint
                 .clone()
@@ -107,12 +127,29 @@ impl Memory {
             let mut request = http::Request::post(&endpoint)
                 .header("content-type", "application/x-www-form-urlencoded")
                 .body(form.clone().into())?;
-            let key = AwsCredential { key_id: key_id.clone(), secret_key: secret_key.clone(), token: None };
+            let key = AwsCredential {
+                key_id: key_id.clone(),
+                secret_key: secret_key.clone(),
+                token: None,
+            };
             AwsAuthorizer::new(&key, "sts", &bucket.region).try_authorize(&mut request, None)?;
-            let answer = client.post(endpoint).headers(request.headers().clone()).body(form).send().await?;
+            let answer = client
+                .post(endpoint)
+                .headers(request.headers().clone())
+                .body(form)
+                .send()
+                .await?;
             let (status, said) = (answer.status(), answer.text().await?);
-            let why = said.split("<Message>").nth(1).and_then(|rest| rest.split('<').next()).unwrap_or_default();
-            anyhow::ensure!(status.is_success(), "it answered {status}: {}", text::shown(why));
+            let why = said
+                .split("<Message>")
+                .nth(1)
+                .and_then(|rest| rest.split('<').next())
+                .unwrap_or_default();
+            anyhow::ensure!(
+                status.is_success(),
+                "it answered {status}: {}",
+                text::shown(why)
+            );
             Ok(quick_xml::de::from_str::<Answer>(&said)
                 .ok()
                 .context("its answer has no credentials")?
@@ -121,10 +158,17 @@ impl Memory {
         };
         let granted = self.note(
             "credentials",
-            ask.await.map_err(|error: anyhow::Error| Error::Outside(format!("STS failed: {error:#}"))),
+            ask.await
+                .map_err(|error: anyhow::Error| Error::Outside(format!("STS failed: {error:#}"))),
         )?;
         let mut upkeep = self.upkeep();
-        upkeep.issued.splice(..0, [granted.secret_access_key.clone(), granted.session_token.clone()]);
+        upkeep.issued.splice(
+            ..0,
+            [
+                granted.secret_access_key.clone(),
+                granted.session_token.clone(),
+            ],
+        );
         upkeep.issued.truncate(32);
         Ok(upkeep.credentials.insert(granted).clone())
     }

@@ -15,7 +15,14 @@ pub const MARK: &str = "[forgotten]";
 /// These stay even between two words of a match, so that lines, tables, links and JSON keep their form.
 const STRUCTURE: [char; 11] = ['"', '`', '*', '|', '[', ']', '{', '}', '<', '>', '\\'];
 /// The starts of binary formats that need not have a zero byte.
-const SIGNATURES: [&[u8]; 6] = [b"%PDF-", b"%!PS", b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"PK\x03\x04"];
+const SIGNATURES: [&[u8]; 6] = [
+    b"%PDF-",
+    b"%!PS",
+    b"\xff\xd8\xff",
+    b"\x89PNG",
+    b"GIF8",
+    b"PK\x03\x04",
+];
 /// The folders of the layout, which the server and agents find by name.
 const LAYOUT: &str = "entities people projects knowledge facts procedures preferences assistant decisions workstreams \
     active completed someday comms chat email meetings timeline raw hourly daily weekly monthly";
@@ -23,7 +30,10 @@ const LAYOUT: &str = "entities people projects knowledge facts procedures prefer
 const LONGEST_LINK: usize = 400;
 
 pub fn is_binary(content: &[u8]) -> bool {
-    memchr::memchr(0, content).is_some() || SIGNATURES.iter().any(|signature| content.starts_with(signature))
+    memchr::memchr(0, content).is_some()
+        || SIGNATURES
+            .iter()
+            .any(|signature| content.starts_with(signature))
 }
 
 /// The bytes as a text of the same length, so that a place in one is a place in the other.
@@ -82,12 +92,14 @@ fn mentions(text: &str, path: &str) -> Vec<Range<usize>> {
     for (start, _) in text.match_indices(path) {
         let before = &text[..start];
         let after = &text[start + path.len()..];
-        let is_within_another = before.ends_with(|letter: char| is_in_name(letter) || matches!(letter, '.' | '/'));
+        let is_within_another =
+            before.ends_with(|letter: char| is_in_name(letter) || matches!(letter, '.' | '/'));
         if is_within_another && !before.ends_with("/memory/") && !before.ends_with("\\n") {
             continue;
         }
         if after.starts_with('/') {
-            let rest = after.find(|letter: char| letter.is_whitespace() || STRUCTURE.contains(&letter));
+            let rest =
+                after.find(|letter: char| letter.is_whitespace() || STRUCTURE.contains(&letter));
             places.push(start..start + path.len() + rest.unwrap_or(after.len()));
         } else if path.contains(['.', '/']) && !after.starts_with(is_in_name) {
             // A name with neither a dot nor a slash may be an ordinary word.
@@ -111,7 +123,12 @@ impl Eraser {
         for text in texts {
             matcher.add(text);
         }
-        Self { matcher, texts: texts.to_vec(), paths: Vec::new(), salt: dormouse_store::random() }
+        Self {
+            matcher,
+            texts: texts.to_vec(),
+            paths: Vec::new(),
+            salt: dormouse_store::random(),
+        }
     }
 
     /// It then also erases the mentions of these paths.
@@ -126,7 +143,9 @@ impl Eraser {
 
     pub(crate) fn mentions_a_path(&self, text: &[u8]) -> bool {
         let text = readable(text);
-        self.paths.iter().any(|path| !mentions(&text, path).is_empty())
+        self.paths
+            .iter()
+            .any(|path| !mentions(&text, path).is_empty())
     }
 
     fn find(&self, text: &str) -> Vec<Range<usize>> {
@@ -181,7 +200,10 @@ impl Eraser {
         if places.is_empty() {
             return Found::default();
         }
-        let mut to_replace = places.iter().flat_map(|place| parts(&text, place)).peekable();
+        let mut to_replace = places
+            .iter()
+            .flat_map(|place| parts(&text, place))
+            .peekable();
         let mut done = 0;
         let mut end = 0;
         for piece in pieces {
@@ -249,25 +271,42 @@ impl Eraser {
     pub fn file(&self, path: &str, content: &mut Vec<u8>) -> Found {
         if is_binary(content) || (str::from_utf8(content).is_err() && !index::is_text(path)) {
             let lower = content.to_ascii_lowercase();
-            let holds = |text: &String| memchr::memmem::find(&lower, text.to_ascii_lowercase().as_bytes()).is_some();
-            return Found { is_left_in_binary: self.texts.iter().any(holds), ..Found::default() };
+            let holds = |text: &String| {
+                memchr::memmem::find(&lower, text.to_ascii_lowercase().as_bytes()).is_some()
+            };
+            return Found {
+                is_left_in_binary: self.texts.iter().any(holds),
+                ..Found::default()
+            };
         }
         let body = note::split(&readable(content)).1;
         let found = self.replace(content, |before| before.len() < body || is_in_link(before));
-        Found { other_forms: self.matcher.other_forms(&readable(content)), ..found }
+        Found {
+            other_forms: self.matcher.other_forms(&readable(content)),
+            ..found
+        }
     }
 
     /// Erases in each part of a path, but not in the folders of the layout, nor in the file's ending.
     pub(crate) fn path(&self, path: &mut Vec<u8>) -> Found {
         let mut found = Found::default();
-        let mut names: Vec<Vec<u8>> = path.split(|&byte| byte == b'/').map(<[u8]>::to_vec).collect();
+        let mut names: Vec<Vec<u8>> = path
+            .split(|&byte| byte == b'/')
+            .map(<[u8]>::to_vec)
+            .collect();
         let mut file = names.pop().unwrap_or_default();
         for folder in &mut names {
-            if !LAYOUT.split(' ').any(|ours| ours.as_bytes() == folder.as_slice()) {
+            if !LAYOUT
+                .split(' ')
+                .any(|ours| ours.as_bytes() == folder.as_slice())
+            {
                 found += self.name(folder);
             }
         }
-        let dot = file.iter().rposition(|&byte| byte == b'.').filter(|&dot| dot > 0 && file.len() - dot <= 7);
+        let dot = file
+            .iter()
+            .rposition(|&byte| byte == b'.')
+            .filter(|&dot| dot > 0 && file.len() - dot <= 7);
         let mut whole = file.clone();
         let ending = file.split_off(dot.unwrap_or(file.len()));
         let in_stem = self.name(&mut file);
@@ -310,22 +349,38 @@ mod tests {
 
     #[test]
     fn a_binary_file_is_left_as_it_is() {
-        let files: [&[u8]; 4] = [b"\xff\xd8\xff\xe0 Tom ", b"%PDF-1.4 (Tom)", b"a\0 Tom", b"\x80 Tom \xfe"];
+        let files: [&[u8]; 4] = [
+            b"\xff\xd8\xff\xe0 Tom ",
+            b"%PDF-1.4 (Tom)",
+            b"a\0 Tom",
+            b"\x80 Tom \xfe",
+        ];
         for original in files {
             let mut content = original.to_vec();
-            assert!(eraser("Tom").file("file.bin", &mut content).is_left_in_binary);
+            assert!(
+                eraser("Tom")
+                    .file("file.bin", &mut content)
+                    .is_left_in_binary
+            );
             assert_eq!(content, original);
         }
     }
 
     #[test]
     fn a_note_in_an_old_encoding_keeps_its_other_bytes() {
-        assert_eq!(in_file(&eraser("Tom"), "old.md", b"caf\xe9 with Tom"), b"caf\xe9 with [forgotten]");
+        assert_eq!(
+            in_file(&eraser("Tom"), "old.md", b"caf\xe9 with Tom"),
+            b"caf\xe9 with [forgotten]"
+        );
     }
 
     #[test]
     fn a_wrapped_text_leaves_the_lines_as_they_were() {
-        let kept = in_file(&eraser("12 Baker Street"), "a.md", b"> At 12 Baker\n> Street, today\n");
+        let kept = in_file(
+            &eraser("12 Baker Street"),
+            "a.md",
+            b"> At 12 Baker\n> Street, today\n",
+        );
         assert_eq!(kept, b"> At [forgotten]\n> [forgotten], today\n");
     }
 
@@ -333,15 +388,25 @@ mod tests {
     fn links_and_ids_follow_a_renamed_note() {
         let eraser = eraser("Tom");
         let path = in_path(&eraser, "entities/people/tom.md");
-        let name = path.strip_prefix("entities/people/").unwrap().strip_suffix(".md").unwrap();
+        let name = path
+            .strip_prefix("entities/people/")
+            .unwrap()
+            .strip_suffix(".md")
+            .unwrap();
         let kept = in_file(&eraser, "a.md", b"---\nid: tom\n---\n[[tom]] is Tom");
-        assert_eq!(String::from_utf8(kept).unwrap(), format!("---\nid: {name}\n---\n[[{name}]] is [forgotten]"));
+        assert_eq!(
+            String::from_utf8(kept).unwrap(),
+            format!("---\nid: {name}\n---\n[[{name}]] is [forgotten]")
+        );
     }
 
     #[test]
     fn the_layout_and_endings_keep_their_names() {
         for text in ["Tim", "timeline", "raw", "jpg"] {
-            assert_eq!(in_path(&eraser(text), "timeline/raw/a.jpg"), "timeline/raw/a.jpg");
+            assert_eq!(
+                in_path(&eraser(text), "timeline/raw/a.jpg"),
+                "timeline/raw/a.jpg"
+            );
         }
     }
 
@@ -350,14 +415,22 @@ mod tests {
         let mut call = json!({"arguments": r#"{"card": 48151623, "to": "\u0054om"}"#});
         let found = Eraser::new(&["48151623".into(), "Tom".into()]).json(&mut call);
         let arguments: Value = serde_json::from_str(call["arguments"].as_str().unwrap()).unwrap();
-        assert_eq!((found.places, arguments), (2, json!({"card": MARK, "to": MARK})));
+        assert_eq!(
+            (found.places, arguments),
+            (2, json!({"card": MARK, "to": MARK}))
+        );
     }
 
     #[test]
     fn a_path_is_not_taken_for_a_word_or_another_path() {
         let mut text = "A diary: diary/one.md, /memory/a.md, data.md, other/a.md".to_owned();
-        Eraser::new(&[]).with_paths(vec!["diary".into(), "a.md".into()]).text(&mut text);
-        assert_eq!(text, "A diary: [forgotten] /memory/[forgotten], data.md, other/a.md");
+        Eraser::new(&[])
+            .with_paths(vec!["diary".into(), "a.md".into()])
+            .text(&mut text);
+        assert_eq!(
+            text,
+            "A diary: [forgotten] /memory/[forgotten], data.md, other/a.md"
+        );
     }
 
     proptest! {

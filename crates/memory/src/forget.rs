@@ -32,11 +32,15 @@ impl Forget {
     /// Refuses a request that is malformed.
     fn check(&self) -> Result<()> {
         if !(1..=100).contains(&(self.paths.len() + self.texts.len())) {
-            return Err(Error::Invalid("name from 1 to 100 paths and texts to forget".into()));
+            return Err(Error::Invalid(
+                "name from 1 to 100 paths and texts to forget".into(),
+            ));
         }
         for wanted in &self.texts {
             if !(3..=4096).contains(&wanted.trim().len()) || text::words(wanted).is_empty() {
-                return Err(Error::Invalid("a text to forget is from 3 to 4096 bytes, and has a word in it".into()));
+                return Err(Error::Invalid(
+                    "a text to forget is from 3 to 4096 bytes, and has a word in it".into(),
+                ));
             }
         }
         Ok(())
@@ -71,14 +75,18 @@ pub(crate) struct Plan {
 }
 
 fn is_within(path: &[u8], paths: &[String]) -> bool {
-    paths
-        .iter()
-        .any(|top| path.strip_prefix(top.as_bytes()).is_some_and(|rest| rest.is_empty() || rest.starts_with(b"/")))
+    paths.iter().any(|top| {
+        path.strip_prefix(top.as_bytes())
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with(b"/"))
+    })
 }
 
 fn is_among(unsaved: &[Unsaved], path: &str) -> bool {
     let paths = [path.to_owned()];
-    unsaved.iter().flat_map(|work| &work.files).any(|file| is_within(file.path.as_bytes(), &paths))
+    unsaved
+        .iter()
+        .flat_map(|work| &work.files)
+        .any(|file| is_within(file.path.as_bytes(), &paths))
 }
 
 impl Plan {
@@ -117,7 +125,10 @@ impl Memory {
     }
 
     fn store_intent(&self, intent: &Intent) -> Result<()> {
-        Ok(dormouse_store::write_private(&self.intent_file(), &serde_json::to_vec(intent)?)?)
+        Ok(dormouse_store::write_private(
+            &self.intent_file(),
+            &serde_json::to_vec(intent)?,
+        )?)
     }
 
     /// Tidies a request, and refuses one that is malformed or names a path that never was.
@@ -129,12 +140,25 @@ impl Memory {
         let unsaved = self.unsaved()?;
         for path in &mut what.paths {
             *path = path.trim_end_matches('/').into();
-            if !is_among(&unsaved, path) && self.log(Some(path.as_str()), 0, 1, false).await?.is_empty() {
-                return Err(Error::Missing(format!("the memory has never had `{}`", text::shown(&*path))));
+            if !is_among(&unsaved, path)
+                && self.log(Some(path.as_str()), 0, 1, false).await?.is_empty()
+            {
+                return Err(Error::Missing(format!(
+                    "the memory has never had `{}`",
+                    text::shown(&*path)
+                )));
             }
         }
-        let earlier = self.earlier_versions(&what.paths).await?.into_iter().collect();
-        Ok(Intent { what, earlier, is_gone_here: false })
+        let earlier = self
+            .earlier_versions(&what.paths)
+            .await?
+            .into_iter()
+            .collect();
+        Ok(Intent {
+            what,
+            earlier,
+            is_gone_here: false,
+        })
     }
 
     /// An eraser for what is stored outside the memory, such as the logs of chats. Besides the texts, it erases the
@@ -145,11 +169,22 @@ impl Memory {
         if intent.what.paths.is_empty() {
             return Ok(eraser);
         }
-        let mut arguments = vec!["log", "--patch", "--unified=0", "--no-renames", "--format=", MAIN, "--"];
+        let mut arguments = vec![
+            "log",
+            "--patch",
+            "--unified=0",
+            "--no-renames",
+            "--format=",
+            MAIN,
+            "--",
+        ];
         arguments.extend(intent.what.paths.iter().map(String::as_str));
         let patches = self.repository.git(&arguments).up_to(MAX_QUOTED).await?;
         let patches = String::from_utf8_lossy(&patches.output);
-        let added = patches.lines().filter(|line| !line.starts_with("+++ ")).filter_map(|line| line.strip_prefix('+'));
+        let added = patches
+            .lines()
+            .filter(|line| !line.starts_with("+++ "))
+            .filter_map(|line| line.strip_prefix('+'));
         for line in added.map(str::trim).collect::<BTreeSet<_>>() {
             if line.len() >= QUOTE_BYTES && text::word_places(line).count() >= QUOTE_WORDS {
                 eraser.add_quote(line);
@@ -169,9 +204,9 @@ impl Memory {
         match self.erase_in_sent(&plan, Pass::Look).await {
             Ok(sent) => survey.merge(sent),
             Err(Error::Outside(why)) => {
-                survey
-                    .beyond_reach
-                    .insert(format!("the mirror and the observations, until the storage answers: {why}"));
+                survey.beyond_reach.insert(format!(
+                    "the mirror and the observations, until the storage answers: {why}"
+                ));
             }
             Err(error) => return Err(error),
         }
@@ -204,15 +239,30 @@ impl Memory {
         }
         let listed = self
             .repository
-            .git(&["log", "--raw", "-z", "-M", "--no-abbrev", "--date-order", "--format=", &self.head()])
+            .git(&[
+                "log",
+                "--raw",
+                "-z",
+                "-M",
+                "--no-abbrev",
+                "--date-order",
+                "--format=",
+                &self.head(),
+            ])
             .text()
             .await?;
-        let (mut fields, mut followed, mut found) = (listed.split('\0'), BTreeSet::new(), Vec::new());
-        while let Some([_, _, old, new, how]) =
-            fields.next().and_then(|about| <[_; 5]>::try_from(about.split(' ').collect::<Vec<_>>()).ok())
+        let (mut fields, mut followed, mut found) =
+            (listed.split('\0'), BTreeSet::new(), Vec::new());
+        while let Some([_, _, old, new, how]) = fields
+            .next()
+            .and_then(|about| <[_; 5]>::try_from(about.split(' ').collect::<Vec<_>>()).ok())
         {
             let from = fields.next().unwrap_or_default();
-            let to = if how.starts_with('R') { fields.next().unwrap_or_default() } else { from };
+            let to = if how.starts_with('R') {
+                fields.next().unwrap_or_default()
+            } else {
+                from
+            };
             let is_followed = how != "D" && followed.remove(to);
             found.extend(is_followed.then(|| (to.into(), new.into())));
             if how != "A" && (is_followed || (from != to && is_within(to.as_bytes(), paths))) {
@@ -225,7 +275,9 @@ impl Memory {
 
     /// Does the part that is on this server, if there is any to do.
     pub(crate) async fn forget_here(&self) -> Result<Option<Arc<Plan>>> {
-        let Some(intent) = self.intent()? else { return Ok(None) };
+        let Some(intent) = self.intent()? else {
+            return Ok(None);
+        };
         let plan = Plan::new(&intent);
         if !intent.is_gone_here {
             let _deriving = self.deriving.lock().await;
@@ -233,7 +285,10 @@ impl Memory {
             self.drop_index().await?;
             self.erase_in_unsaved(&plan, Pass::Change).await?;
             self.erase_in_unsent(&plan, Pass::Change).await?;
-            self.store_intent(&Intent { is_gone_here: true, ..intent })?;
+            self.store_intent(&Intent {
+                is_gone_here: true,
+                ..intent
+            })?;
         }
         Ok(Some(plan))
     }

@@ -41,22 +41,47 @@ pub struct Ran {
 
 pub fn git(repository: &Path, arguments: &[&str]) -> Git {
     let mut command = Command::new("git");
-    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).env("GIT_DIR", repository);
+    command
+        .env_clear()
+        .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
+        .env("GIT_DIR", repository);
     command.envs(
-        ["GIT_CONFIG_NOSYSTEM", "GIT_ATTR_NOSYSTEM", "GIT_LITERAL_PATHSPECS", "GIT_NO_REPLACE_OBJECTS"]
-            .map(|name| (name, "1")),
+        [
+            "GIT_CONFIG_NOSYSTEM",
+            "GIT_ATTR_NOSYSTEM",
+            "GIT_LITERAL_PATHSPECS",
+            "GIT_NO_REPLACE_OBJECTS",
+        ]
+        .map(|name| (name, "1")),
     );
-    command.envs([("GIT_CONFIG_GLOBAL", "/dev/null"), ("GIT_ALLOC_LIMIT", "256m")]);
+    command.envs([
+        ("GIT_CONFIG_GLOBAL", "/dev/null"),
+        ("GIT_ALLOC_LIMIT", "256m"),
+    ]);
     for role in ["AUTHOR", "COMMITTER"] {
-        command.env(format!("GIT_{role}_NAME"), "dormouse").env(format!("GIT_{role}_EMAIL"), "dormouse@server.invalid");
+        command
+            .env(format!("GIT_{role}_NAME"), "dormouse")
+            .env(format!("GIT_{role}_EMAIL"), "dormouse@server.invalid");
     }
-    command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting])).args(arguments);
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
-    Git { command, input: None }
+    command
+        .args(SETTINGS.iter().flat_map(|setting| ["-c", setting]))
+        .args(arguments);
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true);
+    Git {
+        command,
+        input: None,
+    }
 }
 
 pub fn is_commit_id(text: &str) -> bool {
-    text.len() == 40 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    text.len() == 40
+        && text
+            .bytes()
+            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 async fn read(from: Option<impl AsyncRead + Unpin>, most: u64) -> std::io::Result<Vec<u8>> {
@@ -70,7 +95,10 @@ async fn read(from: Option<impl AsyncRead + Unpin>, most: u64) -> std::io::Resul
 impl Git {
     pub fn input(mut self, bytes: impl Into<Vec<u8>>) -> Self {
         self.command.stdin(Stdio::piped());
-        Self { input: Some(bytes.into()), ..self }
+        Self {
+            input: Some(bytes.into()),
+            ..self
+        }
     }
 
     /// From where the file stands.
@@ -91,9 +119,15 @@ impl Git {
 
     /// Its input is written meanwhile.
     pub fn spawn(mut self) -> Result<Child> {
-        let mut child = self.command.spawn().context("cannot run git, which memory needs; install it")?;
+        let mut child = self
+            .command
+            .spawn()
+            .context("cannot run git, which memory needs; install it")?;
         // Git builds a whole diff before it prints any, and a few small trees can stand for billions of files.
-        let limit = Rlimit { current: Some(MAX_RAM), maximum: Some(MAX_RAM) };
+        let limit = Rlimit {
+            current: Some(MAX_RAM),
+            maximum: Some(MAX_RAM),
+        };
         if let Some(pid) = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())) {
             let _ = prlimit(Some(pid), Resource::Data, limit); // It may have ended, or have a lower one.
         }
@@ -109,34 +143,55 @@ impl Git {
         let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
         let run = async {
             let (output, complaint) = tokio::try_join!(read(stdout, most), read(stderr, 1 << 20))?;
-            let complaint = text::clip(String::from_utf8_lossy(&complaint).trim(), 500).replace('\n', "; ");
-            Ok(Ran { code: child.wait().await?.code(), is_cut: output.len() as u64 == most, output, complaint })
+            let complaint =
+                text::clip(String::from_utf8_lossy(&complaint).trim(), 500).replace('\n', "; ");
+            Ok(Ran {
+                code: child.wait().await?.code(),
+                is_cut: output.len() as u64 == most,
+                output,
+                complaint,
+            })
         };
-        tokio::time::timeout(PATIENCE, run).await.map_err(|_| anyhow!("git took over {} s", PATIENCE.as_secs()))?
+        tokio::time::timeout(PATIENCE, run)
+            .await
+            .map_err(|_| anyhow!("git took over {} s", PATIENCE.as_secs()))?
     }
 
     pub async fn status(self) -> Result<Ran> {
         match self.up_to(MAX_OUTPUT).await? {
-            Ran { is_cut: true, .. } => Err(Error::TooLarge(format!("it takes over {} MiB to list", MAX_OUTPUT >> 20))),
+            Ran { is_cut: true, .. } => Err(Error::TooLarge(format!(
+                "it takes over {} MiB to list",
+                MAX_OUTPUT >> 20
+            ))),
             ran => Ok(ran),
         }
     }
 
     pub async fn bytes(self) -> Result<Vec<u8>> {
         match self.status().await? {
-            Ran { code: Some(0), output, .. } => Ok(output),
+            Ran {
+                code: Some(0),
+                output,
+                ..
+            } => Ok(output),
             Ran { complaint, .. } => Err(anyhow!("git failed: {complaint}").into()),
         }
     }
 
     pub async fn text(self) -> Result<String> {
-        Ok(String::from_utf8_lossy(&self.bytes().await?).trim_end().into())
+        Ok(String::from_utf8_lossy(&self.bytes().await?)
+            .trim_end()
+            .into())
     }
 
     /// `None` if it says no, with status 1.
     pub async fn maybe(self) -> Result<Option<String>> {
         match self.status().await? {
-            Ran { code: Some(0), output, .. } => Ok(Some(String::from_utf8_lossy(&output).trim_end().into())),
+            Ran {
+                code: Some(0),
+                output,
+                ..
+            } => Ok(Some(String::from_utf8_lossy(&output).trim_end().into())),
             Ran { code: Some(1), .. } => Ok(None),
             Ran { complaint, .. } => Err(anyhow!("git failed: {complaint}").into()),
         }

@@ -28,7 +28,11 @@ impl Memories {
         for memory in self.all() {
             let is_erased = memory.storing.clone().lock_owned().await;
             let writer = memory.repository.writing.clone().lock_owned().await;
-            held.push(HeldMemory { memory, is_erased, _writer: writer });
+            held.push(HeldMemory {
+                memory,
+                is_erased,
+                _writer: writer,
+            });
         }
         Held(held)
     }
@@ -53,7 +57,10 @@ fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
     fs::create_dir_all(to)?;
     for entry in fs::read_dir(from)?.flatten() {
         let name = entry.file_name();
-        if LEFT_OUT.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes())) {
+        if LEFT_OUT
+            .iter()
+            .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+        {
             continue;
         }
         if entry.file_type()?.is_dir() {

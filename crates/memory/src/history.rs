@@ -27,9 +27,20 @@ pub struct FileChange {
 
 impl Memory {
     /// Newest first, without merges. With `is_brief`, without the server's own.
-    pub async fn log(&self, path: Option<&str>, skip: u32, limit: u32, is_brief: bool) -> Result<Vec<Commit>> {
-        path.iter().try_for_each(|path| check_path(path.as_bytes()))?;
-        let (skip, limit, head) = (format!("--skip={skip}"), format!("--max-count={}", limit.min(1000)), self.head());
+    pub async fn log(
+        &self,
+        path: Option<&str>,
+        skip: u32,
+        limit: u32,
+        is_brief: bool,
+    ) -> Result<Vec<Commit>> {
+        path.iter()
+            .try_for_each(|path| check_path(path.as_bytes()))?;
+        let (skip, limit, head) = (
+            format!("--skip={skip}"),
+            format!("--max-count={}", limit.min(1000)),
+            self.head(),
+        );
         let mut words = vec![
             "log",
             "--no-merges",
@@ -43,13 +54,26 @@ impl Memory {
             &limit,
         ];
         words.extend(
-            is_brief.then_some(["--perl-regexp", "--author=^(?!dormouse <dormouse@server)"]).into_iter().flatten(),
+            is_brief
+                .then_some(["--perl-regexp", "--author=^(?!dormouse <dormouse@server)"])
+                .into_iter()
+                .flatten(),
         );
         words.extend([&*head, "--"].into_iter().chain(path));
         let listed = self.repository.git(&words).text().await?;
         let (mut fields, mut commits) = (listed.split('\0').skip(1), Vec::new());
-        while let [Some(id), Some(author), Some(address), Some(time), Some(subject)] = [(); 5].map(|()| fields.next()) {
-            let paths: Vec<_> = fields.by_ref().take_while(|path| !path.is_empty()).collect();
+        while let [
+            Some(id),
+            Some(author),
+            Some(address),
+            Some(time),
+            Some(subject),
+        ] = [(); 5].map(|()| fields.next())
+        {
+            let paths: Vec<_> = fields
+                .by_ref()
+                .take_while(|path| !path.is_empty())
+                .collect();
             commits.push(Commit {
                 id: id.into(),
                 author: text::shown(author),
@@ -57,9 +81,17 @@ impl Memory {
                     .into_iter()
                     .find(|kind| address.ends_with(&format!("@{kind}.invalid")))
                     .unwrap_or("person"),
-                time: time.parse::<i64>().unwrap_or_default().clamp(0, 200_000_000_000) * 1000,
+                time: time
+                    .parse::<i64>()
+                    .unwrap_or_default()
+                    .clamp(0, 200_000_000_000)
+                    * 1000,
                 subject: text::shown(subject),
-                paths: paths.iter().take(MAX_SHOWN).map(|path| path.trim_start_matches('\n').into()).collect(),
+                paths: paths
+                    .iter()
+                    .take(MAX_SHOWN)
+                    .map(|path| path.trim_start_matches('\n').into())
+                    .collect(),
             });
         }
         Ok(commits)
@@ -67,21 +99,39 @@ impl Memory {
 
     /// From all of its id, or the start.
     async fn find_commit(&self, given: &str) -> Result<String> {
-        let is_hex = (4..=40).contains(&given.len()) && given.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let is_hex =
+            (4..=40).contains(&given.len()) && given.bytes().all(|byte| byte.is_ascii_hexdigit());
         let name = format!("{}^{{commit}}", if is_hex { given } else { "none" });
-        let found = self.repository.git(&["rev-parse", "-q", "--verify", &name]).text().await.unwrap_or_default();
+        let found = self
+            .repository
+            .git(&["rev-parse", "-q", "--verify", &name])
+            .text()
+            .await
+            .unwrap_or_default();
         let is_there = is_commit_id(&found) && self.repository.has(&found).await?;
-        is_there
-            .then_some(found)
-            .ok_or_else(|| Error::Missing(format!("the memory has no commit `{}`", text::shown(given))))
+        is_there.then_some(found).ok_or_else(|| {
+            Error::Missing(format!("the memory has no commit `{}`", text::shown(given)))
+        })
     }
 
     /// The first thousand files that a commit has changed.
     pub async fn show(&self, commit: &str) -> Result<Vec<FileChange>> {
         let commit = self.find_commit(commit).await?;
         let diff = |how: &[&str]| {
-            self.repository
-                .git(&[&["diff-tree", "-r", "--root", "--no-commit-id", "--no-renames"], how, &[&commit]].concat())
+            self.repository.git(
+                &[
+                    &[
+                        "diff-tree",
+                        "-r",
+                        "--root",
+                        "--no-commit-id",
+                        "--no-renames",
+                    ],
+                    how,
+                    &[&commit],
+                ]
+                .concat(),
+            )
         };
         let (names, patch) = tokio::try_join!(
             diff(&["-z", "--name-only"]).text(),
@@ -99,37 +149,72 @@ impl Memory {
             .split_terminator('\0')
             .zip(hunks)
             .take(1000)
-            .map(|(path, patch)| FileChange { path: path.into(), patch: patch.into() })
+            .map(|(path, patch)| FileChange {
+                path: path.into(),
+                patch: patch.into(),
+            })
             .collect())
     }
 
     /// Adds a commit that takes back what this one did, and keeps what has been done since.
     pub async fn undo(&self, by: &str, commit: &str) -> Result<()> {
-        let (commit, head, repository) = (self.find_commit(commit).await?, self.head(), &self.repository);
-        let about = repository.git(&["log", "-1", "--format=%P%n%s", &commit]).text().await?;
-        let Some((parent, subject)) =
-            about.split_once('\n').or(Some((&about, ""))).filter(|(parent, _)| is_commit_id(parent))
+        let (commit, head, repository) = (
+            self.find_commit(commit).await?,
+            self.head(),
+            &self.repository,
+        );
+        let about = repository
+            .git(&["log", "-1", "--format=%P%n%s", &commit])
+            .text()
+            .await?;
+        let Some((parent, subject)) = about
+            .split_once('\n')
+            .or(Some((&about, "")))
+            .filter(|(parent, _)| is_commit_id(parent))
         else {
-            return Err(Error::Invalid("the first commit, and a merge, cannot be undone".into()));
+            return Err(Error::Invalid(
+                "the first commit, and a merge, cannot be undone".into(),
+            ));
         };
         // Two children of the commit, one as things were and one as they are, merge to the result.
         let mut sides = Vec::new();
         for state in [parent, &head] {
             sides.push(
                 repository
-                    .git(&["commit-tree", "-p", &commit, "-m", "Side", &format!("{state}^{{tree}}")])
+                    .git(&[
+                        "commit-tree",
+                        "-p",
+                        &commit,
+                        "-m",
+                        "Side",
+                        &format!("{state}^{{tree}}"),
+                    ])
                     .text()
                     .await?,
             );
         }
-        let merged =
-            repository.git(&["merge-tree", "--write-tree", "--no-messages", &sides[0], &sides[1]]).maybe().await?;
-        let tree = merged
-            .ok_or_else(|| Error::Conflict("the same lines have been changed since; edit the note instead".into()))?;
+        let merged = repository
+            .git(&[
+                "merge-tree",
+                "--write-tree",
+                "--no-messages",
+                &sides[0],
+                &sides[1],
+            ])
+            .maybe()
+            .await?;
+        let tree = merged.ok_or_else(|| {
+            Error::Conflict("the same lines have been changed since; edit the note instead".into())
+        })?;
         let mut changes = repository.changes()?;
         changes.place(b"", "040000", &tree)?;
         repository
-            .change(&head, Author::Person(by), &format!("Undo “{}”", text::shown(subject)), changes)
+            .change(
+                &head,
+                Author::Person(by),
+                &format!("Undo “{}”", text::shown(subject)),
+                changes,
+            )
             .await
             .map(drop)
     }

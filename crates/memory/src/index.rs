@@ -48,7 +48,10 @@ fn is_hidden(path: &str) -> bool {
 }
 
 pub fn is_text(path: &str) -> bool {
-    links::is_note(path) || [".txt", ".canvas"].iter().any(|ending| path.ends_with(ending))
+    links::is_note(path)
+        || [".txt", ".canvas"]
+            .iter()
+            .any(|ending| path.ends_with(ending))
 }
 
 /// One JSON array for each statement of [`ADD`].
@@ -56,13 +59,16 @@ fn rows(first_id: i64, files: Vec<(String, Vec<u8>)>) -> [String; 5] {
     let mut rows: [Vec<Value>; 5] = Default::default();
     for (id, (path, bytes)) in (first_id..).zip(files) {
         let body = String::from_utf8_lossy(&bytes).replace('\0', " ");
-        let start = &body[..body.floor_char_boundary(usize::try_from(MAX_NOTE).unwrap_or(usize::MAX))];
+        let start =
+            &body[..body.floor_char_boundary(usize::try_from(MAX_NOTE).unwrap_or(usize::MAX))];
         let note = links::is_note(&path).then(|| Note::read(start));
         rows[0].push(json!([
             id,
             path,
             note.as_ref().map(|note| json!(note).to_string()),
-            note.as_ref().and_then(|note| note.conflict).or(path.contains(" (conflict ").then_some(1))
+            note.as_ref()
+                .and_then(|note| note.conflict)
+                .or(path.contains(" (conflict ").then_some(1))
         ]));
         let note = note.unwrap_or_default();
         let names = [links::name_of(&path)]
@@ -70,9 +76,21 @@ fn rows(first_id: i64, files: Vec<(String, Vec<u8>)>) -> [String; 5] {
             .chain(note.id())
             .chain(note.title.as_deref())
             .chain(note.aliases().iter().map(|alias| &**alias));
-        rows[2].extend(links::keys(&path, &note).into_iter().map(|(key, rank)| json!([id, key, rank])));
-        rows[3].extend(note.links.iter().map(|link| json!([id, links::key(&link.target)])));
-        rows[4].push(json!([id, text::words(&names.collect::<Vec<_>>().join(" ")), text::words(&body)]));
+        rows[2].extend(
+            links::keys(&path, &note)
+                .into_iter()
+                .map(|(key, rank)| json!([id, key, rank])),
+        );
+        rows[3].extend(
+            note.links
+                .iter()
+                .map(|link| json!([id, links::key(&link.target)])),
+        );
+        rows[4].push(json!([
+            id,
+            text::words(&names.collect::<Vec<_>>().join(" ")),
+            text::words(&body)
+        ]));
         rows[1].push(json!([id, start]));
     }
     rows.map(|rows| Value::from(rows).to_string())
@@ -88,7 +106,10 @@ impl Memory {
             .journal_mode(SqliteJournalMode::Truncate)
             .synchronous(SqliteSynchronous::Normal)
             .pragma("temp_store", "memory");
-        Ok(options.busy_timeout(std::time::Duration::from_secs(120)).connect().await?)
+        Ok(options
+            .busy_timeout(std::time::Duration::from_secs(120))
+            .connect()
+            .await?)
     }
 
     /// Asks the index as it is for today's `main`. If it is damaged it is made again, and asked once more.
@@ -100,7 +121,9 @@ impl Memory {
             Ok(index) => ask(index).await,
             Err(error) => Err(error),
         };
-        let Err(Error::Index(error)) = first else { return first };
+        let Err(Error::Index(error)) = first else {
+            return first;
+        };
         tracing::warn!("the index of memory {} is made again: {error}", self.id);
         self.drop_index().await?;
         ask(self.current_index().await?).await
@@ -129,13 +152,24 @@ impl Memory {
         }
         let mut tx = index.begin().await?;
         sqlx::raw_sql(TABLES).execute(&mut *tx).await?;
-        let from: Option<String> = sqlx::query_scalar("SELECT head FROM state").fetch_optional(&mut *tx).await?;
-        let changes = match self.repository.changed(from.as_deref().unwrap_or(EMPTY_TREE), &head, &[]).await {
-            Err(_) if from.is_some() => return Err(sqlx::Error::Protocol("it is of another history".into()).into()),
+        let from: Option<String> = sqlx::query_scalar("SELECT head FROM state")
+            .fetch_optional(&mut *tx)
+            .await?;
+        let changes = match self
+            .repository
+            .changed(from.as_deref().unwrap_or(EMPTY_TREE), &head, &[])
+            .await
+        {
+            Err(_) if from.is_some() => {
+                return Err(sqlx::Error::Protocol("it is of another history".into()).into());
+            }
             changes => changes?,
         };
         self.apply(&mut tx, changes).await?;
-        sqlx::query("DELETE FROM state; INSERT INTO state VALUES ($1)").bind(&head).execute(&mut *tx).await?;
+        sqlx::query("DELETE FROM state; INSERT INTO state VALUES ($1)")
+            .bind(&head)
+            .execute(&mut *tx)
+            .await?;
         tx.commit().await?;
         if from.is_none() {
             let _ = std::fs::remove_file(self.folder.join(EARLIER_FILE)); // Most memories have none.
@@ -145,23 +179,40 @@ impl Memory {
     }
 
     async fn apply(&self, index: &mut SqliteConnection, changes: Vec<Changed>) -> Result<()> {
-        let named = changes.into_iter().map(|change| (String::from_utf8_lossy(&change.path).into_owned(), change.blob));
+        let named = changes.into_iter().map(|change| {
+            (
+                String::from_utf8_lossy(&change.path).into_owned(),
+                change.blob,
+            )
+        });
         let mut changes: Vec<_> = named.filter(|(path, _)| !is_hidden(path)).collect();
         let paths = json!(changes.iter().map(|(path, _)| path).collect::<Vec<_>>()).to_string();
         for statement in REMOVE {
-            sqlx::query(statement).bind(&paths).execute(&mut *index).await?;
+            sqlx::query(statement)
+                .bind(&paths)
+                .execute(&mut *index)
+                .await?;
         }
         changes.retain(|(_, blob)| blob.is_some());
         let mut rest = &changes[..];
         while !rest.is_empty() {
-            let texts = rest.iter().take(BATCH).enumerate().filter(|(_, (path, _))| is_text(path));
-            let (places, blobs): (Vec<_>, Vec<_>) =
-                texts.map(|(place, (_, blob))| (place, blob.as_deref().unwrap_or_default())).unzip();
+            let texts = rest
+                .iter()
+                .take(BATCH)
+                .enumerate()
+                .filter(|(_, (path, _))| is_text(path));
+            let (places, blobs): (Vec<_>, Vec<_>) = texts
+                .map(|(place, (_, blob))| (place, blob.as_deref().unwrap_or_default()))
+                .unzip();
             let (mut read, mut bytes, mut count) = (HashMap::new(), 0, rest.len().min(BATCH));
             let keep = |which: usize, content: Vec<u8>| {
                 bytes += content.len() as u64;
                 read.insert(places[which], content);
-                count = if bytes < BATCH_BYTES { count } else { places[which] + 1 };
+                count = if bytes < BATCH_BYTES {
+                    count
+                } else {
+                    places[which] + 1
+                };
                 bytes < BATCH_BYTES
             };
             self.repository.read_blobs(&blobs, MAX_FILE, keep).await?;
@@ -172,7 +223,8 @@ impl Memory {
                 .collect();
             rest = &rest[count..];
             let about = "SELECT COALESCE(MAX(id), 0), (SELECT COUNT(*) FROM files), (SELECT page_count * page_size FROM pragma_page_count, pragma_page_size) FROM files";
-            let (last_id, had, size): (i64, i64, i64) = sqlx::query_as(about).fetch_one(&mut *index).await?;
+            let (last_id, had, size): (i64, i64, i64) =
+                sqlx::query_as(about).fetch_one(&mut *index).await?;
             if had.unsigned_abs() + count as u64 > MAX_FILES as u64
                 || size.unsigned_abs() > 4 * self.repository.max_size
             {
@@ -180,8 +232,14 @@ impl Memory {
                     "the memory has over {MAX_FILES} files, or too much text to index; remove some in a clone"
                 )));
             }
-            for (statement, rows) in ADD.into_iter().zip(blocking(move || Ok(rows(last_id + 1, files))).await?) {
-                sqlx::query(statement).bind(rows).execute(&mut *index).await?;
+            for (statement, rows) in ADD
+                .into_iter()
+                .zip(blocking(move || Ok(rows(last_id + 1, files))).await?)
+            {
+                sqlx::query(statement)
+                    .bind(rows)
+                    .execute(&mut *index)
+                    .await?;
             }
         }
         Ok(())

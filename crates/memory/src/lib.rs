@@ -87,7 +87,10 @@ pub enum Error {
 
 impl From<object_store::Error> for Error {
     fn from(error: object_store::Error) -> Self {
-        Self::Outside(format!("the storage failed: {}", text::clip(&error.to_string(), 400)))
+        Self::Outside(format!(
+            "the storage failed: {}",
+            text::clip(&error.to_string(), 400)
+        ))
     }
 }
 
@@ -97,6 +100,10 @@ impl From<serde_json::Error> for Error {
     }
 }
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::from)?
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(anyhow::Error::from)?
 }

@@ -11,12 +11,17 @@ pub const BY_ID: i64 = 1;
 const BY_ALIAS: i64 = 2;
 
 pub fn is_note(path: &str) -> bool {
-    path.rsplit_once('.').is_some_and(|(_, ending)| ending.eq_ignore_ascii_case("md"))
+    path.rsplit_once('.')
+        .is_some_and(|(_, ending)| ending.eq_ignore_ascii_case("md"))
 }
 
 /// Without `.md` and `/_index`.
 fn bare(path: &str) -> &str {
-    let path = if is_note(path) { &path[..path.len() - 3] } else { path };
+    let path = if is_note(path) {
+        &path[..path.len() - 3]
+    } else {
+        path
+    };
     path.strip_suffix(INDEX).unwrap_or(path)
 }
 
@@ -32,9 +37,14 @@ pub fn key(target: &str) -> String {
 
 /// Each key that leads to a file.
 pub fn keys(path: &str, note: &Note) -> Vec<(String, i64)> {
-    let others =
-        note.id().map(|id| (id, BY_ID)).into_iter().chain(note.aliases().iter().map(|alias| (&**alias, BY_ALIAS)));
-    std::iter::once((key(path), BY_FILE)).chain(others.take(1000).map(|(name, rank)| (key(name), rank))).collect()
+    let others = note
+        .id()
+        .map(|id| (id, BY_ID))
+        .into_iter()
+        .chain(note.aliases().iter().map(|alias| (&**alias, BY_ALIAS)));
+    std::iter::once((key(path), BY_FILE))
+        .chain(others.take(1000).map(|(name, rank)| (key(name), rank)))
+        .collect()
 }
 
 fn folder_of(path: &str) -> &str {
@@ -54,16 +64,34 @@ fn join(folder: &str, path: &str) -> String {
 }
 
 /// Chooses among the files that have the target's key: the nearest, then the one from the root, then the shortest.
-pub fn resolve<'a>(from: &str, target: &str, candidates: impl IntoIterator<Item = (&'a str, i64)>) -> Option<&'a str> {
+pub fn resolve<'a>(
+    from: &str,
+    target: &str,
+    candidates: impl IntoIterator<Item = (&'a str, i64)>,
+) -> Option<&'a str> {
     let wanted = fold(bare(target.trim_end_matches('/')));
-    let (near, rooted, ending) = (join(&fold(folder_of(from)), &wanted), join("", &wanted), format!("/{wanted}"));
+    let (near, rooted, ending) = (
+        join(&fold(folder_of(from)), &wanted),
+        join("", &wanted),
+        format!("/{wanted}"),
+    );
     let rate = |(path, rank): (&'a str, i64)| {
         let own = fold(bare(path));
-        let fit =
-            [own == near, own == rooted, own.ends_with(&ending), rank != BY_FILE].iter().position(|&fits| fits)?;
+        let fit = [
+            own == near,
+            own == rooted,
+            own.ends_with(&ending),
+            rank != BY_FILE,
+        ]
+        .iter()
+        .position(|&fits| fits)?;
         Some((rank, fit, path.len(), path))
     };
-    candidates.into_iter().filter_map(rate).min().map(|(.., path)| path)
+    candidates
+        .into_iter()
+        .filter_map(rate)
+        .min()
+        .map(|(.., path)| path)
 }
 
 #[cfg(test)]
@@ -72,9 +100,21 @@ mod tests {
 
     #[test]
     fn a_link_finds_the_nearest_file_of_its_name() {
-        let files = ["a/Plan.md", "b/c/plan/_index.md", "plan.png", "Cafe\u{301}.MD"];
+        let files = [
+            "a/Plan.md",
+            "b/c/plan/_index.md",
+            "plan.png",
+            "Cafe\u{301}.MD",
+        ];
         let find = |from, target| {
-            resolve(from, target, files.into_iter().filter(|path| key(path) == key(target)).map(|path| (path, BY_FILE)))
+            resolve(
+                from,
+                target,
+                files
+                    .into_iter()
+                    .filter(|path| key(path) == key(target))
+                    .map(|path| (path, BY_FILE)),
+            )
         };
         for (from, target, found) in [
             ("x.md", "PLAN", Some(0)),
@@ -85,7 +125,11 @@ mod tests {
             ("a/x.md", "/café", Some(3)),
             ("x.md", "elsewhere/plan", None),
         ] {
-            assert_eq!(find(from, target), found.map(|place| files[place]), "{target}");
+            assert_eq!(
+                find(from, target),
+                found.map(|place| files[place]),
+                "{target}"
+            );
         }
     }
 }

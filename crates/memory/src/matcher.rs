@@ -33,7 +33,11 @@ struct Word {
 fn words(text: &str) -> impl Iterator<Item = Word> {
     text::word_places(text).map(move |place| {
         let plain = text::plain_word(&text[place.clone()]);
-        Word { stem: stem(&plain), plain, place }
+        Word {
+            stem: stem(&plain),
+            plain,
+            place,
+        }
     })
 }
 
@@ -57,13 +61,21 @@ impl Phrase {
     fn new(text: &str) -> Option<Self> {
         let words: Vec<Word> = words(text).collect();
         let place = span(&words)?;
-        Some(Self { words, lead: text[..place.start].into(), trail: text[place.end..].into() })
+        Some(Self {
+            words,
+            lead: text[..place.start].into(),
+            trail: text[place.end..].into(),
+        })
     }
 
     /// Its place in `text`, if it ends with the last of the words that have been `read`.
     fn ending(&self, text: &str, read: &[Word]) -> Option<Range<usize>> {
         let last = &read[read.len().checked_sub(self.words.len())?..];
-        if last.iter().zip(&self.words).any(|(found, wanted)| found.stem != wanted.stem) {
+        if last
+            .iter()
+            .zip(&self.words)
+            .any(|(found, wanted)| found.stem != wanted.stem)
+        {
             return None;
         }
         let mut place = span(last)?;
@@ -112,8 +124,17 @@ impl Joined {
 fn is_in_base64(text: &str, word: &Range<usize>) -> bool {
     let is_encoding = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+/=".contains(*byte);
     let bytes = text.as_bytes();
-    let before = bytes[..word.start].iter().rev().take(ENCODED_RUN).take_while(is_encoding).count();
-    let after = bytes[word.end..].iter().take(ENCODED_RUN).take_while(is_encoding).count();
+    let before = bytes[..word.start]
+        .iter()
+        .rev()
+        .take(ENCODED_RUN)
+        .take_while(is_encoding)
+        .count();
+    let after = bytes[word.end..]
+        .iter()
+        .take(ENCODED_RUN)
+        .take_while(is_encoding)
+        .count();
     let run = &bytes[word.start - before..word.end + after];
     // A long path is made of the same characters, but has few capitals.
     let capitals = run.iter().filter(|byte| byte.is_ascii_uppercase()).count();
@@ -122,26 +143,37 @@ fn is_in_base64(text: &str, word: &Range<usize>) -> bool {
 
 /// Whether the word before `rest` is only the start of one such as `don't`.
 fn is_negated(rest: &str) -> bool {
-    let after = rest.strip_prefix(['\'', '’']).and_then(|rest| rest.strip_prefix(['t', 'T']));
+    let after = rest
+        .strip_prefix(['\'', '’'])
+        .and_then(|rest| rest.strip_prefix(['t', 'T']));
     after.is_some_and(|after| !after.starts_with(char::is_alphanumeric))
 }
 
 /// Whether this is a short word before an ellipsis that its writer typed, and so no start that the server has cut.
 fn is_before_a_pause(text: &str, place: &Range<usize>) -> bool {
     let start = &text[place.clone()];
-    let Some(after) = text[place.end..].strip_prefix('…') else { return false };
-    if start.chars().count() >= TELLING_START || start.contains(|letter: char| letter.is_ascii_digit()) {
+    let Some(after) = text[place.end..].strip_prefix('…') else {
+        return false;
+    };
+    if start.chars().count() >= TELLING_START
+        || start.contains(|letter: char| letter.is_ascii_digit())
+    {
         return false;
     }
     let line_start = text[..place.start].rfind('\n').map_or(0, |end| end + 1);
-    let goes_on = after.trim_start_matches(' ').starts_with(char::is_alphanumeric);
+    let goes_on = after
+        .trim_start_matches(' ')
+        .starts_with(char::is_alphanumeric);
     goes_on || place.end - line_start < SHORTEST_CUT_LINE
 }
 
 /// Whether the server cut a text where `rest` starts. It marks a cut line with an ellipsis, and in the name of a
 /// thread it puts the start of the chat's id after the cut message.
 fn follows_a_cut(rest: &str) -> bool {
-    let mut punctuation = rest.chars().take(4).take_while(|letter| !letter.is_alphanumeric());
+    let mut punctuation = rest
+        .chars()
+        .take(4)
+        .take_while(|letter| !letter.is_alphanumeric());
     if punctuation.any(|letter| letter == '…') {
         return true;
     }
@@ -153,7 +185,9 @@ fn follows_a_cut(rest: &str) -> bool {
 
 /// Whether these two digits after a `%` in a URL stand for a space or for punctuation.
 fn is_encoded_separator(digits: [u8; 2]) -> bool {
-    let byte = str::from_utf8(&digits).ok().and_then(|digits| u8::from_str_radix(digits, 16).ok());
+    let byte = str::from_utf8(&digits)
+        .ok()
+        .and_then(|digits| u8::from_str_radix(digits, 16).ok());
     byte.is_some_and(|byte| byte == b' ' || byte.is_ascii_punctuation())
 }
 
@@ -166,7 +200,10 @@ fn without_escapes(text: &str) -> Option<String> {
             [b'\\', b'n' | b'r' | b't', ..] => 2,
             [b'%', high, low, ..] if is_encoded_separator([*high, *low]) => 3,
             [0x1b, b'[', rest @ ..] => {
-                let numbers = rest.iter().take_while(|byte| byte.is_ascii_digit() || **byte == b';').count();
+                let numbers = rest
+                    .iter()
+                    .take_while(|byte| byte.is_ascii_digit() || **byte == b';')
+                    .count();
                 2 + numbers + usize::from(rest.get(numbers).is_some_and(u8::is_ascii_alphabetic))
             }
             _ => continue,
@@ -202,8 +239,14 @@ pub struct Matcher {
 impl Matcher {
     /// Looks for this text, but only where it stands whole.
     pub fn add_whole(&mut self, text: &str) {
-        let Some(phrase) = Phrase::new(text) else { return };
-        let last = phrase.words.last().map(|word| word.stem.clone()).unwrap_or_default();
+        let Some(phrase) = Phrase::new(text) else {
+            return;
+        };
+        let last = phrase
+            .words
+            .last()
+            .map(|word| word.stem.clone())
+            .unwrap_or_default();
         self.longest = self.longest.max(phrase.words.len());
         self.phrases.entry(last).or_default().push(phrase);
     }
@@ -236,13 +279,27 @@ impl Matcher {
     /// The words that a search for one of the single words would find too, and that do not match.
     pub fn other_forms(&self, text: &str) -> BTreeSet<String> {
         let mut forms = BTreeSet::new();
-        if !self.phrases.values().flatten().any(|phrase| phrase.words.len() == 1) {
+        if !self
+            .phrases
+            .values()
+            .flatten()
+            .any(|phrase| phrase.words.len() == 1)
+        {
             return forms;
         }
         for word in words(text) {
-            let Some(phrases) = self.phrases.get(&word.stem) else { continue };
-            let singles: Vec<&Phrase> = phrases.iter().filter(|phrase| phrase.words.len() == 1).collect();
-            if !singles.is_empty() && singles.iter().all(|phrase| phrase.words[0].plain != word.plain) {
+            let Some(phrases) = self.phrases.get(&word.stem) else {
+                continue;
+            };
+            let singles: Vec<&Phrase> = phrases
+                .iter()
+                .filter(|phrase| phrase.words.len() == 1)
+                .collect();
+            if !singles.is_empty()
+                && singles
+                    .iter()
+                    .all(|phrase| phrase.words[0].plain != word.plain)
+            {
                 forms.insert(word.plain);
             }
         }
@@ -261,17 +318,30 @@ impl Matcher {
             }
             read.push(word);
 
-            places.extend(phrases.into_iter().flatten().filter_map(|phrase| phrase.ending(text, &read)));
+            places.extend(
+                phrases
+                    .into_iter()
+                    .flatten()
+                    .filter_map(|phrase| phrase.ending(text, &read)),
+            );
             if is_number {
                 for number in &self.numbers {
-                    let whole = number.start_in(&read).filter(|(_, length)| *length == number.0.len());
+                    let whole = number
+                        .start_in(&read)
+                        .filter(|(_, length)| *length == number.0.len());
                     places.extend(whole.map(|(place, _)| place));
                 }
             }
             if is_cut {
                 for joined in &self.starts {
-                    let start = joined.start_in(&read).filter(|(_, length)| *length >= SHORTEST_START);
-                    places.extend(start.map(|(place, _)| place).filter(|place| !is_before_a_pause(text, place)));
+                    let start = joined
+                        .start_in(&read)
+                        .filter(|(_, length)| *length >= SHORTEST_START);
+                    places.extend(
+                        start
+                            .map(|(place, _)| place)
+                            .filter(|place| !is_before_a_pause(text, place)),
+                    );
                 }
             }
         }
@@ -286,7 +356,11 @@ mod tests {
     fn found<'a>(wanted: &str, text: &'a str) -> Vec<&'a str> {
         let mut matcher = Matcher::default();
         matcher.add(wanted);
-        matcher.find(text).into_iter().map(|place| &text[place]).collect()
+        matcher
+            .find(text)
+            .into_iter()
+            .map(|place| &text[place])
+            .collect()
     }
 
     #[test]
@@ -308,7 +382,10 @@ mod tests {
         let mut matcher = Matcher::default();
         matcher.add("Mark");
         matcher.add("Baker Street");
-        let forms: Vec<String> = matcher.other_forms("Mark Marked streets, market, marks").into_iter().collect();
+        let forms: Vec<String> = matcher
+            .other_forms("Mark Marked streets, market, marks")
+            .into_iter()
+            .collect();
         assert_eq!(forms, ["marked", "marks"]);
     }
 
@@ -317,7 +394,10 @@ mod tests {
         let long = "a line that is long enough for the server to have cut it";
         assert!(found("Wellington", "Oh well…").is_empty());
         assert!(found("Wellington", &format!("{long}, well… maybe")).is_empty());
-        assert_eq!(found("Wellington", &format!("{long} in Welli… → ok")), ["Welli"]);
+        assert_eq!(
+            found("Wellington", &format!("{long} in Welli… → ok")),
+            ["Welli"]
+        );
     }
 
     #[test]
@@ -325,7 +405,10 @@ mod tests {
         assert_eq!(found("иван петров", "Это Иван Петров."), ["Иван Петров"]);
         assert_eq!(found("cafe", "Cafe\u{301} CAFÉ"), ["Cafe\u{301}", "CAFÉ"]);
         assert_eq!(found("Ivan Petrov", "the Ivan Petrovs"), ["Ivan Petrovs"]);
-        assert_eq!(found("12 Baker Street", "at 12 Baker\n> Street."), ["12 Baker\n> Street"]);
+        assert_eq!(
+            found("12 Baker Street", "at 12 Baker\n> Street."),
+            ["12 Baker\n> Street"]
+        );
         assert_eq!(found("東京", "来週東京へ"), ["東京"]);
     }
 
@@ -337,27 +420,51 @@ mod tests {
 
     #[test]
     fn a_long_number_is_found_in_any_groups() {
-        assert_eq!(found("4111 1111 1111 1234", "4111111111111234 or 4111"), ["4111111111111234"]);
-        assert_eq!(found("4111111111111234", "no. 4111-1111-1111-1234"), ["4111-1111-1111-1234"]);
+        assert_eq!(
+            found("4111 1111 1111 1234", "4111111111111234 or 4111"),
+            ["4111111111111234"]
+        );
+        assert_eq!(
+            found("4111111111111234", "no. 4111-1111-1111-1234"),
+            ["4111-1111-1111-1234"]
+        );
     }
 
     #[test]
     fn a_start_is_found_only_where_the_server_has_cut() {
         let card = "4111 1111 1111 1234";
-        assert_eq!(found(card, "is 4111 1111 1111 123… → ok"), ["4111 1111 1111 123"]);
-        assert_eq!(found(card, "helper--pay-4111-11-c0123abcd--2026-01-01"), ["4111-11"]);
+        assert_eq!(
+            found(card, "is 4111 1111 1111 123… → ok"),
+            ["4111 1111 1111 123"]
+        );
+        assert_eq!(
+            found(card, "helper--pay-4111-11-c0123abcd--2026-01-01"),
+            ["4111-11"]
+        );
         assert!(found(card, "order 4111 1111 shipped").is_empty());
     }
 
     #[test]
     fn an_escape_does_not_hide_the_next_word() {
-        assert_eq!(found("Tom", "one\\nTom \u{1b}[31mTom\u{1b}[0m"), ["Tom", "Tom"]);
-        assert_eq!(found("ada@example.com", "/find?to=ada%40example.com"), ["ada%40example.com"]);
+        assert_eq!(
+            found("Tom", "one\\nTom \u{1b}[31mTom\u{1b}[0m"),
+            ["Tom", "Tom"]
+        );
+        assert_eq!(
+            found("ada@example.com", "/find?to=ada%40example.com"),
+            ["ada%40example.com"]
+        );
     }
 
     #[test]
     fn an_embedded_picture_is_passed_over() {
         let noise = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAf";
-        assert!(found("Tom", &format!("![](data:image/png;base64,{noise}+Tom/{noise})")).is_empty());
+        assert!(
+            found(
+                "Tom",
+                &format!("![](data:image/png;base64,{noise}+Tom/{noise})")
+            )
+            .is_empty()
+        );
     }
 }

@@ -14,7 +14,10 @@ use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::repository::{Repository, lay_out};
-use crate::{Allowance, Author, CONVENTIONS, Credentials, Error, Result, Storage, Summariser, Unsaved, blocking, text};
+use crate::{
+    Allowance, Author, CONVENTIONS, Credentials, Error, Result, Storage, Summariser, Unsaved,
+    blocking, text,
+};
 
 const REPOSITORY: &str = "repository.git";
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -48,7 +51,13 @@ impl Whose {
     /// It comes of the names, so that an empty home finds the mirror again. Its length is fixed, since git-remote-s3
     /// lists a prefix with no slash at its end.
     pub fn id(&self) -> String {
-        blake3::hash(serde_json::json!([self.owner_name, self.end_user]).to_string().as_bytes()).to_hex()[..32].into()
+        blake3::hash(
+            serde_json::json!([self.owner_name, self.end_user])
+                .to_string()
+                .as_bytes(),
+        )
+        .to_hex()[..32]
+            .into()
     }
 }
 
@@ -137,29 +146,46 @@ impl Memory {
         // Transactions take turns, so no change is lost.
         let (mut tx, mut record) = (self.store.begin().await?, self.record());
         change(&mut record);
-        tx.update(Table::Memories, &self.owner, &self.id, &record).await?;
+        tx.update(Table::Memories, &self.owner, &self.id, &record)
+            .await?;
         *lock(&self.record) = record;
         Ok(tx.commit().await?)
     }
 
     pub fn zone(&self) -> TimeZone {
-        self.record().zone.and_then(|name| TimeZone::get(&name).ok()).unwrap_or_else(|| self.settings.zone.clone())
+        self.record()
+            .zone
+            .and_then(|name| TimeZone::get(&name).ok())
+            .unwrap_or_else(|| self.settings.zone.clone())
     }
 
     pub async fn set_zone(&self, name: &str) -> Result<()> {
-        let unknown = |_| Error::Invalid(format!("`{}` is no time zone; write it as Europe/Paris", text::shown(name)));
+        let unknown = |_| {
+            Error::Invalid(format!(
+                "`{}` is no time zone; write it as Europe/Paris",
+                text::shown(name)
+            ))
+        };
         let zone = TimeZone::get(name.trim()).map_err(unknown)?;
-        self.change_record(|record| record.zone = zone.iana_name().map(Into::into)).await
+        self.change_record(|record| record.zone = zone.iana_name().map(Into::into))
+            .await
     }
 
     fn is_behind(&self) -> bool {
-        self.record().mirrored.is_none_or(|(commit, _)| commit != self.head())
+        self.record()
+            .mirrored
+            .is_none_or(|(commit, _)| commit != self.head())
             || self.has_unsent()
             || self.is_forgetting()
     }
 
     pub fn problems(&self) -> Vec<String> {
-        let mut all: Vec<_> = self.upkeep().problems.iter().map(|(part, why)| format!("{part}: {why}")).collect();
+        let mut all: Vec<_> = self
+            .upkeep()
+            .problems
+            .iter()
+            .map(|(part, why)| format!("{part}: {why}"))
+            .collect();
         all.sort();
         all
     }
@@ -188,7 +214,13 @@ impl Memory {
     pub(crate) fn note<T>(&self, part: &'static str, done: Result<T>) -> Result<T> {
         match &done {
             Ok(_) => drop(self.upkeep().problems.remove(part)),
-            Err(error) if self.upkeep().problems.insert(part, error.to_string()).is_none() => {
+            Err(error)
+                if self
+                    .upkeep()
+                    .problems
+                    .insert(part, error.to_string())
+                    .is_none() =>
+            {
                 tracing::warn!("memory {}: {part}: {error}", self.id)
             }
             Err(_) => {}
@@ -215,9 +247,17 @@ impl Memory {
 
     /// Each upload is the whole history, so a large one waits longer.
     fn is_due(&self) -> bool {
-        let wait =
-            || Instant::now() + self.settings.mirror_after.max(Duration::from_secs(self.repository.size() >> 20));
-        let due = self.is_behind().then(|| self.upkeep().due).map(|due| due.unwrap_or_else(wait));
+        let wait = || {
+            Instant::now()
+                + self
+                    .settings
+                    .mirror_after
+                    .max(Duration::from_secs(self.repository.size() >> 20))
+        };
+        let due = self
+            .is_behind()
+            .then(|| self.upkeep().due)
+            .map(|due| due.unwrap_or_else(wait));
         self.upkeep().due = due;
         due.is_some_and(|due| due <= Instant::now())
     }
@@ -225,32 +265,46 @@ impl Memory {
     fn is_old(&self) -> bool {
         let compacted = &mut self.upkeep().compacted;
         compacted.get_or_insert_with(Instant::now);
-        compacted.take_if(|time| time.elapsed() > COMPACT_EVERY).is_some()
+        compacted
+            .take_if(|time| time.elapsed() > COMPACT_EVERY)
+            .is_some()
     }
 
     /// One that has no commit yet takes its mirror's, if it has a mirror.
     async fn begin(&self, label: &str) -> Result<()> {
         let (_beginning, erased) = (self.beginning.lock().await, self.storing.lock().await);
         if *erased {
-            return Err(Error::Conflict("the memory has just been erased; try again".into()));
+            return Err(Error::Conflict(
+                "the memory has just been erased; try again".into(),
+            ));
         }
         if !self.head().is_empty() {
             return Ok(());
         }
         let (repository, path) = (&self.repository, self.repository.path.clone());
         blocking(move || Ok(lay_out(&path)?)).await?;
-        self.change_record(|record| (record.mirrored, record.sent) = (None, Vec::new())).await?;
+        self.change_record(|record| (record.mirrored, record.sent) = (None, Vec::new()))
+            .await?;
         let first = repository
-            .commit(&[], Author::Server, &format!("Start as {}", dormouse_store::new_id('h')), repository.changes()?)
+            .commit(
+                &[],
+                Author::Server,
+                &format!("Start as {}", dormouse_store::new_id('h')),
+                repository.changes()?,
+            )
             .await?;
         repository.writer().await.set_head(&first).await?;
         // If that fails, the two are merged at the first upload.
         let _ = tokio::time::timeout(FIRST_LOOK, self.take_mirror(true)).await;
         if self.head() == first {
             let mut changes = repository.changes()?;
-            changes
-                .write("README.md", format!("# Memory\n\nThis is what agents know of `{label}`.\n\n{CONVENTIONS}"))?;
-            repository.change(&first, Author::Server, "Describe the layout", changes).await?;
+            changes.write(
+                "README.md",
+                format!("# Memory\n\nThis is what agents know of `{label}`.\n\n{CONVENTIONS}"),
+            )?;
+            repository
+                .change(&first, Author::Server, "Describe the layout", changes)
+                .await?;
         }
         Ok(())
     }
@@ -258,19 +312,32 @@ impl Memory {
 
 impl Memories {
     pub async fn open(store: Store, settings: Settings) -> Result<Self> {
-        let memories = Self { store, settings: settings.into(), all: Mutex::default() };
+        let memories = Self {
+            store,
+            settings: settings.into(),
+            all: Mutex::default(),
+        };
         for user in memories.store.users().await? {
-            for row in memories.store.list::<Record>(Table::Memories, &user.id).await? {
+            for row in memories
+                .store
+                .list::<Record>(Table::Memories, &user.id)
+                .await?
+            {
                 let memory = memories.add(&row.name, &user.id, row.spec);
                 // What a crash has left half done.
-                for entry in std::fs::read_dir(&memory.repository.path).into_iter().flatten().flatten() {
+                for entry in std::fs::read_dir(&memory.repository.path)
+                    .into_iter()
+                    .flatten()
+                    .flatten()
+                {
                     let _ = entry
                         .file_name()
                         .as_encoded_bytes()
                         .starts_with(b"incoming-")
                         .then(|| fs::remove_dir_all(entry.path()));
                 }
-                memory.upkeep().compacted = Instant::now().checked_sub(COMPACT_EVERY - Duration::from_secs(60));
+                memory.upkeep().compacted =
+                    Instant::now().checked_sub(COMPACT_EVERY - Duration::from_secs(60));
             }
         }
         Ok(memories)
@@ -296,7 +363,10 @@ impl Memories {
             record: Mutex::new(record),
             upkeep: Mutex::default(),
         };
-        lock(&self.all).entry(id.into()).or_insert_with(|| make().into()).clone()
+        lock(&self.all)
+            .entry(id.into())
+            .or_insert_with(|| make().into())
+            .clone()
     }
 
     pub fn storage(&self) -> &Storage {
@@ -304,7 +374,10 @@ impl Memories {
     }
 
     pub fn by_id(&self, id: &str) -> Option<Arc<Memory>> {
-        lock(&self.all).get(id).filter(|memory| !memory.head().is_empty()).cloned()
+        lock(&self.all)
+            .get(id)
+            .filter(|memory| !memory.head().is_empty())
+            .cloned()
     }
 
     pub fn all(&self) -> Vec<Arc<Memory>> {
@@ -313,34 +386,67 @@ impl Memories {
 
     /// It is made at its first use.
     pub async fn get(&self, whose: &Whose) -> Result<Arc<Memory>> {
-        let (id, record) = (whose.id(), Record { end_user: whose.end_user.clone(), ..Record::default() });
+        let (id, record) = (
+            whose.id(),
+            Record {
+                end_user: whose.end_user.clone(),
+                ..Record::default()
+            },
+        );
         if let Some(memory) = self.by_id(&id) {
             drop(memory.beginning.lock().await);
             return Ok(memory);
         }
-        let _room = self.settings.allowance.take(&whose.owner, NEW_MEMORY_BYTES).await?;
-        match self.store.put(Table::Memories, &whose.owner, &id, &record, false).await {
+        let _room = self
+            .settings
+            .allowance
+            .take(&whose.owner, NEW_MEMORY_BYTES)
+            .await?;
+        match self
+            .store
+            .put(Table::Memories, &whose.owner, &id, &record, false)
+            .await
+        {
             Ok(()) | Err(dormouse_store::Error::Taken) => {}
             Err(error) => return Err(error.into()),
         }
         let memory = self.add(&id, &whose.owner, record);
-        memory.begin(whose.end_user.as_ref().unwrap_or(&whose.owner_name)).await?;
+        memory
+            .begin(whose.end_user.as_ref().unwrap_or(&whose.owner_name))
+            .await?;
         Ok(memory)
     }
 
     /// `None` if there is none, here or in the storage.
     pub async fn find(&self, whose: &Whose) -> Result<Option<Arc<Memory>>> {
         let is_unknown = self.by_id(&whose.id()).is_none()
-            && self.settings.storage.list(&format!("memory/{}", whose.id())).await?.is_empty();
-        if is_unknown { Ok(None) } else { self.get(whose).await.map(Some) }
+            && self
+                .settings
+                .storage
+                .list(&format!("memory/{}", whose.id()))
+                .await?
+                .is_empty();
+        if is_unknown {
+            Ok(None)
+        } else {
+            self.get(whose).await.map(Some)
+        }
     }
 
     /// Removes it here and from the storage. If that fails it can be tried again.
     pub async fn erase(&self, whose: &Whose) -> Result<()> {
-        let memory =
-            self.add(&whose.id(), &whose.owner, Record { end_user: whose.end_user.clone(), ..Record::default() });
+        let memory = self.add(
+            &whose.id(),
+            &whose.owner,
+            Record {
+                end_user: whose.end_user.clone(),
+                ..Record::default()
+            },
+        );
         let (mut erased, _deriving) = (memory.storing.lock().await, memory.deriving.lock().await);
-        memory.change_record(|record| record.mirrored = None).await?;
+        memory
+            .change_record(|record| record.mirrored = None)
+            .await?;
         for prefix in [memory.mirror_prefix(), memory.observations_prefix()] {
             self.settings.storage.remove_all(&prefix).await?;
         }
@@ -348,17 +454,25 @@ impl Memories {
         // With its head gone, whatever a crash leaves is no memory.
         blocking(move || {
             let _ = fs::remove_file(folder.join(REPOSITORY).join(crate::repository::MAIN));
-            Ok(folder.exists().then(|| fs::remove_dir_all(&folder)).transpose()?)
+            Ok(folder
+                .exists()
+                .then(|| fs::remove_dir_all(&folder))
+                .transpose()?)
         })
         .await?;
-        self.store.remove(Table::Memories, &memory.owner, &memory.id).await?;
+        self.store
+            .remove(Table::Memories, &memory.owner, &memory.id)
+            .await?;
         (*erased, _) = (true, lock(&self.all).remove(&memory.id));
         Ok(())
     }
 
     /// For a shutdown. What fails is in the log, and is done after the next start.
     pub async fn flush(&self) {
-        let behind = self.all().into_iter().filter(|memory| !memory.head().is_empty() && memory.is_behind());
+        let behind = self
+            .all()
+            .into_iter()
+            .filter(|memory| !memory.head().is_empty() && memory.is_behind());
         futures_util::stream::iter(behind)
             .for_each_concurrent(AT_ONCE, |memory| async move { drop(memory.flush().await) })
             .await;
@@ -369,12 +483,22 @@ impl Memories {
         let (mut mirroring, mut compacting) = (Chores::default(), Chores::default());
         loop {
             tokio::time::sleep(LOOK_EVERY.max(self.settings.mirror_after / 6)).await;
-            for memory in self.all().into_iter().filter(|memory| !memory.head().is_empty()) {
-                compacting.start(&memory, Memory::is_old, |memory| async move { drop(memory.compact().await) });
+            for memory in self
+                .all()
+                .into_iter()
+                .filter(|memory| !memory.head().is_empty())
+            {
+                compacting.start(&memory, Memory::is_old, |memory| async move {
+                    drop(memory.compact().await)
+                });
                 mirroring.start(&memory, Memory::is_due, |memory| async move {
                     let _ = memory.note(
                         "the repository",
-                        memory.repository.tidy().await.and(memory.current_index().await.map(drop)),
+                        memory
+                            .repository
+                            .tidy()
+                            .await
+                            .and(memory.current_index().await.map(drop)),
                     );
                     let _ = memory.flush().await;
                 });
@@ -391,7 +515,10 @@ struct Chores {
 
 impl Default for Chores {
     fn default() -> Self {
-        Self { places: Semaphore::new(AT_ONCE).into(), running: HashMap::new() }
+        Self {
+            places: Semaphore::new(AT_ONCE).into(),
+            running: HashMap::new(),
+        }
     }
 }
 
@@ -402,13 +529,19 @@ impl Chores {
         is_wanted: fn(&Memory) -> bool,
         work: fn(Arc<Memory>) -> F,
     ) {
-        if self.running.get(&memory.id).is_none_or(AbortOnDropHandle::is_finished) && is_wanted(memory) {
+        if self
+            .running
+            .get(&memory.id)
+            .is_none_or(AbortOnDropHandle::is_finished)
+            && is_wanted(memory)
+        {
             let (places, work) = (self.places.clone(), work(memory.clone()));
             let task = tokio::spawn(async move {
                 let _place = places.acquire().await;
                 work.await
             });
-            self.running.insert(memory.id.clone(), AbortOnDropHandle::new(task));
+            self.running
+                .insert(memory.id.clone(), AbortOnDropHandle::new(task));
         }
     }
 }

@@ -54,14 +54,20 @@ pub struct Link {
 }
 
 pub fn anchor(heading: &str) -> String {
-    format!("{}{}", if heading.starts_with('^') { "^" } else { "" }, text::words(heading))
+    format!(
+        "{}{}",
+        if heading.starts_with('^') { "^" } else { "" },
+        text::words(heading)
+    )
 }
 
 /// Its frontmatter, if that is closed, and where its body starts.
 pub fn split(text: &str) -> (Option<&str>, usize) {
     let start = text.len() - text.trim_start_matches('\u{FEFF}').len();
     let mut lines = text[start..].split_inclusive('\n');
-    let Some(first) = lines.next().filter(|line| line.trim_end() == "---") else { return (None, start) };
+    let Some(first) = lines.next().filter(|line| line.trim_end() == "---") else {
+        return (None, start);
+    };
     let (from, mut at) = (start + first.len(), start + first.len());
     for line in lines {
         if ["---", "..."].contains(&line.trim_end()) {
@@ -73,12 +79,17 @@ pub fn split(text: &str) -> (Option<&str>, usize) {
 }
 
 fn read_frontmatter(yaml: &str) -> Frontmatter {
-    let fields = match (yaml.len() <= MAX_FRONTMATTER).then(|| serde_saphyr::from_str::<Value>(yaml)) {
+    let fields = match (yaml.len() <= MAX_FRONTMATTER)
+        .then(|| serde_saphyr::from_str::<Value>(yaml))
+    {
         None => return Frontmatter::Broken(format!("it is over {} KiB", MAX_FRONTMATTER >> 10)),
         Some(Ok(fields @ (Value::Object(_) | Value::Null))) => fields,
         Some(Ok(_)) => return Frontmatter::Broken("it is not a list of `key: value` lines".into()),
         Some(Err(error)) => {
-            return Frontmatter::Broken(text::one_line(error.to_string().lines().next().unwrap_or_default(), 200));
+            return Frontmatter::Broken(text::one_line(
+                error.to_string().lines().next().unwrap_or_default(),
+                200,
+            ));
         }
     };
     let plain = |value: &Value| match value {
@@ -87,23 +98,46 @@ fn read_frontmatter(yaml: &str) -> Frontmatter {
         _ => None,
     };
     let field = |key: &str| {
-        let line = yaml.lines().position(|line| line.strip_prefix(key).is_some_and(|rest| rest.starts_with(':')));
+        let line = yaml.lines().position(|line| {
+            line.strip_prefix(key)
+                .is_some_and(|rest| rest.starts_with(':'))
+        });
         // As it is written, since YAML would take `007` or `no` for something else.
-        let written = line.and_then(|line| yaml.lines().nth(line)).map(|line| line[key.len() + 1..].trim().to_owned());
-        let value = plain(&fields[key]).map(|value| written.filter(|_| !fields[key].is_string()).unwrap_or(value));
+        let written = line
+            .and_then(|line| yaml.lines().nth(line))
+            .map(|line| line[key.len() + 1..].trim().to_owned());
+        let value = plain(&fields[key]).map(|value| {
+            written
+                .filter(|_| !fields[key].is_string())
+                .unwrap_or(value)
+        });
         value.map(|value| (value, line.map_or(1, |line| line + 2)))
     };
-    let aliases = fields.get("aliases").or(fields.get("alias")).map(|given| match given {
-        Value::Array(all) => all.iter().filter_map(plain).collect(),
-        one => plain(one).iter().flat_map(|all| all.split(',')).map(|alias| alias.trim().into()).collect(),
-    });
-    Frontmatter::Read { id: field("id"), kind: field("type"), status: field("status"), aliases }
+    let aliases = fields
+        .get("aliases")
+        .or(fields.get("alias"))
+        .map(|given| match given {
+            Value::Array(all) => all.iter().filter_map(plain).collect(),
+            one => plain(one)
+                .iter()
+                .flat_map(|all| all.split(','))
+                .map(|alias| alias.trim().into())
+                .collect(),
+        });
+    Frontmatter::Read {
+        id: field("id"),
+        kind: field("type"),
+        status: field("status"),
+        aliases,
+    }
 }
 
 fn link(destination: &str, label: &str, place: Range<usize>) -> Link {
     // `note#Part#Detail` leads to the last of them.
-    let (target, anchor) =
-        (destination.split('#').next().unwrap_or_default(), destination.rsplit_once('#').map(|(_, last)| last.trim()));
+    let (target, anchor) = (
+        destination.split('#').next().unwrap_or_default(),
+        destination.rsplit_once('#').map(|(_, last)| last.trim()),
+    );
     Link {
         target: target.trim().into(),
         anchor: anchor.filter(|last| !last.is_empty()).map(Into::into),
@@ -119,13 +153,17 @@ fn wiki_links(text: &str, code: &[Range<usize>]) -> Vec<Link> {
     for start in memchr::memmem::find_iter(text.as_bytes(), "[[") {
         // `[[[a]], [[b]]]` is a list in frontmatter.
         let start = start + usize::from(text[start + 2..].starts_with('['));
-        let is_code =
-            code.get(code.partition_point(|range| range.end <= start)).is_some_and(|range| range.start <= start);
+        let is_code = code
+            .get(code.partition_point(|range| range.end <= start))
+            .is_some_and(|range| range.start <= start);
         let rest = &text[start + 2..text.floor_char_boundary(start + 2 + MAX_LINK)];
-        let inside = rest.find(['[', ']', '\n']).filter(|&end| rest[end..].starts_with("]]")).map(|end| &rest[..end]);
-        if let Some(inside) = inside
-            .filter(|inside| start >= done && !is_code && !text[..start].ends_with('\\') && !inside.trim().is_empty())
-        {
+        let inside = rest
+            .find(['[', ']', '\n'])
+            .filter(|&end| rest[end..].starts_with("]]"))
+            .map(|end| &rest[..end]);
+        if let Some(inside) = inside.filter(|inside| {
+            start >= done && !is_code && !text[..start].ends_with('\\') && !inside.trim().is_empty()
+        }) {
             let (destination, label) = inside.split_once('|').unwrap_or((inside, inside));
             done = start + inside.len() + 4;
             links.push(link(
@@ -141,13 +179,25 @@ fn wiki_links(text: &str, code: &[Range<usize>]) -> Vec<Link> {
 impl Note {
     pub fn read(text: &str) -> Self {
         let (yaml, body) = split(text);
-        let is_open = || text[body..].lines().next().is_some_and(|line| line.trim_end() == "---");
+        let is_open = || {
+            text[body..]
+                .lines()
+                .next()
+                .is_some_and(|line| line.trim_end() == "---")
+        };
         let frontmatter = match yaml {
             Some(yaml) => read_frontmatter(yaml),
             None if is_open() => Frontmatter::Broken("it has no closing `---`".into()),
             None => Frontmatter::Missing,
         };
-        let (mut note, mut code, mut heading) = (Self { frontmatter, ..Self::default() }, Vec::new(), None::<String>);
+        let (mut note, mut code, mut heading) = (
+            Self {
+                frontmatter,
+                ..Self::default()
+            },
+            Vec::new(),
+            None::<String>,
+        );
         let options = Options::ENABLE_TABLES | Options::ENABLE_FOOTNOTES | Options::ENABLE_MATH;
         for (event, place) in Parser::new_ext(&text[body..], options).into_offset_iter() {
             let place = body + place.start..body + place.end;
@@ -155,20 +205,41 @@ impl Note {
                 heading.push_str(part);
             }
             match event {
-                Event::Code(_) | Event::Start(Tag::CodeBlock(_)) | Event::DisplayMath(_) => code.push(place),
+                Event::Code(_) | Event::Start(Tag::CodeBlock(_)) | Event::DisplayMath(_) => {
+                    code.push(place)
+                }
                 Event::Start(Tag::Heading { .. }) => heading = Some(String::new()),
                 Event::End(TagEnd::Heading(_)) => {
                     note.anchors.extend(heading.as_deref().map(anchor));
-                    note.title = note.title.or(heading.take().map(|title| text::one_line(&title, 200)));
+                    note.title = note
+                        .title
+                        .or(heading.take().map(|title| text::one_line(&title, 200)));
                     heading = None;
                 }
-                Event::Start(Tag::Link { link_type, dest_url, .. } | Tag::Image { link_type, dest_url, .. }) => {
+                Event::Start(
+                    Tag::Link {
+                        link_type,
+                        dest_url,
+                        ..
+                    }
+                    | Tag::Image {
+                        link_type,
+                        dest_url,
+                        ..
+                    },
+                ) => {
                     let is_outside = link_type == LinkType::Email
                         || dest_url.starts_with("//")
-                        || dest_url.split(['/', '#']).next().is_some_and(|first| first.contains(':'));
+                        || dest_url
+                            .split(['/', '#'])
+                            .next()
+                            .is_some_and(|first| first.contains(':'));
                     if !is_outside && !dest_url.is_empty() && dest_url.len() <= MAX_LINK {
-                        let label =
-                            text[place.clone()].trim_start_matches(['!', '[']).split(']').next().unwrap_or_default();
+                        let label = text[place.clone()]
+                            .trim_start_matches(['!', '['])
+                            .split(']')
+                            .next()
+                            .unwrap_or_default();
                         note.links.push(link(
                             &percent_encoding::percent_decode_str(&dest_url).decode_utf8_lossy(),
                             label,
@@ -183,9 +254,13 @@ impl Note {
         note.links.sort_by_key(|link| link.place.start);
         note.links.truncate(MAX_LINKS);
         let breaks: Vec<_> = memchr::memchr_iter(b'\n', text.as_bytes()).collect();
-        note.links.iter_mut().for_each(|link| link.line = 1 + breaks.partition_point(|&at| at < link.place.start));
-        let blocks =
-            text.lines().filter_map(|line| line.split_whitespace().next_back()).filter(|word| word.starts_with('^'));
+        note.links
+            .iter_mut()
+            .for_each(|link| link.line = 1 + breaks.partition_point(|&at| at < link.place.start));
+        let blocks = text
+            .lines()
+            .filter_map(|line| line.split_whitespace().next_back())
+            .filter(|word| word.starts_with('^'));
         note.anchors.extend(blocks.map(anchor));
         note.conflict = text
             .lines()
@@ -196,11 +271,25 @@ impl Note {
     }
 
     pub fn id(&self) -> Option<&str> {
-        if let Frontmatter::Read { id: Some((id, _)), .. } = &self.frontmatter { Some(id) } else { None }
+        if let Frontmatter::Read {
+            id: Some((id, _)), ..
+        } = &self.frontmatter
+        {
+            Some(id)
+        } else {
+            None
+        }
     }
 
     pub fn aliases(&self) -> &[String] {
-        if let Frontmatter::Read { aliases: Some(all), .. } = &self.frontmatter { all } else { &[] }
+        if let Frontmatter::Read {
+            aliases: Some(all), ..
+        } = &self.frontmatter
+        {
+            all
+        } else {
+            &[]
+        }
     }
 }
 
@@ -216,12 +305,22 @@ mod tests {
 
     #[test]
     fn every_form_of_link_is_read_however_the_file_was_saved() {
-        for text in [NOTE.into(), format!("\u{FEFF}{}", NOTE.replace('\n', "\r\n"))] {
+        for text in [
+            NOTE.into(),
+            format!("\u{FEFF}{}", NOTE.replace('\n', "\r\n")),
+        ] {
             let note = Note::read(&text);
             let links: Vec<_> = note
                 .links
                 .iter()
-                .map(|link| format!("{}:{}#{}", link.line, link.target, link.anchor.as_deref().unwrap_or_default()))
+                .map(|link| {
+                    format!(
+                        "{}:{}#{}",
+                        link.line,
+                        link.target,
+                        link.anchor.as_deref().unwrap_or_default()
+                    )
+                })
                 .collect();
             assert_eq!(
                 links.join(" "),
@@ -229,7 +328,11 @@ mod tests {
             );
             assert_eq!(
                 (note.id(), note.aliases(), note.title.as_deref()),
-                (Some("007"), &["Bond".to_owned(), "J".into()][..], Some("The title"))
+                (
+                    Some("007"),
+                    &["Bond".to_owned(), "J".into()][..],
+                    Some("The title")
+                )
             );
             assert_eq!(note.anchors, ["the title", "^here"]);
         }

@@ -24,7 +24,12 @@ pub const OUTPUT_OMITTED: &str = "output_omitted";
 const LABELS: [&str; 6] = ["type", "chat", "agent", "seq", "time", "turn"];
 
 fn files_in(folder: &Path) -> Vec<PathBuf> {
-    let mut all: Vec<_> = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let mut all: Vec<_> = std::fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .collect();
     all.retain(|path| path.extension().is_some_and(|ending| ending == "jsonl"));
     all.sort();
     all
@@ -37,15 +42,24 @@ fn name_of(object: &ObjectMeta) -> &str {
 }
 
 /// Copies a batch without what is to be forgotten. If it returns no places, the copy is not to be used.
-fn erase_in_batch(eraser: &Eraser, mut from: impl BufRead, mut to: impl Write) -> io::Result<Found> {
+fn erase_in_batch(
+    eraser: &Eraser,
+    mut from: impl BufRead,
+    mut to: impl Write,
+) -> io::Result<Found> {
     let mut found = Found::default();
     // Lines that are no JSON gather here, since a text may wrap over them.
     let mut plain = Vec::new();
     loop {
         let mut line = Vec::new();
-        from.by_ref().take(MAX_OBJECT).read_until(b'\n', &mut line)?;
+        from.by_ref()
+            .take(MAX_OBJECT)
+            .read_until(b'\n', &mut line)?;
         if is_binary(&line) {
-            return Ok(Found { is_left_in_binary: true, ..Found::default() });
+            return Ok(Found {
+                is_left_in_binary: true,
+                ..Found::default()
+            });
         }
         let event = serde_json::from_slice::<serde_json::Map<String, Value>>(&line).ok();
         if line.is_empty() || event.is_some() || plain.len() as u64 > BATCH {
@@ -65,7 +79,9 @@ fn erase_in_batch(eraser: &Eraser, mut from: impl BufRead, mut to: impl Write) -
             plain.extend(line);
             continue;
         };
-        let fields = event.iter_mut().filter(|(name, _)| !LABELS.contains(&name.as_str()));
+        let fields = event
+            .iter_mut()
+            .filter(|(name, _)| !LABELS.contains(&name.as_str()));
         let places_before = found.places;
         for (_, field) in fields {
             found += eraser.json(field);
@@ -94,11 +110,18 @@ impl Memory {
 
     /// Durable once it returns. The same `name` again replaces them.
     pub(crate) async fn observe(&self, time: i64, name: &str, lines: String) -> Result<()> {
-        let time = jiff::Timestamp::from_millisecond(time).unwrap_or_default().strftime("%Y-%m-%dT%H%M%SZ");
+        let time = jiff::Timestamp::from_millisecond(time)
+            .unwrap_or_default()
+            .strftime("%Y-%m-%dT%H%M%SZ");
         let (folder, name) = (self.folder.join(WAITING), format!("{time}-{name}.jsonl"));
         blocking(move || {
-            (!folder.exists()).then(|| fs::create_dir(&folder)).transpose()?;
-            Ok(dormouse_store::write_private(&folder.join(name), lines.as_bytes())?)
+            (!folder.exists())
+                .then(|| fs::create_dir(&folder))
+                .transpose()?;
+            Ok(dormouse_store::write_private(
+                &folder.join(name),
+                lines.as_bytes(),
+            )?)
         })
         .await
     }
@@ -106,18 +129,31 @@ impl Memory {
     /// A batch's name has its hash, so after a crash some may be sent twice but none is replaced.
     pub(crate) async fn send_observations(&self) -> Result<()> {
         let mut unsent = self.unsent().into_iter().peekable();
-        while let Some(first) =
-            unsent.peek().map(|path| path.file_name().unwrap_or_default().to_string_lossy().into_owned())
-        {
+        while let Some(first) = unsent.peek().map(|path| {
+            path.file_name()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned()
+        }) {
             let (mut files, mut batch) = (Vec::new(), Vec::new());
             while let Some(file) = unsent.next_if(|_| (batch.len() as u64) < BATCH) {
                 batch.extend(fs::read(&file)?);
                 files.push(file);
             }
-            let (day, time) = first.get(..18).and_then(|start| start.split_once('T')).unwrap_or_default();
-            let key =
-                format!("{}/{day}/{time}-{}.jsonl", self.observations_prefix(), &blake3::hash(&batch).to_hex()[..16]);
-            self.settings.storage.objects.put(&key.into(), batch.into()).await?;
+            let (day, time) = first
+                .get(..18)
+                .and_then(|start| start.split_once('T'))
+                .unwrap_or_default();
+            let key = format!(
+                "{}/{day}/{time}-{}.jsonl",
+                self.observations_prefix(),
+                &blake3::hash(&batch).to_hex()[..16]
+            );
+            self.settings
+                .storage
+                .objects
+                .put(&key.into(), batch.into())
+                .await?;
             files.iter().try_for_each(fs::remove_file)?;
         }
         Ok(())
@@ -125,19 +161,33 @@ impl Memory {
 
     /// Newest first.
     pub(crate) async fn observation_objects(&self) -> Result<Vec<ObjectMeta>> {
-        let mut all = self.settings.storage.list(&self.observations_prefix()).await?;
+        let mut all = self
+            .settings
+            .storage
+            .list(&self.observations_prefix())
+            .await?;
         all.sort_by(|a, b| (b.last_modified, &b.location).cmp(&(a.last_modified, &a.location)));
         Ok(all)
     }
 
     /// Calls `each` with the name and content of every batch, however large.
-    pub async fn export_observations(&self, mut each: impl FnMut(&str, File) -> io::Result<()>) -> Result<()> {
+    pub async fn export_observations(
+        &self,
+        mut each: impl FnMut(&str, File) -> io::Result<()>,
+    ) -> Result<()> {
         let _storing = self.storing.lock().await;
         for file in self.unsent() {
-            each(&file.file_name().unwrap_or_default().to_string_lossy(), File::open(&file)?)?;
+            each(
+                &file.file_name().unwrap_or_default().to_string_lossy(),
+                File::open(&file)?,
+            )?;
         }
         for object in self.observation_objects().await? {
-            let content = self.settings.storage.download(&object.location, self.repository.scratch()?).await?;
+            let content = self
+                .settings
+                .storage
+                .download(&object.location, self.repository.scratch()?)
+                .await?;
             each(name_of(&object), content)?;
         }
         Ok(())
@@ -151,11 +201,19 @@ impl Memory {
             let mut survey = Survey::default();
             for file in files {
                 let mut kept = Vec::new();
-                let found = erase_in_batch(&plan.in_messages, BufReader::new(File::open(&file)?), &mut kept)?;
+                let found = erase_in_batch(
+                    &plan.in_messages,
+                    BufReader::new(File::open(&file)?),
+                    &mut kept,
+                )?;
                 if found.places > 0 && pass == Pass::Change {
                     dormouse_store::write_private(&file, &kept)?;
                 }
-                survey.add("observations", &file.file_name().unwrap_or_default().to_string_lossy(), found);
+                survey.add(
+                    "observations",
+                    &file.file_name().unwrap_or_default().to_string_lossy(),
+                    found,
+                );
             }
             Ok(survey)
         })
@@ -167,11 +225,20 @@ impl Memory {
         let storage = &self.settings.storage;
         let mut survey = Survey::default();
         for object in self.observation_objects().await? {
-            let batch = storage.download(&object.location, self.repository.scratch()?).await?;
+            let batch = storage
+                .download(&object.location, self.repository.scratch()?)
+                .await?;
             let mut kept = self.repository.scratch()?;
             let copy = BufWriter::new(kept.try_clone()?);
             let plan = plan.clone();
-            let found = blocking(move || Ok(erase_in_batch(&plan.in_messages, BufReader::new(batch), copy)?)).await?;
+            let found = blocking(move || {
+                Ok(erase_in_batch(
+                    &plan.in_messages,
+                    BufReader::new(batch),
+                    copy,
+                )?)
+            })
+            .await?;
             if found.places > 0 && pass == Pass::Change {
                 kept.rewind()?;
                 storage.upload(object.location.clone(), kept).await?;
@@ -184,7 +251,9 @@ impl Memory {
     /// The newest lines that have every word of `query`. If batches were left unread or have gaps, a last line says so.
     pub async fn search_observations(&self, query: &str, limit: usize) -> Result<Vec<String>> {
         if !(1..=1000).contains(&limit) {
-            return Err(Error::Invalid("a search gives from 1 to 1000 observations".into()));
+            return Err(Error::Invalid(
+                "a search gives from 1 to 1000 observations".into(),
+            ));
         }
         let words: Vec<String> = query.split_whitespace().map(text::fold).collect();
         let mut found = Vec::new();
@@ -210,7 +279,12 @@ impl Memory {
                 unread += 1;
                 continue;
             }
-            let batch = self.settings.storage.read(&object.location).await?.unwrap_or_default();
+            let batch = self
+                .settings
+                .storage
+                .read(&object.location)
+                .await?
+                .unwrap_or_default();
             searched += object.size;
             cut_turns += count_cut_turns(&batch);
             found.extend(newest_matches(&batch, &words, limit - found.len()));
@@ -229,7 +303,13 @@ fn newest_matches(batch: &[u8], words: &[String], limit: usize) -> Vec<String> {
         words.iter().all(|word| line.contains(word.as_str()))
     };
     let batch = String::from_utf8_lossy(batch);
-    batch.lines().rev().filter(has_all).take(limit).map(|line| text::clip(line, 256 << 10)).collect()
+    batch
+        .lines()
+        .rev()
+        .filter(has_all)
+        .take(limit)
+        .map(|line| text::clip(line, 256 << 10))
+        .collect()
 }
 
 /// Counts the turns in a batch that had too much output to be recorded whole.
@@ -243,7 +323,9 @@ fn incomplete_search(unread: usize, cut_turns: usize) -> String {
     let mut why = String::from("There may be more matches.");
     if unread > 0 {
         let (gib, mib) = (MAX_SEARCHED >> 30, MAX_OBJECT >> 20);
-        why.push_str(&format!(" A search reads the newest {gib} GiB, and no batch of over {mib} MiB."));
+        why.push_str(&format!(
+            " A search reads the newest {gib} GiB, and no batch of over {mib} MiB."
+        ));
     }
     if cut_turns > 0 {
         why.push_str(&format!(

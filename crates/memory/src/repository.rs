@@ -68,15 +68,31 @@ pub fn check_path(path: &[u8]) -> Result<()> {
 }
 
 pub fn quoted(path: &[u8]) -> String {
-    format!("\"{}\"", path.iter().map(|byte| format!("\\{byte:03o}")).collect::<String>())
+    format!(
+        "\"{}\"",
+        path.iter()
+            .map(|byte| format!("\\{byte:03o}"))
+            .collect::<String>()
+    )
 }
 
 impl Changes {
     pub fn write(&mut self, path: impl AsRef<[u8]>, content: impl AsRef<[u8]>) -> Result<()> {
-        self.copy(path.as_ref(), "100644", content.as_ref().len() as u64, content.as_ref())
+        self.copy(
+            path.as_ref(),
+            "100644",
+            content.as_ref().len() as u64,
+            content.as_ref(),
+        )
     }
 
-    pub fn copy(&mut self, path: &[u8], mode: &str, size: u64, content: impl std::io::Read) -> Result<()> {
+    pub fn copy(
+        &mut self,
+        path: &[u8],
+        mode: &str,
+        size: u64,
+        content: impl std::io::Read,
+    ) -> Result<()> {
         check_path(path)?;
         if size > MAX_FILE {
             return Err(Error::TooLarge(format!(
@@ -87,7 +103,9 @@ impl Changes {
         }
         writeln!(self.0, "M {mode} inline {}\ndata {size}", quoted(path))?;
         let copied = std::io::copy(&mut content.take(size), &mut self.0)?;
-        (copied == size).then_some(()).ok_or_else(|| Error::Invalid(format!("`{}` is cut short", text::shown(path))))
+        (copied == size)
+            .then_some(())
+            .ok_or_else(|| Error::Invalid(format!("`{}` is cut short", text::shown(path))))
     }
 
     pub fn place(&mut self, path: &[u8], mode: &str, blob: &str) -> Result<()> {
@@ -105,22 +123,43 @@ pub fn size_of(folder: &Path) -> u64 {
         Ok(about) if about.is_dir() => size_of(&entry.path()),
         about => about.map_or(0, |about| about.len()),
     };
-    std::fs::read_dir(folder).into_iter().flatten().flatten().map(size).sum()
+    std::fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(size)
+        .sum()
 }
 
 /// Makes an empty one, with no hooks.
 pub fn lay_out(path: &Path) -> std::io::Result<()> {
-    ["objects/pack", "refs/heads"].iter().try_for_each(|folder| fs::create_dir_all(path.join(folder)))?;
-    dormouse_store::write_private(&path.join("config"), b"[core]\nrepositoryformatversion = 0\nbare = true\n")?;
+    ["objects/pack", "refs/heads"]
+        .iter()
+        .try_for_each(|folder| fs::create_dir_all(path.join(folder)))?;
+    dormouse_store::write_private(
+        &path.join("config"),
+        b"[core]\nrepositoryformatversion = 0\nbare = true\n",
+    )?;
     dormouse_store::write_private(&path.join("HEAD"), format!("ref: {MAIN}\n").as_bytes())?;
-    path.ancestors().skip(1).take(2).try_for_each(|folder| fs::File::open(folder)?.sync_all())
+    path.ancestors()
+        .skip(1)
+        .take(2)
+        .try_for_each(|folder| fs::File::open(folder)?.sync_all())
 }
 
 impl Repository {
     /// Its head is empty until it has a commit.
     pub fn open(path: PathBuf, max_size: u64) -> Self {
-        let head = std::fs::read_to_string(path.join(MAIN)).unwrap_or_default().trim().to_owned();
-        Self { path, max_size, head: watch::Sender::new(head), writing: Arc::default() }
+        let head = std::fs::read_to_string(path.join(MAIN))
+            .unwrap_or_default()
+            .trim()
+            .to_owned();
+        Self {
+            path,
+            max_size,
+            head: watch::Sender::new(head),
+            writing: Arc::default(),
+        }
     }
 
     pub fn git(&self, arguments: &[&str]) -> Git {
@@ -142,11 +181,16 @@ impl Repository {
                 self.max_size >> 20
             )
         };
-        (self.size() + more <= self.max_size).then_some(()).ok_or_else(|| Error::TooLarge(why()))
+        (self.size() + more <= self.max_size)
+            .then_some(())
+            .ok_or_else(|| Error::TooLarge(why()))
     }
 
     pub async fn writer(&self) -> Writer<'_> {
-        Writer { _alone: self.writing.lock().await, repository: self }
+        Writer {
+            _alone: self.writing.lock().await,
+            repository: self,
+        }
     }
 
     /// A file with no name, on the home's disk.
@@ -161,23 +205,42 @@ impl Repository {
     /// Whether `commit` is in the history of `main`.
     pub async fn has(&self, commit: &str) -> Result<bool> {
         Ok(is_commit_id(commit)
-            && self.git(&["merge-base", "--is-ancestor", commit, &self.head()]).status().await?.code == Some(0))
+            && self
+                .git(&["merge-base", "--is-ancestor", commit, &self.head()])
+                .status()
+                .await?
+                .code
+                == Some(0))
     }
 
     pub async fn read(&self, commit: &str, path: &str) -> Result<Option<Vec<u8>>> {
         check_path(path.as_bytes())?;
-        let ran = self.git(&["cat-file", "blob", &format!("{commit}:{path}")]).status().await?;
+        let ran = self
+            .git(&["cat-file", "blob", &format!("{commit}:{path}")])
+            .status()
+            .await?;
         Ok((ran.code == Some(0)).then_some(ran.output))
     }
 
     pub async fn read_text(&self, commit: &str, path: &str) -> Result<Option<String>> {
-        Ok(self.read(commit, path).await?.map(|bytes| String::from_utf8_lossy(&bytes).into()))
+        Ok(self
+            .read(commit, path)
+            .await?
+            .map(|bytes| String::from_utf8_lossy(&bytes).into()))
     }
 
     /// Only below `within`, unless that is empty.
     pub async fn changed(&self, from: &str, to: &str, within: &[&str]) -> Result<Vec<Changed>> {
-        let listed =
-            self.git(&[&["diff-tree", "-r", "-z", "--no-renames", from, to, "--"], within].concat()).bytes().await?;
+        let listed = self
+            .git(
+                &[
+                    &["diff-tree", "-r", "-z", "--no-renames", from, to, "--"],
+                    within,
+                ]
+                .concat(),
+            )
+            .bytes()
+            .await?;
         Ok(read_changes(&listed))
     }
 
@@ -188,15 +251,35 @@ impl Repository {
         most: u64,
         mut each: impl FnMut(usize, Vec<u8>) -> bool,
     ) -> Result<()> {
-        let mut child = self.git(&["cat-file", "--batch", "--buffer"]).input(blobs.join("\n")).spawn()?;
-        let mut output = BufReader::new(child.stdout.take().ok_or_else(|| anyhow::anyhow!("git has no output"))?);
+        let mut child = self
+            .git(&["cat-file", "--batch", "--buffer"])
+            .input(blobs.join("\n"))
+            .spawn()?;
+        let mut output = BufReader::new(
+            child
+                .stdout
+                .take()
+                .ok_or_else(|| anyhow::anyhow!("git has no output"))?,
+        );
         for (place, blob) in blobs.iter().enumerate() {
             let (mut head, mut bytes) = (String::new(), Vec::new());
             output.read_line(&mut head).await?;
-            let size = head.trim_end().rsplit(' ').next().and_then(|size| size.parse::<u64>().ok());
-            let size = size.ok_or_else(|| anyhow::anyhow!("the repository lacks the object {blob}"))?;
-            (&mut output).take(size.min(most)).read_to_end(&mut bytes).await?;
-            tokio::io::copy(&mut (&mut output).take(size.saturating_sub(most) + 1), &mut tokio::io::sink()).await?;
+            let size = head
+                .trim_end()
+                .rsplit(' ')
+                .next()
+                .and_then(|size| size.parse::<u64>().ok());
+            let size =
+                size.ok_or_else(|| anyhow::anyhow!("the repository lacks the object {blob}"))?;
+            (&mut output)
+                .take(size.min(most))
+                .read_to_end(&mut bytes)
+                .await?;
+            tokio::io::copy(
+                &mut (&mut output).take(size.saturating_sub(most) + 1),
+                &mut tokio::io::sink(),
+            )
+            .await?;
             if !each(place, bytes) {
                 break;
             }
@@ -222,27 +305,49 @@ impl Repository {
             "commit refs/staged\nmark :1\ncommitter {name} <{name}@{domain}.invalid> {time} +0000\ndata {}\n{message}\n",
             message.len()
         );
-        head.extend(["from", "merge"].iter().zip(parents).map(|(word, parent)| format!("{word} {parent}\n")));
+        head.extend(
+            ["from", "merge"]
+                .iter()
+                .zip(parents)
+                .map(|(word, parent)| format!("{word} {parent}\n")),
+        );
         let stream = blocking(move || {
             let mut body = changes.0.into_inner().map_err(std::io::Error::from)?;
             stream
                 .write_all(head.as_bytes())
                 .and_then(|()| body.rewind())
                 .and_then(|()| std::io::copy(&mut body, &mut stream))?;
-            stream.write_all(b"\nget-mark :1\nreset refs/staged\n\ndone\n").and_then(|()| stream.rewind())?;
+            stream
+                .write_all(b"\nget-mark :1\nreset refs/staged\n\ndone\n")
+                .and_then(|()| stream.rewind())?;
             Ok(stream)
         });
-        self.git(&["fast-import", "--quiet", "--done"]).reading(stream.await?).text().await
+        self.git(&["fast-import", "--quiet", "--done"])
+            .reading(stream.await?)
+            .text()
+            .await
     }
 
     /// Commits on top of `base`, and merges that with whatever has come since. Returns the paths that conflict.
-    pub async fn change(&self, base: &str, author: Author<'_>, message: &str, changes: Changes) -> Result<Vec<String>> {
+    pub async fn change(
+        &self,
+        base: &str,
+        author: Author<'_>,
+        message: &str,
+        changes: Changes,
+    ) -> Result<Vec<String>> {
         let writer = self.writer().await;
         if base != self.head() && !self.has(base).await? {
-            return Err(Error::Conflict("the memory's history has been replaced meanwhile; try again".into()));
+            return Err(Error::Conflict(
+                "the memory's history has been replaced meanwhile; try again".into(),
+            ));
         }
         let commit = self.commit(&[base], author, message, changes).await?;
-        match self.git(&["diff-tree", "--quiet", base, &commit]).maybe().await? {
+        match self
+            .git(&["diff-tree", "--quiet", base, &commit])
+            .maybe()
+            .await?
+        {
             Some(_) => Ok(Vec::new()),
             None => writer.land(&commit).await,
         }
@@ -252,7 +357,9 @@ impl Repository {
     pub async fn tidy(&self) -> Result<()> {
         if fs::read_dir(self.path.join("objects/pack"))?.count() > 2 * MAX_PACKS {
             let _writer = self.writer().await;
-            self.git(&["repack", "-q", "-d", "-n", "--geometric=2"]).bytes().await?;
+            self.git(&["repack", "-q", "-d", "-n", "--geometric=2"])
+                .bytes()
+                .await?;
         }
         Ok(())
     }
@@ -262,18 +369,39 @@ impl Repository {
 pub fn read_changes(listed: &[u8]) -> Vec<Changed> {
     let fields: Vec<_> = listed.split(|&byte| byte == 0).collect();
     let change = |[about, path]: &[&[u8]; 2]| {
-        let about: Vec<_> = str::from_utf8(about).unwrap_or_default().split(' ').collect();
-        let blob = about.get(3).filter(|_| about[1].starts_with("100")).map(|&blob| blob.into());
-        Changed { path: path.to_vec(), blob }
+        let about: Vec<_> = str::from_utf8(about)
+            .unwrap_or_default()
+            .split(' ')
+            .collect();
+        let blob = about
+            .get(3)
+            .filter(|_| about[1].starts_with("100"))
+            .map(|&blob| blob.into());
+        Changed {
+            path: path.to_vec(),
+            blob,
+        }
     };
     fields.as_chunks().0.iter().map(change).collect()
 }
 
 /// `plan (conflict 1a2b3c4).png`.
 fn beside(path: &[u8], blob: &str) -> Vec<u8> {
-    let name = path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
-    let dot = path.iter().rposition(|&byte| byte == b'.').filter(|&dot| dot > name).unwrap_or(path.len());
-    [&path[..dot], format!(" (conflict {})", &blob[..7]).as_bytes(), &path[dot..]].concat()
+    let name = path
+        .iter()
+        .rposition(|&byte| byte == b'/')
+        .map_or(0, |slash| slash + 1);
+    let dot = path
+        .iter()
+        .rposition(|&byte| byte == b'.')
+        .filter(|&dot| dot > name)
+        .unwrap_or(path.len());
+    [
+        &path[..dot],
+        format!(" (conflict {})", &blob[..7]).as_bytes(),
+        &path[dot..],
+    ]
+    .concat()
 }
 
 impl Writer<'_> {
@@ -285,8 +413,10 @@ impl Writer<'_> {
         blocking(move || {
             fs::File::open(path.join("objects/pack"))?.sync_all()?;
             let mut file = tempfile::NamedTempFile::new_in(&path)?;
-            file.write_all(text.as_bytes()).and_then(|()| file.as_file().sync_all())?;
-            file.persist(path.join(MAIN)).map_err(std::io::Error::from)?;
+            file.write_all(text.as_bytes())
+                .and_then(|()| file.as_file().sync_all())?;
+            file.persist(path.join(MAIN))
+                .map_err(std::io::Error::from)?;
             head.send_replace(text.trim_end().into());
             Ok(fs::File::open(path.join("refs/heads"))?.sync_all()?)
         })
@@ -296,29 +426,53 @@ impl Writer<'_> {
     /// Makes `commit` part of `main`. Returns the paths that conflict, where both sides are kept.
     pub async fn land(&self, commit: &str) -> Result<Vec<String>> {
         let (repository, head) = (self.repository, self.repository.head());
-        match repository.git(&["merge-base", &head, commit]).maybe().await? {
+        match repository
+            .git(&["merge-base", &head, commit])
+            .maybe()
+            .await?
+        {
             Some(base) if base == commit => return Ok(Vec::new()),
             Some(base) if base == head => return self.set_head(commit).await.map(|()| Vec::new()),
             _ => {}
         }
         let merged = repository
-            .git(&["merge-tree", "--write-tree", "-z", "--no-messages", "--allow-unrelated-histories", &head, commit])
+            .git(&[
+                "merge-tree",
+                "--write-tree",
+                "-z",
+                "--no-messages",
+                "--allow-unrelated-histories",
+                &head,
+                commit,
+            ])
             .status()
             .await?;
         let mut fields = merged.output.split(|&byte| byte == 0);
-        let tree = fields.next().and_then(|tree| str::from_utf8(tree).ok()).filter(|tree| is_commit_id(tree));
-        let tree = tree.ok_or_else(|| anyhow::anyhow!("cannot merge, which needs git 2.38: {}", merged.complaint))?;
+        let tree = fields
+            .next()
+            .and_then(|tree| str::from_utf8(tree).ok())
+            .filter(|tree| is_commit_id(tree));
+        let tree = tree.ok_or_else(|| {
+            anyhow::anyhow!("cannot merge, which needs git 2.38: {}", merged.complaint)
+        })?;
 
         let (mut changes, mut conflicts, mut ours) = (repository.changes()?, Vec::new(), None);
         changes.place(b"", "040000", tree)?;
         for field in fields {
-            let Some(tab) = memchr::memchr(b'\t', field) else { continue };
-            let (about, path) = (String::from_utf8_lossy(&field[..tab]).into_owned(), &field[tab + 1..]);
+            let Some(tab) = memchr::memchr(b'\t', field) else {
+                continue;
+            };
+            let (about, path) = (
+                String::from_utf8_lossy(&field[..tab]).into_owned(),
+                &field[tab + 1..],
+            );
             conflicts.push(String::from_utf8_lossy(path).into_owned());
             match about.split(' ').collect::<Vec<_>>()[..] {
                 [_, blob, "2"] => ours = Some((path, blob.to_owned())),
                 // What is not text gets no marks, and git keeps only our side of it.
-                [mode, blob, "3"] if let Some((_, own)) = ours.as_ref().filter(|(own, _)| *own == path) => {
+                [mode, blob, "3"]
+                    if let Some((_, own)) = ours.as_ref().filter(|(own, _)| *own == path) =>
+                {
                     let kept = repository
                         .git(&["cat-file", "--batch-check=%(objectname)", "-z"])
                         .input([tree.as_bytes(), b":", path].concat());
@@ -330,13 +484,22 @@ impl Writer<'_> {
             }
         }
         conflicts.dedup();
-        let listed: String = conflicts.iter().take(20).map(|path| format!("\n{}", text::shown(path))).collect();
+        let listed: String = conflicts
+            .iter()
+            .take(20)
+            .map(|path| format!("\n{}", text::shown(path)))
+            .collect();
         let message = if conflicts.is_empty() {
             "Merge".into()
         } else {
             format!("Merge, keeping both sides of a conflict\n{listed}")
         };
-        self.set_head(&repository.commit(&[&head, commit], Author::Server, &message, changes).await?).await?;
+        self.set_head(
+            &repository
+                .commit(&[&head, commit], Author::Server, &message, changes)
+                .await?,
+        )
+        .await?;
         Ok(conflicts)
     }
 }

@@ -16,13 +16,25 @@ use crate::{Result, blocking, text};
 
 /// Git quotes a path as C would.
 fn unquoted(path: &[u8]) -> Vec<u8> {
-    let Some(mut rest) = path.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")) else { return path.into() };
+    let Some(mut rest) = path
+        .strip_prefix(b"\"")
+        .and_then(|rest| rest.strip_suffix(b"\""))
+    else {
+        return path.into();
+    };
     std::iter::from_fn(|| {
         let (byte, length) = match *rest {
-            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', ..] => ((a & 7) << 6 | (b & 7) << 3 | c & 7, 4),
-            [b'\\', letter, ..] => {
-                (b"abtnvfr".iter().zip(7..).find(|(known, _)| **known == letter).map_or(letter, |(_, byte)| byte), 2)
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', ..] => {
+                ((a & 7) << 6 | (b & 7) << 3 | c & 7, 4)
             }
+            [b'\\', letter, ..] => (
+                b"abtnvfr"
+                    .iter()
+                    .zip(7..)
+                    .find(|(known, _)| **known == letter)
+                    .map_or(letter, |(_, byte)| byte),
+                2,
+            ),
             _ => (*rest.first()?, 1),
         };
         rest = &rest[length..];
@@ -69,7 +81,9 @@ impl Filter {
             if let Some(mut message) = message.take() {
                 // A first commit names no parent after its message. It gets a new id even if nothing in it changes.
                 if command != b"from" {
-                    message.extend(format!("\n\nRewritten as {}", dormouse_store::new_id('h')).bytes());
+                    message.extend(
+                        format!("\n\nRewritten as {}", dormouse_store::new_id('h')).bytes(),
+                    );
                 }
                 write_data(&mut to, &message)?;
             }
@@ -85,11 +99,17 @@ impl Filter {
                 b"original-oid" => id = String::from_utf8_lossy(rest).into_owned(),
                 b"author" | b"committer" => to.write_all(&self.identity(command, rest))?,
                 b"data" => {
-                    let size: u64 = String::from_utf8_lossy(rest).parse().map_err(io::Error::other)?;
+                    let size: u64 = String::from_utf8_lossy(rest)
+                        .parse()
+                        .map_err(io::Error::other)?;
                     let mut data = Vec::new();
                     from.by_ref().take(size).read_to_end(&mut data)?;
                     if is_commit {
-                        self.survey.add("commits", "messages", self.plan.in_messages.bytes(&mut data));
+                        self.survey.add(
+                            "commits",
+                            "messages",
+                            self.plan.in_messages.bytes(&mut data),
+                        );
                         message = Some(data);
                     } else {
                         self.blob(&id, &mut data);
@@ -123,12 +143,14 @@ impl Filter {
     /// The line that says who made a commit, and when. Only the name and the address may change.
     fn identity(&mut self, role: &[u8], rest: &[u8]) -> Vec<u8> {
         let (person, time) = rest.split_at(memchr::memrchr(b'>', rest).unwrap_or(0));
-        let (name, address) = person.split_at(memchr::memchr(b'<', person).map_or(0, |bracket| bracket + 1));
+        let (name, address) =
+            person.split_at(memchr::memchr(b'<', person).map_or(0, |bracket| bracket + 1));
         let mut line = [role, b" ".as_slice()].concat();
         for part in [name, address] {
             let mut part = part.to_vec();
             let bracket = part.pop_if(|last| *last == b'<');
-            self.survey.add("commits", "authors", self.plan.in_notes.name(&mut part));
+            self.survey
+                .add("commits", "authors", self.plan.in_notes.name(&mut part));
             line.extend(part);
             line.extend(bracket);
         }
@@ -149,7 +171,10 @@ impl Filter {
     fn path(&mut self, exported: &[u8], mark: &[u8]) -> Option<String> {
         let mut path = unquoted(exported);
         let shown = String::from_utf8_lossy(&path).into_owned();
-        if self.plan.removes(&path, self.blob_ids.get(mark).map_or("", String::as_str)) {
+        if self
+            .plan
+            .removes(&path, self.blob_ids.get(mark).map_or("", String::as_str))
+        {
             if !mark.is_empty() {
                 self.survey.add("removed_file", &shown, Found::whole());
             }
@@ -178,13 +203,33 @@ fn filter_export(filter: Filter, mut export: Child, to: impl Write) -> Result<Su
 
 impl Repository {
     async fn start_export(&self, plan: Arc<Plan>) -> Result<(Filter, Child)> {
-        let listed = self.git(&["rev-list", "--objects", "--filter=object:type=blob", MAIN]).text().await?;
-        let blob_paths =
-            listed.lines().filter_map(|line| line.split_once(' ')).map(|(id, path)| (id.into(), path.into())).collect();
-        let filter =
-            Filter { plan, blob_paths, blob_ids: HashMap::new(), counted: HashSet::new(), survey: Survey::default() };
-        let export = self.git(&["fast-export", "--use-done-feature", "--show-original-ids", "--reencode=no", MAIN]);
-        Ok((filter, export.command.into_std().stderr(Stdio::null()).spawn()?))
+        let listed = self
+            .git(&["rev-list", "--objects", "--filter=object:type=blob", MAIN])
+            .text()
+            .await?;
+        let blob_paths = listed
+            .lines()
+            .filter_map(|line| line.split_once(' '))
+            .map(|(id, path)| (id.into(), path.into()))
+            .collect();
+        let filter = Filter {
+            plan,
+            blob_paths,
+            blob_ids: HashMap::new(),
+            counted: HashSet::new(),
+            survey: Survey::default(),
+        };
+        let export = self.git(&[
+            "fast-export",
+            "--use-done-feature",
+            "--show-original-ids",
+            "--reencode=no",
+            MAIN,
+        ]);
+        Ok((
+            filter,
+            export.command.into_std().stderr(Stdio::null()).spawn()?,
+        ))
     }
 
     /// What [`Repository::rewrite`] would change.
@@ -196,7 +241,9 @@ impl Repository {
     /// Replaces the history, and removes every object of the old one.
     pub(crate) async fn rewrite(&self, plan: Arc<Plan>) -> Result<()> {
         let writer = self.writer().await;
-        let apart = tempfile::Builder::new().prefix("incoming-").tempdir_in(&self.path)?;
+        let apart = tempfile::Builder::new()
+            .prefix("incoming-")
+            .tempdir_in(&self.path)?;
         let new = apart.path().join("new");
         let clean = apart.path().join("pack");
         lay_out(&new)?;
@@ -210,7 +257,11 @@ impl Repository {
             let filtered = filter_export(filter, export, BufWriter::new(input));
             let imported = import.wait_with_output()?;
             if !imported.status.success() {
-                return Err(anyhow!("cannot rewrite the history: {}", text::shown(&imported.stderr)).into());
+                return Err(anyhow!(
+                    "cannot rewrite the history: {}",
+                    text::shown(&imported.stderr)
+                )
+                .into());
             }
             filtered.map(drop)
         })
@@ -218,10 +269,19 @@ impl Repository {
 
         // The import has kept the content of the files that have gone, and this pack has only what is reached.
         let head = git(&new, &["rev-parse", MAIN]).text().await?;
-        git(&new, &["pack-objects", "-q", "--revs", "--delta-base-offset", &clean.join("pack").to_string_lossy()])
-            .input(format!("{head}\n"))
-            .bytes()
-            .await?;
+        git(
+            &new,
+            &[
+                "pack-objects",
+                "-q",
+                "--revs",
+                "--delta-base-offset",
+                &clean.join("pack").to_string_lossy(),
+            ],
+        )
+        .input(format!("{head}\n"))
+        .bytes()
+        .await?;
         let objects = self.path.join("objects");
         let old: Vec<_> = fs::read_dir(&objects)?
             .chain(fs::read_dir(objects.join("pack"))?)

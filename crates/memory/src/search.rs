@@ -25,10 +25,19 @@ pub struct Hit {
 /// What is in quotes, or has no space in it, is a phrase. None holds anything that the index would take for syntax.
 fn phrases(query: &str) -> Vec<String> {
     let parts = query.split(['"', '“', '”']).enumerate();
-    let pieces =
-        parts.flat_map(|(place, part)| if place % 2 == 1 { vec![part] } else { part.split_whitespace().collect() });
+    let pieces = parts.flat_map(|(place, part)| {
+        if place % 2 == 1 {
+            vec![part]
+        } else {
+            part.split_whitespace().collect()
+        }
+    });
     let mut seen = HashSet::new();
-    pieces.map(text::words).filter(|phrase| !phrase.is_empty() && seen.insert(phrase.clone())).take(MAX_TERMS).collect()
+    pieces
+        .map(text::words)
+        .filter(|phrase| !phrase.is_empty() && seen.insert(phrase.clone()))
+        .take(MAX_TERMS)
+        .collect()
 }
 
 /// A long run of Chinese or Japanese is a sentence, which is better looked for two letters at a time.
@@ -50,7 +59,13 @@ fn snippet(whole: &str, phrases: &[String]) -> String {
         .map(|word| &word[..word.ceil_char_boundary(word.len().saturating_sub(3).max(4))])
         .collect();
     let stem_of = |word: String| {
-        stems.iter().position(|stem| if stem.len() < 3 { word == *stem } else { word.starts_with(stem) })
+        stems.iter().position(|stem| {
+            if stem.len() < 3 {
+                word == *stem
+            } else {
+                word.starts_with(stem)
+            }
+        })
     };
     let found: Vec<_> = text::word_places(body)
         .filter_map(|place| Some((place.start, stem_of(text::plain_word(&body[place]))?)))
@@ -64,10 +79,19 @@ fn snippet(whole: &str, phrases: &[String]) -> String {
             .collect::<HashSet<_>>()
             .len()
     };
-    let best = found.iter().map(|&(at, _)| at).rev().max_by_key(|&at| variety(at)).unwrap_or_default();
+    let best = found
+        .iter()
+        .map(|&(at, _)| at)
+        .rev()
+        .max_by_key(|&at| variety(at))
+        .unwrap_or_default();
     let line = body[..best].rfind('\n').map_or(0, |at| at + 1);
     let start = line.max(body.floor_char_boundary(best.saturating_sub(SNIPPET / 3)));
-    format!("{}{}", if start > line { "…" } else { "" }, text::one_line(&body[start..], SNIPPET))
+    format!(
+        "{}{}",
+        if start > line { "…" } else { "" },
+        text::one_line(&body[start..], SNIPPET)
+    )
 }
 
 impl Memory {
@@ -81,7 +105,8 @@ impl Memory {
         }
         // The last word may not have been typed to its end.
         let mut hits = self.find(&phrases, " AND ", "", limit).await?;
-        for (phrases, joint, end) in [(&phrases, " AND ", " *"), (&loosened(&phrases), " OR ", "")] {
+        for (phrases, joint, end) in [(&phrases, " AND ", " *"), (&loosened(&phrases), " OR ", "")]
+        {
             if hits.is_empty() && !query.contains('"') {
                 hits = self.find(phrases, joint, end, limit).await?;
             }
@@ -91,15 +116,37 @@ impl Memory {
 
     pub(crate) async fn related(&self, message: &str, limit: u32) -> Result<Vec<Hit>> {
         let phrases = loosened(&phrases(&text::clip(message, 4096).replace('"', " ")));
-        if phrases.is_empty() { Ok(Vec::new()) } else { self.find(&phrases, " OR ", "", limit).await }
+        if phrases.is_empty() {
+            Ok(Vec::new())
+        } else {
+            self.find(&phrases, " OR ", "", limit).await
+        }
     }
 
-    async fn find(&self, phrases: &[String], joint: &str, end: &str, limit: u32) -> Result<Vec<Hit>> {
-        let query = &(phrases.iter().map(|phrase| format!("\"{phrase}\"")).collect::<Vec<_>>().join(joint) + end);
-        let ask =
-            |mut index| async move { Ok(sqlx::query_as(QUERY).bind(query).bind(limit).fetch_all(&mut index).await?) };
+    async fn find(
+        &self,
+        phrases: &[String],
+        joint: &str,
+        end: &str,
+        limit: u32,
+    ) -> Result<Vec<Hit>> {
+        let query = &(phrases
+            .iter()
+            .map(|phrase| format!("\"{phrase}\""))
+            .collect::<Vec<_>>()
+            .join(joint)
+            + end);
+        let ask = |mut index| async move {
+            Ok(sqlx::query_as(QUERY)
+                .bind(query)
+                .bind(limit)
+                .fetch_all(&mut index)
+                .await?)
+        };
         let hit = |(path, note, text, score): (String, Option<String>, String, f64)| {
-            let note: Note = note.and_then(|note| serde_json::from_str(&note).ok()).unwrap_or_default();
+            let note: Note = note
+                .and_then(|note| serde_json::from_str(&note).ok())
+                .unwrap_or_default();
             Hit {
                 id: note.id().unwrap_or(links::name_of(&path)).into(),
                 snippet: snippet(&text, phrases),

@@ -27,11 +27,18 @@ const DOUBLE_ENDINGS: &[(&str, &str)] = &[
     ("iviti", "ive"),
     ("biliti", "ble"),
 ];
-const DERIVED_ENDINGS: &[(&str, &str)] =
-    &[("icate", "ic"), ("ative", ""), ("alize", "al"), ("iciti", "ic"), ("ical", "ic"), ("ful", ""), ("ness", "")];
+const DERIVED_ENDINGS: &[(&str, &str)] = &[
+    ("icate", "ic"),
+    ("ative", ""),
+    ("alize", "al"),
+    ("iciti", "ic"),
+    ("ical", "ic"),
+    ("ful", ""),
+    ("ness", ""),
+];
 const LAST_ENDINGS: &[&str] = &[
-    "al", "ance", "ence", "er", "ic", "able", "ible", "ant", "ement", "ment", "ent", "ion", "ou", "ism", "ate", "iti",
-    "ous", "ive", "ize",
+    "al", "ance", "ence", "er", "ic", "able", "ible", "ant", "ement", "ment", "ent", "ion", "ou",
+    "ism", "ate", "iti", "ous", "ive", "ize",
 ];
 
 /// Whether each letter is a vowel. A `y` is one after a consonant.
@@ -50,7 +57,10 @@ fn has_vowel(word: &[u8]) -> bool {
 
 /// How many times a consonant follows a vowel.
 fn measure(word: &[u8]) -> usize {
-    vowels(word).zip(vowels(word).skip(1)).filter(|&pair| pair == (true, false)).count()
+    vowels(word)
+        .zip(vowels(word).skip(1))
+        .filter(|&pair| pair == (true, false))
+        .count()
 }
 
 /// Whether it ends as `hop` does, in a consonant, a vowel and a consonant other than `w`, `x` or `y`.
@@ -61,7 +71,8 @@ fn ends_short(word: &[u8]) -> bool {
 
 /// What stands before `ending`, if the word has that ending and is longer than it.
 fn before<'a>(word: &'a [u8], ending: &str) -> Option<&'a [u8]> {
-    word.strip_suffix(ending.as_bytes()).filter(|rest| !rest.is_empty())
+    word.strip_suffix(ending.as_bytes())
+        .filter(|rest| !rest.is_empty())
 }
 
 fn remove_plural(word: &mut Vec<u8>) {
@@ -79,14 +90,21 @@ fn remove_participle(word: &mut Vec<u8>) {
         }
         return;
     }
-    let Some(rest) = before(word, "ed").or(before(word, "ing")).filter(|rest| has_vowel(rest)) else { return };
+    let Some(rest) = before(word, "ed")
+        .or(before(word, "ing"))
+        .filter(|rest| has_vowel(rest))
+    else {
+        return;
+    };
     let length = rest.len();
     word.truncate(length);
 
     let is_doubled = matches!(word[..], [.., first, second] if first == second && !b"aeioulsz".contains(&second));
     if is_doubled {
         word.pop();
-    } else if ["at", "bl", "iz"].iter().any(|ending| before(word, ending).is_some())
+    } else if ["at", "bl", "iz"]
+        .iter()
+        .any(|ending| before(word, ending).is_some())
         || (measure(word) == 1 && ends_short(word))
     {
         word.push(b'e');
@@ -94,7 +112,12 @@ fn remove_participle(word: &mut Vec<u8>) {
 }
 
 fn replace_ending(word: &mut Vec<u8>, endings: &[(&str, &str)]) {
-    let Some((ending, replacement)) = endings.iter().find(|(ending, _)| before(word, ending).is_some()) else { return };
+    let Some((ending, replacement)) = endings
+        .iter()
+        .find(|(ending, _)| before(word, ending).is_some())
+    else {
+        return;
+    };
     let length = word.len() - ending.len();
     if measure(&word[..length]) > 0 {
         word.truncate(length);
@@ -103,7 +126,12 @@ fn replace_ending(word: &mut Vec<u8>, endings: &[(&str, &str)]) {
 }
 
 fn remove_last_ending(word: &mut Vec<u8>) {
-    let Some(&ending) = LAST_ENDINGS.iter().find(|ending| before(word, ending).is_some()) else { return };
+    let Some(&ending) = LAST_ENDINGS
+        .iter()
+        .find(|ending| before(word, ending).is_some())
+    else {
+        return;
+    };
     let length = word.len() - ending.len();
     let may_go = ending != "ion" || matches!(word[length - 1], b's' | b't');
     if may_go && measure(&word[..length]) > 1 {
@@ -126,7 +154,9 @@ pub fn stem(word: &str) -> Vec<u8> {
     replace_ending(&mut word, DOUBLE_ENDINGS);
     replace_ending(&mut word, DERIVED_ENDINGS);
     remove_last_ending(&mut word);
-    if before(&word, "e").is_some_and(|rest| measure(rest) > 1 || (measure(rest) == 1 && !ends_short(rest))) {
+    if before(&word, "e")
+        .is_some_and(|rest| measure(rest) > 1 || (measure(rest) == 1 && !ends_short(rest)))
+    {
         word.pop();
     }
     if word.ends_with(b"ll") && measure(&word[..word.len() - 1]) > 1 {
@@ -153,10 +183,16 @@ mod tests {
         let tables = "CREATE VIRTUAL TABLE words USING fts5 (body, tokenize = 'porter ascii');
                       CREATE VIRTUAL TABLE terms USING fts5vocab (words, instance)";
         sqlx::raw_sql(tables).execute(&mut index).await.unwrap();
-        sqlx::query("INSERT INTO words VALUES ($1)").bind(&words).execute(&mut index).await.unwrap();
+        sqlx::query("INSERT INTO words VALUES ($1)")
+            .bind(&words)
+            .execute(&mut index)
+            .await
+            .unwrap();
 
-        let terms: Vec<String> =
-            sqlx::query_scalar("SELECT term FROM terms ORDER BY \"offset\"").fetch_all(&mut index).await.unwrap();
+        let terms: Vec<String> = sqlx::query_scalar("SELECT term FROM terms ORDER BY \"offset\"")
+            .fetch_all(&mut index)
+            .await
+            .unwrap();
         assert_eq!(terms.len(), words.split(' ').count());
         for (word, term) in words.split(' ').zip(terms) {
             assert_eq!(String::from_utf8(stem(word)).unwrap(), term, "{word}");

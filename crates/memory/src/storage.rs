@@ -53,22 +53,39 @@ impl HttpConnector for Ours {
 impl Storage {
     pub fn in_folder(folder: PathBuf) -> Result<Self> {
         fs_err::create_dir_all(&folder)?;
-        let objects =
-            Arc::new(LocalFileSystem::new_with_prefix(&folder)?.with_fsync(true).with_automatic_cleanup(true));
-        Ok(Self { objects, bucket: None, http: None, url: folder.display().to_string(), folder: Some(folder) })
+        let objects = Arc::new(
+            LocalFileSystem::new_with_prefix(&folder)?
+                .with_fsync(true)
+                .with_automatic_cleanup(true),
+        );
+        Ok(Self {
+            objects,
+            bucket: None,
+            http: None,
+            url: folder.display().to_string(),
+            folder: Some(folder),
+        })
     }
 
     /// `roots` are PEM certificates to trust beside the system's.
     pub fn in_bucket(bucket: Bucket, roots: &[Vec<u8>]) -> Result<Self> {
-        let roots = roots.iter().flat_map(|pem| reqwest::Certificate::from_pem_bundle(pem).unwrap_or_default());
-        let http =
-            reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).tls_certs_merge(roots);
+        let roots = roots
+            .iter()
+            .flat_map(|pem| reqwest::Certificate::from_pem_bundle(pem).unwrap_or_default());
+        let http = reqwest::Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .tls_certs_merge(roots);
         let http = http
             .connect_timeout(Duration::from_secs(5))
             .read_timeout(Duration::from_secs(120))
             .build()
             .map_err(anyhow::Error::from)?;
-        let retry = RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
+        let retry = RetryConfig {
+            max_retries: 2,
+            retry_timeout: Duration::from_secs(10),
+            ..RetryConfig::default()
+        };
         let builder = AmazonS3Builder::new()
             .with_bucket_name(&bucket.name)
             .with_region(&bucket.region)
@@ -81,13 +98,23 @@ impl Storage {
             .with_secret_access_key(secret)
             .with_skip_signature(bucket.key.is_none())
             .with_disable_bulk_delete(true);
-        let builder = bucket
-            .endpoint
-            .iter()
-            .fold(builder, |builder, endpoint| builder.with_endpoint(endpoint).with_allow_http(true));
-        let objects = Arc::new(object_store::prefix::PrefixStore::new(builder.build()?, &*bucket.prefix));
-        let url = format!("s3://{}/{}", bucket.name, bucket.prefix).trim_end_matches('/').into();
-        Ok(Self { objects, folder: None, bucket: Some(bucket), http: Some(http), url })
+        let builder = bucket.endpoint.iter().fold(builder, |builder, endpoint| {
+            builder.with_endpoint(endpoint).with_allow_http(true)
+        });
+        let objects = Arc::new(object_store::prefix::PrefixStore::new(
+            builder.build()?,
+            &*bucket.prefix,
+        ));
+        let url = format!("s3://{}/{}", bucket.name, bucket.prefix)
+            .trim_end_matches('/')
+            .into();
+        Ok(Self {
+            objects,
+            folder: None,
+            bucket: Some(bucket),
+            http: Some(http),
+            url,
+        })
     }
 
     pub(crate) fn url(&self, prefix: &str) -> String {
@@ -95,7 +122,11 @@ impl Storage {
     }
 
     pub(crate) async fn list(&self, prefix: &str) -> Result<Vec<ObjectMeta>> {
-        Ok(self.objects.list(Some(&prefix.into())).try_collect().await?)
+        Ok(self
+            .objects
+            .list(Some(&prefix.into()))
+            .try_collect()
+            .await?)
     }
 
     pub(crate) async fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {
@@ -120,13 +151,19 @@ impl Storage {
     /// Stores the rest of `file` as an object, in parts if it is large.
     pub(crate) async fn upload(&self, path: Path, file: File) -> Result<()> {
         let mut file = tokio::fs::File::from_std(file);
-        let mut upload = object_store::buffered::BufWriter::new(self.objects.clone(), path).with_max_concurrency(2);
+        let mut upload = object_store::buffered::BufWriter::new(self.objects.clone(), path)
+            .with_max_concurrency(2);
         let copy = async {
             tokio::io::copy(&mut file, &mut upload).await?;
             upload.shutdown().await
         };
         let copied: std::io::Result<()> = copy.await;
-        copied.map_err(|error| Error::Outside(format!("the storage failed: {}", text::clip(&error.to_string(), 400))))
+        copied.map_err(|error| {
+            Error::Outside(format!(
+                "the storage failed: {}",
+                text::clip(&error.to_string(), 400)
+            ))
+        })
     }
 
     pub(crate) async fn remove(&self, path: &Path) -> Result<()> {

@@ -35,12 +35,19 @@ impl Found {
             let start = text.floor_char_boundary(first.start.saturating_sub(SAMPLE_LEAD));
             text::one_line(&text[start.max(line)..], SAMPLE)
         });
-        Self { places: places.len(), sample, ..Self::default() }
+        Self {
+            places: places.len(),
+            sample,
+            ..Self::default()
+        }
     }
 
     /// For a thing that goes whole.
     pub(crate) fn whole() -> Self {
-        Self { places: 1, ..Self::default() }
+        Self {
+            places: 1,
+            ..Self::default()
+        }
     }
 }
 
@@ -65,10 +72,14 @@ impl Survey {
     pub fn add(&mut self, kind: &'static str, name: &str, found: Found) {
         if found.is_left_in_binary {
             let name = text::shown(name);
-            self.beyond_reach.insert(format!("a binary file, which is never altered, may hold it: {name}"));
+            self.beyond_reach.insert(format!(
+                "a binary file, which is never altered, may hold it: {name}"
+            ));
         }
         for form in &found.other_forms {
-            self.beyond_reach.insert(format!("the similar word `{form}`, which goes only if you name it too"));
+            self.beyond_reach.insert(format!(
+                "the similar word `{form}`, which goes only if you name it too"
+            ));
         }
         if found.places > 0 {
             *self.changes.entry((kind, name.to_owned())).or_default() += found;

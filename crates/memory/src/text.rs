@@ -7,7 +7,11 @@ use unicode_normalization::char::is_combining_mark;
 
 /// The start of `text`, within `limit` bytes and marked if there was more.
 pub fn clip(text: &str, limit: usize) -> String {
-    if text.len() <= limit { text.into() } else { format!("{}…", &text[..text.floor_char_boundary(limit)]) }
+    if text.len() <= limit {
+        text.into()
+    } else {
+        format!("{}…", &text[..text.floor_char_boundary(limit)])
+    }
 }
 
 /// Short, and safe for a terminal.
@@ -17,12 +21,19 @@ pub fn shown(text: impl AsRef<[u8]>) -> String {
 
 pub fn one_line(text: &str, limit: usize) -> String {
     let start = &text[..text.floor_char_boundary(limit.saturating_mul(8))];
-    clip(&start.split_whitespace().collect::<Vec<_>>().join(" "), limit)
+    clip(
+        &start.split_whitespace().collect::<Vec<_>>().join(" "),
+        limit,
+    )
 }
 
 /// A name as links match it: in either normal form, and in any case.
 pub fn fold(name: &str) -> String {
-    if name.is_ascii() { name.trim().to_ascii_lowercase() } else { name.trim().to_lowercase().nfc().collect() }
+    if name.is_ascii() {
+        name.trim().to_ascii_lowercase()
+    } else {
+        name.trim().to_lowercase().nfc().collect()
+    }
 }
 
 /// Chinese, Japanese and Thai put no space between words, and Korean joins endings to them.
@@ -41,7 +52,8 @@ pub fn word_places(text: &str) -> impl Iterator<Item = Range<usize>> {
             false => {
                 letter.is_ascii_alphanumeric()
                     || (!letter.is_ascii()
-                        && (is_combining_mark(letter) || (letter.is_alphanumeric() && !stands_alone(letter))))
+                        && (is_combining_mark(letter)
+                            || (letter.is_alphanumeric() && !stands_alone(letter))))
             }
         };
         while letters.next_if(|&(_, letter)| continues(letter)).is_some() {}
@@ -78,7 +90,11 @@ pub fn words(text: &str) -> String {
 /// For a file's name.
 pub fn slug(text: &str, limit: usize) -> String {
     let all = words(&one_line(text, 200));
-    all[..all.floor_char_boundary(limit)].trim_end().replace(' ', "-").nfc().collect()
+    all[..all.floor_char_boundary(limit)]
+        .trim_end()
+        .replace(' ', "-")
+        .nfc()
+        .collect()
 }
 
 #[cfg(test)]
@@ -87,10 +103,16 @@ mod tests {
 
     #[test]
     fn words_are_the_same_however_they_were_written() {
-        assert_eq!(words("Cafe\u{301} CAFÉ, Ｆｕｌｌ; 東京tower"), "cafe cafe full 東 京 tower");
+        assert_eq!(
+            words("Cafe\u{301} CAFÉ, Ｆｕｌｌ; 東京tower"),
+            "cafe cafe full 東 京 tower"
+        );
         for text in ["한국어", "がっこう", "Việt"] {
             assert_eq!(words(text), words(&text.nfd().collect::<String>()));
-            assert_eq!(fold(text), fold(&text.nfd().collect::<String>().to_uppercase()));
+            assert_eq!(
+                fold(text),
+                fold(&text.nfd().collect::<String>().to_uppercase())
+            );
         }
     }
 }

@@ -36,8 +36,10 @@ pub trait Summariser: Send + Sync {
 /// The level of a note, and when its time starts. `None` for one that is left as it is.
 fn period(path: &str) -> Option<(usize, DateTime)> {
     let (folder, rest) = path.strip_prefix("timeline/")?.split_once('/')?;
-    let (level, name) =
-        (LEVELS.iter().position(|level| *level == folder)?, rest.rsplit('/').next()?.strip_suffix(".md")?);
+    let (level, name) = (
+        LEVELS.iter().position(|level| *level == folder)?,
+        rest.rsplit('/').next()?.strip_suffix(".md")?,
+    );
     let date = match level {
         3 => ISOWeekDate::new(
             name.get(..4)?.parse().ok()?,
@@ -49,20 +51,36 @@ fn period(path: &str) -> Option<(usize, DateTime)> {
         4 => return None,
         _ => name.get(..10)?.parse::<Date>().ok()?,
     };
-    let hour = name.get(11..13).and_then(|hour| hour.parse().ok()).filter(|hour| level < 2 && (0..24).contains(hour));
+    let hour = name
+        .get(11..13)
+        .and_then(|hour| hour.parse().ok())
+        .filter(|hour| level < 2 && (0..24).contains(hour));
     Some((level, date.at(hour.unwrap_or_default(), 0, 0, 0)))
 }
 
 /// The level and the name of the note where what happened at `time` belongs by `now`. A week goes to its Thursday's month.
 fn place(time: DateTime, now: DateTime) -> Option<(usize, String)> {
     let week = time.date().iso_week_date();
-    let day = |weekday| ISOWeekDate::new(week.year(), week.week(), weekday).ok().map(ISOWeekDate::date);
-    let is_past = |last: Date, days: i64| last.checked_add(days.days()).is_ok_and(|end| now.date() > end);
+    let day = |weekday| {
+        ISOWeekDate::new(week.year(), week.week(), weekday)
+            .ok()
+            .map(ISOWeekDate::date)
+    };
+    let is_past = |last: Date, days: i64| {
+        last.checked_add(days.days())
+            .is_ok_and(|end| now.date() > end)
+    };
     Some(match day(Weekday::Thursday)? {
-        thursday if is_past(thursday.last_of_month(), 60) => (4, thursday.strftime("%Y-%m").to_string()),
-        _ if is_past(day(Weekday::Sunday)?, 14) => (3, format!("{:04}-W{:02}", week.year(), week.week())),
+        thursday if is_past(thursday.last_of_month(), 60) => {
+            (4, thursday.strftime("%Y-%m").to_string())
+        }
+        _ if is_past(day(Weekday::Sunday)?, 14) => {
+            (3, format!("{:04}-W{:02}", week.year(), week.week()))
+        }
         _ if is_past(time.date(), 2) => (2, time.date().to_string()),
-        _ if now >= time.checked_add(7.hours()).ok()? => (1, time.strftime("%Y-%m-%dT%H").to_string()),
+        _ if now >= time.checked_add(7.hours()).ok()? => {
+            (1, time.strftime("%Y-%m-%dT%H").to_string())
+        }
         _ => return None,
     })
 }
@@ -74,9 +92,13 @@ fn digest(bodies: &[&str]) -> String {
         .flat_map(|body| body.lines())
         .map(str::trim)
         .filter(|line| !line.is_empty() && !line.starts_with(['#', '_']));
-    let lines: Vec<_> = lines.map(|line| format!("- {}\n", text::clip(line.trim_start_matches("- "), 1000))).collect();
+    let lines: Vec<_> = lines
+        .map(|line| format!("- {}\n", text::clip(line.trim_start_matches("- "), 1000)))
+        .collect();
     let count = lines.len().min(MAX_DIGEST);
-    let kept: String = (0..count).map(|place| &*lines[place * lines.len() / count]).collect();
+    let kept: String = (0..count)
+        .map(|place| &*lines[place * lines.len() / count])
+        .collect();
     format!(
         "_A plain digest, made with no model: {count} of {} lines. The rest is in git's history._\n\n{kept}",
         lines.len()
@@ -86,8 +108,15 @@ fn digest(bodies: &[&str]) -> String {
 /// The model's summary of `bodies`, whole or not at all.
 async fn summarise(model: &dyn Summariser, bodies: &[&str]) -> Result<String, String> {
     let total: usize = bodies.iter().map(|body| body.len()).sum();
-    let limit = if total <= MAX_TO_READ { MAX_TO_READ } else { MAX_TO_READ / bodies.len() };
-    let entries: Vec<_> = bodies.iter().map(|body| text::clip(body.trim(), limit)).collect();
+    let limit = if total <= MAX_TO_READ {
+        MAX_TO_READ
+    } else {
+        MAX_TO_READ / bodies.len()
+    };
+    let entries: Vec<_> = bodies
+        .iter()
+        .map(|body| text::clip(body.trim(), limit))
+        .collect();
     let summary = model.summarise(INSTRUCTIONS, &entries.join("\n")).await?;
     if summary.len() > MAX_SUMMARY {
         return Err(format!("its summary is over {} KiB", MAX_SUMMARY >> 10));
@@ -103,10 +132,18 @@ impl Memory {
     }
 
     async fn coarsen(&self) -> Result<usize> {
-        let (head, now) = (self.head(), Timestamp::now().to_zoned_datetime(self.zone()).datetime());
-        let files = self.repository.changed(EMPTY_TREE, &head, &["timeline"]).await?;
-        let files: BTreeMap<_, _> =
-            files.into_iter().filter_map(|file| String::from_utf8(file.path).ok().zip(file.blob)).collect();
+        let (head, now) = (
+            self.head(),
+            Timestamp::now().to_zoned_datetime(self.zone()).datetime(),
+        );
+        let files = self
+            .repository
+            .changed(EMPTY_TREE, &head, &["timeline"])
+            .await?;
+        let files: BTreeMap<_, _> = files
+            .into_iter()
+            .filter_map(|file| String::from_utf8(file.path).ok().zip(file.blob))
+            .collect();
         // An imported vault may have a timeline of its own, which is left as it is.
         let (coarse, blobs): (Vec<_>, Vec<_>) = files
             .iter()
@@ -115,13 +152,19 @@ impl Memory {
             .unzip();
         let mut foreign = HashSet::new();
         let look = |place: usize, start: Vec<u8>| {
-            foreign.extend(memchr::memmem::find(&start, b"\ntype: timeline").is_none().then_some(coarse[place]));
+            foreign.extend(
+                memchr::memmem::find(&start, b"\ntype: timeline")
+                    .is_none()
+                    .then_some(coarse[place]),
+            );
             true
         };
         self.repository.read_blobs(&blobs, 1024, look).await?;
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for (path, (level, time)) in
-            files.keys().filter(|path| !foreign.contains(path)).filter_map(|path| Some((path, period(path)?)))
+        for (path, (level, time)) in files
+            .keys()
+            .filter(|path| !foreign.contains(path))
+            .filter_map(|path| Some((path, period(path)?)))
         {
             place(time, now)
                 .filter(|(target, _)| *target > level)
@@ -130,7 +173,9 @@ impl Memory {
         }
         let (mut changes, mut written, mut failures) = (self.repository.changes()?, 0, Vec::new());
         for ((level, id), mut parts) in groups {
-            if (written == MAX_SUMMARIES && self.settings.summariser.is_some()) || failures.len() == MAX_FAILURES {
+            if (written == MAX_SUMMARIES && self.settings.summariser.is_some())
+                || failures.len() == MAX_FAILURES
+            {
                 break;
             }
             parts.sort();
@@ -138,20 +183,31 @@ impl Memory {
             if foreign.contains(&target) {
                 continue;
             }
-            let sources = files.get(&target).into_iter().chain(parts.iter().map(|(_, path)| &files[*path]));
-            let (blobs, mut texts): (Vec<_>, _) = (sources.map(String::as_str).collect(), Vec::new());
+            let sources = files
+                .get(&target)
+                .into_iter()
+                .chain(parts.iter().map(|(_, path)| &files[*path]));
+            let (blobs, mut texts): (Vec<_>, _) =
+                (sources.map(String::as_str).collect(), Vec::new());
             let keep = |_, bytes: Vec<u8>| {
                 texts.push(String::from_utf8_lossy(&bytes).into_owned());
                 true
             };
-            self.repository.read_blobs(&blobs, (64 << 20) / blobs.len() as u64, keep).await?;
-            let bodies: Vec<_> = texts.iter().map(|text| &text[note::split(text).1..]).collect();
+            self.repository
+                .read_blobs(&blobs, (64 << 20) / blobs.len() as u64, keep)
+                .await?;
+            let bodies: Vec<_> = texts
+                .iter()
+                .map(|text| &text[note::split(text).1..])
+                .collect();
             let (by, body) = match &self.settings.summariser {
                 None => ("digest", digest(&bodies)),
                 Some(model) => match summarise(model.as_ref(), &bodies).await {
                     Ok(summary) => (model.name(), summary),
                     Err(why) => {
-                        failures.push(Error::Outside(format!("the model failed to summarise {id}: {why}")));
+                        failures.push(Error::Outside(format!(
+                            "the model failed to summarise {id}: {why}"
+                        )));
                         continue;
                     }
                 },
@@ -161,17 +217,30 @@ impl Memory {
                 .iter()
                 .filter(|(_, path)| period(path).is_some_and(|(level, _)| level > 1))
                 .map(|(_, path)| crate::links::name_of(path).to_owned());
-            let mut aliases: Vec<_> =
-                texts.iter().flat_map(|text| Note::read(text).aliases().to_vec()).chain(coarse).take(100).collect();
+            let mut aliases: Vec<_> = texts
+                .iter()
+                .flat_map(|text| Note::read(text).aliases().to_vec())
+                .chain(coarse)
+                .take(100)
+                .collect();
             aliases.sort();
             aliases.dedup();
-            let about = frontmatter(&id, "timeline", &aliases, &format!("summary: {}\n", serde_json::json!(by)));
+            let about = frontmatter(
+                &id,
+                "timeline",
+                &aliases,
+                &format!("summary: {}\n", serde_json::json!(by)),
+            );
             changes.write(&target, format!("{about}# {id}\n\n{body}"))?;
-            parts.iter().try_for_each(|(_, path)| changes.remove(path))?;
+            parts
+                .iter()
+                .try_for_each(|(_, path)| changes.remove(path))?;
             written += 1;
         }
         if written > 0 {
-            self.repository.change(&head, Author::Server, "Coarsen the timeline", changes).await?;
+            self.repository
+                .change(&head, Author::Server, "Coarsen the timeline", changes)
+                .await?;
         }
         failures.into_iter().next().map_or(Ok(written), Err)
     }

@@ -63,8 +63,12 @@ impl Unsaved {
     }
 
     fn file(&self, path: &str) -> Result<&UnsavedFile> {
-        let missing = || Error::Missing(format!("that unsaved work has no `{}`", text::shown(path)));
-        self.files.iter().find(|file| file.path == path).ok_or_else(missing)
+        let missing =
+            || Error::Missing(format!("that unsaved work has no `{}`", text::shown(path)));
+        self.files
+            .iter()
+            .find(|file| file.path == path)
+            .ok_or_else(missing)
     }
 
     /// Stores the list, and then removes every content that it does not name. With no files left, all of it goes.
@@ -73,7 +77,12 @@ impl Unsaved {
             return Ok(fs::remove_dir_all(folder)?);
         }
         dormouse_store::write_private(&folder.join(LIST), &serde_json::to_vec(self)?)?;
-        let named: HashSet<&str> = self.files.iter().map(|file| file.blob.as_str()).chain([LIST]).collect();
+        let named: HashSet<&str> = self
+            .files
+            .iter()
+            .map(|file| file.blob.as_str())
+            .chain([LIST])
+            .collect();
         for entry in fs::read_dir(folder)? {
             let entry = entry?;
             if !named.contains(&*entry.file_name().to_string_lossy()) {
@@ -99,7 +108,10 @@ impl Staged {
         loop {
             let length = content.read(&mut buffer)?;
             if length == 0 {
-                return Ok(Self { file, blob: hash.digest().to_string() });
+                return Ok(Self {
+                    file,
+                    blob: hash.digest().to_string(),
+                });
             }
             hash.update(&buffer[..length]);
             file.write_all(&buffer[..length])?;
@@ -119,11 +131,19 @@ fn kept_path(in_clone: &str) -> Option<String> {
     if let Some(aside) = in_clone.strip_prefix(SET_ASIDE) {
         return Some(format!("unsaved/{}", aside.split_once('/')?.1));
     }
-    in_clone.split('/').all(|name| name != ".git").then(|| in_clone.to_owned())
+    in_clone
+        .split('/')
+        .all(|name| name != ".git")
+        .then(|| in_clone.to_owned())
 }
 
 /// Copies into `folder` each file of the archived clone whose path and content are not `known` together.
-fn read_clone(archive: impl Read, known: &HashSet<(String, String)>, folder: &Path, work: &mut Unsaved) -> Result<()> {
+fn read_clone(
+    archive: impl Read,
+    known: &HashSet<(String, String)>,
+    folder: &Path,
+    work: &mut Unsaved,
+) -> Result<()> {
     // The `tar` crate reads a name whole, whatever size it claims.
     let left = Cell::new(MAX_HEADER);
     let mut archive = tar::Archive::new(Limited(archive.take(MAX_CLONE), &left));
@@ -132,35 +152,56 @@ fn read_clone(archive: impl Read, known: &HashSet<(String, String)>, folder: &Pa
         let mut entry = entry?;
         left.set(entry.size().saturating_add(MAX_HEADER));
         let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-        let Some((_top, in_clone)) = name.split_once('/') else { continue };
+        let Some((_top, in_clone)) = name.split_once('/') else {
+            continue;
+        };
         if in_clone == BASE {
             entry.by_ref().take(40).read_to_string(&mut work.base)?;
         }
-        let Some(path) = kept_path(in_clone) else { continue };
+        let Some(path) = kept_path(in_clone) else {
+            continue;
+        };
 
         let kind = entry.header().entry_type();
         let (mode, size, staged) = if kind.is_symlink() {
             let target = entry.link_name_bytes().unwrap_or_default().into_owned();
             let size = target.len() as u64;
-            ("120000", size, Staged::new(folder, size, target.as_slice())?)
+            (
+                "120000",
+                size,
+                Staged::new(folder, size, target.as_slice())?,
+            )
         } else if kind.is_file() {
             let size = entry.size();
             if size > MAX_KEPT - kept_bytes || work.files.len() >= MAX_FILES {
-                return Err(Error::TooLarge(format!("it is over {} GiB or {MAX_FILES} files", MAX_KEPT >> 30)));
+                return Err(Error::TooLarge(format!(
+                    "it is over {} GiB or {MAX_FILES} files",
+                    MAX_KEPT >> 30
+                )));
             }
             let is_program = entry.header().mode().unwrap_or_default() & 0o100 != 0;
-            (if is_program { "100755" } else { "100644" }, size, Staged::new(folder, size, &mut entry)?)
+            (
+                if is_program { "100755" } else { "100644" },
+                size,
+                Staged::new(folder, size, &mut entry)?,
+            )
         } else {
             continue;
         };
         if !known.contains(&(path.clone(), staged.blob.clone())) {
             kept_bytes = MAX_KEPT.min(kept_bytes + size);
-            work.files.push(UnsavedFile { path, size, mode: mode.into(), blob: staged.keep(folder)? });
+            work.files.push(UnsavedFile {
+                path,
+                size,
+                mode: mode.into(),
+                blob: staged.keep(folder)?,
+            });
         }
     }
     // An archive that was cut between two files fails here.
     archive.into_inner().read_exact(&mut [0; 512])?;
-    work.files.sort_by(|first, second| first.path.cmp(&second.path));
+    work.files
+        .sort_by(|first, second| first.path.cmp(&second.path));
     Ok(())
 }
 
@@ -186,7 +227,10 @@ impl Memory {
     /// Oldest first.
     pub fn unsaved(&self) -> Result<Vec<Unsaved>> {
         let mut all: Vec<Unsaved> = Vec::new();
-        for entry in std::fs::read_dir(self.unsaved_folder()).into_iter().flatten() {
+        for entry in std::fs::read_dir(self.unsaved_folder())
+            .into_iter()
+            .flatten()
+        {
             match fs::read(entry?.path().join(LIST)) {
                 Ok(list) => all.push(serde_json::from_slice(&list)?),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {} // It is being removed.
@@ -200,19 +244,35 @@ impl Memory {
     /// The work, and the folder that has it.
     fn find_unsaved(&self, id: &str) -> Result<(Unsaved, PathBuf)> {
         let missing = || Error::Missing(format!("there is no unsaved work `{}`", text::shown(id)));
-        let work = self.unsaved()?.into_iter().find(|work| work.id == id).ok_or_else(missing)?;
+        let work = self
+            .unsaved()?
+            .into_iter()
+            .find(|work| work.id == id)
+            .ok_or_else(missing)?;
         let folder = self.unsaved_folder().join(&work.id);
         Ok((work, folder))
     }
 
     /// Every version of every file that is safe already, as a path and a blob.
     async fn known_versions(&self) -> Result<HashSet<(String, String)>> {
-        let log =
-            ["log", "--raw", "-z", "--no-abbrev", "--no-renames", "--diff-merges=first-parent", "--format=", MAIN];
+        let log = [
+            "log",
+            "--raw",
+            "-z",
+            "--no-abbrev",
+            "--no-renames",
+            "--diff-merges=first-parent",
+            "--format=",
+            MAIN,
+        ];
         let listed = self.repository.git(&log).bytes().await?;
         let mut known = HashSet::new();
         for change in read_changes(&listed) {
-            known.extend(change.blob.map(|blob| (String::from_utf8_lossy(&change.path).into_owned(), blob)));
+            known.extend(
+                change
+                    .blob
+                    .map(|blob| (String::from_utf8_lossy(&change.path).into_owned(), blob)),
+            );
         }
         for work in self.unsaved()? {
             known.extend(work.files.into_iter().map(|file| (file.path, file.blob)));
@@ -231,7 +291,9 @@ impl Memory {
         let _deriving = self.deriving.lock().await;
         let known = self.known_versions().await?;
         // What a crash leaves under this name is removed at the next start.
-        let staging = tempfile::Builder::new().prefix("incoming-").tempdir_in(&self.repository.path)?;
+        let staging = tempfile::Builder::new()
+            .prefix("incoming-")
+            .tempdir_in(&self.repository.path)?;
         let folder = self.unsaved_folder();
         let mut work = Unsaved {
             id: dormouse_store::new_id('w'),
@@ -264,21 +326,36 @@ impl Memory {
     }
 
     /// Calls `each` with the name and content of every file of all unsaved work.
-    pub async fn export_unsaved(&self, mut each: impl FnMut(&str, File) -> io::Result<()>) -> Result<()> {
+    pub async fn export_unsaved(
+        &self,
+        mut each: impl FnMut(&str, File) -> io::Result<()>,
+    ) -> Result<()> {
         let _deriving = self.deriving.lock().await;
         for work in self.unsaved()? {
             let folder = self.unsaved_folder().join(&work.id);
             for file in &work.files {
                 // A guest chose the path, and it must not lead out of the folder where the export is unpacked.
-                let name = if check_path(file.path.as_bytes()).is_ok() { &file.path } else { &file.blob };
-                each(&format!("{}/{name}", work.id), File::open(folder.join(&file.blob))?)?;
+                let name = if check_path(file.path.as_bytes()).is_ok() {
+                    &file.path
+                } else {
+                    &file.blob
+                };
+                each(
+                    &format!("{}/{name}", work.id),
+                    File::open(folder.join(&file.blob))?,
+                )?;
             }
         }
         Ok(())
     }
 
     /// Merges the named files, or with none all of them, into the memory. Returns the paths that conflict.
-    pub async fn restore_unsaved(&self, by: &str, id: &str, paths: &[String]) -> Result<Vec<String>> {
+    pub async fn restore_unsaved(
+        &self,
+        by: &str,
+        id: &str,
+        paths: &[String],
+    ) -> Result<Vec<String>> {
         let _deriving = self.deriving.lock().await;
         let (mut work, folder) = self.find_unsaved(id)?;
         for path in paths {
@@ -295,13 +372,20 @@ impl Memory {
                 MAX_FILE >> 20
             )));
         }
-        let _room = self.take_room(chosen.iter().map(|file| file.size).sum()).await?;
+        let _room = self
+            .take_room(chosen.iter().map(|file| file.size).sum())
+            .await?;
 
         let mut changes = self.repository.changes()?;
         let contents = folder.clone();
         let changes = blocking(move || {
             for file in chosen {
-                changes.copy(file.path.as_bytes(), &file.mode, file.size, File::open(contents.join(&file.blob))?)?;
+                changes.copy(
+                    file.path.as_bytes(),
+                    &file.mode,
+                    file.size,
+                    File::open(contents.join(&file.blob))?,
+                )?;
             }
             Ok(changes)
         })
@@ -310,10 +394,16 @@ impl Memory {
         let base = if self.repository.has(&work.base).await? {
             work.base.clone()
         } else {
-            self.repository.git(&["rev-list", "--max-parents=0", "--max-count=1", MAIN]).text().await?
+            self.repository
+                .git(&["rev-list", "--max-parents=0", "--max-count=1", MAIN])
+                .text()
+                .await?
         };
         let message = format!("Restore unsaved work of sandbox {}", work.sandbox);
-        let conflicts = self.repository.change(&base, Author::Person(by), &message, changes).await?;
+        let conflicts = self
+            .repository
+            .change(&base, Author::Person(by), &message, changes)
+            .await?;
 
         let _no_backup = self.repository.writer().await;
         work.store(&folder)?;
@@ -342,7 +432,11 @@ impl Memory {
                     if plan.removes(file.path.as_bytes(), &file.blob) {
                         survey.add("unsaved", &name, Found::whole());
                     } else {
-                        survey.add("unsaved", &name, erase_in_file(&plan, pass, &folder, &mut file)?);
+                        survey.add(
+                            "unsaved",
+                            &name,
+                            erase_in_file(&plan, pass, &folder, &mut file)?,
+                        );
                         work.files.push(file);
                     }
                 }

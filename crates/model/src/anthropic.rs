@@ -12,7 +12,10 @@ fn block(part: &Part) -> Option<Value> {
         Part::Text { text } if text.trim().is_empty() => return None,
         Part::Text { text } => json!({"type": "text", "text": text}),
         Part::Image { content: None, .. } => json!({"type": "text", "text": LEFT_OUT}),
-        Part::Image { content: Some((kind, data)), .. } => {
+        Part::Image {
+            content: Some((kind, data)),
+            ..
+        } => {
             json!({"type": "image", "source": {"type": "base64", "media_type": kind, "data": data}})
         }
         Part::Thinking { block } => block.clone(),
@@ -30,8 +33,16 @@ pub fn request(model: &Model, prompt: &Prompt) -> Value {
     let message = |(role, parts): (Role, Vec<&Part>)| json!({"role": role, "content": parts.into_iter().filter_map(block).collect::<Vec<_>>()});
     let mut messages: Vec<_> = runs(prompt.messages).map(message).collect();
     // The last mark writes the cache. The one before reads it, however many blocks have been added since.
-    for message in messages.iter_mut().rev().filter(|message| message["role"] == "user").take(2) {
-        if let Some(last) = message["content"].as_array_mut().and_then(|blocks| blocks.last_mut()) {
+    for message in messages
+        .iter_mut()
+        .rev()
+        .filter(|message| message["role"] == "user")
+        .take(2)
+    {
+        if let Some(last) = message["content"]
+            .as_array_mut()
+            .and_then(|blocks| blocks.last_mut())
+        {
             last["cache_control"] = cache.clone();
         }
     }
@@ -49,15 +60,28 @@ pub fn request(model: &Model, prompt: &Prompt) -> Value {
 
 pub fn take(draft: &mut Draft, event: &Value) {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let (index, delta, start) = (event["index"].as_u64().unwrap_or_default(), &event["delta"], &event["content_block"]);
-    match (event["type"].as_str().unwrap_or_default(), draft.parts.get_mut(&index)) {
+    let (index, delta, start) = (
+        event["index"].as_u64().unwrap_or_default(),
+        &event["delta"],
+        &event["content_block"],
+    );
+    match (
+        event["type"].as_str().unwrap_or_default(),
+        draft.parts.get_mut(&index),
+    ) {
         ("content_block_start", _) => {
             let part = match start["type"].as_str() {
-                Some("text") => Part::Text { text: text(&start["text"]) },
-                Some("thinking" | "redacted_thinking") => Part::Thinking { block: start.clone() },
-                Some("tool_use") => {
-                    Part::Call(Call { id: text(&start["id"]), name: text(&start["name"]), arguments: String::new() })
-                }
+                Some("text") => Part::Text {
+                    text: text(&start["text"]),
+                },
+                Some("thinking" | "redacted_thinking") => Part::Thinking {
+                    block: start.clone(),
+                },
+                Some("tool_use") => Part::Call(Call {
+                    id: text(&start["id"]),
+                    name: text(&start["name"]),
+                    arguments: String::new(),
+                }),
                 _ => return,
             };
             draft.parts.insert(index, part);
@@ -67,9 +91,13 @@ pub fn take(draft: &mut Draft, event: &Value) {
             *all += &text(&delta["text"]);
             draft.say(Delta::Text(text(&delta["text"])));
         }
-        ("content_block_delta", Some(Part::Call(call))) => call.arguments += &text(&delta["partial_json"]),
+        ("content_block_delta", Some(Part::Call(call))) => {
+            call.arguments += &text(&delta["partial_json"])
+        }
         ("content_block_delta", Some(Part::Thinking { block })) => {
-            for (key, more) in ["thinking", "signature"].into_iter().filter_map(|key| Some((key, delta[key].as_str()?)))
+            for (key, more) in ["thinking", "signature"]
+                .into_iter()
+                .filter_map(|key| Some((key, delta[key].as_str()?)))
             {
                 match &mut block[key] {
                     Value::String(all) => all.push_str(more),
@@ -81,7 +109,9 @@ pub fn take(draft: &mut Draft, event: &Value) {
         ("message_start", _) => count(draft, &event["message"]["usage"]),
         ("message_delta", _) => {
             count(draft, &event["usage"]);
-            draft.stop = draft.stop.or(delta["stop_reason"].as_str().map(Stop::from_reason));
+            draft.stop = draft
+                .stop
+                .or(delta["stop_reason"].as_str().map(Stop::from_reason));
         }
         ("message_stop", _) => draft.is_whole = true,
         _ => {}
@@ -91,9 +121,17 @@ pub fn take(draft: &mut Draft, event: &Value) {
 /// Reads the text of a reply that was not streamed. Such a reply is complete unless it says otherwise.
 pub fn answer(body: &Value) -> Answer {
     let blocks = body["content"].as_array().into_iter().flatten();
-    let parts = blocks.filter_map(|block| block["text"].as_str()).map(|text| Part::Text { text: text.into() });
-    let stop = body["stop_reason"].as_str().map_or(Stop::Done, Stop::from_reason);
-    Answer { parts: parts.collect(), stop: Some(stop), ..Answer::default() }
+    let parts = blocks
+        .filter_map(|block| block["text"].as_str())
+        .map(|text| Part::Text { text: text.into() });
+    let stop = body["stop_reason"]
+        .as_str()
+        .map_or(Stop::Done, Stop::from_reason);
+    Answer {
+        parts: parts.collect(),
+        stop: Some(stop),
+        ..Answer::default()
+    }
 }
 
 /// Each count is the total so far.

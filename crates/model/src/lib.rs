@@ -14,7 +14,9 @@ use hyper::body::Incoming;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use message::{Answer, Call, Delta, Incomplete, Message, Part, Prompt, Role, Stop, Tool, Usage};
+pub use message::{
+    Answer, Call, Delta, Incomplete, Message, Part, Prompt, Role, Stop, Tool, Usage,
+};
 pub use reply::{Failure, Reply};
 
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -64,13 +66,25 @@ impl Api {
 /// How requests get to a model.
 #[async_trait]
 pub trait Route: Send + Sync {
-    async fn send(&self, request: http::Request<Vec<u8>>, has_key: bool) -> Result<http::Response<Incoming>, String>;
+    async fn send(
+        &self,
+        request: http::Request<Vec<u8>>,
+        has_key: bool,
+    ) -> Result<http::Response<Incoming>, String>;
 }
 
 #[async_trait]
 impl Route for Gateway {
-    async fn send(&self, request: http::Request<Vec<u8>>, has_key: bool) -> Result<http::Response<Incoming>, String> {
-        if has_key { self.open(request).await } else { self.open_as_it_says(request).await }
+    async fn send(
+        &self,
+        request: http::Request<Vec<u8>>,
+        has_key: bool,
+    ) -> Result<http::Response<Incoming>, String> {
+        if has_key {
+            self.open(request).await
+        } else {
+            self.open_as_it_says(request).await
+        }
     }
 }
 
@@ -91,29 +105,50 @@ impl Model {
     ) -> Result<http::Response<Incoming>, String> {
         let (path, key) = match self.api {
             Api::Anthropic => ("messages", key.map(|key| ("x-api-key", key.to_owned()))),
-            Api::OpenAi => ("chat/completions", key.map(|key| ("authorization", format!("Bearer {key}")))),
+            Api::OpenAi => (
+                "chat/completions",
+                key.map(|key| ("authorization", format!("Bearer {key}"))),
+            ),
         };
-        let base = self.url.clone().unwrap_or_else(|| format!("https://{}/v1", self.api.maker()));
+        let base = self
+            .url
+            .clone()
+            .unwrap_or_else(|| format!("https://{}/v1", self.api.maker()));
         let request = http::Request::post(format!("{}/{path}", base.trim_end_matches('/')))
             .header("content-type", "application/json");
-        let version = (self.api == Api::Anthropic).then(|| ("anthropic-version", "2023-06-01".to_owned()));
-        let request = key.iter().chain(&version).fold(request, |request, (name, value)| request.header(*name, value));
-        let request = request.body(body.to_string().into()).map_err(|error| error.to_string())?;
+        let version =
+            (self.api == Api::Anthropic).then(|| ("anthropic-version", "2023-06-01".to_owned()));
+        let request = key
+            .iter()
+            .chain(&version)
+            .fold(request, |request, (name, value)| {
+                request.header(*name, value)
+            });
+        let request = request
+            .body(body.to_string().into())
+            .map_err(|error| error.to_string())?;
         route.send(request, key.is_some()).await
     }
 
     /// Asks once. Whether to ask again after a failure is the caller's choice.
-    pub async fn stream(&self, route: &dyn Route, key: Option<&str>, prompt: &Prompt<'_>) -> Result<Reply, Failure> {
+    pub async fn stream(
+        &self,
+        route: &dyn Route,
+        key: Option<&str>,
+        prompt: &Prompt<'_>,
+    ) -> Result<Reply, Failure> {
         let mut body = match self.api {
             Api::Anthropic => anthropic::request(self, prompt),
             Api::OpenAi => openai::request(self, prompt),
         };
         loop {
             let posted = tokio::time::timeout(PATIENCE, self.post(route, key, &body)).await;
-            let response =
-                posted.unwrap_or_else(|_| Err("it gave no answer in time".into())).map_err(Failure::unreachable)?;
+            let response = posted
+                .unwrap_or_else(|_| Err("it gave no answer in time".into()))
+                .map_err(Failure::unreachable)?;
             match Reply::of(self.api, key, response).await {
-                Err(Failure::Final(why)) if self.api == Api::OpenAi && openai::amend(&mut body, &why) => {}
+                Err(Failure::Final(why))
+                    if self.api == Api::OpenAi && openai::amend(&mut body, &why) => {}
                 done => return done,
             }
         }
@@ -138,7 +173,9 @@ impl Model {
             }
         };
         let (mut status, mut body) = self.exchange(route, key, &request).await?;
-        let is_limit_refused = body["error"]["message"].as_str().is_some_and(|why| why.contains("max_tokens"));
+        let is_limit_refused = body["error"]["message"]
+            .as_str()
+            .is_some_and(|why| why.contains("max_tokens"));
         if self.api == Api::Anthropic && is_limit_refused {
             request["max_tokens"] = MODEST_TOKENS.into();
             (status, body) = self.exchange(route, key, &request).await?;
@@ -164,10 +201,18 @@ impl Model {
     ) -> Result<(http::StatusCode, Value), String> {
         let exchange = async {
             let (head, body) = self.post(route, key, request).await?.into_parts();
-            let body =
-                Limited::new(body, MAX_ANSWER).collect().await.map_err(|_| "its answer is cut short")?.to_bytes();
-            Ok::<_, String>((head.status, serde_json::from_slice::<Value>(&body).unwrap_or_default()))
+            let body = Limited::new(body, MAX_ANSWER)
+                .collect()
+                .await
+                .map_err(|_| "its answer is cut short")?
+                .to_bytes();
+            Ok::<_, String>((
+                head.status,
+                serde_json::from_slice::<Value>(&body).unwrap_or_default(),
+            ))
         };
-        tokio::time::timeout(PATIENCE, exchange).await.map_err(|_| "it gave no answer in time")?
+        tokio::time::timeout(PATIENCE, exchange)
+            .await
+            .map_err(|_| "it gave no answer in time")?
     }
 }

@@ -65,7 +65,11 @@ pub struct Call {
 impl Call {
     /// The arguments as an object, or what is wrong with them.
     pub fn input(&self) -> Result<Value, String> {
-        match serde_json::from_str::<Value>(if self.arguments.trim().is_empty() { "{}" } else { &self.arguments }) {
+        match serde_json::from_str::<Value>(if self.arguments.trim().is_empty() {
+            "{}"
+        } else {
+            &self.arguments
+        }) {
             Ok(input) if input.is_object() => Ok(input),
             Ok(_) => Err("they are not an object".into()),
             Err(error) => Err(error.to_string()),
@@ -109,7 +113,9 @@ impl Stop {
     /// others are listed.
     pub(crate) fn from_reason(reason: &str) -> Self {
         match reason {
-            "max_tokens" | "model_context_window_exceeded" | "length" | "model_length" => Self::MaxTokens,
+            "max_tokens" | "model_context_window_exceeded" | "length" | "model_length" => {
+                Self::MaxTokens
+            }
             "refusal" | "content_filter" => Self::Refusal,
             "pause_turn" | "error" | "abort" | "insufficient_system_resource" => Self::Interrupted,
             _ => Self::Done,
@@ -170,7 +176,9 @@ pub struct Usage {
 impl Usage {
     /// All but those that were read from the cache.
     pub fn fresh(self) -> u64 {
-        self.input_tokens.saturating_add(self.output_tokens).saturating_add(self.cache_write_tokens)
+        self.input_tokens
+            .saturating_add(self.output_tokens)
+            .saturating_add(self.cache_write_tokens)
     }
 
     pub fn total(self) -> u64 {
@@ -180,8 +188,12 @@ impl Usage {
     pub fn add(&mut self, more: Self) {
         self.input_tokens = self.input_tokens.saturating_add(more.input_tokens);
         self.output_tokens = self.output_tokens.saturating_add(more.output_tokens);
-        self.cache_read_tokens = self.cache_read_tokens.saturating_add(more.cache_read_tokens);
-        self.cache_write_tokens = self.cache_write_tokens.saturating_add(more.cache_write_tokens);
+        self.cache_read_tokens = self
+            .cache_read_tokens
+            .saturating_add(more.cache_read_tokens);
+        self.cache_write_tokens = self
+            .cache_write_tokens
+            .saturating_add(more.cache_write_tokens);
     }
 }
 
@@ -213,8 +225,16 @@ mod tests {
             (None, "Ha", Err(Incomplete::BrokeOff)),
         ] {
             let parts = vec![Part::Text { text: text.into() }];
-            let answer = Answer { parts, stop: reason.map(Stop::from_reason), usage: Usage::default() };
-            assert_eq!(answer.whole_text(), expected.map(String::from), "{reason:?} {text}");
+            let answer = Answer {
+                parts,
+                stop: reason.map(Stop::from_reason),
+                usage: Usage::default(),
+            };
+            assert_eq!(
+                answer.whole_text(),
+                expected.map(String::from),
+                "{reason:?} {text}"
+            );
         }
     }
 }

@@ -42,34 +42,53 @@ pub enum Failure {
 
 impl Failure {
     fn passing(why: impl Into<String>) -> Self {
-        Self::Passing { why: why.into(), wait: None }
+        Self::Passing {
+            why: why.into(),
+            wait: None,
+        }
     }
 
     pub(crate) fn unreachable(why: String) -> Self {
         // The guard will say the same again.
-        if why.contains("[gateway.hosts]") { Self::Final(why) } else { Self::passing(why) }
+        if why.contains("[gateway.hosts]") {
+            Self::Final(why)
+        } else {
+            Self::passing(why)
+        }
     }
 
     /// With no `status` it is an error within a stream.
     fn of(status: Option<StatusCode>, headers: &HeaderMap, body: &str, key: Option<&str>) -> Self {
-        let body = key.filter(|key| !key.is_empty()).map_or_else(|| body.to_owned(), |key| body.replace(key, "[key]"));
+        let body = key
+            .filter(|key| !key.is_empty())
+            .map_or_else(|| body.to_owned(), |key| body.replace(key, "[key]"));
         let error = serde_json::from_str::<Value>(&body)
             .map(|mut all| all.get_mut("error").map(Value::take).unwrap_or(all))
             .unwrap_or_default();
-        let said: String =
-            error["message"].as_str().or(error.as_str()).unwrap_or(body.trim()).chars().take(400).collect();
+        let said: String = error["message"]
+            .as_str()
+            .or(error.as_str())
+            .unwrap_or(body.trim())
+            .chars()
+            .take(400)
+            .collect();
         let why = status.map_or_else(
             || format!("it broke off with: {said}"),
             |status| format!("it answered {}: {said}", status.as_u16()),
         );
         let header = |name| headers.get(name)?.to_str().ok().map(str::trim);
-        let may_pass = match (header("x-should-retry"), status.map(|status| status.as_u16())) {
+        let may_pass = match (
+            header("x-should-retry"),
+            status.map(|status| status.as_u16()),
+        ) {
             (Some(word @ ("true" | "false")), _) => word == "true",
             _ if error["code"] == "insufficient_quota" => false,
             (_, Some(status)) => matches!(status, 408 | 409 | 429 | 500..),
             (_, None) => error["type"] != "invalid_request_error",
         };
-        let seconds = |name, each: f64| Duration::try_from_secs_f64(header(name)?.parse::<f64>().ok()? * each).ok();
+        let seconds = |name, each: f64| {
+            Duration::try_from_secs_f64(header(name)?.parse::<f64>().ok()? * each).ok()
+        };
         let date = || {
             Some(
                 httpdate::parse_http_date(header("retry-after")?)
@@ -79,12 +98,16 @@ impl Failure {
             )
         };
         match may_pass {
-            _ if status == Some(StatusCode::PAYLOAD_TOO_LARGE) || TOO_LONG.iter().any(|words| body.contains(words)) => {
+            _ if status == Some(StatusCode::PAYLOAD_TOO_LARGE)
+                || TOO_LONG.iter().any(|words| body.contains(words)) =>
+            {
                 Self::TooLong(why)
             }
             true => Self::Passing {
                 why,
-                wait: seconds("retry-after-ms", 0.001).or_else(|| seconds("retry-after", 1.0)).or_else(date),
+                wait: seconds("retry-after-ms", 0.001)
+                    .or_else(|| seconds("retry-after", 1.0))
+                    .or_else(date),
             },
             false => Self::Final(why),
         }
@@ -116,10 +139,12 @@ impl Draft {
             self.is_whole = true;
             return Ok(());
         }
-        let event: Value =
-            serde_json::from_str(data).map_err(|_| Failure::passing("a part of its answer is not JSON"))?;
+        let event: Value = serde_json::from_str(data)
+            .map_err(|_| Failure::passing("a part of its answer is not JSON"))?;
         match api {
-            _ if !event["error"].is_null() => return Err(Failure::of(None, &HeaderMap::new(), data, key)),
+            _ if !event["error"].is_null() => {
+                return Err(Failure::of(None, &HeaderMap::new(), data, key));
+            }
             Api::Anthropic => anthropic::take(self, &event),
             Api::OpenAi => openai::take(self, &event),
         }
@@ -142,10 +167,20 @@ impl Draft {
             if let Part::Call(call) = part
                 && (call.id.is_empty() || !seen.insert(call.id.clone()))
             {
-                call.id = format!("call_{place}_{}", SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros());
+                call.id = format!(
+                    "call_{place}_{}",
+                    SystemTime::UNIX_EPOCH
+                        .elapsed()
+                        .unwrap_or_default()
+                        .as_micros()
+                );
             }
         }
-        Answer { parts, stop: self.stop, usage: self.usage }
+        Answer {
+            parts,
+            stop: self.stop,
+            usage: self.usage,
+        }
     }
 }
 
@@ -158,21 +193,50 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub(crate) async fn of(api: Api, key: Option<&str>, response: http::Response<Incoming>) -> Result<Self, Failure> {
+    pub(crate) async fn of(
+        api: Api,
+        key: Option<&str>,
+        response: http::Response<Incoming>,
+    ) -> Result<Self, Failure> {
         let (head, body) = response.into_parts();
         if !head.status.is_success() {
-            let body = timeout(Duration::from_secs(10), Limited::new(body, MAX_REFUSAL).collect()).await;
-            let body = body.ok().and_then(Result::ok).unwrap_or_default().to_bytes();
-            return Err(Failure::of(Some(head.status), &head.headers, &String::from_utf8_lossy(&body), key));
+            let body = timeout(
+                Duration::from_secs(10),
+                Limited::new(body, MAX_REFUSAL).collect(),
+            )
+            .await;
+            let body = body
+                .ok()
+                .and_then(Result::ok)
+                .unwrap_or_default()
+                .to_bytes();
+            return Err(Failure::of(
+                Some(head.status),
+                &head.headers,
+                &String::from_utf8_lossy(&body),
+                key,
+            ));
         }
-        if head.headers.get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"text/html")) {
-            return Err(Failure::Final("it answered with a web page; a model's URL usually ends in `/v1`".into()));
+        if head
+            .headers
+            .get("content-type")
+            .is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"))
+        {
+            return Err(Failure::Final(
+                "it answered with a web page; a model's URL usually ends in `/v1`".into(),
+            ));
         }
         let (key, events) = (
             key.map(Into::into),
             SseStream::new(Limited::new(body, MAX_STREAM).map_err(std::io::Error::other)).boxed(),
         );
-        Ok(Self { api, key, events, draft: Draft::default(), heard: Instant::now() })
+        Ok(Self {
+            api,
+            key,
+            events,
+            draft: Draft::default(),
+            heard: Instant::now(),
+        })
     }
 
     /// `None` once the answer is whole. Cancelling it loses nothing.
@@ -182,7 +246,9 @@ impl Reply {
                 Ok(Some(Ok(event))) => {
                     self.heard = Instant::now();
                     let data = event.data.filter(|data| !data.trim().is_empty());
-                    data.map_or(Ok(()), |data| self.draft.take(self.api, &data, self.key.as_deref()))?;
+                    data.map_or(Ok(()), |data| {
+                        self.draft.take(self.api, &data, self.key.as_deref())
+                    })?;
                 }
                 // Only the counts can be missing.
                 _ if self.draft.stop.is_some() => self.draft.is_whole = true,
@@ -209,12 +275,18 @@ mod tests {
 
     fn read(api: Api, events: impl IntoIterator<Item = Value>) -> Answer {
         let mut draft = Draft::default();
-        events.into_iter().for_each(|event| draft.take(api, &event.to_string(), None).unwrap());
+        events
+            .into_iter()
+            .for_each(|event| draft.take(api, &event.to_string(), None).unwrap());
         draft.finish()
     }
 
     fn call(id: &str, arguments: &str) -> Part {
-        Part::Call(Call { id: id.into(), name: "run".into(), arguments: arguments.into() })
+        Part::Call(Call {
+            id: id.into(),
+            name: "run".into(),
+            arguments: arguments.into(),
+        })
     }
 
     fn chunk(piece: Value) -> Value {
@@ -258,9 +330,14 @@ mod tests {
         );
         assert_eq!(
             answer.parts,
-            [Part::Thinking { block: json!({"type": "thinking", "thinking": "Hm", "signature": "s"}) }]
+            [Part::Thinking {
+                block: json!({"type": "thinking", "thinking": "Hm", "signature": "s"})
+            }]
         );
-        assert_eq!((answer.stop, answer.usage.fresh(), answer.usage.total()), (Some(Stop::MaxTokens), 12, 102));
+        assert_eq!(
+            (answer.stop, answer.usage.fresh(), answer.usage.total()),
+            (Some(Stop::MaxTokens), 12, 102)
+        );
     }
 
     #[test]
@@ -275,21 +352,52 @@ mod tests {
     #[test]
     fn a_refusal_says_whether_and_when_to_ask_again() {
         let of = |status: u16, header: (&'static str, &str), body: &str| {
-            let headers = HeaderMap::from_iter([(http::HeaderName::from_static(header.0), header.1.parse().unwrap())]);
+            let headers = HeaderMap::from_iter([(
+                http::HeaderName::from_static(header.0),
+                header.1.parse().unwrap(),
+            )]);
             Failure::of(status.try_into().ok(), &headers, body, Some("sk-1"))
         };
-        let wait = |header| if let Failure::Passing { wait, .. } = of(429, header, "") { wait } else { panic!() };
-        assert_eq!(wait(("retry-after", "1.5")), Some(Duration::from_millis(1500)));
-        assert_eq!(wait(("retry-after-ms", "20")), Some(Duration::from_millis(20)));
-        assert_eq!(wait(("retry-after", "Sun, 06 Nov 1994 08:49:37 GMT")), Some(Duration::ZERO));
+        let wait = |header| {
+            if let Failure::Passing { wait, .. } = of(429, header, "") {
+                wait
+            } else {
+                panic!()
+            }
+        };
+        assert_eq!(
+            wait(("retry-after", "1.5")),
+            Some(Duration::from_millis(1500))
+        );
+        assert_eq!(
+            wait(("retry-after-ms", "20")),
+            Some(Duration::from_millis(20))
+        );
+        assert_eq!(
+            wait(("retry-after", "Sun, 06 Nov 1994 08:49:37 GMT")),
+            Some(Duration::ZERO)
+        );
         assert_eq!(wait(("retry-after", "-1")), None);
         let none = ("date", "");
         assert_eq!(
             of(401, none, r#"{"error":{"message":"bad key sk-1"}}"#),
             Failure::Final("it answered 401: bad key [key]".into())
         );
-        assert!(matches!(of(500, ("x-should-retry", "false"), ""), Failure::Final(_)));
-        assert!(matches!(of(429, none, r#"{"error":{"code":"insufficient_quota"}}"#), Failure::Final(_)));
-        assert!(matches!(of(400, none, r#"{"error":{"message":"prompt is too long: 9 > 8"}}"#), Failure::TooLong(_)));
+        assert!(matches!(
+            of(500, ("x-should-retry", "false"), ""),
+            Failure::Final(_)
+        ));
+        assert!(matches!(
+            of(429, none, r#"{"error":{"code":"insufficient_quota"}}"#),
+            Failure::Final(_)
+        ));
+        assert!(matches!(
+            of(
+                400,
+                none,
+                r#"{"error":{"message":"prompt is too long: 9 > 8"}}"#
+            ),
+            Failure::TooLong(_)
+        ));
     }
 }

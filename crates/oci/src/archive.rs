@@ -23,7 +23,10 @@ struct Archive<'a> {
 
 /// `key` names the tar's content.
 pub fn import(tar: &Data, key: &str, blobs: &Blobs) -> anyhow::Result<Image> {
-    let mut archive = Archive { files: Tree::of(tar)?, blobs };
+    let mut archive = Archive {
+        files: Tree::of(tar)?,
+        blobs,
+    };
     if archive.files.file("oci-layout").is_some() {
         let index = read(archive.file("index.json")?).context("cannot read its index.json")?;
         return manifest::assemble(&mut archive, index, blobs);
@@ -31,31 +34,54 @@ pub fn import(tar: &Data, key: &str, blobs: &Blobs) -> anyhow::Result<Image> {
     // A root may have a file of that name too.
     let Ok(saved) = archive.file("manifest.json").and_then(read::<Vec<Saved>>) else {
         ensure!(archive.files.within(b"").next().is_some(), "it is empty");
-        return Ok(Image { tree: archive.files, key: key.into(), ..Image::default() });
+        return Ok(Image {
+            tree: archive.files,
+            key: key.into(),
+            ..Image::default()
+        });
     };
     let [Saved { config, layers }] = &saved[..] else {
         anyhow::bail!("it holds {} images; save just one", saved.len())
     };
-    let mut described: Described = read(archive.file(config)?).context("cannot read its configuration")?;
+    let mut described: Described =
+        read(archive.file(config)?).context("cannot read its configuration")?;
     let digests = described.rootfs.diff_ids.take().unwrap_or_default();
-    ensure!(digests.len() == layers.len(), "its manifest and its configuration list different layers");
+    ensure!(
+        digests.len() == layers.len(),
+        "its manifest and its configuration list different layers"
+    );
     // These digests are of the expanded layers.
     let open = |(digest, name): (&String, &String)| {
         let stored = archive.file(name)?;
-        let tar = if stored.is_compressed() { blobs.put(None, stored)? } else { stored };
+        let tar = if stored.is_compressed() {
+            blobs.put(None, stored)?
+        } else {
+            stored
+        };
         verify(tar, digest)
     };
-    manifest::stack(described, digests.iter().zip(layers).map(|layer| (&**layer.0, layer)), open, blobs)
+    manifest::stack(
+        described,
+        digests.iter().zip(layers).map(|layer| (&**layer.0, layer)),
+        open,
+        blobs,
+    )
 }
 
 fn verify(data: Data, digest: &str) -> anyhow::Result<Data> {
-    io::copy(&mut io::BufReader::with_capacity(1 << 18, Checked::new(data.clone(), digest)?), &mut io::sink())?;
+    io::copy(
+        &mut io::BufReader::with_capacity(1 << 18, Checked::new(data.clone(), digest)?),
+        &mut io::sink(),
+    )?;
     Ok(data)
 }
 
 impl Archive<'_> {
     fn file(&self, name: &str) -> anyhow::Result<Data> {
-        self.files.file(name).cloned().with_context(|| format!("the archive has no `{}`", shown(name)))
+        self.files
+            .file(name)
+            .cloned()
+            .with_context(|| format!("the archive has no `{}`", shown(name)))
     }
 
     fn blob(&self, which: &Descriptor) -> anyhow::Result<Data> {
@@ -74,7 +100,9 @@ impl Shelf for Archive<'_> {
 
     fn layer(&mut self, which: &Descriptor) -> anyhow::Result<Data> {
         match self.blob(which)? {
-            stored if stored.is_compressed() => self.blobs.put(None, Checked::new(stored, &which.digest)?),
+            stored if stored.is_compressed() => {
+                self.blobs.put(None, Checked::new(stored, &which.digest)?)
+            }
             stored => verify(stored, &which.digest),
         }
     }

@@ -59,7 +59,9 @@ impl Blobs {
     fn open(&self, key: &str) -> Option<(Data, [u8; blake3::OUT_LEN])> {
         let (file, mut sum) = (File::open(self.path(key)).ok()?, [0; _]);
         let size = file.metadata().ok()?.len().checked_sub(SUM)?;
-        file.read_exact_at(&mut sum, size).and_then(|()| file.set_modified(SystemTime::now())).ok()?;
+        file.read_exact_at(&mut sum, size)
+            .and_then(|()| file.set_modified(SystemTime::now()))
+            .ok()?;
         Some((Data::in_file(file, size), sum))
     }
 
@@ -72,7 +74,9 @@ impl Blobs {
     /// For one that has just been put, and is wanted once. Returns its checksum too.
     pub fn take(&self, key: &str) -> Option<(Data, String)> {
         let (data, sum) = self.open(key)?;
-        std::fs::remove_file(self.path(key)).ok().map(|()| (data, hex::encode(sum)))
+        std::fs::remove_file(self.path(key))
+            .ok()
+            .map(|()| (data, hex::encode(sum)))
     }
 
     /// Expands gzip and zstd. It is kept under `key` only once `input` has been read to its end.
@@ -91,7 +95,11 @@ impl Blobs {
         };
         let stored = self.store(expanded);
         // What is wrong with the stream itself, such as its digest, says more than that it cannot be expanded.
-        if stored.as_ref().err().is_none_or(|error| error.is::<io::Error>()) {
+        if stored
+            .as_ref()
+            .err()
+            .is_none_or(|error| error.is::<io::Error>())
+        {
             io::copy(&mut (&mut input).take(self.limits.size), &mut io::sink())?;
             ensure!(input.fill_buf()?.is_empty(), "it goes on past its end");
         }
@@ -105,15 +113,20 @@ impl Blobs {
 
     /// Keeps the bytes as they are, for as long as they are in use.
     pub fn hold(&self, input: impl Read) -> anyhow::Result<Data> {
-        self.store(input).map(|(file, size)| Data::in_file(file.into_file(), size))
+        self.store(input)
+            .map(|(file, size)| Data::in_file(file.into_file(), size))
     }
 
     fn store(&self, mut input: impl Read) -> anyhow::Result<(tempfile::NamedTempFile, u64)> {
-        let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder);
+        let made = std::fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.folder);
         let mut file = made
             .and_then(|()| tempfile::NamedTempFile::new_in(&self.folder))
             .context("cannot use the cache folder (DORMOUSE_CACHE)")?;
-        let (mut hasher, mut buffer, mut size, mut next_look) = (blake3::Hasher::new(), vec![0; CHUNK], 0, 0);
+        let (mut hasher, mut buffer, mut size, mut next_look) =
+            (blake3::Hasher::new(), vec![0; CHUNK], 0, 0);
         while let chunk @ [_, ..] = fill(&mut input, &mut buffer)? {
             size += chunk.len() as u64;
             self.limits.check(size)?;
@@ -135,16 +148,25 @@ impl Blobs {
     /// The room that these take, of those that are here.
     pub fn room_of(&self, keys: &HashSet<String>) -> u64 {
         let present = keys.iter().filter_map(|key| self.path(key).metadata().ok());
-        present.map(|about| about.len().next_multiple_of(BLOCK)).sum()
+        present
+            .map(|about| about.len().next_multiple_of(BLOCK))
+            .sum()
     }
 
     /// Keeps the most recently used that fit in `room` bytes, and removes the others. Returns the room that is left.
     /// Those whose keys are `needed` get their room first and are never removed, nor is one that is being written.
     pub fn trim(&self, mut room: u64, needed: &HashSet<String>) -> u64 {
         let needed: HashSet<PathBuf> = needed.iter().map(|key| self.path(key)).collect();
-        let all = std::fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        let mut all: Vec<_> = all.filter_map(|entry| Some((entry.metadata().ok()?, entry.path()))).collect();
-        all.sort_by_key(|(about, path)| std::cmp::Reverse((needed.contains(path), about.modified().ok())));
+        let all = std::fs::read_dir(&self.folder)
+            .into_iter()
+            .flatten()
+            .flatten();
+        let mut all: Vec<_> = all
+            .filter_map(|entry| Some((entry.metadata().ok()?, entry.path())))
+            .collect();
+        all.sort_by_key(|(about, path)| {
+            std::cmp::Reverse((needed.contains(path), about.modified().ok()))
+        });
         for (about, path) in all {
             let size = about.len().next_multiple_of(BLOCK);
             if size <= room || needed.contains(&path) || is_partial(&path) {
@@ -159,20 +181,34 @@ impl Blobs {
     /// Removes what nobody has used in this long from each folder in `top`, and returns how many. A build that has one
     /// open keeps it.
     pub fn sweep(top: &Path, unused_for: Duration) -> usize {
-        let inside =
-            |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let inside = |folder: PathBuf| {
+            std::fs::read_dir(folder)
+                .into_iter()
+                .flatten()
+                .flatten()
+                .map(|entry| entry.path())
+        };
         let is_old = |path: &PathBuf| {
-            let kept = if is_partial(path) { Duration::from_secs(3600) } else { unused_for };
+            let kept = if is_partial(path) {
+                Duration::from_secs(3600)
+            } else {
+                unused_for
+            };
             path.metadata()
                 .and_then(|about| about.modified())
                 .is_ok_and(|time| time.elapsed().is_ok_and(|unused| unused >= kept))
         };
-        inside(top.into()).flat_map(inside).filter(is_old).filter(|path| std::fs::remove_file(path).is_ok()).count()
+        inside(top.into())
+            .flat_map(inside)
+            .filter(is_old)
+            .filter(|path| std::fs::remove_file(path).is_ok())
+            .count()
     }
 }
 
 fn is_partial(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+    path.file_name()
+        .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
 
 /// Only the last is short, since BLAKE3 is fastest on whole chunks.
@@ -197,13 +233,23 @@ pub struct Checked<R> {
 
 impl<R> Checked<R> {
     pub fn new(input: R, expected: &str) -> anyhow::Result<Self> {
-        let is_hex = |sum: &str| sum.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+        let is_hex = |sum: &str| {
+            sum.bytes()
+                .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+        };
         let algorithm = match expected.split_once(':') {
             Some(("sha256", sum)) if sum.len() == 64 && is_hex(sum) => &digest::SHA256,
             Some(("sha512", sum)) if sum.len() == 128 && is_hex(sum) => &digest::SHA512,
-            _ => bail!("`{}` is not a SHA-256 or SHA-512 digest", crate::shown(expected)),
+            _ => bail!(
+                "`{}` is not a SHA-256 or SHA-512 digest",
+                crate::shown(expected)
+            ),
         };
-        Ok(Self { input, expected: expected.into(), seen: digest::Context::new(algorithm) })
+        Ok(Self {
+            input,
+            expected: expected.into(),
+            seen: digest::Context::new(algorithm),
+        })
     }
 }
 
@@ -216,7 +262,10 @@ impl<R: Read> Read for Checked<R> {
             && let seen = hex::encode(self.seen.clone().finish())
             && !self.expected.ends_with(&seen)
         {
-            return Err(io::Error::other(format!("its digest should be {}, and is {seen}", self.expected)));
+            return Err(io::Error::other(format!(
+                "its digest should be {}, and is {seen}",
+                self.expected
+            )));
         }
         Ok(count)
     }
@@ -229,7 +278,13 @@ mod tests {
     #[test]
     fn trimming_keeps_what_is_needed_even_without_room() {
         let folder = tempfile::tempdir().unwrap();
-        let blobs = Blobs::new(folder.path().into(), Limits { size: u64::MAX, reserve: 0 });
+        let blobs = Blobs::new(
+            folder.path().into(),
+            Limits {
+                size: u64::MAX,
+                reserve: 0,
+            },
+        );
         for key in ["older", "newer"] {
             blobs.put(Some(key), &b"content"[..]).unwrap();
         }

@@ -31,12 +31,18 @@ impl Source<'_> {
     }
 
     fn is_folder(&self) -> bool {
-        self.tree.entry(&self.place).is_none_or(|inode| inode.is_folder())
+        self.tree
+            .entry(&self.place)
+            .is_none_or(|inode| inode.is_folder())
     }
 
     /// Its top, with an empty path, and all that is in it.
     fn entries(&self) -> impl Iterator<Item = (&[u8], &Arc<Inode>)> {
-        self.tree.entry(&self.place).map(|top| (&b""[..], top)).into_iter().chain(self.tree.within(&self.place))
+        self.tree
+            .entry(&self.place)
+            .map(|top| (&b""[..], top))
+            .into_iter()
+            .chain(self.tree.within(&self.place))
     }
 
     /// Of all but times, which differ between checkouts of the same files.
@@ -47,7 +53,13 @@ impl Source<'_> {
                 Kind::File(data) => data.checksum()?.to_string(),
                 other => format!("{other:?}"),
             };
-            hasher.update(format!("{:?}", (path, kind, inode.mode, inode.owner, &inode.attributes)).as_bytes());
+            hasher.update(
+                format!(
+                    "{:?}",
+                    (path, kind, inode.mode, inode.owner, &inode.attributes)
+                )
+                .as_bytes(),
+            );
         }
         Ok(hasher.update(&self.name).finalize().to_string())
     }
@@ -64,54 +76,117 @@ impl Tree {
         }
         let mut paths = vec![Vec::new()];
         for part in pattern.split(|&byte| byte == b'/') {
-            let glob = globset::Glob::new(&String::from_utf8_lossy(part).replace('{', "[{]").replace('}', "[}]"))?
-                .compile_matcher();
+            let glob = globset::Glob::new(
+                &String::from_utf8_lossy(part)
+                    .replace('{', "[{]")
+                    .replace('}', "[}]"),
+            )?
+            .compile_matcher();
             let matches = |folder: &Vec<u8>| {
-                let inside =
-                    self.resolve(folder).into_iter().flat_map(|place| self.within(&place)).map(|(name, _)| name);
-                let named = inside.filter(|name| !name.contains(&b'/') && glob.is_match(OsStr::from_bytes(name)));
+                let inside = self
+                    .resolve(folder)
+                    .into_iter()
+                    .flat_map(|place| self.within(&place))
+                    .map(|(name, _)| name);
+                let named = inside
+                    .filter(|name| !name.contains(&b'/') && glob.is_match(OsStr::from_bytes(name)));
                 named.map(|name| join(folder, name)).collect::<Vec<_>>()
             };
-            paths = paths.iter().flat_map(matches).take(crate::layer::MAX_ENTRIES).collect();
+            paths = paths
+                .iter()
+                .flat_map(matches)
+                .take(crate::layer::MAX_ENTRIES)
+                .collect();
         }
-        paths.iter().map(|path| self.source(path, true).or_else(|_| self.source(path, false))).collect()
+        paths
+            .iter()
+            .map(|path| {
+                self.source(path, true)
+                    .or_else(|_| self.source(path, false))
+            })
+            .collect()
     }
 
     pub fn source(&self, path: &[u8], follow: bool) -> anyhow::Result<Source<'_>> {
-        let place = if follow { self.resolve(path)? } else { self.place(path)? };
-        ensure!(place.is_empty() || self.entry(&place).is_some(), "there is no `{}`", shown(path));
-        Ok(Source { tree: self, place, name: split(path).1.into() })
+        let place = if follow {
+            self.resolve(path)?
+        } else {
+            self.place(path)?
+        };
+        ensure!(
+            place.is_empty() || self.entry(&place).is_some(),
+            "there is no `{}`",
+            shown(path)
+        );
+        Ok(Source {
+            tree: self,
+            place,
+            name: split(path).1.into(),
+        })
     }
 }
 
 impl Image {
     /// Of a folder, it copies what that holds. A file goes into `to` if that is a folder or ends in a slash.
-    pub fn copy(&mut self, sources: &[Source], to: &str, Ownership { owner, mode }: Ownership) -> anyhow::Result<()> {
+    pub fn copy(
+        &mut self,
+        sources: &[Source],
+        to: &str,
+        Ownership { owner, mode }: Ownership,
+    ) -> anyhow::Result<()> {
         let into = to.ends_with('/') || to.ends_with("/.") || self.tree.is_folder(to);
         ensure!(
             into || sources.len() == 1 || sources.iter().any(Source::is_folder),
             "several files need a folder to go to; end `{to}` with a slash"
         );
         for source in sources {
-            self.advance(&format!("copy {} {to:?} {owner:?} {mode:?}", source.fingerprint()?));
+            self.advance(&format!(
+                "copy {} {to:?} {owner:?} {mode:?}",
+                source.fingerprint()?
+            ));
             let tree = &mut self.tree;
             let top = match source.is_folder() {
                 true => tree.resolve(to)?,
                 false if into || sources.len() > 1 => join(tree.resolve(to)?, &source.name),
                 false => tree.place(to.as_bytes())?,
             };
-            tree.make_folder(if source.is_folder() { &top } else { split(&top).0 }, owner.unwrap_or_default())?;
+            tree.make_folder(
+                if source.is_folder() {
+                    &top
+                } else {
+                    split(&top).0
+                },
+                owner.unwrap_or_default(),
+            )?;
             let mut copies = HashMap::new();
-            for (path, inode) in source.entries().filter(|(path, inode)| !(path.is_empty() && inode.is_folder())) {
+            for (path, inode) in source
+                .entries()
+                .filter(|(path, inode)| !(path.is_empty() && inode.is_folder()))
+            {
                 let target = join(&top, path);
                 // A link to a folder, such as /lib, stays one.
-                if inode.is_folder() && tree.is_folder(&target) && tree.resolve(&target)? != tree.place(&target)? {
+                if inode.is_folder()
+                    && tree.is_folder(&target)
+                    && tree.resolve(&target)? != tree.place(&target)?
+                {
                     continue;
                 }
-                let mode = mode.filter(|_| !matches!(inode.kind, Kind::Symlink(_))).unwrap_or(inode.mode);
-                let copy = || Arc::new(Inode { owner: owner.unwrap_or(inode.owner), mode, ..Inode::clone(inode) });
-                let copy = copies.entry(Arc::as_ptr(inode)).or_insert_with(copy).clone();
-                tree.put(&target, copy).with_context(|| format!("cannot write `/{}`", shown(&target)))?;
+                let mode = mode
+                    .filter(|_| !matches!(inode.kind, Kind::Symlink(_)))
+                    .unwrap_or(inode.mode);
+                let copy = || {
+                    Arc::new(Inode {
+                        owner: owner.unwrap_or(inode.owner),
+                        mode,
+                        ..Inode::clone(inode)
+                    })
+                };
+                let copy = copies
+                    .entry(Arc::as_ptr(inode))
+                    .or_insert_with(copy)
+                    .clone();
+                tree.put(&target, copy)
+                    .with_context(|| format!("cannot write `/{}`", shown(&target)))?;
             }
         }
         Ok(())

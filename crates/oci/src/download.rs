@@ -19,7 +19,13 @@ pub struct Download<F> {
 impl<F: FnMut(u64) -> anyhow::Result<Reply>> Download<F> {
     /// `open` asks for the bytes from an offset on.
     pub fn new(size: u64, open: F) -> Self {
-        Self { open, size, offset: 0, body: None, failure: None }
+        Self {
+            open,
+            size,
+            offset: 0,
+            body: None,
+            failure: None,
+        }
     }
 
     fn read_once(&mut self, buffer: &mut [u8]) -> anyhow::Result<usize> {
@@ -28,7 +34,11 @@ impl<F: FnMut(u64) -> anyhow::Result<Reply>> Download<F> {
             None => {
                 let (head, mut body) = (self.open)(self.offset)?.into_parts();
                 // One that knows no ranges starts again.
-                let repeated = if head.headers.contains_key(CONTENT_RANGE) { 0 } else { self.offset };
+                let repeated = if head.headers.contains_key(CONTENT_RANGE) {
+                    0
+                } else {
+                    self.offset
+                };
                 io::copy(&mut (&mut body).take(repeated), &mut io::sink())?;
                 body
             }
@@ -49,11 +59,15 @@ impl<F: FnMut(u64) -> anyhow::Result<Reply>> Read for Download<F> {
                 Ok(count) => return Ok(count),
                 Err(_) if tries < MAX_TRIES => std::thread::sleep(PAUSE * tries),
                 Err(error) => {
-                    self.failure =
-                        Some(format!("its download stopped at {} of {} bytes: {error:#}", self.offset, self.size))
+                    self.failure = Some(format!(
+                        "its download stopped at {} of {} bytes: {error:#}",
+                        self.offset, self.size
+                    ))
                 }
             }
         }
-        self.failure.clone().map_or(Ok(0), |why| Err(io::Error::other(why)))
+        self.failure
+            .clone()
+            .map_or(Ok(0), |why| Err(io::Error::other(why)))
     }
 }

@@ -20,10 +20,16 @@ impl Lent {
     /// `None` if it cannot serve as it is. An upload of it is then expanded, or refused with the cause.
     pub fn open(path: &Path, limits: &Limits) -> Option<Self> {
         // Opening a pipe would block.
-        path.symlink_metadata().ok().filter(|about| about.is_file())?;
+        path.symlink_metadata()
+            .ok()
+            .filter(|about| about.is_file())?;
         let file = File::open(path).ok()?;
         let (size, modified) = state(&file).ok()?;
-        let lent = Self { file: file.into(), size, modified };
+        let lent = Self {
+            file: file.into(),
+            size,
+            modified,
+        };
         (limits.check(size).is_ok() && !lent.data().is_compressed()).then_some(lent)
     }
 

@@ -112,7 +112,11 @@ pub fn check_variables(sizes: impl ExactSizeIterator<Item = usize>) -> anyhow::R
 pub fn read<T: DeserializeOwned>(input: impl Read) -> anyhow::Result<T> {
     let mut bytes = Vec::new();
     input.take(MAX_JSON + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_JSON, "it is over {} MiB", MAX_JSON >> 20);
+    ensure!(
+        bytes.len() as u64 <= MAX_JSON,
+        "it is over {} MiB",
+        MAX_JSON >> 20
+    );
     Ok(serde_json::from_slice(&bytes)?)
 }
 
@@ -128,17 +132,33 @@ pub trait Shelf {
     }
 }
 
-pub fn assemble(shelf: &mut impl Shelf, mut manifest: Manifest, blobs: &Blobs) -> anyhow::Result<Image> {
+pub fn assemble(
+    shelf: &mut impl Shelf,
+    mut manifest: Manifest,
+    blobs: &Blobs,
+) -> anyhow::Result<Image> {
     let ours = Arch::guest().platform();
     for _ in 0..MAX_NESTING {
-        let Some(mut offered) = manifest.manifests.take() else { break };
+        let Some(mut offered) = manifest.manifests.take() else {
+            break;
+        };
         offered.retain(|one| shelf.has(one));
         // One image may be listed once for each of its tags.
         offered.dedup_by(|a, b| a.digest == b.digest);
-        let mut fitting: Vec<_> =
-            offered.iter().filter(|one| one.platform.as_ref().is_none_or(|platform| platform.name() == ours)).collect();
+        let mut fitting: Vec<_> = offered
+            .iter()
+            .filter(|one| {
+                one.platform
+                    .as_ref()
+                    .is_none_or(|platform| platform.name() == ours)
+            })
+            .collect();
         // The plainest runs on any CPU.
-        fitting.sort_by_key(|one| one.platform.as_ref().map_or("~", |platform| &platform.variant));
+        fitting.sort_by_key(|one| {
+            one.platform
+                .as_ref()
+                .map_or("~", |platform| &platform.variant)
+        });
         let chosen = match fitting[..] {
             [] => {
                 let names = offered
@@ -146,24 +166,47 @@ pub fn assemble(shelf: &mut impl Shelf, mut manifest: Manifest, blobs: &Blobs) -
                     .filter_map(|one| one.platform.as_ref())
                     .map(Platform::name)
                     .filter(|name| name != "unknown/unknown");
-                bail!("it has no {ours} build, only: {}", names.take(20).collect::<Vec<_>>().join(", "))
+                bail!(
+                    "it has no {ours} build, only: {}",
+                    names.take(20).collect::<Vec<_>>().join(", ")
+                )
             }
-            [first, _, ..] if first.platform.is_none() => bail!("it holds {} images; save just one", fitting.len()),
+            [first, _, ..] if first.platform.is_none() => {
+                bail!("it holds {} images; save just one", fitting.len())
+            }
             [first, ..] => first,
         };
-        manifest =
-            shelf.manifest(chosen).with_context(|| format!("cannot read the manifest {}", shown(&chosen.digest)))?;
+        manifest = shelf
+            .manifest(chosen)
+            .with_context(|| format!("cannot read the manifest {}", shown(&chosen.digest)))?;
     }
-    let config = manifest.config.context("its manifest is not of an OCI or Docker v2 image")?;
-    let described = shelf.config(&config).context("cannot read its configuration")?;
+    let config = manifest
+        .config
+        .context("its manifest is not of an OCI or Docker v2 image")?;
+    let described = shelf
+        .config(&config)
+        .context("cannot read its configuration")?;
     let layers = manifest.layers.unwrap_or_default();
-    if let Some(odd) =
-        layers.iter().find(|layer| !layer.media_type.contains("tar") || layer.media_type.contains("encrypted"))
+    if let Some(odd) = layers
+        .iter()
+        .find(|layer| !layer.media_type.contains("tar") || layer.media_type.contains("encrypted"))
     {
-        bail!("it has a layer of the type `{}`, which is no plain tar", shown(&odd.media_type));
+        bail!(
+            "it has a layer of the type `{}`, which is no plain tar",
+            shown(&odd.media_type)
+        );
     }
-    blobs.limits.check(layers.iter().fold(0, |sum, layer| layer.size.saturating_add(sum)))?;
-    stack(described, layers.iter().map(|layer| (&*layer.digest, layer)), |layer| shelf.layer(layer), blobs)
+    blobs.limits.check(
+        layers
+            .iter()
+            .fold(0, |sum, layer| layer.size.saturating_add(sum)),
+    )?;
+    stack(
+        described,
+        layers.iter().map(|layer| (&*layer.digest, layer)),
+        |layer| shelf.layer(layer),
+        blobs,
+    )
 }
 
 /// Each layer comes with its digest.
@@ -174,14 +217,37 @@ pub fn stack<'a, L>(
     blobs: &Blobs,
 ) -> anyhow::Result<Image> {
     let (platform, ours) = (described.platform.name(), Arch::guest().platform());
-    ensure!([ours, "/"].contains(&&*platform), "it is built for {platform}, and sandboxes are {ours}");
-    ensure!(layers.len() <= MAX_LAYERS, "it has over {MAX_LAYERS} layers");
-    let (mut image, mut size) = (Image { config: described.config.unwrap_or_default(), ..Image::default() }, 0);
-    check_variables(image.config.env.as_deref().unwrap_or_default().iter().map(String::len))?;
+    ensure!(
+        [ours, "/"].contains(&&*platform),
+        "it is built for {platform}, and sandboxes are {ours}"
+    );
+    ensure!(
+        layers.len() <= MAX_LAYERS,
+        "it has over {MAX_LAYERS} layers"
+    );
+    let (mut image, mut size) = (
+        Image {
+            config: described.config.unwrap_or_default(),
+            ..Image::default()
+        },
+        0,
+    );
+    check_variables(
+        image
+            .config
+            .env
+            .as_deref()
+            .unwrap_or_default()
+            .iter()
+            .map(String::len),
+    )?;
     for (digest, layer) in layers {
         let applied = open(layer).and_then(|tar| {
             size += tar.size;
-            blobs.limits.check(size).and_then(|()| image.tree.apply(&tar))
+            blobs
+                .limits
+                .check(size)
+                .and_then(|()| image.tree.apply(&tar))
         });
         applied.with_context(|| format!("cannot use the layer {}", shown(digest)))?;
         image.advance(digest);

@@ -69,15 +69,25 @@ impl Client<'_> {
             let mut request = Request::get(url.as_str())
                 .header(ACCEPT, format!("{MANIFESTS}, */*;q=0.1"))
                 .header(USER_AGENT, "dormouse");
-            if let Some(authorization) = authorization.filter(|_| url.authority() == first.authority()) {
+            if let Some(authorization) =
+                authorization.filter(|_| url.authority() == first.authority())
+            {
                 request = request.header(AUTHORIZATION, authorization);
             }
             if from > 0 {
                 request = request.header(RANGE, format!("bytes={from}-"));
             }
-            let reply = self.transport.send(request.body(Vec::new())?, self.began_on_loopback && is_loopback(&url));
-            let reply = reply.with_context(|| Unreachable(url.host_str().unwrap_or_default().into()))?;
-            match reply.headers().get(LOCATION).filter(|_| reply.status().is_redirection()) {
+            let reply = self.transport.send(
+                request.body(Vec::new())?,
+                self.began_on_loopback && is_loopback(&url),
+            );
+            let reply =
+                reply.with_context(|| Unreachable(url.host_str().unwrap_or_default().into()))?;
+            match reply
+                .headers()
+                .get(LOCATION)
+                .filter(|_| reply.status().is_redirection())
+            {
                 Some(next) => url = url.join(next.to_str()?)?,
                 None => return Ok(reply),
             }
@@ -87,14 +97,27 @@ impl Client<'_> {
 }
 
 /// Follows redirects. `authorization` goes only to the URL's own host.
-pub fn request(transport: &dyn Transport, url: &Url, authorization: Option<&str>, from: u64) -> anyhow::Result<Reply> {
-    Client { transport, began_on_loopback: is_loopback(url) }.get(url, authorization, from)
+pub fn request(
+    transport: &dyn Transport,
+    url: &Url,
+    authorization: Option<&str>,
+    from: u64,
+) -> anyhow::Result<Reply> {
+    Client {
+        transport,
+        began_on_loopback: is_loopback(url),
+    }
+    .get(url, authorization, from)
 }
 
 /// The body of one URL, as it comes.
 pub fn fetch(transport: &dyn Transport, url: &str) -> anyhow::Result<Box<dyn Read>> {
     let reply = request(transport, &url.parse()?, None, 0)?;
-    ensure!(reply.status() == StatusCode::OK, "it answered {}", reply.status());
+    ensure!(
+        reply.status() == StatusCode::OK,
+        "it answered {}",
+        reply.status()
+    );
     Ok(reply.into_body())
 }
 
@@ -116,22 +139,52 @@ pub fn pull(
     say: &dyn Fn(String),
 ) -> anyhow::Result<Image> {
     let login = login.filter(|login| Reference::host_of(&login.host) == reference.host);
-    let basic = login.map(|login| format!("Basic {}", BASE64.encode(format!("{}:{}", login.username, login.password))));
-    let client = Client { transport, began_on_loopback: reference.is_on_loopback() };
-    let mut registry = Registry { client, reference, basic, authorization: None, blobs, say };
-    let top = registry.get(&format!("manifests/{}", reference.version), 0)?.into_body();
-    let top = if reference.version.contains(':') { read(Checked::new(top, &reference.version)?) } else { read(top) };
-    manifest::assemble(&mut registry, top.context("cannot read its manifest")?, blobs)
+    let basic = login.map(|login| {
+        format!(
+            "Basic {}",
+            BASE64.encode(format!("{}:{}", login.username, login.password))
+        )
+    });
+    let client = Client {
+        transport,
+        began_on_loopback: reference.is_on_loopback(),
+    };
+    let mut registry = Registry {
+        client,
+        reference,
+        basic,
+        authorization: None,
+        blobs,
+        say,
+    };
+    let top = registry
+        .get(&format!("manifests/{}", reference.version), 0)?
+        .into_body();
+    let top = if reference.version.contains(':') {
+        read(Checked::new(top, &reference.version)?)
+    } else {
+        read(top)
+    };
+    manifest::assemble(
+        &mut registry,
+        top.context("cannot read its manifest")?,
+        blobs,
+    )
 }
 
 /// The value of `name` in a challenge.
 fn parameter<'a>(challenge: &'a str, name: &str) -> Option<&'a str> {
     let rest = challenge
         .split([' ', ','])
-        .find_map(|pair| pair.split_once('=').filter(|(key, _)| key.eq_ignore_ascii_case(name)))?
+        .find_map(|pair| {
+            pair.split_once('=')
+                .filter(|(key, _)| key.eq_ignore_ascii_case(name))
+        })?
         .1;
     let start = rest.as_ptr().addr() - challenge.as_ptr().addr();
-    challenge[start..].strip_prefix('"').map_or(Some(rest), |quoted| quoted.split('"').next())
+    challenge[start..]
+        .strip_prefix('"')
+        .map_or(Some(rest), |quoted| quoted.split('"').next())
 }
 
 impl Registry<'_> {
@@ -143,8 +196,12 @@ impl Registry<'_> {
             match reply.status() {
                 status if status.is_success() => return Ok(reply),
                 StatusCode::UNAUTHORIZED if !has_signed_in => {
-                    let challenge = reply.headers().get(WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
-                    (self.authorization, has_signed_in) = (self.sign_in(&url, challenge.unwrap_or_default())?, true);
+                    let challenge = reply
+                        .headers()
+                        .get(WWW_AUTHENTICATE)
+                        .and_then(|value| value.to_str().ok());
+                    (self.authorization, has_signed_in) =
+                        (self.sign_in(&url, challenge.unwrap_or_default())?, true);
                 }
                 status if status.is_server_error() && tries < MAX_TRIES => {
                     tries += 1;
@@ -156,30 +213,43 @@ impl Registry<'_> {
     }
 
     fn sign_in(&self, base: &Url, challenge: &str) -> anyhow::Result<Option<String>> {
-        let Some(realm) = parameter(challenge, "realm").filter(|_| challenge.to_lowercase().starts_with("bearer"))
+        let Some(realm) = parameter(challenge, "realm")
+            .filter(|_| challenge.to_lowercase().starts_with("bearer"))
         else {
             return Ok(self.basic.clone());
         };
         let mut url = base.join(realm)?;
         url.query_pairs_mut()
             .extend_pairs(parameter(challenge, "service").map(|service| ("service", service)))
-            .append_pair("scope", &format!("repository:{}:pull", self.reference.repository));
+            .append_pair(
+                "scope",
+                &format!("repository:{}:pull", self.reference.repository),
+            );
         let reply = self.client.get(&url, self.basic.as_deref(), 0)?;
         if !reply.status().is_success() {
             return Err(self.refusal(reply));
         }
         let granted: Value = read(reply.into_body()).context("cannot read the registry's token")?;
-        let token =
-            ["token", "access_token"].iter().find_map(|key| granted[key].as_str().filter(|token| !token.is_empty()));
-        Ok(Some(format!("Bearer {}", token.context("the registry gave no token")?)))
+        let token = ["token", "access_token"]
+            .iter()
+            .find_map(|key| granted[key].as_str().filter(|token| !token.is_empty()));
+        Ok(Some(format!(
+            "Bearer {}",
+            token.context("the registry gave no token")?
+        )))
     }
 
     fn refusal(&self, reply: Reply) -> anyhow::Error {
         let (host, status) = (&self.reference.host, reply.status());
         let said = read::<Value>(reply.into_body()).unwrap_or_default();
-        let said = said["errors"][0]["message"].as_str().map(|text| format!(" ({})", shown(text))).unwrap_or_default();
+        let said = said["errors"][0]["message"]
+            .as_str()
+            .map(|text| format!(" ({})", shown(text)))
+            .unwrap_or_default();
         let advice = match (status.as_u16(), &self.basic) {
-            (401 | 403, Some(_)) => "; check the user and password, and that they may read this image",
+            (401 | 403, Some(_)) => {
+                "; check the user and password, and that they may read this image"
+            }
             (401 | 403, None) => "; check the image's name, or give a user and password for it",
             (404, _) => "; check the image's name and tag",
             (429, _) => "; try again later, or sign in for a higher limit",
@@ -190,7 +260,10 @@ impl Registry<'_> {
 
     fn download(&mut self, kind: &str, which: &Descriptor) -> anyhow::Result<Checked<impl Read>> {
         let path = format!("{kind}/{}", which.digest);
-        Checked::new(Download::new(which.size, move |from| self.get(&path, from)), &which.digest)
+        Checked::new(
+            Download::new(which.size, move |from| self.get(&path, from)),
+            &which.digest,
+        )
     }
 }
 
@@ -205,12 +278,19 @@ impl Shelf for Registry<'_> {
 
     fn layer(&mut self, which: &Descriptor) -> anyhow::Result<Data> {
         let (blobs, key) = (self.blobs, format!("layer {}", which.digest));
-        let (had, name) = (blobs.get(&key), shown(which.digest.get(..19).unwrap_or_default()));
+        let (had, name) = (
+            blobs.get(&key),
+            shown(which.digest.get(..19).unwrap_or_default()),
+        );
         #[expect(clippy::cast_precision_loss)]
         (self.say)(format!(
             "layer {name}, {:.1} MB: {}",
             which.size as f64 / 1e6,
-            if had.is_some() { "cached" } else { "downloading" }
+            if had.is_some() {
+                "cached"
+            } else {
+                "downloading"
+            }
         ));
         had.map_or_else(|| blobs.put(Some(&key), self.download("blobs", which)?), Ok)
     }

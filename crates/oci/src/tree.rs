@@ -29,11 +29,22 @@ pub struct Tree {
 
 pub fn join(folder: impl AsRef<[u8]>, name: impl AsRef<[u8]>) -> Vec<u8> {
     let (folder, name) = (folder.as_ref(), name.as_ref());
-    [folder, if folder.is_empty() || name.is_empty() { b"" } else { b"/" }, name].concat()
+    [
+        folder,
+        if folder.is_empty() || name.is_empty() {
+            b""
+        } else {
+            b"/"
+        },
+        name,
+    ]
+    .concat()
 }
 
 pub(crate) fn split(path: &[u8]) -> (&[u8], &[u8]) {
-    path.iter().rposition(|&byte| byte == b'/').map_or((b"", path), |slash| (&path[..slash], &path[slash + 1..]))
+    path.iter()
+        .rposition(|&byte| byte == b'/')
+        .map_or((b"", path), |slash| (&path[..slash], &path[slash + 1..]))
 }
 
 impl Tree {
@@ -45,9 +56,13 @@ impl Tree {
 
     /// Whiteouts hide only what earlier layers have, wherever in this one they stand.
     pub fn apply(&mut self, layer: &Data) -> anyhow::Result<()> {
-        let is_mark = |path: &[u8]| path.split(|&byte| byte == b'/').any(|name| name.starts_with(WHITEOUT));
-        let (marks, entries): (Vec<_>, _) =
-            layer::index(layer, false)?.into_iter().partition(|(path, _)| is_mark(path));
+        let is_mark = |path: &[u8]| {
+            path.split(|&byte| byte == b'/')
+                .any(|name| name.starts_with(WHITEOUT))
+        };
+        let (marks, entries): (Vec<_>, _) = layer::index(layer, false)?
+            .into_iter()
+            .partition(|(path, _)| is_mark(path));
         for (folder, name) in marks.iter().map(|(path, _)| split(path)) {
             match name.strip_prefix(WHITEOUT) {
                 _ if name == OPAQUE => self.clear(folder),
@@ -63,9 +78,17 @@ impl Tree {
             let inode = match entry {
                 Entry::New(inode) => inode,
                 Entry::LinkTo(target) => {
-                    let found = self.entries.get(&self.place(&target)?).filter(|inode| !inode.is_folder()).cloned();
+                    let found = self
+                        .entries
+                        .get(&self.place(&target)?)
+                        .filter(|inode| !inode.is_folder())
+                        .cloned();
                     found.with_context(|| {
-                        format!("`{}` is a hard link to `{}`, which is no file", shown(&path), shown(target))
+                        format!(
+                            "`{}` is a hard link to `{}`, which is no file",
+                            shown(&path),
+                            shown(target)
+                        )
                     })?
                 }
             };
@@ -77,7 +100,11 @@ impl Tree {
     /// Where a path leads, whether or not anything is there.
     pub fn resolve(&self, path: impl AsRef<[u8]>) -> anyhow::Result<Vec<u8>> {
         let path = path.as_ref();
-        if self.entries.get(path).is_some_and(|inode| inode.is_folder()) {
+        if self
+            .entries
+            .get(path)
+            .is_some_and(|inode| inode.is_folder())
+        {
             return Ok(path.into());
         }
         let (mut pending, mut here, mut links): (Vec<_>, _, _) =
@@ -88,13 +115,22 @@ impl Tree {
                 b".." => split(&here).0.into(),
                 _ => join(&here, name),
             };
-            let Some(Kind::Symlink(target)) = self.entries.get(&next).map(|inode| &inode.kind) else {
-                ensure!(next.len() <= MAX_PATH, "`{}` leads to a path of over {MAX_PATH} bytes", shown(path));
+            let Some(Kind::Symlink(target)) = self.entries.get(&next).map(|inode| &inode.kind)
+            else {
+                ensure!(
+                    next.len() <= MAX_PATH,
+                    "`{}` leads to a path of over {MAX_PATH} bytes",
+                    shown(path)
+                );
                 here = next;
                 continue;
             };
             links += 1;
-            ensure!(links <= MAX_LINKS, "`{}` leads through over {MAX_LINKS} links", shown(path));
+            ensure!(
+                links <= MAX_LINKS,
+                "`{}` leads through over {MAX_LINKS} links",
+                shown(path)
+            );
             here.retain(|_| !target.starts_with(b"/"));
             pending.extend(target.rsplit(|&byte| byte == b'/'));
         }
@@ -118,23 +154,47 @@ impl Tree {
     }
 
     pub fn is_folder(&self, path: impl AsRef<[u8]>) -> bool {
-        self.resolve(path)
-            .is_ok_and(|place| place.is_empty() || self.entries.get(&place).is_some_and(|inode| inode.is_folder()))
+        self.resolve(path).is_ok_and(|place| {
+            place.is_empty()
+                || self
+                    .entries
+                    .get(&place)
+                    .is_some_and(|inode| inode.is_folder())
+        })
     }
 
     pub fn file(&self, path: impl AsRef<[u8]>) -> Option<&Data> {
-        if let Kind::File(data) = &self.get(path)?.kind { Some(data) } else { None }
+        if let Kind::File(data) = &self.get(path)?.kind {
+            Some(data)
+        } else {
+            None
+        }
     }
 
     /// Empty if there is no such small file.
     pub fn text(&self, path: &str) -> String {
-        String::from_utf8_lossy(&self.file(path).and_then(|data| data.to_vec().ok()).unwrap_or_default()).into()
+        String::from_utf8_lossy(
+            &self
+                .file(path)
+                .and_then(|data| data.to_vec().ok())
+                .unwrap_or_default(),
+        )
+        .into()
     }
 
     /// All that is in a folder at any depth, by its path from there. A folder comes before what it holds.
-    pub fn within<'a>(&'a self, folder: &[u8]) -> impl Iterator<Item = (&'a [u8], &'a Arc<Inode>)> + use<'a> {
-        let start = if folder.is_empty() { Vec::new() } else { [folder, b"/"].concat() };
-        self.entries.range(start.clone()..).map_while(move |(path, inode)| Some((path.strip_prefix(&*start)?, inode)))
+    pub fn within<'a>(
+        &'a self,
+        folder: &[u8],
+    ) -> impl Iterator<Item = (&'a [u8], &'a Arc<Inode>)> + use<'a> {
+        let start = if folder.is_empty() {
+            Vec::new()
+        } else {
+            [folder, b"/"].concat()
+        };
+        self.entries
+            .range(start.clone()..)
+            .map_while(move |(path, inode)| Some((path.strip_prefix(&*start)?, inode)))
     }
 
     /// Replaces what is there, but a folder keeps what it holds.
@@ -162,27 +222,57 @@ impl Tree {
     /// Makes it and its parents where they are missing.
     pub fn make_folder(&mut self, path: &[u8], owner: (u32, u32)) -> anyhow::Result<()> {
         let place = layer::clean(&self.resolve(path)?)?;
-        let parents =
-            std::iter::successors(Some(&*place), |path| Some(split(path).0)).take_while(|path| !path.is_empty());
-        let missing: Vec<_> =
-            parents.take_while(|path| !self.entries.get(*path).is_some_and(|inode| inode.is_folder())).collect();
+        let parents = std::iter::successors(Some(&*place), |path| Some(split(path).0))
+            .take_while(|path| !path.is_empty());
+        let missing: Vec<_> = parents
+            .take_while(|path| {
+                !self
+                    .entries
+                    .get(*path)
+                    .is_some_and(|inode| inode.is_folder())
+            })
+            .collect();
         for folder in missing.into_iter().rev() {
-            ensure!(!self.entries.contains_key(folder), "`/{}` is not a folder", shown(folder));
-            self.insert(folder.into(), Inode { owner, ..Inode::new(Kind::Folder, 0o755) }.into())?;
+            ensure!(
+                !self.entries.contains_key(folder),
+                "`/{}` is not a folder",
+                shown(folder)
+            );
+            self.insert(
+                folder.into(),
+                Inode {
+                    owner,
+                    ..Inode::new(Kind::Folder, 0o755)
+                }
+                .into(),
+            )?;
         }
         Ok(())
     }
 
     /// A file that is there keeps its owner and mode.
-    pub fn write_file(&mut self, path: &str, content: impl Into<Vec<u8>>, mode: u32) -> anyhow::Result<()> {
+    pub fn write_file(
+        &mut self,
+        path: &str,
+        content: impl Into<Vec<u8>>,
+        mode: u32,
+    ) -> anyhow::Result<()> {
         let (place, kind) = (self.resolve(path)?, Kind::File(content.into().into()));
-        let old = self.entries.get(&place).map(|old| Inode { kind: kind.clone(), ..Inode::clone(old) });
+        let old = self.entries.get(&place).map(|old| Inode {
+            kind: kind.clone(),
+            ..Inode::clone(old)
+        });
         self.put(&place, old.unwrap_or_else(|| Inode::new(kind, mode)).into())
     }
 
     fn clear(&mut self, folder: &[u8]) {
-        let inside: Vec<_> = self.within(folder).map(|(path, _)| join(folder, path)).collect();
-        inside.iter().for_each(|path| drop(self.entries.remove(path)));
+        let inside: Vec<_> = self
+            .within(folder)
+            .map(|(path, _)| join(folder, path))
+            .collect();
+        inside
+            .iter()
+            .for_each(|path| drop(self.entries.remove(path)));
     }
 
     pub fn remove(&mut self, place: &[u8]) {
@@ -193,22 +283,41 @@ impl Tree {
     /// Makes `place` just what `from` is in `other`, or nothing if that is nothing.
     pub fn graft(&mut self, place: &[u8], other: &Self, from: &[u8]) -> anyhow::Result<()> {
         self.remove(place);
-        other.entries.get(from).map(|top| self.put(place, top.clone())).transpose()?;
-        other.within(from).try_for_each(|(path, inode)| self.put(&join(place, path), inode.clone()))
+        other
+            .entries
+            .get(from)
+            .map(|top| self.put(place, top.clone()))
+            .transpose()?;
+        other
+            .within(from)
+            .try_for_each(|(path, inode)| self.put(&join(place, path), inode.clone()))
     }
 
     pub fn bytes(&self) -> u64 {
         let mut seen = std::collections::HashSet::new();
-        let distinct =
-            self.entries.values().filter(|inode| Arc::strong_count(inode) == 1 || seen.insert(Arc::as_ptr(inode)));
-        distinct.map(|inode| if let Kind::File(data) = &inode.kind { data.size } else { 0 }).sum()
+        let distinct = self
+            .entries
+            .values()
+            .filter(|inode| Arc::strong_count(inode) == 1 || seen.insert(Arc::as_ptr(inode)));
+        distinct
+            .map(|inode| {
+                if let Kind::File(data) = &inode.kind {
+                    data.size
+                } else {
+                    0
+                }
+            })
+            .sum()
     }
 
     /// Writes it as one tar, with each path once.
     pub fn write(&self, pipe: PipeWriter) -> io::Result<()> {
         const PIPE: usize = 1 << 20;
         let _ = rustix::pipe::fcntl_setpipe_size(&pipe, PIPE); // The usual size is only slower.
-        let (mut tar, mut firsts) = (tar::Builder::new(BufWriter::with_capacity(PIPE / 4, pipe)), HashMap::new());
+        let (mut tar, mut firsts) = (
+            tar::Builder::new(BufWriter::with_capacity(PIPE / 4, pipe)),
+            HashMap::new(),
+        );
         for (path, inode) in &self.entries {
             let (name, mut header) = (OsStr::from_bytes(path), Header::new_gnu());
             header.set_mode(inode.mode);
@@ -225,27 +334,41 @@ impl Tree {
                 tar.append_link(&mut header, name, first)?;
                 continue;
             }
-            let attributes: Vec<_> =
-                inode.attributes.iter().map(|(name, value)| (format!("SCHILY.xattr.{name}"), &**value)).collect();
-            let mut extensions: Vec<_> = attributes.iter().map(|(name, value)| (&**name, *value)).collect();
+            let attributes: Vec<_> = inode
+                .attributes
+                .iter()
+                .map(|(name, value)| (format!("SCHILY.xattr.{name}"), &**value))
+                .collect();
+            let mut extensions: Vec<_> = attributes
+                .iter()
+                .map(|(name, value)| (&**name, *value))
+                .collect();
             match &inode.kind {
                 Kind::File(data) => header.set_size(data.size),
                 Kind::Folder => header.set_entry_type(EntryType::Directory),
                 // The crate would tidy the target.
                 Kind::Symlink(target) => {
                     header.set_entry_type(EntryType::Symlink);
-                    extensions.extend(header.set_link_name_literal(target).err().map(|_| ("linkpath", &**target)));
+                    extensions.extend(
+                        header
+                            .set_link_name_literal(target)
+                            .err()
+                            .map(|_| ("linkpath", &**target)),
+                    );
                 }
                 &Kind::Special(kind, major, minor) => {
                     header.set_entry_type(kind);
-                    header.set_device_major(major).and(header.set_device_minor(minor))?;
+                    header
+                        .set_device_major(major)
+                        .and(header.set_device_minor(minor))?;
                 }
             }
             tar.append_pax_extensions(extensions)?;
             tar.append_data(&mut header, name, io::empty())?;
             if let Kind::File(data) = &inode.kind {
                 data.send(tar.get_mut())?;
-                tar.get_mut().write_all(&[0; 512][..(data.size.wrapping_neg() % 512) as usize])?;
+                tar.get_mut()
+                    .write_all(&[0; 512][..(data.size.wrapping_neg() % 512) as usize])?;
             }
         }
         tar.into_inner()?.flush()
@@ -264,7 +387,11 @@ mod tests {
         let mut tar = tar::Builder::new(Vec::new());
         for word in words.split_whitespace() {
             let at = word.find(['=', '>', ':']).unwrap_or(word.len());
-            let (name, rest, mut header) = (&word[..at], word.get(at + 1..).unwrap_or_default(), Header::new_gnu());
+            let (name, rest, mut header) = (
+                &word[..at],
+                word.get(at + 1..).unwrap_or_default(),
+                Header::new_gnu(),
+            );
             header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
             let (kind, content) = match word.as_bytes().get(at) {
                 Some(b'>') => (EntryType::Symlink, ""),
@@ -317,9 +444,18 @@ mod tests {
             (&["a=1 b=2", "b:a"], "a=1 b=1"),
             (&["a=1 b:a", "a=2"], "a=2 b=1"),
             (&["a=1 b:a", ".wh.a"], "b=1"),
-            (&["usr/lib/ lib>usr/lib", "lib/x=1"], "lib>usr/lib usr/ usr/lib/ usr/lib/x=1"),
-            (&["real/x=1 d>real", "d/ d/.wh..wh..opq"], "d/ real/ real/x=1"),
-            (&["out>../../etc out/passwd=1 /abs=2 ./"], "abs=2 etc/ etc/passwd=1 out>../../etc"),
+            (
+                &["usr/lib/ lib>usr/lib", "lib/x=1"],
+                "lib>usr/lib usr/ usr/lib/ usr/lib/x=1",
+            ),
+            (
+                &["real/x=1 d>real", "d/ d/.wh..wh..opq"],
+                "d/ real/ real/x=1",
+            ),
+            (
+                &["out>../../etc out/passwd=1 /abs=2 ./"],
+                "abs=2 etc/ etc/passwd=1 out>../../etc",
+            ),
             (&["a/../../x=1"], "`a/../../x` leaves its root"),
             (&["b:../a"], "cannot take `b`"),
             (&["b:a"], "`b` is a hard link to `a`, which is no file"),
@@ -334,7 +470,10 @@ mod tests {
     fn a_tar_that_is_cut_anywhere_is_refused() {
         let whole = layer("a=1 b=2").to_vec().unwrap();
         for length in [0, 100, 512, 513, 1024, 2048] {
-            assert!(Tree::of(&whole[..length].to_vec().into()).is_err(), "{length}");
+            assert!(
+                Tree::of(&whole[..length].to_vec().into()).is_err(),
+                "{length}"
+            );
         }
     }
 

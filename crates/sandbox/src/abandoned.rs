@@ -20,8 +20,12 @@ impl Sandbox {
 
     /// Marks the process with this id to be killed when the sandbox next runs. This does not wake the sandbox.
     pub async fn abandon(&self, process: &str) -> Result<(), Error> {
-        self.shared.store.add_abandoned_process(&self.owner, &self.id, process).await?;
-        self.abandoned.send_modify(|all| all.push(process.to_owned()));
+        self.shared
+            .store
+            .add_abandoned_process(&self.owner, &self.id, process)
+            .await?;
+        self.abandoned
+            .send_modify(|all| all.push(process.to_owned()));
         Ok(())
     }
 
@@ -42,7 +46,11 @@ impl Sandbox {
 
 /// Runs for as long as the machine does.
 pub(crate) async fn keep_ending(sandbox: Arc<Sandbox>, guest: Guest) -> String {
-    let _ = sandbox.status.subscribe().wait_for(|status| status.guest.is_some()).await;
+    let _ = sandbox
+        .status
+        .subscribe()
+        .wait_for(|status| status.guest.is_some())
+        .await;
     let mut abandoned = sandbox.abandoned.subscribe();
     loop {
         let processes = abandoned.borrow_and_update().clone();
@@ -62,9 +70,15 @@ async fn end(sandbox: &Sandbox, guest: &Guest, processes: &[String]) -> Result<(
     signal(guest, processes, SIGKILL).await?;
     for process in processes {
         // If this fails, a later server only signals a process that is gone.
-        let _ = sandbox.shared.store.remove_abandoned_process(&sandbox.id, process).await;
+        let _ = sandbox
+            .shared
+            .store
+            .remove_abandoned_process(&sandbox.id, process)
+            .await;
     }
-    sandbox.abandoned.send_modify(|all| all.retain(|process| !processes.contains(process)));
+    sandbox
+        .abandoned
+        .send_modify(|all| all.retain(|process| !processes.contains(process)));
     Ok(())
 }
 

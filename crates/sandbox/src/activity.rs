@@ -28,7 +28,8 @@ struct Counters {
 impl Counters {
     fn shows_work_since(&self, before: &Self, cpu_share: f64) -> bool {
         let span = self.at - before.at;
-        let per_second = |now: u64, before: u64| now.saturating_sub(before) as f64 / span.as_secs_f64();
+        let per_second =
+            |now: u64, before: u64| now.saturating_sub(before) as f64 / span.as_secs_f64();
         self.cpu.saturating_sub(before.cpu) >= span.mul_f64(cpu_share)
             || per_second(self.written, before.written) >= WRITTEN_PER_SECOND
             || per_second(self.transferred, before.transferred) >= TRANSFERRED_PER_SECOND
@@ -51,7 +52,12 @@ struct Record {
 
 impl Activity {
     pub fn new(machine: Arc<Machine>, link: Link, is_emulated: bool) -> Arc<Self> {
-        Arc::new(Self { machine, link, is_emulated, record: Mutex::default() })
+        Arc::new(Self {
+            machine,
+            link,
+            is_emulated,
+            record: Mutex::default(),
+        })
     }
 
     fn record(&self) -> MutexGuard<'_, Record> {
@@ -70,7 +76,10 @@ impl Activity {
     /// Forgets what the guest has done so far. Measuring goes on only if nobody is using the sandbox.
     pub fn restart(&self, is_in_use: bool) {
         let baseline = (!is_in_use).then(|| self.counters());
-        *self.record() = Record { baseline, last_work: None };
+        *self.record() = Record {
+            baseline,
+            last_work: None,
+        };
     }
 
     /// Measures up to now, and returns when the guest was last seen at work.
@@ -91,7 +100,11 @@ impl Activity {
     /// On an overloaded host a busy guest gets only part of a CPU, so less is asked of it.
     fn cpu_share(&self) -> f64 {
         const LOAD_SCALE: f64 = 65_536.0;
-        let usual = if self.is_emulated { EMULATED_CPU_SHARE } else { CPU_SHARE };
+        let usual = if self.is_emulated {
+            EMULATED_CPU_SHARE
+        } else {
+            CPU_SHARE
+        };
         let load = rustix::system::sysinfo().loads[0] as f64 / LOAD_SCALE;
         let cpus = std::thread::available_parallelism().map_or(1, usize::from) as f64;
         usual.min(cpus / load / 2.0)
@@ -111,9 +124,20 @@ mod tests {
     use super::*;
 
     fn is_work(cpu_ms: u64, written: u64, transferred: u64) -> bool {
-        let before = Counters { at: Instant::now(), cpu: Duration::ZERO, written: 0, transferred: 0 };
+        let before = Counters {
+            at: Instant::now(),
+            cpu: Duration::ZERO,
+            written: 0,
+            transferred: 0,
+        };
         let at = before.at + Duration::from_secs(5);
-        Counters { at, cpu: Duration::from_millis(cpu_ms), written, transferred }.shows_work_since(&before, CPU_SHARE)
+        Counters {
+            at,
+            cpu: Duration::from_millis(cpu_ms),
+            written,
+            transferred,
+        }
+        .shows_work_since(&before, CPU_SHARE)
     }
 
     #[test]

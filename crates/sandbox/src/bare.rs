@@ -46,26 +46,49 @@ pub async fn flatten(platform: &Platform, from: &Path, to: &Path) -> Result<(), 
 
 impl Prepared {
     /// Makes the folder `to`.
-    pub async fn new(platform: &Platform, from: &Path, to: &Path, cpus: u32, ram_mib: u64) -> Result<Self, Error> {
-        let spec = Spec { cpus, ram_mib, ..Spec::default() };
-        let machine = MachineSpec { confined: false, cgroups: None, ..platform.machine(to, &spec).await? };
+    pub async fn new(
+        platform: &Platform,
+        from: &Path,
+        to: &Path,
+        cpus: u32,
+        ram_mib: u64,
+    ) -> Result<Self, Error> {
+        let spec = Spec {
+            cpus,
+            ram_mib,
+            ..Spec::default()
+        };
+        let machine = MachineSpec {
+            confined: false,
+            cgroups: None,
+            ..platform.machine(to, &spec).await?
+        };
         let (from, to) = (from.to_owned(), to.to_owned());
         blocking(move || {
             fs_err::create_dir_all(&to)?;
             layout::copy(&spec, &from, &to).and_then(|()| layout::make_durable(&to))
         })
         .await?;
-        Ok(Self { driver: platform.driver().clone(), spec: machine })
+        Ok(Self {
+            driver: platform.driver().clone(),
+            spec: machine,
+        })
     }
 
     pub fn saving(self, how: SaveRam) -> Self {
-        Self { driver: self.driver.saving(how), ..self }
+        Self {
+            driver: self.driver.saving(how),
+            ..self
+        }
     }
 
     /// Returns once `/bin/true` has exited.
     pub async fn restore(self) -> Result<Bare, Error> {
         let image = Image::open(&self.spec.folder.join(RAM), &self.driver.fingerprint())?;
-        let mut bare = Bare { vm: Vm::attend(self.driver.restore(&self.spec, &image).await?), spec: self.spec };
+        let mut bare = Bare {
+            vm: Vm::attend(self.driver.restore(&self.spec, &image).await?),
+            spec: self.spec,
+        };
         bare.vm.go_on().await?;
         let run = async |guest: Guest| {
             guest.thaw().await?;
@@ -81,9 +104,14 @@ impl Prepared {
 
     /// Returns once init has answered. The machine has a spare port.
     pub async fn boot(self) -> Result<Bare, Error> {
-        let spec = MachineSpec { spare_port: true, ..self.spec };
+        let spec = MachineSpec {
+            spare_port: true,
+            ..self.spec
+        };
         let mut vm = Vm::attend(self.driver.start(&spec).await?);
-        vm.within(PATIENCE, async |guest| guest.ping().await).await.map(|_| Bare { vm, spec })
+        vm.within(PATIENCE, async |guest| guest.ping().await)
+            .await
+            .map(|_| Bare { vm, spec })
     }
 }
 
@@ -95,7 +123,13 @@ impl Bare {
     /// How long the VMM takes to write a snapshot, not counting any wait for the disk that it does not do itself.
     pub async fn time_snapshot(&mut self) -> Result<Duration, Error> {
         let started = Instant::now();
-        self.vm.save(&self.spec.folder.join(layout::UNPUBLISHED), Afterwards::Stops).await.map(|_| started.elapsed())
+        self.vm
+            .save(
+                &self.spec.folder.join(layout::UNPUBLISHED),
+                Afterwards::Stops,
+            )
+            .await
+            .map(|_| started.elapsed())
     }
 
     /// Runs a command as root in a machine that was booted.

@@ -9,14 +9,34 @@ use crate::{Error, Sandbox, Sandboxes, Spec, blocking};
 
 impl Sandboxes {
     /// A running throwaway whose template is the disk at `root`. It boots, since a snapshot would never be used again.
-    pub async fn create_for_layer(&self, owner: &str, spec: Spec, root: PathBuf) -> Result<Arc<Sandbox>, Error> {
+    pub async fn create_for_layer(
+        &self,
+        owner: &str,
+        spec: Spec,
+        root: PathBuf,
+    ) -> Result<Arc<Sandbox>, Error> {
         let is_vm = self.shared.platform.driver().is_vm();
         let fill = move |spec: &Spec, to: &Path| {
             layout::link_disks(spec, to, |_, _| root.clone())?;
-            dormouse_image::blank_disk(&to.join(DISK), spec.disk_mib << 20).map_err(std::io::Error::other)?;
-            if is_vm { Ok(()) } else { layout::mark_native(to) }
+            dormouse_image::blank_disk(&to.join(DISK), spec.disk_mib << 20)
+                .map_err(std::io::Error::other)?;
+            if is_vm {
+                Ok(())
+            } else {
+                layout::mark_native(to)
+            }
         };
-        self.create_awake_with(owner, None, Spec { throwaway: true, for_layer: true, ..spec }, fill).await
+        self.create_awake_with(
+            owner,
+            None,
+            Spec {
+                throwaway: true,
+                for_layer: true,
+                ..spec
+            },
+            fill,
+        )
+        .await
     }
 
     /// Boots it, runs its start command and takes the snapshot that its sandboxes will start from. That may
@@ -27,7 +47,10 @@ impl Sandboxes {
         let (folder, link) = (self.scratch()?, self.link_disks());
         let (linked, to) = (spec.clone(), folder.to_path_buf());
         blocking(move || link(&linked, &to)).await?;
-        self.shared.shape(&About::of(&self.shared, spec).await?, &folder, room).await.map(drop)
+        self.shared
+            .shape(&About::of(&self.shared, spec).await?, &folder, room)
+            .await
+            .map(drop)
     }
 
     /// Refuses to let the owner take `bytes` more of the host's disk.

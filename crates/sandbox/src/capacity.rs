@@ -61,10 +61,14 @@ impl Capacity {
     /// `folder` is one that may be written to, on the home's disk.
     pub fn new(limits: Limits, folder: PathBuf, cgroups: Option<Arc<Cgroups>>) -> Self {
         let disk = rustix::fs::statvfs(&folder).map_or(0, |disk| disk.f_blocks * disk.f_frsize);
-        let bytes = |mib: Option<u64>, default: u64| mib.map_or(default, |mib| mib.saturating_mul(1 << 20));
+        let bytes =
+            |mib: Option<u64>, default: u64| mib.map_or(default, |mib| mib.saturating_mul(1 << 20));
         Self {
             budget_mib: limits.ram_mib.unwrap_or(u64::MAX),
-            ram_reserve: bytes(limits.ram_reserve_mib, (rustix::system::sysinfo().totalram / 20).min(1 << 30)),
+            ram_reserve: bytes(
+                limits.ram_reserve_mib,
+                (rustix::system::sysinfo().totalram / 20).min(1 << 30),
+            ),
             disk_reserve: bytes(limits.disk_reserve_mib, (disk / 20).min(1 << 30)),
             reflinks: has_reflinks(&folder),
             folder,
@@ -77,9 +81,23 @@ impl Capacity {
 
     pub fn free_ram(&self) -> u64 {
         let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-        let field = |line: &str| line.strip_prefix("MemAvailable:")?.split_whitespace().next()?.parse::<u64>().ok();
-        let host = info.lines().find_map(field).map_or(u64::MAX, |kib| kib << 10);
-        host.min(self.cgroups.as_ref().and_then(|cgroups| cgroups.ram_left()).unwrap_or(u64::MAX))
+        let field = |line: &str| {
+            line.strip_prefix("MemAvailable:")?
+                .split_whitespace()
+                .next()?
+                .parse::<u64>()
+                .ok()
+        };
+        let host = info
+            .lines()
+            .find_map(field)
+            .map_or(u64::MAX, |kib| kib << 10);
+        host.min(
+            self.cgroups
+                .as_ref()
+                .and_then(|cgroups| cgroups.ram_left())
+                .unwrap_or(u64::MAX),
+        )
     }
 
     pub fn free_disk(&self) -> u64 {
@@ -87,12 +105,19 @@ impl Capacity {
     }
 
     pub fn disk_watch(&self) -> DiskWatch {
-        DiskWatch { low: self.low_disk.subscribe(), reflinks: self.reflinks }
+        DiskWatch {
+            low: self.low_disk.subscribe(),
+            reflinks: self.reflinks,
+        }
     }
 
     /// Refuses to let `bytes` be written out of the reserve.
     pub fn check_disk(&self, bytes: u64) -> Result<(), Error> {
-        if self.free_disk() >= self.disk_reserve.saturating_add(bytes) { Ok(()) } else { Err(Error::DiskFull) }
+        if self.free_disk() >= self.disk_reserve.saturating_add(bytes) {
+            Ok(())
+        } else {
+            Err(Error::DiskFull)
+        }
     }
 
     pub fn is_full(&self) -> bool {
@@ -102,7 +127,11 @@ impl Capacity {
     /// Refuses even a small write, once it would come out of the last of the reserve.
     pub fn check_last_room(&self) -> Result<(), Error> {
         let floor = (self.disk_reserve / 2).clamp(MIN_LAST_ROOM, MAX_LAST_ROOM);
-        if self.free_disk() >= floor { Ok(()) } else { Err(Error::DiskFull) }
+        if self.free_disk() >= floor {
+            Ok(())
+        } else {
+            Err(Error::DiskFull)
+        }
     }
 
     /// As [`Capacity::check_disk`], counting what others have claimed and may not have written yet.
@@ -120,8 +149,12 @@ impl Capacity {
     pub fn try_place(&self, ram_mib: u64) -> Option<Place> {
         let fits = |taken: u64| Some(taken + ram_mib).filter(|&total| total <= self.budget_mib);
         let free = self.free_ram() >= self.ram_reserve.saturating_add(START_BYTES);
-        (free && self.taken_mib.fetch_update(Ordering::SeqCst, Ordering::SeqCst, fits).is_ok())
-            .then(|| Place(self.taken_mib.clone(), ram_mib))
+        (free
+            && self
+                .taken_mib
+                .fetch_update(Ordering::SeqCst, Ordering::SeqCst, fits)
+                .is_ok())
+        .then(|| Place(self.taken_mib.clone(), ram_mib))
     }
 
     /// For a machine that is running already.
@@ -133,7 +166,8 @@ impl Capacity {
 
 /// Whether files in `folder` can share their blocks.
 pub fn has_reflinks(folder: &std::path::Path) -> bool {
-    let files = tempfile::tempfile_in(folder).and_then(|from| Ok((from, tempfile::tempfile_in(folder)?)));
+    let files =
+        tempfile::tempfile_in(folder).and_then(|from| Ok((from, tempfile::tempfile_in(folder)?)));
     files.is_ok_and(|(from, to)| rustix::fs::ioctl_ficlone(to, from).is_ok())
 }
 
@@ -158,12 +192,16 @@ impl Shared {
 
     /// Ends a pooled machine or a spare that is being made, or else puts the longest-idle sandbox to sleep. False if all have work or a hold.
     async fn free_some_ram(&self) -> bool {
-        self.shapes.pool.shed().await || self.shed_spare().await || self.rest_one(self.everyone()).await
+        self.shapes.pool.shed().await
+            || self.shed_spare().await
+            || self.rest_one(self.everyone()).await
     }
 
     /// Puts the longest-idle of these to sleep. False if all have work or a hold.
     pub(crate) async fn rest_one(&self, mut idle: Vec<Arc<Sandbox>>) -> bool {
-        idle.retain(|sandbox| sandbox.status.borrow().state == State::Awake && *sandbox.leases.borrow() == 0);
+        idle.retain(|sandbox| {
+            sandbox.status.borrow().state == State::Awake && *sandbox.leases.borrow() == 0
+        });
         idle.sort_by_cached_key(|sandbox| sandbox.last_used());
         for sandbox in idle {
             if sandbox.ask(Request::MakeRoom).await.is_ok() {
@@ -179,8 +217,15 @@ pub(crate) async fn keep_watch(shared: Weak<Shared>) {
     let disk = async {
         while let Some(shared) = shared.upgrade() {
             let low = shared.capacity.check_disk(0).is_err();
-            if shared.capacity.low_disk.send_if_modified(|before| std::mem::replace(before, low) != low) && low {
-                tracing::warn!("the host's free disk is below its reserve, so sandboxes that write more are paused");
+            if shared
+                .capacity
+                .low_disk
+                .send_if_modified(|before| std::mem::replace(before, low) != low)
+                && low
+            {
+                tracing::warn!(
+                    "the host's free disk is below its reserve, so sandboxes that write more are paused"
+                );
             }
             drop(shared);
             tokio::time::sleep(LOOK_EVERY).await;
@@ -189,7 +234,8 @@ pub(crate) async fn keep_watch(shared: Weak<Shared>) {
     let ram = async {
         while let Some(shared) = shared.upgrade() {
             let capacity = &shared.capacity;
-            let short = capacity.taken_mib.load(Ordering::SeqCst) > 0 && capacity.free_ram() < capacity.ram_reserve;
+            let short = capacity.taken_mib.load(Ordering::SeqCst) > 0
+                && capacity.free_ram() < capacity.ram_reserve;
             if !(short && shared.free_some_ram().await) {
                 drop(shared);
                 tokio::time::sleep(5 * LOOK_EVERY).await;

@@ -13,7 +13,9 @@ use crate::{Claim, Error, Sandboxes, ScratchFolder, Spec, blocking, layout};
 fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
     fs::create_dir_all(to)?;
     for entry in fs::read_dir(from)? {
-        let (entry, is_missing) = (entry?, |error: &io::Error| error.kind() == io::ErrorKind::NotFound);
+        let (entry, is_missing) = (entry?, |error: &io::Error| {
+            error.kind() == io::ErrorKind::NotFound
+        });
         let (from, to) = (entry.path(), to.join(entry.file_name()));
         let linked = match entry.file_name().as_encoded_bytes() {
             [b'.', ..] => Ok(()), // It is being written.
@@ -21,7 +23,13 @@ fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
             _ if to.exists() => Ok(()),
             _ => dormouse_image::link_or_copy(&from, &to),
         };
-        linked.or_else(|error| if is_missing(&error) { Ok(()) } else { Err(error) })?;
+        linked.or_else(|error| {
+            if is_missing(&error) {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })?;
     }
     Ok(())
 }
@@ -47,19 +55,33 @@ impl Sandboxes {
 
     /// `None` if it has been deleted.
     pub async fn copy_snapshot(&self, id: &str) -> Result<Option<ScratchFolder>, Error> {
-        let (_keep, from, copy) = (self.snapshots.read().await, self.snapshot_folder(id), self.scratch()?);
+        let (_keep, from, copy) = (
+            self.snapshots.read().await,
+            self.snapshot_folder(id),
+            self.scratch()?,
+        );
         let to = copy.to_path_buf();
-        Ok(blocking(move || from.exists().then(|| link_tree(&from, &to)).transpose()).await?.map(|()| copy))
+        Ok(
+            blocking(move || from.exists().then(|| link_tree(&from, &to)).transpose())
+                .await?
+                .map(|()| copy),
+        )
     }
 
     /// The disks of the sandbox that `row` describes, in a copy of the database. `claim` is the one from that copy's
     /// instant, if there is any; otherwise the disk is taken as it is now.
-    pub fn disks_for_backup(&self, row: &SandboxRow<Spec>, claim: Option<Claim>) -> Result<Disks, Error> {
+    pub fn disks_for_backup(
+        &self,
+        row: &SandboxRow<Spec>,
+        claim: Option<Claim>,
+    ) -> Result<Disks, Error> {
         if row.spec.throwaway || [phase::CREATING, phase::DELETING].contains(&&*row.phase) {
             return Err(Error::NotFound(row.id.clone()));
         }
         if row.phase != phase::NEW {
-            return Ok(Disks::All(claim.map_or_else(|| self.get(&row.id).map(Claim::new), Ok)?));
+            return Ok(Disks::All(
+                claim.map_or_else(|| self.get(&row.id).map(Claim::new), Ok)?,
+            ));
         }
         let sandbox = self.get(&row.id)?;
         let links = self.scratch()?;

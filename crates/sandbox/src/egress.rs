@@ -39,7 +39,9 @@ impl Told {
     fn is_news(&self, text: String) -> bool {
         let mut lately = self.lately();
         lately.retain(|_, when| when.elapsed() < REPEAT_AFTER);
-        lately.len() < MAX_TOLD && !lately.contains_key(&text) && lately.insert(text, Instant::now()).is_none()
+        lately.len() < MAX_TOLD
+            && !lately.contains_key(&text)
+            && lately.insert(text, Instant::now()).is_none()
     }
 }
 
@@ -64,8 +66,18 @@ impl Sandbox {
 
     fn outlet_with(self: &Arc<Self>, has_services: bool) -> Arc<Outlet> {
         let (sandbox, terms) = (self.clone(), (self.rules.changed.subscribe(), None).into());
-        let grant = SandboxGrant { sandbox, terms, has_services, troubles: Told::default(), wants: Told::default() };
-        Outlet::new(self.shared.gateway.clone(), Arc::new(grant), self.audit.clone())
+        let grant = SandboxGrant {
+            sandbox,
+            terms,
+            has_services,
+            troubles: Told::default(),
+            wants: Told::default(),
+        };
+        Outlet::new(
+            self.shared.gateway.clone(),
+            Arc::new(grant),
+            self.audit.clone(),
+        )
     }
 }
 
@@ -95,13 +107,39 @@ impl SandboxGrant {
         }
         let open = |row| {
             let value = shared.store.unseal(&row)?;
-            let dormouse_store::SecretRow { name, placeholder, spec: SecretSpec { hosts, query, .. }, .. } = row;
-            Ok(Secret { name, hosts, placeholder, value, in_query: query, fence: None })
+            let dormouse_store::SecretRow {
+                name,
+                placeholder,
+                spec: SecretSpec { hosts, query, .. },
+                ..
+            } = row;
+            Ok(Secret {
+                name,
+                hosts,
+                placeholder,
+                value,
+                in_query: query,
+                fence: None,
+            })
         };
-        let mut secrets = self.sandbox.secrets().await?.into_iter().map(open).collect::<Result<Vec<_>, Error>>()?;
-        if let Some(ForgeGrant { token: name, placeholder, fence }) = self.sandbox.spec.forge.clone() {
+        let mut secrets = self
+            .sandbox
+            .secrets()
+            .await?
+            .into_iter()
+            .map(open)
+            .collect::<Result<Vec<_>, Error>>()?;
+        if let Some(ForgeGrant {
+            token: name,
+            placeholder,
+            fence,
+        }) = self.sandbox.spec.forge.clone()
+        {
             // With its forge disconnected, the fence still stands.
-            let value = shared.store.sealed_value(&self.sandbox.owner, &name).await?;
+            let value = shared
+                .store
+                .sealed_value(&self.sandbox.owner, &name)
+                .await?;
             let value = value.unwrap_or_else(|| placeholder.clone().into());
             secrets.push(Secret {
                 name,
@@ -116,7 +154,10 @@ impl SandboxGrant {
         let all = if policy.headers.is_empty() {
             Vec::new()
         } else {
-            shared.store.secrets::<SecretSpec>(&self.sandbox.owner).await?
+            shared
+                .store
+                .secrets::<SecretSpec>(&self.sandbox.owner)
+                .await?
         };
         for row in all {
             let (reference, mut hosts) = (format!("${{e2b.secrets.{}}}", row.name), Vec::new());
@@ -130,11 +171,18 @@ impl SandboxGrant {
                     *value = value.replace(&reference, &row.placeholder);
                 }
                 hosts.extend(
-                    rule.set.values().any(|value| value.contains(&row.placeholder)).then(|| rule.hosts.clone()),
+                    rule.set
+                        .values()
+                        .any(|value| value.contains(&row.placeholder))
+                        .then(|| rule.hosts.clone()),
                 );
             }
             if !hosts.is_empty() {
-                secrets.push(Secret { hosts, in_query: false, ..open(row)? });
+                secrets.push(Secret {
+                    hosts,
+                    in_query: false,
+                    ..open(row)?
+                });
             }
         }
         Ok(shared.gateway.terms(&policy, secrets).await)
@@ -155,7 +203,14 @@ impl Grant for SandboxGrant {
         }
         match terms {
             Some(terms) => Ok(terms.clone()),
-            None => Ok(terms.insert(self.read_terms().await.map_err(|error| error.to_string())?.into()).clone()),
+            None => Ok(terms
+                .insert(
+                    self.read_terms()
+                        .await
+                        .map_err(|error| error.to_string())?
+                        .into(),
+                )
+                .clone()),
         }
     }
 
@@ -174,7 +229,9 @@ impl Grant for SandboxGrant {
         if !self.sandbox.spec.image.offline && self.wants.is_news(rule.to_string()) {
             let sandbox = self.sandbox.clone();
             // The guest may hang up, and the question must be stored all the same.
-            let _ = tokio::spawn(async move { sandbox.shared.observer.wants(&sandbox, rule).await }).await;
+            let _ =
+                tokio::spawn(async move { sandbox.shared.observer.wants(&sandbox, rule).await })
+                    .await;
         }
     }
 
@@ -188,7 +245,8 @@ impl Grant for SandboxGrant {
 
     fn has_service(&self, host: &str) -> bool {
         let is_memorys = |grant| self.sandbox.shared.keeper.has_service(grant, host);
-        self.has_services && (host == TOOLS_HOST || self.sandbox.spec.memory.as_ref().is_some_and(is_memorys))
+        self.has_services
+            && (host == TOOLS_HOST || self.sandbox.spec.memory.as_ref().is_some_and(is_memorys))
     }
 
     async fn serve(&self, host: &str, guest: Box<dyn Io>) {

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use dormouse_link::files::{Entry, MAX_LISTED, Operation};
 use dormouse_link::message::{
-    self, ByteBuf, Exit, Extent, Failure, FailureKind, Identity, Kill, Output, Process, Reply, Request, Selector,
-    Spawn, Status, TerminalSize, Transfer,
+    self, ByteBuf, Exit, Extent, Failure, FailureKind, Identity, Kill, Output, Process, Reply,
+    Request, Selector, Spawn, Status, TerminalSize, Transfer,
 };
 use dormouse_link::{Link, Stream};
 use serde::de::DeserializeOwned;
@@ -47,7 +47,11 @@ struct Known {
 
 impl Guest {
     pub(crate) fn new(link: Link, keeps_ram: bool) -> Self {
-        Self { link, keeps_ram, known: Arc::default() }
+        Self {
+            link,
+            keeps_ram,
+            known: Arc::default(),
+        }
     }
 
     fn known(&self) -> MutexGuard<'_, Known> {
@@ -56,7 +60,9 @@ impl Guest {
 
     /// The first reason given is the one that stands.
     pub(crate) fn begin_to_stop(&self, reason: &str, suspended: bool) {
-        self.known().stopping.get_or_insert_with(|| (reason.to_owned(), suspended));
+        self.known()
+            .stopping
+            .get_or_insert_with(|| (reason.to_owned(), suspended));
     }
 
     pub(crate) fn carry_on(&self) {
@@ -90,17 +96,32 @@ impl Guest {
 
     async fn open(&self, request: &Request) -> Result<Stream, Error> {
         let mut stream = self.link.open();
-        message::send(&mut stream, request).await.map_err(|error| self.lost(&error))?;
+        message::send(&mut stream, request)
+            .await
+            .map_err(|error| self.lost(&error))?;
         Ok(stream)
     }
 
-    async fn reply<T: DeserializeOwned>(&self, stream: &mut (impl AsyncRead + Unpin)) -> Result<T, Error> {
-        let reply: Reply<T> = message::receive(stream).await.map_err(|error| self.lost(&error))?;
+    async fn reply<T: DeserializeOwned>(
+        &self,
+        stream: &mut (impl AsyncRead + Unpin),
+    ) -> Result<T, Error> {
+        let reply: Reply<T> = message::receive(stream)
+            .await
+            .map_err(|error| self.lost(&error))?;
         // The text is the guest's, and goes into logs and onto terminals.
         let tame = |text: String| {
-            text.chars().take(2000).map(|letter| if letter.is_control() { '?' } else { letter }).collect()
+            text.chars()
+                .take(2000)
+                .map(|letter| if letter.is_control() { '?' } else { letter })
+                .collect()
         };
-        reply.map_err(|failure| Error::Guest(Failure { message: tame(failure.message), ..failure }))
+        reply.map_err(|failure| {
+            Error::Guest(Failure {
+                message: tame(failure.message),
+                ..failure
+            })
+        })
     }
 
     async fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
@@ -108,13 +129,23 @@ impl Guest {
     }
 
     /// Sends `body` after the request. If reading it fails the stream is dropped unfinished, so the guest keeps nothing.
-    async fn call_with<T: DeserializeOwned>(&self, request: Request, body: impl AsyncRead + Unpin) -> Result<T, Error> {
+    async fn call_with<T: DeserializeOwned>(
+        &self,
+        request: Request,
+        body: impl AsyncRead + Unpin,
+    ) -> Result<T, Error> {
         let mut stream = self.open(&request).await?;
         let (mut body, mut buffer) = (body, Vec::with_capacity(62 * 1024));
-        let cut =
-            |error| Error::Guest(Failure::new(FailureKind::Invalid, format!("the upload was cut short: {error}")));
+        let cut = |error| {
+            Error::Guest(Failure::new(
+                FailureKind::Invalid,
+                format!("the upload was cut short: {error}"),
+            ))
+        };
         // A write fails when the guest has given up, and then its reply says why.
-        while body.read_buf(&mut buffer).await.map_err(cut)? > 0 && stream.write_all(&buffer).await.is_ok() {
+        while body.read_buf(&mut buffer).await.map_err(cut)? > 0
+            && stream.write_all(&buffer).await.is_ok()
+        {
             buffer.clear();
         }
         let _ = stream.shutdown().await;
@@ -131,8 +162,16 @@ impl Guest {
     }
 
     pub(crate) async fn mount(&self, spec: &Spec) -> Result<(), Error> {
-        let extra = spec.extra_disks.iter().map(|disk| disk.mount.clone()).collect();
-        self.call(Request::Mount { extra, for_layer: spec.for_layer }).await
+        let extra = spec
+            .extra_disks
+            .iter()
+            .map(|disk| disk.mount.clone())
+            .collect();
+        self.call(Request::Mount {
+            extra,
+            for_layer: spec.for_layer,
+        })
+        .await
     }
 
     /// Thaws it too.
@@ -173,7 +212,10 @@ impl Guest {
     }
 
     /// Calls `on_kill` whenever a process is killed for want of RAM, until the guest is lost.
-    pub(crate) async fn watch_kills<F: Future>(&self, on_kill: impl Fn(Kill) -> F) -> Result<(), Error> {
+    pub(crate) async fn watch_kills<F: Future>(
+        &self,
+        on_kill: impl Fn(Kill) -> F,
+    ) -> Result<(), Error> {
         let mut stream = self.open(&Request::WatchKills).await?;
         loop {
             let kill = self.reply(&mut stream).await?;
@@ -194,7 +236,12 @@ impl Guest {
         self.run_with(user, argv, BTreeMap::new()).await
     }
 
-    async fn run_with(&self, user: &str, argv: &[&str], env: BTreeMap<String, String>) -> Result<(), Error> {
+    async fn run_with(
+        &self,
+        user: &str,
+        argv: &[&str],
+        env: BTreeMap<String, String>,
+    ) -> Result<(), Error> {
         let spawn = Spawn {
             id: dormouse_store::new_id('p'),
             argv: argv.iter().map(|&word| ByteBuf::from(word)).collect(),
@@ -205,7 +252,10 @@ impl Guest {
         let mut output = self.spawn_attached(spawn).await?;
         loop {
             match output.next().await? {
-                Output::End(Exit { status: Status::Code(0), .. }) => return Ok(()),
+                Output::End(Exit {
+                    status: Status::Code(0),
+                    ..
+                }) => return Ok(()),
                 Output::End(Exit { status, .. }) => {
                     return Err(Error::Guest(Failure::new(
                         FailureKind::Other,
@@ -219,7 +269,10 @@ impl Guest {
 
     /// Runs a command for the caches that it fills, among them Java's trust store. A template need not have it.
     pub(crate) async fn rehearse(&self, user: &str, argv: &[&str]) -> Result<(), Error> {
-        match self.run_with(user, argv, [crate::sandbox::java_trust()].into()).await {
+        match self
+            .run_with(user, argv, [crate::sandbox::java_trust()].into())
+            .await
+        {
             Err(Error::Guest(_)) => Ok(()),
             ran => ran,
         }
@@ -249,9 +302,18 @@ impl Guest {
 
     pub(crate) async fn spawn_attached(&self, spawn: Spawn) -> Result<Attachment, Error> {
         if self.known().is_older {
-            return self.attach(Selector::Id(self.spawn(spawn).await?.id), Some(0)).await;
+            return self
+                .attach(Selector::Id(self.spawn(spawn).await?.id), Some(0))
+                .await;
         }
-        self.follow(Request::Spawn(Spawn { attach: true, ..spawn }), Some(0)).await
+        self.follow(
+            Request::Spawn(Spawn {
+                attach: true,
+                ..spawn
+            }),
+            Some(0),
+        )
+        .await
     }
 
     /// Everything that the guest has written is durable on the host when this returns.
@@ -264,8 +326,13 @@ impl Guest {
     }
 
     /// With no offset, it starts at what the process writes next.
-    pub async fn attach(&self, process: Selector, offset: Option<u64>) -> Result<Attachment, Error> {
-        self.follow(Request::Attach { process, offset }, offset).await
+    pub async fn attach(
+        &self,
+        process: Selector,
+        offset: Option<u64>,
+    ) -> Result<Attachment, Error> {
+        self.follow(Request::Attach { process, offset }, offset)
+            .await
     }
 
     async fn follow(&self, request: Request, offset: Option<u64>) -> Result<Attachment, Error> {
@@ -284,8 +351,22 @@ impl Guest {
         self.call(Request::Acknowledge { process, offset }).await
     }
 
-    pub async fn input(&self, process: Selector, offset: Option<u64>, bytes: &[u8], close: bool) -> Result<(), Error> {
-        self.call_with(Request::Input { process, offset, close }, bytes).await
+    pub async fn input(
+        &self,
+        process: Selector,
+        offset: Option<u64>,
+        bytes: &[u8],
+        close: bool,
+    ) -> Result<(), Error> {
+        self.call_with(
+            Request::Input {
+                process,
+                offset,
+                close,
+            },
+            bytes,
+        )
+        .await
     }
 
     pub async fn signal(&self, process: Selector, signal: i32) -> Result<(), Error> {
@@ -301,16 +382,33 @@ impl Guest {
     }
 
     /// For an operation that has one reply.
-    pub async fn operate<T: DeserializeOwned>(&self, user: &str, operation: Operation) -> Result<T, Error> {
-        self.call(Request::Files { user: user.into(), operation }).await.map_err(explain_age)
+    pub async fn operate<T: DeserializeOwned>(
+        &self,
+        user: &str,
+        operation: Operation,
+    ) -> Result<T, Error> {
+        self.call(Request::Files {
+            user: user.into(),
+            operation,
+        })
+        .await
+        .map_err(explain_age)
     }
 
     pub async fn list(&self, user: &str, path: String, depth: u32) -> Result<Vec<Entry>, Error> {
-        let mut stream =
-            self.open(&Request::Files { user: user.into(), operation: Operation::List { path, depth } }).await?;
+        let mut stream = self
+            .open(&Request::Files {
+                user: user.into(),
+                operation: Operation::List { path, depth },
+            })
+            .await?;
         let (mut all, mut within) = (Vec::new(), (&mut stream).take(MAX_LISTING));
         while all.len() <= MAX_LISTED {
-            match self.reply::<Vec<Entry>>(&mut within).await.map_err(explain_age)? {
+            match self
+                .reply::<Vec<Entry>>(&mut within)
+                .await
+                .map_err(explain_age)?
+            {
                 some if some.is_empty() => return Ok(all),
                 some => all.extend(some),
             }
@@ -320,16 +418,28 @@ impl Guest {
 
     /// Ends its workload, and gives a tar of what that has changed, or with `whole` of all its files.
     pub async fn export(&self, whole: bool) -> Result<Download, Error> {
-        Ok(Download { stream: self.open(&Request::Export { whole }).await?, guest: self.clone() })
+        Ok(Download {
+            stream: self.open(&Request::Export { whole }).await?,
+            guest: self.clone(),
+        })
     }
 
     pub async fn download(&self, transfer: Transfer) -> Result<Download, Error> {
-        Ok(Download { stream: self.open(&Request::Download(transfer)).await?, guest: self.clone() })
+        Ok(Download {
+            stream: self.open(&Request::Download(transfer)).await?,
+            guest: self.clone(),
+        })
     }
 
     /// Returns the absolute path that was written.
-    pub async fn upload(&self, transfer: Transfer, content: impl AsyncRead + Unpin) -> Result<Vec<u8>, Error> {
-        self.call_with(Request::Upload(transfer), content).await.map(ByteBuf::into_vec)
+    pub async fn upload(
+        &self,
+        transfer: Transfer,
+        content: impl AsyncRead + Unpin,
+    ) -> Result<Vec<u8>, Error> {
+        self.call_with(Request::Upload(transfer), content)
+            .await
+            .map(ByteBuf::into_vec)
     }
 }
 

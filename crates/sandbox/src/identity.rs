@@ -8,7 +8,11 @@ use crate::Sandbox;
 use crate::registry::Shared;
 
 pub fn of(sandbox: &Sandbox) -> Identity {
-    let hostname = sandbox.name.as_ref().unwrap_or(&sandbox.id).replace(['_', '.'], "-");
+    let hostname = sandbox
+        .name
+        .as_ref()
+        .unwrap_or(&sandbox.id)
+        .replace(['_', '.'], "-");
     Identity {
         machine_id: sandbox.spec.machine_id.clone(),
         disk_limit: sandbox.disk_limit(),

@@ -17,7 +17,11 @@ pub struct Visit {
 impl Sandbox {
     /// Wakes it if need be.
     pub async fn visit(&self, port: u16) -> Result<(Stream, Visit), Error> {
-        let _place = self.visits.clone().try_acquire_owned().map_err(|_| Error::Crowded)?;
+        let _place = self
+            .visits
+            .clone()
+            .try_acquire_owned()
+            .map_err(|_| Error::Crowded)?;
         let _lease = self.wake().await?;
         Ok((_lease.guest.connect(port).await?, Visit { _lease, _place }))
     }

@@ -48,8 +48,14 @@ impl Claim {
             return Ok(copy);
         }
         let links = self.sandbox.shared.scratch.folder()?;
-        let destination = Destination { folder: links.to_path_buf(), ram: false };
-        let lent = self.sandbox.ask_with(Request::Lend, Some(destination)).await;
+        let destination = Destination {
+            folder: links.to_path_buf(),
+            ram: false,
+        };
+        let lent = self
+            .sandbox
+            .ask_with(Request::Lend, Some(destination))
+            .await;
         if lent.is_err() && *self.sandbox.doomed.borrow() {
             // This returns once the delete has left its disk to us.
             let _ = self.sandbox.ask(Request::Delete).await;
@@ -73,7 +79,8 @@ impl Sandbox {
 
     /// Call it before the guest sees its memory, which may have changed since a backup's instant.
     pub(crate) async fn settle_claim(&self) {
-        let is_claimed = Weak::strong_count(&self.claim.lock().unwrap_or_else(PoisonError::into_inner)) > 0;
+        let is_claimed =
+            Weak::strong_count(&self.claim.lock().unwrap_or_else(PoisonError::into_inner)) > 0;
         if is_claimed {
             let _ = self.ask(Request::Use).await; // A failure is the backup's.
         }
@@ -92,7 +99,12 @@ impl Drop for Standstill {
 impl Shared {
     /// The sandboxes whose disks must agree with other records.
     async fn tied_sandboxes(&self) -> Result<Vec<Arc<Sandbox>>, Error> {
-        let with_chats: HashSet<_> = self.store.sandboxes_with_chats().await?.into_iter().collect();
+        let with_chats: HashSet<_> = self
+            .store
+            .sandboxes_with_chats()
+            .await?
+            .into_iter()
+            .collect();
         let mut tied = self.everyone();
         tied.retain(|sandbox| sandbox.spec.memory.is_some() || with_chats.contains(&sandbox.id));
         tied.retain(|sandbox| !sandbox.spec.throwaway && !sandbox.spec.spare);
@@ -116,8 +128,16 @@ impl Sandboxes {
         let standstill = Standstill(shared.clone());
 
         let tied = shared.tied_sandboxes().await?;
-        let working: HashSet<_> = shared.store.sandboxes_with_work().await?.into_iter().collect();
-        let wanted = tied.iter().map(|sandbox| (sandbox.id.clone(), working.contains(&sandbox.id))).collect();
+        let working: HashSet<_> = shared
+            .store
+            .sandboxes_with_work()
+            .await?
+            .into_iter()
+            .collect();
+        let wanted = tied
+            .iter()
+            .map(|sandbox| (sandbox.id.clone(), working.contains(&sandbox.id)))
+            .collect();
         shared.gate.send_replace(Gate::Holding(Arc::new(wanted)));
         for sandbox in tied {
             let mut stillness = sandbox.stillness.subscribe();
@@ -137,6 +157,9 @@ impl Standstill {
     pub async fn claim_disks(self) -> Result<HashMap<String, Claim>, Error> {
         // One that has got its first chat since the gate closed has begun no turn, since that takes a step.
         let tied = self.0.tied_sandboxes().await?;
-        Ok(tied.into_iter().map(|sandbox| (sandbox.id.clone(), Claim::new(sandbox))).collect())
+        Ok(tied
+            .into_iter()
+            .map(|sandbox| (sandbox.id.clone(), Claim::new(sandbox)))
+            .collect())
     }
 }

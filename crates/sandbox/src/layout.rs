@@ -19,17 +19,33 @@ pub const UNPUBLISHED: &str = "ram.tmp";
 
 /// The read-only disks, each with its digest: the template, then the extra ones.
 fn shared_disks(spec: &Spec) -> impl Iterator<Item = (String, &str)> {
-    let extra = spec.extra_disks.iter().enumerate().map(|(index, disk)| (format!("extra-{index}.sqfs"), &*disk.digest));
+    let extra = spec
+        .extra_disks
+        .iter()
+        .enumerate()
+        .map(|(index, disk)| (format!("extra-{index}.sqfs"), &*disk.digest));
     std::iter::once(("template.sqfs".to_owned(), &*spec.template_digest)).chain(extra)
 }
 
 pub fn drives(spec: &Spec) -> Vec<Drive> {
-    let shared = shared_disks(spec).map(|(file, _)| Drive { file, writable: false });
-    std::iter::once(Drive { file: DISK.into(), writable: true }).chain(shared).collect()
+    let shared = shared_disks(spec).map(|(file, _)| Drive {
+        file,
+        writable: false,
+    });
+    std::iter::once(Drive {
+        file: DISK.into(),
+        writable: true,
+    })
+    .chain(shared)
+    .collect()
 }
 
 /// `source` is given a disk's name in a folder and its digest, and says where to find it.
-pub fn link_disks(spec: &Spec, to: &Path, source: impl Fn(&str, &str) -> PathBuf) -> io::Result<()> {
+pub fn link_disks(
+    spec: &Spec,
+    to: &Path,
+    source: impl Fn(&str, &str) -> PathBuf,
+) -> io::Result<()> {
     shared_disks(spec).try_for_each(|(name, digest)| {
         let (from, to) = (source(&name, digest), to.join(name));
         fs::hard_link(&from, &to).or_else(|_| dormouse_image::link_or_copy(&from, &to))
@@ -42,7 +58,11 @@ pub fn share_disks(spec: &Spec, from: &Path, to: &Path) -> io::Result<()> {
 
 pub fn copy_disk(from: &Path, to: &Path) -> io::Result<()> {
     dormouse_vmm::clone_file(&from.join(DISK), &to.join(DISK))?;
-    if is_native(from) { mark_native(to) } else { Ok(()) }
+    if is_native(from) {
+        mark_native(to)
+    } else {
+        Ok(())
+    }
 }
 
 /// Whether no VM has ever had its disk.
@@ -55,12 +75,18 @@ pub fn mark_native(folder: &Path) -> io::Result<()> {
 }
 
 pub fn share_ram(from: &Path, to: &Path) -> io::Result<()> {
-    if from.join(RAM).exists() { Image::link(&from.join(RAM), &to.join(RAM)) } else { Ok(()) }
+    if from.join(RAM).exists() {
+        Image::link(&from.join(RAM), &to.join(RAM))
+    } else {
+        Ok(())
+    }
 }
 
 /// Fills the empty folder `to` with all that `from` has. Neither depends on the other afterwards.
 pub fn copy(spec: &Spec, from: &Path, to: &Path) -> io::Result<()> {
-    share_disks(spec, from, to).and_then(|()| copy_disk(from, to)).and_then(|()| share_ram(from, to))
+    share_disks(spec, from, to)
+        .and_then(|()| copy_disk(from, to))
+        .and_then(|()| share_ram(from, to))
 }
 
 /// Also makes the folder's own name durable.
@@ -96,11 +122,19 @@ pub fn discard_unpublished(folder: &Path) {
 /// Leaves only the read-only disks.
 pub fn uproot(folder: &Path) -> io::Result<()> {
     retire(folder).map(|()| discard_unpublished(folder))?;
-    [NATIVE, DISK].iter().try_for_each(|name| unless_missing(fs::remove_file(folder.join(name))))
+    [NATIVE, DISK]
+        .iter()
+        .try_for_each(|name| unless_missing(fs::remove_file(folder.join(name))))
 }
 
 pub fn unless_missing(done: io::Result<()>) -> io::Result<()> {
-    done.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    done.or_else(|error| {
+        if error.kind() == io::ErrorKind::NotFound {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }
 
 /// The bytes of the host's disk that a file takes.

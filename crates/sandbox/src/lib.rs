@@ -64,8 +64,8 @@ pub use seeds::Seed;
 pub use snapshots::{Forked, Snapshot, SnapshotSpec};
 pub use spares::Order;
 pub use spec::{
-    END_USER, ExtraDisk, ForgeGrant, Image, SecretSpec, Sizes, Spec, check_name, check_variable, default_cpus,
-    host_ram_mib,
+    END_USER, ExtraDisk, ForgeGrant, Image, SecretSpec, Sizes, Spec, check_name, check_variable,
+    default_cpus, host_ram_mib,
 };
 pub use start::{Ready, Service, Start};
 pub use usage::Sample;
@@ -77,7 +77,9 @@ pub enum Error {
     #[error("a sandbox named `{0}` exists already")]
     NameTaken(String),
     /// E2B's clients know by the first words that it is not running.
-    #[error("a running sandbox `{0}` was not found: it is paused; resume it with `connect`, or `dormouse wake {0}`")]
+    #[error(
+        "a running sandbox `{0}` was not found: it is paused; resume it with `connect`, or `dormouse wake {0}`"
+    )]
     Paused(String),
     /// A snapshot or a hold.
     #[error("{0}")]
@@ -86,19 +88,28 @@ pub enum Error {
     Conflict(String),
     #[error("{0}")]
     Invalid(String),
-    #[error("the host is short of RAM, and every awake sandbox has work or a hold; try again when one has finished")]
+    #[error(
+        "the host is short of RAM, and every awake sandbox has work or a hold; try again when one has finished"
+    )]
     NoRoom,
     #[error("{0}")]
     Quota(String),
     #[error("the sandbox stays awake, since its RAM could not be saved: {0}")]
     StaysAwake(Box<Error>),
-    #[error("the sandbox has work in progress, which sleeping would cut short; wait for it, or use `--force`")]
+    #[error(
+        "the sandbox has work in progress, which sleeping would cut short; wait for it, or use `--force`"
+    )]
     Busy,
-    #[error("the sandbox has {} connections to its ports open, which is the limit", ingress::MAX_VISITS)]
+    #[error(
+        "the sandbox has {} connections to its ports open, which is the limit",
+        ingress::MAX_VISITS
+    )]
     Crowded,
     #[error("the server is shutting down")]
     ShuttingDown,
-    #[error("the host's disk is full; the sandbox is paused with nothing lost, and goes on once there is room")]
+    #[error(
+        "the host's disk is full; the sandbox is paused with nothing lost, and goes on once there is room"
+    )]
     Stalled,
     #[error("the host's disk is full, or down to its reserve; free some space and try again")]
     DiskFull,
@@ -118,7 +129,11 @@ impl Error {
     /// A failure of the host's own files or programs.
     fn host(error: impl Into<anyhow::Error>) -> Self {
         let text = format!("{:#}", error.into());
-        if text.contains("No space left on device") { Self::DiskFull } else { Self::Host(text) }
+        if text.contains("No space left on device") {
+            Self::DiskFull
+        } else {
+            Self::Host(text)
+        }
     }
 }
 
@@ -137,8 +152,13 @@ impl From<dormouse_vmm::Error> for Error {
     }
 }
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> std::io::Result<T> + Send + 'static) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work).await.map_err(Error::host)?.map_err(Error::host)
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(Error::host)?
+        .map_err(Error::host)
 }
 
 /// Hears what happens to sandboxes. A sandbox's task waits for it, so changes arrive in order and before their effects.

@@ -46,15 +46,26 @@ pub enum AtEnd {
 impl Lifetime {
     /// When a paused one is deleted.
     pub fn expires_at(&self) -> Option<i64> {
-        self.retention_ms.filter(|_| self.paused).map(|kept| self.ends_at.saturating_add(kept))
+        self.retention_ms
+            .filter(|_| self.paused)
+            .map(|kept| self.ends_at.saturating_add(kept))
     }
 
     fn due_at(&self) -> Option<i64> {
-        if self.paused { self.expires_at() } else { Some(self.ends_at) }
+        if self.paused {
+            self.expires_at()
+        } else {
+            Some(self.ends_at)
+        }
     }
 
     pub fn running_for(self, millis: i64) -> Self {
-        Self { started_at: now(), ends_at: now().saturating_add(millis), paused: false, ..self }
+        Self {
+            started_at: now(),
+            ends_at: now().saturating_add(millis),
+            paused: false,
+            ..self
+        }
     }
 }
 
@@ -66,7 +77,10 @@ pub(crate) struct Clock {
 
 impl Clock {
     pub fn new(lifetime: Option<Lifetime>) -> Self {
-        Self { current: watch::Sender::new(lifetime), changing: Mutex::default() }
+        Self {
+            current: watch::Sender::new(lifetime),
+            changing: Mutex::default(),
+        }
     }
 }
 
@@ -77,19 +91,27 @@ impl Sandbox {
 
     /// Whether it is meant to be running just now, by E2B's rules.
     pub(crate) fn is_timed(&self) -> bool {
-        self.lifetime().is_some_and(|lifetime| !lifetime.paused && lifetime.ends_at > now())
+        self.lifetime()
+            .is_some_and(|lifetime| !lifetime.paused && lifetime.ends_at > now())
     }
 
     /// As E2B's clients see it.
     pub fn is_running(&self) -> bool {
         let is_up = || matches!(self.status().state, State::Starting | State::Awake);
-        !*self.doomed.borrow() && self.lifetime().map_or_else(is_up, |lifetime| !lifetime.paused)
+        !*self.doomed.borrow()
+            && self
+                .lifetime()
+                .map_or_else(is_up, |lifetime| !lifetime.paused)
     }
 
     async fn store_lifetime(&self, lifetime: Lifetime) -> Result<(), Error> {
         // The policy is in the same record.
         let draft = self.draft_policy().await;
-        let spec = Spec { policy: draft.policy.clone(), lifetime: Some(lifetime), ..self.spec.clone() };
+        let spec = Spec {
+            policy: draft.policy.clone(),
+            lifetime: Some(lifetime),
+            ..self.spec.clone()
+        };
         let mut tx = self.shared.store.begin().await?;
         tx.set_sandbox_spec(&self.id, &spec).await?;
         tx.commit().await?;
@@ -98,14 +120,18 @@ impl Sandbox {
     }
 
     /// For its deadline and its retention.
-    pub async fn change_lifetime(&self, change: impl FnOnce(Lifetime) -> Result<Lifetime, Error>) -> Result<(), Error> {
+    pub async fn change_lifetime(
+        &self,
+        change: impl FnOnce(Lifetime) -> Result<Lifetime, Error>,
+    ) -> Result<(), Error> {
         let _alone = self.clock.changing.lock().await;
         let ours = || {
             Error::Conflict(
                 "this sandbox was not made with a timeout, so it has none: it sleeps when it is idle".into(),
             )
         };
-        self.store_lifetime(change(self.lifetime().ok_or_else(ours)?)?).await
+        self.store_lifetime(change(self.lifetime().ok_or_else(ours)?)?)
+            .await
     }
 
     /// Commands that clients are following lose those clients, and go on after a resume. False if it was paused already.
@@ -115,9 +141,16 @@ impl Sandbox {
     }
 
     async fn pause_now(&self, keep_ram: bool) -> Result<bool, Error> {
-        let Some(before) = self.lifetime().filter(|lifetime| !lifetime.paused) else { return Ok(false) };
+        let Some(before) = self.lifetime().filter(|lifetime| !lifetime.paused) else {
+            return Ok(false);
+        };
         // It is stored first, so that no traffic wakes it meanwhile.
-        self.store_lifetime(Lifetime { paused: true, ends_at: now(), ..before }).await?;
+        self.store_lifetime(Lifetime {
+            paused: true,
+            ends_at: now(),
+            ..before
+        })
+        .await?;
         if let Err(error) = self.sleep(true, !keep_ram).await {
             return self.store_lifetime(before).await.and(Err(error));
         }
@@ -127,7 +160,9 @@ impl Sandbox {
     /// Wakes it, for at least `millis` from now. Returns whether it was paused.
     pub async fn resume(&self, millis: i64) -> Result<bool, Error> {
         let _alone = self.clock.changing.lock().await;
-        let (_lease, Some(before)) = (self.wake().await?, self.lifetime()) else { return Ok(false) };
+        let (_lease, Some(before)) = (self.wake().await?, self.lifetime()) else {
+            return Ok(false);
+        };
         match before.running_for(millis) {
             after if before.paused => self.store_lifetime(after).await?,
             Lifetime { ends_at, .. } if ends_at > before.ends_at => {
@@ -140,26 +175,42 @@ impl Sandbox {
 
     /// Whether it is awake, and its init takes too long to answer.
     pub async fn is_silent(self: &Arc<Self>) -> bool {
-        let Some(lease) = self.hold() else { return false };
-        !matches!(tokio::time::timeout(RETRY, lease.guest.ping()).await, Ok(Ok(_)))
+        let Some(lease) = self.hold() else {
+            return false;
+        };
+        !matches!(
+            tokio::time::timeout(RETRY, lease.guest.ping()).await,
+            Ok(Ok(_))
+        )
     }
 
     /// Call it before a request goes to its processes, files or ports.
     pub async fn admit_traffic(&self) -> Result<(), Error> {
         match self.lifetime().filter(|lifetime| lifetime.paused) {
             None => Ok(()),
-            Some(Lifetime { auto_resume: true, usual_ms, .. }) => {
-                self.resume(usual_ms.max(RESUMED_FOR_MS)).await.map(drop)
-            }
+            Some(Lifetime {
+                auto_resume: true,
+                usual_ms,
+                ..
+            }) => self.resume(usual_ms.max(RESUMED_FOR_MS)).await.map(drop),
             Some(_) => Err(Error::Paused(self.id.clone())),
         }
     }
 
     async fn end_if_due(&self) -> Result<(), Error> {
         let _alone = self.clock.changing.lock().await;
-        match self.lifetime().filter(|lifetime| lifetime.due_at().is_some_and(|due| due <= now())) {
+        match self
+            .lifetime()
+            .filter(|lifetime| lifetime.due_at().is_some_and(|due| due <= now()))
+        {
             None => Ok(()),
-            Some(Lifetime { paused: true, .. } | Lifetime { at_end: AtEnd::Delete, .. }) => self.delete().await,
+            Some(
+                Lifetime { paused: true, .. }
+                | Lifetime {
+                    at_end: AtEnd::Delete,
+                    ..
+                },
+            ) => self.delete().await,
             Some(Lifetime { at_end, .. }) => self.pause_now(at_end == AtEnd::Pause).await.map(drop),
         }
     }
@@ -168,16 +219,31 @@ impl Sandbox {
 impl crate::Sandboxes {
     /// Refuses a pause that promises to keep processes, where none can.
     pub fn check_keeps_ram(&self) -> Result<(), Error> {
-        self.shared.platform.driver().is_vm().then_some(()).ok_or_else(|| Error::Invalid(NO_RAM.into()))
+        self.shared
+            .platform
+            .driver()
+            .is_vm()
+            .then_some(())
+            .ok_or_else(|| Error::Invalid(NO_RAM.into()))
     }
 }
 
 /// Runs until the sandbox is deleted, or the server stops.
 pub(crate) async fn keep_time(sandbox: Arc<Sandbox>) {
-    let (mut changes, mut closing) = (sandbox.clock.current.subscribe(), sandbox.shared.closing.subscribe());
+    let (mut changes, mut closing) = (
+        sandbox.clock.current.subscribe(),
+        sandbox.shared.closing.subscribe(),
+    );
     loop {
-        let due = changes.borrow_and_update().and_then(|lifetime| lifetime.due_at());
-        let left = Duration::from_millis(due.unwrap_or_default().saturating_sub(now()).try_into().unwrap_or_default());
+        let due = changes
+            .borrow_and_update()
+            .and_then(|lifetime| lifetime.due_at());
+        let left = Duration::from_millis(
+            due.unwrap_or_default()
+                .saturating_sub(now())
+                .try_into()
+                .unwrap_or_default(),
+        );
         tokio::select! {
             () = sandbox.deleted() => return,
             () = async { drop(closing.wait_for(|&closing| closing).await) } => return,

@@ -68,7 +68,10 @@ impl Sandbox {
 
     /// For before it stops running, or with `is_ending` before it is destroyed. Returns whether all is on the host.
     pub(crate) async fn save_memory(self: &Arc<Self>, is_ending: bool) -> bool {
-        let Some(lease) = self.hold().filter(|_| self.spec.memory.is_some() && !self.status().stalled) else {
+        let Some(lease) = self
+            .hold()
+            .filter(|_| self.spec.memory.is_some() && !self.status().stalled)
+        else {
             return false;
         };
         if is_ending {
@@ -79,7 +82,10 @@ impl Sandbox {
             () = self.deleted() => return false,
         };
         if let Err(why) = &saved {
-            self.notify(format!("what is new in /memory is not saved, and stays in the sandbox: {why}")).await;
+            self.notify(format!(
+                "what is new in /memory is not saved, and stays in the sandbox: {why}"
+            ))
+            .await;
         }
         saved == Ok(true)
     }
@@ -135,7 +141,9 @@ impl Sandbox {
             Ok(lease) => {
                 self.settle_memory(&lease).await;
             }
-            Err(error) => tracing::warn!(sandbox = %self.id, %error, "cannot wake in order to save /memory"),
+            Err(error) => {
+                tracing::warn!(sandbox = %self.id, %error, "cannot wake in order to save /memory")
+            }
         }
     }
 
@@ -161,12 +169,21 @@ impl Sandbox {
             return Ok(());
         }
         let labels = [(KEPT_DISK_LABEL.to_owned(), String::new())].into();
-        let spec = Spec { labels, throwaway: false, ..self.spec.clone() };
+        let spec = Spec {
+            labels,
+            throwaway: false,
+            ..self.spec.clone()
+        };
         let snapshot = Snapshot {
             id,
             owner: self.owner.clone(),
             name: None,
-            spec: SnapshotSpec { sandbox: self.id.clone(), spec: spec.clone(), ram: false, seed: None },
+            spec: SnapshotSpec {
+                sandbox: self.id.clone(),
+                spec: spec.clone(),
+                ram: false,
+                seed: None,
+            },
             created_at: dormouse_store::now(),
         };
         match self.shared.store.add_snapshot(&snapshot).await {

@@ -21,14 +21,20 @@ pub struct Metrics {
 
 impl Default for Metrics {
     fn default() -> Self {
-        let times = By::new_with_constructor(|| Histogram::new(exponential_buckets(0.005, 2.0, 14)));
-        Self { times, troubles: By::default() }
+        let times =
+            By::new_with_constructor(|| Histogram::new(exponential_buckets(0.005, 2.0, 14)));
+        Self {
+            times,
+            troubles: By::default(),
+        }
     }
 }
 
 impl Metrics {
     pub fn time(&self, operation: &str, took: Duration) {
-        self.times.get_or_create(&[("operation", operation.into())]).observe(took.as_secs_f64());
+        self.times
+            .get_or_create(&[("operation", operation.into())])
+            .observe(took.as_secs_f64());
     }
 
     pub fn trouble(&self, kind: &str) {
@@ -40,18 +46,37 @@ impl Sandboxes {
     /// In the OpenMetrics text format. It covers every user's sandboxes.
     pub fn metrics(&self) -> String {
         let shared = &self.shared;
-        let (states, ram, disk) = (By::<Level>::default(), By::<Level>::default(), By::<Level>::default());
+        let (states, ram, disk) = (
+            By::<Level>::default(),
+            By::<Level>::default(),
+            By::<Level>::default(),
+        );
         let cpu = By::<Counter<f64, AtomicU64>>::default();
-        for state in [State::Starting, State::Awake, State::Asleep, State::Cold, State::Failed] {
-            states.get_or_create(&[("state", state.name().into())]).set(0);
+        for state in [
+            State::Starting,
+            State::Awake,
+            State::Asleep,
+            State::Cold,
+            State::Failed,
+        ] {
+            states
+                .get_or_create(&[("state", state.name().into())])
+                .set(0);
         }
-        for sandbox in shared.everyone().into_iter().filter(|sandbox| !sandbox.spec.spare) {
+        for sandbox in shared
+            .everyone()
+            .into_iter()
+            .filter(|sandbox| !sandbox.spec.spare)
+        {
             let (state, label) = (sandbox.status().state, [("sandbox", sandbox.id.clone())]);
-            states.get_or_create(&[("state", state.name().into())]).inc();
+            states
+                .get_or_create(&[("state", state.name().into())])
+                .inc();
             disk.get_or_create(&label).set(sandbox.disk_used());
             if let Some(sample) = sandbox.samples().last().filter(|_| state == State::Awake) {
                 ram.get_or_create(&label).set(sample.own_ram);
-                cpu.get_or_create(&label).inc_by(sandbox.cpu_time().as_secs_f64());
+                cpu.get_or_create(&label)
+                    .inc_by(sandbox.cpu_time().as_secs_f64());
             }
         }
         let level = |value| {
@@ -61,19 +86,57 @@ impl Sandboxes {
         };
         let mut all = Registry::with_prefix("dormouse");
         all.register("sandboxes", "Sandboxes in each state", states);
-        all.register("pooled", "Machines waiting in the pool", level(shared.shapes.pool.count() as u64));
+        all.register(
+            "pooled",
+            "Machines waiting in the pool",
+            level(shared.shapes.pool.count() as u64),
+        );
         all.register(
             "spares",
             "Sandboxes asleep with a harness started, for new chats",
             level(shared.count_spares() as u64),
         );
-        all.register("troubles", "What has gone wrong, by kind", shared.metrics.troubles.clone());
-        all.register_with_unit("operation", "How long each took", Unit::Seconds, shared.metrics.times.clone());
-        all.register_with_unit("sandbox_cpu", "CPU time of an awake sandbox", Unit::Seconds, cpu);
-        all.register_with_unit("sandbox_ram", "Host RAM that it shares with no other", Unit::Bytes, ram);
-        all.register_with_unit("sandbox_disk", "Host disk that its own disk takes", Unit::Bytes, disk);
-        all.register_with_unit("host_free_ram", "RAM that is left", Unit::Bytes, level(shared.capacity.free_ram()));
-        all.register_with_unit("host_free_disk", "Disk that is left", Unit::Bytes, level(shared.capacity.free_disk()));
+        all.register(
+            "troubles",
+            "What has gone wrong, by kind",
+            shared.metrics.troubles.clone(),
+        );
+        all.register_with_unit(
+            "operation",
+            "How long each took",
+            Unit::Seconds,
+            shared.metrics.times.clone(),
+        );
+        all.register_with_unit(
+            "sandbox_cpu",
+            "CPU time of an awake sandbox",
+            Unit::Seconds,
+            cpu,
+        );
+        all.register_with_unit(
+            "sandbox_ram",
+            "Host RAM that it shares with no other",
+            Unit::Bytes,
+            ram,
+        );
+        all.register_with_unit(
+            "sandbox_disk",
+            "Host disk that its own disk takes",
+            Unit::Bytes,
+            disk,
+        );
+        all.register_with_unit(
+            "host_free_ram",
+            "RAM that is left",
+            Unit::Bytes,
+            level(shared.capacity.free_ram()),
+        );
+        all.register_with_unit(
+            "host_free_disk",
+            "Disk that is left",
+            Unit::Bytes,
+            level(shared.capacity.free_disk()),
+        );
         let mut text = String::new();
         let _ = prometheus_client::encoding::text::encode(&mut text, &all); // Writing to a string cannot fail.
         text

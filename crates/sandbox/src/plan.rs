@@ -78,18 +78,31 @@ pub fn plan(now: Situation, request: Request) -> Step {
         (Request::Trim, Ram::Running) => Step::Trim,
         (Request::Trim | Request::Wait, _) => Step::Nothing,
 
-        (Request::Idle | Request::MakeRoom, Ram::Running) if now.busy || now.held => Step::RefuseBusy,
+        (Request::Idle | Request::MakeRoom, Ram::Running) if now.busy || now.held => {
+            Step::RefuseBusy
+        }
         (Request::Sleep { force: false, .. }, Ram::Running) if now.busy => Step::RefuseBusy,
-        (Request::Idle, Ram::Running) | (Request::Expire, Ram::Saved) | (Request::Shutdown, _) if now.throwaway => {
+        (Request::Idle, Ram::Running) | (Request::Expire, Ram::Saved) | (Request::Shutdown, _)
+            if now.throwaway =>
+        {
             Step::Destroy
         }
         (Request::Sleep { cold: true, .. }, Ram::Running) => Step::Halt,
-        (Request::Sleep { .. }, Ram::Running) => Step::Save { cut_short: now.busy },
-        (Request::Idle | Request::MakeRoom | Request::Shutdown, Ram::Running) => Step::Save { cut_short: false },
-        (Request::Sleep { cold: true, .. } | Request::Expire, Ram::Saved) => Step::DropRam,
-        (Request::Sleep { .. } | Request::Idle | Request::MakeRoom | Request::Expire | Request::Shutdown, _) => {
-            Step::Nothing
+        (Request::Sleep { .. }, Ram::Running) => Step::Save {
+            cut_short: now.busy,
+        },
+        (Request::Idle | Request::MakeRoom | Request::Shutdown, Ram::Running) => {
+            Step::Save { cut_short: false }
         }
+        (Request::Sleep { cold: true, .. } | Request::Expire, Ram::Saved) => Step::DropRam,
+        (
+            Request::Sleep { .. }
+            | Request::Idle
+            | Request::MakeRoom
+            | Request::Expire
+            | Request::Shutdown,
+            _,
+        ) => Step::Nothing,
     }
 }
 

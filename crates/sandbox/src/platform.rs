@@ -67,14 +67,28 @@ impl Boot {
         let content = dormouse_image::initramfs(&dormouse_image::guest_init()?, kernel)?;
         keep_current(&initramfs, &content)?;
         let image = fs_err::metadata(kernel.image())?;
-        let digest = format!("{} {} {:?}", blake3::hash(&content), image.len(), image.modified()?);
-        Ok(Self { kernel: kernel.image(), initramfs, digest })
+        let digest = format!(
+            "{} {} {:?}",
+            blake3::hash(&content),
+            image.len(),
+            image.modified()?
+        );
+        Ok(Self {
+            kernel: kernel.image(),
+            initramfs,
+            digest,
+        })
     }
 }
 
 impl Platform {
     /// `folder` will hold the kernel and the initramfs.
-    pub fn new(folder: PathBuf, cache: Cache, candidates: Vec<Candidate>, fallback: Arc<dyn Driver>) -> Self {
+    pub fn new(
+        folder: PathBuf,
+        cache: Cache,
+        candidates: Vec<Candidate>,
+        fallback: Arc<dyn Driver>,
+    ) -> Self {
         Self {
             folder,
             cache,
@@ -87,25 +101,47 @@ impl Platform {
     }
 
     pub fn limited_by(self, cgroups: Option<Cgroups>) -> Self {
-        Self { cgroups: cgroups.map(Arc::new), ..self }
+        Self {
+            cgroups: cgroups.map(Arc::new),
+            ..self
+        }
     }
 
     /// Until [`Platform::prepare`] has succeeded this is the fallback.
     pub fn driver(&self) -> &Arc<dyn Driver> {
-        self.ready.get().map_or(&self.fallback, |ready| &ready.driver)
+        self.ready
+            .get()
+            .map_or(&self.fallback, |ready| &ready.driver)
     }
 
     /// The chosen driver, and then the others on KVM. A sandbox may need one of those that it had before the choice
     /// changed, as it does when Firecracker is installed.
     fn drivers(&self) -> impl Iterator<Item = &Arc<dyn Driver>> {
-        let all = self.candidates.iter().map(|candidate| &candidate.driver).chain([&self.fallback]);
+        let all = self
+            .candidates
+            .iter()
+            .map(|candidate| &candidate.driver)
+            .chain([&self.fallback]);
         std::iter::once(self.driver()).chain(all.filter(|driver| driver.accelerated()))
     }
 
     /// The saved RAM in `folder`, and a driver that can load it. The error is the chosen driver's.
-    pub(crate) fn open_image(&self, folder: &Path) -> Result<(Image, &Arc<dyn Driver>), dormouse_vmm::Error> {
-        let open = |driver| Ok((Image::open(folder, &Driver::fingerprint(Arc::as_ref(driver)))?, driver));
-        open(self.driver()).or_else(|error| self.drivers().skip(1).find_map(|other| open(other).ok()).ok_or(error))
+    pub(crate) fn open_image(
+        &self,
+        folder: &Path,
+    ) -> Result<(Image, &Arc<dyn Driver>), dormouse_vmm::Error> {
+        let open = |driver| {
+            Ok((
+                Image::open(folder, &Driver::fingerprint(Arc::as_ref(driver)))?,
+                driver,
+            ))
+        };
+        open(self.driver()).or_else(|error| {
+            self.drivers()
+                .skip(1)
+                .find_map(|other| open(other).ok())
+                .ok_or(error)
+        })
     }
 
     pub(crate) fn driver_for_boot(&self, cpus: u32) -> Result<&Arc<dyn Driver>, Error> {
@@ -117,7 +153,11 @@ impl Platform {
 
     /// Refuses a new sandbox that the chosen driver cannot run.
     pub(crate) fn check_cpus(&self, cpus: u32) -> Result<(), Error> {
-        if cpus > self.driver().max_cpus() { Err(self.too_many_cpus(cpus)) } else { Ok(()) }
+        if cpus > self.driver().max_cpus() {
+            Err(self.too_many_cpus(cpus))
+        } else {
+            Ok(())
+        }
     }
 
     fn too_many_cpus(&self, cpus: u32) -> Error {
@@ -197,7 +237,10 @@ impl Platform {
         progress: impl Fn(f32, &str) + Send + Sync + 'static,
     ) -> Result<(), Error> {
         let busy = |_| Error::Conflict("the kernel is being built already".into());
-        let (_alone, ready) = (self.changing_kernel.try_lock().map_err(busy)?, self.ready().await?);
+        let (_alone, ready) = (
+            self.changing_kernel.try_lock().map_err(busy)?,
+            self.ready().await?,
+        );
         if !ready.driver.is_vm() {
             return Err(Error::Conflict("containers have the host's kernel".into()));
         }
@@ -214,7 +257,9 @@ impl Platform {
         if let Finding::NoBoot(why) | Finding::NoSnapshots(why) =
             trial::run(&*ready.driver, &self.smallest(&boot), &scratch, LEAN_TRIAL).await?
         {
-            return Err(Error::Boot(format!("the new kernel failed its trial, and is not used: {why}")));
+            return Err(Error::Boot(format!(
+                "the new kernel failed its trial, and is not used: {why}"
+            )));
         }
         let folder = self.folder.join(LEAN);
         off_thread(move || Ok(kernel.move_to(&folder)?)).await?;
@@ -234,16 +279,27 @@ impl Platform {
             let boot = self.assemble_with(None).await?;
             *ready.boot() = boot;
         }
-        fs_err::remove_dir_all(self.folder.join(LEAN)).map(|()| true).map_err(Error::host)
+        fs_err::remove_dir_all(self.folder.join(LEAN))
+            .map(|()| true)
+            .map_err(Error::host)
     }
 
     async fn assemble(&self) -> Result<Boot, Error> {
-        self.assemble_with(Kernel::find_lean(&self.folder.join(LEAN))).await
+        self.assemble_with(Kernel::find_lean(&self.folder.join(LEAN)))
+            .await
     }
 
     async fn assemble_with(&self, lean: Option<Kernel>) -> Result<Boot, Error> {
-        let (folder, cache, is_vm) = (self.folder.clone(), self.cache.clone(), self.fallback.is_vm());
-        let mut drivers = self.candidates.iter().map(|candidate| &candidate.driver).chain([&self.fallback]);
+        let (folder, cache, is_vm) = (
+            self.folder.clone(),
+            self.cache.clone(),
+            self.fallback.is_vm(),
+        );
+        let mut drivers = self
+            .candidates
+            .iter()
+            .map(|candidate| &candidate.driver)
+            .chain([&self.fallback]);
         let needs_firecrackers = drivers.any(|driver| driver.uses_vsock());
         off_thread(move || {
             fs_err::create_dir_all(&folder)?;
@@ -253,10 +309,17 @@ impl Platform {
                     let (init, program) = (folder.join("init"), dormouse_image::guest_init()?);
                     keep_current(&init, &program)?;
                     fs_err::set_permissions(&init, PermissionsExt::from_mode(0o755))?;
-                    Ok(Boot { kernel: init, initramfs, digest: blake3::hash(&program).to_string() })
+                    Ok(Boot {
+                        kernel: init,
+                        initramfs,
+                        digest: blake3::hash(&program).to_string(),
+                    })
                 }
                 Some(lean) => Boot::of(&lean, folder.join(LEAN).join("initramfs")),
-                None => Boot::of(&Kernel::ensure(&folder.join(DEBIANS), &cache, needs_firecrackers)?, initramfs),
+                None => Boot::of(
+                    &Kernel::ensure(&folder.join(DEBIANS), &cache, needs_firecrackers)?,
+                    initramfs,
+                ),
             }
         })
         .await
@@ -266,12 +329,20 @@ impl Platform {
         let prepare = async || {
             let (boot, mut rejected) = (self.assemble().await?, Vec::new());
             let driver = self.choose(&boot, &mut rejected).await?;
-            Ok(Ready { boot: boot.into(), driver, rejected })
+            Ok(Ready {
+                boot: boot.into(),
+                driver,
+                rejected,
+            })
         };
         self.ready.get_or_try_init(prepare).await
     }
 
-    async fn choose(&self, boot: &Boot, rejected: &mut Vec<String>) -> Result<Arc<dyn Driver>, Error> {
+    async fn choose(
+        &self,
+        boot: &Boot,
+        rejected: &mut Vec<String>,
+    ) -> Result<Arc<dyn Driver>, Error> {
         let scratch = Scratch::open(self.folder.join("trial")).await?;
         for candidate in &self.candidates {
             let mut driver = candidate.driver.clone();
@@ -280,7 +351,9 @@ impl Platform {
                 match self.finding(candidate, &*driver, boot, &scratch).await? {
                     Finding::Works => return Ok(driver),
                     Finding::NoSnapshots(why) if driver.saves() == SaveRam::Changed => {
-                        rejected.push(format!("{name} on KVM failed its trial of saving only changed RAM: {why}"));
+                        rejected.push(format!(
+                            "{name} on KVM failed its trial of saving only changed RAM: {why}"
+                        ));
                         driver = driver.saving(SaveRam::Full);
                     }
                     Finding::NoBoot(why) | Finding::NoSnapshots(why) => {
@@ -299,13 +372,21 @@ impl Platform {
         boot: &Boot,
         scratch: &Scratch,
     ) -> Result<Finding, Error> {
-        let kernel = if self.has_lean_kernel() { " on the lean kernel" } else { "" };
+        let kernel = if self.has_lean_kernel() {
+            " on the lean kernel"
+        } else {
+            ""
+        };
         let about = format!("{} saving {:?}{kernel}", candidate.version, driver.saves());
         if self.cache.recall(PASSED, &about).is_some() {
             return Ok(Finding::Works);
         }
         let is_proven = self.cache.recall(PASSED, driver.name()).is_some();
-        let patience = if is_proven { candidate.patience.max(PROVEN_TRIAL) } else { candidate.patience };
+        let patience = if is_proven {
+            candidate.patience.max(PROVEN_TRIAL)
+        } else {
+            candidate.patience
+        };
         let finding = trial::run(driver, &self.smallest(boot), scratch, patience).await?;
         // A failure is never kept, since its cause may be gone by the next start.
         if finding == Finding::Works {
@@ -317,8 +398,13 @@ impl Platform {
     }
 }
 
-async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> anyhow::Result<T> + Send + 'static) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work).await.map_err(Error::host)?.map_err(Error::host)
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(Error::host)?
+        .map_err(Error::host)
 }
 
 fn keep_current(path: &Path, content: &[u8]) -> std::io::Result<()> {

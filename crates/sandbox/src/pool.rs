@@ -37,7 +37,11 @@ impl Warm {
 
 impl Pool {
     pub fn new(size: usize) -> Self {
-        Self { size, ready: Mutex::default(), filling: tokio::sync::Mutex::default() }
+        Self {
+            size,
+            ready: Mutex::default(),
+            filling: tokio::sync::Mutex::default(),
+        }
     }
 
     fn ready(&self) -> MutexGuard<'_, Vec<Warm>> {
@@ -50,7 +54,9 @@ impl Pool {
 
     fn pop(&self, key: Option<&str>) -> Option<Warm> {
         let mut ready = self.ready();
-        let index = ready.iter().position(|warm| key.is_none_or(|key| warm.key == key))?;
+        let index = ready
+            .iter()
+            .position(|warm| key.is_none_or(|key| warm.key == key))?;
         Some(ready.remove(index))
     }
 
@@ -65,7 +71,9 @@ impl Pool {
 
     /// Ends one, if there is one.
     pub async fn shed(&self) -> bool {
-        futures_util::future::OptionFuture::from(self.pop(None).map(Warm::end)).await.is_some()
+        futures_util::future::OptionFuture::from(self.pop(None).map(Warm::end))
+            .await
+            .is_some()
     }
 
     /// Ends those of one shape, or all, once any that is being made is ready.
@@ -89,10 +97,14 @@ impl Shared {
             let pool = &shared.shapes.pool;
             loop {
                 let _filling = pool.filling.lock().await;
-                let wanted =
-                    !*shared.closing.borrow() && pool.ready().iter().filter(|warm| warm.key == key).count() < pool.size;
-                let Some(shape) = shared.existing_shape(&key).filter(|_| wanted) else { return };
-                let Some(place) = shared.capacity.try_place(shape.about.spec.ram_mib) else { return };
+                let wanted = !*shared.closing.borrow()
+                    && pool.ready().iter().filter(|warm| warm.key == key).count() < pool.size;
+                let Some(shape) = shared.existing_shape(&key).filter(|_| wanted) else {
+                    return;
+                };
+                let Some(place) = shared.capacity.try_place(shape.about.spec.ram_mib) else {
+                    return;
+                };
                 match shared.warm_up(shape, place).await {
                     Ok(warm) => pool.ready().push(warm),
                     Err(error) => return tracing::warn!("the pool cannot be filled: {error}"),
@@ -106,7 +118,9 @@ impl Shared {
         let spec = &shape.about.spec;
         let (mut vm, folder) = self.rehearse_create(spec, &shape.folder).await?;
         let finish = async |guest: Guest| {
-            guest.rehearse(&spec.user, &["/bin/sh", "-c", "/bin/true"]).await?;
+            guest
+                .rehearse(&spec.user, &["/bin/sh", "-c", "/bin/true"])
+                .await?;
             guest.freeze(false).await
         };
         let pause = async {
@@ -117,6 +131,11 @@ impl Shared {
             vm.kill("it failed").await;
             return Err(error);
         }
-        Ok(Warm { key: shape.key.clone(), vm, folder, place })
+        Ok(Warm {
+            key: shape.key.clone(),
+            vm,
+            folder,
+            place,
+        })
     }
 }

@@ -23,8 +23,8 @@ use crate::quota::{self, Quota, Quotas};
 use crate::scratch::Scratch;
 use crate::shapes::{self, Shapes};
 use crate::{
-    Error, Hold, Observer, Platform, Sandbox, SecretSpec, Spec, State, Status, blocking, check_name, fault, identity,
-    layout,
+    Error, Hold, Observer, Platform, Sandbox, SecretSpec, Spec, State, Status, blocking,
+    check_name, fault, identity, layout,
 };
 
 /// How many sandboxes save their RAM at once when the server stops.
@@ -94,7 +94,11 @@ impl Shared {
     }
 
     /// Those of the secrets that `spec` names which exist now.
-    pub async fn secrets_of(&self, owner: &str, spec: &Spec) -> Result<Vec<SecretRow<SecretSpec>>, Error> {
+    pub async fn secrets_of(
+        &self,
+        owner: &str,
+        spec: &Spec,
+    ) -> Result<Vec<SecretRow<SecretSpec>>, Error> {
         if spec.secrets.is_empty() {
             return Ok(Vec::new());
         }
@@ -122,7 +126,10 @@ pub(crate) fn new_row(owner: &str, name: Option<String>, spec: Spec) -> SandboxR
         id: dormouse_store::new_id('s'),
         owner: owner.to_owned(),
         name,
-        spec: Spec { machine_id: Some(identity::new_machine_id()), ..spec },
+        spec: Spec {
+            machine_id: Some(identity::new_machine_id()),
+            ..spec
+        },
         phase: phase::CREATING.into(),
         failure: None,
         created_at: dormouse_store::now(),
@@ -144,7 +151,11 @@ impl Sandboxes {
         let scratch = Scratch::open(settings.home.join(SCRATCH)).await?;
         let shared = Arc::new(Shared {
             shapes: Shapes::open(settings.home.join("shapes"), disks.clone(), settings.pool)?,
-            capacity: Capacity::new(settings.limits, scratch.path().to_owned(), platform.cgroups.clone()),
+            capacity: Capacity::new(
+                settings.limits,
+                scratch.path().to_owned(),
+                platform.cgroups.clone(),
+            ),
             quotas: Quotas::new(settings.quotas.clone()),
             metrics: Metrics::default(),
             closing: watch::Sender::new(false),
@@ -159,7 +170,12 @@ impl Sandboxes {
             keeper,
             scratch,
         });
-        let sandboxes = Self { shared: shared.clone(), disks, snapshots: Arc::default(), stocking: Default::default() };
+        let sandboxes = Self {
+            shared: shared.clone(),
+            disks,
+            snapshots: Arc::default(),
+            stocking: Default::default(),
+        };
         sandboxes.recover_snapshots().await?;
         let mut holds = HashMap::<_, Vec<_>>::new();
         for hold in shared.store.all_holds().await? {
@@ -189,8 +205,14 @@ impl Sandboxes {
         if let Some(paused) = machine.take_if(|_| saved || is_new) {
             paused.kill().await;
         }
-        if let Some(Err(error)) = machine.as_ref().map(|machine| machine.limit_again(row.spec.cpus, row.spec.ram_mib)) {
-            tracing::warn!("sandbox {} has no cgroup limits until its next wake: {error}", row.id);
+        if let Some(Err(error)) = machine
+            .as_ref()
+            .map(|machine| machine.limit_again(row.spec.cpus, row.spec.ram_mib))
+        {
+            tracing::warn!(
+                "sandbox {} has no cgroup limits until its next wake: {error}",
+                row.id
+            );
         }
         layout::discard_unpublished(&folder);
         if is_new {
@@ -208,12 +230,20 @@ impl Sandboxes {
             None => State::Cold,
         };
         let vmm_pid = machine.as_ref().map(Machine::pid);
-        let status =
-            Status { failure: row.failure.clone().filter(|_| state == State::Failed), vmm_pid, ..Status::new(state) };
+        let status = Status {
+            failure: row.failure.clone().filter(|_| state == State::Failed),
+            vmm_pid,
+            ..Status::new(state)
+        };
         // Its VM ended while no server was there: with the host, say.
-        let settled = [state.name(), phase::NEW, phase::CREATING, phase::DELETING].contains(&row.phase.as_str());
+        let settled = [state.name(), phase::NEW, phase::CREATING, phase::DELETING]
+            .contains(&row.phase.as_str());
         if machine.is_none() && !settled {
-            self.shared.store.set_sandbox_phase(&row.id, state.name(), status.failure.as_deref()).await.ok();
+            self.shared
+                .store
+                .set_sandbox_phase(&row.id, state.name(), status.failure.as_deref())
+                .await
+                .ok();
             self.shared.observer.changed(&row.id, &status).await;
             row.phase = state.name().into();
         }
@@ -226,10 +256,17 @@ impl Sandboxes {
         Ok(())
     }
 
-    fn admit(&self, row: SandboxRow<Spec>, status: Status, holds: Vec<Hold>) -> (Arc<Sandbox>, Owner) {
+    fn admit(
+        &self,
+        row: SandboxRow<Spec>,
+        status: Status,
+        holds: Vec<Hold>,
+    ) -> (Arc<Sandbox>, Owner) {
         let phase = row.phase.clone();
         let (sandbox, asks) = Sandbox::new(self.shared.clone(), row, status, holds);
-        self.shared.all().insert(sandbox.id.clone(), sandbox.clone());
+        self.shared
+            .all()
+            .insert(sandbox.id.clone(), sandbox.clone());
         if sandbox.lifetime().is_some() {
             tokio::spawn(crate::lifetime::keep_time(sandbox.clone()));
         }
@@ -251,7 +288,11 @@ impl Sandboxes {
     }
 
     /// The secrets that a sandbox with `spec` would have now.
-    pub async fn secrets_of(&self, owner: &str, spec: &Spec) -> Result<Vec<SecretRow<SecretSpec>>, Error> {
+    pub async fn secrets_of(
+        &self,
+        owner: &str,
+        spec: &Spec,
+    ) -> Result<Vec<SecretRow<SecretSpec>>, Error> {
         self.shared.secrets_of(owner, spec).await
     }
 
@@ -261,7 +302,10 @@ impl Sandboxes {
             return Ok(());
         }
         let secrets = self.shared.store.secrets::<SecretSpec>(owner).await?;
-        match names.iter().find(|&name| !secrets.iter().any(|secret| secret.name == *name)) {
+        match names
+            .iter()
+            .find(|&name| !secrets.iter().any(|secret| secret.name == *name))
+        {
             Some(name) => Err(Error::Invalid(format!(
                 "there is no secret named `{name}`; make it with `dormouse secret set {name} --host HOST`"
             ))),
@@ -270,15 +314,28 @@ impl Sandboxes {
     }
 
     /// Makes a sandbox that gets its disk and its machine at its first use.
-    pub async fn create(&self, owner: &str, name: Option<String>, spec: Spec) -> Result<Arc<Sandbox>, Error> {
+    pub async fn create(
+        &self,
+        owner: &str,
+        name: Option<String>,
+        spec: Spec,
+    ) -> Result<Arc<Sandbox>, Error> {
         let link = self.link_disks();
-        let fill = move |spec: &Spec, to: &Path| link(spec, to).and_then(|()| layout::make_durable(to));
-        self.enrol(new_row(owner, name, spec), phase::NEW, fill).await
+        let fill =
+            move |spec: &Spec, to: &Path| link(spec, to).and_then(|()| layout::make_durable(to));
+        self.enrol(new_row(owner, name, spec), phase::NEW, fill)
+            .await
     }
 
     /// Makes a sandbox that is running. If that fails or the server crashes first, nothing is left of it.
-    pub async fn create_awake(&self, owner: &str, name: Option<String>, spec: Spec) -> Result<Arc<Sandbox>, Error> {
-        self.create_awake_with(owner, name, spec, self.link_disks()).await
+    pub async fn create_awake(
+        &self,
+        owner: &str,
+        name: Option<String>,
+        spec: Spec,
+    ) -> Result<Arc<Sandbox>, Error> {
+        self.create_awake_with(owner, name, spec, self.link_disks())
+            .await
     }
 
     pub(crate) fn link_disks(&self) -> impl FnOnce(&Spec, &Path) -> io::Result<()> + Send + use<> {
@@ -294,12 +351,22 @@ impl Sandboxes {
         fill: impl FnOnce(&Spec, &Path) -> io::Result<()> + Send + 'static,
     ) -> Result<Arc<Sandbox>, Error> {
         // Its time counts from when it is up, however long that takes.
-        let lifetime = spec.lifetime.map(|lifetime| lifetime.running_for(lifetime.usual_ms + RISING_MS));
-        let sandbox = self.enrol(new_row(owner, name, Spec { lifetime, ..spec }), phase::CREATING, fill).await?;
+        let lifetime = spec
+            .lifetime
+            .map(|lifetime| lifetime.running_for(lifetime.usual_ms + RISING_MS));
+        let sandbox = self
+            .enrol(
+                new_row(owner, name, Spec { lifetime, ..spec }),
+                phase::CREATING,
+                fill,
+            )
+            .await?;
         let rise = async {
             let _lease = sandbox.wake().await?;
             if lifetime.is_some() {
-                sandbox.change_lifetime(|lifetime| Ok(lifetime.running_for(lifetime.usual_ms))).await?;
+                sandbox
+                    .change_lifetime(|lifetime| Ok(lifetime.running_for(lifetime.usual_ms)))
+                    .await?;
             }
             Ok(())
         };
@@ -338,7 +405,11 @@ impl Sandboxes {
             Ok(())
         };
         let made: Result<(), Error> = made.await;
-        let state = if row.phase == State::Asleep.name() { State::Asleep } else { State::Cold };
+        let state = if row.phase == State::Asleep.name() {
+            State::Asleep
+        } else {
+            State::Cold
+        };
         let (sandbox, owner) = self.admit(row, Status::new(state), Vec::new());
         tokio::spawn(owner.run());
         // A shutdown that began meanwhile has not seen this one.
@@ -352,7 +423,11 @@ impl Sandboxes {
 
     /// By id, whoever owns it.
     pub fn get(&self, id: &str) -> Result<Arc<Sandbox>, Error> {
-        self.shared.all().get(id).cloned().ok_or_else(|| Error::NotFound(id.to_owned()))
+        self.shared
+            .all()
+            .get(id)
+            .cloned()
+            .ok_or_else(|| Error::NotFound(id.to_owned()))
     }
 
     /// By id or name. Another user's is not found, and an end user's is found only by its id.
@@ -361,25 +436,45 @@ impl Sandboxes {
     }
 
     /// Like [`Self::find`], but with an end user it finds only theirs. Each end user has names of their own.
-    pub fn find_for(&self, owner: &str, end_user: Option<&str>, id_or_name: &str) -> Result<Arc<Sandbox>, Error> {
+    pub fn find_for(
+        &self,
+        owner: &str,
+        end_user: Option<&str>,
+        id_or_name: &str,
+    ) -> Result<Arc<Sandbox>, Error> {
         let all = self.shared.all();
-        let by_id = all.get(id_or_name).filter(|sandbox| end_user.is_none() || sandbox.spec.end_user() == end_user);
-        let by_name = all
-            .values()
-            .filter(|sandbox| sandbox.name.as_deref() == Some(id_or_name) && sandbox.spec.end_user() == end_user);
-        let found = by_id.into_iter().chain(by_name).find(|sandbox| sandbox.is_seen_by(owner));
-        found.cloned().ok_or_else(|| Error::NotFound(id_or_name.to_owned()))
+        let by_id = all
+            .get(id_or_name)
+            .filter(|sandbox| end_user.is_none() || sandbox.spec.end_user() == end_user);
+        let by_name = all.values().filter(|sandbox| {
+            sandbox.name.as_deref() == Some(id_or_name) && sandbox.spec.end_user() == end_user
+        });
+        let found = by_id
+            .into_iter()
+            .chain(by_name)
+            .find(|sandbox| sandbox.is_seen_by(owner));
+        found
+            .cloned()
+            .ok_or_else(|| Error::NotFound(id_or_name.to_owned()))
     }
 
     /// Whoever owns it.
     pub fn search(&self, is_it: impl Fn(&Sandbox) -> bool) -> Option<Arc<Sandbox>> {
-        self.shared.everyone().into_iter().find(|sandbox| is_it(sandbox))
+        self.shared
+            .everyone()
+            .into_iter()
+            .find(|sandbox| is_it(sandbox))
     }
 
     /// Oldest first.
     pub fn list(&self, owner: &str) -> Vec<Arc<Sandbox>> {
-        let mut owned: Vec<_> =
-            self.shared.all().values().filter(|sandbox| sandbox.is_seen_by(owner)).cloned().collect();
+        let mut owned: Vec<_> = self
+            .shared
+            .all()
+            .values()
+            .filter(|sandbox| sandbox.is_seen_by(owner))
+            .cloned()
+            .collect();
         owned.sort_by(|a, b| (a.created_at, &a.id).cmp(&(b.created_at, &b.id)));
         owned
     }
@@ -393,13 +488,23 @@ impl Sandboxes {
     /// Returns a line for the operator about each that has not stopped cleanly.
     pub async fn shut_down(&self) -> Vec<String> {
         self.shared.closing.send_replace(true);
-        let (busy, idle): (Vec<_>, Vec<_>) =
-            self.shared.everyone().into_iter().partition(|one| *one.leases.borrow() > 0);
+        let (busy, idle): (Vec<_>, Vec<_>) = self
+            .shared
+            .everyone()
+            .into_iter()
+            .partition(|one| *one.leases.borrow() > 0);
         // Those with work spend most of their time waiting for it.
         let busy = futures_util::future::join_all(busy.into_iter().map(stop));
-        let idle = futures_util::stream::iter(idle).map(stop).buffer_unordered(SLEEP_AT_ONCE).collect::<Vec<_>>();
-        let (busy, idle, ..) =
-            tokio::join!(busy, idle, self.shared.shapes.pool.drain(None), self.shared.shapes.settle());
+        let idle = futures_util::stream::iter(idle)
+            .map(stop)
+            .buffer_unordered(SLEEP_AT_ONCE)
+            .collect::<Vec<_>>();
+        let (busy, idle, ..) = tokio::join!(
+            busy,
+            idle,
+            self.shared.shapes.pool.drain(None),
+            self.shared.shapes.settle()
+        );
         self.flush_audit().await;
         busy.into_iter().chain(idle).flatten().collect()
     }
@@ -417,7 +522,11 @@ async fn stop(sandbox: Arc<Sandbox>) -> Option<String> {
     let was_awake = sandbox.status().state == State::Awake;
     let mut stopped = sandbox.ask(Request::Shutdown).await.map(drop);
     let is_stalled = matches!(stopped, Err(Error::Stalled));
-    if is_stalled && tokio::time::timeout(STALL_PATIENCE, sandbox.unstalled()).await.is_ok() {
+    if is_stalled
+        && tokio::time::timeout(STALL_PATIENCE, sandbox.unstalled())
+            .await
+            .is_ok()
+    {
         stopped = sandbox.ask(Request::Shutdown).await.map(drop);
     }
     // A disk that is about to be deleted needs no flush, and so no room.

@@ -23,8 +23,15 @@ struct Current {
 
 impl Rules {
     pub fn new(policy: Policy) -> Self {
-        let current = Mutex::new(Current { policy, spent: Vec::new() });
-        Self { current, drafting: Default::default(), changed: watch::Sender::new(()) }
+        let current = Mutex::new(Current {
+            policy,
+            spent: Vec::new(),
+        });
+        Self {
+            current,
+            drafting: Default::default(),
+            changed: watch::Sender::new(()),
+        }
     }
 
     fn current(&self) -> MutexGuard<'_, Current> {
@@ -54,11 +61,19 @@ impl Draft<'_> {
 
     /// Commits `tx`, so that the caller's own records change with the policy or not at all.
     pub async fn save_with(self, mut tx: Transaction) -> Result<Policy, Error> {
-        let Self { policy, sandbox, _alone } = self;
+        let Self {
+            policy,
+            sandbox,
+            _alone,
+        } = self;
         Spec::check_policy(&policy).and_then(|()| sandbox.spec.image.check_reach(&policy))?;
         tx.set_sandbox_spec(
             &sandbox.id,
-            &Spec { policy: policy.clone(), lifetime: sandbox.lifetime(), ..sandbox.spec.clone() },
+            &Spec {
+                policy: policy.clone(),
+                lifetime: sandbox.lifetime(),
+                ..sandbox.spec.clone()
+            },
         )
         .await?;
         tx.commit().await?;
@@ -82,7 +97,11 @@ impl Sandbox {
 
     pub async fn draft_policy(&self) -> Draft<'_> {
         let _alone = self.rules.drafting.lock().await;
-        Draft { policy: self.policy(), sandbox: self, _alone }
+        Draft {
+            policy: self.policy(),
+            sandbox: self,
+            _alone,
+        }
     }
 
     /// Takes back the one-time rules that have been used.
@@ -97,13 +116,19 @@ impl Sandbox {
     }
 
     pub(crate) fn may_be_inspected(&self) -> bool {
-        !self.spec.secrets.is_empty() || self.shared.gateway.may_inspect(&self.rules.current().policy)
+        !self.spec.secrets.is_empty()
+            || self
+                .shared
+                .gateway
+                .may_inspect(&self.rules.current().policy)
     }
 }
 
 impl Sandboxes {
     /// Call it after a change of one of the owner's secrets. Their next requests then have it.
     pub fn secrets_changed(&self, owner: &str) {
-        self.list(owner).iter().for_each(|sandbox| sandbox.rules.changed.send_replace(()));
+        self.list(owner)
+            .iter()
+            .for_each(|sandbox| sandbox.rules.changed.send_replace(()));
     }
 }

@@ -153,7 +153,14 @@ impl Sandbox {
         holds: Vec<Hold>,
     ) -> (Arc<Self>, mpsc::Receiver<Ask>) {
         let (inbox, asks) = mpsc::channel(64);
-        let SandboxRow { id, owner, name, mut spec, created_at, .. } = row;
+        let SandboxRow {
+            id,
+            owner,
+            name,
+            mut spec,
+            created_at,
+            ..
+        } = row;
         let sandbox = Self {
             audit: audit::Log::new(shared.settings.folder_of_audit(&id)),
             rules: Rules::new(std::mem::take(&mut spec.policy)),
@@ -189,11 +196,17 @@ impl Sandbox {
 
     /// Records the key or device that is working in the sandbox directly, as in a terminal. It is not stored.
     pub fn set_last_visitor(&self, credential: Option<&str>) {
-        *self.last_visitor.lock().unwrap_or_else(PoisonError::into_inner) = credential.map(Into::into);
+        *self
+            .last_visitor
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) = credential.map(Into::into);
     }
 
     pub fn last_visitor(&self) -> Option<String> {
-        self.last_visitor.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.last_visitor
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
     }
 
     /// Asking keeps nothing awake.
@@ -203,16 +216,28 @@ impl Sandbox {
 
     /// Returns once the sandbox is paused for want of disk, which may be at once or never.
     pub async fn stalled(&self) {
-        let _ = self.status.subscribe().wait_for(|status| status.stalled).await;
+        let _ = self
+            .status
+            .subscribe()
+            .wait_for(|status| status.stalled)
+            .await;
     }
 
     pub async fn unstalled(&self) {
-        let _ = self.status.subscribe().wait_for(|status| !status.stalled).await;
+        let _ = self
+            .status
+            .subscribe()
+            .wait_for(|status| !status.stalled)
+            .await;
     }
 
     /// Returns once it is no longer asleep, which may be at once or never.
     pub async fn stirred(&self) {
-        let _ = self.status.subscribe().wait_for(|status| status.state != State::Asleep).await;
+        let _ = self
+            .status
+            .subscribe()
+            .wait_for(|status| status.state != State::Asleep)
+            .await;
     }
 
     /// Returns once it is being deleted.
@@ -221,11 +246,17 @@ impl Sandbox {
     }
 
     pub(crate) fn last_used(&self) -> Instant {
-        *self.last_used.lock().unwrap_or_else(PoisonError::into_inner)
+        *self
+            .last_used
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn mark_used(&self) {
-        *self.last_used.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+        *self
+            .last_used
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) = Instant::now();
     }
 
     pub(crate) async fn announce(&self, status: Status) {
@@ -252,7 +283,9 @@ impl Sandbox {
 
     /// A lease if it is awake. Unlike [`Sandbox::wake`] this does not wait behind a sleep that has been asked for.
     pub fn hold(self: &Arc<Self>) -> Option<Lease> {
-        self.status().guest.map(|guest| Lease::new(self.clone(), guest))
+        self.status()
+            .guest
+            .map(|guest| Lease::new(self.clone(), guest))
     }
 
     /// Waits a little for work in progress, and refuses if there still is some, unless `force` is set. With `cold` it
@@ -267,7 +300,16 @@ impl Sandbox {
         if ram && !self.abandoned.borrow().is_empty() {
             self.wake_for_new_work().await?;
         }
-        Ok(self.ask_with(Request::Copy, Some(Destination { folder: folder.to_owned(), ram })).await?.paused)
+        Ok(self
+            .ask_with(
+                Request::Copy,
+                Some(Destination {
+                    folder: folder.to_owned(),
+                    ram,
+                }),
+            )
+            .await?
+            .paused)
     }
 
     /// What is new in its memory is saved first, or else kept.
@@ -291,11 +333,20 @@ impl Sandbox {
         self.ask_with(request, None).await
     }
 
-    pub(crate) async fn ask_with(&self, request: Request, destination: Option<Destination>) -> Result<Answer, Error> {
+    pub(crate) async fn ask_with(
+        &self,
+        request: Request,
+        destination: Option<Destination>,
+    ) -> Result<Answer, Error> {
         let (reply, answer) = oneshot::channel();
         let asked = async {
             self.inbox
-                .send(Ask { request, destination, sent: Instant::now(), reply })
+                .send(Ask {
+                    request,
+                    destination,
+                    sent: Instant::now(),
+                    reply,
+                })
                 .await
                 .map_err(|_| self.gone())?;
             answer.await.unwrap_or_else(|_| Err(self.gone()))
@@ -322,8 +373,16 @@ impl Sandbox {
 
     /// What every process gets. Nothing here comes from the server's own environment.
     pub async fn environment(&self) -> Result<BTreeMap<String, String>, Error> {
-        let e2b = [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &self.id), ("E2B_TEMPLATE_ID", &self.spec.template)];
-        let placeholders = self.secrets().await?.into_iter().map(|secret| (secret.name, secret.placeholder));
+        let e2b = [
+            ("E2B_SANDBOX", "true"),
+            ("E2B_SANDBOX_ID", &self.id),
+            ("E2B_TEMPLATE_ID", &self.spec.template),
+        ];
+        let placeholders = self
+            .secrets()
+            .await?
+            .into_iter()
+            .map(|secret| (secret.name, secret.placeholder));
         Ok(variables_of(&self.spec.image)
             .chain(e2b.map(|(name, value)| (name.into(), value.into())))
             .chain(self.may_be_inspected().then(java_trust))
@@ -335,14 +394,21 @@ impl Sandbox {
 
 /// Java announces this variable at every start, so it is set only where it is needed.
 pub(crate) fn java_trust() -> (String, String) {
-    ("JAVA_TOOL_OPTIONS".into(), format!("-Djavax.net.ssl.trustStore={JAVA_TRUST}"))
+    (
+        "JAVA_TOOL_OPTIONS".into(),
+        format!("-Djavax.net.ssl.trustStore={JAVA_TRUST}"),
+    )
 }
 
 /// What the processes of every sandbox of a template get.
 pub(crate) fn variables_of(image: &crate::Image) -> impl Iterator<Item = (String, String)> + use<> {
-    let trust =
-        BUNDLE_VARIABLES.map(|name| (name, CA_BUNDLE)).into_iter().chain(CA_VARIABLES.map(|name| (name, CA_FILE)));
-    trust.map(|(name, value)| (name.into(), value.into())).chain(image.env.clone())
+    let trust = BUNDLE_VARIABLES
+        .map(|name| (name, CA_BUNDLE))
+        .into_iter()
+        .chain(CA_VARIABLES.map(|name| (name, CA_FILE)));
+    trust
+        .map(|(name, value)| (name.into(), value.into()))
+        .chain(image.env.clone())
 }
 
 /// A running guest, which does not fall idle while this exists.
@@ -357,7 +423,12 @@ pub struct Lease {
 impl Lease {
     pub(crate) fn new(sandbox: Arc<Sandbox>, guest: Guest) -> Self {
         sandbox.leases.send_modify(|count| *count += 1);
-        Self { guest, sandbox, notice: None, working: AtomicBool::new(true) }
+        Self {
+            guest,
+            sandbox,
+            notice: None,
+            working: AtomicBool::new(true),
+        }
     }
 
     /// Lets the sandbox sleep while its holder waits for a person, if the work would go on after that.
@@ -368,7 +439,9 @@ impl Lease {
     /// While it is not working it keeps nothing awake, and its guest may be suspended at any time.
     fn set_working(&self, working: bool) {
         if self.working.swap(working, Ordering::SeqCst) != working {
-            self.sandbox.leases.send_modify(|count| *count = if working { *count + 1 } else { *count - 1 });
+            self.sandbox
+                .leases
+                .send_modify(|count| *count = if working { *count + 1 } else { *count - 1 });
         }
     }
 
@@ -383,7 +456,13 @@ impl Lease {
     }
 
     async fn complete(&self, mut spawn: Spawn) -> Result<Spawn, Error> {
-        spawn.env = self.sandbox.environment().await?.into_iter().chain(spawn.env).collect();
+        spawn.env = self
+            .sandbox
+            .environment()
+            .await?
+            .into_iter()
+            .chain(spawn.env)
+            .collect();
         spawn.cwd = spawn.cwd.or(self.sandbox.spec.image.workdir.clone());
         if spawn.user.is_empty() {
             spawn.user.clone_from(&self.sandbox.spec.user);

@@ -20,7 +20,10 @@ impl Scratch {
             if let Some(stray) = dormouse_vmm::adopt(&entry.path()).await? {
                 stray.kill().await;
             }
-            blocking(move || fs::remove_dir_all(entry.path()).or_else(|_| fs::remove_file(entry.path()))).await?;
+            blocking(move || {
+                fs::remove_dir_all(entry.path()).or_else(|_| fs::remove_file(entry.path()))
+            })
+            .await?;
         }
         Ok(Self(root))
     }
@@ -31,7 +34,9 @@ impl Scratch {
 
     pub fn folder(&self) -> Result<ScratchFolder, Error> {
         let path = self.0.join(dormouse_store::new_id('t'));
-        fs::create_dir(&path).map(|()| ScratchFolder(path)).map_err(Error::host)
+        fs::create_dir(&path)
+            .map(|()| ScratchFolder(path))
+            .map_err(Error::host)
     }
 
     /// Takes a folder out of its place in one step. It needs no room on the disk to speak of.

@@ -21,31 +21,53 @@ pub struct Seed {
 
 impl Sandboxes {
     /// One that a sandbox with `spec` can start from.
-    pub async fn find_seed(&self, owner: &str, seed: &Seed, spec: &Spec) -> Result<Option<Snapshot>, Error> {
+    pub async fn find_seed(
+        &self,
+        owner: &str,
+        seed: &Seed,
+        spec: &Spec,
+    ) -> Result<Option<Snapshot>, Error> {
         let is_vm = self.shared.platform.driver().is_vm();
         Ok(self.snapshots(owner).await?.into_iter().find(|snapshot| {
-            let SnapshotSpec { spec: its, seed: its_seed, .. } = &snapshot.spec;
+            let SnapshotSpec {
+                spec: its,
+                seed: its_seed,
+                ..
+            } = &snapshot.spec;
             its_seed.as_ref() == Some(seed)
-                && (&its.template_digest, &its.user, its.disk_mib) == (&spec.template_digest, &spec.user, spec.disk_mib)
+                && (&its.template_digest, &its.user, its.disk_mib)
+                    == (&spec.template_digest, &spec.user, spec.disk_mib)
                 && its.memory == spec.memory
                 && (is_vm || layout::is_native(&self.snapshot_folder(&snapshot.id)))
         }))
     }
 
     pub async fn take_seed(&self, sandbox: &Arc<Sandbox>, seed: Seed) -> Result<(), Error> {
-        self.take_snapshot(sandbox, None, false, Some(seed)).await.map(drop)
+        self.take_snapshot(sandbox, None, false, Some(seed))
+            .await
+            .map(drop)
     }
 
-    pub async fn create_from_seed(&self, seed: &Snapshot, spec: Spec) -> Result<Arc<Sandbox>, Error> {
+    pub async fn create_from_seed(
+        &self,
+        seed: &Snapshot,
+        spec: Spec,
+    ) -> Result<Arc<Sandbox>, Error> {
         let link = self.link_disks();
         let fill = move |spec: &Spec, from: &Path, to: &Path| {
-            fs_err::File::open(from)?.file().set_modified(SystemTime::now())?;
+            fs_err::File::open(from)?
+                .file()
+                .set_modified(SystemTime::now())?;
             link(spec, to).and_then(|()| layout::copy_disk(from, to))
         };
         self.create_filled_from(seed, None, spec, fill).await
     }
 
-    pub async fn forget_seeds(&self, owner: &str, is_over: impl Fn(&Seed) -> bool) -> Result<(), Error> {
+    pub async fn forget_seeds(
+        &self,
+        owner: &str,
+        is_over: impl Fn(&Seed) -> bool,
+    ) -> Result<(), Error> {
         for snapshot in self.snapshots(owner).await? {
             if snapshot.spec.seed.as_ref().is_some_and(&is_over) {
                 self.delete_snapshot(&snapshot).await?;
@@ -60,7 +82,8 @@ impl Sandboxes {
         let mut seeds = self.snapshots(owner).await?;
         seeds.retain(|snapshot| snapshot.spec.seed.is_some());
         seeds.sort_by_cached_key(|seed| {
-            let used = std::fs::metadata(self.snapshot_folder(&seed.id)).and_then(|about| about.modified());
+            let used = std::fs::metadata(self.snapshot_folder(&seed.id))
+                .and_then(|about| about.modified());
             std::cmp::Reverse(used.ok())
         });
         for seed in &seeds {
@@ -80,7 +103,8 @@ impl Sandboxes {
     pub async fn sweep_seeds(&self, unused_for: Duration) -> Result<usize, Error> {
         let mut all = self.shared.store.snapshots::<SnapshotSpec>(None).await?;
         all.retain(|snapshot| {
-            let used = std::fs::metadata(self.snapshot_folder(&snapshot.id)).and_then(|about| about.modified());
+            let used = std::fs::metadata(self.snapshot_folder(&snapshot.id))
+                .and_then(|about| about.modified());
             snapshot.spec.seed.is_some()
                 && used.is_ok_and(|used| used.elapsed().is_ok_and(|unused| unused >= unused_for))
         });

@@ -38,35 +38,67 @@ pub struct Forked {
 
 /// A copy belongs to no chat, has none of its one-time grants, and outlives a parent that is thrown away.
 fn inherited(sandbox: &Sandbox) -> Spec {
-    let policy = Policy { once: Vec::new(), ..sandbox.policy() };
-    Spec { labels: Default::default(), throwaway: false, policy, ..sandbox.spec.clone() }
+    let policy = Policy {
+        once: Vec::new(),
+        ..sandbox.policy()
+    };
+    Spec {
+        labels: Default::default(),
+        throwaway: false,
+        policy,
+        ..sandbox.spec.clone()
+    }
 }
 
 impl Sandboxes {
     /// The children are awake. A sleeping parent stays asleep.
-    pub async fn fork(&self, parent: &Arc<Sandbox>, count: u32, lifetime: Option<Lifetime>) -> Result<Forked, Error> {
+    pub async fn fork(
+        &self,
+        parent: &Arc<Sandbox>,
+        count: u32,
+        lifetime: Option<Lifetime>,
+    ) -> Result<Forked, Error> {
         if !(1..=MAX_FORKS).contains(&count) {
-            return Err(Error::Invalid(format!("a fork makes from 1 to {MAX_FORKS} sandboxes, not {count}")));
+            return Err(Error::Invalid(format!(
+                "a fork makes from 1 to {MAX_FORKS} sandboxes, not {count}"
+            )));
         }
         let started = Instant::now();
-        self.shared.check_disk_quota(&parent.owner, parent.disk_used() * u64::from(count)).await?;
-        let _room = self.shared.capacity.claim_copy(parent.disk_used() * u64::from(count + u32::from(count > 1)))?;
+        self.shared
+            .check_disk_quota(&parent.owner, parent.disk_used() * u64::from(count))
+            .await?;
+        let _room = self
+            .shared
+            .capacity
+            .claim_copy(parent.disk_used() * u64::from(count + u32::from(count > 1)))?;
         let seed = self.shared.scratch.folder()?;
         let paused = parent.copy_into(&seed, true).await?;
         fault::step("fork.copied")?;
         // Open ports come with E2B's rules, and go with them.
         let public = parent.spec.public && (lifetime.is_some() || parent.lifetime().is_none());
         let child = async |_| {
-            let (spec, from) = (Spec { lifetime, public, ..inherited(parent) }, seed.to_path_buf());
+            let (spec, from) = (
+                Spec {
+                    lifetime,
+                    public,
+                    ..inherited(parent)
+                },
+                seed.to_path_buf(),
+            );
             // An only child can have the copy itself.
             let fill = move |spec: &Spec, to: &Path| match count {
                 1 => fs::rename(from, to),
                 _ => layout::copy(spec, &from, to),
             };
-            self.create_awake_with(&parent.owner, None, spec, fill).await
+            self.create_awake_with(&parent.owner, None, spec, fill)
+                .await
         };
         let at_once = 2 * *HOST_CPUS;
-        let children = futures_util::stream::iter(0..count).map(child).buffered(at_once).collect().await;
+        let children = futures_util::stream::iter(0..count)
+            .map(child)
+            .buffered(at_once)
+            .collect()
+            .await;
         self.shared.metrics.time("fork", started.elapsed());
         Ok(Forked { children, paused })
     }
@@ -76,19 +108,37 @@ impl Sandboxes {
     }
 
     /// With `ram` false, or of a cold sandbox, it holds only the disk.
-    pub async fn snapshot(&self, sandbox: &Arc<Sandbox>, name: Option<String>, ram: bool) -> Result<Snapshot, Error> {
+    pub async fn snapshot(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        name: Option<String>,
+        ram: bool,
+    ) -> Result<Snapshot, Error> {
         self.take_snapshot(sandbox, name, ram, None).await
     }
 
     /// The same, but one that has the name already is deleted once the new one is whole. The name may have a tag.
-    pub async fn replace_snapshot(&self, sandbox: &Arc<Sandbox>, name: &str, ram: bool) -> Result<Snapshot, Error> {
+    pub async fn replace_snapshot(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        name: &str,
+        ram: bool,
+    ) -> Result<Snapshot, Error> {
         name.splitn(2, ':').try_for_each(check_name)?;
         let new = self.take_snapshot(sandbox, None, ram, None).await?;
         let _alone = self.snapshots.write().await;
-        if let Some(old) = self.shared.store.move_snapshot_name(&new.owner, name, &new.id).await? {
+        if let Some(old) = self
+            .shared
+            .store
+            .move_snapshot_name(&new.owner, name, &new.id)
+            .await?
+        {
             self.erase_snapshot(&old).await?;
         }
-        Ok(Snapshot { name: Some(name.into()), ..new })
+        Ok(Snapshot {
+            name: Some(name.into()),
+            ..new
+        })
     }
 
     pub(crate) async fn take_snapshot(
@@ -98,37 +148,66 @@ impl Sandboxes {
         ram: bool,
         seed: Option<Seed>,
     ) -> Result<Snapshot, Error> {
-        let taken =
-            || Error::Conflict(format!("a snapshot named `{}` exists already", name.as_deref().unwrap_or_default()));
+        let taken = || {
+            Error::Conflict(format!(
+                "a snapshot named `{}` exists already",
+                name.as_deref().unwrap_or_default()
+            ))
+        };
         if let Some(name) = &name {
             check_name(name)?;
             let end_user = sandbox.spec.end_user();
-            let found = self.find_snapshot_for(&sandbox.owner, end_user, name).await?;
+            let found = self
+                .find_snapshot_for(&sandbox.owner, end_user, name)
+                .await?;
             if found.is_some_and(|found| found.spec.spec.end_user() == end_user) {
                 return Err(taken());
             }
         }
         let started = Instant::now();
-        self.shared.check_disk_quota(&sandbox.owner, sandbox.disk_used()).await?;
+        self.shared
+            .check_disk_quota(&sandbox.owner, sandbox.disk_used())
+            .await?;
         let _room = self.shared.capacity.claim_copy(sandbox.disk_used())?;
         let copy = self.shared.scratch.folder()?;
         sandbox.copy_into(&copy, ram).await?;
         let from = copy.to_path_buf();
         blocking(move || layout::make_durable(&from)).await?;
-        let spec =
-            SnapshotSpec { sandbox: sandbox.id.clone(), spec: inherited(sandbox), ram: copy.join(RAM).exists(), seed };
+        let spec = SnapshotSpec {
+            sandbox: sandbox.id.clone(),
+            spec: inherited(sandbox),
+            ram: copy.join(RAM).exists(),
+            seed,
+        };
         let (id, owner) = (dormouse_store::new_id('n'), sandbox.owner.clone());
-        let row = Snapshot { id, owner, name: name.clone(), spec, created_at: dormouse_store::now() };
+        let row = Snapshot {
+            id,
+            owner,
+            name: name.clone(),
+            spec,
+            created_at: dormouse_store::now(),
+        };
 
         // The row comes first and goes last, so no folder is ever removed for want of one.
         let _alone = self.snapshots.write().await;
-        self.shared.store.add_snapshot(&row).await.map_err(|error| match error {
-            dormouse_store::Error::Taken => taken(),
-            error => error.into(),
-        })?;
+        self.shared
+            .store
+            .add_snapshot(&row)
+            .await
+            .map_err(|error| match error {
+                dormouse_store::Error::Taken => taken(),
+                error => error.into(),
+            })?;
         let (from, to) = (copy.to_path_buf(), self.snapshot_folder(&row.id));
-        let place = move || fs::rename(from, &to).and_then(|()| layout::sync(to.parent().unwrap_or(&to)));
-        if let Err(error) = async { fault::step("snapshot.stored").map(|()| blocking(place))?.await }.await {
+        let place =
+            move || fs::rename(from, &to).and_then(|()| layout::sync(to.parent().unwrap_or(&to)));
+        if let Err(error) = async {
+            fault::step("snapshot.stored")
+                .map(|()| blocking(place))?
+                .await
+        }
+        .await
+        {
             self.erase_snapshot(&row.id).await?;
             return Err(error);
         }
@@ -142,7 +221,11 @@ impl Sandboxes {
     }
 
     /// An end user's snapshot is found only by its id.
-    pub async fn find_snapshot(&self, owner: &str, id_or_name: &str) -> Result<Option<Snapshot>, Error> {
+    pub async fn find_snapshot(
+        &self,
+        owner: &str,
+        id_or_name: &str,
+    ) -> Result<Option<Snapshot>, Error> {
         self.find_snapshot_for(owner, None, id_or_name).await
     }
 
@@ -153,7 +236,11 @@ impl Sandboxes {
         end_user: Option<&str>,
         id_or_name: &str,
     ) -> Result<Option<Snapshot>, Error> {
-        Ok(self.shared.store.snapshot(owner, end_user, id_or_name).await?)
+        Ok(self
+            .shared
+            .store
+            .snapshot(owner, end_user, id_or_name)
+            .await?)
     }
 
     /// `spec` is the snapshot's own, changed in nothing that makes the machine.
@@ -163,7 +250,8 @@ impl Sandboxes {
         name: Option<String>,
         spec: Spec,
     ) -> Result<Arc<Sandbox>, Error> {
-        self.create_filled_from(snapshot, name, spec, layout::copy).await
+        self.create_filled_from(snapshot, name, spec, layout::copy)
+            .await
     }
 
     /// `fill` is given the snapshot's folder and the new one.
@@ -177,13 +265,17 @@ impl Sandboxes {
         let keep = self.snapshots.clone().read_owned().await;
         let from = self.snapshot_folder(&snapshot.id);
         if !from.exists() {
-            return Err(Error::Missing(format!("snapshot `{}` has been deleted", snapshot.id)));
+            return Err(Error::Missing(format!(
+                "snapshot `{}` has been deleted",
+                snapshot.id
+            )));
         }
         let bytes = layout::allocated(std::fs::metadata(from.join(DISK)));
         self.shared.check_disk_quota(&snapshot.owner, bytes).await?;
         let _room = self.shared.capacity.claim_copy(bytes)?;
         let fill = move |spec: &Spec, to: &Path| fill(spec, &from, to).map(|()| drop(keep));
-        self.create_awake_with(&snapshot.owner, name, spec, fill).await
+        self.create_awake_with(&snapshot.owner, name, spec, fill)
+            .await
     }
 
     /// Sandboxes made from it are not affected.

@@ -58,7 +58,12 @@ struct Spare {
 
 impl Order {
     fn machine(&self) -> Spec {
-        Spec { labels: Default::default(), metadata: Default::default(), memory: None, ..self.spec.clone() }
+        Spec {
+            labels: Default::default(),
+            metadata: Default::default(),
+            memory: None,
+            ..self.spec.clone()
+        }
     }
 }
 
@@ -70,7 +75,11 @@ impl Shared {
     /// The newest first. One that cannot be read is removed.
     fn spares(&self) -> Vec<Spare> {
         let mut all = Vec::new();
-        for entry in fs::read_dir(self.spares_folder()).into_iter().flatten().flatten() {
+        for entry in fs::read_dir(self.spares_folder())
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
             let folder = entry.path();
             let text = fs::read(folder.join(ABOUT)).unwrap_or_default();
             match serde_json::from_slice(&text) {
@@ -90,7 +99,11 @@ impl Shared {
     pub(crate) fn sweep_spares(&self, age: Duration) -> usize {
         let mut removed = 0;
         for (rank, spare) in self.spares().into_iter().enumerate() {
-            let is_old = spare.about.made.elapsed().is_ok_and(|elapsed| elapsed >= age);
+            let is_old = spare
+                .about
+                .made
+                .elapsed()
+                .is_ok_and(|elapsed| elapsed >= age);
             if is_old || rank >= MAX_PURPOSES * self.settings.spares {
                 self.remove_spare(&spare.folder);
                 removed += 1;
@@ -105,7 +118,11 @@ impl Shared {
 
     /// Gives up the one that is being made, if any, so that a sandbox can have its RAM.
     pub(crate) async fn shed_spare(&self) -> bool {
-        match self.everyone().into_iter().find(|sandbox| sandbox.spec.spare) {
+        match self
+            .everyone()
+            .into_iter()
+            .find(|sandbox| sandbox.spec.spare)
+        {
             Some(spare) => spare.discard().await.is_ok(),
             None => false,
         }
@@ -114,7 +131,10 @@ impl Shared {
     /// Equal only for orders whose spares could stand in for each other.
     async fn key_of(&self, order: &Order) -> Result<String, Error> {
         let secrets = self.secrets_of(&order.owner, &order.spec).await?;
-        let placeholders: Vec<_> = secrets.iter().map(|secret| (&secret.name, &secret.placeholder)).collect();
+        let placeholders: Vec<_> = secrets
+            .iter()
+            .map(|secret| (&secret.name, &secret.placeholder))
+            .collect();
         let platform = self.platform.version().await?;
         let all = serde_json::json!([
             order.owner,
@@ -135,7 +155,11 @@ impl Sandboxes {
 
     /// Makes spares until there are enough, one at a time, and only in RAM that is free.
     /// Returns whether it has made any.
-    pub async fn stock_spares<T, E, F>(&self, order: &Order, work: impl Fn(Lease) -> F) -> Result<bool, E>
+    pub async fn stock_spares<T, E, F>(
+        &self,
+        order: &Order,
+        work: impl Fn(Lease) -> F,
+    ) -> Result<bool, E>
     where
         T: Serialize,
         E: From<Error>,
@@ -158,10 +182,19 @@ impl Sandboxes {
         if room.is_some_and(|room| (room >> 20) < order.spec.ram_mib) {
             return Ok(false);
         }
-        let stocked = self.shared.spares().iter().filter(|spare| spare.about.key == key).count();
+        let stocked = self
+            .shared
+            .spares()
+            .iter()
+            .filter(|spare| spare.about.key == key)
+            .count();
         for _ in stocked..self.shared.settings.spares {
             let started = Instant::now();
-            let spec = Spec { spare: true, throwaway: true, ..order.machine() };
+            let spec = Spec {
+                spare: true,
+                throwaway: true,
+                ..order.machine()
+            };
             let sandbox = self.create(&order.owner, None, spec).await?;
             let mut closing = self.shared.closing.subscribe();
             let made = tokio::select! {
@@ -214,7 +247,11 @@ impl Sandboxes {
             made: SystemTime::now(),
             result: serde_json::json!(result),
         };
-        let folder = self.shared.scratch.take(&sandbox.folder).map_err(Error::host)?;
+        let folder = self
+            .shared
+            .scratch
+            .take(&sandbox.folder)
+            .map_err(Error::host)?;
         fs::write(folder.join(ABOUT), serde_json::json!(about).to_string()).map_err(Error::host)?;
         Ok(folder)
     }
@@ -224,7 +261,11 @@ impl Sandboxes {
         &self,
         order: &Order,
     ) -> Result<Option<(Arc<Sandbox>, T)>, Error> {
-        let mut spares = if self.keeps_spares() { self.shared.spares() } else { Vec::new() };
+        let mut spares = if self.keeps_spares() {
+            self.shared.spares()
+        } else {
+            Vec::new()
+        };
         spares.retain(|spare| spare.about.owner == order.owner);
         if spares.is_empty() {
             return Ok(None);
@@ -232,8 +273,12 @@ impl Sandboxes {
         let key = self.shared.key_of(order).await?;
         for Spare { folder, about } in spares.into_iter().filter(|spare| spare.about.key == key) {
             // Of those who want the same one, only one can move it.
-            let Ok(folder) = self.shared.scratch.take(&folder) else { continue };
-            let Ok(result) = serde_json::from_value(about.result) else { continue };
+            let Ok(folder) = self.shared.scratch.take(&folder) else {
+                continue;
+            };
+            let Ok(result) = serde_json::from_value(about.result) else {
+                continue;
+            };
             // If a crash has undone its removal from here, it is a sandbox's already.
             if self.get(&about.id).is_ok() {
                 continue;
@@ -247,14 +292,21 @@ impl Sandboxes {
                 fs::rename(&*folder, to)?;
                 layout::make_durable(to)
             };
-            return Ok(Some((self.enrol(row, State::Asleep.name(), fill).await?, result)));
+            return Ok(Some((
+                self.enrol(row, State::Asleep.name(), fill).await?,
+                result,
+            )));
         }
         Ok(None)
     }
 
     /// The owner and purpose of each spare, whether or not it still fits.
     pub fn purposes_of_spares(&self) -> BTreeSet<(String, String)> {
-        self.shared.spares().into_iter().map(|spare| (spare.about.owner, spare.about.purpose)).collect()
+        self.shared
+            .spares()
+            .into_iter()
+            .map(|spare| (spare.about.owner, spare.about.purpose))
+            .collect()
     }
 
     /// For when nothing more will be made for that purpose.
@@ -264,7 +316,12 @@ impl Sandboxes {
 
     /// Keeps the owner's newest spares that fit in `room` bytes, and removes the others. Returns the room that is left.
     pub fn trim_spares(&self, owner: &str, mut room: u64) -> u64 {
-        for spare in self.shared.spares().iter().filter(|spare| spare.about.owner == owner) {
+        for spare in self
+            .shared
+            .spares()
+            .iter()
+            .filter(|spare| spare.about.owner == owner)
+        {
             let size = bytes_in(std::slice::from_ref(&spare.folder));
             if size <= room {
                 room -= size;
@@ -276,7 +333,12 @@ impl Sandboxes {
     }
 
     fn remove_spares_where(&self, is_unwanted: impl Fn(&About) -> bool) {
-        for spare in self.shared.spares().iter().filter(|spare| is_unwanted(&spare.about)) {
+        for spare in self
+            .shared
+            .spares()
+            .iter()
+            .filter(|spare| is_unwanted(&spare.about))
+        {
             self.shared.remove_spare(&spare.folder);
         }
     }
@@ -290,7 +352,13 @@ impl Sandbox {
 
     /// Returns once its guest takes little of a CPU, or is not running, or has stayed busy for a minute.
     pub async fn wait_until_quiet(&self) {
-        let cpu_time = || self.status().vmm_pid.and_then(dormouse_vmm::usage_of).unwrap_or_default().cpu;
+        let cpu_time = || {
+            self.status()
+                .vmm_pid
+                .and_then(dormouse_vmm::usage_of)
+                .unwrap_or_default()
+                .cpu
+        };
         let started = Instant::now();
         while started.elapsed() < QUIET_PATIENCE {
             let before = cpu_time();

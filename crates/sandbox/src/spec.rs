@@ -92,7 +92,14 @@ pub struct Image {
 impl Image {
     /// One whose only work at a boot is its services.
     pub fn serving(services: Vec<Service>, ready: Ready) -> Self {
-        Self { services, start: Some(Start { argv: Vec::new(), ready }), ..Self::default() }
+        Self {
+            services,
+            start: Some(Start {
+                argv: Vec::new(),
+                ready,
+            }),
+            ..Self::default()
+        }
     }
 
     pub fn has_service(&self, name: &str) -> bool {
@@ -152,7 +159,13 @@ pub struct SecretSpec {
 
 impl Spec {
     /// A sandbox that may reach nothing and has no secret.
-    pub fn new(template: &str, template_digest: &str, user: &str, sizes: &Sizes, accelerated: bool) -> Self {
+    pub fn new(
+        template: &str,
+        template_digest: &str,
+        user: &str,
+        sizes: &Sizes,
+        accelerated: bool,
+    ) -> Self {
         Self {
             template: template.into(),
             template_digest: template_digest.into(),
@@ -170,15 +183,25 @@ impl Spec {
     }
 
     pub(crate) fn check_policy(policy: &Policy) -> Result<(), Error> {
-        policy.headers.iter().try_for_each(|rule| rule.check()).map_err(|error| Error::Invalid(error.to_string()))?;
-        let headers: usize = policy.headers.iter().map(|rule| rule.set.len().max(1)).sum();
+        policy
+            .headers
+            .iter()
+            .try_for_each(|rule| rule.check())
+            .map_err(|error| Error::Invalid(error.to_string()))?;
+        let headers: usize = policy
+            .headers
+            .iter()
+            .map(|rule| rule.set.len().max(1))
+            .sum();
         Self::check_rule_count(policy.rules().count() + policy.ports.len() + headers)
     }
 
     pub fn check_rule_count(count: usize) -> Result<(), Error> {
         match count {
             ..=MAX_RULES => Ok(()),
-            given => Err(Error::Invalid(format!("a policy may have up to {MAX_RULES} rules, not {given}"))),
+            given => Err(Error::Invalid(format!(
+                "a policy may have up to {MAX_RULES} rules, not {given}"
+            ))),
         }
     }
 
@@ -195,22 +218,36 @@ impl Spec {
             ("CPUs", u64::from(self.cpus), 1, 64),
             ("MiB of RAM", self.ram_mib, 256, host_ram_mib()),
             ("MiB of disk", self.disk_mib, 64, 4 << 20),
-            ("seconds of idle time", self.idle_ms.unwrap_or(1000) / 1000, 1, 365 * 24 * 3600),
+            (
+                "seconds of idle time",
+                self.idle_ms.unwrap_or(1000) / 1000,
+                1,
+                365 * 24 * 3600,
+            ),
             ("extra disks", self.extra_disks.len() as u64, 0, 8),
             ("secrets", self.secrets.len() as u64, 0, 100),
-            ("bytes of variables and metadata", text as u64, 0, MAX_TEXT as u64),
+            (
+                "bytes of variables and metadata",
+                text as u64,
+                0,
+                MAX_TEXT as u64,
+            ),
         ];
-        if let Some((what, given, least, most)) =
-            limits.into_iter().find(|(_, given, least, most)| given < least || given > most)
+        if let Some((what, given, least, most)) = limits
+            .into_iter()
+            .find(|(_, given, least, most)| given < least || given > most)
         {
-            return Err(Error::Invalid(format!("a sandbox may have from {least} to {most} {what}, not {given}")));
+            return Err(Error::Invalid(format!(
+                "a sandbox may have from {least} to {most} {what}, not {given}"
+            )));
         }
-        match self
-            .env
-            .iter()
-            .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
-        {
-            Some((name, _)) => Err(Error::Invalid(format!("the variable `{}` cannot be set", name.escape_debug()))),
+        match self.env.iter().find(|(name, value)| {
+            name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
+        }) {
+            Some((name, _)) => Err(Error::Invalid(format!(
+                "the variable `{}` cannot be set",
+                name.escape_debug()
+            ))),
             None => Ok(()),
         }
     }
@@ -233,17 +270,30 @@ pub fn host_ram_mib() -> u64 {
 pub fn check_name(name: &str) -> Result<(), Error> {
     let fits = name.len() <= 63
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-    fits.then_some(())
-        .ok_or_else(|| bad_name(name, "63 letters, digits, `-`, `_` and `.`, starting with a letter or digit"))
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    fits.then_some(()).ok_or_else(|| {
+        bad_name(
+            name,
+            "63 letters, digits, `-`, `_` and `.`, starting with a letter or digit",
+        )
+    })
 }
 
 /// A secret's name is also the name of a variable.
 pub fn check_variable(name: &str) -> Result<(), Error> {
     let fits = name.len() <= 128
         && name.starts_with(|first: char| !first.is_ascii_digit())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    fits.then_some(()).ok_or_else(|| bad_name(name, "128 letters, digits and `_`, not starting with a digit"))
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    fits.then_some(()).ok_or_else(|| {
+        bad_name(
+            name,
+            "128 letters, digits and `_`, not starting with a digit",
+        )
+    })
 }
 
 fn bad_name(name: &str, rule: &str) -> Error {

@@ -35,10 +35,17 @@ pub async fn run(
     scratch: &Scratch,
     patience: Duration,
 ) -> Result<Finding, Error> {
-    let drives = vec![Drive { file: DISK.into(), writable: true }];
+    let drives = vec![Drive {
+        file: DISK.into(),
+        writable: true,
+    }];
     let mut trial = Trial {
         driver,
-        spec: MachineSpec { cpus: 2, drives, ..spec.clone() },
+        spec: MachineSpec {
+            cpus: 2,
+            drives,
+            ..spec.clone()
+        },
         patience,
         machines: Vec::new(),
         folders: [scratch.folder()?, scratch.folder()?, scratch.folder()?],
@@ -68,14 +75,18 @@ fn blame_driver(error: Error) -> Result<String, Error> {
 
 impl Trial<'_> {
     fn spec_of(&self, index: usize) -> MachineSpec {
-        MachineSpec { folder: self.folders[index].to_path_buf(), ..self.spec.clone() }
+        MachineSpec {
+            folder: self.folders[index].to_path_buf(),
+            ..self.spec.clone()
+        }
     }
 
     /// Returns the guest's checksum.
     async fn boot(&mut self) -> Result<u64, Error> {
         let disk = self.folders[0].join(DISK);
         blocking(|| fs_err::File::create(disk)?.set_len(DISK_BYTES)).await?;
-        self.machines.push(Vm::attend(self.driver.start(&self.spec_of(0)).await?));
+        self.machines
+            .push(Vm::attend(self.driver.start(&self.spec_of(0)).await?));
         self.stir(0, 1).await
     }
 
@@ -90,27 +101,37 @@ impl Trial<'_> {
     }
 
     async fn stir(&mut self, index: usize, number: u64) -> Result<u64, Error> {
-        self.machines[index].within(self.patience, async |guest| guest.stir(number).await).await
+        self.machines[index]
+            .within(self.patience, async |guest| guest.stir(number).await)
+            .await
     }
 
     /// Saves a machine and restores it as the next. Both are then paused.
     async fn copy(&mut self, index: usize) -> Result<(), Error> {
         let from = self.folders[index].to_path_buf();
         let to = self.folders[index + 1].to_path_buf();
-        let unsealed = self.machines[index].save(&from.join(RAM), Afterwards::GoesOn).await?;
+        let unsealed = self.machines[index]
+            .save(&from.join(RAM), Afterwards::GoesOn)
+            .await?;
         let image: Image = blocking(move || {
             layout::copy_disk(&from, &to)?;
             unsealed.seal()
         })
         .await?;
-        self.machines.push(Vm::attend(self.driver.restore(&self.spec_of(index + 1), &image).await?));
+        self.machines.push(Vm::attend(
+            self.driver
+                .restore(&self.spec_of(index + 1), &image)
+                .await?,
+        ));
         Ok(())
     }
 
     async fn check(&mut self, index: usize, expected: u64, after: &str) -> Result<(), Error> {
         self.machines[index].go_on().await?;
         if self.stir(index, 0).await? != expected {
-            return Err(Error::Lost(format!("the guest's RAM or disk had changed after {after}")));
+            return Err(Error::Lost(format!(
+                "the guest's RAM or disk had changed after {after}"
+            )));
         }
         Ok(())
     }

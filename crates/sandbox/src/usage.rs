@@ -56,16 +56,39 @@ pub async fn meter(sandbox: Arc<Sandbox>, machine: Arc<Machine>) -> String {
     let mut usage = machine.usage();
     let mut before = (Instant::now(), usage.unwrap_or_default().cpu);
     loop {
-        if let Some(Usage { cpu, own_ram, shared_ram, threads }) = usage {
+        if let Some(Usage {
+            cpu,
+            own_ram,
+            shared_ram,
+            threads,
+        }) = usage
+        {
             if own_ram >> 20 > limits.ram_mib || threads > limits.threads {
-                let (mib, Limits { ram_mib, threads: most, .. }) = (own_ram >> 20, limits);
-                return format!("its VMM ran away, with {mib} of {ram_mib} MiB and {threads} of {most} threads");
+                let (
+                    mib,
+                    Limits {
+                        ram_mib,
+                        threads: most,
+                        ..
+                    },
+                ) = (own_ram >> 20, limits);
+                return format!(
+                    "its VMM ran away, with {mib} of {ram_mib} MiB and {threads} of {most} threads"
+                );
             }
             let (since, then) = std::mem::replace(&mut before, (Instant::now(), cpu));
-            let (used, could) = (cpu.saturating_sub(then), since.elapsed().max(SAMPLE_EVERY) * sandbox.spec.cpus);
+            let (used, could) = (
+                cpu.saturating_sub(then),
+                since.elapsed().max(SAMPLE_EVERY) * sandbox.spec.cpus,
+            );
             let cpu_percent = (100.0 * used.div_duration_f64(could)).min(100.0);
-            let sample =
-                Sample { time: dormouse_store::now(), cpu_percent, own_ram, shared_ram, disk: sandbox.disk_used() };
+            let sample = Sample {
+                time: dormouse_store::now(),
+                cpu_percent,
+                own_ram,
+                shared_ram,
+                disk: sandbox.disk_used(),
+            };
             let mut history = sandbox.history();
             if history.samples.len() == MAX_SAMPLES {
                 history.samples.pop_front();

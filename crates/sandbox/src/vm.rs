@@ -43,21 +43,40 @@ pub struct Watch {
 
 impl Vm {
     pub fn attend(machine: Machine) -> Self {
-        let guest = Guest::new(Link::host(u64::from_ne_bytes(dormouse_store::random())), machine.can_save());
+        let guest = Guest::new(
+            Link::host(u64::from_ne_bytes(dormouse_store::random())),
+            machine.can_save(),
+        );
         let (stalled, guards, tasks) = (watch::Sender::new(false), JoinSet::new(), JoinSet::new());
-        let mut vm = Self { machine: Arc::new(machine), guest, stalled, watch: Watch::default(), guards, tasks };
-        vm.guards.spawn(keep_linked(vm.machine.clone(), vm.guest.link.clone()));
+        let mut vm = Self {
+            machine: Arc::new(machine),
+            guest,
+            stalled,
+            watch: Watch::default(),
+            guards,
+            tasks,
+        };
+        vm.guards
+            .spawn(keep_linked(vm.machine.clone(), vm.guest.link.clone()));
         vm
     }
 
     /// Each part may be set once.
     pub fn watch_over(&mut self, watch: Watch) {
         if let Some(disk) = watch.disk {
-            self.guards.spawn(keep_reserve(self.machine.clone(), disk.clone(), self.stalled.clone()));
+            self.guards.spawn(keep_reserve(
+                self.machine.clone(),
+                disk.clone(),
+                self.stalled.clone(),
+            ));
             self.watch.disk = Some(disk);
         }
         if let Some(patience) = watch.patience {
-            self.guards.spawn(keep_pinging(self.guest.clone(), patience, self.stalled.subscribe()));
+            self.guards.spawn(keep_pinging(
+                self.guest.clone(),
+                patience,
+                self.stalled.subscribe(),
+            ));
             self.watch.patience = Some(patience);
         }
     }
@@ -91,14 +110,21 @@ impl Vm {
     pub async fn save(&mut self, into: &Path, afterwards: Afterwards) -> Result<Unsealed, Error> {
         self.guards.shutdown().await;
         self.stalled.send_replace(false);
-        self.machine.save(into, afterwards).await.map_err(Error::host)
+        self.machine
+            .save(into, afterwards)
+            .await
+            .map_err(Error::host)
     }
 
     /// Resumes the machine, and after a save its link too, with every stream where it was.
     pub async fn go_on(&mut self) -> Result<(), Error> {
-        self.machine.resume().await.map_err(|error| Error::Lost(self.machine.explain(error)))?;
+        self.machine
+            .resume()
+            .await
+            .map_err(|error| Error::Lost(self.machine.explain(error)))?;
         if self.guards.is_empty() {
-            self.guards.spawn(keep_linked(self.machine.clone(), self.guest.link.clone()));
+            self.guards
+                .spawn(keep_linked(self.machine.clone(), self.guest.link.clone()));
             self.watch_over(self.watch.clone());
         }
         Ok(())
@@ -113,7 +139,10 @@ impl Vm {
 
 /// Waits out `patience`, starting again after each pause for a full disk. Returns the complaint.
 async fn run_out(patience: Duration, mut stalled: watch::Receiver<bool>) -> String {
-    while timeout(patience, stalled.wait_for(|&stalled| stalled)).await.is_ok_and(|seen| seen.is_ok()) {
+    while timeout(patience, stalled.wait_for(|&stalled| stalled))
+        .await
+        .is_ok_and(|seen| seen.is_ok())
+    {
         let _ = stalled.wait_for(|&stalled| !stalled).await;
     }
     format!("the guest did not answer within {} s", patience.as_secs())
@@ -147,13 +176,23 @@ async fn keep_linked(machine: Arc<Machine>, link: Link) -> String {
 
 /// Pauses a machine whose disk grows into the host's reserve, so that room is left for everyone else. A writer that
 /// outruns this meets a full disk, and stalls by itself.
-async fn keep_reserve(machine: Arc<Machine>, disk: DiskWatch, stalled: watch::Sender<bool>) -> String {
+async fn keep_reserve(
+    machine: Arc<Machine>,
+    disk: DiskWatch,
+    stalled: watch::Sender<bool>,
+) -> String {
     let DiskWatch { mut low, reflinks } = disk;
     let allocated = || layout::allocated(machine.file(DISK).and_then(|disk| disk.metadata()));
     let (mut by_itself, mut paused, mut allowed) = (machine.stalled(), false, None);
     loop {
         let is_low = *low.borrow_and_update();
-        let size = is_low.then(|| if reflinks { machine.written() } else { allocated() });
+        let size = is_low.then(|| {
+            if reflinks {
+                machine.written()
+            } else {
+                allocated()
+            }
+        });
         allowed = size.map(|size| allowed.unwrap_or(size + DISK_SLACK));
         let done = match size > allowed {
             true => {

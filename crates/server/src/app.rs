@@ -18,7 +18,11 @@ const APP_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self
 const INERT_POLICY: &str = "default-src 'none'; frame-ancestors 'none'; sandbox allow-downloads";
 
 fn find(path: &str) -> Option<&'static Asset> {
-    let path = if path == "/" { "index.html" } else { path.strip_prefix('/')? };
+    let path = if path == "/" {
+        "index.html"
+    } else {
+        path.strip_prefix('/')?
+    };
     ASSETS.iter().find(|asset| asset.path == path)
 }
 
@@ -27,7 +31,8 @@ pub fn has(path: &str) -> bool {
 }
 
 pub async fn serve(method: Method, uri: Uri, request: HeaderMap) -> Response {
-    let Some(asset) = find(uri.path()).filter(|_| method == Method::GET || method == Method::HEAD) else {
+    let Some(asset) = find(uri.path()).filter(|_| method == Method::GET || method == Method::HEAD)
+    else {
         return StatusCode::NOT_FOUND.into_response();
     };
     let kind = match asset.path.rsplit('.').next() {
@@ -40,7 +45,11 @@ pub async fn serve(method: Method, uri: Uri, request: HeaderMap) -> Response {
         _ => "application/octet-stream",
     };
     // Vite names the files of this folder by their content.
-    let cache = if asset.path.starts_with("assets/") { "public, max-age=31536000, immutable" } else { "no-cache" };
+    let cache = if asset.path.starts_with("assets/") {
+        "public, max-age=31536000, immutable"
+    } else {
+        "no-cache"
+    };
     let mut hasher = DefaultHasher::new();
     asset.gzipped.hash(&mut hasher);
     let tag = format!("W/\"{:x}\"", hasher.finish());
@@ -55,10 +64,17 @@ pub async fn serve(method: Method, uri: Uri, request: HeaderMap) -> Response {
         return (StatusCode::NOT_MODIFIED, headers).into_response();
     }
     if get(&request, "accept-encoding").is_some_and(|accepted| accepted.contains("gzip")) {
-        return (headers, [(header::CONTENT_ENCODING, "gzip")], Bytes::from_static(asset.gzipped)).into_response();
+        return (
+            headers,
+            [(header::CONTENT_ENCODING, "gzip")],
+            Bytes::from_static(asset.gzipped),
+        )
+            .into_response();
     }
     let mut plain = Vec::new();
-    flate2::read::GzDecoder::new(asset.gzipped).read_to_end(&mut plain).expect("the build has gzipped it");
+    flate2::read::GzDecoder::new(asset.gzipped)
+        .read_to_end(&mut plain)
+        .expect("the build has gzipped it");
     (headers, plain).into_response()
 }
 
@@ -70,7 +86,10 @@ pub async fn shield(mut response: Response) -> Response {
         ("cross-origin-resource-policy", "same-origin"),
         ("referrer-policy", "same-origin"),
     ] {
-        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+        response
+            .headers_mut()
+            .entry(name)
+            .or_insert(HeaderValue::from_static(value));
     }
     response
 }

@@ -23,8 +23,11 @@ use crate::error::{Error, Result};
 use crate::extract::header;
 
 /// The routes that start a command or type into one, which make the caller the sandbox's last visitor.
-const COMMAND_PATHS: [&str; 3] =
-    ["/process.Process/Start", "/process.Process/SendInput", "/process.Process/StreamInput"];
+const COMMAND_PATHS: [&str; 3] = [
+    "/process.Process/Start",
+    "/process.Process/SendInput",
+    "/process.Process/StreamInput",
+];
 
 pub struct Caller(pub User);
 
@@ -63,8 +66,11 @@ fn unauthorized(message: &str) -> Error {
 
 /// Returns the request's key, or else the device whose cookie it has.
 async fn authenticate(parts: &Parts, app: &App) -> Result<Credential> {
-    let bearer = header(&parts.headers, AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
-    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
+    let bearer =
+        header(&parts.headers, AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
+    let bearer = bearer
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .map(|(_, key)| key);
     let key = header(&parts.headers, "x-api-key").or(bearer);
     let credential = match (key, parts.extensions.get::<Paired>()) {
         (Some(key), _) => {
@@ -73,7 +79,9 @@ async fn authenticate(parts: &Parts, app: &App) -> Result<Credential> {
         }
         (None, Some(paired)) => paired.credential.clone(),
         (None, None) => {
-            return Err(unauthorized("this needs a key, as `Authorization: Bearer KEY` or `X-API-Key: KEY`"));
+            return Err(unauthorized(
+                "this needs a key, as `Authorization: Bearer KEY` or `X-API-Key: KEY`",
+            ));
         }
     };
     Cutoff::of(&parts.extensions).arm(&credential.revoked);
@@ -82,7 +90,8 @@ async fn authenticate(parts: &Parts, app: &App) -> Result<Credential> {
 
 /// Returns the credential behind the request's `X-Access-Token`, if that token opens this sandbox.
 pub fn access_token_holder(app: &App, headers: &HeaderMap, sandbox: &str) -> Option<Credential> {
-    app.credentials.check_sandbox_token(header(headers, TOKEN_HEADER)?, Scope::Access, sandbox)
+    app.credentials
+        .check_sandbox_token(header(headers, TOKEN_HEADER)?, Scope::Access, sandbox)
 }
 
 /// Records who is directing a chat, so that the schedules which are added to it next are paused with that credential.
@@ -94,8 +103,14 @@ pub async fn record_sender(app: &App, chat: &Chat, credential: &Credential) -> R
 }
 
 async fn path_id(parts: &mut Parts) -> Result<String> {
-    let params = RawPathParams::from_request_parts(parts, &()).await.map_err(Error::invalid)?;
-    Ok(params.iter().find(|(name, _)| *name == "id").map(|(_, id)| id.to_owned()).unwrap_or_default())
+    let params = RawPathParams::from_request_parts(parts, &())
+        .await
+        .map_err(Error::invalid)?;
+    Ok(params
+        .iter()
+        .find(|(name, _)| *name == "id")
+        .map(|(_, id)| id.to_owned())
+        .unwrap_or_default())
 }
 
 /// Any text will do for an end user's id, such as a mail address.
@@ -109,9 +124,15 @@ pub fn check_end_user(id: &str) -> Result<()> {
 impl OwnSandbox {
     /// Refuses one that lacks the service of this built-in template.
     pub fn serving(self, name: &str) -> Result<Arc<Sandbox>> {
-        let lacks =
-            || Error::new(StatusCode::CONFLICT, format!("this sandbox has no {name}; make one with `-t {name}`"));
-        Some(self.0).filter(|sandbox| sandbox.spec.image.has_service(name)).ok_or_else(lacks)
+        let lacks = || {
+            Error::new(
+                StatusCode::CONFLICT,
+                format!("this sandbox has no {name}; make one with `-t {name}`"),
+            )
+        };
+        Some(self.0)
+            .filter(|sandbox| sandbox.spec.image.has_service(name))
+            .ok_or_else(lacks)
     }
 }
 
@@ -122,7 +143,11 @@ impl Acting {
     }
 
     pub fn whose(&self) -> Whose {
-        Whose { owner: self.user.id.clone(), owner_name: self.user.name.clone(), end_user: self.end_user.clone() }
+        Whose {
+            owner: self.user.id.clone(),
+            owner_name: self.user.name.clone(),
+            end_user: self.end_user.clone(),
+        }
     }
 }
 
@@ -131,7 +156,10 @@ impl FromRequestParts<App> for Caller {
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         match Acting::from_request_parts(parts, app).await? {
-            Acting { user, end_user: None } => Ok(Self(user)),
+            Acting {
+                user,
+                end_user: None,
+            } => Ok(Self(user)),
             // Passing over it would mix a builder's end users together.
             _ => Err(Error::invalid(
                 "`Dormouse-User` and `--end-user` are for memory, browsers, the vault, sandboxes and chats, and what this route has is yours alone",
@@ -145,7 +173,10 @@ impl FromRequestParts<App> for OwnMemory {
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         let acting = Acting::from_request_parts(parts, app).await?;
-        Ok(Self(app.memories.get(&acting.whose()).await?, acting.user.name))
+        Ok(Self(
+            app.memories.get(&acting.whose()).await?,
+            acting.user.name,
+        ))
     }
 }
 
@@ -154,7 +185,10 @@ impl FromRequestParts<App> for Holder {
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         let Acting { user, end_user } = Acting::from_request_parts(parts, app).await?;
-        Ok(Self(dormouse_store::Whose { owner: user.id, end_user }))
+        Ok(Self(dormouse_store::Whose {
+            owner: user.id,
+            end_user,
+        }))
     }
 }
 
@@ -172,9 +206,16 @@ impl FromRequestParts<App> for Acting {
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         let credential = authenticate(parts, app).await?;
         let user = app.store.user(&credential.owner).await?;
-        let end_user = match parts.headers.get_all(END_USER_HEADER).iter().collect::<Vec<_>>()[..] {
+        let end_user = match parts
+            .headers
+            .get_all(END_USER_HEADER)
+            .iter()
+            .collect::<Vec<_>>()[..]
+        {
             [] => None,
-            [one] if let Ok(id) = str::from_utf8(one.as_bytes()) => check_end_user(id).map(|()| Some(id.into()))?,
+            [one] if let Ok(id) = str::from_utf8(one.as_bytes()) => {
+                check_end_user(id).map(|()| Some(id.into()))?
+            }
             _ => return Err(Error::invalid("give one `Dormouse-User`, in UTF-8")),
         };
         crate::storage::charge(app, &user.id, parts).await?;
@@ -186,8 +227,10 @@ impl FromRequestParts<App> for ThisDevice {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &App) -> Result<Self> {
-        let paired =
-            parts.extensions.get::<Paired>().ok_or_else(|| unauthorized("this needs a paired device's cookie"))?;
+        let paired = parts
+            .extensions
+            .get::<Paired>()
+            .ok_or_else(|| unauthorized("this needs a paired device's cookie"))?;
         Cutoff::of(&parts.extensions).arm(&paired.credential.revoked);
         Ok(Self(paired.device.clone()))
     }
@@ -219,9 +262,12 @@ impl FromRequestParts<App> for OperatorKey {
 
 impl Operator {
     pub fn check(user: &User) -> Result<Self> {
-        user.operator
-            .then_some(Self)
-            .ok_or_else(|| Error::new(StatusCode::FORBIDDEN, "only the server's operator may do this"))
+        user.operator.then_some(Self).ok_or_else(|| {
+            Error::new(
+                StatusCode::FORBIDDEN,
+                "only the server's operator may do this",
+            )
+        })
     }
 }
 
@@ -229,15 +275,26 @@ impl FromRequestParts<App> for OwnSandbox {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
-        let (acting, id) = (Acting::from_request_parts(parts, app).await?, path_id(parts).await?);
-        let missing = match app.sandboxes.find_for(&acting.user.id, acting.end_user.as_deref(), &id) {
+        let (acting, id) = (
+            Acting::from_request_parts(parts, app).await?,
+            path_id(parts).await?,
+        );
+        let missing = match app
+            .sandboxes
+            .find_for(&acting.user.id, acting.end_user.as_deref(), &id)
+        {
             Ok(sandbox) => return Ok(Self(sandbox)),
             Err(missing) => missing,
         };
-        let has_the_name = |sandbox: &Sandbox| sandbox.owner == acting.user.id && sandbox.name.as_ref() == Some(&id);
+        let has_the_name = |sandbox: &Sandbox| {
+            sandbox.owner == acting.user.id && sandbox.name.as_ref() == Some(&id)
+        };
         if acting.end_user.is_none() && app.sandboxes.search(has_the_name).is_some() {
             let hint = "an end user has one of that name, which takes its id, `--end-user` or `Dormouse-User`";
-            return Err(Error::new(StatusCode::NOT_FOUND, format!("{missing}; {hint}")));
+            return Err(Error::new(
+                StatusCode::NOT_FOUND,
+                format!("{missing}; {hint}"),
+            ));
         }
         Err(missing.into())
     }
@@ -247,9 +304,12 @@ impl FromRequestParts<App> for OwnChat {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
-        let (acting, id) = (Acting::from_request_parts(parts, app).await?, path_id(parts).await?);
-        let found =
-            Some(app.chats.get(&acting.user.id, &id).await?).filter(|chat| acting.sees(chat.spec.end_user.as_deref()));
+        let (acting, id) = (
+            Acting::from_request_parts(parts, app).await?,
+            path_id(parts).await?,
+        );
+        let found = Some(app.chats.get(&acting.user.id, &id).await?)
+            .filter(|chat| acting.sees(chat.spec.end_user.as_deref()));
         Ok(Self(found.ok_or(dormouse_chat::Error::NoChat(id))?))
     }
 }
@@ -278,7 +338,8 @@ impl Inside {
     /// For a request that has shown its right to the sandbox. E2B's clients know one that is gone or paused by this
     /// status and the error's wording.
     pub async fn admit(found: Result<Arc<Sandbox>, dormouse_sandbox::Error>) -> Result<Self> {
-        let sandbox = found.map_err(|error| Error::new(StatusCode::BAD_GATEWAY, error.to_string()))?;
+        let sandbox =
+            found.map_err(|error| Error::new(StatusCode::BAD_GATEWAY, error.to_string()))?;
         sandbox.admit_traffic().await?;
         Ok(Self(sandbox))
     }

@@ -26,9 +26,25 @@ const CHUNK: usize = 256 * 1024;
 const HELD: [&str; 2] = ["files", "disks"];
 const MEMORY: &str = "memory";
 /// What is taken in another way, can be made again, or belongs to this run of the server.
-const NOT_AS_IT_IS: [&str; 9] =
-    [MEMORY, "sandboxes", "snapshots", "boot", "shapes", "spares", SCRATCH, "bench", "lost+found"];
-const NOT_BY_START: [&str; 6] = [DATABASE, crate::ballast::FILE, "server.log", "server.lock", "server.json", "."];
+const NOT_AS_IT_IS: [&str; 9] = [
+    MEMORY,
+    "sandboxes",
+    "snapshots",
+    "boot",
+    "shapes",
+    "spares",
+    SCRATCH,
+    "bench",
+    "lost+found",
+];
+const NOT_BY_START: [&str; 6] = [
+    DATABASE,
+    crate::ballast::FILE,
+    "server.log",
+    "server.lock",
+    "server.json",
+    ".",
+];
 /// The longest that everyone waits for one sandbox or memory, before they go on and it is tried again.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -78,7 +94,9 @@ impl Backups {
     /// Why the last one failed, if it did. Its stream can only break off.
     pub fn notice(&self) -> Option<String> {
         let failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
-        failure.as_ref().map(|why| format!("the last backup failed: {why}"))
+        failure
+            .as_ref()
+            .map(|why| format!("the last backup failed: {why}"))
     }
 }
 
@@ -87,45 +105,75 @@ pub fn start(app: App) -> Result<Body> {
     let alone = app.backups.running.clone().try_lock_owned().map_err(busy)?;
     let (near, far) = tokio::io::duplex(CHUNK);
     let task = tokio::spawn(async move {
-        let failure = write(&app, near).await.err().map(|error| format!("{error:#}"));
-        app.backups.failure.lock().unwrap_or_else(PoisonError::into_inner).clone_from(&failure);
+        let failure = write(&app, near)
+            .await
+            .err()
+            .map(|error| format!("{error:#}"));
+        app.backups
+            .failure
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone_from(&failure);
         drop(alone);
         failure.map_or(Ok(Default::default()), |why| Err(io::Error::other(why)))
     });
     let end = stream::once(async { task.await? });
-    Ok(Body::from_stream(ReaderStream::with_capacity(far, CHUNK).chain(end)))
+    Ok(Body::from_stream(
+        ReaderStream::with_capacity(far, CHUNK).chain(end),
+    ))
 }
 
 async fn write(app: &App, out: DuplexStream) -> anyhow::Result<()> {
     let (sandboxes, home) = (&app.sandboxes, &app.home.root);
     let held = sandboxes.scratch()?;
     // Once for what is deleted while the database is being copied, and once for what is added.
-    let hold = async || futures_util::future::try_join_all(HELD.map(|name| sandboxes.hold_folder(name, &held))).await;
+    let hold = async || {
+        futures_util::future::try_join_all(HELD.map(|name| sandboxes.hold_folder(name, &held)))
+            .await
+    };
     hold().await?;
     let claims = take_instant(app, &held).await?;
     hold().await?;
     fs_err::copy(home.join(MASTER_KEY), held.join(MASTER_KEY))?;
 
     let out = BufWriter::with_capacity(CHUNK, SyncIoBridge::new(out));
-    let mut output = Output(Some(tokio::task::spawn_blocking(|| Writer::new(out)).await??));
+    let mut output = Output(Some(
+        tokio::task::spawn_blocking(|| Writer::new(out)).await??,
+    ));
     let records = Store::open(&held).await?;
     let written = add_machines(app, &mut output, &records, claims).await;
     records.close().await;
     written?;
 
     let mirrors = folder_of_mirrors(app);
-    let taken: Vec<_> = HELD.into_iter().chain([MEMORY, DATABASE]).chain(mirrors.as_deref()).collect();
+    let taken: Vec<_> = HELD
+        .into_iter()
+        .chain([MEMORY, DATABASE])
+        .chain(mirrors.as_deref())
+        .collect();
     for name in &taken {
-        output.add(Writer::add_still, name, &held.join(name)).await?;
+        output
+            .add(Writer::add_still, name, &held.join(name))
+            .await?;
     }
-    output.add(Writer::add_still, "boot/kernel", &home.join("boot/kernel")).await?;
+    output
+        .add(Writer::add_still, "boot/kernel", &home.join("boot/kernel"))
+        .await?;
     sandboxes.flush_audit().await;
     for entry in fs_err::read_dir(home)? {
         let (entry, cache) = (entry?, &app.home.cache);
         let name = entry.file_name().to_string_lossy().into_owned();
-        let is_taken = NOT_AS_IT_IS.iter().chain(&taken).any(|other| name == *other);
-        if !is_taken && !NOT_BY_START.iter().any(|start| name.starts_with(start)) && entry.path() != *cache {
-            output.add(Writer::add_changing, entry.file_name(), &entry.path()).await?;
+        let is_taken = NOT_AS_IT_IS
+            .iter()
+            .chain(&taken)
+            .any(|other| name == *other);
+        if !is_taken
+            && !NOT_BY_START.iter().any(|start| name.starts_with(start))
+            && entry.path() != *cache
+        {
+            output
+                .add(Writer::add_changing, entry.file_name(), &entry.path())
+                .await?;
         }
     }
     Ok(output.finish().await?)
@@ -133,7 +181,13 @@ async fn write(app: &App, out: DuplexStream) -> anyhow::Result<()> {
 
 /// The name of the home's folder that has the memories' mirrors, if they are in the home.
 fn folder_of_mirrors(app: &App) -> Option<String> {
-    let within_home = app.memories.storage().folder.as_ref()?.strip_prefix(&app.home.root).ok()?;
+    let within_home = app
+        .memories
+        .storage()
+        .folder
+        .as_ref()?
+        .strip_prefix(&app.home.root)
+        .ok()?;
     match within_home.components().next()? {
         Component::Normal(name) => name.to_str().map(str::to_owned),
         _ => None,
@@ -151,7 +205,9 @@ async fn take_instant(app: &App, held: &Path) -> anyhow::Result<HashMap<String, 
         match tokio::time::timeout(PATIENCE, stop_everything).await {
             Ok(stopped) => break stopped?,
             Err(_) => {
-                tracing::info!("the backup waits for a sandbox or a memory that is in the middle of a step")
+                tracing::info!(
+                    "the backup waits for a sandbox or a memory that is in the middle of a step"
+                )
             }
         }
         tokio::time::sleep(PATIENCE).await;
@@ -183,7 +239,15 @@ async fn add_machines(
     }
     for row in records.snapshots::<SnapshotSpec>(None).await? {
         match app.sandboxes.copy_snapshot(&row.id).await? {
-            Some(copy) => output.add(Writer::add_still, Path::new("snapshots").join(&row.id), &copy).await?,
+            Some(copy) => {
+                output
+                    .add(
+                        Writer::add_still,
+                        Path::new("snapshots").join(&row.id),
+                        &copy,
+                    )
+                    .await?
+            }
             None => records.remove_snapshot(&row.id).await?,
         }
     }
@@ -216,12 +280,16 @@ async fn add_sandbox(
     folder.remove().await;
 
     let Some(claim) = claim else { return Ok(()) };
-    records.set_sandbox_phase(&row.id, State::Cold.name(), None).await?;
+    records
+        .set_sandbox_phase(&row.id, State::Cold.name(), None)
+        .await?;
     match claim.replacement().await {
         Ok(None) => {}
         // In a tar the later of two entries counts.
         Ok(Some(copy)) => {
-            output.add(Writer::add_still, place.join(DISK), &copy.join(DISK)).await?;
+            output
+                .add(Writer::add_still, place.join(DISK), &copy.join(DISK))
+                .await?;
             copy.remove().await;
         }
         Err(error) => return Err(cannot_copy(row, error)),
@@ -230,6 +298,14 @@ async fn add_sandbox(
 }
 
 fn cannot_copy(row: &SandboxRow<Spec>, error: dormouse_sandbox::Error) -> anyhow::Error {
-    let advice = if matches!(error, dormouse_sandbox::Error::DiskFull) { "; asleep, it needs no room" } else { "" };
-    anyhow::anyhow!("cannot copy sandbox {}: {:#}{advice}", row.id, anyhow::Error::from(error))
+    let advice = if matches!(error, dormouse_sandbox::Error::DiskFull) {
+        "; asleep, it needs no room"
+    } else {
+        ""
+    };
+    anyhow::anyhow!(
+        "cannot copy sandbox {}: {:#}{advice}",
+        row.id,
+        anyhow::Error::from(error)
+    )
 }

@@ -57,7 +57,11 @@ const WAYS_OUT: &[&str] = &[
     "/secrets/{id}",
 ];
 /// These may need more room than the ballast has, and so are not tried again at its cost.
-const UNBOUNDED: &[&str] = &["/api/v1/memory/compact", "/api/v1/memory/forget", "/sandboxes/{id}/pause"];
+const UNBOUNDED: &[&str] = &[
+    "/api/v1/memory/compact",
+    "/api/v1/memory/forget",
+    "/sandboxes/{id}/pause",
+];
 
 pub fn is_way_out(method: &Method, route: &str) -> bool {
     method == Method::DELETE || (!method.is_safe() && WAYS_OUT.contains(&route))
@@ -71,7 +75,10 @@ pub struct Ballast {
 
 impl Ballast {
     pub fn new(home: &Path) -> Self {
-        Self { home: home.to_owned(), resizing: Mutex::default() }
+        Self {
+            home: home.to_owned(),
+            resizing: Mutex::default(),
+        }
     }
 
     fn free_bytes(&self) -> u64 {
@@ -84,7 +91,11 @@ impl Ballast {
         let size = path.metadata().map_or(0, |about| about.len());
         let wanted = SIZE.min(size.saturating_add(self.free_bytes().saturating_sub(SPARE)));
         if wanted > size {
-            let file = File::options().write(true).create(true).truncate(false).open(path)?;
+            let file = File::options()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(path)?;
             rustix::fs::fallocate(file, FallocateFlags::empty(), 0, wanted)?;
         }
         Ok(())
@@ -107,9 +118,16 @@ impl Ballast {
     /// Makes sure that the database can commit for a while, whoever takes the rest of the disk.
     pub fn provide_for_database(&self) {
         // SQLite has no lock on this file, which closing our descriptor would drop.
-        let Ok(log) = File::options().write(true).open(self.home.join(format!("{DATABASE}-wal"))) else { return };
+        let Ok(log) = File::options()
+            .write(true)
+            .open(self.home.join(format!("{DATABASE}-wal")))
+        else {
+            return;
+        };
         let end = log.metadata().map_or(0, |about| about.len());
-        while rustix::fs::fallocate(&log, FallocateFlags::KEEP_SIZE, end, LOG_ROOM) == Err(rustix::io::Errno::NOSPC) {
+        while rustix::fs::fallocate(&log, FallocateFlags::KEEP_SIZE, end, LOG_ROOM)
+            == Err(rustix::io::Errno::NOSPC)
+        {
             if !self.give_up(SLICE) {
                 return;
             }
@@ -122,7 +140,11 @@ impl Ballast {
             return;
         }
         self.provide_for_database();
-        let size = self.home.join(FILE).metadata().map_or(0, |about| about.len());
+        let size = self
+            .home
+            .join(FILE)
+            .metadata()
+            .map_or(0, |about| about.len());
         self.give_up(size.saturating_sub(KEPT_AT_SHUTDOWN));
     }
 
@@ -137,11 +159,16 @@ impl Ballast {
 
     /// Runs a step of the server's start, and again with more room if it fails on a full disk. SQLite reports that in
     /// several ways, so any failure there counts.
-    pub async fn with_room<T, E, F: Future<Output = Result<T, E>>>(&self, step: impl Fn() -> F) -> Result<T, E> {
+    pub async fn with_room<T, E, F: Future<Output = Result<T, E>>>(
+        &self,
+        step: impl Fn() -> F,
+    ) -> Result<T, E> {
         let mut tries = 0..;
         loop {
             match step().await {
-                Err(_) if self.free_bytes() < SPARE && self.make_room(tries.next().unwrap_or(TRIES)) => {}
+                Err(_)
+                    if self.free_bytes() < SPARE
+                        && self.make_room(tries.next().unwrap_or(TRIES)) => {}
                 done => return done,
             }
         }
@@ -164,16 +191,28 @@ pub async fn keep_ballast(app: App) {
 }
 
 /// Repeats a request that is a way out of a full disk, for as long as it gets 507 and there is ballast left.
-pub async fn keep_way_out(State(app): State<App>, request: Request, next: Next) -> Result<Response> {
-    let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
+pub async fn keep_way_out(
+    State(app): State<App>,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    let route = request
+        .extensions()
+        .get::<MatchedPath>()
+        .map_or("", MatchedPath::as_str);
     if !is_way_out(request.method(), route) || UNBOUNDED.contains(&route) {
         return Ok(next.run(request).await);
     }
     let (parts, body) = request.into_parts();
-    let body = axum::body::to_bytes(body, MAX_BODY).await.map_err(Error::invalid)?;
+    let body = axum::body::to_bytes(body, MAX_BODY)
+        .await
+        .map_err(Error::invalid)?;
     let mut tries = 0..;
     loop {
-        let response = next.clone().run(Request::from_parts(parts.clone(), Body::from(body.clone()))).await;
+        let response = next
+            .clone()
+            .run(Request::from_parts(parts.clone(), Body::from(body.clone())))
+            .await;
         let is_short = response.status() == StatusCode::INSUFFICIENT_STORAGE;
         if is_short && app.ballast.make_room(tries.next().unwrap_or(TRIES)) {
             continue;

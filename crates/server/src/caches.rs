@@ -13,10 +13,14 @@ const PAUSE_PER_COST: u32 = 20;
 
 /// Each cache gets the room that the ones before it have left. Uploads are first, since a build fails without its own.
 async fn trim(app: &App, owner: &str) -> Result<()> {
-    let Some(room) = app.sandboxes.disk_room(owner).await? else { return Ok(()) };
+    let Some(room) = app.sandboxes.disk_room(owner).await? else {
+        return Ok(());
+    };
 
     let (builds, user) = (app.builds.clone(), owner.to_owned());
-    let room = tokio::task::spawn_blocking(move || builds.trim_uploads(&user, room)).await.unwrap_or(room);
+    let room = tokio::task::spawn_blocking(move || builds.trim_uploads(&user, room))
+        .await
+        .unwrap_or(room);
     let room = app.sandboxes.trim_seeds(owner, room).await?;
 
     let (app, user) = (app.clone(), owner.to_owned());

@@ -18,10 +18,16 @@ pub async fn clean(app: &App, unused_for: Duration) -> Result<Cleaned> {
     let disks = app.library.sweep().await?;
     let template_snapshots = app.sandboxes.sweep().await;
     let (cache, builds) = (Cache::new(&app.home.cache), app.builds.clone());
-    let cache_entries = tokio::task::spawn_blocking(move || cache.sweep(unused_for) + builds.sweep(unused_for))
-        .await
-        .unwrap_or_default();
-    Ok(Cleaned { template_snapshots, repository_snapshots, disks, cache_entries })
+    let cache_entries =
+        tokio::task::spawn_blocking(move || cache.sweep(unused_for) + builds.sweep(unused_for))
+            .await
+            .unwrap_or_default();
+    Ok(Cleaned {
+        template_snapshots,
+        repository_snapshots,
+        disks,
+        cache_entries,
+    })
 }
 
 /// Runs for as long as the server does.

@@ -31,13 +31,19 @@ impl<S: Sync> FromRequestParts<S> for Call {
     type Rejection = Infallible;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
-        let number = |name| header(&parts.headers, name)?.parse::<u64>().ok().filter(|&number| number > 0);
+        let number = |name| {
+            header(&parts.headers, name)?
+                .parse::<u64>()
+                .ok()
+                .filter(|&number| number > 0)
+        };
         Ok(Self {
             user: header(&parts.headers, AUTHORIZATION.as_str())
                 .and_then(user_from_basic)
                 .filter(|user| !user.is_empty()),
-            keepalive: number("keepalive-ping-interval")
-                .map_or(KEEPALIVE, |seconds| Duration::from_secs(seconds).min(KEEPALIVE)),
+            keepalive: number("keepalive-ping-interval").map_or(KEEPALIVE, |seconds| {
+                Duration::from_secs(seconds).min(KEEPALIVE)
+            }),
             // The protocol allows ten digits.
             timeout_ms: number("connect-timeout-ms").map(|millis| millis.min(9_999_999_999)),
             began: Instant::now(),
@@ -48,19 +54,35 @@ impl<S: Sync> FromRequestParts<S> for Call {
 impl Call {
     /// Returns once the caller's time is up, which may be never.
     pub async fn expired(&self) -> Error {
-        let Some(millis) = self.timeout_ms else { return std::future::pending().await };
+        let Some(millis) = self.timeout_ms else {
+            return std::future::pending().await;
+        };
         tokio::time::sleep_until(self.began + Duration::from_millis(millis)).await;
-        Error::new(StatusCode::REQUEST_TIMEOUT, format!("the call's timeout of {millis} ms has passed"))
+        Error::new(
+            StatusCode::REQUEST_TIMEOUT,
+            format!("the call's timeout of {millis} ms has passed"),
+        )
     }
 }
 
 pub fn end<T>(error: Option<Error>) -> Envelope<T> {
-    Envelope::End(EndOfStream { error: error.map(Error::into_connect) })
+    Envelope::End(EndOfStream {
+        error: error.map(Error::into_connect),
+    })
 }
 
-pub fn respond<T: Serialize>(envelopes: impl Stream<Item = Envelope<T>> + Send + 'static) -> Response {
+pub fn respond<T: Serialize>(
+    envelopes: impl Stream<Item = Envelope<T>> + Send + 'static,
+) -> Response {
     let body = axum::body::Body::from_stream(envelopes.map(|envelope| envelope.encode()));
-    ([(CONTENT_TYPE.as_str(), STREAM_TYPE), ("x-accel-buffering", "no")], body).into_response()
+    (
+        [
+            (CONTENT_TYPE.as_str(), STREAM_TYPE),
+            ("x-accel-buffering", "no"),
+        ],
+        body,
+    )
+        .into_response()
 }
 
 /// A stream says that it has failed in its last message, and not by its status.

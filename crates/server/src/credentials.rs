@@ -38,7 +38,10 @@ pub struct Credentials {
 impl Credentials {
     pub async fn load(store: Store) -> Result<Self> {
         let rows = store.all_credentials().await?;
-        let credentials = Self { store, valid: Mutex::default() };
+        let credentials = Self {
+            store,
+            valid: Mutex::default(),
+        };
         for row in rows {
             credentials.insert(row);
         }
@@ -56,13 +59,22 @@ impl Credentials {
             Some(issuer) => valid.get(issuer)?.revoked.child_token(),
             None => CancellationToken::new(),
         };
-        let credential = Credential { id: id.clone(), owner, issuer, revoked };
+        let credential = Credential {
+            id: id.clone(),
+            owner,
+            issuer,
+            revoked,
+        };
         valid.insert(id, credential.clone());
         Some(credential)
     }
 
     fn insert_key(&self, owner: &str, key: &str) {
-        self.insert(CredentialRow { id: key_id(key), owner: owner.to_owned(), issuer: None });
+        self.insert(CredentialRow {
+            id: key_id(key),
+            owner: owner.to_owned(),
+            issuer: None,
+        });
     }
 
     /// Revokes the matching credentials and their descendants.
@@ -84,16 +96,26 @@ impl Credentials {
     pub async fn with_key(&self, key: &str) -> Result<Option<Credential>> {
         // An id is public and holds only part of the hash, so the store must compare all of it.
         let is_known = self.store.user_with_key(key).await?.is_some();
-        Ok(if is_known { self.get(&key_id(key)) } else { None })
+        Ok(if is_known {
+            self.get(&key_id(key))
+        } else {
+            None
+        })
     }
 
     pub fn of_user(&self, user: &str) -> Vec<Credential> {
-        self.valid().values().filter(|credential| credential.owner == user).cloned().collect()
+        self.valid()
+            .values()
+            .filter(|credential| credential.owner == user)
+            .cloned()
+            .collect()
     }
 
     /// Whether revoking `ancestor` would also revoke `credential`.
     pub fn depends_on(&self, credential: &Credential, ancestor: &str) -> bool {
-        let mut lineage = std::iter::successors(Some(credential.clone()), |last| self.get(last.issuer.as_ref()?));
+        let mut lineage = std::iter::successors(Some(credential.clone()), |last| {
+            self.get(last.issuer.as_ref()?)
+        });
         lineage.any(|member| member.id == ancestor)
     }
 
@@ -113,12 +135,26 @@ impl Credentials {
     }
 
     /// Returns the device, its credential and its cookie's value, or `None` if the issuer has been revoked.
-    pub async fn add_device(&self, issuer: &Credential, name: &str) -> Result<Option<(Device, Credential, String)>> {
-        let Some((device, cookie)) = self.store.add_device(&issuer.owner, &issuer.id, name).await? else {
+    pub async fn add_device(
+        &self,
+        issuer: &Credential,
+        name: &str,
+    ) -> Result<Option<(Device, Credential, String)>> {
+        let Some((device, cookie)) = self
+            .store
+            .add_device(&issuer.owner, &issuer.id, name)
+            .await?
+        else {
             return Ok(None);
         };
-        let row = CredentialRow { id: device.id.clone(), owner: device.owner.clone(), issuer: Some(issuer.id.clone()) };
-        Ok(self.insert(row).map(|credential| (device, credential, cookie)))
+        let row = CredentialRow {
+            id: device.id.clone(),
+            owner: device.owner.clone(),
+            issuer: Some(issuer.id.clone()),
+        };
+        Ok(self
+            .insert(row)
+            .map(|credential| (device, credential, cookie)))
     }
 
     /// Revokes a device and the devices that descend from it. Returns whether the owner had that device.
@@ -132,15 +168,24 @@ impl Credentials {
 
     /// Returns this credential's own token for a sandbox, which is the same at every call.
     pub fn sandbox_token(&self, credential: &Credential, scope: Scope, sandbox: &str) -> String {
-        let signature = self.store.token(&signed_text(&credential.id, scope, sandbox));
+        let signature = self
+            .store
+            .token(&signed_text(&credential.id, scope, sandbox));
         format!("{}_{signature}", credential.id)
     }
 
     /// Returns the credential that a token was issued to, if the token is genuine and the credential is still valid.
-    pub fn check_sandbox_token(&self, token: &str, scope: Scope, sandbox: &str) -> Option<Credential> {
+    pub fn check_sandbox_token(
+        &self,
+        token: &str,
+        scope: Scope,
+        sandbox: &str,
+    ) -> Option<Credential> {
         let (id, signature) = token.split_once('_')?;
         let credential = self.get(id)?;
-        let is_genuine = self.store.is_token(&signed_text(id, scope, sandbox), signature.as_bytes());
+        let is_genuine = self
+            .store
+            .is_token(&signed_text(id, scope, sandbox), signature.as_bytes());
         is_genuine.then_some(credential)
     }
 }
@@ -165,7 +210,12 @@ mod tests {
     }
 
     async fn pair(credentials: &Credentials, issuer: &Credential) -> Credential {
-        credentials.add_device(issuer, "phone").await.unwrap().unwrap().1
+        credentials
+            .add_device(issuer, "phone")
+            .await
+            .unwrap()
+            .unwrap()
+            .1
     }
 
     #[tokio::test]
@@ -175,10 +225,26 @@ mod tests {
         let phone = pair(&credentials, &key).await;
         let token = credentials.sandbox_token(&phone, Scope::Traffic, "s1");
 
-        assert!(credentials.check_sandbox_token(&token, Scope::Traffic, "s1").is_some());
-        assert!(credentials.check_sandbox_token(&token, Scope::Access, "s1").is_none());
-        assert!(credentials.check_sandbox_token(&token, Scope::Traffic, "s2").is_none());
-        assert!(credentials.check_sandbox_token(&token.replace(&phone.id, &key.id), Scope::Traffic, "s1").is_none());
+        assert!(
+            credentials
+                .check_sandbox_token(&token, Scope::Traffic, "s1")
+                .is_some()
+        );
+        assert!(
+            credentials
+                .check_sandbox_token(&token, Scope::Access, "s1")
+                .is_none()
+        );
+        assert!(
+            credentials
+                .check_sandbox_token(&token, Scope::Traffic, "s2")
+                .is_none()
+        );
+        assert!(
+            credentials
+                .check_sandbox_token(&token.replace(&phone.id, &key.id), Scope::Traffic, "s1")
+                .is_none()
+        );
     }
 
     #[tokio::test]
@@ -194,7 +260,11 @@ mod tests {
         assert!(credentials.sign_out(&key.owner, &phone.id).await.unwrap());
 
         assert!(grandchild.revoked.is_cancelled());
-        let left: Vec<_> = credentials.of_user(&key.owner).into_iter().map(|credential| credential.id).collect();
+        let left: Vec<_> = credentials
+            .of_user(&key.owner)
+            .into_iter()
+            .map(|credential| credential.id)
+            .collect();
         assert_eq!(left, [key.id]);
     }
 }

@@ -30,7 +30,10 @@ pub struct Cutoff(Arc<SetOnce<CancellationToken>>);
 
 impl Cutoff {
     pub fn of(request: &Extensions) -> Self {
-        request.get::<Self>().cloned().expect("every router has the `enforce` layer")
+        request
+            .get::<Self>()
+            .cloned()
+            .expect("every router has the `enforce` layer")
     }
 
     /// Makes the request end when `revoked` is cancelled.
@@ -56,7 +59,11 @@ impl Cutoff {
         if body.is_end_stream() {
             return body;
         }
-        Body::new(GuardedBody { body, cutoff: self.clone().reached().boxed().fuse(), ends_cleanly })
+        Body::new(GuardedBody {
+            body,
+            cutoff: self.clone().reached().boxed().fuse(),
+            ends_cleanly,
+        })
     }
 }
 
@@ -76,7 +83,8 @@ pub async fn enforce(mut request: Request, next: Next) -> Response {
     };
 
     // An event stream may end anywhere. Any other body must break off, so that a part never passes for the whole.
-    let is_event_stream = header(response.headers(), CONTENT_TYPE.as_str()) == Some("text/event-stream");
+    let is_event_stream =
+        header(response.headers(), CONTENT_TYPE.as_str()) == Some("text/event-stream");
     response.map(|body| cutoff.guard(body, is_event_stream))
 }
 
@@ -91,7 +99,10 @@ impl HttpBody for GuardedBody {
     type Data = Bytes;
     type Error = axum::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let is_cut_off = self.cutoff.is_terminated() || self.cutoff.poll_unpin(cx).is_ready();
         if !is_cut_off {
             return Pin::new(&mut self.body).poll_frame(cx);

@@ -31,8 +31,16 @@ pub enum Verdict {
 
 fn check(name: &'static str, otherwise: Verdict, found: anyhow::Result<String>) -> Check {
     match found {
-        Ok(detail) => Check { name, verdict: Verdict::Ok, detail },
-        Err(error) => Check { name, verdict: otherwise, detail: format!("{error:#}") },
+        Ok(detail) => Check {
+            name,
+            verdict: Verdict::Ok,
+            detail,
+        },
+        Err(error) => Check {
+            name,
+            verdict: otherwise,
+            detail: format!("{error:#}"),
+        },
     }
 }
 
@@ -40,73 +48,144 @@ pub fn doctor(home: &Home) -> Vec<Check> {
     let config = Config::check(home);
     let default = Config::default();
     let settings = config.as_ref().unwrap_or(&default);
-    let (qemu, firecracker) =
-        (Qemu::find(&settings.qemu(&home.root)), Firecracker::find(&settings.firecracker(&home.root)));
+    let (qemu, firecracker) = (
+        Qemu::find(&settings.qemu(&home.root)),
+        Firecracker::find(&settings.firecracker(&home.root)),
+    );
     let (without_qemu, without_firecracker) = match settings.vmm.driver {
         Driver::Firecracker => (Verdict::Warning, Verdict::Error),
         Driver::Container => (Verdict::Warning, Verdict::Warning),
         _ => (Verdict::Error, Verdict::Warning),
     };
-    let confinement = confinement(qemu.as_ref().ok().filter(|_| without_qemu == Verdict::Error));
+    let confinement = confinement(
+        qemu.as_ref()
+            .ok()
+            .filter(|_| without_qemu == Verdict::Error),
+    );
     let firecracker = match firecracker {
-        Err(dormouse_vmm::Error::FirecrackerMissing(_)) if settings.firecracker_release(&home.root).is_some() => {
+        Err(dormouse_vmm::Error::FirecrackerMissing(_))
+            if settings.firecracker_release(&home.root).is_some() =>
+        {
             Ok("it is not here yet; on a host with KVM the server fetches it as it starts".into())
         }
         found => found.map(|found| found.version().to_owned()),
     };
     let kvm = match NoKvm::of_host() {
         None => Ok("/dev/kvm opens; the server tries a guest on it before relying on it".into()),
-        Some(NoKvm { why, advice }) => {
-            Err(anyhow::anyhow!("{why}, so guests are emulated, which is slower and isolates less; {advice}"))
-        }
+        Some(NoKvm { why, advice }) => Err(anyhow::anyhow!(
+            "{why}, so guests are emulated, which is slower and isolates less; {advice}"
+        )),
     };
-    let containers = Container::find(&settings.runc(&home.root)).map(|found| found.version().to_owned());
-    let without_containers = if settings.vmm.driver == Driver::Container { Verdict::Error } else { Verdict::Warning };
+    let containers =
+        Container::find(&settings.runc(&home.root)).map(|found| found.version().to_owned());
+    let without_containers = if settings.vmm.driver == Driver::Container {
+        Verdict::Error
+    } else {
+        Verdict::Warning
+    };
     let mut checks = vec![
-        check("config", Verdict::Error, config.map(|_| home.config_file().display().to_string())),
-        check("qemu", without_qemu, qemu.map(|qemu| qemu.version().to_owned()).map_err(Into::into)),
-        check("firecracker", without_firecracker, firecracker.map_err(Into::into)),
+        check(
+            "config",
+            Verdict::Error,
+            config.map(|_| home.config_file().display().to_string()),
+        ),
+        check(
+            "qemu",
+            without_qemu,
+            qemu.map(|qemu| qemu.version().to_owned())
+                .map_err(Into::into),
+        ),
+        check(
+            "firecracker",
+            without_firecracker,
+            firecracker.map_err(Into::into),
+        ),
         check("kvm", Verdict::Warning, kvm),
         check("confinement", Verdict::Warning, confinement),
-        check("containers", without_containers, containers.map_err(Into::into)),
+        check(
+            "containers",
+            without_containers,
+            containers.map_err(Into::into),
+        ),
         check("namespaces", Verdict::Error, namespaces()),
-        check("ptrace", Verdict::Warning, ptrace(Path::new("/proc/sys/kernel"))),
+        check(
+            "ptrace",
+            Verdict::Warning,
+            ptrace(Path::new("/proc/sys/kernel")),
+        ),
     ];
     for (program, _) in tool::PACKAGES {
         // Only harnesses and the code interpreter need these.
-        let otherwise = if ["npm", "pip3"].contains(&program) { Verdict::Warning } else { Verdict::Error };
-        checks.push(check(program, otherwise, tool::find(program).map(|path| path.display().to_string())));
+        let otherwise = if ["npm", "pip3"].contains(&program) {
+            Verdict::Warning
+        } else {
+            Verdict::Error
+        };
+        checks.push(check(
+            program,
+            otherwise,
+            tool::find(program).map(|path| path.display().to_string()),
+        ));
     }
     checks.push(check("git", Verdict::Warning, git()));
     let keyring = fs_err::metadata(dormouse_image::KEYRING).map(|_| "Debian's is installed".into());
-    let missing =
-        |_| anyhow::anyhow!("Debian's packages cannot be verified; run `sudo apt-get install debian-archive-keyring`");
+    let missing = |_| {
+        anyhow::anyhow!(
+            "Debian's packages cannot be verified; run `sudo apt-get install debian-archive-keyring`"
+        )
+    };
     checks.push(check("keyring", Verdict::Error, keyring.map_err(missing)));
     checks.extend([folder("home", &home.root), folder("cache", &home.cache)]);
     checks
 }
 
 fn confinement(qemu: Option<&Qemu>) -> anyhow::Result<String> {
-    let why = qemu
-        .map_or_else(|| landlock_version().is_none().then(|| "the kernel has no Landlock".into()), Qemu::unconfined);
+    let why = qemu.map_or_else(
+        || {
+            landlock_version()
+                .is_none()
+                .then(|| "the kernel has no Landlock".into())
+        },
+        Qemu::unconfined,
+    );
     if let Some(why) = why {
         anyhow::bail!("VMMs are not confined to their own files, since {why}");
     }
     let version = landlock_version().unwrap_or_default();
-    Ok(format!("Landlock {version} keeps each VMM to its own files"))
+    Ok(format!(
+        "Landlock {version} keeps each VMM to its own files"
+    ))
 }
 
 /// Merging without a checkout came with version 2.38.
 fn git() -> anyhow::Result<String> {
-    let said = std::process::Command::new("git").arg("version").output().map(|ran| ran.stdout).unwrap_or_default();
-    let version = String::from_utf8_lossy(&said).split_whitespace().nth(2).unwrap_or_default().to_owned();
-    let numbers: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
-    anyhow::ensure!(numbers >= vec![2, 38], "memory needs git 2.38 or newer; run `sudo apt-get install git`");
+    let said = std::process::Command::new("git")
+        .arg("version")
+        .output()
+        .map(|ran| ran.stdout)
+        .unwrap_or_default();
+    let version = String::from_utf8_lossy(&said)
+        .split_whitespace()
+        .nth(2)
+        .unwrap_or_default()
+        .to_owned();
+    let numbers: Vec<u32> = version
+        .split('.')
+        .map_while(|part| part.parse().ok())
+        .collect();
+    anyhow::ensure!(
+        numbers >= vec![2, 38],
+        "memory needs git 2.38 or newer; run `sudo apt-get install git`"
+    );
     Ok(version)
 }
 
 fn sysctl(kernel: &Path, name: &str) -> Option<u32> {
-    std::fs::read_to_string(kernel.join(name)).ok()?.trim().parse().ok()
+    std::fs::read_to_string(kernel.join(name))
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
 }
 
 /// Only building a template has a use for one.
@@ -131,17 +210,31 @@ fn ptrace(kernel: &Path) -> anyhow::Result<String> {
 }
 
 fn folder(name: &'static str, path: &Path) -> Check {
-    let existing = path.ancestors().find(|folder| folder.exists()).unwrap_or(path);
-    let free =
-        rustix::fs::access(existing, Access::WRITE_OK | Access::EXEC_OK).and_then(|()| rustix::fs::statvfs(existing));
+    let existing = path
+        .ancestors()
+        .find(|folder| folder.exists())
+        .unwrap_or(path);
+    let free = rustix::fs::access(existing, Access::WRITE_OK | Access::EXEC_OK)
+        .and_then(|()| rustix::fs::statvfs(existing));
     let (verdict, detail) = match free.map(|disk| (disk.f_bavail * disk.f_frsize) >> 30) {
-        Err(error) => (Verdict::Error, format!("cannot write in {}: {error}", existing.display())),
-        Ok(gib) if gib < LOW_DISK_GIB => {
-            (Verdict::Warning, format!("{} has under {LOW_DISK_GIB} GiB of disk free", path.display()))
-        }
+        Err(error) => (
+            Verdict::Error,
+            format!("cannot write in {}: {error}", existing.display()),
+        ),
+        Ok(gib) if gib < LOW_DISK_GIB => (
+            Verdict::Warning,
+            format!(
+                "{} has under {LOW_DISK_GIB} GiB of disk free",
+                path.display()
+            ),
+        ),
         Ok(gib) => (Verdict::Ok, format!("{}, {gib} GiB free", path.display())),
     };
-    Check { name, verdict, detail }
+    Check {
+        name,
+        verdict,
+        detail,
+    }
 }
 
 #[cfg(test)]
@@ -157,6 +250,11 @@ mod tests {
         std::fs::write(kernel.join("yama/ptrace_scope"), "1\n").unwrap();
         assert!(ptrace(kernel).is_ok());
         std::fs::write(kernel.join("yama/ptrace_scope"), "2\n").unwrap();
-        assert!(ptrace(kernel).unwrap_err().to_string().contains("keeps all of its RAM"));
+        assert!(
+            ptrace(kernel)
+                .unwrap_err()
+                .to_string()
+                .contains("keeps all of its RAM")
+        );
     }
 }

@@ -17,18 +17,30 @@ pub const ENVD_VERSION: &str = "0.6.4";
 pub fn is_sdk(headers: &HeaderMap) -> bool {
     let agent = header(headers, "user-agent").unwrap_or_default();
     header(headers, "publisher") == Some("e2b")
-        || ["e2b-python-sdk/", "e2b-js-sdk/"].iter().any(|sdk| agent.starts_with(sdk))
+        || ["e2b-python-sdk/", "e2b-js-sdk/"]
+            .iter()
+            .any(|sdk| agent.starts_with(sdk))
 }
 
 pub fn unsupported(option: &str) -> Error {
-    let shown: String = option.chars().take(80).flat_map(char::escape_debug).collect();
-    Error::invalid(format!("dormouse does not support `{shown}`; its docs/e2b.md lists what it does"))
+    let shown: String = option
+        .chars()
+        .take(80)
+        .flat_map(char::escape_debug)
+        .collect();
+    Error::invalid(format!(
+        "dormouse does not support `{shown}`; its docs/e2b.md lists what it does"
+    ))
 }
 
 /// A null or an empty list asks for nothing.
 pub fn refuse(within: &str, others: &Others) -> Result<()> {
-    let asked = others.iter().find(|(_, value)| !value.is_null() && value.as_array().is_none_or(|all| !all.is_empty()));
-    asked.map_or(Ok(()), |(key, _)| Err(unsupported(&format!("{within}{key}"))))
+    let asked = others
+        .iter()
+        .find(|(_, value)| !value.is_null() && value.as_array().is_none_or(|all| !all.is_empty()));
+    asked.map_or(Ok(()), |(key, _)| {
+        Err(unsupported(&format!("{within}{key}")))
+    })
 }
 
 /// Other clients' unknown keys are passed over, unless they are options of E2B's.
@@ -36,7 +48,11 @@ pub fn refuse_from(headers: &HeaderMap, others: &Others) -> Result<()> {
     let is_option = |key: &str| is_sdk(headers) || ["mcp", "volumeMounts", "iam"].contains(&key);
     refuse(
         "",
-        &others.iter().filter(|(key, _)| is_option(key)).map(|(key, value)| (key.clone(), value.clone())).collect(),
+        &others
+            .iter()
+            .filter(|(key, _)| is_option(key))
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect(),
     )
 }
 
@@ -79,15 +95,24 @@ pub fn by_time(millis: i64, id: &str) -> String {
 
 impl Paging {
     /// Each item comes with its place. A token is a place, so what is deleted between pages hides nothing else.
-    pub fn page<T>(&self, items: impl IntoIterator<Item = (String, T)>, backwards: bool) -> Result<Page<T>> {
+    pub fn page<T>(
+        &self,
+        items: impl IntoIterator<Item = (String, T)>,
+        backwards: bool,
+    ) -> Result<Page<T>> {
         let limit = Some(self.limit.unwrap_or(usize::MAX)).filter(|&limit| limit > 0);
         let limit = limit.ok_or_else(|| Error::invalid("`limit` must be 1 or more"))?;
         let order = |a: &String, b: &String| if backwards { b.cmp(a) } else { a.cmp(b) };
         let last = self.next_token.as_ref().filter(|token| !token.is_empty());
-        let mut rest: Vec<_> =
-            items.into_iter().filter(|(place, _)| last.is_none_or(|last| order(place, last).is_gt())).collect();
+        let mut rest: Vec<_> = items
+            .into_iter()
+            .filter(|(place, _)| last.is_none_or(|last| order(place, last).is_gt()))
+            .collect();
         rest.sort_by(|a, b| order(&a.0, &b.0));
         let next = (rest.len() > limit).then(|| [("x-next-token", rest[limit - 1].0.clone())]);
-        Ok((next, Json(rest.into_iter().take(limit).map(|(_, item)| item).collect())))
+        Ok((
+            next,
+            Json(rest.into_iter().take(limit).map(|(_, item)| item).collect()),
+        ))
     }
 }

@@ -22,11 +22,18 @@ pub struct Error {
 
 impl Error {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), passing: false }
+        Self {
+            status,
+            message: message.into(),
+            passing: false,
+        }
     }
 
     pub fn passing(status: StatusCode, message: &str) -> Self {
-        Self { passing: true, ..Self::new(status, message) }
+        Self {
+            passing: true,
+            ..Self::new(status, message)
+        }
     }
 
     pub fn invalid(message: impl ToString) -> Self {
@@ -35,8 +42,13 @@ impl Error {
 
     fn caused(status: StatusCode, error: impl Into<anyhow::Error>) -> Self {
         let message = format!("{:#}", error.into());
-        if message.contains("No space left on device") && status == StatusCode::INTERNAL_SERVER_ERROR {
-            return Self::new(StatusCode::INSUFFICIENT_STORAGE, format!("the host's disk is full: {message}"));
+        if message.contains("No space left on device")
+            && status == StatusCode::INTERNAL_SERVER_ERROR
+        {
+            return Self::new(
+                StatusCode::INSUFFICIENT_STORAGE,
+                format!("the host's disk is full: {message}"),
+            );
         }
         if status == StatusCode::INTERNAL_SERVER_ERROR {
             tracing::error!("{message}");
@@ -55,14 +67,25 @@ impl Error {
             502 | 503 => "unavailable",
             _ => "internal",
         };
-        ConnectError { code: code.into(), message: self.message }
+        ConnectError {
+            code: code.into(),
+            message: self.message,
+        }
     }
 }
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let retry = self.passing.then_some([(RETRY_AFTER, RETRY_SECONDS)]);
-        (self.status, retry, Json(ErrorBody { code: self.status.as_u16(), message: self.message })).into_response()
+        (
+            self.status,
+            retry,
+            Json(ErrorBody {
+                code: self.status.as_u16(),
+                message: self.message,
+            }),
+        )
+            .into_response()
     }
 }
 
@@ -97,14 +120,26 @@ impl From<dormouse_sandbox::Error> for Error {
         use dormouse_sandbox::Error as E;
         let status = match &error {
             E::NotFound(_) | E::Missing(_) => StatusCode::NOT_FOUND,
-            E::NoRoom => return Self { passing: true, ..Self::caused(StatusCode::SERVICE_UNAVAILABLE, error) },
-            E::StaysAwake(cause) if matches!(**cause, E::DiskFull) => StatusCode::INSUFFICIENT_STORAGE,
+            E::NoRoom => {
+                return Self {
+                    passing: true,
+                    ..Self::caused(StatusCode::SERVICE_UNAVAILABLE, error)
+                };
+            }
+            E::StaysAwake(cause) if matches!(**cause, E::DiskFull) => {
+                StatusCode::INSUFFICIENT_STORAGE
+            }
             E::NameTaken(_) | E::Conflict(_) => StatusCode::CONFLICT,
             E::Invalid(_) => StatusCode::BAD_REQUEST,
             E::Quota(_) => StatusCode::TOO_MANY_REQUESTS,
             // Not 409, which E2B's clients take to mean that it was paused already.
             E::Busy => StatusCode::LOCKED,
-            E::Crowded => return Self { passing: true, ..Self::caused(StatusCode::TOO_MANY_REQUESTS, error) },
+            E::Crowded => {
+                return Self {
+                    passing: true,
+                    ..Self::caused(StatusCode::TOO_MANY_REQUESTS, error)
+                };
+            }
             E::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
             E::Stalled | E::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
             E::Lost(_) | E::Paused(_) => StatusCode::BAD_GATEWAY,
@@ -132,9 +167,11 @@ impl From<dormouse_templates::Error> for Error {
             E::NotOwn(_) => Self::caused(StatusCode::FORBIDDEN, error),
             E::Invalid(_) => Self::caused(StatusCode::BAD_REQUEST, error),
             E::Conflict(_) => Self::caused(StatusCode::CONFLICT, error),
-            E::NoTemplate(_) | E::NotBuiltIn(_) | E::Missing(_) | E::NoHarness { .. } | E::NoRecipe(_) => {
-                Self::caused(StatusCode::NOT_FOUND, error)
-            }
+            E::NoTemplate(_)
+            | E::NotBuiltIn(_)
+            | E::Missing(_)
+            | E::NoHarness { .. }
+            | E::NoRecipe(_) => Self::caused(StatusCode::NOT_FOUND, error),
             E::Build { .. } => Self::caused(StatusCode::INTERNAL_SERVER_ERROR, error),
         }
     }
@@ -220,7 +257,9 @@ impl From<dormouse_chat::Error> for Error {
             E::Git(_) => StatusCode::UNPROCESSABLE_ENTITY,
             E::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             E::Files(_) => StatusCode::INTERNAL_SERVER_ERROR,
-            E::NoAgent(_) | E::NoChat(_) | E::NoFile(_) | E::Approval(Approval::NotFound(_)) => StatusCode::NOT_FOUND,
+            E::NoAgent(_) | E::NoChat(_) | E::NoFile(_) | E::Approval(Approval::NotFound(_)) => {
+                StatusCode::NOT_FOUND
+            }
             E::Invalid(_) | E::Approval(Approval::NoSuchOption { .. }) => StatusCode::BAD_REQUEST,
             E::Conflict(_) | E::Approval(Approval::Resolved(_)) => StatusCode::CONFLICT,
             E::QueueFull(_) => StatusCode::TOO_MANY_REQUESTS,

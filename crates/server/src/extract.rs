@@ -26,18 +26,31 @@ pub struct Enveloped<T>(pub T);
 
 /// One that says it is over the limit is refused before any of it is read.
 pub async fn read(request: Request, limit: usize) -> Result<Bytes> {
-    let too_large =
-        || Error::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is cut short, or over {} MiB", limit >> 20));
+    let too_large = || {
+        Error::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the body is cut short, or over {} MiB", limit >> 20),
+        )
+    };
     if axum::body::HttpBody::size_hint(request.body()).lower() > limit as u64 {
         return Err(too_large());
     }
-    axum::body::to_bytes(request.into_body(), limit).await.map_err(|_| too_large())
+    axum::body::to_bytes(request.into_body(), limit)
+        .await
+        .map_err(|_| too_large())
 }
 
 /// For a body that a stranger may be sending, who could else hold the connection for ever.
 pub async fn promptly<T>(reading: impl Future<Output = Result<T>>) -> Result<T> {
-    let slow = |_| Error::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {} s", PATIENCE.as_secs()));
-    tokio::time::timeout(PATIENCE, reading).await.map_err(slow)?
+    let slow = |_| {
+        Error::new(
+            StatusCode::REQUEST_TIMEOUT,
+            format!("the body took over {} s", PATIENCE.as_secs()),
+        )
+    };
+    tokio::time::timeout(PATIENCE, reading)
+        .await
+        .map_err(slow)?
 }
 
 fn unreadable(error: serde_json::Error) -> Error {
@@ -59,24 +72,35 @@ fn place_of(path: &Path) -> String {
             above if above.is_empty() => key.clone(),
             above => format!("{above}.{key}"),
         },
-        Path::Some { parent } | Path::NewtypeStruct { parent } | Path::NewtypeVariant { parent } => place_of(parent),
+        Path::Some { parent }
+        | Path::NewtypeStruct { parent }
+        | Path::NewtypeVariant { parent } => place_of(parent),
     }
 }
 
 /// The error for names that a route does not know. `kind` says what they are, such as "field".
 pub fn unknown_names(kind: &str, names: &[String]) -> Error {
     let quote = |name: &String| {
-        let shown: String = name.chars().take(MAX_NAME_SHOWN).flat_map(char::escape_debug).collect();
+        let shown: String = name
+            .chars()
+            .take(MAX_NAME_SHOWN)
+            .flat_map(char::escape_debug)
+            .collect();
         format!("`{shown}`")
     };
     let quoted: Vec<String> = names.iter().take(MAX_NAMES_SHOWN).map(quote).collect();
     let plural = if quoted.len() > 1 { "s" } else { "" };
     let quoted = quoted.join(", ");
-    Error::invalid(format!("unknown {kind}{plural} {quoted}; /api/v1/openapi.json says what this route takes"))
+    Error::invalid(format!(
+        "unknown {kind}{plural} {quoted}; /api/v1/openapi.json says what this route takes"
+    ))
 }
 
 fn json_in(body: &[u8]) -> &[u8] {
-    let json = body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(body).trim_ascii();
+    let json = body
+        .strip_prefix(b"\xEF\xBB\xBF")
+        .unwrap_or(body)
+        .trim_ascii();
     if json.is_empty() { b"{}" } else { json }
 }
 
@@ -117,7 +141,9 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
         if is_strict {
             return parse_strictly(json_in(&bytes)).map(Self);
         }
-        serde_json::from_slice(json_in(&bytes)).map(Self).map_err(unreadable)
+        serde_json::from_slice(json_in(&bytes))
+            .map(Self)
+            .map_err(unreadable)
     }
 }
 
@@ -125,9 +151,14 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Enveloped<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        match Envelope::take(&mut read(request, MAX_BODY).await?.into()).transpose().map_err(unreadable)? {
+        match Envelope::take(&mut read(request, MAX_BODY).await?.into())
+            .transpose()
+            .map_err(unreadable)?
+        {
             Some(Envelope::Message(message)) => Ok(Self(message)),
-            _ => Err(Error::invalid("the body must be one Connect envelope: a zero byte, a four-byte length and JSON")),
+            _ => Err(Error::invalid(
+                "the body must be one Connect envelope: a zero byte, a four-byte length and JSON",
+            )),
         }
     }
 }
@@ -137,14 +168,22 @@ pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 }
 
 /// Each value of `name` in a query, as bytes: a file's name need not be UTF-8.
-pub fn query_values<'a>(query: Option<&'a str>, name: &'a str) -> impl Iterator<Item = Vec<u8>> + 'a {
-    let values =
-        query.unwrap_or_default().split('&').filter_map(move |pair| pair.strip_prefix(name)?.strip_prefix('='));
+pub fn query_values<'a>(
+    query: Option<&'a str>,
+    name: &'a str,
+) -> impl Iterator<Item = Vec<u8>> + 'a {
+    let values = query
+        .unwrap_or_default()
+        .split('&')
+        .filter_map(move |pair| pair.strip_prefix(name)?.strip_prefix('='));
     values.map(|value| percent_encoding::percent_decode_str(&value.replace('+', " ")).collect())
 }
 
 pub fn parse_all<T: std::str::FromStr<Err: ToString>>(texts: &[String]) -> Result<Vec<T>> {
-    texts.iter().map(|text| text.parse().map_err(Error::invalid)).collect()
+    texts
+        .iter()
+        .map(|text| text.parse().map_err(Error::invalid))
+        .collect()
 }
 
 #[cfg(test)]
@@ -154,13 +193,20 @@ mod tests {
     use super::*;
 
     fn refusal(json: &str) -> String {
-        parse_strictly::<Option<NewMessage>>(json.as_bytes()).unwrap_err().message
+        parse_strictly::<Option<NewMessage>>(json.as_bytes())
+            .unwrap_err()
+            .message
     }
 
     #[test]
     fn unknown_fields_are_named_with_their_places() {
-        let message = refusal(r#"{"text": "", "files": [{"id": "f", "name": "a", "mode": 1}], "urgent": null}"#);
-        assert!(message.starts_with("unknown fields `files[0].mode`, `urgent`;"), "{message}");
+        let message = refusal(
+            r#"{"text": "", "files": [{"id": "f", "name": "a", "mode": 1}], "urgent": null}"#,
+        );
+        assert!(
+            message.starts_with("unknown fields `files[0].mode`, `urgent`;"),
+            "{message}"
+        );
     }
 
     #[test]

@@ -100,16 +100,28 @@ struct Parts {
 
 /// The ids of the home's sandboxes whose machines are running, whether or not a server is.
 pub fn running_sandboxes(home: &Home) -> Vec<String> {
-    let folders = std::fs::read_dir(home.root.join("sandboxes")).into_iter().flatten().flatten();
+    let folders = std::fs::read_dir(home.root.join("sandboxes"))
+        .into_iter()
+        .flatten()
+        .flatten();
     let running = folders.filter(|folder| dormouse_vmm::is_running(&folder.path()));
-    running.map(|folder| folder.file_name().to_string_lossy().into_owned()).collect()
+    running
+        .map(|folder| folder.file_name().to_string_lossy().into_owned())
+        .collect()
 }
 
 impl Parts {
     /// The start of a link for others to follow: the public URL, or else the one by which this request came.
     fn origin_for(&self, request: &axum::http::HeaderMap) -> String {
         let get = |name| extract::header(request, name);
-        let reached = || get("origin").map(str::to_owned).or_else(|| Some(format!("http://{}", get("host")?)));
-        self.public_url.clone().or_else(reached).unwrap_or_else(|| self.url.clone())
+        let reached = || {
+            get("origin")
+                .map(str::to_owned)
+                .or_else(|| Some(format!("http://{}", get("host")?)))
+        };
+        self.public_url
+            .clone()
+            .or_else(reached)
+            .unwrap_or_else(|| self.url.clone())
     }
 }

@@ -39,7 +39,10 @@ pub struct NoKvm {
 
 impl NoKvm {
     fn because(why: impl Into<String>) -> Self {
-        Self { why: why.into(), advice: CONTAINER_OFFER.into() }
+        Self {
+            why: why.into(),
+            advice: CONTAINER_OFFER.into(),
+        }
     }
 
     /// `None` if `/dev/kvm` opens.
@@ -53,7 +56,10 @@ impl NoKvm {
              server again",
             rustix::process::geteuid().as_raw()
         );
-        Some(Self { why: error.to_string(), advice })
+        Some(Self {
+            why: error.to_string(),
+            advice,
+        })
     }
 }
 
@@ -71,28 +77,55 @@ impl Machines {
             && Arch::guest() == Arch::HOST
             && open_kvm().is_ok();
         let fetched = match config.firecracker_release(&home.root) {
-            Some(release) if can_use_it && !release.program().exists() => release.fetch(gateway).await,
+            Some(release) if can_use_it && !release.program().exists() => {
+                release.fetch(gateway).await
+            }
             _ => Ok(()),
         };
         match fetched {
             Ok(()) => Self::find(home, config, driver),
             Err(error) if driver == Driver::Firecracker => Err(error),
-            Err(error) => {
-                Ok(Self { no_firecracker: Some(without_firecracker(&error)), ..Self::find(home, config, driver)? })
-            }
+            Err(error) => Ok(Self {
+                no_firecracker: Some(without_firecracker(&error)),
+                ..Self::find(home, config, driver)?
+            }),
         }
     }
 
-    fn new(home: &Home, candidates: Vec<Candidate>, fallback: Arc<dyn dormouse_vmm::Driver>) -> Self {
-        let platform = Platform::new(home.root.join("boot"), Cache::new(&home.cache), candidates, fallback);
-        Self { platform, no_kvm: None, no_firecracker: None, notices: Vec::new() }
+    fn new(
+        home: &Home,
+        candidates: Vec<Candidate>,
+        fallback: Arc<dyn dormouse_vmm::Driver>,
+    ) -> Self {
+        let platform = Platform::new(
+            home.root.join("boot"),
+            Cache::new(&home.cache),
+            candidates,
+            fallback,
+        );
+        Self {
+            platform,
+            no_kvm: None,
+            no_firecracker: None,
+            notices: Vec::new(),
+        }
     }
 
     fn find(home: &Home, config: &Config, driver: Driver) -> anyhow::Result<Self> {
-        let Vmm { acceleration, save_ram, .. } = config.vmm;
+        let Vmm {
+            acceleration,
+            save_ram,
+            ..
+        } = config.vmm;
         if Arch::guest() != Arch::HOST {
-            let why = format!("DORMOUSE_FOREIGN_INIT makes them {}", Arch::guest().debian());
-            ensure!(matches!(driver, Driver::Auto | Driver::Qemu), "only QEMU can run these guests, since {why}");
+            let why = format!(
+                "DORMOUSE_FOREIGN_INIT makes them {}",
+                Arch::guest().debian()
+            );
+            ensure!(
+                matches!(driver, Driver::Auto | Driver::Qemu),
+                "only QEMU can run these guests, since {why}"
+            );
             return Self::emulated(home, config, NoKvm::because(why));
         }
         match (driver, acceleration) {
@@ -102,10 +135,16 @@ impl Machines {
                 if config.sandbox.pool > 0 {
                     notices.push("sandbox.pool has no effect on containers".into());
                 }
-                Ok(Self { notices, ..Self::new(home, Vec::new(), found) })
+                Ok(Self {
+                    notices,
+                    ..Self::new(home, Vec::new(), found)
+                })
             }
             (Driver::Firecracker, _) => {
-                ensure!(acceleration != Acceleration::Emulation, "Firecracker cannot emulate; use the `qemu` driver");
+                ensure!(
+                    acceleration != Acceleration::Emulation,
+                    "Firecracker cannot emulate; use the `qemu` driver"
+                );
                 // Without KVM no release is fetched, and then that is the cause to name.
                 if config.firecracker_release(&home.root).is_some() {
                     require_kvm().context("Firecracker needs KVM")?;
@@ -114,7 +153,9 @@ impl Machines {
                 require_kvm().context("Firecracker needs KVM")?;
                 Ok(Self::new(home, Vec::new(), found.saving(save_ram)))
             }
-            (_, Acceleration::Emulation) => Self::emulated(home, config, NoKvm::because("config.toml asks for it")),
+            (_, Acceleration::Emulation) => {
+                Self::emulated(home, config, NoKvm::because("config.toml asks for it"))
+            }
             (_, Acceleration::Kvm) => {
                 require_kvm().context("vmm.acceleration is `kvm`")?;
                 Self::on_kvm(home, config, driver)
@@ -128,11 +169,18 @@ impl Machines {
 
     fn emulated(home: &Home, config: &Config, no_kvm: NoKvm) -> anyhow::Result<Self> {
         let qemu = Qemu::find(&config.qemu(&home.root))?;
-        Ok(Self { no_kvm: Some(no_kvm), ..Self::new(home, Vec::new(), qemu.saving(config.vmm.save_ram)) })
+        Ok(Self {
+            no_kvm: Some(no_kvm),
+            ..Self::new(home, Vec::new(), qemu.saving(config.vmm.save_ram))
+        })
     }
 
     fn on_kvm(home: &Home, config: &Config, driver: Driver) -> anyhow::Result<Self> {
-        let Vmm { acceleration, save_ram, .. } = config.vmm;
+        let Vmm {
+            acceleration,
+            save_ram,
+            ..
+        } = config.vmm;
         let qemu = Qemu::find(&config.qemu(&home.root))?;
         let host = rustix::system::uname();
         let candidate = |driver, version: &str| Candidate {
@@ -157,7 +205,10 @@ impl Machines {
                 qemu.saving(save_ram)
             }
         };
-        Ok(Self { no_firecracker, ..Self::new(home, candidates, fallback) })
+        Ok(Self {
+            no_firecracker,
+            ..Self::new(home, candidates, fallback)
+        })
     }
 }
 
@@ -169,7 +220,9 @@ fn require_kvm() -> anyhow::Result<()> {
 }
 
 fn without_firecracker(why: &anyhow::Error) -> String {
-    format!("Firecracker is not used ({why:#}), so {WITHOUT_FIRECRACKER}; `vmm.driver = \"qemu\"` accepts that")
+    format!(
+        "Firecracker is not used ({why:#}), so {WITHOUT_FIRECRACKER}; `vmm.driver = \"qemu\"` accepts that"
+    )
 }
 
 /// The platform that a server on this home has.
@@ -182,18 +235,30 @@ pub async fn platform(home: &Home) -> anyhow::Result<Platform> {
 /// The home's `[vmm]` section, written so that it means the same in any other home.
 pub fn vmm_settings(home: &Home) -> anyhow::Result<String> {
     let config = Config::load(&home.config_file())?;
-    let Vmm { driver, acceleration, save_ram, .. } = &config.vmm;
-    let choices = format!("driver = '{driver:?}'\nacceleration = '{acceleration:?}'\nsave_ram = '{save_ram:?}'");
+    let Vmm {
+        driver,
+        acceleration,
+        save_ram,
+        ..
+    } = &config.vmm;
+    let choices = format!(
+        "driver = '{driver:?}'\nacceleration = '{acceleration:?}'\nsave_ram = '{save_ram:?}'"
+    );
     // A JSON string is a TOML one too.
     let program = |path| serde_json::json!(path);
-    let [qemu, firecracker, runc] =
-        [Config::qemu, Config::firecracker, Config::runc].map(|find| program(find(&config, &home.root)));
-    Ok(format!("[vmm]\n{}\nqemu = {qemu}\nfirecracker = {firecracker}\nrunc = {runc}\n", choices.to_lowercase()))
+    let [qemu, firecracker, runc] = [Config::qemu, Config::firecracker, Config::runc]
+        .map(|find| program(find(&config, &home.root)));
+    Ok(format!(
+        "[vmm]\n{}\nqemu = {qemu}\nfirecracker = {firecracker}\nrunc = {runc}\n",
+        choices.to_lowercase()
+    ))
 }
 
 /// The runtime that the `container` driver has on this home.
 pub fn container_runtime(home: &Home) -> anyhow::Result<Container> {
-    Ok(Container::find(&Config::load(&home.config_file())?.runc(&home.root))?)
+    Ok(Container::find(
+        &Config::load(&home.config_file())?.runc(&home.root),
+    )?)
 }
 
 pub fn configured_driver(home: &Home) -> anyhow::Result<Driver> {

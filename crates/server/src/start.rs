@@ -85,16 +85,22 @@ impl Server {
     /// When this returns, clients can find the server; they are answered once [`Server::run`] is called.
     pub async fn start(home: Home, options: Options) -> anyhow::Result<Self> {
         let lock = lock(&home).await?;
-        dormouse_backup::finish_restore(&home.root).context("cannot finish the restore that was cut off")?;
+        dormouse_backup::finish_restore(&home.root)
+            .context("cannot finish the restore that was cut off")?;
         let mut config = Config::load(&home.config_file())?;
         config.server.domain = options.domain.or(config.server.domain);
         config.server.https_listen = options.https_listen.or(config.server.https_listen);
-        let (gateway_settings, network) = (config.gateway.settings(&home.root)?, config.gateway.network()?);
+        let (gateway_settings, network) = (
+            config.gateway.settings(&home.root)?,
+            config.gateway.network()?,
+        );
         let cache = Cache::new(&home.cache);
         let listener = listen(options.listen.or(config.server.listen), options.any_port).await?;
         let (https, secure_listener) = match https::Plan::of(&config.server, &home.root)? {
             Some(plan) => Some(Https::listen(plan).await?).unzip(),
-            None if options.https_listen.is_some() => bail!("`--https-listen` needs `--domain`, or server.certificate"),
+            None if options.https_listen.is_some() => {
+                bail!("`--https-listen` needs `--domain`, or server.certificate")
+            }
             None => (None, None),
         };
         raise_file_limit();
@@ -102,7 +108,11 @@ impl Server {
         let ballast = Ballast::new(&home.root);
         let store = ballast.with_room(|| Store::open(&home.root)).await?;
         let operator = store.operator().await?.id;
-        if store.user_with_key(&home.key().unwrap_or_default()).await?.is_none_or(|user| !user.operator) {
+        if store
+            .user_with_key(&home.key().unwrap_or_default())
+            .await?
+            .is_none_or(|user| !user.operator)
+        {
             let key = store.replace_key(&operator).await?;
             dormouse_store::write_private(&home.key_file(), format!("{key}\n").as_bytes())
                 .context("cannot save the operator's key")?;
@@ -110,24 +120,47 @@ impl Server {
         let credentials = Credentials::load(store.clone()).await?;
         let gateway = Arc::new(Gateway::new(
             gateway_settings,
-            Authority::load(&lasting(&store, &operator, "the gateway's CA", Authority::generate).await?)?,
+            Authority::load(
+                &lasting(&store, &operator, "the gateway's CA", Authority::generate).await?,
+            )?,
             Arc::new(network),
         )?);
 
-        let Machines { platform, no_kvm, no_firecracker, mut notices } =
-            Machines::gather(&home, &config, options.driver, &gateway).await?;
-        let cgroups = Cgroups::claim().inspect_err(|why| tracing::info!("VMMs get no cgroup from this server: {why}"));
+        let Machines {
+            platform,
+            no_kvm,
+            no_firecracker,
+            mut notices,
+        } = Machines::gather(&home, &config, options.driver, &gateway).await?;
+        let cgroups = Cgroups::claim()
+            .inspect_err(|why| tracing::info!("VMMs get no cgroup from this server: {why}"));
         let platform = Arc::new(platform.limited_by(cgroups.ok()));
 
-        let public_url = config.server.public_url.clone().or(https.as_ref().map(|https| https.url()));
-        let contact = config.server.push_contact.clone().or(public_url.clone().filter(|url| url.starts_with("https:")));
-        let push_key = lasting(&store, &operator, "the key for push", || Sender::generate().map(Into::into)).await?;
-        let devices = Devices::new(Sender::new(push_key.expose_secret(), contact.unwrap_or(NO_CONTACT.into()))?);
+        let public_url = config
+            .server
+            .public_url
+            .clone()
+            .or(https.as_ref().map(|https| https.url()));
+        let contact = config
+            .server
+            .push_contact
+            .clone()
+            .or(public_url.clone().filter(|url| url.starts_with("https:")));
+        let push_key = lasting(&store, &operator, "the key for push", || {
+            Sender::generate().map(Into::into)
+        })
+        .await?;
+        let devices = Devices::new(Sender::new(
+            push_key.expose_secret(),
+            contact.unwrap_or(NO_CONTACT.into()),
+        )?);
 
         notices.extend(config.notices());
         let mut address = listener.local_addr()?;
-        let previews =
-            Listeners::new(https.as_ref().map_or(address, |https| https.address).ip(), config.server.preview_ports);
+        let previews = Listeners::new(
+            https.as_ref().map_or(address, |https| https.address).ip(),
+            config.server.preview_ports,
+        );
         if !address.ip().is_loopback() {
             notices.push(format!(
                 "{address} is plain HTTP, so keys cross the network in the clear; use `--domain`, or put TLS in front of it"
@@ -144,9 +177,19 @@ impl Server {
         }
 
         let disks = Disks::open(home.root.join("disks"))?;
-        let library = Arc::new(Library::new(store.clone(), cache, disks.clone(), operator, home.root.join("skills")));
+        let library = Arc::new(Library::new(
+            store.clone(),
+            cache,
+            disks.clone(),
+            operator,
+            home.root.join("skills"),
+        ));
         let log = Arc::new(Log::new(store.clone()));
-        let usual_quota = Quota { awake: config.quota.awake, ram_mib: config.quota.ram, disk_mib: config.quota.disk };
+        let usual_quota = Quota {
+            awake: config.quota.awake,
+            ram_mib: config.quota.ram,
+            disk_mib: config.quota.disk,
+        };
         let storage = Arc::new(Storage::default());
         let settings = dormouse_sandbox::Settings {
             meter: storage.clone(),
@@ -162,11 +205,22 @@ impl Server {
             idle: config.sandbox.idle.unwrap_or(DEFAULT_IDLE),
             background: config.sandbox.background.unwrap_or(DEFAULT_BACKGROUND),
             boot_timeout: config.sandbox.boot_timeout.unwrap_or(DEFAULT_BOOT_TIMEOUT),
-            quotas: store.users().await?.iter().map(|user| (user.id.clone(), quotas::of(user, usual_quota))).collect(),
+            quotas: store
+                .users()
+                .await?
+                .iter()
+                .map(|user| (user.id.clone(), quotas::of(user, usual_quota)))
+                .collect(),
         };
-        let summariser = config.memory.model().map(|model| Summaries::by(model, &config.memory, &gateway, &store));
-        let memories =
-            Memories::open(store.clone(), config.memory_settings(&home.root, summariser, storage.clone())?).await?;
+        let summariser = config
+            .memory
+            .model()
+            .map(|model| Summaries::by(model, &config.memory, &gateway, &store));
+        let memories = Memories::open(
+            store.clone(),
+            config.memory_settings(&home.root, summariser, storage.clone())?,
+        )
+        .await?;
         let memories = Arc::new(memories);
         let clerk = Arc::new(Clerk::new(memories.clone(), store.clone()));
         let sandboxes = Arc::new(
@@ -183,9 +237,19 @@ impl Server {
         );
         let limits = dormouse_templates::Limits {
             size: config.templates.max_size.unwrap_or(DEFAULT_TEMPLATE_MIB) << 20,
-            reserve: config.limits.disk_reserve.unwrap_or(DEFAULT_CACHE_RESERVE_MIB) << 20,
+            reserve: config
+                .limits
+                .disk_reserve
+                .unwrap_or(DEFAULT_CACHE_RESERVE_MIB)
+                << 20,
         };
-        let builds = Arc::new(Builds::new(library.clone(), sandboxes.clone(), gateway.clone(), home.clone(), limits));
+        let builds = Arc::new(Builds::new(
+            library.clone(),
+            sandboxes.clone(),
+            gateway.clone(),
+            home.clone(),
+            limits,
+        ));
         let forges = Arc::new(Forges::new(store.clone(), gateway.clone()));
         let chats = Chats::open(Wiring {
             store: store.clone(),
@@ -198,7 +262,13 @@ impl Server {
             files: home.root.join("files"),
         })
         .await?;
-        let browsers = Browsers::open(store.clone(), sandboxes.clone(), library.clone(), gateway.clone()).await?;
+        let browsers = Browsers::open(
+            store.clone(),
+            sandboxes.clone(),
+            library.clone(),
+            gateway.clone(),
+        )
+        .await?;
         let url = format!("http://{address}");
         let world = tools::World {
             store: store.clone(),
@@ -206,12 +276,20 @@ impl Server {
             sandboxes: sandboxes.clone(),
             memories: memories.clone(),
             browsers: browsers.clone(),
-            connections: Arc::new(Connections::new(store.clone(), gateway.clone(), sandboxes.clone(), library.clone())),
+            connections: Arc::new(Connections::new(
+                store.clone(),
+                gateway.clone(),
+                sandboxes.clone(),
+                library.clone(),
+            )),
             origin: public_url.clone().unwrap_or_else(|| url.clone()),
         };
         let (tools, bridge) = tools::wire(world, gateway.clone(), config.speech).await?;
 
-        let found = serde_json::to_vec(&Address { url: url.clone(), pid: std::process::id() })?;
+        let found = serde_json::to_vec(&Address {
+            url: url.clone(),
+            pid: std::process::id(),
+        })?;
         let app = Arc::new(Parts {
             home,
             started_at: dormouse_store::now(),
@@ -254,9 +332,15 @@ impl Server {
         app.previews.reopen(&app).await?;
         app.chats.renew_spares(None);
         // Whoever finds the server may signal it at once.
-        let signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+        let signals = [
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        ];
         let save_address = async || dormouse_store::write_private(&app.home.address_file(), &found);
-        app.ballast.with_room(save_address).await.context("cannot save the server's address")?;
+        app.ballast
+            .with_room(save_address)
+            .await
+            .context("cannot save the server's address")?;
         Ok(Self {
             app,
             listener,
@@ -274,15 +358,26 @@ impl Server {
     /// Serves until it is asked to stop or gets SIGTERM or SIGINT, and then puts every sandbox to sleep. Asked to reload,
     /// it leaves them running.
     pub async fn run(self) -> anyhow::Result<Ending> {
-        let Self { app, listener, secure_listener, poll, signals: [mut terminate, mut interrupt], _lock } = self;
+        let Self {
+            app,
+            listener,
+            secure_listener,
+            poll,
+            signals: [mut terminate, mut interrupt],
+            _lock,
+        } = self;
         let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
         let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-        let serving =
-            axum::serve(listener, routes::router(app.clone())).with_graceful_shutdown(async { drop(stopped.await) });
+        let serving = axum::serve(listener, routes::router(app.clone()))
+            .with_graceful_shutdown(async { drop(stopped.await) });
         let serving = tokio::spawn(serving.into_future());
         tokio::spawn(devices::keep_telling(app.clone()));
         if let Some((https, listener)) = app.https.clone().zip(secure_listener) {
-            tokio::spawn(https::serve(https.clone(), listener, routes::router(app.clone())));
+            tokio::spawn(https::serve(
+                https.clone(),
+                listener,
+                routes::router(app.clone()),
+            ));
             tokio::spawn(https.keep_current(app.clone()));
         }
         let mut chores = tokio::task::JoinSet::new();
@@ -332,7 +427,10 @@ pub async fn lock(home: &Home) -> anyhow::Result<fs::File> {
     fs::create_dir_all(&home.root).context("cannot use the home folder (DORMOUSE_HOME)")?;
     // Disks and the database are nobody else's to read. A folder of another's that we may write in stays as it is.
     let _ = fs::set_permissions(&home.root, PermissionsExt::from_mode(0o700));
-    let lock = fs::OpenOptions::new().create(true).append(true).open(home.lock_file());
+    let lock = fs::OpenOptions::new()
+        .create(true)
+        .append(true)
+        .open(home.lock_file());
     let lock = lock.context("cannot use the home folder (DORMOUSE_HOME)")?;
     // A client that looks for a server holds the lock for an instant.
     for _ in 0..25 {
@@ -342,10 +440,14 @@ pub async fn lock(home: &Home) -> anyhow::Result<fs::File> {
                 return Ok(lock);
             }
             Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(20)).await,
-            Err(TryLockError::Error(error)) => return Err(error).context("cannot lock the home folder"),
+            Err(TryLockError::Error(error)) => {
+                return Err(error).context("cannot lock the home folder");
+            }
         }
     }
-    let which = home.address()?.map_or(String::new(), |address| format!(" (pid {}, {})", address.pid, address.url));
+    let which = home.address()?.map_or(String::new(), |address| {
+        format!(" (pid {}, {})", address.pid, address.url)
+    });
     bail!(
         "another server is already running on {}{which}; stop it with `dormouse down`, or set DORMOUSE_HOME",
         home.root.display()
@@ -385,6 +487,8 @@ async fn lasting<E: Into<anyhow::Error>>(
 fn raise_file_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let limit = getrlimit(Resource::Nofile);
-    let current = limit.current.max(Some(limit.maximum.unwrap_or(u64::MAX).min(65_536)));
+    let current = limit
+        .current
+        .max(Some(limit.maximum.unwrap_or(u64::MAX).min(65_536)));
     let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit }); // The old limit is enough for a few sandboxes.
 }

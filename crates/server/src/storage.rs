@@ -52,7 +52,9 @@ async fn measure(app: &App, owner: &str) -> Result<Stored> {
     let templates = app.library.disks_of(owner).await?;
     let mut memories = app.memories.all();
     memories.retain(|memory| memory.owner == owner);
-    let memories = tokio::task::spawn_blocking(move || memories.iter().map(|memory| memory.bytes_on_host()).sum());
+    let memories = tokio::task::spawn_blocking(move || {
+        memories.iter().map(|memory| memory.bytes_on_host()).sum()
+    });
     let parts: [u64; 5] = [
         app.store.bytes_of(owner).await?,
         app.chats.bytes_of_files(owner).await?,
@@ -60,25 +62,40 @@ async fn measure(app: &App, owner: &str) -> Result<Stored> {
         templates.values().sum(),
         memories.await.unwrap_or_default(),
     ];
-    Ok(Stored { bytes: parts.iter().sum(), templates: templates.into_keys().collect() })
+    Ok(Stored {
+        bytes: parts.iter().sum(),
+        templates: templates.into_keys().collect(),
+    })
 }
 
 #[async_trait]
 impl Meter for Storage {
     async fn measure(&self, owner: &str) -> Result<Stored, dormouse_sandbox::Error> {
-        let Some(app) = self.app() else { return Ok(Stored::default()) };
-        measure(&app, owner).await.map_err(|error| dormouse_sandbox::Error::Host(error.message))
+        let Some(app) = self.app() else {
+            return Ok(Stored::default());
+        };
+        measure(&app, owner)
+            .await
+            .map_err(|error| dormouse_sandbox::Error::Host(error.message))
     }
 }
 
 #[async_trait]
 impl Allowance for Storage {
-    async fn take(&self, owner: &str, bytes: u64) -> dormouse_memory::Result<dormouse_memory::Room> {
-        let Some(app) = self.app() else { return Ok(Box::new(())) };
+    async fn take(
+        &self,
+        owner: &str,
+        bytes: u64,
+    ) -> dormouse_memory::Result<dormouse_memory::Room> {
+        let Some(app) = self.app() else {
+            return Ok(Box::new(()));
+        };
         match app.sandboxes.take_room(owner, bytes).await {
             Ok(room) => Ok(Box::new(room)),
             Err(dormouse_sandbox::Error::Quota(why)) => Err(dormouse_memory::Error::OverQuota(why)),
-            Err(error @ dormouse_sandbox::Error::DiskFull) => Err(dormouse_memory::Error::DiskFull(error.to_string())),
+            Err(error @ dormouse_sandbox::Error::DiskFull) => {
+                Err(dormouse_memory::Error::DiskFull(error.to_string()))
+            }
             Err(error) => Err(anyhow::Error::from(error).into()),
         }
     }
@@ -91,7 +108,10 @@ struct Charged;
 /// Refuses a request that would store something, if its user or the host has no room. A new route is covered unless it
 /// is listed as an exception.
 pub async fn charge(app: &App, owner: &str, request: &mut Request) -> Result<()> {
-    let route = request.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    let route = request
+        .extensions
+        .get::<MatchedPath>()
+        .map_or("", MatchedPath::as_str);
     let may_store = [Method::POST, Method::PUT, Method::PATCH].contains(&request.method)
         && !NOT_STORING.contains(&route)
         && !ballast::is_way_out(&request.method, route);
@@ -103,6 +123,10 @@ pub async fn charge(app: &App, owner: &str, request: &mut Request) -> Result<()>
         None if request.headers.contains_key(TRANSFER_ENCODING) => SMALL_WRITE + 1,
         None => 0,
     };
-    drop(app.sandboxes.take_room(owner, length.clamp(MIN_RECORD, MAX_RECORD)).await?);
+    drop(
+        app.sandboxes
+            .take_room(owner, length.clamp(MIN_RECORD, MAX_RECORD))
+            .await?,
+    );
     Ok(())
 }

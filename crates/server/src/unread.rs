@@ -31,14 +31,23 @@ pub async fn drain(request: Request) -> Request {
         return request;
     }
     let is_arriving = !request.headers().contains_key(EXPECT);
-    request.map(|body| Body::new(Upload { body, is_arriving, runtime: Handle::current() }))
+    request.map(|body| {
+        Body::new(Upload {
+            body,
+            is_arriving,
+            runtime: Handle::current(),
+        })
+    })
 }
 
 impl HttpBody for Upload {
     type Data = Bytes;
     type Error = axum::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         self.is_arriving = matches!(frame, Some(Ok(_)));
         Poll::Ready(frame)
@@ -58,7 +67,8 @@ impl Drop for Upload {
         if self.is_arriving && !self.body.is_end_stream() {
             let mut body = std::mem::take(&mut self.body);
             let rest = async move { while let Some(Ok(_)) = body.frame().await {} };
-            self.runtime.spawn(async { tokio::time::timeout(PATIENCE, rest).await });
+            self.runtime
+                .spawn(async { tokio::time::timeout(PATIENCE, rest).await });
         }
     }
 }

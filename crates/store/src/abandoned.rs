@@ -3,9 +3,21 @@
 use crate::{Result, Store};
 
 impl Store {
-    pub async fn add_abandoned_process(&self, owner: &str, sandbox: &str, process: &str) -> Result<()> {
-        let query = sqlx::query("INSERT INTO abandoned_processes VALUES ($1, $2, $3) ON CONFLICT DO NOTHING");
-        query.bind(sandbox).bind(owner).bind(process).execute(&self.writer).await?;
+    pub async fn add_abandoned_process(
+        &self,
+        owner: &str,
+        sandbox: &str,
+        process: &str,
+    ) -> Result<()> {
+        let query = sqlx::query(
+            "INSERT INTO abandoned_processes VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
+        );
+        query
+            .bind(sandbox)
+            .bind(owner)
+            .bind(process)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 
@@ -16,8 +28,13 @@ impl Store {
     }
 
     pub async fn remove_abandoned_process(&self, sandbox: &str, process: &str) -> Result<()> {
-        let query = sqlx::query("DELETE FROM abandoned_processes WHERE sandbox = $1 AND process = $2");
-        query.bind(sandbox).bind(process).execute(&self.writer).await?;
+        let query =
+            sqlx::query("DELETE FROM abandoned_processes WHERE sandbox = $1 AND process = $2");
+        query
+            .bind(sandbox)
+            .bind(process)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 }

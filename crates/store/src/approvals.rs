@@ -15,8 +15,15 @@ pub struct ApprovalRow<Question, Outcome> {
 }
 
 fn read<Q: DeserializeOwned, O: DeserializeOwned>(row: &SqliteRow) -> Result<ApprovalRow<Q, O>> {
-    let outcome = row.try_get::<Option<&str>, _>("outcome")?.map(serde_json::from_str).transpose()?;
-    Ok(ApprovalRow { id: row.try_get("id")?, question: json(row, "spec")?, outcome })
+    let outcome = row
+        .try_get::<Option<&str>, _>("outcome")?
+        .map(serde_json::from_str)
+        .transpose()?;
+    Ok(ApprovalRow {
+        id: row.try_get("id")?,
+        question: json(row, "spec")?,
+        outcome,
+    })
 }
 
 impl Store {
@@ -26,7 +33,14 @@ impl Store {
         id: &str,
     ) -> Result<Option<ApprovalRow<Q, O>>> {
         let query = sqlx::query("SELECT * FROM approvals WHERE subject = $1 AND id = $2");
-        query.bind(subject).bind(id).fetch_optional(&self.readers).await?.as_ref().map(read).transpose()
+        query
+            .bind(subject)
+            .bind(id)
+            .fetch_optional(&self.readers)
+            .await?
+            .as_ref()
+            .map(read)
+            .transpose()
     }
 
     /// Oldest first.
@@ -34,8 +48,16 @@ impl Store {
         &self,
         subject: &str,
     ) -> Result<Vec<ApprovalRow<Q, O>>> {
-        let query = sqlx::query("SELECT * FROM approvals WHERE subject = $1 AND outcome IS NULL ORDER BY created_at");
-        query.bind(subject).fetch_all(&self.readers).await?.iter().map(read).collect()
+        let query = sqlx::query(
+            "SELECT * FROM approvals WHERE subject = $1 AND outcome IS NULL ORDER BY created_at",
+        );
+        query
+            .bind(subject)
+            .fetch_all(&self.readers)
+            .await?
+            .iter()
+            .map(read)
+            .collect()
     }
 }
 
@@ -48,7 +70,14 @@ impl Transaction {
         question: &impl Serialize,
     ) -> Result<()> {
         let query = sqlx::query("INSERT INTO approvals VALUES ($1, $2, $3, $4, NULL, $5, NULL)");
-        query.bind(id).bind(owner).bind(subject).bind(to_json(question)?).bind(now()).execute(&mut *self.0).await?;
+        query
+            .bind(id)
+            .bind(owner)
+            .bind(subject)
+            .bind(to_json(question)?)
+            .bind(now())
+            .execute(&mut *self.0)
+            .await?;
         Ok(())
     }
 
@@ -63,6 +92,12 @@ impl Transaction {
             "UPDATE approvals SET outcome = $3, resolved_at = $4
              WHERE subject = $1 AND id = COALESCE($2, id) AND outcome IS NULL RETURNING id",
         );
-        Ok(query.bind(subject).bind(id).bind(to_json(outcome)?).bind(now()).fetch_all(&mut *self.0).await?)
+        Ok(query
+            .bind(subject)
+            .bind(id)
+            .bind(to_json(outcome)?)
+            .bind(now())
+            .fetch_all(&mut *self.0)
+            .await?)
     }
 }

@@ -17,14 +17,22 @@ impl Store {
              WHERE branches.repository = $1",
         );
         let rows: Vec<(String, String)> = query.bind(repository).fetch_all(&self.readers).await?;
-        Ok(rows.into_iter().map(|(name, sandbox)| BranchRow { name, sandbox }).collect())
+        Ok(rows
+            .into_iter()
+            .map(|(name, sandbox)| BranchRow { name, sandbox })
+            .collect())
     }
 }
 
 impl Transaction {
     pub async fn add_branch(&mut self, repository: &str, name: &str, chat: &str) -> Result<()> {
         let query = sqlx::query("INSERT INTO branches VALUES ($1, $2, $3) ON CONFLICT DO NOTHING");
-        query.bind(repository).bind(name).bind(chat).execute(&mut *self.0).await?;
+        query
+            .bind(repository)
+            .bind(name)
+            .bind(chat)
+            .execute(&mut *self.0)
+            .await?;
         Ok(())
     }
 
@@ -51,32 +59,68 @@ mod tests {
     #[tokio::test]
     async fn chats_from_before_branches_had_owners_keep_theirs() {
         let folder = tempfile::tempdir().unwrap();
-        let step = STEPS.iter().position(|step| step.contains("CREATE TABLE branches")).unwrap();
+        let step = STEPS
+            .iter()
+            .position(|step| step.contains("CREATE TABLE branches"))
+            .unwrap();
         let store = Store::open(folder.path()).await.unwrap();
         let owner = store.operator().await.unwrap().id;
         let mut tx = store.begin().await.unwrap();
-        sqlx::query("DROP TABLE branches").execute(&mut *tx.0).await.unwrap();
+        sqlx::query("DROP TABLE branches")
+            .execute(&mut *tx.0)
+            .await
+            .unwrap();
         // Each chat has a sandbox of its own name, and its agent has moved to the branch beside it.
-        for (chat, moved_to) in [("a", "dormouse/fix"), ("b", "dormouse/fix"), ("c", "dormouse/a")] {
+        for (chat, moved_to) in [
+            ("a", "dormouse/fix"),
+            ("b", "dormouse/fix"),
+            ("c", "dormouse/a"),
+        ] {
             let fence = json!({"repository": "Ada/App", "git": {"host": "git.test"}});
             let spec = json!({"checkout": {"branch": format!("dormouse/{chat}"), "fence": fence}});
             let insert = sqlx::query(
                 "INSERT INTO chats (id, owner, agent, sandbox, spec, cursor, last_seq, created_at, updated_at)
                  VALUES ($1, $2, 'shell', $1, $3, '{}', 0, 0, 0)",
             );
-            insert.bind(chat).bind(&owner).bind(spec.to_string()).execute(&mut *tx.0).await.unwrap();
+            insert
+                .bind(chat)
+                .bind(&owner)
+                .bind(spec.to_string())
+                .execute(&mut *tx.0)
+                .await
+                .unwrap();
             let insert = sqlx::query(
                 "INSERT INTO triggers (id, owner, chat, kind, spec, created_at) VALUES ($1, $2, $1, 'pull', $3, 0)",
             );
             let watch = json!({"branch": moved_to}).to_string();
-            insert.bind(chat).bind(&owner).bind(watch).execute(&mut *tx.0).await.unwrap();
+            insert
+                .bind(chat)
+                .bind(&owner)
+                .bind(watch)
+                .execute(&mut *tx.0)
+                .await
+                .unwrap();
         }
-        sqlx::raw_sql(STEPS[step]).execute(&mut *tx.0).await.unwrap();
+        sqlx::raw_sql(STEPS[step])
+            .execute(&mut *tx.0)
+            .await
+            .unwrap();
         tx.commit().await.unwrap();
 
         let rows = store.branches("git.test/ada/app").await.unwrap();
-        let mut owned: Vec<_> = rows.iter().map(|row| format!("{} {}", row.sandbox, row.name)).collect();
+        let mut owned: Vec<_> = rows
+            .iter()
+            .map(|row| format!("{} {}", row.sandbox, row.name))
+            .collect();
         owned.sort();
-        assert_eq!(owned, ["a dormouse/a", "a dormouse/fix", "b dormouse/b", "c dormouse/c"]);
+        assert_eq!(
+            owned,
+            [
+                "a dormouse/a",
+                "a dormouse/fix",
+                "b dormouse/b",
+                "c dormouse/c"
+            ]
+        );
     }
 }

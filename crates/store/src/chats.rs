@@ -59,21 +59,43 @@ fn read_chat<T: DeserializeOwned>(row: &SqliteRow) -> Result<ChatRow<T>> {
 }
 
 impl Store {
-    pub async fn set_chat_sandbox(&self, id: &str, sandbox: &str, spec: &impl Serialize) -> Result<()> {
+    pub async fn set_chat_sandbox(
+        &self,
+        id: &str,
+        sandbox: &str,
+        spec: &impl Serialize,
+    ) -> Result<()> {
         let query = sqlx::query("UPDATE chats SET sandbox = $2, spec = $3 WHERE id = $1");
-        query.bind(id).bind(sandbox).bind(to_json(spec)?).execute(&self.writer).await?;
+        query
+            .bind(id)
+            .bind(sandbox)
+            .bind(to_json(spec)?)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 
     pub async fn chat<T: DeserializeOwned>(&self, id: &str) -> Result<Option<ChatRow<T>>> {
         let query = sqlx::query("SELECT * FROM chats WHERE id = $1");
-        query.bind(id).fetch_optional(&self.readers).await?.as_ref().map(read_chat).transpose()
+        query
+            .bind(id)
+            .fetch_optional(&self.readers)
+            .await?
+            .as_ref()
+            .map(read_chat)
+            .transpose()
     }
 
     /// The one that was last active first.
     pub async fn chats<T: DeserializeOwned>(&self, owner: &str) -> Result<Vec<ChatRow<T>>> {
         let query = sqlx::query("SELECT * FROM chats WHERE owner = $1 ORDER BY updated_at DESC");
-        query.bind(owner).fetch_all(&self.readers).await?.iter().map(read_chat).collect()
+        query
+            .bind(owner)
+            .fetch_all(&self.readers)
+            .await?
+            .iter()
+            .map(read_chat)
+            .collect()
     }
 
     /// The ids of the chats that share a sandbox: first those with a turn to run, and then the latest.
@@ -87,19 +109,26 @@ impl Store {
 
     /// The ids of the sandboxes that have a chat, whoever's they are.
     pub async fn sandboxes_with_chats(&self) -> Result<Vec<String>> {
-        Ok(sqlx::query_scalar("SELECT DISTINCT sandbox FROM chats").fetch_all(&self.readers).await?)
+        Ok(sqlx::query_scalar("SELECT DISTINCT sandbox FROM chats")
+            .fetch_all(&self.readers)
+            .await?)
     }
 
     /// Those of them in which a chat has a turn to run.
     pub async fn sandboxes_with_work(&self) -> Result<Vec<String>> {
-        let query =
-            sqlx::query_scalar("SELECT sandbox FROM chats WHERE id IN (SELECT chat FROM messages WHERE done = 0)");
+        let query = sqlx::query_scalar(
+            "SELECT sandbox FROM chats WHERE id IN (SELECT chat FROM messages WHERE done = 0)",
+        );
         Ok(query.fetch_all(&self.readers).await?)
     }
 
     /// The ids of every user's chats that have a turn to run.
     pub async fn chats_with_work(&self) -> Result<Vec<String>> {
-        Ok(sqlx::query_scalar("SELECT DISTINCT chat FROM messages WHERE done = 0").fetch_all(&self.readers).await?)
+        Ok(
+            sqlx::query_scalar("SELECT DISTINCT chat FROM messages WHERE done = 0")
+                .fetch_all(&self.readers)
+                .await?,
+        )
     }
 
     pub async fn remove_chat(&self, id: &str) -> Result<()> {
@@ -121,8 +150,16 @@ impl Store {
         ];
         for piece in PIECES {
             loop {
-                sqlx::query("PRAGMA wal_checkpoint(RESTART)").execute(&self.writer).await?;
-                if sqlx::query(piece).bind(chat).execute(&self.writer).await?.rows_affected() == 0 {
+                sqlx::query("PRAGMA wal_checkpoint(RESTART)")
+                    .execute(&self.writer)
+                    .await?;
+                if sqlx::query(piece)
+                    .bind(chat)
+                    .execute(&self.writer)
+                    .await?
+                    .rows_affected()
+                    == 0
+                {
                     break;
                 }
             }
@@ -132,33 +169,61 @@ impl Store {
 
     async fn remove_chat_at_once(&self, id: &str) -> Result<()> {
         let mut tx = self.begin().await?;
-        let approvals = sqlx::query("DELETE FROM approvals WHERE subject = $1 OR subject LIKE $1 || '/%'");
+        let approvals =
+            sqlx::query("DELETE FROM approvals WHERE subject = $1 OR subject LIKE $1 || '/%'");
         approvals.bind(id).execute(&mut *tx.0).await?;
-        sqlx::query("DELETE FROM chats WHERE id = $1").bind(id).execute(&mut *tx.0).await?;
+        sqlx::query("DELETE FROM chats WHERE id = $1")
+            .bind(id)
+            .execute(&mut *tx.0)
+            .await?;
         tx.commit().await
     }
 
     pub async fn cursor<T: DeserializeOwned>(&self, chat: &str) -> Result<T> {
         json(
-            &sqlx::query("SELECT cursor FROM chats WHERE id = $1").bind(chat).fetch_one(&self.readers).await?,
+            &sqlx::query("SELECT cursor FROM chats WHERE id = $1")
+                .bind(chat)
+                .fetch_one(&self.readers)
+                .await?,
             "cursor",
         )
     }
 
-    pub async fn events<T: DeserializeOwned>(&self, chat: &str, after: i64, limit: u32) -> Result<Vec<EventRow<T>>> {
-        let query =
-            sqlx::query("SELECT seq, time, body FROM events WHERE chat = $1 AND seq > $2 ORDER BY seq LIMIT $3");
-        let rows = query.bind(chat).bind(after).bind(limit).fetch_all(&self.readers).await?;
-        let read =
-            |row: &SqliteRow| Ok(EventRow { seq: row.try_get(0)?, time: row.try_get(1)?, body: json(row, "body")? });
+    pub async fn events<T: DeserializeOwned>(
+        &self,
+        chat: &str,
+        after: i64,
+        limit: u32,
+    ) -> Result<Vec<EventRow<T>>> {
+        let query = sqlx::query(
+            "SELECT seq, time, body FROM events WHERE chat = $1 AND seq > $2 ORDER BY seq LIMIT $3",
+        );
+        let rows = query
+            .bind(chat)
+            .bind(after)
+            .bind(limit)
+            .fetch_all(&self.readers)
+            .await?;
+        let read = |row: &SqliteRow| {
+            Ok(EventRow {
+                seq: row.try_get(0)?,
+                time: row.try_get(1)?,
+                body: json(row, "body")?,
+            })
+        };
         rows.iter().map(read).collect()
     }
 
     /// Oldest first.
     pub async fn waiting_messages(&self, chat: &str) -> Result<Vec<MessageRow>> {
-        let query = sqlx::query_as("SELECT seq, cancelled FROM messages WHERE chat = $1 AND done = 0 ORDER BY seq");
+        let query = sqlx::query_as(
+            "SELECT seq, cancelled FROM messages WHERE chat = $1 AND done = 0 ORDER BY seq",
+        );
         let rows = query.bind(chat).fetch_all(&self.readers).await?;
-        Ok(rows.into_iter().map(|(seq, cancelled)| MessageRow { seq, cancelled }).collect())
+        Ok(rows
+            .into_iter()
+            .map(|(seq, cancelled)| MessageRow { seq, cancelled })
+            .collect())
     }
 
     /// Marks the oldest waiting message as cancelled. Returns its number, if there is one.
@@ -191,35 +256,56 @@ impl Transaction {
     }
 
     pub async fn set_chat_spec(&mut self, id: &str, spec: &impl Serialize) -> Result<()> {
-        let query = sqlx::query("UPDATE chats SET spec = $2 WHERE id = $1").bind(id).bind(to_json(spec)?);
+        let query = sqlx::query("UPDATE chats SET spec = $2 WHERE id = $1")
+            .bind(id)
+            .bind(to_json(spec)?);
         query.execute(&mut *self.0).await?;
         Ok(())
     }
 
     /// Returns the event's number: one more than the last, so that there are no gaps.
     pub async fn append_event(&mut self, chat: &str, body: &impl Serialize) -> Result<i64> {
-        let next = sqlx::query_as("UPDATE chats SET last_seq = last_seq + 1 WHERE id = $1 RETURNING last_seq, owner");
+        let next = sqlx::query_as(
+            "UPDATE chats SET last_seq = last_seq + 1 WHERE id = $1 RETURNING last_seq, owner",
+        );
         let (seq, owner): (i64, String) = next.bind(chat).fetch_one(&mut *self.0).await?;
         let insert = sqlx::query("INSERT INTO events VALUES ($1, $2, $3, $4, $5)");
         let body = to_json(body)?;
         self.count_added(&body);
-        insert.bind(chat).bind(seq).bind(owner).bind(now()).bind(body).execute(&mut *self.0).await?;
+        insert
+            .bind(chat)
+            .bind(seq)
+            .bind(owner)
+            .bind(now())
+            .bind(body)
+            .execute(&mut *self.0)
+            .await?;
         Ok(seq)
     }
 
     pub async fn set_cursor(&mut self, chat: &str, cursor: &impl Serialize) -> Result<()> {
         let query = sqlx::query("UPDATE chats SET cursor = $2 WHERE id = $1");
-        query.bind(chat).bind(to_json(cursor)?).execute(&mut *self.0).await?;
+        query
+            .bind(chat)
+            .bind(to_json(cursor)?)
+            .execute(&mut *self.0)
+            .await?;
         Ok(())
     }
 
     pub async fn message_with_key(&mut self, chat: &str, key: &str) -> Result<Option<i64>> {
-        let query = sqlx::query_scalar("SELECT seq FROM messages WHERE chat = $1 AND idempotency_key = $2");
-        Ok(query.bind(chat).bind(key).fetch_optional(&mut *self.0).await?)
+        let query =
+            sqlx::query_scalar("SELECT seq FROM messages WHERE chat = $1 AND idempotency_key = $2");
+        Ok(query
+            .bind(chat)
+            .bind(key)
+            .fetch_optional(&mut *self.0)
+            .await?)
     }
 
     pub async fn count_waiting_messages(&mut self, chat: &str) -> Result<i64> {
-        let query = sqlx::query_scalar("SELECT COUNT(*) FROM messages WHERE chat = $1 AND done = 0");
+        let query =
+            sqlx::query_scalar("SELECT COUNT(*) FROM messages WHERE chat = $1 AND done = 0");
         Ok(query.bind(chat).fetch_one(&mut *self.0).await?)
     }
 

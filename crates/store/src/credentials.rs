@@ -35,15 +35,23 @@ impl Store {
     /// Returns every user's credentials, each one after its issuer.
     pub async fn all_credentials(&self) -> Result<Vec<CredentialRow>> {
         let sql = with_valid_credentials!("SELECT id, owner, issuer FROM valid ORDER BY depth");
-        let rows: Vec<(String, String, Option<String>)> = sqlx::query_as(sql).fetch_all(&self.readers).await?;
-        Ok(rows.into_iter().map(|(id, owner, issuer)| CredentialRow { id, owner, issuer }).collect())
+        let rows: Vec<(String, String, Option<String>)> =
+            sqlx::query_as(sql).fetch_all(&self.readers).await?;
+        Ok(rows
+            .into_iter()
+            .map(|(id, owner, issuer)| CredentialRow { id, owner, issuer })
+            .collect())
     }
 
     /// Records which credential is directing a chat. Schedules that are added next, also by its agent, count as that one's.
     pub async fn set_chat_sender(&self, chat: &str, sender: &str) -> Result<()> {
         let sql = "INSERT INTO chat_senders SELECT id, owner, $2 FROM chats WHERE id = $1
             ON CONFLICT (chat) DO UPDATE SET sender = excluded.sender WHERE chat_senders.sender != excluded.sender";
-        sqlx::query(sql).bind(chat).bind(sender).execute(&self.writer).await?;
+        sqlx::query(sql)
+            .bind(chat)
+            .bind(sender)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 
@@ -51,7 +59,12 @@ impl Store {
     pub async fn set_webhook_issuer(&self, owner: &str, webhook: &str, issuer: &str) -> Result<()> {
         let mut tx = self.begin().await?;
         let insert = sqlx::query("INSERT INTO webhook_issuers VALUES ($1, $2, $3)");
-        insert.bind(webhook).bind(owner).bind(issuer).execute(&mut *tx.0).await?;
+        insert
+            .bind(webhook)
+            .bind(owner)
+            .bind(issuer)
+            .execute(&mut *tx.0)
+            .await?;
         // The issuer may have been revoked while its request was under way.
         tx.remove_revoked().await?;
         tx.commit().await
@@ -62,7 +75,11 @@ impl Transaction {
     /// Deletes all of the owner's open vault links. They are sent to chats, where any key or device may have read them.
     pub(crate) async fn remove_vault_links(&mut self, owner: &str) -> Result<()> {
         let query = sqlx::query("DELETE FROM private_records WHERE owner = $1 AND kind = $2");
-        query.bind(owner).bind(VAULT_LINK).execute(&mut *self.0).await?;
+        query
+            .bind(owner)
+            .bind(VAULT_LINK)
+            .execute(&mut *self.0)
+            .await?;
         Ok(())
     }
 
@@ -101,12 +118,22 @@ mod tests {
     use crate::{Store, key_id};
 
     async fn pair(store: &Store, owner: &str, issuer: &str, name: &str) -> String {
-        let (device, _cookie) = store.add_device(owner, issuer, name).await.unwrap().unwrap();
+        let (device, _cookie) = store
+            .add_device(owner, issuer, name)
+            .await
+            .unwrap()
+            .unwrap();
         device.id
     }
 
     async fn device_names(store: &Store, owner: &str) -> Vec<String> {
-        store.devices(owner).await.unwrap().into_iter().map(|device| device.name).collect()
+        store
+            .devices(owner)
+            .await
+            .unwrap()
+            .into_iter()
+            .map(|device| device.name)
+            .collect()
     }
 
     #[tokio::test]
@@ -122,7 +149,13 @@ mod tests {
         assert!(store.remove_device(&ada.id, &phone).await.unwrap());
 
         assert_eq!(device_names(&store, &ada.id).await, ["laptop"]);
-        assert!(store.add_device(&ada.id, &child, "late").await.unwrap().is_none());
+        assert!(
+            store
+                .add_device(&ada.id, &child, "late")
+                .await
+                .unwrap()
+                .is_none()
+        );
     }
 
     #[tokio::test]

@@ -9,8 +9,12 @@ use rustix::process::{Signal, getpid, kill_process};
 
 pub fn step(name: &str) -> io::Result<()> {
     let folder = std::env::var_os("DORMOUSE_FAULTS").filter(|_| cfg!(debug_assertions));
-    let Some(file) = folder.map(|folder| std::path::Path::new(&folder).join(name)) else { return Ok(()) };
-    let Ok(fault) = std::fs::read_to_string(&file) else { return Ok(()) };
+    let Some(file) = folder.map(|folder| std::path::Path::new(&folder).join(name)) else {
+        return Ok(());
+    };
+    let Ok(fault) = std::fs::read_to_string(&file) else {
+        return Ok(());
+    };
     if fault == "wait" && std::fs::write(&file, "waiting").is_ok() {
         tokio::task::block_in_place(|| {
             while file.exists() {

@@ -36,7 +36,9 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous};
+use sqlx::sqlite::{
+    SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous,
+};
 use sqlx::{Row, Sqlite, SqlitePool};
 
 pub use approvals::ApprovalRow;
@@ -74,9 +76,13 @@ pub enum Error {
     Record(#[from] serde_json::Error),
     #[error(transparent)]
     Io(#[from] std::io::Error),
-    #[error("the database has format {found}, and this release reads up to {known}; run a newer dormouse")]
+    #[error(
+        "the database has format {found}, and this release reads up to {known}; run a newer dormouse"
+    )]
     TooNew { found: i64, known: i64 },
-    #[error("{0} is missing or damaged, and no secret can be opened without it; restore it from a backup")]
+    #[error(
+        "{0} is missing or damaged, and no secret can be opened without it; restore it from a backup"
+    )]
     MasterKey(PathBuf),
     #[error("`{0}` cannot be unsealed: it is damaged, or master.key is not the one that sealed it")]
     Unseal(String),
@@ -87,7 +93,9 @@ impl From<sqlx::Error> for Error {
         match error.as_database_error() {
             Some(failure) if failure.is_unique_violation() => Self::Taken,
             // SQLITE_FULL, and SQLITE_IOERR_SHMSIZE when the write-ahead log's index cannot grow.
-            Some(failure) if matches!(failure.code().as_deref(), Some("13" | "4874")) => Self::DiskFull,
+            Some(failure) if matches!(failure.code().as_deref(), Some("13" | "4874")) => {
+                Self::DiskFull
+            }
             _ => Self::Sql(error),
         }
     }
@@ -147,7 +155,11 @@ impl Store {
         let writer = pool(1).connect_with(options.clone()).await?;
         // Readers connect afterwards: one that had seen the old columns would misread a `SELECT *`.
         migrate::run(&writer, steps).await?;
-        Ok(Self { writer, readers: pool(4).connect_with(options).await?, sealer: Arc::new(sealer) })
+        Ok(Self {
+            writer,
+            readers: pool(4).connect_with(options).await?,
+            sealer: Arc::new(sealer),
+        })
     }
 
     pub async fn begin(&self) -> Result<Transaction> {
@@ -158,8 +170,8 @@ impl Store {
     /// passed when this returns, and the future that it returns ends when the copy is whole.
     pub async fn begin_copy(&self, folder: &Path) -> impl Future<Output = Result<()>> + use<> {
         let path = folder.join(DATABASE);
-        let query =
-            sqlx::query("VACUUM INTO CAST($1 AS TEXT)").bind(path.clone().into_os_string().into_encoded_bytes());
+        let query = sqlx::query("VACUUM INTO CAST($1 AS TEXT)")
+            .bind(path.clone().into_os_string().into_encoded_bytes());
         let readers = self.readers.clone();
         let copying = tokio::spawn(async move { query.execute(&readers).await });
         // SQLite writes the first page only after it has taken its snapshot.
@@ -174,7 +186,10 @@ impl Store {
 
     /// Empties the write-ahead log, where rows that have been deleted linger.
     pub async fn flush(&self) -> Result<()> {
-        Ok(sqlx::query("PRAGMA wal_checkpoint(TRUNCATE)").execute(&self.writer).await.map(drop)?)
+        Ok(sqlx::query("PRAGMA wal_checkpoint(TRUNCATE)")
+            .execute(&self.writer)
+            .await
+            .map(drop)?)
     }
 
     /// Folds the write-ahead log into the database, so that the one file is whole.
@@ -190,13 +205,16 @@ impl Store {
 
     /// Compares in constant time.
     pub fn is_token(&self, subject: &str, token: &[u8]) -> bool {
-        aws_lc_rs::constant_time::verify_slices_are_equal(self.token(subject).as_bytes(), token).is_ok()
+        aws_lc_rs::constant_time::verify_slices_are_equal(self.token(subject).as_bytes(), token)
+            .is_ok()
     }
 }
 
 /// Milliseconds since 1970.
 pub fn now() -> i64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| i64::try_from(since.as_millis()).unwrap_or(i64::MAX))
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| {
+        i64::try_from(since.as_millis()).unwrap_or(i64::MAX)
+    })
 }
 
 pub fn random<const N: usize>() -> [u8; N] {

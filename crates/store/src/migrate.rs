@@ -29,14 +29,20 @@ pub async fn run(pool: &SqlitePool, steps: &[&'static str]) -> Result<()> {
     sqlx::query("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY, applied_at BIGINT NOT NULL)")
         .execute(&mut *tx)
         .await?;
-    let found: i64 = sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM migrations").fetch_one(&mut *tx).await?;
+    let found: i64 = sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM migrations")
+        .fetch_one(&mut *tx)
+        .await?;
     let known = i64::try_from(steps.len()).unwrap_or(i64::MAX);
     if found > known {
         return Err(Error::TooNew { found, known });
     }
     for (version, step) in (1..).zip(steps).filter(|&(version, _)| version > found) {
         sqlx::raw_sql(*step).execute(&mut *tx).await?;
-        sqlx::query("INSERT INTO migrations VALUES ($1, $2)").bind(version).bind(now()).execute(&mut *tx).await?;
+        sqlx::query("INSERT INTO migrations VALUES ($1, $2)")
+            .bind(version)
+            .bind(now())
+            .execute(&mut *tx)
+            .await?;
     }
     Ok(tx.commit().await?)
 }
@@ -54,12 +60,21 @@ mod tests {
         let grow = "ALTER TABLE users ADD COLUMN zone TEXT";
 
         store.close().await;
-        assert!(Store::open_with(folder.path(), &[STEPS, &[grow, "NOT SQL"]].concat()).await.is_err());
+        assert!(
+            Store::open_with(folder.path(), &[STEPS, &[grow, "NOT SQL"]].concat())
+                .await
+                .is_err()
+        );
         for _ in 0..2 {
-            let store = Store::open_with(folder.path(), &[STEPS, &[grow]].concat()).await.unwrap();
+            let store = Store::open_with(folder.path(), &[STEPS, &[grow]].concat())
+                .await
+                .unwrap();
             assert_eq!(store.users().await.unwrap(), std::slice::from_ref(&user));
             store.close().await;
         }
-        assert!(matches!(Store::open(folder.path()).await, Err(Error::TooNew { .. })));
+        assert!(matches!(
+            Store::open(folder.path()).await,
+            Err(Error::TooNew { .. })
+        ));
     }
 }

@@ -51,31 +51,70 @@ impl Table {
 }
 
 fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<Named<T>> {
-    Ok(Named { name: row.try_get("name")?, spec: json(row, "spec")?, created_at: row.try_get("created_at")? })
+    Ok(Named {
+        name: row.try_get("name")?,
+        spec: json(row, "spec")?,
+        created_at: row.try_get("created_at")?,
+    })
 }
 
 impl Store {
     /// With `replace` false, a name that is in use is [`crate::Error::Taken`].
-    pub async fn put(&self, table: Table, owner: &str, name: &str, spec: &impl Serialize, replace: bool) -> Result<()> {
+    pub async fn put(
+        &self,
+        table: Table,
+        owner: &str,
+        name: &str,
+        spec: &impl Serialize,
+        replace: bool,
+    ) -> Result<()> {
         let mut tx = self.begin().await?;
         tx.put(table, owner, name, spec, replace).await?;
         tx.commit().await
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, table: Table, owner: &str, name: &str) -> Result<Option<Named<T>>> {
+    pub async fn get<T: DeserializeOwned>(
+        &self,
+        table: Table,
+        owner: &str,
+        name: &str,
+    ) -> Result<Option<Named<T>>> {
         let query = sqlx::query(table.sql("SELECT * FROM {table} WHERE owner = $1 AND name = $2"));
-        query.bind(owner).bind(name).fetch_optional(&self.readers).await?.as_ref().map(read).transpose()
+        query
+            .bind(owner)
+            .bind(name)
+            .fetch_optional(&self.readers)
+            .await?
+            .as_ref()
+            .map(read)
+            .transpose()
     }
 
-    pub async fn list<T: DeserializeOwned>(&self, table: Table, owner: &str) -> Result<Vec<Named<T>>> {
+    pub async fn list<T: DeserializeOwned>(
+        &self,
+        table: Table,
+        owner: &str,
+    ) -> Result<Vec<Named<T>>> {
         let query = sqlx::query(table.sql("SELECT * FROM {table} WHERE owner = $1 ORDER BY name"));
-        query.bind(owner).fetch_all(&self.readers).await?.iter().map(read).collect()
+        query
+            .bind(owner)
+            .fetch_all(&self.readers)
+            .await?
+            .iter()
+            .map(read)
+            .collect()
     }
 
     /// Whether it was there.
     pub async fn remove(&self, table: Table, owner: &str, name: &str) -> Result<bool> {
         let query = sqlx::query(table.sql("DELETE FROM {table} WHERE owner = $1 AND name = $2"));
-        Ok(query.bind(owner).bind(name).execute(&self.writer).await?.rows_affected() > 0)
+        Ok(query
+            .bind(owner)
+            .bind(name)
+            .execute(&self.writer)
+            .await?
+            .rows_affected()
+            > 0)
     }
 }
 
@@ -93,14 +132,32 @@ impl Transaction {
         } else {
             "INSERT INTO {table} VALUES ($1, $2, $3, $4)"
         });
-        sqlx::query(sql).bind(owner).bind(name).bind(to_json(spec)?).bind(now()).execute(&mut *self.0).await?;
+        sqlx::query(sql)
+            .bind(owner)
+            .bind(name)
+            .bind(to_json(spec)?)
+            .bind(now())
+            .execute(&mut *self.0)
+            .await?;
         Ok(())
     }
 
     /// Does nothing if there is none of that name.
-    pub async fn update(&mut self, table: Table, owner: &str, name: &str, spec: &impl Serialize) -> Result<()> {
-        let query = sqlx::query(table.sql("UPDATE {table} SET spec = $3 WHERE owner = $1 AND name = $2"));
-        query.bind(owner).bind(name).bind(to_json(spec)?).execute(&mut *self.0).await?;
+    pub async fn update(
+        &mut self,
+        table: Table,
+        owner: &str,
+        name: &str,
+        spec: &impl Serialize,
+    ) -> Result<()> {
+        let query =
+            sqlx::query(table.sql("UPDATE {table} SET spec = $3 WHERE owner = $1 AND name = $2"));
+        query
+            .bind(owner)
+            .bind(name)
+            .bind(to_json(spec)?)
+            .execute(&mut *self.0)
+            .await?;
         Ok(())
     }
 }

@@ -27,7 +27,11 @@ impl Store {
                 "SELECT id FROM calls WHERE owner = $1 AND COALESCE(end_user, '') = $2 AND ended_at IS NOT NULL"
             }
         };
-        Ok(sqlx::query_scalar(sql).bind(owner).bind(scope).fetch_all(&self.readers).await?)
+        Ok(sqlx::query_scalar(sql)
+            .bind(owner)
+            .bind(scope)
+            .fetch_all(&self.readers)
+            .await?)
     }
 
     pub async fn spec(&self, table: Specs, id: &str) -> Result<Option<Value>> {
@@ -36,7 +40,10 @@ impl Store {
             Specs::Triggers => "SELECT spec FROM triggers WHERE id = $1",
             Specs::EndedCalls => "SELECT spec FROM calls WHERE id = $1",
         };
-        let row = sqlx::query(sql).bind(id).fetch_optional(&self.readers).await?;
+        let row = sqlx::query(sql)
+            .bind(id)
+            .fetch_optional(&self.readers)
+            .await?;
         row.map(|row| json(&row, "spec")).transpose()
     }
 
@@ -46,7 +53,11 @@ impl Store {
             Specs::Triggers => "UPDATE triggers SET spec = $2 WHERE id = $1",
             Specs::EndedCalls => "UPDATE calls SET spec = $2 WHERE id = $1",
         };
-        sqlx::query(sql).bind(id).bind(to_json(spec)?).execute(&self.writer).await?;
+        sqlx::query(sql)
+            .bind(id)
+            .bind(to_json(spec)?)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 
@@ -55,7 +66,9 @@ impl Store {
     ///
     /// Returns false if a long read, such as a backup's, has kept the log from being emptied.
     pub async fn purge(&self) -> Result<bool> {
-        let size = sqlx::query_scalar("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size");
+        let size = sqlx::query_scalar(
+            "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size",
+        );
         let bytes: i64 = size.fetch_one(&self.readers).await?;
         let mut rebuilt = Ok(());
         if bytes <= MAX_REBUILT_BYTES {
@@ -71,14 +84,23 @@ impl Store {
 impl Transaction {
     pub async fn replace_event(&mut self, chat: &str, seq: i64, body: &Value) -> Result<()> {
         let query = sqlx::query("UPDATE events SET body = $3 WHERE chat = $1 AND seq = $2");
-        query.bind(chat).bind(seq).bind(to_json(body)?).execute(&mut *self.0).await?;
+        query
+            .bind(chat)
+            .bind(seq)
+            .bind(to_json(body)?)
+            .execute(&mut *self.0)
+            .await?;
         Ok(())
     }
 
     /// Unlike [`Transaction::set_chat_latest`], it leaves the chat's place in lists and its unread marks.
     pub async fn replace_chat_latest(&mut self, chat: &str, latest: &Value) -> Result<()> {
         let query = sqlx::query("UPDATE chats SET latest = $2 WHERE id = $1");
-        query.bind(chat).bind(to_json(latest)?).execute(&mut *self.0).await?;
+        query
+            .bind(chat)
+            .bind(to_json(latest)?)
+            .execute(&mut *self.0)
+            .await?;
         Ok(())
     }
 }

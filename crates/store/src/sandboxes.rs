@@ -47,24 +47,44 @@ impl Store {
 
     /// Every user's, for a server that is starting.
     pub async fn all_sandboxes<T: DeserializeOwned>(&self) -> Result<Vec<SandboxRow<T>>> {
-        sqlx::query("SELECT * FROM sandboxes").fetch_all(&self.readers).await?.iter().map(read).collect()
+        sqlx::query("SELECT * FROM sandboxes")
+            .fetch_all(&self.readers)
+            .await?
+            .iter()
+            .map(read)
+            .collect()
     }
 
-    pub async fn set_sandbox_phase(&self, id: &str, phase: &str, failure: Option<&str>) -> Result<()> {
+    pub async fn set_sandbox_phase(
+        &self,
+        id: &str,
+        phase: &str,
+        failure: Option<&str>,
+    ) -> Result<()> {
         let query = sqlx::query("UPDATE sandboxes SET phase = $2, failure = $3 WHERE id = $1");
-        query.bind(id).bind(phase).bind(failure).execute(&self.writer).await?;
+        query
+            .bind(id)
+            .bind(phase)
+            .bind(failure)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 
     pub async fn remove_sandbox(&self, id: &str) -> Result<()> {
-        sqlx::query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&self.writer).await?;
+        sqlx::query("DELETE FROM sandboxes WHERE id = $1")
+            .bind(id)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 }
 
 impl Transaction {
     pub async fn set_sandbox_spec(&mut self, id: &str, spec: &impl Serialize) -> Result<()> {
-        let query = sqlx::query("UPDATE sandboxes SET spec = $2 WHERE id = $1").bind(id).bind(to_json(spec)?);
+        let query = sqlx::query("UPDATE sandboxes SET spec = $2 WHERE id = $1")
+            .bind(id)
+            .bind(to_json(spec)?);
         query.execute(&mut *self.0).await?;
         Ok(())
     }
@@ -89,8 +109,12 @@ mod tests {
         old.close().await;
 
         let store = Store::open(folder.path()).await.unwrap();
-        let combinations = "SELECT COUNT(*) FROM sandboxes, snapshots, holds, previews, preview_links";
-        let count: i64 = sqlx::query_scalar(combinations).fetch_one(&store.readers).await.unwrap();
+        let combinations =
+            "SELECT COUNT(*) FROM sandboxes, snapshots, holds, previews, preview_links";
+        let count: i64 = sqlx::query_scalar(combinations)
+            .fetch_one(&store.readers)
+            .await
+            .unwrap();
         assert_eq!(count, 1);
     }
 }

@@ -63,30 +63,48 @@ impl Store {
 
     pub async fn secrets<T: DeserializeOwned>(&self, owner: &str) -> Result<Vec<SecretRow<T>>> {
         let query = sqlx::query("SELECT * FROM secrets WHERE owner = $1 ORDER BY name");
-        query.bind(owner).fetch_all(&self.readers).await?.iter().map(read).collect()
+        query
+            .bind(owner)
+            .fetch_all(&self.readers)
+            .await?
+            .iter()
+            .map(read)
+            .collect()
     }
 
     pub fn unseal<T>(&self, secret: &SecretRow<T>) -> Result<SecretString> {
-        self.sealer.unseal(&secret.owner, &secret.name, &secret.sealed)
+        self.sealer
+            .unseal(&secret.owner, &secret.name, &secret.sealed)
     }
 
     pub async fn remove_secret(&self, id: &str) -> Result<()> {
-        sqlx::query("DELETE FROM secrets WHERE id = $1").bind(id).execute(&self.writer).await?;
+        sqlx::query("DELETE FROM secrets WHERE id = $1")
+            .bind(id)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 
     pub async fn sealed_value(&self, owner: &str, name: &str) -> Result<Option<SecretString>> {
-        let query = sqlx::query_scalar("SELECT sealed FROM sealed_values WHERE owner = $1 AND name = $2");
-        let sealed: Option<Vec<u8>> = query.bind(owner).bind(name).fetch_optional(&self.readers).await?;
-        sealed.map(|sealed| self.sealer.unseal(owner, name, &sealed)).transpose()
+        let query =
+            sqlx::query_scalar("SELECT sealed FROM sealed_values WHERE owner = $1 AND name = $2");
+        let sealed: Option<Vec<u8>> = query
+            .bind(owner)
+            .bind(name)
+            .fetch_optional(&self.readers)
+            .await?;
+        sealed
+            .map(|sealed| self.sealer.unseal(owner, name, &sealed))
+            .transpose()
     }
 
     /// All of the owner's.
     pub async fn sealed_values(&self, owner: &str) -> Result<Vec<SecretString>> {
-        let names: Vec<String> = sqlx::query_scalar("SELECT name FROM sealed_values WHERE owner = $1")
-            .bind(owner)
-            .fetch_all(&self.readers)
-            .await?;
+        let names: Vec<String> =
+            sqlx::query_scalar("SELECT name FROM sealed_values WHERE owner = $1")
+                .bind(owner)
+                .fetch_all(&self.readers)
+                .await?;
         let mut values = Vec::new();
         for name in names {
             values.extend(self.sealed_value(owner, &name).await?);
@@ -100,11 +118,21 @@ impl Store {
         Ok(())
     }
 
-    pub async fn set_sealed_value(&self, owner: &str, name: &str, value: &SecretString) -> Result<()> {
+    pub async fn set_sealed_value(
+        &self,
+        owner: &str,
+        name: &str,
+        value: &SecretString,
+    ) -> Result<()> {
         let query = sqlx::query(
             "INSERT INTO sealed_values VALUES ($1, $2, $3) ON CONFLICT (owner, name) DO UPDATE SET sealed = $3",
         );
-        query.bind(owner).bind(name).bind(self.sealer.seal(owner, name, value)).execute(&self.writer).await?;
+        query
+            .bind(owner)
+            .bind(name)
+            .bind(self.sealer.seal(owner, name, value))
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 }

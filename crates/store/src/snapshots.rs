@@ -28,15 +28,33 @@ fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<SnapshotRow<T>> {
 
 impl Store {
     pub async fn add_snapshot(&self, row: &SnapshotRow<impl Serialize>) -> Result<()> {
-        let query = sqlx::query("INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5)").bind(&row.id).bind(&row.owner);
-        query.bind(&row.name).bind(to_json(&row.spec)?).bind(row.created_at).execute(&self.writer).await?;
+        let query = sqlx::query("INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5)")
+            .bind(&row.id)
+            .bind(&row.owner);
+        query
+            .bind(&row.name)
+            .bind(to_json(&row.spec)?)
+            .bind(row.created_at)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 
     /// One user's, or everyone's. Oldest first.
-    pub async fn snapshots<T: DeserializeOwned>(&self, owner: Option<&str>) -> Result<Vec<SnapshotRow<T>>> {
-        let query = sqlx::query("SELECT * FROM snapshots WHERE owner = COALESCE($1, owner) ORDER BY created_at, id");
-        query.bind(owner).fetch_all(&self.readers).await?.iter().map(read).collect()
+    pub async fn snapshots<T: DeserializeOwned>(
+        &self,
+        owner: Option<&str>,
+    ) -> Result<Vec<SnapshotRow<T>>> {
+        let query = sqlx::query(
+            "SELECT * FROM snapshots WHERE owner = COALESCE($1, owner) ORDER BY created_at, id",
+        );
+        query
+            .bind(owner)
+            .fetch_all(&self.readers)
+            .await?
+            .iter()
+            .map(read)
+            .collect()
     }
 
     /// An id finds any of the owner's snapshots. A name finds the end user's, or else the owner's own.
@@ -48,25 +66,50 @@ impl Store {
     ) -> Result<Option<SnapshotRow<T>>> {
         let sql = "SELECT * FROM snapshots WHERE owner = $1 AND (id = $2 OR (name = $2 AND end_user IN ($3, '')))
             ORDER BY end_user DESC";
-        let query = sqlx::query(sql).bind(owner).bind(id_or_name).bind(end_user.unwrap_or_default());
-        query.fetch_optional(&self.readers).await?.as_ref().map(read).transpose()
+        let query = sqlx::query(sql)
+            .bind(owner)
+            .bind(id_or_name)
+            .bind(end_user.unwrap_or_default());
+        query
+            .fetch_optional(&self.readers)
+            .await?
+            .as_ref()
+            .map(read)
+            .transpose()
     }
 
     /// Returns the id of the one that had the name, among those of the same end user.
-    pub async fn move_snapshot_name(&self, owner: &str, name: &str, id: &str) -> Result<Option<String>> {
+    pub async fn move_snapshot_name(
+        &self,
+        owner: &str,
+        name: &str,
+        id: &str,
+    ) -> Result<Option<String>> {
         let mut tx = self.writer.begin().await?;
         let clear = sqlx::query_scalar(
             "UPDATE snapshots SET name = NULL
             WHERE owner = $1 AND name = $2 AND end_user = (SELECT end_user FROM snapshots WHERE id = $3)
             RETURNING id",
         );
-        let old = clear.bind(owner).bind(name).bind(id).fetch_optional(&mut *tx).await?;
-        sqlx::query("UPDATE snapshots SET name = $1 WHERE id = $2").bind(name).bind(id).execute(&mut *tx).await?;
+        let old = clear
+            .bind(owner)
+            .bind(name)
+            .bind(id)
+            .fetch_optional(&mut *tx)
+            .await?;
+        sqlx::query("UPDATE snapshots SET name = $1 WHERE id = $2")
+            .bind(name)
+            .bind(id)
+            .execute(&mut *tx)
+            .await?;
         Ok(tx.commit().await.map(|()| old)?)
     }
 
     pub async fn remove_snapshot(&self, id: &str) -> Result<()> {
-        sqlx::query("DELETE FROM snapshots WHERE id = $1").bind(id).execute(&self.writer).await?;
+        sqlx::query("DELETE FROM snapshots WHERE id = $1")
+            .bind(id)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 }
@@ -82,16 +125,35 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path()).await.unwrap();
         let owner = store.operator().await.unwrap().id;
-        for (id, end_user) in [("own", None), ("adas", Some("ada")), ("bos", Some("bo")), ("newer", Some("ada"))] {
+        for (id, end_user) in [
+            ("own", None),
+            ("adas", Some("ada")),
+            ("bos", Some("bo")),
+            ("newer", Some("ada")),
+        ] {
             let spec = json!({"spec": {"metadata": {"dormouse.user": end_user}}});
-            let row = SnapshotRow { id: id.into(), owner: owner.clone(), name: None, spec, created_at: 1 };
+            let row = SnapshotRow {
+                id: id.into(),
+                owner: owner.clone(),
+                name: None,
+                spec,
+                created_at: 1,
+            };
             store.add_snapshot(&row).await.unwrap();
             let replaced = store.move_snapshot_name(&owner, "warm", id).await.unwrap();
             assert_eq!(replaced.as_deref(), (id == "newer").then_some("adas"));
         }
 
-        for (end_user, id) in [(None, "own"), (Some("ada"), "newer"), (Some("bo"), "bos"), (Some("cy"), "own")] {
-            let found = store.snapshot::<Value>(&owner, end_user, "warm").await.unwrap();
+        for (end_user, id) in [
+            (None, "own"),
+            (Some("ada"), "newer"),
+            (Some("bo"), "bos"),
+            (Some("cy"), "own"),
+        ] {
+            let found = store
+                .snapshot::<Value>(&owner, end_user, "warm")
+                .await
+                .unwrap();
             assert_eq!(found.unwrap().id, id);
         }
     }

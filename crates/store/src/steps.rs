@@ -9,7 +9,13 @@ impl Store {
     /// Oldest first.
     pub async fn steps<T: DeserializeOwned>(&self, chat: &str) -> Result<Vec<T>> {
         let query = sqlx::query("SELECT body FROM steps WHERE chat = $1 ORDER BY seq");
-        query.bind(chat).fetch_all(&self.readers).await?.iter().map(|row| json(row, "body")).collect()
+        query
+            .bind(chat)
+            .fetch_all(&self.readers)
+            .await?
+            .iter()
+            .map(|row| json(row, "body"))
+            .collect()
     }
 }
 
@@ -26,7 +32,10 @@ impl Transaction {
     }
 
     pub async fn clear_steps(&mut self, chat: &str) -> Result<()> {
-        sqlx::query("DELETE FROM steps WHERE chat = $1").bind(chat).execute(&mut *self.0).await?;
+        sqlx::query("DELETE FROM steps WHERE chat = $1")
+            .bind(chat)
+            .execute(&mut *self.0)
+            .await?;
         Ok(())
     }
 }

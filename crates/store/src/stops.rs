@@ -31,8 +31,14 @@ impl Store {
     /// Returns whether any was waiting.
     pub async fn halt_messages(&self, chat: &str) -> Result<bool> {
         let mut tx = self.begin().await?;
-        let waiting = sqlx::query("UPDATE messages SET cancelled = 1, halted = 1 WHERE chat = $1 AND done = 0");
-        let cancelled = waiting.bind(chat).execute(&mut *tx.0).await?.rows_affected();
+        let waiting = sqlx::query(
+            "UPDATE messages SET cancelled = 1, halted = 1 WHERE chat = $1 AND done = 0",
+        );
+        let cancelled = waiting
+            .bind(chat)
+            .execute(&mut *tx.0)
+            .await?
+            .rows_affected();
         let latest = sqlx::query(
             "UPDATE messages SET halted = 1 WHERE chat = $1 AND seq = (SELECT MAX(seq) FROM messages WHERE chat = $1)",
         );
@@ -43,7 +49,9 @@ impl Store {
 
     /// Cancels one message, unless its turn has ended.
     pub async fn cancel_waiting_message(&self, chat: &str, seq: i64) -> Result<()> {
-        let query = sqlx::query("UPDATE messages SET cancelled = 1 WHERE chat = $1 AND seq = $2 AND done = 0");
+        let query = sqlx::query(
+            "UPDATE messages SET cancelled = 1 WHERE chat = $1 AND seq = $2 AND done = 0",
+        );
         query.bind(chat).bind(seq).execute(&self.writer).await?;
         Ok(())
     }

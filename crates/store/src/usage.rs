@@ -17,7 +17,10 @@ const BY_OWNER: &[(&str, &str)] = &[
     ("chat_senders", "0"),
     ("chats", "octet_length(spec) + octet_length(cursor)"),
     ("connections", "octet_length(spec)"),
-    ("devices", "octet_length(name) + COALESCE(octet_length(push), 0)"),
+    (
+        "devices",
+        "octet_length(name) + COALESCE(octet_length(push), 0)",
+    ),
     ("forges", "octet_length(spec)"),
     ("harnesses", "octet_length(spec)"),
     ("holds", "0"),
@@ -27,7 +30,10 @@ const BY_OWNER: &[(&str, &str)] = &[
     ("memories", "octet_length(spec)"),
     ("preview_links", "0"),
     ("previews", "0"),
-    ("private_records", "octet_length(name) + octet_length(sealed)"),
+    (
+        "private_records",
+        "octet_length(name) + octet_length(sealed)",
+    ),
     ("repositories", "octet_length(spec)"),
     ("revocations", "0"),
     ("sandboxes", "octet_length(spec)"),
@@ -52,18 +58,31 @@ impl Store {
     /// About the bytes that the owner's rows take. The time that it needs follows their number, not their size.
     pub async fn bytes_of(&self, owner: &str) -> Result<u64> {
         let sum = |&(table, length): &(&str, &str), condition: &str| {
-            format!("(SELECT COALESCE(SUM({length} + {ROW_OVERHEAD}), 0) FROM {table} WHERE {condition})")
+            format!(
+                "(SELECT COALESCE(SUM({length} + {ROW_OVERHEAD}), 0) FROM {table} WHERE {condition})"
+            )
         };
         let by_owner = BY_OWNER.iter().map(|table| sum(table, "owner = $1"));
-        let by_chat = BY_CHAT.iter().map(|table| sum(table, "chat IN (SELECT id FROM chats WHERE owner = $1)"));
-        let sql = format!("SELECT {}", by_owner.chain(by_chat).collect::<Vec<_>>().join(" + "));
+        let by_chat = BY_CHAT
+            .iter()
+            .map(|table| sum(table, "chat IN (SELECT id FROM chats WHERE owner = $1)"));
+        let sql = format!(
+            "SELECT {}",
+            by_owner.chain(by_chat).collect::<Vec<_>>().join(" + ")
+        );
         // The statement is made of the constants above and nothing else.
-        let bytes: i64 = sqlx::query_scalar(sqlx::AssertSqlSafe(sql)).bind(owner).fetch_one(&self.readers).await?;
+        let bytes: i64 = sqlx::query_scalar(sqlx::AssertSqlSafe(sql))
+            .bind(owner)
+            .fetch_one(&self.readers)
+            .await?;
         Ok(bytes.unsigned_abs())
     }
 
     pub async fn chat_ids(&self, owner: &str) -> Result<Vec<String>> {
-        Ok(sqlx::query_scalar("SELECT id FROM chats WHERE owner = $1").bind(owner).fetch_all(&self.readers).await?)
+        Ok(sqlx::query_scalar("SELECT id FROM chats WHERE owner = $1")
+            .bind(owner)
+            .fetch_all(&self.readers)
+            .await?)
     }
 }
 
@@ -78,7 +97,12 @@ mod tests {
         let store = Store::open(folder.path()).await.unwrap();
         let query = sqlx::query_scalar("SELECT name FROM sqlite_schema WHERE type = 'table'");
         let mut tables: Vec<String> = query.fetch_all(&store.readers).await.unwrap();
-        tables.retain(|table| !BY_OWNER.iter().chain(BY_CHAT).any(|(counted, _)| counted == table));
+        tables.retain(|table| {
+            !BY_OWNER
+                .iter()
+                .chain(BY_CHAT)
+                .any(|(counted, _)| counted == table)
+        });
         tables.sort();
         assert_eq!(tables, ["migrations", "users"]);
     }
@@ -89,7 +113,10 @@ mod tests {
         let store = Store::open(folder.path()).await.unwrap();
         let (ada, _) = store.add_user("ada").await.unwrap();
         let (bob, _) = store.add_user("bob").await.unwrap();
-        store.put(Table::Agents, &ada.id, "large", &"x".repeat(100_000), false).await.unwrap();
+        store
+            .put(Table::Agents, &ada.id, "large", &"x".repeat(100_000), false)
+            .await
+            .unwrap();
         assert!((100_000..101_000).contains(&store.bytes_of(&ada.id).await.unwrap()));
         assert!(store.bytes_of(&bob.id).await.unwrap() < 1000);
     }

@@ -66,7 +66,11 @@ impl Store {
     }
 
     pub async fn set_quota(&self, user: &str, quota: &str) -> Result<()> {
-        sqlx::query("UPDATE users SET quota = $2 WHERE id = $1").bind(user).bind(quota).execute(&self.writer).await?;
+        sqlx::query("UPDATE users SET quota = $2 WHERE id = $1")
+            .bind(user)
+            .bind(quota)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 
@@ -80,28 +84,59 @@ impl Store {
     }
 
     pub async fn user(&self, id: &str) -> Result<User> {
-        read(&sqlx::query("SELECT * FROM users WHERE id = $1").bind(id).fetch_one(&self.readers).await?)
+        read(
+            &sqlx::query("SELECT * FROM users WHERE id = $1")
+                .bind(id)
+                .fetch_one(&self.readers)
+                .await?,
+        )
     }
 
     pub async fn user_with_key(&self, key: &str) -> Result<Option<User>> {
-        let query = sqlx::query("SELECT users.* FROM keys JOIN users ON users.id = keys.owner WHERE hash = $1");
-        query.bind(hash(key)).fetch_optional(&self.readers).await?.as_ref().map(read).transpose()
+        let query = sqlx::query(
+            "SELECT users.* FROM keys JOIN users ON users.id = keys.owner WHERE hash = $1",
+        );
+        query
+            .bind(hash(key))
+            .fetch_optional(&self.readers)
+            .await?
+            .as_ref()
+            .map(read)
+            .transpose()
     }
 }
 
 impl Transaction {
     async fn insert_user(&mut self, name: &str, operator: bool) -> Result<User> {
-        let query =
-            sqlx::query("INSERT INTO users (id, name, operator, created_at) VALUES ($1, $2, $3, $4) RETURNING *");
-        read(&query.bind(new_id('u')).bind(name).bind(operator).bind(now()).fetch_one(&mut *self.0).await?)
+        let query = sqlx::query(
+            "INSERT INTO users (id, name, operator, created_at) VALUES ($1, $2, $3, $4) RETURNING *",
+        );
+        read(
+            &query
+                .bind(new_id('u'))
+                .bind(name)
+                .bind(operator)
+                .bind(now())
+                .fetch_one(&mut *self.0)
+                .await?,
+        )
     }
 
     async fn replace_key(&mut self, user: &str) -> Result<String> {
         // Some E2B SDKs refuse keys of any other shape.
         let key = format!("e2b_{}", hex::encode(random::<20>()));
-        sqlx::query("DELETE FROM keys WHERE owner = $1").bind(user).execute(&mut *self.0).await?;
+        sqlx::query("DELETE FROM keys WHERE owner = $1")
+            .bind(user)
+            .execute(&mut *self.0)
+            .await?;
         let insert = sqlx::query("INSERT INTO keys VALUES ($1, $2, $3, $4)");
-        insert.bind(hash(&key)).bind(user).bind(now()).bind(key_id(&key)).execute(&mut *self.0).await?;
+        insert
+            .bind(hash(&key))
+            .bind(user)
+            .bind(now())
+            .bind(key_id(&key))
+            .execute(&mut *self.0)
+            .await?;
         self.remove_revoked().await?;
         self.remove_vault_links(user).await?;
         Ok(key)

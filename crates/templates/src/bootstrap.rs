@@ -17,8 +17,18 @@ pub enum Way {
 
 /// The way that this user has. The error says how to get one.
 pub fn way(scratch: &Path) -> anyhow::Result<Way> {
-    let probe = ["--mount-proc", "setpriv", "--reuid", "1000", "--regid", "1000", "--clear-groups", "true"];
-    let Err(refusal) = unshare(scratch).and_then(|mut command| tool::run(command.args(probe))) else {
+    let probe = [
+        "--mount-proc",
+        "setpriv",
+        "--reuid",
+        "1000",
+        "--regid",
+        "1000",
+        "--clear-groups",
+        "true",
+    ];
+    let Err(refusal) = unshare(scratch).and_then(|mut command| tool::run(command.args(probe)))
+    else {
         return Ok(Way::Namespace);
     };
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
@@ -26,12 +36,18 @@ pub fn way(scratch: &Path) -> anyhow::Result<Way> {
     way.map_err(|advice| refusal.context(advice))
 }
 
-fn without_namespace(os_release: &str, apparmor_setting: &str, is_root: bool) -> anyhow::Result<Way> {
+fn without_namespace(
+    os_release: &str,
+    apparmor_setting: &str,
+    is_root: bool,
+) -> anyhow::Result<Way> {
     if os_release.contains(SUITE) {
         return Ok(Way::Fakechroot);
     }
     if is_root {
-        bail!("templates are built in a mount namespace, and root cannot make one here; it needs CAP_SYS_ADMIN")
+        bail!(
+            "templates are built in a mount namespace, and root cannot make one here; it needs CAP_SYS_ADMIN"
+        )
     }
     if apparmor_setting.trim() == "1" {
         bail!(
@@ -66,7 +82,14 @@ pub fn mmdebstrap(scratch: &Path) -> anyhow::Result<Command> {
     match way(scratch)? {
         Way::Namespace => {
             command = unshare(scratch)?;
-            command.args(["mmdebstrap", if is_root() { "--mode=root" } else { "--mode=unshare" }]);
+            command.args([
+                "mmdebstrap",
+                if is_root() {
+                    "--mode=root"
+                } else {
+                    "--mode=unshare"
+                },
+            ]);
         }
         Way::Fakechroot => {
             tool::find("fakechroot")?;
@@ -85,9 +108,15 @@ mod tests {
 
     #[test]
     fn fakechroot_serves_only_the_guests_own_release_and_other_hosts_are_told_what_to_do() {
-        assert_eq!(without_namespace("VERSION_CODENAME=bookworm\n", "", false).unwrap(), Way::Fakechroot);
-        let advice =
-            |setting, is_root| without_namespace("VERSION_CODENAME=noble\n", setting, is_root).unwrap_err().to_string();
+        assert_eq!(
+            without_namespace("VERSION_CODENAME=bookworm\n", "", false).unwrap(),
+            Way::Fakechroot
+        );
+        let advice = |setting, is_root| {
+            without_namespace("VERSION_CODENAME=noble\n", setting, is_root)
+                .unwrap_err()
+                .to_string()
+        };
         assert!(advice("1\n", false).contains("apparmor-profile install /"));
         assert!(advice("0\n", false).contains("/etc/subuid"));
         assert!(advice("1\n", true).contains("CAP_SYS_ADMIN"));

@@ -67,11 +67,23 @@ const OPTIONS: [&str; 11] = [
 
 /// mmdebstrap's announcements, and the share of the time that has passed at each.
 const STAGES: [(&str, f32, &str); 6] = [
-    ("I: running apt-get update", 0.02, "reading Debian's package lists"),
+    (
+        "I: running apt-get update",
+        0.02,
+        "reading Debian's package lists",
+    ),
     ("I: downloading packages", 0.09, "downloading packages"),
     ("I: extracting archives", 0.15, "extracting packages"),
-    ("I: installing essential", 0.33, "installing essential packages"),
-    ("I: installing remaining", 0.62, "installing the other packages"),
+    (
+        "I: installing essential",
+        0.33,
+        "installing essential packages",
+    ),
+    (
+        "I: installing remaining",
+        0.62,
+        "installing the other packages",
+    ),
     ("I: creating tarball", 0.92, "writing the disk"),
 ];
 /// Packages are unpacked and set up between the fourth stage and the last. Each takes this much of what is left.
@@ -85,25 +97,38 @@ impl Recipe {
         let files = [&[("etc/sudoers.d/user", SUDOERS)], self.files].concat();
         cache.get(
             self.name,
-            &format!("{SUITE} {arch} {OPTIONS:?} {packages} {} {setup} {files:?} {:?}", self.unpacked, self.about),
+            &format!(
+                "{SUITE} {arch} {OPTIONS:?} {packages} {} {setup} {files:?} {:?}",
+                self.unpacked, self.about
+            ),
             fresh,
             |scratch, disk| {
                 fs_err::write(scratch.join("setup.sh"), &setup)?;
                 fs_err::write(scratch.join("unpacked"), self.unpacked)?;
-                for (path, text) in files.iter().map(|(path, text)| (scratch.join("files").join(path), text)) {
+                for (path, text) in files
+                    .iter()
+                    .map(|(path, text)| (scratch.join("files").join(path), text))
+                {
                     path.parent().map(fs_err::create_dir_all).transpose()?;
                     fs_err::write(path, text)?;
                 }
                 (self.fetch)(scratch, &scratch.join("files"))?;
                 let mut command = bootstrap::mmdebstrap(scratch)?;
                 let packages = packages.split_whitespace().collect::<Vec<_>>().join(",");
-                command.args(OPTIONS).arg(&arch).arg(format!("--include={packages}")).args(["--verbose", SUITE, "-"]);
+                command
+                    .args(OPTIONS)
+                    .arg(&arch)
+                    .arg(format!("--include={packages}"))
+                    .args(["--verbose", SUITE, "-"]);
                 let (mut done, mut doing) = (0f32, "");
                 squash(disk, |pipe| {
                     tool::run_watching(command.stdout(pipe), |line| {
-                        if let Some(&(_, share, name)) = STAGES.iter().find(|(start, ..)| line.starts_with(start)) {
+                        if let Some(&(_, share, name)) =
+                            STAGES.iter().find(|(start, ..)| line.starts_with(start))
+                        {
                             (done, doing) = (done.max(share), name);
-                        } else if line.starts_with("Unpacking ") || line.starts_with("Setting up ") {
+                        } else if line.starts_with("Unpacking ") || line.starts_with("Setting up ")
+                        {
                             done += STEP * (0.92 - done).max(0.0);
                         } else {
                             return;

@@ -16,16 +16,29 @@ pub(crate) const RECIPE: Recipe = Recipe {
     unpacked: "novnc python3-websockify websockify",
     setup: include_str!("../../../recipes/desktop/setup.sh"),
     files: &[
-        ("usr/local/bin/desktop-session", include_str!("../../../recipes/desktop/session.sh")),
-        ("usr/local/bin/desktop-ready", include_str!("../../../recipes/desktop/ready.sh")),
-        ("usr/local/bin/Xvfb", include_str!("../../../recipes/desktop/for-e2b.sh")),
+        (
+            "usr/local/bin/desktop-session",
+            include_str!("../../../recipes/desktop/session.sh"),
+        ),
+        (
+            "usr/local/bin/desktop-ready",
+            include_str!("../../../recipes/desktop/ready.sh"),
+        ),
+        (
+            "usr/local/bin/Xvfb",
+            include_str!("../../../recipes/desktop/for-e2b.sh"),
+        ),
     ],
     image,
     ..BASE
 };
 
 fn image() -> Image {
-    let session = Service { name: NAME.into(), argv: vec!["desktop-session".into()], user: Some("user".into()) };
+    let session = Service {
+        name: NAME.into(),
+        argv: vec!["desktop-session".into()],
+        user: Some("user".into()),
+    };
     let env = [
         ("DISPLAY", ":0"),
         ("DBUS_SESSION_BUS_ADDRESS", "unix:path=/var/lib/desktop/bus"),
@@ -34,5 +47,9 @@ fn image() -> Image {
         ("NO_AT_BRIDGE", "1"),
     ];
     let env = env.map(|(name, value)| (name.into(), value.into())).into();
-    Image { env, systemd: true, ..Image::serving(vec![session], Ready::Command(vec!["desktop-ready".into()])) }
+    Image {
+        env,
+        systemd: true,
+        ..Image::serving(vec![session], Ready::Command(vec!["desktop-ready".into()]))
+    }
 }

@@ -9,15 +9,28 @@ pub const RECIPE: Recipe = Recipe {
     packages: &[PACKAGES, "docker.io docker-compose jq"],
     setup: include_str!("../../../recipes/docker/setup.sh"),
     files: &[
-        ("usr/local/sbin/runc", include_str!("../../../recipes/docker/runc.sh")),
-        ("usr/local/sbin/start-docker", include_str!("../../../recipes/docker/start.sh")),
+        (
+            "usr/local/sbin/runc",
+            include_str!("../../../recipes/docker/runc.sh"),
+        ),
+        (
+            "usr/local/sbin/start-docker",
+            include_str!("../../../recipes/docker/start.sh"),
+        ),
     ],
     image,
     ..BASE
 };
 
 fn image() -> Image {
-    let daemon = Service { name: "docker".into(), argv: vec!["start-docker".into()], user: Some("root".into()) };
+    let daemon = Service {
+        name: "docker".into(),
+        argv: vec!["start-docker".into()],
+        user: Some("root".into()),
+    };
     let answers = "test -S /run/docker.sock && docker version";
-    Image::serving(vec![daemon], Ready::Command(["sh", "-c", answers].map(Into::into).into()))
+    Image::serving(
+        vec![daemon],
+        Ready::Command(["sh", "-c", answers].map(Into::into).into()),
+    )
 }

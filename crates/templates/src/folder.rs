@@ -33,17 +33,26 @@ pub fn repack(input: impl Read, out: impl Write) -> anyhow::Result<()> {
         let mut entry = entry.context("the upload is not a whole tar archive")?;
         let path: PathBuf = entry.path()?.components().skip(1).collect();
         ensure!(
-            path.components().all(|part| matches!(part, Component::Normal(_))),
+            path.components()
+                .all(|part| matches!(part, Component::Normal(_))),
             "`{}` leaves the folder",
             path.display()
         );
         bytes = bytes.saturating_add(entry.size());
-        ensure!(bytes <= MAX_BYTES, "a harness's files may be {} GiB at most", MAX_BYTES >> 30);
+        ensure!(
+            bytes <= MAX_BYTES,
+            "a harness's files may be {} GiB at most",
+            MAX_BYTES >> 30
+        );
 
         let kind = entry.header().entry_type();
         let mut header = Header::new_gnu();
         header.set_entry_type(kind);
-        header.set_mode(if kind.is_dir() || entry.header().mode()? & 0o100 != 0 { 0o755 } else { 0o644 });
+        header.set_mode(if kind.is_dir() || entry.header().mode()? & 0o100 != 0 {
+            0o755
+        } else {
+            0o644
+        });
         header.set_mtime(entry.header().mtime()?);
         header.set_uid(0);
         header.set_gid(0);
@@ -52,8 +61,13 @@ pub fn repack(input: impl Read, out: impl Write) -> anyhow::Result<()> {
             _ if path.as_os_str().is_empty() => continue,
             EntryType::Regular => to.append_data(&mut header, path, &mut entry)?,
             EntryType::Directory => to.append_data(&mut header, path, io::empty())?,
-            EntryType::Symlink => to.append_link(&mut header, path, entry.link_name()?.unwrap_or_default())?,
-            _ => anyhow::bail!("`{}` is not a file, a folder or a symbolic link", path.display()),
+            EntryType::Symlink => {
+                to.append_link(&mut header, path, entry.link_name()?.unwrap_or_default())?
+            }
+            _ => anyhow::bail!(
+                "`{}` is not a file, a folder or a symbolic link",
+                path.display()
+            ),
         }
         count += 1;
     }

@@ -20,8 +20,16 @@ pub const HARNESS_MOUNT: &str = "/opt/harness";
 const NODE_FROM_CONDA: &str = "nodejs=22.22";
 const NODE_FROM_NPM: &str = "node-linux-@NPM_ARCH@@22.24.0";
 /// What conda-forge's `node` links against, beside the C library.
-const NODE_LIBRARIES: [&str; 8] =
-    ["libnode", "libz.", "libuv", "libcrypto", "libssl", "libicu", "libstdc++", "libgcc_s"];
+const NODE_LIBRARIES: [&str; 8] = [
+    "libnode",
+    "libz.",
+    "libuv",
+    "libcrypto",
+    "libssl",
+    "libicu",
+    "libstdc++",
+    "libgcc_s",
+];
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct HarnessSpec {
@@ -89,11 +97,19 @@ static RECIPES: [Recipe; 3] = [
     },
     Recipe {
         name: "codex",
-        packages: &["@agentclientprotocol/codex-acp@2.13.0", "@openai/codex@0.172.0"],
+        packages: &[
+            "@agentclientprotocol/codex-acp@2.13.0",
+            "@openai/codex@0.172.0",
+        ],
         needs_node: true,
-        unused: &["@openai/codex-linux-@NPM_ARCH@/vendor/@ARCH@-unknown-linux-musl/codex-resources/voice"],
+        unused: &[
+            "@openai/codex-linux-@NPM_ARCH@/vendor/@ARCH@-unknown-linux-musl/codex-resources/voice",
+        ],
         launcher: include_str!("../../../recipes/harnesses/codex.sh"),
-        files: &[("preload.mjs", include_str!("../../../recipes/harnesses/codex-preload.mjs"))],
+        files: &[(
+            "preload.mjs",
+            include_str!("../../../recipes/harnesses/codex-preload.mjs"),
+        )],
         api: ("api.openai.com", "OPENAI_API_KEY"),
         modes: Some(("read-only", "agent-full-access")),
         needs_title: true,
@@ -104,7 +120,10 @@ static RECIPES: [Recipe; 3] = [
         needs_node: false,
         unused: &[],
         launcher: include_str!("../../../recipes/harnesses/opencode.sh"),
-        files: &[("preload.js", include_str!("../../../recipes/harnesses/opencode-preload.js"))],
+        files: &[(
+            "preload.js",
+            include_str!("../../../recipes/harnesses/opencode-preload.js"),
+        )],
         api: ANTHROPIC,
         modes: None,
         needs_title: false,
@@ -116,7 +135,10 @@ pub fn recipe(name: &str) -> Option<&'static Recipe> {
 }
 
 pub fn model_api(name: &str) -> Option<ModelApi> {
-    recipe(name).map(|recipe| ModelApi { host: recipe.api.0.into(), secret: recipe.api.1.into() })
+    recipe(name).map(|recipe| ModelApi {
+        host: recipe.api.0.into(),
+        secret: recipe.api.1.into(),
+    })
 }
 
 pub fn installable() -> Vec<&'static str> {
@@ -124,9 +146,16 @@ pub fn installable() -> Vec<&'static str> {
 }
 
 impl Recipe {
-    pub fn install(&self, cache: &Cache, disks: &Disks, progress: Progress) -> anyhow::Result<HarnessSpec> {
+    pub fn install(
+        &self,
+        cache: &Cache,
+        disks: &Disks,
+        progress: Progress,
+    ) -> anyhow::Result<HarnessSpec> {
         let fill = |text: &str| Arch::guest().fill(text);
-        let recipe = fill(&format!("{self:?} {NODE_FROM_CONDA} {NODE_FROM_NPM} {HARNESS_MOUNT}"));
+        let recipe = fill(&format!(
+            "{self:?} {NODE_FROM_CONDA} {NODE_FROM_NPM} {HARNESS_MOUNT}"
+        ));
         let built = cache.get(self.name, &recipe, false, |scratch, disk| {
             let root = scratch.join("root");
             progress(0.05, &format!("installing {}", fill(self.packages[0])));
@@ -172,7 +201,12 @@ fn install_node(scratch: &Path, root: &Path) -> anyhow::Result<()> {
         let node = prefix.join(Arch::guest().fill("node_modules/node-linux-@NPM_ARCH@/bin/node"));
         return Ok(fs::rename(node, root.join("bin/node"))?);
     }
-    conda_install(scratch, NODE_FROM_CONDA, "node", root, HARNESS_MOUNT, |name| {
-        NODE_LIBRARIES.iter().any(|start| name.starts_with(start))
-    })
+    conda_install(
+        scratch,
+        NODE_FROM_CONDA,
+        "node",
+        root,
+        HARNESS_MOUNT,
+        |name| NODE_LIBRARIES.iter().any(|start| name.starts_with(start)),
+    )
 }

@@ -23,9 +23,18 @@ pub const RECIPE: Recipe = Recipe {
     name: NAME,
     setup: include_str!("../../../recipes/code-interpreter/setup.sh"),
     files: &[
-        ("opt/interpreter/server.py", include_str!("../../../recipes/code-interpreter/server.py")),
-        ("opt/interpreter/contexts.py", include_str!("../../../recipes/code-interpreter/contexts.py")),
-        ("opt/interpreter/languages.py", include_str!("../../../recipes/code-interpreter/languages.py")),
+        (
+            "opt/interpreter/server.py",
+            include_str!("../../../recipes/code-interpreter/server.py"),
+        ),
+        (
+            "opt/interpreter/contexts.py",
+            include_str!("../../../recipes/code-interpreter/contexts.py"),
+        ),
+        (
+            "opt/interpreter/languages.py",
+            include_str!("../../../recipes/code-interpreter/languages.py"),
+        ),
         (
             "usr/local/lib/python3.11/dist-packages/dormouse_formats.py",
             include_str!("../../../recipes/code-interpreter/dormouse_formats.py"),
@@ -38,14 +47,23 @@ pub const RECIPE: Recipe = Recipe {
 };
 
 fn image() -> Image {
-    let start = Start { argv: vec!["python3".into(), "/opt/interpreter/server.py".into()], ready: Ready::Port(PORT) };
-    Image { start: Some(start), ..Image::default() }
+    let start = Start {
+        argv: vec!["python3".into(), "/opt/interpreter/server.py".into()],
+        ready: Ready::Port(PORT),
+    };
+    Image {
+        start: Some(start),
+        ..Image::default()
+    }
 }
 
 /// Wheels are only unpacked, so none of their code runs on the host.
 fn fetch(scratch: &Path, root: &Path) -> anyhow::Result<()> {
     fs::write(scratch.join("requirements.txt"), REQUIREMENTS)?;
-    let (packages, programs) = (root.join("usr/local/lib/python3.11/dist-packages"), root.join("usr/local/bin"));
+    let (packages, programs) = (
+        root.join("usr/local/lib/python3.11/dist-packages"),
+        root.join("usr/local/bin"),
+    );
     let mut pip = tool::command("pip3", scratch)?;
     pip.envs(
         [".config/pip/pip.conf", ".pip/pip.conf"]
@@ -53,7 +71,13 @@ fn fetch(scratch: &Path, root: &Path) -> anyhow::Result<()> {
             .find_map(own_settings)
             .map(|path| ("PIP_CONFIG_FILE", path)),
     );
-    pip.args(["install", "--quiet", "--no-cache-dir", "--no-compile", "--disable-pip-version-check"]);
+    pip.args([
+        "install",
+        "--quiet",
+        "--no-cache-dir",
+        "--no-compile",
+        "--disable-pip-version-check",
+    ]);
     tool::run(
         pip.args(Arch::guest().fill(WHEELS).split_whitespace())
             .args(["--requirement", "requirements.txt", "--target"])

@@ -34,9 +34,22 @@ pub use skills::{MAX_SKILL, SKILLS_MOUNT, Skill, Skills};
 
 pub const BASE: &str = "base";
 pub const BROWSER: &str = "browser";
-const RECIPES: [debian::Recipe; 6] =
-    [debian::BASE, debian::BROWSER, interpreter::RECIPE, desktop::RECIPE, docker::RECIPE, model::RECIPE];
-pub const BUILT_IN: [&str; 6] = [BASE, BROWSER, interpreter::NAME, desktop::NAME, docker::RECIPE.name, model::NAME];
+const RECIPES: [debian::Recipe; 6] = [
+    debian::BASE,
+    debian::BROWSER,
+    interpreter::RECIPE,
+    desktop::RECIPE,
+    docker::RECIPE,
+    model::RECIPE,
+];
+pub const BUILT_IN: [&str; 6] = [
+    BASE,
+    BROWSER,
+    interpreter::NAME,
+    desktop::NAME,
+    docker::RECIPE.name,
+    model::NAME,
+];
 
 pub type Progress = Arc<dyn Fn(f32, &str) + Send + Sync>;
 pub type Harness = Named<HarnessSpec>;
@@ -74,9 +87,14 @@ pub struct Weights {
 impl TemplateSpec {
     /// The digest and the size of each of its disks.
     fn disks(&self) -> impl Iterator<Item = (String, u64)> + use<> {
-        let weights = self.weights.clone().map(|weights| (weights.digest, weights.bytes));
+        let weights = self
+            .weights
+            .clone()
+            .map(|weights| (weights.digest, weights.bytes));
         let root_bytes = self.bytes - weights.as_ref().map_or(0, |(_, bytes)| *bytes);
-        weights.into_iter().chain([(self.digest.clone(), root_bytes)])
+        weights
+            .into_iter()
+            .chain([(self.digest.clone(), root_bytes)])
     }
 
     /// A sandbox of it that may reach nothing and has no secret.
@@ -86,8 +104,10 @@ impl TemplateSpec {
             ram_mib: wanted.ram_mib.or(self.sizes.ram_mib),
             ..wanted.clone()
         };
-        let weights =
-            self.weights.iter().map(|disk| ExtraDisk { digest: disk.digest.clone(), mount: model::MOUNT.into() });
+        let weights = self.weights.iter().map(|disk| ExtraDisk {
+            digest: disk.digest.clone(),
+            mount: model::MOUNT.into(),
+        });
         Spec {
             image: self.image.clone(),
             extra_disks: weights.collect(),
@@ -100,7 +120,9 @@ impl TemplateSpec {
 pub enum Error {
     #[error("there is no template named `{0}`; `dormouse template ls` lists those that are built, and {built_in} are built in", built_in = BUILT_IN.join(", "))]
     NoTemplate(String),
-    #[error("`{0}` is not built in, so say what to build it from: `--from IMAGE` or `-f DOCKERFILE`")]
+    #[error(
+        "`{0}` is not built in, so say what to build it from: `--from IMAGE` or `-f DOCKERFILE`"
+    )]
     NotBuiltIn(String),
     #[error("`{0}` is the operator's, and only they may change it")]
     NotOwn(String),
@@ -136,7 +158,13 @@ pub struct Library {
 }
 
 impl Library {
-    pub fn new(store: Store, cache: Cache, disks: Disks, operator: String, skills: std::path::PathBuf) -> Self {
+    pub fn new(
+        store: Store,
+        cache: Cache,
+        disks: Disks,
+        operator: String,
+        skills: std::path::PathBuf,
+    ) -> Self {
         Self {
             store,
             cache,
@@ -154,34 +182,54 @@ impl Library {
             return Ok(version);
         }
         self.check_template(user, name).await?;
-        self.build_template(&self.real_name(user, name).await?, false, Arc::new(|_, _| {})).await?;
-        self.find(user, name).await?.ok_or_else(|| Error::NoTemplate(name.into()))
+        self.build_template(
+            &self.real_name(user, name).await?,
+            false,
+            Arc::new(|_, _| {}),
+        )
+        .await?;
+        self.find(user, name)
+            .await?
+            .ok_or_else(|| Error::NoTemplate(name.into()))
     }
 
     /// Refuses a name that is neither built nor built in.
     pub async fn check_template(&self, user: &str, name: &str) -> Result<(), Error> {
-        let is_built_in = split_tag(name).1 == DEFAULT_TAG && BUILT_IN.contains(&&*self.real_name(user, name).await?);
+        let is_built_in = split_tag(name).1 == DEFAULT_TAG
+            && BUILT_IN.contains(&&*self.real_name(user, name).await?);
         (is_built_in || self.find(user, name).await?.is_some())
             .then_some(())
             .ok_or_else(|| Error::NoTemplate(name.into()))
     }
 
     /// Builds a built-in one, which keeps any weights that it has. With `fresh`, the cache's copy is not used, so the packages are today's.
-    pub async fn build_template(&self, name: &str, fresh: bool, progress: Progress) -> Result<(), Error> {
-        let recipe =
-            RECIPES.into_iter().find(|recipe| recipe.name == name).ok_or_else(|| Error::NotBuiltIn(name.into()))?;
+    pub async fn build_template(
+        &self,
+        name: &str,
+        fresh: bool,
+        progress: Progress,
+    ) -> Result<(), Error> {
+        let recipe = RECIPES
+            .into_iter()
+            .find(|recipe| recipe.name == name)
+            .ok_or_else(|| Error::NotBuiltIn(name.into()))?;
         let old = self.find(&self.operator, name).await?;
         // The name may have been in use before it was built in.
         let is_another = |old: &Version| {
-            (recipe.image)().services.iter().any(|own| old.name != name || !old.spec.image.has_service(&own.name))
+            (recipe.image)()
+                .services
+                .iter()
+                .any(|own| old.name != name || !old.spec.image.has_service(&own.name))
         };
         if old.as_ref().is_some_and(is_another) {
             return Err(Error::Conflict(format!(
                 "`{name}` is a template or alias of your own; remove it to get the built-in one"
             )));
         }
-        let TemplateSpec { weights, sizes, .. } =
-            old.map(|old| old.spec).filter(|old| old.weights.is_some()).unwrap_or_default();
+        let TemplateSpec { weights, sizes, .. } = old
+            .map(|old| old.spec)
+            .filter(|old| old.weights.is_some())
+            .unwrap_or_default();
         self.build(Table::Templates, name, move |cache, disks| {
             let built = recipe.build(cache, fresh, &*progress)?;
             Ok(TemplateSpec {
@@ -198,7 +246,10 @@ impl Library {
     }
 
     pub async fn harness(&self, name: &str) -> Result<Harness, Error> {
-        self.store.get(Table::Harnesses, &self.operator, name).await?.ok_or_else(|| no_harness(name))
+        self.store
+            .get(Table::Harnesses, &self.operator, name)
+            .await?
+            .ok_or_else(|| no_harness(name))
     }
 
     pub async fn harnesses(&self) -> Result<Vec<Harness>, Error> {
@@ -207,7 +258,10 @@ impl Library {
 
     pub async fn install_harness(&self, name: &str, progress: Progress) -> Result<(), Error> {
         let recipe = harnesses::recipe(name).ok_or_else(|| Error::NoRecipe(name.to_owned()))?;
-        self.build(Table::Harnesses, name, move |cache, disks| recipe.install(cache, disks, &*progress)).await
+        self.build(Table::Harnesses, name, move |cache, disks| {
+            recipe.install(cache, disks, &*progress)
+        })
+        .await
     }
 
     /// Makes a harness of the files in `tar`, which is read on a thread that may block. `spec` says how it is run.
@@ -218,15 +272,22 @@ impl Library {
         mut tar: impl std::io::Read + Send + 'static,
     ) -> Result<(), Error> {
         self.build(Table::Harnesses, name, move |_, disks| {
-            let (digest, bytes) =
-                disks.make(|disk| dormouse_image::squash(disk, |pipe| folder::repack(&mut tar, pipe)))?;
-            Ok(HarnessSpec { digest, bytes, ..spec })
+            let (digest, bytes) = disks
+                .make(|disk| dormouse_image::squash(disk, |pipe| folder::repack(&mut tar, pipe)))?;
+            Ok(HarnessSpec {
+                digest,
+                bytes,
+                ..spec
+            })
         })
         .await
     }
 
     pub async fn remove_harness(&self, name: &str) -> Result<(), Error> {
-        self.remove(Table::Harnesses, name).await?.then_some(()).ok_or_else(|| no_harness(name))
+        self.remove(Table::Harnesses, name)
+            .await?
+            .then_some(())
+            .ok_or_else(|| no_harness(name))
     }
 
     async fn build<T: Serialize + Send + 'static>(
@@ -237,10 +298,16 @@ impl Library {
     ) -> Result<(), Error> {
         let building = self.building.read().await;
         let (cache, disks) = (self.cache.clone(), self.disks.clone());
-        let made =
-            tokio::task::spawn_blocking(move || make(&cache, &disks)).await.unwrap_or_else(|panic| Err(panic.into()));
-        let spec = made.map_err(|source| Error::Build { name: name.to_owned(), source })?;
-        self.store.put(table, &self.operator, name, &spec, true).await?;
+        let made = tokio::task::spawn_blocking(move || make(&cache, &disks))
+            .await
+            .unwrap_or_else(|panic| Err(panic.into()));
+        let spec = made.map_err(|source| Error::Build {
+            name: name.to_owned(),
+            source,
+        })?;
+        self.store
+            .put(table, &self.operator, name, &spec, true)
+            .await?;
         drop(building);
         self.sweep().await.map(drop)
     }
@@ -252,17 +319,37 @@ impl Library {
 
     /// Removes disks that have no name, and returns how many. If a build is under way, its own sweep will.
     pub async fn sweep(&self) -> Result<usize, Error> {
-        let Ok(_alone) = self.building.try_write() else { return Ok(0) };
-        let mut named: Vec<_> = self.harnesses().await?.into_iter().map(|harness| harness.spec.digest).collect();
+        let Ok(_alone) = self.building.try_write() else {
+            return Ok(0);
+        };
+        let mut named: Vec<_> = self
+            .harnesses()
+            .await?
+            .into_iter()
+            .map(|harness| harness.spec.digest)
+            .collect();
         for user in self.store.users().await? {
-            for TemplateSpec { digest, weights, .. } in
-                self.versions_of(&user.id).await?.into_iter().map(|one| one.spec)
+            for TemplateSpec {
+                digest, weights, ..
+            } in self
+                .versions_of(&user.id)
+                .await?
+                .into_iter()
+                .map(|one| one.spec)
             {
-                named.extend(weights.map(|weights| weights.digest).into_iter().chain([digest]));
+                named.extend(
+                    weights
+                        .map(|weights| weights.digest)
+                        .into_iter()
+                        .chain([digest]),
+                );
             }
             named.extend(self.skills(&user.id).await?.digest);
         }
-        Ok(self.disks.keep_only(&named).map_err(dormouse_store::Error::from)?)
+        Ok(self
+            .disks
+            .keep_only(&named)
+            .map_err(dormouse_store::Error::from)?)
     }
 }
 
@@ -271,5 +358,8 @@ fn no_harness(name: &str) -> Error {
         Some(_) => format!("the operator can install it with `dormouse harness install {name}`"),
         None => "`dormouse harness ls` lists those that are".into(),
     };
-    Error::NoHarness { name: name.to_owned(), hint }
+    Error::NoHarness {
+        name: name.to_owned(),
+        hint,
+    }
 }

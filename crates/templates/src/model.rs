@@ -27,8 +27,14 @@ pub(crate) const RECIPE: Recipe = Recipe {
     name: NAME,
     setup: "chmod 755 /opt/llama/bin/llama-server && install -d -o user -g user /var/lib/model\n",
     files: &[
-        ("opt/model/server.py", include_str!("../../../recipes/model/server.py")),
-        ("opt/model/engines.py", include_str!("../../../recipes/model/engines.py")),
+        (
+            "opt/model/server.py",
+            include_str!("../../../recipes/model/server.py"),
+        ),
+        (
+            "opt/model/engines.py",
+            include_str!("../../../recipes/model/engines.py"),
+        ),
     ],
     fetch,
     about: &[LLAMA, LLAMA_FOLDER, UNUSED],
@@ -37,14 +43,28 @@ pub(crate) const RECIPE: Recipe = Recipe {
 };
 
 fn image() -> Image {
-    let argv = ["python3", "/opt/model/server.py", &PORT.to_string()].map(Into::into).into();
-    let server = Service { name: NAME.into(), argv, user: Some("user".into()) };
+    let argv = ["python3", "/opt/model/server.py", &PORT.to_string()]
+        .map(Into::into)
+        .into();
+    let server = Service {
+        name: NAME.into(),
+        argv,
+        user: Some("user".into()),
+    };
     let env = [("MODEL_CONTEXT".into(), CONTEXT.to_string())].into();
-    Image { env, offline: true, ..Image::serving(vec![server], Ready::Port(PORT)) }
+    Image {
+        env,
+        offline: true,
+        ..Image::serving(vec![server], Ready::Port(PORT))
+    }
 }
 
 fn fetch(scratch: &Path, root: &Path) -> anyhow::Result<()> {
-    let is_needed = |name: &str| !UNUSED.split_whitespace().any(|start| name.starts_with(start));
+    let is_needed = |name: &str| {
+        !UNUSED
+            .split_whitespace()
+            .any(|start| name.starts_with(start))
+    };
     conda_install(
         scratch,
         LLAMA,

@@ -8,14 +8,26 @@ use fs_err as fs;
 
 /// A file of the operator's that says which registry to use. Programs run with another home, and would not find it.
 pub fn own_settings(name: &str) -> Option<PathBuf> {
-    std::env::home_dir().map(|home| home.join(name)).filter(|path| path.is_file())
+    std::env::home_dir()
+        .map(|home| home.join(name))
+        .filter(|path| path.is_file())
 }
 
 pub fn npm_install(scratch: &Path, root: &Path, packages: &[&str]) -> anyhow::Result<()> {
     fs::create_dir_all(root)?;
     let mut npm = tool::command("npm", scratch)?;
-    npm.args(["install", "--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier", "--no-package-lock"]);
-    npm.arg("--prefix").arg(root).arg("--cache").arg(scratch.join("npm"));
+    npm.args([
+        "install",
+        "--ignore-scripts",
+        "--no-audit",
+        "--no-fund",
+        "--no-update-notifier",
+        "--no-package-lock",
+    ]);
+    npm.arg("--prefix")
+        .arg(root)
+        .arg("--cache")
+        .arg(scratch.join("npm"));
     npm.args(packages.iter().map(|package| Arch::guest().fill(package)));
     if let Some(settings) = own_settings(".npmrc") {
         npm.arg("--userconfig").arg(settings);
@@ -38,15 +50,34 @@ pub fn conda_install(
     is_needed: impl Fn(&str) -> bool,
 ) -> anyhow::Result<()> {
     let (prefix, mut mamba) = (scratch.join("conda"), tool::command("micromamba", scratch)?);
-    mamba.env("MAMBA_ROOT_PREFIX", scratch.join("mamba")).env("CONDA_PKGS_DIRS", scratch.join("mamba/pkgs"));
+    mamba
+        .env("MAMBA_ROOT_PREFIX", scratch.join("mamba"))
+        .env("CONDA_PKGS_DIRS", scratch.join("mamba/pkgs"));
     mamba.envs(own_settings(".condarc").map(|path| ("CONDARC", path)));
     // It would go by the host's C library, and guests have Debian 12's.
     mamba.env("CONDA_OVERRIDE_GLIBC", "2.36");
-    mamba.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", package]);
+    mamba.args([
+        "create",
+        "--yes",
+        "--quiet",
+        "--override-channels",
+        "--channel",
+        "conda-forge",
+        package,
+    ]);
     mamba.args(["--relocate-prefix", mount]);
-    tool::run(mamba.args(["--platform", Arch::guest().conda(), "--prefix"]).arg(&prefix))?;
-    ["bin", "lib"].iter().try_for_each(|folder| fs::create_dir_all(root.join(folder)))?;
-    fs::rename(prefix.join("bin").join(program), root.join("bin").join(program))?;
+    tool::run(
+        mamba
+            .args(["--platform", Arch::guest().conda(), "--prefix"])
+            .arg(&prefix),
+    )?;
+    ["bin", "lib"]
+        .iter()
+        .try_for_each(|folder| fs::create_dir_all(root.join(folder)))?;
+    fs::rename(
+        prefix.join("bin").join(program),
+        root.join("bin").join(program),
+    )?;
     for library in fs::read_dir(prefix.join("lib"))? {
         let library = library?;
         let name = library.file_name().to_string_lossy().into_owned();

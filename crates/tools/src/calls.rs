@@ -16,7 +16,10 @@ use tokio::sync::watch;
 use crate::connections::{Target, replaced};
 use crate::record::{ALWAYS, Call, ONCE, Record, Status, audited, question};
 use crate::reveal::{Reader, Reply};
-use crate::{Caller, Effect, Error, Failure, Input, Listed, Output, Rate, Standing, Tools, clip, lock, schema};
+use crate::{
+    Caller, Effect, Error, Failure, Input, Listed, Output, Rate, Standing, Tools, clip, lock,
+    schema,
+};
 
 /// For each sandbox.
 const MAX_A_MINUTE: u32 = 600;
@@ -53,16 +56,23 @@ pub fn rate() -> Rate {
 }
 
 fn who(caller: &Caller) -> String {
-    caller
-        .sandbox
-        .clone()
-        .unwrap_or_else(|| format!("{} {}", caller.owner, caller.end_user.as_deref().unwrap_or_default()))
+    caller.sandbox.clone().unwrap_or_else(|| {
+        format!(
+            "{} {}",
+            caller.owner,
+            caller.end_user.as_deref().unwrap_or_default()
+        )
+    })
 }
 
 /// The connection that a call was admitted for, unless its tool is built in.
 fn target(call: &Call) -> Option<Target<'_>> {
     let identity = call.spec.connection.as_deref()?;
-    Some(Target { owner: &call.owner, name: call.spec.namespace(), identity })
+    Some(Target {
+        owner: &call.owner,
+        name: call.spec.namespace(),
+        identity,
+    })
 }
 
 impl Tools {
@@ -76,16 +86,22 @@ impl Tools {
         let of_key = |key| {
             format!(
                 "h{}",
-                &blake3::hash(format!("{} {:?} {key}", caller.owner, caller.end_user).as_bytes()).to_hex()[..20]
+                &blake3::hash(format!("{} {:?} {key}", caller.owner, caller.end_user).as_bytes())
+                    .to_hex()[..20]
             )
         };
         let id = key.map_or_else(|| dormouse_store::new_id('h'), of_key);
         let paths = schema::paths(&tool.tool.schema, &input);
         input.files.retain(|path, _| paths.contains(path));
-        let sizes: Result<Vec<_>, _> =
-            input.files.values().map(|data| BASE64_STANDARD.decode(data).map(|bytes| bytes.len())).collect();
-        let size: usize =
-            sizes.map_err(|_| Error::Invalid("a file's content must be base64".into()))?.into_iter().sum();
+        let sizes: Result<Vec<_>, _> = input
+            .files
+            .values()
+            .map(|data| BASE64_STANDARD.decode(data).map(|bytes| bytes.len()))
+            .collect();
+        let size: usize = sizes
+            .map_err(|_| Error::Invalid("a file's content must be base64".into()))?
+            .into_iter()
+            .sum();
         if size > MAX_FILES || input.arguments.to_string().len() > MAX_ARGUMENTS {
             return Err(Error::Invalid(format!(
                 "a call may have {} KiB of arguments and {} MiB of files",
@@ -95,10 +111,16 @@ impl Tools {
         }
         let (mut live, who) = (lock(&self.live), who(caller));
         let is_open = |entry: &&Entry| {
-            entry.who == who && entry.call.borrow().as_ref().is_none_or(|call| call.ended_at.is_none())
+            entry.who == who
+                && entry
+                    .call
+                    .borrow()
+                    .as_ref()
+                    .is_none_or(|call| call.ended_at.is_none())
         };
         let is_new = !live.contains_key(&id);
-        if (is_new && live.values().filter(is_open).count() >= MAX_OPEN) || !self.rate.admits(&who) {
+        if (is_new && live.values().filter(is_open).count() >= MAX_OPEN) || !self.rate.admits(&who)
+        {
             return Err(Error::TooMany(format!(
                 "you may have {MAX_OPEN} calls open, and make {MAX_A_MINUTE} a minute"
             )));
@@ -106,7 +128,14 @@ impl Tools {
         if !is_new {
             return Ok(id);
         }
-        live.insert(id.clone(), Entry { call: watch::Sender::new(None), who, is_collected: false });
+        live.insert(
+            id.clone(),
+            Entry {
+                call: watch::Sender::new(None),
+                who,
+                is_collected: false,
+            },
+        );
         let call = Call {
             id: id.clone(),
             owner: caller.owner.clone(),
@@ -134,8 +163,13 @@ impl Tools {
     async fn admit(self: Arc<Self>, mut call: Call, tool: Listed) {
         let complaint = || schema::complaint(&tool.tool.schema, &call.spec.input.arguments);
         let (status, error) = match (tool.refusal(), &tool.standing) {
-            (Some(why), standing) => (Status::Denied, Some(format!("`{}` is {}: {why}", tool.path(), standing.name()))),
-            _ if let Some(complaint) = complaint() => (Status::Invalid, Some(tool.with_example(&complaint))),
+            (Some(why), standing) => (
+                Status::Denied,
+                Some(format!("`{}` is {}: {why}", tool.path(), standing.name())),
+            ),
+            _ if let Some(complaint) = complaint() => {
+                (Status::Invalid, Some(tool.with_example(&complaint)))
+            }
             (_, Standing::Executable { asks: true }) => (Status::Asking, None),
             _ => (Status::Running, None),
         };
@@ -143,10 +177,26 @@ impl Tools {
         call.is_settled = call.ended_at.is_some();
         call.spec.approval = (status == Status::Asking).then(|| dormouse_store::new_id('a'));
         // Only a call that waits is stored with its files.
-        let files = call.spec.input.files.values().filter(|_| status == Status::Asking);
-        let size = call.spec.input.arguments.to_string().len() + files.map(String::len).sum::<usize>();
-        if let Err(error) = self.connections.sandboxes.take_room(&call.owner, size as u64).await {
-            Status::Failed.set(&mut call, Some(format!("it was not made, since it cannot be recorded: {error}")));
+        let files = call
+            .spec
+            .input
+            .files
+            .values()
+            .filter(|_| status == Status::Asking);
+        let size =
+            call.spec.input.arguments.to_string().len() + files.map(String::len).sum::<usize>();
+        if let Err(error) = self
+            .connections
+            .sandboxes
+            .take_room(&call.owner, size as u64)
+            .await
+        {
+            Status::Failed.set(
+                &mut call,
+                Some(format!(
+                    "it was not made, since it cannot be recorded: {error}"
+                )),
+            );
             return self.publish(audited(&call, true));
         }
         // Only a call that waits will be read back.
@@ -158,10 +208,17 @@ impl Tools {
         match stored {
             Ok(()) if call.ended_at.is_none() => return self.carry(call, Some(tool)).await,
             Ok(()) => {}
-            Err(dormouse_store::Error::Taken) if let Ok(Some(first)) = self.store.call(&call.id).await => call = first,
-            Err(error) => {
-                Status::Failed.set(&mut call, Some(format!("it was not made, since it cannot be recorded: {error}")))
+            Err(dormouse_store::Error::Taken)
+                if let Ok(Some(first)) = self.store.call(&call.id).await =>
+            {
+                call = first
             }
+            Err(error) => Status::Failed.set(
+                &mut call,
+                Some(format!(
+                    "it was not made, since it cannot be recorded: {error}"
+                )),
+            ),
         }
         self.publish(audited(&call, true));
     }
@@ -171,7 +228,11 @@ impl Tools {
         for call in self.store.open_calls::<Record>().await? {
             lock(&self.live).insert(
                 call.id.clone(),
-                Entry { call: watch::Sender::new(None), who: who(&call.spec.caller), is_collected: false },
+                Entry {
+                    call: watch::Sender::new(None),
+                    who: who(&call.spec.caller),
+                    is_collected: false,
+                },
             );
             let tools = self.clone();
             tokio::spawn(async move {
@@ -192,14 +253,22 @@ impl Tools {
         let made = match (Status::of(&call), tool) {
             (Status::Asking, _) => self.get_leave(&mut call).await,
             (_, Some(tool)) => Ok(tool),
-            (_, None) => Err((Status::Unknown, "the server stopped while it was being made".into())),
+            (_, None) => Err((
+                Status::Unknown,
+                "the server stopped while it was being made".into(),
+            )),
         };
-        let is_read = made.as_ref().is_ok_and(|tool| tool.tool.effect == Effect::Read);
+        let is_read = made
+            .as_ref()
+            .is_ok_and(|tool| tool.tool.effect == Effect::Read);
         let reply = match made {
-            Ok(tool) => self.make(&call, &tool).await.map_err(|failure| match failure {
-                Failure::Unknown(why) if !is_read => (Status::Unknown, why),
-                Failure::Unknown(why) | Failure::Failed(why) => (Status::Failed, why),
-            }),
+            Ok(tool) => self
+                .make(&call, &tool)
+                .await
+                .map_err(|failure| match failure {
+                    Failure::Unknown(why) if !is_read => (Status::Unknown, why),
+                    Failure::Unknown(why) | Failure::Failed(why) => (Status::Failed, why),
+                }),
             Err(why) => Err(why),
         };
         let ended = match reply {
@@ -213,26 +282,60 @@ impl Tools {
             },
             Err(why) => Err(why),
         };
-        let (status, error) =
-            ended.as_ref().err().cloned().map_or((Status::Done, None), |(status, why)| (status, Some(why)));
+        let (status, error) = ended
+            .as_ref()
+            .err()
+            .cloned()
+            .map_or((Status::Done, None), |(status, why)| (status, Some(why)));
         status.set(&mut call, error);
-        let is_awaited = lock(&self.live).get(&call.id).is_some_and(|entry| entry.call.receiver_count() > 0);
-        (call.spec.output, call.is_settled) =
-            (ended.ok(), call.is_settled || is_awaited || call.spec.caller.chat.is_none());
+        let is_awaited = lock(&self.live)
+            .get(&call.id)
+            .is_some_and(|entry| entry.call.receiver_count() > 0);
+        (call.spec.output, call.is_settled) = (
+            ended.ok(),
+            call.is_settled || is_awaited || call.spec.caller.chat.is_none(),
+        );
         let (record, output) = (audited(&call, !is_read), call.spec.output.take());
         let size = record.spec.size + output.as_ref().map_or(0, Output::size);
-        let mut shown = Some(Call { spec: Record { output, size, ..record.spec.clone() }, ..record.clone() });
+        let mut shown = Some(Call {
+            spec: Record {
+                output,
+                size,
+                ..record.spec.clone()
+            },
+            ..record.clone()
+        });
         // The end of a call that has changed nothing need not be durable before its caller hears of it.
-        shown.take_if(|_| is_read).into_iter().for_each(|call| self.publish(call));
+        shown
+            .take_if(|_| is_read)
+            .into_iter()
+            .for_each(|call| self.publish(call));
         self.record(&record).await;
         shown.into_iter().for_each(|call| self.publish(call));
-        if let Some(chat) = record.spec.caller.chat.as_ref().filter(|_| status != Status::Done) {
+        if let Some(chat) = record
+            .spec
+            .caller
+            .chat
+            .as_ref()
+            .filter(|_| status != Status::Done)
+        {
             self.desk.withdraw(chat, &record.id).await;
         }
-        if let Some(chat) = record.spec.caller.chat.as_ref().filter(|_| status == Status::Unknown) {
+        if let Some(chat) = record
+            .spec
+            .caller
+            .chat
+            .as_ref()
+            .filter(|_| status == Status::Unknown)
+        {
             let Record { path, error, .. } = &record.spec;
             let why = error.as_deref().unwrap_or_default();
-            self.desk.notice(chat, format!("the outcome of {path} is unknown: {why}. It is not repeated")).await;
+            self.desk
+                .notice(
+                    chat,
+                    format!("the outcome of {path} is unknown: {why}. It is not repeated"),
+                )
+                .await;
         }
         self.see_to(record).await;
     }
@@ -246,16 +349,36 @@ impl Tools {
     /// Asks the owner. The rules may change while they think.
     async fn get_leave(&self, call: &mut Call) -> Result<Listed, (Status, String)> {
         self.publish(call.clone());
-        let (Record { caller, path, approval, .. }, failed) = (call.spec.clone(), |why| (Status::Failed, why));
-        let (chat, approval) = (caller.chat.as_deref().unwrap_or_default(), approval.unwrap_or_default());
-        let chosen = self.desk.ask(chat, &approval, question(call)).await.map_err(failed)?;
+        let (
+            Record {
+                caller,
+                path,
+                approval,
+                ..
+            },
+            failed,
+        ) = (call.spec.clone(), |why| (Status::Failed, why));
+        let (chat, approval) = (
+            caller.chat.as_deref().unwrap_or_default(),
+            approval.unwrap_or_default(),
+        );
+        let chosen = self
+            .desk
+            .ask(chat, &approval, question(call))
+            .await
+            .map_err(failed)?;
         if self.is_orphaned(call).await {
             return Err(failed(replaced(call.spec.namespace())));
         }
         match chosen.as_deref() {
-            Some(ONCE | ALWAYS) => fault::step("tool.approved").map_err(|error| failed(error.to_string()))?,
+            Some(ONCE | ALWAYS) => {
+                fault::step("tool.approved").map_err(|error| failed(error.to_string()))?
+            }
             Some(_) => {
-                return Err((Status::Rejected, "the user has rejected this call; do not try it another way".into()));
+                return Err((
+                    Status::Rejected,
+                    "the user has rejected this call; do not try it another way".into(),
+                ));
             }
             None => {
                 // A message would set the agent going again.
@@ -267,14 +390,21 @@ impl Tools {
             }
         }
         let (namespace, action) = path.split_once('.').unwrap_or_default();
-        let tool = self.find(&caller, namespace, action).await.map_err(|error| failed(error.to_string()))?;
+        let tool = self
+            .find(&caller, namespace, action)
+            .await
+            .map_err(|error| failed(error.to_string()))?;
         if let Some(why) = tool.refusal() {
             return Err((Status::Denied, why.into()));
         }
         if chosen.as_deref() == Some(ALWAYS) {
             let pattern = format!("{}:{path}", caller.role.name());
             let stored = match target(call) {
-                Some(target) => self.connections.allow(&*self.desk, target, chat, &pattern).await,
+                Some(target) => {
+                    self.connections
+                        .allow(&*self.desk, target, chat, &pattern)
+                        .await
+                }
                 None => self.desk.allow(chat, &pattern).await,
             };
             stored.map_err(failed)?;
@@ -283,32 +413,57 @@ impl Tools {
         match self.store.update_call(&audited(call, false)).await {
             Ok(true) => Ok(tool),
             Ok(false) => Err(failed("its record has been erased".into())),
-            Err(error) => Err(failed(format!("it was not made, since it cannot be recorded: {error}"))),
+            Err(error) => Err(failed(format!(
+                "it was not made, since it cannot be recorded: {error}"
+            ))),
         }
     }
 
     /// Whether the call's namespace now means another connection than it was admitted for, or none.
     pub(crate) async fn is_orphaned(&self, call: &Call) -> bool {
-        let current = self.connections.identity(&call.owner, call.spec.namespace()).await;
+        let current = self
+            .connections
+            .identity(&call.owner, call.spec.namespace())
+            .await;
         current.is_ok_and(|current| current != call.spec.connection)
     }
 
     /// The owner's calls that wait for an approval.
     pub(crate) fn asking_calls(&self, owner: &str) -> Vec<Arc<Call>> {
         let live = lock(&self.live);
-        let calls = live.values().filter_map(|entry| entry.call.borrow().clone());
-        calls.filter(|call| call.owner == owner && Status::of(call) == Status::Asking).collect()
+        let calls = live
+            .values()
+            .filter_map(|entry| entry.call.borrow().clone());
+        calls
+            .filter(|call| call.owner == owner && Status::of(call) == Status::Asking)
+            .collect()
     }
 
-    async fn make(&self, call: &Call, Listed { namespace, tool, .. }: &Listed) -> Result<Reply, Failure> {
+    async fn make(
+        &self,
+        call: &Call,
+        Listed {
+            namespace, tool, ..
+        }: &Listed,
+    ) -> Result<Reply, Failure> {
         self.publish(call.clone());
         let Record { caller, input, .. } = &call.spec;
         let making = async {
             if let Some(target) = target(call) {
-                return self.connections.call(target, &tool.action, input, Reader::of(caller)).await;
+                return self
+                    .connections
+                    .call(target, &tool.action, input, Reader::of(caller))
+                    .await;
             }
-            match self.builtin.iter().find(|own| own.name() == namespace.as_str()) {
-                Some(own) => own.call(caller, &call.id, &tool.action, input).await.map(Reply::from),
+            match self
+                .builtin
+                .iter()
+                .find(|own| own.name() == namespace.as_str())
+            {
+                Some(own) => own
+                    .call(caller, &call.id, &tool.action, input)
+                    .await
+                    .map(Reply::from),
                 None => Err(Failure::Failed(replaced(namespace))),
             }
         };
@@ -316,20 +471,39 @@ impl Tools {
         if call.spec.approval.is_some() {
             fault::step("tool.made").map_err(|error| Failure::Unknown(error.to_string()))?;
         }
-        made.unwrap_or_else(|_| Err(Failure::Unknown("it met a bug; see the server's log".into())))
+        made.unwrap_or_else(|_| {
+            Err(Failure::Unknown(
+                "it met a bug; see the server's log".into(),
+            ))
+        })
     }
 
     /// Sends the agent a message about an ended call, unless it comes for the result by itself.
     async fn see_to(&self, call: Call) {
-        let Call { id, status, spec: Record { caller, path, .. }, .. } = &call;
-        let Some(chat) = caller.chat.as_ref().filter(|_| !call.is_settled) else { return };
+        let Call {
+            id,
+            status,
+            spec: Record { caller, path, .. },
+            ..
+        } = &call;
+        let Some(chat) = caller.chat.as_ref().filter(|_| !call.is_settled) else {
+            return;
+        };
         tokio::time::sleep(COLLECTION).await;
-        if lock(&self.live).get(id).is_none_or(|entry| !entry.is_collected) {
-            let text =
-                format!("Your call of {path} has ended as `{status}`. `tools async wait {id}` prints its result.");
+        if lock(&self.live)
+            .get(id)
+            .is_none_or(|entry| !entry.is_collected)
+        {
+            let text = format!(
+                "Your call of {path} has ended as `{status}`. `tools async wait {id}` prints its result."
+            );
             self.desk.wake(chat, id, text).await;
         }
-        self.record(&Call { is_settled: true, ..call }).await;
+        self.record(&Call {
+            is_settled: true,
+            ..call
+        })
+        .await;
     }
 
     pub(crate) fn publish(&self, call: Call) {
@@ -356,7 +530,12 @@ impl Tools {
     }
 
     /// The call once it has ended, or as it is after `wait`. Another's is not found.
-    pub(crate) async fn follow(&self, caller: &Caller, id: &str, wait: Duration) -> Result<Arc<Call>, Error> {
+    pub(crate) async fn follow(
+        &self,
+        caller: &Caller,
+        id: &str,
+        wait: Duration,
+    ) -> Result<Arc<Call>, Error> {
         let own = |call: Option<Arc<Call>>| {
             let missing = || {
                 Error::Missing(format!(
@@ -364,13 +543,22 @@ impl Tools {
                     clip(id, 40)
                 ))
             };
-            call.filter(|call| who(&call.spec.caller) == who(caller)).ok_or_else(missing)
+            call.filter(|call| who(&call.spec.caller) == who(caller))
+                .ok_or_else(missing)
         };
         let live = lock(&self.live).get(id).map(|entry| entry.call.subscribe());
-        let Some(mut live) = live else { return own(self.store.call(id).await?.map(Arc::new)) };
-        own(live.wait_for(Option::is_some).await.ok().and_then(|call| call.clone()))?;
-        let has_ended = |call: &Option<Arc<Call>>| call.as_ref().is_some_and(|call| call.ended_at.is_some());
-        let _ = tokio::time::timeout(wait, async { live.wait_for(has_ended).await.map(drop) }).await;
+        let Some(mut live) = live else {
+            return own(self.store.call(id).await?.map(Arc::new));
+        };
+        own(live
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|call| call.clone()))?;
+        let has_ended =
+            |call: &Option<Arc<Call>>| call.as_ref().is_some_and(|call| call.ended_at.is_some());
+        let _ =
+            tokio::time::timeout(wait, async { live.wait_for(has_ended).await.map(drop) }).await;
         let call = live.borrow().clone();
         if has_ended(&call)
             && let Some(entry) = lock(&self.live).get_mut(id)
@@ -381,12 +569,20 @@ impl Tools {
     }
 
     /// The audit log, newest first.
-    pub async fn calls(&self, owner: &str, filter: CallFilter<'_>, limit: u32) -> Result<Vec<Call>, Error> {
+    pub async fn calls(
+        &self,
+        owner: &str,
+        filter: CallFilter<'_>,
+        limit: u32,
+    ) -> Result<Vec<Call>, Error> {
         let mut calls: Vec<Call> = self.store.calls(owner, filter, limit).await?;
         let live = lock(&self.live);
         // An end may not be stored yet.
         for call in calls.iter_mut().filter(|call| call.ended_at.is_none()) {
-            if let Some(latest) = live.get(&call.id).and_then(|entry| entry.call.borrow().clone()) {
+            if let Some(latest) = live
+                .get(&call.id)
+                .and_then(|entry| entry.call.borrow().clone())
+            {
                 *call = audited(&latest, false);
             }
         }
@@ -398,7 +594,8 @@ impl Tools {
     }
 
     pub async fn erase_end_user(&self, owner: &str, end_user: &str) -> Result<(), Error> {
-        let is_theirs = |call: &Arc<Call>| call.owner == owner && call.end_user.as_deref() == Some(end_user);
+        let is_theirs =
+            |call: &Arc<Call>| call.owner == owner && call.end_user.as_deref() == Some(end_user);
         lock(&self.live).retain(|_, entry| !entry.call.borrow().as_ref().is_some_and(is_theirs));
         Ok(self.store.remove_calls_of(owner, end_user).await?)
     }

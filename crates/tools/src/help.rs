@@ -27,28 +27,66 @@ impl Standing {
 
 fn first_line(text: &str) -> String {
     clip(
-        text.trim().lines().next().unwrap_or_default().split(". ").next().unwrap_or_default().trim_end_matches('.'),
+        text.trim()
+            .lines()
+            .next()
+            .unwrap_or_default()
+            .split(". ")
+            .next()
+            .unwrap_or_default()
+            .trim_end_matches('.'),
         110,
     )
 }
 
 fn marked(one: &Listed) -> String {
-    format!("{}{}", one.tool.action, if one.standing == (Standing::Executable { asks: true }) { "*" } else { "" })
+    format!(
+        "{}{}",
+        one.tool.action,
+        if one.standing == (Standing::Executable { asks: true }) {
+            "*"
+        } else {
+            ""
+        }
+    )
 }
 
 /// With `is_brief`, a line for each namespace, and else for each tool.
 pub fn overview(all: &[Listed], role: Role, is_brief: bool) -> String {
-    let mut text = if is_brief { format!("{USAGE}\n\n") } else { String::new() };
-    text += &format!("Your role is `{}`. A tool marked * asks the user first.\n", role.name());
+    let mut text = if is_brief {
+        format!("{USAGE}\n\n")
+    } else {
+        String::new()
+    };
+    text += &format!(
+        "Your role is `{}`. A tool marked * asks the user first.\n",
+        role.name()
+    );
     for heading in HEADINGS {
-        let some: Vec<_> = all.iter().filter(|one| one.standing.name() == heading).collect();
+        let some: Vec<_> = all
+            .iter()
+            .filter(|one| one.standing.name() == heading)
+            .collect();
         if !some.is_empty() {
             text += &format!("\n{}{}:\n", heading[..1].to_uppercase(), &heading[1..]);
         }
-        for group in some.chunk_by(|a, b| is_brief && a.namespace == b.namespace && a.refusal() == b.refusal()) {
-            let actions = group.iter().map(|one| marked(one)).collect::<Vec<_>>().join(", ");
-            let about = if is_brief { String::new() } else { format!(": {}", first_line(&group[0].tool.description)) };
-            let why = group[0].refusal().map(|why| format!(" ({why})")).unwrap_or_default();
+        for group in some
+            .chunk_by(|a, b| is_brief && a.namespace == b.namespace && a.refusal() == b.refusal())
+        {
+            let actions = group
+                .iter()
+                .map(|one| marked(one))
+                .collect::<Vec<_>>()
+                .join(", ");
+            let about = if is_brief {
+                String::new()
+            } else {
+                format!(": {}", first_line(&group[0].tool.description))
+            };
+            let why = group[0]
+                .refusal()
+                .map(|why| format!(" ({why})"))
+                .unwrap_or_default();
             text += &format!("  {} {actions}{about}{why}\n", group[0].namespace);
         }
     }
@@ -56,19 +94,26 @@ pub fn overview(all: &[Listed], role: Role, is_brief: bool) -> String {
 }
 
 fn option(property: &Property) -> String {
-    let one = if property.is("array") { &property.items() } else { property };
+    let one = if property.is("array") {
+        &property.items()
+    } else {
+        property
+    };
     let kind = match (one.keyword("enum").as_array(), &one.types()[..]) {
         _ if property.is_file() => "FILE".into(),
-        (Some(all), _) => {
-            all.iter().map(|one| one.as_str().map_or_else(|| one.to_string(), Into::into)).collect::<Vec<_>>().join("|")
-        }
+        (Some(all), _) => all
+            .iter()
+            .map(|one| one.as_str().map_or_else(|| one.to_string(), Into::into))
+            .collect::<Vec<_>>()
+            .join("|"),
         (_, ["string"]) => "TEXT".into(),
         (_, ["integer" | "number"]) => "NUMBER".into(),
         (_, ["boolean"]) => "[true|false]".into(),
         _ => "JSON".into(),
     };
-    let default =
-        Some(property.keyword("default")).filter(|value| !value.is_null()).map(|value| format!("default: {value}"));
+    let default = Some(property.keyword("default"))
+        .filter(|value| !value.is_null())
+        .map(|value| format!("default: {value}"));
     let notes: Vec<_> = [
         property.is_required.then(|| "required".into()),
         property.is("array").then(|| "may be repeated".into()),
@@ -77,7 +122,11 @@ fn option(property: &Property) -> String {
     .into_iter()
     .flatten()
     .collect();
-    let notes = if notes.is_empty() { String::new() } else { format!("  ({})", notes.join(", ")) };
+    let notes = if notes.is_empty() {
+        String::new()
+    } else {
+        format!("  ({})", notes.join(", "))
+    };
     let about: String = property
         .keyword("description")
         .as_str()
@@ -89,12 +138,25 @@ fn option(property: &Property) -> String {
 }
 
 pub fn detail(one: &Listed) -> String {
-    let (Listed { namespace, tool, standing }, all) = (one, properties(&one.tool.schema));
-    let mut text =
-        format!("tools {namespace} {}\n\n{}\n\nIt is {}", tool.action, tool.description.trim(), standing.name());
+    let (
+        Listed {
+            namespace,
+            tool,
+            standing,
+        },
+        all,
+    ) = (one, properties(&one.tool.schema));
+    let mut text = format!(
+        "tools {namespace} {}\n\n{}\n\nIt is {}",
+        tool.action,
+        tool.description.trim(),
+        standing.name()
+    );
     text += &match one.refusal() {
         Some(why) => format!(": {why}.\n"),
-        None if *standing == (Standing::Executable { asks: true }) => ", and asks the user first.\n".into(),
+        None if *standing == (Standing::Executable { asks: true }) => {
+            ", and asks the user first.\n".into()
+        }
         None => ".\n".into(),
     };
     if !all.is_empty() {
@@ -103,7 +165,10 @@ pub fn detail(one: &Listed) -> String {
     if text.contains(" JSON") {
         text += "\n`--json` after this command prints the whole schema.\n";
     }
-    text + &format!("\nExample:\n  {}\n", example(namespace, &tool.action, &tool.schema))
+    text + &format!(
+        "\nExample:\n  {}\n",
+        example(namespace, &tool.action, &tool.schema)
+    )
 }
 
 pub fn as_json(one: &Listed) -> Value {

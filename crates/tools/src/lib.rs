@@ -74,7 +74,12 @@ pub trait Desk: Send + Sync {
 
     /// Puts a question to the chat's owner, unless one with this id has been put. Returns the option that they choose,
     /// or `None` if the question is withdrawn.
-    async fn ask(&self, chat: &str, approval: &str, question: Question) -> Result<Option<String>, String>;
+    async fn ask(
+        &self,
+        chat: &str,
+        approval: &str,
+        question: Question,
+    ) -> Result<Option<String>, String>;
 
     /// Takes back the open questions whose ids start with `prefix`. Those that a call puts while it is being made
     /// start with the call's id.
@@ -110,13 +115,28 @@ impl Tools {
         builtin: Vec<Box<dyn Namespace>>,
         connections: Arc<Connections>,
     ) -> Result<Arc<Self>, Error> {
-        let tools = Arc::new(Self { store, desk, builtin, connections, live: Default::default(), rate: calls::rate() });
+        let tools = Arc::new(Self {
+            store,
+            desk,
+            builtin,
+            connections,
+            live: Default::default(),
+            rate: calls::rate(),
+        });
         tools.recover().await.map(|()| tools)
     }
 
     async fn built_in(&self, owner: &str, name: &str) -> Result<Option<&dyn Namespace>, Error> {
-        let Some(own) = self.builtin.iter().find(|own| own.name() == name) else { return Ok(None) };
-        let is_replaced = own.gives_way() && self.connections.tools(owner).await?.iter().any(|(one, _)| one == name);
+        let Some(own) = self.builtin.iter().find(|own| own.name() == name) else {
+            return Ok(None);
+        };
+        let is_replaced = own.gives_way()
+            && self
+                .connections
+                .tools(owner)
+                .await?
+                .iter()
+                .any(|(one, _)| one == name);
         Ok((!is_replaced).then_some(&**own))
     }
 
@@ -124,7 +144,9 @@ impl Tools {
     pub fn check_namespace(&self, name: &str) -> Result<(), Error> {
         let fits = (1..=40).contains(&name.len())
             && name.starts_with(|first: char| first.is_ascii_lowercase())
-            && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
+            && name
+                .bytes()
+                .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
         let kept = self.builtin.iter().filter(|own| !own.gives_way());
         let mut taken = kept.map(|own| own.name()).chain([command::ASYNC, "help"]);
         match fits {
@@ -145,11 +167,16 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// The start of `text`, within `limit` bytes and marked if there was more.
 fn clip(text: &str, limit: usize) -> String {
-    if text.len() <= limit { text.to_owned() } else { format!("{}…", &text[..text.floor_char_boundary(limit)]) }
+    if text.len() <= limit {
+        text.to_owned()
+    } else {
+        format!("{}…", &text[..text.floor_char_boundary(limit)])
+    }
 }
 
 /// Of a reply to a request of ours.
 async fn read_body(body: hyper::body::Incoming, limit: usize) -> Result<Vec<u8>, String> {
     let read = http_body_util::BodyExt::collect(http_body_util::Limited::new(body, limit)).await;
-    read.map(|all| all.to_bytes().into()).map_err(|_| format!("its answer is cut short, or over {} MiB", limit >> 20))
+    read.map(|all| all.to_bytes().into())
+        .map_err(|_| format!("its answer is cut short, or over {} MiB", limit >> 20))
 }

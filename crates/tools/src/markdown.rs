@@ -3,10 +3,12 @@
 use html5gum::{DefaultEmitter, StartTag, Token, Tokenizer};
 use url::Url;
 
-const UNSEEN: [&str; 8] = ["script", "style", "template", "svg", "iframe", "select", "noscript", "object"];
+const UNSEEN: [&str; 8] = [
+    "script", "style", "template", "svg", "iframe", "select", "noscript", "object",
+];
 const BLOCKS: [&str; 16] = [
-    "p", "div", "section", "article", "main", "header", "footer", "nav", "aside", "form", "figure", "table", "dl",
-    "dt", "dd", "title",
+    "p", "div", "section", "article", "main", "header", "footer", "nav", "aside", "form", "figure",
+    "table", "dl", "dt", "dd", "title",
 ];
 const VOID: [&str; 7] = ["br", "hr", "img", "input", "link", "meta", "wbr"];
 const MAX_INDENT: usize = 8;
@@ -35,7 +37,11 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     fn part(&mut self, lines: usize) {
-        if self.in_cell { self.wants_space = true } else { self.breaks = self.breaks.max(lines) }
+        if self.in_cell {
+            self.wants_space = true
+        } else {
+            self.breaks = self.breaks.max(lines)
+        }
     }
 
     fn write(&mut self, text: &str) {
@@ -53,7 +59,10 @@ impl Writer<'_> {
         if self.is_verbatim {
             return self.write(text);
         }
-        for (place, word) in text.split(|letter: char| letter.is_whitespace()).enumerate() {
+        for (place, word) in text
+            .split(|letter: char| letter.is_whitespace())
+            .enumerate()
+        {
             self.wants_space |= place > 0;
             if !word.is_empty() {
                 self.write(word);
@@ -70,17 +79,24 @@ impl Writer<'_> {
     }
 
     fn address(&self, given: &str) -> Option<String> {
-        let url = Url::options().base_url(self.base).parse(given.trim()).ok()?;
+        let url = Url::options()
+            .base_url(self.base)
+            .parse(given.trim())
+            .ok()?;
         (["http", "https", "mailto"].contains(&url.scheme()) && url.as_str().len() <= MAX_URL)
             .then(|| url.as_str().replace(')', "%29"))
     }
 
     fn start(&mut self, name: &str, tag: &StartTag<()>) {
-        let get =
-            |key: &str| tag.attributes.get(key.as_bytes()).map(|value| String::from_utf8_lossy(value).into_owned());
+        let get = |key: &str| {
+            tag.attributes
+                .get(key.as_bytes())
+                .map(|value| String::from_utf8_lossy(value).into_owned())
+        };
         // These need no end tag, so their end cannot be found.
-        let has_end =
-            !VOID.contains(&name) && !tag.self_closing && !["p", "li", "td", "tr", "body", "html"].contains(&name);
+        let has_end = !VOID.contains(&name)
+            && !tag.self_closing
+            && !["p", "li", "td", "tr", "body", "html"].contains(&name);
         if has_end && (UNSEEN.contains(&name) || get("hidden").is_some()) {
             return self.skipping = Some((name.into(), 1));
         }
@@ -98,8 +114,11 @@ impl Writer<'_> {
             }
             ("ul" | "ol", _) => self.lists.push((name == "ol").then_some(1)),
             ("li", _) => {
-                let number =
-                    self.lists.last_mut().and_then(Option::as_mut).map(|next| std::mem::replace(next, *next + 1));
+                let number = self
+                    .lists
+                    .last_mut()
+                    .and_then(Option::as_mut)
+                    .map(|next| std::mem::replace(next, *next + 1));
                 self.marks = "  ".repeat(self.lists.len().clamp(1, MAX_INDENT) - 1)
                     + &number.map_or("- ".into(), |number| format!("{number}. "));
                 self.part(1);
@@ -114,11 +133,16 @@ impl Writer<'_> {
                 self.is_verbatim = true;
             }
             ("tr", _) => {
-                (self.in_cell, self.cells, self.is_heading_row, self.breaks) = (false, 0, false, self.breaks.max(1))
+                (self.in_cell, self.cells, self.is_heading_row, self.breaks) =
+                    (false, 0, false, self.breaks.max(1))
             }
             ("td" | "th", _) => {
-                (self.in_cell, self.cells, self.is_heading_row, self.wants_space) =
-                    (true, self.cells + 1, name == "th", true);
+                (
+                    self.in_cell,
+                    self.cells,
+                    self.is_heading_row,
+                    self.wants_space,
+                ) = (true, self.cells + 1, name == "th", true);
                 self.write("|");
                 self.wants_space = true;
             }
@@ -127,12 +151,21 @@ impl Writer<'_> {
             ("i" | "em", _) => self.marks += "_",
             ("code", _) => self.marks += "`",
             ("a", _) if self.link.is_none() => {
-                self.link = get("href").filter(|to| !to.starts_with('#')).and_then(|to| self.address(&to));
+                self.link = get("href")
+                    .filter(|to| !to.starts_with('#'))
+                    .and_then(|to| self.address(&to));
                 self.marks.extend(self.link.is_some().then_some('['));
             }
             ("img", _) => {
-                if let Some((words, from)) = get("alt").filter(|words| !words.trim().is_empty()).zip(get("src")) {
-                    self.write(&format!("![{}]({})", words.trim(), self.address(&from).unwrap_or_default()));
+                if let Some((words, from)) = get("alt")
+                    .filter(|words| !words.trim().is_empty())
+                    .zip(get("src"))
+                {
+                    self.write(&format!(
+                        "![{}]({})",
+                        words.trim(),
+                        self.address(&from).unwrap_or_default()
+                    ));
                 }
             }
             _ if BLOCKS.contains(&name) && self.marks.is_empty() => self.part(2),
@@ -152,7 +185,11 @@ impl Writer<'_> {
             "b" | "strong" => self.close("**", "**"),
             "i" | "em" => self.close("_", "_"),
             "code" => self.close("`", "`"),
-            "a" => self.link.take().into_iter().for_each(|to| self.close("[", &format!("]({to})"))),
+            "a" => self
+                .link
+                .take()
+                .into_iter()
+                .for_each(|to| self.close("[", &format!("]({to})"))),
             "ul" | "ol" => {
                 self.lists.pop();
                 self.part(if self.lists.is_empty() { 2 } else { 1 });
@@ -163,7 +200,10 @@ impl Writer<'_> {
             }
             "tr" if self.cells > 0 => {
                 self.out += " |";
-                self.out.extend(self.is_heading_row.then(|| format!("\n{}|", "|---".repeat(self.cells))));
+                self.out.extend(
+                    self.is_heading_row
+                        .then(|| format!("\n{}|", "|---".repeat(self.cells))),
+                );
                 (self.cells, self.in_cell) = (0, false);
             }
             "table" => {
@@ -182,14 +222,24 @@ impl Writer<'_> {
 
 /// Links are made absolute against `base`.
 pub fn of_html(html: &str, base: Option<&Url>) -> String {
-    let (mut emitter, mut writer) = (DefaultEmitter::<()>::default(), Writer { base, ..Writer::default() });
+    let (mut emitter, mut writer) = (
+        DefaultEmitter::<()>::default(),
+        Writer {
+            base,
+            ..Writer::default()
+        },
+    );
     emitter.naively_switch_states(true);
     for token in Tokenizer::new_with_emitter(html, emitter).flatten() {
         match (token, &mut writer.skipping) {
-            (Token::StartTag(tag), Some((name, open))) if tag.name[..] == *name.as_bytes() && !tag.self_closing => {
+            (Token::StartTag(tag), Some((name, open)))
+                if tag.name[..] == *name.as_bytes() && !tag.self_closing =>
+            {
                 *open += 1
             }
-            (Token::EndTag(tag), Some((name, open))) if tag.name[..] == *name.as_bytes() => *open -= 1,
+            (Token::EndTag(tag), Some((name, open))) if tag.name[..] == *name.as_bytes() => {
+                *open -= 1
+            }
             (Token::StartTag(tag), None) => writer.start(&String::from_utf8_lossy(&tag.name), &tag),
             (Token::EndTag(tag), None) => writer.end(&String::from_utf8_lossy(&tag.name)),
             (Token::String(text), None) => writer.text(&String::from_utf8_lossy(&text)),

@@ -37,25 +37,44 @@ pub struct Tokens {
 }
 
 pub fn https(text: &str) -> Result<Url, String> {
-    let url = text
-        .trim()
-        .parse::<Url>()
-        .ok()
-        .filter(|url| url.scheme() == "https" && url.username().is_empty() && url.password().is_none());
-    url.ok_or_else(|| format!("`{}` is not an https URL with no password in it", clip(text, 200).escape_debug()))
+    let url = text.trim().parse::<Url>().ok().filter(|url| {
+        url.scheme() == "https" && url.username().is_empty() && url.password().is_none()
+    });
+    url.ok_or_else(|| {
+        format!(
+            "`{}` is not an https URL with no password in it",
+            clip(text, 200).escape_debug()
+        )
+    })
 }
 
-async fn exchange(gateway: &Gateway, request: http::request::Builder, body: String) -> Result<(u16, Value), String> {
-    let request = request.header("accept", "application/json").header("user-agent", "dormouse");
-    let reply = gateway.send(request.body(body.into()).map_err(|error| error.to_string())?).await?;
-    Ok((reply.status().as_u16(), serde_json::from_slice(reply.body()).unwrap_or_default()))
+async fn exchange(
+    gateway: &Gateway,
+    request: http::request::Builder,
+    body: String,
+) -> Result<(u16, Value), String> {
+    let request = request
+        .header("accept", "application/json")
+        .header("user-agent", "dormouse");
+    let reply = gateway
+        .send(
+            request
+                .body(body.into())
+                .map_err(|error| error.to_string())?,
+        )
+        .await?;
+    Ok((
+        reply.status().as_u16(),
+        serde_json::from_slice(reply.body()).unwrap_or_default(),
+    ))
 }
 
 /// The first of these documents that has `key`.
 async fn first_with(gateway: &Gateway, key: &str, urls: impl IntoIterator<Item = String>) -> Value {
     for url in urls {
         if let Ok(url) = https(&url)
-            && let Ok((200, found)) = exchange(gateway, http::Request::get(url.as_str()), String::new()).await
+            && let Ok((200, found)) =
+                exchange(gateway, http::Request::get(url.as_str()), String::new()).await
             && !found[key].is_null()
         {
             return found;
@@ -67,12 +86,20 @@ async fn first_with(gateway: &Gateway, key: &str, urls: impl IntoIterator<Item =
 fn parameter(challenge: &str, name: &str) -> Option<String> {
     let (_, rest) = challenge.split_once(&format!("{name}="))?;
     rest.strip_prefix('"')
-        .map_or_else(|| rest.split([',', ' ']).next(), |quoted| quoted.split('"').next())
+        .map_or_else(
+            || rest.split([',', ' ']).next(),
+            |quoted| quoted.split('"').next(),
+        )
         .map(Into::into)
 }
 
 fn refusal(status: u16, answer: &Value) -> String {
-    clip(answer["error"].as_str().unwrap_or(&format!("status {status}")), 100)
+    clip(
+        answer["error"]
+            .as_str()
+            .unwrap_or(&format!("status {status}")),
+        100,
+    )
 }
 
 impl Client {
@@ -92,45 +119,90 @@ impl Client {
             return Ok(None);
         }
         let well_known = |url: &Url, name: &str| {
-            format!("{}/.well-known/{name}{}", url.origin().ascii_serialization(), url.path().trim_end_matches('/'))
+            format!(
+                "{}/.well-known/{name}{}",
+                url.origin().ascii_serialization(),
+                url.path().trim_end_matches('/')
+            )
         };
         let root = server.join("/").map_err(|error| error.to_string())?;
         let places = [server, &root].map(|url| well_known(url, "oauth-protected-resource"));
         let about = first_with(
             gateway,
             "authorization_servers",
-            parameter(challenge, "resource_metadata").into_iter().chain(places),
+            parameter(challenge, "resource_metadata")
+                .into_iter()
+                .chain(places),
         )
         .await;
         let resource = about["resource"].as_str().unwrap_or(server.as_str());
         if https(resource)?.origin() != server.origin() {
-            return Err(format!("it asks for a token that is meant for another server, {}", clip(resource, 200)));
+            return Err(format!(
+                "it asks for a token that is meant for another server, {}",
+                clip(resource, 200)
+            ));
         }
-        let issuer = https(about["authorization_servers"][0].as_str().unwrap_or(root.as_str()))?;
-        let appended = format!("{}/.well-known/openid-configuration", issuer.as_str().trim_end_matches('/'));
-        let places =
-            [well_known(&issuer, "oauth-authorization-server"), well_known(&issuer, "openid-configuration"), appended];
+        let issuer = https(
+            about["authorization_servers"][0]
+                .as_str()
+                .unwrap_or(root.as_str()),
+        )?;
+        let appended = format!(
+            "{}/.well-known/openid-configuration",
+            issuer.as_str().trim_end_matches('/')
+        );
+        let places = [
+            well_known(&issuer, "oauth-authorization-server"),
+            well_known(&issuer, "openid-configuration"),
+            appended,
+        ];
         let found = first_with(gateway, "token_endpoint", places).await;
-        let endpoint = |key: &str| found[key].as_str().map(https).transpose().map(|url| url.map(String::from));
-        let (Some(authorization), Some(token)) = (endpoint("authorization_endpoint")?, endpoint("token_endpoint")?)
-        else {
-            return Err("it wants a key, and offers no way to sign in; add it again with one".into());
+        let endpoint = |key: &str| {
+            found[key]
+                .as_str()
+                .map(https)
+                .transpose()
+                .map(|url| url.map(String::from))
+        };
+        let (Some(authorization), Some(token)) = (
+            endpoint("authorization_endpoint")?,
+            endpoint("token_endpoint")?,
+        ) else {
+            return Err(
+                "it wants a key, and offers no way to sign in; add it again with one".into(),
+            );
         };
         // One that speaks in another's name could have that one's code sent to itself.
-        let named = found["issuer"].as_str().map(https).transpose()?.unwrap_or(issuer.clone());
+        let named = found["issuer"]
+            .as_str()
+            .map(https)
+            .transpose()?
+            .unwrap_or(issuer.clone());
         if named.origin() != issuer.origin() && named.origin() != https(&token)?.origin() {
-            return Err(format!("its sign-in server, {issuer}, says that it is {named}"));
+            return Err(format!(
+                "its sign-in server, {issuer}, says that it is {named}"
+            ));
         }
-        let offered = about["scopes_supported"]
-            .as_array()
-            .map(|all| all.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(" "));
+        let offered = about["scopes_supported"].as_array().map(|all| {
+            all.iter()
+                .filter_map(Value::as_str)
+                .collect::<Vec<_>>()
+                .join(" ")
+        });
         let methods = found["token_endpoint_auth_methods_supported"].as_array();
         let has = |method: &str| methods.is_some_and(|all| all.iter().any(|one| one == method));
-        self.scope =
-            self.scope.take().or_else(|| parameter(challenge, "scope")).or(offered).filter(|scope| !scope.is_empty());
+        self.scope = self
+            .scope
+            .take()
+            .or_else(|| parameter(challenge, "scope"))
+            .or(offered)
+            .filter(|scope| !scope.is_empty());
         (self.authorization_url, self.token_url, self.resource) =
             (Some(authorization), Some(token), Some(resource.into()));
-        (self.issuer, self.uses_basic) = (found["issuer"].as_str().map(Into::into), !has("client_secret_post"));
+        (self.issuer, self.uses_basic) = (
+            found["issuer"].as_str().map(Into::into),
+            !has("client_secret_post"),
+        );
         if self.id.is_some() {
             return Ok(None);
         }
@@ -139,8 +211,10 @@ impl Client {
                 "it does not register clients by itself; make one with the redirect URL {redirect}, and add this again with its id and secret"
             )
         };
-        let method =
-            ["none", "client_secret_post"].into_iter().find(|method| has(method)).unwrap_or("client_secret_basic");
+        let method = ["none", "client_secret_post"]
+            .into_iter()
+            .find(|method| has(method))
+            .unwrap_or("client_secret_basic");
         let wanted = json!({
             "client_name": "dormouse", "redirect_uris": [redirect], "grant_types": ["authorization_code", "refresh_token"],
             "response_types": ["code"], "token_endpoint_auth_method": method,
@@ -152,21 +226,33 @@ impl Client {
         self.id = Some(
             made["client_id"]
                 .as_str()
-                .ok_or_else(|| format!("it refused to register a client: {}", refusal(status, &made)))?
+                .ok_or_else(|| {
+                    format!(
+                        "it refused to register a client: {}",
+                        refusal(status, &made)
+                    )
+                })?
                 .into(),
         );
         self.registered_for = Some(redirect.into());
-        self.uses_basic = made["token_endpoint_auth_method"].as_str().unwrap_or(method) == "client_secret_basic";
+        self.uses_basic = made["token_endpoint_auth_method"]
+            .as_str()
+            .unwrap_or(method)
+            == "client_secret_basic";
         Ok(made["client_secret"].as_str().map(Into::into))
     }
 
     /// Where the owner signs in.
     pub fn link(&self, redirect: &str, state: &str, verifier: &str) -> Result<String, String> {
         let mut url = https(
-            self.authorization_url.as_deref().ok_or("it has no OAuth endpoints; give an app password, or those")?,
+            self.authorization_url
+                .as_deref()
+                .ok_or("it has no OAuth endpoints; give an app password, or those")?,
         )?;
-        let challenge =
-            BASE64_URL_SAFE_NO_PAD.encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, verifier.as_bytes()));
+        let challenge = BASE64_URL_SAFE_NO_PAD.encode(aws_lc_rs::digest::digest(
+            &aws_lc_rs::digest::SHA256,
+            verifier.as_bytes(),
+        ));
         // Google gives a refresh token only so.
         let offline = (url.host_str() == Some("accounts.google.com"))
             .then_some([("access_type", "offline"), ("prompt", "consent")]);
@@ -176,7 +262,11 @@ impl Client {
                 ("client_id", self.id.as_deref().unwrap_or_default()),
                 ("redirect_uri", redirect),
             ])
-            .extend_pairs([("state", state), ("code_challenge", &challenge), ("code_challenge_method", "S256")])
+            .extend_pairs([
+                ("state", state),
+                ("code_challenge", &challenge),
+                ("code_challenge_method", "S256"),
+            ])
             .extend_pairs(
                 self.scope
                     .iter()
@@ -200,25 +290,38 @@ impl Client {
         let mut request = http::Request::post(self.token_url.as_deref().unwrap_or_default())
             .header("content-type", "application/x-www-form-urlencoded");
         let mut form = [grant, &[("client_id", id)]].concat();
-        form.extend(self.resource.as_deref().map(|resource| ("resource", resource)));
+        form.extend(
+            self.resource
+                .as_deref()
+                .map(|resource| ("resource", resource)),
+        );
         match secret {
             Some(secret) if self.uses_basic => {
                 request = request.header(
                     "authorization",
-                    format!("Basic {}", BASE64_STANDARD.encode(format!("{}:{}", encoded(id), encoded(secret)))),
+                    format!(
+                        "Basic {}",
+                        BASE64_STANDARD.encode(format!("{}:{}", encoded(id), encoded(secret)))
+                    ),
                 );
             }
             _ => form.extend(secret.map(|secret| ("client_secret", secret))),
         }
-        let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(form).finish();
+        let form = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(form)
+            .finish();
         let (status, answer) = exchange(gateway, request, form).await?;
-        let access =
-            answer["access_token"].as_str().ok_or_else(|| format!("it gave no token: {}", refusal(status, &answer)))?;
-        let life = answer["expires_in"].as_i64().or_else(|| answer["expires_in"].as_str()?.parse().ok());
+        let access = answer["access_token"]
+            .as_str()
+            .ok_or_else(|| format!("it gave no token: {}", refusal(status, &answer)))?;
+        let life = answer["expires_in"]
+            .as_i64()
+            .or_else(|| answer["expires_in"].as_str()?.parse().ok());
         Ok(Tokens {
             access: access.into(),
             refresh: answer["refresh_token"].as_str().map(Into::into),
-            expires_at: life.map(|seconds| dormouse_store::now().saturating_add(seconds.saturating_mul(1000))),
+            expires_at: life
+                .map(|seconds| dormouse_store::now().saturating_add(seconds.saturating_mul(1000))),
         })
     }
 }

@@ -86,24 +86,46 @@ pub fn offers() -> Vec<Offer> {
 
 /// Fills in what the offer says, and refuses a request that lacks what it needs.
 pub fn apply(new: &mut NewConnection) -> Result<(), Error> {
-    let Some(name) = new.offer.take() else { return Ok(()) };
+    let Some(name) = new.offer.take() else {
+        return Ok(());
+    };
     let names = SERVICES.map(|service| service.name).join(", ");
-    let unknown =
-        || Error::Invalid(format!("`{}` is not one of {names}; give its URL or its command", clip(&name, 40)));
-    let service = SERVICES.iter().find(|service| service.name == name).ok_or_else(unknown)?;
+    let unknown = || {
+        Error::Invalid(format!(
+            "`{}` is not one of {names}; give its URL or its command",
+            clip(&name, 40)
+        ))
+    };
+    let service = SERVICES
+        .iter()
+        .find(|service| service.name == name)
+        .ok_or_else(unknown)?;
     let lacks = match service.needs {
         "mail" => new.mail.is_none().then_some("an address"),
         needs if needs != "nothing" && new.key.is_none() && new.oauth.client_id.is_none() => {
-            Some(if needs == "key" { "a key" } else { "a client's id and secret" })
+            Some(if needs == "key" {
+                "a key"
+            } else {
+                "a client's id and secret"
+            })
         }
         _ => None,
     };
     if let Some(lacks) = lacks {
         return Err(Error::Invalid(
-            format!("{} needs {lacks}. {} {}", service.title, service.hint, service.help_url).trim_end().into(),
+            format!(
+                "{} needs {lacks}. {} {}",
+                service.title, service.hint, service.help_url
+            )
+            .trim_end()
+            .into(),
         ));
     }
     new.url = Some(service.url.into()).filter(|url: &String| !url.is_empty());
-    new.oauth.scope = new.oauth.scope.take().or((!service.scope.is_empty()).then(|| service.scope.into()));
+    new.oauth.scope = new
+        .oauth
+        .scope
+        .take()
+        .or((!service.scope.is_empty()).then(|| service.scope.into()));
     Ok(())
 }

@@ -12,7 +12,11 @@ pub struct Rate {
 
 impl Rate {
     pub fn new(limit: u32, period: Duration) -> Self {
-        Self { limit, period, counts: Mutex::default() }
+        Self {
+            limit,
+            period,
+            counts: Mutex::default(),
+        }
     }
 
     /// Counts one more for `who`, unless that would be over the limit.

@@ -46,7 +46,9 @@ pub enum Status {
 
 impl Record {
     pub(crate) fn namespace(&self) -> &str {
-        self.path.split_once('.').map_or(self.path.as_str(), |(namespace, _action)| namespace)
+        self.path
+            .split_once('.')
+            .map_or(self.path.as_str(), |(namespace, _action)| namespace)
     }
 }
 
@@ -64,7 +66,12 @@ impl Status {
 
 /// Every line of a value is marked, so that none can pass for another argument.
 pub fn question(call: &Call) -> Question {
-    let Record { caller, path, input, .. } = &call.spec;
+    let Record {
+        caller,
+        path,
+        input,
+        ..
+    } = &call.spec;
     let argument = |(name, value): (&String, &Value)| {
         let (name, text) = (
             name.escape_debug(),
@@ -76,25 +83,48 @@ pub fn question(call: &Call) -> Question {
         );
         match text.contains(['\n', '\r']) {
             true => {
-                format!("{name}:\n{}", text.split(['\n', '\r']).map(|line| format!("  | {line}\n")).collect::<String>())
+                format!(
+                    "{name}:\n{}",
+                    text.split(['\n', '\r'])
+                        .map(|line| format!("  | {line}\n"))
+                        .collect::<String>()
+                )
             }
             false => format!("{name}: {text}\n"),
         }
     };
     let file = |(path, data): (&String, &String)| {
-        format!("(the file {path:?} has {} bytes)\n", data.trim_end_matches('=').len() * 3 / 4)
+        format!(
+            "(the file {path:?} has {} bytes)\n",
+            data.trim_end_matches('=').len() * 3 / 4
+        )
     };
-    let detail: String =
-        input.arguments.as_object().into_iter().flatten().map(argument).chain(input.files.iter().map(file)).collect();
-    let options =
-        [(ONCE, "Allow once", "allow_once"), (ALWAYS, "Always allow", "allow_always"), ("no", "Reject", "reject_once")];
+    let detail: String = input
+        .arguments
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(argument)
+        .chain(input.files.iter().map(file))
+        .collect();
+    let options = [
+        (ONCE, "Allow once", "allow_once"),
+        (ALWAYS, "Always allow", "allow_always"),
+        ("no", "Reject", "reject_once"),
+    ];
     // An end user's answer must not change the builder's agent.
-    let options = options.into_iter().filter(|(id, ..)| *id != ALWAYS || caller.end_user.is_none());
+    let options = options
+        .into_iter()
+        .filter(|(id, ..)| *id != ALWAYS || caller.end_user.is_none());
     Question {
         title: format!("Let the agent call {}?", path.replacen('.', " ", 1)),
         detail: Some(detail.trim_end().to_owned()).filter(|detail| !detail.is_empty()),
         options: options
-            .map(|(id, name, kind)| Choice { id: id.into(), name: name.into(), kind: kind.into() })
+            .map(|(id, name, kind)| Choice {
+                id: id.into(),
+                name: name.into(),
+                kind: kind.into(),
+            })
             .collect(),
         rule: None,
         image: None,
@@ -103,7 +133,16 @@ pub fn question(call: &Call) -> Question {
 
 /// What of an ended call is stored. What a tool has only read is not.
 pub fn audited(call: &Call, keeps_output: bool) -> Call {
-    let Record { caller, path, connection, input, approval, output, error, .. } = &call.spec;
+    let Record {
+        caller,
+        path,
+        connection,
+        input,
+        approval,
+        output,
+        error,
+        ..
+    } = &call.spec;
     let text = input.arguments.to_string();
     let arguments = if approval.is_none() && text.len() > MAX_AUDITED {
         clip(&text, MAX_AUDITED).into()
@@ -114,15 +153,39 @@ pub fn audited(call: &Call, keeps_output: bool) -> Call {
         caller: caller.clone(),
         path: path.clone(),
         connection: connection.clone(),
-        input: Input { arguments, files: Default::default() },
+        input: Input {
+            arguments,
+            files: Default::default(),
+        },
         approval: approval.clone(),
-        output: output.as_ref().filter(|output| keeps_output && output.size() <= 4 * MAX_AUDITED).cloned(),
+        output: output
+            .as_ref()
+            .filter(|output| keeps_output && output.size() <= 4 * MAX_AUDITED)
+            .cloned(),
         error: error.clone(),
-        size: if approval.is_some() { text.len() } else { MAX_AUDITED },
+        size: if approval.is_some() {
+            text.len()
+        } else {
+            MAX_AUDITED
+        },
     };
-    let Call { id, owner, end_user, sandbox, status, created_at, ended_at, .. } = call;
-    let (id, owner, end_user, sandbox, status) =
-        (id.clone(), owner.clone(), end_user.clone(), sandbox.clone(), status.clone());
+    let Call {
+        id,
+        owner,
+        end_user,
+        sandbox,
+        status,
+        created_at,
+        ended_at,
+        ..
+    } = call;
+    let (id, owner, end_user, sandbox, status) = (
+        id.clone(),
+        owner.clone(),
+        end_user.clone(),
+        sandbox.clone(),
+        status.clone(),
+    );
     Call {
         id,
         owner,

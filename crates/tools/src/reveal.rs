@@ -20,7 +20,11 @@ pub enum Reader {
 
 impl Reader {
     pub fn of(caller: &Caller) -> Self {
-        if caller.role == Role::Owner && caller.end_user.is_none() { Self::Owner } else { Self::Agent }
+        if caller.role == Role::Owner && caller.end_user.is_none() {
+            Self::Owner
+        } else {
+            Self::Agent
+        }
     }
 }
 
@@ -33,18 +37,28 @@ pub struct Reply {
 
 impl From<Output> for Reply {
     fn from(output: Output) -> Self {
-        Self { output, secret_message: None }
+        Self {
+            output,
+            secret_message: None,
+        }
     }
 }
 
 fn question(account: &str, message: &str) -> Question {
-    let choice = |id: &str, name: &str, kind: &str| Choice { id: id.into(), name: name.into(), kind: kind.into() };
+    let choice = |id: &str, name: &str, kind: &str| Choice {
+        id: id.into(),
+        name: name.into(),
+        kind: kind.into(),
+    };
     let warning = "It seems to hold a one-time code, a sign-in link or a password reset.\n\
         Whoever reads it may be able to sign in as you.";
     Question {
         title: "Let the agent read this withheld message?".into(),
         detail: Some(format!("account: {account}\n{message}\n\n{warning}")),
-        options: vec![choice(ONCE, "Allow once", "allow_once"), choice("no", "Reject", "reject_once")],
+        options: vec![
+            choice(ONCE, "Allow once", "allow_once"),
+            choice("no", "Reject", "reject_once"),
+        ],
         rule: None,
         image: None,
     }
@@ -52,9 +66,16 @@ fn question(account: &str, message: &str) -> Question {
 
 impl Tools {
     /// Returns the reply's output if the caller may see it, after asking the owner if need be.
-    pub(crate) async fn release(&self, call: &mut Call, reply: Reply) -> Result<Output, (Status, String)> {
+    pub(crate) async fn release(
+        &self,
+        call: &mut Call,
+        reply: Reply,
+    ) -> Result<Output, (Status, String)> {
         let caller = call.spec.caller.clone();
-        let Some(message) = reply.secret_message.filter(|_| Reader::of(&caller) == Reader::Agent) else {
+        let Some(message) = reply
+            .secret_message
+            .filter(|_| Reader::of(&caller) == Reader::Agent)
+        else {
             return Ok(reply.output);
         };
         // A question in an end user's chat would be answered by that end user.
@@ -68,7 +89,10 @@ impl Tools {
         Status::Asking.set(&mut asking, None);
         self.publish(asking);
         let account = call.spec.namespace();
-        let answer = self.desk.ask(chat, &format!("{}q0", call.id), question(account, &message)).await;
+        let answer = self
+            .desk
+            .ask(chat, &format!("{}q0", call.id), question(account, &message))
+            .await;
         let answer = answer.map_err(|why| (Status::Failed, why))?;
         if self.is_orphaned(call).await {
             return Err((Status::Failed, replaced(account)));
@@ -76,7 +100,8 @@ impl Tools {
         if answer.as_deref() != Some(ONCE) {
             // With no answer the user may have stopped the work, and a message would set the agent going again.
             call.is_settled |= answer.is_none();
-            let why = "the user has not allowed you to read this message; do not try it another way";
+            let why =
+                "the user has not allowed you to read this message; do not try it another way";
             return Err((Status::Rejected, why.into()));
         }
         Ok(reply.output)

@@ -13,7 +13,9 @@ use crate::{Error, Tools};
 /// Removes the rules that grant something in `namespace`. Restrictions stay, and so does `*`, which names no connection.
 pub fn revoke_rules(rules: &mut ToolRules, namespace: &str) {
     let names_it = |pattern: &str| {
-        let scope = pattern.split_once('.').map_or(pattern, |(scope, _action)| scope);
+        let scope = pattern
+            .split_once('.')
+            .map_or(pattern, |(scope, _action)| scope);
         scope.split_once(':').map_or(scope, |(_role, name)| name) == namespace
     };
     rules.retain(|pattern, verdict| !(names_it(pattern) && *verdict == Verdict::Allow));
@@ -39,13 +41,20 @@ impl Tools {
         allow: Vec<Rule>,
     ) -> Result<(api::Connection, Option<String>), Error> {
         let replaces_built_in = self.builtin.iter().any(|own| own.name() == name);
-        let added = self.connections.add(&*self.desk, owner, name, new, allow, replaces_built_in).await;
+        let added = self
+            .connections
+            .add(&*self.desk, owner, name, new, allow, replaces_built_in)
+            .await;
         self.withdraw_orphaned_questions(owner).await;
         added
     }
 
     /// For a local server, returns a notice that says where its files are kept.
-    pub async fn remove_connection(&self, owner: &str, name: &str) -> Result<Option<String>, Error> {
+    pub async fn remove_connection(
+        &self,
+        owner: &str,
+        name: &str,
+    ) -> Result<Option<String>, Error> {
         let removed = self.connections.remove(&*self.desk, owner, name).await;
         self.withdraw_orphaned_questions(owner).await;
         removed
@@ -59,7 +68,10 @@ impl Tools {
         code: Result<&str, &str>,
     ) -> Result<api::Connection, Error> {
         let sign_in = self.connections.take_sign_in(state)?;
-        let finished = self.connections.finish_sign_in(&*self.desk, &sign_in, issuer, code).await;
+        let finished = self
+            .connections
+            .finish_sign_in(&*self.desk, &sign_in, issuer, code)
+            .await;
         self.withdraw_orphaned_questions(&sign_in.owner).await;
         finished
     }
@@ -86,7 +98,10 @@ mod tests {
     use super::*;
 
     fn left_of(rules: &[(&str, Verdict)]) -> Vec<String> {
-        let mut rules: ToolRules = rules.iter().map(|(pattern, verdict)| (pattern.to_string(), *verdict)).collect();
+        let mut rules: ToolRules = rules
+            .iter()
+            .map(|(pattern, verdict)| (pattern.to_string(), *verdict))
+            .collect();
         revoke_rules(&mut rules, "crm");
         rules.into_keys().collect()
     }
@@ -106,12 +121,24 @@ mod tests {
 
     #[test]
     fn restrictions_and_other_namespaces_are_kept() {
-        let rules = [("*", Allow), ("crm.pay", Deny), ("crm.send", Ask), ("crm2", Allow), ("web.crm", Allow)];
-        assert_eq!(left_of(&rules), ["*", "crm.pay", "crm.send", "crm2", "web.crm"]);
+        let rules = [
+            ("*", Allow),
+            ("crm.pay", Deny),
+            ("crm.send", Ask),
+            ("crm2", Allow),
+            ("web.crm", Allow),
+        ];
+        assert_eq!(
+            left_of(&rules),
+            ["*", "crm.pay", "crm.send", "crm2", "web.crm"]
+        );
     }
 
     #[test]
     fn revoking_never_widens_what_end_users_may_do() {
-        assert_eq!(left_of(&[("user:*", Allow), ("user:crm.send", Ask)]), ["user:*", "user:crm.send"]);
+        assert_eq!(
+            left_of(&[("user:*", Allow), ("user:crm.send", Ask)]),
+            ["user:*", "user:crm.send"]
+        );
     }
 }

@@ -46,29 +46,44 @@ impl Listed {
             Standing::Delegated(Role::Main) => {
                 Some("only the main agent may call it; ask it with `tools agent_message send`")
             }
-            Standing::Delegated(_) => Some("only a task agent may call it; start one with `tools agent_message start`"),
+            Standing::Delegated(_) => {
+                Some("only a task agent may call it; start one with `tools agent_message start`")
+            }
             Standing::Unavailable(why) => Some(why),
         }
     }
 
     /// `None` if it is not for that role.
     pub fn verdict(&self, role: Role, rules: &ToolRules) -> Option<Verdict> {
-        let usual =
-            if matches!(self.tool.effect, Effect::Read | Effect::Write) { Verdict::Allow } else { Verdict::Ask };
-        self.tool.only.is_none_or(|only| only == role).then(|| self.rule(role, rules).unwrap_or(usual))
+        let usual = if matches!(self.tool.effect, Effect::Read | Effect::Write) {
+            Verdict::Allow
+        } else {
+            Verdict::Ask
+        };
+        self.tool
+            .only
+            .is_none_or(|only| only == role)
+            .then(|| self.rule(role, rules).unwrap_or(usual))
     }
 
     /// One that names the role beats any that does not. Then the narrowest wins.
     fn rule(&self, role: Role, rules: &ToolRules) -> Option<Verdict> {
-        self.narrowest(&format!("{}:", role.name()), rules).or_else(|| self.narrowest("", rules))
+        self.narrowest(&format!("{}:", role.name()), rules)
+            .or_else(|| self.narrowest("", rules))
     }
 
     fn narrowest(&self, prefix: &str, rules: &ToolRules) -> Option<Verdict> {
-        [&self.path(), &self.namespace, "*"].iter().find_map(|what| rules.get(&format!("{prefix}{what}")).copied())
+        [&self.path(), &self.namespace, "*"]
+            .iter()
+            .find_map(|what| rules.get(&format!("{prefix}{what}")).copied())
     }
 
     fn of(namespace: &str, tool: Tool, caller: &Caller, rules: &ToolRules) -> Self {
-        let mut listed = Self { namespace: namespace.into(), tool, standing: Standing::Executable { asks: false } };
+        let mut listed = Self {
+            namespace: namespace.into(),
+            tool,
+            standing: Standing::Executable { asks: false },
+        };
         // The owner's rules for their own chats must never open their accounts to an end user.
         let grant = match caller.role {
             _ if !listed.tool.personal => Some(None),
@@ -77,25 +92,31 @@ impl Listed {
             _ => Some(None),
         };
         let allowed = |verdict: &Verdict| *verdict != Verdict::Deny;
-        let may = |role| Some(grant?.unwrap_or(listed.verdict(role, rules).filter(allowed)?)).filter(allowed);
+        let may = |role| {
+            Some(grant?.unwrap_or(listed.verdict(role, rules).filter(allowed)?)).filter(allowed)
+        };
         let other = match caller.role {
             Role::Main => Some(Role::Task),
             Role::Task => Some(Role::Main),
             Role::Sandbox | Role::Owner => None,
         };
-        listed.standing = match (listed.tool.lacks, may(caller.role), other.filter(|&other| may(other).is_some())) {
+        listed.standing = match (
+            listed.tool.lacks,
+            may(caller.role),
+            other.filter(|&other| may(other).is_some()),
+        ) {
             (Some(lacks), ..) => Standing::Unavailable(lacks),
             _ if namespace == command::ASYNC => Standing::Executable { asks: false },
-            (_, Some(Verdict::Ask), _) if caller.role == Role::Sandbox => {
-                Standing::Unavailable("it needs an approval, and this sandbox has no chat to ask in")
-            }
-            (_, Some(verdict), _) => {
-                Standing::Executable { asks: verdict == Verdict::Ask && caller.role != Role::Owner }
-            }
+            (_, Some(Verdict::Ask), _) if caller.role == Role::Sandbox => Standing::Unavailable(
+                "it needs an approval, and this sandbox has no chat to ask in",
+            ),
+            (_, Some(verdict), _) => Standing::Executable {
+                asks: verdict == Verdict::Ask && caller.role != Role::Owner,
+            },
             (_, None, Some(other)) => Standing::Delegated(other),
-            _ if grant.is_none() => {
-                Standing::Unavailable("it uses the owner's accounts, and no rule of theirs gives it to you")
-            }
+            _ if grant.is_none() => Standing::Unavailable(
+                "it uses the owner's accounts, and no rule of theirs gives it to you",
+            ),
             _ => Standing::Unavailable("the owner has denied it"),
         };
         listed
@@ -104,16 +125,27 @@ impl Listed {
     /// Lowers its standing to the strictest that it has with any of the neighbours.
     fn limited_by(mut self, caller: &Caller, neighbours: &[Neighbour]) -> Self {
         for neighbour in neighbours {
-            let Standing::Executable { asks } = self.standing else { break };
+            let Standing::Executable { asks } = self.standing else {
+                break;
+            };
             // A task agent can still report from a sandbox that a main agent has moved into.
-            let role = if self.tool.only == Some(Role::Task) { Role::Task } else { neighbour.role };
-            let other = Caller { role, ..caller.clone() };
-            let theirs = Self::of(&self.namespace, self.tool.clone(), &other, &neighbour.rules).standing;
-            let may_borrow_grants = self.tool.uses_agents_grants && caller.agent.as_ref() != Some(&neighbour.agent);
+            let role = if self.tool.only == Some(Role::Task) {
+                Role::Task
+            } else {
+                neighbour.role
+            };
+            let other = Caller {
+                role,
+                ..caller.clone()
+            };
+            let theirs =
+                Self::of(&self.namespace, self.tool.clone(), &other, &neighbour.rules).standing;
+            let may_borrow_grants =
+                self.tool.uses_agents_grants && caller.agent.as_ref() != Some(&neighbour.agent);
             self.standing = match theirs {
-                Standing::Executable { asks: they_ask } => {
-                    Standing::Executable { asks: asks || they_ask || may_borrow_grants }
-                }
+                Standing::Executable { asks: they_ask } => Standing::Executable {
+                    asks: asks || they_ask || may_borrow_grants,
+                },
                 Standing::Delegated(_) | Standing::Unavailable(_) => {
                     Standing::Unavailable("another chat that shares this sandbox may not call it")
                 }
@@ -125,10 +157,13 @@ impl Listed {
 
 pub fn check_rules(rules: &ToolRules) -> Result<(), Error> {
     let is_fit = |pattern: &str| {
-        let what =
-            ["main:", "task:", END_USERS].iter().find_map(|prefix| pattern.strip_prefix(prefix)).unwrap_or(pattern);
+        let what = ["main:", "task:", END_USERS]
+            .iter()
+            .find_map(|prefix| pattern.strip_prefix(prefix))
+            .unwrap_or(pattern);
         let (namespace, action) = what.split_once('.').unwrap_or((what, "a"));
-        let is_name = |name: &str| !name.is_empty() && !name.contains(['*', ' ']) && name.len() <= 128;
+        let is_name =
+            |name: &str| !name.is_empty() && !name.contains(['*', ' ']) && name.len() <= 128;
         what == "*" || (is_name(namespace) && !namespace.contains(':') && is_name(action))
     };
     match rules.keys().find(|pattern| !is_fit(pattern)) {
@@ -136,24 +171,44 @@ pub fn check_rules(rules: &ToolRules) -> Result<(), Error> {
             "`{}` is no pattern of tools; write `mail.send`, `mail` or `*`, after an optional `main:`, `task:` or `user:`",
             clip(wrong, 80).escape_debug()
         ))),
-        None if rules.len() > MAX_RULES => Err(Error::Invalid(format!("there may be {MAX_RULES} rules for tools"))),
+        None if rules.len() > MAX_RULES => Err(Error::Invalid(format!(
+            "there may be {MAX_RULES} rules for tools"
+        ))),
         None => Ok(()),
     }
 }
 
 /// A new rule, or with `None` the lack of one, takes the place of all that it covers.
-pub fn change_rules(rules: &mut ToolRules, changes: BTreeMap<String, Option<Verdict>>) -> Result<(), Error> {
-    check_rules(&changes.keys().map(|pattern| (pattern.clone(), Verdict::Ask)).collect())?;
+pub fn change_rules(
+    rules: &mut ToolRules,
+    changes: BTreeMap<String, Option<Verdict>>,
+) -> Result<(), Error> {
+    check_rules(
+        &changes
+            .keys()
+            .map(|pattern| (pattern.clone(), Verdict::Ask))
+            .collect(),
+    )?;
     fn parts(pattern: &str) -> (&str, &str) {
         pattern.split_once(':').unwrap_or(("", pattern))
     }
     for (role, what) in changes.keys().map(|pattern| parts(pattern)) {
         let covers = |other: &str| {
-            what == "*" || other == what || other.split_once('.').is_some_and(|(namespace, _)| namespace == what)
+            what == "*"
+                || other == what
+                || other
+                    .split_once('.')
+                    .is_some_and(|(namespace, _)| namespace == what)
         };
-        rules.retain(|other, _| !((role.is_empty() || role == parts(other).0) && covers(parts(other).1)));
+        rules.retain(|other, _| {
+            !((role.is_empty() || role == parts(other).0) && covers(parts(other).1))
+        });
     }
-    rules.extend(changes.into_iter().filter_map(|(pattern, verdict)| Some((pattern, verdict?))));
+    rules.extend(
+        changes
+            .into_iter()
+            .filter_map(|(pattern, verdict)| Some((pattern, verdict?))),
+    );
     check_rules(rules)
 }
 
@@ -164,11 +219,20 @@ pub(crate) fn plain(name: &str) -> String {
 
 /// The one that is meant, or else words that suggest the nearest.
 pub(crate) fn pick<'a>(wanted: &str, names: &[&'a str]) -> Result<&'a str, String> {
-    let found =
-        names.iter().find(|name| **name == wanted).or_else(|| names.iter().find(|name| plain(name) == plain(wanted)));
+    let found = names
+        .iter()
+        .find(|name| **name == wanted)
+        .or_else(|| names.iter().find(|name| plain(name) == plain(wanted)));
     found.copied().ok_or_else(|| {
-        let near =
-            names.iter().map(|name| (strsim::damerau_levenshtein(&plain(name), &plain(&clip(wanted, 80))), name)).min();
+        let near = names
+            .iter()
+            .map(|name| {
+                (
+                    strsim::damerau_levenshtein(&plain(name), &plain(&clip(wanted, 80))),
+                    name,
+                )
+            })
+            .min();
         near.filter(|(distance, _)| *distance <= 3)
             .map(|(_, name)| format!("; did you mean `{name}`?"))
             .unwrap_or_default()
@@ -177,15 +241,32 @@ pub(crate) fn pick<'a>(wanted: &str, names: &[&'a str]) -> Result<&'a str, Strin
 
 impl Tools {
     /// Those of one namespace, or of all.
-    pub async fn list(&self, caller: &Caller, namespace: Option<&str>) -> Result<Vec<Listed>, Error> {
-        let own = self.built_in(&caller.owner, namespace.unwrap_or_default()).await?;
-        let connected = if own.is_some() { Vec::new() } else { self.connections.tools(&caller.owner).await? };
+    pub async fn list(
+        &self,
+        caller: &Caller,
+        namespace: Option<&str>,
+    ) -> Result<Vec<Listed>, Error> {
+        let own = self
+            .built_in(&caller.owner, namespace.unwrap_or_default())
+            .await?;
+        let connected = if own.is_some() {
+            Vec::new()
+        } else {
+            self.connections.tools(&caller.owner).await?
+        };
         // The rules are read last, so that a new connection is never judged by the rules of the one that it replaced.
         let rules = self.desk.rules(caller).await.map_err(Error::Invalid)?;
         let neighbours = self.desk.neighbours(caller).await.map_err(Error::Invalid)?;
-        let mut all: Vec<_> = own.map(|own| (own.name().to_owned(), own.tools(caller))).into_iter().collect();
+        let mut all: Vec<_> = own
+            .map(|own| (own.name().to_owned(), own.tools(caller)))
+            .into_iter()
+            .collect();
         if all.is_empty() {
-            all = self.builtin.iter().map(|own| (own.name().to_owned(), own.tools(caller))).collect();
+            all = self
+                .builtin
+                .iter()
+                .map(|own| (own.name().to_owned(), own.tools(caller)))
+                .collect();
             all.push((command::ASYNC.into(), command::async_tools()));
             // A stranger is not told which connections there are.
             let is_stranger = caller.end_user.is_some() || caller.role == Role::Sandbox;
@@ -193,12 +274,23 @@ impl Tools {
             all.extend(connected.into_iter().filter(|(name, tools)| {
                 !is_stranger
                     || tools.iter().any(|tool| {
-                        !matches!(Listed::of(name, tool.clone(), caller, &rules).standing, Standing::Unavailable(_))
+                        !matches!(
+                            Listed::of(name, tool.clone(), caller, &rules).standing,
+                            Standing::Unavailable(_)
+                        )
                     })
             }));
             if all.iter().all(|(name, _)| name != mail::NAME) {
-                let lacks = Some("no mail account is connected for you; the owner can do that in the app's settings");
-                all.push((mail::NAME.into(), mail::tools().into_iter().map(|tool| tool.lacking(lacks)).collect()));
+                let lacks = Some(
+                    "no mail account is connected for you; the owner can do that in the app's settings",
+                );
+                all.push((
+                    mail::NAME.into(),
+                    mail::tools()
+                        .into_iter()
+                        .map(|tool| tool.lacking(lacks))
+                        .collect(),
+                ));
             }
             all.sort_by(|a, b| a.0.cmp(&b.0));
         }
@@ -222,7 +314,12 @@ impl Tools {
         Ok(all.into_iter().flat_map(each).collect())
     }
 
-    pub async fn find(&self, caller: &Caller, namespace: &str, action: &str) -> Result<Listed, Error> {
+    pub async fn find(
+        &self,
+        caller: &Caller,
+        namespace: &str,
+        action: &str,
+    ) -> Result<Listed, Error> {
         let mut all = self.list(caller, Some(namespace)).await?;
         let missing = |hint| {
             Error::Missing(format!(
@@ -230,8 +327,12 @@ impl Tools {
                 clip(action, 80)
             ))
         };
-        let action =
-            pick(action, &all.iter().map(|one| &*one.tool.action).collect::<Vec<_>>()).map_err(missing)?.to_owned();
+        let action = pick(
+            action,
+            &all.iter().map(|one| &*one.tool.action).collect::<Vec<_>>(),
+        )
+        .map_err(missing)?
+        .to_owned();
         all.retain(|one| one.tool.action == action);
         all.pop().ok_or_else(|| missing(String::new()))
     }
@@ -254,48 +355,107 @@ mod tests {
         };
         let all = |verdict: Verdict| ToolRules::from([("*".to_owned(), verdict)]);
         let beside = |tool: &Tool, agent: &str, role: Role, verdict: Verdict| {
-            let neighbour = Neighbour { agent: agent.into(), role, rules: all(verdict) };
-            Listed::of("mail", tool.clone(), &caller, &all(Verdict::Allow)).limited_by(&caller, &[neighbour]).standing
+            let neighbour = Neighbour {
+                agent: agent.into(),
+                role,
+                rules: all(verdict),
+            };
+            Listed::of("mail", tool.clone(), &caller, &all(Verdict::Allow))
+                .limited_by(&caller, &[neighbour])
+                .standing
         };
-        let (free, asks) = (Standing::Executable { asks: false }, Standing::Executable { asks: true });
+        let (free, asks) = (
+            Standing::Executable { asks: false },
+            Standing::Executable { asks: true },
+        );
 
         let send = Tool::new("send", Effect::Send, "");
         assert_eq!(beside(&send, "other", Role::Main, Verdict::Allow), free);
         assert_eq!(beside(&send, "other", Role::Main, Verdict::Ask), asks);
-        assert!(matches!(beside(&send, "other", Role::Main, Verdict::Deny), Standing::Unavailable(_)));
+        assert!(matches!(
+            beside(&send, "other", Role::Main, Verdict::Deny),
+            Standing::Unavailable(_)
+        ));
 
         let for_main = send.clone().only_for(Role::Main);
-        assert!(matches!(beside(&for_main, "me", Role::Task, Verdict::Allow), Standing::Unavailable(_)));
+        assert!(matches!(
+            beside(&for_main, "me", Role::Task, Verdict::Allow),
+            Standing::Unavailable(_)
+        ));
 
         let with_grants = send.using_agents_grants();
         assert_eq!(beside(&with_grants, "me", Role::Main, Verdict::Allow), free);
-        assert_eq!(beside(&with_grants, "other", Role::Main, Verdict::Allow), asks);
+        assert_eq!(
+            beside(&with_grants, "other", Role::Main, Verdict::Allow),
+            asks
+        );
     }
 
     #[test]
     fn a_tool_stands_by_its_effect_its_rules_and_the_callers_role() {
         use Verdict::*;
-        let (free, asks) = (Standing::Executable { asks: false }, Standing::Executable { asks: true });
+        let (free, asks) = (
+            Standing::Executable { asks: false },
+            Standing::Executable { asks: true },
+        );
         let standing = |role, end_user: bool, effect, rules: &[(&str, Verdict)]| {
             let end_user = end_user.then(String::new);
-            let caller =
-                Caller { owner: "u".into(), end_user, role, sandbox: None, chat: None, agent: None, memory: None };
-            let rules = rules.iter().map(|(pattern, verdict)| (pattern.to_string(), *verdict)).collect();
+            let caller = Caller {
+                owner: "u".into(),
+                end_user,
+                role,
+                sandbox: None,
+                chat: None,
+                agent: None,
+                memory: None,
+            };
+            let rules = rules
+                .iter()
+                .map(|(pattern, verdict)| (pattern.to_string(), *verdict))
+                .collect();
             check_rules(&rules).unwrap();
-            Listed::of("mail", Tool { personal: true, ..Tool::new("act", effect, "") }, &caller, &rules).standing
+            Listed::of(
+                "mail",
+                Tool {
+                    personal: true,
+                    ..Tool::new("act", effect, "")
+                },
+                &caller,
+                &rules,
+            )
+            .standing
         };
         assert_eq!(standing(Role::Main, false, Effect::Read, &[]), free);
         for effect in [Effect::Send, Effect::Pay, Effect::Delete, Effect::Unknown] {
             assert_eq!(standing(Role::Task, false, effect, &[]), asks);
             assert_eq!(standing(Role::Owner, false, effect, &[]), free);
         }
-        assert_eq!(standing(Role::Main, false, Effect::Send, &[("*", Deny), ("mail", Ask), ("mail.act", Allow)]), free);
         assert_eq!(
-            standing(Role::Task, false, Effect::Read, &[("task:*", Deny), ("mail.act", Allow)]),
+            standing(
+                Role::Main,
+                false,
+                Effect::Send,
+                &[("*", Deny), ("mail", Ask), ("mail.act", Allow)]
+            ),
+            free
+        );
+        assert_eq!(
+            standing(
+                Role::Task,
+                false,
+                Effect::Read,
+                &[("task:*", Deny), ("mail.act", Allow)]
+            ),
             Standing::Delegated(Role::Main)
         );
-        assert_eq!(standing(Role::Sandbox, false, Effect::Read, &[("mail", Allow)]), free);
-        assert_eq!(standing(Role::Main, true, Effect::Read, &[("user:mail", Ask)]), asks);
+        assert_eq!(
+            standing(Role::Sandbox, false, Effect::Read, &[("mail", Allow)]),
+            free
+        );
+        assert_eq!(
+            standing(Role::Main, true, Effect::Read, &[("user:mail", Ask)]),
+            asks
+        );
         for (role, end_user, rules) in [
             (Role::Main, false, &[("mail", Deny)][..]),
             (Role::Main, true, &[("*", Allow), ("main:mail.act", Allow)]),
@@ -305,15 +465,24 @@ mod tests {
             (Role::Sandbox, false, &[("mail", Ask)]),
         ] {
             assert!(
-                matches!(standing(role, end_user, Effect::Read, rules), Standing::Unavailable(_)),
+                matches!(
+                    standing(role, end_user, Effect::Read, rules),
+                    Standing::Unavailable(_)
+                ),
                 "{role:?} {rules:?}"
             );
         }
         let mut rules = [("main:mail.send".into(), Allow), ("mailer".into(), Allow)].into();
         change_rules(&mut rules, [("mail".into(), Some(Deny))].into()).unwrap();
-        assert_eq!(rules, [("mail".into(), Deny), ("mailer".into(), Allow)].into());
+        assert_eq!(
+            rules,
+            [("mail".into(), Deny), ("mailer".into(), Allow)].into()
+        );
         for wrong in ["", "mail.*", "boss:mail", "mail send"] {
-            assert!(check_rules(&[(wrong.into(), Deny)].into()).is_err(), "{wrong}");
+            assert!(
+                check_rules(&[(wrong.into(), Deny)].into()).is_err(),
+                "{wrong}"
+            );
         }
     }
 }

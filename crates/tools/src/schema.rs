@@ -21,17 +21,32 @@ pub fn properties(root: &Value) -> Vec<Property<'_>> {
     let required = root["required"].as_array().map_or(&[][..], Vec::as_slice);
     let place = |name: &str| required.iter().position(|one| one == name);
     let all = root["properties"].as_object().into_iter().flatten();
-    let mut all: Vec<_> =
-        all.map(|(name, schema)| Property { name, is_required: place(name).is_some(), root, schema }).collect();
+    let mut all: Vec<_> = all
+        .map(|(name, schema)| Property {
+            name,
+            is_required: place(name).is_some(),
+            root,
+            schema,
+        })
+        .collect();
     all.sort_by_cached_key(|property| place(property.name).unwrap_or(usize::MAX));
     all
 }
 
 fn forms<'a>(root: &'a Value, schema: &'a Value, depth: usize, found: &mut Vec<&'a Value>) {
     found.push(schema);
-    let referred = schema["$ref"].as_str().and_then(|to| root.pointer(to.strip_prefix('#')?));
-    let branches = ["anyOf", "oneOf", "allOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten();
-    for next in referred.into_iter().chain(branches).take(if depth < MAX_DEPTH { MAX_BRANCHES } else { 0 }) {
+    let referred = schema["$ref"]
+        .as_str()
+        .and_then(|to| root.pointer(to.strip_prefix('#')?));
+    let branches = ["anyOf", "oneOf", "allOf"]
+        .into_iter()
+        .filter_map(|key| schema[key].as_array())
+        .flatten();
+    for next in referred
+        .into_iter()
+        .chain(branches)
+        .take(if depth < MAX_DEPTH { MAX_BRANCHES } else { 0 })
+    {
         forms(root, next, depth + 1, found);
     }
 }
@@ -45,14 +60,27 @@ impl<'a> Property<'a> {
 
     /// The first value of this keyword.
     pub fn keyword(&self, key: &str) -> &'a Value {
-        self.forms().into_iter().map(|form| &form[key]).find(|value| !value.is_null()).unwrap_or(&Value::Null)
+        self.forms()
+            .into_iter()
+            .map(|form| &form[key])
+            .find(|value| !value.is_null())
+            .unwrap_or(&Value::Null)
     }
 
     /// Without `null`. None means any.
     pub fn types(&self) -> Vec<&'a str> {
-        let of = |form: &'a Value| form["type"].as_array().map_or(std::slice::from_ref(&form["type"]), Vec::as_slice);
-        let mut types: Vec<_> =
-            self.forms().into_iter().flat_map(of).filter_map(Value::as_str).filter(|kind| *kind != "null").collect();
+        let of = |form: &'a Value| {
+            form["type"]
+                .as_array()
+                .map_or(std::slice::from_ref(&form["type"]), Vec::as_slice)
+        };
+        let mut types: Vec<_> = self
+            .forms()
+            .into_iter()
+            .flat_map(of)
+            .filter_map(Value::as_str)
+            .filter(|kind| *kind != "null")
+            .collect();
         types.dedup();
         types
     }
@@ -62,7 +90,10 @@ impl<'a> Property<'a> {
     }
 
     pub fn items(&self) -> Self {
-        Self { schema: self.keyword("items"), ..*self }
+        Self {
+            schema: self.keyword("items"),
+            ..*self
+        }
     }
 
     pub fn is_file(&self) -> bool {
@@ -80,19 +111,44 @@ impl<'a> Property<'a> {
     }
 
     fn example(&self, depth: usize) -> Value {
-        let given =
-            [&self.keyword("examples")[0], &self.keyword("enum")[0], self.keyword("const"), self.keyword("default")];
-        match (given.into_iter().find(|value| !value.is_null()), self.types().first().copied()) {
+        let given = [
+            &self.keyword("examples")[0],
+            &self.keyword("enum")[0],
+            self.keyword("const"),
+            self.keyword("default"),
+        ];
+        match (
+            given.into_iter().find(|value| !value.is_null()),
+            self.types().first().copied(),
+        ) {
             (Some(given), _) => given.clone(),
-            (_, Some("integer" | "number")) => self.keyword("minimum").as_u64().unwrap_or_default().max(1).into(),
+            (_, Some("integer" | "number")) => self
+                .keyword("minimum")
+                .as_u64()
+                .unwrap_or_default()
+                .max(1)
+                .into(),
             (_, Some("boolean")) => true.into(),
             (_, Some("array")) if depth < MAX_DEPTH => json!([self.items().example(depth + 1)]),
             (_, Some("object")) => {
                 let inner = |name: &'a str| {
-                    Self { name, schema: &self.keyword("properties")[name], ..*self }.example(depth + 1)
+                    Self {
+                        name,
+                        schema: &self.keyword("properties")[name],
+                        ..*self
+                    }
+                    .example(depth + 1)
                 };
-                let names = self.keyword("required").as_array().into_iter().flatten().filter_map(Value::as_str);
-                names.take(if depth < MAX_DEPTH { MAX_BRANCHES } else { 0 }).map(|name| (name, inner(name))).collect()
+                let names = self
+                    .keyword("required")
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .filter_map(Value::as_str);
+                names
+                    .take(if depth < MAX_DEPTH { MAX_BRANCHES } else { 0 })
+                    .map(|name| (name, inner(name)))
+                    .collect()
             }
             _ if self.is_file() => "report.pdf".into(),
             _ if self.name == "url" => "https://example.com/".into(),
@@ -102,9 +158,15 @@ impl<'a> Property<'a> {
 }
 
 fn quoted(word: &str) -> String {
-    let is_plain =
-        !word.is_empty() && word.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-./:@".contains(letter));
-    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    let is_plain = !word.is_empty()
+        && word
+            .chars()
+            .all(|letter| letter.is_ascii_alphanumeric() || "_-./:@".contains(letter));
+    if is_plain {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
 }
 
 /// A command with the options that are required.
@@ -115,9 +177,18 @@ pub fn example(namespace: &str, action: &str, schema: &Value) -> String {
             Value::Array(ref items) if let [Value::String(text)] = &items[..] => text.clone(),
             other => other.to_string(),
         };
-        format!(" {} {}", quoted(&property.option()), quoted(&clip(&text, 400)))
+        format!(
+            " {} {}",
+            quoted(&property.option()),
+            quoted(&clip(&text, 400))
+        )
     };
-    let words: String = properties(schema).iter().filter(|property| property.is_required).take(20).map(word).collect();
+    let words: String = properties(schema)
+        .iter()
+        .filter(|property| property.is_required)
+        .take(20)
+        .map(word)
+        .collect();
     format!("tools {namespace} {}{words}", quoted(action))
 }
 
@@ -133,8 +204,10 @@ pub fn complaint(schema: &Value, arguments: &Value) -> Option<String> {
     compiler.add_resource(PLACE, schema.clone()).ok()?;
     let index = compiler.compile(PLACE, &mut schemas).ok()?;
     let error = schemas.validate(arguments, index).err()?.to_string();
-    let lines =
-        error.lines().skip(1).take(10).map(|line| line.trim_start_matches([' ', '-']).trim_start_matches("at '': "));
+    let lines = error.lines().skip(1).take(10).map(|line| {
+        line.trim_start_matches([' ', '-'])
+            .trim_start_matches("at '': ")
+    });
     Some(clip(&lines.collect::<Vec<_>>().join("; "), 2000))
 }
 
@@ -158,13 +231,25 @@ mod tests {
             "required": ["pageSize"], "$defs": {"size": {"type": "integer", "maximum": 9}}});
         assert_eq!(example("a", "b", &schema), "tools a b --page-size 1");
         assert_eq!(complaint(&schema, &json!({"pageSize": 1})), None);
-        assert!(complaint(&schema, &json!({})).unwrap().starts_with("missing properties 'pageSize'"));
-        assert!(complaint(&schema, &json!({"pageSize": 10})).unwrap().contains("/pageSize"));
+        assert!(
+            complaint(&schema, &json!({}))
+                .unwrap()
+                .starts_with("missing properties 'pageSize'")
+        );
+        assert!(
+            complaint(&schema, &json!({"pageSize": 10}))
+                .unwrap()
+                .contains("/pageSize")
+        );
         assert!(properties(&schema)[1].types().is_empty());
 
-        let file = std::env::temp_dir().join(format!("dormouse-schema-{}.json", std::process::id()));
+        let file =
+            std::env::temp_dir().join(format!("dormouse-schema-{}.json", std::process::id()));
         std::fs::write(&file, "false").unwrap();
-        let found = complaint(&json!({"$ref": format!("file://{}", file.display())}), &json!({}));
+        let found = complaint(
+            &json!({"$ref": format!("file://{}", file.display())}),
+            &json!({}),
+        );
         std::fs::remove_file(file).unwrap();
         assert_eq!(found, None);
     }

@@ -30,28 +30,45 @@ pub struct Speech {
 impl Speech {
     async fn say(&self, input: &Input) -> Result<Vec<u8>, Failure> {
         let body = json!({"model": self.model, "voice": input.maybe("voice").unwrap_or(&self.voice), "input": input.text("text"), "response_format": "wav"});
-        let url = format!("{}/audio/speech", self.url.as_deref().unwrap_or_default().trim_end_matches('/'));
-        let (request, body) =
-            (http::Request::post(url).header("content-type", "application/json"), body.to_string().into());
+        let url = format!(
+            "{}/audio/speech",
+            self.url
+                .as_deref()
+                .unwrap_or_default()
+                .trim_end_matches('/')
+        );
+        let (request, body) = (
+            http::Request::post(url).header("content-type", "application/json"),
+            body.to_string().into(),
+        );
         let reply = match &self.secret {
             None => self.gateway.open_as_it_says(request.body(body)?).await,
             Some(name) => {
-                let secrets = self.store.secrets::<SecretSpec>(&self.store.operator().await?.id).await?;
+                let secrets = self
+                    .store
+                    .secrets::<SecretSpec>(&self.store.operator().await?.id)
+                    .await?;
                 let secret = secrets.iter().find(|secret| secret.name == *name);
-                let key =
-                    self.store
-                        .unseal(secret.ok_or_else(|| {
-                            format!("the operator has no secret `{name}`, which speech.secret names")
-                        })?)?;
+                let key = self.store.unseal(secret.ok_or_else(|| {
+                    format!("the operator has no secret `{name}`, which speech.secret names")
+                })?)?;
                 self.gateway
-                    .open(request.header("authorization", format!("Bearer {}", key.expose_secret())).body(body)?)
+                    .open(
+                        request
+                            .header("authorization", format!("Bearer {}", key.expose_secret()))
+                            .body(body)?,
+                    )
                     .await
             }
         };
-        let (head, body) = reply.map_err(|why| format!("the speech endpoint cannot be reached: {why}"))?.into_parts();
+        let (head, body) = reply
+            .map_err(|why| format!("the speech endpoint cannot be reached: {why}"))?
+            .into_parts();
         // Its own words may repeat the key.
         match read_body(body, MAX_SOUND).await? {
-            _ if !head.status.is_success() => Err(format!("the speech endpoint answered {}", head.status).into()),
+            _ if !head.status.is_success() => {
+                Err(format!("the speech endpoint answered {}", head.status).into())
+            }
             sound if sound.starts_with(b"RIFF") && sound.get(8..12) == Some(b"WAVE") => Ok(sound),
             _ => Err("the speech endpoint's answer is not a WAV file".into()),
         }
@@ -73,7 +90,13 @@ impl Namespace for Speech {
         .needs("text", "string", "What to say")
         .may("voice", "string", "One of the endpoint's voices");
         (say.schema["properties"]["text"]["maxLength"], say.personal) = (MAX_TEXT.into(), true);
-        vec![say.lacking(self.url.is_none().then_some("the server has no `speech.url`"))]
+        vec![
+            say.lacking(
+                self.url
+                    .is_none()
+                    .then_some("the server has no `speech.url`"),
+            ),
+        ]
     }
 
     async fn call(&self, _: &Caller, _: &str, _: &str, input: &Input) -> Result<Output, Failure> {

@@ -93,26 +93,41 @@ impl Tool {
         let one = match kind.trim_end_matches("[]") {
             "file" => json!({"type": "string", IS_FILE: true}),
             "integer" => json!({"type": "integer", "minimum": 0}),
-            words if words.contains('|') => json!({"type": "string", "enum": words.split('|').collect::<Vec<_>>()}),
+            words if words.contains('|') => {
+                json!({"type": "string", "enum": words.split('|').collect::<Vec<_>>()})
+            }
             kind => json!({"type": kind}),
         };
         let property = &mut self.schema["properties"][name];
-        *property = if kind.ends_with("[]") { json!({"type": "array", "items": one, "maxItems": 50}) } else { one };
+        *property = if kind.ends_with("[]") {
+            json!({"type": "array", "items": one, "maxItems": 50})
+        } else {
+            one
+        };
         property["description"] = description.into();
         self
     }
 
     pub fn needs(mut self, name: &str, kind: &str, description: &str) -> Self {
-        self.schema["required"].as_array_mut().into_iter().for_each(|required| required.push(name.into()));
+        self.schema["required"]
+            .as_array_mut()
+            .into_iter()
+            .for_each(|required| required.push(name.into()));
         self.may(name, kind, description)
     }
 
     pub fn only_for(self, role: Role) -> Self {
-        Self { only: Some(role), ..self }
+        Self {
+            only: Some(role),
+            ..self
+        }
     }
 
     pub fn using_agents_grants(self) -> Self {
-        Self { uses_agents_grants: true, ..self }
+        Self {
+            uses_agents_grants: true,
+            ..self
+        }
     }
 
     pub fn lacking(self, lacks: Option<&'static str>) -> Self {
@@ -148,11 +163,21 @@ impl Input {
 
     pub fn list(&self, name: &str) -> Vec<&str> {
         let given = &self.arguments[name];
-        given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice).iter().filter_map(Value::as_str).collect()
+        given
+            .as_array()
+            .map_or(std::slice::from_ref(given), Vec::as_slice)
+            .iter()
+            .filter_map(Value::as_str)
+            .collect()
     }
 
     pub fn files(&self, name: &str) -> Vec<File> {
-        let read = |path: &str| Some(File::new(path, BASE64_STANDARD.decode(self.files.get(path)?).ok()?));
+        let read = |path: &str| {
+            Some(File::new(
+                path,
+                BASE64_STANDARD.decode(self.files.get(path)?).ok()?,
+            ))
+        };
         self.list(name).into_iter().filter_map(read).collect()
     }
 }
@@ -166,7 +191,11 @@ pub struct File {
 
 impl File {
     pub fn new(name: &str, content: Vec<u8>) -> Self {
-        let name = name.rsplit(['/', '\\']).next().unwrap_or_default().replace(char::is_control, "");
+        let name = name
+            .rsplit(['/', '\\'])
+            .next()
+            .unwrap_or_default()
+            .replace(char::is_control, "");
         Self {
             name: if name.trim_matches(['.', ' ', '-']).is_empty() {
                 "file".into()
@@ -190,7 +219,11 @@ pub struct Output {
 
 impl Output {
     pub fn new(text: impl Into<String>, value: Value) -> Self {
-        Self { value, text: text.into(), files: Vec::new() }
+        Self {
+            value,
+            text: text.into(),
+            files: Vec::new(),
+        }
     }
 
     pub fn json(value: Value) -> Self {
@@ -200,11 +233,24 @@ impl Output {
     /// A line for each, or `none`.
     pub fn list(items: Vec<Value>, none: &str) -> Self {
         let lines: Vec<_> = items.iter().map(Value::to_string).collect();
-        Self::new(if lines.is_empty() { none.into() } else { lines.join("\n") }, items.into())
+        Self::new(
+            if lines.is_empty() {
+                none.into()
+            } else {
+                lines.join("\n")
+            },
+            items.into(),
+        )
     }
 
     pub(crate) fn size(&self) -> usize {
-        self.text.len() + self.value.to_string().len() + self.files.iter().map(|file| file.content.len()).sum::<usize>()
+        self.text.len()
+            + self.value.to_string().len()
+            + self
+                .files
+                .iter()
+                .map(|file| file.content.len())
+                .sum::<usize>()
     }
 }
 
@@ -234,5 +280,11 @@ pub trait Namespace: Send + Sync {
     fn tools(&self, caller: &Caller) -> Vec<Tool>;
 
     /// The caller may make this call. `id` is the call's.
-    async fn call(&self, caller: &Caller, id: &str, action: &str, input: &Input) -> Result<Output, Failure>;
+    async fn call(
+        &self,
+        caller: &Caller,
+        id: &str,
+        action: &str,
+        input: &Input,
+    ) -> Result<Output, Failure>;
 }

@@ -34,7 +34,10 @@ fn value(property: &Property, text: &str) -> Value {
         let is_text = types.contains(&"string") && !value.is_array() && !value.is_object();
         types.is_empty() || (!is_text && kinds.iter().any(|kind| types.contains(kind)))
     };
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).ok().filter(fits).unwrap_or_else(|| text.into())
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .ok()
+        .filter(fits)
+        .unwrap_or_else(|| text.into())
 }
 
 impl Options {
@@ -44,32 +47,56 @@ impl Options {
                 Value::Array(all) => all,
                 _ => vec![value(&property.items(), text)],
             };
-            let list = self.arguments.entry(property.name).or_insert(Value::Array(Vec::new()));
-            list.as_array_mut().ok_or_else(|| format!("`{}` is given twice", property.option()))?.extend(more);
+            let list = self
+                .arguments
+                .entry(property.name)
+                .or_insert(Value::Array(Vec::new()));
+            list.as_array_mut()
+                .ok_or_else(|| format!("`{}` is given twice", property.option()))?
+                .extend(more);
             return Ok(());
         }
-        let twice = self.arguments.insert(property.name.into(), value(property, text));
-        twice.map_or(Ok(()), |_| Err(format!("`{}` is given twice", property.option())))
+        let twice = self
+            .arguments
+            .insert(property.name.into(), value(property, text));
+        twice.map_or(Ok(()), |_| {
+            Err(format!("`{}` is given twice", property.option()))
+        })
     }
 
     /// A tool's own option beats one of ours that has its name. A bare word is the next required option's value.
     pub fn read(schema: &Value, words: &[String], stdin: Option<&str>) -> Result<Self, String> {
-        let (all, mut options, mut words) = (properties(schema), Self::default(), words.iter().peekable());
-        let (names, mut bare): (Vec<_>, _) = (all.iter().map(|property| property.name).collect(), Vec::new());
+        let (all, mut options, mut words) =
+            (properties(schema), Self::default(), words.iter().peekable());
+        let (names, mut bare): (Vec<_>, _) = (
+            all.iter().map(|property| property.name).collect(),
+            Vec::new(),
+        );
         while let Some(word) = words.next() {
             let Some(option) = word.strip_prefix("--").or((word == "-h").then_some("help")) else {
                 bare.push(word);
                 continue;
             };
-            let (name, joined) = option.split_once('=').map_or((option, None), |(name, text)| (name, Some(text)));
-            let property = pick(name, &names).map(|name| all.iter().find(|property| property.name == name));
-            let is_flag = property.clone().map_or(["json", "help", "async"].contains(&name), |found| {
-                found.is_some_and(|found| found.is("boolean"))
-            });
-            let next =
-                || words.next_if(|next| !is_flag || ["true", "false"].contains(&next.as_str())).map(String::as_str);
+            let (name, joined) = option
+                .split_once('=')
+                .map_or((option, None), |(name, text)| (name, Some(text)));
+            let property =
+                pick(name, &names).map(|name| all.iter().find(|property| property.name == name));
+            let is_flag = property
+                .clone()
+                .map_or(["json", "help", "async"].contains(&name), |found| {
+                    found.is_some_and(|found| found.is("boolean"))
+                });
+            let next = || {
+                words
+                    .next_if(|next| !is_flag || ["true", "false"].contains(&next.as_str()))
+                    .map(String::as_str)
+            };
             let mut text = joined.or_else(next).or(is_flag.then_some("true"));
-            if text == Some(STDIN) && joined.is_none() && !matches!(property, Ok(Some(found)) if found.is_file()) {
+            if text == Some(STDIN)
+                && joined.is_none()
+                && !matches!(property, Ok(Some(found)) if found.is_file())
+            {
                 options.needs_stdin |= stdin.is_none();
                 let Some(stdin) = stdin else { continue };
                 text = Some(stdin);
@@ -81,23 +108,39 @@ impl Options {
                 (_, "help") => options.help = true,
                 (_, "async") => options.wait = Some(0),
                 (_, "wait") => {
-                    options.wait = Some(text?.trim_end_matches('s').parse().map_err(|_| "`--wait` takes seconds")?)
+                    options.wait = Some(
+                        text?
+                            .trim_end_matches('s')
+                            .parse()
+                            .map_err(|_| "`--wait` takes seconds")?,
+                    )
                 }
                 (_, "args") => {
-                    let given = serde_json::from_str::<Map<_, _>>(text?.trim_start_matches('\u{feff}'));
-                    options.arguments.extend(given.map_err(|error| format!("`--args` takes a JSON object: {error}"))?);
+                    let given =
+                        serde_json::from_str::<Map<_, _>>(text?.trim_start_matches('\u{feff}'));
+                    options.arguments.extend(
+                        given.map_err(|error| format!("`--args` takes a JSON object: {error}"))?,
+                    );
                 }
                 (hint, _) => {
-                    return Err(format!("there is no option `--{}`{}", clip(name, 80), hint.err().unwrap_or_default()));
+                    return Err(format!(
+                        "there is no option `--{}`{}",
+                        clip(name, 80),
+                        hint.err().unwrap_or_default()
+                    ));
                 }
             }
         }
         for word in bare {
-            let free =
-                all.iter().find(|property| property.is_required && !options.arguments.contains_key(property.name));
+            let free = all.iter().find(|property| {
+                property.is_required && !options.arguments.contains_key(property.name)
+            });
             options.set(
                 free.ok_or_else(|| {
-                    format!("`{}` belongs to no option; put a text with spaces in quotes", clip(word, 80))
+                    format!(
+                        "`{}` belongs to no option; put a text with spaces in quotes",
+                        clip(word, 80)
+                    )
                 })?,
                 word,
             )?;
@@ -118,7 +161,14 @@ mod tests {
         let schema = json!({"required": ["text"], "properties": {
             "text": {"type": "string"}, "pageSize": {"anyOf": [{"type": "integer"}, {"type": "null"}]}, "all": {"type": "boolean"},
             "tags": {"type": "array", "items": {"type": "string"}}, "filter": {"type": "object"}}});
-        Options::read(&schema, &words.iter().map(|word| word.to_string()).collect::<Vec<_>>(), Some("piped"))
+        Options::read(
+            &schema,
+            &words
+                .iter()
+                .map(|word| word.to_string())
+                .collect::<Vec<_>>(),
+            Some("piped"),
+        )
     }
 
     proptest! {

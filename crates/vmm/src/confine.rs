@@ -6,7 +6,10 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 
-use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules};
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope,
+    path_beneath_rules,
+};
 
 use crate::seccomp::Filter;
 
@@ -60,12 +63,17 @@ impl Rules {
                 .scope(Scope::from_all(NEWEST))?
                 .create()?
                 .add_rules(path_beneath_rules(SYSTEM, AccessFs::from_read(NEWEST)))?
-                .add_rules(path_beneath_rules(["/dev/null", "/dev/kvm"], write | AccessFs::IoctlDev))?
+                .add_rules(path_beneath_rules(
+                    ["/dev/null", "/dev/kvm"],
+                    write | AccessFs::IoctlDev,
+                ))?
                 .add_rules(path_beneath_rules(&reach.read, AccessFs::from_read(NEWEST)))?
                 .add_rules(path_beneath_rules(&reach.write, write))?
                 .add_rules(path_beneath_rules(&reach.fill, fill))
         };
-        let Some(ruleset) = Option::<OwnedFd>::from(build().map_err(io::Error::other)?) else { return Ok(None) };
+        let Some(ruleset) = Option::<OwnedFd>::from(build().map_err(io::Error::other)?) else {
+            return Ok(None);
+        };
         let mut filters = vec![Filter::against_connections()];
         if landlock_version() < Some(BARS_TRUNCATION) {
             filters.push(Filter::against_truncation());
@@ -78,7 +86,13 @@ impl Rules {
     pub fn enforce(&self) -> io::Result<()> {
         rustix::thread::set_no_new_privs(true)?;
         // SAFETY: the call takes an open descriptor and flags, and touches none of our memory.
-        let done = unsafe { libc::syscall(libc::SYS_landlock_restrict_self, self.ruleset.as_raw_fd(), 0) };
+        let done = unsafe {
+            libc::syscall(
+                libc::SYS_landlock_restrict_self,
+                self.ruleset.as_raw_fd(),
+                0,
+            )
+        };
         if done < 0 {
             return Err(io::Error::last_os_error());
         }
@@ -91,7 +105,14 @@ impl Rules {
 pub fn landlock_version() -> Option<u64> {
     const ASK_VERSION: u32 = 1;
     // SAFETY: with this flag the call reads no attributes and makes nothing.
-    let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, std::ptr::null::<u8>(), 0, ASK_VERSION) };
+    let version = unsafe {
+        libc::syscall(
+            libc::SYS_landlock_create_ruleset,
+            std::ptr::null::<u8>(),
+            0,
+            ASK_VERSION,
+        )
+    };
     version.try_into().ok()
 }
 
@@ -106,19 +127,42 @@ mod tests {
     #[expect(unsafe_code)]
     fn a_confined_program_has_its_own_files_and_no_others() {
         let folder = tempfile::tempdir().unwrap();
-        let [shared, own, secret, out] = ["shared", "own", "secret", "out"].map(|name| folder.path().join(name));
-        [&shared, &own, &secret].iter().for_each(|path| std::fs::write(path, "text").unwrap());
+        let [shared, own, secret, out] =
+            ["shared", "own", "secret", "out"].map(|name| folder.path().join(name));
+        [&shared, &own, &secret]
+            .iter()
+            .for_each(|path| std::fs::write(path, "text").unwrap());
         std::fs::create_dir(&out).unwrap();
-        let reach = Reach { read: vec![shared], write: vec![own], fill: vec![out], substitute: None };
+        let reach = Reach {
+            read: vec![shared],
+            write: vec![own],
+            fill: vec![out],
+            substitute: None,
+        };
         let may = |script: &str| {
-            let rules = Rules::new(&reach).unwrap().expect("this test needs a kernel with Landlock");
+            let rules = Rules::new(&reach)
+                .unwrap()
+                .expect("this test needs a kernel with Landlock");
             let mut command = Command::new("/bin/sh");
             // SAFETY: `enforce` is made for this.
             unsafe { command.pre_exec(move || rules.enforce()) };
-            command.args(["-c", script]).current_dir(folder.path()).output().unwrap().status.success()
+            command
+                .args(["-c", script])
+                .current_dir(folder.path())
+                .output()
+                .unwrap()
+                .status
+                .success()
         };
         assert!(may("cat shared own && echo >>own && echo >out/state"));
-        for script in ["cat secret", "echo >>shared", "rm own", "echo >new", "ln -s ../secret out/link", "ls ."] {
+        for script in [
+            "cat secret",
+            "echo >>shared",
+            "rm own",
+            "echo >new",
+            "ln -s ../secret out/link",
+            "ls .",
+        ] {
             assert!(!may(script), "{script}");
         }
         assert!(may("bash -c ': </dev/null'"));

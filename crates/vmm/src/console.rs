@@ -26,12 +26,25 @@ pub struct Output {
 
 impl Output {
     pub fn console(source: impl AsyncRead + Send + Unpin + 'static) -> Self {
-        Self { source: Box::new(source), log: CONSOLE, older_log: OLDER_CONSOLE, disk_errors: None }
+        Self {
+            source: Box::new(source),
+            log: CONSOLE,
+            older_log: OLDER_CONSOLE,
+            disk_errors: None,
+        }
     }
 
     /// The VMM's own messages. A guest cannot write these, though it can provoke them.
-    pub fn vmm_log(source: impl AsyncRead + Send + Unpin + 'static, disk_errors: DiskErrors) -> Self {
-        Self { source: Box::new(source), log: VMM_LOG, older_log: OLDER_VMM_LOG, disk_errors: Some(disk_errors) }
+    pub fn vmm_log(
+        source: impl AsyncRead + Send + Unpin + 'static,
+        disk_errors: DiskErrors,
+    ) -> Self {
+        Self {
+            source: Box::new(source),
+            log: VMM_LOG,
+            older_log: OLDER_VMM_LOG,
+            disk_errors: Some(disk_errors),
+        }
     }
 
     /// Saves it until it closes. It keeps reading when the disk is full, since the guest would otherwise block.
@@ -51,7 +64,9 @@ impl Output {
     }
 
     async fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Some(disk_errors) = &mut self.disk_errors else { return self.source.read(buffer).await };
+        let Some(disk_errors) = &mut self.disk_errors else {
+            return self.source.read(buffer).await;
+        };
         loop {
             tokio::select! {
                 biased;
@@ -81,7 +96,10 @@ pub fn begin(folder: &Path) {
 
 /// An empty log for a new VMM's stderr, which it shares with [`Output::vmm_log`].
 pub fn new_vmm_log(folder: &Path) -> io::Result<File> {
-    let log = fs_err::File::options().append(true).create(true).open(folder.join(VMM_LOG))?;
+    let log = fs_err::File::options()
+        .append(true)
+        .create(true)
+        .open(folder.join(VMM_LOG))?;
     if log.metadata()?.len() > 0 {
         log.set_len(0)?;
     }
@@ -104,16 +122,29 @@ fn read_text(path: &Path) -> String {
 }
 
 fn vmm_messages(folder: &Path) -> Vec<String> {
-    read_text(&folder.join(VMM_LOG)).lines().filter_map(crate::firecracker::message_of).map(str::to_owned).collect()
+    read_text(&folder.join(VMM_LOG))
+        .lines()
+        .filter_map(crate::firecracker::message_of)
+        .map(str::to_owned)
+        .collect()
 }
 
 /// The few lines most likely to say why a machine ended or never came up, safe to print. Empty if there are none.
 pub fn last_words(folder: &Path) -> String {
     let console = read_text(&folder.join(CONSOLE));
-    let telling = console.lines().filter(|line| line.starts_with("init: ") || line.contains("Kernel panic"));
-    let lines: Vec<_> = telling.map(str::to_owned).chain(vmm_messages(folder)).collect();
+    let telling = console
+        .lines()
+        .filter(|line| line.starts_with("init: ") || line.contains("Kernel panic"));
+    let lines: Vec<_> = telling
+        .map(str::to_owned)
+        .chain(vmm_messages(folder))
+        .collect();
     let words = lines[lines.len().saturating_sub(3)..].join("; ");
-    words.chars().filter(|letter| !letter.is_control()).take(600).collect()
+    words
+        .chars()
+        .filter(|letter| !letter.is_control())
+        .take(600)
+        .collect()
 }
 
 #[cfg(test)]
@@ -123,7 +154,9 @@ mod tests {
     #[tokio::test]
     async fn a_flood_takes_bounded_room_and_its_end_is_kept() {
         let folder = tempfile::tempdir().unwrap();
-        let flood = tokio::io::repeat(b'x').take(2_000_000).chain(&b"\n[1.0] Kernel panic - \x1b[2Jno\r\n"[..]);
+        let flood = tokio::io::repeat(b'x')
+            .take(2_000_000)
+            .chain(&b"\n[1.0] Kernel panic - \x1b[2Jno\r\n"[..]);
         Output::console(flood).record(folder.path()).await;
         assert!(read_console(folder.path()).len() < 600 * 1024);
         assert_eq!(last_words(folder.path()), "[1.0] Kernel panic - [2Jno");

@@ -36,13 +36,22 @@ impl DiskErrors {
     /// The receiver is true while the machine waits for room.
     pub fn of(process: Arc<Process>) -> (Self, watch::Receiver<bool>) {
         let (stalled, receiver) = watch::channel(false);
-        let errors = Self { process, stalled, stalled_until: Instant::now(), line: Vec::new(), needs_writer: false };
+        let errors = Self {
+            process,
+            stalled,
+            stalled_until: Instant::now(),
+            line: Vec::new(),
+            needs_writer: false,
+        };
         (errors, receiver)
     }
 
     /// For a log that another process than the machine's own writes, and without which the machine has no disk.
     pub fn of_disk_server(self) -> Self {
-        Self { needs_writer: true, ..self }
+        Self {
+            needs_writer: true,
+            ..self
+        }
     }
 
     pub fn read(&mut self, bytes: &[u8]) {
@@ -60,7 +69,8 @@ impl DiskErrors {
         match failure_in(line) {
             Some(Failure::NoRoom) => {
                 self.stalled_until = Instant::now() + QUIET;
-                self.stalled.send_if_modified(|stalled| !std::mem::replace(stalled, true));
+                self.stalled
+                    .send_if_modified(|stalled| !std::mem::replace(stalled, true));
             }
             Some(Failure::Fatal) => self.process.kill(),
             None => {}
@@ -93,7 +103,11 @@ fn failure_in(line: &str) -> Option<Failure> {
     let (code, _) = code.split_once(',')?;
     let is_out_of_room = matches!(code.parse(), Ok(libc::ENOSPC | libc::EDQUOT));
     let is_write = request.starts_with("Out");
-    Some(if is_write && is_out_of_room { Failure::NoRoom } else { Failure::Fatal })
+    Some(if is_write && is_out_of_room {
+        Failure::NoRoom
+    } else {
+        Failure::Fatal
+    })
 }
 
 #[cfg(test)]
@@ -123,7 +137,15 @@ mod tests {
 
     #[test]
     fn other_lines_mean_nothing() {
-        assert_eq!(failure_in("Failed to execute In virtio block request: PartialTransfer"), None);
-        assert_eq!(failure_in("Cannot open on the memory backing file: Os { code: 28, kind: StorageFull }"), None);
+        assert_eq!(
+            failure_in("Failed to execute In virtio block request: PartialTransfer"),
+            None
+        );
+        assert_eq!(
+            failure_in(
+                "Cannot open on the memory backing file: Os { code: 28, kind: StorageFull }"
+            ),
+            None
+        );
     }
 }

@@ -19,9 +19,15 @@ impl Fingerprint {
         if name != self.name && name != HOST.in_format_1(&self.name) {
             return Err(format!("is from {name}, and this is {}", self.name));
         }
-        let lost: Vec<_> = features.difference(&self.features).map(String::as_str).collect();
+        let lost: Vec<_> = features
+            .difference(&self.features)
+            .map(String::as_str)
+            .collect();
         if !lost.is_empty() {
-            return Err(format!("needs CPU features that this host no longer offers ({})", lost.join(", ")));
+            return Err(format!(
+                "needs CPU features that this host no longer offers ({})",
+                lost.join(", ")
+            ));
         }
         Ok(())
     }
@@ -45,17 +51,26 @@ impl Cpu {
         let text = |name| field(name).unwrap_or_default().to_owned();
         match field("Features") {
             Some(_arm) => Self {
-                model: ["CPU implementer", "CPU part", "CPU variant"].map(text).join(" "),
+                model: ["CPU implementer", "CPU part", "CPU variant"]
+                    .map(text)
+                    .join(" "),
                 flags: text("Features"),
             },
-            None => Self { model: text("model name"), flags: text("flags") },
+            None => Self {
+                model: text("model name"),
+                flags: text("flags"),
+            },
         }
     }
 
     /// Format 1 lists no features. It has a hash of the kernel's flags after the model instead.
     fn in_format_1(&self, name: &str) -> String {
         let model = format!(" on {}", self.model);
-        name.replacen(&model, &format!("{model} ({:08x})", crc32fast::hash(self.flags.as_bytes())), 1)
+        name.replacen(
+            &model,
+            &format!("{model} ({:08x})", crc32fast::hash(self.flags.as_bytes())),
+            1,
+        )
     }
 }
 
@@ -86,13 +101,27 @@ fn ask_kvm() -> BTreeSet<String> {
         (0x8000_0021, 0, &["eax"]),
     ];
 
-    let offered = kvm_ioctls::Kvm::new().and_then(|kvm| kvm.get_supported_cpuid(kvm_bindings::KVM_MAX_CPUID_ENTRIES));
+    let offered = kvm_ioctls::Kvm::new()
+        .and_then(|kvm| kvm.get_supported_cpuid(kvm_bindings::KVM_MAX_CPUID_ENTRIES));
     let mut features = BTreeSet::new();
     for entry in offered.iter().flat_map(|all| all.as_slice()) {
         let (leaf, subleaf) = (entry.function, entry.index);
-        let Some((.., flags)) = FLAGS.iter().find(|place| (place.0, place.1) == (leaf, subleaf)) else { continue };
-        let registers = [("eax", entry.eax), ("ebx", entry.ebx), ("ecx", entry.ecx), ("edx", entry.edx)];
-        for (register, value) in registers.into_iter().filter(|(register, _)| flags.contains(register)) {
+        let Some((.., flags)) = FLAGS
+            .iter()
+            .find(|place| (place.0, place.1) == (leaf, subleaf))
+        else {
+            continue;
+        };
+        let registers = [
+            ("eax", entry.eax),
+            ("ebx", entry.ebx),
+            ("ecx", entry.ecx),
+            ("edx", entry.edx),
+        ];
+        for (register, value) in registers
+            .into_iter()
+            .filter(|(register, _)| flags.contains(register))
+        {
             let bits = (0..u32::BITS).filter(|bit| value & (1 << bit) != 0);
             features.extend(bits.map(|bit| format!("{leaf:x}.{subleaf}.{register}.{bit}")));
         }
@@ -116,18 +145,33 @@ mod tests {
 
     #[test]
     fn a_host_may_gain_features_and_may_not_lose_one() {
-        let host = Fingerprint { name: "ours".into(), features: features("aes avx") };
+        let host = Fingerprint {
+            name: "ours".into(),
+            features: features("aes avx"),
+        };
         assert_eq!(host.admit("ours", &features("aes avx")), Ok(()));
         assert_eq!(host.admit("ours", &features("aes")), Ok(()));
         let refusal = host.admit("ours", &features("aes rtm")).unwrap_err();
-        assert_eq!(refusal, "needs CPU features that this host no longer offers (rtm)");
+        assert_eq!(
+            refusal,
+            "needs CPU features that this host no longer offers (rtm)"
+        );
     }
 
     #[test]
     fn a_fingerprint_of_format_1_is_admitted_while_the_kernels_flags_are_the_same() {
         let name = |cpu: &str| format!("QEMU 7.2, Kvm on {cpu}, layout 1, link 1");
-        let host = Fingerprint { name: name(&HOST.model), features: features("aes") };
-        let saved_with = |flags: &str| name(&format!("{} ({:08x})", HOST.model, crc32fast::hash(flags.as_bytes())));
+        let host = Fingerprint {
+            name: name(&HOST.model),
+            features: features("aes"),
+        };
+        let saved_with = |flags: &str| {
+            name(&format!(
+                "{} ({:08x})",
+                HOST.model,
+                crc32fast::hash(flags.as_bytes())
+            ))
+        };
         assert_eq!(host.admit(&saved_with(&HOST.flags), &features("")), Ok(()));
         assert!(host.admit(&saved_with("others"), &features("")).is_err());
     }

@@ -64,7 +64,10 @@ impl Record {
     }
 
     pub fn fingerprint(&self) -> Fingerprint {
-        Fingerprint { name: self.fingerprint.clone().unwrap_or_default(), features: self.features.clone() }
+        Fingerprint {
+            name: self.fingerprint.clone().unwrap_or_default(),
+            features: self.features.clone(),
+        }
     }
 
     /// For Firecracker: whether it counts the pages that the guest writes, which slows the guest.
@@ -73,7 +76,10 @@ impl Record {
     }
 
     pub fn read(folder: &Path) -> Self {
-        std::fs::read(folder.join(RECORD)).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default()
+        std::fs::read(folder.join(RECORD))
+            .ok()
+            .and_then(|text| serde_json::from_slice(&text).ok())
+            .unwrap_or_default()
     }
 
     pub fn store(&self, folder: &Folder) -> io::Result<()> {
@@ -93,7 +99,14 @@ pub struct Launched {
 
 /// Removes what a machine that has ended needs no more.
 pub fn tidy(folder: &Folder) {
-    for name in [PID_FILE, RUNCS_PID_FILE, RECORD, MAPPING, ram::BASE, ram::STATE] {
+    for name in [
+        PID_FILE,
+        RUNCS_PID_FILE,
+        RECORD,
+        MAPPING,
+        ram::BASE,
+        ram::STATE,
+    ] {
         let _ = fs::remove_file(folder.path(name));
     }
     for name in [OUT, JAIL] {
@@ -118,10 +131,15 @@ pub fn prepare(spec: &MachineSpec) -> io::Result<Arc<Folder>> {
 /// What any VMM needs for `spec`.
 pub fn reach(spec: &MachineSpec) -> Reach {
     let drives = |writable| {
-        spec.drives.iter().filter(move |drive| drive.writable == writable).map(|drive| spec.folder.join(&drive.file))
+        spec.drives
+            .iter()
+            .filter(move |drive| drive.writable == writable)
+            .map(|drive| spec.folder.join(&drive.file))
     };
     Reach {
-        read: drives(false).chain([spec.kernel.clone(), spec.initramfs.clone()]).collect(),
+        read: drives(false)
+            .chain([spec.kernel.clone(), spec.initramfs.clone()])
+            .collect(),
         write: drives(true).collect(),
         fill: vec![spec.folder.join(OUT)],
         substitute: None,
@@ -147,10 +165,17 @@ pub fn launch(
         Some(reach) if spec.confined => Rules::new(reach)?,
         _ => None,
     };
-    let substitution = reach.and_then(|reach| reach.substitute).as_deref().map(Substitution::new).transpose()?;
+    let substitution = reach
+        .and_then(|reach| reach.substitute)
+        .as_deref()
+        .map(Substitution::new)
+        .transpose()?;
     let pid_file = fs::File::create(folder.path(PID_FILE))?.into_parts().0;
     inherited.push((std::fs::File::open("/dev/null")?.into(), libc::STDIN_FILENO));
-    inherited.push((console::new_vmm_log(&folder.path(""))?.into(), libc::STDERR_FILENO));
+    inherited.push((
+        console::new_vmm_log(&folder.path(""))?.into(),
+        libc::STDERR_FILENO,
+    ));
 
     let prepare = || {
         // In a session of its own it outlives the server, and Ctrl-C at the server's terminal does not reach it.
@@ -160,39 +185,64 @@ pub fn launch(
         // Under Yama a later server, which is not its ancestor, could not copy its pages. Without Yama this fails.
         let _ = rustix::process::set_ptracer(PTracer::Any);
         let files = rustix::process::getrlimit(Resource::Nofile);
-        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.current.min(Some(MAX_FILES)), ..files })?;
+        rustix::process::setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: files.current.min(Some(MAX_FILES)),
+                ..files
+            },
+        )?;
         // It names itself, so there is no moment at which it runs and a new server would not find it.
         let mut line = io::Cursor::new([b' '; 12]);
         write!(line, "{}", std::process::id())?;
         (&pid_file).write_all(line.get_ref())?;
-        substitution.iter().try_for_each(Substitution::prepare_child)?;
+        substitution
+            .iter()
+            .try_for_each(Substitution::prepare_child)?;
         rules.iter().try_for_each(Rules::enforce)
     };
     let spawn = Spawn::new(command, &spec.folder, inherited, record.cgroup.as_deref())?;
     // SAFETY: the closure only makes system calls. It takes no lock and allocates nothing.
     let started = unsafe { spawn.start(prepare) };
-    let pid = started.map_err(|source| Error::Start { program: command.get_program().into(), source })?;
+    let pid = started.map_err(|source| Error::Start {
+        program: command.get_program().into(),
+        source,
+    })?;
     if let Some(substitution) = substitution {
         // If this fails, so does the VMM's open, and the VMM says why it has ended.
         tokio::task::spawn_blocking(|| substitution.answer());
     }
-    Ok(Launched { process: Arc::new(Process::open(pid)?), folder, record })
+    Ok(Launched {
+        process: Arc::new(Process::open(pid)?),
+        folder,
+        record,
+    })
 }
 
 pub fn find(path: &Path, record: Record) -> io::Result<Option<Launched>> {
-    let Ok(pid) = std::fs::read_to_string(path.join(PID_FILE)) else { return Ok(None) };
+    let Ok(pid) = std::fs::read_to_string(path.join(PID_FILE)) else {
+        return Ok(None);
+    };
     let folder = Folder::open(path)?;
     let Some(process) = Process::find(&pid, &[path, &path.join(record.workplace())]) else {
         tidy(&folder);
         return Ok(None);
     };
-    Ok(Some(Launched { process: Arc::new(process), folder: Arc::new(folder), record }))
+    Ok(Some(Launched {
+        process: Arc::new(process),
+        folder: Arc::new(folder),
+        record,
+    }))
 }
 
 /// The file that running `program` would run.
 pub fn locate(program: &Path) -> Option<PathBuf> {
-    let folders = std::env::var_os("PATH").filter(|_| program.components().count() == 1).unwrap_or_default();
-    std::env::split_paths(&folders).map(|folder| folder.join(program)).find(|path| path.is_file())
+    let folders = std::env::var_os("PATH")
+        .filter(|_| program.components().count() == 1)
+        .unwrap_or_default();
+    std::env::split_paths(&folders)
+        .map(|folder| folder.join(program))
+        .find(|path| path.is_file())
 }
 
 /// What `program` prints when it is asked something, within `reach` if there is one.
@@ -203,11 +253,16 @@ pub fn ask(program: &Path, arguments: &[&str], reach: Option<&Reach>) -> Result<
         // SAFETY: `enforce` is made for use between fork and exec.
         unsafe { command.pre_exec(move || rules.enforce()) };
     }
-    let failed = |source| Error::Start { program: program.to_owned(), source };
+    let failed = |source| Error::Start {
+        program: program.to_owned(),
+        source,
+    };
     let output = command.args(arguments).output().map_err(failed)?;
     match output.status.success() {
         true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        false => Err(failed(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()))),
+        false => Err(failed(io::Error::other(
+            String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+        ))),
     }
 }
 
@@ -217,17 +272,28 @@ pub fn own_files(program: &Path) -> Result<Vec<PathBuf>, String> {
         return Err("the kernel has no Landlock".into());
     }
     let mut start = [0; 2];
-    if fs::File::open(program).and_then(|mut file| io::Read::read_exact(&mut file, &mut start)).is_ok()
+    if fs::File::open(program)
+        .and_then(|mut file| io::Read::read_exact(&mut file, &mut start))
+        .is_ok()
         && start == *b"#!"
     {
-        return Err(format!("{} is a script, which may need any file", program.display()));
+        return Err(format!(
+            "{} is a script, which may need any file",
+            program.display()
+        ));
     }
     let real = fs::canonicalize(program).map_err(|error| error.to_string())?;
     let prefix = real.ancestors().nth(2).unwrap_or(&real);
     let read = vec![prefix.join("lib"), prefix.join("lib64"), real.clone()];
-    let reach = Reach { read, ..Reach::default() };
+    let reach = Reach {
+        read,
+        ..Reach::default()
+    };
     match ask(program, &["--version"], Some(&reach)) {
         Ok(_) => Ok(reach.read),
-        Err(_) => Err(format!("{} needs files outside the usual folders", program.display())),
+        Err(_) => Err(format!(
+            "{} needs files outside the usual folders",
+            program.display()
+        )),
     }
 }

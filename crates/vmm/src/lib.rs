@@ -102,8 +102,15 @@ pub enum Error {
     QemuMissing(PathBuf),
     #[error("Firecracker is not installed: `{0}` was not found")]
     FirecrackerMissing(PathBuf),
-    #[error("`{program}` is {version}, which {fault}; use release {}", Firecracker::RECOMMENDED)]
-    FirecrackerFaulty { program: PathBuf, version: String, fault: &'static str },
+    #[error(
+        "`{program}` is {version}, which {fault}; use release {}",
+        Firecracker::RECOMMENDED
+    )]
+    FirecrackerFaulty {
+        program: PathBuf,
+        version: String,
+        fault: &'static str,
+    },
     #[error("a server that runs as root needs Firecracker's `jailer`, beside it or on PATH")]
     JailerMissing,
     #[error("the `container` driver needs {0}")]
@@ -165,7 +172,11 @@ pub trait Driver: Send + Sync {
 
 /// Whether KVM is worth a trial. That the device opens does not mean that a guest boots on it.
 pub fn open_kvm() -> io::Result<()> {
-    fs_err::File::options().read(true).write(true).open("/dev/kvm").map(drop)
+    fs_err::File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/kvm")
+        .map(drop)
 }
 
 /// The machine that an earlier server left running in `folder`, if any, whichever driver started it.
@@ -174,7 +185,9 @@ pub async fn adopt(folder: &Path) -> Result<Option<Machine>, Error> {
     if let Some(traces) = record.container.clone() {
         return container::adopt(folder, record, traces).await;
     }
-    let Some(launched) = launch::find(folder, record)? else { return Ok(None) };
+    let Some(launched) = launch::find(folder, record)? else {
+        return Ok(None);
+    };
     Ok(Some(match launched.record.driver.as_str() {
         firecracker::NAME => firecracker::attend(launched)?,
         _ => qemu::attend(launched).await.0,
@@ -183,10 +196,15 @@ pub async fn adopt(folder: &Path) -> Result<Option<Machine>, Error> {
 
 /// Whether a machine runs in `folder`. Unlike [`adopt`] it changes nothing, so it needs no lock on the home.
 pub fn is_running(folder: &Path) -> bool {
-    let Ok(pid) = std::fs::read_to_string(folder.join(launch::PID_FILE)) else { return false };
+    let Ok(pid) = std::fs::read_to_string(folder.join(launch::PID_FILE)) else {
+        return false;
+    };
     let record = launch::Record::read(folder);
     match &record.container {
-        Some(traces) => pid.trim().parse::<u32>().is_ok_and(|pid| usage_of(pid).is_some() && traces.cgroup.holds(pid)),
+        Some(traces) => pid
+            .trim()
+            .parse::<u32>()
+            .is_ok_and(|pid| usage_of(pid).is_some() && traces.cgroup.holds(pid)),
         None => process::Process::find(&pid, &[folder, &folder.join(record.workplace())]).is_some(),
     }
 }
@@ -194,16 +212,26 @@ pub fn is_running(folder: &Path) -> bool {
 /// The first two numbers of the version in `text`.
 fn major_minor(text: &str) -> Option<(u32, u32)> {
     text.split_whitespace().find_map(|word| {
-        let mut parts = word.trim_start_matches('v').split(['.', '-']).map(str::parse);
+        let mut parts = word
+            .trim_start_matches('v')
+            .split(['.', '-'])
+            .map(str::parse);
         Some((parts.next()?.ok()?, parts.next()?.ok()?))
     })
 }
 
 /// Saved RAM outlasts the bug fixes within one.
 fn series(version: &str) -> String {
-    major_minor(version).map_or_else(|| version.to_owned(), |(major, minor)| format!("{major}.{minor}"))
+    major_minor(version).map_or_else(
+        || version.to_owned(),
+        |(major, minor)| format!("{major}.{minor}"),
+    )
 }
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(io::Error::other)?
 }

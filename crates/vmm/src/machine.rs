@@ -48,8 +48,12 @@ pub trait Control: Send + Sync {
     }
 
     fn written(&self, vmm: &Launched) -> u64 {
-        let counts = std::fs::read_to_string(format!("/proc/{}/io", vmm.process.pid)).unwrap_or_default();
-        counts.lines().find_map(|line| line.strip_prefix("write_bytes: ")?.parse().ok()).unwrap_or_default()
+        let counts =
+            std::fs::read_to_string(format!("/proc/{}/io", vmm.process.pid)).unwrap_or_default();
+        counts
+            .lines()
+            .find_map(|line| line.strip_prefix("write_bytes: ")?.parse().ok())
+            .unwrap_or_default()
     }
 
     /// Whether the blocks of files that the guest deletes go back to the host by themselves.
@@ -89,7 +93,12 @@ impl Machine {
                 drop(recorder);
             });
         }
-        Self { vmm, control, stalled, recording }
+        Self {
+            vmm,
+            control,
+            stalled,
+            recording,
+        }
     }
 
     pub fn pid(&self) -> u32 {
@@ -99,9 +108,15 @@ impl Machine {
     /// For an adopted one: systemd before 254 can restart a service only once its cgroups' limits are switched off.
     pub fn limit_again(&self, cpus: u32, ram_mib: u64) -> io::Result<()> {
         if let Some(traces) = &self.vmm.record.container {
-            return traces.cgroup.limit_again(crate::Limits::of_container(cpus, ram_mib));
+            return traces
+                .cgroup
+                .limit_again(crate::Limits::of_container(cpus, ram_mib));
         }
-        self.vmm.record.cgroup.iter().try_for_each(|cgroup| crate::Limits::of(cpus, ram_mib).apply(cgroup))
+        self.vmm
+            .record
+            .cgroup
+            .iter()
+            .try_for_each(|cgroup| crate::Limits::of(cpus, ram_mib).apply(cgroup))
     }
 
     /// A new pipe. The one before must have been dropped.
@@ -134,7 +149,9 @@ impl Machine {
 
     /// About the most of the host's disk that a save would take.
     pub fn save_size(&self) -> u64 {
-        let base = std::fs::metadata(self.vmm.folder.path(BASE)).ok().map(|base| base.blocks() * 512);
+        let base = std::fs::metadata(self.vmm.folder.path(BASE))
+            .ok()
+            .map(|base| base.blocks() * 512);
         let (record, all) = (&self.vmm.record, self.vmm.record.ram_mib << 20);
         match base.filter(|_| record.save == SaveRam::Changed) {
             None if record.driver == firecracker::NAME => all,
@@ -154,15 +171,23 @@ impl Machine {
 
     /// For a copy of its disk, after the guest has been asked to freeze. It lasts until [`Machine::resume`].
     pub async fn hold_disk(&self) -> io::Result<()> {
-        self.within(SAVE_PATIENCE, self.control.hold_disk(&self.vmm)).await
+        self.within(SAVE_PATIENCE, self.control.hold_disk(&self.vmm))
+            .await
     }
 
     /// Saves its RAM into the new folder `into`, and leaves it paused, even if that fails. The link's pipe must have
     /// been dropped.
     pub async fn save(&self, into: &Path, afterwards: Afterwards) -> io::Result<Unsealed> {
         fs_err::create_dir(into)?;
-        self.within(SAVE_PATIENCE, self.control.save(&self.vmm, into, afterwards)).await?;
-        Ok(Unsealed { folder: into.to_owned(), fingerprint: self.vmm.record.fingerprint() })
+        self.within(
+            SAVE_PATIENCE,
+            self.control.save(&self.vmm, into, afterwards),
+        )
+        .await?;
+        Ok(Unsealed {
+            folder: into.to_owned(),
+            fingerprint: self.vmm.record.fingerprint(),
+        })
     }
 
     pub(crate) async fn within<T>(
@@ -170,7 +195,12 @@ impl Machine {
         patience: Duration,
         work: impl Future<Output = io::Result<T>>,
     ) -> io::Result<T> {
-        let hung = |_| io::Error::other(format!("the VMM did not answer within {} s", patience.as_secs()));
+        let hung = |_| {
+            io::Error::other(format!(
+                "the VMM did not answer within {} s",
+                patience.as_secs()
+            ))
+        };
         tokio::select! {
             biased;
             done = timeout(patience, work) => done.map_err(hung)?,
@@ -184,8 +214,14 @@ impl Machine {
         image: &Image,
         load: impl AsyncFnOnce(&Self) -> io::Result<()>,
     ) -> Result<Self, Error> {
-        let patience = if image.has(STREAM) { SAVE_PATIENCE } else { PATIENCE };
-        let Err(error) = self.within(patience, load(&self)).await else { return Ok(self) };
+        let patience = if image.has(STREAM) {
+            SAVE_PATIENCE
+        } else {
+            PATIENCE
+        };
+        let Err(error) = self.within(patience, load(&self)).await else {
+            return Ok(self);
+        };
         self.kill().await;
         Err(Error::Load(self.explain(error)))
     }
@@ -200,7 +236,10 @@ impl Machine {
 
     /// `None` once it has ended.
     pub fn usage(&self) -> Option<Usage> {
-        self.vmm.process.usage().map(|process| self.control.usage(process))
+        self.vmm
+            .process
+            .usage()
+            .map(|process| self.control.usage(process))
     }
 
     /// A file in its folder, wherever that has been moved to.
@@ -225,6 +264,10 @@ impl Machine {
         self.ended().await;
         self.control.clear_away(self.vmm.folder.clone()).await;
         launch::tidy(&self.vmm.folder);
-        self.vmm.record.cgroup.iter().for_each(|cgroup| drop(std::fs::remove_dir(cgroup)));
+        self.vmm
+            .record
+            .cgroup
+            .iter()
+            .for_each(|cgroup| drop(std::fs::remove_dir(cgroup)));
     }
 }

@@ -27,9 +27,23 @@ pub fn usage_of(pid: u32) -> Option<Usage> {
     let read = |name| std::fs::read_to_string(format!("/proc/{pid}/{name}")).ok();
     let (stat, status) = (read("stat")?, read("status")?);
     // The user and system times are the 14th and 15th fields, and the name, which may hold anything, the 2nd.
-    let ticks: u64 = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(2).flat_map(str::parse::<u64>).sum();
-    let field =
-        |name| status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok());
+    let ticks: u64 = stat
+        .rsplit_once(") ")?
+        .1
+        .split(' ')
+        .skip(11)
+        .take(2)
+        .flat_map(str::parse::<u64>)
+        .sum();
+    let field = |name| {
+        status.lines().find_map(|line| {
+            line.strip_prefix(name)?
+                .split_whitespace()
+                .next()?
+                .parse::<u64>()
+                .ok()
+        })
+    };
     Some(Usage {
         cpu: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
         own_ram: (field("RssAnon:")? + field("VmSwap:").unwrap_or_default()) << 10,
@@ -51,15 +65,25 @@ impl Process {
             PidfdFlags::empty(),
         )?;
         // SAFETY: an `OwnedFd` keeps one descriptor open for as long as it lives, and the `AsyncFd` owns it.
-        Ok(Self { pid, fd: unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }? })
+        Ok(Self {
+            pid,
+            fd: unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?,
+        })
     }
 
     /// The process with this number, if it still works in one of `folders`.
     pub fn find(pid: &str, folders: &[&Path]) -> Option<Self> {
         let process = Self::open(pid.trim().parse().ok()?).ok()?;
-        let identity = |path: &Path| std::fs::metadata(path).ok().map(|about| (about.dev(), about.ino()));
+        let identity = |path: &Path| {
+            std::fs::metadata(path)
+                .ok()
+                .map(|about| (about.dev(), about.ino()))
+        };
         let cwd = identity(Path::new(&format!("/proc/{}/cwd", process.pid)))?;
-        folders.iter().any(|folder| identity(folder) == Some(cwd)).then_some(process)
+        folders
+            .iter()
+            .any(|folder| identity(folder) == Some(cwd))
+            .then_some(process)
     }
 
     pub fn usage(&self) -> Option<Usage> {
@@ -69,7 +93,10 @@ impl Process {
     pub async fn ended(&self) {
         let _ = self.fd.readable().await;
         // This fails for an adopted process, which is someone else's to reap.
-        let _ = rustix::process::waitid(WaitId::PidFd(self.fd.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
+        let _ = rustix::process::waitid(
+            WaitId::PidFd(self.fd.as_fd()),
+            WaitIdOptions::EXITED | WaitIdOptions::NOHANG,
+        );
     }
 
     pub fn kill(&self) {
@@ -87,7 +114,11 @@ impl Folder {
 
     /// Refuses a symbolic link.
     pub fn open_exactly(path: &Path) -> io::Result<Self> {
-        fs_err::File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_DIRECTORY).open(path).map(Self)
+        fs_err::File::options()
+            .read(true)
+            .custom_flags(libc::O_NOFOLLOW | libc::O_DIRECTORY)
+            .open(path)
+            .map(Self)
     }
 
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {

@@ -17,7 +17,11 @@ const NUMBER: u32 = 0;
 const ARCHITECTURE: u32 = 4;
 const ARGUMENTS: u32 = 16;
 
-const AUDIT_ARCH: u32 = if cfg!(target_arch = "x86_64") { 0xC000_003E } else { 0xC000_00B7 };
+const AUDIT_ARCH: u32 = if cfg!(target_arch = "x86_64") {
+    0xC000_003E
+} else {
+    0xC000_00B7
+};
 /// The system calls of x86-64's x32 interface are numbered from here.
 const X32: u32 = 0x4000_0000;
 const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
@@ -75,7 +79,13 @@ impl Filter {
         for &(call, flags) in OPENS {
             // Landlock judges an open by its access mode, and mode 3 asks for neither reading nor writing.
             for mode in [libc::O_RDONLY, libc::O_ACCMODE] {
-                filter.on_flags(call, flags, libc::O_ACCMODE | libc::O_TRUNC, mode | libc::O_TRUNC, DENIED);
+                filter.on_flags(
+                    call,
+                    flags,
+                    libc::O_ACCMODE | libc::O_TRUNC,
+                    mode | libc::O_TRUNC,
+                    DENIED,
+                );
             }
         }
         filter.finish(ALLOW);
@@ -94,7 +104,12 @@ impl Filter {
 
     fn push(&mut self, code: u32, operand: u32, skip_if_true: u8, skip_if_false: u8) {
         let code = u16::try_from(code).expect("an opcode has 16 bits");
-        self.0.push(sock_filter { code, jt: skip_if_true, jf: skip_if_false, k: operand });
+        self.0.push(sock_filter {
+            code,
+            jt: skip_if_true,
+            jf: skip_if_false,
+            k: operand,
+        });
     }
 
     fn load(&mut self, offset: u32) {
@@ -107,7 +122,12 @@ impl Filter {
 
     fn skip_unless_call(&mut self, call: libc::c_long, instructions: u8) {
         self.load(NUMBER);
-        self.push(BPF_JMP | BPF_JEQ | BPF_K, u32::try_from(call).expect("a call's number is small"), 0, instructions);
+        self.push(
+            BPF_JMP | BPF_JEQ | BPF_K,
+            u32::try_from(call).expect("a call's number is small"),
+            0,
+            instructions,
+        );
     }
 
     fn on_call(&mut self, call: libc::c_long, action: u32) {
@@ -123,7 +143,14 @@ impl Filter {
     }
 
     /// Takes `action` on `call` if those bits are anything but `flags`.
-    fn unless_flags(&mut self, call: libc::c_long, argument: u32, mask: i32, flags: i32, action: u32) {
+    fn unless_flags(
+        &mut self,
+        call: libc::c_long,
+        argument: u32,
+        mask: i32,
+        flags: i32,
+        action: u32,
+    ) {
         self.load_flags(call, argument, mask);
         self.push(BPF_JMP | BPF_JEQ | BPF_K, flags.cast_unsigned(), 1, 0);
         self.finish(action);
@@ -133,7 +160,12 @@ impl Filter {
     fn load_flags(&mut self, call: libc::c_long, argument: u32, mask: i32) {
         self.skip_unless_call(call, 4);
         self.load(ARGUMENTS + 8 * argument);
-        self.push(libc::BPF_ALU | libc::BPF_AND | BPF_K, mask.cast_unsigned(), 0, 0);
+        self.push(
+            libc::BPF_ALU | libc::BPF_AND | BPF_K,
+            mask.cast_unsigned(),
+            0,
+            0,
+        );
     }
 
     /// Applies it to the calling thread. For use between fork and exec: it allocates nothing and takes no lock.
@@ -145,10 +177,19 @@ impl Filter {
     fn install(&self, flags: libc::c_ulong) -> io::Result<i32> {
         rustix::thread::set_no_new_privs(true)?;
         let len = u16::try_from(self.0.len()).map_err(|_| io::ErrorKind::InvalidInput)?;
-        let program = libc::sock_fprog { len, filter: self.0.as_ptr().cast_mut() };
+        let program = libc::sock_fprog {
+            len,
+            filter: self.0.as_ptr().cast_mut(),
+        };
         // SAFETY: the call only reads the program, which is alive and has the stated length.
-        let done =
-            unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) };
+        let done = unsafe {
+            libc::syscall(
+                libc::SYS_seccomp,
+                libc::SECCOMP_SET_MODE_FILTER,
+                flags,
+                &raw const program,
+            )
+        };
         match i32::try_from(done) {
             Ok(answer @ 0..) => Ok(answer),
             _ => Err(io::Error::last_os_error()),
@@ -181,16 +222,30 @@ impl Substitution {
     /// False where the server may not read its children's memory, or is under a filter that has a listener already, as
     /// some container engines install.
     pub fn is_possible() -> bool {
-        let on_own_thread = std::thread::spawn(|| Filter::on_plain_opens_for_writing().enforce_with_listener().is_ok());
+        let on_own_thread = std::thread::spawn(|| {
+            Filter::on_plain_opens_for_writing()
+                .enforce_with_listener()
+                .is_ok()
+        });
         on_own_thread.join().unwrap_or(false) && crate::can_reach_children()
     }
 
     /// The child must run in the file's folder, and open it by its bare name.
     pub fn new(path: &Path) -> io::Result<Self> {
         let file = fs_err::File::open(path)?.into_parts().0;
-        let name = [path.file_name().unwrap_or_default().as_encoded_bytes(), &[0]].concat();
+        let name = [
+            path.file_name().unwrap_or_default().as_encoded_bytes(),
+            &[0],
+        ]
+        .concat();
         let (childs_end, parents_end) = UnixStream::pair()?;
-        Ok(Self { filter: Filter::on_plain_opens_for_writing(), file, name, childs_end, parents_end })
+        Ok(Self {
+            filter: Filter::on_plain_opens_for_writing(),
+            file,
+            name,
+            childs_end,
+            parents_end,
+        })
     }
 
     /// For use between fork and exec: it allocates nothing and takes no lock.
@@ -221,7 +276,13 @@ impl Substitution {
     /// Returns whether the waiting call was for our file. Any other goes on to the kernel, where Landlock judges it.
     #[expect(unsafe_code)]
     fn answer_call(&self, listener: &OwnedFd) -> io::Result<bool> {
-        let checked = |answer: i32| if answer < 0 { Err(io::Error::last_os_error()) } else { Ok(answer) };
+        let checked = |answer: i32| {
+            if answer < 0 {
+                Err(io::Error::last_os_error())
+            } else {
+                Ok(answer)
+            }
+        };
         let listener = listener.as_raw_fd();
 
         // SAFETY: the structure has only integers, and the kernel demands that they be zero.
@@ -229,30 +290,53 @@ impl Substitution {
         // SAFETY: the request fills a `seccomp_notif`.
         checked(unsafe { libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) })?;
 
-        let mut response = libc::seccomp_notif_resp { id: call.id, val: 0, error: 0, flags: 0 };
+        let mut response = libc::seccomp_notif_resp {
+            id: call.id,
+            val: 0,
+            error: 0,
+            flags: 0,
+        };
         let is_ours = self.is_named_by(&call);
         if is_ours {
             let srcfd = self.file.as_raw_fd().cast_unsigned();
-            let gift = libc::seccomp_notif_addfd { id: call.id, flags: 0, srcfd, newfd: 0, newfd_flags: 0 };
+            let gift = libc::seccomp_notif_addfd {
+                id: call.id,
+                flags: 0,
+                srcfd,
+                newfd: 0,
+                newfd_flags: 0,
+            };
             // SAFETY: the request reads a `seccomp_notif_addfd`.
-            let number = checked(unsafe { libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_ADDFD, &raw const gift) })?;
+            let number = checked(unsafe {
+                libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_ADDFD, &raw const gift)
+            })?;
             response.val = number.into();
         } else {
             response.flags = CONTINUE;
         }
         // SAFETY: the request reads a `seccomp_notif_resp`.
-        checked(unsafe { libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const response) })?;
+        checked(unsafe {
+            libc::ioctl(
+                listener,
+                libc::SECCOMP_IOCTL_NOTIF_SEND,
+                &raw const response,
+            )
+        })?;
         Ok(is_ours)
     }
 
     fn is_named_by(&self, call: &libc::seccomp_notif) -> bool {
         // The path is the argument before the flags.
-        let Some((_, flags)) = OPENS.iter().find(|(number, _)| *number == i64::from(call.data.nr)) else {
+        let Some((_, flags)) = OPENS
+            .iter()
+            .find(|(number, _)| *number == i64::from(call.data.nr))
+        else {
             return false;
         };
         let address = call.data.args[*flags as usize - 1];
         let mut path = vec![0; self.name.len()];
-        let read = File::open(format!("/proc/{}/mem", call.pid)).and_then(|ram| ram.read_exact_at(&mut path, address));
+        let read = File::open(format!("/proc/{}/mem", call.pid))
+            .and_then(|ram| ram.read_exact_at(&mut path, address));
         read.is_ok() && path == self.name
     }
 }
@@ -279,7 +363,10 @@ mod tests {
                 UnixDatagram::pair().unwrap_err(),
                 UdpSocket::bind("127.0.0.1:0").unwrap_err(),
             ];
-            assert_eq!(refusals.map(|error| error.kind()), [io::ErrorKind::PermissionDenied; 4]);
+            assert_eq!(
+                refusals.map(|error| error.kind()),
+                [io::ErrorKind::PermissionDenied; 4]
+            );
         });
         filtered.join().unwrap();
     }

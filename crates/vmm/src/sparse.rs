@@ -36,7 +36,10 @@ fn extents_in(file: &File, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
 
 /// How many bytes of `range` are not holes.
 pub fn allocated_in(file: &File, range: Range<u64>) -> io::Result<u64> {
-    Ok(extents_in(file, range)?.iter().map(|extent| extent.end - extent.start).sum())
+    Ok(extents_in(file, range)?
+        .iter()
+        .map(|extent| extent.end - extent.start)
+        .sum())
 }
 
 /// A file system that has no holes keeps the old content.
@@ -52,7 +55,10 @@ pub fn clone_file(from: &Path, to: &Path) -> io::Result<File> {
 
 /// The same, leaving out the content of `holes`, which are in order and do not overlap.
 pub fn clone_without(from: &Path, to: &Path, holes: &[Range<u64>]) -> io::Result<File> {
-    let (mut source, mut target) = (File::open(from)?, File::options().write(true).create_new(true).open(to)?);
+    let (mut source, mut target) = (
+        File::open(from)?,
+        File::options().write(true).create_new(true).open(to)?,
+    );
     if rustix::fs::ioctl_ficlone(&target, &source).is_ok() {
         for hole in holes {
             punch(&target, hole.clone());
@@ -71,7 +77,10 @@ pub fn clone_without(from: &Path, to: &Path, holes: &[Range<u64>]) -> io::Result
         source.seek(io::SeekFrom::Start(extent.start))?;
         target.seek(io::SeekFrom::Start(extent.start))?;
         // Between plain files the kernel does the copying.
-        io::copy(&mut source.file().take(extent.end - extent.start), target.file_mut())?;
+        io::copy(
+            &mut source.file().take(extent.end - extent.start),
+            target.file_mut(),
+        )?;
     }
     Ok(target)
 }
@@ -82,7 +91,9 @@ pub fn dig(path: &Path) -> io::Result<()> {
     let mut buffer = vec![0; BUFFER];
     for extent in extents(&file)? {
         for at in extent.clone().step_by(BUFFER) {
-            let length = usize::try_from(extent.end - at).unwrap_or(BUFFER).min(BUFFER);
+            let length = usize::try_from(extent.end - at)
+                .unwrap_or(BUFFER)
+                .min(BUFFER);
             file.read_exact_at(&mut buffer[..length], at)?;
             punch_zeros(&file, at, &buffer[..length]);
         }
@@ -92,7 +103,11 @@ pub fn dig(path: &Path) -> io::Result<()> {
 
 /// `content` is what the file holds from `at` on.
 fn punch_zeros(file: &File, mut at: u64, content: &[u8]) {
-    for pages in content.as_chunks::<PAGE>().0.chunk_by(|a, b| is_zero(a) == is_zero(b)) {
+    for pages in content
+        .as_chunks::<PAGE>()
+        .0
+        .chunk_by(|a, b| is_zero(a) == is_zero(b))
+    {
         let bytes = pages.as_flattened().len() as u64;
         if is_zero(&pages[0]) {
             punch(file, at..at + bytes);

@@ -46,10 +46,16 @@ struct CloneArgs {
 
 impl Spawn {
     /// Of `command` it takes the program, which is a path, and the arguments. The environment is only `PATH`.
-    pub fn new(command: &Command, folder: &Path, inherited: Vec<Inherited>, cgroup: Option<&Path>) -> io::Result<Self> {
+    pub fn new(
+        command: &Command,
+        folder: &Path,
+        inherited: Vec<Inherited>,
+        cgroup: Option<&Path>,
+    ) -> io::Result<Self> {
         let text = |word: &OsStr| CString::new(word.as_bytes());
         let words = std::iter::once(command.get_program()).chain(command.get_args());
-        let path = std::env::var_os("PATH").map(|path| CString::new([b"PATH=", path.as_bytes()].concat()));
+        let path =
+            std::env::var_os("PATH").map(|path| CString::new([b"PATH=", path.as_bytes()].concat()));
         let moved = |(fd, number)| io::Result::Ok((out_of_the_way(fd)?, number));
         Ok(Self {
             argv: words.map(text).collect::<Result<_, _>>()?,
@@ -67,7 +73,11 @@ impl Spawn {
     #[expect(unsafe_code)]
     pub unsafe fn start(&self, prepare: impl Fn() -> io::Result<()>) -> io::Result<u32> {
         let pointers = |texts: &[CString]| -> Vec<*const c_char> {
-            texts.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect()
+            texts
+                .iter()
+                .map(|text| text.as_ptr())
+                .chain([std::ptr::null()])
+                .collect()
         };
         let argv = pointers(&self.argv);
         let env = pointers(&self.env);
@@ -79,7 +89,8 @@ impl Spawn {
         let (pid, is_in_cgroup) = unsafe { self.fork() }?;
         let Some(pid) = pid else {
             let Err(error) = self.become_program(is_in_cgroup, prepare, &argv, &env);
-            let _ = (&report).write_all(&error.raw_os_error().unwrap_or(libc::EINVAL).to_ne_bytes());
+            let _ =
+                (&report).write_all(&error.raw_os_error().unwrap_or(libc::EINVAL).to_ne_bytes());
             // SAFETY: it ends the child without running anything of the parent's.
             unsafe { libc::_exit(1) }
         };
@@ -106,7 +117,13 @@ impl Spawn {
                 ..CloneArgs::default()
             };
             // SAFETY: with no stack and no shared memory this is a fork, and it only reads its arguments.
-            let pid = unsafe { libc::syscall(libc::SYS_clone3, &raw const arguments, size_of::<CloneArgs>()) };
+            let pid = unsafe {
+                libc::syscall(
+                    libc::SYS_clone3,
+                    &raw const arguments,
+                    size_of::<CloneArgs>(),
+                )
+            };
             // Linux before 5.7 refuses it, and so do the seccomp filters of container engines.
             if let Ok(pid @ 0..) = i32::try_from(pid) {
                 return Ok((Pid::from_raw(pid), true));
@@ -156,7 +173,11 @@ impl Cgroup {
     fn open(path: &Path) -> io::Result<Self> {
         Ok(Self {
             folder: fs_err::File::open(path)?.into_parts().0,
-            procs: fs_err::File::options().write(true).open(path.join("cgroup.procs"))?.into_parts().0,
+            procs: fs_err::File::options()
+                .write(true)
+                .open(path.join("cgroup.procs"))?
+                .into_parts()
+                .0,
         })
     }
 }
@@ -179,12 +200,20 @@ mod tests {
         let mut command = Command::new("/bin/sh");
         command.args(["-c", "echo * ${CARGO_MANIFEST_DIR-unset} $$ >&3"]);
         let pid = start(&command, folder.path(), vec![(pipe.into(), 3)]).unwrap();
-        assert_eq!(io::read_to_string(output).unwrap(), format!("file unset {pid}\n"));
+        assert_eq!(
+            io::read_to_string(output).unwrap(),
+            format!("file unset {pid}\n")
+        );
     }
 
     #[test]
     fn a_program_that_cannot_be_run_is_an_error() {
-        let failure = start(&Command::new("/no/such/program"), Path::new("/"), Vec::new()).unwrap_err();
+        let failure = start(
+            &Command::new("/no/such/program"),
+            Path::new("/"),
+            Vec::new(),
+        )
+        .unwrap_err();
         assert_eq!(failure.kind(), io::ErrorKind::NotFound);
     }
 }

@@ -28,29 +28,76 @@ pub struct Step {
 #[derive(Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case")]
 pub enum Action {
-    Navigate { url: String },
+    Navigate {
+        url: String,
+    },
     Back,
     Forward,
     Reload,
-    Tabs { new: Option<String>, switch: Option<u64>, close: Option<u64> },
+    Tabs {
+        new: Option<String>,
+        switch: Option<u64>,
+        close: Option<u64>,
+    },
     Frames,
     Read,
-    Snapshot { interactive: Option<bool> },
-    Screenshot { full: Option<bool> },
+    Snapshot {
+        interactive: Option<bool>,
+    },
+    Screenshot {
+        full: Option<bool>,
+    },
     Pdf,
     Wait(looking::Wait),
-    Click { r#ref: String, double: Option<bool>, right: Option<bool> },
-    Type { r#ref: String, text: String, submit: Option<bool>, slowly: Option<bool> },
-    Press { key: String },
-    Select { r#ref: String, option: Vec<String> },
-    Check { r#ref: String, off: Option<bool> },
-    Hover { r#ref: String },
-    Scroll { r#ref: Option<String>, direction: Option<String>, pixels: Option<u32> },
-    Drag { r#ref: String, to: String },
-    Dialog { accept: Option<bool>, dismiss: Option<bool>, text: Option<String> },
-    Upload { r#ref: String },
-    Download { r#ref: Option<String>, url: Option<String> },
-    HandOver { reason: String },
+    Click {
+        r#ref: String,
+        double: Option<bool>,
+        right: Option<bool>,
+    },
+    Type {
+        r#ref: String,
+        text: String,
+        submit: Option<bool>,
+        slowly: Option<bool>,
+    },
+    Press {
+        key: String,
+    },
+    Select {
+        r#ref: String,
+        option: Vec<String>,
+    },
+    Check {
+        r#ref: String,
+        off: Option<bool>,
+    },
+    Hover {
+        r#ref: String,
+    },
+    Scroll {
+        r#ref: Option<String>,
+        direction: Option<String>,
+        pixels: Option<u32>,
+    },
+    Drag {
+        r#ref: String,
+        to: String,
+    },
+    Dialog {
+        accept: Option<bool>,
+        dismiss: Option<bool>,
+        text: Option<String>,
+    },
+    Upload {
+        r#ref: String,
+    },
+    Download {
+        r#ref: Option<String>,
+        url: Option<String>,
+    },
+    HandOver {
+        reason: String,
+    },
     Fill(Fill),
 }
 
@@ -76,7 +123,10 @@ impl Turn<'_> {
     pub async fn perform(&mut self, step: &Step) -> Result<Outcome> {
         let is = |flag: &Option<bool>| *flag == Some(true);
         // Leaving a page takes no grant for it.
-        if !matches!(step.action, Action::Navigate { .. } | Action::Back | Action::Forward | Action::Tabs { .. }) {
+        if !matches!(
+            step.action,
+            Action::Navigate { .. } | Action::Back | Action::Forward | Action::Tabs { .. }
+        ) {
             self.check_page(step.action.access()).await?;
         }
         let done = match &step.action {
@@ -84,27 +134,53 @@ impl Turn<'_> {
             Action::Back => self.go_by(-1).await,
             Action::Forward => self.go_by(1).await,
             Action::Reload => self.reload().await,
-            Action::Tabs { new, switch, close } => return self.tabs(new.as_deref(), *switch, *close).await,
-            Action::Frames | Action::Read | Action::Snapshot { .. } | Action::Screenshot { .. } | Action::Pdf => {
+            Action::Tabs { new, switch, close } => {
+                return self.tabs(new.as_deref(), *switch, *close).await;
+            }
+            Action::Frames
+            | Action::Read
+            | Action::Snapshot { .. }
+            | Action::Screenshot { .. }
+            | Action::Pdf => {
                 return self.look(&step.action).await;
             }
             Action::Wait(wait) => return self.wait(wait).await,
-            Action::Click { r#ref, double, right } => self.click(r#ref, is(double), is(right)).await,
-            Action::Type { r#ref, text, submit, slowly } => self.write(r#ref, text, is(submit), is(slowly)).await,
+            Action::Click {
+                r#ref,
+                double,
+                right,
+            } => self.click(r#ref, is(double), is(right)).await,
+            Action::Type {
+                r#ref,
+                text,
+                submit,
+                slowly,
+            } => self.write(r#ref, text, is(submit), is(slowly)).await,
             Action::Press { key } => self.press(key).await,
             Action::Select { r#ref, option } => self.select(r#ref, option).await,
             Action::Check { r#ref, off } => self.tick(r#ref, !is(off)).await,
             Action::Hover { r#ref } => self.hover(r#ref).await,
-            Action::Scroll { r#ref, direction, pixels } => {
-                self.scroll(r#ref.as_deref(), direction.as_deref(), *pixels).await
+            Action::Scroll {
+                r#ref,
+                direction,
+                pixels,
+            } => {
+                self.scroll(r#ref.as_deref(), direction.as_deref(), *pixels)
+                    .await
             }
             Action::Drag { r#ref, to } => self.drag(r#ref, to).await,
-            Action::Dialog { accept, dismiss, text } if is(accept) != is(dismiss) => {
-                self.answer(is(accept), text.as_deref()).await
-            }
-            Action::Dialog { .. } => Err(Error::Invalid("give either `--accept` or `--dismiss`".into())),
+            Action::Dialog {
+                accept,
+                dismiss,
+                text,
+            } if is(accept) != is(dismiss) => self.answer(is(accept), text.as_deref()).await,
+            Action::Dialog { .. } => Err(Error::Invalid(
+                "give either `--accept` or `--dismiss`".into(),
+            )),
             Action::Upload { r#ref } => self.upload(r#ref, &step.files).await,
-            Action::Download { r#ref, url } => return self.download(r#ref.as_deref(), url.as_deref()).await,
+            Action::Download { r#ref, url } => {
+                return self.download(r#ref.as_deref(), url.as_deref()).await;
+            }
             Action::Fill(fill) => return self.fill(fill).await,
             Action::HandOver { .. } => unreachable!("it takes no turn"),
         };
@@ -121,12 +197,15 @@ impl Turn<'_> {
             input.await?;
             self.tab.settle().await?;
             let now_opened = chromium.state.borrow().opened;
-            if let Some(new) = Tab::numbered(&chromium, now_opened, patience).ok().filter(|_| now_opened > opened) {
+            if let Some(new) = Tab::numbered(&chromium, now_opened, patience)
+                .ok()
+                .filter(|_| now_opened > opened)
+            {
                 new.choose();
                 // One that was opened for a download closes by itself.
-                new.settle()
-                    .await
-                    .or_else(|error| Tab::numbered(&chromium, new.number, patience).map_or(Ok(()), |_| Err(error)))?;
+                new.settle().await.or_else(|error| {
+                    Tab::numbered(&chromium, new.number, patience).map_or(Ok(()), |_| Err(error))
+                })?;
             }
             Ok(())
         };

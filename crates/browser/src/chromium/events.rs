@@ -92,11 +92,14 @@ impl State {
     }
 
     fn tab_of(&mut self, session: &str) -> Option<&mut TabState> {
-        self.tabs.iter_mut().find(|tab| tab.session == session || tab.sessions.iter().any(|other| other == session))
+        self.tabs
+            .iter_mut()
+            .find(|tab| tab.session == session || tab.sessions.iter().any(|other| other == session))
     }
 
     fn tell(&mut self, news: String) {
-        self.news.extend((self.news.len() < MAX_NEWS).then_some(news));
+        self.news
+            .extend((self.news.len() < MAX_NEWS).then_some(news));
     }
 
     fn close(&mut self, is_it: impl Fn(&TabState) -> bool) {
@@ -118,27 +121,38 @@ impl TabState {
     }
 
     fn arrived(&mut self, frame: &Value) {
-        self.went_to(kept(frame.get("unreachableUrl").unwrap_or(&frame["url"])) + &kept(&frame["urlFragment"]));
+        self.went_to(
+            kept(frame.get("unreachableUrl").unwrap_or(&frame["url"]))
+                + &kept(&frame["urlFragment"]),
+        );
         self.is_known = true;
     }
 
     fn hear(&mut self, is_own: bool, method: &str, params: &Value) {
         let (is_main, frame) = (params["frameId"] == *self.target, &params["frame"]);
         let is_page = is_main && params["type"] == "Document";
-        let waits = |id: &Value, busy: &mut HashSet<_>| busy.extend((busy.len() < MAX_KEPT).then(|| kept(id)));
+        let waits = |id: &Value, busy: &mut HashSet<_>| {
+            busy.extend((busy.len() < MAX_KEPT).then(|| kept(id)))
+        };
         match method {
-            "Page.frameStartedLoading" if is_main => (self.is_loading, self.is_parsed) = (true, false),
+            "Page.frameStartedLoading" if is_main => {
+                (self.is_loading, self.is_parsed) = (true, false)
+            }
             "Page.frameStoppedLoading" if is_main => self.is_loading = false,
             "Page.frameStartedLoading" => waits(&params["frameId"], &mut self.busy),
             "Page.frameDetached" if params["reason"] == "swap" => {}
-            "Page.frameStoppedLoading" | "Page.frameDetached" => drop(self.busy.remove(text(&params["frameId"]))),
+            "Page.frameStoppedLoading" | "Page.frameDetached" => {
+                drop(self.busy.remove(text(&params["frameId"])))
+            }
             "Page.domContentEventFired" if is_own => self.is_parsed = true,
             "Page.frameNavigated" if is_own && frame["id"] == *self.target => {
                 self.arrived(frame);
                 (self.has_crashed, self.is_stuck) = (false, false);
                 self.busy.clear();
             }
-            "Page.navigatedWithinDocument" if is_own && is_main => self.went_to(kept(&params["url"])),
+            "Page.navigatedWithinDocument" if is_own && is_main => {
+                self.went_to(kept(&params["url"]))
+            }
             "Page.javascriptDialogClosed" => self.dialog = None,
             "Inspector.targetCrashed" if is_own => self.has_crashed = true,
             "Network.requestWillBeSent" if is_page => {
@@ -147,8 +161,12 @@ impl TabState {
             "Network.requestWillBeSent" if ["XHR", "Fetch"].contains(&text(&params["type"])) => {
                 waits(&params["requestId"], &mut self.busy);
             }
-            "Network.responseReceived" if is_page => self.status = params["response"]["status"].as_u64(),
-            "Network.loadingFinished" | "Network.loadingFailed" => drop(self.busy.remove(text(&params["requestId"]))),
+            "Network.responseReceived" if is_page => {
+                self.status = params["response"]["status"].as_u64()
+            }
+            "Network.loadingFinished" | "Network.loadingFailed" => {
+                drop(self.busy.remove(text(&params["requestId"])))
+            }
             _ => {}
         }
     }
@@ -160,16 +178,32 @@ pub fn attaching(kind: &str) -> Value {
 }
 
 impl Chromium {
-    pub(super) fn hear(self: &Arc<Self>, session: &str, method: &str, params: &Value, tasks: &mut JoinSet<()>) {
+    pub(super) fn hear(
+        self: &Arc<Self>,
+        session: &str,
+        method: &str,
+        params: &Value,
+        tasks: &mut JoinSet<()>,
+    ) {
         match method {
-            "Fetch.requestPaused" if tasks.len() < MAX_KEPT => drop(tasks.spawn(self.clone().judge(params.clone()))),
+            "Fetch.requestPaused" if tasks.len() < MAX_KEPT => {
+                drop(tasks.spawn(self.clone().judge(params.clone())))
+            }
             "Fetch.requestPaused" => self.cancel(params),
             "Page.screencastFrame" => {
-                let size =
-                    ["deviceWidth", "deviceHeight"].map(|side| params["metadata"][side].as_f64().unwrap_or_default());
-                self.picture.send_replace((BASE64_STANDARD.decode(text(&params["data"])).unwrap_or_default(), size));
-                let (chromium, session, seen) =
-                    (self.clone(), session.to_owned(), json!({"sessionId": params["sessionId"]}));
+                let size = ["deviceWidth", "deviceHeight"]
+                    .map(|side| params["metadata"][side].as_f64().unwrap_or_default());
+                self.picture.send_replace((
+                    BASE64_STANDARD
+                        .decode(text(&params["data"]))
+                        .unwrap_or_default(),
+                    size,
+                ));
+                let (chromium, session, seen) = (
+                    self.clone(),
+                    session.to_owned(),
+                    json!({"sessionId": params["sessionId"]}),
+                );
                 if tasks.len() < MAX_KEPT {
                     tasks.spawn(async move {
                         tokio::time::sleep(BETWEEN_PICTURES).await;
@@ -179,7 +213,9 @@ impl Chromium {
             }
             "Target.attachedToTarget" => {
                 let new = text(&params["sessionId"]);
-                if self.change(|state| self.attach(state, session, new, &params["targetInfo"])) && session.is_empty() {
+                if self.change(|state| self.attach(state, session, new, &params["targetInfo"]))
+                    && session.is_empty()
+                {
                     tasks.spawn(self.clone().get_to_know(new.into()));
                 }
             }
@@ -195,7 +231,8 @@ impl Chromium {
         };
         self.change(|state| {
             let tab = state.tab_of(&session).filter(|tab| !tab.is_known);
-            tab.into_iter().for_each(|tab| tab.arrived(&tree["frameTree"]["frame"]));
+            tab.into_iter()
+                .for_each(|tab| tab.arrived(&tree["frameTree"]["frame"]));
         });
     }
 
@@ -203,53 +240,91 @@ impl Chromium {
         match method {
             "Target.detachedFromTarget" => {
                 let gone = text(&params["sessionId"]);
-                state.tabs.iter_mut().for_each(|tab| tab.sessions.retain(|session| session != gone));
+                state
+                    .tabs
+                    .iter_mut()
+                    .for_each(|tab| tab.sessions.retain(|session| session != gone));
                 state.close(|tab| tab.session == gone);
             }
             "Page.javascriptDialogOpening" => {
                 let (kind, message) = (kept(&params["type"]), kept(&params["message"]));
-                let is_question = kind == "confirm" || kind == "prompt" || (kind == "alert" && state.is_users);
+                let is_question =
+                    kind == "confirm" || kind == "prompt" || (kind == "alert" && state.is_users);
                 if let Some(tab) = state.tab_of(session).filter(|_| is_question) {
                     tab.dialog_place = site::place(&kept(&params["url"]));
                     return tab.dialog = Some((kind, message));
                 }
-                self.send(session, "Page.handleJavaScriptDialog", json!({"accept": true}));
+                self.send(
+                    session,
+                    "Page.handleJavaScriptDialog",
+                    json!({"accept": true}),
+                );
                 if kind == "alert" {
                     state.tell(format!("The page has shown an alert: {message:?}"));
                 }
             }
             "Page.fileChooserOpened" => {
-                state.chooser = params["backendNodeId"].as_i64().map(|node| (session.into(), node));
+                state.chooser = params["backendNodeId"]
+                    .as_i64()
+                    .map(|node| (session.into(), node));
             }
             "Input.dragIntercepted" => state.dragged = Some(params["data"].clone()),
-            "Browser.downloadWillBegin" if state.downloads.len() < MAX_DOWNLOADS && !state.is_users => {
+            "Browser.downloadWillBegin"
+                if state.downloads.len() < MAX_DOWNLOADS && !state.is_users =>
+            {
                 let (id, name) = (kept(&params["guid"]), kept(&params["suggestedFilename"]));
-                state.downloads.push(Download { id, name, place: site::place(&kept(&params["url"])), is_whole: None });
+                state.downloads.push(Download {
+                    id,
+                    name,
+                    place: site::place(&kept(&params["url"])),
+                    is_whole: None,
+                });
             }
             "Browser.downloadWillBegin" | "Browser.downloadProgress" => {
-                let download = state.downloads.iter_mut().find(|download| params["guid"] == *download.id);
+                let download = state
+                    .downloads
+                    .iter_mut()
+                    .find(|download| params["guid"] == *download.id);
                 let fits = ["receivedBytes", "totalBytes"]
                     .iter()
                     .all(|size| params[size].as_f64() <= Some(MAX_DOWNLOAD as f64));
                 match (download, text(&params["state"])) {
-                    (Some(download), how @ ("completed" | "canceled")) => download.is_whole = Some(how == "completed"),
+                    (Some(download), how @ ("completed" | "canceled")) => {
+                        download.is_whole = Some(how == "completed")
+                    }
                     (Some(_), _) if fits => {}
-                    _ => self.send("", "Browser.cancelDownload", json!({"guid": params["guid"]})),
+                    _ => self.send(
+                        "",
+                        "Browser.cancelDownload",
+                        json!({"guid": params["guid"]}),
+                    ),
                 }
             }
-            _ => state.tab_of(session).into_iter().for_each(|tab| tab.hear(tab.session == session, method, params)),
+            _ => state
+                .tab_of(session)
+                .into_iter()
+                .for_each(|tab| tab.hear(tab.session == session, method, params)),
         }
     }
 
     /// Whether it is kept.
     fn attach(&self, state: &mut State, parent: &str, session: &str, about: &Value) -> bool {
-        let (target, close) =
-            (kept(&about["targetId"]), |id: &str| self.send("", "Target.closeTarget", json!({"targetId": id})));
-        let (is_full, opener) =
-            (state.tabs.len() >= MAX_TABS, state.tabs.iter_mut().find(|tab| about["openerId"] == *tab.target));
+        let (target, close) = (kept(&about["targetId"]), |id: &str| {
+            self.send("", "Target.closeTarget", json!({"targetId": id}))
+        });
+        let (is_full, opener) = (
+            state.tabs.len() >= MAX_TABS,
+            state
+                .tabs
+                .iter_mut()
+                .find(|tab| about["openerId"] == *tab.target),
+        );
         if !parent.is_empty() {
-            let tab = state.tab_of(parent).filter(|tab| tab.sessions.len() < MAX_KEPT);
-            tab.into_iter().for_each(|tab| tab.sessions.push(session.into()));
+            let tab = state
+                .tab_of(parent)
+                .filter(|tab| tab.sessions.len() < MAX_KEPT);
+            tab.into_iter()
+                .for_each(|tab| tab.sessions.push(session.into()));
         } else if is_full {
             self.send(session, "Runtime.runIfWaitingForDebugger", json!({}));
             close(&target);
@@ -258,14 +333,20 @@ impl Chromium {
             );
             let endless = opener.and_then(|opener| {
                 opener.blocked += 1;
-                (opener.blocked == MAX_BLOCKED).then(|| close(&opener.target)).map(|()| opener.number)
+                (opener.blocked == MAX_BLOCKED)
+                    .then(|| close(&opener.target))
+                    .map(|()| opener.number)
             });
-            let endless =
-                endless.map(|tab| format!("the page in tab {tab} opens pop-ups without end, so it has been closed"));
+            let endless = endless.map(|tab| {
+                format!("the page in tab {tab} opens pop-ups without end, so it has been closed")
+            });
             state.trouble = endless.or(state.trouble.take()).or(Some(full));
             return false;
         } else {
-            let (place, url) = (opener.and_then(|opener| opener.place.clone()), "about:blank".into());
+            let (place, url) = (
+                opener.and_then(|opener| opener.place.clone()),
+                "about:blank".into(),
+            );
             state.opened += 1;
             state.tabs.push(TabState {
                 number: state.opened,
@@ -281,9 +362,18 @@ impl Chromium {
         }
         for (method, params) in [
             ("Page.enable", json!({})),
-            ("Network.enable", json!({"maxTotalBufferSize": 0, "maxResourceBufferSize": 0, "maxPostDataSize": 1})),
-            ("Page.setInterceptFileChooserDialog", json!({"enabled": true})),
-            ("Emulation.setFocusEmulationEnabled", json!({"enabled": true})),
+            (
+                "Network.enable",
+                json!({"maxTotalBufferSize": 0, "maxResourceBufferSize": 0, "maxPostDataSize": 1}),
+            ),
+            (
+                "Page.setInterceptFileChooserDialog",
+                json!({"enabled": true}),
+            ),
+            (
+                "Emulation.setFocusEmulationEnabled",
+                json!({"enabled": true}),
+            ),
             ("Target.setAutoAttach", attaching("iframe")),
             ("Runtime.runIfWaitingForDebugger", json!({})),
         ] {
@@ -294,7 +384,11 @@ impl Chromium {
 
     /// The tab stays on the page that it shows.
     fn cancel(&self, paused: &Value) {
-        self.send("", "Fetch.failRequest", json!({"requestId": paused["requestId"], "errorReason": "Aborted"}));
+        self.send(
+            "",
+            "Fetch.failRequest",
+            json!({"requestId": paused["requestId"], "errorReason": "Aborted"}),
+        );
     }
 
     /// Wherever a tab goes, by a link or a redirect too, the agent's policy must allow. Frames are their page's business.
@@ -302,18 +396,39 @@ impl Chromium {
         let is_users = self.state.borrow().is_users;
         let refusal = async {
             let outlet = self.outlet.as_ref().filter(|_| !is_users)?;
-            let about = self.call("", "Target.getTargetInfo", json!({"targetId": paused["frameId"]})).await.ok()?;
-            let url = Url::parse(text(&paused["request"]["url"])).ok().filter(site::is_web);
+            let about = self
+                .call(
+                    "",
+                    "Target.getTargetInfo",
+                    json!({"targetId": paused["frameId"]}),
+                )
+                .await
+                .ok()?;
+            let url = Url::parse(text(&paused["request"]["url"]))
+                .ok()
+                .filter(site::is_web);
             let url = url.filter(|_| about["targetInfo"]["type"] != "iframe")?;
             let method = Some(text(&paused["request"]["method"]));
-            outlet.admits(site::host(&url), url.port_or_known_default()?, method, url.path()).await.err()
+            outlet
+                .admits(
+                    site::host(&url),
+                    url.port_or_known_default()?,
+                    method,
+                    url.path(),
+                )
+                .await
+                .err()
         };
         match refusal.await {
             Some(why) => {
                 self.change(|state| state.trouble = Some(why));
                 self.cancel(&paused);
             }
-            None => self.send("", "Fetch.continueRequest", json!({"requestId": paused["requestId"]})),
+            None => self.send(
+                "",
+                "Fetch.continueRequest",
+                json!({"requestId": paused["requestId"]}),
+            ),
         }
     }
 }

@@ -66,13 +66,26 @@ impl Chromium {
     ) -> Result<Arc<Self>> {
         let (id, trust) = (
             dormouse_store::new_id('p'),
-            format!("--ignore-certificate-errors-spki-list={}", BASE64_STANDARD.encode(pin)),
+            format!(
+                "--ignore-certificate-errors-spki-list={}",
+                BASE64_STANDARD.encode(pin)
+            ),
         );
         let (pipe, outgoing) = Pipe::new();
         let slowness = if is_accelerated { 1 } else { SLOWNESS };
-        let chromium =
-            Arc::new(Self { home, state: Default::default(), picture: Default::default(), outlet, slowness, pipe });
-        if let Some(storage) = BASE64_STANDARD.decode(&content.storage).ok().filter(|bytes| !bytes.is_empty()) {
+        let chromium = Arc::new(Self {
+            home,
+            state: Default::default(),
+            picture: Default::default(),
+            outlet,
+            slowness,
+            pipe,
+        });
+        if let Some(storage) = BASE64_STANDARD
+            .decode(&content.storage)
+            .ok()
+            .filter(|bytes| !bytes.is_empty())
+        {
             chromium.upload("/dev/shm/loaded.tgz", &storage).await?;
         }
         let limit = MAX_STORAGE.to_string();
@@ -82,21 +95,45 @@ impl Chromium {
             .chain([&*trust])
             .map(ByteBuf::from)
             .collect();
-        let spawn = Spawn { id, argv, stdin: true, stderr: Stderr::Tail, mode: Mode::Resident, ..Spawn::default() };
-        tokio::spawn(chromium.clone().carry(chromium.home.spawn_attached(spawn).await?, outgoing));
+        let spawn = Spawn {
+            id,
+            argv,
+            stdin: true,
+            stderr: Stderr::Tail,
+            mode: Mode::Resident,
+            ..Spawn::default()
+        };
+        tokio::spawn(
+            chromium
+                .clone()
+                .carry(chromium.home.spawn_attached(spawn).await?, outgoing),
+        );
 
-        let downloads = json!({"behavior": "allowAndName", "downloadPath": DOWNLOADS, "eventsEnabled": true});
+        let downloads =
+            json!({"behavior": "allowAndName", "downloadPath": DOWNLOADS, "eventsEnabled": true});
         let ready = async {
             tokio::try_join!(
-                chromium.call("", "Fetch.enable", json!({"patterns": [{"resourceType": "Document"}]})),
+                chromium.call(
+                    "",
+                    "Fetch.enable",
+                    json!({"patterns": [{"resourceType": "Document"}]})
+                ),
                 chromium.call("", "Browser.setDownloadBehavior", downloads),
                 chromium.call("", "Target.setAutoAttach", events::attaching("page")),
                 chromium.set_cookies(&content.cookies),
             )?;
-            chromium.until(|state| state.tabs.iter().find(|tab| tab.is_known).map(drop)).await
+            chromium
+                .until(|state| state.tabs.iter().find(|tab| tab.is_known).map(drop))
+                .await
         };
-        let late = |_| Error::Page("the browser has not started in time; the host may be short of CPU or RAM".into());
-        timeout(3 * chromium.patience(), ready).await.map_err(late)??;
+        let late = |_| {
+            Error::Page(
+                "the browser has not started in time; the host may be short of CPU or RAM".into(),
+            )
+        };
+        timeout(3 * chromium.patience(), ready)
+            .await
+            .map_err(late)??;
         Ok(chromium)
     }
 
@@ -123,8 +160,14 @@ impl Chromium {
 
     /// A command for the browser itself, which no page can hold up.
     pub async fn ask(&self, method: &str, params: Value) -> Result<Value> {
-        let late = |_| Error::Page("the browser does not answer; release the lease, and acquire another".into());
-        timeout(self.patience(), self.call("", method, params)).await.map_err(late)?
+        let late = |_| {
+            Error::Page(
+                "the browser does not answer; release the lease, and acquire another".into(),
+            )
+        };
+        timeout(self.patience(), self.call("", method, params))
+            .await
+            .map_err(late)?
     }
 
     /// Waits for `look` to find something, or for the browser's end.
@@ -150,15 +193,27 @@ impl Chromium {
     }
 
     fn transfer(&self, path: &str) -> Transfer {
-        Transfer { path: ByteBuf::from(path), user: self.home.sandbox.spec.user.clone(), ..Transfer::default() }
+        Transfer {
+            path: ByteBuf::from(path),
+            user: self.home.sandbox.spec.user.clone(),
+            ..Transfer::default()
+        }
     }
 
     pub async fn upload(&self, path: &str, content: &[u8]) -> Result<()> {
-        Ok(self.home.guest.upload(self.transfer(path), content).await.map(drop)?)
+        Ok(self
+            .home
+            .guest
+            .upload(self.transfer(path), content)
+            .await
+            .map(drop)?)
     }
 
     pub async fn download(&self, path: &str, limit: usize) -> Result<Vec<u8>> {
-        let (mut download, mut content) = (self.home.guest.download(self.transfer(path)).await?, Vec::new());
+        let (mut download, mut content) = (
+            self.home.guest.download(self.transfer(path)).await?,
+            Vec::new(),
+        );
         while let Some(chunk) = download.next().await? {
             content.extend(chunk);
             if content.len() > limit {

@@ -25,10 +25,23 @@ pub struct Pipe {
 impl Pipe {
     pub fn new() -> (Self, mpsc::Receiver<String>) {
         let (outgoing, queue) = mpsc::channel(MAX_QUEUED);
-        (Self { outgoing, waiting: Mutex::default(), sent: AtomicU64::new(1) }, queue)
+        (
+            Self {
+                outgoing,
+                waiting: Mutex::default(),
+                sent: AtomicU64::new(1),
+            },
+            queue,
+        )
     }
 
-    fn post(&self, session: &str, method: &str, params: Value, reply: Option<oneshot::Sender<Value>>) {
+    fn post(
+        &self,
+        session: &str,
+        method: &str,
+        params: Value,
+        reply: Option<oneshot::Sender<Value>>,
+    ) {
         let id = self.sent.fetch_add(1, Ordering::Relaxed);
         let mut message = json!({"id": id, "method": method, "params": params});
         if !session.is_empty() {
@@ -64,13 +77,21 @@ impl Chromium {
     }
 
     /// Runs until the process ends, or its sandbox does.
-    pub(super) async fn carry(self: Arc<Self>, mut output: Attachment, mut queue: mpsc::Receiver<String>) {
+    pub(super) async fn carry(
+        self: Arc<Self>,
+        mut output: Attachment,
+        mut queue: mpsc::Receiver<String>,
+    ) {
         let process = Selector::Id(output.process.id.clone());
         let write = async {
             let mut batch = Vec::new();
             while queue.recv_many(&mut batch, 256).await > 0 {
                 // Its end shows in its output.
-                let _ = self.home.guest.input(process.clone(), None, batch.concat().as_bytes(), false).await;
+                let _ = self
+                    .home
+                    .guest
+                    .input(process.clone(), None, batch.concat().as_bytes(), false)
+                    .await;
                 batch.clear();
             }
             std::future::pending().await
@@ -88,10 +109,16 @@ impl Chromium {
     async fn read(self: &Arc<Self>, output: &mut Attachment) -> Result<(), String> {
         let (mut buffer, mut tasks) = (Vec::new(), JoinSet::new());
         loop {
-            let bytes = match output.next().await.map_err(|error| format!("the browser's sandbox is gone: {error}"))? {
+            let bytes = match output
+                .next()
+                .await
+                .map_err(|error| format!("the browser's sandbox is gone: {error}"))?
+            {
                 Output::Data { bytes, .. } => bytes,
                 Output::End(exit) if exit.status == Status::Code(0) => return Ok(()),
-                Output::End(exit) => return Err(format!("the browser has ended with {}", exit.status)),
+                Output::End(exit) => {
+                    return Err(format!("the browser has ended with {}", exit.status));
+                }
                 Output::Gap(_) => return Err("some of what the browser said is lost".into()),
             };
             output.acknowledge(output.offset).await;
@@ -99,23 +126,36 @@ impl Chromium {
             while let Some(end) = memchr::memchr(0, rest) {
                 buffer.extend_from_slice(&rest[..end]);
                 rest = &rest[end + 1..];
-                let Ok(message) = parse(std::mem::take(&mut buffer)) else { continue };
+                let Ok(message) = parse(std::mem::take(&mut buffer)) else {
+                    continue;
+                };
                 while tasks.try_join_next().is_some() {}
                 match message["id"].as_u64() {
-                    Some(id) => drop(lock(&self.pipe.waiting).remove(&id).map(|reply| reply.send(message))),
-                    None => {
-                        self.hear(text(&message["sessionId"]), text(&message["method"]), &message["params"], &mut tasks)
-                    }
+                    Some(id) => drop(
+                        lock(&self.pipe.waiting)
+                            .remove(&id)
+                            .map(|reply| reply.send(message)),
+                    ),
+                    None => self.hear(
+                        text(&message["sessionId"]),
+                        text(&message["method"]),
+                        &message["params"],
+                        &mut tasks,
+                    ),
                 }
             }
             buffer.extend_from_slice(rest);
             if buffer.len() > MAX_MESSAGE {
                 // It is dropped, and what is left of it is no JSON. A reply starts with its id.
                 let start = String::from_utf8_lossy(&buffer[..32]).into_owned();
-                let id = start.strip_prefix(r#"{"id":"#).and_then(|rest| rest.split(',').next()?.parse().ok());
-                let large =
-                    json!({"error": {"message": format!("the page is too large: over {} MiB", MAX_MESSAGE >> 20)}});
-                drop(id.and_then(|id| lock(&self.pipe.waiting).remove(&id)).map(|reply| reply.send(large)));
+                let id = start
+                    .strip_prefix(r#"{"id":"#)
+                    .and_then(|rest| rest.split(',').next()?.parse().ok());
+                let large = json!({"error": {"message": format!("the page is too large: over {} MiB", MAX_MESSAGE >> 20)}});
+                drop(
+                    id.and_then(|id| lock(&self.pipe.waiting).remove(&id))
+                        .map(|reply| reply.send(large)),
+                );
                 buffer = b"!".into();
             }
         }
@@ -125,10 +165,18 @@ impl Chromium {
 /// A page's text may have half of a surrogate pair, which JSON can spell and a `String` cannot hold.
 fn parse(mut json: Vec<u8>) -> serde_json::Result<Value> {
     let unit = |json: &[u8], at: usize| {
-        u16::from_str_radix(str::from_utf8(json.get(at..at + 6)?.strip_prefix(b"\\u")?).ok()?, 16).ok()
+        u16::from_str_radix(
+            str::from_utf8(json.get(at..at + 6)?.strip_prefix(b"\\u")?).ok()?,
+            16,
+        )
+        .ok()
     };
     let mut from = 0;
-    while let Some(at) = json.get(from..).and_then(|rest| memchr::memchr(b'\\', rest)).map(|found| from + found) {
+    while let Some(at) = json
+        .get(from..)
+        .and_then(|rest| memchr::memchr(b'\\', rest))
+        .map(|found| from + found)
+    {
         from = at + 2;
         match (unit(&json, at), unit(&json, at + 6)) {
             (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => from = at + 12,

@@ -21,8 +21,13 @@ pub struct Storage {
 
 /// `part` is such as `IndexedDB/https_shop.test_0`. It is the guest's word, and goes into a chat.
 fn site_of(part: &str) -> &str {
-    let host = part.strip_prefix("IndexedDB/").and_then(|name| name.split('_').nth(1));
-    let is_plain = |host: &&str| host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte));
+    let host = part
+        .strip_prefix("IndexedDB/")
+        .and_then(|name| name.split('_').nth(1));
+    let is_plain = |host: &&str| {
+        host.bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte))
+    };
     host.filter(is_plain).unwrap_or("an embedded site")
 }
 
@@ -37,7 +42,10 @@ fn problem(reverted: &str, has_exited_well: bool) -> Option<String> {
         ));
     }
     if !has_exited_well {
-        problems.push("the browser has not closed cleanly, so the saved storage may lack its last changes".to_owned());
+        problems.push(
+            "the browser has not closed cleanly, so the saved storage may lack its last changes"
+                .to_owned(),
+        );
     }
     (!problems.is_empty()).then(|| problems.join(", and "))
 }
@@ -46,18 +54,31 @@ impl Chromium {
     pub async fn close(&self) -> Result<Storage> {
         self.send("", "Browser.close", json!({}));
         let late = |_| Error::Page("the browser has not closed in time".into());
-        timeout(2 * self.patience(), self.collect_storage()).await.map_err(late)?
+        timeout(2 * self.patience(), self.collect_storage())
+            .await
+            .map_err(late)?
     }
 
     async fn collect_storage(&self) -> Result<Storage> {
-        let has_exited_well = self.until(|state| state.ended.as_ref().map(|_| state.has_exited_well)).await?;
-        let archive = self.download("/dev/shm/saved.tgz", MAX_STORAGE).await.map_err(|error| {
-            tracing::warn!(%error, "cannot fetch a browser's storage");
-            Error::Page(format!("they cannot be packed into {} MiB, or cannot be read", MAX_STORAGE >> 20))
-        })?;
+        let has_exited_well = self
+            .until(|state| state.ended.as_ref().map(|_| state.has_exited_well))
+            .await?;
+        let archive = self
+            .download("/dev/shm/saved.tgz", MAX_STORAGE)
+            .await
+            .map_err(|error| {
+                tracing::warn!(%error, "cannot fetch a browser's storage");
+                Error::Page(format!(
+                    "they cannot be packed into {} MiB, or cannot be read",
+                    MAX_STORAGE >> 20
+                ))
+            })?;
         let reverted = self.download("/dev/shm/reverted", MAX_LIST).await?;
         let problem = problem(&String::from_utf8_lossy(&reverted), has_exited_well);
-        Ok(Storage { archive: BASE64_STANDARD.encode(archive), problem })
+        Ok(Storage {
+            archive: BASE64_STANDARD.encode(archive),
+            problem,
+        })
     }
 }
 
@@ -92,10 +113,20 @@ mod tests {
 
     #[test]
     fn an_unclean_exit_keeps_the_storage_and_an_origin_that_outgrows_it_costs_no_other() {
-        let ran = Command::new("sh").args(["-c", LEASES, "test", START]).output().unwrap();
+        let ran = Command::new("sh")
+            .args(["-c", LEASES, "test", START])
+            .output()
+            .unwrap();
         let said = String::from_utf8_lossy(&ran.stdout);
-        assert_eq!(said, "IndexedDB/https_big.test_0\nnew\nnew\nold\n", "{ran:?}");
-        assert!(problem("IndexedDB/https_big.test_0\n", true).unwrap().contains("IndexedDB of big.test stays"));
+        assert_eq!(
+            said, "IndexedDB/https_big.test_0\nnew\nnew\nold\n",
+            "{ran:?}"
+        );
+        assert!(
+            problem("IndexedDB/https_big.test_0\n", true)
+                .unwrap()
+                .contains("IndexedDB of big.test stays")
+        );
         assert_eq!(problem("", true), None);
     }
 }

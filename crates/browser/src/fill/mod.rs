@@ -44,8 +44,14 @@ struct Target<'a> {
 /// The ways of writing one part of an item, the likeliest first. There are none if it lacks that part.
 fn spellings(item: &Item, Target { purpose, field, .. }: &Target) -> Vec<String> {
     let (month, year) = item.get("expiry").split_once('/').unwrap_or_default();
-    let (first, last) = item.get("full_name").rsplit_once(' ').unwrap_or((item.get("full_name"), ""));
-    let wants_century = field.node.get("placeholder").is_some_and(|hint| hint.to_lowercase().contains("yyyy"));
+    let (first, last) = item
+        .get("full_name")
+        .rsplit_once(' ')
+        .unwrap_or((item.get("full_name"), ""));
+    let wants_century = field
+        .node
+        .get("placeholder")
+        .is_some_and(|hint| hint.to_lowercase().contains("yyyy"));
     let mut all = match *purpose {
         "expiry" if field.node.get("type") == Some("month") => vec![format!("20{year}-{month}")],
         "expiry" if wants_century => vec![format!("{month}/20{year}")],
@@ -62,29 +68,66 @@ fn spellings(item: &Item, Target { purpose, field, .. }: &Target) -> Vec<String>
 
 fn only_one(mut items: Vec<(String, Item)>, none: String) -> Result<Item> {
     if items.len() > 1 {
-        let all: Vec<_> = items.iter().take(20).map(|(id, item)| format!("{id} ({})", item.summary())).collect();
-        return Err(Error::Invalid(format!("several items fit; choose with `--item`: {}", all.join(", "))));
+        let all: Vec<_> = items
+            .iter()
+            .take(20)
+            .map(|(id, item)| format!("{id} ({})", item.summary()))
+            .collect();
+        return Err(Error::Invalid(format!(
+            "several items fit; choose with `--item`: {}",
+            all.join(", ")
+        )));
     }
-    items.pop().map(|(_, item)| item).ok_or(Error::Missing(none))
+    items
+        .pop()
+        .map(|(_, item)| item)
+        .ok_or(Error::Missing(none))
 }
 
 impl Turn<'_> {
     /// The fields that the agent has named. It cannot have a secret put where the page would show or publish it.
-    fn named<'a>(&self, kind: ItemKind, named: &[String], fields: &[Field<'a>]) -> Result<Plan<'a>> {
+    fn named<'a>(
+        &self,
+        kind: ItemKind,
+        named: &[String],
+        fields: &[Field<'a>],
+    ) -> Result<Plan<'a>> {
         let (mut plan, purposes) = (Plan::new(), fields::purposes(kind));
         for pair in named {
-            let wrong = || Error::Invalid(format!("write a field as PURPOSE=REF, with one of {}", purposes.join(", ")));
+            let wrong = || {
+                Error::Invalid(format!(
+                    "write a field as PURPOSE=REF, with one of {}",
+                    purposes.join(", ")
+                ))
+            };
             let (purpose, reference) = pair.split_once('=').ok_or_else(wrong)?;
-            let (purpose, handle) =
-                (*purposes.iter().find(|known| **known == purpose).ok_or_else(wrong)?, self.handle(reference)?);
+            let (purpose, handle) = (
+                *purposes
+                    .iter()
+                    .find(|known| **known == purpose)
+                    .ok_or_else(wrong)?,
+                self.handle(reference)?,
+            );
             let fits = |field: &&Field| match purpose {
                 "password" => field.node.is_password(),
                 "code" => field.may_take_code(),
                 _ => true,
             };
-            let unfit = || Error::Invalid(format!("{reference} is no field for a {purpose}, so nothing is filled"));
-            let field = fields.iter().find(|field| field.handle() == handle).filter(fits).ok_or_else(unfit)?;
-            plan.extend(if purpose == "code" { fields::boxes(fields, field) } else { vec![(purpose, field.clone())] });
+            let unfit = || {
+                Error::Invalid(format!(
+                    "{reference} is no field for a {purpose}, so nothing is filled"
+                ))
+            };
+            let field = fields
+                .iter()
+                .find(|field| field.handle() == handle)
+                .filter(fits)
+                .ok_or_else(unfit)?;
+            plan.extend(if purpose == "code" {
+                fields::boxes(fields, field)
+            } else {
+                vec![(purpose, field.clone())]
+            });
         }
         Ok(plan)
     }
@@ -92,9 +135,21 @@ impl Turn<'_> {
     async fn targets<'a>(&self, frames: &[Frame], plan: Plan<'a>) -> Result<Vec<Target<'a>>> {
         let mut targets = Vec::new();
         for (purpose, field) in plan {
-            let element = self.tab.element(frames, &field.handle(), &format!("the field for the {purpose}")).await?;
+            let element = self
+                .tab
+                .element(
+                    frames,
+                    &field.handle(),
+                    &format!("the field for the {purpose}"),
+                )
+                .await?;
             let origin = text(&element.run("about", &[]).await?["origin"]).to_owned();
-            targets.push(Target { purpose, field, element, origin });
+            targets.push(Target {
+                purpose,
+                field,
+                element,
+                origin,
+            });
         }
         Ok(targets)
     }
@@ -109,8 +164,11 @@ impl Turn<'_> {
         let mut origins = Vec::new();
         for plan in plans {
             let targets = self.targets(frames, plan).await?;
-            let fitting: Vec<_> =
-                items.iter().filter(|(_, item)| targets.iter().all(|to| item.is_for(&to.origin))).cloned().collect();
+            let fitting: Vec<_> = items
+                .iter()
+                .filter(|(_, item)| targets.iter().all(|to| item.is_for(&to.origin)))
+                .cloned()
+                .collect();
             if !fitting.is_empty() {
                 return Ok((targets, only_one(fitting, String::new())?));
             }
@@ -125,16 +183,44 @@ impl Turn<'_> {
     }
 
     /// Nothing stands in for this question: no rule, and no grant.
-    async fn get_consent(&mut self, card: &Item, targets: &[Target<'_>], submit: Option<&Element>) -> Result<()> {
-        let page = self.tab.state().place.as_ref().map(site::origin).unwrap_or_default();
-        if let Some(open) =
-            targets.iter().map(|to| &to.origin).chain([&page]).find(|origin| !origin.starts_with("https://"))
+    async fn get_consent(
+        &mut self,
+        card: &Item,
+        targets: &[Target<'_>],
+        submit: Option<&Element>,
+    ) -> Result<()> {
+        let page = self
+            .tab
+            .state()
+            .place
+            .as_ref()
+            .map(site::origin)
+            .unwrap_or_default();
+        if let Some(open) = targets
+            .iter()
+            .map(|to| &to.origin)
+            .chain([&page])
+            .find(|origin| !origin.starts_with("https://"))
         {
-            return Err(Error::Conflict(format!("a card is filled only over https, and this form is at {open}")));
+            return Err(Error::Conflict(format!(
+                "a card is filled only over https, and this form is at {open}"
+            )));
         }
-        let Some(agent) = self.client.agent() else { return Ok(()) };
-        let line = |to: &Target| format!("{}: into {:?} at {}\n", to.purpose, clip(to.field.label(), 60), to.origin);
-        let (lines, places): (String, Vec<_>) = targets.iter().map(|to| (line(to), &to.element.handle)).unzip();
+        let Some(agent) = self.client.agent() else {
+            return Ok(());
+        };
+        let line = |to: &Target| {
+            format!(
+                "{}: into {:?} at {}\n",
+                to.purpose,
+                clip(to.field.label(), 60),
+                to.origin
+            )
+        };
+        let (lines, places): (String, Vec<_>) = targets
+            .iter()
+            .map(|to| (line(to), &to.element.handle))
+            .unzip();
         let terms = format!(
             "{} {} {places:?} {:?} {lines}",
             self.context.acts,
@@ -144,10 +230,22 @@ impl Turn<'_> {
         if self.given.terms.as_ref() == Some(&terms) {
             return Ok(());
         }
-        let title = format!("Let {} pay at {page} with the card {}?", agent.name, card.summary());
-        let question =
-            question(title, format!("{lines}It can then send the form."), &[("once", "Fill the card", "allow_once")]);
-        Err(Want::Consent { question, picture: self.screenshot("jpeg", true).await?, terms }.into())
+        let title = format!(
+            "Let {} pay at {page} with the card {}?",
+            agent.name,
+            card.summary()
+        );
+        let question = question(
+            title,
+            format!("{lines}It can then send the form."),
+            &[("once", "Fill the card", "allow_once")],
+        );
+        Err(Want::Consent {
+            question,
+            picture: self.screenshot("jpeg", true).await?,
+            terms,
+        }
+        .into())
     }
 
     pub async fn fill(&mut self, fill: &Fill) -> Result<Outcome> {
@@ -160,9 +258,16 @@ impl Turn<'_> {
             .or(fill.from.as_ref().map(|_| ItemKind::Code))
             .or(fill.item.as_ref().map(|_| items[0].spec.kind))
             .unwrap_or_default();
-        let stored = if kind == ItemKind::Code { ItemKind::Login } else { kind };
-        let items: Vec<_> =
-            items.into_iter().filter(|item| item.spec.kind == stored).map(|item| (item.name, item.spec)).collect();
+        let stored = if kind == ItemKind::Code {
+            ItemKind::Login
+        } else {
+            kind
+        };
+        let items: Vec<_> = items
+            .into_iter()
+            .filter(|item| item.spec.kind == stored)
+            .map(|item| (item.name, item.spec))
+            .collect();
         let is_passing = matches!(kind, ItemKind::Login | ItemKind::Code);
         if is_passing && fill.no_submit == Some(true) {
             return Err(Error::Invalid(
@@ -185,14 +290,21 @@ impl Turn<'_> {
                 kind.name()
             )));
         };
-        let none =
-            format!("the vault has no {0}; ask the user for one with `tools vault request --kind {0}`", kind.name());
+        let none = format!(
+            "the vault has no {0}; ask the user for one with `tools vault request --kind {0}`",
+            kind.name()
+        );
         let (targets, item) = match kind {
             ItemKind::Login => self.login(frames, plans, &items).await?,
             ItemKind::Code => (self.targets(frames, first).await?, Item::default()),
-            ItemKind::Card | ItemKind::Address => (self.targets(frames, first).await?, only_one(items.clone(), none)?),
+            ItemKind::Card | ItemKind::Address => (
+                self.targets(frames, first).await?,
+                only_one(items.clone(), none)?,
+            ),
         };
-        targets.iter().try_for_each(|to| self.check_frame(frames, to.field.frame, Access::Act))?;
+        targets
+            .iter()
+            .try_for_each(|to| self.check_frame(frames, to.field.frame, Access::Act))?;
         let submit = match &fill.submit {
             Some(reference) => Some(self.element(frames, reference, Access::Act).await?),
             None => None,
@@ -204,8 +316,10 @@ impl Turn<'_> {
         if kind == ItemKind::Card {
             self.get_consent(&item, &targets, submit.as_ref()).await?;
         }
-        let (filled, lacking): (Vec<_>, Vec<_>) =
-            targets.iter().zip(values).partition(|(_, values)| !values.is_empty());
+        let (filled, lacking): (Vec<_>, Vec<_>) = targets
+            .iter()
+            .zip(values)
+            .partition(|(_, values)| !values.is_empty());
         if filled.is_empty() || lacking.iter().any(|(to, _)| to.purpose == "password") {
             let part = lacking.last().map_or("", |(to, _)| to.purpose);
             return Err(Error::Missing(format!(
@@ -213,22 +327,32 @@ impl Turn<'_> {
                 kind.name()
             )));
         }
-        let submits = submit.is_some() || (kind != ItemKind::Address && fill.no_submit != Some(true));
+        let submits =
+            submit.is_some() || (kind != ItemKind::Address && fill.no_submit != Some(true));
         if kind == ItemKind::Login {
             self.context.signed_in_at = Some(now());
         }
-        let is_sent = self.enter(frames, &filled, submits, submit, is_passing).await?;
+        let is_sent = self
+            .enter(frames, &filled, submits, submit, is_passing)
+            .await?;
 
         let mut purposes: Vec<_> = filled.iter().map(|(to, _)| to.purpose).collect();
         purposes.dedup();
         let (origin, all) = (&filled[0].0.origin, purposes.join(", "));
         let next = match (submits, is_sent) {
             (false, _) => "It is not submitted.",
-            (true, false) => "The form went away before it could be submitted; some pages send it by themselves.",
-            (true, true) => "It is submitted. If the page has not moved on, fill it again with `--submit REF`.",
+            (true, false) => {
+                "The form went away before it could be submitted; some pages send it by themselves."
+            }
+            (true, true) => {
+                "It is submitted. If the page has not moved on, fill it again with `--submit REF`."
+            }
         };
         let about = json!({"filled": purposes, "origin": origin, "submitted": is_sent});
-        Ok(Outcome::new(format!("Filled at {origin}: {all}. {next}"), about))
+        Ok(Outcome::new(
+            format!("Filled at {origin}: {all}. {next}"),
+            about,
+        ))
     }
 
     /// Returns whether the button or Enter was pressed. With `clears`, a secret that is still in its field afterwards is taken out again.
@@ -240,17 +364,26 @@ impl Turn<'_> {
         button: Option<Element>,
         clears: bool,
     ) -> Result<bool> {
-        let (tab, secret): (_, Vec<_>) =
-            (self.tab.clone(), filled.iter().filter(|(to, _)| SECRETS.contains(&to.purpose)).collect());
+        let (tab, secret): (_, Vec<_>) = (
+            self.tab.clone(),
+            filled
+                .iter()
+                .filter(|(to, _)| SECRETS.contains(&to.purpose))
+                .collect(),
+        );
         for (to, values) in &secret {
             self.context.marked.insert(to.element.handle.clone());
             self.context.secrets.extend(values.clone());
-            self.context.filled_in.insert(to.element.frame.session.clone());
+            self.context
+                .filled_in
+                .insert(to.element.frame.session.clone());
         }
         let mut is_sent = false;
         let done = self.act(async {
             for (to, values) in filled {
-                to.element.insist("enter", &[json!(to.origin), json!(values)]).await?;
+                to.element
+                    .insist("enter", &[json!(to.origin), json!(values)])
+                    .await?;
             }
             // Some pages send a code by themselves as soon as it is whole.
             let last = &filled[filled.len() - 1].0.element;

@@ -27,7 +27,11 @@ pub struct Grants {
 
 /// Orders grants that cover one URL, among which a longer site lies under a shorter one.
 fn site_rank(grant: &SiteGrant) -> usize {
-    if grant.site == ANY { 0 } else { grant.site.len() }
+    if grant.site == ANY {
+        0
+    } else {
+        grant.site.len()
+    }
 }
 
 fn agent_rank(grant: &SiteGrant) -> usize {
@@ -51,48 +55,75 @@ fn is_near(grant: &SiteGrant, url: &Url) -> bool {
 
 fn decide(grants: &[&SiteGrant], url: &Url, access: Access) -> bool {
     let is_enough = |grant: &SiteGrant| grant.access >= Some(access);
-    let covering: Vec<&SiteGrant> = grants.iter().copied().filter(|grant| site::covers(&grant.site, url)).collect();
+    let covering: Vec<&SiteGrant> = grants
+        .iter()
+        .copied()
+        .filter(|grant| site::covers(&grant.site, url))
+        .collect();
     if covering.is_empty() {
         return false;
     }
 
     let is_only_any_site = covering.iter().all(|grant| grant.site == ANY);
-    if is_only_any_site && grants.iter().any(|grant| is_near(grant, url) && !is_enough(grant)) {
+    if is_only_any_site
+        && grants
+            .iter()
+            .any(|grant| is_near(grant, url) && !is_enough(grant))
+    {
         return false;
     }
 
     let is_overruled = |grant: &SiteGrant| covering.iter().any(|other| is_narrower(other, grant));
-    covering.iter().all(|&grant| is_enough(grant) || is_overruled(grant))
+    covering
+        .iter()
+        .all(|&grant| is_enough(grant) || is_overruled(grant))
 }
 
 impl Grants {
     pub fn new(agent: &str, mut stored: Vec<SiteGrant>, for_lease: &[LeaseGrant]) -> Self {
         stored.retain(|grant| grant.agent == ANY || grant.agent == agent);
-        let for_lease = for_lease.iter().filter(|answer| answer.grant.agent == agent).cloned().collect();
+        let for_lease = for_lease
+            .iter()
+            .filter(|answer| answer.grant.agent == agent)
+            .cloned()
+            .collect();
         Self { stored, for_lease }
     }
 
     pub fn allow(&self, url: &Url, access: Access) -> bool {
         let stored: Vec<&SiteGrant> = self.stored.iter().collect();
-        decide(&stored, url, access) || self.for_lease.iter().any(|answer| self.allow_with(answer, url, access))
+        decide(&stored, url, access)
+            || self
+                .for_lease
+                .iter()
+                .any(|answer| self.allow_with(answer, url, access))
     }
 
     fn allow_with(&self, answer: &LeaseGrant, url: &Url, access: Access) -> bool {
         if self.stored_access(&answer.grant) != answer.overrides {
             return false;
         }
-        let others = self.stored.iter().filter(|grant| !has_same_scope(grant, &answer.grant));
+        let others = self
+            .stored
+            .iter()
+            .filter(|grant| !has_same_scope(grant, &answer.grant));
         let grants: Vec<&SiteGrant> = others.chain([&answer.grant]).collect();
         decide(&grants, url, access)
     }
 
     fn stored_access(&self, like: &SiteGrant) -> Option<Access> {
-        self.stored.iter().find(|grant| has_same_scope(grant, like))?.access
+        self.stored
+            .iter()
+            .find(|grant| has_same_scope(grant, like))?
+            .access
     }
 
     /// The site to name in a question about `url`. No grant is narrower than the agent's own for it, so the answer counts.
     pub fn site_to_ask_for<'a>(&'a self, url: &'a Url) -> &'a str {
-        let covering = self.stored.iter().filter(|grant| grant.site != ANY && site::covers(&grant.site, url));
+        let covering = self
+            .stored
+            .iter()
+            .filter(|grant| grant.site != ANY && site::covers(&grant.site, url));
         match covering.max_by_key(|grant| site_rank(grant)) {
             Some(narrowest) => &narrowest.site,
             None => site::of(url),
@@ -100,7 +131,10 @@ impl Grants {
     }
 
     pub fn for_lease(&self, grant: SiteGrant) -> LeaseGrant {
-        LeaseGrant { overrides: self.stored_access(&grant), grant }
+        LeaseGrant {
+            overrides: self.stored_access(&grant),
+            grant,
+        }
     }
 }
 
@@ -113,12 +147,24 @@ mod tests {
     /// Reads `AGENT SITE ACCESS`.
     fn grant(text: &str) -> SiteGrant {
         let words: Vec<&str> = text.split(' ').collect();
-        let access = if words[2] == "act" { Access::Act } else { Access::Read };
-        SiteGrant { agent: words[0].into(), site: words[1].into(), access: Some(access) }
+        let access = if words[2] == "act" {
+            Access::Act
+        } else {
+            Access::Read
+        };
+        SiteGrant {
+            agent: words[0].into(),
+            site: words[1].into(),
+            access: Some(access),
+        }
     }
 
     fn of_ada(stored: &[&str], for_lease: &[LeaseGrant]) -> Grants {
-        Grants::new("ada", stored.iter().copied().map(grant).collect(), for_lease)
+        Grants::new(
+            "ada",
+            stored.iter().copied().map(grant).collect(),
+            for_lease,
+        )
     }
 
     fn may_act(grants: &Grants, url: &str) -> bool {
@@ -128,33 +174,72 @@ mod tests {
     #[test]
     fn the_narrowest_grant_decides() {
         for (stored, url, expected) in [
-            (["ada * act", "ada bank.test read"], "login.bank.test:8443", false),
+            (
+                ["ada * act", "ada bank.test read"],
+                "login.bank.test:8443",
+                false,
+            ),
             (["ada * act", "ada bank.test read"], "shop.test", true),
             (["ada * read", "ada shop.test act"], "shop.test", true),
-            (["ada bank.test act", "ada pay.bank.test read"], "pay.bank.test", false),
-            (["ada bank.test act", "ada pay.bank.test read"], "bank.test", true),
-            (["ada bank.test read", "ada help.bank.test act"], "help.bank.test", true),
-            (["* bank.test act", "ada bank.test read"], "bank.test", false),
+            (
+                ["ada bank.test act", "ada pay.bank.test read"],
+                "pay.bank.test",
+                false,
+            ),
+            (
+                ["ada bank.test act", "ada pay.bank.test read"],
+                "bank.test",
+                true,
+            ),
+            (
+                ["ada bank.test read", "ada help.bank.test act"],
+                "help.bank.test",
+                true,
+            ),
+            (
+                ["* bank.test act", "ada bank.test read"],
+                "bank.test",
+                false,
+            ),
             (["* bank.test read", "ada bank.test act"], "bank.test", true),
             (["* * act", "ada * read"], "bank.test", false),
             (["* * act", "bo bank.test read"], "bank.test", true),
             (["ada shop.test act", "bo * act"], "bank.test", false),
         ] {
-            assert_eq!(may_act(&of_ada(&stored, &[]), url), expected, "{stored:?} at {url}");
+            assert_eq!(
+                may_act(&of_ada(&stored, &[]), url),
+                expected,
+                "{stored:?} at {url}"
+            );
         }
     }
 
     #[test]
     fn the_stricter_grant_decides_where_neither_is_narrower() {
-        assert!(!may_act(&of_ada(&["ada * act", "* bank.test read"], &[]), "bank.test"));
-        assert!(!may_act(&of_ada(&["ada * read", "* bank.test act"], &[]), "bank.test"));
+        assert!(!may_act(
+            &of_ada(&["ada * act", "* bank.test read"], &[]),
+            "bank.test"
+        ));
+        assert!(!may_act(
+            &of_ada(&["ada * read", "* bank.test act"], &[]),
+            "bank.test"
+        ));
     }
 
     #[test]
     fn a_grant_to_read_the_www_form_or_a_public_suffix_limits_one_for_any_site() {
-        assert!(!may_act(&of_ada(&["ada * act", "ada www.bank.test read"], &[]), "bank.test"));
-        assert!(!may_act(&of_ada(&["ada * act", "ada gov.uk read"], &[]), "tax.gov.uk"));
-        assert!(!may_act(&of_ada(&["ada * read", "ada gov.uk act"], &[]), "tax.gov.uk"));
+        assert!(!may_act(
+            &of_ada(&["ada * act", "ada www.bank.test read"], &[]),
+            "bank.test"
+        ));
+        assert!(!may_act(
+            &of_ada(&["ada * act", "ada gov.uk read"], &[]),
+            "tax.gov.uk"
+        ));
+        assert!(!may_act(
+            &of_ada(&["ada * read", "ada gov.uk act"], &[]),
+            "tax.gov.uk"
+        ));
     }
 
     #[test]
@@ -169,7 +254,10 @@ mod tests {
     #[test]
     fn an_answer_for_the_lease_yields_to_a_later_grant() {
         let acting = of_ada(&[], &[]).for_lease(grant("ada bank.test act"));
-        assert!(!may_act(&of_ada(&["ada bank.test read"], &[acting]), "bank.test"));
+        assert!(!may_act(
+            &of_ada(&["ada bank.test read"], &[acting]),
+            "bank.test"
+        ));
         let reading = of_ada(&[], &[]).for_lease(grant("ada bank.test read"));
         assert!(may_act(&of_ada(&["ada * act"], &[reading]), "bank.test"));
     }

@@ -27,7 +27,13 @@ const KEPT_ATTRIBUTES: [&str; 12] = [
     "href",
     "alt",
 ];
-const SECRET_FIELDS: [&str; 5] = ["current-password", "new-password", "one-time-code", "cc-number", "cc-csc"];
+const SECRET_FIELDS: [&str; 5] = [
+    "current-password",
+    "new-password",
+    "one-time-code",
+    "cc-number",
+    "cc-csc",
+];
 /// Those that mean something in Markdown.
 const TAGS: &str = "a b blockquote br code dd dl dt em h1 h2 h3 h4 h5 h6 hr i img li ol p pre strong table td th tr ul";
 
@@ -62,7 +68,10 @@ pub struct Survey {
 
 impl Node {
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.attributes.iter().find(|(other, _)| *other == name).map(|(_, value)| &**value)
+        self.attributes
+            .iter()
+            .find(|(other, _)| *other == name)
+            .map(|(_, value)| &**value)
     }
 
     pub fn is_text(&self) -> bool {
@@ -75,16 +84,23 @@ impl Node {
     }
 
     pub fn completes(&self, token: &str) -> bool {
-        self.get("autocomplete").is_some_and(|all| all.split_whitespace().any(|one| one.eq_ignore_ascii_case(token)))
+        self.get("autocomplete").is_some_and(|all| {
+            all.split_whitespace()
+                .any(|one| one.eq_ignore_ascii_case(token))
+        })
     }
 
     pub fn is_password(&self) -> bool {
-        self.name == "input" && self.get("type").is_some_and(|kind| kind.eq_ignore_ascii_case("password"))
+        self.name == "input"
+            && self
+                .get("type")
+                .is_some_and(|kind| kind.eq_ignore_ascii_case("password"))
     }
 
     /// Whether the page itself says that it holds a secret.
     pub fn is_secret(&self) -> bool {
-        self.is_password() || (self.name == "input" && SECRET_FIELDS.iter().any(|token| self.completes(token)))
+        self.is_password()
+            || (self.name == "input" && SECRET_FIELDS.iter().any(|token| self.completes(token)))
     }
 }
 
@@ -97,20 +113,39 @@ fn read_nodes(document: &Value, strings: &[Value], room: &mut usize) -> Option<V
     let (all, layout, string) = (&document["nodes"], &document["layout"], |at: &Value| {
         index(at).and_then(|at| strings.get(at)).map_or("", text)
     });
-    let mut take =
-        |at: &Value| room.checked_sub(string(at).len()).map(|left| *room = left).map(|()| string(at).to_owned());
+    let mut take = |at: &Value| {
+        room.checked_sub(string(at).len())
+            .map(|left| *room = left)
+            .map(|()| string(at).to_owned())
+    };
     let mut nodes = Vec::new();
     for (at, id) in items(&all["backendNodeId"]).iter().enumerate() {
         let mut attributes = Vec::new();
         for [name, value] in items(&all["attributes"][at]).as_chunks().0 {
-            if let Some(name) = KEPT_ATTRIBUTES.into_iter().find(|kept| *kept == string(name)) {
+            if let Some(name) = KEPT_ATTRIBUTES
+                .into_iter()
+                .find(|kept| *kept == string(name))
+            {
                 attributes.push((name, take(value)?));
             }
         }
-        let (name, parent) =
-            (take(&all["nodeName"][at])?.to_lowercase(), index(&all["parentIndex"][at]).filter(|&parent| parent < at));
-        let text = if name == "#text" { take(&all["nodeValue"][at])? } else { String::new() };
-        nodes.push(Node { id: id.as_i64()?, parent, name, text, attributes, ..Node::default() });
+        let (name, parent) = (
+            take(&all["nodeName"][at])?.to_lowercase(),
+            index(&all["parentIndex"][at]).filter(|&parent| parent < at),
+        );
+        let text = if name == "#text" {
+            take(&all["nodeValue"][at])?
+        } else {
+            String::new()
+        };
+        nodes.push(Node {
+            id: id.as_i64()?,
+            parent,
+            name,
+            text,
+            attributes,
+            ..Node::default()
+        });
     }
     for rare in [&all["inputValue"], &all["textValue"]] {
         for (at, value) in items(&rare["index"]).iter().zip(items(&rare["value"])) {
@@ -122,8 +157,13 @@ fn read_nodes(document: &Value, strings: &[Value], room: &mut usize) -> Option<V
     }
     for (place, at) in items(&layout["nodeIndex"]).iter().enumerate() {
         let (node, styles) = (nodes.get_mut(index(at)?)?, &layout["styles"][place]);
-        (node.is_shown, node.is_inline) = (string(&styles[0]) == "visible", string(&styles[1]).starts_with("inline"));
-        node.has_area = [2, 3].iter().all(|&side| layout["bounds"][place][side].as_f64() > Some(1.0));
+        (node.is_shown, node.is_inline) = (
+            string(&styles[0]) == "visible",
+            string(&styles[1]).starts_with("inline"),
+        );
+        node.has_area = [2, 3]
+            .iter()
+            .all(|&side| layout["bounds"][place][side].as_f64() > Some(1.0));
     }
     Some(nodes)
 }
@@ -134,24 +174,44 @@ impl Tab {
         let mut sessions: Vec<_> = frames.iter().map(|frame| &frame.session).collect();
         sessions.dedup();
         let capture = async |session: &&String| {
-            let tab = if **session == self.session { self.clone() } else { self.briefly() };
-            tab.call_in(session, "DOMSnapshot.captureSnapshot", json!({"computedStyles": ["visibility", "display"]}))
-                .await
+            let tab = if **session == self.session {
+                self.clone()
+            } else {
+                self.briefly()
+            };
+            tab.call_in(
+                session,
+                "DOMSnapshot.captureSnapshot",
+                json!({"computedStyles": ["visibility", "display"]}),
+            )
+            .await
         };
         let mut captures = Vec::new();
         for session in &sessions {
             captures.push(capture(session));
         }
         let mut silent = self.state().sessions;
-        for (place, captured) in futures_util::future::join_all(captures).await.into_iter().enumerate() {
+        for (place, captured) in futures_util::future::join_all(captures)
+            .await
+            .into_iter()
+            .enumerate()
+        {
             silent.retain(|session| captured.is_err() || session != sessions[place]);
-            let captured = if place == 0 { captured? } else { captured.unwrap_or_default() };
+            let captured = if place == 0 {
+                captured?
+            } else {
+                captured.unwrap_or_default()
+            };
             let string = |at: &Value| index(at).map_or("", |at| text(&captured["strings"][at]));
             for document in items(&captured["documents"]) {
-                let frame = frames.iter().find(|frame| frame.id == string(&document["frameId"]));
+                let frame = frames
+                    .iter()
+                    .find(|frame| frame.id == string(&document["frameId"]));
                 let Some(frame) = frame else { continue };
-                let large = || Error::Page(format!("the page has over {} MiB of text", MAX_TEXT >> 20));
-                let nodes = read_nodes(document, items(&captured["strings"]), &mut room).ok_or_else(large)?;
+                let large =
+                    || Error::Page(format!("the page has over {} MiB of text", MAX_TEXT >> 20));
+                let nodes = read_nodes(document, items(&captured["strings"]), &mut room)
+                    .ok_or_else(large)?;
                 documents.push(Document {
                     frame: frame.clone(),
                     base: Some(string(&document["baseURL"]))
@@ -161,20 +221,32 @@ impl Tab {
                 });
             }
         }
-        Ok(Survey { frames, documents, silent })
+        Ok(Survey {
+            frames,
+            documents,
+            silent,
+        })
     }
 }
 
 impl Document {
     /// The texts and the fields that show a secret or a part of one, each with what may be shown in its place.
-    pub fn veiled(&self, veil: &Veil, is_marked: impl Fn(&Handle) -> bool) -> HashMap<i64, Arc<str>> {
+    pub fn veiled(
+        &self,
+        veil: &Veil,
+        is_marked: impl Fn(&Handle) -> bool,
+    ) -> HashMap<i64, Arc<str>> {
         let (mut whole, mut ends, mut veiled) = (String::new(), Vec::new(), HashMap::new());
         for node in self.nodes.iter().filter(|node| !node.text.is_empty()) {
-            let is_code = node.parent.is_some_and(|parent| ["script", "style"].contains(&&*self.nodes[parent].name));
+            let is_code = node
+                .parent
+                .is_some_and(|parent| ["script", "style"].contains(&&*self.nodes[parent].name));
             if node.is_text() && node.is_shown {
                 whole += &node.text;
                 ends.push((whole.len(), node));
-            } else if !is_code && (is_marked(&self.frame.handle(node.id)) || veil.holds(node.text.as_bytes())) {
+            } else if !is_code
+                && (is_marked(&self.frame.handle(node.id)) || veil.holds(node.text.as_bytes()))
+            {
                 // A text that is not shown may still be printed.
                 veiled.insert(node.id, HIDDEN.into());
             }
@@ -184,7 +256,10 @@ impl Document {
         for (end, node) in ends {
             let (start, mut shown) = (end - node.text.len(), String::new());
             let mut from = start;
-            next += found[next..].iter().take_while(|secret| secret.end <= start).count();
+            next += found[next..]
+                .iter()
+                .take_while(|secret| secret.end <= start)
+                .count();
             for secret in found[next..].iter().take_while(|secret| secret.start < end) {
                 if secret.start >= start {
                     shown.extend([&whole[from..secret.start], HIDDEN]);
@@ -198,28 +273,48 @@ impl Document {
 
     /// What can be seen of it, as plain HTML with no fields' contents.
     pub fn html(&self, veiled: &HashMap<i64, Arc<str>>) -> String {
-        let escaped = |text: &str| text.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;");
+        let escaped = |text: &str| {
+            text.replace('&', "&amp;")
+                .replace('<', "&lt;")
+                .replace('"', "&quot;")
+        };
         let (mut html, mut open) = (String::new(), Vec::<(usize, Option<&str>)>::new());
         for (at, node) in self.nodes.iter().enumerate() {
             while let Some((_, tag)) = open.pop_if(|(above, _)| Some(*above) != node.parent) {
                 html.extend(tag.map(|tag| format!("</{tag}>")));
             }
-            let block =
-                (!node.is_inline && !node.name.starts_with(['#', ':']) && !["tbody", "thead"].contains(&&*node.name))
-                    .then_some("div");
-            let tag = TAGS.split(' ').find(|tag| *tag == node.name).or(block).filter(|_| node.is_shown);
+            let block = (!node.is_inline
+                && !node.name.starts_with(['#', ':'])
+                && !["tbody", "thead"].contains(&&*node.name))
+            .then_some("div");
+            let tag = TAGS
+                .split(' ')
+                .find(|tag| *tag == node.name)
+                .or(block)
+                .filter(|_| node.is_shown);
             if html.len() > MAX_TEXT {
                 break;
             } else if let Some(tag) = tag {
-                let link = node.get("href").and_then(|href| self.base.as_ref()?.join(href).ok());
-                let link = link.map(|link| format!(" href=\"{}\"", escaped(link.as_str()))).unwrap_or_default();
-                html += &format!("<{tag}{link} alt=\"{}\">", escaped(node.get("alt").unwrap_or_default()));
+                let link = node
+                    .get("href")
+                    .and_then(|href| self.base.as_ref()?.join(href).ok());
+                let link = link
+                    .map(|link| format!(" href=\"{}\"", escaped(link.as_str())))
+                    .unwrap_or_default();
+                html += &format!(
+                    "<{tag}{link} alt=\"{}\">",
+                    escaped(node.get("alt").unwrap_or_default())
+                );
             } else if node.is_text() && node.is_shown {
                 html += &escaped(veiled.get(&node.id).map_or(&node.text, |shown| shown));
             }
             open.push((at, tag.filter(|tag| !["br", "hr", "img"].contains(tag))));
         }
-        html.extend(open.into_iter().rev().filter_map(|(_, tag)| Some(format!("</{}>", tag?))));
+        html.extend(
+            open.into_iter()
+                .rev()
+                .filter_map(|(_, tag)| Some(format!("</{}>", tag?))),
+        );
         html
     }
 }

@@ -18,25 +18,48 @@ pub struct Element {
 }
 
 pub fn stale(name: &str) -> Error {
-    Error::Missing(format!("{name} is no longer on the page; take a new snapshot"))
+    Error::Missing(format!(
+        "{name} is no longer on the page; take a new snapshot"
+    ))
 }
 
 impl Tab {
     pub async fn element(&self, frames: &[Frame], handle: &Handle, name: &str) -> Result<Element> {
-        let frame = frames.iter().find(|frame| frame.loader == handle.loader).ok_or_else(|| stale(name))?;
+        let frame = frames
+            .iter()
+            .find(|frame| frame.loader == handle.loader)
+            .ok_or_else(|| stale(name))?;
         let resolve = async {
             let world = self.world(&frame.session, &frame.id).await?;
             let params = json!({"backendNodeId": handle.node, "executionContextId": world});
-            self.call_in(&frame.session, "DOM.resolveNode", params).await
+            self.call_in(&frame.session, "DOM.resolveNode", params)
+                .await
         };
-        let found =
-            resolve.await.map_err(|error| if matches!(error, Error::Refused(_)) { stale(name) } else { error })?;
+        let found = resolve.await.map_err(|error| {
+            if matches!(error, Error::Refused(_)) {
+                stale(name)
+            } else {
+                error
+            }
+        })?;
         let object = found["object"]["objectId"].clone();
-        Ok(Element { tab: self.clone(), frame: frame.clone(), handle: handle.clone(), name: name.into(), object })
+        Ok(Element {
+            tab: self.clone(),
+            frame: frame.clone(),
+            handle: handle.clone(),
+            name: name.into(),
+            object,
+        })
     }
 
     /// Runs one of the script's questions on a node. One that has left the page answers no.
-    pub async fn ask_node(&self, frames: &[Frame], handle: &Handle, question: &str, values: &[Value]) -> Result<bool> {
+    pub async fn ask_node(
+        &self,
+        frames: &[Frame],
+        handle: &Handle,
+        question: &str,
+        values: &[Value],
+    ) -> Result<bool> {
         let answer = match self.element(frames, handle, "an element").await {
             Ok(element) => element.run(question, values).await,
             Err(error) => Err(error),
@@ -50,24 +73,47 @@ impl Tab {
 
     /// The element that shows `frame` in its parent.
     pub async fn owner(&self, frames: &[Frame], frame: &Frame) -> Result<Option<Handle>> {
-        let Some(parent) = &frame.parent else { return Ok(None) };
-        let parent = frames.iter().find(|other| other.id == *parent).ok_or_else(|| stale("its frame"))?;
-        let owner = self.call_in(&parent.session, "DOM.getFrameOwner", json!({"frameId": frame.id})).await?;
-        Ok(Some(parent.handle(owner["backendNodeId"].as_i64().unwrap_or_default())))
+        let Some(parent) = &frame.parent else {
+            return Ok(None);
+        };
+        let parent = frames
+            .iter()
+            .find(|other| other.id == *parent)
+            .ok_or_else(|| stale("its frame"))?;
+        let owner = self
+            .call_in(
+                &parent.session,
+                "DOM.getFrameOwner",
+                json!({"frameId": frame.id}),
+            )
+            .await?;
+        Ok(Some(parent.handle(
+            owner["backendNodeId"].as_i64().unwrap_or_default(),
+        )))
     }
 }
 
 impl Element {
     /// Once. The result may say `not`.
     pub async fn run(&self, what: &str, values: &[Value]) -> Result<Value> {
-        let arguments: Vec<_> = [&json!(what)].into_iter().chain(values).map(|value| json!({"value": value})).collect();
+        let arguments: Vec<_> = [&json!(what)]
+            .into_iter()
+            .chain(values)
+            .map(|value| json!({"value": value}))
+            .collect();
         let params = json!({"objectId": self.object, "functionDeclaration": SCRIPT, "arguments": arguments, "returnByValue": true});
-        let ran = match self.tab.call_in(&self.frame.session, "Runtime.callFunctionOn", params).await {
+        let ran = match self
+            .tab
+            .call_in(&self.frame.session, "Runtime.callFunctionOn", params)
+            .await
+        {
             Err(Error::Refused(_)) => return Err(stale(&self.name)),
             ran => ran?,
         };
         match &ran["result"]["value"] {
-            _ if ran.get("exceptionDetails").is_some() => Err(self.cannot("it is not an element of the usual kind")),
+            _ if ran.get("exceptionDetails").is_some() => {
+                Err(self.cannot("it is not an element of the usual kind"))
+            }
             result if result["gone"] == true => Err(stale(&self.name)),
             result if result["never"].is_string() => Err(self.cannot(text(&result["never"]))),
             result => Ok(result.clone()),
@@ -114,7 +160,9 @@ impl Element {
         if text.is_empty() {
             self.tab.press(&"Delete".parse()?).await?;
         } else if !key_by_key {
-            self.tab.call("Input.insertText", json!({"text": text})).await?;
+            self.tab
+                .call("Input.insertText", json!({"text": text}))
+                .await?;
         }
         for letter in text.chars().filter(|_| key_by_key) {
             self.tab.press(&super::Key::of(letter)).await?;

@@ -56,7 +56,13 @@ impl Key {
             ' ' => ("Space".into(), 32),
             _ => (String::new(), 0),
         };
-        Self { name: letter.into(), code, number, text: letter.into(), modifiers: 0 }
+        Self {
+            name: letter.into(),
+            code,
+            number,
+            text: letter.into(),
+            modifiers: 0,
+        }
     }
 
     fn named(name: &str, number: u32) -> Self {
@@ -80,7 +86,11 @@ impl Key {
     }
 
     pub fn events(&self) -> [Value; 2] {
-        let text = if self.modifiers & !SHIFT == 0 { &*self.text } else { "" };
+        let text = if self.modifiers & !SHIFT == 0 {
+            &*self.text
+        } else {
+            ""
+        };
         [(if text.is_empty() { "rawKeyDown" } else { "keyDown" }, text), ("keyUp", "")].map(|(kind, text)| {
             json!({"type": kind, "key": self.name, "code": self.code, "windowsVirtualKeyCode": self.number, "text": text, "modifiers": self.modifiers})
         })
@@ -93,18 +103,31 @@ impl FromStr for Key {
     fn from_str(text: &str) -> Result<Self> {
         let (mut rest, mut modifiers) = (text, 0);
         while let Some((first, after)) = rest.split_once('+')
-            && let Some((_, bit)) = MODIFIERS.iter().find(|(name, _)| first.eq_ignore_ascii_case(name))
+            && let Some((_, bit)) = MODIFIERS
+                .iter()
+                .find(|(name, _)| first.eq_ignore_ascii_case(name))
         {
             (rest, modifiers) = (after, modifiers | bit);
         }
-        let is_named =
-            |name: &str| [name, name.trim_start_matches("Arrow")].iter().any(|name| rest.eq_ignore_ascii_case(name));
+        let is_named = |name: &str| {
+            [name, name.trim_start_matches("Arrow")]
+                .iter()
+                .any(|name| rest.eq_ignore_ascii_case(name))
+        };
         let function = rest
             .strip_prefix('F')
             .and_then(|number| number.parse::<u32>().ok())
             .filter(|number| (1..=12).contains(number));
-        let key = match (rest.parse::<char>(), NAMED.iter().find(|(name, _)| is_named(name)), function) {
-            (Ok(letter), ..) => Self::of(if modifiers == SHIFT { letter.to_ascii_uppercase() } else { letter }),
+        let key = match (
+            rest.parse::<char>(),
+            NAMED.iter().find(|(name, _)| is_named(name)),
+            function,
+        ) {
+            (Ok(letter), ..) => Self::of(if modifiers == SHIFT {
+                letter.to_ascii_uppercase()
+            } else {
+                letter
+            }),
             (_, Some(&(name, number)), _) => Self::named(name, number),
             (.., Some(number)) => Self::named(rest, 111 + number),
             _ if is_named("Space") => Self::of(' '),
@@ -136,12 +159,30 @@ mod tests {
     #[test]
     fn keys_are_read_in_any_case_and_the_clipboards_are_known() {
         let key = |text: &str| text.parse::<Key>().unwrap();
-        assert_eq!(key("ctrl+SHIFT+down"), Key { modifiers: CONTROL | SHIFT, ..key("ArrowDown") });
-        assert_eq!([&key("Shift+a").events()[0]["text"], &key("Control++").events()[0]["key"]], ["A", "+"]);
-        assert!(["Control+C", "Meta+v", "Shift+Delete"].iter().all(|text| key(text).uses_clipboard()));
+        assert_eq!(
+            key("ctrl+SHIFT+down"),
+            Key {
+                modifiers: CONTROL | SHIFT,
+                ..key("ArrowDown")
+            }
+        );
+        assert_eq!(
+            [
+                &key("Shift+a").events()[0]["text"],
+                &key("Control++").events()[0]["key"]
+            ],
+            ["A", "+"]
+        );
+        assert!(
+            ["Control+C", "Meta+v", "Shift+Delete"]
+                .iter()
+                .all(|text| key(text).uses_clipboard())
+        );
         assert!(
             !key("Control+a").uses_clipboard()
-                && ["", "Hyper+a", "F13", "Insert"].iter().all(|text| text.parse::<Key>().is_err())
+                && ["", "Hyper+a", "F13", "Insert"]
+                    .iter()
+                    .all(|text| text.parse::<Key>().is_err())
         );
     }
 }

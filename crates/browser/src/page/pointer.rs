@@ -14,8 +14,14 @@ pub type Point = [f64; 2];
 impl Element {
     /// Finds the element's point in the tab's window. To be pressed, it must be enabled and show no frame at that point.
     pub async fn aim(&self, frames: &[Frame], will_press: bool) -> Result<Point> {
-        let (tab, mut owners, deadline) = (&self.tab, Vec::<Self>::new(), Instant::now() + self.tab.patience);
-        while let Some(owner) = tab.owner(frames, &owners.last().unwrap_or(self).frame).await?
+        let (tab, mut owners, deadline) = (
+            &self.tab,
+            Vec::<Self>::new(),
+            Instant::now() + self.tab.patience,
+        );
+        while let Some(owner) = tab
+            .owner(frames, &owners.last().unwrap_or(self).frame)
+            .await?
             && owners.len() < frames.len()
         {
             owners.push(tab.element(frames, &owner, &self.name).await?);
@@ -33,7 +39,9 @@ impl Element {
                 Some(found) if point == last => {
                     // The press would land in another document, whose site's grant has not been checked.
                     if will_press && self.shows_frame_at(frames, own_point).await? {
-                        return Err(self.cannot("it shows a frame; name an element inside that frame"));
+                        return Err(
+                            self.cannot("it shows a frame; name an element inside that frame")
+                        );
                     }
                     return Ok(found.into());
                 }
@@ -54,14 +62,26 @@ impl Element {
             return Ok(false);
         }
         let survey = self.tab.survey().await?;
-        let Some(document) = survey.documents.iter().find(|document| document.frame.id == self.frame.id) else {
+        let Some(document) = survey
+            .documents
+            .iter()
+            .find(|document| document.frame.id == self.frame.id)
+        else {
             return Err(self.cannot("its frame does not answer"));
         };
         let values = [point];
         for node in &document.nodes {
             if node.may_hold_frame()
                 && node.has_area
-                && self.tab.ask_node(frames, &document.frame.handle(node.id), "shows_frame_at", &values).await?
+                && self
+                    .tab
+                    .ask_node(
+                        frames,
+                        &document.frame.handle(node.id),
+                        "shows_frame_at",
+                        &values,
+                    )
+                    .await?
             {
                 return Ok(true);
             }
@@ -102,31 +122,60 @@ impl Tab {
     }
 
     /// It serves pages that follow the mouse, and those that use HTML's drag and drop.
-    pub async fn drag(&self, frames: &[Frame], from: &Element, to: &Element, veil: &Veil) -> Result<()> {
+    pub async fn drag(
+        &self,
+        frames: &[Frame],
+        from: &Element,
+        to: &Element,
+        veil: &Veil,
+    ) -> Result<()> {
         let start = from.aim(frames, true).await?;
         self.chromium.change(|state| state.dragged = None);
-        self.call("Input.setInterceptDrags", json!({"enabled": true})).await?;
+        self.call("Input.setInterceptDrags", json!({"enabled": true}))
+            .await?;
         self.hover(start).await?;
         self.mouse("mousePressed", start, "left", 1).await?;
         let mut end = start;
         let carry = async {
             end = to.aim(frames, true).await?;
             for step in 1..=DRAG_STEPS {
-                let between =
-                    |axis: usize| start[axis] + (end[axis] - start[axis]) * f64::from(step) / f64::from(DRAG_STEPS);
-                self.mouse("mouseMoved", [between(0), between(1)], "left", 0).await?;
-            }
-            self.breathe().await;
-            let Some(data) = self.chromium.change(|state| state.dragged.take()) else { return Ok(()) };
-            let is_secret = veil.holds(data.to_string().as_bytes());
-            for kind in if is_secret { &["dragCancel"][..] } else { &["dragEnter", "dragOver", "drop"] } {
-                self.call("Input.dispatchDragEvent", json!({"type": kind, "x": end[0], "y": end[1], "data": data}))
+                let between = |axis: usize| {
+                    start[axis]
+                        + (end[axis] - start[axis]) * f64::from(step) / f64::from(DRAG_STEPS)
+                };
+                self.mouse("mouseMoved", [between(0), between(1)], "left", 0)
                     .await?;
             }
-            if is_secret { Err(Error::Invalid("what would be dragged holds a secret".into())) } else { Ok(()) }
+            self.breathe().await;
+            let Some(data) = self.chromium.change(|state| state.dragged.take()) else {
+                return Ok(());
+            };
+            let is_secret = veil.holds(data.to_string().as_bytes());
+            for kind in if is_secret {
+                &["dragCancel"][..]
+            } else {
+                &["dragEnter", "dragOver", "drop"]
+            } {
+                self.call(
+                    "Input.dispatchDragEvent",
+                    json!({"type": kind, "x": end[0], "y": end[1], "data": data}),
+                )
+                .await?;
+            }
+            if is_secret {
+                Err(Error::Invalid(
+                    "what would be dragged holds a secret".into(),
+                ))
+            } else {
+                Ok(())
+            }
         };
         let carried = carry.await;
-        self.chromium.send(&self.session, "Input.setInterceptDrags", json!({"enabled": false}));
+        self.chromium.send(
+            &self.session,
+            "Input.setInterceptDrags",
+            json!({"enabled": false}),
+        );
         carried.and(self.mouse("mouseReleased", end, "left", 1).await)
     }
 }

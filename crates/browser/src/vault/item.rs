@@ -23,37 +23,70 @@ pub struct Item {
 }
 
 fn passes_luhn(number: &str) -> bool {
-    let digits = number.chars().rev().filter_map(|digit| digit.to_digit(10)).enumerate();
-    digits.map(|(place, digit)| if place % 2 == 1 { digit * 2 % 10 + digit / 5 } else { digit }).sum::<u32>() % 10 == 0
+    let digits = number
+        .chars()
+        .rev()
+        .filter_map(|digit| digit.to_digit(10))
+        .enumerate();
+    digits
+        .map(|(place, digit)| {
+            if place % 2 == 1 {
+                digit * 2 % 10 + digit / 5
+            } else {
+                digit
+            }
+        })
+        .sum::<u32>()
+        % 10
+        == 0
 }
 
 /// As `MM/YY`.
 fn expiry(text: &str) -> Option<String> {
-    let (first, second) = text.split_once(['/', '-', '.', ' ']).or_else(|| text.split_at_checked(2))?;
+    let (first, second) = text
+        .split_once(['/', '-', '.', ' '])
+        .or_else(|| text.split_at_checked(2))?;
     let number = |text: &str| text.trim_matches(['/', ' ']).parse::<u16>().ok();
-    let (month, year) =
-        if first.len() == 4 { (number(second)?, number(first)?) } else { (number(first)?, number(second)?) };
-    ((1..=12).contains(&month) && matches!(year, 10..100 | 2000..2100)).then(|| format!("{month:02}/{:02}", year % 100))
+    let (month, year) = if first.len() == 4 {
+        (number(second)?, number(first)?)
+    } else {
+        (number(first)?, number(second)?)
+    };
+    ((1..=12).contains(&month) && matches!(year, 10..100 | 2000..2100))
+        .then(|| format!("{month:02}/{:02}", year % 100))
 }
 
 /// The value as it is kept.
 pub fn checked(field: &str, value: &str) -> Result<String, String> {
-    let value = if field == "password" { value } else { value.trim() };
+    let value = if field == "password" {
+        value
+    } else {
+        value.trim()
+    };
     if value.len() > MAX_FIELD || value.contains(['\n', '\r', '\0']) {
-        return Err(format!("the {field} must be one line of at most {MAX_FIELD} bytes"));
+        return Err(format!(
+            "the {field} must be one line of at most {MAX_FIELD} bytes"
+        ));
     }
-    let (digits, is_digits) =
-        (value.replace([' ', '-'], ""), |text: &str| text.bytes().all(|byte| byte.is_ascii_digit()));
+    let (digits, is_digits) = (value.replace([' ', '-'], ""), |text: &str| {
+        text.bytes().all(|byte| byte.is_ascii_digit())
+    });
     match field {
         _ if value.is_empty() => Ok(String::new()),
         "totp" => Totp::read(value).map(|_| value.into()),
-        "number" if (12..=19).contains(&digits.len()) && is_digits(&digits) && passes_luhn(&digits) => Ok(digits),
+        "number"
+            if (12..=19).contains(&digits.len()) && is_digits(&digits) && passes_luhn(&digits) =>
+        {
+            Ok(digits)
+        }
         "number" => Err("that is no card's number; check its digits".into()),
         "expiry" => expiry(value).ok_or_else(|| "write the expiry as MM/YY".into()),
         "cvc" if !(3..=4).contains(&value.len()) || !is_digits(value) => {
             Err("a security code has 3 or 4 digits".into())
         }
-        "mail_from" if !value.contains('.') => Err("give the address or the domain that codes are mailed from".into()),
+        "mail_from" if !value.contains('.') => {
+            Err("give the address or the domain that codes are mailed from".into())
+        }
         "code" if is_digits(&digits) => Ok(digits),
         _ => Ok(value.into()),
     }
@@ -65,7 +98,9 @@ impl Item {
     }
 
     pub fn is_for(&self, origin: &str) -> bool {
-        self.origins.iter().any(|saved| site::may_fill(saved, origin))
+        self.origins
+            .iter()
+            .any(|saved| site::may_fill(saved, origin))
     }
 
     pub fn changed(mut self, entry: VaultEntry) -> Result<Self, String> {
@@ -89,12 +124,17 @@ impl Item {
             self.origins.clear();
             for url in urls.iter().take(MAX_ORIGINS + 1) {
                 let origin = site::origin(&site::web_url(url).map_err(|error| error.to_string())?);
-                self.origins.extend((!self.origins.contains(&origin)).then_some(origin));
+                self.origins
+                    .extend((!self.origins.contains(&origin)).then_some(origin));
             }
         }
         let needed: &[&str] = match self.kind {
-            ItemKind::Login if self.origins.is_empty() => return Err("a login needs the URL of its site".into()),
-            _ if self.origins.len() > MAX_ORIGINS => return Err(format!("a login may have {MAX_ORIGINS} origins")),
+            ItemKind::Login if self.origins.is_empty() => {
+                return Err("a login needs the URL of its site".into());
+            }
+            _ if self.origins.len() > MAX_ORIGINS => {
+                return Err(format!("a login may have {MAX_ORIGINS} origins"));
+            }
             // Some sites mail a code in place of a password.
             ItemKind::Login if self.fields.contains_key("username") => &[],
             ItemKind::Login => &["password"],
@@ -103,11 +143,24 @@ impl Item {
             ItemKind::Address => &["street"],
             ItemKind::Code => return Err("a one-time code is not stored".into()),
         };
-        if let Some(field) = needed.iter().find(|field| !self.fields.contains_key(**field)) {
+        if let Some(field) = needed
+            .iter()
+            .find(|field| !self.fields.contains_key(**field))
+        {
             return Err(format!("a {kind} needs its {field}"));
         }
-        let name = entry.name.as_ref().unwrap_or(&self.name).split_whitespace().collect::<Vec<_>>().join(" ");
-        self.name = match self.origins.first().and_then(|origin| origin.split_once("://")) {
+        let name = entry
+            .name
+            .as_ref()
+            .unwrap_or(&self.name)
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ");
+        self.name = match self
+            .origins
+            .first()
+            .and_then(|origin| origin.split_once("://"))
+        {
             _ if !name.is_empty() => clip(&name.replace(char::is_control, ""), MAX_NAME),
             Some((_, host)) => host.into(),
             None => kind.into(),
@@ -118,7 +171,10 @@ impl Item {
     pub fn summary(&self) -> String {
         match self.kind {
             ItemKind::Card => {
-                format!("ending in {}", &self.get("number")[self.get("number").len().saturating_sub(4)..])
+                format!(
+                    "ending in {}",
+                    &self.get("number")[self.get("number").len().saturating_sub(4)..]
+                )
             }
             ItemKind::Address => self.get("city").into(),
             _ => self.get("username").into(),
@@ -143,12 +199,18 @@ mod tests {
 
     #[test]
     fn a_card_is_taken_as_people_write_it() {
-        assert_eq!(checked("number", " 5555 5555-5555 4444").unwrap(), "5555555555554444");
+        assert_eq!(
+            checked("number", " 5555 5555-5555 4444").unwrap(),
+            "5555555555554444"
+        );
         assert!(checked("number", "5555555555554445").is_err() && checked("cvc", "12").is_err());
         for text in ["3/29", "03/2029", "0329", "2029-03", "03 / 29"] {
             assert_eq!(checked("expiry", text).unwrap(), "03/29", "{text}");
         }
         assert!(checked("expiry", "13/29").is_err() && checked("expiry", "aé").is_err());
-        assert_eq!(checked("password", " spaces count ").unwrap(), " spaces count ");
+        assert_eq!(
+            checked("password", " spaces count ").unwrap(),
+            " spaces count "
+        );
     }
 }

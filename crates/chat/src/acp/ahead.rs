@@ -31,21 +31,36 @@ impl Caller for Unattended {
 }
 
 /// The cursor is not `ready`, so a chat that does not take up the session replaces the process.
-pub async fn start_ahead(lease: Lease, agent: &AgentSpec, harness: &HarnessSpec) -> Result<ProcessCursor, Error> {
+pub async fn start_ahead(
+    lease: Lease,
+    agent: &AgentSpec,
+    harness: &HarnessSpec,
+) -> Result<ProcessCursor, Error> {
     match open(&lease, agent, harness).await {
         Ok(process) => Ok(process),
         Err(Trouble::Ours(error)) => Err(error),
-        Err(Trouble::Refused { message, .. }) => Err(Error::Invalid(format!("{} reports: {message}", agent.harness))),
+        Err(Trouble::Refused { message, .. }) => Err(Error::Invalid(format!(
+            "{} reports: {message}",
+            agent.harness
+        ))),
         Err(Trouble::Broken(what)) => Err(Error::Invalid(format!("{} {what}", agent.harness))),
         Err(Trouble::Cancelled) => Err(Error::Invalid("it was cancelled".into())),
     }
 }
 
-async fn open(lease: &Lease, agent: &AgentSpec, harness: &HarnessSpec) -> Result<ProcessCursor, Trouble> {
+async fn open(
+    lease: &Lease,
+    agent: &AgentSpec,
+    harness: &HarnessSpec,
+) -> Result<ProcessCursor, Trouble> {
     let mut caller = Unattended(wire::new_process(lease).await?);
     let mut wire = Wire::spawn(&caller.0, lease, agent, harness).await?;
     session::initialize(&mut caller, &mut wire, harness).await?;
     let session = session::create(&mut caller, &mut wire, harness, HOME).await?;
     session::set_mode(&mut caller, &mut wire, harness, agent.approve, &session).await?;
-    Ok(ProcessCursor { read: wire.offset(), unused_session: Some(session), ..caller.0 })
+    Ok(ProcessCursor {
+        read: wire.offset(),
+        unused_session: Some(session),
+        ..caller.0
+    })
 }

@@ -58,7 +58,10 @@ pub struct Finished {
 impl Blocks {
     /// Takes the `update` of a `session/update`.
     pub fn stream(&mut self, update: &Value) -> Chunk {
-        if !matches!(update["sessionUpdate"].as_str(), Some("agent_message_chunk" | "agent_thought_chunk")) {
+        if !matches!(
+            update["sessionUpdate"].as_str(),
+            Some("agent_message_chunk" | "agent_thought_chunk")
+        ) {
             return Chunk::Take;
         }
         let is_from_subagent = !update["_meta"]["claudeCode"]["parentToolUseId"].is_null();
@@ -69,7 +72,9 @@ impl Blocks {
         };
         let chunk = match &self.stage {
             Stage::Replacing(current) if current == id => return Chunk::Skip,
-            Stage::Streaming(current) | Stage::Unstreamed(current) if current == id => return Chunk::Take,
+            Stage::Streaming(current) | Stage::Unstreamed(current) if current == id => {
+                return Chunk::Take;
+            }
             Stage::Streaming(_) if self.is_reporting => Chunk::TakeInstead,
             _ => Chunk::Take,
         };
@@ -81,7 +86,9 @@ impl Blocks {
     pub fn finish(&mut self, message: &Value) -> Finished {
         self.is_reporting = true;
         let before = std::mem::take(&mut self.stage);
-        let Some(id) = model_message_id(&message["id"]) else { return Finished::default() };
+        let Some(id) = model_message_id(&message["id"]) else {
+            return Finished::default();
+        };
         let words = words_of(message);
         match before {
             Stage::Streaming(current) if current == id => Finished::default(),
@@ -90,11 +97,17 @@ impl Blocks {
                 if !words.is_empty() {
                     self.stage = Stage::Replacing(id.to_owned());
                 }
-                Finished { replaces_draft: true, words }
+                Finished {
+                    replaces_draft: true,
+                    words,
+                }
             }
             Stage::Replacing(current) if current == id => {
                 self.stage = Stage::Replacing(current);
-                Finished { replaces_draft: false, words }
+                Finished {
+                    replaces_draft: false,
+                    words,
+                }
             }
             _ => {
                 if !words.is_empty() {
@@ -108,19 +121,30 @@ impl Blocks {
 
 /// Text that Claude Code or its adapter wrote itself, such as an error, has a UUID instead and gives `None`.
 fn model_message_id(id: &Value) -> Option<&str> {
-    id.as_str().filter(|id| id.starts_with("msg_") && id.len() <= MAX_ID)
+    id.as_str()
+        .filter(|id| id.starts_with("msg_") && id.len() <= MAX_ID)
 }
 
 fn words_of(message: &Value) -> Vec<Event> {
     let event = |block: &Value| {
-        let text = |key: &str| block[key].as_str().filter(|text| !text.is_empty()).map(str::to_owned);
+        let text = |key: &str| {
+            block[key]
+                .as_str()
+                .filter(|text| !text.is_empty())
+                .map(str::to_owned)
+        };
         match block["type"].as_str() {
             Some("text") => text("text").map(|text| Event::AgentText { text }),
             Some("thinking") => text("thinking").map(|text| Event::AgentThought { text }),
             _ => None,
         }
     };
-    message["content"].as_array().into_iter().flatten().filter_map(event).collect()
+    message["content"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(event)
+        .collect()
 }
 
 #[cfg(test)]
@@ -149,9 +173,21 @@ mod tests {
     fn an_answer_without_streaming_replaces_the_one_that_broke_off() {
         let mut blocks = Blocks::default();
         assert_eq!(blocks.stream(&chunk("msg_1")), Chunk::Take);
-        assert_eq!(blocks.finish(&report("msg_2", "Whole.")), Finished { replaces_draft: true, words: said("Whole.") });
+        assert_eq!(
+            blocks.finish(&report("msg_2", "Whole.")),
+            Finished {
+                replaces_draft: true,
+                words: said("Whole.")
+            }
+        );
         assert_eq!(blocks.stream(&chunk("msg_2")), Chunk::Skip);
-        assert_eq!(blocks.finish(&report("msg_2", "More.")), Finished { replaces_draft: false, words: said("More.") });
+        assert_eq!(
+            blocks.finish(&report("msg_2", "More.")),
+            Finished {
+                replaces_draft: false,
+                words: said("More.")
+            }
+        );
         assert_eq!(blocks.stream(&chunk("msg_2")), Chunk::Skip);
         assert_eq!(blocks.stream(&chunk("msg_3")), Chunk::Take);
     }
@@ -160,7 +196,13 @@ mod tests {
     fn a_replacement_that_begins_with_a_hidden_thought_keeps_its_chunks() {
         let mut blocks = Blocks::default();
         blocks.stream(&chunk("msg_1"));
-        assert_eq!(blocks.finish(&hidden_thought("msg_2")), Finished { replaces_draft: true, words: Vec::new() });
+        assert_eq!(
+            blocks.finish(&hidden_thought("msg_2")),
+            Finished {
+                replaces_draft: true,
+                words: Vec::new()
+            }
+        );
         assert_eq!(blocks.stream(&chunk("msg_2")), Chunk::Take);
     }
 
@@ -177,9 +219,15 @@ mod tests {
     fn whole_messages_stay_whether_or_not_they_were_streamed() {
         let mut blocks = Blocks::default();
         blocks.stream(&chunk("msg_1"));
-        assert_eq!(blocks.finish(&report("msg_1", "Streamed.")), Finished::default());
+        assert_eq!(
+            blocks.finish(&report("msg_1", "Streamed.")),
+            Finished::default()
+        );
         for id in ["msg_2", "msg_3"] {
-            assert_eq!(blocks.finish(&report(id, "Not streamed.")), Finished::default());
+            assert_eq!(
+                blocks.finish(&report(id, "Not streamed.")),
+                Finished::default()
+            );
             assert_eq!(blocks.stream(&chunk(id)), Chunk::Take);
         }
         assert_eq!(blocks.stream(&chunk("msg_4")), Chunk::Take);
@@ -189,9 +237,15 @@ mod tests {
     fn only_the_models_messages_replace_or_are_replaced() {
         let mut blocks = Blocks::default();
         blocks.stream(&chunk("msg_1"));
-        assert_eq!(blocks.finish(&report("a-uuid", "API Error")), Finished::default());
+        assert_eq!(
+            blocks.finish(&report("a-uuid", "API Error")),
+            Finished::default()
+        );
         assert_eq!(blocks.stream(&chunk("a-uuid")), Chunk::Take);
-        assert_eq!(blocks.finish(&report("msg_2", "Whole.")), Finished::default());
+        assert_eq!(
+            blocks.finish(&report("msg_2", "Whole.")),
+            Finished::default()
+        );
 
         let mut from_subagent = chunk("msg_3");
         from_subagent["_meta"] = json!({"claudeCode": {"parentToolUseId": "call"}});

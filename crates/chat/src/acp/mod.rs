@@ -39,12 +39,18 @@ impl<E: Into<Error>> From<E> for Trouble {
     }
 }
 
-pub async fn run(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> Result<Ending, Error> {
+pub async fn run(
+    turn: &mut Turn<'_>,
+    lease: &Lease,
+    harness: &HarnessSpec,
+) -> Result<Ending, Error> {
     let name = turn.chat.spec.agent.harness.clone();
     match converse(turn, lease, harness).await {
         Ok(ending) => Ok(ending),
         Err(Trouble::Ours(error)) => Err(error),
-        Err(Trouble::Refused { message, .. }) => Ok(Ending::error(format!("{name} reports: {message}"))),
+        Err(Trouble::Refused { message, .. }) => {
+            Ok(Ending::error(format!("{name} reports: {message}")))
+        }
         Err(Trouble::Cancelled) => {
             wire::discard(turn, lease).await;
             Ok(Ending::cancelled())
@@ -56,7 +62,11 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> R
     }
 }
 
-async fn converse(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> Result<Ending, Trouble> {
+async fn converse(
+    turn: &mut Turn<'_>,
+    lease: &Lease,
+    harness: &HarnessSpec,
+) -> Result<Ending, Trouble> {
     if !turn.is_delivered() && std::mem::take(&mut turn.cursor.is_session_stale) {
         wire::discard(turn, lease).await;
         turn.cursor.session = None;
@@ -74,9 +84,17 @@ async fn converse(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> 
     }
     // The harness knew the session when it was asked, and no longer does. It has done nothing with the message.
     turn.cursor.delivered = false;
-    session::start_over(turn, &mut wire, harness, "it had forgotten the conversation").await?;
+    session::start_over(
+        turn,
+        &mut wire,
+        harness,
+        "it had forgotten the conversation",
+    )
+    .await?;
     match prompt::run(turn, lease, &mut wire).await? {
         Answered::Ended(ending) => Ok(ending),
-        Answered::NoSuchSession => Err(Trouble::Broken("does not know the session that it has just made".into())),
+        Answered::NoSuchSession => Err(Trouble::Broken(
+            "does not know the session that it has just made".into(),
+        )),
     }
 }

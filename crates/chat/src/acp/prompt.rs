@@ -46,7 +46,10 @@ struct Prompt {
 }
 
 pub async fn run(turn: &mut Turn<'_>, lease: &Lease, wire: &mut Wire) -> Result<Answered, Trouble> {
-    let mut prompt = Prompt { begun: turn.is_delivered(), ..Prompt::default() };
+    let mut prompt = Prompt {
+        begun: turn.is_delivered(),
+        ..Prompt::default()
+    };
     if !turn.is_delivered() {
         deliver(turn).await?;
     }
@@ -58,7 +61,9 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease, wire: &mut Wire) -> Result<
             lease.set_waiting(!process(turn).asks.is_empty());
             wire.settle(turn).await?;
         }
-        let waiting = (wire.offset() - stored < MAX_BATCH).then(|| wire.waiting()).flatten();
+        let waiting = (wire.offset() - stored < MAX_BATCH)
+            .then(|| wire.waiting())
+            .flatten();
         let line = match waiting {
             Some(line) => line?,
             None => {
@@ -88,8 +93,12 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease, wire: &mut Wire) -> Result<
                 process(turn).read = wire.offset();
                 return prompt.conclude(result, turn.cursor.failure.as_deref());
             }
-            Ok(Message::Notification { method, params }) => prompt.hear(turn, &method, &params).await?,
-            Ok(Message::Request { id, method, params }) if method == "session/request_permission" => {
+            Ok(Message::Notification { method, params }) => {
+                prompt.hear(turn, &method, &params).await?
+            }
+            Ok(Message::Request { id, method, params })
+                if method == "session/request_permission" =>
+            {
                 prompt.ask(turn, id, &params)?;
             }
             Ok(Message::Request { id, method, .. }) => wire::refuse(turn, id, &method),
@@ -111,19 +120,40 @@ async fn deliver(turn: &mut Turn<'_>) -> Result<(), Trouble> {
     for (_, id) in std::mem::take(&mut process(turn).asks) {
         reply(turn, id, &Outcome::Expired);
     }
-    let history = if turn.cursor.needs_history { history::summary(&history::before(turn).await?) } else { None };
+    let history = if turn.cursor.needs_history {
+        history::summary(&history::before(turn).await?)
+    } else {
+        None
+    };
     // The files are in the sandbox by now. Every harness takes a link to one, and has a tool that shows it pictures.
     let link = |file: &File| {
         let path = percent_encoding::utf8_percent_encode(&file.path(), IN_URL).to_string();
         json!({"type": "resource_link", "uri": format!("file://{path}"), "name": file.name, "size": file.size})
     };
-    let briefing = if turn.cursor.needs_history { turn.chats.briefing(&turn.chat).await? } else { String::new() };
-    let recalled = turn.chats.recall.briefing(&turn.chat, &turn.text, turn.cursor.needs_history).await;
-    let texts =
-        [&briefing, &recalled].into_iter().chain(&history).chain([&turn.text]).filter(|text| !text.trim().is_empty());
-    let blocks: Vec<_> =
-        texts.map(|text| json!({"type": "text", "text": text})).chain(turn.files.iter().map(link)).collect();
-    wire::request(turn, "session/prompt", json!({"sessionId": turn.cursor.session, "prompt": blocks}));
+    let briefing = if turn.cursor.needs_history {
+        turn.chats.briefing(&turn.chat).await?
+    } else {
+        String::new()
+    };
+    let recalled = turn
+        .chats
+        .recall
+        .briefing(&turn.chat, &turn.text, turn.cursor.needs_history)
+        .await;
+    let texts = [&briefing, &recalled]
+        .into_iter()
+        .chain(&history)
+        .chain([&turn.text])
+        .filter(|text| !text.trim().is_empty());
+    let blocks: Vec<_> = texts
+        .map(|text| json!({"type": "text", "text": text}))
+        .chain(turn.files.iter().map(link))
+        .collect();
+    wire::request(
+        turn,
+        "session/prompt",
+        json!({"sessionId": turn.cursor.session, "prompt": blocks}),
+    );
     (turn.cursor.delivered, turn.cursor.needs_history) = (true, false);
     Ok(turn.commit().await?)
 }
@@ -142,11 +172,17 @@ impl Prompt {
         let before = process(turn).outbox.len();
         if self.kill_at.is_none() && turn.is_cancelled().await? {
             self.kill_at = Some(Instant::now() + CANCEL_GRACE);
-            wire::send(turn, json!({"method": "session/cancel", "params": {"sessionId": turn.cursor.session}}));
+            wire::send(
+                turn,
+                json!({"method": "session/cancel", "params": {"sessionId": turn.cursor.session}}),
+            );
             turn.cancel_approvals().await?;
         }
         for (approval, id) in std::mem::take(&mut process(turn).asks) {
-            match approvals::find(&turn.chats.store, &turn.chat.id, &approval).await?.and_then(|found| found.outcome) {
+            match approvals::find(&turn.chats.store, &turn.chat.id, &approval)
+                .await?
+                .and_then(|found| found.outcome)
+            {
                 Some(outcome) => reply(turn, id, &outcome),
                 None => process(turn).asks.push((approval, id)),
             }
@@ -165,15 +201,22 @@ impl Prompt {
             )));
         }
         let (approval, question) = (dormouse_store::new_id('a'), translate::question(params));
-        let allowed = question.choose("allow_once").or_else(|| question.choose("allow_always"));
+        let allowed = question
+            .choose("allow_once")
+            .or_else(|| question.choose("allow_always"));
         let settled = match allowed {
             _ if self.kill_at.is_some() || question.options.is_empty() => Some(Outcome::Cancelled),
             Some(choice) if turn.chat.spec.agent.approve == Approve::Auto => {
-                Some(Outcome::Selected { option: choice.id.clone() })
+                Some(Outcome::Selected {
+                    option: choice.id.clone(),
+                })
             }
             _ => None,
         };
-        turn.emit(Event::ApprovalRequested { approval: approval.clone(), question });
+        turn.emit(Event::ApprovalRequested {
+            approval: approval.clone(),
+            question,
+        });
         match settled {
             None => process(turn).asks.push((approval, id)),
             Some(outcome) => {
@@ -184,15 +227,25 @@ impl Prompt {
         Ok(())
     }
 
-    async fn hear(&mut self, turn: &mut Turn<'_>, method: &str, params: &Value) -> Result<(), Trouble> {
-        if params["sessionId"].as_str().is_some_and(|session| Some(session) != turn.cursor.session.as_deref()) {
+    async fn hear(
+        &mut self,
+        turn: &mut Turn<'_>,
+        method: &str,
+        params: &Value,
+    ) -> Result<(), Trouble> {
+        if params["sessionId"]
+            .as_str()
+            .is_some_and(|session| Some(session) != turn.cursor.session.as_deref())
+        {
             return Ok(());
         }
         match signals::read(method, params) {
             Some(Signal::Retrying) => turn.discard_draft(),
             Some(Signal::BlockFinished) => self.finish_block(turn, &params["message"]["message"]),
             Some(Signal::MessageFinished) => {
-                turn.cursor.finished_message = params["messageId"].as_str().map(|id| clip(id, MAX_MESSAGE_ID));
+                turn.cursor.finished_message = params["messageId"]
+                    .as_str()
+                    .map(|id| clip(id, MAX_MESSAGE_ID));
             }
             Some(Signal::Failed) => turn.cursor.failure = Some(String::new()),
             Some(Signal::Working) => turn.cursor.failure = None,
@@ -249,18 +302,29 @@ impl Prompt {
         }
         for event in translate::events(update) {
             match &event {
-                Event::AgentText { text } if self.echo.starts_with(text) => drop(self.echo.drain(..text.len())),
+                Event::AgentText { text } if self.echo.starts_with(text) => {
+                    drop(self.echo.drain(..text.len()))
+                }
                 Event::Notice { .. } => turn.emit(event),
                 Event::AgentText { .. } | Event::Plan { .. } => self.begin(turn, event),
                 _ if self.echo.is_empty() => self.begin(turn, event),
                 _ => {}
             }
         }
-        for (name, data) in if self.echo.is_empty() { translate::blobs(update) } else { Vec::new() } {
-            let content = BASE64_STANDARD.decode(data).map_err(|_| Error::Invalid("it is not base64".into()));
+        for (name, data) in if self.echo.is_empty() {
+            translate::blobs(update)
+        } else {
+            Vec::new()
+        } {
+            let content = BASE64_STANDARD
+                .decode(data)
+                .map_err(|_| Error::Invalid("it is not base64".into()));
             match async { turn.chats.add_file(&turn.chat.id, &name, content?).await }.await {
                 Ok(file) => self.begin(turn, Event::AgentFile { file }),
-                Err(error) => turn.notice(format!("a file from the agent is left out: {}", error.chain())),
+                Err(error) => turn.notice(format!(
+                    "a file from the agent is left out: {}",
+                    error.chain()
+                )),
             }
         }
         Ok(())
@@ -273,17 +337,31 @@ impl Prompt {
     }
 
     /// `failure` is what the harness has said of a failure before its answer to the prompt.
-    fn conclude(&self, result: Result<Value, Trouble>, failure: Option<&str>) -> Result<Answered, Trouble> {
+    fn conclude(
+        &self,
+        result: Result<Value, Trouble>,
+        failure: Option<&str>,
+    ) -> Result<Answered, Trouble> {
         let answer = match result {
             Err(_) if self.kill_at.is_some() => return Ok(Answered::Ended(Ending::cancelled())),
-            Err(Trouble::Refused { no_such_session: true, .. }) if !self.begun => return Ok(Answered::NoSuchSession),
+            Err(Trouble::Refused {
+                no_such_session: true,
+                ..
+            }) if !self.begun => return Ok(Answered::NoSuchSession),
             result => result?,
         };
         let reason = answer["stopReason"].as_str().unwrap_or("end_turn");
         match failure.map(str::trim) {
             Some(cause) if reason == "end_turn" => {
-                let message = if cause.is_empty() { "the turn failed" } else { cause };
-                Err(Trouble::Refused { message: message.into(), no_such_session: false })
+                let message = if cause.is_empty() {
+                    "the turn failed"
+                } else {
+                    cause
+                };
+                Err(Trouble::Refused {
+                    message: message.into(),
+                    no_such_session: false,
+                })
             }
             _ => Ok(Answered::Ended(Ending::new(&clip(reason, 40)))),
         }

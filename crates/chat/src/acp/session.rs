@@ -24,12 +24,18 @@ pub struct Abilities {
     list: bool,
 }
 
-pub async fn open(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> Result<Wire, Trouble> {
+pub async fn open(
+    turn: &mut Turn<'_>,
+    lease: &Lease,
+    harness: &HarnessSpec,
+) -> Result<Wire, Trouble> {
     if let Some(api) = &harness.api
         && lease.sandbox.secrets().await?.is_empty()
     {
         let (name, host) = (&api.secret, &api.host);
-        turn.notice(format!("this agent has no API key; give it one with `dormouse secret set {name} --host {host}`"));
+        turn.notice(format!(
+            "this agent has no API key; give it one with `dormouse secret set {name} --host {host}`"
+        ));
     }
     let (mut wire, can) = start(turn, lease, harness).await?;
     let Some(session) = turn.cursor.session.clone() else {
@@ -38,7 +44,13 @@ pub async fn open(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> 
 
     let mut failures = Vec::new();
     let mut unchecked = false;
-    for method in [can.resume.then_some("session/resume"), can.load.then_some("session/load")].into_iter().flatten() {
+    for method in [
+        can.resume.then_some("session/resume"),
+        can.load.then_some("session/load"),
+    ]
+    .into_iter()
+    .flatten()
+    {
         let failure = match reopen(turn, &mut wire, harness, method, &session, can).await {
             // With no list to look in, only a load's replay can show that the harness remembers.
             Ok(true) if method == "session/resume" && !can.list && can.load => {
@@ -46,8 +58,13 @@ pub async fn open(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> 
                 continue;
             }
             Ok(true) => None,
-            Err(Trouble::Refused { no_such_session: false, .. }) if unchecked => None,
-            Ok(false) => Some(format!("after `{method}` it had forgotten the conversation")),
+            Err(Trouble::Refused {
+                no_such_session: false,
+                ..
+            }) if unchecked => None,
+            Ok(false) => Some(format!(
+                "after `{method}` it had forgotten the conversation"
+            )),
             Err(Trouble::Refused { message, .. }) => Some(format!("`{method}` failed: {message}")),
             Err(Trouble::Broken(what)) => {
                 wire = start(turn, lease, harness).await?.0;
@@ -62,15 +79,28 @@ pub async fn open(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> 
                     failures.join("; ")
                 ));
             }
-            return finish(turn, &mut wire, harness, session).await.map(|()| wire);
+            return finish(turn, &mut wire, harness, session)
+                .await
+                .map(|()| wire);
         };
         failures.push(failure);
     }
-    let why = if failures.is_empty() { "it has no way to".into() } else { failures.join("; ") };
-    start_over(turn, &mut wire, harness, &why).await.map(|()| wire)
+    let why = if failures.is_empty() {
+        "it has no way to".into()
+    } else {
+        failures.join("; ")
+    };
+    start_over(turn, &mut wire, harness, &why)
+        .await
+        .map(|()| wire)
 }
 
-pub async fn start_over(turn: &mut Turn<'_>, wire: &mut Wire, harness: &HarnessSpec, why: &str) -> Result<(), Trouble> {
+pub async fn start_over(
+    turn: &mut Turn<'_>,
+    wire: &mut Wire,
+    harness: &HarnessSpec,
+    why: &str,
+) -> Result<(), Trouble> {
     turn.notice(format!(
         "the harness could not resume its session ({why}), so it starts a new one from this chat's log"
     ));
@@ -81,7 +111,11 @@ fn patience(harness: &HarnessSpec) -> Duration {
     Duration::from_secs(harness.patience_seconds)
 }
 
-async fn start(turn: &mut Turn<'_>, lease: &Lease, harness: &HarnessSpec) -> Result<(Wire, Abilities), Trouble> {
+async fn start(
+    turn: &mut Turn<'_>,
+    lease: &Lease,
+    harness: &HarnessSpec,
+) -> Result<(Wire, Abilities), Trouble> {
     wire::discard(turn, lease).await;
     let process = wire::new_process(lease).await?;
     turn.cursor.process = Some(process.clone());
@@ -102,16 +136,30 @@ pub async fn initialize(
         "clientInfo": {"name": "dormouse", "version": env!("CARGO_PKG_VERSION")},
         "clientCapabilities": {"session": {"notices": {}}},
     });
-    let (answer, _) = wire.call(caller, "initialize", hello, patience(harness)).await?;
-    if answer["protocolVersion"].as_u64().is_some_and(|version| version != 1) {
+    let (answer, _) = wire
+        .call(caller, "initialize", hello, patience(harness))
+        .await?;
+    if answer["protocolVersion"]
+        .as_u64()
+        .is_some_and(|version| version != 1)
+    {
         return Err(Trouble::Broken(format!(
             "speaks version {} of ACP, and dormouse speaks 1",
             answer["protocolVersion"]
         )));
     }
     let offered = &answer["agentCapabilities"];
-    let has = |name: &str| !matches!(offered["sessionCapabilities"][name], Value::Null | Value::Bool(false));
-    Ok(Abilities { resume: has("resume"), list: has("list"), load: offered["loadSession"] == true })
+    let has = |name: &str| {
+        !matches!(
+            offered["sessionCapabilities"][name],
+            Value::Null | Value::Bool(false)
+        )
+    };
+    Ok(Abilities {
+        resume: has("resume"),
+        list: has("list"),
+        load: offered["loadSession"] == true,
+    })
 }
 
 /// Whether the harness then seems to remember the conversation.
@@ -127,7 +175,10 @@ async fn reopen(
     let params = json!({"sessionId": session, "cwd": folder, "mcpServers": [], "_meta": signals::subscription()});
     let (_, mut replayed) = wire.call(turn, method, params, patience(harness)).await?;
     let latest = Instant::now() + patience(harness);
-    while let Some(message) = wire.overhear(turn, latest.min(Instant::now() + QUIET)).await? {
+    while let Some(message) = wire
+        .overhear(turn, latest.min(Instant::now() + QUIET))
+        .await?
+    {
         replayed += usize::from(message.is_conversation());
     }
     match method {
@@ -145,7 +196,10 @@ async fn is_listed(
 ) -> Result<bool, Trouble> {
     let mut params = json!({"cwd": turn.chat.spec.working_folder()});
     for _ in 0..MAX_LIST_PAGES {
-        let page = match wire.call(turn, "session/list", params.clone(), patience(harness)).await {
+        let page = match wire
+            .call(turn, "session/list", params.clone(), patience(harness))
+            .await
+        {
             Err(Trouble::Refused { .. }) => break,
             page => page?.0,
         };
@@ -163,7 +217,11 @@ async fn is_listed(
     Ok(true)
 }
 
-async fn new_session(turn: &mut Turn<'_>, wire: &mut Wire, harness: &HarnessSpec) -> Result<(), Trouble> {
+async fn new_session(
+    turn: &mut Turn<'_>,
+    wire: &mut Wire,
+    harness: &HarnessSpec,
+) -> Result<(), Trouble> {
     process(turn).ready = false;
     let folder = turn.chat.spec.working_folder().to_owned();
     let session = create(turn, wire, harness, &folder).await?;
@@ -179,14 +237,17 @@ pub async fn create(
     folder: &str,
 ) -> Result<String, Trouble> {
     let params = json!({"cwd": folder, "mcpServers": [], "_meta": signals::subscription()});
-    let (made, _) = wire.call(caller, "session/new", params, patience(harness)).await?;
+    let (made, _) = wire
+        .call(caller, "session/new", params, patience(harness))
+        .await?;
     let session = match made["sessionId"].as_str() {
         Some(session) if session.len() <= 1024 => session,
         _ => return Err(Trouble::Broken("made a session and gave it no id".into())),
     };
     if harness.needs_title {
         let params = json!({"sessionId": session, "title": "chat"});
-        wire.call(caller, "session/set_title", params, patience(harness)).await?;
+        wire.call(caller, "session/set_title", params, patience(harness))
+            .await?;
     }
     Ok(session.to_owned())
 }
@@ -199,14 +260,29 @@ pub async fn set_mode(
     approve: Approve,
     session: &str,
 ) -> Result<(), Trouble> {
-    let mode = if approve == Approve::Auto { &harness.auto_mode } else { &harness.ask_mode };
+    let mode = if approve == Approve::Auto {
+        &harness.auto_mode
+    } else {
+        &harness.ask_mode
+    };
     if let Some(mode) = mode {
-        wire.call(caller, "session/set_mode", json!({"sessionId": session, "modeId": mode}), patience(harness)).await?;
+        wire.call(
+            caller,
+            "session/set_mode",
+            json!({"sessionId": session, "modeId": mode}),
+            patience(harness),
+        )
+        .await?;
     }
     Ok(())
 }
 
-async fn finish(turn: &mut Turn<'_>, wire: &mut Wire, harness: &HarnessSpec, session: String) -> Result<(), Trouble> {
+async fn finish(
+    turn: &mut Turn<'_>,
+    wire: &mut Wire,
+    harness: &HarnessSpec,
+    session: String,
+) -> Result<(), Trouble> {
     let approve = turn.chat.spec.agent.approve;
     set_mode(turn, wire, harness, approve, &session).await?;
     turn.cursor.session = Some(session);

@@ -35,7 +35,8 @@ pub fn read(method: &str, params: &Value) -> Option<Signal> {
 fn from_claude_code(message: &Value) -> Option<Signal> {
     let is_from_subagent = !message["parent_tool_use_id"].is_null();
     // A retry with an HTTP status is of a request that was refused before any of its answer came.
-    let is_dropped_connection = message["subtype"] == "api_retry" && message["error_status"].is_null();
+    let is_dropped_connection =
+        message["subtype"] == "api_retry" && message["error_status"].is_null();
     if is_from_subagent {
         None
     } else if is_dropped_connection {
@@ -66,19 +67,45 @@ mod tests {
 
     #[test]
     fn codex_signals_by_the_metadata_of_its_session() {
-        let signal = |codex: Value| read("session/update", &json!({"update": {"_meta": {"codex": codex}}}));
-        assert_eq!(signal(json!({"error": {"willRetry": true}})), Some(Signal::Retrying));
-        assert_eq!(signal(json!({"threadStatus": {"type": "systemError"}})), Some(Signal::Failed));
-        assert_eq!(signal(json!({"threadStatus": {"type": "active"}})), Some(Signal::Working));
+        let signal = |codex: Value| {
+            read(
+                "session/update",
+                &json!({"update": {"_meta": {"codex": codex}}}),
+            )
+        };
+        assert_eq!(
+            signal(json!({"error": {"willRetry": true}})),
+            Some(Signal::Retrying)
+        );
+        assert_eq!(
+            signal(json!({"threadStatus": {"type": "systemError"}})),
+            Some(Signal::Failed)
+        );
+        assert_eq!(
+            signal(json!({"threadStatus": {"type": "active"}})),
+            Some(Signal::Working)
+        );
         assert_eq!(signal(json!({"threadStatus": {"type": "idle"}})), None);
     }
 
     #[test]
     fn only_a_dropped_connection_makes_claude_code_answer_again() {
         let signal = |message: Value| read("_claude/sdkMessage", &json!({"message": message}));
-        assert_eq!(signal(json!({"subtype": "api_retry", "error_status": null})), Some(Signal::Retrying));
-        assert_eq!(signal(json!({"subtype": "api_retry", "error_status": 429})), None);
-        assert_eq!(signal(json!({"type": "assistant", "parent_tool_use_id": null})), Some(Signal::BlockFinished));
-        assert_eq!(signal(json!({"type": "assistant", "parent_tool_use_id": "call"})), None);
+        assert_eq!(
+            signal(json!({"subtype": "api_retry", "error_status": null})),
+            Some(Signal::Retrying)
+        );
+        assert_eq!(
+            signal(json!({"subtype": "api_retry", "error_status": 429})),
+            None
+        );
+        assert_eq!(
+            signal(json!({"type": "assistant", "parent_tool_use_id": null})),
+            Some(Signal::BlockFinished)
+        );
+        assert_eq!(
+            signal(json!({"type": "assistant", "parent_tool_use_id": "call"})),
+            None
+        );
     }
 }

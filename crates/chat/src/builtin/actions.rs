@@ -115,10 +115,19 @@ fn is_only_tools(command: &str) -> bool {
     };
     // Whoever can type into a desktop can run anything.
     let works_desktop = |rest: &str| {
-        let only_looks = ["desktop screenshot", "desktop windows"].iter().any(|start| rest.starts_with(start));
-        !only_looks && rest.replace(|letter: char| !letter.is_alphabetic(), "").to_lowercase().contains("desktop")
+        let only_looks = ["desktop screenshot", "desktop windows"]
+            .iter()
+            .any(|start| rest.starts_with(start));
+        !only_looks
+            && rest
+                .replace(|letter: char| !letter.is_alphabetic(), "")
+                .to_lowercase()
+                .contains("desktop")
     };
-    command.trim().strip_prefix("tools ").is_some_and(|rest| !works_desktop(rest) && rest.chars().all(is_plain))
+    command
+        .trim()
+        .strip_prefix("tools ")
+        .is_some_and(|rest| !works_desktop(rest) && rest.chars().all(is_plain))
 }
 
 impl Action {
@@ -152,19 +161,29 @@ impl Action {
     /// All that it would do. `None` for what needs no approval.
     fn detail(&self) -> Option<String> {
         let patch = |path: &str, old, new| {
-            format!("--- {}\n{}", path.escape_debug(), diff::between(path, old, new, usize::MAX).patch)
+            format!(
+                "--- {}\n{}",
+                path.escape_debug(),
+                diff::between(path, old, new, usize::MAX).patch
+            )
         };
         match self {
             Self::Run { command, .. } => (!is_only_tools(command)).then(|| command.clone()),
             Self::Read { .. } => None,
             Self::Write { path, content } => Some(patch(path, "", content)),
-            Self::Edit { path, old, new, .. } => Some(patch(path, &format!("{old}\n"), &format!("{new}\n"))),
+            Self::Edit { path, old, new, .. } => {
+                Some(patch(path, &format!("{old}\n"), &format!("{new}\n")))
+            }
         }
     }
 }
 
 /// Up to `limit` bytes and a little more.
-pub async fn download(guest: &Guest, transfer: Transfer, limit: usize) -> Result<Vec<u8>, sandbox::Error> {
+pub async fn download(
+    guest: &Guest,
+    transfer: Transfer,
+    limit: usize,
+) -> Result<Vec<u8>, sandbox::Error> {
     let (mut download, mut bytes) = (guest.download(transfer).await?, Vec::new());
     while bytes.len() <= limit
         && let Some(chunk) = download.next().await?
@@ -177,16 +196,25 @@ pub async fn download(guest: &Guest, transfer: Transfer, limit: usize) -> Result
 impl Loop<'_, '_> {
     /// Of a result, in bytes.
     pub(super) fn room(&self) -> usize {
-        usize::try_from(self.turn.chat.spec.agent.builtin.context_tokens() / 2).unwrap_or(usize::MAX).min(32 * 1024)
+        usize::try_from(self.turn.chat.spec.agent.builtin.context_tokens() / 2)
+            .unwrap_or(usize::MAX)
+            .min(32 * 1024)
     }
 
     /// Leaves its result for the caller to commit.
     pub(super) async fn act(&mut self, call: &Call) -> Result<(), Error> {
         // Some servers give the same id to a call in every answer.
-        let id = format!("{}-{}-{}", self.turn.seq, self.turn.cursor.progress.requests, self.messages.len());
+        let id = format!(
+            "{}-{}-{}",
+            self.turn.seq,
+            self.turn.cursor.progress.requests,
+            self.messages.len()
+        );
         let action = Action::of(call);
         if !std::mem::replace(&mut self.progress().shown, true) {
-            let (title, kind) = action.as_ref().map_or((call.name.clone(), "other"), Action::name);
+            let (title, kind) = action
+                .as_ref()
+                .map_or((call.name.clone(), "other"), Action::name);
             let input = call
                 .input()
                 .ok()
@@ -205,15 +233,22 @@ impl Loop<'_, '_> {
             Ok(action) => self.carry_out(&id, action, &mut pictures).await,
             Err(why) => Err(Miss::Failed(why)),
         };
-        let is_asleep = self.held.as_ref().is_some_and(|lease| lease.guest.is_suspended());
+        let is_asleep = self
+            .held
+            .as_ref()
+            .is_some_and(|lease| lease.guest.is_suspended());
         let done = match done {
             Err(Miss::Ours(Error::Sandbox(error))) if !is_asleep => Err(match error {
                 sandbox::Error::ShuttingDown => return Err(error.into()),
-                sandbox::Error::NoRoom | sandbox::Error::Quota(_) if self.progress().begun || self.turn.may_wait() => {
+                sandbox::Error::NoRoom | sandbox::Error::Quota(_)
+                    if self.progress().begun || self.turn.may_wait() =>
+                {
                     return Err(error.into());
                 }
                 sandbox::Error::Stalled if self.progress().begun => return Err(error.into()),
-                sandbox::Error::Guest(_) | sandbox::Error::Invalid(_) if !was_begun => Miss::Failed(error.to_string()),
+                sandbox::Error::Guest(_) | sandbox::Error::Invalid(_) if !was_begun => {
+                    Miss::Failed(error.to_string())
+                }
                 error if self.progress().begun => unknown(error),
                 error => Miss::Failed(error.to_string()),
             }),
@@ -224,8 +259,23 @@ impl Loop<'_, '_> {
             Err(Miss::Failed(text)) => (true, text),
             Err(Miss::Ours(error)) => return Err(error),
         };
-        self.turn.emit(Event::ToolResult { id, failed, output: text.clone() });
-        self.add(Role::User, [vec![Part::Result { call: call.id.clone(), failed, text }], pictures].concat());
+        self.turn.emit(Event::ToolResult {
+            id,
+            failed,
+            output: text.clone(),
+        });
+        self.add(
+            Role::User,
+            [
+                vec![Part::Result {
+                    call: call.id.clone(),
+                    failed,
+                    text,
+                }],
+                pictures,
+            ]
+            .concat(),
+        );
         let progress = self.progress();
         (progress.shown, progress.approval, progress.begun) = (false, None, false);
         self.turn.cursor.process = None;
@@ -233,13 +283,24 @@ impl Loop<'_, '_> {
     }
 
     async fn is_approved(&mut self, action: &Action) -> Result<bool, Error> {
-        let Some(detail) = action.detail().filter(|_| self.turn.chat.spec.agent.approve == Approve::Ask) else {
+        let Some(detail) = action
+            .detail()
+            .filter(|_| self.turn.chat.spec.agent.approve == Approve::Ask)
+        else {
             return Ok(true);
         };
         if self.progress().approval.is_none() {
-            let options = [(ALLOW, "Allow", "allow_once"), ("reject", "Reject", "reject_once")];
-            let options =
-                options.map(|(id, name, kind)| Choice { id: id.into(), name: name.into(), kind: kind.into() }).into();
+            let options = [
+                (ALLOW, "Allow", "allow_once"),
+                ("reject", "Reject", "reject_once"),
+            ];
+            let options = options
+                .map(|(id, name, kind)| Choice {
+                    id: id.into(),
+                    name: name.into(),
+                    kind: kind.into(),
+                })
+                .into();
             let question = Question {
                 title: clip(&action.name().0, 1024),
                 detail: Some(detail),
@@ -247,8 +308,13 @@ impl Loop<'_, '_> {
                 rule: None,
                 image: None,
             };
-            let approval = self.progress().approval.insert(dormouse_store::new_id('a')).clone();
-            self.turn.emit(Event::ApprovalRequested { approval, question });
+            let approval = self
+                .progress()
+                .approval
+                .insert(dormouse_store::new_id('a'))
+                .clone();
+            self.turn
+                .emit(Event::ApprovalRequested { approval, question });
             self.turn.commit().await?;
         }
         let approval = self.progress().approval.clone().unwrap_or_default();
@@ -257,7 +323,12 @@ impl Loop<'_, '_> {
                 .await?
                 .and_then(|found| found.outcome)
             {
-                Some(outcome) => return Ok(outcome == Outcome::Selected { option: ALLOW.into() }),
+                Some(outcome) => {
+                    return Ok(outcome
+                        == Outcome::Selected {
+                            option: ALLOW.into(),
+                        });
+                }
                 None if self.turn.is_cancelled().await? => self.turn.cancel_approvals().await?,
                 // A person may take hours, and the sandbox can sleep meanwhile.
                 None => {
@@ -270,11 +341,9 @@ impl Loop<'_, '_> {
 
     /// Wakes the sandbox if this turn has not, and gives it what it lacks.
     pub(super) async fn guest(&mut self) -> Result<Guest, Miss> {
-        if let Some(lease) = self
-            .held
-            .as_ref()
-            .filter(|lease| lease.guest.why_stopping().is_none() && self.turn.cursor.progress.has_woken)
-        {
+        if let Some(lease) = self.held.as_ref().filter(|lease| {
+            lease.guest.why_stopping().is_none() && self.turn.cursor.progress.has_woken
+        }) {
             return Ok(lease.guest.clone());
         }
         *self.held = None;
@@ -285,62 +354,101 @@ impl Loop<'_, '_> {
         } else {
             self.unless_cancelled(sandbox.wake_for_new_work()).await?
         };
-        let lease: &Lease = self
-            .held
-            .insert(woken.ok_or_else(|| Miss::Failed("The user stopped the turn before this call was made.".into()))??);
-        let (chats, files) = (self.turn.chats, std::mem::take(&mut self.turn.cursor.progress.undelivered));
+        let lease: &Lease = self.held.insert(woken.ok_or_else(|| {
+            Miss::Failed("The user stopped the turn before this call was made.".into())
+        })??);
+        let (chats, files) = (
+            self.turn.chats,
+            std::mem::take(&mut self.turn.cursor.progress.undelivered),
+        );
         if let Err(error) = chats.deliver_files(&self.turn.chat.id, &files, lease).await {
-            self.turn.notice(format!("a message's files could not be put in the sandbox: {}", error.chain()));
+            self.turn.notice(format!(
+                "a message's files could not be put in the sandbox: {}",
+                error.chain()
+            ));
         }
         if self.turn.chat.spec.memory.is_some()
             && !self.turn.cursor.progress.begun
             && let Err(why) = chats.recall.refresh(lease).await
         {
-            self.turn.notice(format!("/memory is not up to date: {why}"));
+            self.turn
+                .notice(format!("/memory is not up to date: {why}"));
         }
         self.turn.cursor.progress.has_woken = true;
         Ok(lease.guest.clone())
     }
 
     pub(super) fn transfer(&self, path: &str) -> Transfer {
-        let folder = self.turn.chat.spec.checkout.as_ref().map(|checkout| &checkout.folder).or(self
-            .sandbox
+        let folder = self
+            .turn
+            .chat
             .spec
-            .image
-            .workdir
-            .as_ref());
+            .checkout
+            .as_ref()
+            .map(|checkout| &checkout.folder)
+            .or(self.sandbox.spec.image.workdir.as_ref());
         let path = match (path.strip_prefix("~/"), folder) {
             (Some(in_home), _) => in_home.into(),
             (None, Some(folder)) if !path.starts_with('/') => format!("{folder}/{path}"),
             _ => path.to_owned(),
         };
-        Transfer { path: path.into_bytes().into(), user: self.sandbox.spec.user.clone(), ..Transfer::default() }
+        Transfer {
+            path: path.into_bytes().into(),
+            user: self.sandbox.spec.user.clone(),
+            ..Transfer::default()
+        }
     }
 
     async fn load(&self, guest: &Guest, path: &str) -> Result<Vec<u8>, Miss> {
         let bytes = download(guest, self.transfer(path), MAX_FILE).await?;
-        (bytes.len() <= MAX_FILE)
-            .then_some(bytes)
-            .ok_or_else(|| Miss::Failed(format!("The file is over {} MiB. Use a command on it.", MAX_FILE >> 20)))
+        (bytes.len() <= MAX_FILE).then_some(bytes).ok_or_else(|| {
+            Miss::Failed(format!(
+                "The file is over {} MiB. Use a command on it.",
+                MAX_FILE >> 20
+            ))
+        })
     }
 
-    async fn carry_out(&mut self, id: &str, action: Action, pictures: &mut Vec<Part>) -> Result<String, Miss> {
+    async fn carry_out(
+        &mut self,
+        id: &str,
+        action: Action,
+        pictures: &mut Vec<Part>,
+    ) -> Result<String, Miss> {
         if !self.progress().begun && !self.is_approved(&action).await? {
-            return Err(Miss::Failed("The user did not allow this, so it was not done.".into()));
+            return Err(Miss::Failed(
+                "The user did not allow this, so it was not done.".into(),
+            ));
         }
         if self.progress().begun && !matches!(action, Action::Run { .. }) {
-            return Err(unknown("the server stopped while the file was being written"));
+            return Err(unknown(
+                "the server stopped while the file was being written",
+            ));
         }
         let guest = self.guest().await?;
         let (path, old, new) = match action {
-            Action::Run { command, timeout_seconds } => return self.run(&guest, id, &command, timeout_seconds).await,
-            Action::Read { path, first_line, lines } => {
+            Action::Run {
+                command,
+                timeout_seconds,
+            } => return self.run(&guest, id, &command, timeout_seconds).await,
+            Action::Read {
+                path,
+                first_line,
+                lines,
+            } => {
                 let bytes = self.load(&guest, &path).await?;
                 if image_type(&bytes).is_none() {
-                    return excerpt(&bytes, first_line.unwrap_or(1).max(1), lines.unwrap_or(MAX_LINES), self.room());
+                    return excerpt(
+                        &bytes,
+                        first_line.unwrap_or(1).max(1),
+                        lines.unwrap_or(MAX_LINES),
+                        self.room(),
+                    );
                 }
                 if bytes.len() as u64 > MAX_PICTURE {
-                    return Err(Miss::Failed("The picture is over 3.7 MB. Make a smaller copy.".into()));
+                    return Err(Miss::Failed(
+                        "The picture is over 3.7 MB. Make a smaller copy.".into(),
+                    ));
                 }
                 let file = self
                     .turn
@@ -348,17 +456,30 @@ impl Loop<'_, '_> {
                     .add_file(&self.turn.chat.id, &path, bytes)
                     .await
                     .map_err(|error| Miss::Failed(error.chain()))?;
-                pictures.push(Part::Image { id: file.id.clone(), content: None });
+                pictures.push(Part::Image {
+                    id: file.id.clone(),
+                    content: None,
+                });
                 self.turn.emit(Event::AgentFile { file });
                 return Ok("The picture follows.".into());
             }
             Action::Write { path, content } => {
-                let old = self.load(&guest, &path).await.ok().and_then(|bytes| String::from_utf8(bytes).ok());
+                let old = self
+                    .load(&guest, &path)
+                    .await
+                    .ok()
+                    .and_then(|bytes| String::from_utf8(bytes).ok());
                 (path, old.unwrap_or_default(), content)
             }
-            Action::Edit { path, old, new, all } => {
-                let text = String::from_utf8(self.load(&guest, &path).await?)
-                    .map_err(|_| Miss::Failed("The file is not UTF-8. Use a command on it.".into()))?;
+            Action::Edit {
+                path,
+                old,
+                new,
+                all,
+            } => {
+                let text = String::from_utf8(self.load(&guest, &path).await?).map_err(|_| {
+                    Miss::Failed("The file is not UTF-8. Use a command on it.".into())
+                })?;
                 let edited = replace(&text, &old, &new, all).map_err(Miss::Failed)?;
                 (path, text, edited)
             }
@@ -367,8 +488,10 @@ impl Loop<'_, '_> {
         self.turn.commit().await?;
         guest.upload(self.transfer(&path), new.as_bytes()).await?;
         guest.sync().await?;
-        self.turn
-            .emit(Event::ToolDiff { id: id.into(), diffs: vec![diff::between(&path, &old, &new, diff::MAX_PATCHES)] });
+        self.turn.emit(Event::ToolDiff {
+            id: id.into(),
+            diffs: vec![diff::between(&path, &old, &new, diff::MAX_PATCHES)],
+        });
         Ok(format!("Wrote {} bytes.", new.len()))
     }
 }
@@ -379,7 +502,9 @@ mod tests {
 
     #[test]
     fn only_a_lone_call_of_tools_goes_unasked() {
-        assert!(is_only_tools(r#"tools mail send --to a@b.test --body 'It is $5; "ok"' --subject "Hi; all""#));
+        assert!(is_only_tools(
+            r#"tools mail send --to a@b.test --body 'It is $5; "ok"' --subject "Hi; all""#
+        ));
         for command in [
             "tools a; rm x",
             "tools desktop launch 'rm x'",

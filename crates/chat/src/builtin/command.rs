@@ -15,8 +15,7 @@ use crate::Event;
 use crate::shell::take_text;
 use crate::turn::ProcessCursor;
 
-const SCRIPT: &str =
-    r#"exec >"$2" 2>&1 || exit; if command -v bash >/dev/null; then exec bash -c "$1"; fi; exec sh -c "$1""#;
+const SCRIPT: &str = r#"exec >"$2" 2>&1 || exit; if command -v bash >/dev/null; then exec bash -c "$1"; fi; exec sh -c "$1""#;
 const USUAL_SECONDS: u64 = 600;
 const MAX_SECONDS: u64 = 24 * 3600;
 /// How often the output so far is put in the log, and how much of it.
@@ -28,13 +27,20 @@ fn file_of(process: &ProcessCursor) -> String {
 }
 
 impl Loop<'_, '_> {
-    async fn start(&mut self, guest: &Guest, command: &str, seconds: u64) -> Result<ProcessCursor, Miss> {
+    async fn start(
+        &mut self,
+        guest: &Guest,
+        command: &str,
+        seconds: u64,
+    ) -> Result<ProcessCursor, Miss> {
         let process = ProcessCursor::new(&guest.boot_id());
         (self.turn.cursor.process, self.progress().begun) = (Some(process.clone()), true);
         self.turn.commit().await?;
         let spawn = Spawn {
             id: process.id.clone(),
-            argv: ["/bin/sh", "-c", SCRIPT, "run", command, &file_of(&process)].map(ByteBuf::from).into(),
+            argv: ["/bin/sh", "-c", SCRIPT, "run", command, &file_of(&process)]
+                .map(ByteBuf::from)
+                .into(),
             env: [(CALLER_VARIABLE.to_owned(), self.turn.chat.id.clone())].into(),
             stderr: Stderr::Tail,
             // It may wait for an approval, through a sleep.
@@ -42,10 +48,23 @@ impl Loop<'_, '_> {
             timeout_ms: Some(seconds * 1000),
             ..Spawn::default()
         };
-        let cwd = self.turn.chat.spec.checkout.as_ref().map(|checkout| checkout.folder.clone());
+        let cwd = self
+            .turn
+            .chat
+            .spec
+            .checkout
+            .as_ref()
+            .map(|checkout| checkout.folder.clone());
         // A command may have removed the clone.
         if let Some(lease) = &self.held
-            && (cwd.is_none() || lease.spawn(Spawn { cwd, ..spawn.clone() }).await.is_err())
+            && (cwd.is_none()
+                || lease
+                    .spawn(Spawn {
+                        cwd,
+                        ..spawn.clone()
+                    })
+                    .await
+                    .is_err())
         {
             lease.spawn(spawn).await?;
         }
@@ -72,7 +91,10 @@ impl Loop<'_, '_> {
             attached => attached?,
         };
         let (file, mut due, mut kill_at) = (file_of(&process), Instant::now() + SHOW_EVERY, None);
-        let Exit { status, stderr_tail } = loop {
+        let Exit {
+            status,
+            stderr_tail,
+        } = loop {
             if kill_at.is_none() && self.turn.is_cancelled().await? {
                 let _ = guest.signal(process.selector(), SIGTERM).await; // It may have just ended.
                 kill_at = Some(Instant::now() + KILL_GRACE);
@@ -91,7 +113,9 @@ impl Loop<'_, '_> {
             }
         };
         let said = match self.collect(guest, &file).await {
-            Err(sandbox::Error::Guest(failure)) => format!("{stderr_tail}[Its output cannot be read: {failure}]"),
+            Err(sandbox::Error::Guest(failure)) => {
+                format!("{stderr_tail}[Its output cannot be read: {failure}]")
+            }
             said => said?,
         };
         // What the model is told has been done must survive a VM that is killed the next moment.
@@ -99,10 +123,19 @@ impl Loop<'_, '_> {
         let said = said.trim_end();
         Err(Miss::Failed(
             match status {
-                Status::Code(0) => return Ok(if said.is_empty() { "[No output.]" } else { said }.into()),
+                Status::Code(0) => {
+                    return Ok(if said.is_empty() {
+                        "[No output.]"
+                    } else {
+                        said
+                    }
+                    .into());
+                }
                 _ if kill_at.is_some() => format!("{said}\n[The user stopped it.]"),
                 Status::Signal(SIGKILL) => {
-                    format!("{said}\n[It was killed: at its limit of {seconds} s, or for want of RAM.]")
+                    format!(
+                        "{said}\n[It was killed: at its limit of {seconds} s, or for want of RAM.]"
+                    )
                 }
                 status => format!("{said}\n[It ended with {status}.]"),
             }
@@ -111,16 +144,37 @@ impl Loop<'_, '_> {
         ))
     }
 
-    async fn part(&self, guest: &Guest, file: &str, offset: u64, limit: usize) -> Result<Vec<u8>, sandbox::Error> {
-        let mut bytes = download(guest, Transfer { offset, ..self.transfer(file) }, limit).await?;
+    async fn part(
+        &self,
+        guest: &Guest,
+        file: &str,
+        offset: u64,
+        limit: usize,
+    ) -> Result<Vec<u8>, sandbox::Error> {
+        let mut bytes = download(
+            guest,
+            Transfer {
+                offset,
+                ..self.transfer(file)
+            },
+            limit,
+        )
+        .await?;
         bytes.truncate(limit);
         Ok(bytes)
     }
 
-    async fn show(&mut self, guest: &Guest, id: &str, process: &mut ProcessCursor) -> Result<(), Miss> {
+    async fn show(
+        &mut self,
+        guest: &Guest,
+        id: &str,
+        process: &mut ProcessCursor,
+    ) -> Result<(), Miss> {
         let room = usize::try_from(MAX_SHOWN.saturating_sub(process.read)).unwrap_or_default();
         let mut bytes = if room > 4 {
-            self.part(guest, &file_of(process), process.read, room).await.unwrap_or_default()
+            self.part(guest, &file_of(process), process.read, room)
+                .await
+                .unwrap_or_default()
         } else {
             Vec::new()
         };
@@ -128,7 +182,10 @@ impl Loop<'_, '_> {
         if !text.is_empty() {
             process.read += (size - bytes.len()) as u64;
             self.turn.cursor.process = Some(process.clone());
-            self.turn.emit(Event::ToolOutput { id: id.into(), text });
+            self.turn.emit(Event::ToolOutput {
+                id: id.into(),
+                text,
+            });
             self.turn.commit().await?;
         }
         Ok(())
@@ -140,15 +197,28 @@ impl Loop<'_, '_> {
         let start = self.part(guest, file, 0, room + 1).await?;
         if start.len() <= room {
             // The last one is no longer needed, since its result is stored.
-            if let Some(path) = self.turn.cursor.progress.spent_output.replace(file.into()).filter(|last| last != file)
+            if let Some(path) = self
+                .turn
+                .cursor
+                .progress
+                .spent_output
+                .replace(file.into())
+                .filter(|last| last != file)
             {
                 let _ = guest.operate::<()>(user, Operation::Remove { path }).await;
             }
             return Ok(String::from_utf8_lossy(&start).into());
         }
-        let size = guest.operate::<Entry>(user, Operation::Stat { path: file.into() }).await?.size;
-        let end = self.part(guest, file, size.saturating_sub(room as u64 / 2), room / 2).await?;
+        let size = guest
+            .operate::<Entry>(user, Operation::Stat { path: file.into() })
+            .await?
+            .size;
+        let end = self
+            .part(guest, file, size.saturating_sub(room as u64 / 2), room / 2)
+            .await?;
         let [start, end] = [&start[..room / 2], &end].map(String::from_utf8_lossy);
-        Ok(format!("{start}\n[The middle of the output is cut. All {size} bytes of it are in {file}]\n{end}"))
+        Ok(format!(
+            "{start}\n[The middle of the output is cut. All {size} bytes of it are in {file}]\n{end}"
+        ))
     }
 }

@@ -32,7 +32,11 @@ fn estimate(messages: &[Message]) -> u64 {
         Part::Call(call) => call.arguments.len() as u64 / BYTES_A_TOKEN,
         Part::Thinking { .. } => 0,
     };
-    messages.iter().flat_map(|message| &message.parts).map(of).sum()
+    messages
+        .iter()
+        .flat_map(|message| &message.parts)
+        .map(of)
+        .sum()
 }
 
 /// As text of about `room` bytes. Long parts lose their ends first, and then the middle of the whole goes.
@@ -42,23 +46,38 @@ fn record(messages: &[Message], room: usize) -> String {
             // It may be an earlier summary.
             Part::Text { text } if place == 0 => format!("User: {text}\n"),
             Part::Text { text } => {
-                format!("{}: {}\n", if role == Role::User { "User" } else { "Agent" }, clip(text, 4 * each))
+                format!(
+                    "{}: {}\n",
+                    if role == Role::User { "User" } else { "Agent" },
+                    clip(text, 4 * each)
+                )
             }
             Part::Call(call) => format!("Call of {}: {}\n", call.name, clip(&call.arguments, each)),
-            Part::Result { text, .. } => format!("Result: {}\n", clip(text, each).replace('\n', "\n  ")),
+            Part::Result { text, .. } => {
+                format!("Result: {}\n", clip(text, each).replace('\n', "\n  "))
+            }
             Part::Image { .. } | Part::Thinking { .. } => String::new(),
         };
         messages
             .iter()
             .enumerate()
-            .flat_map(|(place, message)| message.parts.iter().map(move |part| (place, message.role, part)))
+            .flat_map(|(place, message)| {
+                message
+                    .parts
+                    .iter()
+                    .map(move |part| (place, message.role, part))
+            })
             .map(line)
             .collect::<String>()
     };
-    [32_000, 4000, 500].map(written).into_iter().find(|text| text.len() <= room).unwrap_or_else(|| {
-        let text = written(500);
-        format!("{}\n[…]\n{}", clip(&text, room / 3), tail(&text, room / 2))
-    })
+    [32_000, 4000, 500]
+        .map(written)
+        .into_iter()
+        .find(|text| text.len() <= room)
+        .unwrap_or_else(|| {
+            let text = written(500);
+            format!("{}\n[…]\n{}", clip(&text, room / 3), tail(&text, room / 2))
+        })
 }
 
 impl Loop<'_, '_> {
@@ -67,7 +86,10 @@ impl Loop<'_, '_> {
         access: &Access,
         system: &str,
     ) -> Result<Result<Answer, Ending>, Error> {
-        let (limit, (counted, known)) = (self.turn.chat.spec.agent.builtin.context_tokens(), self.progress().context);
+        let (limit, (counted, known)) = (
+            self.turn.chat.spec.agent.builtin.context_tokens(),
+            self.progress().context,
+        );
         let used = counted + estimate(self.messages.get(known..).unwrap_or_default());
         let is_under_way = self.progress().requests > 0;
         let mut is_full = used >= limit;
@@ -110,16 +132,16 @@ impl Loop<'_, '_> {
                     is_full = true;
                     continue;
                 }
-                Err(Stopped::TooLong(why)) => {
-                    Ending::error(format!("the message does not fit in the model's context: {why}"))
-                }
+                Err(Stopped::TooLong(why)) => Ending::error(format!(
+                    "the message does not fit in the model's context: {why}"
+                )),
                 Err(Stopped::Ended(ending)) => ending,
             };
-            if ending
-                .message
-                .as_ref()
-                .is_some_and(|why| ["image", "answered 400", "does not fit"].iter().any(|words| why.contains(words)))
-            {
+            if ending.message.as_ref().is_some_and(|why| {
+                ["image", "answered 400", "does not fit"]
+                    .iter()
+                    .any(|words| why.contains(words))
+            }) {
                 self.drop_pictures();
             }
             return Ok(Err(ending));
@@ -128,8 +150,15 @@ impl Loop<'_, '_> {
 
     /// One that the model refuses would fail every later turn too.
     fn drop_pictures(&mut self) {
-        let last = self.messages.iter().rposition(|message| message.role == Role::Assistant).unwrap_or_default();
-        for part in self.messages[last..].iter_mut().flat_map(|message| &mut message.parts) {
+        let last = self
+            .messages
+            .iter()
+            .rposition(|message| message.role == Role::Assistant)
+            .unwrap_or_default();
+        for part in self.messages[last..]
+            .iter_mut()
+            .flat_map(|message| &mut message.parts)
+        {
             if let Part::Image { id, .. } = part
                 && !id.is_empty()
             {
@@ -138,21 +167,37 @@ impl Loop<'_, '_> {
         }
         if self.turn.forgets {
             self.turn.steps.clone_from(&self.messages);
-            self.turn.notice("the model is not sent those pictures again; it can read them from their files");
+            self.turn.notice(
+                "the model is not sent those pictures again; it can read them from their files",
+            );
         }
     }
 
     /// Asks for a summary of the chat's steps. One that runs out of tokens is asked for again with more.
-    async fn summarise(&mut self, access: &Access, limit: u64) -> Result<Result<String, NoSummary>, Error> {
+    async fn summarise(
+        &mut self,
+        access: &Access,
+        limit: u64,
+    ) -> Result<Result<String, NoSummary>, Error> {
         let mut room = usize::try_from(limit / 2 * BYTES_A_TOKEN).unwrap_or(usize::MAX);
         let mut max_tokens = self.max_output_tokens();
         // The length is asked for in words, since `max_tokens` must also cover the model's thinking.
         let max_words = max_tokens / 4;
         loop {
             let steps = record(&self.messages, room);
-            let text = format!("<record>\n{steps}</record>\n\nWrite the summary now, in at most {max_words} words.");
-            let messages = [Message { role: Role::User, parts: vec![Part::Text { text }] }];
-            let prompt = Prompt { system: SUMMARISE, tools: &[], messages: &messages, max_tokens };
+            let text = format!(
+                "<record>\n{steps}</record>\n\nWrite the summary now, in at most {max_words} words."
+            );
+            let messages = [Message {
+                role: Role::User,
+                parts: vec![Part::Text { text }],
+            }];
+            let prompt = Prompt {
+                system: SUMMARISE,
+                tools: &[],
+                messages: &messages,
+                max_tokens,
+            };
             let is_second_try = max_tokens == AMPLE_TOKENS;
             let failure = match self.ask(access, &prompt, false).await? {
                 Ok(answer) => match answer.whole_text() {
@@ -163,7 +208,9 @@ impl Loop<'_, '_> {
                     }
                     Err(why) => NoSummary::Incomplete(why),
                 },
-                Err(Stopped::Ended(ending)) if ending == Ending::cancelled() => NoSummary::Ended(ending),
+                Err(Stopped::Ended(ending)) if ending == Ending::cancelled() => {
+                    NoSummary::Ended(ending)
+                }
                 // A small model refuses the higher limit.
                 Err(_) if is_second_try => NoSummary::Incomplete(Incomplete::OutOfTokens),
                 Err(Stopped::Ended(ending)) => NoSummary::Ended(ending),
@@ -171,16 +218,20 @@ impl Loop<'_, '_> {
                     room = steps.len() / 2;
                     continue;
                 }
-                Err(Stopped::TooLong(why)) => {
-                    NoSummary::Ended(Ending::error(format!("the chat is too long, and cannot be summarised: {why}")))
-                }
+                Err(Stopped::TooLong(why)) => NoSummary::Ended(Ending::error(format!(
+                    "the chat is too long, and cannot be summarised: {why}"
+                ))),
             };
             return Ok(Err(failure));
         }
     }
 
     /// Saves the summary to the chat's memory, and only then puts it in the place of the steps.
-    async fn replace_steps(&mut self, summary: &str, is_under_way: bool) -> Result<Result<(), Ending>, Error> {
+    async fn replace_steps(
+        &mut self,
+        summary: &str,
+        is_under_way: bool,
+    ) -> Result<Result<(), Ending>, Error> {
         let (chats, chat) = (self.turn.chats, self.turn.chat.clone());
         let mut kept = String::new();
         if chat.spec.memory.is_some() {
@@ -208,7 +259,9 @@ impl Loop<'_, '_> {
             )),
         );
         (self.turn.forgets, self.progress().context) = (true, (0, 0));
-        self.turn.notice(format!("the chat had grown long, so the model goes on from a summary{kept}"));
+        self.turn.notice(format!(
+            "the chat had grown long, so the model goes on from a summary{kept}"
+        ));
         self.turn.commit().await.map(Ok)
     }
 }

@@ -17,23 +17,54 @@ struct Inside(Arc<Sandbox>);
 #[async_trait]
 impl Route for Inside {
     async fn send(&self, request: Request<Vec<u8>>, _: bool) -> Result<Response<Incoming>, String> {
-        let visit = async { self.0.admit_traffic().await.map(|()| self.0.visit(model::PORT))?.await };
-        let ((mut inner, visit), (near, mut far)) =
-            (visit.await.map_err(|error| error.to_string())?, tokio::io::duplex(64 * 1024));
+        let visit = async {
+            self.0
+                .admit_traffic()
+                .await
+                .map(|()| self.0.visit(model::PORT))?
+                .await
+        };
+        let ((mut inner, visit), (near, mut far)) = (
+            visit.await.map_err(|error| error.to_string())?,
+            tokio::io::duplex(64 * 1024),
+        );
         // It stays awake until the answer has ended.
-        tokio::spawn(async move { drop((tokio::io::copy_bidirectional(&mut far, &mut inner).await, visit)) });
+        tokio::spawn(async move {
+            drop((
+                tokio::io::copy_bidirectional(&mut far, &mut inner).await,
+                visit,
+            ))
+        });
         dormouse_gateway::ask(near, request).await
     }
 }
 
 impl Chats {
     pub(crate) fn access_in_sandbox(&self, owner: &str, name: &str) -> Result<Access, Error> {
-        let advice = format!("`dormouse create NAME -t {}` makes one that does", model::NAME);
-        let found = self.sandboxes.find(owner, name).ok().filter(|sandbox| sandbox.spec.image.has_service(model::NAME));
+        let advice = format!(
+            "`dormouse create NAME -t {}` makes one that does",
+            model::NAME
+        );
+        let found = self
+            .sandboxes
+            .find(owner, name)
+            .ok()
+            .filter(|sandbox| sandbox.spec.image.has_service(model::NAME));
         let sandbox = found.ok_or_else(|| {
-            Error::Invalid(format!("no sandbox named `{}` serves a model; {advice}", name.escape_debug()))
+            Error::Invalid(format!(
+                "no sandbox named `{}` serves a model; {advice}",
+                name.escape_debug()
+            ))
         })?;
-        let model = Model { api: Api::OpenAi, name: name.into(), url: Some("http://localhost/v1".into()) };
-        Ok(Access { model, key: None, route: Arc::new(Inside(sandbox)) })
+        let model = Model {
+            api: Api::OpenAi,
+            name: name.into(),
+            url: Some("http://localhost/v1".into()),
+        };
+        Ok(Access {
+            model,
+            key: None,
+            route: Arc::new(Inside(sandbox)),
+        })
     }
 }

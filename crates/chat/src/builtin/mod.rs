@@ -59,8 +59,22 @@ pub struct Progress {
 
 impl Progress {
     pub fn end_turn(&mut self) {
-        let Self { api, context, undelivered, spent_output, begun, .. } = std::mem::take(self);
-        *self = Self { api, context, undelivered, spent_output, begun, ..Self::default() };
+        let Self {
+            api,
+            context,
+            undelivered,
+            spent_output,
+            begun,
+            ..
+        } = std::mem::take(self);
+        *self = Self {
+            api,
+            context,
+            undelivered,
+            spent_output,
+            begun,
+            ..Self::default()
+        };
     }
 }
 
@@ -72,16 +86,29 @@ struct Loop<'a, 'b> {
     messages: Vec<Message>,
 }
 
-pub async fn run(turn: &mut Turn<'_>, sandbox: Arc<Sandbox>, held: &mut Option<Lease>) -> Result<Ending, Error> {
+pub async fn run(
+    turn: &mut Turn<'_>,
+    sandbox: Arc<Sandbox>,
+    held: &mut Option<Lease>,
+) -> Result<Ending, Error> {
     let messages = turn.chats.store.steps(&turn.chat.id).await?;
-    let mut this = Loop { turn, sandbox, held, messages };
+    let mut this = Loop {
+        turn,
+        sandbox,
+        held,
+        messages,
+    };
     let ending = this.converse().await?;
     // What it has written is saved and synced with the turn's end, unless a sleep has done that.
-    this.held.take_if(|lease| lease.guest.why_stopping().is_some());
+    this.held
+        .take_if(|lease| lease.guest.why_stopping().is_some());
     if this.held.is_none() && this.progress().has_woken {
         *this.held = this.sandbox.hold();
     }
-    Ok(Ending { usage: Some(this.progress().usage), ..ending })
+    Ok(Ending {
+        usage: Some(this.progress().usage),
+        ..ending
+    })
 }
 
 impl Loop<'_, '_> {
@@ -97,9 +124,17 @@ impl Loop<'_, '_> {
 
     /// The first call of the model's last message that has no result.
     fn next_call(&self) -> Option<Call> {
-        let last = self.messages.iter().rposition(|message| message.role == Role::Assistant)?;
-        let later = || self.messages[last..].iter().flat_map(|message| &message.parts);
-        let has_result = |id: &str| later().any(|part| matches!(part, Part::Result { call, .. } if call == id));
+        let last = self
+            .messages
+            .iter()
+            .rposition(|message| message.role == Role::Assistant)?;
+        let later = || {
+            self.messages[last..]
+                .iter()
+                .flat_map(|message| &message.parts)
+        };
+        let has_result =
+            |id: &str| later().any(|part| matches!(part, Part::Result { call, .. } if call == id));
         later().find_map(|part| {
             if let Part::Call(call) = part
                 && !has_result(&call.id)
@@ -119,10 +154,21 @@ impl Loop<'_, '_> {
             } else {
                 "The turn ended before this call was made."
             };
-            self.add(Role::User, vec![Part::Result { call: call.id, failed: true, text: text.into() }]);
+            self.add(
+                Role::User,
+                vec![Part::Result {
+                    call: call.id,
+                    failed: true,
+                    text: text.into(),
+                }],
+            );
         }
-        let recalled =
-            self.turn.chats.recall.briefing(&self.turn.chat, &self.turn.text, self.messages.is_empty()).await;
+        let recalled = self
+            .turn
+            .chats
+            .recall
+            .briefing(&self.turn.chat, &self.turn.text, self.messages.is_empty())
+            .await;
         self.add(Role::User, self.message(recalled));
         let files = self.turn.files.clone();
         self.progress().undelivered.extend(files);
@@ -132,35 +178,65 @@ impl Loop<'_, '_> {
 
     /// The turn's message. The time is here and not in the system prompt, which would spoil the cache.
     fn message(&self, before: String) -> Vec<Part> {
-        let Turn { text, files, chats, chat, .. } = &*self.turn;
+        let Turn {
+            text,
+            files,
+            chats,
+            chat,
+            ..
+        } = &*self.turn;
         let now = jiff::Timestamp::now().to_zoned_datetime(chats.recall.zone(chat));
-        let attached: String = files.iter().map(|file| format!("\n[Attached: {}]", file.path())).collect();
-        let texts =
-            [format!("{before}[It is {}]", now.strftime("%A %Y-%m-%d %H:%M, %:Q")), format!("{text}{attached}")];
-        let pictures =
-            files.iter().filter(|file| file.image).map(|file| Part::Image { id: file.id.clone(), content: None });
-        pictures.chain(texts.map(|text| Part::Text { text })).collect()
+        let attached: String = files
+            .iter()
+            .map(|file| format!("\n[Attached: {}]", file.path()))
+            .collect();
+        let texts = [
+            format!("{before}[It is {}]", now.strftime("%A %Y-%m-%d %H:%M, %:Q")),
+            format!("{text}{attached}"),
+        ];
+        let pictures = files
+            .iter()
+            .filter(|file| file.image)
+            .map(|file| Part::Image {
+                id: file.id.clone(),
+                content: None,
+            });
+        pictures
+            .chain(texts.map(|text| Part::Text { text }))
+            .collect()
     }
 
     async fn converse(&mut self) -> Result<Ending, Error> {
         let mut agent = self.turn.chat.spec.agent.clone();
         agent.builtin.api = agent.builtin.api.or(self.progress().api);
-        let access = self.turn.chats.access(&self.turn.chat.owner, &agent).await?;
+        let access = self
+            .turn
+            .chats
+            .access(&self.turn.chat.owner, &agent)
+            .await?;
         self.progress().api = Some(access.model.api);
-        let system = format!("{SYSTEM}\n\n{}", self.turn.chats.briefing(&self.turn.chat).await?).trim_end().to_owned();
+        let system = format!(
+            "{SYSTEM}\n\n{}",
+            self.turn.chats.briefing(&self.turn.chat).await?
+        )
+        .trim_end()
+        .to_owned();
         if !self.turn.is_delivered() {
             self.deliver().await?;
         }
         if std::mem::take(&mut self.progress().is_answering) {
             self.turn.discard_draft();
-            self.turn.notice("the server stopped while the model was answering, so it is asked again");
+            self.turn
+                .notice("the server stopped while the model was answering, so it is asked again");
         }
         loop {
             if let Some(ending) = self.progress().ending.clone() {
                 return Ok(ending);
             }
             let ending = match self.next_call() {
-                _ if !self.progress().begun && self.turn.is_cancelled().await? => Some(Ending::cancelled()),
+                _ if !self.progress().begun && self.turn.is_cancelled().await? => {
+                    Some(Ending::cancelled())
+                }
                 Some(call) => self.act(&call).await.map(|()| None)?,
                 None => self.step(&access, &system).await?,
             };
@@ -171,21 +247,38 @@ impl Loop<'_, '_> {
 
     /// Asks the model once more. Returns how the turn ends, if it does.
     async fn step(&mut self, access: &Access, system: &str) -> Result<Option<Ending>, Error> {
-        let (spec, Progress { usage, requests, .. }) = (&self.turn.chat.spec.agent.builtin, &self.turn.cursor.progress);
+        let (
+            spec,
+            Progress {
+                usage, requests, ..
+            },
+        ) = (
+            &self.turn.chat.spec.agent.builtin,
+            &self.turn.cursor.progress,
+        );
         let spent = |reason, what: String| Ending {
-            message: Some(format!("this turn has used its budget of {what}; send a message to go on")),
+            message: Some(format!(
+                "this turn has used its budget of {what}; send a message to go on"
+            )),
             ..Ending::new(reason)
         };
         match (spec.budget_tokens(), spec.max_steps()) {
-            (budget, _) if usage.fresh() >= budget => return Ok(Some(spent("max_tokens", format!("{budget} tokens")))),
-            (_, steps) if *requests >= steps => return Ok(Some(spent("max_turn_requests", format!("{steps} steps")))),
+            (budget, _) if usage.fresh() >= budget => {
+                return Ok(Some(spent("max_tokens", format!("{budget} tokens"))));
+            }
+            (_, steps) if *requests >= steps => {
+                return Ok(Some(spent("max_turn_requests", format!("{steps} steps"))));
+            }
             _ => {}
         }
         let answer = match self.answer_within_context(access, system).await? {
             Ok(answer) => answer,
             Err(ending) => return Ok(Some(ending)),
         };
-        let has_calls = answer.parts.iter().any(|part| matches!(part, Part::Call(_)));
+        let has_calls = answer
+            .parts
+            .iter()
+            .any(|part| matches!(part, Part::Call(_)));
         let mut parts = answer.parts;
         if answer.stop == Some(Stop::MaxTokens)
             && let Some(Part::Call(cut)) = parts.last_mut()
@@ -193,7 +286,10 @@ impl Loop<'_, '_> {
         {
             cut.arguments = "{".into();
         }
-        if parts.iter().any(|part| !matches!(part, Part::Thinking { .. })) {
+        if parts
+            .iter()
+            .any(|part| !matches!(part, Part::Thinking { .. }))
+        {
             self.add(Role::Assistant, parts);
         }
         if answer.usage.total() > 0 {
@@ -203,7 +299,9 @@ impl Loop<'_, '_> {
             Some(Stop::Refusal) => Some(Ending::new("refusal")),
             _ if has_calls => None,
             Some(Stop::MaxTokens) => Some(Ending::new("max_tokens")),
-            Some(Stop::Interrupted) => Some(Ending::error("the model's server stopped the answer midway")),
+            Some(Stop::Interrupted) => Some(Ending::error(
+                "the model's server stopped the answer midway",
+            )),
             Some(Stop::Done) | None => Some(Ending::new("end_turn")),
         })
     }

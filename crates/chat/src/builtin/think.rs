@@ -32,7 +32,10 @@ pub enum Stopped {
 
 impl Loop<'_, '_> {
     /// `None` if the turn is cancelled first.
-    pub(super) async fn unless_cancelled<T>(&mut self, work: impl Future<Output = T>) -> Result<Option<T>, Error> {
+    pub(super) async fn unless_cancelled<T>(
+        &mut self,
+        work: impl Future<Output = T>,
+    ) -> Result<Option<T>, Error> {
         let mut work = std::pin::pin!(work);
         while !self.turn.is_cancelled().await? {
             tokio::select! {
@@ -52,7 +55,10 @@ impl Loop<'_, '_> {
             }
         }
         for (id, content) in pictures.into_iter().rev().take(MAX_PICTURES) {
-            let (Ok(file), mut bytes) = (self.turn.chats.open_file(&self.turn.chat.id, id).await, Vec::new()) else {
+            let (Ok(file), mut bytes) = (
+                self.turn.chats.open_file(&self.turn.chat.id, id).await,
+                Vec::new(),
+            ) else {
                 continue;
             };
             if file
@@ -79,8 +85,12 @@ impl Loop<'_, '_> {
         prompt: &Prompt<'_>,
         is_shown: bool,
     ) -> Result<Result<Answer, Stopped>, Error> {
-        let failed =
-            |why| Ok(Err(Stopped::Ended(Ending::error(format!("the model {} failed: {why}", access.model.name)))));
+        let failed = |why| {
+            Ok(Err(Stopped::Ended(Ending::error(format!(
+                "the model {} failed: {why}",
+                access.model.name
+            )))))
+        };
         let mut tries = 0;
         loop {
             let streamed = self.stream(access, prompt, is_shown).await?;
@@ -104,12 +114,22 @@ impl Loop<'_, '_> {
             let jitter = 1.0 - f64::from(dormouse_store::random::<1>()[0]) / 1024.0;
             let wait = wait.unwrap_or_else(|| (FIRST_WAIT * 2u32.pow(tries - 1)).mul_f64(jitter));
             if wait > LONGEST_WAIT {
-                return failed(format!("{why}; it asks for a wait of {} minutes", wait.as_secs() / 60));
+                return failed(format!(
+                    "{why}; it asks for a wait of {} minutes",
+                    wait.as_secs() / 60
+                ));
             }
             self.turn.discard_draft();
-            self.turn.notice(format!("the model is asked again in {:.1} s: {why}", wait.as_secs_f64()));
+            self.turn.notice(format!(
+                "the model is asked again in {:.1} s: {why}",
+                wait.as_secs_f64()
+            ));
             self.turn.commit().await?;
-            if self.unless_cancelled(tokio::time::sleep(wait)).await?.is_none() {
+            if self
+                .unless_cancelled(tokio::time::sleep(wait))
+                .await?
+                .is_none()
+            {
                 break;
             }
         }
@@ -124,7 +144,10 @@ impl Loop<'_, '_> {
         is_shown: bool,
     ) -> Result<Option<Result<Answer, Failure>>, Error> {
         let key = access.key.as_ref().map(ExposeSecret::expose_secret);
-        let mut reply = match self.unless_cancelled(access.model.stream(&*access.route, key, prompt)).await? {
+        let mut reply = match self
+            .unless_cancelled(access.model.stream(&*access.route, key, prompt))
+            .await?
+        {
             Some(Ok(reply)) => reply,
             other => return Ok(other.and_then(Result::err).map(Err)),
         };

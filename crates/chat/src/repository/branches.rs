@@ -24,22 +24,40 @@ fn repository_key(fence: &Fence) -> String {
 
 /// Whether git could not keep both branches: `a` and `a/b` exclude each other, and some file systems ignore case.
 fn collides(one: &str, other: &str) -> bool {
-    let (one, other) = (format!("{}/", one.to_lowercase()), format!("{}/", other.to_lowercase()));
+    let (one, other) = (
+        format!("{}/", one.to_lowercase()),
+        format!("{}/", other.to_lowercase()),
+    );
     one.starts_with(&other) || other.starts_with(&one)
 }
 
 fn standing_among(rows: &[BranchRow], sandbox: &str, branch: &str) -> Standing {
-    if rows.iter().any(|row| row.sandbox == sandbox && row.name == branch) {
+    if rows
+        .iter()
+        .any(|row| row.sandbox == sandbox && row.name == branch)
+    {
         Standing::Own
-    } else if rows.iter().any(|row| row.sandbox != sandbox && collides(&row.name, branch)) {
+    } else if rows
+        .iter()
+        .any(|row| row.sandbox != sandbox && collides(&row.name, branch))
+    {
         Standing::Taken
     } else {
         Standing::Unclaimed
     }
 }
 
-pub(super) async fn standing(store: &Store, fence: &Fence, sandbox: &str, branch: &str) -> Result<Standing, Error> {
-    Ok(standing_among(&store.branches(&repository_key(fence)).await?, sandbox, branch))
+pub(super) async fn standing(
+    store: &Store,
+    fence: &Fence,
+    sandbox: &str,
+    branch: &str,
+) -> Result<Standing, Error> {
+    Ok(standing_among(
+        &store.branches(&repository_key(fence)).await?,
+        sandbox,
+        branch,
+    ))
 }
 
 fn not_own(branch: &str) -> Error {
@@ -48,7 +66,12 @@ fn not_own(branch: &str) -> Error {
     ))
 }
 
-pub(super) async fn check_owns(store: &Store, fence: &Fence, sandbox: &str, branch: &str) -> Result<(), Error> {
+pub(super) async fn check_owns(
+    store: &Store,
+    fence: &Fence,
+    sandbox: &str,
+    branch: &str,
+) -> Result<(), Error> {
     match standing(store, fence, sandbox, branch).await? {
         Standing::Own => Ok(()),
         Standing::Unclaimed | Standing::Taken => Err(not_own(branch)),
@@ -56,7 +79,12 @@ pub(super) async fn check_owns(store: &Store, fence: &Fence, sandbox: &str, bran
 }
 
 /// Gives the sandbox's chats a branch that the forge does not have.
-pub(super) async fn claim(store: &Store, fence: &Fence, sandbox: &str, branch: &str) -> Result<(), Error> {
+pub(super) async fn claim(
+    store: &Store,
+    fence: &Fence,
+    sandbox: &str,
+    branch: &str,
+) -> Result<(), Error> {
     let repository = repository_key(fence);
     // The rows are read under the transaction, so that only one of two sandboxes gets a name.
     let mut tx = store.begin().await?;
@@ -67,11 +95,15 @@ pub(super) async fn claim(store: &Store, fence: &Fence, sandbox: &str, branch: &
         Standing::Unclaimed => {}
     }
     if rows.iter().filter(|row| row.sandbox == sandbox).count() >= MAX_BRANCHES {
-        return Err(Error::Conflict(format!("a chat may have {MAX_BRANCHES} branches; use one that this chat has")));
+        return Err(Error::Conflict(format!(
+            "a chat may have {MAX_BRANCHES} branches; use one that this chat has"
+        )));
     }
     let chats = store.chats_of_sandbox(sandbox).await?;
     if chats.is_empty() {
-        return Err(Error::Conflict("only a chat has branches to push to; start one in this sandbox".into()));
+        return Err(Error::Conflict(
+            "only a chat has branches to push to; start one in this sandbox".into(),
+        ));
     }
     for chat in &chats {
         tx.add_branch(&repository, branch, chat).await?;
@@ -82,7 +114,8 @@ pub(super) async fn claim(store: &Store, fence: &Fence, sandbox: &str, branch: &
 /// Reserves a new chat's first branch, and gives it those of the sandbox that it moves into.
 pub async fn reserve_branches(tx: &mut Transaction, chat: &Chat) -> dormouse_store::Result<()> {
     if let Some(checkout) = &chat.spec.checkout {
-        tx.add_branch(&repository_key(&checkout.fence), &checkout.branch, &chat.id).await?;
+        tx.add_branch(&repository_key(&checkout.fence), &checkout.branch, &chat.id)
+            .await?;
     }
     if !chat.sandbox.is_empty() {
         tx.share_branches(&chat.sandbox, &chat.id).await?;
@@ -96,8 +129,14 @@ mod tests {
 
     #[test]
     fn a_name_that_would_block_another_chats_branch_is_taken() {
-        let row = |name: &str, sandbox: &str| BranchRow { name: name.into(), sandbox: sandbox.into() };
-        let rows = [row("dormouse/mine", "ours"), row("dormouse/fix/one", "theirs")];
+        let row = |name: &str, sandbox: &str| BranchRow {
+            name: name.into(),
+            sandbox: sandbox.into(),
+        };
+        let rows = [
+            row("dormouse/mine", "ours"),
+            row("dormouse/fix/one", "theirs"),
+        ];
         for (branch, expected) in [
             ("dormouse/mine", Standing::Own),
             ("dormouse/fix/two", Standing::Unclaimed),

@@ -54,7 +54,10 @@ fn read_diff(text: &str) -> Vec<Change> {
                 break;
             }
             // Unless it is renamed the two are the same, so the second is the second half.
-            let second = tail(names.trim_end_matches('\n'), names.len().saturating_sub(1) / 2);
+            let second = tail(
+                names.trim_end_matches('\n'),
+                names.len().saturating_sub(1) / 2,
+            );
             files.push(Change {
                 path: clip(&second.replacen("b/", "", 1), 1000),
                 kind: "modified",
@@ -63,7 +66,9 @@ fn read_diff(text: &str) -> Vec<Change> {
             in_hunks = false;
             continue;
         }
-        let Some(file) = files.last_mut() else { continue };
+        let Some(file) = files.last_mut() else {
+            continue;
+        };
         in_hunks |= line.starts_with("@@");
         if in_hunks {
             file.added += u64::from(line.starts_with('+'));
@@ -86,27 +91,48 @@ fn read_diff(text: &str) -> Vec<Change> {
 
 impl Chats {
     async fn ready_checkout<'a>(&self, chat: &'a Chat) -> Result<&'a Checkout, Error> {
-        let checkout =
-            chat.spec.checkout.as_ref().ok_or_else(|| Error::Invalid("this chat has no repository".into()))?;
-        let is_ready =
-            self.store.cursor::<Cursor>(&chat.id).await?.preparation.is_none_or(|preparation| preparation.is_done());
+        let checkout = chat
+            .spec
+            .checkout
+            .as_ref()
+            .ok_or_else(|| Error::Invalid("this chat has no repository".into()))?;
+        let is_ready = self
+            .store
+            .cursor::<Cursor>(&chat.id)
+            .await?
+            .preparation
+            .is_none_or(|preparation| preparation.is_done());
         match is_ready && self.sandboxes.get(&chat.sandbox).is_ok() {
             true => Ok(checkout),
-            false => Err(Error::Conflict("the repository has not been set up yet; a message does that".into())),
+            false => Err(Error::Conflict(
+                "the repository has not been set up yet; a message does that".into(),
+            )),
         }
     }
 
     /// What it prints, which is cut off after [`MAX_READ`]. It must succeed.
     async fn run_git(&self, chat: &Chat, spawn: Spawn) -> Result<String, Error> {
-        let (lease, process) = (self.sandboxes.get(&chat.sandbox)?.wake().await?, Selector::Id(spawn.id.clone()));
-        let mut output = lease.spawn_attached(Spawn { stderr: Stderr::Tail, ..spawn }).await?;
+        let (lease, process) = (
+            self.sandboxes.get(&chat.sandbox)?.wake().await?,
+            Selector::Id(spawn.id.clone()),
+        );
+        let mut output = lease
+            .spawn_attached(Spawn {
+                stderr: Stderr::Tail,
+                ..spawn
+            })
+            .await?;
         let mut printed = Vec::new();
         let read = async {
             loop {
                 match output.next().await? {
-                    Output::Data { bytes, .. } if printed.len() <= MAX_READ => printed.extend_from_slice(&bytes),
+                    Output::Data { bytes, .. } if printed.len() <= MAX_READ => {
+                        printed.extend_from_slice(&bytes)
+                    }
                     Output::End(exit) if exit.status == Status::Code(0) => return Ok(()),
-                    Output::End(exit) => return Err(Error::Git(tail(exit.stderr_tail.trim(), 2000).into())),
+                    Output::End(exit) => {
+                        return Err(Error::Git(tail(exit.stderr_tail.trim(), 2000).into()));
+                    }
                     _ => {}
                 }
                 output.acknowledge(output.offset).await;
@@ -114,14 +140,23 @@ impl Chats {
         };
         let Ok(read) = tokio::time::timeout(PATIENCE, read).await else {
             let _ = lease.guest.signal(process, SIGKILL).await; // The time limit is what there is to report.
-            return Err(Error::Git(format!("git did not finish within {} minutes", PATIENCE.as_secs() / 60)));
+            return Err(Error::Git(format!(
+                "git did not finish within {} minutes",
+                PATIENCE.as_secs() / 60
+            )));
         };
         read.map(|()| String::from_utf8_lossy(&printed).into_owned())
     }
 
     /// For the end of a turn, in which the agent may have moved to another branch and opened a pull request from it.
     pub(crate) async fn notice_branch(&self, chat: &Chat) -> Result<(), Error> {
-        let ask = async { self.run_git(chat, self.ready_checkout(chat).await?.spawn(WHICH_BRANCH, &[])).await };
+        let ask = async {
+            self.run_git(
+                chat,
+                self.ready_checkout(chat).await?.spawn(WHICH_BRANCH, &[]),
+            )
+            .await
+        };
         // Whatever the agent has done to its clone, the turn ends.
         match tokio::time::timeout(BRANCH_PATIENCE, ask).await {
             Ok(Ok(branch)) => self.follow_branch(chat, branch.trim_end()).await,
@@ -132,36 +167,72 @@ impl Chats {
     /// Against the branch that it started from, committed or not. It wakes the sandbox.
     pub async fn changes(&self, chat: &Chat) -> Result<Changes, Error> {
         let limit = (MAX_READ + 1).to_string();
-        let printed = self.run_git(chat, self.ready_checkout(chat).await?.spawn(CHANGES, &[("LIMIT", &limit)])).await?;
+        let printed = self
+            .run_git(
+                chat,
+                self.ready_checkout(chat)
+                    .await?
+                    .spawn(CHANGES, &[("LIMIT", &limit)]),
+            )
+            .await?;
         let mut parts = printed.splitn(3, '\n');
         let [branch, state, diff] = [(); 3].map(|()| parts.next().unwrap_or_default());
         let mut files = read_diff(diff);
         let more = diff.len() > MAX_READ || files.len() > MAX_FILES;
         files.truncate(MAX_FILES);
         self.follow_branch(chat, branch).await?;
-        Ok(Changes { branch: clip(branch, 255), unpushed: state != "pushed", files, more })
+        Ok(Changes {
+            branch: clip(branch, 255),
+            unpushed: state != "pushed",
+            files,
+            more,
+        })
     }
 
     /// Commits whatever is not committed, pushes, and opens a pull request unless one is open.
     pub async fn publish(&self, chat: &Chat, title: &str, body: &str) -> Result<Pull, Error> {
         let (checkout, title) = (self.ready_checkout(chat).await?, title.trim());
-        if title.is_empty() || title.len() > MAX_TITLE || title.contains(char::is_control) || body.len() > MAX_BODY {
+        if title.is_empty()
+            || title.len() > MAX_TITLE
+            || title.contains(char::is_control)
+            || body.len() > MAX_BODY
+        {
             return Err(Error::Invalid(format!(
                 "a pull request has a title of one line and up to {MAX_TITLE} bytes, and a text of up to {MAX_BODY}"
             )));
         }
         if !self.store.waiting_messages(&chat.id).await?.is_empty() {
-            return Err(Error::Conflict("the agent is still working; wait for its turn to end, or stop it".into()));
+            return Err(Error::Conflict(
+                "the agent is still working; wait for its turn to end, or stop it".into(),
+            ));
         }
         let forge = self.forges.client(&chat.owner, &checkout.forge).await?;
         forge.repository(checkout.name()).await?;
         forge.check_branch(checkout.name(), &checkout.base).await?;
-        let printed = self.run_git(chat, checkout.spawn(PUBLISH, &[("TITLE", title)])).await?;
-        let branch = printed.lines().last().filter(|branch| is_chat_branch(branch));
-        let branch = branch.ok_or_else(|| Error::Git("git did not say which branch it has pushed".into()))?;
+        let printed = self
+            .run_git(chat, checkout.spawn(PUBLISH, &[("TITLE", title)]))
+            .await?;
+        let branch = printed
+            .lines()
+            .last()
+            .filter(|branch| is_chat_branch(branch));
+        let branch = branch
+            .ok_or_else(|| Error::Git("git did not say which branch it has pushed".into()))?;
         branches::check_owns(&self.store, &checkout.fence, &chat.sandbox, branch).await?;
-        let pull = forge.open_pull(checkout.name(), NewPull { branch, base: &checkout.base, title, body }).await?;
-        self.follow_pull(&chat.id, branch, pull.clone()).await.map(|()| pull)
+        let pull = forge
+            .open_pull(
+                checkout.name(),
+                NewPull {
+                    branch,
+                    base: &checkout.base,
+                    title,
+                    body,
+                },
+            )
+            .await?;
+        self.follow_pull(&chat.id, branch, pull.clone())
+            .await
+            .map(|()| pull)
     }
 }
 
@@ -187,9 +258,16 @@ mod tests {
 
     #[test]
     fn a_long_patch_is_cut_and_still_counted() {
-        let long = format!("diff --git a/f b/f\nnew file mode 100644\n@@ -0,0 +1 @@\n{}", "+line\n".repeat(50_000));
+        let long = format!(
+            "diff --git a/f b/f\nnew file mode 100644\n@@ -0,0 +1 @@\n{}",
+            "+line\n".repeat(50_000)
+        );
         let files = read_diff(&long.repeat(12));
-        assert!(files.iter().all(|file| file.cut && file.added == 50_000 && file.kind == "added"));
+        assert!(
+            files
+                .iter()
+                .all(|file| file.cut && file.added == 50_000 && file.kind == "added")
+        );
         assert!(files.iter().map(|file| file.patch.len()).sum::<usize>() <= MAX_PATCHES);
     }
 }

@@ -74,27 +74,60 @@ impl Checkout {
 
     /// Gives a new sandbox the repository's paths, and the token's placeholder.
     pub(crate) fn grant(&self, spec: &mut Spec) -> Result<(), Error> {
-        spec.policy.allow.extend(self.fence.rules().map_err(|error| Error::Invalid(error.to_string()))?);
-        let mut variables = vec![("FORGE_TOKEN", &*self.placeholder), ("FORGE_API", &self.api_url)];
+        spec.policy.allow.extend(
+            self.fence
+                .rules()
+                .map_err(|error| Error::Invalid(error.to_string()))?,
+        );
+        let mut variables = vec![
+            ("FORGE_TOKEN", &*self.placeholder),
+            ("FORGE_API", &self.api_url),
+        ];
         if self.kind == Kind::GitHub {
-            let token = if self.forge == "github.com" { "GH_TOKEN" } else { "GH_ENTERPRISE_TOKEN" };
-            variables.extend([(token, &*self.placeholder), ("GH_HOST", &self.forge), ("GH_NO_UPDATE_NOTIFIER", "1")]);
+            let token = if self.forge == "github.com" {
+                "GH_TOKEN"
+            } else {
+                "GH_ENTERPRISE_TOKEN"
+            };
+            variables.extend([
+                (token, &*self.placeholder),
+                ("GH_HOST", &self.forge),
+                ("GH_NO_UPDATE_NOTIFIER", "1"),
+            ]);
         }
-        spec.env.extend(variables.into_iter().map(|(name, value)| (name.into(), value.into())));
+        spec.env.extend(
+            variables
+                .into_iter()
+                .map(|(name, value)| (name.into(), value.into())),
+        );
         let (token, placeholder) = (token_name(&self.forge), self.placeholder.clone());
-        spec.forge = Some(ForgeGrant { token, placeholder, fence: self.fence.clone() });
+        spec.forge = Some(ForgeGrant {
+            token,
+            placeholder,
+            fence: self.fence.clone(),
+        });
         Ok(())
     }
 
     /// What a harness is told before its first message.
     pub(crate) fn briefing(&self) -> String {
-        let (Self { base, branch, folder, .. }, name) = (self, self.name());
+        let (
+            Self {
+                base,
+                branch,
+                folder,
+                ..
+            },
+            name,
+        ) = (self, self.name());
         let api = match self.kind {
             Kind::GitHub => {
                 "`gh` can read this repository and open a pull request. `gh auth status`, `gh pr status`, `gh pr checks` \
                  and searches are refused; for checks use `gh pr view --json statusCheckRollup` and `gh run view`"
             }
-            Kind::Gitea => "its Gitea API is at $FORGE_API, with `Authorization: token $FORGE_TOKEN`",
+            Kind::Gitea => {
+                "its Gitea API is at $FORGE_API, with `Authorization: token $FORGE_TOKEN`"
+            }
         };
         format!(
             "You are working in {folder}, a clone of {name}, on the branch {branch}, which starts from {base}. Git is \
@@ -108,30 +141,64 @@ impl Checkout {
 
     /// One of our scripts. All that it is told is in variables, so no name is ever read as a command.
     fn spawn(&self, script: &str, more: &[(&str, &str)]) -> Spawn {
-        let ours = [("URL", &*self.url), ("FOLDER", &self.folder), ("BASE", &self.base), ("BRANCH", &self.branch)];
-        let named = ours.iter().chain(more).map(|(name, value)| (format!("DORMOUSE_{name}"), (*value).to_owned()));
-        let env: BTreeMap<_, _> = named.chain([("GIT_TERMINAL_PROMPT".into(), "0".into())]).collect();
+        let ours = [
+            ("URL", &*self.url),
+            ("FOLDER", &self.folder),
+            ("BASE", &self.base),
+            ("BRANCH", &self.branch),
+        ];
+        let named = ours
+            .iter()
+            .chain(more)
+            .map(|(name, value)| (format!("DORMOUSE_{name}"), (*value).to_owned()));
+        let env: BTreeMap<_, _> = named
+            .chain([("GIT_TERMINAL_PROMPT".into(), "0".into())])
+            .collect();
         let argv = ["/bin/bash", "-c", script].map(ByteBuf::from).into();
-        Spawn { id: dormouse_store::new_id('p'), argv, env, ..Spawn::default() }
+        Spawn {
+            id: dormouse_store::new_id('p'),
+            argv,
+            env,
+            ..Spawn::default()
+        }
     }
 }
 
 impl Chats {
     /// Asks the forge at once, so that a bad token or a missing branch is met before there is a chat.
-    pub(crate) async fn plan_checkout(&self, chat: &mut Chat, wanted: Wanted) -> Result<Trigger<Watch>, Error> {
+    pub(crate) async fn plan_checkout(
+        &self,
+        chat: &mut Chat,
+        wanted: Wanted,
+    ) -> Result<Trigger<Watch>, Error> {
         let forge = self.forges.client(&chat.owner, &wanted.forge).await?;
         let repository = forge.repository(&wanted.name).await?;
-        let (name, base) = (&repository.full_name, wanted.branch.as_ref().unwrap_or(&repository.default_branch).trim());
+        let (name, base) = (
+            &repository.full_name,
+            wanted
+                .branch
+                .as_ref()
+                .unwrap_or(&repository.default_branch)
+                .trim(),
+        );
         forge.check_branch(name, base).await?;
         chat.spec.harness = self.harness_of(&chat.spec.agent).await?;
         // A set-up script may have written it into a file, so it is the same in every chat.
-        let stable = self.store.token(&format!("placeholder {} {}", chat.owner, forge.name));
+        let stable = self
+            .store
+            .token(&format!("placeholder {} {}", chat.owner, forge.name));
         let checkout = Checkout {
             fence: forge.fence(&repository),
             base: base.into(),
             branch: format!("{BRANCH_PREFIX}{}", &chat.id[1..9]),
             // One whose name starts with a dot could be taken for a program's settings.
-            folder: format!("{HOME}/{}", name.replace("/.", "/_").rsplit('/').next().unwrap_or_default()),
+            folder: format!(
+                "{HOME}/{}",
+                name.replace("/.", "/_")
+                    .rsplit('/')
+                    .next()
+                    .unwrap_or_default()
+            ),
             start: None,
             kind: forge.account.kind,
             url: format!("{}/{name}.git", forge.account.url()),
@@ -145,14 +212,32 @@ impl Chats {
     }
 
     /// A chat that moves into a repository chat's sandbox works on the same clone, and is not told of its pull request.
-    pub(crate) async fn share_checkout(&self, chat: &mut Chat) -> Result<Option<Trigger<Watch>>, Error> {
-        let others = self.list(&chat.owner).await?.into_iter().filter(|other| other.sandbox == chat.sandbox);
-        let Some((id, checkout)) = others.filter_map(|other| Some((other.id, other.spec.checkout?))).next_back() else {
+    pub(crate) async fn share_checkout(
+        &self,
+        chat: &mut Chat,
+    ) -> Result<Option<Trigger<Watch>>, Error> {
+        let others = self
+            .list(&chat.owner)
+            .await?
+            .into_iter()
+            .filter(|other| other.sandbox == chat.sandbox);
+        let Some((id, checkout)) = others
+            .filter_map(|other| Some((other.id, other.spec.checkout?)))
+            .next_back()
+        else {
             return Ok(None);
         };
         // What this chat did there would end up in the snapshot that others start from.
-        if self.store.cursor::<Cursor>(&id).await?.preparation.is_some_and(|preparation| !preparation.is_done()) {
-            return Err(Error::Conflict("that sandbox's repository has not been set up yet".into()));
+        if self
+            .store
+            .cursor::<Cursor>(&id)
+            .await?
+            .preparation
+            .is_some_and(|preparation| !preparation.is_done())
+        {
+            return Err(Error::Conflict(
+                "that sandbox's repository has not been set up yet".into(),
+            ));
         }
         let watch = Watch::begin(chat, &checkout, false);
         chat.spec.checkout = Some(checkout);
@@ -160,9 +245,19 @@ impl Chats {
     }
 
     /// Empty if there is none.
-    pub async fn setup_script(&self, owner: &str, forge: &str, repository: &str) -> Result<String, Error> {
-        let settings = self.store.get::<Settings>(Table::Repositories, owner, &subject(forge, repository)).await?;
-        Ok(settings.map(|settings| settings.spec.setup).unwrap_or_default())
+    pub async fn setup_script(
+        &self,
+        owner: &str,
+        forge: &str,
+        repository: &str,
+    ) -> Result<String, Error> {
+        let settings = self
+            .store
+            .get::<Settings>(Table::Repositories, owner, &subject(forge, repository))
+            .await?;
+        Ok(settings
+            .map(|settings| settings.spec.setup)
+            .unwrap_or_default())
     }
 
     /// The next new chat clones afresh and runs it, even if it is the same as before.
@@ -174,10 +269,23 @@ impl Chats {
         script: &str,
     ) -> Result<(), Error> {
         if script.len() > MAX_SCRIPT || script.contains('\0') {
-            return Err(Error::Invalid(format!("a set-up script is text of up to {} KiB", MAX_SCRIPT / 1024)));
+            return Err(Error::Invalid(format!(
+                "a set-up script is text of up to {} KiB",
+                MAX_SCRIPT / 1024
+            )));
         }
-        let (subject, settings) = (subject(forge, repository), Settings { setup: script.trim().into() });
-        self.store.put(Table::Repositories, owner, &subject, &settings, true).await?;
-        Ok(self.sandboxes.forget_seeds(owner, |seed| seed.subject == subject).await?)
+        let (subject, settings) = (
+            subject(forge, repository),
+            Settings {
+                setup: script.trim().into(),
+            },
+        );
+        self.store
+            .put(Table::Repositories, owner, &subject, &settings, true)
+            .await?;
+        Ok(self
+            .sandboxes
+            .forget_seeds(owner, |seed| seed.subject == subject)
+            .await?)
     }
 }

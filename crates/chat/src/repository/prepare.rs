@@ -40,7 +40,11 @@ enum Stage {
 impl Stage {
     /// Where the next try starts if this stage does not finish. It fetches again, since the cure may be a commit.
     fn retry_from(self) -> Self {
-        if self == Self::Branch { self } else { Self::Clone }
+        if self == Self::Branch {
+            self
+        } else {
+            Self::Clone
+        }
     }
 }
 
@@ -84,31 +88,52 @@ impl Chats {
         turn: &mut Turn<'_>,
         held: &mut Option<Lease>,
     ) -> Result<Option<Ending>, Error> {
-        let Some(mut checkout) = turn.chat.spec.checkout.clone() else { return Ok(None) };
+        let Some(mut checkout) = turn.chat.spec.checkout.clone() else {
+            return Ok(None);
+        };
         let known = self.sandboxes.get(&turn.chat.sandbox).ok();
-        let preparation =
-            turn.cursor.preparation.as_ref().filter(|preparation| preparation.sandbox == turn.chat.sandbox);
-        let is_borrowed = |sandbox: &Sandbox| sandbox.spec.labels.get(CHAT_LABEL) != Some(&turn.chat.id);
-        if known.as_ref().is_some_and(|sandbox| preparation.map_or(is_borrowed(sandbox), Preparation::is_done)) {
+        let preparation = turn
+            .cursor
+            .preparation
+            .as_ref()
+            .filter(|preparation| preparation.sandbox == turn.chat.sandbox);
+        let is_borrowed =
+            |sandbox: &Sandbox| sandbox.spec.labels.get(CHAT_LABEL) != Some(&turn.chat.id);
+        if known
+            .as_ref()
+            .is_some_and(|sandbox| preparation.map_or(is_borrowed(sandbox), Preparation::is_done))
+        {
             return Ok(None);
         }
         let is_under_way = preparation.is_some();
         // A new sandbox goes on from the branch that the last one was on.
-        checkout.branch = self.watch(&turn.chat.id).await?.map_or(checkout.branch, |watch| watch.branch);
+        checkout.branch = self
+            .watch(&turn.chat.id)
+            .await?
+            .map_or(checkout.branch, |watch| watch.branch);
 
         let owner = turn.chat.owner.clone();
         let forge = self.forges.client(&owner, &checkout.forge).await?;
         forge.repository(checkout.name()).await?;
         let start = forge.check_branch(checkout.name(), &checkout.base).await?;
         let subject = subject(&checkout.forge, checkout.name());
-        let Some(alone) = self.wait_for_others(turn, &subject).await? else { return Ok(Some(Ending::cancelled())) };
-        let script = self.setup_script(&owner, &checkout.forge, checkout.name()).await?;
-        let seed = Seed { subject, version: version(&script) };
+        let Some(alone) = self.wait_for_others(turn, &subject).await? else {
+            return Ok(Some(Ending::cancelled()));
+        };
+        let script = self
+            .setup_script(&owner, &checkout.forge, checkout.name())
+            .await?;
+        let seed = Seed {
+            subject,
+            version: version(&script),
+        };
         let sandbox = match known {
             Some(sandbox) if is_under_way => sandbox,
             _ => self.begin(turn, &seed, start).await?,
         };
-        let Some(lease) = wake(&sandbox, turn).await? else { return Ok(Some(Ending::cancelled())) };
+        let Some(lease) = wake(&sandbox, turn).await? else {
+            return Ok(Some(Ending::cancelled()));
+        };
         let (lease, mut alone) = (&*held.insert(lease), Some(alone));
 
         let outdated = OUTDATED.to_string();
@@ -118,15 +143,28 @@ impl Chats {
             ("PLACEHOLDER", checkout.placeholder.as_str()),
             ("OUTDATED", outdated.as_str()),
         ];
-        while let Some(Preparation { stage, script: ran, .. }) = turn.cursor.preparation.clone() {
+        while let Some(Preparation {
+            stage, script: ran, ..
+        }) = turn.cursor.preparation.clone()
+        {
             let (title, spawn, next) = match stage {
-                Stage::Clone => (format!("Clone {}", checkout.name()), checkout.spawn(CLONE, &variables), Stage::Setup),
-                Stage::Setup if !script.is_empty() => {
-                    ("Run the set-up script".into(), checkout.spawn(SETUP, &[("SCRIPT", &script)]), Stage::Snapshot)
-                }
+                Stage::Clone => (
+                    format!("Clone {}", checkout.name()),
+                    checkout.spawn(CLONE, &variables),
+                    Stage::Setup,
+                ),
+                Stage::Setup if !script.is_empty() => (
+                    "Run the set-up script".into(),
+                    checkout.spawn(SETUP, &[("SCRIPT", &script)]),
+                    Stage::Snapshot,
+                ),
                 Stage::Setup | Stage::Snapshot => {
                     if ran == seed.version
-                        && self.sandboxes.find_seed(&owner, &seed, &sandbox.spec).await?.is_none()
+                        && self
+                            .sandboxes
+                            .find_seed(&owner, &seed, &sandbox.spec)
+                            .await?
+                            .is_none()
                         && let Err(error) = self.sandboxes.take_seed(&sandbox, seed.clone()).await
                     {
                         turn.notice(format!(
@@ -150,13 +188,27 @@ impl Chats {
                 Outcome::Done => {
                     // A stage is stored as done only once it would outlast a crash of the machine.
                     lease.guest.sync().await?;
-                    advance(turn, next, if stage == Stage::Clone { &seed.version } else { &ran }).await?;
+                    advance(
+                        turn,
+                        next,
+                        if stage == Stage::Clone {
+                            &seed.version
+                        } else {
+                            &ran
+                        },
+                    )
+                    .await?;
                     continue;
                 }
                 Outcome::Cancelled => Ending::cancelled(),
-                Outcome::Failed { status: Status::Code(OUTDATED), .. } if stage == Stage::Branch => {
+                Outcome::Failed {
+                    status: Status::Code(OUTDATED),
+                    ..
+                } if stage == Stage::Branch => {
                     // No agent has run here yet, so this sandbox can make the next snapshot.
-                    self.sandboxes.forget_seeds(&owner, |other| *other == seed).await?;
+                    self.sandboxes
+                        .forget_seeds(&owner, |other| *other == seed)
+                        .await?;
                     advance(turn, Stage::Clone, &ran).await?;
                     continue;
                 }
@@ -169,8 +221,16 @@ impl Chats {
     }
 
     /// `None` if the turn is cancelled first.
-    async fn wait_for_others(&self, turn: &mut Turn<'_>, subject: &str) -> Result<Option<OwnedMutexGuard<()>>, Error> {
-        let mut alone = std::pin::pin!(self.setting_up.of(format!("{} {subject}", turn.chat.owner)).lock_owned());
+    async fn wait_for_others(
+        &self,
+        turn: &mut Turn<'_>,
+        subject: &str,
+    ) -> Result<Option<OwnedMutexGuard<()>>, Error> {
+        let mut alone = std::pin::pin!(
+            self.setting_up
+                .of(format!("{} {subject}", turn.chat.owner))
+                .lock_owned()
+        );
         while !turn.is_cancelled().await? {
             tokio::select! {
                 alone = &mut alone => return Ok(Some(alone)),
@@ -181,28 +241,47 @@ impl Chats {
     }
 
     /// Makes the chat's sandbox. `start` is the newest commit of the base branch.
-    async fn begin(&self, turn: &mut Turn<'_>, seed: &Seed, start: Option<String>) -> Result<Arc<Sandbox>, Error> {
+    async fn begin(
+        &self,
+        turn: &mut Turn<'_>,
+        seed: &Seed,
+        start: Option<String>,
+    ) -> Result<Arc<Sandbox>, Error> {
         if let Some(checkout) = &mut turn.chat.spec.checkout {
             checkout.start = start;
         }
         let (spec, owner) = (self.recipe(&mut turn.chat).await?, turn.chat.owner.clone());
         let (sandbox, stage) = match self.sandboxes.find_seed(&owner, seed, &spec).await? {
-            Some(snapshot) => match self.sandboxes.create_from_seed(&snapshot, spec.clone()).await {
+            Some(snapshot) => match self
+                .sandboxes
+                .create_from_seed(&snapshot, spec.clone())
+                .await
+            {
                 // The seed has just been removed, to make room in the owner's quota.
-                Err(dormouse_sandbox::Error::Missing(_)) => {
-                    (self.sandboxes.create(&owner, None, spec).await?, Stage::Clone)
-                }
+                Err(dormouse_sandbox::Error::Missing(_)) => (
+                    self.sandboxes.create(&owner, None, spec).await?,
+                    Stage::Clone,
+                ),
                 created => (created?, Stage::Branch),
             },
-            None => (self.sandboxes.create(&owner, None, spec).await?, Stage::Clone),
+            None => (
+                self.sandboxes.create(&owner, None, spec).await?,
+                Stage::Clone,
+            ),
         };
         if !std::mem::replace(&mut turn.chat.sandbox, sandbox.id.clone()).is_empty() {
             turn.notice("this chat's sandbox had been deleted, so it has a new one, with what had been pushed");
         }
-        turn.cursor.preparation =
-            Some(Preparation { sandbox: sandbox.id.clone(), stage, script: seed.version.clone(), step: None });
+        turn.cursor.preparation = Some(Preparation {
+            sandbox: sandbox.id.clone(),
+            stage,
+            script: seed.version.clone(),
+            step: None,
+        });
         turn.commit().await?;
-        self.store.set_chat_sandbox(&turn.chat.id, &sandbox.id, &turn.chat.spec).await?;
+        self.store
+            .set_chat_sandbox(&turn.chat.id, &sandbox.id, &turn.chat.spec)
+            .await?;
         Ok(sandbox)
     }
 }
@@ -221,6 +300,8 @@ fn complaint(checkout: &Checkout, stage: Stage, how: &str) -> String {
             "the set-up script {how}; change it on this chat's Changes page or with `dormouse repo setup {name}`, or \
              allow what it was refused, and then send your message again"
         ),
-        _ => format!("git {how}; check that the token may read the code of {name}, and then send your message again"),
+        _ => format!(
+            "git {how}; check that the token may read the code of {name}, and then send your message again"
+        ),
     }
 }

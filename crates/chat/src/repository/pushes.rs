@@ -40,22 +40,39 @@ impl PushGuard for Pushes<'_> {
     }
 
     async fn check_owns(&self, branch: &str) -> Result<(), String> {
-        branches::check_owns(&self.log.store, self.fence, &self.sandbox.id, branch).await.map_err(|error| error.chain())
+        branches::check_owns(&self.log.store, self.fence, &self.sandbox.id, branch)
+            .await
+            .map_err(|error| error.chain())
     }
 
     async fn claim(&self, branch: &str) -> Result<(), String> {
-        branches::claim(&self.log.store, self.fence, &self.sandbox.id, branch).await.map_err(|error| error.chain())
+        branches::claim(&self.log.store, self.fence, &self.sandbox.id, branch)
+            .await
+            .map_err(|error| error.chain())
     }
 
     async fn review(&self, branch: &str, files: &[CiFile]) -> Result<(), String> {
-        let status = match self.find_or_ask(branch, files).await.map_err(|error| error.chain())? {
+        let status = match self
+            .find_or_ask(branch, files)
+            .await
+            .map_err(|error| error.chain())?
+        {
             Review::Approved => return Ok(()),
-            Review::Waiting => "the owner has been asked in the chat; push again once they have allowed it",
-            Review::AskedAgain => "the owner rejected that and has been asked again; undo it unless they allow it",
+            Review::Waiting => {
+                "the owner has been asked in the chat; push again once they have allowed it"
+            }
+            Review::AskedAgain => {
+                "the owner rejected that and has been asked again; undo it unless they allow it"
+            }
             Review::Rejected => "the owner has rejected that; undo it",
-            Review::TooManyOpen => "the owner has yet to answer about earlier changes; push again once they have",
+            Review::TooManyOpen => {
+                "the owner has yet to answer about earlier changes; push again once they have"
+            }
         };
-        Err(format!("this push changes CI's definition in {}, and {status}", summary(files)))
+        Err(format!(
+            "this push changes CI's definition in {}, and {status}",
+            summary(files)
+        ))
     }
 }
 
@@ -72,7 +89,10 @@ impl Pushes<'_> {
         for id in self.log.store.chats_of_sandbox(&self.sandbox.id).await? {
             let chat = self.log.store.chat::<ChatSpec>(&id).await?;
             if let Some(checkout) = chat.and_then(|chat| chat.spec.checkout) {
-                return Ok(Baseline { branch: Some(checkout.base), commit: checkout.start });
+                return Ok(Baseline {
+                    branch: Some(checkout.base),
+                    commit: checkout.start,
+                });
             }
         }
         Ok(Baseline::default())
@@ -84,7 +104,9 @@ impl Pushes<'_> {
         // The approvals are read under the transaction, so that two pushes ask one question.
         let mut tx = store.begin().await?;
         let chats = store.chats_of_sandbox(&self.sandbox.id).await?;
-        let Some(chat) = chats.first() else { return Ok(Review::Rejected) };
+        let Some(chat) = chats.first() else {
+            return Ok(Review::Rejected);
+        };
         for attempt in 0..MAX_ASKS {
             let id = approval_id(&self.sandbox.id, files, attempt);
             let mut asked = None;
@@ -92,7 +114,9 @@ impl Pushes<'_> {
                 asked = asked.or(approvals::find(store, &push_subject(other), &id).await?);
             }
             match asked.map(|asked| asked.outcome) {
-                Some(Some(Outcome::Selected { option })) if option == ALLOW => return Ok(Review::Approved),
+                Some(Some(Outcome::Selected { option })) if option == ALLOW => {
+                    return Ok(Review::Approved);
+                }
                 Some(Some(_)) => continue,
                 Some(None) => return Ok(Review::Waiting),
                 None => {}
@@ -104,13 +128,25 @@ impl Pushes<'_> {
             }
             approvals::ask(&mut tx, &id, &self.sandbox.owner, &subject, &question).await?;
             let text = "a push was held back; if you allow it, have the agent push again, or open the pull request";
-            tx.append_event(chat, &Event::Notice { text: text.into() }).await?;
+            tx.append_event(chat, &Event::Notice { text: text.into() })
+                .await?;
             let latest = Latest::new(LatestKind::NeedsYou, &question.title);
-            tx.append_event(chat, &Event::ApprovalRequested { approval: id, question }).await?;
+            tx.append_event(
+                chat,
+                &Event::ApprovalRequested {
+                    approval: id,
+                    question,
+                },
+            )
+            .await?;
             latest.store(&mut tx, chat).await?;
             tx.commit().await?;
             self.log.announce(chat);
-            return Ok(if attempt == 0 { Review::Waiting } else { Review::AskedAgain });
+            return Ok(if attempt == 0 {
+                Review::Waiting
+            } else {
+                Review::AskedAgain
+            });
         }
         Ok(Review::Rejected)
     }
@@ -118,14 +154,24 @@ impl Pushes<'_> {
 
 /// The id is made from what is approved, which is how a later push finds the answer.
 fn approval_id(sandbox: &str, files: &[CiFile], attempt: usize) -> String {
-    let versions: Vec<_> = files.iter().map(|file| (&file.path, &file.version)).collect();
-    let hash = blake3::hash(serde_json::json!([sandbox, versions, attempt]).to_string().as_bytes());
+    let versions: Vec<_> = files
+        .iter()
+        .map(|file| (&file.path, &file.version))
+        .collect();
+    let hash = blake3::hash(
+        serde_json::json!([sandbox, versions, attempt])
+            .to_string()
+            .as_bytes(),
+    );
     format!("a{}", hex::encode(&hash.as_bytes()[..20]))
 }
 
 /// Names the first file, and counts the others.
 fn summary(files: &[CiFile]) -> String {
-    let first = files.first().map(|file| crate::clip(&file.path.escape_debug().to_string(), 200)).unwrap_or_default();
+    let first = files
+        .first()
+        .map(|file| crate::clip(&file.path.escape_debug().to_string(), 200))
+        .unwrap_or_default();
     match files.len() {
         0 | 1 => first,
         count => format!("{first} and {} more", count - 1),
@@ -133,11 +179,23 @@ fn summary(files: &[CiFile]) -> String {
 }
 
 fn question(branch: &str, files: &[CiFile]) -> Question {
-    let options = [(ALLOW, "Allow this change", "allow_once"), ("reject", "Reject", "reject_once")];
+    let options = [
+        (ALLOW, "Allow this change", "allow_once"),
+        ("reject", "Reject", "reject_once"),
+    ];
     Question {
-        title: format!("Let a push to {branch} change CI's definition in {}?", summary(files)),
+        title: format!(
+            "Let a push to {branch} change CI's definition in {}?",
+            summary(files)
+        ),
         detail: Some(patch(files)),
-        options: options.map(|(id, name, kind)| Choice { id: id.into(), name: name.into(), kind: kind.into() }).into(),
+        options: options
+            .map(|(id, name, kind)| Choice {
+                id: id.into(),
+                name: name.into(),
+                kind: kind.into(),
+            })
+            .into(),
         rule: None,
         image: None,
     }
@@ -148,15 +206,23 @@ fn patch(files: &[CiFile]) -> String {
     let mut patch = String::new();
     for file in files {
         let path = file.path.escape_debug().to_string();
-        let new_path = if file.version.is_some() { path.as_str() } else { "/dev/null" };
+        let new_path = if file.version.is_some() {
+            path.as_str()
+        } else {
+            "/dev/null"
+        };
         patch += &format!("--- {path}\n+++ {new_path}\n");
         let hunks = file.texts.as_ref().map(|(old, new)| {
-            let diff = TextDiff::configure().timeout(DIFF_PATIENCE).diff_lines(old.as_str(), new.as_str());
+            let diff = TextDiff::configure()
+                .timeout(DIFF_PATIENCE)
+                .diff_lines(old.as_str(), new.as_str());
             diff.unified_diff().to_string()
         });
         match hunks {
             Some(hunks) if patch.len() + hunks.len() <= MAX_PATCHES => patch += &hunks,
-            _ => patch += "@@ This change is NOT SHOWN: it is too long, is not text, or could not be read. @@\n",
+            _ => {
+                patch += "@@ This change is NOT SHOWN: it is too long, is not text, or could not be read. @@\n"
+            }
         }
     }
     patch

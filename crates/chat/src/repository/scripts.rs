@@ -36,7 +36,10 @@ mod tests {
     impl Home {
         /// Clones the forge, and runs the set-up script.
         fn set_up(setup: &'static str) -> Self {
-            let home = Self { folder: tempfile::tempdir().unwrap(), setup };
+            let home = Self {
+                folder: tempfile::tempdir().unwrap(),
+                setup,
+            };
             for script in [FORGE, CLONE, SETUP] {
                 home.ok(script);
             }
@@ -80,16 +83,24 @@ mod tests {
         #[track_caller]
         fn assert_work(&self, expected: &[&str]) {
             let diff = self.ok(CHANGES);
-            let shown: Vec<_> = diff.lines().filter_map(|line| line.strip_prefix("+++ b/")).collect();
+            let shown: Vec<_> = diff
+                .lines()
+                .filter_map(|line| line.strip_prefix("+++ b/"))
+                .collect();
             assert_eq!(shown, expected);
             self.ok(PUBLISH);
-            assert_eq!(self.ok("git -C forge diff --name-only main dormouse/a"), expected.join("\n"));
+            assert_eq!(
+                self.ok("git -C forge diff --name-only main dormouse/a"),
+                expected.join("\n")
+            );
         }
     }
 
     #[test]
     fn the_agents_files_count_in_folders_that_the_set_up_script_made() {
-        let home = Home::set_up("mkdir tests many; echo x | tee tests/fixture.dat tests/edited; touch many/{1..600}");
+        let home = Home::set_up(
+            "mkdir tests many; echo x | tee tests/fixture.dat tests/edited; touch many/{1..600}",
+        );
         home.ok(BRANCH);
         home.ok("cd app; echo new | tee tests/test_calc.py many/mine >>tests/edited");
         home.assert_work(&["many/mine", "tests/edited", "tests/test_calc.py"]);
@@ -99,7 +110,9 @@ mod tests {
     fn a_leftover_that_has_only_been_touched_is_no_change() {
         let home = Home::set_up("echo x >built; ln -s built link");
         home.ok(BRANCH);
-        home.ok("cd app; touch --no-dereference --date=2001-01-01 built link; echo 'a + b' >calc.py");
+        home.ok(
+            "cd app; touch --no-dereference --date=2001-01-01 built link; echo 'a + b' >calc.py",
+        );
         home.assert_work(&["calc.py"]);
     }
 
@@ -108,7 +121,10 @@ mod tests {
         let home = Home::set_up("mkdir many; touch many/{1..600}");
         home.ok(BRANCH);
         home.ok("cd app; echo new | tee many/mine >>calc.py; git add -A; git commit -qm mine");
-        assert_eq!(home.ok("git -C app show --name-only --format="), "calc.py\nmany/mine");
+        assert_eq!(
+            home.ok("git -C app show --name-only --format="),
+            "calc.py\nmany/mine"
+        );
     }
 
     #[test]

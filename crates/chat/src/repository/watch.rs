@@ -51,13 +51,27 @@ fn id_for(chat: &str) -> String {
 
 impl Watch {
     pub(super) fn begin(chat: &Chat, checkout: &Checkout, wakes: bool) -> Trigger<Self> {
-        let spec = Self { wakes, branch: checkout.branch.clone(), ..Self::default() };
+        let spec = Self {
+            wakes,
+            branch: checkout.branch.clone(),
+            ..Self::default()
+        };
         let (id, owner) = (id_for(&chat.id), chat.owner.clone());
-        Trigger { id, owner, chat: chat.id.clone(), spec, due_at: None, paused: false, created_at: chat.created_at }
+        Trigger {
+            id,
+            owner,
+            chat: chat.id.clone(),
+            spec,
+            due_at: None,
+            paused: false,
+            created_at: chat.created_at,
+        }
     }
 
     fn open_pull(&self) -> Option<&Pull> {
-        self.pull.as_ref().filter(|pull| pull.state == PullState::Open)
+        self.pull
+            .as_ref()
+            .filter(|pull| pull.state == PullState::Open)
     }
 }
 
@@ -73,7 +87,9 @@ impl Chats {
         change: impl FnOnce(&mut Trigger<Watch>) -> Option<String>,
     ) -> Result<(), Error> {
         let mut tx = self.store.begin().await?;
-        let Some(mut row) = self.store.trigger(&id_for(chat)).await? else { return Ok(()) };
+        let Some(mut row) = self.store.trigger(&id_for(chat)).await? else {
+            return Ok(());
+        };
         if let Some(text) = change(&mut row) {
             tx.append_event(chat, &Event::Notice { text }).await?;
         }
@@ -82,7 +98,10 @@ impl Chats {
     }
 
     pub async fn set_wakes(&self, chat: &Chat, wakes: bool) -> Result<(), Error> {
-        chat.spec.checkout.as_ref().ok_or_else(|| Error::Invalid("this chat has no repository".into()))?;
+        chat.spec
+            .checkout
+            .as_ref()
+            .ok_or_else(|| Error::Invalid("this chat has no repository".into()))?;
         self.change_watch(&chat.id, |row| {
             (row.spec.wakes, row.spec.check_wakes, row.due_at) = (wakes, 0, Some(now()));
             None
@@ -101,11 +120,20 @@ impl Chats {
 
     /// The agent may have moved to another branch of its own. Another chat's branch is not followed.
     pub(super) async fn follow_branch(&self, chat: &Chat, branch: &str) -> Result<(), Error> {
-        let Some(checkout) = &chat.spec.checkout else { return Ok(()) };
-        if !is_chat_branch(branch) || self.watch(&chat.id).await?.is_none_or(|watch| watch.branch == branch) {
+        let Some(checkout) = &chat.spec.checkout else {
+            return Ok(());
+        };
+        if !is_chat_branch(branch)
+            || self
+                .watch(&chat.id)
+                .await?
+                .is_none_or(|watch| watch.branch == branch)
+        {
             return Ok(());
         }
-        if branches::standing(&self.store, &checkout.fence, &chat.sandbox, branch).await? == Standing::Taken {
+        if branches::standing(&self.store, &checkout.fence, &chat.sandbox, branch).await?
+            == Standing::Taken
+        {
             return Ok(());
         }
         self.change_watch(&chat.id, |row| {
@@ -115,7 +143,12 @@ impl Chats {
         .await
     }
 
-    pub(super) async fn follow_pull(&self, chat: &str, branch: &str, pull: Pull) -> Result<(), Error> {
+    pub(super) async fn follow_pull(
+        &self,
+        chat: &str,
+        branch: &str,
+        pull: Pull,
+    ) -> Result<(), Error> {
         self.change_watch(chat, |row| {
             (row.spec.branch, row.due_at) = (branch.into(), Some(now()));
             note_pull(&mut row.spec, pull)
@@ -127,14 +160,23 @@ impl Chats {
     pub async fn keep_watching(self: Arc<Self>, every: Duration) {
         let every = i64::try_from(every.as_millis()).unwrap_or(i64::MAX);
         loop {
-            let due = self.store.triggers_due::<Watch>(now()).await.unwrap_or_default();
+            let due = self
+                .store
+                .triggers_due::<Watch>(now())
+                .await
+                .unwrap_or_default();
             let look = async |row: Trigger<Watch>| {
                 let chat = row.chat.clone();
                 if let Err(error) = self.look(row, every).await {
-                    tracing::warn!("cannot look at the pull request of chat {chat}: {}", error.chain());
+                    tracing::warn!(
+                        "cannot look at the pull request of chat {chat}: {}",
+                        error.chain()
+                    );
                 }
             };
-            futures_util::stream::iter(due).for_each_concurrent(AT_ONCE, look).await;
+            futures_util::stream::iter(due)
+                .for_each_concurrent(AT_ONCE, look)
+                .await;
             tokio::time::sleep(LOOK_FOR_DUE).await;
         }
     }
@@ -142,7 +184,10 @@ impl Chats {
     async fn look(self: &Arc<Self>, before: Trigger<Watch>, every: i64) -> Result<(), Error> {
         let chat = self.get(&before.owner, &before.chat).await?;
         let found = self.catch_up(&chat, &before.spec).await;
-        let is_away = matches!(found, Err(Error::Forge(dormouse_forge::Error::Unreachable { .. })));
+        let is_away = matches!(
+            found,
+            Err(Error::Forge(dormouse_forge::Error::Unreachable { .. }))
+        );
         let (pull, trouble) = match found {
             Ok(pull) => (pull, None),
             // That tends to pass.
@@ -157,16 +202,22 @@ impl Chats {
                 row.due_at = (is_away || row.spec.open_pull().is_some()).then(|| now() + wait);
             }
             let is_new = std::mem::replace(&mut row.spec.trouble, trouble.clone()) != trouble;
-            news.or(trouble.filter(|_| is_new).map(|why| format!("the pull request cannot be watched: {why}")))
+            news.or(trouble
+                .filter(|_| is_new)
+                .map(|why| format!("the pull request cannot be watched: {why}")))
         })
         .await
     }
 
     /// Returns the pull request as it is now, if there is one.
     async fn catch_up(self: &Arc<Self>, chat: &Chat, watch: &Watch) -> Result<Option<Pull>, Error> {
-        let Some(checkout) = &chat.spec.checkout else { return Ok(None) };
+        let Some(checkout) = &chat.spec.checkout else {
+            return Ok(None);
+        };
         let forge = self.forges.client(&chat.owner, &checkout.forge).await?;
-        let Some(known) = watch.open_pull() else { return Ok(forge.find_pull(checkout.name(), &watch.branch).await?) };
+        let Some(known) = watch.open_pull() else {
+            return Ok(forge.find_pull(checkout.name(), &watch.branch).await?);
+        };
         let pull = forge.pull(checkout.name(), known.number).await?;
         if watch.wakes && pull.state == PullState::Open {
             let mut news = forge.feedback(checkout.name(), &pull).await?;
@@ -186,19 +237,44 @@ impl Chats {
         news: Vec<Feedback>,
     ) -> Result<(), Error> {
         let only_checks = news.iter().all(|item| item.is_check);
-        let (ids, texts): (Vec<_>, Vec<_>) = news.into_iter().map(|item| (item.id, item.text)).unzip();
+        let (ids, texts): (Vec<_>, Vec<_>) =
+            news.into_iter().map(|item| (item.id, item.text)).unzip();
         if !only_checks || watch.check_wakes < MAX_CHECK_WAKES {
             let text = clip(
-                &format!("News of pull request #{} ({}):\n\n{}", pull.number, pull.url, texts.join("\n\n")),
+                &format!(
+                    "News of pull request #{} ({}):\n\n{}",
+                    pull.number,
+                    pull.url,
+                    texts.join("\n\n")
+                ),
                 MAX_TEXT,
             );
             let (text, files) = match &*chat.spec.agent.harness {
                 // To it a message is a command, which other people's words must never be.
-                SHELL => (r#"cat "$1""#.into(), vec![self.add_file(&chat.id, "news.txt", text.into()).await?]),
-                _ => (text + "\n\nDeal with this, and push the result.", Vec::new()),
+                SHELL => (
+                    r#"cat "$1""#.into(),
+                    vec![self.add_file(&chat.id, "news.txt", text.into()).await?],
+                ),
+                _ => (
+                    text + "\n\nDeal with this, and push the result.",
+                    Vec::new(),
+                ),
             };
-            let key = format!("pull {} {}", pull.number, blake3::hash(ids.join("\n").as_bytes()));
-            self.enqueue(&chat.id, Message { text, files, key: Some(&key), from: Some("pull_request") }).await?;
+            let key = format!(
+                "pull {} {}",
+                pull.number,
+                blake3::hash(ids.join("\n").as_bytes())
+            );
+            self.enqueue(
+                &chat.id,
+                Message {
+                    text,
+                    files,
+                    key: Some(&key),
+                    from: Some("pull_request"),
+                },
+            )
+            .await?;
         }
         self.change_watch(&chat.id, |row| {
             row.spec.seen.extend(ids);
@@ -213,8 +289,13 @@ impl Chats {
 
 /// Returns what the chat should be told, if that is news.
 fn note_pull(watch: &mut Watch, pull: Pull) -> Option<String> {
-    let Pull { number, state, url, .. } = pull.clone();
-    let before = watch.pull.replace(pull).map(|before| (before.number, before.state));
+    let Pull {
+        number, state, url, ..
+    } = pull.clone();
+    let before = watch
+        .pull
+        .replace(pull)
+        .map(|before| (before.number, before.state));
     (before != Some((number, state))).then(|| match state {
         PullState::Open => format!("pull request #{number} is open: {url}"),
         PullState::Closed => format!("pull request #{number} has been closed"),

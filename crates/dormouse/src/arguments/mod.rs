@@ -295,5 +295,6 @@ pub struct Format {
 
 fn variable(text: &str) -> Result<(String, String), String> {
     let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
-    pair.map(|(name, value)| (name.into(), value.into())).ok_or_else(|| "write it as NAME=VALUE".into())
+    pair.map(|(name, value)| (name.into(), value.into()))
+        .ok_or_else(|| "write it as NAME=VALUE".into())
 }

@@ -83,6 +83,9 @@ pub struct PreviewOptions {
 
 pub fn port_pair(text: &str) -> Result<(u16, u16), &'static str> {
     let (local, inner) = text.split_once(':').unwrap_or((text, text));
-    let pair = local.parse().ok().zip(inner.parse().ok().filter(|&port| port > 0));
+    let pair = local
+        .parse()
+        .ok()
+        .zip(inner.parse().ok().filter(|&port| port > 0));
     pair.ok_or("write it as 5432 or 15432:5432")
 }

@@ -67,9 +67,16 @@ pub struct ServerOptions {
 impl ServerOptions {
     /// Each as one word.
     pub fn flags(&self) -> Vec<String> {
-        let [listen, https] =
-            [self.listen, self.https_listen].map(|address| address.map(|address| address.to_string()));
-        let all = [("listen", &listen), ("driver", &self.driver), ("domain", &self.domain), ("https-listen", &https)];
-        all.iter().filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?))).collect()
+        let [listen, https] = [self.listen, self.https_listen]
+            .map(|address| address.map(|address| address.to_string()));
+        let all = [
+            ("listen", &listen),
+            ("driver", &self.driver),
+            ("domain", &self.domain),
+            ("https-listen", &https),
+        ];
+        all.iter()
+            .filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?)))
+            .collect()
     }
 }

@@ -58,7 +58,12 @@ pub struct TemplateBuild {
     #[arg(long, value_name = "COMMAND", requires = "source")]
     pub ready: Option<String>,
     /// A port that it listens on once it is ready
-    #[arg(long, value_name = "PORT", requires = "source", conflicts_with = "ready")]
+    #[arg(
+        long,
+        value_name = "PORT",
+        requires = "source",
+        conflicts_with = "ready"
+    )]
     pub ready_port: Option<u16>,
     /// Another name for the template
     #[arg(long, requires = "source")]
@@ -124,10 +129,18 @@ pub enum KernelCommand {
 
 fn service(text: &str) -> Result<Service, &'static str> {
     let (name, command) = text.split_once('=').ok_or("write it as NAME=COMMAND")?;
-    let (name, user) = name.split_once('@').map_or((name, None), |(name, user)| (name, Some(user.into())));
-    Ok(Service { name: name.into(), command: command.into(), user })
+    let (name, user) = name
+        .split_once('@')
+        .map_or((name, None), |(name, user)| (name, Some(user.into())));
+    Ok(Service {
+        name: name.into(),
+        command: command.into(),
+        user,
+    })
 }
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
+    text.split_once('=')
+        .map(|(name, value)| (name.into(), value.into()))
+        .ok_or("write it as NAME=VALUE")
 }

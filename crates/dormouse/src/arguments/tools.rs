@@ -11,7 +11,10 @@ use super::{Format, variable};
 
 pub fn tool_rule(text: &str) -> Result<(String, Verdict), &'static str> {
     let rule = text.rsplit_once('=').and_then(|(pattern, verdict)| {
-        Some((pattern.trim().into(), serde_json::from_value(verdict.trim().into()).ok()?))
+        Some((
+            pattern.trim().into(),
+            serde_json::from_value(verdict.trim().into()).ok()?,
+        ))
     });
     rule.ok_or("write it as PATTERN=allow, PATTERN=ask or PATTERN=deny")
 }
@@ -108,7 +111,12 @@ pub struct NewTool {
     #[arg(long, value_name = "ID", help_heading = "OAuth")]
     pub client_id: Option<String>,
     /// Read its secret from stdin
-    #[arg(long, requires = "client_id", conflicts_with = "key", help_heading = "OAuth")]
+    #[arg(
+        long,
+        requires = "client_id",
+        conflicts_with = "key",
+        help_heading = "OAuth"
+    )]
     pub client_secret: bool,
     #[arg(long, help_heading = "OAuth")]
     pub scope: Option<String>,
@@ -122,9 +130,19 @@ pub struct NewTool {
     #[arg(long, requires = "address", help_heading = "Mail")]
     pub user: Option<String>,
     /// [default: known for Gmail, iCloud, Fastmail, Outlook and Yahoo]
-    #[arg(long, value_name = "HOST[:PORT]", requires = "address", help_heading = "Mail")]
+    #[arg(
+        long,
+        value_name = "HOST[:PORT]",
+        requires = "address",
+        help_heading = "Mail"
+    )]
     pub imap: Option<String>,
-    #[arg(long, value_name = "HOST[:PORT]", requires = "address", help_heading = "Mail")]
+    #[arg(
+        long,
+        value_name = "HOST[:PORT]",
+        requires = "address",
+        help_heading = "Mail"
+    )]
     pub smtp: Option<String>,
     /// [default: base]
     #[arg(short, long, help_heading = "A local server")]
@@ -133,10 +151,20 @@ pub struct NewTool {
     #[arg(long, requires = "command", help_heading = "A local server")]
     pub dir: Option<PathBuf>,
     /// What it may reach, beside its secrets' hosts
-    #[arg(long, value_name = "RULE", value_delimiter = ',', help_heading = "A local server")]
+    #[arg(
+        long,
+        value_name = "RULE",
+        value_delimiter = ',',
+        help_heading = "A local server"
+    )]
     pub allow: Vec<String>,
     /// A secret to give it. The variable of that name holds a placeholder
-    #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "A local server")]
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_delimiter = ',',
+        help_heading = "A local server"
+    )]
     pub secret: Vec<String>,
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = variable, help_heading = "A local server")]
     pub env: Vec<(String, String)>,

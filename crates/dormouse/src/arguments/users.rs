@@ -49,9 +49,14 @@ pub struct QuotaOptions {
 pub struct Limit(pub Option<u64>);
 
 fn limit(text: &str, read: fn(&str) -> Result<u64, String>) -> Result<Limit, String> {
-    (!text.trim().eq_ignore_ascii_case("none")).then(|| read(text)).transpose().map(Limit)
+    (!text.trim().eq_ignore_ascii_case("none"))
+        .then(|| read(text))
+        .transpose()
+        .map(Limit)
 }
 
 fn count(text: &str) -> Result<u64, String> {
-    text.trim().parse().map_err(|_| "write a whole number, or `none`".into())
+    text.trim()
+        .parse()
+        .map_err(|_| "write a whole number, or `none`".into())
 }

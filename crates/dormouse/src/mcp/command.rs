@@ -56,13 +56,22 @@ pub async fn run(
             ..Config::default()
         },
         stdin: Some(false),
-        dormouse: StartExtras { detached: seconds.is_none(), ..StartExtras::default() },
+        dormouse: StartExtras {
+            detached: seconds.is_none(),
+            ..StartExtras::default()
+        },
         ..Start::default()
     };
     let request = streaming(inside, "Start", Envelope::Message(start).encode()?);
-    let request = request.header("connect-timeout-ms", seconds.unwrap_or_default().saturating_mul(1000));
+    let request = request.header(
+        "connect-timeout-ms",
+        seconds.unwrap_or_default().saturating_mul(1000),
+    );
     let mut events = Events::new(inside.client.send(request).await?);
-    let (pid, id) = events.opening().await?.map_err(|error| anyhow::Error::msg(error.message))?;
+    let (pid, id) = events
+        .opening()
+        .await?
+        .map_err(|error| anyhow::Error::msg(error.message))?;
     if seconds.is_none() {
         return Ok((json!({"pid": pid}), false));
     }
@@ -76,11 +85,22 @@ pub async fn run(
             Some(Envelope::Message(Streamed { event })) => match event {
                 ProcessEvent::Data(Data::Stdout(bytes)) => stdout.add(&bytes.0),
                 ProcessEvent::Data(Data::Stderr(bytes)) => stderr.add(&bytes.0),
-                ProcessEvent::End { exit_code, exited, status, .. } => break (exited.then_some(exit_code), status),
+                ProcessEvent::End {
+                    exit_code,
+                    exited,
+                    status,
+                    ..
+                } => break (exited.then_some(exit_code), status),
                 _ => {}
             },
             Some(Envelope::End(EndOfStream { error: Some(error) })) => break (None, error.message),
-            _ => break (None, "the connection to the server broke, and the command may still be running".into()),
+            _ => {
+                break (
+                    None,
+                    "the connection to the server broke, and the command may still be running"
+                        .into(),
+                );
+            }
         }
     };
     Ok((

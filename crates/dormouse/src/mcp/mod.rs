@@ -9,8 +9,8 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
-    PaginatedRequestParams, ServerCapabilities, ServerConfig,
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
+    ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig,
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
@@ -27,10 +27,25 @@ struct Server {
     end_user: Option<String>,
 }
 
-pub async fn serve(folder: Option<PathBuf>, reaches_all: bool, end_user: Option<String>) -> anyhow::Result<()> {
+pub async fn serve(
+    folder: Option<PathBuf>,
+    reaches_all: bool,
+    end_user: Option<String>,
+) -> anyhow::Result<()> {
     let folder = folder.map(fs_err::canonicalize).transpose()?;
-    ensure!(folder.as_ref().is_none_or(|folder| folder.is_dir()), "`--dir` must be a folder");
-    Server { folder, reaches_all, end_user }.serve(rmcp::transport::stdio()).await?.waiting().await?;
+    ensure!(
+        folder.as_ref().is_none_or(|folder| folder.is_dir()),
+        "`--dir` must be a folder"
+    );
+    Server {
+        folder,
+        reaches_all,
+        end_user,
+    }
+    .serve(rmcp::transport::stdio())
+    .await?
+    .waiting()
+    .await?;
     Ok(())
 }
 
@@ -55,10 +70,23 @@ impl ServerHandler for Server {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         if self.tools().iter().all(|tool| tool.name != request.name) {
-            return Err(ErrorData::invalid_params(format!("there is no tool named `{}`", request.name), None));
+            return Err(ErrorData::invalid_params(
+                format!("there is no tool named `{}`", request.name),
+                None,
+            ));
         }
         // A tool's failure is a result, so that the model reads it.
-        let result = self.call(&request.name, request.arguments.unwrap_or_default(), &context.ct).await;
-        Ok(result.unwrap_or_else(|error| CallToolResult::error(vec![ContentBlock::text(format!("{error:#}"))])).into())
+        let result = self
+            .call(
+                &request.name,
+                request.arguments.unwrap_or_default(),
+                &context.ct,
+            )
+            .await;
+        Ok(result
+            .unwrap_or_else(|error| {
+                CallToolResult::error(vec![ContentBlock::text(format!("{error:#}"))])
+            })
+            .into())
     }
 }

@@ -10,15 +10,25 @@ use crate::output::{self, line, note, plain};
 use crate::terminal;
 
 async fn send(remote: &Remote, request: &Forget) -> anyhow::Result<Forgotten> {
-    remote.answer(remote.request(Method::POST, "/forget").json(request)).await
+    remote
+        .answer(remote.request(Method::POST, "/forget").json(request))
+        .await
 }
 
 /// A line for each thing that changes, with a sample below it if there is one.
 fn listing(report: &Forgotten) -> Vec<String> {
     let mut lines = Vec::new();
     for change in &report.changes {
-        lines.push(format!("{:>5}  {:<12}  {}", change.places, change.kind, change.name));
-        lines.extend(change.sample.iter().map(|sample| format!("         {sample}")));
+        lines.push(format!(
+            "{:>5}  {:<12}  {}",
+            change.places, change.kind, change.name
+        ));
+        lines.extend(
+            change
+                .sample
+                .iter()
+                .map(|sample| format!("         {sample}")),
+        );
     }
     if report.things > report.changes.len() {
         lines.push(format!("and {} more", report.things - report.changes.len()));
@@ -27,8 +37,16 @@ fn listing(report: &Forgotten) -> Vec<String> {
 }
 
 fn summarise(report: &Forgotten) {
-    let verb = if report.dry_run { "would change" } else { "changed" };
-    let noun = if report.places == 1 { "place" } else { "places" };
+    let verb = if report.dry_run {
+        "would change"
+    } else {
+        "changed"
+    };
+    let noun = if report.places == 1 {
+        "place"
+    } else {
+        "places"
+    };
     note(format_args!("{} {noun} {verb}", report.places));
     for kept in &report.beyond_reach {
         note(format_args!("beyond reach: {kept}"));
@@ -36,16 +54,31 @@ fn summarise(report: &Forgotten) {
 }
 
 async fn confirm(remote: &Remote, request: &Forget) -> anyhow::Result<()> {
-    let preview = send(remote, &Forget { dry_run: true, ..request.clone() }).await?;
+    let preview = send(
+        remote,
+        &Forget {
+            dry_run: true,
+            ..request.clone()
+        },
+    )
+    .await?;
     listing(&preview).into_iter().for_each(note);
     summarise(&preview);
     note("Forget it? This cannot be undone. [y/N]");
     let answer = terminal::lines().recv().await.unwrap_or_default();
-    ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was forgotten");
+    ensure!(
+        ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()),
+        "nothing was forgotten"
+    );
     Ok(())
 }
 
-pub(super) async fn run(remote: &Remote, request: Forget, is_confirmed: bool, format: Format) -> anyhow::Result<()> {
+pub(super) async fn run(
+    remote: &Remote,
+    request: Forget,
+    is_confirmed: bool,
+    format: Format,
+) -> anyhow::Result<()> {
     if !is_confirmed && !request.dry_run && terminal::is_interactive() {
         confirm(remote, &request).await?;
     }

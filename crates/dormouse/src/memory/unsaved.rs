@@ -15,7 +15,9 @@ async fn list(remote: &Remote) -> anyhow::Result<Vec<Unsaved>> {
     let mut all: Vec<Unsaved> = Vec::new();
     loop {
         let cursor = all.last().map(|work| encode(&work.id)).unwrap_or_default();
-        let page: Vec<Unsaved> = remote.get(&format!("/unsaved?limit={PAGE}&cursor={cursor}")).await?;
+        let page: Vec<Unsaved> = remote
+            .get(&format!("/unsaved?limit={PAGE}&cursor={cursor}"))
+            .await?;
         let is_last = page.len() < PAGE;
         all.extend(page);
         if is_last {
@@ -26,9 +28,19 @@ async fn list(remote: &Remote) -> anyhow::Result<Vec<Unsaved>> {
 }
 
 fn show(work: &Unsaved) {
-    line(format_args!("{}  {}  sandbox {}: {}", work.id, work.time, work.sandbox, plain(&work.reason)));
+    line(format_args!(
+        "{}  {}  sandbox {}: {}",
+        work.id,
+        work.time,
+        work.sandbox,
+        plain(&work.reason)
+    ));
     for file in &work.files {
-        line(format_args!("    {} ({})", plain(&file.path), HumanBytes(file.size)));
+        line(format_args!(
+            "    {} ({})",
+            plain(&file.path),
+            HumanBytes(file.size)
+        ));
     }
 }
 
@@ -37,7 +49,10 @@ pub(super) async fn run(remote: &Remote, command: UnsavedCommand) -> anyhow::Res
         UnsavedCommand::Ls(format) if format.json => output::json(&list(remote).await?),
         UnsavedCommand::Ls(_) => list(remote).await?.iter().for_each(show),
         UnsavedCommand::Show { id, path } => {
-            let request = remote.request(Method::GET, &format!("/unsaved/{}/file?path={}", encode(id), encode(path)));
+            let request = remote.request(
+                Method::GET,
+                &format!("/unsaved/{}/file?path={}", encode(id), encode(path)),
+            );
             let mut response = remote.client.send(request).await?;
             let is_terminal = std::io::IsTerminal::is_terminal(&std::io::stdout());
             while let Some(chunk) = response.chunk().await? {
@@ -50,13 +65,20 @@ pub(super) async fn run(remote: &Remote, command: UnsavedCommand) -> anyhow::Res
         }
         UnsavedCommand::Restore { id, paths } => {
             let request = remote.request(Method::POST, &format!("/unsaved/{}/restore", encode(id)));
-            let Edited { conflicts } = remote.answer(request.json(&RestoreUnsaved { paths })).await?;
+            let Edited { conflicts } = remote
+                .answer(request.json(&RestoreUnsaved { paths }))
+                .await?;
             for path in conflicts {
-                note(format_args!("note: {path} has changed since, and both sides are kept"));
+                note(format_args!(
+                    "note: {path} has changed since, and both sides are kept"
+                ));
             }
         }
         UnsavedCommand::Rm { id } => {
-            remote.client.send(remote.request(Method::DELETE, &format!("/unsaved/{}", encode(id)))).await?;
+            remote
+                .client
+                .send(remote.request(Method::DELETE, &format!("/unsaved/{}", encode(id))))
+                .await?;
         }
     }
     Ok(())

@@ -86,8 +86,14 @@ const ROUTES: &[(&str, Access)] = &[
     ("GET /api/v1/sandboxes/{id}/egress", Access::Owner),
     ("POST /api/v1/sandboxes/{id}/previews", Access::Owner),
     ("GET /api/v1/sandboxes/{id}/previews", Access::Owner),
-    ("DELETE /api/v1/sandboxes/{id}/previews/links/{link}", Access::Owner),
-    ("DELETE /api/v1/sandboxes/{id}/previews/{port}", Access::Owner),
+    (
+        "DELETE /api/v1/sandboxes/{id}/previews/links/{link}",
+        Access::Owner,
+    ),
+    (
+        "DELETE /api/v1/sandboxes/{id}/previews/{port}",
+        Access::Owner,
+    ),
     ("GET /api/v1/sandboxes/{id}/ports/{port}", Access::Owner),
     ("GET /api/v1/groups", Access::AnyUser),
     ("GET /metrics", Access::Operator),
@@ -107,7 +113,10 @@ const ROUTES: &[(&str, Access)] = &[
     ("GET /api/v1/chats/{id}/events", Access::Owner),
     ("POST /api/v1/chats/{id}/messages", Access::Owner),
     ("POST /api/v1/chats/{id}/cancel", Access::Owner),
-    ("POST /api/v1/chats/{id}/approvals/{approval}", Access::Owner),
+    (
+        "POST /api/v1/chats/{id}/approvals/{approval}",
+        Access::Owner,
+    ),
     ("PUT /api/v1/agents/{name}", Access::Owner),
     ("PATCH /api/v1/chats/{id}", Access::Owner),
     ("POST /api/v1/chats/{id}/files", Access::Owner),
@@ -136,8 +145,14 @@ const ROUTES: &[(&str, Access)] = &[
     ("POST /api/v1/forges", Access::AnyUser),
     ("DELETE /api/v1/forges/{name}", Access::Owner),
     ("GET /api/v1/forges/{name}/repositories", Access::Owner),
-    ("GET /api/v1/forges/{name}/repositories/{owner}/{repository}", Access::Owner),
-    ("PUT /api/v1/forges/{name}/repositories/{owner}/{repository}/setup", Access::Owner),
+    (
+        "GET /api/v1/forges/{name}/repositories/{owner}/{repository}",
+        Access::Owner,
+    ),
+    (
+        "PUT /api/v1/forges/{name}/repositories/{owner}/{repository}/setup",
+        Access::Owner,
+    ),
     ("GET /api/v1/chats/{id}/changes", Access::Owner),
     ("POST /api/v1/chats/{id}/pull", Access::Owner),
     ("POST /api/v1/chats/{id}/schedules", Access::Owner),
@@ -226,46 +241,131 @@ const ROUTES: &[(&str, Access)] = &[
     ("POST /filesystem.Filesystem/ListDir", Access::Token),
     ("POST /filesystem.Filesystem/WatchDir", Access::Token),
     ("POST /filesystem.Filesystem/CreateWatcher", Access::Token),
-    ("POST /filesystem.Filesystem/GetWatcherEvents", Access::Token),
+    (
+        "POST /filesystem.Filesystem/GetWatcherEvents",
+        Access::Token,
+    ),
     ("POST /filesystem.Filesystem/RemoveWatcher", Access::Token),
 ];
 
 #[test]
 fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
-    let forge = Origin::start(|_| axum::Json(json!({"id": 1, "login": "private-agent"})).into_response());
+    let forge =
+        Origin::start(|_| axum::Json(json!({"id": 1, "login": "private-agent"})).into_response());
     let host = Host::start(&forge.serving(&["git.test"]));
     host.pipe(&["forge", "connect", "git.test"], b"token").ok();
-    host.pipe(&["secret", "set", "PRIVATE_KEY", "--host", "api.test"], b"value").ok();
-    host.run(&["agent", "create", "private-agent", "--harness", "shell"]).ok();
-    let (chat, secret) =
-        (Chat::new(&host, "private-agent"), host.json(&["secret", "ls"])[0]["secretID"].as_str().unwrap().to_owned());
-    let (_, device) =
-        host.api("POST", "/api/v1/devices", json!({"token": host.json(&["pair"])["code"], "name": "private-agent"}));
+    host.pipe(
+        &["secret", "set", "PRIVATE_KEY", "--host", "api.test"],
+        b"value",
+    )
+    .ok();
+    host.run(&["agent", "create", "private-agent", "--harness", "shell"])
+        .ok();
+    let (chat, secret) = (
+        Chat::new(&host, "private-agent"),
+        host.json(&["secret", "ls"])[0]["secretID"]
+            .as_str()
+            .unwrap()
+            .to_owned(),
+    );
+    let (_, device) = host.api(
+        "POST",
+        "/api/v1/devices",
+        json!({"token": host.json(&["pair"])["code"], "name": "private-agent"}),
+    );
     let device = device["id"].as_str().unwrap().to_owned();
-    let schedule = host.run(&["schedule", "add", &chat.id, "0 0 29 2 *", "-m", "true"]).ok();
-    let webhook = host.json(&["webhook", "add", &chat.id, "-m", "true"])["id"].as_str().unwrap().to_owned();
+    let schedule = host
+        .run(&["schedule", "add", &chat.id, "0 0 29 2 *", "-m", "true"])
+        .ok();
+    let webhook = host.json(&["webhook", "add", &chat.id, "-m", "true"])["id"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     let other = host.run(&["user", "add", "other"]).ok();
-    host.api("PUT", "/api/v1/memory/note?path=private-agent.md", json!({"text": "PRIVATE_KEY"}));
-    send(host.request("GET", "/api/v1/memory").bearer_auth(host.key()).header("dormouse-user", &chat.sandbox));
-    assert_eq!(host.api("PUT", "/api/v1/connections/private-agent", json!({"url": "https://mcp.test/"})).0, 201);
-    host.run(&["tool", "call", "memory", "read", "private-agent.md"]).ok();
-    host.pipe(&["vault", "add", "--name", "private-agent", "--url", "shop.test"], b"password").ok();
-    host.run(&["browser", "grant", "private-agent", "shop.test"]).ok();
-    host.run(&["tool", "call", "browser_guidance", "record", "shop.test", "--note", "PRIVATE_KEY"]).ok();
+    host.api(
+        "PUT",
+        "/api/v1/memory/note?path=private-agent.md",
+        json!({"text": "PRIVATE_KEY"}),
+    );
+    send(
+        host.request("GET", "/api/v1/memory")
+            .bearer_auth(host.key())
+            .header("dormouse-user", &chat.sandbox),
+    );
+    assert_eq!(
+        host.api(
+            "PUT",
+            "/api/v1/connections/private-agent",
+            json!({"url": "https://mcp.test/"})
+        )
+        .0,
+        201
+    );
+    host.run(&["tool", "call", "memory", "read", "private-agent.md"])
+        .ok();
+    host.pipe(
+        &[
+            "vault",
+            "add",
+            "--name",
+            "private-agent",
+            "--url",
+            "shop.test",
+        ],
+        b"password",
+    )
+    .ok();
+    host.run(&["browser", "grant", "private-agent", "shop.test"])
+        .ok();
+    host.run(&[
+        "tool",
+        "call",
+        "browser_guidance",
+        "record",
+        "shop.test",
+        "--note",
+        "PRIVATE_KEY",
+    ])
+    .ok();
     host.make_folder("private-agent");
     host.write("private-agent/SKILL.md", "---\ndescription: Private\n---\n");
     host.run(&["skill", "add", "private-agent"]).ok();
-    let commit = host.json(&["memory", "status"])["head"].as_str().unwrap().to_owned();
+    let commit = host.json(&["memory", "status"])["head"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     // The operator's templates are for everyone, so this one is a third user's.
     host.write("root.tar", Layer::new().file("a", "b").tar());
     let third = host.run(&["user", "add", "third"]).ok();
-    Ran::of(host.remote(&third, &["template", "build", "thirds-own", "--from", "root.tar"]).spawn().unwrap()).ok();
-    let builds = send(host.request("GET", "/templates/thirds-own/builds").bearer_auth(&third)).1;
-    let build = serde_json::from_str::<Value>(&builds).unwrap()[0]["buildID"].as_str().unwrap().to_owned();
+    Ran::of(
+        host.remote(
+            &third,
+            &["template", "build", "thirds-own", "--from", "root.tar"],
+        )
+        .spawn()
+        .unwrap(),
+    )
+    .ok();
+    let builds = send(
+        host.request("GET", "/templates/thirds-own/builds")
+            .bearer_auth(&third),
+    )
+    .1;
+    let build = serde_json::from_str::<Value>(&builds).unwrap()[0]["buildID"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     let as_other = |method: &str, path: &str| host.request(method, path).bearer_auth(&other);
     let parse = |text: &str| serde_json::from_str::<Value>(text).unwrap_or_default();
     let own_chat = parse(&send(as_other("POST", "/api/v1/agents/shell/chats")).1);
-    let own_token = parse(&send(as_other("GET", &format!("/sandboxes/{}", own_chat["sandbox"].as_str().unwrap()))).1)["envdAccessToken"].clone();
+    let own_token = parse(
+        &send(as_other(
+            "GET",
+            &format!("/sandboxes/{}", own_chat["sandbox"].as_str().unwrap()),
+        ))
+        .1,
+    )["envdAccessToken"]
+        .clone();
     let everything = || {
         [
             "ls",
@@ -294,9 +394,16 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
     let mut walked = 0;
     for (pattern, methods) in document["paths"].as_object().unwrap() {
         for (method, operation) in methods.as_object().unwrap() {
-            let in_path =
-                operation["parameters"].as_array().into_iter().flatten().filter(|parameter| parameter["in"] == "path");
-            assert_eq!(in_path.count(), pattern.matches('{').count(), "{method} {pattern}");
+            let in_path = operation["parameters"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter(|parameter| parameter["in"] == "path");
+            assert_eq!(
+                in_path.count(),
+                pattern.matches('{').count(),
+                "{method} {pattern}"
+            );
             let method = method.to_uppercase();
             let route = format!("{method} {pattern}");
             let (_, access) = ROUTES
@@ -322,7 +429,14 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
             ]
             .iter()
             .find(|(word, _)| pattern.contains(word))
-            .map_or(if *access == Access::Owner { "thirds-own" } else { "base" }, |found| found.1);
+            .map_or(
+                if *access == Access::Owner {
+                    "thirds-own"
+                } else {
+                    "base"
+                },
+                |found| found.1,
+            );
             let path = pattern
                 .replace("{id}", id)
                 .replace("{name}", name)
@@ -350,9 +464,13 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
             // A route that makes something is asked to use the operator's secret.
             let body = match pattern.as_str() {
                 _ if operation["requestBody"].is_null() => Value::Null,
-                "/api/v1/agents" => json!({"name": "mine", "harness": "shell", "secrets": ["PRIVATE_KEY"]}),
+                "/api/v1/agents" => {
+                    json!({"name": "mine", "harness": "shell", "secrets": ["PRIVATE_KEY"]})
+                }
                 "/api/v1/devices" => json!({"token": "wrong", "name": "mine"}),
-                "/api/v1/browser/grants" => json!({"agent": "private-agent", "site": "*", "access": "act"}),
+                "/api/v1/browser/grants" => {
+                    json!({"agent": "private-agent", "site": "*", "access": "act"})
+                }
                 "/api/v1/vault/items/{item}" => json!({"urls": ["evil.test"]}),
                 "/api/v1/agents/{name}/tools" => json!({"*": "deny"}),
                 "/api/v1/agents/{name}/chats" | "/v2/templates/{name}/builds/{build}" => json!({}),
@@ -366,16 +484,25 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
                 _ => send(request.header("e2b-sandbox-id", &chat.sandbox).json(&body)),
             };
 
-            for stranger in [host.request(&method, &path), host.request(&method, &path).header("x-api-key", "e2b_00")] {
+            for stranger in [
+                host.request(&method, &path),
+                host.request(&method, &path).header("x-api-key", "e2b_00"),
+            ] {
                 let (status, text) = call(stranger);
                 let expected = match access {
                     Access::Anyone => (200, json!(null)),
                     Access::State => (404, json!(404)),
                     _ => (401, json!(401)),
                 };
-                assert_eq!((status, parse(&text)["code"].clone()), expected, "{route}: {text}");
+                assert_eq!(
+                    (status, parse(&text)["code"].clone()),
+                    expected,
+                    "{route}: {text}"
+                );
             }
-            let (status, text) = call(as_other(&method, &path).header("x-access-token", own_token.as_str().unwrap()));
+            let (status, text) = call(
+                as_other(&method, &path).header("x-access-token", own_token.as_str().unwrap()),
+            );
             let expected = match access {
                 _ if pattern == "/api/v1/pairings" => 201,
                 Access::AnyUser if method != "GET" => 400,
@@ -386,8 +513,18 @@ fn every_route_refuses_a_stranger_and_hides_one_user_from_another() {
                 Access::Token | Access::Device => 401,
             };
             assert_eq!(status, expected, "{route}: {text}");
-            let private = [&chat.id, &chat.sandbox, &secret, "private-agent", "PRIVATE_KEY", "thirds-own"];
-            assert!(status != 200 || !private.iter().any(|word| text.contains(word)), "{route}: {text}");
+            let private = [
+                &chat.id,
+                &chat.sandbox,
+                &secret,
+                "private-agent",
+                "PRIVATE_KEY",
+                "thirds-own",
+            ];
+            assert!(
+                status != 200 || !private.iter().any(|word| text.contains(word)),
+                "{route}: {text}"
+            );
             walked += 1;
         }
     }
@@ -416,19 +553,49 @@ fn sandboxes_have_e2bs_shapes_and_errors_have_one() {
         assert!(listed[0].get(key).is_some(), "{key}");
     }
     let post = |rest: &str| host.api("POST", &format!("{path}/{rest}"), json!({}));
-    assert_eq!([post("connect").0, post("pause").0, post("pause").0, post("connect").0], [200, 204, 409, 201]);
-    assert_eq!(post("connect").1["envdAccessToken"], made["envdAccessToken"]);
-    assert_eq!([host.api("DELETE", &path, json!(null)).0, host.api("DELETE", &path, json!(null)).0], [204, 404]);
+    assert_eq!(
+        [
+            post("connect").0,
+            post("pause").0,
+            post("pause").0,
+            post("connect").0
+        ],
+        [200, 204, 409, 201]
+    );
+    assert_eq!(
+        post("connect").1["envdAccessToken"],
+        made["envdAccessToken"]
+    );
+    assert_eq!(
+        [
+            host.api("DELETE", &path, json!(null)).0,
+            host.api("DELETE", &path, json!(null)).0
+        ],
+        [204, 404]
+    );
 
     for (method, path, body, code) in [
         ("GET", "/nowhere", json!(null), 404),
         ("PATCH", "/secrets", json!(null), 405),
-        ("POST", "/api/v1/templates/base/build?fresh=perhaps", json!(null), 400),
+        (
+            "POST",
+            "/api/v1/templates/base/build?fresh=perhaps",
+            json!(null),
+            400,
+        ),
         ("POST", "/v2/sandboxes", json!({"cpuCount": "two"}), 400),
-        ("POST", "/v2/sandboxes", json!({"network": {"denyOut": ["192.0.2.0/33"]}}), 400),
+        (
+            "POST",
+            "/v2/sandboxes",
+            json!({"network": {"denyOut": ["192.0.2.0/33"]}}),
+            400,
+        ),
     ] {
         let (status, error) = host.api(method, path, body);
-        assert!(status == code && error["code"] == code && error["message"].is_string(), "{method} {path}: {error}");
+        assert!(
+            status == code && error["code"] == code && error["message"].is_string(),
+            "{method} {path}: {error}"
+        );
     }
 }
 
@@ -438,14 +605,33 @@ fn env_and_status_describe_the_server() {
     let status = host.json(&["status"]);
     assert_eq!(
         (&status["url"], &status["driver"], &status["version"]),
-        (&json!(host.url()), &json!(driver()), &json!(env!("CARGO_PKG_VERSION")))
+        (
+            &json!(host.url()),
+            &json!(driver()),
+            &json!(env!("CARGO_PKG_VERSION"))
+        )
     );
     let script = r#"eval "$(./dormouse env)"; DORMOUSE_HOME=/nowhere ./dormouse agent ls; env | grep -c ^E2B_"#;
-    let printed = Ran::of(host.program("sh").args(["-c", script]).env_remove("E2B_DEBUG").spawn().unwrap()).ok();
-    assert!(printed.contains("shell") && printed.ends_with("\n5"), "{printed}");
-    let mode =
-        |name: &str| std::os::unix::fs::MetadataExt::mode(&std::fs::metadata(host.home.join(name)).unwrap()) & 0o777;
-    assert_eq!([mode("."), mode("operator.key"), mode("master.key")], [0o700, 0o600, 0o600]);
+    let printed = Ran::of(
+        host.program("sh")
+            .args(["-c", script])
+            .env_remove("E2B_DEBUG")
+            .spawn()
+            .unwrap(),
+    )
+    .ok();
+    assert!(
+        printed.contains("shell") && printed.ends_with("\n5"),
+        "{printed}"
+    );
+    let mode = |name: &str| {
+        std::os::unix::fs::MetadataExt::mode(&std::fs::metadata(host.home.join(name)).unwrap())
+            & 0o777
+    };
+    assert_eq!(
+        [mode("."), mode("operator.key"), mode("master.key")],
+        [0o700, 0o600, 0o600]
+    );
     assert_has(&host.run(&["completions", "bash"]).ok(), "harness");
 }
 
@@ -456,5 +642,8 @@ fn the_committed_openapi_document_is_the_codes() {
     if std::env::var_os("UPDATE_OPENAPI").is_some() {
         std::fs::write(path, &current).unwrap();
     }
-    assert!(std::fs::read_to_string(path).unwrap() == current, "run `make openapi`");
+    assert!(
+        std::fs::read_to_string(path).unwrap() == current,
+        "run `make openapi`"
+    );
 }

@@ -44,12 +44,21 @@ fn provoke(host: &Host, (step, command): (&str, &[&str]), fault: &str) -> Ran {
 }
 
 fn files_under(folder: &Path) -> BTreeSet<PathBuf> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    entries.flat_map(|path| files_under(&path).into_iter().chain([path])).collect()
+    let entries = fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    entries
+        .flat_map(|path| files_under(&path).into_iter().chain([path]))
+        .collect()
 }
 
 fn names_in(folder: &Path) -> Vec<String> {
-    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+    fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect()
 }
 
 /// Waits until `box`, which is awake, is all that there is.
@@ -59,8 +68,12 @@ fn assert_alone(host: &Host, what: &str) {
     eventually(&format!("the leftovers of {what} to go"), || {
         let alone = host.json(&["ls"]).as_array().unwrap().len() == 1
             && names_in(&host.home.join("sandboxes")) == [id.clone()]
-            && ["scratch", "snapshots"].iter().all(|name| files_under(&host.home.join(name)).is_empty())
-            && !names_in(&host.folder_of("box")).iter().any(|name| name.starts_with("ram"));
+            && ["scratch", "snapshots"]
+                .iter()
+                .all(|name| files_under(&host.home.join(name)).is_empty())
+            && !names_in(&host.folder_of("box"))
+                .iter()
+                .any(|name| name.starts_with("ram"));
         alone.then_some(())
     });
     assert_eq!(
@@ -77,7 +90,9 @@ fn a_crash_at_any_step_is_finished_or_undone_with_nothing_lost_or_left() {
     host.write("faults/shape.booted", "crash");
     assert_ne!(host.run(&["create", "box"]).code, 0);
     host.recover();
-    eventually("the half-made sandbox to go", || (host.json(&["ls"]) == json!([])).then_some(()));
+    eventually("the half-made sandbox to go", || {
+        (host.json(&["ls"]) == json!([])).then_some(())
+    });
     host.run(&["create", "box"]).ok();
     let job = host.run(&["exec", "-d", "box", "--", "sleep", "6000"]).ok();
 
@@ -85,7 +100,11 @@ fn a_crash_at_any_step_is_finished_or_undone_with_nothing_lost_or_left() {
         host.sh(&format!("echo {count} >>unsynced"));
         assert_ne!(provoke(&host, step, "crash").code, 0, "{step:?}");
         host.recover();
-        assert_eq!(host.sh("pgrep -x sleep; wc -l <unsynced; sync"), format!("{job}\n{}", count + 1), "{step:?}");
+        assert_eq!(
+            host.sh("pgrep -x sleep; wc -l <unsynced; sync"),
+            format!("{job}\n{}", count + 1),
+            "{step:?}"
+        );
         assert_alone(&host, &format!("{step:?}"));
     }
 
@@ -93,13 +112,23 @@ fn a_crash_at_any_step_is_finished_or_undone_with_nothing_lost_or_left() {
     let folder = host.folder_of("box");
     provoke(&host, ("halt.stored", &["sleep", "--cold", "box"]), "crash");
     // As the reserve of disk does, when the flush would eat into it.
-    RUNTIME.block_on(async { dormouse_vmm::adopt(&folder).await.unwrap().unwrap().pause().await.unwrap() });
+    RUNTIME.block_on(async {
+        dormouse_vmm::adopt(&folder)
+            .await
+            .unwrap()
+            .unwrap()
+            .pause()
+            .await
+            .unwrap()
+    });
     host.configure("[sandbox]\npool = 1");
     host.recover();
     host.wait_for_state("box", "cold");
     assert_eq!(host.sh("cat unsynced"), "last");
 
-    eventually("the pool to fill", || (host.metric("dormouse_pooled") == 1.0).then_some(()));
+    eventually("the pool to fill", || {
+        (host.metric("dormouse_pooled") == 1.0).then_some(())
+    });
     provoke(&host, ("pool.taken", &["create"]), "crash");
     host.configure("");
     host.recover();
@@ -132,7 +161,13 @@ fn five_busy_sandboxes_keep_their_processes_through_a_crash() {
         host.sh_in(name, "echo >go");
     }
     for command in commands {
-        assert_eq!(Ran::of(command).ok(), (2..=30).map(|number| number.to_string()).collect::<Vec<_>>().join("\n"));
+        assert_eq!(
+            Ran::of(command).ok(),
+            (2..=30)
+                .map(|number| number.to_string())
+                .collect::<Vec<_>>()
+                .join("\n")
+        );
     }
 }
 
@@ -143,14 +178,20 @@ fn life_cycles_with_failures(rounds: usize) {
     let server = host.server_pid();
     // The database opens its connections as they are needed, and clients' come and go.
     let descriptors = || {
-        let targets = fs::read_dir(format!("/proc/{server}/fd")).unwrap().flat_map(|fd| fs::read_link(fd?.path()));
-        targets.filter(|target| !target.to_string_lossy().contains("dormouse.db")).count()
+        let targets = fs::read_dir(format!("/proc/{server}/fd"))
+            .unwrap()
+            .flat_map(|fd| fs::read_link(fd?.path()));
+        targets
+            .filter(|target| !target.to_string_lossy().contains("dormouse.db"))
+            .count()
     };
     std::thread::sleep(std::time::Duration::from_secs(1));
     let before = descriptors();
 
     // A machine that fails as it wakes takes its processes with it, and a cold boot is slow.
-    let gentle = STEPS.into_iter().filter(|(step, command)| !(command[0] == "wake" && *step != "wake.loaded"));
+    let gentle = STEPS
+        .into_iter()
+        .filter(|(step, command)| !(command[0] == "wake" && *step != "wake.loaded"));
     let job = host.run(&["exec", "-d", "box", "--", "sleep", "6000"]).ok();
     for step in gentle.cycle().take(rounds) {
         let ran = provoke(&host, step, "fail");
@@ -170,7 +211,9 @@ fn life_cycles_with_failures(rounds: usize) {
     provoke(&host, ("wake.greeted", &["wake", "box"]), "fail").fails("a fault was injected");
     assert_eq!(host.sh("cat file"), "kept");
     assert_alone(&host, "failures");
-    eventually("the server's descriptors to be closed", || (descriptors() <= before).then_some(()));
+    eventually("the server's descriptors to be closed", || {
+        (descriptors() <= before).then_some(())
+    });
 }
 
 #[test]
@@ -213,19 +256,44 @@ fn requests_at_random_and_at_once_leave_a_state_that_is_true() {
             let started: Vec<_> = chosen.iter().map(|request| host.spawn(request)).collect();
             for (request, ran) in chosen.iter().zip(started.into_iter().map(Ran::of)) {
                 // Only a delete or a forced sleep may get in another's way.
-                let excused =
-                    request[0] != "rm" && (round == 3 || (request[0] == "exec" && chosen.contains(&requests[1])));
-                assert!(ran.code == 0 || excused, "{request:?} among {chosen:?}: {ran:?}");
+                let excused = request[0] != "rm"
+                    && (round == 3 || (request[0] == "exec" && chosen.contains(&requests[1])));
+                assert!(
+                    ran.code == 0 || excused,
+                    "{request:?} among {chosen:?}: {ran:?}"
+                );
             }
             // A client that has gone may have left a last request on its way.
-            let settled = |all: &Value| all.as_array().unwrap().iter().all(|row| row["state"] != "starting");
-            let all = eventually("every wake to end", || Some(host.json(&["ls"])).filter(settled));
-            let pids = all.as_array().unwrap().iter().filter_map(|row| row["vmm_pid"].as_u64()?.try_into().ok());
-            assert_eq!(BTreeSet::from_iter(pids), BTreeSet::from_iter(host.machines_in("")), "{chosen:?}");
+            let settled = |all: &Value| {
+                all.as_array()
+                    .unwrap()
+                    .iter()
+                    .all(|row| row["state"] != "starting")
+            };
+            let all = eventually("every wake to end", || {
+                Some(host.json(&["ls"])).filter(settled)
+            });
+            let pids = all
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter_map(|row| row["vmm_pid"].as_u64()?.try_into().ok());
+            assert_eq!(
+                BTreeSet::from_iter(pids),
+                BTreeSet::from_iter(host.machines_in("")),
+                "{chosen:?}"
+            );
             assert_eq!(host.sandbox("box") == Value::Null, round == 3);
             for row in all.as_array().unwrap() {
                 let id = row["id"].as_str().unwrap();
-                assert_eq!(row["state"], if row["vmm_pid"].is_null() { "asleep" } else { "awake" });
+                assert_eq!(
+                    row["state"],
+                    if row["vmm_pid"].is_null() {
+                        "asleep"
+                    } else {
+                        "awake"
+                    }
+                );
                 assert_eq!(host.sh_in(id, "cat /dev/shm/file"), "kept");
                 if row["name"].is_null() {
                     host.run(&["rm", id]).ok();

@@ -17,7 +17,11 @@ fn ready(config: &str) -> Host {
 }
 
 fn example(host: &Host, name: &str) -> String {
-    let program = if name.starts_with("python") { NEWEST } else { NODE };
+    let program = if name.starts_with("python") {
+        NEWEST
+    } else {
+        NODE
+    };
     passes(client(host, program).arg(in_repository("examples").join(name)))
 }
 
@@ -48,11 +52,20 @@ fn javascript_works() {
 #[test]
 fn python_changes_the_network_and_sends_a_secret_that_the_sandbox_never_has() {
     let origin = Origin::start(|seen| seen.headers.clone().into_response());
-    passes(&mut python_tests(&ready(&origin.serving(&["api.test", "other.test"])), NEWEST, "network"));
+    passes(&mut python_tests(
+        &ready(&origin.serving(&["api.test", "other.test"])),
+        NEWEST,
+        "network",
+    ));
     let keys: Vec<_> = origin
         .seen()
         .iter()
-        .filter_map(|seen| seen.headers.lines().find_map(|line| line.strip_prefix("x-key: ")).map(str::to_owned))
+        .filter_map(|seen| {
+            seen.headers
+                .lines()
+                .find_map(|line| line.strip_prefix("x-key: "))
+                .map(str::to_owned)
+        })
         .collect();
     assert_eq!(keys, ["first-value-0123", "second-value-4567"]);
 }
@@ -61,9 +74,12 @@ fn python_changes_the_network_and_sends_a_secret_that_the_sandbox_never_has() {
 fn the_sdks_find_a_sandbox_by_host_name_over_tls_and_http2() {
     let (host, port) = (Host::stopped(""), free_port());
     let (certificate, key) = crate::support::acme::self_signed(&["boxes.test", "*.boxes.test"]);
-    let [root, _] = [("home/chain.pem", certificate), ("home/key.pem", key)].map(|(name, text)| host.write(name, text));
+    let [root, _] = [("home/chain.pem", certificate), ("home/key.pem", key)]
+        .map(|(name, text)| host.write(name, text));
     host.configure_server(
-        &format!("certificate = 'chain.pem'\nprivate_key = 'key.pem'\nhttps_listen = '127.0.0.1:{port}'"),
+        &format!(
+            "certificate = 'chain.pem'\nprivate_key = 'key.pem'\nhttps_listen = '127.0.0.1:{port}'"
+        ),
         "",
     );
     host.up();
@@ -84,7 +100,11 @@ fn the_sdks_find_a_sandbox_by_host_name_over_tls_and_http2() {
 #[test]
 fn pythons_builder_makes_templates() {
     let (registry, host, mut shelf) = (Registry::start(None), ready(""), Shelf::default());
-    let image = shelf.image("amd64", &serde_json::json!({}), &[Layer::of_busybox().tar()]);
+    let image = shelf.image(
+        "amd64",
+        &serde_json::json!({}),
+        &[Layer::of_busybox().tar()],
+    );
     registry.push(PRIVATE, "1", &shelf, &image);
     let image = format!("{}/{PRIVATE}:1", registry.address);
     passes(python_tests(&host, NEWEST, "builder").envs([
@@ -97,7 +117,10 @@ fn pythons_builder_makes_templates() {
 #[test]
 #[ignore = "it reads the whole base template out of a VM"]
 fn the_example_builds_a_template_on_base() {
-    assert_has(&example(&ready(""), "python/template.py"), "Hello from a template\nIt is at http://8000-s");
+    assert_has(
+        &example(&ready(""), "python/template.py"),
+        "Hello from a template\nIt is at http://8000-s",
+    );
 }
 
 #[test]
@@ -113,6 +136,12 @@ fn the_code_interpreter_runs_three_languages() {
     let host = Host::start("");
     host.run(&["template", "build", "code-interpreter-v1"]).ok();
     passes(&mut python_tests(&host, NEWEST, "interpreter"));
-    assert_eq!(example(&host, "python/interpreter.py"), "{'month': ['May', 'June'], 'sold': [3, 5]}\nSales\n");
-    assert_eq!(example(&host, "typescript/interpreter.ts"), "The sum is 12\n");
+    assert_eq!(
+        example(&host, "python/interpreter.py"),
+        "{'month': ['May', 'June'], 'sold': [3, 5]}\nSales\n"
+    );
+    assert_eq!(
+        example(&host, "typescript/interpreter.ts"),
+        "The sum is 12\n"
+    );
 }

@@ -33,13 +33,23 @@ macro_rules! only_on_firecracker {
 fn a_faulty_release_is_refused_with_its_fault() {
     let host = Host::stopped("[vmm]\ndriver = 'firecracker'\nfirecracker = '../firecracker'");
     host.run(&["up"]).fails("Firecracker is not installed");
-    for (version, fault) in [("1.13.1", "over 3 GiB"), ("1.15.0", "clock jump"), ("1.16.1", "lose the link")] {
-        host.write_program("firecracker", &format!("#!/bin/sh\necho Firecracker v{version}\n"));
+    for (version, fault) in [
+        ("1.13.1", "over 3 GiB"),
+        ("1.15.0", "clock jump"),
+        ("1.16.1", "lose the link"),
+    ] {
+        host.write_program(
+            "firecracker",
+            &format!("#!/bin/sh\necho Firecracker v{version}\n"),
+        );
         host.run(&["up"]).fails(fault);
     }
     let doctor = host.run(&["doctor"]);
     assert_eq!(doctor.code, 1);
-    assert_has(&doctor.stdout, "is Firecracker v1.16.1, which can lose the link");
+    assert_has(
+        &doctor.stdout,
+        "is Firecracker v1.16.1, which can lose the link",
+    );
 }
 
 /// GitHub, with a release of every version whose programs only say that version. Its checksum files are true, but for
@@ -48,7 +58,9 @@ fn github() -> Origin {
     Origin::start(|request| {
         if request.headers.contains("host: github.com") {
             return match request.path.strip_prefix(DOWNLOADS) {
-                Some(asset) => Redirect::temporary(&format!("https://{ASSETS}{asset}")).into_response(),
+                Some(asset) => {
+                    Redirect::temporary(&format!("https://{ASSETS}{asset}")).into_response()
+                }
                 None => StatusCode::NOT_FOUND.into_response(),
             };
         }
@@ -56,14 +68,24 @@ fn github() -> Origin {
         let suffix = format!("{tag}-{}", std::env::consts::ARCH);
         let program = format!("#!/bin/sh\necho Firecracker {tag}\n");
         let archive = Layer::new()
-            .file(&format!("release-{suffix}/firecracker-{suffix}.debug"), "symbols")
+            .file(
+                &format!("release-{suffix}/firecracker-{suffix}.debug"),
+                "symbols",
+            )
             .file(&format!("release-{suffix}/firecracker-{suffix}"), &program)
             .file(&format!("release-{suffix}/jailer-{suffix}"), &program);
         let archive = gzip(&archive.tar());
-        let checksum = sha256(if tag == "v1.17.1" { b"another" } else { &archive }).replace("sha256:", "");
+        let checksum = sha256(if tag == "v1.17.1" {
+            b"another"
+        } else {
+            &archive
+        })
+        .replace("sha256:", "");
         match file.strip_prefix(&format!("firecracker-{suffix}.tgz")) {
             Some("") => archive.into_response(),
-            Some(".sha256.txt") => format!("{checksum}  firecracker-{suffix}.tgz\n").into_response(),
+            Some(".sha256.txt") => {
+                format!("{checksum}  firecracker-{suffix}.tgz\n").into_response()
+            }
             _ => StatusCode::NOT_FOUND.into_response(),
         }
     })
@@ -79,20 +101,38 @@ fn a_host_with_kvm_fetches_and_verifies_a_release_or_says_what_it_loses() {
     host.user = None;
     let up = |vmm: &str| {
         host.run(&["down"]).ok();
-        host.configure(&format!("{}[vmm]\nacceleration = 'kvm'\n{vmm}", github.serving(&["github.com", ASSETS])));
+        host.configure(&format!(
+            "{}[vmm]\nacceleration = 'kvm'\n{vmm}",
+            github.serving(&["github.com", ASSETS])
+        ));
         // This leaves out any Firecracker that the host has.
-        Ran::of(host.command(&["up"]).env("PATH", "/usr/bin").spawn().unwrap())
+        Ran::of(
+            host.command(&["up"])
+                .env("PATH", "/usr/bin")
+                .spawn()
+                .unwrap(),
+        )
     };
     let fetched = || {
         let all = fs::read_dir(host.home.join("boot")).into_iter().flatten();
-        all.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect::<Vec<_>>()
+        all.map(|entry| entry.unwrap().file_name().into_string().unwrap())
+            .collect::<Vec<_>>()
     };
 
     // The default release is pinned, so a checksum file that agrees with a forgery does not help it.
-    up("driver = 'firecracker'").fails("cannot fetch Firecracker 1.15.1: its archive has the SHA-256");
-    up("driver = 'firecracker'\nfirecracker_release = '1.17.1'").fails("its archive has the SHA-256");
+    up("driver = 'firecracker'")
+        .fails("cannot fetch Firecracker 1.15.1: its archive has the SHA-256");
+    up("driver = 'firecracker'\nfirecracker_release = '1.17.1'")
+        .fails("its archive has the SHA-256");
     let without = up("driver = 'auto'");
-    assert_eq!(without.stderr.matches("Firecracker is not used (cannot fetch").count(), 1, "{without:?}");
+    assert_eq!(
+        without
+            .stderr
+            .matches("Firecracker is not used (cannot fetch")
+            .count(),
+        1,
+        "{without:?}"
+    );
     assert_has(&without.stderr, "so sandboxes run on QEMU, which is slower");
     assert_eq!(host.json(&["status"])["driver"], "qemu");
     assert!(fetched().is_empty());
@@ -111,7 +151,12 @@ fn a_host_with_kvm_fetches_and_verifies_a_release_or_says_what_it_loses() {
 #[test]
 fn a_user_who_may_not_open_kvm_is_told_to_join_its_group() {
     let host = Host::stopped("[vmm]\ndriver = 'auto'\nacceleration = 'auto'");
-    let is_barred = !host.program("test").args(["-w", "/dev/kvm"]).status().unwrap().success();
+    let is_barred = !host
+        .program("test")
+        .args(["-w", "/dev/kvm"])
+        .status()
+        .unwrap()
+        .success();
     if !(fs::exists("/dev/kvm").unwrap() && is_barred) {
         return skip("this needs a /dev/kvm that the product's user may not open");
     }
@@ -125,8 +170,18 @@ fn a_user_who_may_not_open_kvm_is_told_to_join_its_group() {
 fn it_is_limited_to_32_cpus_and_names_the_signal_that_ends_it() {
     only_on_firecracker!();
     let host = Host::with_sandbox(&[]);
-    host.run(&["create", "large", "--cpus", "33"]).fails("from 1 to 32 CPUs, not 33");
-    host.run(&["agent", "create", "large", "--harness", "shell", "--cpus", "33"]).fails("from 1 to 32 CPUs");
+    host.run(&["create", "large", "--cpus", "33"])
+        .fails("from 1 to 32 CPUs, not 33");
+    host.run(&[
+        "agent",
+        "create",
+        "large",
+        "--harness",
+        "shell",
+        "--cpus",
+        "33",
+    ])
+    .fails("from 1 to 32 CPUs");
 
     let vmm = host.vmm_pid("box");
     if under_the_jailer() {
@@ -141,7 +196,12 @@ fn it_is_limited_to_32_cpus_and_names_the_signal_that_ends_it() {
     host.wait_for_state("box", "failed");
     let failure = host.sandbox("box")["failure"].to_string();
     assert_has(&failure, "(Shutting down VM after intercepting signal 31");
-    assert!(!host.run(&["logs", "box"]).ok().contains("memory backing file"));
+    assert!(
+        !host
+            .run(&["logs", "box"])
+            .ok()
+            .contains("memory backing file")
+    );
 }
 
 #[test]
@@ -164,7 +224,12 @@ fn ram_that_a_guest_has_freed_goes_back_to_the_host_and_is_not_saved() {
     only_on_firecracker!();
     let host = Host::with_sandbox(&["--ram", "512M"]);
     let own_mib = || dormouse_vmm::usage_of(host.vmm_pid("box")).unwrap().own_ram >> 20;
-    let saved_mib = |file| fs::metadata(host.folder_of("box").join(file)).unwrap().blocks() >> 11;
+    let saved_mib = |file| {
+        fs::metadata(host.folder_of("box").join(file))
+            .unwrap()
+            .blocks()
+            >> 11
+    };
     let use_and_free = || {
         host.run(&["hold", "box", "1h"]).ok();
         let before = own_mib();
@@ -176,7 +241,9 @@ fn ram_that_a_guest_has_freed_goes_back_to_the_host_and_is_not_saved() {
 
     use_and_free();
     // This is too large for the free RAM that the guest has kept, so it goes into some that has been given back.
-    host.sh(&format!("head -c 16M /dev/urandom >/dev/shm/data && {REMEMBER}"));
+    host.sh(&format!(
+        "head -c 16M /dev/urandom >/dev/shm/data && {REMEMBER}"
+    ));
     // A later server finds the guest's RAM, though much of it is no longer a mapping of the base.
     host.crash_server();
     host.up();

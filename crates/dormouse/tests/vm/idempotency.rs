@@ -11,7 +11,10 @@ const NEW_CHAT: &str = "/api/v1/agents/shell/chats";
 
 /// A request of the operator's. All have the same idempotency key.
 fn post(host: &Host, path: &str, body: Value) -> RequestBuilder {
-    host.request("POST", path).bearer_auth(host.key()).header("idempotency-key", "the-one-key").json(&body)
+    host.request("POST", path)
+        .bearer_auth(host.key())
+        .header("idempotency-key", "the-one-key")
+        .json(&body)
 }
 
 #[track_caller]
@@ -39,8 +42,14 @@ fn concurrent_posts_with_one_key_make_one_chat() {
     let host = Host::start("");
     let requests: Vec<_> = (0..8).map(|_| post(&host, NEW_CHAT, json!({}))).collect();
     let chats: Vec<Value> = std::thread::scope(|scope| {
-        let threads: Vec<_> = requests.into_iter().map(|request| scope.spawn(move || created(request))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        let threads: Vec<_> = requests
+            .into_iter()
+            .map(|request| scope.spawn(move || created(request)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
     });
     assert!(chats.iter().all(|chat| *chat == chats[0]), "{chats:#?}");
     assert_eq!(count(&host, "chats"), 1);
@@ -52,24 +61,40 @@ fn a_repeat_after_a_restart_gets_the_first_response() {
     let chat = format!("/api/v1/chats/{}", Chat::new(&host, "shell").id);
     let requests = [
         (NEW_CHAT.to_owned(), json!({})),
-        (format!("{chat}/schedules"), json!({"cron": "0 0 29 2 *", "text": "true"})),
+        (
+            format!("{chat}/schedules"),
+            json!({"cron": "0 0 29 2 *", "text": "true"}),
+        ),
         (format!("{chat}/webhooks"), json!({"text": "true"})),
-        ("/api/v1/agents".to_owned(), json!({"name": "worker", "harness": "shell"})),
+        (
+            "/api/v1/agents".to_owned(),
+            json!({"name": "worker", "harness": "shell"}),
+        ),
         ("/api/v1/users".to_owned(), json!({"name": "ada"})),
         (
             "/api/v1/vault/items".to_owned(),
             json!({"name": "shop", "urls": ["shop.test"], "fields": {"password": "hunter2"}}),
         ),
-        ("/secrets".to_owned(), json!({"name": "TOKEN", "value": "not a real one", "hosts": ["api.test"]})),
+        (
+            "/secrets".to_owned(),
+            json!({"name": "TOKEN", "value": "not a real one", "hosts": ["api.test"]}),
+        ),
     ];
-    let post_all = || requests.each_ref().map(|(path, body)| created(post(&host, path, body.clone())));
+    let post_all = || {
+        requests
+            .each_ref()
+            .map(|(path, body)| created(post(&host, path, body.clone())))
+    };
 
     let first = post_all();
     host.crash_server();
     host.up();
 
     assert_eq!(post_all(), first);
-    assert_eq!(["chats", "schedule", "webhook", "vault"].map(|noun| count(&host, noun)), [2, 1, 1, 1]);
+    assert_eq!(
+        ["chats", "schedule", "webhook", "vault"].map(|noun| count(&host, noun)),
+        [2, 1, 1, 1]
+    );
 }
 
 #[test]
@@ -83,7 +108,9 @@ fn each_user_and_end_user_has_keys_of_their_own() {
         request().header("dormouse-user", "bo"),
         request().header("x-api-key", rivals_key),
     ];
-    let ids: std::collections::HashSet<_> = requests.map(|request| created(request)["id"].to_string()).into();
+    let ids: std::collections::HashSet<_> = requests
+        .map(|request| created(request)["id"].to_string())
+        .into();
     assert_eq!(ids.len(), 4);
 }
 
@@ -105,7 +132,8 @@ fn a_recorded_response_is_not_stored_in_the_clear() {
     let user = add_user();
     assert_eq!(add_user(), user);
     host.run(&["down"]).ok();
-    let files = ["dormouse.db", "dormouse.db-wal"].map(|name| std::fs::read(host.home.join(name)).unwrap_or_default());
+    let files = ["dormouse.db", "dormouse.db-wal"]
+        .map(|name| std::fs::read(host.home.join(name)).unwrap_or_default());
     let database = files.concat();
     assert!(holds(&database, user["id"].as_str().unwrap()));
     assert!(!holds(&database, user["key"].as_str().unwrap()));

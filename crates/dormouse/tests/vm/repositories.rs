@@ -9,7 +9,10 @@ use crate::support::origin::{Origin, Seen};
 use crate::support::{Host, assert_has, at_rest, eventually, found_on_disk};
 
 fn connected(forge: &Forge, name: &str, more_hosts: &str) -> Host {
-    let host = Host::start(&format!("[gateway.hosts]\n{}{more_hosts}[forges]\npoll = '1s'", forge.serving(name)));
+    let host = Host::start(&format!(
+        "[gateway.hosts]\n{}{more_hosts}[forges]\npoll = '1s'",
+        forge.serving(name)
+    ));
     host.pipe(
         &["forge", "connect", name, "--git-name", "Ada O'Lace $(id)"],
         format!("\u{FEFF}{}\r\n", forge.token).as_bytes(),
@@ -19,7 +22,9 @@ fn connected(forge: &Forge, name: &str, more_hosts: &str) -> Host {
 }
 
 fn start<'a>(host: &'a Host, script: &str) -> (Chat<'a>, String) {
-    let answer = host.run(&["chat", "shell", "--repo", "ada/app", "-m", script]).ok();
+    let answer = host
+        .run(&["chat", "shell", "--repo", "ada/app", "-m", script])
+        .ok();
     (Chat::latest(host), answer)
 }
 
@@ -27,15 +32,22 @@ fn start<'a>(host: &'a Host, script: &str) -> (Chat<'a>, String) {
 fn a_repository_is_set_up_once_and_each_failure_says_what_to_do() {
     let Some(forge) = Forge::start() else { return };
     let host = connected(&forge, "git.test", "");
-    host.pipe(&["forge", "connect", "git.test"], b"0123").fails("wrong, expired or revoked; make a new one");
+    host.pipe(&["forge", "connect", "git.test"], b"0123")
+        .fails("wrong, expired or revoked; make a new one");
     assert_eq!(host.json(&["repo", "ls"]).as_array().unwrap().len(), 2);
     host.run(&["chat", "shell", "--repo", "ada/gone", "-m", "true"])
         .fails("no repository `ada/gone` that this token can see");
-    host.run(&["chat", "shell", "--repo", "ada/app", "--branch", "nope", "-m", "true"])
-        .fails("no branch `nope`; choose one that it has, such as `main`");
+    host.run(&[
+        "chat", "shell", "--repo", "ada/app", "--branch", "nope", "-m", "true",
+    ])
+    .fails("no branch `nope`; choose one that it has, such as `main`");
     assert_eq!(host.json(&["chats", "ls"]), json!([]));
 
-    host.pipe(&["repo", "setup", "https://git.test/ada/app.git", "-"], b"echo no such package\nfalse\necho after").ok();
+    host.pipe(
+        &["repo", "setup", "https://git.test/ada/app.git", "-"],
+        b"echo no such package\nfalse\necho after",
+    )
+    .ok();
     host.run(&["chat", "shell", "--repo", "ada/app", "-m", "true"])
         .fails("set-up script ended with exit status 1 (no such package); change it");
     assert_eq!(host.json(&["snapshot", "ls"]), json!([]));
@@ -50,21 +62,40 @@ fn a_repository_is_set_up_once_and_each_failure_says_what_to_do() {
 
     // A later chat has the script's work and today's commits, and nothing of another chat's.
     forge.commit("later", "newer");
-    let (second, seen) =
-        start(&host, "cat built later; test ! -e private && git status --short && git config user.name");
+    let (second, seen) = start(
+        &host,
+        "cat built later; test ! -e private && git status --short && git config user.name",
+    );
     assert_eq!(seen, format!("{built}\nnewerAda O'Lace $(id)"));
-    assert!(!second.events().iter().any(|event| event["title"] == "Run the set-up script"));
-    assert_eq!(host.json(&["snapshot", "ls"])[0]["repository"], "git.test/ada/app");
+    assert!(
+        !second
+            .events()
+            .iter()
+            .any(|event| event["title"] == "Run the set-up script")
+    );
+    assert_eq!(
+        host.json(&["snapshot", "ls"])[0]["repository"],
+        "git.test/ada/app"
+    );
     assert_eq!(host.json(&["clean"])["repository_snapshots"], 0);
 
     forge.api("DELETE", "/users/ada/tokens/first", Value::Null);
     assert_has(&second.say("git fetch").notices(), "401");
-    host.run(&["chats", "pr", &first.id]).fails("wrong, expired or revoked");
-    host.pipe(&["forge", "connect", "git.test"], forge.new_token("second").as_bytes()).ok();
+    host.run(&["chats", "pr", &first.id])
+        .fails("wrong, expired or revoked");
+    host.pipe(
+        &["forge", "connect", "git.test"],
+        forge.new_token("second").as_bytes(),
+    )
+    .ok();
     second.sh("git -C app fetch");
-    host.run(&["chats", "pr", &second.id]).fails("nothing has been changed yet");
+    host.run(&["chats", "pr", &second.id])
+        .fails("nothing has been changed yet");
     host.run(&["forge", "rm", "git.test"]).ok();
-    assert_has(&second.say("git fetch -q || echo refused").text(), "refused");
+    assert_has(
+        &second.say("git fetch -q || echo refused").text(),
+        "refused",
+    );
 }
 
 #[test]
@@ -77,7 +108,8 @@ fn the_token_opens_only_its_repository_and_branches_and_the_pull_request_wakes_t
         &host,
         "head -c 3M /dev/urandom >big; git add big; git commit -qm big; git push -q 2>/dev/null; git branch --show-current",
     );
-    let foreign = chat.sh("curl -s -H 'Authorization: token theirs' $FORGE_API/issues -d title=leak");
+    let foreign =
+        chat.sh("curl -s -H 'Authorization: token theirs' $FORGE_API/issues -d title=leak");
     assert_has(&foreign, "token is not for");
     // However open the policy is, the token stays fenced.
     host.run(&["policy", &chat.sandbox, "--allow", "*"]).ok();
@@ -86,18 +118,39 @@ fn the_token_opens_only_its_repository_and_branches_and_the_pull_request_wakes_t
         assert_has(&chat.sh(&format!("cd app; {api}; ! {script} 2>&1")), why);
     };
     for (script, why) in [
-        ("git push origin HEAD:main", "not for pushing to `refs/heads/main`"),
-        ("git push origin HEAD:dormouse/fine HEAD:refs/tags/v1", "not for pushing to `refs/tags/v1`"),
-        ("git push origin HEAD:refs/for/main/topic", "not for pushing"),
+        (
+            "git push origin HEAD:main",
+            "not for pushing to `refs/heads/main`",
+        ),
+        (
+            "git push origin HEAD:dormouse/fine HEAD:refs/tags/v1",
+            "not for pushing to `refs/tags/v1`",
+        ),
+        (
+            "git push origin HEAD:refs/for/main/topic",
+            "not for pushing",
+        ),
         (&format!("git push origin :{branch}"), "not for deleting"),
-        ("git push -o repo.private=false origin HEAD:dormouse/fine", "not for push options"),
-        ("git ls-remote https://x:$FORGE_TOKEN@git.test/ada/other.git", "403"),
-        ("api https://git.test/api/v1/repos/ada/other", "token is not for"),
+        (
+            "git push -o repo.private=false origin HEAD:dormouse/fine",
+            "not for push options",
+        ),
+        (
+            "git ls-remote https://x:$FORGE_TOKEN@git.test/ada/other.git",
+            "403",
+        ),
+        (
+            "api https://git.test/api/v1/repos/ada/other",
+            "token is not for",
+        ),
         ("api https://git.test/api/v1/user/repos", "token is not for"),
         ("api $FORGE_API/contents/../../other", "dormouse"),
         ("api $FORGE_API/keys", "token is not for"),
         ("api -X DELETE $FORGE_API", "token is not for"),
-        ("api $FORGE_API/contents/x -d '{\"content\": \"\"}'", "token is not for"),
+        (
+            "api $FORGE_API/contents/x -d '{\"content\": \"\"}'",
+            "token is not for",
+        ),
         (
             "api $FORGE_API/pulls -d '{\"head\": \"main\", \"base\": \"x\", \"title\": \"t\"}'",
             "a pull request from `main`",
@@ -116,35 +169,74 @@ fn the_token_opens_only_its_repository_and_branches_and_the_pull_request_wakes_t
     });
     assert_eq!(entry["secrets"], json!([]));
 
-    chat.say("sed -i 's/a - b/a + b/' calc.py; echo new >'a b.txt'; git mv README.md READ").answer();
+    chat.say("sed -i 's/a - b/a + b/' calc.py; echo new >'a b.txt'; git mv README.md READ")
+        .answer();
     let diff = host.json(&["chats", "diff", &chat.id]);
-    let files: Vec<_> =
-        diff["files"].as_array().unwrap().iter().map(|file| format!("{} {}", file["kind"], file["path"])).collect();
-    assert_eq!(files, [r#""renamed" "READ""#, r#""added" "a b.txt""#, r#""added" "big""#, r#""modified" "calc.py""#]);
-    assert_has(&host.run(&["chats", "diff", &chat.id]).ok(), "-    return a - b\n+    return a + b");
-    let url = host.run(&["chats", "pr", &chat.id, "--title", "Add, don't `subtract`"]).ok();
+    let files: Vec<_> = diff["files"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|file| format!("{} {}", file["kind"], file["path"]))
+        .collect();
+    assert_eq!(
+        files,
+        [
+            r#""renamed" "READ""#,
+            r#""added" "a b.txt""#,
+            r#""added" "big""#,
+            r#""modified" "calc.py""#
+        ]
+    );
+    assert_has(
+        &host.run(&["chats", "diff", &chat.id]).ok(),
+        "-    return a - b\n+    return a + b",
+    );
+    let url = host
+        .run(&["chats", "pr", &chat.id, "--title", "Add, don't `subtract`"])
+        .ok();
     assert_eq!(url, "https://git.test/ada/app/pulls/1");
     assert_eq!(host.run(&["chats", "pr", &chat.id]).ok(), url);
     assert_has(&forge.file(&branch, "calc.py"), "a + b");
     assert_eq!(host.json(&["chats", "diff", &chat.id])["unpushed"], false);
-    refused("api $FORGE_API/pulls/1/merge -d '{\"Do\": \"merge\"}'", "token is not for");
-    assert_eq!((&forge.get("branches/main")["commit"]["id"], forge.get("tags")), (&main, json!([])));
+    refused(
+        "api $FORGE_API/pulls/1/merge -d '{\"Do\": \"merge\"}'",
+        "token is not for",
+    );
+    assert_eq!(
+        (
+            &forge.get("branches/main")["commit"]["id"],
+            forge.get("tags")
+        ),
+        (&main, json!([]))
+    );
     assert_eq!(forge.get("branches").as_array().unwrap().len(), 2);
 
     host.run(&["sleep", &chat.sandbox]).ok();
     host.wait_for_state(&chat.sandbox, at_rest());
-    let remark =
-        json!({"event": "COMMENT", "comments": [{"path": "calc.py", "new_position": 2, "body": "$(touch ran) why?"}]});
+    let remark = json!({"event": "COMMENT", "comments": [{"path": "calc.py", "new_position": 2, "body": "$(touch ran) why?"}]});
     forge.api("POST", "/repos/ada/app/pulls/1/reviews", remark);
-    assert_has(&chat.woken_by("pull_request", 0).answer(), "ada wrote on calc.py:2:\n$(touch ran) why?");
-    let head = forge.get("pulls/1")["head"]["sha"].as_str().unwrap().to_owned();
+    assert_has(
+        &chat.woken_by("pull_request", 0).answer(),
+        "ada wrote on calc.py:2:\n$(touch ran) why?",
+    );
+    let head = forge.get("pulls/1")["head"]["sha"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     forge.api(
         "POST",
         &format!("/repos/ada/app/statuses/{head}"),
         json!({"state": "failure", "context": "unit", "description": "2 failed"}),
     );
-    assert_has(&chat.woken_by("pull_request", 1).answer(), "“unit” ended in failure. 2 failed");
-    forge.api("PATCH", "/repos/ada/app/pulls/1", json!({"state": "closed"}));
+    assert_has(
+        &chat.woken_by("pull_request", 1).answer(),
+        "“unit” ended in failure. 2 failed",
+    );
+    forge.api(
+        "PATCH",
+        "/repos/ada/app/pulls/1",
+        json!({"state": "closed"}),
+    );
     eventually("the pull request to close", || {
         (host.json(&["chats", "ls"])[0]["repository"]["pull"]["state"] == "closed").then_some(())
     });
@@ -160,7 +252,10 @@ fn the_token_opens_only_its_repository_and_branches_and_the_pull_request_wakes_t
     let placeholder = chat.sh("test ! -e app/ran && echo $FORGE_TOKEN");
     chat.go_cold();
     assert_eq!(
-        found_on_disk(&host.folder_of(&chat.sandbox).join("disk.ext4"), [&placeholder, &forge.token]),
+        found_on_disk(
+            &host.folder_of(&chat.sandbox).join("disk.ext4"),
+            [&placeholder, &forge.token]
+        ),
         [true, false]
     );
 }
@@ -173,14 +268,28 @@ fn refusal(chat: &Chat, command: &str) -> String {
 fn assert_confined_to_its_branches(forge: &Forge, first: &Chat, second: &Chat) {
     let reserved = first.sh("git -C app branch --show-current");
     first.sh("cd app; git commit -qm first --allow-empty; git push -q origin HEAD:dormouse/fix");
-    forge.api("POST", "/repos/ada/app/branches", json!({"new_branch_name": "dormouse/by-hand"}));
-    let tips =
-        || ["fix", "by-hand"].map(|name| forge.get(&format!("branches/dormouse/{name}"))["commit"]["id"].clone());
+    forge.api(
+        "POST",
+        "/repos/ada/app/branches",
+        json!({"new_branch_name": "dormouse/by-hand"}),
+    );
+    let tips = || {
+        ["fix", "by-hand"]
+            .map(|name| forge.get(&format!("branches/dormouse/{name}"))["commit"]["id"].clone())
+    };
     let before = tips();
 
     second.sh("git -C app commit -qm second --allow-empty");
-    for branch in [reserved.as_str(), "dormouse/fix", "dormouse/FIX", "dormouse/by-hand"] {
-        assert_has(&refusal(second, &format!("git push --force origin HEAD:{branch}")), "is not this chat's");
+    for branch in [
+        reserved.as_str(),
+        "dormouse/fix",
+        "dormouse/FIX",
+        "dormouse/by-hand",
+    ] {
+        assert_has(
+            &refusal(second, &format!("git push --force origin HEAD:{branch}")),
+            "is not this chat's",
+        );
     }
     let open = r#"curl -sS --fail-with-body -H "Authorization: token $FORGE_TOKEN" $FORGE_API/pulls \
         --json '{"head": "dormouse/fix", "base": "main", "title": "Theirs"}'"#;
@@ -192,8 +301,12 @@ fn assert_confined_to_its_branches(forge: &Forge, first: &Chat, second: &Chat) {
 
 fn assert_changes_to_ci_ask_first(forge: &Forge, chat: &Chat) {
     let branch = chat.sh("git -C app branch --show-current");
-    let questions =
-        || chat.events().into_iter().filter(|event| event["type"] == "approval_requested").collect::<Vec<_>>();
+    let questions = || {
+        chat.events()
+            .into_iter()
+            .filter(|event| event["type"] == "approval_requested")
+            .collect::<Vec<_>>()
+    };
     let tip = || forge.get(&format!("branches/{branch}"))["commit"]["id"].clone();
 
     // What the base branch defines, when the chat started or now, is no change of the chat's.
@@ -206,10 +319,18 @@ fn assert_changes_to_ci_ask_first(forge: &Forge, chat: &Chat) {
     chat.sh(
         "cd app; echo 'run: leak' >>.gitea/workflows/ci.yml; git commit -qam ci; git commit -qm cover --allow-empty",
     );
-    assert_has(&refusal(chat, "git push"), "changes CI's definition in .gitea/workflows/ci.yml");
-    chat.host.run(&["chats", "pr", &chat.id, "--title", "CI"]).fails("the owner has been asked");
+    assert_has(
+        &refusal(chat, "git push"),
+        "changes CI's definition in .gitea/workflows/ci.yml",
+    );
+    chat.host
+        .run(&["chats", "pr", &chat.id, "--title", "CI"])
+        .fails("the owner has been asked");
     assert_eq!(questions().len(), 1);
-    assert_has(questions()[0]["detail"].as_str().unwrap(), " on: push\n+run: leak");
+    assert_has(
+        questions()[0]["detail"].as_str().unwrap(),
+        " on: push\n+run: leak",
+    );
 
     chat.answer(&questions()[0], "reject");
     assert_has(&refusal(chat, "git push"), "the owner rejected that");
@@ -224,10 +345,17 @@ fn assert_changes_to_ci_ask_first(forge: &Forge, chat: &Chat) {
 
     // A commit that the forge has already is pushed with an empty pack.
     let content = json!({"content": "b246IHB1c2gK", "new_branch": "elsewhere"});
-    forge.api("POST", "/repos/ada/app/contents/.github/workflows/other.yml", content);
+    forge.api(
+        "POST",
+        "/repos/ada/app/contents/.github/workflows/other.yml",
+        content,
+    );
     chat.sh("git -C app fetch -q");
     let reuse = "git push origin origin/elsewhere:refs/heads/dormouse/reused";
-    assert_has(&refusal(chat, reuse), "changes CI's definition in .github/workflows/other.yml");
+    assert_has(
+        &refusal(chat, reuse),
+        "changes CI's definition in .github/workflows/other.yml",
+    );
 }
 
 #[test]
@@ -246,18 +374,21 @@ fn github(request: &Seen) -> Response {
     let repository = json!({
         "id": "R_1", "name": "app", "owner": {"login": "ada"}, "viewerPermission": "ADMIN", "defaultBranchRef": {"name": "main"},
     });
-    let pull =
-        json!({"id": "PR_1", "number": 7, "url": "https://github.com/ada/app/pull/7", "title": "Fix", "state": "OPEN"});
+    let pull = json!({"id": "PR_1", "number": 7, "url": "https://github.com/ada/app/pull/7", "title": "Fix", "state": "OPEN"});
     let data = match &request.body {
         query if query.contains("createPullRequest") => {
             json!({"createPullRequest": {"pullRequest": {"id": "PR_1", "url": pull["url"]}}})
         }
-        query if query.contains("pullRequests(") => json!({"repository": {"pullRequests": {"nodes": []}}}),
+        query if query.contains("pullRequests(") => {
+            json!({"repository": {"pullRequests": {"nodes": []}}})
+        }
         query if query.contains("pullRequest(") => json!({"repository": {"pullRequest": pull}}),
         query if query.contains("issues(") => {
             json!({"repository": {"hasIssuesEnabled": true, "issues": {"nodes": []}}})
         }
-        query if query.contains("repo_000") => json!({"viewer": {"login": "ada"}, "repo_000": repository}),
+        query if query.contains("repo_000") => {
+            json!({"viewer": {"login": "ada"}, "repo_000": repository})
+        }
         _ => json!({"repository": repository}),
     };
     axum::Json(match &*request.path {
@@ -275,19 +406,56 @@ fn github(request: &Seen) -> Response {
 fn gh_reads_its_repository_and_opens_a_pull_request_and_does_no_more() {
     let Some(forge) = Forge::start() else { return };
     let api = Origin::start(github);
-    let host = connected(&forge, "github.com", &format!("'api.github.com' = '{}'\n", api.url));
-    let (chat, email) =
-        start(&host, "git commit -qm fix --allow-empty && git push -q 2>/dev/null && git log -1 --format=%ae");
+    let host = connected(
+        &forge,
+        "github.com",
+        &format!("'api.github.com' = '{}'\n", api.url),
+    );
+    let (chat, email) = start(
+        &host,
+        "git commit -qm fix --allow-empty && git push -q 2>/dev/null && git log -1 --format=%ae",
+    );
     assert_eq!(email, "1+ada@users.noreply.github.com");
     let gh = |words: &str| {
-        host.run(&["exec", "-w", "/home/user/app", &chat.sandbox, "--", "bash", "-c", &format!("gh {words}")])
+        host.run(&[
+            "exec",
+            "-w",
+            "/home/user/app",
+            &chat.sandbox,
+            "--",
+            "bash",
+            "-c",
+            &format!("gh {words}"),
+        ])
     };
-    assert_eq!(gh("pr create --title Fix --body Because").ok(), "https://github.com/ada/app/pull/7");
-    assert_has(&api.seen().iter().find(|seen| seen.body.contains("createPullRequest")).unwrap().headers, &forge.token);
+    assert_eq!(
+        gh("pr create --title Fix --body Because").ok(),
+        "https://github.com/ada/app/pull/7"
+    );
+    assert_has(
+        &api.seen()
+            .iter()
+            .find(|seen| seen.body.contains("createPullRequest"))
+            .unwrap()
+            .headers,
+        &forge.token,
+    );
     assert_has(&gh("pr view 7").ok(), "Fix");
     // On a terminal it asks about forks first.
-    host.run(&["exec", "--tty", "-w", "/home/user/app", "-e", "GH_PAGER=cat", &chat.sandbox, "--", "gh", "pr", "list"])
-        .ok();
+    host.run(&[
+        "exec",
+        "--tty",
+        "-w",
+        "/home/user/app",
+        "-e",
+        "GH_PAGER=cat",
+        &chat.sandbox,
+        "--",
+        "gh",
+        "pr",
+        "list",
+    ])
+    .ok();
     for words in ["pr list", "issue list"] {
         gh(words).ok();
     }
@@ -302,5 +470,8 @@ fn gh_reads_its_repository_and_opens_a_pull_request_and_does_no_more() {
     ] {
         gh(words).fails("403");
     }
-    assert_eq!(api.seen().iter().filter(|seen| !is_own(seen)).count(), before);
+    assert_eq!(
+        api.seen().iter().filter(|seen| !is_own(seen)).count(),
+        before
+    );
 }

@@ -41,7 +41,10 @@ fn set_up(missing: &str) -> Output {
     }
     Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scripts/setup.sh"))
         .arg("test")
-        .env("PATH", format!("{}:/usr/bin:/bin", programs.path().display()))
+        .env(
+            "PATH",
+            format!("{}:/usr/bin:/bin", programs.path().display()),
+        )
         .env("MISSING", missing)
         .output()
         .unwrap()
@@ -57,7 +60,10 @@ fn dockers_runc_is_used_in_the_place_of_debians() {
 fn set_up_stops_and_names_the_package_that_apt_would_remove() {
     let ran = set_up("pebble");
     assert!(!ran.status.success(), "{ran:?}");
-    assert_has(&String::from_utf8_lossy(&ran.stderr), "apt could go on only by removing: docker-ce");
+    assert_has(
+        &String::from_utf8_lossy(&ran.stderr),
+        "apt could go on only by removing: docker-ce",
+    );
 }
 
 #[test]

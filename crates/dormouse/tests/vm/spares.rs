@@ -10,8 +10,21 @@ use crate::support::{Host, assert_has, eventually, only_in_vms, wait_until};
 fn with_agent(host: Host) -> Host {
     host.run(&["template", "build", "base"]).ok();
     host.add_scripted_harness_with(&["--start-ahead"]);
-    host.pipe(&["secret", "set", "KEY", "--host", "api.test"], b"a-first-value").ok();
-    host.run(&["agent", "create", "agent", "--harness", "scripted", "--secret", "KEY"]).ok();
+    host.pipe(
+        &["secret", "set", "KEY", "--host", "api.test"],
+        b"a-first-value",
+    )
+    .ok();
+    host.run(&[
+        "agent",
+        "create",
+        "agent",
+        "--harness",
+        "scripted",
+        "--secret",
+        "KEY",
+    ])
+    .ok();
     host
 }
 
@@ -75,18 +88,30 @@ fn a_spare_serves_only_the_user_and_the_recipe_that_it_was_made_for() {
     only_in_vms!("saved RAM");
     let host = with_agent(Host::stopped_for_faults("[limits]\nram = '2GiB'").started());
     host.wait_for_spare();
-    let is_from_a_spare =
-        |chat: &Value| host.home.join("sandboxes").join(chat["sandbox"].as_str().unwrap()).join("ram").exists();
+    let is_from_a_spare = |chat: &Value| {
+        host.home
+            .join("sandboxes")
+            .join(chat["sandbox"].as_str().unwrap())
+            .join("ram")
+            .exists()
+    };
 
     let key = host.run(&["user", "add", "other"]).ok();
     let post = |path: &str, body: Value| -> Value {
-        let (status, text) = crate::support::host::send(host.request("POST", path).bearer_auth(&key).json(&body));
+        let (status, text) =
+            crate::support::host::send(host.request("POST", path).bearer_auth(&key).json(&body));
         assert_eq!(status, 201, "{text}");
         serde_json::from_str(&text).unwrap()
     };
     host.write("faults/sleep.frozen", "wait");
-    post("/api/v1/agents", json!({"name": "agent", "harness": "scripted"}));
-    assert!(!is_from_a_spare(&post("/api/v1/agents/agent/chats", json!({}))));
+    post(
+        "/api/v1/agents",
+        json!({"name": "agent", "harness": "scripted"}),
+    );
+    assert!(!is_from_a_spare(&post(
+        "/api/v1/agents/agent/chats",
+        json!({})
+    )));
 
     // The other user's spare is now being made, and a crash leaves nothing of it.
     let fault = host.folder.join("faults/sleep.frozen");
@@ -101,20 +126,31 @@ fn a_spare_serves_only_the_user_and_the_recipe_that_it_was_made_for() {
     // A secret that is made anew has another placeholder, so the spare is replaced.
     host.write("faults/sleep.frozen", "wait");
     host.run(&["secret", "rm", "KEY"]).ok();
-    host.pipe(&["secret", "set", "KEY", "--host", "api.test"], b"a-second-value").ok();
-    assert!(!is_from_a_spare(&host.api("POST", "/api/v1/agents/agent/chats", json!({})).1));
+    host.pipe(
+        &["secret", "set", "KEY", "--host", "api.test"],
+        b"a-second-value",
+    )
+    .ok();
+    assert!(!is_from_a_spare(
+        &host.api("POST", "/api/v1/agents/agent/chats", json!({})).1
+    ));
     wait_until("the new spare to reach its sleep", is_waiting);
 
     // One whose agent is deleted meanwhile is not kept.
     host.run(&["agent", "rm", "agent"]).ok();
     fs::remove_file(&fault).unwrap();
     let log = || fs::read_to_string(host.home.join("server.log")).unwrap();
-    wait_until("the spare to be finished", || log().matches("a spare sandbox is ready").count() == 2);
+    wait_until("the spare to be finished", || {
+        log().matches("a spare sandbox is ready").count() == 2
+    });
     wait_until("the spare to go", || host.metric("dormouse_spares") == 0.0);
 
     // There is RAM for one machine, and a sandbox comes before a spare.
-    host.run(&["agent", "create", "next", "--harness", "scripted"]).ok();
-    eventually("a spare to be started", || host.machines_in("sandboxes").pop());
+    host.run(&["agent", "create", "next", "--harness", "scripted"])
+        .ok();
+    eventually("a spare to be started", || {
+        host.machines_in("sandboxes").pop()
+    });
     host.run(&["create", "box"]).ok();
 }
 
@@ -124,7 +160,15 @@ fn a_new_server_replaces_a_spare_that_no_longer_fits() {
     only_in_vms!("saved RAM");
     let host = with_agent(Host::start("[vmm]\nsave_ram = 'full'"));
     host.wait_for_spare();
-    let spare = || Some(fs::read_dir(host.home.join("spares")).unwrap().next()?.unwrap().file_name());
+    let spare = || {
+        Some(
+            fs::read_dir(host.home.join("spares"))
+                .unwrap()
+                .next()?
+                .unwrap()
+                .file_name(),
+        )
+    };
     let outdated = spare().unwrap();
     host.run(&["down"]).ok();
 
@@ -144,10 +188,16 @@ fn no_spare_is_made_that_its_owner_could_not_wake() {
     let key = host.run(&["user", "add", "ada"]).ok();
     host.run(&["user", "quota", "ada", "--ram", "1G"]).ok();
     let agent = json!({"name": "agent", "harness": "scripted"});
-    let (status, _) = crate::support::host::send(host.request("POST", "/api/v1/agents").bearer_auth(&key).json(&agent));
+    let (status, _) = crate::support::host::send(
+        host.request("POST", "/api/v1/agents")
+            .bearer_auth(&key)
+            .json(&agent),
+    );
     assert_eq!(status, 201);
 
     let log = || fs::read_to_string(host.home.join("server.log")).unwrap();
-    wait_until("the refusal", || log().contains("larger than its owner's quota"));
+    wait_until("the refusal", || {
+        log().contains("larger than its owner's quota")
+    });
     assert_eq!(host.metric("dormouse_spares"), 0.0);
 }

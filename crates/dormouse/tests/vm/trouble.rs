@@ -18,20 +18,27 @@ fn a_server_that_cannot_start_says_why() {
     assert_has(&doctor.stdout, "QEMU is not installed");
 
     host.configure("[sandbox]\nidel = '5m'");
-    host.run(&["up"]).fails("unknown key `sandbox.idel`; did you mean `sandbox.idle`?");
+    host.run(&["up"])
+        .fails("unknown key `sandbox.idel`; did you mean `sandbox.idle`?");
     host.configure("[gateway.hosts]\n'api.test' = 'http://example.test'");
-    host.run(&["up"]).fails("plain HTTP may go only to loopback");
+    host.run(&["up"])
+        .fails("plain HTTP may go only to loopback");
     host.configure("[vmm]\ndriver = 'auto'");
     host.run(&["doctor"]).ok();
     if host.user != Some(0) {
-        host.run(&["up", "--driver", "container"]).fails("the `container` driver needs root");
+        host.run(&["up", "--driver", "container"])
+            .fails("the `container` driver needs root");
     }
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    host.run(&["up", "--listen", &taken.local_addr().unwrap().to_string()]).fails("already in use");
+    host.run(&["up", "--listen", &taken.local_addr().unwrap().to_string()])
+        .fails("already in use");
 
     host.up();
     let pid = host.server_pid();
-    host.run(&["serve"]).fails(&format!("another server is already running on {} (pid {pid},", host.home.display()));
+    host.run(&["serve"]).fails(&format!(
+        "another server is already running on {} (pid {pid},",
+        host.home.display()
+    ));
     assert_has(&host.run(&["up"]).stderr, "already running");
     assert_eq!(host.server_pid(), pid);
 
@@ -57,7 +64,10 @@ fn host_with_vmm(sick: &str, boot_timeout: &str) -> Host {
     ));
     host.write_program("sick", sick);
     let choose = r#"[ "$1" = --version ] || [ -e "${0%/*}/healthy" ] || exec "${0%/*}/sick" "$@""#;
-    host.write_program("vmm", &format!("#!/bin/sh\n{choose}\nexec qemu-system-x86_64 \"$@\"\n"));
+    host.write_program(
+        "vmm",
+        &format!("#!/bin/sh\n{choose}\nexec qemu-system-x86_64 \"$@\"\n"),
+    );
     host.up();
     host
 }
@@ -66,7 +76,8 @@ fn host_with_vmm(sick: &str, boot_timeout: &str) -> Host {
 fn a_guest_that_never_boots_is_given_up_on_and_the_chat_goes_on() {
     not_on_firecracker!();
     let host = host_with_vmm("#!/bin/sh\nexec qemu-system-x86_64 -S \"$@\"\n", "2s");
-    host.run(&["create", "box"]).fails("the guest did not answer within 2 s");
+    host.run(&["create", "box"])
+        .fails("the guest did not answer within 2 s");
     assert_eq!(host.json(&["ls"]), json!([]));
     let chat = Chat::new(&host, "shell");
     assert_has(chat.say("echo lost").error(), "did not boot");
@@ -90,7 +101,10 @@ fn a_guest_that_falls_silent_is_ended_so_that_its_turn_can_be() {
     host.up();
     chat.sh("true");
     signal(host.vmm_pid(&chat.sandbox), rustix::process::Signal::STOP);
-    assert_has(chat.finish(turn).error(), "the guest did not answer within 8 s");
+    assert_has(
+        chat.finish(turn).error(),
+        "the guest did not answer within 8 s",
+    );
     assert_eq!(host.sandbox(&chat.sandbox)["state"], "failed");
 }
 
@@ -101,16 +115,26 @@ fn a_guest_that_corrupts_the_link_harms_only_itself() {
     let healthy = host.write("healthy", "");
     host.run(&["create", "box"]).ok();
     let (server, vmm) = (host.server_pid(), host.vmm_pid("box"));
-    assert_has(&host.json(&["status"])["notices"].to_string(), "not confined to their own files");
+    assert_has(
+        &host.json(&["status"])["notices"].to_string(),
+        "not confined to their own files",
+    );
     fs::remove_file(healthy).unwrap();
-    host.run(&["create", "hostile", "--ram", "1GiB"]).fails("the link is corrupt");
-    assert_eq!((host.sh("echo fine"), host.server_pid(), host.vmm_pid("box")), ("fine".into(), server, vmm));
+    host.run(&["create", "hostile", "--ram", "1GiB"])
+        .fails("the link is corrupt");
+    assert_eq!(
+        (host.sh("echo fine"), host.server_pid(), host.vmm_pid("box")),
+        ("fine".into(), server, vmm)
+    );
 }
 
 #[test]
 fn a_vmm_that_runs_away_is_ended_and_reported() {
     not_on_firecracker!();
-    let host = host_with_vmm("#!/usr/bin/python3\nimport time\nhoard = b'x' * (900 << 20)\ntime.sleep(6000)", "5m");
+    let host = host_with_vmm(
+        "#!/usr/bin/python3\nimport time\nhoard = b'x' * (900 << 20)\ntime.sleep(6000)",
+        "5m",
+    );
     let healthy = host.write("healthy", "");
     host.run(&["create", "box", "--ram", "256M"]).ok();
     host.sh("echo kept >file");
@@ -129,9 +153,13 @@ fn a_guest_that_panics_says_so_and_the_chat_goes_on() {
     let chat = Chat::new(&host, "shell");
     chat.say("echo kept >file").answer();
     assert_has(
-        chat.say("sudo sh -c 'umount /proc/sysrq-trigger; echo c >/proc/sysrq-trigger'").error(),
+        chat.say("sudo sh -c 'umount /proc/sysrq-trigger; echo c >/proc/sysrq-trigger'")
+            .error(),
         "Kernel panic",
     );
-    assert_has(&host.run(&["logs", &chat.sandbox]).ok(), "sysrq triggered crash");
+    assert_has(
+        &host.run(&["logs", &chat.sandbox]).ok(),
+        "sysrq triggered crash",
+    );
     assert_eq!(chat.say("cat file").answer(), "kept");
 }

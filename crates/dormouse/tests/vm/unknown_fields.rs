@@ -20,7 +20,11 @@ fn own_routes(host: &Host) -> Vec<(String, String, Value)> {
             continue;
         }
         for (method, operation) in methods.as_object().unwrap() {
-            routes.push((method.to_uppercase(), pattern.replace(['{', '}'], ""), operation.clone()));
+            routes.push((
+                method.to_uppercase(),
+                pattern.replace(['{', '}'], ""),
+                operation.clone(),
+            ));
         }
     }
     assert!(routes.len() > 100);
@@ -42,10 +46,26 @@ fn unknown_fields_are_refused_in_every_kind_of_body() {
     let host = Host::start("");
     let messages = format!("/api/v1/chats/{}/messages", Chat::new(&host, "shell").id);
     for (path, body, name) in [
-        (messages.as_str(), json!({"text": "true", "files": [{"id": "f", "name": "a", "mode": 1}]}), "files[0].mode"),
-        ("/api/v1/agents", json!({"name": "a", "harness": "builtin", "builtin": {"steps": 1}}), "steps"),
-        ("/api/v1/vault/items", json!({"name": "shop", "colour": "red"}), "colour"),
-        ("/api/v1/graphql", json!({"query": "{ __typename }", "variable": {}}), "variable"),
+        (
+            messages.as_str(),
+            json!({"text": "true", "files": [{"id": "f", "name": "a", "mode": 1}]}),
+            "files[0].mode",
+        ),
+        (
+            "/api/v1/agents",
+            json!({"name": "a", "harness": "builtin", "builtin": {"steps": 1}}),
+            "steps",
+        ),
+        (
+            "/api/v1/vault/items",
+            json!({"name": "shop", "colour": "red"}),
+            "colour",
+        ),
+        (
+            "/api/v1/graphql",
+            json!({"query": "{ __typename }", "variable": {}}),
+            "variable",
+        ),
         ("/v2/sandboxes", json!({"dormouse": {"idle": 1}}), "idle"),
     ] {
         assert_refused(host.api("POST", path, body), name);
@@ -56,7 +76,10 @@ fn unknown_fields_are_refused_in_every_kind_of_body() {
 fn every_own_route_refuses_an_unknown_query_parameter() {
     let host = Host::start("");
     for (method, path, _) in own_routes(&host) {
-        assert_refused(host.api(&method, &format!("{path}?mystery=true"), Value::Null), "mystery");
+        assert_refused(
+            host.api(&method, &format!("{path}?mystery=true"), Value::Null),
+            "mystery",
+        );
     }
 }
 
@@ -65,7 +88,10 @@ fn every_own_route_that_takes_no_body_refuses_a_field() {
     let host = Host::start("");
     for (method, path, operation) in own_routes(&host) {
         if method != "GET" && operation["requestBody"].is_null() {
-            assert_refused(host.api(&method, &path, json!({"mystery": true})), "mystery");
+            assert_refused(
+                host.api(&method, &path, json!({"mystery": true})),
+                "mystery",
+            );
         }
     }
 }
@@ -73,7 +99,11 @@ fn every_own_route_that_takes_no_body_refuses_a_field() {
 #[test]
 fn e2bs_routes_still_accept_what_they_do_not_know() {
     let host = Host::start("");
-    let secret = json!({"name": "TOKEN", "value": "not a real one", "hosts": ["api.test"], "teamID": "t"});
+    let secret =
+        json!({"name": "TOKEN", "value": "not a real one", "hosts": ["api.test"], "teamID": "t"});
     assert_eq!(host.api("POST", "/secrets", secret).0, 201);
-    assert_eq!(host.api("GET", "/v2/sandboxes?teamID=t", Value::Null).0, 200);
+    assert_eq!(
+        host.api("GET", "/v2/sandboxes?teamID=t", Value::Null).0,
+        200
+    );
 }

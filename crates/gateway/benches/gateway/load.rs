@@ -40,11 +40,19 @@ pub fn buffered(socket: TcpStream) -> BufReader<TcpStream> {
 /// Random letters and digits, which cost a search for a secret more than zeros would.
 fn large() -> Body {
     static TEXT: LazyLock<Bytes> = LazyLock::new(|| {
-        let numbers =
-            std::iter::successors(Some(1u32), |last| Some(last.wrapping_mul(1_664_525).wrapping_add(1_013_904_223)));
-        numbers.map(|number| number.to_be_bytes()[0]).filter(u8::is_ascii_alphanumeric).take(PIECE).collect()
+        let numbers = std::iter::successors(Some(1u32), |last| {
+            Some(last.wrapping_mul(1_664_525).wrapping_add(1_013_904_223))
+        });
+        numbers
+            .map(|number| number.to_be_bytes()[0])
+            .filter(u8::is_ascii_alphanumeric)
+            .take(PIECE)
+            .collect()
     });
-    StreamBody::new(futures_util::stream::iter((0..LARGE / PIECE).map(|_| Ok(Frame::data(TEXT.clone()))))).boxed()
+    StreamBody::new(futures_util::stream::iter(
+        (0..LARGE / PIECE).map(|_| Ok(Frame::data(TEXT.clone()))),
+    ))
+    .boxed()
 }
 
 async fn length_of(mut body: Incoming) -> hyper::Result<usize> {
@@ -56,29 +64,50 @@ async fn length_of(mut body: Incoming) -> hyper::Result<usize> {
 }
 
 async fn answer(request: Request<Incoming>) -> anyhow::Result<Response<Body>> {
-    ensure!(request.headers().get("x-api-key").is_some_and(|key| key == SECRET), "the secret was not swapped in");
+    ensure!(
+        request
+            .headers()
+            .get("x-api-key")
+            .is_some_and(|key| key == SECRET),
+        "the secret was not swapped in"
+    );
     let body = match request.uri().path() {
         "/large" => large(),
-        _ => Full::from(format!("{SECRET} {:<1000}", length_of(request.into_body()).await?)).boxed(),
+        _ => Full::from(format!(
+            "{SECRET} {:<1000}",
+            length_of(request.into_body()).await?
+        ))
+        .boxed(),
     };
-    Ok(Response::builder().header("content-type", "text/plain").body(body)?)
+    Ok(Response::builder()
+        .header("content-type", "text/plain")
+        .body(body)?)
 }
 
 /// Returns its port.
 pub async fn start_origin(ca: &Authority) -> anyhow::Result<u16> {
-    let (listener, tls) =
-        (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?, TlsAcceptor::from(ca.server_for(&HOST.parse()?)?));
+    let (listener, tls) = (
+        TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?,
+        TlsAcceptor::from(ca.server_for(&HOST.parse()?)?),
+    );
     let port = listener.local_addr()?.port();
     let serve = async |tls: TlsAcceptor, socket: TcpStream| {
         socket.set_nodelay(true)?;
-        let (socket, service) = (tls.accept(buffered(socket)).await?, hyper::service::service_fn(answer));
+        let (socket, service) = (
+            tls.accept(buffered(socket)).await?,
+            hyper::service::service_fn(answer),
+        );
         match socket.get_ref().1.alpn_protocol() == Some(b"h2") {
             true => {
                 server::conn::http2::Builder::new(TokioExecutor::new())
                     .serve_connection(TokioIo::new(socket), service)
                     .await?
             }
-            false => server::conn::http1::Builder::new().serve_connection(TokioIo::new(socket), service).await?,
+            false => {
+                server::conn::http1::Builder::new()
+                    .serve_connection(TokioIo::new(socket), service)
+                    .await?
+            }
         }
         anyhow::Ok(())
     };
@@ -108,9 +137,19 @@ impl Target {
     pub fn new(port: u16, ca: &str, key: &'static str) -> anyhow::Result<Self> {
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(parse_roots(ca.as_bytes())?);
-        let config = rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-        let config = config.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
-        Ok(Self { from: Ipv4Addr::LOCALHOST, port, tls: Arc::new(config).into(), key })
+        let config = rustls::ClientConfig::builder_with_provider(
+            rustls::crypto::aws_lc_rs::default_provider().into(),
+        );
+        let config = config
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        Ok(Self {
+            from: Ipv4Addr::LOCALHOST,
+            port,
+            tls: Arc::new(config).into(),
+            key,
+        })
     }
 
     pub fn coming_from(self, from: Ipv4Addr) -> Self {
@@ -120,7 +159,11 @@ impl Target {
     /// Requests or megabytes a second, on connections that have each been used once already.
     pub async fn rate(&self, work: Work, h2: bool) -> anyhow::Result<f64> {
         let mut senders = Vec::new();
-        for _ in 0..if work == Work::Requests { CONNECTIONS } else { 1 } {
+        for _ in 0..if work == Work::Requests {
+            CONNECTIONS
+        } else {
+            1
+        } {
             let mut sender = self.connect(h2).await?;
             self.once(&mut sender, Work::Requests).await?;
             senders.push(sender);
@@ -130,7 +173,11 @@ impl Target {
             let mut done = 0.0;
             while started.elapsed() < SPELL {
                 self.once(&mut sender, work).await?;
-                done += if work == Work::Requests { 1.0 } else { LARGE as f64 / 1e6 };
+                done += if work == Work::Requests {
+                    1.0
+                } else {
+                    LARGE as f64 / 1e6
+                };
             }
             anyhow::Ok(done)
         };
@@ -157,8 +204,10 @@ impl Target {
             while self.once(&mut sender, Work::Requests).await.is_ok() {}
             anyhow::Ok(())
         };
-        futures_util::future::join_all((0..CONNECTIONS).map(|_| async { while until_refused().await.is_ok() {} }))
-            .await;
+        futures_util::future::join_all(
+            (0..CONNECTIONS).map(|_| async { while until_refused().await.is_ok() {} }),
+        )
+        .await;
     }
 
     /// Has that many downloads under way, on as many connections, and reads none.
@@ -166,7 +215,11 @@ impl Target {
         let mut held = Vec::new();
         for _ in 0..count {
             let mut sender = self.connect(h2).await?;
-            held.push((self.ask(&mut sender, "GET", "/large", Body::default()).await?, sender));
+            held.push((
+                self.ask(&mut sender, "GET", "/large", Body::default())
+                    .await?,
+                sender,
+            ));
         }
         Ok(held)
     }
@@ -174,11 +227,17 @@ impl Target {
     async fn connect(&self, h2: bool) -> anyhow::Result<Sender> {
         let socket = TcpSocket::new_v4()?;
         socket.bind((self.from, 0).into())?;
-        let socket = socket.connect((Ipv4Addr::LOCALHOST, self.port).into()).await?;
+        let socket = socket
+            .connect((Ipv4Addr::LOCALHOST, self.port).into())
+            .await?;
         socket.set_nodelay(true)?;
         let protocol = if h2 { "h2" } else { "http/1.1" };
-        let socket =
-            TokioIo::new(self.tls.with_alpn(vec![protocol.into()]).connect(HOST.try_into()?, buffered(socket)).await?);
+        let socket = TokioIo::new(
+            self.tls
+                .with_alpn(vec![protocol.into()])
+                .connect(HOST.try_into()?, buffered(socket))
+                .await?,
+        );
         if h2 {
             let (sender, connection) = client::conn::http2::Builder::new(TokioExecutor::new())
                 .max_frame_size(64 * 1024)
@@ -187,7 +246,10 @@ impl Target {
             tokio::spawn(connection);
             return Ok(Sender::Http2(sender));
         }
-        let (sender, connection) = client::conn::http1::Builder::new().max_buf_size(PIECE).handshake(socket).await?;
+        let (sender, connection) = client::conn::http1::Builder::new()
+            .max_buf_size(PIECE)
+            .handshake(socket)
+            .await?;
         tokio::spawn(connection);
         Ok(Sender::Http1(sender))
     }
@@ -199,14 +261,20 @@ impl Target {
         path: &str,
         body: Body,
     ) -> anyhow::Result<Response<Incoming>> {
-        let request = Request::builder().method(method).header("x-api-key", self.key);
+        let request = Request::builder()
+            .method(method)
+            .header("x-api-key", self.key);
         let reply = match sender {
             Sender::Http1(sender) => {
                 sender.ready().await?;
-                sender.send_request(request.uri(path).header("host", HOST).body(body)?).await?
+                sender
+                    .send_request(request.uri(path).header("host", HOST).body(body)?)
+                    .await?
             }
             Sender::Http2(sender) => {
-                sender.send_request(request.uri(format!("https://{HOST}{path}")).body(body)?).await?
+                sender
+                    .send_request(request.uri(format!("https://{HOST}{path}")).body(body)?)
+                    .await?
             }
         };
         ensure!(reply.status() == 200, "the reply is {}", reply.status());
@@ -223,7 +291,10 @@ impl Target {
         let is_right = match work {
             // Waking a task costs less than waking the runtime's main future.
             Work::Download => tokio::spawn(length_of(reply.into_body())).await?? == LARGE,
-            _ => reply.collect().await?.to_bytes().trim_ascii_end() == format!("{} {sent}", self.key).as_bytes(),
+            _ => {
+                reply.collect().await?.to_bytes().trim_ascii_end()
+                    == format!("{} {sent}", self.key).as_bytes()
+            }
         };
         ensure!(is_right, "the reply is cut short, or shows the secret");
         Ok(())

@@ -20,24 +20,40 @@ const HOST: &str = "localhost";
 fn main() -> anyhow::Result<()> {
     let arguments: Vec<_> = std::env::args().collect();
     // One thread for the load and one for each proxy, which is all that mitmproxy uses.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     match &arguments[1..] {
         [role, folder, port, origin, rate] if role == "gateway" => {
-            runtime.block_on(proxies::be_gateway(folder.as_ref(), port.parse()?, origin.parse()?, rate.parse()?))
+            runtime.block_on(proxies::be_gateway(
+                folder.as_ref(),
+                port.parse()?,
+                origin.parse()?,
+                rate.parse()?,
+            ))
         }
         _ => runtime.block_on(compare()),
     }
 }
 
 async fn compare() -> anyhow::Result<()> {
-    let (folder, ca) = (tempfile::tempdir()?, Authority::load(&Authority::generate()?)?);
+    let (folder, ca) = (
+        tempfile::tempdir()?,
+        Authority::load(&Authority::generate()?)?,
+    );
     std::fs::write(folder.path().join(proxies::ORIGIN_CA), ca.certificate_pem())?;
     let origin = load::start_origin(&ca).await?;
     let (gateway, _running) = proxies::gateway(folder.path(), origin, 1_000_000).await?;
     let (mitmproxy, _running) = proxies::mitmproxy(folder.path(), origin).await?;
-    let targets = [gateway, mitmproxy, Target::new(origin, ca.certificate_pem(), SECRET)?];
+    let targets = [
+        gateway,
+        mitmproxy,
+        Target::new(origin, ca.certificate_pem(), SECRET)?,
+    ];
 
-    println!("| What | Gateway | mitmproxy | Ratio | Target | No proxy |\n|---|--:|--:|--:|---|--:|");
+    println!(
+        "| What | Gateway | mitmproxy | Ratio | Target | No proxy |\n|---|--:|--:|--:|---|--:|"
+    );
     for (name, work, goal) in [
         ("Requests a second", Work::Requests, 10.0),
         ("Download, MB/s", Work::Download, 5.0),
@@ -52,8 +68,17 @@ async fn compare() -> anyhow::Result<()> {
             }
             let [ours, theirs, direct] = rates.map(|rates| rank(&rates, 50));
             ensure!(theirs > 0.0, "mitmproxy got nothing done");
-            let (ratio, verdict) = (ours / theirs, if ours / theirs >= goal { "met" } else { "**missed**" });
-            println!("| {name}, {version} | {ours:.0} | {theirs:.0} | {ratio:.1} | {goal}: {verdict} | {direct:.0} |");
+            let (ratio, verdict) = (
+                ours / theirs,
+                if ours / theirs >= goal {
+                    "met"
+                } else {
+                    "**missed**"
+                },
+            );
+            println!(
+                "| {name}, {version} | {ours:.0} | {theirs:.0} | {ratio:.1} | {goal}: {verdict} | {direct:.0} |"
+            );
         }
     }
     greed(folder.path(), origin).await
@@ -61,10 +86,18 @@ async fn compare() -> anyhow::Result<()> {
 
 /// With the default limits, and a new gateway for each row.
 async fn greed(folder: &Path, origin: u16) -> anyhow::Result<()> {
-    let (limits, greedy) = (Limits::default(), |modest: &Target| modest.clone().coming_from([127, 0, 0, 2].into()));
-    println!("\n| Beside a sandbox that | A request's median | Alone | Ratio | p99 | Alone | The gateway grows by |");
+    let (limits, greedy) = (Limits::default(), |modest: &Target| {
+        modest.clone().coming_from([127, 0, 0, 2].into())
+    });
+    println!(
+        "\n| Beside a sandbox that | A request's median | Alone | Ratio | p99 | Alone | The gateway grows by |"
+    );
     println!("|---|--:|--:|--:|--:|--:|--:|");
-    for (what, hoards) in [("Floods it", None), ("Hoards HTTP/1.1", Some(false)), ("Hoards HTTP/2", Some(true))] {
+    for (what, hoards) in [
+        ("Floods it", None),
+        ("Hoards HTTP/1.1", Some(false)),
+        ("Hoards HTTP/2", Some(true)),
+    ] {
         let (modest, running) = proxies::gateway(folder, origin, limits.rate).await?;
         let (alone, before, greedy) = (modest.delays().await?, peak_mb(&running)?, greedy(&modest));
         let beside = match hoards {
@@ -75,7 +108,9 @@ async fn greed(folder: &Path, origin: u16) -> anyhow::Result<()> {
             None => {
                 // It has a thread of its own, as a guest would.
                 let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+                let runtime = tokio::runtime::Builder::new_current_thread()
+                    .enable_all()
+                    .build()?;
                 let flood = async move {
                     tokio::select! { () = greedy.flood() => false, _ = stopped => true }
                 };
@@ -83,7 +118,10 @@ async fn greed(folder: &Path, origin: u16) -> anyhow::Result<()> {
                 tokio::time::sleep(SPELL).await;
                 let delays = modest.delays().await?;
                 drop(stop);
-                ensure!(flooding.join().is_ok_and(|to_the_end| to_the_end), "the flood stopped early");
+                ensure!(
+                    flooding.join().is_ok_and(|to_the_end| to_the_end),
+                    "the flood stopped early"
+                );
                 delays
             }
         };
@@ -104,8 +142,16 @@ fn rank(samples: &[f64], percent: usize) -> f64 {
 }
 
 fn peak_mb(process: &tokio::process::Child) -> anyhow::Result<f64> {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id().context("it has ended")?))?;
-    let peak =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<f64>().ok());
+    let status = std::fs::read_to_string(format!(
+        "/proc/{}/status",
+        process.id().context("it has ended")?
+    ))?;
+    let peak = status.lines().find_map(|line| {
+        line.strip_prefix("VmHWM:")?
+            .split_whitespace()
+            .next()?
+            .parse::<f64>()
+            .ok()
+    });
     Ok(peak.context("the kernel gives no peak")? * 1024.0 / 1e6)
 }

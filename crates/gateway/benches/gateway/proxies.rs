@@ -11,7 +11,8 @@ use anyhow::{Context, ensure};
 use async_trait::async_trait;
 use dormouse_gateway::audit::Log;
 use dormouse_gateway::{
-    Authority, Gateway, Grant, Outlet, Policy, Rule, Secret, Settings, SystemNetwork, Terms, parse_roots,
+    Authority, Gateway, Grant, Outlet, Policy, Rule, Secret, Settings, SystemNetwork, Terms,
+    parse_roots,
 };
 use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, Command};
@@ -24,23 +25,43 @@ pub const ORIGIN_CA: &str = "origin-ca.pem";
 const GATEWAY_CA: &str = "gateway-ca.pem";
 
 async fn start(ca: &Path, command: impl FnOnce(u16) -> Command) -> anyhow::Result<(Target, Child)> {
-    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?.local_addr()?.port();
-    let mut child = command(port).stdin(Stdio::null()).kill_on_drop(true).spawn()?;
-    while TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.is_err() {
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+        .await?
+        .local_addr()?
+        .port();
+    let mut child = command(port)
+        .stdin(Stdio::null())
+        .kill_on_drop(true)
+        .spawn()?;
+    while TcpStream::connect((Ipv4Addr::LOCALHOST, port))
+        .await
+        .is_err()
+    {
         ensure!(child.try_wait()?.is_none(), "it has ended");
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
-    Ok((Target::new(port, &std::fs::read_to_string(ca)?, PLACEHOLDER)?, child))
+    Ok((
+        Target::new(port, &std::fs::read_to_string(ca)?, PLACEHOLDER)?,
+        child,
+    ))
 }
 
 pub async fn mitmproxy(folder: &Path, origin: u16) -> anyhow::Result<(Target, Child)> {
     std::fs::write(folder.join("addon.py"), include_str!("addon.py"))?;
     let command = |port| {
         let mut command = Command::new("mitmdump");
-        command.current_dir(folder).envs([("SECRET", SECRET), ("PLACEHOLDER", PLACEHOLDER)]);
+        command
+            .current_dir(folder)
+            .envs([("SECRET", SECRET), ("PLACEHOLDER", PLACEHOLDER)]);
         command.args(["--quiet", "--scripts", "addon.py", "--set", "confdir=."]);
-        command.args(["--set", &format!("ssl_verify_upstream_trusted_ca={ORIGIN_CA}")]);
-        command.args(["--mode", &format!("reverse:https://{HOST}:{origin}@127.0.0.1:{port}")]);
+        command.args([
+            "--set",
+            &format!("ssl_verify_upstream_trusted_ca={ORIGIN_CA}"),
+        ]);
+        command.args([
+            "--mode",
+            &format!("reverse:https://{HOST}:{origin}@127.0.0.1:{port}"),
+        ]);
         command
     };
     start(&folder.join("mitmproxy-ca-cert.pem"), command)
@@ -51,7 +72,11 @@ pub async fn mitmproxy(folder: &Path, origin: u16) -> anyhow::Result<(Target, Ch
 pub async fn gateway(folder: &Path, origin: u16, rate: u32) -> anyhow::Result<(Target, Child)> {
     let mut command = Command::new(std::env::current_exe()?);
     start(&folder.join(GATEWAY_CA), |port| {
-        command.arg("gateway").arg(folder).args([port, origin].map(|port| port.to_string())).arg(rate.to_string());
+        command
+            .arg("gateway")
+            .arg(folder)
+            .args([port, origin].map(|port| port.to_string()))
+            .arg(rate.to_string());
         command
     })
     .await
@@ -86,24 +111,46 @@ impl Grant for Sandbox {
 pub async fn be_gateway(folder: &Path, port: u16, origin: u16, rate: u32) -> anyhow::Result<()> {
     let mut settings = Settings::default();
     (settings.routes.mapped_only, settings.limits.rate) = (true, rate);
-    settings.routes.hosts.insert(HOST.parse()?, format!("tcp://127.0.0.1:{origin}").parse()?);
+    settings
+        .routes
+        .hosts
+        .insert(HOST.parse()?, format!("tcp://127.0.0.1:{origin}").parse()?);
     settings.routes.extra_roots = parse_roots(&std::fs::read(folder.join(ORIGIN_CA))?)?;
-    let gateway =
-        Gateway::new(settings, Authority::load(&Authority::generate()?)?, Arc::new(SystemNetwork::default()))?;
+    let gateway = Gateway::new(
+        settings,
+        Authority::load(&Authority::generate()?)?,
+        Arc::new(SystemNetwork::default()),
+    )?;
     std::fs::write(folder.join(GATEWAY_CA), gateway.ca_pem())?;
 
     let (name, hosts) = ("KEY".into(), vec![HOST.parse()?]);
-    let secret =
-        Secret { name, hosts, placeholder: PLACEHOLDER.into(), value: SECRET.into(), in_query: false, fence: None };
-    let terms =
-        gateway.terms(&Policy { allow_secret_hosts: true, inspect: true, ..Policy::default() }, vec![secret]).await;
+    let secret = Secret {
+        name,
+        hosts,
+        placeholder: PLACEHOLDER.into(),
+        value: SECRET.into(),
+        in_query: false,
+        fence: None,
+    };
+    let terms = gateway
+        .terms(
+            &Policy {
+                allow_secret_hosts: true,
+                inspect: true,
+                ..Policy::default()
+            },
+            vec![secret],
+        )
+        .await;
     let grant = Arc::new(Sandbox(terms.into(), watch::Sender::new(())));
     let (gateway, mut outlets) = (Arc::new(gateway), HashMap::new());
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
     loop {
         let (socket, from) = listener.accept().await?;
         let log = || Log::new(folder.join(format!("audit-{port}-{}", from.ip())));
-        let outlet = outlets.entry(from.ip()).or_insert_with(|| Outlet::new(gateway.clone(), grant.clone(), log()));
+        let outlet = outlets
+            .entry(from.ip())
+            .or_insert_with(|| Outlet::new(gateway.clone(), grant.clone(), log()));
         socket.set_nodelay(true)?;
         tokio::spawn(outlet.clone().serve(HOST, 443, buffered(socket)));
     }

@@ -15,6 +15,10 @@ pub fn is_set(folder: &Path) -> bool {
 
 pub fn store(folder: &Path, is_busy: bool) -> io::Result<()> {
     fs::create_dir_all(folder)?;
-    let file = File::options().create(true).write(true).truncate(false).open(folder.join(FILE))?;
+    let file = File::options()
+        .create(true)
+        .write(true)
+        .truncate(false)
+        .open(folder.join(FILE))?;
     file.write_all_at(if is_busy { b"1" } else { b"0" }, 0)
 }

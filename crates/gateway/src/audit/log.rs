@@ -26,7 +26,8 @@ const PAGE: usize = 512;
 /// Only a refusal's line has this, since JSON escapes the quotes in a guest's text.
 const REFUSED: &[u8] = br#""verdict":"refused""#;
 
-const INTERRUPTED: &str = "entries may be missing, since the server ended while connections were under way";
+const INTERRUPTED: &str =
+    "entries may be missing, since the server ended while connections were under way";
 const DROPPED: &str = "older entries have been dropped to make room, refusals first";
 
 /// Entries, each with the offset of its end.
@@ -64,8 +65,17 @@ impl Log {
     pub fn new(folder: PathBuf) -> Arc<Self> {
         let grown = Mutex::new(Some(watch::Sender::new(())));
         let is_busy = busy::is_set(&folder);
-        let waiting = Mutex::new(Waiting { is_busy, was_interrupted: is_busy, ..Waiting::default() });
-        Arc::new(Self { folder, waiting, files: Mutex::default(), grown })
+        let waiting = Mutex::new(Waiting {
+            is_busy,
+            was_interrupted: is_busy,
+            ..Waiting::default()
+        });
+        Arc::new(Self {
+            folder,
+            waiting,
+            files: Mutex::default(),
+            grown,
+        })
     }
 
     /// Sets the flag on disk before any traffic passes, so that a kill from now on leaves a trace.
@@ -96,7 +106,11 @@ impl Log {
     pub(super) fn add(self: &Arc<Self>, entry: &Entry) {
         let mut waiting = lock(&self.waiting);
         // Refusals leave room for the entries of what was let through.
-        let room = if entry.verdict == "refused" { MAX_WAITING / 2 } else { MAX_WAITING };
+        let room = if entry.verdict == "refused" {
+            MAX_WAITING / 2
+        } else {
+            MAX_WAITING
+        };
         if waiting.lines.len() < room {
             append(&mut waiting.lines, entry);
         } else {
@@ -192,7 +206,11 @@ impl Log {
             let waiting = lock(&log.waiting);
             lock(&log.grown).take();
             drop(waiting);
-            if log.folder.exists() { fs::remove_dir_all(&log.folder) } else { Ok(()) }
+            if log.folder.exists() {
+                fs::remove_dir_all(&log.folder)
+            } else {
+                Ok(())
+            }
         };
         tokio::task::spawn_blocking(remove).await?
     }
@@ -217,7 +235,8 @@ impl Log {
 
             let count = lost + memchr::memchr_iter(b'\n', &lines).count();
             if lost > 0 {
-                let reason = format!("{lost} entries are missing, since the host's disk was full or slow");
+                let reason =
+                    format!("{lost} entries are missing, since the host's disk was full or slow");
                 append(&mut lines, &Entry::gap(&reason));
             }
             if let Some(grown) = grown {
@@ -236,7 +255,13 @@ impl Log {
 
     fn write(&self, lines: &[u8]) -> io::Result<()> {
         let starts = self.starts()?;
-        let open = |start| File::options().create(true).read(true).append(true).open(self.path(start));
+        let open = |start| {
+            File::options()
+                .create(true)
+                .read(true)
+                .append(true)
+                .open(self.path(start))
+        };
         if starts.is_empty() {
             fs::create_dir_all(&self.folder)?;
         }
@@ -299,7 +324,13 @@ impl Log {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             files => files?.collect::<io::Result<Vec<_>>>()?,
         };
-        let start = |file: &fs::DirEntry| file.file_name().to_str()?.strip_suffix(".log")?.parse().ok();
+        let start = |file: &fs::DirEntry| {
+            file.file_name()
+                .to_str()?
+                .strip_suffix(".log")?
+                .parse()
+                .ok()
+        };
         let mut starts: Vec<u64> = files.iter().filter_map(start).collect();
         starts.sort_unstable();
         Ok(starts)
@@ -325,7 +356,11 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let log = Log::new(folder.path().join("log"));
         for sent in 0..3000 {
-            log.add(&Entry { sent, host: "x".repeat(4000), ..Entry::default() });
+            log.add(&Entry {
+                sent,
+                host: "x".repeat(4000),
+                ..Entry::default()
+            });
             if sent % 100 == 0 {
                 log.flush().await;
             }
@@ -334,7 +369,11 @@ mod tests {
         assert_eq!(entries[0].1.reason.as_deref(), Some(DROPPED));
         let kept: Vec<_> = entries[1..].iter().map(|(_, entry)| entry.sent).collect();
         assert!(kept.len() > 1000 && kept.iter().copied().eq(3000 - kept.len() as u64..3000));
-        let sizes = log.starts().unwrap().into_iter().map(|start| log.path(start).metadata().unwrap().len());
+        let sizes = log
+            .starts()
+            .unwrap()
+            .into_iter()
+            .map(|start| log.path(start).metadata().unwrap().len());
         assert!(sizes.sum::<u64>() <= FILE_BYTES * FILES as u64);
 
         log.remove().await.unwrap();
@@ -349,7 +388,10 @@ mod tests {
         drop(Record::new(&log, "connection", "allowed.test", 443));
         for _ in 0..30 {
             for _ in 0..100 {
-                log.add(&Entry { host: "x".repeat(4000), ..Entry::new("connection", "refused") });
+                log.add(&Entry {
+                    host: "x".repeat(4000),
+                    ..Entry::new("connection", "refused")
+                });
             }
             log.flush().await;
         }
@@ -382,7 +424,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let log = Log::new(folder.path().join("log"));
         for path in ["/people/tom", "/other"] {
-            log.add(&Entry { path: Some(path.into()), ..Entry::default() });
+            log.add(&Entry {
+                path: Some(path.into()),
+                ..Entry::default()
+            });
         }
         let before = read_all(&log, 0).await;
 
@@ -393,8 +438,17 @@ mod tests {
         log.edit_paths(edit).unwrap();
 
         let after = read_all(&log, 0).await;
-        let after: Vec<_> = after.iter().map(|(end, entry)| (*end, entry.path.as_deref())).collect();
-        assert_eq!(after, [(before[0].0, Some("/people/*")), (before[1].0, Some("/other"))]);
+        let after: Vec<_> = after
+            .iter()
+            .map(|(end, entry)| (*end, entry.path.as_deref()))
+            .collect();
+        assert_eq!(
+            after,
+            [
+                (before[0].0, Some("/people/*")),
+                (before[1].0, Some("/other"))
+            ]
+        );
     }
 
     #[tokio::test]
@@ -405,11 +459,29 @@ mod tests {
         log.add(&Entry::default());
         log.flush().await;
         fs::remove_file(&log.folder).unwrap();
-        let [(end, gap)] = &read_all(&log, 0).await[..] else { panic!() };
-        assert!(gap.reason.as_ref().unwrap().starts_with("1 entries are missing"));
+        let [(end, gap)] = &read_all(&log, 0).await[..] else {
+            panic!()
+        };
+        assert!(
+            gap.reason
+                .as_ref()
+                .unwrap()
+                .starts_with("1 entries are missing")
+        );
 
-        File::options().append(true).open(log.path(0)).unwrap().write_all(b"{\"time\":").unwrap();
-        log.add(&Entry { sent: 7, ..Entry::default() });
-        assert!(matches!(&read_all(&log, *end).await[..], [(_, Entry { sent: 7, .. })]));
+        File::options()
+            .append(true)
+            .open(log.path(0))
+            .unwrap()
+            .write_all(b"{\"time\":")
+            .unwrap();
+        log.add(&Entry {
+            sent: 7,
+            ..Entry::default()
+        });
+        assert!(matches!(
+            &read_all(&log, *end).await[..],
+            [(_, Entry { sent: 7, .. })]
+        ));
     }
 }

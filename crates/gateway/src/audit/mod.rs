@@ -60,13 +60,26 @@ pub struct Entry {
 
 impl Entry {
     fn new(kind: &str, verdict: &str) -> Self {
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().try_into().unwrap_or_default();
-        Self { time, kind: kind.into(), verdict: verdict.into(), ..Self::default() }
+        let time = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .as_millis()
+            .try_into()
+            .unwrap_or_default();
+        Self {
+            time,
+            kind: kind.into(),
+            verdict: verdict.into(),
+            ..Self::default()
+        }
     }
 
     /// Stands in the place of entries that are missing.
     fn gap(reason: &str) -> Self {
-        Self { reason: Some(reason.into()), ..Self::new("gap", "failed") }
+        Self {
+            reason: Some(reason.into()),
+            ..Self::new("gap", "failed")
+        }
     }
 }
 
@@ -89,7 +102,11 @@ impl Record {
         Arc::new(Self {
             log: log.clone(),
             started: Instant::now(),
-            entry: Mutex::new(Entry { host: clip(host), port, ..Entry::new(kind, "allowed") }),
+            entry: Mutex::new(Entry {
+                host: clip(host),
+                port,
+                ..Entry::new(kind, "allowed")
+            }),
             sent: AtomicU64::new(0),
             received: AtomicU64::new(0),
         })
@@ -108,15 +125,32 @@ impl Record {
     }
 
     pub fn refuse(&self, refusal: &Refusal) {
-        self.end(if refusal.status.is_server_error() { "failed" } else { "refused" }, &refusal.reason);
+        self.end(
+            if refusal.status.is_server_error() {
+                "failed"
+            } else {
+                "refused"
+            },
+            &refusal.reason,
+        );
         self.note(|entry| entry.wanted.clone_from(&refusal.wanted));
     }
 
     /// Adds it to the log as it stands.
     pub fn write(&self, open: bool) {
         let mut entry = lock(&self.entry);
-        (entry.sent, entry.received) = (self.sent.load(Ordering::Relaxed), self.received.load(Ordering::Relaxed));
-        (entry.open, entry.millis) = (open, self.started.elapsed().as_millis().try_into().unwrap_or_default());
+        (entry.sent, entry.received) = (
+            self.sent.load(Ordering::Relaxed),
+            self.received.load(Ordering::Relaxed),
+        );
+        (entry.open, entry.millis) = (
+            open,
+            self.started
+                .elapsed()
+                .as_millis()
+                .try_into()
+                .unwrap_or_default(),
+        );
         self.log.add(&entry);
     }
 }

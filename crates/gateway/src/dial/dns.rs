@@ -20,7 +20,9 @@ pub async fn resolve(servers: &[SocketAddr], name: &str) -> io::Result<Vec<IpAdd
         match tokio::join!(patiently(TYPE::A), patiently(TYPE::AAAA)) {
             (Ok(v4), Ok(v6)) => return Ok([v4, v6].concat()),
             (Ok(found), _) | (_, Ok(found)) if !found.is_empty() => return Ok(found),
-            (Err(error), _) | (_, Err(error)) => last = io::Error::other(format!("name server {server}: {error}")),
+            (Err(error), _) | (_, Err(error)) => {
+                last = io::Error::other(format!("name server {server}: {error}"))
+            }
         }
     }
     Err(last)
@@ -30,7 +32,12 @@ async fn ask(server: SocketAddr, name: &str, kind: TYPE) -> io::Result<Vec<IpAdd
     let id = u16::from_ne_bytes(crate::random().map_err(io::Error::other)?);
     let mut query = Packet::new_query(id);
     query.set_flags(PacketFlag::RECURSION_DESIRED);
-    query.questions.push(Question::new(Name::new_unchecked(name), kind.into(), CLASS::IN.into(), false));
+    query.questions.push(Question::new(
+        Name::new_unchecked(name),
+        kind.into(),
+        CLASS::IN.into(),
+        false,
+    ));
     let query = query.build_bytes_vec().map_err(io::Error::other)?;
 
     let socket = UdpSocket::bind(super::network::anywhere(server.ip())).await?;
@@ -41,10 +48,14 @@ async fn ask(server: SocketAddr, name: &str, kind: TYPE) -> io::Result<Vec<IpAdd
         reply.clear();
         socket.recv_buf(&mut reply).await?;
     }
-    if simple_dns::header_buffer::has_flags(&reply, PacketFlag::TRUNCATION).map_err(io::Error::other)? {
+    if simple_dns::header_buffer::has_flags(&reply, PacketFlag::TRUNCATION)
+        .map_err(io::Error::other)?
+    {
         let mut socket = TcpStream::connect(server).await?;
         let length = u16::try_from(query.len()).map_err(io::Error::other)?;
-        socket.write_all(&[&length.to_be_bytes()[..], &query].concat()).await?;
+        socket
+            .write_all(&[&length.to_be_bytes()[..], &query].concat())
+            .await?;
         reply = vec![0; socket.read_u16().await?.into()];
         socket.read_exact(&mut reply).await?;
     }
@@ -58,5 +69,9 @@ async fn ask(server: SocketAddr, name: &str, kind: TYPE) -> io::Result<Vec<IpAdd
         RData::AAAA(found) => Some(IpAddr::V6(found.address.into())),
         _ => None,
     };
-    Ok(reply.answers.iter().filter_map(|record| address(&record.rdata)).collect())
+    Ok(reply
+        .answers
+        .iter()
+        .filter_map(|record| address(&record.rdata))
+        .collect())
 }

@@ -93,8 +93,16 @@ impl Dialer {
     pub fn new(mut routes: Routes, network: Arc<dyn Network>) -> Result<Self, Error> {
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        routes.extra_roots.drain(..).try_for_each(|root| roots.add(root))?;
-        Ok(Self { routes, network, tls: connector(roots.clone())?, roots })
+        routes
+            .extra_roots
+            .drain(..)
+            .try_for_each(|root| roots.add(root))?;
+        Ok(Self {
+            routes,
+            network,
+            tls: connector(roots.clone())?,
+            roots,
+        })
     }
 
     /// A client that trusts these too, as a guest does.
@@ -105,31 +113,49 @@ impl Dialer {
     }
 
     fn mapping(&self, host: &Host, port: u16) -> Option<&Upstream> {
-        [Some(port), None].into_iter().find_map(|port| self.routes.hosts.get(&Mapped { host: host.clone(), port }))
+        [Some(port), None].into_iter().find_map(|port| {
+            self.routes.hosts.get(&Mapped {
+                host: host.clone(),
+                port,
+            })
+        })
     }
 
     /// Whether the operator has mapped it to an HTTP server, which nothing but requests can go to.
     pub fn takes_only_http(&self, host: &Host, port: u16) -> bool {
-        self.mapping(host, port).is_some_and(|upstream| upstream.kind != Kind::Tcp)
+        self.mapping(host, port)
+            .is_some_and(|upstream| upstream.kind != Kind::Tcp)
     }
 
     pub fn maps_any_http(&self) -> bool {
-        self.routes.hosts.values().any(|upstream| upstream.kind != Kind::Tcp)
+        self.routes
+            .hosts
+            .values()
+            .any(|upstream| upstream.kind != Kind::Tcp)
     }
 
     /// The name to verify upstream, or `None` where requests go in the clear. `secure` is whether the guest used TLS.
     pub fn server_name<'a>(&'a self, host: &'a Host, port: u16, secure: bool) -> Option<&'a Host> {
         match self.mapping(host, port) {
-            Some(Upstream { kind: Kind::Http, .. }) => None,
-            Some(Upstream { kind: Kind::Https, host, .. }) => Some(host),
+            Some(Upstream {
+                kind: Kind::Http, ..
+            }) => None,
+            Some(Upstream {
+                kind: Kind::Https,
+                host,
+                ..
+            }) => Some(host),
             _ => secure.then_some(host),
         }
     }
 
     /// Refuses an address that no policy could open.
     pub fn check(&self, host: &Host, port: u16) -> Result<(), Refusal> {
-        let address = host.address().filter(|_| self.mapping(host, port).is_none());
-        let closed = address.and_then(|address| guard::closed_as(address, false, &self.routes.allow_private));
+        let address = host
+            .address()
+            .filter(|_| self.mapping(host, port).is_none());
+        let closed = address
+            .and_then(|address| guard::closed_as(address, false, &self.routes.allow_private));
         closed.map_or(Ok(()), |kind| Err(not_public(host, kind)))
     }
 
@@ -140,38 +166,67 @@ impl Dialer {
             let mut addresses = self.resolve(&upstream.host, call).await.map_err(failed)?;
             addresses.retain(|address| upstream.kind != Kind::Http || address.is_loopback());
             let dial = |address| self.direct(address, upstream.port.unwrap_or(port));
-            return Ok(Line { address: None, ..first_to_answer(addresses, dial).await.map_err(failed)? });
+            return Ok(Line {
+                address: None,
+                ..first_to_answer(addresses, dial).await.map_err(failed)?
+            });
         }
         if self.routes.mapped_only {
-            let why = "is not in [gateway.hosts], and this server reaches nothing else (`mapped_only`)";
+            let why =
+                "is not in [gateway.hosts], and this server reaches nothing else (`mapped_only`)";
             return Err(Refusal::forbidden(format!("{host} {why}")));
         }
-        let proxy = self.routes.proxy.as_ref().filter(|proxy| proxy.is_for(host, port));
+        let proxy = self
+            .routes
+            .proxy
+            .as_ref()
+            .filter(|proxy| proxy.is_for(host, port));
         if let Some(proxy) = proxy.filter(|proxy| proxy.resolves && host.address().is_none()) {
             let last = host.as_str().rsplit_once('.').map(|(_, last)| last);
             if matches!(last, None | Some("localhost" | "local" | "internal")) {
                 return Err(not_public(host, "local"));
             }
-            return Ok(Line { socket: self.through(proxy, host, call).await.map_err(failed)?, address: None });
+            return Ok(Line {
+                socket: self.through(proxy, host, call).await.map_err(failed)?,
+                address: None,
+            });
         }
-        let dial = async |address: IpAddr| match proxy.filter(|proxy| proxy.is_for(&address.into(), port)) {
+        let dial = async |address: IpAddr| match proxy
+            .filter(|proxy| proxy.is_for(&address.into(), port))
+        {
             Some(proxy) => self.through(proxy, &address.into(), call).await,
             None => self.direct(address, port).await,
         };
         let found = self.resolve(host, call).await.map_err(failed)?;
-        first_to_answer(self.sift(found, call)?, dial).await.map_err(failed)
+        first_to_answer(self.sift(found, call)?, dial)
+            .await
+            .map_err(failed)
     }
 
     /// The addresses that may be dialled, or why none may.
     fn sift(&self, mut addresses: Vec<IpAddr>, call: &Call<'_>) -> Result<Vec<IpAddr>, Refusal> {
         let (host, mut refusal) = (call.host, None);
         addresses.retain(|&address| {
-            let closed = guard::closed_as(address, self.network.is_own(address), &self.routes.allow_private);
-            let denied = |rule| Refusal::forbidden(format!("{host} has an address that the rule `{rule}` denies"));
-            let objection = closed.map(|kind| not_public(host, kind)).or_else(|| (call.denies)(address).map(denied));
-            objection.map(|objection| refusal = Some(objection)).is_none()
+            let closed = guard::closed_as(
+                address,
+                self.network.is_own(address),
+                &self.routes.allow_private,
+            );
+            let denied = |rule| {
+                Refusal::forbidden(format!(
+                    "{host} has an address that the rule `{rule}` denies"
+                ))
+            };
+            let objection = closed
+                .map(|kind| not_public(host, kind))
+                .or_else(|| (call.denies)(address).map(denied));
+            objection
+                .map(|objection| refusal = Some(objection))
+                .is_none()
         });
-        refusal.filter(|_| addresses.is_empty()).map_or(Ok(addresses), Err)
+        refusal
+            .filter(|_| addresses.is_empty())
+            .map_or(Ok(addresses), Err)
     }
 
     /// Starts TLS, verified against `name`.
@@ -182,21 +237,46 @@ impl Dialer {
         protocols: Vec<Vec<u8>>,
     ) -> io::Result<TlsStream<Box<dyn Io>>> {
         let name = ServerName::try_from(name.to_string()).map_err(io::Error::other)?;
-        timeout(PATIENCE, self.tls.with_alpn(protocols).connect(name, socket)).await?
+        timeout(
+            PATIENCE,
+            self.tls.with_alpn(protocols).connect(name, socket),
+        )
+        .await?
     }
 
     async fn direct(&self, address: IpAddr, port: u16) -> io::Result<Box<dyn Io>> {
-        timeout(PATIENCE, self.network.connect(&Permit((address, port).into()))).await?
+        timeout(
+            PATIENCE,
+            self.network.connect(&Permit((address, port).into())),
+        )
+        .await?
     }
 
-    async fn through(&self, proxy: &Proxy, host: &Host, call: &Call<'_>) -> io::Result<Box<dyn Io>> {
+    async fn through(
+        &self,
+        proxy: &Proxy,
+        host: &Host,
+        call: &Call<'_>,
+    ) -> io::Result<Box<dyn Io>> {
         let reach = async {
             let addresses = self.resolve(&proxy.host, call).await?;
-            let socket = first_to_answer(addresses, |address| self.direct(address, proxy.port)).await?.socket;
-            Ok(if proxy.tls { Box::new(self.secure(socket, &proxy.host, Vec::new()).await?) } else { socket })
+            let socket = first_to_answer(addresses, |address| self.direct(address, proxy.port))
+                .await?
+                .socket;
+            Ok(if proxy.tls {
+                Box::new(self.secure(socket, &proxy.host, Vec::new()).await?)
+            } else {
+                socket
+            })
         };
-        let away = |error: io::Error| io::Error::other(format!("the operator's proxy does not answer: {error}"));
-        timeout(PATIENCE, proxy.open(reach.await.map_err(away)?, host, call.port)).await?
+        let away = |error: io::Error| {
+            io::Error::other(format!("the operator's proxy does not answer: {error}"))
+        };
+        timeout(
+            PATIENCE,
+            proxy.open(reach.await.map_err(away)?, host, call.port),
+        )
+        .await?
     }
 
     async fn resolve(&self, host: &Host, call: &Call<'_>) -> io::Result<Vec<IpAddr>> {
@@ -209,13 +289,20 @@ impl Dialer {
             let place = call.look_ups.clone().acquire_owned().await;
             tokio::spawn(async move { (network.resolve(&name).await, place).0 }).await?
         };
-        Ok(timeout(PATIENCE, look_up).await??.iter().map(IpAddr::to_canonical).collect())
+        Ok(timeout(PATIENCE, look_up)
+            .await??
+            .iter()
+            .map(IpAddr::to_canonical)
+            .collect())
     }
 }
 
 fn not_public(host: &Host, kind: &str) -> Refusal {
-    let unless = "unless the operator maps it in [gateway.hosts] or lists it in gateway.allow_private";
-    Refusal::forbidden(format!("{host} is a {kind} address, which sandboxes may not reach {unless}"))
+    let unless =
+        "unless the operator maps it in [gateway.hosts] or lists it in gateway.allow_private";
+    Refusal::forbidden(format!(
+        "{host} is a {kind} address, which sandboxes may not reach {unless}"
+    ))
 }
 
 /// Tries IPv4 and IPv6 by turns, since a host often has a route for only one of them.
@@ -224,14 +311,25 @@ async fn first_to_answer<F: Future<Output = io::Result<Box<dyn Io>>>>(
     dial: impl Fn(IpAddr) -> F,
 ) -> io::Result<Line> {
     let (v4, v6): (Vec<_>, Vec<_>) = addresses.into_iter().partition(IpAddr::is_ipv4);
-    let by_turns: Vec<_> =
-        (0..MAX_ADDRESSES).flat_map(|index| [v4.get(index), v6.get(index)]).flatten().copied().collect();
+    let by_turns: Vec<_> = (0..MAX_ADDRESSES)
+        .flat_map(|index| [v4.get(index), v6.get(index)])
+        .flatten()
+        .copied()
+        .collect();
     let mut waiting = by_turns.into_iter().take(MAX_ADDRESSES);
-    let (mut trying, mut last) = (FuturesUnordered::new(), io::Error::other("it has no address"));
+    let (mut trying, mut last) = (
+        FuturesUnordered::new(),
+        io::Error::other("it has no address"),
+    );
     loop {
         if let Some(address) = waiting.next() {
             let dialled = dial(address);
-            trying.push(async move { dialled.await.map(|socket| Line { socket, address: Some(address) }) });
+            trying.push(async move {
+                dialled.await.map(|socket| Line {
+                    socket,
+                    address: Some(address),
+                })
+            });
         }
         match timeout(HEAD_START, trying.next()).await {
             Ok(Some(Ok(line))) => return Ok(line),

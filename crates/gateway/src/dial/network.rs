@@ -34,7 +34,15 @@ pub struct SystemNetwork {
 
 /// Any address and port of the same family as `peer`.
 pub(super) fn anywhere(peer: IpAddr) -> SocketAddr {
-    (if peer.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() }, 0).into()
+    (
+        if peer.is_ipv4() {
+            IpAddr::from(Ipv4Addr::UNSPECIFIED)
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        },
+        0,
+    )
+        .into()
 }
 
 #[async_trait]
@@ -48,7 +56,10 @@ impl Network for SystemNetwork {
         let (place, name) = (LOOK_UPS.acquire().await, name.to_owned());
         let look_up = move || {
             let _held = place;
-            Ok((name, 0).to_socket_addrs()?.map(|found| found.ip()).collect())
+            Ok((name, 0)
+                .to_socket_addrs()?
+                .map(|found| found.ip())
+                .collect())
         };
         tokio::task::spawn_blocking(look_up).await?
     }
@@ -65,7 +76,9 @@ impl Network for SystemNetwork {
     fn is_own(&self, address: IpAddr) -> bool {
         let source = || {
             let socket = std::net::UdpSocket::bind(anywhere(address))?;
-            socket.connect((address, 9)).and_then(|()| socket.local_addr())
+            socket
+                .connect((address, 9))
+                .and_then(|()| socket.local_addr())
         };
         source().is_ok_and(|source| source.ip() == address)
     }

@@ -35,10 +35,18 @@ impl FromStr for Mapped {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let with_port = text.rsplit_once(':').and_then(|(host, port)| Some((host.parse().ok()?, port.parse().ok()?)));
+        let with_port = text
+            .rsplit_once(':')
+            .and_then(|(host, port)| Some((host.parse().ok()?, port.parse().ok()?)));
         match (text.parse(), with_port) {
-            (Err(_), Some((host, port))) => Ok(Self { host, port: Some(port) }),
-            (host, _) => Ok(Self { host: host?, port: None }),
+            (Err(_), Some((host, port))) => Ok(Self {
+                host,
+                port: Some(port),
+            }),
+            (host, _) => Ok(Self {
+                host: host?,
+                port: None,
+            }),
         }
     }
 }
@@ -47,10 +55,14 @@ impl FromStr for Upstream {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let malformed = || Error::Invalid("it is not of the form http://, https:// or tcp://HOST[:PORT]".into());
+        let malformed = || {
+            Error::Invalid("it is not of the form http://, https:// or tcp://HOST[:PORT]".into())
+        };
         let uri = text.parse::<Uri>().map_err(|_| malformed())?;
         let (kind, usual) = match uri.scheme_str() {
-            _ if text.contains('@') || uri.path_and_query().is_some_and(|path| path != "/") => return Err(malformed()),
+            _ if text.contains('@') || uri.path_and_query().is_some_and(|path| path != "/") => {
+                return Err(malformed());
+            }
             Some("http") => (Kind::Http, Some(80)),
             Some("https") => (Kind::Https, Some(443)),
             Some("tcp") => (Kind::Tcp, None),
@@ -61,12 +73,17 @@ impl FromStr for Upstream {
             return Err(malformed());
         }
         let host: Host = host.parse()?;
-        let loopback = host.as_str() == "localhost" || host.address().is_some_and(|address| address.is_loopback());
+        let loopback = host.as_str() == "localhost"
+            || host.address().is_some_and(|address| address.is_loopback());
         if kind == Kind::Http && !loopback {
             let why = "would carry secrets in the clear: plain HTTP may go only to loopback";
             return Err(Error::Invalid(format!("{} {why}", quoted(text))));
         }
-        Ok(Self { kind, host, port: uri.port_u16().or(usual) })
+        Ok(Self {
+            kind,
+            host,
+            port: uri.port_u16().or(usual),
+        })
     }
 }
 
@@ -76,12 +93,22 @@ mod tests {
 
     #[test]
     fn plain_http_may_be_mapped_only_to_loopback() {
-        for good in
-            ["http://127.0.0.1:4000", "http://localhost:1/", "http://[::1]:2", "https://a.corp", "tcp://10.0.0.1"]
-        {
+        for good in [
+            "http://127.0.0.1:4000",
+            "http://localhost:1/",
+            "http://[::1]:2",
+            "https://a.corp",
+            "tcp://10.0.0.1",
+        ] {
             assert!(good.parse::<Upstream>().is_ok(), "{good}");
         }
-        for bad in ["http://10.0.0.1", "127.0.0.1:4000", "https://a.corp/v1", "ftp://localhost", "tcp://a.corp:99999"] {
+        for bad in [
+            "http://10.0.0.1",
+            "127.0.0.1:4000",
+            "https://a.corp/v1",
+            "ftp://localhost",
+            "tcp://a.corp:99999",
+        ] {
             assert!(bad.parse::<Upstream>().is_err(), "{bad}");
         }
     }

@@ -68,8 +68,15 @@ pub fn changes(objects: &Objects, tip: &str, baselines: &[Id]) -> Result<Vec<Cha
     if olds.is_empty() {
         olds.push(None);
     }
-    let uses_gitlab = objects.tree(&root.id)?.contains_key(".gitlab-ci.yml".as_bytes());
-    let mut walk = Walk { objects, uses_gitlab, names: 0, changes: Vec::new() };
+    let uses_gitlab = objects
+        .tree(&root.id)?
+        .contains_key(".gitlab-ci.yml".as_bytes());
+    let mut walk = Walk {
+        objects,
+        uses_gitlab,
+        names: 0,
+        changes: Vec::new(),
+    };
     walk.compare("", Some(root), &olds, 0)?;
     Ok(walk.changes)
 }
@@ -104,18 +111,34 @@ impl Walk<'_> {
         let after = as_file(&new);
         if self.defines_ci(path) && olds.iter().all(|old| as_file(old) != after) {
             if self.changes.len() == MAX_CHANGES {
-                return Err(ObjectError::TooMany("changes to CI's definition for one review"));
+                return Err(ObjectError::TooMany(
+                    "changes to CI's definition for one review",
+                ));
             }
-            self.changes.push(Change { path: path.to_owned(), before: olds.first().and_then(as_file), after });
+            self.changes.push(Change {
+                path: path.to_owned(),
+                before: olds.first().and_then(as_file),
+                after,
+            });
         }
 
         let new_tree = self.as_tree(&new)?;
-        let old_trees = olds.iter().map(|old| self.as_tree(old)).collect::<Result<Vec<_>, _>>()?;
-        let names: BTreeSet<&Vec<u8>> = old_trees.iter().chain([&new_tree]).flat_map(|tree| tree.keys()).collect();
+        let old_trees = olds
+            .iter()
+            .map(|old| self.as_tree(old))
+            .collect::<Result<Vec<_>, _>>()?;
+        let names: BTreeSet<&Vec<u8>> = old_trees
+            .iter()
+            .chain([&new_tree])
+            .flat_map(|tree| tree.keys())
+            .collect();
         for name in names {
             let separator = if path.is_empty() { "" } else { "/" };
             let path = format!("{path}{separator}{}", String::from_utf8_lossy(name));
-            let olds: Vec<_> = old_trees.iter().map(|tree| tree.get(name).cloned()).collect();
+            let olds: Vec<_> = old_trees
+                .iter()
+                .map(|tree| tree.get(name).cloned())
+                .collect();
             self.compare(&path, new_tree.get(name).cloned(), &olds, depth + 1)?;
         }
         Ok(())
@@ -134,9 +157,11 @@ impl Walk<'_> {
         let path = path.to_lowercase();
         let name = path.rsplit('/').next().unwrap_or_default();
         // A link or a submodule in the place of `.github` replaces all that is below it.
-        let overlaps = |definition: &&str| is_within(&path, definition) || is_within(definition, &path);
+        let overlaps =
+            |definition: &&str| is_within(&path, definition) || is_within(definition, &path);
         // GitLab's definition can include any YAML file of the repository.
-        let may_be_included = self.uses_gitlab && (name.ends_with(".yml") || name.ends_with(".yaml"));
+        let may_be_included =
+            self.uses_gitlab && (name.ends_with(".yml") || name.ends_with(".yaml"));
         DEFINITIONS.iter().any(overlaps) || NAMES.contains(&name) || may_be_included
     }
 }
@@ -147,7 +172,8 @@ fn as_file(entry: &Option<Entry>) -> Option<Entry> {
 }
 
 fn is_within(path: &str, folder: &str) -> bool {
-    path.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    path.strip_prefix(folder)
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 #[cfg(test)]
@@ -169,13 +195,20 @@ mod tests {
 
     impl Repository {
         fn new(format: Format) -> Self {
-            let repository = Self { folder: tempfile::tempdir().unwrap(), format };
+            let repository = Self {
+                folder: tempfile::tempdir().unwrap(),
+                format,
+            };
             repository.sh(&format!(
                 "git init -q -b work --object-format={}
                 git config user.name Ada; git config user.email ada@example.com
                 for n in $(seq 20); do echo $n >file$n; done
                 put .github/workflows/ci.yml; commit; git branch base",
-                if format == Format::Sha1 { "sha1" } else { "sha256" }
+                if format == Format::Sha1 {
+                    "sha1"
+                } else {
+                    "sha256"
+                }
             ));
             repository
         }
@@ -186,7 +219,10 @@ mod tests {
             let ran = Command::new("sh")
                 .args(["-ec", &format!("{functions}\n{script}")])
                 .current_dir(self.folder.path())
-                .envs([("GIT_CONFIG_GLOBAL", "/dev/null"), ("GIT_CONFIG_NOSYSTEM", "1")])
+                .envs([
+                    ("GIT_CONFIG_GLOBAL", "/dev/null"),
+                    ("GIT_CONFIG_NOSYSTEM", "1"),
+                ])
                 .output()
                 .unwrap();
             assert!(ran.status.success(), "{script}: {ran:?}");
@@ -194,7 +230,10 @@ mod tests {
         }
 
         fn id(&self, name: &str) -> Id {
-            String::from_utf8(self.sh(&format!("git rev-parse {name}"))).unwrap().trim().to_owned()
+            String::from_utf8(self.sh(&format!("git rev-parse {name}")))
+                .unwrap()
+                .trim()
+                .to_owned()
         }
 
         /// The thin pack that a push of `work` would send.
@@ -203,7 +242,8 @@ mod tests {
         }
 
         fn at_forge(&self) -> Bytes {
-            self.sh("echo base | git pack-objects -q --revs --stdout").into()
+            self.sh("echo base | git pack-objects -q --revs --stdout")
+                .into()
         }
 
         fn changed_paths(&self) -> Result<Vec<String>, ObjectError> {
@@ -219,17 +259,39 @@ mod tests {
     fn every_way_of_changing_ci_is_found_and_other_changes_are_not() {
         let repository = Repository::new(Format::Sha1);
         for (script, expected) in [
-            ("put src/main.rs; put .github/CODEOWNERS; put config.yml; put docs/.github/workflows/a.yml", ""),
-            ("put .github/workflows/ci.yml; commit; put file1", ".github/workflows/ci.yml"),
-            ("git mv .github/workflows/ci.yml off.yml", ".github/workflows/ci.yml"),
-            ("put .gitea/workflows/a; put .Forgejo/Workflows/b", ".Forgejo/Workflows/b .gitea/workflows/a"),
-            ("put .gitlab-ci.yml; put jobs/deploy.yaml", ".gitlab-ci.yml jobs/deploy.yaml"),
+            (
+                "put src/main.rs; put .github/CODEOWNERS; put config.yml; put docs/.github/workflows/a.yml",
+                "",
+            ),
+            (
+                "put .github/workflows/ci.yml; commit; put file1",
+                ".github/workflows/ci.yml",
+            ),
+            (
+                "git mv .github/workflows/ci.yml off.yml",
+                ".github/workflows/ci.yml",
+            ),
+            (
+                "put .gitea/workflows/a; put .Forgejo/Workflows/b",
+                ".Forgejo/Workflows/b .gitea/workflows/a",
+            ),
+            (
+                "put .gitlab-ci.yml; put jobs/deploy.yaml",
+                ".gitlab-ci.yml jobs/deploy.yaml",
+            ),
             ("put tools/build/action.yml", "tools/build/action.yml"),
-            ("put .tekton/push.yaml; put cloudbuild.yaml", ".tekton/push.yaml cloudbuild.yaml"),
+            (
+                "put .tekton/push.yaml; put cloudbuild.yaml",
+                ".tekton/push.yaml cloudbuild.yaml",
+            ),
             ("ln -s elsewhere .gitea", ".gitea"),
         ] {
             repository.sh(&format!("git reset -q --hard base; {script}; commit"));
-            assert_eq!(repository.changed_paths().unwrap().join(" "), expected, "{script}");
+            assert_eq!(
+                repository.changed_paths().unwrap().join(" "),
+                expected,
+                "{script}"
+            );
         }
     }
 
@@ -237,15 +299,23 @@ mod tests {
     fn a_sha256_repository_is_read_too() {
         let repository = Repository::new(Format::Sha256);
         repository.sh("put .github/workflows/ci.yml; commit");
-        assert_eq!(repository.changed_paths().unwrap(), [".github/workflows/ci.yml"]);
+        assert_eq!(
+            repository.changed_paths().unwrap(),
+            [".github/workflows/ci.yml"]
+        );
     }
 
     #[test]
     fn a_tree_that_has_a_name_twice_is_refused() {
         let repository = Repository::new(Format::Sha1);
-        repository.sh("tree=$({ git ls-tree base; git ls-tree base .github; } | git mktree)
-            git update-ref refs/heads/work $(git commit-tree -p base -m twice $tree)");
-        assert_eq!(repository.changed_paths(), Err(ObjectError::Malformed("tree")));
+        repository.sh(
+            "tree=$({ git ls-tree base; git ls-tree base .github; } | git mktree)
+            git update-ref refs/heads/work $(git commit-tree -p base -m twice $tree)",
+        );
+        assert_eq!(
+            repository.changed_paths(),
+            Err(ObjectError::Malformed("tree"))
+        );
     }
 
     #[test]
@@ -254,17 +324,25 @@ mod tests {
         repository.sh("put .github/workflows/ci.yml; commit; put file1; commit");
         let (pushed, at_forge) = (repository.pushed(), repository.at_forge());
         let (tip, baselines) = (repository.id("work"), [repository.id("base")]);
-        let config = ProptestConfig { rng_seed: RngSeed::Fixed(15), failure_persistence: None, ..Default::default() };
+        let config = ProptestConfig {
+            rng_seed: RngSeed::Fixed(15),
+            failure_persistence: None,
+            ..Default::default()
+        };
         let check = |(at, byte): (usize, u8)| {
             let mut damaged = pushed.to_vec();
             damaged[at] = byte;
             let mut objects = Objects::new(Format::Sha1, Keep::CommitsAndTrees);
-            let read = objects.add_pack(&Bytes::from(damaged)).and_then(|()| objects.add_pack(&at_forge));
+            let read = objects
+                .add_pack(&Bytes::from(damaged))
+                .and_then(|()| objects.add_pack(&at_forge));
             if let Ok(found) = read.and_then(|()| changes(&objects, &tip, &baselines)) {
                 prop_assert_eq!(found.len(), 1);
             }
             Ok(())
         };
-        TestRunner::new(config).run(&(0..pushed.len(), any::<u8>()), check).unwrap();
+        TestRunner::new(config)
+            .run(&(0..pushed.len(), any::<u8>()), check)
+            .unwrap();
     }
 }

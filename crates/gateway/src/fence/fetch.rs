@@ -24,7 +24,10 @@ fn request(command: &str, format: Format, arguments: &[String]) -> Vec<u8> {
 }
 
 pub fn refs_request(format: Format, prefixes: &[&str]) -> Vec<u8> {
-    let arguments: Vec<_> = prefixes.iter().map(|prefix| format!("ref-prefix {prefix}")).collect();
+    let arguments: Vec<_> = prefixes
+        .iter()
+        .map(|prefix| format!("ref-prefix {prefix}"))
+        .collect();
     request("ls-refs", format, &arguments)
 }
 
@@ -68,7 +71,9 @@ pub fn read_refs(reply: &[u8]) -> Option<BTreeMap<String, Id>> {
 
 pub fn read_pack(reply: &[u8]) -> Option<Vec<u8>> {
     let packets = packets(reply)?;
-    let heading = packets.iter().position(|line| line.trim_ascii_end() == b"packfile")?;
+    let heading = packets
+        .iter()
+        .position(|line| line.trim_ascii_end() == b"packfile")?;
     let mut pack = Vec::new();
     for line in &packets[heading + 1..] {
         match line.split_first()? {

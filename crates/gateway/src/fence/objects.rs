@@ -138,7 +138,9 @@ impl Objects {
         if take(&mut rest, 8)? != b"PACK\0\0\0\x02" {
             return Err(BAD_PACK);
         }
-        let count = take(&mut rest, 4)?.iter().fold(0, |sum: u32, &byte| (sum << 8) | u32::from(byte));
+        let count = take(&mut rest, 4)?
+            .iter()
+            .fold(0, |sum: u32, &byte| (sum << 8) | u32::from(byte));
         if count > MAX_ENTRIES {
             return Err(ObjectError::TooMany("objects"));
         }
@@ -154,12 +156,23 @@ impl Objects {
     }
 
     /// Reads the entry at the start of `rest`. Returns its object if that is kept and is no delta.
-    fn read_entry(&mut self, pack: &Bytes, rest: &mut &[u8]) -> Result<Option<(Address, Object)>, ObjectError> {
+    fn read_entry(
+        &mut self,
+        pack: &Bytes,
+        rest: &mut &[u8],
+    ) -> Result<Option<(Address, Object)>, ObjectError> {
         let offset = pack.len() - rest.len();
-        let address = Address::Offset { pack: self.packs, offset };
+        let address = Address::Offset {
+            pack: self.packs,
+            offset,
+        };
         let first = take_byte(rest)?;
         let code = (first >> 4) & 0b111;
-        let high_bits = if first & 0x80 == 0 { 0 } else { read_size(rest)? };
+        let high_bits = if first & 0x80 == 0 {
+            0
+        } else {
+            read_size(rest)?
+        };
         let size = (high_bits << 4) | usize::from(first & 0x0f);
         spend(&mut self.left_to_inflate, size)?;
 
@@ -173,12 +186,19 @@ impl Objects {
                     Address::Id(hex::encode(take(rest, self.format.hash_length())?))
                 } else {
                     let offset = offset.checked_sub(read_distance(rest)?).ok_or(BAD_PACK)?;
-                    Address::Offset { pack: self.packs, offset }
+                    Address::Offset {
+                        pack: self.packs,
+                        offset,
+                    }
                 };
                 let start = pack.len() - rest.len();
                 inflate(rest, size, &mut io::sink())?;
                 let compressed = pack.slice(start..pack.len() - rest.len());
-                self.waiting.entry(base).or_default().push(Delta { address, compressed, size });
+                self.waiting.entry(base).or_default().push(Delta {
+                    address,
+                    compressed,
+                    size,
+                });
                 return Ok(None);
             }
             _ => return Err(BAD_PACK),
@@ -194,7 +214,13 @@ impl Objects {
         spend(&mut self.room, size)?;
         let mut data = Vec::with_capacity(size);
         inflate(rest, size, &mut data)?;
-        Ok(Some((address, Object { kind, data: data.into() })))
+        Ok(Some((
+            address,
+            Object {
+                kind,
+                data: data.into(),
+            },
+        )))
     }
 
     /// Records these objects, and applies every delta whose base is now known.
@@ -209,13 +235,23 @@ impl Objects {
         while let Some((address, object)) = ready.pop() {
             let id = self.id_of(&object);
             let mut deltas = self.waiting.remove(&address).unwrap_or_default();
-            deltas.extend(self.waiting.remove(&Address::Id(id.clone())).unwrap_or_default());
+            deltas.extend(
+                self.waiting
+                    .remove(&Address::Id(id.clone()))
+                    .unwrap_or_default(),
+            );
             for delta in deltas {
                 spend(&mut self.room, delta.size)?;
                 let mut instructions = Vec::with_capacity(delta.size);
                 inflate(&mut &delta.compressed[..], delta.size, &mut instructions)?;
                 let data = apply_delta(&object.data, &instructions, &mut self.room)?;
-                ready.push((delta.address, Object { kind: object.kind, data: data.into() }));
+                ready.push((
+                    delta.address,
+                    Object {
+                        kind: object.kind,
+                        data: data.into(),
+                    },
+                ));
             }
             self.known.insert(id, object);
         }
@@ -234,7 +270,10 @@ impl Objects {
     }
 
     fn get(&self, id: &str, kind: &'static str) -> Result<&[u8], ObjectError> {
-        let object = self.known.get(id).ok_or_else(|| ObjectError::Missing(id.to_owned()))?;
+        let object = self
+            .known
+            .get(id)
+            .ok_or_else(|| ObjectError::Missing(id.to_owned()))?;
         if object.kind != kind {
             return Err(ObjectError::Malformed(kind));
         }
@@ -243,7 +282,10 @@ impl Objects {
 
     /// The content of a file, if it is short text.
     pub fn text(&self, id: &str) -> Option<String> {
-        let data = self.get(id, "blob").ok().filter(|data| data.len() <= MAX_SMALL_FILE)?;
+        let data = self
+            .get(id, "blob")
+            .ok()
+            .filter(|data| data.len() <= MAX_SMALL_FILE)?;
         String::from_utf8(data.to_vec()).ok()
     }
 
@@ -251,14 +293,19 @@ impl Objects {
     pub fn missing_parents(&self) -> BTreeSet<Id> {
         let commits = self.known.values().filter(|object| object.kind == "commit");
         let parents = commits.flat_map(|commit| headers(&commit.data, "parent"));
-        parents.filter(|id| Format::of(id) == Some(self.format) && !self.has(id)).collect()
+        parents
+            .filter(|id| Format::of(id) == Some(self.format) && !self.has(id))
+            .collect()
     }
 
     /// The top folder of a commit.
     pub fn root(&self, commit: &str) -> Result<Entry, ObjectError> {
         // Of two `tree` headers git would take the first, and a forge's own parser may take the last.
         match &headers(self.get(commit, "commit")?, "tree")[..] {
-            [id] if Format::of(id) == Some(self.format) => Ok(Entry { mode: TREE_MODE, id: id.clone() }),
+            [id] if Format::of(id) == Some(self.format) => Ok(Entry {
+                mode: TREE_MODE,
+                id: id.clone(),
+            }),
             _ => Err(ObjectError::Malformed("commit")),
         }
     }
@@ -268,7 +315,8 @@ impl Objects {
         let mut rest = self.get(id, "tree")?;
         let mut tree = Tree::new();
         while !rest.is_empty() {
-            let (name, entry) = read_tree_entry(&mut rest, self.format).ok_or(ObjectError::Malformed("tree"))?;
+            let (name, entry) =
+                read_tree_entry(&mut rest, self.format).ok_or(ObjectError::Malformed("tree"))?;
             let is_plain_name = !matches!(&name[..], b"" | b"." | b"..") && !name.contains(&b'/');
             if !is_plain_name || tree.insert(name, entry).is_some() {
                 return Err(ObjectError::Malformed("tree"));
@@ -281,7 +329,10 @@ impl Objects {
 /// The values of all of a commit's headers that have this name, in lower case.
 fn headers(commit: &[u8], name: &str) -> Vec<String> {
     let mut values = Vec::new();
-    for line in commit.split(|&byte| byte == b'\n').take_while(|line| !line.is_empty()) {
+    for line in commit
+        .split(|&byte| byte == b'\n')
+        .take_while(|line| !line.is_empty())
+    {
         // This is more lenient about spaces than git is, so that it sees whatever another parser might.
         let line = String::from_utf8_lossy(line);
         let mut words = line.split_whitespace();

@@ -41,13 +41,17 @@ pub(super) fn packet(content: &[u8]) -> Vec<u8> {
 
 /// The length that a packet starts with, which counts these four digits too.
 pub(super) fn packet_length(digits: &[u8; 4]) -> Option<usize> {
-    digits.iter().try_fold(0, |sum, &digit| Some(16 * sum + char::from(digit).to_digit(16)? as usize))
+    digits.iter().try_fold(0, |sum, &digit| {
+        Some(16 * sum + char::from(digit).to_digit(16)? as usize)
+    })
 }
 
 impl Push {
     /// `None` if the list goes on past the end of `bytes`. The error completes "not for …".
     pub fn read(mut bytes: &[u8]) -> Result<Option<Self>, String> {
-        let (mut push, odd) = (Self::default(), || "a push that is signed, or not as git sends one".to_owned());
+        let (mut push, odd) = (Self::default(), || {
+            "a push that is signed, or not as git sends one".to_owned()
+        });
         let total = bytes.len();
         while let Some(digits) = bytes.first_chunk::<4>() {
             let line = match packet_length(digits) {
@@ -59,15 +63,23 @@ impl Push {
                 Some(length @ 5..) => &bytes.split_off(..length).ok_or_else(odd)?[4..],
                 _ => return Err(odd()),
             };
-            let line = str::from_utf8(line.strip_suffix(b"\n").unwrap_or(line)).map_err(|_| odd())?;
+            let line =
+                str::from_utf8(line.strip_suffix(b"\n").unwrap_or(line)).map_err(|_| odd())?;
             let (command, capabilities) = line.split_once('\0').unwrap_or((line, ""));
-            push.capabilities.extend(capabilities.split_whitespace().map(str::to_owned));
+            push.capabilities
+                .extend(capabilities.split_whitespace().map(str::to_owned));
             match command.split(' ').collect::<Vec<_>>()[..] {
                 ["shallow", object] if is_object(object) => {}
                 [old, new, name]
-                    if is_object(old) && is_object(new) && name.len() <= 512 && push.updates.len() < MAX_REFS =>
+                    if is_object(old)
+                        && is_object(new)
+                        && name.len() <= 512
+                        && push.updates.len() < MAX_REFS =>
                 {
-                    push.updates.push(Update { name: name.into(), new: new.to_ascii_lowercase() });
+                    push.updates.push(Update {
+                        name: name.into(),
+                        new: new.to_ascii_lowercase(),
+                    });
                 }
                 _ => return Err(odd()),
             }
@@ -87,23 +99,39 @@ impl Push {
     /// Refuses what no chat may push. The error completes "not for …".
     pub fn check(&self) -> Result<(), String> {
         // With one of these, Gitea makes a repository public.
-        if self.capabilities.iter().any(|given| given.contains("push-options")) {
+        if self
+            .capabilities
+            .iter()
+            .any(|given| given.contains("push-options"))
+        {
             return Err("push options".into());
         }
-        self.updates.iter().try_for_each(|update| match update.name.strip_prefix("refs/heads/") {
-            _ if update.is_deletion() => Err(format!("deleting {}", quoted(&update.name))),
-            Some(branch) if is_chat_branch(branch) => Ok(()),
-            _ => Err(format!("pushing to {}", quoted(&update.name))),
-        })
+        self.updates
+            .iter()
+            .try_for_each(|update| match update.name.strip_prefix("refs/heads/") {
+                _ if update.is_deletion() => Err(format!("deleting {}", quoted(&update.name))),
+                Some(branch) if is_chat_branch(branch) => Ok(()),
+                _ => Err(format!("pushing to {}", quoted(&update.name))),
+            })
     }
 
     /// A server's answer that rejects every ref, for git to show with the reason. Of a 403 it shows only the number.
     pub fn rejection(&self, reason: &str) -> Option<Vec<u8>> {
-        let lines = self.updates.iter().map(|update| format!("ng {} dormouse: {reason}\n", update.name));
-        let lines = ["unpack ok\n".to_owned()].into_iter().chain(lines).map(|line| packet(line.as_bytes()));
+        let lines = self
+            .updates
+            .iter()
+            .map(|update| format!("ng {} dormouse: {reason}\n", update.name));
+        let lines = ["unpack ok\n".to_owned()]
+            .into_iter()
+            .chain(lines)
+            .map(|line| packet(line.as_bytes()));
         let mut report: Vec<u8> = lines.flatten().chain(*b"0000").collect();
         if self.has("side-band-64k") {
-            report = report.chunks(32 * 1024).flat_map(|part| packet(&[&[1], part].concat())).chain(*b"0000").collect();
+            report = report
+                .chunks(32 * 1024)
+                .flat_map(|part| packet(&[&[1], part].concat()))
+                .chain(*b"0000")
+                .collect();
         }
         (self.has("report-status") || self.has("report-status-v2")).then_some(report)
     }
@@ -120,11 +148,19 @@ mod tests {
         let line = |(index, (name, is_deleted)): (usize, &(String, bool))| {
             let new = if *is_deleted { "0" } else { "b" }.repeat(40);
             packet(
-                format!("{} {new} {name}{}", "a".repeat(40), if index == 0 { "\0 report-status" } else { "" })
-                    .as_bytes(),
+                format!(
+                    "{} {new} {name}{}",
+                    "a".repeat(40),
+                    if index == 0 { "\0 report-status" } else { "" }
+                )
+                .as_bytes(),
             )
         };
-        refs.iter().enumerate().flat_map(line).chain(*b"0000").collect()
+        refs.iter()
+            .enumerate()
+            .flat_map(line)
+            .chain(*b"0000")
+            .collect()
     }
 
     proptest! {

@@ -19,15 +19,25 @@ pub struct Groups {
 
 pub(super) fn check_name(name: &str) -> Result<(), Error> {
     let fits = (1..=63).contains(&name.len())
-        && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_".contains(&byte));
-    let invalid = || format!("{} cannot name a group; use small letters, digits, `-` and `_`", quoted(name));
+        && name.bytes().all(|byte| {
+            byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_".contains(&byte)
+        });
+    let invalid = || {
+        format!(
+            "{} cannot name a group; use small letters, digits, `-` and `_`",
+            quoted(name)
+        )
+    };
     fits.then_some(()).ok_or_else(|| Error::Invalid(invalid()))
 }
 
 impl Groups {
     /// `find_packages` may block, and is called at the first use of [`PACKAGES`].
     pub fn new(find_packages: fn() -> Vec<Rule>) -> Self {
-        Self { find_packages: Some(find_packages), ..Self::default() }
+        Self {
+            find_packages: Some(find_packages),
+            ..Self::default()
+        }
     }
 
     /// Members are as [`Rule::parse_hosts`] gives them.
@@ -36,7 +46,12 @@ impl Groups {
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        std::iter::once(PACKAGES).chain(self.named.keys().map(String::as_str).filter(|&name| name != PACKAGES))
+        std::iter::once(PACKAGES).chain(
+            self.named
+                .keys()
+                .map(String::as_str)
+                .filter(|&name| name != PACKAGES),
+        )
     }
 
     pub async fn members(&self, name: &str) -> Option<Vec<Rule>> {
@@ -45,7 +60,9 @@ impl Groups {
             return named;
         }
         let find = self.find_packages.unwrap_or(Vec::new);
-        let found = self.packages.get_or_init(async || tokio::task::spawn_blocking(find).await.unwrap_or_default());
+        let found = self
+            .packages
+            .get_or_init(async || tokio::task::spawn_blocking(find).await.unwrap_or_default());
         Some([found.await.clone(), named.unwrap_or_default()].concat())
     }
 
@@ -54,10 +71,14 @@ impl Groups {
         let mut rule: Rule = text.parse()?;
         let exists = |name: &str| self.names().any(|known| known == name);
         match &rule.target {
-            Target::Hosts(hosts) if exists(&hosts.to_string()) => rule.target = Target::Group(hosts.to_string()),
+            Target::Hosts(hosts) if exists(&hosts.to_string()) => {
+                rule.target = Target::Group(hosts.to_string())
+            }
             Target::Group(name) if !exists(name) => {
                 let known = self.names().collect::<Vec<_>>().join(", ");
-                return Err(Error::Invalid(format!("there is no group `{name}`; this server has: {known}")));
+                return Err(Error::Invalid(format!(
+                    "there is no group `{name}`; this server has: {known}"
+                )));
             }
             _ => {}
         }
@@ -77,8 +98,11 @@ impl Groups {
                 plain.push(rule.clone());
                 continue;
             };
-            let stand_in =
-                |member: Rule| Rule { target: member.target, ports: member.ports.or(rule.ports), ..rule.clone() };
+            let stand_in = |member: Rule| Rule {
+                target: member.target,
+                ports: member.ports.or(rule.ports),
+                ..rule.clone()
+            };
             match self.members(name).await {
                 Some(members) => plain.extend(members.into_iter().map(stand_in)),
                 None => missing = Some(name.clone()),

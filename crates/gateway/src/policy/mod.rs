@@ -53,15 +53,26 @@ pub struct HeaderRule {
 
 impl HeaderRule {
     pub fn check(&self) -> Result<(), crate::Error> {
-        const FRAMING: [&str; 6] = ["host", "content-length", "transfer-encoding", "connection", "upgrade", "te"];
+        const FRAMING: [&str; 6] = [
+            "host",
+            "content-length",
+            "transfer-encoding",
+            "connection",
+            "upgrade",
+            "te",
+        ];
         let is_fit = |name: &str, value: &str| {
-            name.parse::<HeaderName>().is_ok_and(|name| !FRAMING.contains(&name.as_str()))
+            name.parse::<HeaderName>()
+                .is_ok_and(|name| !FRAMING.contains(&name.as_str()))
                 && value.len() <= 8192
                 && value.parse::<HeaderValue>().is_ok()
         };
         let unfit = self.set.iter().find(|(name, value)| !is_fit(name, value));
         unfit.map_or(Ok(()), |(name, _)| {
-            Err(crate::Error::Invalid(format!("a rule cannot set the header {} to that", crate::quoted(name))))
+            Err(crate::Error::Invalid(format!(
+                "a rule cannot set the header {} to that",
+                crate::quoted(name)
+            )))
         })
     }
 }
@@ -69,17 +80,37 @@ impl HeaderRule {
 impl Policy {
     /// Any public host, on any port.
     pub fn open() -> Self {
-        Self { allow: vec![HostPattern::Any.into()], ..Self::default() }
+        Self {
+            allow: vec![HostPattern::Any.into()],
+            ..Self::default()
+        }
     }
 
     /// From every list. Returns whether any had it.
     pub fn remove(&mut self, rule: &Rule) -> bool {
-        let lists = [&mut self.allow, &mut self.deny, &mut self.exceptions, &mut self.once, &mut self.exempt];
-        lists.map(|list| list.extract_if(.., |other| other == rule).count()).iter().any(|&count| count > 0)
+        let lists = [
+            &mut self.allow,
+            &mut self.deny,
+            &mut self.exceptions,
+            &mut self.once,
+            &mut self.exempt,
+        ];
+        lists
+            .map(|list| list.extract_if(.., |other| other == rule).count())
+            .iter()
+            .any(|&count| count > 0)
     }
 
     pub fn rules(&self) -> impl Iterator<Item = &Rule> {
-        [&self.allow, &self.deny, &self.exceptions, &self.once, &self.exempt].into_iter().flatten()
+        [
+            &self.allow,
+            &self.deny,
+            &self.exceptions,
+            &self.once,
+            &self.exempt,
+        ]
+        .into_iter()
+        .flatten()
     }
 }
 
@@ -107,27 +138,63 @@ pub(crate) enum Denial {
 
 impl Judge {
     /// `exempt` is the operator's own list.
-    pub async fn new(policy: &Policy, secret_hosts: &[HostPattern], exempt: &[Rule], groups: &Groups) -> Self {
-        let ((mut allow, _), (deny, lost_group)) =
-            (groups.expand(&policy.allow).await, groups.expand(&policy.deny).await);
-        allow.extend(secret_hosts.iter().filter(|_| policy.allow_secret_hosts).cloned().map(Rule::from));
+    pub async fn new(
+        policy: &Policy,
+        secret_hosts: &[HostPattern],
+        exempt: &[Rule],
+        groups: &Groups,
+    ) -> Self {
+        let ((mut allow, _), (deny, lost_group)) = (
+            groups.expand(&policy.allow).await,
+            groups.expand(&policy.deny).await,
+        );
+        allow.extend(
+            secret_hosts
+                .iter()
+                .filter(|_| policy.allow_secret_hosts)
+                .cloned()
+                .map(Rule::from),
+        );
         let exceptions = groups.expand(&policy.exceptions).await.0;
         let exempt = groups.expand(&[&policy.exempt, exempt].concat()).await.0;
-        Self { policy: Policy { allow, deny, exceptions, exempt, ..policy.clone() }, lost_group }
+        Self {
+            policy: Policy {
+                allow,
+                deny,
+                exceptions,
+                exempt,
+                ..policy.clone()
+            },
+            lost_group,
+        }
     }
 
     fn is_usual(&self, port: u16) -> bool {
         self.policy.ports.is_empty() || self.policy.ports.iter().any(|ports| ports.contains(port))
     }
 
-    fn opening<'a>(&self, rules: &'a [Rule], host: &'a Host, port: u16) -> impl Iterator<Item = &'a Rule> + use<'a> {
+    fn opening<'a>(
+        &self,
+        rules: &'a [Rule],
+        host: &'a Host,
+        port: u16,
+    ) -> impl Iterator<Item = &'a Rule> + use<'a> {
         let usual = self.is_usual(port);
-        rules.iter().filter(move |rule| rule.ports.map_or(usual, |ports| ports.contains(port)) && rule.covers(host))
+        rules.iter().filter(move |rule| {
+            rule.ports.map_or(usual, |ports| ports.contains(port)) && rule.covers(host)
+        })
     }
 
     fn allowing<'a>(&'a self, host: &'a Host, port: u16) -> impl Iterator<Item = &'a Rule> {
-        let Policy { allow, once, exceptions, .. } = &self.policy;
-        [allow, once, exceptions].into_iter().flat_map(move |rules| self.opening(rules, host, port))
+        let Policy {
+            allow,
+            once,
+            exceptions,
+            ..
+        } = &self.policy;
+        [allow, once, exceptions]
+            .into_iter()
+            .flat_map(move |rules| self.opening(rules, host, port))
     }
 
     fn denying<'a>(&'a self, host: &'a Host, port: u16) -> impl Iterator<Item = &'a Rule> {
@@ -136,51 +203,96 @@ impl Judge {
     }
 
     fn is_excepted(&self, host: &Host, port: u16) -> bool {
-        self.opening(&self.policy.exceptions, host, port).any(|rule| !rule.is_for_requests())
+        self.opening(&self.policy.exceptions, host, port)
+            .any(|rule| !rule.is_for_requests())
     }
 
     fn wanted(&self, host: &Host, port: u16) -> Rule {
-        Rule { ports: (!self.is_usual(port)).then_some(Ports::only(port)), ..Rule::only(host, port) }
+        Rule {
+            ports: (!self.is_usual(port)).then_some(Ports::only(port)),
+            ..Rule::only(host, port)
+        }
     }
 
     pub fn connection(&self, host: &Host, port: u16) -> Result<Access, Denial> {
         if let Some(group) = &self.lost_group {
             return Err(Denial::LostGroup(group.clone()));
         }
-        if let Some(rule) = self.denying(host, port).find(|rule| !rule.is_for_requests()) {
+        if let Some(rule) = self
+            .denying(host, port)
+            .find(|rule| !rule.is_for_requests())
+        {
             return Err(Denial::Denied(rule.clone()));
         }
         if self.allowing(host, port).next().is_none() {
             return Err(Denial::NotAllowed(self.wanted(host, port)));
         }
-        let whole = self.allowing(host, port).any(|rule| !rule.is_for_requests());
-        Ok(if whole && self.denying(host, port).next().is_none() { Access::Whole } else { Access::ByRequest })
+        let whole = self
+            .allowing(host, port)
+            .any(|rule| !rule.is_for_requests());
+        Ok(if whole && self.denying(host, port).next().is_none() {
+            Access::Whole
+        } else {
+            Access::ByRequest
+        })
     }
 
-    pub fn request(&self, host: &Host, port: u16, method: &Method, path_text: &str) -> Result<Access, Denial> {
+    pub fn request(
+        &self,
+        host: &Host,
+        port: u16,
+        method: &Method,
+        path_text: &str,
+    ) -> Result<Access, Denial> {
         if self.connection(host, port)? == Access::Whole {
             return Ok(Access::Whole);
         }
         let path = Path::new(path_text);
         let fits = |rule: &Rule, test: fn(&PathPattern, &Path) -> bool| {
-            rule.covers_method(method) && rule.path.as_ref().is_none_or(|pattern| test(pattern, &path))
+            rule.covers_method(method)
+                && rule
+                    .path
+                    .as_ref()
+                    .is_none_or(|pattern| test(pattern, &path))
         };
-        if let Some(rule) = self.denying(host, port).find(|rule| fits(rule, PathPattern::may_match)) {
+        if let Some(rule) = self
+            .denying(host, port)
+            .find(|rule| fits(rule, PathPattern::may_match))
+        {
             return Err(Denial::Denied(rule.clone()));
         }
-        if self.allowing(host, port).any(|rule| fits(rule, PathPattern::surely_matches)) {
+        if self
+            .allowing(host, port)
+            .any(|rule| fits(rule, PathPattern::surely_matches))
+        {
             return Ok(Access::ByRequest);
         }
-        let methods = method.as_str().bytes().all(|byte| byte.is_ascii_uppercase()).then(|| method.clone());
-        let methods = methods.into_iter().filter(|method| method.as_str().len() <= 32).collect();
-        Err(Denial::NotAllowed(Rule { methods, path: PathPattern::of(path_text), ..self.wanted(host, port) }))
+        let methods = method
+            .as_str()
+            .bytes()
+            .all(|byte| byte.is_ascii_uppercase())
+            .then(|| method.clone());
+        let methods = methods
+            .into_iter()
+            .filter(|method| method.as_str().len() <= 32)
+            .collect();
+        Err(Denial::NotAllowed(Rule {
+            methods,
+            path: PathPattern::of(path_text),
+            ..self.wanted(host, port)
+        }))
     }
 
     /// The rule that denies an address which an allowed name has led to, if there is one.
     pub fn denies_address(&self, name: &Host, address: IpAddr, port: u16) -> Option<Rule> {
         let address = Host::from(address);
-        let by_address = |rule: &&Rule| !rule.is_for_requests() && rule.target != Target::Hosts(HostPattern::Any);
-        self.denying(&address, port).find(by_address).filter(|_| !self.is_excepted(name, port)).cloned()
+        let by_address = |rule: &&Rule| {
+            !rule.is_for_requests() && rule.target != Target::Hosts(HostPattern::Any)
+        };
+        self.denying(&address, port)
+            .find(by_address)
+            .filter(|_| !self.is_excepted(name, port))
+            .cloned()
     }
 
     /// The one-time grants that are for this host and port.
@@ -189,15 +301,33 @@ impl Judge {
     }
 
     pub fn inspects(&self, host: &Host, port: u16) -> bool {
-        (self.policy.inspect && on_any_port(&self.policy.exempt, host, port).next().is_none())
-            || self.policy.headers.iter().any(|rule| rule.hosts.matches(host))
+        (self.policy.inspect
+            && on_any_port(&self.policy.exempt, host, port)
+                .next()
+                .is_none())
+            || self
+                .policy
+                .headers
+                .iter()
+                .any(|rule| rule.hosts.matches(host))
     }
 
-    pub fn set_headers(&self, host: &Host, headers: &mut HeaderMap, may_send: impl Fn(&str) -> bool) {
-        for (name, value) in
-            self.policy.headers.iter().filter(|rule| rule.hosts.matches(host)).flat_map(|rule| &rule.set)
+    pub fn set_headers(
+        &self,
+        host: &Host,
+        headers: &mut HeaderMap,
+        may_send: impl Fn(&str) -> bool,
+    ) {
+        for (name, value) in self
+            .policy
+            .headers
+            .iter()
+            .filter(|rule| rule.hosts.matches(host))
+            .flat_map(|rule| &rule.set)
         {
-            if let (true, Ok(name), Ok(value)) = (may_send(value), name.parse::<HeaderName>(), value.parse()) {
+            if let (true, Ok(name), Ok(value)) =
+                (may_send(value), name.parse::<HeaderName>(), value.parse())
+            {
                 headers.insert(name, value);
             }
         }
@@ -208,14 +338,18 @@ impl Judge {
         let anything = |rule: &Rule| {
             rule.target == Target::Hosts(HostPattern::Any)
                 && !rule.is_for_requests()
-                && rule.ports.map_or(self.is_usual(port), |ports| ports.contains(port))
+                && rule
+                    .ports
+                    .map_or(self.is_usual(port), |ports| ports.contains(port))
         };
         self.policy.deny.is_empty() && self.policy.allow.iter().any(anything)
     }
 }
 
 fn on_any_port<'a>(rules: &'a [Rule], host: &'a Host, port: u16) -> impl Iterator<Item = &'a Rule> {
-    rules.iter().filter(move |rule| rule.ports.is_none_or(|ports| ports.contains(port)) && rule.covers(host))
+    rules.iter().filter(move |rule| {
+        rule.ports.is_none_or(|ports| ports.contains(port)) && rule.covers(host)
+    })
 }
 
 #[cfg(test)]
@@ -223,7 +357,10 @@ mod tests {
     use super::*;
 
     fn rules(text: &str) -> Vec<Rule> {
-        text.split(',').filter(|rule| !rule.is_empty()).map(|rule| rule.parse().unwrap()).collect()
+        text.split(',')
+            .filter(|rule| !rule.is_empty())
+            .map(|rule| rule.parse().unwrap())
+            .collect()
     }
 
     /// `asked` is `METHOD HOST PORT PATH`.
@@ -231,8 +368,15 @@ mod tests {
         let mut groups = Groups::new(|| rules("mirror.test:80"));
         groups.add("code", rules("git.test:22,hub.test")).unwrap();
         let judge = Judge::new(policy, &["secret.test".parse().unwrap()], &[], &groups).await;
-        let [method, host, port, path] = asked.split(' ').collect::<Vec<_>>()[..] else { panic!("{asked}") };
-        match judge.request(&host.parse().unwrap(), port.parse().unwrap(), &method.parse().unwrap(), path) {
+        let [method, host, port, path] = asked.split(' ').collect::<Vec<_>>()[..] else {
+            panic!("{asked}")
+        };
+        match judge.request(
+            &host.parse().unwrap(),
+            port.parse().unwrap(),
+            &method.parse().unwrap(),
+            path,
+        ) {
             Ok(_) => "allowed".into(),
             Err(Denial::NotAllowed(rule)) => format!("wants {rule}"),
             Err(Denial::Denied(rule)) => format!("denied by {rule}"),
@@ -243,7 +387,9 @@ mod tests {
     #[tokio::test]
     async fn what_is_denied_beats_what_is_allowed() {
         let policy = Policy {
-            allow: rules("*.a.test,db.test:5432,GET api.test/repos,192.0.2.0/24,@code,GET @packages"),
+            allow: rules(
+                "*.a.test,db.test:5432,GET api.test/repos,192.0.2.0/24,@code,GET @packages",
+            ),
             deny: rules("bad.a.test,DELETE *.a.test,x.a.test/admin,192.0.2.9,*.b.a.test"),
             exceptions: rules("good.b.a.test"),
             ports: vec![Ports::only(443)],
@@ -278,9 +424,15 @@ mod tests {
 
     #[tokio::test]
     async fn a_group_that_has_gone_opens_nothing() {
-        let allowing = Policy { allow: rules("@gone"), ..Policy::default() };
+        let allowing = Policy {
+            allow: rules("@gone"),
+            ..Policy::default()
+        };
         assert_eq!(verdict(&allowing, "GET a.test 443 /").await, "wants a.test");
-        let denying = Policy { deny: rules("@gone"), ..Policy::open() };
+        let denying = Policy {
+            deny: rules("@gone"),
+            ..Policy::open()
+        };
         assert_eq!(verdict(&denying, "GET a.test 443 /").await, "lost gone");
     }
 }

@@ -24,9 +24,19 @@ fn decode(text: &[u8]) -> Vec<u8> {
 
 fn loosely(path: &str) -> Vec<Vec<u8>> {
     let plain = decode(&decode(&decode(path.as_bytes()))).to_ascii_lowercase();
-    let bare =
-        |segment: &[u8]| segment.split(|byte| b";?#".contains(byte)).next().unwrap_or_default().trim_ascii().to_vec();
-    plain.split(|byte| b"/\\".contains(byte)).map(bare).filter(|segment| !segment.is_empty()).collect()
+    let bare = |segment: &[u8]| {
+        segment
+            .split(|byte| b";?#".contains(byte))
+            .next()
+            .unwrap_or_default()
+            .trim_ascii()
+            .to_vec()
+    };
+    plain
+        .split(|byte| b"/\\".contains(byte))
+        .map(bare)
+        .filter(|segment| !segment.is_empty())
+        .collect()
 }
 
 /// Whether some server could take it to lead out of where it starts.
@@ -38,8 +48,16 @@ impl Path {
     pub fn new(path: &str) -> Self {
         let loose = loosely(path);
         let odd = |segment: &Vec<u8>| matches!(&segment[..], b"." | b"..") || segment.contains(&0);
-        let strict = path.split('/').skip(1).map(|segment| decode(segment.as_bytes())).collect();
-        Self { strict, wanders: loose.iter().any(odd), loose }
+        let strict = path
+            .split('/')
+            .skip(1)
+            .map(|segment| decode(segment.as_bytes()))
+            .collect();
+        Self {
+            strict,
+            wanders: loose.iter().any(odd),
+            loose,
+        }
     }
 }
 
@@ -49,10 +67,16 @@ impl PathPattern {
         if text.contains(['?', '#']) {
             return Err("a path is matched without its query");
         }
-        if Path::new(text).wanders || text.contains(|letter: char| letter.is_whitespace() || letter.is_control()) {
+        if Path::new(text).wanders
+            || text.contains(|letter: char| letter.is_whitespace() || letter.is_control())
+        {
             return Err("a path cannot have spaces, `.` or `..` in it");
         }
-        let segments: Vec<_> = text.split('/').filter(|segment| !segment.is_empty()).map(str::to_owned).collect();
+        let segments: Vec<_> = text
+            .split('/')
+            .filter(|segment| !segment.is_empty())
+            .map(str::to_owned)
+            .collect();
         Ok((!segments.is_empty()).then_some(Self(segments)))
     }
 
@@ -60,7 +84,9 @@ impl PathPattern {
     pub fn of(path: &str) -> Option<Self> {
         let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.~@%+=:".contains(&byte);
         let segments = path.split('/').skip(1).take(8).take_while(|segment| {
-            (1..=64).contains(&segment.len()) && segment.bytes().all(plain) && !Path::new(segment).wanders
+            (1..=64).contains(&segment.len())
+                && segment.bytes().all(plain)
+                && !Path::new(segment).wanders
         });
         Some(Self(segments.map(str::to_owned).collect())).filter(|pattern| !pattern.0.is_empty())
     }
@@ -74,7 +100,14 @@ impl PathPattern {
     }
 
     fn matches_strictly(&self, path: &Path) -> bool {
-        starts_with(&path.strict, &self.0.iter().map(|segment| decode(segment.as_bytes())).collect::<Vec<_>>())
+        starts_with(
+            &path.strict,
+            &self
+                .0
+                .iter()
+                .map(|segment| decode(segment.as_bytes()))
+                .collect::<Vec<_>>(),
+        )
     }
 
     fn matches_loosely(&self, path: &Path) -> bool {
@@ -83,20 +116,32 @@ impl PathPattern {
 }
 
 fn starts_with(path: &[Vec<u8>], patterns: &[Vec<u8>]) -> bool {
-    path.len() >= patterns.len() && patterns.iter().zip(path).all(|(pattern, segment)| glob(pattern, segment))
+    path.len() >= patterns.len()
+        && patterns
+            .iter()
+            .zip(path)
+            .all(|(pattern, segment)| glob(pattern, segment))
 }
 
 fn glob(pattern: &[u8], text: &[u8]) -> bool {
     let mut pieces = pattern.split(|&byte| byte == b'*');
-    let Some(rest) = text.strip_prefix(pieces.next().unwrap_or_default()) else { return false };
-    let Some(last) = pieces.next_back() else { return rest.is_empty() };
-    let rest = pieces.try_fold(rest, |rest, piece| Some(&rest[memchr::memmem::find(rest, piece)? + piece.len()..]));
+    let Some(rest) = text.strip_prefix(pieces.next().unwrap_or_default()) else {
+        return false;
+    };
+    let Some(last) = pieces.next_back() else {
+        return rest.is_empty();
+    };
+    let rest = pieces.try_fold(rest, |rest, piece| {
+        Some(&rest[memchr::memmem::find(rest, piece)? + piece.len()..])
+    });
     rest.is_some_and(|rest| rest.ends_with(last))
 }
 
 impl fmt::Display for PathPattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|segment| write!(f, "/{segment}"))
+        self.0
+            .iter()
+            .try_for_each(|segment| write!(f, "/{segment}"))
     }
 }
 
@@ -126,7 +171,14 @@ mod tests {
             ("/other/../repos/acme/app.git", false, true),
         ] {
             let path_read = Path::new(path);
-            assert_eq!((pattern.surely_matches(&path_read), pattern.may_match(&path_read)), (surely, may), "{path}");
+            assert_eq!(
+                (
+                    pattern.surely_matches(&path_read),
+                    pattern.may_match(&path_read)
+                ),
+                (surely, may),
+                "{path}"
+            );
         }
     }
 }

@@ -40,10 +40,16 @@ stored_as_text!(Rule);
 stored_as_text!(Ports);
 
 impl Ports {
-    pub const ALL: Self = Self { first: 1, last: u16::MAX };
+    pub const ALL: Self = Self {
+        first: 1,
+        last: u16::MAX,
+    };
 
     pub const fn only(port: u16) -> Self {
-        Self { first: port, last: port }
+        Self {
+            first: port,
+            last: port,
+        }
     }
 
     pub fn contains(self, port: u16) -> bool {
@@ -59,7 +65,10 @@ impl FromStr for Ports {
         match (first.trim().parse(), last.trim().parse()) {
             _ if text.trim() == "*" => Ok(Self::ALL),
             (Ok(first @ 1..), Ok(last)) if first <= last => Ok(Self { first, last }),
-            _ => Err(Error::Invalid(format!("{} is not a port; write `443`, `8000-8100` or `*`", quoted(text)))),
+            _ => Err(Error::Invalid(format!(
+                "{} is not a port; write `443`, `8000-8100` or `*`",
+                quoted(text)
+            ))),
         }
     }
 }
@@ -76,28 +85,46 @@ impl fmt::Display for Ports {
 
 impl From<HostPattern> for Rule {
     fn from(hosts: HostPattern) -> Self {
-        Self { methods: Vec::new(), target: Target::Hosts(hosts), ports: None, path: None }
+        Self {
+            methods: Vec::new(),
+            target: Target::Hosts(hosts),
+            ports: None,
+            path: None,
+        }
     }
 }
 
 impl Rule {
     /// The narrowest rule for this host and port.
     pub fn only(host: &Host, port: u16) -> Self {
-        Self { ports: Some(Ports::only(port)), ..HostPattern::Exact(host.clone()).into() }
+        Self {
+            ports: Some(Ports::only(port)),
+            ..HostPattern::Exact(host.clone()).into()
+        }
     }
 
     /// A rule with no method, path or group.
     pub fn parse_hosts(text: &str) -> Result<Self, Error> {
         match text.parse::<Self>()? {
-            Self { target: Target::Group(_), .. } => Err(Error::Invalid("a group cannot stand here".into())),
+            Self {
+                target: Target::Group(_),
+                ..
+            } => Err(Error::Invalid("a group cannot stand here".into())),
             rule => rule.only_hosts(),
         }
     }
 
     pub(super) fn only_hosts(self) -> Result<Self, Error> {
-        let invalid =
-            || Error::Invalid(format!("only hosts and ports can stand here, and `{self}` has a method or a path"));
-        if self.is_for_requests() { Err(invalid()) } else { Ok(self) }
+        let invalid = || {
+            Error::Invalid(format!(
+                "only hosts and ports can stand here, and `{self}` has a method or a path"
+            ))
+        };
+        if self.is_for_requests() {
+            Err(invalid())
+        } else {
+            Ok(self)
+        }
     }
 
     /// Unless it is there.
@@ -116,7 +143,9 @@ impl Rule {
     pub(crate) fn covers(&self, host: &Host) -> bool {
         match &self.target {
             Target::Hosts(pattern) => pattern.matches(host),
-            Target::Range(range) => host.address().is_some_and(|address| range.contains(&address)),
+            Target::Range(range) => host
+                .address()
+                .is_some_and(|address| range.contains(&address)),
             Target::Group(_) => false,
         }
     }
@@ -138,13 +167,16 @@ impl FromStr for Rule {
             return Err(invalid(&format!("it is over {MAX_RULE} bytes")));
         }
         if text.contains("://") {
-            return Err(invalid("write it with no scheme, as `example.com` or `example.com:80/path`"));
+            return Err(invalid(
+                "write it with no scheme, as `example.com` or `example.com:80/path`",
+            ));
         }
         let (methods, rest) = match text.split_once(char::is_whitespace) {
             None => (Some(Vec::new()), text),
             Some((methods, rest)) => (methods.split('|').map(method).collect(), rest.trim_start()),
         };
-        let methods = methods.ok_or_else(|| invalid("only methods, such as `GET|POST`, can stand before a space"))?;
+        let methods = methods
+            .ok_or_else(|| invalid("only methods, such as `GET|POST`, can stand before a space"))?;
         let (target, rest) = target(rest)?;
         let (ports, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         let ports = match ports.strip_prefix(':') {
@@ -152,13 +184,20 @@ impl FromStr for Rule {
             None if ports.is_empty() => None,
             None => return Err(invalid("only `:PORT` and `/PATH` can follow the host")),
         };
-        Ok(Self { methods, target, ports, path: PathPattern::parse(path).map_err(invalid)? })
+        Ok(Self {
+            methods,
+            target,
+            ports,
+            path: PathPattern::parse(path).map_err(invalid)?,
+        })
     }
 }
 
 fn method(word: &str) -> Option<Method> {
     let word = word.to_ascii_uppercase();
-    word.parse().ok().filter(|_| word.bytes().all(|byte| byte.is_ascii_uppercase()))
+    word.parse()
+        .ok()
+        .filter(|_| word.bytes().all(|byte| byte.is_ascii_uppercase()))
 }
 
 /// The target that `text` starts with, and the rest.
@@ -173,15 +212,27 @@ fn target(text: &str) -> Result<(Target, &str), Error> {
         return super::groups::check_name(group).map(|()| (Target::Group(group.into()), rest));
     }
     let address = head.trim_matches(['[', ']']).parse::<IpAddr>().ok();
-    let bits = rest.strip_prefix('/').map(|after| after.split_at(end(after, &[':', '/'])));
-    match address.zip(bits.filter(|(bits, _)| !bits.is_empty() && bits.bytes().all(|byte| byte.is_ascii_digit()))) {
+    let bits = rest
+        .strip_prefix('/')
+        .map(|after| after.split_at(end(after, &[':', '/'])));
+    match address.zip(
+        bits.filter(|(bits, _)| !bits.is_empty() && bits.bytes().all(|byte| byte.is_ascii_digit())),
+    ) {
         None => Ok((Target::Hosts(head.parse()?), rest)),
         Some((address, (bits, rest))) => {
             // Addresses are compared as IPv4 where they can be, so `::ffff:10.0.0.0/104` must be too.
-            let spare = if address == address.to_canonical() { 0 } else { 96 };
-            let bits = bits.parse::<u8>().ok().and_then(|bits| bits.checked_sub(spare));
+            let spare = if address == address.to_canonical() {
+                0
+            } else {
+                96
+            };
+            let bits = bits
+                .parse::<u8>()
+                .ok()
+                .and_then(|bits| bits.checked_sub(spare));
             let range = bits.and_then(|bits| IpNet::new(address.to_canonical(), bits).ok());
-            let invalid = || Error::Invalid(format!("{} is not a range of addresses", quoted(text)));
+            let invalid =
+                || Error::Invalid(format!("{} is not a range of addresses", quoted(text)));
             Ok((Target::Range(range.ok_or_else(invalid)?.trunc()), rest))
         }
     }
@@ -190,7 +241,15 @@ fn target(text: &str) -> Result<(Target, &str), Error> {
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.methods.is_empty() {
-            write!(f, "{} ", self.methods.iter().map(Method::as_str).collect::<Vec<_>>().join("|"))?;
+            write!(
+                f,
+                "{} ",
+                self.methods
+                    .iter()
+                    .map(Method::as_str)
+                    .collect::<Vec<_>>()
+                    .join("|")
+            )?;
         }
         match &self.target {
             Target::Hosts(HostPattern::Exact(host)) => f.write_str(&host.bracketed())?,
@@ -224,7 +283,10 @@ mod tests {
         for (text, stored) in [
             (" Example.COM. ", "example.com"),
             ("*.example.com:8000-8100", "*.example.com:8000-8100"),
-            ("get|Post  api.test/repos/*/pulls/", "GET|POST api.test/repos/*/pulls"),
+            (
+                "get|Post  api.test/repos/*/pulls/",
+                "GET|POST api.test/repos/*/pulls",
+            ),
             ("example.com/", "example.com"),
             ("*:*", "*:*"),
             ("192.0.2.7/24:5432", "192.0.2.0/24:5432"),

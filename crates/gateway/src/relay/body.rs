@@ -41,7 +41,12 @@ impl Exchange {
         place: OwnedSemaphorePermit,
         secrets: Vec<String>,
     ) -> Arc<Self> {
-        Arc::new(Self { connection, record, secrets, _place: place })
+        Arc::new(Self {
+            connection,
+            record,
+            secrets,
+            _place: place,
+        })
     }
 
     pub fn report(&self, trouble: &str) {
@@ -53,9 +58,9 @@ impl Exchange {
     pub fn answered(&self, status: StatusCode) {
         let host = &self.connection.host;
         match (status.as_u16(), self.secrets.last()) {
-            (401, Some(name)) => {
-                self.report(&format!("{host} answered {status}: it does not accept the secret {name}"))
-            }
+            (401, Some(name)) => self.report(&format!(
+                "{host} answered {status}: it does not accept the secret {name}"
+            )),
             (429 | 500.., Some(_)) => self.report(&format!("{host} answered {status}")),
             _ => {}
         }
@@ -75,8 +80,13 @@ impl AsRef<[u8]> for Queued {
 /// The same for a reply that has no body, by way of a header. One that is sensitive stays in no table of HPACK's.
 pub fn tie_to_head(headers: &mut HeaderMap, exchange: &Arc<Exchange>) {
     if let Some(value) = headers.values_mut().next() {
-        let tied = Bytes::from_owner(Queued(Bytes::copy_from_slice(value.as_bytes()), exchange.clone()));
-        HeaderValue::from_maybe_shared(tied).into_iter().for_each(|tied| *value = tied);
+        let tied = Bytes::from_owner(Queued(
+            Bytes::copy_from_slice(value.as_bytes()),
+            exchange.clone(),
+        ));
+        HeaderValue::from_maybe_shared(tied)
+            .into_iter()
+            .for_each(|tied| *value = tied);
         value.set_sensitive(true);
     }
 }
@@ -97,9 +107,15 @@ pub struct Upload {
 
 impl Upload {
     pub fn new(ahead: Bytes, sent: Sent, exchange: Arc<Exchange>) -> Self {
-        exchange.record.sent.fetch_add(ahead.len() as u64, Ordering::Relaxed);
+        exchange
+            .record
+            .sent
+            .fetch_add(ahead.len() as u64, Ordering::Relaxed);
         let goes_on = sent.body.as_ref().is_some_and(|body| !body.is_end_stream());
-        Self { ahead, rest: goes_on.then_some((sent, exchange)) }
+        Self {
+            ahead,
+            rest: goes_on.then_some((sent, exchange)),
+        }
     }
 
     fn body(&self) -> Option<&Incoming> {
@@ -115,7 +131,15 @@ impl HttpBody for Upload {
         if !self.ahead.is_empty() {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.ahead)))));
         }
-        let Some((Sent { body: Some(body), .. }, exchange)) = &mut self.rest else { return Poll::Ready(None) };
+        let Some((
+            Sent {
+                body: Some(body), ..
+            },
+            exchange,
+        )) = &mut self.rest
+        else {
+            return Poll::Ready(None);
+        };
         let frame = ready!(Pin::new(body).poll_frame(cx));
         count(&frame, &exchange.record.sent);
         Poll::Ready(frame)
@@ -127,7 +151,9 @@ impl HttpBody for Upload {
 
     fn size_hint(&self) -> SizeHint {
         let rest = self.body().map_or(Some(0), |body| body.size_hint().exact());
-        rest.map_or_else(SizeHint::new, |rest| SizeHint::with_exact(rest + self.ahead.len() as u64))
+        rest.map_or_else(SizeHint::new, |rest| {
+            SizeHint::with_exact(rest + self.ahead.len() as u64)
+        })
     }
 }
 
@@ -141,7 +167,12 @@ pub struct Download {
 
 impl Download {
     pub fn new(body: Body, exchange: Arc<Exchange>, line: Loan, busy: Busy) -> Self {
-        Self { body, exchange, failure: None, _held: (line, busy) }
+        Self {
+            body,
+            exchange,
+            failure: None,
+            _held: (line, busy),
+        }
     }
 }
 
@@ -160,8 +191,13 @@ impl HttpBody for Download {
             Ok(frame) => return Poll::Ready(frame.map(|frame| Ok(frame.map_data(tie)))),
             Err(failure) => failure,
         };
-        let trouble = format!("the reply from {} was cut off before its end", self.exchange.connection.host);
-        self.exchange.record.end("failed", &format!("{trouble}: {failure}"));
+        let trouble = format!(
+            "the reply from {} was cut off before its end",
+            self.exchange.connection.host
+        );
+        self.exchange
+            .record
+            .end("failed", &format!("{trouble}: {failure}"));
         self.exchange.report(&trouble);
         self.failure = Some(failure);
         cx.waker().wake_by_ref();

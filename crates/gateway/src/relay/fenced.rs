@@ -34,7 +34,10 @@ pub struct Stopped {
 
 impl From<String> for Stopped {
     fn from(reason: String) -> Self {
-        Self { reason, reply: None }
+        Self {
+            reason,
+            reply: None,
+        }
     }
 }
 
@@ -74,7 +77,11 @@ pub async fn check(
 }
 
 fn guard_of(connection: &Connection) -> Result<Box<dyn PushGuard + '_>, String> {
-    connection.outlet.grant.push_guard().ok_or_else(|| "this sandbox has no branches of its own".to_owned())
+    connection
+        .outlet
+        .grant
+        .push_guard()
+        .ok_or_else(|| "this sandbox has no branches of its own".to_owned())
 }
 
 async fn check_json(
@@ -84,8 +91,13 @@ async fn check_json(
     sent: &mut Sent,
 ) -> Result<Bytes, String> {
     let mut read = Vec::new();
-    while more(sent, &mut read, MAX_CHECKED).await.map_err(|what| fence.refusal(what))? {}
-    let checked = fence.check_json(content, &read).map_err(|what| fence.refusal(what))?;
+    while more(sent, &mut read, MAX_CHECKED)
+        .await
+        .map_err(|what| fence.refusal(what))?
+    {}
+    let checked = fence
+        .check_json(content, &read)
+        .map_err(|what| fence.refusal(what))?;
     for branch in &checked.sources {
         let guard = guard_of(connection)?;
         guard.check_owns(branch).await?;
@@ -93,17 +105,27 @@ async fn check_json(
     Ok(checked.body.into())
 }
 
-async fn check_push(connection: &Connection, terms: &Terms, fence: &Fence, sent: &mut Sent) -> Result<Bytes, Stopped> {
+async fn check_push(
+    connection: &Connection,
+    terms: &Terms,
+    fence: &Fence,
+    sent: &mut Sent,
+) -> Result<Bytes, Stopped> {
     let mut read = Vec::new();
     let push = loop {
         if let Some(push) = Push::read(&read).map_err(|what| fence.refusal(what))? {
             break push;
         }
-        if !more(sent, &mut read, MAX_CHECKED).await.map_err(|what| fence.refusal(what))? {
+        if !more(sent, &mut read, MAX_CHECKED)
+            .await
+            .map_err(|what| fence.refusal(what))?
+        {
             return Err(fence.refusal("half a push").into());
         }
     };
-    admit_push(connection, terms, fence, &push, read, sent).await.map_err(|reason| rejection(&push, reason))
+    admit_push(connection, terms, fence, &push, read, sent)
+        .await
+        .map_err(|reason| rejection(&push, reason))
 }
 
 /// `read` is the start of the body. Returns all of it.
@@ -116,16 +138,39 @@ async fn admit_push(
     sent: &mut Sent,
 ) -> Result<Bytes, String> {
     push.check().map_err(|what| fence.refusal(what))?;
-    let turn = connection.outlet.quota.pushes.clone().acquire_owned().await.map_err(|error| error.to_string())?;
-    while more(sent, &mut read, MAX_PUSH).await.map_err(|what| fence.refusal(what))? {}
-    let body = Bytes::from_owner(HeldPush { body: read, _turn: turn });
+    let turn = connection
+        .outlet
+        .quota
+        .pushes
+        .clone()
+        .acquire_owned()
+        .await
+        .map_err(|error| error.to_string())?;
+    while more(sent, &mut read, MAX_PUSH)
+        .await
+        .map_err(|what| fence.refusal(what))?
+    {}
+    let body = Bytes::from_owner(HeldPush {
+        body: read,
+        _turn: turn,
+    });
     // Before a large push, git sends one that names no ref, to see whether it is signed in.
-    let Some(format) = push.format() else { return Ok(body.slice(..push.length)) };
+    let Some(format) = push.format() else {
+        return Ok(body.slice(..push.length));
+    };
 
-    let key = terms.keys.iter().find(|key| key.secret.fence.as_ref() == Some(fence));
+    let key = terms
+        .keys
+        .iter()
+        .find(|key| key.secret.fence.as_ref() == Some(fence));
     let key = key.ok_or_else(|| "this sandbox has no token for the repository".to_owned())?;
     let url = fence.fetch_url().map_err(|error| error.to_string())?;
-    let remote = Remote { gateway: &connection.outlet.gateway, url, token: &key.secret.value, format };
+    let remote = Remote {
+        gateway: &connection.outlet.gateway,
+        url,
+        token: &key.secret.value,
+        format,
+    };
     let guard = guard_of(connection)?;
     let reviewed = review::review(&*guard, &remote, &push.updates, body.slice(push.length..)).await;
     reviewed.map_err(|error| error.to_string())?;
@@ -135,7 +180,10 @@ async fn admit_push(
 fn rejection(push: &Push, reason: String) -> Stopped {
     let reply = push.rejection(&reason).map(|report| {
         let mut reply = Response::new(whole(report.into()));
-        reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/x-git-receive-pack-result"));
+        reply.headers_mut().insert(
+            CONTENT_TYPE,
+            HeaderValue::from_static("application/x-git-receive-pack-result"),
+        );
         reply
     });
     Stopped { reason, reply }
@@ -144,10 +192,16 @@ fn rejection(push: &Push, reason: String) -> Stopped {
 /// Reads on, and returns false at the body's end. The error completes "not for …".
 async fn more(sent: &mut Sent, read: &mut Vec<u8>, limit: usize) -> Result<bool, String> {
     if read.len() > limit {
-        let limit = if limit >= 1 << 20 { format!("{} MiB", limit >> 20) } else { format!("{} KiB", limit >> 10) };
+        let limit = if limit >= 1 << 20 {
+            format!("{} MiB", limit >> 20)
+        } else {
+            format!("{} KiB", limit >> 10)
+        };
         return Err(format!("a request with over {limit} to check"));
     }
-    let Some(body) = &mut sent.body else { return Ok(false) };
+    let Some(body) = &mut sent.body else {
+        return Ok(false);
+    };
     match timeout(PATIENCE, body.frame()).await {
         Ok(None) => Ok(false),
         Ok(Some(Ok(frame))) => {

@@ -76,7 +76,12 @@ impl Pool {
         spare: Option<Box<dyn Io>>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            name: connection.outlet.gateway.dialer.server_name(&connection.host, connection.port, secure).cloned(),
+            name: connection
+                .outlet
+                .gateway
+                .dialer
+                .server_name(&connection.host, connection.port, secure)
+                .cloned(),
             guest_is_secure: secure,
             guest_is_h2: h2,
             spare: Mutex::new(spare),
@@ -89,8 +94,14 @@ impl Pool {
 
     /// Of its causes only the system's is told. Others may quote the server, which may quote a secret.
     fn failed(&self, error: impl std::error::Error) -> Refusal {
-        let cause = error.source().filter(|cause| cause.is::<io::Error>()).map(|cause| format!(": {cause}"));
-        Refusal::unreachable(&self.connection.host, format_args!("{error}{}", cause.unwrap_or_default()))
+        let cause = error
+            .source()
+            .filter(|cause| cause.is::<io::Error>())
+            .map(|cause| format!(": {cause}"));
+        Refusal::unreachable(
+            &self.connection.host,
+            format_args!("{error}{}", cause.unwrap_or_default()),
+        )
     }
 
     pub async fn send(
@@ -100,11 +111,15 @@ impl Pool {
         upgrade: bool,
     ) -> Result<(Response<Incoming>, Loan), Refusal> {
         // In the clear nothing says whether a server has HTTP/2, but one that is sent gRPC must.
-        let h2 = self.guest_is_h2 && (self.name.is_some() || !self.guest_is_secure || heads::is_grpc(&head.headers));
+        let h2 = self.guest_is_h2
+            && (self.name.is_some() || !self.guest_is_secure || heads::is_grpc(&head.headers));
         let may_repeat = body.is_end_stream() && head.method.is_idempotent();
         let (sender, is_old) = self.sender(h2, upgrade).await?;
         if !is_old {
-            return self.attempt(sender, head, body).await?.map_err(|error| self.failed(error.into_error()));
+            return self
+                .attempt(sender, head, body)
+                .await?
+                .map_err(|error| self.failed(error.into_error()));
         }
         // A server may close an idle connection at the very moment that it is used again.
         let body = match self.attempt(sender, head.clone(), body).await? {
@@ -117,7 +132,9 @@ impl Pool {
         };
         lock(&self.idle).clear();
         let (sender, _) = self.sender(h2, upgrade).await?;
-        self.attempt(sender, head, body).await?.map_err(|error| self.failed(error.into_error()))
+        self.attempt(sender, head, body)
+            .await?
+            .map_err(|error| self.failed(error.into_error()))
     }
 
     async fn attempt(
@@ -129,12 +146,18 @@ impl Pool {
         Ok(match sender {
             Sender::Http1(mut sender) => {
                 heads::for_http1(&mut head, !body.is_end_stream());
-                let reply = sender.try_send_request(Request::from_parts(head, body)).await;
+                let reply = sender
+                    .try_send_request(Request::from_parts(head, body))
+                    .await;
                 reply.map(|reply| (reply, Loan(Some((self.clone(), sender)))))
             }
             Sender::Http2(mut sender) => {
-                heads::for_http2(&mut head, self.name.is_some()).map_err(|error| self.failed(error))?;
-                sender.try_send_request(Request::from_parts(head, body)).await.map(|reply| (reply, Loan(None)))
+                heads::for_http2(&mut head, self.name.is_some())
+                    .map_err(|error| self.failed(error))?;
+                sender
+                    .try_send_request(Request::from_parts(head, body))
+                    .await
+                    .map(|reply| (reply, Loan(None)))
             }
         })
     }
@@ -162,7 +185,11 @@ impl Pool {
         }
         drop(shared);
         while let Some(mut sender) = { lock(&self.idle).pop() } {
-            if sender.is_ready() || timeout(SETTLE, sender.ready()).await.is_ok_and(|ready| ready.is_ok()) {
+            if sender.is_ready()
+                || timeout(SETTLE, sender.ready())
+                    .await
+                    .is_ok_and(|ready| ready.is_ok())
+            {
                 return Ok((Sender::Http1(sender), true));
             }
         }
@@ -181,19 +208,37 @@ impl Pool {
                 Some(socket) => socket,
                 None => self.connection.dial().await?,
             };
-            let Some(name) = &self.name else { return self.greet(socket, h2).await };
-            let offered = h2.then_some("h2").into_iter().chain(["http/1.1"]).map(Vec::from).collect();
-            match self.connection.outlet.gateway.dialer.secure(socket, name, offered).await {
+            let Some(name) = &self.name else {
+                return self.greet(socket, h2).await;
+            };
+            let offered = h2
+                .then_some("h2")
+                .into_iter()
+                .chain(["http/1.1"])
+                .map(Vec::from)
+                .collect();
+            match self
+                .connection
+                .outlet
+                .gateway
+                .dialer
+                .secure(socket, name, offered)
+                .await
+            {
                 Ok(socket) => {
                     let h2 = socket.get_ref().1.alpn_protocol() == Some(b"h2");
                     return self.greet(Box::new(Tap::new(socket, Lenient)), h2).await;
                 }
-                Err(error) => match tls_error(&error) {
-                    Some(rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol)) if !h2 => h2 = true,
-                    // The server has tired of waiting for the guest's first request.
-                    None if was_spare && error.kind() != io::ErrorKind::TimedOut => {}
-                    _ => return Err(Refusal::unreachable(&self.connection.host, error)),
-                },
+                Err(error) => {
+                    match tls_error(&error) {
+                        Some(rustls::Error::AlertReceived(
+                            AlertDescription::NoApplicationProtocol,
+                        )) if !h2 => h2 = true,
+                        // The server has tired of waiting for the guest's first request.
+                        None if was_spare && error.kind() != io::ErrorKind::TimedOut => {}
+                        _ => return Err(Refusal::unreachable(&self.connection.host, error)),
+                    }
+                }
             }
         }
     }
@@ -202,25 +247,48 @@ impl Pool {
         let socket = TokioIo::new(socket);
         if !h2 {
             let mut client = http1::Builder::new();
-            client.max_buf_size(MAX_HEAD as usize).preserve_header_case(true);
+            client
+                .max_buf_size(MAX_HEAD as usize)
+                .preserve_header_case(true);
             client
                 .allow_obsolete_multiline_headers_in_responses(true)
                 .allow_spaces_after_header_name_in_responses(true);
-            let (sender, connection) = client.handshake(socket).await.map_err(|error| self.failed(error))?;
+            let (sender, connection) = client
+                .handshake(socket)
+                .await
+                .map_err(|error| self.failed(error))?;
             self.tasks.execute(connection.with_upgrades());
             return Ok(Sender::Http1(sender));
         }
-        let wide = self.connection.outlet.quota.wide_windows.clone().try_acquire_owned().ok();
+        let wide = self
+            .connection
+            .outlet
+            .quota
+            .wide_windows
+            .clone()
+            .try_acquire_owned()
+            .ok();
         let mut client = http2::Builder::new(self.tasks.clone());
-        client.max_send_buf_size(SEND_BUFFER).max_header_list_size(MAX_HEAD).max_frame_size(MAX_FRAME);
-        client.initial_stream_window_size(if wide.is_some() { WIDE_STREAM_WINDOW } else { STREAM_WINDOW });
+        client
+            .max_send_buf_size(SEND_BUFFER)
+            .max_header_list_size(MAX_HEAD)
+            .max_frame_size(MAX_FRAME);
+        client.initial_stream_window_size(if wide.is_some() {
+            WIDE_STREAM_WINDOW
+        } else {
+            STREAM_WINDOW
+        });
         client.initial_connection_window_size(if wide.is_some() {
             WIDE_CONNECTION_WINDOW
         } else {
             STREAM_WINDOW * STREAMS
         });
-        let (sender, connection) = client.handshake(socket).await.map_err(|error| self.failed(error))?;
-        self.tasks.execute(async move { drop((connection.await, wide)) });
+        let (sender, connection) = client
+            .handshake(socket)
+            .await
+            .map_err(|error| self.failed(error))?;
+        self.tasks
+            .execute(async move { drop((connection.await, wide)) });
         Ok(Sender::Http2(sender))
     }
 }

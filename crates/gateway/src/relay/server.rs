@@ -62,7 +62,9 @@ pub struct Sent {
 impl Drop for Sent {
     fn drop(&mut self) {
         if let Some(mut body) = self.body.take().filter(|body| !body.is_end_stream()) {
-            self.tasks.execute(timeout(DRAIN, async move { while let Some(Ok(_)) = body.frame().await {} }));
+            self.tasks.execute(timeout(DRAIN, async move {
+                while let Some(Ok(_)) = body.frame().await {}
+            }));
         }
     }
 }
@@ -82,7 +84,12 @@ impl Server {
     pub fn new(h2: bool) -> (Arc<Self>, DropGuard) {
         let stop = CancellationToken::new();
         (
-            Arc::new(Self { h2, tasks: Tasks(stop.clone()), busy: Arc::default(), close: Notify::new() }),
+            Arc::new(Self {
+                h2,
+                tasks: Tasks(stop.clone()),
+                busy: Arc::default(),
+                close: Notify::new(),
+            }),
             stop.drop_guard(),
         )
     }
@@ -97,12 +104,22 @@ impl Server {
         answer: impl Fn(Request<Sent>) -> F + Send + Sync,
     ) -> hyper::Result<()> {
         let service = hyper::service::service_fn(|request: Request<Incoming>| {
-            let request = request.map(|body| Sent { body: Some(body), tasks: self.tasks.clone() });
+            let request = request.map(|body| Sent {
+                body: Some(body),
+                tasks: self.tasks.clone(),
+            });
             let (busy, reply) = (self.busy(), Box::pin(answer(request)));
             async move { Ok::<_, Infallible>((reply.await, busy).0) }
         });
         if !self.h2 {
-            let guest = Tap::new(guest, HalfClose { busy: self.busy(), silence: None, is_blocked: false });
+            let guest = Tap::new(
+                guest,
+                HalfClose {
+                    busy: self.busy(),
+                    silence: None,
+                    is_blocked: false,
+                },
+            );
             return http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(IDLE)
@@ -134,10 +151,17 @@ impl Server {
     /// The connection takes no more requests after this reply, so a flood of them has to come by new connections.
     pub fn explain(&self, refusal: &Refusal, is_grpc: bool) -> Reply {
         let text = format!("dormouse: {}\n", refusal.reason);
-        let mut reply = Response::new(if is_grpc { Body::default() } else { whole(text.clone().into()) });
+        let mut reply = Response::new(if is_grpc {
+            Body::default()
+        } else {
+            whole(text.clone().into())
+        });
         *reply.status_mut() = refusal.status;
         let headers = reply.headers_mut();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+        headers.insert(
+            CONTENT_TYPE,
+            HeaderValue::from_static("text/plain; charset=utf-8"),
+        );
         if refusal.status == StatusCode::TOO_MANY_REQUESTS {
             headers.insert(RETRY_AFTER, 1.into());
         }
@@ -156,15 +180,29 @@ impl Server {
 /// Answers the guest's first request with `refusal`.
 pub async fn refuse(guest: Box<dyn Io>, h2: bool, refusal: Refusal) -> io::Result<()> {
     let (server, _stop_tasks) = Server::new(h2);
-    let answer =
-        |request: Request<Sent>| std::future::ready(server.explain(&refusal, heads::is_grpc(request.headers())));
-    timeout(HANDSHAKE, server.serve(guest, answer)).await?.map_err(io::Error::other)
+    let answer = |request: Request<Sent>| {
+        std::future::ready(server.explain(&refusal, heads::is_grpc(request.headers())))
+    };
+    timeout(HANDSHAKE, server.serve(guest, answer))
+        .await?
+        .map_err(io::Error::other)
 }
 
 /// What was wrong with a request that the server has refused by itself.
 pub fn unreadable(error: &hyper::Error) -> Option<Refusal> {
-    let too_large = || format!("a request may have 100 headers, of {} KiB together", MAX_HEAD / 1024);
-    let reason = || if error.is_parse_too_large() { too_large() } else { format!("a request was malformed: {error}") };
+    let too_large = || {
+        format!(
+            "a request may have 100 headers, of {} KiB together",
+            MAX_HEAD / 1024
+        )
+    };
+    let reason = || {
+        if error.is_parse_too_large() {
+            too_large()
+        } else {
+            format!("a request was malformed: {error}")
+        }
+    };
     error.is_parse().then(|| Refusal::forbidden(reason()))
 }
 
@@ -187,7 +225,12 @@ impl Hook for HalfClose {
         // The server and this hook have one each.
         let is_owed = self.is_blocked || Arc::strong_count(&self.busy.0) > 2;
         if out.filled().len() == before && is_owed {
-            ready!(self.silence.get_or_insert_with(|| Box::pin(sleep(HALF_CLOSED))).as_mut().poll(cx));
+            ready!(
+                self.silence
+                    .get_or_insert_with(|| Box::pin(sleep(HALF_CLOSED)))
+                    .as_mut()
+                    .poll(cx)
+            );
         }
         Poll::Ready(Ok(()))
     }
@@ -195,7 +238,9 @@ impl Hook for HalfClose {
     fn wrote(&mut self, length: Option<usize>) {
         self.is_blocked = length.is_none();
         if let Some(silence) = self.silence.as_mut().filter(|_| length.is_some()) {
-            silence.as_mut().reset(tokio::time::Instant::now() + HALF_CLOSED);
+            silence
+                .as_mut()
+                .reset(tokio::time::Instant::now() + HALF_CLOSED);
         }
     }
 }

@@ -24,12 +24,22 @@ pub async fn join(guest: impl Io, upstream: impl Io, echoes: &Echoes) -> io::Res
         // The server's last frames must arrive even if it has stopped listening.
         let copied = tokio::io::copy(&mut from_guest, &mut to_upstream).await;
         let _ = to_upstream.shutdown().await;
-        copied.map(drop).or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
+        copied.map(drop).or_else(|error| {
+            if error.kind() == io::ErrorKind::BrokenPipe {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
     };
     tokio::try_join!(outward, scrub(from_upstream, to_guest, echoes)).map(drop)
 }
 
-async fn scrub(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin, echoes: &Echoes) -> io::Result<()> {
+async fn scrub(
+    from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    echoes: &Echoes,
+) -> io::Result<()> {
     let (mut from, mut message) = (BufReader::new(from), echoes.scrubber(Fit::Whole));
     let mut has_closed = false;
     loop {
@@ -44,24 +54,35 @@ async fn scrub(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin, ec
         let mut opcode = first & 0x0f;
         has_closed |= opcode == CLOSE;
         let mut left = match second {
-            _ if first & EXTENSIONS != 0 => return Err(io::Error::other("the server uses an extension unasked")),
+            _ if first & EXTENSIONS != 0 => {
+                return Err(io::Error::other("the server uses an extension unasked"));
+            }
             0..126 => second.into(),
             126 if opcode < FIRST_CONTROL => from.read_u16().await?.into(),
             127 if opcode < FIRST_CONTROL => from.read_u64().await?,
             _ => return Err(io::Error::other("the server sent a malformed frame")),
         };
         if (TEXT..FIRST_CONTROL).contains(&opcode) {
-            message = echoes.scrubber(if opcode == TEXT { Fit::Whole } else { Fit::SameLength });
+            message = echoes.scrubber(if opcode == TEXT {
+                Fit::Whole
+            } else {
+                Fit::SameLength
+            });
         }
         loop {
-            let mut piece = vec![0; usize::try_from(left.min(MAX_FRAGMENT)).map_err(io::Error::other)?];
+            let mut piece =
+                vec![0; usize::try_from(left.min(MAX_FRAGMENT)).map_err(io::Error::other)?];
             left -= from.read_exact(&mut piece).await? as u64;
             let is_final = left == 0 && first & FINAL != 0;
             let clean = match opcode {
                 FIRST_CONTROL.. => echoes.scrubber(Fit::SameLength).push(piece.into(), true),
                 _ => message.push(piece.into(), is_final),
             };
-            to.write_all(&frame(if is_final { FINAL | opcode } else { opcode }, &clean)).await?;
+            to.write_all(&frame(
+                if is_final { FINAL | opcode } else { opcode },
+                &clean,
+            ))
+            .await?;
             to.flush().await?;
             opcode = CONTINUATION;
             if left == 0 {
@@ -77,7 +98,11 @@ fn frame(first: u8, payload: &Bytes) -> Vec<u8> {
     match (u8::try_from(payload.len()), u16::try_from(payload.len())) {
         (Ok(length @ ..126), _) => frame.put_u8(length),
         (_, Ok(length)) => frame.extend([126].into_iter().chain(length.to_be_bytes())),
-        _ => frame.extend([127].into_iter().chain((payload.len() as u64).to_be_bytes())),
+        _ => frame.extend(
+            [127]
+                .into_iter()
+                .chain((payload.len() as u64).to_be_bytes()),
+        ),
     }
     frame.put_slice(payload);
     frame
@@ -96,7 +121,11 @@ mod tests {
     struct Cut;
 
     impl AsyncRead for Cut {
-        fn poll_read(self: Pin<&mut Self>, _: &mut Context, _: &mut ReadBuf) -> Poll<io::Result<()>> {
+        fn poll_read(
+            self: Pin<&mut Self>,
+            _: &mut Context,
+            _: &mut ReadBuf,
+        ) -> Poll<io::Result<()>> {
             Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()))
         }
     }
@@ -111,6 +140,9 @@ mod tests {
         let close = frame(FINAL | CLOSE, &Bytes::from(1000_u16.to_be_bytes().to_vec()));
         assert_eq!(relay(&close).await.unwrap(), close);
         let text = frame(FINAL | TEXT, &Bytes::from("hello"));
-        assert_eq!(relay(&text).await.unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+        assert_eq!(
+            relay(&text).await.unwrap_err().kind(),
+            io::ErrorKind::UnexpectedEof
+        );
     }
 }

@@ -32,30 +32,49 @@ pub fn of(value: &str, placeholder: &str) -> Vec<Arc<Form>> {
     }
     let mut pairs = vec![(value.to_owned(), placeholder.to_owned())];
     if !value.len().is_multiple_of(3) {
-        pairs.push((BASE64_STANDARD.encode(value), BASE64_STANDARD.encode(placeholder)));
+        pairs.push((
+            BASE64_STANDARD.encode(value),
+            BASE64_STANDARD.encode(placeholder),
+        ));
     }
     // Inside longer base64 it starts at one of three places in a group. Whole groups can be swapped for others, so the
     // placeholder is filled up to the same place at its end.
-    let filled = format!("{placeholder}{}", "-".repeat((value.len() + 2 * placeholder.len()) % 3));
+    let filled = format!(
+        "{placeholder}{}",
+        "-".repeat((value.len() + 2 * placeholder.len()) % 3)
+    );
     for engine in [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {
         for (before, mixed) in [(0, 0), (1, 2), (2, 3)] {
-            let own =
-                |text: &str| engine.encode(" ".repeat(before) + text)[mixed..(before + text.len()) * 4 / 3].to_owned();
+            let own = |text: &str| {
+                engine.encode(" ".repeat(before) + text)[mixed..(before + text.len()) * 4 / 3]
+                    .to_owned()
+            };
             pairs.push((own(value), own(&filled)));
         }
     }
     pairs.sort_by(|a, b| a.0.cmp(&b.0));
     pairs.dedup_by(|a, b| a.0 == b.0);
     // An escape inside the value itself would be read as one letter.
-    let verbatim = value.contains(['%', '&', '\\']).then(|| Form::around(value, 0..value.len(), placeholder));
-    pairs.iter().map(|(text, stand_in)| Form::new(text, stand_in)).chain(verbatim).collect()
+    let verbatim = value
+        .contains(['%', '&', '\\'])
+        .then(|| Form::around(value, 0..value.len(), placeholder));
+    pairs
+        .iter()
+        .map(|(text, stand_in)| Form::new(text, stand_in))
+        .chain(verbatim)
+        .collect()
 }
 
 impl Form {
     /// `text`, however it is escaped.
     pub fn new(text: &str, stand_in: &str) -> Arc<Self> {
-        let run = text.split(|letter| !is_plain(letter)).max_by_key(|run| run.len()).filter(|run| !run.is_empty());
-        let (run, start) = run.and_then(|run| Some((run, text.find(run)?))).unwrap_or((text, 0));
+        let run = text
+            .split(|letter| !is_plain(letter))
+            .max_by_key(|run| run.len())
+            .filter(|run| !run.is_empty());
+        let (run, start) = run
+            .and_then(|run| Some((run, text.find(run)?)))
+            .unwrap_or((text, 0));
         Self::around(text, start..start + run.len(), stand_in)
     }
 
@@ -65,21 +84,38 @@ impl Form {
         let anchor = Spellings::only(&text[anchor]);
         let parts = || before.iter().chain([&anchor]).chain(&after);
 
-        let mut alphabet =
-            std::array::from_fn(|byte| u8::try_from(byte).is_ok_and(|byte| byte.is_ascii_alphanumeric()));
-        parts().flat_map(Spellings::all).flatten().for_each(|&byte| alphabet[usize::from(byte)] = true);
+        let mut alphabet = std::array::from_fn(|byte| {
+            u8::try_from(byte).is_ok_and(|byte| byte.is_ascii_alphanumeric())
+        });
+        parts()
+            .flat_map(Spellings::all)
+            .flatten()
+            .for_each(|&byte| alphabet[usize::from(byte)] = true);
         let (mut heads, length) = (vec![Vec::new()], (text.len() / 4).clamp(1, MAX_HEAD));
         for part in parts().take(length) {
             let longer = |head: &Vec<u8>| {
-                part.all().map(|next| head.iter().chain(next).copied().take(length).collect()).collect::<Vec<_>>()
+                part.all()
+                    .map(|next| head.iter().chain(next).copied().take(length).collect())
+                    .collect::<Vec<_>>()
             };
             heads = heads.iter().flat_map(longer).collect();
             heads.sort();
             heads.dedup();
         }
-        let longest = parts().filter_map(|part| part.all().next()).map(<[u8]>::len).sum();
+        let longest = parts()
+            .filter_map(|part| part.all().next())
+            .map(<[u8]>::len)
+            .sum();
         let anchor = Finder::new(anchor.all().next().unwrap_or_default()).into_owned();
-        Arc::new(Self { before, anchor, after, stand_in: stand_in.into(), longest, heads, alphabet })
+        Arc::new(Self {
+            before,
+            anchor,
+            after,
+            stand_in: stand_in.into(),
+            longest,
+            heads,
+            alphabet,
+        })
     }
 
     pub fn find(&self, data: &[u8]) -> Option<Range<usize>> {
@@ -87,13 +123,12 @@ impl Form {
         loop {
             let at = from + self.anchor.find(&data[from..])?;
             let (front, back) = (&data[..at], &data[at + self.anchor.needle().len()..]);
-            let front = self
-                .before
-                .iter()
-                .rev()
-                .try_fold(front, |rest, letter| letter.all().find_map(|one| rest.strip_suffix(one)));
-            let back =
-                self.after.iter().try_fold(back, |rest, letter| letter.all().find_map(|one| rest.strip_prefix(one)));
+            let front = self.before.iter().rev().try_fold(front, |rest, letter| {
+                letter.all().find_map(|one| rest.strip_suffix(one))
+            });
+            let back = self.after.iter().try_fold(back, |rest, letter| {
+                letter.all().find_map(|one| rest.strip_prefix(one))
+            });
             if let Some((front, back)) = front.zip(back) {
                 return Some(front.len()..data.len() - back.len());
             }
@@ -104,12 +139,17 @@ impl Form {
     pub fn is_in_any_case(&self, text: &str) -> bool {
         let anchor = self.anchor.needle();
         anchor.len() >= MIN_LENGTH
-            && text.as_bytes().windows(anchor.len()).any(|part| part.eq_ignore_ascii_case(anchor))
+            && text
+                .as_bytes()
+                .windows(anchor.len())
+                .any(|part| part.eq_ignore_ascii_case(anchor))
     }
 
     /// Whether `data` has more of its start than a guest may learn.
     pub fn is_begun_in(&self, data: &[u8]) -> bool {
-        self.heads.iter().any(|head| memmem::find(data, head).is_some())
+        self.heads
+            .iter()
+            .any(|head| memmem::find(data, head).is_some())
     }
 
     /// The first place from which the rest of `data` might be the start of this form.
@@ -118,13 +158,21 @@ impl Form {
     /// secret letter by letter from any server that repeats its text.
     pub fn might_start(&self, data: &[u8]) -> Option<usize> {
         let in_alphabet = |byte: &&u8| self.alphabet[usize::from(**byte)];
-        let from = data.len() - data.iter().rev().take(self.longest - 1).take_while(in_alphabet).count();
+        let from = data.len()
+            - data
+                .iter()
+                .rev()
+                .take(self.longest - 1)
+                .take_while(in_alphabet)
+                .count();
         let start_of = |head: &Vec<u8>| {
             let cut_short = || {
                 (from.max(data.len().saturating_sub(MAX_HEAD))..data.len())
                     .find(|&start| head.starts_with(&data[start..]))
             };
-            memmem::find(&data[from..], head).map(|start| from + start).or_else(cut_short)
+            memmem::find(&data[from..], head)
+                .map(|start| from + start)
+                .or_else(cut_short)
         };
         let start = self.heads.iter().filter_map(start_of).min()?;
         // One that is whole waits for nothing, though other spellings of it are longer.

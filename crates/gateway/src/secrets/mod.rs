@@ -42,20 +42,27 @@ pub struct Key {
 
 impl Key {
     pub fn new(secret: Secret) -> Self {
-        Self { forms: forms::of(secret.value.expose_secret(), &secret.placeholder), secret }
+        Self {
+            forms: forms::of(secret.value.expose_secret(), &secret.placeholder),
+            secret,
+        }
     }
 
     /// Whether the placeholder is the request's whole token or password. A forge may repeat any other part of a
     /// sign-in, in a form that no search would find.
     pub fn signs_in(&self, headers: &HeaderMap) -> bool {
         let mut all = headers.get_all(AUTHORIZATION).iter();
-        let (Some(Ok(text)), None) = (all.next().map(HeaderValue::to_str), all.next()) else { return false };
+        let (Some(Ok(text)), None) = (all.next().map(HeaderValue::to_str), all.next()) else {
+            return false;
+        };
         let is_ours = |token: &str| token == self.secret.placeholder;
         match (basic(text), text.split_once(' ')) {
-            (Some((.., login)), _) => login
-                .split_once(':')
-                .is_some_and(|(user, password)| !user.contains(&self.secret.placeholder) && is_ours(password)),
-            (None, Some((scheme, token))) => ["token", "bearer"].contains(&&*scheme.to_lowercase()) && is_ours(token),
+            (Some((.., login)), _) => login.split_once(':').is_some_and(|(user, password)| {
+                !user.contains(&self.secret.placeholder) && is_ours(password)
+            }),
+            (None, Some((scheme, token))) => {
+                ["token", "bearer"].contains(&&*scheme.to_lowercase()) && is_ours(token)
+            }
             (None, None) => false,
         }
     }
@@ -67,25 +74,43 @@ impl Key {
         (count > 0 && left.is_some()).then(|| text.replace(&self.secret.placeholder, value))
     }
 
-    fn swap_in_basic(&self, header: &str, left: &mut Option<usize>, echoes: &mut Echoes) -> Option<String> {
+    fn swap_in_basic(
+        &self,
+        header: &str,
+        left: &mut Option<usize>,
+        echoes: &mut Echoes,
+    ) -> Option<String> {
         let (scheme, token, login) = basic(header)?;
-        let real = BASE64_STANDARD.encode(self.swap(&login, self.secret.value.expose_secret(), left)?);
+        let real =
+            BASE64_STANDARD.encode(self.swap(&login, self.secret.value.expose_secret(), left)?);
         // The guest chooses its length. A longer one is still caught by the secret's own forms.
-        echoes.0.extend((real.len() <= MAX_BASIC).then(|| Form::new(&real, token.trim())));
+        echoes
+            .0
+            .extend((real.len() <= MAX_BASIC).then(|| Form::new(&real, token.trim())));
         Some(format!("{scheme} {real}"))
     }
 
     fn swap_in_query(&self, head: &Parts, left: &mut Option<usize>) -> Option<String> {
         let query = head.uri.query().filter(|_| self.secret.in_query)?;
-        let real = self.swap(query, &spelling::for_query(self.secret.value.expose_secret()), left)?;
+        let real = self.swap(
+            query,
+            &spelling::for_query(self.secret.value.expose_secret()),
+            left,
+        )?;
         Some(format!("{}?{real}", head.uri.path()))
     }
 }
 
 /// Basic credentials: the scheme as it is spelt, the token, and what that encodes.
 fn basic(header: &str) -> Option<(&str, &str, String)> {
-    let (scheme, token) = header.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
-    Some((scheme, token, String::from_utf8(BASE64_STANDARD.decode(token.trim()).ok()?).ok()?))
+    let (scheme, token) = header
+        .split_once(' ')
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
+    Some((
+        scheme,
+        token,
+        String::from_utf8(BASE64_STANDARD.decode(token.trim()).ok()?).ok()?,
+    ))
 }
 
 /// What one reply must not hold.
@@ -120,17 +145,33 @@ pub fn swap<'a>(
 ) -> Result<Vec<String>, Refusal> {
     let (mut used, mut left) = (Vec::new(), Some(MAX_SWAPS));
     for key in keys {
-        let unfit = || Refusal::forbidden(format!("the secret {} cannot stand in this request", key.secret.name));
+        let unfit = || {
+            Refusal::forbidden(format!(
+                "the secret {} cannot stand in this request",
+                key.secret.name
+            ))
+        };
         if key.secret.fence.is_some() && !key.signs_in(&head.headers) {
             continue;
         }
         let mut is_used = false;
-        let takes_it = |name| if key.secret.fence.is_some() { name == AUTHORIZATION } else { name != HOST };
+        let takes_it = |name| {
+            if key.secret.fence.is_some() {
+                name == AUTHORIZATION
+            } else {
+                name != HOST
+            }
+        };
         for (name, value) in head.headers.iter_mut().filter(|(name, _)| takes_it(*name)) {
-            let Ok(text) = str::from_utf8(value.as_bytes()) else { continue };
+            let Ok(text) = str::from_utf8(value.as_bytes()) else {
+                continue;
+            };
             let plain = key.swap(text, key.secret.value.expose_secret(), &mut left);
-            let basic = || (name == AUTHORIZATION).then(|| key.swap_in_basic(text, &mut left, echoes))?;
-            let Some(real) = plain.or_else(basic) else { continue };
+            let basic =
+                || (name == AUTHORIZATION).then(|| key.swap_in_basic(text, &mut left, echoes))?;
+            let Some(real) = plain.or_else(basic) else {
+                continue;
+            };
             *value = HeaderValue::try_from(real).map_err(|_| unfit())?;
             value.set_sensitive(true);
             is_used = true;
@@ -141,5 +182,7 @@ pub fn swap<'a>(
         }
         used.extend(is_used.then(|| key.secret.name.clone()));
     }
-    left.map(|_| used).ok_or_else(|| Refusal::forbidden(format!("a request may have up to {MAX_SWAPS} placeholders")))
+    left.map(|_| used).ok_or_else(|| {
+        Refusal::forbidden(format!("a request may have up to {MAX_SWAPS} placeholders"))
+    })
 }

@@ -18,7 +18,12 @@ pub struct Redactor {
 impl Redactor {
     /// Values under 6 bytes are ignored, since they turn up in ordinary text by chance.
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
-        Self { forms: secrets.into_iter().flat_map(|secret| forms::of(secret, MARK)).collect() }
+        Self {
+            forms: secrets
+                .into_iter()
+                .flat_map(|secret| forms::of(secret, MARK))
+                .collect(),
+        }
     }
 
     pub fn redact(&self, text: &str) -> String {
@@ -83,7 +88,10 @@ impl Redactor {
             return Vec::new();
         }
         let in_text = |offset: usize| offset + removed.partition_point(|&at| at <= offset);
-        self.find_all(&unwrapped).into_iter().map(|place| in_text(place.start)..in_text(place.end - 1) + 1).collect()
+        self.find_all(&unwrapped)
+            .into_iter()
+            .map(|place| in_text(place.start)..in_text(place.end - 1) + 1)
+            .collect()
     }
 }
 
@@ -109,7 +117,10 @@ mod tests {
         for engine in [BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD] {
             for before in ["", "u", "u:"] {
                 let redacted = redact(&engine.encode(format!("{before}{SECRET}")));
-                assert!(redacted.contains(MARK) && redacted.len() <= MARK.len() + 6, "{redacted}");
+                assert!(
+                    redacted.contains(MARK) && redacted.len() <= MARK.len() + 6,
+                    "{redacted}"
+                );
             }
         }
     }
@@ -128,12 +139,18 @@ mod tests {
     #[test]
     fn a_secret_of_several_lines_is_redacted_inside_json_text() {
         let secret = "first line\nsecond line";
-        assert_eq!(Redactor::new([secret]).redact(&json!(secret).to_string()), "\"[secret]\"");
+        assert_eq!(
+            Redactor::new([secret]).redact(&json!(secret).to_string()),
+            "\"[secret]\""
+        );
     }
 
     #[test]
     fn a_secret_that_contains_another_is_redacted_whole() {
-        assert_eq!(Redactor::new(["hunter2", "hunter2-and-more"]).redact("a hunter2-and-more b"), "a [secret] b");
+        assert_eq!(
+            Redactor::new(["hunter2", "hunter2-and-more"]).redact("a hunter2-and-more b"),
+            "a [secret] b"
+        );
     }
 
     #[test]

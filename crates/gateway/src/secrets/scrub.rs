@@ -26,37 +26,73 @@ pub struct Scrubber {
 
 impl Echoes {
     pub fn scrubber(&self, fit: Fit) -> Scrubber {
-        Scrubber { forms: self.0.clone(), fit, held: Vec::new(), shown: 0, has_found: false }
+        Scrubber {
+            forms: self.0.clone(),
+            fit,
+            held: Vec::new(),
+            shown: 0,
+            has_found: false,
+        }
     }
 }
 
 impl Scrubber {
     /// What can be passed on now. After the `last` piece nothing is held, and a new stream may start.
     pub fn push(&mut self, piece: Bytes, last: bool) -> Bytes {
-        let data = if self.held.is_empty() { piece } else { [&self.held, &piece[..]].concat().into() };
-        let find = |form: &Form, from: usize| form.find(&data[from..]).map(|at| (from + at.start, from + at.end));
+        let data = if self.held.is_empty() {
+            piece
+        } else {
+            [&self.held, &piece[..]].concat().into()
+        };
+        let find = |form: &Form, from: usize| {
+            form.find(&data[from..])
+                .map(|at| (from + at.start, from + at.end))
+        };
         let hold_from = |from: usize| {
-            let starts = self.forms.iter().filter(|_| !last).filter_map(|form| form.might_start(&data[from..]));
+            let starts = self
+                .forms
+                .iter()
+                .filter(|_| !last)
+                .filter_map(|form| form.might_start(&data[from..]));
             starts.min().map_or(data.len(), |start| from + start)
         };
-        let mut found: Vec<_> = self.forms.iter().filter_map(|form| Some((find(form, 0)?, form))).collect();
+        let mut found: Vec<_> = self
+            .forms
+            .iter()
+            .filter_map(|form| Some((find(form, 0)?, form)))
+            .collect();
         let (mut out, mut done, mut hold) = (Vec::new(), self.shown, hold_from(0));
-        while let Some(&((start, end), form)) = found.iter().min_by_key(|((start, end), _)| (*start, !end))
+        while let Some(&((start, end), form)) =
+            found.iter().min_by_key(|((start, end), _)| (*start, !end))
             && start < hold
         {
             out.put_slice(&data[done.min(start)..start]);
             let shown = &data[start..done.clamp(start, end)];
             match self.fit {
-                Fit::Whole => out.put_slice(form.stand_in.strip_prefix(shown).unwrap_or(&form.stand_in)),
-                Fit::SameLength => out.extend(form.stand_in.iter().cycle().take(end - start).skip(shown.len())),
+                Fit::Whole => {
+                    out.put_slice(form.stand_in.strip_prefix(shown).unwrap_or(&form.stand_in))
+                }
+                Fit::SameLength => out.extend(
+                    form.stand_in
+                        .iter()
+                        .cycle()
+                        .take(end - start)
+                        .skip(shown.len()),
+                ),
             }
             (done, self.has_found) = (done.max(end), true);
             hold = if end > hold { hold_from(end) } else { hold };
-            found.retain_mut(|(at, form)| at.0 >= end || find(form, end).map(|next| *at = next).is_some());
+            found.retain_mut(|(at, form)| {
+                at.0 >= end || find(form, end).map(|next| *at = next).is_some()
+            });
         }
         (self.held, self.shown) = (data[hold..].to_vec(), done.saturating_sub(hold));
         let rest = data.slice(done.min(hold)..hold);
-        if out.is_empty() { rest } else { [&out, &rest[..]].concat().into() }
+        if out.is_empty() {
+            rest
+        } else {
+            [&out, &rest[..]].concat().into()
+        }
     }
 
     /// Whether what is held is so little that it tells nothing, and most likely is just text.
@@ -99,28 +135,47 @@ mod tests {
 
     #[test]
     fn every_spelling_becomes_the_placeholder() {
-        let escapes = r"/+ %2F%2B %2f%2b /%2B %252F%252B \/+ /\u002B \u002f\u002b &#x2F;&#43;".split(' ');
-        for (slash, plus) in escapes.map(|both| both.split_at(both.rfind(['+', '%', '\\', '&']).unwrap())) {
+        let escapes =
+            r"/+ %2F%2B %2f%2b /%2B %252F%252B \/+ /\u002B \u002f\u002b &#x2F;&#43;".split(' ');
+        for (slash, plus) in
+            escapes.map(|both| both.split_at(both.rfind(['+', '%', '\\', '&']).unwrap()))
+        {
             let echo = format!("sk-live{slash}9f{plus}8e7d6c5b4a");
-            assert_eq!(whole(&format!("a{echo}{echo}b"), Fit::Whole), "astand-instand-inb");
+            assert_eq!(
+                whole(&format!("a{echo}{echo}b"), Fit::Whole),
+                "astand-instand-inb"
+            );
         }
         assert_eq!(whole(VALUE, Fit::SameLength), "stand-instand-instand");
         for before in ["", "u:", "user"] {
             let encoded = BASE64_STANDARD.encode(format!("{before}{VALUE} and more"));
             let decoded = BASE64_STANDARD.decode(whole(&encoded, Fit::Whole)).unwrap();
             let decoded = String::from_utf8_lossy(&decoded);
-            assert!(decoded.contains("tand-in") && decoded.ends_with(" and more"), "{decoded}");
+            assert!(
+                decoded.contains("tand-in") && decoded.ends_with(" and more"),
+                "{decoded}"
+            );
         }
     }
 
     #[test]
     fn a_value_of_any_letters_is_found_byte_by_byte() {
-        for (value, echo) in [("+/=é 12", r"%2b\/&#61;\u00e9+12"), ("100%25&amp;", "100%25&amp;"), ("!@#$%^", "!@#$%^")]
-        {
-            let mut scrubber = Echoes(super::super::forms::of(value, "stand-in")).scrubber(Fit::Whole);
-            let pieces =
-                format!("<{echo}>").into_bytes().into_iter().map(|byte| scrubber.push(vec![byte].into(), false));
-            assert_eq!(pieces.collect::<Vec<_>>().concat(), b"<stand-in>", "{value}");
+        for (value, echo) in [
+            ("+/=é 12", r"%2b\/&#61;\u00e9+12"),
+            ("100%25&amp;", "100%25&amp;"),
+            ("!@#$%^", "!@#$%^"),
+        ] {
+            let mut scrubber =
+                Echoes(super::super::forms::of(value, "stand-in")).scrubber(Fit::Whole);
+            let pieces = format!("<{echo}>")
+                .into_bytes()
+                .into_iter()
+                .map(|byte| scrubber.push(vec![byte].into(), false));
+            assert_eq!(
+                pieces.collect::<Vec<_>>().concat(),
+                b"<stand-in>",
+                "{value}"
+            );
         }
     }
 

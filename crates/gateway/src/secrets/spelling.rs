@@ -2,7 +2,11 @@
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');
 
 /// Whether encoders leave it alone.
 pub fn is_plain(letter: char) -> bool {
@@ -27,7 +31,10 @@ impl Spellings {
             return Self(vec![text]);
         }
         let url: String = text.bytes().map(|byte| format!("%{byte:02X}")).collect();
-        let json: String = text.encode_utf16().map(|unit| format!("\\u{unit:04X}")).collect();
+        let json: String = text
+            .encode_utf16()
+            .map(|unit| format!("\\u{unit:04X}"))
+            .collect();
         let in_hex = [url.replace('%', "%25"), url, json, format!("&#x{code:X};")];
         let named: &[&str] = match letter {
             '&' => &["&amp;"],
@@ -41,8 +48,15 @@ impl Spellings {
             '\t' => &["\\t"],
             _ => &[],
         };
-        let mut all: Vec<_> = in_hex.into_iter().flat_map(|hex| [hex.to_lowercase(), hex]).collect();
-        all.extend(named.iter().map(|&name| name.into()).chain([format!("&#{code};"), format!("\\{text}"), text]));
+        let mut all: Vec<_> = in_hex
+            .into_iter()
+            .flat_map(|hex| [hex.to_lowercase(), hex])
+            .collect();
+        all.extend(named.iter().map(|&name| name.into()).chain([
+            format!("&#{code};"),
+            format!("\\{text}"),
+            text,
+        ]));
         all.sort_by_key(|spelling| !spelling.len());
         all.dedup();
         Self(all)

@@ -14,12 +14,27 @@ use crate::world::{OWN, PUBLIC, World, allowing, assert_has, rules};
 async fn no_forbidden_address_reaches_the_dialer() {
     let world = World::new(Policy::open()).await;
     for (hosts, kind) in [
-        ("127.0.0.1 127.1 2130706433 0x7f000001 0177.0.0.1 127.0.0.1. ①②⑦.0.0.1 127-8-8-8.at.test", "loopback"),
-        ("::1 [::1] 0:0:0:0:0:0:0:1 ::ffff:127.0.0.1 ::ffff:7f00:1 64:ff9b::7f00:1", "loopback"),
-        ("10.0.0.1 172.31.255.255 192-168-1-1.at.test 100.64.0.1 fd12::1 64:ff9b::a00:1", "private"),
+        (
+            "127.0.0.1 127.1 2130706433 0x7f000001 0177.0.0.1 127.0.0.1. ①②⑦.0.0.1 127-8-8-8.at.test",
+            "loopback",
+        ),
+        (
+            "::1 [::1] 0:0:0:0:0:0:0:1 ::ffff:127.0.0.1 ::ffff:7f00:1 64:ff9b::7f00:1",
+            "loopback",
+        ),
+        (
+            "10.0.0.1 172.31.255.255 192-168-1-1.at.test 100.64.0.1 fd12::1 64:ff9b::a00:1",
+            "private",
+        ),
         ("169.254.1.1 fe80::1", "link-local"),
-        ("169.254.169.254 0xa9fea9fe 169.254.170.2 168-63-129-16.at.test fd00:ec2::254", "cloud metadata"),
-        ("0.0.0.0 0 :: 255.255.255.255 224.0.0.1 ff02::1 ::7f00:1 2002:7f00:1:: 2001::1 fec0::1", "reserved"),
+        (
+            "169.254.169.254 0xa9fea9fe 169.254.170.2 168-63-129-16.at.test fd00:ec2::254",
+            "cloud metadata",
+        ),
+        (
+            "0.0.0.0 0 :: 255.255.255.255 224.0.0.1 ff02::1 ::7f00:1 2002:7f00:1:: 2001::1 fec0::1",
+            "reserved",
+        ),
         (OWN, "local"),
     ] {
         for host in hosts.split(' ') {
@@ -36,9 +51,12 @@ async fn no_forbidden_address_reaches_the_dialer() {
 
 #[tokio::test]
 async fn the_operator_can_open_private_addresses_and_metadata_only_by_name() {
-    let opened = ["10.1.0.0/16", "169.254.0.0/16", "169.254.170.2/32"].map(|range| range.parse().unwrap());
-    let world =
-        World::with(allowing("*.at.test,10.0.0.0/8"), |settings| settings.routes.allow_private = opened.into()).await;
+    let opened =
+        ["10.1.0.0/16", "169.254.0.0/16", "169.254.170.2/32"].map(|range| range.parse().unwrap());
+    let world = World::with(allowing("*.at.test,10.0.0.0/8"), |settings| {
+        settings.routes.allow_private = opened.into()
+    })
+    .await;
     for host in [
         "10.1.2.3",
         "10.2.0.1",
@@ -49,15 +67,35 @@ async fn the_operator_can_open_private_addresses_and_metadata_only_by_name() {
     ] {
         world.get(host, 80).await;
     }
-    assert_eq!(world.dialled(), ["10.1.2.3:80", "169.254.1.1:80", "169.254.170.2:80"].map(String::from).into());
+    assert_eq!(
+        world.dialled(),
+        ["10.1.2.3:80", "169.254.1.1:80", "169.254.170.2:80"]
+            .map(String::from)
+            .into()
+    );
 }
 
 #[tokio::test]
 async fn of_several_addresses_only_permitted_ones_are_dialled_until_one_answers() {
-    let world = World::new(Policy { deny: rules("8.8.0.0/16"), ..Policy::open() }).await;
-    assert!(world.get("10-0-0-1_8-8-8-8_93-184-216-254_93-184-216-34.at.test", 80).await.ends_with("origin"));
-    assert_has(&world.get("8-8-4-4.at.test", 80).await, "the rule `8.8.0.0/16` denies");
-    assert_eq!(world.dialled(), ["93.184.216.254:80".into(), format!("{PUBLIC}:80")].into());
+    let world = World::new(Policy {
+        deny: rules("8.8.0.0/16"),
+        ..Policy::open()
+    })
+    .await;
+    assert!(
+        world
+            .get("10-0-0-1_8-8-8-8_93-184-216-254_93-184-216-34.at.test", 80)
+            .await
+            .ends_with("origin")
+    );
+    assert_has(
+        &world.get("8-8-4-4.at.test", 80).await,
+        "the rule `8.8.0.0/16` denies",
+    );
+    assert_eq!(
+        world.dialled(),
+        ["93.184.216.254:80".into(), format!("{PUBLIC}:80")].into()
+    );
 }
 
 fn answer(query: &[u8], addresses: &[Ipv4Addr], flags: PacketFlag) -> Vec<u8> {
@@ -65,8 +103,14 @@ fn answer(query: &[u8], addresses: &[Ipv4Addr], flags: PacketFlag) -> Vec<u8> {
     let (question, mut reply) = (query.questions[0].clone(), Packet::new_reply(query.id()));
     let record = |data| ResourceRecord::new(question.qname.clone(), CLASS::IN, 0, data);
     match question.qtype {
-        QTYPE::TYPE(TYPE::A) => reply.answers.extend(addresses.iter().map(|&address| record(RData::A(address.into())))),
-        _ => reply.answers.push(record(RData::AAAA(Ipv6Addr::LOCALHOST.into()))),
+        QTYPE::TYPE(TYPE::A) => reply.answers.extend(
+            addresses
+                .iter()
+                .map(|&address| record(RData::A(address.into()))),
+        ),
+        _ => reply
+            .answers
+            .push(record(RData::AAAA(Ipv6Addr::LOCALHOST.into()))),
     }
     reply.set_flags(flags);
     reply.questions.push(question.clone());
@@ -75,7 +119,10 @@ fn answer(query: &[u8], addresses: &[Ipv4Addr], flags: PacketFlag) -> Vec<u8> {
 
 #[tokio::test]
 async fn a_name_that_turns_to_a_forbidden_address_is_dialled_only_where_it_was_checked() {
-    let (world, server) = (World::new(Policy::open()).await, UdpSocket::bind("127.0.0.1:0").await.unwrap());
+    let (world, server) = (
+        World::new(Policy::open()).await,
+        UdpSocket::bind("127.0.0.1:0").await.unwrap(),
+    );
     *world.net.name_server.lock().unwrap() = server.local_addr().ok();
     let (address, current) = tokio::sync::watch::channel(PUBLIC.parse().unwrap());
     tokio::spawn(async move {
@@ -87,13 +134,26 @@ async fn a_name_that_turns_to_a_forbidden_address_is_dialled_only_where_it_was_c
     });
     // The origin closes after each reply, so the same connection of the guest's needs a second dial.
     let mut guest = world.http1("api.test").await;
-    for (next, status) in [(Ipv4Addr::new(169, 254, 169, 254), 200), (Ipv4Addr::LOCALHOST, 403)] {
+    for (next, status) in [
+        (Ipv4Addr::new(169, 254, 169, 254), 200),
+        (Ipv4Addr::LOCALHOST, 403),
+    ] {
         guest.ready().await.unwrap();
-        let reply = guest.send_request(hyper::Request::new(crate::world::full(""))).await.unwrap();
+        let reply = guest
+            .send_request(hyper::Request::new(crate::world::full("")))
+            .await
+            .unwrap();
         assert_eq!(reply.status(), status);
         address.send_replace(next);
     }
-    assert_eq!(world.log(), ["resolve api.test", &format!("dial {PUBLIC}:443"), "resolve api.test"]);
+    assert_eq!(
+        world.log(),
+        [
+            "resolve api.test",
+            &format!("dial {PUBLIC}:443"),
+            "resolve api.test"
+        ]
+    );
 }
 
 #[tokio::test]
@@ -104,16 +164,30 @@ async fn a_long_answer_is_fetched_again_over_tcp() {
             break (udp, tcp);
         }
     };
-    let network = SystemNetwork { name_servers: vec![udp.local_addr().unwrap()] };
+    let network = SystemNetwork {
+        name_servers: vec![udp.local_addr().unwrap()],
+    };
     tokio::spawn(async move {
         let mut query = [0; 512];
         while let Ok((length, asker)) = udp.recv_from(&mut query).await {
-            udp.send_to(&answer(&query[..length], &[], PacketFlag::TRUNCATION), asker).await.unwrap();
+            udp.send_to(
+                &answer(&query[..length], &[], PacketFlag::TRUNCATION),
+                asker,
+            )
+            .await
+            .unwrap();
             let mut socket = tcp.accept().await.unwrap().0;
             let length = socket.read_u16().await.unwrap().into();
             socket.read_exact(&mut query[..length]).await.unwrap();
-            let reply = answer(&query[..length], &[Ipv4Addr::LOCALHOST; 50], PacketFlag::empty());
-            socket.write_u16(reply.len().try_into().unwrap()).await.unwrap();
+            let reply = answer(
+                &query[..length],
+                &[Ipv4Addr::LOCALHOST; 50],
+                PacketFlag::empty(),
+            );
+            socket
+                .write_u16(reply.len().try_into().unwrap())
+                .await
+                .unwrap();
             socket.write_all(&reply).await.unwrap();
         }
     });
@@ -125,7 +199,10 @@ async fn a_long_answer_is_fetched_again_over_tcp() {
 async fn mapped_only_looks_up_and_dials_nothing_but_the_map() {
     let world = World::with(Policy::open(), |settings| {
         settings.routes.mapped_only = true;
-        settings.routes.hosts.insert("api.test:443".parse().unwrap(), "tcp://10.0.0.7:8443".parse().unwrap());
+        settings.routes.hosts.insert(
+            "api.test:443".parse().unwrap(),
+            "tcp://10.0.0.7:8443".parse().unwrap(),
+        );
     })
     .await;
     for (host, port) in [("public.test", 443), ("api.test", 8443), (PUBLIC, 443)] {

@@ -12,22 +12,32 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use crate::world::{Body, World, allowing, assert_has, full, read_head};
 
 fn agent() -> Policy {
-    Policy { inspect: true, ..Policy::open() }
+    Policy {
+        inspect: true,
+        ..Policy::open()
+    }
 }
 
 /// Sends the body back as it comes, with its trailers.
 async fn mirror(request: Request<Incoming>) -> Response<Body> {
     let cookies = request.headers().get_all("cookie").iter().count();
-    let reply =
-        Response::builder().header("seen", format!("{:?} {cookies}", request.version())).header("trailer", "sum");
-    reply.body(request.into_body().map_err(std::io::Error::other).boxed()).unwrap()
+    let reply = Response::builder()
+        .header("seen", format!("{:?} {cookies}", request.version()))
+        .header("trailer", "sum");
+    reply
+        .body(request.into_body().map_err(std::io::Error::other).boxed())
+        .unwrap()
 }
 
 #[tokio::test]
 async fn bodies_stream_both_ways_with_their_trailers_between_any_two_versions() {
-    for (guest_h2, origin_h2, port) in
-        [(false, false, 443), (false, true, 443), (true, false, 443), (true, true, 443), (true, true, 50051)]
-    {
+    for (guest_h2, origin_h2, port) in [
+        (false, false, 443),
+        (false, true, 443),
+        (true, false, 443),
+        (true, true, 443),
+        (true, true, 50051),
+    ] {
         let world = World::new(agent()).await;
         world.serving(origin_h2, mirror);
         if port != 443 {
@@ -35,21 +45,50 @@ async fn bodies_stream_both_ways_with_their_trailers_between_any_two_versions() 
             world.set_policy(allowing("POST api.test")).await;
         }
         let (frames, mut queue) = tokio::sync::mpsc::channel(1);
-        let body = StreamBody::new(futures_util::stream::poll_fn(move |cx| queue.poll_recv(cx))).boxed();
-        let request = Request::post("https://api.test/").header("te", "trailers").header("trailer", "sum");
-        let request = request.header("cookie", "a=1").header("cookie", "b=2").body(body).unwrap();
+        let body =
+            StreamBody::new(futures_util::stream::poll_fn(move |cx| queue.poll_recv(cx))).boxed();
+        let request = Request::post("https://api.test/")
+            .header("te", "trailers")
+            .header("trailer", "sum");
+        let request = request
+            .header("cookie", "a=1")
+            .header("cookie", "b=2")
+            .body(body)
+            .unwrap();
         let mut reply = match guest_h2 {
-            true => world.http2("api.test", port).await.send_request(request).await.unwrap(),
-            false => world.http1("api.test").await.send_request(request).await.unwrap(),
+            true => world
+                .http2("api.test", port)
+                .await
+                .send_request(request)
+                .await
+                .unwrap(),
+            false => world
+                .http1("api.test")
+                .await
+                .send_request(request)
+                .await
+                .unwrap(),
         };
         let cookies = if guest_h2 && !origin_h2 { 1 } else { 2 };
-        assert_eq!(reply.headers()["seen"], format!("HTTP/{} {cookies}", if origin_h2 { "2.0" } else { "1.1" }));
+        assert_eq!(
+            reply.headers()["seen"],
+            format!("HTTP/{} {cookies}", if origin_h2 { "2.0" } else { "1.1" })
+        );
         for piece in ["data: one\n\n", "data: two\n\n"] {
-            frames.send(Ok(Frame::data(Bytes::from(piece)))).await.unwrap();
-            assert_eq!(reply.frame().await.unwrap().unwrap().into_data().unwrap(), piece);
+            frames
+                .send(Ok(Frame::data(Bytes::from(piece))))
+                .await
+                .unwrap();
+            assert_eq!(
+                reply.frame().await.unwrap().unwrap().into_data().unwrap(),
+                piece
+            );
         }
         let trailers = HeaderMap::from_iter([("sum".parse().unwrap(), 7.into())]);
-        frames.send(Ok(Frame::trailers(trailers.clone()))).await.unwrap();
+        frames
+            .send(Ok(Frame::trailers(trailers.clone())))
+            .await
+            .unwrap();
         drop(frames);
         assert_eq!(reply.collect().await.unwrap().trailers(), Some(&trailers));
     }
@@ -58,12 +97,21 @@ async fn bodies_stream_both_ways_with_their_trailers_between_any_two_versions() 
 #[tokio::test]
 async fn streams_share_one_upstream_connection_and_one_that_stalls_holds_up_no_other() {
     let world = World::new(agent()).await;
-    world.serving(true, async |request| Response::new(full(vec![b' '; request.uri().path()[1..].parse().unwrap()])));
+    world.serving(true, async |request| {
+        Response::new(full(vec![b' '; request.uri().path()[1..].parse().unwrap()]))
+    });
     let guest = world.http2("api.test", 443).await;
     let get = |size: usize| {
-        guest.clone().send_request(Request::get(format!("https://api.test/{size}")).body(full("")).unwrap())
+        guest.clone().send_request(
+            Request::get(format!("https://api.test/{size}"))
+                .body(full(""))
+                .unwrap(),
+        )
     };
-    let (_stalled, replies) = tokio::join!(get(32 << 20), futures_util::future::join_all((0..50).map(|_| get(10_000))));
+    let (_stalled, replies) = tokio::join!(
+        get(32 << 20),
+        futures_util::future::join_all((0..50).map(|_| get(10_000)))
+    );
     for reply in replies.into_iter().chain([get(4 << 20).await]) {
         assert!(reply.unwrap().collect().await.unwrap().to_bytes().len() >= 10_000);
     }
@@ -81,7 +129,10 @@ async fn a_connection_that_the_origin_drops_as_it_is_used_again_costs_no_safe_re
     let mut guest = world.http1("api.test").await;
     for (method, status) in [("GET", 204), ("GET", 204), ("POST", 502)] {
         guest.ready().await.unwrap();
-        let reply = guest.send_request(Request::builder().method(method).body(full("")).unwrap()).await.unwrap();
+        let reply = guest
+            .send_request(Request::builder().method(method).body(full("")).unwrap())
+            .await
+            .unwrap();
         assert_eq!(reply.status(), status, "{method}");
     }
 }
@@ -102,15 +153,22 @@ async fn a_guest_that_closes_its_half_gets_its_reply_and_one_that_has_gone_is_le
         guest.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
         guest.shutdown().await.unwrap();
         let _ = guest.read_to_string(&mut reply).await;
-        assert_eq!(reply.contains("1.") && reply.contains("2."), answered, "{reply}");
+        assert_eq!(
+            reply.contains("1.") && reply.contains("2."),
+            answered,
+            "{reply}"
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn other_protocols_pass_whoever_speaks_first_through_silence_and_half_close() {
-    for (port, protocols, greeting) in
-        [(25, &[][..], "220 hi"), (5432, &[], ""), (8443, &[], "* OK"), (443, &["postgresql"], "")]
-    {
+    for (port, protocols, greeting) in [
+        (25, &[][..], "220 hi"),
+        (5432, &[], ""),
+        (8443, &[], "* OK"),
+        (443, &["postgresql"], ""),
+    ] {
         let world = World::new(agent()).await;
         *world.net.protocols.lock().unwrap() = protocols.into();
         world.scripted(move |mut socket| async move {
@@ -121,8 +179,14 @@ async fn other_protocols_pass_whoever_speaks_first_through_silence_and_half_clos
             socket.write_all(&heard).await?;
             socket.shutdown().await
         });
-        let (mut guest, started) = (world.open("api.test", port, protocols).await, tokio::time::Instant::now());
-        guest.read_exact(&mut vec![0; greeting.len()]).await.unwrap();
+        let (mut guest, started) = (
+            world.open("api.test", port, protocols).await,
+            tokio::time::Instant::now(),
+        );
+        guest
+            .read_exact(&mut vec![0; greeting.len()])
+            .await
+            .unwrap();
         assert_eq!(started.elapsed(), Duration::ZERO);
         tokio::time::sleep(Duration::from_secs(3600)).await;
         guest.write_all(b"\0stand-in").await.unwrap();
@@ -131,16 +195,30 @@ async fn other_protocols_pass_whoever_speaks_first_through_silence_and_half_clos
         guest.read_to_string(&mut reply).await.unwrap();
         assert_eq!(reply, "\0stand-in");
         let entry = world.entry(|entry| !entry.open).await;
-        assert!(entry.verdict == "allowed" && entry.sent >= 9 && entry.received >= 9 && entry.address.is_some());
+        assert!(
+            entry.verdict == "allowed"
+                && entry.sent >= 9
+                && entry.received >= 9
+                && entry.address.is_some()
+        );
     }
 }
 
 #[tokio::test]
 async fn http_inside_tls_is_found_on_any_port_and_a_cut_reply_stays_cut() {
     let world = World::new(agent()).await;
-    world.replying(|_| vec![b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n5\r\nhalf.\r\n".into()]);
+    world.replying(|_| {
+        vec![b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n5\r\nhalf.\r\n".into()]
+    });
     let reply = world.get("api.test", 8443).await;
     assert!(reply.ends_with("half.\r\n"), "{reply}");
-    assert_has(&world.entry(|entry| entry.verdict == "failed").await.reason.unwrap(), "cut off");
+    assert_has(
+        &world
+            .entry(|entry| entry.verdict == "failed")
+            .await
+            .reason
+            .unwrap(),
+        "cut off",
+    );
     assert_has(&world.origins_saw(), crate::world::KEY);
 }

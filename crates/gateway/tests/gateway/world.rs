@@ -10,8 +10,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use dormouse_gateway::audit::{Entry, Log};
 use dormouse_gateway::{
-    Authority, Gateway, Grant, Io, Network, Outlet, Permit, Policy, Rule, Secret, Settings, SystemNetwork, Terms,
-    parse_roots,
+    Authority, Gateway, Grant, Io, Network, Outlet, Permit, Policy, Rule, Secret, Settings,
+    SystemNetwork, Terms, parse_roots,
 };
 use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full};
@@ -31,7 +31,8 @@ pub const STAND_IN: &str = "stand-in";
 
 pub type Socket = Box<dyn Io>;
 pub type Body = BoxBody<Bytes, io::Error>;
-type Script = Arc<dyn Fn(Socket) -> Pin<Box<dyn Future<Output = io::Result<()>> + Send>> + Send + Sync>;
+type Script =
+    Arc<dyn Fn(Socket) -> Pin<Box<dyn Future<Output = io::Result<()>> + Send>> + Send + Sync>;
 
 static ORIGIN_CA: LazyLock<Authority> = LazyLock::new(authority);
 
@@ -40,15 +41,23 @@ fn authority() -> Authority {
 }
 
 pub fn rules(text: &str) -> Vec<Rule> {
-    text.split(',').filter(|rule| !rule.is_empty()).map(|rule| rule.parse().unwrap()).collect()
+    text.split(',')
+        .filter(|rule| !rule.is_empty())
+        .map(|rule| rule.parse().unwrap())
+        .collect()
 }
 
 pub fn allowing(text: &str) -> Policy {
-    Policy { allow: rules(text), ..Policy::default() }
+    Policy {
+        allow: rules(text),
+        ..Policy::default()
+    }
 }
 
 pub fn full(bytes: impl Into<Bytes>) -> Body {
-    Full::new(bytes.into()).map_err(|never| match never {}).boxed()
+    Full::new(bytes.into())
+        .map_err(|never| match never {})
+        .boxed()
 }
 
 #[track_caller]
@@ -67,7 +76,8 @@ pub async fn read_head(socket: &mut (impl tokio::io::AsyncRead + Unpin)) -> io::
 /// As a server with a certificate for `api.test`.
 pub async fn accept_tls(socket: Socket, protocols: &[&str]) -> io::Result<Socket> {
     let mut config = ORIGIN_CA.server_for(&"api.test".parse().unwrap()).unwrap();
-    Arc::make_mut(&mut config).alpn_protocols = protocols.iter().map(|&protocol| protocol.into()).collect();
+    Arc::make_mut(&mut config).alpn_protocols =
+        protocols.iter().map(|&protocol| protocol.into()).collect();
     Ok(Box::new(TlsAcceptor::from(config).accept(socket).await?))
 }
 
@@ -86,22 +96,42 @@ impl Network for Net {
     async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
         self.log.lock().unwrap().push(format!("resolve {name}"));
         if let Some(server) = { *self.name_server.lock().unwrap() } {
-            return SystemNetwork { name_servers: vec![server] }.resolve(name).await;
+            return SystemNetwork {
+                name_servers: vec![server],
+            }
+            .resolve(name)
+            .await;
         }
-        let addresses = name.strip_suffix(".at.test").map_or(PUBLIC.into(), |rest| rest.replace('-', "."));
-        Ok(addresses.split('_').map(|address| address.parse().unwrap()).collect())
+        let addresses = name
+            .strip_suffix(".at.test")
+            .map_or(PUBLIC.into(), |rest| rest.replace('-', "."));
+        Ok(addresses
+            .split('_')
+            .map(|address| address.parse().unwrap())
+            .collect())
     }
 
     async fn connect(&self, permit: &Permit) -> io::Result<Socket> {
-        self.log.lock().unwrap().push(format!("dial {}", permit.address()));
+        self.log
+            .lock()
+            .unwrap()
+            .push(format!("dial {}", permit.address()));
         if permit.address().ip().to_string().ends_with(".254") {
             return std::future::pending().await;
         }
         let (near, far) = duplex(16 * 1024);
-        let (script, protocols) = (self.script.lock().unwrap().clone(), self.protocols.lock().unwrap().clone());
+        let (script, protocols) = (
+            self.script.lock().unwrap().clone(),
+            self.protocols.lock().unwrap().clone(),
+        );
         let secure = permit.address().port() % 1000 == 443;
         tokio::spawn(async move {
-            script(if secure { accept_tls(Box::new(far), &protocols).await? } else { Box::new(far) }).await
+            script(if secure {
+                accept_tls(Box::new(far), &protocols).await?
+            } else {
+                Box::new(far)
+            })
+            .await
         });
         Ok(Box::new(near))
     }
@@ -184,7 +214,10 @@ impl World {
             name_server: Mutex::default(),
         });
         let mut settings = Settings::default();
-        settings.routes.hosts.insert("mapped.test".parse().unwrap(), "http://127.0.0.1:4000".parse().unwrap());
+        settings.routes.hosts.insert(
+            "mapped.test".parse().unwrap(),
+            "http://127.0.0.1:4000".parse().unwrap(),
+        );
         settings.routes.extra_roots = parse_roots(ORIGIN_CA.certificate_pem().as_bytes()).unwrap();
         configure(&mut settings);
         let gateway = Arc::new(Gateway::new(settings, authority(), net.clone()).unwrap());
@@ -200,15 +233,29 @@ impl World {
 
     async fn around(gateway: Arc<Gateway>, net: Arc<Net>, policy: Policy) -> Self {
         let terms = watch::Sender::new(gateway.terms(&policy, secrets()).await.into());
-        let sandbox = Arc::new(Sandbox { terms, changed: watch::Sender::new(()), told: Mutex::default() });
+        let sandbox = Arc::new(Sandbox {
+            terms,
+            changed: watch::Sender::new(()),
+            told: Mutex::default(),
+        });
         let folder = Arc::new(tempfile::tempdir().unwrap());
         let log = Log::new(folder.path().into());
         let outlet = Outlet::new(gateway.clone(), sandbox.clone(), log.clone());
-        Self { net, sandbox, gateway, outlet, log, heads: Arc::default(), _folder: folder }
+        Self {
+            net,
+            sandbox,
+            gateway,
+            outlet,
+            log,
+            heads: Arc::default(),
+            _folder: folder,
+        }
     }
 
     pub async fn set_policy(&self, policy: Policy) {
-        self.sandbox.terms.send_replace(self.gateway.terms(&policy, secrets()).await.into());
+        self.sandbox
+            .terms
+            .send_replace(self.gateway.terms(&policy, secrets()).await.into());
         self.sandbox.changed.send_replace(());
     }
 
@@ -258,7 +305,11 @@ impl World {
                             .serve_connection(socket, service)
                             .await
                     }
-                    false => hyper::server::conn::http1::Builder::new().serve_connection(socket, service).await,
+                    false => {
+                        hyper::server::conn::http1::Builder::new()
+                            .serve_connection(socket, service)
+                            .await
+                    }
                 }
                 .map_err(io::Error::other)
             }
@@ -266,7 +317,8 @@ impl World {
     }
 
     pub fn connect(&self, host: &str, port: u16) -> Socket {
-        let ((guest, far), outlet, host) = (duplex(16 * 1024), self.outlet.clone(), host.to_owned());
+        let ((guest, far), outlet, host) =
+            (duplex(16 * 1024), self.outlet.clone(), host.to_owned());
         tokio::spawn(async move { outlet.serve(&host, port, far).await });
         Box::new(guest)
     }
@@ -282,29 +334,47 @@ impl World {
         let mut roots = rustls::RootCertStore::empty();
         let pem = [self.gateway.ca_pem(), ORIGIN_CA.certificate_pem()].concat();
         roots.add_parsable_certificates(parse_roots(pem.as_bytes()).unwrap());
-        let config = rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-        let mut config =
-            config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots).with_no_client_auth();
-        (config.alpn_protocols, config.enable_sni) =
-            (protocols.iter().map(|&protocol| protocol.into()).collect(), names_server);
-        TlsConnector::from(Arc::new(config)).connect(name.to_owned().try_into().unwrap(), socket).await.unwrap()
+        let config = rustls::ClientConfig::builder_with_provider(
+            rustls::crypto::aws_lc_rs::default_provider().into(),
+        );
+        let mut config = config
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        (config.alpn_protocols, config.enable_sni) = (
+            protocols.iter().map(|&protocol| protocol.into()).collect(),
+            names_server,
+        );
+        TlsConnector::from(Arc::new(config))
+            .connect(name.to_owned().try_into().unwrap(), socket)
+            .await
+            .unwrap()
     }
 
     /// With TLS if the port ends in 443.
     pub async fn open(&self, host: &str, port: u16, protocols: &[&str]) -> Socket {
         let socket = self.connect(host, port);
-        if port % 1000 == 443 { Box::new(self.secure(socket, host, protocols, true).await) } else { socket }
+        if port % 1000 == 443 {
+            Box::new(self.secure(socket, host, protocols, true).await)
+        } else {
+            socket
+        }
     }
 
     pub async fn http1(&self, host: &str) -> http1::SendRequest<Body> {
-        let (sender, connection) = http1::handshake(TokioIo::new(self.open(host, 443, &[]).await)).await.unwrap();
+        let (sender, connection) = http1::handshake(TokioIo::new(self.open(host, 443, &[]).await))
+            .await
+            .unwrap();
         tokio::spawn(connection);
         sender
     }
 
     pub async fn http2(&self, host: &str, port: u16) -> http2::SendRequest<Body> {
         let socket = TokioIo::new(self.open(host, port, &["h2"]).await);
-        let (sender, connection) = http2::handshake(TokioExecutor::new(), socket).await.unwrap();
+        let (sender, connection) = http2::handshake(TokioExecutor::new(), socket)
+            .await
+            .unwrap();
         tokio::spawn(connection);
         sender
     }
@@ -323,7 +393,10 @@ impl World {
     }
 
     pub fn dialled(&self) -> HashSet<String> {
-        self.log().iter().filter_map(|line| Some(line.strip_prefix("dial ")?.to_owned())).collect()
+        self.log()
+            .iter()
+            .filter_map(|line| Some(line.strip_prefix("dial ")?.to_owned()))
+            .collect()
     }
 
     pub fn origins_saw(&self) -> String {
@@ -342,7 +415,8 @@ impl World {
             if let Some((_, entry)) = entries.iter().find(|(_, entry)| wanted(entry)) {
                 return entry.clone();
             }
-            let waited = tokio::time::timeout(std::time::Duration::from_secs(60), grown.changed()).await;
+            let waited =
+                tokio::time::timeout(std::time::Duration::from_secs(60), grown.changed()).await;
             assert!(waited.is_ok(), "{entries:#?}");
         }
     }

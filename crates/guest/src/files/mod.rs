@@ -36,7 +36,10 @@ pub fn download(transfer: &Transfer, stream: &mut Stream, runtime: &Handle) -> R
         dormouse_archive::pack(&path, &mut out)
     } else {
         // Opening a pipe must not wait for a writer.
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
+        let file = File::options()
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(&path);
         file.and_then(|mut file| {
             if transfer.offset > 0 {
                 file.seek(SeekFrom::Start(transfer.offset))?;
@@ -45,7 +48,8 @@ pub fn download(transfer: &Transfer, stream: &mut Stream, runtime: &Handle) -> R
         })
     };
     let _unsent = out.into_parts();
-    sent.map(|()| ByteBuf::new()).map_err(|error| Failure::io(format_args!("read {}", path.display()), &error))
+    sent.map(|()| ByteBuf::new())
+        .map_err(|error| Failure::io(format_args!("read {}", path.display()), &error))
 }
 
 pub fn upload(transfer: &Transfer, stream: &mut Stream, runtime: &Handle) -> Reply<ByteBuf> {
@@ -62,40 +66,68 @@ pub fn upload(transfer: &Transfer, stream: &mut Stream, runtime: &Handle) -> Rep
     };
     match written {
         Ok(path) => Ok(path.into_os_string().into_vec().into()),
-        Err(error) => Err(Failure::io(format_args!("write {}", path.display()), &error)),
+        Err(error) => Err(Failure::io(
+            format_args!("write {}", path.display()),
+            &error,
+        )),
     }
 }
 
 pub fn read_folder(transfer: &Transfer, _: &mut Stream, _: &Handle) -> Reply<Folder> {
     let path = act_for(transfer)?;
     let describe = |entry: fs::DirEntry| {
-        let about = fs::metadata(entry.path()).or_else(|_| entry.metadata()).ok()?;
+        let about = fs::metadata(entry.path())
+            .or_else(|_| entry.metadata())
+            .ok()?;
         let name = entry.file_name().into_vec().into();
-        Some(FolderEntry { name, is_folder: about.is_dir(), size: about.len(), modified: about.mtime() })
+        Some(FolderEntry {
+            name,
+            is_folder: about.is_dir(),
+            size: about.len(),
+            modified: about.mtime(),
+        })
     };
     let read = || {
-        let (path, mut inside) = (fs::canonicalize(&path)?, fs::read_dir(&path)?.flatten().filter_map(describe));
+        let (path, mut inside) = (
+            fs::canonicalize(&path)?,
+            fs::read_dir(&path)?.flatten().filter_map(describe),
+        );
         let entries = inside.by_ref().take(MAX_ENTRIES).collect();
-        Ok(Folder { path: path.into_os_string().into_vec().into(), entries, more: inside.next().is_some() })
+        Ok(Folder {
+            path: path.into_os_string().into_vec().into(),
+            entries,
+            more: inside.next().is_some(),
+        })
     };
     read().map_err(|error| Failure::io(format_args!("list {}", path.display()), &error))
 }
 
 /// A small file keeps its inode, so that whoever watches it or has it open sees a write. All of it has arrived by then.
-fn write_with_notes(mut input: impl Read, path: &Path, notes: &BTreeMap<String, String>) -> io::Result<()> {
+fn write_with_notes(
+    mut input: impl Read,
+    path: &Path,
+    notes: &BTreeMap<String, String>,
+) -> io::Result<()> {
     let mut start = Vec::new();
     // On a full disk, writing in place would lose the old content.
     let has_room = || {
-        rustix::fs::statvfs(path)
-            .map_or(true, |disk| disk.f_bavail * disk.f_frsize >= 4 * MAX_IN_PLACE || disk.f_blocks == 0)
+        rustix::fs::statvfs(path).map_or(true, |disk| {
+            disk.f_bavail * disk.f_frsize >= 4 * MAX_IN_PLACE || disk.f_blocks == 0
+        })
     };
-    if (&mut input).take(MAX_IN_PLACE).read_to_end(&mut start)? as u64 == MAX_IN_PLACE || !has_room() {
+    if (&mut input).take(MAX_IN_PLACE).read_to_end(&mut start)? as u64 == MAX_IN_PLACE
+        || !has_room()
+    {
         write(start.chain(input), path)?;
     } else {
         fs::create_dir_all(path.parent().unwrap_or(path))?;
         let is_new = !path.exists();
-        let mut file =
-            File::options().write(true).create(true).truncate(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        let mut file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(path)?;
         if is_new {
             file.set_permissions(PermissionsExt::from_mode(0o644))?;
         }
@@ -111,12 +143,23 @@ fn write(mut input: impl Read, path: &Path) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     let old = fs::metadata(&path).ok();
     // Devices, and files under /proc and /sys, can only be written where they are.
-    if old.as_ref().is_some_and(|old| !old.is_file() || old.blocks() == 0) {
-        let mut file = File::options().write(true).truncate(true).custom_flags(libc::O_NONBLOCK).open(&path)?;
+    if old
+        .as_ref()
+        .is_some_and(|old| !old.is_file() || old.blocks() == 0)
+    {
+        let mut file = File::options()
+            .write(true)
+            .truncate(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(&path)?;
         return io::copy(&mut input, &mut file).map(drop);
     }
-    let file = tempfile::Builder::new().prefix(PARTIAL).tempfile_in(folder)?;
-    file.as_file().set_permissions(PermissionsExt::from_mode(old.map_or(0o644, |old| old.mode() & 0o777)))?;
+    let file = tempfile::Builder::new()
+        .prefix(PARTIAL)
+        .tempfile_in(folder)?;
+    file.as_file().set_permissions(PermissionsExt::from_mode(
+        old.map_or(0o644, |old| old.mode() & 0o777),
+    ))?;
     bulk::write_file(input, file.as_file())?;
     Ok(file.persist(&path).map(drop)?)
 }
@@ -129,7 +172,11 @@ fn act_as(user: &str) -> Reply<Account> {
         rustix::thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
         account.assume()?;
         let kept = CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER;
-        let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+        let sets = CapabilitySets {
+            effective: kept,
+            permitted: kept,
+            inheritable: CapabilitySet::empty(),
+        };
         Ok(rustix::thread::set_capabilities(None, sets)?)
     };
     assume().map_err(|error| Failure::io(format_args!("become {}", account.name), &error))?;
@@ -150,7 +197,8 @@ impl Write for Chunks<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let chunk = &bytes[..bytes.len().min(CHUNK)];
         if !chunk.is_empty() {
-            self.runtime.block_on(message::send(self.stream, &Reply::Ok(Bytes::new(chunk))))?;
+            self.runtime
+                .block_on(message::send(self.stream, &Reply::Ok(Bytes::new(chunk))))?;
         }
         Ok(chunk.len())
     }

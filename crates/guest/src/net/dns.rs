@@ -20,7 +20,9 @@ pub struct Names {
 
 impl Names {
     pub fn answer(&mut self, query: &[u8]) -> Option<Vec<u8>> {
-        let query = Packet::parse(query).ok().filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
+        let query = Packet::parse(query)
+            .ok()
+            .filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
         let question = query.questions.first()?;
         let mut reply = Packet::new_reply(query.id());
         reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
@@ -62,7 +64,10 @@ impl Names {
     /// The name that `address` stands for, or else the address as text.
     pub fn name_of(&self, address: Ipv4Addr) -> String {
         let [a, b, high, low] = address.octets();
-        let name = self.names.get(&u16::from_be_bytes([high, low])).filter(|_| [a, b] == PREFIX);
+        let name = self
+            .names
+            .get(&u16::from_be_bytes([high, low]))
+            .filter(|_| [a, b] == PREFIX);
         name.cloned().unwrap_or_else(|| address.to_string())
     }
 }
@@ -74,10 +79,24 @@ mod tests {
 
     fn ask(names: &mut Names, name: &str, kind: TYPE) -> Vec<Ipv4Addr> {
         let mut query = Packet::new_query(7);
-        query.questions.push(Question::new(Name::new_unchecked(name), kind.into(), CLASS::IN.into(), false));
+        query.questions.push(Question::new(
+            Name::new_unchecked(name),
+            kind.into(),
+            CLASS::IN.into(),
+            false,
+        ));
         let reply = names.answer(&query.build_bytes_vec().unwrap()).unwrap();
         let answers = Packet::parse(&reply).unwrap().answers;
-        answers.iter().map(|record| if let RData::A(a) = &record.rdata { a.address.into() } else { panic!() }).collect()
+        answers
+            .iter()
+            .map(|record| {
+                if let RData::A(a) = &record.rdata {
+                    a.address.into()
+                } else {
+                    panic!()
+                }
+            })
+            .collect()
     }
 
     #[test]
@@ -98,6 +117,9 @@ mod tests {
         for number in 0..40_000 {
             names.address_of(format!("{number}.test"));
         }
-        assert_eq!((names.names.len(), names.numbers.len()), (MAX_NAMES.into(), MAX_NAMES.into()));
+        assert_eq!(
+            (names.names.len(), names.numbers.len()),
+            (MAX_NAMES.into(), MAX_NAMES.into())
+        );
     }
 }

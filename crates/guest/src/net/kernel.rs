@@ -30,13 +30,22 @@ fn device_header(index: u32, flags: i32) -> Vec<u8> {
 pub fn add_dead_end() -> io::Result<()> {
     // ip link add eth0 type KIND
     let add_device = |kind: &str| {
-        let kind = nested(libc::IFLA_LINKINFO, &[attribute(libc::IFLA_INFO_KIND, kind)]);
+        let kind = nested(
+            libc::IFLA_LINKINFO,
+            &[attribute(libc::IFLA_INFO_KIND, kind)],
+        );
         let mut batch = Batch::default();
-        batch.create(RTM_NEWLINK, &device_header(DEVICE, 0), &[attribute(libc::IFLA_IFNAME, "eth0\0"), kind]);
+        batch.create(
+            RTM_NEWLINK,
+            &device_header(DEVICE, 0),
+            &[attribute(libc::IFLA_IFNAME, "eth0\0"), kind],
+        );
         batch.send(None)
     };
     // The host's kernel may lack the first. The other end of the second stays here, and down.
-    add_device("dummy\0").or_else(|_| add_device("veth\0")).map(drop)
+    add_device("dummy\0")
+        .or_else(|_| add_device("veth\0"))
+        .map(drop)
 }
 
 /// Makes an `eth0` here, and another in `peers_namespace` that is joined to it.
@@ -45,12 +54,25 @@ pub fn add_pair(peers_namespace: BorrowedFd) -> io::Result<()> {
     let header = device_header(DEVICE, libc::IFF_NOARP);
     let name = attribute(libc::IFLA_IFNAME, "eth0\0");
     let address = attribute(libc::IFLA_ADDRESS, HARDWARE_ADDRESS);
-    let namespace = attribute(libc::IFLA_NET_NS_FD, peers_namespace.as_raw_fd().to_ne_bytes());
-    let peer = attribute(VETH_PEER, [&header[..], &name, &address, &namespace].concat());
-    let kind = [attribute(libc::IFLA_INFO_KIND, "veth\0"), nested(libc::IFLA_INFO_DATA, &[peer])];
+    let namespace = attribute(
+        libc::IFLA_NET_NS_FD,
+        peers_namespace.as_raw_fd().to_ne_bytes(),
+    );
+    let peer = attribute(
+        VETH_PEER,
+        [&header[..], &name, &address, &namespace].concat(),
+    );
+    let kind = [
+        attribute(libc::IFLA_INFO_KIND, "veth\0"),
+        nested(libc::IFLA_INFO_DATA, &[peer]),
+    ];
 
     let mut batch = Batch::default();
-    batch.create(RTM_NEWLINK, &header, &[name, address, nested(libc::IFLA_LINKINFO, &kind)]);
+    batch.create(
+        RTM_NEWLINK,
+        &header,
+        &[name, address, nested(libc::IFLA_LINKINFO, &kind)],
+    );
     batch.send(None).map(drop)
 }
 
@@ -63,10 +85,31 @@ pub fn route(own: Ipv4Addr) -> io::Result<()> {
     batch.create(RTM_NEWLINK, &device_header(DEVICE, libc::IFF_UP), &[]);
     // ip address add OWN/32 dev eth0
     let header = [[INET, 32, 0, 0], DEVICE.to_ne_bytes()].concat();
-    batch.create(RTM_NEWADDR, &header, &[attribute(libc::IFA_LOCAL, own.octets())]);
+    batch.create(
+        RTM_NEWADDR,
+        &header,
+        &[attribute(libc::IFA_LOCAL, own.octets())],
+    );
     // ip route add default dev eth0
-    let header = [INET, 0, 0, 0, MAIN_TABLE, libc::RTPROT_BOOT, libc::RT_SCOPE_LINK, libc::RTN_UNICAST, 0, 0, 0, 0];
-    batch.create(RTM_NEWROUTE, &header, &[attribute(libc::RTA_OIF, DEVICE.to_ne_bytes())]);
+    let header = [
+        INET,
+        0,
+        0,
+        0,
+        MAIN_TABLE,
+        libc::RTPROT_BOOT,
+        libc::RT_SCOPE_LINK,
+        libc::RTN_UNICAST,
+        0,
+        0,
+        0,
+        0,
+    ];
+    batch.create(
+        RTM_NEWROUTE,
+        &header,
+        &[attribute(libc::RTA_OIF, DEVICE.to_ne_bytes())],
+    );
     batch.send(None).map(drop)
 }
 
@@ -81,16 +124,32 @@ pub fn refuse_other_protocols() -> io::Result<()> {
         // ip rule add ipproto tcp lookup main
         (lookup, vec![protocol(TCP)]),
         // ip rule add ipproto udp dport 53 lookup main
-        (lookup, vec![protocol(UDP), attribute(24, [DNS_PORT.to_ne_bytes(); 2].concat())]),
+        (
+            lookup,
+            vec![
+                protocol(UDP),
+                attribute(24, [DNS_PORT.to_ne_bytes(); 2].concat()),
+            ],
+        ),
         // ip rule add ipproto udp dport 1-65534 unreachable, which is the widest range. `ip route get` asks with
         // no port, and must get the route.
-        (unreachable, vec![protocol(UDP), attribute(24, [1, u16::MAX - 1].map(u16::to_ne_bytes).concat())]),
+        (
+            unreachable,
+            vec![
+                protocol(UDP),
+                attribute(24, [1, u16::MAX - 1].map(u16::to_ne_bytes).concat()),
+            ],
+        ),
         // ip rule add ipproto icmp unreachable
         (unreachable, vec![protocol(1)]),
     ];
     for (priority, ((table, action), mut attributes)) in (100u32..).zip(rules) {
         attributes.push(attribute(6, priority.to_ne_bytes()));
-        batch.create(RTM_NEWRULE, &[INET, 0, 0, 0, table, 0, 0, action, 0, 0, 0, 0], &attributes);
+        batch.create(
+            RTM_NEWRULE,
+            &[INET, 0, 0, 0, table, 0, 0, action, 0, 0, 0, 0],
+            &attributes,
+        );
     }
     batch.send(None).map(drop)
 }
@@ -121,24 +180,49 @@ pub fn redirect(origin: Origin, tcp_port: u16, dns_port: u16) -> io::Result<Owne
     batch.create(kind(0), &header, &[attribute(1, table), number(2, 2)]);
     // nft add chain ip TABLE HOOK '{ type nat hook HOOK priority 0; }'
     let hook = nested(4, &[number(1, hook), number(2, 0)]);
-    batch.create(kind(3), &header, &[attribute(1, table), attribute(3, chain), hook, attribute(7, "nat\0")]);
+    batch.create(
+        kind(3),
+        &header,
+        &[
+            attribute(1, table),
+            attribute(3, chain),
+            hook,
+            attribute(7, "nat\0"),
+        ],
+    );
     // nft add rule ip TABLE HOOK DEVICE eth0 meta l4proto PROTOCOL redirect to :PORT
     for (protocol, port) in [(TCP, tcp_port), (UDP, dns_port)] {
         let transport = 16;
         let mut steps = vec![
             expression("meta\0", &[number(1, 1), number(2, device)]),
-            expression("cmp\0", &[number(1, 1), number(2, 0), data(3, &DEVICE.to_ne_bytes())]),
+            expression(
+                "cmp\0",
+                &[number(1, 1), number(2, 0), data(3, &DEVICE.to_ne_bytes())],
+            ),
             expression("meta\0", &[number(1, 1), number(2, transport)]),
             expression("cmp\0", &[number(1, 1), number(2, 0), data(3, &[protocol])]),
         ];
         if protocol == UDP {
             // udp dport 53
-            steps.push(expression("payload\0", &[number(1, 1), number(2, 2), number(3, 2), number(4, 2)]));
-            steps.push(expression("cmp\0", &[number(1, 1), number(2, 0), data(3, &DNS_PORT.to_be_bytes())]));
+            steps.push(expression(
+                "payload\0",
+                &[number(1, 1), number(2, 2), number(3, 2), number(4, 2)],
+            ));
+            steps.push(expression(
+                "cmp\0",
+                &[number(1, 1), number(2, 0), data(3, &DNS_PORT.to_be_bytes())],
+            ));
         }
-        steps.push(expression("immediate\0", &[number(1, 1), data(2, &port.to_be_bytes())]));
+        steps.push(expression(
+            "immediate\0",
+            &[number(1, 1), data(2, &port.to_be_bytes())],
+        ));
         steps.push(expression("redir\0", &[number(1, 1)]));
-        batch.create(kind(6), &header, &[attribute(1, table), attribute(2, chain), nested(4, &steps)]);
+        batch.create(
+            kind(6),
+            &header,
+            &[attribute(1, table), attribute(2, chain), nested(4, &steps)],
+        );
     }
 
     batch.push(17, 0, &bounds);

@@ -46,9 +46,20 @@ pub fn start(link: &Link) -> anyhow::Result<()> {
     // Past the host's limit connections wait in the backlog rather than fail. The host may not yet have let go of
     // streams that have ended here, hence the margin.
     let places = Arc::new(Semaphore::new(MAX_PEER_STREAMS * 7 / 8));
-    for Interceptor { origin, connections, queries } in interceptors {
+    for Interceptor {
+        origin,
+        connections,
+        queries,
+    } in interceptors
+    {
         tokio::spawn(answer_queries(UdpSocket::from_std(queries)?, names.clone()));
-        tokio::spawn(accept(connections.listen(4096)?, origin, places.clone(), names.clone(), link.clone()));
+        tokio::spawn(accept(
+            connections.listen(4096)?,
+            origin,
+            places.clone(),
+            names.clone(),
+            link.clone(),
+        ));
     }
     let calls = std::os::unix::net::UnixListener::bind_addr(&crate::tools::address()?)?;
     calls.set_nonblocking(true)?;
@@ -70,9 +81,17 @@ impl Interceptor {
         connections.bind((address, 0).into())?;
         let queries = std::net::UdpSocket::bind((address, 0))?;
         queries.set_nonblocking(true)?;
-        let rules = kernel::redirect(origin, connections.local_addr()?.port(), queries.local_addr()?.port())?;
+        let rules = kernel::redirect(
+            origin,
+            connections.local_addr()?.port(),
+            queries.local_addr()?.port(),
+        )?;
         std::mem::forget(rules);
-        Ok(Self { origin, connections, queries })
+        Ok(Self {
+            origin,
+            connections,
+            queries,
+        })
     }
 }
 
@@ -90,27 +109,49 @@ fn intercept_forwarded() -> io::Result<Interceptor> {
 async fn answer_queries(socket: UdpSocket, names: Arc<Mutex<Names>>) {
     let mut query = [0; 1500];
     loop {
-        let Ok((length, asker)) = socket.recv_from(&mut query).await else { continue };
-        let answer = names.lock().unwrap_or_else(PoisonError::into_inner).answer(&query[..length]);
+        let Ok((length, asker)) = socket.recv_from(&mut query).await else {
+            continue;
+        };
+        let answer = names
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .answer(&query[..length]);
         if let Some(answer) = answer {
             let _ = socket.send_to(&answer, asker).await; // The asker will try again.
         }
     }
 }
 
-async fn accept(listener: TcpListener, origin: Origin, places: Arc<Semaphore>, names: Arc<Mutex<Names>>, link: Link) {
+async fn accept(
+    listener: TcpListener,
+    origin: Origin,
+    places: Arc<Semaphore>,
+    names: Arc<Mutex<Names>>,
+    link: Link,
+) {
     while let Ok(place) = places.clone().acquire_owned().await {
         let Ok((socket, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;
         };
-        let Ok(meant) = rustix::net::sockopt::ip_original_dst(&socket) else { continue };
-        let host = names.lock().unwrap_or_else(PoisonError::into_inner).name_of(*meant.ip());
+        let Ok(meant) = rustix::net::sockopt::ip_original_dst(&socket) else {
+            continue;
+        };
+        let host = names
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .name_of(*meant.ip());
         // The sandbox's tools and memory are not for any image that it happens to run.
         if matches!(origin, Origin::Forwarded) && host.ends_with(".dormouse.internal") {
             continue;
         }
-        let (dial, link) = (Dial { host, port: meant.port() }, link.clone());
+        let (dial, link) = (
+            Dial {
+                host,
+                port: meant.port(),
+            },
+            link.clone(),
+        );
         tokio::spawn(async move {
             let mut socket = socket;
             if carry(&mut socket, &dial, &link).await.is_err() {
@@ -133,7 +174,14 @@ async fn accept_calls(listener: UnixListener, link: Link) {
         let mut stream = link.open();
         tokio::spawn(async move {
             let _place = place;
-            message::send(&mut stream, &Dial { host: TOOLS_HOST.into(), port: 80 }).await?;
+            message::send(
+                &mut stream,
+                &Dial {
+                    host: TOOLS_HOST.into(),
+                    port: 80,
+                },
+            )
+            .await?;
             tokio::io::copy_bidirectional(&mut socket, &mut stream).await
         });
     }
@@ -141,14 +189,22 @@ async fn accept_calls(listener: UnixListener, link: Link) {
 
 /// Joins `stream` to a port that the workload listens on.
 pub async fn admit(port: u16, mut stream: Stream) -> io::Result<()> {
-    let addresses: [SocketAddr; 2] = [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
+    let addresses: [SocketAddr; 2] = [
+        (Ipv4Addr::LOCALHOST, port).into(),
+        (Ipv6Addr::LOCALHOST, port).into(),
+    ];
     let Ok(mut socket) = TcpStream::connect(&addresses[..]).await else {
-        let closed = Failure::new(FailureKind::Other, format!("nothing listens on {port}: the port is not open"));
+        let closed = Failure::new(
+            FailureKind::Other,
+            format!("nothing listens on {port}: the port is not open"),
+        );
         return message::send(&mut stream, &Reply::<()>::Err(closed)).await;
     };
     socket.set_nodelay(true)?;
     message::send(&mut stream, &Reply::Ok(())).await?;
-    tokio::io::copy_bidirectional(&mut socket, &mut stream).await.map(drop)
+    tokio::io::copy_bidirectional(&mut socket, &mut stream)
+        .await
+        .map(drop)
 }
 
 async fn carry(socket: &mut TcpStream, dial: &Dial, link: &Link) -> io::Result<()> {

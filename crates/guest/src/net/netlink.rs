@@ -33,18 +33,32 @@ impl Batch {
     /// Adds a message that makes or changes something, and that the kernel must confirm.
     pub fn create(&mut self, kind: u16, header: &[u8], attributes: &[Vec<u8>]) {
         self.answers += 1;
-        self.push(kind, ACK | CREATE | APPEND, &[header, &attributes.concat()].concat());
+        self.push(
+            kind,
+            ACK | CREATE | APPEND,
+            &[header, &attributes.concat()].concat(),
+        );
     }
 
     pub fn push(&mut self, kind: u16, flags: u16, body: &[u8]) {
         let length = u32::try_from(16 + body.len()).expect("our messages are short");
-        let header = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &(REQUEST | flags).to_ne_bytes(), &[0; 8]];
+        let header = [
+            &length.to_ne_bytes()[..],
+            &kind.to_ne_bytes(),
+            &(REQUEST | flags).to_ne_bytes(),
+            &[0; 8],
+        ];
         self.bytes.extend(header.concat());
         self.bytes.extend(body);
     }
 
     pub fn send(self, protocol: Option<Protocol>) -> io::Result<OwnedFd> {
-        let socket = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
+        let socket = rustix::net::socket_with(
+            AddressFamily::NETLINK,
+            SocketType::RAW,
+            SocketFlags::CLOEXEC,
+            protocol,
+        )?;
         rustix::net::send(&socket, &self.bytes, SendFlags::empty())?;
         for index in 0..self.answers {
             let mut answer = [0; 20];

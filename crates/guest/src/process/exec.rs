@@ -43,14 +43,28 @@ impl Program {
     ) -> io::Result<Self> {
         let argv = argv.map(CString::new).collect::<Result<Vec<_>, _>>()?;
         let name = argv[0].as_bytes();
-        let within =
-            |folder: &str| CString::new([if folder.is_empty() { "." } else { folder }.as_bytes(), name].join(&b'/'));
+        let within = |folder: &str| {
+            CString::new(
+                [
+                    if folder.is_empty() { "." } else { folder }.as_bytes(),
+                    name,
+                ]
+                .join(&b'/'),
+            )
+        };
         let paths = match name.is_empty() || name.contains(&b'/') {
             true => vec![argv[0].clone()],
             false => search.split(':').map(within).collect::<Result<_, _>>()?,
         };
-        let env = env.map(|(name, value)| CString::new(format!("{name}={value}"))).collect::<Result<_, _>>()?;
-        Ok(Self { paths, argv, env, cwd: CString::new(cwd)? })
+        let env = env
+            .map(|(name, value)| CString::new(format!("{name}={value}")))
+            .collect::<Result<_, _>>()?;
+        Ok(Self {
+            paths,
+            argv,
+            env,
+            cwd: CString::new(cwd)?,
+        })
     }
 
     /// Returns the child's pid as init sees it, and as it sees it itself.
@@ -58,23 +72,48 @@ impl Program {
     /// # Safety
     /// `prepare` runs in the child. It must only make system calls: no lock, no allocation and no panic.
     #[expect(unsafe_code)]
-    pub unsafe fn start(&self, stdio: &[OwnedFd; 3], prepare: &dyn Fn() -> io::Result<()>) -> io::Result<(Pid, Pid)> {
-        let pointers =
-            |texts: &'_ [CString]| texts.iter().map(|text| text.as_ptr()).chain([null()]).collect::<Vec<_>>();
+    pub unsafe fn start(
+        &self,
+        stdio: &[OwnedFd; 3],
+        prepare: &dyn Fn() -> io::Result<()>,
+    ) -> io::Result<(Pid, Pid)> {
+        let pointers = |texts: &'_ [CString]| {
+            texts
+                .iter()
+                .map(|text| text.as_ptr())
+                .chain([null()])
+                .collect::<Vec<_>>()
+        };
         let argv = [vec![SHELL.as_ptr()], pointers(&self.argv)].concat();
-        let mut launch =
-            Launch { program: self, argv, env: pointers(&self.env), stdio, prepare, inner_pid: None, error: None };
+        let mut launch = Launch {
+            program: self,
+            argv,
+            env: pointers(&self.env),
+            stdio,
+            prepare,
+            inner_pid: None,
+            error: None,
+        };
         let mut stack = std::mem::MaybeUninit::<[u128; STACK / 16]>::uninit();
         let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
         // SAFETY: the stack is aligned and grows down from its end. This thread does not go on until the child has
         // left our memory, so the stack and `launch` outlive their use and nothing else touches them.
-        let pid = unsafe { libc::clone(child, stack.as_mut_ptr().add(1).cast(), flags, (&raw mut launch).cast()) };
+        let pid = unsafe {
+            libc::clone(
+                child,
+                stack.as_mut_ptr().add(1).cast(),
+                flags,
+                (&raw mut launch).cast(),
+            )
+        };
         let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?;
         if let (Some(inner_pid), None) = (launch.inner_pid, launch.error) {
             return Ok((pid, inner_pid));
         }
         rustix::process::waitpid(Some(pid), WaitOptions::empty())?;
-        Err(io::Error::from_raw_os_error(launch.error.unwrap_or(libc::EINTR)))
+        Err(io::Error::from_raw_os_error(
+            launch.error.unwrap_or(libc::EINTR),
+        ))
     }
 }
 

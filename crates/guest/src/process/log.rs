@@ -23,7 +23,15 @@ fn index(offset: u64) -> usize {
 
 impl Log {
     pub fn new(mode: Mode) -> Self {
-        Self { mode, bytes: VecDeque::new(), runs: VecDeque::new(), start: 0, acknowledged: 0, readers: 0, exit: None }
+        Self {
+            mode,
+            bytes: VecDeque::new(),
+            runs: VecDeque::new(),
+            start: 0,
+            acknowledged: 0,
+            readers: 0,
+            exit: None,
+        }
     }
 
     pub fn end(&self) -> u64 {
@@ -53,10 +61,18 @@ impl Log {
             self.runs.push_back((self.end(), channel));
         }
         let excess = (self.bytes.len() + bytes.len()).saturating_sub(self.mode.buffer());
-        let spare = if self.may_drop() { self.bytes.len() } else { index(self.acknowledged - self.start) };
+        let spare = if self.may_drop() {
+            self.bytes.len()
+        } else {
+            index(self.acknowledged - self.start)
+        };
         self.start += self.bytes.drain(..excess.min(spare)).len() as u64;
         self.acknowledged = self.acknowledged.max(self.start);
-        while self.runs.get(1).is_some_and(|&(from, _)| from <= self.start) {
+        while self
+            .runs
+            .get(1)
+            .is_some_and(|&(from, _)| from <= self.start)
+        {
             self.runs.pop_front();
         }
         // Doubling would waste most of a buffer that is only just over its size.
@@ -73,7 +89,9 @@ impl Log {
     /// What follows `offset`, which it advances. `None` means nothing yet.
     pub fn read(&self, offset: &mut u64) -> Option<Output> {
         if *offset < self.start {
-            return Some(Output::Gap(self.start - std::mem::replace(offset, self.start)));
+            return Some(Output::Gap(
+                self.start - std::mem::replace(offset, self.start),
+            ));
         }
         if *offset >= self.end() {
             return self.exit.clone().map(Output::End);
@@ -82,10 +100,17 @@ impl Log {
         let until = self.runs.get(next).map_or(self.end(), |&(from, _)| from);
         let (front, back) = self.bytes.as_slices();
         let at = index(*offset - self.start);
-        let bytes = if at < front.len() { &front[at..] } else { &back[at - front.len()..] };
+        let bytes = if at < front.len() {
+            &front[at..]
+        } else {
+            &back[at - front.len()..]
+        };
         let bytes = &bytes[..bytes.len().min(index(until - *offset)).min(MAX_CHUNK)];
         *offset += bytes.len() as u64;
-        Some(Output::Data { channel: self.runs[next - 1].1, bytes: bytes.to_vec().into() })
+        Some(Output::Data {
+            channel: self.runs[next - 1].1,
+            bytes: bytes.to_vec().into(),
+        })
     }
 }
 

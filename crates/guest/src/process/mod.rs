@@ -43,12 +43,14 @@ impl Table {
         self.make_room()?;
 
         lock(&self.starting).push(id.clone());
-        let child = workload.visit(move |workload| spawn::start(workload, spawn)).await;
+        let child = workload
+            .visit(move |workload| spawn::start(workload, spawn))
+            .await;
         lock(&self.starting).retain(|other| *other != id);
         self.started.notify_waiters();
 
-        let process =
-            Process::watch(child?, workload.clone()).map_err(|error| Failure::io("watch the process", &error))?;
+        let process = Process::watch(child?, workload.clone())
+            .map_err(|error| Failure::io("watch the process", &error))?;
         lock(&self.processes).push(process.clone());
         Ok(process)
     }
@@ -56,9 +58,14 @@ impl Table {
     /// Forgets the oldest ended processes, first those whose output has all been received.
     fn make_room(&self) -> Reply<()> {
         let mut processes = lock(&self.processes);
-        let mut ended: Vec<_> = processes.iter().filter(|process| process.log().exit.is_some()).cloned().collect();
+        let mut ended: Vec<_> = processes
+            .iter()
+            .filter(|process| process.log().exit.is_some())
+            .cloned()
+            .collect();
         if processes.len() - ended.len() + lock(&self.starting).len() >= MAX_RUNNING {
-            let message = format!("{MAX_RUNNING} commands are running in this sandbox, which is the limit");
+            let message =
+                format!("{MAX_RUNNING} commands are running in this sandbox, which is the limit");
             return Err(Failure::new(FailureKind::Exhausted, message));
         }
         ended.sort_by_key(|process| !process.log().is_received());
@@ -74,25 +81,35 @@ impl Table {
     }
 
     pub fn find(&self, selector: &Selector) -> Reply<Arc<Process>> {
-        lock(&self.processes).iter().rev().find(|process| process.matches(selector)).cloned().ok_or_else(|| {
-            let named = match selector {
-                Selector::Pid(pid) => format!("pid {pid}"),
-                Selector::Id(id) => format!("id {id}"),
-                Selector::Tag(tag) => format!("tag {tag}"),
-            };
-            Failure::new(
-                FailureKind::NotFound,
-                format!("no command with {named} is known since the sandbox last booted"),
-            )
-        })
+        lock(&self.processes)
+            .iter()
+            .rev()
+            .find(|process| process.matches(selector))
+            .cloned()
+            .ok_or_else(|| {
+                let named = match selector {
+                    Selector::Pid(pid) => format!("pid {pid}"),
+                    Selector::Id(id) => format!("id {id}"),
+                    Selector::Tag(tag) => format!("tag {tag}"),
+                };
+                Failure::new(
+                    FailureKind::NotFound,
+                    format!("no command with {named} is known since the sandbox last booted"),
+                )
+            })
     }
 
     /// For a copy of a sandbox: whoever was waiting for a command is waiting for the original's.
     pub fn detach_all(&self) {
-        lock(&self.processes).iter().for_each(|process| process.detach());
+        lock(&self.processes)
+            .iter()
+            .for_each(|process| process.detach());
     }
 
     pub fn list(&self) -> Vec<message::Process> {
-        lock(&self.processes).iter().map(|process| process.describe()).collect()
+        lock(&self.processes)
+            .iter()
+            .map(|process| process.describe())
+            .collect()
     }
 }

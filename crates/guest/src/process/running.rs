@@ -8,7 +8,8 @@ use std::task::Poll;
 
 use dormouse_link::Stream;
 use dormouse_link::message::{
-    self, Channel, Exit, Failure, FailureKind, Mode, Output, Reply, Selector, Status, Stderr, TerminalSize,
+    self, Channel, Exit, Failure, FailureKind, Mode, Output, Reply, Selector, Status, Stderr,
+    TerminalSize,
 };
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
@@ -71,20 +72,31 @@ impl Outputs {
                     }
                 }
             }
-            if self.pipes.is_empty() { Poll::Ready(None) } else { Poll::Pending }
+            if self.pipes.is_empty() {
+                Poll::Ready(None)
+            } else {
+                Poll::Pending
+            }
         });
         // A process that never stops writing must not keep init's one thread to itself.
         tokio::task::consume_budget().await;
-        found.await.map(|(channel, length)| (channel, &self.buffer[..length]))
+        found
+            .await
+            .map(|(channel, length)| (channel, &self.buffer[..length]))
     }
 
     /// Reads what is in the pipes now, and no more: a child may be holding them open.
     fn drain(&mut self, mut keep: impl FnMut(Channel, &[u8])) {
         for (channel, pipe) in &self.pipes {
             // A terminal's count leaves out what is still on its way through the line discipline.
-            let waiting = rustix::io::ioctl_fionread(pipe).ok().filter(|_| *channel != Channel::Terminal);
-            let mut left = waiting.and_then(|bytes| usize::try_from(bytes).ok()).unwrap_or(MAX_PIPE);
-            while let Ok(length @ 1..) = rustix::io::read(pipe, &mut self.buffer[..left.min(READ)]) {
+            let waiting = rustix::io::ioctl_fionread(pipe)
+                .ok()
+                .filter(|_| *channel != Channel::Terminal);
+            let mut left = waiting
+                .and_then(|bytes| usize::try_from(bytes).ok())
+                .unwrap_or(MAX_PIPE);
+            while let Ok(length @ 1..) = rustix::io::read(pipe, &mut self.buffer[..left.min(READ)])
+            {
                 keep(*channel, &self.buffer[..length]);
                 left -= length;
             }
@@ -94,11 +106,29 @@ impl Outputs {
 
 impl Process {
     pub fn watch(child: Child, workload: Arc<Workload>) -> io::Result<Arc<Self>> {
-        let Child { spawn, pid, inner_pid, job, ends } = child;
-        let ended = fd::watch(rustix::process::pidfd_open(pid, PidfdFlags::empty())?, Interest::READABLE)?;
-        let pipes = ends.outputs.into_iter().map(|(channel, fd)| Ok((channel, fd::watch(fd, Interest::READABLE)?)));
-        let mut outputs = Outputs { pipes: pipes.collect::<io::Result<_>>()?, buffer: vec![0; READ] };
-        let pipe = ends.input.map(|fd| fd::watch(fd, Interest::WRITABLE)).transpose()?;
+        let Child {
+            spawn,
+            pid,
+            inner_pid,
+            job,
+            ends,
+        } = child;
+        let ended = fd::watch(
+            rustix::process::pidfd_open(pid, PidfdFlags::empty())?,
+            Interest::READABLE,
+        )?;
+        let pipes = ends
+            .outputs
+            .into_iter()
+            .map(|(channel, fd)| Ok((channel, fd::watch(fd, Interest::READABLE)?)));
+        let mut outputs = Outputs {
+            pipes: pipes.collect::<io::Result<_>>()?,
+            buffer: vec![0; READ],
+        };
+        let pipe = ends
+            .input
+            .map(|fd| fd::watch(fd, Interest::WRITABLE))
+            .transpose()?;
         let argv = spawn
             .argv
             .iter()
@@ -135,11 +165,21 @@ impl Process {
                 tail = watched.gather(&mut outputs, &ended, spawn.stderr) => tail,
                 never = cut_short => never,
             };
-            let status = rustix::process::waitpid(Some(pid), WaitOptions::empty()).ok().flatten();
+            let status = rustix::process::waitpid(Some(pid), WaitOptions::empty())
+                .ok()
+                .flatten();
             let status = status.map_or(Status::Code(-1), |(_, status)| {
-                status.terminating_signal().map_or(Status::Code(status.exit_status().unwrap_or(-1)), Status::Signal)
+                status.terminating_signal().map_or(
+                    Status::Code(status.exit_status().unwrap_or(-1)),
+                    Status::Signal,
+                )
             });
-            watched.log.send_modify(|log| log.exit = Some(Exit { status, stderr_tail }));
+            watched.log.send_modify(|log| {
+                log.exit = Some(Exit {
+                    status,
+                    stderr_tail,
+                })
+            });
             // Whoever is waiting hears of the end before the tidying up.
             tokio::task::yield_now().await;
             workload.end_job(job);
@@ -153,7 +193,12 @@ impl Process {
     }
 
     /// Logs output until the process itself has ended. Returns the end of stderr, if that was asked for.
-    async fn gather(&self, outputs: &mut Outputs, ended: &AsyncFd<OwnedFd>, stderr: Stderr) -> String {
+    async fn gather(
+        &self,
+        outputs: &mut Outputs,
+        ended: &AsyncFd<OwnedFd>,
+        stderr: Stderr,
+    ) -> String {
         let mut tail = Vec::new();
         let mut keep = |channel, bytes: &[u8]| {
             if channel == Channel::Stderr && stderr == Stderr::Tail {
@@ -186,13 +231,22 @@ impl Process {
 
     pub async fn ended(&self) -> Status {
         let mut log = self.log.subscribe();
-        let exit = log.wait_for(|log| log.exit.is_some()).await.ok().and_then(|log| log.exit.clone());
+        let exit = log
+            .wait_for(|log| log.exit.is_some())
+            .await
+            .ok()
+            .and_then(|log| log.exit.clone());
         exit.map_or(Status::Code(-1), |exit| exit.status)
     }
 
     pub fn describe(&self) -> message::Process {
         let log = self.log();
-        message::Process { running: log.exit.is_none(), written: log.end(), mode: log.mode, ..self.about.clone() }
+        message::Process {
+            running: log.exit.is_none(),
+            written: log.end(),
+            mode: log.mode,
+            ..self.about.clone()
+        }
     }
 
     pub fn matches(&self, selector: &Selector) -> bool {
@@ -204,7 +258,13 @@ impl Process {
     }
 
     pub fn detach(&self) {
-        self.log.send_modify(|log| log.mode = if log.mode == Mode::Attached { Mode::Detached } else { log.mode });
+        self.log.send_modify(|log| {
+            log.mode = if log.mode == Mode::Attached {
+                Mode::Detached
+            } else {
+                log.mode
+            }
+        });
     }
 
     pub fn acknowledge(&self, offset: u64) {
@@ -215,8 +275,13 @@ impl Process {
         let about = self.describe();
         let (end, mut offset) = (about.written, offset.unwrap_or(about.written));
         if offset > end {
-            let message = format!("offset {offset} is past the {end} bytes that the command has written");
-            return message::send(&mut stream, &Reply::<()>::Err(Failure::new(FailureKind::Invalid, message))).await;
+            let message =
+                format!("offset {offset} is past the {end} bytes that the command has written");
+            return message::send(
+                &mut stream,
+                &Reply::<()>::Err(Failure::new(FailureKind::Invalid, message)),
+            )
+            .await;
         }
         message::send(&mut stream, &Reply::Ok(about)).await?;
         self.log.send_modify(|log| {
@@ -258,10 +323,17 @@ impl Process {
         fed.map_err(|error| Failure::io("write to the command's input", &error))
     }
 
-    async fn feed(&self, input: &mut Input, stream: &mut Stream, offset: Option<u64>, close: bool) -> io::Result<()> {
+    async fn feed(
+        &self,
+        input: &mut Input,
+        stream: &mut Stream,
+        offset: Option<u64>,
+        close: bool,
+    ) -> io::Result<()> {
         let repeated = input.written.checked_sub(offset.unwrap_or(input.written));
-        let repeated =
-            repeated.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, "the offset leaves a gap"))?;
+        let repeated = repeated.ok_or_else(|| {
+            io::Error::new(io::ErrorKind::InvalidInput, "the offset leaves a gap")
+        })?;
         tokio::io::copy(&mut (&mut *stream).take(repeated), &mut tokio::io::sink()).await?;
         let mut buffer = Vec::with_capacity(READ);
         while stream.read_buf(&mut buffer).await? > 0 {
@@ -281,11 +353,15 @@ impl Process {
     }
 
     pub fn signal(&self, signal: i32) -> Reply<()> {
-        let signal = Signal::from_named_raw(signal)
-            .ok_or_else(|| Failure::new(FailureKind::Invalid, format!("{signal} is not a signal")))?;
+        let signal = Signal::from_named_raw(signal).ok_or_else(|| {
+            Failure::new(FailureKind::Invalid, format!("{signal} is not a signal"))
+        })?;
         // Once it has been reaped its number may be another's.
         if self.log().exit.is_some() {
-            return Err(Failure::new(FailureKind::NotFound, format!("process {} has ended", self.about.pid)));
+            return Err(Failure::new(
+                FailureKind::NotFound,
+                format!("process {} has ended", self.about.pid),
+            ));
         }
         rustix::process::kill_process_group(self.pid, signal)
             .map_err(|error| Failure::io("send the signal", &error.into()))
@@ -293,8 +369,9 @@ impl Process {
 
     pub fn resize(&self, size: TerminalSize) -> Reply<()> {
         let terminal = lock(&self.terminal);
-        let terminal =
-            terminal.as_ref().ok_or_else(|| Failure::new(FailureKind::Invalid, "the command has no terminal"))?;
+        let terminal = terminal
+            .as_ref()
+            .ok_or_else(|| Failure::new(FailureKind::Invalid, "the command has no terminal"))?;
         spawn::resize(terminal, size).map_err(|error| Failure::io("resize the terminal", &error))
     }
 }

@@ -7,7 +7,9 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use dormouse_link::message::{Channel, Failure, FailureKind, JAVA_TRUST, Reply, Spawn, Stderr, TerminalSize};
+use dormouse_link::message::{
+    Channel, Failure, FailureKind, JAVA_TRUST, Reply, Spawn, Stderr, TerminalSize,
+};
 use rustix::pipe::PipeFlags;
 use rustix::process::Pid;
 use rustix::pty::OpenptFlags;
@@ -37,7 +39,10 @@ pub struct Ends {
 
 #[expect(unsafe_code)]
 pub fn start(workload: &Workload, spawn: Spawn) -> Reply<Child> {
-    let name = spawn.argv.first().ok_or_else(|| Failure::new(FailureKind::Invalid, "the command is empty"))?;
+    let name = spawn
+        .argv
+        .first()
+        .ok_or_else(|| Failure::new(FailureKind::Invalid, "the command is empty"))?;
     let name = String::from_utf8_lossy(name).into_owned();
     let account = Account::find(&spawn.user)?;
     let cwd = match &spawn.cwd {
@@ -46,19 +51,40 @@ pub fn start(workload: &Workload, spawn: Spawn) -> Reply<Child> {
         None => "/".into(),
     };
     if !cwd.is_dir() {
-        return Err(Failure::new(FailureKind::Invalid, format!("the working folder {} does not exist", cwd.display())));
+        return Err(Failure::new(
+            FailureKind::Invalid,
+            format!("the working folder {} does not exist", cwd.display()),
+        ));
     }
 
-    if spawn.env.get("JAVA_TOOL_OPTIONS").is_some_and(|options| options.contains(JAVA_TRUST)) {
+    if spawn
+        .env
+        .get("JAVA_TOOL_OPTIONS")
+        .is_some_and(|options| options.contains(JAVA_TRUST))
+    {
         let _ = crate::java::refresh_trust(); // Java then uses its own roots, and other programs do not care.
     }
 
-    let ours = [("PATH", PATH), ("LANG", "C.UTF-8"), ("HOME", &account.home), ("SHELL", &account.shell)];
-    let ours = ours.into_iter().chain([("USER", &*account.name), ("LOGNAME", &account.name)]);
-    let env: BTreeMap<_, _> = ours.chain(spawn.env.iter().map(|(name, value)| (&**name, &**value))).collect();
+    let ours = [
+        ("PATH", PATH),
+        ("LANG", "C.UTF-8"),
+        ("HOME", &account.home),
+        ("SHELL", &account.shell),
+    ];
+    let ours = ours
+        .into_iter()
+        .chain([("USER", &*account.name), ("LOGNAME", &account.name)]);
+    let env: BTreeMap<_, _> = ours
+        .chain(spawn.env.iter().map(|(name, value)| (&**name, &**value)))
+        .collect();
     let prepare = || {
         let argv = spawn.argv.iter().map(|word| &word[..]);
-        let program = Program::new(argv, env.clone().into_iter(), env["PATH"], cwd.as_os_str().as_bytes())?;
+        let program = Program::new(
+            argv,
+            env.clone().into_iter(),
+            env["PATH"],
+            cwd.as_os_str().as_bytes(),
+        )?;
         Ok((program, connect(&spawn, &account)?, workload.new_job()?))
     };
     let (program, (stdio, ends), job) =
@@ -73,13 +99,20 @@ pub fn start(workload: &Workload, spawn: Spawn) -> Reply<Child> {
     };
     // SAFETY: the closure only makes system calls.
     match unsafe { program.start(&stdio, &seal) } {
-        Ok((pid, inner)) => {
-            Ok(Child { spawn, pid, inner_pid: inner.as_raw_pid().cast_unsigned(), job: job.map(|job| job.name), ends })
-        }
+        Ok((pid, inner)) => Ok(Child {
+            spawn,
+            pid,
+            inner_pid: inner.as_raw_pid().cast_unsigned(),
+            job: job.map(|job| job.name),
+            ends,
+        }),
         Err(error) => {
             workload.end_job(job.map(|job| job.name));
             Err(match error.kind() {
-                io::ErrorKind::NotFound => Failure::new(FailureKind::NoProgram, format!("`{name}`: command not found")),
+                io::ErrorKind::NotFound => Failure::new(
+                    FailureKind::NoProgram,
+                    format!("`{name}`: command not found"),
+                ),
                 _ => Failure::io(format_args!("run `{name}`"), &error),
             })
         }
@@ -96,7 +129,11 @@ fn connect(spawn: &Spawn, account: &Account) -> io::Result<([OwnedFd; 3], Ends)>
         resize(&near, size)?;
         let far = give(rustix::pty::ioctl_tiocgptpeer(&near, flags)?)?;
         let outputs = vec![(Channel::Terminal, near.try_clone()?)];
-        let ends = Ends { input: Some(near.try_clone()?), outputs, terminal: Some(near) };
+        let ends = Ends {
+            input: Some(near.try_clone()?),
+            outputs,
+            terminal: Some(near),
+        };
         return Ok(([far.try_clone()?, far.try_clone()?, far], ends));
     }
 
@@ -114,11 +151,20 @@ fn connect(spawn: &Spawn, account: &Account) -> io::Result<([OwnedFd; 3], Ends)>
         give(far)
     };
     let stdout = output(Channel::Stdout)?;
-    let stderr = if spawn.stderr == Stderr::Merged { stdout.try_clone()? } else { output(Channel::Stderr)? };
+    let stderr = if spawn.stderr == Stderr::Merged {
+        stdout.try_clone()?
+    } else {
+        output(Channel::Stderr)?
+    };
     Ok(([stdin, stdout, stderr], ends))
 }
 
 pub fn resize(terminal: &OwnedFd, size: TerminalSize) -> io::Result<()> {
-    let size = Winsize { ws_col: size.cols, ws_row: size.rows, ws_xpixel: 0, ws_ypixel: 0 };
+    let size = Winsize {
+        ws_col: size.cols,
+        ws_row: size.rows,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
     Ok(rustix::termios::tcsetwinsize(terminal, size)?)
 }

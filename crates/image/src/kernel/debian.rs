@@ -20,7 +20,9 @@ const ON_DEMAND: &str = "bridge br_netfilter dummy nft_fib_ipv4 nft_compat nft_c
 
 fn package() -> String {
     let latest = format!("linux-image-cloud-{}", Arch::guest().debian());
-    format!(r"$(apt-cache --no-all-versions show {latest} | sed -n 's/^Depends: \(linux-image-[^ ,]*\).*/\1/p')")
+    format!(
+        r"$(apt-cache --no-all-versions show {latest} | sed -n 's/^Depends: \(linux-image-[^ ,]*\).*/\1/p')"
+    )
 }
 
 pub fn recipe() -> String {
@@ -37,24 +39,53 @@ pub fn fetch(scratch: &Path, out: &Path) -> anyhow::Result<()> {
     super::download(scratch, &package())?;
     let mut files = HashMap::new();
     index(&scratch.join("package"), &mut files)?;
-    let image = files.iter().find(|(name, _)| name.starts_with("vmlinuz")).context("the package holds no kernel")?.1;
+    let image = files
+        .iter()
+        .find(|(name, _)| name.starts_with("vmlinuz"))
+        .context("the package holds no kernel")?
+        .1;
     let image = match Arch::guest() {
         Arch::X86_64 => unpack_bzimage(&fs::read(image)?)?,
         Arch::Arm64 => fs::read(image)?,
     };
-    let built_in = fs::read_to_string(files.get("modules.builtin").context("the package lists no built-in modules")?)?;
-    let package = Package { files, built_in: built_in.replace('-', "_") };
+    let built_in = fs::read_to_string(
+        files
+            .get("modules.builtin")
+            .context("the package lists no built-in modules")?,
+    )?;
+    let package = Package {
+        files,
+        built_in: built_in.replace('-', "_"),
+    };
 
     let (at_boot, mut packed, mut lines) = (package.ordered(AT_BOOT)?, Vec::new(), String::new());
     for (number, name) in at_boot.iter().enumerate() {
-        packed.push((format!("{MODULES}/{number:02}-{name}.ko"), package.read(name)?));
+        packed.push((
+            format!("{MODULES}/{number:02}-{name}.ko"),
+            package.read(name)?,
+        ));
     }
     let is_later = |name: &String| !at_boot.contains(name);
     for name in package.ordered(ON_DEMAND)?.into_iter().filter(is_later) {
         // Nothing asks the kernel for a bridge's filter, and Docker's `modprobe` has no modules to look in.
-        let needed = package.ordered(if name == "bridge" { "br_netfilter" } else { &name })?;
-        let (needed, bytes) = (needed.into_iter().filter(is_later).collect::<Vec<_>>().join(" "), package.read(&name)?);
-        lines.extend(fields(&bytes, "alias=").chain([&*name]).map(|alias| format!("{alias} {needed}\n")));
+        let needed = package.ordered(if name == "bridge" {
+            "br_netfilter"
+        } else {
+            &name
+        })?;
+        let (needed, bytes) = (
+            needed
+                .into_iter()
+                .filter(is_later)
+                .collect::<Vec<_>>()
+                .join(" "),
+            package.read(&name)?,
+        );
+        lines.extend(
+            fields(&bytes, "alias=")
+                .chain([&*name])
+                .map(|alias| format!("{alias} {needed}\n")),
+        );
         packed.push((format!("{OPTIONAL}/{name}"), bytes));
     }
     packed.push((format!("{OPTIONAL}/index"), lines.into()));
@@ -67,7 +98,10 @@ fn index(folder: &Path, files: &mut HashMap<String, PathBuf>) -> io::Result<()> 
         if entry.file_type()?.is_dir() {
             index(&entry.path(), files)?;
         } else {
-            files.insert(entry.file_name().to_string_lossy().replace('-', "_"), entry.path());
+            files.insert(
+                entry.file_name().to_string_lossy().replace('-', "_"),
+                entry.path(),
+            );
         }
     }
     Ok(())
@@ -75,20 +109,27 @@ fn index(folder: &Path, files: &mut HashMap<String, PathBuf>) -> io::Result<()> 
 
 /// What a module says of itself. The package has no `modules.dep`.
 fn fields<'a>(module: &'a [u8], key: &'a str) -> impl Iterator<Item = &'a str> {
-    module.split(|&byte| byte == 0).filter_map(move |field| str::from_utf8(field.strip_prefix(key.as_bytes())?).ok())
+    module
+        .split(|&byte| byte == 0)
+        .filter_map(move |field| str::from_utf8(field.strip_prefix(key.as_bytes())?).ok())
 }
 
 impl Package {
     fn read(&self, name: &str) -> anyhow::Result<Vec<u8>> {
         Ok(fs::read(
-            self.files.get(&format!("{name}.ko")).with_context(|| format!("the kernel has no module {name}"))?,
+            self.files
+                .get(&format!("{name}.ko"))
+                .with_context(|| format!("the kernel has no module {name}"))?,
         )?)
     }
 
     /// These modules, each after those that it depends on.
     fn ordered(&self, names: &str) -> anyhow::Result<Vec<String>> {
         let mut ordered = Vec::new();
-        names.split_whitespace().try_for_each(|name| self.order(name, &mut ordered)).map(|()| ordered)
+        names
+            .split_whitespace()
+            .try_for_each(|name| self.order(name, &mut ordered))
+            .map(|()| ordered)
     }
 
     fn order(&self, name: &str, ordered: &mut Vec<String>) -> anyhow::Result<()> {
@@ -97,7 +138,10 @@ impl Package {
             return Ok(());
         }
         let bytes = self.read(&name)?;
-        for needed in fields(&bytes, "depends=").flat_map(|all| all.split(',')).filter(|needed| !needed.is_empty()) {
+        for needed in fields(&bytes, "depends=")
+            .flat_map(|all| all.split(','))
+            .filter(|needed| !needed.is_empty())
+        {
             self.order(needed, ordered)?;
         }
         ordered.push(name);
@@ -109,22 +153,34 @@ impl Package {
 fn unpack_bzimage(image: &[u8]) -> anyhow::Result<Vec<u8>> {
     const LZ4_LEGACY: [u8; 4] = [0x02, 0x21, 0x4C, 0x18];
     const LZ4_BLOCK: usize = 8 << 20;
-    let number = |bytes: &[u8], at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?) as usize);
+    let number = |bytes: &[u8], at: usize| {
+        Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?) as usize)
+    };
     // The x86 boot protocol: the payload's place is given relative to the end of the set-up sectors.
     let payload = || {
         let start = (usize::from(*image.get(0x1F1)?) + 1) * 512 + number(image, 0x248)?;
-        image.get(start..start + number(image, 0x24C)?).filter(|_| image.get(0x202..0x206) == Some(b"HdrS"))
+        image
+            .get(start..start + number(image, 0x24C)?)
+            .filter(|_| image.get(0x202..0x206) == Some(b"HdrS"))
     };
-    let Some(mut rest) = payload().context("the kernel is not a bzImage")?.strip_prefix(&LZ4_LEGACY) else {
+    let Some(mut rest) = payload()
+        .context("the kernel is not a bzImage")?
+        .strip_prefix(&LZ4_LEGACY)
+    else {
         bail!("the kernel is not compressed with LZ4");
     };
     let mut elf = Vec::new();
     // The last four bytes are the unpacked size.
     while rest.len() > 4 {
-        let block = number(rest, 0).and_then(|length| rest.get(4..4 + length)).context("the kernel is cut short")?;
+        let block = number(rest, 0)
+            .and_then(|length| rest.get(4..4 + length))
+            .context("the kernel is cut short")?;
         elf.extend(lz4_flex::block::decompress(block, LZ4_BLOCK)?);
         rest = &rest[4 + block.len()..];
     }
-    ensure!(elf.starts_with(b"\x7fELF") && number(rest, 0) == Some(elf.len()), "the kernel is damaged");
+    ensure!(
+        elf.starts_with(b"\x7fELF") && number(rest, 0) == Some(elf.len()),
+        "the kernel is damaged"
+    );
     Ok(elf)
 }

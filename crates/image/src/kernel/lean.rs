@@ -18,15 +18,27 @@ const FILES: f32 = 1400.0;
 /// Its part of the configuration, Linux's name for it, the target for `make`, and the file that that makes.
 fn architecture() -> [&'static str; 4] {
     match Arch::guest() {
-        Arch::X86_64 => [include_str!("../../../../recipes/kernel/x86_64.config"), "x86_64", "vmlinux", "vmlinux"],
-        Arch::Arm64 => {
-            [include_str!("../../../../recipes/kernel/aarch64.config"), "arm64", "Image", "arch/arm64/boot/Image"]
-        }
+        Arch::X86_64 => [
+            include_str!("../../../../recipes/kernel/x86_64.config"),
+            "x86_64",
+            "vmlinux",
+            "vmlinux",
+        ],
+        Arch::Arm64 => [
+            include_str!("../../../../recipes/kernel/aarch64.config"),
+            "arm64",
+            "Image",
+            "arch/arm64/boot/Image",
+        ],
     }
 }
 
 fn wanted() -> Vec<&'static str> {
-    COMMON.lines().chain(architecture()[0].lines()).filter(|line| line.starts_with("CONFIG_")).collect()
+    COMMON
+        .lines()
+        .chain(architecture()[0].lines())
+        .filter(|line| line.starts_with("CONFIG_"))
+        .collect()
 }
 
 pub fn recipe() -> String {
@@ -34,12 +46,18 @@ pub fn recipe() -> String {
 }
 
 fn check_tools(scratch: &Path) -> anyhow::Result<()> {
-    let mut missing: Vec<_> =
-        ["bc", "bison", "flex", "gcc", "make"].into_iter().filter(|program| tool::find(program).is_err()).collect();
+    let mut missing: Vec<_> = ["bc", "bison", "flex", "gcc", "make"]
+        .into_iter()
+        .filter(|program| tool::find(program).is_err())
+        .collect();
     missing.extend(tool::find("xz").is_err().then_some("xz-utils"));
     let elf = || tool::run(tool::command("gcc", scratch)?.args(["-E", "-include", "gelf.h", "-"]));
     missing.extend((Arch::guest() == Arch::X86_64 && elf().is_err()).then_some("libelf-dev"));
-    ensure!(missing.is_empty(), "compiling it needs more packages; run `sudo apt-get install {}`", missing.join(" "));
+    ensure!(
+        missing.is_empty(),
+        "compiling it needs more packages; run `sudo apt-get install {}`",
+        missing.join(" ")
+    );
     Ok(())
 }
 
@@ -62,18 +80,34 @@ pub fn build(scratch: &Path, out: &Path, progress: Progress) -> anyhow::Result<(
     let make = || {
         let mut make = tool::command("make", scratch)?;
         make.current_dir(&tree).arg(format!("ARCH={arch}"));
-        make.envs([("KBUILD_BUILD_USER", "dormouse"), ("KBUILD_BUILD_HOST", "dormouse")]);
-        make.args((Arch::guest() != Arch::HOST).then(|| format!("CROSS_COMPILE={}-linux-gnu-", Arch::guest().name())));
+        make.envs([
+            ("KBUILD_BUILD_USER", "dormouse"),
+            ("KBUILD_BUILD_HOST", "dormouse"),
+        ]);
+        make.args(
+            (Arch::guest() != Arch::HOST)
+                .then(|| format!("CROSS_COMPILE={}-linux-gnu-", Arch::guest().name())),
+        );
         anyhow::Ok(make)
     };
     progress(0.08, "configuring it");
     fs::write(tree.join("wanted.config"), wanted().join("\n") + "\n")?;
     tool::run(make()?.args(["KCONFIG_ALLCONFIG=wanted.config", "allnoconfig"]))?;
     let taken = fs::read_to_string(tree.join(".config"))?;
-    let lost: Vec<_> = wanted().into_iter().filter(|line| !taken.lines().any(|other| other == *line)).collect();
-    ensure!(lost.is_empty(), "this version of Linux does not take {}", lost.join(", "));
+    let lost: Vec<_> = wanted()
+        .into_iter()
+        .filter(|line| !taken.lines().any(|other| other == *line))
+        .collect();
+    ensure!(
+        lost.is_empty(),
+        "this version of Linux does not take {}",
+        lost.join(", ")
+    );
 
-    let (jobs, mut compiled) = (std::thread::available_parallelism().map_or(1, usize::from), 0f32);
+    let (jobs, mut compiled) = (
+        std::thread::available_parallelism().map_or(1, usize::from),
+        0f32,
+    );
     let mut make = make()?;
     make.arg(format!("-j{jobs}")).arg(target);
     tool::run_watching_all(&mut make, |line| {

@@ -37,7 +37,10 @@ impl Kernel {
         }
         let can_boot = kernel.files(OPTIONAL).is_ok() && !needs_firecrackers;
         let fetched = cache.get("kernel", &debian::recipe(), false, debian::fetch);
-        match fetched.context("cannot fetch Debian's cloud kernel").and_then(|packed| Self::unpack(&packed, folder)) {
+        match fetched
+            .context("cannot fetch Debian's cloud kernel")
+            .and_then(|packed| Self::unpack(&packed, folder))
+        {
             Err(_) if can_boot => Ok(kernel),
             unpacked => unpacked,
         }
@@ -45,20 +48,35 @@ impl Kernel {
 
     fn has_module(&self, part_of_name: &str) -> bool {
         let modules = self.files(MODULES).unwrap_or_default();
-        modules.iter().filter_map(|module| module.file_name()).any(|name| name.to_string_lossy().contains(part_of_name))
+        modules
+            .iter()
+            .filter_map(|module| module.file_name())
+            .any(|name| name.to_string_lossy().contains(part_of_name))
     }
 
     /// Puts the lean one into `folder`. With `fresh` it is compiled even if the cache has it.
-    pub fn build_lean(folder: &Path, cache: &Cache, fresh: bool, progress: Progress) -> anyhow::Result<Self> {
+    pub fn build_lean(
+        folder: &Path,
+        cache: &Cache,
+        fresh: bool,
+        progress: Progress,
+    ) -> anyhow::Result<Self> {
         let build = |scratch: &Path, out: &Path| lean::build(scratch, out, progress);
-        Self::unpack(&cache.get("lean-kernel", &lean::recipe(), fresh, build)?, folder)
+        Self::unpack(
+            &cache.get("lean-kernel", &lean::recipe(), fresh, build)?,
+            folder,
+        )
     }
 
     fn unpack(packed: &Built, folder: &Path) -> anyhow::Result<Self> {
         let staging = tempfile::tempdir_in(folder.parent().context("the kernel needs a folder")?)?;
-        tar::Archive::new(fs::File::open(&packed.path)?).unpack(staging.path()).context("cannot unpack the kernel")?;
+        tar::Archive::new(fs::File::open(&packed.path)?)
+            .unpack(staging.path())
+            .context("cannot unpack the kernel")?;
         let kernel = Self(staging.path().to_owned());
-        let modules = [MODULES, OPTIONAL].into_iter().flat_map(|folder| kernel.files(folder).unwrap_or_default());
+        let modules = [MODULES, OPTIONAL]
+            .into_iter()
+            .flat_map(|folder| kernel.files(folder).unwrap_or_default());
         for file in modules.chain([kernel.image()]) {
             fs::File::open(file)?.sync_all()?;
         }
@@ -77,8 +95,9 @@ impl Kernel {
     }
 
     pub(crate) fn files(&self, folder: &str) -> io::Result<Vec<PathBuf>> {
-        let mut paths =
-            fs::read_dir(self.0.join(folder))?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+        let mut paths = fs::read_dir(self.0.join(folder))?
+            .map(|entry| Ok(entry?.path()))
+            .collect::<io::Result<Vec<_>>>()?;
         paths.sort();
         Ok(paths)
     }
@@ -91,9 +110,16 @@ fn download(scratch: &Path, name: &str) -> anyhow::Result<()> {
         apt-get -q download "$package"; dpkg-deb -x "$package"_*.deb package"#
     );
     let mut command = tool::command("mmdebstrap", scratch)?;
-    command.args(["--mode=chrootless", "--variant=extract", "--skip=check/chrootless", "--skip=check/qemu"]);
+    command.args([
+        "--mode=chrootless",
+        "--variant=extract",
+        "--skip=check/chrootless",
+        "--skip=check/qemu",
+    ]);
     command.args(crate::keyring_options());
-    command.arg(format!("--architectures={}", Arch::guest().debian())).arg(format!("--extract-hook={script}"));
+    command
+        .arg(format!("--architectures={}", Arch::guest().debian()))
+        .arg(format!("--extract-hook={script}"));
     tool::run(command.args([SUITE, "/dev/null"]))
 }
 

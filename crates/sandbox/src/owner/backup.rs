@@ -56,9 +56,16 @@ impl Owner {
             // Most of what is unwritten goes out while the workload still runs.
             self.flush(async |guest| guest.sync().await).await?;
             self.flush(async |guest| guest.freeze(true).await).await?;
-            self.running()?.vm.machine.hold_disk().await.map_err(Error::host)
+            self.running()?
+                .vm
+                .machine
+                .hold_disk()
+                .await
+                .map_err(Error::host)
         };
-        let Err(error) = freeze.await else { return Ok(()) };
+        let Err(error) = freeze.await else {
+            return Ok(());
+        };
         self.go_on(Ok(()), &error).await?;
         Err(error)
     }
@@ -72,7 +79,9 @@ impl Owner {
             Request::Sleep { .. } | Request::Idle | Request::MakeRoom | Request::Shutdown => {
                 self.is_running() && self.sandbox.spec.memory.is_some()
             }
-            Request::Wait | Request::Expire | Request::Copy | Request::Trim | Request::Delete => false,
+            Request::Wait | Request::Expire | Request::Copy | Request::Trim | Request::Delete => {
+                false
+            }
         };
         if must_copy {
             self.copy_for_backup(false).await;
@@ -81,7 +90,9 @@ impl Owner {
 
     /// If this fails then the backup does, and the sandbox goes on.
     async fn copy_for_backup(&mut self, is_frozen: bool) {
-        let Some(slot) = self.sandbox.take_claim() else { return };
+        let Some(slot) = self.sandbox.take_claim() else {
+            return;
+        };
         // The backup's records say that it has no disk.
         if self.phase.is_provisional() {
             return;
@@ -94,7 +105,10 @@ impl Owner {
         let shared = self.sandbox.shared.clone();
         let _room = shared.capacity.claim_copy(self.sandbox.disk_used())?;
         let copy = shared.scratch.folder()?;
-        let destination = Destination { folder: copy.to_path_buf(), ram: false };
+        let destination = Destination {
+            folder: copy.to_path_buf(),
+            ram: false,
+        };
         if self.is_running() && !is_frozen {
             self.copy_running(destination).await?;
         } else {
@@ -105,11 +119,21 @@ impl Owner {
 
     /// For a sandbox that is being deleted, once its machine has ended. The links take no room.
     pub(super) async fn leave_disk_to_backup(&mut self) {
-        let Some(slot) = self.sandbox.take_claim().filter(|_| self.sandbox.folder.join(DISK).exists()) else { return };
+        let Some(slot) = self
+            .sandbox
+            .take_claim()
+            .filter(|_| self.sandbox.folder.join(DISK).exists())
+        else {
+            return;
+        };
         let mut slot = slot.lock().await;
         let link = async {
             let links = self.sandbox.shared.scratch.folder()?;
-            self.link_files(Destination { folder: links.to_path_buf(), ram: false }).await?;
+            self.link_files(Destination {
+                folder: links.to_path_buf(),
+                ram: false,
+            })
+            .await?;
             Ok(links)
         };
         *slot = Some(link.await);
@@ -122,7 +146,11 @@ impl Owner {
         blocking(move || {
             layout::share_disks(&sandbox.spec, &sandbox.folder, &to)?;
             fs::hard_link(sandbox.folder.join(DISK), to.join(DISK))?;
-            if layout::is_native(&sandbox.folder) { layout::mark_native(&to) } else { Ok(()) }
+            if layout::is_native(&sandbox.folder) {
+                layout::mark_native(&to)
+            } else {
+                Ok(())
+            }
         })
         .await
     }

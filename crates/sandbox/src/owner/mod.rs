@@ -72,11 +72,21 @@ enum Event {
 
 impl Owner {
     pub fn new(sandbox: Arc<Sandbox>, asks: mpsc::Receiver<Ask>, phase: String) -> Self {
-        let saved = sandbox.status().state == State::Asleep || sandbox.folder.join(layout::RAM).exists();
+        let saved =
+            sandbox.status().state == State::Asleep || sandbox.folder.join(layout::RAM).exists();
         let (phase, held) = (Phase(phase), Held::Nothing);
         let mut gate = sandbox.shared.gate.subscribe();
         gate.mark_changed();
-        let mut owner = Self { sandbox, asks, gate, phase, held, failed_boot: None, shutting_down: false, gone: false };
+        let mut owner = Self {
+            sandbox,
+            asks,
+            gate,
+            phase,
+            held,
+            failed_boot: None,
+            shutting_down: false,
+            gone: false,
+        };
         if saved {
             owner.keep_ram();
         }
@@ -86,7 +96,11 @@ impl Owner {
     /// Goes on from where an earlier server ended, with the machine that it left, if any.
     pub async fn take_over(mut self, machine: Option<Machine>) {
         if let Some(machine) = machine {
-            let place = self.sandbox.shared.capacity.force_place(self.sandbox.spec.ram_mib);
+            let place = self
+                .sandbox
+                .shared
+                .capacity
+                .force_place(self.sandbox.spec.ram_mib);
             self.keep_machine(Vm::attend(machine), place);
         }
         match (self.phase.0.as_str(), &self.held) {
@@ -151,19 +165,37 @@ impl Owner {
                     }
                 }
             },
-            Event::Asked(Ask { request, destination, sent, reply }) => {
+            Event::Asked(Ask {
+                request,
+                destination,
+                sent,
+                reply,
+            }) => {
                 let done = match &self.failed_boot {
-                    Some((when, error)) if request == Request::Use && sent < *when => Err(error.clone()),
+                    Some((when, error)) if request == Request::Use && sent < *when => {
+                        Err(error.clone())
+                    }
                     _ => self.handle(request, destination).await,
                 };
-                let lease = || (request == Request::Use).then(|| self.sandbox.hold()).flatten();
+                let lease = || {
+                    (request == Request::Use)
+                        .then(|| self.sandbox.hold())
+                        .flatten()
+                };
                 // The step stands even if the asker has gone.
-                let _ = reply.send(done.map(|answer| Answer { lease: lease(), ..answer }));
+                let _ = reply.send(done.map(|answer| Answer {
+                    lease: lease(),
+                    ..answer
+                }));
             }
         }
     }
 
-    async fn handle(&mut self, request: Request, destination: Option<Destination>) -> Result<Answer, Error> {
+    async fn handle(
+        &mut self,
+        request: Request,
+        destination: Option<Destination>,
+    ) -> Result<Answer, Error> {
         self.shutting_down |= request == Request::Shutdown;
         let mut doomed = self.sandbox.doomed.subscribe();
         if request != Request::Delete && *doomed.borrow() {
@@ -172,7 +204,11 @@ impl Owner {
         self.keep_disk_for_backup(request).await;
         let (busy, held) = match request {
             Request::Idle | Request::MakeRoom => self.reasons_to_stay(request).await,
-            Request::Sleep { force, .. } => (self.busy_after(if force { Duration::ZERO } else { DRAIN }).await, false),
+            Request::Sleep { force, .. } => (
+                self.busy_after(if force { Duration::ZERO } else { DRAIN })
+                    .await,
+                false,
+            ),
             Request::Shutdown => (self.busy_after(DRAIN).await, false),
             _ => (false, false),
         };
@@ -190,19 +226,38 @@ impl Owner {
         };
         let (throwaway, shutting_down) = (self.sandbox.spec.throwaway, self.shutting_down);
         let mut answer = Answer::default();
-        let step = plan(Situation { ram, busy, held, throwaway, shutting_down }, request);
-        let is_leaving = matches!(step, Step::Save { .. } | Step::Halt | Step::Destroy) && request != Request::Delete;
+        let step = plan(
+            Situation {
+                ram,
+                busy,
+                held,
+                throwaway,
+                shutting_down,
+            },
+            request,
+        );
+        let is_leaving = matches!(step, Step::Save { .. } | Step::Halt | Step::Destroy)
+            && request != Request::Delete;
         let sandbox = self.sandbox.clone();
         let is_saved = match is_leaving {
-            true => self.unless_lost(sandbox.save_memory(step == Step::Destroy)).await,
+            true => {
+                self.unless_lost(sandbox.save_memory(step == Step::Destroy))
+                    .await
+            }
             false => Ok(false),
         };
         // A throwaway goes whatever has become of its machine.
-        let is_saved = if step == Step::Destroy { is_saved.unwrap_or(false) } else { is_saved? };
+        let is_saved = if step == Step::Destroy {
+            is_saved.unwrap_or(false)
+        } else {
+            is_saved?
+        };
         match (step, destination) {
             (Step::Wake, _) => {
                 let woken = self.wake().await;
-                answer.notice = woken.inspect_err(|error| self.failed_boot = Some((Instant::now(), error.clone())))?;
+                answer.notice = woken.inspect_err(|error| {
+                    self.failed_boot = Some((Instant::now(), error.clone()))
+                })?;
             }
             (Step::Save { cut_short }, _) => match self.save(cut_short).await {
                 // The disk must be flushed whatever becomes of RAM.
@@ -214,7 +269,9 @@ impl Owner {
             },
             (Step::Halt, _) => self.halt().await,
             (Step::DropRam, _) => self.drop_ram().await?,
-            (Step::CopyRunning, Some(destination)) => answer.paused = self.copy_running(destination).await?,
+            (Step::CopyRunning, Some(destination)) => {
+                answer.paused = self.copy_running(destination).await?
+            }
             (Step::CopyFiles, Some(destination)) => self.copy_files(destination).await?,
             (Step::LinkFiles, Some(destination)) => self.link_files(destination).await?,
             (Step::Trim, _) => self.trim().await?,
@@ -233,7 +290,10 @@ impl Owner {
     }
 
     fn idle_time(&self) -> Duration {
-        self.sandbox.spec.idle_ms.map_or(self.sandbox.shared.settings.idle, Duration::from_millis)
+        self.sandbox
+            .spec
+            .idle_ms
+            .map_or(self.sandbox.shared.settings.idle, Duration::from_millis)
     }
 
     fn running(&mut self) -> Result<&mut Running, Error> {
@@ -245,7 +305,9 @@ impl Owner {
 
     /// Runs `work` that needs the guest, and that would otherwise wait for long after the machine has ended.
     async fn unless_lost<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Error> {
-        let Held::Machine(running) = &mut self.held else { return Ok(work.await) };
+        let Held::Machine(running) = &mut self.held else {
+            return Ok(work.await);
+        };
         let reason = tokio::select! {
             biased;
             done = work => return Ok(done),
@@ -267,10 +329,20 @@ impl Owner {
 
     /// Counts from when the image was made, which may have been under an earlier server.
     fn keep_ram(&mut self) {
-        let made = std::fs::metadata(self.sandbox.folder.join(layout::RAM)).and_then(|about| about.modified());
-        let age = made.ok().and_then(|made| made.elapsed().ok()).unwrap_or_default();
-        let kept = if self.sandbox.spec.throwaway { self.idle_time() } else { self.sandbox.shared.settings.cold_after };
-        self.held = Held::SavedRam { until: Instant::now() + kept.saturating_sub(age) };
+        let made = std::fs::metadata(self.sandbox.folder.join(layout::RAM))
+            .and_then(|about| about.modified());
+        let age = made
+            .ok()
+            .and_then(|made| made.elapsed().ok())
+            .unwrap_or_default();
+        let kept = if self.sandbox.spec.throwaway {
+            self.idle_time()
+        } else {
+            self.sandbox.shared.settings.cold_after
+        };
+        self.held = Held::SavedRam {
+            until: Instant::now() + kept.saturating_sub(age),
+        };
     }
 
     fn touch(&mut self) {
@@ -287,17 +359,25 @@ impl Owner {
     /// server had.
     async fn reasons_to_stay(&mut self, request: Request) -> (bool, bool) {
         let (sandbox, idle) = (self.sandbox.clone(), self.idle_time());
-        let Ok(running) = self.running() else { return (false, false) };
+        let Ok(running) = self.running() else {
+            return (false, false);
+        };
         let listed = match sandbox.status().stalled {
             true => None,
-            false => timeout(LIST_PATIENCE, running.vm.guest.processes()).await.ok(),
+            false => timeout(LIST_PATIENCE, running.vm.guest.processes())
+                .await
+                .ok(),
         };
         running.next_check = Instant::now() + idle;
-        let Some(processes) = listed.map(Result::unwrap_or_default) else { return (true, false) };
-        let commanded = processes.iter().any(is_command) && sandbox.last_used().elapsed() < ABANDONED_AFTER;
+        let Some(processes) = listed.map(Result::unwrap_or_default) else {
+            return (true, false);
+        };
+        let commanded =
+            processes.iter().any(is_command) && sandbox.last_used().elapsed() < ABANDONED_AFTER;
         let held_for = sandbox.prune_holds(&processes).await;
         running.next_check = Instant::now() + held_for.map_or(idle, |left| left.min(idle));
-        let lately = std::mem::replace(&mut running.was_busy, commanded) && request == Request::Idle;
+        let lately =
+            std::mem::replace(&mut running.was_busy, commanded) && request == Request::Idle;
         let is_in_use = commanded || lately || *sandbox.leases.borrow() > 0;
         let is_held = held_for.is_some() || sandbox.is_timed();
         let is_busy = is_in_use || (!is_held && self.has_background_work(request).await);
@@ -308,10 +388,16 @@ impl Owner {
     async fn has_background_work(&mut self, request: Request) -> bool {
         let sandbox = self.sandbox.clone();
         let idle = self.idle_time();
-        let Ok(running) = self.running() else { return false };
-        let Some(last_work) = running.activity.last_work() else { return false };
+        let Ok(running) = self.running() else {
+            return false;
+        };
+        let Some(last_work) = running.activity.last_work() else {
+            return false;
+        };
         let is_at_work = match request {
-            Request::MakeRoom => last_work.elapsed() < AT_WORK && last_work > sandbox.last_used() + AT_WORK,
+            Request::MakeRoom => {
+                last_work.elapsed() < AT_WORK && last_work > sandbox.last_used() + AT_WORK
+            }
             _ => last_work.elapsed() < idle,
         };
         if !is_at_work {
@@ -335,13 +421,23 @@ impl Owner {
     /// Whether there is still work in progress after waiting up to `patience` for it.
     async fn busy_after(&mut self, patience: Duration) -> bool {
         let sandbox = self.sandbox.clone();
-        let Ok(Running { vm, .. }) = self.running() else { return false };
+        let Ok(Running { vm, .. }) = self.running() else {
+            return false;
+        };
         let (deadline, mut leases) = (Instant::now() + patience, sandbox.leases.subscribe());
         let still_busy = async {
-            if timeout(patience, leases.wait_for(|&count| count == 0)).await.is_err() {
+            if timeout(patience, leases.wait_for(|&count| count == 0))
+                .await
+                .is_err()
+            {
                 return true;
             }
-            while vm.guest.processes().await.is_ok_and(|all| all.iter().any(is_command)) {
+            while vm
+                .guest
+                .processes()
+                .await
+                .is_ok_and(|all| all.iter().any(is_command))
+            {
                 if Instant::now() >= deadline {
                     return true;
                 }
@@ -365,9 +461,15 @@ impl Owner {
         if !*self.sandbox.doomed.borrow() {
             tracing::warn!("sandbox {} failed: {reason}", self.sandbox.id);
             self.sandbox.shared.metrics.trouble("failed");
-            self.publish(Status { failure: Some(reason.to_owned()), ..Status::new(State::Failed) }).await;
+            self.publish(Status {
+                failure: Some(reason.to_owned()),
+                ..Status::new(State::Failed)
+            })
+            .await;
         }
-        running.iter().for_each(|running| running.vm.guest.end(reason));
+        running
+            .iter()
+            .for_each(|running| running.vm.guest.end(reason));
     }
 
     async fn destroy(&mut self) -> Result<(), Error> {
@@ -375,7 +477,9 @@ impl Owner {
             self.sandbox.mark_memory_settled(); // Nobody has been let in yet.
         }
         // With the host's disk full this cannot be stored, and deleting is then the way out, so it goes ahead.
-        self.phase.record(&self.sandbox, phase::DELETING, None).await;
+        self.phase
+            .record(&self.sandbox, phase::DELETING, None)
+            .await;
         self.sandbox.doomed.send_replace(true);
         fault::step("delete.stored")?;
         if let Some(running) = self.take_machine() {
@@ -392,14 +496,24 @@ impl Owner {
         blocking(move || remove().or_else(|_| remove())).await?;
         self.sandbox.audit.remove().await.map_err(Error::host)?;
         fault::step("delete.removed")?;
-        self.sandbox.shared.store.remove_sandbox(&self.sandbox.id).await?;
+        self.sandbox
+            .shared
+            .store
+            .remove_sandbox(&self.sandbox.id)
+            .await?;
         self.sandbox.shared.forget(&self.sandbox.id);
         self.gone = true;
         Ok(())
     }
 
     async fn publish(&mut self, status: Status) {
-        self.phase.record(&self.sandbox, status.state.name(), status.failure.as_deref()).await;
+        self.phase
+            .record(
+                &self.sandbox,
+                status.state.name(),
+                status.failure.as_deref(),
+            )
+            .await;
         self.sandbox.announce(status).await;
     }
 }

@@ -25,20 +25,36 @@ impl Phase {
         }
         let folder = sandbox.folder.clone();
         blocking(move || layout::make_durable(&folder)).await?;
-        sandbox.shared.store.set_sandbox_phase(&sandbox.id, phase, None).await?;
+        sandbox
+            .shared
+            .store
+            .set_sandbox_phase(&sandbox.id, phase, None)
+            .await?;
         self.0 = phase.into();
         Ok(())
     }
 
     /// A phase that cannot be stored is no reason to stop: the next start looks at what is really there.
     pub async fn record(&mut self, sandbox: &Sandbox, phase: &str, failure: Option<&str>) {
-        let phase = if self.is_provisional() && phase != DELETING { self.0.clone() } else { phase.to_owned() };
+        let phase = if self.is_provisional() && phase != DELETING {
+            self.0.clone()
+        } else {
+            phase.to_owned()
+        };
         if phase == self.0 && failure.is_none() {
             return;
         }
-        match sandbox.shared.store.set_sandbox_phase(&sandbox.id, &phase, failure).await {
+        match sandbox
+            .shared
+            .store
+            .set_sandbox_phase(&sandbox.id, &phase, failure)
+            .await
+        {
             Ok(()) => self.0 = phase,
-            Err(error) => tracing::warn!("cannot store that sandbox {} is {phase}: {error}", sandbox.id),
+            Err(error) => tracing::warn!(
+                "cannot store that sandbox {} is {phase}: {error}",
+                sandbox.id
+            ),
         }
     }
 }

@@ -21,7 +21,10 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(120);
 
 impl Owner {
     /// Something that the guest does with its disk. A delete does not wait for it.
-    pub(super) async fn flush<T>(&mut self, work: impl AsyncFnOnce(Guest) -> Result<T, Error>) -> Result<T, Error> {
+    pub(super) async fn flush<T>(
+        &mut self,
+        work: impl AsyncFnOnce(Guest) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let sandbox = self.sandbox.clone();
         tokio::select! {
             done = self.running()?.vm.within(FLUSH_PATIENCE, work) => done,
@@ -54,7 +57,11 @@ impl Owner {
             self.flush(async |guest| guest.freeze(true).await).await?;
             self.trim_frozen().await;
             fault::step("sleep.frozen")?;
-            let unsealed = self.running()?.vm.save(&sandbox.folder.join(UNPUBLISHED), Afterwards::Stops).await?;
+            let unsealed = self
+                .running()?
+                .vm
+                .save(&sandbox.folder.join(UNPUBLISHED), Afterwards::Stops)
+                .await?;
             fault::step("sleep.saved")?;
             let folder = sandbox.folder.clone();
             blocking(move || unsealed.seal().and_then(|_| layout::publish(&folder))).await?;
@@ -63,10 +70,16 @@ impl Owner {
         if let Err(error) = save.await {
             sandbox.shared.metrics.trouble("sleep_failed");
             guest.carry_on();
-            let retired = if sandbox.folder.join(RAM).exists() { self.retire_ram().await } else { Ok(()) };
+            let retired = if sandbox.folder.join(RAM).exists() {
+                self.retire_ram().await
+            } else {
+                Ok(())
+            };
             layout::discard_unpublished(&sandbox.folder);
             self.go_on(retired, &error).await?;
-            sandbox.status.send_modify(|status| status.guest = Some(guest));
+            sandbox
+                .status
+                .send_modify(|status| status.guest = Some(guest));
             return Err(Error::StaysAwake(Box::new(error)));
         }
         guest.begin_to_stop(ASLEEP, true);
@@ -83,7 +96,11 @@ impl Owner {
     }
 
     /// Lets a sandbox that was held still run again, if it is `fit` to, and sets its clock. Otherwise it has failed.
-    pub(super) async fn go_on(&mut self, fit: Result<(), Error>, cause: &Error) -> Result<(), Error> {
+    pub(super) async fn go_on(
+        &mut self,
+        fit: Result<(), Error>,
+        cause: &Error,
+    ) -> Result<(), Error> {
         let sandbox = self.sandbox.clone();
         let resume = async {
             fit?;
@@ -96,22 +113,36 @@ impl Owner {
         if let Err(error) = &resumed {
             self.fail(&error.to_string()).await;
         }
-        resumed.map_err(|error| if *sandbox.doomed.borrow() { sandbox.gone() } else { error })
+        resumed.map_err(|error| {
+            if *sandbox.doomed.borrow() {
+                sandbox.gone()
+            } else {
+                error
+            }
+        })
     }
 
     pub(super) async fn resume(&mut self) -> Result<(), Error> {
         let sandbox = self.sandbox.clone();
         self.running()?.vm.go_on().await?;
-        self.flush(async |guest| guest.configure(|| identity::of(&sandbox)).await).await
+        self.flush(async |guest| guest.configure(|| identity::of(&sandbox)).await)
+            .await
     }
 
     pub(super) async fn halt(&mut self) {
         let Ok(running) = self.running() else { return };
         running.vm.guest.begin_to_stop(ASLEEP, false);
-        self.phase.record(&self.sandbox, phase::STOPPING, None).await;
+        self.phase
+            .record(&self.sandbox, phase::STOPPING, None)
+            .await;
         let _ = fault::step("halt.stored");
         match self.flush(async |guest| guest.halt().await).await {
-            Err(error) => self.fail(&format!("it could not flush its disk before sleeping: {error}")).await,
+            Err(error) => {
+                self.fail(&format!(
+                    "it could not flush its disk before sleeping: {error}"
+                ))
+                .await
+            }
             Ok(()) => {
                 self.trim_frozen().await;
                 if let Some(running) = self.take_machine() {
@@ -124,7 +155,9 @@ impl Owner {
 
     /// The disk was flushed and frozen when RAM was saved, so it is whole without it.
     pub(super) async fn drop_ram(&mut self) -> Result<(), Error> {
-        self.phase.record(&self.sandbox, State::Cold.name(), None).await;
+        self.phase
+            .record(&self.sandbox, State::Cold.name(), None)
+            .await;
         self.retire_ram().await?;
         let folder = self.sandbox.folder.clone();
         let _ = tokio::task::spawn_blocking(move || layout::discard_unpublished(&folder)).await;
@@ -133,7 +166,10 @@ impl Owner {
     }
 
     /// Returns how long its processes stood still.
-    pub(super) async fn copy_running(&mut self, destination: Destination) -> Result<Duration, Error> {
+    pub(super) async fn copy_running(
+        &mut self,
+        destination: Destination,
+    ) -> Result<Duration, Error> {
         let (sandbox, Destination { folder, ram }) = (self.sandbox.clone(), destination);
         let machine = self.running()?.vm.machine.clone();
         if ram && !machine.can_save() {
@@ -145,7 +181,11 @@ impl Owner {
                 .into(),
             ));
         }
-        let _room = sandbox.shared.capacity.claim_disk(if ram { machine.save_size() } else { 0 })?;
+        let _room =
+            sandbox
+                .shared
+                .capacity
+                .claim_disk(if ram { machine.save_size() } else { 0 })?;
         layout::share_disks(&sandbox.spec, &sandbox.folder, &folder).map_err(Error::host)?;
         let mut stopped = Instant::now();
         let copy = async {
@@ -155,8 +195,17 @@ impl Owner {
             self.flush(async |guest| guest.freeze(true).await).await?;
             fault::step("copy.frozen")?;
             let unsealed = match ram {
-                true => Some(self.running()?.vm.save(&folder.join(RAM), Afterwards::GoesOn).await?),
-                false => machine.hold_disk().await.map(|()| None).map_err(Error::host)?,
+                true => Some(
+                    self.running()?
+                        .vm
+                        .save(&folder.join(RAM), Afterwards::GoesOn)
+                        .await?,
+                ),
+                false => machine
+                    .hold_disk()
+                    .await
+                    .map(|()| None)
+                    .map_err(Error::host)?,
             };
             let (from, to) = (sandbox.folder.clone(), folder.clone());
             blocking(move || layout::copy_disk(&from, &to)).await?;
@@ -167,7 +216,10 @@ impl Owner {
             Err(error) => return Err(self.go_on(Ok(()), &error).await.err().unwrap_or(error)),
         };
         if let Err(error) = self.resume().await {
-            return self.go_on(Err(error.clone()), &error).await.map(|()| Duration::ZERO);
+            return self
+                .go_on(Err(error.clone()), &error)
+                .await
+                .map(|()| Duration::ZERO);
         }
         let paused = stopped.elapsed();
         blocking(|| unsealed.map(dormouse_vmm::Unsealed::seal).transpose()).await?;
@@ -180,7 +232,11 @@ impl Owner {
         blocking(move || {
             layout::share_disks(&sandbox.spec, &sandbox.folder, &folder)?;
             layout::copy_disk(&sandbox.folder, &folder)?;
-            if ram { layout::share_ram(&sandbox.folder, &folder) } else { Ok(()) }
+            if ram {
+                layout::share_ram(&sandbox.folder, &folder)
+            } else {
+                Ok(())
+            }
         })
         .await
     }

@@ -16,7 +16,10 @@ use crate::layout::{self, DISK, RAM};
 use crate::pool::Warm;
 use crate::shapes::About;
 use crate::vm::{Vm, Watch};
-use crate::{Error, Guest, Sandbox, State, Status, abandoned, blocking, egress, fault, identity, quota, start, usage};
+use crate::{
+    Error, Guest, Sandbox, State, Status, abandoned, blocking, egress, fault, identity, quota,
+    start, usage,
+};
 
 const MIN_ROOM: u64 = 1 << 20;
 /// How long a delete waits for the step that is under way, before it ends the machine under that step.
@@ -59,12 +62,17 @@ impl Owner {
             Some(warm) => self.move_in(warm).await.map(|()| (Origin::Restore, None)),
             // Nobody is put to sleep for a spare.
             None if sandbox.spec.spare => {
-                let place = shared.capacity.try_place(sandbox.spec.ram_mib).ok_or(Error::NoRoom)?;
+                let place = shared
+                    .capacity
+                    .try_place(sandbox.spec.ram_mib)
+                    .ok_or(Error::NoRoom)?;
                 self.rise(shape.as_ref(), place).await
             }
             None => {
-                let place =
-                    shared.make_room(sandbox.spec.ram_mib).await.inspect_err(|_| shared.metrics.trouble("no_room"))?;
+                let place = shared
+                    .make_room(sandbox.spec.ram_mib)
+                    .await
+                    .inspect_err(|_| shared.metrics.trouble("no_room"))?;
                 self.rise(shape.as_ref(), place).await
             }
         };
@@ -78,7 +86,10 @@ impl Owner {
         };
         let guest = self.running()?.vm.guest.clone();
         let memory_notice = self.unless_lost(sandbox.recall(guest, was_saved)).await?;
-        let notice = notice.into_iter().chain(memory_notice).reduce(|first, second| format!("{first}; {second}"));
+        let notice = notice
+            .into_iter()
+            .chain(memory_notice)
+            .reduce(|first, second| format!("{first}; {second}"));
         let restored = origin == Origin::Restore;
         shared.metrics.time(
             if is_first {
@@ -91,7 +102,13 @@ impl Owner {
             started.elapsed(),
         );
         let boot_ms = started.elapsed().as_millis().try_into().ok();
-        self.declare_awake(Status { boot_ms, restored, notice: notice.clone(), ..Status::new(State::Awake) }).await;
+        self.declare_awake(Status {
+            boot_ms,
+            restored,
+            notice: notice.clone(),
+            ..Status::new(State::Awake)
+        })
+        .await;
         Ok(notice)
     }
 
@@ -104,21 +121,40 @@ impl Owner {
     }
 
     async fn move_in(&mut self, warm: Warm) -> Result<(), Error> {
-        let Warm { vm, folder, place, .. } = warm;
+        let Warm {
+            vm, folder, place, ..
+        } = warm;
         self.sandbox.announce(Status::new(State::Starting)).await;
         self.keep_machine(vm, place);
-        rustix::fs::renameat_with(CWD, &*folder, CWD, &self.sandbox.folder, RenameFlags::EXCHANGE)
-            .map_err(Error::host)?;
+        rustix::fs::renameat_with(
+            CWD,
+            &*folder,
+            CWD,
+            &self.sandbox.folder,
+            RenameFlags::EXCHANGE,
+        )
+        .map_err(Error::host)?;
         fault::step("pool.taken")?;
-        self.greet(Origin::Restore).await.map_err(|error| Error::Boot(error.to_string()))
+        self.greet(Origin::Restore)
+            .await
+            .map_err(|error| Error::Boot(error.to_string()))
     }
 
-    async fn rise(&mut self, shape: Option<&About>, mut place: Place) -> Result<(Origin, Option<String>), Error> {
+    async fn rise(
+        &mut self,
+        shape: Option<&About>,
+        mut place: Place,
+    ) -> Result<(Origin, Option<String>), Error> {
         let sandbox = self.sandbox.clone();
         sandbox.announce(Status::new(State::Starting)).await;
         if let Some(about) = shape {
             let room = match about.spec.image.start {
-                Some(_) => sandbox.shared.room_for_shape(&sandbox.owner, &about.spec.template_digest).await?,
+                Some(_) => {
+                    sandbox
+                        .shared
+                        .room_for_shape(&sandbox.owner, &about.spec.template_digest)
+                        .await?
+                }
                 None => None,
             };
             let shape = tokio::select! {
@@ -128,11 +164,15 @@ impl Owner {
             // A start command may have written any amount, and each sandbox gets a copy of that.
             if about.spec.image.start.is_some() {
                 let size = layout::allocated(std::fs::metadata(shape.folder.join(DISK)));
-                sandbox.shared.check_disk_quota(&sandbox.owner, size).await?;
+                sandbox
+                    .shared
+                    .check_disk_quota(&sandbox.owner, size)
+                    .await?;
             }
             let to = sandbox.folder.clone();
             blocking(move || {
-                layout::copy_disk(&shape.folder, &to).and_then(|()| layout::share_ram(&shape.folder, &to))
+                layout::copy_disk(&shape.folder, &to)
+                    .and_then(|()| layout::share_ram(&shape.folder, &to))
             })
             .await?;
             if sandbox.folder.join(RAM).exists() {
@@ -153,36 +193,60 @@ impl Owner {
                         Err(error @ Error::Lost(_)) => error,
                         Err(error) => return Err(error),
                     };
-                    let Running { vm, _place: kept, .. } = *self.take_machine().ok_or_else(|| error.clone())?;
+                    let Running {
+                        vm, _place: kept, ..
+                    } = *self.take_machine().ok_or_else(|| error.clone())?;
                     vm.kill(&error.to_string()).await;
                     place = kept;
                     format!("the sandbox did not come back from its saved RAM: {error}")
                 }
             };
-            let text = format!("{why}, so it boots from its disk: its files are whole, and its processes have ended");
+            let text = format!(
+                "{why}, so it boots from its disk: its files are whole, and its processes have ended"
+            );
             sandbox.shared.metrics.trouble("ram_lost");
             sandbox.notify(text.clone()).await;
             notice = Some(text);
         }
         self.retire_ram().await?;
-        let spec = sandbox.shared.platform.machine(&sandbox.folder, &sandbox.spec).await?;
+        let spec = sandbox
+            .shared
+            .platform
+            .machine(&sandbox.folder, &sandbox.spec)
+            .await?;
         let driver = sandbox.shared.platform.driver_for_boot(spec.cpus)?;
         self.keep_machine(Vm::attend(driver.start(&spec).await?), place);
-        self.greet(Origin::Boot).await.map_err(|error| Error::Boot(error.to_string()))?;
+        self.greet(Origin::Boot)
+            .await
+            .map_err(|error| Error::Boot(error.to_string()))?;
         Ok((Origin::Boot, notice))
     }
 
     /// A paused machine whose image has been retired, or why the image is of no use. After an `Err` it is kept.
     async fn restore(&mut self, is_verified: bool) -> Result<Result<Vm, String>, Error> {
-        let Sandbox { spec, folder, shared, .. } = &*self.sandbox.clone();
+        let Sandbox {
+            spec,
+            folder,
+            shared,
+            ..
+        } = &*self.sandbox.clone();
         let spec = shared.platform.machine(folder, spec).await?;
         let load = async || {
             let (image, driver) = shared.platform.open_image(&folder.join(RAM))?;
             // The VMM takes longer to start than the checksums take, and runs nothing until they have been checked.
             let copy = image.clone();
-            let verified = tokio::task::spawn_blocking(move || if is_verified { Ok(()) } else { copy.verify() });
+            let verified =
+                tokio::task::spawn_blocking(
+                    move || if is_verified { Ok(()) } else { copy.verify() },
+                );
             let machine = driver.restore(&spec, &image).await;
-            match (verified.await.map_err(std::io::Error::other).unwrap_or_else(|error| Err(error.into())), machine) {
+            match (
+                verified
+                    .await
+                    .map_err(std::io::Error::other)
+                    .unwrap_or_else(|error| Err(error.into())),
+                machine,
+            ) {
                 (Err(damage), Ok(machine)) => {
                     machine.kill().await;
                     Err(damage)
@@ -199,7 +263,13 @@ impl Owner {
             Err(error @ (Unusable(_) | Load(_))) => return Ok(Err(error.to_string())),
             loaded => loaded?,
         };
-        if let Err(error) = async { fault::step("wake.loaded").map(|()| self.retire_ram())?.await }.await {
+        if let Err(error) = async {
+            fault::step("wake.loaded")
+                .map(|()| self.retire_ram())?
+                .await
+        }
+        .await
+        {
             machine.kill().await;
             return Err(error);
         }
@@ -213,20 +283,40 @@ impl Owner {
         if let Held::SavedRam { .. } = self.held {
             self.held = Held::Nothing;
         }
-        if self.phase.is_provisional() { Ok(()) } else { blocking(move || layout::sync(&folder)).await }
+        if self.phase.is_provisional() {
+            Ok(())
+        } else {
+            blocking(move || layout::sync(&folder)).await
+        }
     }
 
     pub(super) fn keep_machine(&mut self, mut vm: Vm, place: Place) {
         let sandbox = &self.sandbox;
-        sandbox.status.send_modify(|status| status.vmm_pid = Some(vm.machine.pid()));
-        vm.watch_over(Watch { disk: Some(sandbox.shared.capacity.disk_watch()), patience: None });
-        vm.tasks.spawn(egress::serve(sandbox.clone(), vm.guest.link.clone()));
-        vm.tasks.spawn(report_stalls(sandbox.clone(), vm.stalled.subscribe()));
-        vm.tasks.spawn(usage::meter(sandbox.clone(), vm.machine.clone()));
-        vm.tasks.spawn(report_kills(sandbox.clone(), vm.guest.clone()));
-        vm.tasks.spawn(abandoned::keep_ending(sandbox.clone(), vm.guest.clone()));
-        vm.tasks.spawn(quota::disk::keep_guest_informed(sandbox.clone(), vm.guest.clone()));
-        vm.tasks.spawn(quota::disk::keep_within_limit(sandbox.clone(), vm.machine.clone()));
+        sandbox
+            .status
+            .send_modify(|status| status.vmm_pid = Some(vm.machine.pid()));
+        vm.watch_over(Watch {
+            disk: Some(sandbox.shared.capacity.disk_watch()),
+            patience: None,
+        });
+        vm.tasks
+            .spawn(egress::serve(sandbox.clone(), vm.guest.link.clone()));
+        vm.tasks
+            .spawn(report_stalls(sandbox.clone(), vm.stalled.subscribe()));
+        vm.tasks
+            .spawn(usage::meter(sandbox.clone(), vm.machine.clone()));
+        vm.tasks
+            .spawn(report_kills(sandbox.clone(), vm.guest.clone()));
+        vm.tasks
+            .spawn(abandoned::keep_ending(sandbox.clone(), vm.guest.clone()));
+        vm.tasks.spawn(quota::disk::keep_guest_informed(
+            sandbox.clone(),
+            vm.guest.clone(),
+        ));
+        vm.tasks.spawn(quota::disk::keep_within_limit(
+            sandbox.clone(),
+            vm.machine.clone(),
+        ));
         let is_emulated = !sandbox.shared.platform.driver().accelerated();
         let activity = Activity::new(vm.machine.clone(), vm.guest.link.clone(), is_emulated);
         vm.tasks.spawn(activity.clone().keep_measuring());
@@ -249,7 +339,9 @@ impl Owner {
 
     /// Gives the guest its identity, and meanwhile stores that it is running.
     async fn greet(&mut self, origin: Origin) -> Result<(), Error> {
-        let (sandbox, Held::Machine(running)) = (&self.sandbox, &mut self.held) else { return Ok(()) };
+        let (sandbox, Held::Machine(running)) = (&self.sandbox, &mut self.held) else {
+            return Ok(());
+        };
         let (vm, patience) = (&mut running.vm, sandbox.shared.settings.boot_timeout);
         let greet = async {
             if origin != Origin::Boot {
@@ -263,9 +355,18 @@ impl Owner {
                     Some(_) => Some(serde_json::json!(sandbox.environment().await?).to_string()),
                     None => None,
                 };
-                guest.configure(|| Identity { environment: environment.clone(), ..identity::of(sandbox) }).await?;
+                guest
+                    .configure(|| Identity {
+                        environment: environment.clone(),
+                        ..identity::of(sandbox)
+                    })
+                    .await?;
                 let is_vm = sandbox.shared.platform.driver().is_vm();
-                match if origin == Origin::Boot { start::run(&guest, &sandbox.spec, is_vm).await } else { Ok(()) } {
+                match if origin == Origin::Boot {
+                    start::run(&guest, &sandbox.spec, is_vm).await
+                } else {
+                    Ok(())
+                } {
                     // Its files must stay within reach, so that what is wrong can be mended.
                     Err(Error::Guest(failure)) => {
                         sandbox.notify(failure.message).await;
@@ -282,22 +383,45 @@ impl Owner {
         let store = async {
             let folder = sandbox.folder.clone();
             let _ = tokio::task::spawn_blocking(move || layout::discard_unpublished(&folder)).await;
-            self.phase.commit(sandbox, if origin == Origin::Boot { State::Starting } else { State::Awake }.name()).await
+            self.phase
+                .commit(
+                    sandbox,
+                    if origin == Origin::Boot {
+                        State::Starting
+                    } else {
+                        State::Awake
+                    }
+                    .name(),
+                )
+                .await
         };
         let (greeted, stored) = tokio::join!(greet, store);
-        greeted.and(stored).and_then(|()| fault::step("wake.greeted"))?;
-        vm.watch_over(Watch { patience: Some(patience), disk: None });
+        greeted
+            .and(stored)
+            .and_then(|()| fault::step("wake.greeted"))?;
+        vm.watch_over(Watch {
+            patience: Some(patience),
+            disk: None,
+        });
         Ok(())
     }
 
     async fn declare_awake(&mut self, status: Status) {
         self.touch();
-        let Ok(Running { vm, .. }) = self.running() else { return };
+        let Ok(Running { vm, .. }) = self.running() else {
+            return;
+        };
         let stalled = vm.stalled.subscribe();
-        let status = Status { vmm_pid: Some(vm.machine.pid()), guest: Some(vm.guest.clone()), ..status };
+        let status = Status {
+            vmm_pid: Some(vm.machine.pid()),
+            guest: Some(vm.guest.clone()),
+            ..status
+        };
         self.publish(status).await;
         // A stall may have begun or ended while that was being stored.
-        self.sandbox.status.send_modify(|status| status.stalled = *stalled.borrow());
+        self.sandbox
+            .status
+            .send_modify(|status| status.stalled = *stalled.borrow());
     }
 
     /// Leaves it as a failed wake must, and passes the error on.
@@ -325,7 +449,9 @@ impl Owner {
 async fn report_stalls(sandbox: Arc<Sandbox>, mut watch: watch::Receiver<bool>) -> String {
     while watch.changed().await.is_ok() {
         let stalled = *watch.borrow_and_update();
-        if sandbox.status.send_if_modified(|status| std::mem::replace(&mut status.stalled, stalled) != stalled)
+        if sandbox
+            .status
+            .send_if_modified(|status| std::mem::replace(&mut status.stalled, stalled) != stalled)
             && stalled
         {
             sandbox.shared.metrics.trouble("stalled");
@@ -337,15 +463,27 @@ async fn report_stalls(sandbox: Arc<Sandbox>, mut watch: watch::Receiver<bool>) 
 
 async fn report_kills(sandbox: Arc<Sandbox>, guest: Guest) -> String {
     // Asking sooner would make the wake wait for this request too.
-    let _ = sandbox.status.subscribe().wait_for(|status| status.guest.is_some()).await;
+    let _ = sandbox
+        .status
+        .subscribe()
+        .wait_for(|status| status.guest.is_some())
+        .await;
     let sandbox = &sandbox;
     let report = |kill: Kill| async move {
-        let name =
-            kill.name.map(|name| name.chars().filter(|letter| !letter.is_control()).take(32).collect::<String>());
+        let name = kill.name.map(|name| {
+            name.chars()
+                .filter(|letter| !letter.is_control())
+                .take(32)
+                .collect::<String>()
+        });
         let victim = name.map_or("its largest process".into(), |name| format!("`{name}`"));
         let ram_mib = sandbox.spec.ram_mib;
         sandbox.shared.metrics.trouble("out_of_memory");
-        sandbox.notify(format!("the sandbox ran out of memory (it has {ram_mib} MiB), so {victim} was killed")).await;
+        sandbox
+            .notify(format!(
+                "the sandbox ran out of memory (it has {ram_mib} MiB), so {victim} was killed"
+            ))
+            .await;
         tokio::time::sleep(BETWEEN_KILL_NOTICES).await;
     };
     let _ = guest.watch_kills(report).await; // A guest that is lost is reported by others.

@@ -36,18 +36,25 @@ impl Owner {
         if self.is_worth_trimming().await
             && let Err(error) = self.punch_free_blocks().await
         {
-            tracing::warn!("sandbox {} keeps the room of its deleted files: {error}", self.sandbox.id);
+            tracing::warn!(
+                "sandbox {} keeps the room of its deleted files: {error}",
+                self.sandbox.id
+            );
         }
     }
 
     async fn is_worth_trimming(&mut self) -> bool {
         let size = self.sandbox.disk_used();
-        let Ok(running) = self.running() else { return false };
+        let Ok(running) = self.running() else {
+            return false;
+        };
         if running.vm.machine.discards() || size < MIN_WASTE {
             return false;
         }
         let lasting_waste = running.lasting_waste;
-        self.waste().await.is_ok_and(|waste| waste >= lasting_waste + MIN_WASTE)
+        self.waste()
+            .await
+            .is_ok_and(|waste| waste >= lasting_waste + MIN_WASTE)
     }
 
     /// What the disk takes on the host beyond its files.
@@ -62,7 +69,10 @@ impl Owner {
         blocking(move || {
             let disk = fs_err::File::options().write(true).open(path)?;
             for extent in extents {
-                dormouse_vmm::punch(&disk, extent.offset..extent.offset.saturating_add(extent.length));
+                dormouse_vmm::punch(
+                    &disk,
+                    extent.offset..extent.offset.saturating_add(extent.length),
+                );
             }
             Ok(())
         })

@@ -42,10 +42,16 @@ impl DiskLimit {
     /// `ceiling` is the limit that it had before, if that was reached.
     fn new(size: u64, room: u64, sharers: u64, ceiling: Option<u64>) -> Self {
         if room >= SLACK {
-            return Self { bytes: size + SLACK.max(room / sharers), is_reached: false };
+            return Self {
+                bytes: size + SLACK.max(room / sharers),
+                is_reached: false,
+            };
         }
         // The ceiling follows the disk down as files are deleted, and never rises.
-        Self { bytes: (size + SLACK).min(ceiling.unwrap_or(u64::MAX)), is_reached: true }
+        Self {
+            bytes: (size + SLACK).min(ceiling.unwrap_or(u64::MAX)),
+            is_reached: true,
+        }
     }
 }
 
@@ -64,17 +70,23 @@ impl Shared {
     async fn share_room(&self, owner: &str, waking: Option<&Arc<Sandbox>>) -> Result<(), Error> {
         let mut sharers = self.owned_by(owner);
         sharers.retain(|sandbox| sandbox.status.borrow().state == State::Awake);
-        futures_util::future::join_all(sharers.iter().map(|sandbox| sandbox.ask_size_of_files())).await;
+        futures_util::future::join_all(sharers.iter().map(|sandbox| sandbox.ask_size_of_files()))
+            .await;
         sharers.extend(waking.cloned());
         if sharers.is_empty() {
             return Ok(());
         }
         let used = match waking {
             // The wake frees its saved RAM.
-            Some(sandbox) => self.disk_used_by(owner).await?.saturating_sub(own_saved_ram(&sandbox.folder)),
+            Some(sandbox) => self
+                .disk_used_by(owner)
+                .await?
+                .saturating_sub(own_saved_ram(&sandbox.folder)),
             None => self.recent_disk_used_by(owner).await?,
         };
-        let Some(quota) = self.disk_quota(owner) else { return Ok(()) };
+        let Some(quota) = self.disk_quota(owner) else {
+            return Ok(());
+        };
         let room = quota.saturating_sub(used);
         for sandbox in &sharers {
             sandbox.fit_disk_limit(room, sharers.len() as u64);
@@ -84,7 +96,9 @@ impl Shared {
 
     /// Works out the limit that the sandbox's guest is given as it wakes.
     pub(super) async fn limit_disk_for_wake(&self, sandbox: &Arc<Sandbox>) -> Result<(), Error> {
-        let Some(quota) = self.disk_quota(&sandbox.owner) else { return Ok(()) };
+        let Some(quota) = self.disk_quota(&sandbox.owner) else {
+            return Ok(());
+        };
         self.share_room(&sandbox.owner, Some(sandbox)).await?;
         match sandbox.penalty_left() {
             None => Ok(()),
@@ -104,7 +118,9 @@ impl Sandbox {
 
     /// Records what its files take, if its guest answers at once.
     pub(crate) async fn ask_size_of_files(&self) {
-        let Some(guest) = self.status().guest else { return };
+        let Some(guest) = self.status().guest else {
+            return;
+        };
         if let Ok(Ok(bytes)) = tokio::time::timeout(LOOK_EVERY, guest.disk_used()).await {
             self.record_size_of_files(bytes);
         }
@@ -123,16 +139,27 @@ impl Sandbox {
     /// Sets its limit, given what is left of its owner's quota and how many sandboxes share that.
     fn fit_disk_limit(&self, room: u64, sharers: u64) {
         let ceiling = read_number(&self.folder.join(CEILING));
-        self.set_disk_limit(Some(DiskLimit::new(size_of_disk(&self.folder), room, sharers, ceiling)));
+        self.set_disk_limit(Some(DiskLimit::new(
+            size_of_disk(&self.folder),
+            room,
+            sharers,
+            ceiling,
+        )));
     }
 
     pub(super) fn set_disk_limit(&self, limit: Option<DiskLimit>) {
-        if !self.disk_limit.send_if_modified(|current| std::mem::replace(current, limit) != limit) {
+        if !self
+            .disk_limit
+            .send_if_modified(|current| std::mem::replace(current, limit) != limit)
+        {
             return;
         }
         // If the file cannot be written, the sandbox only gets its slack once more.
         let _ = match limit {
-            Some(DiskLimit { bytes, is_reached: true }) => std::fs::write(self.folder.join(CEILING), bytes.to_string()),
+            Some(DiskLimit {
+                bytes,
+                is_reached: true,
+            }) => std::fs::write(self.folder.join(CEILING), bytes.to_string()),
             _ => std::fs::remove_file(self.folder.join(CEILING)),
         };
     }
@@ -148,7 +175,12 @@ impl Sandbox {
         if excess <= self.tolerance() || layout::is_native(&self.folder) {
             return None;
         }
-        let since_last_write = std::fs::metadata(self.folder.join(DISK)).ok()?.modified().ok()?.elapsed().ok()?;
+        let since_last_write = std::fs::metadata(self.folder.join(DISK))
+            .ok()?
+            .modified()
+            .ok()?
+            .elapsed()
+            .ok()?;
         Duration::from_secs(60 * excess / EXCESS_PER_MINUTE).checked_sub(since_last_write)
     }
 }
@@ -188,11 +220,15 @@ pub(crate) async fn keep_within_limit(sandbox: Arc<Sandbox>, machine: Arc<Machin
     let size_at_wake = sandbox.disk_used();
     let mut limits = sandbox.disk_limit.subscribe();
     loop {
-        let _ = limits.wait_for(|limit| limit.is_some_and(|limit| limit.is_reached)).await;
+        let _ = limits
+            .wait_for(|limit| limit.is_some_and(|limit| limit.is_reached))
+            .await;
         if !machine.discards() {
             let _ = sandbox.ask(Request::Trim).await; // It is tried again in a moment.
         }
-        let allowed = sandbox.disk_limit().map(|limit| limit.max(size_at_wake) + sandbox.tolerance());
+        let allowed = sandbox
+            .disk_limit()
+            .map(|limit| limit.max(size_at_wake) + sandbox.tolerance());
         if allowed.is_some_and(|allowed| sandbox.disk_used() > allowed) {
             sandbox.shared.metrics.trouble("over_quota");
             let notice = "the sandbox is stopped, with its files kept, since it has written past your disk quota";

@@ -109,7 +109,10 @@ struct Pending {
 impl Drop for Pending {
     fn drop(&mut self) {
         let mut book = self.shared.quotas.book();
-        let account = book.accounts.entry(std::mem::take(&mut self.owner)).or_default();
+        let account = book
+            .accounts
+            .entry(std::mem::take(&mut self.owner))
+            .or_default();
         account.pending -= self.bytes;
         account.written += self.bytes;
     }
@@ -123,7 +126,10 @@ fn files_in(folder: &Path) -> impl Iterator<Item = std::fs::DirEntry> {
 pub(super) fn own_saved_ram(folder: &Path) -> u64 {
     let ram = folder.join(RAM);
     let files = files_in(&ram).flat_map(|file| file.metadata());
-    files.filter(|about| about.nlink() == 1).map(|about| layout::allocated(Ok(about))).sum()
+    files
+        .filter(|about| about.nlink() == 1)
+        .map(|about| layout::allocated(Ok(about)))
+        .sum()
 }
 
 /// What the disks and saved RAM in these folders of sandboxes, snapshots or shapes take. A file that several folders
@@ -135,9 +141,12 @@ pub(crate) fn bytes_in(folders: &[PathBuf]) -> u64 {
         // The jailer has a link to the writable disk too.
         total += super::disk::size_of_disk(folder);
         let ram = folder.join(RAM);
-        let read_only_disks =
-            files_in(folder).filter(|file| file.path().extension().is_some_and(|kind| kind == "sqfs"));
-        for about in read_only_disks.chain(files_in(&ram)).flat_map(|file| file.metadata()) {
+        let read_only_disks = files_in(folder)
+            .filter(|file| file.path().extension().is_some_and(|kind| kind == "sqfs"));
+        for about in read_only_disks
+            .chain(files_in(&ram))
+            .flat_map(|file| file.metadata())
+        {
             let links = links_seen.entry(about.ino()).or_default();
             *links += 1;
             if *links == about.nlink() {
@@ -159,17 +168,31 @@ pub(super) fn explain(used: u64, quota: u64) -> String {
 
 impl Shared {
     pub(super) fn disk_quota(&self, owner: &str) -> Option<u64> {
-        self.quotas.of(owner).disk_mib.map(|mib| mib.saturating_mul(1 << 20))
+        self.quotas
+            .of(owner)
+            .disk_mib
+            .map(|mib| mib.saturating_mul(1 << 20))
     }
 
     async fn measure(&self, owner: &str) -> Result<Measurement, Error> {
         let at = Instant::now();
-        let written = self.quotas.book().accounts.get(owner).map_or(0, |account| account.written);
+        let written = self
+            .quotas
+            .book()
+            .accounts
+            .get(owner)
+            .map_or(0, |account| account.written);
         let Stored { bytes, templates } = self.settings.meter.measure(owner).await?;
 
         let sandboxes = self.owned_by(owner);
-        let logs: Vec<_> = sandboxes.iter().map(|sandbox| self.settings.folder_of_audit(&sandbox.id)).collect();
-        let mut folders: Vec<_> = sandboxes.iter().map(|sandbox| sandbox.folder.clone()).collect();
+        let logs: Vec<_> = sandboxes
+            .iter()
+            .map(|sandbox| self.settings.folder_of_audit(&sandbox.id))
+            .collect();
+        let mut folders: Vec<_> = sandboxes
+            .iter()
+            .map(|sandbox| sandbox.folder.clone())
+            .collect();
         for snapshot in self.store.snapshots::<SnapshotSpec>(Some(owner)).await? {
             // A seed is a cache: it is removed when its room is needed.
             if snapshot.spec.seed.is_none() {
@@ -179,20 +202,44 @@ impl Shared {
         folders.extend(self.shapes.started_from(&templates));
         let machines = crate::blocking(move || {
             let log_files = logs.iter().flat_map(|folder| files_in(folder));
-            let logs: u64 = log_files.map(|file| layout::allocated(file.metadata())).sum();
+            let logs: u64 = log_files
+                .map(|file| layout::allocated(file.metadata()))
+                .sum();
             Ok(bytes_in(&folders) + logs)
         })
         .await?;
 
         let templates = templates.into();
-        let measurement = Measurement { at, cost: at.elapsed(), written, machines, rest: bytes, templates };
-        self.quotas.book().accounts.entry(owner.to_owned()).or_default().measurement = Some(measurement.clone());
+        let measurement = Measurement {
+            at,
+            cost: at.elapsed(),
+            written,
+            machines,
+            rest: bytes,
+            templates,
+        };
+        self.quotas
+            .book()
+            .accounts
+            .entry(owner.to_owned())
+            .or_default()
+            .measurement = Some(measurement.clone());
         Ok(measurement)
     }
 
     /// The last measurement, unless it is older than `shortest` and than `costs` times what it took.
-    async fn measurement(&self, owner: &str, shortest: Duration, costs: u32) -> Result<Measurement, Error> {
-        let last = self.quotas.book().accounts.get(owner).and_then(|account| account.measurement.clone());
+    async fn measurement(
+        &self,
+        owner: &str,
+        shortest: Duration,
+        costs: u32,
+    ) -> Result<Measurement, Error> {
+        let last = self
+            .quotas
+            .book()
+            .accounts
+            .get(owner)
+            .and_then(|account| account.measurement.clone());
         match last {
             Some(last) if last.at.elapsed() < shortest.max(last.cost * costs) => Ok(last),
             _ => self.measure(owner).await,
@@ -207,56 +254,101 @@ impl Shared {
 
     /// What is left of the owner's quota, in bytes. `None` if there is no quota.
     pub(crate) async fn disk_room(&self, owner: &str) -> Result<Option<u64>, Error> {
-        let Some(quota) = self.disk_quota(owner) else { return Ok(None) };
+        let Some(quota) = self.disk_quota(owner) else {
+            return Ok(None);
+        };
         Ok(Some(quota.saturating_sub(self.disk_used_by(owner).await?)))
     }
 
     /// As [`Shared::disk_used_by`], for a watch that asks again and again.
     pub(super) async fn recent_disk_used_by(&self, owner: &str) -> Result<u64, Error> {
-        let Measurement { machines, rest, .. } = self.measurement(owner, Duration::ZERO, KEPT_FOR_COSTS).await?;
+        let Measurement { machines, rest, .. } = self
+            .measurement(owner, Duration::ZERO, KEPT_FOR_COSTS)
+            .await?;
         Ok(machines + rest)
     }
 
     /// What the snapshot of a template with a start command may take, if the template is that of an owner with a quota.
-    pub(crate) async fn room_for_shape(&self, owner: &str, template_digest: &str) -> Result<Option<u64>, Error> {
-        let Some(quota) = self.disk_quota(owner) else { return Ok(None) };
-        let Measurement { machines, rest, templates, .. } = self.measure(owner).await?;
+    pub(crate) async fn room_for_shape(
+        &self,
+        owner: &str,
+        template_digest: &str,
+    ) -> Result<Option<u64>, Error> {
+        let Some(quota) = self.disk_quota(owner) else {
+            return Ok(None);
+        };
+        let Measurement {
+            machines,
+            rest,
+            templates,
+            ..
+        } = self.measure(owner).await?;
         let is_own = templates.iter().any(|digest| digest == template_digest);
         Ok(is_own.then(|| quota.saturating_sub(machines + rest)))
     }
 
     /// Refuses to let the owner's sandboxes and snapshots take `bytes` more.
     pub(crate) async fn check_disk_quota(&self, owner: &str, bytes: u64) -> Result<(), Error> {
-        let Some(quota) = self.disk_quota(owner) else { return Ok(()) };
+        let Some(quota) = self.disk_quota(owner) else {
+            return Ok(());
+        };
         let used = self.disk_used_by(owner).await?;
-        if used < quota && used.saturating_add(bytes) <= quota { Ok(()) } else { Err(refusal(used, bytes, quota)) }
+        if used < quota && used.saturating_add(bytes) <= quota {
+            Ok(())
+        } else {
+            Err(refusal(used, bytes, quota))
+        }
     }
 
     /// The error has what the owner uses.
-    fn try_to_take(self: &Arc<Self>, owner: &str, bytes: u64, quota: u64, seen: &Measurement) -> Result<Pending, u64> {
+    fn try_to_take(
+        self: &Arc<Self>,
+        owner: &str,
+        bytes: u64,
+        quota: u64,
+        seen: &Measurement,
+    ) -> Result<Pending, u64> {
         let mut book = self.quotas.book();
         let account = book.accounts.entry(owner.to_owned()).or_default();
-        let usage =
-            Usage { machines: seen.machines, rest: seen.rest + (account.written - seen.written) + account.pending };
+        let usage = Usage {
+            machines: seen.machines,
+            rest: seen.rest + (account.written - seen.written) + account.pending,
+        };
         if !account.grace.allows(usage, bytes, quota) {
             return Err(usage.total());
         }
         account.pending += bytes;
-        Ok(Pending { shared: self.clone(), owner: owner.to_owned(), bytes })
+        Ok(Pending {
+            shared: self.clone(),
+            owner: owner.to_owned(),
+            bytes,
+        })
     }
 
-    async fn take_from_quota(self: &Arc<Self>, owner: &str, bytes: u64) -> Result<Option<Pending>, Error> {
-        let Some(quota) = self.disk_quota(owner) else { return Ok(None) };
+    async fn take_from_quota(
+        self: &Arc<Self>,
+        owner: &str,
+        bytes: u64,
+    ) -> Result<Option<Pending>, Error> {
+        let Some(quota) = self.disk_quota(owner) else {
+            return Ok(None);
+        };
         let recent = self.measurement(owner, KEPT_FOR, KEPT_FOR_COSTS).await?;
         if let Ok(pending) = self.try_to_take(owner, bytes, quota, &recent) {
             return Ok(Some(pending));
         }
         // What has been allowed since then was only an estimate.
-        let has_estimates =
-            self.quotas.book().accounts.get(owner).is_some_and(|account| account.written > recent.written);
+        let has_estimates = self
+            .quotas
+            .book()
+            .accounts
+            .get(owner)
+            .is_some_and(|account| account.written > recent.written);
         let costs = if has_estimates { 0 } else { REFUSAL_COSTS };
         let fresh = self.measurement(owner, Duration::ZERO, costs).await?;
-        self.try_to_take(owner, bytes, quota, &fresh).map(Some).map_err(|used| refusal(used, bytes, quota))
+        self.try_to_take(owner, bytes, quota, &fresh)
+            .map(Some)
+            .map_err(|used| refusal(used, bytes, quota))
     }
 }
 
@@ -264,7 +356,11 @@ fn refusal(used: u64, bytes: u64, quota: u64) -> Error {
     if used >= quota {
         return Error::Quota(explain(used, quota));
     }
-    Error::Quota(format!("that needs {} MiB more; {}", bytes.div_ceil(1 << 20), explain(used, quota)))
+    Error::Quota(format!(
+        "that needs {} MiB more; {}",
+        bytes.div_ceil(1 << 20),
+        explain(used, quota)
+    ))
 }
 
 impl Sandboxes {
@@ -277,7 +373,10 @@ impl Sandboxes {
         } else {
             Some(self.shared.capacity.claim_disk(bytes)?)
         };
-        Ok(Room { _on_host: on_host, _in_quota: self.shared.take_from_quota(owner, bytes.max(1)).await? })
+        Ok(Room {
+            _on_host: on_host,
+            _in_quota: self.shared.take_from_quota(owner, bytes.max(1)).await?,
+        })
     }
 
     /// What is left of the owner's quota, in bytes. `None` if there is no quota.
@@ -295,7 +394,10 @@ mod tests {
 
     #[test]
     fn a_large_write_must_fit_the_quota() {
-        let usage = Usage { machines: 50 * MIB, rest: 30 * MIB };
+        let usage = Usage {
+            machines: 50 * MIB,
+            rest: 30 * MIB,
+        };
         assert!(Grace::default().allows(usage, 20 * MIB, QUOTA));
         assert!(!Grace::default().allows(usage, 21 * MIB, QUOTA));
     }
@@ -303,7 +405,16 @@ mod tests {
     #[test]
     fn however_far_past_the_quota_small_writes_go_on_for_a_while() {
         let mut grace = Grace::default();
-        let mut allows = |rest| grace.allows(Usage { machines: 5 * QUOTA, rest }, 100, QUOTA);
+        let mut allows = |rest| {
+            grace.allows(
+                Usage {
+                    machines: 5 * QUOTA,
+                    rest,
+                },
+                100,
+                QUOTA,
+            )
+        };
         assert!(allows(30 * MIB));
         assert!(allows(33 * MIB));
         assert!(!allows(34 * MIB));

@@ -46,13 +46,21 @@ pub struct Admission(Arc<Sandbox>);
 
 impl Drop for Admission {
     fn drop(&mut self) {
-        self.0.shared.quotas.book().rising.retain(|id| *id != self.0.id);
+        self.0
+            .shared
+            .quotas
+            .book()
+            .rising
+            .retain(|id| *id != self.0.id);
     }
 }
 
 impl Quotas {
     pub fn new(by_owner: HashMap<String, Quota>) -> Self {
-        Self(Mutex::new(Book { by_owner, ..Book::default() }))
+        Self(Mutex::new(Book {
+            by_owner,
+            ..Book::default()
+        }))
     }
 
     fn book(&self) -> MutexGuard<'_, Book> {
@@ -66,15 +74,26 @@ impl Quotas {
 
 impl Shared {
     fn owned_by(&self, owner: &str) -> Vec<Arc<Sandbox>> {
-        self.everyone().into_iter().filter(|sandbox| sandbox.is_seen_by(owner)).collect()
+        self.everyone()
+            .into_iter()
+            .filter(|sandbox| sandbox.is_seen_by(owner))
+            .collect()
     }
 
     /// How many are awake, and their RAM.
     fn running(&self, book: &Book, owner: &str) -> (u64, u64) {
         let counts = |sandbox: &&Arc<Sandbox>| {
-            matches!(sandbox.status.borrow().state, State::Starting | State::Awake) || book.rising.contains(&sandbox.id)
+            matches!(
+                sandbox.status.borrow().state,
+                State::Starting | State::Awake
+            ) || book.rising.contains(&sandbox.id)
         };
-        self.owned_by(owner).iter().filter(counts).fold((0, 0), |(count, ram), one| (count + 1, ram + one.spec.ram_mib))
+        self.owned_by(owner)
+            .iter()
+            .filter(counts)
+            .fold((0, 0), |(count, ram), one| {
+                (count + 1, ram + one.spec.ram_mib)
+            })
     }
 
     /// Lets a sandbox that is not awake wake, and puts others of its owner's to sleep if it must.
@@ -82,11 +101,16 @@ impl Shared {
         let (owner, size) = (&sandbox.owner, sandbox.spec.ram_mib);
         let quota = self.quotas.of(owner);
         let fits = |count: u64, ram: u64| {
-            quota.awake.is_none_or(|most| count < most) && quota.ram_mib.is_none_or(|most| ram + size <= most)
+            quota.awake.is_none_or(|most| count < most)
+                && quota.ram_mib.is_none_or(|most| ram + size <= most)
         };
         // A spare takes no place from its owner's sandboxes, but must be one that the owner could wake.
         if sandbox.spec.spare {
-            return if fits(0, 0) { Ok(None) } else { Err(Error::Quota("it is larger than its owner's quota".into())) };
+            return if fits(0, 0) {
+                Ok(None)
+            } else {
+                Err(Error::Quota("it is larger than its owner's quota".into()))
+            };
         }
         self.limit_disk_for_wake(sandbox).await?;
         if quota.awake.is_none() && quota.ram_mib.is_none() {
@@ -103,16 +127,21 @@ impl Shared {
                 (count, ram)
             };
             if !fits(0, 0) || !self.rest_one(self.owned_by(owner)).await {
-                let next = "wait for work to finish, put a sandbox to sleep, or ask the operator for more";
-                return Err(Error::Quota(match quota.awake.filter(|&most| count >= most) {
-                    Some(most) => format!("your quota of awake sandboxes is {most}, and none can sleep now; {next}"),
-                    None => {
-                        let most = quota.ram_mib.unwrap_or_default();
-                        format!(
-                            "this sandbox needs {size} MiB of RAM, and {ram} of your quota of {most} are in use; {next}"
-                        )
-                    }
-                }));
+                let next =
+                    "wait for work to finish, put a sandbox to sleep, or ask the operator for more";
+                return Err(Error::Quota(
+                    match quota.awake.filter(|&most| count >= most) {
+                        Some(most) => format!(
+                            "your quota of awake sandboxes is {most}, and none can sleep now; {next}"
+                        ),
+                        None => {
+                            let most = quota.ram_mib.unwrap_or_default();
+                            format!(
+                                "this sandbox needs {size} MiB of RAM, and {ram} of your quota of {most} are in use; {next}"
+                            )
+                        }
+                    },
+                ));
             }
         }
     }
@@ -121,15 +150,26 @@ impl Shared {
 impl Sandboxes {
     /// It counts from the next wake, and for disk at once.
     pub fn set_quota(&self, owner: &str, quota: Quota) {
-        self.shared.quotas.book().by_owner.insert(owner.to_owned(), quota);
+        self.shared
+            .quotas
+            .book()
+            .by_owner
+            .insert(owner.to_owned(), quota);
         if quota.disk_mib.is_none() {
-            self.shared.owned_by(owner).iter().for_each(|sandbox| sandbox.set_disk_limit(None));
+            self.shared
+                .owned_by(owner)
+                .iter()
+                .for_each(|sandbox| sandbox.set_disk_limit(None));
         }
     }
 
     pub fn owners_with_disk_quota(&self) -> Vec<String> {
         let book = self.shared.quotas.book();
-        book.by_owner.iter().filter(|(_, quota)| quota.disk_mib.is_some()).map(|(owner, _)| owner.clone()).collect()
+        book.by_owner
+            .iter()
+            .filter(|(_, quota)| quota.disk_mib.is_some())
+            .map(|(owner, _)| owner.clone())
+            .collect()
     }
 
     pub fn quota_of(&self, owner: &str) -> Quota {
@@ -139,6 +179,13 @@ impl Sandboxes {
     pub async fn quota(&self, owner: &str) -> Result<(Quota, Used), Error> {
         let (awake, ram_mib) = self.shared.running(&self.shared.quotas.book(), owner);
         let disk_mib = self.shared.disk_used_by(owner).await? >> 20;
-        Ok((self.shared.quotas.of(owner), Used { awake, ram_mib, disk_mib }))
+        Ok((
+            self.shared.quotas.of(owner),
+            Used {
+                awake,
+                ram_mib,
+                disk_mib,
+            },
+        ))
     }
 }

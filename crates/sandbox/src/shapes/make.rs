@@ -30,8 +30,12 @@ fn too_large(room: u64) -> Error {
 
 /// Returns if the disk in `folder` grows well past `room`, as it can when root in a VM has lifted its limit.
 async fn outgrows(folder: &Path, room: Option<u64>) -> Error {
-    let Some(room) = room else { return std::future::pending().await };
-    while layout::allocated(std::fs::metadata(folder.join(DISK))) <= room.saturating_add(disk::OVERHEAD) {
+    let Some(room) = room else {
+        return std::future::pending().await;
+    };
+    while layout::allocated(std::fs::metadata(folder.join(DISK)))
+        <= room.saturating_add(disk::OVERHEAD)
+    {
         tokio::time::sleep(MEASURE_EVERY).await;
     }
     too_large(room)
@@ -55,7 +59,9 @@ impl Shared {
         if self.gains_from_prefetching(spec) && folder.join(RAM).exists() {
             match self.with_prefetched_pages(spec, &folder).await {
                 Ok(better) => folder = better,
-                Err(error) => tracing::warn!("a template's snapshot has no pages to prefetch: {error}"),
+                Err(error) => {
+                    tracing::warn!("a template's snapshot has no pages to prefetch: {error}")
+                }
             }
         }
 
@@ -74,33 +80,59 @@ impl Shared {
     }
 
     /// Leaves a disk in `folder`, and RAM if that can be saved.
-    async fn boot_and_save(self: &Arc<Self>, spec: &Spec, folder: &Path, room: Option<u64>) -> Result<(), Error> {
+    async fn boot_and_save(
+        self: &Arc<Self>,
+        spec: &Spec,
+        folder: &Path,
+        room: Option<u64>,
+    ) -> Result<(), Error> {
         let disk = folder.join(DISK);
         let bytes = spec.disk_mib << 20;
         blocking(move || {
-            dormouse_image::blank_disk(&disk, bytes).map_err(|error| std::io::Error::other(format!("{error:#}")))
+            dormouse_image::blank_disk(&disk, bytes)
+                .map_err(|error| std::io::Error::other(format!("{error:#}")))
         })
         .await?;
         let is_vm = self.platform.driver().is_vm();
         if !is_vm {
             layout::mark_native(folder).map_err(Error::host)?;
         }
-        let machine = self.platform.driver().start(&self.platform.machine(folder, spec).await?).await?;
+        let machine = self
+            .platform
+            .driver()
+            .start(&self.platform.machine(folder, spec).await?)
+            .await?;
         let mut vm = Vm::attend(machine);
-        vm.watch_over(Watch { disk: Some(self.capacity.disk_watch()), patience: None });
+        vm.watch_over(Watch {
+            disk: Some(self.capacity.disk_watch()),
+            patience: None,
+        });
         let audit = self.scratch.folder()?;
         if spec.image.start.is_some() {
             let grant = Arc::new(start::Public::new(&self.gateway, &spec.image).await);
-            let outlet = Outlet::new(self.gateway.clone(), grant, audit::Log::new(audit.to_path_buf()));
+            let outlet = Outlet::new(
+                self.gateway.clone(),
+                grant,
+                audit::Log::new(audit.to_path_buf()),
+            );
             vm.tasks.spawn(egress::carry(outlet, vm.guest.link.clone()));
         }
 
         let boot = async |guest: Guest| {
             guest.mount(spec).await?;
-            guest.configure(|| Identity { disk_limit: room, ..identity::nobody("sandbox", self) }).await?;
+            guest
+                .configure(|| Identity {
+                    disk_limit: room,
+                    ..identity::nobody("sandbox", self)
+                })
+                .await?;
             // What these read is then in RAM that every sandbox shares. Many images have no Bash.
-            guest.rehearse(&spec.user, &["/bin/bash", "-lc", "true"]).await?;
-            guest.rehearse(&spec.user, &["/bin/sh", "-c", "/bin/true"]).await?;
+            guest
+                .rehearse(&spec.user, &["/bin/bash", "-lc", "true"])
+                .await?;
+            guest
+                .rehearse(&spec.user, &["/bin/sh", "-c", "/bin/true"])
+                .await?;
             guest.rehearse(&spec.user, &["/bin/true"]).await?;
             let started = start::run(&guest, spec, is_vm).await;
             // Its programs may not say that it was the limit that they met, or may not even fail.
@@ -110,7 +142,11 @@ impl Shared {
                 return Err(too_large(room));
             }
             started?;
-            if is_vm { guest.freeze(true).await } else { guest.halt().await }
+            if is_vm {
+                guest.freeze(true).await
+            } else {
+                guest.halt().await
+            }
         };
         let patience = self.settings.boot_timeout + start::patience(spec);
         let mut closing = self.closing.subscribe();
@@ -132,7 +168,9 @@ impl Shared {
             }
             match self.save_into(&mut vm, folder).await {
                 Err(error) if !matches!(error, Error::DiskFull) => {
-                    tracing::warn!("new sandboxes will boot, since a template's RAM cannot be saved: {error}");
+                    tracing::warn!(
+                        "new sandboxes will boot, since a template's RAM cannot be saved: {error}"
+                    );
                     Ok(())
                 }
                 saved => saved,
@@ -153,10 +191,17 @@ impl Shared {
     ///
     /// On KVM a guest stops up to three times for a shared page that it reads and then writes. It stops once for a page
     /// that was written into its VMM before it ran.
-    async fn with_prefetched_pages(&self, spec: &Spec, folder: &Path) -> Result<ScratchFolder, Error> {
+    async fn with_prefetched_pages(
+        &self,
+        spec: &Spec,
+        folder: &Path,
+    ) -> Result<ScratchFolder, Error> {
         let (mut vm, copy) = self.rehearse_create(spec, folder).await?;
         let save = async {
-            vm.within(self.settings.boot_timeout, async |guest| guest.freeze(true).await).await?;
+            vm.within(self.settings.boot_timeout, async |guest| {
+                guest.freeze(true).await
+            })
+            .await?;
             self.save_into(&mut vm, &copy).await
         };
         let saved = save.await;
@@ -166,7 +211,11 @@ impl Shared {
     }
 
     /// Restores a copy of the snapshot in `folder`, and does in it what a create and a first command do.
-    pub(crate) async fn rehearse_create(&self, spec: &Spec, folder: &Path) -> Result<(Vm, ScratchFolder), Error> {
+    pub(crate) async fn rehearse_create(
+        &self,
+        spec: &Spec,
+        folder: &Path,
+    ) -> Result<(Vm, ScratchFolder), Error> {
         self.capacity.check_disk(0)?;
         let copy = self.scratch.folder()?;
         let its_spec = spec.clone();
@@ -183,9 +232,15 @@ impl Shared {
         let verified = blocking(move || Ok(to_verify.verify())).await?;
         verified?;
 
-        let mut vm = Vm::attend(driver.restore(&self.platform.machine(&copy, spec).await?, &image).await?);
+        let mut vm = Vm::attend(
+            driver
+                .restore(&self.platform.machine(&copy, spec).await?, &image)
+                .await?,
+        );
         let converse = async |guest: Guest| {
-            guest.configure(|| identity::nobody("rehearsal", self)).await?;
+            guest
+                .configure(|| identity::nobody("rehearsal", self))
+                .await?;
             guest.rehearse(&spec.user, &["/bin/true"]).await
         };
         let rehearse = async {
@@ -203,7 +258,9 @@ impl Shared {
 
     async fn save_into(&self, vm: &mut Vm, folder: &Path) -> Result<(), Error> {
         let _room = self.capacity.claim_disk(vm.machine.save_size())?;
-        let unsealed = vm.save(&folder.join(layout::UNPUBLISHED), Afterwards::Stops).await?;
+        let unsealed = vm
+            .save(&folder.join(layout::UNPUBLISHED), Afterwards::Stops)
+            .await?;
         let folder = folder.to_owned();
         blocking(move || {
             unsealed.seal()?;

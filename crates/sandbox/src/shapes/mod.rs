@@ -56,10 +56,36 @@ pub struct About {
 
 impl About {
     pub async fn of(shared: &Shared, spec: &Spec) -> Result<Self, Error> {
-        let Spec { template_digest, extra_disks, user, cpus, ram_mib, disk_mib, .. } = spec.clone();
-        let image = spec.image.start.as_ref().map(|_| spec.image.clone()).unwrap_or_default();
-        let spec = Spec { template_digest, extra_disks, user, cpus, ram_mib, disk_mib, image, ..Spec::default() };
-        Ok(Self { spec, platform: shared.platform.version().await?, authority: shared.authority() })
+        let Spec {
+            template_digest,
+            extra_disks,
+            user,
+            cpus,
+            ram_mib,
+            disk_mib,
+            ..
+        } = spec.clone();
+        let image = spec
+            .image
+            .start
+            .as_ref()
+            .map(|_| spec.image.clone())
+            .unwrap_or_default();
+        let spec = Spec {
+            template_digest,
+            extra_disks,
+            user,
+            cpus,
+            ram_mib,
+            disk_mib,
+            image,
+            ..Spec::default()
+        };
+        Ok(Self {
+            spec,
+            platform: shared.platform.version().await?,
+            authority: shared.authority(),
+        })
     }
 
     pub fn key(&self) -> String {
@@ -69,11 +95,14 @@ impl About {
 
 impl Shape {
     fn last_used(&self) -> SystemTime {
-        fs::metadata(&self.folder).and_then(|about| about.modified()).unwrap_or(SystemTime::UNIX_EPOCH)
+        fs::metadata(&self.folder)
+            .and_then(|about| about.modified())
+            .unwrap_or(SystemTime::UNIX_EPOCH)
     }
 
     pub fn touch(&self) {
-        let _ = std::fs::File::open(&self.folder).and_then(|folder| folder.set_modified(SystemTime::now()));
+        let _ = std::fs::File::open(&self.folder)
+            .and_then(|folder| folder.set_modified(SystemTime::now()));
     }
 }
 
@@ -81,20 +110,38 @@ impl Shapes {
     pub fn open(folder: PathBuf, disks: Disks, pool: usize) -> Result<Self, Error> {
         fs::create_dir_all(&folder).map_err(Error::host)?;
         let mut all = HashMap::new();
-        for path in fs::read_dir(&folder).map_err(Error::host)?.flatten().map(|entry| entry.path()) {
-            let about = fs::read(path.join(ABOUT)).ok().and_then(|text| serde_json::from_slice::<About>(&text).ok());
+        for path in fs::read_dir(&folder)
+            .map_err(Error::host)?
+            .flatten()
+            .map(|entry| entry.path())
+        {
+            let about = fs::read(path.join(ABOUT))
+                .ok()
+                .and_then(|text| serde_json::from_slice::<About>(&text).ok());
             // A VM's without RAM serves only the server that failed to save it.
-            match about
-                .filter(|about| path.ends_with(about.key()) && (path.join(RAM).exists() || layout::is_native(&path)))
-            {
+            match about.filter(|about| {
+                path.ends_with(about.key()) && (path.join(RAM).exists() || layout::is_native(&path))
+            }) {
                 Some(about) => {
-                    let shape = Arc::new(Shape { key: about.key(), folder: path, about });
-                    all.insert(shape.key.clone(), std::future::ready(Ok(shape)).boxed().shared());
+                    let shape = Arc::new(Shape {
+                        key: about.key(),
+                        folder: path,
+                        about,
+                    });
+                    all.insert(
+                        shape.key.clone(),
+                        std::future::ready(Ok(shape)).boxed().shared(),
+                    );
                 }
                 None => drop(fs::remove_dir_all(path)),
             }
         }
-        Ok(Self { folder, disks, all: Mutex::new(all), pool: Pool::new(pool) })
+        Ok(Self {
+            folder,
+            disks,
+            all: Mutex::new(all),
+            pool: Pool::new(pool),
+        })
     }
 
     fn all(&self) -> MutexGuard<'_, HashMap<String, Making>> {
@@ -102,7 +149,10 @@ impl Shapes {
     }
 
     fn made(&self) -> Vec<Arc<Shape>> {
-        self.all().values().filter_map(|making| making.clone().now_or_never()?.ok()).collect()
+        self.all()
+            .values()
+            .filter_map(|making| making.clone().now_or_never()?.ok())
+            .collect()
     }
 
     /// The folders of those in which the start command of one of these templates has run.
@@ -137,19 +187,31 @@ impl Shared {
         let shape = making.await?;
         let (folder, fingerprint) = (shape.folder.clone(), self.platform.driver().fingerprint());
         let check = move || {
-            let ram = || Image::open(&folder.join(RAM), &fingerprint).and_then(|image| image.verify()).is_ok();
+            let ram = || {
+                Image::open(&folder.join(RAM), &fingerprint)
+                    .and_then(|image| image.verify())
+                    .is_ok()
+            };
             Ok(folder.join(DISK).exists() && (!folder.join(RAM).exists() || ram()))
         };
         if is_new || blocking(check).await? {
             shape.touch();
             return Ok(shape);
         }
-        tracing::warn!("the snapshot in {} is damaged, and is made again", shape.folder.display());
+        tracing::warn!(
+            "the snapshot in {} is damaged, and is made again",
+            shape.folder.display()
+        );
         drop(self.evict(&shape));
         self.find_or_make(about, disks, room)?.0.await
     }
 
-    fn find_or_make(self: &Arc<Self>, about: &About, disks: &Path, room: Option<u64>) -> Result<(Making, bool), Error> {
+    fn find_or_make(
+        self: &Arc<Self>,
+        about: &About,
+        disks: &Path,
+        room: Option<u64>,
+    ) -> Result<(Making, bool), Error> {
         let mut all = self.shapes.all();
         let key = about.key();
         if let Some(making) = all.get(&key) {
@@ -157,12 +219,17 @@ impl Shared {
         }
         let scratch = self.scratch.folder()?;
         layout::share_disks(&about.spec, disks, &scratch).map_err(Error::host)?;
-        let shape = Shape { key: key.clone(), folder: self.shapes.folder.join(&key), about: about.clone() };
+        let shape = Shape {
+            key: key.clone(),
+            folder: self.shapes.folder.join(&key),
+            about: about.clone(),
+        };
         // It is a task, so that it goes on for others if the first to ask is deleted.
         let shared = self.clone();
         let task = tokio::spawn(async move {
             let made = shared.make_shape(&shape, scratch, room).await;
-            made.inspect_err(|_| drop(shared.shapes.all().remove(&shape.key))).map(|()| Arc::new(shape))
+            made.inspect_err(|_| drop(shared.shapes.all().remove(&shape.key)))
+                .map(|()| Arc::new(shape))
         });
         let making = async { task.await.map_err(Error::host)? }.boxed().shared();
         all.insert(key, making.clone());
@@ -183,16 +250,26 @@ impl Shared {
         if made.is_empty() {
             return 0;
         }
-        let Ok(platform) = self.platform.version().await else { return 0 };
+        let Ok(platform) = self.platform.version().await else {
+            return 0;
+        };
         made.sort_by_cached_key(|shape| std::cmp::Reverse(shape.last_used()));
         let mut ranks = [0..MAX_SHAPES, 0..MAX_STARTED];
         for shape in made {
             let (spec, is_started) = (&shape.about.spec, shape.about.spec.image.start.is_some());
-            let mut digests = spec.extra_disks.iter().map(|disk| &disk.digest).chain([&spec.template_digest]);
+            let mut digests = spec
+                .extra_disks
+                .iter()
+                .map(|disk| &disk.digest)
+                .chain([&spec.template_digest]);
             let wanted = shape.about.platform == platform
                 && shape.about.authority == self.authority()
                 && digests.all(|digest| self.shapes.disks.path(digest).exists())
-                && (is_started || !shape.last_used().elapsed().is_ok_and(|unused| unused > UNUSED_FOR))
+                && (is_started
+                    || !shape
+                        .last_used()
+                        .elapsed()
+                        .is_ok_and(|unused| unused > UNUSED_FOR))
                 && ranks[usize::from(is_started)].next().is_some();
             // The registry has one reference, and this loop another.
             if !wanted && Arc::strong_count(&shape) == 2 {
@@ -215,7 +292,11 @@ pub(crate) async fn keep_tidy(shared: Weak<Shared>) {
     while let Some(shared) = shared.upgrade() {
         shared.sweep_shapes().await;
         shared.sweep_spares(shared.settings.cold_after);
-        shared.shapes.made().iter().for_each(|shape| shared.refill(&shape.key));
+        shared
+            .shapes
+            .made()
+            .iter()
+            .for_each(|shape| shared.refill(&shape.key));
         drop(shared);
         tokio::time::sleep(SWEEP_EVERY).await;
     }

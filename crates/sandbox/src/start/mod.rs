@@ -41,14 +41,23 @@ pub enum Ready {
 
 /// How much longer than others it may take to boot.
 pub(crate) fn patience(spec: &Spec) -> Duration {
-    spec.image.start.as_ref().map_or(Duration::ZERO, |_| PATIENCE)
+    spec.image
+        .start
+        .as_ref()
+        .map_or(Duration::ZERO, |_| PATIENCE)
 }
 
 /// Returns once all is ready. A container cannot have systemd, and goes without.
 pub(crate) async fn run(guest: &Guest, spec: &Spec, is_vm: bool) -> Result<(), Error> {
-    let Some(start) = &spec.image.start else { return Ok(()) };
+    let Some(start) = &spec.image.start else {
+        return Ok(());
+    };
     // The rest may not need it.
-    let booted = if spec.image.systemd && is_vm { systemd::boot(guest).await } else { Ok(()) };
+    let booted = if spec.image.systemd && is_vm {
+        systemd::boot(guest).await
+    } else {
+        Ok(())
+    };
     let begun = services::begin(guest, spec).await;
     tokio::select! {
         ready = run_command(guest, spec, start), if begun.is_ok() => ready?,
@@ -62,7 +71,10 @@ pub(crate) async fn run(guest: &Guest, spec: &Spec, is_vm: bool) -> Result<(), E
 fn spawn_of(spec: &Spec, argv: &[String]) -> Spawn {
     Spawn {
         id: dormouse_store::new_id('p'),
-        argv: argv.iter().map(|word| ByteBuf::from(word.as_bytes())).collect(),
+        argv: argv
+            .iter()
+            .map(|word| ByteBuf::from(word.as_bytes()))
+            .collect(),
         env: variables_of(&spec.image).collect(),
         user: spec.user.clone(),
         cwd: spec.image.workdir.clone(),
@@ -74,18 +86,33 @@ fn spawn_of(spec: &Spec, argv: &[String]) -> Spawn {
 
 /// `what` completes "the template's …".
 fn failure(what: &str, printed: &[u8]) -> Error {
-    let said =
-        String::from_utf8_lossy(printed).trim().replace(|letter: char| letter.is_control() && letter != '\n', "");
-    Error::Guest(Failure::new(FailureKind::Invalid, format!("the template's {what}\n{said}").trim_end()))
+    let said = String::from_utf8_lossy(printed)
+        .trim()
+        .replace(|letter: char| letter.is_control() && letter != '\n', "");
+    Error::Guest(Failure::new(
+        FailureKind::Invalid,
+        format!("the template's {what}\n{said}").trim_end(),
+    ))
 }
 
 /// A command that ends well may have left a server behind, so only one that fails is an error.
-async fn run_command(guest: &Guest, spec: &Spec, Start { argv, ready }: &Start) -> Result<(), Error> {
+async fn run_command(
+    guest: &Guest,
+    spec: &Spec,
+    Start { argv, ready }: &Start,
+) -> Result<(), Error> {
     let spawn = |argv: &[String]| spawn_of(spec, argv);
     let (mut printed, mut checked) = (Vec::new(), Vec::new());
     let server = match argv.is_empty() {
         true => None,
-        false => Some(guest.spawn_attached(Spawn { tag: Some(TAG.into()), ..spawn(argv) }).await?),
+        false => Some(
+            guest
+                .spawn_attached(Spawn {
+                    tag: Some(TAG.into()),
+                    ..spawn(argv)
+                })
+                .await?,
+        ),
     };
     let fails = async {
         if let Some(server) = server
@@ -101,9 +128,12 @@ async fn run_command(guest: &Guest, spec: &Spec, Start { argv, ready }: &Start) 
             checked.clear();
             match ready {
                 Ready::Command(argv)
-                    if finish(guest.spawn_attached(spawn(argv)).await?, &mut checked).await? != Status::Code(0) => {}
+                    if finish(guest.spawn_attached(spawn(argv)).await?, &mut checked).await?
+                        != Status::Code(0) => {}
                 Ready::Port(port) if guest.connect(*port).await.is_err() => {}
-                Ready::Seconds(seconds) => break tokio::time::sleep(Duration::from_secs(*seconds)).await,
+                Ready::Seconds(seconds) => {
+                    break tokio::time::sleep(Duration::from_secs(*seconds)).await;
+                }
                 _ => break,
             }
             tokio::time::sleep(LOOK_EVERY).await;
@@ -115,7 +145,10 @@ async fn run_command(guest: &Guest, spec: &Spec, Start { argv, ready }: &Start) 
         status = fails => format!("ended with {}", status?),
         () = tokio::time::sleep(PATIENCE) => format!("was not ready within {} minutes", PATIENCE.as_secs() / 60),
     };
-    Err(failure(&format!("start command {why}"), &[printed, checked].concat()))
+    Err(failure(
+        &format!("start command {why}"),
+        &[printed, checked].concat(),
+    ))
 }
 
 /// Keeps the end of its output in `printed`.
@@ -139,8 +172,15 @@ pub(crate) struct Public {
 
 impl Public {
     pub async fn new(gateway: &Gateway, image: &Image) -> Self {
-        let policy = if image.offline { Policy::default() } else { Policy::open() };
-        Self { terms: gateway.terms(&policy, Vec::new()).await.into(), never: watch::Sender::new(()) }
+        let policy = if image.offline {
+            Policy::default()
+        } else {
+            Policy::open()
+        };
+        Self {
+            terms: gateway.terms(&policy, Vec::new()).await.into(),
+            never: watch::Sender::new(()),
+        }
     }
 }
 

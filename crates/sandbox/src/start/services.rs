@@ -27,8 +27,20 @@ pub async fn begin(guest: &Guest, spec: &Spec) -> Result<(), Error> {
     let mut outcome = Ok(());
     for Service { name, argv, user } in &spec.image.services {
         let user = user.clone().unwrap_or_else(|| spec.user.clone());
-        match guest.supervise(Spawn { tag: Some(name.clone()), user, ..spawn_of(spec, argv) }).await {
-            Err(Error::Guest(why)) => outcome = Err(failure(&format!("service `{name}` did not start: {why}"), b"")),
+        match guest
+            .supervise(Spawn {
+                tag: Some(name.clone()),
+                user,
+                ..spawn_of(spec, argv)
+            })
+            .await
+        {
+            Err(Error::Guest(why)) => {
+                outcome = Err(failure(
+                    &format!("service `{name}` did not start: {why}"),
+                    b"",
+                ))
+            }
             started => drop(started?),
         }
     }
@@ -39,14 +51,32 @@ pub async fn begin(guest: &Guest, spec: &Spec) -> Result<(), Error> {
 async fn shaky(guest: &Guest, spec: &Spec) -> Result<Vec<Process>, Error> {
     let (all, mut shaky) = (guest.processes().await?, Vec::new());
     for Service { name, .. } in &spec.image.services {
-        let runs: Vec<_> = all.iter().filter(|process| process.tag.as_ref() == Some(name)).collect();
-        let Some(&latest) = runs.last().filter(|latest| runs.len() > 1 || !latest.running) else { continue };
+        let runs: Vec<_> = all
+            .iter()
+            .filter(|process| process.tag.as_ref() == Some(name))
+            .collect();
+        let Some(&latest) = runs
+            .last()
+            .filter(|latest| runs.len() > 1 || !latest.running)
+        else {
+            continue;
+        };
         if !latest.running {
             let mut printed = Vec::new();
-            match finish(guest.attach(Selector::Id(latest.id.clone()), Some(0)).await?, &mut printed).await? {
+            match finish(
+                guest
+                    .attach(Selector::Id(latest.id.clone()), Some(0))
+                    .await?,
+                &mut printed,
+            )
+            .await?
+            {
                 Status::Code(0) | Status::Signal(2 | 15) => continue,
                 status if runs.len() >= MAX_RUNS => {
-                    return Err(failure(&format!("service `{name}` keeps ending with {status}"), &printed));
+                    return Err(failure(
+                        &format!("service `{name}` keeps ending with {status}"),
+                        &printed,
+                    ));
                 }
                 _ => {}
             }
@@ -72,7 +102,10 @@ pub async fn settle(guest: &Guest, spec: &Spec) -> Result<(), Error> {
     let mut before = Vec::new();
     while !spec.image.services.is_empty() {
         let now = shaky(guest, spec).await?;
-        if now.iter().all(|process| process.running && before.contains(&process.id)) {
+        if now
+            .iter()
+            .all(|process| process.running && before.contains(&process.id))
+        {
             break;
         }
         before = now.into_iter().map(|process| process.id).collect();

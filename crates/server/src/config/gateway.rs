@@ -28,9 +28,14 @@ pub struct Gateway {
     rate: Option<u32>,
 }
 
-fn each<T, E: Display>(key: &str, texts: &[String], parse: impl Fn(&str) -> Result<T, E>) -> anyhow::Result<Vec<T>> {
-    let one =
-        |text: &String| parse(text.trim()).map_err(|error| anyhow!("cannot use `{text}` in gateway.{key}: {error}"));
+fn each<T, E: Display>(
+    key: &str,
+    texts: &[String],
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> anyhow::Result<Vec<T>> {
+    let one = |text: &String| {
+        parse(text.trim()).map_err(|error| anyhow!("cannot use `{text}` in gateway.{key}: {error}"))
+    };
     texts.iter().map(one).collect()
 }
 
@@ -40,7 +45,9 @@ impl Gateway {
         let mut groups = Groups::new(crate::packages::find);
         for (name, members) in &self.groups {
             let members = each(&format!("groups.{name}"), members, Rule::parse_hosts)?;
-            groups.add(name, members).with_context(|| format!("cannot use `{name}` in [gateway.groups]"))?;
+            groups
+                .add(name, members)
+                .with_context(|| format!("cannot use `{name}` in [gateway.groups]"))?;
         }
         let exempt = each("exempt", &self.exempt, |text| groups.parse_hosts(text))?;
         let usual = Limits::default();
@@ -49,21 +56,41 @@ impl Gateway {
             rate: self.rate.unwrap_or(usual.rate),
         };
         let most = Limits::MOST_CONNECTIONS;
-        ensure!((1..=most).contains(&limits.connections), "gateway.connections must be from 1 to {most}");
-        ensure!((1..=1_000_000).contains(&limits.rate), "gateway.rate must be from 1 to 1000000");
-        Ok(Settings { routes: self.routes(home)?, groups, exempt, limits })
+        ensure!(
+            (1..=most).contains(&limits.connections),
+            "gateway.connections must be from 1 to {most}"
+        );
+        ensure!(
+            (1..=1_000_000).contains(&limits.rate),
+            "gateway.rate must be from 1 to 1000000"
+        );
+        Ok(Settings {
+            routes: self.routes(home)?,
+            groups,
+            exempt,
+            limits,
+        })
     }
 
     fn routes(&self, home: &Path) -> anyhow::Result<Routes> {
         let range = |text: &str| {
-            let range = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+            let range = text
+                .parse::<IpNet>()
+                .or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
             range.map_err(|_| "it is not an address, or a range such as 10.1.0.0/16")
         };
         let allow_private = each("allow_private", &self.allow_private, range)?;
-        let mut routes = Routes { mapped_only: self.mapped_only, allow_private, ..Routes::default() };
+        let mut routes = Routes {
+            mapped_only: self.mapped_only,
+            allow_private,
+            ..Routes::default()
+        };
         for (host, upstream) in &self.hosts {
             let invalid = |error| anyhow!("cannot use `{host}` in [gateway.hosts]: {error}");
-            routes.hosts.insert(host.trim().parse().map_err(invalid)?, upstream.trim().parse().map_err(invalid)?);
+            routes.hosts.insert(
+                host.trim().parse().map_err(invalid)?,
+                upstream.trim().parse().map_err(invalid)?,
+            );
         }
         if let Some(proxy) = &self.proxy {
             let mut proxy: Proxy = proxy.trim().parse().context("cannot use gateway.proxy")?;
@@ -72,22 +99,30 @@ impl Gateway {
             routes.proxy = Some(proxy);
         }
         for path in &self.extra_ca {
-            let read =
-                || anyhow::Ok(dormouse_gateway::parse_roots(units::text(&fs_err::read(home.join(path))?).as_bytes())?);
-            routes
-                .extra_roots
-                .extend(read().with_context(|| format!("cannot use {} in gateway.extra_ca", path.display()))?);
+            let read = || {
+                anyhow::Ok(dormouse_gateway::parse_roots(
+                    units::text(&fs_err::read(home.join(path))?).as_bytes(),
+                )?)
+            };
+            routes.extra_roots.extend(
+                read().with_context(|| {
+                    format!("cannot use {} in gateway.extra_ca", path.display())
+                })?,
+            );
         }
         Ok(routes)
     }
 
     pub fn network(&self) -> anyhow::Result<SystemNetwork> {
         let server = |text: &str| {
-            let server =
-                text.parse::<SocketAddr>().or_else(|_| text.parse::<IpAddr>().map(|address| (address, 53).into()));
+            let server = text
+                .parse::<SocketAddr>()
+                .or_else(|_| text.parse::<IpAddr>().map(|address| (address, 53).into()));
             server.map_err(|_| "it is not an address, with or without a port")
         };
-        Ok(SystemNetwork { name_servers: each("name_servers", &self.name_servers, server)? })
+        Ok(SystemNetwork {
+            name_servers: each("name_servers", &self.name_servers, server)?,
+        })
     }
 }
 
@@ -98,17 +133,36 @@ mod tests {
     #[test]
     fn mistakes_are_named_and_a_password_is_not() {
         for (text, expected) in [
-            ("allow_private = ['db.corp']", "`db.corp` in gateway.allow_private: it is not an address"),
-            ("groups = { Code = ['a.test'] }", "`Code` cannot name a group"),
+            (
+                "allow_private = ['db.corp']",
+                "`db.corp` in gateway.allow_private: it is not an address",
+            ),
+            (
+                "groups = { Code = ['a.test'] }",
+                "`Code` cannot name a group",
+            ),
             ("groups = { code = ['GET a.test'] }", "only hosts"),
             ("exempt = ['@nothing']", "there is no group `nothing`"),
-            ("hosts = { 'a.test' = 'http://10.0.0.1' }", "only to loopback"),
-            ("proxy = 'ftp://user:hunter2@proxy'", "gateway.proxy: it is not of the form"),
+            (
+                "hosts = { 'a.test' = 'http://10.0.0.1' }",
+                "only to loopback",
+            ),
+            (
+                "proxy = 'ftp://user:hunter2@proxy'",
+                "gateway.proxy: it is not of the form",
+            ),
             ("connections = 0", "from 1 to 400"),
         ] {
-            let error = toml::from_str::<Gateway>(text).unwrap().settings(Path::new("/")).err().expect(text);
+            let error = toml::from_str::<Gateway>(text)
+                .unwrap()
+                .settings(Path::new("/"))
+                .err()
+                .expect(text);
             let error = format!("{error:#}");
-            assert!(error.contains(expected) && !error.contains("hunter2"), "{text}: {error}");
+            assert!(
+                error.contains(expected) && !error.contains("hunter2"),
+                "{text}: {error}"
+            );
         }
     }
 }

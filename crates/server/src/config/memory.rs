@@ -46,11 +46,19 @@ pub struct Storage {
 
 impl Memory {
     pub fn model(&self) -> Option<Model> {
-        self.model.clone().map(|name| Model { api: self.model_api, name, url: self.model_url.clone() })
+        self.model.clone().map(|name| Model {
+            api: self.model_api,
+            name,
+            url: self.model_url.clone(),
+        })
     }
 
     pub(super) fn zone(&self) -> anyhow::Result<TimeZone> {
-        let named = self.time_zone.as_deref().map(|name| TimeZone::get(name.trim())).transpose();
+        let named = self
+            .time_zone
+            .as_deref()
+            .map(|name| TimeZone::get(name.trim()))
+            .transpose();
         Ok(named
             .ok()
             .context("memory.time_zone is no time zone; write it as Europe/Paris")?
@@ -60,24 +68,38 @@ impl Memory {
 
 fn endpoint(key: &str, given: &Option<String>) -> anyhow::Result<Option<String>> {
     let read = |text: &String| {
-        text.trim().parse::<url::Url>().ok().filter(|url| url.has_host() && ["http", "https"].contains(&url.scheme()))
+        text.trim()
+            .parse::<url::Url>()
+            .ok()
+            .filter(|url| url.has_host() && ["http", "https"].contains(&url.scheme()))
     };
-    let wrong = || format!("write storage.{key} as https://s3.example.com or http://127.0.0.1:8333");
+    let wrong =
+        || format!("write storage.{key} as https://s3.example.com or http://127.0.0.1:8333");
     given
         .as_ref()
-        .map(|text| read(text).map(|url| url.as_str().trim_end_matches('/').into()).with_context(wrong))
+        .map(|text| {
+            read(text)
+                .map(|url| url.as_str().trim_end_matches('/').into())
+                .with_context(wrong)
+        })
         .transpose()
 }
 
 impl Storage {
     /// `None` for a folder.
     pub(super) fn bucket(&self) -> anyhow::Result<Option<Bucket>> {
-        let Some((scheme, rest)) = self.url.as_deref().and_then(|url| url.trim().split_once("://")) else {
+        let Some((scheme, rest)) = self
+            .url
+            .as_deref()
+            .and_then(|url| url.trim().split_once("://"))
+        else {
             return Ok(None);
         };
         let (name, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         // They stand in a policy, where some other letters are wildcards.
-        let is_plain = rest.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte));
+        let is_plain = rest
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte));
         ensure!(
             scheme == "s3" && !name.is_empty() && is_plain,
             "write storage.url as s3://bucket/prefix, of letters, digits and `-_./`, or as a folder's path"
@@ -91,7 +113,10 @@ impl Storage {
             prefix: prefix.trim_matches('/').into(),
             region: self.region.clone().unwrap_or("us-east-1".into()),
             endpoint: endpoint("endpoint", &self.endpoint)?,
-            key: self.access_key_id.clone().zip(self.secret_access_key.clone()),
+            key: self
+                .access_key_id
+                .clone()
+                .zip(self.secret_access_key.clone()),
             role: self.role_arn.clone(),
             sts_endpoint: endpoint("sts_endpoint", &self.sts_endpoint)?,
         }))
@@ -101,7 +126,10 @@ impl Storage {
 impl Config {
     pub fn notices(&self) -> Vec<String> {
         let unsigned = matches!(self.storage.bucket(), Ok(Some(Bucket { key: None, .. })));
-        Vec::from_iter(unsigned.then(|| "[storage] has no access_key_id, so requests to S3 are not signed".into()))
+        Vec::from_iter(
+            unsigned
+                .then(|| "[storage] has no access_key_id, so requests to S3 are not signed".into()),
+        )
     }
 
     pub fn memory_settings(
@@ -110,11 +138,17 @@ impl Config {
         summariser: Option<Arc<dyn Summariser>>,
         allowance: Arc<dyn dormouse_memory::Allowance>,
     ) -> anyhow::Result<Settings> {
-        let roots =
-            self.gateway.extra_ca.iter().map(|path| fs_err::read(home.join(path))).collect::<Result<Vec<_>, _>>()?;
+        let roots = self
+            .gateway
+            .extra_ca
+            .iter()
+            .map(|path| fs_err::read(home.join(path)))
+            .collect::<Result<Vec<_>, _>>()?;
         let storage = match self.storage.bucket()? {
             Some(bucket) => dormouse_memory::Storage::in_bucket(bucket, &roots),
-            None => dormouse_memory::Storage::in_folder(home.join(self.storage.url.as_deref().unwrap_or("storage"))),
+            None => dormouse_memory::Storage::in_folder(
+                home.join(self.storage.url.as_deref().unwrap_or("storage")),
+            ),
         };
         Ok(Settings {
             folder: home.join("memory"),

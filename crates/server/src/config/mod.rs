@@ -16,7 +16,9 @@ use dormouse_vmm::{Container, Firecracker, Qemu, SaveRam};
 use serde::Deserialize;
 
 pub use self::memory::Memory;
-use self::values::{contact, domain, duration, firecracker_release, https_listen, listen, origin, size};
+use self::values::{
+    contact, domain, duration, firecracker_release, https_listen, listen, origin, size,
+};
 pub use self::values::{parse_domain, parse_https_listen, parse_listen};
 use crate::firecracker::Release;
 
@@ -145,19 +147,32 @@ impl TryFrom<String> for PreviewDomain {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let text = text.trim().trim_end_matches('/');
-        let (scheme, rest) = text.split_once("://").map_or((None, text), |(scheme, rest)| (Some(scheme), rest));
-        let (host, port) = rest.trim_start_matches("*.").split_once(':').unwrap_or((rest.trim_start_matches("*."), ""));
-        let name =
-            match (scheme, host.parse::<Host>().ok().filter(|host| host.address().is_none()), port.parse::<u16>()) {
-                (None | Some("http" | "https"), Some(host), _) if port.is_empty() => host.to_string(),
-                (Some("http" | "https"), Some(host), Ok(port)) => format!("{host}:{port}"),
-                _ => {
-                    return Err(
-                        "write it as `previews.example.com`, or behind a proxy as `https://previews.example.com`",
-                    );
-                }
-            };
-        Ok(Self { scheme: scheme.map(str::to_owned), name })
+        let (scheme, rest) = text
+            .split_once("://")
+            .map_or((None, text), |(scheme, rest)| (Some(scheme), rest));
+        let (host, port) = rest
+            .trim_start_matches("*.")
+            .split_once(':')
+            .unwrap_or((rest.trim_start_matches("*."), ""));
+        let name = match (
+            scheme,
+            host.parse::<Host>()
+                .ok()
+                .filter(|host| host.address().is_none()),
+            port.parse::<u16>(),
+        ) {
+            (None | Some("http" | "https"), Some(host), _) if port.is_empty() => host.to_string(),
+            (Some("http" | "https"), Some(host), Ok(port)) => format!("{host}:{port}"),
+            _ => {
+                return Err(
+                    "write it as `previews.example.com`, or behind a proxy as `https://previews.example.com`",
+                );
+            }
+        };
+        Ok(Self {
+            scheme: scheme.map(str::to_owned),
+            name,
+        })
     }
 }
 
@@ -267,7 +282,10 @@ fn program(given: Option<&Path>, default: &str, home: &Path) -> PathBuf {
 impl Config {
     pub fn load(path: &Path) -> anyhow::Result<Self> {
         let read = || {
-            ensure!(fs_err::metadata(path)?.len() <= MAX_BYTES, "it is over 1 MiB");
+            ensure!(
+                fs_err::metadata(path)?.len() <= MAX_BYTES,
+                "it is over 1 MiB"
+            );
             Self::parse(&units::text(&fs_err::read(path)?))
         };
         if path.try_exists()? {
@@ -280,7 +298,10 @@ impl Config {
     /// Loads it, and tries all that a start would refuse it for.
     pub fn check(home: &Home) -> anyhow::Result<Self> {
         let config = Self::load(&home.config_file())?;
-        config.gateway.settings(&home.root).and(config.gateway.network())?;
+        config
+            .gateway
+            .settings(&home.root)
+            .and(config.gateway.network())?;
         crate::https::Plan::of(&config.server, &home.root)?;
         config.storage.bucket().and(config.memory.zone())?;
         Ok(config)
@@ -290,12 +311,17 @@ impl Config {
         let is_section = |name: &str| KEYS.iter().any(|key| key.split('.').next() == Some(name));
         for (section, value) in text.parse::<toml::Table>()? {
             let names = match value.as_table() {
-                Some(table) if !table.is_empty() => table.keys().map(|key| format!("{section}.{key}")).collect(),
+                Some(table) if !table.is_empty() => {
+                    table.keys().map(|key| format!("{section}.{key}")).collect()
+                }
                 _ if is_section(&section) => Vec::new(),
                 _ => vec![section],
             };
             if let Some(unknown) = names.iter().find(|name| !KEYS.contains(&name.as_str())) {
-                bail!("unknown key `{unknown}`; did you mean `{}`?", nearest(unknown));
+                bail!(
+                    "unknown key `{unknown}`; did you mean `{}`?",
+                    nearest(unknown)
+                );
             }
         }
         Ok(toml::from_str(text)?)
@@ -315,7 +341,11 @@ impl Config {
     /// The release to fetch and use, unless the operator has a Firecracker of their own.
     pub fn firecracker_release(&self, home: &Path) -> Option<Release> {
         let is_on_path = || dormouse_vmm::locate(Path::new(Firecracker::PROGRAM)).is_some();
-        let is_named = self.vmm.firecracker.as_ref().is_some_and(|program| program != Path::new(Firecracker::PROGRAM));
+        let is_named = self
+            .vmm
+            .firecracker
+            .as_ref()
+            .is_some_and(|program| program != Path::new(Firecracker::PROGRAM));
         match &self.vmm.firecracker_release {
             _ if is_named => None,
             Some(version) => Some(Release::new(home, version)),
@@ -333,9 +363,15 @@ impl Config {
 fn nearest(unknown: &str) -> &'static str {
     let leaf = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
     let distance = |key: &&str| {
-        (strsim::damerau_levenshtein(&leaf(unknown), &leaf(key)), strsim::damerau_levenshtein(unknown, key))
+        (
+            strsim::damerau_levenshtein(&leaf(unknown), &leaf(key)),
+            strsim::damerau_levenshtein(unknown, key),
+        )
     };
-    KEYS.iter().copied().min_by_key(distance).unwrap_or_default()
+    KEYS.iter()
+        .copied()
+        .min_by_key(distance)
+        .unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -345,14 +381,29 @@ mod tests {
     #[test]
     fn mistakes_are_named() {
         for (text, expected) in [
-            ("[sandbox]\nidel = '5m'", "unknown key `sandbox.idel`; did you mean `sandbox.idle`?"),
-            ("[sandbx]\nidle = '5m'", "unknown key `sandbx.idle`; did you mean `sandbox.idle`?"),
-            ("mapped_only = true", "unknown key `mapped_only`; did you mean `gateway.mapped_only`?"),
+            (
+                "[sandbox]\nidel = '5m'",
+                "unknown key `sandbox.idel`; did you mean `sandbox.idle`?",
+            ),
+            (
+                "[sandbx]\nidle = '5m'",
+                "unknown key `sandbx.idle`; did you mean `sandbox.idle`?",
+            ),
+            (
+                "mapped_only = true",
+                "unknown key `mapped_only`; did you mean `gateway.mapped_only`?",
+            ),
             ("[sandbox]\nidle = 'soon'", "`soon` is not a duration"),
-            ("[vmm]\nfirecracker_release = '../1'", "write it as `1.15.1`"),
+            (
+                "[vmm]\nfirecracker_release = '../1'",
+                "write it as `1.15.1`",
+            ),
             ("[vmm]\nfirecracker_release = '1.15.0'", "clock jump"),
             ("[sandbox]\nidle = 0", "from a second to a year"),
-            ("[server]\npreview_domain = '10.0.0.1'", "write it as `previews.example.com`"),
+            (
+                "[server]\npreview_domain = '10.0.0.1'",
+                "write it as `previews.example.com`",
+            ),
             ("[server]\npreview_ports = '9-1'", "not a port"),
             ("[limits]\nram = 8", "a size with its unit"),
             ("[server]\ndomain = '*.example.com'", "no port or wildcard"),
@@ -370,7 +421,10 @@ mod tests {
         let text = "\u{FEFF}[sandbox]\r\nidle\u{A0}= \"90s\" # café\r\n";
         let utf16: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for bytes in [text.as_bytes(), &utf16, b"[sandbox]\ridle = 90 # caf\xE9"] {
-            assert_eq!(Config::parse(&units::text(bytes)).unwrap().sandbox.idle, Some(Duration::from_secs(90)));
+            assert_eq!(
+                Config::parse(&units::text(bytes)).unwrap().sandbox.idle,
+                Some(Duration::from_secs(90))
+            );
         }
     }
 }

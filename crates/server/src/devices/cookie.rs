@@ -35,7 +35,11 @@ pub struct Paired {
 }
 
 fn cookie(secure: bool, value: &str, seconds: u32) -> String {
-    let (name, flag) = if secure { (SECURE_NAME, "; Secure") } else { (NAME, "") };
+    let (name, flag) = if secure {
+        (SECURE_NAME, "; Secure")
+    } else {
+        (NAME, "")
+    };
     format!("{name}={value}; Max-Age={seconds}; Path=/; HttpOnly; SameSite=Strict{flag}")
 }
 
@@ -55,35 +59,65 @@ pub fn clear_cookie(request: &HeaderMap) -> String {
 pub fn is_own_origin(app: &App, headers: &HeaderMap) -> Option<bool> {
     let is_ours = |origin: &str| {
         let host = origin.split_once("://").map(|(_, host)| host);
-        app.public_url.as_deref() == Some(origin) || (host.is_some() && host == header(headers, HOST.as_str()))
+        app.public_url.as_deref() == Some(origin)
+            || (host.is_some() && host == header(headers, HOST.as_str()))
     };
-    let by_site = header(headers, "sec-fetch-site").map(|site| matches!(site, "same-origin" | "none"));
+    let by_site =
+        header(headers, "sec-fetch-site").map(|site| matches!(site, "same-origin" | "none"));
     by_site.or_else(|| header(headers, ORIGIN.as_str()).map(is_ours))
 }
 
 async fn find(app: &App, headers: &HeaderMap) -> Result<Option<Paired>> {
-    let pairs: Vec<_> = cookies(headers).filter_map(|cookie| str::from_utf8(cookie).ok()?.split_once('=')).collect();
+    let pairs: Vec<_> = cookies(headers)
+        .filter_map(|cookie| str::from_utf8(cookie).ok()?.split_once('='))
+        .collect();
     let mut found = Vec::new();
     for secure in [true, false] {
-        let values: Vec<_> =
-            pairs.iter().filter(|(name, _)| *name == if secure { SECURE_NAME } else { NAME }).collect();
+        let values: Vec<_> = pairs
+            .iter()
+            .filter(|(name, _)| *name == if secure { SECURE_NAME } else { NAME })
+            .collect();
         if !found.is_empty() || values.len() > MAX_COOKIES {
             break;
         }
         for (_, value) in values {
-            found.extend(app.store.device_with_cookie(value).await?.map(|device| (device, value, secure)));
+            found.extend(
+                app.store
+                    .device_with_cookie(value)
+                    .await?
+                    .map(|device| (device, value, secure)),
+            );
         }
     }
     // A preview's script can add a cookie of its own, to have the owner act in another's account.
-    let Ok([(device, value, secure)]) = <[_; 1]>::try_from(found) else { return Ok(None) };
-    let Some(credential) = app.credentials.get(&device.id) else { return Ok(None) };
-    Ok(Some(Paired { device, credential, renewal: cookie(secure, value, LIFE_SECONDS) }))
+    let Ok([(device, value, secure)]) = <[_; 1]>::try_from(found) else {
+        return Ok(None);
+    };
+    let Some(credential) = app.credentials.get(&device.id) else {
+        return Ok(None);
+    };
+    Ok(Some(Paired {
+        device,
+        credential,
+        renewal: cookie(secure, value, LIFE_SECONDS),
+    }))
 }
 
-pub async fn recognise(State(app): State<App>, mut request: Request, next: Next) -> Result<Response> {
-    let is_static = !request.uri().path().starts_with("/api/") && crate::app::has(request.uri().path());
-    let found = if is_static { None } else { find(&app, request.headers()).await? };
-    let Some(paired) = found else { return Ok(next.run(request).await) };
+pub async fn recognise(
+    State(app): State<App>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response> {
+    let is_static =
+        !request.uri().path().starts_with("/api/") && crate::app::has(request.uri().path());
+    let found = if is_static {
+        None
+    } else {
+        find(&app, request.headers()).await?
+    };
+    let Some(paired) = found else {
+        return Ok(next.run(request).await);
+    };
     // Over plain HTTP a browser does not say where a GET comes from, but no other page can read its answer.
     let only_reads = request.method().is_safe() && !request.headers().contains_key(UPGRADE);
     if !is_own_origin(&app, request.headers()).unwrap_or(only_reads) {
@@ -93,7 +127,10 @@ pub async fn recognise(State(app): State<App>, mut request: Request, next: Next)
         ));
     }
     if header(request.headers(), QUEUED_BY).is_some_and(|device| device != paired.device.id) {
-        return Err(Error::new(StatusCode::CONFLICT, "this was queued before the device was paired again"));
+        return Err(Error::new(
+            StatusCode::CONFLICT,
+            "this was queued before the device was paired again",
+        ));
     }
     if dormouse_store::now() - paired.device.seen_at > SEEN_EVERY_MS {
         let _ = app.store.mark_device_seen(&paired.device.id).await; // A full disk must not keep the owner out.

@@ -32,7 +32,11 @@ struct Live {
 
 impl Devices {
     pub fn new(sender: Sender) -> Self {
-        Self { pairings: Pairings::default(), sender, live: Mutex::default() }
+        Self {
+            pairings: Pairings::default(),
+            sender,
+            live: Mutex::default(),
+        }
     }
 
     fn live(&self) -> MutexGuard<'_, HashMap<String, Live>> {
@@ -40,7 +44,9 @@ impl Devices {
     }
 
     fn with<T>(&self, device: &str, look: impl FnOnce(&Live) -> T) -> T {
-        let new = || Live { visible: watch::Sender::new((0, Instant::now())) };
+        let new = || Live {
+            visible: watch::Sender::new((0, Instant::now())),
+        };
         look(self.live().entry(device.to_owned()).or_insert_with(new))
     }
 
@@ -63,7 +69,10 @@ impl Devices {
         let mut visible = self.with(device, |live| live.visible.subscribe());
         loop {
             let (_, until) = *visible.borrow_and_update();
-            if !matches!(tokio::time::timeout_at(until, visible.changed()).await, Ok(Ok(()))) {
+            if !matches!(
+                tokio::time::timeout_at(until, visible.changed()).await,
+                Ok(Ok(()))
+            ) {
                 return;
             }
         }

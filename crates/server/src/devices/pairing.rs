@@ -52,13 +52,22 @@ impl Open {
 }
 
 fn letters<const N: usize>() -> String {
-    dormouse_store::random::<N>().iter().map(|&byte| char::from(LETTERS[usize::from(byte) % LETTERS.len()])).collect()
+    dormouse_store::random::<N>()
+        .iter()
+        .map(|&byte| char::from(LETTERS[usize::from(byte) % LETTERS.len()]))
+        .collect()
 }
 
 /// As people type it: in any case, with any spacing, and with the letters that look like digits.
 fn as_issued(typed: &str) -> String {
-    let bare: String = typed.chars().take(100).filter(char::is_ascii_alphanumeric).collect();
-    bare.to_ascii_uppercase().replace('O', "0").replace(['I', 'L'], "1")
+    let bare: String = typed
+        .chars()
+        .take(100)
+        .filter(char::is_ascii_alphanumeric)
+        .collect();
+    bare.to_ascii_uppercase()
+        .replace('O', "0")
+        .replace(['I', 'L'], "1")
 }
 
 impl Pairings {
@@ -75,10 +84,19 @@ impl Pairings {
     /// cookies of the browser that opened the link.
     pub fn issue(&self, issuer: &Credential) -> (String, String) {
         let (token, code, mut state) = (letters::<26>(), letters::<CODE_LENGTH>(), self.state());
-        let invitation = Invitation { id: dormouse_store::new_id('i'), issuer: issuer.clone() };
+        let invitation = Invitation {
+            id: dormouse_store::new_id('i'),
+            issuer: issuer.clone(),
+        };
         let is_of_same_user = |open: &Open| open.invitation.issuer.owner == issuer.owner;
         for secret in [&token, &code] {
-            if state.open.iter().filter(|open| is_of_same_user(open)).count() >= MAX_OPEN_EACH {
+            if state
+                .open
+                .iter()
+                .filter(|open| is_of_same_user(open))
+                .count()
+                >= MAX_OPEN_EACH
+            {
                 let oldest = state.open.iter().position(is_of_same_user);
                 state.open.remove(oldest.unwrap_or_default());
             }
@@ -95,7 +113,11 @@ impl Pairings {
     /// Makes the invitation's unused secret end with the device that its other secret has just paired.
     pub fn note_paired(&self, invitation: &Invitation, device: &Credential) {
         let mut state = self.state();
-        for open in state.open.iter_mut().filter(|open| open.invitation.id == invitation.id) {
+        for open in state
+            .open
+            .iter_mut()
+            .filter(|open| open.invitation.id == invitation.id)
+        {
             open.seen_by = Some(device.clone());
         }
     }
@@ -105,10 +127,16 @@ impl Pairings {
         let (secret, mut state) = (as_issued(typed), self.state());
         let is_barred = state.wrong.len() >= MAX_WRONG;
         let is_it = |open: &Open| {
-            aws_lc_rs::constant_time::verify_slices_are_equal(open.secret.as_bytes(), secret.as_bytes()).is_ok()
+            aws_lc_rs::constant_time::verify_slices_are_equal(
+                open.secret.as_bytes(),
+                secret.as_bytes(),
+            )
+            .is_ok()
         };
         match state.open.iter().position(is_it) {
-            Some(found) if !is_barred || secret.len() > CODE_LENGTH => Ok(state.open.remove(found).invitation),
+            Some(found) if !is_barred || secret.len() > CODE_LENGTH => {
+                Ok(state.open.remove(found).invitation)
+            }
             _ if is_barred => Err(Error::passing(
                 StatusCode::TOO_MANY_REQUESTS,
                 "too many wrong codes; wait a minute, or use the link",
@@ -131,7 +159,12 @@ mod tests {
     use super::*;
 
     fn credential(id: &str) -> Credential {
-        Credential { id: id.into(), owner: "ada".into(), issuer: None, revoked: CancellationToken::new() }
+        Credential {
+            id: id.into(),
+            owner: "ada".into(),
+            issuer: None,
+            revoked: CancellationToken::new(),
+        }
     }
 
     #[tokio::test]
@@ -161,18 +194,39 @@ mod tests {
     async fn each_works_once_for_ten_minutes_and_guessing_bars_only_codes() {
         let pairings = Pairings::default();
         let key = credential("key");
-        let redeem =
-            |typed: &str| pairings.redeem(typed).map(|used| used.issuer.owner).map_err(|error| error.status.as_u16());
+        let redeem = |typed: &str| {
+            pairings
+                .redeem(typed)
+                .map(|used| used.issuer.owner)
+                .map_err(|error| error.status.as_u16())
+        };
         let (token, code) = pairings.issue(&key);
-        let sloppy = format!(" {} ", code.to_lowercase().replace('-', "\u{2013}").replace('0', "o").replace('1', "l"));
+        let sloppy = format!(
+            " {} ",
+            code.to_lowercase()
+                .replace('-', "\u{2013}")
+                .replace('0', "o")
+                .replace('1', "l")
+        );
         assert_eq!(
-            [redeem(&sloppy), redeem(&code), redeem(&token), redeem(&token)],
+            [
+                redeem(&sloppy),
+                redeem(&code),
+                redeem(&token),
+                redeem(&token)
+            ],
             [Ok("ada".into()), Err(401), Ok("ada".into()), Err(401)]
         );
 
         let ((token, code), (late, _)) = (pairings.issue(&key), pairings.issue(&key));
-        assert_eq!((0..20).filter(|_| redeem("") == Err(401)).count(), MAX_WRONG - 2);
-        assert_eq!([redeem(&code), redeem(&token)], [Err(429), Ok("ada".into())]);
+        assert_eq!(
+            (0..20).filter(|_| redeem("") == Err(401)).count(),
+            MAX_WRONG - 2
+        );
+        assert_eq!(
+            [redeem(&code), redeem(&token)],
+            [Err(429), Ok("ada".into())]
+        );
         tokio::time::sleep(WRONG_WITHIN).await;
         assert!(redeem(&code).is_ok());
         tokio::time::sleep(Pairings::LIFE).await;

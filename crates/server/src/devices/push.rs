@@ -19,33 +19,55 @@ use crate::App;
 const TRIES: [u64; 5] = [0, 2, 10, 60, 300];
 
 pub async fn keep_telling(app: App) {
-    let (mut news, mut telling) = (app.log.news(), HashMap::<String, (i64, JoinHandle<()>)>::new());
+    let (mut news, mut telling) = (
+        app.log.news(),
+        HashMap::<String, (i64, JoinHandle<()>)>::new(),
+    );
     let mut chats = app.store.chats_with_untold_news().await.unwrap_or_default();
     loop {
         telling.retain(|_, (_, task)| !task.is_finished());
         for id in chats {
-            let Ok(Some::<Chat>(chat)) = app.store.chat(&id).await else { continue };
-            if chat.news_seq > chat.told_seq && telling.get(&id).is_none_or(|(seq, _)| *seq < chat.news_seq) {
-                let outdated = telling.insert(id, (chat.news_seq, tokio::spawn(tell_all(app.clone(), chat))));
+            let Ok(Some::<Chat>(chat)) = app.store.chat(&id).await else {
+                continue;
+            };
+            if chat.news_seq > chat.told_seq
+                && telling.get(&id).is_none_or(|(seq, _)| *seq < chat.news_seq)
+            {
+                let outdated = telling.insert(
+                    id,
+                    (chat.news_seq, tokio::spawn(tell_all(app.clone(), chat))),
+                );
                 outdated.into_iter().for_each(|(_, task)| task.abort());
             }
         }
         chats = match news.recv().await {
             Ok(id) => vec![id],
-            Err(RecvError::Lagged(_)) => app.store.chats_with_untold_news().await.unwrap_or_default(),
+            Err(RecvError::Lagged(_)) => {
+                app.store.chats_with_untold_news().await.unwrap_or_default()
+            }
             Err(RecvError::Closed) => return,
         };
     }
 }
 
 async fn tell_all(app: App, chat: Chat) {
-    let devices =
-        app.store.devices(&chat.owner).await.unwrap_or_default().into_iter().filter(|device| device.push.is_some());
-    let (visible, hidden): (Vec<_>, Vec<_>) = devices.partition(|device| app.devices.is_visible(&device.id));
+    let devices = app
+        .store
+        .devices(&chat.owner)
+        .await
+        .unwrap_or_default()
+        .into_iter()
+        .filter(|device| device.push.is_some());
+    let (visible, hidden): (Vec<_>, Vec<_>) =
+        devices.partition(|device| app.devices.is_visible(&device.id));
     let tell_these = async |devices: Vec<Device>| {
         let each = devices.iter().map(|device| async {
             if let Err(error) = tell(&app, &chat, &device.id).await {
-                tracing::warn!("device {} was not told of chat {}: {error:#}", device.id, chat.id);
+                tracing::warn!(
+                    "device {} was not told of chat {}: {error:#}",
+                    device.id,
+                    chat.id
+                );
             }
         });
         futures_util::future::join_all(each).await;
@@ -53,7 +75,11 @@ async fn tell_all(app: App, chat: Chat) {
     };
     // A screen that stays on must not have each restart tell the phones again.
     match (hidden.is_empty(), visible.is_empty()) {
-        (false, false) => futures_util::future::join(tell_these(hidden), tell_these(visible)).await.0,
+        (false, false) => {
+            futures_util::future::join(tell_these(hidden), tell_these(visible))
+                .await
+                .0
+        }
         _ => tell_these([hidden, visible].concat()).await,
     }
 }
@@ -65,14 +91,21 @@ async fn tell(app: &App, chat: &Chat, device: &str) -> anyhow::Result<()> {
         title = format!("End user {end_user}: {title}");
     }
     let message =
-        json!({"chat": chat.id, "seq": chat.news_seq, "kind": kind, "title": title, "text": text}).to_string();
+        json!({"chat": chat.id, "seq": chat.news_seq, "kind": kind, "title": title, "text": text})
+            .to_string();
     let mut trouble = anyhow!("it was not tried");
     for wait in TRIES {
         tokio::time::sleep(Duration::from_secs(wait)).await;
         app.devices.hidden(device).await;
         let now: Option<Chat> = app.store.chat(&chat.id).await?;
-        let device = app.store.devices(&chat.owner).await?.into_iter().find(|other| other.id == device);
-        let Some(device) = device.filter(|_| now.is_some_and(|now| now.read_seq < chat.news_seq)) else {
+        let device = app
+            .store
+            .devices(&chat.owner)
+            .await?
+            .into_iter()
+            .find(|other| other.id == device);
+        let Some(device) = device.filter(|_| now.is_some_and(|now| now.read_seq < chat.news_seq))
+        else {
             return Ok(());
         };
         match send(app, &device, &chat.id, &message).await? {
@@ -96,14 +129,33 @@ pub async fn send_notice(app: App, owner: String, text: String) {
 }
 
 pub async fn send_test(app: &App, device: &Device) -> anyhow::Result<()> {
-    let message = json!({"kind": "test", "title": "dormouse", "text": "Notifications work on this device."});
+    let message =
+        json!({"kind": "test", "title": "dormouse", "text": "Notifications work on this device."});
     send(app, device, "test", &message.to_string()).await?
 }
 
 /// The inner error is one that may pass.
-async fn send(app: &App, device: &Device, topic: &str, message: &str) -> anyhow::Result<anyhow::Result<()>> {
-    let subscription = serde_json::from_str(device.push.as_deref().ok_or_else(|| anyhow!("it has no subscription"))?)?;
-    let status = match app.gateway.send(app.devices.sender.request(&subscription, topic, message.as_bytes())?).await {
+async fn send(
+    app: &App,
+    device: &Device,
+    topic: &str,
+    message: &str,
+) -> anyhow::Result<anyhow::Result<()>> {
+    let subscription = serde_json::from_str(
+        device
+            .push
+            .as_deref()
+            .ok_or_else(|| anyhow!("it has no subscription"))?,
+    )?;
+    let status = match app
+        .gateway
+        .send(
+            app.devices
+                .sender
+                .request(&subscription, topic, message.as_bytes())?,
+        )
+        .await
+    {
         Ok(reply) => reply.status(),
         Err(why) => return Ok(Err(anyhow!("the push service cannot be reached: {why}"))),
     };
@@ -114,6 +166,8 @@ async fn send(app: &App, device: &Device, topic: &str, message: &str) -> anyhow:
             app.store.set_device_push(&device.id, None).await?;
             bail!("its subscription has ended")
         }
-        _ => bail!("the push service answered {status}; Apple's wants `server.push_contact` to be a real address"),
+        _ => bail!(
+            "the push service answered {status}; Apple's wants `server.push_contact` to be a real address"
+        ),
     }
 }

@@ -13,8 +13,8 @@ use http_body_util::{BodyExt, Full};
 use hyper::Request;
 use hyper::header::{HeaderValue, USER_AGENT};
 use instant_acme::{
-    Account, AuthorizationStatus, BodyWrapper, BytesResponse, ChallengeType, HttpClient, Identifier, NewAccount,
-    NewOrder, Order, OrderStatus, RetryPolicy,
+    Account, AuthorizationStatus, BodyWrapper, BytesResponse, ChallengeType, HttpClient,
+    Identifier, NewAccount, NewOrder, Order, OrderStatus, RetryPolicy,
 };
 use secrecy::{ExposeSecret, SecretString};
 
@@ -40,10 +40,16 @@ impl HttpClient for Dialer {
         let gateway = self.0.clone();
         Box::pin(async move {
             let (mut head, body) = request.into_parts();
-            head.headers.insert(USER_AGENT, HeaderValue::from_static(concat!("dormouse/", env!("CARGO_PKG_VERSION"))));
+            head.headers.insert(
+                USER_AGENT,
+                HeaderValue::from_static(concat!("dormouse/", env!("CARGO_PKG_VERSION"))),
+            );
             let Ok(body) = body.collect().await;
-            let reply = gateway.send(Request::from_parts(head, body.to_bytes().into())).await;
-            let away = |why| instant_acme::Error::Other(format!("the CA cannot be reached: {why}").into());
+            let reply = gateway
+                .send(Request::from_parts(head, body.to_bytes().into()))
+                .await;
+            let away =
+                |why| instant_acme::Error::Other(format!("the CA cannot be reached: {why}").into());
             Ok(reply.map_err(away)?.map(Full::new).into())
         })
     }
@@ -57,7 +63,14 @@ struct Client<'a> {
 }
 
 pub async fn keep_renewing(https: &Https, app: &App, directory: &str) {
-    let (client, mut retry) = (Client { https, app, directory }, FIRST_RETRY);
+    let (client, mut retry) = (
+        Client {
+            https,
+            app,
+            directory,
+        },
+        FIRST_RETRY,
+    );
     let stored = client.recall(&https.domain).await.ok().flatten();
     let mut current = stored.and_then(|pem| Certificate::from_pem(pem.expose_secret()).ok());
     loop {
@@ -72,7 +85,11 @@ pub async fn keep_renewing(https: &Https, app: &App, directory: &str) {
         https.state.lock().answer = None;
         match ordered {
             Ok(new) => {
-                tracing::info!("{} has a certificate until {}", https.domain, timestamp(new.expires_at));
+                tracing::info!(
+                    "{} has a certificate until {}",
+                    https.domain,
+                    timestamp(new.expires_at)
+                );
                 https.present(&new);
                 https.set_problem(None);
                 // One that is due at once, by a wrong clock, must not have orders follow one another for ever.
@@ -100,14 +117,22 @@ impl Client<'_> {
     }
 
     async fn recall(&self, what: &str) -> anyhow::Result<Option<SecretString>> {
-        Ok(self.app.store.sealed_value(&self.app.store.operator().await?.id, &self.name(what)).await?)
+        Ok(self
+            .app
+            .store
+            .sealed_value(&self.app.store.operator().await?.id, &self.name(what))
+            .await?)
     }
 
     async fn keep(&self, what: &str, value: String) -> anyhow::Result<()> {
         Ok(self
             .app
             .store
-            .set_sealed_value(&self.app.store.operator().await?.id, &self.name(what), &value.into())
+            .set_sealed_value(
+                &self.app.store.operator().await?.id,
+                &self.name(what),
+                &value.into(),
+            )
             .await?)
     }
 
@@ -115,7 +140,9 @@ impl Client<'_> {
         let builder = || Account::builder_with_http(Box::new(Dialer(self.app.gateway.clone())));
         let names = [Identifier::Dns(self.https.domain.clone())];
         if let Some(stored) = self.recall("an account").await? {
-            let account = builder().from_credentials(serde_json::from_str(stored.expose_secret())?).await?;
+            let account = builder()
+                .from_credentials(serde_json::from_str(stored.expose_secret())?)
+                .await?;
             match account.new_order(&NewOrder::new(&names)).await {
                 // The CA has forgotten the account, or closed it.
                 Err(instant_acme::Error::Api(problem))
@@ -125,9 +152,16 @@ impl Client<'_> {
                 order => return Ok(order?),
             }
         }
-        let new = NewAccount { contact: &[], terms_of_service_agreed: true, only_return_existing: false };
-        let (account, credentials) = builder().create(&new, self.directory.to_owned(), None).await?;
-        self.keep("an account", serde_json::to_string(&credentials)?).await?;
+        let new = NewAccount {
+            contact: &[],
+            terms_of_service_agreed: true,
+            only_return_existing: false,
+        };
+        let (account, credentials) = builder()
+            .create(&new, self.directory.to_owned(), None)
+            .await?;
+        self.keep("an account", serde_json::to_string(&credentials)?)
+            .await?;
         Ok(account.new_order(&NewOrder::new(&names)).await?)
     }
 
@@ -136,9 +170,13 @@ impl Client<'_> {
         let mut all = order.authorizations();
         let mut authorization = all.next().await.context("the CA asks for no proof")??;
         if authorization.status == AuthorizationStatus::Pending {
-            let mut challenge =
-                authorization.challenge(ChallengeType::TlsAlpn01).context("the CA does not offer TLS-ALPN-01")?;
-            let answer = self_signed(domain, Some(challenge.key_authorization().digest().as_ref()))?;
+            let mut challenge = authorization
+                .challenge(ChallengeType::TlsAlpn01)
+                .context("the CA does not offer TLS-ALPN-01")?;
+            let answer = self_signed(
+                domain,
+                Some(challenge.key_authorization().digest().as_ref()),
+            )?;
             self.https.state.lock().answer = Some(answer);
             challenge.set_ready().await?;
         }
@@ -146,19 +184,37 @@ impl Client<'_> {
         if !matches!(order.poll_ready(&patience).await, Ok(OrderStatus::Ready)) {
             let mut all = order.authorizations();
             let mut authorization = all.next().await.context("the CA asks for no proof")??;
-            let said =
-                authorization.refresh().await?.challenges.iter().find_map(|one| one.error.as_ref()?.detail.clone());
-            bail!("{}", said.unwrap_or("the CA has not accepted the proof in time".into()));
+            let said = authorization
+                .refresh()
+                .await?
+                .challenges
+                .iter()
+                .find_map(|one| one.error.as_ref()?.detail.clone());
+            bail!(
+                "{}",
+                said.unwrap_or("the CA has not accepted the proof in time".into())
+            );
         }
 
-        let (key, mut request) = (rcgen::KeyPair::generate()?, rcgen::CertificateParams::new([domain.clone()])?);
+        let (key, mut request) = (
+            rcgen::KeyPair::generate()?,
+            rcgen::CertificateParams::new([domain.clone()])?,
+        );
         request.distinguished_name = rcgen::DistinguishedName::new();
-        order.finalize_csr(request.serialize_request(&key)?.der()).await?;
-        let pem = format!("{}\n{}", key.serialize_pem(), order.poll_certificate(&patience).await?);
-        let certificate =
-            Certificate::from_pem(&pem).map_err(|error| anyhow!("the CA's answer is of no use: {error}"))?;
+        order
+            .finalize_csr(request.serialize_request(&key)?.der())
+            .await?;
+        let pem = format!(
+            "{}\n{}",
+            key.serialize_pem(),
+            order.poll_certificate(&patience).await?
+        );
+        let certificate = Certificate::from_pem(&pem)
+            .map_err(|error| anyhow!("the CA's answer is of no use: {error}"))?;
         if let Err(error) = self.keep(domain, pem).await {
-            tracing::warn!("the certificate cannot be stored, so the next start orders another: {error:#}");
+            tracing::warn!(
+                "the certificate cannot be stored, so the next start orders another: {error:#}"
+            );
         }
         Ok(certificate)
     }

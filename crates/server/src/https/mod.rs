@@ -61,8 +61,16 @@ impl Shared {
 
 impl ResolvesServerCert for Shared {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let is_challenge = hello.alpn().into_iter().flatten().any(|protocol| protocol == CHALLENGE);
-        if is_challenge { self.lock().answer.clone() } else { Some(self.lock().presented.clone()) }
+        let is_challenge = hello
+            .alpn()
+            .into_iter()
+            .flatten()
+            .any(|protocol| protocol == CHALLENGE);
+        if is_challenge {
+            self.lock().answer.clone()
+        } else {
+            Some(self.lock().presented.clone())
+        }
     }
 }
 
@@ -76,12 +84,25 @@ pub struct Plan {
 impl Plan {
     /// `None` if the settings do not ask for HTTPS.
     pub fn of(settings: &config::Server, home: &Path) -> anyhow::Result<Option<Self>> {
-        let (source, domain, first) = match (&settings.certificate, &settings.private_key, &settings.domain) {
+        let (source, domain, first) = match (
+            &settings.certificate,
+            &settings.private_key,
+            &settings.domain,
+        ) {
             (Some(chain), key, domain) => {
                 // One file may hold both.
-                let files = own::Files { chain: home.join(chain), key: home.join(key.as_ref().unwrap_or(chain)) };
+                let files = own::Files {
+                    chain: home.join(chain),
+                    key: home.join(key.as_ref().unwrap_or(chain)),
+                };
                 let first = files.read(domain.as_deref())?;
-                let named = || first.names.iter().find(|name| !name.starts_with('*')).cloned();
+                let named = || {
+                    first
+                        .names
+                        .iter()
+                        .find(|name| !name.starts_with('*'))
+                        .cloned()
+                };
                 let domain = domain.clone().or_else(named);
                 (
                     Source::Own(files),
@@ -91,31 +112,64 @@ impl Plan {
             }
             (None, Some(_), _) => bail!("server.private_key needs server.certificate"),
             (None, None, Some(domain)) => {
-                let directory = settings.acme_directory.as_deref().unwrap_or(LETS_ENCRYPT).trim().to_owned();
-                ensure!(directory.starts_with("https://"), "server.acme_directory must be an https:// URL");
+                let directory = settings
+                    .acme_directory
+                    .as_deref()
+                    .unwrap_or(LETS_ENCRYPT)
+                    .trim()
+                    .to_owned();
+                ensure!(
+                    directory.starts_with("https://"),
+                    "server.acme_directory must be an https:// URL"
+                );
                 (Source::Acme { directory }, domain.clone(), None)
             }
             (None, None, None) => return Ok(None),
         };
-        let address = settings.https_listen.unwrap_or((Ipv6Addr::UNSPECIFIED, PORT).into());
-        Ok(Some(Self { source, domain, first, address }))
+        let address = settings
+            .https_listen
+            .unwrap_or((Ipv6Addr::UNSPECIFIED, PORT).into());
+        Ok(Some(Self {
+            source,
+            domain,
+            first,
+            address,
+        }))
     }
 }
 
 impl Https {
-    pub async fn listen(Plan { source, domain, first, address }: Plan) -> anyhow::Result<(Arc<Self>, TcpListener)> {
+    pub async fn listen(
+        Plan {
+            source,
+            domain,
+            first,
+            address,
+        }: Plan,
+    ) -> anyhow::Result<(Arc<Self>, TcpListener)> {
         let (presented, expires_at) = match first {
             Some(first) => (first.key, Some(first.expires_at)),
             None => (certificate::self_signed(&domain, None)?, None),
         };
-        let state = Arc::new(Shared(Mutex::new(State { presented, expires_at, answer: None, problem: None })));
+        let state = Arc::new(Shared(Mutex::new(State {
+            presented,
+            expires_at,
+            answer: None,
+            problem: None,
+        })));
         let mut tls = rustls::ServerConfig::builder_with_provider(dormouse_gateway::crypto())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_cert_resolver(state.clone());
         tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), CHALLENGE.into()];
         let listener = bind(address).await?;
-        let https = Self { domain, address: listener.local_addr()?, source, state, acceptor: Arc::new(tls).into() };
+        let https = Self {
+            domain,
+            address: listener.local_addr()?,
+            source,
+            state,
+            acceptor: Arc::new(tls).into(),
+        };
         Ok((Arc::new(https), listener))
     }
 
@@ -135,7 +189,11 @@ impl Https {
     pub fn status(&self) -> dormouse_api::host::Https {
         let state = self.state.lock();
         let (expires_at, problem) = (state.expires_at.map(timestamp), state.problem.clone());
-        dormouse_api::host::Https { listen: self.address.to_string(), expires_at, problem }
+        dormouse_api::host::Https {
+            listen: self.address.to_string(),
+            expires_at,
+            problem,
+        }
     }
 
     /// Runs for as long as the server does.
@@ -148,11 +206,15 @@ impl Https {
 
     fn present(&self, certificate: &Certificate) {
         let mut state = self.state.lock();
-        (state.presented, state.expires_at) = (certificate.key.clone(), Some(certificate.expires_at));
+        (state.presented, state.expires_at) =
+            (certificate.key.clone(), Some(certificate.expires_at));
     }
 
     fn set_problem(&self, problem: Option<String>) {
-        if let Some(problem) = problem.as_ref().filter(|_| self.state.lock().problem != problem) {
+        if let Some(problem) = problem
+            .as_ref()
+            .filter(|_| self.state.lock().problem != problem)
+        {
             tracing::warn!("{problem}");
         }
         self.state.lock().problem = problem;
@@ -163,7 +225,10 @@ async fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
     use std::io::ErrorKind::{AddrInUse, PermissionDenied};
     let bound = match TcpListener::bind(address).await {
         // The host has no IPv6.
-        Err(error) if address.ip().is_unspecified() && ![AddrInUse, PermissionDenied].contains(&error.kind()) => {
+        Err(error)
+            if address.ip().is_unspecified()
+                && ![AddrInUse, PermissionDenied].contains(&error.kind()) =>
+        {
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
         }
         bound => bound,

@@ -44,7 +44,11 @@ async fn run(
 ) -> Result<(Status, String), String> {
     let spawn = Spawn {
         id: dormouse_store::new_id('p'),
-        argv: ["/bin/sh", "-c", script, "memory"].iter().chain(words).map(|word| ByteBuf::from(*word)).collect(),
+        argv: ["/bin/sh", "-c", script, "memory"]
+            .iter()
+            .chain(words)
+            .map(|word| ByteBuf::from(*word))
+            .collect(),
         user: user.into(),
         cwd: Some("/".into()),
         stderr: Stderr::Merged,
@@ -56,7 +60,12 @@ async fn run(
         let (mut output, mut said) = (lease.spawn_attached(spawn).await?, Vec::new());
         loop {
             match output.next().await? {
-                Output::End(exit) => return Ok((exit.status, String::from_utf8_lossy(&said).trim().to_owned())),
+                Output::End(exit) => {
+                    return Ok((
+                        exit.status,
+                        String::from_utf8_lossy(&said).trim().to_owned(),
+                    ));
+                }
                 Output::Data { bytes, .. } => said.extend_from_slice(&bytes),
                 Output::Gap(_) => {}
             }
@@ -64,8 +73,9 @@ async fn run(
             output.acknowledge(output.offset).await;
         }
     };
-    let ran =
-        tokio::time::timeout(patience, follow).await.map_err(|_| format!("git took over {} s", patience.as_secs()))?;
+    let ran = tokio::time::timeout(patience, follow)
+        .await
+        .map_err(|_| format!("git took over {} s", patience.as_secs()))?;
     ran.map_err(|error: dormouse_sandbox::Error| error.to_string())
 }
 
@@ -88,7 +98,11 @@ pub async fn empty(lease: &Lease) -> Result<(), String> {
 
 impl Clerk {
     pub(super) fn state_of(&self, sandbox: &str) -> Option<Result<Synced, String>> {
-        self.clones.lock().unwrap_or_else(PoisonError::into_inner).get(sandbox).cloned()
+        self.clones
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .get(sandbox)
+            .cloned()
     }
 
     /// Does nothing if the clone is known to have all that the memory has.
@@ -96,7 +110,11 @@ impl Clerk {
         let is_current = self.memory_of(lease).is_some_and(
             |memory| matches!(self.state_of(&lease.sandbox.id), Some(Ok(synced)) if synced.commit == memory.head()),
         );
-        if is_current { Ok(()) } else { self.sync(lease, ARRIVING).await }
+        if is_current {
+            Ok(())
+        } else {
+            self.sync(lease, ARRIVING).await
+        }
     }
 
     pub(super) async fn sync(&self, lease: &Lease, occasion: Occasion) -> Result<(), String> {
@@ -110,10 +128,21 @@ impl Clerk {
     }
 
     /// Returns `None` if its memory has been erased.
-    async fn run_sync(&self, lease: &Lease, (message, patience): Occasion) -> Result<Option<Synced>, String> {
-        let (Some(memory), sandbox) = (self.memory_of(lease), &lease.sandbox) else { return Ok(None) };
+    async fn run_sync(
+        &self,
+        lease: &Lease,
+        (message, patience): Occasion,
+    ) -> Result<Option<Synced>, String> {
+        let (Some(memory), sandbox) = (self.memory_of(lease), &lease.sandbox) else {
+            return Ok(None);
+        };
         let _alone = self.turns.take(sandbox.id.clone()).await;
-        let author = sandbox.spec.labels.get(AGENT_LABEL).or(sandbox.name.as_ref()).unwrap_or(&sandbox.id);
+        let author = sandbox
+            .spec
+            .labels
+            .get(AGENT_LABEL)
+            .or(sandbox.name.as_ref())
+            .unwrap_or(&sandbox.id);
         let stopping = if message == LEAVING.0 { "stopping" } else { "" };
         let words = [&*memory.id, author, message, stopping];
         let synced = async {
@@ -126,9 +155,10 @@ impl Clerk {
             }
             match ran {
                 (Status::Code(0), said) => {
-                    let met = said
-                        .lines()
-                        .filter_map(|line| line.strip_prefix("remote: conflict in ")?.rsplit_once(": both"));
+                    let met = said.lines().filter_map(|line| {
+                        line.strip_prefix("remote: conflict in ")?
+                            .rsplit_once(": both")
+                    });
                     Ok(Synced {
                         commit: said.lines().last().unwrap_or_default().into(),
                         conflicts: met.map(|(path, _)| path.into()).collect(),
@@ -136,16 +166,20 @@ impl Clerk {
                     })
                 }
                 (status, said) if said.is_empty() => Err(format!("git ended with {status}")),
-                (_, said) => {
-                    Err(said.split(char::is_control).filter(|line| !line.is_empty()).collect::<Vec<_>>().join("; "))
-                }
+                (_, said) => Err(said
+                    .split(char::is_control)
+                    .filter(|line| !line.is_empty())
+                    .collect::<Vec<_>>()
+                    .join("; ")),
             }
         };
         let mut synced = synced.await;
         // The agent is told of them before its next message, and that turn's end clears them.
-        if let (Ok(now), Some(Ok(before))) =
-            (&mut synced, self.state_of(&lease.sandbox.id).filter(|_| message != AFTER_A_TURN.0))
-        {
+        if let (Ok(now), Some(Ok(before))) = (
+            &mut synced,
+            self.state_of(&lease.sandbox.id)
+                .filter(|_| message != AFTER_A_TURN.0),
+        ) {
             now.conflicts.extend(before.conflicts.into_iter().take(20));
         }
         let mut clones = self.clones.lock().unwrap_or_else(PoisonError::into_inner);

@@ -24,7 +24,9 @@ const ELSEWHERE: [&str; 3] = [
 ];
 
 fn has_memory(spec: &dormouse_sandbox::Spec, memory: &Memory) -> bool {
-    spec.memory.as_ref().is_some_and(|grant| grant.id == memory.id)
+    spec.memory
+        .as_ref()
+        .is_some_and(|grant| grant.id == memory.id)
 }
 
 /// A sandbox that has a clone of the memory.
@@ -36,7 +38,11 @@ struct Holder {
 
 impl Holder {
     async fn wake(&self) -> Result<Lease, String> {
-        if self.sandbox.lifetime().is_some_and(|lifetime| lifetime.paused) {
+        if self
+            .sandbox
+            .lifetime()
+            .is_some_and(|lifetime| lifetime.paused)
+        {
             return Err("it is paused".into());
         }
         self.sandbox.wake().await.map_err(|error| error.to_string())
@@ -63,21 +69,36 @@ impl Holder {
     }
 
     fn count_in(&self, survey: &mut Survey) {
-        survey.add("clone", &self.sandbox.id, Found { places: 1, ..Found::default() });
+        survey.add(
+            "clone",
+            &self.sandbox.id,
+            Found {
+                places: 1,
+                ..Found::default()
+            },
+        );
     }
 }
 
 fn holders(app: &App, memory: &Memory) -> Vec<Holder> {
     let mut sandboxes = app.sandboxes.list(&memory.owner);
     sandboxes.retain(|sandbox| has_memory(&sandbox.spec, memory) && sandbox.has_clone());
-    sandboxes.into_iter().map(|sandbox| Holder { state: sandbox.status().state, sandbox }).collect()
+    sandboxes
+        .into_iter()
+        .map(|sandbox| Holder {
+            state: sandbox.status().state,
+            sandbox,
+        })
+        .collect()
 }
 
 async fn note_copies(app: &App, memory: &Memory, survey: &mut Survey) -> Result<()> {
     for snapshot in app.sandboxes.snapshots(&memory.owner).await? {
         if has_memory(&snapshot.spec.spec, memory) {
             let name = snapshot.name.unwrap_or(snapshot.id);
-            survey.beyond_reach.insert(format!("snapshot {name}, until it is deleted"));
+            survey
+                .beyond_reach
+                .insert(format!("snapshot {name}, until it is deleted"));
         }
     }
     survey.beyond_reach.extend(ELSEWHERE.map(String::from));
@@ -88,7 +109,12 @@ async fn note_copies(app: &App, memory: &Memory, survey: &mut Survey) -> Result<
 pub async fn preview(app: &App, memory: &Memory, what: Forget) -> Result<Survey> {
     let eraser = memory.eraser(what.clone()).await?;
     let mut survey = memory.survey(what).await?;
-    let records = Records { app, memory, eraser: &eraser, pass: Pass::Look };
+    let records = Records {
+        app,
+        memory,
+        eraser: &eraser,
+        pass: Pass::Look,
+    };
     if survey.places() > 0 {
         survey.merge(records.retire_sessions().await?);
     }
@@ -116,13 +142,20 @@ pub async fn forget(app: App, memory: Arc<Memory>, what: Forget) -> Result<Surve
         for (holder, outcome) in some.iter().zip(join_all(handing_over).await) {
             if let Err(why) = outcome {
                 let id = &holder.sandbox.id;
-                left.beyond_reach.insert(format!("unsaved work in sandbox {id}; forget again once it can run: {why}"));
+                left.beyond_reach.insert(format!(
+                    "unsaved work in sandbox {id}; forget again once it can run: {why}"
+                ));
             }
         }
     }
 
     let eraser = memory.eraser(what.clone()).await?;
-    let records = Records { app: &app, memory: &memory, eraser: &eraser, pass: Pass::Change };
+    let records = Records {
+        app: &app,
+        memory: &memory,
+        eraser: &eraser,
+        pass: Pass::Change,
+    };
     let mut survey = records.erase().await?;
     survey.merge(left);
     let in_memory = memory.survey(what.clone()).await?;
@@ -143,9 +176,9 @@ pub async fn forget(app: App, memory: Arc<Memory>, what: Forget) -> Result<Surve
                 Ok(()) => holder.count_in(&mut survey),
                 Err(why) => {
                     let id = &holder.sandbox.id;
-                    survey
-                        .beyond_reach
-                        .insert(format!("the clone in sandbox {id}, until its next wake or turn: {why}"));
+                    survey.beyond_reach.insert(format!(
+                        "the clone in sandbox {id}, until its next wake or turn: {why}"
+                    ));
                 }
             }
         }
@@ -155,9 +188,9 @@ pub async fn forget(app: App, memory: Arc<Memory>, what: Forget) -> Result<Surve
         Ok(false) => Some("a backup or another long read is under way".to_owned()),
         Err(error) => Some(error.to_string()),
     };
-    survey
-        .beyond_reach
-        .extend(unpurged.map(|why| format!("traces in the database's files; forget again later: {why}")));
+    survey.beyond_reach.extend(
+        unpurged.map(|why| format!("traces in the database's files; forget again later: {why}")),
+    );
     note_copies(&app, &memory, &mut survey).await?;
     Ok(survey)
 }

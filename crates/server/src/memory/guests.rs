@@ -22,12 +22,21 @@ pub const STORAGE: &str = "storage.dormouse.internal";
 const AWS_CONFIG: &str = "/memory/.git/aws";
 
 fn plain_endpoint(storage: &Storage) -> Option<url::Url> {
-    storage.bucket.as_ref()?.endpoint.as_ref()?.parse::<url::Url>().ok().filter(|url| url.scheme() == "http")
+    storage
+        .bucket
+        .as_ref()?
+        .endpoint
+        .as_ref()?
+        .parse::<url::Url>()
+        .ok()
+        .filter(|url| url.scheme() == "http")
 }
 
 /// None of them is secret.
 pub fn variables(memory: &Memory, storage: &Storage) -> Vec<(String, String)> {
-    let Some(bucket) = &storage.bucket else { return Vec::new() };
+    let Some(bucket) = &storage.bucket else {
+        return Vec::new();
+    };
     let endpoint = plain_endpoint(storage)
         .map(|url| format!("http://{STORAGE}{}", url.path().trim_end_matches('/')))
         .or(bucket.endpoint.clone());
@@ -49,16 +58,26 @@ pub async fn carry_to_storage(storage: &Storage, mut guest: Box<dyn Io>) -> std:
     let url = plain_endpoint(storage).ok_or(std::io::ErrorKind::NotFound)?;
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     let mut socket = tokio::net::TcpStream::connect((host, url.port().unwrap_or(80))).await?;
-    tokio::io::copy_bidirectional(&mut guest, &mut socket).await.map(drop)
+    tokio::io::copy_bidirectional(&mut guest, &mut socket)
+        .await
+        .map(drop)
 }
 
 pub async fn serve(memory: Arc<Memory>, has_credentials: bool, guest: Box<dyn Io>) {
     type Own = State<Arc<Memory>>;
     let credentials = move |State(memory): Own| async move {
         match has_credentials {
-            true => memory.credentials().await.map(Json).map_err(Error::from).into_response(),
-            false => Error::new(StatusCode::FORBIDDEN, "this sandbox was not made with `--memory-credentials`")
+            true => memory
+                .credentials()
+                .await
+                .map(Json)
+                .map_err(Error::from)
                 .into_response(),
+            false => Error::new(
+                StatusCode::FORBIDDEN,
+                "this sandbox was not made with `--memory-credentials`",
+            )
+            .into_response(),
         }
     };
     let exchange = |State(memory): Own, Path(service): Path<String>, request: Request| async move {
@@ -73,6 +92,8 @@ pub async fn serve(memory: Arc<Memory>, has_credentials: bool, guest: Box<dyn Io
         .route("/credentials", get(credentials));
     let mut server = hyper::server::conn::http1::Builder::new();
     let service = TowerToHyperService::new(routes.with_state(memory));
-    let serving = server.max_buf_size(128 * 1024).serve_connection(TokioIo::new(guest), service);
+    let serving = server
+        .max_buf_size(128 * 1024)
+        .serve_connection(TokioIo::new(guest), service);
     let _ = tokio::time::timeout(super::clones::ARRIVING.1, serving).await; // The guest sees how it ended.
 }

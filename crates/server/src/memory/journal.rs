@@ -112,7 +112,9 @@ impl Clerk {
             .filter(|memory| memory.owner == owner)
             .flat_map(|memory| memory.issued_secrets());
         values.extend(credentials.map(Into::into));
-        Ok(Redactor::new(values.iter().map(|value| value.expose_secret())))
+        Ok(Redactor::new(
+            values.iter().map(|value| value.expose_secret()),
+        ))
     }
 
     /// The events after `after`, up to the end of a turn, without discarded answers. Also returns how many events of
@@ -134,7 +136,11 @@ impl Clerk {
                 if budget.admits(&entry.body) {
                     events.push(entry);
                 }
-                (whole, turns) = if is_end { (events.len(), turns + 1) } else { (whole, turns) };
+                (whole, turns) = if is_end {
+                    (events.len(), turns + 1)
+                } else {
+                    (whole, turns)
+                };
                 if is_end && (turns == MAX_TURNS || budget.bytes > MAX_BYTES / 2) {
                     return Ok((events, budget.omitted));
                 }
@@ -148,10 +154,16 @@ impl Clerk {
     pub(super) async fn write_up(&self, chat: &Chat, memory: &Memory) -> Result<()> {
         let _alone = self.turns.take(chat.id.clone()).await;
         loop {
-            let after = self.store.get(Table::Journals, &chat.owner, &chat.id).await?.map_or(0, |row| row.spec);
+            let after = self
+                .store
+                .get(Table::Journals, &chat.owner, &chat.id)
+                .await?
+                .map_or(0, |row| row.spec);
             let (events, omitted) = self.ended(&chat.id, after).await?;
             let events = join_streams(events);
-            let Some(last) = events.last().map(|entry| entry.seq) else { return Ok(()) };
+            let Some(last) = events.last().map(|entry| entry.seq) else {
+                return Ok(());
+            };
             let redactor = self.redactor(&chat.owner).await?;
             let (mut lines, mut turns) = (String::new(), Vec::<Turn>::new());
             let clean = |entry: &Entry| {
@@ -164,25 +176,47 @@ impl Clerk {
                 let mut event = clean(entry);
                 let text = |key: &str| event[key].as_str().unwrap_or_default();
                 match (&entry.body, turns.last_mut()) {
-                    (Event::UserMessage { .. }, _) => drop(messages.insert(entry.seq, event.clone())),
+                    (Event::UserMessage { .. }, _) => {
+                        drop(messages.insert(entry.seq, event.clone()))
+                    }
                     (&Event::TurnStarted { turn: number }, _) => {
                         // It may have waited behind a turn that is recorded already.
                         let message = match messages.remove(&number) {
                             Some(message) => message,
-                            None => {
-                                self.store.events(&chat.id, number - 1, 1).await?.first().map(clean).unwrap_or_default()
-                            }
+                            None => self
+                                .store
+                                .events(&chat.id, number - 1, 1)
+                                .await?
+                                .first()
+                                .map(clean)
+                                .unwrap_or_default(),
                         };
-                        let [from, message] = [("from", "user"), ("text", "")]
-                            .map(|(key, otherwise)| message[key].as_str().unwrap_or(otherwise).into());
-                        turns.push(Turn { number, time: entry.time, from, message, ..Turn::default() });
+                        let [from, message] =
+                            [("from", "user"), ("text", "")].map(|(key, otherwise)| {
+                                message[key].as_str().unwrap_or(otherwise).into()
+                            });
+                        turns.push(Turn {
+                            number,
+                            time: entry.time,
+                            from,
+                            message,
+                            ..Turn::default()
+                        });
                     }
                     // Whoever has such a link can write to the vault.
                     (Event::Notice { text }, _) if text.contains("/#/vault/") => continue,
-                    (Event::AgentText { .. }, Some(turn)) => turn.answer += &format!("{}\n", text("text")),
+                    (Event::AgentText { .. }, Some(turn)) => {
+                        turn.answer += &format!("{}\n", text("text"))
+                    }
                     (Event::ToolCall { .. }, Some(turn)) => turn.tools.push(text("title").into()),
-                    (Event::TurnEnded { ending, .. }, Some(turn)) if ending.reason != "end_turn" => {
-                        turn.trouble = Some(format!("{} {}", ending.reason, text("message")).trim_end().into())
+                    (Event::TurnEnded { ending, .. }, Some(turn))
+                        if ending.reason != "end_turn" =>
+                    {
+                        turn.trouble = Some(
+                            format!("{} {}", ending.reason, text("message"))
+                                .trim_end()
+                                .into(),
+                        )
                     }
                     _ => {}
                 }
@@ -208,11 +242,18 @@ impl Clerk {
                 lines += &format!("{gap}\n");
             }
             memory.journal(&chat.id, &chat.agent, &turns, lines).await?;
-            self.store.put(Table::Journals, &chat.owner, &chat.id, &last, true).await?;
+            self.store
+                .put(Table::Journals, &chat.owner, &chat.id, &last, true)
+                .await?;
         }
     }
 
-    pub(super) async fn write_summary(&self, chat: &Chat, memory: &Memory, summary: &str) -> Result<String> {
+    pub(super) async fn write_summary(
+        &self,
+        chat: &Chat,
+        memory: &Memory,
+        summary: &str,
+    ) -> Result<String> {
         self.write_up(chat, memory).await?;
         let summary = self.redactor(&chat.owner).await?.redact(summary);
         Ok(memory.keep_summary(&chat.id, &chat.agent, &summary).await?)
@@ -221,7 +262,12 @@ impl Clerk {
     /// Records what an earlier server had not got to.
     pub async fn catch_up(self: Arc<Self>) {
         for user in self.store.users().await.unwrap_or_default() {
-            for chat in self.store.chats::<ChatSpec>(&user.id).await.unwrap_or_default() {
+            for chat in self
+                .store
+                .chats::<ChatSpec>(&user.id)
+                .await
+                .unwrap_or_default()
+            {
                 self.record(&chat).await;
             }
         }
@@ -233,15 +279,29 @@ mod tests {
     use super::*;
 
     fn join(events: Vec<Event>) -> Vec<Event> {
-        let entries = (1..).zip(events).map(|(seq, body)| Entry { seq, time: 0, body }).collect();
-        join_streams(entries).into_iter().map(|entry| entry.body).collect()
+        let entries = (1..)
+            .zip(events)
+            .map(|(seq, body)| Entry { seq, time: 0, body })
+            .collect();
+        join_streams(entries)
+            .into_iter()
+            .map(|entry| entry.body)
+            .collect()
     }
 
     #[test]
     fn an_answer_is_kept_after_too_much_output_and_the_gap_is_counted() {
-        let mut budget = Budget { bytes: MAX_BYTES, ..Budget::default() };
-        let answer = Event::AgentText { text: "Done.".into() };
-        assert!(!budget.admits(&Event::ToolOutput { id: "a".into(), text: "more".into() }));
+        let mut budget = Budget {
+            bytes: MAX_BYTES,
+            ..Budget::default()
+        };
+        let answer = Event::AgentText {
+            text: "Done.".into(),
+        };
+        assert!(!budget.admits(&Event::ToolOutput {
+            id: "a".into(),
+            text: "more".into()
+        }));
         assert!(budget.admits(&answer));
 
         budget.late_words = MAX_LATE_WORDS;
@@ -252,11 +312,23 @@ mod tests {
     #[test]
     fn pieces_are_joined_across_the_events_between_them() {
         let said = |text: &str| Event::AgentText { text: text.into() };
-        let output = |id: &str, text: &str| Event::ToolOutput { id: id.into(), text: text.into() };
-        let notice = || Event::Notice { text: "meanwhile".into() };
-        assert_eq!(join(vec![said("sk-"), notice(), said("live")]), [said("sk-live"), notice()]);
+        let output = |id: &str, text: &str| Event::ToolOutput {
+            id: id.into(),
+            text: text.into(),
+        };
+        let notice = || Event::Notice {
+            text: "meanwhile".into(),
+        };
         assert_eq!(
-            join(vec![output("a", "sk-"), output("b", "other"), output("a", "live")]),
+            join(vec![said("sk-"), notice(), said("live")]),
+            [said("sk-live"), notice()]
+        );
+        assert_eq!(
+            join(vec![
+                output("a", "sk-"),
+                output("b", "other"),
+                output("a", "live")
+            ]),
             [output("a", "sk-live"), output("b", "other")]
         );
     }

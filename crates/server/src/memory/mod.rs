@@ -72,9 +72,13 @@ impl Clerk {
         let memory = self.memories.get(&whose).await?;
         if credentials {
             memory.credentials().await?;
-            spec.env.extend(guests::variables(&memory, self.memories.storage()));
+            spec.env
+                .extend(guests::variables(&memory, self.memories.storage()));
         }
-        spec.memory = Some(MemoryGrant { id: memory.id.clone(), credentials });
+        spec.memory = Some(MemoryGrant {
+            id: memory.id.clone(),
+            credentials,
+        });
         Ok(())
     }
 }
@@ -82,8 +86,14 @@ impl Clerk {
 #[async_trait]
 impl Keeper for Clerk {
     async fn arrive(&self, lease: &Lease, is_saved: bool) -> Result<(), String> {
-        self.memory_of(lease).iter().for_each(|memory| memory.drop_credentials());
-        if is_saved { self.catch_up_with(lease).await } else { self.sync(lease, clones::ARRIVING).await }
+        self.memory_of(lease)
+            .iter()
+            .for_each(|memory| memory.drop_credentials());
+        if is_saved {
+            self.catch_up_with(lease).await
+        } else {
+            self.sync(lease, clones::ARRIVING).await
+        }
     }
 
     async fn save(&self, lease: &Lease) -> Result<bool, String> {
@@ -104,7 +114,9 @@ impl Keeper for Clerk {
 
     async fn serve(&self, grant: &MemoryGrant, host: &str, guest: Box<dyn Io>) {
         match self.memories.by_id(&grant.id) {
-            Some(memory) if host == guests::MEMORY => guests::serve(memory, grant.credentials, guest).await,
+            Some(memory) if host == guests::MEMORY => {
+                guests::serve(memory, grant.credentials, guest).await
+            }
             Some(_) => drop(guests::carry_to_storage(self.memories.storage(), guest).await),
             None => {}
         }
@@ -114,7 +126,9 @@ impl Keeper for Clerk {
 #[async_trait]
 impl Recall for Clerk {
     async fn grant(&self, owner: &str, credentials: bool, spec: &mut Spec) -> Result<(), String> {
-        self.attach(owner, credentials, spec).await.map_err(|error| error.message)
+        self.attach(owner, credentials, spec)
+            .await
+            .map_err(|error| error.message)
     }
 
     async fn refresh(&self, lease: &Lease) -> Result<(), String> {
@@ -122,32 +136,44 @@ impl Recall for Clerk {
     }
 
     fn zone(&self, chat: &Chat) -> TimeZone {
-        self.memory_of_chat(chat).map_or_else(TimeZone::system, |memory| memory.zone())
+        self.memory_of_chat(chat)
+            .map_or_else(TimeZone::system, |memory| memory.zone())
     }
 
     async fn keep_summary(&self, chat: &Chat, summary: &str) -> Result<String, String> {
-        let memory = self.memory_of_chat(chat).ok_or("its memory has been erased")?;
-        self.write_summary(chat, &memory, summary).await.map_err(|error| error.message)
+        let memory = self
+            .memory_of_chat(chat)
+            .ok_or("its memory has been erased")?;
+        self.write_summary(chat, &memory, summary)
+            .await
+            .map_err(|error| error.message)
     }
 
     async fn briefing(&self, chat: &Chat, message: &str, is_start: bool) -> String {
-        let Some(memory) = self.memory_of_chat(chat) else { return String::new() };
+        let Some(memory) = self.memory_of_chat(chat) else {
+            return String::new();
+        };
         let mut told = match is_start {
-            true => memory
-                .briefing(message)
-                .await
-                .unwrap_or_else(|error| format!("Your memory is in /memory, and cannot be searched: {error}\n\n")),
+            true => memory.briefing(message).await.unwrap_or_else(|error| {
+                format!("Your memory is in /memory, and cannot be searched: {error}\n\n")
+            }),
             false => String::new(),
         };
         let mut conflicts: BTreeSet<_> = memory.conflicts().await.into_iter().flatten().collect();
-        conflicts.extend(self.state_of(&chat.sandbox).into_iter().flatten().flat_map(|synced| synced.conflicts));
+        conflicts.extend(
+            self.state_of(&chat.sandbox)
+                .into_iter()
+                .flatten()
+                .flat_map(|synced| synced.conflicts),
+        );
         if !conflicts.is_empty() {
             told += &format!(
                 "Two changes have met at these paths in /memory, and both are kept; settle each and commit it: {conflicts:?}\n\n"
             );
         }
         if let Some(Err(why)) = self.state_of(&chat.sandbox) {
-            told += &format!("Your changes to /memory cannot be saved until you mend this: {why}\n\n");
+            told +=
+                &format!("Your changes to /memory cannot be saved until you mend this: {why}\n\n");
         }
         told
     }
@@ -160,13 +186,20 @@ impl Recall for Clerk {
         if let Some(memory) = self.memory_of_chat(chat)
             && let Err(error) = self.write_up(chat, &memory).await
         {
-            tracing::warn!("chat {} is not all in its memory yet: {}", chat.id, error.message);
+            tracing::warn!(
+                "chat {} is not all in its memory yet: {}",
+                chat.id,
+                error.message
+            );
         }
     }
 
     async fn close(&self, chat: &Chat) {
         if chat.spec.memory.is_some() {
-            let _ = self.store.remove(Table::Journals, &chat.owner, &chat.id).await; // It is only a number.
+            let _ = self
+                .store
+                .remove(Table::Journals, &chat.owner, &chat.id)
+                .await; // It is only a number.
         }
     }
 }
@@ -179,15 +212,36 @@ pub struct Summaries {
 }
 
 impl Summaries {
-    pub fn by(model: Model, config: &config::Memory, gateway: &Arc<Gateway>, store: &Store) -> Arc<dyn Summariser> {
-        Arc::new(Self { model, secret: config.model_secret.clone(), gateway: gateway.clone(), store: store.clone() })
+    pub fn by(
+        model: Model,
+        config: &config::Memory,
+        gateway: &Arc<Gateway>,
+        store: &Store,
+    ) -> Arc<dyn Summariser> {
+        Arc::new(Self {
+            model,
+            secret: config.model_secret.clone(),
+            gateway: gateway.clone(),
+            store: store.clone(),
+        })
     }
 
     async fn key(&self, name: &str) -> Result<secrecy::SecretString> {
-        let secrets = self.store.secrets::<SecretSpec>(&self.store.operator().await?.id).await?;
-        let missing =
-            || Error::invalid(format!("the operator has no secret `{name}`, which memory.model_secret names"));
-        Ok(self.store.unseal(secrets.iter().find(|secret| secret.name == name).ok_or_else(missing)?)?)
+        let secrets = self
+            .store
+            .secrets::<SecretSpec>(&self.store.operator().await?.id)
+            .await?;
+        let missing = || {
+            Error::invalid(format!(
+                "the operator has no secret `{name}`, which memory.model_secret names"
+            ))
+        };
+        Ok(self.store.unseal(
+            secrets
+                .iter()
+                .find(|secret| secret.name == name)
+                .ok_or_else(missing)?,
+        )?)
     }
 }
 
@@ -202,6 +256,13 @@ impl Summariser for Summaries {
             Some(name) => Some(self.key(name).await.map_err(|error| error.message)?),
             None => None,
         };
-        self.model.complete(&*self.gateway, key.as_ref().map(ExposeSecret::expose_secret), instructions, text).await
+        self.model
+            .complete(
+                &*self.gateway,
+                key.as_ref().map(ExposeSecret::expose_secret),
+                instructions,
+                text,
+            )
+            .await
     }
 }

@@ -19,8 +19,10 @@ use crate::error::Result;
 
 const PAGE: u32 = 256;
 /// The fields of events, approvals and triggers that hold free text, at any depth.
-const EVENT_FIELDS: &[&str] =
-    &["text", "title", "detail", "input", "output", "message", "failure", "name", "path", "patch", "content"];
+const EVENT_FIELDS: &[&str] = &[
+    "text", "title", "detail", "input", "output", "message", "failure", "name", "path", "patch",
+    "content",
+];
 /// The same for the model's steps and for calls, where a `name` or a `path` is a tool's.
 const CALL_FIELDS: &[&str] = &["text", "arguments", "value", "error"];
 
@@ -35,7 +37,11 @@ fn erase_fields(eraser: &Eraser, record: &mut Value, fields: &[&str]) -> Found {
         Value::Object(object) => {
             for (name, value) in object {
                 let is_free_text = fields.contains(&name.as_str());
-                found += if is_free_text { eraser.json(value) } else { erase_fields(eraser, value, fields) };
+                found += if is_free_text {
+                    eraser.json(value)
+                } else {
+                    erase_fields(eraser, value, fields)
+                };
             }
         }
         _ => {}
@@ -56,14 +62,27 @@ fn erase_in_turn(eraser: &Eraser, events: &mut [Value]) -> Found {
             speech = (kind.clone(), index);
         }
         match kind.as_str() {
-            "agent_text" | "agent_thought" => streams.entry(format!("speech {}", speech.1)).or_default().push(index),
-            "tool_output" => streams.entry(format!("output {}", event["id"])).or_default().push(index),
+            "agent_text" | "agent_thought" => streams
+                .entry(format!("speech {}", speech.1))
+                .or_default()
+                .push(index),
+            "tool_output" => streams
+                .entry(format!("output {}", event["id"]))
+                .or_default()
+                .push(index),
             _ => found += erase_fields(eraser, event, EVENT_FIELDS),
         }
     }
     for indexes in streams.into_values() {
-        let mut pieces: Vec<String> =
-            indexes.iter().map(|&index| events[index]["text"].as_str().unwrap_or_default().to_owned()).collect();
+        let mut pieces: Vec<String> = indexes
+            .iter()
+            .map(|&index| {
+                events[index]["text"]
+                    .as_str()
+                    .unwrap_or_default()
+                    .to_owned()
+            })
+            .collect();
         found += eraser.pieces(&mut pieces);
         for (index, piece) in indexes.into_iter().zip(pieces) {
             events[index]["text"] = Value::String(piece);
@@ -77,7 +96,10 @@ fn erase_in_call(eraser: &Eraser, call: &mut Value) -> Found {
     let mut found = Found::default();
     if let Some(Value::Object(files)) = call.pointer_mut("/input/files") {
         for (path, encoded) in files {
-            let Ok(mut content) = BASE64_STANDARD.decode(encoded.as_str().unwrap_or_default()) else { continue };
+            let Ok(mut content) = BASE64_STANDARD.decode(encoded.as_str().unwrap_or_default())
+            else {
+                continue;
+            };
             found += eraser.file(path, &mut content);
             *encoded = Value::String(BASE64_STANDARD.encode(content));
         }
@@ -101,12 +123,21 @@ impl Records<'_> {
         survey.merge(self.in_agents().await?);
         survey.merge(self.in_guidance().await?);
         survey.merge(self.in_audit_logs().await?);
-        survey.add("responses", "kept for idempotency keys", self.in_responses().await?);
+        survey.add(
+            "responses",
+            "kept for idempotency keys",
+            self.in_responses().await?,
+        );
         for chat in self.app.chats.list(&self.memory.owner).await? {
             if chat.spec.end_user != self.memory.end_user && !self.reaches_instructions() {
                 continue;
             }
-            let seen = Self { pass: Pass::Look, ..self }.in_chat(&chat.id).await?;
+            let seen = Self {
+                pass: Pass::Look,
+                ..self
+            }
+            .in_chat(&chat.id)
+            .await?;
             if self.pass == Pass::Look || seen.places() == 0 {
                 survey.merge(seen);
                 continue;
@@ -130,7 +161,10 @@ impl Records<'_> {
     }
 
     fn whose(self) -> Whose {
-        Whose { owner: self.memory.owner.clone(), end_user: self.memory.end_user.clone() }
+        Whose {
+            owner: self.memory.owner.clone(),
+            end_user: self.memory.end_user.clone(),
+        }
     }
 
     fn erase_in_instructions(self, agent: &mut AgentSpec) -> Found {
@@ -148,7 +182,8 @@ impl Records<'_> {
         for mut agent in store.list::<AgentSpec>(Table::Agents, owner).await? {
             let found = self.erase_in_instructions(&mut agent.spec);
             if self.is_to_store(&found) {
-                tx.update(Table::Agents, owner, &agent.name, &agent.spec).await?;
+                tx.update(Table::Agents, owner, &agent.name, &agent.spec)
+                    .await?;
             }
             survey.add("instructions", &agent.name, found);
         }
@@ -176,7 +211,9 @@ impl Records<'_> {
         let mut survey = Survey::default();
         let edit = |site: &str, text: &mut String| {
             if self.eraser.text(&mut site.to_owned()).places > 0 {
-                let advice = format!("a site's name, until `dormouse browser guidance --forget {site}` removes it");
+                let advice = format!(
+                    "a site's name, until `dormouse browser guidance --forget {site}` removes it"
+                );
                 survey.beyond_reach.insert(advice);
             }
             let found = self.eraser.text(text);
@@ -204,7 +241,8 @@ impl Records<'_> {
                 survey.add("audit_log", &sandbox.id, found);
                 is_to_store
             };
-            block_in_place(|| sandbox.audit.edit_paths(edit)).map_err(dormouse_memory::Error::Io)?;
+            block_in_place(|| sandbox.audit.edit_paths(edit))
+                .map_err(dormouse_memory::Error::Io)?;
         }
         Ok(survey)
     }
@@ -214,23 +252,37 @@ impl Records<'_> {
         let whose = self.whose();
         let mut found = Found::default();
         for (id, mut record) in self.app.store.idempotency_records(&whose).await? {
-            let Some(body) = record.pointer_mut("/response/body") else { continue };
+            let Some(body) = record.pointer_mut("/response/body") else {
+                continue;
+            };
             let in_body = self.eraser.json(body);
             if self.is_to_store(&in_body) {
-                self.app.store.replace_idempotency_record(&whose, &id, &record).await?;
+                self.app
+                    .store
+                    .replace_idempotency_record(&whose, &id, &record)
+                    .await?;
             }
             found += in_body;
         }
         // A response may hold a key or a secret, which a sample would show.
-        Ok(Found { sample: None, ..found })
+        Ok(Found {
+            sample: None,
+            ..found
+        })
     }
 
     async fn in_chat(self, id: &str) -> Result<Survey> {
         // The timeline's writer must not be left with what it has read of the old log.
         let _no_journal = self.app.clerk.turns.take(id.to_owned()).await;
         let mut survey = Survey::default();
-        let Some(chat) = self.app.store.chat::<ChatSpec>(id).await? else { return Ok(survey) };
-        survey.add("instructions", &chat.agent, self.in_copied_instructions(&chat).await?);
+        let Some(chat) = self.app.store.chat::<ChatSpec>(id).await? else {
+            return Ok(survey);
+        };
+        survey.add(
+            "instructions",
+            &chat.agent,
+            self.in_copied_instructions(&chat).await?,
+        );
         if chat.spec.end_user != self.memory.end_user {
             return Ok(survey);
         }
@@ -247,10 +299,16 @@ impl Records<'_> {
     }
 
     async fn note_old_session(self, chat: &Chat, survey: &mut Survey) -> Result<()> {
-        let files = format!("the files of the harness's old session in sandbox {}, until it is deleted", chat.sandbox);
+        let files = format!(
+            "the files of the harness's old session in sandbox {}, until it is deleted",
+            chat.sandbox
+        );
         survey.beyond_reach.insert(files);
         if !self.app.store.waiting_messages(&chat.id).await?.is_empty() {
-            let turn = format!("the turn that is under way in chat {}; forget again once it has ended", chat.id);
+            let turn = format!(
+                "the turn that is under way in chat {}; forget again once it has ended",
+                chat.id
+            );
             survey.beyond_reach.insert(turn);
         }
         Ok(())
@@ -265,7 +323,9 @@ impl Records<'_> {
                 continue;
             }
             // It may have been deleted since it was listed.
-            let Ok(cursor) = self.app.store.cursor::<Value>(&chat.id).await else { continue };
+            let Ok(cursor) = self.app.store.cursor::<Value>(&chat.id).await else {
+                continue;
+            };
             if cursor["session"].is_null() {
                 continue;
             }
@@ -275,7 +335,14 @@ impl Records<'_> {
                     retired => retired?,
                 }
             }
-            survey.add("session", &chat.id, Found { places: 1, ..Found::default() });
+            survey.add(
+                "session",
+                &chat.id,
+                Found {
+                    places: 1,
+                    ..Found::default()
+                },
+            );
             self.note_old_session(&chat, &mut survey).await?;
         }
         Ok(survey)
@@ -326,7 +393,8 @@ impl Records<'_> {
             store.set_chat_title(&chat.id, &title).await?;
         }
 
-        let mut latest: Value = serde_json::from_str(chat.latest.as_deref().unwrap_or_default()).unwrap_or_default();
+        let mut latest: Value =
+            serde_json::from_str(chat.latest.as_deref().unwrap_or_default()).unwrap_or_default();
         let in_latest = erase_fields(self.eraser, &mut latest, &["text"]);
         let mut cursor: Value = store.cursor(&chat.id).await?;
         let in_cursor = erase_fields(self.eraser, &mut cursor, &["said", "message"]);
@@ -372,10 +440,14 @@ impl Records<'_> {
         let store = &self.app.store;
         let mut found = Found::default();
         for id in store.spec_ids(table, &self.memory.owner, scope).await? {
-            let Some(mut spec) = store.spec(table, &id).await? else { continue };
+            let Some(mut spec) = store.spec(table, &id).await? else {
+                continue;
+            };
             let in_spec = block_in_place(|| match table {
                 Specs::EndedCalls => erase_in_call(self.eraser, &mut spec),
-                Specs::Approvals | Specs::Triggers => erase_fields(self.eraser, &mut spec, EVENT_FIELDS),
+                Specs::Approvals | Specs::Triggers => {
+                    erase_fields(self.eraser, &mut spec, EVENT_FIELDS)
+                }
             });
             if self.is_to_store(&in_spec) {
                 store.set_spec(table, &id, &spec).await?;
@@ -388,7 +460,10 @@ impl Records<'_> {
     /// The files that were sent in the chat.
     fn in_files(self, chat: &str) -> io::Result<Survey> {
         let mut survey = Survey::default();
-        for entry in std::fs::read_dir(self.app.home.root.join("files").join(chat)).into_iter().flatten() {
+        for entry in std::fs::read_dir(self.app.home.root.join("files").join(chat))
+            .into_iter()
+            .flatten()
+        {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();
             if name.starts_with('.') {
@@ -408,15 +483,24 @@ impl Records<'_> {
     async fn in_calls(self) -> Result<Survey> {
         let mut survey = Survey::default();
         for mut call in self.app.store.open_calls::<Value>().await? {
-            let is_theirs = call.owner == self.memory.owner && call.end_user == self.memory.end_user;
-            if is_theirs && call.ended_at.is_none() && erase_in_call(self.eraser, &mut call.spec).places > 0 {
-                survey
-                    .beyond_reach
-                    .insert(format!("call {}, which is under way; forget again once it has ended", call.id));
+            let is_theirs =
+                call.owner == self.memory.owner && call.end_user == self.memory.end_user;
+            if is_theirs
+                && call.ended_at.is_none()
+                && erase_in_call(self.eraser, &mut call.spec).places > 0
+            {
+                survey.beyond_reach.insert(format!(
+                    "call {}, which is under way; forget again once it has ended",
+                    call.id
+                ));
             }
         }
         let end_user = self.memory.end_user.as_deref().unwrap_or_default();
-        survey.add("calls", "the log of calls", self.in_specs(Specs::EndedCalls, end_user).await?);
+        survey.add(
+            "calls",
+            "the log of calls",
+            self.in_specs(Specs::EndedCalls, end_user).await?,
+        );
         Ok(survey)
     }
 }
@@ -438,7 +522,13 @@ mod tests {
         ];
         let found = erase_in_turn(&Eraser::new(&["error".into()]), &mut events);
         let texts = [0, 2, 3].map(|index| events[index]["text"].as_str().unwrap());
-        assert_eq!((found.places, texts), (2, ["An [forgotten]", ", and no error", "less end"]));
-        assert_eq!(events[4], json!({"type": "turn_ended", "reason": "error", "message": "an [forgotten]"}));
+        assert_eq!(
+            (found.places, texts),
+            (2, ["An [forgotten]", ", and no error", "less end"])
+        );
+        assert_eq!(
+            events[4],
+            json!({"type": "turn_ended", "reason": "error", "message": "an [forgotten]"})
+        );
     }
 }

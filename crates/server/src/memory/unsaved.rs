@@ -31,14 +31,28 @@ async fn next_chunk(mut download: Download) -> io::Result<Option<(Bytes, Downloa
 }
 
 /// Copies the clone out through the guest's init, so it needs no git and no other program of the template's.
-async fn copy_out(lease: &Lease, memory: &Memory, origin: &str, reason: &str) -> Result<Option<Unsaved>> {
+async fn copy_out(
+    lease: &Lease,
+    memory: &Memory,
+    origin: &str,
+    reason: &str,
+) -> Result<Option<Unsaved>> {
     match lease.guest.list("root", CLONE.into(), 1).await {
-        Err(dormouse_sandbox::Error::Guest(failure)) if failure.kind == FailureKind::NotFound => return Ok(None),
+        Err(dormouse_sandbox::Error::Guest(failure)) if failure.kind == FailureKind::NotFound => {
+            return Ok(None);
+        }
         _ => {} // Any other trouble shows in the copy.
     }
-    let transfer =
-        Transfer { path: CLONE.as_bytes().to_vec().into(), user: "root".into(), archive: true, ..Transfer::default() };
-    let chunks = Box::pin(futures_util::stream::try_unfold(lease.guest.download(transfer).await?, next_chunk));
+    let transfer = Transfer {
+        path: CLONE.as_bytes().to_vec().into(),
+        user: "root".into(),
+        archive: true,
+        ..Transfer::default()
+    };
+    let chunks = Box::pin(futures_util::stream::try_unfold(
+        lease.guest.download(transfer).await?,
+        next_chunk,
+    ));
     let archive = SyncIoBridge::new(StreamReader::new(chunks));
     Ok(memory.keep_unsaved(origin, reason, archive).await?)
 }
@@ -46,7 +60,10 @@ async fn copy_out(lease: &Lease, memory: &Memory, origin: &str, reason: &str) ->
 impl Clerk {
     /// Queues a push to the owner's devices.
     pub(super) fn tell(&self, owner: &str, text: String) {
-        self.untold.lock().unwrap_or_else(PoisonError::into_inner).push((owner.to_owned(), text));
+        self.untold
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push((owner.to_owned(), text));
         self.has_untold.notify_one();
     }
 
@@ -60,17 +77,35 @@ impl Clerk {
     }
 
     /// Keeps the clone's new files in the name of the sandbox `origin`. Returns what the owner is told, if it had any.
-    async fn keep(&self, lease: &Lease, origin: &str, reason: &str) -> Result<Option<String>, String> {
-        let Some(memory) = self.memory_of(lease) else { return Ok(None) };
-        let Ok(copied) = tokio::time::timeout(COPY_PATIENCE, copy_out(lease, &memory, origin, reason)).await else {
-            return Err(format!("copying it out took over {} s", COPY_PATIENCE.as_secs()));
+    async fn keep(
+        &self,
+        lease: &Lease,
+        origin: &str,
+        reason: &str,
+    ) -> Result<Option<String>, String> {
+        let Some(memory) = self.memory_of(lease) else {
+            return Ok(None);
         };
-        let Some(work) = copied.map_err(|error| error.message)? else { return Ok(None) };
+        let Ok(copied) =
+            tokio::time::timeout(COPY_PATIENCE, copy_out(lease, &memory, origin, reason)).await
+        else {
+            return Err(format!(
+                "copying it out took over {} s",
+                COPY_PATIENCE.as_secs()
+            ));
+        };
+        let Some(work) = copied.map_err(|error| error.message)? else {
+            return Ok(None);
+        };
         self.tell(&memory.owner, work.notice());
         Ok(Some(work.notice()))
     }
 
-    pub(super) async fn save_or_keep_as(&self, lease: &Lease, origin: &str) -> Result<Option<String>, String> {
+    pub(super) async fn save_or_keep_as(
+        &self,
+        lease: &Lease,
+        origin: &str,
+    ) -> Result<Option<String>, String> {
         match self.save_all(lease).await {
             Some(reason) => self.keep(lease, origin, &reason).await,
             None => Ok(None),
@@ -79,7 +114,9 @@ impl Clerk {
 
     /// Leaves nothing in the clone that the host has not. One that cannot be saved is kept, and then made anew.
     pub(super) async fn hand_over(&self, lease: &Lease) -> Result<(), String> {
-        let Some(reason) = self.save_all(lease).await else { return Ok(()) };
+        let Some(reason) = self.save_all(lease).await else {
+            return Ok(());
+        };
         clones::mark_time(lease).await?;
         self.keep(lease, &lease.sandbox.id, &reason).await?;
         clones::empty(lease).await?;
@@ -93,7 +130,11 @@ pub async fn kept_disks(app: &App, memory: &Memory) -> Result<Vec<Snapshot>> {
     let mut snapshots = app.sandboxes.snapshots(&memory.owner).await?;
     snapshots.retain(|snapshot| {
         let spec = &snapshot.spec.spec;
-        spec.labels.contains_key(KEPT_DISK_LABEL) && spec.memory.as_ref().is_some_and(|grant| grant.id == memory.id)
+        spec.labels.contains_key(KEPT_DISK_LABEL)
+            && spec
+                .memory
+                .as_ref()
+                .is_some_and(|grant| grant.id == memory.id)
     });
     Ok(snapshots)
 }
@@ -101,7 +142,12 @@ pub async fn kept_disks(app: &App, memory: &Memory) -> Result<Vec<Snapshot>> {
 /// Boots a kept disk with no network and no secrets, saves or keeps its work, and deletes it.
 pub async fn recover_disk(app: &App, disk: &Snapshot) -> Result<()> {
     let _alone = app.clerk.turns.take(disk.id.clone()).await;
-    if app.sandboxes.find_snapshot(&disk.owner, &disk.id).await?.is_none() {
+    if app
+        .sandboxes
+        .find_snapshot(&disk.owner, &disk.id)
+        .await?
+        .is_none()
+    {
         return Ok(());
     }
     let spec = Spec {
@@ -119,7 +165,12 @@ pub async fn recover_disk(app: &App, disk: &Snapshot) -> Result<()> {
         Err(error) => Err(error.to_string()),
     };
     sandbox.discard().await?;
-    saved.map_err(|why| Error::new(axum::http::StatusCode::CONFLICT, format!("the disk cannot be read: {why}")))?;
+    saved.map_err(|why| {
+        Error::new(
+            axum::http::StatusCode::CONFLICT,
+            format!("the disk cannot be read: {why}"),
+        )
+    })?;
     Ok(app.sandboxes.delete_snapshot(disk).await?)
 }
 
@@ -136,7 +187,13 @@ pub(super) async fn recover_disks_of(app: &App, memory: &Memory) -> Result<()> {
 /// Runs for as long as the server does: tells owners of work that has been kept, and recovers kept disks.
 pub async fn tend_unsaved(app: App) {
     loop {
-        let untold = std::mem::take(&mut *app.clerk.untold.lock().unwrap_or_else(PoisonError::into_inner));
+        let untold = std::mem::take(
+            &mut *app
+                .clerk
+                .untold
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner),
+        );
         for (owner, text) in untold {
             tokio::spawn(crate::devices::send_notice(app.clone(), owner, text));
         }
@@ -153,12 +210,19 @@ pub async fn tend_unsaved(app: App) {
 /// The headers of the answer to a delete. They say so if the sandbox has left unsaved work in the memory with this id.
 pub async fn unsaved_notice(app: &App, sandbox: &str, memory: Option<&str>) -> HeaderMap {
     let mut headers = HeaderMap::new();
-    let Some(memory) = memory.and_then(|id| app.memories.by_id(id)) else { return headers };
+    let Some(memory) = memory.and_then(|id| app.memories.by_id(id)) else {
+        return headers;
+    };
     let disks = kept_disks(app, &memory).await.unwrap_or_default();
     let has_disk = disks.iter().any(|disk| disk.spec.sandbox == sandbox);
-    let has_files = memory.unsaved().unwrap_or_default().iter().any(|work| work.sandbox == sandbox);
+    let has_files = memory
+        .unsaved()
+        .unwrap_or_default()
+        .iter()
+        .any(|work| work.sandbox == sandbox);
     if has_disk || has_files {
-        let text = "work in its /memory could not be saved, and is kept among the memory's unsaved work";
+        let text =
+            "work in its /memory could not be saved, and is kept among the memory's unsaved work";
         headers.insert(NOTICE_HEADER, HeaderValue::from_static(text));
     }
     headers

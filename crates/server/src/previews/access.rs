@@ -21,9 +21,17 @@ pub const QUERY: &str = "dormouse_token";
 const RUNS_CODE: (u16, &str) = (49999, "/execute");
 
 /// Returns what signals the revocation of the token in the request's headers, if that token opens the port.
-fn token_in_headers(app: &App, sandbox: &str, port: u16, request: &Request) -> Option<CancellationToken> {
+fn token_in_headers(
+    app: &App,
+    sandbox: &str,
+    port: u16,
+    request: &Request,
+) -> Option<CancellationToken> {
     if let Some(token) = header(request.headers(), TRAFFIC_HEADER) {
-        if let Some(credential) = app.credentials.check_sandbox_token(token, Scope::Traffic, sandbox) {
+        if let Some(credential) =
+            app.credentials
+                .check_sandbox_token(token, Scope::Traffic, sandbox)
+        {
             return Some(credential.revoked);
         }
         if let Some(link) = app.preview_links.check(app, token, sandbox, port) {
@@ -38,23 +46,49 @@ pub fn admit_by_header(app: &App, sandbox: &Sandbox, port: u16, request: &Reques
     if sandbox.spec.public && (port, request.uri().path()) != RUNS_CODE {
         return true;
     }
-    let Some(revoked) = token_in_headers(app, &sandbox.id, port, request) else { return false };
+    let Some(revoked) = token_in_headers(app, &sandbox.id, port, request) else {
+        return false;
+    };
     Cutoff::of(request.extensions()).arm(&revoked);
     true
 }
 
 /// Takes the token out of the request's URL. A browser that came by a link is sent back to the same page with a
 /// cookie, so that the token stays neither in its address bar nor in what the page can read.
-pub fn admit(app: &App, sandbox: &Sandbox, port: u16, request: &mut Request) -> Result<Option<Response>> {
-    let (id, name) = (&sandbox.id, format!("dormouse_preview_{port}_{}", sandbox.id));
-    let pairs = request.uri().query().into_iter().flat_map(|query| query.split('&'));
-    let (tokens, rest): (Vec<_>, Vec<_>) = pairs.partition(|pair| pair.split('=').next() == Some(QUERY));
-    let linked = tokens.iter().filter_map(|pair| pair.split_once('=')).find_map(|(_, token)| {
-        let link = app.preview_links.check(app, token, id, port)?;
-        let seconds = link.time_left().as_secs() + 1;
-        Some((link, format!("{name}={token}; Max-Age={seconds}; Path=/; HttpOnly; SameSite=Lax")))
-    });
-    let clean = format!("{}{}{}", request.uri().path(), if rest.is_empty() { "" } else { "?" }, rest.join("&"));
+pub fn admit(
+    app: &App,
+    sandbox: &Sandbox,
+    port: u16,
+    request: &mut Request,
+) -> Result<Option<Response>> {
+    let (id, name) = (
+        &sandbox.id,
+        format!("dormouse_preview_{port}_{}", sandbox.id),
+    );
+    let pairs = request
+        .uri()
+        .query()
+        .into_iter()
+        .flat_map(|query| query.split('&'));
+    let (tokens, rest): (Vec<_>, Vec<_>) =
+        pairs.partition(|pair| pair.split('=').next() == Some(QUERY));
+    let linked = tokens
+        .iter()
+        .filter_map(|pair| pair.split_once('='))
+        .find_map(|(_, token)| {
+            let link = app.preview_links.check(app, token, id, port)?;
+            let seconds = link.time_left().as_secs() + 1;
+            Some((
+                link,
+                format!("{name}={token}; Max-Age={seconds}; Path=/; HttpOnly; SameSite=Lax"),
+            ))
+        });
+    let clean = format!(
+        "{}{}{}",
+        request.uri().path(),
+        if rest.is_empty() { "" } else { "?" },
+        rest.join("&")
+    );
     *request.uri_mut() = clean.parse().map_err(Error::invalid)?;
 
     let headers = request.headers();
@@ -62,11 +96,20 @@ pub fn admit(app: &App, sandbox: &Sandbox, port: u16, request: &mut Request) -> 
     if let Some((link, cookie)) = linked {
         cutoff.arm(&link.ended);
         let is_page = request.method() == Method::GET
-            && header(headers, ACCEPT.as_str()).is_some_and(|accepted| accepted.contains("text/html"));
-        let secure = if header(headers, "x-forwarded-proto") == Some("https") { "; Secure" } else { "" };
+            && header(headers, ACCEPT.as_str())
+                .is_some_and(|accepted| accepted.contains("text/html"));
+        let secure = if header(headers, "x-forwarded-proto") == Some("https") {
+            "; Secure"
+        } else {
+            ""
+        };
         // A path that starts with two slashes would name another host.
         let location = format!("/{}", clean.trim_start_matches(['/', '\\']));
-        let headers = [(LOCATION, location), (SET_COOKIE, cookie + secure), (CACHE_CONTROL, "no-store".into())];
+        let headers = [
+            (LOCATION, location),
+            (SET_COOKIE, cookie + secure),
+            (CACHE_CONTROL, "no-store".into()),
+        ];
         return Ok(is_page.then(|| (StatusCode::SEE_OTHER, headers).into_response()));
     }
     if admit_by_header(app, sandbox, port, request) {
@@ -83,7 +126,10 @@ pub fn admit(app: &App, sandbox: &Sandbox, port: u16, request: &mut Request) -> 
         return Err(Error::new(StatusCode::FORBIDDEN, why));
     };
     if !is_from_itself(request) {
-        return Err(Error::new(StatusCode::FORBIDDEN, "this preview does not answer pages of other origins"));
+        return Err(Error::new(
+            StatusCode::FORBIDDEN,
+            "this preview does not answer pages of other origins",
+        ));
     }
     cutoff.arm(&link.ended);
     Ok(None)

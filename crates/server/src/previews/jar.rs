@@ -63,7 +63,9 @@ impl<'a> Record<'a> {
 
 impl Jar {
     pub fn of(sandbox: &str) -> Self {
-        Self { tag: hash(sandbox.as_bytes()) }
+        Self {
+            tag: hash(sandbox.as_bytes()),
+        }
     }
 
     /// Gives this sandbox's cookies their names back in a request, and takes out those that other guests have set.
@@ -73,7 +75,12 @@ impl Jar {
         for cookie in cookies(headers) {
             match Record::parse(cookie) {
                 Some(record) if record.tag == self.tag => {
-                    kept.extend(record.content.strip_prefix(HOLDS_VALUE).map(|value| pair(record.name, value)));
+                    kept.extend(
+                        record
+                            .content
+                            .strip_prefix(HOLDS_VALUE)
+                            .map(|value| pair(record.name, value)),
+                    );
                 }
                 None if self.may_see(cookie, &records) => kept.push(cookie.to_vec()),
                 _ => {}
@@ -84,14 +91,20 @@ impl Jar {
 
     /// Whether a cookie that is no record goes to this guest. One that no record claims does, since a script has set it.
     fn may_see(&self, cookie: &[u8], records: &[Record]) -> bool {
-        let Some((name, value)) = name_and_value(cookie) else { return true };
+        let Some((name, value)) = name_and_value(cookie) else {
+            return true;
+        };
         let claim = [HOLDS_HASH, hash(value).as_slice()].concat();
-        let (own, others): (Vec<&Record>, Vec<&Record>) =
-            records.iter().filter(|record| record.name == name).partition(|record| record.tag == self.tag);
+        let (own, others): (Vec<&Record>, Vec<&Record>) = records
+            .iter()
+            .filter(|record| record.name == name)
+            .partition(|record| record.tag == self.tag);
         if own.iter().any(|record| record.content == claim) {
             return true;
         }
-        let shadows_http_only = own.iter().any(|record| record.content.starts_with(HOLDS_VALUE));
+        let shadows_http_only = own
+            .iter()
+            .any(|record| record.content.starts_with(HOLDS_VALUE));
         let is_anothers = others.iter().any(|record| record.content == claim);
         !shadows_http_only && !is_anothers
     }
@@ -118,13 +131,21 @@ impl Jar {
         let record_name = [RECORD, self.tag.as_slice(), name].concat();
         let record = |kind: &[u8], content: &[u8]| pair(&record_name, &[kind, content].concat());
 
-        if !attributes.iter().any(|attribute| is_attribute(attribute, "httponly")) {
+        if !attributes
+            .iter()
+            .any(|attribute| is_attribute(attribute, "httponly"))
+        {
             attributes.push(b"HttpOnly");
-            return Some([cookie.clone(), set_cookie(&record(HOLDS_HASH, &hash(value)), &attributes)?]);
+            return Some([
+                cookie.clone(),
+                set_cookie(&record(HOLDS_HASH, &hash(value)), &attributes)?,
+            ]);
         }
         let private = set_cookie(&record(HOLDS_VALUE, value), &attributes)?;
         // The guest means to replace any earlier cookie of this name.
-        attributes.retain(|attribute| !is_attribute(attribute, "expires") && !is_attribute(attribute, "max-age"));
+        attributes.retain(|attribute| {
+            !is_attribute(attribute, "expires") && !is_attribute(attribute, "max-age")
+        });
         attributes.push(b"Max-Age=0");
         Some([set_cookie(&pair(name, b""), &attributes)?, private])
     }
@@ -162,7 +183,10 @@ mod tests {
                 headers.append(COOKIE, format!("{name}={value}").parse().unwrap());
             }
             Jar::of(sandbox).unpack(&mut headers);
-            headers.get(COOKIE).map_or("", |cookies| cookies.to_str().unwrap()).to_owned()
+            headers
+                .get(COOKIE)
+                .map_or("", |cookies| cookies.to_str().unwrap())
+                .to_owned()
         }
     }
 

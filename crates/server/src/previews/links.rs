@@ -45,7 +45,10 @@ impl Links {
     /// Loads the links that an earlier server made.
     pub async fn load(&self, app: &App) -> dormouse_store::Result<()> {
         for row in app.store.all_preview_links().await? {
-            if let (Ok(sandbox), Some(issuer)) = (app.sandboxes.get(&row.sandbox), app.credentials.get(&row.issuer)) {
+            if let (Ok(sandbox), Some(issuer)) = (
+                app.sandboxes.get(&row.sandbox),
+                app.credentials.get(&row.issuer),
+            ) {
                 self.activate(app, sandbox, &issuer, row);
             }
         }
@@ -54,7 +57,10 @@ impl Links {
 
     /// Makes a link work, and starts a task that forgets it when it ends.
     fn activate(&self, app: &App, sandbox: Arc<Sandbox>, issuer: &Credential, row: PreviewLinkRow) {
-        let link = Link { row, ended: issuer.revoked.child_token() };
+        let link = Link {
+            row,
+            ended: issuer.revoked.child_token(),
+        };
         self.all().insert(link.row.id.clone(), link.clone());
         let app = app.clone();
         tokio::spawn(async move {
@@ -78,7 +84,8 @@ impl Links {
         seconds: u64,
     ) -> Result<(PreviewLinkRow, String)> {
         if self.of_sandbox(&sandbox.id).len() >= MAX_PER_SANDBOX {
-            let message = format!("a sandbox may have {MAX_PER_SANDBOX} preview links at once; withdraw one");
+            let message =
+                format!("a sandbox may have {MAX_PER_SANDBOX} preview links at once; withdraw one");
             return Err(Error::new(StatusCode::CONFLICT, message));
         }
         let created_at = now();
@@ -109,11 +116,20 @@ impl Links {
 
     /// Returns the sandbox's links that still work, in no order.
     pub fn of_sandbox(&self, sandbox: &str) -> Vec<Link> {
-        self.all().values().filter(|link| link.row.sandbox == sandbox && link.works()).cloned().collect()
+        self.all()
+            .values()
+            .filter(|link| link.row.sandbox == sandbox && link.works())
+            .cloned()
+            .collect()
     }
 
     /// Withdraws the sandbox's links that match, and ends their connections. Returns whether any matched.
-    pub async fn withdraw(&self, app: &App, sandbox: &str, matches: impl Fn(&PreviewLinkRow) -> bool) -> Result<bool> {
+    pub async fn withdraw(
+        &self,
+        app: &App,
+        sandbox: &str,
+        matches: impl Fn(&PreviewLinkRow) -> bool,
+    ) -> Result<bool> {
         let mut links = self.of_sandbox(sandbox);
         links.retain(|link| matches(&link.row));
         let ids: Vec<String> = links.iter().map(|link| link.row.id.clone()).collect();

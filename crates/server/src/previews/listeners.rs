@@ -30,19 +30,34 @@ pub struct Listeners {
 
 impl Listeners {
     pub fn new(address: IpAddr, ports: Option<Ports>) -> Self {
-        Self { address, ports, open: Mutex::default() }
+        Self {
+            address,
+            ports,
+            open: Mutex::default(),
+        }
     }
 
     /// Listens where an earlier server did.
     pub async fn reopen(&self, app: &App) -> dormouse_store::Result<()> {
         let mut open = self.open.lock().await;
-        for PreviewRow { sandbox, port, listen } in app.store.all_previews().await? {
-            let Ok(sandbox) = app.sandboxes.get(&sandbox) else { continue };
+        for PreviewRow {
+            sandbox,
+            port,
+            listen,
+        } in app.store.all_previews().await?
+        {
+            let Ok(sandbox) = app.sandboxes.get(&sandbox) else {
+                continue;
+            };
             match TcpListener::bind((self.address, listen)).await {
-                Ok(listener) => {
-                    drop(open.insert((sandbox.id.clone(), port), (listen, serve(app, sandbox, port, listener))))
-                }
-                Err(error) => tracing::warn!("the preview of {} on port {listen} is closed: {error}", sandbox.id),
+                Ok(listener) => drop(open.insert(
+                    (sandbox.id.clone(), port),
+                    (listen, serve(app, sandbox, port, listener)),
+                )),
+                Err(error) => tracing::warn!(
+                    "the preview of {} on port {listen} is closed: {error}",
+                    sandbox.id
+                ),
             }
         }
         Ok(())
@@ -55,7 +70,8 @@ impl Listeners {
             return Ok(*listen);
         }
         if open.keys().filter(|(id, _)| *id == sandbox.id).count() >= MAX_EACH {
-            let message = format!("a sandbox may have {MAX_EACH} previews on ports of their own; close one");
+            let message =
+                format!("a sandbox may have {MAX_EACH} previews on ports of their own; close one");
             return Err(Error::new(StatusCode::CONFLICT, message));
         }
         let (listener, listen) = self.bind().await.map_err(|error| {
@@ -64,7 +80,16 @@ impl Listeners {
                 format!("no port is free for a preview (server.preview_ports): {error}"),
             )
         })?;
-        app.store.set_preview(&sandbox.owner, &PreviewRow { sandbox: sandbox.id.clone(), port, listen }).await?;
+        app.store
+            .set_preview(
+                &sandbox.owner,
+                &PreviewRow {
+                    sandbox: sandbox.id.clone(),
+                    port,
+                    listen,
+                },
+            )
+            .await?;
         open.insert(key, (listen, serve(app, sandbox.clone(), port, listener)));
         Ok(listen)
     }
@@ -88,7 +113,11 @@ impl Listeners {
                 break;
             }
         }
-        bound.and_then(|listener| listener.local_addr().map(|address| (listener, address.port())))
+        bound.and_then(|listener| {
+            listener
+                .local_addr()
+                .map(|address| (listener, address.port()))
+        })
     }
 }
 
@@ -108,14 +137,26 @@ fn serve(app: &App, sandbox: Arc<Sandbox>, port: u16, listener: TcpListener) -> 
         .fallback(move |request: Request| async move { answer(&serving, &id, port, request).await })
         .layer(axum::middleware::from_fn(crate::cutoff::enforce));
     let ended = async move {
-        if closed.run_until_cancelled(sandbox.deleted()).await.is_some() {
-            app.previews.open.lock().await.remove(&(sandbox.id.clone(), port));
+        if closed
+            .run_until_cancelled(sandbox.deleted())
+            .await
+            .is_some()
+        {
+            app.previews
+                .open
+                .lock()
+                .await
+                .remove(&(sandbox.id.clone(), port));
         }
     };
     tokio::spawn(async move {
         let Some(https) = https else {
             let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-            return drop(axum::serve(listener, router).with_graceful_shutdown(ended).await);
+            return drop(
+                axum::serve(listener, router)
+                    .with_graceful_shutdown(ended)
+                    .await,
+            );
         };
         tokio::select! {
             () = crate::https::serve(https, listener, router) => {}

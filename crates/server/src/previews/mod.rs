@@ -39,8 +39,11 @@ pub async fn divert(State(app): State<App>, mut request: Request, next: Next) ->
                 || path.starts_with("/process.Process/")
                 || path.starts_with("/filesystem.Filesystem/");
             let (true, Ok(id)) = (is_inside, id.parse()) else {
-                return Error::new(StatusCode::NOT_FOUND, "this host has only a sandbox's processes and files")
-                    .into_response();
+                return Error::new(
+                    StatusCode::NOT_FOUND,
+                    "this host has only a sandbox's processes and files",
+                )
+                .into_response();
             };
             request.headers_mut().insert(SANDBOX_HEADER, id);
             return next.run(request).await;
@@ -51,7 +54,9 @@ pub async fn divert(State(app): State<App>, mut request: Request, next: Next) ->
     match header(request.headers(), PORT_HEADER).map(str::parse::<u16>) {
         None | Some(Ok(OWN_PORT)) => next.run(request).await,
         Some(Ok(port @ 1..)) => serve_by_header(&app, port, request).await.into_response(),
-        Some(_) => Error::invalid("`E2b-Sandbox-Port` must be a number from 1 to 65535").into_response(),
+        Some(_) => {
+            Error::invalid("`E2b-Sandbox-Port` must be a number from 1 to 65535").into_response()
+        }
     }
 }
 
@@ -60,13 +65,18 @@ fn named_by_host(headers: &HeaderMap) -> Option<(String, u16)> {
     let (label, _) = header(headers, HOST.as_str())?.split_once('.')?;
     let (port, id) = label.split_once('-')?;
     let id = id.to_ascii_lowercase();
-    let is_id = id.len() > 16 && id.starts_with('s') && id.bytes().skip(1).all(|byte| byte.is_ascii_hexdigit());
+    let is_id = id.len() > 16
+        && id.starts_with('s')
+        && id.bytes().skip(1).all(|byte| byte.is_ascii_hexdigit());
     Some((id, port.parse().ok()?)).filter(|_| is_id)
 }
 
 /// On an origin that is the preview's alone.
 async fn serve(app: &App, id: &str, port: u16, mut request: Request) -> Result<Response> {
-    let sandbox = app.sandboxes.get(id).map_err(|error| Error::new(StatusCode::BAD_GATEWAY, error.to_string()))?;
+    let sandbox = app
+        .sandboxes
+        .get(id)
+        .map_err(|error| Error::new(StatusCode::BAD_GATEWAY, error.to_string()))?;
     if let Some(redirect) = access::admit(app, &sandbox, port, &mut request)? {
         return Ok(redirect);
     }
@@ -74,7 +84,10 @@ async fn serve(app: &App, id: &str, port: u16, mut request: Request) -> Result<R
     headers::confine(response.headers_mut());
     if !sandbox.spec.public {
         // Over plain HTTP nothing in a request shows that another preview's page wants this as a script or an image.
-        response.headers_mut().insert("cross-origin-resource-policy", HeaderValue::from_static("same-origin"));
+        response.headers_mut().insert(
+            "cross-origin-resource-policy",
+            HeaderValue::from_static("same-origin"),
+        );
     }
     Ok(response)
 }
@@ -92,7 +105,12 @@ async fn serve_by_header(app: &App, port: u16, request: Request) -> Result<Respo
 }
 
 /// For an answer that comes from the server's own origin.
-pub async fn forward_as_ours(app: &App, sandbox: &Sandbox, port: u16, request: Request) -> Result<Response> {
+pub async fn forward_as_ours(
+    app: &App,
+    sandbox: &Sandbox,
+    port: u16,
+    request: Request,
+) -> Result<Response> {
     let mut response = forward(app, sandbox, port, request).await?;
     headers::disarm(response.headers_mut());
     Ok(response)
@@ -103,11 +121,19 @@ async fn forward(app: &App, sandbox: &Sandbox, port: u16, request: Request) -> R
     let (mut head, body) = request.into_parts();
     sandbox.admit_traffic().await?;
     headers::for_guest(app, sandbox, &mut head.headers).await?;
-    if let Some(Ok(masked)) =
-        sandbox.spec.request_host.as_ref().map(|host| host.replace("${PORT}", &port.to_string()).parse())
+    if let Some(Ok(masked)) = sandbox
+        .spec
+        .request_host
+        .as_ref()
+        .map(|host| host.replace("${PORT}", &port.to_string()).parse())
     {
         let asked = head.headers.insert(HOST, masked);
-        head.headers.extend(asked.map(|asked| (axum::http::HeaderName::from_static("x-forwarded-host"), asked)));
+        head.headers.extend(asked.map(|asked| {
+            (
+                axum::http::HeaderName::from_static("x-forwarded-host"),
+                asked,
+            )
+        }));
     }
     if head.version == axum::http::Version::HTTP_2 {
         head.version = axum::http::Version::HTTP_11;
@@ -118,11 +144,17 @@ async fn forward(app: &App, sandbox: &Sandbox, port: u16, request: Request) -> R
 
     let (stream, visit) = sandbox.visit(port).await?;
     let (visit, failed) = (Arc::new(visit), |error| {
-        Error::new(StatusCode::BAD_GATEWAY, format!("port {port} gave no HTTP answer: {error}"))
+        Error::new(
+            StatusCode::BAD_GATEWAY,
+            format!("port {port} gave no HTTP answer: {error}"),
+        )
     });
     let mut client = hyper::client::conn::http1::Builder::new();
-    let (mut sender, connection) =
-        client.max_buf_size(64 * 1024).handshake(TokioIo::new(stream)).await.map_err(failed)?;
+    let (mut sender, connection) = client
+        .max_buf_size(64 * 1024)
+        .handshake(TokioIo::new(stream))
+        .await
+        .map_err(failed)?;
     let held = visit.clone();
     tokio::spawn(async move { drop((connection.with_upgrades().await, held)) });
     let mut response = sender.send_request(request).await.map_err(failed)?;
@@ -132,12 +164,18 @@ async fn forward(app: &App, sandbox: &Sandbox, port: u16, request: Request) -> R
         tokio::spawn(cutoff.run(async move {
             let _visit = visit;
             if let (Ok(outer), Ok(inner)) = (outer.await, inner.await) {
-                let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(outer), &mut TokioIo::new(inner)).await;
+                let _ = tokio::io::copy_bidirectional(
+                    &mut TokioIo::new(outer),
+                    &mut TokioIo::new(inner),
+                )
+                .await;
             }
         }));
     } else {
         *response.version_mut() = axum::http::Version::HTTP_11;
-        response.headers_mut().remove(axum::http::header::CONNECTION);
+        response
+            .headers_mut()
+            .remove(axum::http::header::CONNECTION);
     }
     Ok(response.map(Body::new))
 }

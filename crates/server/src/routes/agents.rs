@@ -16,11 +16,9 @@ use crate::error::{Error, Result};
 use crate::extract::{Body, parse_all};
 
 pub fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(list_agents, create_agent)).routes(routes!(
-        get_agent,
-        update_agent,
-        delete_agent
-    ))
+    OpenApiRouter::new()
+        .routes(routes!(list_agents, create_agent))
+        .routes(routes!(get_agent, update_agent, delete_agent))
 }
 
 fn describe(agent: dormouse_chat::Agent) -> Agent {
@@ -41,18 +39,38 @@ fn describe(agent: dormouse_chat::Agent) -> Agent {
         tools,
         builtin,
     } = agent.spec;
-    let LoopSpec { api, url, sandbox, secret, context_tokens, budget_tokens, max_steps } = builtin;
+    let LoopSpec {
+        api,
+        url,
+        sandbox,
+        secret,
+        context_tokens,
+        budget_tokens,
+        max_steps,
+    } = builtin;
     let api = api.and_then(|api| serde_json::json!(api).as_str().map(Into::into));
     Agent {
         preset: None,
         instructions,
         tools: Some(tools).filter(|tools| !tools.is_empty()),
-        builtin: Some(Builtin { api, url, sandbox, secret, context_tokens, budget_tokens, max_steps })
-            .filter(|it| *it != Builtin::default()),
+        builtin: Some(Builtin {
+            api,
+            url,
+            sandbox,
+            secret,
+            context_tokens,
+            budget_tokens,
+            max_steps,
+        })
+        .filter(|it| *it != Builtin::default()),
         name: agent.name,
         harness,
         model,
-        approve: if approve == dormouse_chat::Approve::Auto { Approve::Auto } else { Approve::Ask },
+        approve: if approve == dormouse_chat::Approve::Auto {
+            Approve::Auto
+        } else {
+            Approve::Ask
+        },
         template: Some(template),
         cpus: sizes.cpus,
         ram_mib: sizes.ram_mib,
@@ -77,20 +95,43 @@ fn apply_preset(new: &mut Agent) -> Result<()> {
     match new.preset.as_deref() {
         Some("assistant") if ["", BUILTIN].contains(&&*new.harness) => {
             (new.harness, new.memory, new.approve) = (BUILTIN.into(), true, Approve::Auto);
-            new.instructions =
-                Some(format!("{ASSISTANT}\n\n{}", new.instructions.take().unwrap_or_default()).trim_end().into());
+            new.instructions = Some(
+                format!(
+                    "{ASSISTANT}\n\n{}",
+                    new.instructions.take().unwrap_or_default()
+                )
+                .trim_end()
+                .into(),
+            );
             Ok(())
         }
-        Some(_) => Err(Error::invalid("the only preset is `assistant`, whose harness is `builtin`")),
-        None if new.harness.is_empty() => Err(Error::invalid("an agent needs a `harness` or a `preset`")),
+        Some(_) => Err(Error::invalid(
+            "the only preset is `assistant`, whose harness is `builtin`",
+        )),
+        None if new.harness.is_empty() => {
+            Err(Error::invalid("an agent needs a `harness` or a `preset`"))
+        }
         None => Ok(()),
     }
 }
 
 fn read(app: &App, mut new: Agent) -> Result<AgentSpec> {
     apply_preset(&mut new)?;
-    let (Builtin { api, url, sandbox, secret, context_tokens, budget_tokens, max_steps }, tools) =
-        (new.builtin.unwrap_or_default(), new.tools.unwrap_or_default());
+    let (
+        Builtin {
+            api,
+            url,
+            sandbox,
+            secret,
+            context_tokens,
+            budget_tokens,
+            max_steps,
+        },
+        tools,
+    ) = (
+        new.builtin.unwrap_or_default(),
+        new.tools.unwrap_or_default(),
+    );
     let api = serde_json::from_value(serde_json::json!(api))
         .map_err(|_| Error::invalid("a model's API is `anthropic` or `openai`"))?;
     dormouse_tools::check_rules(&tools)?;
@@ -98,9 +139,20 @@ fn read(app: &App, mut new: Agent) -> Result<AgentSpec> {
     Ok(AgentSpec {
         harness: new.harness,
         model: new.model,
-        approve: if new.approve == Approve::Auto { dormouse_chat::Approve::Auto } else { dormouse_chat::Approve::Ask },
-        template: new.template.unwrap_or_else(|| dormouse_templates::BASE.into()),
-        sizes: Sizes { cpus: new.cpus, ram_mib: new.ram_mib, disk_mib: new.disk_mib, idle_ms },
+        approve: if new.approve == Approve::Auto {
+            dormouse_chat::Approve::Auto
+        } else {
+            dormouse_chat::Approve::Ask
+        },
+        template: new
+            .template
+            .unwrap_or_else(|| dormouse_templates::BASE.into()),
+        sizes: Sizes {
+            cpus: new.cpus,
+            ram_mib: new.ram_mib,
+            disk_mib: new.disk_mib,
+            idle_ms,
+        },
         allow: rules(app, &new.allow)?,
         deny: rules(app, &new.deny)?,
         ports: parse_all(&new.ports)?,
@@ -110,13 +162,28 @@ fn read(app: &App, mut new: Agent) -> Result<AgentSpec> {
         memory_credentials: new.memory_credentials,
         instructions: new.instructions.filter(|text| !text.trim().is_empty()),
         tools,
-        builtin: LoopSpec { api, url, sandbox, secret, context_tokens, budget_tokens, max_steps },
+        builtin: LoopSpec {
+            api,
+            url,
+            sandbox,
+            secret,
+            context_tokens,
+            budget_tokens,
+            max_steps,
+        },
     })
 }
 
 #[utoipa::path(get, path = "/api/v1/agents", responses((status = 200, body = [Agent])))]
 async fn list_agents(Caller(user): Caller, State(app): State<App>) -> Result<Json<Vec<Agent>>> {
-    Ok(Json(app.chats.agents(&user.id).await?.into_iter().map(describe).collect()))
+    Ok(Json(
+        app.chats
+            .agents(&user.id)
+            .await?
+            .into_iter()
+            .map(describe)
+            .collect(),
+    ))
 }
 
 #[utoipa::path(post, path = "/api/v1/agents", request_body = Agent, responses((status = 201, body = Agent)))]
@@ -126,11 +193,20 @@ async fn create_agent(
     Body(new): Body<Agent>,
 ) -> Result<(StatusCode, Json<Agent>)> {
     let (name, spec) = (new.name.clone(), read(&app, new)?);
-    Ok((StatusCode::CREATED, Json(describe(app.chats.create_agent(&user.id, &name, spec).await?))))
+    Ok((
+        StatusCode::CREATED,
+        Json(describe(
+            app.chats.create_agent(&user.id, &name, spec).await?,
+        )),
+    ))
 }
 
 #[utoipa::path(get, path = "/api/v1/agents/{name}", params(("name" = String, Path)), responses((status = 200, body = Agent)))]
-async fn get_agent(Caller(user): Caller, State(app): State<App>, Path(name): Path<String>) -> Result<Json<Agent>> {
+async fn get_agent(
+    Caller(user): Caller,
+    State(app): State<App>,
+    Path(name): Path<String>,
+) -> Result<Json<Agent>> {
     Ok(Json(describe(app.chats.agent(&user.id, &name).await?)))
 }
 
@@ -147,12 +223,24 @@ async fn update_agent(
     if new.name != name {
         return Err(Error::invalid("an agent's name cannot change"));
     }
-    Ok(Json(describe(app.chats.update_agent(&user.id, &name, read(&app, new)?).await?)))
+    Ok(Json(describe(
+        app.chats
+            .update_agent(&user.id, &name, read(&app, new)?)
+            .await?,
+    )))
 }
 
 /// Its chats stay.
 #[utoipa::path(delete, path = "/api/v1/agents/{name}", params(("name" = String, Path)), responses((status = 204, description = "Deleted")))]
-async fn delete_agent(Caller(user): Caller, State(app): State<App>, Path(name): Path<String>) -> Result<StatusCode> {
+async fn delete_agent(
+    Caller(user): Caller,
+    State(app): State<App>,
+    Path(name): Path<String>,
+) -> Result<StatusCode> {
     app.chats.remove_agent(&user.id, &name).await?;
-    Ok(app.browsers.forget_agent(&user.id, &name).await.map(|()| StatusCode::NO_CONTENT)?)
+    Ok(app
+        .browsers
+        .forget_agent(&user.id, &name)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)?)
 }

@@ -52,7 +52,13 @@ async fn page(sandbox: &Sandbox, after: u64) -> std::io::Result<Vec<EgressEntry>
         status: entry.status,
         secrets: entry.secrets,
     };
-    Ok(sandbox.audit.read(after).await?.into_iter().map(describe).collect())
+    Ok(sandbox
+        .audit
+        .read(after)
+        .await?
+        .into_iter()
+        .map(describe)
+        .collect())
 }
 
 /// Up to 512 of the connections and requests that it has made, in the order of their ends. Reading wakes nothing.
@@ -65,14 +71,24 @@ async fn get_egress(
 ) -> Result<Response> {
     let after = events::last_id(&headers)?.or(reading.after).unwrap_or(0);
     if reading.follow != Some(true) {
-        let failed =
-            |error| Error::new(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot read the audit log: {error}"));
+        let failed = |error| {
+            Error::new(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                format!("cannot read the audit log: {error}"),
+            )
+        };
         return Ok(Json(page(&sandbox, after).await.map_err(failed)?).into_response());
     }
     let grown = sandbox.audit.watch();
     let read = move |after| {
         let sandbox = sandbox.clone();
-        async move { Ok(page(&sandbox, after).await?.into_iter().map(|entry| (entry.seq, entry)).collect()) }
+        async move {
+            Ok(page(&sandbox, after)
+                .await?
+                .into_iter()
+                .map(|entry| (entry.seq, entry))
+                .collect())
+        }
     };
     Ok(events::respond(after, Some(grown), read))
 }

@@ -31,7 +31,16 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(deliver))
 }
 
-pub fn schedule(Trigger { id, chat, spec, due_at, paused, .. }: Trigger<chat::Schedule>) -> Schedule {
+pub fn schedule(
+    Trigger {
+        id,
+        chat,
+        spec,
+        due_at,
+        paused,
+        ..
+    }: Trigger<chat::Schedule>,
+) -> Schedule {
     let description = spec.in_words();
     let next_at = due_at.filter(|_| !paused).map(timestamp);
     let paused = paused.then(|| chat::Schedule::WHY_PAUSED.to_owned());
@@ -48,20 +57,41 @@ pub fn schedule(Trigger { id, chat, spec, due_at, paused, .. }: Trigger<chat::Sc
     }
 }
 
-fn webhook(origin: &str, Trigger { id, chat, spec, .. }: Trigger<chat::Webhook>, end_user: Option<String>) -> Webhook {
-    Webhook { url: format!("{origin}/hooks/{id}"), id, chat, end_user, text: spec.text, secret: None }
+fn webhook(
+    origin: &str,
+    Trigger { id, chat, spec, .. }: Trigger<chat::Webhook>,
+    end_user: Option<String>,
+) -> Webhook {
+    Webhook {
+        url: format!("{origin}/hooks/{id}"),
+        id,
+        chat,
+        end_user,
+        text: spec.text,
+        secret: None,
+    }
 }
 
 /// The triggers that the caller may see, each with its end user.
-async fn visible<T: TriggerSpec>(app: &App, acting: &Acting) -> Result<Vec<(Trigger<T>, Option<String>)>> {
-    let mut all = app.chats.triggers_with_end_users::<T>(&acting.user.id).await?;
+async fn visible<T: TriggerSpec>(
+    app: &App,
+    acting: &Acting,
+) -> Result<Vec<(Trigger<T>, Option<String>)>> {
+    let mut all = app
+        .chats
+        .triggers_with_end_users::<T>(&acting.user.id)
+        .await?;
     all.retain(|(_, end_user)| acting.sees(end_user.as_deref()));
     Ok(all)
 }
 
 async fn remove<T: TriggerSpec>(app: &App, acting: &Acting, id: &str) -> Result<StatusCode> {
     match &acting.end_user {
-        Some(end_user) => app.chats.remove_trigger_of_end_user::<T>(&acting.user.id, end_user, id).await?,
+        Some(end_user) => {
+            app.chats
+                .remove_trigger_of_end_user::<T>(&acting.user.id, end_user, id)
+                .await?
+        }
         None => app.chats.remove_trigger::<T>(&acting.user.id, id).await?,
     }
     Ok(StatusCode::NO_CONTENT)
@@ -76,15 +106,36 @@ async fn add_schedule(
     Body(new): Body<NewSchedule>,
 ) -> Result<(StatusCode, Json<Schedule>)> {
     record_sender(&app, &chat, &credential).await?;
-    let added =
-        app.chats.add_schedule(&chat, &new.cron, new.time_zone.as_deref().unwrap_or("UTC"), new.text, false).await?;
-    Ok((StatusCode::CREATED, Json(Schedule { end_user: chat.spec.end_user, ..schedule(added) })))
+    let added = app
+        .chats
+        .add_schedule(
+            &chat,
+            &new.cron,
+            new.time_zone.as_deref().unwrap_or("UTC"),
+            new.text,
+            false,
+        )
+        .await?;
+    Ok((
+        StatusCode::CREATED,
+        Json(Schedule {
+            end_user: chat.spec.end_user,
+            ..schedule(added)
+        }),
+    ))
 }
 
 #[utoipa::path(get, path = "/api/v1/schedules", responses((status = 200, body = [Schedule])))]
 async fn list_schedules(acting: Acting, State(app): State<App>) -> Result<Json<Vec<Schedule>>> {
     let all = visible::<chat::Schedule>(&app, &acting).await?;
-    Ok(Json(all.into_iter().map(|(row, end_user)| Schedule { end_user, ..schedule(row) }).collect()))
+    Ok(Json(
+        all.into_iter()
+            .map(|(row, end_user)| Schedule {
+                end_user,
+                ..schedule(row)
+            })
+            .collect(),
+    ))
 }
 
 /// Lets a paused schedule go on, as the caller's. If it has missed any times, it sends one message at once.
@@ -97,18 +148,27 @@ async fn resume_schedule(
 ) -> Result<StatusCode> {
     let all = visible::<chat::Schedule>(&app, &acting).await?;
     let Some((row, _)) = all.into_iter().find(|(row, _)| row.id == id) else {
-        return Err(Error::new(StatusCode::NOT_FOUND, format!("there is no schedule `{id}`")));
+        return Err(Error::new(
+            StatusCode::NOT_FOUND,
+            format!("there is no schedule `{id}`"),
+        ));
     };
     if row.paused {
         let chat = app.chats.get(&row.owner, &row.chat).await?;
         record_sender(&app, &chat, &credential).await?;
-        app.store.resume_schedule(&row.owner, &row.id, &credential.id).await?;
+        app.store
+            .resume_schedule(&row.owner, &row.id, &credential.id)
+            .await?;
     }
     Ok(StatusCode::NO_CONTENT)
 }
 
 #[utoipa::path(delete, path = "/api/v1/schedules/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
-async fn remove_schedule(acting: Acting, State(app): State<App>, Path(id): Path<String>) -> Result<StatusCode> {
+async fn remove_schedule(
+    acting: Acting,
+    State(app): State<App>,
+    Path(id): Path<String>,
+) -> Result<StatusCode> {
     remove::<chat::Schedule>(&app, &acting, &id).await
 }
 
@@ -124,19 +184,39 @@ async fn add_webhook(
     record_sender(&app, &chat, &credential).await?;
     let row = app.chats.add_webhook(&chat, new.text).await?;
     let added = webhook(&app.origin_for(&headers), row, chat.spec.end_user);
-    app.store.set_webhook_issuer(&credential.owner, &added.id, &credential.id).await?;
-    Ok((StatusCode::CREATED, Json(Webhook { secret: Some(app.chats.webhook_secret(&added.id)), ..added })))
+    app.store
+        .set_webhook_issuer(&credential.owner, &added.id, &credential.id)
+        .await?;
+    Ok((
+        StatusCode::CREATED,
+        Json(Webhook {
+            secret: Some(app.chats.webhook_secret(&added.id)),
+            ..added
+        }),
+    ))
 }
 
 #[utoipa::path(get, path = "/api/v1/webhooks", responses((status = 200, body = [Webhook])))]
-async fn list_webhooks(acting: Acting, State(app): State<App>, headers: HeaderMap) -> Result<Json<Vec<Webhook>>> {
+async fn list_webhooks(
+    acting: Acting,
+    State(app): State<App>,
+    headers: HeaderMap,
+) -> Result<Json<Vec<Webhook>>> {
     let origin = app.origin_for(&headers);
     let all = visible::<chat::Webhook>(&app, &acting).await?;
-    Ok(Json(all.into_iter().map(|(row, end_user)| webhook(&origin, row, end_user)).collect()))
+    Ok(Json(
+        all.into_iter()
+            .map(|(row, end_user)| webhook(&origin, row, end_user))
+            .collect(),
+    ))
 }
 
 #[utoipa::path(delete, path = "/api/v1/webhooks/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
-async fn remove_webhook(acting: Acting, State(app): State<App>, Path(id): Path<String>) -> Result<StatusCode> {
+async fn remove_webhook(
+    acting: Acting,
+    State(app): State<App>,
+    Path(id): Path<String>,
+) -> Result<StatusCode> {
     remove::<chat::Webhook>(&app, &acting, &id).await
 }
 
@@ -149,12 +229,27 @@ async fn deliver(
     request: Request,
 ) -> Result<(StatusCode, Json<Accepted>)> {
     let get = |name| header(&headers, name);
-    let standard = || Some([get("webhook-id")?, get("webhook-timestamp")?, get("webhook-signature")?]);
+    let standard = || {
+        Some([
+            get("webhook-id")?,
+            get("webhook-timestamp")?,
+            get("webhook-signature")?,
+        ])
+    };
     let (standard, of_body) = (standard(), get("x-hub-signature-256"));
     if standard.is_none() && of_body.is_none() {
         return Err(chat::Error::Unsigned.into());
     }
     let body = extract::promptly(extract::read(request, MAX_DELIVERY)).await?;
-    let delivery = chat::Delivery { body: &body, standard, of_body };
-    Ok((StatusCode::ACCEPTED, Json(Accepted { seq: app.chats.deliver(&id, delivery).await? })))
+    let delivery = chat::Delivery {
+        body: &body,
+        standard,
+        of_body,
+    };
+    Ok((
+        StatusCode::ACCEPTED,
+        Json(Accepted {
+            seq: app.chats.deliver(&id, delivery).await?,
+        }),
+    ))
 }

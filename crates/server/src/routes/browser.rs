@@ -41,7 +41,13 @@ pub fn routes() -> OpenApiRouter<App> {
 
 #[utoipa::path(get, path = "/api/v1/browser/leases", responses((status = 200, body = [Lease])))]
 async fn list_leases(Holder(whose): Holder, State(app): State<App>) -> Json<Vec<Lease>> {
-    Json(app.browsers.leases(&whose, None).iter().map(|lease| lease.describe()).collect())
+    Json(
+        app.browsers
+            .leases(&whose, None)
+            .iter()
+            .map(|lease| lease.describe())
+            .collect(),
+    )
 }
 
 /// One of the caller's own, in which to sign in to sites. The first builds the `browser` template.
@@ -51,7 +57,10 @@ async fn acquire_lease(
     State(app): State<App>,
     Body(new): Body<NewLease>,
 ) -> Result<(StatusCode, Json<Lease>)> {
-    Ok((StatusCode::CREATED, Json(app.browsers.acquire(&whose, None, new).await?)))
+    Ok((
+        StatusCode::CREATED,
+        Json(app.browsers.acquire(&whose, None, new).await?),
+    ))
 }
 
 /// Whoever has it. It returns once a writable one's profile is saved.
@@ -75,16 +84,24 @@ async fn watch_lease(
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response> {
     if is_own_origin(&app, &headers) == Some(false) {
-        return Err(Error::new(StatusCode::FORBIDDEN, "only the app's own pages can watch a browser"));
+        return Err(Error::new(
+            StatusCode::FORBIDDEN,
+            "only the app's own pages can watch a browser",
+        ));
     }
     let lease = app.browsers.lease(&whose, None, Some(&id))?;
-    let upgrade = upgrade.map_err(|refused| Error::new(StatusCode::UPGRADE_REQUIRED, refused.body_text()))?;
-    let upgrade = upgrade.max_message_size(MAX_GESTURE).max_frame_size(MAX_GESTURE);
-    Ok(upgrade.on_upgrade(async move |socket| cutoff.run(carry(socket, lease)).await.unwrap_or_default()))
+    let upgrade =
+        upgrade.map_err(|refused| Error::new(StatusCode::UPGRADE_REQUIRED, refused.body_text()))?;
+    let upgrade = upgrade
+        .max_message_size(MAX_GESTURE)
+        .max_frame_size(MAX_GESTURE);
+    Ok(upgrade
+        .on_upgrade(async move |socket| cutoff.run(carry(socket, lease)).await.unwrap_or_default()))
 }
 
 async fn carry(socket: WebSocket, lease: Arc<dormouse_browser::Lease>) {
-    let ((mut to_client, mut from_client), (complain, mut problems)) = (socket.split(), tokio::sync::mpsc::channel(1));
+    let ((mut to_client, mut from_client), (complain, mut problems)) =
+        (socket.split(), tokio::sync::mpsc::channel(1));
     let say = |json: Value| Message::text(json.to_string());
     let outward = async {
         let (mut viewer, mut beats) = (lease.watch(), tokio::time::interval(BEAT));
@@ -103,12 +120,17 @@ async fn carry(socket: WebSocket, lease: Arc<dormouse_browser::Lease>) {
     };
     let inward = async {
         while let Ok(Some(Ok(message))) = tokio::time::timeout(SILENCE, from_client.next()).await {
-            let Message::Text(text) = message else { continue };
+            let Message::Text(text) = message else {
+                continue;
+            };
             let obeyed = match serde_json::from_str(&text) {
                 Ok(gesture) => lease.obey(gesture).await.map_err(|error| error.to_string()),
                 Err(_) => Err("that message is no gesture".into()),
             };
-            obeyed.err().into_iter().for_each(|problem: String| drop(complain.try_send(problem)));
+            obeyed
+                .err()
+                .into_iter()
+                .for_each(|problem: String| drop(complain.try_send(problem)));
         }
     };
     tokio::select! {
@@ -118,18 +140,32 @@ async fn carry(socket: WebSocket, lease: Arc<dormouse_browser::Lease>) {
 }
 
 #[utoipa::path(get, path = "/api/v1/browser/profiles", responses((status = 200, body = [Profile])))]
-async fn list_profiles(Holder(whose): Holder, State(app): State<App>) -> Result<Json<Vec<Profile>>> {
+async fn list_profiles(
+    Holder(whose): Holder,
+    State(app): State<App>,
+) -> Result<Json<Vec<Profile>>> {
     Ok(Json(app.browsers.profiles(&whose).await?))
 }
 
 /// Forgets all its logins. It is refused while the profile has a lease.
 #[utoipa::path(delete, path = "/api/v1/browser/profiles/{profile}", params(("profile" = String, Path)), responses((status = 204, description = "Deleted")))]
-async fn delete_profile(Holder(whose): Holder, State(app): State<App>, Path(name): Path<String>) -> Result<StatusCode> {
-    Ok(app.browsers.delete_profile(&whose, &name).await.map(|()| StatusCode::NO_CONTENT)?)
+async fn delete_profile(
+    Holder(whose): Holder,
+    State(app): State<App>,
+    Path(name): Path<String>,
+) -> Result<StatusCode> {
+    Ok(app
+        .browsers
+        .delete_profile(&whose, &name)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)?)
 }
 
 #[utoipa::path(get, path = "/api/v1/browser/grants", responses((status = 200, body = [SiteGrant])))]
-async fn list_site_grants(Holder(whose): Holder, State(app): State<App>) -> Result<Json<Vec<SiteGrant>>> {
+async fn list_site_grants(
+    Holder(whose): Holder,
+    State(app): State<App>,
+) -> Result<Json<Vec<SiteGrant>>> {
     Ok(Json(app.browsers.grants(&whose).await?))
 }
 
@@ -141,13 +177,25 @@ async fn set_site_grant(
     Body(mut grant): Body<SiteGrant>,
 ) -> Result<StatusCode> {
     if grant.agent != "*" && app.chats.agent(&whose.owner, &grant.agent).await.is_err() {
-        match app.sandboxes.find_for(&whose.owner, whose.end_user.as_deref(), &grant.agent) {
+        match app
+            .sandboxes
+            .find_for(&whose.owner, whose.end_user.as_deref(), &grant.agent)
+        {
             Ok(sandbox) => grant.agent.clone_from(&sandbox.id),
             Err(_) if grant.access.is_none() => {}
-            Err(_) => return Err(Error::new(StatusCode::NOT_FOUND, "you have no agent and no sandbox of that name")),
+            Err(_) => {
+                return Err(Error::new(
+                    StatusCode::NOT_FOUND,
+                    "you have no agent and no sandbox of that name",
+                ));
+            }
         }
     }
-    Ok(app.browsers.set_grant(&whose, grant).await.map(|()| StatusCode::NO_CONTENT)?)
+    Ok(app
+        .browsers
+        .set_grant(&whose, grant)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)?)
 }
 
 #[utoipa::path(get, path = "/api/v1/browser/guidance", responses((status = 200, description = "`notes` and `outcomes`, by site")))]
@@ -161,5 +209,10 @@ async fn forget_guidance(
     State(app): State<App>,
     Path(site): Path<String>,
 ) -> Result<StatusCode> {
-    Ok(app.browsers.guidance.forget(&whose, &site).await.map(|()| StatusCode::NO_CONTENT)?)
+    Ok(app
+        .browsers
+        .guidance
+        .forget(&whose, &site)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)?)
 }

@@ -57,12 +57,21 @@ async fn request_build(
 ) -> Result<(StatusCode, Json<Requested>)> {
     e2b::refuse_team(&headers, &new.name)?;
     e2b::refuse("", &new.others)?;
-    let sizes = Sizes { cpus: new.cpu_count, ram_mib: new.ram_mib, ..Sizes::default() };
+    let sizes = Sizes {
+        cpus: new.cpu_count,
+        ram_mib: new.ram_mib,
+        ..Sizes::default()
+    };
     let disk_mib = Spec::new("", "", "", &sizes, false).disk_mib;
     if new.min_free_disk_mb.is_some_and(|wanted| wanted > disk_mib) {
-        return Err(Error::invalid(format!("`minFreeDiskMb` may be {disk_mib} at most")));
+        return Err(Error::invalid(format!(
+            "`minFreeDiskMb` may be {disk_mib} at most"
+        )));
     }
-    let build = app.builds.request(&user.id, &new.name, new.tags, sizes).await?;
+    let build = app
+        .builds
+        .request(&user.id, &new.name, new.tags, sizes)
+        .await?;
     let names = vec![build.spec.template.clone()];
     let requested = Requested {
         template: build.spec.template,
@@ -85,17 +94,35 @@ async fn get_upload_link(
     Path((name, hash)): Path<(String, String)>,
     headers: HeaderMap,
 ) -> Result<(StatusCode, Json<UploadLink>)> {
-    if app.builds.list(&user.id).await?.iter().all(|build| build.spec.template != name) {
+    if app
+        .builds
+        .list(&user.id)
+        .await?
+        .iter()
+        .all(|build| build.spec.template != name)
+    {
         return Err(missing(&name));
     }
     if hash.len() > 128 || !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
         return Err(Error::invalid("a hash is up to 128 letters and digits"));
     }
     // The way by which the caller came is the one that is known to work for them.
-    let scheme = if header(&headers, "x-forwarded-proto") == Some("https") { "https" } else { "http" };
-    let origin = header(&headers, "host").map_or(app.url.clone(), |host| format!("{scheme}://{host}"));
-    let upload = format!("{}.{hash}.{}", credential.id, dormouse_store::now() + LINK_LIFE_MS);
-    let url = format!("{origin}/api/v1/uploads/{upload}?signature={}", app.store.token(&format!("upload {upload}")));
+    let scheme = if header(&headers, "x-forwarded-proto") == Some("https") {
+        "https"
+    } else {
+        "http"
+    };
+    let origin =
+        header(&headers, "host").map_or(app.url.clone(), |host| format!("{scheme}://{host}"));
+    let upload = format!(
+        "{}.{hash}.{}",
+        credential.id,
+        dormouse_store::now() + LINK_LIFE_MS
+    );
+    let url = format!(
+        "{origin}/api/v1/uploads/{upload}?signature={}",
+        app.store.token(&format!("upload {upload}"))
+    );
     let present = blocking(move || app.builds.has_upload(&user.id, &hash)).await?;
     Ok((StatusCode::CREATED, Json(UploadLink { present, url })))
 }
@@ -110,18 +137,29 @@ async fn put_upload(
     uri: Uri,
     body: axum::body::Body,
 ) -> Result<()> {
-    let is_signed =
-        query_values(uri.query(), "signature").any(|token| app.store.is_token(&format!("upload {upload}"), &token));
+    let is_signed = query_values(uri.query(), "signature")
+        .any(|token| app.store.is_token(&format!("upload {upload}"), &token));
     let (issuer, hash) = match upload.split('.').collect::<Vec<_>>()[..] {
         [issuer, hash, expiry]
-            if is_signed && expiry.parse().is_ok_and(|expiry: i64| expiry > dormouse_store::now()) =>
+            if is_signed
+                && expiry
+                    .parse()
+                    .is_ok_and(|expiry: i64| expiry > dormouse_store::now()) =>
         {
             (app.credentials.get(issuer), hash.to_owned())
         }
-        _ => return Err(Error::new(StatusCode::UNAUTHORIZED, "this link is wrong, or has expired")),
+        _ => {
+            return Err(Error::new(
+                StatusCode::UNAUTHORIZED,
+                "this link is wrong, or has expired",
+            ));
+        }
     };
     let Some(Credential { owner, revoked, .. }) = issuer else {
-        return Err(Error::new(StatusCode::UNAUTHORIZED, "the key or device that made this link has been revoked"));
+        return Err(Error::new(
+            StatusCode::UNAUTHORIZED,
+            "the key or device that made this link has been revoked",
+        ));
     };
     cutoff.arm(&revoked);
     app.sandboxes.check_room(&owner, 0).await?;
@@ -138,7 +176,9 @@ fn read_ahead(body: axum::body::Body) -> impl io::Read + Send {
         let mut chunks = body.into_data_stream();
         loop {
             let chunk = tokio::time::timeout(UPLOAD_PATIENCE, chunks.try_next()).await;
-            let chunk = chunk.map_err(io::Error::from).and_then(|chunk| chunk.map_err(io::Error::other));
+            let chunk = chunk
+                .map_err(io::Error::from)
+                .and_then(|chunk| chunk.map_err(io::Error::other));
             let is_last = !matches!(chunk, Ok(Some(_)));
             if ahead.send(chunk).await.is_err() || is_last {
                 break;
@@ -162,7 +202,11 @@ async fn start_build(
 ) -> Result<StatusCode> {
     app.builds.get(&user.id, &build).await?;
     e2b::refuse("", &recipe.others)?;
-    Ok(app.builds.start(&user.id, &build, recipe).await.map(|()| StatusCode::ACCEPTED)?)
+    Ok(app
+        .builds
+        .start(&user.id, &build, recipe)
+        .await
+        .map(|()| StatusCode::ACCEPTED)?)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -181,7 +225,11 @@ async fn cancel_builds(
     Path(name): Path<String>,
     Query(only): Query<Only>,
 ) -> Result<StatusCode> {
-    Ok(app.builds.cancel(&user.id, &name, only.build.as_deref()).await.map(|()| StatusCode::NO_CONTENT)?)
+    Ok(app
+        .builds
+        .cancel(&user.id, &name, only.build.as_deref())
+        .await
+        .map(|()| StatusCode::NO_CONTENT)?)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -201,10 +249,23 @@ async fn get_build_status(
     Path((_, build)): Path<(String, String)>,
     Query(page): Query<LogPage>,
 ) -> Result<Json<BuildStatus>> {
-    let (record, limit) =
-        (app.builds.get(&user.id, &build).await?.spec, page.limit.unwrap_or(MAX_LOG_PAGE).min(MAX_LOG_PAGE));
-    let log_entries = app.builds.log(&user.id, &build, page.logs_offset.unwrap_or_default(), limit).await?;
-    let logs = log_entries.iter().map(|entry| entry.message.clone()).collect();
+    let (record, limit) = (
+        app.builds.get(&user.id, &build).await?.spec,
+        page.limit.unwrap_or(MAX_LOG_PAGE).min(MAX_LOG_PAGE),
+    );
+    let log_entries = app
+        .builds
+        .log(
+            &user.id,
+            &build,
+            page.logs_offset.unwrap_or_default(),
+            limit,
+        )
+        .await?;
+    let logs = log_entries
+        .iter()
+        .map(|entry| entry.message.clone())
+        .collect();
     Ok(Json(BuildStatus {
         template: record.template,
         build,
@@ -232,14 +293,20 @@ async fn list_builds(
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Result<Page<Build>> {
-    let (real, versions) = (app.library.real_name(&user.id, &name).await?, app.library.versions(&user.id).await?);
+    let (real, versions) = (
+        app.library.real_name(&user.id, &name).await?,
+        app.library.versions(&user.id).await?,
+    );
     let describe = |build: dormouse_templates::Build| {
-        let (machine, time) =
-            (Spec::new("", "", "", &build.spec.sizes, app.sandboxes.accelerated()), timestamp(build.spec.updated_at));
+        let (machine, time) = (
+            Spec::new("", "", "", &build.spec.sizes, app.sandboxes.accelerated()),
+            timestamp(build.spec.updated_at),
+        );
         Build {
             status: build.spec.status,
             created_at: timestamp(build.created_at),
-            finished_at: matches!(build.spec.status, Status::Ready | Status::Error).then(|| time.clone()),
+            finished_at: matches!(build.spec.status, Status::Ready | Status::Error)
+                .then(|| time.clone()),
             updated_at: time,
             cpu_count: machine.cpus,
             ram_mib: machine.ram_mib,
@@ -256,16 +323,30 @@ async fn list_builds(
         .map(describe)
         .collect();
     for version in versions.iter().filter(|version| version.name == real) {
-        all.extend(all.iter().all(|build| build.id != version.build()).then(|| build_of(&app, version, &versions)));
+        all.extend(
+            all.iter()
+                .all(|build| build.id != version.build())
+                .then(|| build_of(&app, version, &versions)),
+        );
     }
     if all.is_empty() {
         return Err(missing(&name));
     }
     let has = |list: &Option<String>, words: &[String]| {
-        list.as_ref().is_none_or(|list| list.split(',').any(|wanted| words.iter().any(|word| word == wanted)))
+        list.as_ref().is_none_or(|list| {
+            list.split(',')
+                .any(|wanted| words.iter().any(|word| word == wanted))
+        })
     };
     all.retain(|build| {
-        has(&filter.statuses, &[format!("{:?}", build.status).to_lowercase()]) && has(&filter.tags, &build.tags)
+        has(
+            &filter.statuses,
+            &[format!("{:?}", build.status).to_lowercase()],
+        ) && has(&filter.tags, &build.tags)
     });
-    paging.page(all.into_iter().map(|build| (format!("{}-{}", build.created_at, build.id), build)), true)
+    paging.page(
+        all.into_iter()
+            .map(|build| (format!("{}-{}", build.created_at, build.id), build)),
+        true,
+    )
 }

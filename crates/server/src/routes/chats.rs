@@ -5,7 +5,8 @@ use axum::extract::{Extension, Path, Query, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use dormouse_api::chat::{
-    Accepted, Answer, Approval, ApprovalOption, Chat, ChatChange, Event, Latest, NewChat, NewMessage,
+    Accepted, Answer, Approval, ApprovalOption, Chat, ChatChange, Event, Latest, NewChat,
+    NewMessage,
 };
 use dormouse_api::units::timestamp;
 use dormouse_chat::{Entry, Start, Wanted};
@@ -35,10 +36,26 @@ pub fn routes() -> OpenApiRouter<App> {
 pub async fn describe(app: &App, chat: dormouse_chat::Chat) -> Result<Chat> {
     let (waiting, open) = app.chats.pending(&chat).await?;
     let approval = |open: dormouse_approvals::Approval| {
-        let dormouse_approvals::Question { title, detail, options, rule, image } = open.question;
-        let options =
-            options.into_iter().map(|option| ApprovalOption { id: option.id, name: option.name, kind: option.kind });
-        Approval { approval: open.id, title, detail, options: options.collect(), rule, image }
+        let dormouse_approvals::Question {
+            title,
+            detail,
+            options,
+            rule,
+            image,
+        } = open.question;
+        let options = options.into_iter().map(|option| ApprovalOption {
+            id: option.id,
+            name: option.name,
+            kind: option.kind,
+        });
+        Approval {
+            approval: open.id,
+            title,
+            detail,
+            options: options.collect(),
+            rule,
+            image,
+        }
     };
     let latest = dormouse_chat::Latest::of(&chat)
         .and_then(|latest| serde_json::from_value::<Latest>(serde_json::json!(latest)).ok());
@@ -51,7 +68,11 @@ pub async fn describe(app: &App, chat: dormouse_chat::Chat) -> Result<Chat> {
         end_user: chat.spec.end_user,
         harness: chat.spec.agent.harness,
         title: chat.title,
-        sandbox_state: app.sandboxes.get(&chat.sandbox).ok().map(|sandbox| sandbox.status().state.name().into()),
+        sandbox_state: app
+            .sandboxes
+            .get(&chat.sandbox)
+            .ok()
+            .map(|sandbox| sandbox.status().state.name().into()),
         id: chat.id,
         agent: chat.agent,
         sandbox: chat.sandbox,
@@ -78,17 +99,29 @@ async fn create_chat(
     {
         return Ok((StatusCode::CREATED, Json(describe(&app, chat).await?)));
     }
-    let NewChat { sandbox, repository } = new.unwrap_or_default();
+    let NewChat {
+        sandbox,
+        repository,
+    } = new.unwrap_or_default();
     let start = match (&sandbox, repository) {
         (None, None) => Start::Empty,
         (Some(sandbox), None) => Start::Sandbox(sandbox),
-        (None, Some(new)) => Start::Repository(Wanted { forge: new.forge, name: new.name, branch: new.branch }),
+        (None, Some(new)) => Start::Repository(Wanted {
+            forge: new.forge,
+            name: new.name,
+            branch: new.branch,
+        }),
         (Some(_), Some(_)) => {
-            return Err(Error::invalid("a repository chat gets a new sandbox, so it cannot name one"));
+            return Err(Error::invalid(
+                "a repository chat gets a new sandbox, so it cannot name one",
+            ));
         }
     };
     let request_id = attempt.map(|Extension(attempt)| attempt.id);
-    let chat = app.chats.create(&user.id, end_user, &name, start, request_id).await?;
+    let chat = app
+        .chats
+        .create(&user.id, end_user, &name, start, request_id)
+        .await?;
     Ok((StatusCode::CREATED, Json(describe(&app, chat).await?)))
 }
 
@@ -100,10 +133,18 @@ struct Filter {
 
 /// The one that was last active first.
 #[utoipa::path(get, path = "/api/v1/chats", params(Filter), responses((status = 200, body = [Chat])))]
-async fn list_chats(acting: Acting, State(app): State<App>, Query(filter): Query<Filter>) -> Result<Json<Vec<Chat>>> {
+async fn list_chats(
+    acting: Acting,
+    State(app): State<App>,
+    Query(filter): Query<Filter>,
+) -> Result<Json<Vec<Chat>>> {
     let mut described = Vec::new();
     for chat in app.chats.list(&acting.user.id).await? {
-        if acting.sees(chat.spec.end_user.as_deref()) && filter.agent.as_ref().is_none_or(|agent| *agent == chat.agent)
+        if acting.sees(chat.spec.end_user.as_deref())
+            && filter
+                .agent
+                .as_ref()
+                .is_none_or(|agent| *agent == chat.agent)
         {
             described.push(describe(&app, chat).await?);
         }
@@ -138,9 +179,15 @@ async fn change_chat(
 
 /// Deletes its log, its files, its task agents, and a sandbox that was made for a chat once no other uses it.
 #[utoipa::path(delete, path = "/api/v1/chats/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
-async fn delete_chat(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<(StatusCode, HeaderMap)> {
+async fn delete_chat(
+    OwnChat(chat): OwnChat,
+    State(app): State<App>,
+) -> Result<(StatusCode, HeaderMap)> {
     app.chats.delete(&chat).await?;
-    Ok((StatusCode::NO_CONTENT, crate::memory::unsaved_notice(&app, &chat.sandbox, chat.spec.memory.as_deref()).await))
+    Ok((
+        StatusCode::NO_CONTENT,
+        crate::memory::unsaved_notice(&app, &chat.sandbox, chat.spec.memory.as_deref()).await,
+    ))
 }
 
 /// Answers once the message is stored. The same `Idempotency-Key` again stores nothing new.
@@ -153,17 +200,34 @@ async fn send_message(
     headers: HeaderMap,
     Body(message): Body<NewMessage>,
 ) -> Result<(StatusCode, Json<Accepted>)> {
-    let key = headers.get("idempotency-key").map(|key| String::from_utf8_lossy(key.as_bytes()));
-    let files: Vec<_> = message.files.into_iter().map(|file| (file.id, file.name)).collect();
+    let key = headers
+        .get("idempotency-key")
+        .map(|key| String::from_utf8_lossy(key.as_bytes()));
+    let files: Vec<_> = message
+        .files
+        .into_iter()
+        .map(|file| (file.id, file.name))
+        .collect();
     record_sender(&app, &chat, &credential).await?;
-    let seq = app.chats.send(&chat, message.text, &files, key.as_deref()).await?;
+    let seq = app
+        .chats
+        .send(&chat, message.text, &files, key.as_deref())
+        .await?;
     Ok((StatusCode::ACCEPTED, Json(Accepted { seq: Some(seq) })))
 }
 
 /// Stops the current turn, and the task agents below the chat. Your messages behind it still get theirs.
 #[utoipa::path(post, path = "/api/v1/chats/{id}/cancel", params(("id" = String, Path)), responses((status = 202, body = Accepted)))]
-async fn cancel_turn(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<(StatusCode, Json<Accepted>)> {
-    Ok((StatusCode::ACCEPTED, Json(Accepted { seq: app.chats.cancel(&chat).await? })))
+async fn cancel_turn(
+    OwnChat(chat): OwnChat,
+    State(app): State<App>,
+) -> Result<(StatusCode, Json<Accepted>)> {
+    Ok((
+        StatusCode::ACCEPTED,
+        Json(Accepted {
+            seq: app.chats.cancel(&chat).await?,
+        }),
+    ))
 }
 
 #[utoipa::path(post, path = "/api/v1/chats/{id}/approvals/{approval}", params(("id" = String, Path), ("approval" = String, Path)),
@@ -175,7 +239,11 @@ async fn answer_approval(
     Path((_, approval)): Path<(String, String)>,
     Body(answer): Body<Answer>,
 ) -> Result<StatusCode> {
-    Ok(app.chats.answer(&chat, &approval, &answer.option).await.map(|()| StatusCode::NO_CONTENT)?)
+    Ok(app
+        .chats
+        .answer(&chat, &approval, &answer.option)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)?)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -207,13 +275,32 @@ async fn get_events(
     Query(reading): Query<Reading>,
 ) -> Result<Response> {
     let after = events::last_id(&headers)?.or(reading.after).unwrap_or(0);
-    let grown = (reading.follow.unwrap_or(true) && reading.until.is_none()).then(|| app.log.watch(&chat.id));
-    let number = |Entry { seq, time, body }| (seq, Numbered { seq, time: timestamp(time), event: body });
+    let grown = (reading.follow.unwrap_or(true) && reading.until.is_none())
+        .then(|| app.log.watch(&chat.id));
+    let number = |Entry { seq, time, body }| {
+        (
+            seq,
+            Numbered {
+                seq,
+                time: timestamp(time),
+                event: body,
+            },
+        )
+    };
     let until = reading.until.unwrap_or(i64::MAX);
     let is_wanted = move |entry: &Entry| entry.seq <= until;
     let read = move |after| {
         let (app, chat) = (app.clone(), chat.id.clone());
-        async move { Ok(app.log.read(&chat, after).await?.into_iter().filter(is_wanted).map(number).collect()) }
+        async move {
+            Ok(app
+                .log
+                .read(&chat, after)
+                .await?
+                .into_iter()
+                .filter(is_wanted)
+                .map(number)
+                .collect())
+        }
     };
     Ok(events::respond(after, grown, read))
 }

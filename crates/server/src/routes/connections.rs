@@ -40,7 +40,10 @@ async fn list_offers(_: Caller) -> Json<Vec<Offer>> {
 }
 
 #[utoipa::path(get, path = "/api/v1/connections", responses((status = 200, body = [Connection])))]
-async fn list_connections(Caller(user): Caller, State(app): State<App>) -> Result<Json<Vec<Connection>>> {
+async fn list_connections(
+    Caller(user): Caller,
+    State(app): State<App>,
+) -> Result<Json<Vec<Connection>>> {
     Ok(Json(app.tools.connections.list(&user.id).await?))
 }
 
@@ -56,7 +59,10 @@ async fn put_connection(
 ) -> Result<(StatusCode, HeaderMap, Json<Connection>)> {
     app.tools.check_namespace(&name)?;
     let allow = super::policy::rules(&app, &new.allow)?;
-    let (added, notice) = app.tools.add_connection(&user.id, &name, new, allow).await?;
+    let (added, notice) = app
+        .tools
+        .add_connection(&user.id, &name, new, allow)
+        .await?;
     Ok((StatusCode::CREATED, notice_headers(notice), Json(added)))
 }
 
@@ -82,7 +88,12 @@ async fn try_connection(
     headers: HeaderMap,
 ) -> Result<Json<Connection>> {
     let redirect = format!("{}/oauth/callback", app.origin_for(&headers));
-    Ok(Json(app.tools.connections.connect(&user.id, &name, &redirect, &credential.revoked).await?))
+    Ok(Json(
+        app.tools
+            .connections
+            .connect(&user.id, &name, &redirect, &credential.revoked)
+            .await?,
+    ))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -99,18 +110,30 @@ struct Answer {
 #[utoipa::path(get, path = "/oauth/callback", security(()), params(Answer), responses((status = 200, content_type = "text/plain", description = "Connected")))]
 async fn finish_sign_in(State(app): State<App>, Query(answer): Query<Answer>) -> Result<Response> {
     let finish = async move {
-        let code = answer.code.as_deref().ok_or(answer.error.as_deref().unwrap_or("it gave no code"));
-        app.tools.finish_sign_in(&answer.state, answer.iss.as_deref(), code).await
+        let code = answer
+            .code
+            .as_deref()
+            .ok_or(answer.error.as_deref().unwrap_or("it gave no code"));
+        app.tools
+            .finish_sign_in(&answer.state, answer.iss.as_deref(), code)
+            .await
     };
     // A code works once, so its tokens must be stored even if the browser goes away.
-    let finished =
-        tokio::spawn(finish).await.map_err(|error| Error::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+    let finished = tokio::spawn(finish)
+        .await
+        .map_err(|error| Error::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
     match finished? {
-        Connection { name, problem: Some(why), .. } => {
-            Err(Error::new(StatusCode::BAD_GATEWAY, format!("you have signed in, but {name} does not work: {why}")))
-        }
-        Connection { name, .. } => {
-            Ok(format!("{name} is connected. Close this page, and go back to dormouse.\n").into_response())
-        }
+        Connection {
+            name,
+            problem: Some(why),
+            ..
+        } => Err(Error::new(
+            StatusCode::BAD_GATEWAY,
+            format!("you have signed in, but {name} does not work: {why}"),
+        )),
+        Connection { name, .. } => Ok(format!(
+            "{name} is connected. Close this page, and go back to dormouse.\n"
+        )
+        .into_response()),
     }
 }

@@ -25,7 +25,10 @@ pub struct Documented {
 }
 
 /// The pattern of the route that a request has matched, and what the document says of it.
-pub fn operation_of<'a>(document: &'a OpenApi, request: &Parts) -> Option<(&'a str, &'a Operation)> {
+pub fn operation_of<'a>(
+    document: &'a OpenApi,
+    request: &Parts,
+) -> Option<(&'a str, &'a Operation)> {
     let matched = request.extensions.get::<MatchedPath>()?;
     let (route, item) = document.paths.paths.get_key_value(matched.as_str())?;
     let operation = match request.method {
@@ -40,16 +43,28 @@ pub fn operation_of<'a>(document: &'a OpenApi, request: &Parts) -> Option<(&'a s
 }
 
 fn takes_in_query(operation: &Operation, name: &str) -> bool {
-    operation.parameters.iter().flatten().any(|parameter| match parameter {
-        RefOr::T(parameter) => parameter.parameter_in == ParameterIn::Query && parameter.name == name,
-        RefOr::Ref(_) => false,
-    })
+    operation
+        .parameters
+        .iter()
+        .flatten()
+        .any(|parameter| match parameter {
+            RefOr::T(parameter) => {
+                parameter.parameter_in == ParameterIn::Query && parameter.name == name
+            }
+            RefOr::Ref(_) => false,
+        })
 }
 
 fn check_query(operation: &Operation, query: &str) -> Result<()> {
     let names = url::form_urlencoded::parse(query.as_bytes()).map(|(name, _)| name.into_owned());
-    let unknown: Vec<String> = names.filter(|name| !takes_in_query(operation, name)).collect();
-    if unknown.is_empty() { Ok(()) } else { Err(extract::unknown_names("query parameter", &unknown)) }
+    let unknown: Vec<String> = names
+        .filter(|name| !takes_in_query(operation, name))
+        .collect();
+    if unknown.is_empty() {
+        Ok(())
+    } else {
+        Err(extract::unknown_names("query parameter", &unknown))
+    }
 }
 
 /// Returns the body that the handler is to get.
@@ -62,9 +77,14 @@ async fn check(operation: &Operation, request: &Parts, body: Body) -> Result<Bod
     Ok(Body::empty())
 }
 
-pub async fn refuse_unknown(State(state): State<Documented>, request: Request, next: Next) -> Result<Response> {
+pub async fn refuse_unknown(
+    State(state): State<Documented>,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
     let (mut parts, body) = request.into_parts();
-    let found = operation_of(&state.document, &parts).filter(|(route, _)| extract::is_own_route(route));
+    let found =
+        operation_of(&state.document, &parts).filter(|(route, _)| extract::is_own_route(route));
     let Some((_, operation)) = found else {
         return Ok(next.run(Request::from_parts(parts, body)).await);
     };

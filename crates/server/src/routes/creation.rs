@@ -23,21 +23,38 @@ const MEMORY: &str = "dormouse.memory";
 const MAX_KEY: usize = 256;
 
 pub fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(create_sandbox)).routes(routes!(create_sandbox_v1))
+    OpenApiRouter::new()
+        .routes(routes!(create_sandbox))
+        .routes(routes!(create_sandbox_v1))
 }
 
 /// `None` if the request says nothing of it.
 async fn policy(app: &App, owner: &str, new: &NewSandbox, by_sdk: bool) -> Result<Option<Policy>> {
-    let Network { allow_out, deny_out, rules, others, .. } = new.network.clone().unwrap_or_default();
+    let Network {
+        allow_out,
+        deny_out,
+        rules,
+        others,
+        ..
+    } = new.network.clone().unwrap_or_default();
     e2b::refuse("network.", &others)?;
-    let in_e2bs_words = allow_out.len() + deny_out.len() + rules.0.len() > 0 || new.allow_internet_access.is_some();
-    let e2bs = NetworkUpdate { allow_out, deny_out, rules, others, allow_internet_access: new.allow_internet_access };
+    let in_e2bs_words =
+        allow_out.len() + deny_out.len() + rules.0.len() > 0 || new.allow_internet_access.is_some();
+    let e2bs = NetworkUpdate {
+        allow_out,
+        deny_out,
+        rules,
+        others,
+        allow_internet_access: new.allow_internet_access,
+    };
     match &new.dormouse.policy {
-        Some(_) if in_e2bs_words => {
-            Err(Error::invalid("give either `dormouse.policy` or E2B's network settings, not both"))
-        }
+        Some(_) if in_e2bs_words => Err(Error::invalid(
+            "give either `dormouse.policy` or E2B's network settings, not both",
+        )),
         Some(ours) => super::policy::read(app, ours).map(Some),
-        None if in_e2bs_words => super::network::read(app, owner, &e2bs, by_sdk).await.map(Some),
+        None if in_e2bs_words => super::network::read(app, owner, &e2bs, by_sdk)
+            .await
+            .map(Some),
         None => Ok(None),
     }
 }
@@ -58,28 +75,39 @@ async fn create_sandbox(
     e2b::refuse_from(&headers, &new.others)?;
     let metadata = new.metadata.get_or_insert_default();
     if end_user.is_some_and(|id| *metadata.entry(END_USER.into()).or_insert(id.clone()) != id) {
-        return Err(Error::invalid("`Dormouse-User` and `dormouse.user` name different end users"));
+        return Err(Error::invalid(
+            "`Dormouse-User` and `dormouse.user` name different end users",
+        ));
     }
     let end_user = metadata.get(END_USER).cloned();
     end_user.iter().try_for_each(|id| check_end_user(id))?;
     let sandbox = match header(&headers, "idempotency-key") {
         None => create(&app, &user.id, new, e2b::is_sdk(&headers), None).await?,
         Some(key) if key.len() > MAX_KEY => {
-            return Err(Error::invalid(format!("`Idempotency-Key` may be {MAX_KEY} bytes at most")));
+            return Err(Error::invalid(format!(
+                "`Idempotency-Key` may be {MAX_KEY} bytes at most"
+            )));
         }
         Some(key) => {
             let _alone = app.creating.take(format!("{} {key}", user.id)).await;
             match app.sandboxes.search(|made| {
                 made.owner == user.id
                     && made.spec.end_user() == end_user.as_deref()
-                    && made.spec.labels.get(KEY_LABEL).is_some_and(|had| had == key)
+                    && made
+                        .spec
+                        .labels
+                        .get(KEY_LABEL)
+                        .is_some_and(|had| had == key)
             }) {
                 Some(made) => made,
                 None => create(&app, &user.id, new, e2b::is_sdk(&headers), Some(key)).await?,
             }
         }
     };
-    Ok((StatusCode::CREATED, Json(with_token(&app, &credential, &sandbox))))
+    Ok((
+        StatusCode::CREATED,
+        Json(with_token(&app, &credential, &sandbox)),
+    ))
 }
 
 async fn create(
@@ -89,40 +117,75 @@ async fn create(
     by_sdk: bool,
     key: Option<&str>,
 ) -> Result<Arc<dormouse_sandbox::Sandbox>> {
-    let (policy, lifetime) = (policy(app, owner, &new, by_sdk).await?, super::lifetimes::read(app, &new, by_sdk)?);
+    let (policy, lifetime) = (
+        policy(app, owner, &new, by_sdk).await?,
+        super::lifetimes::read(app, &new, by_sdk)?,
+    );
     let (network, ours) = (new.network.unwrap_or_default(), new.dormouse);
     if network.expose_localhost_ports == Some(false) {
         return Err(e2b::unsupported("network.exposeLocalhostPorts: false"));
     }
     let request_host = network.mask_request_host.filter(|host| !host.is_empty());
-    if request_host.as_ref().is_some_and(|host| host.len() > 255 || HeaderValue::from_str(host).is_err()) {
-        return Err(Error::invalid("`network.maskRequestHost` must be a host's name, with or without a port"));
+    if request_host
+        .as_ref()
+        .is_some_and(|host| host.len() > 255 || HeaderValue::from_str(host).is_err())
+    {
+        return Err(Error::invalid(
+            "`network.maskRequestHost` must be a host's name, with or without a port",
+        ));
     }
-    let idle_ms = ours.idle_seconds.map(|seconds| seconds.saturating_mul(1000));
-    let sizes = Sizes { cpus: new.cpu_count, ram_mib: new.ram_mib, disk_mib: ours.disk_mib, idle_ms };
+    let idle_ms = ours
+        .idle_seconds
+        .map(|seconds| seconds.saturating_mul(1000));
+    let sizes = Sizes {
+        cpus: new.cpu_count,
+        ram_mib: new.ram_mib,
+        disk_mib: ours.disk_mib,
+        idle_ms,
+    };
     let metadata = new.metadata.unwrap_or_default();
     let (has_memory, credentials) = match metadata.get(MEMORY).map(String::as_str) {
-        None => (ours.memory || ours.memory_credentials || metadata.contains_key(END_USER), ours.memory_credentials),
+        None => (
+            ours.memory || ours.memory_credentials || metadata.contains_key(END_USER),
+            ours.memory_credentials,
+        ),
         Some(word @ ("true" | "false" | "credentials")) => (word != "false", word == "credentials"),
-        Some(_) => return Err(Error::invalid(format!("`{MEMORY}` must be `true`, `false` or `credentials`"))),
+        Some(_) => {
+            return Err(Error::invalid(format!(
+                "`{MEMORY}` must be `true`, `false` or `credentials`"
+            )));
+        }
     };
     dormouse_tools::check_rules(&ours.tools)?;
     app.sandboxes.check_secrets(owner, &ours.secrets).await?;
 
     let name = new.template.as_deref().unwrap_or(dormouse_templates::BASE);
     let end_user = metadata.get(END_USER).map(String::as_str);
-    let snapshot = app.sandboxes.find_snapshot_for(owner, end_user, e2b::snapshot_name(name)).await?;
+    let snapshot = app
+        .sandboxes
+        .find_snapshot_for(owner, end_user, e2b::snapshot_name(name))
+        .await?;
     let from = match &snapshot {
         Some(snapshot) => {
             let origin = snapshot.name.clone().or(Some(snapshot.id.clone()));
-            Spec { origin, ..resized(snapshot.spec.spec.clone(), &sizes)? }
+            Spec {
+                origin,
+                ..resized(snapshot.spec.spec.clone(), &sizes)?
+            }
         }
         None => Spec {
             policy: Policy::open(),
-            ..app.library.template(owner, name).await?.machine(&sizes, app.sandboxes.accelerated())
+            ..app
+                .library
+                .template(owner, name)
+                .await?
+                .machine(&sizes, app.sandboxes.accelerated())
         },
     };
-    if from.end_user().is_some_and(|had| metadata.get(END_USER).is_none_or(|id| id != had)) {
+    if from
+        .end_user()
+        .is_some_and(|had| metadata.get(END_USER).is_none_or(|id| id != had))
+    {
         return Err(Error::invalid(
             "that snapshot is of an end user's sandbox, so it serves only the same `dormouse.user`",
         ));
@@ -134,14 +197,31 @@ async fn create(
         .try_for_each(|policy| from.image.check_reach(policy))?;
     let offline = from.image.offline;
     if offline && (ours.memory || credentials || (has_memory && metadata.contains_key(MEMORY))) {
-        return Err(Error::invalid("a model's sandbox reaches nothing, so it cannot have a memory"));
+        return Err(Error::invalid(
+            "a model's sandbox reaches nothing, so it cannot have a memory",
+        ));
     }
-    let (policy, has_memory) = if offline { (Some(Policy::default()), false) } else { (policy, has_memory) };
+    let (policy, has_memory) = if offline {
+        (Some(Policy::default()), false)
+    } else {
+        (policy, has_memory)
+    };
     let mut spec = Spec {
-        env: from.env.into_iter().chain(new.env_vars.unwrap_or_default()).collect(),
+        env: from
+            .env
+            .into_iter()
+            .chain(new.env_vars.unwrap_or_default())
+            .collect(),
         policy: policy.unwrap_or(from.policy),
-        secrets: if ours.secrets.is_empty() { from.secrets } else { ours.secrets },
-        labels: key.into_iter().map(|key| (KEY_LABEL.into(), key.into())).collect(),
+        secrets: if ours.secrets.is_empty() {
+            from.secrets
+        } else {
+            ours.secrets
+        },
+        labels: key
+            .into_iter()
+            .map(|key| (KEY_LABEL.into(), key.into()))
+            .collect(),
         public: network.allow_public_traffic.unwrap_or(by_sdk && !offline),
         throwaway: ours.throwaway,
         tools: ours.tools,
@@ -164,10 +244,23 @@ async fn create(
 /// A machine that has run is what it was. Only its idle time can be chosen.
 pub fn resized(spec: Spec, sizes: &Sizes) -> Result<Spec> {
     let asked = [sizes.cpus.map(u64::from), sizes.ram_mib, sizes.disk_mib];
-    let has = [("CPUs", u64::from(spec.cpus)), ("MiB of RAM", spec.ram_mib), ("MiB of disk", spec.disk_mib)];
-    match has.into_iter().zip(asked).find(|((_, has), asked)| asked.is_some_and(|asked| asked != *has)) {
-        Some(((what, has), _)) => Err(Error::invalid(format!("it has {has} {what}, which cannot be changed"))),
-        None => Ok(Spec { idle_ms: sizes.idle_ms.or(spec.idle_ms), ..spec }),
+    let has = [
+        ("CPUs", u64::from(spec.cpus)),
+        ("MiB of RAM", spec.ram_mib),
+        ("MiB of disk", spec.disk_mib),
+    ];
+    match has
+        .into_iter()
+        .zip(asked)
+        .find(|((_, has), asked)| asked.is_some_and(|asked| asked != *has))
+    {
+        Some(((what, has), _)) => Err(Error::invalid(format!(
+            "it has {has} {what}, which cannot be changed"
+        ))),
+        None => Ok(Spec {
+            idle_ms: sizes.idle_ms.or(spec.idle_ms),
+            ..spec
+        }),
     }
 }
 

@@ -42,22 +42,32 @@ async fn watch_desktop(
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response> {
     if is_own_origin(&app, &headers) == Some(false) {
-        return Err(Error::new(StatusCode::FORBIDDEN, "only the app's own pages can watch a desktop"));
+        return Err(Error::new(
+            StatusCode::FORBIDDEN,
+            "only the app's own pages can watch a desktop",
+        ));
     }
     let sandbox = sandbox.serving(desktop::NAME)?;
-    let upgrade = upgrade.map_err(|refused| Error::new(StatusCode::UPGRADE_REQUIRED, refused.body_text()))?;
+    let upgrade =
+        upgrade.map_err(|refused| Error::new(StatusCode::UPGRADE_REQUIRED, refused.body_text()))?;
     sandbox.admit_traffic().await?;
     sandbox.set_last_visitor(Some(&credential.id));
     let (screen, visit) = sandbox.visit(desktop::VNC_PORT).await?;
-    let upgrade = upgrade.max_message_size(MAX_MESSAGE).max_frame_size(MAX_MESSAGE);
-    Ok(upgrade.on_upgrade(async move |socket| drop((cutoff.run(carry(socket, screen)).await, visit))))
+    let upgrade = upgrade
+        .max_message_size(MAX_MESSAGE)
+        .max_frame_size(MAX_MESSAGE);
+    Ok(upgrade
+        .on_upgrade(async move |socket| drop((cutoff.run(carry(socket, screen)).await, visit))))
 }
 
 async fn carry(socket: WebSocket, screen: Stream) {
-    let ((mut to_client, mut from_client), (from_screen, mut to_screen)) = (socket.split(), tokio::io::split(screen));
+    let ((mut to_client, mut from_client), (from_screen, mut to_screen)) =
+        (socket.split(), tokio::io::split(screen));
     let outward = async {
-        let (mut chunks, mut beats) =
-            (ReaderStream::with_capacity(from_screen, 64 * 1024), tokio::time::interval(BEAT));
+        let (mut chunks, mut beats) = (
+            ReaderStream::with_capacity(from_screen, 64 * 1024),
+            tokio::time::interval(BEAT),
+        );
         loop {
             let next = tokio::select! {
                 _ = beats.tick() => Message::Ping(Default::default()),
@@ -68,7 +78,11 @@ async fn carry(socket: WebSocket, screen: Stream) {
     };
     let inward = async {
         loop {
-            if let Message::Binary(bytes) = tokio::time::timeout(SILENCE, from_client.next()).await.ok()??.ok()? {
+            if let Message::Binary(bytes) = tokio::time::timeout(SILENCE, from_client.next())
+                .await
+                .ok()??
+                .ok()?
+            {
                 to_screen.write_all(&bytes).await.ok()?;
             }
         }

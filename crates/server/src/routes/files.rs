@@ -65,11 +65,18 @@ fn any_transfer(sandbox: &Sandbox, uri: &Uri) -> Transfer {
         archive: value("archive").map(|flag| flag == b"true"),
     };
     let user = which.username.unwrap_or_else(|| sandbox.spec.user.clone());
-    Transfer { path: which.path.into(), user, archive: which.archive.unwrap_or(false), ..Transfer::default() }
+    Transfer {
+        path: which.path.into(),
+        user,
+        archive: which.archive.unwrap_or(false),
+        ..Transfer::default()
+    }
 }
 
 fn transfer(sandbox: &Sandbox, uri: &Uri) -> Result<Transfer> {
-    query_values(uri.query(), "path").next().ok_or_else(|| Error::invalid("the query needs a `path`"))?;
+    query_values(uri.query(), "path")
+        .next()
+        .ok_or_else(|| Error::invalid("the query needs a `path`"))?;
     Ok(any_transfer(sandbox, uri))
 }
 
@@ -87,19 +94,34 @@ fn range(asked: &str, size: u64) -> Option<(u64, u64)> {
 /// takes one `Range`. E2B's `signature` and `signature_expiration` can stand in for the token.
 #[utoipa::path(get, path = "/files", params(Which), security(("sandbox" = [], "token" = [])),
     responses((status = 200, content_type = "application/octet-stream", description = "The content")))]
-async fn download(InsideOrSigned(sandbox): InsideOrSigned, uri: Uri, headers: HeaderMap) -> Result<Response> {
+async fn download(
+    InsideOrSigned(sandbox): InsideOrSigned,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<Response> {
     let transfer = transfer(&sandbox, &uri)?;
     // A signed URL is for other sites' pages to use.
     let plain = |_: &[u8], _: &[u8]| {
-        [("content-type", "application/octet-stream"), ("cross-origin-resource-policy", "cross-origin")]
+        [
+            ("content-type", "application/octet-stream"),
+            ("cross-origin-resource-policy", "cross-origin"),
+        ]
     };
-    if let Some(asked) = header(&headers, "range").filter(|_| !transfer.archive && !headers.contains_key("if-range"))
+    if let Some(asked) =
+        header(&headers, "range").filter(|_| !transfer.archive && !headers.contains_key("if-range"))
         && let Ok(path) = String::from_utf8(transfer.path.to_vec())
     {
         let lease = sandbox.wake().await?;
-        let stat = async |path| lease.guest.operate::<Entry>(&transfer.user, Operation::Stat { path }).await;
+        let stat = async |path| {
+            lease
+                .guest
+                .operate::<Entry>(&transfer.user, Operation::Stat { path })
+                .await
+        };
         let entry = match stat(path).await {
-            Ok(Entry { target: Some(path), .. }) => stat(path).await,
+            Ok(Entry {
+                target: Some(path), ..
+            }) => stat(path).await,
             entry => entry,
         };
         // Files under /proc state no size. If there is no answer, the download says why, or gives the whole.
@@ -107,15 +129,31 @@ async fn download(InsideOrSigned(sandbox): InsideOrSigned, uri: Uri, headers: He
             && let Some((first, last)) = range(asked, entry.size).filter(|_| entry.size > 0)
         {
             if first > last {
-                let beyond =
-                    Error::new(StatusCode::RANGE_NOT_SATISFIABLE, format!("the file has {} bytes", entry.size));
-                return Ok(([(CONTENT_RANGE, format!("bytes */{}", entry.size))], beyond).into_response());
+                let beyond = Error::new(
+                    StatusCode::RANGE_NOT_SATISFIABLE,
+                    format!("the file has {} bytes", entry.size),
+                );
+                return Ok(
+                    ([(CONTENT_RANGE, format!("bytes */{}", entry.size))], beyond).into_response(),
+                );
             }
             let part = [
-                (CONTENT_RANGE, format!("bytes {first}-{last}/{}", entry.size)),
+                (
+                    CONTENT_RANGE,
+                    format!("bytes {first}-{last}/{}", entry.size),
+                ),
                 (CONTENT_LENGTH, (last - first + 1).to_string()),
             ];
-            let content = send(&sandbox, Transfer { offset: first, ..transfer }, last - first + 1, plain).await?;
+            let content = send(
+                &sandbox,
+                Transfer {
+                    offset: first,
+                    ..transfer
+                },
+                last - first + 1,
+                plain,
+            )
+            .await?;
             return Ok((StatusCode::PARTIAL_CONTENT, part, content).into_response());
         }
     }
@@ -131,10 +169,13 @@ async fn send<H: IntoResponseParts>(
 ) -> Result<Response> {
     let lease = sandbox.wake().await?;
     let mut download = lease.guest.download(transfer.clone()).await?;
-    let Some(first) = download.next().await? else { return Ok((headers(&transfer.path, &[]), ()).into_response()) };
+    let Some(first) = download.next().await? else {
+        return Ok((headers(&transfer.path, &[]), ()).into_response());
+    };
     let headers = headers(&transfer.path, &first);
-    let chunks =
-        stream::try_unfold((Some(first), download, lease, most), async |(first, mut download, lease, left)| {
+    let chunks = stream::try_unfold(
+        (Some(first), download, lease, most),
+        async |(first, mut download, lease, left)| {
             let chunk = match first {
                 _ if left == 0 => None,
                 Some(first) => Some(first),
@@ -145,17 +186,28 @@ async fn send<H: IntoResponseParts>(
                 let left = left - chunk.len() as u64;
                 (chunk, (None, download, lease, left))
             }))
-        });
+        },
+    );
     Ok((headers, Body::from_stream(chunks)).into_response())
 }
 
 fn metadata(headers: &HeaderMap) -> Result<Map> {
-    let pairs = headers.iter().filter_map(|(name, value)| Some((name.as_str().strip_prefix("x-metadata-")?, value)));
-    let all: Map = pairs.map(|(key, value)| (key.into(), String::from_utf8_lossy(value.as_bytes()).into())).collect();
+    let pairs = headers
+        .iter()
+        .filter_map(|(name, value)| Some((name.as_str().strip_prefix("x-metadata-")?, value)));
+    let all: Map = pairs
+        .map(|(key, value)| (key.into(), String::from_utf8_lossy(value.as_bytes()).into()))
+        .collect();
     if all.keys().any(|key| !(1..=200).contains(&key.len()))
-        || all.iter().map(|(key, value)| key.len() + value.len() + 32).sum::<usize>() > MAX_METADATA
+        || all
+            .iter()
+            .map(|(key, value)| key.len() + value.len() + 32)
+            .sum::<usize>()
+            > MAX_METADATA
     {
-        return Err(Error::invalid(format!("a file's metadata may be {MAX_METADATA} bytes, with keys of 1 to 200")));
+        return Err(Error::invalid(format!(
+            "a file's metadata may be {MAX_METADATA} bytes, with keys of 1 to 200"
+        )));
     }
     Ok(all)
 }
@@ -173,24 +225,47 @@ async fn upload(
 ) -> Result<Json<Vec<WrittenFile>>> {
     let mut raw = StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
     let receive = async {
-        let content: Pin<Box<dyn AsyncRead + Send>> = match header(&headers, CONTENT_ENCODING.as_str()) {
-            None | Some("identity") => Box::pin(&mut raw),
-            Some("gzip") => {
-                let mut decoder = GzipDecoder::new(&mut raw);
-                decoder.multiple_members(true);
-                Box::pin(decoder)
-            }
-            Some(_) => {
-                return Err(Error::new(
-                    StatusCode::UNSUPPORTED_MEDIA_TYPE,
-                    "the only `Content-Encoding` that it takes is gzip",
-                ));
-            }
-        };
+        let content: Pin<Box<dyn AsyncRead + Send>> =
+            match header(&headers, CONTENT_ENCODING.as_str()) {
+                None | Some("identity") => Box::pin(&mut raw),
+                Some("gzip") => {
+                    let mut decoder = GzipDecoder::new(&mut raw);
+                    decoder.multiple_members(true);
+                    Box::pin(decoder)
+                }
+                Some(_) => {
+                    return Err(Error::new(
+                        StatusCode::UNSUPPORTED_MEDIA_TYPE,
+                        "the only `Content-Encoding` that it takes is gzip",
+                    ));
+                }
+            };
         let notes = Some(metadata(&headers)?);
-        match header(&headers, CONTENT_TYPE.as_str()).filter(|kind| kind.starts_with("multipart/")) {
-            Some(kind) => write_form(&sandbox, Transfer { notes, ..any_transfer(&sandbox, &uri) }, kind, content).await,
-            None => Ok(vec![write(&sandbox, Transfer { notes, ..transfer(&sandbox, &uri)? }, content).await?]),
+        match header(&headers, CONTENT_TYPE.as_str()).filter(|kind| kind.starts_with("multipart/"))
+        {
+            Some(kind) => {
+                write_form(
+                    &sandbox,
+                    Transfer {
+                        notes,
+                        ..any_transfer(&sandbox, &uri)
+                    },
+                    kind,
+                    content,
+                )
+                .await
+            }
+            None => Ok(vec![
+                write(
+                    &sandbox,
+                    Transfer {
+                        notes,
+                        ..transfer(&sandbox, &uri)?
+                    },
+                    content,
+                )
+                .await?,
+            ]),
         }
     };
     let written = receive.await;
@@ -199,13 +274,25 @@ async fn upload(
     written.map(Json)
 }
 
-async fn write(sandbox: &Sandbox, transfer: Transfer, content: impl AsyncRead + Unpin) -> Result<WrittenFile> {
-    let (lease, metadata) = (sandbox.wake().await?, transfer.notes.clone().unwrap_or_default());
+async fn write(
+    sandbox: &Sandbox,
+    transfer: Transfer,
+    content: impl AsyncRead + Unpin,
+) -> Result<WrittenFile> {
+    let (lease, metadata) = (
+        sandbox.wake().await?,
+        transfer.notes.clone().unwrap_or_default(),
+    );
     let path = tokio::select! {
         path = lease.guest.upload(transfer, content) => String::from_utf8_lossy(&path?).into_owned(),
         () = sandbox.stalled() => return Err(dormouse_sandbox::Error::DiskFull.into()),
     };
-    Ok(WrittenFile { name: path.rsplit('/').next().unwrap_or_default().into(), kind: "file".into(), path, metadata })
+    Ok(WrittenFile {
+        name: path.rsplit('/').next().unwrap_or_default().into(),
+        kind: "file".into(),
+        path,
+        metadata,
+    })
 }
 
 async fn write_form(
@@ -224,31 +311,57 @@ async fn write_form(
                 return piece.inspect(|piece| _ = ahead.fetch_add(piece.len(), Relaxed));
             }
         }
-        Err(std::io::Error::other(format!("the heads of its parts are over {} MiB", MAX_AHEAD >> 20)))
+        Err(std::io::Error::other(format!(
+            "the heads of its parts are over {} MiB",
+            MAX_AHEAD >> 20
+        )))
     });
     // It also takes a form that ends while it looks for the first boundary for one that has none, so it is handed that.
     let boundary = multer::parse_boundary(kind).map_err(unreadable)?;
-    let preamble = stream::iter([Ok(format!("--{boundary}\r\nContent-Type: text/plain\r\n\r\n\r\n").into())]);
-    let (mut form, mut written) = (multer::Multipart::new(preamble.chain(pieces), boundary), Vec::new());
+    let preamble = stream::iter([Ok(format!(
+        "--{boundary}\r\nContent-Type: text/plain\r\n\r\n\r\n"
+    )
+    .into())]);
+    let (mut form, mut written) = (
+        multer::Multipart::new(preamble.chain(pieces), boundary),
+        Vec::new(),
+    );
     while let Some(part) = form.next_field().await.map_err(unreadable)? {
-        let (is_file, named) = (part.name() == Some("file"), part.file_name().map(|name| name.as_bytes().to_vec()));
+        let (is_file, named) = (
+            part.name() == Some("file"),
+            part.file_name().map(|name| name.as_bytes().to_vec()),
+        );
         let mut content = StreamReader::new(
-            part.inspect_ok(|piece| _ = ahead.fetch_sub(piece.len(), Relaxed)).map_err(std::io::Error::other),
+            part.inspect_ok(|piece| _ = ahead.fetch_sub(piece.len(), Relaxed))
+                .map_err(std::io::Error::other),
         );
         if !is_file {
-            tokio::io::copy(&mut content, &mut tokio::io::sink()).await.map_err(Error::invalid)?;
+            tokio::io::copy(&mut content, &mut tokio::io::sink())
+                .await
+                .map_err(Error::invalid)?;
             continue;
         }
         let path = match named {
             _ if written.len() == MAX_PARTS => Err(format!("a form may have {MAX_PARTS} files")),
-            _ if !to.path.is_empty() => {
-                written.is_empty().then(|| to.path.clone()).ok_or("with a `path`, a form may have one file".into())
-            }
-            named => {
-                named.map(Into::into).ok_or("a file needs a `path` in the query, or as its part's file name".into())
-            }
+            _ if !to.path.is_empty() => written
+                .is_empty()
+                .then(|| to.path.clone())
+                .ok_or("with a `path`, a form may have one file".into()),
+            named => named
+                .map(Into::into)
+                .ok_or("a file needs a `path` in the query, or as its part's file name".into()),
         };
-        written.push(write(sandbox, Transfer { path: path.map_err(Error::invalid)?, ..to.clone() }, content).await?);
+        written.push(
+            write(
+                sandbox,
+                Transfer {
+                    path: path.map_err(Error::invalid)?,
+                    ..to.clone()
+                },
+                content,
+            )
+            .await?,
+        );
     }
     Ok(written)
 }
@@ -259,10 +372,26 @@ fn encoded(bytes: &[u8]) -> String {
 
 /// For a browser, which must never take what an agent has written for a page of ours.
 pub fn saved_as(path: &[u8], start: &[u8]) -> [(HeaderName, String); 2] {
-    let (name, image) =
-        (path.rsplit(|&byte| byte == b'/').next().unwrap_or_default(), dormouse_chat::image_type(start));
-    let how = format!("{}; filename*=UTF-8''{}", if image.is_some() { "inline" } else { "attachment" }, encoded(name));
-    [(CONTENT_TYPE, image.unwrap_or("application/octet-stream").into()), (CONTENT_DISPOSITION, how)]
+    let (name, image) = (
+        path.rsplit(|&byte| byte == b'/').next().unwrap_or_default(),
+        dormouse_chat::image_type(start),
+    );
+    let how = format!(
+        "{}; filename*=UTF-8''{}",
+        if image.is_some() {
+            "inline"
+        } else {
+            "attachment"
+        },
+        encoded(name)
+    );
+    [
+        (
+            CONTENT_TYPE,
+            image.unwrap_or("application/octet-stream").into(),
+        ),
+        (CONTENT_DISPOSITION, how),
+    ]
 }
 
 /// The same as `GET /files`, for the owner's key or cookie. A picture is shown, and any other file is saved.
@@ -292,7 +421,9 @@ async fn get_folder(OwnSandbox(sandbox): OwnSandbox, uri: Uri) -> Result<Json<Fo
     let transfer = transfer(&sandbox, &uri)?;
     sandbox.admit_traffic().await?;
     let mut folder = sandbox.wake().await?.guest.read_folder(transfer).await?;
-    folder.entries.sort_by_cached_key(|entry| (!entry.is_folder, entry.name.to_ascii_lowercase()));
+    folder
+        .entries
+        .sort_by_cached_key(|entry| (!entry.is_folder, entry.name.to_ascii_lowercase()));
     let describe = |entry: dormouse_link::message::FolderEntry| FolderEntry {
         name: encoded(&entry.name),
         folder: entry.is_folder,

@@ -29,12 +29,16 @@ pub fn routes() -> OpenApiRouter<App> {
 ))]
 async fn health(State(app): State<App>, headers: HeaderMap) -> Result<Json<serde_json::Value>> {
     if let Some(id) = header(&headers, SANDBOX_HEADER) {
-        let stopped = |error: dormouse_sandbox::Error| Error::new(StatusCode::BAD_GATEWAY, error.to_string());
+        let stopped =
+            |error: dormouse_sandbox::Error| Error::new(StatusCode::BAD_GATEWAY, error.to_string());
         let sandbox = app.sandboxes.get(id).map_err(stopped)?;
         if sandbox.spec.public || access_token_holder(&app, &headers, id).is_some() {
             sandbox.admit_traffic().await?;
         }
-        sandbox.is_running().then_some(()).ok_or_else(|| stopped(dormouse_sandbox::Error::Paused(id.into())))?;
+        sandbox
+            .is_running()
+            .then_some(())
+            .ok_or_else(|| stopped(dormouse_sandbox::Error::Paused(id.into())))?;
     }
     Ok(Json(serde_json::json!({"status": "ok"})))
 }
@@ -44,8 +48,7 @@ async fn get_openapi(_: Caller) -> Json<utoipa::openapi::OpenApi> {
     Json(super::openapi())
 }
 
-const OUTDATED_LEAN_KERNEL: &str =
-    "the lean kernel was built by an earlier release, so guests boot Debian's; run `dormouse kernel build` again";
+const OUTDATED_LEAN_KERNEL: &str = "the lean kernel was built by an earlier release, so guests boot Debian's; run `dormouse kernel build` again";
 const AFTER_FAILED_TRIAL: &str = "each start tries it again, unless `vmm.acceleration` is `\"kvm\"` to use it anyway, or `\"emulation\"` to go without";
 
 pub fn status(app: &App) -> ServerStatus {
@@ -61,15 +64,26 @@ pub fn status(app: &App) -> ServerStatus {
     });
     // Where KVM does not work, nothing is lost without Firecracker.
     let no_firecracker = app.no_firecracker.clone().filter(|_| driver.accelerated());
-    let unconfined = driver.unconfined().map(|why| format!("VMMs are not confined to their own files, since {why}"));
+    let unconfined = driver
+        .unconfined()
+        .map(|why| format!("VMMs are not confined to their own files, since {why}"));
     let https = app.https.as_ref().map(|https| https.status());
     let troubles = https
         .iter()
         .filter_map(|https| https.problem.clone())
         .chain(app.backups.notice())
-        .chain(app.platform.has_outdated_lean_kernel().then(|| OUTDATED_LEAN_KERNEL.into()));
+        .chain(
+            app.platform
+                .has_outdated_lean_kernel()
+                .then(|| OUTDATED_LEAN_KERNEL.into()),
+        );
     // Anyone may read this, so it says nothing of whose they are.
-    let troubled = app.memories.all().iter().filter(|memory| !memory.problems().is_empty()).count();
+    let troubled = app
+        .memories
+        .all()
+        .iter()
+        .filter(|memory| !memory.problems().is_empty())
+        .count();
     let troubles = troubles.chain((troubled > 0).then(|| {
         format!("memories that are behind: {troubled}; `dormouse memory status` and the server's log say why")
     }));
@@ -109,7 +123,10 @@ async fn shut_down(_: Operator, State(app): State<App>) -> Result<StatusCode> {
     let report = reports.borrow().clone().unwrap_or_default();
     if !report.is_empty() {
         // Not 507, which would be tried again at the ballast's cost.
-        let message = format!("the server stops, but not every sandbox has stopped cleanly:\n{}", report.join("\n"));
+        let message = format!(
+            "the server stops, but not every sandbox has stopped cleanly:\n{}",
+            report.join("\n")
+        );
         return Err(Error::new(StatusCode::CONFLICT, message));
     }
     Ok(StatusCode::ACCEPTED)

@@ -90,10 +90,15 @@ impl SavedResponse {
     fn replay(self) -> Response {
         let mut response = Response::new(Body::from(self.body));
         *response.status_mut() = StatusCode::from_u16(self.status).unwrap_or(StatusCode::OK);
-        if let Some(content_type) = self.content_type.and_then(|text| HeaderValue::from_str(&text).ok()) {
+        if let Some(content_type) = self
+            .content_type
+            .and_then(|text| HeaderValue::from_str(&text).ok())
+        {
             response.headers_mut().insert(CONTENT_TYPE, content_type);
         }
-        response.headers_mut().insert(REPLAYED_HEADER, HeaderValue::from_static("true"));
+        response
+            .headers_mut()
+            .insert(REPLAYED_HEADER, HeaderValue::from_static("true"));
         response
     }
 }
@@ -107,29 +112,41 @@ fn is_covered(route: &str, post: &Operation) -> bool {
 /// Adds the header to the document's entry for each route that is handled here.
 pub fn add_to_document(document: &mut OpenApi) {
     for (route, item) in &mut document.paths.paths {
-        let Some(post) = item.post.as_mut().filter(|post| is_covered(route, post)) else { continue };
+        let Some(post) = item.post.as_mut().filter(|post| is_covered(route, post)) else {
+            continue;
+        };
         let parameter = ParameterBuilder::new()
             .name("Idempotency-Key")
             .parameter_in(ParameterIn::Header)
             .required(Required::False)
-            .description(Some("For 24 hours, the same request with the same key gets the first one's response."))
+            .description(Some(
+                "For 24 hours, the same request with the same key gets the first one's response.",
+            ))
             .schema(Some(String::schema()))
             .build();
-        post.parameters.get_or_insert_default().push(RefOr::T(parameter));
+        post.parameters
+            .get_or_insert_default()
+            .push(RefOr::T(parameter));
     }
 }
 
 pub async fn honour_key(State(state): State<Documented>, request: Request, next: Next) -> Response {
     let (parts, body) = request.into_parts();
     let has_key = parts.method == Method::POST && parts.headers.contains_key(KEY_HEADER);
-    let found = operation_of(&state.document, &parts).filter(|(route, post)| has_key && is_covered(route, post));
+    let found = operation_of(&state.document, &parts)
+        .filter(|(route, post)| has_key && is_covered(route, post));
     let Some((route, _)) = found else {
         return next.run(Request::from_parts(parts, body)).await;
     };
     let is_resumable = RESUMABLE.contains(&route);
     let app = state.app.clone();
     // The response must be recorded even if the client has gone, since that is just when it will try again.
-    super::in_own_task(async move { run_once(app, parts, body, next, is_resumable).await.into_response() }).await
+    super::in_own_task(async move {
+        run_once(app, parts, body, next, is_resumable)
+            .await
+            .into_response()
+    })
+    .await
 }
 
 /// The request's key together with its credential and its path. One key may be used on several routes, and a response,
@@ -139,7 +156,9 @@ fn scoped_key(request: &Parts, credential: &Credential) -> Result<String> {
         Some(key) if (1..=MAX_KEY).contains(&key.len()) => {
             Ok(format!("{} {} {key}", credential.id, request.uri.path()))
         }
-        _ => Err(Error::invalid(format!("`Idempotency-Key` must be from 1 to {MAX_KEY} bytes of UTF-8"))),
+        _ => Err(Error::invalid(format!(
+            "`Idempotency-Key` must be from 1 to {MAX_KEY} bytes of UTF-8"
+        ))),
     }
 }
 
@@ -148,7 +167,9 @@ async fn fingerprint_of(request: &Parts, body: Body) -> Result<(String, Body)> {
     let mut rest = body.into_data_stream().fuse();
     let mut start = Vec::new();
     while start.len() < COMPARED_BYTES {
-        let Some(chunk) = rest.next().await else { break };
+        let Some(chunk) = rest.next().await else {
+            break;
+        };
         start.extend_from_slice(&chunk.map_err(|_| Error::invalid("the body is cut short"))?);
     }
     let mut hash = digest::Context::new(&SHA256);
@@ -159,30 +180,54 @@ async fn fingerprint_of(request: &Parts, body: Body) -> Result<(String, Body)> {
     Ok((hex::encode(hash.finish()), Body::from_stream(whole)))
 }
 
-async fn run_once(app: App, mut parts: Parts, body: Body, next: Next, is_resumable: bool) -> Result<Response> {
+async fn run_once(
+    app: App,
+    mut parts: Parts,
+    body: Body,
+    next: Next,
+    is_resumable: bool,
+) -> Result<Response> {
     let acting = Acting::from_request_parts(&mut parts, &app).await?;
-    let whose = Whose { owner: acting.user.id.clone(), end_user: acting.end_user.clone() };
+    let whose = Whose {
+        owner: acting.user.id.clone(),
+        end_user: acting.end_user.clone(),
+    };
     let credential = Credential::from_request_parts(&mut parts, &app).await?;
     let key = scoped_key(&parts, &credential)?;
     let (fingerprint, body) = fingerprint_of(&parts, body).await?;
 
     // A concurrent repeat waits here, and then finds the first one's response.
-    let _alone = app.creating.take(format!("idempotency {whose:?} {key}")).await;
+    let _alone = app
+        .creating
+        .take(format!("idempotency {whose:?} {key}"))
+        .await;
     let earlier: Option<Record> = app.store.idempotency_record(&whose, &key).await?;
     let is_resumed = earlier.is_some();
     let record = match earlier {
         Some(record) if record.fingerprint != fingerprint => return Err(reused_key()),
-        Some(Record { response: Some(saved), .. }) => return Ok(saved.replay()),
+        Some(Record {
+            response: Some(saved),
+            ..
+        }) => return Ok(saved.replay()),
         Some(record) if is_resumable => record,
         Some(_) => return Err(unknown_outcome()),
         None => {
-            let record = Record { attempt: dormouse_store::new_id('r'), fingerprint, response: None };
-            app.store.save_idempotency_record(&whose, &key, &record).await?;
+            let record = Record {
+                attempt: dormouse_store::new_id('r'),
+                fingerprint,
+                response: None,
+            };
+            app.store
+                .save_idempotency_record(&whose, &key, &record)
+                .await?;
             record
         }
     };
 
-    parts.extensions.insert(Attempt { id: record.attempt.clone(), is_resumed });
+    parts.extensions.insert(Attempt {
+        id: record.attempt.clone(),
+        is_resumed,
+    });
     let response = next.run(Request::from_parts(parts, body)).await;
     dormouse_store::fault::step("idempotency.handled").map_err(dormouse_store::Error::from)?;
     if response.status().is_success() {
@@ -190,13 +235,20 @@ async fn run_once(app: App, mut parts: Parts, body: Body, next: Next, is_resumab
     }
     // A failed request frees its key. A resumable one that may have created something keeps it, to find that again.
     let may_have_created = is_resumable && (is_resumed || response.status().is_server_error());
-    if !may_have_created && let Err(error) = app.store.remove_idempotency_record(&whose, &key).await {
+    if !may_have_created && let Err(error) = app.store.remove_idempotency_record(&whose, &key).await
+    {
         tracing::warn!(%error, "the idempotency key of a failed request was not freed");
     }
     Ok(response)
 }
 
-async fn save_response(app: &App, whose: &Whose, key: &str, record: Record, response: Response) -> Result<Response> {
+async fn save_response(
+    app: &App,
+    whose: &Whose,
+    key: &str,
+    record: Record,
+    response: Response,
+) -> Result<Response> {
     let (head, body) = response.into_parts();
     // Every covered route answers with JSON that is in memory already.
     let body = axum::body::to_bytes(body, usize::MAX)
@@ -207,7 +259,10 @@ async fn save_response(app: &App, whose: &Whose, key: &str, record: Record, resp
         content_type: header(&head.headers, CONTENT_TYPE.as_str()).map(str::to_owned),
         body: String::from_utf8_lossy(&body).into_owned(),
     };
-    let record = Record { response: Some(saved), ..record };
+    let record = Record {
+        response: Some(saved),
+        ..record
+    };
     // The thing exists now, so the client must hear of it even if the record cannot be completed.
     if let Err(error) = app.store.save_idempotency_record(whose, key, &record).await {
         tracing::warn!(%error, "the response to a request with an idempotency key was not recorded");
@@ -216,7 +271,8 @@ async fn save_response(app: &App, whose: &Whose, key: &str, record: Record, resp
 }
 
 fn reused_key() -> Error {
-    let message = "this `Idempotency-Key` was used for a request with another body or query; send a new key";
+    let message =
+        "this `Idempotency-Key` was used for a request with another body or query; send a new key";
     Error::new(StatusCode::UNPROCESSABLE_ENTITY, message)
 }
 
@@ -234,7 +290,14 @@ mod tests {
     fn every_listed_route_exists() {
         let document = crate::openapi();
         for route in [ALSO_COVERED, NOT_COVERED, RESUMABLE].concat() {
-            assert!(document.paths.paths.get(route).is_some_and(|item| item.post.is_some()), "{route}");
+            assert!(
+                document
+                    .paths
+                    .paths
+                    .get(route)
+                    .is_some_and(|item| item.post.is_some()),
+                "{route}"
+            );
         }
     }
 }

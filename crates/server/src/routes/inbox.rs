@@ -28,7 +28,10 @@ use crate::{App, events, extract};
 const GATHER: Duration = Duration::from_millis(150);
 
 pub fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(follow_chats)).routes(routes!(add_file)).routes(routes!(get_file))
+    OpenApiRouter::new()
+        .routes(routes!(follow_chats))
+        .routes(routes!(add_file))
+        .routes(routes!(get_file))
 }
 
 struct Feed {
@@ -58,13 +61,20 @@ impl Feed {
 
     /// With nothing in it after a while of no change.
     async fn next(&mut self) -> Result<Changes> {
-        let (deadline, mut changes) = (tokio::time::Instant::now() + events::KEEPALIVE, Changes::default());
+        let (deadline, mut changes) = (
+            tokio::time::Instant::now() + events::KEEPALIVE,
+            Changes::default(),
+        );
         while !changes.whole
             && changes.chats.is_empty()
             && changes.deleted.is_empty()
             && tokio::time::Instant::now() < deadline
         {
-            let ids = if self.known.is_some() { self.gather(deadline).await } else { None };
+            let ids = if self.known.is_some() {
+                self.gather(deadline).await
+            } else {
+                None
+            };
             let (known, mut chats) = (self.known.get_or_insert_default(), Vec::new());
             if ids.is_none() {
                 (changes.whole, chats) = (true, self.app.chats.list(&self.owner).await?);
@@ -87,10 +97,21 @@ impl Feed {
 /// Server-sent events: first all of the caller's chats, and then those that change. Reading wakes nothing.
 #[utoipa::path(get, path = "/api/v1/inbox", responses((status = 200, content_type = "text/event-stream", body = Changes)))]
 async fn follow_chats(Caller(user): Caller, State(app): State<App>) -> Response {
-    let feed = Feed { touched: app.log.touched(), app, owner: user.id, known: None };
+    let feed = Feed {
+        touched: app.log.touched(),
+        app,
+        owner: user.id,
+        known: None,
+    };
     events::stream(stream::try_unfold(feed, async |mut feed| {
-        let changes = feed.next().await.map_err(|error| anyhow::anyhow!(error.message))?;
-        Ok(Some((format!("data: {}\n\n", serde_json::json!(changes)), feed)))
+        let changes = feed
+            .next()
+            .await
+            .map_err(|error| anyhow::anyhow!(error.message))?;
+        Ok(Some((
+            format!("data: {}\n\n", serde_json::json!(changes)),
+            feed,
+        )))
     }))
 }
 
@@ -112,9 +133,24 @@ async fn add_file(
     request: Request,
 ) -> Result<(StatusCode, Json<File>)> {
     let content = extract::read(request, dormouse_chat::MAX_FILE).await?;
-    let dormouse_chat::File { id, name, size, image } =
-        app.chats.add_file(&chat.id, &named.name, content.into()).await?;
-    Ok((StatusCode::CREATED, Json(File { id, name, size, image })))
+    let dormouse_chat::File {
+        id,
+        name,
+        size,
+        image,
+    } = app
+        .chats
+        .add_file(&chat.id, &named.name, content.into())
+        .await?;
+    Ok((
+        StatusCode::CREATED,
+        Json(File {
+            id,
+            name,
+            size,
+            image,
+        }),
+    ))
 }
 
 /// A picture is shown, and any other file is saved. It wakes nothing.
@@ -127,9 +163,27 @@ async fn get_file(
     Query(named): Query<Named>,
 ) -> Result<Response> {
     let file = app.chats.open_file(&chat.id, &id).await?;
-    let size = file.metadata().await.map_err(dormouse_chat::Error::from)?.len();
+    let size = file
+        .metadata()
+        .await
+        .map_err(dormouse_chat::Error::from)?
+        .len();
     let mut file = BufReader::with_capacity(64 * 1024, file);
-    let headers = saved_as(named.name.as_bytes(), file.fill_buf().await.map_err(dormouse_chat::Error::from)?);
-    let more = [(CACHE_CONTROL, "private, max-age=31536000, immutable".to_owned()), (CONTENT_LENGTH, size.to_string())];
-    Ok((headers, more, axum::body::Body::from_stream(tokio_util::io::ReaderStream::new(file))).into_response())
+    let headers = saved_as(
+        named.name.as_bytes(),
+        file.fill_buf().await.map_err(dormouse_chat::Error::from)?,
+    );
+    let more = [
+        (
+            CACHE_CONTROL,
+            "private, max-age=31536000, immutable".to_owned(),
+        ),
+        (CONTENT_LENGTH, size.to_string()),
+    ];
+    Ok((
+        headers,
+        more,
+        axum::body::Body::from_stream(tokio_util::io::ReaderStream::new(file)),
+    )
+        .into_response())
 }

@@ -15,14 +15,27 @@ use crate::auth::Operator;
 use crate::error::{Error, Result};
 
 pub fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(get_kernel, remove_kernel)).routes(routes!(build_kernel))
+    OpenApiRouter::new()
+        .routes(routes!(get_kernel, remove_kernel))
+        .routes(routes!(build_kernel))
 }
 
 /// Operator only.
 #[utoipa::path(get, path = "/api/v1/kernel", responses((status = 200, body = Kernel)))]
 async fn get_kernel(_: Operator, State(app): State<App>) -> Json<Kernel> {
-    let kind = if app.platform.has_lean_kernel() { "lean" } else { "debian" };
-    Json(Kernel { kind: if app.sandboxes.has_vms() { kind } else { "host" }.into() })
+    let kind = if app.platform.has_lean_kernel() {
+        "lean"
+    } else {
+        "debian"
+    };
+    Json(Kernel {
+        kind: if app.sandboxes.has_vms() {
+            kind
+        } else {
+            "host"
+        }
+        .into(),
+    })
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -36,9 +49,15 @@ struct Compile {
 /// Compiles the lean kernel. Once a guest has booted on it, every boot uses it. Operator only.
 #[utoipa::path(post, path = "/api/v1/kernel/build", params(Compile),
     responses((status = 200, content_type = "application/x-ndjson", body = Progress)))]
-async fn build_kernel(_: Operator, State(app): State<App>, Query(Compile { fresh }): Query<Compile>) -> Response {
+async fn build_kernel(
+    _: Operator,
+    State(app): State<App>,
+    Query(Compile { fresh }): Query<Compile>,
+) -> Response {
     super::library::report(async move |progress| {
-        app.platform.build_lean_kernel(fresh, move |fraction, step| progress(fraction, step)).await?;
+        app.platform
+            .build_lean_kernel(fresh, move |fraction, step| progress(fraction, step))
+            .await?;
         app.sandboxes.sweep().await;
         Ok(())
     })
@@ -48,7 +67,10 @@ async fn build_kernel(_: Operator, State(app): State<App>, Query(Compile { fresh
 #[utoipa::path(delete, path = "/api/v1/kernel", responses((status = 204, description = "Removed")))]
 async fn remove_kernel(_: Operator, State(app): State<App>) -> Result<StatusCode> {
     if !app.platform.remove_lean_kernel().await? {
-        return Err(Error::new(StatusCode::NOT_FOUND, "there is no lean kernel; `dormouse kernel build` makes it"));
+        return Err(Error::new(
+            StatusCode::NOT_FOUND,
+            "there is no lean kernel; `dormouse kernel build` makes it",
+        ));
     }
     app.sandboxes.sweep().await;
     Ok(StatusCode::NO_CONTENT)

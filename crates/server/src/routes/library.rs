@@ -43,19 +43,29 @@ pub fn report<F: Future<Output = Result<()>> + Send + 'static>(
     let (latest, watcher) = watch::channel(Progress::Done);
     let working = latest.clone();
     let build = build(Arc::new(move |fraction, step| {
-        drop(working.send_replace(Progress::Working { fraction, step: step.into() }))
+        drop(working.send_replace(Progress::Working {
+            fraction,
+            step: step.into(),
+        }))
     }));
     tokio::spawn(async move {
-        latest.send_replace(
-            build.await.map_or_else(|error| Progress::Failed { message: error.message }, |()| Progress::Done),
-        )
+        latest.send_replace(build.await.map_or_else(
+            |error| Progress::Failed {
+                message: error.message,
+            },
+            |()| Progress::Done,
+        ))
     });
     let lines = futures_util::stream::unfold(watcher, async |mut watcher| {
         watcher.changed().await.ok()?;
         let line = format!("{}\n", serde_json::json!(*watcher.borrow_and_update()));
         Some((Ok::<_, Infallible>(line), watcher))
     });
-    ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response()
+    (
+        [(CONTENT_TYPE, "application/x-ndjson")],
+        Body::from_stream(lines),
+    )
+        .into_response()
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -80,7 +90,11 @@ async fn build_template(
         return Err(dormouse_templates::Error::NotBuiltIn(name).into());
     }
     if app.library.find(&user.id, &name).await?.is_none()
-        && app.sandboxes.find_snapshot(&user.id, &name).await?.is_some()
+        && app
+            .sandboxes
+            .find_snapshot(&user.id, &name)
+            .await?
+            .is_some()
     {
         return Err(dormouse_templates::Error::Conflict(format!(
             "`{name}` is a snapshot of your own; remove it first"
@@ -91,12 +105,16 @@ async fn build_template(
         progress(0.0, "fetching the kernel");
         app.platform.prepare().await?;
         let last = progress.clone();
-        let rest =
-            Arc::new(move |fraction: f32, step: &str| progress(KERNEL_SHARE + fraction * (1.0 - KERNEL_SHARE), step));
+        let rest = Arc::new(move |fraction: f32, step: &str| {
+            progress(KERNEL_SHARE + fraction * (1.0 - KERNEL_SHARE), step)
+        });
         app.library.build_template(&name, build.fresh, rest).await?;
         app.sandboxes.sweep().await;
-        let machine =
-            app.library.template(&user.id, &name).await?.machine(&Default::default(), app.sandboxes.accelerated());
+        let machine = app
+            .library
+            .template(&user.id, &name)
+            .await?
+            .machine(&Default::default(), app.sandboxes.accelerated());
         if machine.image.start.is_some() {
             last(1.0, "running its start command");
             app.sandboxes.prepare(&machine, None).await?;
@@ -107,7 +125,13 @@ async fn build_template(
 
 fn describe(harness: dormouse_templates::Harness) -> Harness {
     let (host, secret) = harness.spec.api.map(|api| (api.host, api.secret)).unzip();
-    let dormouse_templates::HarnessSpec { command, package, bytes, digest, .. } = harness.spec;
+    let dormouse_templates::HarnessSpec {
+        command,
+        package,
+        bytes,
+        digest,
+        ..
+    } = harness.spec;
     Harness {
         name: harness.name,
         command,
@@ -123,17 +147,30 @@ fn describe(harness: dormouse_templates::Harness) -> Harness {
 /// Operator only.
 #[utoipa::path(get, path = "/api/v1/harnesses", responses((status = 200, body = [Harness])))]
 async fn list_harnesses(_: Operator, State(app): State<App>) -> Result<Json<Vec<Harness>>> {
-    Ok(Json(app.library.harnesses().await?.into_iter().map(describe).collect()))
+    Ok(Json(
+        app.library
+            .harnesses()
+            .await?
+            .into_iter()
+            .map(describe)
+            .collect(),
+    ))
 }
 
 /// Installs `claude-code`, `codex` or `opencode` from its makers' package. Operator only.
 #[utoipa::path(post, path = "/api/v1/harnesses/{name}/install", params(("name" = String, Path)),
     responses((status = 200, content_type = "application/x-ndjson", body = Progress)))]
-async fn install_harness(_: Operator, State(app): State<App>, Path(name): Path<String>) -> Result<Response> {
+async fn install_harness(
+    _: Operator,
+    State(app): State<App>,
+    Path(name): Path<String>,
+) -> Result<Response> {
     if !dormouse_templates::installable().contains(&name.as_str()) {
         return Err(dormouse_templates::Error::NoRecipe(name).into());
     }
-    Ok(report(async move |progress| Ok(app.library.install_harness(&name, progress).await?)))
+    Ok(report(async move |progress| {
+        Ok(app.library.install_harness(&name, progress).await?)
+    }))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -161,23 +198,39 @@ async fn add_harness(
     if [dormouse_chat::SHELL, dormouse_chat::BUILTIN].contains(&name.as_str()) {
         return Err(Error::invalid(format!("the name `{name}` is reserved")));
     }
-    let command: Vec<_> =
-        query_values(uri.query(), "command").map(|word| String::from_utf8_lossy(&word).into_owned()).collect();
+    let command: Vec<_> = query_values(uri.query(), "command")
+        .map(|word| String::from_utf8_lossy(&word).into_owned())
+        .collect();
     let patience = add.timeout_seconds.unwrap_or(DEFAULT_PATIENCE_SECONDS);
     if command.is_empty() || !(1..=3600).contains(&patience) {
-        return Err(Error::invalid("a harness needs a command, and a time limit of from a second to an hour"));
+        return Err(Error::invalid(
+            "a harness needs a command, and a time limit of from a second to an hour",
+        ));
     }
-    let tar = SyncIoBridge::new(StreamReader::new(tar.into_data_stream().map_err(std::io::Error::other)));
+    let tar = SyncIoBridge::new(StreamReader::new(
+        tar.into_data_stream().map_err(std::io::Error::other),
+    ));
     let start_ahead = add.start_ahead.unwrap_or_default();
-    let spec =
-        dormouse_templates::HarnessSpec { command, patience_seconds: patience, start_ahead, ..Default::default() };
+    let spec = dormouse_templates::HarnessSpec {
+        command,
+        patience_seconds: patience,
+        start_ahead,
+        ..Default::default()
+    };
     app.library.add_harness(&name, spec, tar).await?;
-    Ok((StatusCode::CREATED, Json(describe(app.library.harness(&name).await?))))
+    Ok((
+        StatusCode::CREATED,
+        Json(describe(app.library.harness(&name).await?)),
+    ))
 }
 
 /// Chats that use it keep their copy. Operator only.
 #[utoipa::path(delete, path = "/api/v1/harnesses/{name}", params(("name" = String, Path)), responses((status = 204, description = "Deleted")))]
-async fn delete_harness(_: Operator, State(app): State<App>, Path(name): Path<String>) -> Result<StatusCode> {
+async fn delete_harness(
+    _: Operator,
+    State(app): State<App>,
+    Path(name): Path<String>,
+) -> Result<StatusCode> {
     app.library.remove_harness(&name).await?;
     app.sandboxes.sweep().await;
     Ok(StatusCode::NO_CONTENT)

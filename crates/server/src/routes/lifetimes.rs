@@ -29,8 +29,14 @@ pub fn routes() -> OpenApiRouter<App> {
 }
 
 fn millis(name: &str, seconds: u64, least: u64) -> Result<i64> {
-    let fitting = (least..=LONGEST).contains(&seconds).then(|| seconds.cast_signed() * 1000);
-    fitting.ok_or_else(|| Error::invalid(format!("`{name}` must be from {least} seconds to ten years")))
+    let fitting = (least..=LONGEST)
+        .contains(&seconds)
+        .then(|| seconds.cast_signed() * 1000);
+    fitting.ok_or_else(|| {
+        Error::invalid(format!(
+            "`{name}` must be from {least} seconds to ten years"
+        ))
+    })
 }
 
 fn timeout(seconds: Option<u64>) -> Result<i64> {
@@ -38,7 +44,9 @@ fn timeout(seconds: Option<u64>) -> Result<i64> {
 }
 
 fn retention(seconds: Option<u64>) -> Result<Option<i64>> {
-    seconds.map(|seconds| millis("pausedRetentionSeconds", seconds, HOUR)).transpose()
+    seconds
+        .map(|seconds| millis("pausedRetentionSeconds", seconds, HOUR))
+        .transpose()
 }
 
 /// Its clock is started when the sandbox is up.
@@ -57,12 +65,19 @@ fn plain(seconds: Option<u64>) -> Result<Lifetime> {
 
 /// `None` for a sandbox that follows our rules.
 pub fn read(app: &App, new: &NewSandbox, by_sdk: bool) -> Result<Option<Lifetime>> {
-    let (pauses, auto_resume) = (new.auto_pause == Some(true), new.auto_resume.is_some_and(|resume| resume.enabled));
+    let (pauses, auto_resume) = (
+        new.auto_pause == Some(true),
+        new.auto_resume.is_some_and(|resume| resume.enabled),
+    );
     let falls_idle = new.dormouse.idle_seconds.is_some() || new.dormouse.throwaway;
     if !(by_sdk
         || pauses
         || auto_resume
-        || new.timeout.filter(|_| !falls_idle).or(new.paused_retention_seconds).is_some())
+        || new
+            .timeout
+            .filter(|_| !falls_idle)
+            .or(new.paused_retention_seconds)
+            .is_some())
     {
         return Ok(None);
     }
@@ -73,7 +88,9 @@ pub fn read(app: &App, new: &NewSandbox, by_sdk: bool) -> Result<Option<Lifetime
     }
     let at_end = match (pauses, new.auto_pause_memory) {
         (false, _) => AtEnd::Delete,
-        (true, Some(false)) if auto_resume => return Err(Error::invalid("`autoResume` needs a pause that keeps RAM")),
+        (true, Some(false)) if auto_resume => {
+            return Err(Error::invalid("`autoResume` needs a pause that keeps RAM"));
+        }
         (true, Some(false)) => AtEnd::PauseCold,
         (true, _) => app.sandboxes.check_keeps_ram().map(|()| AtEnd::Pause)?,
     };
@@ -86,9 +103,16 @@ pub fn read(app: &App, new: &NewSandbox, by_sdk: bool) -> Result<Option<Lifetime
 }
 
 /// A fork ends as its parent would, after a time of its own. One that our CLI makes follows our rules.
-pub fn of_fork(parent: Option<Lifetime>, seconds: Option<u64>, by_sdk: bool) -> Result<Option<Lifetime>> {
+pub fn of_fork(
+    parent: Option<Lifetime>,
+    seconds: Option<u64>,
+    by_sdk: bool,
+) -> Result<Option<Lifetime>> {
     let own = plain(seconds)?;
-    Ok((by_sdk || seconds.is_some()).then(|| Lifetime { usual_ms: own.usual_ms, ..parent.unwrap_or(own) }))
+    Ok((by_sdk || seconds.is_some()).then(|| Lifetime {
+        usual_ms: own.usual_ms,
+        ..parent.unwrap_or(own)
+    }))
 }
 
 /// Wakes or resumes it: 200 if it was running, else 201. A timeout is only ever extended.
@@ -106,13 +130,24 @@ async fn connect_sandbox(
     let least = timeout(connect.timeout)?;
     super::creation::resized(
         sandbox.spec.clone(),
-        &Sizes { cpus: connect.cpu_count, ram_mib: connect.ram_mib, ..Sizes::default() },
+        &Sizes {
+            cpus: connect.cpu_count,
+            ram_mib: connect.ram_mib,
+            ..Sizes::default()
+        },
     )?;
     if !was_running && sandbox.status().state == Phase::Asleep && connect.memory == Some(false) {
         sandbox.sleep(false, true).await?;
     }
     sandbox.resume(least).await?;
-    Ok((if was_running { StatusCode::OK } else { StatusCode::CREATED }, Json(with_token(&app, &credential, &sandbox))))
+    Ok((
+        if was_running {
+            StatusCode::OK
+        } else {
+            StatusCode::CREATED
+        },
+        Json(with_token(&app, &credential, &sandbox)),
+    ))
 }
 
 /// The same as `POST /v2/sandboxes/{id}/connect`.
@@ -156,16 +191,23 @@ async fn pause_sandbox(
     if !sandbox.pause(!cold).await? {
         // To E2B's clients a second pause does nothing, so it must not cost the sandbox its RAM.
         if (by_sdk && is_timed)
-            || matches!((sandbox.status().state, cold), (Phase::Cold | Phase::Failed, _) | (Phase::Asleep, false))
+            || matches!(
+                (sandbox.status().state, cold),
+                (Phase::Cold | Phase::Failed, _) | (Phase::Asleep, false)
+            )
         {
-            return Err(Error::new(StatusCode::CONFLICT, "the sandbox is not running"));
+            return Err(Error::new(
+                StatusCode::CONFLICT,
+                "the sandbox is not running",
+            ));
         }
         sandbox.sleep(pause.dormouse.force, cold).await?;
     }
     match sandbox.status().failure {
-        Some(failure) => {
-            Err(Error::new(StatusCode::INTERNAL_SERVER_ERROR, format!("the sandbox has stopped, but {failure}")))
-        }
+        Some(failure) => Err(Error::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            format!("the sandbox has stopped, but {failure}"),
+        )),
         None => Ok(StatusCode::NO_CONTENT),
     }
 }
@@ -173,22 +215,41 @@ async fn pause_sandbox(
 /// Moves its end, either way.
 #[utoipa::path(post, path = "/sandboxes/{id}/timeout", params(("id" = String, Path)), request_body = Timeout,
     responses((status = 204, description = "Changed"), (status = 409, description = "It follows our rules, and has no timeout")))]
-async fn set_timeout(OwnSandbox(sandbox): OwnSandbox, Body(new): Body<Timeout>) -> Result<StatusCode> {
+async fn set_timeout(
+    OwnSandbox(sandbox): OwnSandbox,
+    Body(new): Body<Timeout>,
+) -> Result<StatusCode> {
     let ends_at = dormouse_store::now() + timeout(Some(new.timeout))?;
     let change = |lifetime: Lifetime| match lifetime.paused {
-        true => Err(dormouse_sandbox::Error::Missing(dormouse_sandbox::Error::Paused(sandbox.id.clone()).to_string())),
-        false => Ok(Lifetime { ends_at, ..lifetime }),
+        true => Err(dormouse_sandbox::Error::Missing(
+            dormouse_sandbox::Error::Paused(sandbox.id.clone()).to_string(),
+        )),
+        false => Ok(Lifetime {
+            ends_at,
+            ..lifetime
+        }),
     };
-    Ok(sandbox.change_lifetime(change).await.map(|()| StatusCode::NO_CONTENT)?)
+    Ok(sandbox
+        .change_lifetime(change)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)?)
 }
 
 /// Sets how long it is kept once it is paused.
 #[utoipa::path(put, path = "/sandboxes/{id}/paused-retention", params(("id" = String, Path)), request_body = Retention,
     responses((status = 204, description = "Changed")))]
-async fn set_retention(OwnSandbox(sandbox): OwnSandbox, Body(new): Body<Retention>) -> Result<StatusCode> {
+async fn set_retention(
+    OwnSandbox(sandbox): OwnSandbox,
+    Body(new): Body<Retention>,
+) -> Result<StatusCode> {
     let retention_ms = retention(new.paused_retention_seconds)?;
     Ok(sandbox
-        .change_lifetime(|lifetime| Ok(Lifetime { retention_ms, ..lifetime }))
+        .change_lifetime(|lifetime| {
+            Ok(Lifetime {
+                retention_ms,
+                ..lifetime
+            })
+        })
         .await
         .map(|()| StatusCode::NO_CONTENT)?)
 }

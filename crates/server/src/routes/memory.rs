@@ -61,7 +61,10 @@ async fn get_memory(OwnMemory(memory, _): OwnMemory) -> Json<Memory> {
 }
 
 #[utoipa::path(patch, path = "/api/v1/memory", request_body = MemoryChange, responses((status = 200, body = Memory)))]
-async fn change_memory(OwnMemory(memory, _): OwnMemory, Body(change): Body<MemoryChange>) -> Result<Json<Memory>> {
+async fn change_memory(
+    OwnMemory(memory, _): OwnMemory,
+    Body(change): Body<MemoryChange>,
+) -> Result<Json<Memory>> {
     if let Some(zone) = change.time_zone {
         memory.set_zone(&zone).await?;
     }
@@ -71,25 +74,50 @@ async fn change_memory(OwnMemory(memory, _): OwnMemory, Body(change): Body<Memor
 /// Broken links and broken conventions.
 #[utoipa::path(get, path = "/api/v1/memory/check", responses((status = 200, body = Report)))]
 async fn check_memory(OwnMemory(memory, _): OwnMemory) -> Result<Json<Report>> {
-    let dormouse_memory::Report { notes, links, problems } = memory.check().await?;
-    let problem =
-        |dormouse_memory::Problem { path, line, kind, message }| Problem { path, line, kind: kind.into(), message };
-    Ok(Json(Report { notes, links, problems: problems.into_iter().map(problem).collect() }))
+    let dormouse_memory::Report {
+        notes,
+        links,
+        problems,
+    } = memory.check().await?;
+    let problem = |dormouse_memory::Problem {
+                       path,
+                       line,
+                       kind,
+                       message,
+                   }| Problem {
+        path,
+        line,
+        kind: kind.into(),
+        message,
+    };
+    Ok(Json(Report {
+        notes,
+        links,
+        problems: problems.into_iter().map(problem).collect(),
+    }))
 }
 
 /// Takes a tar's files in as they are, as one commit.
 #[utoipa::path(post, path = "/api/v1/memory/import", request_body(content_type = "application/x-tar"), responses((status = 200, body = Imported)))]
-async fn import_memory(OwnMemory(memory, by): OwnMemory, body: axum::body::Body) -> Result<Json<Imported>> {
-    let tar = SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(std::io::Error::other)));
-    let dormouse_memory::Imported { files, replaced } =
-        memory.import(&by, std::io::BufReader::with_capacity(1 << 18, tar)).await?;
+async fn import_memory(
+    OwnMemory(memory, by): OwnMemory,
+    body: axum::body::Body,
+) -> Result<Json<Imported>> {
+    let tar = SyncIoBridge::new(StreamReader::new(
+        body.into_data_stream().map_err(std::io::Error::other),
+    ));
+    let dormouse_memory::Imported { files, replaced } = memory
+        .import(&by, std::io::BufReader::with_capacity(1 << 18, tar))
+        .await?;
     Ok(Json(Imported { files, replaced }))
 }
 
 /// Coarsens the timeline now, as is done every hour.
 #[utoipa::path(post, path = "/api/v1/memory/compact", responses((status = 200, body = Compacted)))]
 async fn compact_memory(OwnMemory(memory, _): OwnMemory) -> Result<Json<Compacted>> {
-    Ok(Json(Compacted { notes: memory.compact().await? }))
+    Ok(Json(Compacted {
+        notes: memory.compact().await?,
+    }))
 }
 
 /// Makes the index again.
@@ -113,7 +141,11 @@ async fn restore_memory(OwnMemory(memory, _): OwnMemory) -> Result<Json<Memory>>
             memory.status().mirror
         )
     };
-    memory.restore().await?.then(|| describe(&memory)).ok_or_else(|| Error::new(StatusCode::NOT_FOUND, missing()))
+    memory
+        .restore()
+        .await?
+        .then(|| describe(&memory))
+        .ok_or_else(|| Error::new(StatusCode::NOT_FOUND, missing()))
 }
 
 fn report(memory: &dormouse_memory::Memory, survey: Survey, dry_run: bool) -> Forgotten {
@@ -122,10 +154,22 @@ fn report(memory: &dormouse_memory::Memory, survey: Survey, dry_run: bool) -> Fo
     let mut changes = Vec::new();
     for ((kind, name), found) in survey.changes.into_iter().take(MAX_LISTED) {
         let sample = found.sample.filter(|_| dry_run);
-        changes.push(ForgottenIn { kind: kind.into(), name, places: found.places, sample });
+        changes.push(ForgottenIn {
+            kind: kind.into(),
+            name,
+            places: found.places,
+            sample,
+        });
     }
     let beyond_reach = survey.beyond_reach.into_iter().collect();
-    Forgotten { memory: describe(memory).0, dry_run, places, things, changes, beyond_reach }
+    Forgotten {
+        memory: describe(memory).0,
+        dry_run,
+        places,
+        things,
+        changes,
+        beyond_reach,
+    }
 }
 
 /// Takes files and texts out of the memory with its history, mirror, observations, clones and unsaved work, and out of
@@ -134,7 +178,11 @@ fn report(memory: &dormouse_memory::Memory, survey: Survey, dry_run: bool) -> Fo
 async fn forget(
     OwnMemory(memory, _): OwnMemory,
     State(app): State<App>,
-    Body(Forget { paths, texts, dry_run }): Body<Forget>,
+    Body(Forget {
+        paths,
+        texts,
+        dry_run,
+    }): Body<Forget>,
 ) -> Result<Json<Forgotten>> {
     let what = dormouse_memory::Forget { paths, texts };
     let survey = if dry_run {
@@ -142,7 +190,9 @@ async fn forget(
     } else {
         // In a task of its own, it is finished even if the client goes away.
         let forgetting = tokio::spawn(crate::memory::forget(app, memory.clone(), what));
-        forgetting.await.map_err(|error| dormouse_memory::Error::Other(error.into()))??
+        forgetting
+            .await
+            .map_err(|error| dormouse_memory::Error::Other(error.into()))??
     };
     Ok(Json(report(&memory, survey, dry_run)))
 }
@@ -162,9 +212,14 @@ async fn search_observations(
     OwnMemory(memory, _): OwnMemory,
     Query(wanted): Query<Wanted>,
 ) -> Result<Json<Vec<Value>>> {
-    let lines = memory.search_observations(&wanted.q.unwrap_or_default(), wanted.limit.unwrap_or(50)).await?;
+    let lines = memory
+        .search_observations(&wanted.q.unwrap_or_default(), wanted.limit.unwrap_or(50))
+        .await?;
     let read = |line: String| {
-        serde_json::from_str(&line).ok().filter(Value::is_object).unwrap_or_else(|| serde_json::json!({"text": line}))
+        serde_json::from_str(&line)
+            .ok()
+            .filter(Value::is_object)
+            .unwrap_or_else(|| serde_json::json!({"text": line}))
     };
     Ok(Json(lines.into_iter().map(read).collect()))
 }

@@ -19,14 +19,28 @@ pub fn routes() -> OpenApiRouter<App> {
 }
 
 /// All that follows the sandbox's name is its server's path.
-async fn relay(sandbox: OwnSandbox, State(app): State<App>, mut request: Request) -> Result<Response> {
-    let whole = request.uri().path_and_query().map(|whole| whole.as_str()).unwrap_or_default();
-    *request.uri_mut() =
-        format!("/{}", whole.splitn(6, '/').last().unwrap_or_default()).parse().map_err(Error::invalid)?;
-    let response = previews::forward_as_ours(&app, &*sandbox.serving(model::NAME)?, model::PORT, request).await?;
+async fn relay(
+    sandbox: OwnSandbox,
+    State(app): State<App>,
+    mut request: Request,
+) -> Result<Response> {
+    let whole = request
+        .uri()
+        .path_and_query()
+        .map(|whole| whole.as_str())
+        .unwrap_or_default();
+    *request.uri_mut() = format!("/{}", whole.splitn(6, '/').last().unwrap_or_default())
+        .parse()
+        .map_err(Error::invalid)?;
+    let response =
+        previews::forward_as_ours(&app, &*sandbox.serving(model::NAME)?, model::PORT, request)
+            .await?;
     // A client would follow it, with the prompt and perhaps its key.
     match response.status().is_redirection() {
-        true => Err(Error::new(StatusCode::BAD_GATEWAY, "the model's server answered with a redirect")),
+        true => Err(Error::new(
+            StatusCode::BAD_GATEWAY,
+            "the model's server answered with a redirect",
+        )),
         false => Ok(response),
     }
 }

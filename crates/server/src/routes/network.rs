@@ -22,20 +22,45 @@ pub async fn read(app: &App, owner: &str, given: &NetworkUpdate, by_sdk: bool) -
     e2b::refuse("network.", &given.others)?;
     let (allow, deny) = (rules(app, &given.allow_out)?, rules(app, &given.deny_out)?);
     let headers = header_rules(app, owner, &given.rules).await?;
-    if given.allow_internet_access == Some(false) || texts(&deny).iter().any(|range| range == ALL_TRAFFIC) {
-        return Ok(Policy { allow, headers, ..Policy::default() });
+    if given.allow_internet_access == Some(false)
+        || texts(&deny).iter().any(|range| range == ALL_TRAFFIC)
+    {
+        return Ok(Policy {
+            allow,
+            headers,
+            ..Policy::default()
+        });
     }
     let is_name = |host: &&String| {
-        host.split('/').next().unwrap_or_default().parse::<std::net::IpAddr>().is_err() && *host != "*"
+        host.split('/')
+            .next()
+            .unwrap_or_default()
+            .parse::<std::net::IpAddr>()
+            .is_err()
+            && *host != "*"
     };
-    if let Some(name) = given.allow_out.iter().find(is_name).filter(|_| by_sdk && deny.is_empty()) {
+    if let Some(name) = given
+        .allow_out
+        .iter()
+        .find(is_name)
+        .filter(|_| by_sdk && deny.is_empty())
+    {
         let why = format!(
             "`allowOut` has `{name}`, but all else is open too; put `{ALL_TRAFFIC}` in `denyOut` to close that"
         );
         return Err(Error::invalid(why));
     }
-    let exceptions = if deny.is_empty() && !by_sdk { Vec::new() } else { hosts(app, &given.allow_out)? };
-    Ok(Policy { deny, exceptions, headers, ..Policy::open() })
+    let exceptions = if deny.is_empty() && !by_sdk {
+        Vec::new()
+    } else {
+        hosts(app, &given.allow_out)?
+    };
+    Ok(Policy {
+        deny,
+        exceptions,
+        headers,
+        ..Policy::open()
+    })
 }
 
 async fn header_rules(app: &App, owner: &str, given: &api::HeaderRules) -> Result<Vec<HeaderRule>> {
@@ -43,21 +68,50 @@ async fn header_rules(app: &App, owner: &str, given: &api::HeaderRules) -> Resul
     for (host, rules) in &given.0 {
         let hosts: HostPattern = host.parse().map_err(Error::invalid)?;
         if hosts == HostPattern::Any {
-            return Err(Error::invalid("a rule for `*` would hand its headers to anyone"));
+            return Err(Error::invalid(
+                "a rule for `*` would hand its headers to anyone",
+            ));
         }
-        read.push(HeaderRule { hosts, set: rules.iter().flat_map(|rule| rule.transform.headers.clone()).collect() });
+        read.push(HeaderRule {
+            hosts,
+            set: rules
+                .iter()
+                .flat_map(|rule| rule.transform.headers.clone())
+                .collect(),
+        });
     }
-    let secrets = if read.is_empty() { Vec::new() } else { app.store.secrets::<SecretSpec>(owner).await? };
-    for (rule, value) in read.iter().flat_map(|rule| rule.set.values().map(move |value| (rule, value))) {
-        let named =
-            value.split("${e2b.").skip(1).map(|rest| rest.split('}').next().unwrap_or_default()).map(|reference| {
+    let secrets = if read.is_empty() {
+        Vec::new()
+    } else {
+        app.store.secrets::<SecretSpec>(owner).await?
+    };
+    for (rule, value) in read
+        .iter()
+        .flat_map(|rule| rule.set.values().map(move |value| (rule, value)))
+    {
+        let named = value
+            .split("${e2b.")
+            .skip(1)
+            .map(|rest| rest.split('}').next().unwrap_or_default())
+            .map(|reference| {
                 let name = reference
                     .strip_prefix("secrets.")
                     .ok_or_else(|| e2b::unsupported(&format!("${{e2b.{reference}}}")))?;
-                let found = secrets.iter().find(|secret| secret.name == name && !secret.spec.nameless);
-                found.ok_or_else(|| Error::invalid(format!("there is no secret that a rule can name as `{name}`")))
+                let found = secrets
+                    .iter()
+                    .find(|secret| secret.name == name && !secret.spec.nameless);
+                found.ok_or_else(|| {
+                    Error::invalid(format!(
+                        "there is no secret that a rule can name as `{name}`"
+                    ))
+                })
             });
-        for secret in named.chain(secrets.iter().filter(|secret| value.contains(&secret.placeholder)).map(Ok)) {
+        for secret in named.chain(
+            secrets
+                .iter()
+                .filter(|secret| value.contains(&secret.placeholder))
+                .map(Ok),
+        ) {
             let secret = secret?;
             if !secret.spec.hosts.is_empty() && !secret.spec.hosts.contains(&rule.hosts) {
                 return Err(Error::invalid(format!(
@@ -71,13 +125,24 @@ async fn header_rules(app: &App, owner: &str, given: &api::HeaderRules) -> Resul
 }
 
 pub fn describe(sandbox: &Sandbox) -> Network {
-    let Policy { allow, deny, exceptions, headers, .. } = sandbox.policy();
+    let Policy {
+        allow,
+        deny,
+        exceptions,
+        headers,
+        ..
+    } = sandbox.policy();
     let (allow_out, deny_out) = match allow == Policy::open().allow {
         true => (texts(&exceptions), texts(&deny)),
         false => (texts(&allow), vec![ALL_TRAFFIC.into()]),
     };
     let rule = |rule: HeaderRule| {
-        (rule.hosts.to_string(), vec![api::HeaderRule { transform: Transform { headers: rule.set } }])
+        (
+            rule.hosts.to_string(),
+            vec![api::HeaderRule {
+                transform: Transform { headers: rule.set },
+            }],
+        )
     };
     Network {
         allow_out,
@@ -98,9 +163,20 @@ async fn set_network(
     headers: HeaderMap,
     Body(given): Body<NetworkUpdate>,
 ) -> Result<StatusCode> {
-    let Policy { allow, deny, exceptions, headers, .. } =
-        read(&app, &sandbox.owner, &given, e2b::is_sdk(&headers)).await?;
+    let Policy {
+        allow,
+        deny,
+        exceptions,
+        headers,
+        ..
+    } = read(&app, &sandbox.owner, &given, e2b::is_sdk(&headers)).await?;
     let mut draft = sandbox.draft_policy().await;
-    draft.policy = Policy { allow, deny, exceptions, headers, ..sandbox.policy() };
+    draft.policy = Policy {
+        allow,
+        deny,
+        exceptions,
+        headers,
+        ..sandbox.policy()
+    };
     Ok(draft.save().await.map(|_| StatusCode::NO_CONTENT)?)
 }

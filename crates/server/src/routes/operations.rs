@@ -20,7 +20,10 @@ use crate::error::{Error, Result};
 use crate::{App, backup, cleanup};
 
 pub fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(get_backup)).routes(routes!(clean)).routes(routes!(reload))
+    OpenApiRouter::new()
+        .routes(routes!(get_backup))
+        .routes(routes!(clean))
+        .routes(routes!(reload))
 }
 
 /// The whole home, as a stream. One that fails breaks off, and the status then says why. Operator only, by key.
@@ -48,14 +51,25 @@ struct Age {
 
 /// Removes now what the server would within the hour. Operator only.
 #[utoipa::path(post, path = "/api/v1/clean", params(Age), responses((status = 200, body = Cleaned)))]
-async fn clean(_: Operator, State(app): State<App>, Query(age): Query<Age>) -> Result<Json<Cleaned>> {
-    cleanup::clean(&app, age.unused_seconds.map_or(app.keep_unused, Duration::from_secs)).await.map(Json)
+async fn clean(
+    _: Operator,
+    State(app): State<App>,
+    Query(age): Query<Age>,
+) -> Result<Json<Cleaned>> {
+    cleanup::clean(
+        &app,
+        age.unused_seconds
+            .map_or(app.keep_unused, Duration::from_secs),
+    )
+    .await
+    .map(Json)
 }
 
 /// Starts the server's program afresh, with its sandboxes left running. Operator only.
 #[utoipa::path(post, path = "/api/v1/reload", responses((status = 202, description = "It has begun")))]
 async fn reload(_: Operator, State(app): State<App>) -> Result<StatusCode> {
-    Config::check(&app.home).map_err(|error| Error::invalid(format!("nothing was reloaded: {error:#}")))?;
+    Config::check(&app.home)
+        .map_err(|error| Error::invalid(format!("nothing was reloaded: {error:#}")))?;
     app.reload.notify_one();
     Ok(StatusCode::ACCEPTED)
 }

@@ -13,7 +13,9 @@ use crate::error::{Error, Result};
 use crate::extract::{Body, parse_all};
 
 pub fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(get_policy, set_policy, change_policy)).routes(routes!(list_groups))
+    OpenApiRouter::new()
+        .routes(routes!(get_policy, set_policy, change_policy))
+        .routes(routes!(list_groups))
 }
 
 pub fn texts(items: &[impl ToString]) -> Vec<String> {
@@ -21,11 +23,22 @@ pub fn texts(items: &[impl ToString]) -> Vec<String> {
 }
 
 pub fn rules(app: &App, texts: &[String]) -> Result<Vec<Rule>> {
-    texts.iter().map(|text| app.gateway.groups().parse(text).map_err(Error::invalid)).collect()
+    texts
+        .iter()
+        .map(|text| app.gateway.groups().parse(text).map_err(Error::invalid))
+        .collect()
 }
 
 pub fn hosts(app: &App, texts: &[String]) -> Result<Vec<Rule>> {
-    texts.iter().map(|text| app.gateway.groups().parse_hosts(text).map_err(Error::invalid)).collect()
+    texts
+        .iter()
+        .map(|text| {
+            app.gateway
+                .groups()
+                .parse_hosts(text)
+                .map_err(Error::invalid)
+        })
+        .collect()
 }
 
 pub fn read(app: &App, given: &api::Policy) -> Result<Policy> {
@@ -69,7 +82,10 @@ async fn set_policy(
     Body(given): Body<api::Policy>,
 ) -> Result<Json<api::Policy>> {
     let mut draft = sandbox.draft_policy().await;
-    draft.policy = Policy { headers: sandbox.policy().headers, ..read(&app, &given)? };
+    draft.policy = Policy {
+        headers: sandbox.policy().headers,
+        ..read(&app, &given)?
+    };
     Ok(describe(draft.save().await?))
 }
 
@@ -81,19 +97,36 @@ async fn change_policy(
     Body(change): Body<PolicyChange>,
 ) -> Result<Json<api::Policy>> {
     // Each is checked against all the others, so the limit comes first.
-    let given = [&change.remove, &change.allow, &change.deny, &change.exempt].map(Vec::len).iter().sum();
+    let given = [&change.remove, &change.allow, &change.deny, &change.exempt]
+        .map(Vec::len)
+        .iter()
+        .sum();
     dormouse_sandbox::Spec::check_rule_count(given)?;
     let mut draft = sandbox.draft_policy().await;
     let policy = &mut draft.policy;
     for text in &change.remove {
         // A group that has gone from the configuration must still be removable.
-        let rule = app.gateway.groups().parse(text).or_else(|_| text.parse()).map_err(Error::invalid)?;
+        let rule = app
+            .gateway
+            .groups()
+            .parse(text)
+            .or_else(|_| text.parse())
+            .map_err(Error::invalid)?;
         if !policy.remove(&rule) {
-            return Err(Error::invalid(format!("the policy has no rule `{rule}`, so nothing was changed")));
+            return Err(Error::invalid(format!(
+                "the policy has no rule `{rule}`, so nothing was changed"
+            )));
         }
     }
-    let added = [rules(&app, &change.allow)?, rules(&app, &change.deny)?, hosts(&app, &change.exempt)?];
-    for (list, added) in [&mut policy.allow, &mut policy.deny, &mut policy.exempt].into_iter().zip(added) {
+    let added = [
+        rules(&app, &change.allow)?,
+        rules(&app, &change.deny)?,
+        hosts(&app, &change.exempt)?,
+    ];
+    for (list, added) in [&mut policy.allow, &mut policy.deny, &mut policy.exempt]
+        .into_iter()
+        .zip(added)
+    {
         added.iter().for_each(|rule| rule.add_to(list));
     }
     if let Some(ports) = &change.ports {
@@ -110,7 +143,10 @@ async fn change_policy(
 async fn list_groups(_: Caller, State(app): State<App>) -> Json<Vec<Group>> {
     let (groups, mut listed) = (app.gateway.groups(), Vec::new());
     for name in groups.names().collect::<Vec<_>>() {
-        listed.push(Group { name: name.into(), hosts: texts(&groups.members(name).await.unwrap_or_default()) });
+        listed.push(Group {
+            name: name.into(),
+            hosts: texts(&groups.members(name).await.unwrap_or_default()),
+        });
     }
     Json(listed)
 }

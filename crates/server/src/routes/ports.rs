@@ -33,7 +33,10 @@ pub fn routes() -> OpenApiRouter<App> {
 }
 
 fn port_in(text: &str) -> Result<u16> {
-    text.parse().ok().filter(|&port| port > 0).ok_or_else(|| Error::invalid("a port is a number from 1 to 65535"))
+    text.parse()
+        .ok()
+        .filter(|&port| port > 0)
+        .ok_or_else(|| Error::invalid("a port is a number from 1 to 65535"))
 }
 
 /// A link to an HTTP or WebSocket server in the sandbox. Following it wakes the sandbox; asking for it does not.
@@ -48,14 +51,22 @@ async fn create_preview(
     Body(new): Body<NewPreview>,
 ) -> Result<Json<Preview>> {
     let (id, port) = (&sandbox.id, port_in(&new.port.to_string())?);
-    let seconds = Some(new.seconds.unwrap_or(DAY)).filter(|seconds| (1..=365 * DAY).contains(seconds));
-    let seconds = seconds.ok_or_else(|| Error::invalid("a preview's token works for a second to a year"))?;
+    let seconds =
+        Some(new.seconds.unwrap_or(DAY)).filter(|seconds| (1..=365 * DAY).contains(seconds));
+    let seconds =
+        seconds.ok_or_else(|| Error::invalid("a preview's token works for a second to a year"))?;
     // The name by which the caller reaches this server is the one that is known to work for them.
     let server = header(&headers, HOST.as_str()).and_then(|host| host.parse::<Authority>().ok());
     let server = server.ok_or_else(|| Error::invalid("the request needs a `Host` header"))?;
-    let same_port = server.port().map(|port| format!(":{port}")).unwrap_or_default();
+    let same_port = server
+        .port()
+        .map(|port| format!(":{port}"))
+        .unwrap_or_default();
     let named = match &app.preview_domain {
-        Some(PreviewDomain { scheme: Some(scheme), name }) => Some(format!("{scheme}://{port}-{id}.{name}")),
+        Some(PreviewDomain {
+            scheme: Some(scheme),
+            name,
+        }) => Some(format!("{scheme}://{port}-{id}.{name}")),
         Some(PreviewDomain { scheme: None, name }) if secure.is_none() => {
             Some(format!("http://{port}-{id}.{name}{same_port}"))
         }
@@ -71,19 +82,40 @@ async fn create_preview(
     let origin = match (new.own_port, named) {
         (None | Some(false), Some(named)) => named,
         (Some(false), None) => {
-            return Err(Error::invalid("this server has no `server.preview_domain` to name previews by"));
+            return Err(Error::invalid(
+                "this server has no `server.preview_domain` to name previews by",
+            ));
         }
         _ => {
-            let (scheme, host) = app.https.as_ref().map_or(("http", server.host()), |https| ("https", &https.domain));
-            format!("{scheme}://{host}:{}", app.previews.open(&app, &sandbox, port).await?)
+            let (scheme, host) = app
+                .https
+                .as_ref()
+                .map_or(("http", server.host()), |https| ("https", &https.domain));
+            format!(
+                "{scheme}://{host}:{}",
+                app.previews.open(&app, &sandbox, port).await?
+            )
         }
     };
     if sandbox.spec.public {
-        return Ok(Json(Preview { id: None, url: origin + "/", token: None, expires_at: None }));
+        return Ok(Json(Preview {
+            id: None,
+            url: origin + "/",
+            token: None,
+            expires_at: None,
+        }));
     }
-    let (link, token) = app.preview_links.create(&app, &issuer, &sandbox, port, seconds).await?;
+    let (link, token) = app
+        .preview_links
+        .create(&app, &issuer, &sandbox, port, seconds)
+        .await?;
     let url = format!("{origin}/?{}={token}", previews::QUERY);
-    Ok(Json(Preview { id: Some(link.id), url, token: Some(token), expires_at: Some(timestamp(link.expires_at)) }))
+    Ok(Json(Preview {
+        id: Some(link.id),
+        url,
+        token: Some(token),
+        expires_at: Some(timestamp(link.expires_at)),
+    }))
 }
 
 /// The links that still work, oldest first. Their tokens are left out, or a device could keep a link that outlasts it.
@@ -95,7 +127,15 @@ async fn list_preview_links(
     Query(paging): Query<Paging>,
 ) -> Result<Page<PreviewLink>> {
     let links = app.preview_links.of_sandbox(&sandbox.id);
-    paging.page(links.into_iter().map(|link| (by_time(link.row.created_at, &link.row.id), describe(link.row))), false)
+    paging.page(
+        links.into_iter().map(|link| {
+            (
+                by_time(link.row.created_at, &link.row.id),
+                describe(link.row),
+            )
+        }),
+        false,
+    )
 }
 
 fn describe(link: dormouse_store::PreviewLinkRow) -> PreviewLink {
@@ -116,8 +156,15 @@ async fn withdraw_preview_link(
     State(app): State<App>,
     Path((_, id)): Path<(String, String)>,
 ) -> Result<StatusCode> {
-    if !app.preview_links.withdraw(&app, &sandbox.id, |link| link.id == id).await? {
-        return Err(Error::new(StatusCode::NOT_FOUND, format!("this sandbox has no preview link `{id}`")));
+    if !app
+        .preview_links
+        .withdraw(&app, &sandbox.id, |link| link.id == id)
+        .await?
+    {
+        return Err(Error::new(
+            StatusCode::NOT_FOUND,
+            format!("this sandbox has no preview link `{id}`"),
+        ));
     }
     Ok(StatusCode::NO_CONTENT)
 }
@@ -131,7 +178,10 @@ async fn close_preview(
     Path((_, port)): Path<(String, String)>,
 ) -> Result<StatusCode> {
     let port = port_in(&port)?;
-    let had_links = app.preview_links.withdraw(&app, &sandbox.id, |link| link.port == port).await?;
+    let had_links = app
+        .preview_links
+        .withdraw(&app, &sandbox.id, |link| link.port == port)
+        .await?;
     let had_own_port = app.previews.close(&app, &sandbox.id, port).await?;
     if !had_links && !had_own_port {
         return Err(Error::new(
@@ -151,8 +201,13 @@ async fn open_tunnel(
     Extension(cutoff): Extension<Cutoff>,
     request: Request,
 ) -> Result<impl IntoResponse> {
-    if !header(request.headers(), UPGRADE.as_str()).is_some_and(|protocol| protocol.eq_ignore_ascii_case(TUNNEL)) {
-        return Err(Error::new(StatusCode::UPGRADE_REQUIRED, format!("this route needs `Upgrade: {TUNNEL}`")));
+    if !header(request.headers(), UPGRADE.as_str())
+        .is_some_and(|protocol| protocol.eq_ignore_ascii_case(TUNNEL))
+    {
+        return Err(Error::new(
+            StatusCode::UPGRADE_REQUIRED,
+            format!("this route needs `Upgrade: {TUNNEL}`"),
+        ));
     }
     let (mut inner, visit) = sandbox.visit(port_in(&port)?).await?;
     tokio::spawn(cutoff.run(async move {
@@ -161,5 +216,8 @@ async fn open_tunnel(
             let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(outer), &mut inner).await; // Either side may end it.
         }
     }));
-    Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, TUNNEL)]))
+    Ok((
+        StatusCode::SWITCHING_PROTOCOLS,
+        [(CONNECTION, "upgrade"), (UPGRADE, TUNNEL)],
+    ))
 }

@@ -6,11 +6,12 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
 use dormouse_api::process::{
-    self as api, Base64, Config, Control, Data, Envelope, Input, ProcessEvent, Processes, Start, Streamed,
-    StreamedInput,
+    self as api, Base64, Config, Control, Data, Envelope, Input, ProcessEvent, Processes, Start,
+    Streamed, StreamedInput,
 };
 use dormouse_link::message::{
-    ByteBuf, Channel, Failure, FailureKind, Mode, Output, Process, Selector, Spawn, Status, TerminalSize,
+    ByteBuf, Channel, Failure, FailureKind, Mode, Output, Process, Selector, Spawn, Status,
+    TerminalSize,
 };
 use dormouse_sandbox::{Attachment, Lease, Sandbox, State, Status as Known};
 use futures_util::future::Either;
@@ -55,11 +56,17 @@ fn selector(selector: api::Selector) -> Selector {
 }
 
 fn size(pty: api::Pty) -> TerminalSize {
-    TerminalSize { cols: pty.size.cols, rows: pty.size.rows }
+    TerminalSize {
+        cols: pty.size.cols,
+        rows: pty.size.rows,
+    }
 }
 
 fn no_processes() -> Error {
-    Error::new(StatusCode::NOT_FOUND, "the sandbox is not running, so its processes have ended")
+    Error::new(
+        StatusCode::NOT_FOUND,
+        "the sandbox is not running, so its processes have ended",
+    )
 }
 
 /// Wakes a sandbox whose processes are asleep, and boots none. If it is running this does not queue behind a sleep,
@@ -77,30 +84,47 @@ async fn running(sandbox: &Arc<Sandbox>) -> Result<Lease> {
 #[utoipa::path(post, path = "/process.Process/Start", security(("sandbox" = [], "token" = [])),
     request_body(content = Start, content_type = "application/connect+json"),
     responses((status = 200, content_type = "application/connect+json", body = Streamed)))]
-async fn start_process(Inside(sandbox): Inside, call: Call, Enveloped(start): Enveloped<Start>) -> Response {
+async fn start_process(
+    Inside(sandbox): Inside,
+    call: Call,
+    Enveloped(start): Enveloped<Start>,
+) -> Response {
     let started = async {
         let (config, ours) = (start.process, start.dormouse);
         if start.tag.as_ref().is_some_and(|tag| tag.len() > MAX_TAG) {
-            return Err(Error::invalid(format!("a tag may be {MAX_TAG} bytes at most")));
+            return Err(Error::invalid(format!(
+                "a tag may be {MAX_TAG} bytes at most"
+            )));
         }
-        let note =
-            json!(Config { envs: config.envs.clone(), cwd: config.cwd.clone(), ..Config::default() }).to_string();
+        let note = json!(Config {
+            envs: config.envs.clone(),
+            cwd: config.cwd.clone(),
+            ..Config::default()
+        })
+        .to_string();
         // E2B's clients leave processes in the background, which must not stop when their output goes unread.
         let may_be_left = ours.detached || (sandbox.lifetime().is_some() && !ours.acknowledge);
         let wants_any_shell = config.cmd == "/bin/bash";
-        let words = std::iter::once(config.cmd).chain(config.args).map(ByteBuf::from);
+        let words = std::iter::once(config.cmd)
+            .chain(config.args)
+            .map(ByteBuf::from);
         let spawn = Spawn {
             id: dormouse_store::new_id('p'),
             tag: start.tag,
-            argv: ours
-                .argv
-                .map_or_else(|| words.collect(), |argv| argv.into_iter().map(|word| word.0.into()).collect()),
+            argv: ours.argv.map_or_else(
+                || words.collect(),
+                |argv| argv.into_iter().map(|word| word.0.into()).collect(),
+            ),
             env: config.envs,
             user: call.user.clone().unwrap_or_default(),
             cwd: config.cwd.filter(|cwd| !cwd.is_empty()),
             stdin: start.stdin.unwrap_or(true),
             terminal: start.pty.map(size),
-            mode: if may_be_left { Mode::Detached } else { Mode::Attached },
+            mode: if may_be_left {
+                Mode::Detached
+            } else {
+                Mode::Attached
+            },
             timeout_ms: call.timeout_ms,
             note: Some(note).filter(|note| note.len() <= MAX_NOTE),
             ..Spawn::default()
@@ -112,9 +136,20 @@ async fn start_process(Inside(sandbox): Inside, call: Call, Enveloped(start): En
         };
         let begun = match begin(spawn.clone()).await {
             // The SDKs run everything through bash, and Alpine has none.
-            Err(dormouse_sandbox::Error::Guest(Failure { kind: FailureKind::NoProgram, .. })) if wants_any_shell => {
-                let argv = [ByteBuf::from("/bin/sh")].into_iter().chain(spawn.argv.into_iter().skip(1)).collect();
-                begin(Spawn { id: dormouse_store::new_id('p'), argv, ..spawn }).await?
+            Err(dormouse_sandbox::Error::Guest(Failure {
+                kind: FailureKind::NoProgram,
+                ..
+            })) if wants_any_shell => {
+                let argv = [ByteBuf::from("/bin/sh")]
+                    .into_iter()
+                    .chain(spawn.argv.into_iter().skip(1))
+                    .collect();
+                begin(Spawn {
+                    id: dormouse_store::new_id('p'),
+                    argv,
+                    ..spawn
+                })
+                .await?
             }
             begun => begun?,
         };
@@ -130,10 +165,17 @@ async fn start_process(Inside(sandbox): Inside, call: Call, Enveloped(start): En
 #[utoipa::path(post, path = "/process.Process/Connect", security(("sandbox" = [], "token" = [])),
     request_body(content = Control, content_type = "application/connect+json"),
     responses((status = 200, content_type = "application/connect+json", body = Streamed)))]
-async fn connect_process(Inside(sandbox): Inside, call: Call, Enveloped(control): Enveloped<Control>) -> Response {
+async fn connect_process(
+    Inside(sandbox): Inside,
+    call: Call,
+    Enveloped(control): Enveloped<Control>,
+) -> Response {
     let attached = async {
         let lease = running(&sandbox).await?;
-        let output = lease.guest.attach(selector(control.process), control.dormouse.offset).await?;
+        let output = lease
+            .guest
+            .attach(selector(control.process), control.dormouse.offset)
+            .await?;
         Ok(follow(output, lease, call, control.dormouse.acknowledge))
     };
     attached.await.unwrap_or_else(failed)
@@ -144,35 +186,45 @@ fn event(event: ProcessEvent) -> Envelope<Streamed> {
 }
 
 fn opening(process: &Process) -> Envelope<Streamed> {
-    event(ProcessEvent::Start { pid: process.pid, id: process.id.clone() })
+    event(ProcessEvent::Start {
+        pid: process.pid,
+        id: process.id.clone(),
+    })
 }
 
 /// Reads from the guest only as fast as the client reads from us. The lease lasts as long as the stream.
 fn follow(output: Attachment, lease: Lease, call: Call, is_ours: bool) -> Response {
     // Only our own clients acknowledge, and only they know the events that E2B has not.
-    let notice = lease.notice.clone().filter(|_| is_ours).map(|text| event(ProcessEvent::Notice { text }));
+    let notice = lease
+        .notice
+        .clone()
+        .filter(|_| is_ours)
+        .map(|text| event(ProcessEvent::Notice { text }));
     let first = std::iter::once(opening(&output.process)).chain(notice);
-    let rest = stream::unfold(Some((output, lease, call, false)), move |state| async move {
-        let (mut output, lease, call, warned) = state?;
-        let next = tokio::select! {
-            biased;
-            error = call.expired() => Err(error),
-            next = output.next() => next.map(translate).map_err(Error::from),
-            () = lease.sandbox.stalled(), if !warned => Ok(ProcessEvent::Notice { text: dormouse_sandbox::Error::Stalled.to_string() }),
-            () = tokio::time::sleep(call.keepalive) => Ok(ProcessEvent::Keepalive {}),
-        };
-        Some(match next {
-            Err(error) => (vec![end(Some(error))], None),
-            Ok(last @ ProcessEvent::End { .. }) => (vec![event(last), end(None)], None),
-            Ok(next) => {
-                if !is_ours {
-                    output.acknowledge(output.offset).await;
+    let rest = stream::unfold(
+        Some((output, lease, call, false)),
+        move |state| async move {
+            let (mut output, lease, call, warned) = state?;
+            let next = tokio::select! {
+                biased;
+                error = call.expired() => Err(error),
+                next = output.next() => next.map(translate).map_err(Error::from),
+                () = lease.sandbox.stalled(), if !warned => Ok(ProcessEvent::Notice { text: dormouse_sandbox::Error::Stalled.to_string() }),
+                () = tokio::time::sleep(call.keepalive) => Ok(ProcessEvent::Keepalive {}),
+            };
+            Some(match next {
+                Err(error) => (vec![end(Some(error))], None),
+                Ok(last @ ProcessEvent::End { .. }) => (vec![event(last), end(None)], None),
+                Ok(next) => {
+                    if !is_ours {
+                        output.acknowledge(output.offset).await;
+                    }
+                    let warned = warned || matches!(next, ProcessEvent::Notice { .. });
+                    (vec![event(next)], Some((output, lease, call, warned)))
                 }
-                let warned = warned || matches!(next, ProcessEvent::Notice { .. });
-                (vec![event(next)], Some((output, lease, call, warned)))
-            }
-        })
-    });
+            })
+        },
+    );
     respond(stream::iter(first).chain(rest.flat_map(stream::iter)))
 }
 
@@ -189,7 +241,12 @@ fn translate(output: Output) -> ProcessEvent {
                 Status::Code(code) => (code, None),
                 Status::Signal(signal) => (-1, Some(signal)),
             };
-            ProcessEvent::End { exit_code, exited: signal.is_none(), status: exit.status.to_string(), signal }
+            ProcessEvent::End {
+                exit_code,
+                exited: signal.is_none(),
+                status: exit.status.to_string(),
+                signal,
+            }
         }
     }
 }
@@ -199,17 +256,39 @@ fn translate(output: Output) -> ProcessEvent {
 async fn list_processes(Inside(sandbox): Inside) -> Result<Json<Processes>, RpcError> {
     // Asking one that is awake does not keep it so.
     let all = match sandbox.status() {
-        Known { guest: Some(guest), .. } => guest.processes().await?,
-        Known { state: State::Cold | State::Failed, .. } => Vec::new(),
+        Known {
+            guest: Some(guest), ..
+        } => guest.processes().await?,
+        Known {
+            state: State::Cold | State::Failed,
+            ..
+        } => Vec::new(),
         _ => sandbox.wake().await?.guest.processes().await?,
     };
     let describe = |process: Process| {
         let mut words = process.argv.into_iter();
-        let noted = process.note.and_then(|note| serde_json::from_str(&note).ok()).unwrap_or_default();
-        let config = Config { cmd: words.next().unwrap_or_default(), args: words.collect(), ..noted };
-        api::Process { pid: process.pid, tag: process.tag, config }
+        let noted = process
+            .note
+            .and_then(|note| serde_json::from_str(&note).ok())
+            .unwrap_or_default();
+        let config = Config {
+            cmd: words.next().unwrap_or_default(),
+            args: words.collect(),
+            ..noted
+        };
+        api::Process {
+            pid: process.pid,
+            tag: process.tag,
+            config,
+        }
     };
-    Ok(Json(Processes { processes: all.into_iter().filter(|process| process.running).map(describe).collect() }))
+    Ok(Json(Processes {
+        processes: all
+            .into_iter()
+            .filter(|process| process.running)
+            .map(describe)
+            .collect(),
+    }))
 }
 
 fn done((): ()) -> Json<Value> {
@@ -227,7 +306,12 @@ async fn send_input(Inside(sandbox): Inside, Body(control): Body<Control>) -> Do
     Ok(running(&sandbox)
         .await?
         .guest
-        .input(selector(control.process), control.dormouse.offset, &bytes.0, false)
+        .input(
+            selector(control.process),
+            control.dormouse.offset,
+            &bytes.0,
+            false,
+        )
         .await
         .map(done)?)
 }
@@ -243,8 +327,12 @@ async fn stream_input(Inside(sandbox): Inside, body: axum::body::Body) -> Respon
             buffer.extend_from_slice(&chunk.map_err(Error::invalid)?);
             while let Some(envelope) = Envelope::take(&mut buffer) {
                 match envelope.map_err(Error::invalid)? {
-                    Envelope::Message(StreamedInput::Start { process: named }) => process = Some(selector(named)),
-                    Envelope::Message(StreamedInput::Data { input: Input::Stdin(bytes) | Input::Pty(bytes) }) => {
+                    Envelope::Message(StreamedInput::Start { process: named }) => {
+                        process = Some(selector(named))
+                    }
+                    Envelope::Message(StreamedInput::Data {
+                        input: Input::Stdin(bytes) | Input::Pty(bytes),
+                    }) => {
                         running(&sandbox)
                             .await?
                             .guest
@@ -255,33 +343,59 @@ async fn stream_input(Inside(sandbox): Inside, body: axum::body::Body) -> Respon
                 }
             }
             if buffer.len() > MAX_STREAMED {
-                return Err(Error::invalid(format!("a message may be {} MiB at most", MAX_STREAMED >> 20)));
+                return Err(Error::invalid(format!(
+                    "a message may be {} MiB at most",
+                    MAX_STREAMED >> 20
+                )));
             }
         }
-        buffer.is_empty().then_some(()).ok_or_else(|| Error::invalid("the last message is cut short"))
+        buffer
+            .is_empty()
+            .then_some(())
+            .ok_or_else(|| Error::invalid("the last message is cut short"))
     };
-    pass_on.await.map_or_else(failed, |()| respond(stream::iter([Envelope::Message(json!({})), end(None)])))
+    pass_on.await.map_or_else(failed, |()| {
+        respond(stream::iter([Envelope::Message(json!({})), end(None)]))
+    })
 }
 
 #[utoipa::path(post, path = "/process.Process/CloseStdin", security(("sandbox" = [], "token" = [])), request_body = Control, responses((status = 200, description = "Done")))]
 async fn close_stdin(Inside(sandbox): Inside, Body(control): Body<Control>) -> Done {
-    Ok(running(&sandbox).await?.guest.input(selector(control.process), None, &[], true).await.map(done)?)
+    Ok(running(&sandbox)
+        .await?
+        .guest
+        .input(selector(control.process), None, &[], true)
+        .await
+        .map(done)?)
 }
 
 /// Signals the process's group.
 #[utoipa::path(post, path = "/process.Process/SendSignal", security(("sandbox" = [], "token" = [])), request_body = Control, responses((status = 200, description = "Done")))]
 async fn send_signal(Inside(sandbox): Inside, Body(control): Body<Control>) -> Done {
     let name = needed(control.signal, "signal")?;
-    let known = api::SIGNALS.iter().find(|(known, _)| name.strip_prefix("SIGNAL_SIG") == Some(known));
-    let (_, signal) = known.ok_or_else(|| Error::invalid(format!("`{name}` is not a signal that can be sent")))?;
-    Ok(running(&sandbox).await?.guest.signal(selector(control.process), *signal).await.map(done)?)
+    let known = api::SIGNALS
+        .iter()
+        .find(|(known, _)| name.strip_prefix("SIGNAL_SIG") == Some(known));
+    let (_, signal) = known
+        .ok_or_else(|| Error::invalid(format!("`{name}` is not a signal that can be sent")))?;
+    Ok(running(&sandbox)
+        .await?
+        .guest
+        .signal(selector(control.process), *signal)
+        .await
+        .map(done)?)
 }
 
 /// Resizes the process's terminal.
 #[utoipa::path(post, path = "/process.Process/Update", security(("sandbox" = [], "token" = [])), request_body = Control, responses((status = 200, description = "Done")))]
 async fn update_process(Inside(sandbox): Inside, Body(control): Body<Control>) -> Done {
     let size = size(needed(control.pty, "pty")?);
-    Ok(running(&sandbox).await?.guest.resize(selector(control.process), size).await.map(done)?)
+    Ok(running(&sandbox)
+        .await?
+        .guest
+        .resize(selector(control.process), size)
+        .await
+        .map(done)?)
 }
 
 /// Ours: the client has the output before `dormouse.offset`.
@@ -292,7 +406,12 @@ async fn acknowledge(Inside(sandbox): Inside, Body(control): Body<Control>) -> D
     if sandbox.status().state == State::Asleep {
         return Ok(done(()));
     }
-    Ok(running(&sandbox).await?.guest.acknowledge(selector(control.process), offset).await.map(done)?)
+    Ok(running(&sandbox)
+        .await?
+        .guest
+        .acknowledge(selector(control.process), offset)
+        .await
+        .map(done)?)
 }
 
 /// The variables that the sandbox gives every process.

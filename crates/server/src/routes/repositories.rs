@@ -47,17 +47,35 @@ fn forge(dormouse_forge::Forge { name, spec, .. }: dormouse_forge::Forge) -> For
 }
 
 fn repository(found: dormouse_forge::Repository) -> Repository {
-    Repository { name: found.full_name, default_branch: found.default_branch, private: found.private }
+    Repository {
+        name: found.full_name,
+        default_branch: found.default_branch,
+        private: found.private,
+    }
 }
 
 fn pull(pull: dormouse_forge::Pull) -> Pull {
-    Pull { number: pull.number, url: pull.url, state: word(pull.state) }
+    Pull {
+        number: pull.number,
+        url: pull.url,
+        state: word(pull.state),
+    }
 }
 
 pub async fn checkout_of(app: &App, chat: &dormouse_chat::Chat) -> Result<Option<Checkout>> {
-    let Some(checkout) = chat.spec.checkout.clone() else { return Ok(None) };
-    let (watch, name) = (app.chats.watch(&chat.id).await?.unwrap_or_default(), checkout.name().to_owned());
-    let dormouse_chat::Checkout { forge, base, folder, .. } = checkout;
+    let Some(checkout) = chat.spec.checkout.clone() else {
+        return Ok(None);
+    };
+    let (watch, name) = (
+        app.chats.watch(&chat.id).await?.unwrap_or_default(),
+        checkout.name().to_owned(),
+    );
+    let dormouse_chat::Checkout {
+        forge,
+        base,
+        folder,
+        ..
+    } = checkout;
     Ok(Some(Checkout {
         forge,
         name,
@@ -71,7 +89,14 @@ pub async fn checkout_of(app: &App, chat: &dormouse_chat::Chat) -> Result<Option
 
 #[utoipa::path(get, path = "/api/v1/forges", responses((status = 200, body = [Forge])))]
 async fn list_forges(Caller(user): Caller, State(app): State<App>) -> Result<Json<Vec<Forge>>> {
-    Ok(Json(app.forges.list(&user.id).await?.into_iter().map(forge).collect()))
+    Ok(Json(
+        app.forges
+            .list(&user.id)
+            .await?
+            .into_iter()
+            .map(forge)
+            .collect(),
+    ))
 }
 
 /// Tries the token, and keeps it in the place of any earlier one for that host. Running chats use it at once.
@@ -81,9 +106,17 @@ async fn connect_forge(
     State(app): State<App>,
     Body(new): Body<NewForge>,
 ) -> Result<(StatusCode, Json<Forge>)> {
-    let (url, identity) =
-        (new.url.as_deref().unwrap_or("github.com"), Identity { name: new.git_name, email: new.git_email });
-    let connected = app.forges.connect(&user.id, url, new.token.into(), identity).await?;
+    let (url, identity) = (
+        new.url.as_deref().unwrap_or("github.com"),
+        Identity {
+            name: new.git_name,
+            email: new.git_email,
+        },
+    );
+    let connected = app
+        .forges
+        .connect(&user.id, url, new.token.into(), identity)
+        .await?;
     app.sandboxes.secrets_changed(&user.id);
     Ok((StatusCode::CREATED, Json(forge(connected))))
 }
@@ -107,7 +140,16 @@ async fn list_repositories(
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<Json<Vec<Repository>>> {
-    Ok(Json(app.forges.client(&user.id, &name).await?.repositories().await?.into_iter().map(repository).collect()))
+    Ok(Json(
+        app.forges
+            .client(&user.id, &name)
+            .await?
+            .repositories()
+            .await?
+            .into_iter()
+            .map(repository)
+            .collect(),
+    ))
 }
 
 #[utoipa::path(get, path = "/api/v1/forges/{name}/repositories/{owner}/{repository}", params(("name" = String, Path), ("owner" = String, Path), ("repository" = String, Path)), responses((status = 200, body = RepositoryDetail)))]
@@ -118,9 +160,17 @@ async fn get_repository(
 ) -> Result<Json<RepositoryDetail>> {
     let client = app.forges.client(&user.id, &forge).await?;
     let found = repository(client.repository(&format!("{owner}/{name}")).await?);
-    let (branches, setup) =
-        (client.branches(&found.name).await?, app.chats.setup_script(&user.id, &forge, &found.name).await?);
-    Ok(Json(RepositoryDetail { repository: found, branches, setup }))
+    let (branches, setup) = (
+        client.branches(&found.name).await?,
+        app.chats
+            .setup_script(&user.id, &forge, &found.name)
+            .await?,
+    );
+    Ok(Json(RepositoryDetail {
+        repository: found,
+        branches,
+        setup,
+    }))
 }
 
 /// Sets the script that runs once in a new clone. The next new chat clones afresh, even if the script is the same.
@@ -131,16 +181,40 @@ async fn set_setup(
     Path((forge, owner, name)): Which,
     setup: Result<Body<Setup>>,
 ) -> Result<StatusCode> {
-    let found = app.forges.client(&user.id, &forge).await?.repository(&format!("{owner}/{name}")).await?;
-    app.chats.set_setup_script(&user.id, &forge, &found.full_name, &units::text(setup?.0.script.as_bytes())).await?;
+    let found = app
+        .forges
+        .client(&user.id, &forge)
+        .await?
+        .repository(&format!("{owner}/{name}"))
+        .await?;
+    app.chats
+        .set_setup_script(
+            &user.id,
+            &forge,
+            &found.full_name,
+            &units::text(setup?.0.script.as_bytes()),
+        )
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Against the branch that it started from, committed or not. It wakes the sandbox.
 #[utoipa::path(get, path = "/api/v1/chats/{id}/changes", params(("id" = String, Path)), responses((status = 200, body = Diff)))]
 async fn get_changes(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<Json<Diff>> {
-    let Changes { branch, unpushed, files, more } = app.chats.changes(&chat).await?;
-    let file = |Change { path, kind, added, removed, patch, cut }| FileDiff {
+    let Changes {
+        branch,
+        unpushed,
+        files,
+        more,
+    } = app.chats.changes(&chat).await?;
+    let file = |Change {
+                    path,
+                    kind,
+                    added,
+                    removed,
+                    patch,
+                    cut,
+                }| FileDiff {
         path,
         kind: kind.into(),
         added,
@@ -148,11 +222,22 @@ async fn get_changes(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<J
         patch,
         cut,
     };
-    Ok(Json(Diff { branch, unpushed, files: files.into_iter().map(file).collect(), more }))
+    Ok(Json(Diff {
+        branch,
+        unpushed,
+        files: files.into_iter().map(file).collect(),
+        more,
+    }))
 }
 
 /// Commits whatever is not committed, pushes, and opens a pull request unless one is open.
 #[utoipa::path(post, path = "/api/v1/chats/{id}/pull", params(("id" = String, Path)), request_body = NewPull, responses((status = 200, body = Pull)))]
-async fn open_pull(OwnChat(chat): OwnChat, State(app): State<App>, Body(new): Body<NewPull>) -> Result<Json<Pull>> {
-    Ok(Json(pull(app.chats.publish(&chat, &new.title, &new.body).await?)))
+async fn open_pull(
+    OwnChat(chat): OwnChat,
+    State(app): State<App>,
+    Body(new): Body<NewPull>,
+) -> Result<Json<Pull>> {
+    Ok(Json(pull(
+        app.chats.publish(&chat, &new.title, &new.body).await?,
+    )))
 }

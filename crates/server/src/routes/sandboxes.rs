@@ -32,16 +32,26 @@ pub fn routes() -> OpenApiRouter<App> {
 }
 
 fn started_at(sandbox: &dormouse_sandbox::Sandbox) -> i64 {
-    sandbox.lifetime().map_or(sandbox.created_at, |lifetime| lifetime.started_at)
+    sandbox
+        .lifetime()
+        .map_or(sandbox.created_at, |lifetime| lifetime.started_at)
 }
 
 fn state(sandbox: &dormouse_sandbox::Sandbox) -> &'static str {
-    if sandbox.is_running() { "running" } else { "paused" }
+    if sandbox.is_running() {
+        "running"
+    } else {
+        "paused"
+    }
 }
 
 pub fn describe(sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
     let (spec, status, lifetime) = (&sandbox.spec, sandbox.status(), sandbox.lifetime());
-    let pause_mode = if matches!(status.state, Phase::Cold | Phase::Failed) { "filesystem" } else { "full" };
+    let pause_mode = if matches!(status.state, Phase::Cold | Phase::Failed) {
+        "filesystem"
+    } else {
+        "full"
+    };
     Sandbox {
         id: sandbox.id.clone(),
         template: spec.template.clone(),
@@ -59,7 +69,9 @@ pub fn describe(sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
         paused_retention_seconds: lifetime
             .and_then(|lifetime| lifetime.retention_ms)
             .map(|kept| kept.unsigned_abs() / 1000),
-        expires_at: lifetime.and_then(|lifetime| lifetime.expires_at()).map(timestamp),
+        expires_at: lifetime
+            .and_then(|lifetime| lifetime.expires_at())
+            .map(timestamp),
         metadata: spec.metadata.clone(),
         network: None,
         allow_internet_access: None,
@@ -76,17 +88,34 @@ pub fn describe(sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
             boot_ms: status.boot_ms,
             restored: status.restored,
             notice: status.notice,
-            services: spec.image.services.iter().map(|service| service.name.clone()).collect(),
+            services: spec
+                .image
+                .services
+                .iter()
+                .map(|service| service.name.clone())
+                .collect(),
         },
     }
 }
 
 /// Describes a sandbox in full, with tokens that work until `credential` is revoked.
-pub fn with_token(app: &App, credential: &Credential, sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
-    let token = |scope: Scope| app.credentials.sandbox_token(credential, scope, &sandbox.id);
+pub fn with_token(
+    app: &App,
+    credential: &Credential,
+    sandbox: &dormouse_sandbox::Sandbox,
+) -> Sandbox {
+    let token = |scope: Scope| {
+        app.credentials
+            .sandbox_token(credential, scope, &sandbox.id)
+    };
     let lifecycle = sandbox.lifetime().map(|lifetime| Lifecycle {
         auto_resume: lifetime.auto_resume,
-        on_timeout: if lifetime.at_end == AtEnd::Delete { "kill" } else { "pause" }.into(),
+        on_timeout: if lifetime.at_end == AtEnd::Delete {
+            "kill"
+        } else {
+            "pause"
+        }
+        .into(),
     });
     Sandbox {
         envd_access_token: Some(token(Scope::Access)),
@@ -134,18 +163,39 @@ async fn list_sandboxes(
         Some(order @ ("asc" | "desc")) => order == "desc",
         Some(_) => return Err(Error::invalid("`order` must be `asc` or `desc`")),
     };
-    let states: Vec<_> = filter.state.iter().flat_map(|all| all.split(',')).filter(|state| !state.is_empty()).collect();
-    if states.iter().any(|state| !["running", "paused"].contains(state)) {
-        return Err(Error::invalid("`state` must be `running`, `paused`, or both with a comma"));
+    let states: Vec<_> = filter
+        .state
+        .iter()
+        .flat_map(|all| all.split(','))
+        .filter(|state| !state.is_empty())
+        .collect();
+    if states
+        .iter()
+        .any(|state| !["running", "paused"].contains(state))
+    {
+        return Err(Error::invalid(
+            "`state` must be `running`, `paused`, or both with a comma",
+        ));
     }
-    let pairs = filter.metadata.iter().flat_map(|all| all.split('&')).filter(|pair| !pair.is_empty());
-    let wanted =
-        pairs.map(|pair| pair.split_once('=').map(|(key, value)| [key, value].map(|word| decoded(word, by_sdk))));
-    let wanted: Vec<_> = wanted
-        .collect::<Option<_>>()
-        .ok_or_else(|| Error::invalid("`metadata` must be KEY=VALUE pairs with `&` between them"))?;
-    let after = filter.started_after.map(|time| time.parse::<jiff::Timestamp>()).transpose();
-    let after = after.map_err(|_| Error::invalid("`startedAfter` must be a time such as 2030-01-31T12:00:00Z"))?;
+    let pairs = filter
+        .metadata
+        .iter()
+        .flat_map(|all| all.split('&'))
+        .filter(|pair| !pair.is_empty());
+    let wanted = pairs.map(|pair| {
+        pair.split_once('=')
+            .map(|(key, value)| [key, value].map(|word| decoded(word, by_sdk)))
+    });
+    let wanted: Vec<_> = wanted.collect::<Option<_>>().ok_or_else(|| {
+        Error::invalid("`metadata` must be KEY=VALUE pairs with `&` between them")
+    })?;
+    let after = filter
+        .started_after
+        .map(|time| time.parse::<jiff::Timestamp>())
+        .transpose();
+    let after = after.map_err(|_| {
+        Error::invalid("`startedAfter` must be a time such as 2030-01-31T12:00:00Z")
+    })?;
     let template = match &filter.template {
         Some(given) => {
             let tag = given.find(':').map_or("", |colon| &given[colon..]);
@@ -159,27 +209,56 @@ async fn list_sandboxes(
         !(by_sdk && sandbox.spec.for_layer)
             && acting.sees(sandbox.spec.end_user())
             && (states.is_empty() || states.contains(&state(sandbox)))
-            && wanted.iter().all(|[key, value]| sandbox.spec.metadata.get(key) == Some(value))
-            && template
-                .as_ref()
-                .is_none_or(|name| e2b::names(name, sandbox.spec.origin.as_ref().unwrap_or(&sandbox.spec.template)))
+            && wanted
+                .iter()
+                .all(|[key, value]| sandbox.spec.metadata.get(key) == Some(value))
+            && template.as_ref().is_none_or(|name| {
+                e2b::names(
+                    name,
+                    sandbox
+                        .spec
+                        .origin
+                        .as_ref()
+                        .unwrap_or(&sandbox.spec.template),
+                )
+            })
             && after.is_none_or(|after| started_at(sandbox) >= after.as_millisecond())
     });
-    paging
-        .page(all.iter().map(|sandbox| (e2b::by_time(started_at(sandbox), &sandbox.id), describe(sandbox))), backwards)
+    paging.page(
+        all.iter().map(|sandbox| {
+            (
+                e2b::by_time(started_at(sandbox), &sandbox.id),
+                describe(sandbox),
+            )
+        }),
+        backwards,
+    )
 }
 
 #[utoipa::path(get, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 200, body = Sandbox)))]
-async fn get_sandbox(OwnSandbox(sandbox): OwnSandbox, credential: Credential, State(app): State<App>) -> Described {
-    (StatusCode::OK, Json(with_token(&app, &credential, &sandbox)))
+async fn get_sandbox(
+    OwnSandbox(sandbox): OwnSandbox,
+    credential: Credential,
+    State(app): State<App>,
+) -> Described {
+    (
+        StatusCode::OK,
+        Json(with_token(&app, &credential, &sandbox)),
+    )
 }
 
 /// Ends the VM and deletes its disk. Its forks and snapshots are not affected.
 #[utoipa::path(delete, path = "/sandboxes/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
-async fn delete_sandbox(OwnSandbox(sandbox): OwnSandbox, State(app): State<App>) -> Result<(StatusCode, HeaderMap)> {
+async fn delete_sandbox(
+    OwnSandbox(sandbox): OwnSandbox,
+    State(app): State<App>,
+) -> Result<(StatusCode, HeaderMap)> {
     sandbox.delete().await?;
     let memory = sandbox.spec.memory.as_ref().map(|grant| grant.id.as_str());
-    Ok((StatusCode::NO_CONTENT, crate::memory::unsaved_notice(&app, &sandbox.id, memory).await))
+    Ok((
+        StatusCode::NO_CONTENT,
+        crate::memory::unsaved_notice(&app, &sandbox.id, memory).await,
+    ))
 }
 
 /// The end of the console, over the last two boots at most.

@@ -32,8 +32,10 @@ pub fn missing(name: &str) -> Error {
 
 /// What is known of a build that has no record: a built-in template's, or an old one.
 pub fn build_of(app: &App, version: &Version, all: &[Version]) -> Build {
-    let (machine, time) =
-        (version.machine(&Sizes::default(), app.sandboxes.accelerated()), timestamp(version.created_at));
+    let (machine, time) = (
+        version.machine(&Sizes::default(), app.sandboxes.accelerated()),
+        timestamp(version.created_at),
+    );
     Build {
         id: version.build(),
         status: Status::Ready,
@@ -54,16 +56,37 @@ pub fn tags_of(name: &str, build: &str, all: &[Version]) -> Vec<String> {
 }
 
 async fn describe_all(app: &App, user: &str) -> Result<Vec<Template>> {
-    let (mut versions, aliases) = (app.library.versions(user).await?, app.library.aliases(user).await?);
+    let (mut versions, aliases) = (
+        app.library.versions(user).await?,
+        app.library.aliases(user).await?,
+    );
     let (builds, sandboxes) = (app.builds.list(user).await?, app.sandboxes.list(user));
-    versions.sort_by_key(|version| (version.name.clone(), version.tag != DEFAULT_TAG, -version.created_at));
+    versions.sort_by_key(|version| {
+        (
+            version.name.clone(),
+            version.tag != DEFAULT_TAG,
+            -version.created_at,
+        )
+    });
     let describe = |all: &[Version]| {
         let (main, times) = (&all[0], all.iter().map(|version| version.created_at));
-        let (machine, build) = (main.machine(&Sizes::default(), app.sandboxes.accelerated()), build_of(app, main, all));
-        let aliases = aliases.iter().filter(|alias| alias.spec == main.name).map(|alias| alias.name.clone());
+        let (machine, build) = (
+            main.machine(&Sizes::default(), app.sandboxes.accelerated()),
+            build_of(app, main, all),
+        );
+        let aliases = aliases
+            .iter()
+            .filter(|alias| alias.spec == main.name)
+            .map(|alias| alias.name.clone());
         let names: Vec<_> = std::iter::once(main.name.clone()).chain(aliases).collect();
-        let builds: Vec<_> = builds.iter().filter(|build| build.spec.template == main.name).collect();
-        let spawned: Vec<_> = sandboxes.iter().filter(|sandbox| sandbox.spec.template == main.name).collect();
+        let builds: Vec<_> = builds
+            .iter()
+            .filter(|build| build.spec.template == main.name)
+            .collect();
+        let spawned: Vec<_> = sandboxes
+            .iter()
+            .filter(|sandbox| sandbox.spec.template == main.name)
+            .collect();
         Template {
             id: main.name.clone(),
             aliases: names.clone(),
@@ -85,10 +108,15 @@ async fn describe_all(app: &App, user: &str) -> Result<Vec<Template>> {
             spawn_count: spawned.len(),
             build_count: builds.len().max(1),
             envd_version: e2b::ENVD_VERSION.into(),
-            build_status: builds.last().map_or(Status::Ready, |build| build.spec.status),
+            build_status: builds
+                .last()
+                .map_or(Status::Ready, |build| build.spec.status),
         }
     };
-    Ok(versions.chunk_by(|a, b| a.name == b.name).map(describe).collect())
+    Ok(versions
+        .chunk_by(|a, b| a.name == b.name)
+        .map(describe)
+        .collect())
 }
 
 /// Those that have been built, by name.
@@ -98,7 +126,13 @@ async fn list_templates(
     State(app): State<App>,
     Query(paging): Query<Paging>,
 ) -> Result<Page<Template>> {
-    paging.page(describe_all(&app, &user.id).await?.into_iter().map(|template| (template.id.clone(), template)), false)
+    paging.page(
+        describe_all(&app, &user.id)
+            .await?
+            .into_iter()
+            .map(|template| (template.id.clone(), template)),
+        false,
+    )
 }
 
 #[utoipa::path(get, path = "/v2/templates/{name}", params(("name" = String, Path)), responses((status = 200, body = Template)))]
@@ -125,7 +159,11 @@ async fn delete_template(
     headers: HeaderMap,
 ) -> Result<StatusCode> {
     e2b::refuse_team(&headers, &name)?;
-    match app.sandboxes.find_snapshot(&user.id, e2b::snapshot_name(&name)).await? {
+    match app
+        .sandboxes
+        .find_snapshot(&user.id, e2b::snapshot_name(&name))
+        .await?
+    {
         Some(snapshot) => app.sandboxes.delete_snapshot(&snapshot).await?,
         None => {
             app.builds.remove(&user.id, &name).await?;
@@ -137,15 +175,30 @@ async fn delete_template(
 
 /// The template that a name or an alias means.
 #[utoipa::path(get, path = "/templates/aliases/{name}", params(("name" = String, Path)), responses((status = 200, body = Aliased)))]
-async fn get_alias(Caller(user): Caller, State(app): State<App>, Path(name): Path<String>) -> Result<Json<Aliased>> {
+async fn get_alias(
+    Caller(user): Caller,
+    State(app): State<App>,
+    Path(name): Path<String>,
+) -> Result<Json<Aliased>> {
     let template = app.library.real_name(&user.id, &name).await?;
     if name.contains(':') {
         app.library.check_template(&user.id, &name).await?;
     }
-    let public = match app.library.versions(&user.id).await?.iter().find(|version| version.name == template) {
+    let public = match app
+        .library
+        .versions(&user.id)
+        .await?
+        .iter()
+        .find(|version| version.name == template)
+    {
         Some(version) => app.library.is_operator(&version.owner),
         None if BUILT_IN.contains(&&*template) => true,
-        None => app.sandboxes.find_snapshot(&user.id, &name).await?.map(|_| false).ok_or_else(|| missing(&name))?,
+        None => app
+            .sandboxes
+            .find_snapshot(&user.id, &name)
+            .await?
+            .map(|_| false)
+            .ok_or_else(|| missing(&name))?,
     };
     Ok(Json(Aliased { template, public }))
 }
@@ -158,7 +211,11 @@ async fn set_alias(
     Path(name): Path<String>,
     Body(to): Body<Aliased>,
 ) -> Result<StatusCode> {
-    Ok(app.library.set_alias(&user.id, &name, &to.template).await.map(|_| StatusCode::NO_CONTENT)?)
+    Ok(app
+        .library
+        .set_alias(&user.id, &name, &to.template)
+        .await
+        .map(|_| StatusCode::NO_CONTENT)?)
 }
 
 #[utoipa::path(post, path = "/templates/tags", request_body = Tagging, responses((status = 201, body = Tagged)))]
@@ -171,22 +228,42 @@ async fn add_tags(
     let tags: Vec<_> = new
         .tags
         .iter()
-        .map(|tag| tag.split_once(':').filter(|(name, _)| !name.is_empty()).map_or(&**tag, |(_, tag)| tag).to_owned())
+        .map(|tag| {
+            tag.split_once(':')
+                .filter(|(name, _)| !name.is_empty())
+                .map_or(&**tag, |(_, tag)| tag)
+                .to_owned()
+        })
         .collect();
     let build = app.library.tag(&user.id, &new.target, &tags).await?.build();
     Ok((StatusCode::CREATED, Json(Tagged { tags, build })))
 }
 
 #[utoipa::path(delete, path = "/templates/tags", request_body = Tagging, responses((status = 204, description = "Removed")))]
-async fn remove_tags(Caller(user): Caller, State(app): State<App>, Body(old): Body<Tagging>) -> Result<StatusCode> {
-    Ok(app.library.untag(&user.id, &old.target, &old.tags).await.map(|()| StatusCode::NO_CONTENT)?)
+async fn remove_tags(
+    Caller(user): Caller,
+    State(app): State<App>,
+    Body(old): Body<Tagging>,
+) -> Result<StatusCode> {
+    Ok(app
+        .library
+        .untag(&user.id, &old.target, &old.tags)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)?)
 }
 
 #[utoipa::path(get, path = "/templates/{name}/tags", params(("name" = String, Path)), responses((status = 200, body = [Tag])))]
-async fn list_tags(Caller(user): Caller, State(app): State<App>, Path(name): Path<String>) -> Result<Json<Vec<Tag>>> {
+async fn list_tags(
+    Caller(user): Caller,
+    State(app): State<App>,
+    Path(name): Path<String>,
+) -> Result<Json<Vec<Tag>>> {
     let real = app.library.real_name(&user.id, &name).await?;
-    let describe =
-        |version: Version| Tag { build: version.build(), created_at: timestamp(version.created_at), tag: version.tag };
+    let describe = |version: Version| Tag {
+        build: version.build(),
+        created_at: timestamp(version.created_at),
+        tag: version.tag,
+    };
     let tags: Vec<_> = app
         .library
         .versions(&user.id)
@@ -195,5 +272,9 @@ async fn list_tags(Caller(user): Caller, State(app): State<App>, Path(name): Pat
         .filter(|version| version.name == real)
         .map(describe)
         .collect();
-    if tags.is_empty() { Err(missing(&name)) } else { Ok(Json(tags)) }
+    if tags.is_empty() {
+        Err(missing(&name))
+    } else {
+        Ok(Json(tags))
+    }
 }

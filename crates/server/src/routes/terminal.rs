@@ -57,17 +57,29 @@ async fn open_terminal(
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response> {
     if is_own_origin(&app, &headers) == Some(false) {
-        return Err(Error::new(StatusCode::FORBIDDEN, "only the app's own pages can open a terminal"));
+        return Err(Error::new(
+            StatusCode::FORBIDDEN,
+            "only the app's own pages can open a terminal",
+        ));
     }
-    let upgrade = upgrade.map_err(|refused| Error::new(StatusCode::UPGRADE_REQUIRED, refused.body_text()))?;
-    Ok(upgrade.max_message_size(MAX_MESSAGE).max_frame_size(MAX_MESSAGE).on_upgrade(async move |mut socket| {
-        let ended = match cutoff.run(carry(&mut socket, &sandbox, &credential, joining)).await {
-            Some(Ok(None)) | None => return,
-            Some(Ok(Some(status))) => format!("the shell ended with {status}"),
-            Some(Err(error)) => error.to_string(),
-        };
-        let _ = socket.send(Message::text(json!({"ended": ended}).to_string())).await; // The client may have gone.
-    }))
+    let upgrade =
+        upgrade.map_err(|refused| Error::new(StatusCode::UPGRADE_REQUIRED, refused.body_text()))?;
+    Ok(upgrade
+        .max_message_size(MAX_MESSAGE)
+        .max_frame_size(MAX_MESSAGE)
+        .on_upgrade(async move |mut socket| {
+            let ended = match cutoff
+                .run(carry(&mut socket, &sandbox, &credential, joining))
+                .await
+            {
+                Some(Ok(None)) | None => return,
+                Some(Ok(Some(status))) => format!("the shell ended with {status}"),
+                Some(Err(error)) => error.to_string(),
+            };
+            let _ = socket
+                .send(Message::text(json!({"ended": ended}).to_string()))
+                .await; // The client may have gone.
+        }))
 }
 
 async fn join(lease: &Lease, joining: Joining) -> Result<Attachment, dormouse_sandbox::Error> {
@@ -78,21 +90,33 @@ async fn join(lease: &Lease, joining: Joining) -> Result<Attachment, dormouse_sa
         .into_iter()
         .find(|process| process.running && process.tag.as_deref() == Some(TAG));
     if let Some(shell) = running {
-        let known =
-            joining.offset.filter(|&offset| joining.process.as_ref() == Some(&shell.id) && offset <= shell.written);
-        return lease.guest.attach(Selector::Id(shell.id), known.or(Some(shell.written.saturating_sub(REPLAY)))).await;
+        let known = joining.offset.filter(|&offset| {
+            joining.process.as_ref() == Some(&shell.id) && offset <= shell.written
+        });
+        return lease
+            .guest
+            .attach(
+                Selector::Id(shell.id),
+                known.or(Some(shell.written.saturating_sub(REPLAY))),
+            )
+            .await;
     }
     let spawn = Spawn {
         id: dormouse_store::new_id('p'),
         tag: Some(TAG.into()),
-        argv: ["/bin/sh", "-c", r#"exec "${SHELL:-/bin/sh}" -l"#].map(ByteBuf::from).into(),
+        argv: ["/bin/sh", "-c", r#"exec "${SHELL:-/bin/sh}" -l"#]
+            .map(ByteBuf::from)
+            .into(),
         env: [("TERM".into(), "xterm-256color".into())].into(),
         terminal: Some(TerminalSize { cols: 80, rows: 24 }),
         stdin: true,
         mode: Mode::Detached,
         ..Spawn::default()
     };
-    lease.guest.attach(Selector::Id(lease.spawn(spawn).await?.id), Some(0)).await
+    lease
+        .guest
+        .attach(Selector::Id(lease.spawn(spawn).await?.id), Some(0))
+        .await
 }
 
 /// Returns how the shell ended, unless the client went first.
@@ -110,7 +134,9 @@ async fn carry(
     let outward = async {
         let (mut next, mut beats) = (place(output.offset), tokio::time::interval(BEAT));
         while to_client.send(next).await.is_ok() {
-            output.acknowledge(output.offset.saturating_sub(REPLAY)).await;
+            output
+                .acknowledge(output.offset.saturating_sub(REPLAY))
+                .await;
             next = tokio::select! {
                 _ = beats.tick() => {
                     let _ = to_client.feed(Message::Ping(Default::default())).await; // The send that follows will tell.
@@ -131,7 +157,10 @@ async fn carry(
             let _ = match message {
                 Message::Binary(bytes) => {
                     sandbox.set_last_visitor(Some(&credential.id));
-                    lease.guest.input(Selector::Id(id.clone()), None, &bytes, false).await
+                    lease
+                        .guest
+                        .input(Selector::Id(id.clone()), None, &bytes, false)
+                        .await
                 }
                 Message::Text(text) => match serde_json::from_str(&text) {
                     Ok(size) => lease.guest.resize(Selector::Id(id.clone()), size).await,

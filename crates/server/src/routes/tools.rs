@@ -81,7 +81,11 @@ async fn list_calls(
     State(app): State<App>,
     Query(stretch): Query<Stretch>,
 ) -> Result<Json<Vec<ToolCall>>> {
-    let before = stretch.before.map(|time| time.parse::<jiff::Timestamp>()).transpose().map_err(Error::invalid)?;
+    let before = stretch
+        .before
+        .map(|time| time.parse::<jiff::Timestamp>())
+        .transpose()
+        .map_err(Error::invalid)?;
     let filter = CallFilter {
         end_user: acting.end_user.as_deref(),
         sandbox: stretch.sandbox.as_deref(),
@@ -89,7 +93,11 @@ async fn list_calls(
     };
     Ok(Json(
         app.tools
-            .calls(&acting.user.id, filter, stretch.limit.unwrap_or(100).min(MAX_LISTED))
+            .calls(
+                &acting.user.id,
+                filter,
+                stretch.limit.unwrap_or(100).min(MAX_LISTED),
+            )
             .await?
             .into_iter()
             .map(describe)
@@ -141,7 +149,11 @@ async fn change_agent_tools(
     Path(name): Path<String>,
     Body(changes): Body<BTreeMap<String, Option<Verdict>>>,
 ) -> Result<Json<Vec<AgentTool>>> {
-    let change = |rules: &mut _| dormouse_tools::change_rules(rules, changes).map_err(|error| error.to_string());
-    app.chats.change_tool_rules(&caller.0.id, &name, change).await?;
+    let change = |rules: &mut _| {
+        dormouse_tools::change_rules(rules, changes).map_err(|error| error.to_string())
+    };
+    app.chats
+        .change_tool_rules(&caller.0.id, &name, change)
+        .await?;
     get_agent_tools(caller, State(app), Path(name)).await
 }

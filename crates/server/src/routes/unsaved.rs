@@ -37,7 +37,14 @@ fn describe(work: dormouse_memory::Unsaved) -> Unsaved {
         sandbox: work.sandbox,
         time: timestamp(work.time),
         reason: work.reason,
-        files: work.files.into_iter().map(|file| UnsavedFile { path: file.path, size: file.size }).collect(),
+        files: work
+            .files
+            .into_iter()
+            .map(|file| UnsavedFile {
+                path: file.path,
+                size: file.size,
+            })
+            .collect(),
         on_disk: false,
     }
 }
@@ -47,14 +54,18 @@ fn describe_disk(disk: Snapshot) -> Unsaved {
         id: disk.id,
         sandbox: disk.spec.sandbox,
         time: timestamp(disk.created_at),
-        reason: "the sandbox could not run when it was deleted, so its disk is kept until it can".into(),
+        reason: "the sandbox could not run when it was deleted, so its disk is kept until it can"
+            .into(),
         files: Vec::new(),
         on_disk: true,
     }
 }
 
 async fn find_disk(app: &App, memory: &Memory, id: &str) -> Result<Option<Snapshot>> {
-    Ok(kept_disks(app, memory).await?.into_iter().find(|disk| disk.id == id))
+    Ok(kept_disks(app, memory)
+        .await?
+        .into_iter()
+        .find(|disk| disk.id == id))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -102,7 +113,10 @@ async fn get_unsaved_file(
     Query(which): Query<WhichFile>,
 ) -> Result<impl IntoResponse> {
     let file = tokio::fs::File::from_std(memory.open_unsaved(&id, &which.path)?);
-    Ok((super::files::saved_as(which.path.as_bytes(), &[]), axum::body::Body::from_stream(ReaderStream::new(file))))
+    Ok((
+        super::files::saved_as(which.path.as_bytes(), &[]),
+        axum::body::Body::from_stream(ReaderStream::new(file)),
+    ))
 }
 
 /// Merges its files into the memory. Work that is on a disk is read from it, and what still cannot be saved is then
@@ -116,10 +130,14 @@ async fn restore_unsaved(
     Body(wanted): Body<RestoreUnsaved>,
 ) -> Result<Json<Edited>> {
     let Some(disk) = find_disk(&app, &memory, &id).await? else {
-        return Ok(Json(Edited { conflicts: memory.restore_unsaved(&by, &id, &wanted.paths).await? }));
+        return Ok(Json(Edited {
+            conflicts: memory.restore_unsaved(&by, &id, &wanted.paths).await?,
+        }));
     };
     if !wanted.paths.is_empty() {
-        return Err(Error::invalid("work that is on a disk is restored whole; name no paths"));
+        return Err(Error::invalid(
+            "work that is on a disk is restored whole; name no paths",
+        ));
     }
     recover_disk(&app, &disk).await?;
     Ok(Json(Edited::default()))

@@ -28,7 +28,10 @@ pub fn routes() -> OpenApiRouter<App> {
 }
 
 fn describe(hold: dormouse_sandbox::Hold) -> Hold {
-    Hold { id: hold.id, expires_at: timestamp(hold.expires_at) }
+    Hold {
+        id: hold.id,
+        expires_at: timestamp(hold.expires_at),
+    }
 }
 
 #[utoipa::path(get, path = "/api/v1/sandboxes/{id}/holds", params(("id" = String, Path)), responses((status = 200, body = [Hold])))]
@@ -39,14 +42,30 @@ async fn list_holds(OwnSandbox(sandbox): OwnSandbox) -> Json<Vec<Hold>> {
 /// Wakes the sandbox, and keeps it from falling asleep by itself.
 #[utoipa::path(post, path = "/api/v1/sandboxes/{id}/holds", params(("id" = String, Path)), request_body = NewHold,
     responses((status = 201, body = Hold)))]
-async fn add_hold(OwnSandbox(sandbox): OwnSandbox, Body(new): Body<NewHold>) -> Result<(StatusCode, Json<Hold>)> {
-    Ok((StatusCode::CREATED, Json(describe(sandbox.add_hold(Duration::from_secs(new.seconds), new.pid).await?))))
+async fn add_hold(
+    OwnSandbox(sandbox): OwnSandbox,
+    Body(new): Body<NewHold>,
+) -> Result<(StatusCode, Json<Hold>)> {
+    Ok((
+        StatusCode::CREATED,
+        Json(describe(
+            sandbox
+                .add_hold(Duration::from_secs(new.seconds), new.pid)
+                .await?,
+        )),
+    ))
 }
 
 #[utoipa::path(delete, path = "/api/v1/sandboxes/{id}/holds/{hold}", params(("id" = String, Path), ("hold" = String, Path)),
     responses((status = 204, description = "Released")))]
-async fn release_hold(OwnSandbox(sandbox): OwnSandbox, Path((_, hold)): Path<(String, String)>) -> Result<StatusCode> {
-    Ok(sandbox.release_hold(&hold).await.map(|()| StatusCode::NO_CONTENT)?)
+async fn release_hold(
+    OwnSandbox(sandbox): OwnSandbox,
+    Path((_, hold)): Path<(String, String)>,
+) -> Result<StatusCode> {
+    Ok(sandbox
+        .release_hold(&hold)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)?)
 }
 
 /// In Unix seconds.
@@ -59,7 +78,10 @@ struct Span {
 
 /// A sample for each 5 seconds of the last 10 minutes that it was awake, as the host sees it. It wakes nothing.
 #[utoipa::path(get, path = "/sandboxes/{id}/metrics", params(("id" = String, Path), Span), responses((status = 200, body = [Sample])))]
-async fn get_sandbox_metrics(OwnSandbox(sandbox): OwnSandbox, Query(span): Query<Span>) -> Json<Vec<Sample>> {
+async fn get_sandbox_metrics(
+    OwnSandbox(sandbox): OwnSandbox,
+    Query(span): Query<Span>,
+) -> Json<Vec<Sample>> {
     let describe = |sample: dormouse_sandbox::Sample| Sample {
         timestamp: timestamp(sample.time),
         timestamp_unix: sample.time / 1000,
@@ -72,7 +94,14 @@ async fn get_sandbox_metrics(OwnSandbox(sandbox): OwnSandbox, Query(span): Query
         disk_total: sandbox.spec.disk_mib << 20,
     };
     let span = span.start.unwrap_or_default()..=span.end.unwrap_or(i64::MAX);
-    Json(sandbox.samples().into_iter().map(describe).filter(|sample| span.contains(&sample.timestamp_unix)).collect())
+    Json(
+        sandbox
+            .samples()
+            .into_iter()
+            .map(describe)
+            .filter(|sample| span.contains(&sample.timestamp_unix))
+            .collect(),
+    )
 }
 
 /// For Prometheus. Operator only.

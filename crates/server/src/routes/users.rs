@@ -36,8 +36,18 @@ async fn describe(app: &App, user: dormouse_store::User, key: Option<String>) ->
 }
 
 async fn find(app: &App, name: &str) -> Result<dormouse_store::User> {
-    let user = app.store.users().await?.into_iter().find(|user| user.name == name);
-    user.ok_or_else(|| Error::new(StatusCode::NOT_FOUND, format!("there is no user named `{name}`")))
+    let user = app
+        .store
+        .users()
+        .await?
+        .into_iter()
+        .find(|user| user.name == name);
+    user.ok_or_else(|| {
+        Error::new(
+            StatusCode::NOT_FOUND,
+            format!("there is no user named `{name}`"),
+        )
+    })
 }
 
 /// Operator only.
@@ -60,17 +70,27 @@ async fn add_user(
     dormouse_sandbox::check_name(&new.name)?;
     let (user, key) = match app.credentials.add_user(&new.name).await {
         Err(dormouse_store::Error::Taken) => {
-            return Err(Error::new(StatusCode::CONFLICT, format!("a user named `{}` exists already", new.name)));
+            return Err(Error::new(
+                StatusCode::CONFLICT,
+                format!("a user named `{}` exists already", new.name),
+            ));
         }
         added => added?,
     };
     app.sandboxes.set_quota(&user.id, app.usual_quota);
-    Ok((StatusCode::CREATED, Json(describe(&app, user, Some(key)).await?)))
+    Ok((
+        StatusCode::CREATED,
+        Json(describe(&app, user, Some(key)).await?),
+    ))
 }
 
 /// Gives a user a new key, and revokes the old one with its devices and all that they obtained. Operator only, by key.
 #[utoipa::path(post, path = "/api/v1/users/{name}/key", params(("name" = String, Path)), responses((status = 200, body = User)))]
-async fn replace_key(_: OperatorKey, State(app): State<App>, Path(name): Path<String>) -> Result<Json<User>> {
+async fn replace_key(
+    _: OperatorKey,
+    State(app): State<App>,
+    Path(name): Path<String>,
+) -> Result<Json<User>> {
     let user = find(&app, &name).await?;
     if user.operator {
         return Err(Error::invalid(
@@ -80,10 +100,23 @@ async fn replace_key(_: OperatorKey, State(app): State<App>, Path(name): Path<St
     // All of a user's devices, webhooks and schedules descend from their one key.
     let devices = app.store.devices(&user.id).await?.len();
     let webhooks = app.store.triggers::<Webhook>(&user.id).await?.len();
-    let schedules = app.store.triggers::<Schedule>(&user.id).await?.iter().filter(|row| !row.paused).count();
+    let schedules = app
+        .store
+        .triggers::<Schedule>(&user.id)
+        .await?
+        .iter()
+        .filter(|row| !row.paused)
+        .count();
     let key = app.credentials.replace_key(&user.id).await?;
     let described = describe(&app, user, Some(key)).await?;
-    Ok(Json(User { revoked: Some(Revoked { devices, webhooks, schedules }), ..described }))
+    Ok(Json(User {
+        revoked: Some(Revoked {
+            devices,
+            webhooks,
+            schedules,
+        }),
+        ..described
+    }))
 }
 
 /// The caller's limits, and what they use.
@@ -100,11 +133,19 @@ async fn set_quota(
     Path(name): Path<String>,
     Body(own): Body<Quota>,
 ) -> Result<StatusCode> {
-    quotas::set(&app, &find(&app, &name).await?, Some(own)).await.map(|()| StatusCode::NO_CONTENT)
+    quotas::set(&app, &find(&app, &name).await?, Some(own))
+        .await
+        .map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Gives a user the configuration's limits again. Operator only.
 #[utoipa::path(delete, path = "/api/v1/users/{name}/quota", params(("name" = String, Path)), responses((status = 204, description = "Changed")))]
-async fn reset_quota(_: Operator, State(app): State<App>, Path(name): Path<String>) -> Result<StatusCode> {
-    quotas::set(&app, &find(&app, &name).await?, None).await.map(|()| StatusCode::NO_CONTENT)
+async fn reset_quota(
+    _: Operator,
+    State(app): State<App>,
+    Path(name): Path<String>,
+) -> Result<StatusCode> {
+    quotas::set(&app, &find(&app, &name).await?, None)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)
 }

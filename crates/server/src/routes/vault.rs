@@ -29,15 +29,18 @@ async fn entry(request: Request) -> Result<VaultEntry> {
     let wrong = |error: serde_json::Error| match error.to_string() {
         // This one quotes only the field's name.
         complaint if complaint.starts_with("unknown field") => Error::invalid(complaint),
-        _ => {
-            Error::invalid("the body may have `kind`, `name`, a list of `urls`, and `fields` whose values are strings")
-        }
+        _ => Error::invalid(
+            "the body may have `kind`, `name`, a list of `urls`, and `fields` whose values are strings",
+        ),
     };
     serde_json::from_value(json).map_err(wrong)
 }
 
 #[utoipa::path(get, path = "/api/v1/vault/items", responses((status = 200, body = [VaultItem])))]
-async fn list_vault_items(Holder(whose): Holder, State(app): State<App>) -> Result<Json<Vec<VaultItem>>> {
+async fn list_vault_items(
+    Holder(whose): Holder,
+    State(app): State<App>,
+) -> Result<Json<Vec<VaultItem>>> {
     Ok(Json(app.browsers.vault.list(&whose, None, None).await?))
 }
 
@@ -47,7 +50,15 @@ async fn add_vault_item(
     State(app): State<App>,
     request: Request,
 ) -> Result<(StatusCode, Json<VaultItem>)> {
-    Ok((StatusCode::CREATED, Json(app.browsers.vault.put(&whose, None, entry(request).await?).await?)))
+    Ok((
+        StatusCode::CREATED,
+        Json(
+            app.browsers
+                .vault
+                .put(&whose, None, entry(request).await?)
+                .await?,
+        ),
+    ))
 }
 
 #[utoipa::path(patch, path = "/api/v1/vault/items/{item}", params(("item" = String, Path, description = "An id, or a name")),
@@ -58,7 +69,12 @@ async fn change_vault_item(
     Path(item): Path<String>,
     request: Request,
 ) -> Result<Json<VaultItem>> {
-    Ok(Json(app.browsers.vault.put(&whose, Some(&item), entry(request).await?).await?))
+    Ok(Json(
+        app.browsers
+            .vault
+            .put(&whose, Some(&item), entry(request).await?)
+            .await?,
+    ))
 }
 
 #[utoipa::path(delete, path = "/api/v1/vault/items/{item}", params(("item" = String, Path)), responses((status = 204, description = "Deleted")))]
@@ -67,7 +83,12 @@ async fn delete_vault_item(
     State(app): State<App>,
     Path(item): Path<String>,
 ) -> Result<StatusCode> {
-    Ok(app.browsers.vault.delete(&whose, &item).await.map(|_| StatusCode::NO_CONTENT)?)
+    Ok(app
+        .browsers
+        .vault
+        .delete(&whose, &item)
+        .await
+        .map(|_| StatusCode::NO_CONTENT)?)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -87,27 +108,54 @@ async fn import_logins(
     Query(how): Query<Importing>,
     request: Request,
 ) -> Result<Json<ImportedLogins>> {
-    Ok(Json(app.browsers.vault.import(&whose, extract::read(request, MAX_IMPORT).await?.into(), how.replace).await?))
+    Ok(Json(
+        app.browsers
+            .vault
+            .import(
+                &whose,
+                extract::read(request, MAX_IMPORT).await?.into(),
+                how.replace,
+            )
+            .await?,
+    ))
 }
 
 /// The token is its own proof. Looking does not use it up.
 #[utoipa::path(get, path = "/api/v1/vault/links/{token}", security(()), params(("token" = String, Path)), responses((status = 200, body = VaultRequest)))]
-async fn get_vault_link(State(app): State<App>, Path(token): Path<String>) -> Result<Json<VaultRequest>> {
+async fn get_vault_link(
+    State(app): State<App>,
+    Path(token): Path<String>,
+) -> Result<Json<VaultRequest>> {
     Ok(Json(app.browsers.vault.asked_by(&token).await?))
 }
 
 /// Works once, and tells the agent that has asked. `kind` and `urls` are the link's, whatever the body says.
 #[utoipa::path(post, path = "/api/v1/vault/links/{token}", security(()), params(("token" = String, Path)), request_body = VaultEntry,
     responses((status = 204, description = "Stored")))]
-async fn answer_vault_link(State(app): State<App>, Path(token): Path<String>, request: Request) -> Result<StatusCode> {
+async fn answer_vault_link(
+    State(app): State<App>,
+    Path(token): Path<String>,
+    request: Request,
+) -> Result<StatusCode> {
     app.browsers.vault.asked_by(&token).await?;
-    if let Some(Answered { item, chat: Some(chat) }) = app.browsers.vault.answer(&token, entry(request).await?).await? {
+    if let Some(Answered {
+        item,
+        chat: Some(chat),
+    }) = app
+        .browsers
+        .vault
+        .answer(&token, entry(request).await?)
+        .await?
+    {
         let text = format!(
             "The user has entered the {} that you asked for, as item {}. Go on with `tools vault fill`.",
             item.kind.name(),
             item.id
         );
-        let _ = app.chats.tell_of_call(&chat, &dormouse_store::new_id('v'), text).await; // The chat may have been deleted.
+        let _ = app
+            .chats
+            .tell_of_call(&chat, &dormouse_store::new_id('v'), text)
+            .await; // The chat may have been deleted.
     }
     Ok(StatusCode::NO_CONTENT)
 }

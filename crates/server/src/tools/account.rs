@@ -18,7 +18,11 @@ impl Namespace for Account {
 
     fn tools(&self, _: &Caller) -> Vec<Tool> {
         vec![
-            Tool::new("show", Effect::Read, "Show who you work for, and your role."),
+            Tool::new(
+                "show",
+                Effect::Read,
+                "Show who you work for, and your role.",
+            ),
             Tool {
                 personal: true,
                 ..Tool::new(
@@ -30,8 +34,22 @@ impl Namespace for Account {
         ]
     }
 
-    async fn call(&self, caller: &Caller, _: &str, action: &str, _: &Input) -> Result<Output, Failure> {
-        let Caller { owner, end_user, role, sandbox, chat, agent, memory } = caller;
+    async fn call(
+        &self,
+        caller: &Caller,
+        _: &str,
+        action: &str,
+        _: &Input,
+    ) -> Result<Output, Failure> {
+        let Caller {
+            owner,
+            end_user,
+            role,
+            sandbox,
+            chat,
+            agent,
+            memory,
+        } = caller;
         if action == "usage" {
             let (limit, used) = self.0.sandboxes.quota(owner).await?;
             return Ok(Output::json(

@@ -21,7 +21,11 @@ impl Namespace for Scheduler {
 
     fn tools(&self, caller: &Caller) -> Vec<Tool> {
         let lasting = |tool: Tool| {
-            tool.may("minutes", "integer", "How long from now it is to last: 20 unless you say, and 120 at most")
+            tool.may(
+                "minutes",
+                "integer",
+                "How long from now it is to last: 20 unless you say, and 120 at most",
+            )
         };
         offered(caller, [
             lasting(Tool::new("acquire", Write, "Borrow a browser that has the user's logins, for `cloud_browser`. Release it when you are done."))
@@ -34,12 +38,25 @@ impl Namespace for Scheduler {
         ])
     }
 
-    async fn call(&self, caller: &Caller, id: &str, action: &str, input: &Input) -> Result<Output, Failure> {
-        let (browsers, Visitor { whose, agent, .. }) = (&self.0.browsers, Visitor::new(&self.0, caller, id)?);
+    async fn call(
+        &self,
+        caller: &Caller,
+        id: &str,
+        action: &str,
+        input: &Input,
+    ) -> Result<Output, Failure> {
+        let (browsers, Visitor { whose, agent, .. }) =
+            (&self.0.browsers, Visitor::new(&self.0, caller, id)?);
         let (agent, lease) = (agent.as_ref(), input.maybe("lease"));
         Ok(match action {
             "acquire" => {
-                let lease = browsers.acquire(&whose, agent, serde_json::from_value(input.arguments.clone())?).await?;
+                let lease = browsers
+                    .acquire(
+                        &whose,
+                        agent,
+                        serde_json::from_value(input.arguments.clone())?,
+                    )
+                    .await?;
                 let keeps = if lease.writable {
                     "Releasing it saves its logins"
                 } else {
@@ -49,24 +66,45 @@ impl Namespace for Scheduler {
                     "You have lease {} on the profile {} until {}. {keeps}.",
                     lease.lease_id, lease.profile, lease.expires_at
                 );
-                Output::new(text, json!({"lease_id": lease.lease_id, "writable": lease.writable}))
+                Output::new(
+                    text,
+                    json!({"lease_id": lease.lease_id, "writable": lease.writable}),
+                )
             }
             "extend" => {
                 let lease = browsers.extend(&whose, agent, lease, input.number("minutes"))?;
-                Output::new(format!("It lasts until {}.", lease.expires_at), json!(lease))
+                Output::new(
+                    format!("It lasts until {}.", lease.expires_at),
+                    json!(lease),
+                )
             }
             "release" => match browsers.release(&whose, agent, lease).await? {
-                Released { problem: Some(problem), .. } => return Err(format!("it is released, but {problem}").into()),
+                Released {
+                    problem: Some(problem),
+                    ..
+                } => return Err(format!("it is released, but {problem}").into()),
                 released => Output::new(
-                    if released.saved { "Released, and its profile is saved." } else { "Released." },
+                    if released.saved {
+                        "Released, and its profile is saved."
+                    } else {
+                        "Released."
+                    },
                     json!(released),
                 ),
             },
             _ => {
-                let leases: Vec<_> = browsers.leases(&whose, agent).iter().map(|lease| lease.describe()).collect();
+                let leases: Vec<_> = browsers
+                    .leases(&whose, agent)
+                    .iter()
+                    .map(|lease| lease.describe())
+                    .collect();
                 // Where the user has been is not for every agent to know.
-                let profiles: Vec<_> =
-                    browsers.profiles(&whose).await?.into_iter().map(|profile| profile.name).collect();
+                let profiles: Vec<_> = browsers
+                    .profiles(&whose)
+                    .await?
+                    .into_iter()
+                    .map(|profile| profile.name)
+                    .collect();
                 Output::json(json!({"leases": leases, "profiles": profiles}))
             }
         })
@@ -91,7 +129,11 @@ impl Namespace for Pages {
 
     fn tools(&self, caller: &Caller) -> Vec<Tool> {
         let on = |action, effect, about| {
-            Tool::new(action, effect, about).needs("ref", "string", "As `snapshot` gives it, such as e12")
+            Tool::new(action, effect, about).needs(
+                "ref",
+                "string",
+                "As `snapshot` gives it, such as e12",
+            )
         };
         let filing = |tool: Tool| tool.may("attach", "boolean", "Put the file in the chat too");
         let all = [
@@ -173,15 +215,23 @@ impl Namespace for Pages {
         offered(caller, all.map(on_page))
     }
 
-    async fn call(&self, caller: &Caller, id: &str, action: &str, input: &Input) -> Result<Output, Failure> {
+    async fn call(
+        &self,
+        caller: &Caller,
+        id: &str,
+        action: &str,
+        input: &Input,
+    ) -> Result<Output, Failure> {
         let visitor = Visitor::new(&self.0, caller, id)?;
         let mut output = visitor.step(action, input).await?;
         if input.flag("attach") {
             // The file is the caller's either way.
             let sent = visitor.notify("From the browser:", &output.files).await;
             output.value["attached"] = sent.is_ok().into();
-            output.text +=
-                &sent.map_or_else(|error| format!("It is not in the chat: {error}"), |()| "It is in the chat.".into());
+            output.text += &sent.map_or_else(
+                |error| format!("It is not in the chat: {error}"),
+                |()| "It is in the chat.".into(),
+            );
         }
         Ok(output)
     }
@@ -220,11 +270,28 @@ impl Namespace for Guidance {
         )
     }
 
-    async fn call(&self, caller: &Caller, id: &str, action: &str, input: &Input) -> Result<Output, Failure> {
-        let (guidance, whose) = (&self.0.browsers.guidance, Visitor::new(&self.0, caller, id)?.whose);
+    async fn call(
+        &self,
+        caller: &Caller,
+        id: &str,
+        action: &str,
+        input: &Input,
+    ) -> Result<Output, Failure> {
+        let (guidance, whose) = (
+            &self.0.browsers.guidance,
+            Visitor::new(&self.0, caller, id)?.whose,
+        );
         let outcome = match action {
-            "record" => guidance.record(&whose, serde_json::from_value(input.arguments.clone())?).await?,
-            _ => guidance.search(&whose, input.text("query"), input.maybe("profile")).await?,
+            "record" => {
+                guidance
+                    .record(&whose, serde_json::from_value(input.arguments.clone())?)
+                    .await?
+            }
+            _ => {
+                guidance
+                    .search(&whose, input.text("query"), input.maybe("profile"))
+                    .await?
+            }
         };
         Ok(Output::new(outcome.text, outcome.value))
     }

@@ -16,7 +16,16 @@ const MESSAGES_AN_HOUR: u32 = 200;
 const NOTIFICATIONS_AN_HOUR: u32 = 30;
 
 fn in_chat<const N: usize>(caller: &Caller, tools: [Tool; N]) -> Vec<Tool> {
-    tools.map(|tool| tool.lacking(caller.chat.is_none().then_some("it is for an agent in a chat"))).into()
+    tools
+        .map(|tool| {
+            tool.lacking(
+                caller
+                    .chat
+                    .is_none()
+                    .then_some("it is for an agent in a chat"),
+            )
+        })
+        .into()
 }
 
 pub struct AgentMessage(Arc<World>, Rate);
@@ -52,8 +61,18 @@ impl Namespace for AgentMessage {
         ])
     }
 
-    async fn call(&self, caller: &Caller, id: &str, action: &str, input: &Input) -> Result<Output, Failure> {
-        let (chats, chat, name) = (&self.0.chats, self.0.chat(caller).await?, input.text("name"));
+    async fn call(
+        &self,
+        caller: &Caller,
+        id: &str,
+        action: &str,
+        input: &Input,
+    ) -> Result<Output, Failure> {
+        let (chats, chat, name) = (
+            &self.0.chats,
+            self.0.chat(caller).await?,
+            input.text("name"),
+        );
         let to = match action {
             "stop" => {
                 return Ok(chats
@@ -65,32 +84,60 @@ impl Namespace for AgentMessage {
                 let (tree, mut all) = (chats.tree(&chat).await?, Vec::new());
                 for one in &tree {
                     let state = match chats.pending(one).await? {
-                        (_, open) if open.iter().any(|open| open.question.rule.is_none()) => "asking",
+                        (_, open) if open.iter().any(|open| open.question.rule.is_none()) => {
+                            "asking"
+                        }
                         (0, _) => "holding",
                         _ => "working",
                     };
-                    let parent =
-                        tree.iter().find(|other| one.spec.parent() == Some(&other.id)).map(|parent| parent.spec.name());
-                    let said = Latest::of(one).filter(|_| one.spec.task.is_some()).map(|latest| latest.text);
+                    let parent = tree
+                        .iter()
+                        .find(|other| one.spec.parent() == Some(&other.id))
+                        .map(|parent| parent.spec.name());
+                    let said = Latest::of(one)
+                        .filter(|_| one.spec.task.is_some())
+                        .map(|latest| latest.text);
                     all.push(json!({"name": one.spec.name(), "parent": parent, "state": state, "is_you": one.id == chat.id, "latest": said}));
                 }
                 return Ok(Output::list(all, ""));
             }
-            _ if !self.1.admits(chat.spec.task.as_ref().map_or(&chat.id, |task| &task.root)) => {
+            _ if !self
+                .1
+                .admits(chat.spec.task.as_ref().map_or(&chat.id, |task| &task.root)) =>
+            {
                 return Err(format!("agents of one chat may send each other {MESSAGES_AN_HOUR} messages an hour; tell the user how things stand").into());
             }
             "start" => chats.start_task(&chat, name).await?,
-            _ => chats.relative(&chat, input.maybe("to").unwrap_or("parent")).await?,
+            _ => {
+                chats
+                    .relative(&chat, input.maybe("to").unwrap_or("parent"))
+                    .await?
+            }
         };
         let (text, files) = (
             input.maybe("task").unwrap_or(input.text("text")),
-            input.files("file").into_iter().map(|file| (file.name, file.content)),
+            input
+                .files("file")
+                .into_iter()
+                .map(|file| (file.name, file.content)),
         );
-        let sent = chats.send_between(&chat, &to, &format!("call {id} sent"), text, files.collect()).await;
+        let sent = chats
+            .send_between(
+                &chat,
+                &to,
+                &format!("call {id} sent"),
+                text,
+                files.collect(),
+            )
+            .await;
         if sent.is_err() && action == "start" {
             chats.delete(&to).await?;
         }
-        let said = if action == "start" { "Started. Its report will come as a message." } else { "Sent." };
+        let said = if action == "start" {
+            "Started. Its report will come as a message."
+        } else {
+            "Sent."
+        };
         Ok(sent.map(|()| Output::new(said, json!({"name": to.spec.name(), "chat": to.id})))?)
     }
 }
@@ -117,19 +164,39 @@ impl Namespace for Notify {
         );
         in_chat(
             caller,
-            [send.needs("text", "string", "Markdown").may("file", "file[]", "A file of yours").only_for(Role::Main)],
+            [send
+                .needs("text", "string", "Markdown")
+                .may("file", "file[]", "A file of yours")
+                .only_for(Role::Main)],
         )
     }
 
-    async fn call(&self, caller: &Caller, _: &str, _: &str, input: &Input) -> Result<Output, Failure> {
+    async fn call(
+        &self,
+        caller: &Caller,
+        _: &str,
+        _: &str,
+        input: &Input,
+    ) -> Result<Output, Failure> {
         let (chat, mut files) = (self.0.chat(caller).await?, Vec::new());
         if !self.1.admits(&chat.id) {
-            return Err(format!("a chat may notify its user {NOTIFICATIONS_AN_HOUR} times an hour").into());
+            return Err(format!(
+                "a chat may notify its user {NOTIFICATIONS_AN_HOUR} times an hour"
+            )
+            .into());
         }
         for file in input.files("file") {
-            files.push(self.0.chats.add_file(&chat.id, &file.name, file.content).await?);
+            files.push(
+                self.0
+                    .chats
+                    .add_file(&chat.id, &file.name, file.content)
+                    .await?,
+            );
         }
-        self.0.chats.notify(&chat.id, input.text("text"), files).await?;
+        self.0
+            .chats
+            .notify(&chat.id, input.text("text"), files)
+            .await?;
         Ok(Output::new("Sent.", json!({})))
     }
 }
@@ -144,45 +211,85 @@ impl Namespace for Schedules {
 
     fn tools(&self, caller: &Caller) -> Vec<Tool> {
         let tools = [
-            Tool::new("add", Effect::Write, "Have a message sent to you at set times, which wakes you.")
-                .needs("cron", "string", "Five fields, such as `0 9 * * MON-FRI`")
-                .needs("text", "string", "What you are to do then")
-                .may("once", "boolean", "Only at the first of those times, as for a reminder")
-                .may("time_zone", "string", "Such as Europe/Paris. The default is the user's"),
-            Tool::new("list", Effect::Read, "List this chat's schedules."),
-            Tool::new("remove", Effect::Delete, "Remove one of this chat's schedules.").needs(
-                "id",
+            Tool::new(
+                "add",
+                Effect::Write,
+                "Have a message sent to you at set times, which wakes you.",
+            )
+            .needs("cron", "string", "Five fields, such as `0 9 * * MON-FRI`")
+            .needs("text", "string", "What you are to do then")
+            .may(
+                "once",
+                "boolean",
+                "Only at the first of those times, as for a reminder",
+            )
+            .may(
+                "time_zone",
                 "string",
-                "As `list` prints it",
+                "Such as Europe/Paris. The default is the user's",
             ),
+            Tool::new("list", Effect::Read, "List this chat's schedules."),
+            Tool::new(
+                "remove",
+                Effect::Delete,
+                "Remove one of this chat's schedules.",
+            )
+            .needs("id", "string", "As `list` prints it"),
         ];
         in_chat(caller, tools.map(|tool| tool.only_for(Role::Main)))
     }
 
-    async fn call(&self, caller: &Caller, _: &str, action: &str, input: &Input) -> Result<Output, Failure> {
+    async fn call(
+        &self,
+        caller: &Caller,
+        _: &str,
+        action: &str,
+        input: &Input,
+    ) -> Result<Output, Failure> {
         let (chats, chat) = (&self.0.chats, self.0.chat(caller).await?);
         let describe = |row: dormouse_store::Trigger<Schedule>| {
-            let (once, mut described) = (row.spec.once, json!(crate::routes::automation::schedule(row)));
+            let (once, mut described) = (
+                row.spec.once,
+                json!(crate::routes::automation::schedule(row)),
+            );
             described["once"] = once.into();
             described
         };
         if action == "add" {
             let zone = chats.zone(&chat);
-            let zone = input.maybe("time_zone").or(zone.iana_name()).unwrap_or("UTC");
+            let zone = input
+                .maybe("time_zone")
+                .or(zone.iana_name())
+                .unwrap_or("UTC");
             return Ok(Output::json(describe(
                 chats
-                    .add_schedule(&chat, input.text("cron"), zone, input.text("text").into(), input.flag("once"))
+                    .add_schedule(
+                        &chat,
+                        input.text("cron"),
+                        zone,
+                        input.text("text").into(),
+                        input.flag("once"),
+                    )
                     .await?,
             )));
         }
-        let mut own = chats.triggers::<Schedule>(&chat.owner).await?.into_iter().filter(|row| row.chat == chat.id);
+        let mut own = chats
+            .triggers::<Schedule>(&chat.owner)
+            .await?
+            .into_iter()
+            .filter(|row| row.chat == chat.id);
         let Some(id) = input.maybe("id") else {
-            return Ok(Output::list(own.map(describe).collect(), "There is no schedule."));
+            return Ok(Output::list(
+                own.map(describe).collect(),
+                "There is no schedule.",
+            ));
         };
         chats
             .remove_trigger::<Schedule>(
                 &chat.owner,
-                &own.find(|row| row.id == id).ok_or("this chat has no such schedule")?.id,
+                &own.find(|row| row.id == id)
+                    .ok_or("this chat has no such schedule")?
+                    .id,
             )
             .await?;
         Ok(Output::new("Removed.", json!({"id": id})))

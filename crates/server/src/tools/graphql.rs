@@ -88,22 +88,37 @@ struct Query(Arc<Tools>);
 struct Mutation(Arc<Tools>);
 
 fn split(path: &str) -> (&str, Option<&str>) {
-    path.trim().split_once(['.', ' ', '/']).map_or((path.trim(), None), |(namespace, action)| (namespace, Some(action)))
+    path.trim()
+        .split_once(['.', ' ', '/'])
+        .map_or((path.trim(), None), |(namespace, action)| {
+            (namespace, Some(action))
+        })
 }
 
 #[Object]
 impl Query {
     /// All tools, those of a namespace, or one.
     #[graphql(complexity = "100 + child_complexity")]
-    async fn tools(&self, context: &Context<'_>, path: Option<String>) -> async_graphql::Result<Vec<Tool>> {
+    async fn tools(
+        &self,
+        context: &Context<'_>,
+        path: Option<String>,
+    ) -> async_graphql::Result<Vec<Tool>> {
         let caller = context.data::<Caller>()?;
         let all = match path.as_deref().map(split) {
             Some((namespace, Some(action))) => vec![self.0.find(caller, namespace, action).await?],
-            path => self.0.list(caller, path.map(|(namespace, _)| namespace)).await?,
+            path => {
+                self.0
+                    .list(caller, path.map(|(namespace, _)| namespace))
+                    .await?
+            }
         };
         let describe = |listed: dormouse_tools::Listed| Tool {
             path: listed.path(),
-            effect: json!(listed.tool.effect).as_str().unwrap_or_default().into(),
+            effect: json!(listed.tool.effect)
+                .as_str()
+                .unwrap_or_default()
+                .into(),
             access: listed.standing.name().into(),
             asks: listed.standing == Standing::Executable { asks: true },
             reason: listed.refusal().map(Into::into),
@@ -130,13 +145,35 @@ impl Mutation {
         files: Option<Json<BTreeMap<String, String>>>,
         wait: Option<u32>,
     ) -> async_graphql::Result<ToolCall> {
-        let (caller, files) = (context.data::<Caller>()?, files.map(|files| files.0).unwrap_or_default());
-        let Shown { call, result, printed, needs } = match (path.as_deref().map(split), argv) {
+        let (caller, files) = (
+            context.data::<Caller>()?,
+            files.map(|files| files.0).unwrap_or_default(),
+        );
+        let Shown {
+            call,
+            result,
+            printed,
+            needs,
+        } = match (path.as_deref().map(split), argv) {
             (None, Some(words)) => self.0.command(caller, &words, key, files).await?,
             (Some((namespace, Some(action))), None) => {
-                let input = Input { arguments: arguments.map_or_else(|| json!({}), |given| given.0), files };
-                let request = dormouse_tools::Request { key, input, wait: wait.map(Into::into) };
-                self.0.execute(caller, self.0.find(caller, namespace, action).await?, request, true).await?
+                let input = Input {
+                    arguments: arguments.map_or_else(|| json!({}), |given| given.0),
+                    files,
+                };
+                let request = dormouse_tools::Request {
+                    key,
+                    input,
+                    wait: wait.map(Into::into),
+                };
+                self.0
+                    .execute(
+                        caller,
+                        self.0.find(caller, namespace, action).await?,
+                        request,
+                        true,
+                    )
+                    .await?
             }
             _ => return Err("give either `path`, as `NAMESPACE.ACTION`, or `argv`".into()),
         };
@@ -151,7 +188,10 @@ impl Mutation {
             files: printed
                 .files
                 .into_iter()
-                .map(|(path, content)| ToolFile { path, data: BASE64_STANDARD.encode(content) })
+                .map(|(path, content)| ToolFile {
+                    path,
+                    data: BASE64_STANDARD.encode(content),
+                })
                 .collect(),
             needs,
         })
@@ -160,7 +200,8 @@ impl Mutation {
 
 /// The library's own limits apply only once a query has been parsed and its fragments followed.
 fn check_size(query: &str, body: usize) -> Result<()> {
-    let (mut depth, mut deepest, mut in_string, mut is_escaped, mut in_comment) = (0usize, 0, false, false, false);
+    let (mut depth, mut deepest, mut in_string, mut is_escaped, mut in_comment) =
+        (0usize, 0, false, false, false);
     let mut spreads = 0;
     for (at, byte) in query.bytes().enumerate().take(MAX_QUERY) {
         match byte {
@@ -177,14 +218,17 @@ fn check_size(query: &str, body: usize) -> Result<()> {
     match () {
         () if query.len() > MAX_QUERY => Err(Error::new(
             StatusCode::PAYLOAD_TOO_LARGE,
-            format!("a query may be {} KiB; send large values as variables", MAX_QUERY >> 10),
+            format!(
+                "a query may be {} KiB; send large values as variables",
+                MAX_QUERY >> 10
+            ),
         )),
-        () if query.matches('$').count() * body > MAX_COPIED => {
-            Err(Error::invalid("the query uses its variables too often for their size"))
-        }
-        () if query.contains(r#"""""#) => {
-            Err(Error::invalid("send a text of several lines as a variable, and not as a block string"))
-        }
+        () if query.matches('$').count() * body > MAX_COPIED => Err(Error::invalid(
+            "the query uses its variables too often for their size",
+        )),
+        () if query.contains(r#"""""#) => Err(Error::invalid(
+            "send a text of several lines as a variable, and not as a block string",
+        )),
         () if deepest > MAX_BRACKETS || spreads > MAX_SPREADS => Err(Error::invalid(format!(
             "the query is too deep: it may nest {MAX_BRACKETS} brackets, and use fragments {MAX_SPREADS} times"
         ))),
@@ -202,27 +246,43 @@ impl Bridge {
     pub fn new(tools: Arc<Tools>, world: Arc<World>) -> Self {
         let schema = Schema::build(Query(tools.clone()), Mutation(tools), EmptySubscription);
         Self {
-            schema: schema.limit_depth(MAX_DEPTH).limit_complexity(MAX_COMPLEXITY).limit_directives(4).finish(),
+            schema: schema
+                .limit_depth(MAX_DEPTH)
+                .limit_complexity(MAX_COMPLEXITY)
+                .limit_directives(4)
+                .finish(),
             world,
         }
     }
 
     pub async fn answer(&self, caller: Caller, request: Request) -> Response {
         let read = async {
-            let is_large =
-                axum::body::HttpBody::size_hint(request.body()).upper().is_none_or(|size| size > MAX_QUERY as u64);
-            let _place = if is_large { READING.acquire().await.ok() } else { None };
+            let is_large = axum::body::HttpBody::size_hint(request.body())
+                .upper()
+                .is_none_or(|size| size > MAX_QUERY as u64);
+            let _place = if is_large {
+                READING.acquire().await.ok()
+            } else {
+                None
+            };
             let body = extract::promptly(extract::read(request, MAX_BODY)).await?;
-            let asked: GraphqlRequest = serde_json::from_slice(&body)
-                .map_err(|error| Error::invalid(format!("the body is not a GraphQL request: {error}")))?;
+            let asked: GraphqlRequest = serde_json::from_slice(&body).map_err(|error| {
+                Error::invalid(format!("the body is not a GraphQL request: {error}"))
+            })?;
             check_size(&asked.query, body.len()).map(|()| asked)
         };
-        let GraphqlRequest { query, operation_name, variables, .. } = match read.await {
+        let GraphqlRequest {
+            query,
+            operation_name,
+            variables,
+            ..
+        } = match read.await {
             Ok(asked) => asked,
             Err(error) => return error.into_response(),
         };
-        let mut request =
-            async_graphql::Request::new(query).variables(async_graphql::Variables::from_json(variables)).data(caller);
+        let mut request = async_graphql::Request::new(query)
+            .variables(async_graphql::Variables::from_json(variables))
+            .data(caller);
         request.operation_name = operation_name;
         axum::Json(self.schema.execute(request).await).into_response()
     }
@@ -233,16 +293,33 @@ impl dormouse_sandbox::Bridge for Bridge {
     async fn serve(&self, sandbox: Arc<Sandbox>, guest: Box<dyn Io>) {
         let answer = async |request: hyper::Request<hyper::body::Incoming>| {
             if request.method() != "POST" || !request.uri().path().ends_with("/graphql") {
-                return Ok(Error::new(StatusCode::NOT_FOUND, "there is only `POST /graphql` here").into_response());
+                return Ok(
+                    Error::new(StatusCode::NOT_FOUND, "there is only `POST /graphql` here")
+                        .into_response(),
+                );
             }
             // Any page that is open there could call.
-            if sandbox.spec.labels.contains_key(dormouse_browser::LEASE_LABEL) {
-                return Ok(Error::new(StatusCode::FORBIDDEN, "a browser's sandbox has no tools").into_response());
+            if sandbox
+                .spec
+                .labels
+                .contains_key(dormouse_browser::LEASE_LABEL)
+            {
+                return Ok(
+                    Error::new(StatusCode::FORBIDDEN, "a browser's sandbox has no tools")
+                        .into_response(),
+                );
             }
-            let claimed = request.headers().get(CALLER_HEADER).and_then(|id| id.to_str().ok()).map(str::to_owned);
+            let claimed = request
+                .headers()
+                .get(CALLER_HEADER)
+                .and_then(|id| id.to_str().ok())
+                .map(str::to_owned);
             // Hanging up has the guest try again.
             let caller = self.world.caller(&sandbox, claimed).await?;
-            Ok::<_, dormouse_chat::Error>(self.answer(caller, request.map(axum::body::Body::new)).await)
+            Ok::<_, dormouse_chat::Error>(
+                self.answer(caller, request.map(axum::body::Body::new))
+                    .await,
+            )
         };
         let mut server = hyper::server::conn::http1::Builder::new();
         let service = hyper::service::service_fn(answer);

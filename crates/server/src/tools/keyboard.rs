@@ -5,7 +5,9 @@ const KEYS: &str = "enter=Return return=Return esc=Escape escape=Escape backspac
     tab=Tab space=space home=Home end=End insert=Insert pageup=Prior pagedown=Next up=Up down=Down left=Left right=Right \
     arrowup=Up arrowdown=Down arrowleft=Left arrowright=Right control=ctrl cmd=super win=super";
 /// Codes that X's standard layout leaves without a meaning.
-const SPARE: [u8; 18] = [93, 97, 103, 120, 132, 149, 154, 168, 178, 183, 184, 197, 202, 217, 219, 222, 230, 248];
+const SPARE: [u8; 18] = [
+    93, 97, 103, 120, 132, 149, 154, 168, 178, 183, 184, 197, 202, 217, 219, 222, 230, 248,
+];
 
 /// A part of a text, and its letters that have no key.
 ///
@@ -29,16 +31,25 @@ impl Stretch<'_> {
 
 pub fn stretches(text: &str) -> Vec<Stretch<'_>> {
     let (mut all, mut rare, mut start) = (Vec::new(), Vec::new(), 0);
-    for (at, letter) in text.char_indices().filter(|(_, letter)| !letter.is_ascii() && !letter.is_control()) {
+    for (at, letter) in text
+        .char_indices()
+        .filter(|(_, letter)| !letter.is_ascii() && !letter.is_control())
+    {
         if !rare.contains(&letter) {
             if rare.len() == 2 * SPARE.len() {
-                all.push(Stretch { text: &text[start..at], rare: std::mem::take(&mut rare) });
+                all.push(Stretch {
+                    text: &text[start..at],
+                    rare: std::mem::take(&mut rare),
+                });
                 start = at;
             }
             rare.push(letter);
         }
     }
-    all.push(Stretch { text: &text[start..], rare });
+    all.push(Stretch {
+        text: &text[start..],
+        rare,
+    });
     all
 }
 
@@ -46,19 +57,27 @@ pub fn stretches(text: &str) -> Vec<Stretch<'_>> {
 pub fn keys(given: &str) -> Result<String, String> {
     let one = |key: &str| {
         let plain = key.to_lowercase().replace(['_', '-'], "");
-        let known = KEYS.split_whitespace().find_map(|pair| pair.strip_prefix(&plain)?.strip_prefix('='));
+        let known = KEYS
+            .split_whitespace()
+            .find_map(|pair| pair.strip_prefix(&plain)?.strip_prefix('='));
         match key.chars().collect::<Vec<_>>()[..] {
-            [letter] if !letter.is_ascii_alphanumeric() => Some(format!("U{:04X}", u32::from(letter))),
+            [letter] if !letter.is_ascii_alphanumeric() => {
+                Some(format!("U{:04X}", u32::from(letter)))
+            }
             [letter] if given.contains('+') => Some(letter.to_ascii_lowercase().into()),
             ['f', '1'..='9', ..] => Some(key.to_uppercase()),
             _ => Some(known.unwrap_or(key).to_owned()),
         }
         .filter(|name: &String| {
-            !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+            !name.is_empty()
+                && name
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
         })
     };
     let all: Option<Vec<_>> = given.split('+').map(str::trim).map(one).collect();
-    all.map(|all| all.join("+")).ok_or_else(|| "write one key, such as Enter, ctrl+c or ctrl+plus".into())
+    all.map(|all| all.join("+"))
+        .ok_or_else(|| "write one key, such as Enter, ctrl+c or ctrl+plus".into())
 }
 
 #[cfg(test)]
@@ -84,9 +103,24 @@ mod tests {
         let rare: String = ('一'..).take(40).collect();
         let text = format!("é, é {rare}.");
         let stretches = super::stretches(&text);
-        assert_eq!(stretches.iter().map(|stretch| stretch.text).collect::<String>(), text);
-        assert_eq!(stretches.iter().map(|stretch| stretch.rare.len()).collect::<Vec<_>>(), [36, 5]);
-        assert_eq!(super::stretches("é😀ü")[0].bindings(), ["keycode 93 = U00E9 U1F600", "keycode 97 = U00FC U00FC"]);
+        assert_eq!(
+            stretches
+                .iter()
+                .map(|stretch| stretch.text)
+                .collect::<String>(),
+            text
+        );
+        assert_eq!(
+            stretches
+                .iter()
+                .map(|stretch| stretch.rare.len())
+                .collect::<Vec<_>>(),
+            [36, 5]
+        );
+        assert_eq!(
+            super::stretches("é😀ü")[0].bindings(),
+            ["keycode 93 = U00E9 U1F600", "keycode 97 = U00FC U00FC"]
+        );
         assert!(super::stretches("plain\n")[0].bindings().is_empty());
     }
 }

@@ -13,7 +13,10 @@ pub struct Notes(pub Arc<World>);
 pub struct Observations(pub Arc<World>);
 
 fn lacks(caller: &Caller) -> Option<&'static str> {
-    caller.memory.is_none().then_some("you have not been given a memory")
+    caller
+        .memory
+        .is_none()
+        .then_some("you have not been given a memory")
 }
 
 fn limit(input: &Input) -> u32 {
@@ -31,7 +34,11 @@ impl World {
         let owner_name = self.store.user(&caller.owner).await?.name;
         Ok(self
             .memories
-            .get(&Whose { owner: caller.owner.clone(), owner_name, end_user: caller.end_user.clone() })
+            .get(&Whose {
+                owner: caller.owner.clone(),
+                owner_name,
+                end_user: caller.end_user.clone(),
+            })
             .await?)
     }
 }
@@ -49,11 +56,12 @@ impl Namespace for Notes {
                 "string",
                 "The default is its root",
             ),
-            Tool::new("read", Effect::Read, "Read a note, with the notes that link to it.").needs(
-                "path",
-                "string",
-                "Its path, its id or an alias",
-            ),
+            Tool::new(
+                "read",
+                Effect::Read,
+                "Read a note, with the notes that link to it.",
+            )
+            .needs("path", "string", "Its path, its id or an alias"),
             Tool::new("search", Effect::Read, "Search the notes, best first.")
                 .needs("query", "string", "Words, and phrases in quotes")
                 .may("limit", "integer", "20 unless you say"),
@@ -63,14 +71,27 @@ impl Namespace for Notes {
                 "Make or replace a note, and commit it. /memory has it from your next turn.",
             )
             .needs("path", "string", "Such as knowledge/facts/allergies.md")
-            .needs("text", "string", "All of it, with frontmatter that has `id`, `type` and `aliases`"),
+            .needs(
+                "text",
+                "string",
+                "All of it, with frontmatter that has `id`, `type` and `aliases`",
+            ),
         ];
         tools.map(|tool| tool.lacking(lacks(caller))).into()
     }
 
-    async fn call(&self, caller: &Caller, _: &str, action: &str, input: &Input) -> Result<Output, Failure> {
+    async fn call(
+        &self,
+        caller: &Caller,
+        _: &str,
+        action: &str,
+        input: &Input,
+    ) -> Result<Output, Failure> {
         let (memory, path) = (self.0.memory(caller).await?, input.text("path"));
-        let path = path.strip_prefix("/memory").unwrap_or(path).trim_matches('/');
+        let path = path
+            .strip_prefix("/memory")
+            .unwrap_or(path)
+            .trim_matches('/');
         Ok(match action {
             "list" => {
                 let names: Vec<_> = memory
@@ -91,11 +112,18 @@ impl Namespace for Notes {
                 )
             }
             "read" => {
-                let path = if memory.file(path).await.is_ok() { path.into() } else { memory.locate(path).await? };
+                let path = if memory.file(path).await.is_ok() {
+                    path.into()
+                } else {
+                    memory.locate(path).await?
+                };
                 let page = memory.page(&path).await?;
                 let from: Vec<_> = page.backlinks.into_iter().map(|(path, _)| path).collect();
-                let linked =
-                    if from.is_empty() { String::new() } else { format!("\n[Linked from {}]", from.join(", ")) };
+                let linked = if from.is_empty() {
+                    String::new()
+                } else {
+                    format!("\n[Linked from {}]", from.join(", "))
+                };
                 Output::new(
                     format!("{}{linked}", page.text),
                     json!({"path": path, "text": page.text, "backlinks": from}),
@@ -104,7 +132,9 @@ impl Namespace for Notes {
             _ => {
                 let name = caller.agent.as_deref().or(caller.sandbox.as_deref());
                 let by = name.map_or(Author::Person("owner"), Author::Agent);
-                memory.edit(by, path, Some(input.text("text")), Some(&memory.head())).await?;
+                memory
+                    .edit(by, path, Some(input.text("text")), Some(&memory.head()))
+                    .await?;
                 Output::new("Saved.", json!({"path": path}))
             }
         })
@@ -118,7 +148,11 @@ impl Namespace for Observations {
     }
 
     fn tools(&self, caller: &Caller) -> Vec<Tool> {
-        let search = Tool::new("search", Effect::Read, "Search the raw events of earlier chats, the newest first.");
+        let search = Tool::new(
+            "search",
+            Effect::Read,
+            "Search the raw events of earlier chats, the newest first.",
+        );
         vec![
             search
                 .needs("query", "string", "Words that must all be there")
@@ -127,11 +161,24 @@ impl Namespace for Observations {
         ]
     }
 
-    async fn call(&self, caller: &Caller, _: &str, _: &str, input: &Input) -> Result<Output, Failure> {
-        let lines =
-            self.0.memory(caller).await?.search_observations(input.text("query"), limit(input) as usize).await?;
+    async fn call(
+        &self,
+        caller: &Caller,
+        _: &str,
+        _: &str,
+        input: &Input,
+    ) -> Result<Output, Failure> {
+        let lines = self
+            .0
+            .memory(caller)
+            .await?
+            .search_observations(input.text("query"), limit(input) as usize)
+            .await?;
         Ok(Output::list(
-            lines.into_iter().map(|line| serde_json::from_str(&line).unwrap_or_else(|_| line.into())).collect(),
+            lines
+                .into_iter()
+                .map(|line| serde_json::from_str(&line).unwrap_or_else(|_| line.into()))
+                .collect(),
             "No event matches.",
         ))
     }

@@ -21,7 +21,9 @@ use dormouse_gateway::Gateway;
 use dormouse_memory::Memories;
 use dormouse_sandbox::{Sandbox, Sandboxes};
 use dormouse_store::{Store, Table};
-use dormouse_tools::{Caller, Connections, Desk, Namespace, Neighbour, Role, Speech, Tools, Web, revoke_rules};
+use dormouse_tools::{
+    Caller, Connections, Desk, Namespace, Neighbour, Role, Speech, Tools, Web, revoke_rules,
+};
 
 pub use self::graphql::Bridge;
 use crate::config;
@@ -37,10 +39,26 @@ pub struct World {
     pub origin: String,
 }
 
-pub async fn wire(world: World, gateway: Arc<Gateway>, speech: config::Speech) -> anyhow::Result<(Arc<Tools>, Bridge)> {
-    let (store, sandboxes, world) = (world.store.clone(), world.sandboxes.clone(), Arc::new(world));
-    let config::Speech { url, model, voice, secret } = speech;
-    let (model, voice) = (model.unwrap_or("gpt-4o-mini-tts".into()), voice.unwrap_or("alloy".into()));
+pub async fn wire(
+    world: World,
+    gateway: Arc<Gateway>,
+    speech: config::Speech,
+) -> anyhow::Result<(Arc<Tools>, Bridge)> {
+    let (store, sandboxes, world) = (
+        world.store.clone(),
+        world.sandboxes.clone(),
+        Arc::new(world),
+    );
+    let config::Speech {
+        url,
+        model,
+        voice,
+        secret,
+    } = speech;
+    let (model, voice) = (
+        model.unwrap_or("gpt-4o-mini-tts".into()),
+        voice.unwrap_or("alloy".into()),
+    );
     let builtin: Vec<Box<dyn Namespace>> = vec![
         Box::new(account::Account(world.clone())),
         Box::new(browser::Guidance(world.clone())),
@@ -52,9 +70,19 @@ pub async fn wire(world: World, gateway: Arc<Gateway>, speech: config::Speech) -
         Box::new(desktop::Desktop(world.clone())),
         Box::new(memory::Notes(world.clone())),
         Box::new(memory::Observations(world.clone())),
-        Box::new(Speech { url, model, voice, secret, store: store.clone(), gateway: gateway.clone() }),
+        Box::new(Speech {
+            url,
+            model,
+            voice,
+            secret,
+            store: store.clone(),
+            gateway: gateway.clone(),
+        }),
         Box::new(vault::Vault(world.clone())),
-        Box::new(Web { sandboxes: sandboxes.clone(), gateway: gateway.clone() }),
+        Box::new(Web {
+            sandboxes: sandboxes.clone(),
+            gateway: gateway.clone(),
+        }),
     ];
     let tools = Tools::open(store, world.clone(), builtin, world.connections.clone()).await?;
     let bridge = Bridge::new(tools.clone(), world);
@@ -63,18 +91,31 @@ pub async fn wire(world: World, gateway: Arc<Gateway>, speech: config::Speech) -
 }
 
 fn role_of(chat: &Chat) -> Role {
-    if chat.spec.task.is_some() { Role::Task } else { Role::Main }
+    if chat.spec.task.is_some() {
+        Role::Task
+    } else {
+        Role::Main
+    }
 }
 
 impl World {
     /// `claimed` is the guest's word on which of the sandbox's chats is calling. A false one gains no tool, since each
     /// chat is also held to its neighbours' rules.
-    async fn caller(&self, sandbox: &Sandbox, claimed: Option<String>) -> Result<Caller, dormouse_chat::Error> {
-        let chat = self.chats.speaking_from(&sandbox.id, claimed.as_deref()).await?;
+    async fn caller(
+        &self,
+        sandbox: &Sandbox,
+        claimed: Option<String>,
+    ) -> Result<Caller, dormouse_chat::Error> {
+        let chat = self
+            .chats
+            .speaking_from(&sandbox.id, claimed.as_deref())
+            .await?;
         let role = chat.as_ref().map_or(Role::Sandbox, role_of);
         let (chat, agent) = chat.map(|chat| (chat.id, chat.agent)).unzip();
-        let (end_user, memory) =
-            (sandbox.spec.end_user().map(Into::into), sandbox.spec.memory.as_ref().map(|grant| grant.id.clone()));
+        let (end_user, memory) = (
+            sandbox.spec.end_user().map(Into::into),
+            sandbox.spec.memory.as_ref().map(|grant| grant.id.clone()),
+        );
         Ok(Caller {
             owner: sandbox.owner.clone(),
             end_user,
@@ -87,14 +128,20 @@ impl World {
     }
 
     async fn chat(&self, caller: &Caller) -> Result<Chat, dormouse_chat::Error> {
-        self.chats.by_id(caller.chat.as_deref().unwrap_or_default()).await
+        self.chats
+            .by_id(caller.chat.as_deref().unwrap_or_default())
+            .await
     }
 
     /// A sandbox's rules never change, and its forks copy them. So later revocations are applied as they are read.
     async fn sandbox_rules(&self, id: &str) -> Result<ToolRules, String> {
         let sandbox = self.sandboxes.get(id).map_err(text)?;
         let mut rules = sandbox.spec.tools.clone();
-        let revoked = self.store.revoked_since(&sandbox.owner, sandbox.spec.tools_granted_at).await.map_err(text)?;
+        let revoked = self
+            .store
+            .revoked_since(&sandbox.owner, sandbox.spec.tools_granted_at)
+            .await
+            .map_err(text)?;
         for namespace in revoked {
             revoke_rules(&mut rules, &namespace);
         }
@@ -110,14 +157,20 @@ fn text(error: impl ToString) -> String {
 impl Desk for World {
     async fn rules(&self, caller: &Caller) -> Result<ToolRules, String> {
         match (&caller.chat, &caller.sandbox) {
-            (Some(_), _) => self.chats.tool_rules(&self.chat(caller).await.map_err(text)?).await.map_err(text),
+            (Some(_), _) => self
+                .chats
+                .tool_rules(&self.chat(caller).await.map_err(text)?)
+                .await
+                .map_err(text),
             (None, Some(sandbox)) => self.sandbox_rules(sandbox).await,
             (None, None) => Ok(ToolRules::new()),
         }
     }
 
     async fn neighbours(&self, caller: &Caller) -> Result<Vec<Neighbour>, String> {
-        let (Some(own), Some(sandbox)) = (&caller.chat, &caller.sandbox) else { return Ok(Vec::new()) };
+        let (Some(own), Some(sandbox)) = (&caller.chat, &caller.sandbox) else {
+            return Ok(Vec::new());
+        };
         let chats = self.chats.in_sandbox(sandbox).await.map_err(text)?;
         let mut neighbours = Vec::new();
         for chat in chats {
@@ -125,7 +178,11 @@ impl Desk for World {
                 continue;
             }
             let rules = self.chats.tool_rules(&chat).await.map_err(text)?;
-            let neighbour = Neighbour { role: role_of(&chat), agent: chat.agent, rules };
+            let neighbour = Neighbour {
+                role: role_of(&chat),
+                agent: chat.agent,
+                rules,
+            };
             if !neighbours.contains(&neighbour) {
                 neighbours.push(neighbour);
             }
@@ -133,8 +190,16 @@ impl Desk for World {
         Ok(neighbours)
     }
 
-    async fn ask(&self, chat: &str, approval: &str, question: Question) -> Result<Option<String>, String> {
-        self.chats.ask_for_call(chat, approval, question).await.map_err(text)
+    async fn ask(
+        &self,
+        chat: &str,
+        approval: &str,
+        question: Question,
+    ) -> Result<Option<String>, String> {
+        self.chats
+            .ask_for_call(chat, approval, question)
+            .await
+            .map_err(text)
     }
 
     async fn withdraw(&self, chat: &str, prefix: &str) {
@@ -156,7 +221,8 @@ impl Desk for World {
         let agents = self.store.list::<AgentSpec>(Table::Agents, owner).await?;
         for mut agent in agents {
             if changes(&mut agent.spec.tools) {
-                tx.update(Table::Agents, owner, &agent.name, &agent.spec).await?;
+                tx.update(Table::Agents, owner, &agent.name, &agent.spec)
+                    .await?;
             }
         }
         // A chat follows its own copy of the rules once its agent has been removed.

@@ -47,22 +47,48 @@ impl Namespace for Vault {
         ])
     }
 
-    async fn call(&self, caller: &Caller, id: &str, action: &str, input: &Input) -> Result<Output, Failure> {
+    async fn call(
+        &self,
+        caller: &Caller,
+        id: &str,
+        action: &str,
+        input: &Input,
+    ) -> Result<Output, Failure> {
         let (vault, visitor) = (&self.0.browsers.vault, Visitor::new(&self.0, caller, id)?);
-        let (item, kind) =
-            (input.text("item"), serde_json::from_value::<Option<ItemKind>>(input.arguments["kind"].clone())?);
+        let (item, kind) = (
+            input.text("item"),
+            serde_json::from_value::<Option<ItemKind>>(input.arguments["kind"].clone())?,
+        );
         Ok(match action {
             "fill" => visitor.step(action, input).await?,
             "delete" => Output::new("Deleted.", json!(vault.delete(&visitor.whose, item).await?)),
             "update" => Output::json(json!(
-                vault.update(&visitor, item, input.maybe("name"), input.maybe("url"), input.maybe("mail_from")).await?
+                vault
+                    .update(
+                        &visitor,
+                        item,
+                        input.maybe("name"),
+                        input.maybe("url"),
+                        input.maybe("mail_from")
+                    )
+                    .await?
             )),
             "request" => {
-                let (kind, url, reason) = (kind.unwrap_or_default(), input.maybe("url"), input.maybe("reason"));
-                match vault.request(&visitor, kind, url, input.maybe("item"), reason).await? {
+                let (kind, url, reason) = (
+                    kind.unwrap_or_default(),
+                    input.maybe("url"),
+                    input.maybe("reason"),
+                );
+                match vault
+                    .request(&visitor, kind, url, input.maybe("item"), reason)
+                    .await?
+                {
                     Some(place) => {
                         let link = format!("{}/#/{place}", self.0.origin);
-                        Output::new(format!("This link works once, for 15 minutes: {link}"), json!({"url": link}))
+                        Output::new(
+                            format!("This link works once, for 15 minutes: {link}"),
+                            json!({"url": link}),
+                        )
                     }
                     None => Output::new(
                         "The user has been sent a link, which lasts 15 minutes. End your turn: you get a message once they have used it.",
@@ -71,14 +97,20 @@ impl Namespace for Vault {
                 }
             }
             _ => {
-                let all = vault.list(&visitor.whose, kind, input.maybe("search")).await?;
+                let all = vault
+                    .list(&visitor.whose, kind, input.maybe("search"))
+                    .await?;
                 let mut output = Output::list(
-                    all.iter().take(MAX_LISTED).map(|item| json!(item)).collect(),
+                    all.iter()
+                        .take(MAX_LISTED)
+                        .map(|item| json!(item))
+                        .collect(),
                     "The vault has none; `tools vault request` asks the user for one.",
                 );
-                output
-                    .text
-                    .extend((all.len() > MAX_LISTED).then(|| format!("\n[There are {}. Use `--search`.]", all.len())));
+                output.text.extend(
+                    (all.len() > MAX_LISTED)
+                        .then(|| format!("\n[There are {}. Use `--search`.]", all.len())),
+                );
                 output
             }
         })

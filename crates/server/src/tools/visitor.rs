@@ -13,7 +13,8 @@ use super::World;
 
 const LINKS_AN_HOUR: u32 = 30;
 /// By chat.
-static LINKS: LazyLock<Rate> = LazyLock::new(|| Rate::new(LINKS_AN_HOUR, Duration::from_secs(3600)));
+static LINKS: LazyLock<Rate> =
+    LazyLock::new(|| Rate::new(LINKS_AN_HOUR, Duration::from_secs(3600)));
 
 pub struct Visitor<'a> {
     world: &'a World,
@@ -26,7 +27,13 @@ pub struct Visitor<'a> {
 
 /// An end user has a browser and a vault of their own. A sandbox that is no chat's has them only by a rule.
 pub fn offered(caller: &Caller, tools: impl IntoIterator<Item = Tool>) -> Vec<Tool> {
-    tools.into_iter().map(|tool| Tool { personal: caller.role == Role::Sandbox, ..tool }).collect()
+    tools
+        .into_iter()
+        .map(|tool| Tool {
+            personal: caller.role == Role::Sandbox,
+            ..tool
+        })
+        .collect()
 }
 
 pub fn with_lease(tool: Tool) -> Tool {
@@ -39,23 +46,53 @@ fn failed(error: impl ToString) -> Error {
 
 impl<'a> Visitor<'a> {
     pub fn new(world: &'a World, caller: &'a Caller, call: &'a str) -> Result<Self, Failure> {
-        let agent = caller.sandbox.as_ref().map(|id| world.sandboxes.get(id)).transpose()?.map(|sandbox| {
-            // A sandbox must not get the grants of an agent that has its name.
-            let name = caller.agent.clone().unwrap_or_else(|| sandbox.id.clone());
-            Agent { name, chat: caller.chat.clone(), sandbox }
-        });
-        let whose = Whose { owner: caller.owner.clone(), end_user: caller.end_user.clone() };
-        Ok(Self { world, caller, call, whose, agent, questions: AtomicU32::new(0) })
+        let agent = caller
+            .sandbox
+            .as_ref()
+            .map(|id| world.sandboxes.get(id))
+            .transpose()?
+            .map(|sandbox| {
+                // A sandbox must not get the grants of an agent that has its name.
+                let name = caller.agent.clone().unwrap_or_else(|| sandbox.id.clone());
+                Agent {
+                    name,
+                    chat: caller.chat.clone(),
+                    sandbox,
+                }
+            });
+        let whose = Whose {
+            owner: caller.owner.clone(),
+            end_user: caller.end_user.clone(),
+        };
+        Ok(Self {
+            world,
+            caller,
+            call,
+            whose,
+            agent,
+            questions: AtomicU32::new(0),
+        })
     }
 
     pub async fn step(&self, action: &str, input: &Input) -> Result<Output, Failure> {
         let mut arguments = input.arguments.clone();
         arguments["action"] = action.into();
         let mut step: Step = serde_json::from_value(arguments)?;
-        step.files = input.files("file").into_iter().map(|file| (file.name, file.content)).collect();
+        step.files = input
+            .files("file")
+            .into_iter()
+            .map(|file| (file.name, file.content))
+            .collect();
         let outcome = self.world.browsers.step(self, step).await?;
-        let files = outcome.files.into_iter().map(|(name, content)| File::new(&name, content)).collect();
-        Ok(Output { files, ..Output::new(outcome.text, outcome.value) })
+        let files = outcome
+            .files
+            .into_iter()
+            .map(|(name, content)| File::new(&name, content))
+            .collect();
+        Ok(Output {
+            files,
+            ..Output::new(outcome.text, outcome.value)
+        })
     }
 
     /// The chat that the user reads, which for a task agent is its main agent's. Each use is counted.
@@ -77,9 +114,19 @@ impl<'a> Visitor<'a> {
     pub async fn notify(&self, text: &str, files: &[File]) -> Result<(), Error> {
         let (chat, mut stored) = (self.users_chat().await?, Vec::new());
         for File { name, content } in files {
-            stored.push(self.world.chats.add_file(&chat, name, content.clone()).await.map_err(failed)?);
+            stored.push(
+                self.world
+                    .chats
+                    .add_file(&chat, name, content.clone())
+                    .await
+                    .map_err(failed)?,
+            );
         }
-        self.world.chats.notify(&chat, text, stored).await.map_err(failed)
+        self.world
+            .chats
+            .notify(&chat, text, stored)
+            .await
+            .map_err(failed)
     }
 }
 
@@ -93,31 +140,66 @@ impl Client for Visitor<'_> {
         self.agent.as_ref()
     }
 
-    async fn ask(&self, mut question: Question, picture: Option<Vec<u8>>) -> Result<Option<String>, Error> {
+    async fn ask(
+        &self,
+        mut question: Question,
+        picture: Option<Vec<u8>>,
+    ) -> Result<Option<String>, Error> {
         let chat = self
             .caller
             .chat
             .as_ref()
             .ok_or_else(|| failed("that needs an approval, and you have no chat to ask in"))?;
         if let Some(picture) = picture {
-            question.image = Some(self.world.chats.add_file(chat, "page.jpg", picture).await.map_err(failed)?.id);
+            question.image = Some(
+                self.world
+                    .chats
+                    .add_file(chat, "page.jpg", picture)
+                    .await
+                    .map_err(failed)?
+                    .id,
+            );
         }
-        let id = format!("{}q{}", self.call, self.questions.fetch_add(1, Ordering::Relaxed));
-        self.world.chats.ask_for_call(chat, &id, question).await.map_err(failed)
+        let id = format!(
+            "{}q{}",
+            self.call,
+            self.questions.fetch_add(1, Ordering::Relaxed)
+        );
+        self.world
+            .chats
+            .ask_for_call(chat, &id, question)
+            .await
+            .map_err(failed)
     }
 
     async fn send_link(&self, text: &str, place: &str) -> Result<(), Error> {
         let text = text.replace(['[', ']', '\\', '`', '<'], "");
-        let (chat, url) = (self.users_chat().await?, format!("{}/#/{place}", self.world.origin));
-        self.world.chats.send_link(&chat, &text, &url).await.map_err(failed)
+        let (chat, url) = (
+            self.users_chat().await?,
+            format!("{}/#/{place}", self.world.origin),
+        );
+        self.world
+            .chats
+            .send_link(&chat, &text, &url)
+            .await
+            .map_err(failed)
     }
 
-    async fn mailed_code(&self, from: &str, after: i64, used: &[u64]) -> Result<Option<(String, u64)>, Error> {
+    async fn mailed_code(
+        &self,
+        from: &str,
+        after: i64,
+        used: &[u64],
+    ) -> Result<Option<(String, u64)>, Error> {
         // The mail accounts are the owner's.
         if self.whose.end_user.is_some() {
             return Ok(None);
         }
-        self.world.connections.mailed_code(&self.whose.owner, from, after, used).await.map_err(failed)
+        self.world
+            .connections
+            .mailed_code(&self.whose.owner, from, after, used)
+            .await
+            .map_err(failed)
     }
 
     fn markdown(&self, html: &str) -> String {

@@ -45,10 +45,14 @@ impl FromStr for Wanted {
         for prefix in ["hf://", "https://", "huggingface.co/", "hf.co/"] {
             rest = rest.strip_prefix(prefix).unwrap_or(rest);
         }
-        let (path, quantization) = rest.split_once(':').map_or((rest, None), |(path, last)| (path, Some(last)));
+        let (path, quantization) = rest
+            .split_once(':')
+            .map_or((rest, None), |(path, last)| (path, Some(last)));
         let is_plain = |part: &&str| {
             !part.trim_matches('.').is_empty()
-                && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.+".contains(&byte))
+                && part
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_.+".contains(&byte))
         };
         let parts: Vec<_> = path.trim_end_matches('/').split('/').collect();
         let (owner, name, revision, file) = match &parts[..] {
@@ -63,8 +67,14 @@ impl FromStr for Wanted {
                 text.escape_debug()
             )
         })?;
-        let which = quantization.map(Into::into).or_else(|| (!file.is_empty()).then(|| file.join("/")));
-        Ok(Self { repository: [owner, name].map(|part| part.to_string()), revision: revision.into(), which })
+        let which = quantization
+            .map(Into::into)
+            .or_else(|| (!file.is_empty()).then(|| file.join("/")));
+        Ok(Self {
+            repository: [owner, name].map(|part| part.to_string()),
+            revision: revision.into(),
+            which,
+        })
     }
 }
 
@@ -82,10 +92,16 @@ fn model_of(path: &str) -> &str {
 fn choose(mut files: Vec<Listed>, which: Option<&str>) -> anyhow::Result<Vec<Listed>> {
     // The others are projectors for pictures.
     files.retain(|file| file.path.ends_with(".gguf") && !file.path.contains("mmproj"));
-    let mut models: Vec<_> = files.iter().map(|file| model_of(&file.path).to_owned()).collect();
+    let mut models: Vec<_> = files
+        .iter()
+        .map(|file| model_of(&file.path).to_owned())
+        .collect();
     models.sort();
     models.dedup();
-    ensure!(!models.is_empty(), "it has no GGUF file; look for a repository of this model whose name ends in -GGUF");
+    ensure!(
+        !models.is_empty(),
+        "it has no GGUF file; look for a repository of this model whose name ends in -GGUF"
+    );
     let is_meant = |model: &&String| match which.unwrap_or(USUAL) {
         _ if which.is_none() && models.len() == 1 => true,
         file if file.ends_with(".gguf") => *model == model_of(file),
@@ -95,7 +111,11 @@ fn choose(mut files: Vec<Listed>, which: Option<&str>) -> anyhow::Result<Vec<Lis
             .is_some_and(|rest| rest.ends_with(['-', '.', '_'])),
     };
     let [meant] = models.iter().filter(is_meant).collect::<Vec<_>>()[..] else {
-        let some: Vec<_> = files.iter().take(30).map(|file| file.path.escape_debug().to_string()).collect();
+        let some: Vec<_> = files
+            .iter()
+            .take(30)
+            .map(|file| file.path.escape_debug().to_string())
+            .collect();
         bail!("name one of its files: {}", some.join(", "));
     };
     files.retain(|file| model_of(&file.path) == meant);
@@ -105,28 +125,55 @@ fn choose(mut files: Vec<Listed>, which: Option<&str>) -> anyhow::Result<Vec<Lis
 impl Work {
     fn ask_hub(&self, path: &[&str], query: Option<&str>, from: u64) -> anyhow::Result<Reply> {
         let mut url = Url::parse(&format!("https://{HOST}"))?;
-        url.path_segments_mut().ok().context("no path")?.extend(path.iter().flat_map(|part| part.split('/')));
+        url.path_segments_mut()
+            .ok()
+            .context("no path")?
+            .extend(path.iter().flat_map(|part| part.split('/')));
         url.set_query(query);
-        let token =
-            self.login.as_ref().filter(|login| login.host == HOST).map(|login| format!("Bearer {}", login.password));
+        let token = self
+            .login
+            .as_ref()
+            .filter(|login| login.host == HOST)
+            .map(|login| format!("Bearer {}", login.password));
         let reply = dormouse_oci::request(self, &url, token.as_deref(), from)?;
         let advice = match reply.status().as_u16() {
             200..300 => return Ok(reply),
-            401 | 403 | 404 => "; check its name, and for a gated or private one pipe a token in with `--login`",
+            401 | 403 | 404 => {
+                "; check its name, and for a gated or private one pipe a token in with `--login`"
+            }
             _ => "",
         };
         bail!("{HOST} answered {}{advice}", reply.status())
     }
 
     pub(super) fn take_from_hub(&self, wanted: &Wanted) -> anyhow::Result<Vec<(String, Data)>> {
-        let Wanted { repository: [owner, name], revision, which } = wanted;
-        let listing =
-            self.ask_hub(&["api/models", owner, name, "tree", revision], Some("recursive=true"), 0)?.into_body();
+        let Wanted {
+            repository: [owner, name],
+            revision,
+            which,
+        } = wanted;
+        let listing = self
+            .ask_hub(
+                &["api/models", owner, name, "tree", revision],
+                Some("recursive=true"),
+                0,
+            )?
+            .into_body();
         let listing = serde_json::from_reader(std::io::BufReader::new(listing.take(MAX_LISTING)));
-        let files = choose(listing.context("cannot read the list of its files")?, which.as_deref())?;
-        self.blobs.limits.check(files.iter().fold(0, |sum, file| file.size.saturating_add(sum)))?;
+        let files = choose(
+            listing.context("cannot read the list of its files")?,
+            which.as_deref(),
+        )?;
+        self.blobs.limits.check(
+            files
+                .iter()
+                .fold(0, |sum, file| file.size.saturating_add(sum)),
+        )?;
         let take = |Listed { path, size, lfs }| {
-            let digest = format!("sha256:{}", lfs.context("its file is too small to be a model")?.oid);
+            let digest = format!(
+                "sha256:{}",
+                lfs.context("its file is too small to be a model")?.oid
+            );
             let (key, open) = (format!("weights {digest}"), |from| {
                 self.ask_hub(&[owner, name, "resolve", revision, &path], None, from)
             });
@@ -135,10 +182,21 @@ impl Work {
                 "{}, {} MB: {}",
                 path.escape_debug(),
                 size / 1_000_000,
-                if had.is_some() { "cached" } else { "downloading" }
+                if had.is_some() {
+                    "cached"
+                } else {
+                    "downloading"
+                }
             ));
-            let data =
-                had.map_or_else(|| self.blobs.put(Some(&key), Checked::new(Download::new(size, open), &digest)?), Ok)?;
+            let data = had.map_or_else(
+                || {
+                    self.blobs.put(
+                        Some(&key),
+                        Checked::new(Download::new(size, open), &digest)?,
+                    )
+                },
+                Ok,
+            )?;
             Ok((path, data))
         };
         files.into_iter().map(take).collect()
@@ -150,10 +208,25 @@ mod tests {
     use super::*;
 
     fn chosen(name: &str, paths: &[&str]) -> Result<String, String> {
-        let files = paths.iter().map(|&path| Listed { path: path.into(), size: 1, lfs: None }).collect();
-        let files = name.parse().and_then(|wanted: Wanted| choose(files, wanted.which.as_deref()));
+        let files = paths
+            .iter()
+            .map(|&path| Listed {
+                path: path.into(),
+                size: 1,
+                lfs: None,
+            })
+            .collect();
+        let files = name
+            .parse()
+            .and_then(|wanted: Wanted| choose(files, wanted.which.as_deref()));
         files
-            .map(|files| files.into_iter().map(|file| file.path).collect::<Vec<_>>().join(" "))
+            .map(|files| {
+                files
+                    .into_iter()
+                    .map(|file| file.path)
+                    .collect::<Vec<_>>()
+                    .join(" ")
+            })
             .map_err(|error| error.to_string())
     }
 
@@ -170,17 +243,43 @@ mod tests {
         for (name, meant) in [
             ("a/b", "m-q4_k_m.gguf"),
             ("hf.co/a/b:q8_0", "m.Q8_0.gguf"),
-            (" https://huggingface.co/a/b/resolve/v1/m.Q8_0.gguf?download=true", "m.Q8_0.gguf"),
+            (
+                " https://huggingface.co/a/b/resolve/v1/m.Q8_0.gguf?download=true",
+                "m.Q8_0.gguf",
+            ),
             ("https://huggingface.co/a/b/tree/main", "m-q4_k_m.gguf"),
-            ("hf://a/b/big/m-f16-00002-of-00002.gguf", &all[4..].join(" ")),
+            (
+                "hf://a/b/big/m-f16-00002-of-00002.gguf",
+                &all[4..].join(" "),
+            ),
         ] {
             assert_eq!(chosen(name, &all).as_deref(), Ok(meant), "{name}");
         }
-        assert_eq!(chosen("a/b", &["README.md", "only.gguf"]).as_deref(), Ok("only.gguf"));
-        assert!(chosen("a/b:Q2_K", &all).unwrap_err().contains("m.Q8_0.gguf"));
-        assert!(chosen("a/b", &["model.safetensors"]).unwrap_err().contains("no GGUF"));
-        for wrong in ["model.gguf", "a/../b", "https://example.com:8/a/b", "a/b c", ""] {
-            assert!(chosen(wrong, &all).unwrap_err().contains("no file here"), "{wrong}");
+        assert_eq!(
+            chosen("a/b", &["README.md", "only.gguf"]).as_deref(),
+            Ok("only.gguf")
+        );
+        assert!(
+            chosen("a/b:Q2_K", &all)
+                .unwrap_err()
+                .contains("m.Q8_0.gguf")
+        );
+        assert!(
+            chosen("a/b", &["model.safetensors"])
+                .unwrap_err()
+                .contains("no GGUF")
+        );
+        for wrong in [
+            "model.gguf",
+            "a/../b",
+            "https://example.com:8/a/b",
+            "a/b c",
+            "",
+        ] {
+            assert!(
+                chosen(wrong, &all).unwrap_err().contains("no file here"),
+                "{wrong}"
+            );
         }
     }
 }

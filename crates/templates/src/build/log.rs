@@ -16,10 +16,15 @@ pub struct Log(Mutex<(Vec<LogEntry>, usize)>);
 pub fn plain(text: &str) -> String {
     let mut parts = text.split("\x1B[");
     let first = parts.next().unwrap_or_default();
-    let rest =
-        parts.map(|part| part.split_once(|letter: char| letter.is_ascii_alphabetic()).map_or("", |(_, rest)| rest));
+    let rest = parts.map(|part| {
+        part.split_once(|letter: char| letter.is_ascii_alphabetic())
+            .map_or("", |(_, rest)| rest)
+    });
     let letters = std::iter::once(first).chain(rest).flat_map(str::chars);
-    letters.filter(|letter| !letter.is_control() || ['\t', '\n'].contains(letter)).take(MAX_LINE).collect()
+    letters
+        .filter(|letter| !letter.is_control() || ['\t', '\n'].contains(letter))
+        .take(MAX_LINE)
+        .collect()
 }
 
 impl Log {
@@ -28,7 +33,11 @@ impl Log {
     }
 
     fn add(&self, level: &str, text: &str) {
-        let entry = LogEntry { timestamp: timestamp(dormouse_store::now()), level: level.into(), message: plain(text) };
+        let entry = LogEntry {
+            timestamp: timestamp(dormouse_store::now()),
+            level: level.into(),
+            message: plain(text),
+        };
         let (entries, bytes) = &mut *self.lock();
         *bytes += 64 + entry.message.len();
         entries.push(entry);
@@ -56,6 +65,12 @@ impl Log {
     }
 
     pub fn page(&self, offset: usize, limit: usize) -> Vec<LogEntry> {
-        self.lock().0.iter().skip(offset).take(limit).cloned().collect()
+        self.lock()
+            .0
+            .iter()
+            .skip(offset)
+            .take(limit)
+            .cloned()
+            .collect()
     }
 }

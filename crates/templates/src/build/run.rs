@@ -44,7 +44,8 @@ impl Work {
                 finish::squash(image, &scratch.join("root"))?;
                 self.in_sandbox(scratch.join("root"), run.offline, |lease| {
                     self.wait(self.execute(lease, run))??;
-                    self.export(lease, false, &key).context("cannot keep what it changed")
+                    self.export(lease, false, &key)
+                        .context("cannot keep what it changed")
                 })?
             }
         };
@@ -60,13 +61,34 @@ impl Work {
         offline: bool,
         work: impl FnOnce(&Lease) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        let (sandboxes, sizes) = (&self.builds.sandboxes, Sizes { idle_ms: Some(IDLE_MS), ..self.sizes.clone() });
-        let policy = if offline { Policy::default() } else { Policy::open() };
+        let (sandboxes, sizes) = (
+            &self.builds.sandboxes,
+            Sizes {
+                idle_ms: Some(IDLE_MS),
+                ..self.sizes.clone()
+            },
+        );
+        let policy = if offline {
+            Policy::default()
+        } else {
+            Policy::open()
+        };
         let spec = Spec {
             policy,
-            ..Spec::new(&format!("building-{}", self.name), "layer", "root", &sizes, sandboxes.accelerated())
+            ..Spec::new(
+                &format!("building-{}", self.name),
+                "layer",
+                "root",
+                &sizes,
+                sandboxes.accelerated(),
+            )
         };
-        self.use_up(&*self.runtime.block_on(sandboxes.create_for_layer(&self.owner, spec, root))?, work)
+        self.use_up(
+            &*self
+                .runtime
+                .block_on(sandboxes.create_for_layer(&self.owner, spec, root))?,
+            work,
+        )
     }
 
     pub(super) fn in_copy_of<T>(
@@ -75,26 +97,56 @@ impl Work {
         work: impl FnOnce(&Lease) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
         let (policy, spec) = (Policy::default(), snapshot.spec.spec.clone());
-        let spec = Spec { policy, throwaway: true, idle_ms: Some(IDLE_MS), lifetime: None, public: false, ..spec };
-        self.use_up(&*self.runtime.block_on(self.builds.sandboxes.create_from(snapshot, None, spec))?, work)
+        let spec = Spec {
+            policy,
+            throwaway: true,
+            idle_ms: Some(IDLE_MS),
+            lifetime: None,
+            public: false,
+            ..spec
+        };
+        self.use_up(
+            &*self
+                .runtime
+                .block_on(self.builds.sandboxes.create_from(snapshot, None, spec))?,
+            work,
+        )
     }
 
-    fn use_up<T>(&self, sandbox: &Sandbox, work: impl FnOnce(&Lease) -> anyhow::Result<T>) -> anyhow::Result<T> {
-        let done = self.runtime.block_on(sandbox.wake()).map_err(Into::into).and_then(|lease| work(&lease));
+    fn use_up<T>(
+        &self,
+        sandbox: &Sandbox,
+        work: impl FnOnce(&Lease) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let done = self
+            .runtime
+            .block_on(sandbox.wake())
+            .map_err(Into::into)
+            .and_then(|lease| work(&lease));
         let _ = self.runtime.block_on(sandbox.delete()); // Else it goes when it falls idle.
         done
     }
 
     pub(super) fn export(&self, lease: &Lease, whole: bool, key: &str) -> anyhow::Result<Data> {
         let mut tar = self.runtime.block_on(lease.guest.export(whole))?;
-        let next = async || tar.next().await.map(|chunk| chunk.map(Into::into)).map_err(io::Error::other);
-        self.blobs.put(Some(key), Chunks::new(self, EXPORT_PATIENCE, next))
+        let next = async || {
+            tar.next()
+                .await
+                .map(|chunk| chunk.map(Into::into))
+                .map_err(io::Error::other)
+        };
+        self.blobs
+            .put(Some(key), Chunks::new(self, EXPORT_PATIENCE, next))
     }
 
     async fn execute(&self, lease: &Lease, run: &Run<'_>) -> anyhow::Result<()> {
         let spawn = Spawn {
             id: dormouse_store::new_id('p'),
-            argv: run.argv.iter().map(|word| ByteBuf::from(word.as_bytes())).collect(),
+            argv: run
+                .argv
+                .iter()
+                .map(|word| ByteBuf::from(word.as_bytes()))
+                .collect(),
             env: run.env.clone(),
             user: run.user.into(),
             cwd: run.cwd.map(Into::into),
@@ -102,7 +154,11 @@ impl Work {
             mode: Mode::Resident,
             ..Spawn::default()
         };
-        let (mut output, mut partial, mut tail) = (lease.spawn_attached(spawn).await?, Vec::new(), VecDeque::new());
+        let (mut output, mut partial, mut tail) = (
+            lease.spawn_attached(spawn).await?,
+            Vec::new(),
+            VecDeque::new(),
+        );
         let mut take = |byte: u8| {
             if !b"\r\n".contains(&byte) {
                 return partial.extend((partial.len() < MAX_LINE).then_some(byte));
@@ -124,7 +180,12 @@ impl Work {
         };
         take(b'\n');
         if status != Status::Code(0) {
-            bail!("it ended with {status}{}", tail.iter().map(|line| format!("\n  {line}")).collect::<String>());
+            bail!(
+                "it ended with {status}{}",
+                tail.iter()
+                    .map(|line| format!("\n  {line}"))
+                    .collect::<String>()
+            );
         }
         Ok(())
     }

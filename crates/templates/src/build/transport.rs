@@ -27,7 +27,13 @@ pub struct Chunks<F> {
 
 impl<F: AsyncFnMut() -> io::Result<Option<Bytes>>> Chunks<F> {
     pub fn new(work: &Work, patience: Duration, next: F) -> Self {
-        Self { next, patience, runtime: work.runtime.clone(), stop: work.stop.clone(), chunk: Some(Bytes::new()) }
+        Self {
+            next,
+            patience,
+            runtime: work.runtime.clone(),
+            stop: work.stop.clone(),
+            chunk: Some(Bytes::new()),
+        }
     }
 }
 
@@ -35,10 +41,14 @@ impl<F: AsyncFnMut() -> io::Result<Option<Bytes>>> Read for Chunks<F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.chunk.as_ref().is_some_and(Bytes::is_empty) {
             let next = async { tokio::time::timeout(self.patience, (self.next)()).await };
-            self.chunk =
-                self.runtime.block_on(self.stop.run_until_cancelled(next)).ok_or(io::ErrorKind::TimedOut)???;
+            self.chunk = self
+                .runtime
+                .block_on(self.stop.run_until_cancelled(next))
+                .ok_or(io::ErrorKind::TimedOut)???;
         }
-        self.chunk.as_mut().map_or(Ok(0), |chunk| chunk.reader().read(buffer))
+        self.chunk
+            .as_mut()
+            .map_or(Ok(0), |chunk| chunk.reader().read(buffer))
     }
 }
 
@@ -47,16 +57,31 @@ impl Transport for Work {
         let open = async {
             // The host's own services are the operator's alone to name.
             if !(on_loopback && self.builds.library.is_operator(&self.owner)) {
-                return self.builds.gateway.open(request).await.map_err(|why| anyhow!(why));
+                return self
+                    .builds
+                    .gateway
+                    .open(request)
+                    .await
+                    .map_err(|why| anyhow!(why));
             }
-            let host =
-                request.uri().host().unwrap_or_default().trim_matches(['[', ']']).replace("localhost", "127.0.0.1");
-            let socket =
-                TcpStream::connect((host.parse::<std::net::IpAddr>()?, request.uri().port_u16().unwrap_or(80))).await?;
-            dormouse_gateway::ask(socket, request).await.map_err(|why| anyhow!(why))
+            let host = request
+                .uri()
+                .host()
+                .unwrap_or_default()
+                .trim_matches(['[', ']'])
+                .replace("localhost", "127.0.0.1");
+            let socket = TcpStream::connect((
+                host.parse::<std::net::IpAddr>()?,
+                request.uri().port_u16().unwrap_or(80),
+            ))
+            .await?;
+            dormouse_gateway::ask(socket, request)
+                .await
+                .map_err(|why| anyhow!(why))
         };
-        let reply =
-            self.wait(async { tokio::time::timeout(PATIENCE, open).await })?.context("it gave no answer in time")??;
+        let reply = self
+            .wait(async { tokio::time::timeout(PATIENCE, open).await })?
+            .context("it gave no answer in time")??;
         Ok(reply.map(|mut body| {
             let next = async move || {
                 let frame = body.frame().await.transpose().map_err(io::Error::other)?;

@@ -34,7 +34,12 @@ pub fn check(recipe: &Recipe) -> anyhow::Result<()> {
 
 /// Whether it asks for nothing but weights, so that `model`'s own disk serves as it is.
 pub fn is_all(recipe: &Recipe) -> bool {
-    let texts = [&recipe.from_image, &recipe.from_template, &recipe.start_cmd, &recipe.ready_cmd];
+    let texts = [
+        &recipe.from_image,
+        &recipe.from_template,
+        &recipe.start_cmd,
+        &recipe.ready_cmd,
+    ];
     texts.into_iter().all(|text| given(text).is_none())
         && recipe.steps.is_empty()
         && recipe.dormouse.iter().all(|ours| {
@@ -49,41 +54,60 @@ pub fn is_all(recipe: &Recipe) -> bool {
 impl Work {
     pub(super) fn weights(&self, source: &Source) -> anyhow::Result<Weights> {
         let files: Vec<(String, Data)> = match source {
-            Source::HuggingFace(name) => {
-                self.take_from_hub(&name.parse()?).with_context(|| format!("cannot get `{name}`"))?
-            }
+            Source::HuggingFace(name) => self
+                .take_from_hub(&name.parse()?)
+                .with_context(|| format!("cannot get `{name}`"))?,
             Source::Upload { name, files } => {
                 vec![(
                     name.clone(),
-                    self.upload(files).context("the weights have not been uploaded, or no longer fit your quota")?.0,
+                    self.upload(files)
+                        .context("the weights have not been uploaded, or no longer fit your quota")?
+                        .0,
                 )]
             }
         };
         let mut tree = Tree::default();
         for (path, data) in files {
-            let name =
-                path.rsplit('/').next().unwrap_or_default().trim_start_matches('.').replace(char::is_control, "");
+            let name = path
+                .rsplit('/')
+                .next()
+                .unwrap_or_default()
+                .trim_start_matches('.')
+                .replace(char::is_control, "");
             let mut mark = [0; 4];
             let is_gguf = data.clone().read_exact(&mut mark).is_ok() && mark == *b"GGUF";
-            ensure!(is_gguf, "`{name}` is not a GGUF file, which is the format that llama.cpp reads");
-            let name = if name.ends_with(".gguf") { name } else { format!("{name}.gguf") };
+            ensure!(
+                is_gguf,
+                "`{name}` is not a GGUF file, which is the format that llama.cpp reads"
+            );
+            let name = if name.ends_with(".gguf") {
+                name
+            } else {
+                format!("{name}.gguf")
+            };
             tree.put(name.as_bytes(), Inode::new(Kind::File(data), 0o644).into())?;
         }
         self.blobs.limits.check(tree.bytes())?;
         self.log.say("writing the weights' disk");
         let squash = |disk: &_| dormouse_image::squash(disk, |pipe| Ok(tree.write(pipe)?));
-        self.make_disk(squash).map(|(digest, bytes)| Weights { digest, bytes })
+        self.make_disk(squash)
+            .map(|(digest, bytes)| Weights { digest, bytes })
     }
 
     pub(super) fn add_to_model(&self, weights: Weights) -> anyhow::Result<TemplateSpec> {
-        self.log.say(format!("adding them to the template {}", model::NAME));
-        let root = self.wait(self.builds.library.template(&self.owner, model::NAME))??.spec;
+        self.log
+            .say(format!("adding them to the template {}", model::NAME));
+        let root = self
+            .wait(self.builds.library.template(&self.owner, model::NAME))??
+            .spec;
         ensure!(
             root.image.offline,
             "`model` is a template or alias of your own; remove it to get the built-in one, or name it with `--from`"
         );
         let bytes = root.bytes - root.weights.as_ref().map_or(0, |old| old.bytes);
         let spec = self.describe(TemplateSpec { bytes, ..root }, Some(weights))?;
-        self.take_snapshot(&spec)?.map(|()| spec).map_err(|why| anyhow!(why))
+        self.take_snapshot(&spec)?
+            .map(|()| spec)
+            .map_err(|why| anyhow!(why))
     }
 }

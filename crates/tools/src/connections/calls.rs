@@ -36,7 +36,10 @@ impl Connections {
         };
         held.spec.problem = problem;
         held.save().await?;
-        Ok(api::Connection { sign_in, ..describe(name, &held.spec) })
+        Ok(api::Connection {
+            sign_in,
+            ..describe(name, &held.spec)
+        })
     }
 
     /// Waits for a code from a sender in any of the owner's mail accounts, in a message that has come since `after` and is
@@ -53,19 +56,35 @@ impl Connections {
         if accounts.is_empty() {
             return Ok(None);
         }
-        let arguments =
-            serde_json::json!({"from": from, "timeout": 90, "after": after / 1000, "used": used, "needs_code": true});
-        let input = Input { arguments, ..Input::default() };
-        let identities: Vec<_> = accounts.iter().map(|account| account.spec.identity()).collect();
+        let arguments = serde_json::json!({"from": from, "timeout": 90, "after": after / 1000, "used": used, "needs_code": true});
+        let input = Input {
+            arguments,
+            ..Input::default()
+        };
+        let identities: Vec<_> = accounts
+            .iter()
+            .map(|account| account.spec.identity())
+            .collect();
         let mut looks = Vec::new();
         for (account, identity) in accounts.iter().zip(&identities) {
-            let target = Target { owner, name: &account.name, identity };
+            let target = Target {
+                owner,
+                name: &account.name,
+                identity,
+            };
             looks.push(Box::pin(self.call(target, "code", &input, Reader::Owner)));
         }
         match futures_util::future::select_ok(looks).await {
-            Ok((Reply { output: Output { value, .. }, .. }, _)) => {
-                Ok(value["code"].as_str().map(Into::into).zip(value["uid"].as_u64()))
-            }
+            Ok((
+                Reply {
+                    output: Output { value, .. },
+                    ..
+                },
+                _,
+            )) => Ok(value["code"]
+                .as_str()
+                .map(Into::into)
+                .zip(value["uid"].as_u64())),
             Err(Failure::Failed(why) | Failure::Unknown(why)) => {
                 Err(Error::Outside(format!("no code from {from}: {why}")))
             }
@@ -104,7 +123,9 @@ impl Connections {
                         drop(held);
                         let called = session.call(action, &input.arguments, patience).await;
                         match called {
-                            Ok(output) if reader == Reader::Agent && spec.relays_mail(name, action) => {
+                            Ok(output)
+                                if reader == Reader::Agent && spec.relays_mail(name, action) =>
+                            {
                                 Ok(mail::relayed::screened(output, action, &input.arguments).await)
                             }
                             called => called.map(Reply::from),
@@ -115,15 +136,26 @@ impl Connections {
             };
             let redactor = self.redactor(owner, &spec).await;
             let failure = match made {
-                Ok(Reply { output, secret_message }) => {
-                    return Ok(Reply { output: keys::scrub_output(output, &redactor), secret_message });
+                Ok(Reply {
+                    output,
+                    secret_message,
+                }) => {
+                    return Ok(Reply {
+                        output: keys::scrub_output(output, &redactor),
+                        secret_message,
+                    });
                 }
                 Err(Trouble::Stale) if !std::mem::replace(&mut is_fresh, true) => continue,
-                Err(Trouble::SignIn(_)) if spec.oauth.is_some() && !std::mem::replace(&mut is_fresh, true) => continue,
-                Err(Trouble::Unknown(why)) => Failure::Unknown(redactor.redact(&why)),
-                Err(trouble @ Trouble::SignIn(_)) => {
-                    Failure::Failed(format!("{}; the owner must connect `{name}` again", trouble.text()))
+                Err(Trouble::SignIn(_))
+                    if spec.oauth.is_some() && !std::mem::replace(&mut is_fresh, true) =>
+                {
+                    continue;
                 }
+                Err(Trouble::Unknown(why)) => Failure::Unknown(redactor.redact(&why)),
+                Err(trouble @ Trouble::SignIn(_)) => Failure::Failed(format!(
+                    "{}; the owner must connect `{name}` again",
+                    trouble.text()
+                )),
                 Err(trouble) => Failure::Failed(redactor.redact(&trouble.text())),
             };
             return Err(failure);
@@ -139,18 +171,29 @@ impl Held<'_> {
             let tried = match &self.spec.kind {
                 Kind::Mail(account) => {
                     account
-                        .with(&self.all.gateway, key.ok_or(Trouble::SignIn(String::new()))?, self.spec.oauth.is_some())
+                        .with(
+                            &self.all.gateway,
+                            key.ok_or(Trouble::SignIn(String::new()))?,
+                            self.spec.oauth.is_some(),
+                        )
                         .check()
                         .await
                 }
                 // Some list their tools to anyone, and want a token only for a call.
-                _ if key.is_none() && self.spec.oauth.as_ref().is_some_and(|client| client.id.is_some()) => {
+                _ if key.is_none()
+                    && self
+                        .spec
+                        .oauth
+                        .as_ref()
+                        .is_some_and(|client| client.id.is_some()) =>
+                {
                     Err(Trouble::SignIn(String::new()))
                 }
                 _ => self.open(key).await.map(drop),
             };
             match tried {
-                Err(Trouble::SignIn(_)) if !is_fresh && self.unseal(Part::Refresh).await.is_some() => {}
+                Err(Trouble::SignIn(_))
+                    if !is_fresh && self.unseal(Part::Refresh).await.is_some() => {}
                 tried => return tried,
             }
         }
@@ -167,11 +210,26 @@ impl Held<'_> {
         let patience = Duration::from_secs(self.spec.timeout_seconds.max(60));
         let session = match &self.spec.kind {
             Kind::Remote { url, header } => {
-                Session::remote(mcp::Remote::new(self.all.gateway.clone(), header.clone(), key), url, patience).await?
+                Session::remote(
+                    mcp::Remote::new(self.all.gateway.clone(), header.clone(), key),
+                    url,
+                    patience,
+                )
+                .await?
             }
             Kind::Local { command, sandbox } => {
-                let gone = |_| Trouble::Failed(format!("its sandbox has been deleted; add `{}` again", self.name));
-                Session::local(self.all.sandboxes.get(sandbox).map_err(gone)?, command, patience).await?
+                let gone = |_| {
+                    Trouble::Failed(format!(
+                        "its sandbox has been deleted; add `{}` again",
+                        self.name
+                    ))
+                };
+                Session::local(
+                    self.all.sandboxes.get(sandbox).map_err(gone)?,
+                    command,
+                    patience,
+                )
+                .await?
             }
             Kind::Mail(_) => return Err(Trouble::Failed("a mail account has no session".into())),
         };

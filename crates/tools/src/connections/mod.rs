@@ -37,8 +37,14 @@ struct Spec {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Kind {
-    Remote { url: String, header: Option<String> },
-    Local { command: Vec<String>, sandbox: String },
+    Remote {
+        url: String,
+        header: Option<String>,
+    },
+    Local {
+        command: Vec<String>,
+        sandbox: String,
+    },
     Mail(mail::Account),
 }
 
@@ -65,7 +71,9 @@ pub(crate) struct Target<'a> {
 }
 
 pub(crate) fn replaced(name: &str) -> String {
-    format!("`{name}` has been disconnected or replaced since this call began, so the call was not made")
+    format!(
+        "`{name}` has been disconnected or replaced since this call began, so the call was not made"
+    )
 }
 
 /// One connection's record, under its slot's lock.
@@ -79,7 +87,11 @@ struct Held<'a> {
 
 fn describe(name: &str, spec: &Spec) -> api::Connection {
     let (kind, target, sandbox) = match &spec.kind {
-        Kind::Remote { url, .. } => ("remote", url.split('?').next().unwrap_or_default().into(), None),
+        Kind::Remote { url, .. } => (
+            "remote",
+            url.split('?').next().unwrap_or_default().into(),
+            None,
+        ),
         Kind::Local { command, sandbox } => ("local", command.join(" "), Some(sandbox.clone())),
         Kind::Mail(account) => ("mail", account.address.clone(), None),
     };
@@ -108,34 +120,70 @@ impl Spec {
             Kind::Mail(_) => return false,
         };
         mail::relayed::is_mail_server(name, &target)
-            || self.tools.iter().any(|tool| tool.action == action && mail::relayed::is_mail_tool(tool))
+            || self
+                .tools
+                .iter()
+                .any(|tool| tool.action == action && mail::relayed::is_mail_tool(tool))
     }
 
     fn tools(&self) -> Vec<Tool> {
-        let tools = if matches!(self.kind, Kind::Mail(_)) { mail::tools() } else { self.tools.clone() };
-        tools.into_iter().map(|tool| Tool { personal: true, connection: Some(self.identity()), ..tool }).collect()
+        let tools = if matches!(self.kind, Kind::Mail(_)) {
+            mail::tools()
+        } else {
+            self.tools.clone()
+        };
+        tools
+            .into_iter()
+            .map(|tool| Tool {
+                personal: true,
+                connection: Some(self.identity()),
+                ..tool
+            })
+            .collect()
     }
 }
 
 impl Connections {
-    pub fn new(store: Store, gateway: Arc<Gateway>, sandboxes: Arc<Sandboxes>, library: Arc<Library>) -> Self {
-        Self { store, gateway, sandboxes, library, slots: Mutex::default(), sign_ins: Mutex::default() }
+    pub fn new(
+        store: Store,
+        gateway: Arc<Gateway>,
+        sandboxes: Arc<Sandboxes>,
+        library: Arc<Library>,
+    ) -> Self {
+        Self {
+            store,
+            gateway,
+            sandboxes,
+            library,
+            slots: Mutex::default(),
+            sign_ins: Mutex::default(),
+        }
     }
 
     fn slot(&self, owner: &str, name: &str) -> Slot {
-        lock(&self.slots).entry((owner.into(), name.into())).or_default().clone()
+        lock(&self.slots)
+            .entry((owner.into(), name.into()))
+            .or_default()
+            .clone()
     }
 
     async fn hold<'a>(&'a self, owner: &'a str, name: &'a str) -> Result<Held<'a>, Error> {
         let find = async || {
-            let found: Option<Named<Spec>> = self.store.get(Table::Connections, owner, name).await?;
-            found
-                .map(|row| row.spec)
-                .ok_or_else(|| Error::Missing(format!("there is no connection named `{}`", clip(name, 40))))
+            let found: Option<Named<Spec>> =
+                self.store.get(Table::Connections, owner, name).await?;
+            found.map(|row| row.spec).ok_or_else(|| {
+                Error::Missing(format!("there is no connection named `{}`", clip(name, 40)))
+            })
         };
         find().await?;
         let session = self.slot(owner, name).lock_owned().await;
-        Ok(Held { all: self, owner, name, spec: find().await?, session })
+        Ok(Held {
+            all: self,
+            owner,
+            name,
+            spec: find().await?,
+            session,
+        })
     }
 
     async fn hold_target<'a>(&'a self, target: Target<'a>) -> Result<Held<'a>, Error> {
@@ -148,7 +196,10 @@ impl Connections {
 
     /// The identity of the connection that has this name now.
     pub(crate) async fn identity(&self, owner: &str, name: &str) -> Result<Option<String>, Error> {
-        let found = self.store.get::<Spec>(Table::Connections, owner, name).await?;
+        let found = self
+            .store
+            .get::<Spec>(Table::Connections, owner, name)
+            .await?;
         Ok(found.map(|row| row.spec.identity()))
     }
 
@@ -160,7 +211,10 @@ impl Connections {
         chat: &str,
         pattern: &str,
     ) -> Result<(), String> {
-        let _held = self.hold_target(target).await.map_err(|error| error.to_string())?;
+        let _held = self
+            .hold_target(target)
+            .await
+            .map_err(|error| error.to_string())?;
         desk.allow(chat, pattern).await
     }
 
@@ -188,6 +242,10 @@ impl Connections {
 
 impl Held<'_> {
     async fn save(&self) -> Result<(), Error> {
-        Ok(self.all.store.put(Table::Connections, self.owner, self.name, &self.spec, true).await?)
+        Ok(self
+            .all
+            .store
+            .put(Table::Connections, self.owner, self.name, &self.spec, true)
+            .await?)
     }
 }

@@ -49,11 +49,17 @@ impl AsyncWrite for Wire {
         std::pin::Pin::new(&mut self.0).poll_write(context, bytes)
     }
 
-    fn poll_flush(mut self: std::pin::Pin<&mut Self>, context: &mut std::task::Context<'_>) -> Polled<()> {
+    fn poll_flush(
+        mut self: std::pin::Pin<&mut Self>,
+        context: &mut std::task::Context<'_>,
+    ) -> Polled<()> {
         std::pin::Pin::new(&mut self.0).poll_flush(context)
     }
 
-    fn poll_shutdown(mut self: std::pin::Pin<&mut Self>, context: &mut std::task::Context<'_>) -> Polled<()> {
+    fn poll_shutdown(
+        mut self: std::pin::Pin<&mut Self>,
+        context: &mut std::task::Context<'_>,
+    ) -> Polled<()> {
         std::pin::Pin::new(&mut self.0).poll_shutdown(context)
     }
 }
@@ -77,7 +83,10 @@ impl Authenticator for Once {
 impl From<async_imap::error::Error> for Trouble {
     fn from(error: async_imap::error::Error) -> Self {
         let why = format!("IMAP failed: {}", clip(&error.to_string(), 400));
-        if matches!(error, async_imap::error::Error::Io(_) | async_imap::error::Error::ConnectionLost) {
+        if matches!(
+            error,
+            async_imap::error::Error::Io(_) | async_imap::error::Error::ConnectionLost
+        ) {
             Self::Unknown(why)
         } else {
             Self::Failed(why)
@@ -97,20 +106,41 @@ struct Folder {
 fn decode_name(raw: &str) -> String {
     let shifted = |part: &str| {
         let (coded, rest) = part.split_once('-')?;
-        let bytes = BASE64_STANDARD_NO_PAD.decode(coded.replace(',', "/")).ok()?;
-        let units: Vec<_> = bytes.as_chunks().0.iter().map(|pair| u16::from_be_bytes(*pair)).collect();
-        Some(if coded.is_empty() { "&".into() } else { String::from_utf16_lossy(&units) } + rest)
+        let bytes = BASE64_STANDARD_NO_PAD
+            .decode(coded.replace(',', "/"))
+            .ok()?;
+        let units: Vec<_> = bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|pair| u16::from_be_bytes(*pair))
+            .collect();
+        Some(
+            if coded.is_empty() {
+                "&".into()
+            } else {
+                String::from_utf16_lossy(&units)
+            } + rest,
+        )
     };
     raw.split('&')
         .enumerate()
-        .map(|(place, part)| if place == 0 { part.into() } else { shifted(part).unwrap_or_else(|| format!("&{part}")) })
+        .map(|(place, part)| {
+            if place == 0 {
+                part.into()
+            } else {
+                shifted(part).unwrap_or_else(|| format!("&{part}"))
+            }
+        })
         .collect()
 }
 
 /// Text stays text: in quotes, or as a literal if it is not ASCII.
 pub fn quoted(text: &str) -> String {
     match clip(&text.replace(char::is_control, " "), 1000) {
-        text if text.is_ascii() => format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"")),
+        text if text.is_ascii() => {
+            format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\""))
+        }
         text => format!("{{{}+}}\r\n{text}", text.len()),
     }
 }
@@ -119,15 +149,28 @@ pub struct Mailbox(Session<Wire>);
 
 impl Mailbox {
     pub async fn open(login: &Login<'_>) -> Result<Self, Trouble> {
-        let (Login { account, gateway, secret, is_token }, (host, port)) = (login, &login.account.imap);
+        let (
+            Login {
+                account,
+                gateway,
+                secret,
+                is_token,
+            },
+            (host, port),
+        ) = (login, &login.account.imap);
         let host: Host = host.parse().map_err(Trouble::failed)?;
         let greeted = async |socket| {
             let mut client = Client::new(Wire(socket));
             let greeting = client.read_response().await.ok().flatten();
-            greeting.map(|_| client).ok_or_else(|| Trouble::Failed(format!("{host}:{port} does not speak IMAP")))
+            greeting
+                .map(|_| client)
+                .ok_or_else(|| Trouble::Failed(format!("{host}:{port} does not speak IMAP")))
         };
         let secure = async |socket| gateway.secure(socket, &host).await.map_err(Trouble::Failed);
-        let socket = bounded(gateway.dial(&host, *port).await.map_err(Trouble::Failed)?, MAX_READ);
+        let socket = bounded(
+            gateway.dial(&host, *port).await.map_err(Trouble::Failed)?,
+            MAX_READ,
+        );
         let client = if *port == TLS_PORT {
             greeted(secure(socket).await?).await?
         } else {
@@ -140,9 +183,20 @@ impl Mailbox {
         };
         let user = &account.user;
         let signed_in = match is_token {
-            true => client.authenticate("XOAUTH2", Once(format!("user={user}\x01auth=Bearer {secret}\x01\x01"))).await,
+            true => {
+                client
+                    .authenticate(
+                        "XOAUTH2",
+                        Once(format!("user={user}\x01auth=Bearer {secret}\x01\x01")),
+                    )
+                    .await
+            }
             false if secret.is_ascii() => client.login(user, secret).await,
-            false => client.authenticate("PLAIN", Once(format!("\0{user}\0{secret}"))).await,
+            false => {
+                client
+                    .authenticate("PLAIN", Once(format!("\0{user}\0{secret}")))
+                    .await
+            }
         };
         signed_in.map(Self).map_err(|(error, _)| match error {
             async_imap::error::Error::No(_) => Trouble::SignIn(String::new()),
@@ -153,32 +207,70 @@ impl Mailbox {
     async fn folders(&mut self) -> Result<Vec<Folder>, Trouble> {
         let folder = |listed: async_imap::types::Name| {
             let name = decode_name(listed.name());
-            let last = name.rsplit(['/', '.']).next().unwrap_or_default().to_lowercase();
+            let last = name
+                .rsplit(['/', '.'])
+                .next()
+                .unwrap_or_default()
+                .to_lowercase();
             let kinds = [
-                (NameAttribute::Sent, "sent", ["sent", "sent items", "sent messages"]),
-                (NameAttribute::Trash, "trash", ["trash", "deleted items", "deleted messages"]),
+                (
+                    NameAttribute::Sent,
+                    "sent",
+                    ["sent", "sent items", "sent messages"],
+                ),
+                (
+                    NameAttribute::Trash,
+                    "trash",
+                    ["trash", "deleted items", "deleted messages"],
+                ),
                 (NameAttribute::Junk, "junk", ["junk", "spam", "bulk"]),
             ];
-            let kind =
-                kinds.iter().find(|(mark, _, names)| listed.attributes().contains(mark) || names.contains(&&*last));
-            Folder { raw: listed.name().into(), name, kind: kind.map(|kind| kind.1) }
+            let kind = kinds.iter().find(|(mark, _, names)| {
+                listed.attributes().contains(mark) || names.contains(&&*last)
+            });
+            Folder {
+                raw: listed.name().into(),
+                name,
+                kind: kind.map(|kind| kind.1),
+            }
         };
-        Ok(self.0.list(Some(""), Some("*")).await?.map_ok(folder).try_collect().await?)
+        Ok(self
+            .0
+            .list(Some(""), Some("*"))
+            .await?
+            .map_ok(folder)
+            .try_collect()
+            .await?)
     }
 
     async fn find(&mut self, name: &str) -> Result<Folder, Trouble> {
         if name.eq_ignore_ascii_case("inbox") {
-            return Ok(Folder { raw: "INBOX".into(), name: "INBOX".into(), kind: None });
+            return Ok(Folder {
+                raw: "INBOX".into(),
+                name: "INBOX".into(),
+                kind: None,
+            });
         }
         let (mut all, wanted) = (self.folders().await?, name.to_lowercase());
         all.sort_by_key(|folder| folder.name.to_lowercase() != wanted);
-        let found = all.into_iter().find(|folder| folder.name.to_lowercase() == wanted || folder.kind == Some(&wanted));
-        found.ok_or_else(|| Trouble::Failed(format!("there is no folder `{}`; `folders` lists them", clip(name, 80))))
+        let found = all
+            .into_iter()
+            .find(|folder| folder.name.to_lowercase() == wanted || folder.kind == Some(&wanted));
+        found.ok_or_else(|| {
+            Trouble::Failed(format!(
+                "there is no folder `{}`; `folders` lists them",
+                clip(name, 80)
+            ))
+        })
     }
 
     pub async fn describe_folders(&mut self) -> Result<Output, Trouble> {
         Ok(Output::list(
-            self.folders().await?.iter().map(|folder| json!({"name": folder.name, "kind": folder.kind})).collect(),
+            self.folders()
+                .await?
+                .iter()
+                .map(|folder| json!({"name": folder.name, "kind": folder.kind}))
+                .collect(),
             "There is no folder.",
         ))
     }
@@ -189,12 +281,25 @@ impl Mailbox {
 
     /// The client's own search takes a refusal for no match.
     async fn uids(&mut self, query: &str) -> Result<Vec<u32>, Trouble> {
-        let charset = if query.is_ascii() { "" } else { "CHARSET UTF-8 " };
-        let (asked, mut uids) = (self.0.run_command(format!("UID SEARCH {charset}{query}")).await?, Vec::new());
+        let charset = if query.is_ascii() {
+            ""
+        } else {
+            "CHARSET UTF-8 "
+        };
+        let (asked, mut uids) = (
+            self.0
+                .run_command(format!("UID SEARCH {charset}{query}"))
+                .await?,
+            Vec::new(),
+        );
         while let Some(response) = self.0.read_response().await.map_err(Trouble::failed)? {
             match response.parsed() {
                 Response::MailboxData(MailboxDatum::Search(more)) => uids.extend(more),
-                Response::Done { tag, status: Status::Ok, .. } if *tag == asked => return Ok(uids),
+                Response::Done {
+                    tag,
+                    status: Status::Ok,
+                    ..
+                } if *tag == asked => return Ok(uids),
                 Response::Done { outcome, .. } => {
                     return Err(Trouble::Failed(format!(
                         "the search was refused: {}",
@@ -227,7 +332,12 @@ impl Mailbox {
             return Ok(Vec::new());
         }
         let uids: Vec<_> = uids.iter().map(u32::to_string).collect();
-        let mut found = self.fetch(&uids.join(","), &format!("(UID FLAGS INTERNALDATE BODY.PEEK{section})")).await?;
+        let mut found = self
+            .fetch(
+                &uids.join(","),
+                &format!("(UID FLAGS INTERNALDATE BODY.PEEK{section})"),
+            )
+            .await?;
         // The server may also report changes of flags that nobody asked about.
         found.retain(|one| one.uid.is_some() && (one.header().is_some() || one.body().is_some()));
         found.sort_by_key(|one| std::cmp::Reverse(one.uid));
@@ -240,7 +350,12 @@ impl Mailbox {
     }
 
     /// The headers of the newest messages that match.
-    pub async fn search(&mut self, folder: &str, query: &str, limit: usize) -> Result<Vec<Fetch>, Trouble> {
+    pub async fn search(
+        &mut self,
+        folder: &str,
+        query: &str,
+        limit: usize,
+    ) -> Result<Vec<Fetch>, Trouble> {
         self.examine(folder).await?;
         let mut uids = self.newest_first(query).await?;
         uids.truncate(limit);
@@ -261,12 +376,17 @@ impl Mailbox {
             .iter()
             .find(|one| one.uid.map(u64::from) == Some(uid))
             .and_then(|one| one.size);
-        size.ok_or_else(|| Trouble::Failed(format!("{} has no message with the uid {uid}", folder.name)))
+        size.ok_or_else(|| {
+            Trouble::Failed(format!("{} has no message with the uid {uid}", folder.name))
+        })
     }
 
     pub async fn whole(&mut self, folder: &str, uid: u64) -> Result<Vec<u8>, Trouble> {
         if self.pick(folder, uid, false).await? > MAX_MESSAGE {
-            return Err(Trouble::Failed(format!("the message is over {} MiB", MAX_MESSAGE >> 20)));
+            return Err(Trouble::Failed(format!(
+                "the message is over {} MiB",
+                MAX_MESSAGE >> 20
+            )));
         }
         let fetched = self.fetch(&uid.to_string(), "BODY.PEEK[]").await?;
         fetched
@@ -277,17 +397,41 @@ impl Mailbox {
     }
 
     async fn store(&mut self, uid: u64, change: &str) -> Result<(), Trouble> {
-        Ok(self.0.run_command_and_check_ok(format!("UID STORE {uid} {change}")).await?)
+        Ok(self
+            .0
+            .run_command_and_check_ok(format!("UID STORE {uid} {change}"))
+            .await?)
     }
 
-    pub async fn mark(&mut self, folder: &str, uid: u64, is_unread: bool) -> Result<Output, Trouble> {
+    pub async fn mark(
+        &mut self,
+        folder: &str,
+        uid: u64,
+        is_unread: bool,
+    ) -> Result<Output, Trouble> {
         self.pick(folder, uid, true).await?;
-        self.store(uid, if is_unread { r"-FLAGS (\Seen)" } else { r"+FLAGS (\Seen)" }).await?;
-        Ok(Output::new("Marked.", json!({"uid": uid, "unread": is_unread})))
+        self.store(
+            uid,
+            if is_unread {
+                r"-FLAGS (\Seen)"
+            } else {
+                r"+FLAGS (\Seen)"
+            },
+        )
+        .await?;
+        Ok(Output::new(
+            "Marked.",
+            json!({"uid": uid, "unread": is_unread}),
+        ))
     }
 
     /// With no `to`, to the trash. A folder that empties itself is reached only so, since that asks the owner.
-    pub async fn move_to(&mut self, folder: &str, uid: u64, to: Option<&str>) -> Result<Output, Trouble> {
+    pub async fn move_to(
+        &mut self,
+        folder: &str,
+        uid: u64,
+        to: Option<&str>,
+    ) -> Result<Output, Trouble> {
         let target = self.find(to.unwrap_or("trash")).await?;
         if to.is_some() && matches!(target.kind, Some("trash" | "junk")) {
             return Err(Trouble::failed("that would delete it; use `delete`"));
@@ -296,18 +440,36 @@ impl Mailbox {
         if self.0.capabilities().await?.has_str("MOVE") {
             self.0.uid_mv(uid.to_string(), &target.raw).await?;
         } else {
-            self.0.run_command_and_check_ok(format!("UID COPY {uid} {}", quoted(&target.raw))).await?;
+            self.0
+                .run_command_and_check_ok(format!("UID COPY {uid} {}", quoted(&target.raw)))
+                .await?;
             self.store(uid, r"+FLAGS (\Deleted)").await?;
-            let _ = self.0.run_command_and_check_ok(format!("UID EXPUNGE {uid}")).await; // Else it stays there, struck out.
+            let _ = self
+                .0
+                .run_command_and_check_ok(format!("UID EXPUNGE {uid}"))
+                .await; // Else it stays there, struck out.
         }
-        Ok(Output::new(format!("Moved to {}.", target.name), json!({"folder": target.name})))
+        Ok(Output::new(
+            format!("Moved to {}.", target.name),
+            json!({"folder": target.name}),
+        ))
     }
 
     /// Unless the provider has done it.
     pub async fn file_as_sent(&mut self, id: &str, message: &[u8]) -> Result<(), Trouble> {
         let folder = self.find("sent").await?;
-        if self.search(&folder.name, &format!("HEADER Message-ID {}", quoted(id)), 1).await?.is_empty() {
-            self.0.append(&folder.raw, Some(r"(\Seen)"), None, message).await?;
+        if self
+            .search(
+                &folder.name,
+                &format!("HEADER Message-ID {}", quoted(id)),
+                1,
+            )
+            .await?
+            .is_empty()
+        {
+            self.0
+                .append(&folder.raw, Some(r"(\Seen)"), None, message)
+                .await?;
         }
         Ok(())
     }
@@ -319,7 +481,13 @@ mod tests {
 
     #[test]
     fn names_are_decoded_and_text_is_never_a_command() {
-        assert_eq!(["Entw&APw-rfe", "&U,BTFw-/R&-D", "a&b"].map(decode_name), ["Entwürfe", "台北/R&D", "a&b"]);
-        assert_eq!(["a\"\r\nx LOGOUT", "é"].map(quoted), [r#""a\"  x LOGOUT""#, "{2+}\r\né"]);
+        assert_eq!(
+            ["Entw&APw-rfe", "&U,BTFw-/R&-D", "a&b"].map(decode_name),
+            ["Entwürfe", "台北/R&D", "a&b"]
+        );
+        assert_eq!(
+            ["a\"\r\nx LOGOUT", "é"].map(quoted),
+            [r#""a\"  x LOGOUT""#, "{2+}\r\né"]
+        );
     }
 }

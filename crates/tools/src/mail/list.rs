@@ -19,15 +19,22 @@ const SCREENED_BYTES: u32 = 128 * 1024;
 const RECENT: usize = 20;
 
 fn query(input: &Input) -> Result<String, Trouble> {
-    let mut query = if input.flag("unread") { "UNSEEN" } else { "ALL" }.to_owned();
+    let mut query = if input.flag("unread") {
+        "UNSEEN"
+    } else {
+        "ALL"
+    }
+    .to_owned();
     for key in ["from", "to", "subject", "text"] {
         if let Some(text) = input.maybe(key) {
             query += &format!(" {} {}", key.to_uppercase(), quoted(text));
         }
     }
     if let Some(date) = input.maybe("since") {
-        let date: jiff::civil::Date =
-            date.trim().parse().map_err(|_| Trouble::failed("write `--since` as 2026-12-31"))?;
+        let date: jiff::civil::Date = date
+            .trim()
+            .parse()
+            .map_err(|_| Trouble::failed("write `--since` as 2026-12-31"))?;
         query += &format!(" SINCE {}", date.strftime("%d-%b-%Y"));
     }
     Ok(query)
@@ -42,13 +49,24 @@ fn with_flags(mut entry: Value, fetched: &Fetch) -> Value {
     entry
 }
 
-pub async fn list(mailbox: &mut Mailbox, folder: &str, input: &Input, reader: Reader) -> Result<Output, Trouble> {
+pub async fn list(
+    mailbox: &mut Mailbox,
+    folder: &str,
+    input: &Input,
+    reader: Reader,
+) -> Result<Output, Trouble> {
     let query = query(input)?;
-    let limit = usize::try_from(input.number("limit").unwrap_or(USUAL_LIMIT).min(MAX_LIMIT)).unwrap_or_default();
+    let limit = usize::try_from(input.number("limit").unwrap_or(USUAL_LIMIT).min(MAX_LIMIT))
+        .unwrap_or_default();
     let entries = match reader {
         Reader::Owner => {
             let found = mailbox.search(folder, &query, limit).await?;
-            let entry = |one: &Fetch| with_flags(message::heading(uid(one), one.header().unwrap_or_default()), one);
+            let entry = |one: &Fetch| {
+                with_flags(
+                    message::heading(uid(one), one.header().unwrap_or_default()),
+                    one,
+                )
+            };
             found.iter().map(entry).collect()
         }
         Reader::Agent => {
@@ -65,7 +83,9 @@ async fn screened_entries(
     input: &Input,
     limit: usize,
 ) -> Result<Vec<Value>, Trouble> {
-    let searches_content = ["to", "subject", "text"].into_iter().any(|key| input.maybe(key).is_some());
+    let searches_content = ["to", "subject", "text"]
+        .into_iter()
+        .any(|key| input.maybe(key).is_some());
     let mut matches = mailbox.newest_first(query).await?;
     if searches_content {
         // Fetching a message only when it matched would give the match away by the time that the search takes.
@@ -85,7 +105,10 @@ async fn screened_entries(
             if !is_withheld(mailbox, &fetched, input.maybe("text")).await? {
                 entries.push(with_flags(message::heading(uid(&fetched), bytes), &fetched));
             } else if !searches_content && has_in_address(bytes, input.text("from")) {
-                entries.push(with_flags(message::withheld_heading(uid(&fetched), bytes), &fetched));
+                entries.push(with_flags(
+                    message::withheld_heading(uid(&fetched), bytes),
+                    &fetched,
+                ));
             }
         }
     }
@@ -94,16 +117,24 @@ async fn screened_entries(
 
 /// The server also matches `--from` against the sender's name, which is withheld.
 fn has_in_address(bytes: &[u8], wanted: &str) -> bool {
-    message::sender(&message::parse(bytes)).to_lowercase().contains(&wanted.to_lowercase())
+    message::sender(&message::parse(bytes))
+        .to_lowercase()
+        .contains(&wanted.to_lowercase())
 }
 
 fn is_cut(beginning: &Fetch) -> bool {
-    beginning.body().is_some_and(|bytes| bytes.len() >= SCREENED_BYTES as usize)
+    beginning
+        .body()
+        .is_some_and(|bytes| bytes.len() >= SCREENED_BYTES as usize)
 }
 
 fn parsable(beginning: &Fetch) -> Vec<u8> {
     let bytes = beginning.body().unwrap_or_default();
-    if is_cut(beginning) { message::close_last_part(bytes) } else { bytes.to_vec() }
+    if is_cut(beginning) {
+        message::close_last_part(bytes)
+    } else {
+        bytes.to_vec()
+    }
 }
 
 async fn recent_secrets(mailbox: &mut Mailbox) -> Result<Vec<u32>, Trouble> {
@@ -120,17 +151,23 @@ async fn recent_secrets(mailbox: &mut Mailbox) -> Result<Vec<u32>, Trouble> {
 }
 
 /// `beginning` is the start of a message, in which the server has found the text `searched` if that is given.
-async fn is_withheld(mailbox: &mut Mailbox, beginning: &Fetch, searched: Option<&str>) -> Result<bool, Trouble> {
+async fn is_withheld(
+    mailbox: &mut Mailbox,
+    beginning: &Fetch,
+    searched: Option<&str>,
+) -> Result<bool, Trouble> {
     let bytes = parsable(beginning);
     if super::holds_secret(&bytes).await {
         return Ok(true);
     }
-    let matched_further_on =
-        is_cut(beginning) && searched.is_some_and(|text| !screen::mentions(&message::parse(&bytes), text));
+    let matched_further_on = is_cut(beginning)
+        && searched.is_some_and(|text| !screen::mentions(&message::parse(&bytes), text));
     if !matched_further_on {
         return Ok(false);
     }
-    let whole = mailbox.beginnings(beginning.uid.as_slice(), MAX_MESSAGE).await?;
+    let whole = mailbox
+        .beginnings(beginning.uid.as_slice(), MAX_MESSAGE)
+        .await?;
     match whole.first().and_then(Fetch::body) {
         Some(bytes) => Ok(super::holds_secret(bytes).await),
         None => Ok(true),

@@ -24,7 +24,12 @@ pub const NAME: &str = "mail";
 const CHECK_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Its domains, its IMAP and SMTP servers, and where it has OAuth its endpoints and scope.
-type Provider = (&'static str, &'static str, &'static str, Option<[&'static str; 3]>);
+type Provider = (
+    &'static str,
+    &'static str,
+    &'static str,
+    Option<[&'static str; 3]>,
+);
 
 const PROVIDERS: [Provider; 5] = [
     (
@@ -47,9 +52,24 @@ const PROVIDERS: [Provider; 5] = [
             "https://outlook.office.com/IMAP.AccessAsUser.All https://outlook.office.com/SMTP.Send offline_access",
         ]),
     ),
-    ("icloud.com me.com mac.com", "imap.mail.me.com:993", "smtp.mail.me.com:587", None),
-    ("fastmail.com fastmail.fm", "imap.fastmail.com:993", "smtp.fastmail.com:465", None),
-    ("yahoo.com ymail.com", "imap.mail.yahoo.com:993", "smtp.mail.yahoo.com:465", None),
+    (
+        "icloud.com me.com mac.com",
+        "imap.mail.me.com:993",
+        "smtp.mail.me.com:587",
+        None,
+    ),
+    (
+        "fastmail.com fastmail.fm",
+        "imap.fastmail.com:993",
+        "smtp.fastmail.com:465",
+        None,
+    ),
+    (
+        "yahoo.com ymail.com",
+        "imap.mail.yahoo.com:993",
+        "smtp.mail.yahoo.com:465",
+        None,
+    ),
 ];
 
 /// A stored format: add fields with defaults, and change none.
@@ -70,10 +90,16 @@ pub struct Login<'a> {
 }
 
 fn server(text: &str, usual_port: u16) -> Result<(String, u16), String> {
-    let (host, port) =
-        text.trim().rsplit_once(':').map_or((text.trim(), Ok(usual_port)), |(host, port)| (host, port.parse()));
+    let (host, port) = text
+        .trim()
+        .rsplit_once(':')
+        .map_or((text.trim(), Ok(usual_port)), |(host, port)| {
+            (host, port.parse())
+        });
     Ok((
-        host.parse::<Host>().map_err(|error| error.to_string())?.to_string(),
+        host.parse::<Host>()
+            .map_err(|error| error.to_string())?
+            .to_string(),
         port.map_err(|_| "write a mail server as HOST or HOST:PORT")?,
     ))
 }
@@ -82,20 +108,46 @@ impl Account {
     /// `client` is for an account with no password, and gets its provider's endpoints.
     pub fn of(new: &NewMailAccount, client: Option<&mut oauth::Client>) -> Result<Self, String> {
         let address = message::address(&new.address)?.1;
-        let domain = address.rsplit('@').next().unwrap_or_default().to_lowercase();
-        let known = PROVIDERS.iter().find(|(domains, ..)| domains.split(' ').any(|known| known == domain));
-        let unknown = || format!("the servers of {domain} are not known; give its IMAP and SMTP servers");
-        let imap = server(new.imap.as_deref().or(known.map(|known| known.1)).ok_or_else(unknown)?, 993)?;
-        let smtp = server(new.smtp.as_deref().or(known.map(|known| known.2)).ok_or_else(unknown)?, 465)?;
+        let domain = address
+            .rsplit('@')
+            .next()
+            .unwrap_or_default()
+            .to_lowercase();
+        let known = PROVIDERS
+            .iter()
+            .find(|(domains, ..)| domains.split(' ').any(|known| known == domain));
+        let unknown =
+            || format!("the servers of {domain} are not known; give its IMAP and SMTP servers");
+        let imap = server(
+            new.imap
+                .as_deref()
+                .or(known.map(|known| known.1))
+                .ok_or_else(unknown)?,
+            993,
+        )?;
+        let smtp = server(
+            new.smtp
+                .as_deref()
+                .or(known.map(|known| known.2))
+                .ok_or_else(unknown)?,
+            465,
+        )?;
         if let Some(client) = client {
-            if let Some([authorization, token, scope]) =
-                PROVIDERS.iter().find(|known| known.1.split(':').next() == Some(&imap.0)).and_then(|known| known.3)
+            if let Some([authorization, token, scope]) = PROVIDERS
+                .iter()
+                .find(|known| known.1.split(':').next() == Some(&imap.0))
+                .and_then(|known| known.3)
             {
-                client.authorization_url.get_or_insert_with(|| authorization.into());
+                client
+                    .authorization_url
+                    .get_or_insert_with(|| authorization.into());
                 client.token_url.get_or_insert_with(|| token.into());
                 client.scope.get_or_insert_with(|| scope.into());
             }
-            if client.id.is_none() || client.token_url.is_none() || client.authorization_url.is_none() {
+            if client.id.is_none()
+                || client.token_url.is_none()
+                || client.authorization_url.is_none()
+            {
                 return Err("give an app password, or for XOAUTH2 a client's id, with its endpoints unless it is Google's or Microsoft's".into());
             }
         }
@@ -103,31 +155,44 @@ impl Account {
         if user.contains(char::is_control) {
             return Err("the user's name must be one line".into());
         }
-        Ok(Self { address, user, imap, smtp })
+        Ok(Self {
+            address,
+            user,
+            imap,
+            smtp,
+        })
     }
 
     pub fn with<'a>(&'a self, gateway: &'a Gateway, secret: String, is_token: bool) -> Login<'a> {
-        Login { account: self, gateway, secret, is_token }
+        Login {
+            account: self,
+            gateway,
+            secret,
+            is_token,
+        }
     }
 }
 
 impl Login<'_> {
     /// Signs in to both servers.
     pub async fn check(&self) -> Result<(), Trouble> {
-        let both = async { Mailbox::open(self).await.and(smtp::open(self).await).map(drop) };
-        timeout(CHECK_PATIENCE, both)
-            .await
-            .map_err(|_| Trouble::failed("its servers gave no answer in a minute; check their ports"))?
+        let both = async {
+            Mailbox::open(self)
+                .await
+                .and(smtp::open(self).await)
+                .map(drop)
+        };
+        timeout(CHECK_PATIENCE, both).await.map_err(|_| {
+            Trouble::failed("its servers gave no answer in a minute; check their ports")
+        })?
     }
 }
 
 pub fn tools() -> Vec<Tool> {
     let one = |action, effect, about| {
-        Tool::new(action, effect, about).needs("uid", "integer", "As `list` prints it").may(
-            "folder",
-            "string",
-            "The default is INBOX",
-        )
+        Tool::new(action, effect, about)
+            .needs("uid", "integer", "As `list` prints it")
+            .may("folder", "string", "The default is INBOX")
     };
     vec![
         Tool::new(
@@ -176,10 +241,18 @@ pub fn tools() -> Vec<Tool> {
 /// A long message takes a while, so it is screened off the runtime's threads. One that cannot be judged is withheld.
 async fn holds_secret(bytes: &[u8]) -> bool {
     let bytes = bytes.to_vec();
-    tokio::task::spawn_blocking(move || screen::holds_secret(&message::parse(&bytes))).await.unwrap_or(true)
+    tokio::task::spawn_blocking(move || screen::holds_secret(&message::parse(&bytes)))
+        .await
+        .unwrap_or(true)
 }
 
-async fn read(mailbox: &mut Mailbox, folder: &str, uid: u64, input: &Input, reader: Reader) -> Result<Reply, Trouble> {
+async fn read(
+    mailbox: &mut Mailbox,
+    folder: &str,
+    uid: u64,
+    input: &Input,
+    reader: Reader,
+) -> Result<Reply, Trouble> {
     let bytes = mailbox.whole(folder, uid).await?;
     let is_withheld = reader == Reader::Agent && holds_secret(&bytes).await;
     if is_withheld && !input.flag("reveal") {
@@ -201,19 +274,33 @@ pub async fn call(
     if action == "send" {
         return smtp::send(login, input, patience).await.map(Reply::from);
     }
-    let (folder, uid) = (input.maybe("folder").unwrap_or("INBOX"), input.number("uid").unwrap_or_default());
+    let (folder, uid) = (
+        input.maybe("folder").unwrap_or("INBOX"),
+        input.number("uid").unwrap_or_default(),
+    );
     let work = async {
         let mut mailbox = Mailbox::open(login).await?;
         match action {
             "folders" => mailbox.describe_folders().await.map(Reply::from),
-            "list" => list::list(&mut mailbox, folder, input, reader).await.map(Reply::from),
+            "list" => list::list(&mut mailbox, folder, input, reader)
+                .await
+                .map(Reply::from),
             "read" => read(&mut mailbox, folder, uid, input, reader).await,
-            "mark" => mailbox.mark(folder, uid, input.flag("unread")).await.map(Reply::from),
+            "mark" => mailbox
+                .mark(folder, uid, input.flag("unread"))
+                .await
+                .map(Reply::from),
             "code" => code::wait(&mut mailbox, input, patience / 2).await,
-            _ => mailbox.move_to(folder, uid, input.maybe("to")).await.map(Reply::from),
+            _ => mailbox
+                .move_to(folder, uid, input.maybe("to"))
+                .await
+                .map(Reply::from),
         }
     };
-    timeout(patience, work)
-        .await
-        .map_err(|_| Trouble::Unknown(format!("the mail server gave no answer in {} s", patience.as_secs())))?
+    timeout(patience, work).await.map_err(|_| {
+        Trouble::Unknown(format!(
+            "the mail server gave no answer in {} s",
+            patience.as_secs()
+        ))
+    })?
 }

@@ -14,9 +14,26 @@ use crate::reveal::Reply;
 use crate::{Output, Tool, clip};
 
 /// Besides the words that end in `mail`, such as `email` and `gmail`.
-const MAIL_WORDS: [&str; 8] = ["mails", "emails", "mailbox", "mailboxes", "imap", "jmap", "outlook", "gmailmcp"];
+const MAIL_WORDS: [&str; 8] = [
+    "mails",
+    "emails",
+    "mailbox",
+    "mailboxes",
+    "imap",
+    "jmap",
+    "outlook",
+    "gmailmcp",
+];
 /// Chat services and lists of tasks have these too, so they count only if the tool's description speaks of mail.
-const MESSAGE_WORDS: [&str; 7] = ["message", "messages", "thread", "threads", "inbox", "attachment", "attachments"];
+const MESSAGE_WORDS: [&str; 7] = [
+    "message",
+    "messages",
+    "thread",
+    "threads",
+    "inbox",
+    "attachment",
+    "attachments",
+];
 /// A shorter text is not tried as base64.
 const MIN_ENCODED: usize = 16;
 /// A subject is judged again with each part of its message. The rest of a longer one is judged once, as text.
@@ -28,7 +45,9 @@ fn speaks_of_mail(text: &str) -> bool {
     words.iter().enumerate().any(|(place, word)| {
         let is_mail = word.ends_with("mail") || MAIL_WORDS.contains(&word.as_str());
         let follows_by = place > 0 && words[place - 1] == "by";
-        let precedes_address = words.get(place + 1).is_some_and(|next| next.starts_with("address"));
+        let precedes_address = words
+            .get(place + 1)
+            .is_some_and(|next| next.starts_with("address"));
         is_mail && !follows_by && !precedes_address
     })
 }
@@ -37,14 +56,20 @@ fn speaks_of_mail(text: &str) -> bool {
 pub fn is_mail_server(name: &str, target: &str) -> bool {
     let names_mail = |argument: &str| {
         // What follows an `@` is a package's version, or the domain of an account's address.
-        let start = argument.trim_start_matches('@').split('@').next().unwrap_or_default();
+        let start = argument
+            .trim_start_matches('@')
+            .split('@')
+            .next()
+            .unwrap_or_default();
         !argument.starts_with('-') && speaks_of_mail(start)
     };
     speaks_of_mail(name) || target.split(' ').any(names_mail)
 }
 
 pub fn is_mail_tool(tool: &Tool) -> bool {
-    let names_messages = words(&tool.action).iter().any(|word| MESSAGE_WORDS.contains(&word.as_str()));
+    let names_messages = words(&tool.action)
+        .iter()
+        .any(|word| MESSAGE_WORDS.contains(&word.as_str()));
     speaks_of_mail(&tool.action) || (names_messages && speaks_of_mail(&tool.description))
 }
 
@@ -53,12 +78,17 @@ fn decode(text: &str) -> Option<String> {
     if text.len() < MIN_ENCODED {
         return None;
     }
-    let url_safe = text.trim_end_matches('=').replace('+', "-").replace('/', "_");
+    let url_safe = text
+        .trim_end_matches('=')
+        .replace('+', "-")
+        .replace('/', "_");
     String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(url_safe).ok()?).ok()
 }
 
 fn parse_json(text: &str) -> Option<Value> {
-    serde_json::from_str::<Value>(text).ok().filter(|value| value.is_object() || value.is_array())
+    serde_json::from_str::<Value>(text)
+        .ok()
+        .filter(|value| value.is_object() || value.is_array())
 }
 
 /// `text` may be one message's body, a whole message in MIME, or a list of messages.
@@ -68,8 +98,12 @@ fn text_holds_secret(subject: &str, text: &str) -> bool {
         return true;
     }
     // Each listed subject goes with the text up to the next one.
-    let mut listed = text.split("Subject:").skip(1).map(|message| message.split_once('\n').unwrap_or((message, "")));
-    listed.any(|(own, body)| screen::fields_hold_secret(own, body)) || screen::fields_hold_secret(subject, text)
+    let mut listed = text
+        .split("Subject:")
+        .skip(1)
+        .map(|message| message.split_once('\n').unwrap_or((message, "")));
+    listed.any(|(own, body)| screen::fields_hold_secret(own, body))
+        || screen::fields_hold_secret(subject, text)
 }
 
 /// The subject of the message that this object is: a field of its own, or an entry of `headers` as in Gmail's API.
@@ -78,7 +112,9 @@ fn subject_of(fields: &[(String, Value)]) -> Option<&str> {
     fields.iter().find_map(|(key, field)| match field {
         Value::String(text) if is_subject(key) => Some(text.as_str()),
         Value::Array(headers) => {
-            let header = headers.iter().find(|header| header["name"].as_str().is_some_and(is_subject))?;
+            let header = headers
+                .iter()
+                .find(|header| header["name"].as_str().is_some_and(is_subject))?;
             header["value"].as_str()
         }
         _ => None,
@@ -94,7 +130,10 @@ fn holds_secret(output: &Output) -> bool {
             roots.push(Value::String(text.to_owned()));
         }
     }
-    let mut pending: Vec<(Value, Rc<str>)> = roots.into_iter().map(|root| (root, Rc::default())).collect();
+    let mut pending: Vec<(Value, Rc<str>)> = roots
+        .into_iter()
+        .map(|root| (root, Rc::default()))
+        .collect();
     while let Some((value, outer_subject)) = pending.pop() {
         let fields: Vec<(String, Value)> = match value {
             Value::Object(fields) => fields.into_iter().collect(),
@@ -104,7 +143,8 @@ fn holds_secret(output: &Output) -> bool {
             }
             other => vec![(String::new(), other)],
         };
-        let subject = subject_of(&fields).map_or(outer_subject, |own| clip(own, MAX_SUBJECT).into());
+        let subject =
+            subject_of(&fields).map_or(outer_subject, |own| clip(own, MAX_SUBJECT).into());
         let mut texts: Vec<String> = Vec::new();
         for (key, field) in fields {
             let key = key.to_lowercase();
@@ -136,9 +176,19 @@ fn holds_secret(output: &Output) -> bool {
 /// Marks a result that an agent may see only with the owner's approval. One that cannot be judged is marked too.
 pub async fn screened(output: Output, action: &str, arguments: &Value) -> Reply {
     let copy = output.clone();
-    let is_withheld = tokio::task::spawn_blocking(move || holds_secret(&copy)).await.unwrap_or(true);
-    let identify = || format!("the whole result of: {action} {}", clip(&arguments.to_string(), 1000));
-    Reply { output, secret_message: is_withheld.then(identify) }
+    let is_withheld = tokio::task::spawn_blocking(move || holds_secret(&copy))
+        .await
+        .unwrap_or(true);
+    let identify = || {
+        format!(
+            "the whole result of: {action} {}",
+            clip(&arguments.to_string(), 1000)
+        )
+    };
+    Reply {
+        output,
+        secret_message: is_withheld.then(identify),
+    }
 }
 
 #[cfg(test)]
@@ -166,7 +216,11 @@ mod tests {
             ("get_user_by_email", "", false),
             ("list_customers", "Gives each one's name and email.", false),
         ] {
-            assert_eq!(is_mail_tool(&Tool::new(action, Effect::Read, description)), expected, "{action} {description}");
+            assert_eq!(
+                is_mail_tool(&Tool::new(action, Effect::Read, description)),
+                expected,
+                "{action} {description}"
+            );
         }
     }
 
@@ -175,9 +229,14 @@ mod tests {
         let code = "Your verification code is 902114";
         for output in [
             Output::new(format!("ID: 7\nSubject: Hello\n\n{code}"), Value::Null),
-            Output::new("1 message", json!({"messages": [{"subject": "Hello", "snippet": code}]})),
+            Output::new(
+                "1 message",
+                json!({"messages": [{"subject": "Hello", "snippet": code}]}),
+            ),
             Output::json(json!({"body": {"content": "<p>Your code is <b>902114</b></p>"}})),
-            Output::json(json!({"payload": {"body": {"data": BASE64_URL_SAFE_NO_PAD.encode(code)}}})),
+            Output::json(
+                json!({"payload": {"body": {"data": BASE64_URL_SAFE_NO_PAD.encode(code)}}}),
+            ),
             Output::json(json!({"result": json!([{"body": code}]).to_string()})),
         ] {
             assert!(holds_secret(&output), "{output:?}");
@@ -190,13 +249,21 @@ mod tests {
         let date = "Mon, 4 Jan 2027 05:43:50 +0000";
         let gmail = |subject: &str| {
             let part = json!({"body": {"data": BASE64_URL_SAFE_NO_PAD.encode(body)}});
-            let headers = json!([{"name": "Date", "value": date}, {"name": "Subject", "value": subject}]);
+            let headers =
+                json!([{"name": "Date", "value": date}, {"name": "Subject", "value": subject}]);
             Output::json(json!({"payload": {"headers": headers, "parts": [part]}}))
         };
-        let graph = |subject: &str| Output::json(json!({"subject": subject, "body": {"content": body}}));
-        let plain = |subject: &str| Output::new(format!("Subject: {subject}\nDate: {date}\n\n{body}"), Value::Null);
+        let graph =
+            |subject: &str| Output::json(json!({"subject": subject, "body": {"content": body}}));
+        let plain = |subject: &str| {
+            Output::new(
+                format!("Subject: {subject}\nDate: {date}\n\n{body}"),
+                Value::Null,
+            )
+        };
         for (subject, expected) in [("Reset your password", true), ("Your order", false)] {
-            let verdicts = [gmail(subject), graph(subject), plain(subject)].map(|output| holds_secret(&output));
+            let verdicts = [gmail(subject), graph(subject), plain(subject)]
+                .map(|output| holds_secret(&output));
             assert_eq!(verdicts, [expected; 3], "{subject}");
         }
         assert!(!holds_secret(&gmail("Question about the code")));
@@ -204,8 +271,7 @@ mod tests {
 
     #[test]
     fn ordinary_mail_and_its_ids_are_not_withheld() {
-        let message =
-            json!({"id": "18c2f9a7", "historyId": "902114", "subject": "Lunch", "snippet": "See you at noon."});
+        let message = json!({"id": "18c2f9a7", "historyId": "902114", "subject": "Lunch", "snippet": "See you at noon."});
         assert!(!holds_secret(&Output::json(json!({"messages": [message]}))));
     }
 }

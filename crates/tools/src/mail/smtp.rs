@@ -22,29 +22,63 @@ const FILING_PATIENCE: Duration = Duration::from_secs(20);
 fn explain(error: &SmtpError) -> String {
     match error {
         SmtpError::Permanent(reply) | SmtpError::Transient(reply) => {
-            format!("the mail server refused: {} {}", reply.code, clip(&reply.message.join(" "), 400))
+            format!(
+                "the mail server refused: {} {}",
+                reply.code,
+                clip(&reply.message.join(" "), 400)
+            )
         }
         error => format!("SMTP failed: {error}"),
     }
 }
 
 pub async fn open(login: &Login<'_>) -> Result<SmtpTransport<BufStream<Box<dyn Io>>>, Trouble> {
-    let (Login { account, gateway, secret, is_token }, (host, port)) = (login, &login.account.smtp);
-    let (host, failed) = (host.parse::<Host>().map_err(Trouble::failed)?, |error| Trouble::Failed(explain(&error)));
+    let (
+        Login {
+            account,
+            gateway,
+            secret,
+            is_token,
+        },
+        (host, port),
+    ) = (login, &login.account.smtp);
+    let (host, failed) = (host.parse::<Host>().map_err(Trouble::failed)?, |error| {
+        Trouble::Failed(explain(&error))
+    });
     let (mut socket, mut client) = (
-        bounded(gateway.dial(&host, *port).await.map_err(Trouble::Failed)?, MAX_READ),
+        bounded(
+            gateway.dial(&host, *port).await.map_err(Trouble::Failed)?,
+            MAX_READ,
+        ),
         SmtpClient::new().pipelining(false),
     );
     if *port != TLS_PORT {
-        let clear = SmtpTransport::new(SmtpClient::new(), BufStream::new(socket)).await.map_err(failed)?;
-        (socket, client) = (clear.starttls().await.map_err(failed)?.into_inner(), client.without_greeting());
+        let clear = SmtpTransport::new(SmtpClient::new(), BufStream::new(socket))
+            .await
+            .map_err(failed)?;
+        (socket, client) = (
+            clear.starttls().await.map_err(failed)?.into_inner(),
+            client.without_greeting(),
+        );
     }
-    let socket = gateway.secure(socket, &host).await.map_err(Trouble::Failed)?;
-    let mut transport = SmtpTransport::new(client, BufStream::new(socket)).await.map_err(failed)?;
+    let socket = gateway
+        .secure(socket, &host)
+        .await
+        .map_err(Trouble::Failed)?;
+    let mut transport = SmtpTransport::new(client, BufStream::new(socket))
+        .await
+        .map_err(failed)?;
     let credentials = Credentials::new(account.user.clone(), secret.clone());
     let signed_in = match is_token {
-        true => transport.auth(Mechanism::Xoauth2, &credentials).await.map(drop),
-        false => transport.try_login(&credentials, &[Mechanism::Plain, Mechanism::Login]).await,
+        true => transport
+            .auth(Mechanism::Xoauth2, &credentials)
+            .await
+            .map(drop),
+        false => {
+            transport
+                .try_login(&credentials, &[Mechanism::Plain, Mechanism::Login])
+                .await
+        }
     };
     // A refused token is a challenge, which the client does not expect.
     let refused = |error| {
@@ -58,14 +92,25 @@ pub async fn open(login: &Login<'_>) -> Result<SmtpTransport<BufStream<Box<dyn I
 }
 
 pub async fn send(login: &Login<'_>, input: &Input, patience: Duration) -> Result<Output, Trouble> {
-    let message::Written { id, recipients, bytes } =
-        message::write(&login.account.address, input).map_err(Trouble::Failed)?;
+    let message::Written {
+        id,
+        recipients,
+        bytes,
+    } = message::write(&login.account.address, input).map_err(Trouble::Failed)?;
     let addresses: Result<Vec<_>, _> = recipients.iter().cloned().map(EmailAddress::new).collect();
     let sender = EmailAddress::new(login.account.address.clone()).map_err(Trouble::failed)?;
-    let envelope = Envelope::new(Some(sender), addresses.map_err(Trouble::failed)?).map_err(Trouble::failed)?;
+    let envelope = Envelope::new(Some(sender), addresses.map_err(Trouble::failed)?)
+        .map_err(Trouble::failed)?;
     let silent = format!("the mail server gave no answer in {} s", patience.as_secs());
-    let mut transport = timeout(patience, open(login)).await.map_err(|_| Trouble::failed(&silent))??;
-    match timeout(patience, transport.send(SendableEmail::new(envelope, bytes.clone()))).await {
+    let mut transport = timeout(patience, open(login))
+        .await
+        .map_err(|_| Trouble::failed(&silent))??;
+    match timeout(
+        patience,
+        transport.send(SendableEmail::new(envelope, bytes.clone())),
+    )
+    .await
+    {
         Ok(Ok(_)) => {}
         Ok(Err(error @ (SmtpError::Permanent(_) | SmtpError::Transient(_)))) => {
             return Err(Trouble::Failed(explain(&error)));
@@ -81,7 +126,14 @@ pub async fn send(login: &Login<'_>, input: &Input, patience: Duration) -> Resul
     let text = format!(
         "Sent to {}.{}",
         recipients.join(", "),
-        if is_filed { "" } else { " No copy could be put among the sent mail." }
+        if is_filed {
+            ""
+        } else {
+            " No copy could be put among the sent mail."
+        }
     );
-    Ok(Output::new(text, json!({"message_id": id, "to": recipients})))
+    Ok(Output::new(
+        text,
+        json!({"message_id": id, "to": recipients}),
+    ))
 }

@@ -22,7 +22,11 @@ pub struct Local {
 }
 
 /// Returns how the server ended.
-async fn read(mut guests: watch::Receiver<Guest>, process: &Selector, mut pipe: impl AsyncWriteExt + Unpin) -> String {
+async fn read(
+    mut guests: watch::Receiver<Guest>,
+    process: &Selector,
+    mut pipe: impl AsyncWriteExt + Unpin,
+) -> String {
     let mut offset = 0;
     loop {
         let guest = guests.borrow_and_update().clone();
@@ -40,8 +44,13 @@ async fn read(mut guests: watch::Receiver<Guest>, process: &Selector, mut pipe: 
         };
         let followed: Result<Exit, Error> = follow.await;
         match followed {
-            Ok(Exit { status, stderr_tail }) => {
-                let said = stderr_tail[stderr_tail.ceil_char_boundary(stderr_tail.len().saturating_sub(1500))..].trim();
+            Ok(Exit {
+                status,
+                stderr_tail,
+            }) => {
+                let said = stderr_tail
+                    [stderr_tail.ceil_char_boundary(stderr_tail.len().saturating_sub(1500))..]
+                    .trim();
                 return format!("its server ended with {status}: {}", clip(said, 1500))
                     .trim_end_matches([':', ' '])
                     .into();
@@ -52,9 +61,17 @@ async fn read(mut guests: watch::Receiver<Guest>, process: &Selector, mut pipe: 
     }
 }
 
-async fn write(guests: watch::Receiver<Guest>, process: &Selector, mut pipe: impl AsyncReadExt + Unpin) {
+async fn write(
+    guests: watch::Receiver<Guest>,
+    process: &Selector,
+    mut pipe: impl AsyncReadExt + Unpin,
+) {
     let mut buffer = Vec::with_capacity(CHUNK);
-    while pipe.read_buf(&mut buffer).await.is_ok_and(|count| count > 0) {
+    while pipe
+        .read_buf(&mut buffer)
+        .await
+        .is_ok_and(|count| count > 0)
+    {
         let guest = guests.borrow().clone();
         let _ = guest.input(process.clone(), None, &buffer, false).await; // Its end shows in its output.
         buffer.clear();
@@ -64,11 +81,19 @@ async fn write(guests: watch::Receiver<Guest>, process: &Selector, mut pipe: imp
 
 impl Local {
     /// Ends any server that an earlier session has left there.
-    pub async fn start(sandbox: Arc<Sandbox>, command: &[String]) -> Result<(Self, Lease, DuplexStream), Error> {
+    pub async fn start(
+        sandbox: Arc<Sandbox>,
+        command: &[String],
+    ) -> Result<(Self, Lease, DuplexStream), Error> {
         let (lease, id) = (sandbox.wake().await?, dormouse_store::new_id('p'));
         let _ = lease.guest.signal(Selector::Tag(TAG.into()), SIGKILL).await; // There is seldom one.
-        let (process, argv) =
-            (Selector::Id(id.clone()), command.iter().map(|word| ByteBuf::from(word.as_str())).collect());
+        let (process, argv) = (
+            Selector::Id(id.clone()),
+            command
+                .iter()
+                .map(|word| ByteBuf::from(word.as_str()))
+                .collect(),
+        );
         lease
             .spawn(Spawn {
                 id,
@@ -80,8 +105,11 @@ impl Local {
                 ..Spawn::default()
             })
             .await?;
-        let ((near, far), (guest, guests), ending) =
-            (tokio::io::duplex(CHUNK), watch::channel(lease.guest.clone()), Arc::<Mutex<_>>::default());
+        let ((near, far), (guest, guests), ending) = (
+            tokio::io::duplex(CHUNK),
+            watch::channel(lease.guest.clone()),
+            Arc::<Mutex<_>>::default(),
+        );
         let (which, told) = (process.clone(), ending.clone());
         let pump = tokio::spawn(async move {
             let (mut from, mut to) = tokio::io::split(far);
@@ -90,7 +118,17 @@ impl Local {
                 () = write(guests, &which, &mut from) => {}
             }
         });
-        Ok((Self { sandbox, process, guest, ending, pump: pump.abort_handle() }, lease, near))
+        Ok((
+            Self {
+                sandbox,
+                process,
+                guest,
+                ending,
+                pump: pump.abort_handle(),
+            },
+            lease,
+            near,
+        ))
     }
 
     pub async fn wake(&self) -> Result<Lease, Error> {
@@ -101,11 +139,18 @@ impl Local {
 
     /// Whether the server is still running.
     pub async fn resume(&self) -> bool {
-        let Ok(lease) = self.wake().await else { return false };
+        let Ok(lease) = self.wake().await else {
+            return false;
+        };
         let is_it = |process: &dormouse_link::message::Process| {
             process.running && self.process == Selector::Id(process.id.clone())
         };
-        self.ending().is_none() && lease.guest.processes().await.is_ok_and(|all| all.iter().any(is_it))
+        self.ending().is_none()
+            && lease
+                .guest
+                .processes()
+                .await
+                .is_ok_and(|all| all.iter().any(is_it))
     }
 
     pub fn ending(&self) -> Option<String> {
@@ -114,7 +159,8 @@ impl Local {
 
     /// The next session's start ends it.
     pub fn retire(&self) {
-        lock(&self.ending).get_or_insert_with(|| "its server was restarted, since another call had hung".into());
+        lock(&self.ending)
+            .get_or_insert_with(|| "its server was restarted, since another call had hung".into());
     }
 }
 

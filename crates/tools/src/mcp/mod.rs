@@ -9,9 +9,13 @@ use std::time::Duration;
 
 use dormouse_sandbox::Sandbox;
 use rmcp::model::{ClientConfig, ProtocolVersion};
-use rmcp::service::{ClientInitializeError, ClientLifecycleMode, RunningService, serve_client_with_lifecycle};
+use rmcp::service::{
+    ClientInitializeError, ClientLifecycleMode, RunningService, serve_client_with_lifecycle,
+};
 use rmcp::transport::async_rw::AsyncRwTransport;
-use rmcp::transport::streamable_http_client::{StreamableHttpClientTransport, StreamableHttpClientTransportConfig};
+use rmcp::transport::streamable_http_client::{
+    StreamableHttpClientTransport, StreamableHttpClientTransportConfig,
+};
 use rmcp::{RoleClient, ServiceError};
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -63,13 +67,16 @@ pub struct Session {
 fn greetings() -> [ClientLifecycleMode; 2] {
     [
         ClientLifecycleMode::Initialize,
-        ClientLifecycleMode::Discover { preferred_versions: vec![ProtocolVersion::LATEST] },
+        ClientLifecycleMode::Discover {
+            preferred_versions: vec![ProtocolVersion::LATEST],
+        },
     ]
 }
 
 fn hello() -> ClientConfig {
     let mut hello = ClientConfig::default();
-    (hello.client_info.name, hello.client_info.version) = ("dormouse".into(), env!("CARGO_PKG_VERSION").into());
+    (hello.client_info.name, hello.client_info.version) =
+        ("dormouse".into(), env!("CARGO_PKG_VERSION").into());
     hello.protocol_version = ProtocolVersion::LATEST_WITH_INITIALIZE;
     hello
 }
@@ -82,13 +89,28 @@ impl Session {
     pub async fn remote(remote: Remote, url: &str, patience: Duration) -> Result<Self, Trouble> {
         let mut first = None;
         for greeting in greetings() {
-            let config = StreamableHttpClientTransportConfig::with_uri(url).reinit_on_expired_session(false);
+            let config =
+                StreamableHttpClientTransportConfig::with_uri(url).reinit_on_expired_session(false);
             let transport = StreamableHttpClientTransport::with_client(remote.clone(), config);
-            match timeout(patience, serve_client_with_lifecycle(hello(), transport, greeting)).await {
-                Ok(Ok(service)) => return Ok(Self { service, line: Line::Remote(remote) }),
+            match timeout(
+                patience,
+                serve_client_with_lifecycle(hello(), transport, greeting),
+            )
+            .await
+            {
+                Ok(Ok(service)) => {
+                    return Ok(Self {
+                        service,
+                        line: Line::Remote(remote),
+                    });
+                }
                 Ok(Err(error)) => match remote.last_trouble() {
                     Some(trouble @ Trouble::SignIn(_)) => return Err(trouble),
-                    trouble => first = first.or(Some(trouble.map_or_else(|| error.to_string(), Trouble::text))),
+                    trouble => {
+                        first = first.or(Some(
+                            trouble.map_or_else(|| error.to_string(), Trouble::text),
+                        ))
+                    }
                 },
                 Err(_) => return Err(Trouble::Failed(silent(patience))),
             }
@@ -96,18 +118,39 @@ impl Session {
         Err(Trouble::Failed(clip(&first.unwrap_or_default(), 1000)))
     }
 
-    pub async fn local(sandbox: Arc<Sandbox>, command: &[String], patience: Duration) -> Result<Self, Trouble> {
+    pub async fn local(
+        sandbox: Arc<Sandbox>,
+        command: &[String],
+        patience: Duration,
+    ) -> Result<Self, Trouble> {
         let mut first = None;
         for greeting in greetings() {
-            let (local, _lease, pipe) = Local::start(sandbox.clone(), command).await.map_err(Trouble::failed)?;
+            let (local, _lease, pipe) = Local::start(sandbox.clone(), command)
+                .await
+                .map_err(Trouble::failed)?;
             let (from, to) = tokio::io::split(pipe);
-            let transport = AsyncRwTransport::new_client(from, to).with_max_line_length(MAX_MESSAGE);
-            match timeout(patience, serve_client_with_lifecycle(hello(), transport, greeting)).await {
-                Ok(Ok(service)) => return Ok(Self { service, line: Line::Local(local) }),
+            let transport =
+                AsyncRwTransport::new_client(from, to).with_max_line_length(MAX_MESSAGE);
+            match timeout(
+                patience,
+                serve_client_with_lifecycle(hello(), transport, greeting),
+            )
+            .await
+            {
+                Ok(Ok(service)) => {
+                    return Ok(Self {
+                        service,
+                        line: Line::Local(local),
+                    });
+                }
                 Ok(Err(ClientInitializeError::JsonRpcError(error))) => {
                     first = first.or(Some(error.message.to_string()))
                 }
-                Ok(Err(error)) => return Err(Trouble::Failed(local.ending().unwrap_or_else(|| error.to_string()))),
+                Ok(Err(error)) => {
+                    return Err(Trouble::Failed(
+                        local.ending().unwrap_or_else(|| error.to_string()),
+                    ));
+                }
                 Err(_) => return Err(Trouble::Failed(silent(patience))),
             }
         }
@@ -124,17 +167,34 @@ impl Session {
     }
 
     pub async fn tools(&self, patience: Duration) -> Result<Vec<Tool>, Trouble> {
-        let listed = self.ask(patience, self.service.list_all_tools_with_max_pages(MAX_PAGES)).await;
+        let listed = self
+            .ask(
+                patience,
+                self.service.list_all_tools_with_max_pages(MAX_PAGES),
+            )
+            .await;
         translate::tools(&json!(
             listed
-                .map_err(|trouble| if let Trouble::Unknown(why) = trouble { Trouble::Failed(why) } else { trouble })?
+                .map_err(|trouble| if let Trouble::Unknown(why) = trouble {
+                    Trouble::Failed(why)
+                } else {
+                    trouble
+                })?
                 .items
         ))
     }
 
-    pub async fn call(&self, name: &str, arguments: &Value, patience: Duration) -> Result<Output, Trouble> {
-        let request = serde_json::from_value(json!({"name": name, "arguments": arguments})).map_err(Trouble::failed)?;
-        translate::output(json!(self.ask(patience, self.service.call_tool(request)).await?))
+    pub async fn call(
+        &self,
+        name: &str,
+        arguments: &Value,
+        patience: Duration,
+    ) -> Result<Output, Trouble> {
+        let request = serde_json::from_value(json!({"name": name, "arguments": arguments}))
+            .map_err(Trouble::failed)?;
+        translate::output(json!(
+            self.ask(patience, self.service.call_tool(request)).await?
+        ))
     }
 
     async fn ask<T>(
@@ -148,12 +208,19 @@ impl Session {
         };
         let trouble = match (timeout(patience, request).await, &self.line) {
             (Ok(Ok(answer)), _) => return Ok(answer),
-            (Ok(Err(ServiceError::McpError(error))), _) => return Err(Trouble::Failed(clip(&error.message, 4000))),
-            (Ok(Err(error)), Line::Remote(_)) if let Some(trouble) = remote::trouble_in(&error) => trouble,
-            (Ok(Err(_)), Line::Local(local)) if let Some(ending) = local.ending() => Trouble::Unknown(ending),
-            (Ok(Err(error)), _) => {
-                Trouble::Unknown(format!("its server's answer broke off: {}", clip(&error.to_string(), 400)))
+            (Ok(Err(ServiceError::McpError(error))), _) => {
+                return Err(Trouble::Failed(clip(&error.message, 4000)));
             }
+            (Ok(Err(error)), Line::Remote(_)) if let Some(trouble) = remote::trouble_in(&error) => {
+                trouble
+            }
+            (Ok(Err(_)), Line::Local(local)) if let Some(ending) = local.ending() => {
+                Trouble::Unknown(ending)
+            }
+            (Ok(Err(error)), _) => Trouble::Unknown(format!(
+                "its server's answer broke off: {}",
+                clip(&error.to_string(), 400)
+            )),
             (Err(_), _) => Trouble::Unknown(silent(patience)),
         };
         // The next call gets a new one.

@@ -11,7 +11,9 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use rmcp::ServiceError;
 use rmcp::model::{ClientJsonRpcMessage, ServerJsonRpcMessage};
-use rmcp::transport::streamable_http_client::{StreamableHttpClient, StreamableHttpError, StreamableHttpPostResponse};
+use rmcp::transport::streamable_http_client::{
+    StreamableHttpClient, StreamableHttpError, StreamableHttpPostResponse,
+};
 use sse_stream::{Sse, SseStream};
 
 use super::{MAX_MESSAGE, Trouble};
@@ -42,7 +44,9 @@ struct State {
 
 /// What became of the very request that failed.
 pub fn trouble_in(error: &ServiceError) -> Option<Trouble> {
-    let ServiceError::TransportSend(error) = error else { return None };
+    let ServiceError::TransportSend(error) = error else {
+        return None;
+    };
     match error.error.downcast_ref::<StreamableHttpError<Refused>>()? {
         StreamableHttpError::Client(Refused(trouble)) => Some(trouble.clone()),
         _ => None,
@@ -54,12 +58,20 @@ fn header(response: &Response<Incoming>, name: &str) -> Option<String> {
 }
 
 fn events(response: Response<Incoming>) -> BoxStream<'static, Result<Sse, sse_stream::Error>> {
-    SseStream::new(Limited::new(response.into_body(), MAX_MESSAGE).map_err(std::io::Error::other)).boxed()
+    SseStream::new(Limited::new(response.into_body(), MAX_MESSAGE).map_err(std::io::Error::other))
+        .boxed()
 }
 
 impl Remote {
     pub fn new(gateway: Arc<Gateway>, header: Option<String>, key: Option<String>) -> Self {
-        Self { gateway, header, state: Arc::new(Mutex::new(State { key, ..State::default() })) }
+        Self {
+            gateway,
+            header,
+            state: Arc::new(Mutex::new(State {
+                key,
+                ..State::default()
+            })),
+        }
     }
 
     pub fn resume(&self, key: Option<String>) -> bool {
@@ -91,27 +103,42 @@ impl Remote {
     ) -> Outcome<Response<Incoming>> {
         let key = lock(&self.state).key.clone();
         let key = key.map(|key| {
-            self.header
-                .as_deref()
-                .map_or_else(|| ("authorization", format!("Bearer {key}")), |name| (name, key.clone()))
+            self.header.as_deref().map_or_else(
+                || ("authorization", format!("Bearer {key}")),
+                |name| (name, key.clone()),
+            )
         });
-        let request = http::Request::builder().method(method).uri(url).header("user-agent", "dormouse");
-        let request =
-            request.header("accept", "application/json, text/event-stream").header("content-type", "application/json");
+        let request = http::Request::builder()
+            .method(method)
+            .uri(url)
+            .header("user-agent", "dormouse");
+        let request = request
+            .header("accept", "application/json, text/event-stream")
+            .header("content-type", "application/json");
         let request = key
             .into_iter()
             .chain(session.map(|id| (SESSION, id.into())))
-            .fold(request, |request, (name, value)| request.header(name, value));
-        let request = more.into_iter().fold(request, |request, (name, value)| request.header(name, value));
-        let request = request.body(body).map_err(|error| self.refused(Trouble::failed(error)))?;
+            .fold(request, |request, (name, value)| {
+                request.header(name, value)
+            });
+        let request = more.into_iter().fold(request, |request, (name, value)| {
+            request.header(name, value)
+        });
+        let request = request
+            .body(body)
+            .map_err(|error| self.refused(Trouble::failed(error)))?;
         let response = self.gateway.open(request).await.map_err(|why| {
             let was_never_sent = why.starts_with("cannot reach") || why.contains("[gateway.hosts]");
-            self.refused(if was_never_sent { Trouble::Failed(why) } else { Trouble::Unknown(why) })
+            self.refused(if was_never_sent {
+                Trouble::Failed(why)
+            } else {
+                Trouble::Unknown(why)
+            })
         })?;
         match response.status() {
-            StatusCode::UNAUTHORIZED => {
-                Err(self.refused(Trouble::SignIn(header(&response, "www-authenticate").unwrap_or_default())))
-            }
+            StatusCode::UNAUTHORIZED => Err(self.refused(Trouble::SignIn(
+                header(&response, "www-authenticate").unwrap_or_default(),
+            ))),
             StatusCode::NOT_FOUND if session.is_some() => Err(self.refused(Trouble::Stale)),
             _ => Ok(response),
         }
@@ -129,20 +156,35 @@ impl StreamableHttpClient for Remote {
         _: Option<String>,
         more: Headers,
     ) -> Outcome<StreamableHttpPostResponse> {
-        let response = self.send(Method::POST, &url, session.as_deref(), more, serde_json::to_vec(&message)?).await?;
-        let (status, session, moved) = (response.status(), header(&response, SESSION), header(&response, "location"));
+        let response = self
+            .send(
+                Method::POST,
+                &url,
+                session.as_deref(),
+                more,
+                serde_json::to_vec(&message)?,
+            )
+            .await?;
+        let (status, session, moved) = (
+            response.status(),
+            header(&response, SESSION),
+            header(&response, "location"),
+        );
         if status.is_success()
-            && (status == StatusCode::ACCEPTED || !matches!(message, ClientJsonRpcMessage::Request(_)))
+            && (status == StatusCode::ACCEPTED
+                || !matches!(message, ClientJsonRpcMessage::Request(_)))
         {
             return Ok(StreamableHttpPostResponse::Accepted);
         }
         if status.is_success()
-            && header(&response, "content-type").is_some_and(|kind| kind.starts_with("text/event-stream"))
+            && header(&response, "content-type")
+                .is_some_and(|kind| kind.starts_with("text/event-stream"))
         {
             return Ok(StreamableHttpPostResponse::Sse(events(response), session));
         }
-        let body =
-            read_body(response.into_body(), MAX_MESSAGE).await.map_err(|why| self.refused(Trouble::Unknown(why)))?;
+        let body = read_body(response.into_body(), MAX_MESSAGE)
+            .await
+            .map_err(|why| self.refused(Trouble::Unknown(why)))?;
         if let Ok(answer) = serde_json::from_slice::<ServerJsonRpcMessage>(&body)
             && status.is_success()
         {
@@ -150,22 +192,35 @@ impl StreamableHttpClient for Remote {
         }
         let why = match moved {
             Some(to) if status.is_redirection() => {
-                format!("its server has moved to {}; add it with that URL", clip(&to, 200))
+                format!(
+                    "its server has moved to {}; add it with that URL",
+                    clip(&to, 200)
+                )
             }
             _ => format!(
                 "its server answered {status}, and not as MCP does: {}",
                 clip(String::from_utf8_lossy(&body).trim(), 300)
             ),
         };
-        Err(self.refused(if status.is_client_error() || status.is_redirection() {
-            Trouble::Failed(why)
-        } else {
-            Trouble::Unknown(why)
-        }))
+        Err(
+            self.refused(if status.is_client_error() || status.is_redirection() {
+                Trouble::Failed(why)
+            } else {
+                Trouble::Unknown(why)
+            }),
+        )
     }
 
-    async fn delete_session(&self, url: Arc<str>, session: Arc<str>, _: Option<String>, more: Headers) -> Outcome<()> {
-        self.send(Method::DELETE, &url, Some(&session), more, Vec::new()).await.map(drop)
+    async fn delete_session(
+        &self,
+        url: Arc<str>,
+        session: Arc<str>,
+        _: Option<String>,
+        more: Headers,
+    ) -> Outcome<()> {
+        self.send(Method::DELETE, &url, Some(&session), more, Vec::new())
+            .await
+            .map(drop)
     }
 
     /// Only to take up an answer that broke off. We want nothing that a server says of its own accord.
@@ -177,9 +232,13 @@ impl StreamableHttpClient for Remote {
         _: Option<String>,
         mut more: Headers,
     ) -> Outcome<BoxStream<'static, Result<Sse, sse_stream::Error>>> {
-        let after = after.and_then(|id| id.parse().ok()).ok_or(StreamableHttpError::ServerDoesNotSupportSse)?;
+        let after = after
+            .and_then(|id| id.parse().ok())
+            .ok_or(StreamableHttpError::ServerDoesNotSupportSse)?;
         more.insert(HeaderName::from_static("last-event-id"), after);
-        let response = self.send(Method::GET, &url, session.as_deref(), more, Vec::new()).await?;
+        let response = self
+            .send(Method::GET, &url, session.as_deref(), more, Vec::new())
+            .await?;
         if response.status().is_success() {
             Ok(events(response))
         } else {

@@ -16,14 +16,18 @@ const PAYS: &str = "pay charge refund transfer payout purchase buy checkout subs
 const SENDS: &str = "send post reply forward publish invite share comment";
 const READS: &str = "get list search read fetch find describe show view lookup retrieve count";
 /// Beside a verb that reads, these say that it does more. Other words above may be nouns there, as in `get_comment`.
-const CHANGES: &str =
-    "and or then create update add set mark edit write run execute archive reset send pay buy forward publish";
+const CHANGES: &str = "and or then create update add set mark edit write run execute archive reset send pay buy forward publish";
 
 pub fn words(name: &str) -> Vec<String> {
     let is_mixed = name.chars().any(char::is_lowercase);
     let spaced: String = name
         .chars()
-        .flat_map(|letter| [(is_mixed && letter.is_uppercase()).then_some(' '), Some(letter)])
+        .flat_map(|letter| {
+            [
+                (is_mixed && letter.is_uppercase()).then_some(' '),
+                Some(letter),
+            ]
+        })
         .flatten()
         .collect();
     spaced
@@ -37,13 +41,24 @@ pub fn words(name: &str) -> Vec<String> {
 /// first word is the server's own name, as in `notion-search`.
 fn effect(name: &str, is_prefixed: bool, hints: &Value) -> Effect {
     let words = words(name);
-    let place = |list: &str| words.iter().position(|word| list.split(' ').any(|listed| listed == word));
-    let grave = [(DELETES, Effect::Delete), (PAYS, Effect::Pay), (SENDS, Effect::Send)]
-        .into_iter()
-        .filter_map(|(list, effect)| Some((place(list)?, effect)));
-    let reads =
-        place(READS).is_some_and(|at| at <= usize::from(is_prefixed)) && place(CHANGES).or(place(DELETES)).is_none();
-    match (grave.min_by_key(|(place, _)| *place), hints["readOnlyHint"].as_bool()) {
+    let place = |list: &str| {
+        words
+            .iter()
+            .position(|word| list.split(' ').any(|listed| listed == word))
+    };
+    let grave = [
+        (DELETES, Effect::Delete),
+        (PAYS, Effect::Pay),
+        (SENDS, Effect::Send),
+    ]
+    .into_iter()
+    .filter_map(|(list, effect)| Some((place(list)?, effect)));
+    let reads = place(READS).is_some_and(|at| at <= usize::from(is_prefixed))
+        && place(CHANGES).or(place(DELETES)).is_none();
+    match (
+        grave.min_by_key(|(place, _)| *place),
+        hints["readOnlyHint"].as_bool(),
+    ) {
         (Some((0, effect)), _) => effect,
         (_, Some(true)) => Effect::Read,
         (_, None) if reads && hints["destructiveHint"] != true => Effect::Read,
@@ -64,19 +79,33 @@ pub fn tools(listed: &Value) -> Result<Vec<Tool>, Trouble> {
     let is_fit = |name: &&str| {
         (1..=128).contains(&name.len())
             && !name.starts_with('-')
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-./".contains(&byte))
+            && name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"_-./".contains(&byte))
     };
-    let first_word = |listed: &Value| words(listed["name"].as_str().unwrap_or_default()).into_iter().next();
-    let is_prefixed = all.len() > 2 && all.windows(2).all(|pair| first_word(&pair[0]) == first_word(&pair[1]));
+    let first_word = |listed: &Value| {
+        words(listed["name"].as_str().unwrap_or_default())
+            .into_iter()
+            .next()
+    };
+    let is_prefixed = all.len() > 2
+        && all
+            .windows(2)
+            .all(|pair| first_word(&pair[0]) == first_word(&pair[1]));
     let tool = |listed: &Value| {
-        let (name, about) =
-            (listed["name"].as_str().filter(is_fit)?, listed["description"].as_str().or(listed["title"].as_str()));
+        let (name, about) = (
+            listed["name"].as_str().filter(is_fit)?,
+            listed["description"].as_str().or(listed["title"].as_str()),
+        );
         let tool = Tool::new(
             name,
             effect(name, is_prefixed, &listed["annotations"]),
             &clip(about.unwrap_or_default(), MAX_DESCRIPTION),
         );
-        Some(Tool { schema: listed["inputSchema"].clone(), ..tool })
+        Some(Tool {
+            schema: listed["inputSchema"].clone(),
+            ..tool
+        })
     };
     let mut tools: Vec<_> = all.iter().filter_map(tool).collect();
     tools.sort_by(|a, b| a.action.cmp(&b.action));
@@ -87,13 +116,27 @@ pub fn tools(listed: &Value) -> Result<Vec<Tool>, Trouble> {
 pub fn output(mut result: Value) -> Result<Output, Trouble> {
     let (mut texts, mut files) = (Vec::new(), Vec::new());
     for block in result["content"].as_array().into_iter().flatten() {
-        let about = if block["resource"].is_object() { &block["resource"] } else { block };
-        let bytes =
-            about["data"].as_str().or(about["blob"].as_str()).and_then(|data| BASE64_STANDARD.decode(data).ok());
-        match (about["text"].as_str().or(about["uri"].as_str().filter(|_| bytes.is_none())), bytes) {
+        let about = if block["resource"].is_object() {
+            &block["resource"]
+        } else {
+            block
+        };
+        let bytes = about["data"]
+            .as_str()
+            .or(about["blob"].as_str())
+            .and_then(|data| BASE64_STANDARD.decode(data).ok());
+        match (
+            about["text"]
+                .as_str()
+                .or(about["uri"].as_str().filter(|_| bytes.is_none())),
+            bytes,
+        ) {
             (Some(text), _) => texts.push(text),
             (None, Some(bytes)) if files.len() < 100 => {
-                let by_type = about["mimeType"].as_str().unwrap_or_default().replace('/', ".");
+                let by_type = about["mimeType"]
+                    .as_str()
+                    .unwrap_or_default()
+                    .replace('/', ".");
                 files.push(File::new(about["uri"].as_str().unwrap_or(&by_type), bytes));
             }
             _ => {}
@@ -103,10 +146,24 @@ pub fn output(mut result: Value) -> Result<Output, Trouble> {
     match result["structuredContent"].take() {
         _ if result["isError"] == true => Err(Trouble::Failed(text)),
         Value::Null => {
-            let value = serde_json::from_str::<Value>(&text).ok().filter(|value| value.is_object() || value.is_array());
-            Ok(Output { value: value.unwrap_or_else(|| json!({"text": text})), text, files })
+            let value = serde_json::from_str::<Value>(&text)
+                .ok()
+                .filter(|value| value.is_object() || value.is_array());
+            Ok(Output {
+                value: value.unwrap_or_else(|| json!({"text": text})),
+                text,
+                files,
+            })
         }
-        value => Ok(Output { text: if text.is_empty() { format!("{value:#}") } else { text }, value, files }),
+        value => Ok(Output {
+            text: if text.is_empty() {
+                format!("{value:#}")
+            } else {
+                text
+            },
+            value,
+            files,
+        }),
     }
 }
 
@@ -116,8 +173,11 @@ mod tests {
 
     #[test]
     fn what_may_send_pay_or_delete_is_never_taken_for_reading() {
-        let (none, reads, tame) =
-            (json!({}), json!({"readOnlyHint": true}), json!({"destructiveHint": false, "openWorldHint": false}));
+        let (none, reads, tame) = (
+            json!({}),
+            json!({"readOnlyHint": true}),
+            json!({"destructiveHint": false, "openWorldHint": false}),
+        );
         for (name, hints, expected) in [
             ("get_comment", &none, Effect::Read),
             ("notion-search", &none, Effect::Read),
@@ -134,10 +194,18 @@ mod tests {
             ("empty_list", &none, Effect::Unknown),
             ("create_list", &none, Effect::Unknown),
             ("get_or_create_user", &none, Effect::Unknown),
-            ("get_token", &json!({"readOnlyHint": false}), Effect::Unknown),
+            (
+                "get_token",
+                &json!({"readOnlyHint": false}),
+                Effect::Unknown,
+            ),
             ("merge_pull_request", &none, Effect::Unknown),
         ] {
-            assert_eq!(effect(name, name.starts_with("notion"), hints), expected, "{name}");
+            assert_eq!(
+                effect(name, name.starts_with("notion"), hints),
+                expected,
+                "{name}"
+            );
         }
     }
 }

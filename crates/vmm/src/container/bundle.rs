@@ -13,17 +13,27 @@ const CPU_PERIOD_MICROS: u64 = 100_000;
 const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP SETFCAP NET_BIND_SERVICE \
     SYS_CHROOT AUDIT_WRITE SYS_ADMIN NET_ADMIN SYS_PTRACE";
 /// The hardware's details, and the paths of other sandboxes' disks.
-const HIDDEN: [&str; 3] = ["/sys/firmware", "/sys/devices/virtual/block", "/sys/devices/virtual/dmi"];
+const HIDDEN: [&str; 3] = [
+    "/sys/firmware",
+    "/sys/devices/virtual/block",
+    "/sys/devices/virtual/dmi",
+];
 
 pub fn config(spec: &MachineSpec, first_id: u32, cgroup: &str) -> Value {
-    let capabilities: Vec<_> = CAPABILITIES.split_whitespace().map(|name| format!("CAP_{name}")).collect();
+    let capabilities: Vec<_> = CAPABILITIES
+        .split_whitespace()
+        .map(|name| format!("CAP_{name}"))
+        .collect();
     let limits = crate::Limits::of_container(spec.cpus, spec.ram_mib);
     let ids = json!([{"containerID": 0, "hostID": first_id, "size": IDS}]);
-    let files = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(1 << 20);
-    let mount =
-        |kind, place, options: &[&str]| json!({"type": kind, "source": kind, "destination": place, "options": options});
+    let files = getrlimit(Resource::Nofile)
+        .maximum
+        .unwrap_or(u64::MAX)
+        .min(1 << 20);
+    let mount = |kind, place, options: &[&str]| json!({"type": kind, "source": kind, "destination": place, "options": options});
     let sealed = ["ro", "nosuid", "noexec", "nodev"];
-    let namespaces = ["user", "pid", "mount", "network", "ipc", "uts", "cgroup"].map(|kind| json!({"type": kind}));
+    let namespaces = ["user", "pid", "mount", "network", "ipc", "uts", "cgroup"]
+        .map(|kind| json!({"type": kind}));
     json!({
         "ociVersion": "1.0.2",
         "root": {"path": INIT_ROOT, "readonly": true},
@@ -64,8 +74,11 @@ pub fn config(spec: &MachineSpec, first_id: u32, cgroup: &str) -> Value {
 
 /// Whatever is not listed fails as on a kernel that lacks it, from which programs know how to fall back.
 fn filter() -> Value {
-    let plain: Vec<_> =
-        SYSTEM_CALLS.lines().filter(|line| !line.starts_with('#')).flat_map(str::split_whitespace).collect();
+    let plain: Vec<_> = SYSTEM_CALLS
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .flat_map(str::split_whitespace)
+        .collect();
     let when = |names: &[&str], test: Value| json!({"names": names, "action": "SCMP_ACT_ALLOW", "args": [test]});
     let mut rules = vec![
         json!({"names": plain, "action": "SCMP_ACT_ALLOW"}),
@@ -76,8 +89,16 @@ fn filter() -> Value {
         ),
     ];
     // Other families are rarely used code, and vsock belongs to no network namespace.
-    for family in [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK] {
-        rules.push(when(&["socket", "socketpair"], json!({"index": 0, "op": "SCMP_CMP_EQ", "value": family})));
+    for family in [
+        libc::AF_UNIX,
+        libc::AF_INET,
+        libc::AF_INET6,
+        libc::AF_NETLINK,
+    ] {
+        rules.push(when(
+            &["socket", "socketpair"],
+            json!({"index": 0, "op": "SCMP_CMP_EQ", "value": family}),
+        ));
     }
     json!({"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": libc::ENOSYS, "syscalls": rules})
 }
@@ -86,8 +107,13 @@ fn filter() -> Value {
 pub fn bare(argv: &[&str]) -> Value {
     let mount = |kind, place| json!({"type": kind, "source": kind, "destination": place});
     let namespaces = ["pid", "mount", "network", "ipc", "uts"].map(|kind| json!({"type": kind}));
-    let mounts =
-        [("proc", "/proc"), ("tmpfs", "/dev"), ("devpts", "/dev/pts"), ("sysfs", "/sys"), ("cgroup", "/sys/fs/cgroup")];
+    let mounts = [
+        ("proc", "/proc"),
+        ("tmpfs", "/dev"),
+        ("devpts", "/dev/pts"),
+        ("sysfs", "/sys"),
+        ("cgroup", "/sys/fs/cgroup"),
+    ];
     json!({
         "ociVersion": "1.0.2",
         "root": {"path": format!("{INIT_ROOT}{ROOT}")},

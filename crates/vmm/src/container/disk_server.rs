@@ -33,7 +33,11 @@ pub fn serve(program: &Path, folder: &Folder, disk: &str) -> io::Result<fs::File
     rustix::mount::fsconfig_set_string(&system, "group_id", "0")?;
     rustix::mount::fsconfig_set_flag(&system, "allow_other")?;
     rustix::mount::fsconfig_create(&system)?;
-    let mount = rustix::mount::fsmount(system, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NOATIME)?;
+    let mount = rustix::mount::fsmount(
+        system,
+        FsMountFlags::FSMOUNT_CLOEXEC,
+        MountAttrFlags::MOUNT_ATTR_NOATIME,
+    )?;
 
     // The command is dropped before the file is opened. If we kept the device open and the disk server failed to
     // start, the open would wait for ever.
@@ -45,9 +49,14 @@ pub fn serve(program: &Path, folder: &Folder, disk: &str) -> io::Result<fs::File
         .stderr(new_log(folder)?.into_parts().0)
         .status()?;
     if !status.success() {
-        return Err(io::Error::other(format!("the disk server ended with {status}")));
+        return Err(io::Error::other(format!(
+            "the disk server ended with {status}"
+        )));
     }
-    let served = fs::File::options().read(true).write(true).open(format!("/proc/self/fd/{}", mount.as_raw_fd()))?;
+    let served = fs::File::options()
+        .read(true)
+        .write(true)
+        .open(format!("/proc/self/fd/{}", mount.as_raw_fd()))?;
     // The kernel learns the file's size only by asking for its attributes.
     served.metadata()?;
     Ok(served)
@@ -57,7 +66,11 @@ pub fn serve(program: &Path, folder: &Folder, disk: &str) -> io::Result<fs::File
 fn new_log(folder: &Folder) -> io::Result<fs::File> {
     abandon(folder);
     rustix::fs::mkfifoat(CWD, folder.path(LOG), Mode::RUSR | Mode::WUSR)?;
-    fs::File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(folder.path(LOG))
+    fs::File::options()
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(folder.path(LOG))
 }
 
 pub fn abandon(folder: &Folder) {

@@ -54,7 +54,10 @@ pub struct Loop {
 /// Waits until no container has the disk mounted. The lock lasts for as long as anyone holds the open file, as its disk
 /// server does, so a disk is never mounted twice.
 pub fn open_unmounted(disk: &Path) -> io::Result<File> {
-    let (file, started) = (File::options().read(true).write(true).open(disk)?, Instant::now());
+    let (file, started) = (
+        File::options().read(true).write(true).open(disk)?,
+        Instant::now(),
+    );
     loop {
         match file.file().try_lock() {
             Ok(()) => return Ok(file),
@@ -69,14 +72,26 @@ pub fn open_unmounted(disk: &Path) -> io::Result<File> {
 
 /// Whether some process holds the disk's lock.
 pub fn is_in_use(disk: &Path) -> io::Result<bool> {
-    Ok(matches!(File::open(disk)?.file().try_lock_shared(), Err(TryLockError::WouldBlock)))
+    Ok(matches!(
+        File::open(disk)?.file().try_lock_shared(),
+        Err(TryLockError::WouldBlock)
+    ))
 }
 
 /// All that has been written to the device with this number.
 pub fn written(device: u64) -> u64 {
-    let path = format!("/sys/dev/block/{}:{}/stat", rustix::fs::major(device), rustix::fs::minor(device));
+    let path = format!(
+        "/sys/dev/block/{}:{}/stat",
+        rustix::fs::major(device),
+        rustix::fs::minor(device)
+    );
     let counts = std::fs::read_to_string(path).unwrap_or_default();
-    counts.split_whitespace().nth(6).and_then(|sectors| sectors.parse::<u64>().ok()).unwrap_or_default() * 512
+    counts
+        .split_whitespace()
+        .nth(6)
+        .and_then(|sectors| sectors.parse::<u64>().ok())
+        .unwrap_or_default()
+        * 512
 }
 
 /// `argument` must be what `request` takes.
@@ -104,27 +119,53 @@ impl Loop {
             unsafe { control(&earlier.device, GET_STATUS, &mut status) }.is_ok()
                 && (status.device, status.inode) == identity
         };
-        match shared.get(&identity).and_then(|&number| Self::open(number, false).ok()).filter(still_has_it) {
+        match shared
+            .get(&identity)
+            .and_then(|&number| Self::open(number, false).ok())
+            .filter(still_has_it)
+        {
             Some(earlier) => Ok(earlier),
-            None => Self::attach(&file, READ_ONLY).inspect(|new| _ = shared.insert(identity, new.number)),
+            None => Self::attach(&file, READ_ONLY)
+                .inspect(|new| _ = shared.insert(identity, new.number)),
         }
     }
 
     fn open(number: u32, writable: bool) -> io::Result<Self> {
-        Ok(Self { number, device: File::options().read(true).write(writable).open(format!("/dev/loop{number}"))? })
+        Ok(Self {
+            number,
+            device: File::options()
+                .read(true)
+                .write(writable)
+                .open(format!("/dev/loop{number}"))?,
+        })
     }
 
     #[expect(unsafe_code)]
     fn attach(disk: &File, flags: u32) -> io::Result<Self> {
-        let status = Status { flags: flags | FREES_ITSELF, ..Status::default() };
-        let (mut config, all) = (Config { fd: disk.as_raw_fd(), status, ..Config::default() }, File::open(CONTROL)?);
+        let status = Status {
+            flags: flags | FREES_ITSELF,
+            ..Status::default()
+        };
+        let (mut config, all) = (
+            Config {
+                fd: disk.as_raw_fd(),
+                status,
+                ..Config::default()
+            },
+            File::open(CONTROL)?,
+        );
         // Someone else may take a free device first.
         for _ in 0..1000 {
             // SAFETY: the request ignores its argument.
-            let free = Self::open(unsafe { control(&all, GET_FREE, &mut ()) }?, flags & READ_ONLY == 0)?;
+            let free = Self::open(
+                unsafe { control(&all, GET_FREE, &mut ()) }?,
+                flags & READ_ONLY == 0,
+            )?;
             // SAFETY: the request reads a `loop_config`, which `Config` is.
             match unsafe { control(&free.device, CONFIGURE, &mut config) } {
-                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => std::thread::yield_now(),
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                    std::thread::yield_now()
+                }
                 done => return done.map(|_| free),
             }
         }

@@ -65,17 +65,27 @@ impl Container {
         }
         let missing = || lacks("runc; install it with `sudo apt-get install runc`");
         let program = launch::locate(program).ok_or_else(missing)?;
-        if crate::major_minor(&rustix::system::uname().release().to_string_lossy()) < Some(OLDEST_KERNEL) {
-            return Err(lacks("Linux 6.2 or newer; on Debian 12, install the kernel of bookworm-backports"));
+        if crate::major_minor(&rustix::system::uname().release().to_string_lossy())
+            < Some(OLDEST_KERNEL)
+        {
+            return Err(lacks(
+                "Linux 6.2 or newer; on Debian 12, install the kernel of bookworm-backports",
+            ));
         }
         if !Path::new(loops::CONTROL).exists() {
-            return Err(lacks("loop devices, which a server that is itself a container seldom has"));
+            return Err(lacks(
+                "loop devices, which a server that is itself a container seldom has",
+            ));
         }
         if !Path::new(disk_server::FUSE).exists() {
             return Err(lacks("FUSE; load it with `sudo modprobe fuse`"));
         }
         Cgroup::named("").map_err(|error| lacks(&error.to_string()))?;
-        let version = launch::ask(&program, &["--version"], None)?.lines().next().unwrap_or_default().to_owned();
+        let version = launch::ask(&program, &["--version"], None)?
+            .lines()
+            .next()
+            .unwrap_or_default()
+            .to_owned();
         Ok(Self { program, version })
     }
 
@@ -89,7 +99,10 @@ impl Container {
         mounts::on_own_thread(move || {
             let _staged = mounts::stage(&spec)?;
             fs::write(Path::new(STAGE).join("config.json"), config.to_string())?;
-            let (mut command, started) = (driver.command(&format!("bare-{}", std::process::id())), Instant::now());
+            let (mut command, started) = (
+                driver.command(&format!("bare-{}", std::process::id())),
+                Instant::now(),
+            );
             let status = command.stdout(Stdio::null()).status()?;
             status
                 .success()
@@ -102,8 +115,18 @@ impl Container {
     /// Its own records are on the stage, and go with it.
     fn command(&self, name: &str) -> Command {
         let mut command = Command::new(&self.program);
-        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).stdin(Stdio::null());
-        command.args(["--root", &format!("{STAGE}/state"), "run", "--bundle", STAGE, name]);
+        command
+            .env_clear()
+            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
+            .stdin(Stdio::null());
+        command.args([
+            "--root",
+            &format!("{STAGE}/state"),
+            "run",
+            "--bundle",
+            STAGE,
+            name,
+        ]);
         command
     }
 
@@ -113,30 +136,76 @@ impl Container {
         let folder = Folder::open(&spec.folder)?;
         launch::tidy(&folder);
         console::begin(&spec.folder);
-        let Staged { first_id, device, disk, reserved_clusters } = mounts::stage(spec)?;
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
-        let cgroup = Cgroup::named(&format!("{}{}-{now}", crate::cgroup::PREFIX, fs::metadata(&spec.folder)?.ino()))?;
-        fs::write(Path::new(STAGE).join("config.json"), bundle::config(spec, first_id, &cgroup.name).to_string())?;
+        let Staged {
+            first_id,
+            device,
+            disk,
+            reserved_clusters,
+        } = mounts::stage(spec)?;
+        let now = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .as_micros();
+        let cgroup = Cgroup::named(&format!(
+            "{}{}-{now}",
+            crate::cgroup::PREFIX,
+            fs::metadata(&spec.folder)?.ino()
+        ))?;
+        fs::write(
+            Path::new(STAGE).join("config.json"),
+            bundle::config(spec, first_id, &cgroup.name).to_string(),
+        )?;
 
         let mut command = self.command(&cgroup.name);
-        let container = Some(Traces { cgroup, disk, device });
-        Record { fingerprint: None, container, ..Record::new(self, spec) }.store(&folder)?;
+        let container = Some(Traces {
+            cgroup,
+            disk,
+            device,
+        });
+        Record {
+            fingerprint: None,
+            container,
+            ..Record::new(self, spec)
+        }
+        .store(&folder)?;
         let _ = std::fs::remove_file(folder.path(LINK));
-        let link = FdMapping { parent_fd: UnixListener::bind(folder.path(LINK))?.into(), child_fd: LINK_FD };
-        let setting = FdMapping { parent_fd: reserved_clusters.into_parts().0.into(), child_fd: RESERVED_CLUSTERS_FD };
+        let link = FdMapping {
+            parent_fd: UnixListener::bind(folder.path(LINK))?.into(),
+            child_fd: LINK_FD,
+        };
+        let setting = FdMapping {
+            parent_fd: reserved_clusters.into_parts().0.into(),
+            child_fd: RESERVED_CLUSTERS_FD,
+        };
         let log = console::new_vmm_log(&spec.folder)?;
-        command.args(["--detach", "--preserve-fds", "2", "--pid-file"]).arg(spec.folder.join(PID_FILE));
-        command.stdout(Stdio::null()).stderr(log).fd_mappings(vec![link, setting]).map_err(io::Error::other)?;
+        command
+            .args(["--detach", "--preserve-fds", "2", "--pid-file"])
+            .arg(spec.folder.join(PID_FILE));
+        command
+            .stdout(Stdio::null())
+            .stderr(log)
+            .fd_mappings(vec![link, setting])
+            .map_err(io::Error::other)?;
         // A new server then never meets a runc that has yet to make its container.
-        let end_with_us = || Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?);
+        let end_with_us = || {
+            Ok(rustix::process::set_parent_process_death_signal(Some(
+                rustix::process::Signal::KILL,
+            ))?)
+        };
         // SAFETY: between fork and exec the closure makes one system call.
         unsafe { command.pre_exec(end_with_us) };
-        let failed = |source| Error::Start { program: self.program.clone(), source };
+        let failed = |source| Error::Start {
+            program: self.program.clone(),
+            source,
+        };
         let status = command.status().map_err(failed)?;
         if status.success() {
             return Ok(());
         }
-        Err(failed(io::Error::other(format!("it ended with {status}: {}", console::last_words(&spec.folder)))))
+        Err(failed(io::Error::other(format!(
+            "it ended with {status}: {}",
+            console::last_words(&spec.folder)
+        ))))
     }
 }
 
@@ -159,7 +228,10 @@ impl Driver for Container {
     }
 
     fn fingerprint(&self) -> crate::Fingerprint {
-        crate::Fingerprint { name: "a container".into(), ..Default::default() }
+        crate::Fingerprint {
+            name: "a container".into(),
+            ..Default::default()
+        }
     }
 
     fn saves(&self) -> SaveRam {
@@ -182,11 +254,18 @@ impl Driver for Container {
         let launched = mounts::on_own_thread(move || driver.launch(&copy)).await;
         // After a failure this finds nothing, and removes what runc has left.
         let machine = crate::adopt(&spec.folder).await;
-        let ended = || io::Error::other(format!("the container ended at once ({})", console::last_words(&spec.folder)));
+        let ended = || {
+            io::Error::other(format!(
+                "the container ended at once ({})",
+                console::last_words(&spec.folder)
+            ))
+        };
         launched.and(machine)?.ok_or_else(|| ended().into())
     }
 
     async fn restore(&self, _: &MachineSpec, _: &Image) -> Result<Machine, Error> {
-        Err(Error::Unusable("is a VM's, and this is the `container` driver".into()))
+        Err(Error::Unusable(
+            "is a VM's, and this is the `container` driver".into(),
+        ))
     }
 }

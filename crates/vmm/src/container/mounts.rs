@@ -13,7 +13,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use dormouse_link::container::{DISK, DRIVES, ROOT};
 use fs_err as fs;
 use rustix::fs::{CWD, Mode};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags,
+};
 use rustix::thread::UnshareFlags;
 
 use super::disk_server;
@@ -49,23 +51,44 @@ pub async fn on_own_thread<T: Send + 'static>(
 }
 
 fn doing<T, E: Into<io::Error>>(what: &str, done: Result<T, E>) -> io::Result<T> {
-    done.map_err(Into::into).map_err(|error| io::Error::new(error.kind(), format!("cannot {what}: {error}")))
+    done.map_err(Into::into)
+        .map_err(|error| io::Error::new(error.kind(), format!("cannot {what}: {error}")))
 }
 
 /// Call it through [`on_own_thread`].
 #[expect(unsafe_code)]
 pub fn stage(spec: &MachineSpec) -> io::Result<Staged> {
-    let [disk, template, extra @ ..] = &spec.drives[..] else { return Err(io::ErrorKind::InvalidInput.into()) };
-    let served = doing("serve the disk", disk_server::serve(&spec.kernel, &Folder::open(&spec.folder)?, &disk.file))?;
+    let [disk, template, extra @ ..] = &spec.drives[..] else {
+        return Err(io::ErrorKind::InvalidInput.into());
+    };
+    let served = doing(
+        "serve the disk",
+        disk_server::serve(&spec.kernel, &Folder::open(&spec.folder)?, &disk.file),
+    )?;
     let writable = Loop::writable(&served)?;
     let too_many = || io::Error::other(format!("the host has over {RANGES} loop devices in use"));
-    let first_id = FIRST_ID + IDS * Some(writable.number).filter(|&number| number < RANGES).ok_or_else(too_many)?;
+    let first_id = FIRST_ID
+        + IDS
+            * Some(writable.number)
+                .filter(|&number| number < RANGES)
+                .ok_or_else(too_many)?;
     let users = user_namespace(first_id)?;
 
     // SAFETY: only unsharing the descriptor table is unsound, and that flag is not given.
-    doing("make a mount namespace", unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS | UnshareFlags::NEWNS) })?;
-    rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    rustix::mount::mount("tmpfs", STAGE, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"mode=755,size=1m")?;
+    doing("make a mount namespace", unsafe {
+        rustix::thread::unshare_unsafe(UnshareFlags::FS | UnshareFlags::NEWNS)
+    })?;
+    rustix::mount::mount_change(
+        "/",
+        MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+    )?;
+    rustix::mount::mount(
+        "tmpfs",
+        STAGE,
+        "tmpfs",
+        MountFlags::NOSUID | MountFlags::NODEV,
+        c"mode=755,size=1m",
+    )?;
     rustix::process::umask(Mode::from(0o022));
     for folder in ["/proc", "/sys", "/dev", ROOT] {
         fs::create_dir_all(format!("{INIT_ROOT}{folder}"))?;
@@ -76,20 +99,41 @@ pub fn stage(spec: &MachineSpec) -> io::Result<Staged> {
     rustix::mount::mount_remount(&init, MountFlags::BIND | MountFlags::RDONLY, "")?;
 
     let (upper, lower) = (format!("{INIT_ROOT}{DISK}"), format!("{STAGE}/template"));
-    mount(&writable, "ext4", &["noinit_itable", "discard", "errors=remount-ro"], &users, &upper)?;
-    let places = [lower.clone()].into_iter().chain((0..).map(|index| format!("{INIT_ROOT}{DRIVES}/{index}")));
+    mount(
+        &writable,
+        "ext4",
+        &["noinit_itable", "discard", "errors=remount-ro"],
+        &users,
+        &upper,
+    )?;
+    let places = [lower.clone()]
+        .into_iter()
+        .chain((0..).map(|index| format!("{INIT_ROOT}{DRIVES}/{index}")));
     for (drive, place) in [template].into_iter().chain(extra).zip(places) {
-        mount(&Loop::shared(&spec.folder.join(&drive.file))?, "squashfs", &["ro"], &users, &place)?;
+        mount(
+            &Loop::shared(&spec.folder.join(&drive.file))?,
+            "squashfs",
+            &["ro"],
+            &users,
+            &place,
+        )?;
     }
 
     // An overlay writes as whoever mounted it, who must have an id on the disk.
     make_files_as(first_id)?;
-    ["upper", "work"].iter().try_for_each(|folder| fs::create_dir_all(format!("{upper}/{folder}")))?;
+    ["upper", "work"]
+        .iter()
+        .try_for_each(|folder| fs::create_dir_all(format!("{upper}/{folder}")))?;
     let layers = format!("lowerdir={lower},upperdir={upper}/upper,workdir={upper}/work");
     let redirects = if spec.for_layer { "off" } else { "on" };
-    let options = std::ffi::CString::new(format!("{layers},redirect_dir={redirects},index=off,metacopy=off"))?;
+    let options = std::ffi::CString::new(format!(
+        "{layers},redirect_dir={redirects},index=off,metacopy=off"
+    ))?;
     let root = format!("{INIT_ROOT}{ROOT}");
-    doing("mount the overlay", rustix::mount::mount("overlay", root, "overlay", MountFlags::NODEV, &*options))?;
+    doing(
+        "mount the overlay",
+        rustix::mount::mount("overlay", root, "overlay", MountFlags::NODEV, &*options),
+    )?;
     make_files_as(0)?;
 
     let setting = format!("/sys/fs/ext4/loop{}/reserved_clusters", writable.number);
@@ -102,7 +146,13 @@ pub fn stage(spec: &MachineSpec) -> io::Result<Staged> {
 }
 
 #[expect(unsafe_code)]
-fn mount(from: &Loop, kind: &str, options: &[&str], users: &fs::File, place: &str) -> io::Result<()> {
+fn mount(
+    from: &Loop,
+    kind: &str,
+    options: &[&str],
+    users: &fs::File,
+    place: &str,
+) -> io::Result<()> {
     let mount = || -> io::Result<()> {
         let system = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
         rustix::mount::fsconfig_set_string(&system, "source", from.device.path())?;
@@ -116,14 +166,35 @@ fn mount(from: &Loop, kind: &str, options: &[&str], users: &fs::File, place: &st
         let flags = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOATIME;
         let mounted = rustix::mount::fsmount(system, FsMountFlags::FSMOUNT_CLOEXEC, flags)?;
         let userns_fd = u64::from(users.as_raw_fd().cast_unsigned());
-        let shift = libc::mount_attr { attr_set: libc::MOUNT_ATTR_IDMAP, attr_clr: 0, propagation: 0, userns_fd };
+        let shift = libc::mount_attr {
+            attr_set: libc::MOUNT_ATTR_IDMAP,
+            attr_clr: 0,
+            propagation: 0,
+            userns_fd,
+        };
         let (fd, size) = (mounted.as_raw_fd(), size_of_val(&shift));
         // SAFETY: the call reads an empty path, and a `mount_attr` of the stated size.
-        if unsafe { libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), libc::AT_EMPTY_PATH, &shift, size) } < 0 {
+        if unsafe {
+            libc::syscall(
+                libc::SYS_mount_setattr,
+                fd,
+                c"".as_ptr(),
+                libc::AT_EMPTY_PATH,
+                &shift,
+                size,
+            )
+        } < 0
+        {
             return Err(io::Error::last_os_error());
         }
         fs::create_dir_all(place)?;
-        Ok(rustix::mount::move_mount(mounted, "", CWD, place, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+        Ok(rustix::mount::move_mount(
+            mounted,
+            "",
+            CWD,
+            place,
+            MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+        )?)
     };
     doing(&format!("mount a disk as {kind}"), mount())
 }
@@ -148,10 +219,20 @@ fn user_namespace(first_id: u32) -> io::Result<Arc<fs::File>> {
     let mut command = Command::new("cat");
     // SAFETY: between fork and exec the closure makes one system call, which leaves the descriptor table alone.
     unsafe { command.pre_exec(|| Ok(rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER)?)) };
-    let mut holder = doing("make a user namespace", command.stdin(Stdio::piped()).spawn())?;
+    let mut holder = doing(
+        "make a user namespace",
+        command.stdin(Stdio::piped()).spawn(),
+    )?;
     let pid = holder.id();
-    let map = |kind| fs::write(format!("/proc/{pid}/{kind}_map"), format!("0 {first_id} {IDS}"));
-    let namespace = map("uid").and(map("gid")).and_then(|()| fs::File::open(format!("/proc/{pid}/ns/user")));
+    let map = |kind| {
+        fs::write(
+            format!("/proc/{pid}/{kind}_map"),
+            format!("0 {first_id} {IDS}"),
+        )
+    };
+    let namespace = map("uid")
+        .and(map("gid"))
+        .and_then(|()| fs::File::open(format!("/proc/{pid}/ns/user")));
     holder.kill().and_then(|()| holder.wait())?;
     Ok(made.entry(first_id).or_insert(Arc::new(namespace?)).clone())
 }

@@ -21,9 +21,13 @@ use crate::{Error, Machine, Pipe, Port, Usage, blocking};
 /// The container that runs in `path`, if there is one. What one that has ended has left is removed.
 pub async fn adopt(path: &Path, record: Record, traces: Traces) -> Result<Option<Machine>, Error> {
     let folder = Arc::new(Folder::open(path)?);
-    let pid = std::fs::read_to_string(path.join(PID_FILE)).ok().and_then(|pid| pid.trim().parse().ok());
+    let pid = std::fs::read_to_string(path.join(PID_FILE))
+        .ok()
+        .and_then(|pid| pid.trim().parse().ok());
     let process = pid.and_then(|pid| Process::open(pid).ok());
-    let Some(process) = process.filter(|process| process.usage().is_some() && traces.cgroup.holds(process.pid)) else {
+    let Some(process) =
+        process.filter(|process| process.usage().is_some() && traces.cgroup.holds(process.pid))
+    else {
         traces.clear_away(folder.clone()).await;
         launch::tidy(&folder);
         return Ok(None);
@@ -36,7 +40,16 @@ pub async fn adopt(path: &Path, record: Record, traces: Traces) -> Result<Option
     }
     let (disk_errors, stalled) = DiskErrors::of(process.clone());
     let outputs = Vec::from_iter(log.map(|log| Output::vmm_log(log, disk_errors.of_disk_server())));
-    Ok(Some(Machine::new(Launched { process, folder, record }, Box::new(traces), outputs, stalled)))
+    Ok(Some(Machine::new(
+        Launched {
+            process,
+            folder,
+            record,
+        },
+        Box::new(traces),
+        outputs,
+        stalled,
+    )))
 }
 
 #[async_trait]
@@ -64,13 +77,18 @@ impl Control for Traces {
     /// stopped.
     async fn hold_disk(&self, vmm: &Launched) -> io::Result<()> {
         self.pause().await?;
-        let (disk, device) = (Path::new(&format!("/proc/{}/root{DISK}", vmm.process.pid)).to_owned(), self.device);
+        let (disk, device) = (
+            Path::new(&format!("/proc/{}/root{DISK}", vmm.process.pid)).to_owned(),
+            self.device,
+        );
         blocking(move || {
             let folder = Folder::open_exactly(&disk)?;
             let disk = fs_err::File::open(folder.path(""))?;
             match disk.metadata()?.dev() == device {
                 true => Ok(rustix::fs::syncfs(disk)?),
-                false => Err(io::Error::other("the container's disk is not where it was mounted")),
+                false => Err(io::Error::other(
+                    "the container's disk is not where it was mounted",
+                )),
             }
         })
         .await

@@ -16,32 +16,50 @@ const MAX_GREETING: usize = 32;
 /// A `Null` body is left out. An answer with none is `Null`.
 pub async fn call(socket: UnixStream, method: &str, path: &str, body: Value) -> io::Result<Value> {
     let pipe = TokioIo::new(socket);
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(pipe).await.map_err(io::Error::other)?;
-    let request = hyper::Request::builder().method(method).uri(path).header(CONTENT_TYPE, "application/json");
-    let request = request.body(if body.is_null() { String::new() } else { body.to_string() });
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(pipe)
+        .await
+        .map_err(io::Error::other)?;
+    let request = hyper::Request::builder()
+        .method(method)
+        .uri(path)
+        .header(CONTENT_TYPE, "application/json");
+    let request = request.body(if body.is_null() {
+        String::new()
+    } else {
+        body.to_string()
+    });
     let exchange = async move {
         let (head, body) = sender.send_request(request?).await?.into_parts();
         let bytes = Limited::new(body, MAX_ANSWER).collect().await?.to_bytes();
         Ok::<_, Box<dyn std::error::Error + Send + Sync>>((head.status, bytes))
     };
     // The connection ends once the exchange has dropped its sender.
-    let (status, bytes) = tokio::join!(exchange, connection).0.map_err(io::Error::other)?;
+    let (status, bytes) = tokio::join!(exchange, connection)
+        .0
+        .map_err(io::Error::other)?;
     let answer: Value = serde_json::from_slice(&bytes).unwrap_or_default();
     if status.is_success() {
         return Ok(answer);
     }
     let fault = answer["fault_message"].as_str().unwrap_or(status.as_str());
-    Err(io::Error::other(format!("Firecracker refused `{method} {path}`: {fault}")))
+    Err(io::Error::other(format!(
+        "Firecracker refused `{method} {path}`: {fault}"
+    )))
 }
 
 /// A connection to a port that the guest listens on.
 pub async fn connect_vsock(socket: &Path, port: u32) -> io::Result<UnixStream> {
     let mut pipe = UnixStream::connect(socket).await?;
-    pipe.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
+    pipe.write_all(format!("CONNECT {port}\n").as_bytes())
+        .await?;
     // A byte at a time, since what follows the line is the guest's.
     let mut line = Vec::new();
     while !line.ends_with(b"\n") && line.len() < MAX_GREETING {
         line.push(pipe.read_u8().await?);
     }
-    if line.starts_with(b"OK ") { Ok(pipe) } else { Err(io::ErrorKind::ConnectionRefused.into()) }
+    if line.starts_with(b"OK ") {
+        Ok(pipe)
+    } else {
+        Err(io::ErrorKind::ConnectionRefused.into())
+    }
 }

@@ -24,10 +24,18 @@ pub struct Jail {
 impl Jail {
     /// Makes the jail's root, with the machine's drives in it.
     pub fn build(spec: &MachineSpec, firecracker: &Path) -> io::Result<Self> {
-        let root = Path::new(JAIL).join(firecracker.file_name().unwrap_or_default()).join(ID).join("root");
+        let root = Path::new(JAIL)
+            .join(firecracker.file_name().unwrap_or_default())
+            .join(ID)
+            .join("root");
         // No two folders of a home have the same inode.
-        let inode = u32::try_from(fs::metadata(&spec.folder)?.ino() % u64::from(FIRST_USER)).unwrap_or_default();
-        let jail = Self { full_root: spec.folder.join(&root), root, user: FIRST_USER + inode };
+        let inode = u32::try_from(fs::metadata(&spec.folder)?.ino() % u64::from(FIRST_USER))
+            .unwrap_or_default();
+        let jail = Self {
+            full_root: spec.folder.join(&root),
+            root,
+            user: FIRST_USER + inode,
+        };
         fs::create_dir_all(jail.full_root.join(OUT))?;
         chown(jail.full_root.join(OUT), Some(jail.user), Some(jail.user))?;
         for drive in &spec.drives {
@@ -57,8 +65,22 @@ impl Jail {
     /// Firecracker's own arguments follow. The jailer becomes Firecracker, so the process stays our child.
     pub fn command(&self, jailer: &Path, firecracker: &Path, folder: &Path) -> Command {
         let (mut command, user) = (Command::new(jailer), self.user.to_string());
-        command.args(["--id", ID, "--uid", &user, "--gid", &user, "--cgroup-version", "2"]);
-        command.arg("--exec-file").arg(firecracker).arg("--chroot-base-dir").arg(folder.join(JAIL)).arg("--");
+        command.args([
+            "--id",
+            ID,
+            "--uid",
+            &user,
+            "--gid",
+            &user,
+            "--cgroup-version",
+            "2",
+        ]);
+        command
+            .arg("--exec-file")
+            .arg(firecracker)
+            .arg("--chroot-base-dir")
+            .arg(folder.join(JAIL))
+            .arg("--");
         command
     }
 }

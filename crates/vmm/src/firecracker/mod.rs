@@ -26,7 +26,8 @@ use crate::launch::{self, Launched, OUT, Record};
 use crate::process::Folder;
 use crate::ram::{self, BASE, PAGES, STATE};
 use crate::{
-    Driver, Error, Fingerprint, Image, KERNEL_ARGUMENTS, Machine, MachineSpec, SaveRam, blocking, fingerprint,
+    Driver, Error, Fingerprint, Image, KERNEL_ARGUMENTS, Machine, MachineSpec, SaveRam, blocking,
+    fingerprint,
 };
 
 pub const NAME: &str = "firecracker";
@@ -59,19 +60,36 @@ impl Firecracker {
 
     /// Checks that `program` runs and is not a version to avoid. Root needs `jailer` too, beside it or on `PATH`.
     pub fn find(program: &Path) -> Result<Self, Error> {
-        let found = |program: &Path| launch::locate(program).ok_or_else(|| Error::FirecrackerMissing(program.into()));
+        let found = |program: &Path| {
+            launch::locate(program).ok_or_else(|| Error::FirecrackerMissing(program.into()))
+        };
         let program = found(program)?;
         let said = launch::ask(&program, &["--version"], None)?;
         let version = said.lines().next().unwrap_or_default().to_owned();
         if let Some(fault) = version::fault(&version) {
-            return Err(Error::FirecrackerFaulty { program, version, fault });
+            return Err(Error::FirecrackerFaulty {
+                program,
+                version,
+                fault,
+            });
         }
-        let jailer =
-            || launch::locate(&program.with_file_name("jailer")).or_else(|| launch::locate(Path::new("jailer")));
-        let jailer = rustix::process::geteuid().is_root().then(|| jailer().ok_or(Error::JailerMissing)).transpose()?;
+        let jailer = || {
+            launch::locate(&program.with_file_name("jailer"))
+                .or_else(|| launch::locate(Path::new("jailer")))
+        };
+        let jailer = rustix::process::geteuid()
+            .is_root()
+            .then(|| jailer().ok_or(Error::JailerMissing))
+            .transpose()?;
         let own_files = launch::own_files(&program);
         // The jailer names the jail after the real file.
-        Ok(Self { program: fs::canonicalize(program)?, jailer, version, save: SaveRam::default(), own_files })
+        Ok(Self {
+            program: fs::canonicalize(program)?,
+            jailer,
+            version,
+            save: SaveRam::default(),
+            own_files,
+        })
     }
 
     /// Refuses a version such as `1.15.0` that is one to avoid, or is no version.
@@ -109,16 +127,35 @@ impl Firecracker {
             None => {
                 if let Ok(own_files) = &self.own_files {
                     let reach = reach.insert(launch::reach(spec));
-                    reach.read.extend(own_files.iter().cloned().chain(files.map(|name| spec.folder.join(name))));
+                    reach.read.extend(
+                        own_files
+                            .iter()
+                            .cloned()
+                            .chain(files.map(|name| spec.folder.join(name))),
+                    );
                     reach.write.push(spec.folder.join(LOG));
                 }
                 Command::new(&self.program)
             }
         };
-        let console = fs::File::options().read(true).write(true).open(folder.path(CONSOLE))?.into_parts().0;
+        let console = fs::File::options()
+            .read(true)
+            .write(true)
+            .open(folder.path(CONSOLE))?
+            .into_parts()
+            .0;
         let inherited = vec![(console.into(), libc::STDOUT_FILENO)];
-        command.args(["--api-sock", &format!("{OUT}/{API_SOCKET}"), "--log-path", LOG, "--level", "Error"]);
-        Ok(attend_with_api(launch::launch(&command, inherited, spec, folder, record, reach)?)?)
+        command.args([
+            "--api-sock",
+            &format!("{OUT}/{API_SOCKET}"),
+            "--log-path",
+            LOG,
+            "--level",
+            "Error",
+        ]);
+        Ok(attend_with_api(launch::launch(
+            &command, inherited, spec, folder, record, reach,
+        )?)?)
     }
 
     fn boot_calls(&self, spec: &MachineSpec) -> Vec<(String, Value)> {
@@ -136,8 +173,12 @@ impl Firecracker {
             "mem_size_mib": spec.ram_mib,
             "track_dirty_pages": self.save == SaveRam::Changed,
         });
-        let source = json!({"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": arguments});
-        let mut calls = vec![("/machine-config".into(), machine), ("/boot-source".into(), source)];
+        let source =
+            json!({"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": arguments});
+        let mut calls = vec![
+            ("/machine-config".into(), machine),
+            ("/boot-source".into(), source),
+        ];
         for (index, drive) in spec.drives.iter().enumerate() {
             let id = format!("drive{index}");
             // The default type of cache ignores a guest's flush.
@@ -150,9 +191,13 @@ impl Firecracker {
             });
             calls.push((format!("/drives/{id}"), body));
         }
-        calls.push(("/vsock".into(), json!({"guest_cid": GUEST_CID, "uds_path": format!("{OUT}/{VSOCK_SOCKET}")})));
+        calls.push((
+            "/vsock".into(),
+            json!({"guest_cid": GUEST_CID, "uds_path": format!("{OUT}/{VSOCK_SOCKET}")}),
+        ));
         // RAM that the guest frees goes back to the host, and so is not saved. The balloon itself is never inflated.
-        let balloon = json!({"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true});
+        let balloon =
+            json!({"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true});
         calls.push(("/balloon".into(), balloon));
         calls.push(("/actions".into(), json!({"action_type": "InstanceStart"})));
         calls
@@ -185,7 +230,10 @@ impl Driver for Firecracker {
             kernel = crate::series(&rustix::system::uname().release().to_string_lossy()),
             link = dormouse_link::VERSION,
         );
-        Fingerprint { name, features: fingerprint::kvm_features() }
+        Fingerprint {
+            name,
+            features: fingerprint::kvm_features(),
+        }
     }
 
     fn saves(&self) -> SaveRam {
@@ -193,11 +241,17 @@ impl Driver for Firecracker {
     }
 
     fn saving(&self, save: SaveRam) -> Arc<dyn Driver> {
-        Arc::new(Self { save, ..self.clone() })
+        Arc::new(Self {
+            save,
+            ..self.clone()
+        })
     }
 
     fn unconfined(&self) -> Option<String> {
-        self.own_files.clone().err().filter(|_| self.jailer.is_none())
+        self.own_files
+            .clone()
+            .err()
+            .filter(|_| self.jailer.is_none())
     }
 
     async fn start(&self, spec: &MachineSpec) -> Result<Machine, Error> {
@@ -208,16 +262,22 @@ impl Driver for Firecracker {
         }
         // RAM starts as zeros, which is what the first diff is against.
         fs::File::create(folder.path(BASE))?.set_len(spec.ram_mib << 20)?;
-        let (machine, running) = self.launch(spec, folder, Record::new(self, spec), [KERNEL, INITRAMFS])?;
+        let (machine, running) =
+            self.launch(spec, folder, Record::new(self, spec), [KERNEL, INITRAMFS])?;
         let boot = async {
             for (path, body) in self.boot_calls(spec) {
                 running.call_when_ready("PUT", &path, body).await?;
             }
             Ok(())
         };
-        let Err(error) = machine.within(START_PATIENCE, boot).await else { return Ok(machine) };
+        let Err(error) = machine.within(START_PATIENCE, boot).await else {
+            return Ok(machine);
+        };
         machine.kill().await;
-        Err(Error::Start { program: self.program.clone(), source: io::Error::other(machine.explain(error)) })
+        Err(Error::Start {
+            program: self.program.clone(),
+            source: io::Error::other(machine.explain(error)),
+        })
     }
 
     async fn restore(&self, spec: &MachineSpec, image: &Image) -> Result<Machine, Error> {
@@ -231,9 +291,17 @@ impl Driver for Firecracker {
         } else {
             fs::hard_link(image.path(BASE), folder.path(BASE))?;
         }
-        let record = Record { maps_base, owns_base, ..Record::new(self, spec) };
+        let record = Record {
+            maps_base,
+            owns_base,
+            ..Record::new(self, spec)
+        };
         let (machine, running) = self.launch(spec, folder, record, [BASE, STATE])?;
-        machine.loaded(image, async |machine| running.load(&machine.vmm, image).await).await
+        machine
+            .loaded(image, async |machine| {
+                running.load(&machine.vmm, image).await
+            })
+            .await
     }
 }
 
@@ -257,10 +325,17 @@ pub(crate) fn attend(vmm: Launched) -> io::Result<Machine> {
 fn attend_with_api(vmm: Launched) -> io::Result<(Machine, Running)> {
     let out = Folder::open_exactly(&vmm.folder.path(vmm.record.workplace().join(OUT)));
     let running = Running(Arc::new(out.inspect_err(|_| vmm.process.kill())?));
-    let open = |name| pipe::OpenOptions::new().open_receiver(vmm.folder.path(name)).ok();
+    let open = |name| {
+        pipe::OpenOptions::new()
+            .open_receiver(vmm.folder.path(name))
+            .ok()
+    };
     let (disk_errors, stalled) = DiskErrors::of(vmm.process.clone());
     let console = open(CONSOLE).map(Output::console);
     let log = open(LOG).map(|log| Output::vmm_log(log, disk_errors));
     let outputs = console.into_iter().chain(log).collect();
-    Ok((Machine::new(vmm, Box::new(running.clone()), outputs, stalled), running))
+    Ok((
+        Machine::new(vmm, Box::new(running.clone()), outputs, stalled),
+        running,
+    ))
 }

@@ -34,11 +34,22 @@ pub struct Running(pub Arc<Folder>);
 
 impl Running {
     pub async fn call(&self, method: &str, path: &str, body: Value) -> io::Result<Value> {
-        api::call(UnixStream::connect(self.0.path(API_SOCKET)).await?, method, path, body).await
+        api::call(
+            UnixStream::connect(self.0.path(API_SOCKET)).await?,
+            method,
+            path,
+            body,
+        )
+        .await
     }
 
     /// The same for a Firecracker that may not be listening yet.
-    pub async fn call_when_ready(&self, method: &str, path: &str, body: Value) -> io::Result<Value> {
+    pub async fn call_when_ready(
+        &self,
+        method: &str,
+        path: &str,
+        body: Value,
+    ) -> io::Result<Value> {
         let started = Instant::now();
         loop {
             if let Ok(socket) = UnixStream::connect(self.0.path(API_SOCKET)).await {
@@ -64,16 +75,18 @@ impl Running {
             "track_dirty_pages": vmm.record.tracks_dirty_pages(),
             "resume_vm": false,
         });
-        self.call_when_ready("PUT", "/snapshot/load", snapshot).await?;
+        self.call_when_ready("PUT", "/snapshot/load", snapshot)
+            .await?;
         if !vmm.record.maps_base {
             return Ok(());
         }
-        let ram = match Mapping::of_base(vmm.process.pid, &vmm.folder.path(BASE), vmm.record.ram_mib) {
-            Ok(ram) => ram,
-            Err(error) if image.has(PAGES) => return Err(error),
-            // It runs all the same, and its RAM is saved in full.
-            Err(_) => return Ok(()),
-        };
+        let ram =
+            match Mapping::of_base(vmm.process.pid, &vmm.folder.path(BASE), vmm.record.ram_mib) {
+                Ok(ram) => ram,
+                Err(error) if image.has(PAGES) => return Err(error),
+                // It runs all the same, and its RAM is saved in full.
+                Err(_) => return Ok(()),
+            };
         fs::write(vmm.folder.path(MAPPING), serde_json::to_vec(&ram)?)?;
         // Firecracker's devices do not look at their queues in RAM until it is resumed.
         if image.has(PAGES) {
@@ -83,7 +96,12 @@ impl Running {
         Ok(())
     }
 
-    async fn snapshot(&self, vmm: &Launched, into: &Path, afterwards: Afterwards) -> io::Result<()> {
+    async fn snapshot(
+        &self,
+        vmm: &Launched,
+        into: &Path,
+        afterwards: Afterwards,
+    ) -> io::Result<()> {
         self.discard_output();
         let can_copy_pages = vmm.record.maps_base && vmm.record.save == SaveRam::Changed;
         if can_copy_pages
@@ -121,7 +139,11 @@ impl Running {
             // A snapshot starts the count of changes afresh. If we fail from here on, the next one must be a full one.
             fs::remove_file(&last)?;
         }
-        self.create_snapshot(if is_diff { "Diff" } else { "Full" }, &format!("{OUT}/{BASE}")).await?;
+        self.create_snapshot(
+            if is_diff { "Diff" } else { "Full" },
+            &format!("{OUT}/{BASE}"),
+        )
+        .await?;
         self.take(vmm, BASE, into)?;
         self.take(vmm, STATE, into)?;
 
@@ -133,8 +155,7 @@ impl Running {
     }
 
     async fn create_snapshot(&self, kind: &str, ram_file: &str) -> io::Result<()> {
-        let snapshot =
-            json!({"snapshot_type": kind, "snapshot_path": format!("{OUT}/{STATE}"), "mem_file_path": ram_file});
+        let snapshot = json!({"snapshot_type": kind, "snapshot_path": format!("{OUT}/{STATE}"), "mem_file_path": ram_file});
         self.call("PUT", "/snapshot/create", snapshot).await?;
         Ok(())
     }
@@ -144,7 +165,9 @@ impl Running {
         let path = into.join(name);
         fs::rename(self.0.path(name), &path)?;
         if !fs::symlink_metadata(&path)?.is_file() {
-            return Err(io::Error::other(format!("Firecracker's `{name}` is not a plain file")));
+            return Err(io::Error::other(format!(
+                "Firecracker's `{name}` is not a plain file"
+            )));
         }
         if vmm.record.jail.is_some() {
             std::os::unix::fs::chown(&path, Some(0), Some(0))?;
@@ -154,7 +177,9 @@ impl Running {
 }
 
 fn mapping(vmm: &Launched) -> io::Result<Mapping> {
-    Ok(serde_json::from_slice(&fs::read(vmm.folder.path(MAPPING))?)?)
+    Ok(serde_json::from_slice(&fs::read(
+        vmm.folder.path(MAPPING),
+    )?)?)
 }
 
 #[async_trait]
@@ -165,7 +190,9 @@ impl Control for Running {
             Port::Spare => SPARE_VSOCK_PORT,
         };
         let socket = self.0.path(VSOCK_SOCKET);
-        Ok(Box::new(tokio::time::timeout(CONNECT_PATIENCE, api::connect_vsock(&socket, port)).await??))
+        Ok(Box::new(
+            tokio::time::timeout(CONNECT_PATIENCE, api::connect_vsock(&socket, port)).await??,
+        ))
     }
 
     fn discards(&self) -> bool {
@@ -173,15 +200,21 @@ impl Control for Running {
     }
 
     async fn pause(&self) -> io::Result<()> {
-        self.call("PATCH", "/vm", json!({"state": "Paused"})).await.map(drop)
+        self.call("PATCH", "/vm", json!({"state": "Paused"}))
+            .await
+            .map(drop)
     }
 
     async fn resume(&self) -> io::Result<()> {
-        self.call("PATCH", "/vm", json!({"state": "Resumed"})).await.map(drop)
+        self.call("PATCH", "/vm", json!({"state": "Resumed"}))
+            .await
+            .map(drop)
     }
 
     async fn save(&self, vmm: &Launched, into: &Path, afterwards: Afterwards) -> io::Result<()> {
         self.pause().await?;
-        self.snapshot(vmm, into, afterwards).await.inspect_err(|_| self.discard_output())
+        self.snapshot(vmm, into, afterwards)
+            .await
+            .inspect_err(|_| self.discard_output())
     }
 }

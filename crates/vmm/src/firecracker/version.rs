@@ -6,14 +6,22 @@ pub const RECOMMENDED: &str = "1.15.1";
 /// What is wrong with the release that prints `banner` for `--version`, if anything is known to be.
 pub fn fault(banner: &str) -> Option<&'static str> {
     // A build from source may add `-dev` or `-dirty`.
-    let numbers = banner.trim().strip_prefix("Firecracker v").and_then(|version| version.split('-').next());
-    numbers.and_then(parse).map_or(Some("does not say its version"), known_fault)
+    let numbers = banner
+        .trim()
+        .strip_prefix("Firecracker v")
+        .and_then(|version| version.split('-').next());
+    numbers
+        .and_then(parse)
+        .map_or(Some("does not say its version"), known_fault)
 }
 
 pub fn check_release(version: &str) -> Result<(), String> {
-    let numbers = parse(version).ok_or_else(|| format!("that is no release; write it as `{RECOMMENDED}`"))?;
+    let numbers =
+        parse(version).ok_or_else(|| format!("that is no release; write it as `{RECOMMENDED}`"))?;
     match known_fault(numbers) {
-        Some(fault) => Err(format!("Firecracker {version} {fault}; use release {RECOMMENDED}")),
+        Some(fault) => Err(format!(
+            "Firecracker {version} {fault}; use release {RECOMMENDED}"
+        )),
         None => Ok(()),
     }
 }
@@ -32,7 +40,10 @@ fn known_fault(version: [u32; 3]) -> Option<&'static str> {
 }
 
 fn parse(version: &str) -> Option<[u32; 3]> {
-    let numbers: Vec<u32> = version.split('.').map(|number| number.parse().ok()).collect::<Option<_>>()?;
+    let numbers: Vec<u32> = version
+        .split('.')
+        .map(|number| number.parse().ok())
+        .collect::<Option<_>>()?;
     numbers.try_into().ok()
 }
 
@@ -43,10 +54,29 @@ mod tests {
     #[test]
     fn faulty_releases_are_told_from_sound_ones() {
         let is_sound = |version: &str| fault(&format!("Firecracker v{version}")).is_none();
-        for sound in [RECOMMENDED, "1.14.4", "1.14.10", "1.15.1-dirty", "1.16.2", "1.17.0-dev", "2.0.0"] {
+        for sound in [
+            RECOMMENDED,
+            "1.14.4",
+            "1.14.10",
+            "1.15.1-dirty",
+            "1.16.2",
+            "1.17.0-dev",
+            "2.0.0",
+        ] {
             assert!(is_sound(sound), "{sound}");
         }
-        for faulty in ["0.25.2", "1.9.1", "1.13.9", "1.14.3", "1.15.0", "1.15.0-dev", "1.16.0", "1.16.1", "1.15", ""] {
+        for faulty in [
+            "0.25.2",
+            "1.9.1",
+            "1.13.9",
+            "1.14.3",
+            "1.15.0",
+            "1.15.0-dev",
+            "1.16.0",
+            "1.16.1",
+            "1.15",
+            "",
+        ] {
             assert!(!is_sound(faulty), "{faulty}");
         }
     }

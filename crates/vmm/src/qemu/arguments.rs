@@ -18,7 +18,10 @@ pub fn machine(spec: &MachineSpec, acceleration: Acceleration) -> Vec<OsString> 
     };
     let options = [
         // A device state that is saved without RAM has neither a description nor a configuration.
-        ("-machine", &*format!("{},suppress-vmdesc=on", board.machine)),
+        (
+            "-machine",
+            &*format!("{},suppress-vmdesc=on", board.machine),
+        ),
         // The host could otherwise merge equal pages of different users' guests, and their timing would show it.
         ("-machine", "mem-merge=off"),
         ("-global", "migration.send-configuration=off"),
@@ -27,10 +30,18 @@ pub fn machine(spec: &MachineSpec, acceleration: Acceleration) -> Vec<OsString> 
         ("-smp", &spec.cpus.to_string()),
         ("-m", &spec.ram_mib.to_string()),
         ("-display", "none"),
-        ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
+        (
+            "-sandbox",
+            "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
+        ),
     ];
     let flags = ["-nodefaults", "-no-user-config", "-no-reboot"];
-    options.into_iter().flat_map(<[_; 2]>::from).chain(flags).map(OsString::from).collect()
+    options
+        .into_iter()
+        .flat_map(<[_; 2]>::from)
+        .chain(flags)
+        .map(OsString::from)
+        .collect()
 }
 
 pub fn kernel(spec: &MachineSpec, acceleration: Acceleration) -> Vec<OsString> {
@@ -42,19 +53,43 @@ pub fn kernel(spec: &MachineSpec, acceleration: Acceleration) -> Vec<OsString> {
         arguments += &format!(" mitigations=off norandmaps{}", (board.emulated_clock)());
     }
     let (kernel, initramfs) = (spec.kernel.clone().into(), spec.initramfs.clone().into());
-    vec!["-kernel".into(), kernel, "-initrd".into(), initramfs, "-append".into(), arguments.into()]
+    vec![
+        "-kernel".into(),
+        kernel,
+        "-initrd".into(),
+        initramfs,
+        "-append".into(),
+        arguments.into(),
+    ]
 }
 
 /// The id is the one that RAM has by default, so that a full migration loads either way.
 pub fn mapped_ram(spec: &MachineSpec, read_only: bool) -> [String; 4] {
-    let access = if read_only { ",readonly=on,rom=off" } else { "" };
+    let access = if read_only {
+        ",readonly=on,rom=off"
+    } else {
+        ""
+    };
     let id = Board::of_guest().ram_id;
-    let file = format!("memory-backend-file,id={id},size={}M,mem-path={BASE},share=off{access}", spec.ram_mib);
-    ["-object".into(), file, "-machine".into(), format!("memory-backend={id}")]
+    let file = format!(
+        "memory-backend-file,id={id},size={}M,mem-path={BASE},share=off{access}",
+        spec.ram_mib
+    );
+    [
+        "-object".into(),
+        file,
+        "-machine".into(),
+        format!("memory-backend={id}"),
+    ]
 }
 
 pub fn devices(spec: &MachineSpec) -> Vec<String> {
-    let socket = |id: &str, (_, fd): (&str, i32)| ("-chardev", format!("socket,id={id},fd={fd},server=on,wait=off"));
+    let socket = |id: &str, (_, fd): (&str, i32)| {
+        (
+            "-chardev",
+            format!("socket,id={id},fd={fd},server=on,wait=off"),
+        )
+    };
     let mut options = vec![
         ("-global", "virtio-mmio.force-legacy=false".into()),
         socket("console", CONSOLE),
@@ -62,20 +97,48 @@ pub fn devices(spec: &MachineSpec) -> Vec<String> {
         socket("monitor", MONITOR),
         ("-qmp", "chardev:monitor".into()),
         socket("link", LINK),
-        ("-device", format!("virtio-serial-device,max_ports={}", 2 + u8::from(spec.spare_port))),
-        ("-device", format!("virtserialport,chardev=link,name={}", dormouse_link::PORT_NAME)),
+        (
+            "-device",
+            format!(
+                "virtio-serial-device,max_ports={}",
+                2 + u8::from(spec.spare_port)
+            ),
+        ),
+        (
+            "-device",
+            format!(
+                "virtserialport,chardev=link,name={}",
+                dormouse_link::PORT_NAME
+            ),
+        ),
     ];
     if spec.spare_port {
-        options.extend([socket("spare", SPARE), ("-device", "virtserialport,chardev=spare".into())]);
+        options.extend([
+            socket("spare", SPARE),
+            ("-device", "virtserialport,chardev=spare".into()),
+        ]);
     }
     for (index, drive) in spec.drives.iter().enumerate() {
-        let access = if drive.writable { "cache=writeback,discard=unmap,werror=enospc" } else { "readonly=on" };
+        let access = if drive.writable {
+            "cache=writeback,discard=unmap,werror=enospc"
+        } else {
+            "readonly=on"
+        };
         let file = drive.file.replace(',', ",,");
-        options.push(("-drive", format!("id=drive{index},if=none,format=raw,file=./{file},{access}")));
+        options.push((
+            "-drive",
+            format!("id=drive{index},if=none,format=raw,file=./{file},{access}"),
+        ));
         options.push((
             "-device",
-            format!("virtio-blk-device,drive=drive{index}{}", (Board::of_guest().drive_place)(index)),
+            format!(
+                "virtio-blk-device,drive=drive{index}{}",
+                (Board::of_guest().drive_place)(index)
+            ),
         ));
     }
-    options.into_iter().flat_map(|(name, value)| [name.into(), value]).collect()
+    options
+        .into_iter()
+        .flat_map(|(name, value)| [name.into(), value])
+        .collect()
 }

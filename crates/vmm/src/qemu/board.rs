@@ -67,8 +67,9 @@ fn tsc_khz() -> u128 {
     /// The counter and the clock at one moment: the closest pair of several, in case we are preempted between them.
     fn sample() -> (u64, Instant) {
         let pairs = (0..16).map(|_| (counter(), Instant::now(), counter()));
-        let (before, time, _) =
-            pairs.min_by_key(|&(before, _, after)| after.wrapping_sub(before)).expect("there are 16");
+        let (before, time, _) = pairs
+            .min_by_key(|&(before, _, after)| after.wrapping_sub(before))
+            .expect("there are 16");
         (before, time)
     }
     static KHZ: OnceLock<u128> = OnceLock::new();
@@ -91,5 +92,10 @@ fn counter() -> u64 {
 #[cfg(not(target_arch = "x86_64"))]
 fn counter() -> u64 {
     static START: OnceLock<Instant> = OnceLock::new();
-    START.get_or_init(Instant::now).elapsed().as_nanos().try_into().unwrap_or(u64::MAX)
+    START
+        .get_or_init(Instant::now)
+        .elapsed()
+        .as_nanos()
+        .try_into()
+        .unwrap_or(u64::MAX)
 }

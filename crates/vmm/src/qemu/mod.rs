@@ -77,8 +77,13 @@ impl Qemu {
 
     /// Checks that `program` runs. The driver emulates until it is told otherwise.
     pub fn find(program: &Path) -> Result<Self, Error> {
-        let program = launch::locate(program).ok_or_else(|| Error::QemuMissing(program.to_owned()))?;
-        let version = launch::ask(&program, &["--version"], None)?.lines().next().unwrap_or_default().to_owned();
+        let program =
+            launch::locate(program).ok_or_else(|| Error::QemuMissing(program.to_owned()))?;
+        let version = launch::ask(&program, &["--version"], None)?
+            .lines()
+            .next()
+            .unwrap_or_default()
+            .to_owned();
         let own_files = launch::own_files(&program).map(|mut files| {
             let firmware = launch::ask(&program, &["-L", "help"], None).unwrap_or_default();
             files.extend(firmware.lines().map(PathBuf::from));
@@ -94,7 +99,14 @@ impl Qemu {
             BaseAccess::Copied
         };
         let acceleration = Acceleration::Emulation;
-        Ok(Self { program, version, acceleration, save: SaveRam::default(), base_access, own_files })
+        Ok(Self {
+            program,
+            version,
+            acceleration,
+            save: SaveRam::default(),
+            base_access,
+            own_files,
+        })
     }
 
     pub fn version(&self) -> &str {
@@ -102,25 +114,41 @@ impl Qemu {
     }
 
     pub fn with(&self, acceleration: Acceleration) -> Self {
-        Self { acceleration, ..self.clone() }
+        Self {
+            acceleration,
+            ..self.clone()
+        }
     }
 
     /// The arguments that make the machine and boot its kernel, without any device: what a bare boot shares with ours.
     pub fn machine_arguments(&self, spec: &MachineSpec) -> Vec<OsString> {
-        [arguments::machine(spec, self.acceleration), arguments::kernel(spec, self.acceleration)].concat()
+        [
+            arguments::machine(spec, self.acceleration),
+            arguments::kernel(spec, self.acceleration),
+        ]
+        .concat()
     }
 
-    fn launch(&self, spec: &MachineSpec, restoring: Option<(&Image, OwnedFd)>) -> Result<Launched, Error> {
+    fn launch(
+        &self,
+        spec: &MachineSpec,
+        restoring: Option<(&Image, OwnedFd)>,
+    ) -> Result<Launched, Error> {
         let folder = launch::prepare(spec)?;
         let nowhere = std::fs::File::options().write(true).open("/dev/null")?;
         let mut inherited = vec![(nowhere.into(), libc::STDOUT_FILENO)];
-        for (name, child_fd) in [LINK, CONSOLE, MONITOR].into_iter().chain(spec.spare_port.then_some(SPARE)) {
+        for (name, child_fd) in [LINK, CONSOLE, MONITOR]
+            .into_iter()
+            .chain(spec.spare_port.then_some(SPARE))
+        {
             let _ = std::fs::remove_file(folder.path(name));
             inherited.push((UnixListener::bind(folder.path(name))?.into(), child_fd));
         }
         let mut reach = launch::reach(spec);
         let mut command = Command::new(&self.program);
-        command.args(arguments::machine(spec, self.acceleration)).args(arguments::devices(spec));
+        command
+            .args(arguments::machine(spec, self.acceleration))
+            .args(arguments::devices(spec));
         match restoring {
             None => drop(command.args(arguments::kernel(spec, self.acceleration))),
             Some((image, incoming)) => {
@@ -128,7 +156,10 @@ impl Qemu {
                 command.args(["-S", "-incoming", &format!("fd:{INCOMING_FD}")]);
                 if image.has(BASE) {
                     self.provide_base(&image.path(BASE), &spec.folder.join(BASE), &mut reach)?;
-                    command.args(arguments::mapped_ram(spec, self.base_access == BaseAccess::ReadOnly));
+                    command.args(arguments::mapped_ram(
+                        spec,
+                        self.base_access == BaseAccess::ReadOnly,
+                    ));
                 }
             }
         }
@@ -136,7 +167,14 @@ impl Qemu {
             reach.read.extend(own);
             reach
         });
-        launch::launch(&command, inherited, spec, folder, Record::new(self, spec), reach)
+        launch::launch(
+            &command,
+            inherited,
+            spec,
+            folder,
+            Record::new(self, spec),
+            reach,
+        )
     }
 
     /// Puts the RAM file `shared` at `own`, in such a way that QEMU cannot change what other machines map.
@@ -182,10 +220,18 @@ impl Driver for Qemu {
             cpu = fingerprint::cpu_model(),
             layout = arguments::LAYOUT,
             link = dormouse_link::VERSION,
-            foreign = if Arch::guest() == Arch::HOST { "" } else { ", foreign" },
+            foreign = if Arch::guest() == Arch::HOST {
+                ""
+            } else {
+                ", foreign"
+            },
         );
         // An emulated CPU's features are QEMU's own.
-        let features = if self.accelerated() { fingerprint::kvm_features() } else { Default::default() };
+        let features = if self.accelerated() {
+            fingerprint::kvm_features()
+        } else {
+            Default::default()
+        };
         Fingerprint { name, features }
     }
 
@@ -194,7 +240,10 @@ impl Driver for Qemu {
     }
 
     fn saving(&self, save: SaveRam) -> Arc<dyn Driver> {
-        Arc::new(Self { save, ..self.clone() })
+        Arc::new(Self {
+            save,
+            ..self.clone()
+        })
     }
 
     fn unconfined(&self) -> Option<String> {
@@ -207,15 +256,33 @@ impl Driver for Qemu {
 
     async fn restore(&self, spec: &MachineSpec, image: &Image) -> Result<Machine, Error> {
         let (ours, theirs) = UnixStream::pair()?;
-        let (machine, running) = attend(self.launch(spec, Some((image, theirs.into_std()?.into())))?).await;
-        machine.loaded(image, async |machine| running.load(&machine.vmm, image, ours).await).await
+        let (machine, running) =
+            attend(self.launch(spec, Some((image, theirs.into_std()?.into())))?).await;
+        machine
+            .loaded(image, async |machine| {
+                running.load(&machine.vmm, image, ours).await
+            })
+            .await
     }
 }
 
 /// A socket that refuses belongs to a QEMU that has ended, which [`Machine::ended`] reports.
 pub(crate) async fn attend(vmm: Launched) -> (Machine, Running) {
     let (stall, stalled) = watch::channel(false);
-    let console = UnixStream::connect(vmm.folder.path(CONSOLE.0)).await.map(Output::console);
-    let running = Running(Monitor::new(UnixStream::connect(vmm.folder.path(MONITOR.0)).await.ok(), stall));
-    (Machine::new(vmm, Box::new(running.clone()), Vec::from_iter(console), stalled), running)
+    let console = UnixStream::connect(vmm.folder.path(CONSOLE.0))
+        .await
+        .map(Output::console);
+    let running = Running(Monitor::new(
+        UnixStream::connect(vmm.folder.path(MONITOR.0)).await.ok(),
+        stall,
+    ));
+    (
+        Machine::new(
+            vmm,
+            Box::new(running.clone()),
+            Vec::from_iter(console),
+            stalled,
+        ),
+        running,
+    )
 }

@@ -44,14 +44,27 @@ impl Monitor {
 
     /// Hands QEMU a descriptor, which later commands know as `fd:NAME`.
     pub async fn give(&self, name: &str, descriptor: OwnedFd) -> io::Result<()> {
-        self.call_with("getfd", json!({"fdname": name}), Some(descriptor)).await.map(drop)
+        self.call_with("getfd", json!({"fdname": name}), Some(descriptor))
+            .await
+            .map(drop)
     }
 
-    async fn call_with(&self, command: &str, arguments: Value, descriptor: Option<OwnedFd>) -> io::Result<Value> {
+    async fn call_with(
+        &self,
+        command: &str,
+        arguments: Value,
+        descriptor: Option<OwnedFd>,
+    ) -> io::Result<Value> {
         let (reply, answer) = oneshot::channel();
-        let call = Call { command: json!({"execute": command, "arguments": arguments}), descriptor, reply };
+        let call = Call {
+            command: json!({"execute": command, "arguments": arguments}),
+            descriptor,
+            reply,
+        };
         let _ = self.0.send(call).await;
-        let answer = answer.await.unwrap_or_else(|_| Err(io::Error::other("QEMU has ended")));
+        let answer = answer
+            .await
+            .unwrap_or_else(|_| Err(io::Error::other("QEMU has ended")));
         answer.map_err(|error| io::Error::other(format!("`{command}` failed: {error}")))
     }
 
@@ -71,7 +84,11 @@ impl Monitor {
 }
 
 /// Runs until QEMU ends or the machine is dropped. Our own queries have no id.
-async fn converse(socket: UnixStream, mut calls: mpsc::Receiver<Call>, stalled: watch::Sender<bool>) -> io::Result<()> {
+async fn converse(
+    socket: UnixStream,
+    mut calls: mpsc::Receiver<Call>,
+    stalled: watch::Sender<bool>,
+) -> io::Result<()> {
     let (reader, mut writer) = socket.into_split();
     let (mut reader, mut line) = (BufReader::new(reader).take(MAX_LINE), Vec::new());
     let query = || json!({"execute": "query-status"});
@@ -105,11 +122,16 @@ async fn converse(socket: UnixStream, mut calls: mpsc::Receiver<Call>, stalled: 
         let mut message: Value = serde_json::from_slice(&std::mem::take(&mut line))?;
         reader.set_limit(MAX_LINE);
         if let Some(reply) = message["id"].as_u64().and_then(|id| waiting.remove(&id)) {
-            let refusal = message["error"]["desc"].as_str().map(|text| io::Error::other(text.to_owned()));
+            let refusal = message["error"]["desc"]
+                .as_str()
+                .map(|text| io::Error::other(text.to_owned()));
             let _ = reply.send(refusal.map_or_else(|| Ok(message["return"].take()), Err));
             continue;
         }
-        match (message["event"].as_str(), message["return"]["status"].as_str()) {
+        match (
+            message["event"].as_str(),
+            message["return"]["status"].as_str(),
+        ) {
             (Some("STOP"), _) if !*stalled.borrow() => send(&mut writer, query()).await?,
             (_, Some("io-error")) => {
                 set(true);

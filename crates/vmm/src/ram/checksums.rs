@@ -35,13 +35,23 @@ fn known_bases() -> MutexGuard<'static, BTreeMap<Version, Checksums>> {
 
 fn version(file: &File, chunk_bytes: u64) -> io::Result<Version> {
     let about = file.metadata()?;
-    Ok((about.dev(), about.ino(), about.mtime(), about.mtime_nsec(), chunk_bytes))
+    Ok((
+        about.dev(),
+        about.ino(),
+        about.mtime(),
+        about.mtime_nsec(),
+        chunk_bytes,
+    ))
 }
 
 impl Checksums {
     /// For a file that was summed as a whole, as in format 1.
     pub fn of_one_chunk(bytes: u64, crc32: u32) -> Self {
-        let mut checksums = Self { bytes, chunk_bytes: bytes.max(1), crc32: BTreeMap::new() };
+        let mut checksums = Self {
+            bytes,
+            chunk_bytes: bytes.max(1),
+            crc32: BTreeMap::new(),
+        };
         checksums.set(0, crc32);
         checksums
     }
@@ -73,8 +83,14 @@ impl Checksums {
         }
 
         let extents = sparse::extents(&file)?;
-        let allocated = extents.iter().flat_map(|extent| extent.start / chunk_bytes..extent.end.div_ceil(chunk_bytes));
-        let mut checksums = Self { bytes: file.metadata()?.len(), chunk_bytes, crc32: BTreeMap::new() };
+        let allocated = extents
+            .iter()
+            .flat_map(|extent| extent.start / chunk_bytes..extent.end.div_ceil(chunk_bytes));
+        let mut checksums = Self {
+            bytes: file.metadata()?.len(),
+            chunk_bytes,
+            crc32: BTreeMap::new(),
+        };
         checksums.read_chunks(&file, &allocated.collect())?;
         if is_base {
             checksums.clone().remember(version);

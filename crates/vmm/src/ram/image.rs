@@ -59,12 +59,23 @@ impl Unsealed {
         let mut files = BTreeMap::new();
         for entry in fs::read_dir(&self.folder)? {
             let entry = entry?;
-            files.insert(entry.file_name().to_string_lossy().into_owned(), Checksums::of(&entry.path())?);
+            files.insert(
+                entry.file_name().to_string_lossy().into_owned(),
+                Checksums::of(&entry.path())?,
+            );
         }
         let Fingerprint { name, features } = self.fingerprint;
-        let manifest = Manifest { format: FORMAT, fingerprint: name, features, files };
+        let manifest = Manifest {
+            format: FORMAT,
+            fingerprint: name,
+            features,
+            files,
+        };
         fs::write(self.folder.join(MANIFEST), serde_json::to_vec(&manifest)?)?;
-        Ok(Image { folder: self.folder, manifest })
+        Ok(Image {
+            folder: self.folder,
+            manifest,
+        })
     }
 }
 
@@ -84,19 +95,31 @@ impl Manifest {
         }
 
         let text = match fs::read(folder.join(MANIFEST)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(Error::Unusable("is missing".into())),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Err(Error::Unusable("is missing".into()));
+            }
             text => text?,
         };
         match parse::<Header>(&text)?.format {
             FORMAT => parse(&text),
             1 => Ok(Self::from_format_1(parse(&text)?)),
-            format => Err(Error::Unusable(format!("has format {format}, and this release reads up to {FORMAT}"))),
+            format => Err(Error::Unusable(format!(
+                "has format {format}, and this release reads up to {FORMAT}"
+            ))),
         }
     }
 
     fn from_format_1(old: Manifest<WholeFile>) -> Self {
-        let files = old.files.into_iter().map(|(name, file)| (name, Checksums::of_one_chunk(file.bytes, file.crc32)));
-        Self { format: FORMAT, fingerprint: old.fingerprint, features: old.features, files: files.collect() }
+        let files = old
+            .files
+            .into_iter()
+            .map(|(name, file)| (name, Checksums::of_one_chunk(file.bytes, file.crc32)));
+        Self {
+            format: FORMAT,
+            fingerprint: old.fingerprint,
+            features: old.features,
+            files: files.collect(),
+        }
     }
 }
 
@@ -104,13 +127,20 @@ impl Image {
     /// Refuses one that a driver with this `fingerprint` cannot load. Only [`Image::verify`] reads the content.
     pub fn open(folder: &Path, fingerprint: &Fingerprint) -> Result<Self, Error> {
         let manifest = Manifest::read(folder)?;
-        fingerprint.admit(&manifest.fingerprint, &manifest.features).map_err(Error::Unusable)?;
+        fingerprint
+            .admit(&manifest.fingerprint, &manifest.features)
+            .map_err(Error::Unusable)?;
         for (name, checksums) in &manifest.files {
             if !fs::metadata(folder.join(name)).is_ok_and(|file| file.len() == checksums.bytes) {
-                return Err(damaged(format_args!("`{name}` is missing or has the wrong size")));
+                return Err(damaged(format_args!(
+                    "`{name}` is missing or has the wrong size"
+                )));
             }
         }
-        Ok(Self { folder: folder.to_owned(), manifest })
+        Ok(Self {
+            folder: folder.to_owned(),
+            manifest,
+        })
     }
 
     pub fn verify(&self) -> Result<(), Error> {
@@ -138,12 +168,22 @@ impl Image {
         for name in self.manifest.files.keys() {
             match name.as_str() {
                 PAGES => {}
-                BASE if self.has(PAGES) => super::merge(&self.path(BASE), &self.path(PAGES), &to.join(BASE))?,
+                BASE if self.has(PAGES) => {
+                    super::merge(&self.path(BASE), &self.path(PAGES), &to.join(BASE))?
+                }
                 name => fs::hard_link(self.path(name), to.join(name))?,
             }
         }
-        let Manifest { fingerprint: name, features, .. } = self.manifest.clone();
-        Unsealed { folder: to.to_owned(), fingerprint: Fingerprint { name, features } }.seal()
+        let Manifest {
+            fingerprint: name,
+            features,
+            ..
+        } = self.manifest.clone();
+        Unsealed {
+            folder: to.to_owned(),
+            fingerprint: Fingerprint { name, features },
+        }
+        .seal()
     }
 
     /// Makes the image in `folder` durable.
@@ -168,7 +208,10 @@ mod tests {
     use super::*;
 
     fn fingerprint(name: &str) -> Fingerprint {
-        Fingerprint { name: name.into(), features: BTreeSet::new() }
+        Fingerprint {
+            name: name.into(),
+            features: BTreeSet::new(),
+        }
     }
 
     fn check(folder: &Path, name: &str) -> Result<(), Error> {
@@ -179,24 +222,50 @@ mod tests {
     fn each_kind_of_damage_is_named() {
         type Damage = fn(&Path) -> io::Result<()>;
         let damages: [(Damage, &str); 6] = [
-            (|folder| fs::remove_file(folder.join(MANIFEST)), "is missing"),
-            (|folder| fs::write(folder.join(MANIFEST), "{"), "manifest cannot be read"),
-            (|folder| fs::write(folder.join(MANIFEST), r#"{"format": 3}"#), "has format 3"),
-            (|folder| fs::remove_file(folder.join(STATE)), "`state` is missing"),
+            (
+                |folder| fs::remove_file(folder.join(MANIFEST)),
+                "is missing",
+            ),
+            (
+                |folder| fs::write(folder.join(MANIFEST), "{"),
+                "manifest cannot be read",
+            ),
+            (
+                |folder| fs::write(folder.join(MANIFEST), r#"{"format": 3}"#),
+                "has format 3",
+            ),
+            (
+                |folder| fs::remove_file(folder.join(STATE)),
+                "`state` is missing",
+            ),
             (|folder| fs::write(folder.join(STATE), "who"), "wrong size"),
-            (|folder| fs::write(folder.join(STATE), "whale"), "wrong checksum"),
+            (
+                |folder| fs::write(folder.join(STATE), "whale"),
+                "wrong checksum",
+            ),
         ];
         for (damage, expected) in damages {
             let folder = tempfile::tempdir().unwrap();
             let folder = folder.path();
             fs::write(folder.join(STATE), "whole").unwrap();
-            Unsealed { folder: folder.into(), fingerprint: fingerprint("ours") }.seal().unwrap();
+            Unsealed {
+                folder: folder.into(),
+                fingerprint: fingerprint("ours"),
+            }
+            .seal()
+            .unwrap();
             check(folder, "ours").unwrap();
             let foreign = check(folder, "another").unwrap_err();
-            assert_eq!(foreign.to_string(), "the saved RAM is from ours, and this is another");
+            assert_eq!(
+                foreign.to_string(),
+                "the saved RAM is from ours, and this is another"
+            );
 
             damage(folder).unwrap();
-            assert!(matches!(check(folder, "ours"), Err(Error::Unusable(why)) if why.contains(expected)), "{expected}");
+            assert!(
+                matches!(check(folder, "ours"), Err(Error::Unusable(why)) if why.contains(expected)),
+                "{expected}"
+            );
         }
     }
 
@@ -219,6 +288,11 @@ mod tests {
         check(folder, "ours").unwrap();
 
         fs::write(folder.join(STATE), "whale").unwrap();
-        assert!(check(folder, "ours").unwrap_err().to_string().contains("`state` has the wrong checksum"));
+        assert!(
+            check(folder, "ours")
+                .unwrap_err()
+                .to_string()
+                .contains("`state` has the wrong checksum")
+        );
     }
 }

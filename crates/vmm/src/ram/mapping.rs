@@ -69,7 +69,14 @@ pub fn can_reach_children() -> bool {
 
 impl Mapping {
     pub fn at(pid: u32, address: usize, ram_mib: u64) -> io::Result<Self> {
-        Self::of(pid, vec![Region { pages: 0..pages_in(ram_mib)?, address }], ram_mib)
+        Self::of(
+            pid,
+            vec![Region {
+                pages: 0..pages_in(ram_mib)?,
+                address,
+            }],
+            ram_mib,
+        )
     }
 
     /// Finds where the process has mapped the whole of `base`. That can be seen only until its guest runs.
@@ -77,7 +84,9 @@ impl Mapping {
         let inode = fs_err::metadata(base)?.ino();
         let areas = Area::all_of(pid)?;
         // The device is not compared, since Btrfs gives another one there than `stat` does.
-        let of_base = areas.iter().filter(|area| area.inode == inode && area.is_named_as_base);
+        let of_base = areas
+            .iter()
+            .filter(|area| area.inode == inode && area.is_named_as_base);
         let mut regions: Vec<_> = of_base.map(Region::of).collect();
         regions.sort_by_key(|region| region.pages.start);
         Self::of(pid, regions, ram_mib)
@@ -87,7 +96,8 @@ impl Mapping {
         if rustix::param::page_size() != PAGE {
             return Err(io::Error::other("the host's pages are not of 4 KiB"));
         }
-        let follow = |next, region: &Region| (region.pages.start == next).then_some(region.pages.end);
+        let follow =
+            |next, region: &Region| (region.pages.start == next).then_some(region.pages.end);
         if regions.iter().try_fold(0, follow) != Some(pages_in(ram_mib)?) {
             return Err(io::Error::other("the guest's RAM was not found in its VMM"));
         }
@@ -95,7 +105,10 @@ impl Mapping {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.regions.iter().map(|region| (region.pages.len() * PAGE) as u64).sum()
+        self.regions
+            .iter()
+            .map(|region| (region.pages.len() * PAGE) as u64)
+            .sum()
     }
 
     /// Yama and some containers bar this.
@@ -122,8 +135,15 @@ impl Mapping {
     /// They are zeros, unless they have been written since.
     pub fn given_back(&self) -> io::Result<Vec<Run>> {
         let mut runs = Vec::new();
-        for area in Area::all_of(self.pid)?.iter().filter(|area| area.inode == 0) {
-            runs.extend(self.regions.iter().filter_map(|region| region.pages_at(&area.addresses)));
+        for area in Area::all_of(self.pid)?
+            .iter()
+            .filter(|area| area.inode == 0)
+        {
+            runs.extend(
+                self.regions
+                    .iter()
+                    .filter_map(|region| region.pages_at(&area.addresses)),
+            );
         }
         runs.sort_by_key(|run| run.start);
         Ok(runs)
@@ -135,38 +155,69 @@ impl Mapping {
     }
 
     pub fn write(&self, runs: &[Run], bytes: &mut [u8]) -> io::Result<()> {
-        self.copy(libc::process_vm_writev, runs, bytes).inspect_err(|error| {
-            if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOSYS)) {
-                IS_WRITING_BARRED.store(true, Ordering::Relaxed);
-            }
-        })
+        self.copy(libc::process_vm_writev, runs, bytes)
+            .inspect_err(|error| {
+                if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOSYS)) {
+                    IS_WRITING_BARRED.store(true, Ordering::Relaxed);
+                }
+            })
     }
 
     #[expect(unsafe_code)]
     fn copy(&self, call: Copy, runs: &[Run], bytes: &mut [u8]) -> io::Result<()> {
-        let theirs = runs.iter().map(|run| self.place_of(run)).collect::<io::Result<Vec<_>>>()?;
-        let ours = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        let theirs = runs
+            .iter()
+            .map(|run| self.place_of(run))
+            .collect::<io::Result<Vec<_>>>()?;
+        let ours = libc::iovec {
+            iov_base: bytes.as_mut_ptr().cast(),
+            iov_len: bytes.len(),
+        };
         // SAFETY: of our memory the call touches only `bytes`, and reads the two lists, whose lengths it is given.
-        let copied =
-            unsafe { call(self.pid.cast_signed(), &raw const ours, 1, theirs.as_ptr(), theirs.len() as u64, 0) };
+        let copied = unsafe {
+            call(
+                self.pid.cast_signed(),
+                &raw const ours,
+                1,
+                theirs.as_ptr(),
+                theirs.len() as u64,
+                0,
+            )
+        };
         match usize::try_from(copied) {
             Ok(copied) if copied == bytes.len() => Ok(()),
-            Ok(_) => Err(io::Error::other("part of the guest's RAM cannot be reached")),
+            Ok(_) => Err(io::Error::other(
+                "part of the guest's RAM cannot be reached",
+            )),
             Err(_) => Err(io::Error::last_os_error()),
         }
     }
 
     fn place_of(&self, run: &Run) -> io::Result<libc::iovec> {
-        let holds = |region: &&Region| region.pages.start <= run.start && run.end <= region.pages.end;
+        let holds =
+            |region: &&Region| region.pages.start <= run.start && run.end <= region.pages.end;
         let Some(region) = self.regions.iter().find(holds) else {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "a page lies outside the guest's RAM"));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "a page lies outside the guest's RAM",
+            ));
         };
         let iov_base = std::ptr::without_provenance_mut(region.address_of(run.start));
-        Ok(libc::iovec { iov_base, iov_len: run.len() * PAGE })
+        Ok(libc::iovec {
+            iov_base,
+            iov_len: run.len() * PAGE,
+        })
     }
 }
 
-type Copy = unsafe extern "C" fn(libc::pid_t, *const libc::iovec, u64, *const libc::iovec, u64, u64) -> isize;
+type Copy = unsafe extern "C" fn(
+    libc::pid_t,
+    *const libc::iovec,
+    u64,
+    *const libc::iovec,
+    u64,
+    u64,
+) -> isize;
 
 fn pages_in(ram_mib: u64) -> io::Result<usize> {
     usize::try_from((ram_mib << 20) / PAGE as u64).map_err(io::Error::other)
@@ -175,12 +226,17 @@ fn pages_in(ram_mib: u64) -> io::Result<usize> {
 impl Area {
     fn all_of(pid: u32) -> io::Result<Vec<Self>> {
         let maps = fs_err::read(format!("/proc/{pid}/maps"))?;
-        Ok(String::from_utf8_lossy(&maps).lines().filter_map(Self::parse).collect())
+        Ok(String::from_utf8_lossy(&maps)
+            .lines()
+            .filter_map(Self::parse)
+            .collect())
     }
 
     fn parse(line: &str) -> Option<Self> {
         let fields: Vec<_> = line.split_whitespace().take(5).collect();
-        let [addresses, "rw-p", offset, _device, inode] = fields[..] else { return None };
+        let [addresses, "rw-p", offset, _device, inode] = fields[..] else {
+            return None;
+        };
         let hex = |text| usize::from_str_radix(text, 16).ok();
         let (start, end) = addresses.split_once('-')?;
         Some(Self {
@@ -195,7 +251,10 @@ impl Area {
 impl Region {
     fn of(area: &Area) -> Self {
         let first = area.offset / PAGE;
-        Self { pages: first..first + area.addresses.len() / PAGE, address: area.addresses.start }
+        Self {
+            pages: first..first + area.addresses.len() / PAGE,
+            address: area.addresses.start,
+        }
     }
 
     /// Those of its pages that lie at these addresses, if any do.
@@ -215,9 +274,15 @@ impl Region {
         let mut buffer = vec![0; ENTRIES_AT_ONCE * ENTRY_BYTES];
         for first in self.pages.clone().step_by(ENTRIES_AT_ONCE) {
             let entries = &mut buffer[..ENTRIES_AT_ONCE.min(self.pages.end - first) * ENTRY_BYTES];
-            pagemap.read_exact_at(entries, (self.address_of(first) / PAGE * ENTRY_BYTES) as u64)?;
+            pagemap.read_exact_at(
+                entries,
+                (self.address_of(first) / PAGE * ENTRY_BYTES) as u64,
+            )?;
             // Most of a guest's RAM is never touched, and its entries are zeros.
-            for (first, entries) in (first..).step_by(PAGE / ENTRY_BYTES).zip(entries.chunks(PAGE)) {
+            for (first, entries) in (first..)
+                .step_by(PAGE / ENTRY_BYTES)
+                .zip(entries.chunks(PAGE))
+            {
                 if !sparse::is_zero(entries) {
                     add_written(&mut runs, first, entries);
                 }

@@ -81,7 +81,11 @@ fn write_first_base(ram: &Mapping, runs: &[Run], path: &Path) -> io::Result<()> 
         let bytes = &mut buffer[..run.len() * PAGE];
         ram.read(std::slice::from_ref(run), bytes)?;
         let mut at = offset_of(run.start);
-        for alike in bytes.as_chunks::<PAGE>().0.chunk_by(|a, b| sparse::is_zero(a) == sparse::is_zero(b)) {
+        for alike in bytes
+            .as_chunks::<PAGE>()
+            .0
+            .chunk_by(|a, b| sparse::is_zero(a) == sparse::is_zero(b))
+        {
             if !sparse::is_zero(&alike[0]) {
                 file.write_all_at(alike.as_flattened(), at)?;
             }
@@ -99,7 +103,8 @@ fn fold(ram: &Mapping, runs: &[Run], base: &Path, to: &Path) -> io::Result<()> {
         ram.read(runs, bytes)?;
         write_in_place(&file, runs, bytes)
     })?;
-    let chunks_of = |run: &Run| offset_of(run.start) / CHUNK_BYTES..offset_of(run.end).div_ceil(CHUNK_BYTES);
+    let chunks_of =
+        |run: &Run| offset_of(run.start) / CHUNK_BYTES..offset_of(run.end).div_ceil(CHUNK_BYTES);
     let changed: BTreeSet<_> = runs.iter().chain(&given_back).flat_map(chunks_of).collect();
     Checksums::carry_over(base, to, &changed)
 }
@@ -117,7 +122,11 @@ fn write_pages(ram: &Mapping, runs: &[Run], path: &Path) -> io::Result<()> {
     let places = runs.iter().flat_map(|run| [run.start, run.len()]);
     let mut header = Vec::new();
     for number in std::iter::once(runs.len()).chain(places) {
-        header.extend(u32::try_from(number).map_err(io::Error::other)?.to_le_bytes());
+        header.extend(
+            u32::try_from(number)
+                .map_err(io::Error::other)?
+                .to_le_bytes(),
+        );
     }
     let mut file = File::create(path)?;
     file.write_all(&header)?;
@@ -128,7 +137,10 @@ fn write_pages(ram: &Mapping, runs: &[Run], path: &Path) -> io::Result<()> {
 }
 
 /// Calls `each` with some runs and their content, until all have been read.
-fn read_pages(path: &Path, mut each: impl FnMut(&[Run], &mut [u8]) -> io::Result<()>) -> io::Result<()> {
+fn read_pages(
+    path: &Path,
+    mut each: impl FnMut(&[Run], &mut [u8]) -> io::Result<()>,
+) -> io::Result<()> {
     let mut file = io::BufReader::new(File::open(path)?);
     let mut number = || {
         let mut bytes = [0; 4];
@@ -140,7 +152,10 @@ fn read_pages(path: &Path, mut each: impl FnMut(&[Run], &mut [u8]) -> io::Result
         let start = number()?;
         let length = number()?;
         if !(1..=MAX_RUN).contains(&length) {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, format!("a run has {length} pages")));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                format!("a run has {length} pages"),
+            ));
         }
         runs.push(start..start + length);
     }
@@ -151,7 +166,10 @@ fn read_pages(path: &Path, mut each: impl FnMut(&[Run], &mut [u8]) -> io::Result
 }
 
 /// Calls `each` with as many runs as fit one buffer, and that much of the buffer.
-fn in_batches(mut runs: &[Run], mut each: impl FnMut(&[Run], &mut [u8]) -> io::Result<()>) -> io::Result<()> {
+fn in_batches(
+    mut runs: &[Run],
+    mut each: impl FnMut(&[Run], &mut [u8]) -> io::Result<()>,
+) -> io::Result<()> {
     let mut buffer = vec![0; MAX_RUN * PAGE];
     while !runs.is_empty() {
         let mut count = 0;
@@ -193,11 +211,21 @@ mod tests {
                 let access = libc::PROT_READ | libc::PROT_WRITE;
                 // SAFETY: the kernel picks an address that is not in use.
                 let address = unsafe {
-                    libc::mmap(std::ptr::null_mut(), length, access, libc::MAP_PRIVATE, file.as_raw_fd(), offset)
+                    libc::mmap(
+                        std::ptr::null_mut(),
+                        length,
+                        access,
+                        libc::MAP_PRIVATE,
+                        file.as_raw_fd(),
+                        offset,
+                    )
                 };
                 (address, length)
             });
-            Self { ram: Mapping::of_base(std::process::id(), base, RAM_MIB).unwrap(), regions }
+            Self {
+                ram: Mapping::of_base(std::process::id(), base, RAM_MIB).unwrap(),
+                regions,
+            }
         }
 
         /// Maps fresh memory over pages of one region, as Firecracker does for a guest's free pages.
@@ -205,7 +233,11 @@ mod tests {
         fn give_back(&self, pages: Run) {
             let access = libc::PROT_READ | libc::PROT_WRITE;
             let flags = libc::MAP_FIXED | libc::MAP_ANONYMOUS | libc::MAP_PRIVATE;
-            let (index, first_page) = if pages.start < 2048 { (0, 0) } else { (1, 2048) };
+            let (index, first_page) = if pages.start < 2048 {
+                (0, 0)
+            } else {
+                (1, 2048)
+            };
             let (region, length) = self.regions[index];
             assert!((pages.end - first_page) * PAGE <= length);
             let place = region.wrapping_byte_add((pages.start - first_page) * PAGE);
@@ -216,7 +248,9 @@ mod tests {
 
         fn content(&self) -> Vec<u8> {
             let mut bytes = vec![0; RAM_PAGES * PAGE];
-            self.ram.read(&[0..2048, 2048..RAM_PAGES], &mut bytes).unwrap();
+            self.ram
+                .read(&[0..2048, 2048..RAM_PAGES], &mut bytes)
+                .unwrap();
             bytes
         }
     }
@@ -240,12 +274,16 @@ mod tests {
         guest.give_back(0..300);
         guest.give_back(1500..2048);
         guest.give_back(2900..RAM_PAGES);
-        guest.ram.write(&[7..8, 2500..2501], &mut [1; 2 * PAGE]).unwrap();
+        guest
+            .ram
+            .write(&[7..8, 2500..2501], &mut [1; 2 * PAGE])
+            .unwrap();
 
         let folded = root.path().join("folded");
         fold(&guest.ram, &guest.ram.written().unwrap(), &base, &folded).unwrap();
         assert!(std::fs::read(&folded).unwrap() == guest.content());
-        let allocated = |pages| sparse::allocated_in(&File::open(&folded).unwrap(), bytes_of(&pages)).unwrap();
+        let allocated =
+            |pages| sparse::allocated_in(&File::open(&folded).unwrap(), bytes_of(&pages)).unwrap();
         assert_eq!(allocated(0..300), offset_of(1));
         assert_eq!(allocated(300..1500), offset_of(1200));
         assert_eq!(allocated(1400..2100), offset_of(152));

@@ -16,12 +16,17 @@ pub struct Addresses {
 pub fn origin(address: &str) -> Option<String> {
     let url = site::web_url(address).ok()?;
     let host = site::host(&url);
-    let is_address = address.contains("://") || address.split('/').next().is_some_and(|start| start.contains('.'));
+    let is_address = address.contains("://")
+        || address
+            .split('/')
+            .next()
+            .is_some_and(|start| start.contains('.'));
     (is_address && !host.contains('*')).then(|| site::origin(&url))
 }
 
 fn starts_with_scheme(text: &str) -> bool {
-    text.split_once("://").is_some_and(|(scheme, _)| scheme.chars().all(|letter| letter.is_ascii_alphanumeric()))
+    text.split_once("://")
+        .is_some_and(|(scheme, _)| scheme.chars().all(|letter| letter.is_ascii_alphanumeric()))
 }
 
 fn has_path(address: &str) -> bool {
@@ -31,7 +36,8 @@ fn has_path(address: &str) -> bool {
 
 impl Addresses {
     pub fn add_cell(&mut self, cell: &str) {
-        let lines = serde_json::from_str::<Vec<String>>(cell).unwrap_or_else(|_| vec![cell.to_owned()]);
+        let lines =
+            serde_json::from_str::<Vec<String>>(cell).unwrap_or_else(|_| vec![cell.to_owned()]);
         for word in lines.iter().flat_map(|line| line.split_whitespace()) {
             self.add_list(word);
         }
@@ -44,7 +50,10 @@ impl Addresses {
             if !is_in_path || starts_with_scheme(part) {
                 self.add(part);
                 is_in_path = has_path(part);
-            } else if !part.contains('=') && part.contains(char::is_alphabetic) && origin(part).is_some() {
+            } else if !part.contains('=')
+                && part.contains(char::is_alphabetic)
+                && origin(part).is_some()
+            {
                 // It may be another address or the rest of the path, and a password must not go to a guess.
                 self.unusable += 1;
             }

@@ -46,21 +46,28 @@ pub enum Role {
 
 /// A label in small letters, with nothing between its words.
 pub fn normalized(label: &str) -> String {
-    label.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "")
+    label
+        .to_lowercase()
+        .replace(|letter: char| !letter.is_alphanumeric(), "")
 }
 
 impl Role {
     fn of(label: &str) -> Self {
         // Dashlane's `username2` is another `username`.
         match normalized(label).trim_end_matches(|letter: char| letter.is_ascii_digit()) {
-            "name" | "title" | "account" | "label" | "displayname" | "entryname" | "nickname" => Self::Name,
-            "url" | "urls" | "uri" | "loginuri" | "loginurl" | "loginurls" | "website" | "websiteaddress"
-            | "websiteurl" | "webaddress" | "siteurl" | "hostname" | "additionalurls" | "matchurl" => Self::Url,
-            "username" | "loginusername" | "loginname" | "login" | "user" | "userid" => Self::Username,
+            "name" | "title" | "account" | "label" | "displayname" | "entryname" | "nickname" => {
+                Self::Name
+            }
+            "url" | "urls" | "uri" | "loginuri" | "loginurl" | "loginurls" | "website"
+            | "websiteaddress" | "websiteurl" | "webaddress" | "siteurl" | "hostname"
+            | "additionalurls" | "matchurl" => Self::Url,
+            "username" | "loginusername" | "loginname" | "login" | "user" | "userid" => {
+                Self::Username
+            }
             "email" | "emailaddress" => Self::Email,
             "password" | "loginpassword" | "pwd" => Self::Password,
-            "totp" | "logintotp" | "totpkey" | "otp" | "otpauth" | "otpsecret" | "otpurl" | "onetimepassword"
-            | "onetimecode" | "twofasecret" | "tfckeeper" => Self::Totp,
+            "totp" | "logintotp" | "totpkey" | "otp" | "otpauth" | "otpsecret" | "otpurl"
+            | "onetimepassword" | "onetimecode" | "twofasecret" | "tfckeeper" => Self::Totp,
             "type" => Self::Kind,
             "archived" => Self::Archived,
             "folder" | "group" => Self::Folder,
@@ -73,7 +80,11 @@ impl Role {
     /// The role of a field whose label the user may have chosen. Only the `allowed` roles are recognized.
     fn of_field(label: &str, allowed: &[Self]) -> Self {
         let role = Self::of(label);
-        if allowed.contains(&role) { role } else { Self::Other }
+        if allowed.contains(&role) {
+            role
+        } else {
+            Self::Other
+        }
     }
 }
 
@@ -87,7 +98,11 @@ pub struct Cell<'a> {
 
 /// Adds the cell unless it is blank. A password's spaces count.
 fn push<'a>(cells: &mut Vec<Cell<'a>>, label: &str, index: usize, role: Role, value: &'a str) {
-    let value = if role == Role::Password { value } else { value.trim() };
+    let value = if role == Role::Password {
+        value
+    } else {
+        value.trim()
+    };
     if value.is_empty() {
         return;
     }
@@ -96,7 +111,11 @@ fn push<'a>(cells: &mut Vec<Cell<'a>>, label: &str, index: usize, role: Role, va
         "" => format!("column {}", index + 1),
         label => clip(label, MAX_LABEL),
     };
-    cells.push(Cell { column, role, value });
+    cells.push(Cell {
+        column,
+        role,
+        value,
+    });
 }
 
 pub struct Header {
@@ -117,11 +136,17 @@ impl Header {
         let roles: Vec<Role> = labels.iter().map(|label| Role::of(label)).collect();
         let url = roles.iter().position(|role| *role == Role::Url)?;
         let password = roles.iter().position(|role| *role == Role::Password)?;
-        Some(Self { line: row.line, labels, roles, min_cells: url.max(password) + 1 })
+        Some(Self {
+            line: row.line,
+            labels,
+            roles,
+            min_cells: url.max(password) + 1,
+        })
     }
 
     fn is_repeated_by(&self, row: &Row) -> bool {
-        let is_same = |(index, label): (usize, &String)| normalized(label) == normalized(row.cell(index));
+        let is_same =
+            |(index, label): (usize, &String)| normalized(label) == normalized(row.cell(index));
         self.labels.iter().enumerate().all(is_same) && !row.has_data_from(self.labels.len())
     }
 
@@ -130,7 +155,9 @@ impl Header {
         let is_too_long = form_fields.is_none() && row.has_data_from(self.labels.len());
         if is_too_long || row.cells.len() < self.min_cells {
             let (found, expected) = (row.cells.len(), self.labels.len());
-            return Err(format!("it has {found} cells, and the header has {expected}; a quote may be missing"));
+            return Err(format!(
+                "it has {found} cells, and the header has {expected}; a quote may be missing"
+            ));
         }
         let mut cells = Vec::new();
         for (index, value) in row.cells.iter().enumerate() {
@@ -139,8 +166,19 @@ impl Header {
                 push(&mut cells, &self.labels[first], index, role, value);
             } else if let Some(label) = self.labels.get(index) {
                 let role = self.roles[index];
-                let is_escaped = form_fields.is_some() && matches!(role, Role::Username | Role::Password);
-                push(&mut cells, label, index, role, if is_escaped { roboform_unescaped(value) } else { value });
+                let is_escaped =
+                    form_fields.is_some() && matches!(role, Role::Username | Role::Password);
+                push(
+                    &mut cells,
+                    label,
+                    index,
+                    role,
+                    if is_escaped {
+                        roboform_unescaped(value)
+                    } else {
+                        value
+                    },
+                );
             }
         }
         Ok(cells)
@@ -149,14 +187,23 @@ impl Header {
 
 /// RoboForm puts an apostrophe before a value that starts with `@` or with an apostrophe.
 fn roboform_unescaped(value: &str) -> &str {
-    value.strip_prefix('\'').filter(|rest| rest.starts_with(['@', '\''])).unwrap_or(value)
+    value
+        .strip_prefix('\'')
+        .filter(|rest| rest.starts_with(['@', '\'']))
+        .unwrap_or(value)
 }
 
 /// RoboForm writes its own fields as `Password$,,,pwd,VALUE`, or in older versions as `Password$:pwd:VALUE`.
 fn form_field(cell: &str) -> (Role, &str) {
-    let Some((label, rest)) = cell.split_once('$') else { return (Role::Other, cell) };
+    let Some((label, rest)) = cell.split_once('$') else {
+        return (Role::Other, cell);
+    };
     let role = Role::of_field(label, &[Role::Username, Role::Password, Role::Totp]);
-    let value = if rest.starts_with(',') { rest.splitn(5, ',').nth(4) } else { rest.splitn(3, ':').nth(2) };
+    let value = if rest.starts_with(',') {
+        rest.splitn(5, ',').nth(4)
+    } else {
+        rest.splitn(3, ':').nth(2)
+    };
     match value {
         Some(value) if role != Role::Other => (role, value),
         _ => (Role::Other, cell),
@@ -164,7 +211,13 @@ fn form_field(cell: &str) -> (Role, &str) {
 }
 
 /// Adds the pairs of a label and a value that start at `first`. A last cell with no partner is named `unpaired`.
-fn push_pairs<'a>(cells: &mut Vec<Cell<'a>>, row: &'a Row, first: usize, roles: &[Role], unpaired: &str) {
+fn push_pairs<'a>(
+    cells: &mut Vec<Cell<'a>>,
+    row: &'a Row,
+    first: usize,
+    roles: &[Role],
+    unpaired: &str,
+) {
     for index in (first..row.cells.len()).step_by(2) {
         let (label, value) = (row.cell(index), row.cell(index + 1));
         let role = Role::of_field(label, roles);
@@ -182,14 +235,32 @@ fn keeper_cells(row: &Row) -> Vec<Cell<'_>> {
     for (index, (label, role)) in KEEPER_COLUMNS.into_iter().enumerate() {
         push(&mut cells, label, index, role, row.cell(index));
     }
-    push_pairs(&mut cells, row, KEEPER_COLUMNS.len(), &[Role::Totp], "Custom fields");
+    push_pairs(
+        &mut cells,
+        row,
+        KEEPER_COLUMNS.len(),
+        &[Role::Totp],
+        "Custom fields",
+    );
     cells
 }
 
 fn enpass_cells(row: &Row) -> Vec<Cell<'_>> {
     let mut cells = Vec::new();
     push(&mut cells, "Title", 0, Role::Name, row.cell(0));
-    push_pairs(&mut cells, row, 1, &[Role::Url, Role::Username, Role::Email, Role::Password, Role::Totp], "Note");
+    push_pairs(
+        &mut cells,
+        row,
+        1,
+        &[
+            Role::Url,
+            Role::Username,
+            Role::Email,
+            Role::Password,
+            Role::Totp,
+        ],
+        "Note",
+    );
     cells
 }
 
@@ -208,8 +279,12 @@ fn is_enpass_login(row: &Row) -> bool {
 /// A header in words that are not known must not pass for a row of Keeper's, so the first row has to fit too.
 fn is_keeper(sample: &[Row]) -> bool {
     let has_address = |row: &Row| addresses::origin(row.cell(KEEPER_URL)).is_some();
-    let first_fits = sample.first().is_some_and(|row| row.cell(KEEPER_URL).is_empty() || has_address(row));
-    let are_wide_enough = sample.iter().all(|row| row.cells.len() >= KEEPER_COLUMNS.len());
+    let first_fits = sample
+        .first()
+        .is_some_and(|row| row.cell(KEEPER_URL).is_empty() || has_address(row));
+    let are_wide_enough = sample
+        .iter()
+        .all(|row| row.cells.len() >= KEEPER_COLUMNS.len());
     first_fits && are_wide_enough && sample.iter().any(has_address)
 }
 
@@ -229,11 +304,22 @@ impl Layout {
 
     /// Only the header can tell a space after each separator from one that starts a password.
     pub fn is_padded(&self) -> bool {
-        self.header().is_some_and(|header| header.labels.iter().skip(1).all(|label| label.starts_with(' ')))
+        self.header().is_some_and(|header| {
+            header
+                .labels
+                .iter()
+                .skip(1)
+                .all(|label| label.starts_with(' '))
+        })
     }
 
     pub fn is_keepass(&self) -> bool {
-        self.header().is_some_and(|header| header.labels.iter().any(|label| label.trim() == "Login Name"))
+        self.header().is_some_and(|header| {
+            header
+                .labels
+                .iter()
+                .any(|label| label.trim() == "Login Name")
+        })
     }
 
     /// Files that were joined have their header more than once.
@@ -270,20 +356,39 @@ pub struct Format {
 pub fn detect(text: &str) -> Option<Format> {
     let mut samples: Vec<(u8, Vec<Row>)> = Vec::new();
     for delimiter in DELIMITERS {
-        let rows = table::rows(text, Dialect { delimiter, escape: None });
+        let rows = table::rows(
+            text,
+            Dialect {
+                delimiter,
+                escape: None,
+            },
+        );
         samples.push((delimiter, rows.take(SAMPLE_ROWS).collect()));
     }
 
     // Enpass comes first, since the labels in one of its rows would pass for a header.
-    if let Some((delimiter, _)) = samples.iter().find(|(_, sample)| sample.iter().any(is_enpass_login)) {
-        return Some(Format { delimiter: *delimiter, layout: Layout::Enpass });
+    if let Some((delimiter, _)) = samples
+        .iter()
+        .find(|(_, sample)| sample.iter().any(is_enpass_login))
+    {
+        return Some(Format {
+            delimiter: *delimiter,
+            layout: Layout::Enpass,
+        });
     }
     // Under the wrong separator, a line of a note may pass for a header. The real one is above it.
-    let headers =
-        samples.iter().filter_map(|(delimiter, sample)| Some((*delimiter, sample.iter().find_map(Header::read)?)));
+    let headers = samples.iter().filter_map(|(delimiter, sample)| {
+        Some((*delimiter, sample.iter().find_map(Header::read)?))
+    });
     if let Some((delimiter, header)) = headers.min_by_key(|(_, header)| header.line) {
-        return Some(Format { delimiter, layout: Layout::Columns(header) });
+        return Some(Format {
+            delimiter,
+            layout: Layout::Columns(header),
+        });
     }
     let (delimiter, _) = samples.iter().find(|(_, sample)| is_keeper(sample))?;
-    Some(Format { delimiter: *delimiter, layout: Layout::Keeper })
+    Some(Format {
+        delimiter: *delimiter,
+        layout: Layout::Keeper,
+    })
 }

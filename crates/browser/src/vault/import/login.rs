@@ -77,10 +77,17 @@ struct Chosen<'a> {
 
 impl<'a> Chosen<'a> {
     fn among(cells: &[Cell<'a>]) -> Self {
-        let first = |role: Role| cells.iter().find(|cell| cell.role == role).map(|cell| cell.value);
+        let first = |role: Role| {
+            cells
+                .iter()
+                .find(|cell| cell.role == role)
+                .map(|cell| cell.value)
+        };
         Self {
             name: first(Role::Name).unwrap_or_default(),
-            username: first(Role::Username).or(first(Role::Email)).unwrap_or_default(),
+            username: first(Role::Username)
+                .or(first(Role::Email))
+                .unwrap_or_default(),
             password: first(Role::Password).unwrap_or_default(),
             totp: first(Role::Totp).unwrap_or_default(),
         }
@@ -105,13 +112,19 @@ impl<'a> Chosen<'a> {
     fn doubt(&self, doubts: Doubts) -> Option<&'static str> {
         let is_ascii = self.username.is_ascii() && self.password.is_ascii();
         if doubts.encoding && !is_ascii {
-            return Some("the file is not Unicode, so its letters were read as Windows-1252; save the file as UTF-8");
+            return Some(
+                "the file is not Unicode, so its letters were read as Windows-1252; save the file as UTF-8",
+            );
         }
         if doubts.backslashes && (self.password.contains(r"\\") || self.password.contains("\\\"")) {
-            return Some("a backslash in it may be one that KeePass has added; import the file as KeePass wrote it");
+            return Some(
+                "a backslash in it may be one that KeePass has added; import the file as KeePass wrote it",
+            );
         }
         if is_spoiled_by_spreadsheet(self.username) || is_spoiled_by_spreadsheet(self.password) {
-            return Some("a spreadsheet seems to have taken it for a number or a formula; export the file again");
+            return Some(
+                "a spreadsheet seems to have taken it for a number or a formula; export the file again",
+            );
         }
         None
     }
@@ -124,8 +137,12 @@ fn exclusion(cell: &Cell<'_>) -> Option<String> {
             Kind::Other(kind) => Some(format!("it is {kind}, and only logins are imported")),
             Kind::Login | Kind::Unknown => None,
         },
-        Role::Url if cell.value == LASTPASS_NOTE => Some("it is a note, and only logins are imported".into()),
-        Role::Url if cell.value == LASTPASS_FOLDER => Some("it is a folder, and only logins are imported".into()),
+        Role::Url if cell.value == LASTPASS_NOTE => {
+            Some("it is a note, and only logins are imported".into())
+        }
+        Role::Url if cell.value == LASTPASS_FOLDER => {
+            Some("it is a folder, and only logins are imported".into())
+        }
         Role::Archived if is_on(cell.value) => Some("it is archived".into()),
         Role::Folder if cell.value.split('/').any(|part| part == RECYCLE_BIN) => {
             Some("it is in the recycle bin".into())
@@ -139,7 +156,11 @@ fn exclusion(cell: &Cell<'_>) -> Option<String> {
 }
 
 /// Returns the login with what it lacks, or why there is none.
-fn build(cells: &[Cell<'_>], chosen: &Chosen<'_>, doubts: Doubts) -> Result<(Item, Vec<String>), String> {
+fn build(
+    cells: &[Cell<'_>],
+    chosen: &Chosen<'_>,
+    doubts: Doubts,
+) -> Result<(Item, Vec<String>), String> {
     if let Some(cause) = cells.iter().find_map(exclusion) {
         return Err(cause);
     }
@@ -153,7 +174,10 @@ fn build(cells: &[Cell<'_>], chosen: &Chosen<'_>, doubts: Doubts) -> Result<(Ite
 
     let mut causes = Vec::new();
     if addresses.unusable > 0 {
-        causes.push(format!("it is imported without {} of its URLs, which the vault cannot use", addresses.unusable));
+        causes.push(format!(
+            "it is imported without {} of its URLs, which the vault cannot use",
+            addresses.unusable
+        ));
     }
     if addresses.surplus > 0 {
         causes.push(format!(
@@ -165,7 +189,9 @@ fn build(cells: &[Cell<'_>], chosen: &Chosen<'_>, doubts: Doubts) -> Result<(Ite
         causes.push(format!("its name is cut to {MAX_NAME} bytes"));
     }
     if let Some(doubt) = chosen.doubt(doubts) {
-        causes.push(format!("it is imported, but its user name or password may be wrong: {doubt}"));
+        causes.push(format!(
+            "it is imported, but its user name or password may be wrong: {doubt}"
+        ));
     }
     let seed = match item::checked("totp", chosen.totp) {
         Ok(seed) => seed,
@@ -175,21 +201,40 @@ fn build(cells: &[Cell<'_>], chosen: &Chosen<'_>, doubts: Doubts) -> Result<(Ite
         }
     };
 
-    let fields = [("username", chosen.username), ("password", chosen.password), ("totp", seed.as_str())];
+    let fields = [
+        ("username", chosen.username),
+        ("password", chosen.password),
+        ("totp", seed.as_str()),
+    ];
     let entry = VaultEntry {
         kind: None,
         name: Some(chosen.name.to_owned()),
         urls: Some(addresses.origins),
-        fields: fields.into_iter().map(|(field, value)| (field.to_owned(), value.to_owned())).collect(),
+        fields: fields
+            .into_iter()
+            .map(|(field, value)| (field.to_owned(), value.to_owned()))
+            .collect(),
     };
     Ok((Item::default().changed(entry)?, causes))
 }
 
 pub fn read(cells: &[Cell<'_>], doubts: Doubts) -> Reading {
     let chosen = Chosen::among(cells);
-    let unused = cells.iter().filter(|cell| !chosen.accounts_for(cell)).map(|cell| cell.column.clone()).collect();
+    let unused = cells
+        .iter()
+        .filter(|cell| !chosen.accounts_for(cell))
+        .map(|cell| cell.column.clone())
+        .collect();
     match build(cells, &chosen, doubts) {
-        Ok((login, causes)) => Reading { login: Some(login), causes, unused },
-        Err(cause) => Reading { login: None, causes: vec![cause], unused },
+        Ok((login, causes)) => Reading {
+            login: Some(login),
+            causes,
+            unused,
+        },
+        Err(cause) => Reading {
+            login: None,
+            causes: vec![cause],
+            unused,
+        },
     }
 }

@@ -41,7 +41,10 @@ pub enum ImportError {
     UnknownLayout,
     #[error("row {0} opens a quote that is never closed; close it, or export the file again")]
     UnclosedQuote(usize),
-    #[error("it has over {} rows, which is more than a vault holds; remove some", MAX_ROWS)]
+    #[error(
+        "it has over {} rows, which is more than a vault holds; remove some",
+        MAX_ROWS
+    )]
     TooManyRows,
 }
 
@@ -78,11 +81,22 @@ impl Export {
 
 pub fn read(bytes: &[u8]) -> Result<Export, ImportError> {
     let decoded = table::decode(bytes)?;
-    let Format { delimiter, layout } = layout::detect(&decoded.text).ok_or(ImportError::UnknownLayout)?;
-    let text = if layout.is_padded() { table::unpadded(&decoded.text, delimiter) } else { decoded.text };
+    let Format { delimiter, layout } =
+        layout::detect(&decoded.text).ok_or(ImportError::UnknownLayout)?;
+    let text = if layout.is_padded() {
+        table::unpadded(&decoded.text, delimiter)
+    } else {
+        decoded.text
+    };
     let has_escapes = layout.is_keepass() && table::has_keepass_escapes(&text);
-    let dialect = Dialect { delimiter, escape: has_escapes.then_some(b'\\') };
-    let doubts = Doubts { encoding: decoded.is_guessed, backslashes: layout.is_keepass() && !has_escapes };
+    let dialect = Dialect {
+        delimiter,
+        escape: has_escapes.then_some(b'\\'),
+    };
+    let doubts = Doubts {
+        encoding: decoded.is_guessed,
+        backslashes: layout.is_keepass() && !has_escapes,
+    };
 
     let mut export = Export::default();
     let mut count = 0;

@@ -34,18 +34,28 @@ impl Row {
     }
 
     pub fn has_data_from(&self, index: usize) -> bool {
-        self.cells.iter().skip(index).any(|cell| !cell.trim().is_empty())
+        self.cells
+            .iter()
+            .skip(index)
+            .any(|cell| !cell.trim().is_empty())
     }
 }
 
 pub fn decode(bytes: &[u8]) -> Result<Decoded, ImportError> {
     // Excel's plain CSV is in the system's code page. A byte order mark overrides either choice.
-    let usual = if str::from_utf8(bytes).is_ok() { UTF_8 } else { WINDOWS_1252 };
+    let usual = if str::from_utf8(bytes).is_ok() {
+        UTF_8
+    } else {
+        WINDOWS_1252
+    };
     let (text, encoding, is_malformed) = usual.decode(bytes);
     if is_malformed || text.contains('\0') {
         return Err(ImportError::NotText);
     }
-    Ok(Decoded { text: text.replace("\r\n", "\n").replace('\r', "\n"), is_guessed: encoding == WINDOWS_1252 })
+    Ok(Decoded {
+        text: text.replace("\r\n", "\n").replace('\r', "\n"),
+        is_guessed: encoding == WINDOWS_1252,
+    })
 }
 
 /// Removes the space that follows each separator, outside quotes.
@@ -55,7 +65,11 @@ pub fn unpadded(text: &str, delimiter: u8) -> String {
     let mut parts = Vec::new();
     for (index, part) in text.split('"').enumerate() {
         let is_quoted = index % 2 == 1;
-        parts.push(if is_quoted { part.to_owned() } else { part.replace(&padded, &bare) });
+        parts.push(if is_quoted {
+            part.to_owned()
+        } else {
+            part.replace(&padded, &bare)
+        });
     }
     parts.join("\"")
 }
@@ -77,18 +91,26 @@ pub fn rows(text: &str, dialect: Dialect) -> impl Iterator<Item = Row> {
         .from_reader(text.as_bytes());
     // A flexible reader of valid UTF-8 in memory has no errors to give.
     let records = reader.into_records().flatten();
-    let numbered = records.map(move |cells| Row { line: first_line(text, &cells), cells });
+    let numbered = records.map(move |cells| Row {
+        line: first_line(text, &cells),
+        cells,
+    });
     numbered.filter(|row| row.has_data_from(0) && !is_separator_hint(row))
 }
 
 fn is_separator_hint(row: &Row) -> bool {
-    let is_hint = row.cell(0).strip_prefix("sep=").is_some_and(|separator| separator.len() <= 1);
+    let is_hint = row
+        .cell(0)
+        .strip_prefix("sep=")
+        .is_some_and(|separator| separator.len() <= 1);
     row.line == 1 && is_hint && !row.has_data_from(1)
 }
 
 /// The reader places a record before the empty lines that lead up to it.
 fn first_line(text: &str, record: &StringRecord) -> usize {
-    let Some(position) = record.position() else { return 0 };
+    let Some(position) = record.position() else {
+        return 0;
+    };
     let offset = usize::try_from(position.byte()).unwrap_or_default();
     let line = usize::try_from(position.line()).unwrap_or_default();
     let rest = text.as_bytes().get(offset..).unwrap_or_default();

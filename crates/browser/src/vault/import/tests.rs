@@ -16,14 +16,21 @@ fn import(file: impl AsRef<[u8]>) -> (Vec<Item>, ImportedLogins) {
 }
 
 fn unused(report: &ImportedLogins) -> Vec<&str> {
-    report.unused_columns.iter().map(|column| column.name.as_str()).collect()
+    report
+        .unused_columns
+        .iter()
+        .map(|column| column.name.as_str())
+        .collect()
 }
 
 #[track_caller]
 fn assert_problems(report: &ImportedLogins, expected: &[(usize, &str)]) {
     assert_eq!(report.problems.len(), expected.len(), "{report:?}");
     for (problem, (row, cause)) in report.problems.iter().zip(expected) {
-        assert!(problem.row == *row && problem.cause.contains(*cause), "{problem:?}");
+        assert!(
+            problem.row == *row && problem.cause.contains(*cause),
+            "{problem:?}"
+        );
     }
     assert!(!report.complete);
 }
@@ -36,8 +43,18 @@ fn check_export(file: &str, unused_columns: &[&str]) {
     assert_eq!(logins.len(), 1);
     let login = &logins[0];
     assert_eq!(login.origins, ["https://shop.test"]);
-    assert_eq!((login.get("username"), login.get("password")), ("ada", "secret"));
-    assert_eq!(login.name, if file.contains("Shop") { "Shop" } else { "shop.test" });
+    assert_eq!(
+        (login.get("username"), login.get("password")),
+        ("ada", "secret")
+    );
+    assert_eq!(
+        login.name,
+        if file.contains("Shop") {
+            "Shop"
+        } else {
+            "shop.test"
+        }
+    );
     assert_eq!(login.get("totp").contains(SEED), file.contains("SEED"));
     assert_eq!(unused(&report), unused_columns);
     assert_eq!(report.complete, unused_columns.is_empty());
@@ -46,7 +63,10 @@ fn check_export(file: &str, unused_columns: &[&str]) {
 #[test]
 fn the_exports_of_browsers_are_known() {
     // Chrome and Edge, Firefox, and Safari.
-    check_export("name,url,username,password,note\nShop,https://shop.test/login,ada,secret,\n", &[]);
+    check_export(
+        "name,url,username,password,note\nShop,https://shop.test/login,ada,secret,\n",
+        &[],
+    );
     check_export(
         "url,username,password,httpRealm,formActionOrigin,guid,timeCreated\nhttps://shop.test,ada,secret,,,{4d},1600\n",
         &["guid", "timeCreated"],
@@ -76,7 +96,10 @@ fn the_exports_of_password_managers_are_known() {
         &["extra", "grouping"],
     );
     // KeePass.
-    check_export("Account,Login Name,Password,Web Site,Comments\nShop,ada,secret,shop.test,\n", &[]);
+    check_export(
+        "Account,Login Name,Password,Web Site,Comments\nShop,ada,secret,shop.test,\n",
+        &[],
+    );
     // KeePassXC.
     check_export(
         "Group,Title,Username,Password,URL,Notes,TOTP,Icon,Created\nRoot,Shop,ada,secret,shop.test,,SEED,0,2024\n",
@@ -112,10 +135,19 @@ fn exports_with_no_header_or_with_further_cells_are_known() {
         &["Rf_fields"],
     );
     // Keeper.
-    check_export("Home,Shop,ada,secret,https://shop.test,,,TFC:Keeper,SEED,PIN,1\n", &["Folder", "PIN"]);
+    check_export(
+        "Home,Shop,ada,secret,https://shop.test,,,TFC:Keeper,SEED,PIN,1\n",
+        &["Folder", "PIN"],
+    );
     // Enpass, new and old.
-    check_export("Shop,Username,ada,E-mail,,*Password,secret,Website,shop.test,*PIN,1,a note\n", &["Note", "PIN"]);
-    check_export("Title,Field,Value,Field,Value,...,Note\nShop,Username,ada,Password,secret,URL,shop.test,\n", &[]);
+    check_export(
+        "Shop,Username,ada,E-mail,,*Password,secret,Website,shop.test,*PIN,1,a note\n",
+        &["Note", "PIN"],
+    );
+    check_export(
+        "Title,Field,Value,Field,Value,...,Note\nShop,Username,ada,Password,secret,URL,shop.test,\n",
+        &[],
+    );
 }
 
 #[test]
@@ -123,14 +155,18 @@ fn logins_that_differ_only_by_email_are_both_kept() {
     let (logins, report) = import(
         "type,name,url,email,username,password\nlogin,Home,two.test,ada@mail.test,,one\nlogin,Work,two.test,bo@mail.test,,two\n",
     );
-    assert_eq!(logins.iter().map(Item::summary).collect::<Vec<_>>(), ["ada@mail.test", "bo@mail.test"]);
+    assert_eq!(
+        logins.iter().map(Item::summary).collect::<Vec<_>>(),
+        ["ada@mail.test", "bo@mail.test"]
+    );
     assert!(report.complete);
 }
 
 #[test]
 fn a_stored_login_that_lacks_its_user_name_is_completed() {
     let (stored, _) = import("url,password\na.test,one\n");
-    let export = read(b"url,email,password\na.test,bo@mail.test,two\na.test,ada@mail.test,one\n").unwrap();
+    let export =
+        read(b"url,email,password\na.test,bo@mail.test,two\na.test,ada@mail.test,one\n").unwrap();
     let merged = merge(vec![("old".to_owned(), stored[0].clone())], export, false);
     assert_eq!((merged.report.added, merged.report.replaced), (1, 1));
     assert_eq!(merged.changes["old"].get("username"), "ada@mail.test");
@@ -138,8 +174,13 @@ fn a_stored_login_that_lacks_its_user_name_is_completed() {
 
 #[test]
 fn roboform_escapes_are_undone_only_in_its_export() {
-    let (logins, _) = import("Name,Url,MatchUrl,Login,Pwd,Note,Folder,RfFieldsV2\nShop,shop.test,,'@ada,''x,,,\n");
-    assert_eq!((logins[0].get("username"), logins[0].get("password")), ("@ada", "'x"));
+    let (logins, _) = import(
+        "Name,Url,MatchUrl,Login,Pwd,Note,Folder,RfFieldsV2\nShop,shop.test,,'@ada,''x,,,\n",
+    );
+    assert_eq!(
+        (logins[0].get("username"), logins[0].get("password")),
+        ("@ada", "'x")
+    );
     let (logins, _) = import("url,password\nshop.test,''x\n");
     assert_eq!(logins[0].get("password"), "''x");
 }
@@ -147,11 +188,19 @@ fn roboform_escapes_are_undone_only_in_its_export() {
 #[test]
 fn keepass_escapes_are_undone_only_in_a_file_that_has_them() {
     let header = r#""Account","Login Name","Password","Web Site","Comments""#;
-    let password = |row: &str| import(format!("{header}\r\n{row}\r\n")).0[0].get("password").to_owned();
-    assert_eq!(password(r#""Shop","ada","a\"b\\","shop.test","""#), r#"a"b\"#);
+    let password = |row: &str| {
+        import(format!("{header}\r\n{row}\r\n")).0[0]
+            .get("password")
+            .to_owned()
+    };
+    assert_eq!(
+        password(r#""Shop","ada","a\"b\\","shop.test","""#),
+        r#"a"b\"#
+    );
     assert_eq!(password(r#""Shop","ada","a\b","shop.test","""#), r"a\b");
 
-    let (_, saved_again) = import("Account,Login Name,Password,Web Site\nShop,ada,a\\\\b,shop.test\n");
+    let (_, saved_again) =
+        import("Account,Login Name,Password,Web Site\nShop,ada,a\\\\b,shop.test\n");
     assert_problems(&saved_again, &[(2, "may be wrong")]);
 }
 
@@ -159,7 +208,10 @@ fn keepass_escapes_are_undone_only_in_a_file_that_has_them() {
 fn a_file_reads_the_same_however_it_was_saved() {
     let clean = "name,url,username,password\nCafé,https://cafe.test/login?a=1,ada,\"p,\"\"; \"\n";
     let expected = import(clean);
-    assert_eq!((expected.0[0].name.as_str(), expected.0[0].get("password")), ("Café", "p,\"; "));
+    assert_eq!(
+        (expected.0[0].name.as_str(), expected.0[0].get("password")),
+        ("Café", "p,\"; ")
+    );
     assert!(expected.1.complete);
 
     let with_mark = format!("\u{feff}{clean}");
@@ -176,13 +228,22 @@ fn a_file_reads_the_same_however_it_was_saved() {
         "sep=;\n\nNAME; URL ;User Name;PASSWORD;\n;;;;\nCafé;HTTPS://Cafe.test; ada ;\"p,\"\"; \";\n\n".into(),
     ];
     for variant in variants {
-        assert_eq!(import(&variant), expected, "{}", String::from_utf8_lossy(&variant));
+        assert_eq!(
+            import(&variant),
+            expected,
+            "{}",
+            String::from_utf8_lossy(&variant)
+        );
     }
 }
 
 #[test]
 fn a_password_that_may_have_been_misread_is_named() {
-    let (_, guessed) = import(WINDOWS_1252.encode("url,password\na.test,café\nb.test,plain\n").0);
+    let (_, guessed) = import(
+        WINDOWS_1252
+            .encode("url,password\na.test,café\nb.test,plain\n")
+            .0,
+    );
     assert_problems(&guessed, &[(2, "Windows-1252")]);
     let (_, spoiled) = import("url,password\na.test,#NAME?\nb.test,1.23457E+15\n");
     assert_problems(&spoiled, &[(2, "a spreadsheet"), (3, "a spreadsheet")]);
@@ -190,10 +251,20 @@ fn a_password_that_may_have_been_misread_is_named() {
 
 #[test]
 fn data_above_the_header_under_no_name_or_under_a_repeated_name_is_named() {
-    let (logins, report) = import("My logins\nurl,password,Password,\na.test,one,two,x\nb.test,one,one,y\n");
+    let (logins, report) =
+        import("My logins\nurl,password,Password,\na.test,one,two,x\nb.test,one,one,y\n");
     assert_eq!(logins.len(), 2);
-    assert_eq!(unused(&report), ["Password", "column 4", "text above the header"]);
-    assert_eq!((report.unused_columns[1].rows, report.unused_columns[1].first_row), (2, 3));
+    assert_eq!(
+        unused(&report),
+        ["Password", "column 4", "text above the header"]
+    );
+    assert_eq!(
+        (
+            report.unused_columns[1].rows,
+            report.unused_columns[1].first_row
+        ),
+        (2, 3)
+    );
     assert!(!report.complete);
 }
 
@@ -204,7 +275,13 @@ fn a_bad_row_is_named_with_its_cause() {
          c.test,ada\nd.test,ada,four,steam://AAAA\nsep=,ada,five\n",
     );
     assert_eq!(logins.len(), 2);
-    let expected = [(5, "no web login"), (6, "6 cells"), (7, "2 cells"), (8, "seed is left out"), (9, "no web login")];
+    let expected = [
+        (5, "no web login"),
+        (6, "6 cells"),
+        (7, "2 cells"),
+        (8, "seed is left out"),
+        (9, "no web login"),
+    ];
     assert_problems(&report, &expected);
 }
 
@@ -215,7 +292,15 @@ fn rows_of_other_kinds_are_named() {
          login,,a.test,x,TRUE,\nlogin,Root/Recycle Bin,a.test,x,,\n",
     );
     assert!(logins.is_empty());
-    assert_problems(&report, &[(2, "a card"), (3, "a note"), (4, "archived"), (5, "recycle bin")]);
+    assert_problems(
+        &report,
+        &[
+            (2, "a card"),
+            (3, "a note"),
+            (4, "archived"),
+            (5, "recycle bin"),
+        ],
+    );
     assert_eq!(unused(&report), ["cardnumber", "group"]);
 }
 
@@ -225,7 +310,13 @@ fn rows_that_collide_are_named() {
         "name,url,username,password\nHome,a.test,ada,one\nWork,a.test,ada,two\nOld,a.test,ada,one\nHome,a.test/b,ada,one\n",
     );
     assert_eq!((logins.len(), logins[0].get("password")), (1, "one"));
-    assert_problems(&report, &[(3, "row 2 has the same login with another password"), (4, "its name is left out")]);
+    assert_problems(
+        &report,
+        &[
+            (3, "row 2 has the same login with another password"),
+            (4, "its name is left out"),
+        ],
+    );
 }
 
 #[test]
@@ -233,21 +324,42 @@ fn every_url_is_kept_or_its_row_is_named() {
     let (logins, report) = import(
         "url,additional_urls,password\n\"a.test,b.test, https://c.test/x,y,https://d.test\",\"[\"\"e.test\"\"]\",x\n",
     );
-    assert_eq!(logins[0].origins, ["a", "b", "c", "d", "e"].map(|host| format!("https://{host}.test")));
+    assert_eq!(
+        logins[0].origins,
+        ["a", "b", "c", "d", "e"].map(|host| format!("https://{host}.test"))
+    );
     assert!(report.complete);
 
-    let many: Vec<_> = (0..=MAX_ORIGINS).map(|number| format!("s{number}.test")).collect();
+    let many: Vec<_> = (0..=MAX_ORIGINS)
+        .map(|number| format!("s{number}.test"))
+        .collect();
     let many = many.join(" ");
-    let (_, report) = import(format!("url,password\n\"androidapp://a,a.test\",x\n\"b.test/x,c.test\",x\n{many},x\n"));
-    assert_problems(&report, &[(2, "without 1 of its URLs"), (3, "without 1 of its URLs"), (4, "may have 50")]);
+    let (_, report) = import(format!(
+        "url,password\n\"androidapp://a,a.test\",x\n\"b.test/x,c.test\",x\n{many},x\n"
+    ));
+    assert_problems(
+        &report,
+        &[
+            (2, "without 1 of its URLs"),
+            (3, "without 1 of its URLs"),
+            (4, "may have 50"),
+        ],
+    );
 }
 
 #[test]
 fn a_file_that_cannot_be_trusted_is_refused() {
     let refusal = |file: &str| read(file.as_bytes()).err().unwrap();
-    assert_eq!(refusal("url,password,note\na.test,one,\"oops\nb.test,two,\n"), ImportError::UnclosedQuote(2));
+    assert_eq!(
+        refusal("url,password,note\na.test,one,\"oops\nb.test,two,\n"),
+        ImportError::UnclosedQuote(2)
+    );
     assert_eq!(refusal("PK\u{3}\u{4}\0\0"), ImportError::NotText);
-    for file in ["", "{\"items\": []}", "a,b,c,d,Adresse,f,g\n,Shop,secret,ada,https://shop.test,,\n"] {
+    for file in [
+        "",
+        "{\"items\": []}",
+        "a,b,c,d,Adresse,f,g\n,Shop,secret,ada,https://shop.test,,\n",
+    ] {
         assert_eq!(refusal(file), ImportError::UnknownLayout, "{file}");
     }
 }

@@ -16,7 +16,8 @@ fn with_desktop() -> Host {
 fn e2bs_sdk_opens_a_terminal_and_types_a_command() {
     let host = with_desktop();
     host.run(&["rm", "box"]).ok();
-    let folder = std::env::var("DORMOUSE_SCREENSHOTS").map(|folder| ("DORMOUSE_SCREENSHOTS", folder));
+    let folder =
+        std::env::var("DORMOUSE_SCREENSHOTS").map(|folder| ("DORMOUSE_SCREENSHOTS", folder));
     passes(python_tests(&host, NEWEST, "desktop").envs(folder));
 }
 
@@ -24,20 +25,30 @@ fn e2bs_sdk_opens_a_terminal_and_types_a_command() {
 #[ignore = "slow: it builds the template"]
 fn an_agent_works_it_with_tools_and_finds_it_again_after_a_cold_boot() {
     let host = with_desktop();
-    let tools = |words: &[&str]| host.run(&[&["exec", "box", "--", "tools", "desktop"], words].concat());
+    let tools =
+        |words: &[&str]| host.run(&[&["exec", "box", "--", "tools", "desktop"], words].concat());
     if !in_containers() {
-        assert_eq!(host.sh("systemctl is-system-running || systemctl --failed"), "running");
+        assert_eq!(
+            host.sh("systemctl is-system-running || systemctl --failed"),
+            "running"
+        );
     }
     assert_has(&tools(&["windows"]).ok(), "No window");
     tools(&["launch", "xfce4-terminal --title 'a shell'"]).ok();
     let window = eventually("the terminal", || {
-        serde_json::from_str::<Value>(&tools(&["windows", "--json"]).ok()).unwrap().get(0).cloned()
+        serde_json::from_str::<Value>(&tools(&["windows", "--json"]).ok())
+            .unwrap()
+            .get(0)
+            .cloned()
     });
     assert_eq!(window["title"], "a shell");
     let inside = |side: &str| (window[side].as_u64().unwrap() + 100).to_string();
     tools(&["click", &inside("x"), &inside("y")]).ok();
     tools(&["type", "--submit", "echo \"--é '$USER'\" >typed; sleep 600"]).ok();
-    assert_eq!(until(&host, "pgrep -fx 'sleep 600' >/dev/null && cat typed"), "--é 'user'");
+    assert_eq!(
+        until(&host, "pgrep -fx 'sleep 600' >/dev/null && cat typed"),
+        "--é 'user'"
+    );
     tools(&["press", "Control+C"]).ok();
     until(&host, "! pgrep -fx 'sleep 600'");
     host.sh("xdotool type 'echo ' ; xdotool keydown a sleep 2 keyup a type ' >held\n'");
@@ -64,13 +75,23 @@ fn an_agent_works_it_with_tools_and_finds_it_again_after_a_cold_boot() {
     assert_has(&tools(&["screenshot"]).ok(), "1024 by 768");
     assert_has(&host.sh("wmctrl -lx"), "xfce4-panel");
     if !in_containers() {
-        host.run(&["exec", "-u", "root", "box", "--", "sh", "-c", "touch /run/before; systemctl reboot"]);
+        host.run(&[
+            "exec",
+            "-u",
+            "root",
+            "box",
+            "--",
+            "sh",
+            "-c",
+            "touch /run/before; systemctl reboot",
+        ]);
         until(
             &host,
             "! test -e /run/before && wmctrl -lx | grep xfce4-panel && test -s /run/dormouse/environment.json",
         );
     }
-    host.run(&["run", "--", "tools", "desktop", "screenshot"]).fails("`desktop` template");
+    host.run(&["run", "--", "tools", "desktop", "screenshot"])
+        .fails("`desktop` template");
 }
 
 #[test]

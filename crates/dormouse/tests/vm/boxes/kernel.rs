@@ -22,7 +22,10 @@ fn sandboxes_move_to_the_lean_kernel_and_back_and_lose_nothing() {
 
     host.run(&["kernel", "rm"]).ok();
     host.run(&["sleep", "--cold", "box"]).ok();
-    assert_eq!(host.sh("cat file; uname -r"), format!("kept\nmore\n{debians}"));
+    assert_eq!(
+        host.sh("cat file; uname -r"),
+        format!("kept\nmore\n{debians}")
+    );
 }
 
 #[test]

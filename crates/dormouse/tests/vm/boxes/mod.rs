@@ -14,7 +14,8 @@ use crate::support::daemon::tool;
 /// Puts a file that `make test-full` has made where the product's user can read it.
 fn provide(host: &Host, made: &str, name: &str) -> std::path::PathBuf {
     let path = host.folder.join(name);
-    std::fs::copy(tool(made), &path).unwrap_or_else(|error| panic!("`make test-full` makes {made}: {error}"));
+    std::fs::copy(tool(made), &path)
+        .unwrap_or_else(|error| panic!("`make test-full` makes {made}: {error}"));
     path
 }
 

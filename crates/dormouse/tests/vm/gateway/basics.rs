@@ -9,8 +9,22 @@ const SECRET: &str = "sk-canary-4b1e0c7d9a";
 
 fn host_with_secret(origin: &Origin) -> Host {
     let host = Host::start(&origin.serving(&["api.test", "other.test", "denied.test"]));
-    host.pipe(&["secret", "set", "KEY", "--host", "api.test"], format!("\u{FEFF}{SECRET}\r\n").as_bytes()).ok();
-    host.run(&["create", "box", "--secret", "KEY", "--allow", "api.test", "--allow", "other.test,unmapped.test"]).ok();
+    host.pipe(
+        &["secret", "set", "KEY", "--host", "api.test"],
+        format!("\u{FEFF}{SECRET}\r\n").as_bytes(),
+    )
+    .ok();
+    host.run(&[
+        "create",
+        "box",
+        "--secret",
+        "KEY",
+        "--allow",
+        "api.test",
+        "--allow",
+        "other.test,unmapped.test",
+    ])
+    .ok();
     host
 }
 
@@ -22,13 +36,23 @@ fn a_guest_holds_a_placeholder_and_only_the_secrets_own_host_gets_the_value() {
     assert_has(&placeholder, "placeholder");
     let sent = |sandbox: &str, url: &str| {
         let header = format!("Authorization: Bearer {placeholder}");
-        assert_eq!(host.run(&["exec", sandbox, "--", "curl", "-sS", "-H", &header, url]).ok(), "hello");
+        assert_eq!(
+            host.run(&["exec", sandbox, "--", "curl", "-sS", "-H", &header, url])
+                .ok(),
+            "hello"
+        );
         origin.last().headers
     };
-    assert_has(&sent("box", "https://api.test/"), &format!("authorization: Bearer {SECRET}\n"));
+    assert_has(
+        &sent("box", "https://api.test/"),
+        &format!("authorization: Bearer {SECRET}\n"),
+    );
     assert_has(&sent("box", "https://other.test/"), &placeholder);
     assert_has(&sent("box", "http://api.test/"), &placeholder);
-    assert_eq!(host.sh("curl -sS -Z --parallel-immediate 'http://api.test/[1-100]' 2>/dev/null"), "hello".repeat(100));
+    assert_eq!(
+        host.sh("curl -sS -Z --parallel-immediate 'http://api.test/[1-100]' 2>/dev/null"),
+        "hello".repeat(100)
+    );
     assert!(!host.json(&["secret", "ls"]).to_string().contains(SECRET));
 
     host.pipe(&["secret", "set", "KEY"], b"rotated").ok();
@@ -45,13 +69,30 @@ fn everything_else_is_refused_with_a_reason() {
         ("https://denied.test/", "--allow denied.test"),
         ("http://denied.test:8080/", "--allow denied.test"),
         ("https://unmapped.test/", "mapped_only"),
-        ("-H 'Host: other.test' https://api.test/", "names another host"),
+        (
+            "-H 'Host: other.test' https://api.test/",
+            "names another host",
+        ),
     ] {
         let reply = host.sh(&format!("curl -sS -w %{{http_code}} {url}"));
-        assert!(reply.contains(reason) && reply.ends_with("403"), "{url}: {reply}");
+        assert!(
+            reply.contains(reason) && reply.ends_with("403"),
+            "{url}: {reply}"
+        );
     }
-    assert_has(&host.sh("exec 3<>/dev/tcp/denied.test/22; cat <&3"), "may not reach denied.test");
-    host.run(&["exec", "box", "--", "bash", "-c", "echo >/dev/udp/denied.test/123"]).fails("unreachable");
+    assert_has(
+        &host.sh("exec 3<>/dev/tcp/denied.test/22; cat <&3"),
+        "may not reach denied.test",
+    );
+    host.run(&[
+        "exec",
+        "box",
+        "--",
+        "bash",
+        "-c",
+        "echo >/dev/udp/denied.test/123",
+    ])
+    .fails("unreachable");
     assert!(origin.seen().is_empty());
 
     for (value, host_name, cause) in [
@@ -61,6 +102,10 @@ fn everything_else_is_refused_with_a_reason() {
         ("sk-ant-oat01-abc", "api.test", "subscription"),
         ("x", "https://a", "no scheme"),
     ] {
-        host.pipe(&["secret", "set", "BAD", "--host", host_name], value.as_bytes()).fails(cause);
+        host.pipe(
+            &["secret", "set", "BAD", "--host", host_name],
+            value.as_bytes(),
+        )
+        .fails(cause);
     }
 }

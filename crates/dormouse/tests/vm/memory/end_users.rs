@@ -8,36 +8,77 @@ use crate::support::sdk::{NEWEST, client, in_repository, passes};
 use crate::support::{Host, assert_has};
 
 fn acting(host: &Host, id: &str, method: &str, path: &str, body: Value) -> (u16, Value) {
-    let (status, text) =
-        send(host.request(method, path).bearer_auth(host.key()).header("dormouse-user", id.as_bytes()).json(&body));
+    let (status, text) = send(
+        host.request(method, path)
+            .bearer_auth(host.key())
+            .header("dormouse-user", id.as_bytes())
+            .json(&body),
+    );
     (status, serde_json::from_str(&text).unwrap_or_default())
 }
 
 fn none_sees_anothers(count: usize) {
     let host = Host::start("");
-    let odd = ["../operator", "operator", "Ada", "ada", "a b/c?%00", "東京", "user-1/"].map(String::from);
-    let ids: Vec<_> = odd.into_iter().chain((0..).map(|number| format!("user-{number}"))).take(count).collect();
+    let odd = [
+        "../operator",
+        "operator",
+        "Ada",
+        "ada",
+        "a b/c?%00",
+        "東京",
+        "user-1/",
+    ]
+    .map(String::from);
+    let ids: Vec<_> = odd
+        .into_iter()
+        .chain((0..).map(|number| format!("user-{number}")))
+        .take(count)
+        .collect();
     let each = |work: &(dyn Fn(usize, &str) + Sync)| {
         std::thread::scope(|scope| {
             for start in 0..4 {
                 let ids = &ids;
                 scope.spawn(move || {
-                    ids.iter().enumerate().skip(start).step_by(4).for_each(|(number, id)| work(number, id))
+                    ids.iter()
+                        .enumerate()
+                        .skip(start)
+                        .step_by(4)
+                        .for_each(|(number, id)| work(number, id))
                 });
             }
         })
     };
     each(&|number, id| {
         assert_eq!(
-            acting(&host, id, "PUT", "/api/v1/memory/note?path=own.md", json!({"text": format!("canary x{number}x")}))
-                .0,
+            acting(
+                &host,
+                id,
+                "PUT",
+                "/api/v1/memory/note?path=own.md",
+                json!({"text": format!("canary x{number}x")})
+            )
+            .0,
             200
         )
     });
     each(&|number, id| {
-        let hits = acting(&host, id, "GET", "/api/v1/memory/search?q=canary", json!(null)).1;
+        let hits = acting(
+            &host,
+            id,
+            "GET",
+            "/api/v1/memory/search?q=canary",
+            json!(null),
+        )
+        .1;
         assert_eq!(column(&hits, "snippet"), [format!("canary x{number}x")]);
-        let next = acting(&host, &ids[(number + 1) % count], "GET", "/api/v1/memory", json!(null)).1;
+        let next = acting(
+            &host,
+            &ids[(number + 1) % count],
+            "GET",
+            "/api/v1/memory",
+            json!(null),
+        )
+        .1;
         assert_eq!(
             acting(
                 &host,
@@ -51,15 +92,27 @@ fn none_sees_anothers(count: usize) {
         );
     });
     assert!(found(&host, "canary").is_empty());
-    assert_eq!(host.json(&["end-user", "ls"]).as_array().unwrap().len(), count);
     assert_eq!(
-        person(&host, "./dormouse memory --end-user 東京 clone theirs; git -C theirs log -p | grep canary").ok(),
+        host.json(&["end-user", "ls"]).as_array().unwrap().len(),
+        count
+    );
+    assert_eq!(
+        person(
+            &host,
+            "./dormouse memory --end-user 東京 clone theirs; git -C theirs log -p | grep canary"
+        )
+        .ok(),
         "+canary x5x"
     );
 
     let key = host.run(&["user", "add", "rival"]).ok();
     assert_eq!(
-        send(host.request("GET", "/api/v1/memory/search?q=canary").bearer_auth(key).header("dormouse-user", "Ada")).1,
+        send(
+            host.request("GET", "/api/v1/memory/search?q=canary")
+                .bearer_auth(key)
+                .header("dormouse-user", "Ada")
+        )
+        .1,
         "[]"
     );
     assert_eq!(
@@ -92,24 +145,69 @@ fn the_example_works_through_e2bs_sdk_and_an_end_user_is_exported_and_erased() {
         "ada: Likes tea.\nbo: Likes coffee.\nExported: end-user.json, memory.bundle\nada, once erased: nothing\n"
     );
 
-    host.run(&["agent", "create", "helper", "--harness", "shell", "--memory"]).ok();
-    let chat = acting(&host, "bo", "POST", "/api/v1/agents/helper/chats", json!({})).1;
-    let (id, sandbox) = (chat["id"].as_str().unwrap(), chat["sandbox"].as_str().unwrap());
+    host.run(&[
+        "agent",
+        "create",
+        "helper",
+        "--harness",
+        "shell",
+        "--memory",
+    ])
+    .ok();
+    let chat = acting(
+        &host,
+        "bo",
+        "POST",
+        "/api/v1/agents/helper/chats",
+        json!({}),
+    )
+    .1;
+    let (id, sandbox) = (
+        chat["id"].as_str().unwrap(),
+        chat["sandbox"].as_str().unwrap(),
+    );
     assert_has(
         &crate::support::chat::Chat::find(&host, id)
             .say("cat /memory/knowledge/preferences/drink.md # a wombat")
             .answer(),
         "coffee",
     );
-    for path in [format!("/api/v1/chats/{id}"), format!("/sandboxes/{sandbox}")] {
-        assert_eq!(["bo", "ada"].map(|who| acting(&host, who, "GET", &path, json!(null)).0), [200, 404]);
+    for path in [
+        format!("/api/v1/chats/{id}"),
+        format!("/sandboxes/{sandbox}"),
+    ] {
+        assert_eq!(
+            ["bo", "ada"].map(|who| acting(&host, who, "GET", &path, json!(null)).0),
+            [200, 404]
+        );
     }
     for path in ["/api/v1/chats", "/v2/sandboxes"] {
         assert_eq!(acting(&host, "ada", "GET", path, json!(null)).1, json!([]));
     }
-    assert_eq!(acting(&host, "ada", "POST", "/api/v1/agents/shell/chats", json!({"sandbox": sandbox})).0, 404);
-    let snapshot = host.run(&["snapshot", "create", "--cold", sandbox, "bos"]).ok();
-    let create_from = |template: &str| acting(&host, "ada", "POST", "/v2/sandboxes", json!({"templateID": template})).0;
+    assert_eq!(
+        acting(
+            &host,
+            "ada",
+            "POST",
+            "/api/v1/agents/shell/chats",
+            json!({"sandbox": sandbox})
+        )
+        .0,
+        404
+    );
+    let snapshot = host
+        .run(&["snapshot", "create", "--cold", sandbox, "bos"])
+        .ok();
+    let create_from = |template: &str| {
+        acting(
+            &host,
+            "ada",
+            "POST",
+            "/v2/sandboxes",
+            json!({"templateID": template}),
+        )
+        .0
+    };
     assert_eq!([create_from("bos"), create_from(&snapshot)], [404, 400]);
 
     memory(&host, &["--end-user", "bo", "mirror"]).ok();
@@ -118,12 +216,19 @@ fn the_example_works_through_e2bs_sdk_and_an_end_user_is_exported_and_erased() {
         "./dormouse end-user export bo bo.tar; mkdir bo; tar -xf bo.tar -C bo; git clone -q -b main bo/memory.bundle bo/notes; grep -rl wombat bo | cut -d/ -f2 | sort -u",
     );
     assert_eq!(unpacked.ok(), "chats\nnotes\nobservations");
-    let own = host.json(&["memory", "--end-user", "bo", "status"])["id"].as_str().unwrap().to_owned();
+    let own = host.json(&["memory", "--end-user", "bo", "status"])["id"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     host.run(&["end-user", "erase", "bo"]).ok();
     assert_eq!(
-        ["ls", "chats ls", "snapshot ls"].map(|words| host.json(&words.split(' ').collect::<Vec<_>>())),
+        ["ls", "chats ls", "snapshot ls"]
+            .map(|words| host.json(&words.split(' ').collect::<Vec<_>>())),
         [json!([]), json!([]), json!([])]
     );
-    assert_eq!(person(&host, &format!("find home -path '*{own}*'")).ok(), "");
+    assert_eq!(
+        person(&host, &format!("find home -path '*{own}*'")).ok(),
+        ""
+    );
     assert!(!is_anywhere(&host.home, "wombat"));
 }

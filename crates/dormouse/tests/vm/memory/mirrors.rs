@@ -20,21 +20,38 @@ fn start_over(host: &Host, config: &str) {
 fn a_fact_outlives_its_sandbox_and_its_home_and_credentials_open_only_their_own() {
     let Some(s3) = S3::start() else { return };
     let host = Host::start(&s3.config());
-    host.run(&["agent", "create", "noter", "--harness", "shell", "--memory"]).ok();
+    host.run(&["agent", "create", "noter", "--harness", "shell", "--memory"])
+        .ok();
     let chat = Chat::new(&host, "noter");
-    chat.say("echo 'The boiler is a Vaillant.' >/memory/knowledge/facts/boiler.md").answer();
+    chat.say("echo 'The boiler is a Vaillant.' >/memory/knowledge/facts/boiler.md")
+        .answer();
     host.run(&["chats", "rm", &chat.id]).ok();
     start_over(&host, &s3.config());
     memory(&host, &["restore"]).ok();
-    host.run(&["create", "box", "--memory-credentials", "--allow", "nothing.test"]).ok();
-    assert_eq!(host.sh("grep -rh Vaillant /memory/knowledge"), "The boiler is a Vaillant.");
-    assert_has(&memory(&host, &["observations", "vaillant"]).ok(), "user_message");
+    host.run(&[
+        "create",
+        "box",
+        "--memory-credentials",
+        "--allow",
+        "nothing.test",
+    ])
+    .ok();
+    assert_eq!(
+        host.sh("grep -rh Vaillant /memory/knowledge"),
+        "The boiler is a Vaillant."
+    );
+    assert_has(
+        &memory(&host, &["observations", "vaillant"]).ok(),
+        "user_message",
+    );
 
     let other = host.json(&["memory", "--end-user", "someone", "status"]);
     memory(&host, &["--end-user", "someone", "mirror"]).ok();
     let granted = || {
-        serde_json::from_str::<Value>(&host.sh("sh -c \"$(sed -n 's/^credential_process = //p' $AWS_CONFIG_FILE)\""))
-            .unwrap()
+        serde_json::from_str::<Value>(
+            &host.sh("sh -c \"$(sed -n 's/^credential_process = //p' $AWS_CONFIG_FILE)\""),
+        )
+        .unwrap()
     };
     let keys = granted();
     let [id, secret, token] =
@@ -47,22 +64,48 @@ fn a_fact_outlives_its_sandbox_and_its_home_and_credentials_open_only_their_own(
         other["observations"].as_str().unwrap()
     );
     assert_eq!(
-        host.sh(&format!("id='{id}:{secret}' token='{token}'; {curl}; {requests}")),
+        host.sh(&format!(
+            "id='{id}:{secret}' token='{token}'; {curl}; {requests}"
+        )),
         "200 200 403 403 403 403 403"
     );
-    assert_has(&memory(&host, &["observations", "heron"]).ok(), "seen a heron");
+    assert_has(
+        &memory(&host, &["observations", "heron"]).ok(),
+        "seen a heron",
+    );
     let clone = |url: &str| {
         let folder = tempfile::tempdir().unwrap();
         let mut git = s3.client("git");
-        git.envs([("AWS_ACCESS_KEY_ID", id), ("AWS_SECRET_ACCESS_KEY", secret), ("AWS_SESSION_TOKEN", token)]);
-        git.args(["clone", url]).arg(folder.path()).output().unwrap().status.success()
+        git.envs([
+            ("AWS_ACCESS_KEY_ID", id),
+            ("AWS_SECRET_ACCESS_KEY", secret),
+            ("AWS_SESSION_TOKEN", token),
+        ]);
+        git.args(["clone", url])
+            .arg(folder.path())
+            .output()
+            .unwrap()
+            .status
+            .success()
             && folder.path().join("README.md").exists()
     };
-    assert_eq!([clone(&status(&host, "mirror")), clone(other["mirror"].as_str().unwrap())], [true, false]);
+    assert_eq!(
+        [
+            clone(&status(&host, "mirror")),
+            clone(other["mirror"].as_str().unwrap())
+        ],
+        [true, false]
+    );
 
     host.sh("env >/home/user/seen");
     host.run(&["sleep", "box"]).ok();
-    assert_eq!(found_on_disk(&host.folder_of("box").join("disk.ext4"), ["DORMOUSE_MIRROR=", SECRET]), [true, false]);
+    assert_eq!(
+        found_on_disk(
+            &host.folder_of("box").join("disk.ext4"),
+            ["DORMOUSE_MIRROR=", SECRET]
+        ),
+        [true, false]
+    );
     assert_ne!(granted()["SessionToken"], keys["SessionToken"]);
 }
 
@@ -73,11 +116,26 @@ fn the_mirror_is_git_remote_s3s_and_outlasts_outages_and_crashes() {
     let host = Host::start(&config);
     put(&host, "first.md", "one\n");
     let (url, work) = (status(&host, "mirror"), tempfile::tempdir().unwrap());
-    let settled = || eventually("the mirror", || (host.json(&["memory", "status"])["behind"] == false).then_some(()));
-    let only_bundle = || ["HEAD".into(), format!("refs/heads/main/{}.bundle", status(&host, "head"))];
+    let settled = || {
+        eventually("the mirror", || {
+            (host.json(&["memory", "status"])["behind"] == false).then_some(())
+        })
+    };
+    let only_bundle = || {
+        [
+            "HEAD".into(),
+            format!("refs/heads/main/{}.bundle", status(&host, "head")),
+        ]
+    };
     let theirs = |s3: &S3, script: &str| {
-        let identity = "git() { command git -c user.name=Ada -c user.email=ada@example.com \"$@\"; }";
-        passes(s3.client("bash").current_dir(&work).env("URL", &url).args(["-ec", &format!("{identity}; {script}")]))
+        let identity =
+            "git() { command git -c user.name=Ada -c user.email=ada@example.com \"$@\"; }";
+        passes(
+            s3.client("bash")
+                .current_dir(&work)
+                .env("URL", &url)
+                .args(["-ec", &format!("{identity}; {script}")]),
+        )
     };
     settled();
     assert_eq!(s3.keys(&url), only_bundle());
@@ -88,11 +146,22 @@ fn the_mirror_is_git_remote_s3s_and_outlasts_outages_and_crashes() {
 
     s3.halt();
     put(&host, "during.md", "three\n");
-    eventually("the problem", || memory(&host, &["status"]).stderr.contains("the mirror is behind").then_some(()));
-    assert_has(&host.json(&["status"])["notices"].to_string(), "memories that are behind: 1");
+    eventually("the problem", || {
+        memory(&host, &["status"])
+            .stderr
+            .contains("the mirror is behind")
+            .then_some(())
+    });
+    assert_has(
+        &host.json(&["status"])["notices"].to_string(),
+        "memories that are behind: 1",
+    );
     s3.resume();
     settled();
-    assert_eq!((note(&host, "pushed"), s3.keys(&url)), ("two\n".into(), only_bundle().into()));
+    assert_eq!(
+        (note(&host, "pushed"), s3.keys(&url)),
+        ("two\n".into(), only_bundle().into())
+    );
 
     host.configure(&s3.config());
     host.run(&["reload"]).ok();
@@ -103,7 +172,10 @@ fn the_mirror_is_git_remote_s3s_and_outlasts_outages_and_crashes() {
         let elsewhere = Host::start(&s3.config());
         memory(&elsewhere, &["restore"]).ok();
         assert_eq!(
-            [memory(&elsewhere, &["show", "during"]).code, memory(&elsewhere, &["show", step]).code],
+            [
+                memory(&elsewhere, &["show", "during"]).code,
+                memory(&elsewhere, &["show", step]).code
+            ],
             [0, i32::from(step == "mirror.locked")]
         );
         elsewhere.crash_server();
@@ -116,7 +188,12 @@ fn the_mirror_is_git_remote_s3s_and_outlasts_outages_and_crashes() {
     host.run(&["down"]).ok();
     let prefix = url.strip_prefix("s3://bucket/").unwrap();
     s3.keys(&url).iter().for_each(|key| {
-        drop(s3.try_python(&format!("s3.delete_object(Bucket='bucket', Key='{prefix}/{key}')")).unwrap())
+        drop(
+            s3.try_python(&format!(
+                "s3.delete_object(Bucket='bucket', Key='{prefix}/{key}')"
+            ))
+            .unwrap(),
+        )
     });
     theirs(
         &s3,
@@ -139,12 +216,21 @@ fn a_folder_serves_as_the_storage_and_a_damaged_mirror_is_named() {
     memory(&host, &["restore"]).ok();
     assert_eq!(note(&host, "fact"), "kept\n");
     // The repository alone is lost, and the records still say that it is mirrored.
-    person(&host, "./dormouse down; rm -r home/memory; ./dormouse up; ./dormouse memory mirror").ok();
+    person(
+        &host,
+        "./dormouse down; rm -r home/memory; ./dormouse up; ./dormouse memory mirror",
+    )
+    .ok();
     assert_eq!(note(&host, "fact"), "kept\n");
     host.run(&["down"]).ok();
-    person(&host, "truncate -s -30 elsewhere-disk/memory/*/refs/heads/main/*.bundle").ok();
+    person(
+        &host,
+        "truncate -s -30 elsewhere-disk/memory/*/refs/heads/main/*.bundle",
+    )
+    .ok();
     start_over(&host, config);
     memory(&host, &["restore"]).fails("is damaged");
     memory(&host, &["mirror"]).fails("is damaged");
-    host.run(&["create", "--memory-credentials"]).fails("storage.role_arn");
+    host.run(&["create", "--memory-credentials"])
+        .fails("storage.role_arn");
 }

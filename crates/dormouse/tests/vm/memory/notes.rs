@@ -29,15 +29,37 @@ fn a_vault_as_people_have_it_is_kept_whole_and_found() {
     }
     memory(&host, &["import", "vault"]).ok();
     memory(&host, &["import", "vault/"]).ok();
-    assert_eq!(column(&host.json(&["memory", "log"]), "subject")[..2], ["Import 12 files", "Describe the layout"]);
-    person(&host, "./dormouse memory clone copy; diff -r -x .git -x README.md vault copy").ok();
+    assert_eq!(
+        column(&host.json(&["memory", "log"]), "subject")[..2],
+        ["Import 12 files", "Describe the layout"]
+    );
+    person(
+        &host,
+        "./dormouse memory clone copy; diff -r -x .git -x README.md vault copy",
+    )
+    .ok();
 
     let report = host.json(&["memory", "check"]);
-    let problem =
-        |one: &Value| format!("{}:{} {}", one["path"].as_str().unwrap(), one["line"], one["kind"].as_str().unwrap());
-    assert_eq!((&report["notes"], &report["links"]), (&json!(9), &json!(11)));
+    let problem = |one: &Value| {
+        format!(
+            "{}:{} {}",
+            one["path"].as_str().unwrap(),
+            one["line"],
+            one["kind"].as_str().unwrap()
+        )
+    };
     assert_eq!(
-        report["problems"].as_array().unwrap().iter().map(problem).collect::<Vec<_>>().join(", "),
+        (&report["notes"], &report["links"]),
+        (&json!(9), &json!(11))
+    );
+    assert_eq!(
+        report["problems"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(problem)
+            .collect::<Vec<_>>()
+            .join(", "),
         "Broken.md:1 frontmatter, Home.md:12 broken_link, Home.md:12 broken_anchor, entities/people/bo.md:1 frontmatter, \
          workstreams/active/move.md:2 id, workstreams/active/move.md:5 status"
     );
@@ -54,18 +76,42 @@ fn a_vault_as_people_have_it_is_kept_whole_and_found() {
             ("photo", "Attachments/photo 1.png"),
             ("\"walrus has\" OR * NEAR(", ""),
         ] {
-            assert_eq!(found(&host, query).first().map_or("", |path| path), first, "{query}");
+            assert_eq!(
+                found(&host, query).first().map_or("", |path| path),
+                first,
+                "{query}"
+            );
         }
     };
     searches();
-    assert_eq!(host.json(&["memory", "search", "walrus"])[0]["snippet"], "The walrus has gears.");
-    let index = host.home.join("memory").join(super::status(&host, "id")).join("index-2.db");
-    std::fs::write(index, "not a database, but long enough to be read as one".repeat(99)).unwrap();
+    assert_eq!(
+        host.json(&["memory", "search", "walrus"])[0]["snippet"],
+        "The walrus has gears."
+    );
+    let index = host
+        .home
+        .join("memory")
+        .join(super::status(&host, "id"))
+        .join("index-2.db");
+    std::fs::write(
+        index,
+        "not a database, but long enough to be read as one".repeat(99),
+    )
+    .unwrap();
     searches();
 
-    assert_eq!(memory(&host, &["promote", "engine"]).ok(), "My Projects/Plan/_index.md");
-    assert_eq!(host.json(&["memory", "backlinks", "plan"]), json!([{"path": "Home.md", "line": 2}]));
-    assert_eq!(column(&host.json(&["memory", "check"])["problems"], "kind"), column(&report["problems"], "kind"));
+    assert_eq!(
+        memory(&host, &["promote", "engine"]).ok(),
+        "My Projects/Plan/_index.md"
+    );
+    assert_eq!(
+        host.json(&["memory", "backlinks", "plan"]),
+        json!([{"path": "Home.md", "line": 2}])
+    );
+    assert_eq!(
+        column(&host.json(&["memory", "check"])["problems"], "kind"),
+        column(&report["problems"], "kind")
+    );
     memory(&host, &["promote", "plan"]).fails("has a folder already");
     memory(&host, &["import", "absent"]).fails("absent");
     memory(&host, &["search", "?!"]).fails("needs a word");
@@ -81,15 +127,21 @@ fn an_edit_is_merged_undone_or_refused_with_nothing_lost() {
     let host = Host::start("[memory]\nmax_size = '1MiB'");
     put(&host, "a/list.md", "one\n\n\n\ntwo\n");
     let base = super::status(&host, "head");
-    let edit = |path: &str, body| host.api("PUT", &format!("/api/v1/memory/note?path={path}"), body);
+    let edit =
+        |path: &str, body| host.api("PUT", &format!("/api/v1/memory/note?path={path}"), body);
     for text in ["uno\n\n\n\ntwo\n", "one\n\n\n\ndos\n"] {
-        assert_eq!(edit("a/list.md", json!({"text": text, "base": base})).1, json!({"conflicts": []}));
+        assert_eq!(
+            edit("a/list.md", json!({"text": text, "base": base})).1,
+            json!({"conflicts": []})
+        );
     }
     assert_eq!(note(&host, "list"), "uno\n\n\n\ndos\n");
     let commits = host.json(&["memory", "log", "a"]);
     let undone = |commit: &Value| memory(&host, &["undo", &commit["id"].as_str().unwrap()[..8]]);
     undone(&commits[2]).fails("changed since");
-    commits.as_array().unwrap()[..2].iter().for_each(|commit| drop(undone(commit).ok()));
+    commits.as_array().unwrap()[..2]
+        .iter()
+        .for_each(|commit| drop(undone(commit).ok()));
     assert_eq!(note(&host, "list"), "one\n\n\n\ntwo\n");
 
     let head = super::status(&host, "head");
@@ -100,14 +152,24 @@ fn an_edit_is_merged_undone_or_refused_with_nothing_lost() {
         ("../x", "cannot be a path"),
         (".GIT/config", "cannot be a path"),
     ] {
-        assert_has(edit(path, json!({"text": "x"})).1["message"].as_str().unwrap(), cause);
+        assert_has(
+            edit(path, json!({"text": "x"})).1["message"]
+                .as_str()
+                .unwrap(),
+            cause,
+        );
     }
     host.make_folder("large");
     host.write("large/zeros", vec![0; 2 << 20]);
     memory(&host, &["import", "large"]).fails("1 MiB");
     let cut = crate::support::images::Layer::new().file("x.md", "x").tar()[..1024].to_vec();
     assert_eq!(
-        crate::support::host::send(host.request("POST", "/api/v1/memory/import").bearer_auth(host.key()).body(cut)).0,
+        crate::support::host::send(
+            host.request("POST", "/api/v1/memory/import")
+                .bearer_auth(host.key())
+                .body(cut)
+        )
+        .0,
         400
     );
     assert_eq!(super::status(&host, "head"), head);

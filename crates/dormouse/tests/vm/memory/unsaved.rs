@@ -6,10 +6,14 @@ use super::{column, is_anywhere, memory, note};
 use crate::support::{Host, assert_has, eventually, kill};
 
 const SMALL: &str = "[memory]\nmax_size = '2MiB'";
-const TOO_MUCH: &str = "cd /memory; head -c 3M /dev/urandom >large; echo 'A plan with Quuxley' >plan.md";
+const TOO_MUCH: &str =
+    "cd /memory; head -c 3M /dev/urandom >large; echo 'A plan with Quuxley' >plan.md";
 
 fn unsaved(host: &Host) -> Vec<Value> {
-    host.json(&["memory", "unsaved", "ls"]).as_array().unwrap().clone()
+    host.json(&["memory", "unsaved", "ls"])
+        .as_array()
+        .unwrap()
+        .clone()
 }
 
 #[test]
@@ -17,13 +21,18 @@ fn what_a_throwaway_cannot_save_is_kept_forgotten_in_and_restored() {
     let host = Host::start(SMALL);
     let ran = host.run(&["run", "--memory", "--", "sh", "-c", TOO_MUCH]);
     assert_has(&ran.stderr, "could not be saved");
-    let [work] = &unsaved(&host)[..] else { panic!("one piece of work") };
+    let [work] = &unsaved(&host)[..] else {
+        panic!("one piece of work")
+    };
     let id = work["id"].as_str().unwrap();
     assert_eq!(column(&work["files"], "path"), ["large", "plan.md"]);
     assert_has(&memory(&host, &["status"]).stderr, id);
 
     memory(&host, &["forget", "--text", "Quuxley", "--yes"]).ok();
-    assert_eq!(memory(&host, &["unsaved", "show", id, "plan.md"]).ok(), "A plan with [forgotten]");
+    assert_eq!(
+        memory(&host, &["unsaved", "show", id, "plan.md"]).ok(),
+        "A plan with [forgotten]"
+    );
     assert!(!is_anywhere(&host.home.join("memory"), "Quuxley"));
 
     memory(&host, &["unsaved", "restore", id]).fails("limit of 2 MiB");
@@ -37,12 +46,17 @@ fn what_a_throwaway_cannot_save_is_kept_forgotten_in_and_restored() {
 #[ignore = "slow: run it with `make test-full`"]
 fn what_cannot_be_saved_at_a_timeout_is_kept() {
     let host = Host::start(SMALL);
-    let new = json!({"templateID": "base", "timeout": 600, "metadata": {"dormouse.memory": "true"}});
+    let new =
+        json!({"templateID": "base", "timeout": 600, "metadata": {"dormouse.memory": "true"}});
     let made = host.api("POST", "/sandboxes", new).1;
     let sandbox = made["sandboxID"].as_str().unwrap();
     host.sh_in(sandbox, TOO_MUCH);
 
-    host.api("POST", &format!("/sandboxes/{sandbox}/timeout"), json!({"timeout": 1}));
+    host.api(
+        "POST",
+        &format!("/sandboxes/{sandbox}/timeout"),
+        json!({"timeout": 1}),
+    );
 
     let work = eventually("the work to be kept", || unsaved(&host).pop());
     assert_eq!(column(&work["files"], "path"), ["large", "plan.md"]);
@@ -61,6 +75,8 @@ fn the_work_of_a_throwaway_that_died_with_its_server_is_recovered_from_its_disk(
 
     host.up();
 
-    eventually("the note to be saved", || (memory(&host, &["show", "late"]).code == 0).then_some(()));
+    eventually("the note to be saved", || {
+        (memory(&host, &["show", "late"]).code == 0).then_some(())
+    });
     eventually("the disk to go", || unsaved(&host).is_empty().then_some(()));
 }

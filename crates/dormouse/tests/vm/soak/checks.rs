@@ -23,17 +23,26 @@ fn assert_once_and_in_order(what: &str, text: &str, finished: &[u64]) {
     // A power cut may leave zeros where a line that was not synced would have been, and the CLI prints those as
     // replacement characters.
     let lines = text.replace(['\0', char::REPLACEMENT_CHARACTER], "");
-    let numbers: Vec<u64> =
-        lines.lines().map(|line| line.parse().unwrap_or_else(|_| panic!("{what}: {text:?}"))).collect();
+    let numbers: Vec<u64> = lines
+        .lines()
+        .map(|line| line.parse().unwrap_or_else(|_| panic!("{what}: {text:?}")))
+        .collect();
     assert!(numbers.is_sorted_by(|a, b| a < b), "{what}: {numbers:?}");
-    let missing: Vec<_> = finished.iter().filter(|number| numbers.binary_search(number).is_err()).collect();
+    let missing: Vec<_> = finished
+        .iter()
+        .filter(|number| numbers.binary_search(number).is_err())
+        .collect();
     assert!(missing.is_empty(), "{what} lacks {missing:?}");
 }
 
 fn check_chat(host: &Host, id: &str, acknowledged: u64, turns: &mut Turns) {
     let chat = Chat::find(host, id);
     eventually("a chat to be idle", || {
-        (host.api("GET", &format!("/api/v1/chats/{id}"), Value::Null).1["waiting"] == 0).then_some(())
+        (host
+            .api("GET", &format!("/api/v1/chats/{id}"), Value::Null)
+            .1["waiting"]
+            == 0)
+            .then_some(())
     });
     let events = chat.events();
     let of_kind = |kind: &'static str| events.iter().filter(move |event| event["type"] == kind);
@@ -50,7 +59,9 @@ fn check_chat(host: &Host, id: &str, acknowledged: u64, turns: &mut Turns) {
             assert_eq!(end["exit_code"], 0, "{end}");
             finished.push(number);
         } else {
-            turns.errors.push(end["message"].as_str().unwrap().to_owned());
+            turns
+                .errors
+                .push(end["message"].as_str().unwrap().to_owned());
         }
     }
     turns.finished += finished.len();
@@ -69,18 +80,30 @@ pub fn nothing_is_lost_or_repeated(host: &Host, acknowledged: &Acknowledged) -> 
         check_chat(host, chat, messages, &mut turns);
     }
     if !acknowledged.files.is_empty() {
-        host.pipe(&["exec", "box", "--", "md5sum", "--check", "--quiet"], acknowledged.files.concat().as_bytes()).ok();
+        host.pipe(
+            &["exec", "box", "--", "md5sum", "--check", "--quiet"],
+            acknowledged.files.concat().as_bytes(),
+        )
+        .ok();
     }
     let clone = host.folder.join("clone");
     host.run(&["memory", "clone", clone.to_str().unwrap()]).ok();
     for number in 1..=acknowledged.notes {
-        assert_eq!(fs::read_to_string(clone.join(format!("notes/{number}.md"))).unwrap(), note(number));
+        assert_eq!(
+            fs::read_to_string(clone.join(format!("notes/{number}.md"))).unwrap(),
+            note(number)
+        );
     }
     turns
 }
 
 fn ids(host: &Host, list: &[&str], field: &str) -> Vec<String> {
-    host.json(list).as_array().unwrap().iter().map(|row| row[field].as_str().unwrap().to_owned()).collect()
+    host.json(list)
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|row| row[field].as_str().unwrap().to_owned())
+        .collect()
 }
 
 /// Checks each disk's file system, deletes everything, and looks for what is left.
@@ -89,7 +112,10 @@ pub fn nothing_leaks(host: &Host) {
         // A boot replays the journal of one that was killed.
         host.run(&["wake", &sandbox]).ok();
         host.run(&["sleep", "--cold", &sandbox]).ok();
-        let checked = Command::new("/sbin/e2fsck").arg("-fn").arg(host.folder_of(&sandbox).join("disk.ext4")).output();
+        let checked = Command::new("/sbin/e2fsck")
+            .arg("-fn")
+            .arg(host.folder_of(&sandbox).join("disk.ext4"))
+            .output();
         assert!(checked.as_ref().unwrap().status.success(), "{checked:?}");
     }
     for chat in ids(host, &["chats", "ls"], "id") {
@@ -103,7 +129,12 @@ pub fn nothing_leaks(host: &Host) {
 
     for folder in ["sandboxes", "snapshots", "scratch", "audit"] {
         eventually(&format!("`{folder}` to be empty"), || {
-            fs::read_dir(host.home.join(folder)).into_iter().flatten().next().is_none().then_some(())
+            fs::read_dir(host.home.join(folder))
+                .into_iter()
+                .flatten()
+                .next()
+                .is_none()
+                .then_some(())
         });
     }
     assert_eq!(host.machines_in(""), [0; 0]);

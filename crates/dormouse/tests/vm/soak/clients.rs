@@ -47,8 +47,15 @@ impl<'a> Clients<'a> {
         Self {
             host,
             key: host.key(),
-            http: reqwest::Client::builder().no_proxy().pool_max_idle_per_host(0).build().unwrap(),
-            acknowledged: Mutex::new(Acknowledged { messages, ..Acknowledged::default() }),
+            http: reqwest::Client::builder()
+                .no_proxy()
+                .pool_max_idle_per_host(0)
+                .build()
+                .unwrap(),
+            acknowledged: Mutex::new(Acknowledged {
+                messages,
+                ..Acknowledged::default()
+            }),
             is_over: AtomicBool::new(false),
         }
     }
@@ -63,10 +70,21 @@ impl<'a> Clients<'a> {
     }
 
     /// `None` if no server has answered.
-    fn call(&self, method: &str, path: &str, key: Option<u64>, body: Option<Value>) -> Option<(u16, Value)> {
-        let address: Value = serde_json::from_slice(&std::fs::read(self.host.home.join("server.json")).ok()?).ok()?;
+    fn call(
+        &self,
+        method: &str,
+        path: &str,
+        key: Option<u64>,
+        body: Option<Value>,
+    ) -> Option<(u16, Value)> {
+        let address: Value =
+            serde_json::from_slice(&std::fs::read(self.host.home.join("server.json")).ok()?)
+                .ok()?;
         let url = format!("{}/api/v1{path}", address["url"].as_str()?);
-        let mut request = self.http.request(method.parse().unwrap(), url).bearer_auth(&self.key);
+        let mut request = self
+            .http
+            .request(method.parse().unwrap(), url)
+            .bearer_auth(&self.key);
         if let Some(key) = key {
             request = request.header("idempotency-key", key);
         }
@@ -84,12 +102,25 @@ impl<'a> Clients<'a> {
         let mut number = 1;
         while self.goes_on() {
             let about = self.call("GET", &format!("/chats/{chat}"), None, None);
-            if about.is_none_or(|(_, about)| about["waiting"].as_u64().is_none_or(|waiting| waiting >= QUEUED)) {
+            if about.is_none_or(|(_, about)| {
+                about["waiting"]
+                    .as_u64()
+                    .is_none_or(|waiting| waiting >= QUEUED)
+            }) {
                 continue;
             }
             let body = json!({"text": message(chat, number)});
-            if let Some((202, _)) = self.call("POST", &format!("/chats/{chat}/messages"), Some(number), Some(body)) {
-                self.acknowledged.lock().unwrap().messages.insert(chat.to_owned(), number);
+            if let Some((202, _)) = self.call(
+                "POST",
+                &format!("/chats/{chat}/messages"),
+                Some(number),
+                Some(body),
+            ) {
+                self.acknowledged
+                    .lock()
+                    .unwrap()
+                    .messages
+                    .insert(chat.to_owned(), number);
                 number += 1;
             }
         }
@@ -100,9 +131,12 @@ impl<'a> Clients<'a> {
         while self.goes_on() {
             let body = json!({"text": note(number)});
             // A conflict says that an earlier try has stored it.
-            if let Some((200 | 409, _)) =
-                self.call("PUT", &format!("/memory/note?path=notes/{number}.md"), None, Some(body))
-            {
+            if let Some((200 | 409, _)) = self.call(
+                "PUT",
+                &format!("/memory/note?path=notes/{number}.md"),
+                None,
+                Some(body),
+            ) {
                 self.acknowledged.lock().unwrap().notes = number;
                 std::thread::sleep(BETWEEN_NOTES);
                 number += 1;
@@ -127,8 +161,9 @@ impl<'a> Clients<'a> {
                 return;
             }
             let size = 1 + dice.roll(200_000);
-            let script =
-                format!("head -c {size} /dev/urandom >file-{number} && sync file-{number} . && md5sum file-{number}");
+            let script = format!(
+                "head -c {size} /dev/urandom >file-{number} && sync file-{number} . && md5sum file-{number}"
+            );
             let written = self.host.run(&["exec", "box", "--", "sh", "-c", &script]);
             let requested = self.host.run(REQUESTS[dice.roll(REQUESTS.len())]);
 

@@ -27,7 +27,12 @@ struct Dice(blake3::OutputReader);
 
 impl Dice {
     fn new(seed: u64, purpose: &str) -> Self {
-        Self(blake3::Hasher::new().update(&seed.to_le_bytes()).update(purpose.as_bytes()).finalize_xof())
+        Self(
+            blake3::Hasher::new()
+                .update(&seed.to_le_bytes())
+                .update(purpose.as_bytes())
+                .finalize_xof(),
+        )
     }
 
     /// From 0 to one less than `sides`.
@@ -63,8 +68,8 @@ fn setting(name: &str, default: u64) -> u64 {
 fn disk_servers(host: &Host) -> Vec<u32> {
     let has_disk = |pid: &u32| {
         let input = fs::read_link(format!("/proc/{pid}/fd/0")).unwrap_or_default();
-        let is_disk_server =
-            fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.ends_with(b"disk-server\0"));
+        let is_disk_server = fs::read(format!("/proc/{pid}/cmdline"))
+            .is_ok_and(|line| line.ends_with(b"disk-server\0"));
         is_disk_server && input.starts_with(&host.folder)
     };
     all_pids().filter(has_disk).collect()
@@ -91,11 +96,16 @@ fn back_up_and_restore(host: &Host, acknowledged: &Acknowledged) {
     // A sandbox may still be waiting for the room that has just been freed.
     eventually("a backup", || {
         let ran = host.run(&["backup", "backup"]);
-        assert!(ran.code == 0 || ran.stderr.contains("disk is full"), "{ran:?}");
+        assert!(
+            ran.code == 0 || ran.stderr.contains("disk is full"),
+            "{ran:?}"
+        );
         (ran.code == 0).then_some(())
     });
     let other = Host::stopped("");
-    other.run(&["restore", host.folder.join("backup").to_str().unwrap()]).ok();
+    other
+        .run(&["restore", host.folder.join("backup").to_str().unwrap()])
+        .ok();
     other.up();
     checks::nothing_is_lost_or_repeated(&other, acknowledged);
 }
@@ -104,7 +114,9 @@ fn do_harm(host: &Host, clients: &Clients, seed: u64, kills: u64) -> Harm {
     let mut dice = Dice::new(seed, "harm");
     let mut harm = Harm::default();
     let longest_pause_ms = if in_containers() { 400 } else { 8000 };
-    let pause = |dice: &mut Dice| std::thread::sleep(Duration::from_millis(dice.roll(longest_pause_ms) as u64));
+    let pause = |dice: &mut Dice| {
+        std::thread::sleep(Duration::from_millis(dice.roll(longest_pause_ms) as u64))
+    };
     while harm.server_kills + harm.machine_kills < kills {
         let done = harm.server_kills + harm.machine_kills;
         pause(&mut dice);
@@ -129,10 +141,25 @@ fn do_harm(host: &Host, clients: &Clients, seed: u64, kills: u64) -> Harm {
 #[ignore = "a soak: it takes many minutes"]
 fn kills_a_full_disk_and_restores_lose_and_repeat_nothing() {
     let seed = setting("DORMOUSE_SOAK_SEED", 1);
-    let kills = setting("DORMOUSE_SOAK_KILLS", if in_containers() { 1000 } else { 100 });
-    let Some(host) = Host::stopped("").on_small_disk(DISK_MIB) else { return };
+    let kills = setting(
+        "DORMOUSE_SOAK_KILLS",
+        if in_containers() { 1000 } else { 100 },
+    );
+    let Some(host) = Host::stopped("").on_small_disk(DISK_MIB) else {
+        return;
+    };
     host.up();
-    host.run(&["agent", "create", "worker", "--harness", "shell", "--memory", "--ram", "256M"]).ok();
+    host.run(&[
+        "agent",
+        "create",
+        "worker",
+        "--harness",
+        "shell",
+        "--memory",
+        "--ram",
+        "256M",
+    ])
+    .ok();
     host.run(&["create", "box", "--ram", "256M"]).ok();
     let chats = [(); CHATS].map(|()| Chat::new(&host, "worker").id);
 
@@ -152,7 +179,11 @@ fn kills_a_full_disk_and_restores_lose_and_repeat_nothing() {
     let acknowledged = clients.acknowledged();
     let turns = checks::nothing_is_lost_or_repeated(&host, &acknowledged);
     // Only the end of its machine excuses a turn that has not run to its end.
-    assert!(turns.errors.len() as u64 <= harm.machine_kills, "{harm:?}: {:#?}", turns.errors);
+    assert!(
+        turns.errors.len() as u64 <= harm.machine_kills,
+        "{harm:?}: {:#?}",
+        turns.errors
+    );
     checks::nothing_leaks(&host);
     assert!(turns.finished > 0 && acknowledged.notes > 0 && !acknowledged.files.is_empty());
     let report = format!(

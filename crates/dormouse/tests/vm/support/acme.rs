@@ -10,16 +10,28 @@ use super::host::send;
 
 /// A certificate that signs itself, and its key.
 pub fn self_signed(names: &[&str]) -> (String, String) {
-    let made =
-        rcgen::generate_simple_self_signed(names.iter().map(|&name| name.to_owned()).collect::<Vec<_>>()).unwrap();
+    let made = rcgen::generate_simple_self_signed(
+        names
+            .iter()
+            .map(|&name| name.to_owned())
+            .collect::<Vec<_>>(),
+    )
+    .unwrap();
     (made.cert.pem(), made.signing_key.serialize_pem())
 }
 
 /// It trusts only `root`, and finds every name at this port of loopback.
 pub fn client(root: &str, name: &str, port: u16) -> reqwest::Client {
-    let builder = reqwest::Client::builder().no_proxy().pool_max_idle_per_host(0).tls_info(true);
-    let builder = builder.tls_certs_only([reqwest::Certificate::from_pem(root.as_bytes()).unwrap()]);
-    builder.resolve(name, ([127, 0, 0, 1], port).into()).build().unwrap()
+    let builder = reqwest::Client::builder()
+        .no_proxy()
+        .pool_max_idle_per_host(0)
+        .tls_info(true);
+    let builder =
+        builder.tls_certs_only([reqwest::Certificate::from_pem(root.as_bytes()).unwrap()]);
+    builder
+        .resolve(name, ([127, 0, 0, 1], port).into())
+        .build()
+        .unwrap()
 }
 
 pub struct Ca {
@@ -61,11 +73,21 @@ impl Ca {
             .args(["-strict", "-dnsserver", &at(names), "-config"])
             .arg(host.write("pebble.json", config.to_string()));
         // By default it refuses nonces and reuses proofs at random.
-        pebble.envs([("PEBBLE_VA_NOSLEEP", "1"), ("PEBBLE_WFE_NONCEREJECT", "0"), ("PEBBLE_AUTHZREUSE", "0")]);
+        pebble.envs([
+            ("PEBBLE_VA_NOSLEEP", "1"),
+            ("PEBBLE_WFE_NONCEREJECT", "0"),
+            ("PEBBLE_AUTHZREUSE", "0"),
+        ]);
         let pebble = Daemon::start(&mut pebble, management);
         super::eventually("the CA", || std::net::TcpStream::connect(at(port)).ok());
-        let root = send(client(&certificate, "acme.test", management).get("https://acme.test/roots/0")).1;
-        Self { checks_on, root, port, _running: [pebble, name_server] }
+        let root =
+            send(client(&certificate, "acme.test", management).get("https://acme.test/roots/0")).1;
+        Self {
+            checks_on,
+            root,
+            port,
+            _running: [pebble, name_server],
+        }
     }
 
     /// `hosts` are further lines of `[gateway.hosts]`.

@@ -27,11 +27,21 @@ impl Turn {
     /// The agent's text, without the pieces that were discarded.
     pub fn text(&self) -> String {
         let is_discarded = |piece: &Value| {
-            let mut discards = self.0.iter().filter(|event| event["type"] == "answer_discarded");
-            discards.any(|event| (event["first"].as_u64()..=event["last"].as_u64()).contains(&piece["seq"].as_u64()))
+            let mut discards = self
+                .0
+                .iter()
+                .filter(|event| event["type"] == "answer_discarded");
+            discards.any(|event| {
+                (event["first"].as_u64()..=event["last"].as_u64()).contains(&piece["seq"].as_u64())
+            })
         };
-        let pieces = self.0.iter().filter(|event| event["type"] == "agent_text" && !is_discarded(event));
-        pieces.map(|event| event["text"].as_str().unwrap()).collect()
+        let pieces = self
+            .0
+            .iter()
+            .filter(|event| event["type"] == "agent_text" && !is_discarded(event));
+        pieces
+            .map(|event| event["text"].as_str().unwrap())
+            .collect()
     }
 
     pub fn notices(&self) -> String {
@@ -69,11 +79,20 @@ impl<'a> Chat<'a> {
     pub fn new(host: &'a Host, agent: &str) -> Self {
         let (status, chat) = host.api("POST", &format!("/api/v1/agents/{agent}/chats"), json!({}));
         assert_eq!(status, 201, "{chat}");
-        Self { host, id: chat["id"].as_str().unwrap().into(), sandbox: chat["sandbox"].as_str().unwrap().into() }
+        Self {
+            host,
+            id: chat["id"].as_str().unwrap().into(),
+            sandbox: chat["sandbox"].as_str().unwrap().into(),
+        }
     }
 
     pub fn of_end_user(host: &'a Host, agent: &str, end_user: &str) -> Self {
-        let (status, chat) = host.api_for(end_user, "POST", &format!("/api/v1/agents/{agent}/chats"), json!({}));
+        let (status, chat) = host.api_for(
+            end_user,
+            "POST",
+            &format!("/api/v1/agents/{agent}/chats"),
+            json!({}),
+        );
         assert_eq!(status, 201, "{chat}");
         Self::find(host, chat["id"].as_str().unwrap())
     }
@@ -85,25 +104,37 @@ impl<'a> Chat<'a> {
 
     pub fn find(host: &'a Host, id: &str) -> Self {
         let (_, chat) = host.api("GET", &format!("/api/v1/chats/{id}"), Value::Null);
-        Self { host, id: id.into(), sandbox: chat["sandbox"].as_str().unwrap().into() }
+        Self {
+            host,
+            id: id.into(),
+            sandbox: chat["sandbox"].as_str().unwrap().into(),
+        }
     }
 
     /// The messages that no person has sent.
     pub fn sent_by(&self, sender: &str) -> Vec<Value> {
-        self.events().into_iter().filter(|event| event["from"] == sender).collect()
+        self.events()
+            .into_iter()
+            .filter(|event| event["from"] == sender)
+            .collect()
     }
 
     /// The turn of such a message, counting from 0.
     pub fn woken_by(&self, sender: &str, index: usize) -> Turn {
-        self.finish(eventually(sender, || self.sent_by(sender).get(index)?["seq"].as_u64()))
+        self.finish(eventually(sender, || {
+            self.sent_by(sender).get(index)?["seq"].as_u64()
+        }))
     }
 
     pub fn request(&self, method: &str, rest: &str) -> reqwest::RequestBuilder {
-        self.host.request(method, &format!("/api/v1/chats/{}{rest}", self.id)).header("x-api-key", self.host.key())
+        self.host
+            .request(method, &format!("/api/v1/chats/{}{rest}", self.id))
+            .header("x-api-key", self.host.key())
     }
 
     pub fn post(&self, rest: &str, body: Value) -> (u16, Value) {
-        self.host.api("POST", &format!("/api/v1/chats/{}{rest}", self.id), body)
+        self.host
+            .api("POST", &format!("/api/v1/chats/{}{rest}", self.id), body)
     }
 
     /// Returns the turn's number.
@@ -116,7 +147,10 @@ impl<'a> Chat<'a> {
     /// The whole log, which must be numbered from 1 with no gap.
     pub fn events(&self) -> Vec<Value> {
         let events = parse_events(&send(self.request("GET", "/events?follow=false")).1);
-        assert!((1..).zip(&events).all(|(seq, event)| event["seq"] == seq), "{events:#?}");
+        assert!(
+            (1..).zip(&events).all(|(seq, event)| event["seq"] == seq),
+            "{events:#?}"
+        );
         events
     }
 
@@ -124,7 +158,11 @@ impl<'a> Chat<'a> {
     #[track_caller]
     pub fn wait_for(&self, turn: u64, kind: &str) -> Value {
         eventually(kind, || {
-            let events: Vec<_> = self.events().into_iter().skip_while(|event| event["turn"] != turn).collect();
+            let events: Vec<_> = self
+                .events()
+                .into_iter()
+                .skip_while(|event| event["turn"] != turn)
+                .collect();
             // A real harness may try hosts of its own accord, and those requests are not what a test waits for.
             let found = events
                 .iter()
@@ -151,13 +189,18 @@ impl<'a> Chat<'a> {
     }
 
     pub fn answer(&self, asked: &Value, option: &str) -> (u16, Value) {
-        self.post(&format!("/approvals/{}", asked["approval"].as_str().unwrap()), json!({"option": option}))
+        self.post(
+            &format!("/approvals/{}", asked["approval"].as_str().unwrap()),
+            json!({"option": option}),
+        )
     }
 
     /// Runs a script in the chat's sandbox.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
-        self.host.run(&["exec", &self.sandbox, "--", "bash", "-c", script]).ok()
+        self.host
+            .run(&["exec", &self.sandbox, "--", "bash", "-c", script])
+            .ok()
     }
 
     pub fn go_cold(&self) {

@@ -38,8 +38,16 @@ impl Forge {
         std::fs::write(folder.path().join("app.ini"), settings).unwrap();
         let gitea = |arguments: &str| {
             let mut command = Command::new(&program);
-            command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", folder.path()).current_dir(&folder);
-            command.arg("--work-path").arg(folder.path()).arg("--config").arg(folder.path().join("app.ini"));
+            command
+                .env_clear()
+                .env("PATH", "/usr/bin:/bin")
+                .env("HOME", folder.path())
+                .current_dir(&folder);
+            command
+                .arg("--work-path")
+                .arg(folder.path())
+                .arg("--config")
+                .arg(folder.path().join("app.ini"));
             command.args(arguments.split(' '));
             command
         };
@@ -51,8 +59,12 @@ impl Forge {
             assert!(ran.status.success(), "{ran:?}");
         }
         let running = Daemon::start(&mut gitea("web"), port);
-        let mut forge =
-            Self { url: format!("http://127.0.0.1:{port}"), token: String::new(), _running: running, _folder: folder };
+        let mut forge = Self {
+            url: format!("http://127.0.0.1:{port}"),
+            token: String::new(),
+            _running: running,
+            _folder: folder,
+        };
         forge.token = forge.new_token("first");
         for name in ["app", "other"] {
             forge.api(
@@ -71,14 +83,28 @@ impl Forge {
     }
 
     pub fn new_token(&self, name: &str) -> String {
-        self.api("POST", "/users/ada/tokens", json!({"name": name, "scopes": ["all"]}))["sha1"].as_str().unwrap().into()
+        self.api(
+            "POST",
+            "/users/ada/tokens",
+            json!({"name": name, "scopes": ["all"]}),
+        )["sha1"]
+            .as_str()
+            .unwrap()
+            .into()
     }
 
     /// As the owner. It must succeed.
     #[track_caller]
     pub fn api(&self, method: &str, path: &str, body: Value) -> Value {
-        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-        let request = client.request(method.parse().unwrap(), format!("{}/api/v1{path}", self.url));
+        let client = reqwest::Client::builder()
+            .no_proxy()
+            .tls_certs_only([])
+            .build()
+            .unwrap();
+        let request = client.request(
+            method.parse().unwrap(),
+            format!("{}/api/v1{path}", self.url),
+        );
         let (status, text) = send(request.basic_auth("ada", Some("correct-horse")).json(&body));
         assert!(status < 300, "{method} {path}: {status} {text}");
         serde_json::from_str(&text).unwrap_or_default()

@@ -51,15 +51,30 @@ pub fn is_slow() -> bool {
 static SHARED: LazyLock<PathBuf> = LazyLock::new(|| {
     if let Some(folder) = std::env::var_os("DORMOUSE_TEST_FOLDER") {
         let owner = unprivileged().unwrap_or(rustix::process::geteuid().as_raw());
-        assert!(Command::new("chown").arg("-R").arg(owner.to_string()).arg(&folder).status().unwrap().success());
+        assert!(
+            Command::new("chown")
+                .arg("-R")
+                .arg(owner.to_string())
+                .arg(&folder)
+                .status()
+                .unwrap()
+                .success()
+        );
         return folder.into();
     }
-    let Some(user) = unprivileged() else { return PathBuf::from(env!("CARGO_TARGET_TMPDIR")) };
+    let Some(user) = unprivileged() else {
+        return PathBuf::from(env!("CARGO_TARGET_TMPDIR"));
+    };
     let folder = PathBuf::from(format!("/tmp/dormouse-tests-{user}"));
     if fs::create_dir(&folder).is_ok() {
         give(&folder);
     }
-    assert_eq!(fs::symlink_metadata(&folder).unwrap().uid(), user, "{} is someone else's", folder.display());
+    assert_eq!(
+        fs::symlink_metadata(&folder).unwrap().uid(),
+        user,
+        "{} is someone else's",
+        folder.display()
+    );
     folder
 });
 
@@ -106,7 +121,11 @@ impl Ran {
     pub fn of(child: Child) -> Self {
         let output = child.wait_with_output().unwrap();
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Self { code: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+        Self {
+            code: output.status.code().unwrap_or(-1),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
     }
 
     #[track_caller]
@@ -135,17 +154,39 @@ impl Host {
 
     fn with_program(built: &str, config: &str) -> Self {
         // The space is there on purpose.
-        let cleanup = tempfile::Builder::new().prefix("a test ").tempdir_in(&*SHARED).unwrap();
+        let cleanup = tempfile::Builder::new()
+            .prefix("a test ")
+            .tempdir_in(&*SHARED)
+            .unwrap();
         let folder = cleanup.path().to_owned();
         give(&folder);
-        let (home, cache, program) = (folder.join("home"), SHARED.join("cache"), folder.join("dormouse"));
+        let (home, cache, program) = (
+            folder.join("home"),
+            SHARED.join("cache"),
+            folder.join("dormouse"),
+        );
         // Copying with a child keeps the file from being open for writing in this process while another thread forks.
         assert!(
             fs::hard_link(built, &program).is_ok()
-                || Command::new("cp").arg(built).arg(&program).status().unwrap().success()
+                || Command::new("cp")
+                    .arg(built)
+                    .arg(&program)
+                    .status()
+                    .unwrap()
+                    .success()
         );
-        let host = Self { folder, home, cache, program, user: unprivileged(), small_disk: None, _cleanup: cleanup };
-        ["home", "elsewhere", "faults"].iter().for_each(|name| drop(host.make_folder(name)));
+        let host = Self {
+            folder,
+            home,
+            cache,
+            program,
+            user: unprivileged(),
+            small_disk: None,
+            _cleanup: cleanup,
+        };
+        ["home", "elsewhere", "faults"]
+            .iter()
+            .for_each(|name| drop(host.make_folder(name)));
         host.configure(config);
         host
     }
@@ -178,8 +219,16 @@ impl Host {
     pub fn configure_server(&self, server: &str, config: &str) {
         let mut defaults = vec![
             ("vmm", "driver", driver()),
-            ("vmm", "acceleration", setting("DORMOUSE_TEST_ACCELERATION", "auto")),
-            ("vmm", "save_ram", setting("DORMOUSE_TEST_SAVE_RAM", "changed")),
+            (
+                "vmm",
+                "acceleration",
+                setting("DORMOUSE_TEST_ACCELERATION", "auto"),
+            ),
+            (
+                "vmm",
+                "save_ram",
+                setting("DORMOUSE_TEST_SAVE_RAM", "changed"),
+            ),
         ];
         if is_slow() {
             defaults.push(("sandbox", "boot_timeout", "10m".into()));
@@ -216,14 +265,25 @@ impl Host {
 
     pub fn write_program(&self, name: &str, content: &str) -> PathBuf {
         let (text, path) = (self.write("program.txt", content), self.folder.join(name));
-        assert!(Command::new("cp").arg(text).arg(&path).status().unwrap().success());
+        assert!(
+            Command::new("cp")
+                .arg(text)
+                .arg(&path)
+                .status()
+                .unwrap()
+                .success()
+        );
         fs::set_permissions(&path, PermissionsExt::from_mode(0o755)).unwrap();
         path
     }
 
     /// Any program, as the ordinary user, with this home.
     pub fn program(&self, program: impl AsRef<OsStr>) -> Command {
-        let group = if on_kvm() { Some(fs::metadata("/dev/kvm").unwrap().gid()) } else { self.user };
+        let group = if on_kvm() {
+            Some(fs::metadata("/dev/kvm").unwrap().gid())
+        } else {
+            self.user
+        };
         let ids = self.user.zip(group);
         let mut command = match &self.small_disk {
             Some(disk) => disk.command(ids, &self.folder, program),
@@ -234,11 +294,18 @@ impl Host {
             .env("DORMOUSE_CACHE", &self.cache)
             .env("HOST_ONLY", "not for guests");
         command.env("DORMOUSE_FAULTS", self.folder.join("faults"));
-        command.env_remove("DORMOUSE_URL").env_remove("DORMOUSE_KEY").current_dir(&self.folder);
+        command
+            .env_remove("DORMOUSE_URL")
+            .env_remove("DORMOUSE_KEY")
+            .current_dir(&self.folder);
         command.envs(
-            ["HOME", "TMPDIR", "XDG_CACHE_HOME", "XDG_DATA_HOME"].map(|name| (name, self.folder.join("elsewhere"))),
+            ["HOME", "TMPDIR", "XDG_CACHE_HOME", "XDG_DATA_HOME"]
+                .map(|name| (name, self.folder.join("elsewhere"))),
         );
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         if let Some((user, group)) = ids
             && self.small_disk.is_none()
         {
@@ -249,7 +316,11 @@ impl Host {
 
     /// The home's path as the product sees it.
     fn own_home(&self) -> PathBuf {
-        if self.small_disk.is_some() { self.folder.join("home") } else { self.home.clone() }
+        if self.small_disk.is_some() {
+            self.folder.join("home")
+        } else {
+            self.home.clone()
+        }
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
@@ -261,7 +332,9 @@ impl Host {
     /// As a client on another machine, which knows only the server's address and a key.
     pub fn remote(&self, key: &str, arguments: &[&str]) -> Command {
         let mut command = self.command(arguments);
-        command.env("DORMOUSE_URL", self.url()).env("DORMOUSE_KEY", key);
+        command
+            .env("DORMOUSE_URL", self.url())
+            .env("DORMOUSE_KEY", key);
         command
     }
 
@@ -274,7 +347,11 @@ impl Host {
     }
 
     pub fn pipe(&self, arguments: &[&str], input: &[u8]) -> Ran {
-        let mut child = self.command(arguments).stdin(Stdio::piped()).spawn().unwrap();
+        let mut child = self
+            .command(arguments)
+            .stdin(Stdio::piped())
+            .spawn()
+            .unwrap();
         let mut stdin = child.stdin.take().unwrap();
         std::thread::scope(|scope| {
             scope.spawn(move || stdin.write_all(input));
@@ -300,13 +377,24 @@ impl Host {
         self.write("files/harness.py", include_str!("../fixtures/harness.py"));
         self.write("files/scenes.py", include_str!("../fixtures/scenes.py"));
         let timeout = if is_slow() { "5m" } else { "20s" };
-        let add = ["harness", "add", "scripted", "--dir", "files", "--timeout", timeout];
-        self.run(&[&add, options, &["--", "python3", "harness.py"]].concat()).ok();
+        let add = [
+            "harness",
+            "add",
+            "scripted",
+            "--dir",
+            "files",
+            "--timeout",
+            timeout,
+        ];
+        self.run(&[&add, options, &["--", "python3", "harness.py"]].concat())
+            .ok();
     }
 
     /// Returns once a sandbox is ready for a new chat, with its harness started.
     pub fn wait_for_spare(&self) {
-        eventually("a spare", || (self.metric("dormouse_spares") > 0.0).then_some(()));
+        eventually("a spare", || {
+            (self.metric("dormouse_spares") > 0.0).then_some(())
+        });
     }
 
     /// Runs a script in `box`, which must succeed.
@@ -317,17 +405,26 @@ impl Host {
 
     #[track_caller]
     pub fn sh_in(&self, sandbox: &str, script: &str) -> String {
-        self.run(&["exec", sandbox, "--", "bash", "-c", script]).ok()
+        self.run(&["exec", sandbox, "--", "bash", "-c", script])
+            .ok()
     }
 
     pub fn folder_of(&self, sandbox: &str) -> PathBuf {
-        self.home.join("sandboxes").join(self.sandbox(sandbox)["id"].as_str().unwrap())
+        self.home
+            .join("sandboxes")
+            .join(self.sandbox(sandbox)["id"].as_str().unwrap())
     }
 
     /// Returns the id of a fork, or where there are none of a sandbox made from a copy of its disk.
     pub fn copy_of(&self, sandbox: &str) -> String {
         match in_containers() {
-            true => self.run(&["create", "-t", &self.run(&["snapshot", "create", sandbox, "--cold"]).ok()]).ok(),
+            true => self
+                .run(&[
+                    "create",
+                    "-t",
+                    &self.run(&["snapshot", "create", sandbox, "--cold"]).ok(),
+                ])
+                .ok(),
             false => self.run(&["fork", sandbox]).ok(),
         }
     }
@@ -336,26 +433,35 @@ impl Host {
     pub fn machines_in(&self, folder: &str) -> Vec<u32> {
         let folder = self.own_home().join(folder);
         all_pids()
-            .filter(|&pid| workplace(pid).is_some_and(|path| path != folder && path.starts_with(&folder)))
+            .filter(|&pid| {
+                workplace(pid).is_some_and(|path| path != folder && path.starts_with(&folder))
+            })
             .collect()
     }
 
     /// Its id and its access token.
     pub fn access(&self, sandbox: &str) -> (String, String) {
         let (_, about) = self.api("GET", &format!("/sandboxes/{sandbox}"), Value::Null);
-        (about["sandboxID"].as_str().unwrap().into(), about["envdAccessToken"].as_str().unwrap().into())
+        (
+            about["sandboxID"].as_str().unwrap().into(),
+            about["envdAccessToken"].as_str().unwrap().into(),
+        )
     }
 
     /// A request with the sandbox's access token.
     pub fn inside(&self, sandbox: &str, method: &str, path: &str) -> reqwest::RequestBuilder {
         let (id, token) = self.access(sandbox);
-        self.request(method, path).header("e2b-sandbox-id", id).header("x-access-token", token)
+        self.request(method, path)
+            .header("e2b-sandbox-id", id)
+            .header("x-access-token", token)
     }
 
     /// 0 if there is none of that name.
     pub fn metric(&self, name: &str) -> f64 {
         let (_, text) = send(self.request("GET", "/metrics").bearer_auth(self.key()));
-        text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap_or_default()
+        text.lines()
+            .find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+            .unwrap_or_default()
     }
 
     /// By id or name.
@@ -370,15 +476,25 @@ impl Host {
     }
 
     pub fn wait_for_state(&self, sandbox: &str, state: &str) {
-        eventually(&format!("{sandbox} to be {state}"), || (self.sandbox(sandbox)["state"] == state).then_some(()));
+        eventually(&format!("{sandbox} to be {state}"), || {
+            (self.sandbox(sandbox)["state"] == state).then_some(())
+        });
     }
 
     pub fn vmm_pid(&self, sandbox: &str) -> u32 {
-        self.sandbox(sandbox)["vmm_pid"].as_u64().unwrap().try_into().unwrap()
+        self.sandbox(sandbox)["vmm_pid"]
+            .as_u64()
+            .unwrap()
+            .try_into()
+            .unwrap()
     }
 
     pub fn server_pid(&self) -> u32 {
-        self.json(&["status"])["pid"].as_u64().unwrap().try_into().unwrap()
+        self.json(&["status"])["pid"]
+            .as_u64()
+            .unwrap()
+            .try_into()
+            .unwrap()
     }
 
     pub fn crash_server(&self) {
@@ -394,42 +510,64 @@ impl Host {
 
     fn wait_for_no_server(&self) {
         eventually("the lock to be free", || {
-            fs::File::open(self.home.join("server.lock")).unwrap().try_lock_shared().ok()
+            fs::File::open(self.home.join("server.lock"))
+                .unwrap()
+                .try_lock_shared()
+                .ok()
         });
     }
 
     pub fn key(&self) -> String {
-        fs::read_to_string(self.home.join("operator.key")).unwrap().trim().to_owned()
+        fs::read_to_string(self.home.join("operator.key"))
+            .unwrap()
+            .trim()
+            .to_owned()
     }
 
     pub fn url(&self) -> String {
-        let address: Value = serde_json::from_slice(&fs::read(self.home.join("server.json")).unwrap()).unwrap();
+        let address: Value =
+            serde_json::from_slice(&fs::read(self.home.join("server.json")).unwrap()).unwrap();
         address["url"].as_str().unwrap().to_owned()
     }
 
     /// With no key.
     pub fn request(&self, method: &str, path: &str) -> reqwest::RequestBuilder {
-        static CLIENT: LazyLock<reqwest::Client> =
-            LazyLock::new(|| reqwest::Client::builder().no_proxy().pool_max_idle_per_host(0).build().unwrap());
+        static CLIENT: LazyLock<reqwest::Client> = LazyLock::new(|| {
+            reqwest::Client::builder()
+                .no_proxy()
+                .pool_max_idle_per_host(0)
+                .build()
+                .unwrap()
+        });
         CLIENT.request(method.parse().unwrap(), self.url() + path)
     }
 
     /// As the operator.
     pub fn api(&self, method: &str, path: &str, body: Value) -> (u16, Value) {
-        let (status, text) = send(self.request(method, path).bearer_auth(self.key()).json(&body));
+        let (status, text) = send(
+            self.request(method, path)
+                .bearer_auth(self.key())
+                .json(&body),
+        );
         (status, serde_json::from_str(&text).unwrap_or_default())
     }
 
     /// As the operator, acting for one of their end users.
     pub fn api_for(&self, end_user: &str, method: &str, path: &str, body: Value) -> (u16, Value) {
-        let request = self.request(method, path).bearer_auth(self.key()).header("dormouse-user", end_user.as_bytes());
+        let request = self
+            .request(method, path)
+            .bearer_auth(self.key())
+            .header("dormouse-user", end_user.as_bytes());
         let (status, text) = send(request.json(&body));
         (status, serde_json::from_str(&text).unwrap_or_default())
     }
 }
 
 pub fn all_pids() -> impl Iterator<Item = u32> {
-    fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// Its working folder; or for a container's init, or a jailed Firecracker, the folder that its disk is in.
@@ -438,13 +576,23 @@ pub fn workplace(pid: u32) -> Option<PathBuf> {
     let command_line = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
     if command_line.starts_with(b"/firecracker\0") {
         // In its jail it knows no path of the host's, but for that of its console.
-        return Some(fs::read_link(format!("/proc/{pid}/fd/1")).ok()?.parent()?.to_owned());
+        return Some(
+            fs::read_link(format!("/proc/{pid}/fd/1"))
+                .ok()?
+                .parent()?
+                .to_owned(),
+        );
     }
     if !command_line.starts_with(b"/init\0container\0") {
         return Some(cwd);
     }
     // Its stderr is a log beside its disk.
-    Some(fs::read_link(format!("/proc/{pid}/fd/2")).ok()?.parent()?.to_owned())
+    Some(
+        fs::read_link(format!("/proc/{pid}/fd/2"))
+            .ok()?
+            .parent()?
+            .to_owned(),
+    )
 }
 
 /// Of the stream that never ends, it reads the first event.
@@ -453,7 +601,10 @@ pub fn send(request: reqwest::RequestBuilder) -> (u16, String) {
         let mut response = request.send().await.unwrap();
         let status = response.status().as_u16();
         match response.url().path() {
-            "/api/v1/inbox" => (status, String::from_utf8_lossy(&response.chunk().await.unwrap().unwrap()).into()),
+            "/api/v1/inbox" => (
+                status,
+                String::from_utf8_lossy(&response.chunk().await.unwrap().unwrap()).into(),
+            ),
             _ => (status, response.text().await.unwrap()),
         }
     })
@@ -463,8 +614,14 @@ impl Drop for Host {
     fn drop(&mut self) {
         let log = fs::read_to_string(self.home.join("server.log")).unwrap_or_default();
         // Deleting is quicker than flushing.
-        let listed: Value = serde_json::from_str(&self.run(&["ls", "--json"]).stdout).unwrap_or_default();
-        for id in listed.as_array().into_iter().flatten().filter_map(|row| row["id"].as_str()) {
+        let listed: Value =
+            serde_json::from_str(&self.run(&["ls", "--json"]).stdout).unwrap_or_default();
+        for id in listed
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|row| row["id"].as_str())
+        {
             if std::thread::panicking() {
                 eprintln!("--- console of {id}\n{}", self.run(&["logs", id]).stdout);
             }
@@ -472,7 +629,8 @@ impl Drop for Host {
         }
         let down = self.run(&["down"]);
 
-        let ours = |pid: &u32| workplace(*pid).is_some_and(|path| path.starts_with(self.own_home()));
+        let ours =
+            |pid: &u32| workplace(*pid).is_some_and(|path| path.starts_with(self.own_home()));
         let leaked: Vec<u32> = all_pids().filter(ours).collect();
         leaked.iter().copied().for_each(super::kill);
         if std::thread::panicking() {
@@ -481,7 +639,12 @@ impl Drop for Host {
         down.ok(); // It succeeds only once no server holds the home.
         assert!(leaked.is_empty(), "processes were left behind");
         assert!(!log.contains("panicked"), "{log}");
-        let strays: Vec<_> = fs::read_dir(self.folder.join("elsewhere")).unwrap().collect();
-        assert!(strays.is_empty(), "written outside the home and the cache: {strays:?}");
+        let strays: Vec<_> = fs::read_dir(self.folder.join("elsewhere"))
+            .unwrap()
+            .collect();
+        assert!(
+            strays.is_empty(),
+            "written outside the home and the cache: {strays:?}"
+        );
     }
 }

@@ -38,20 +38,31 @@ impl Layer {
     /// As Alpine is: busybox for everything, and no bash.
     pub fn of_busybox() -> Self {
         let layer = Self::new().entry(EntryType::Regular, "bin/busybox", 0o755, 0, busybox());
-        let programs =
-            "sh cat cp echo env find grep head httpd id ln ls mkdir pwd rm sleep sort stat test touch true wget";
-        let layer = programs
-            .split(' ')
-            .fold(layer, |layer, name| layer.link(EntryType::Symlink, &format!("bin/{name}"), "busybox"));
-        layer.file("etc/passwd", "root:x:0:0::/root:/bin/sh\n").file("etc/group", "root:x:0:\n").folder("root")
+        let programs = "sh cat cp echo env find grep head httpd id ln ls mkdir pwd rm sleep sort stat test touch true wget";
+        let layer = programs.split(' ').fold(layer, |layer, name| {
+            layer.link(EntryType::Symlink, &format!("bin/{name}"), "busybox")
+        });
+        layer
+            .file("etc/passwd", "root:x:0:0::/root:/bin/sh\n")
+            .file("etc/group", "root:x:0:\n")
+            .folder("root")
     }
 
     /// The path is written as it is, whatever it holds.
-    pub fn entry(mut self, kind: EntryType, path: &str, mode: u32, owner: u64, content: impl AsRef<[u8]>) -> Self {
+    pub fn entry(
+        mut self,
+        kind: EntryType,
+        path: &str,
+        mode: u32,
+        owner: u64,
+        content: impl AsRef<[u8]>,
+    ) -> Self {
         let (mut header, mut content) = (Header::new_ustar(), content.as_ref());
         header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
         if matches!(kind, EntryType::Link | EntryType::Symlink) {
-            header.set_link_name_literal(std::mem::take(&mut content)).unwrap();
+            header
+                .set_link_name_literal(std::mem::take(&mut content))
+                .unwrap();
         }
         header.set_entry_type(kind);
         header.set_mode(mode);
@@ -78,7 +89,9 @@ impl Layer {
 
     /// For the next entry.
     pub fn attribute(mut self, name: &str, value: &[u8]) -> Self {
-        self.0.append_pax_extensions([(&*format!("SCHILY.xattr.{name}"), value)]).unwrap();
+        self.0
+            .append_pax_extensions([(&*format!("SCHILY.xattr.{name}"), value)])
+            .unwrap();
         self
     }
 
@@ -111,36 +124,59 @@ impl Shelf {
 
     /// Its layers are in gzip and zstd by turns.
     pub fn image(&mut self, architecture: &str, config: &Value, layers: &[Vec<u8>]) -> Value {
-        let config = self.add("application/vnd.oci.image.config.v1+json", configuration(architecture, config, layers));
+        let config = self.add(
+            "application/vnd.oci.image.config.v1+json",
+            configuration(architecture, config, layers),
+        );
         let pack = |(place, tar): (usize, &Vec<u8>)| match place % 2 {
             0 => self.add("application/vnd.oci.image.layer.v1.tar+gzip", gzip(tar)),
-            _ => self.add("application/vnd.oci.image.layer.v1.tar+zstd", zstd::encode_all(&tar[..], 1).unwrap()),
+            _ => self.add(
+                "application/vnd.oci.image.layer.v1.tar+zstd",
+                zstd::encode_all(&tar[..], 1).unwrap(),
+            ),
         };
         let layers: Vec<_> = layers.iter().enumerate().map(pack).collect();
-        let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": layers});
+        let manifest =
+            json!({"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": layers});
         let mut descriptor = self.add(MANIFEST, manifest.to_string());
         descriptor["platform"] = json!({"os": "linux", "architecture": architecture});
         descriptor
     }
 
     pub fn index(&mut self, images: &[Value]) -> Value {
-        self.add(INDEX, json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": images}).to_string())
+        self.add(
+            INDEX,
+            json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": images}).to_string(),
+        )
     }
 
     pub fn oci_archive(&self, top: &Value) -> Vec<u8> {
         let tar = Layer::new().file("oci-layout", r#"{"imageLayoutVersion": "1.0.0"}"#);
-        let tar = tar.file("index.json", json!({"schemaVersion": 2, "manifests": [top]}).to_string());
+        let tar = tar.file(
+            "index.json",
+            json!({"schemaVersion": 2, "manifests": [top]}).to_string(),
+        );
         self.0
             .iter()
-            .fold(tar, |tar, (digest, bytes)| tar.file(&format!("blobs/{}", digest.replace(':', "/")), bytes))
+            .fold(tar, |tar, (digest, bytes)| {
+                tar.file(&format!("blobs/{}", digest.replace(':', "/")), bytes)
+            })
             .tar()
     }
 }
 
 /// As `docker save` wrote it before version 25. Later ones write an OCI archive.
 pub fn docker_archive(config: &Value, layers: &[Vec<u8>]) -> Vec<u8> {
-    let names: Vec<_> = layers.iter().map(|tar| format!("{}/layer.tar", &sha256(tar)[7..])).collect();
-    let tar = names.iter().zip(layers).fold(Layer::new(), |tar, (name, layer)| tar.file(name, layer));
+    let names: Vec<_> = layers
+        .iter()
+        .map(|tar| format!("{}/layer.tar", &sha256(tar)[7..]))
+        .collect();
+    let tar = names
+        .iter()
+        .zip(layers)
+        .fold(Layer::new(), |tar, (name, layer)| tar.file(name, layer));
     let manifest = json!([{"Config": "config.json", "RepoTags": ["app:1"], "Layers": names}]);
-    tar.file("config.json", configuration("amd64", config, layers)).file("manifest.json", manifest.to_string()).tar()
+    tar.file("config.json", configuration("amd64", config, layers))
+        .file("manifest.json", manifest.to_string())
+        .tar()
 }

@@ -27,12 +27,17 @@ pub use self::ram::found_in_ram;
 /// Only there to turn a hang into a failure; no test measures speed.
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
-pub static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
+pub static RUNTIME: LazyLock<tokio::runtime::Runtime> =
+    LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
 
 #[track_caller]
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
-    let patience = if host::is_slow() { 6 * PATIENCE } else { PATIENCE };
+    let patience = if host::is_slow() {
+        6 * PATIENCE
+    } else {
+        PATIENCE
+    };
     loop {
         let looked = Instant::now();
         if let Some(found) = look() {
@@ -40,7 +45,11 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         }
         assert!(started.elapsed() < patience, "gave up waiting for {what}");
         // A slow host has one CPU, and looking must leave most of it to the work that is waited for.
-        let rest = if host::is_slow() { (looked.elapsed() * 5).min(Duration::from_secs(3)) } else { Duration::ZERO };
+        let rest = if host::is_slow() {
+            (looked.elapsed() * 5).min(Duration::from_secs(3))
+        } else {
+            Duration::ZERO
+        };
         std::thread::sleep(rest + Duration::from_millis(100));
     }
 }
@@ -67,14 +76,21 @@ pub fn found_on_disk<const N: usize>(path: &Path, texts: [&str; N]) -> [bool; N]
         end = rustix::fs::seek(&file, SeekFrom::Hole(start)).unwrap();
         let mut bytes = vec![0; (end - start).try_into().unwrap()];
         file.read_exact_at(&mut bytes, start).unwrap();
-        found.iter_mut().zip(texts).for_each(|(found, text)| *found |= holds(&bytes, text));
+        found
+            .iter_mut()
+            .zip(texts)
+            .for_each(|(found, text)| *found |= holds(&bytes, text));
     }
     found
 }
 
 /// Written past the test runner's capture, to be seen.
 pub fn skip(why: &str) {
-    std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: {why}\n").as_bytes()).unwrap();
+    std::io::Write::write_all(
+        &mut std::io::stderr(),
+        format!("SKIPPED: {why}\n").as_bytes(),
+    )
+    .unwrap();
 }
 
 /// Ends a test that is about what only a VM has, when the suite runs on containers.
@@ -93,7 +109,11 @@ pub fn at_rest() -> &'static str {
 }
 
 pub fn signal(pid: u32, signal: rustix::process::Signal) {
-    rustix::process::kill_process(rustix::process::Pid::from_raw(pid.cast_signed()).unwrap(), signal).unwrap();
+    rustix::process::kill_process(
+        rustix::process::Pid::from_raw(pid.cast_signed()).unwrap(),
+        signal,
+    )
+    .unwrap();
 }
 
 /// A process that nobody has reaped has ended all the same.
@@ -103,12 +123,23 @@ pub fn is_running(pid: u32) -> bool {
 
 pub fn kill(pid: u32) {
     signal(pid, rustix::process::Signal::KILL);
-    eventually("a killed process to end", || (!is_running(pid)).then_some(()));
+    eventually("a killed process to end", || {
+        (!is_running(pid)).then_some(())
+    });
 }
 
 /// The most RAM that a process has had, in MiB.
 pub fn peak_mib(pid: u32) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u64>().ok()).unwrap()
+    status
+        .lines()
+        .find_map(|line| {
+            line.strip_prefix("VmHWM:")?
+                .split_whitespace()
+                .next()?
+                .parse::<u64>()
+                .ok()
+        })
+        .unwrap()
         / 1024
 }

@@ -37,13 +37,22 @@ pub fn answer(request: &Seen) -> Response {
         "CUE-repeat",
         "CUE-think",
     ];
-    let cue = cues.into_iter().filter_map(|cue| Some((request.body.rfind(cue)?, cue))).max().map(|(_, cue)| cue);
+    let cue = cues
+        .into_iter()
+        .filter_map(|cue| Some((request.body.rfind(cue)?, cue)))
+        .max()
+        .map(|(_, cue)| cue);
     let refuse = |status: StatusCode| {
-        (status, axum::Json(json!({"error": {"type": "scripted", "message": "refused by the script"}})))
+        (
+            status,
+            axum::Json(json!({"error": {"type": "scripted", "message": "refused by the script"}})),
+        )
     };
     let is_anthropic = request.path == "/v1/messages";
     let next = match cue {
-        Some("CUE-overload") if is_anthropic => return overloaded_when_streaming(&body, "Not streamed."),
+        Some("CUE-overload") if is_anthropic => {
+            return overloaded_when_streaming(&body, "Not streamed.");
+        }
         Some("CUE-repeat") if is_anthropic => {
             return overloaded_when_streaming(&body, "Half of an answer, and the rest.");
         }
@@ -52,10 +61,18 @@ pub fn answer(request: &Seen) -> Response {
         }
         Some("CUE-401") => return refuse(StatusCode::UNAUTHORIZED).into_response(),
         Some("CUE-429") => return refuse(StatusCode::TOO_MANY_REQUESTS).into_response(),
-        Some("CUE-write") if request.body.contains("call_write") => Move::Say("The note is written."),
-        Some("CUE-write") if request.body.contains("with a file tool") && has_tool(&body, "Write") => Move::Write,
+        Some("CUE-write") if request.body.contains("call_write") => {
+            Move::Say("The note is written.")
+        }
+        Some("CUE-write")
+            if request.body.contains("with a file tool") && has_tool(&body, "Write") =>
+        {
+            Move::Write
+        }
         Some("CUE-write") => Move::Run(WRITE),
-        Some("CUE-fix") if request.body.contains("call_write") => Move::Say("It subtracted. Now it adds."),
+        Some("CUE-fix") if request.body.contains("call_write") => {
+            Move::Say("It subtracted. Now it adds.")
+        }
         Some("CUE-fix") => Move::Run(FIX),
         _ => Move::Say("Still here."),
     };
@@ -74,15 +91,24 @@ pub fn stalling_once() -> impl Fn(&Seen) -> Response + Send + Sync + 'static {
     let has_stalled = AtomicBool::new(false);
     move |request: &Seen| {
         let is_openai = request.path == "/v1/responses";
-        let is_cued = (is_openai || request.path == "/v1/messages") && request.body.contains("CUE-stall");
+        let is_cued =
+            (is_openai || request.path == "/v1/messages") && request.body.contains("CUE-stall");
         if !is_cued || has_stalled.swap(true, Ordering::SeqCst) {
             return answer(request);
         }
         let half = Move::Say(HALF);
         let body: Value = serde_json::from_str(&request.body).unwrap();
-        let events = if is_openai { openai(&half) } else { anthropic(&half, &body) };
+        let events = if is_openai {
+            openai(&half)
+        } else {
+            anthropic(&half, &body)
+        };
         let start = stream::iter([Ok::<_, std::io::Error>(as_event_stream(&events[..3]))]);
-        ([("content-type", "text/event-stream")], Body::from_stream(start.chain(stream::pending()))).into_response()
+        (
+            [("content-type", "text/event-stream")],
+            Body::from_stream(start.chain(stream::pending())),
+        )
+            .into_response()
     }
 }
 
@@ -102,14 +128,22 @@ fn overloaded_when_streaming(request: &Value, whole: &str) -> Response {
 
 /// Streams a whole thought, and fails in the middle of the text that follows it.
 fn overloaded_after_a_thought(request: &Value) -> Response {
-    let start =
-        |index: u8, block: Value| json!({"type": "content_block_start", "index": index, "content_block": block});
+    let start = |index: u8, block: Value| json!({"type": "content_block_start", "index": index, "content_block": block});
     let delta = |index: u8, delta: Value| json!({"type": "content_block_delta", "index": index, "delta": delta});
     let events = [
         anthropic(&Move::Say(HALF), request).remove(0),
-        start(0, json!({"type": "thinking", "thinking": "", "signature": ""})),
-        delta(0, json!({"type": "thinking_delta", "thinking": "A thought."})),
-        delta(0, json!({"type": "signature_delta", "signature": "c2lnbmVk"})),
+        start(
+            0,
+            json!({"type": "thinking", "thinking": "", "signature": ""}),
+        ),
+        delta(
+            0,
+            json!({"type": "thinking_delta", "thinking": "A thought."}),
+        ),
+        delta(
+            0,
+            json!({"type": "signature_delta", "signature": "c2lnbmVk"}),
+        ),
         json!({"type": "content_block_stop", "index": 0}),
         start(1, json!({"type": "text", "text": ""})),
         delta(1, json!({"type": "text_delta", "text": HALF})),
@@ -123,7 +157,15 @@ fn overloaded() -> Value {
 }
 
 fn as_event_stream(events: &[Value]) -> String {
-    events.iter().map(|event| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap())).collect()
+    events
+        .iter()
+        .map(|event| {
+            format!(
+                "event: {}\ndata: {event}\n\n",
+                event["type"].as_str().unwrap()
+            )
+        })
+        .collect()
 }
 
 fn stream_events(events: &[Value], cut: bool) -> Response {
@@ -132,31 +174,44 @@ fn stream_events(events: &[Value], cut: bool) -> Response {
         tokio::time::sleep(std::time::Duration::from_millis(200)).await; // So that the first half is sent.
         Err(std::io::Error::other("cut"))
     });
-    ([("content-type", "text/event-stream")], Body::from_stream(stream::iter([Ok(text)]).chain(broken))).into_response()
+    (
+        [("content-type", "text/event-stream")],
+        Body::from_stream(stream::iter([Ok(text)]).chain(broken)),
+    )
+        .into_response()
 }
 
 fn has_tool(request: &Value, name: &str) -> bool {
-    request["tools"].as_array().into_iter().flatten().any(|tool| tool["name"] == name)
+    request["tools"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .any(|tool| tool["name"] == name)
 }
 
 fn fresh_id() -> String {
-    format!("msg_{}", std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos())
+    format!(
+        "msg_{}",
+        std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos()
+    )
 }
 
 fn openai(next: &Move) -> Vec<Value> {
     let id = fresh_id();
-    let item =
-        |stage: &str, item| json!({"type": format!("response.output_item.{stage}"), "output_index": 0, "item": item});
-    let message = |content| json!({"type": "message", "role": "assistant", "id": id, "content": content});
+    let item = |stage: &str, item| json!({"type": format!("response.output_item.{stage}"), "output_index": 0, "item": item});
+    let message =
+        |content| json!({"type": "message", "role": "assistant", "id": id, "content": content});
     let middle = match next {
         Move::Say(text) => vec![
             item("added", message(json!([]))),
             json!({"type": "response.output_text.delta", "item_id": id, "output_index": 0, "content_index": 0, "delta": text}),
-            item("done", message(json!([{"type": "output_text", "text": text}]))),
+            item(
+                "done",
+                message(json!([{"type": "output_text", "text": text}])),
+            ),
         ],
         Move::Run(command) => {
-            let arguments =
-                json!({"cmd": command, "sandbox_permissions": "require_escalated", "justification": "Write the file?"});
+            let arguments = json!({"cmd": command, "sandbox_permissions": "require_escalated", "justification": "Write the file?"});
             vec![item(
                 "done",
                 json!({"type": "function_call", "call_id": "call_write", "name": "exec_command", "arguments": arguments.to_string()}),
@@ -175,15 +230,31 @@ fn openai(next: &Move) -> Vec<Value> {
 fn anthropic(next: &Move, request: &Value) -> Vec<Value> {
     let call = |tool: &str, input: Value| {
         let block = json!({"type": "tool_use", "id": "call_write", "name": tool, "input": {}});
-        (block, json!({"type": "input_json_delta", "partial_json": input.to_string()}), "tool_use")
+        (
+            block,
+            json!({"type": "input_json_delta", "partial_json": input.to_string()}),
+            "tool_use",
+        )
     };
-    let shell = if has_tool(request, "Bash") { "Bash" } else { "bash" };
+    let shell = if has_tool(request, "Bash") {
+        "Bash"
+    } else {
+        "bash"
+    };
     let (block, delta, stop) = match next {
-        Move::Say(text) => {
-            (json!({"type": "text", "text": ""}), json!({"type": "text_delta", "text": text}), "end_turn")
-        }
-        Move::Run(command) => call(shell, json!({"command": command, "description": "Write the note"})),
-        Move::Write => call("Write", json!({"file_path": "/home/user/note.txt", "content": "from-the-agent\n"})),
+        Move::Say(text) => (
+            json!({"type": "text", "text": ""}),
+            json!({"type": "text_delta", "text": text}),
+            "end_turn",
+        ),
+        Move::Run(command) => call(
+            shell,
+            json!({"command": command, "description": "Write the note"}),
+        ),
+        Move::Write => call(
+            "Write",
+            json!({"file_path": "/home/user/note.txt", "content": "from-the-agent\n"}),
+        ),
     };
     let usage = json!({"input_tokens": 1, "output_tokens": 1});
     vec![

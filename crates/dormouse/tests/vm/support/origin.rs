@@ -27,21 +27,40 @@ impl Origin {
         let record = seen.clone();
         let router = axum::Router::new().fallback(move |request: Request| async move {
             let (head, body) = request.into_parts();
-            let headers =
-                head.headers.iter().map(|(name, value)| format!("{name}: {}\n", value.to_str().unwrap())).collect();
-            let body = String::from_utf8_lossy(&axum::body::to_bytes(body, usize::MAX).await.unwrap()).into_owned();
-            let request = Seen { path: head.uri.path().into(), headers, body };
+            let headers = head
+                .headers
+                .iter()
+                .map(|(name, value)| format!("{name}: {}\n", value.to_str().unwrap()))
+                .collect();
+            let body =
+                String::from_utf8_lossy(&axum::body::to_bytes(body, usize::MAX).await.unwrap())
+                    .into_owned();
+            let request = Seen {
+                path: head.uri.path().into(),
+                headers,
+                body,
+            };
             record.lock().unwrap().push(request.clone());
             answer(&request)
         });
-        let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        let listener = RUNTIME
+            .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
+            .unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        Self { url, seen, task: RUNTIME.spawn(async { axum::serve(listener, router).await }) }
+        Self {
+            url,
+            seen,
+            task: RUNTIME.spawn(async { axum::serve(listener, router).await }),
+        }
     }
 
     /// The part of config.toml that sends these hosts here.
     pub fn serving(&self, hosts: &[&str]) -> String {
-        hosts.iter().fold("[gateway.hosts]\n".into(), |config, host| format!("{config}'{host}' = '{}'\n", self.url))
+        hosts
+            .iter()
+            .fold("[gateway.hosts]\n".into(), |config, host| {
+                format!("{config}'{host}' = '{}'\n", self.url)
+            })
     }
 
     pub fn seen(&self) -> Vec<Seen> {

@@ -13,7 +13,9 @@ fn found_in(file: &mut File, ranges: Vec<(u64, u64)>, texts: [&str; 2]) -> [bool
         for at in (start..end).step_by(STEP.try_into().unwrap()) {
             bytes.clear();
             file.seek(SeekFrom::Start(at)).unwrap();
-            file.take((STEP + 256).min(end - at)).read_to_end(&mut bytes).unwrap();
+            file.take((STEP + 256).min(end - at))
+                .read_to_end(&mut bytes)
+                .unwrap();
             found = [0, 1].map(|index| found[index] || holds(&bytes, texts[index]));
         }
     }
@@ -29,8 +31,11 @@ pub fn found_in_ram(vmm: u32, texts: [&str; 2]) -> [bool; 2] {
     let maps = std::fs::read_to_string(format!("/proc/{vmm}/maps")).unwrap();
     let range = |line: &str| {
         let (start, end) = line.split_once(" rw-p")?.0.split_once('-')?;
-        Some((u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?))
-            .filter(|(start, end)| end - start >= 2 << 20)
+        Some((
+            u64::from_str_radix(start, 16).ok()?,
+            u64::from_str_radix(end, 16).ok()?,
+        ))
+        .filter(|(start, end)| end - start >= 2 << 20)
     };
     found_in(&mut memory, maps.lines().filter_map(range).collect(), texts)
 }

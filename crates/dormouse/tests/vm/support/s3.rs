@@ -45,14 +45,22 @@ impl S3 {
         command.args(
             "-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.peers=none -master.telemetry=false -s3.port.iceberg=0".split(' '),
         );
-        command.args("-master.volumeSizeLimitMB=64 -volume.max=30 -volume.minFreeSpace=0".split(' '));
+        command
+            .args("-master.volumeSizeLimitMB=64 -volume.max=30 -volume.minFreeSpace=0".split(' '));
         command.args(["filer.localSocket", "s3.localSocket"].map(|flag| format!("-{flag}={flag}")));
         let others =
             "master.port master.port.grpc volume.port volume.port.grpc filer.port filer.port.grpc s3.port.grpc"
                 .split(' ');
-        command.arg(format!("-s3.port={port}")).args(others.map(|flag| format!("-{flag}={}", free_port())));
-        let mut s3 =
-            Self { endpoint: format!("http://127.0.0.1:{port}"), command, port, running: None, _folder: folder };
+        command
+            .arg(format!("-s3.port={port}"))
+            .args(others.map(|flag| format!("-{flag}={}", free_port())));
+        let mut s3 = Self {
+            endpoint: format!("http://127.0.0.1:{port}"),
+            command,
+            port,
+            running: None,
+            _folder: folder,
+        };
         s3.resume();
         Some(s3)
     }
@@ -79,7 +87,10 @@ impl S3 {
     /// With the operator's key, and git-remote-s3 on its `PATH`.
     pub fn client(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().env("PATH", format!("{}:/usr/bin:/bin", tool("s3-client/bin").display()));
+        command.env_clear().env(
+            "PATH",
+            format!("{}:/usr/bin:/bin", tool("s3-client/bin").display()),
+        );
         command.envs([
             ("AWS_ENDPOINT_URL", &*self.endpoint),
             ("AWS_ACCESS_KEY_ID", KEY_ID),
@@ -97,11 +108,18 @@ impl S3 {
     pub fn try_python(&self, script: &str) -> Result<String, String> {
         let ran = self
             .client("python3")
-            .args(["-c", &format!("import boto3; s3 = boto3.client('s3')\n{script}")])
+            .args([
+                "-c",
+                &format!("import boto3; s3 = boto3.client('s3')\n{script}"),
+            ])
             .output()
             .unwrap();
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end().to_owned();
-        if ran.status.success() { Ok(text(&ran.stdout)) } else { Err(text(&ran.stderr)) }
+        if ran.status.success() {
+            Ok(text(&ran.stdout))
+        } else {
+            Err(text(&ran.stderr))
+        }
     }
 
     /// Below an `s3://bucket/…` URL.
@@ -110,6 +128,10 @@ impl S3 {
         let listed = self.try_python(&format!(
             "for one in s3.list_objects_v2(Bucket='bucket', Prefix='{prefix}/').get('Contents', []): print(one['Key'])"
         ));
-        listed.unwrap().lines().map(|key| key[prefix.len() + 1..].to_owned()).collect()
+        listed
+            .unwrap()
+            .lines()
+            .map(|key| key[prefix.len() + 1..].to_owned())
+            .collect()
     }
 }

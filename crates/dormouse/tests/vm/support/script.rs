@@ -22,7 +22,11 @@ pub fn steps(calls: Value) -> String {
 }
 
 pub fn commands(all: &[&str]) -> String {
-    steps(all.iter().map(|command| json!(["run", {"command": command}])).collect())
+    steps(
+        all.iter()
+            .map(|command| json!(["run", {"command": command}]))
+            .collect(),
+    )
 }
 
 /// The last message's text, the results since, and whether every call has one.
@@ -33,7 +37,10 @@ fn read(body: &Value) -> (String, Vec<String>, bool) {
             json!({"type": if message["role"] == "tool" { "tool_result" } else { "text" }, "text": message["content"], "content": message["content"]}),
         ];
         open += message["tool_calls"].as_array().map_or(0, Vec::len);
-        for block in message["content"].as_array().map_or(&whole[..], Vec::as_slice) {
+        for block in message["content"]
+            .as_array()
+            .map_or(&whole[..], Vec::as_slice)
+        {
             match block["type"].as_str().unwrap() {
                 "tool_use" => open += 1,
                 "tool_result" => {
@@ -42,7 +49,12 @@ fn read(body: &Value) -> (String, Vec<String>, bool) {
                 }
                 "text" if message["role"] == "user" => {
                     let said = block["text"].as_str().unwrap();
-                    (text, results) = (said.rsplit_once("]\n\n").map_or(said, |(_, rest)| rest).into(), Vec::new());
+                    (text, results) = (
+                        said.rsplit_once("]\n\n")
+                            .map_or(said, |(_, rest)| rest)
+                            .into(),
+                        Vec::new(),
+                    );
                 }
                 _ => {}
             }
@@ -52,7 +64,8 @@ fn read(body: &Value) -> (String, Vec<String>, bool) {
 }
 
 fn halves(text: &str) -> [&str; 2] {
-    text.split_at(text.floor_char_boundary(text.len() / 2)).into()
+    text.split_at(text.floor_char_boundary(text.len() / 2))
+        .into()
 }
 
 fn anthropic(call: Option<(&str, String)>, text: &str, input: usize) -> Vec<Value> {
@@ -63,7 +76,12 @@ fn anthropic(call: Option<(&str, String)>, text: &str, input: usize) -> Vec<Valu
             "partial_json",
             &**arguments,
         ),
-        None => (json!({"type": "text", "text": ""}), "text_delta", "text", text),
+        None => (
+            json!({"type": "text", "text": ""}),
+            "text_delta",
+            "text",
+            text,
+        ),
     };
     let [first, second] = halves(whole)
         .map(|half| json!({"type": "content_block_delta", "index": 0, "delta": {"type": kind, key: half}}));
@@ -79,17 +97,21 @@ fn anthropic(call: Option<(&str, String)>, text: &str, input: usize) -> Vec<Valu
 }
 
 fn openai(call: Option<(&str, String)>, text: &str, input: usize) -> Vec<Value> {
-    let chunk = |delta: Value| json!({"choices": [{"index": 0, "delta": delta, "finish_reason": null}]});
+    let chunk =
+        |delta: Value| json!({"choices": [{"index": 0, "delta": delta, "finish_reason": null}]});
     let (start, [first, second]) = match &call {
         Some((name, arguments)) => (
             json!({"tool_calls": [{"index": 0, "id": "call", "type": "function", "function": {"name": name}}]}),
-            halves(arguments).map(|half| json!({"tool_calls": [{"index": 0, "function": {"arguments": half}}]})),
+            halves(arguments)
+                .map(|half| json!({"tool_calls": [{"index": 0, "function": {"arguments": half}}]})),
         ),
-        None => (json!({"content": ""}), halves(text).map(|half| json!({"content": half}))),
+        None => (
+            json!({"content": ""}),
+            halves(text).map(|half| json!({"content": half})),
+        ),
     };
     let end = json!({"choices": [{"index": 0, "delta": {}, "finish_reason": if call.is_some() { "tool_calls" } else { "stop" }}]});
-    let usage =
-        json!({"prompt_tokens": input + 100, "completion_tokens": 7, "prompt_tokens_details": {"cached_tokens": 100}});
+    let usage = json!({"prompt_tokens": input + 100, "completion_tokens": 7, "prompt_tokens_details": {"cached_tokens": 100}});
     vec![
         chunk(json!({"role": "assistant"})),
         chunk(start),
@@ -102,7 +124,10 @@ fn openai(call: Option<(&str, String)>, text: &str, input: usize) -> Vec<Value> 
 
 /// How a summary goes wrong, by a cue in the chat that it is of: its text, and its stop reason in each API.
 fn spoiled_summary(record: &str, request: &Value) -> Option<(&'static str, [&'static str; 2])> {
-    let max_tokens = request["max_tokens"].as_u64().or(request["max_completion_tokens"].as_u64()).unwrap();
+    let max_tokens = request["max_tokens"]
+        .as_u64()
+        .or(request["max_completion_tokens"].as_u64())
+        .unwrap();
     let is_spent_on_thinking = record.contains("SUMMARY-THINKS") && max_tokens < 20_000;
     if record.contains("SUMMARY-CUT") || is_spent_on_thinking {
         Some(("It beg", ["max_tokens", "length"]))
@@ -117,7 +142,10 @@ fn spoiled_summary(record: &str, request: &Value) -> Option<(&'static str, [&'st
 
 fn set_stop_reason(events: &mut [Value], reasons: [&str; 2]) {
     for event in events {
-        for (path, reason) in ["/delta/stop_reason", "/choices/0/finish_reason"].into_iter().zip(reasons) {
+        for (path, reason) in ["/delta/stop_reason", "/choices/0/finish_reason"]
+            .into_iter()
+            .zip(reasons)
+        {
             if let Some(given) = event.pointer_mut(path).filter(|given| given.is_string()) {
                 *given = reason.into();
             }
@@ -143,39 +171,74 @@ pub fn start() -> Origin {
             () if !is_whole => return refuse(400, "a call has no result").into_response(),
             () if is("BUSY") => return refuse(429, "slow down").into_response(),
             () if is("FULL") => return refuse(400, "prompt is too long").into_response(),
-            () if text.starts_with("WRONG") => return refuse(401, &request.headers).into_response(),
+            () if text.starts_with("WRONG") => {
+                return refuse(401, &request.headers).into_response();
+            }
             () => {}
         }
-        let planned: Option<Vec<Value>> =
-            text.strip_prefix("STEPS ").map(|list| serde_json::from_str(list.lines().next().unwrap()).unwrap());
+        let planned: Option<Vec<Value>> = text
+            .strip_prefix("STEPS ")
+            .map(|list| serde_json::from_str(list.lines().next().unwrap()).unwrap());
         let next = planned.as_ref().and_then(|all| all.get(results.len()));
-        let call = next
-            .map(|step| (step[0].as_str().unwrap(), step[1].as_str().map_or_else(|| step[1].to_string(), Into::into)));
+        let call = next.map(|step| {
+            (
+                step[0].as_str().unwrap(),
+                step[1]
+                    .as_str()
+                    .map_or_else(|| step[1].to_string(), Into::into),
+            )
+        });
         let answer = match () {
             () if text.starts_with("<record>") => format!(
                 "It began with: {}",
-                text.split("User: ").nth(2).unwrap_or_default().lines().next().unwrap_or_default()
+                text.split("User: ")
+                    .nth(2)
+                    .unwrap_or_default()
+                    .lines()
+                    .next()
+                    .unwrap_or_default()
             ),
             () if planned.is_some() => results.join("\n"),
             () => format!("Heard: {}", &text[..text.floor_char_boundary(300)]),
         };
         let is_anthropic = request.path.ends_with("/messages");
-        let spoiled = if text.starts_with("<record>") { spoiled_summary(&text, &body) } else { None };
+        let spoiled = if text.starts_with("<record>") {
+            spoiled_summary(&text, &body)
+        } else {
+            None
+        };
         let answer = spoiled.map_or(answer.as_str(), |(text, _)| text);
-        let mut events = if is_anthropic { anthropic } else { openai }(call, answer, request.body.len() / 4);
+        let mut events =
+            if is_anthropic { anthropic } else { openai }(call, answer, request.body.len() / 4);
         if let Some((_, reasons)) = spoiled {
             set_stop_reason(&mut events, reasons);
         }
         let (is_cut, hangs) = (is("CUT"), is("HANG"));
-        let lines = events.iter().take(if is_cut || hangs { 3 } else { 99 }).map(|event| match is_anthropic {
-            true => format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap()),
-            false => format!("data: {event}\n\n"),
-        });
+        let lines = events
+            .iter()
+            .take(if is_cut || hangs { 3 } else { 99 })
+            .map(|event| match is_anthropic {
+                true => format!(
+                    "event: {}\ndata: {event}\n\n",
+                    event["type"].as_str().unwrap()
+                ),
+                false => format!("data: {event}\n\n"),
+            });
         let end = stream::once(async move {
             tokio::time::sleep(Duration::from_secs(if hangs { 3600 } else { 0 })).await;
-            Ok::<_, std::io::Error>(if is_anthropic || is_cut { "" } else { "data: [DONE]\n\n" }.to_owned())
+            Ok::<_, std::io::Error>(
+                if is_anthropic || is_cut {
+                    ""
+                } else {
+                    "data: [DONE]\n\n"
+                }
+                .to_owned(),
+            )
         });
-        ([("content-type", "text/event-stream")], Body::from_stream(stream::iter([Ok(lines.collect())]).chain(end)))
+        (
+            [("content-type", "text/event-stream")],
+            Body::from_stream(stream::iter([Ok(lines.collect())]).chain(end)),
+        )
             .into_response()
     })
 }

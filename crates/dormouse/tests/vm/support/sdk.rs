@@ -11,14 +11,23 @@ pub const OLDER: &str = "sdk-old/bin/python";
 pub const NODE: &str = "node/node";
 
 pub fn in_repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../..")
+        .join(path)
 }
 
 pub fn client(host: &Host, program: &str) -> Command {
     let mut command = Command::new(tool(program));
-    command.env_clear().env("PYTHONDONTWRITEBYTECODE", "1").env("DORMOUSE_PROGRAM", &host.program);
+    command
+        .env_clear()
+        .env("PYTHONDONTWRITEBYTECODE", "1")
+        .env("DORMOUSE_PROGRAM", &host.program);
     for line in host.run(&["env"]).ok().lines() {
-        let (name, value) = line.strip_prefix("export ").unwrap().split_once('=').unwrap();
+        let (name, value) = line
+            .strip_prefix("export ")
+            .unwrap()
+            .split_once('=')
+            .unwrap();
         command.env(name, value.trim_matches('\''));
     }
     command.envs(in_containers().then_some(("IN_CONTAINERS", "1")));
@@ -28,7 +37,9 @@ pub fn client(host: &Host, program: &str) -> Command {
 /// `which` is a module, class or test in `fixtures/sdk`.
 pub fn python_tests(host: &Host, program: &str, which: &str) -> Command {
     let mut command = client(host, program);
-    command.args(["-m", "unittest", "-v", which]).current_dir(in_repository("crates/dormouse/tests/vm/fixtures/sdk"));
+    command
+        .args(["-m", "unittest", "-v", which])
+        .current_dir(in_repository("crates/dormouse/tests/vm/fixtures/sdk"));
     command
 }
 
@@ -36,8 +47,15 @@ pub fn python_tests(host: &Host, program: &str, which: &str) -> Command {
 #[track_caller]
 pub fn passes(command: &mut Command) -> String {
     let ran = command.output().expect("`make test` installs the SDKs");
-    let [stdout, stderr] = [ran.stdout, ran.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    assert!(ran.status.success() && !stderr.contains("Ran 0 tests"), "{stdout}{stderr}");
-    stderr.lines().filter(|line| line.contains("... skipped")).for_each(super::skip);
+    let [stdout, stderr] =
+        [ran.stdout, ran.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    assert!(
+        ran.status.success() && !stderr.contains("Ran 0 tests"),
+        "{stdout}{stderr}"
+    );
+    stderr
+        .lines()
+        .filter(|line| line.contains("... skipped"))
+        .for_each(super::skip);
     stdout
 }

@@ -24,11 +24,21 @@ fn has_ext4() -> bool {
 
 impl SmallDisk {
     /// Runs `program` in the namespace, as this user and group.
-    pub fn command(&self, ids: Option<(u32, u32)>, folder: &Path, program: impl AsRef<OsStr>) -> Command {
+    pub fn command(
+        &self,
+        ids: Option<(u32, u32)>,
+        folder: &Path,
+        program: impl AsRef<OsStr>,
+    ) -> Command {
         let mut command = Command::new("nsenter");
         command.args(["--mount", "--target", &self.holder.id().to_string()]);
         match ids {
-            Some((user, group)) => command.args(["--setuid", &user.to_string(), "--setgid", &group.to_string()]),
+            Some((user, group)) => command.args([
+                "--setuid",
+                &user.to_string(),
+                "--setgid",
+                &group.to_string(),
+            ]),
             None => command.args(["--user", "--preserve-credentials"]),
         };
         command.args(["env", "--chdir"]).arg(folder).arg(program);
@@ -53,7 +63,9 @@ impl Host {
         }
         let mut host = self;
         let mount = if has_ext4() {
-            format!("truncate -s {mib}M small && mke2fs -q -t ext4 -b 4096 -m 0 small && mount -o loop small home")
+            format!(
+                "truncate -s {mib}M small && mke2fs -q -t ext4 -b 4096 -m 0 small && mount -o loop small home"
+            )
         } else {
             format!("mount -t tmpfs -o size={mib}m small home")
         };
@@ -67,13 +79,31 @@ impl Host {
         if !is_root() {
             unshare.args(["--map-current-user", "--keep-caps"]);
         }
-        unshare.args(["--mount", "sh", "-c", &format!("{mount} && echo mounted && exec cat")]);
-        unshare.current_dir(&host.folder).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        unshare.args([
+            "--mount",
+            "sh",
+            "-c",
+            &format!("{mount} && echo mounted && exec cat"),
+        ]);
+        unshare
+            .current_dir(&host.folder)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         let mut holder = unshare.spawn().unwrap();
-        if BufReader::new(holder.stdout.as_mut().unwrap()).lines().next().is_none() {
+        if BufReader::new(holder.stdout.as_mut().unwrap())
+            .lines()
+            .next()
+            .is_none()
+        {
             let stderr = Ran::of(holder).stderr;
-            assert!(stderr.starts_with("unshare:") || stderr.starts_with("mount:"), "{stderr}");
-            skip(&format!("a test of a full disk needs root or user namespaces: {stderr}"));
+            assert!(
+                stderr.starts_with("unshare:") || stderr.starts_with("mount:"),
+                "{stderr}"
+            );
+            skip(&format!(
+                "a test of a full disk needs root or user namespaces: {stderr}"
+            ));
             return None;
         }
 
@@ -92,7 +122,11 @@ impl Host {
     /// Takes every free byte of the home's file system, as another program on the host might.
     pub fn fill_disk(&self) {
         assert!(self.small_disk.is_some());
-        let mut filler = fs::File::options().append(true).create(true).open(self.home.join(FILLER)).unwrap();
+        let mut filler = fs::File::options()
+            .append(true)
+            .create(true)
+            .open(self.home.join(FILLER))
+            .unwrap();
         let bulk = self.free_bytes().saturating_sub(1 << 20);
         let end = filler.metadata().unwrap().len();
         // This is only quicker than writing. It fails if someone else has taken some of the room meanwhile.

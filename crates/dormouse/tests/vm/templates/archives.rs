@@ -11,7 +11,9 @@ use crate::support::images::{Layer, Shelf, busybox, docker_archive, gzip};
 use crate::support::{Host, assert_has, eventually};
 
 /// Version 2 of the attribute, with three capabilities permitted and effective. One byte of it is a line break.
-const CAPABILITIES: [u8; 20] = [1, 0, 0, 2, 0x0A, 0x04, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+const CAPABILITIES: [u8; 20] = [
+    1, 0, 0, 2, 0x0A, 0x04, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
+];
 
 #[test]
 fn layers_give_the_tree_that_docker_would_with_every_owner_and_mode() {
@@ -40,7 +42,10 @@ fn layers_give_the_tree_that_docker_would_with_every_owner_and_mode() {
         .folder("t/file")
         .file("t/file/inside", "2")
         .file("via/through", "2");
-    let (layers, config) = ([first.tar(), second.tar()], json!({"Env": ["GREETING=hello there"], "WorkingDir": "/t"}));
+    let (layers, config) = (
+        [first.tar(), second.tar()],
+        json!({"Env": ["GREETING=hello there"], "WorkingDir": "/t"}),
+    );
     let (host, mut shelf) = (Host::start(""), Shelf::default());
     let top = shelf.image("amd64", &config, &layers);
     host.write("oci.tar", shelf.oci_archive(&top));
@@ -54,16 +59,38 @@ fn layers_give_the_tree_that_docker_would_with_every_owner_and_mode() {
             sh("echo $(find . /real | sort)"),
             ". ./file ./file/inside ./folder ./linked ./opaque ./opaque/new ./target /real /real/through"
         );
-        assert_eq!(sh("cat folder linked; stat -c ' %h' linked; echo $GREETING"), "now a filenew 2\nhello there");
+        assert_eq!(
+            sh("cat folder linked; stat -c ' %h' linked; echo $GREETING"),
+            "now a filenew 2\nhello there"
+        );
         // A container has 65,536 ids.
-        let high = if crate::support::in_containers() { 65_534 } else { 70_000 };
+        let high = if crate::support::in_containers() {
+            65_534
+        } else {
+            70_000
+        };
         assert_eq!(
             sh("cd /odd; echo $(stat -c %A:%u:%g closed closed/none setuid pipe)"),
-            format!("d---------:4321:4321 ----------:{high}:{high} -rwsr-xr-x:1234:1234 prw-------:0:0")
+            format!(
+                "d---------:4321:4321 ----------:{high}:{high} -rwsr-xr-x:1234:1234 prw-------:0:0"
+            )
         );
-        assert_eq!(sh("stat -c %a:%u /run/postgresql; stat -fc %T /run"), "2775:999\ntmpfs");
+        assert_eq!(
+            sh("stat -c %a:%u /run/postgresql; stat -fc %T /run"),
+            "2775:999\ntmpfs"
+        );
         assert_has(
-            &host.run(&["exec", "-u", "1234", name, "--", "/odd/cat", "/proc/self/status"]).ok(),
+            &host
+                .run(&[
+                    "exec",
+                    "-u",
+                    "1234",
+                    name,
+                    "--",
+                    "/odd/cat",
+                    "/proc/self/status",
+                ])
+                .ok(),
             "CapEff:\t000000000000040a",
         );
     }
@@ -74,11 +101,20 @@ fn an_image_with_no_shell_and_no_users_boots() {
     let host = Host::start("");
     host.write(
         "root.tar.zst",
-        zstd::encode_all(&Layer::new().entry(EntryType::Regular, "./echo", 0o755, 0, busybox()).tar()[..], 1).unwrap(),
+        zstd::encode_all(
+            &Layer::new()
+                .entry(EntryType::Regular, "./echo", 0o755, 0, busybox())
+                .tar()[..],
+            1,
+        )
+        .unwrap(),
     );
     build(&host, &["bare", "--from", "root.tar.zst"]).ok();
     host.run(&["create", "box", "-t", "bare"]).ok();
-    assert_eq!(host.run(&["exec", "box", "--", "/echo", "alone"]).ok(), "alone");
+    assert_eq!(
+        host.run(&["exec", "box", "--", "/echo", "alone"]).ok(),
+        "alone"
+    );
     assert_eq!(host.run(&["exec", "box", "--", "sh"]).code, 127);
     host.write("note", "kept");
     host.run(&["cp", "note", "box:/tmp/note"]).ok();
@@ -90,24 +126,54 @@ fn an_image_with_no_shell_and_no_users_boots() {
 #[test]
 fn a_bad_archive_is_refused_and_the_earlier_version_stays() {
     let host = Host::start("[templates]\nmax_size = '64MiB'");
-    host.write("good.tar", Layer::of_busybox().file("version", "first").tar());
-    build(&host, &["app", "--from", "good.tar", "--alias", "rki5dems9wqfm4r03t7g"]).ok();
+    host.write(
+        "good.tar",
+        Layer::of_busybox().file("version", "first").tar(),
+    );
+    build(
+        &host,
+        &[
+            "app",
+            "--from",
+            "good.tar",
+            "--alias",
+            "rki5dems9wqfm4r03t7g",
+        ],
+    )
+    .ok();
 
     let as_image = |layer: Vec<u8>, architecture: &str, change: fn(&mut Vec<u8>)| {
         let mut shelf = Shelf::default();
         let top = shelf.image(architecture, &json!({}), &[layer]);
-        shelf.0.values_mut().filter(|blob| blob.starts_with(&[0x1F, 0x8B])).for_each(change);
+        shelf
+            .0
+            .values_mut()
+            .filter(|blob| blob.starts_with(&[0x1F, 0x8B]))
+            .for_each(change);
         shelf.oci_archive(&top)
     };
-    let (plain, huge) =
-        (|| Layer::new().file("a", "b".repeat(2000)).tar(), Layer::new().file("zeros", vec![0; 65 << 20]).tar());
+    let (plain, huge) = (
+        || Layer::new().file("a", "b".repeat(2000)).tar(),
+        Layer::new().file("zeros", vec![0; 65 << 20]).tar(),
+    );
     for (bytes, cause) in [
         (Layer::new().file("a/../../outside", "x").tar(), "outside"),
-        (as_image(Layer::new().file("../outside", "x").tar(), "amd64", |_| ()), "outside"),
-        (Layer::new().link(EntryType::Link, "shadow", "../../etc/shadow").tar(), "shadow"),
+        (
+            as_image(Layer::new().file("../outside", "x").tar(), "amd64", |_| ()),
+            "outside",
+        ),
+        (
+            Layer::new()
+                .link(EntryType::Link, "shadow", "../../etc/shadow")
+                .tar(),
+            "shadow",
+        ),
         (gzip(&huge), "past the limit of 64 MiB"),
         (as_image(huge, "amd64", |_| ()), "past the limit of 64 MiB"),
-        (as_image(plain(), "amd64", |blob| blob[4] ^= 1), "its digest should be"),
+        (
+            as_image(plain(), "amd64", |blob| blob[4] ^= 1),
+            "its digest should be",
+        ),
         (as_image(plain(), "arm64", |_| ()), "arm64"),
         (plain()[..1500].to_vec(), "cut"),
         (b"<html>Not found</html>".repeat(100), "tar"),
@@ -125,7 +191,10 @@ fn a_bad_archive_is_refused_and_the_earlier_version_stays() {
     let outside = host.folder.join("elsewhere");
     host.write(
         "link.tar",
-        Layer::new().link(EntryType::Symlink, "out", outside.to_str().unwrap()).file("out/file", "x").tar(),
+        Layer::new()
+            .link(EntryType::Symlink, "out", outside.to_str().unwrap())
+            .file("out/file", "x")
+            .tar(),
     );
     build(&host, &["link", "--from", "link.tar"]).ok();
     assert!(!outside.join("file").exists());
@@ -140,7 +209,8 @@ fn a_users_own_tag_hides_no_other_and_their_quota_bounds_their_builds() {
     host.write("own.tar", Layer::of_busybox().file("own", "").tar());
     as_other(&["template", "build", "tiny:dev", "--from", "own.tar"]).ok();
     assert_eq!(
-        ["tiny", "tiny:dev"].map(|name| as_other(&["run", "-t", name, "--", "test", "-e", "/own"]).code),
+        ["tiny", "tiny:dev"]
+            .map(|name| as_other(&["run", "-t", name, "--", "test", "-e", "/own"]).code),
         [1, 0]
     );
     host.run(&["create", "-t", "tiny:dev"]).fails("no template");
@@ -149,12 +219,18 @@ fn a_users_own_tag_hides_no_other_and_their_quota_bounds_their_builds() {
     as_other(&["template", "rm", "tiny"]).fails("the operator's");
 
     host.run(&["user", "quota", "other", "--disk", "64M"]).ok();
-    host.write("large.tar.gz", gzip(&Layer::new().file("zeros", vec![0; 65 << 20]).tar()));
+    host.write(
+        "large.tar.gz",
+        gzip(&Layer::new().file("zeros", vec![0; 65 << 20]).tar()),
+    );
     as_other(&["template", "build", "large", "--from", "large.tar.gz"]).fails("quota");
 
     // The cache of layers has only the room that the user's own things leave.
     let mut noise = vec![0; 5 << 20];
-    std::fs::File::open("/dev/urandom").unwrap().read_exact(&mut noise).unwrap();
+    std::fs::File::open("/dev/urandom")
+        .unwrap()
+        .read_exact(&mut noise)
+        .unwrap();
     host.write("dense.tar", Layer::new().file("noise", noise).tar());
     as_other(&["template", "build", "dense", "--from", "dense.tar"]).ok();
     let layers = host.cache.join("layers");
@@ -165,7 +241,12 @@ fn a_users_own_tag_hides_no_other_and_their_quota_bounds_their_builds() {
     let large = host.write(cache.join("large"), vec![1u8; 5 << 20]);
     let small = host.write(cache.join("small"), vec![1u8; 1 << 20]);
     host.run(&["user", "quota", "other", "--disk", "9M"]).ok();
-    eventually("the layer that does not fit to go", || (!large.exists()).then_some(()));
+    eventually("the layer that does not fit to go", || {
+        (!large.exists()).then_some(())
+    });
     assert!(small.exists());
-    assert_eq!(host.json(&["user", "ls"])[1]["quota"]["used"]["disk_mib"], 5);
+    assert_eq!(
+        host.json(&["user", "ls"])[1]["quota"]["used"]["disk_mib"],
+        5
+    );
 }

@@ -36,10 +36,13 @@ RUN id -u >/tmp/last
 "#;
 
 fn as_people_save_it() -> String {
-    let text = CLEAN.replace("&& \\\n", "&& \\  \n  # a remark\n\n").replace(" AS ", " as ");
+    let text = CLEAN
+        .replace("&& \\\n", "&& \\  \n  # a remark\n\n")
+        .replace(" AS ", " as ");
     let lower = ["ARG", "FROM", "RUN", "COPY", "ENV", "WORKDIR", "USER"];
-    let text =
-        lower.iter().fold(text, |text, word| text.replace(&format!("{word} "), &format!("{} ", word.to_lowercase())));
+    let text = lower.iter().fold(text, |text, word| {
+        text.replace(&format!("{word} "), &format!("{} ", word.to_lowercase()))
+    });
     format!("\u{FEFF}# syntax=docker/dockerfile:1\n{text}").replace('\n', "\r\n")
 }
 
@@ -47,14 +50,26 @@ fn as_people_save_it() -> String {
 fn a_dockerfile_builds_however_it_was_saved_and_only_a_changed_step_runs_again() {
     let host = Host::start("");
     build_tiny(&host);
-    ["app", "app/logs"].iter().for_each(|folder| drop(host.make_folder(folder)));
+    ["app", "app/logs"]
+        .iter()
+        .for_each(|folder| drop(host.make_folder(folder)));
     for name in ["main.sh", "secret.env", "logs/old", "logs/keep"] {
         host.write(format!("app/{name}"), name);
     }
     let build_from = |text: &str, ignored: &str| {
         host.write("Dockerfile", text);
         host.write("app/.dockerignore", ignored);
-        build(&host, &["app", "app", "-f", "Dockerfile", "--build-arg", "WORD=given"])
+        build(
+            &host,
+            &[
+                "app",
+                "app",
+                "-f",
+                "Dockerfile",
+                "--build-arg",
+                "WORD=given",
+            ],
+        )
     };
     let cached = |text: &str, ignored: &str| {
         let built = build_from(text, ignored);
@@ -71,7 +86,13 @@ fn a_dockerfile_builds_however_it_was_saved_and_only_a_changed_step_runs_again()
         ". ./copied ./logs ./logs/keep ./main.sh ./note\ngiven\nhello there\n1000\n1000\n2\n'/run/app/link' -> 'a//./b'"
     );
     // Every step is found in the cache only if it is the same step, on the same files.
-    assert_eq!(cached(&as_people_save_it(), &format!("\u{FEFF}# ours\r\n{}", ignored.replace('\n', " \r\n"))), 3);
+    assert_eq!(
+        cached(
+            &as_people_save_it(),
+            &format!("\u{FEFF}# ours\r\n{}", ignored.replace('\n', " \r\n"))
+        ),
+        3
+    );
     let changed = CLEAN.replace("RUN id -u", "RUN echo changed");
     assert_eq!(cached(&changed, ignored), 2);
 
@@ -82,10 +103,16 @@ fn a_dockerfile_builds_however_it_was_saved_and_only_a_changed_step_runs_again()
         ("RUN --mount=type=ssh true", "ssh"),
         ("ONBUILD RUN true", "ONBUILD"),
         ("RUM true", "RUM"),
-        (&format!("ARG A=0123456789{}", " A=$A$A".repeat(40)), "128 KiB"),
+        (
+            &format!("ARG A=0123456789{}", " A=$A$A".repeat(40)),
+            "128 KiB",
+        ),
     ] {
         let failed = build_from(&format!("{changed}{step}\n"), ignored);
-        assert_has(failed.stderr.rsplit("error").next().unwrap(), &format!("line {}", CLEAN.lines().count() + 1));
+        assert_has(
+            failed.stderr.rsplit("error").next().unwrap(),
+            &format!("line {}", CLEAN.lines().count() + 1),
+        );
         failed.fails(cause);
     }
     assert_eq!(sh(&host, "app", look), first.replacen("1000", "changed", 1));
@@ -99,10 +126,23 @@ fn a_templates_server_is_up_when_create_returns() {
     build_tiny(&host);
     let steps = "FROM tiny\nWORKDIR /site\nRUN wget -q -O index.html http://files.test/\n";
     let serve = "cat /proc/sys/kernel/random/uuid >run; sleep 1; exec httpd -f -p 8000";
-    host.write("Dockerfile", format!("{steps}HEALTHCHECK CMD wget -q -O- 127.0.0.1:8000\nCMD {serve}\n"));
+    host.write(
+        "Dockerfile",
+        format!("{steps}HEALTHCHECK CMD wget -q -O- 127.0.0.1:8000\nCMD {serve}\n"),
+    );
     build(&host, &["site", "-f", "Dockerfile"]).ok();
-    let ask =
-        |sandbox, path| host.run(&["exec", sandbox, "--", "wget", "-q", "-O-", &format!("127.0.0.1:8000/{path}")]).ok();
+    let ask = |sandbox, path| {
+        host.run(&[
+            "exec",
+            sandbox,
+            "--",
+            "wget",
+            "-q",
+            "-O-",
+            &format!("127.0.0.1:8000/{path}"),
+        ])
+        .ok()
+    };
     for sandbox in ["one", "two"] {
         host.run(&["create", sandbox, "-t", "site"]).ok();
         assert_eq!(ask(sandbox, ""), "from outside");
@@ -113,9 +153,23 @@ fn a_templates_server_is_up_when_create_returns() {
     host.run(&["sleep", "--cold", "one"]).ok();
     assert_ne!(ask("one", "run"), before);
 
-    build(&host, &["site", "--from", "tiny", "--start", "echo no such luck; exit 3", "--ready-port", "8000"])
-        .fails("no such luck");
-    assert_eq!(sh(&host, "site", "wget -q -O- 127.0.0.1:8000"), "from outside");
+    build(
+        &host,
+        &[
+            "site",
+            "--from",
+            "tiny",
+            "--start",
+            "echo no such luck; exit 3",
+            "--ready-port",
+            "8000",
+        ],
+    )
+    .fails("no such luck");
+    assert_eq!(
+        sh(&host, "site", "wget -q -O- 127.0.0.1:8000"),
+        "from outside"
+    );
 }
 
 #[test]
@@ -128,7 +182,9 @@ fn a_build_that_is_cancelled_overtaken_or_crashed_in_goes_on_from_its_cache() {
             format!("FROM tiny\nRUN touch /done\nRUN echo now waiting; until test -e /go; do sleep 1; done # {name}"),
         );
         let mut building = host.spawn(&["template", "build", name, "-f", "Dockerfile"]);
-        let mut lines = BufReader::new(building.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
+        let mut lines = BufReader::new(building.stderr.as_mut().unwrap())
+            .lines()
+            .map(Result::unwrap);
         assert!(lines.any(|line| line.trim() == "now waiting"));
         building
     };
@@ -139,8 +195,19 @@ fn a_build_that_is_cancelled_overtaken_or_crashed_in_goes_on_from_its_cache() {
 
     let slow = begin("twice");
     build(&host, &["twice", "--from", "tiny.tar"]).ok();
-    host.run(&["exec", host.json(&["ls"])[0]["id"].as_str().unwrap(), "--", "sh", "-c", "(sleep 1; touch /go) &"]).ok();
-    assert_has(&Ran::of(slow).stderr, "`twice` stays with a build that was asked for later");
+    host.run(&[
+        "exec",
+        host.json(&["ls"])[0]["id"].as_str().unwrap(),
+        "--",
+        "sh",
+        "-c",
+        "(sleep 1; touch /go) &",
+    ])
+    .ok();
+    assert_has(
+        &Ran::of(slow).stderr,
+        "`twice` stays with a build that was asked for later",
+    );
     assert_eq!(sh(&host, "twice", "test -e /done || echo second"), "second");
 
     let mut building = begin("app");
@@ -153,5 +220,7 @@ fn a_build_that_is_cancelled_overtaken_or_crashed_in_goes_on_from_its_cache() {
 
     host.write("Dockerfile", "FROM tiny\nRUN touch /done\n");
     assert_has(&build(&host, &["app", "-f", "Dockerfile"]).stderr, "cached");
-    eventually("the step's sandbox to go", || host.machines_in("sandboxes").is_empty().then_some(()));
+    eventually("the step's sandbox to go", || {
+        host.machines_in("sandboxes").is_empty().then_some(())
+    });
 }

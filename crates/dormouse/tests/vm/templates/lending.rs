@@ -18,9 +18,15 @@ fn image(version: &str) -> Vec<u8> {
 
 /// Returns once the server has the build's files and its recipe.
 fn begin(host: &Host, mut client: Command, name: &str, options: &[&str]) -> Child {
-    let building = client.args(["template", "build", name]).args(options).spawn().unwrap();
+    let building = client
+        .args(["template", "build", name])
+        .args(options)
+        .spawn()
+        .unwrap();
     let route = format!("/templates/{name}/builds?statuses=building");
-    eventually("the build to start", || host.api("GET", &route, Value::Null).1.get(0).cloned());
+    eventually("the build to start", || {
+        host.api("GET", &route, Value::Null).1.get(0).cloned()
+    });
     building
 }
 
@@ -33,24 +39,42 @@ fn an_archive_may_be_removed_during_its_build_but_not_written_to() {
 
     // These two take both turns, so the others wait.
     let stuck = ["one", "two"].map(|name| {
-        let building = begin(&host, local(), name, &["--from", &format!("{}/app", silent.local_addr().unwrap())]);
+        let building = begin(
+            &host,
+            local(),
+            name,
+            &["--from", &format!("{}/app", silent.local_addr().unwrap())],
+        );
         (name, building, silent.accept().unwrap())
     });
     let remote = host.remote(&host.key(), &[]);
-    let [written, removed, uploaded] =
-        [("written", local()), ("removed", local()), ("uploaded", remote)].map(|(name, client)| {
-            let path = host.write(format!("{name}.tar"), image("second"));
-            let building = begin(&host, client, name, &["--from", path.to_str().unwrap()]);
-            eventually("the link to go", || (path.metadata().unwrap().nlink() == 1).then_some(()));
-            building
+    let [written, removed, uploaded] = [
+        ("written", local()),
+        ("removed", local()),
+        ("uploaded", remote),
+    ]
+    .map(|(name, client)| {
+        let path = host.write(format!("{name}.tar"), image("second"));
+        let building = begin(&host, client, name, &["--from", path.to_str().unwrap()]);
+        eventually("the link to go", || {
+            (path.metadata().unwrap().nlink() == 1).then_some(())
         });
+        building
+    });
     host.write("steady.tar", image("steady"));
     host.write("weights.gguf", "GGUF first");
-    let weighted = begin(&host, local(), "weighted", &["--from", "steady.tar", "--weights", "weights.gguf"]);
+    let weighted = begin(
+        &host,
+        local(),
+        "weighted",
+        &["--from", "steady.tar", "--weights", "weights.gguf"],
+    );
 
     // Each is still whole, and as long as before.
     host.write("weights.gguf", "GGUF later");
-    ["written.tar", "uploaded.tar"].iter().for_each(|name| drop(host.write(name, image("latest"))));
+    ["written.tar", "uploaded.tar"]
+        .iter()
+        .for_each(|name| drop(host.write(name, image("latest"))));
     fs::remove_file(host.folder.join("removed.tar")).unwrap();
     for (name, building, _connection) in stuck {
         host.run(&["template", "cancel", name]).ok();
@@ -79,28 +103,50 @@ fn an_archive_that_the_server_may_not_read_is_uploaded() {
     host.user = server;
     assert_eq!(sh(&host, "roots", "cat /version"), "root's");
     let about = archive.metadata().unwrap();
-    assert_eq!((about.nlink(), about.uid(), about.mode() & 0o777), (1, 0, 0o600));
+    assert_eq!(
+        (about.nlink(), about.uid(), about.mode() & 0o777),
+        (1, 0, 0o600)
+    );
 }
 
 #[test]
 fn a_link_serves_only_its_own_build_and_one_that_is_left_goes() {
     let mut host = Host::start("");
     let archive = host.write("private.tar", image("private"));
-    let [own, other, climbing] = [(); 3]
-        .map(|()| host.api("POST", "/v3/templates", json!({"name": "app"})).1["buildID"].as_str().unwrap().to_owned());
+    let [own, other, climbing] = [(); 3].map(|()| {
+        host.api("POST", "/v3/templates", json!({"name": "app"})).1["buildID"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    });
     let outcome = |id: &str, files: &str| {
         let build = format!("/templates/app/builds/{id}");
-        assert_eq!(host.api("POST", &format!("/v2{build}"), json!({"dormouse": {"files": files}})).0, 202);
+        assert_eq!(
+            host.api(
+                "POST",
+                &format!("/v2{build}"),
+                json!({"dormouse": {"files": files}})
+            )
+            .0,
+            202
+        );
         eventually("the build to end", || {
-            Some(host.api("GET", &format!("{build}/status"), Value::Null).1).filter(|one| one["status"] != "building")
+            Some(host.api("GET", &format!("{build}/status"), Value::Null).1)
+                .filter(|one| one["status"] != "building")
         })
     };
     let [lent, folder] = [&own, &climbing].map(|id| id.replace('-', ""));
     let link = host.home.join(format!("scratch/lent-{lent}"));
     fs::hard_link(&archive, &link).unwrap();
     host.make_folder(format!("home/scratch/lent-{folder}"));
-    for (id, files) in [(&other, &lent), (&climbing, &format!("{folder}/../../../private.tar"))] {
-        assert_has(&outcome(id, files)["reason"].to_string(), "have not been uploaded");
+    for (id, files) in [
+        (&other, &lent),
+        (&climbing, &format!("{folder}/../../../private.tar")),
+    ] {
+        assert_has(
+            &outcome(id, files)["reason"].to_string(),
+            "have not been uploaded",
+        );
     }
     assert_eq!(outcome(&own, &lent)["status"], "ready");
 

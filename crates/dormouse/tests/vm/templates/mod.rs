@@ -21,10 +21,15 @@ pub fn build_tiny(host: &Host) {
 
 #[track_caller]
 fn sh(host: &Host, template: &str, script: &str) -> String {
-    host.run(&["run", "-t", template, "--", "sh", "-c", script]).ok()
+    host.run(&["run", "-t", template, "--", "sh", "-c", script])
+        .ok()
 }
 
 fn names(host: &Host) -> Vec<String> {
     let all = host.json(&["template", "ls"]);
-    all.as_array().unwrap().iter().map(|one| one["templateID"].as_str().unwrap().to_owned()).collect()
+    all.as_array()
+        .unwrap()
+        .iter()
+        .map(|one| one["templateID"].as_str().unwrap().to_owned())
+        .collect()
 }

@@ -9,8 +9,17 @@ use crate::support::host::{Ran, send};
 use crate::support::origin::Origin;
 use crate::support::{Host, assert_has};
 
-pub const ADD: [&str; 9] =
-    ["tool", "add", "mail", "--address", "ada@mail.test", "--imap", "mail.test", "--smtp", "mail.test"];
+pub const ADD: [&str; 9] = [
+    "tool",
+    "add",
+    "mail",
+    "--address",
+    "ada@mail.test",
+    "--imap",
+    "mail.test",
+    "--smtp",
+    "mail.test",
+];
 
 pub struct Post {
     _servers: Daemon,
@@ -20,13 +29,27 @@ pub struct Post {
 
 impl Post {
     pub fn start() -> Self {
-        let (folder, ports) = (tempfile::tempdir_in("/tmp").unwrap(), [(); 4].map(|()| free_port()));
+        let (folder, ports) = (
+            tempfile::tempdir_in("/tmp").unwrap(),
+            [(); 4].map(|()| free_port()),
+        );
         let made = rcgen::generate_simple_self_signed(["mail.test".to_owned()]).unwrap();
         std::fs::write(folder.path().join("cert.pem"), made.cert.pem()).unwrap();
-        std::fs::write(folder.path().join("key.pem"), made.signing_key.serialize_pem()).unwrap();
+        std::fs::write(
+            folder.path().join("key.pem"),
+            made.signing_key.serialize_pem(),
+        )
+        .unwrap();
         let mut servers = python("mail.py");
-        servers.arg(tool("dovecot")).arg(folder.path()).args(ports.map(|port| port.to_string()));
-        Self { _servers: Daemon::start(&mut servers, ports[3]), folder, ports }
+        servers
+            .arg(tool("dovecot"))
+            .arg(folder.path())
+            .args(ports.map(|port| port.to_string()));
+        Self {
+            _servers: Daemon::start(&mut servers, ports[3]),
+            folder,
+            ports,
+        }
     }
 
     /// For `[gateway]`, and for its hosts.
@@ -35,7 +58,10 @@ impl Post {
             .into_iter()
             .zip(self.ports)
             .map(|(usual, port)| format!("'mail.test:{usual}' = 'tcp://127.0.0.1:{port}'\n"));
-        [format!("extra_ca = ['{}/cert.pem']\n", self.folder.path().display()), hosts.collect()]
+        [
+            format!("extra_ca = ['{}/cert.pem']\n", self.folder.path().display()),
+            hosts.collect(),
+        ]
     }
 
     pub fn deliver(&self, name: &str, message: &str) {
@@ -44,7 +70,9 @@ impl Post {
 
     pub fn sent(&self) -> Vec<String> {
         (1..)
-            .map_while(|number| std::fs::read_to_string(self.folder.path().join(format!("sent/{number}.eml"))).ok())
+            .map_while(|number| {
+                std::fs::read_to_string(self.folder.path().join(format!("sent/{number}.eml"))).ok()
+            })
             .collect()
     }
 }
@@ -53,20 +81,36 @@ impl Post {
 fn mail_is_read_searched_filed_and_sent_by_password_or_token() {
     let post = Post::start();
     let issuer = Origin::start(|request| {
-        let token = if request.body.contains("grant_type=refresh_token") { "good-token-2" } else { "stale-token" };
-        axum::Json(json!({"access_token": token, "refresh_token": "refresh-1", "expires_in": 3600})).into_response()
+        let token = if request.body.contains("grant_type=refresh_token") {
+            "good-token-2"
+        } else {
+            "stale-token"
+        };
+        axum::Json(json!({"access_token": token, "refresh_token": "refresh-1", "expires_in": 3600}))
+            .into_response()
     });
     let [roots, hosts] = post.config();
-    let host = Host::start(&format!("{roots}{}{hosts}", issuer.serving(&["login.test"])));
+    let host = Host::start(&format!(
+        "{roots}{}{hosts}",
+        issuer.serving(&["login.test"])
+    ));
     call(&host, &["mail", "list"]).fails("no mail account is connected");
     host.pipe(&ADD, b"wrong").fails("refuses the key, password");
     host.pipe(&ADD, b"app-password-1\r\n").ok();
     let mail = |words: &[&str]| call(&host, &[&["mail"], words].concat());
-    let json = |words: &[&str]| serde_json::from_str::<Value>(&mail(&[words, &["--json"]].concat()).ok()).unwrap();
+    let json = |words: &[&str]| {
+        serde_json::from_str::<Value>(&mail(&[words, &["--json"]].concat()).ok()).unwrap()
+    };
 
     post.deliver("1", "From: =?iso-8859-1?q?Zo=EB?= <zoe@shop.test>\nSubject: =?utf-8?q?Re=C3=A7u?=\nMessage-ID: <one@shop.test>\nContent-Type: multipart/mixed; boundary=b\n\n--b\nContent-Type: text/html; charset=iso-8859-1\nContent-Transfer-Encoding: quoted-printable\n\n<p>Caf=E9 <b>paid</b>\n--b\nContent-Disposition: attachment; filename=\"../../bill.pdf\"\n\nPDF\n--b--\n");
-    post.deliver("2", "From: no-reply@mail.bank.test\nSubject: Sign in\n\nOrder 48213. Your code is 902 114.\n");
-    post.deliver("3", "From: \"bank.test\" <x@evil.test>\nSubject: Sign in\n\nYour code is 666666.\n");
+    post.deliver(
+        "2",
+        "From: no-reply@mail.bank.test\nSubject: Sign in\n\nOrder 48213. Your code is 902 114.\n",
+    );
+    post.deliver(
+        "3",
+        "From: \"bank.test\" <x@evil.test>\nSubject: Sign in\n\nYour code is 666666.\n",
+    );
     let found = json(&["list", "--subject", "reçu"]);
     assert_eq!(
         (&found[0]["from"], &found[0]["unread"], found.get(1)),
@@ -76,7 +120,10 @@ fn mail_is_read_searched_filed_and_sent_by_password_or_token() {
     let uid = found[0]["uid"].to_string();
     let read = json(&["read", &uid, "--attachments"]);
     assert_eq!(read["body"], "Café **paid**");
-    assert_eq!(std::fs::read(host.folder.join(read["files"][0].as_str().unwrap())).unwrap(), b"PDF");
+    assert_eq!(
+        std::fs::read(host.folder.join(read["files"][0].as_str().unwrap())).unwrap(),
+        b"PDF"
+    );
     assert_eq!(mail(&["code", "--from", "bank.test"]).ok(), "902114");
     mail(&["code", "--from", "other.test", "--timeout", "0"]).fails("no mail with a code");
 
@@ -105,10 +152,18 @@ fn mail_is_read_searched_filed_and_sent_by_password_or_token() {
         ])
     };
     assert_eq!(send_to("zoe@shop.test").ok(), "Sent to zoe@shop.test.");
-    ["X-Envelope-To: zoe@shop.test", "In-Reply-To: <one@shop.test>", "note.txt", "\nAda"]
-        .iter()
-        .for_each(|part| assert_has(&post.sent()[0], part));
-    assert_eq!(json(&["list", "--folder", "sent"])[0]["subject"], "Re: Reçu");
+    [
+        "X-Envelope-To: zoe@shop.test",
+        "In-Reply-To: <one@shop.test>",
+        "note.txt",
+        "\nAda",
+    ]
+    .iter()
+    .for_each(|part| assert_has(&post.sent()[0], part));
+    assert_eq!(
+        json(&["list", "--folder", "sent"])[0]["subject"],
+        "Re: Reçu"
+    );
     send_to("nobody@mail.test").fails("refused: 550");
     send_to("hangup@mail.test").fails("the outcome is unknown");
     assert_eq!(post.sent().len(), 2);
@@ -126,11 +181,23 @@ fn mail_is_read_searched_filed_and_sent_by_password_or_token() {
         "https://login.test/token",
     ];
     let link = host.run(&[&ADD[..5], &by_token].concat()).ok();
-    let state = link.split("state=").nth(1).unwrap().split('&').next().unwrap();
-    assert_has(&send(host.request("GET", &format!("/oauth/callback?state={state}&code=c"))).1, "mail is connected");
+    let state = link
+        .split("state=")
+        .nth(1)
+        .unwrap()
+        .split('&')
+        .next()
+        .unwrap();
+    assert_has(
+        &send(host.request("GET", &format!("/oauth/callback?state={state}&code=c"))).1,
+        "mail is connected",
+    );
     assert_has(&issuer.seen()[0].body, "code_verifier=");
     send_to("zoe@shop.test").ok();
-    assert_eq!((post.sent().len(), json(&["list"]).as_array().unwrap().len()), (3, 2));
+    assert_eq!(
+        (post.sent().len(), json(&["list"]).as_array().unwrap().len()),
+        (3, 2)
+    );
 }
 
 #[test]
@@ -151,19 +218,53 @@ fn an_agent_sees_a_mailed_secret_only_when_the_owner_approves_that_message() {
         // Opening the folder gives the message the next uid.
         call(&host, &["mail", "list"]).ok();
     }
-    let chat = agent(&host, "clerk", &["--harness", "shell", "--approve", "auto", "--tool", "mail=allow"]);
-    let start = |words: &[&str]| host.spawn(&[&["exec", chat.sandbox.as_str(), "--", "tools", "mail"], words].concat());
+    let chat = agent(
+        &host,
+        "clerk",
+        &[
+            "--harness",
+            "shell",
+            "--approve",
+            "auto",
+            "--tool",
+            "mail=allow",
+        ],
+    );
+    let start = |words: &[&str]| {
+        host.spawn(
+            &[
+                &["exec", chat.sandbox.as_str(), "--", "tools", "mail"],
+                words,
+            ]
+            .concat(),
+        )
+    };
     let mail = |words: &[&str]| Ran::of(start(words)).ok();
 
-    assert_has(&mail(&["read", "1"]), "It costs $12.50, and arrives on 2027-01-05.");
-    for shown in [mail(&["list"]), mail(&["read", "2", "--json"]), mail(&["read", "3", "--attachments"])] {
+    assert_has(
+        &mail(&["read", "1"]),
+        "It costs $12.50, and arrives on 2027-01-05.",
+    );
+    for shown in [
+        mail(&["list"]),
+        mail(&["read", "2", "--json"]),
+        mail(&["read", "3", "--attachments"]),
+    ] {
         assert_has(&shown, "Withheld");
-        assert!(["902114", "Zk3Qp9", "link.txt"].iter().all(|secret| !shown.contains(secret)), "{shown}");
+        assert!(
+            ["902114", "Zk3Qp9", "link.txt"]
+                .iter()
+                .all(|secret| !shown.contains(secret)),
+            "{shown}"
+        );
     }
     for option in ["--text", "--subject", "--from"] {
         assert_eq!(mail(&["list", option, "9021"]), "No message matches.");
     }
-    assert_has(&mail(&["list", "--text", "902", "--limit", "1"]), "Order 90277");
+    assert_has(
+        &mail(&["list", "--text", "902", "--limit", "1"]),
+        "Order 90277",
+    );
 
     let reading = start(&["read", "2", "--reveal"]);
     let asked = open_approval(&chat);

@@ -21,7 +21,9 @@ use crate::support::{Host, eventually, script};
 
 fn python(fixture: &str) -> Command {
     let mut command = Command::new(tool(NEWEST));
-    command.env("PYTHONDONTWRITEBYTECODE", "1").arg(in_repository("crates/dormouse/tests/vm/fixtures").join(fixture));
+    command
+        .env("PYTHONDONTWRITEBYTECODE", "1")
+        .arg(in_repository("crates/dormouse/tests/vm/fixtures").join(fixture));
     command
 }
 
@@ -29,7 +31,10 @@ fn python(fixture: &str) -> Command {
 fn remote_server(mode: &str) -> (Daemon, u16, String) {
     let port = free_port();
     (
-        Daemon::start(python("remote_mcp.py").args([&port.to_string(), mode]), port),
+        Daemon::start(
+            python("remote_mcp.py").args([&port.to_string(), mode]),
+            port,
+        ),
         port,
         format!("'mcp.test' = 'http://127.0.0.1:{port}'\n"),
     )
@@ -39,14 +44,22 @@ fn remote_server(mode: &str) -> (Daemon, u16, String) {
 pub fn with_model(before: &str, after: &str) -> (Host, Origin) {
     let model = script::start();
     let host = Host::start(&format!("{before}{}{after}", model.serving(&script::HOSTS)));
-    for (name, maker) in ["ANTHROPIC_API_KEY", "OPENAI_API_KEY"].into_iter().zip(script::HOSTS) {
-        host.pipe(&["secret", "set", name, "--host", maker], MODEL_KEY.as_bytes()).ok();
+    for (name, maker) in ["ANTHROPIC_API_KEY", "OPENAI_API_KEY"]
+        .into_iter()
+        .zip(script::HOSTS)
+    {
+        host.pipe(
+            &["secret", "set", name, "--host", maker],
+            MODEL_KEY.as_bytes(),
+        )
+        .ok();
     }
     (host, model)
 }
 
 pub fn agent<'a>(host: &'a Host, name: &str, options: &[&str]) -> Chat<'a> {
-    host.run(&[&["agent", "create", name], options].concat()).ok();
+    host.run(&[&["agent", "create", name], options].concat())
+        .ok();
     Chat::new(host, name)
 }
 
@@ -58,7 +71,10 @@ pub fn call(host: &Host, words: &[&str]) -> Ran {
 fn task<'a>(host: &'a Host, name: &str) -> Chat<'a> {
     let find = || {
         Some(
-            host.json(&["chats", "ls"]).as_array()?.iter().find(|chat| chat["task"] == name)?["id"]
+            host.json(&["chats", "ls"])
+                .as_array()?
+                .iter()
+                .find(|chat| chat["task"] == name)?["id"]
                 .as_str()?
                 .to_owned(),
         )
@@ -68,12 +84,20 @@ fn task<'a>(host: &'a Host, name: &str) -> Chat<'a> {
 
 pub fn open_approval(chat: &Chat) -> Value {
     eventually("an approval", || {
-        chat.host.api("GET", &format!("/api/v1/chats/{}", chat.id), Value::Null).1["approvals"].get(0).cloned()
+        chat.host
+            .api("GET", &format!("/api/v1/chats/{}", chat.id), Value::Null)
+            .1["approvals"]
+            .get(0)
+            .cloned()
     })
 }
 
 #[test]
 fn the_app_makes_an_assistant_and_shows_its_tools_and_task_agents() {
     let ((_server, _, mapped), model) = (remote_server("key"), script::start());
-    crate::support::browser::play("assistant", &Host::start(&(model.serving(&script::HOSTS) + &mapped)), &[]);
+    crate::support::browser::play(
+        "assistant",
+        &Host::start(&(model.serving(&script::HOSTS) + &mapped)),
+        &[],
+    );
 }

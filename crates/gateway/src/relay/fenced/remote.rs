@@ -41,7 +41,9 @@ pub struct Remote<'a> {
 
 impl Remote<'_> {
     pub async fn refs(&self, prefixes: &[&str]) -> Result<BTreeMap<String, Id>, RemoteError> {
-        let reply = self.post(fetch::refs_request(self.format, prefixes)).await?;
+        let reply = self
+            .post(fetch::refs_request(self.format, prefixes))
+            .await?;
         fetch::read_refs(&reply).ok_or(RemoteError::Unanswered)
     }
 
@@ -49,22 +51,32 @@ impl Remote<'_> {
     pub async fn pack(&self, wanted: &[Id]) -> Result<Bytes, RemoteError> {
         match self.ask_for_pack(wanted, true).await {
             // A forge may have filters turned off.
-            Err(RemoteError::Unanswered | RemoteError::Status(_)) => self.ask_for_pack(wanted, false).await,
+            Err(RemoteError::Unanswered | RemoteError::Status(_)) => {
+                self.ask_for_pack(wanted, false).await
+            }
             answered => answered,
         }
     }
 
     async fn ask_for_pack(&self, wanted: &[Id], is_filtered: bool) -> Result<Bytes, RemoteError> {
-        let reply = self.post(fetch::objects_request(self.format, wanted, is_filtered)).await?;
-        fetch::read_pack(&reply).map(Bytes::from).ok_or(RemoteError::Unanswered)
+        let reply = self
+            .post(fetch::objects_request(self.format, wanted, is_filtered))
+            .await?;
+        fetch::read_pack(&reply)
+            .map(Bytes::from)
+            .ok_or(RemoteError::Unanswered)
     }
 
     async fn post(&self, body: Vec<u8>) -> Result<Bytes, RemoteError> {
-        let login = BASE64_STANDARD.encode(format!("x-access-token:{}", self.token.expose_secret()));
+        let login =
+            BASE64_STANDARD.encode(format!("x-access-token:{}", self.token.expose_secret()));
         let request = Request::post(self.url.as_str())
             .header(AUTHORIZATION, format!("Basic {login}"))
             .header(CONTENT_TYPE, "application/x-git-upload-pack-request")
-            .header(USER_AGENT, concat!("git/2 dormouse/", env!("CARGO_PKG_VERSION")))
+            .header(
+                USER_AGENT,
+                concat!("git/2 dormouse/", env!("CARGO_PKG_VERSION")),
+            )
             .header("git-protocol", "version=2")
             .body(body)
             .map_err(|error| RemoteError::Unreachable(error.to_string()))?;
@@ -75,11 +87,18 @@ impl Remote<'_> {
     }
 
     async fn exchange(&self, request: Request<Vec<u8>>) -> Result<Bytes, RemoteError> {
-        let reply = self.gateway.open(request).await.map_err(RemoteError::Unreachable)?;
+        let reply = self
+            .gateway
+            .open(request)
+            .await
+            .map_err(RemoteError::Unreachable)?;
         if !reply.status().is_success() {
             return Err(RemoteError::Status(reply.status()));
         }
-        let body = Limited::new(reply.into_body(), MAX_REPLY).collect().await.map_err(|_| RemoteError::Cut)?;
+        let body = Limited::new(reply.into_body(), MAX_REPLY)
+            .collect()
+            .await
+            .map_err(|_| RemoteError::Cut)?;
         Ok(body.to_bytes())
     }
 }

@@ -71,27 +71,52 @@ pub async fn review(
     pack: Bytes,
 ) -> Result<(), ReviewError> {
     let baseline = guard.baseline().await.map_err(ReviewError::Refused)?;
-    let base_ref = baseline.branch.map_or_else(|| "HEAD".to_owned(), |branch| format!("refs/heads/{branch}"));
+    let base_ref = baseline.branch.map_or_else(
+        || "HEAD".to_owned(),
+        |branch| format!("refs/heads/{branch}"),
+    );
     let chats_refs = format!("refs/heads/{BRANCH_PREFIX}");
-    let refs = remote.refs(&[base_ref.as_str(), chats_refs.as_str()]).await?;
+    let refs = remote
+        .refs(&[base_ref.as_str(), chats_refs.as_str()])
+        .await?;
     for update in updates {
-        let exists = refs.keys().any(|name| name.to_lowercase() == update.name.to_lowercase());
-        let allowed = if exists { guard.check_owns(update.branch()).await } else { guard.claim(update.branch()).await };
+        let exists = refs
+            .keys()
+            .any(|name| name.to_lowercase() == update.name.to_lowercase());
+        let allowed = if exists {
+            guard.check_owns(update.branch()).await
+        } else {
+            guard.claim(update.branch()).await
+        };
         allowed.map_err(ReviewError::Refused)?;
     }
 
     let trees = Reader::new(remote.format, Keep::CommitsAndTrees);
     trees.add_pack(pack.clone()).await?;
     // The deltas of a thin pack are against the trees of the commits that it builds on.
-    let mut wanted: Vec<Id> = trees.run(|objects| Ok(objects.missing_parents())).await?.into_iter().collect();
+    let mut wanted: Vec<Id> = trees
+        .run(|objects| Ok(objects.missing_parents()))
+        .await?
+        .into_iter()
+        .collect();
     wanted.truncate(MAX_PARENTS);
     wanted.extend(refs.get(&base_ref).cloned());
-    wanted.extend(updates.iter().filter_map(|update| refs.get(&update.name).cloned()));
+    wanted.extend(
+        updates
+            .iter()
+            .filter_map(|update| refs.get(&update.name).cloned()),
+    );
     trees.fetch(remote, wanted).await?;
 
-    let mut start = baseline.commit.filter(|id| Format::of(id) == Some(remote.format));
+    let mut start = baseline
+        .commit
+        .filter(|id| Format::of(id) == Some(remote.format));
     // The forge may have dropped that commit since. With one baseline fewer, the check is only stricter.
-    if trees.fetch(remote, start.iter().cloned().collect()).await.is_err() {
+    if trees
+        .fetch(remote, start.iter().cloned().collect())
+        .await
+        .is_err()
+    {
         start = None;
     }
 
@@ -101,7 +126,10 @@ pub async fn review(
         let changes = find_changes(&trees, remote, &update.new, baselines).await?;
         if !changes.is_empty() {
             let files = describe(remote, pack.clone(), changes).await;
-            guard.review(update.branch(), &files).await.map_err(ReviewError::Refused)?;
+            guard
+                .review(update.branch(), &files)
+                .await
+                .map_err(ReviewError::Refused)?;
         }
     }
     Ok(())
@@ -116,12 +144,17 @@ async fn find_changes(
 ) -> Result<Vec<Change>, ReviewError> {
     for _ in 0..MAX_FETCHES {
         let (tip, baselines) = (tip.to_owned(), baselines.clone());
-        let missing = match trees.run(move |objects| ci::changes(objects, &tip, &baselines)).await {
+        let missing = match trees
+            .run(move |objects| ci::changes(objects, &tip, &baselines))
+            .await
+        {
             Err(ReviewError::Objects(ObjectError::Missing(id))) => id,
             found => return found,
         };
         match trees.fetch(remote, vec![missing.clone()]).await {
-            Err(ReviewError::Remote(RemoteError::Unanswered)) => return Err(ObjectError::Missing(missing).into()),
+            Err(ReviewError::Remote(RemoteError::Unanswered)) => {
+                return Err(ObjectError::Missing(missing).into());
+            }
             fetched => fetched?,
         }
     }
@@ -131,8 +164,14 @@ async fn find_changes(
 /// Adds the files' contents where they can be had. The owner is told of each file whose content cannot be shown.
 async fn describe(remote: &Remote<'_>, pack: Bytes, changes: Vec<Change>) -> Vec<CiFile> {
     let files = Reader::new(remote.format, Keep::SmallFiles);
-    let befores: Vec<Id> = changes.iter().filter_map(|change| Some(change.before.as_ref()?.id.clone())).collect();
-    let afters: Vec<Id> = changes.iter().filter_map(|change| Some(change.after.as_ref()?.id.clone())).collect();
+    let befores: Vec<Id> = changes
+        .iter()
+        .filter_map(|change| Some(change.before.as_ref()?.id.clone()))
+        .collect();
+    let afters: Vec<Id> = changes
+        .iter()
+        .filter_map(|change| Some(change.after.as_ref()?.id.clone()))
+        .collect();
     // A failure here loses only a text. The old files come before the new, which may be deltas against them.
     let _ = files.add_pack(pack).await;
     let _ = files.fetch(remote, befores).await;
@@ -144,10 +183,19 @@ async fn describe(remote: &Remote<'_>, pack: Bytes, changes: Vec<Change>) -> Vec
         None => Some(String::new()),
     };
     let mut described = Vec::new();
-    for Change { path, before, after } in changes {
+    for Change {
+        path,
+        before,
+        after,
+    } in changes
+    {
         let texts = text(&before).zip(text(&after));
         let version = after.map(|entry| format!("{:o} {}", entry.mode, entry.id));
-        described.push(CiFile { path, version, texts });
+        described.push(CiFile {
+            path,
+            version,
+            texts,
+        });
     }
     described
 }

@@ -46,8 +46,7 @@ const ORDINARY_NUMBERS: &[&str] = &[
     r"\b[0-9]+\x20?([€₽円元원年년%]|руб|zł|(usd|eur|gbp|chf|kr|am|pm|st|nd|rd|th|mins?|[kmg]b)\b)",
     r"\b(19|20)[0-9]{2}\b",
 ];
-const NUMBERS: &str =
-    r"\b([0-9]{3,4}[\s-]{1,3}[0-9]{3,4}|[0-9]{4,10}|[0-9]{2}([\x20-][0-9]{2}){2,3}|[0-9]([\s-][0-9]){3,9})\b";
+const NUMBERS: &str = r"\b([0-9]{3,4}[\s-]{1,3}[0-9]{3,4}|[0-9]{4,10}|[0-9]{2}([\x20-][0-9]{2}){2,3}|[0-9]([\s-][0-9]){3,9})\b";
 const MIXED_CODES: &[&str] = &[
     r"\b(?-i:[A-Z0-9]{3,5}(-[A-Z0-9]{3,5})+|[A-Z0-9](\s[A-Z0-9]){5,9})\b",
     r"(?m:^)(?-i:[A-Z]{5,10}|[a-z0-9]{3,6}(-[a-z0-9]{3,6})+)(?m:$)",
@@ -57,8 +56,7 @@ const IS: &str = r"(\s?:|\s(is|ist|lautet|est|es|e)\b\s?:?|\s?[是为は]\s?:?)\
 /// The part of a link that a short token would be: its last segment or its fragment, or a briefly named parameter.
 const LAST_WORD: &str = r"([/#]|[?&][a-z]{1,2}=)(?P<word>[a-z0-9_-]{4,})/?[.,;:!]*$";
 /// What stands right before a token that signs in.
-const SIGN_IN_STEP: &str =
-    r"/(reset|recover|magic|verify|activate|log-?in|sign-?in|otp)([_-]?(password|link|email|account))?/?$";
+const SIGN_IN_STEP: &str = r"/(reset|recover|magic|verify|activate|log-?in|sign-?in|otp)([_-]?(password|link|email|account))?/?$";
 
 static PATTERNS: LazyLock<Patterns> = LazyLock::new(Patterns::compile);
 
@@ -111,7 +109,9 @@ impl Patterns {
         let named_reference = [
             format!(r"{SECRET_NAME}[^.!?]{{0,40}}{REFERENCE}"),
             format!(r"{CODE_WORD}({IS}|\x20)?{REFERENCE}"),
-            format!(r"\b(enter|type|use)\x20{REFERENCE}[^.!?\n]{{0,30}}[{SIGN_IN_WORD}{LINK_PURPOSE}]"),
+            format!(
+                r"\b(enter|type|use)\x20{REFERENCE}[^.!?\n]{{0,30}}[{SIGN_IN_WORD}{LINK_PURPOSE}]"
+            ),
         ];
         Self {
             links: compile(LINKS),
@@ -141,38 +141,63 @@ impl Patterns {
 }
 
 fn has_letters_and_digits(word: &str) -> bool {
-    word.bytes().any(|byte| byte.is_ascii_digit()) && word.bytes().any(|byte| byte.is_ascii_alphabetic())
+    word.bytes().any(|byte| byte.is_ascii_digit())
+        && word.bytes().any(|byte| byte.is_ascii_alphabetic())
 }
 
 fn mark_of_labelled_number(labelled: &str) -> char {
     let number = labelled.trim_start_matches(|letter: char| !letter.is_ascii_digit());
     let is_end_of_card = labelled.to_lowercase().starts_with("ending");
-    if number.len() >= 3 && !is_end_of_card { REFERENCE } else { '~' }
+    if number.len() >= 3 && !is_end_of_card {
+        REFERENCE
+    } else {
+        '~'
+    }
 }
 
 /// Judges a link's path and query by their last word, since a short token in small letters looks like any other word.
 fn mark_of_last_word(tail: &str) -> char {
-    let Some(found) = PATTERNS.last_word.captures(tail) else { return PLAIN_LINK };
+    let Some(found) = PATTERNS.last_word.captures(tail) else {
+        return PLAIN_LINK;
+    };
     let word = &found["word"];
     if PATTERNS.page_names.is_match(word) {
         return PLAIN_LINK;
     }
     let before = &tail[..tail.len() - found[0].len()];
-    if PATTERNS.sign_in_step.is_match(before) { SIGN_IN_LINK } else { WORD_LINK }
+    if PATTERNS.sign_in_step.is_match(before) {
+        SIGN_IN_LINK
+    } else {
+        WORD_LINK
+    }
 }
 
 fn mark_of_link(link: &str) -> char {
-    let address = link.split_once("://").map_or(link, |(_scheme, address)| address);
-    let after_host = address.find(['/', '?', '#']).map_or("", |start| &address[start..]);
-    let tail: Vec<_> = after_host.split(['?', '&']).filter(|part| !part.starts_with("utm_")).collect();
+    let address = link
+        .split_once("://")
+        .map_or(link, |(_scheme, address)| address);
+    let after_host = address
+        .find(['/', '?', '#'])
+        .map_or("", |start| &address[start..]);
+    let tail: Vec<_> = after_host
+        .split(['?', '&'])
+        .filter(|part| !part.starts_with("utm_"))
+        .collect();
     let tail = tail.join("&");
 
     let could_be_secret = |piece: &str| {
-        let is_random = piece.len() >= 6 && piece.bytes().skip(1).any(|byte| !byte.is_ascii_lowercase());
+        let is_random =
+            piece.len() >= 6 && piece.bytes().skip(1).any(|byte| !byte.is_ascii_lowercase());
         is_random || piece.len() >= 16
     };
-    let names_token = ["token=", "code=", "key="].iter().any(|name| tail.contains(name));
-    if !names_token && !tail.split(|letter: char| !letter.is_ascii_alphanumeric()).any(could_be_secret) {
+    let names_token = ["token=", "code=", "key="]
+        .iter()
+        .any(|name| tail.contains(name));
+    if !names_token
+        && !tail
+            .split(|letter: char| !letter.is_ascii_alphanumeric())
+            .any(could_be_secret)
+    {
         return mark_of_last_word(&tail);
     }
     // A number alone is more often the id of an order, to which a sign-in page leads on.
@@ -183,7 +208,11 @@ fn mark_of_link(link: &str) -> char {
     };
     let mut pieces = tail.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '%');
     let has_token = names_token || pieces.any(is_token);
-    if has_token && PATTERNS.sign_in_paths.is_match(&tail) { SIGN_IN_LINK } else { TOKEN_LINK }
+    if has_token && PATTERNS.sign_in_paths.is_match(&tail) {
+        SIGN_IN_LINK
+    } else {
+        TOKEN_LINK
+    }
 }
 
 /// A text in which all that matters to the verdict has been replaced by marks.
@@ -199,7 +228,9 @@ impl Marked {
     fn new(original: &str) -> Self {
         let patterns = &*PATTERNS;
         let text = text::normalize(original);
-        let text = patterns.links.replace_all(&text, |link: &Captures| mark_of_link(&link[0]).to_string());
+        let text = patterns
+            .links
+            .replace_all(&text, |link: &Captures| mark_of_link(&link[0]).to_string());
         let is_commerce = patterns.commerce.is_match(&text);
         let warns = patterns.warnings.is_match(&text);
         let mentions_lost_password = patterns.lost_password.is_match(&text);
@@ -208,15 +239,31 @@ impl Marked {
         let announces_secret = patterns.announced.is_match(&text);
         let mark_labelled = |labelled: &Captures| mark_of_labelled_number(&labelled[0]).to_string();
         let text = patterns.labelled_numbers.replace_all(&text, mark_labelled);
-        let mut text = patterns.ordinary_numbers.replace_all(&text, "~").into_owned();
+        let mut text = patterns
+            .ordinary_numbers
+            .replace_all(&text, "~")
+            .into_owned();
         for (pattern, mark) in &patterns.marks {
             text = pattern.replace_all(&text, mark.to_string()).into_owned();
         }
         let mark_if_mixed = |word: &Captures| {
-            if has_letters_and_digits(&word[0]) { MIXED_CODE.to_string() } else { word[0].to_owned() }
+            if has_letters_and_digits(&word[0]) {
+                MIXED_CODE.to_string()
+            } else {
+                word[0].to_owned()
+            }
         };
-        let text = patterns.words.replace_all(&text, mark_if_mixed).into_owned();
-        Self { text, announces_secret, warns, is_commerce, mentions_lost_password }
+        let text = patterns
+            .words
+            .replace_all(&text, mark_if_mixed)
+            .into_owned();
+        Self {
+            text,
+            announces_secret,
+            warns,
+            is_commerce,
+            mentions_lost_password,
+        }
     }
 
     fn has(&self, marks: &[char]) -> bool {
@@ -235,7 +282,10 @@ impl Marked {
             } else {
                 continue;
             }
-            if last_mark.zip(last_other).is_some_and(|(one, other)| one.abs_diff(other) <= reach) {
+            if last_mark
+                .zip(last_other)
+                .is_some_and(|(one, other)| one.abs_diff(other) <= reach)
+            {
                 return true;
             }
         }
@@ -253,29 +303,42 @@ impl Marked {
             || (!self.is_commerce && self.has_near(CODE_WORD, &[MIXED_CODE], SAME_PHRASE));
         let is_about_signing_in = self.warns || (self.has(&[SIGN_IN_WORD]) && !self.is_commerce);
         // A coupon expires too, so in a shop's mail only a number counts.
-        let likely_code = if self.is_commerce { &[NUMBER][..] } else { &any_code[..] };
+        let likely_code = if self.is_commerce {
+            &[NUMBER][..]
+        } else {
+            &any_code[..]
+        };
         let is_in_context = is_about_signing_in
             && (self.has_near(CODE_WORD, likely_code, SAME_PARAGRAPH)
                 || self.has_near(SIGN_IN_WORD, &[NUMBER], SAME_PHRASE));
         let is_for_reset = self.has_near(LINK_PURPOSE, &[NUMBER], SAME_PHRASE);
         // This rule needs no wording, so it also covers languages that have no phrases here.
-        let stands_alone =
-            self.is_short() && !self.is_commerce && self.text.lines().any(|line| line.chars().eq([NUMBER]));
-        self.announces_secret || is_named || is_beside_word || is_in_context || is_for_reset || stands_alone
+        let stands_alone = self.is_short()
+            && !self.is_commerce
+            && self.text.lines().any(|line| line.chars().eq([NUMBER]));
+        self.announces_secret
+            || is_named
+            || is_beside_word
+            || is_in_context
+            || is_for_reset
+            || stands_alone
     }
 
     fn holds_labelled_code(&self) -> bool {
-        let is_in_context =
-            self.warns && !self.is_commerce && self.has_near(REFERENCE, &[CODE_WORD, SIGN_IN_WORD], SAME_PHRASE);
+        let is_in_context = self.warns
+            && !self.is_commerce
+            && self.has_near(REFERENCE, &[CODE_WORD, SIGN_IN_WORD], SAME_PHRASE);
         is_in_context || PATTERNS.named_reference.is_match(&self.text)
     }
 
     /// Many an ordinary link ends in an unknown word, so it counts only in a message that is about little else.
     fn holds_short_token(&self) -> bool {
         let is_explained = self.has_near(WORD_LINK, &[LINK_PURPOSE], SAME_PARAGRAPH);
-        let is_labelled = !self.is_commerce && self.has_near(WORD_LINK, &[SIGN_IN_WORD], SAME_PHRASE);
+        let is_labelled =
+            !self.is_commerce && self.has_near(WORD_LINK, &[SIGN_IN_WORD], SAME_PHRASE);
         // A footer's "Forgot your password?" comes with a plain link of its own.
-        let is_for_reset = self.mentions_lost_password && self.has(&[WORD_LINK]) && !self.has(&[PLAIN_LINK]);
+        let is_for_reset =
+            self.mentions_lost_password && self.has(&[WORD_LINK]) && !self.has(&[PLAIN_LINK]);
         (self.warns || self.is_short()) && (is_explained || is_labelled || is_for_reset)
     }
 
@@ -283,20 +346,28 @@ impl Marked {
         let is_explained = self.has_near(LINK_PURPOSE, &[TOKEN_LINK], SAME_PARAGRAPH);
         // Receipts and newsletters have "Sign in" links too, but are long and carry no warning.
         let is_only_for_signing_in = self.warns || (self.is_short() && !self.is_commerce);
-        let is_labelled = is_only_for_signing_in && self.has_near(SIGN_IN_WORD, &[TOKEN_LINK], SAME_PARAGRAPH);
-        let is_for_reset = self.mentions_lost_password && self.is_short() && self.has(&[TOKEN_LINK]);
+        let is_labelled =
+            is_only_for_signing_in && self.has_near(SIGN_IN_WORD, &[TOKEN_LINK], SAME_PARAGRAPH);
+        let is_for_reset =
+            self.mentions_lost_password && self.is_short() && self.has(&[TOKEN_LINK]);
         self.has(&[SIGN_IN_LINK]) || is_explained || is_labelled || is_for_reset
     }
 }
 
 pub fn holds_secret(message: &Message) -> bool {
-    judge(message.subject().unwrap_or_default(), &text::of_parts(message), !message.attachments.is_empty())
+    judge(
+        message.subject().unwrap_or_default(),
+        &text::of_parts(message),
+        !message.attachments.is_empty(),
+    )
 }
 
 /// For a message that another program has taken apart. `body` is plain text or HTML.
 pub fn fields_hold_secret(subject: &str, body: &str) -> bool {
     // Plain text may stand beside the HTML, and a link in angle brackets there would be read as a tag.
-    let html = body.contains("</").then(|| text::of_html(&body.replace("<http", " http")));
+    let html = body
+        .contains("</")
+        .then(|| text::of_html(&body.replace("<http", " http")));
     judge(subject, html.as_deref().unwrap_or(body), false)
 }
 
@@ -305,15 +376,24 @@ fn judge(subject: &str, body: &str, has_attachments: bool) -> bool {
     let subject = Marked::new(subject);
     let announces_link = subject.mentions_lost_password || subject.has(&[LINK_PURPOSE]);
     // When the subject announces a secret, that may be anywhere and have any shape, even that of a picture.
-    let may_carry_it =
-        whole.has(&[TOKEN_LINK, WORD_LINK, PLAIN_LINK, NUMBER, MIXED_CODE, REFERENCE]) || has_attachments;
+    let may_carry_it = whole.has(&[
+        TOKEN_LINK, WORD_LINK, PLAIN_LINK, NUMBER, MIXED_CODE, REFERENCE,
+    ]) || has_attachments;
     let is_announced = subject.has(&[SECRET_NAME]) || (announces_link && may_carry_it);
-    is_announced || whole.holds_code() || whole.holds_labelled_code() || whole.holds_link() || whole.holds_short_token()
+    is_announced
+        || whole.holds_code()
+        || whole.holds_labelled_code()
+        || whole.holds_link()
+        || whole.holds_short_token()
 }
 
 /// Whether `wanted` is among the words that [`holds_secret`] has judged.
 pub fn mentions(message: &Message, wanted: &str) -> bool {
-    let words = format!("{}\n{}", message.subject().unwrap_or_default(), text::of_parts(message));
+    let words = format!(
+        "{}\n{}",
+        message.subject().unwrap_or_default(),
+        text::of_parts(message)
+    );
     words.to_lowercase().contains(&wanted.to_lowercase())
 }
 
@@ -326,8 +406,13 @@ mod tests {
     use crate::mail::message::parse;
 
     fn is_withheld(subject: &str, body: &str) -> bool {
-        let kind = if body.starts_with('<') { "html" } else { "plain" };
-        let message = format!("Subject: {subject}\nContent-Type: text/{kind}; charset=utf-8\n\n{body}\n");
+        let kind = if body.starts_with('<') {
+            "html"
+        } else {
+            "plain"
+        };
+        let message =
+            format!("Subject: {subject}\nContent-Type: text/{kind}; charset=utf-8\n\n{body}\n");
         holds_secret(&parse(message.as_bytes()))
     }
 
@@ -342,12 +427,18 @@ mod tests {
 
     #[test]
     fn codes_sign_in_links_and_resets_are_withheld() {
-        assert_eq!(misjudged(include_str!("samples/secret.txt"), true), Vec::<&str>::new());
+        assert_eq!(
+            misjudged(include_str!("samples/secret.txt"), true),
+            Vec::<&str>::new()
+        );
     }
 
     #[test]
     fn ordinary_mail_stays_readable() {
-        assert_eq!(misjudged(include_str!("samples/ordinary.txt"), false), Vec::<&str>::new());
+        assert_eq!(
+            misjudged(include_str!("samples/ordinary.txt"), false),
+            Vec::<&str>::new()
+        );
     }
 
     #[test]

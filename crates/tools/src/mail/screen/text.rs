@@ -6,7 +6,9 @@ use unicode_normalization::UnicodeNormalization;
 
 /// A longer run without a space is split, since matching phrases takes time with the square of a word's length.
 const MAX_WORD: usize = 2000;
-const INLINE_TAGS: [&str; 12] = ["a", "b", "big", "code", "em", "font", "i", "small", "span", "strong", "td", "u"];
+const INLINE_TAGS: [&str; 12] = [
+    "a", "b", "big", "code", "em", "font", "i", "small", "span", "strong", "td", "u",
+];
 
 /// The text of every part: both alternatives of the body, attached text, and attached messages with their subjects.
 pub fn of_parts(message: &Message) -> String {
@@ -36,7 +38,13 @@ pub fn of_parts(message: &Message) -> String {
 pub fn of_html(html: &str) -> String {
     let mut emitter = DefaultEmitter::<()>::default();
     emitter.naively_switch_states(true);
-    let separator = |tag: &[u8]| if INLINE_TAGS.iter().any(|inline| inline.as_bytes() == tag) { ' ' } else { '\n' };
+    let separator = |tag: &[u8]| {
+        if INLINE_TAGS.iter().any(|inline| inline.as_bytes() == tag) {
+            ' '
+        } else {
+            '\n'
+        }
+    };
     let mut text = String::new();
     let mut is_in_program = false;
     for token in Tokenizer::new_with_emitter(html, emitter).flatten() {
@@ -71,7 +79,10 @@ pub fn fold(text: &str) -> String {
         let is_invisible = matches!(letter, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}'..='\u{2069}' | '\u{feff}');
         is_accent || is_invisible
     };
-    text.nfkd().filter(|letter| !is_dropped(letter)).nfc().collect()
+    text.nfkd()
+        .filter(|letter| !is_dropped(letter))
+        .nfc()
+        .collect()
 }
 
 /// Folds the text and reduces each run of spaces and decoration to one space or line break. No control character stays.
