@@ -79,7 +79,7 @@ impl Sender {
             .filter(|service| !service.as_str().contains('@'))
             .ok_or_else(not_a_url)?;
 
-        let expiry = dormouse_store::now() / 1000 + SIGNATURE_SECONDS;
+        let expiry = dormouse_base::now() / 1000 + SIGNATURE_SECONDS;
         let claims = serde_json::json!({"aud": format!("https://{service}"), "exp": expiry, "sub": self.contact});
         let signed = format!(
             "{}.{}",
@@ -138,7 +138,7 @@ fn encrypt(to: &Subscription, message: &[u8]) -> Option<Vec<u8>> {
     let private = agreement::PrivateKey::generate(&agreement::ECDH_P256).ok()?;
     let (ours, salt) = (
         private.compute_public_key().ok()?,
-        dormouse_store::random::<16>(),
+        dormouse_base::random::<16>(),
     );
     let peer = agreement::UnparsedPublicKey::new(&agreement::ECDH_P256, &theirs);
     let mix = |shared: &[u8]| {

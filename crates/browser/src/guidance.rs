@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use dormouse_api::units::timestamp;
-use dormouse_store::{Change, Store, Whose, now};
+use dormouse_base::now;
+use dormouse_store::{Change, Store, Whose};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 

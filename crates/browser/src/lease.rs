@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use dormouse_api::browser::{self as api, Released};
 use dormouse_api::units::timestamp;
-use dormouse_store::{Store, Whose, fault, now};
+use dormouse_base::{fault, now};
+use dormouse_store::{Store, Whose};
 use tokio::sync::{Mutex, MutexGuard, RwLock, watch};
 
 use crate::chromium::Chromium;

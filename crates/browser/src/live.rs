@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use dormouse_store::now;
+use dormouse_base::now;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::watch;

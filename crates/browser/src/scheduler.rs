@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use dormouse_api::browser::{self as api, NewLease, Profile, Released};
+use dormouse_base::{new_id, now};
 use dormouse_gateway::Gateway;
 use dormouse_sandbox::{END_USER, Policy, Sandboxes, Sizes};
-use dormouse_store::{Store, Whose, new_id, now};
+use dormouse_store::{Store, Whose};
 use dormouse_templates::{BROWSER, Library};
 use futures_util::future::join_all;
 use tokio::sync::{RwLock, watch};

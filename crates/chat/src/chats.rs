@@ -186,9 +186,9 @@ impl Chats {
         spec: ChatSpec,
         start: Start<'_>,
     ) -> Result<Chat, Error> {
-        let now = dormouse_store::now();
+        let now = dormouse_base::now();
         let mut chat = Chat {
-            id: dormouse_store::new_id('c'),
+            id: dormouse_base::new_id('c'),
             owner: owner.to_owned(),
             agent,
             sandbox: String::new(),

@@ -62,7 +62,7 @@ impl Log {
         if open.len() >= MAX_OPEN || open.iter().any(|open| open.question.rule == question.rule) {
             return Ok(());
         }
-        let approval = dormouse_store::new_id('a');
+        let approval = dormouse_base::new_id('a');
         approvals::ask(&mut tx, &approval, &sandbox.owner, &subject, &question).await?;
         let latest = Latest::new(LatestKind::NeedsYou, &question.title);
         tx.append_event(chat, &Event::ApprovalRequested { approval, question })

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use croner::parser::{CronParser, FixedTimeRule, Seconds, Year};
-use dormouse_store::{Trigger, TriggerSpec, now};
+use dormouse_base::now;
+use dormouse_store::{Trigger, TriggerSpec};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
@@ -148,7 +149,7 @@ impl Chats {
                 T::KIND
             )));
         }
-        let (id, owner) = (dormouse_store::new_id('g'), chat.owner.clone());
+        let (id, owner) = (dormouse_base::new_id('g'), chat.owner.clone());
         let row = Trigger {
             id,
             owner,

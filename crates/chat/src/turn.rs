@@ -107,7 +107,7 @@ pub struct ProcessCursor {
 impl ProcessCursor {
     pub fn new(boot_id: &str) -> Self {
         Self {
-            id: dormouse_store::new_id('p'),
+            id: dormouse_base::new_id('p'),
             boot_id: boot_id.to_owned(),
             ..Self::default()
         }
@@ -196,7 +196,7 @@ impl<'a> Turn<'a> {
     /// Whether it should wait for room rather than fail, since no person is there to send it again.
     pub fn may_wait(&self) -> bool {
         self.waits_until
-            .is_some_and(|until| dormouse_store::now() < until)
+            .is_some_and(|until| dormouse_base::now() < until)
     }
 
     pub fn is_delivered(&self) -> bool {

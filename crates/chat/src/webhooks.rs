@@ -94,7 +94,7 @@ impl Chats {
         delivery: Delivery<'_>,
     ) -> Result<Option<i64>, Error> {
         let identity = delivery
-            .identity(&self.webhook_secret(id), dormouse_store::now() / 1000)
+            .identity(&self.webhook_secret(id), dormouse_base::now() / 1000)
             .ok_or(Error::Unsigned)?;
         let row = self
             .store

@@ -86,7 +86,7 @@ impl Memory {
         let lasts = |had: &Credentials| {
             had.expiration
                 .parse::<jiff::Timestamp>()
-                .is_ok_and(|end| end.as_millisecond() - dormouse_store::now() > LEAST_LEFT_MS)
+                .is_ok_and(|end| end.as_millisecond() - dormouse_base::now() > LEAST_LEFT_MS)
         };
         if let Some(had) = self.upkeep().credentials.clone().filter(lasts) {
             return Ok(had);

@@ -127,7 +127,7 @@ impl Eraser {
             matcher,
             texts: texts.to_vec(),
             paths: Vec::new(),
-            salt: dormouse_store::random(),
+            salt: dormouse_base::random(),
         }
     }
 

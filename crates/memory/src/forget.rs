@@ -125,7 +125,7 @@ impl Memory {
     }
 
     fn store_intent(&self, intent: &Intent) -> Result<()> {
-        Ok(dormouse_store::write_private(
+        Ok(dormouse_base::write_private(
             &self.intent_file(),
             &serde_json::to_vec(intent)?,
         )?)

@@ -289,7 +289,7 @@ impl Memory {
             .commit(
                 &[],
                 Author::Server,
-                &format!("Start as {}", dormouse_store::new_id('h')),
+                &format!("Start as {}", dormouse_base::new_id('h')),
                 repository.changes()?,
             )
             .await?;

@@ -4,7 +4,7 @@
 
 use std::io::{BufRead, Seek, SeekFrom, Write};
 
-use dormouse_store::fault;
+use dormouse_base::fault;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStoreExt, PutMode};
 
@@ -201,7 +201,7 @@ impl Memory {
             Err(object_store::Error::AlreadyExists { .. }) => {}
             created => return Ok(created.map(drop)?),
         }
-        let age = dormouse_store::now()
+        let age = dormouse_base::now()
             - storage
                 .objects
                 .head(lock)
@@ -277,7 +277,7 @@ impl Memory {
         let head = storage.remove(&lock).await.and(replaced)?;
         self.change_record(|record| {
             (record.sent, record.mirrored) =
-                (vec![head.clone()], Some((head, dormouse_store::now())))
+                (vec![head.clone()], Some((head, dormouse_base::now())))
         })
         .await
     }

@@ -118,7 +118,7 @@ impl Memory {
             (!folder.exists())
                 .then(|| fs::create_dir(&folder))
                 .transpose()?;
-            Ok(dormouse_store::write_private(
+            Ok(dormouse_base::write_private(
                 &folder.join(name),
                 lines.as_bytes(),
             )?)
@@ -207,7 +207,7 @@ impl Memory {
                     &mut kept,
                 )?;
                 if found.places > 0 && pass == Pass::Change {
-                    dormouse_store::write_private(&file, &kept)?;
+                    dormouse_base::write_private(&file, &kept)?;
                 }
                 survey.add(
                     "observations",

@@ -136,11 +136,11 @@ pub fn lay_out(path: &Path) -> std::io::Result<()> {
     ["objects/pack", "refs/heads"]
         .iter()
         .try_for_each(|folder| fs::create_dir_all(path.join(folder)))?;
-    dormouse_store::write_private(
+    dormouse_base::write_private(
         &path.join("config"),
         b"[core]\nrepositoryformatversion = 0\nbare = true\n",
     )?;
-    dormouse_store::write_private(&path.join("HEAD"), format!("ref: {MAIN}\n").as_bytes())?;
+    dormouse_base::write_private(&path.join("HEAD"), format!("ref: {MAIN}\n").as_bytes())?;
     path.ancestors()
         .skip(1)
         .take(2)
@@ -300,7 +300,7 @@ impl Repository {
             Author::Person(name) => (name, "person"),
             Author::Agent(name) => (name, "sandbox"),
         };
-        let (time, mut stream) = (dormouse_store::now() / 1000, self.scratch()?);
+        let (time, mut stream) = (dormouse_base::now() / 1000, self.scratch()?);
         let mut head = format!(
             "commit refs/staged\nmark :1\ncommitter {name} <{name}@{domain}.invalid> {time} +0000\ndata {}\n{message}\n",
             message.len()

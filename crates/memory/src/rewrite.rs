@@ -81,9 +81,8 @@ impl Filter {
             if let Some(mut message) = message.take() {
                 // A first commit names no parent after its message. It gets a new id even if nothing in it changes.
                 if command != b"from" {
-                    message.extend(
-                        format!("\n\nRewritten as {}", dormouse_store::new_id('h')).bytes(),
-                    );
+                    message
+                        .extend(format!("\n\nRewritten as {}", dormouse_base::new_id('h')).bytes());
                 }
                 write_data(&mut to, &message)?;
             }

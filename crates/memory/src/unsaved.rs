@@ -76,7 +76,7 @@ impl Unsaved {
         if self.files.is_empty() {
             return Ok(fs::remove_dir_all(folder)?);
         }
-        dormouse_store::write_private(&folder.join(LIST), &serde_json::to_vec(self)?)?;
+        dormouse_base::write_private(&folder.join(LIST), &serde_json::to_vec(self)?)?;
         let named: HashSet<&str> = self
             .files
             .iter()
@@ -296,10 +296,10 @@ impl Memory {
             .tempdir_in(&self.repository.path)?;
         let folder = self.unsaved_folder();
         let mut work = Unsaved {
-            id: dormouse_store::new_id('w'),
+            id: dormouse_base::new_id('w'),
             sandbox: sandbox.into(),
             reason: text::shown(reason),
-            time: dormouse_store::now(),
+            time: dormouse_base::now(),
             ..Unsaved::default()
         };
         blocking(move || {

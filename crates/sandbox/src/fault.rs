@@ -3,5 +3,5 @@
 use crate::Error;
 
 pub fn step(name: &str) -> Result<(), Error> {
-    dormouse_store::fault::step(name).map_err(Error::host)
+    dormouse_base::fault::step(name).map_err(Error::host)
 }

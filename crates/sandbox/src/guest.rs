@@ -243,7 +243,7 @@ impl Guest {
         env: BTreeMap<String, String>,
     ) -> Result<(), Error> {
         let spawn = Spawn {
-            id: dormouse_store::new_id('p'),
+            id: dormouse_base::new_id('p'),
             argv: argv.iter().map(|&word| ByteBuf::from(word)).collect(),
             user: user.into(),
             env,

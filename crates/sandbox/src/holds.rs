@@ -20,7 +20,7 @@ impl Sandbox {
     pub fn holds(&self) -> Vec<Hold> {
         self.all_holds()
             .iter()
-            .filter(|hold| hold.expires_at > dormouse_store::now())
+            .filter(|hold| hold.expires_at > dormouse_base::now())
             .cloned()
             .collect()
     }
@@ -57,10 +57,9 @@ impl Sandbox {
                 "a sandbox may have {MAX_HOLDS} holds at most"
             )));
         }
-        let expires_at =
-            dormouse_store::now() + i64::try_from(time.as_millis()).unwrap_or_default();
+        let expires_at = dormouse_base::now() + i64::try_from(time.as_millis()).unwrap_or_default();
         let hold = Hold {
-            id: dormouse_store::new_id('h'),
+            id: dormouse_base::new_id('h'),
             sandbox: self.id.clone(),
             process,
             expires_at,
@@ -84,7 +83,7 @@ impl Sandbox {
 
     /// Drops those that have expired or whose command has ended. Returns how long the rest last, if any are left.
     pub(crate) async fn prune_holds(&self, processes: &[Process]) -> Option<Duration> {
-        let now = dormouse_store::now();
+        let now = dormouse_base::now();
         let runs = |id: &String| {
             processes
                 .iter()

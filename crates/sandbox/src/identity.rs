@@ -25,7 +25,7 @@ pub fn nobody(hostname: &str, shared: &Shared) -> Identity {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     Identity {
         unix_nanos: now.as_nanos().try_into().unwrap_or(u64::MAX),
-        entropy: dormouse_store::random(),
+        entropy: dormouse_base::random(),
         hostname: hostname.into(),
         ca_pem: shared.gateway.ca_pem().to_owned(),
         machine_id: Some(new_machine_id()),
@@ -35,5 +35,5 @@ pub fn nobody(hostname: &str, shared: &Shared) -> Identity {
 }
 
 pub fn new_machine_id() -> String {
-    format!("{:032x}", u128::from_ne_bytes(dormouse_store::random()))
+    format!("{:032x}", u128::from_ne_bytes(dormouse_base::random()))
 }

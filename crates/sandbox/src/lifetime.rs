@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dormouse_store::now;
+use dormouse_base::now;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 

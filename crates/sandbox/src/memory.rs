@@ -184,7 +184,7 @@ impl Sandbox {
                 ram: false,
                 seed: None,
             },
-            created_at: dormouse_store::now(),
+            created_at: dormouse_base::now(),
         };
         match self.shared.store.add_snapshot(&snapshot).await {
             Ok(()) | Err(dormouse_store::Error::Taken) => {}

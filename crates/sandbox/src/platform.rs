@@ -411,6 +411,6 @@ fn keep_current(path: &Path, content: &[u8]) -> std::io::Result<()> {
     if std::fs::read(path).is_ok_and(|old| old == content) {
         Ok(())
     } else {
-        dormouse_store::write_private(path, content)
+        dormouse_base::write_private(path, content)
     }
 }

@@ -123,7 +123,7 @@ pub struct Sandboxes {
 
 pub(crate) fn new_row(owner: &str, name: Option<String>, spec: Spec) -> SandboxRow<Spec> {
     SandboxRow {
-        id: dormouse_store::new_id('s'),
+        id: dormouse_base::new_id('s'),
         owner: owner.to_owned(),
         name,
         spec: Spec {
@@ -132,7 +132,7 @@ pub(crate) fn new_row(owner: &str, name: Option<String>, spec: Spec) -> SandboxR
         },
         phase: phase::CREATING.into(),
         failure: None,
-        created_at: dormouse_store::now(),
+        created_at: dormouse_base::now(),
     }
 }
 

@@ -33,7 +33,7 @@ impl Scratch {
     }
 
     pub fn folder(&self) -> Result<ScratchFolder, Error> {
-        let path = self.0.join(dormouse_store::new_id('t'));
+        let path = self.0.join(dormouse_base::new_id('t'));
         fs::create_dir(&path)
             .map(|()| ScratchFolder(path))
             .map_err(Error::host)
@@ -41,7 +41,7 @@ impl Scratch {
 
     /// Takes a folder out of its place in one step. It needs no room on the disk to speak of.
     pub fn take(&self, folder: &Path) -> io::Result<ScratchFolder> {
-        let path = self.0.join(dormouse_store::new_id('t'));
+        let path = self.0.join(dormouse_base::new_id('t'));
         fs::rename(folder, &path).map(|()| ScratchFolder(path))
     }
 }

@@ -179,13 +179,13 @@ impl Sandboxes {
             ram: copy.join(RAM).exists(),
             seed,
         };
-        let (id, owner) = (dormouse_store::new_id('n'), sandbox.owner.clone());
+        let (id, owner) = (dormouse_base::new_id('n'), sandbox.owner.clone());
         let row = Snapshot {
             id,
             owner,
             name: name.clone(),
             spec,
-            created_at: dormouse_store::now(),
+            created_at: dormouse_base::now(),
         };
 
         // The row comes first and goes last, so no folder is ever removed for want of one.

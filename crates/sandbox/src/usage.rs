@@ -83,7 +83,7 @@ pub async fn meter(sandbox: Arc<Sandbox>, machine: Arc<Machine>) -> String {
             );
             let cpu_percent = (100.0 * used.div_duration_f64(could)).min(100.0);
             let sample = Sample {
-                time: dormouse_store::now(),
+                time: dormouse_base::now(),
                 cpu_percent,
                 own_ram,
                 shared_ram,

@@ -44,7 +44,7 @@ pub struct Watch {
 impl Vm {
     pub fn attend(machine: Machine) -> Self {
         let guest = Guest::new(
-            Link::host(u64::from_ne_bytes(dormouse_store::random())),
+            Link::host(u64::from_ne_bytes(dormouse_base::random())),
             machine.can_save(),
         );
         let (stalled, guards, tasks) = (watch::Sender::new(false), JoinSet::new(), JoinSet::new());

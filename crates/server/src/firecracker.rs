@@ -100,7 +100,7 @@ impl Release {
                 archive,
                 &format!("release-{0}/{program}-{0}", self.suffix()),
             )?;
-            dormouse_store::write_private(&path, &content)?;
+            dormouse_base::write_private(&path, &content)?;
             fs::set_permissions(&path, PermissionsExt::from_mode(0o755))?;
         }
         let _ = fs::remove_dir_all(&self.folder); // Someone may have deleted one of its programs.

@@ -94,7 +94,7 @@ impl FromRequestParts<App> for InsideOrSigned {
         };
         if expiry
             .map(seconds)
-            .is_some_and(|expiry| expiry < dormouse_store::now() / 1000)
+            .is_some_and(|expiry| expiry < dormouse_base::now() / 1000)
         {
             return Err(refused("signature is already expired"));
         }

@@ -114,7 +114,7 @@ impl Server {
             .is_none_or(|user| !user.operator)
         {
             let key = store.replace_key(&operator).await?;
-            dormouse_store::write_private(&home.key_file(), format!("{key}\n").as_bytes())
+            dormouse_base::write_private(&home.key_file(), format!("{key}\n").as_bytes())
                 .context("cannot save the operator's key")?;
         }
         let credentials = Credentials::load(store.clone()).await?;
@@ -292,7 +292,7 @@ impl Server {
         })?;
         let app = Arc::new(Parts {
             home,
-            started_at: dormouse_store::now(),
+            started_at: dormouse_base::now(),
             url,
             https,
             public_url,
@@ -336,7 +336,7 @@ impl Server {
             signal(SignalKind::terminate())?,
             signal(SignalKind::interrupt())?,
         ];
-        let save_address = async || dormouse_store::write_private(&app.home.address_file(), &found);
+        let save_address = async || dormouse_base::write_private(&app.home.address_file(), &found);
         app.ballast
             .with_room(save_address)
             .await

@@ -1,11 +1,12 @@
 //! Questions put to a person, and their outcomes.
 
+use dormouse_base::now;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
-use crate::{Result, Store, Transaction, json, now, to_json};
+use crate::{Result, Store, Transaction, json, to_json};
 
 #[derive(Debug, Clone)]
 pub struct ApprovalRow<Question, Outcome> {

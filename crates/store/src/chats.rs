@@ -1,11 +1,12 @@
 //! Chats, their numbered events, and their queues of messages.
 
+use dormouse_base::now;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
-use crate::{Error, Result, Store, Transaction, json, now, to_json};
+use crate::{Error, Result, Store, Transaction, json, to_json};
 
 #[derive(Debug, Clone)]
 pub struct ChatRow<T> {

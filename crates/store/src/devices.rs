@@ -4,7 +4,9 @@ use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
 use crate::users::hash;
-use crate::{Result, Store, new_id, now, random};
+use dormouse_base::{new_id, now, random};
+
+use crate::{Result, Store};
 
 #[derive(Debug, Clone)]
 pub struct Device {

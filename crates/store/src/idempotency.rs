@@ -1,11 +1,12 @@
 //! Sealed records of the requests that came with an idempotency key. Each user and each end user has keys of their own.
 
+use dormouse_base::now;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{Error, Result, Store, Whose, now, to_json};
+use crate::{Error, Result, Store, Whose, to_json};
 
 const KEPT_MS: i64 = 24 * 3_600_000;
 /// For each user and each end user. Past this many, the oldest records are removed early.

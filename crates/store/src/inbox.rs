@@ -1,8 +1,9 @@
 //! What a list of chats shows of each: its title, what was said last, and whether that has been read.
 
+use dormouse_base::now;
 use serde::Serialize;
 
-use crate::{Result, Store, Transaction, now, to_json};
+use crate::{Result, Store, Transaction, to_json};
 
 impl Store {
     pub async fn set_chat_title(&self, id: &str, title: &str) -> Result<()> {

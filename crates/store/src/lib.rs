@@ -10,7 +10,6 @@ mod calls;
 mod chats;
 mod credentials;
 mod devices;
-pub mod fault;
 mod holds;
 mod idempotency;
 mod inbox;
@@ -29,10 +28,9 @@ mod triggers;
 mod usage;
 mod users;
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -208,34 +206,6 @@ impl Store {
         aws_lc_rs::constant_time::verify_slices_are_equal(self.token(subject).as_bytes(), token)
             .is_ok()
     }
-}
-
-/// Milliseconds since 1970.
-pub fn now() -> i64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| {
-        i64::try_from(since.as_millis()).unwrap_or(i64::MAX)
-    })
-}
-
-pub fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    aws_lc_rs::rand::fill(&mut bytes).expect("the system has randomness");
-    bytes
-}
-
-/// `prefix` and 80 random bits, all in `[a-z0-9]`.
-pub fn new_id(prefix: char) -> String {
-    format!("{prefix}{}", hex::encode(random::<10>()))
-}
-
-/// Replaces `path` durably and in one step, with a file that only its owner can read.
-pub fn write_private(path: &Path, content: &[u8]) -> std::io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(content)?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    fs_err::File::open(folder)?.sync_all()
 }
 
 fn to_json(value: &impl Serialize) -> Result<String> {

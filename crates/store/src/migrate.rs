@@ -1,8 +1,9 @@
 //! Brings a database up to this release's format. A released step is never edited; a change is a further step.
 
+use dormouse_base::now;
 use sqlx::SqlitePool;
 
-use crate::{Error, Result, now};
+use crate::{Error, Result};
 
 pub const STEPS: &[&str] = &[
     include_str!("../migrations/0001_first.sql"),

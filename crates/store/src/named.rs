@@ -1,11 +1,12 @@
 //! Things that are an owner, a name and a spec: templates, agents, forges and their like.
 
+use dormouse_base::now;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::sqlite::SqliteRow;
 use sqlx::{AssertSqlSafe, Row};
 
-use crate::{Result, Store, Transaction, json, now, to_json};
+use crate::{Result, Store, Transaction, json, to_json};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Table {

@@ -1,9 +1,10 @@
 //! Links to previews, and the host's ports that previews keep through a restart. Both go with their sandbox.
 
+use dormouse_base::now;
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
-use crate::{Result, Store, now};
+use crate::{Result, Store};
 
 #[derive(Debug, Clone)]
 pub struct PreviewRow {

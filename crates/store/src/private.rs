@@ -1,12 +1,13 @@
 //! Sealed records of a user's or of one of their end users', each with a kind and a name.
 
+use dormouse_base::now;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
-use crate::{Error, Named, Result, Store, now, to_json};
+use crate::{Error, Named, Result, Store, to_json};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Whose {

@@ -7,9 +7,10 @@ use std::path::Path;
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::hmac;
+use dormouse_base::{random, write_private};
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::{Error, Result, random, write_private};
+use crate::{Error, Result};
 
 const VERSION: u8 = 1;
 

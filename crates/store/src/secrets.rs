@@ -1,12 +1,13 @@
 //! Users' secrets, and the server's own sealed values.
 
+use dormouse_base::{new_id, now, random};
 use secrecy::SecretString;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
-use crate::{Result, Store, json, new_id, now, random, to_json};
+use crate::{Result, Store, json, to_json};
 
 pub struct SecretRow<T> {
     pub id: String,

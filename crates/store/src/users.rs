@@ -1,10 +1,11 @@
 //! Users and their keys. Only a key's hash is stored; keys are random, so a fast hash is enough.
 
 use aws_lc_rs::digest::{SHA256, digest};
+use dormouse_base::{new_id, now, random};
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
-use crate::{Result, Store, Transaction, new_id, now, random};
+use crate::{Result, Store, Transaction};
 
 const OPERATOR: &str = "operator";
 

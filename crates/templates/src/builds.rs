@@ -11,10 +11,11 @@ use std::time::Duration;
 
 use dormouse_api::home::Home;
 use dormouse_api::template::{LogEntry, Reason, Recipe, Status};
+use dormouse_base::now;
 use dormouse_gateway::Gateway;
 use dormouse_oci::{Blobs, Lent, Limits};
 use dormouse_sandbox::{Sandboxes, Sizes, Spec};
-use dormouse_store::{Named, Table, now};
+use dormouse_store::{Named, Table};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -287,7 +288,7 @@ impl Builds {
         {
             self.forget(owner, &old.name).await?;
         }
-        let id = uuid(u128::from_ne_bytes(dormouse_store::random()));
+        let id = uuid(u128::from_ne_bytes(dormouse_base::random()));
         let record = Record {
             template: name.into(),
             tags,

@@ -219,7 +219,7 @@ impl Library {
         let make = move || {
             if let Some((skill, plain)) = new {
                 fs_err::create_dir_all(&place)?;
-                dormouse_store::write_private(&place.join(&skill.archive), &plain)?;
+                dormouse_base::write_private(&place.join(&skill.archive), &plain)?;
                 all.push(skill);
             }
             all.sort_by(|a, b| a.name.cmp(&b.name));

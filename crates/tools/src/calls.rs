@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use dormouse_store::{CallFilter, fault, now};
+use dormouse_base::{fault, now};
+use dormouse_store::CallFilter;
 use futures_util::FutureExt;
 use tokio::sync::watch;
 
@@ -90,7 +91,7 @@ impl Tools {
                     .to_hex()[..20]
             )
         };
-        let id = key.map_or_else(|| dormouse_store::new_id('h'), of_key);
+        let id = key.map_or_else(|| dormouse_base::new_id('h'), of_key);
         let paths = schema::paths(&tool.tool.schema, &input);
         input.files.retain(|path, _| paths.contains(path));
         let sizes: Result<Vec<_>, _> = input
@@ -175,7 +176,7 @@ impl Tools {
         };
         status.set(&mut call, error);
         call.is_settled = call.ended_at.is_some();
-        call.spec.approval = (status == Status::Asking).then(|| dormouse_store::new_id('a'));
+        call.spec.approval = (status == Status::Asking).then(|| dormouse_base::new_id('a'));
         // Only a call that waits is stored with its files.
         let files = call
             .spec

@@ -321,7 +321,7 @@ impl Client {
             access: access.into(),
             refresh: answer["refresh_token"].as_str().map(Into::into),
             expires_at: life
-                .map(|seconds| dormouse_store::now().saturating_add(seconds.saturating_mul(1000))),
+                .map(|seconds| dormouse_base::now().saturating_add(seconds.saturating_mul(1000))),
         })
     }
 }

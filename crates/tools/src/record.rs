@@ -1,7 +1,8 @@
 //! A call as it is stored, and as it is put to a person. Pure.
 
 use dormouse_approvals::{Choice, Question};
-use dormouse_store::{CallRow, now};
+use dormouse_base::now;
+use dormouse_store::CallRow;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

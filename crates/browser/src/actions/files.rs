@@ -25,7 +25,7 @@ impl Turn<'_> {
         for (name, content) in files {
             paths.push(format!(
                 "/tmp/uploads/{}/{name}",
-                dormouse_store::new_id('u')
+                dormouse_base::new_id('u')
             ));
             chromium.upload(&paths[paths.len() - 1], content).await?;
         }

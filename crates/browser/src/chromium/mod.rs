@@ -65,7 +65,7 @@ impl Chromium {
         is_accelerated: bool,
     ) -> Result<Arc<Self>> {
         let (id, trust) = (
-            dormouse_store::new_id('p'),
+            dormouse_base::new_id('p'),
             format!(
                 "--ignore-certificate-errors-spki-list={}",
                 BASE64_STANDARD.encode(pin)

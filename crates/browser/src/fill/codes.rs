@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dormouse_store::now;
+use dormouse_base::now;
 
 use super::{Fill, Target, only_one};
 use crate::turn::{Turn, Want};

@@ -8,7 +8,7 @@ mod fields;
 
 use dormouse_api::browser::Access;
 use dormouse_api::vault::ItemKind;
-use dormouse_store::now;
+use dormouse_base::now;
 use serde::Deserialize;
 use serde_json::json;
 

@@ -8,7 +8,8 @@ use std::time::Duration;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use dormouse_api::vault::{ItemKind, VaultEntry, VaultItem, VaultRequest};
-use dormouse_store::{Change, Whose, now, random};
+use dormouse_base::{now, random};
+use dormouse_store::{Change, Whose};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 

@@ -6,7 +6,8 @@ mod links;
 mod totp;
 
 use dormouse_api::vault::{ImportedLogins, ItemKind, VaultEntry, VaultItem};
-use dormouse_store::{Change, Named, Store, Whose, new_id};
+use dormouse_base::new_id;
+use dormouse_store::{Change, Named, Store, Whose};
 
 pub(crate) use self::item::Item;
 pub use self::links::Answered;

@@ -200,7 +200,7 @@ impl Prompt {
                 "asked for over {MAX_OPEN_APPROVALS} approvals at once, and was ended"
             )));
         }
-        let (approval, question) = (dormouse_store::new_id('a'), translate::question(params));
+        let (approval, question) = (dormouse_base::new_id('a'), translate::question(params));
         let allowed = question
             .choose("allow_once")
             .or_else(|| question.choose("allow_always"));

@@ -311,7 +311,7 @@ impl Loop<'_, '_> {
             let approval = self
                 .progress()
                 .approval
-                .insert(dormouse_store::new_id('a'))
+                .insert(dormouse_base::new_id('a'))
                 .clone();
             self.turn
                 .emit(Event::ApprovalRequested { approval, question });

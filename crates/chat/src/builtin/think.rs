@@ -111,7 +111,7 @@ impl Loop<'_, '_> {
                 Some(Err(Failure::Passing { why, .. })) if tries == TRIES => return failed(why),
                 Some(Err(Failure::Passing { why, wait })) => (why, wait),
             };
-            let jitter = 1.0 - f64::from(dormouse_store::random::<1>()[0]) / 1024.0;
+            let jitter = 1.0 - f64::from(dormouse_base::random::<1>()[0]) / 1024.0;
             let wait = wait.unwrap_or_else(|| (FIRST_WAIT * 2u32.pow(tries - 1)).mul_f64(jitter));
             if wait > LONGEST_WAIT {
                 return failed(format!(

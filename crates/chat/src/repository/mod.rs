@@ -156,7 +156,7 @@ impl Checkout {
             .collect();
         let argv = ["/bin/bash", "-c", script].map(ByteBuf::from).into();
         Spawn {
-            id: dormouse_store::new_id('p'),
+            id: dormouse_base::new_id('p'),
             argv,
             env,
             ..Spawn::default()

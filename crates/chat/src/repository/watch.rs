@@ -6,9 +6,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use dormouse_base::now;
 use dormouse_forge::{Feedback, Pull, PullState};
 use dormouse_gateway::is_chat_branch;
-use dormouse_store::{Trigger, TriggerSpec, now};
+use dormouse_store::{Trigger, TriggerSpec};
 use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 

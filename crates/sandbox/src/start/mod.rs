@@ -70,7 +70,7 @@ pub(crate) async fn run(guest: &Guest, spec: &Spec, is_vm: bool) -> Result<(), E
 
 fn spawn_of(spec: &Spec, argv: &[String]) -> Spawn {
     Spawn {
-        id: dormouse_store::new_id('p'),
+        id: dormouse_base::new_id('p'),
         argv: argv
             .iter()
             .map(|word| ByteBuf::from(word.as_bytes()))

@@ -12,7 +12,7 @@ const PATIENCE: Duration = Duration::from_secs(300);
 
 async fn ask(guest: &Guest, command: &str) -> Result<Vec<u8>, Error> {
     let (id, argv) = (
-        dormouse_store::new_id('p'),
+        dormouse_base::new_id('p'),
         command
             .split(' ')
             .map(|word| word.as_bytes().to_vec().into()),

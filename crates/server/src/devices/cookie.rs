@@ -132,7 +132,7 @@ pub async fn recognise(
             "this was queued before the device was paired again",
         ));
     }
-    if dormouse_store::now() - paired.device.seen_at > SEEN_EVERY_MS {
+    if dormouse_base::now() - paired.device.seen_at > SEEN_EVERY_MS {
         let _ = app.store.mark_device_seen(&paired.device.id).await; // A full disk must not keep the owner out.
     }
     request.extensions_mut().insert(paired);

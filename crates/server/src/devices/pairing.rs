@@ -52,7 +52,7 @@ impl Open {
 }
 
 fn letters<const N: usize>() -> String {
-    dormouse_store::random::<N>()
+    dormouse_base::random::<N>()
         .iter()
         .map(|&byte| char::from(LETTERS[usize::from(byte) % LETTERS.len()]))
         .collect()
@@ -85,7 +85,7 @@ impl Pairings {
     pub fn issue(&self, issuer: &Credential) -> (String, String) {
         let (token, code, mut state) = (letters::<26>(), letters::<CODE_LENGTH>(), self.state());
         let invitation = Invitation {
-            id: dormouse_store::new_id('i'),
+            id: dormouse_base::new_id('i'),
             issuer: issuer.clone(),
         };
         let is_of_same_user = |open: &Open| open.invitation.issuer.owner == issuer.owner;

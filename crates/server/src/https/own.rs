@@ -67,7 +67,7 @@ pub async fn keep_reading(https: &Https, files: &Files) {
                 .read(Some(&https.domain))
                 .inspect(|found| https.present(found))
             {
-                Ok(found) if found.expires_at > dormouse_store::now() => None,
+                Ok(found) if found.expires_at > dormouse_base::now() => None,
                 Ok(found) => Some(format!(
                     "the certificate expired at {}; replace {}",
                     timestamp(found.expires_at),

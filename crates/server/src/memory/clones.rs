@@ -43,7 +43,7 @@ async fn run(
     patience: Duration,
 ) -> Result<(Status, String), String> {
     let spawn = Spawn {
-        id: dormouse_store::new_id('p'),
+        id: dormouse_base::new_id('p'),
         argv: ["/bin/sh", "-c", script, "memory"]
             .iter()
             .chain(words)

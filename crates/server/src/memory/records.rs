@@ -472,7 +472,7 @@ impl Records<'_> {
             let mut content = fs_err::read(entry.path())?;
             let found = self.eraser.file(&name, &mut content);
             if self.is_to_store(&found) {
-                dormouse_store::write_private(&entry.path(), &content)?;
+                dormouse_base::write_private(&entry.path(), &content)?;
             }
             survey.add("attachment", &format!("{chat}/{name}"), found);
         }

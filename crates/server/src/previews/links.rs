@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use axum::http::StatusCode;
+use dormouse_base::now;
 use dormouse_sandbox::Sandbox;
-use dormouse_store::{PreviewLinkRow, now};
+use dormouse_store::PreviewLinkRow;
 use tokio_util::sync::CancellationToken;
 
 use crate::App;
@@ -90,7 +91,7 @@ impl Links {
         }
         let created_at = now();
         let row = PreviewLinkRow {
-            id: dormouse_store::new_id('l'),
+            id: dormouse_base::new_id('l'),
             issuer: issuer.id.clone(),
             sandbox: sandbox.id.clone(),
             port,

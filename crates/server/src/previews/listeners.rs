@@ -105,7 +105,7 @@ impl Listeners {
     /// A browser keeps what a page has stored by its port, so one that has just been closed should not come next.
     async fn bind(&self) -> std::io::Result<(TcpListener, u16)> {
         let Ports { first, last } = self.ports.unwrap_or(Ports::only(0));
-        let start = first + u16::from_ne_bytes(dormouse_store::random()) % (last - first + 1);
+        let start = first + u16::from_ne_bytes(dormouse_base::random()) % (last - first + 1);
         let mut bound = Err(std::io::ErrorKind::AddrInUse.into());
         for next in (start..=last).chain(first..start) {
             bound = TcpListener::bind((self.address, next)).await;

@@ -117,7 +117,7 @@ async fn get_upload_link(
     let upload = format!(
         "{}.{hash}.{}",
         credential.id,
-        dormouse_store::now() + LINK_LIFE_MS
+        dormouse_base::now() + LINK_LIFE_MS
     );
     let url = format!(
         "{origin}/api/v1/uploads/{upload}?signature={}",
@@ -144,7 +144,7 @@ async fn put_upload(
             if is_signed
                 && expiry
                     .parse()
-                    .is_ok_and(|expiry: i64| expiry > dormouse_store::now()) =>
+                    .is_ok_and(|expiry: i64| expiry > dormouse_base::now()) =>
         {
             (app.credentials.get(issuer), hash.to_owned())
         }

@@ -225,7 +225,7 @@ async fn create(
         public: network.allow_public_traffic.unwrap_or(by_sdk && !offline),
         throwaway: ours.throwaway,
         tools: ours.tools,
-        tools_granted_at: dormouse_store::now(),
+        tools_granted_at: dormouse_base::now(),
         metadata,
         lifetime,
         request_host,

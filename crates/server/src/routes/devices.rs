@@ -62,7 +62,7 @@ async fn create_pairing(
         .map(|row| row.iter().map(|dot| dot.select('#', ' ')).collect())
         .collect();
     let expires_at =
-        timestamp(dormouse_store::now() + Pairings::LIFE.as_secs().cast_signed() * 1000);
+        timestamp(dormouse_base::now() + Pairings::LIFE.as_secs().cast_signed() * 1000);
     Ok((
         StatusCode::CREATED,
         Json(Pairing {

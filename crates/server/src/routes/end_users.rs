@@ -94,7 +94,7 @@ impl Export {
         let mut header = tar::Header::new_gnu();
         header.set_size(size);
         header.set_mode(0o600);
-        header.set_mtime(dormouse_store::now().unsigned_abs() / 1000);
+        header.set_mtime(dormouse_base::now().unsigned_abs() / 1000);
         tokio::task::block_in_place(|| self.0.append_data(&mut header, name, content))
     }
 

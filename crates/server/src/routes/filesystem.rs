@@ -191,7 +191,7 @@ async fn list_dir(
 }
 
 async fn begin_watch(sandbox: &Sandbox, call: &Call, place: Place) -> Result<String> {
-    let id = dormouse_store::new_id('w');
+    let id = dormouse_base::new_id('w');
     let watch = Operation::Watch {
         id: id.clone(),
         path: place.path,

@@ -213,7 +213,7 @@ async fn run_once(
         Some(_) => return Err(unknown_outcome()),
         None => {
             let record = Record {
-                attempt: dormouse_store::new_id('r'),
+                attempt: dormouse_base::new_id('r'),
                 fingerprint,
                 response: None,
             };
@@ -229,7 +229,7 @@ async fn run_once(
         is_resumed,
     });
     let response = next.run(Request::from_parts(parts, body)).await;
-    dormouse_store::fault::step("idempotency.handled").map_err(dormouse_store::Error::from)?;
+    dormouse_base::fault::step("idempotency.handled").map_err(dormouse_store::Error::from)?;
     if response.status().is_success() {
         return save_response(&app, &whose, &key, record, response).await;
     }

@@ -219,7 +219,7 @@ async fn set_timeout(
     OwnSandbox(sandbox): OwnSandbox,
     Body(new): Body<Timeout>,
 ) -> Result<StatusCode> {
-    let ends_at = dormouse_store::now() + timeout(Some(new.timeout))?;
+    let ends_at = dormouse_base::now() + timeout(Some(new.timeout))?;
     let change = |lifetime: Lifetime| match lifetime.paused {
         true => Err(dormouse_sandbox::Error::Missing(
             dormouse_sandbox::Error::Paused(sandbox.id.clone()).to_string(),

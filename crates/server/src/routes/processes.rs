@@ -109,7 +109,7 @@ async fn start_process(
             .chain(config.args)
             .map(ByteBuf::from);
         let spawn = Spawn {
-            id: dormouse_store::new_id('p'),
+            id: dormouse_base::new_id('p'),
             tag: start.tag,
             argv: ours.argv.map_or_else(
                 || words.collect(),
@@ -145,7 +145,7 @@ async fn start_process(
                     .chain(spawn.argv.into_iter().skip(1))
                     .collect();
                 begin(Spawn {
-                    id: dormouse_store::new_id('p'),
+                    id: dormouse_base::new_id('p'),
                     argv,
                     ..spawn
                 })

@@ -102,7 +102,7 @@ async fn join(lease: &Lease, joining: Joining) -> Result<Attachment, dormouse_sa
             .await;
     }
     let spawn = Spawn {
-        id: dormouse_store::new_id('p'),
+        id: dormouse_base::new_id('p'),
         tag: Some(TAG.into()),
         argv: ["/bin/sh", "-c", r#"exec "${SHELL:-/bin/sh}" -l"#]
             .map(ByteBuf::from)

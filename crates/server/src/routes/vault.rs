@@ -154,7 +154,7 @@ async fn answer_vault_link(
         );
         let _ = app
             .chats
-            .tell_of_call(&chat, &dormouse_store::new_id('v'), text)
+            .tell_of_call(&chat, &dormouse_base::new_id('v'), text)
             .await; // The chat may have been deleted.
     }
     Ok(StatusCode::NO_CONTENT)

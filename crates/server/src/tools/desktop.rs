@@ -224,7 +224,7 @@ async fn press(
 /// Its stdout, if it succeeds and says nothing of a key that it does not know.
 async fn run(lease: &Lease, argv: &[&str]) -> Result<Vec<u8>, Failure> {
     let (id, words) = (
-        dormouse_store::new_id('p'),
+        dormouse_base::new_id('p'),
         argv.iter().map(|&word| ByteBuf::from(word)).collect(),
     );
     let spawn = Spawn {

@@ -34,7 +34,7 @@ impl Log {
 
     fn add(&self, level: &str, text: &str) {
         let entry = LogEntry {
-            timestamp: timestamp(dormouse_store::now()),
+            timestamp: timestamp(dormouse_base::now()),
             level: level.into(),
             message: plain(text),
         };

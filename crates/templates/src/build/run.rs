@@ -141,7 +141,7 @@ impl Work {
 
     async fn execute(&self, lease: &Lease, run: &Run<'_>) -> anyhow::Result<()> {
         let spawn = Spawn {
-            id: dormouse_store::new_id('p'),
+            id: dormouse_base::new_id('p'),
             argv: run
                 .argv
                 .iter()

@@ -113,7 +113,7 @@ impl Connections {
             }
         };
         let (id, problem) = (
-            dormouse_store::new_id('n'),
+            dormouse_base::new_id('n'),
             Some("it has not been connected yet".into()),
         );
         let spec = Spec {

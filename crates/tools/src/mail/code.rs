@@ -127,7 +127,7 @@ pub async fn wait(
         i64::try_from(input.number("minutes").unwrap_or(10).min(1440)).unwrap_or_default();
     let since = input.arguments["after"]
         .as_i64()
-        .unwrap_or(dormouse_store::now() / 1000 - 60 * minutes);
+        .unwrap_or(dormouse_base::now() / 1000 - 60 * minutes);
     let mut seen: HashSet<u64> =
         serde_json::from_value(input.arguments["used"].clone()).unwrap_or_default();
     let deadline =

@@ -50,7 +50,7 @@ pub fn address(text: &str) -> Result<(Option<String>, String), String> {
 pub fn write(from: &str, input: &Input) -> Result<Written, String> {
     let id = format!(
         "{}@{}",
-        dormouse_store::new_id('m'),
+        dormouse_base::new_id('m'),
         from.rsplit('@').next().unwrap_or_default()
     );
     let read = |key| {

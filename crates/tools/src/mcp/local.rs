@@ -85,7 +85,7 @@ impl Local {
         sandbox: Arc<Sandbox>,
         command: &[String],
     ) -> Result<(Self, Lease, DuplexStream), Error> {
-        let (lease, id) = (sandbox.wake().await?, dormouse_store::new_id('p'));
+        let (lease, id) = (sandbox.wake().await?, dormouse_base::new_id('p'));
         let _ = lease.guest.signal(Selector::Tag(TAG.into()), SIGKILL).await; // There is seldom one.
         let (process, argv) = (
             Selector::Id(id.clone()),

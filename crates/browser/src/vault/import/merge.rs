@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use dormouse_api::vault::{ImportedLogins, RowProblem};
-use dormouse_store::new_id;
+use dormouse_base::new_id;
 
 use super::Export;
 use crate::vault::item::{Item, MAX_ORIGINS};

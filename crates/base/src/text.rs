@@ -1,0 +1,104 @@
+//! Decodes and shortens text.
+
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+
+/// The text of a file that a person has saved.
+#[derive(Debug)]
+pub struct Decoded {
+    /// The text, with `\n` at the end of each line.
+    pub text: String,
+    encoding: &'static Encoding,
+}
+
+impl Decoded {
+    /// The name of the file's code page, if it was not Unicode and so had to be guessed.
+    pub fn guessed_encoding(&self) -> Option<&'static str> {
+        if [UTF_8, UTF_16LE, UTF_16BE].contains(&self.encoding) {
+            return None;
+        }
+        Some(self.encoding.name())
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("it is not text; save it as UTF-8")]
+pub struct NotText;
+
+/// Decodes a file in UTF-8, in UTF-16 with a byte order mark, or in a code page such as Latin-1.
+pub fn decode(bytes: &[u8]) -> Result<Decoded, NotText> {
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(bytes, true);
+    // A byte order mark overrides the guess.
+    let (text, encoding, is_malformed) = detector.guess(None, Utf8Detection::Allow).decode(bytes);
+    if is_malformed || text.contains('\0') {
+        return Err(NotText);
+    }
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    Ok(Decoded { text, encoding })
+}
+
+/// The longest start of `text` that fits in `limit` bytes.
+pub fn prefix(text: &str, limit: usize) -> &str {
+    &text[..text.floor_char_boundary(limit)]
+}
+
+/// The start of `text`, within `limit` bytes, followed by `…` if there was more.
+pub fn clip(text: &str, limit: usize) -> String {
+    if text.len() <= limit {
+        return text.to_owned();
+    }
+    format!("{}…", prefix(text, limit))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TEXT: &str = "Grüße aus dem Café\nà bientôt\n";
+
+    fn utf_16(unit_to_bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+        let marked = format!("\u{FEFF}{TEXT}");
+        marked.encode_utf16().flat_map(unit_to_bytes).collect()
+    }
+
+    #[test]
+    fn unicode_files_read_the_same_however_they_were_saved() {
+        let files = [
+            TEXT.as_bytes().to_vec(),
+            format!("\u{FEFF}{TEXT}").into_bytes(),
+            TEXT.replace('\n', "\r\n").into_bytes(),
+            TEXT.replace('\n', "\r").into_bytes(),
+            utf_16(u16::to_le_bytes),
+            utf_16(u16::to_be_bytes),
+        ];
+        for file in files {
+            let decoded = decode(&file).unwrap();
+            assert_eq!(decoded.text, TEXT);
+            assert_eq!(decoded.guessed_encoding(), None);
+        }
+    }
+
+    #[test]
+    fn latin_1_is_read_as_a_guess() {
+        let decoded = decode(&encoding_rs::mem::encode_latin1_lossy(TEXT)).unwrap();
+        assert_eq!(decoded.text, TEXT);
+        assert_eq!(decoded.guessed_encoding(), Some("windows-1252"));
+    }
+
+    #[test]
+    fn a_no_break_space_is_kept() {
+        assert_eq!(decode("a\u{A0}b".as_bytes()).unwrap().text, "a\u{A0}b");
+    }
+
+    #[test]
+    fn a_binary_file_is_refused() {
+        assert!(decode(b"PK\x03\x04\0\0").is_err());
+    }
+
+    #[test]
+    fn clipping_never_splits_a_character() {
+        assert_eq!(clip("aéb", 2), "a…");
+        assert_eq!(clip("aéb", 4), "aéb");
+    }
+}
