@@ -7,10 +7,11 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use serde_json::Value;
 
+use super::slots::Slot;
 use super::small_disk::SmallDisk;
 use super::{RUNTIME, assert_has, eventually};
 
@@ -108,6 +109,7 @@ pub struct Host {
     /// Set if the home is a small file system of its own.
     pub(super) small_disk: Option<SmallDisk>,
     _cleanup: tempfile::TempDir,
+    _slot: Arc<Slot>,
 }
 
 #[derive(Debug)]
@@ -153,6 +155,7 @@ impl Host {
     }
 
     fn with_program(built: &str, config: &str) -> Self {
+        let slot = Slot::take();
         // The space is there on purpose.
         let cleanup = tempfile::Builder::new()
             .prefix("a test ")
@@ -183,6 +186,7 @@ impl Host {
             user: unprivileged(),
             small_disk: None,
             _cleanup: cleanup,
+            _slot: slot,
         };
         ["home", "elsewhere", "faults"]
             .iter()

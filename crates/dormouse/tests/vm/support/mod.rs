@@ -10,8 +10,10 @@ pub mod origin;
 mod ram;
 pub mod registry;
 pub mod s3;
+pub mod scenario;
 pub mod script;
 pub mod sdk;
+mod slots;
 pub mod small_disk;
 
 use std::os::unix::fs::FileExt;
@@ -23,6 +25,7 @@ use rustix::fs::SeekFrom;
 
 pub use self::host::{Host, in_containers, usual_cpus};
 pub use self::ram::found_in_ram;
+pub(crate) use self::scenario::scenario;
 
 /// Only there to turn a hang into a failure; no test measures speed.
 pub const PATIENCE: Duration = Duration::from_secs(300);
@@ -91,6 +94,14 @@ pub fn skip(why: &str) {
         format!("SKIPPED: {why}\n").as_bytes(),
     )
     .unwrap();
+}
+
+/// The condition of a scenario that is about what only a VM has.
+pub fn runs_in_vms() -> bool {
+    if in_containers() {
+        skip("this scenario needs a VM");
+    }
+    !in_containers()
 }
 
 /// Ends a test that is about what only a VM has, when the suite runs on containers.
