@@ -78,7 +78,7 @@ END
 # Prints why a set-up cannot be run here, if it cannot.
 obstacle() {
     if [ "$1" != qemu ] && ! command -v firecracker >/dev/null; then
-        echo 'Firecracker is not on PATH; docs/drivers.md says where to get it'
+        echo 'Firecracker is not on PATH; docs/operating/drivers.md says where to get it'
     elif [ "$1" = jailer ] && ! command -v jailer >/dev/null; then
         echo "Firecracker's jailer is not on PATH"
     elif [ "$1" = jailer ] && [ "$machine" = host ] && [ "$(id -u)" != 0 ] && ! sudo -n true 2>/dev/null; then

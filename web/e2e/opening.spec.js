@@ -1,4 +1,4 @@
-// The benchmark of opening a long chat. docs/performance.md has the method.
+// The benchmark of opening a long chat. docs/reference/performance.md has the method.
 
 import { api, expect, test, untilIdle } from "./phone.js";
 

@@ -1,5 +1,5 @@
 //! `dormouse bench`: measures a server of its own through the public API, each figure beside a baseline from the same
-//! run. docs/performance.md describes the method.
+//! run. docs/reference/performance.md describes the method.
 
 mod api;
 mod boots;

@@ -1,5 +1,5 @@
 //! The main job on KVM: beside microsandbox, beside the bare VMM, and a new chat beside a woken one. `make bench-kvm`
-//! runs it, and it prints Markdown tables. docs/performance.md describes the method.
+//! runs it, and it prints Markdown tables. docs/reference/performance.md describes the method.
 #![allow(clippy::unwrap_used)]
 
 #[path = "../tests/vm/support/mod.rs"]

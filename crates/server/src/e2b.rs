@@ -29,7 +29,7 @@ pub fn unsupported(option: &str) -> Error {
         .flat_map(char::escape_debug)
         .collect();
     Error::invalid(format!(
-        "dormouse does not support `{shown}`; its docs/e2b.md lists what it does"
+        "dormouse does not support `{shown}`; its docs/builder/e2b.md lists what it does"
     ))
 }
 

@@ -52,7 +52,7 @@ fn without_namespace(
     if apparmor_setting.trim() == "1" {
         bail!(
             "templates are built in a user namespace, which AppArmor restricts on this host; as root, run \
-             `apparmor-profile install {}`, and start the server again; docs/install.md says where that script is",
+             `apparmor-profile install {}`, and start the server again; docs/getting-started/install.md says where that script is",
             std::env::current_exe()?.display()
         );
     }

@@ -1,4 +1,4 @@
-//! Services that can be connected by name. docs/tools.md says where each address is documented.
+//! Services that can be connected by name. docs/owner/tools.md says where each address is documented.
 
 use dormouse_api::tools::{NewConnection, Offer};
 

@@ -17,7 +17,7 @@ struct Harness {
     api: &'static str,
     secret: &'static str,
     model: &'static str,
-    /// The command that docs/app.md gives, and a word of its help.
+    /// The command that docs/owner/app.md gives, and a word of its help.
     sign_in: (&'static str, &'static str),
 }
 

@@ -1,4 +1,4 @@
-//! Quotas, cleaning up and upgrading, as docs/operations.md has them.
+//! Quotas, cleaning up and upgrading, as docs/operating/operations.md has them.
 
 use serde_json::{Value, json};
 

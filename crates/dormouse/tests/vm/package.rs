@@ -1,4 +1,4 @@
-//! The walk-through of docs/walkthrough.md, from the installed package.
+//! The walk-through of docs/getting-started/walkthrough.md, from the installed package.
 
 use std::path::Path;
 use std::process::Command;

@@ -1,4 +1,4 @@
-//! The gateway alone beside mitmproxy, each with TLS on both sides and one secret. docs/performance.md has the method.
+//! The gateway alone beside mitmproxy, each with TLS on both sides and one secret. docs/reference/performance.md has the method.
 
 mod load;
 mod proxies;

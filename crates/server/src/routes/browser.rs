@@ -73,7 +73,7 @@ async fn release_lease(
     Ok(Json(app.browsers.release(&whose, None, Some(&id)).await?))
 }
 
-/// A WebSocket. Binary messages are JPEGs of the current tab. docs/browser.md lists the JSON that goes each way.
+/// A WebSocket. Binary messages are JPEGs of the current tab. docs/owner/browser.md lists the JSON that goes each way.
 #[utoipa::path(get, path = "/api/v1/browser/leases/{lease}/live", params(("lease" = String, Path)), responses((status = 101, description = "Connected")))]
 async fn watch_lease(
     Holder(whose): Holder,
