@@ -18,8 +18,7 @@ tree=$stage/$name
 install -D "$program" "$tree/dormouse"
 install -D -m 644 -t "$tree" README.md CHANGELOG.md LICENSE packaging/dormouse.service packaging/needrestart.conf
 install -t "$tree" packaging/apparmor-profile packaging/release-cgroup
-install -D -m 644 -t "$tree/docs" docs/*.md docs/openapi.json
-install -D -m 644 -t "$tree/docs/images" docs/images/*
+find docs -type f -exec install -D -m 644 {} "$tree/{}" \;
 tar --create --directory "$stage" --sort name --owner 0 --group 0 --numeric-owner "$name" |
     gzip --no-name "-${PACKAGE_LEVEL:-9}" >"$out/$name.tar.gz"
 
