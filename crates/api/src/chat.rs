@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::approval::Choice;
+use crate::event::File;
 use crate::repository::{Checkout, NewCheckout};
 use crate::tools::Verdict;
 
@@ -154,34 +156,17 @@ pub struct Changes {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct File {
-    pub id: String,
-    pub name: String,
-    #[serde(default)]
-    pub size: u64,
-    /// Whether it is a PNG, JPEG, GIF or WebP.
-    #[serde(default)]
-    pub image: bool,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Approval {
     pub approval: String,
     pub title: String,
+    /// What exactly would be done, such as a command or a diff.
     pub detail: Option<String>,
-    pub options: Vec<ApprovalOption>,
-    /// For a request to reach something, which holds up no turn: the rule that would allow it.
+    pub options: Vec<Choice>,
+    /// For a network request, which holds up no turn: the rule that would allow it.
     pub rule: Option<String>,
-    /// The id of a picture among the chat's files, which shows what is asked about.
+    /// The id of a picture among the chat's files that shows what is being asked about.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct ApprovalOption {
-    pub id: String,
-    pub name: String,
-    pub kind: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -205,13 +190,3 @@ pub struct Answer {
     pub option: String,
 }
 
-/// The other fields depend on the type. Clients should pass over types that they do not know.
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct Event {
-    pub seq: i64,
-    pub time: String,
-    #[serde(rename = "type")]
-    pub kind: String,
-    #[serde(flatten)]
-    pub fields: serde_json::Value,
-}

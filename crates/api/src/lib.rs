@@ -2,10 +2,12 @@
 //!
 //! It depends on no other crate of ours and has no Linux-only code, so a client can be built from it alone.
 
+pub mod approval;
 pub mod automation;
 pub mod browser;
 pub mod chat;
 pub mod device;
+pub mod event;
 pub mod filesystem;
 pub mod home;
 pub mod host;

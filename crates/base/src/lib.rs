@@ -2,22 +2,21 @@
 //!
 //! This crate is at the bottom of the workspace. It knows nothing of SQL, HTTP or sandboxes.
 
+mod clock;
 pub mod fault;
+mod ids;
 mod keyed_lock;
+mod names;
 pub mod text;
 
 use std::io::{self, Write};
 use std::path::Path;
-use std::time::SystemTime;
 
+pub use clock::{now, simulate_clock};
+pub use ids::*;
 pub use keyed_lock::{KeyedGuard, KeyedLock};
-pub use text::clip;
-
-/// The current time, in milliseconds since 1970.
-pub fn now() -> i64 {
-    let elapsed = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    i64::try_from(elapsed.as_millis()).unwrap_or(i64::MAX)
-}
+pub use names::{InvalidName, check_name, check_variable};
+pub use text::{clip, error_chain, tail};
 
 /// Random bytes from the operating system, fit for keys.
 pub fn random<const N: usize>() -> [u8; N] {

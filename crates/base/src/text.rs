@@ -51,6 +51,33 @@ pub fn clip(text: &str, limit: usize) -> String {
     format!("{}…", prefix(text, limit))
 }
 
+/// The longest end of `text` that fits in `limit` bytes.
+pub fn tail(text: &str, limit: usize) -> &str {
+    let start = text.len().saturating_sub(limit);
+    &text[text.ceil_char_boundary(start)..]
+}
+
+/// The last part of a path that came from elsewhere, made safe to use as a file's name.
+pub fn safe_file_name(path: &str) -> String {
+    let last_part = path.rsplit(['/', '\\']).next().unwrap_or_default();
+    let name = last_part.replace(char::is_control, "");
+    if name.trim_matches(['.', ' ']).is_empty() {
+        return "file".into();
+    }
+    clip(name.trim(), 200)
+}
+
+/// An error and its causes, on one line.
+pub fn error_chain(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    let mut source = error.source();
+    while let Some(cause) = source {
+        text += &format!(": {cause}");
+        source = cause.source();
+    }
+    text
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -94,6 +121,13 @@ mod tests {
     #[test]
     fn a_binary_file_is_refused() {
         assert!(decode(b"PK\x03\x04\0\0").is_err());
+    }
+
+    #[test]
+    fn a_file_name_is_one_part_of_a_path() {
+        let paths = ["../../.ssh/id", "C:\\Photos\\été 1.jpg", "..", "a\nb\u{1b}", ""];
+        let names = paths.map(safe_file_name);
+        assert_eq!(names, ["id", "été 1.jpg", "file", "ab", "file"]);
     }
 
     #[test]

@@ -1,287 +1,244 @@
-//! Agents: named recipes from which chats are made.
+//! Stores agents, and the rules that their chats follow.
+//!
+//! A chat keeps its own copy of its agent's recipe. Only the rules for tools are read from the
+//! agent as it is now, for as long as that agent exists.
 
-use std::sync::Arc;
+use dormouse_api::tools::{ToolRules, Verdict};
+use dormouse_base::{ChatId, UserId};
+use dormouse_gateway::Rule;
+use dormouse_store::{Store, Table, Transaction};
 
-use dormouse_api::tools::ToolRules;
-use dormouse_sandbox::{ExtraDisk, Policy, Ports, Rule, Sizes, Spec, check_name};
-use dormouse_store::{Named, Table};
-use dormouse_templates::{BASE, HARNESS_MOUNT, HarnessSpec, SKILLS_MOUNT, Skill};
-use serde::{Deserialize, Serialize};
+use crate::chats::Chats;
+use crate::error::Error;
+use crate::records::{Agent, AgentSpec, Chat, HarnessName, SHELL_AGENT};
 
-use crate::{BUILTIN, Chats, Error, LoopSpec};
+/// The template of the `shell` agent.
+const SHELL_TEMPLATE: &str = "base";
 
-/// The harness that runs each message as a command, and the agent with that harness which every user has.
-pub const SHELL: &str = "shell";
-const MAX_INSTRUCTIONS: usize = 32 * 1024;
-
-pub type Agent = Named<AgentSpec>;
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct AgentSpec {
-    pub harness: String,
-    pub model: Option<String>,
-    pub approve: Approve,
-    pub template: String,
-    pub sizes: Sizes,
-    /// Beside the hosts of its harness and its secrets.
-    pub allow: Vec<Rule>,
-    #[serde(default)]
-    pub deny: Vec<Rule>,
-    /// None means 443.
-    #[serde(default)]
-    pub ports: Vec<Ports>,
-    /// Hosts whose TLS is inspected only if a secret or a rule needs it.
-    #[serde(default)]
-    pub exempt: Vec<Rule>,
-    pub secrets: Vec<String>,
-    #[serde(default)]
-    pub memory: bool,
-    #[serde(default)]
-    pub memory_credentials: bool,
-    #[serde(default)]
-    pub instructions: Option<String>,
-    #[serde(default)]
-    pub tools: ToolRules,
-    /// Only for [`BUILTIN`].
-    #[serde(default)]
-    pub builtin: LoopSpec,
+#[derive(Clone)]
+pub struct Agents {
+    store: Store,
+    chats: Chats,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Approve {
-    #[default]
-    Ask,
-    Auto,
-}
+impl Agents {
+    pub(crate) fn new(store: Store, chats: Chats) -> Self {
+        Self { store, chats }
+    }
 
-impl AgentSpec {
-    fn policy(&self) -> Policy {
-        let Self {
-            allow,
-            deny,
-            ports,
-            exempt,
-            ..
-        } = self.clone();
-        let ports = if ports.is_empty() {
-            vec![Ports::only(443)]
-        } else {
-            ports
-        };
-        Policy {
-            allow,
-            deny,
-            ports,
-            exempt,
-            allow_secret_hosts: true,
-            inspect: true,
-            ..Policy::default()
+    pub async fn get(&self, owner: &UserId, name: &str) -> Result<Agent, Error> {
+        let found = self.find(owner, name).await?;
+        found.ok_or_else(|| Error::NoAgent(name.to_owned()))
+    }
+
+    async fn find(&self, owner: &UserId, name: &str) -> Result<Option<Agent>, Error> {
+        let stored = self.store.get(Table::Agents, owner, name).await?;
+        if name == SHELL_AGENT {
+            return Ok(Some(shell_agent(stored)));
         }
+        Ok(stored)
+    }
+
+    /// The owner's agents, with `shell` first.
+    pub async fn list(&self, owner: &UserId) -> Result<Vec<Agent>, Error> {
+        let mut agents: Vec<Agent> = self.store.list(Table::Agents, owner).await?;
+        let stored_shell = agents.extract_if(.., |agent| agent.name == SHELL_AGENT).next();
+        agents.insert(0, shell_agent(stored_shell));
+        Ok(agents)
+    }
+
+    /// Stores a new agent. The caller has checked its recipe.
+    pub async fn insert(&self, owner: &UserId, name: &str, spec: &AgentSpec) -> Result<(), Error> {
+        let taken = || Error::Conflict(format!("an agent named `{name}` exists already"));
+        if name == SHELL_AGENT {
+            return Err(taken());
+        }
+        match self.store.insert(Table::Agents, owner, name, spec).await {
+            Err(dormouse_store::Error::Taken) => Err(taken()),
+            stored => Ok(stored?),
+        }
+    }
+
+    /// Refuses the name of an agent that does not exist, or whose recipe is fixed.
+    pub async fn check_changeable(&self, owner: &UserId, name: &str) -> Result<(), Error> {
+        if name == SHELL_AGENT {
+            let reason = "the `shell` agent is built in, and cannot be changed";
+            return Err(Error::Conflict(reason.into()));
+        }
+        self.get(owner, name).await?;
+        Ok(())
+    }
+
+    /// Replaces an agent's recipe. The caller has checked it.
+    pub async fn update(&self, owner: &UserId, name: &str, spec: &AgentSpec) -> Result<(), Error> {
+        let mut tx = self.store.begin().await?;
+        tx.update(Table::Agents, owner, name, spec).await?;
+        Ok(tx.commit().await?)
+    }
+
+    /// Removes an agent. Its chats stay, and keep the rules for tools that it has now.
+    pub async fn remove(&self, owner: &UserId, name: &str) -> Result<(), Error> {
+        if name == SHELL_AGENT {
+            let reason = "the `shell` agent is built in, and cannot be removed";
+            return Err(Error::Conflict(reason.into()));
+        }
+        for chat in self.chats.list(owner).await? {
+            if chat.agent == name {
+                self.copy_tool_rules_into(&chat.id).await?;
+            }
+        }
+        if !self.store.remove(Table::Agents, owner, name).await? {
+            return Err(Error::NoAgent(name.to_owned()));
+        }
+        Ok(())
+    }
+
+    async fn copy_tool_rules_into(&self, chat: &ChatId) -> Result<(), Error> {
+        let mut tx = self.store.begin().await?;
+        let Some(mut chat) = self.chats.find(chat).await? else {
+            return Ok(());
+        };
+        chat.spec.agent.tools = self.tool_rules(&chat).await?;
+        tx.set_chat_spec(&chat.id, &chat.spec).await?;
+        Ok(tx.commit().await?)
+    }
+
+    /// The agent that a chat was made from, unless it has been removed.
+    ///
+    /// A newer agent with the same name is a different agent.
+    async fn agent_of(&self, chat: &Chat) -> Result<Option<Agent>, Error> {
+        let started_at = match &chat.spec.task {
+            Some(task) => task.rooted_at,
+            None => chat.created_at,
+        };
+        let agent = self.find(&chat.owner, &chat.agent).await?;
+        Ok(agent.filter(|agent| agent.created_at <= started_at))
+    }
+
+    /// The rules for tools that apply to a chat now.
+    pub async fn tool_rules(&self, chat: &Chat) -> Result<ToolRules, Error> {
+        match self.agent_of(chat).await? {
+            Some(agent) => Ok(agent.spec.tools),
+            None => Ok(chat.spec.agent.tools.clone()),
+        }
+    }
+
+    /// Edits an agent's rules for tools. Nothing is stored if `change` fails.
+    pub async fn change_tool_rules<E: From<Error>>(
+        &self,
+        owner: &UserId,
+        name: &str,
+        change: impl FnOnce(&mut ToolRules) -> Result<(), E>,
+    ) -> Result<(), E> {
+        // The agent is read while the transaction holds the only writer, so no change is lost.
+        let mut tx = self.store.begin().await.map_err(Error::from)?;
+        let mut agent = self.get(owner, name).await?;
+        change(&mut agent.spec.tools)?;
+        store_tool_rules(&mut tx, owner, &agent).await?;
+        tx.commit().await.map_err(Error::from)?;
+        Ok(())
+    }
+
+    /// Lets a chat's agent call the tools that match `pattern` without asking from now on.
+    pub async fn allow_tool(&self, chat: &ChatId, pattern: &str) -> Result<(), Error> {
+        // The records are read while the transaction holds the only writer, so no change is lost.
+        let mut tx = self.store.begin().await?;
+        let mut chat = self.chats.by_id(chat).await?;
+        if chat.spec.end_user.is_some() {
+            let reason = "an answer in an end user's chat cannot change the agent's rules";
+            return Err(Error::Invalid(reason.into()));
+        }
+        match self.agent_of(&chat).await? {
+            Some(mut agent) => {
+                agent.spec.tools.insert(pattern.into(), Verdict::Allow);
+                store_tool_rules(&mut tx, &chat.owner, &agent).await?;
+            }
+            None => {
+                chat.spec.agent.tools.insert(pattern.into(), Verdict::Allow);
+                tx.set_chat_spec(&chat.id, &chat.spec).await?;
+            }
+        }
+        Ok(tx.commit().await?)
+    }
+
+    /// Applies `change` to the rules for tools of all the owner's agents and chats.
+    pub async fn change_all_tool_rules(
+        &self,
+        tx: &mut Transaction,
+        owner: &UserId,
+        change: impl Fn(&mut ToolRules),
+    ) -> Result<(), Error> {
+        let apply = |rules: &mut ToolRules| {
+            let before = rules.clone();
+            change(rules);
+            *rules != before
+        };
+        let agents: Vec<Agent> = self.store.list(Table::Agents, owner).await?;
+        for mut agent in agents {
+            if apply(&mut agent.spec.tools) {
+                tx.update(Table::Agents, owner, &agent.name, &agent.spec).await?;
+            }
+        }
+        for mut chat in self.chats.list(owner).await? {
+            if apply(&mut chat.spec.agent.tools) {
+                tx.set_chat_spec(&chat.id, &chat.spec).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds a rule to what the chat's later sandboxes may reach, and to what its agent's may.
+    pub async fn always_allow(&self, tx: &mut Transaction, chat: &ChatId, rule: &Rule) -> Result<(), Error> {
+        let Some(mut chat) = self.chats.find(chat).await? else {
+            return Ok(());
+        };
+        rule.add_to(&mut chat.spec.agent.allow);
+        tx.set_chat_spec(&chat.id, &chat.spec).await?;
+
+        // The agent is shared by the owner and all end users, so an end user cannot change it.
+        if chat.spec.end_user.is_some() || chat.agent == SHELL_AGENT {
+            return Ok(());
+        }
+        if let Some(mut agent) = self.find(&chat.owner, &chat.agent).await?
+            && agent.created_at <= chat.created_at
+        {
+            rule.add_to(&mut agent.spec.allow);
+            tx.update(Table::Agents, &chat.owner, &agent.name, &agent.spec).await?;
+        }
+        Ok(())
+    }
+
+    /// Adds a rule to what the chat's later sandboxes may not reach.
+    pub async fn always_deny(&self, tx: &mut Transaction, chat: &ChatId, rule: &Rule) -> Result<(), Error> {
+        let Some(mut chat) = self.chats.find(chat).await? else {
+            return Ok(());
+        };
+        rule.add_to(&mut chat.spec.agent.deny);
+        Ok(tx.set_chat_spec(&chat.id, &chat.spec).await?)
     }
 }
 
-/// Only its rules for tools can change, and are stored.
-fn shell(stored: Option<Agent>) -> Agent {
-    let tools = stored.map(|agent| agent.spec.tools).unwrap_or_default();
+/// The built-in agent. Its rules for tools are the only part that is stored.
+fn shell_agent(stored: Option<Agent>) -> Agent {
     let spec = AgentSpec {
-        tools,
-        harness: SHELL.into(),
-        template: BASE.into(),
+        harness: HarnessName::Shell,
+        template: SHELL_TEMPLATE.into(),
+        tools: stored.map(|agent| agent.spec.tools).unwrap_or_default(),
         ..AgentSpec::default()
     };
-    Named {
-        name: SHELL.into(),
+    Agent {
+        name: SHELL_AGENT.into(),
         spec,
         created_at: 0,
     }
 }
 
-fn check_home(template: &dormouse_templates::Version) -> Result<(), Error> {
-    let advice = "an agent cannot live in a model's sandbox, which reaches nothing; give it one with `--model-sandbox`";
-    if template.spec.image.offline {
-        Err(Error::Invalid(advice.into()))
+async fn store_tool_rules(tx: &mut Transaction, owner: &UserId, agent: &Agent) -> Result<(), Error> {
+    // The `shell` agent has no row until its rules first change.
+    if agent.name == SHELL_AGENT {
+        tx.upsert(Table::Agents, owner, &agent.name, &agent.spec).await?;
     } else {
-        Ok(())
+        tx.update(Table::Agents, owner, &agent.name, &agent.spec).await?;
     }
-}
-
-impl Chats {
-    async fn check_agent(&self, owner: &str, name: &str, spec: &AgentSpec) -> Result<(), Error> {
-        check_name(name)?;
-        // Launchers put it into JSON.
-        let is_model = |model: &String| {
-            (1..=200).contains(&model.len())
-                && model
-                    .bytes()
-                    .all(|byte| byte.is_ascii_alphanumeric() || b"._:/@[]-".contains(&byte))
-        };
-        if !spec.model.iter().all(is_model) {
-            return Err(Error::Invalid(
-                "a model's name is up to 200 letters, digits and `._:/@[]-`".into(),
-            ));
-        }
-        if spec
-            .instructions
-            .as_ref()
-            .is_some_and(|text| text.len() > MAX_INSTRUCTIONS)
-        {
-            return Err(Error::TooLarge(format!(
-                "instructions may be {} KiB at most",
-                MAX_INSTRUCTIONS >> 10
-            )));
-        }
-        spec.builtin.check(spec)?;
-        spec.builtin
-            .sandbox
-            .iter()
-            .try_for_each(|name| self.access_in_sandbox(owner, name).map(drop))?;
-        self.harness_of(spec).await?;
-        self.library.check_template(owner, &spec.template).await?;
-        self.library
-            .find(owner, &spec.template)
-            .await?
-            .iter()
-            .try_for_each(check_home)?;
-        self.sandboxes.check_secrets(owner, &spec.secrets).await?;
-        self.sandboxes.check(&Spec {
-            policy: spec.policy(),
-            ..Spec::new("", "", "", &spec.sizes, false)
-        })?;
-        Ok(())
-    }
-
-    /// Its chats keep the recipe that they started with.
-    pub async fn update_agent(
-        self: &Arc<Self>,
-        owner: &str,
-        name: &str,
-        spec: AgentSpec,
-    ) -> Result<Agent, Error> {
-        if self.agent(owner, name).await?.name == SHELL {
-            return Err(Error::Conflict(
-                "the `shell` agent is built in, and cannot be changed".into(),
-            ));
-        }
-        self.check_agent(owner, name, &spec).await?;
-        let mut tx = self.store.begin().await?;
-        tx.update(Table::Agents, owner, name, &spec).await?;
-        tx.commit().await?;
-        self.restock(owner, name);
-        self.agent(owner, name).await
-    }
-
-    pub async fn create_agent(
-        self: &Arc<Self>,
-        owner: &str,
-        name: &str,
-        spec: AgentSpec,
-    ) -> Result<Agent, Error> {
-        self.check_agent(owner, name, &spec).await?;
-        let stored = match name {
-            SHELL => Err(dormouse_store::Error::Taken),
-            _ => {
-                self.store
-                    .put(Table::Agents, owner, name, &spec, false)
-                    .await
-            }
-        };
-        match stored {
-            Err(dormouse_store::Error::Taken) => Err(Error::Conflict(format!(
-                "an agent named `{name}` exists already"
-            ))),
-            Err(error) => Err(error.into()),
-            Ok(()) => {
-                self.restock(owner, name);
-                self.agent(owner, name).await
-            }
-        }
-    }
-
-    pub async fn agent(&self, owner: &str, name: &str) -> Result<Agent, Error> {
-        match name {
-            SHELL => Ok(shell(self.store.get(Table::Agents, owner, name).await?)),
-            _ => self
-                .store
-                .get(Table::Agents, owner, name)
-                .await?
-                .ok_or_else(|| Error::NoAgent(name.to_owned())),
-        }
-    }
-
-    pub async fn agents(&self, owner: &str) -> Result<Vec<Agent>, Error> {
-        let mut all: Vec<Agent> = self.store.list(Table::Agents, owner).await?;
-        let shell = shell(all.extract_if(.., |agent| agent.name == SHELL).next());
-        Ok(std::iter::once(shell).chain(all).collect())
-    }
-
-    /// Its chats stay, each with its own copy of the recipe.
-    pub async fn remove_agent(&self, owner: &str, name: &str) -> Result<(), Error> {
-        if name == SHELL {
-            return Err(Error::Conflict(
-                "the `shell` agent is built in, and cannot be removed".into(),
-            ));
-        }
-        // What it has been denied since they began stays denied.
-        for mut chat in self
-            .list(owner)
-            .await?
-            .into_iter()
-            .filter(|chat| chat.agent == name)
-        {
-            let mut tx = self.store.begin().await?;
-            chat = self.store.chat(&chat.id).await?.unwrap_or(chat);
-            chat.spec.agent.tools = self.tool_rules(&chat).await?;
-            tx.set_chat_spec(&chat.id, &chat.spec).await?;
-            tx.commit().await?;
-        }
-        self.sandboxes.remove_spares(owner, name);
-        self.store
-            .remove(Table::Agents, owner, name)
-            .await?
-            .then_some(())
-            .ok_or_else(|| Error::NoAgent(name.to_owned()))
-    }
-
-    /// `None` for the shell and the loop on the host, which need no disk.
-    pub(crate) async fn harness_of(&self, agent: &AgentSpec) -> Result<Option<HarnessSpec>, Error> {
-        Ok(match agent.harness.as_str() {
-            SHELL | BUILTIN => None,
-            name => Some(self.library.harness(name).await?.spec),
-        })
-    }
-
-    /// The agent may reach what its harness and its secrets need, and what it was allowed. It has its owner's skills.
-    pub(crate) async fn sandbox_for(
-        &self,
-        owner: &str,
-        agent: &AgentSpec,
-        harness: Option<&HarnessSpec>,
-    ) -> Result<(Spec, Vec<Skill>), Error> {
-        let template = self.library.template(owner, &agent.template).await?;
-        check_home(&template)?;
-        let mut spec = template.machine(&agent.sizes, self.sandboxes.accelerated());
-        spec.policy = agent.policy();
-        spec.secrets.clone_from(&agent.secrets);
-        spec.extra_disks.extend(harness.map(|harness| ExtraDisk {
-            digest: harness.digest.clone(),
-            mount: HARNESS_MOUNT.into(),
-        }));
-        if let Some(api) = harness.and_then(|harness| harness.api.as_ref()) {
-            spec.policy
-                .allow
-                .extend(format!("{}:443", api.host).parse::<Rule>());
-            spec.secrets.push(api.secret.clone());
-        }
-        if agent.harness == BUILTIN {
-            self.withhold_model(owner, agent, &mut spec).await?;
-        }
-        let skills = self.library.skills(owner).await?;
-        spec.extra_disks
-            .extend(skills.digest.map(|digest| ExtraDisk {
-                digest,
-                mount: SKILLS_MOUNT.into(),
-            }));
-        Ok((spec, skills.all))
-    }
+    Ok(())
 }

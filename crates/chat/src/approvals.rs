@@ -1,288 +1,281 @@
-//! A chat's part in calls of tools: their rules, their approvals, and what they tell its owner and its agent.
+//! Questions that wait for a person's answer.
 //!
-//! A call may outlast the turn that made it, so its approval does too. No setting but a rule for that tool answers one.
+//! An approval is a stored record, so it outlives the server and every client, and exactly one
+//! outcome counts. Its record and its events in the chat's log change in the same transaction.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use dormouse_api::tools::{ToolRules, Verdict};
-use dormouse_approvals::{self as approvals, Outcome, Question};
-use dormouse_store::{Table, Transaction};
+use dormouse_api::approval::{Outcome, Question};
+use dormouse_api::event::Event;
+use dormouse_base::{ApprovalId, CallId, ChatId, UserId};
+use dormouse_store::{ApprovalRow, Store, Transaction};
+use tokio::time::{Instant, timeout_at};
 
-use crate::chats::Message;
-use crate::turn::Cursor;
-use crate::{Agent, Chat, Chats, Error, Event, File, Latest, LatestKind, SHELL};
+use crate::chats::Chats;
+use crate::error::Error;
+use crate::log::Log;
+use crate::queue::Queue;
+use crate::records::{Latest, LatestKind};
 
-/// Counted again after a restart.
-const PATIENCE: Duration = Duration::from_secs(3 * 24 * 3600);
+/// How long a call of a tool waits for its approval. A restart starts the count again.
+const CALL_TIMEOUT: Duration = Duration::from_secs(3 * 24 * 3600);
 
-pub fn subject(chat: &str) -> String {
-    format!("{chat}/tools")
+pub type Approval = ApprovalRow<Question, Outcome>;
+
+/// What an approval is about, which decides how long it lives.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Topic {
+    /// The harness asks before it acts. The approval expires with the turn.
+    Turn,
+    /// A call of a tool waits. The call may outlast its turn, and so may the approval.
+    Call,
+    /// A push that changes CI's definition was refused. Nothing waits for the answer.
+    Push,
+    /// The gateway refused a request. Nothing waits for the answer.
+    Network,
 }
 
-async fn store_rules(
-    tx: &mut Transaction,
-    owner: &str,
-    agent: &Agent,
-) -> dormouse_store::Result<()> {
-    match &*agent.name {
-        SHELL => tx.put(Table::Agents, owner, SHELL, &agent.spec, true).await,
-        name => tx.update(Table::Agents, owner, name, &agent.spec).await,
+impl Topic {
+    const ALL: [Self; 4] = [Self::Turn, Self::Call, Self::Push, Self::Network];
+
+    /// The key under which a chat's approvals on this topic are stored.
+    fn subject(self, chat: &ChatId) -> String {
+        match self {
+            Self::Turn => chat.to_string(),
+            Self::Call => format!("{chat}/tools"),
+            Self::Push => format!("{chat}/push"),
+            Self::Network => format!("{chat}/egress"),
+        }
     }
 }
 
-impl Chats {
-    /// Whoever's it is.
-    pub async fn by_id(&self, id: &str) -> Result<Chat, Error> {
-        self.store
-            .chat(id)
-            .await?
-            .ok_or_else(|| Error::NoChat(id.into()))
-    }
+#[derive(Clone)]
+pub struct Approvals {
+    store: Store,
+    chats: Chats,
+    log: Log,
+    queue: Queue,
+}
 
-    /// The chats that share a sandbox: first those with a turn to run, and then the latest.
-    pub async fn in_sandbox(&self, sandbox: &str) -> Result<Vec<Chat>, Error> {
-        let mut chats = Vec::<Chat>::new();
-        for id in self.store.chats_of_sandbox(sandbox).await? {
-            chats.extend(self.store.chat(&id).await?);
+/// Reading.
+impl Approvals {
+    pub(crate) fn new(store: Store, chats: Chats, log: Log, queue: Queue) -> Self {
+        Self {
+            store,
+            chats,
+            log,
+            queue,
         }
-        Ok(chats)
     }
 
-    /// The chat that a call from a sandbox is made for. `claimed` is the id of a chat or of its harness process, as the
-    /// guest gives it. It only chooses among that sandbox's chats, and must not be trusted to grant anything.
-    pub async fn speaking_from(
-        &self,
-        sandbox: &str,
-        claimed: Option<&str>,
-    ) -> Result<Option<Chat>, Error> {
-        let chats = self.in_sandbox(sandbox).await?;
-        if let Some(claimed) = claimed
-            && chats.len() > 1
-        {
-            for chat in &chats {
-                let process = self.store.cursor::<Cursor>(&chat.id).await?.process;
-                if chat.id == claimed || process.is_some_and(|process| process.id == claimed) {
-                    return Ok(Some(chat.clone()));
-                }
+    pub async fn find(&self, chat: &ChatId, topic: Topic, id: &ApprovalId) -> Result<Option<Approval>, Error> {
+        Ok(self.store.approval(&topic.subject(chat), id).await?)
+    }
+
+    /// Finds an approval on any topic.
+    pub async fn get(&self, chat: &ChatId, id: &ApprovalId) -> Result<(Topic, Approval), Error> {
+        for topic in Topic::ALL {
+            if let Some(approval) = self.find(chat, topic, id).await? {
+                return Ok((topic, approval));
             }
         }
-        Ok(chats
-            .into_iter()
-            .min_by_key(|chat| chat.spec.task.is_none()))
+        Err(Error::NoApproval(id.clone()))
     }
 
-    /// A newer one of the same name is another agent.
-    async fn living_agent(&self, chat: &Chat) -> Result<Option<Agent>, Error> {
-        let agent = match self.agent(&chat.owner, &chat.agent).await {
-            Err(Error::NoAgent(_)) => None,
-            found => Some(found?),
-        };
-        Ok(agent.filter(|agent| {
-            agent.created_at
-                <= chat
-                    .spec
-                    .task
-                    .as_ref()
-                    .map_or(chat.created_at, |task| task.rooted_at)
-        }))
+    /// How an approval has ended. `None` while it is open.
+    pub async fn outcome(&self, chat: &ChatId, topic: Topic, id: &ApprovalId) -> Result<Option<Outcome>, Error> {
+        let approval = self.find(chat, topic, id).await?;
+        Ok(approval.and_then(|approval| approval.outcome))
     }
 
-    /// Its agent's as they are now, for as long as that exists.
-    pub async fn tool_rules(&self, chat: &Chat) -> Result<ToolRules, Error> {
-        Ok(self
-            .living_agent(chat)
-            .await?
-            .map_or_else(|| chat.spec.agent.tools.clone(), |agent| agent.spec.tools))
+    /// The chat's open approvals on one topic, oldest first.
+    pub async fn open(&self, chat: &ChatId, topic: Topic) -> Result<Vec<Approval>, Error> {
+        Ok(self.store.open_approvals(&topic.subject(chat)).await?)
     }
 
-    pub async fn change_tool_rules(
-        &self,
-        owner: &str,
-        agent: &str,
-        change: impl FnOnce(&mut ToolRules) -> Result<(), String>,
-    ) -> Result<(), Error> {
-        let (mut tx, mut agent) = (self.store.begin().await?, self.agent(owner, agent).await?);
-        change(&mut agent.spec.tools).map_err(Error::Invalid)?;
-        store_rules(&mut tx, owner, &agent).await?;
-        Ok(tx.commit().await?)
-    }
-
-    pub async fn allow_tool(&self, chat: &str, pattern: &str) -> Result<(), Error> {
-        // They are read under the transaction, so no change is lost.
-        let (mut tx, mut chat) = (self.store.begin().await?, self.by_id(chat).await?);
-        if chat.spec.end_user.is_some() {
-            return Err(Error::Invalid(
-                "an answer in an end user's chat cannot change the agent's rules".into(),
-            ));
+    /// All of the chat's open approvals.
+    pub async fn all_open(&self, chat: &ChatId) -> Result<Vec<Approval>, Error> {
+        let mut open = Vec::new();
+        for topic in Topic::ALL {
+            open.extend(self.open(chat, topic).await?);
         }
-        match self.living_agent(&chat).await? {
-            Some(mut agent) => {
-                agent.spec.tools.insert(pattern.into(), Verdict::Allow);
-                store_rules(&mut tx, &chat.owner, &agent).await?;
-            }
-            None => {
-                chat.spec.agent.tools.insert(pattern.into(), Verdict::Allow);
-                tx.set_chat_spec(&chat.id, &chat.spec).await?;
-            }
-        }
-        Ok(tx.commit().await?)
+        Ok(open)
     }
+}
 
-    /// Asks unless it has been asked, and returns the option that is chosen.
-    pub async fn ask_for_call(
-        &self,
-        chat: &str,
-        approval: &str,
+/// Steps within the caller's transaction, which the caller commits through [`Log`].
+impl Approvals {
+    /// Stores a question and its event.
+    pub async fn record_question(
+        tx: &mut Transaction,
+        owner: &UserId,
+        chat: &ChatId,
+        topic: Topic,
+        id: &ApprovalId,
         question: Question,
-    ) -> Result<Option<String>, Error> {
-        let (subject, mut grown) = (subject(chat), self.log.watch(chat));
-        let mut tx = self.store.begin().await?;
-        let chat = self.by_id(chat).await?;
-        let is_new = approvals::find(&self.store, &subject, approval)
-            .await?
-            .is_none();
-        if is_new {
-            let latest = Latest::new(LatestKind::NeedsYou, &question.title);
-            approvals::ask(&mut tx, approval, &chat.owner, &subject, &question).await?;
-            tx.append_event(
-                &chat.id,
-                &Event::ApprovalRequested {
-                    approval: approval.into(),
-                    question,
-                },
-            )
-            .await?;
-            latest.store(&mut tx, &chat.id).await?;
-        }
-        tx.commit().await.map(|()| self.log.announce(&chat.id))?;
-        if let Some(task) = chat.spec.task.as_ref().filter(|_| is_new) {
-            self.notice(
-                &task.root,
-                format!(
-                    "the task agent {} asks for an approval in its own chat, {}",
-                    task.name, chat.id
-                ),
-            )
-            .await?;
-        }
-        let deadline = tokio::time::Instant::now() + PATIENCE;
-        loop {
-            match approvals::find(&self.store, &subject, approval)
-                .await?
-                .map(|found| found.outcome)
-            {
-                Some(Some(Outcome::Selected { option })) => return Ok(Some(option)),
-                Some(None) => {}
-                _ => return Ok(None),
-            }
-            match tokio::time::timeout_at(deadline, grown.changed()).await {
-                Ok(Ok(())) => {}
-                Ok(Err(_deleted)) => return Ok(None),
-                Err(_) => {
-                    self.withdraw_calls(&chat.id, Some(approval), Outcome::Expired)
-                        .await?
-                }
-            }
-        }
+    ) -> Result<(), Error> {
+        tracing::info!(%chat, approval = %id, ?topic, "approval requested");
+        tx.add_approval(id, owner, &topic.subject(chat), &question).await?;
+        let approval = id.to_string();
+        tx.append_event(chat, &Event::ApprovalRequested { approval, question }).await?;
+        Ok(())
     }
 
-    /// Takes back what a call that has ended was still asking. The ids of such questions start with its own.
-    pub async fn withdraw_questions_of(&self, chat: &str, call: &str) -> Result<(), Error> {
-        for open in approvals::open(&self.store, &subject(chat))
-            .await?
-            .iter()
-            .filter(|open| open.id.starts_with(call))
-        {
-            self.withdraw_calls(chat, Some(&open.id), Outcome::Expired)
-                .await?;
+    /// Stores a question and its event, and marks the chat as needing its owner.
+    pub async fn request(
+        tx: &mut Transaction,
+        owner: &UserId,
+        chat: &ChatId,
+        topic: Topic,
+        id: &ApprovalId,
+        question: Question,
+    ) -> Result<(), Error> {
+        let latest = Latest::new(LatestKind::NeedsYou, &question.title);
+        Self::record_question(tx, owner, chat, topic, id, question).await?;
+        Log::set_latest(tx, chat, &latest).await
+    }
+
+    /// Gives `outcome` to the open approvals on a topic, or `only` to one, and stores their events.
+    ///
+    /// Returns how many were open.
+    pub async fn resolve(
+        tx: &mut Transaction,
+        chat: &ChatId,
+        topic: Topic,
+        only: Option<&ApprovalId>,
+        outcome: &Outcome,
+    ) -> Result<usize, Error> {
+        let resolved = tx.resolve_approvals(&topic.subject(chat), only, outcome).await?;
+        for id in &resolved {
+            tracing::info!(%chat, approval = %id, ?outcome, "approval resolved");
+            let event = Event::ApprovalResolved {
+                approval: id.to_string(),
+                outcome: outcome.clone(),
+            };
+            tx.append_event(chat, &event).await?;
+        }
+        Ok(resolved.len())
+    }
+
+    /// Stores a person's answer, and returns the id of the option that they chose.
+    ///
+    /// `option` is an option's id or kind. An approval that has an outcome already is refused.
+    pub async fn record_answer(
+        &self,
+        tx: &mut Transaction,
+        chat: &ChatId,
+        topic: Topic,
+        id: &ApprovalId,
+        option: &str,
+    ) -> Result<String, Error> {
+        let approval = self.find(chat, topic, id).await?;
+        let approval = approval.ok_or_else(|| Error::NoApproval(id.clone()))?;
+        let Some(choice) = approval.question.choose(option) else {
+            return Err(no_such_option(&approval.question, option));
+        };
+        let outcome = Outcome::Selected {
+            option: choice.id.clone(),
+        };
+        if Self::resolve(tx, chat, topic, Some(id), &outcome).await? == 0 {
+            return Err(Error::AlreadyResolved(match approval.outcome {
+                Some(Outcome::Expired) => "expired",
+                Some(Outcome::Cancelled) => "been cancelled",
+                _ => "been answered",
+            }));
+        }
+        Ok(choice.id.clone())
+    }
+}
+
+/// Whole operations, each in a transaction of its own.
+impl Approvals {
+    /// Stores a person's answer, and wakes whatever waits for it.
+    pub async fn answer(&self, chat: &ChatId, topic: Topic, id: &ApprovalId, option: &str) -> Result<(), Error> {
+        let mut tx = self.store.begin().await?;
+        self.record_answer(&mut tx, chat, topic, id, option).await?;
+        self.log.commit(tx, chat).await?;
+        self.queue.signal(chat);
+        Ok(())
+    }
+
+    /// Closes the open approvals on a topic, or `only` one, without a person's answer.
+    pub async fn withdraw(
+        &self,
+        chat: &ChatId,
+        topic: Topic,
+        only: Option<&ApprovalId>,
+        outcome: &Outcome,
+    ) -> Result<(), Error> {
+        let mut tx = self.store.begin().await?;
+        Self::resolve(&mut tx, chat, topic, only, outcome).await?;
+        self.log.commit(tx, chat).await
+    }
+
+    /// Expires the questions that a call was still asking when it ended.
+    ///
+    /// The ids of the questions that a call asks while it runs start with the call's own id.
+    pub async fn withdraw_questions_of(&self, chat: &ChatId, call: &CallId) -> Result<(), Error> {
+        for approval in self.open(chat, Topic::Call).await? {
+            if approval.id.starts_with(call.as_str()) {
+                self.withdraw(chat, Topic::Call, Some(&approval.id), &Outcome::Expired).await?;
+            }
         }
         Ok(())
     }
 
-    pub(crate) async fn withdraw_calls(
+    /// Asks about a call of a tool, unless `id` has been asked already, and waits for the answer.
+    ///
+    /// Returns the id of the chosen option, or `None` if the question is withdrawn or expires.
+    pub async fn ask_for_call(
         &self,
-        chat: &str,
-        only: Option<&str>,
-        outcome: Outcome,
-    ) -> Result<(), Error> {
-        let mut tx = self.store.begin().await?;
-        for approval in approvals::settle(&mut tx, &subject(chat), only, &outcome).await? {
-            tx.append_event(
-                chat,
-                &Event::ApprovalResolved {
-                    approval,
-                    outcome: outcome.clone(),
-                },
-            )
-            .await?;
+        chat: &ChatId,
+        id: &ApprovalId,
+        question: Question,
+    ) -> Result<Option<String>, Error> {
+        let mut log_changes = self.log.watch(chat);
+        self.ask_once(chat, id, question).await?;
+
+        let deadline = Instant::now() + CALL_TIMEOUT;
+        loop {
+            let Some(approval) = self.find(chat, Topic::Call, id).await? else {
+                return Ok(None);
+            };
+            if let Some(outcome) = approval.outcome {
+                return Ok(outcome.selected().map(str::to_owned));
+            }
+            match timeout_at(deadline, log_changes.changed()).await {
+                Ok(Ok(())) => {}
+                Ok(Err(_chat_deleted)) => return Ok(None),
+                Err(_timed_out) => self.withdraw(chat, Topic::Call, Some(id), &Outcome::Expired).await?,
+            }
         }
-        Ok(tx.commit().await.map(|()| self.log.grew(chat))?)
     }
 
-    pub async fn notice(&self, chat: &str, text: String) -> Result<(), Error> {
+    async fn ask_once(&self, chat: &ChatId, id: &ApprovalId, question: Question) -> Result<(), Error> {
         let mut tx = self.store.begin().await?;
-        tx.append_event(chat, &Event::Notice { text }).await?;
-        Ok(tx.commit().await.map(|()| self.log.grew(chat))?)
-    }
-
-    /// Words and files for the owner, which are news at once.
-    pub async fn notify(&self, chat: &str, text: &str, files: Vec<File>) -> Result<(), Error> {
-        crate::chats::check_message(text, files.len())?;
-        let mut tx = self.store.begin().await?;
-        tx.append_event(
-            chat,
-            &Event::AgentText {
-                text: format!("{}\n\n", text.trim_end()),
-            },
-        )
-        .await?;
-        for file in files {
-            tx.append_event(chat, &Event::AgentFile { file }).await?;
+        let chat = self.chats.by_id(chat).await?;
+        if self.find(&chat.id, Topic::Call, id).await?.is_some() {
+            return Ok(());
         }
-        Latest::new(LatestKind::Notified, text)
-            .store(&mut tx, chat)
-            .await?;
-        Ok(tx.commit().await.map(|()| self.log.announce(chat))?)
-    }
+        Self::request(&mut tx, &chat.owner, &chat.id, Topic::Call, id, question).await?;
+        self.log.commit_news(tx, &chat.id).await?;
 
-    /// A link for the owner, which is news at once. It is a notice, so it is no part of what the agent has said.
-    pub async fn send_link(&self, chat: &str, text: &str, url: &str) -> Result<(), Error> {
-        let mut tx = self.store.begin().await?;
-        tx.append_event(
-            chat,
-            &Event::Notice {
-                text: format!("[{text}]({url})"),
-            },
-        )
-        .await?;
-        Latest::new(LatestKind::Notified, text)
-            .store(&mut tx, chat)
-            .await?;
-        Ok(tx.commit().await.map(|()| self.log.announce(chat))?)
-    }
-
-    /// Tells its agent that a call has ended. The shell would run the words, so there they are only shown.
-    /// The same goes for a task agent that has been stopped, which they would set to work again.
-    pub async fn tell_of_call(
-        self: &Arc<Self>,
-        chat: &str,
-        key: &str,
-        text: String,
-    ) -> Result<(), Error> {
-        if self.by_id(chat).await?.spec.agent.harness == SHELL || self.is_halted(chat).await? {
-            return self.notice(chat, text).await;
+        // The owner reads the main agent's chat, and might not look in a task agent's.
+        if let Some(task) = &chat.spec.task {
+            let text = format!(
+                "the task agent {} asks for an approval in its own chat, {}",
+                task.name, chat.id
+            );
+            self.log.notice(&task.root, text).await?;
         }
-        self.enqueue(
-            chat,
-            Message {
-                text,
-                files: Vec::new(),
-                key: Some(&format!("call {key}")),
-                from: Some("tool"),
-            },
-        )
-        .await
-        .map(drop)
+        Ok(())
+    }
+}
+
+fn no_such_option(question: &Question, given: &str) -> Error {
+    let offered: Vec<String> = question.options.iter().map(|choice| format!("`{}`", choice.id)).collect();
+    Error::NoSuchOption {
+        given: given.to_owned(),
+        offered: offered.join(", "),
     }
 }

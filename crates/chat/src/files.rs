@@ -1,125 +1,55 @@
-//! Files that are sent in a chat, in either direction. They are kept on the host, so showing one wakes nothing.
+//! Files that are sent in a chat, in either direction.
+//!
+//! They are kept on the host, in a folder for each chat, so showing one wakes no sandbox.
 
+use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use dormouse_link::message::Transfer;
-use dormouse_sandbox::Lease;
-use serde::{Deserialize, Serialize};
+use dormouse_api::event::File;
+use dormouse_base::text::safe_file_name;
+use dormouse_base::{ChatId, blocking, clip};
+use tokio::io::AsyncReadExt;
 
-use crate::{Chats, Error, clip};
+use crate::error::Error;
 
+/// The most bytes in one file.
 pub const MAX_FILE: usize = 25 << 20;
-pub const MAX_FILES_IN_MESSAGE: usize = 10;
+/// The most bytes in all the files of one chat.
 const MAX_IN_CHAT: u64 = 1 << 30;
-/// Each file takes a whole number of these on the host's disk.
+/// Each file takes a whole number of these blocks on the host's disk.
 const BLOCK: u64 = 4096;
-const UPLOADS: &str = "/home/user/uploads";
+/// The number of hexadecimal digits in a file's id.
+const ID_LENGTH: usize = 32;
 
-/// A stored format, and part of the API.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct File {
-    /// Made from its content, so storing it again changes nothing.
-    pub id: String,
-    pub name: String,
-    pub size: u64,
-    /// Whether it is a picture that is safe to show.
-    pub image: bool,
+#[derive(Clone)]
+pub struct Files {
+    root: Arc<Path>,
 }
 
-/// By content, never by name. SVG is left out, since it can hold a script.
-pub fn image_type(start: &[u8]) -> Option<&'static str> {
-    match start {
-        [0x89, b'P', b'N', b'G', ..] => Some("image/png"),
-        [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),
-        [b'G', b'I', b'F', b'8', ..] => Some("image/gif"),
-        [
-            b'R',
-            b'I',
-            b'F',
-            b'F',
-            _,
-            _,
-            _,
-            _,
-            b'W',
-            b'E',
-            b'B',
-            b'P',
-            ..,
-        ] => Some("image/webp"),
-        _ => None,
+impl Files {
+    pub(crate) fn new(root: PathBuf) -> Self {
+        Self { root: root.into() }
     }
-}
 
-impl File {
-    /// Where the agent finds it.
-    pub fn path(&self) -> String {
-        format!("{UPLOADS}/{}/{}", &self.id[..8], self.name)
-    }
-}
-
-/// One part of a path, whatever it was called where it came from.
-fn safe_name(name: &str) -> String {
-    let name = name
-        .rsplit(['/', '\\'])
-        .next()
-        .unwrap_or_default()
-        .replace(char::is_control, "");
-    if name.trim_matches(['.', ' ']).is_empty() {
-        "file".into()
-    } else {
-        clip(name.trim(), 200)
-    }
-}
-
-fn write(folder: &Path, id: &str, content: &[u8]) -> Result<(), Error> {
-    std::fs::create_dir_all(folder)?;
-    if folder.join(id).exists() {
-        return Ok(());
-    }
-    let used: u64 = std::fs::read_dir(folder)?
-        .flatten()
-        .filter_map(|file| Some(file.metadata().ok()?.len()))
-        .sum();
-    if used + content.len() as u64 > MAX_IN_CHAT {
-        return Err(Error::TooLarge(format!(
-            "a chat may have {} GiB of files",
-            MAX_IN_CHAT >> 30
-        )));
-    }
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(content)
-        .and_then(|()| file.as_file().sync_all())?;
-    file.persist(folder.join(id)).map_err(io::Error::from)?;
-    Ok(folder
-        .ancestors()
-        .take(3)
-        .try_for_each(|folder| std::fs::File::open(folder)?.sync_all())?)
-}
-
-impl Chats {
-    /// It is durable when this returns.
-    pub async fn add_file(&self, chat: &str, name: &str, content: Vec<u8>) -> Result<File, Error> {
+    /// The disk space that `content` will take. A file that is too large is refused.
+    pub fn space_needed(content: &[u8]) -> Result<u64, Error> {
         if content.len() > MAX_FILE {
             return Err(Error::TooLarge(format!(
                 "a file in a chat may be {} MiB at most",
                 MAX_FILE >> 20
             )));
         }
-        let owner = self
-            .store
-            .chat::<serde::de::IgnoredAny>(chat)
-            .await?
-            .ok_or_else(|| Error::NoChat(chat.into()))?
-            .owner;
-        let _room = self
-            .sandboxes
-            .take_room(&owner, (content.len() as u64).next_multiple_of(BLOCK))
-            .await?;
-        let (folder, name) = (self.files.join(chat), safe_name(name));
-        let store = move || {
-            let id = blake3::hash(&content).to_hex()[..32].to_owned();
+        Ok((content.len() as u64).next_multiple_of(BLOCK))
+    }
+
+    /// Stores a file durably. The caller has reserved [`Files::space_needed`] for it.
+    pub async fn add(&self, chat: &ChatId, name: &str, content: Vec<u8>) -> Result<File, Error> {
+        let folder = self.root.join(chat);
+        let name = safe_file_name(name);
+        blocking(move || {
+            let id = blake3::hash(&content).to_hex()[..ID_LENGTH].to_owned();
             write(&folder, &id, &content)?;
             Ok(File {
                 id,
@@ -127,116 +57,102 @@ impl Chats {
                 size: content.len() as u64,
                 image: image_type(&content).is_some(),
             })
-        };
-        tokio::task::spawn_blocking(store)
-            .await
-            .map_err(io::Error::from)?
-    }
-
-    /// What the files of the owner's chats take of the host's disk.
-    pub async fn bytes_of_files(&self, owner: &str) -> Result<u64, Error> {
-        let folders: Vec<_> = self
-            .store
-            .chat_ids(owner)
-            .await?
-            .iter()
-            .map(|chat| self.files.join(chat))
-            .collect();
-        let measure = move || {
-            let files = folders
-                .iter()
-                .flat_map(std::fs::read_dir)
-                .flatten()
-                .flatten();
-            files
-                .flat_map(|file| file.metadata())
-                .map(|about| about.len().next_multiple_of(BLOCK))
-                .sum()
-        };
-        Ok(tokio::task::spawn_blocking(measure)
-            .await
-            .map_err(io::Error::from)?)
-    }
-
-    pub async fn open_file(&self, chat: &str, id: &str) -> Result<tokio::fs::File, Error> {
-        let missing = || Error::NoFile(clip(id, 40));
-        let path = self.file_path(chat, id).ok_or_else(missing)?;
-        tokio::fs::File::open(path).await.map_err(|error| {
-            if error.kind() == io::ErrorKind::NotFound {
-                missing()
-            } else {
-                error.into()
-            }
         })
+        .await
     }
 
-    fn file_path(&self, chat: &str, id: &str) -> Option<PathBuf> {
-        (id.len() == 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
-            .then(|| self.files.join(chat).join(id))
+    pub async fn open(&self, chat: &ChatId, id: &str) -> Result<tokio::fs::File, Error> {
+        let missing = || Error::NoFile(clip(id, 40));
+        // The id comes from a client, and becomes part of a path.
+        if id.len() != ID_LENGTH || !id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Err(missing());
+        }
+        match tokio::fs::File::open(self.root.join(chat).join(id)).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(missing()),
+            opened => Ok(opened?),
+        }
     }
 
-    /// One that has been added, under the name that a message gives it.
-    pub async fn file(&self, chat: &str, id: &str, name: &str) -> Result<File, Error> {
-        let (mut file, mut start) = (self.open_file(chat, id).await?, [0; 12]);
-        let read = tokio::io::AsyncReadExt::read(&mut file, &mut start).await?;
-        let (size, image) = (
-            file.metadata().await?.len(),
-            image_type(&start[..read]).is_some(),
-        );
+    /// Describes a stored file, under the name that a message gives it.
+    pub async fn describe(&self, chat: &ChatId, id: &str, name: &str) -> Result<File, Error> {
+        let mut file = self.open(chat, id).await?;
+        let mut start = [0; 12];
+        let length = file.read(&mut start).await?;
         Ok(File {
             id: id.to_owned(),
-            name: safe_name(name),
-            size,
-            image,
+            name: safe_file_name(name),
+            size: file.metadata().await?.len(),
+            image: image_type(&start[..length]).is_some(),
         })
     }
 
-    pub(crate) async fn deliver_files(
-        &self,
-        chat: &str,
-        files: &[File],
-        lease: &Lease,
-    ) -> Result<(), Error> {
-        for file in files {
-            let transfer = Transfer {
-                path: file.path().into_bytes().into(),
-                user: lease.sandbox.spec.user.clone(),
-                ..Transfer::default()
-            };
-            lease
-                .guest
-                .upload(transfer, self.open_file(chat, &file.id).await?)
-                .await?;
+    /// The disk space that the files of these chats take.
+    pub async fn space_used(&self, chats: &[ChatId]) -> Result<u64, Error> {
+        let folders: Vec<PathBuf> = chats.iter().map(|chat| self.root.join(chat)).collect();
+        blocking(move || {
+            let sizes = folders.iter().flat_map(|folder| sizes_in(folder));
+            Ok(sizes.map(|size| size.next_multiple_of(BLOCK)).sum())
+        })
+        .await
+    }
+
+    /// Removes one file, which may be gone already.
+    pub(crate) async fn remove(&self, chat: &ChatId, id: &str) {
+        let _ = tokio::fs::remove_file(self.root.join(chat).join(id)).await;
+    }
+
+    pub async fn remove_all(&self, chat: &ChatId) -> Result<(), Error> {
+        match tokio::fs::remove_dir_all(self.root.join(chat)).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => Ok(removed?),
         }
-        Ok(())
-    }
-
-    pub(crate) async fn remove_files(&self, chat: &str) -> io::Result<()> {
-        let removed = tokio::fs::remove_dir_all(self.files.join(chat)).await;
-        removed.or_else(|error| {
-            if error.kind() == io::ErrorKind::NotFound {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_name_is_one_part_of_a_path() {
-        let names = [
-            "../../.ssh/id",
-            "C:\\Photos\\été 1.jpg",
-            "..",
-            "a\nb\u{1b}",
-            "",
-        ]
-        .map(safe_name);
-        assert_eq!(names, ["id", "été 1.jpg", "file", "ab", "file"]);
+/// The media type of a picture that is safe to show, judged by its first bytes.
+///
+/// SVG is left out, since it can hold a script.
+pub fn image_type(start: &[u8]) -> Option<&'static str> {
+    if start.starts_with(b"\x89PNG") {
+        Some("image/png")
+    } else if start.starts_with(b"\xff\xd8\xff") {
+        Some("image/jpeg")
+    } else if start.starts_with(b"GIF8") {
+        Some("image/gif")
+    } else if start.starts_with(b"RIFF") && start.get(8..12) == Some(b"WEBP") {
+        Some("image/webp")
+    } else {
+        None
     }
+}
+
+/// The sizes of the files in a folder. A missing folder has none.
+fn sizes_in(folder: &Path) -> Vec<u64> {
+    let Ok(entries) = fs::read_dir(folder) else {
+        return Vec::new();
+    };
+    let metadata = entries.flatten().flat_map(|entry| entry.metadata());
+    metadata.map(|file| file.len()).collect()
+}
+
+fn write(folder: &Path, id: &str, content: &[u8]) -> Result<(), Error> {
+    fs::create_dir_all(folder)?;
+    let path = folder.join(id);
+    if path.exists() {
+        return Ok(());
+    }
+    let used: u64 = sizes_in(folder).iter().sum();
+    if used + content.len() as u64 > MAX_IN_CHAT {
+        return Err(Error::TooLarge(format!("a chat may have {} GiB of files", MAX_IN_CHAT >> 30)));
+    }
+
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(content)?;
+    file.as_file().sync_all()?;
+    file.persist(path).map_err(io::Error::from)?;
+    // The chat's folder and the one above it may both be new.
+    for folder in folder.ancestors().take(3) {
+        fs::File::open(folder)?.sync_all()?;
+    }
+    Ok(())
 }

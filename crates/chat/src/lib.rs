@@ -1,108 +1,78 @@
-//! Chats: the event log, the queue of turns, and the harnesses that run them.
+//! Chats as they are stored: the event log, the queue of messages, approvals, files and triggers.
 //!
-//! The log is the conversation. A message is stored before it is acknowledged, and a harness's output offset is stored
-//! with the events made from it, so a server may die at any moment and the next one goes on with no gap and no repeat.
-//! This crate knows no VMM and no HTTP.
+//! Each of those is a type of its own, and [`Conversations`] holds one of each. Nothing here runs
+//! an agent or knows of sandboxes. A change is stored first, and then [`Queue`] tells whoever runs
+//! the turns to look, so a server may die at any moment and the next one goes on.
 
-mod abandon;
-mod acp;
 mod agents;
-mod briefing;
-mod builtin;
-mod calls;
+mod approvals;
 mod chats;
-mod event;
+mod error;
 mod files;
-mod history;
-mod latest;
 mod log;
-mod reach;
-mod recall;
-mod repository;
-mod rewriting;
-mod runner;
+mod queue;
+mod records;
 mod schedules;
-mod shell;
-mod spares;
-mod tasks;
-mod turn;
+mod triggers;
 mod webhooks;
 
-pub use agents::{Agent, AgentSpec, Approve, SHELL};
-pub use builtin::{BUILTIN, LoopSpec};
-pub use chats::{AGENT_LABEL, CHAT_LABEL, Chat, ChatSpec, Chats, MAX_MESSAGE, Start, Wiring};
-pub use event::{Ending, Event};
-pub use files::{File, MAX_FILE, image_type};
-pub use latest::{Latest, LatestKind};
+use std::path::PathBuf;
+
+use dormouse_store::Store;
+
+pub use agents::Agents;
+pub use approvals::{Approval, Approvals, Topic};
+pub use chats::{Chats, PARENT};
+pub use dormouse_api::approval::{Choice, Outcome, Question};
+pub use dormouse_api::event::{Diff, Ending, Event, File, Sender, StopReason};
+pub use error::Error;
+pub use files::{Files, MAX_FILE, image_type};
 pub use log::{Entry, Log};
-pub use recall::Recall;
-pub use repository::{Change, Changes, Checkout, Wanted, Watch};
-pub use schedules::Schedule;
-pub use tasks::Task;
-pub use webhooks::{Delivery, Webhook};
+pub use queue::{MAX_MESSAGE, Message, Queue, WorkSignals, check_message};
+pub use records::*;
+pub use schedules::{Schedule, Schedules};
+pub use triggers::Triggers;
+pub use webhooks::{Accepted, Delivery, Payload, Webhook, Webhooks};
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("there is no agent named `{0}`; `dormouse agent ls` lists them")]
-    NoAgent(String),
-    #[error("there is no chat `{0}`")]
-    NoChat(String),
-    #[error("{0}")]
-    Invalid(String),
-    #[error("{0}")]
-    Conflict(String),
-    /// A schedule or a webhook.
-    #[error("{0}")]
-    Missing(String),
-    #[error(
-        "the signature is missing, wrong or too old; sign as Standard Webhooks do, or with `X-Hub-Signature-256`"
-    )]
-    Unsigned,
-    /// Git's own words, from the sandbox.
-    #[error("{0}")]
-    Git(String),
-    #[error(transparent)]
-    Forge(#[from] dormouse_forge::Error),
-    #[error("this chat has no file `{0}`")]
-    NoFile(String),
-    #[error("{0}")]
-    TooLarge(String),
-    #[error("cannot use the chat's files")]
-    Files(#[from] std::io::Error),
-    #[error("{0} messages are waiting in this chat, which is the limit")]
-    QueueFull(i64),
-    #[error(transparent)]
-    Approval(#[from] dormouse_approvals::Error),
-    #[error(transparent)]
-    Sandbox(#[from] dormouse_sandbox::Error),
-    #[error(transparent)]
-    Library(#[from] dormouse_templates::Error),
-    #[error(transparent)]
-    Store(#[from] dormouse_store::Error),
+/// The stored side of every user's chats. It is cheap to clone, as is each part.
+#[derive(Clone)]
+pub struct Conversations {
+    pub agents: Agents,
+    pub chats: Chats,
+    pub log: Log,
+    pub queue: Queue,
+    pub approvals: Approvals,
+    pub files: Files,
+    pub triggers: Triggers,
+    pub schedules: Schedules,
+    pub webhooks: Webhooks,
 }
 
-impl Error {
-    /// The error and its causes, on one line.
-    fn chain(&self) -> String {
-        let causes =
-            std::iter::successors(Some(self as &dyn std::error::Error), |error| error.source());
-        causes
-            .map(ToString::to_string)
-            .collect::<Vec<_>>()
-            .join(": ")
-    }
-}
-
-/// The end of `text`, within `limit` bytes.
-fn tail(text: &str, limit: usize) -> &str {
-    &text[text.ceil_char_boundary(text.len().saturating_sub(limit))..]
-}
-
-/// The start of `text`, within `limit` bytes and marked if there was more.
-fn clip(text: &str, limit: usize) -> String {
-    if text.len() <= limit {
-        text.to_owned()
-    } else {
-        format!("{}…", &text[..text.floor_char_boundary(limit)])
+impl Conversations {
+    /// Keeps chats in `store`, and their files under `files_folder`.
+    ///
+    /// Also returns the signals for whoever runs the chats' turns.
+    pub fn new(store: Store, files_folder: PathBuf) -> (Self, WorkSignals) {
+        let log = Log::new(store.clone());
+        let files = Files::new(files_folder);
+        let chats = Chats::new(store.clone(), log.clone());
+        let agents = Agents::new(store.clone(), chats.clone());
+        let (queue, signals) = Queue::new(store.clone(), log.clone(), files.clone());
+        let approvals = Approvals::new(store.clone(), chats.clone(), log.clone(), queue.clone());
+        let triggers = Triggers::new(store.clone(), chats.clone());
+        let schedules = Schedules::new(store.clone(), triggers.clone(), log.clone(), queue.clone());
+        let webhooks = Webhooks::new(store, triggers.clone(), files.clone(), queue.clone());
+        let conversations = Self {
+            agents,
+            chats,
+            log,
+            queue,
+            approvals,
+            files,
+            triggers,
+            schedules,
+            webhooks,
+        };
+        (conversations, signals)
     }
 }

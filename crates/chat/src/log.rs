@@ -1,149 +1,151 @@
-//! The numbered event logs, and waiting for them to grow. Reading one never touches a sandbox.
+//! Each chat's numbered log of events, and waiting for it to grow.
+//!
+//! To add events along with other changes, append them to a transaction and commit that through
+//! [`Log::commit`] or [`Log::commit_news`], which wake the readers.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use async_trait::async_trait;
-use dormouse_sandbox::{Observer, PushGuard, Rule, Sandbox, Status};
-use dormouse_store::{EventRow, Store};
+use dormouse_api::event::{Event, File};
+use dormouse_base::{ChatId, clip};
+use dormouse_store::{EventRow, Store, Transaction};
+use parking_lot::Mutex;
 use tokio::sync::{broadcast, watch};
 
-use crate::repository::Pushes;
-use crate::{Error, Event};
+use crate::error::Error;
+use crate::records::{Latest, LatestKind};
 
+/// How many events one read returns at most.
 const PAGE: u32 = 64;
+/// The length of a title that is made from a chat's first message.
+const MAX_DEFAULT_TITLE: usize = 80;
 
 pub type Entry = EventRow<Event>;
 
+#[derive(Clone)]
 pub struct Log {
-    pub(crate) store: Store,
-    watchers: Mutex<HashMap<String, watch::Sender<()>>>,
-    touched: broadcast::Sender<String>,
-    news: broadcast::Sender<String>,
+    store: Store,
+    watchers: Arc<Mutex<HashMap<ChatId, watch::Sender<()>>>>,
+    changes: broadcast::Sender<ChatId>,
+    news: broadcast::Sender<ChatId>,
 }
 
 impl Log {
-    pub fn new(store: Store) -> Self {
+    pub(crate) fn new(store: Store) -> Self {
         Self {
             store,
-            watchers: Mutex::default(),
-            touched: broadcast::Sender::new(4096),
+            watchers: Arc::default(),
+            changes: broadcast::Sender::new(4096),
             news: broadcast::Sender::new(256),
         }
     }
 
-    fn watchers(&self) -> MutexGuard<'_, HashMap<String, watch::Sender<()>>> {
-        self.watchers.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Some of the events after the one numbered `after`; none only if there are none.
-    pub async fn read(&self, chat: &str, after: i64) -> Result<Vec<Entry>, Error> {
+    /// Reads a page of the events after the one numbered `after`. It is empty only at the end.
+    pub async fn read(&self, chat: &ChatId, after: i64) -> Result<Vec<Entry>, Error> {
         Ok(self.store.events(chat, after, PAGE).await?)
     }
 
-    /// Changes when the log grows, and closes when the chat is deleted. Take it before reading.
-    pub fn watch(&self, chat: &str) -> watch::Receiver<()> {
-        let mut watchers = self.watchers();
+    /// Reads the event numbered `seq`.
+    pub async fn entry(&self, chat: &ChatId, seq: i64) -> Result<Option<Entry>, Error> {
+        Ok(self.store.events(chat, seq - 1, 1).await?.pop())
+    }
+
+    /// A channel that changes when the log grows, and closes when the chat is deleted.
+    ///
+    /// Call this before reading, so that no event falls in between.
+    pub fn watch(&self, chat: &ChatId) -> watch::Receiver<()> {
+        let mut watchers = self.watchers.lock();
         watchers.retain(|_, watcher| !watcher.is_closed());
-        watchers.entry(chat.to_owned()).or_default().subscribe()
+        watchers.entry(chat.clone()).or_default().subscribe()
     }
 
-    /// The id of each chat, whoever's it is, that changes in any way.
-    pub fn touched(&self) -> broadcast::Receiver<String> {
-        self.touched.subscribe()
+    /// Receives the id of any user's chat that changes in any way.
+    pub fn subscribe_to_changes(&self) -> broadcast::Receiver<ChatId> {
+        self.changes.subscribe()
     }
 
-    /// The id of each chat that may have news for its owner.
-    pub fn news(&self) -> broadcast::Receiver<String> {
+    /// Receives the id of any user's chat that may have a notification due.
+    pub fn subscribe_to_news(&self) -> broadcast::Receiver<ChatId> {
         self.news.subscribe()
     }
 
-    pub(crate) fn touch(&self, chat: &str) {
-        let _ = self.touched.send(chat.to_owned()); // Nobody need be listening.
+    /// Adds one event in a transaction of its own.
+    pub async fn append(&self, chat: &ChatId, event: &Event) -> Result<(), Error> {
+        let mut tx = self.store.begin().await?;
+        tx.append_event(chat, event).await?;
+        self.commit(tx, chat).await
     }
 
-    /// Call it after each commit that adds events.
-    pub(crate) fn grew(&self, chat: &str) {
-        self.watchers()
-            .get(chat)
-            .into_iter()
-            .for_each(|watcher| watcher.send_replace(()));
-        self.touch(chat);
+    /// Adds a notice, which the owner can read and is not notified of.
+    pub async fn notice(&self, chat: &ChatId, text: String) -> Result<(), Error> {
+        self.append(chat, &Event::Notice { text }).await
     }
 
-    /// The same, for a commit that has stored a [`crate::Latest`].
-    pub(crate) fn announce(&self, chat: &str) {
-        self.grew(chat);
-        let _ = self.news.send(chat.to_owned());
-    }
-
-    pub(crate) fn deleted(&self, chat: &str) {
-        self.watchers().remove(chat);
-        self.touch(chat);
-    }
-
-    /// Adds it to the first `count` of the sandbox's chats.
-    async fn add(&self, sandbox: &str, count: usize, event: Event) {
-        let append = async {
-            for chat in self
-                .store
-                .chats_of_sandbox(sandbox)
-                .await?
-                .iter()
-                .take(count)
-            {
-                let mut tx = self.store.begin().await?;
-                tx.append_event(chat, &event).await?;
-                tx.commit().await.map(|()| self.grew(chat))?;
-            }
-            Ok(())
+    /// Adds a message from the agent with its files, and notifies the owner.
+    pub async fn notify(&self, chat: &ChatId, text: &str, files: Vec<File>) -> Result<(), Error> {
+        let mut tx = self.store.begin().await?;
+        let message = Event::AgentText {
+            text: format!("{}\n\n", text.trim_end()),
         };
-        complain(sandbox, append.await);
-    }
-}
-
-fn complain(sandbox: &str, done: dormouse_store::Result<()>) {
-    if let Err(error) = done {
-        tracing::warn!("cannot add to the log of a chat of sandbox {sandbox}: {error}");
-    }
-}
-
-/// Every chat of a sandbox hears of its state. The rest is for the one that is most likely the cause.
-#[async_trait]
-impl Observer for Log {
-    async fn changed(&self, id: &str, status: &Status) {
-        let (state, boot_ms, failure) = (
-            status.state.name().into(),
-            status.boot_ms,
-            status.failure.clone(),
-        );
-        self.add(
-            id,
-            usize::MAX,
-            Event::SandboxState {
-                state,
-                boot_ms,
-                restored: status.restored,
-                failure,
-            },
-        )
-        .await;
+        tx.append_event(chat, &message).await?;
+        for file in files {
+            tx.append_event(chat, &Event::AgentFile { file }).await?;
+        }
+        Self::set_latest(&mut tx, chat, &Latest::new(LatestKind::Notified, text)).await?;
+        self.commit_news(tx, chat).await
     }
 
-    async fn notice(&self, id: &str, text: String) {
-        self.add(id, 1, Event::Notice { text }).await;
+    /// Adds a link and notifies the owner. It is a notice, and so no part of the agent's answer.
+    pub async fn notify_of_link(&self, chat: &ChatId, text: &str, url: &str) -> Result<(), Error> {
+        let mut tx = self.store.begin().await?;
+        let link = Event::Notice {
+            text: format!("[{text}]({url})"),
+        };
+        tx.append_event(chat, &link).await?;
+        Self::set_latest(&mut tx, chat, &Latest::new(LatestKind::Notified, text)).await?;
+        self.commit_news(tx, chat).await
     }
 
-    async fn wants(&self, sandbox: &Sandbox, rule: Rule) {
-        complain(&sandbox.id, self.ask_to_reach(sandbox, &rule).await);
+    /// Records what the chat's list entry shows. Call this right after appending its event.
+    pub async fn set_latest(tx: &mut Transaction, chat: &ChatId, latest: &Latest) -> Result<(), Error> {
+        if latest.kind == LatestKind::Sent {
+            let title = clip(&latest.text, MAX_DEFAULT_TITLE);
+            tx.title_chat_if_untitled(chat, &title).await?;
+        }
+        tx.set_chat_latest(chat, latest, latest.kind.is_news()).await?;
+        Ok(())
     }
 
-    fn push_guard<'a>(&'a self, sandbox: &'a Sandbox) -> Option<Box<dyn PushGuard + 'a>> {
-        let fence = &sandbox.spec.forge.as_ref()?.fence;
-        Some(Box::new(Pushes {
-            log: self,
-            sandbox,
-            fence,
-        }))
+    /// Commits a transaction that has added events, and wakes the chat's readers.
+    pub async fn commit(&self, tx: Transaction, chat: &ChatId) -> Result<(), Error> {
+        tx.commit().await?;
+        self.wake_readers(chat);
+        Ok(())
+    }
+
+    /// Commits a transaction that has also called [`Log::set_latest`], and wakes the notifier too.
+    pub async fn commit_news(&self, tx: Transaction, chat: &ChatId) -> Result<(), Error> {
+        self.commit(tx, chat).await?;
+        let _ = self.news.send(chat.clone()); // There need not be a listener.
+        Ok(())
+    }
+
+    /// Wakes the chat's readers, after someone else has committed events.
+    pub fn wake_readers(&self, chat: &ChatId) {
+        if let Some(watcher) = self.watchers.lock().get(chat) {
+            watcher.send_replace(());
+        }
+        self.mark_changed(chat);
+    }
+
+    /// Tells inboxes that the chat's record has changed.
+    pub fn mark_changed(&self, chat: &ChatId) {
+        let _ = self.changes.send(chat.clone()); // There need not be a listener.
+    }
+
+    /// Ends the readers of a chat that has been deleted.
+    pub fn close(&self, chat: &ChatId) {
+        self.watchers.lock().remove(chat);
+        self.mark_changed(chat);
     }
 }

@@ -22,6 +22,7 @@ mod sandboxes;
 mod sealing;
 mod secrets;
 mod snapshots;
+pub mod specs;
 mod steps;
 mod stops;
 mod triggers;

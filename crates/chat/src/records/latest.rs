@@ -1,0 +1,72 @@
+//! What was last said or asked in a chat, for lists and push notifications.
+
+use dormouse_api::event::{Ending, StopReason};
+use dormouse_base::clip;
+use dormouse_base::text::prefix;
+use serde::{Deserialize, Serialize};
+
+use super::chat::Chat;
+
+/// The most bytes of text that a [`Latest`] keeps.
+pub const MAX_LATEST: usize = 300;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Latest {
+    pub kind: LatestKind,
+    pub text: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LatestKind {
+    /// The owner sent a message.
+    Sent,
+    /// The owner cancelled a turn.
+    Stopped,
+    Finished,
+    Failed,
+    /// An approval waits for the owner.
+    NeedsYou,
+    /// The agent sent the owner a message or a link. A turn may or may not be running.
+    Notified,
+}
+
+impl LatestKind {
+    /// Whether the owner should be notified. What they did themselves is no news to them.
+    pub fn is_news(self) -> bool {
+        !matches!(self, Self::Sent | Self::Stopped)
+    }
+}
+
+impl Latest {
+    pub fn new(kind: LatestKind, text: &str) -> Self {
+        let text = one_line(text, MAX_LATEST);
+        Self { kind, text }
+    }
+
+    /// Describes a turn's end. `answer` is the start of the agent's last answer in that turn.
+    pub fn of_turn(ending: &Ending, answer: &str) -> Self {
+        match (&ending.reason, ending.exit_code) {
+            (StopReason::Cancelled, _) => Self::new(LatestKind::Stopped, answer),
+            (StopReason::EndTurn, None | Some(0)) => Self::new(LatestKind::Finished, answer),
+            (StopReason::EndTurn, Some(code)) => {
+                Self::new(LatestKind::Failed, &format!("exit status {code} {answer}"))
+            }
+            _ => Self::new(LatestKind::Failed, ending.explanation()),
+        }
+    }
+
+    /// Reads what is stored with a chat.
+    pub fn of(chat: &Chat) -> Option<Self> {
+        serde_json::from_str(chat.latest.as_deref()?).ok()
+    }
+}
+
+/// The start of `text` as one line of about `limit` bytes, with single spaces between its words.
+pub(crate) fn one_line(text: &str, limit: usize) -> String {
+    let words: Vec<&str> = prefix(text, 4 * limit)
+        .split(|letter: char| letter.is_whitespace() || letter.is_control())
+        .filter(|word| !word.is_empty())
+        .collect();
+    clip(&words.join(" "), limit)
+}
