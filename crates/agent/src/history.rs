@@ -1,27 +1,37 @@
-//! A chat's earlier turns, read back from its log: to tell a harness that has forgotten them, and to know them again
-//! when one repeats them.
+//! Reads a chat's earlier turns back from its log.
+//!
+//! They are told to a harness that has lost its session, and compared with what a harness replays.
 
 use std::collections::HashMap;
 
-use crate::turn::Turn;
-use crate::{Error, Event, clip};
+use dormouse_base::clip;
+use dormouse_chat::Event;
 
-/// How far back to look, and how much to tell.
+use crate::error::Error;
+use crate::turn::Turn;
+
+/// How many events to look back.
 const MAX_EVENTS: i64 = 20_000;
+/// The most bytes in a summary, and in each message or answer in it.
 const MAX_SUMMARY: usize = 48 * 1024;
 const MAX_PART: usize = 8 * 1024;
+/// The most calls of tools to mention for each turn.
+const MAX_TOOLS: usize = 20;
 
-/// The start of an agent's text, gathered from the log without the pieces that were later discarded.
+const SUMMARY_LEAD: &str = "Your session was restarted. This is the conversation so far, \
+                            for context only; the user's new message follows it.";
+
+/// The start of an agent's answer, gathered from the log without the pieces that were discarded.
 #[derive(Debug, Default)]
-pub struct Words {
-    /// Each piece with the number of its event.
+pub struct AnswerText {
+    /// Each piece, with the number of its event.
     pieces: Vec<(i64, String)>,
     bytes: usize,
 }
 
-impl Words {
-    /// Takes the next event of the log. Further text is ignored once there are more than `limit` bytes.
-    pub fn hear(&mut self, seq: i64, event: &Event, limit: usize) {
+impl AnswerText {
+    /// Takes the log's next event. More text is ignored once there are over `limit` bytes.
+    pub fn add(&mut self, seq: i64, event: &Event, limit: usize) {
         match event {
             Event::AgentText { text } if self.bytes <= limit => {
                 self.bytes += text.len();
@@ -40,10 +50,12 @@ impl Words {
     }
 }
 
+/// One earlier turn: the user's message and what the agent did about it.
 #[derive(Debug, Default)]
 pub struct Exchange {
     message: String,
-    pub answer: Words,
+    pub answer: AnswerText,
+    /// The titles of the tools that the agent used.
     tools: Vec<String>,
 }
 
@@ -51,61 +63,68 @@ impl Exchange {
     pub fn began_with(&self, message: &str) -> bool {
         self.message == clip(message, MAX_PART)
     }
+
+    fn add(&mut self, seq: i64, event: &Event) {
+        match event {
+            Event::ToolCall { title, .. } if self.tools.len() < MAX_TOOLS => self.tools.push(clip(title, 200)),
+            _ => self.answer.add(seq, event, MAX_SUMMARY),
+        }
+    }
+
+    fn as_text(&self) -> String {
+        let mut text = format!("User: {}\n", self.message);
+        for title in &self.tools {
+            text += &format!("(You used a tool: {title})\n");
+        }
+        text + &format!("You: {}\n\n", clip(&self.answer.text(), MAX_PART))
+    }
 }
 
-/// The turns before this one, oldest first.
+/// The turns before `turn`, oldest first.
 pub async fn before(turn: &Turn<'_>) -> Result<Vec<Exchange>, Error> {
-    let (mut queued, mut exchanges) = (HashMap::new(), Vec::<Exchange>::new());
+    let mut queued_messages = HashMap::new();
+    let mut exchanges: Vec<Exchange> = Vec::new();
     let mut after = (turn.chat.last_seq - MAX_EVENTS).max(0);
     loop {
-        let page = turn.chats.log.read(&turn.chat.id, after).await?;
+        let page = turn.context.log.read(&turn.chat.id, after).await?;
         let Some(last) = page.last() else {
             return Ok(exchanges);
         };
         after = last.seq;
         for entry in page {
-            match (entry.body, exchanges.last_mut()) {
-                (Event::UserMessage { text, .. }, _) => {
-                    drop(queued.insert(entry.seq, clip(&text, MAX_PART)))
+            match entry.body {
+                Event::UserMessage { text, .. } => {
+                    queued_messages.insert(entry.seq, clip(&text, MAX_PART));
                 }
-                (Event::TurnStarted { turn: seq }, _) if seq == turn.seq => return Ok(exchanges),
-                (Event::TurnStarted { turn }, _) => {
-                    exchanges.push(Exchange {
-                        message: queued.remove(&turn).unwrap_or_default(),
-                        ..Exchange::default()
-                    });
+                Event::TurnStarted { turn: seq } if seq == turn.seq => return Ok(exchanges),
+                Event::TurnStarted { turn: seq } => exchanges.push(Exchange {
+                    message: queued_messages.remove(&seq).unwrap_or_default(),
+                    ..Exchange::default()
+                }),
+                event => {
+                    if let Some(exchange) = exchanges.last_mut() {
+                        exchange.add(entry.seq, &event);
+                    }
                 }
-                (Event::ToolCall { title, .. }, Some(last)) if last.tools.len() < 20 => {
-                    last.tools.push(clip(&title, 200))
-                }
-                (event, Some(last)) => last.answer.hear(entry.seq, &event, MAX_SUMMARY),
-                (_, None) => {}
             }
         }
     }
 }
 
-/// The latest turns that fit, as text to go before a prompt. `None` if there were none.
+/// As many of the latest turns as fit, as text to put before a prompt. `None` if there are none.
 pub fn summary(exchanges: &[Exchange]) -> Option<String> {
-    let mut told = String::new();
+    let mut conversation = String::new();
     for exchange in exchanges.iter().rev() {
-        let tools: String = exchange
-            .tools
-            .iter()
-            .map(|title| format!("(You used a tool: {title})\n"))
-            .collect();
-        let part = format!(
-            "User: {}\n{tools}You: {}\n\n",
-            exchange.message,
-            clip(&exchange.answer.text(), MAX_PART)
-        );
-        if told.len() + part.len() > MAX_SUMMARY {
+        let text = exchange.as_text();
+        if conversation.len() + text.len() > MAX_SUMMARY {
             break;
         }
-        told.insert_str(0, &part);
+        conversation.insert_str(0, &text);
     }
-    let lead = "Your session was restarted. This is the conversation so far, for context only; the user's new message follows it.";
-    (!told.is_empty()).then(|| format!("{lead}\n\n<conversation>\n{told}</conversation>\n\n"))
+    if conversation.is_empty() {
+        return None;
+    }
+    Some(format!("{SUMMARY_LEAD}\n\n<conversation>\n{conversation}</conversation>\n\n"))
 }
 
 #[cfg(test)]
@@ -113,18 +132,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn discarded_text_is_dropped_and_frees_its_room() {
-        let said = |text: &str| Event::AgentText { text: text.into() };
+    fn discarded_text_makes_room_for_what_follows() {
+        let text = |text: &str| Event::AgentText { text: text.into() };
         let log = [
-            said("Kept. "),
-            said("Half of a long"),
+            text("Kept. "),
+            text("Half of a long"),
             Event::AnswerDiscarded { first: 2, last: 2 },
-            said("Whole."),
+            text("Whole."),
         ];
-        let mut words = Words::default();
+        let mut answer = AnswerText::default();
         for (seq, event) in (1..).zip(&log) {
-            words.hear(seq, event, 10);
+            answer.add(seq, event, 10);
         }
-        assert_eq!(words.text(), "Kept. Whole.");
+        assert_eq!(answer.text(), "Kept. Whole.");
     }
 }

@@ -1,118 +1,110 @@
-//! Keeps a sandbox ready for each agent's next chat, asleep, with the harness started and an empty session open.
+//! Keeps a spare sandbox for each agent's next chat.
+//!
+//! A spare is asleep, with the harness started and an empty session open. A chat that gets none
+//! starts its harness itself.
 
 use std::sync::Arc;
 
+use dormouse_base::UserId;
+use dormouse_chat::{AgentSpec, Chat, Harness};
 use dormouse_sandbox::{Order, Sandbox, Spec};
-use dormouse_templates::HarnessSpec;
 
+use crate::context::Context;
+use crate::error::Error;
+use crate::harness::acp;
+use crate::recipes;
 use crate::turn::Cursor;
-use crate::{AgentSpec, Chat, Chats, Error, acp};
 
-/// `None` for an agent that gets no spares.
-fn order(
-    owner: &str,
-    name: &str,
-    agent: &AgentSpec,
-    harness: Option<&HarnessSpec>,
-    spec: &Spec,
-) -> Option<Order> {
-    let harness = harness.filter(|harness| harness.may_start_ahead())?;
-    // Each end user would need a spare of their own, since those credentials are in the environment.
-    if agent.memory_credentials {
+/// Describes the spares that an agent needs. `None` if it gets no spares.
+fn order_for(owner: &UserId, name: &str, agent: &AgentSpec, harness: &Harness, spec: &Spec) -> Option<Order> {
+    let Harness::Acp(harness) = harness else {
+        return None;
+    };
+    // Memory's credentials are in the environment, so each end user would need their own spare.
+    if !harness.spec.may_start_ahead() || agent.memory_credentials {
         return None;
     }
-    let work = serde_json::json!([harness, agent.model, agent.approve]).to_string();
     Some(Order {
-        owner: owner.into(),
-        purpose: name.into(),
+        owner: owner.clone(),
+        purpose: name.to_owned(),
         spec: spec.clone(),
-        work,
+        work: serde_json::json!([harness.spec, agent.model, agent.approve]).to_string(),
     })
 }
 
-impl Chats {
-    /// A new chat's sandbox, and the cursor that goes with it.
-    pub(crate) async fn new_sandbox(
-        &self,
-        chat: &mut Chat,
-    ) -> Result<(Arc<Sandbox>, Cursor), Error> {
-        let spec = self.recipe(chat).await?;
-        let mut cursor = Cursor::default();
-        if let Some(order) = order(
-            &chat.owner,
-            &chat.agent,
-            &chat.spec.agent,
-            chat.spec.harness.as_ref(),
-            &spec,
-        ) && let Some((sandbox, process)) = self.sandboxes.create_from_spare(&order).await?
-        {
-            cursor.process = Some(process);
-            return Ok((sandbox, cursor));
-        }
-        Ok((
-            self.sandboxes.create(&chat.owner, None, spec).await?,
-            cursor,
-        ))
+/// Makes a new chat's sandbox, from a spare if there is one, and returns it with the chat's cursor.
+pub(crate) async fn create_sandbox(context: &Context, chat: &mut Chat) -> Result<(Arc<Sandbox>, Cursor), Error> {
+    let spec = recipes::sandbox_for_chat(context, chat).await?;
+    let mut cursor = Cursor::default();
+    if let Some(order) = order_for(&chat.owner, &chat.agent, &chat.spec.agent, &chat.spec.harness, &spec)
+        && let Some((sandbox, process)) = context.sandboxes.create_from_spare(&order).await?
+    {
+        tracing::debug!(chat = %chat.id, sandbox = %sandbox.id, "chat takes a spare");
+        cursor.process = Some(process);
+        return Ok((sandbox, cursor));
     }
+    let sandbox = context.sandboxes.create(&chat.owner, None, spec).await?;
+    Ok((sandbox, cursor))
+}
 
-    /// Makes the agent's spares in the background, if it lacks any. Without one a chat starts its harness itself.
-    pub(crate) fn restock(self: &Arc<Self>, owner: &str, agent: &str) {
-        let (chats, owner, agent) = (self.clone(), owner.to_owned(), agent.to_owned());
-        tokio::spawn(async move {
-            let mut made = chats.stock(&owner, &agent).await;
-            // The agent or its key may have changed while the spare was being made, or have been deleted.
-            if matches!(made, Ok(true)) {
-                made = chats.stock(&owner, &agent).await;
-            }
-            match made {
-                Ok(_) => {}
-                Err(Error::NoAgent(_)) => chats.sandboxes.remove_spares(&owner, &agent),
-                Err(error) => tracing::info!(agent, "no spare sandbox was made: {}", error.chain()),
-            }
-        });
+/// Replaces the spares that no longer fit: one user's after a new secret, or all after an upgrade.
+pub fn renew(context: &Arc<Context>, user: Option<&UserId>) {
+    for (owner, agent) in context.sandboxes.purposes_of_spares() {
+        if user.is_none_or(|user| *user == owner) {
+            restock(context, &owner, &agent);
+        }
     }
+}
 
-    /// Restocks during a turn, which may be long, once its sandbox no longer needs the CPU.
-    pub(crate) fn restock_beside(self: &Arc<Self>, chat: &Chat, sandbox: Arc<Sandbox>) {
-        if chat.spec.checkout.is_some() {
-            return;
-        }
-        let (chats, owner, agent) = (self.clone(), chat.owner.clone(), chat.agent.clone());
-        tokio::spawn(async move {
-            sandbox.wait_until_quiet().await;
-            chats.restock(&owner, &agent);
-        });
-    }
+/// Makes the agent's missing spares, in the background.
+pub(crate) fn restock(context: &Arc<Context>, owner: &UserId, agent: &str) {
+    tokio::spawn(restock_now(context.clone(), owner.clone(), agent.to_owned()));
+}
 
-    /// Replaces the spares that no longer fit: one user's after a new secret, or everyone's after an upgrade.
-    pub fn renew_spares(self: &Arc<Self>, user: Option<&str>) {
-        for (owner, agent) in self.sandboxes.purposes_of_spares() {
-            if user.is_none_or(|user| user == owner) {
-                self.restock(&owner, &agent);
-            }
-        }
+/// Restocks during a turn, which may be long, as soon as its sandbox no longer needs the CPU.
+pub(crate) fn restock_when_quiet(context: &Arc<Context>, chat: &Chat, sandbox: Arc<Sandbox>) {
+    if chat.spec.checkout.is_some() {
+        return;
     }
+    let restocking = restock_now(context.clone(), chat.owner.clone(), chat.agent.clone());
+    tokio::spawn(async move {
+        sandbox.wait_until_quiet().await;
+        restocking.await;
+    });
+}
 
-    /// Returns whether a spare was made.
-    async fn stock(&self, owner: &str, name: &str) -> Result<bool, Error> {
-        let agent = self.agent(owner, name).await?.spec;
-        let Some(harness) = self.harness_of(&agent).await? else {
-            return Ok(false);
-        };
-        // A template is built only for someone who is waiting, and can be shown how far it is.
-        if self.library.find(owner, &agent.template).await?.is_none() {
-            return Ok(false);
-        }
-        let (spec, _skills) = self.sandbox_for(owner, &agent, Some(&harness)).await?;
-        let Some(order) = order(owner, name, &agent, Some(&harness), &spec) else {
-            return Ok(false);
-        };
-        // With no key, the user signs in inside the sandbox, and so before the harness starts.
-        if harness.api.is_some() && self.sandboxes.secrets_of(owner, &spec).await?.is_empty() {
-            return Ok(false);
-        }
-        self.sandboxes
-            .stock_spares(&order, |lease| acp::start_ahead(lease, &agent, &harness))
-            .await
+async fn restock_now(context: Arc<Context>, owner: UserId, agent: String) {
+    let mut stocked = stock(&context, &owner, &agent).await;
+    // The agent or its key may have been changed or deleted while the spare was being made.
+    if matches!(stocked, Ok(true)) {
+        stocked = stock(&context, &owner, &agent).await;
     }
+    match stocked {
+        Ok(_) => {}
+        Err(Error::Chat(dormouse_chat::Error::NoAgent(_))) => context.sandboxes.remove_spares(&owner, &agent),
+        Err(error) => tracing::info!(user = %owner, agent, error = error.chain(), "no spare sandbox was made"),
+    }
+}
+
+/// Returns whether a spare was made.
+async fn stock(context: &Context, owner: &UserId, name: &str) -> Result<bool, Error> {
+    let agent = context.agents.get(owner, name).await?.spec;
+    let harness = recipes::current_harness(context, &agent.harness).await?;
+    let Harness::Acp(installed) = &harness else {
+        return Ok(false);
+    };
+    // A template is built only for someone who is waiting, and can be shown the progress.
+    if context.library.find(owner, &agent.template).await?.is_none() {
+        return Ok(false);
+    }
+    let (spec, _skills) = recipes::sandbox_for_agent(context, owner, &agent, &harness).await?;
+    let Some(order) = order_for(owner, name, &agent, &harness, &spec) else {
+        return Ok(false);
+    };
+    // A user with no key logs in inside the sandbox, which must happen before the harness starts.
+    if installed.spec.api.is_some() && context.secrets.named(owner, &spec.secrets).await?.is_empty() {
+        return Ok(false);
+    }
+    let start = |lease| acp::start_ahead(lease, &agent, installed);
+    context.sandboxes.stock_spares(&order, start).await
 }
