@@ -13,7 +13,12 @@ use crate::{model_access, recipes, spares};
 const MAX_INSTRUCTIONS: usize = 32 * 1024;
 const MAX_MODEL_NAME: usize = 200;
 
-pub async fn create(context: &Arc<Context>, owner: &UserId, name: &str, spec: AgentSpec) -> Result<Agent, Error> {
+pub async fn create(
+    context: &Arc<Context>,
+    owner: &UserId,
+    name: &str,
+    spec: AgentSpec,
+) -> Result<Agent, Error> {
     check(context, owner, name, &spec).await?;
     context.agents.insert(owner, name, &spec).await?;
     tracing::info!(user = %owner, agent = name, harness = %spec.harness, "agent created");
@@ -22,7 +27,12 @@ pub async fn create(context: &Arc<Context>, owner: &UserId, name: &str, spec: Ag
 }
 
 /// Replaces an agent's recipe. Its existing chats keep the one that they started with.
-pub async fn update(context: &Arc<Context>, owner: &UserId, name: &str, spec: AgentSpec) -> Result<Agent, Error> {
+pub async fn update(
+    context: &Arc<Context>,
+    owner: &UserId,
+    name: &str,
+    spec: AgentSpec,
+) -> Result<Agent, Error> {
     context.agents.check_changeable(owner, name).await?;
     check(context, owner, name, &spec).await?;
     context.agents.update(owner, name, &spec).await?;
@@ -38,7 +48,12 @@ pub async fn remove(context: &Context, owner: &UserId, name: &str) -> Result<(),
     Ok(())
 }
 
-async fn check(context: &Context, owner: &UserId, name: &str, spec: &AgentSpec) -> Result<(), Error> {
+async fn check(
+    context: &Context,
+    owner: &UserId,
+    name: &str,
+    spec: &AgentSpec,
+) -> Result<(), Error> {
     check_name(name)?;
     if let Some(model) = &spec.model {
         check_model_name(model)?;
@@ -47,12 +62,17 @@ async fn check(context: &Context, owner: &UserId, name: &str, spec: &AgentSpec) 
         && instructions.len() > MAX_INSTRUCTIONS
     {
         let kib = MAX_INSTRUCTIONS >> 10;
-        return Err(Error::TooLarge(format!("instructions may be {kib} KiB at most")));
+        return Err(Error::TooLarge(format!(
+            "instructions may be {kib} KiB at most"
+        )));
     }
     model_access::check_settings(context, owner, spec)?;
     recipes::current_harness(context, &spec.harness).await?;
 
-    context.library.check_template(owner, &spec.template).await?;
+    context
+        .library
+        .check_template(owner, &spec.template)
+        .await?;
     if let Some(template) = context.library.find(owner, &spec.template).await? {
         recipes::check_template(&template)?;
     }

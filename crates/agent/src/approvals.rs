@@ -8,10 +8,22 @@ use crate::error::Error;
 use crate::network_requests;
 
 /// Answers an approval. `option` is an option's id or kind.
-pub async fn answer(context: &Context, chat: &Chat, id: &ApprovalId, option: &str) -> Result<(), Error> {
+pub async fn answer(
+    context: &Context,
+    chat: &Chat,
+    id: &ApprovalId,
+    option: &str,
+) -> Result<(), Error> {
     match context.approvals.get(&chat.id, id).await? {
-        (Topic::Network, approval) => network_requests::answer(context, chat, &approval, option).await?,
-        (topic, _) => context.approvals.answer(&chat.id, topic, id, option).await?,
+        (Topic::Network, approval) => {
+            network_requests::answer(context, chat, &approval, option).await?
+        }
+        (topic, _) => {
+            context
+                .approvals
+                .answer(&chat.id, topic, id, option)
+                .await?
+        }
     }
     // The owner has seen the question, so their devices need not be notified of it any more.
     Ok(context.chats.mark_read(chat, chat.last_seq).await?)

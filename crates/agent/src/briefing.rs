@@ -49,7 +49,10 @@ pub async fn for_chat(context: &Context, chat: &Chat) -> Result<String, Error> {
     if let Some(instructions) = &spec.agent.instructions {
         parts.push(instructions.clone());
     }
-    Ok(parts.iter().map(|part| format!("{}\n\n", part.trim_end())).collect())
+    Ok(parts
+        .iter()
+        .map(|part| format!("{}\n\n", part.trim_end()))
+        .collect())
 }
 
 /// Whether a model reads the briefing. A harness that the operator has added may have none.
@@ -62,17 +65,28 @@ fn is_known_model(harness: &Harness) -> bool {
 }
 
 async fn has_connections(context: &Context, chat: &Chat) -> Result<bool, Error> {
-    let connections = context.store.list::<IgnoredAny>(Table::Connections, &chat.owner).await?;
+    let connections = context
+        .store
+        .list::<IgnoredAny>(Table::Connections, &chat.owner)
+        .await?;
     Ok(!connections.is_empty())
 }
 
 async fn has_desktop(context: &Context, chat: &Chat) -> Result<bool, Error> {
-    let template = context.library.find(&chat.owner, &chat.spec.agent.template).await?;
+    let template = context
+        .library
+        .find(&chat.owner, &chat.spec.agent.template)
+        .await?;
     Ok(template.is_some_and(|template| template.spec.image.has_service(desktop::NAME)))
 }
 
 fn about_repository(checkout: &Checkout) -> String {
-    let Checkout { base, branch, folder, .. } = checkout;
+    let Checkout {
+        base,
+        branch,
+        folder,
+        ..
+    } = checkout;
     let name = checkout.name();
     let api = match checkout.kind {
         Kind::GitHub => {

@@ -37,13 +37,19 @@ async fn halt_task_agents(context: &Context, chat: &Chat) -> Result<(), Error> {
     }
 
     if !were_working.is_empty() {
-        let text = format!("these task agents were stopped: {}", were_working.join(", "));
+        let text = format!(
+            "these task agents were stopped: {}",
+            were_working.join(", ")
+        );
         context.log.notice(&chat.id, text).await?;
     }
     Ok(())
 }
 
 async fn withdraw_calls(context: &Context, chat: &Chat) -> Result<(), Error> {
-    context.approvals.withdraw(&chat.id, Topic::Call, None, &Outcome::Cancelled).await?;
+    context
+        .approvals
+        .withdraw(&chat.id, Topic::Call, None, &Outcome::Cancelled)
+        .await?;
     Ok(())
 }

@@ -70,7 +70,10 @@ pub(crate) async fn draft(
     })
 }
 
-pub(crate) async fn create_in_new_sandbox(context: &Context, mut chat: Chat) -> Result<Chat, Error> {
+pub(crate) async fn create_in_new_sandbox(
+    context: &Context,
+    mut chat: Chat,
+) -> Result<Chat, Error> {
     let (sandbox, cursor) = spares::create_sandbox(context, &mut chat).await?;
     chat.sandbox = Some(sandbox.id.clone());
     if let Err(error) = insert(context, &chat, Some(&cursor), None).await {
@@ -82,9 +85,11 @@ pub(crate) async fn create_in_new_sandbox(context: &Context, mut chat: Chat) -> 
 
 /// The sandbox's policy and secrets stay as they are.
 async fn create_in_sandbox(context: &Context, mut chat: Chat, name: &str) -> Result<Chat, Error> {
-    let sandbox = context.sandboxes.find_for(&chat.owner, chat.spec.end_user.as_ref(), name)?;
+    let sandbox = context
+        .sandboxes
+        .find_for(&chat.owner, chat.spec.end_user.as_deref(), name)?;
     chat.sandbox = Some(sandbox.id.clone());
-    chat.spec.end_user = sandbox.spec.end_user();
+    chat.spec.end_user = sandbox.spec.end_user().map(Into::into);
     chat.spec.memory = sandbox.spec.memory.as_ref().map(|grant| grant.id.clone());
     chat.spec.harness = harness_in_sandbox(context, &chat, &sandbox).await?;
     let watch = repository::share_checkout(context, &mut chat).await?;
@@ -92,9 +97,14 @@ async fn create_in_sandbox(context: &Context, mut chat: Chat, name: &str) -> Res
     Ok(chat)
 }
 
-async fn create_in_repository(context: &Context, mut chat: Chat, wanted: Wanted) -> Result<Chat, Error> {
+async fn create_in_repository(
+    context: &Context,
+    mut chat: Chat,
+    wanted: Wanted,
+) -> Result<Chat, Error> {
     if chat.spec.end_user.is_some() {
-        let reason = "an end user's chat cannot have a repository, since the forge's token is yours";
+        let reason =
+            "an end user's chat cannot have a repository, since the forge's token is yours";
         return Err(Error::Invalid(reason.into()));
     }
     let watch = repository::plan_checkout(context, &mut chat, wanted).await?;
@@ -105,7 +115,11 @@ async fn create_in_repository(context: &Context, mut chat: Chat, wanted: Wanted)
 /// Finds the version of the chat's harness that a sandbox has.
 ///
 /// A sandbox's disks are fixed, so that is the current version or one that another chat there uses.
-async fn harness_in_sandbox(context: &Context, chat: &Chat, sandbox: &Sandbox) -> Result<Harness, Error> {
+async fn harness_in_sandbox(
+    context: &Context,
+    chat: &Chat,
+    sandbox: &Sandbox,
+) -> Result<Harness, Error> {
     let wanted = &chat.spec.agent.harness;
     let mut candidates = vec![chat.spec.harness.clone()];
     for other in context.chats.in_sandbox(&sandbox.id).await? {
@@ -113,15 +127,26 @@ async fn harness_in_sandbox(context: &Context, chat: &Chat, sandbox: &Sandbox) -
             candidates.push(other.spec.harness);
         }
     }
-    let found = candidates.into_iter().find(|harness| can_run(sandbox, harness));
-    found.ok_or_else(|| Error::Invalid(format!("sandbox {} was not made with the harness `{wanted}`", sandbox.id)))
+    let found = candidates
+        .into_iter()
+        .find(|harness| can_run(sandbox, harness));
+    found.ok_or_else(|| {
+        Error::Invalid(format!(
+            "sandbox {} was not made with the harness `{wanted}`",
+            sandbox.id
+        ))
+    })
 }
 
 fn can_run(sandbox: &Sandbox, harness: &Harness) -> bool {
     let Harness::Acp(harness) = harness else {
         return true;
     };
-    sandbox.spec.extra_disks.iter().any(|disk| disk.digest == harness.spec.digest)
+    sandbox
+        .spec
+        .extra_disks
+        .iter()
+        .any(|disk| disk.digest == harness.spec.digest)
 }
 
 async fn insert(
@@ -152,7 +177,10 @@ pub async fn delete(context: &Context, chat: &Chat) -> Result<(), Error> {
     let _tree = context.lock_tree(chat).await;
     let descendants = context.chats.descendants(chat).await?;
     for chat in descendants.iter().chain([chat]) {
-        let erased = context.runners.while_stopped(&chat.id, erase(context, chat)).await;
+        let erased = context
+            .runners
+            .while_stopped(&chat.id, erase(context, chat))
+            .await;
         if let Err(error) = erased {
             context.queue.signal(&chat.id);
             return Err(error);
@@ -228,5 +256,7 @@ pub(crate) async fn calling_from(
         }
     }
     // Without a usable claim, a task agent's chat comes before a main agent's.
-    Ok(chats.into_iter().min_by_key(|chat| chat.spec.task.is_none()))
+    Ok(chats
+        .into_iter()
+        .min_by_key(|chat| chat.spec.task.is_none()))
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use dormouse_base::{KeyedGuard, KeyedLock};
 use dormouse_chat::{
-    Agents, Approvals, Chat, Chats, Conversations, Files, Log, Queue, Schedules, Triggers, Webhooks, root_of,
+    Agents, Approvals, Chat, Chats, Conversations, Files, Log, Queue, Schedules, Triggers,
+    Webhooks, root_of,
 };
 use dormouse_forge::Forges;
 use dormouse_gateway::Gateway;
@@ -86,7 +87,10 @@ impl Context {
     }
 
     /// A chat's sandbox, for work that cannot go on without one.
-    pub(crate) fn require_sandbox(&self, chat: &Chat) -> Result<Arc<Sandbox>, dormouse_sandbox::Error> {
+    pub(crate) fn require_sandbox(
+        &self,
+        chat: &Chat,
+    ) -> Result<Arc<Sandbox>, dormouse_sandbox::Error> {
         match &chat.sandbox {
             Some(id) => self.sandboxes.get(id),
             None => Err(dormouse_sandbox::Error::NotFound(String::new())),

@@ -1,5 +1,7 @@
 //! What can go wrong while an agent is set up or run.
 
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]

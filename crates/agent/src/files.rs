@@ -11,7 +11,12 @@ use crate::error::Error;
 const UPLOADS: &str = "/home/user/uploads";
 
 /// Stores a file in a chat. It is durable when this returns.
-pub async fn add(context: &Context, chat: &ChatId, name: &str, content: Vec<u8>) -> Result<File, Error> {
+pub async fn add(
+    context: &Context,
+    chat: &ChatId,
+    name: &str,
+    content: Vec<u8>,
+) -> Result<File, Error> {
     let space = Files::space_needed(&content)?;
     let owner = context.chats.by_id(chat).await?.owner;
     let _reservation = context.sandboxes.take_room(&owner, space).await?;

@@ -66,7 +66,9 @@ impl Exchange {
 
     fn add(&mut self, seq: i64, event: &Event) {
         match event {
-            Event::ToolCall { title, .. } if self.tools.len() < MAX_TOOLS => self.tools.push(clip(title, 200)),
+            Event::ToolCall { title, .. } if self.tools.len() < MAX_TOOLS => {
+                self.tools.push(clip(title, 200))
+            }
             _ => self.answer.add(seq, event, MAX_SUMMARY),
         }
     }
@@ -124,7 +126,9 @@ pub fn summary(exchanges: &[Exchange]) -> Option<String> {
     if conversation.is_empty() {
         return None;
     }
-    Some(format!("{SUMMARY_LEAD}\n\n<conversation>\n{conversation}</conversation>\n\n"))
+    Some(format!(
+        "{SUMMARY_LEAD}\n\n<conversation>\n{conversation}</conversation>\n\n"
+    ))
 }
 
 #[cfg(test)]

@@ -21,7 +21,11 @@ const ALWAYS: &str = "always";
 const NEVER: &str = "never";
 
 fn question(rule: &Rule, is_for_end_user: bool) -> Question {
-    let verb = if rule.is_for_requests() { "send" } else { "reach" };
+    let verb = if rule.is_for_requests() {
+        "send"
+    } else {
+        "reach"
+    };
     let always = if is_for_end_user {
         "Always allow in this chat"
     } else {
@@ -59,7 +63,9 @@ pub(crate) async fn ask(
     // The approvals are read while the transaction holds the only writer, so none is asked twice.
     let mut tx = store.begin().await?;
     let open = conversations.approvals.open(chat, Topic::Network).await?;
-    let is_asked = open.iter().any(|approval| approval.question.rule == question.rule);
+    let is_asked = open
+        .iter()
+        .any(|approval| approval.question.rule == question.rule);
     if is_asked || open.len() >= MAX_OPEN {
         return Ok(());
     }
@@ -69,9 +75,16 @@ pub(crate) async fn ask(
 }
 
 /// Stores an answer, and its changes to the sandbox's policy and to the agent, in one commit.
-pub(crate) async fn answer(context: &Context, chat: &Chat, approval: &Approval, option: &str) -> Result<(), Error> {
+pub(crate) async fn answer(
+    context: &Context,
+    chat: &Chat,
+    approval: &Approval,
+    option: &str,
+) -> Result<(), Error> {
     let rule = approval.question.rule.as_deref().unwrap_or_default();
-    let rule = rule.parse::<Rule>().map_err(|error| Error::Invalid(error.to_string()))?;
+    let rule = rule
+        .parse::<Rule>()
+        .map_err(|error| Error::Invalid(error.to_string()))?;
     let sandbox = context.sandbox_of(chat);
     // A draft of the policy must be taken before the transaction.
     let draft = match &sandbox {
@@ -80,9 +93,17 @@ pub(crate) async fn answer(context: &Context, chat: &Chat, approval: &Approval, 
     };
 
     let mut tx = context.store.begin().await?;
-    let chosen = context.approvals.record_answer(&mut tx, &chat.id, Topic::Network, &approval.id, option).await?;
+    let chosen = context
+        .approvals
+        .record_answer(&mut tx, &chat.id, Topic::Network, &approval.id, option)
+        .await?;
     match chosen.as_str() {
-        ALWAYS => context.agents.always_allow(&mut tx, &chat.id, &rule).await?,
+        ALWAYS => {
+            context
+                .agents
+                .always_allow(&mut tx, &chat.id, &rule)
+                .await?
+        }
         NEVER => context.agents.always_deny(&mut tx, &chat.id, &rule).await?,
         _ => {}
     }
@@ -108,8 +129,15 @@ pub async fn close_granted(context: &Context, sandbox: &Sandbox) -> Result<(), E
     };
     for chat in context.store.chats_of_sandbox(&sandbox.id).await? {
         for approval in context.approvals.open(&chat, Topic::Network).await? {
-            if approval.question.rule.is_some_and(|rule| allowed.contains(&rule)) {
-                context.approvals.withdraw(&chat, Topic::Network, Some(&approval.id), &outcome).await?;
+            if approval
+                .question
+                .rule
+                .is_some_and(|rule| allowed.contains(&rule))
+            {
+                context
+                    .approvals
+                    .withdraw(&chat, Topic::Network, Some(&approval.id), &outcome)
+                    .await?;
             }
         }
     }

@@ -19,7 +19,10 @@ pub struct ChatObserver {
 
 impl ChatObserver {
     pub fn new(store: Store, conversations: Conversations) -> Self {
-        Self { store, conversations }
+        Self {
+            store,
+            conversations,
+        }
     }
 
     async fn append_to_all(&self, sandbox: &SandboxId, event: Event) -> Result<(), Error> {

@@ -50,7 +50,9 @@ pub async fn sandbox_for_agent(
     spec.secrets.clone_from(&agent.secrets);
     match harness {
         Harness::Shell => {}
-        Harness::Builtin => model_access::withhold_from_sandbox(context, owner, agent, &mut spec).await?,
+        Harness::Builtin => {
+            model_access::withhold_from_sandbox(context, owner, agent, &mut spec).await?
+        }
         Harness::Acp(harness) => add_harness(&mut spec, &harness.spec),
     }
 
@@ -67,7 +69,8 @@ pub async fn sandbox_for_agent(
 /// This updates the chat's record to match. The caller stores it.
 pub async fn sandbox_for_chat(context: &Context, chat: &mut Chat) -> Result<Spec, Error> {
     chat.spec.harness = current_harness(context, &chat.spec.agent.harness).await?;
-    let (mut spec, skills) = sandbox_for_agent(context, &chat.owner, &chat.spec.agent, &chat.spec.harness).await?;
+    let (mut spec, skills) =
+        sandbox_for_agent(context, &chat.owner, &chat.spec.agent, &chat.spec.harness).await?;
     chat.spec.skills = skills;
     spec.labels = [
         (CHAT_LABEL.to_owned(), chat.id.to_string()),
@@ -78,12 +81,16 @@ pub async fn sandbox_for_chat(context: &Context, chat: &mut Chat) -> Result<Spec
         add_repository(&mut spec, checkout)?;
     }
     if let Some(end_user) = &chat.spec.end_user {
-        spec.metadata.insert(END_USER.to_owned(), end_user.to_string());
+        spec.metadata
+            .insert(END_USER.to_owned(), end_user.to_string());
     }
 
     let agent = &chat.spec.agent;
     if agent.memory || agent.memory_credentials || chat.spec.memory.is_some() {
-        let attached = context.memory.attach(&chat.owner, agent.memory_credentials, &mut spec).await;
+        let attached = context
+            .memory
+            .attach(&chat.owner, agent.memory_credentials, &mut spec)
+            .await;
         attached.map_err(|error| Error::Invalid(error.chain()))?;
     }
     chat.spec.memory = spec.memory.as_ref().map(|grant| grant.id.clone());
@@ -107,7 +114,10 @@ fn add_harness(spec: &mut Spec, harness: &HarnessSpec) {
 
 /// Gives a sandbox access to the repository's paths, and a placeholder for the forge's token.
 fn add_repository(spec: &mut Spec, checkout: &Checkout) -> Result<(), Error> {
-    let rules = checkout.fence.rules().map_err(|error| Error::Invalid(error.to_string()))?;
+    let rules = checkout
+        .fence
+        .rules()
+        .map_err(|error| Error::Invalid(error.to_string()))?;
     spec.policy.allow.extend(rules);
 
     let mut set = |name: &str, value: &str| spec.env.insert(name.to_owned(), value.to_owned());

@@ -16,7 +16,13 @@ use crate::recipes;
 use crate::turn::Cursor;
 
 /// Describes the spares that an agent needs. `None` if it gets no spares.
-fn order_for(owner: &UserId, name: &str, agent: &AgentSpec, harness: &Harness, spec: &Spec) -> Option<Order> {
+fn order_for(
+    owner: &UserId,
+    name: &str,
+    agent: &AgentSpec,
+    harness: &Harness,
+    spec: &Spec,
+) -> Option<Order> {
     let Harness::Acp(harness) = harness else {
         return None;
     };
@@ -33,11 +39,19 @@ fn order_for(owner: &UserId, name: &str, agent: &AgentSpec, harness: &Harness, s
 }
 
 /// Makes a new chat's sandbox, from a spare if there is one, and returns it with the chat's cursor.
-pub(crate) async fn create_sandbox(context: &Context, chat: &mut Chat) -> Result<(Arc<Sandbox>, Cursor), Error> {
+pub(crate) async fn create_sandbox(
+    context: &Context,
+    chat: &mut Chat,
+) -> Result<(Arc<Sandbox>, Cursor), Error> {
     let spec = recipes::sandbox_for_chat(context, chat).await?;
     let mut cursor = Cursor::default();
-    if let Some(order) = order_for(&chat.owner, &chat.agent, &chat.spec.agent, &chat.spec.harness, &spec)
-        && let Some((sandbox, process)) = context.sandboxes.create_from_spare(&order).await?
+    if let Some(order) = order_for(
+        &chat.owner,
+        &chat.agent,
+        &chat.spec.agent,
+        &chat.spec.harness,
+        &spec,
+    ) && let Some((sandbox, process)) = context.sandboxes.create_from_spare(&order).await?
     {
         tracing::debug!(chat = %chat.id, sandbox = %sandbox.id, "chat takes a spare");
         cursor.process = Some(process);
@@ -58,7 +72,11 @@ pub fn renew(context: &Arc<Context>, user: Option<&UserId>) {
 
 /// Makes the agent's missing spares, in the background.
 pub(crate) fn restock(context: &Arc<Context>, owner: &UserId, agent: &str) {
-    tokio::spawn(restock_now(context.clone(), owner.clone(), agent.to_owned()));
+    tokio::spawn(restock_now(
+        context.clone(),
+        owner.clone(),
+        agent.to_owned(),
+    ));
 }
 
 /// Restocks during a turn, which may be long, as soon as its sandbox no longer needs the CPU.
@@ -81,8 +99,12 @@ async fn restock_now(context: Arc<Context>, owner: UserId, agent: String) {
     }
     match stocked {
         Ok(_) => {}
-        Err(Error::Chat(dormouse_chat::Error::NoAgent(_))) => context.sandboxes.remove_spares(&owner, &agent),
-        Err(error) => tracing::info!(user = %owner, agent, error = error.chain(), "no spare sandbox was made"),
+        Err(Error::Chat(dormouse_chat::Error::NoAgent(_))) => {
+            context.sandboxes.remove_spares(&owner, &agent)
+        }
+        Err(error) => {
+            tracing::info!(user = %owner, agent, error = error.chain(), "no spare sandbox was made")
+        }
     }
 }
 
@@ -94,7 +116,12 @@ async fn stock(context: &Context, owner: &UserId, name: &str) -> Result<bool, Er
         return Ok(false);
     };
     // A template is built only for someone who is waiting, and can be shown the progress.
-    if context.library.find(owner, &agent.template).await?.is_none() {
+    if context
+        .library
+        .find(owner, &agent.template)
+        .await?
+        .is_none()
+    {
         return Ok(false);
     }
     let (spec, _skills) = recipes::sandbox_for_agent(context, owner, &agent, &harness).await?;
@@ -102,7 +129,13 @@ async fn stock(context: &Context, owner: &UserId, name: &str) -> Result<bool, Er
         return Ok(false);
     };
     // A user with no key logs in inside the sandbox, which must happen before the harness starts.
-    if installed.spec.api.is_some() && context.secrets.named(owner, &spec.secrets).await?.is_empty() {
+    if installed.spec.api.is_some()
+        && context
+            .secrets
+            .named(owner, &spec.secrets)
+            .await?
+            .is_empty()
+    {
         return Ok(false);
     }
     let start = |lease| acp::start_ahead(lease, &agent, installed);

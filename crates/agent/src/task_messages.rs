@@ -21,7 +21,12 @@ pub struct AgentMessage<'a> {
 }
 
 /// Sends another agent in the tree a message, unless the user has stopped the sender.
-pub async fn send(context: &Context, from: &Chat, to: &Chat, message: AgentMessage<'_>) -> Result<(), Error> {
+pub async fn send(
+    context: &Context,
+    from: &Chat,
+    to: &Chat,
+    message: AgentMessage<'_>,
+) -> Result<(), Error> {
     let _tree = context.lock_tree(from).await;
     if context.queue.is_stopped(&from.id).await? {
         let reason = "the user has stopped your turn, \
@@ -31,7 +36,12 @@ pub async fn send(context: &Context, from: &Chat, to: &Chat, message: AgentMessa
     deliver(context, from, to, message).await
 }
 
-async fn deliver(context: &Context, from: &Chat, to: &Chat, message: AgentMessage<'_>) -> Result<(), Error> {
+async fn deliver(
+    context: &Context,
+    from: &Chat,
+    to: &Chat,
+    message: AgentMessage<'_>,
+) -> Result<(), Error> {
     check_message(message.text, message.files.len())?;
     let is_from_parent = to.spec.parent() == Some(&from.id);
     // The shell runs a message as a command, and only the agent that started it may do that.
@@ -59,7 +69,10 @@ async fn deliver(context: &Context, from: &Chat, to: &Chat, message: AgentMessag
 
 /// Marks every line as another agent's, so that none can pass for the user's.
 fn quoted(from: &Chat, text: &str) -> String {
-    let mut quoted = format!("From the agent `{}`, and not from the user:", from.spec.name());
+    let mut quoted = format!(
+        "From the agent `{}`, and not from the user:",
+        from.spec.name()
+    );
     for line in text.lines() {
         quoted += &format!("\n> {line}");
     }
@@ -83,7 +96,9 @@ pub async fn report(turn: &mut Turn<'_>, ending: &Ending) -> Result<(), Error> {
     match deliver_report(turn, &parent, &text).await {
         Ok(()) => {}
         Err(error @ Error::Store(_)) => return Err(error),
-        Err(error) => turn.notice(format!("this report did not reach the agent that asked for it: {error}")),
+        Err(error) => turn.notice(format!(
+            "this report did not reach the agent that asked for it: {error}"
+        )),
     }
     Ok(())
 }
@@ -129,7 +144,10 @@ async fn last_answer(turn: &Turn<'_>) -> Result<String, Error> {
 fn report_text(answer: &str, ending: &Ending) -> String {
     let answer = clip(answer.trim(), MAX_REPORT);
     if ending.reason != StopReason::EndTurn {
-        let text = format!("{answer}\n(Its turn has ended early: {}.)", ending.explanation());
+        let text = format!(
+            "{answer}\n(Its turn has ended early: {}.)",
+            ending.explanation()
+        );
         return text.trim().to_owned();
     }
     if answer.is_empty() {

@@ -21,7 +21,14 @@ pub async fn start(context: &Context, parent: &Chat, name: &str) -> Result<Chat,
 
     let recipe = inherited_recipe(context, parent)?;
     let end_user = parent.spec.end_user.clone();
-    let mut chat = chats::draft(context, &parent.owner, parent.agent.clone(), recipe, end_user).await?;
+    let mut chat = chats::draft(
+        context,
+        &parent.owner,
+        parent.agent.clone(),
+        recipe,
+        end_user,
+    )
+    .await?;
     chat.spec.task = Some(task);
     let chat = chats::create_in_new_sandbox(context, chat).await?;
     context.chats.rename(&chat, name).await?;
@@ -33,7 +40,9 @@ pub async fn stop(context: &Context, chat: &Chat, name: &str) -> Result<(), Erro
     let descendants = context.chats.descendants(chat).await?;
     let Some(task) = descendants.iter().find(|other| other.spec.name() == name) else {
         let name = clip(name, 80);
-        return Err(Error::Missing(format!("you have started no task agent named `{name}`")));
+        return Err(Error::Missing(format!(
+            "you have started no task agent named `{name}`"
+        )));
     };
     chats::delete(context, task).await
 }
@@ -68,7 +77,10 @@ fn check_fits_in_tree(task: &Task, tree: &[Chat]) -> Result<(), Error> {
         )));
     }
     if task.name == PARENT || tree.iter().any(|chat| chat.spec.name() == task.name) {
-        return Err(Error::Conflict(format!("the name `{}` is taken", task.name)));
+        return Err(Error::Conflict(format!(
+            "the name `{}` is taken",
+            task.name
+        )));
     }
     Ok(())
 }
@@ -83,7 +95,9 @@ fn inherited_recipe(context: &Context, parent: &Chat) -> Result<AgentSpec, Error
     }
 
     let mut recipe = parent.spec.agent.clone();
-    recipe.secrets.retain(|name| sandbox.spec.secrets.contains(name));
+    recipe
+        .secrets
+        .retain(|name| sandbox.spec.secrets.contains(name));
     let memory = sandbox.spec.memory.as_ref();
     recipe.memory &= memory.is_some();
     recipe.memory_credentials &= memory.is_some_and(|grant| grant.credentials);

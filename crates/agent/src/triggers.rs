@@ -14,10 +14,19 @@ use crate::files;
 /// Schedules are polled, since the clock may be set and the host suspended during a longer wait.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-pub async fn add_schedule(context: &Context, chat: &Chat, schedule: Schedule) -> Result<Trigger<Schedule>, Error> {
+pub async fn add_schedule(
+    context: &Context,
+    chat: &Chat,
+    schedule: Schedule,
+) -> Result<Trigger<Schedule>, Error> {
     // A terminal or a command may be adding it, rather than the chat's last message.
-    let visitor = context.sandbox_of(chat).and_then(|sandbox| sandbox.last_visitor());
-    Ok(context.schedules.add(chat, schedule, visitor.as_deref()).await?)
+    let visitor = context
+        .sandbox_of(chat)
+        .and_then(|sandbox| sandbox.last_visitor());
+    Ok(context
+        .schedules
+        .add(chat, schedule, visitor.as_deref())
+        .await?)
 }
 
 /// Fires schedules when they are due, for as long as the server runs.
@@ -45,7 +54,10 @@ async fn fire(context: &Context, schedule: Trigger<Schedule>) -> Result<(), Erro
     let reservation = context.sandboxes.take_room(&schedule.owner, size).await;
     // A one-time schedule is removed as it fires, so it needs no more room than it has.
     if reservation.is_err() && !schedule.spec.once {
-        return Ok(context.schedules.skip(schedule, "its owner has no room").await?);
+        return Ok(context
+            .schedules
+            .skip(schedule, "its owner has no room")
+            .await?);
     }
     Ok(context.schedules.fire(schedule).await?)
 }
@@ -53,12 +65,22 @@ async fn fire(context: &Context, schedule: Trigger<Schedule>) -> Result<(), Erro
 /// Verifies a request to a webhook, and sends its message.
 ///
 /// Returns the message's number, which for a replay is the first delivery's. A ping sends none.
-pub async fn deliver_webhook(context: &Context, id: &TriggerId, delivery: Delivery<'_>) -> Result<Option<i64>, Error> {
+pub async fn deliver_webhook(
+    context: &Context,
+    id: &TriggerId,
+    delivery: Delivery<'_>,
+) -> Result<Option<i64>, Error> {
     let payload = match context.webhooks.accept(id, delivery).await? {
         Accepted::Ping => return Ok(None),
         Accepted::Replay(turn) => return Ok(Some(turn)),
         Accepted::New(payload) => payload,
     };
-    let body = files::add(context, &payload.webhook.chat, payload.file_name, delivery.body.to_vec()).await?;
+    let body = files::add(
+        context,
+        &payload.webhook.chat,
+        payload.file_name,
+        delivery.body.to_vec(),
+    )
+    .await?;
     Ok(Some(context.webhooks.send(payload, body).await?))
 }

@@ -189,4 +189,3 @@ pub struct Answer {
     /// An option's id or kind.
     pub option: String,
 }
-

@@ -125,7 +125,13 @@ mod tests {
 
     #[test]
     fn a_file_name_is_one_part_of_a_path() {
-        let paths = ["../../.ssh/id", "C:\\Photos\\été 1.jpg", "..", "a\nb\u{1b}", ""];
+        let paths = [
+            "../../.ssh/id",
+            "C:\\Photos\\été 1.jpg",
+            "..",
+            "a\nb\u{1b}",
+            "",
+        ];
         let names = paths.map(safe_file_name);
         assert_eq!(names, ["id", "été 1.jpg", "file", "ab", "file"]);
     }

@@ -24,7 +24,7 @@ mod veil;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use async_trait::async_trait;
-use dormouse_approvals::{Choice, Question};
+use dormouse_api::approval::{Choice, Question};
 use dormouse_sandbox::Sandbox;
 use serde_json::Value;
 

@@ -6,8 +6,8 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
+use dormouse_api::approval::Question;
 use dormouse_api::browser::Access;
-use dormouse_approvals::Question;
 use serde_json::json;
 use tokio::sync::MutexGuard;
 use url::Url;

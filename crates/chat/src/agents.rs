@@ -42,7 +42,9 @@ impl Agents {
     /// The owner's agents, with `shell` first.
     pub async fn list(&self, owner: &UserId) -> Result<Vec<Agent>, Error> {
         let mut agents: Vec<Agent> = self.store.list(Table::Agents, owner).await?;
-        let stored_shell = agents.extract_if(.., |agent| agent.name == SHELL_AGENT).next();
+        let stored_shell = agents
+            .extract_if(.., |agent| agent.name == SHELL_AGENT)
+            .next();
         agents.insert(0, shell_agent(stored_shell));
         Ok(agents)
     }
@@ -176,7 +178,8 @@ impl Agents {
         let agents: Vec<Agent> = self.store.list(Table::Agents, owner).await?;
         for mut agent in agents {
             if apply(&mut agent.spec.tools) {
-                tx.update(Table::Agents, owner, &agent.name, &agent.spec).await?;
+                tx.update(Table::Agents, owner, &agent.name, &agent.spec)
+                    .await?;
             }
         }
         for mut chat in self.chats.list(owner).await? {
@@ -188,7 +191,12 @@ impl Agents {
     }
 
     /// Adds a rule to what the chat's later sandboxes may reach, and to what its agent's may.
-    pub async fn always_allow(&self, tx: &mut Transaction, chat: &ChatId, rule: &Rule) -> Result<(), Error> {
+    pub async fn always_allow(
+        &self,
+        tx: &mut Transaction,
+        chat: &ChatId,
+        rule: &Rule,
+    ) -> Result<(), Error> {
         let Some(mut chat) = self.chats.find(chat).await? else {
             return Ok(());
         };
@@ -203,13 +211,19 @@ impl Agents {
             && agent.created_at <= chat.created_at
         {
             rule.add_to(&mut agent.spec.allow);
-            tx.update(Table::Agents, &chat.owner, &agent.name, &agent.spec).await?;
+            tx.update(Table::Agents, &chat.owner, &agent.name, &agent.spec)
+                .await?;
         }
         Ok(())
     }
 
     /// Adds a rule to what the chat's later sandboxes may not reach.
-    pub async fn always_deny(&self, tx: &mut Transaction, chat: &ChatId, rule: &Rule) -> Result<(), Error> {
+    pub async fn always_deny(
+        &self,
+        tx: &mut Transaction,
+        chat: &ChatId,
+        rule: &Rule,
+    ) -> Result<(), Error> {
         let Some(mut chat) = self.chats.find(chat).await? else {
             return Ok(());
         };
@@ -233,12 +247,18 @@ fn shell_agent(stored: Option<Agent>) -> Agent {
     }
 }
 
-async fn store_tool_rules(tx: &mut Transaction, owner: &UserId, agent: &Agent) -> Result<(), Error> {
+async fn store_tool_rules(
+    tx: &mut Transaction,
+    owner: &UserId,
+    agent: &Agent,
+) -> Result<(), Error> {
     // The `shell` agent has no row until its rules first change.
     if agent.name == SHELL_AGENT {
-        tx.upsert(Table::Agents, owner, &agent.name, &agent.spec).await?;
+        tx.upsert(Table::Agents, owner, &agent.name, &agent.spec)
+            .await?;
     } else {
-        tx.update(Table::Agents, owner, &agent.name, &agent.spec).await?;
+        tx.update(Table::Agents, owner, &agent.name, &agent.spec)
+            .await?;
     }
     Ok(())
 }

@@ -68,7 +68,12 @@ impl Approvals {
         }
     }
 
-    pub async fn find(&self, chat: &ChatId, topic: Topic, id: &ApprovalId) -> Result<Option<Approval>, Error> {
+    pub async fn find(
+        &self,
+        chat: &ChatId,
+        topic: Topic,
+        id: &ApprovalId,
+    ) -> Result<Option<Approval>, Error> {
         Ok(self.store.approval(&topic.subject(chat), id).await?)
     }
 
@@ -83,7 +88,12 @@ impl Approvals {
     }
 
     /// How an approval has ended. `None` while it is open.
-    pub async fn outcome(&self, chat: &ChatId, topic: Topic, id: &ApprovalId) -> Result<Option<Outcome>, Error> {
+    pub async fn outcome(
+        &self,
+        chat: &ChatId,
+        topic: Topic,
+        id: &ApprovalId,
+    ) -> Result<Option<Outcome>, Error> {
         let approval = self.find(chat, topic, id).await?;
         Ok(approval.and_then(|approval| approval.outcome))
     }
@@ -115,9 +125,11 @@ impl Approvals {
         question: Question,
     ) -> Result<(), Error> {
         tracing::info!(%chat, approval = %id, ?topic, "approval requested");
-        tx.add_approval(id, owner, &topic.subject(chat), &question).await?;
+        tx.add_approval(id, owner, &topic.subject(chat), &question)
+            .await?;
         let approval = id.to_string();
-        tx.append_event(chat, &Event::ApprovalRequested { approval, question }).await?;
+        tx.append_event(chat, &Event::ApprovalRequested { approval, question })
+            .await?;
         Ok(())
     }
 
@@ -145,7 +157,9 @@ impl Approvals {
         only: Option<&ApprovalId>,
         outcome: &Outcome,
     ) -> Result<usize, Error> {
-        let resolved = tx.resolve_approvals(&topic.subject(chat), only, outcome).await?;
+        let resolved = tx
+            .resolve_approvals(&topic.subject(chat), only, outcome)
+            .await?;
         for id in &resolved {
             tracing::info!(%chat, approval = %id, ?outcome, "approval resolved");
             let event = Event::ApprovalResolved {
@@ -190,7 +204,13 @@ impl Approvals {
 /// Whole operations, each in a transaction of its own.
 impl Approvals {
     /// Stores a person's answer, and wakes whatever waits for it.
-    pub async fn answer(&self, chat: &ChatId, topic: Topic, id: &ApprovalId, option: &str) -> Result<(), Error> {
+    pub async fn answer(
+        &self,
+        chat: &ChatId,
+        topic: Topic,
+        id: &ApprovalId,
+        option: &str,
+    ) -> Result<(), Error> {
         let mut tx = self.store.begin().await?;
         self.record_answer(&mut tx, chat, topic, id, option).await?;
         self.log.commit(tx, chat).await?;
@@ -217,7 +237,8 @@ impl Approvals {
     pub async fn withdraw_questions_of(&self, chat: &ChatId, call: &CallId) -> Result<(), Error> {
         for approval in self.open(chat, Topic::Call).await? {
             if approval.id.starts_with(call.as_str()) {
-                self.withdraw(chat, Topic::Call, Some(&approval.id), &Outcome::Expired).await?;
+                self.withdraw(chat, Topic::Call, Some(&approval.id), &Outcome::Expired)
+                    .await?;
             }
         }
         Ok(())
@@ -246,12 +267,20 @@ impl Approvals {
             match timeout_at(deadline, log_changes.changed()).await {
                 Ok(Ok(())) => {}
                 Ok(Err(_chat_deleted)) => return Ok(None),
-                Err(_timed_out) => self.withdraw(chat, Topic::Call, Some(id), &Outcome::Expired).await?,
+                Err(_timed_out) => {
+                    self.withdraw(chat, Topic::Call, Some(id), &Outcome::Expired)
+                        .await?
+                }
             }
         }
     }
 
-    async fn ask_once(&self, chat: &ChatId, id: &ApprovalId, question: Question) -> Result<(), Error> {
+    async fn ask_once(
+        &self,
+        chat: &ChatId,
+        id: &ApprovalId,
+        question: Question,
+    ) -> Result<(), Error> {
         let mut tx = self.store.begin().await?;
         let chat = self.chats.by_id(chat).await?;
         if self.find(&chat.id, Topic::Call, id).await?.is_some() {
@@ -273,7 +302,11 @@ impl Approvals {
 }
 
 fn no_such_option(question: &Question, given: &str) -> Error {
-    let offered: Vec<String> = question.options.iter().map(|choice| format!("`{}`", choice.id)).collect();
+    let offered: Vec<String> = question
+        .options
+        .iter()
+        .map(|choice| format!("`{}`", choice.id))
+        .collect();
     Error::NoSuchOption {
         given: given.to_owned(),
         offered: offered.join(", "),

@@ -34,7 +34,9 @@ impl Chats {
 
     /// Finds any user's chat.
     pub async fn by_id(&self, id: &ChatId) -> Result<Chat, Error> {
-        self.find(id).await?.ok_or_else(|| Error::NoChat(id.clone()))
+        self.find(id)
+            .await?
+            .ok_or_else(|| Error::NoChat(id.clone()))
     }
 
     /// Finds any user's chat, which may have been deleted.
@@ -48,7 +50,11 @@ impl Chats {
     }
 
     /// The chat that was created with this `request_id`, if there is one.
-    pub async fn created_by(&self, owner: &UserId, request_id: &str) -> Result<Option<Chat>, Error> {
+    pub async fn created_by(
+        &self,
+        owner: &UserId,
+        request_id: &str,
+    ) -> Result<Option<Chat>, Error> {
         let mut chats = self.list(owner).await?.into_iter();
         Ok(chats.find(|chat| chat.spec.request_id.as_deref() == Some(request_id)))
     }

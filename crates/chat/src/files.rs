@@ -33,6 +33,11 @@ impl Files {
         Self { root: root.into() }
     }
 
+    /// The folder that holds a chat's files, each under its id. It exists once the chat has one.
+    pub fn folder_of(&self, chat: &ChatId) -> PathBuf {
+        self.root.join(chat)
+    }
+
     /// The disk space that `content` will take. A file that is too large is refused.
     pub fn space_needed(content: &[u8]) -> Result<u64, Error> {
         if content.len() > MAX_FILE {
@@ -46,7 +51,7 @@ impl Files {
 
     /// Stores a file durably. The caller has reserved [`Files::space_needed`] for it.
     pub async fn add(&self, chat: &ChatId, name: &str, content: Vec<u8>) -> Result<File, Error> {
-        let folder = self.root.join(chat);
+        let folder = self.folder_of(chat);
         let name = safe_file_name(name);
         blocking(move || {
             let id = blake3::hash(&content).to_hex()[..ID_LENGTH].to_owned();
@@ -67,7 +72,7 @@ impl Files {
         if id.len() != ID_LENGTH || !id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Err(missing());
         }
-        match tokio::fs::File::open(self.root.join(chat).join(id)).await {
+        match tokio::fs::File::open(self.folder_of(chat).join(id)).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(missing()),
             opened => Ok(opened?),
         }
@@ -88,7 +93,7 @@ impl Files {
 
     /// The disk space that the files of these chats take.
     pub async fn space_used(&self, chats: &[ChatId]) -> Result<u64, Error> {
-        let folders: Vec<PathBuf> = chats.iter().map(|chat| self.root.join(chat)).collect();
+        let folders: Vec<PathBuf> = chats.iter().map(|chat| self.folder_of(chat)).collect();
         blocking(move || {
             let sizes = folders.iter().flat_map(|folder| sizes_in(folder));
             Ok(sizes.map(|size| size.next_multiple_of(BLOCK)).sum())
@@ -98,11 +103,11 @@ impl Files {
 
     /// Removes one file, which may be gone already.
     pub(crate) async fn remove(&self, chat: &ChatId, id: &str) {
-        let _ = tokio::fs::remove_file(self.root.join(chat).join(id)).await;
+        let _ = tokio::fs::remove_file(self.folder_of(chat).join(id)).await;
     }
 
     pub async fn remove_all(&self, chat: &ChatId) -> Result<(), Error> {
-        match tokio::fs::remove_dir_all(self.root.join(chat)).await {
+        match tokio::fs::remove_dir_all(self.folder_of(chat)).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             removed => Ok(removed?),
         }
@@ -143,7 +148,10 @@ fn write(folder: &Path, id: &str, content: &[u8]) -> Result<(), Error> {
     }
     let used: u64 = sizes_in(folder).iter().sum();
     if used + content.len() as u64 > MAX_IN_CHAT {
-        return Err(Error::TooLarge(format!("a chat may have {} GiB of files", MAX_IN_CHAT >> 30)));
+        return Err(Error::TooLarge(format!(
+            "a chat may have {} GiB of files",
+            MAX_IN_CHAT >> 30
+        )));
     }
 
     let mut file = tempfile::NamedTempFile::new_in(folder)?;

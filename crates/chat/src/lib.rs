@@ -30,7 +30,7 @@ pub use files::{Files, MAX_FILE, image_type};
 pub use log::{Entry, Log};
 pub use queue::{MAX_MESSAGE, Message, Queue, WorkSignals, check_message};
 pub use records::*;
-pub use schedules::{Schedule, Schedules};
+pub use schedules::{Schedule, Schedules, describe_schedule};
 pub use triggers::Triggers;
 pub use webhooks::{Accepted, Delivery, Payload, Webhook, Webhooks};
 

@@ -107,12 +107,17 @@ impl Log {
     }
 
     /// Records what the chat's list entry shows. Call this right after appending its event.
-    pub async fn set_latest(tx: &mut Transaction, chat: &ChatId, latest: &Latest) -> Result<(), Error> {
+    pub async fn set_latest(
+        tx: &mut Transaction,
+        chat: &ChatId,
+        latest: &Latest,
+    ) -> Result<(), Error> {
         if latest.kind == LatestKind::Sent {
             let title = clip(&latest.text, MAX_DEFAULT_TITLE);
             tx.title_chat_if_untitled(chat, &title).await?;
         }
-        tx.set_chat_latest(chat, latest, latest.kind.is_news()).await?;
+        tx.set_chat_latest(chat, latest, latest.kind.is_news())
+            .await?;
         Ok(())
     }
 

@@ -94,7 +94,9 @@ impl Queue {
             attached.push(self.files.describe(chat, &file.id, &file.name).await?);
         }
         if key.is_some_and(|key| key.is_empty() || key.len() > MAX_KEY) {
-            return Err(Error::Invalid(format!("an idempotency key is from 1 to {MAX_KEY} bytes")));
+            return Err(Error::Invalid(format!(
+                "an idempotency key is from 1 to {MAX_KEY} bytes"
+            )));
         }
         let message = Message {
             text,
@@ -118,7 +120,12 @@ impl Queue {
         }
 
         let latest = Latest::new(LatestKind::Sent, message.summary());
-        let Message { text, files, key, from } = message;
+        let Message {
+            text,
+            files,
+            key,
+            from,
+        } = message;
         let event = Event::UserMessage {
             text,
             files,
@@ -222,7 +229,9 @@ pub fn check_message(text: &str, file_count: usize) -> Result<(), Error> {
         )));
     }
     if text.trim().is_empty() && file_count == 0 {
-        return Err(Error::Invalid("a message must have some text, or a file".into()));
+        return Err(Error::Invalid(
+            "a message must have some text, or a file".into(),
+        ));
     }
     Ok(())
 }

@@ -4,7 +4,9 @@
 //! message is sent for them.
 
 use croner::parser::{CronParser, FixedTimeRule, Seconds, Year};
+use dormouse_api::automation as api;
 use dormouse_api::event::{Event, Sender};
+use dormouse_api::units::timestamp;
 use dormouse_base::{ChatId, TriggerId, clip, now};
 use dormouse_store::{Store, Trigger, TriggerSpec};
 use jiff::tz::TimeZone;
@@ -41,7 +43,8 @@ impl TriggerSpec for Schedule {
 
 impl Schedule {
     /// The only reason for which a schedule is paused.
-    pub const WHY_PAUSED: &str = "the device that it came from was signed out, or the key was replaced";
+    pub const WHY_PAUSED: &str =
+        "the device that it came from was signed out, or the key was replaced";
 
     pub fn new(cron: &str, zone: &str, text: String, once: bool) -> Self {
         let fields: Vec<&str> = cron.split_whitespace().collect();
@@ -56,7 +59,9 @@ impl Schedule {
 
     /// Describes the pattern in English.
     pub fn in_words(&self) -> String {
-        self.pattern().map(|pattern| pattern.describe()).unwrap_or_default()
+        self.pattern()
+            .map(|pattern| pattern.describe())
+            .unwrap_or_default()
     }
 
     fn pattern(&self) -> Result<croner::Cron, Error> {
@@ -89,9 +94,32 @@ impl Schedule {
         let from = ZonedDateTime::new(second, self.time_zone()?);
         match self.pattern()?.find_next_occurrence(&from, false) {
             Ok(next) => Ok(next.timestamp().as_millisecond()),
-            Err(_) => Err(Error::Invalid(format!("the time `{}` never comes", self.cron))),
+            Err(_) => Err(Error::Invalid(format!(
+                "the time `{}` never comes",
+                self.cron
+            ))),
         }
     }
+}
+
+/// A schedule as the API and the `schedule` tools show it.
+pub fn describe_schedule(trigger: Trigger<Schedule>) -> api::Schedule {
+    let mut described = api::Schedule {
+        id: trigger.id.into(),
+        chat: trigger.chat.into(),
+        end_user: None,
+        description: trigger.spec.in_words(),
+        cron: trigger.spec.cron,
+        time_zone: trigger.spec.zone,
+        text: trigger.spec.text,
+        next_at: trigger.due_at.map(timestamp),
+        paused: None,
+    };
+    if trigger.paused {
+        described.next_at = None;
+        described.paused = Some(Schedule::WHY_PAUSED.to_owned());
+    }
+    described
 }
 
 #[derive(Clone)]
@@ -121,7 +149,10 @@ impl Schedules {
     ) -> Result<Trigger<Schedule>, Error> {
         check_message(&schedule.text, 0)?;
         let due_at = schedule.next_after(now())?;
-        let added = self.triggers.add(chat, schedule, Some(due_at), visitor).await?;
+        let added = self
+            .triggers
+            .add(chat, schedule, Some(due_at), visitor)
+            .await?;
         // The store pauses a schedule at once if its issuer has been revoked.
         let stored = self.store.trigger(&added.id).await?;
         Ok(stored.unwrap_or(added))
@@ -136,15 +167,26 @@ impl Schedules {
     pub async fn fire(&self, mut trigger: Trigger<Schedule>) -> Result<(), Error> {
         // Messages would pile up behind a turn that waits for a person, or outlasts the interval.
         let waiting = self.queue.waiting(&trigger.chat).await?;
-        if waiting.iter().any(|message| Some(message.seq) == trigger.spec.last) {
-            return self.skip(trigger, "its last message is still waiting").await;
+        if waiting
+            .iter()
+            .any(|message| Some(message.seq) == trigger.spec.last)
+        {
+            return self
+                .skip(trigger, "its last message is still waiting")
+                .await;
         }
 
         // With this key, a crash before the next time is stored sends nothing twice.
-        let key = format!("schedule {} {}", trigger.id, trigger.due_at.unwrap_or_default());
+        let key = format!(
+            "schedule {} {}",
+            trigger.id,
+            trigger.due_at.unwrap_or_default()
+        );
         let message = Message::automatic(Sender::Schedule, key, trigger.spec.text.clone());
         let turn = match self.queue.push(&trigger.chat, message).await {
-            Err(Error::QueueFull(_)) => return self.skip(trigger, "the chat's queue is full").await,
+            Err(Error::QueueFull(_)) => {
+                return self.skip(trigger, "the chat's queue is full").await;
+            }
             pushed => pushed?,
         };
         tracing::info!(chat = %trigger.chat, trigger = %trigger.id, turn, "schedule fired");
@@ -160,7 +202,9 @@ impl Schedules {
 
     async fn advance(&self, mut trigger: Trigger<Schedule>) -> Result<(), Error> {
         if trigger.spec.once && trigger.spec.last.is_some() {
-            self.store.remove_trigger::<Schedule>(&trigger.owner, &trigger.id).await?;
+            self.store
+                .remove_trigger::<Schedule>(&trigger.owner, &trigger.id)
+                .await?;
             return Ok(());
         }
         trigger.due_at = trigger.spec.next_after(now()).ok();

@@ -57,7 +57,10 @@ impl Triggers {
 
     async fn check_limit<T: TriggerSpec>(&self, chat: &Chat) -> Result<(), Error> {
         let existing = self.list_with_end_users::<T>(&chat.owner).await?;
-        let count = existing.iter().filter(|(_, end_user)| *end_user == chat.spec.end_user).count();
+        let count = existing
+            .iter()
+            .filter(|(_, end_user)| *end_user == chat.spec.end_user)
+            .count();
         if count < MAX_TRIGGERS {
             return Ok(());
         }
@@ -65,7 +68,10 @@ impl Triggers {
             Some(_) => "an end user",
             None => "a user",
         };
-        Err(Error::Conflict(format!("{who} may have {MAX_TRIGGERS} {}s; remove one", T::KIND)))
+        Err(Error::Conflict(format!(
+            "{who} may have {MAX_TRIGGERS} {}s; remove one",
+            T::KIND
+        )))
     }
 
     /// The owner's triggers of one kind, oldest first.
@@ -90,7 +96,11 @@ impl Triggers {
         Ok(labelled)
     }
 
-    pub async fn remove<T: TriggerSpec>(&self, owner: &UserId, id: &TriggerId) -> Result<(), Error> {
+    pub async fn remove<T: TriggerSpec>(
+        &self,
+        owner: &UserId,
+        id: &TriggerId,
+    ) -> Result<(), Error> {
         if !self.store.remove_trigger::<T>(owner, id).await? {
             return Err(no_such_trigger::<T>(id));
         }

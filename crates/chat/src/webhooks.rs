@@ -58,7 +58,12 @@ impl Delivery<'_> {
         }
     }
 
-    fn verify_standard(&self, headers: [&str; 3], secret: &str, now_seconds: i64) -> Option<Vec<u8>> {
+    fn verify_standard(
+        &self,
+        headers: [&str; 3],
+        secret: &str,
+        now_seconds: i64,
+    ) -> Option<Vec<u8>> {
         let [id, time, signatures] = headers;
         // With a dot in the id, the same signed text could be split into a different id and time.
         if id.contains('.') {
@@ -68,7 +73,9 @@ impl Delivery<'_> {
             return None;
         }
 
-        let key = BASE64_STANDARD.decode(secret.strip_prefix(SECRET_PREFIX)?).ok()?;
+        let key = BASE64_STANDARD
+            .decode(secret.strip_prefix(SECRET_PREFIX)?)
+            .ok()?;
         let key = Key::new(HMAC_SHA256, &key);
         let signed = [format!("{id}.{time}.").as_bytes(), self.body].concat();
         for signature in signatures.split(' ').take(MAX_SIGNATURES) {
@@ -127,7 +134,10 @@ impl Webhooks {
 
     pub async fn add(&self, chat: &Chat, text: String) -> Result<Trigger<Webhook>, Error> {
         check_message(&text, 0)?;
-        let webhook = Webhook { text, kept: Vec::new() };
+        let webhook = Webhook {
+            text,
+            kept: Vec::new(),
+        };
         self.triggers.add(chat, webhook, None, None).await
     }
 
@@ -154,8 +164,16 @@ impl Webhooks {
         if let Some(seq) = self.queue.message_with_key(&webhook.chat, &key).await? {
             return Ok(Accepted::Replay(seq));
         }
-        let file_name = if json.is_some() { "payload.json" } else { "payload" };
-        Ok(Accepted::New(Payload { webhook, file_name, key }))
+        let file_name = if json.is_some() {
+            "payload.json"
+        } else {
+            "payload"
+        };
+        Ok(Accepted::New(Payload {
+            webhook,
+            file_name,
+            key,
+        }))
     }
 
     /// Queues a delivery's message with its stored `body`, and returns the message's number.
@@ -183,7 +201,9 @@ impl Webhooks {
         // Equal bodies are one file, which is needed until the last of their turns has ended.
         let kept = &mut webhook.spec.kept;
         let same_file = kept.extract_if(.., |(_, other)| *other == file);
-        let last_use = same_file.map(|(other_seq, _)| other_seq).fold(seq, i64::max);
+        let last_use = same_file
+            .map(|(other_seq, _)| other_seq)
+            .fold(seq, i64::max);
         kept.push((last_use, file));
 
         while kept.len() > KEPT_BODIES && kept[0].0 < first_waiting {
@@ -221,7 +241,9 @@ mod tests {
     const GITHUB: Delivery<'_> = Delivery {
         body: b"Hello, World!",
         standard: None,
-        body_signature: Some("sha256=757107ea0eb2509fc211221cce984b8a37570b6d7586c22c46f4379c8b043e17"),
+        body_signature: Some(
+            "sha256=757107ea0eb2509fc211221cce984b8a37570b6d7586c22c46f4379c8b043e17",
+        ),
     };
     const GITHUB_SECRET: &str = "It's a Secret to Everybody";
 
@@ -233,7 +255,10 @@ mod tests {
 
     #[test]
     fn a_standard_signature_covers_the_body() {
-        let altered = Delivery { body: b"{}", ..STANDARD };
+        let altered = Delivery {
+            body: b"{}",
+            ..STANDARD
+        };
         assert!(altered.verify(STANDARD_SECRET, SIGNED_AT).is_none());
     }
 

@@ -56,7 +56,9 @@ fn explain(pairing: &Pairing) {
         .iter()
         .any(|host| pairing.url.contains(host))
     {
-        note("note: only this machine can reach that address; docs/owner/app.md says how a phone can");
+        note(
+            "note: only this machine can reach that address; docs/owner/app.md says how a phone can",
+        );
     }
     note(format_args!(
         "Scan this, type the code {} into the app, or open the link. Each works once, for ten minutes.",

@@ -80,7 +80,7 @@ impl Forges {
             .set_sealed_value(owner, &token_name(&name), &token)
             .await?;
         self.store
-            .put(Table::Forges, owner, &name, &account, true)
+            .upsert(Table::Forges, owner, &name, &account)
             .await?;
         self.get(owner, &name).await
     }

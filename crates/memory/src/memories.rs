@@ -404,7 +404,7 @@ impl Memories {
             .await?;
         match self
             .store
-            .put(Table::Memories, &whose.owner, &id, &record, false)
+            .insert(Table::Memories, &whose.owner, &id, &record)
             .await
         {
             Ok(()) | Err(dormouse_store::Error::Taken) => {}

@@ -1,5 +1,6 @@
 //! A conversation in neither API's words. Messages are a stored format: add to it, and change nothing.
 
+pub use dormouse_api::event::Usage;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -160,40 +161,6 @@ impl Answer {
             "" => Err(Incomplete::Empty),
             text => Ok(text.to_owned()),
         }
-    }
-}
-
-/// In tokens. No token is in two of these.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Usage {
-    pub input_tokens: u64,
-    pub output_tokens: u64,
-    pub cache_read_tokens: u64,
-    pub cache_write_tokens: u64,
-}
-
-impl Usage {
-    /// All but those that were read from the cache.
-    pub fn fresh(self) -> u64 {
-        self.input_tokens
-            .saturating_add(self.output_tokens)
-            .saturating_add(self.cache_write_tokens)
-    }
-
-    pub fn total(self) -> u64 {
-        self.fresh().saturating_add(self.cache_read_tokens)
-    }
-
-    pub fn add(&mut self, more: Self) {
-        self.input_tokens = self.input_tokens.saturating_add(more.input_tokens);
-        self.output_tokens = self.output_tokens.saturating_add(more.output_tokens);
-        self.cache_read_tokens = self
-            .cache_read_tokens
-            .saturating_add(more.cache_read_tokens);
-        self.cache_write_tokens = self
-            .cache_write_tokens
-            .saturating_add(more.cache_write_tokens);
     }
 }
 

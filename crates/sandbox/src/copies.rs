@@ -76,7 +76,7 @@ impl Sandboxes {
         claim: Option<Claim>,
     ) -> Result<Disks, Error> {
         if row.spec.throwaway || [phase::CREATING, phase::DELETING].contains(&&*row.phase) {
-            return Err(Error::NotFound(row.id.clone()));
+            return Err(Error::NotFound(row.id.to_string()));
         }
         if row.phase != phase::NEW {
             return Ok(Disks::All(

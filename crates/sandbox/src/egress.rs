@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use dormouse_gateway::{Grant, Io, Outlet, PushGuard, Rule, Secret, Terms};
 use dormouse_link::Link;
-use dormouse_link::message::{self, Dial, TOOLS_HOST};
+use dormouse_link::message::{self, Dial};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::{Error, ForgeGrant, Sandbox, Sandboxes, SecretSpec};
+use crate::{Error, ForgeGrant, HostService, Sandbox, services};
 
 const MAX_DIAL: usize = 1024;
 /// A program that retries meets the same trouble many times; its owner hears of it once in this long.
@@ -42,19 +42,6 @@ impl Told {
         lately.len() < MAX_TOLD
             && !lately.contains_key(&text)
             && lately.insert(text, Instant::now()).is_none()
-    }
-}
-
-/// Answers a guest's calls of tools. Who is calling is known by the link, and by nothing that the guest says.
-#[async_trait]
-pub trait Bridge: Send + Sync {
-    async fn serve(&self, sandbox: Arc<Sandbox>, guest: Box<dyn Io>);
-}
-
-impl Sandboxes {
-    /// Until this is called a guest's calls are hung up on, and it tries again.
-    pub fn set_bridge(&self, bridge: Arc<dyn Bridge>) {
-        let _ = self.shared.bridge.set(bridge);
     }
 }
 
@@ -105,30 +92,10 @@ impl SandboxGrant {
         if self.sandbox.spec.image.offline {
             return Ok(shared.gateway.terms(&Default::default(), Vec::new()).await);
         }
-        let open = |row| {
-            let value = shared.store.unseal(&row)?;
-            let dormouse_store::SecretRow {
-                name,
-                placeholder,
-                spec: SecretSpec { hosts, query, .. },
-                ..
-            } = row;
-            Ok(Secret {
-                name,
-                hosts,
-                placeholder,
-                value,
-                in_query: query,
-                fence: None,
-            })
-        };
-        let mut secrets = self
-            .sandbox
-            .secrets()
-            .await?
-            .into_iter()
-            .map(open)
-            .collect::<Result<Vec<_>, Error>>()?;
+        let mut secrets = Vec::new();
+        for secret in self.sandbox.secrets().await? {
+            secrets.push(shared.secrets.for_gateway(&secret)?);
+        }
         if let Some(ForgeGrant {
             token: name,
             placeholder,
@@ -151,40 +118,13 @@ impl SandboxGrant {
             });
         }
         let mut policy = self.sandbox.policy();
-        let all = if policy.headers.is_empty() {
-            Vec::new()
-        } else {
+        let owner = &self.sandbox.owner;
+        secrets.extend(
             shared
-                .store
-                .secrets::<SecretSpec>(&self.sandbox.owner)
-                .await?
-        };
-        for row in all {
-            let (reference, mut hosts) = (format!("${{e2b.secrets.{}}}", row.name), Vec::new());
-            // One that names its hosts goes to no others.
-            for rule in policy
-                .headers
-                .iter_mut()
-                .filter(|rule| row.spec.hosts.is_empty() || row.spec.hosts.contains(&rule.hosts))
-            {
-                for value in rule.set.values_mut().filter(|_| !row.spec.nameless) {
-                    *value = value.replace(&reference, &row.placeholder);
-                }
-                hosts.extend(
-                    rule.set
-                        .values()
-                        .any(|value| value.contains(&row.placeholder))
-                        .then(|| rule.hosts.clone()),
-                );
-            }
-            if !hosts.is_empty() {
-                secrets.push(Secret {
-                    hosts,
-                    in_query: false,
-                    ..open(row)?
-                });
-            }
-        }
+                .secrets
+                .resolve_header_rules(owner, &mut policy.headers)
+                .await?,
+        );
         Ok(shared.gateway.terms(&policy, secrets).await)
     }
 }
@@ -192,7 +132,7 @@ impl SandboxGrant {
 #[async_trait]
 impl Grant for SandboxGrant {
     fn name(&self) -> &str {
-        self.sandbox.name.as_ref().unwrap_or(&self.sandbox.id)
+        self.sandbox.name.as_deref().unwrap_or(&self.sandbox.id)
     }
 
     async fn terms(&self) -> Result<Arc<Terms>, String> {
@@ -244,19 +184,16 @@ impl Grant for SandboxGrant {
     }
 
     fn has_service(&self, host: &str) -> bool {
-        let is_memorys = |grant| self.sandbox.shared.keeper.has_service(grant, host);
-        self.has_services
-            && (host == TOOLS_HOST || self.sandbox.spec.memory.as_ref().is_some_and(is_memorys))
+        self.has_services && HostService::at(host, &self.sandbox.spec).is_some()
     }
 
     async fn serve(&self, host: &str, guest: Box<dyn Io>) {
-        if host == TOOLS_HOST {
-            if let Some(bridge) = self.sandbox.shared.bridge.get() {
-                bridge.serve(self.sandbox.clone(), guest).await;
-            }
-        } else if let Some(grant) = &self.sandbox.spec.memory {
+        let Some(service) = HostService::at(host, &self.sandbox.spec) else {
+            return;
+        };
+        if service != HostService::Tools {
             self.sandbox.settle_claim().await;
-            self.sandbox.shared.keeper.serve(grant, host, guest).await;
         }
+        services::hand_over(&self.sandbox, service, guest).await;
     }
 }

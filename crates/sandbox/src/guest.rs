@@ -39,8 +39,6 @@ pub struct Guest {
 #[derive(Default)]
 struct Known {
     boot_id: String,
-    /// An earlier release booted it, so it does not know [`Spawn::attach`].
-    is_older: bool,
     /// Why its machine has ended or is ending, and whether its work goes on at the next wake.
     stopping: Option<(String, bool)>,
 }
@@ -184,7 +182,7 @@ impl Guest {
                 break;
             }
         }
-        self.known().is_older = boot_id.is_none();
+
         let boot_id = match boot_id {
             Some(id) => id,
             None => self.ping().await?,
@@ -301,11 +299,6 @@ impl Guest {
     }
 
     pub(crate) async fn spawn_attached(&self, spawn: Spawn) -> Result<Attachment, Error> {
-        if self.known().is_older {
-            return self
-                .attach(Selector::Id(self.spawn(spawn).await?.id), Some(0))
-                .await;
-        }
         self.follow(
             Request::Spawn(Spawn {
                 attach: true,
@@ -392,7 +385,6 @@ impl Guest {
             operation,
         })
         .await
-        .map_err(explain_age)
     }
 
     pub async fn list(&self, user: &str, path: String, depth: u32) -> Result<Vec<Entry>, Error> {
@@ -404,11 +396,7 @@ impl Guest {
             .await?;
         let (mut all, mut within) = (Vec::new(), (&mut stream).take(MAX_LISTING));
         while all.len() <= MAX_LISTED {
-            match self
-                .reply::<Vec<Entry>>(&mut within)
-                .await
-                .map_err(explain_age)?
-            {
+            match self.reply::<Vec<Entry>>(&mut within).await? {
                 some if some.is_empty() => return Ok(all),
                 some => all.extend(some),
             }
@@ -440,16 +428,6 @@ impl Guest {
         self.call_with(Request::Upload(transfer), content)
             .await
             .map(ByteBuf::into_vec)
-    }
-}
-
-/// Saved RAM keeps the init that it had, and one from an earlier release does not know every request.
-fn explain_age(error: Error) -> Error {
-    match error {
-        Error::Guest(failure) if failure.message.starts_with("cannot read the request") => Error::Invalid(
-            "this sandbox last booted under a release that cannot do that; after `dormouse sleep --cold` it can, and keeps its files".into(),
-        ),
-        error => error,
     }
 }
 

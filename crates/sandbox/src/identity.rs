@@ -10,7 +10,7 @@ use crate::registry::Shared;
 pub fn of(sandbox: &Sandbox) -> Identity {
     let hostname = sandbox
         .name
-        .as_ref()
+        .as_deref()
         .unwrap_or(&sandbox.id)
         .replace(['_', '.'], "-");
     Identity {

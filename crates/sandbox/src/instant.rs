@@ -8,6 +8,7 @@
 //! A frozen sandbox then copies its disk and goes on. Any other does so only if it is used before the backup has read
 //! its disk. So a disk never shows a turn, or a change of its memory, that the backup's records lack.
 
+use dormouse_base::SandboxId;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, PoisonError, Weak};
 
@@ -22,7 +23,7 @@ pub(crate) enum Gate {
     Open,
     Closed,
     /// Has the sandboxes that must be still, each with whether one of its chats has a turn under way.
-    Holding(Arc<HashMap<String, bool>>),
+    Holding(Arc<HashMap<SandboxId, bool>>),
 }
 
 /// Where a sandbox's task puts the copy that it makes before its disk changes.
@@ -154,7 +155,7 @@ impl Sandboxes {
 
 impl Standstill {
     /// Call it after the snapshot of the database. Returns the claims by the sandboxes' ids, and lets everyone go on.
-    pub async fn claim_disks(self) -> Result<HashMap<String, Claim>, Error> {
+    pub async fn claim_disks(self) -> Result<HashMap<SandboxId, Claim>, Error> {
         // One that has got its first chat since the gate closed has begun no turn, since that takes a step.
         let tied = self.0.tied_sandboxes().await?;
         Ok(tied

@@ -30,6 +30,7 @@ mod rules;
 mod sandbox;
 mod scratch;
 mod seeds;
+mod services;
 mod shapes;
 mod snapshots;
 mod spares;
@@ -40,33 +41,32 @@ mod usage;
 mod vm;
 
 use async_trait::async_trait;
+use dormouse_base::SandboxId;
 use dormouse_link::message::Failure;
 
 pub use capacity::{Limits, has_reflinks};
 pub use copies::Disks;
 pub use dormouse_gateway::{HeaderRule, HostPattern, Policy, Ports, PushGuard, Rule};
-pub use egress::Bridge;
+pub use dormouse_store::specs::Sizes;
 pub use guest::{Attachment, Download, Guest, KILL_GRACE, SIGKILL, SIGTERM};
 pub use holds::Hold;
 pub use ingress::Visit;
 pub use instant::{Claim, Standstill};
 pub use layout::DISK;
 pub use lifetime::{AtEnd, Lifetime};
-pub use memory::{KEPT_DISK_LABEL, Keeper, MemoryGrant};
+pub use memory::{KEPT_DISK_LABEL, MemoryGrant, MemorySync};
 pub use platform::{Candidate, Platform};
 pub use quota::ledger::{Meter, Room, SMALL_WRITE, Stored};
 pub use quota::{Quota, Used};
-pub use registry::{Sandboxes, Settings};
+pub use registry::{Hooks, Sandboxes, Settings};
 pub use rules::Draft;
 pub use sandbox::{Lease, Sandbox, State, Status};
 pub use scratch::ScratchFolder;
 pub use seeds::Seed;
+pub use services::{GuestConnection, GuestListener, HostService, MEMORY_HOST, STORAGE_HOST};
 pub use snapshots::{Forked, Snapshot, SnapshotSpec};
 pub use spares::Order;
-pub use spec::{
-    END_USER, ExtraDisk, ForgeGrant, Image, SecretSpec, Sizes, Spec, check_name, check_variable,
-    default_cpus, host_ram_mib,
-};
+pub use spec::{END_USER, ExtraDisk, ForgeGrant, Image, Spec, default_cpus, host_ram_mib};
 pub use start::{Ready, Service, Start};
 pub use usage::Sample;
 
@@ -146,6 +146,21 @@ impl From<dormouse_store::Error> for Error {
     }
 }
 
+impl From<dormouse_base::InvalidName> for Error {
+    fn from(error: dormouse_base::InvalidName) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
+impl From<dormouse_secrets::Error> for Error {
+    fn from(error: dormouse_secrets::Error) -> Self {
+        match error {
+            dormouse_secrets::Error::Store(error) => error.into(),
+            other => Self::Invalid(other.to_string()),
+        }
+    }
+}
+
 impl From<dormouse_vmm::Error> for Error {
     fn from(error: dormouse_vmm::Error) -> Self {
         Self::host(error)
@@ -164,10 +179,10 @@ async fn blocking<T: Send + 'static>(
 /// Hears what happens to sandboxes. A sandbox's task waits for it, so changes arrive in order and before their effects.
 #[async_trait]
 pub trait Observer: Send + Sync {
-    async fn changed(&self, id: &str, status: &Status);
+    async fn changed(&self, id: &SandboxId, status: &Status);
 
     /// Something that the sandbox's owner should know.
-    async fn notice(&self, id: &str, text: String);
+    async fn notice(&self, id: &SandboxId, text: String);
 
     /// The sandbox was refused something that this rule would allow.
     async fn wants(&self, sandbox: &Sandbox, rule: Rule);

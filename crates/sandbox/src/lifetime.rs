@@ -193,7 +193,7 @@ impl Sandbox {
                 usual_ms,
                 ..
             }) => self.resume(usual_ms.max(RESUMED_FOR_MS)).await.map(drop),
-            Some(_) => Err(Error::Paused(self.id.clone())),
+            Some(_) => Err(Error::Paused(self.id.to_string())),
         }
     }
 

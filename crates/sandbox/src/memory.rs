@@ -1,4 +1,4 @@
-//! When a sandbox's clone of its memory is brought up to date and saved. How that is done is the [`Keeper`]'s business.
+//! When a sandbox's clone of its memory is brought up to date and saved. How that is done is the [`MemorySync`]'s business.
 //!
 //! Invariant: a sandbox's disk is removed only once its memory is settled, which means that the work in its clone is
 //! on the host, or that the owner has given it up. Otherwise the disk outlives the sandbox as a snapshot.
@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use async_trait::async_trait;
-use dormouse_gateway::Io;
+
+use dormouse_base::{MemoryId, SnapshotId, UserId};
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
@@ -22,14 +23,14 @@ pub const KEPT_DISK_LABEL: &str = "unsaved-memory";
 /// A stored format: add fields with defaults, and change none.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MemoryGrant {
-    pub id: String,
+    pub id: MemoryId,
     /// Whether it is given credentials for the memory's mirror and observations.
     pub credentials: bool,
 }
 
 /// It is asked only about sandboxes that have a memory. A failure is a text for their owner.
 #[async_trait]
-pub trait Keeper: Send + Sync {
+pub trait MemorySync: Send + Sync {
     /// After a boot or a wake, before anyone else is let in. With `is_saved`, the clone has nothing new.
     async fn arrive(&self, lease: &Lease, is_saved: bool) -> Result<(), String>;
 
@@ -40,11 +41,7 @@ pub trait Keeper: Send + Sync {
     async fn save_or_keep(&self, lease: &Lease) -> Result<Option<String>, String>;
 
     /// A sandbox's disk has been kept, since its memory could be neither saved nor copied out.
-    fn disk_is_kept(&self, owner: &str, notice: String);
-
-    fn has_service(&self, grant: &MemoryGrant, host: &str) -> bool;
-
-    async fn serve(&self, grant: &MemoryGrant, host: &str, guest: Box<dyn Io>);
+    fn disk_is_kept(&self, owner: &UserId, notice: String);
 }
 
 impl Sandbox {
@@ -58,7 +55,7 @@ impl Sandbox {
         self.spec.memory.as_ref()?;
         let lease = Lease::new(self.clone(), guest);
         let why = tokio::select! {
-            arrived = self.shared.keeper.arrive(&lease, was_saved) => arrived.err()?,
+            arrived = self.shared.memory_sync.arrive(&lease, was_saved) => arrived.err()?,
             () = self.deleted() => return None,
         };
         let text = format!("/memory is not up to date: {why}");
@@ -78,7 +75,7 @@ impl Sandbox {
             return self.settle_memory(&lease).await;
         }
         let saved = tokio::select! {
-            saved = self.shared.keeper.save(&lease) => saved,
+            saved = self.shared.memory_sync.save(&lease) => saved,
             () = self.deleted() => return false,
         };
         if let Err(why) = &saved {
@@ -113,7 +110,7 @@ impl Sandbox {
     /// Returns whether its work is now on the host.
     async fn settle_memory(&self, lease: &Lease) -> bool {
         let settled = tokio::select! {
-            settled = self.shared.keeper.save_or_keep(lease) => settled,
+            settled = self.shared.memory_sync.save_or_keep(lease) => settled,
             () = self.deleted() => return false,
             () = self.stalled() => return false,
         };
@@ -163,7 +160,7 @@ impl Sandbox {
     /// Makes the disk a snapshot. It is linked and not copied, so this needs no room and meets no quota.
     async fn keep_disk(&self) -> Result<(), Error> {
         // The id comes from the sandbox's, so that a second try makes no second snapshot.
-        let id = self.id.replacen('s', "n", 1);
+        let id = SnapshotId::from(self.id.replacen('s', "n", 1));
         let folder = self.shared.settings.folder_of_snapshot(&id);
         if folder.exists() {
             return Ok(());
@@ -179,7 +176,7 @@ impl Sandbox {
             owner: self.owner.clone(),
             name: None,
             spec: SnapshotSpec {
-                sandbox: self.id.clone(),
+                sandbox: self.id.to_string(),
                 spec: spec.clone(),
                 ram: false,
                 seed: None,
@@ -210,7 +207,9 @@ impl Sandbox {
             "/memory of sandbox {} could not be saved, so its disk is kept as unsaved work {} until it can be read",
             self.id, snapshot.id
         );
-        self.shared.keeper.disk_is_kept(&self.owner, notice.clone());
+        self.shared
+            .memory_sync
+            .disk_is_kept(&self.owner, notice.clone());
         self.notify(notice).await;
         Ok(())
     }

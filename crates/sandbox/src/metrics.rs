@@ -68,7 +68,10 @@ impl Sandboxes {
             .into_iter()
             .filter(|sandbox| !sandbox.spec.spare)
         {
-            let (state, label) = (sandbox.status().state, [("sandbox", sandbox.id.clone())]);
+            let (state, label) = (
+                sandbox.status().state,
+                [("sandbox", sandbox.id.to_string())],
+            );
             states
                 .get_or_create(&[("state", state.name().into())])
                 .inc();

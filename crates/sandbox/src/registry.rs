@@ -7,12 +7,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use dormouse_api::home::SCRATCH;
+use dormouse_base::{SandboxId, check_name};
 use dormouse_gateway::Gateway;
 use dormouse_image::Disks;
-use dormouse_store::{SandboxRow, SecretRow, Store};
+use dormouse_secrets::Secrets;
+use dormouse_store::{SandboxRow, Store};
 use dormouse_vmm::Machine;
 use fs_err as fs;
 use futures_util::StreamExt;
+use tokio::sync::mpsc;
 use tokio::sync::{RwLock, watch};
 
 use crate::capacity::{self, Capacity, Limits};
@@ -23,8 +26,8 @@ use crate::quota::{self, Quota, Quotas};
 use crate::scratch::Scratch;
 use crate::shapes::{self, Shapes};
 use crate::{
-    Error, Hold, Observer, Platform, Sandbox, SecretSpec, Spec, State, Status, blocking,
-    check_name, fault, identity, layout,
+    Error, GuestConnection, GuestListener, Hold, MemorySync, Observer, Platform, Sandbox, Spec,
+    State, Status, blocking, fault, identity, layout,
 };
 
 /// How many sandboxes save their RAM at once when the server stops.
@@ -71,8 +74,9 @@ pub(crate) struct Shared {
     pub platform: Arc<Platform>,
     pub gateway: Arc<Gateway>,
     pub observer: Arc<dyn Observer>,
-    pub keeper: Arc<dyn crate::Keeper>,
-    pub bridge: std::sync::OnceLock<Arc<dyn crate::Bridge>>,
+    pub memory_sync: Arc<dyn MemorySync>,
+    pub secrets: Secrets,
+    pub guest_connections: mpsc::UnboundedSender<GuestConnection>,
     pub scratch: Scratch,
     pub shapes: Shapes,
     pub capacity: Capacity,
@@ -93,23 +97,15 @@ impl Shared {
         self.all().values().cloned().collect()
     }
 
-    /// Those of the secrets that `spec` names which exist now.
-    pub async fn secrets_of(
-        &self,
-        owner: &str,
-        spec: &Spec,
-    ) -> Result<Vec<SecretRow<SecretSpec>>, Error> {
-        if spec.secrets.is_empty() {
-            return Ok(Vec::new());
-        }
-        let mut secrets = self.store.secrets(owner).await?;
-        secrets.retain(|secret| spec.secrets.contains(&secret.name));
-        Ok(secrets)
-    }
-
     pub fn forget(&self, id: &str) {
         self.all().remove(id);
     }
+}
+
+/// What a sandbox's task calls, and waits for, as the sandbox starts and stops.
+pub struct Hooks {
+    pub observer: Arc<dyn Observer>,
+    pub memory_sync: Arc<dyn MemorySync>,
 }
 
 pub struct Sandboxes {
@@ -123,8 +119,8 @@ pub struct Sandboxes {
 
 pub(crate) fn new_row(owner: &str, name: Option<String>, spec: Spec) -> SandboxRow<Spec> {
     SandboxRow {
-        id: dormouse_base::new_id('s'),
-        owner: owner.to_owned(),
+        id: SandboxId::generate(),
+        owner: owner.into(),
         name,
         spec: Spec {
             machine_id: Some(identity::new_machine_id()),
@@ -144,9 +140,9 @@ impl Sandboxes {
         disks: Disks,
         platform: Arc<Platform>,
         gateway: Arc<Gateway>,
-        observer: Arc<dyn Observer>,
-        keeper: Arc<dyn crate::Keeper>,
-    ) -> Result<Self, Error> {
+        hooks: Hooks,
+    ) -> Result<(Self, GuestListener), Error> {
+        let (guest_connections, listener) = mpsc::unbounded_channel();
         fs::create_dir_all(settings.folder_of("")).map_err(Error::host)?;
         let scratch = Scratch::open(settings.home.join(SCRATCH)).await?;
         let shared = Arc::new(Shared {
@@ -161,13 +157,14 @@ impl Sandboxes {
             closing: watch::Sender::new(false),
             gate: watch::Sender::default(),
             all: Mutex::default(),
-            bridge: Default::default(),
+            guest_connections,
+            secrets: Secrets::new(store.clone()),
             settings,
             store,
             platform,
             gateway,
-            observer,
-            keeper,
+            observer: hooks.observer,
+            memory_sync: hooks.memory_sync,
             scratch,
         });
         let sandboxes = Self {
@@ -193,7 +190,7 @@ impl Sandboxes {
         tokio::spawn(capacity::keep_watch(Arc::downgrade(&shared)));
         tokio::spawn(quota::disk::keep_watch(Arc::downgrade(&shared)));
         tokio::spawn(shapes::keep_tidy(Arc::downgrade(&shared)));
-        Ok(sandboxes)
+        Ok((sandboxes, listener))
     }
 
     /// The files and the processes say how far an earlier server got; the stored phase says what it meant to do.
@@ -266,7 +263,7 @@ impl Sandboxes {
         let (sandbox, asks) = Sandbox::new(self.shared.clone(), row, status, holds);
         self.shared
             .all()
-            .insert(sandbox.id.clone(), sandbox.clone());
+            .insert(sandbox.id.to_string(), sandbox.clone());
         if sandbox.lifetime().is_some() {
             tokio::spawn(crate::lifetime::keep_time(sandbox.clone()));
         }
@@ -285,32 +282,6 @@ impl Sandboxes {
     pub fn check(&self, spec: &Spec) -> Result<(), Error> {
         self.shared.platform.check_cpus(spec.cpus)?;
         spec.check()
-    }
-
-    /// The secrets that a sandbox with `spec` would have now.
-    pub async fn secrets_of(
-        &self,
-        owner: &str,
-        spec: &Spec,
-    ) -> Result<Vec<SecretRow<SecretSpec>>, Error> {
-        self.shared.secrets_of(owner, spec).await
-    }
-
-    /// Refuses a name that is not one of the owner's secrets.
-    pub async fn check_secrets(&self, owner: &str, names: &[String]) -> Result<(), Error> {
-        if names.is_empty() {
-            return Ok(());
-        }
-        let secrets = self.shared.store.secrets::<SecretSpec>(owner).await?;
-        match names
-            .iter()
-            .find(|&name| !secrets.iter().any(|secret| secret.name == *name))
-        {
-            Some(name) => Err(Error::Invalid(format!(
-                "there is no secret named `{name}`; make it with `dormouse secret set {name} --host HOST`"
-            ))),
-            None => Ok(()),
-        }
     }
 
     /// Makes a sandbox that gets its disk and its machine at its first use.

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
+use dormouse_base::{SandboxId, UserId};
 use dormouse_gateway::audit;
 use dormouse_link::message::{CA_BUNDLE, CA_FILE, JAVA_TRUST, Process, Spawn};
-use dormouse_store::{SandboxRow, SecretRow};
+use dormouse_store::SandboxRow;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::time::Instant;
 
@@ -20,7 +21,7 @@ use crate::quota::disk::DiskLimit;
 use crate::registry::Shared;
 use crate::rules::Rules;
 use crate::usage::History;
-use crate::{Attachment, Error, Guest, Hold, SecretSpec, Spec};
+use crate::{Attachment, Error, Guest, Hold, Spec};
 
 /// For programs that bring roots of their own: these take the place of those roots, and the next add to them.
 const BUNDLE_VARIABLES: [&str; 8] = [
@@ -112,8 +113,8 @@ pub(crate) struct Answer {
 }
 
 pub struct Sandbox {
-    pub id: String,
-    pub owner: String,
+    pub id: SandboxId,
+    pub owner: UserId,
     pub name: Option<String>,
     /// Its policy and its lifetime are left empty, since those can change: ask [`Sandbox::policy`] and
     /// [`Sandbox::lifetime`].
@@ -359,7 +360,7 @@ impl Sandbox {
     }
 
     pub(crate) fn gone(&self) -> Error {
-        Error::NotFound(self.name.clone().unwrap_or_else(|| self.id.clone()))
+        Error::NotFound(self.name.clone().unwrap_or_else(|| self.id.to_string()))
     }
 
     pub fn console(&self) -> Vec<u8> {
@@ -367,8 +368,12 @@ impl Sandbox {
     }
 
     /// Those of the secrets that it was given which exist now.
-    pub async fn secrets(&self) -> Result<Vec<SecretRow<SecretSpec>>, Error> {
-        self.shared.secrets_of(&self.owner, &self.spec).await
+    pub async fn secrets(&self) -> Result<Vec<dormouse_secrets::Secret>, Error> {
+        Ok(self
+            .shared
+            .secrets
+            .named(&self.owner, &self.spec.secrets)
+            .await?)
     }
 
     /// What every process gets. Nothing here comes from the server's own environment.

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dormouse_base::{SnapshotId, check_name};
 use dormouse_store::SnapshotRow;
 use fs_err as fs;
 use futures_util::StreamExt;
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::layout::{self, DISK, RAM};
 use crate::spec::HOST_CPUS;
-use crate::{Error, Lifetime, Policy, Sandbox, Sandboxes, Seed, Spec, blocking, check_name, fault};
+use crate::{Error, Lifetime, Policy, Sandbox, Sandboxes, Seed, Spec, blocking, fault};
 
 const MAX_FORKS: u32 = 100;
 
@@ -174,12 +175,12 @@ impl Sandboxes {
         let from = copy.to_path_buf();
         blocking(move || layout::make_durable(&from)).await?;
         let spec = SnapshotSpec {
-            sandbox: sandbox.id.clone(),
+            sandbox: sandbox.id.to_string(),
             spec: inherited(sandbox),
             ram: copy.join(RAM).exists(),
             seed,
         };
-        let (id, owner) = (dormouse_base::new_id('n'), sandbox.owner.clone());
+        let (id, owner) = (SnapshotId::generate(), sandbox.owner.clone());
         let row = Snapshot {
             id,
             owner,

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use dormouse_base::UserId;
 use fs_err as fs;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -30,7 +31,7 @@ const QUIET_PATIENCE: Duration = Duration::from_secs(60);
 
 /// What a spare is wanted for.
 pub struct Order {
-    pub owner: String,
+    pub owner: UserId,
     /// A new spare replaces those of the same owner and purpose that differ from it.
     pub purpose: String,
     /// Its labels, metadata and memory play no part, and may differ between spare and sandbox.
@@ -43,7 +44,7 @@ pub struct Order {
 struct About {
     id: String,
     machine_id: Option<String>,
-    owner: String,
+    owner: UserId,
     purpose: String,
     key: String,
     made: SystemTime,
@@ -130,7 +131,10 @@ impl Shared {
 
     /// Equal only for orders whose spares could stand in for each other.
     async fn key_of(&self, order: &Order) -> Result<String, Error> {
-        let secrets = self.secrets_of(&order.owner, &order.spec).await?;
+        let secrets = self
+            .secrets
+            .named(&order.owner, &order.spec.secrets)
+            .await?;
         let placeholders: Vec<_> = secrets
             .iter()
             .map(|secret| (&secret.name, &secret.placeholder))
@@ -172,7 +176,7 @@ impl Sandboxes {
         failures.retain(|_, failed| failed.elapsed() < RETRY_AFTER);
         let key = self.shared.key_of(order).await?;
         self.remove_spares_where(|about| {
-            (&about.owner, &about.purpose) == (&order.owner, &order.purpose) && about.key != key
+            about.owner == order.owner && about.purpose == order.purpose && about.key != key
         });
         if failures.contains_key(&key) {
             return Ok(false);
@@ -239,7 +243,7 @@ impl Sandboxes {
         }
 
         let about = About {
-            id: sandbox.id.clone(),
+            id: sandbox.id.to_string(),
             machine_id: sandbox.spec.machine_id.clone(),
             owner: order.owner.clone(),
             purpose: order.purpose.clone(),
@@ -284,7 +288,7 @@ impl Sandboxes {
                 continue;
             }
             let mut row = registry::new_row(&order.owner, None, order.spec.clone());
-            row.id = about.id;
+            row.id = about.id.into();
             row.spec.machine_id = about.machine_id;
             let fill = move |_: &Spec, to: &Path| {
                 fs::remove_file(folder.join(ABOUT))?;
@@ -301,7 +305,7 @@ impl Sandboxes {
     }
 
     /// The owner and purpose of each spare, whether or not it still fits.
-    pub fn purposes_of_spares(&self) -> BTreeSet<(String, String)> {
+    pub fn purposes_of_spares(&self) -> BTreeSet<(UserId, String)> {
         self.shared
             .spares()
             .into_iter()

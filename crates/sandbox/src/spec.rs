@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use dormouse_api::tools::ToolRules;
-use dormouse_gateway::{Fence, HostPattern, Policy};
+use dormouse_gateway::{Fence, Policy};
+use dormouse_store::specs::Sizes;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Lifetime, MemoryGrant, Ready, Service, Start};
@@ -130,31 +131,10 @@ pub struct ForgeGrant {
     pub fence: Fence,
 }
 
-/// What a user may choose about a machine. `None` is the default.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Sizes {
-    pub cpus: Option<u32>,
-    pub ram_mib: Option<u64>,
-    pub disk_mib: Option<u64>,
-    pub idle_ms: Option<u64>,
-}
-
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ExtraDisk {
     pub digest: String,
     pub mount: String,
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct SecretSpec {
-    pub hosts: Vec<HostPattern>,
-    pub metadata: BTreeMap<String, String>,
-    /// Whether it is swapped in queries too.
-    #[serde(default)]
-    pub query: bool,
-    /// Whether a rule can name it only by its placeholder.
-    #[serde(default)]
-    pub nameless: bool,
 }
 
 impl Spec {
@@ -264,39 +244,4 @@ pub(crate) static HOST_CPUS: LazyLock<usize> =
 
 pub fn host_ram_mib() -> u64 {
     rustix::system::sysinfo().totalram >> 20
-}
-
-/// Names of sandboxes, agents, harnesses and users stand in paths, URLs and `SANDBOX:PATH`.
-pub fn check_name(name: &str) -> Result<(), Error> {
-    let fits = name.len() <= 63
-        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-    fits.then_some(()).ok_or_else(|| {
-        bad_name(
-            name,
-            "63 letters, digits, `-`, `_` and `.`, starting with a letter or digit",
-        )
-    })
-}
-
-/// A secret's name is also the name of a variable.
-pub fn check_variable(name: &str) -> Result<(), Error> {
-    let fits = name.len() <= 128
-        && name.starts_with(|first: char| !first.is_ascii_digit())
-        && name
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    fits.then_some(()).ok_or_else(|| {
-        bad_name(
-            name,
-            "128 letters, digits and `_`, not starting with a digit",
-        )
-    })
-}
-
-fn bad_name(name: &str, rule: &str) -> Error {
-    let shown: String = name.chars().take(80).flat_map(char::escape_debug).collect();
-    Error::Invalid(format!("`{shown}` cannot be a name; use up to {rule}"))
 }

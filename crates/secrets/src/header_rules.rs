@@ -9,7 +9,11 @@ use crate::{Error, Secret, Secrets};
 
 impl Secrets {
     /// Refuses rules that refer to a missing secret, or would send one to a host that it lacks.
-    pub async fn check_header_rules(&self, owner: &UserId, rules: &[HeaderRule]) -> Result<(), Error> {
+    pub async fn check_header_rules(
+        &self,
+        owner: &UserId,
+        rules: &[HeaderRule],
+    ) -> Result<(), Error> {
         if rules.is_empty() {
             return Ok(());
         }
@@ -61,7 +65,9 @@ fn insert_placeholder(rule: &mut HeaderRule, secret: &Secret) -> bool {
             *value = value.replace(&reference, &secret.placeholder);
         }
     }
-    rule.set.values().any(|value| value.contains(&secret.placeholder))
+    rule.set
+        .values()
+        .any(|value| value.contains(&secret.placeholder))
 }
 
 fn check_header_value(rule: &HeaderRule, value: &str, secrets: &[Secret]) -> Result<(), Error> {
@@ -82,8 +88,14 @@ fn referred_to<'a>(reference: &str, secrets: &'a [Secret]) -> Result<&'a Secret,
     let Some(name) = reference.strip_prefix("secrets.") else {
         return Err(Error::UnsupportedReference(format!("${{e2b.{reference}}}")));
     };
-    let found = secrets.iter().find(|secret| secret.name == name && !secret.spec.nameless);
-    found.ok_or_else(|| Error::Invalid(format!("there is no secret that a rule can name as `{name}`")))
+    let found = secrets
+        .iter()
+        .find(|secret| secret.name == name && !secret.spec.nameless);
+    found.ok_or_else(|| {
+        Error::Invalid(format!(
+            "there is no secret that a rule can name as `{name}`"
+        ))
+    })
 }
 
 fn check_hosts(rule: &HeaderRule, secret: &Secret) -> Result<(), Error> {

@@ -95,7 +95,8 @@ impl Secrets {
 
     /// Gives a secret a new value. The settings that `new` leaves out stay as they are.
     pub async fn update(&self, secret: Secret, new: NewSecret) -> Result<Secret, Error> {
-        self.save(&secret.owner, &secret.name, secret.spec, new).await
+        self.save(&secret.owner, &secret.name, secret.spec, new)
+            .await
     }
 
     async fn save(

@@ -51,7 +51,8 @@ impl SecretSpec {
             self.metadata.clone_from(metadata);
         }
         if let Some(hosts) = &new.hosts {
-            let parsed: Result<Vec<HostPattern>, _> = hosts.iter().map(|host| host.parse()).collect();
+            let parsed: Result<Vec<HostPattern>, _> =
+                hosts.iter().map(|host| host.parse()).collect();
             self.hosts = parsed.map_err(|error| Error::Invalid(error.to_string()))?;
         }
         if self.hosts.contains(&HostPattern::Any) || self.hosts.len() > MAX_HOSTS {
@@ -70,7 +71,10 @@ pub(crate) fn check_value(value: &str) -> Result<(), Error> {
              control characters"
         )));
     }
-    if SUBSCRIPTION_TOKENS.iter().any(|start| value.starts_with(start)) {
+    if SUBSCRIPTION_TOKENS
+        .iter()
+        .any(|start| value.starts_with(start))
+    {
         let reason = "this is a subscription's sign-in, which dormouse never stores; \
                       use an API key, or sign in inside the sandbox";
         return Err(Error::Invalid(reason.into()));

@@ -10,6 +10,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use dormouse_api::memory::END_USER_HEADER;
 use dormouse_api::process::{SANDBOX_HEADER, TOKEN_HEADER};
+use dormouse_base::ChatId;
 use dormouse_chat::Chat;
 use dormouse_memory::{Memory, Whose};
 use dormouse_sandbox::Sandbox;
@@ -96,7 +97,7 @@ pub fn access_token_holder(app: &App, headers: &HeaderMap, sandbox: &str) -> Opt
 
 /// Records who is directing a chat, so that the schedules which are added to it next are paused with that credential.
 pub async fn record_sender(app: &App, chat: &Chat, credential: &Credential) -> Result<()> {
-    if let Ok(sandbox) = app.sandboxes.get(&chat.sandbox) {
+    if let Some(sandbox) = app.agent.sandbox_of(chat) {
         sandbox.set_last_visitor(None);
     }
     Ok(app.store.set_chat_sender(&chat.id, &credential.id).await?)
@@ -144,7 +145,7 @@ impl Acting {
 
     pub fn whose(&self) -> Whose {
         Whose {
-            owner: self.user.id.clone(),
+            owner: self.user.id.to_string(),
             owner_name: self.user.name.clone(),
             end_user: self.end_user.clone(),
         }
@@ -186,7 +187,7 @@ impl FromRequestParts<App> for Holder {
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         let Acting { user, end_user } = Acting::from_request_parts(parts, app).await?;
         Ok(Self(dormouse_store::Whose {
-            owner: user.id,
+            owner: user.id.into(),
             end_user,
         }))
     }
@@ -308,7 +309,8 @@ impl FromRequestParts<App> for OwnChat {
             Acting::from_request_parts(parts, app).await?,
             path_id(parts).await?,
         );
-        let found = Some(app.chats.get(&acting.user.id, &id).await?)
+        let id = ChatId::from(id);
+        let found = Some(app.agent.chats.get(&acting.user.id, &id).await?)
             .filter(|chat| acting.sees(chat.spec.end_user.as_deref()));
         Ok(Self(found.ok_or(dormouse_chat::Error::NoChat(id))?))
     }

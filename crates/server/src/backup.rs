@@ -12,6 +12,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::StatusCode;
 use dormouse_api::home::SCRATCH;
+use dormouse_base::SandboxId;
 use dormouse_sandbox::{Claim, DISK, Disks, SnapshotSpec, Spec, State};
 use dormouse_store::{DATABASE, MASTER_KEY, SandboxRow, Store};
 use futures_util::{StreamExt, stream};
@@ -195,7 +196,7 @@ fn folder_of_mirrors(app: &App) -> Option<String> {
 }
 
 /// Puts the database and the memories into `held`, and returns claims on the disks of the same instant.
-async fn take_instant(app: &App, held: &Path) -> anyhow::Result<HashMap<String, Claim>> {
+async fn take_instant(app: &App, held: &Path) -> anyhow::Result<HashMap<SandboxId, Claim>> {
     let (standstill, memories) = loop {
         app.sandboxes.wait_for_steps().await?;
         let stop_everything = async {
@@ -228,7 +229,7 @@ async fn add_machines(
     app: &App,
     output: &mut Output,
     records: &Store,
-    mut claims: HashMap<String, Claim>,
+    mut claims: HashMap<SandboxId, Claim>,
 ) -> anyhow::Result<()> {
     let mut rows = records.all_sandboxes::<Spec>().await?;
     // A claim may hold a copy, or cost one at any moment, so those go first.

@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use dormouse_base::UserId;
 use dormouse_store::{CredentialRow, Device, Result, Store, User, key_id};
 use tokio_util::sync::CancellationToken;
 
@@ -14,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 pub struct Credential {
     /// The id is no secret.
     pub id: String,
-    pub owner: String,
+    pub owner: UserId,
     /// The credential that paired this device. A key has none.
     pub issuer: Option<String>,
     /// A device's token is a child of its issuer's, so one cancellation reaches all descendants.
@@ -72,7 +73,7 @@ impl Credentials {
     fn insert_key(&self, owner: &str, key: &str) {
         self.insert(CredentialRow {
             id: key_id(key),
-            owner: owner.to_owned(),
+            owner: owner.into(),
             issuer: None,
         });
     }
@@ -148,7 +149,7 @@ impl Credentials {
             return Ok(None);
         };
         let row = CredentialRow {
-            id: device.id.clone(),
+            id: device.id.to_string(),
             owner: device.owner.clone(),
             issuer: Some(issuer.id.clone()),
         };

@@ -164,6 +164,7 @@ impl From<dormouse_templates::Error> for Error {
         match error {
             E::Store(error) => error.into(),
             E::Sandbox(error) => error.into(),
+            E::Name(error) => error.into(),
             E::NotOwn(_) => Self::caused(StatusCode::FORBIDDEN, error),
             E::Invalid(_) => Self::caused(StatusCode::BAD_REQUEST, error),
             E::Conflict(_) => Self::caused(StatusCode::CONFLICT, error),
@@ -199,6 +200,8 @@ impl From<dormouse_tools::Error> for Error {
     fn from(error: dormouse_tools::Error) -> Self {
         use dormouse_tools::Error as E;
         let status = match error {
+            E::Chat(error) => return error.into(),
+            E::Secrets(error) => return error.into(),
             E::Store(error) => return error.into(),
             E::Sandbox(error) => return error.into(),
             E::Library(error) => return error.into(),
@@ -243,26 +246,64 @@ impl From<dormouse_forge::Error> for Error {
     }
 }
 
+impl From<dormouse_base::InvalidName> for Error {
+    fn from(error: dormouse_base::InvalidName) -> Self {
+        Self::invalid(error)
+    }
+}
+
+impl From<dormouse_secrets::Error> for Error {
+    fn from(error: dormouse_secrets::Error) -> Self {
+        use dormouse_secrets::Error as E;
+        let status = match error {
+            E::Store(error) => return error.into(),
+            E::UnsupportedReference(reference) => return crate::e2b::unsupported(&reference),
+            E::NotFound(_) => StatusCode::NOT_FOUND,
+            E::Taken(_) => StatusCode::CONFLICT,
+            E::NotSet(_) | E::Invalid(_) | E::Name(_) | E::NoOperatorSecret { .. } => {
+                StatusCode::BAD_REQUEST
+            }
+        };
+        Self::caused(status, error)
+    }
+}
+
 impl From<dormouse_chat::Error> for Error {
     fn from(error: dormouse_chat::Error) -> Self {
-        use dormouse_approvals::Error as Approval;
         use dormouse_chat::Error as E;
         let status = match error {
-            E::Store(error) | E::Approval(Approval::Store(error)) => return error.into(),
-            E::Sandbox(error) => return error.into(),
-            E::Library(error) => return error.into(),
-            E::Forge(error) => return error.into(),
-            E::Missing(_) => StatusCode::NOT_FOUND,
-            E::Unsigned => StatusCode::UNAUTHORIZED,
-            E::Git(_) => StatusCode::UNPROCESSABLE_ENTITY,
-            E::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
-            E::Files(_) => StatusCode::INTERNAL_SERVER_ERROR,
-            E::NoAgent(_) | E::NoChat(_) | E::NoFile(_) | E::Approval(Approval::NotFound(_)) => {
+            E::Store(error) => return error.into(),
+            E::NoAgent(_) | E::NoChat(_) | E::NoFile(_) | E::NoApproval(_) | E::Missing(_) => {
                 StatusCode::NOT_FOUND
             }
-            E::Invalid(_) | E::Approval(Approval::NoSuchOption { .. }) => StatusCode::BAD_REQUEST,
-            E::Conflict(_) | E::Approval(Approval::Resolved(_)) => StatusCode::CONFLICT,
+            E::Unsigned => StatusCode::UNAUTHORIZED,
+            E::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
+            E::Files(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            E::Invalid(_) | E::NoSuchOption { .. } => StatusCode::BAD_REQUEST,
+            E::Conflict(_) | E::AlreadyResolved(_) => StatusCode::CONFLICT,
             E::QueueFull(_) => StatusCode::TOO_MANY_REQUESTS,
+        };
+        Self::caused(status, error)
+    }
+}
+
+impl From<dormouse_agent::Error> for Error {
+    fn from(error: dormouse_agent::Error) -> Self {
+        use dormouse_agent::Error as E;
+        let status = match error {
+            E::Browser(error) => return error.into(),
+            E::Chat(error) => return error.into(),
+            E::Forge(error) => return error.into(),
+            E::Library(error) => return error.into(),
+            E::Memory(error) => return error.into(),
+            E::Sandbox(error) => return error.into(),
+            E::Secrets(error) => return error.into(),
+            E::Store(error) => return error.into(),
+            E::Invalid(_) | E::Name(_) => StatusCode::BAD_REQUEST,
+            E::Conflict(_) => StatusCode::CONFLICT,
+            E::Missing(_) => StatusCode::NOT_FOUND,
+            E::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
+            E::Git(_) => StatusCode::UNPROCESSABLE_ENTITY,
         };
         Self::caused(status, error)
     }

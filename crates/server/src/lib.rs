@@ -19,9 +19,10 @@ mod error;
 mod events;
 mod extract;
 mod firecracker;
+mod guest;
 mod https;
 mod machines;
-mod memory;
+
 mod packages;
 mod previews;
 mod quotas;
@@ -29,15 +30,15 @@ mod routes;
 mod signed;
 mod start;
 mod storage;
-mod tools;
-mod turns;
+
 mod unread;
+mod unsaved;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use dormouse_api::home::Home;
-use dormouse_chat::{Chats, Log};
+
 use dormouse_forge::Forges;
 use dormouse_gateway::Gateway;
 use dormouse_memory::Memories;
@@ -69,22 +70,22 @@ struct Parts {
     library: Arc<Library>,
     builds: Arc<Builds>,
     sandboxes: Arc<Sandboxes>,
-    chats: Arc<Chats>,
-    log: Arc<Log>,
+    agent: Arc<dormouse_agent::Context>,
+    secrets: dormouse_secrets::Secrets,
     gateway: Arc<Gateway>,
     forges: Arc<Forges>,
     memories: Arc<Memories>,
-    clerk: Arc<memory::Clerk>,
+
     tools: Arc<dormouse_tools::Tools>,
     browsers: Arc<dormouse_browser::Browsers>,
-    bridge: tools::Bridge,
+    graphql: guest::tools::Graphql,
     /// For a user who has none of their own, and is not the operator.
     usual_quota: Quota,
     keep_unused: Duration,
     backups: backup::Backups,
     ballast: ballast::Ballast,
     /// By user for uploads, and by user and idempotency key for creates.
-    creating: turns::Turns,
+    creating: dormouse_base::KeyedLock,
     previews: previews::Listeners,
     preview_links: previews::Links,
     preview_domain: Option<config::PreviewDomain>,

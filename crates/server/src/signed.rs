@@ -82,7 +82,7 @@ impl FromRequestParts<App> for InsideOrSigned {
         };
         // Under `E2B_SANDBOX_URL` such a URL names no sandbox.
         let found = app.sandboxes.search(|sandbox| {
-            named.is_none_or(|id| id == sandbox.id) && signer_for(sandbox).is_some()
+            named.is_none_or(|id| sandbox.id == id) && signer_for(sandbox).is_some()
         });
         let sandbox = found.ok_or_else(wrong)?;
         let signer = signer_for(sandbox.as_ref()).ok_or_else(wrong)?;

@@ -6,18 +6,22 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::devices::web_push::Sender;
 use anyhow::{Context, bail};
 use axum::serve::ListenerExt;
+use dormouse_agent::memory::{AgentMemory, ModelSummariser};
+use dormouse_agent::toolbox::Toolbox;
+use dormouse_agent::{ChatObserver, Services};
 use dormouse_api::home::{Address, Home};
 use dormouse_api::host::ServerStatus;
-use dormouse_approvals::push::Sender;
 use dormouse_browser::Browsers;
-use dormouse_chat::{Chats, Log, Wiring};
+use dormouse_chat::Conversations;
 use dormouse_forge::Forges;
 use dormouse_gateway::{Authority, Gateway};
 use dormouse_image::{Cache, Disks};
 use dormouse_memory::Memories;
 use dormouse_sandbox::{Limits, Quota, Sandboxes};
+use dormouse_secrets::Secrets;
 use dormouse_store::Store;
 use dormouse_templates::{Builds, Library};
 use dormouse_tools::Connections;
@@ -33,10 +37,10 @@ use crate::credentials::Credentials;
 use crate::devices::{self, Devices};
 use crate::https::{self, Https};
 use crate::machines::Machines;
-use crate::memory::{Clerk, Summaries};
+
 use crate::previews::Listeners;
 use crate::storage::Storage;
-use crate::{App, Parts, caches, cleanup, quotas, routes, tools};
+use crate::{App, Parts, caches, cleanup, quotas, routes};
 
 const DEFAULT_PORT: u16 = 7420;
 /// A push must name someone to contact.
@@ -181,10 +185,12 @@ impl Server {
             store.clone(),
             cache,
             disks.clone(),
-            operator,
+            operator.into(),
             home.root.join("skills"),
         ));
-        let log = Arc::new(Log::new(store.clone()));
+        let (conversations, work_signals) =
+            Conversations::new(store.clone(), home.root.join("files"));
+        let secrets = Secrets::new(store.clone());
         let usual_quota = Quota {
             awake: config.quota.awake,
             ram_mib: config.quota.ram,
@@ -209,32 +215,38 @@ impl Server {
                 .users()
                 .await?
                 .iter()
-                .map(|user| (user.id.clone(), quotas::of(user, usual_quota)))
+                .map(|user| (user.id.to_string(), quotas::of(user, usual_quota)))
                 .collect(),
         };
-        let summariser = config
-            .memory
-            .model()
-            .map(|model| Summaries::by(model, &config.memory, &gateway, &store));
+        let summariser = config.memory.model().map(|model| {
+            Arc::new(ModelSummariser {
+                model,
+                secret: config.memory.model_secret.clone(),
+                gateway: gateway.clone(),
+                secrets: secrets.clone(),
+            }) as _
+        });
         let memories = Memories::open(
             store.clone(),
             config.memory_settings(&home.root, summariser, storage.clone())?,
         )
         .await?;
         let memories = Arc::new(memories);
-        let clerk = Arc::new(Clerk::new(memories.clone(), store.clone()));
-        let sandboxes = Arc::new(
-            Sandboxes::open(
-                settings,
-                store.clone(),
-                disks,
-                platform.clone(),
-                gateway.clone(),
-                log.clone(),
-                clerk.clone(),
-            )
-            .await?,
-        );
+        let agent_memory = Arc::new(AgentMemory::new(memories.clone(), store.clone()));
+        let hooks = dormouse_sandbox::Hooks {
+            observer: Arc::new(ChatObserver::new(store.clone(), conversations.clone())),
+            memory_sync: agent_memory.clone(),
+        };
+        let (sandboxes, guests) = Sandboxes::open(
+            settings,
+            store.clone(),
+            disks,
+            platform.clone(),
+            gateway.clone(),
+            hooks,
+        )
+        .await?;
+        let sandboxes = Arc::new(sandboxes);
         let limits = dormouse_templates::Limits {
             size: config.templates.max_size.unwrap_or(DEFAULT_TEMPLATE_MIB) << 20,
             reserve: config
@@ -251,17 +263,17 @@ impl Server {
             limits,
         ));
         let forges = Arc::new(Forges::new(store.clone(), gateway.clone()));
-        let chats = Chats::open(Wiring {
+        let agent = dormouse_agent::Context::new(Services {
             store: store.clone(),
-            log: log.clone(),
+            conversations: conversations.clone(),
             sandboxes: sandboxes.clone(),
             library: library.clone(),
             gateway: gateway.clone(),
             forges: forges.clone(),
-            recall: clerk.clone(),
-            files: home.root.join("files"),
-        })
-        .await?;
+            secrets: secrets.clone(),
+            memory: agent_memory,
+        });
+        dormouse_agent::runner::start(&agent, work_signals).await?;
         let browsers = Browsers::open(
             store.clone(),
             sandboxes.clone(),
@@ -270,21 +282,34 @@ impl Server {
         )
         .await?;
         let url = format!("http://{address}");
-        let world = tools::World {
-            store: store.clone(),
-            chats: chats.clone(),
-            sandboxes: sandboxes.clone(),
-            memories: memories.clone(),
+        let connections = Arc::new(Connections::new(
+            store.clone(),
+            gateway.clone(),
+            sandboxes.clone(),
+            library.clone(),
+        ));
+        let toolbox = Toolbox {
+            context: agent.clone(),
             browsers: browsers.clone(),
-            connections: Arc::new(Connections::new(
-                store.clone(),
-                gateway.clone(),
-                sandboxes.clone(),
-                library.clone(),
-            )),
+            connections: connections.clone(),
             origin: public_url.clone().unwrap_or_else(|| url.clone()),
         };
-        let (tools, bridge) = tools::wire(world, gateway.clone(), config.speech).await?;
+        let speech = dormouse_tools::Speech {
+            url: config.speech.url,
+            model: config.speech.model.unwrap_or("gpt-4o-mini-tts".into()),
+            voice: config.speech.voice.unwrap_or("alloy".into()),
+            secret: config.speech.secret,
+            secrets: secrets.clone(),
+            gateway: gateway.clone(),
+        };
+        let tools = dormouse_tools::Tools::open(
+            store.clone(),
+            conversations,
+            toolbox.namespaces(speech),
+            connections,
+        )
+        .await?;
+        let graphql = crate::guest::tools::Graphql::new(tools.clone());
 
         let found = serde_json::to_vec(&Address {
             url: url.clone(),
@@ -303,18 +328,17 @@ impl Server {
             library,
             builds,
             sandboxes,
-            chats,
-            log,
+            agent,
+            secrets,
             gateway,
             previews,
             preview_links: Default::default(),
             preview_domain: config.server.preview_domain,
             forges,
             memories,
-            clerk,
             tools,
             browsers,
-            bridge,
+            graphql,
             usual_quota,
             keep_unused: config.sandbox.keep_unused.unwrap_or(DEFAULT_KEEP_UNUSED),
             backups: Default::default(),
@@ -329,8 +353,9 @@ impl Server {
         });
         app.preview_links.load(&app).await?;
         storage.attach(&app);
+        tokio::spawn(crate::guest::serve(app.clone(), guests));
         app.previews.reopen(&app).await?;
-        app.chats.renew_spares(None);
+        dormouse_agent::spares::renew(&app.agent, None);
         // Whoever finds the server may signal it at once.
         let signals = [
             signal(SignalKind::terminate())?,
@@ -381,11 +406,14 @@ impl Server {
             tokio::spawn(https.keep_current(app.clone()));
         }
         let mut chores = tokio::task::JoinSet::new();
-        chores.spawn(app.chats.clone().keep_time());
-        chores.spawn(app.chats.clone().keep_watching(poll));
+        chores.spawn(dormouse_agent::triggers::run_schedules(app.agent.clone()));
+        chores.spawn(dormouse_agent::repository::watch_pulls(
+            app.agent.clone(),
+            poll,
+        ));
         chores.spawn(app.memories.clone().keep_up());
-        chores.spawn(app.clerk.clone().catch_up());
-        chores.spawn(crate::memory::tend_unsaved(app.clone()));
+        chores.spawn(app.agent.memory.clone().catch_up());
+        chores.spawn(crate::unsaved::tend(app.clone()));
         chores.spawn(ballast::keep_ballast(app.clone()));
         chores.spawn(cleanup::keep_clean(app.clone()));
         chores.spawn(caches::keep_within_quotas(app.clone()));
@@ -413,7 +441,7 @@ impl Server {
         // Requests are still answered, since work in progress needs them in order to finish.
         let report = app.sandboxes.shut_down().await;
         app.shutdown_report.send_replace(Some(report));
-        app.chats.wind_down().await;
+        dormouse_agent::runner::shut_down(&app.agent).await;
         let _ = tokio::time::timeout(LAST_MIRRORS, app.memories.flush()).await; // The next start does the rest.
         drop(stop);
         let _ = tokio::time::timeout(LAST_ANSWERS, serving).await;

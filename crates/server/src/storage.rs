@@ -57,7 +57,10 @@ async fn measure(app: &App, owner: &str) -> Result<Stored> {
     });
     let parts: [u64; 5] = [
         app.store.bytes_of(owner).await?,
-        app.chats.bytes_of_files(owner).await?,
+        app.agent
+            .files
+            .space_used(&app.store.chat_ids(owner).await?)
+            .await?,
         app.library.bytes_of_skills(owner).await?,
         templates.values().sum(),
         memories.await.unwrap_or_default(),

@@ -1,6 +1,6 @@
 //! Questions put to a person, and their outcomes.
 
-use dormouse_base::now;
+use dormouse_base::{ApprovalId, now};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row;
@@ -10,7 +10,7 @@ use crate::{Result, Store, Transaction, json, to_json};
 
 #[derive(Debug, Clone)]
 pub struct ApprovalRow<Question, Outcome> {
-    pub id: String,
+    pub id: ApprovalId,
     pub question: Question,
     pub outcome: Option<Outcome>,
 }
@@ -86,9 +86,9 @@ impl Transaction {
     pub async fn resolve_approvals(
         &mut self,
         subject: &str,
-        id: Option<&str>,
+        id: Option<&ApprovalId>,
         outcome: &impl Serialize,
-    ) -> Result<Vec<String>> {
+    ) -> Result<Vec<ApprovalId>> {
         let query = sqlx::query_scalar(
             "UPDATE approvals SET outcome = $3, resolved_at = $4
              WHERE subject = $1 AND id = COALESCE($2, id) AND outcome IS NULL RETURNING id",

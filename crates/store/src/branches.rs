@@ -1,12 +1,13 @@
 //! Which chats may push to which branch at a forge. A chat's rows are deleted with it.
 
 use crate::{Result, Store, Transaction};
+use dormouse_base::SandboxId;
 
 #[derive(Debug, Clone)]
 pub struct BranchRow {
     pub name: String,
     /// The sandbox of the chat that has the branch. It is empty until that chat's first message.
-    pub sandbox: String,
+    pub sandbox: SandboxId,
 }
 
 impl Store {
@@ -16,7 +17,8 @@ impl Store {
             "SELECT DISTINCT branches.name, chats.sandbox FROM branches JOIN chats ON chats.id = branches.chat
              WHERE branches.repository = $1",
         );
-        let rows: Vec<(String, String)> = query.bind(repository).fetch_all(&self.readers).await?;
+        let rows: Vec<(String, SandboxId)> =
+            query.bind(repository).fetch_all(&self.readers).await?;
         Ok(rows
             .into_iter()
             .map(|(name, sandbox)| BranchRow { name, sandbox })

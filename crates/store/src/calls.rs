@@ -1,6 +1,6 @@
 //! Calls of tools, and when the permissions for them were revoked.
 
-use dormouse_base::now;
+use dormouse_base::{CallId, EndUserId, UserId, now};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row;
@@ -10,9 +10,9 @@ use crate::{Result, Store, Transaction, json, to_json};
 
 #[derive(Debug, Clone)]
 pub struct CallRow<T> {
-    pub id: String,
-    pub owner: String,
-    pub end_user: Option<String>,
+    pub id: CallId,
+    pub owner: UserId,
+    pub end_user: Option<EndUserId>,
     /// Empty for a key or a device.
     pub sandbox: String,
     pub status: String,
@@ -198,24 +198,12 @@ mod tests {
         let kept = json!({"main:crm.send": "allow", "task:vault.delete": "allow", "main:gone.pay": "deny"});
         let mut rules = kept.clone();
         rules["main:gone.send"] = "allow".into();
-        old.put(
-            Table::Agents,
-            &owner,
-            "clerk",
-            &json!({"tools": rules}),
-            false,
-        )
-        .await
-        .unwrap();
-        old.put(
-            Table::Connections,
-            &owner,
-            "crm",
-            &json!({"id": "n1"}),
-            false,
-        )
-        .await
-        .unwrap();
+        old.insert(Table::Agents, &owner, "clerk", &json!({"tools": rules}))
+            .await
+            .unwrap();
+        old.insert(Table::Connections, &owner, "crm", &json!({"id": "n1"}))
+            .await
+            .unwrap();
         let asking = CallRow {
             id: "h1".into(),
             owner: owner.clone(),

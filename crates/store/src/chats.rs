@@ -1,6 +1,6 @@
 //! Chats, their numbered events, and their queues of messages.
 
-use dormouse_base::now;
+use dormouse_base::{ChatId, SandboxId, UserId, now};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row;
@@ -10,10 +10,11 @@ use crate::{Error, Result, Store, Transaction, json, to_json};
 
 #[derive(Debug, Clone)]
 pub struct ChatRow<T> {
-    pub id: String,
-    pub owner: String,
+    pub id: ChatId,
+    pub owner: UserId,
     pub agent: String,
-    pub sandbox: String,
+    /// A repository chat has no sandbox until its first message.
+    pub sandbox: Option<SandboxId>,
     pub spec: T,
     pub last_seq: i64,
     pub title: Option<String>,
@@ -42,11 +43,18 @@ pub struct MessageRow {
 }
 
 fn read_chat<T: DeserializeOwned>(row: &SqliteRow) -> Result<ChatRow<T>> {
+    // The column is empty, rather than null, for a chat without a sandbox.
+    let sandbox: SandboxId = row.try_get("sandbox")?;
+    let sandbox = if sandbox.is_empty() {
+        None
+    } else {
+        Some(sandbox)
+    };
     Ok(ChatRow {
         id: row.try_get("id")?,
         owner: row.try_get("owner")?,
         agent: row.try_get("agent")?,
-        sandbox: row.try_get("sandbox")?,
+        sandbox,
         spec: json(row, "spec")?,
         last_seq: row.try_get("last_seq")?,
         title: row.try_get("title")?,
@@ -100,7 +108,7 @@ impl Store {
     }
 
     /// The ids of the chats that share a sandbox: first those with a turn to run, and then the latest.
-    pub async fn chats_of_sandbox(&self, sandbox: &str) -> Result<Vec<String>> {
+    pub async fn chats_of_sandbox(&self, sandbox: &str) -> Result<Vec<ChatId>> {
         let query = sqlx::query_scalar(
             "SELECT id FROM chats WHERE sandbox = $1
              ORDER BY EXISTS (SELECT 1 FROM messages WHERE chat = chats.id AND done = 0) DESC, updated_at DESC",
@@ -109,14 +117,14 @@ impl Store {
     }
 
     /// The ids of the sandboxes that have a chat, whoever's they are.
-    pub async fn sandboxes_with_chats(&self) -> Result<Vec<String>> {
+    pub async fn sandboxes_with_chats(&self) -> Result<Vec<SandboxId>> {
         Ok(sqlx::query_scalar("SELECT DISTINCT sandbox FROM chats")
             .fetch_all(&self.readers)
             .await?)
     }
 
     /// Those of them in which a chat has a turn to run.
-    pub async fn sandboxes_with_work(&self) -> Result<Vec<String>> {
+    pub async fn sandboxes_with_work(&self) -> Result<Vec<SandboxId>> {
         let query = sqlx::query_scalar(
             "SELECT sandbox FROM chats WHERE id IN (SELECT chat FROM messages WHERE done = 0)",
         );
@@ -124,7 +132,7 @@ impl Store {
     }
 
     /// The ids of every user's chats that have a turn to run.
-    pub async fn chats_with_work(&self) -> Result<Vec<String>> {
+    pub async fn chats_with_work(&self) -> Result<Vec<ChatId>> {
         Ok(
             sqlx::query_scalar("SELECT DISTINCT chat FROM messages WHERE done = 0")
                 .fetch_all(&self.readers)
@@ -248,7 +256,7 @@ impl Transaction {
         .bind(&row.id)
         .bind(&row.owner)
         .bind(&row.agent)
-        .bind(&row.sandbox)
+        .bind(row.sandbox.as_deref().unwrap_or_default())
         .bind(to_json(&row.spec)?)
         .bind(row.created_at)
         .execute(&mut *self.0)

@@ -4,6 +4,7 @@
 //! pauses the schedules that came from it.
 
 use crate::{Result, Store, Transaction};
+use dormouse_base::UserId;
 
 /// The kind of the private records that are open links to the vault. A stored format.
 pub const VAULT_LINK: &str = "vault link";
@@ -11,7 +12,7 @@ pub const VAULT_LINK: &str = "vault link";
 #[derive(Debug, Clone)]
 pub struct CredentialRow {
     pub id: String,
-    pub owner: String,
+    pub owner: UserId,
     /// The credential that paired this device. A key has none.
     pub issuer: Option<String>,
 }
@@ -35,7 +36,7 @@ impl Store {
     /// Returns every user's credentials, each one after its issuer.
     pub async fn all_credentials(&self) -> Result<Vec<CredentialRow>> {
         let sql = with_valid_credentials!("SELECT id, owner, issuer FROM valid ORDER BY depth");
-        let rows: Vec<(String, String, Option<String>)> =
+        let rows: Vec<(String, UserId, Option<String>)> =
             sqlx::query_as(sql).fetch_all(&self.readers).await?;
         Ok(rows
             .into_iter()

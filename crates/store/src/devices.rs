@@ -4,14 +4,14 @@ use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
 use crate::users::hash;
-use dormouse_base::{new_id, now, random};
+use dormouse_base::{DeviceId, UserId, new_id, now, random};
 
 use crate::{Result, Store};
 
 #[derive(Debug, Clone)]
 pub struct Device {
-    pub id: String,
-    pub owner: String,
+    pub id: DeviceId,
+    pub owner: UserId,
     pub name: String,
     /// The id of the key or device that made this device's pairing code.
     pub issuer: String,

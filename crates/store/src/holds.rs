@@ -1,11 +1,12 @@
 //! Holds, which keep a sandbox awake until they expire. They go with their sandbox.
 
 use crate::{Result, Store};
+use dormouse_base::SandboxId;
 
 #[derive(Debug, Clone)]
 pub struct HoldRow {
     pub id: String,
-    pub sandbox: String,
+    pub sandbox: SandboxId,
     /// The guest's id of the command that it ends with.
     pub process: Option<String>,
     pub expires_at: i64,

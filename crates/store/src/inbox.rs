@@ -1,6 +1,6 @@
 //! What a list of chats shows of each: its title, what was said last, and whether that has been read.
 
-use dormouse_base::now;
+use dormouse_base::{ChatId, now};
 use serde::Serialize;
 
 use crate::{Result, Store, Transaction, to_json};
@@ -33,7 +33,7 @@ impl Store {
     }
 
     /// The ids of every user's chats with news that has been neither read nor pushed.
-    pub async fn chats_with_untold_news(&self) -> Result<Vec<String>> {
+    pub async fn chats_with_untold_news(&self) -> Result<Vec<ChatId>> {
         let query = sqlx::query_scalar(
             "SELECT id FROM chats WHERE news_seq > read_seq AND news_seq > told_seq",
         );

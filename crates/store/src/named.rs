@@ -60,17 +60,29 @@ fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<Named<T>> {
 }
 
 impl Store {
-    /// With `replace` false, a name that is in use is [`crate::Error::Taken`].
-    pub async fn put(
+    /// Adds a record. A name that is in use is [`crate::Error::Taken`].
+    pub async fn insert(
         &self,
         table: Table,
         owner: &str,
         name: &str,
         spec: &impl Serialize,
-        replace: bool,
     ) -> Result<()> {
         let mut tx = self.begin().await?;
-        tx.put(table, owner, name, spec, replace).await?;
+        tx.insert(table, owner, name, spec).await?;
+        tx.commit().await
+    }
+
+    /// Adds a record, or replaces the one with this name.
+    pub async fn upsert(
+        &self,
+        table: Table,
+        owner: &str,
+        name: &str,
+        spec: &impl Serialize,
+    ) -> Result<()> {
+        let mut tx = self.begin().await?;
+        tx.upsert(table, owner, name, spec).await?;
         tx.commit().await
     }
 
@@ -120,19 +132,40 @@ impl Store {
 }
 
 impl Transaction {
-    pub async fn put(
+    /// Adds a record. A name that is in use is [`crate::Error::Taken`].
+    pub async fn insert(
         &mut self,
         table: Table,
         owner: &str,
         name: &str,
         spec: &impl Serialize,
-        replace: bool,
     ) -> Result<()> {
-        let sql = table.sql(if replace {
-            "INSERT INTO {table} VALUES ($1, $2, $3, $4) ON CONFLICT (owner, name) DO UPDATE SET spec = $3, created_at = $4"
-        } else {
-            "INSERT INTO {table} VALUES ($1, $2, $3, $4)"
-        });
+        let sql = table.sql("INSERT INTO {table} VALUES ($1, $2, $3, $4)");
+        self.write_named(sql, owner, name, spec).await
+    }
+
+    /// Adds a record, or replaces the one with this name.
+    pub async fn upsert(
+        &mut self,
+        table: Table,
+        owner: &str,
+        name: &str,
+        spec: &impl Serialize,
+    ) -> Result<()> {
+        let sql = table.sql(
+            "INSERT INTO {table} VALUES ($1, $2, $3, $4)
+             ON CONFLICT (owner, name) DO UPDATE SET spec = $3, created_at = $4",
+        );
+        self.write_named(sql, owner, name, spec).await
+    }
+
+    async fn write_named(
+        &mut self,
+        sql: AssertSqlSafe<String>,
+        owner: &str,
+        name: &str,
+        spec: &impl Serialize,
+    ) -> Result<()> {
         sqlx::query(sql)
             .bind(owner)
             .bind(name)

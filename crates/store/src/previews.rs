@@ -1,6 +1,6 @@
 //! Links to previews, and the host's ports that previews keep through a restart. Both go with their sandbox.
 
-use dormouse_base::now;
+use dormouse_base::{SandboxId, now};
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
@@ -8,7 +8,7 @@ use crate::{Result, Store};
 
 #[derive(Debug, Clone)]
 pub struct PreviewRow {
-    pub sandbox: String,
+    pub sandbox: SandboxId,
     /// In the sandbox.
     pub port: u16,
     /// On the host.
@@ -21,7 +21,7 @@ pub struct PreviewLinkRow {
     pub id: String,
     /// The id of the key or device that asked for the link.
     pub issuer: String,
-    pub sandbox: String,
+    pub sandbox: SandboxId,
     pub port: u16,
     pub created_at: i64,
     pub expires_at: i64,

@@ -1,5 +1,6 @@
 //! Sandboxes: what each one is, and the last phase that its task stored.
 
+use dormouse_base::{SandboxId, UserId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row;
@@ -9,8 +10,8 @@ use crate::{Result, Store, Transaction, json, to_json};
 
 #[derive(Debug, Clone)]
 pub struct SandboxRow<T> {
-    pub id: String,
-    pub owner: String,
+    pub id: SandboxId,
+    pub owner: UserId,
     pub name: Option<String>,
     pub spec: T,
     pub phase: String,

@@ -1,6 +1,6 @@
 //! Users' secrets, and the server's own sealed values.
 
-use dormouse_base::{new_id, now, random};
+use dormouse_base::{UserId, new_id, now, random};
 use secrecy::SecretString;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,7 +11,7 @@ use crate::{Result, Store, json, to_json};
 
 pub struct SecretRow<T> {
     pub id: String,
-    pub owner: String,
+    pub owner: UserId,
     pub name: String,
     pub spec: T,
     /// What a guest holds instead. It stays the same when the value changes.

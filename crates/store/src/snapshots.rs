@@ -1,5 +1,6 @@
 //! Named snapshots of sandboxes.
 
+use dormouse_base::{SnapshotId, UserId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row;
@@ -9,8 +10,8 @@ use crate::{Result, Store, json, to_json};
 
 #[derive(Debug, Clone)]
 pub struct SnapshotRow<T> {
-    pub id: String,
-    pub owner: String,
+    pub id: SnapshotId,
+    pub owner: UserId,
     pub name: Option<String>,
     pub spec: T,
     pub created_at: i64,

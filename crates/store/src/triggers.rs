@@ -1,5 +1,6 @@
 //! What sends a chat messages without a person. Each kind has a spec of its own, and goes with its chat.
 
+use dormouse_base::{ChatId, TriggerId, UserId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row;
@@ -17,9 +18,9 @@ pub trait TriggerSpec: Serialize + DeserializeOwned {
 
 #[derive(Debug, Clone)]
 pub struct Trigger<T> {
-    pub id: String,
-    pub owner: String,
-    pub chat: String,
+    pub id: TriggerId,
+    pub owner: UserId,
+    pub chat: ChatId,
     pub spec: T,
     /// When it next needs attention, if it ever does.
     pub due_at: Option<i64>,
@@ -74,7 +75,7 @@ impl Store {
         &self,
         owner: &str,
         kind: &str,
-    ) -> Result<Vec<(String, S)>> {
+    ) -> Result<Vec<(ChatId, S)>> {
         let query = sqlx::query(
             "SELECT id, spec FROM chats WHERE id IN (SELECT chat FROM triggers WHERE owner = $1 AND kind = $2)",
         );
@@ -106,7 +107,7 @@ impl Store {
     }
 
     /// Returns the id and the chat of every paused schedule whose chat has not yet been told.
-    pub async fn unannounced_pauses(&self) -> Result<Vec<(String, String)>> {
+    pub async fn unannounced_pauses(&self) -> Result<Vec<(TriggerId, ChatId)>> {
         let query = sqlx::query_as("SELECT id, chat FROM triggers WHERE notice_due = 1");
         Ok(query.fetch_all(&self.readers).await?)
     }

@@ -1,6 +1,7 @@
 //! How much of the database each user takes.
 
 use crate::{Result, Store};
+use dormouse_base::ChatId;
 
 /// What a row takes beyond its variable part, with its entries in indexes.
 const ROW_OVERHEAD: u32 = 128;
@@ -78,7 +79,7 @@ impl Store {
         Ok(bytes.unsigned_abs())
     }
 
-    pub async fn chat_ids(&self, owner: &str) -> Result<Vec<String>> {
+    pub async fn chat_ids(&self, owner: &str) -> Result<Vec<ChatId>> {
         Ok(sqlx::query_scalar("SELECT id FROM chats WHERE owner = $1")
             .bind(owner)
             .fetch_all(&self.readers)
@@ -114,7 +115,7 @@ mod tests {
         let (ada, _) = store.add_user("ada").await.unwrap();
         let (bob, _) = store.add_user("bob").await.unwrap();
         store
-            .put(Table::Agents, &ada.id, "large", &"x".repeat(100_000), false)
+            .insert(Table::Agents, &ada.id, "large", &"x".repeat(100_000))
             .await
             .unwrap();
         assert!((100_000..101_000).contains(&store.bytes_of(&ada.id).await.unwrap()));

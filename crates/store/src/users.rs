@@ -1,7 +1,7 @@
 //! Users and their keys. Only a key's hash is stored; keys are random, so a fast hash is enough.
 
 use aws_lc_rs::digest::{SHA256, digest};
-use dormouse_base::{new_id, now, random};
+use dormouse_base::{UserId, new_id, now, random};
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
@@ -11,7 +11,7 @@ const OPERATOR: &str = "operator";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct User {
-    pub id: String,
+    pub id: UserId,
     pub name: String,
     /// Whether this is the one user who may manage the host.
     pub operator: bool,

@@ -299,7 +299,7 @@ impl Builds {
         };
         self.library
             .store
-            .put(Table::Builds, owner, &id, &record, false)
+            .insert(Table::Builds, owner, &id, &record)
             .await?;
         Ok(Build {
             name: id,
@@ -467,7 +467,7 @@ impl Builds {
             }
             self.library
                 .store
-                .put(Table::BuildLogs, owner, id, &log.page(0, usize::MAX), true)
+                .upsert(Table::BuildLogs, owner, id, &log.page(0, usize::MAX))
                 .await?;
             self.save(
                 owner,
@@ -508,17 +508,16 @@ impl Builds {
         .await?;
         if let Some((spec, aliases)) = made {
             for tag in &record.tags {
-                tx.put(
+                tx.upsert(
                     Table::Templates,
                     owner,
                     &row_name(&record.template, tag),
                     spec,
-                    true,
                 )
                 .await?;
             }
             for alias in aliases.iter().filter(|alias| **alias != record.template) {
-                tx.put(Table::Aliases, owner, alias, &record.template, true)
+                tx.upsert(Table::Aliases, owner, alias, &record.template)
                     .await?;
             }
         }

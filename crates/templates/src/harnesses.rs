@@ -8,8 +8,8 @@ use std::path::Path;
 use anyhow::Context;
 use dormouse_arch::Arch;
 use dormouse_image::{Cache, Disks, Progress, squash, tool};
+pub use dormouse_store::specs::{HarnessSpec, ModelApi};
 use fs_err as fs;
-use serde::{Deserialize, Serialize};
 
 use crate::folder;
 use crate::packages::{conda_install, npm_install};
@@ -30,40 +30,6 @@ const NODE_LIBRARIES: [&str; 8] = [
     "libstdc++",
     "libgcc_s",
 ];
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct HarnessSpec {
-    pub digest: String,
-    pub bytes: u64,
-    pub command: Vec<String>,
-    /// How long it may take over each step of starting or resuming.
-    pub patience_seconds: u64,
-    pub package: Option<String>,
-    pub api: Option<ModelApi>,
-    /// The ACP session modes in which it asks before acting, and in which it does not.
-    pub ask_mode: Option<String>,
-    pub auto_mode: Option<String>,
-    /// For one that the operator has added: whether they have said that it may be started before its chat exists.
-    #[serde(default)]
-    pub start_ahead: bool,
-    /// Whether to send each new session `session/set_title`, so that the model is not asked for a title.
-    #[serde(default)]
-    pub needs_title: bool,
-}
-
-impl HarnessSpec {
-    /// Whether it may be started, and a session opened in it, before its chat exists. Each one that we install may.
-    pub fn may_start_ahead(&self) -> bool {
-        self.start_ahead || self.package.is_some()
-    }
-}
-
-/// The model API that a harness uses by default, and the variable in which it looks for the key.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ModelApi {
-    pub host: String,
-    pub secret: String,
-}
 
 #[derive(Debug)]
 pub struct Recipe {
@@ -180,7 +146,7 @@ impl Recipe {
             digest: built.digest,
             command: vec![format!("{HARNESS_MOUNT}/launch")],
             // Under emulation on a busy host they take minutes to start.
-            patience_seconds: 300,
+            timeout_seconds: 300,
             package: Some(fill(self.packages[0])),
             api: model_api(self.name),
             ask_mode: self.modes.map(|modes| modes.0.into()),

@@ -141,6 +141,8 @@ pub enum Error {
     #[error("cannot build `{name}`")]
     Build { name: String, source: anyhow::Error },
     #[error(transparent)]
+    Name(#[from] dormouse_base::InvalidName),
+    #[error(transparent)]
     Store(#[from] dormouse_store::Error),
 }
 
@@ -306,7 +308,7 @@ impl Library {
             source,
         })?;
         self.store
-            .put(table, &self.operator, name, &spec, true)
+            .upsert(table, &self.operator, name, &spec)
             .await?;
         drop(building);
         self.sweep().await.map(drop)

@@ -2,7 +2,8 @@
 //!
 //! A user's own names come first, and then the operator's.
 
-use dormouse_sandbox::{Sizes, Spec, check_name};
+use dormouse_base::check_name;
+use dormouse_sandbox::{Sizes, Spec};
 use dormouse_store::{Named, Table};
 
 use crate::{BUILT_IN, Error, Library, TemplateSpec};
@@ -246,7 +247,7 @@ impl Library {
         }
         Ok(self
             .store
-            .put(Table::Aliases, owner, alias, &name, true)
+            .upsert(Table::Aliases, owner, alias, &name)
             .await
             .map(|()| name)?)
     }
@@ -264,12 +265,11 @@ impl Library {
         self.check_new(owner, &version.name, tags).await?;
         let mut tx = self.store.begin().await?;
         for tag in tags {
-            tx.put(
+            tx.upsert(
                 Table::Templates,
                 owner,
                 &row_name(&version.name, tag),
                 &version.spec,
-                true,
             )
             .await?;
         }

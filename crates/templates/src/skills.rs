@@ -5,6 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use dormouse_store::Table;
+pub use dormouse_store::specs::Skill;
 use serde::{Deserialize, Serialize};
 use tar::{Archive, Builder};
 
@@ -25,13 +26,6 @@ pub struct Skills {
     /// Of their disk. With no skill there is none.
     pub digest: Option<String>,
     pub all: Vec<Skill>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Skill {
-    pub name: String,
-    pub description: String,
-    archive: String,
 }
 
 #[derive(Deserialize)]
@@ -71,7 +65,7 @@ fn describe(bytes: &[u8], folder: &str) -> anyhow::Result<(String, String)> {
         .trim()
         .to_lowercase()
         .replace(' ', "-");
-    dormouse_sandbox::check_name(&name)?;
+    dormouse_base::check_name(&name)?;
     let description = description
         .unwrap_or_default()
         .split_whitespace()
@@ -239,7 +233,7 @@ impl Library {
             source,
         })?;
         self.store
-            .put(Table::Skills, owner, ROW, &skills, true)
+            .upsert(Table::Skills, owner, ROW, &skills)
             .await?;
         for gone in old
             .iter()

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use dormouse_base::{fault, now};
+use dormouse_base::{ApprovalId, CallId, ChatId, fault, now};
 use dormouse_store::CallFilter;
 use futures_util::FutureExt;
 use tokio::sync::watch;
@@ -43,7 +43,7 @@ pub struct Request {
     pub wait: Option<u64>,
 }
 
-pub type Live = Mutex<HashMap<String, Entry>>;
+pub type Live = Mutex<HashMap<CallId, Entry>>;
 
 pub struct Entry {
     /// `None` until it is stored.
@@ -57,7 +57,7 @@ pub fn rate() -> Rate {
 }
 
 fn who(caller: &Caller) -> String {
-    caller.sandbox.clone().unwrap_or_else(|| {
+    caller.sandbox.clone().map(String::from).unwrap_or_else(|| {
         format!(
             "{} {}",
             caller.owner,
@@ -83,7 +83,7 @@ impl Tools {
         caller: &Caller,
         tool: Listed,
         Request { key, mut input, .. }: Request,
-    ) -> Result<String, Error> {
+    ) -> Result<CallId, Error> {
         let of_key = |key| {
             format!(
                 "h{}",
@@ -91,7 +91,7 @@ impl Tools {
                     .to_hex()[..20]
             )
         };
-        let id = key.map_or_else(|| dormouse_base::new_id('h'), of_key);
+        let id = key.map(of_key).map_or_else(CallId::generate, CallId::from);
         let paths = schema::paths(&tool.tool.schema, &input);
         input.files.retain(|path, _| paths.contains(path));
         let sizes: Result<Vec<_>, _> = input
@@ -141,7 +141,7 @@ impl Tools {
             id: id.clone(),
             owner: caller.owner.clone(),
             end_user: caller.end_user.clone(),
-            sandbox: caller.sandbox.clone().unwrap_or_default(),
+            sandbox: caller.sandbox.clone().map(String::from).unwrap_or_default(),
             status: String::new(),
             spec: Record {
                 caller: caller.clone(),
@@ -176,7 +176,7 @@ impl Tools {
         };
         status.set(&mut call, error);
         call.is_settled = call.ended_at.is_some();
-        call.spec.approval = (status == Status::Asking).then(|| dormouse_base::new_id('a'));
+        call.spec.approval = (status == Status::Asking).then(|| ApprovalId::generate());
         // Only a call that waits is stored with its files.
         let files = call
             .spec
@@ -252,7 +252,7 @@ impl Tools {
     /// There is no `tool` for a call that an earlier server has left.
     async fn carry(self: Arc<Self>, mut call: Call, tool: Option<Listed>) {
         let made = match (Status::of(&call), tool) {
-            (Status::Asking, _) => self.get_leave(&mut call).await,
+            (Status::Asking, _) => self.request_permission(&mut call).await,
             (_, Some(tool)) => Ok(tool),
             (_, None) => Err((
                 Status::Unknown,
@@ -320,7 +320,7 @@ impl Tools {
             .as_ref()
             .filter(|_| status != Status::Done)
         {
-            self.desk.withdraw(chat, &record.id).await;
+            self.withdraw_questions(chat, &record.id).await;
         }
         if let Some(chat) = record
             .spec
@@ -331,14 +331,22 @@ impl Tools {
         {
             let Record { path, error, .. } = &record.spec;
             let why = error.as_deref().unwrap_or_default();
-            self.desk
-                .notice(
-                    chat,
-                    format!("the outcome of {path} is unknown: {why}. It is not repeated"),
-                )
-                .await;
+            let text = format!("the outcome of {path} is unknown: {why}. It is not repeated");
+            let _ = self.conversations.log.notice(chat, text).await; // The chat may have been deleted.
         }
         self.see_to(record).await;
+    }
+
+    /// Expires the questions that an ended call was still asking. An answer to one would do nothing.
+    pub(crate) async fn withdraw_questions(&self, chat: &ChatId, call: &CallId) {
+        if let Err(error) = self
+            .conversations
+            .approvals
+            .withdraw_questions_of(chat, call)
+            .await
+        {
+            tracing::warn!(%call, %error, "cannot withdraw a call's questions");
+        }
     }
 
     async fn record(&self, call: &Call) {
@@ -348,7 +356,7 @@ impl Tools {
     }
 
     /// Asks the owner. The rules may change while they think.
-    async fn get_leave(&self, call: &mut Call) -> Result<Listed, (Status, String)> {
+    async fn request_permission(&self, call: &mut Call) -> Result<Listed, (Status, String)> {
         self.publish(call.clone());
         let (
             Record {
@@ -359,15 +367,15 @@ impl Tools {
             },
             failed,
         ) = (call.spec.clone(), |why| (Status::Failed, why));
-        let (chat, approval) = (
-            caller.chat.as_deref().unwrap_or_default(),
-            approval.unwrap_or_default(),
-        );
+        let (Some(chat), Some(approval)) = (&caller.chat, approval) else {
+            return Err(failed("there is no chat to ask in".into()));
+        };
         let chosen = self
-            .desk
-            .ask(chat, &approval, question(call))
+            .conversations
+            .approvals
+            .ask_for_call(chat, &approval, question(call))
             .await
-            .map_err(failed)?;
+            .map_err(|error| failed(error.to_string()))?;
         if self.is_orphaned(call).await {
             return Err(failed(replaced(call.spec.namespace())));
         }
@@ -403,12 +411,12 @@ impl Tools {
             let stored = match target(call) {
                 Some(target) => {
                     self.connections
-                        .allow(&*self.desk, target, chat, &pattern)
+                        .allow(&self.permissions, target, chat, &pattern)
                         .await
                 }
-                None => self.desk.allow(chat, &pattern).await,
+                None => self.permissions.allow(chat, &pattern).await,
             };
-            stored.map_err(failed)?;
+            stored.map_err(|error| failed(error.to_string()))?;
         }
         Status::Running.set(call, None);
         match self.store.update_call(&audited(call, false)).await {
@@ -498,7 +506,11 @@ impl Tools {
             let text = format!(
                 "Your call of {path} has ended as `{status}`. `tools async wait {id}` prints its result."
             );
-            self.desk.wake(chat, id, text).await;
+            if let Ok(chat) = self.conversations.chats.by_id(chat).await
+                && let Err(error) = self.conversations.queue.tell_of_call(&chat, id, text).await
+            {
+                tracing::warn!(call = %id, %error, "cannot tell the agent that its call has ended");
+            }
         }
         self.record(&Call {
             is_settled: true,

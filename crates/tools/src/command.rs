@@ -9,12 +9,12 @@ use base64::prelude::BASE64_STANDARD;
 use dormouse_store::CallFilter;
 use serde_json::{Value, json};
 
+use crate::tool::ASYNC;
 use crate::words::{Options, STDIN};
 use crate::{
     Call, Caller, Effect, Error, Input, Listed, Output, Request, Status, Tool, Tools, help, schema,
 };
 
-pub const ASYNC: &str = "async";
 const USUAL_WAIT: u64 = 60;
 const USUAL_LONG_WAIT: u64 = 100;
 const MAX_WAIT: u64 = 3600;

@@ -1,11 +1,12 @@
 //! Tools that run on the host for an agent: who may call which, the life of a call, and the MCP servers and mail
 //! accounts that tools come from.
 //!
-//! A call is stored before it is made, and made at most once. This crate knows nothing of HTTP routes, chats or memory:
-//! those come in as a [`Desk`] and as [`Namespace`]s.
+//! A call is stored before it is made, and made at most once. This crate knows nothing of HTTP routes or
+//! memory: tools that need those come in as [`Namespace`]s.
 
 mod calls;
 mod command;
+mod connecting;
 mod connections;
 mod help;
 mod mail;
@@ -13,23 +14,25 @@ mod markdown;
 mod mcp;
 mod oauth;
 mod offers;
+mod permissions;
 mod rate;
 mod record;
 mod reveal;
-mod revoke;
+
 mod rules;
 mod schema;
 mod speak;
+mod standing;
 mod tool;
 mod web;
 mod words;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use async_trait::async_trait;
-use dormouse_api::tools::ToolRules;
-use dormouse_approvals::Question;
+use dormouse_chat::Conversations;
 use dormouse_store::Store;
+
+use crate::permissions::Permissions;
 
 pub use calls::Request;
 pub use command::{Printed, Shown};
@@ -38,9 +41,10 @@ pub use markdown::of_html as markdown_of;
 pub use offers::offers;
 pub use rate::Rate;
 pub use record::{Call, Status};
-pub use revoke::revoke_rules;
-pub use rules::{Listed, Neighbour, Standing, change_rules, check_rules};
+
+pub use rules::{change_rules, check_rules};
 pub use speak::Speech;
+pub use standing::{Listed, Neighbour, Standing};
 pub use tool::{Caller, Effect, Failure, File, Input, Namespace, Output, Role, Tool};
 pub use web::Web;
 
@@ -56,51 +60,21 @@ pub enum Error {
     #[error("{0}")]
     Outside(String),
     #[error(transparent)]
+    Chat(#[from] dormouse_chat::Error),
+    #[error(transparent)]
     Sandbox(#[from] dormouse_sandbox::Error),
     #[error(transparent)]
     Library(#[from] dormouse_templates::Error),
     #[error(transparent)]
+    Secrets(#[from] dormouse_secrets::Error),
+    #[error(transparent)]
     Store(#[from] dormouse_store::Error),
-}
-
-/// What tools need of chats. A failure is a text for the caller.
-#[async_trait]
-pub trait Desk: Send + Sync {
-    /// As they are now.
-    async fn rules(&self, caller: &Caller) -> Result<ToolRules, String>;
-
-    /// The other chats in the caller's sandbox.
-    async fn neighbours(&self, caller: &Caller) -> Result<Vec<Neighbour>, String>;
-
-    /// Puts a question to the chat's owner, unless one with this id has been put. Returns the option that they choose,
-    /// or `None` if the question is withdrawn.
-    async fn ask(
-        &self,
-        chat: &str,
-        approval: &str,
-        question: Question,
-    ) -> Result<Option<String>, String>;
-
-    /// Takes back the open questions whose ids start with `prefix`. Those that a call puts while it is being made
-    /// start with the call's id.
-    async fn withdraw(&self, chat: &str, prefix: &str);
-
-    /// From now on the chat's agent may call this without asking.
-    async fn allow(&self, chat: &str, pattern: &str) -> Result<(), String>;
-
-    /// Applies [`revoke_rules`] to all the rules that the owner has given so far, to agents, chats and sandboxes.
-    async fn revoke(&self, owner: &str, namespace: &str) -> dormouse_store::Result<()>;
-
-    /// For the chat's owner to read.
-    async fn notice(&self, chat: &str, text: String);
-
-    /// For the chat's agent to read. The same `key` again sends nothing.
-    async fn wake(&self, chat: &str, key: &str, text: String);
 }
 
 pub struct Tools {
     store: Store,
-    desk: Arc<dyn Desk>,
+    conversations: Conversations,
+    permissions: Permissions,
     builtin: Vec<Box<dyn Namespace>>,
     pub connections: Arc<Connections>,
     live: calls::Live,
@@ -111,13 +85,16 @@ impl Tools {
     /// Goes on with the calls that an earlier server left open.
     pub async fn open(
         store: Store,
-        desk: Arc<dyn Desk>,
+        conversations: Conversations,
         builtin: Vec<Box<dyn Namespace>>,
         connections: Arc<Connections>,
     ) -> Result<Arc<Self>, Error> {
+        let permissions =
+            Permissions::new(store.clone(), &conversations, connections.sandboxes.clone());
         let tools = Arc::new(Self {
             store,
-            desk,
+            conversations,
+            permissions,
             builtin,
             connections,
             live: Default::default(),
@@ -148,7 +125,9 @@ impl Tools {
                 .bytes()
                 .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
         let kept = self.builtin.iter().filter(|own| !own.gives_way());
-        let mut taken = kept.map(|own| own.name()).chain([command::ASYNC, "help"]);
+        let mut taken = kept
+            .map(|own| own.name())
+            .chain([crate::tool::ASYNC, "help"]);
         match fits {
             false => Err(Error::Invalid(
                 "a connection's name is up to 40 small letters, digits, `-` and `_`, starting with a letter".into(),

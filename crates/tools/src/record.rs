@@ -1,7 +1,7 @@
 //! A call as it is stored, and as it is put to a person. Pure.
 
-use dormouse_approvals::{Choice, Question};
-use dormouse_base::now;
+use dormouse_api::approval::{Choice, Question};
+use dormouse_base::{ApprovalId, now};
 use dormouse_store::CallRow;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -24,7 +24,7 @@ pub struct Record {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub connection: Option<String>,
     pub input: Input,
-    pub approval: Option<String>,
+    pub approval: Option<ApprovalId>,
     pub output: Option<Output>,
     pub error: Option<String>,
     /// Roughly, in bytes of RAM.

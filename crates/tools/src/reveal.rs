@@ -3,7 +3,7 @@
 //! Invariant: no rule answers this question, and no answer is remembered. The message has been fetched before the owner
 //! is asked, so an approval releases exactly that message, to one call.
 
-use dormouse_approvals::{Choice, Question};
+use dormouse_api::approval::{Choice, Question};
 
 use crate::connections::replaced;
 use crate::record::ONCE;
@@ -79,7 +79,7 @@ impl Tools {
             return Ok(reply.output);
         };
         // A question in an end user's chat would be answered by that end user.
-        let Some(chat) = caller.chat.as_deref().filter(|_| caller.end_user.is_none()) else {
+        let Some(chat) = caller.chat.as_ref().filter(|_| caller.end_user.is_none()) else {
             let why = "the message holds a sign-in secret; only the owner can release it, in a chat of their own";
             return Err((Status::Denied, why.into()));
         };
@@ -90,10 +90,15 @@ impl Tools {
         self.publish(asking);
         let account = call.spec.namespace();
         let answer = self
-            .desk
-            .ask(chat, &format!("{}q0", call.id), question(account, &message))
+            .conversations
+            .approvals
+            .ask_for_call(
+                chat,
+                &format!("{}q0", call.id).into(),
+                question(account, &message),
+            )
             .await;
-        let answer = answer.map_err(|why| (Status::Failed, why))?;
+        let answer = answer.map_err(|error| (Status::Failed, error.to_string()))?;
         if self.is_orphaned(call).await {
             return Err((Status::Failed, replaced(account)));
         }

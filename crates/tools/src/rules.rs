@@ -4,156 +4,10 @@ use std::collections::BTreeMap;
 
 use dormouse_api::tools::{ToolRules, Verdict};
 
-use crate::{Caller, Effect, Error, Role, Tool, Tools, clip, command, mail};
+use crate::standing::{END_USERS, Listed, Standing};
+use crate::{Caller, Error, Role, Tool, Tools, clip, command, mail};
 
 const MAX_RULES: usize = 1000;
-pub(crate) const END_USERS: &str = "user:";
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Standing {
-    Executable {
-        asks: bool,
-    },
-    /// Only this other role may call it.
-    Delegated(Role),
-    Unavailable(&'static str),
-}
-
-#[derive(Debug, Clone)]
-pub struct Listed {
-    pub namespace: String,
-    pub tool: Tool,
-    pub standing: Standing,
-}
-
-/// Another chat in the caller's sandbox. Either one's processes can pass for the other's, so its rules bind both.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Neighbour {
-    pub agent: String,
-    pub role: Role,
-    pub rules: ToolRules,
-}
-
-impl Listed {
-    pub fn path(&self) -> String {
-        format!("{}.{}", self.namespace, self.tool.action)
-    }
-
-    /// Why it may not be called, if it may not.
-    pub fn refusal(&self) -> Option<&'static str> {
-        match self.standing {
-            Standing::Executable { .. } => None,
-            Standing::Delegated(Role::Main) => {
-                Some("only the main agent may call it; ask it with `tools agent_message send`")
-            }
-            Standing::Delegated(_) => {
-                Some("only a task agent may call it; start one with `tools agent_message start`")
-            }
-            Standing::Unavailable(why) => Some(why),
-        }
-    }
-
-    /// `None` if it is not for that role.
-    pub fn verdict(&self, role: Role, rules: &ToolRules) -> Option<Verdict> {
-        let usual = if matches!(self.tool.effect, Effect::Read | Effect::Write) {
-            Verdict::Allow
-        } else {
-            Verdict::Ask
-        };
-        self.tool
-            .only
-            .is_none_or(|only| only == role)
-            .then(|| self.rule(role, rules).unwrap_or(usual))
-    }
-
-    /// One that names the role beats any that does not. Then the narrowest wins.
-    fn rule(&self, role: Role, rules: &ToolRules) -> Option<Verdict> {
-        self.narrowest(&format!("{}:", role.name()), rules)
-            .or_else(|| self.narrowest("", rules))
-    }
-
-    fn narrowest(&self, prefix: &str, rules: &ToolRules) -> Option<Verdict> {
-        [&self.path(), &self.namespace, "*"]
-            .iter()
-            .find_map(|what| rules.get(&format!("{prefix}{what}")).copied())
-    }
-
-    fn of(namespace: &str, tool: Tool, caller: &Caller, rules: &ToolRules) -> Self {
-        let mut listed = Self {
-            namespace: namespace.into(),
-            tool,
-            standing: Standing::Executable { asks: false },
-        };
-        // The owner's rules for their own chats must never open their accounts to an end user.
-        let grant = match caller.role {
-            _ if !listed.tool.personal => Some(None),
-            Role::Sandbox => listed.narrowest("", rules).map(Some),
-            _ if caller.end_user.is_some() => listed.narrowest(END_USERS, rules).map(Some),
-            _ => Some(None),
-        };
-        let allowed = |verdict: &Verdict| *verdict != Verdict::Deny;
-        let may = |role| {
-            Some(grant?.unwrap_or(listed.verdict(role, rules).filter(allowed)?)).filter(allowed)
-        };
-        let other = match caller.role {
-            Role::Main => Some(Role::Task),
-            Role::Task => Some(Role::Main),
-            Role::Sandbox | Role::Owner => None,
-        };
-        listed.standing = match (
-            listed.tool.lacks,
-            may(caller.role),
-            other.filter(|&other| may(other).is_some()),
-        ) {
-            (Some(lacks), ..) => Standing::Unavailable(lacks),
-            _ if namespace == command::ASYNC => Standing::Executable { asks: false },
-            (_, Some(Verdict::Ask), _) if caller.role == Role::Sandbox => Standing::Unavailable(
-                "it needs an approval, and this sandbox has no chat to ask in",
-            ),
-            (_, Some(verdict), _) => Standing::Executable {
-                asks: verdict == Verdict::Ask && caller.role != Role::Owner,
-            },
-            (_, None, Some(other)) => Standing::Delegated(other),
-            _ if grant.is_none() => Standing::Unavailable(
-                "it uses the owner's accounts, and no rule of theirs gives it to you",
-            ),
-            _ => Standing::Unavailable("the owner has denied it"),
-        };
-        listed
-    }
-
-    /// Lowers its standing to the strictest that it has with any of the neighbours.
-    fn limited_by(mut self, caller: &Caller, neighbours: &[Neighbour]) -> Self {
-        for neighbour in neighbours {
-            let Standing::Executable { asks } = self.standing else {
-                break;
-            };
-            // A task agent can still report from a sandbox that a main agent has moved into.
-            let role = if self.tool.only == Some(Role::Task) {
-                Role::Task
-            } else {
-                neighbour.role
-            };
-            let other = Caller {
-                role,
-                ..caller.clone()
-            };
-            let theirs =
-                Self::of(&self.namespace, self.tool.clone(), &other, &neighbour.rules).standing;
-            let may_borrow_grants =
-                self.tool.uses_agents_grants && caller.agent.as_ref() != Some(&neighbour.agent);
-            self.standing = match theirs {
-                Standing::Executable { asks: they_ask } => Standing::Executable {
-                    asks: asks || they_ask || may_borrow_grants,
-                },
-                Standing::Delegated(_) | Standing::Unavailable(_) => {
-                    Standing::Unavailable("another chat that shares this sandbox may not call it")
-                }
-            };
-        }
-        self
-    }
-}
 
 pub fn check_rules(rules: &ToolRules) -> Result<(), Error> {
     let is_fit = |pattern: &str| {
@@ -255,8 +109,8 @@ impl Tools {
             self.connections.tools(&caller.owner).await?
         };
         // The rules are read last, so that a new connection is never judged by the rules of the one that it replaced.
-        let rules = self.desk.rules(caller).await.map_err(Error::Invalid)?;
-        let neighbours = self.desk.neighbours(caller).await.map_err(Error::Invalid)?;
+        let rules = self.permissions.rules(caller).await?;
+        let neighbours = self.permissions.neighbours(caller).await?;
         let mut all: Vec<_> = own
             .map(|own| (own.name().to_owned(), own.tools(caller)))
             .into_iter()
@@ -267,7 +121,7 @@ impl Tools {
                 .iter()
                 .map(|own| (own.name().to_owned(), own.tools(caller)))
                 .collect();
-            all.push((command::ASYNC.into(), command::async_tools()));
+            all.push((crate::tool::ASYNC.into(), command::async_tools()));
             // A stranger is not told which connections there are.
             let is_stranger = caller.end_user.is_some() || caller.role == Role::Sandbox;
             all.retain(|(own, _)| connected.iter().all(|(name, _)| name != own));
@@ -275,7 +129,7 @@ impl Tools {
                 !is_stranger
                     || tools.iter().any(|tool| {
                         !matches!(
-                            Listed::of(name, tool.clone(), caller, &rules).standing,
+                            Listed::new(name, tool.clone(), caller, &rules).standing,
                             Standing::Unavailable(_)
                         )
                     })
@@ -308,7 +162,9 @@ impl Tools {
         let each = |(name, tools): (String, Vec<Tool>)| {
             tools
                 .into_iter()
-                .map(|tool| Listed::of(&name, tool, caller, &rules).limited_by(caller, &neighbours))
+                .map(|tool| {
+                    Listed::new(&name, tool, caller, &rules).limited_by(caller, &neighbours)
+                })
                 .collect::<Vec<_>>()
         };
         Ok(all.into_iter().flat_map(each).collect())
@@ -360,7 +216,7 @@ mod tests {
                 role,
                 rules: all(verdict),
             };
-            Listed::of("mail", tool.clone(), &caller, &all(Verdict::Allow))
+            Listed::new("mail", tool.clone(), &caller, &all(Verdict::Allow))
                 .limited_by(&caller, &[neighbour])
                 .standing
         };
@@ -414,7 +270,7 @@ mod tests {
                 .map(|(pattern, verdict)| (pattern.to_string(), *verdict))
                 .collect();
             check_rules(&rules).unwrap();
-            Listed::of(
+            Listed::new(
                 "mail",
                 Tool {
                     personal: true,

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use dormouse_gateway::Gateway;
-use dormouse_sandbox::SecretSpec;
-use dormouse_store::Store;
+
 use secrecy::ExposeSecret;
 use serde_json::json;
 
@@ -23,7 +22,7 @@ pub struct Speech {
     pub voice: String,
     /// One of the operator's.
     pub secret: Option<String>,
-    pub store: Store,
+    pub secrets: dormouse_secrets::Secrets,
     pub gateway: Arc<Gateway>,
 }
 
@@ -44,14 +43,7 @@ impl Speech {
         let reply = match &self.secret {
             None => self.gateway.open_as_it_says(request.body(body)?).await,
             Some(name) => {
-                let secrets = self
-                    .store
-                    .secrets::<SecretSpec>(&self.store.operator().await?.id)
-                    .await?;
-                let secret = secrets.iter().find(|secret| secret.name == *name);
-                let key = self.store.unseal(secret.ok_or_else(|| {
-                    format!("the operator has no secret `{name}`, which speech.secret names")
-                })?)?;
+                let key = self.secrets.operators_value(name, "speech.secret").await?;
                 self.gateway
                     .open(
                         request

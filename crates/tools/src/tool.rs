@@ -6,23 +6,26 @@ use async_trait::async_trait;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 pub use dormouse_api::tools::Effect;
+use dormouse_base::{ChatId, EndUserId, MemoryId, SandboxId, UserId};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+/// The namespace of the tools that list and wait for a caller's earlier calls.
+pub(crate) const ASYNC: &str = "async";
 /// In a property's schema: its values are paths of the caller's files, which come with the call.
 pub(crate) const IS_FILE: &str = "x-file";
 
 /// The server works it out from a link or a key. A guest only says which of its own chats calls. A stored format.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Caller {
-    pub owner: String,
-    pub end_user: Option<String>,
+    pub owner: UserId,
+    pub end_user: Option<EndUserId>,
     pub role: Role,
-    pub sandbox: Option<String>,
-    pub chat: Option<String>,
+    pub sandbox: Option<SandboxId>,
+    pub chat: Option<ChatId>,
     pub agent: Option<String>,
     /// The id of the memory that it has.
-    pub memory: Option<String>,
+    pub memory: Option<MemoryId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +40,13 @@ pub enum Role {
 }
 
 impl Role {
+    pub fn of_chat(chat: &dormouse_chat::Chat) -> Self {
+        match chat.spec.task {
+            Some(_) => Self::Task,
+            None => Self::Main,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Main => "main",

@@ -10,10 +10,14 @@ use dormouse_memory::{Forget, Found, Memory, Pass, Survey};
 use dormouse_sandbox::{Lease, Sandbox, State};
 use futures_util::future::join_all;
 
-use super::records::Records;
-use super::unsaved;
-use crate::App;
+mod records;
+mod rewriting;
+
+use self::records::Records;
+use crate::context::Context;
 use crate::error::Result;
+use crate::unsaved;
+use dormouse_browser::Browsers;
 
 /// How many sandboxes are woken at once.
 const AT_ONCE: usize = 4;
@@ -48,17 +52,17 @@ impl Holder {
         self.sandbox.wake().await.map_err(|error| error.to_string())
     }
 
-    async fn hand_over(&self, app: &App) -> Result<(), String> {
+    async fn hand_over(&self, context: &Context) -> Result<(), String> {
         if !self.sandbox.may_have_unsaved_memory() {
             return Ok(());
         }
         let lease = self.wake().await?;
-        app.clerk.hand_over(&lease).await
+        context.memory.hand_over(&lease).await
     }
 
-    async fn start_over(&self, app: &App) -> Result<(), String> {
+    async fn start_over(&self, context: &Context) -> Result<(), String> {
         let lease = self.wake().await?;
-        let synced = app.clerk.catch_up_with(&lease).await;
+        let synced = context.memory.refresh(&lease).await;
         let flushed = lease.guest.sync().await.map_err(|error| error.to_string());
         drop(lease);
         if !matches!(self.state, State::Awake | State::Starting) {
@@ -80,8 +84,8 @@ impl Holder {
     }
 }
 
-fn holders(app: &App, memory: &Memory) -> Vec<Holder> {
-    let mut sandboxes = app.sandboxes.list(&memory.owner);
+fn holders(context: &Context, memory: &Memory) -> Vec<Holder> {
+    let mut sandboxes = context.sandboxes.list(&memory.owner);
     sandboxes.retain(|sandbox| has_memory(&sandbox.spec, memory) && sandbox.has_clone());
     sandboxes
         .into_iter()
@@ -92,10 +96,10 @@ fn holders(app: &App, memory: &Memory) -> Vec<Holder> {
         .collect()
 }
 
-async fn note_copies(app: &App, memory: &Memory, survey: &mut Survey) -> Result<()> {
-    for snapshot in app.sandboxes.snapshots(&memory.owner).await? {
+async fn note_copies(context: &Context, memory: &Memory, survey: &mut Survey) -> Result<()> {
+    for snapshot in context.sandboxes.snapshots(&memory.owner).await? {
         if has_memory(&snapshot.spec.spec, memory) {
-            let name = snapshot.name.unwrap_or(snapshot.id);
+            let name = snapshot.name.unwrap_or(snapshot.id.into());
             survey
                 .beyond_reach
                 .insert(format!("snapshot {name}, until it is deleted"));
@@ -106,11 +110,17 @@ async fn note_copies(app: &App, memory: &Memory, survey: &mut Survey) -> Result<
 }
 
 /// What [`forget`] would change. It changes nothing, and wakes nothing.
-pub async fn preview(app: &App, memory: &Memory, what: Forget) -> Result<Survey> {
+pub async fn preview(
+    context: &Context,
+    browsers: &Browsers,
+    memory: &Memory,
+    what: Forget,
+) -> Result<Survey> {
     let eraser = memory.eraser(what.clone()).await?;
     let mut survey = memory.survey(what).await?;
     let records = Records {
-        app,
+        context,
+        browsers,
         memory,
         eraser: &eraser,
         pass: Pass::Look,
@@ -119,25 +129,30 @@ pub async fn preview(app: &App, memory: &Memory, what: Forget) -> Result<Survey>
         survey.merge(records.retire_sessions().await?);
     }
     survey.merge(records.erase().await?);
-    for holder in holders(app, memory) {
+    for holder in holders(context, memory) {
         holder.count_in(&mut survey);
     }
-    note_copies(app, memory, &mut survey).await?;
+    note_copies(context, memory, &mut survey).await?;
     Ok(survey)
 }
 
 /// Returns what it has changed. Run it to its end: it stops chats on the way. If it fails it can be repeated.
-pub async fn forget(app: App, memory: Arc<Memory>, what: Forget) -> Result<Survey> {
-    let _alone = app.clerk.turns.take(memory.id.clone()).await;
+pub async fn forget(
+    context: Arc<Context>,
+    browsers: Arc<Browsers>,
+    memory: Arc<Memory>,
+    what: Forget,
+) -> Result<Survey> {
+    let _alone = context.memory.lock(&memory.id).await;
     // A bad request is refused before anything is woken.
     memory.eraser(what.clone()).await?;
-    unsaved::recover_disks_of(&app, &memory).await?;
-    let holders = holders(&app, &memory);
+    unsaved::recover_disks_of(&context, &memory).await?;
+    let holders = holders(&context, &memory);
     let mut left = Survey::default();
     for some in holders.chunks(AT_ONCE) {
         let mut handing_over = Vec::new();
         for holder in some {
-            handing_over.push(holder.hand_over(&app));
+            handing_over.push(holder.hand_over(&context));
         }
         for (holder, outcome) in some.iter().zip(join_all(handing_over).await) {
             if let Err(why) = outcome {
@@ -151,7 +166,8 @@ pub async fn forget(app: App, memory: Arc<Memory>, what: Forget) -> Result<Surve
 
     let eraser = memory.eraser(what.clone()).await?;
     let records = Records {
-        app: &app,
+        context: &context,
+        browsers: &browsers,
         memory: &memory,
         eraser: &eraser,
         pass: Pass::Change,
@@ -169,7 +185,7 @@ pub async fn forget(app: App, memory: Arc<Memory>, what: Forget) -> Result<Surve
     for some in holders.chunks(AT_ONCE) {
         let mut starting_over = Vec::new();
         for holder in some {
-            starting_over.push(holder.start_over(&app));
+            starting_over.push(holder.start_over(&context));
         }
         for (holder, outcome) in some.iter().zip(join_all(starting_over).await) {
             match outcome {
@@ -183,7 +199,7 @@ pub async fn forget(app: App, memory: Arc<Memory>, what: Forget) -> Result<Surve
             }
         }
     }
-    let unpurged = match app.store.purge().await {
+    let unpurged = match context.store.purge().await {
         Ok(true) => None,
         Ok(false) => Some("a backup or another long read is under way".to_owned()),
         Err(error) => Some(error.to_string()),
@@ -191,6 +207,6 @@ pub async fn forget(app: App, memory: Arc<Memory>, what: Forget) -> Result<Surve
     survey.beyond_reach.extend(
         unpurged.map(|why| format!("traces in the database's files; forget again later: {why}")),
     );
-    note_copies(&app, &memory, &mut survey).await?;
+    note_copies(&context, &memory, &mut survey).await?;
     Ok(survey)
 }

@@ -14,7 +14,7 @@ use dormouse_store::{EventRow, Specs, Table, Whose};
 use serde_json::Value;
 use tokio::task::block_in_place;
 
-use crate::App;
+use crate::context::Context;
 use crate::error::Result;
 
 const PAGE: u32 = 256;
@@ -111,7 +111,8 @@ fn erase_in_call(eraser: &Eraser, call: &mut Value) -> Found {
 /// One walk over the records of a memory's owner, or of its end user.
 #[derive(Clone, Copy)]
 pub struct Records<'a> {
-    pub app: &'a App,
+    pub context: &'a Context,
+    pub browsers: &'a dormouse_browser::Browsers,
     pub memory: &'a Memory,
     pub eraser: &'a Eraser,
     pub pass: Pass,
@@ -128,8 +129,15 @@ impl Records<'_> {
             "kept for idempotency keys",
             self.in_responses().await?,
         );
-        for chat in self.app.chats.list(&self.memory.owner).await? {
-            if chat.spec.end_user != self.memory.end_user && !self.reaches_instructions() {
+        for chat in self
+            .context
+            .chats
+            .list(&self.memory.owner.as_str().into())
+            .await?
+        {
+            if chat.spec.end_user.as_deref() != self.memory.end_user.as_deref()
+                && !self.reaches_instructions()
+            {
                 continue;
             }
             let seen = Self {
@@ -142,9 +150,9 @@ impl Records<'_> {
                 survey.merge(seen);
                 continue;
             }
-            match self.app.chats.rewrite(&chat, self.in_chat(&chat.id)).await {
+            match super::rewriting::rewrite(self.context, &chat, self.in_chat(&chat.id)).await {
                 Ok(changed) => survey.merge(changed?),
-                Err(dormouse_chat::Error::NoChat(_)) => {}
+                Err(crate::Error::Chat(dormouse_chat::Error::NoChat(_))) => {}
                 Err(error) => return Err(error.into()),
             }
         }
@@ -175,7 +183,7 @@ impl Records<'_> {
     }
 
     async fn in_agents(self) -> Result<Survey> {
-        let (store, owner) = (&self.app.store, &self.memory.owner);
+        let (store, owner) = (&self.context.store, &self.memory.owner);
         let mut survey = Survey::default();
         // The transaction keeps other writers out between the read and the write.
         let mut tx = store.begin().await?;
@@ -193,7 +201,7 @@ impl Records<'_> {
 
     /// Each chat has a copy of the instructions that its agent had when it began.
     async fn in_copied_instructions(self, chat: &Chat) -> Result<Found> {
-        let store = &self.app.store;
+        let store = &self.context.store;
         let found = self.erase_in_instructions(&mut chat.spec.agent.clone());
         if self.is_to_store(&found) {
             // It is read again in the transaction, so that no other change of the spec is undone.
@@ -221,14 +229,14 @@ impl Records<'_> {
             survey.add("guidance", site, found);
             is_to_store
         };
-        self.app.browsers.guidance.edit(&self.whose(), edit).await?;
+        self.browsers.guidance.edit(&self.whose(), edit).await?;
         Ok(survey)
     }
 
     /// Only the paths of requests are touched, so that a log still shows which hosts were reached.
     async fn in_audit_logs(self) -> Result<Survey> {
         let mut survey = Survey::default();
-        for sandbox in self.app.sandboxes.list(&self.memory.owner) {
+        for sandbox in self.context.sandboxes.list(&self.memory.owner) {
             if sandbox.spec.end_user() != self.memory.end_user.as_deref() {
                 continue;
             }
@@ -251,13 +259,13 @@ impl Records<'_> {
     async fn in_responses(self) -> Result<Found> {
         let whose = self.whose();
         let mut found = Found::default();
-        for (id, mut record) in self.app.store.idempotency_records(&whose).await? {
+        for (id, mut record) in self.context.store.idempotency_records(&whose).await? {
             let Some(body) = record.pointer_mut("/response/body") else {
                 continue;
             };
             let in_body = self.eraser.json(body);
             if self.is_to_store(&in_body) {
-                self.app
+                self.context
                     .store
                     .replace_idempotency_record(&whose, &id, &record)
                     .await?;
@@ -273,9 +281,9 @@ impl Records<'_> {
 
     async fn in_chat(self, id: &str) -> Result<Survey> {
         // The timeline's writer must not be left with what it has read of the old log.
-        let _no_journal = self.app.clerk.turns.take(id.to_owned()).await;
+        let _no_journal = self.context.memory.lock(&id).await;
         let mut survey = Survey::default();
-        let Some(chat) = self.app.store.chat::<ChatSpec>(id).await? else {
+        let Some(chat) = self.context.store.chat::<ChatSpec>(id).await? else {
             return Ok(survey);
         };
         survey.add(
@@ -283,7 +291,7 @@ impl Records<'_> {
             &chat.agent,
             self.in_copied_instructions(&chat).await?,
         );
-        if chat.spec.end_user != self.memory.end_user {
+        if chat.spec.end_user.as_deref() != self.memory.end_user.as_deref() {
             return Ok(survey);
         }
         survey.add("chat", id, self.in_events(id).await?);
@@ -292,7 +300,7 @@ impl Records<'_> {
         survey.add("approvals", id, self.in_specs(Specs::Approvals, id).await?);
         survey.add("automation", id, self.in_specs(Specs::Triggers, id).await?);
         survey.merge(block_in_place(|| self.in_files(id)).map_err(dormouse_memory::Error::Io)?);
-        if survey.places() > 0 && chat.spec.harness.is_some() {
+        if survey.places() > 0 && matches!(chat.spec.harness, dormouse_chat::Harness::Acp(_)) {
             self.note_old_session(&chat, &mut survey).await?;
         }
         Ok(survey)
@@ -301,10 +309,16 @@ impl Records<'_> {
     async fn note_old_session(self, chat: &Chat, survey: &mut Survey) -> Result<()> {
         let files = format!(
             "the files of the harness's old session in sandbox {}, until it is deleted",
-            chat.sandbox
+            chat.sandbox.as_deref().unwrap_or_default()
         );
         survey.beyond_reach.insert(files);
-        if !self.app.store.waiting_messages(&chat.id).await?.is_empty() {
+        if !self
+            .context
+            .store
+            .waiting_messages(&chat.id)
+            .await?
+            .is_empty()
+        {
             let turn = format!(
                 "the turn that is under way in chat {}; forget again once it has ended",
                 chat.id
@@ -318,20 +332,27 @@ impl Records<'_> {
     /// know the text although its chat shows none of it.
     pub async fn retire_sessions(self) -> Result<Survey> {
         let mut survey = Survey::default();
-        for chat in self.app.chats.list(&self.memory.owner).await? {
-            if chat.spec.harness.is_none() || chat.spec.memory.as_ref() != Some(&self.memory.id) {
+        for chat in self
+            .context
+            .chats
+            .list(&self.memory.owner.as_str().into())
+            .await?
+        {
+            if !matches!(chat.spec.harness, dormouse_chat::Harness::Acp(_))
+                || chat.spec.memory.as_deref() != Some(&self.memory.id)
+            {
                 continue;
             }
             // It may have been deleted since it was listed.
-            let Ok(cursor) = self.app.store.cursor::<Value>(&chat.id).await else {
+            let Ok(cursor) = self.context.store.cursor::<Value>(&chat.id).await else {
                 continue;
             };
             if cursor["session"].is_null() {
                 continue;
             }
             if self.pass == Pass::Change {
-                match self.app.chats.retire_session(&chat).await {
-                    Err(dormouse_chat::Error::NoChat(_)) => continue,
+                match super::rewriting::retire_session(self.context, &chat).await {
+                    Err(crate::Error::Chat(dormouse_chat::Error::NoChat(_))) => continue,
                     retired => retired?,
                 }
             }
@@ -353,7 +374,7 @@ impl Records<'_> {
         let mut turn = Vec::new();
         let mut after = 0;
         loop {
-            let page: Vec<EventRow<Value>> = self.app.store.events(chat, after, PAGE).await?;
+            let page: Vec<EventRow<Value>> = self.context.store.events(chat, after, PAGE).await?;
             if page.is_empty() {
                 found += self.in_turn(chat, turn).await?;
                 return Ok(found);
@@ -373,7 +394,7 @@ impl Records<'_> {
         let mut bodies: Vec<Value> = events.iter().map(|event| event.body.clone()).collect();
         let found = block_in_place(|| erase_in_turn(self.eraser, &mut bodies));
         if self.is_to_store(&found) {
-            let mut tx = self.app.store.begin().await?;
+            let mut tx = self.context.store.begin().await?;
             for (event, body) in events.into_iter().zip(bodies) {
                 if body != event.body {
                     tx.replace_event(chat, event.seq, &body).await?;
@@ -386,7 +407,7 @@ impl Records<'_> {
 
     /// The chat's title, and the copies of its last words that lists show.
     async fn in_summary(self, chat: &Chat) -> Result<Found> {
-        let store = &self.app.store;
+        let store = &self.context.store;
         let mut title = chat.title.clone().unwrap_or_default();
         let mut found = self.eraser.text(&mut title);
         if self.is_to_store(&found) {
@@ -415,7 +436,7 @@ impl Records<'_> {
 
     /// Thinking is signed and partly sealed, so it cannot be edited. All of it goes if anything else changes.
     async fn in_steps(self, chat: &str) -> Result<Found> {
-        let mut steps: Vec<Value> = self.app.store.steps(chat).await?;
+        let mut steps: Vec<Value> = self.context.store.steps(chat).await?;
         let mut found = Found::default();
         block_in_place(|| {
             for step in &mut steps {
@@ -426,7 +447,7 @@ impl Records<'_> {
             }
         });
         if self.is_to_store(&found) {
-            let mut tx = self.app.store.begin().await?;
+            let mut tx = self.context.store.begin().await?;
             tx.clear_steps(chat).await?;
             for step in &steps {
                 tx.add_step(chat, step).await?;
@@ -437,7 +458,7 @@ impl Records<'_> {
     }
 
     async fn in_specs(self, table: Specs, scope: &str) -> Result<Found> {
-        let store = &self.app.store;
+        let store = &self.context.store;
         let mut found = Found::default();
         for id in store.spec_ids(table, &self.memory.owner, scope).await? {
             let Some(mut spec) = store.spec(table, &id).await? else {
@@ -460,7 +481,7 @@ impl Records<'_> {
     /// The files that were sent in the chat.
     fn in_files(self, chat: &str) -> io::Result<Survey> {
         let mut survey = Survey::default();
-        for entry in std::fs::read_dir(self.app.home.root.join("files").join(chat))
+        for entry in std::fs::read_dir(self.context.files.folder_of(&chat.into()))
             .into_iter()
             .flatten()
         {
@@ -482,9 +503,9 @@ impl Records<'_> {
     /// A call that has yet to end is left whole, since it would be made with a mark in place of its arguments.
     async fn in_calls(self) -> Result<Survey> {
         let mut survey = Survey::default();
-        for mut call in self.app.store.open_calls::<Value>().await? {
-            let is_theirs =
-                call.owner == self.memory.owner && call.end_user == self.memory.end_user;
+        for mut call in self.context.store.open_calls::<Value>().await? {
+            let is_theirs = call.owner == self.memory.owner
+                && call.end_user.as_deref() == self.memory.end_user.as_deref();
             if is_theirs
                 && call.ended_at.is_none()
                 && erase_in_call(self.eraser, &mut call.spec).places > 0

@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde_json::Value;
 use similar::TextDiff;
 
-use crate::clip;
-use crate::event::Diff;
+use dormouse_base::clip;
+use dormouse_chat::Diff;
 
 const MAX_FILES: usize = 16;
 /// For all of a call's files together.

@@ -1,12 +1,15 @@
 //! The `shell` harness: a message is a command, and its output is the answer.
 
+use crate::utf8::take_text;
+use dormouse_chat::StopReason;
 use dormouse_link::message::{ByteBuf, CALLER_VARIABLE, Output, Spawn, Status, Stderr};
 use dormouse_sandbox::{KILL_GRACE, Lease, SIGKILL, SIGTERM};
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep_until};
 
+use crate::error::Error;
 use crate::turn::{ProcessCursor, Turn};
-use crate::{Ending, Error, Event};
+use dormouse_chat::{Ending, Event};
 
 /// Output past this is read and thrown away.
 const MAX_OUTPUT: u64 = 1024 * 1024;
@@ -26,13 +29,16 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease) -> Result<Ending, Error> {
     }
     let argv: Vec<_> = ["/bin/bash", "-c", &turn.text].map(ByteBuf::from).into();
     // The message's files are its arguments.
-    let files = turn.files.iter().map(|file| ByteBuf::from(file.path()));
+    let files = turn
+        .files
+        .iter()
+        .map(|file| ByteBuf::from(crate::files::path_in_sandbox(file)));
     let argv = if turn.files.is_empty() {
         argv
     } else {
         [argv, vec![ByteBuf::from("bash")], files.collect()].concat()
     };
-    let env = [(CALLER_VARIABLE.to_owned(), turn.chat.id.clone())].into();
+    let env = [(CALLER_VARIABLE.to_owned(), turn.chat.id.to_string())].into();
     let spawn = Spawn {
         id: process.id.clone(),
         argv,
@@ -76,14 +82,14 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease) -> Result<Ending, Error> {
         let next = match waiting {
             Some(next) => next?,
             None => {
-                if turn.has_events() {
+                if turn.has_unstored_events() {
                     turn.commit().await?;
                 }
                 committed = output.offset;
                 output.acknowledge(process.read).await;
                 tokio::select! {
                     biased;
-                    () = turn.poked() => { poked = true; continue }
+                    () = turn.signalled() => { poked = true; continue }
                     () = sleep_until(kill_at.unwrap_or_else(Instant::now)), if kill_at.is_some() => {
                         kill_at = None;
                         let _ = lease.guest.signal(process.selector(), SIGKILL).await;
@@ -118,22 +124,11 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease) -> Result<Ending, Error> {
                 ..if cancelled {
                     Ending::cancelled()
                 } else {
-                    Ending::new("end_turn")
+                    Ending::new(StopReason::EndTurn)
                 }
             });
         }
     }
-}
-
-/// Takes all but the start of a character whose rest has not come yet.
-pub fn take_text(bytes: &mut Vec<u8>) -> String {
-    let last = bytes
-        .utf8_chunks()
-        .last()
-        .map_or(&[][..], |chunk| chunk.invalid());
-    let unfinished = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
-    let whole = bytes.len() - if unfinished { last.len() } else { 0 };
-    String::from_utf8_lossy(bytes.drain(..whole).as_slice()).into_owned()
 }
 
 #[cfg(test)]

@@ -1,13 +1,12 @@
 //! Keeps the clone in a sandbox in step with its memory, by running a script there.
 
-use std::sync::PoisonError;
 use std::time::Duration;
 
-use dormouse_chat::AGENT_LABEL;
+use crate::AGENT_LABEL;
 use dormouse_link::message::{ByteBuf, Mode, Output, Spawn, Status, Stderr};
 use dormouse_sandbox::Lease;
 
-use super::Clerk;
+use super::AgentMemory;
 
 const SYNC: &str = include_str!("../../../../recipes/memory/sync.sh");
 const PREPARE: &str = include_str!("../../../../recipes/memory/prepare.sh");
@@ -20,9 +19,12 @@ const MAX_SAID: usize = 2000;
 /// Past this many, what is known of clones is dropped, which only costs each a fetch.
 const MAX_KNOWN: usize = 10_000;
 
+/// How long a sync after a boot or a wake may take, which may be the first clone of a large memory.
+pub const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(1200);
+
 /// The message of the commit, and how long it may all take. The first clone of a large memory is the slowest.
 pub type Occasion = (&'static str, Duration);
-pub const ARRIVING: Occasion = ("Save what was left uncommitted", Duration::from_secs(1200));
+pub const ARRIVING: Occasion = ("Save what was left uncommitted", ARRIVAL_TIMEOUT);
 pub const AFTER_A_TURN: Occasion = ("Save what a turn has written", Duration::from_secs(300));
 pub const LEAVING: Occasion = ("Save before the sandbox stops", Duration::from_secs(120));
 
@@ -96,25 +98,25 @@ pub async fn empty(lease: &Lease) -> Result<(), String> {
     run_emptying(lease, "empty").await
 }
 
-impl Clerk {
-    pub(super) fn state_of(&self, sandbox: &str) -> Option<Result<Synced, String>> {
-        self.clones
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .get(sandbox)
-            .cloned()
+impl AgentMemory {
+    pub(super) fn last_sync(&self, sandbox: &str) -> Option<Result<Synced, String>> {
+        self.clones.lock().get(sandbox).cloned()
     }
 
     /// Does nothing if the clone is known to have all that the memory has.
-    pub(super) async fn catch_up_with(&self, lease: &Lease) -> Result<(), String> {
+    pub(crate) async fn refresh(&self, lease: &Lease) -> Result<(), String> {
         let is_current = self.memory_of(lease).is_some_and(
-            |memory| matches!(self.state_of(&lease.sandbox.id), Some(Ok(synced)) if synced.commit == memory.head()),
+            |memory| matches!(self.last_sync(&lease.sandbox.id), Some(Ok(synced)) if synced.commit == memory.head()),
         );
         if is_current {
             Ok(())
         } else {
             self.sync(lease, ARRIVING).await
         }
+    }
+
+    pub(crate) async fn save_after_turn(&self, lease: &Lease) -> Result<(), String> {
+        self.sync(lease, AFTER_A_TURN).await
     }
 
     pub(super) async fn sync(&self, lease: &Lease, occasion: Occasion) -> Result<(), String> {
@@ -136,13 +138,13 @@ impl Clerk {
         let (Some(memory), sandbox) = (self.memory_of(lease), &lease.sandbox) else {
             return Ok(None);
         };
-        let _alone = self.turns.take(sandbox.id.clone()).await;
+        let _alone = self.lock(&sandbox.id).await;
         let author = sandbox
             .spec
             .labels
             .get(AGENT_LABEL)
             .or(sandbox.name.as_ref())
-            .unwrap_or(&sandbox.id);
+            .map_or(sandbox.id.as_str(), String::as_str);
         let stopping = if message == LEAVING.0 { "stopping" } else { "" };
         let words = [&*memory.id, author, message, stopping];
         let synced = async {
@@ -177,12 +179,12 @@ impl Clerk {
         // The agent is told of them before its next message, and that turn's end clears them.
         if let (Ok(now), Some(Ok(before))) = (
             &mut synced,
-            self.state_of(&lease.sandbox.id)
+            self.last_sync(&lease.sandbox.id)
                 .filter(|_| message != AFTER_A_TURN.0),
         ) {
             now.conflicts.extend(before.conflicts.into_iter().take(20));
         }
-        let mut clones = self.clones.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut clones = self.clones.lock();
         if clones.len() >= MAX_KNOWN {
             clones.clear();
         }

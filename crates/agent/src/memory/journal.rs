@@ -3,15 +3,16 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use dormouse_chat::{Chat, ChatSpec, Entry, Event, Recall};
+use dormouse_base::UserId;
+use dormouse_chat::{Chat, ChatSpec, Entry, Event, StopReason};
 use dormouse_gateway::Redactor;
 use dormouse_memory::{Memory, OUTPUT_OMITTED, Turn};
-use dormouse_sandbox::SecretSpec;
+
 use dormouse_store::Table;
 use secrecy::ExposeSecret;
 use serde_json::json;
 
-use super::Clerk;
+use super::AgentMemory;
 use crate::error::Result;
 
 const PAGE: u32 = 256;
@@ -90,13 +91,9 @@ fn join_streams(entries: Vec<Entry>) -> Vec<Entry> {
     joined
 }
 
-impl Clerk {
-    async fn redactor(&self, owner: &str) -> Result<Redactor> {
-        let mut values = Vec::new();
-        for secret in self.store.secrets::<SecretSpec>(owner).await? {
-            values.push(self.store.unseal(&secret)?);
-        }
-        values.extend(self.store.sealed_values(owner).await?);
+impl AgentMemory {
+    async fn redactor(&self, owner: &UserId) -> Result<Redactor> {
+        let mut values = self.secrets.values_to_redact(owner).await?;
         values.extend(
             self.memories
                 .storage()
@@ -109,7 +106,7 @@ impl Clerk {
             .memories
             .all()
             .into_iter()
-            .filter(|memory| memory.owner == owner)
+            .filter(|memory| memory.owner == *owner)
             .flat_map(|memory| memory.issued_secrets());
         values.extend(credentials.map(Into::into));
         Ok(Redactor::new(
@@ -152,7 +149,7 @@ impl Clerk {
     }
 
     pub(super) async fn write_up(&self, chat: &Chat, memory: &Memory) -> Result<()> {
-        let _alone = self.turns.take(chat.id.clone()).await;
+        let _alone = self.lock(&chat.id).await;
         loop {
             let after = self
                 .store
@@ -210,10 +207,10 @@ impl Clerk {
                     }
                     (Event::ToolCall { .. }, Some(turn)) => turn.tools.push(text("title").into()),
                     (Event::TurnEnded { ending, .. }, Some(turn))
-                        if ending.reason != "end_turn" =>
+                        if ending.reason != StopReason::EndTurn =>
                     {
                         turn.trouble = Some(
-                            format!("{} {}", ending.reason, text("message"))
+                            format!("{} {}", ending.reason.as_str(), text("message"))
                                 .trim_end()
                                 .into(),
                         )
@@ -243,7 +240,7 @@ impl Clerk {
             }
             memory.journal(&chat.id, &chat.agent, &turns, lines).await?;
             self.store
-                .put(Table::Journals, &chat.owner, &chat.id, &last, true)
+                .upsert(Table::Journals, &chat.owner, &chat.id, &last)
                 .await?;
         }
     }

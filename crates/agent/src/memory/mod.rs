@@ -1,54 +1,66 @@
-//! Ties memories to sandboxes, chats and a model, none of which knows of the others.
+//! Connects memories to sandboxes and chats.
+//!
+//! A sandbox has a git clone of its memory in `/memory`, which `clones` keeps in step. Work that
+//! cannot be saved from there is copied out by `rescue`. `journal` writes ended turns into the memory.
 
 mod clones;
-mod forgetting;
-mod guests;
+mod environment;
 mod journal;
-mod records;
-mod unsaved;
+mod rescue;
+mod summaries;
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use async_trait::async_trait;
-use dormouse_chat::{Chat, Recall};
-use dormouse_gateway::{Gateway, Io};
-use dormouse_memory::{Memories, Memory, Summariser, Whose};
-use dormouse_model::Model;
-use dormouse_sandbox::{Keeper, Lease, MemoryGrant, SecretSpec, Spec};
+use dormouse_base::{KeyedGuard, KeyedLock, SandboxId, UserId};
+use dormouse_chat::Chat;
+use dormouse_memory::{Memories, Memory, Whose};
+use dormouse_sandbox::{Lease, MemoryGrant, MemorySync, Spec};
+use dormouse_secrets::Secrets;
 use dormouse_store::{Store, Table};
 use jiff::tz::TimeZone;
-use secrecy::ExposeSecret;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-pub use self::forgetting::{forget, preview};
-pub use self::unsaved::{kept_disks, recover_disk, tend_unsaved, unsaved_notice};
-use crate::config;
-use crate::error::{Error, Result};
-use crate::turns::Turns;
+pub use self::clones::ARRIVAL_TIMEOUT;
+pub use self::environment::plain_endpoint;
+pub use self::summaries::ModelSummariser;
+use crate::error::Error;
 
-pub struct Clerk {
-    memories: Arc<Memories>,
-    store: Store,
-    /// By sandbox: the commit that its clone has, or why it has not.
-    clones: Mutex<HashMap<String, Result<clones::Synced, String>>>,
-    /// By the id of a sandbox, a chat, a memory or a kept disk.
-    turns: Turns,
-    /// Notices of unsaved work that owners' devices are yet to get, each with the owner's id.
-    untold: Mutex<Vec<(String, String)>>,
-    has_untold: Notify,
+/// Something that a user's devices are to be told about work that could not be saved.
+pub struct Notice {
+    pub owner: UserId,
+    pub text: String,
 }
 
-impl Clerk {
+pub struct AgentMemory {
+    pub(crate) memories: Arc<Memories>,
+    store: Store,
+    secrets: Secrets,
+    /// For each sandbox: what its clone had at the last sync, or why that failed.
+    clones: Mutex<HashMap<SandboxId, Result<clones::Synced, String>>>,
+    locks: KeyedLock,
+    notices: Mutex<Vec<Notice>>,
+    has_notices: Notify,
+}
+
+impl AgentMemory {
     pub fn new(memories: Arc<Memories>, store: Store) -> Self {
         Self {
             memories,
+            secrets: Secrets::new(store.clone()),
             store,
             clones: Mutex::default(),
-            turns: Turns::default(),
-            untold: Mutex::default(),
-            has_untold: Notify::new(),
+            locks: KeyedLock::default(),
+            notices: Mutex::default(),
+            has_notices: Notify::new(),
         }
+    }
+
+    /// Serializes the work on the sandbox, chat, memory or kept disk with this id.
+    pub(crate) async fn lock(&self, id: &str) -> KeyedGuard {
+        self.locks.lock(id).await
     }
 
     fn memory_of(&self, lease: &Lease) -> Option<Arc<Memory>> {
@@ -59,38 +71,134 @@ impl Clerk {
         self.memories.by_id(chat.spec.memory.as_ref()?)
     }
 
-    /// Gives a new sandbox the memory of its owner, or of its end user.
-    pub async fn attach(&self, owner: &str, credentials: bool, spec: &mut Spec) -> Result<()> {
+    /// Gives a new sandbox the memory of its owner, or of its end user if it has one.
+    pub async fn attach(
+        &self,
+        owner: &UserId,
+        credentials: bool,
+        spec: &mut Spec,
+    ) -> Result<(), Error> {
         let whose = Whose {
             owner: owner.into(),
             owner_name: self.store.user(owner).await?.name,
             end_user: spec.end_user().map(Into::into),
         };
         if spec.memory.as_ref().is_some_and(|had| had.id != whose.id()) {
-            return Err(Error::invalid("that snapshot holds someone else's memory"));
+            return Err(Error::Invalid(
+                "that snapshot holds someone else's memory".into(),
+            ));
         }
         let memory = self.memories.get(&whose).await?;
         if credentials {
             memory.credentials().await?;
             spec.env
-                .extend(guests::variables(&memory, self.memories.storage()));
+                .extend(environment::variables(&memory, self.memories.storage()));
         }
-        spec.memory = Some(MemoryGrant {
-            id: memory.id.clone(),
-            credentials,
-        });
+        let id = memory.id.clone().into();
+        spec.memory = Some(MemoryGrant { id, credentials });
         Ok(())
+    }
+
+    /// The time zone of the chat's owner or end user, as their memory has it, or else the host's.
+    pub fn zone(&self, chat: &Chat) -> TimeZone {
+        match self.memory_of_chat(chat) {
+            Some(memory) => memory.zone(),
+            None => TimeZone::system(),
+        }
+    }
+
+    /// The text that goes before a message. It wakes nothing.
+    ///
+    /// At the start of a session that is the whole briefing, and later only what needs attention.
+    pub(crate) async fn briefing(&self, chat: &Chat, message: &str, is_start: bool) -> String {
+        let Some(memory) = self.memory_of_chat(chat) else {
+            return String::new();
+        };
+        let mut text = String::new();
+        if is_start {
+            text = match memory.briefing(message).await {
+                Ok(briefing) => briefing,
+                Err(error) => {
+                    format!("Your memory is in /memory, and cannot be searched: {error}\n\n")
+                }
+            };
+        }
+
+        let last_sync = chat
+            .sandbox
+            .as_ref()
+            .and_then(|sandbox| self.last_sync(sandbox));
+        let mut conflicts: BTreeSet<_> = memory.conflicts().await.into_iter().flatten().collect();
+        if let Some(Ok(synced)) = &last_sync {
+            conflicts.extend(synced.conflicts.iter().cloned());
+        }
+        if !conflicts.is_empty() {
+            text += &format!(
+                "Two changes have met at these paths in /memory, and both are kept; \
+                 settle each and commit it: {conflicts:?}\n\n"
+            );
+        }
+        if let Some(Err(reason)) = last_sync {
+            text += &format!(
+                "Your changes to /memory cannot be saved until you mend this: {reason}\n\n"
+            );
+        }
+        text
+    }
+
+    /// Writes the chat's ended turns into its memory. What fails is tried again at the next call.
+    pub(crate) async fn record(&self, chat: &Chat) {
+        if let Some(memory) = self.memory_of_chat(chat)
+            && let Err(error) = self.write_up(chat, &memory).await
+        {
+            tracing::warn!(chat = %chat.id, error = error.chain(), "chat is not all in its memory yet");
+        }
+    }
+
+    /// Saves the summary that a long chat is about to be shortened to, and returns its path.
+    pub(crate) async fn keep_summary(&self, chat: &Chat, summary: &str) -> Result<String, Error> {
+        let Some(memory) = self.memory_of_chat(chat) else {
+            return Err(Error::Missing("its memory has been erased".into()));
+        };
+        self.write_summary(chat, &memory, summary).await
+    }
+
+    /// Drops the record of how far a deleted chat had been written into its memory.
+    pub(crate) async fn close(&self, chat: &Chat) {
+        if chat.spec.memory.is_some() {
+            // The record is only a number, so one that is left does no harm.
+            let _ = self
+                .store
+                .remove(Table::Journals, &chat.owner, &chat.id)
+                .await;
+        }
+    }
+
+    fn queue_notice(&self, owner: &UserId, text: String) {
+        let owner = owner.clone();
+        self.notices.lock().push(Notice { owner, text });
+        self.has_notices.notify_one();
+    }
+
+    /// Takes the notices that are due.
+    pub fn take_notices(&self) -> Vec<Notice> {
+        std::mem::take(&mut self.notices.lock())
+    }
+
+    /// Returns once a notice has been queued since the last call.
+    pub async fn notice_queued(&self) {
+        self.has_notices.notified().await;
     }
 }
 
 #[async_trait]
-impl Keeper for Clerk {
+impl MemorySync for AgentMemory {
     async fn arrive(&self, lease: &Lease, is_saved: bool) -> Result<(), String> {
-        self.memory_of(lease)
-            .iter()
-            .for_each(|memory| memory.drop_credentials());
+        if let Some(memory) = self.memory_of(lease) {
+            memory.drop_credentials();
+        }
         if is_saved {
-            self.catch_up_with(lease).await
+            self.refresh(lease).await
         } else {
             self.sync(lease, clones::ARRIVING).await
         }
@@ -104,165 +212,7 @@ impl Keeper for Clerk {
         self.save_or_keep_as(lease, &lease.sandbox.id).await
     }
 
-    fn disk_is_kept(&self, owner: &str, notice: String) {
-        self.tell(owner, notice);
-    }
-
-    fn has_service(&self, grant: &MemoryGrant, host: &str) -> bool {
-        host == guests::MEMORY || (host == guests::STORAGE && grant.credentials)
-    }
-
-    async fn serve(&self, grant: &MemoryGrant, host: &str, guest: Box<dyn Io>) {
-        match self.memories.by_id(&grant.id) {
-            Some(memory) if host == guests::MEMORY => {
-                guests::serve(memory, grant.credentials, guest).await
-            }
-            Some(_) => drop(guests::carry_to_storage(self.memories.storage(), guest).await),
-            None => {}
-        }
-    }
-}
-
-#[async_trait]
-impl Recall for Clerk {
-    async fn grant(&self, owner: &str, credentials: bool, spec: &mut Spec) -> Result<(), String> {
-        self.attach(owner, credentials, spec)
-            .await
-            .map_err(|error| error.message)
-    }
-
-    async fn refresh(&self, lease: &Lease) -> Result<(), String> {
-        self.catch_up_with(lease).await
-    }
-
-    fn zone(&self, chat: &Chat) -> TimeZone {
-        self.memory_of_chat(chat)
-            .map_or_else(TimeZone::system, |memory| memory.zone())
-    }
-
-    async fn keep_summary(&self, chat: &Chat, summary: &str) -> Result<String, String> {
-        let memory = self
-            .memory_of_chat(chat)
-            .ok_or("its memory has been erased")?;
-        self.write_summary(chat, &memory, summary)
-            .await
-            .map_err(|error| error.message)
-    }
-
-    async fn briefing(&self, chat: &Chat, message: &str, is_start: bool) -> String {
-        let Some(memory) = self.memory_of_chat(chat) else {
-            return String::new();
-        };
-        let mut told = match is_start {
-            true => memory.briefing(message).await.unwrap_or_else(|error| {
-                format!("Your memory is in /memory, and cannot be searched: {error}\n\n")
-            }),
-            false => String::new(),
-        };
-        let mut conflicts: BTreeSet<_> = memory.conflicts().await.into_iter().flatten().collect();
-        conflicts.extend(
-            self.state_of(&chat.sandbox)
-                .into_iter()
-                .flatten()
-                .flat_map(|synced| synced.conflicts),
-        );
-        if !conflicts.is_empty() {
-            told += &format!(
-                "Two changes have met at these paths in /memory, and both are kept; settle each and commit it: {conflicts:?}\n\n"
-            );
-        }
-        if let Some(Err(why)) = self.state_of(&chat.sandbox) {
-            told +=
-                &format!("Your changes to /memory cannot be saved until you mend this: {why}\n\n");
-        }
-        told
-    }
-
-    async fn save(&self, lease: &Lease) -> Result<(), String> {
-        self.sync(lease, clones::AFTER_A_TURN).await
-    }
-
-    async fn record(&self, chat: &Chat) {
-        if let Some(memory) = self.memory_of_chat(chat)
-            && let Err(error) = self.write_up(chat, &memory).await
-        {
-            tracing::warn!(
-                "chat {} is not all in its memory yet: {}",
-                chat.id,
-                error.message
-            );
-        }
-    }
-
-    async fn close(&self, chat: &Chat) {
-        if chat.spec.memory.is_some() {
-            let _ = self
-                .store
-                .remove(Table::Journals, &chat.owner, &chat.id)
-                .await; // It is only a number.
-        }
-    }
-}
-
-pub struct Summaries {
-    model: Model,
-    secret: Option<String>,
-    gateway: Arc<Gateway>,
-    store: Store,
-}
-
-impl Summaries {
-    pub fn by(
-        model: Model,
-        config: &config::Memory,
-        gateway: &Arc<Gateway>,
-        store: &Store,
-    ) -> Arc<dyn Summariser> {
-        Arc::new(Self {
-            model,
-            secret: config.model_secret.clone(),
-            gateway: gateway.clone(),
-            store: store.clone(),
-        })
-    }
-
-    async fn key(&self, name: &str) -> Result<secrecy::SecretString> {
-        let secrets = self
-            .store
-            .secrets::<SecretSpec>(&self.store.operator().await?.id)
-            .await?;
-        let missing = || {
-            Error::invalid(format!(
-                "the operator has no secret `{name}`, which memory.model_secret names"
-            ))
-        };
-        Ok(self.store.unseal(
-            secrets
-                .iter()
-                .find(|secret| secret.name == name)
-                .ok_or_else(missing)?,
-        )?)
-    }
-}
-
-#[async_trait]
-impl Summariser for Summaries {
-    fn name(&self) -> &str {
-        &self.model.name
-    }
-
-    async fn summarise(&self, instructions: &str, text: &str) -> Result<String, String> {
-        let key = match &self.secret {
-            Some(name) => Some(self.key(name).await.map_err(|error| error.message)?),
-            None => None,
-        };
-        self.model
-            .complete(
-                &*self.gateway,
-                key.as_ref().map(ExposeSecret::expose_secret),
-                instructions,
-                text,
-            )
-            .await
+    fn disk_is_kept(&self, owner: &UserId, notice: String) {
+        self.queue_notice(owner, notice);
     }
 }

@@ -9,8 +9,9 @@ use dormouse_templates::model;
 use hyper::body::Incoming;
 use hyper::{Request, Response};
 
-use super::settings::Access;
-use crate::{Chats, Error};
+use super::Access;
+use crate::context::Context;
+use crate::error::Error;
 
 struct Inside(Arc<Sandbox>);
 
@@ -39,32 +40,34 @@ impl Route for Inside {
     }
 }
 
-impl Chats {
-    pub(crate) fn access_in_sandbox(&self, owner: &str, name: &str) -> Result<Access, Error> {
-        let advice = format!(
-            "`dormouse create NAME -t {}` makes one that does",
-            model::NAME
-        );
-        let found = self
-            .sandboxes
-            .find(owner, name)
-            .ok()
-            .filter(|sandbox| sandbox.spec.image.has_service(model::NAME));
-        let sandbox = found.ok_or_else(|| {
-            Error::Invalid(format!(
-                "no sandbox named `{}` serves a model; {advice}",
-                name.escape_debug()
-            ))
-        })?;
-        let model = Model {
-            api: Api::OpenAi,
-            name: name.into(),
-            url: Some("http://localhost/v1".into()),
-        };
-        Ok(Access {
-            model,
-            key: None,
-            route: Arc::new(Inside(sandbox)),
-        })
-    }
+pub(crate) fn access_in_sandbox(
+    context: &Context,
+    owner: &str,
+    name: &str,
+) -> Result<Access, Error> {
+    let advice = format!(
+        "`dormouse create NAME -t {}` makes one that does",
+        model::NAME
+    );
+    let found = context
+        .sandboxes
+        .find(owner, name)
+        .ok()
+        .filter(|sandbox| sandbox.spec.image.has_service(model::NAME));
+    let sandbox = found.ok_or_else(|| {
+        Error::Invalid(format!(
+            "no sandbox named `{}` serves a model; {advice}",
+            name.escape_debug()
+        ))
+    })?;
+    let model = Model {
+        api: Api::OpenAi,
+        name: name.into(),
+        url: Some("http://localhost/v1".into()),
+    };
+    Ok(Access {
+        model,
+        key: None,
+        route: Arc::new(Inside(sandbox)),
+    })
 }

@@ -4,27 +4,19 @@ use std::sync::Arc;
 
 use dormouse_gateway::Host;
 use dormouse_model::{Api, Model, Route};
-use dormouse_sandbox::{Rule, SecretSpec, Spec};
+use dormouse_sandbox::{Rule, Spec};
 use dormouse_store::SecretRow;
 use secrecy::SecretString;
-use serde::{Deserialize, Serialize};
 
-use super::BUILTIN;
-use crate::{AgentSpec, Chats, Error};
+mod in_sandbox;
 
-/// A stored format: add fields with defaults, and change none.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct LoopSpec {
-    pub api: Option<Api>,
-    pub url: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub sandbox: Option<String>,
-    pub secret: Option<String>,
-    pub context_tokens: Option<u64>,
-    pub budget_tokens: Option<u64>,
-    pub max_steps: Option<u32>,
-}
+use self::in_sandbox::access_in_sandbox;
+use crate::context::Context;
+use crate::error::Error;
+use dormouse_base::UserId;
+use dormouse_chat::AgentSpec;
+use dormouse_chat::{HarnessName, LoopSpec};
+use dormouse_secrets::SecretSpec;
 
 pub struct Access {
     pub model: Model,
@@ -32,63 +24,67 @@ pub struct Access {
     pub route: Arc<dyn Route>,
 }
 
-impl LoopSpec {
-    pub(super) fn context_tokens(&self) -> u64 {
-        self.context_tokens.unwrap_or(if self.sandbox.is_some() {
-            dormouse_templates::model::CONTEXT
-        } else {
-            128_000
-        })
-    }
+pub fn context_tokens(spec: &LoopSpec) -> u64 {
+    spec.context_tokens.unwrap_or(if spec.sandbox.is_some() {
+        dormouse_templates::model::CONTEXT
+    } else {
+        128_000
+    })
+}
 
-    pub(super) fn budget_tokens(&self) -> u64 {
-        self.budget_tokens.unwrap_or(500_000)
-    }
+pub fn budget_tokens(spec: &LoopSpec) -> u64 {
+    spec.budget_tokens.unwrap_or(500_000)
+}
 
-    pub(super) fn max_steps(&self) -> u32 {
-        self.max_steps.unwrap_or(100)
-    }
+pub fn max_steps(spec: &LoopSpec) -> u32 {
+    spec.max_steps.unwrap_or(100)
+}
 
-    fn host(&self) -> Option<Host> {
-        let url = self.url.as_ref()?.parse::<url::Url>().ok();
-        url.filter(|url| {
-            ["http", "https"].contains(&url.scheme())
-                && url.username().is_empty()
-                && url.password().is_none()
-        })?
-        .host_str()?
-        .parse()
-        .ok()
-    }
+fn host_of(spec: &LoopSpec) -> Option<Host> {
+    let url = spec.url.as_ref()?.parse::<url::Url>().ok();
+    url.filter(|url| {
+        ["http", "https"].contains(&url.scheme())
+            && url.username().is_empty()
+            && url.password().is_none()
+    })?
+    .host_str()?
+    .parse()
+    .ok()
+}
 
-    pub(crate) fn check(&self, agent: &AgentSpec) -> Result<(), Error> {
-        let wrong = match () {
-            () if agent.harness != BUILTIN && *self != Self::default() => {
-                "a model's API, URL, key and budget are for the `builtin` harness"
-            }
-            () if self.sandbox.is_some()
-                && (self.url.is_some()
-                    || self.secret.is_some()
-                    || self.api == Some(Api::Anthropic)) =>
-            {
-                "a model in a sandbox has no URL, key or other API"
-            }
-            () if self.url.is_some() && self.host().is_none() => {
-                "write the model's URL as https://api.example.com/v1, with no password in it"
-            }
-            () if self.url.is_some() && agent.model.is_none() => {
-                "a model at a URL of its own needs its name too"
-            }
-            () if !(2048..=10_000_000).contains(&self.context_tokens()) => {
-                "a context is from 2,048 to 10,000,000 tokens"
-            }
-            () if self.budget_tokens() == 0 || self.max_steps() == 0 => {
-                "a turn's budget cannot be 0"
-            }
-            () => return Ok(()),
-        };
-        Err(Error::Invalid(wrong.into()))
+pub fn check_settings(context: &Context, owner: &UserId, agent: &AgentSpec) -> Result<(), Error> {
+    check_fields(&agent.builtin, agent)?;
+    if let Some(name) = &agent.builtin.sandbox {
+        access_in_sandbox(context, owner, name)?;
     }
+    Ok(())
+}
+
+fn check_fields(spec: &LoopSpec, agent: &AgentSpec) -> Result<(), Error> {
+    let wrong = match () {
+        () if agent.harness != HarnessName::Builtin && *spec != LoopSpec::default() => {
+            "a model's API, URL, key and budget are for the `builtin` harness"
+        }
+        () if spec.sandbox.is_some()
+            && (spec.url.is_some()
+                || spec.secret.is_some()
+                || spec.api == Some(Api::Anthropic)) =>
+        {
+            "a model in a sandbox has no URL, key or other API"
+        }
+        () if spec.url.is_some() && host_of(spec).is_none() => {
+            "write the model's URL as https://api.example.com/v1, with no password in it"
+        }
+        () if spec.url.is_some() && agent.model.is_none() => {
+            "a model at a URL of its own needs its name too"
+        }
+        () if !(2048..=10_000_000).contains(&context_tokens(spec)) => {
+            "a context is from 2,048 to 10,000,000 tokens"
+        }
+        () if budget_tokens(spec) == 0 || max_steps(spec) == 0 => "a turn's budget cannot be 0",
+        () => return Ok(()),
+    };
+    Err(Error::Invalid(wrong.into()))
 }
 
 /// The API is the one that is named, or else the one that the URL, the model's name or the owner's secrets point to.
@@ -105,7 +101,7 @@ fn model(agent: &AgentSpec, secrets: &[SecretRow<SecretSpec>]) -> Model {
         .find_map(prefixed)
         .unzip();
     let by_url = || {
-        spec.host().map(|host| {
+        host_of(spec).map(|host| {
             if host.as_str() == Api::Anthropic.maker() {
                 Api::Anthropic
             } else {
@@ -140,77 +136,62 @@ fn model(agent: &AgentSpec, secrets: &[SecretRow<SecretSpec>]) -> Model {
     }
 }
 
-fn is_for(secret: &SecretRow<SecretSpec>, host: &Host) -> bool {
-    secret
-        .spec
-        .hosts
-        .iter()
-        .any(|pattern| pattern.matches(host))
+/// Looked up at each turn, so that a new key counts at once. A key goes only to the hosts that it names.
+pub async fn access(context: &Context, owner: &UserId, agent: &AgentSpec) -> Result<Access, Error> {
+    if let Some(name) = &agent.builtin.sandbox {
+        return access_in_sandbox(context, owner, name);
+    }
+    let (secrets, route) = (context.secrets.list(owner).await?, context.gateway.clone());
+    let (model, spec) = (model(agent, &secrets), &agent.builtin);
+    let host = host_of(spec)
+        .map_or_else(|| model.api.maker().parse(), Ok)
+        .map_err(|error| Error::Invalid(error.to_string()))?;
+    let name = spec.secret.as_deref().unwrap_or(model.api.secret());
+    let fitting = || secrets.iter().filter(|secret| secret.spec.is_for(&host));
+    let given =
+        || fitting().find(|secret| spec.secret.is_none() && agent.secrets.contains(&secret.name));
+    match fitting().find(|secret| secret.name == name).or_else(given) {
+        Some(secret) => Ok(Access {
+            model,
+            route,
+            key: Some(context.secrets.value(secret)?),
+        }),
+        None if spec.url.is_some() && spec.secret.is_none() => Ok(Access {
+            model,
+            route,
+            key: None,
+        }),
+        None => Err(Error::Invalid(format!(
+            "this agent has no API key for {host}; give it one with `dormouse secret set {name} --host {host}`"
+        ))),
+    }
 }
 
-impl Chats {
-    /// Looked up at each turn, so that a new key counts at once. A key goes only to the hosts that it names.
-    pub(super) async fn access(&self, owner: &str, agent: &AgentSpec) -> Result<Access, Error> {
-        if let Some(name) = &agent.builtin.sandbox {
-            return self.access_in_sandbox(owner, name);
-        }
-        let (secrets, route) = (
-            self.store.secrets::<SecretSpec>(owner).await?,
-            self.gateway.clone(),
-        );
-        let (model, spec) = (model(agent, &secrets), &agent.builtin);
-        let host = spec
-            .host()
-            .map_or_else(|| model.api.maker().parse(), Ok)
-            .map_err(|error| Error::Invalid(error.to_string()))?;
-        let name = spec.secret.as_deref().unwrap_or(model.api.secret());
-        let fitting = || secrets.iter().filter(|secret| is_for(secret, &host));
-        let given = || {
-            fitting().find(|secret| spec.secret.is_none() && agent.secrets.contains(&secret.name))
+/// Whatever else the sandbox is allowed, it gets no model's key and reaches no model's host.
+pub(crate) async fn withhold_from_sandbox(
+    context: &Context,
+    owner: &UserId,
+    agent: &AgentSpec,
+    spec: &mut Spec,
+) -> Result<(), Error> {
+    let hosts: Vec<Host> = Api::ALL
+        .iter()
+        .flat_map(|api| api.maker().parse())
+        .chain(host_of(&agent.builtin))
+        .collect();
+    let secrets = context.secrets.list(owner).await?;
+    let is_models = |name: &str| {
+        let by_host = |secret: &SecretRow<SecretSpec>| {
+            secret.name == name && hosts.iter().any(|host| secret.spec.is_for(host))
         };
-        match fitting().find(|secret| secret.name == name).or_else(given) {
-            Some(secret) => Ok(Access {
-                model,
-                route,
-                key: Some(self.store.unseal(secret)?),
-            }),
-            None if spec.url.is_some() && spec.secret.is_none() => Ok(Access {
-                model,
-                route,
-                key: None,
-            }),
-            None => Err(Error::Invalid(format!(
-                "this agent has no API key for {host}; give it one with `dormouse secret set {name} --host {host}`"
-            ))),
-        }
-    }
-
-    /// Whatever else the sandbox is allowed, it gets no model's key and reaches no model's host.
-    pub(crate) async fn withhold_model(
-        &self,
-        owner: &str,
-        agent: &AgentSpec,
-        spec: &mut Spec,
-    ) -> Result<(), Error> {
-        let hosts: Vec<Host> = Api::ALL
-            .iter()
-            .flat_map(|api| api.maker().parse())
-            .chain(agent.builtin.host())
-            .collect();
-        let secrets = self.store.secrets::<SecretSpec>(owner).await?;
-        let is_models = |name: &str| {
-            let by_host = |secret: &SecretRow<_>| {
-                secret.name == name && hosts.iter().any(|host| is_for(secret, host))
-            };
-            agent.builtin.secret.as_deref() == Some(name)
-                || Api::ALL.iter().any(|api| api.secret() == name)
-                || secrets.iter().any(by_host)
-        };
-        spec.secrets.retain(|name| !is_models(name));
-        hosts
-            .iter()
-            .flat_map(|host| host.bracketed().parse::<Rule>())
-            .for_each(|rule| rule.add_to(&mut spec.policy.deny));
-        Ok(())
-    }
+        agent.builtin.secret.as_deref() == Some(name)
+            || Api::ALL.iter().any(|api| api.secret() == name)
+            || secrets.iter().any(by_host)
+    };
+    spec.secrets.retain(|name| !is_models(name));
+    hosts
+        .iter()
+        .flat_map(|host| host.bracketed().parse::<Rule>())
+        .for_each(|rule| rule.add_to(&mut spec.policy.deny));
+    Ok(())
 }

@@ -5,7 +5,8 @@
 use dormouse_gateway::{BRANCH_PREFIX, Fence};
 use dormouse_store::{BranchRow, Store, Transaction};
 
-use crate::{Chat, Error};
+use crate::error::Error;
+use dormouse_chat::Chat;
 
 const MAX_BRANCHES: usize = 100;
 
@@ -117,8 +118,8 @@ pub async fn reserve_branches(tx: &mut Transaction, chat: &Chat) -> dormouse_sto
         tx.add_branch(&repository_key(&checkout.fence), &checkout.branch, &chat.id)
             .await?;
     }
-    if !chat.sandbox.is_empty() {
-        tx.share_branches(&chat.sandbox, &chat.id).await?;
+    if let Some(sandbox) = &chat.sandbox {
+        tx.share_branches(sandbox, &chat.id).await?;
     }
     Ok(())
 }

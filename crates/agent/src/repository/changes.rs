@@ -9,8 +9,11 @@ use dormouse_sandbox::SIGKILL;
 
 use super::scripts::{CHANGES, PUBLISH, WHICH_BRANCH};
 use super::{Checkout, branches};
+use crate::context::Context;
+use crate::error::Error;
 use crate::turn::Cursor;
-use crate::{Chat, Chats, Error, clip, tail};
+use dormouse_base::{clip, tail};
+use dormouse_chat::Chat;
 
 const MAX_READ: usize = 16 << 20;
 const MAX_FILES: usize = 1000;
@@ -89,151 +92,166 @@ fn read_diff(text: &str) -> Vec<Change> {
     files
 }
 
-impl Chats {
-    async fn ready_checkout<'a>(&self, chat: &'a Chat) -> Result<&'a Checkout, Error> {
-        let checkout = chat
-            .spec
-            .checkout
-            .as_ref()
-            .ok_or_else(|| Error::Invalid("this chat has no repository".into()))?;
-        let is_ready = self
-            .store
-            .cursor::<Cursor>(&chat.id)
-            .await?
-            .preparation
-            .is_none_or(|preparation| preparation.is_done());
-        match is_ready && self.sandboxes.get(&chat.sandbox).is_ok() {
-            true => Ok(checkout),
-            false => Err(Error::Conflict(
-                "the repository has not been set up yet; a message does that".into(),
-            )),
-        }
+async fn ready_checkout<'a>(context: &Context, chat: &'a Chat) -> Result<&'a Checkout, Error> {
+    let checkout = chat
+        .spec
+        .checkout
+        .as_ref()
+        .ok_or_else(|| Error::Invalid("this chat has no repository".into()))?;
+    let is_ready = context
+        .store
+        .cursor::<Cursor>(&chat.id)
+        .await?
+        .preparation
+        .is_none_or(|preparation| preparation.is_done());
+    match is_ready && context.require_sandbox(&chat).is_ok() {
+        true => Ok(checkout),
+        false => Err(Error::Conflict(
+            "the repository has not been set up yet; a message does that".into(),
+        )),
     }
+}
 
-    /// What it prints, which is cut off after [`MAX_READ`]. It must succeed.
-    async fn run_git(&self, chat: &Chat, spawn: Spawn) -> Result<String, Error> {
-        let (lease, process) = (
-            self.sandboxes.get(&chat.sandbox)?.wake().await?,
-            Selector::Id(spawn.id.clone()),
-        );
-        let mut output = lease
-            .spawn_attached(Spawn {
-                stderr: Stderr::Tail,
-                ..spawn
-            })
-            .await?;
-        let mut printed = Vec::new();
-        let read = async {
-            loop {
-                match output.next().await? {
-                    Output::Data { bytes, .. } if printed.len() <= MAX_READ => {
-                        printed.extend_from_slice(&bytes)
-                    }
-                    Output::End(exit) if exit.status == Status::Code(0) => return Ok(()),
-                    Output::End(exit) => {
-                        return Err(Error::Git(tail(exit.stderr_tail.trim(), 2000).into()));
-                    }
-                    _ => {}
-                }
-                output.acknowledge(output.offset).await;
-            }
-        };
-        let Ok(read) = tokio::time::timeout(PATIENCE, read).await else {
-            let _ = lease.guest.signal(process, SIGKILL).await; // The time limit is what there is to report.
-            return Err(Error::Git(format!(
-                "git did not finish within {} minutes",
-                PATIENCE.as_secs() / 60
-            )));
-        };
-        read.map(|()| String::from_utf8_lossy(&printed).into_owned())
-    }
-
-    /// For the end of a turn, in which the agent may have moved to another branch and opened a pull request from it.
-    pub(crate) async fn notice_branch(&self, chat: &Chat) -> Result<(), Error> {
-        let ask = async {
-            self.run_git(
-                chat,
-                self.ready_checkout(chat).await?.spawn(WHICH_BRANCH, &[]),
-            )
-            .await
-        };
-        // Whatever the agent has done to its clone, the turn ends.
-        match tokio::time::timeout(BRANCH_PATIENCE, ask).await {
-            Ok(Ok(branch)) => self.follow_branch(chat, branch.trim_end()).await,
-            _ => Ok(()),
-        }
-    }
-
-    /// Against the branch that it started from, committed or not. It wakes the sandbox.
-    pub async fn changes(&self, chat: &Chat) -> Result<Changes, Error> {
-        let limit = (MAX_READ + 1).to_string();
-        let printed = self
-            .run_git(
-                chat,
-                self.ready_checkout(chat)
-                    .await?
-                    .spawn(CHANGES, &[("LIMIT", &limit)]),
-            )
-            .await?;
-        let mut parts = printed.splitn(3, '\n');
-        let [branch, state, diff] = [(); 3].map(|()| parts.next().unwrap_or_default());
-        let mut files = read_diff(diff);
-        let more = diff.len() > MAX_READ || files.len() > MAX_FILES;
-        files.truncate(MAX_FILES);
-        self.follow_branch(chat, branch).await?;
-        Ok(Changes {
-            branch: clip(branch, 255),
-            unpushed: state != "pushed",
-            files,
-            more,
+/// What it prints, which is cut off after [`MAX_READ`]. It must succeed.
+async fn run_git(context: &Context, chat: &Chat, spawn: Spawn) -> Result<String, Error> {
+    let (lease, process) = (
+        context.require_sandbox(&chat)?.wake().await?,
+        Selector::Id(spawn.id.clone()),
+    );
+    let mut output = lease
+        .spawn_attached(Spawn {
+            stderr: Stderr::Tail,
+            ..spawn
         })
-    }
+        .await?;
+    let mut printed = Vec::new();
+    let read = async {
+        loop {
+            match output.next().await? {
+                Output::Data { bytes, .. } if printed.len() <= MAX_READ => {
+                    printed.extend_from_slice(&bytes)
+                }
+                Output::End(exit) if exit.status == Status::Code(0) => return Ok(()),
+                Output::End(exit) => {
+                    return Err(Error::Git(tail(exit.stderr_tail.trim(), 2000).into()));
+                }
+                _ => {}
+            }
+            output.acknowledge(output.offset).await;
+        }
+    };
+    let Ok(read) = tokio::time::timeout(PATIENCE, read).await else {
+        let _ = lease.guest.signal(process, SIGKILL).await; // The time limit is what there is to report.
+        return Err(Error::Git(format!(
+            "git did not finish within {} minutes",
+            PATIENCE.as_secs() / 60
+        )));
+    };
+    read.map(|()| String::from_utf8_lossy(&printed).into_owned())
+}
 
-    /// Commits whatever is not committed, pushes, and opens a pull request unless one is open.
-    pub async fn publish(&self, chat: &Chat, title: &str, body: &str) -> Result<Pull, Error> {
-        let (checkout, title) = (self.ready_checkout(chat).await?, title.trim());
-        if title.is_empty()
-            || title.len() > MAX_TITLE
-            || title.contains(char::is_control)
-            || body.len() > MAX_BODY
-        {
-            return Err(Error::Invalid(format!(
-                "a pull request has a title of one line and up to {MAX_TITLE} bytes, and a text of up to {MAX_BODY}"
-            )));
-        }
-        if !self.store.waiting_messages(&chat.id).await?.is_empty() {
-            return Err(Error::Conflict(
-                "the agent is still working; wait for its turn to end, or stop it".into(),
-            ));
-        }
-        let forge = self.forges.client(&chat.owner, &checkout.forge).await?;
-        forge.repository(checkout.name()).await?;
-        forge.check_branch(checkout.name(), &checkout.base).await?;
-        let printed = self
-            .run_git(chat, checkout.spawn(PUBLISH, &[("TITLE", title)]))
-            .await?;
-        let branch = printed
-            .lines()
-            .last()
-            .filter(|branch| is_chat_branch(branch));
-        let branch = branch
-            .ok_or_else(|| Error::Git("git did not say which branch it has pushed".into()))?;
-        branches::check_owns(&self.store, &checkout.fence, &chat.sandbox, branch).await?;
-        let pull = forge
-            .open_pull(
-                checkout.name(),
-                NewPull {
-                    branch,
-                    base: &checkout.base,
-                    title,
-                    body,
-                },
-            )
-            .await?;
-        self.follow_pull(&chat.id, branch, pull.clone())
-            .await
-            .map(|()| pull)
+/// For the end of a turn, in which the agent may have moved to another branch and opened a pull request from it.
+pub(crate) async fn follow_current_branch(context: &Context, chat: &Chat) -> Result<(), Error> {
+    let ask = async {
+        run_git(
+            context,
+            chat,
+            super::spawn_script(ready_checkout(context, chat).await?, WHICH_BRANCH, &[]),
+        )
+        .await
+    };
+    // Whatever the agent has done to its clone, the turn ends.
+    match tokio::time::timeout(BRANCH_PATIENCE, ask).await {
+        Ok(Ok(branch)) => super::watch::follow_branch(context, chat, branch.trim_end()).await,
+        _ => Ok(()),
     }
+}
+
+/// Against the branch that it started from, committed or not. It wakes the sandbox.
+pub async fn changes(context: &Context, chat: &Chat) -> Result<Changes, Error> {
+    let limit = (MAX_READ + 1).to_string();
+    let printed = run_git(
+        context,
+        chat,
+        super::spawn_script(
+            ready_checkout(context, chat).await?,
+            CHANGES,
+            &[("LIMIT", &limit)],
+        ),
+    )
+    .await?;
+    let mut parts = printed.splitn(3, '\n');
+    let [branch, state, diff] = [(); 3].map(|()| parts.next().unwrap_or_default());
+    let mut files = read_diff(diff);
+    let more = diff.len() > MAX_READ || files.len() > MAX_FILES;
+    files.truncate(MAX_FILES);
+    super::watch::follow_branch(context, chat, branch).await?;
+    Ok(Changes {
+        branch: clip(branch, 255),
+        unpushed: state != "pushed",
+        files,
+        more,
+    })
+}
+
+/// Commits whatever is not committed, pushes, and opens a pull request unless one is open.
+pub async fn publish(
+    context: &Context,
+    chat: &Chat,
+    title: &str,
+    body: &str,
+) -> Result<Pull, Error> {
+    let (checkout, title) = (ready_checkout(context, chat).await?, title.trim());
+    if title.is_empty()
+        || title.len() > MAX_TITLE
+        || title.contains(char::is_control)
+        || body.len() > MAX_BODY
+    {
+        return Err(Error::Invalid(format!(
+            "a pull request has a title of one line and up to {MAX_TITLE} bytes, and a text of up to {MAX_BODY}"
+        )));
+    }
+    if !context.store.waiting_messages(&chat.id).await?.is_empty() {
+        return Err(Error::Conflict(
+            "the agent is still working; wait for its turn to end, or stop it".into(),
+        ));
+    }
+    let forge = context.forges.client(&chat.owner, &checkout.forge).await?;
+    forge.repository(checkout.name()).await?;
+    forge.check_branch(checkout.name(), &checkout.base).await?;
+    let printed = run_git(
+        context,
+        chat,
+        super::spawn_script(&checkout, PUBLISH, &[("TITLE", title)]),
+    )
+    .await?;
+    let branch = printed
+        .lines()
+        .last()
+        .filter(|branch| is_chat_branch(branch));
+    let branch =
+        branch.ok_or_else(|| Error::Git("git did not say which branch it has pushed".into()))?;
+    branches::check_owns(
+        &context.store,
+        &checkout.fence,
+        chat.sandbox.as_deref().unwrap_or_default(),
+        branch,
+    )
+    .await?;
+    let pull = forge
+        .open_pull(
+            checkout.name(),
+            NewPull {
+                branch,
+                base: &checkout.base,
+                title,
+                body,
+            },
+        )
+        .await?;
+    super::watch::follow_pull(context, &chat.id, branch, pull.clone())
+        .await
+        .map(|()| pull)
 }
 
 #[cfg(test)]

@@ -6,13 +6,17 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use dormouse_approvals::{self as approvals, Choice, Outcome, Question};
+use dormouse_base::ApprovalId;
+use dormouse_chat::{Approvals, Conversations};
+use dormouse_chat::{Choice, Outcome, Question, Topic};
 use dormouse_gateway::{Baseline, CiFile, Fence, PushGuard};
 use dormouse_sandbox::Sandbox;
+use dormouse_store::Store;
 use similar::TextDiff;
 
 use super::branches;
-use crate::{ChatSpec, Error, Event, Latest, LatestKind, Log};
+use crate::error::Error;
+use dormouse_chat::{ChatSpec, Event};
 
 /// A guest decides what is asked, and a person has to read it.
 const MAX_OPEN: usize = 5;
@@ -22,13 +26,10 @@ const MAX_PATCHES: usize = 64 * 1024;
 const DIFF_PATIENCE: Duration = Duration::from_millis(20);
 const ALLOW: &str = "allow";
 
-pub fn push_subject(chat: &str) -> String {
-    format!("{chat}/push")
-}
-
 /// The guard of one sandbox's pushes.
 pub struct Pushes<'a> {
-    pub log: &'a Log,
+    pub store: &'a Store,
+    pub conversations: &'a Conversations,
     pub sandbox: &'a Sandbox,
     pub fence: &'a Fence,
 }
@@ -40,13 +41,13 @@ impl PushGuard for Pushes<'_> {
     }
 
     async fn check_owns(&self, branch: &str) -> Result<(), String> {
-        branches::check_owns(&self.log.store, self.fence, &self.sandbox.id, branch)
+        branches::check_owns(self.store, self.fence, &self.sandbox.id, branch)
             .await
             .map_err(|error| error.chain())
     }
 
     async fn claim(&self, branch: &str) -> Result<(), String> {
-        branches::claim(&self.log.store, self.fence, &self.sandbox.id, branch)
+        branches::claim(self.store, self.fence, &self.sandbox.id, branch)
             .await
             .map_err(|error| error.chain())
     }
@@ -86,8 +87,8 @@ enum Review {
 
 impl Pushes<'_> {
     async fn read_baseline(&self) -> Result<Baseline, Error> {
-        for id in self.log.store.chats_of_sandbox(&self.sandbox.id).await? {
-            let chat = self.log.store.chat::<ChatSpec>(&id).await?;
+        for id in self.store.chats_of_sandbox(&self.sandbox.id).await? {
+            let chat = self.store.chat::<ChatSpec>(&id).await?;
             if let Some(checkout) = chat.and_then(|chat| chat.spec.checkout) {
                 return Ok(Baseline {
                     branch: Some(checkout.base),
@@ -99,7 +100,7 @@ impl Pushes<'_> {
     }
 
     async fn find_or_ask(&self, branch: &str, files: &[CiFile]) -> Result<Review, Error> {
-        let store = &self.log.store;
+        let store = self.store;
         let question = question(branch, files);
         // The approvals are read under the transaction, so that two pushes ask one question.
         let mut tx = store.begin().await?;
@@ -111,7 +112,11 @@ impl Pushes<'_> {
             let id = approval_id(&self.sandbox.id, files, attempt);
             let mut asked = None;
             for other in &chats {
-                asked = asked.or(approvals::find(store, &push_subject(other), &id).await?);
+                asked = asked.or(self
+                    .conversations
+                    .approvals
+                    .find(other, Topic::Push, &id)
+                    .await?);
             }
             match asked.map(|asked| asked.outcome) {
                 Some(Some(Outcome::Selected { option })) if option == ALLOW => {
@@ -122,26 +127,30 @@ impl Pushes<'_> {
                 None => {}
             }
 
-            let subject = push_subject(chat);
-            if approvals::open(store, &subject).await?.len() >= MAX_OPEN {
+            if self
+                .conversations
+                .approvals
+                .open(chat, Topic::Push)
+                .await?
+                .len()
+                >= MAX_OPEN
+            {
                 return Ok(Review::TooManyOpen);
             }
-            approvals::ask(&mut tx, &id, &self.sandbox.owner, &subject, &question).await?;
+
             let text = "a push was held back; if you allow it, have the agent push again, or open the pull request";
             tx.append_event(chat, &Event::Notice { text: text.into() })
                 .await?;
-            let latest = Latest::new(LatestKind::NeedsYou, &question.title);
-            tx.append_event(
+            Approvals::request(
+                &mut tx,
+                &self.sandbox.owner,
                 chat,
-                &Event::ApprovalRequested {
-                    approval: id,
-                    question,
-                },
+                Topic::Push,
+                &id,
+                question,
             )
             .await?;
-            latest.store(&mut tx, chat).await?;
-            tx.commit().await?;
-            self.log.announce(chat);
+            self.conversations.log.commit_news(tx, chat).await?;
             return Ok(if attempt == 0 {
                 Review::Waiting
             } else {
@@ -153,7 +162,7 @@ impl Pushes<'_> {
 }
 
 /// The id is made from what is approved, which is how a later push finds the answer.
-fn approval_id(sandbox: &str, files: &[CiFile], attempt: usize) -> String {
+fn approval_id(sandbox: &str, files: &[CiFile], attempt: usize) -> ApprovalId {
     let versions: Vec<_> = files
         .iter()
         .map(|file| (&file.path, &file.version))
@@ -163,14 +172,14 @@ fn approval_id(sandbox: &str, files: &[CiFile], attempt: usize) -> String {
             .to_string()
             .as_bytes(),
     );
-    format!("a{}", hex::encode(&hash.as_bytes()[..20]))
+    format!("a{}", hex::encode(&hash.as_bytes()[..20])).into()
 }
 
 /// Names the first file, and counts the others.
 fn summary(files: &[CiFile]) -> String {
     let first = files
         .first()
-        .map(|file| crate::clip(&file.path.escape_debug().to_string(), 200))
+        .map(|file| dormouse_base::clip(&file.path.escape_debug().to_string(), 200))
         .unwrap_or_default();
     match files.len() {
         0 | 1 => first,

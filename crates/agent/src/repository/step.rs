@@ -3,9 +3,11 @@
 use dormouse_link::message::{Output, Spawn, Status, Stderr};
 use dormouse_sandbox::{Lease, SIGKILL};
 
-use crate::shell::take_text;
+use crate::error::Error;
 use crate::turn::{ProcessCursor, Turn};
-use crate::{Error, Event, tail};
+use crate::utf8::take_text;
+use dormouse_base::tail;
+use dormouse_chat::Event;
 
 /// Past this, only the end of the output is kept.
 const MAX_SHOWN: u64 = 256 * 1024;
@@ -75,7 +77,7 @@ pub async fn run(
         }
         let next = tokio::select! {
             next = output.next() => next?,
-            () = turn.poked() => {
+            () = turn.signalled() => {
                 cancelled = turn.is_cancelled().await?;
                 continue;
             }

@@ -25,7 +25,11 @@ pub async fn unless_cancelled_without_disk<T>(
     }
 }
 
-async fn cancelled_without_disk(context: &Context, chat: &ChatId, mut signals: Signals) -> Result<(), Error> {
+async fn cancelled_without_disk(
+    context: &Context,
+    chat: &ChatId,
+    mut signals: Signals,
+) -> Result<(), Error> {
     loop {
         // Waiting first spares a short turn the query, and lets an ordinary cancel finish.
         tokio::time::sleep(DISK_POLL_INTERVAL).await;
@@ -44,7 +48,11 @@ async fn cancelled_without_disk(context: &Context, chat: &ChatId, mut signals: S
 
 /// Marks the turn's process to be killed when the sandbox next runs. The caller ends the turn.
 pub async fn abandon_turn(turn: &mut Turn<'_>) -> Result<Ending, Error> {
-    let process = if turn.is_delivered() { turn.cursor.process.take() } else { None };
+    let process = if turn.is_delivered() {
+        turn.cursor.process.take()
+    } else {
+        None
+    };
     if let Some(sandbox) = turn.context.sandbox_of(&turn.chat) {
         if let Some(process) = process {
             sandbox.abandon(&process.id).await?;

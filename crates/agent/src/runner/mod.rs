@@ -104,9 +104,12 @@ async fn run_turn(mut turn: Turn<'_>, signals: &Signals) -> Result<(), Error> {
     let ending = match work::run(&mut turn, &mut lease, signals).await {
         Ok(Some(ending)) => ending,
         Ok(None) => return Ok(()),
-        Err(Error::Sandbox(Stalled | DiskFull | NoRoom | Quota(_))) if turn.is_cancelled().await? => {
+        Err(Error::Sandbox(Stalled | DiskFull | NoRoom | Quota(_)))
+            if turn.is_cancelled().await? =>
+        {
             // The work may have been dropped at any point, so only what it had stored counts.
-            let Some(stored) = Turn::next(turn.context, &turn.chat.id, signals.clone()).await? else {
+            let Some(stored) = Turn::next(turn.context, &turn.chat.id, signals.clone()).await?
+            else {
                 return Ok(());
             };
             turn = stored;
@@ -138,7 +141,12 @@ async fn end_turn(mut turn: Turn<'_>, ending: Ending) -> Result<(), Error> {
 fn log_ending(ending: &Ending, elapsed: Duration) {
     let reason = ending.reason.as_str();
     if ending.reason == StopReason::Error {
-        tracing::warn!(reason, error = ending.explanation(), ?elapsed, "turn failed");
+        tracing::warn!(
+            reason,
+            error = ending.explanation(),
+            ?elapsed,
+            "turn failed"
+        );
     } else {
         tracing::info!(reason, exit_code = ending.exit_code, ?elapsed, "turn ended");
     }

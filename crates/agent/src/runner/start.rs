@@ -39,9 +39,15 @@ async fn find_or_replace_sandbox(turn: &mut Turn<'_>) -> Result<Arc<Sandbox>, Er
         return Ok(sandbox);
     }
     let spec = recipes::sandbox_for_chat(context, &mut turn.chat).await?;
-    let sandbox = context.sandboxes.create(&turn.chat.owner, None, spec).await?;
+    let sandbox = context
+        .sandboxes
+        .create(&turn.chat.owner, None, spec)
+        .await?;
     turn.chat.sandbox = Some(sandbox.id.clone());
-    context.store.set_chat_sandbox(&turn.chat.id, &sandbox.id, &turn.chat.spec).await?;
+    context
+        .store
+        .set_chat_sandbox(&turn.chat.id, &sandbox.id, &turn.chat.spec)
+        .await?;
     tracing::info!(sandbox = %sandbox.id, "deleted sandbox replaced");
     turn.notice("this chat's sandbox had been deleted, so it has a new and empty one");
     turn.commit().await?;
@@ -82,7 +88,9 @@ async fn enter_sandbox<'a>(
     };
     let lease = &*held.insert(lease);
     let boot_id = lease.guest.boot_id();
-    turn.cursor.process.take_if(|process| process.boot_id != boot_id);
+    turn.cursor
+        .process
+        .take_if(|process| process.boot_id != boot_id);
 
     if !turn.is_delivered() {
         bring_inputs(turn, lease).await?;

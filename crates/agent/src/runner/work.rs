@@ -14,7 +14,11 @@ use crate::turn::Turn;
 /// Returns how the turn ends, or `None` if its sandbox has fallen asleep and it is not over.
 ///
 /// An error means that the turn is held up. `held` gets the lease on the sandbox, if one is taken.
-pub async fn run(turn: &mut Turn<'_>, held: &mut Option<Lease>, signals: &Signals) -> Result<Option<Ending>, Error> {
+pub async fn run(
+    turn: &mut Turn<'_>,
+    held: &mut Option<Lease>,
+    signals: &Signals,
+) -> Result<Option<Ending>, Error> {
     let context = turn.context;
     let chat = turn.chat.id.clone();
     let running = run_harness(turn, held);

@@ -6,9 +6,9 @@ use async_trait::async_trait;
 use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Role, Tool};
 use serde_json::json;
 
-use super::World;
+use super::Toolbox;
 
-pub struct Account(pub Arc<World>);
+pub struct Account(pub Arc<Toolbox>);
 
 #[async_trait]
 impl Namespace for Account {
@@ -51,14 +51,14 @@ impl Namespace for Account {
             memory,
         } = caller;
         if action == "usage" {
-            let (limit, used) = self.0.sandboxes.quota(owner).await?;
+            let (limit, used) = self.0.context.sandboxes.quota(owner).await?;
             return Ok(Output::json(
                 json!({"limit": limit, "used": {"awake": used.awake, "ram_mib": used.ram_mib, "disk_mib": used.disk_mib}}),
             ));
         }
         let user = match end_user {
-            None if *role != Role::Sandbox => Some(self.0.store.user(owner).await?.name),
-            other => other.clone(),
+            None if *role != Role::Sandbox => Some(self.0.context.store.user(owner).await?.name),
+            other => other.clone().map(String::from),
         };
         Ok(Output::json(
             json!({"user": user, "role": role, "agent": agent, "chat": chat, "sandbox": sandbox, "has_memory": memory.is_some()}),

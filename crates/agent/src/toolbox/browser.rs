@@ -8,10 +8,10 @@ use dormouse_tools::Effect::{Read, Write};
 use dormouse_tools::{Caller, Failure, Input, Namespace, Output, Tool};
 use serde_json::json;
 
-use super::World;
+use super::Toolbox;
 use super::visitor::{Visitor, offered, with_lease};
 
-pub struct Scheduler(pub Arc<World>);
+pub struct Scheduler(pub Arc<Toolbox>);
 
 #[async_trait]
 impl Namespace for Scheduler {
@@ -111,7 +111,7 @@ impl Namespace for Scheduler {
     }
 }
 
-pub struct Pages(pub Arc<World>);
+pub struct Pages(pub Arc<Toolbox>);
 
 pub fn on_page(tool: Tool) -> Tool {
     with_lease(tool).using_agents_grants().may(
@@ -237,7 +237,7 @@ impl Namespace for Pages {
     }
 }
 
-pub struct Guidance(pub Arc<World>);
+pub struct Guidance(pub Arc<Toolbox>);
 
 #[async_trait]
 impl Namespace for Guidance {

@@ -8,7 +8,7 @@ use dormouse_chat::{Latest, Schedule};
 use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Rate, Role, Tool};
 use serde_json::json;
 
-use super::World;
+use super::Toolbox;
 
 const HOUR: Duration = Duration::from_secs(3600);
 /// Among one main agent and its task agents, which could else keep each other going for ever.
@@ -28,11 +28,11 @@ fn in_chat<const N: usize>(caller: &Caller, tools: [Tool; N]) -> Vec<Tool> {
         .into()
 }
 
-pub struct AgentMessage(Arc<World>, Rate);
+pub struct AgentMessage(Arc<Toolbox>, Rate);
 
 impl AgentMessage {
-    pub fn new(world: Arc<World>) -> Self {
-        Self(world, Rate::new(MESSAGES_AN_HOUR, HOUR))
+    pub fn new(toolbox: Arc<Toolbox>) -> Self {
+        Self(toolbox, Rate::new(MESSAGES_AN_HOUR, HOUR))
     }
 }
 
@@ -69,21 +69,23 @@ impl Namespace for AgentMessage {
         input: &Input,
     ) -> Result<Output, Failure> {
         let (chats, chat, name) = (
-            &self.0.chats,
+            &self.0.context,
             self.0.chat(caller).await?,
             input.text("name"),
         );
         let to = match action {
             "stop" => {
-                return Ok(chats
-                    .stop_task(&chat, name)
+                return Ok(crate::tasks::stop(chats, &chat, name)
                     .await
                     .map(|()| Output::new("Stopped.", json!({"name": name})))?);
             }
             "list" => {
-                let (tree, mut all) = (chats.tree(&chat).await?, Vec::new());
+                let (tree, mut all) = (chats.chats.tree(&chat).await?, Vec::new());
                 for one in &tree {
-                    let state = match chats.pending(one).await? {
+                    let state = match (
+                        chats.queue.waiting(&one.id).await?.len(),
+                        chats.approvals.all_open(&one.id).await?,
+                    ) {
                         (_, open) if open.iter().any(|open| open.question.rule.is_none()) => {
                             "asking"
                         }
@@ -101,15 +103,13 @@ impl Namespace for AgentMessage {
                 }
                 return Ok(Output::list(all, ""));
             }
-            _ if !self
-                .1
-                .admits(chat.spec.task.as_ref().map_or(&chat.id, |task| &task.root)) =>
-            {
+            _ if !self.1.admits(dormouse_chat::root_of(&chat)) => {
                 return Err(format!("agents of one chat may send each other {MESSAGES_AN_HOUR} messages an hour; tell the user how things stand").into());
             }
-            "start" => chats.start_task(&chat, name).await?,
+            "start" => crate::tasks::start(chats, &chat, name).await?,
             _ => {
                 chats
+                    .chats
                     .relative(&chat, input.maybe("to").unwrap_or("parent"))
                     .await?
             }
@@ -121,17 +121,19 @@ impl Namespace for AgentMessage {
                 .into_iter()
                 .map(|file| (file.name, file.content)),
         );
-        let sent = chats
-            .send_between(
-                &chat,
-                &to,
-                &format!("call {id} sent"),
+        let sent = crate::task_messages::send(
+            chats,
+            &chat,
+            &to,
+            crate::task_messages::AgentMessage {
+                key: format!("call {id} sent"),
                 text,
-                files.collect(),
-            )
-            .await;
+                files: files.collect(),
+            },
+        )
+        .await;
         if sent.is_err() && action == "start" {
-            chats.delete(&to).await?;
+            crate::chats::delete(chats, &to).await?;
         }
         let said = if action == "start" {
             "Started. Its report will come as a message."
@@ -142,11 +144,11 @@ impl Namespace for AgentMessage {
     }
 }
 
-pub struct Notify(Arc<World>, Rate);
+pub struct Notify(Arc<Toolbox>, Rate);
 
 impl Notify {
-    pub fn new(world: Arc<World>) -> Self {
-        Self(world, Rate::new(NOTIFICATIONS_AN_HOUR, HOUR))
+    pub fn new(toolbox: Arc<Toolbox>) -> Self {
+        Self(toolbox, Rate::new(NOTIFICATIONS_AN_HOUR, HOUR))
     }
 }
 
@@ -187,21 +189,19 @@ impl Namespace for Notify {
         }
         for file in input.files("file") {
             files.push(
-                self.0
-                    .chats
-                    .add_file(&chat.id, &file.name, file.content)
-                    .await?,
+                crate::files::add(&self.0.context, &chat.id, &file.name, file.content).await?,
             );
         }
         self.0
-            .chats
+            .context
+            .log
             .notify(&chat.id, input.text("text"), files)
             .await?;
         Ok(Output::new("Sent.", json!({})))
     }
 }
 
-pub struct Schedules(pub Arc<World>);
+pub struct Schedules(pub Arc<Toolbox>);
 
 #[async_trait]
 impl Namespace for Schedules {
@@ -246,35 +246,36 @@ impl Namespace for Schedules {
         action: &str,
         input: &Input,
     ) -> Result<Output, Failure> {
-        let (chats, chat) = (&self.0.chats, self.0.chat(caller).await?);
+        let (chats, chat) = (&self.0.context, self.0.chat(caller).await?);
         let describe = |row: dormouse_store::Trigger<Schedule>| {
-            let (once, mut described) = (
-                row.spec.once,
-                json!(crate::routes::automation::schedule(row)),
-            );
+            let (once, mut described) =
+                (row.spec.once, json!(dormouse_chat::describe_schedule(row)));
             described["once"] = once.into();
             described
         };
         if action == "add" {
-            let zone = chats.zone(&chat);
+            let zone = chats.memory.zone(&chat);
             let zone = input
                 .maybe("time_zone")
                 .or(zone.iana_name())
                 .unwrap_or("UTC");
             return Ok(Output::json(describe(
-                chats
-                    .add_schedule(
-                        &chat,
+                crate::triggers::add_schedule(
+                    chats,
+                    &chat,
+                    Schedule::new(
                         input.text("cron"),
                         zone,
                         input.text("text").into(),
                         input.flag("once"),
-                    )
-                    .await?,
+                    ),
+                )
+                .await?,
             )));
         }
         let mut own = chats
-            .triggers::<Schedule>(&chat.owner)
+            .triggers
+            .list::<Schedule>(&chat.owner)
             .await?
             .into_iter()
             .filter(|row| row.chat == chat.id);
@@ -285,7 +286,8 @@ impl Namespace for Schedules {
             ));
         };
         chats
-            .remove_trigger::<Schedule>(
+            .triggers
+            .remove::<Schedule>(
                 &chat.owner,
                 &own.find(|row| row.id == id)
                     .ok_or("this chat has no such schedule")?

@@ -11,7 +11,7 @@ use dormouse_tools::Effect::{Read, Write};
 use dormouse_tools::{Caller, Failure, File, Input, Namespace, Output, Tool};
 use serde_json::{Value, json};
 
-use super::World;
+use super::Toolbox;
 use super::keyboard::{Stretch, keys, stretches};
 use super::visitor::Visitor;
 
@@ -22,11 +22,12 @@ const TIME_LIMIT_MS: u64 = 300_000;
 /// For a program to read what was typed, before its keys may get other meanings.
 const SETTLE: Duration = Duration::from_secs(1);
 
-pub struct Desktop(pub Arc<World>);
+pub struct Desktop(pub Arc<Toolbox>);
 
 impl Desktop {
     fn sandbox(&self, caller: &Caller) -> Option<Arc<Sandbox>> {
         self.0
+            .context
             .sandboxes
             .get(caller.sandbox.as_ref()?)
             .ok()

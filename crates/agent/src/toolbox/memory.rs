@@ -7,10 +7,10 @@ use dormouse_memory::{Author, Memory, Whose};
 use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Role, Tool};
 use serde_json::json;
 
-use super::World;
+use super::Toolbox;
 
-pub struct Notes(pub Arc<World>);
-pub struct Observations(pub Arc<World>);
+pub struct Notes(pub Arc<Toolbox>);
+pub struct Observations(pub Arc<Toolbox>);
 
 fn lacks(caller: &Caller) -> Option<&'static str> {
     caller
@@ -23,21 +23,25 @@ fn limit(input: &Input) -> u32 {
     u32::try_from(input.number("limit").unwrap_or(20).min(200)).unwrap_or_default()
 }
 
-impl World {
+impl Toolbox {
     async fn memory(&self, caller: &Caller) -> Result<Arc<Memory>, Failure> {
         if caller.role != Role::Owner {
             return Ok(self
+                .context
+                .memory
                 .memories
                 .by_id(caller.memory.as_deref().unwrap_or_default())
                 .ok_or("your memory has been erased")?);
         }
-        let owner_name = self.store.user(&caller.owner).await?.name;
+        let owner_name = self.context.store.user(&caller.owner).await?.name;
         Ok(self
+            .context
+            .memory
             .memories
             .get(&Whose {
-                owner: caller.owner.clone(),
+                owner: caller.owner.to_string(),
                 owner_name,
-                end_user: caller.end_user.clone(),
+                end_user: caller.end_user.clone().map(String::from),
             })
             .await?)
     }

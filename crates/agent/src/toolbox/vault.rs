@@ -7,13 +7,13 @@ use dormouse_api::vault::ItemKind;
 use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Tool};
 use serde_json::json;
 
-use super::World;
+use super::Toolbox;
 use super::browser::on_page;
 use super::visitor::{Visitor, offered};
 
 const MAX_LISTED: usize = 100;
 
-pub struct Vault(pub Arc<World>);
+pub struct Vault(pub Arc<Toolbox>);
 
 #[async_trait]
 impl Namespace for Vault {

@@ -5,11 +5,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use dormouse_approvals::Question;
+use dormouse_api::approval::Question;
+use dormouse_base::ChatId;
 use dormouse_browser::{Agent, Client, Error, Step, Whose};
 use dormouse_tools::{Caller, Failure, File, Input, Output, Rate, Role, Tool};
 
-use super::World;
+use super::Toolbox;
 
 const LINKS_AN_HOUR: u32 = 30;
 /// By chat.
@@ -17,7 +18,7 @@ static LINKS: LazyLock<Rate> =
     LazyLock::new(|| Rate::new(LINKS_AN_HOUR, Duration::from_secs(3600)));
 
 pub struct Visitor<'a> {
-    world: &'a World,
+    toolbox: &'a Toolbox,
     caller: &'a Caller,
     call: &'a str,
     pub whose: Whose,
@@ -45,27 +46,30 @@ fn failed(error: impl ToString) -> Error {
 }
 
 impl<'a> Visitor<'a> {
-    pub fn new(world: &'a World, caller: &'a Caller, call: &'a str) -> Result<Self, Failure> {
+    pub fn new(toolbox: &'a Toolbox, caller: &'a Caller, call: &'a str) -> Result<Self, Failure> {
         let agent = caller
             .sandbox
             .as_ref()
-            .map(|id| world.sandboxes.get(id))
+            .map(|id| toolbox.context.sandboxes.get(id))
             .transpose()?
             .map(|sandbox| {
                 // A sandbox must not get the grants of an agent that has its name.
-                let name = caller.agent.clone().unwrap_or_else(|| sandbox.id.clone());
+                let name = caller
+                    .agent
+                    .clone()
+                    .unwrap_or_else(|| sandbox.id.to_string());
                 Agent {
                     name,
-                    chat: caller.chat.clone(),
+                    chat: caller.chat.clone().map(String::from),
                     sandbox,
                 }
             });
         let whose = Whose {
-            owner: caller.owner.clone(),
-            end_user: caller.end_user.clone(),
+            owner: caller.owner.to_string(),
+            end_user: caller.end_user.clone().map(String::from),
         };
         Ok(Self {
-            world,
+            toolbox,
             caller,
             call,
             whose,
@@ -83,7 +87,7 @@ impl<'a> Visitor<'a> {
             .into_iter()
             .map(|file| (file.name, file.content))
             .collect();
-        let outcome = self.world.browsers.step(self, step).await?;
+        let outcome = self.toolbox.browsers.step(self, step).await?;
         let files = outcome
             .files
             .into_iter()
@@ -96,12 +100,12 @@ impl<'a> Visitor<'a> {
     }
 
     /// The chat that the user reads, which for a task agent is its main agent's. Each use is counted.
-    async fn users_chat(&self) -> Result<String, Error> {
+    async fn users_chat(&self) -> Result<ChatId, Error> {
         self.caller
             .chat
             .as_ref()
             .ok_or_else(|| failed("that needs the user, and you have no chat to reach them in"))?;
-        let chat = self.world.chat(self.caller).await.map_err(failed)?;
+        let chat = self.toolbox.chat(self.caller).await.map_err(failed)?;
         let chat = chat.spec.task.map_or(chat.id, |task| task.root);
         if !LINKS.admits(&chat) {
             return Err(Error::TooMany(format!(
@@ -115,15 +119,14 @@ impl<'a> Visitor<'a> {
         let (chat, mut stored) = (self.users_chat().await?, Vec::new());
         for File { name, content } in files {
             stored.push(
-                self.world
-                    .chats
-                    .add_file(&chat, name, content.clone())
+                crate::files::add(&self.toolbox.context, &chat, name, content.clone())
                     .await
                     .map_err(failed)?,
             );
         }
-        self.world
-            .chats
+        self.toolbox
+            .context
+            .log
             .notify(&chat, text, stored)
             .await
             .map_err(failed)
@@ -152,9 +155,7 @@ impl Client for Visitor<'_> {
             .ok_or_else(|| failed("that needs an approval, and you have no chat to ask in"))?;
         if let Some(picture) = picture {
             question.image = Some(
-                self.world
-                    .chats
-                    .add_file(chat, "page.jpg", picture)
+                crate::files::add(&self.toolbox.context, chat, "page.jpg", picture)
                     .await
                     .map_err(failed)?
                     .id,
@@ -165,9 +166,10 @@ impl Client for Visitor<'_> {
             self.call,
             self.questions.fetch_add(1, Ordering::Relaxed)
         );
-        self.world
-            .chats
-            .ask_for_call(chat, &id, question)
+        self.toolbox
+            .context
+            .approvals
+            .ask_for_call(chat, &id.into(), question)
             .await
             .map_err(failed)
     }
@@ -176,11 +178,12 @@ impl Client for Visitor<'_> {
         let text = text.replace(['[', ']', '\\', '`', '<'], "");
         let (chat, url) = (
             self.users_chat().await?,
-            format!("{}/#/{place}", self.world.origin),
+            format!("{}/#/{place}", self.toolbox.origin),
         );
-        self.world
-            .chats
-            .send_link(&chat, &text, &url)
+        self.toolbox
+            .context
+            .log
+            .notify_of_link(&chat, &text, &url)
             .await
             .map_err(failed)
     }
@@ -195,7 +198,7 @@ impl Client for Visitor<'_> {
         if self.whose.end_user.is_some() {
             return Ok(None);
         }
-        self.world
+        self.toolbox
             .connections
             .mailed_code(&self.whose.owner, from, after, used)
             .await

@@ -7,7 +7,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Event;
+use dormouse_chat::Event;
 
 const MAX_ID: usize = 256;
 

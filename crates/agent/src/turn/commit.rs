@@ -34,7 +34,10 @@ impl Turn<'_> {
         self.write_events(&mut tx).await?;
         Approvals::resolve(&mut tx, &self.chat.id, Topic::Turn, None, &Outcome::Expired).await?;
         self.write_steps(&mut tx).await?;
-        let event = Event::TurnEnded { turn: self.seq, ending };
+        let event = Event::TurnEnded {
+            turn: self.seq,
+            ending,
+        };
         tx.append_event(&self.chat.id, &event).await?;
         tx.finish_message(&self.chat.id, self.seq).await?;
         self.cursor.bytes_stored = 0;
@@ -65,7 +68,15 @@ impl Turn<'_> {
                 Event::ApprovalRequested { approval, question } => {
                     let id = ApprovalId::from(approval);
                     let latest = Latest::new(LatestKind::NeedsYou, &question.title);
-                    Approvals::record_question(tx, &chat.owner, &chat.id, Topic::Turn, &id, question).await?;
+                    Approvals::record_question(
+                        tx,
+                        &chat.owner,
+                        &chat.id,
+                        Topic::Turn,
+                        &id,
+                        question,
+                    )
+                    .await?;
                     questions.push((id, latest));
                 }
                 Event::ApprovalResolved { approval, outcome } => {
@@ -95,7 +106,11 @@ impl Turn<'_> {
     }
 
     /// Writes the cursor and what the list of chats is to show, and commits.
-    async fn finish_commit(&self, mut tx: Transaction, latest: Option<Latest>) -> Result<(), Error> {
+    async fn finish_commit(
+        &self,
+        mut tx: Transaction,
+        latest: Option<Latest>,
+    ) -> Result<(), Error> {
         let chat = &self.chat.id;
         tx.set_cursor(chat, &self.cursor).await?;
         let Some(latest) = latest else {
@@ -117,9 +132,18 @@ impl Turn<'_> {
     async fn charge_to_quota(&mut self, bytes: u64) -> Result<(), Error> {
         // The ledger lets a small write through where it would refuse a larger one.
         let is_long = self.cursor.bytes_stored > LONG_TURN;
-        let bytes = if is_long { bytes.max(SMALL_WRITE + 1) } else { bytes.min(SMALL_WRITE) };
+        let bytes = if is_long {
+            bytes.max(SMALL_WRITE + 1)
+        } else {
+            bytes.min(SMALL_WRITE)
+        };
         loop {
-            let Err(refusal) = self.context.sandboxes.take_room(&self.chat.owner, bytes).await else {
+            let Err(refusal) = self
+                .context
+                .sandboxes
+                .take_room(&self.chat.owner, bytes)
+                .await
+            else {
                 return Ok(());
             };
             if self.is_cancelled().await? {
@@ -132,7 +156,9 @@ impl Turn<'_> {
                     cancel(self.context, &self.chat).await?;
                     return Ok(());
                 }
-                dormouse_sandbox::Error::DiskFull if is_long => tokio::time::sleep(DISK_POLL_INTERVAL).await,
+                dormouse_sandbox::Error::DiskFull if is_long => {
+                    tokio::time::sleep(DISK_POLL_INTERVAL).await
+                }
                 _ => return Ok(()),
             }
         }

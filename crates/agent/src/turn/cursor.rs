@@ -10,8 +10,8 @@ use dormouse_model::Api;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::blocks::Blocks;
 use super::draft::Draft;
+use crate::turn::blocks::Blocks;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]

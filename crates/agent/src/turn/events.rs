@@ -24,7 +24,9 @@ impl Turn<'_> {
         let last_in_draft = self.events[self.before_draft..].last_mut();
         match (last_in_draft, event) {
             (Some(Event::AgentText { text }), Event::AgentText { text: more })
-            | (Some(Event::AgentThought { text }), Event::AgentThought { text: more }) => text.push_str(&more),
+            | (Some(Event::AgentThought { text }), Event::AgentThought { text: more }) => {
+                text.push_str(&more)
+            }
             (_, event) => self.events.push(event),
         }
         while let Some(rest) = self.events.last_mut().and_then(split_off_excess) {
@@ -103,8 +105,12 @@ impl Turn<'_> {
 /// Cuts the model's text in `event` down to [`MAX_TEXT`], and returns the rest as another event.
 fn split_off_excess(event: &mut Event) -> Option<Event> {
     match event {
-        Event::AgentText { text } => Some(Event::AgentText { text: take_excess(text)? }),
-        Event::AgentThought { text } => Some(Event::AgentThought { text: take_excess(text)? }),
+        Event::AgentText { text } => Some(Event::AgentText {
+            text: take_excess(text)?,
+        }),
+        Event::AgentThought { text } => Some(Event::AgentThought {
+            text: take_excess(text)?,
+        }),
         _ => None,
     }
 }

@@ -52,7 +52,11 @@ pub struct Turn<'a> {
 
 impl<'a> Turn<'a> {
     /// Starts the turn of the chat's oldest waiting message, or resumes it from its cursor.
-    pub async fn next(context: &'a Arc<Context>, chat: &ChatId, signals: Signals) -> Result<Option<Self>, Error> {
+    pub async fn next(
+        context: &'a Arc<Context>,
+        chat: &ChatId,
+        signals: Signals,
+    ) -> Result<Option<Self>, Error> {
         let Some(message) = context.queue.current(chat).await? else {
             return Ok(None);
         };
@@ -62,7 +66,10 @@ impl<'a> Turn<'a> {
         let Some(entry) = context.log.entry(&chat.id, message.seq).await? else {
             return Ok(None);
         };
-        let Event::UserMessage { text, files, from, .. } = entry.body else {
+        let Event::UserMessage {
+            text, files, from, ..
+        } = entry.body
+        else {
             return Ok(None);
         };
 
@@ -111,7 +118,11 @@ impl<'a> Turn<'a> {
         if !self.is_delivered() || asked == 0 {
             return Ok(false);
         }
-        let open = self.context.approvals.open(&self.chat.id, Topic::Turn).await?;
+        let open = self
+            .context
+            .approvals
+            .open(&self.chat.id, Topic::Turn)
+            .await?;
         Ok(open.len() >= asked && !self.is_cancelled().await?)
     }
 
@@ -123,7 +134,10 @@ impl<'a> Turn<'a> {
     }
 
     /// Runs `work`. Drops it and returns `None` if the turn is cancelled first.
-    pub async fn unless_cancelled<T>(&mut self, work: impl Future<Output = T>) -> Result<Option<T>, Error> {
+    pub async fn unless_cancelled<T>(
+        &mut self,
+        work: impl Future<Output = T>,
+    ) -> Result<Option<T>, Error> {
         let mut work = std::pin::pin!(work);
         while !self.is_cancelled().await? {
             tokio::select! {

@@ -6,6 +6,7 @@ pub(crate) mod ledger;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use dormouse_base::SandboxId;
 use serde::{Deserialize, Serialize};
 
 use crate::registry::Shared;
@@ -36,7 +37,7 @@ pub struct Quotas(Mutex<Book>);
 struct Book {
     by_owner: HashMap<String, Quota>,
     /// Sandboxes that have been let in, and may not show as awake yet.
-    rising: Vec<String>,
+    rising: Vec<SandboxId>,
     /// By owner.
     accounts: HashMap<String, ledger::Account>,
 }

@@ -126,7 +126,7 @@ pub async fn recognise(
             "a device's cookie counts only on requests from the app's own pages",
         ));
     }
-    if header(request.headers(), QUEUED_BY).is_some_and(|device| device != paired.device.id) {
+    if header(request.headers(), QUEUED_BY).is_some_and(|device| paired.device.id != device) {
         return Err(Error::new(
             StatusCode::CONFLICT,
             "this was queued before the device was paired again",

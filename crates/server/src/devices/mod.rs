@@ -3,12 +3,13 @@
 mod cookie;
 mod pairing;
 mod push;
+pub mod web_push;
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use dormouse_approvals::push::Sender;
+use crate::devices::web_push::Sender;
 use tokio::sync::watch;
 use tokio::time::Instant;
 

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
+use dormouse_base::{ChatId, UserId};
 use dormouse_chat::{Chat, Latest};
 use dormouse_store::Device;
 use serde_json::json;
@@ -20,8 +21,8 @@ const TRIES: [u64; 5] = [0, 2, 10, 60, 300];
 
 pub async fn keep_telling(app: App) {
     let (mut news, mut telling) = (
-        app.log.news(),
-        HashMap::<String, (i64, JoinHandle<()>)>::new(),
+        app.agent.log.subscribe_to_news(),
+        HashMap::<ChatId, (i64, JoinHandle<()>)>::new(),
     );
     let mut chats = app.store.chats_with_untold_news().await.unwrap_or_default();
     loop {
@@ -117,7 +118,7 @@ async fn tell(app: &App, chat: &Chat, device: &str) -> anyhow::Result<()> {
 }
 
 /// Tells each of the owner's devices of something that belongs to no chat.
-pub async fn send_notice(app: App, owner: String, text: String) {
+pub async fn send_notice(app: App, owner: UserId, text: String) {
     let message = json!({"kind": "notice", "title": "dormouse", "text": text}).to_string();
     for device in app.store.devices(&owner).await.unwrap_or_default() {
         if device.push.is_some()

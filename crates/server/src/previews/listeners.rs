@@ -8,6 +8,7 @@ use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::response::Response;
 use axum::serve::ListenerExt;
+use dormouse_base::SandboxId;
 use dormouse_sandbox::{Ports, Sandbox};
 use dormouse_store::PreviewRow;
 use tokio::net::TcpListener;
@@ -25,7 +26,7 @@ pub struct Listeners {
     /// With none, the system chooses.
     ports: Option<Ports>,
     /// The host's port, by sandbox and its port.
-    open: Mutex<HashMap<(String, u16), (u16, DropGuard)>>,
+    open: Mutex<HashMap<(SandboxId, u16), (u16, DropGuard)>>,
 }
 
 impl Listeners {
@@ -51,7 +52,7 @@ impl Listeners {
             };
             match TcpListener::bind((self.address, listen)).await {
                 Ok(listener) => drop(open.insert(
-                    (sandbox.id.clone(), port),
+                    (sandbox.id.to_string(), port),
                     (listen, serve(app, sandbox, port, listener)),
                 )),
                 Err(error) => tracing::warn!(
@@ -146,7 +147,7 @@ fn serve(app: &App, sandbox: Arc<Sandbox>, port: u16, listener: TcpListener) -> 
                 .open
                 .lock()
                 .await
-                .remove(&(sandbox.id.clone(), port));
+                .remove(&(sandbox.id.to_string(), port));
         }
     };
     tokio::spawn(async move {

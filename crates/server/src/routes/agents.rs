@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use dormouse_api::chat::{Agent, Approve, Builtin};
-use dormouse_chat::{AgentSpec, BUILTIN, LoopSpec};
+use dormouse_chat::{AgentSpec, LoopSpec};
 use dormouse_sandbox::Sizes;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -64,13 +64,9 @@ fn describe(agent: dormouse_chat::Agent) -> Agent {
         })
         .filter(|it| *it != Builtin::default()),
         name: agent.name,
-        harness,
+        harness: harness.into(),
         model,
-        approve: if approve == dormouse_chat::Approve::Auto {
-            Approve::Auto
-        } else {
-            Approve::Ask
-        },
+        approve,
         template: Some(template),
         cpus: sizes.cpus,
         ram_mib: sizes.ram_mib,
@@ -86,6 +82,7 @@ fn describe(agent: dormouse_chat::Agent) -> Agent {
     }
 }
 
+const BUILTIN: &str = "builtin";
 const ASSISTANT: &str = "\
 You are the user's personal assistant. Remember what you learn of them, with `tools memory`. Give a long or many-sided \
 job to task agents, so that you stay free to answer, and stop each one when you have its report. For anything that is \
@@ -137,13 +134,9 @@ fn read(app: &App, mut new: Agent) -> Result<AgentSpec> {
     dormouse_tools::check_rules(&tools)?;
     let idle_ms = new.idle_seconds.map(|seconds| seconds.saturating_mul(1000));
     Ok(AgentSpec {
-        harness: new.harness,
+        harness: new.harness.into(),
         model: new.model,
-        approve: if new.approve == Approve::Auto {
-            dormouse_chat::Approve::Auto
-        } else {
-            dormouse_chat::Approve::Ask
-        },
+        approve: new.approve,
         template: new
             .template
             .unwrap_or_else(|| dormouse_templates::BASE.into()),
@@ -177,8 +170,9 @@ fn read(app: &App, mut new: Agent) -> Result<AgentSpec> {
 #[utoipa::path(get, path = "/api/v1/agents", responses((status = 200, body = [Agent])))]
 async fn list_agents(Caller(user): Caller, State(app): State<App>) -> Result<Json<Vec<Agent>>> {
     Ok(Json(
-        app.chats
-            .agents(&user.id)
+        app.agent
+            .agents
+            .list(&user.id)
             .await?
             .into_iter()
             .map(describe)
@@ -196,7 +190,7 @@ async fn create_agent(
     Ok((
         StatusCode::CREATED,
         Json(describe(
-            app.chats.create_agent(&user.id, &name, spec).await?,
+            dormouse_agent::agents::create(&app.agent, &user.id, &name, spec).await?,
         )),
     ))
 }
@@ -207,7 +201,7 @@ async fn get_agent(
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<Json<Agent>> {
-    Ok(Json(describe(app.chats.agent(&user.id, &name).await?)))
+    Ok(Json(describe(app.agent.agents.get(&user.id, &name).await?)))
 }
 
 /// Replaces its recipe, for new chats. Its name cannot change.
@@ -218,15 +212,13 @@ async fn update_agent(
     Path(name): Path<String>,
     new: Result<Body<Agent>>,
 ) -> Result<Json<Agent>> {
-    let (old, Body(mut new)) = (app.chats.agent(&user.id, &name).await?, new?);
+    let (old, Body(mut new)) = (app.agent.agents.get(&user.id, &name).await?, new?);
     new.tools.get_or_insert(old.spec.tools);
     if new.name != name {
         return Err(Error::invalid("an agent's name cannot change"));
     }
     Ok(Json(describe(
-        app.chats
-            .update_agent(&user.id, &name, read(&app, new)?)
-            .await?,
+        dormouse_agent::agents::update(&app.agent, &user.id, &name, read(&app, new)?).await?,
     )))
 }
 
@@ -237,7 +229,7 @@ async fn delete_agent(
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<StatusCode> {
-    app.chats.remove_agent(&user.id, &name).await?;
+    dormouse_agent::agents::remove(&app.agent, &user.id, &name).await?;
     Ok(app
         .browsers
         .forget_agent(&user.id, &name)

@@ -5,7 +5,7 @@ use axum::extract::{Path, Request, State};
 use axum::http::{HeaderMap, StatusCode};
 use dormouse_api::automation::{NewSchedule, NewWebhook, Schedule, Webhook};
 use dormouse_api::chat::Accepted;
-use dormouse_api::units::timestamp;
+use dormouse_base::{EndUserId, TriggerId};
 use dormouse_chat as chat;
 use dormouse_store::{Trigger, TriggerSpec};
 use utoipa_axum::router::OpenApiRouter;
@@ -31,42 +31,16 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(deliver))
 }
 
-pub fn schedule(
-    Trigger {
-        id,
-        chat,
-        spec,
-        due_at,
-        paused,
-        ..
-    }: Trigger<chat::Schedule>,
-) -> Schedule {
-    let description = spec.in_words();
-    let next_at = due_at.filter(|_| !paused).map(timestamp);
-    let paused = paused.then(|| chat::Schedule::WHY_PAUSED.to_owned());
-    Schedule {
-        id,
-        chat,
-        end_user: None,
-        cron: spec.cron,
-        time_zone: spec.zone,
-        description,
-        text: spec.text,
-        next_at,
-        paused,
-    }
-}
-
 fn webhook(
     origin: &str,
     Trigger { id, chat, spec, .. }: Trigger<chat::Webhook>,
-    end_user: Option<String>,
+    end_user: Option<EndUserId>,
 ) -> Webhook {
     Webhook {
         url: format!("{origin}/hooks/{id}"),
-        id,
-        chat,
-        end_user,
+        id: id.into(),
+        chat: chat.into(),
+        end_user: end_user.map(String::from),
         text: spec.text,
         secret: None,
     }
@@ -76,23 +50,25 @@ fn webhook(
 async fn visible<T: TriggerSpec>(
     app: &App,
     acting: &Acting,
-) -> Result<Vec<(Trigger<T>, Option<String>)>> {
+) -> Result<Vec<(Trigger<T>, Option<EndUserId>)>> {
     let mut all = app
-        .chats
-        .triggers_with_end_users::<T>(&acting.user.id)
+        .agent
+        .triggers
+        .list_with_end_users::<T>(&acting.user.id)
         .await?;
     all.retain(|(_, end_user)| acting.sees(end_user.as_deref()));
     Ok(all)
 }
 
-async fn remove<T: TriggerSpec>(app: &App, acting: &Acting, id: &str) -> Result<StatusCode> {
+async fn remove<T: TriggerSpec>(app: &App, acting: &Acting, id: &TriggerId) -> Result<StatusCode> {
     match &acting.end_user {
         Some(end_user) => {
-            app.chats
-                .remove_trigger_of_end_user::<T>(&acting.user.id, end_user, id)
+            app.agent
+                .triggers
+                .remove_of_end_user::<T>(&acting.user.id, &end_user.as_str().into(), id)
                 .await?
         }
-        None => app.chats.remove_trigger::<T>(&acting.user.id, id).await?,
+        None => app.agent.triggers.remove::<T>(&acting.user.id, id).await?,
     }
     Ok(StatusCode::NO_CONTENT)
 }
@@ -106,21 +82,22 @@ async fn add_schedule(
     Body(new): Body<NewSchedule>,
 ) -> Result<(StatusCode, Json<Schedule>)> {
     record_sender(&app, &chat, &credential).await?;
-    let added = app
-        .chats
-        .add_schedule(
-            &chat,
+    let added = dormouse_agent::triggers::add_schedule(
+        &app.agent,
+        &chat,
+        chat::Schedule::new(
             &new.cron,
             new.time_zone.as_deref().unwrap_or("UTC"),
             new.text,
             false,
-        )
-        .await?;
+        ),
+    )
+    .await?;
     Ok((
         StatusCode::CREATED,
         Json(Schedule {
-            end_user: chat.spec.end_user,
-            ..schedule(added)
+            end_user: chat.spec.end_user.map(String::from),
+            ..chat::describe_schedule(added)
         }),
     ))
 }
@@ -131,8 +108,8 @@ async fn list_schedules(acting: Acting, State(app): State<App>) -> Result<Json<V
     Ok(Json(
         all.into_iter()
             .map(|(row, end_user)| Schedule {
-                end_user,
-                ..schedule(row)
+                end_user: end_user.map(String::from),
+                ..chat::describe_schedule(row)
             })
             .collect(),
     ))
@@ -144,7 +121,7 @@ async fn resume_schedule(
     acting: Acting,
     credential: Credential,
     State(app): State<App>,
-    Path(id): Path<String>,
+    Path(id): Path<TriggerId>,
 ) -> Result<StatusCode> {
     let all = visible::<chat::Schedule>(&app, &acting).await?;
     let Some((row, _)) = all.into_iter().find(|(row, _)| row.id == id) else {
@@ -154,7 +131,7 @@ async fn resume_schedule(
         ));
     };
     if row.paused {
-        let chat = app.chats.get(&row.owner, &row.chat).await?;
+        let chat = app.agent.chats.get(&row.owner, &row.chat).await?;
         record_sender(&app, &chat, &credential).await?;
         app.store
             .resume_schedule(&row.owner, &row.id, &credential.id)
@@ -167,7 +144,7 @@ async fn resume_schedule(
 async fn remove_schedule(
     acting: Acting,
     State(app): State<App>,
-    Path(id): Path<String>,
+    Path(id): Path<TriggerId>,
 ) -> Result<StatusCode> {
     remove::<chat::Schedule>(&app, &acting, &id).await
 }
@@ -182,7 +159,7 @@ async fn add_webhook(
     Body(new): Body<NewWebhook>,
 ) -> Result<(StatusCode, Json<Webhook>)> {
     record_sender(&app, &chat, &credential).await?;
-    let row = app.chats.add_webhook(&chat, new.text).await?;
+    let row = app.agent.webhooks.add(&chat, new.text).await?;
     let added = webhook(&app.origin_for(&headers), row, chat.spec.end_user);
     app.store
         .set_webhook_issuer(&credential.owner, &added.id, &credential.id)
@@ -190,7 +167,7 @@ async fn add_webhook(
     Ok((
         StatusCode::CREATED,
         Json(Webhook {
-            secret: Some(app.chats.webhook_secret(&added.id)),
+            secret: Some(app.agent.webhooks.secret(&added.id.as_str().into())),
             ..added
         }),
     ))
@@ -215,7 +192,7 @@ async fn list_webhooks(
 async fn remove_webhook(
     acting: Acting,
     State(app): State<App>,
-    Path(id): Path<String>,
+    Path(id): Path<TriggerId>,
 ) -> Result<StatusCode> {
     remove::<chat::Webhook>(&app, &acting, &id).await
 }
@@ -224,7 +201,7 @@ async fn remove_webhook(
 #[utoipa::path(post, path = "/hooks/{id}", security(()), params(("id" = String, Path)), request_body(content_type = "application/octet-stream"), responses((status = 202, body = Accepted)))]
 async fn deliver(
     State(app): State<App>,
-    Path(id): Path<String>,
+    Path(id): Path<TriggerId>,
     headers: HeaderMap,
     request: Request,
 ) -> Result<(StatusCode, Json<Accepted>)> {
@@ -236,20 +213,20 @@ async fn deliver(
             get("webhook-signature")?,
         ])
     };
-    let (standard, of_body) = (standard(), get("x-hub-signature-256"));
-    if standard.is_none() && of_body.is_none() {
+    let (standard, body_signature) = (standard(), get("x-hub-signature-256"));
+    if standard.is_none() && body_signature.is_none() {
         return Err(chat::Error::Unsigned.into());
     }
     let body = extract::promptly(extract::read(request, MAX_DELIVERY)).await?;
     let delivery = chat::Delivery {
         body: &body,
         standard,
-        of_body,
+        body_signature,
     };
     Ok((
         StatusCode::ACCEPTED,
         Json(Accepted {
-            seq: app.chats.deliver(&id, delivery).await?,
+            seq: dormouse_agent::triggers::deliver_webhook(&app.agent, &id, delivery).await?,
         }),
     ))
 }

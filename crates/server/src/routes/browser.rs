@@ -176,12 +176,19 @@ async fn set_site_grant(
     State(app): State<App>,
     Body(mut grant): Body<SiteGrant>,
 ) -> Result<StatusCode> {
-    if grant.agent != "*" && app.chats.agent(&whose.owner, &grant.agent).await.is_err() {
+    if grant.agent != "*"
+        && app
+            .agent
+            .agents
+            .get(&whose.owner.as_str().into(), &grant.agent)
+            .await
+            .is_err()
+    {
         match app
             .sandboxes
             .find_for(&whose.owner, whose.end_user.as_deref(), &grant.agent)
         {
-            Ok(sandbox) => grant.agent.clone_from(&sandbox.id),
+            Ok(sandbox) => grant.agent = sandbox.id.to_string(),
             Err(_) if grant.access.is_none() => {}
             Err(_) => {
                 return Err(Error::new(

@@ -163,7 +163,7 @@ async fn put_upload(
     };
     cutoff.arm(&revoked);
     app.sandboxes.check_room(&owner, 0).await?;
-    let _turn = app.creating.take(owner.clone()).await;
+    let _turn = app.creating.lock(owner.clone()).await;
     let room = app.sandboxes.disk_room(&owner).await?;
     let tar = read_ahead(body);
     Ok(blocking(move || app.builds.keep_upload(&owner, &hash, tar, room)).await??)

@@ -4,13 +4,16 @@ use axum::Json;
 use axum::extract::{Extension, Path, Query, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
+use dormouse_agent::chats::{self, Start};
+use dormouse_agent::repository::Wanted;
 use dormouse_api::chat::{
-    Accepted, Answer, Approval, ApprovalOption, Chat, ChatChange, Event, Latest, NewChat,
-    NewMessage,
+    Accepted, Answer, Approval, Chat, ChatChange, Latest, NewChat, NewMessage,
 };
+use dormouse_api::event::LoggedEvent;
 use dormouse_api::units::timestamp;
-use dormouse_chat::{Entry, Start, Wanted};
-use serde::{Deserialize, Serialize};
+use dormouse_base::ApprovalId;
+use dormouse_chat::Entry;
+use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -34,25 +37,23 @@ pub fn routes() -> OpenApiRouter<App> {
 }
 
 pub async fn describe(app: &App, chat: dormouse_chat::Chat) -> Result<Chat> {
-    let (waiting, open) = app.chats.pending(&chat).await?;
-    let approval = |open: dormouse_approvals::Approval| {
-        let dormouse_approvals::Question {
+    let waiting = app.agent.queue.waiting(&chat.id).await?.len();
+    let open = app.agent.approvals.all_open(&chat.id).await?;
+    let sandbox = app.agent.sandbox_of(&chat);
+    let approval = |open: dormouse_chat::Approval| {
+        let dormouse_api::approval::Question {
             title,
             detail,
             options,
             rule,
             image,
         } = open.question;
-        let options = options.into_iter().map(|option| ApprovalOption {
-            id: option.id,
-            name: option.name,
-            kind: option.kind,
-        });
+
         Approval {
-            approval: open.id,
+            approval: open.id.into(),
             title,
             detail,
-            options: options.collect(),
+            options,
             rule,
             image,
         }
@@ -65,17 +66,13 @@ pub async fn describe(app: &App, chat: dormouse_chat::Chat) -> Result<Chat> {
         task: chat.spec.task.as_ref().map(|task| task.name.clone()),
         repository: super::repositories::checkout_of(app, &chat).await?,
         unread: chat.news_seq > chat.read_seq,
-        end_user: chat.spec.end_user,
-        harness: chat.spec.agent.harness,
+        end_user: chat.spec.end_user.map(String::from),
+        harness: chat.spec.agent.harness.into(),
         title: chat.title,
-        sandbox_state: app
-            .sandboxes
-            .get(&chat.sandbox)
-            .ok()
-            .map(|sandbox| sandbox.status().state.name().into()),
-        id: chat.id,
+        sandbox_state: sandbox.map(|sandbox| sandbox.status().state.name().into()),
+        id: chat.id.into(),
         agent: chat.agent,
-        sandbox: chat.sandbox,
+        sandbox: chat.sandbox.map(String::from).unwrap_or_default(),
         last_seq: chat.last_seq,
         waiting,
         approvals: open.into_iter().map(approval).collect(),
@@ -95,7 +92,7 @@ async fn create_chat(
 ) -> Result<(StatusCode, Json<Chat>)> {
     if let Some(Extension(attempt)) = &attempt
         && attempt.is_resumed
-        && let Some(chat) = app.chats.created_by(&user.id, &attempt.id).await?
+        && let Some(chat) = app.agent.chats.created_by(&user.id, &attempt.id).await?
     {
         return Ok((StatusCode::CREATED, Json(describe(&app, chat).await?)));
     }
@@ -118,10 +115,14 @@ async fn create_chat(
         }
     };
     let request_id = attempt.map(|Extension(attempt)| attempt.id);
-    let chat = app
-        .chats
-        .create(&user.id, end_user, &name, start, request_id)
-        .await?;
+    let new = chats::NewChat {
+        owner: &user.id,
+        end_user: end_user.map(Into::into),
+        agent: &name,
+        start,
+        request_id,
+    };
+    let chat = chats::create(&app.agent, new).await?;
     Ok((StatusCode::CREATED, Json(describe(&app, chat).await?)))
 }
 
@@ -139,7 +140,7 @@ async fn list_chats(
     Query(filter): Query<Filter>,
 ) -> Result<Json<Vec<Chat>>> {
     let mut described = Vec::new();
-    for chat in app.chats.list(&acting.user.id).await? {
+    for chat in app.agent.chats.list(&acting.user.id).await? {
         if acting.sees(chat.spec.end_user.as_deref())
             && filter
                 .agent
@@ -166,13 +167,13 @@ async fn change_chat(
     Body(change): Body<ChatChange>,
 ) -> Result<StatusCode> {
     if let Some(title) = &change.title {
-        app.chats.rename(&chat, title).await?;
+        app.agent.chats.rename(&chat, title).await?;
     }
     if let Some(wakes) = change.watch {
-        app.chats.set_wakes(&chat, wakes).await?;
+        dormouse_agent::repository::set_wakes(&app.agent, &chat, wakes).await?;
     }
     if let Some(seq) = change.read {
-        app.chats.mark_read(&chat, seq).await?;
+        app.agent.chats.mark_read(&chat, seq).await?;
     }
     Ok(StatusCode::NO_CONTENT)
 }
@@ -183,10 +184,10 @@ async fn delete_chat(
     OwnChat(chat): OwnChat,
     State(app): State<App>,
 ) -> Result<(StatusCode, HeaderMap)> {
-    app.chats.delete(&chat).await?;
+    dormouse_agent::chats::delete(&app.agent, &chat).await?;
     Ok((
         StatusCode::NO_CONTENT,
-        crate::memory::unsaved_notice(&app, &chat.sandbox, chat.spec.memory.as_deref()).await,
+        crate::unsaved::notice(&app, chat.sandbox.as_ref(), chat.spec.memory.as_ref()).await,
     ))
 }
 
@@ -203,15 +204,12 @@ async fn send_message(
     let key = headers
         .get("idempotency-key")
         .map(|key| String::from_utf8_lossy(key.as_bytes()));
-    let files: Vec<_> = message
-        .files
-        .into_iter()
-        .map(|file| (file.id, file.name))
-        .collect();
+
     record_sender(&app, &chat, &credential).await?;
     let seq = app
-        .chats
-        .send(&chat, message.text, &files, key.as_deref())
+        .agent
+        .queue
+        .send(&chat.id, message.text, &message.files, key.as_deref())
         .await?;
     Ok((StatusCode::ACCEPTED, Json(Accepted { seq: Some(seq) })))
 }
@@ -225,7 +223,7 @@ async fn cancel_turn(
     Ok((
         StatusCode::ACCEPTED,
         Json(Accepted {
-            seq: app.chats.cancel(&chat).await?,
+            seq: dormouse_agent::cancel::cancel(&app.agent, &chat).await?,
         }),
     ))
 }
@@ -236,14 +234,14 @@ async fn cancel_turn(
 async fn answer_approval(
     OwnChat(chat): OwnChat,
     State(app): State<App>,
-    Path((_, approval)): Path<(String, String)>,
+    Path((_, approval)): Path<(String, ApprovalId)>,
     Body(answer): Body<Answer>,
 ) -> Result<StatusCode> {
-    Ok(app
-        .chats
-        .answer(&chat, &approval, &answer.option)
-        .await
-        .map(|()| StatusCode::NO_CONTENT)?)
+    Ok(
+        dormouse_agent::approvals::answer(&app.agent, &chat, &approval, &answer.option)
+            .await
+            .map(|()| StatusCode::NO_CONTENT)?,
+    )
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -257,17 +255,9 @@ struct Reading {
     until: Option<i64>,
 }
 
-#[derive(Serialize)]
-struct Numbered {
-    seq: i64,
-    time: String,
-    #[serde(flatten)]
-    event: dormouse_chat::Event,
-}
-
 /// Server-sent events, from the start or after `Last-Event-ID`, and then live. Reading wakes nothing.
 #[utoipa::path(get, path = "/api/v1/chats/{id}/events", params(("id" = String, Path), ("Last-Event-ID" = Option<i64>, Header), Reading),
-    responses((status = 200, content_type = "text/event-stream", body = Event)))]
+    responses((status = 200, content_type = "text/event-stream", body = LoggedEvent)))]
 async fn get_events(
     OwnChat(chat): OwnChat,
     State(app): State<App>,
@@ -276,11 +266,11 @@ async fn get_events(
 ) -> Result<Response> {
     let after = events::last_id(&headers)?.or(reading.after).unwrap_or(0);
     let grown = (reading.follow.unwrap_or(true) && reading.until.is_none())
-        .then(|| app.log.watch(&chat.id));
+        .then(|| app.agent.log.watch(&chat.id));
     let number = |Entry { seq, time, body }| {
         (
             seq,
-            Numbered {
+            LoggedEvent {
                 seq,
                 time: timestamp(time),
                 event: body,
@@ -293,6 +283,7 @@ async fn get_events(
         let (app, chat) = (app.clone(), chat.id.clone());
         async move {
             Ok(app
+                .agent
                 .log
                 .read(&chat, after)
                 .await?

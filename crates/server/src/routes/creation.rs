@@ -6,6 +6,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use dormouse_api::sandbox::{Network, NetworkUpdate, NewSandbox, Sandbox};
+use dormouse_base::UserId;
 use dormouse_sandbox::{END_USER, Policy, Sizes, Spec};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -29,7 +30,12 @@ pub fn routes() -> OpenApiRouter<App> {
 }
 
 /// `None` if the request says nothing of it.
-async fn policy(app: &App, owner: &str, new: &NewSandbox, by_sdk: bool) -> Result<Option<Policy>> {
+async fn policy(
+    app: &App,
+    owner: &UserId,
+    new: &NewSandbox,
+    by_sdk: bool,
+) -> Result<Option<Policy>> {
     let Network {
         allow_out,
         deny_out,
@@ -89,7 +95,7 @@ async fn create_sandbox(
             )));
         }
         Some(key) => {
-            let _alone = app.creating.take(format!("{} {key}", user.id)).await;
+            let _alone = app.creating.lock(format!("{} {key}", user.id)).await;
             match app.sandboxes.search(|made| {
                 made.owner == user.id
                     && made.spec.end_user() == end_user.as_deref()
@@ -112,7 +118,7 @@ async fn create_sandbox(
 
 async fn create(
     app: &App,
-    owner: &str,
+    owner: &UserId,
     new: NewSandbox,
     by_sdk: bool,
     key: Option<&str>,
@@ -157,7 +163,7 @@ async fn create(
         }
     };
     dormouse_tools::check_rules(&ours.tools)?;
-    app.sandboxes.check_secrets(owner, &ours.secrets).await?;
+    app.secrets.check_exist(owner, &ours.secrets).await?;
 
     let name = new.template.as_deref().unwrap_or(dormouse_templates::BASE);
     let end_user = metadata.get(END_USER).map(String::as_str);
@@ -167,7 +173,7 @@ async fn create(
         .await?;
     let from = match &snapshot {
         Some(snapshot) => {
-            let origin = snapshot.name.clone().or(Some(snapshot.id.clone()));
+            let origin = snapshot.name.clone().or(Some(snapshot.id.to_string()));
             Spec {
                 origin,
                 ..resized(snapshot.spec.spec.clone(), &sizes)?
@@ -233,7 +239,10 @@ async fn create(
     };
     if has_memory || spec.memory.is_some() {
         let credentials = credentials || spec.memory.as_ref().is_some_and(|had| had.credentials);
-        app.clerk.attach(owner, credentials, &mut spec).await?;
+        app.agent
+            .memory
+            .attach(owner, credentials, &mut spec)
+            .await?;
     }
     Ok(match &snapshot {
         Some(snapshot) => app.sandboxes.create_from(snapshot, ours.name, spec).await?,

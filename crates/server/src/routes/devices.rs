@@ -1,5 +1,6 @@
 //! Pairing, devices, and their push messages.
 
+use crate::devices::web_push::Subscription;
 use axum::Json;
 use axum::extract::{Extension, FromRequest, Path, Request, State};
 use axum::http::header::SET_COOKIE;
@@ -9,7 +10,6 @@ use dormouse_api::device::{
     Device, NewDevice, OfferedHarness, Pairing, Presence, PushSubscription, Session,
 };
 use dormouse_api::units::timestamp;
-use dormouse_approvals::push::Subscription;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -35,7 +35,7 @@ pub fn routes() -> OpenApiRouter<App> {
 fn describe(device: dormouse_store::Device) -> Device {
     let (created_at, seen_at) = (timestamp(device.created_at), timestamp(device.seen_at));
     Device {
-        id: device.id,
+        id: device.id.into(),
         name: device.name,
         paired_by: device.issuer,
         push: device.push.is_some(),
@@ -199,14 +199,14 @@ async fn get_session(
         }
     }
     harnesses.sort_by(|a, b| a.name.cmp(&b.name));
-    harnesses.push(offer(dormouse_chat::SHELL.into(), true, None));
+    harnesses.push(offer(dormouse_chat::SHELL_AGENT.into(), true, None));
     let (device, renewal) = paired
         .map(|Extension(paired)| (paired.device.id, (SET_COOKIE, paired.renewal)))
         .unzip();
     let session = Session {
         user: user.name,
         operator: user.operator,
-        device,
+        device: device.map(String::from),
         push_key: app.devices.sender.public_key(),
         harnesses,
         certificate_problem: app

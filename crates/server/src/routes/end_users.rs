@@ -11,6 +11,7 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use dormouse_api::memory::EndUser;
+use dormouse_base::UserId;
 use dormouse_chat::Chat;
 use dormouse_store::Whose;
 use serde_json::json;
@@ -29,7 +30,7 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(erase_end_user))
 }
 
-async fn everyone(app: &App, owner: &str) -> Result<BTreeMap<String, EndUser>> {
+async fn everyone(app: &App, owner: &UserId) -> Result<BTreeMap<String, EndUser>> {
     let mut all = BTreeMap::new();
     let mut count = |id: Option<&str>, change: &dyn Fn(&mut EndUser)| {
         id.into_iter().for_each(|id| {
@@ -43,7 +44,7 @@ async fn everyone(app: &App, owner: &str) -> Result<BTreeMap<String, EndUser>> {
         .memories
         .all()
         .iter()
-        .filter(|memory| memory.owner == owner)
+        .filter(|memory| memory.owner == *owner)
     {
         count(memory.end_user.as_deref(), &|one| {
             one.memory = Some(memory.id.clone())
@@ -53,7 +54,8 @@ async fn everyone(app: &App, owner: &str) -> Result<BTreeMap<String, EndUser>> {
         .list(owner)
         .iter()
         .for_each(|sandbox| count(sandbox.spec.end_user(), &|one| one.sandboxes += 1));
-    app.chats
+    app.agent
+        .chats
         .list(owner)
         .await?
         .iter()
@@ -66,8 +68,9 @@ async fn everyone(app: &App, owner: &str) -> Result<BTreeMap<String, EndUser>> {
     Ok(all)
 }
 
-async fn chats_of(app: &App, owner: &str, id: &str) -> Result<Vec<Chat>> {
+async fn chats_of(app: &App, owner: &UserId, id: &str) -> Result<Vec<Chat>> {
     Ok(app
+        .agent
         .chats
         .list(owner)
         .await?
@@ -104,7 +107,7 @@ impl Export {
     }
 }
 
-async fn export(app: &App, owner: &str, about: EndUser) -> anyhow::Result<File> {
+async fn export(app: &App, owner: &UserId, about: EndUser) -> anyhow::Result<File> {
     let scratch = || tempfile::tempfile_in(&app.home.root);
     let mut export = Export(tar::Builder::new(scratch()?));
     let mut sandboxes = app.sandboxes.list(owner);
@@ -167,7 +170,7 @@ async fn export(app: &App, owner: &str, about: EndUser) -> anyhow::Result<File> 
         .map_err(|error| anyhow::Error::msg(error.message))?
     {
         let (mut events, mut after) = (std::io::BufWriter::new(scratch()?), 0);
-        while let page = app.log.read(&chat.id, after).await?
+        while let page = app.agent.log.read(&chat.id, after).await?
             && let Some(last) = page.last()
         {
             after = last.seq;
@@ -249,7 +252,7 @@ async fn erase_end_user(
         sandbox.discard().await?;
     }
     for chat in chats_of(&app, &user.id, &id).await? {
-        app.chats.delete(&chat).await?;
+        dormouse_agent::chats::delete(&app.agent, &chat).await?;
     }
     for snapshot in app
         .sandboxes
@@ -261,7 +264,7 @@ async fn erase_end_user(
         app.sandboxes.delete_snapshot(snapshot).await?;
     }
     let whose = Whose {
-        owner: user.id.clone(),
+        owner: user.id.to_string(),
         end_user: Some(id.clone()),
     };
     app.browsers.erase(&whose).await?;

@@ -189,7 +189,7 @@ async fn run_once(
 ) -> Result<Response> {
     let acting = Acting::from_request_parts(&mut parts, &app).await?;
     let whose = Whose {
-        owner: acting.user.id.clone(),
+        owner: acting.user.id.to_string(),
         end_user: acting.end_user.clone(),
     };
     let credential = Credential::from_request_parts(&mut parts, &app).await?;
@@ -199,7 +199,7 @@ async fn run_once(
     // A concurrent repeat waits here, and then finds the first one's response.
     let _alone = app
         .creating
-        .take(format!("idempotency {whose:?} {key}"))
+        .lock(format!("idempotency {whose:?} {key}"))
         .await;
     let earlier: Option<Record> = app.store.idempotency_record(&whose, &key).await?;
     let is_resumed = earlier.is_some();

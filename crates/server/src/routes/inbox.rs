@@ -8,7 +8,9 @@ use axum::extract::{Path, Query, Request, State};
 use axum::http::StatusCode;
 use axum::http::header::{CACHE_CONTROL, CONTENT_LENGTH};
 use axum::response::{IntoResponse, Response};
-use dormouse_api::chat::{Changes, File};
+use dormouse_api::chat::Changes;
+use dormouse_api::event::File;
+use dormouse_base::{ChatId, UserId};
 use futures_util::stream;
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -36,15 +38,15 @@ pub fn routes() -> OpenApiRouter<App> {
 
 struct Feed {
     app: App,
-    owner: String,
-    touched: Receiver<String>,
+    owner: UserId,
+    touched: Receiver<ChatId>,
     /// `None` until the whole list has been sent.
-    known: Option<HashSet<String>>,
+    known: Option<HashSet<ChatId>>,
 }
 
 impl Feed {
     /// The ids of chats that have changed, whoever's they are. `None` if some were missed.
-    async fn gather(&mut self, deadline: tokio::time::Instant) -> Option<HashSet<String>> {
+    async fn gather(&mut self, deadline: tokio::time::Instant) -> Option<HashSet<ChatId>> {
         let mut ids = match tokio::time::timeout_at(deadline, self.touched.recv()).await {
             Err(_silence) => return Some(HashSet::new()),
             Ok(Err(RecvError::Lagged(_) | RecvError::Closed)) => return None,
@@ -77,11 +79,13 @@ impl Feed {
             };
             let (known, mut chats) = (self.known.get_or_insert_default(), Vec::new());
             if ids.is_none() {
-                (changes.whole, chats) = (true, self.app.chats.list(&self.owner).await?);
+                (changes.whole, chats) = (true, self.app.agent.chats.list(&self.owner).await?);
             }
             for id in ids.into_iter().flatten() {
-                match self.app.chats.get(&self.owner, &id).await {
-                    Err(dormouse_chat::Error::NoChat(_)) => changes.deleted.extend(known.take(&id)),
+                match self.app.agent.chats.get(&self.owner, &id).await {
+                    Err(dormouse_chat::Error::NoChat(_)) => {
+                        changes.deleted.extend(known.take(&id).map(String::from))
+                    }
                     found => chats.push(found?),
                 }
             }
@@ -98,7 +102,7 @@ impl Feed {
 #[utoipa::path(get, path = "/api/v1/inbox", responses((status = 200, content_type = "text/event-stream", body = Changes)))]
 async fn follow_chats(Caller(user): Caller, State(app): State<App>) -> Response {
     let feed = Feed {
-        touched: app.log.touched(),
+        touched: app.agent.log.subscribe_to_changes(),
         app,
         owner: user.id,
         known: None,
@@ -138,10 +142,7 @@ async fn add_file(
         name,
         size,
         image,
-    } = app
-        .chats
-        .add_file(&chat.id, &named.name, content.into())
-        .await?;
+    } = dormouse_agent::files::add(&app.agent, &chat.id, &named.name, content.into()).await?;
     Ok((
         StatusCode::CREATED,
         Json(File {
@@ -162,7 +163,7 @@ async fn get_file(
     Path((_, id)): Path<(String, String)>,
     Query(named): Query<Named>,
 ) -> Result<Response> {
-    let file = app.chats.open_file(&chat.id, &id).await?;
+    let file = app.agent.files.open(&chat.id, &id).await?;
     let size = file
         .metadata()
         .await

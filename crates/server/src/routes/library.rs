@@ -194,8 +194,11 @@ async fn add_harness(
     uri: Uri,
     tar: Body,
 ) -> Result<(StatusCode, Json<Harness>)> {
-    dormouse_sandbox::check_name(&name)?;
-    if [dormouse_chat::SHELL, dormouse_chat::BUILTIN].contains(&name.as_str()) {
+    dormouse_base::check_name(&name)?;
+    if !matches!(
+        dormouse_chat::HarnessName::from(name.clone()),
+        dormouse_chat::HarnessName::Acp(_)
+    ) {
         return Err(Error::invalid(format!("the name `{name}` is reserved")));
     }
     let command: Vec<_> = query_values(uri.query(), "command")
@@ -213,7 +216,7 @@ async fn add_harness(
     let start_ahead = add.start_ahead.unwrap_or_default();
     let spec = dormouse_templates::HarnessSpec {
         command,
-        patience_seconds: patience,
+        timeout_seconds: patience,
         start_ahead,
         ..Default::default()
     };

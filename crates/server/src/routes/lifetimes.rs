@@ -222,7 +222,7 @@ async fn set_timeout(
     let ends_at = dormouse_base::now() + timeout(Some(new.timeout))?;
     let change = |lifetime: Lifetime| match lifetime.paused {
         true => Err(dormouse_sandbox::Error::Missing(
-            dormouse_sandbox::Error::Paused(sandbox.id.clone()).to_string(),
+            dormouse_sandbox::Error::Paused(sandbox.id.to_string()).to_string(),
         )),
         false => Ok(Lifetime {
             ends_at,

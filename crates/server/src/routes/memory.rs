@@ -186,10 +186,15 @@ async fn forget(
 ) -> Result<Json<Forgotten>> {
     let what = dormouse_memory::Forget { paths, texts };
     let survey = if dry_run {
-        crate::memory::preview(&app, &memory, what).await?
+        dormouse_agent::forgetting::preview(&app.agent, &app.browsers, &memory, what).await?
     } else {
         // In a task of its own, it is finished even if the client goes away.
-        let forgetting = tokio::spawn(crate::memory::forget(app, memory.clone(), what));
+        let forgetting = tokio::spawn(dormouse_agent::forgetting::forget(
+            app.agent.clone(),
+            app.browsers.clone(),
+            memory.clone(),
+            what,
+        ));
         forgetting
             .await
             .map_err(|error| dormouse_memory::Error::Other(error.into()))??

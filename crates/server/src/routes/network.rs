@@ -3,7 +3,7 @@
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use dormouse_api::sandbox::{self as api, ALL_TRAFFIC, Network, NetworkUpdate, Transform};
-use dormouse_sandbox::{HeaderRule, HostPattern, Policy, Sandbox, SecretSpec};
+use dormouse_sandbox::{HeaderRule, HostPattern, Policy, Sandbox};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -80,47 +80,7 @@ async fn header_rules(app: &App, owner: &str, given: &api::HeaderRules) -> Resul
                 .collect(),
         });
     }
-    let secrets = if read.is_empty() {
-        Vec::new()
-    } else {
-        app.store.secrets::<SecretSpec>(owner).await?
-    };
-    for (rule, value) in read
-        .iter()
-        .flat_map(|rule| rule.set.values().map(move |value| (rule, value)))
-    {
-        let named = value
-            .split("${e2b.")
-            .skip(1)
-            .map(|rest| rest.split('}').next().unwrap_or_default())
-            .map(|reference| {
-                let name = reference
-                    .strip_prefix("secrets.")
-                    .ok_or_else(|| e2b::unsupported(&format!("${{e2b.{reference}}}")))?;
-                let found = secrets
-                    .iter()
-                    .find(|secret| secret.name == name && !secret.spec.nameless);
-                found.ok_or_else(|| {
-                    Error::invalid(format!(
-                        "there is no secret that a rule can name as `{name}`"
-                    ))
-                })
-            });
-        for secret in named.chain(
-            secrets
-                .iter()
-                .filter(|secret| value.contains(&secret.placeholder))
-                .map(Ok),
-        ) {
-            let secret = secret?;
-            if !secret.spec.hosts.is_empty() && !secret.spec.hosts.contains(&rule.hosts) {
-                return Err(Error::invalid(format!(
-                    "the secret `{}` names its hosts, and `{}` is not one",
-                    secret.name, rule.hosts
-                )));
-            }
-        }
-    }
+    app.secrets.check_header_rules(&owner.into(), &read).await?;
     Ok(read)
 }
 

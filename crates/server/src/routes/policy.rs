@@ -134,7 +134,7 @@ async fn change_policy(
     }
     policy.inspect = change.inspect.unwrap_or(policy.inspect);
     let saved = draft.save().await?;
-    app.chats.settle_reach(&sandbox).await?;
+    dormouse_agent::network_requests::close_granted(&app.agent, &sandbox).await?;
     Ok(describe(saved))
 }
 

@@ -3,11 +3,11 @@
 use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
+use dormouse_agent::repository::{Change, Changes};
 use dormouse_api::repository::{
     Checkout, Diff, FileDiff, Forge, NewForge, NewPull, Pull, Repository, RepositoryDetail, Setup,
 };
 use dormouse_api::units;
-use dormouse_chat::{Change, Changes};
 use dormouse_forge::Identity;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -67,7 +67,9 @@ pub async fn checkout_of(app: &App, chat: &dormouse_chat::Chat) -> Result<Option
         return Ok(None);
     };
     let (watch, name) = (
-        app.chats.watch(&chat.id).await?.unwrap_or_default(),
+        dormouse_agent::repository::watch(&app.agent, &chat.id)
+            .await?
+            .unwrap_or_default(),
         checkout.name().to_owned(),
     );
     let dormouse_chat::Checkout {
@@ -162,9 +164,7 @@ async fn get_repository(
     let found = repository(client.repository(&format!("{owner}/{name}")).await?);
     let (branches, setup) = (
         client.branches(&found.name).await?,
-        app.chats
-            .setup_script(&user.id, &forge, &found.name)
-            .await?,
+        dormouse_agent::repository::setup_script(&app.agent, &user.id, &forge, &found.name).await?,
     );
     Ok(Json(RepositoryDetail {
         repository: found,
@@ -187,14 +187,14 @@ async fn set_setup(
         .await?
         .repository(&format!("{owner}/{name}"))
         .await?;
-    app.chats
-        .set_setup_script(
-            &user.id,
-            &forge,
-            &found.full_name,
-            &units::text(setup?.0.script.as_bytes()),
-        )
-        .await?;
+    dormouse_agent::repository::set_setup_script(
+        &app.agent,
+        &user.id,
+        &forge,
+        &found.full_name,
+        &units::text(setup?.0.script.as_bytes()),
+    )
+    .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -206,7 +206,7 @@ async fn get_changes(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<J
         unpushed,
         files,
         more,
-    } = app.chats.changes(&chat).await?;
+    } = dormouse_agent::repository::changes(&app.agent, &chat).await?;
     let file = |Change {
                     path,
                     kind,
@@ -238,6 +238,6 @@ async fn open_pull(
     Body(new): Body<NewPull>,
 ) -> Result<Json<Pull>> {
     Ok(Json(pull(
-        app.chats.publish(&chat, &new.title, &new.body).await?,
+        dormouse_agent::repository::publish(&app.agent, &chat, &new.title, &new.body).await?,
     )))
 }

@@ -3,9 +3,9 @@
 use axum::Json;
 use axum::extract::{Query, State};
 use axum::http::{HeaderMap, StatusCode};
+use dormouse_agent::{AGENT_LABEL, CHAT_LABEL};
 use dormouse_api::sandbox::{Lifecycle, Sandbox, SandboxExtras};
 use dormouse_api::units::timestamp;
-use dormouse_chat::{AGENT_LABEL, CHAT_LABEL};
 use dormouse_sandbox::{AtEnd, State as Phase};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
@@ -53,7 +53,7 @@ pub fn describe(sandbox: &dormouse_sandbox::Sandbox) -> Sandbox {
         "full"
     };
     Sandbox {
-        id: sandbox.id.clone(),
+        id: sandbox.id.to_string(),
         template: spec.template.clone(),
         alias: spec.template.clone(),
         client: "dormouse".into(),
@@ -254,10 +254,10 @@ async fn delete_sandbox(
     State(app): State<App>,
 ) -> Result<(StatusCode, HeaderMap)> {
     sandbox.delete().await?;
-    let memory = sandbox.spec.memory.as_ref().map(|grant| grant.id.as_str());
+    let memory = sandbox.spec.memory.as_ref().map(|grant| &grant.id);
     Ok((
         StatusCode::NO_CONTENT,
-        crate::memory::unsaved_notice(&app, &sandbox.id, memory).await,
+        crate::unsaved::notice(&app, Some(&sandbox.id), memory).await,
     ))
 }
 

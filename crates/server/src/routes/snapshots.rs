@@ -102,7 +102,7 @@ fn describe(snapshot: dormouse_sandbox::Snapshot, by_sdk: bool) -> Snapshot {
             .name
             .clone()
             .filter(|_| goes_by_name)
-            .unwrap_or(snapshot.id),
+            .unwrap_or(snapshot.id.into()),
         names: snapshot.name.into_iter().collect(),
         dormouse,
     }

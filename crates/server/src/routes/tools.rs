@@ -34,14 +34,14 @@ async fn graphql(acting: Acting, State(app): State<App>, request: Request) -> Re
     let (memory, Acting { user, end_user }) = (Some(acting.whose().id()), acting);
     let caller = dormouse_tools::Caller {
         owner: user.id,
-        end_user,
+        end_user: end_user.map(Into::into),
         role: Role::Owner,
         sandbox: None,
         chat: None,
         agent: None,
-        memory,
+        memory: memory.map(Into::into),
     };
-    app.bridge.answer(caller, request).await
+    app.graphql.answer(caller, request).await
 }
 
 pub fn describe(call: Call) -> ToolCall {
@@ -50,15 +50,15 @@ pub fn describe(call: Call) -> ToolCall {
         path: spec.path.clone(),
         arguments: spec.input.arguments.clone(),
         error: spec.error.clone(),
-        approval: spec.approval.clone(),
+        approval: spec.approval.clone().map(String::from),
         role: caller.role.name().into(),
         agent: caller.agent,
-        chat: caller.chat,
-        sandbox: caller.sandbox,
-        end_user: caller.end_user,
+        chat: caller.chat.map(String::from),
+        sandbox: caller.sandbox.map(String::from),
+        end_user: caller.end_user.map(String::from),
         created_at: timestamp(call.created_at),
         ended_at: call.ended_at.map(timestamp),
-        id: call.id,
+        id: call.id.into(),
         status: call.status,
     }
 }
@@ -112,7 +112,7 @@ async fn get_agent_tools(
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<Json<Vec<AgentTool>>> {
-    let rules = app.chats.agent(&user.id, &name).await?.spec.tools;
+    let rules = app.agent.agents.get(&user.id, &name).await?.spec.tools;
     let owner = dormouse_tools::Caller {
         owner: user.id,
         end_user: None,
@@ -149,10 +149,9 @@ async fn change_agent_tools(
     Path(name): Path<String>,
     Body(changes): Body<BTreeMap<String, Option<Verdict>>>,
 ) -> Result<Json<Vec<AgentTool>>> {
-    let change = |rules: &mut _| {
-        dormouse_tools::change_rules(rules, changes).map_err(|error| error.to_string())
-    };
-    app.chats
+    let change = |rules: &mut _| dormouse_tools::change_rules(rules, changes);
+    app.agent
+        .agents
         .change_tool_rules(&caller.0.id, &name, change)
         .await?;
     get_agent_tools(caller, State(app), Path(name)).await

@@ -18,7 +18,7 @@ use crate::App;
 use crate::auth::OwnMemory;
 use crate::error::{Error, Result};
 use crate::extract::Body;
-use crate::memory::{kept_disks, recover_disk};
+use dormouse_agent::unsaved::{kept_disks, recover_disk};
 
 const DEFAULT_LIMIT: usize = 100;
 const MAX_LIMIT: usize = 1000;
@@ -51,7 +51,7 @@ fn describe(work: dormouse_memory::Unsaved) -> Unsaved {
 
 fn describe_disk(disk: Snapshot) -> Unsaved {
     Unsaved {
-        id: disk.id,
+        id: disk.id.into(),
         sandbox: disk.spec.sandbox,
         time: timestamp(disk.created_at),
         reason: "the sandbox could not run when it was deleted, so its disk is kept until it can"
@@ -62,7 +62,7 @@ fn describe_disk(disk: Snapshot) -> Unsaved {
 }
 
 async fn find_disk(app: &App, memory: &Memory, id: &str) -> Result<Option<Snapshot>> {
-    Ok(kept_disks(app, memory)
+    Ok(kept_disks(&app.agent, memory)
         .await?
         .into_iter()
         .find(|disk| disk.id == id))
@@ -88,7 +88,7 @@ async fn list_unsaved(
     if !(1..=MAX_LIMIT).contains(&limit) {
         return Err(Error::invalid(format!("`limit` is from 1 to {MAX_LIMIT}")));
     }
-    let disks = kept_disks(&app, &memory).await?;
+    let disks = kept_disks(&app.agent, &memory).await?;
     let mut all: Vec<Unsaved> = disks.into_iter().map(describe_disk).collect();
     all.extend(memory.unsaved()?.into_iter().map(describe));
     let cursor = page.cursor.unwrap_or_default();
@@ -139,7 +139,7 @@ async fn restore_unsaved(
             "work that is on a disk is restored whole; name no paths",
         ));
     }
-    recover_disk(&app, &disk).await?;
+    recover_disk(&app.agent, &disk).await?;
     Ok(Json(Edited::default()))
 }
 

@@ -25,7 +25,7 @@ pub fn routes() -> OpenApiRouter<App> {
 async fn describe(app: &App, user: dormouse_store::User, key: Option<String>) -> Result<User> {
     let quota = quotas::describe(app, &user).await?;
     Ok(User {
-        id: user.id,
+        id: user.id.into(),
         name: user.name,
         operator: user.operator,
         created_at: timestamp(user.created_at),
@@ -67,7 +67,7 @@ async fn add_user(
     State(app): State<App>,
     Body(new): Body<NewUser>,
 ) -> Result<(StatusCode, Json<User>)> {
-    dormouse_sandbox::check_name(&new.name)?;
+    dormouse_base::check_name(&new.name)?;
     let (user, key) = match app.credentials.add_user(&new.name).await {
         Err(dormouse_store::Error::Taken) => {
             return Err(Error::new(

@@ -152,10 +152,14 @@ async fn answer_vault_link(
             item.kind.name(),
             item.id
         );
-        let _ = app
-            .chats
-            .tell_of_call(&chat, &dormouse_base::new_id('v'), text)
-            .await; // The chat may have been deleted.
+        // The chat may have been deleted.
+        if let Ok(chat) = app.agent.chats.by_id(&chat.into()).await {
+            let _ = app
+                .agent
+                .queue
+                .tell_of_call(&chat, &dormouse_base::new_id('v'), text)
+                .await;
+        }
     }
     Ok(StatusCode::NO_CONTENT)
 }

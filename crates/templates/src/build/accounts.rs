@@ -65,7 +65,7 @@ pub fn add(image: &mut Image, name: &str) -> anyhow::Result<()> {
     if find(&image.tree, name).is_some() {
         return Ok(());
     }
-    dormouse_sandbox::check_name(name)?;
+    dormouse_base::check_name(name)?;
     let (users, groups) = (
         rows(&image.tree, "etc/passwd"),
         rows(&image.tree, "etc/group"),

@@ -2,9 +2,10 @@
 
 use anyhow::ensure;
 use dormouse_api::template::Recipe;
+use dormouse_base::check_name;
 use dormouse_link::message::SYSTEMD;
 use dormouse_oci::Image;
-use dormouse_sandbox::{Ready, Service, Start, check_name};
+use dormouse_sandbox::{Ready, Service, Start};
 
 use super::finish::login_shell;
 use super::{Made, accounts, given};

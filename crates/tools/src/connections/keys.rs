@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Connections, Held, Kind, Spec};
 use crate::mcp::Trouble;
-use crate::{Desk, Error, Output, lock, oauth};
+use crate::{Error, Output, Permissions, lock, oauth};
 
 const SIGN_IN_MS: i64 = 15 * 60_000;
 /// A token is renewed this long before its end.
@@ -90,7 +90,7 @@ impl Connections {
 
     pub(crate) async fn finish_sign_in(
         &self,
-        desk: &dyn Desk,
+        permissions: &Permissions,
         sign_in: &SignIn,
         issuer: Option<&str>,
         code: Result<&str, &str>,
@@ -134,7 +134,7 @@ impl Connections {
         // An MCP server does not say whose account a token opens, so a further sign-in may be to another one.
         // A mail account is fixed by its address.
         if !matches!(held.spec.kind, Kind::Mail(_)) && held.unseal(Part::Key).await.is_some() {
-            desk.revoke(owner, name).await?;
+            permissions.revoke(owner, name).await?;
             held.spec.account_changes += 1;
             held.save().await?;
         }

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use dormouse_api::tools as api;
+use dormouse_base::ChatId;
 use dormouse_gateway::Gateway;
 use dormouse_sandbox::Sandboxes;
 use dormouse_store::{Named, Store, Table};
@@ -16,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use self::keys::SignIn;
 use crate::mcp::Session;
-use crate::{Desk, Error, Tool, clip, lock, mail, oauth};
+use crate::{Error, Permissions, Tool, clip, lock, mail, oauth};
 
 /// A stored format: add fields with defaults, and change none.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -206,16 +207,13 @@ impl Connections {
     /// Stores an "always allow" under the connection's lock, so that it cannot land just after a revocation.
     pub(crate) async fn allow(
         &self,
-        desk: &dyn Desk,
+        permissions: &Permissions,
         target: Target<'_>,
-        chat: &str,
+        chat: &ChatId,
         pattern: &str,
-    ) -> Result<(), String> {
-        let _held = self
-            .hold_target(target)
-            .await
-            .map_err(|error| error.to_string())?;
-        desk.allow(chat, pattern).await
+    ) -> Result<(), Error> {
+        let _held = self.hold_target(target).await?;
+        permissions.allow(chat, pattern).await
     }
 
     pub async fn list(&self, owner: &str) -> Result<Vec<api::Connection>, Error> {
@@ -245,7 +243,7 @@ impl Held<'_> {
         Ok(self
             .all
             .store
-            .put(Table::Connections, self.owner, self.name, &self.spec, true)
+            .upsert(Table::Connections, self.owner, self.name, &self.spec)
             .await?)
     }
 }

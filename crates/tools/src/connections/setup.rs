@@ -9,7 +9,7 @@ use dormouse_templates::BASE;
 
 use super::keys::Part;
 use super::{Connections, Held, Kind, Spec, describe};
-use crate::{Desk, Error, mail, oauth, offers};
+use crate::{Error, Permissions, mail, oauth, offers};
 
 const MAX_CONNECTIONS: usize = 50;
 const USUAL_TIMEOUT: u64 = 300;
@@ -21,7 +21,7 @@ impl Connections {
     /// If it replaces a local server, a notice says where that server's files are kept.
     pub(crate) async fn add(
         &self,
-        desk: &dyn Desk,
+        permissions: &Permissions,
         owner: &str,
         name: &str,
         mut new: NewConnection,
@@ -140,7 +140,7 @@ impl Connections {
             .get::<Spec>(Table::Connections, owner, name)
             .await?;
         if old.is_some() || replaces_built_in {
-            desk.revoke(owner, name).await?;
+            permissions.revoke(owner, name).await?;
         }
         held.save().await?;
         let described = describe(name, &held.spec);
@@ -159,7 +159,8 @@ impl Connections {
         new: &NewConnection,
         allow: Vec<Rule>,
     ) -> Result<String, Error> {
-        self.sandboxes.check_secrets(owner, &new.secrets).await?;
+        let secrets = dormouse_secrets::Secrets::new(self.store.clone());
+        secrets.check_exist(&owner.into(), &new.secrets).await?;
         let mut spec = self
             .library
             .template(owner, new.template.as_deref().unwrap_or(BASE))
@@ -177,7 +178,12 @@ impl Connections {
         );
         let wanted = Some(format!("tool-{name}"))
             .filter(|wanted| self.sandboxes.find(owner, wanted).is_err());
-        Ok(self.sandboxes.create(owner, wanted, spec).await?.id.clone())
+        Ok(self
+            .sandboxes
+            .create(owner, wanted, spec)
+            .await?
+            .id
+            .to_string())
     }
 
     /// Takes a local server's sandbox out of use without losing its files. Returns a notice that says where they are.
@@ -219,12 +225,12 @@ impl Connections {
     /// For a local server, returns a notice that says where its files are kept.
     pub(crate) async fn remove(
         &self,
-        desk: &dyn Desk,
+        permissions: &Permissions,
         owner: &str,
         name: &str,
     ) -> Result<Option<String>, Error> {
         let mut held = self.hold(owner, name).await?;
-        desk.revoke(owner, name).await?;
+        permissions.revoke(owner, name).await?;
         let notice = held.clear().await?;
         self.store.remove(Table::Connections, owner, name).await?;
         Ok(notice)

@@ -5,9 +5,10 @@ use dormouse_templates::HarnessSpec;
 
 use super::wire::{self, Caller, Wire};
 use super::{Trouble, session};
-use crate::chats::HOME;
+use crate::error::Error;
 use crate::turn::ProcessCursor;
-use crate::{AgentSpec, Error};
+use dormouse_chat::AgentSpec;
+use dormouse_chat::HOME;
 
 /// A caller that nobody can cancel, and that has no log.
 struct Unattended(ProcessCursor);
@@ -17,7 +18,7 @@ impl Caller for Unattended {
         &mut self.0
     }
 
-    async fn poked(&mut self) {
+    async fn signalled(&mut self) {
         std::future::pending().await
     }
 
@@ -34,9 +35,9 @@ impl Caller for Unattended {
 pub async fn start_ahead(
     lease: Lease,
     agent: &AgentSpec,
-    harness: &HarnessSpec,
+    harness: &dormouse_chat::AcpHarness,
 ) -> Result<ProcessCursor, Error> {
-    match open(&lease, agent, harness).await {
+    match open(&lease, agent, &harness.spec).await {
         Ok(process) => Ok(process),
         Err(Trouble::Ours(error)) => Err(error),
         Err(Trouble::Refused { message, .. }) => Err(Error::Invalid(format!(

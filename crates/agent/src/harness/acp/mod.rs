@@ -3,22 +3,23 @@
 //! The harness stays resident between turns. We offer it no file or terminal methods: it has the sandbox.
 
 mod ahead;
-pub(crate) mod blocks;
-pub(crate) mod diff;
+
 mod prompt;
 mod session;
 mod signals;
 mod translate;
 mod wire;
 
+use dormouse_chat::AcpHarness;
 use dormouse_sandbox::Lease;
 use dormouse_templates::HarnessSpec;
 
 pub use self::ahead::start_ahead;
 use self::prompt::Answered;
 use self::wire::Wire;
+use crate::error::Error;
 use crate::turn::Turn;
-use crate::{Ending, Error};
+use dormouse_chat::Ending;
 
 /// Why talking to the harness went no further.
 enum Trouble {
@@ -42,9 +43,12 @@ impl<E: Into<Error>> From<E> for Trouble {
 pub async fn run(
     turn: &mut Turn<'_>,
     lease: &Lease,
-    harness: &HarnessSpec,
+    harness: &AcpHarness,
 ) -> Result<Ending, Error> {
-    let name = turn.chat.spec.agent.harness.clone();
+    let AcpHarness {
+        name,
+        spec: harness,
+    } = harness;
     match converse(turn, lease, harness).await {
         Ok(ending) => Ok(ending),
         Err(Trouble::Ours(error)) => Err(error),

@@ -7,18 +7,21 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use dormouse_approvals::{self as approvals, Outcome};
+use dormouse_chat::{Outcome, Topic};
 use dormouse_sandbox::Lease;
 use percent_encoding::{AsciiSet, CONTROLS};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
 
-use super::blocks::Chunk;
 use super::signals::{self, Signal};
 use super::wire::{self, Message, Wire, process};
 use super::{Trouble, translate};
+use crate::error::Error;
+use crate::history;
 use crate::turn::Turn;
-use crate::{Approve, Ending, Error, Event, File, clip, history};
+use crate::turn::blocks::Chunk;
+use dormouse_base::{ApprovalId, clip};
+use dormouse_chat::{Approve, Ending, Event, File};
 
 /// How long a harness has to honour a cancel before it is killed.
 const CANCEL_GRACE: Duration = Duration::from_secs(10);
@@ -58,7 +61,7 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease, wire: &mut Wire) -> Result<
     loop {
         if std::mem::take(&mut poked) {
             prompt.heed_clients(turn).await?;
-            lease.set_waiting(!process(turn).asks.is_empty());
+            lease.set_waiting(!process(turn).permission_requests.is_empty());
             wire.settle(turn).await?;
         }
         let waiting = (wire.offset() - stored < MAX_BATCH)
@@ -72,10 +75,10 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease, wire: &mut Wire) -> Result<
                     wire.settle(turn).await?;
                 }
                 // A person may take hours to answer, and the sandbox can sleep meanwhile.
-                lease.set_waiting(!process(turn).asks.is_empty());
+                lease.set_waiting(!process(turn).permission_requests.is_empty());
                 tokio::select! {
                     biased;
-                    () = turn.poked() => { poked = true; continue }
+                    () = turn.signalled() => { poked = true; continue }
                     () = sleep_until(prompt.kill_at.unwrap_or_else(Instant::now)), if prompt.kill_at.is_some() => {
                         turn.notice("the harness did not stop when it was asked to, so it was ended");
                         return Err(Trouble::Cancelled);
@@ -87,7 +90,7 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease, wire: &mut Wire) -> Result<
         match line {
             Ok(Message::Response { id, result }) if id == process(turn).last_request => {
                 // The answer's own line is stored only with the turn's end, so that a crash before that reads it again.
-                if turn.has_events() {
+                if turn.has_unstored_events() {
                     turn.commit().await?;
                 }
                 process(turn).read = wire.offset();
@@ -117,7 +120,7 @@ pub async fn run(turn: &mut Turn<'_>, lease: &Lease, wire: &mut Wire) -> Result<
 
 async fn deliver(turn: &mut Turn<'_>) -> Result<(), Trouble> {
     // These expired with an earlier turn.
-    for (_, id) in std::mem::take(&mut process(turn).asks) {
+    for (_, id) in std::mem::take(&mut process(turn).permission_requests) {
         reply(turn, id, &Outcome::Expired);
     }
     let history = if turn.cursor.needs_history {
@@ -127,17 +130,19 @@ async fn deliver(turn: &mut Turn<'_>) -> Result<(), Trouble> {
     };
     // The files are in the sandbox by now. Every harness takes a link to one, and has a tool that shows it pictures.
     let link = |file: &File| {
-        let path = percent_encoding::utf8_percent_encode(&file.path(), IN_URL).to_string();
+        let path =
+            percent_encoding::utf8_percent_encode(&crate::files::path_in_sandbox(file), IN_URL)
+                .to_string();
         json!({"type": "resource_link", "uri": format!("file://{path}"), "name": file.name, "size": file.size})
     };
     let briefing = if turn.cursor.needs_history {
-        turn.chats.briefing(&turn.chat).await?
+        crate::briefing::for_chat(turn.context, &turn.chat).await?
     } else {
         String::new()
     };
     let recalled = turn
-        .chats
-        .recall
+        .context
+        .memory
         .briefing(&turn.chat, &turn.text, turn.cursor.needs_history)
         .await;
     let texts = [&briefing, &recalled]
@@ -178,13 +183,15 @@ impl Prompt {
             );
             turn.cancel_approvals().await?;
         }
-        for (approval, id) in std::mem::take(&mut process(turn).asks) {
-            match approvals::find(&turn.chats.store, &turn.chat.id, &approval)
+        for (approval, id) in std::mem::take(&mut process(turn).permission_requests) {
+            match turn
+                .context
+                .approvals
+                .outcome(&turn.chat.id, Topic::Turn, &approval)
                 .await?
-                .and_then(|found| found.outcome)
             {
                 Some(outcome) => reply(turn, id, &outcome),
-                None => process(turn).asks.push((approval, id)),
+                None => process(turn).permission_requests.push((approval, id)),
             }
         }
         if process(turn).outbox.len() != before {
@@ -195,12 +202,12 @@ impl Prompt {
 
     fn ask(&mut self, turn: &mut Turn<'_>, id: Value, params: &Value) -> Result<(), Trouble> {
         self.begun = true;
-        if process(turn).asks.len() == MAX_OPEN_APPROVALS {
+        if process(turn).permission_requests.len() == MAX_OPEN_APPROVALS {
             return Err(Trouble::Broken(format!(
                 "asked for over {MAX_OPEN_APPROVALS} approvals at once, and was ended"
             )));
         }
-        let (approval, question) = (dormouse_base::new_id('a'), translate::question(params));
+        let (approval, question) = (ApprovalId::generate(), translate::question(params));
         let allowed = question
             .choose("allow_once")
             .or_else(|| question.choose("allow_always"));
@@ -214,14 +221,17 @@ impl Prompt {
             _ => None,
         };
         turn.emit(Event::ApprovalRequested {
-            approval: approval.clone(),
+            approval: approval.to_string(),
             question,
         });
         match settled {
-            None => process(turn).asks.push((approval, id)),
+            None => process(turn).permission_requests.push((approval, id)),
             Some(outcome) => {
                 reply(turn, id, &outcome);
-                turn.emit(Event::ApprovalResolved { approval, outcome });
+                turn.emit(Event::ApprovalResolved {
+                    approval: approval.into(),
+                    outcome,
+                });
             }
         }
         Ok(())
@@ -319,7 +329,9 @@ impl Prompt {
             let content = BASE64_STANDARD
                 .decode(data)
                 .map_err(|_| Error::Invalid("it is not base64".into()));
-            match async { turn.chats.add_file(&turn.chat.id, &name, content?).await }.await {
+            match async { crate::files::add(turn.context, &turn.chat.id, &name, content?).await }
+                .await
+            {
                 Ok(file) => self.begin(turn, Event::AgentFile { file }),
                 Err(error) => turn.notice(format!(
                     "a file from the agent is left out: {}",
@@ -363,7 +375,7 @@ impl Prompt {
                     no_such_session: false,
                 })
             }
-            _ => Ok(Answered::Ended(Ending::new(&clip(reason, 40)))),
+            _ => Ok(Answered::Ended(Ending::new(clip(reason, 40).into()))),
         }
     }
 }

@@ -10,8 +10,8 @@ use tokio::time::Instant;
 
 use super::wire::{self, Caller, Wire, process};
 use super::{Trouble, signals};
-use crate::Approve;
 use crate::turn::Turn;
+use dormouse_chat::Approve;
 
 /// A replay may trail its answer. It is taken to be over after this much silence.
 const QUIET: Duration = Duration::from_millis(250);
@@ -108,7 +108,7 @@ pub async fn start_over(
 }
 
 fn patience(harness: &HarnessSpec) -> Duration {
-    Duration::from_secs(harness.patience_seconds)
+    Duration::from_secs(harness.timeout_seconds)
 }
 
 async fn start(

@@ -1,10 +1,11 @@
 //! ACP's updates and permission requests as our events. Pure, and bounded whatever the harness says.
 
-use dormouse_approvals::{Choice, Question};
+use dormouse_api::approval::{Choice, Question};
 use serde_json::Value;
 
-use super::diff;
-use crate::{Event, clip};
+use crate::harness::diff;
+use dormouse_base::clip;
+use dormouse_chat::Event;
 
 const MAX_NAME: usize = 1024;
 const MAX_DETAIL: usize = 64 * 1024;

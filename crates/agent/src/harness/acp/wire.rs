@@ -10,8 +10,10 @@ use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
 use super::Trouble;
+use crate::error::Error;
 use crate::turn::{ProcessCursor, Turn};
-use crate::{AgentSpec, Approve, Error, clip};
+use dormouse_base::clip;
+use dormouse_chat::{AgentSpec, Approve};
 
 /// Half of what the guest keeps, so that a line can always be whole before any of it is acknowledged.
 const MAX_LINE: usize = Mode::Resident.buffer() / 2;
@@ -72,7 +74,7 @@ pub trait Caller {
     fn process(&mut self) -> &mut ProcessCursor;
 
     /// Returns when it may have been cancelled. Cancelling the future loses nothing.
-    async fn poked(&mut self);
+    async fn signalled(&mut self);
 
     async fn is_cancelled(&self) -> Result<bool, Error>;
 
@@ -85,8 +87,8 @@ impl Caller for Turn<'_> {
         process(self)
     }
 
-    async fn poked(&mut self) {
-        Turn::poked(self).await
+    async fn signalled(&mut self) {
+        Turn::signalled(self).await
     }
 
     async fn is_cancelled(&self) -> Result<bool, Error> {
@@ -360,7 +362,7 @@ impl Wire {
             self.settle(caller).await?;
             let next = tokio::select! {
                 biased;
-                () = caller.poked() => if caller.is_cancelled().await? { return Err(Trouble::Cancelled) } else { continue },
+                () = caller.signalled() => if caller.is_cancelled().await? { return Err(Trouble::Cancelled) } else { continue },
                 () = tokio::time::sleep_until(deadline) => return Ok(None),
                 next = self.next() => next?,
             };

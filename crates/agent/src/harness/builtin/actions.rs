@@ -1,6 +1,6 @@
 //! The model's four tools, and one call of them from its approval to its result.
 
-use dormouse_approvals::{self as approvals, Choice, Outcome, Question};
+use dormouse_chat::{Choice, Outcome, Question, Topic};
 use dormouse_link::message::Transfer;
 use dormouse_model::{Call, Part, Role, Tool};
 use dormouse_sandbox::{self as sandbox, Guest, Lease};
@@ -10,8 +10,10 @@ use serde_json::{Value, json};
 use super::Loop;
 use super::text::{MAX_FILE, MAX_LINES, excerpt, replace};
 use super::think::MAX_PICTURE;
-use crate::acp::diff;
-use crate::{Approve, Error, Event, clip, image_type};
+use crate::error::Error;
+use crate::harness::diff;
+use dormouse_base::{ApprovalId, clip};
+use dormouse_chat::{Approve, Event, image_type};
 
 const MAX_SHOWN: usize = 64 * 1024;
 const ALLOW: &str = "allow";
@@ -196,7 +198,7 @@ pub async fn download(
 impl Loop<'_, '_> {
     /// Of a result, in bytes.
     pub(super) fn room(&self) -> usize {
-        usize::try_from(self.turn.chat.spec.agent.builtin.context_tokens() / 2)
+        usize::try_from(crate::model_access::context_tokens(&self.turn.chat.spec.agent.builtin) / 2)
             .unwrap_or(usize::MAX)
             .min(32 * 1024)
     }
@@ -311,17 +313,26 @@ impl Loop<'_, '_> {
             let approval = self
                 .progress()
                 .approval
-                .insert(dormouse_base::new_id('a'))
+                .insert(ApprovalId::generate())
                 .clone();
-            self.turn
-                .emit(Event::ApprovalRequested { approval, question });
+            self.turn.emit(Event::ApprovalRequested {
+                approval: approval.into(),
+                question,
+            });
             self.turn.commit().await?;
         }
-        let approval = self.progress().approval.clone().unwrap_or_default();
+        let approval = self
+            .progress()
+            .approval
+            .clone()
+            .expect("it has just been asked");
         loop {
-            match approvals::find(&self.turn.chats.store, &self.turn.chat.id, &approval)
+            match self
+                .turn
+                .context
+                .approvals
+                .outcome(&self.turn.chat.id, Topic::Turn, &approval)
                 .await?
-                .and_then(|found| found.outcome)
             {
                 Some(outcome) => {
                     return Ok(outcome
@@ -333,7 +344,7 @@ impl Loop<'_, '_> {
                 // A person may take hours, and the sandbox can sleep meanwhile.
                 None => {
                     *self.held = None;
-                    self.turn.poked().await;
+                    self.turn.signalled().await;
                 }
             }
         }
@@ -352,16 +363,20 @@ impl Loop<'_, '_> {
             sandbox.unstalled().await;
             Some(sandbox.wake().await)
         } else {
-            self.unless_cancelled(sandbox.wake_for_new_work()).await?
+            self.turn
+                .unless_cancelled(sandbox.wake_for_new_work())
+                .await?
         };
         let lease: &Lease = self.held.insert(woken.ok_or_else(|| {
             Miss::Failed("The user stopped the turn before this call was made.".into())
         })??);
         let (chats, files) = (
-            self.turn.chats,
+            self.turn.context,
             std::mem::take(&mut self.turn.cursor.progress.undelivered),
         );
-        if let Err(error) = chats.deliver_files(&self.turn.chat.id, &files, lease).await {
+        if let Err(error) =
+            crate::files::copy_into_sandbox(chats, &self.turn.chat, &files, lease).await
+        {
             self.turn.notice(format!(
                 "a message's files could not be put in the sandbox: {}",
                 error.chain()
@@ -369,7 +384,7 @@ impl Loop<'_, '_> {
         }
         if self.turn.chat.spec.memory.is_some()
             && !self.turn.cursor.progress.begun
-            && let Err(why) = chats.recall.refresh(lease).await
+            && let Err(why) = chats.memory.refresh(lease).await
         {
             self.turn
                 .notice(format!("/memory is not up to date: {why}"));
@@ -450,10 +465,7 @@ impl Loop<'_, '_> {
                         "The picture is over 3.7 MB. Make a smaller copy.".into(),
                     ));
                 }
-                let file = self
-                    .turn
-                    .chats
-                    .add_file(&self.turn.chat.id, &path, bytes)
+                let file = crate::files::add(self.turn.context, &self.turn.chat.id, &path, bytes)
                     .await
                     .map_err(|error| Miss::Failed(error.chain()))?;
                 pictures.push(Part::Image {

@@ -11,9 +11,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::Loop;
 use super::actions::{Miss, download, unknown};
-use crate::Event;
-use crate::shell::take_text;
 use crate::turn::ProcessCursor;
+use crate::utf8::take_text;
+use dormouse_chat::Event;
 
 const SCRIPT: &str = r#"exec >"$2" 2>&1 || exit; if command -v bash >/dev/null; then exec bash -c "$1"; fi; exec sh -c "$1""#;
 const USUAL_SECONDS: u64 = 600;
@@ -41,7 +41,7 @@ impl Loop<'_, '_> {
             argv: ["/bin/sh", "-c", SCRIPT, "run", command, &file_of(&process)]
                 .map(ByteBuf::from)
                 .into(),
-            env: [(CALLER_VARIABLE.to_owned(), self.turn.chat.id.clone())].into(),
+            env: [(CALLER_VARIABLE.to_owned(), self.turn.chat.id.to_string())].into(),
             stderr: Stderr::Tail,
             // It may wait for an approval, through a sleep.
             mode: Mode::Resident,
@@ -102,7 +102,7 @@ impl Loop<'_, '_> {
             tokio::select! {
                 biased;
                 next = output.next() => if let Output::End(exit) = next? { break exit },
-                () = self.turn.poked() => {}
+                () = self.turn.signalled() => {}
                 () = sleep_until(due) => {
                     if kill_at.is_some_and(|time| time <= Instant::now()) {
                         let _ = guest.signal(process.selector(), SIGKILL).await;

@@ -2,10 +2,12 @@
 
 use dormouse_model::{AMPLE_TOKENS, Answer, Incomplete, Message, Part, Prompt, Role};
 
-use super::settings::Access;
 use super::think::Stopped;
 use super::{Loop, actions};
-use crate::{Ending, Error, clip, tail};
+use crate::error::Error;
+use crate::model_access::Access;
+use dormouse_base::{clip, tail};
+use dormouse_chat::Ending;
 
 /// A careful guess, for what no model has counted.
 const BYTES_A_TOKEN: u64 = 3;
@@ -87,7 +89,7 @@ impl Loop<'_, '_> {
         system: &str,
     ) -> Result<Result<Answer, Ending>, Error> {
         let (limit, (counted, known)) = (
-            self.turn.chat.spec.agent.builtin.context_tokens(),
+            crate::model_access::context_tokens(&self.turn.chat.spec.agent.builtin),
             self.progress().context,
         );
         let used = counted + estimate(self.messages.get(known..).unwrap_or_default());
@@ -162,11 +164,11 @@ impl Loop<'_, '_> {
             if let Part::Image { id, .. } = part
                 && !id.is_empty()
             {
-                (self.turn.forgets, *id) = (true, String::new());
+                (self.turn.replaces_steps, *id) = (true, String::new());
             }
         }
-        if self.turn.forgets {
-            self.turn.steps.clone_from(&self.messages);
+        if self.turn.replaces_steps {
+            self.turn.new_steps.clone_from(&self.messages);
             self.turn.notice(
                 "the model is not sent those pictures again; it can read them from their files",
             );
@@ -232,10 +234,10 @@ impl Loop<'_, '_> {
         summary: &str,
         is_under_way: bool,
     ) -> Result<Result<(), Ending>, Error> {
-        let (chats, chat) = (self.turn.chats, self.turn.chat.clone());
+        let (chats, chat) = (self.turn.context, self.turn.chat.clone());
         let mut kept = String::new();
         if chat.spec.memory.is_some() {
-            match chats.recall.keep_summary(&chat, summary).await {
+            match chats.memory.keep_summary(&chat, summary).await {
                 Ok(path) => kept = format!(", which is saved as /memory/{path}"),
                 Err(why) => {
                     return Ok(Err(Ending::error(format!(
@@ -244,13 +246,13 @@ impl Loop<'_, '_> {
                 }
             }
         }
-        let recalled = chats.recall.briefing(&chat, &self.turn.text, true).await;
+        let recalled = chats.memory.briefing(&chat, &self.turn.text, true).await;
         let state = if is_under_way {
             "You are in the middle of the message below; go on from where the summary ends."
         } else {
             "The latest message follows."
         };
-        self.turn.steps.clear();
+        self.turn.new_steps.clear();
         self.messages.clear();
         self.add(
             Role::User,
@@ -258,7 +260,7 @@ impl Loop<'_, '_> {
                 "{recalled}This summary stands for the chat so far.\n<summary>\n{summary}\n</summary>\n{state}\n\n"
             )),
         );
-        (self.turn.forgets, self.progress().context) = (true, (0, 0));
+        (self.turn.replaces_steps, self.progress().context) = (true, (0, 0));
         self.turn.notice(format!(
             "the chat had grown long, so the model goes on from a summary{kept}"
         ));

@@ -6,23 +6,21 @@
 mod actions;
 mod command;
 mod compact;
-mod local;
-mod settings;
+
 mod text;
 mod think;
 
 use std::sync::Arc;
 
-use dormouse_model::{Api, Call, Message, Part, Role, Stop, Usage};
+use dormouse_model::{Call, Message, Part, Role, Stop};
 use dormouse_sandbox::{Lease, Sandbox};
-use serde::{Deserialize, Serialize};
 
-use self::settings::Access;
-pub use self::settings::LoopSpec;
+use crate::error::Error;
+use crate::model_access::{self, Access};
+use crate::turn::LoopProgress as Progress;
 use crate::turn::Turn;
-use crate::{Ending, Error, File};
-
-pub const BUILTIN: &str = "builtin";
+use dormouse_chat::Ending;
+use dormouse_chat::StopReason;
 
 const SYSTEM: &str = "\
 You are an agent that works for one person, who mostly writes from a phone. Keep your answers short and plain.
@@ -30,53 +28,6 @@ You are an agent that works for one person, who mostly writes from a phone. Keep
 You have a Linux computer of your own, which keeps its files and sleeps when you do not use it. Answer from what you \
 know when that is enough. When a job needs doing, do it with your tools, check the result, and then say what you did. \
 A Markdown link to a file's absolute path lets the user download it.";
-
-/// A stored format: add fields with defaults, and change none.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Progress {
-    /// The one that the chat has been with, so that a new key never moves it to another maker.
-    api: Option<Api>,
-    /// What the last request and its answer came to, and how many messages those were.
-    context: (u64, usize),
-    /// Those of messages that the sandbox has yet to be given.
-    undelivered: Vec<File>,
-    /// The file of the last command's output, if the model has had all of that.
-    spent_output: Option<String>,
-    /// Whether the first call that has no result has been shown, been asked about, and been begun.
-    shown: bool,
-    approval: Option<String>,
-    pub(crate) begun: bool,
-    /// The rest is of this turn alone.
-    pub(crate) usage: Usage,
-    requests: u32,
-    is_answering: bool,
-    has_woken: bool,
-    /// Whether the model has failed to summarise the chat, so that each further step need not pay for another try.
-    has_failed_to_summarise: bool,
-    ending: Option<Ending>,
-}
-
-impl Progress {
-    pub fn end_turn(&mut self) {
-        let Self {
-            api,
-            context,
-            undelivered,
-            spent_output,
-            begun,
-            ..
-        } = std::mem::take(self);
-        *self = Self {
-            api,
-            context,
-            undelivered,
-            spent_output,
-            begun,
-            ..Self::default()
-        };
-    }
-}
 
 struct Loop<'a, 'b> {
     turn: &'a mut Turn<'b>,
@@ -91,7 +42,7 @@ pub async fn run(
     sandbox: Arc<Sandbox>,
     held: &mut Option<Lease>,
 ) -> Result<Ending, Error> {
-    let messages = turn.chats.store.steps(&turn.chat.id).await?;
+    let messages = turn.context.store.steps(&turn.chat.id).await?;
     let mut this = Loop {
         turn,
         sandbox,
@@ -118,8 +69,8 @@ impl Loop<'_, '_> {
 
     /// It is stored with the next commit.
     fn add(&mut self, role: Role, parts: Vec<Part>) {
-        self.turn.steps.push(Message { role, parts });
-        self.messages.extend(self.turn.steps.last().cloned());
+        self.turn.new_steps.push(Message { role, parts });
+        self.messages.extend(self.turn.new_steps.last().cloned());
     }
 
     /// The first call of the model's last message that has no result.
@@ -165,8 +116,8 @@ impl Loop<'_, '_> {
         }
         let recalled = self
             .turn
-            .chats
-            .recall
+            .context
+            .memory
             .briefing(&self.turn.chat, &self.turn.text, self.messages.is_empty())
             .await;
         self.add(Role::User, self.message(recalled));
@@ -181,14 +132,14 @@ impl Loop<'_, '_> {
         let Turn {
             text,
             files,
-            chats,
+            context,
             chat,
             ..
         } = &*self.turn;
-        let now = jiff::Timestamp::now().to_zoned_datetime(chats.recall.zone(chat));
+        let now = jiff::Timestamp::now().to_zoned_datetime(context.memory.zone(chat));
         let attached: String = files
             .iter()
-            .map(|file| format!("\n[Attached: {}]", file.path()))
+            .map(|file| format!("\n[Attached: {}]", crate::files::path_in_sandbox(file)))
             .collect();
         let texts = [
             format!("{before}[It is {}]", now.strftime("%A %Y-%m-%d %H:%M, %:Q")),
@@ -209,15 +160,11 @@ impl Loop<'_, '_> {
     async fn converse(&mut self) -> Result<Ending, Error> {
         let mut agent = self.turn.chat.spec.agent.clone();
         agent.builtin.api = agent.builtin.api.or(self.progress().api);
-        let access = self
-            .turn
-            .chats
-            .access(&self.turn.chat.owner, &agent)
-            .await?;
+        let access = model_access::access(self.turn.context, &self.turn.chat.owner, &agent).await?;
         self.progress().api = Some(access.model.api);
         let system = format!(
             "{SYSTEM}\n\n{}",
-            self.turn.chats.briefing(&self.turn.chat).await?
+            crate::briefing::for_chat(self.turn.context, &self.turn.chat).await?
         )
         .trim_end()
         .to_owned();
@@ -262,12 +209,21 @@ impl Loop<'_, '_> {
             )),
             ..Ending::new(reason)
         };
-        match (spec.budget_tokens(), spec.max_steps()) {
+        match (
+            crate::model_access::budget_tokens(spec),
+            crate::model_access::max_steps(spec),
+        ) {
             (budget, _) if usage.fresh() >= budget => {
-                return Ok(Some(spent("max_tokens", format!("{budget} tokens"))));
+                return Ok(Some(spent(
+                    StopReason::MaxTokens,
+                    format!("{budget} tokens"),
+                )));
             }
             (_, steps) if *requests >= steps => {
-                return Ok(Some(spent("max_turn_requests", format!("{steps} steps"))));
+                return Ok(Some(spent(
+                    StopReason::MaxTurnRequests,
+                    format!("{steps} steps"),
+                )));
             }
             _ => {}
         }
@@ -296,13 +252,13 @@ impl Loop<'_, '_> {
             self.progress().context = (answer.usage.total(), self.messages.len());
         }
         Ok(match answer.stop {
-            Some(Stop::Refusal) => Some(Ending::new("refusal")),
+            Some(Stop::Refusal) => Some(Ending::new(StopReason::Refusal)),
             _ if has_calls => None,
-            Some(Stop::MaxTokens) => Some(Ending::new("max_tokens")),
+            Some(Stop::MaxTokens) => Some(Ending::new(StopReason::MaxTokens)),
             Some(Stop::Interrupted) => Some(Ending::error(
                 "the model's server stopped the answer midway",
             )),
-            Some(Stop::Done) | None => Some(Ending::new("end_turn")),
+            Some(Stop::Done) | None => Some(Ending::new(StopReason::EndTurn)),
         })
     }
 }

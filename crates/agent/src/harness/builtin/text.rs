@@ -1,7 +1,7 @@
 //! What the model is shown of a text file, and how its edits are made. Pure.
 
 use super::actions::Miss;
-use crate::clip;
+use dormouse_base::clip;
 
 /// Of a file that is read or edited.
 pub const MAX_FILE: usize = 8 << 20;

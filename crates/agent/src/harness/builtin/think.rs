@@ -10,8 +10,9 @@ use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, sleep_until};
 
 use super::Loop;
-use super::settings::Access;
-use crate::{Ending, Error, Event, image_type};
+use crate::error::Error;
+use crate::model_access::Access;
+use dormouse_chat::{Ending, Event, image_type};
 
 const TRIES: u32 = 7;
 const FIRST_WAIT: Duration = Duration::from_millis(500);
@@ -31,21 +32,6 @@ pub enum Stopped {
 }
 
 impl Loop<'_, '_> {
-    /// `None` if the turn is cancelled first.
-    pub(super) async fn unless_cancelled<T>(
-        &mut self,
-        work: impl Future<Output = T>,
-    ) -> Result<Option<T>, Error> {
-        let mut work = std::pin::pin!(work);
-        while !self.turn.is_cancelled().await? {
-            tokio::select! {
-                done = &mut work => return Ok(Some(done)),
-                () = self.turn.poked() => {}
-            }
-        }
-        Ok(None)
-    }
-
     pub(super) async fn with_pictures(&self) -> Vec<Message> {
         let (mut messages, mut room) = (self.messages.clone(), MAX_PICTURES_BYTES);
         let mut pictures = Vec::new();
@@ -56,7 +42,7 @@ impl Loop<'_, '_> {
         }
         for (id, content) in pictures.into_iter().rev().take(MAX_PICTURES) {
             let (Ok(file), mut bytes) = (
-                self.turn.chats.open_file(&self.turn.chat.id, id).await,
+                self.turn.context.files.open(&self.turn.chat.id, id).await,
                 Vec::new(),
             ) else {
                 continue;
@@ -75,7 +61,8 @@ impl Loop<'_, '_> {
     }
 
     pub(super) fn max_output_tokens(&self) -> u64 {
-        MAX_OUTPUT_TOKENS.min(self.turn.chat.spec.agent.builtin.context_tokens() / 4)
+        MAX_OUTPUT_TOKENS
+            .min(crate::model_access::context_tokens(&self.turn.chat.spec.agent.builtin) / 4)
     }
 
     /// With `is_shown`, the answer's text goes into the log as it comes.
@@ -126,6 +113,7 @@ impl Loop<'_, '_> {
             ));
             self.turn.commit().await?;
             if self
+                .turn
                 .unless_cancelled(tokio::time::sleep(wait))
                 .await?
                 .is_none()
@@ -145,6 +133,7 @@ impl Loop<'_, '_> {
     ) -> Result<Option<Result<Answer, Failure>>, Error> {
         let key = access.key.as_ref().map(ExposeSecret::expose_secret);
         let mut reply = match self
+            .turn
             .unless_cancelled(access.model.stream(&*access.route, key, prompt))
             .await?
         {
@@ -155,8 +144,8 @@ impl Loop<'_, '_> {
         loop {
             tokio::select! {
                 biased;
-                () = self.turn.poked() => if self.turn.is_cancelled().await? { return Ok(None) },
-                () = sleep_until(due), if self.turn.has_events() => {
+                () = self.turn.signalled() => if self.turn.is_cancelled().await? { return Ok(None) },
+                () = sleep_until(due), if self.turn.has_unstored_events() => {
                     self.progress().is_answering = true;
                     self.turn.commit().await?;
                     due = Instant::now() + GATHER;

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_graphql::{Context, EmptySubscription, Json, Object, Schema, SimpleObject};
-use async_trait::async_trait;
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -18,7 +17,7 @@ use dormouse_tools::{Caller, Input, Shown, Standing, Tools};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::{Value, json};
 
-use super::World;
+use crate::App;
 use crate::error::{Error, Result};
 use crate::extract;
 
@@ -178,7 +177,7 @@ impl Mutation {
             _ => return Err("give either `path`, as `NAMESPACE.ACTION`, or `argv`".into()),
         };
         Ok(ToolCall {
-            id: call.as_ref().map(|call| call.id.clone()),
+            id: call.as_ref().map(|call| call.id.clone()).map(String::from),
             status: call.as_ref().map(|call| call.status.clone()),
             error: call.and_then(|call| call.spec.error.clone()),
             result: Json(result),
@@ -237,13 +236,12 @@ fn check_size(query: &str, body: usize) -> Result<()> {
 }
 
 #[derive(Clone)]
-pub struct Bridge {
+pub struct Graphql {
     schema: Schema<Query, Mutation, EmptySubscription>,
-    world: Arc<World>,
 }
 
-impl Bridge {
-    pub fn new(tools: Arc<Tools>, world: Arc<World>) -> Self {
+impl Graphql {
+    pub fn new(tools: Arc<Tools>) -> Self {
         let schema = Schema::build(Query(tools.clone()), Mutation(tools), EmptySubscription);
         Self {
             schema: schema
@@ -251,7 +249,6 @@ impl Bridge {
                 .limit_complexity(MAX_COMPLEXITY)
                 .limit_directives(4)
                 .finish(),
-            world,
         }
     }
 
@@ -288,45 +285,44 @@ impl Bridge {
     }
 }
 
-#[async_trait]
-impl dormouse_sandbox::Bridge for Bridge {
-    async fn serve(&self, sandbox: Arc<Sandbox>, guest: Box<dyn Io>) {
-        let answer = async |request: hyper::Request<hyper::body::Incoming>| {
-            if request.method() != "POST" || !request.uri().path().ends_with("/graphql") {
-                return Ok(
-                    Error::new(StatusCode::NOT_FOUND, "there is only `POST /graphql` here")
-                        .into_response(),
-                );
-            }
-            // Any page that is open there could call.
-            if sandbox
-                .spec
-                .labels
-                .contains_key(dormouse_browser::LEASE_LABEL)
-            {
-                return Ok(
-                    Error::new(StatusCode::FORBIDDEN, "a browser's sandbox has no tools")
-                        .into_response(),
-                );
-            }
-            let claimed = request
-                .headers()
-                .get(CALLER_HEADER)
-                .and_then(|id| id.to_str().ok())
-                .map(str::to_owned);
-            // Hanging up has the guest try again.
-            let caller = self.world.caller(&sandbox, claimed).await?;
-            Ok::<_, dormouse_chat::Error>(
-                self.answer(caller, request.map(axum::body::Body::new))
-                    .await,
-            )
-        };
-        let mut server = hyper::server::conn::http1::Builder::new();
-        let service = hyper::service::service_fn(answer);
-        let _ = server
-            .timer(TokioTimer::new())
-            .max_buf_size(64 * 1024)
-            .serve_connection(TokioIo::new(guest), service)
-            .await; // The guest sees how it ended.
-    }
+pub async fn serve(app: &App, sandbox: &Sandbox, guest: Box<dyn Io>) {
+    let answer = async |request: hyper::Request<hyper::body::Incoming>| {
+        if request.method() != "POST" || !request.uri().path().ends_with("/graphql") {
+            return Ok(
+                Error::new(StatusCode::NOT_FOUND, "there is only `POST /graphql` here")
+                    .into_response(),
+            );
+        }
+        // Any page that is open there could call.
+        if sandbox
+            .spec
+            .labels
+            .contains_key(dormouse_browser::LEASE_LABEL)
+        {
+            return Ok(
+                Error::new(StatusCode::FORBIDDEN, "a browser's sandbox has no tools")
+                    .into_response(),
+            );
+        }
+        let claimed = request
+            .headers()
+            .get(CALLER_HEADER)
+            .and_then(|id| id.to_str().ok())
+            .map(str::to_owned);
+        // Hanging up has the guest try again.
+        let caller =
+            dormouse_agent::toolbox::caller_in(&app.agent, sandbox, claimed.as_deref()).await?;
+        Ok::<_, dormouse_agent::Error>(
+            app.graphql
+                .answer(caller, request.map(axum::body::Body::new))
+                .await,
+        )
+    };
+    let mut server = hyper::server::conn::http1::Builder::new();
+    let service = hyper::service::service_fn(answer);
+    let _ = server
+        .timer(TokioTimer::new())
+        .max_buf_size(64 * 1024)
+        .serve_connection(TokioIo::new(guest), service)
+        .await; // The guest sees how it ended.
 }

@@ -7,54 +7,30 @@ use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, Uri};
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
+use dormouse_agent::memory::{ARRIVAL_TIMEOUT, plain_endpoint};
 use dormouse_gateway::Io;
 use dormouse_memory::{Memory, Storage};
+use dormouse_sandbox::Sandbox;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 
+use crate::App;
 use crate::error::Error;
 use crate::routes::git;
 
-pub const MEMORY: &str = "memory.dormouse.internal";
-/// Stands for an endpoint that speaks plain HTTP, and so is on the operator's own network.
-pub const STORAGE: &str = "storage.dormouse.internal";
-/// The script writes it. It has AWS's tools ask [`MEMORY`] whenever they need credentials.
-const AWS_CONFIG: &str = "/memory/.git/aws";
-
-fn plain_endpoint(storage: &Storage) -> Option<url::Url> {
-    storage
-        .bucket
-        .as_ref()?
-        .endpoint
-        .as_ref()?
-        .parse::<url::Url>()
-        .ok()
-        .filter(|url| url.scheme() == "http")
+fn memory_of(app: &App, sandbox: &Sandbox) -> Option<Arc<Memory>> {
+    app.memories.by_id(&sandbox.spec.memory.as_ref()?.id)
 }
 
-/// None of them is secret.
-pub fn variables(memory: &Memory, storage: &Storage) -> Vec<(String, String)> {
-    let Some(bucket) = &storage.bucket else {
-        return Vec::new();
-    };
-    let endpoint = plain_endpoint(storage)
-        .map(|url| format!("http://{STORAGE}{}", url.path().trim_end_matches('/')))
-        .or(bucket.endpoint.clone());
-    let always = [
-        ("AWS_CONFIG_FILE", AWS_CONFIG.into()),
-        ("AWS_REGION", bucket.region.clone()),
-        ("AWS_DEFAULT_REGION", bucket.region.clone()),
-        ("DORMOUSE_MIRROR", memory.status().mirror),
-        ("DORMOUSE_OBSERVATIONS", memory.added_observations()),
-    ];
-    always
-        .into_iter()
-        .chain(endpoint.map(|url| ("AWS_ENDPOINT_URL", url)))
-        .map(|(name, value)| (name.into(), value))
-        .collect()
+pub async fn serve_storage(app: &App, sandbox: &Sandbox, guest: Box<dyn Io>) {
+    if memory_of(app, sandbox).is_some()
+        && let Err(error) = carry_to_storage(app.memories.storage(), guest).await
+    {
+        tracing::debug!(%error, "a guest's connection to the bucket failed");
+    }
 }
 
-pub async fn carry_to_storage(storage: &Storage, mut guest: Box<dyn Io>) -> std::io::Result<()> {
+async fn carry_to_storage(storage: &Storage, mut guest: Box<dyn Io>) -> std::io::Result<()> {
     let url = plain_endpoint(storage).ok_or(std::io::ErrorKind::NotFound)?;
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     let mut socket = tokio::net::TcpStream::connect((host, url.port().unwrap_or(80))).await?;
@@ -63,7 +39,15 @@ pub async fn carry_to_storage(storage: &Storage, mut guest: Box<dyn Io>) -> std:
         .map(drop)
 }
 
-pub async fn serve(memory: Arc<Memory>, has_credentials: bool, guest: Box<dyn Io>) {
+pub async fn serve(app: &App, sandbox: &Sandbox, guest: Box<dyn Io>) {
+    let Some(memory) = memory_of(app, sandbox) else {
+        return;
+    };
+    let has_credentials = sandbox
+        .spec
+        .memory
+        .as_ref()
+        .is_some_and(|grant| grant.credentials);
     type Own = State<Arc<Memory>>;
     let credentials = move |State(memory): Own| async move {
         match has_credentials {
@@ -95,5 +79,5 @@ pub async fn serve(memory: Arc<Memory>, has_credentials: bool, guest: Box<dyn Io
     let serving = server
         .max_buf_size(128 * 1024)
         .serve_connection(TokioIo::new(guest), service);
-    let _ = tokio::time::timeout(super::clones::ARRIVING.1, serving).await; // The guest sees how it ended.
+    let _ = tokio::time::timeout(ARRIVAL_TIMEOUT, serving).await; // The guest sees how it ended.
 }
