@@ -52,7 +52,7 @@ impl Listeners {
             };
             match TcpListener::bind((self.address, listen)).await {
                 Ok(listener) => drop(open.insert(
-                    (sandbox.id.to_string(), port),
+                    (sandbox.id.clone(), port),
                     (listen, serve(app, sandbox, port, listener)),
                 )),
                 Err(error) => tracing::warn!(
@@ -99,7 +99,7 @@ impl Listeners {
     pub async fn close(&self, app: &App, id: &str, port: u16) -> Result<bool> {
         let mut open = self.open.lock().await;
         let was_stored = app.store.remove_preview(id, port).await?;
-        open.remove(&(id.to_owned(), port));
+        open.remove(&(id.into(), port));
         Ok(was_stored)
     }
 
@@ -147,7 +147,7 @@ fn serve(app: &App, sandbox: Arc<Sandbox>, port: u16, listener: TcpListener) -> 
                 .open
                 .lock()
                 .await
-                .remove(&(sandbox.id.to_string(), port));
+                .remove(&(sandbox.id.clone(), port));
         }
     };
     tokio::spawn(async move {
