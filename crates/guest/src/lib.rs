@@ -20,9 +20,9 @@ mod jobs;
 mod modules;
 mod net;
 mod out_of_memory;
-mod port;
 mod process;
 mod retry_writes;
+mod serial_port;
 mod serve;
 mod sockets;
 mod stub;
@@ -103,7 +103,7 @@ fn run() -> anyhow::Result<std::convert::Infallible> {
                     .await
                     .context("cannot listen on vsock");
             }
-            let mut port = port::Port::open()
+            let mut port = serial_port::Port::open()
                 .await
                 .context("cannot open the link's port")?;
             loop {

@@ -8,8 +8,8 @@
 //! firewall, as it would on its way to a real network card, and Docker's internal networks stay closed.
 
 mod dns;
-mod kernel;
 mod netlink;
+mod routing;
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -24,7 +24,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket, UnixListener};
 use tokio::sync::Semaphore;
 
 use self::dns::Names;
-use self::kernel::Origin;
+use self::routing::Origin;
 use crate::threads::{on_own_thread, unshare};
 
 /// All of 198.18.0.0/15 is set aside for benchmarks, so nothing real is there.
@@ -34,12 +34,12 @@ pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
 pub fn start(link: &Link) -> anyhow::Result<()> {
     let mut interceptors = Vec::new();
     if crate::container::is_one() {
-        kernel::add_dead_end()?;
+        routing::add_dead_end()?;
     } else {
         interceptors.push(intercept_forwarded()?);
     }
-    kernel::route(OWN_ADDRESS)?;
-    kernel::refuse_other_protocols()?;
+    routing::route(OWN_ADDRESS)?;
+    routing::refuse_other_protocols()?;
     interceptors.push(Interceptor::new(Origin::Own, Ipv4Addr::LOCALHOST)?);
 
     let names = Arc::new(Mutex::new(Names::default()));
@@ -81,7 +81,7 @@ impl Interceptor {
         connections.bind((address, 0).into())?;
         let queries = std::net::UdpSocket::bind((address, 0))?;
         queries.set_nonblocking(true)?;
-        let rules = kernel::redirect(
+        let rules = routing::redirect(
             origin,
             connections.local_addr()?.port(),
             queries.local_addr()?.port(),
@@ -100,8 +100,8 @@ fn intercept_forwarded() -> io::Result<Interceptor> {
     let workloads_namespace = std::fs::File::open("/proc/self/ns/net")?;
     on_own_thread(|| {
         unshare(UnshareFlags::NEWNET)?;
-        kernel::add_pair(workloads_namespace.as_fd())?;
-        kernel::route(NAME_SERVER)?;
+        routing::add_pair(workloads_namespace.as_fd())?;
+        routing::route(NAME_SERVER)?;
         Interceptor::new(Origin::Forwarded, NAME_SERVER)
     })
 }

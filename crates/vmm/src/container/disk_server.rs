@@ -12,7 +12,7 @@ use fs_err::os::unix::fs::OpenOptionsExt;
 use rustix::fs::{CWD, Mode};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 
-use super::loops;
+use super::loop_device;
 use crate::process::Folder;
 
 pub const FUSE: &str = "/dev/fuse";
@@ -22,7 +22,7 @@ pub const LOG: &str = "disk.fifo";
 /// Returns a file with the disk's content, on which no write fails for want of room. It is mounted nowhere, and the
 /// disk server exits when it is closed.
 pub fn serve(program: &Path, folder: &Folder, disk: &str) -> io::Result<fs::File> {
-    let disk = loops::open_unmounted(&folder.path(disk))?;
+    let disk = loop_device::open_unmounted(&folder.path(disk))?;
     let device = fs::File::options().read(true).write(true).open(FUSE)?;
 
     let system = rustix::mount::fsopen("fuse", FsOpenFlags::FSOPEN_CLOEXEC)?;

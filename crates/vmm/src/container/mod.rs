@@ -4,9 +4,8 @@
 //! starts. A guest's kernel can write a file system that attacks whoever mounts it; a container can only write files.
 
 mod bundle;
-mod cgroups;
 mod disk_server;
-mod loops;
+mod loop_device;
 mod mounts;
 mod running;
 
@@ -25,9 +24,9 @@ use dormouse_link::container::{LINK_FD, RESERVED_CLUSTERS_FD};
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
-use self::cgroups::Cgroup;
 use self::mounts::{STAGE, Staged};
 pub(crate) use self::running::adopt;
+use crate::cgroup::container::Cgroup;
 use crate::launch::{self, PID_FILE, Record};
 use crate::process::Folder;
 use crate::{Driver, Error, Image, Machine, MachineSpec, SaveRam, console};
@@ -72,7 +71,7 @@ impl Container {
                 "Linux 6.2 or newer; on Debian 12, install the kernel of bookworm-backports",
             ));
         }
-        if !Path::new(loops::CONTROL).exists() {
+        if !Path::new(loop_device::CONTROL).exists() {
             return Err(lacks(
                 "loop devices, which a server that is itself a container seldom has",
             ));

@@ -19,7 +19,7 @@ use rustix::mount::{
 use rustix::thread::UnshareFlags;
 
 use super::disk_server;
-use super::loops::Loop;
+use super::loop_device::Loop;
 use crate::process::Folder;
 use crate::{Error, MachineSpec};
 

@@ -10,7 +10,7 @@ use dormouse_link::container::DISK;
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 
-use super::{LINK, Traces, disk_server, loops};
+use super::{LINK, Traces, disk_server, loop_device};
 use crate::console::Output;
 use crate::disk_errors::DiskErrors;
 use crate::launch::{self, Launched, PID_FILE, Record};
@@ -35,7 +35,7 @@ pub async fn adopt(path: &Path, record: Record, traces: Traces) -> Result<Option
     let process = Arc::new(process);
     let log = pipe::OpenOptions::new().open_receiver(folder.path(disk_server::LOG));
     // If its disk server has ended while no server was watching, the log will not say so.
-    if !loops::is_in_use(&folder.path(&traces.disk))? {
+    if !loop_device::is_in_use(&folder.path(&traces.disk))? {
         process.kill();
     }
     let (disk_errors, stalled) = DiskErrors::of(process.clone());
@@ -99,7 +99,7 @@ impl Control for Traces {
     }
 
     fn written(&self, _: &Launched) -> u64 {
-        loops::written(self.device)
+        loop_device::written(self.device)
     }
 
     fn abandon_disk(&self, folder: &Folder) {
@@ -112,7 +112,7 @@ impl Control for Traces {
         let clear = move || {
             traces.cgroup.remove();
             // The next start waits again, and says so if the disk is still mounted.
-            loops::open_unmounted(&folder.path(&traces.disk)).map(drop)
+            loop_device::open_unmounted(&folder.path(&traces.disk)).map(drop)
         };
         let _ = blocking(clear).await;
     }

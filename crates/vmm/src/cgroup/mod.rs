@@ -1,5 +1,7 @@
 //! Limits on a VMM's CPU, RAM and threads, through a version 2 cgroup that has been delegated to the server.
 
+pub mod container;
+
 use std::io;
 use std::path::{Path, PathBuf};
 
