@@ -11,53 +11,77 @@ pub enum Arch {
     Arm64,
 }
 
-/// An init that was built for the other architecture. With one, guests are of that architecture, and emulated.
+/// The path of an init that was built for the other architecture, if `DORMOUSE_FOREIGN_INIT` names
+/// one. Guests then have that architecture, and are emulated.
 pub fn foreign_init() -> Option<PathBuf> {
-    std::env::var_os("DORMOUSE_FOREIGN_INIT")
-        .filter(|path| !path.is_empty())
-        .map(Into::into)
+    let path = std::env::var_os("DORMOUSE_FOREIGN_INIT")?;
+    if path.is_empty() {
+        return None;
+    }
+    Some(path.into())
 }
 
 impl Arch {
+    /// The architecture that the server runs on.
     pub const HOST: Self = if cfg!(target_arch = "aarch64") {
         Self::Arm64
     } else {
         Self::X86_64
     };
 
+    /// The architecture of guests, which is the host's unless there is a [`foreign_init`].
     pub fn guest() -> Self {
-        match (Self::HOST, foreign_init()) {
-            (own, None) => own,
-            (Self::X86_64, Some(_)) => Self::Arm64,
-            (Self::Arm64, Some(_)) => Self::X86_64,
+        if foreign_init().is_none() {
+            return Self::HOST;
+        }
+        match Self::HOST {
+            Self::X86_64 => Self::Arm64,
+            Self::Arm64 => Self::X86_64,
         }
     }
 
-    fn pick(self, x86_64: &'static str, arm64: &'static str) -> &'static str {
-        if self == Self::X86_64 { x86_64 } else { arm64 }
-    }
-
-    /// As `uname`, QEMU, Rust and Python's wheels have it.
+    /// The name that `uname`, QEMU, Rust and Python's wheels use.
     pub fn name(self) -> &'static str {
-        self.pick("x86_64", "aarch64")
+        match self {
+            Self::X86_64 => "x86_64",
+            Self::Arm64 => "aarch64",
+        }
     }
 
-    /// As Debian and OCI images have it.
+    /// The name that Debian and OCI images use.
     pub fn debian(self) -> &'static str {
-        self.pick("amd64", "arm64")
+        match self {
+            Self::X86_64 => "amd64",
+            Self::Arm64 => "arm64",
+        }
     }
 
+    /// The platform, as Docker writes it.
     pub fn platform(self) -> &'static str {
-        self.pick("linux/amd64", "linux/arm64")
+        match self {
+            Self::X86_64 => "linux/amd64",
+            Self::Arm64 => "linux/arm64",
+        }
     }
 
+    /// The architecture's folder in a conda channel.
     pub fn conda(self) -> &'static str {
-        self.pick("linux-64", "linux-aarch64")
+        match self {
+            Self::X86_64 => "linux-64",
+            Self::Arm64 => "linux-aarch64",
+        }
     }
 
-    /// Puts its names in place of `@ARCH@` and `@NPM_ARCH@`.
+    fn npm(self) -> &'static str {
+        match self {
+            Self::X86_64 => "x64",
+            Self::Arm64 => "arm64",
+        }
+    }
+
+    /// Replaces `@ARCH@` and `@NPM_ARCH@` in `text` with this architecture's names.
     pub fn fill(self, text: &str) -> String {
         text.replace("@ARCH@", self.name())
-            .replace("@NPM_ARCH@", self.pick("x64", "arm64"))
+            .replace("@NPM_ARCH@", self.npm())
     }
 }
