@@ -1,45 +1,78 @@
 //! Frames on a byte pipe.
 //!
-//! A frame is `START`, then its length and body with `START` and `ESCAPE` escaped. A payload therefore cannot hold
-//! `START`, and a decoder that sees one begins afresh whatever came before. Neither byte occurs in UTF-8 text.
-//! A body is a kind byte, some big-endian `u64` fields and, for data, the payload.
+//! A frame is `START`, then its length and body with `START` and `ESCAPE` escaped. A payload
+//! therefore cannot hold `START`, and a decoder that sees one begins afresh whatever came before.
+//! Neither byte occurs in UTF-8 text. A body is a kind byte, some big-endian `u64` fields and, for
+//! data, the payload.
 
 use bytes::{Buf, Bytes, BytesMut};
 
 const START: u8 = 0xC0;
 const ESCAPE: u8 = 0xC1;
+/// An escaped byte is sent as `ESCAPE`, and then itself with this bit flipped.
 const FLIP: u8 = 0x20;
 
+/// A frame's length is a big-endian `u16`.
+const LENGTH_BYTES: usize = 2;
 pub const MAX_PAYLOAD: usize = 31 * 1024;
-const MAX_BODY: usize = MAX_PAYLOAD + 64;
+/// The most bytes that a frame may have once it is unescaped, its length included.
+const MAX_FRAME: usize = MAX_PAYLOAD + 64;
+
+/// The first byte of each kind of frame's body.
+mod kind {
+    pub const READY: u8 = 1;
+    pub const HELLO: u8 = 2;
+    pub const WELCOME: u8 = 3;
+    pub const ACK: u8 = 4;
+    pub const OPEN: u8 = 5;
+    pub const DATA: u8 = 6;
+    pub const CREDIT: u8 = 7;
+    pub const FINISH: u8 = 8;
+    pub const CLOSE: u8 = 9;
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Frame {
     /// The guest has opened its end; anything sent earlier may have been dropped.
     Ready,
-    /// Starts or resumes a session. This frame and the next begin the same in every version. Their `window` is
-    /// what the sender allows on streams that the host opens, or 0 if it does not say.
-    Hello {
-        nonce: u64,
-        session: u64,
-        received: u64,
-        window: u64,
-    },
-    Welcome {
-        nonce: u64,
-        version: u64,
-        resumed: bool,
-        received: u64,
-        window: u64,
-    },
+    Hello(Hello),
+    Welcome(Welcome),
+    /// The sender has received this many numbered frames.
     Ack {
         received: u64,
     },
+    /// An operation on a stream. It is kept until it is acknowledged, and resent after a cut.
     Numbered {
         seq: u64,
         stream: u64,
         op: Op,
     },
+}
+
+/// The host's request to start or resume a session. Every version begins it with these fields.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Hello {
+    /// Differs for each pipe, so that a stale [`Welcome`] is never taken for the answer.
+    pub nonce: u64,
+    pub session: u64,
+    /// How many numbered frames the host has received in this session.
+    pub received: u64,
+    /// The window that the host allows on streams that it opens, or 0 if it does not say.
+    pub window: u64,
+}
+
+/// The guest's answer to a [`Hello`]. Every version begins it with these fields.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Welcome {
+    /// The nonce of the [`Hello`] that this answers.
+    pub nonce: u64,
+    pub version: u64,
+    /// False if the guest has reset every stream and started a new session.
+    pub resumed: bool,
+    /// How many numbered frames the guest has received in this session.
+    pub received: u64,
+    /// The window that the guest allows on streams that the host opens, or 0 if it does not say.
+    pub window: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -55,87 +88,87 @@ pub enum Op {
 }
 
 impl Frame {
+    /// Appends the frame to `out`.
     pub fn encode(&self, out: &mut Vec<u8>) {
         match *self {
-            Self::Ready => put(out, 1, &[], &[]),
-            Self::Hello {
-                nonce,
-                session,
-                received,
-                window,
-            } => put(out, 2, &[nonce, session, received, window], &[]),
-            Self::Welcome {
-                nonce,
-                version,
-                resumed,
-                received,
-                window,
-            } => {
-                put(
-                    out,
-                    3,
-                    &[nonce, version, resumed.into(), received, window],
-                    &[],
-                );
+            Self::Ready => write_frame(out, kind::READY, &[], &[]),
+            Self::Hello(hello) => {
+                let fields = [hello.nonce, hello.session, hello.received, hello.window];
+                write_frame(out, kind::HELLO, &fields, &[]);
             }
-            Self::Ack { received } => put(out, 4, &[received], &[]),
+            Self::Welcome(welcome) => {
+                let fields = [
+                    welcome.nonce,
+                    welcome.version,
+                    welcome.resumed.into(),
+                    welcome.received,
+                    welcome.window,
+                ];
+                write_frame(out, kind::WELCOME, &fields, &[]);
+            }
+            Self::Ack { received } => write_frame(out, kind::ACK, &[received], &[]),
             Self::Numbered {
                 seq,
                 stream,
                 ref op,
             } => match op {
-                Op::Open => put(out, 5, &[seq, stream], &[]),
+                Op::Open => write_frame(out, kind::OPEN, &[seq, stream], &[]),
                 Op::Data(data) => Self::encode_data(seq, stream, data, out),
-                Op::Credit(bytes) => put(out, 7, &[seq, stream, *bytes], &[]),
-                Op::Finish => put(out, 8, &[seq, stream], &[]),
-                Op::Close => put(out, 9, &[seq, stream], &[]),
+                Op::Credit(bytes) => write_frame(out, kind::CREDIT, &[seq, stream, *bytes], &[]),
+                Op::Finish => write_frame(out, kind::FINISH, &[seq, stream], &[]),
+                Op::Close => write_frame(out, kind::CLOSE, &[seq, stream], &[]),
             },
         }
     }
 
+    /// Appends a data frame to `out`, without first copying the payload into an [`Op`].
     pub fn encode_data(seq: u64, stream: u64, data: &[u8], out: &mut Vec<u8>) {
-        put(out, 6, &[seq, stream], data);
+        write_frame(out, kind::DATA, &[seq, stream], data);
     }
 
     fn parse(mut body: Bytes) -> Option<Self> {
         let kind = body.try_get_u8().ok()?;
         let mut field = || body.try_get_u64().ok();
-        Some(match kind {
-            1 => Self::Ready,
-            2 => Self::Hello {
+        let frame = match kind {
+            kind::READY => Self::Ready,
+            kind::HELLO => Self::Hello(Hello {
                 nonce: field()?,
                 session: field()?,
                 received: field()?,
                 window: field().unwrap_or(0),
-            },
-            3 => Self::Welcome {
+            }),
+            kind::WELCOME => Self::Welcome(Welcome {
                 nonce: field()?,
                 version: field()?,
                 resumed: field()? != 0,
                 received: field()?,
                 window: field().unwrap_or(0),
-            },
-            4 => Self::Ack { received: field()? },
+            }),
+            kind::ACK => Self::Ack { received: field()? },
             _ => {
-                let (seq, stream) = (field()?, field()?);
+                let seq = field()?;
+                let stream = field()?;
                 let op = match kind {
-                    5 => Op::Open,
-                    6 => Op::Data(body),
-                    7 => Op::Credit(field()?),
-                    8 => Op::Finish,
-                    9 => Op::Close,
+                    kind::OPEN => Op::Open,
+                    kind::DATA => Op::Data(body),
+                    kind::CREDIT => Op::Credit(field()?),
+                    kind::FINISH => Op::Finish,
+                    kind::CLOSE => Op::Close,
                     _ => return None,
                 };
                 Self::Numbered { seq, stream, op }
             }
-        })
+        };
+        Some(frame)
     }
 }
 
-fn put(out: &mut Vec<u8>, kind: u8, fields: &[u64], payload: &[u8]) {
+fn write_frame(out: &mut Vec<u8>, kind: u8, fields: &[u64], payload: &[u8]) {
     let length = u16::try_from(1 + 8 * fields.len() + payload.len())
         .expect("payloads are cut to MAX_PAYLOAD");
+    // The extra room is for the header, and for the escapes that random bytes need.
     out.reserve(usize::from(length) + payload.len() / 64 + 8);
+
     out.push(START);
     escape(out, &length.to_be_bytes());
     out.push(kind);
@@ -159,61 +192,84 @@ fn escape(out: &mut Vec<u8>, bytes: &[u8]) {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Garbage;
 
+/// Finds frames in bytes that arrive in pieces of any size.
 #[derive(Default)]
 pub struct Decoder {
     /// The frame so far, unescaped, with its length in front.
     partial: BytesMut,
-    inside: bool,
-    escaped: bool,
+    in_frame: bool,
+    after_escape: bool,
 }
 
 impl Decoder {
-    /// Consumes `input` up to the end of the next frame or run of garbage. `None` means that it is used up.
+    /// Consumes `input` up to the end of the next frame or run of garbage. `None` means that
+    /// `input` is used up.
     pub fn next(&mut self, input: &mut &[u8]) -> Option<Result<Frame, Garbage>> {
         while let Some(&first) = input.first() {
             if first == START {
                 input.advance(1);
-                self.partial.clear();
-                self.escaped = false;
-                if std::mem::replace(&mut self.inside, true) {
+                let interrupts_a_frame = self.in_frame;
+                self.start_frame();
+                if interrupts_a_frame {
                     return Some(Err(Garbage));
                 }
                 continue;
             }
-            if !self.inside {
-                input.advance(memchr::memchr(START, input).unwrap_or(input.len()));
+            if !self.in_frame {
+                let next_start = memchr::memchr(START, input).unwrap_or(input.len());
+                input.advance(next_start);
                 return Some(Err(Garbage));
             }
-            if std::mem::take(&mut self.escaped) {
-                self.partial.extend_from_slice(&[first ^ FLIP]);
-                input.advance(1);
-            } else if first == ESCAPE {
-                self.escaped = true;
-                input.advance(1);
-            } else {
-                let window = &input[..input.len().min(self.wanted() - self.partial.len())];
-                let plain = memchr::memchr2(START, ESCAPE, window).unwrap_or(window.len());
-                self.partial.extend_from_slice(&window[..plain]);
-                input.advance(plain);
-            }
-            if self.wanted() > MAX_BODY {
-                self.inside = false;
+
+            self.unescape_some(input);
+
+            let expected = self.expected_length();
+            if expected > MAX_FRAME {
+                self.in_frame = false;
                 return Some(Err(Garbage));
             }
-            self.partial.reserve(self.wanted() - self.partial.len());
-            if self.partial.len() == self.wanted() {
-                self.inside = false;
-                return Some(Frame::parse(self.partial.split().freeze().slice(2..)).ok_or(Garbage));
+            self.partial.reserve(expected - self.partial.len());
+            if self.partial.len() == expected {
+                self.in_frame = false;
+                let body = self.partial.split().freeze().slice(LENGTH_BYTES..);
+                return Some(Frame::parse(body).ok_or(Garbage));
             }
         }
         None
     }
 
-    fn wanted(&self) -> usize {
-        2 + self
-            .partial
-            .first_chunk()
-            .map_or(0, |length| usize::from(u16::from_be_bytes(*length)))
+    fn start_frame(&mut self) {
+        self.partial.clear();
+        self.in_frame = true;
+        self.after_escape = false;
+    }
+
+    /// Consumes one byte of an escape, or a run of plain bytes that does not go past the frame.
+    /// `input` must not be empty.
+    fn unescape_some(&mut self, input: &mut &[u8]) {
+        let first = input[0];
+        if self.after_escape {
+            self.after_escape = false;
+            self.partial.extend_from_slice(&[first ^ FLIP]);
+            input.advance(1);
+        } else if first == ESCAPE {
+            self.after_escape = true;
+            input.advance(1);
+        } else {
+            let missing = self.expected_length() - self.partial.len();
+            let wanted = &input[..input.len().min(missing)];
+            let plain = memchr::memchr2(START, ESCAPE, wanted).unwrap_or(wanted.len());
+            self.partial.extend_from_slice(&wanted[..plain]);
+            input.advance(plain);
+        }
+    }
+
+    /// How long `partial` must grow, as far as is known so far.
+    fn expected_length(&self) -> usize {
+        match self.partial.first_chunk() {
+            Some(length) => LENGTH_BYTES + usize::from(u16::from_be_bytes(*length)),
+            None => LENGTH_BYTES,
+        }
     }
 }
 
@@ -240,11 +296,17 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
 
         #[test]
         fn a_frame_is_found_after_any_stale_bytes(
-            stale in awkward_bytes(), payload in awkward_bytes(), seq: u64, read_size in 1..64usize,
+            stale in awkward_bytes(),
+            payload in awkward_bytes(),
+            seq: u64,
+            read_size in 1..64usize,
         ) {
             let frame = Frame::Numbered { seq, stream: 0xC0C1, op: Op::Data(payload.into()) };
             let mut wire = stale;
@@ -253,7 +315,10 @@ mod tests {
         }
 
         #[test]
-        fn a_frame_cut_short_is_never_delivered(payload in awkward_bytes(), cut: prop::sample::Index) {
+        fn a_frame_cut_short_is_never_delivered(
+            payload in awkward_bytes(),
+            cut: prop::sample::Index,
+        ) {
             let mut wire = Vec::new();
             Frame::Numbered { seq: 1, stream: 1, op: Op::Data(payload.into()) }.encode(&mut wire);
             wire.truncate(cut.index(wire.len()));

@@ -2,12 +2,14 @@
 //!
 //! Three layers, lowest first:
 //!
-//! - `frame` finds frames in a byte pipe that may be cut anywhere and still hold stale bytes afterwards.
-//! - [`Link`] numbers and acknowledges frames so that a cut loses and repeats nothing, and carries many [`Stream`]s,
-//!   each with its own back-pressure.
+//! - `frame` finds frames in a byte pipe that may be cut anywhere and still hold stale bytes
+//!   afterwards.
+//! - [`Link`] numbers and acknowledges frames so that a cut loses and repeats nothing, and carries
+//!   many [`Stream`]s, each with its own back-pressure.
 //! - [`message`] is what the two ends say on those streams.
 //!
-//! Each end treats the other's bytes as hostile: every buffer has a bound. This crate knows no HTTP route and no VMM.
+//! Each end treats the other's bytes as hostile: every buffer has a bound. This crate knows no HTTP
+//! route and no VMM.
 
 pub mod files;
 mod frame;
@@ -22,10 +24,13 @@ pub use stream::Stream;
 
 /// The name of the virtio-serial port that carries the link.
 pub const PORT_NAME: &str = "dormouse.link";
-/// Where init listens instead, if the kernel's command line holds [`VSOCK_ARGUMENT`].
+/// The vsock port that init listens on for the link, if the kernel's command line holds
+/// [`VSOCK_ARGUMENT`].
 pub const VSOCK_PORT: u32 = 2024;
+/// The kernel argument that says that the link is on vsock, and not on virtio-serial.
 pub const VSOCK_ARGUMENT: &str = "dormouse.link=vsock";
-/// On the kernel's command line, says that this VMM fails a write when the host's disk is full, so init must retry it.
+/// The kernel argument that says that this VMM fails a write when the host's disk is full, so init
+/// must retry it.
 pub const RETRY_WRITES_ARGUMENT: &str = "dormouse.retry_writes";
 
 /// Why [`Link::run`] stopped.
@@ -47,12 +52,16 @@ pub mod container {
     pub const ROLE: &str = "container";
     /// A Unix socket that listens for the link.
     pub const LINK_FD: i32 = 3;
-    /// The kernel's `reserved_clusters` setting for the writable disk, open for reading and writing.
+    /// The kernel's `reserved_clusters` setting for the writable disk, open for reading and
+    /// writing.
     pub const RESERVED_CLUSTERS_FD: i32 = 4;
-    /// The first argument with which the host runs init outside the container, to serve the writable disk.
+    /// The first argument with which the host runs init outside the container, to serve the
+    /// writable disk.
     pub const DISK_SERVER_ROLE: &str = "disk-server";
-    /// The writable disk, the workload's root, and a folder with the further drives by their numbers.
+    /// Where the writable disk is mounted.
     pub const DISK: &str = "/disk";
+    /// Where the workload's root is mounted.
     pub const ROOT: &str = "/workload";
+    /// The folder in which the further drives are mounted, each under its number.
     pub const DRIVES: &str = "/drives";
 }

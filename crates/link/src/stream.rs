@@ -2,24 +2,29 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::{Buf, BytesMut};
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::Link;
 use crate::frame::{MAX_PAYLOAD, Op};
 use crate::session::{Session, StreamState};
 
-/// Reading gives end-of-file only if the other end shut its side down; if it merely went away, reading fails.
+/// A two-way byte stream. Dropping it closes it.
+///
+/// Reading gives end-of-file only if the other end shut its side down; if it merely went away,
+/// reading fails.
 pub struct Stream {
-    link: Link,
+    session: Arc<Mutex<Session>>,
+    /// The session's epoch when the stream was opened. A later epoch means that it has been reset.
     epoch: u64,
     id: u64,
-    finished: bool,
+    is_shut_down: bool,
 }
 
-fn reset() -> io::Error {
+fn reset_error() -> io::Error {
     io::Error::new(
         io::ErrorKind::ConnectionReset,
         "the other end of the link has gone",
@@ -27,22 +32,20 @@ fn reset() -> io::Error {
 }
 
 impl Stream {
-    pub(crate) fn new(link: Link, epoch: u64, id: u64) -> Self {
+    pub(crate) fn new(session: Arc<Mutex<Session>>, epoch: u64, id: u64) -> Self {
         Self {
-            link,
+            session,
             epoch,
             id,
-            finished: false,
+            is_shut_down: false,
         }
     }
 
     fn state<'a>(&self, session: &'a mut Session) -> io::Result<&'a mut StreamState> {
-        let current = session.epoch == self.epoch;
-        session
-            .streams
-            .get_mut(&self.id)
-            .filter(|_| current)
-            .ok_or_else(reset)
+        if session.epoch != self.epoch {
+            return Err(reset_error());
+        }
+        session.streams.get_mut(&self.id).ok_or_else(reset_error)
     }
 }
 
@@ -52,26 +55,28 @@ impl AsyncRead for Stream {
         cx: &mut Context<'_>,
         out: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let mut session = self.link.session();
+        let mut session = self.session.lock();
         let window = session.window(self.id);
         let stream = self.state(&mut session)?;
+
         if stream.inbox.is_empty() {
-            return match (stream.finished, stream.closed) {
-                (true, _) => Poll::Ready(Ok(())),
-                (false, true) => Poll::Ready(Err(reset())),
-                (false, false) => {
-                    stream.inbox = BytesMut::new(); // An idle stream keeps no buffer.
-                    stream.reader = Some(cx.waker().clone());
-                    Poll::Pending
-                }
-            };
+            if stream.peer_finished {
+                return Poll::Ready(Ok(()));
+            }
+            if stream.peer_closed {
+                return Poll::Ready(Err(reset_error()));
+            }
+            stream.inbox = BytesMut::new(); // An idle stream keeps no buffer.
+            stream.reader = Some(cx.waker().clone());
+            return Poll::Pending;
         }
+
         let length = stream.inbox.len().min(out.remaining());
         out.put_slice(&stream.inbox[..length]);
         stream.inbox.advance(length);
-        stream.consumed += length;
-        if stream.consumed >= window / 2 && !stream.closed {
-            let credit = std::mem::take(&mut stream.consumed);
+        stream.uncredited += length;
+        if stream.uncredited >= window / 2 && !stream.peer_closed {
+            let credit = std::mem::take(&mut stream.uncredited);
             session.send(self.id, Op::Credit(credit as u64));
         }
         Poll::Ready(Ok(()))
@@ -84,16 +89,19 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let mut session = self.link.session();
-        let (congested, window) = (session.congested(), session.window(self.id));
+        let mut session = self.session.lock();
+        let congested = session.is_congested();
+        let window = session.window(self.id);
         let stream = self.state(&mut session)?;
-        if stream.closed || self.finished {
-            return Poll::Ready(Err(reset()));
+
+        if stream.peer_closed || self.is_shut_down {
+            return Poll::Ready(Err(reset_error()));
         }
         if congested || stream.in_flight >= window {
             stream.writer = Some(cx.waker().clone());
             return Poll::Pending;
         }
+
         let length = data.len().min(window - stream.in_flight).min(MAX_PAYLOAD);
         stream.in_flight += length;
         session.send_data(self.id, &data[..length]);
@@ -105,11 +113,14 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if !std::mem::replace(&mut self.finished, true) {
-            let mut session = self.link.session();
-            if !self.state(&mut session)?.closed {
-                session.send(self.id, Op::Finish);
-            }
+        if self.is_shut_down {
+            return Poll::Ready(Ok(()));
+        }
+        self.is_shut_down = true;
+
+        let mut session = self.session.lock();
+        if !self.state(&mut session)?.peer_closed {
+            session.send(self.id, Op::Finish);
         }
         Poll::Ready(Ok(()))
     }
@@ -117,7 +128,7 @@ impl AsyncWrite for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        let mut session = self.link.session();
+        let mut session = self.session.lock();
         if session.epoch == self.epoch {
             session.close(self.id);
         }

@@ -1,4 +1,5 @@
-//! Two real ends of the link, over a pipe that behaves like virtio-serial: the guest never sees a cut.
+//! Two real ends of the link, over a pipe that behaves like virtio-serial: the guest never sees a
+//! cut.
 #![allow(clippy::unwrap_used)]
 
 use std::time::Duration;
@@ -31,7 +32,8 @@ async fn connect_for(host: &Link, wire: &mut DuplexStream, bytes: u64) {
     let (near, far) = duplex(4096);
     let (from_host, mut to_host) = tokio::io::split(far);
     let (from_guest, mut to_guest) = tokio::io::split(wire);
-    let (mut from_host, mut from_guest) = (from_host.take(bytes), from_guest.take(bytes));
+    let mut from_host = from_host.take(bytes);
+    let mut from_guest = from_guest.take(bytes);
     tokio::select! {
         biased;
         error = host.run(near) => panic!("{error}"),
@@ -57,49 +59,64 @@ fn pattern(length: usize, step: usize) -> Vec<u8> {
         .collect()
 }
 
+/// Echoes two streams at once, while the pipe is cut after each of `cuts` bytes in turn.
+async fn echo_across_cuts(cuts: Vec<u64>, one: &[u8], two: &[u8]) -> (Vec<u8>, Vec<u8>) {
+    let host = Link::host(42);
+    let mut wire = echoing_guest();
+    let pipes = async {
+        for bytes in cuts.into_iter().chain([u64::MAX]) {
+            connect_for(&host, &mut wire, bytes).await;
+        }
+    };
+    tokio::select! {
+        () = pipes => unreachable!(),
+        () = tokio::time::sleep(Duration::from_secs(600)) => panic!("the link is stuck"),
+        back = async { tokio::join!(echo(&host, one), echo(&host, two)) } => back,
+    }
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 48,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
 
     #[test]
-    fn cuts_lose_and_repeat_nothing(cuts in prop::collection::vec(prop_oneof![1..80u64, 1..90_000u64], 0..20)) {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        let (one, two) = (pattern(400_000, 7), pattern(150_000, 13));
-        let back = runtime.block_on(async {
-            let (host, mut wire) = (Link::host(42), echoing_guest());
-            let pipes = async {
-                for bytes in cuts.into_iter().chain([u64::MAX]) {
-                    connect_for(&host, &mut wire, bytes).await;
-                }
-            };
-            tokio::select! {
-                () = pipes => unreachable!(),
-                () = tokio::time::sleep(Duration::from_secs(600)) => panic!("the link is stuck"),
-                back = async { tokio::join!(echo(&host, &one), echo(&host, &two)) } => back,
-            }
-        });
+    fn streams_arrive_exactly_once_across_cuts(
+        cuts in prop::collection::vec(prop_oneof![1..80u64, 1..90_000u64], 0..20),
+    ) {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .build()
+            .unwrap();
+        let one = pattern(400_000, 7);
+        let two = pattern(150_000, 13);
+        let back = runtime.block_on(echo_across_cuts(cuts, &one, &two));
         prop_assert!(back == (one, two));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_stream_that_nobody_reads_blocks_only_itself() {
-    let (host, wire) = (Link::host(1), echoing_guest());
+    let host = Link::host(1);
+    let wire = echoing_guest();
     let pump = host.clone();
     tokio::spawn(async move { pump.run(wire).await });
     let mut unread = host.open();
     let flood = vec![0; 4 << 20];
-    assert!(
-        tokio::time::timeout(Duration::from_secs(5), unread.write_all(&flood))
-            .await
-            .is_err()
-    );
+    let written = tokio::time::timeout(Duration::from_secs(5), unread.write_all(&flood)).await;
+    assert!(written.is_err());
     assert_eq!(echo(&host, b"still here").await, b"still here");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_new_host_starts_clean_among_stale_bytes() {
     let mut wire = echoing_guest();
-    let (old, data) = (Link::host(1), pattern(300_000, 3));
+    let old = Link::host(1);
+    let data = pattern(300_000, 3);
     tokio::select! {
         _ = echo(&old, &data) => panic!("the cut should come first"),
         () = connect_for(&old, &mut wire, 100_000) => {}
@@ -113,7 +130,8 @@ async fn a_new_host_starts_clean_among_stale_bytes() {
 
 #[tokio::test(start_paused = true)]
 async fn garbage_in_mid_session_ends_the_link() {
-    let (host, mut wire) = (Link::host(1), echoing_guest());
+    let host = Link::host(1);
+    let mut wire = echoing_guest();
     let (near, mut far) = duplex(4096);
     let guest = async {
         tokio::select! {
