@@ -1,6 +1,8 @@
-//! Moves large files with few copies, page faults and switches of thread, which is where a guest's time goes.
+//! Moves large files with few copies, page faults and switches of thread, which is where a guest's
+//! time goes.
 //!
-//! Past its first megabytes a file bypasses the page cache. That also keeps it out of the RAM that a sleep must save.
+//! Past its first megabytes a file bypasses the page cache. That also keeps it out of the RAM that
+//! a sleep must save.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -9,11 +11,15 @@ use rustix::fs::OFlags;
 
 const BLOCK: usize = 4096;
 const BUFFER: usize = 124 * BLOCK;
-const CACHED: usize = 8 * BUFFER;
+/// How much of a file that is written goes through the page cache. A file that is no larger is also
+/// read through it.
+const CACHED: u64 = 8 * BUFFER as u64;
+const CACHED_BUFFER: usize = 16 * BLOCK;
 
-/// Left to itself the allocator hands each large buffer back to the kernel, and faults it in again for the next.
+/// Has the allocator keep large buffers. Left to itself it hands each back to the kernel, and
+/// faults it in again for the next.
 #[expect(unsafe_code)]
-pub fn keep_heap() {
+pub fn tune_allocator() {
     for (setting, bytes) in [
         (libc::M_MMAP_THRESHOLD, 2 << 20),
         (libc::M_TRIM_THRESHOLD, 4 << 20),
@@ -23,54 +29,53 @@ pub fn keep_heap() {
     }
 }
 
-/// The calling thread no longer interrupts the one that wakes it, so each has more to do when its turn comes.
+/// Keeps the calling thread from preempting the one that wakes it, so that each has more to do when
+/// it runs.
 #[expect(unsafe_code)]
-pub fn wait_for_turns() {
+pub fn use_batch_scheduling() {
+    let parameter = libc::sched_param { sched_priority: 0 };
     // SAFETY: the call only reads the parameter.
-    unsafe {
-        libc::sched_setscheduler(
-            0,
-            libc::SCHED_BATCH,
-            &libc::sched_param { sched_priority: 0 },
-        )
-    };
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &raw const parameter) };
 }
 
-/// A file system that cannot do this goes on using the cache.
-fn set_direct(file: &File, direct: bool) {
-    let _ = rustix::fs::fcntl_setfl(
-        file,
-        if direct {
-            OFlags::DIRECT
-        } else {
-            OFlags::empty()
-        },
-    );
+/// Switches the file to direct I/O. A file system that cannot do that goes on using the cache.
+fn bypass_cache(file: &File) {
+    let _ = rustix::fs::fcntl_setfl(file, OFlags::DIRECT);
 }
 
-fn aligned(space: &mut Vec<u8>) -> &mut [u8] {
-    *space = vec![0; BUFFER + BLOCK];
+fn use_cache(file: &File) {
+    let _ = rustix::fs::fcntl_setfl(file, OFlags::empty());
+}
+
+/// The [`BUFFER`] bytes of `space` that start at a block's boundary, as direct I/O demands.
+fn aligned(space: &mut [u8]) -> &mut [u8] {
     let start = space.as_ptr().addr().wrapping_neg() % BLOCK;
     &mut space[start..start + BUFFER]
 }
 
+/// Copies the rest of `file` to `out`.
 pub fn read_file(mut file: &File, out: &mut impl Write) -> io::Result<()> {
-    if !file
+    let is_large = file
         .metadata()
-        .is_ok_and(|about| about.is_file() && about.len() > CACHED as u64)
-    {
-        let mut out = io::BufWriter::with_capacity(16 * BLOCK, out);
-        return io::copy(&mut file, &mut out).and_then(|_| out.flush());
+        .is_ok_and(|metadata| metadata.is_file() && metadata.len() > CACHED);
+    if !is_large {
+        let mut out = io::BufWriter::with_capacity(CACHED_BUFFER, out);
+        io::copy(&mut file, &mut out)?;
+        return out.flush();
     }
-    let mut space = Vec::new();
+
+    let mut space = vec![0; BUFFER + BLOCK];
     let buffer = aligned(&mut space);
-    set_direct(file, true);
+    bypass_cache(file);
     loop {
-        let length = file.read(buffer).or_else(|_| {
-            // After a short read the place is no longer aligned.
-            set_direct(file, false);
-            file.read(buffer)
-        })?;
+        let length = match file.read(buffer) {
+            Ok(length) => length,
+            Err(_) => {
+                // After a short read the position is no longer aligned.
+                use_cache(file);
+                file.read(buffer)?
+            }
+        };
         if length == 0 {
             return Ok(());
         }
@@ -78,25 +83,35 @@ pub fn read_file(mut file: &File, out: &mut impl Write) -> io::Result<()> {
     }
 }
 
+/// Copies all of `input` to `file`.
 pub fn write_file(mut input: impl Read, mut file: &File) -> io::Result<()> {
-    let mut start = io::BufReader::with_capacity(16 * BLOCK, (&mut input).take(CACHED as u64));
-    if io::copy(&mut start, &mut file)? < CACHED as u64 {
+    let mut start = io::BufReader::with_capacity(CACHED_BUFFER, (&mut input).take(CACHED));
+    if io::copy(&mut start, &mut file)? < CACHED {
         return Ok(());
     }
-    let mut space = Vec::new();
+
+    let mut space = vec![0; BUFFER + BLOCK];
     let buffer = aligned(&mut space);
-    set_direct(file, true);
+    bypass_cache(file);
     loop {
-        let mut length = 0;
-        while length < BUFFER
-            && let more @ 1.. = input.read(&mut buffer[length..])?
-        {
-            length += more;
-        }
+        let length = fill(&mut input, buffer)?;
         if length < BUFFER {
-            set_direct(file, false);
+            // The last piece need not be whole blocks.
+            use_cache(file);
             return file.write_all(&buffer[..length]);
         }
         file.write_all(buffer)?;
     }
+}
+
+/// Reads until `buffer` is full or `input` ends, and returns the number of bytes.
+fn fill(input: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
+    let mut length = 0;
+    while length < buffer.len() {
+        match input.read(&mut buffer[length..])? {
+            0 => break,
+            more => length += more,
+        }
+    }
+    Ok(length)
 }

@@ -1,8 +1,10 @@
-//! Serves a container's writable disk to the host's kernel, and holds each write back while the host's disk is full.
+//! Serves a container's writable disk to the host's kernel, and holds each write back while the
+//! host's disk is full.
 //!
-//! This is the one part of init's program that runs on the host. A loop device straight on the sparse disk file would
-//! pass "no space" up to the container's ext4 as a failed write, which damages it. So the loop device is put on a FUSE
-//! file instead, and this process does the real I/O. It does for a container what `werror=enospc` does in QEMU.
+//! This is the one part of init's program that runs on the host. A loop device straight on the
+//! sparse disk file would pass "no space" up to the container's ext4 as a failed write, which
+//! damages it. So the loop device is put on a FUSE file instead, and this process does the real
+//! I/O. It does for a container what `werror=enospc` does in QEMU.
 //!
 //! | Descriptor | Is |
 //! |---|---|
@@ -10,8 +12,8 @@
 //! | stdout | The FUSE device, already mounted |
 //! | stderr | A FIFO that never blocks, from which the server learns of failed writes |
 //!
-//! Invariant: no error reaches the container's ext4 while this process lives. If it cannot go on it exits, which
-//! leaves the disk as a power cut would.
+//! Invariant: no error reaches the container's ext4 while this process lives. If it cannot go on it
+//! exits, which leaves the disk as a power cut would.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -25,7 +27,7 @@ use fuser::{
     Request, Session, SessionACL, WriteFlags,
 };
 
-const RETRY_EVERY: Duration = Duration::from_millis(250);
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 const BLOCK_SIZE: u32 = 4096;
 /// With a second thread, reads go on during a slow sync.
 const THREADS: usize = 2;
@@ -35,7 +37,7 @@ struct Disk {
     size: u64,
 }
 
-/// Returns when the container's disk has been unmounted.
+/// Serves the disk, and returns when it has been unmounted.
 pub fn main() -> io::Result<()> {
     detach()?;
     let file = File::from(io::stdin().as_fd().try_clone_to_owned()?);
@@ -58,46 +60,50 @@ fn detach() -> io::Result<()> {
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGTERM, libc::SIG_IGN) };
 
-    // The kernel may wait for this process when it is short of RAM, so this process must not wait for the kernel's
-    // writeback, nor be killed to free RAM. Both settings need a capability that a nested host may withhold.
+    // The kernel may wait for this process when it is short of RAM, so this process must not wait
+    // for the kernel's writeback, nor be killed to free RAM. Both settings need a capability that a
+    // nested host may withhold.
     let _ = rustix::process::configure_io_flusher_behavior(true);
     let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
     Ok(())
 }
 
 /// Repeats `operation` for as long as it fails for want of room.
-fn with_room(operation: impl Fn() -> io::Result<()>) -> io::Result<()> {
+fn retry_while_full(operation: impl Fn() -> io::Result<()>) -> io::Result<()> {
     loop {
         match operation() {
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
-                ) =>
-            {
-                report("Out", &error);
-            }
+            Err(error) if is_out_of_space(&error) => report("Out", &error),
             done => return done,
         }
         if is_abandoned() {
             std::process::exit(1);
         }
-        std::thread::sleep(RETRY_EVERY);
+        std::thread::sleep(RETRY_INTERVAL);
     }
 }
 
-/// The server removes the FIFO when it kills the container, which could not end while its disk waited for room.
+fn is_out_of_space(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+    )
+}
+
+/// The server removes the FIFO when it kills the container, which could not end while its disk
+/// waited for room.
 fn is_abandoned() -> bool {
     rustix::fs::fstat(io::stderr()).is_ok_and(|log| log.st_nlink == 0)
 }
 
-/// The line has the form of Firecracker's, with virtio's names for requests, so that the server reads both alike.
+/// Logs a failed request. The line has the form of Firecracker's, with virtio's names for requests,
+/// so that the server reads both alike.
 fn report(request: &str, error: &io::Error) {
     let line = format!("Failed to execute {request} block request: {error:?}\n");
-    let _ = io::stderr().write_all(line.as_bytes()); // The FIFO fills up while no server is running.
+    // The FIFO fills up while no server is running.
+    let _ = io::stderr().write_all(line.as_bytes());
 }
 
-fn give_up(request: &str, error: &io::Error) -> ! {
+fn report_fatal(request: &str, error: &io::Error) -> ! {
     report(request, error);
     std::process::exit(1);
 }
@@ -148,7 +154,7 @@ impl Filesystem for Disk {
         let mut data = vec![0; size as usize];
         match self.file.read_exact_at(&mut data, offset) {
             Ok(()) => reply.data(&data),
-            Err(error) => give_up("In", &error),
+            Err(error) => report_fatal("In", &error),
         }
     }
 
@@ -164,19 +170,20 @@ impl Filesystem for Disk {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        match with_room(|| self.file.write_all_at(data, offset)) {
+        match retry_while_full(|| self.file.write_all_at(data, offset)) {
             Ok(()) => {
                 reply.written(u32::try_from(data.len()).expect("a FUSE request has a 32-bit size"))
             }
-            Err(error) => give_up("Out", &error),
+            Err(error) => report_fatal("Out", &error),
         }
     }
 
-    /// A sync is never tried again: the kernel drops the pages that it could not write, so a second one would succeed.
+    /// A sync is never tried again: the kernel drops the pages that it could not write, so a second
+    /// one would succeed.
     fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         match self.file.sync_data() {
             Ok(()) => reply.ok(),
-            Err(error) => give_up("Flush", &error),
+            Err(error) => report_fatal("Flush", &error),
         }
     }
 
@@ -192,13 +199,13 @@ impl Filesystem for Disk {
         reply: ReplyEmpty,
     ) {
         let hole = rustix::fs::FallocateFlags::PUNCH_HOLE | rustix::fs::FallocateFlags::KEEP_SIZE;
-        match with_room(|| Ok(rustix::fs::fallocate(&self.file, hole, offset, length)?)) {
+        match retry_while_full(|| Ok(rustix::fs::fallocate(&self.file, hole, offset, length)?)) {
             Ok(()) => reply.ok(),
             // The kernel then does without discards, and writes zeros itself.
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
                 reply.error(Errno::EOPNOTSUPP)
             }
-            Err(error) => give_up("Discard", &error),
+            Err(error) => report_fatal("Discard", &error),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Java reads no PEM file and no variable of the usual kind, so the system's roots are copied into a key store for it.
+//! Java reads no PEM file and no variable of the usual kind, so the system's roots are copied into
+//! a key store for it.
 
 use std::fs;
 use std::io;
@@ -8,72 +9,72 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use dormouse_link::message::{CA_BUNDLE, JAVA_TRUST};
 
-use crate::account::read_settings;
-use crate::identity::replace;
+use crate::config_file;
 
-/// What programs expect of a trust store. It guards nothing.
+/// The password that programs expect of a trust store. It guards nothing.
 const PASSWORD: &str = "changeit";
 
-/// Call it from inside the workload. The store carries the time of the bundle that it was made from.
+/// Makes the key store again if the CA bundle has changed. Call it from inside the workload.
+///
+/// The store is given the modification time of the bundle that it was made from.
 pub fn refresh_trust() -> io::Result<()> {
-    let changed = fs::metadata(CA_BUNDLE)?.modified()?;
-    if fs::metadata(JAVA_TRUST)
-        .and_then(|store| store.modified())
-        .is_ok_and(|made| made == changed)
-    {
+    let bundle_time = fs::metadata(CA_BUNDLE)?.modified()?;
+    let store_time = fs::metadata(JAVA_TRUST).and_then(|store| store.modified());
+    if store_time.is_ok_and(|time| time == bundle_time) {
         return Ok(());
     }
-    replace(
-        Path::new(JAVA_TRUST),
-        &key_store(&read_settings(CA_BUNDLE)?),
-    )?
-    .set_modified(changed)
+
+    let certificates = certificates_in(&config_file::read(CA_BUNDLE)?);
+    let store = config_file::replace(Path::new(JAVA_TRUST), &key_store(&certificates))?;
+    store.set_modified(bundle_time)
 }
 
-/// In the JKS format, which every Java reads, and with no password given.
-fn key_store(bundle: &str) -> Vec<u8> {
-    const MAGIC_AND_VERSION: &[u8] = b"\xFE\xED\xFE\xED\0\0\0\x02";
-    const TRUSTED_CERTIFICATE: &[u8] = b"\0\0\0\x02";
-    let decode = |block: &str| {
-        BASE64_STANDARD
-            .decode(
-                block
-                    .split('-')
-                    .next()?
-                    .split_whitespace()
-                    .collect::<String>(),
-            )
-            .ok()
-    };
-    let certificates: Vec<_> = bundle
-        .split("-----BEGIN CERTIFICATE-----")
-        .skip(1)
-        .filter_map(decode)
-        .collect();
-    let count = |number: usize| u32::try_from(number).unwrap_or_default().to_be_bytes();
-
-    let mut store = [MAGIC_AND_VERSION, &count(certificates.len())].concat();
-    for (index, certificate) in certificates.iter().enumerate() {
-        let (alias, time) = (format!("root-{index}"), [0; 8]);
-        let head = [
-            TRUSTED_CERTIFICATE,
-            &count(alias.len())[2..],
-            alias.as_bytes(),
-            &time,
-            b"\0\x05X.509",
-        ];
-        store.extend_from_slice(
-            &[&head.concat()[..], &count(certificate.len()), certificate].concat(),
-        );
+/// The DER of each certificate in a PEM bundle. Those that cannot be decoded are left out.
+fn certificates_in(bundle: &str) -> Vec<Vec<u8>> {
+    let mut certificates = Vec::new();
+    for block in bundle.split("-----BEGIN CERTIFICATE-----").skip(1) {
+        let before_end_line = block.split('-').next().unwrap_or_default();
+        let base64: String = before_end_line.split_whitespace().collect();
+        if let Ok(certificate) = BASE64_STANDARD.decode(base64) {
+            certificates.push(certificate);
+        }
     }
-    let mut digest = sha1_smol::Sha1::from(
-        PASSWORD
-            .encode_utf16()
-            .flat_map(u16::to_be_bytes)
-            .collect::<Vec<_>>(),
-    );
+    certificates
+}
+
+/// A store in the JKS format, which every Java reads, even with no password given.
+fn key_store(certificates: &[Vec<u8>]) -> Vec<u8> {
+    const MAGIC: u32 = 0xFEED_FEED;
+    const VERSION: u32 = 2;
+    const TRUSTED_CERTIFICATE: u32 = 2;
+    const CREATION_TIME: u64 = 0;
+
+    let mut store: Vec<u8> = Vec::new();
+    store.extend(MAGIC.to_be_bytes());
+    store.extend(VERSION.to_be_bytes());
+    push_count(&mut store, certificates.len());
+    for (index, certificate) in certificates.iter().enumerate() {
+        store.extend(TRUSTED_CERTIFICATE.to_be_bytes());
+        push_text(&mut store, &format!("root-{index}"));
+        store.extend(CREATION_TIME.to_be_bytes());
+        push_text(&mut store, "X.509");
+        push_count(&mut store, certificate.len());
+        store.extend_from_slice(certificate);
+    }
+
+    let password: Vec<u8> = PASSWORD.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    let mut digest = sha1_smol::Sha1::from(password);
     digest.update(b"Mighty Aphrodite"); // The format's own salt.
     digest.update(&store);
     store.extend(digest.digest().bytes());
     store
+}
+
+fn push_count(store: &mut Vec<u8>, count: usize) {
+    store.extend(u32::try_from(count).unwrap_or_default().to_be_bytes());
+}
+
+fn push_text(store: &mut Vec<u8>, text: &str) {
+    store.extend(u16::try_from(text.len()).unwrap_or_default().to_be_bytes());
+    store.extend_from_slice(text.as_bytes());
 }

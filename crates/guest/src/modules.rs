@@ -1,7 +1,7 @@
 //! Loads the kernel's modules: some at boot, and the rest when the kernel asks for them.
 //!
-//! The kernel asks by running `modprobe`, which is this program. That has no capability, so it passes the name to init,
-//! on a socket in the initramfs, which the workload cannot see.
+//! The kernel asks by running `modprobe`, which is this program. That has no capability, so it
+//! passes the name to init, on a socket in the initramfs, which the workload cannot see.
 
 use std::fs;
 use std::io::{self, Read, Write};
@@ -10,14 +10,40 @@ use std::path::Path;
 
 use anyhow::Context;
 
-pub const HELPER: &str = "/sbin/modprobe";
+pub const MODPROBE: &str = "/sbin/modprobe";
 const SOCKET: &str = "/modules.sock";
-/// Each line is a name, and the files that it takes.
+/// Lists the modules that are loaded on request. Each line is a name, and the files that it takes.
 const INDEX: &str = "/optional/index";
-/// The devices that only a machine with its link on vsock has.
-const FIRECRACKERS: [&str; 2] = ["vsock", "balloon"];
-/// The device mapper and what it depends on, which only a machine that retries its writes needs.
-const DEVICE_MAPPER: [&str; 2] = ["-dm_", "-scsi_"];
+const MAX_NAME: u64 = 256;
+/// Parts of the names of the modules that only a VM with its link on vsock needs.
+const VSOCK_MODULES: [&str; 2] = ["vsock", "balloon"];
+/// Parts of the names of the device mapper's modules, and of those that it depends on.
+const DEVICE_MAPPER_MODULES: [&str; 2] = ["-dm_", "-scsi_"];
+
+/// The devices that only some VMs need.
+#[derive(Clone, Copy)]
+pub struct Devices {
+    /// Whether the link is on vsock. Such a VM has a balloon too.
+    pub vsock: bool,
+    /// Whether the VM retries its writes, for which it needs the device mapper.
+    pub device_mapper: bool,
+}
+
+impl Devices {
+    fn need(self, module: &Path) -> bool {
+        let name = module.to_string_lossy();
+        if VSOCK_MODULES.into_iter().any(|part| name.contains(part)) {
+            return self.vsock;
+        }
+        if DEVICE_MAPPER_MODULES
+            .into_iter()
+            .any(|part| name.contains(part))
+        {
+            return self.device_mapper;
+        }
+        true
+    }
+}
 
 fn load(path: &Path) -> anyhow::Result<()> {
     match rustix::system::finit_module(fs::File::open(path)?, c"", 0) {
@@ -26,26 +52,17 @@ fn load(path: &Path) -> anyhow::Result<()> {
     }
 }
 
-/// The host names the modules so that each sorts after those that it needs.
-pub fn load_at_boot(on_vsock: bool, retries_writes: bool) -> anyhow::Result<()> {
-    let mut modules = fs::read_dir("/modules")?
-        .map(|entry| Ok(entry?.path()))
-        .collect::<anyhow::Result<Vec<_>>>()?;
+/// Loads the modules that this VM needs, and deletes them all from the initramfs.
+pub fn load_at_boot(devices: Devices) -> anyhow::Result<()> {
+    let mut modules = Vec::new();
+    for entry in fs::read_dir("/modules")? {
+        modules.push(entry?.path());
+    }
+    // The host names the modules so that each sorts after those that it needs.
     modules.sort();
+
     for path in modules {
-        let is_among = |names: &[&str]| {
-            names
-                .iter()
-                .any(|name| path.to_string_lossy().contains(name))
-        };
-        let is_needed = if is_among(&FIRECRACKERS) {
-            on_vsock
-        } else if is_among(&DEVICE_MAPPER) {
-            retries_writes
-        } else {
-            true
-        };
-        if is_needed {
+        if devices.need(&path) {
             load(&path)?;
         }
         fs::remove_file(path)?;
@@ -53,35 +70,45 @@ pub fn load_at_boot(on_vsock: bool, retries_writes: bool) -> anyhow::Result<()> 
     Ok(())
 }
 
-/// It has a thread of its own, since init's other threads may be the ones that are waiting for a module.
-pub fn offer() -> io::Result<()> {
+/// Starts answering [`modprobe`]. That has a thread of its own, since init's other threads may be
+/// the ones that are waiting for a module.
+pub fn serve_requests() -> io::Result<()> {
     let Ok(index) = fs::read_to_string(INDEX) else {
         return Ok(());
     };
     let listener = UnixListener::bind(SOCKET)?;
-    let answer = move |asker: &UnixStream| {
-        let wanted = io::read_to_string(asker.take(256))?;
-        let mut lines = index.lines().filter_map(|line| line.split_once(' '));
-        let files = lines
-            .find(|(name, _)| *name == wanted)
-            .unwrap_or_default()
-            .1;
-        files
-            .split_whitespace()
-            .try_for_each(|file| load(&Path::new(INDEX).with_file_name(file)))
-    };
     std::thread::Builder::new().spawn(move || {
-        for asker in listener.incoming().flatten() {
-            answer(&asker).unwrap_or_else(|error| eprintln!("init: {error:#}"));
+        for client in listener.incoming().flatten() {
+            if let Err(error) = load_requested(&client, &index) {
+                eprintln!("init: {error:#}");
+            }
         }
     })?;
-    fs::create_dir_all("/sbin").and_then(|()| std::os::unix::fs::symlink("/init", HELPER))
+
+    fs::create_dir_all("/sbin")?;
+    std::os::unix::fs::symlink("/init", MODPROBE)
 }
 
-/// As `modprobe -q -- NAME`. The kernel looks for itself whether that has helped.
-pub fn ask() -> io::Result<()> {
+/// Loads the module that `client` names, if the index has it.
+fn load_requested(client: &UnixStream, index: &str) -> anyhow::Result<()> {
+    let wanted = io::read_to_string(client.take(MAX_NAME))?;
+    let mut entries = index.lines().filter_map(|line| line.split_once(' '));
+    let Some((_, files)) = entries.find(|(name, _)| *name == wanted) else {
+        return Ok(());
+    };
+    for file in files.split_whitespace() {
+        load(&Path::new(INDEX).with_file_name(file))?;
+    }
+    Ok(())
+}
+
+/// Runs as `modprobe -q -- NAME`. The kernel checks for itself whether that has helped.
+pub fn modprobe() -> io::Result<()> {
+    let name = std::env::args().next_back().unwrap_or_default();
     let mut init = UnixStream::connect(SOCKET)?;
-    init.write_all(std::env::args().next_back().unwrap_or_default().as_bytes())?;
+    init.write_all(name.as_bytes())?;
     init.shutdown(std::net::Shutdown::Write)?;
-    init.read(&mut [0]).map(drop)
+    // Init sends nothing, and closes the connection once it is done.
+    io::copy(&mut init, &mut io::sink())?;
+    Ok(())
 }

@@ -1,13 +1,15 @@
 //! Kills the process that has eaten the workload's RAM, and tells the host of each such kill.
 //!
-//! The kernel kills only when it can free nothing at all. Before that the workload can stand still for many minutes,
-//! in one of two ways: the pages of its programs are dropped and read again without end, or a single page fault goes
-//! on reclaiming the pages that it has just allocated. So a thread here looks once a second, and kills the largest
-//! process when next to no RAM is left for files and the workload is stalled in either way.
+//! The kernel kills only when it can free nothing at all. Before that the workload can stand still
+//! for many minutes, in one of two ways: the pages of its programs are dropped and read again
+//! without end, or a single page fault goes on reclaiming the pages that it has just allocated. So
+//! a thread here looks once a second, and kills the largest process when next to no RAM is left for
+//! files and the workload is stalled in either way.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -17,18 +19,20 @@ use rustix::process::{Pid, Signal};
 use tokio::io::AsyncReadExt;
 use tokio::sync::broadcast;
 
-use crate::boot::CGROUPS;
-use crate::container;
+use crate::mounts::CGROUPS;
+use crate::{jobs, platform};
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// The workload must be stalled at this many looks in a row.
-const STALLED_LOOKS: u32 = 3;
-/// RAM is full when this percentage of the limit is taken, and the files' cache has no more than the next one.
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+/// The workload must be stalled in this many samples in a row.
+const STALLED_SAMPLES: u32 = 3;
+/// RAM is full only when this percentage of the limit is taken.
 const FULL_PERCENT: u64 = 80;
+/// RAM is full only when the page cache has no more than this percentage of the limit.
 const CACHE_PERCENT: u64 = 2;
 /// A cache of this size counts as next to nothing, however low the limit is.
 const SMALL_CACHE: u64 = 16 << 20;
-/// A program that only reads a large file again and again keeps its own code in RAM, and has fewer faults than this.
+/// A program that only reads a large file again and again keeps its own code in RAM, and has fewer
+/// faults than this.
 const FAULTS_PER_SECOND: f64 = 10.0;
 /// The share of its time that a stalled workload spends on reclaiming.
 const RECLAIMING_SHARE: f64 = 0.75;
@@ -42,7 +46,10 @@ pub async fn report_kills(mut stream: Stream) -> io::Result<()> {
         let kill = tokio::select! {
             kill = kills.recv() => kill,
             // The host sends nothing, so this returns only when the stream ends.
-            closed = stream.read_u8() => return closed.map(drop),
+            closed = stream.read_u8() => {
+                closed?;
+                return Ok(());
+            }
         };
         // Kills that come faster than the host reads them are dropped.
         if let Ok(kill) = kill {
@@ -51,34 +58,38 @@ pub async fn report_kills(mut stream: Stream) -> io::Result<()> {
     }
 }
 
-pub fn watch() -> io::Result<()> {
-    let cgroup = if container::is_one() {
-        CGROUPS.to_owned()
+/// Starts the thread that watches the workload's RAM.
+pub fn start_watching() -> io::Result<()> {
+    let folder = if platform::is_container() {
+        CGROUPS
     } else {
-        format!("{CGROUPS}/sealed")
+        jobs::SEALED
     };
-    std::thread::Builder::new()
-        .spawn(move || keep_watch(&Cgroup(cgroup)))
-        .map(drop)
+    std::thread::Builder::new().spawn(move || watch(&Cgroup { folder }))?;
+    Ok(())
 }
 
-fn keep_watch(cgroup: &Cgroup) {
+fn watch(cgroup: &Cgroup) {
     let mut kernel_kills = 0;
     let mut stall = Stall::default();
     loop {
-        std::thread::sleep(LOOK_EVERY);
+        std::thread::sleep(SAMPLE_INTERVAL);
         let count = cgroup.kernel_kills().unwrap_or_default();
         if count > kernel_kills {
             kernel_kills = count;
             stall = Stall::default();
             let _ = KILLS.send(Kill { name: None }); // No server may be listening.
         }
-        if stall.has_lasted(cgroup.paging_while_full())
-            && let Some(pid) = largest_process()
-            // If the glutton has just ended, or the kernel has killed it, the largest process is an innocent one.
-            && cgroup.kernel_kills() == Some(kernel_kills)
-            && cgroup.paging_while_full().is_some()
-        {
+
+        if !stall.has_lasted(cgroup.paging_while_full()) {
+            continue;
+        }
+        let Some(pid) = largest_process() else {
+            continue;
+        };
+        // If the process that took the RAM has just ended, or the kernel has killed it, the largest
+        // process is an innocent one.
+        if cgroup.kernel_kills() == Some(kernel_kills) && cgroup.paging_while_full().is_some() {
             kill(pid);
         }
     }
@@ -93,7 +104,8 @@ struct Paging {
     /// All the bytes that have been read again after being dropped.
     reread: u64,
     major_faults: u64,
-    /// All the time that it has spent on reclaiming, if the kernel measures that. Reads of a squashfs are not in it.
+    /// All the time that the workload has spent on reclaiming, if the kernel measures that. Reads
+    /// of a squashfs are not in it.
     reclaiming: Duration,
 }
 
@@ -113,19 +125,24 @@ impl Paging {
 #[derive(Default)]
 struct Stall {
     last: Option<Paging>,
-    looks: u32,
+    stalled_samples: u32,
 }
 
 impl Stall {
-    /// Takes one look's finding, which is `None` unless RAM is full. After it has said yes it starts afresh.
+    /// Takes a sample, which is `None` unless RAM is full, and says whether the stall has lasted
+    /// long enough for a kill. After saying so it starts afresh.
     fn has_lasted(&mut self, paging: Option<Paging>) -> bool {
         let is_stalled = match (self.last, paging) {
             (Some(last), Some(now)) => now.shows_stall_since(&last),
             _ => false,
         };
         self.last = paging;
-        self.looks = if is_stalled { self.looks + 1 } else { 0 };
-        if self.looks < STALLED_LOOKS {
+        self.stalled_samples = if is_stalled {
+            self.stalled_samples + 1
+        } else {
+            0
+        };
+        if self.stalled_samples < STALLED_SAMPLES {
             return false;
         }
         *self = Self::default();
@@ -133,37 +150,38 @@ impl Stall {
     }
 }
 
-/// The folder of the cgroup that has the workload's limit.
-struct Cgroup(String);
+/// The cgroup that has the workload's limit.
+struct Cgroup {
+    folder: &'static str,
+}
 
 impl Cgroup {
-    /// A container's limits may be in version 1 of cgroups, where the file has the second name.
-    fn read(&self, name: &str, older_name: &str) -> Option<String> {
-        let read = |name: &str| fs::read_to_string(format!("{}/{name}", self.0)).ok();
-        read(name).or_else(|| read(&format!("memory/{older_name}")))
+    /// A container's limits may be in version 1 of cgroups, whose files have other names.
+    fn read(&self, v2_name: &str, v1_name: &str) -> Option<String> {
+        let folder = self.folder;
+        fs::read_to_string(format!("{folder}/{v2_name}"))
+            .or_else(|_| fs::read_to_string(format!("{folder}/memory/{v1_name}")))
+            .ok()
     }
 
+    fn read_number(&self, v2_name: &str, v1_name: &str) -> Option<u64> {
+        self.read(v2_name, v1_name)?.trim().parse().ok()
+    }
+
+    /// How many processes the kernel has killed for want of RAM.
     fn kernel_kills(&self) -> Option<u64> {
-        field(
-            &self.read("memory.events", "memory.oom_control")?,
-            "oom_kill ",
-        )
+        let events = self.read("memory.events", "memory.oom_control")?;
+        field(&events, "oom_kill ")
     }
 
+    /// The counts of paging, or `None` unless RAM is full.
     fn paging_while_full(&self) -> Option<Paging> {
-        let limit: u64 = self
-            .read("memory.max", "memory.limit_in_bytes")?
-            .trim()
-            .parse()
-            .ok()?;
-        let used: u64 = self
-            .read("memory.current", "memory.usage_in_bytes")?
-            .trim()
-            .parse()
-            .ok()?;
+        let limit = self.read_number("memory.max", "memory.limit_in_bytes")?;
+        let used = self.read_number("memory.current", "memory.usage_in_bytes")?;
         if used < limit / 100 * FULL_PERCENT {
             return None;
         }
+
         let counts = self.read("memory.stat", "memory.stat")?;
         let cache = field(&counts, "active_file ")? + field(&counts, "inactive_file ")?;
         if cache > SMALL_CACHE.max(limit / 100 * CACHE_PERCENT) {
@@ -179,7 +197,7 @@ impl Cgroup {
     }
 
     fn time_reclaiming(&self) -> Option<Duration> {
-        let pressure = fs::read_to_string(format!("{}/memory.pressure", self.0)).ok()?;
+        let pressure = fs::read_to_string(format!("{}/memory.pressure", self.folder)).ok()?;
         // The first line is about the time for which at least one process has waited.
         let (_, micros) = pressure.lines().next()?.split_once("total=")?;
         Some(Duration::from_micros(micros.parse().ok()?))
@@ -191,44 +209,47 @@ fn field(text: &str, name: &str) -> Option<u64> {
         .find_map(|line| line.strip_prefix(name)?.parse().ok())
 }
 
-/// The one that the kernel would choose. It scores init, the stub and its own threads 0.
+/// The process that the kernel would choose to kill.
 fn largest_process() -> Option<Pid> {
     let mut largest = None;
-    let mut highest = (0, 0);
+    let mut highest_rank = (0, 0);
     for entry in fs::read_dir("/proc").ok()?.flatten() {
-        let Some(pid) = entry
-            .file_name()
-            .to_str()
-            .and_then(|name| Pid::from_raw(name.parse().ok()?))
-        else {
-            continue;
-        };
-        let number = |file: &str, index: usize| -> Option<u64> {
-            fs::read_to_string(entry.path().join(file))
-                .ok()?
-                .split_whitespace()
-                .nth(index)?
-                .parse()
-                .ok()
-        };
-        // The score is coarse, so the number of resident pages settles a tie.
-        let (Some(score @ 1..), Some(pages)) = (number("oom_score", 0), number("statm", 1)) else {
-            continue;
-        };
-        if (score, pages) > highest {
-            highest = (score, pages);
+        if let Some(pid) = pid_of(&entry)
+            && let Some(rank) = rank_of(&entry.path())
+            && rank > highest_rank
+        {
+            highest_rank = rank;
             largest = Some(pid);
         }
     }
     largest
 }
 
+fn pid_of(entry: &fs::DirEntry) -> Option<Pid> {
+    let number = entry.file_name().to_str()?.parse().ok()?;
+    Pid::from_raw(number)
+}
+
+/// The kernel's score for a process, and its resident pages. The score is coarse, so the pages
+/// settle a tie. `None` for init, the stub and the kernel's own threads, which score 0.
+fn rank_of(process: &Path) -> Option<(u64, u64)> {
+    let score = nth_number(&process.join("oom_score"), 0)?;
+    if score == 0 {
+        return None;
+    }
+    let resident_pages = nth_number(&process.join("statm"), 1)?;
+    Some((score, resident_pages))
+}
+
+fn nth_number(file: &Path, index: usize) -> Option<u64> {
+    let text = fs::read_to_string(file).ok()?;
+    text.split_whitespace().nth(index)?.parse().ok()
+}
+
 fn kill(pid: Pid) {
-    let name = fs::read_to_string(format!("/proc/{pid}/comm"))
-        .unwrap_or_default()
-        .trim()
-        .to_owned();
-    let _ = explain_to_reader(pid); // Its stderr may be closed or full.
+    let comm = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+    let name = comm.trim().to_owned();
+    let _ = explain_on_stderr(pid); // Its stderr may be closed or full.
     if rustix::process::kill_process(pid, Signal::KILL).is_ok() {
         eprintln!("out of memory: killed {name}");
         let _ = KILLS.send(Kill { name: Some(name) }); // No server may be listening.
@@ -236,7 +257,7 @@ fn kill(pid: Pid) {
 }
 
 /// Says why on the process's own stderr, so that an agent that has started it learns the cause.
-fn explain_to_reader(pid: Pid) -> io::Result<()> {
+fn explain_on_stderr(pid: Pid) -> io::Result<()> {
     let stderr = format!("/proc/{pid}/fd/2");
     if !fs::metadata(&stderr)?.file_type().is_fifo() {
         return Ok(());
@@ -323,6 +344,11 @@ mod tests {
         });
         assert!(!verdicts(&[reading_a_large_file; 20]).contains(&true));
         assert!(!verdicts(&[starting_programs; 20]).contains(&true));
-        assert!(!verdicts(&[THRASHING, THRASHING, THRASHING, None].repeat(5)).contains(&true));
+    }
+
+    #[test]
+    fn a_stall_that_keeps_ending_is_left_alone() {
+        let seconds = [THRASHING, THRASHING, THRASHING, None].repeat(5);
+        assert!(!verdicts(&seconds).contains(&true));
     }
 }

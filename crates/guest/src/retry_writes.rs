@@ -1,8 +1,9 @@
-//! Keeps a failed write from reaching the file system, on a VMM that cannot pause for a full host disk.
+//! Keeps a failed write from reaching the file system, on a VMM that cannot pause for a full host
+//! disk.
 //!
-//! The device mapper's multipath target holds I/O back while no path to a disk works. With the disk as the only path,
-//! a failed write takes that path down and waits in the queue, and a thread here brings the path up again. The numbers
-//! are those of the kernel's `dm-ioctl.h`.
+//! The device mapper's multipath target holds I/O back while no path to a disk works. With the disk
+//! as the only path, a failed write takes that path down and waits in the queue, and a thread here
+//! brings the path up again. The numbers are those of the kernel's `dm-ioctl.h`.
 
 use std::fs::File;
 use std::io::{self, Seek};
@@ -17,12 +18,14 @@ const NAME: &str = "disk";
 const DEVICE: &str = "/dev/dm-0";
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
-const CREATE: libc::Ioctl = 0xC138_FD03;
-const RESUME: libc::Ioctl = 0xC138_FD06;
-const WAIT: libc::Ioctl = 0xC138_FD08;
-const LOAD_TABLE: libc::Ioctl = 0xC138_FD09;
-const MESSAGE: libc::Ioctl = 0xC138_FD0E;
+const DM_DEV_CREATE: libc::Ioctl = 0xC138_FD03;
+/// With no flag set, this request resumes the device.
+const DM_DEV_SUSPEND: libc::Ioctl = 0xC138_FD06;
+const DM_DEV_WAIT: libc::Ioctl = 0xC138_FD08;
+const DM_TABLE_LOAD: libc::Ioctl = 0xC138_FD09;
+const DM_TARGET_MSG: libc::Ioctl = 0xC138_FD0E;
 
+const SECTOR: u64 = 512;
 const HEADER_SIZE: u32 = 312;
 const PAYLOAD_SIZE: u32 = 256;
 
@@ -45,23 +48,24 @@ struct Command {
 
 const _: () = assert!(size_of::<Command>() == (HEADER_SIZE + PAYLOAD_SIZE) as usize);
 
-/// Returns the device to mount in place of `disk`.
+/// Puts a device that retries its writes over `disk`. Returns that device, which is to be mounted
+/// in place of `disk`.
 pub fn wrap(disk: &'static str) -> anyhow::Result<&'static str> {
     let control = File::open(CONTROL).context("cannot open the device mapper")?;
-    let sectors = File::open(disk)?.seek(io::SeekFrom::End(0))? / 512;
+    let sectors = File::open(disk)?.seek(io::SeekFrom::End(0))? / SECTOR;
 
     Command::new(&[])
-        .send(&control, CREATE)
+        .send(&control, DM_DEV_CREATE)
         .context("cannot create the retrying device")?;
     let table = Command {
         target_count: 1,
         ..Command::new(&multipath_target(disk, sectors))
     };
     table
-        .send(&control, LOAD_TABLE)
+        .send(&control, DM_TABLE_LOAD)
         .context("cannot load the retrying device's table")?;
     let event_number = Command::new(&[])
-        .send(&control, RESUME)
+        .send(&control, DM_DEV_SUSPEND)
         .context("cannot start the retrying device")?;
 
     std::thread::Builder::new().spawn(move || keep_retrying(&control, disk, event_number))?;
@@ -85,8 +89,8 @@ fn multipath_target(disk: &str, sectors: u64) -> Vec<u8> {
     .concat()
 }
 
-/// The kernel counts an event when the path goes down, and another when it comes up. Bringing up a path that is up
-/// already does nothing, so the loop comes to rest after the last failure.
+/// The kernel counts an event when the path goes down, and another when it comes up. Bringing up a
+/// path that is up already does nothing, so the loop comes to rest after the last failure.
 fn keep_retrying(control: &File, disk: &str, mut event_number: u32) {
     let sector = 0u64.to_ne_bytes();
     let reinstate = [&sector[..], format!("reinstate_path {disk}").as_bytes()].concat();
@@ -95,9 +99,9 @@ fn keep_retrying(control: &File, disk: &str, mut event_number: u32) {
             event_number,
             ..Command::new(&[])
         };
-        event_number = wait.send(control, WAIT).unwrap_or(event_number);
+        event_number = wait.send(control, DM_DEV_WAIT).unwrap_or(event_number);
         std::thread::sleep(RETRY_AFTER);
-        if let Err(error) = Command::new(&reinstate).send(control, MESSAGE) {
+        if let Err(error) = Command::new(&reinstate).send(control, DM_TARGET_MSG) {
             eprintln!("init: cannot retry the disk's writes: {error}");
         }
     }
@@ -127,10 +131,11 @@ impl Command {
         }
     }
 
-    /// Returns the number of the device's latest event.
+    /// Makes the request, and returns the number of the device's latest event.
     #[expect(unsafe_code)]
     fn send(mut self, control: &File, request: libc::Ioctl) -> io::Result<u32> {
-        // SAFETY: every request of the device mapper reads and writes at most `data_size` bytes, which is our size.
+        // SAFETY: every request of the device mapper reads and writes at most `data_size` bytes,
+        // which is our size.
         if unsafe { libc::ioctl(control.as_raw_fd(), request, &raw mut self) } < 0 {
             return Err(io::Error::last_os_error());
         }

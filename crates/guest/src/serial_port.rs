@@ -1,7 +1,8 @@
 //! The virtio-serial port as a pipe that never ends.
 //!
-//! While no host is connected the port reads as end-of-file and polls as hung up, which Tokio would take as final.
-//! So each direction waits on an edge-triggered epoll set of its own, and the host's absence is only a wait.
+//! While no host is connected the port reads as end-of-file and polls as hung up, which Tokio would
+//! take as final. So each direction waits on an edge-triggered epoll set of its own, and the host's
+//! absence is only a wait.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -18,26 +19,18 @@ use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
 const PAGE: usize = 4096;
+const FIND_RETRIES: u32 = 5000;
+const FIND_RETRY_DELAY: Duration = Duration::from_millis(2);
 
-pub struct Port {
+pub struct SerialPort {
     file: File,
     readable: AsyncFd<OwnedFd>,
     writable: AsyncFd<OwnedFd>,
 }
 
-impl Port {
+impl SerialPort {
     pub async fn open() -> io::Result<Self> {
-        // The device learns its name a moment after its driver has loaded.
-        let mut tries = 0..5000;
-        let path = loop {
-            match find() {
-                Some(path) => break path,
-                None if tries.next().is_some() => {
-                    tokio::time::sleep(Duration::from_millis(2)).await
-                }
-                None => return Err(io::ErrorKind::NotFound.into()),
-            }
-        };
+        let path = wait_for_device().await?;
         let file = File::options()
             .read(true)
             .write(true)
@@ -51,18 +44,28 @@ impl Port {
     }
 }
 
-fn find() -> Option<PathBuf> {
-    let named = |port: &fs::DirEntry| {
-        fs::read_to_string(port.path().join("name"))
-            .is_ok_and(|name| name.trim() == dormouse_link::PORT_NAME)
-    };
-    let port = fs::read_dir("/sys/class/virtio-ports")
-        .ok()?
-        .flatten()
-        .find(named)?;
-    Some(Path::new("/dev").join(port.file_name()))
+/// The device learns its name a moment after its driver has loaded.
+async fn wait_for_device() -> io::Result<PathBuf> {
+    for _ in 0..FIND_RETRIES {
+        if let Some(path) = find_device() {
+            return Ok(path);
+        }
+        tokio::time::sleep(FIND_RETRY_DELAY).await;
+    }
+    find_device().ok_or_else(|| io::ErrorKind::NotFound.into())
 }
 
+fn find_device() -> Option<PathBuf> {
+    for port in fs::read_dir("/sys/class/virtio-ports").ok()?.flatten() {
+        let name = fs::read_to_string(port.path().join("name")).unwrap_or_default();
+        if name.trim() == dormouse_link::PORT_NAME {
+            return Some(Path::new("/dev").join(port.file_name()));
+        }
+    }
+    None
+}
+
+/// An epoll set that becomes readable each time that `file` becomes ready in this way.
 fn edges(file: &File, flags: epoll::EventFlags) -> io::Result<AsyncFd<OwnedFd>> {
     let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     epoll::add(
@@ -71,7 +74,7 @@ fn edges(file: &File, flags: epoll::EventFlags) -> io::Result<AsyncFd<OwnedFd>> 
         epoll::EventData::new_u64(0),
         flags | epoll::EventFlags::ET,
     )?;
-    crate::fd::watch(set, Interest::READABLE)
+    crate::fd::register(set, Interest::READABLE)
 }
 
 /// Tries `transfer` again at each edge until it moves some bytes.
@@ -87,24 +90,23 @@ fn poll_transfer(
             done => return Poll::Ready(done),
         }
         ready!(edges.poll_read_ready(cx))?.clear_ready();
-        epoll::wait(
-            edges,
-            &mut [MaybeUninit::uninit(); 1],
-            Some(&Timespec::default()),
-        )?;
+        // Take the edge out of the set, without waiting, so that the next one shows.
+        let no_wait = Timespec::default();
+        epoll::wait(edges, &mut [MaybeUninit::uninit(); 1], Some(&no_wait))?;
     }
 }
 
-impl AsyncRead for Port {
+impl AsyncRead for SerialPort {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         out: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let length = ready!(poll_transfer(&self.readable, cx, || (&self.file)
-            .read(out.initialize_unfilled())))?;
+        let read = || (&self.file).read(out.initialize_unfilled());
+        let length = ready!(poll_transfer(&self.readable, cx, read))?;
         out.advance(length);
-        // The port gives a page at a time, and a turn of the event loop for each would cost more than reading it.
+        // The port gives a page at a time, and a round of the event loop for each would cost more
+        // than reading it.
         while out.remaining() > 0
             && length >= PAGE
             && let Ok(more @ 1..) = (&self.file).read(out.initialize_unfilled())
@@ -115,7 +117,7 @@ impl AsyncRead for Port {
     }
 }
 
-impl AsyncWrite for Port {
+impl AsyncWrite for SerialPort {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -1,5 +1,7 @@
-//! systemd as the workload's first process. It runs as in a container, so the kernel, the disks and the network stay init's.
+//! systemd as the workload's first process. It runs as in a container, so the kernel, the disks and
+//! the network stay init's.
 
+use std::convert::Infallible;
 use std::fs;
 use std::io;
 use std::os::unix::process::CommandExt;
@@ -7,10 +9,10 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use dormouse_link::message::SYSTEMD;
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal};
 
 const FSTAB: &str = "/run/systemd/fstab";
-/// An image's own settings under /etc win over these.
+/// The units that never start. An image's own settings under /etc win over these.
 const MASKED: [&str; 16] = [
     // They would undo init's routes or its name server, or wait for a network card.
     "systemd-networkd.service",
@@ -33,19 +35,21 @@ const MASKED: [&str; 16] = [
     "ua-timer.timer",
 ];
 
-/// Call it from inside the workload.
+/// The path of systemd, if the image has it. Call it from inside the workload.
 pub fn find() -> Option<&'static str> {
     SYSTEMD.into_iter().find(|path| Path::new(path).is_file())
 }
 
-/// For the stub. It returns only if it fails.
-pub fn take_over(arguments: Vec<String>) -> io::Result<()> {
+/// Replaces the stub with systemd.
+pub fn take_over(arguments: Vec<String>) -> io::Result<Infallible> {
     fs::create_dir_all("/run/systemd/system")?;
     for unit in MASKED {
-        let _ = std::os::unix::fs::symlink("/dev/null", format!("/run/systemd/system/{unit}")); // The image may have one.
+        // The image may have such a link already.
+        let _ = std::os::unix::fs::symlink("/dev/null", format!("/run/systemd/system/{unit}"));
     }
-    // Every service would inherit the stub's, and none could then be ended for want of RAM.
+    // Every service would inherit the stub's score, and none could then be ended for want of RAM.
     fs::write("/proc/self/oom_score_adj", "0")?;
+
     let mut command = Command::new(find().ok_or(io::ErrorKind::NotFound)?);
     command
         .args(arguments)
@@ -53,9 +57,8 @@ pub fn take_over(arguments: Vec<String>) -> io::Result<()> {
         .env("container", "dormouse")
         .stdin(Stdio::null())
         .stdout(Stdio::null());
-    if let Some(rest) = fs::read_to_string("/etc/fstab")
-        .ok()
-        .and_then(|table| without_disks(&table))
+    if let Ok(fstab) = fs::read_to_string("/etc/fstab")
+        && let Some(rest) = without_disks(&fstab)
     {
         fs::write(FSTAB, rest)?;
         command.env("SYSTEMD_FSTAB", FSTAB);
@@ -63,39 +66,43 @@ pub fn take_over(arguments: Vec<String>) -> io::Result<()> {
     Err(command.exec())
 }
 
-/// None if it names no disk. systemd would wait for one, and then go into rescue mode.
+/// The lines of `fstab` that name no disk, or `None` if that is all of them. systemd would wait for
+/// a disk, and then go into rescue mode.
 fn without_disks(fstab: &str) -> Option<String> {
-    let is_disk = |line: &&str| {
-        ["LABEL=", "UUID=", "PARTLABEL=", "PARTUUID=", "/dev/"]
-            .iter()
-            .any(|start| line.trim_start().starts_with(start))
-    };
-    let (disks, rest): (Vec<_>, Vec<_>) = fstab.lines().partition(is_disk);
-    (!disks.is_empty()).then(|| rest.join("\n") + "\n")
+    let (disks, rest): (Vec<_>, Vec<_>) = fstab.lines().partition(|line| names_a_disk(line));
+    if disks.is_empty() {
+        return None;
+    }
+    Some(rest.join("\n") + "\n")
 }
 
+fn names_a_disk(line: &str) -> bool {
+    const PREFIXES: [&str; 5] = ["LABEL=", "UUID=", "PARTLABEL=", "PARTUUID=", "/dev/"];
+    let source = line.trim_start();
+    PREFIXES.iter().any(|prefix| source.starts_with(prefix))
+}
+
+/// Asks the systemd that has this pid to stop its units and exit.
 #[expect(unsafe_code)]
 pub fn power_off(pid: u32) {
     // SAFETY: it only sends a signal.
     unsafe { libc::kill(pid.cast_signed(), libc::SIGRTMIN() + 4) };
 }
 
-/// `journalctl` shows only the folder of the machine's id. Call it from inside the workload.
+/// Moves the journal from one machine id to another, since `journalctl` shows only the folder of
+/// the machine's id. Call it from inside the workload.
 pub fn move_journal(from: &str, to: &str) {
     let folder = Path::new("/var/log/journal");
     let _ = fs::rename(folder.join(from), folder.join(to)); // It may be kept in RAM, or not at all.
 }
 
-/// journald reads the ids of the machine and the boot only as it starts. systemd starts it again, and keeps its sockets.
+/// Ends journald, which reads the ids of the machine and the boot only as it starts. systemd starts
+/// it again, and keeps its sockets.
 pub fn restart_journald(cgroup: &str) {
-    let pids = fs::read_to_string(format!(
-        "{cgroup}/system.slice/systemd-journald.service/cgroup.procs"
-    ));
-    for pid in pids
-        .unwrap_or_default()
-        .lines()
-        .filter_map(|pid| Pid::from_raw(pid.parse().ok()?))
-    {
-        let _ = rustix::process::kill_process(pid, rustix::process::Signal::TERM);
+    let procs = format!("{cgroup}/system.slice/systemd-journald.service/cgroup.procs");
+    for line in fs::read_to_string(procs).unwrap_or_default().lines() {
+        if let Some(pid) = line.parse().ok().and_then(Pid::from_raw) {
+            let _ = rustix::process::kill_process(pid, Signal::TERM);
+        }
     }
 }

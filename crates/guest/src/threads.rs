@@ -1,65 +1,124 @@
-//! Threads for work that blocks in namespaces of its own, which the runtime's pool must never be left in.
+//! Runs work that blocks. Work that enters other namespaces gets threads of its own, since the
+//! runtime's pool must never be left in those.
 
-use std::sync::mpsc::{Sender, channel};
-use std::sync::{Mutex, PoisonError};
+use std::ops::ControlFlow;
+use std::sync::mpsc::{Receiver, Sender, channel};
 
 use dormouse_link::message::{Failure, FailureKind, Reply};
+use parking_lot::Mutex;
 use rustix::thread::UnshareFlags;
 use tokio::sync::oneshot;
 
-/// Returns whether its thread should wait for more.
-type Task = Box<dyn FnOnce() -> bool + Send>;
+/// A piece of work, which then says whether its thread should wait for more.
+type Task = Box<dyn FnOnce() -> ControlFlow<()> + Send>;
+
+/// A thread that runs the tasks that it is sent. It ends when this handle is dropped.
+struct Worker(Sender<Task>);
+
+/// What a worker's thread does after a task.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Then {
+    Exit,
+    Wait,
+}
 
 /// One thread is kept, since starting another costs a third of what starting a process does.
-static WAITING: Mutex<Option<Sender<Task>>> = Mutex::new(None);
+static IDLE: Mutex<Option<Worker>> = Mutex::new(None);
 
-pub async fn once<T: Send + 'static>(work: impl FnOnce() -> Reply<T> + Send + 'static) -> Reply<T> {
-    run(start()?, false, work).await
+/// Runs `work` on the runtime's pool. It must not change its thread's namespaces or credentials.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> Reply<T> {
+    let outcome = match tokio::task::spawn_blocking(work).await {
+        Ok(outcome) => outcome,
+        Err(panic) => Err(panic.into()),
+    };
+    outcome.map_err(|error| Failure::new(FailureKind::Other, format!("{error:#}")))
 }
 
-pub async fn reusing<T: Send + 'static>(
+/// Runs `work` on a thread that ends with it.
+pub async fn run_on_new<T: Send + 'static>(
     work: impl FnOnce() -> Reply<T> + Send + 'static,
 ) -> Reply<T> {
-    let waiting = WAITING
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-        .take();
-    run(waiting.map_or_else(start, Ok)?, true, work).await
+    let worker = Worker::start()?;
+    worker.run(work, Then::Exit).await
 }
 
-fn start() -> Reply<Sender<Task>> {
-    let (thread, tasks) = channel::<Task>();
-    let started = std::thread::Builder::new().spawn(move || tasks.into_iter().all(|task| task()));
-    started
-        .map(|_| thread)
-        .map_err(|error| Failure::io("start a thread in init", &error))
-}
-
-async fn run<T: Send + 'static>(
-    thread: Sender<Task>,
-    keep: bool,
+/// Runs `work` on the idle thread, or on a new one if that is busy, and keeps the thread for later
+/// work.
+pub async fn run_on_shared<T: Send + 'static>(
     work: impl FnOnce() -> Reply<T> + Send + 'static,
 ) -> Reply<T> {
-    let (done, result) = oneshot::channel();
-    let _ = thread.send(Box::new(move || done.send(work()).is_ok() && keep));
-    let result = result
-        .await
-        .map_err(|_| Failure::new(FailureKind::Other, "a thread of init panicked"))?;
-    if keep {
-        *WAITING.lock().unwrap_or_else(PoisonError::into_inner) = Some(thread);
+    let idle = IDLE.lock().take();
+    let worker = match idle {
+        Some(worker) => worker,
+        None => Worker::start()?,
+    };
+    worker.run(work, Then::Wait).await
+}
+
+impl Worker {
+    fn start() -> Reply<Self> {
+        let (sender, tasks) = channel();
+        std::thread::Builder::new()
+            .spawn(move || run_tasks(tasks))
+            .map_err(|error| Failure::io("start a thread in init", &error))?;
+        Ok(Self(sender))
     }
-    result
+
+    async fn run<T: Send + 'static>(
+        self,
+        work: impl FnOnce() -> Reply<T> + Send + 'static,
+        then: Then,
+    ) -> Reply<T> {
+        let (done, outcome) = oneshot::channel();
+        let task = move || {
+            let is_received = done.send(work()).is_ok();
+            if is_received && then == Then::Wait {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
+        };
+        // If the thread has gone, the task is dropped and `outcome` says so.
+        let _ = self.0.send(Box::new(task));
+
+        let Ok(outcome) = outcome.await else {
+            return Err(Failure::new(
+                FailureKind::Other,
+                "a thread of init panicked",
+            ));
+        };
+        if then == Then::Wait {
+            *IDLE.lock() = Some(self);
+        }
+        outcome
+    }
 }
 
-/// Namespaces belong to threads, so a change of them must not outlive the work that needs it.
+fn run_tasks(tasks: Receiver<Task>) {
+    for task in tasks {
+        if task().is_break() {
+            return;
+        }
+    }
+}
+
+/// Runs `work` on a thread that ends with it, and blocks until then. Namespaces belong to threads,
+/// so a change of them must not outlive the work that needs it.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    std::thread::scope(|scope| scope.spawn(work).join())
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    match std::thread::scope(|scope| scope.spawn(work).join()) {
+        Ok(result) => result,
+        Err(panic) => std::panic::resume_unwind(panic),
+    }
 }
 
+/// Gives the calling thread its own copy of what `flags` name, which must not be the descriptor
+/// table.
 #[expect(unsafe_code)]
 pub fn unshare(flags: UnshareFlags) -> std::io::Result<()> {
     assert!(!flags.contains(UnshareFlags::FILES));
-    // SAFETY: only unsharing the descriptor table is unsound.
-    Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
+    // SAFETY: only unsharing the descriptor table is unsound, and that has been ruled out.
+    unsafe { rustix::thread::unshare_unsafe(flags) }?;
+    Ok(())
 }

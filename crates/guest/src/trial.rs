@@ -4,8 +4,8 @@ use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use rustix::fs::Advice;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -15,16 +15,17 @@ const WORDS_ON_DISK: usize = 8 * 1024;
 
 static RAM: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 
-/// Changes every word of the RAM and the disk by `number`, so 0 changes none. Returns the checksum of them all.
+/// Changes every word of the RAM and the disk by `number`, so 0 changes none. Returns the checksum
+/// of them all.
 ///
 /// It blocks. The disk is written raw, so no file system may be mounted on it.
 pub fn stir(number: u64) -> io::Result<u64> {
-    let mut ram = RAM.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut ram = RAM.lock();
     ram.resize(WORDS, 0);
     let disk = File::options().read(true).write(true).open(DISK)?;
     if number != 0 {
-        for (place, word) in (1u64..).zip(ram.iter_mut()) {
-            *word = word.wrapping_add(number.wrapping_mul(place));
+        for (position, word) in (1u64..).zip(ram.iter_mut()) {
+            *word = word.wrapping_add(number.wrapping_mul(position));
         }
         let bytes: Vec<u8> = ram[..WORDS_ON_DISK]
             .iter()
@@ -48,7 +49,7 @@ fn read_past_the_cache(disk: &File) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Returns how many there are, once each has run this thread.
+/// Runs this thread on each CPU, and returns how many there are.
 fn visit_every_cpu() -> io::Result<u32> {
     let all = sched_getaffinity(None)?;
     for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| all.is_set(cpu)) {

@@ -1,240 +1,122 @@
-//! Describes, lists, makes, moves and removes files.
+//! Describes and lists files, and keeps their notes.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use dormouse_link::Stream;
-use dormouse_link::files::{Entry, Event, MAX_LISTED, Operation};
-use dormouse_link::message::{self, Failure, FailureKind, Reply};
+use dormouse_link::files::{Entry, MAX_LISTED};
 use rustix::fs::XattrFlags;
-use serde::Serialize;
-use tokio::runtime::Handle;
 
-use super::{act_as, watch};
-use crate::account::read_settings;
+use crate::account::AccountFiles;
 
-/// Notes are the extended attributes whose names start so, as at E2B.
-const NOTE: &str = "user.e2b.";
-/// So many entries fit in a message, even with the longest paths and the most notes.
+/// Notes are the extended attributes whose names have this prefix, as at E2B.
+const NOTE_PREFIX: &str = "user.e2b.";
+/// This many entries fit in a message, even with the longest paths and the most notes.
 const BATCH: usize = 64;
 const MAX_DEPTH: u32 = 256;
 
-#[derive(Serialize)]
-#[serde(untagged)]
-pub enum Answer {
-    Done,
-    One(Box<Entry>),
-    Entries(Vec<Entry>),
-    Events(Vec<Event>),
-}
-
-pub fn operate(
-    user: &str,
-    operation: Operation,
-    stream: &mut Stream,
-    runtime: &Handle,
-) -> Reply<Answer> {
-    let (account, names) = (act_as(user)?, Names::read());
-    let place = |path: &str| tidy(&account.resolve(Path::new(path)));
-    let failed = |doing: &str, path: &Path, error| {
-        Failure::io(format_args!("{doing} {}", path.display()), &error)
-    };
-    let one = |path: &Path| {
-        names
-            .describe(path)
-            .map(|entry| Answer::One(entry.into()))
-            .map_err(|error| failed("find", path, error))
-    };
-    match operation {
-        Operation::Stat { path } => one(&place(&path)),
-        Operation::MakeFolder { path } => {
-            let path = place(&path);
-            if path.is_dir() {
-                return Err(Failure::new(
-                    FailureKind::Exists,
-                    format!("the folder {} exists already", path.display()),
-                ));
-            }
-            fs::create_dir_all(&path).map_err(|error| failed("make the folder", &path, error))?;
-            one(&path)
+pub fn describe(path: &Path, accounts: &AccountFiles) -> io::Result<Entry> {
+    let metadata = fs::symlink_metadata(path)?;
+    let mut mode = metadata.mode();
+    let mut target = None;
+    if metadata.is_symlink() {
+        let resolved = fs::canonicalize(path).or_else(|_| fs::read_link(path));
+        target = Some(resolved.unwrap_or_default().to_string_lossy().into_owned());
+        if let Ok(of_target) = fs::metadata(path) {
+            mode = of_target.mode();
         }
-        Operation::Move { from, to } => {
-            let (from, to) = (place(&from), place(&to));
-            let moved = fs::symlink_metadata(&from)
-                .and_then(|_| fs::create_dir_all(to.parent().unwrap_or(&to)));
-            moved
-                .and_then(|()| fs::rename(&from, &to))
-                .map_err(|error| failed("move", &from, error))?;
-            one(&to)
-        }
-        Operation::Remove { path } => {
-            let path = place(&path);
-            let remove = |about: fs::Metadata| {
-                if about.is_dir() {
-                    fs::remove_dir_all(&path)
-                } else {
-                    fs::remove_file(&path)
-                }
-            };
-            match fs::symlink_metadata(&path).and_then(remove) {
-                Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                    Err(failed("remove", &path, error))
-                }
-                _ => Ok(Answer::Done),
-            }
-        }
-        Operation::List { path, depth } => {
-            let path = place(&path);
-            let send = |batch: &[Entry]| runtime.block_on(message::send(stream, &Reply::Ok(batch)));
-            list(&names, &path, depth.clamp(1, MAX_DEPTH), send)
-                .map_err(|error| failed("list", &path, error))?;
-            Ok(Answer::Entries(Vec::new()))
-        }
-        Operation::Watch {
-            id,
-            path,
-            recursive,
-            with_entries,
-        } => {
-            let path = place(&path);
-            watch::begin(id, &path, recursive, with_entries)
-                .map(|()| Answer::Done)
-                .map_err(|error| failed("watch", &path, error))
-        }
-        Operation::Events { id, wait } => watch::events(&id, wait, &names).map(Answer::Events),
-        Operation::Unwatch { id } => watch::end(&id).map(|()| Answer::Done),
     }
-}
 
-/// Without `.` and `..`, and with no look at the disk.
-pub fn tidy(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut tidy, part| {
-        match part {
-            Component::ParentDir => drop(tidy.pop()),
-            part => tidy.push(part),
-        }
-        tidy
+    let whole_seconds_ms = metadata.mtime().saturating_mul(1000);
+    Ok(Entry {
+        path: path.to_string_lossy().into(),
+        mode,
+        size: metadata.len(),
+        owner: accounts.user_name(metadata.uid()),
+        group: accounts.group_name(metadata.gid()),
+        modified_ms: whole_seconds_ms.saturating_add(metadata.mtime_nsec() / 1_000_000),
+        target,
+        notes: read_notes(path),
     })
 }
 
-fn list(
-    names: &Names,
+/// Calls `send` with batches of the entries below `top`, sorted by name, each folder before what it
+/// holds.
+pub fn list(
     top: &Path,
-    depth: u32,
+    max_depth: u32,
+    accounts: &AccountFiles,
     mut send: impl FnMut(&[Entry]) -> io::Result<()>,
 ) -> io::Result<()> {
-    let inside = |folder: &Path, depth| {
-        let mut all: Vec<_> = fs::read_dir(folder)?
-            .flatten()
-            .take(MAX_LISTED + 1)
-            .map(|entry| (entry.path(), depth))
-            .collect();
-        all.sort_by(|a, b| b.cmp(a));
-        io::Result::Ok(all)
-    };
-    let (mut pending, mut batch, mut count) = (inside(top, 1)?, Vec::new(), 0);
-    while let Some((path, level)) = pending.pop() {
+    let max_depth = max_depth.clamp(1, MAX_DEPTH);
+    let mut pending = children_last_first(top, 1)?;
+    let mut batch = Vec::new();
+    let mut listed = 0;
+    while let Some((path, depth)) = pending.pop() {
         // It may have gone meanwhile.
-        let Ok(entry) = names.describe(&path) else {
+        let Ok(entry) = describe(&path, accounts) else {
             continue;
         };
-        if level < depth && entry.target.is_none() && entry.mode & libc::S_IFMT == libc::S_IFDIR {
-            pending.extend(inside(&path, level + 1).unwrap_or_default());
+        let is_folder = entry.target.is_none() && entry.mode & libc::S_IFMT == libc::S_IFDIR;
+        if is_folder && depth < max_depth {
+            pending.extend(children_last_first(&path, depth + 1).unwrap_or_default());
         }
-        count += 1;
-        if count + pending.len() > MAX_LISTED {
-            return Err(io::Error::new(
-                io::ErrorKind::InvalidInput,
-                format!("it has over {MAX_LISTED} entries"),
-            ));
+
+        listed += 1;
+        if listed + pending.len() > MAX_LISTED {
+            let message = format!("it has over {MAX_LISTED} entries");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
         batch.push(entry);
         if batch.len() == BATCH {
-            send(&std::mem::take(&mut batch))?;
+            send(&batch)?;
+            batch.clear();
         }
     }
-    if batch.is_empty() {
-        Ok(())
-    } else {
-        send(&batch)
+
+    if !batch.is_empty() {
+        send(&batch)?;
     }
+    Ok(())
 }
 
-/// The texts of `/etc/passwd` and `/etc/group`.
-pub struct Names([String; 2]);
-
-impl Names {
-    fn read() -> Self {
-        Self(["/etc/passwd", "/etc/group"].map(|path| read_settings(path).unwrap_or_default()))
-    }
-
-    pub fn describe(&self, path: &Path) -> io::Result<Entry> {
-        let about = fs::symlink_metadata(path)?;
-        let name = |table: &str, id: u32| {
-            let id = id.to_string();
-            let line = table
-                .lines()
-                .find(|line| line.split(':').nth(2) == Some(&id));
-            line.and_then(|line| line.split(':').next())
-                .map_or(id, |name| name.chars().take(64).collect())
-        };
-        let target = about.is_symlink().then(|| {
-            fs::canonicalize(path)
-                .or_else(|_| fs::read_link(path))
-                .unwrap_or_default()
-        });
-        Ok(Entry {
-            path: path.to_string_lossy().into(),
-            mode: target
-                .as_ref()
-                .and_then(|_| fs::metadata(path).ok())
-                .map_or(about.mode(), |target| target.mode()),
-            size: about.len(),
-            owner: name(&self.0[0], about.uid()),
-            group: name(&self.0[1], about.gid()),
-            modified_ms: about
-                .mtime()
-                .saturating_mul(1000)
-                .saturating_add(about.mtime_nsec() / 1_000_000),
-            target: target.map(|target| target.to_string_lossy().into()),
-            notes: notes(path),
-        })
-    }
+/// The paths in `folder`, each with `depth`, in the order for a stack to pop them by name.
+fn children_last_first(folder: &Path, depth: u32) -> io::Result<Vec<(PathBuf, u32)>> {
+    let entries = fs::read_dir(folder)?.flatten().take(MAX_LISTED + 1);
+    let mut children: Vec<_> = entries.map(|entry| (entry.path(), depth)).collect();
+    children.sort_by(|a, b| b.cmp(a));
+    Ok(children)
 }
 
-fn notes(path: &Path) -> BTreeMap<String, String> {
-    let (mut names, mut value) = ([0; 4096], [0; 4096]);
-    let length = rustix::fs::listxattr(path, &mut names[..]).unwrap_or_default();
-    let note = |name: &[u8]| {
-        let (key, length) = (
-            str::from_utf8(name).ok()?.strip_prefix(NOTE)?,
-            rustix::fs::getxattr(path, name, &mut value[..]).ok()?,
-        );
-        Some((
-            key.to_owned(),
-            String::from_utf8_lossy(&value[..length]).into_owned(),
-        ))
-    };
-    names[..length]
-        .split(|&byte| byte == 0)
-        .filter_map(note)
-        .collect()
+fn read_notes(path: &Path) -> BTreeMap<String, String> {
+    let mut names = [0u8; 4096];
+    let mut value = [0u8; 4096];
+    let names_length = rustix::fs::listxattr(path, &mut names[..]).unwrap_or_default();
+
+    let mut notes = BTreeMap::new();
+    for name in names[..names_length].split(|&byte| byte == 0) {
+        if let Ok(name) = str::from_utf8(name)
+            && let Some(key) = name.strip_prefix(NOTE_PREFIX)
+            && let Ok(length) = rustix::fs::getxattr(path, name, &mut value[..])
+        {
+            let text = String::from_utf8_lossy(&value[..length]);
+            notes.insert(key.to_owned(), text.into_owned());
+        }
+    }
+    notes
 }
 
-pub fn replace_notes(path: &Path, new: &BTreeMap<String, String>) -> io::Result<()> {
-    for key in notes(path).keys().filter(|key| !new.contains_key(*key)) {
-        rustix::fs::removexattr(path, format!("{NOTE}{key}"))?;
+pub fn replace_notes(path: &Path, notes: &BTreeMap<String, String>) -> io::Result<()> {
+    for key in read_notes(path).keys() {
+        if !notes.contains_key(key) {
+            rustix::fs::removexattr(path, format!("{NOTE_PREFIX}{key}"))?;
+        }
     }
-    let set = |(key, value): (&String, &String)| {
-        rustix::fs::setxattr(
-            path,
-            format!("{NOTE}{key}"),
-            value.as_bytes(),
-            XattrFlags::empty(),
-        )
-    };
-    Ok(new.iter().try_for_each(set)?)
+    for (key, value) in notes {
+        let name = format!("{NOTE_PREFIX}{key}");
+        rustix::fs::setxattr(path, name, value.as_bytes(), XattrFlags::empty())?;
+    }
+    Ok(())
 }

@@ -1,115 +1,143 @@
-//! Watches folders. Events wait in the kernel until they are asked for, so a watch has no thread, and lasts through sleep.
+//! Watches folders. Events wait in the kernel until they are asked for, so a watch has no thread,
+//! and lasts through sleep.
 
 use std::collections::{HashMap, VecDeque};
 use std::ffi::OsStr;
+use std::fs;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use dormouse_link::files::{Change, Event};
 use dormouse_link::message::{Failure, FailureKind, Reply};
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::io::Errno;
 
-use super::PARTIAL;
-use super::entries::Names;
+use super::entries;
+use super::paths::PARTIAL_UPLOAD_PREFIX;
+use crate::account::AccountFiles;
 
-/// Past this, the one that has gone longest without being read is ended.
+/// Past this many watches, the one that has gone longest without being read is ended.
 const MAX_WATCHES: usize = 64;
-const MAX_WAITING: usize = 100_000;
-/// A message has room for so many bytes of names and entries.
+/// Past this many unsent changes, further events are left in the kernel.
+const MAX_UNSENT: usize = 100_000;
+/// A message has room for this many bytes of names and entries.
 const MAX_ANSWER: usize = 512 * 1024;
-const WAIT: Timespec = Timespec {
+/// What an event takes in a message, besides its name and entry.
+const EVENT_OVERHEAD: usize = 64;
+const WAIT_TIMEOUT: Timespec = Timespec {
     tv_sec: 5,
     tv_nsec: 0,
 };
 
-/// The one that was read last is last.
-static WATCHES: Mutex<Vec<(String, Arc<Watch>)>> = Mutex::new(Vec::new());
+/// All watches, with the most recently read one last.
+static WATCHES: Mutex<Vec<Arc<Watch>>> = Mutex::new(Vec::new());
+
+pub struct Options {
+    pub recursive: bool,
+    /// Whether an event comes with a description of its file.
+    pub with_entries: bool,
+}
 
 struct Watch {
+    id: String,
     inotify: OwnedFd,
     top: PathBuf,
-    recursive: bool,
-    with_entries: bool,
+    options: Options,
     state: Mutex<State>,
 }
 
+/// Its paths are relative to the watch's top folder.
 #[derive(Default)]
 struct State {
-    /// Relative to the top, by the kernel's number.
+    /// The watched folders, by their watch descriptors.
     folders: HashMap<i32, PathBuf>,
-    waiting: VecDeque<(PathBuf, Change)>,
-    /// The kernel's mark on the rename that ends an upload.
-    upload: Option<u32>,
+    unsent: VecDeque<(PathBuf, Change)>,
+    /// The kernel's cookie for the rename that ended the latest upload.
+    upload_cookie: Option<u32>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// What to do about the files that a folder has when its watch begins.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Existing {
+    Ignore,
+    /// The folder is new, and they were put there before it could be watched.
+    ReportAsCreated,
 }
 
-pub fn begin(id: String, top: &Path, recursive: bool, with_entries: bool) -> io::Result<()> {
-    let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+pub fn start(id: String, top: &Path, options: Options) -> io::Result<()> {
     let watch = Watch {
-        inotify,
+        id,
+        inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?,
         top: top.to_owned(),
-        recursive,
-        with_entries,
+        options,
         state: Mutex::default(),
     };
-    watch.add(&mut lock(&watch.state), PathBuf::new(), false)?;
-    let mut all = lock(&WATCHES);
-    if all.len() == MAX_WATCHES {
-        all.remove(0);
+    watch.add_tree(&mut watch.state.lock(), PathBuf::new(), Existing::Ignore)?;
+
+    let mut watches = WATCHES.lock();
+    if watches.len() == MAX_WATCHES {
+        watches.remove(0);
     }
-    all.push((id, Arc::new(watch)));
+    watches.push(Arc::new(watch));
     Ok(())
 }
 
-fn take(all: &mut Vec<(String, Arc<Watch>)>, id: &str) -> Reply<(String, Arc<Watch>)> {
-    let place = all.iter().position(|(known, _)| known == id);
-    Ok(all.remove(place.ok_or_else(|| {
-        Failure::new(
-            FailureKind::NotFound,
-            "there is no such watcher, or it has ended",
-        )
-    })?))
+pub fn stop(id: &str) -> Reply<()> {
+    remove(&mut WATCHES.lock(), id)?;
+    Ok(())
 }
 
-pub fn end(id: &str) -> Reply<()> {
-    take(&mut lock(&WATCHES), id).map(drop)
-}
-
-pub fn events(id: &str, wait: bool, names: &Names) -> Reply<Vec<Event>> {
-    let watch = {
-        let mut all = lock(&WATCHES);
-        let (id, watch) = take(&mut all, id)?;
-        all.push((id, watch.clone()));
-        watch
+fn remove(watches: &mut Vec<Arc<Watch>>, id: &str) -> Reply<Arc<Watch>> {
+    let Some(index) = watches.iter().position(|watch| watch.id == id) else {
+        let message = "there is no such watcher, or it has ended";
+        return Err(Failure::new(FailureKind::NotFound, message));
     };
-    if wait && lock(&watch.state).waiting.is_empty() {
-        let _ = rustix::event::poll(
-            &mut [PollFd::new(&watch.inotify, PollFlags::IN)],
-            Some(&WAIT),
-        ); // Reading will tell.
+    Ok(watches.remove(index))
+}
+
+/// Finds a watch, and marks it as the most recently read.
+fn touch(id: &str) -> Reply<Arc<Watch>> {
+    let mut watches = WATCHES.lock();
+    let watch = remove(&mut watches, id)?;
+    watches.push(watch.clone());
+    Ok(watch)
+}
+
+/// As many of the watch's unsent events as fit in a message. With `wait`, it waits some seconds for
+/// one.
+pub fn events(id: &str, wait: bool, accounts: &AccountFiles) -> Reply<Vec<Event>> {
+    let watch = touch(id)?;
+    if wait && watch.state.lock().unsent.is_empty() {
+        let mut readable = [PollFd::new(&watch.inotify, PollFlags::IN)];
+        // If this fails, reading says why.
+        let _ = rustix::event::poll(&mut readable, Some(&WAIT_TIMEOUT));
     }
-    let (mut state, mut events, mut size) = (lock(&watch.state), Vec::new(), 0);
+
+    let mut state = watch.state.lock();
     watch
-        .read(&mut state)
+        .read_events(&mut state)
         .map_err(|error| Failure::io("watch the folder", &error))?;
+
+    let mut events = Vec::new();
+    let mut size = 0;
     while size < MAX_ANSWER
-        && let Some((name, change)) = state.waiting.pop_front()
+        && let Some((name, change)) = state.unsent.pop_front()
     {
-        let is_there = watch.with_entries && !matches!(change, Change::Remove | Change::Rename);
-        let entry = is_there
-            .then(|| names.describe(&watch.top.join(&name)).ok())
-            .flatten();
-        size += 64
-            + name.as_os_str().len()
-            + entry.as_ref().map_or(0, |entry| format!("{entry:?}").len());
+        let is_gone = matches!(change, Change::Remove | Change::Rename);
+        let entry = if watch.options.with_entries && !is_gone {
+            entries::describe(&watch.top.join(&name), accounts).ok()
+        } else {
+            None
+        };
+        // An entry's debug form stands in for its encoding, whose size is not known yet.
+        let entry_size = entry.as_ref().map_or(0, |entry| format!("{entry:?}").len());
+        size += EVENT_OVERHEAD + name.as_os_str().len() + entry_size;
         events.push(Event {
             name: name.to_string_lossy().into(),
             change,
@@ -120,110 +148,124 @@ pub fn events(id: &str, wait: bool, names: &Names) -> Reply<Vec<Event>> {
 }
 
 impl Watch {
-    /// What a new folder holds was put there before it could be watched, so that is reported as `is_new` too.
-    fn add(&self, state: &mut State, first: PathBuf, is_new: bool) -> io::Result<()> {
-        let wanted = WatchFlags::CREATE
+    /// Watches the folder `first`, and all below it if the watch is recursive.
+    fn add_tree(&self, state: &mut State, first: PathBuf, existing: Existing) -> io::Result<()> {
+        let flags = WatchFlags::CREATE
             | WatchFlags::MODIFY
             | WatchFlags::DELETE
             | WatchFlags::MOVE
-            | WatchFlags::ATTRIB;
+            | WatchFlags::ATTRIB
+            | WatchFlags::ONLYDIR
+            | WatchFlags::EXCL_UNLINK;
         let mut pending = vec![first];
         while let Some(folder) = pending.pop() {
             let path = self.top.join(&folder);
-            match inotify::add_watch(
-                &self.inotify,
-                &path,
-                wanted | WatchFlags::ONLYDIR | WatchFlags::EXCL_UNLINK,
-            ) {
-                Ok(number) => drop(state.folders.insert(number, folder.clone())),
-                Err(rustix::io::Errno::NOSPC) => {
+            let is_top = folder.as_os_str().is_empty();
+            let descriptor = match inotify::add_watch(&self.inotify, &path, flags) {
+                Ok(descriptor) => descriptor,
+                Err(Errno::NOSPC) => {
                     return Err(io::Error::other(
                         "it has more folders than the kernel can watch",
                     ));
                 }
-                Err(error) if folder.as_os_str().is_empty() => return Err(error.into()),
+                Err(error) if is_top => return Err(error.into()),
                 Err(_gone) => continue,
+            };
+            state.folders.insert(descriptor, folder.clone());
+            if !self.options.recursive {
+                continue;
             }
-            for entry in std::fs::read_dir(path)
-                .into_iter()
-                .filter(|_| self.recursive)
-                .flatten()
-                .flatten()
-            {
-                let (name, Ok(about)) = (folder.join(entry.file_name()), entry.metadata()) else {
+
+            let Ok(children) = fs::read_dir(path) else {
+                continue;
+            };
+            for child in children.flatten() {
+                let Ok(metadata) = child.metadata() else {
                     continue;
                 };
-                let changes = [
-                    Some(Change::Create),
-                    (about.is_file() && about.len() > 0).then_some(Change::Write),
-                ];
-                state.waiting.extend(
-                    changes
-                        .into_iter()
-                        .flatten()
-                        .filter(|_| is_new)
-                        .map(|change| (name.clone(), change)),
-                );
-                pending.extend(about.is_dir().then_some(name));
+                let name = folder.join(child.file_name());
+                if existing == Existing::ReportAsCreated {
+                    state.unsent.push_back((name.clone(), Change::Create));
+                    if metadata.is_file() && metadata.len() > 0 {
+                        state.unsent.push_back((name.clone(), Change::Write));
+                    }
+                }
+                if metadata.is_dir() {
+                    pending.push(name);
+                }
             }
         }
         Ok(())
     }
 
-    fn read(&self, state: &mut State) -> io::Result<()> {
+    /// Moves events from the kernel into `state`, without waiting for any.
+    fn read_events(&self, state: &mut State) -> io::Result<()> {
         let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
         let mut reader = inotify::Reader::new(&self.inotify, &mut buffer);
-        while state.waiting.len() < MAX_WAITING || !reader.is_buffer_empty() {
-            let event = match reader.next() {
-                Err(rustix::io::Errno::AGAIN) => break,
-                event => event?,
-            };
-            let has = |flag| event.events().intersects(flag);
-            if has(ReadFlags::QUEUE_OVERFLOW) {
-                return Err(io::Error::other(
-                    "events came faster than they were read, and some are lost",
-                ));
+        while state.unsent.len() < MAX_UNSENT || !reader.is_buffer_empty() {
+            match reader.next() {
+                Ok(event) => self.handle_event(state, &event)?,
+                Err(Errno::AGAIN) => break,
+                Err(error) => return Err(error.into()),
             }
-            if has(ReadFlags::IGNORED) {
-                state.folders.remove(&event.wd());
+        }
+        Ok(())
+    }
+
+    fn handle_event(&self, state: &mut State, event: &inotify::Event<'_>) -> io::Result<()> {
+        let has = |flags: ReadFlags| event.events().intersects(flags);
+        if has(ReadFlags::QUEUE_OVERFLOW) {
+            return Err(io::Error::other(
+                "events came faster than they were read, and some are lost",
+            ));
+        }
+        if has(ReadFlags::IGNORED) {
+            state.folders.remove(&event.wd());
+        }
+        let Some(folder) = state.folders.get(&event.wd()) else {
+            return Ok(());
+        };
+        let Some(file_name) = event.file_name() else {
+            return Ok(());
+        };
+
+        // An upload's temporary file is hidden, and its rename is reported as a write.
+        if file_name
+            .to_bytes()
+            .starts_with(PARTIAL_UPLOAD_PREFIX.as_bytes())
+        {
+            if has(ReadFlags::MOVED_FROM) {
+                state.upload_cookie = Some(event.cookie());
             }
-            let (Some(folder), Some(name)) = (state.folders.get(&event.wd()), event.file_name())
-            else {
-                continue;
-            };
-            if name.to_bytes().starts_with(PARTIAL.as_bytes()) {
-                state.upload = has(ReadFlags::MOVED_FROM)
-                    .then_some(event.cookie())
-                    .or(state.upload);
-                continue;
+            return Ok(());
+        }
+        let ends_upload = has(ReadFlags::MOVED_TO) && state.upload_cookie == Some(event.cookie());
+
+        let name = folder.join(OsStr::from_bytes(file_name.to_bytes()));
+        let arrives = has(ReadFlags::CREATE | ReadFlags::MOVED_TO);
+        let changes = [
+            (Change::Create, arrives),
+            (Change::Write, has(ReadFlags::MODIFY) || ends_upload),
+            (Change::Remove, has(ReadFlags::DELETE)),
+            (Change::Rename, has(ReadFlags::MOVED_FROM)),
+            (Change::Chmod, has(ReadFlags::ATTRIB)),
+        ];
+        for (change, has_happened) in changes {
+            if has_happened {
+                state.unsent.push_back((name.clone(), change));
             }
-            let (name, arrives) = (
-                folder.join(OsStr::from_bytes(name.to_bytes())),
-                has(ReadFlags::CREATE | ReadFlags::MOVED_TO),
-            );
-            let changes = [
-                (arrives, Change::Create),
-                (
-                    has(ReadFlags::MODIFY)
-                        || (has(ReadFlags::MOVED_TO) && state.upload == Some(event.cookie())),
-                    Change::Write,
-                ),
-                (has(ReadFlags::DELETE), Change::Remove),
-                (has(ReadFlags::MOVED_FROM), Change::Rename),
-                (has(ReadFlags::ATTRIB), Change::Chmod),
-            ];
-            state.waiting.extend(
-                changes
-                    .into_iter()
-                    .filter(|(is, _)| *is)
-                    .map(|(_, change)| (name.clone(), change)),
-            );
-            if self.recursive && has(ReadFlags::ISDIR) && has(ReadFlags::MOVED_FROM) {
-                state.folders.retain(|_, folder| !folder.starts_with(&name));
-            }
-            if self.recursive && has(ReadFlags::ISDIR) && arrives {
-                self.add(state, name, has(ReadFlags::CREATE))?;
-            }
+        }
+
+        if !self.options.recursive || !has(ReadFlags::ISDIR) {
+            return Ok(());
+        }
+        if has(ReadFlags::MOVED_FROM) {
+            state.folders.retain(|_, folder| !folder.starts_with(&name));
+        }
+        if has(ReadFlags::CREATE) {
+            self.add_tree(state, name, Existing::ReportAsCreated)?;
+        } else if has(ReadFlags::MOVED_TO) {
+            self.add_tree(state, name, Existing::Ignore)?;
         }
         Ok(())
     }

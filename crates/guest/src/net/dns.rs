@@ -1,4 +1,5 @@
-//! Answers every look-up with a made-up address, and remembers which name it stands for. No query leaves the guest.
+//! Answers every look-up with a made-up address, and remembers which name it stands for. No query
+//! leaves the guest.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -10,65 +11,78 @@ use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
 const PREFIX: [u8; 2] = [198, 19];
 /// Past this many names the oldest address is used again.
 const MAX_NAMES: u16 = 16_384;
+const TTL_SECONDS: u32 = 60;
 
+/// The names that have been looked up. Each has a number, which is the second half of its address.
 #[derive(Default)]
 pub struct Names {
     numbers: HashMap<String, u16>,
     names: HashMap<u16, String>,
-    last: u16,
+    last_number: u16,
 }
 
 impl Names {
+    /// The reply to a DNS packet, or `None` if the packet is no query.
     pub fn answer(&mut self, query: &[u8]) -> Option<Vec<u8>> {
-        let query = Packet::parse(query)
-            .ok()
-            .filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
+        let query = Packet::parse(query).ok()?;
+        if query.has_flags(PacketFlag::RESPONSE) {
+            return None;
+        }
         let question = query.questions.first()?;
+
         let mut reply = Packet::new_reply(query.id());
         reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
         reply.questions.push(question.clone());
+
         let name = question.qname.to_string().to_ascii_lowercase();
-        let address = match name.as_str() {
-            _ if name.ends_with(".arpa") || name.ends_with(".invalid") => None,
-            _ if name == "localhost" || name.ends_with(".localhost") => Some(Ipv4Addr::LOCALHOST),
-            _ => Some(self.address_of(name)),
-        };
-        match address {
+        match self.resolve(name) {
             None => *reply.rcode_mut() = RCODE::NameError,
             Some(address) if question.qtype == QTYPE::TYPE(TYPE::A) => {
-                reply.answers.push(ResourceRecord::new(
-                    question.qname.clone(),
-                    CLASS::IN,
-                    60,
-                    RData::A(address.into()),
-                ));
+                let data = RData::A(address.into());
+                let record =
+                    ResourceRecord::new(question.qname.clone(), CLASS::IN, TTL_SECONDS, data);
+                reply.answers.push(record);
             }
+            // The name exists, and has no record of any other type.
             Some(_) => {}
         }
         reply.build_bytes_vec_compressed().ok()
     }
 
-    fn address_of(&mut self, name: String) -> Ipv4Addr {
-        let number = self.numbers.get(&name).copied().unwrap_or_else(|| {
-            self.last = self.last % MAX_NAMES + 1;
-            if let Some(old) = self.names.insert(self.last, name.clone()) {
-                self.numbers.remove(&old);
-            }
-            self.numbers.insert(name, self.last);
-            self.last
-        });
-        let [high, low] = number.to_be_bytes();
-        Ipv4Addr::new(PREFIX[0], PREFIX[1], high, low)
+    fn resolve(&mut self, name: String) -> Option<Ipv4Addr> {
+        if name.ends_with(".arpa") || name.ends_with(".invalid") {
+            return None;
+        }
+        if name == "localhost" || name.ends_with(".localhost") {
+            return Some(Ipv4Addr::LOCALHOST);
+        }
+        let [high, low] = self.number_of(name).to_be_bytes();
+        Some(Ipv4Addr::new(PREFIX[0], PREFIX[1], high, low))
+    }
+
+    /// The name's number. A new name is given the next one.
+    fn number_of(&mut self, name: String) -> u16 {
+        if let Some(&number) = self.numbers.get(&name) {
+            return number;
+        }
+        let number = self.last_number % MAX_NAMES + 1;
+        self.last_number = number;
+        if let Some(evicted) = self.names.insert(number, name.clone()) {
+            self.numbers.remove(&evicted);
+        }
+        self.numbers.insert(name, number);
+        number
     }
 
     /// The name that `address` stands for, or else the address as text.
     pub fn name_of(&self, address: Ipv4Addr) -> String {
-        let [a, b, high, low] = address.octets();
-        let name = self
-            .names
-            .get(&u16::from_be_bytes([high, low]))
-            .filter(|_| [a, b] == PREFIX);
-        name.cloned().unwrap_or_else(|| address.to_string())
+        let [first, second, high, low] = address.octets();
+        if [first, second] == PREFIX
+            && let Some(name) = self.names.get(&u16::from_be_bytes([high, low]))
+        {
+            return name.clone();
+        }
+        address.to_string()
     }
 }
 
@@ -89,37 +103,46 @@ mod tests {
         let answers = Packet::parse(&reply).unwrap().answers;
         answers
             .iter()
-            .map(|record| {
-                if let RData::A(a) = &record.rdata {
-                    a.address.into()
-                } else {
-                    panic!()
-                }
+            .map(|record| match &record.rdata {
+                RData::A(a) => a.address.into(),
+                other => panic!("unexpected record: {other:?}"),
             })
             .collect()
     }
 
     #[test]
-    fn an_address_leads_back_to_its_name() {
+    fn each_name_keeps_an_address_of_its_own() {
         let mut names = Names::default();
         let first = ask(&mut names, "Example.test", TYPE::A);
         assert_ne!(ask(&mut names, "other.test", TYPE::A), first);
         assert_eq!(ask(&mut names, "example.TEST", TYPE::A), first);
-        assert_eq!(names.name_of(first[0]), "example.test");
+    }
+
+    #[test]
+    fn an_address_leads_back_to_its_name() {
+        let mut names = Names::default();
+        let addresses = ask(&mut names, "Example.test", TYPE::A);
+        assert_eq!(names.name_of(addresses[0]), "example.test");
         assert_eq!(names.name_of(Ipv4Addr::new(192, 0, 0, 1)), "192.0.0.1");
-        assert!(ask(&mut names, "example.test", TYPE::AAAA).is_empty());
-        assert_eq!(names.answer(b"nonsense"), None);
+    }
+
+    #[test]
+    fn no_name_has_an_ipv6_address() {
+        assert!(ask(&mut Names::default(), "example.test", TYPE::AAAA).is_empty());
+    }
+
+    #[test]
+    fn a_malformed_query_gets_no_answer() {
+        assert_eq!(Names::default().answer(b"nonsense"), None);
     }
 
     #[test]
     fn endless_look_ups_take_bounded_room() {
         let mut names = Names::default();
         for number in 0..40_000 {
-            names.address_of(format!("{number}.test"));
+            names.number_of(format!("{number}.test"));
         }
-        assert_eq!(
-            (names.names.len(), names.numbers.len()),
-            (MAX_NAMES.into(), MAX_NAMES.into())
-        );
+        assert_eq!(names.names.len(), usize::from(MAX_NAMES));
+        assert_eq!(names.numbers.len(), usize::from(MAX_NAMES));
     }
 }

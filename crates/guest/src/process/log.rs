@@ -1,4 +1,4 @@
-//! A process's output, kept by offset until the host has it. No I/O.
+//! A process's output, kept by offset until the host has it. This module does no I/O.
 
 use std::collections::VecDeque;
 
@@ -9,12 +9,21 @@ const MAX_CHUNK: usize = 60 * 1024;
 pub struct Log {
     pub mode: Mode,
     bytes: VecDeque<u8>,
-    /// Where each run of one channel starts.
-    runs: VecDeque<(u64, Channel)>,
+    /// The runs that `bytes` consists of, oldest first.
+    runs: VecDeque<Run>,
+    /// The offset of the first of `bytes`.
     start: u64,
+    /// The offset before which output may be dropped. It is never below `start`.
     acknowledged: u64,
+    /// How many streams are attached.
     pub readers: usize,
     pub exit: Option<Exit>,
+}
+
+/// Consecutive bytes of one channel. They go on up to the start of the next run.
+struct Run {
+    start: u64,
+    channel: Channel,
 }
 
 fn index(offset: u64) -> usize {
@@ -34,47 +43,34 @@ impl Log {
         }
     }
 
+    /// The offset after the last byte, which is how much output there has been.
     pub fn end(&self) -> u64 {
         self.start + self.bytes.len() as u64
     }
 
-    pub fn held(&self) -> usize {
+    pub fn held_bytes(&self) -> usize {
         self.bytes.len()
     }
 
-    pub fn is_received(&self) -> bool {
+    pub fn is_all_acknowledged(&self) -> bool {
         self.acknowledged == self.end()
     }
 
-    fn may_drop(&self) -> bool {
+    fn may_drop_unread(&self) -> bool {
         self.mode == Mode::Detached && self.readers == 0
     }
 
     /// While this is false the process's pipes are left unread, which blocks it.
     pub fn has_room(&self) -> bool {
-        self.may_drop() || index(self.end() - self.acknowledged) < self.mode.buffer()
+        self.may_drop_unread() || index(self.end() - self.acknowledged) < self.mode.buffer()
     }
 
-    /// Acknowledged output stays until its room is needed, for whoever attaches later.
     pub fn push(&mut self, channel: Channel, bytes: &[u8]) {
-        if self.runs.back().is_none_or(|&(_, last)| last != channel) {
-            self.runs.push_back((self.end(), channel));
+        if self.runs.back().is_none_or(|run| run.channel != channel) {
+            let start = self.end();
+            self.runs.push_back(Run { start, channel });
         }
-        let excess = (self.bytes.len() + bytes.len()).saturating_sub(self.mode.buffer());
-        let spare = if self.may_drop() {
-            self.bytes.len()
-        } else {
-            index(self.acknowledged - self.start)
-        };
-        self.start += self.bytes.drain(..excess.min(spare)).len() as u64;
-        self.acknowledged = self.acknowledged.max(self.start);
-        while self
-            .runs
-            .get(1)
-            .is_some_and(|&(from, _)| from <= self.start)
-        {
-            self.runs.pop_front();
-        }
+        self.make_room_for(bytes.len());
         // Doubling would waste most of a buffer that is only just over its size.
         if self.bytes.len() + bytes.len() > self.mode.buffer() {
             self.bytes.reserve_exact(bytes.len());
@@ -82,35 +78,65 @@ impl Log {
         self.bytes.extend(bytes);
     }
 
+    /// Drops as little as it can. Acknowledged output stays until its room is needed, for whoever
+    /// attaches later.
+    fn make_room_for(&mut self, length: usize) {
+        let excess = (self.bytes.len() + length).saturating_sub(self.mode.buffer());
+        let droppable = if self.may_drop_unread() {
+            self.bytes.len()
+        } else {
+            index(self.acknowledged - self.start)
+        };
+        let dropped = excess.min(droppable);
+        self.bytes.drain(..dropped);
+        self.start += dropped as u64;
+        self.acknowledged = self.acknowledged.max(self.start);
+
+        while self
+            .runs
+            .get(1)
+            .is_some_and(|next| next.start <= self.start)
+        {
+            self.runs.pop_front();
+        }
+    }
+
     pub fn acknowledge(&mut self, offset: u64) {
         self.acknowledged = offset.clamp(self.acknowledged, self.end());
     }
 
-    /// What follows `offset`, which it advances. `None` means nothing yet.
+    /// The output that follows `offset`, which is advanced past it. `None` means that there is none
+    /// yet.
     pub fn read(&self, offset: &mut u64) -> Option<Output> {
         if *offset < self.start {
-            return Some(Output::Gap(
-                self.start - std::mem::replace(offset, self.start),
-            ));
+            let missed = self.start - *offset;
+            *offset = self.start;
+            return Some(Output::Gap(missed));
         }
         if *offset >= self.end() {
             return self.exit.clone().map(Output::End);
         }
-        let next = self.runs.partition_point(|&(from, _)| from <= *offset);
-        let until = self.runs.get(next).map_or(self.end(), |&(from, _)| from);
+
+        let next_run = self.runs.partition_point(|run| run.start <= *offset);
+        let channel = self.runs[next_run - 1].channel;
+        let run_end = self.runs.get(next_run).map_or(self.end(), |run| run.start);
+
+        let available = self.contiguous_from(*offset);
+        let length = available.len().min(index(run_end - *offset)).min(MAX_CHUNK);
+        *offset += length as u64;
+        let bytes = available[..length].to_vec().into();
+        Some(Output::Data { channel, bytes })
+    }
+
+    /// The bytes from `offset` up to the end, or to where the ring buffer wraps.
+    fn contiguous_from(&self, offset: u64) -> &[u8] {
         let (front, back) = self.bytes.as_slices();
-        let at = index(*offset - self.start);
-        let bytes = if at < front.len() {
+        let at = index(offset - self.start);
+        if at < front.len() {
             &front[at..]
         } else {
             &back[at - front.len()..]
-        };
-        let bytes = &bytes[..bytes.len().min(index(until - *offset)).min(MAX_CHUNK)];
-        *offset += bytes.len() as u64;
-        Some(Output::Data {
-            channel: self.runs[next - 1].1,
-            bytes: bytes.to_vec().into(),
-        })
+        }
     }
 }
 
@@ -120,20 +146,38 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
+    const MAX_WRITE: usize = 65_536;
+
+    /// The channel that the test writes this byte to.
+    fn channel_of(byte: u8) -> Channel {
+        if byte.is_multiple_of(3) {
+            Channel::Stderr
+        } else {
+            Channel::Stdout
+        }
+    }
+
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            cases: 24,
+            rng_seed: RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
 
         /// The reader keeps losing its place and going back to what it last acknowledged.
         #[test]
-        fn an_attached_process_loses_nothing(steps in prop::collection::vec((0..6u8, 1..65_536usize), 300)) {
+        fn an_attached_process_loses_nothing(
+            steps in prop::collection::vec((0..6u8, 1..MAX_WRITE), 300),
+        ) {
             let mut log = Log::new(Mode::Attached);
-            let (mut written, mut seen, mut acknowledged) = (Vec::new(), 0, 0);
-            for (number, (step, size)) in (0..=u8::MAX).cycle().zip(steps) {
+            let mut written = Vec::new();
+            let mut seen = 0;
+            let mut acknowledged = 0;
+            for (byte, (step, size)) in (0..=u8::MAX).cycle().zip(steps) {
                 match step {
                     0..=2 if log.has_room() => {
-                        let channel = if number % 3 == 0 { Channel::Stderr } else { Channel::Stdout };
-                        log.push(channel, &vec![number; size]);
-                        written.resize(written.len() + size, number);
+                        log.push(channel_of(byte), &vec![byte; size]);
+                        written.resize(written.len() + size, byte);
                     }
                     3 => seen = acknowledged,
                     _ => {
@@ -141,7 +185,7 @@ mod tests {
                         match log.read(&mut seen) {
                             Some(Output::Data { channel, bytes }) => {
                                 prop_assert!(bytes[..] == written[from..index(seen)]);
-                                prop_assert!(bytes.iter().all(|byte| (byte % 3 == 0) == (channel == Channel::Stderr)));
+                                prop_assert!(bytes.iter().all(|&byte| channel_of(byte) == channel));
                             }
                             other => prop_assert_eq!((other, from), (None, written.len())),
                         }
@@ -151,20 +195,30 @@ mod tests {
                         }
                     }
                 }
-                prop_assert!(log.held() < Mode::Attached.buffer() + 65_536);
+                prop_assert!(log.held_bytes() < Mode::Attached.buffer() + MAX_WRITE);
             }
         }
     }
 
-    #[test]
-    fn a_detached_process_drops_its_oldest_output_and_marks_the_gap() {
+    /// The log of a detached process that has written 6 KiB more than it holds.
+    fn overflowed_log() -> Log {
         let mut log = Log::new(Mode::Detached);
         for _ in 0..1030 {
             assert!(log.has_room());
             log.push(Channel::Stdout, &[0; 1024]);
         }
-        assert_eq!(log.read(&mut 0), Some(Output::Gap(6 * 1024)));
+        log
+    }
+
+    #[test]
+    fn the_dropped_output_of_a_detached_process_shows_as_a_gap() {
+        assert_eq!(overflowed_log().read(&mut 0), Some(Output::Gap(6 * 1024)));
+    }
+
+    #[test]
+    fn a_detached_process_waits_for_a_reader_that_is_attached() {
+        let mut log = overflowed_log();
         log.readers = 1;
-        assert!(!log.has_room(), "a reader gets all that follows");
+        assert!(!log.has_room());
     }
 }

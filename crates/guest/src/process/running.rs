@@ -1,110 +1,60 @@
 //! One started process: gathers its output, feeds its input, and serves whoever attaches.
 
-use std::future::poll_fn;
+use std::convert::Infallible;
+use std::future::pending;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex};
-use std::task::Poll;
+use std::sync::Arc;
+use std::time::Duration;
 
 use dormouse_link::Stream;
 use dormouse_link::message::{
-    self, Channel, Exit, Failure, FailureKind, Mode, Output, Reply, Selector, Status, Stderr,
-    TerminalSize,
+    self, ByteBuf, Channel, Exit, Failure, FailureKind, Mode, Output, Reply, Selector, Status,
+    Stderr, TerminalSize,
 };
-use rustix::io::Errno;
+use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncReadExt, Interest};
+use tokio::io::{Interest, ReadHalf, WriteHalf};
 use tokio::sync::watch;
 
-use super::lock;
 use super::log::Log;
+use super::pipes::{Input, Outputs};
 use super::spawn::{self, Child};
 use crate::fd;
 use crate::workload::Workload;
 
-const READ: usize = 64 * 1024;
+/// How much of the end of stderr is kept under [`Stderr::Tail`].
 const STDERR_TAIL: usize = 4096;
-/// What can be waiting in a pipe that an unprivileged process has enlarged.
-const MAX_PIPE: usize = 1024 * 1024;
+/// A description has at most this many words of the command, each of at most this many bytes.
+const MAX_DESCRIBED_WORDS: usize = 8;
+const MAX_DESCRIBED_WORD: usize = 256;
+const UNKNOWN_STATUS: Status = Status::Code(-1);
 
 pub struct Process {
-    about: message::Process,
+    /// The description as of the start. [`Process::describe`] brings it up to date.
+    description: message::Process,
+    /// The pid as init sees it.
     pid: Pid,
     log: watch::Sender<Log>,
     input: tokio::sync::Mutex<Input>,
     terminal: Mutex<Option<OwnedFd>>,
 }
 
-struct Input {
-    pipe: Option<AsyncFd<OwnedFd>>,
-    written: u64,
-}
-
-struct Outputs {
-    pipes: Vec<(Channel, AsyncFd<OwnedFd>)>,
-    buffer: Vec<u8>,
-}
-
-impl Outputs {
-    /// The next bytes from any pipe, taking them in turn. `None` once all are closed.
-    async fn next(&mut self) -> Option<(Channel, &[u8])> {
-        let found = poll_fn(|cx| {
-            let mut index = 0;
-            while let Some((channel, pipe)) = self.pipes.get(index) {
-                let read = match pipe.poll_read_ready(cx) {
-                    Poll::Pending => {
-                        index += 1;
-                        continue;
-                    }
-                    Poll::Ready(Err(error)) => Ok(Err(error)),
-                    Poll::Ready(Ok(mut ready)) => {
-                        ready.try_io(|pipe| Ok(rustix::io::read(pipe, &mut self.buffer[..])?))
-                    }
-                };
-                match read {
-                    Err(_would_block) => {}
-                    Ok(Ok(0) | Err(_)) => drop(self.pipes.remove(index)),
-                    Ok(Ok(length)) => {
-                        let channel = *channel;
-                        self.pipes.rotate_left(index + 1);
-                        return Poll::Ready(Some((channel, length)));
-                    }
-                }
-            }
-            if self.pipes.is_empty() {
-                Poll::Ready(None)
-            } else {
-                Poll::Pending
-            }
-        });
-        // A process that never stops writing must not keep init's one thread to itself.
-        tokio::task::consume_budget().await;
-        found
-            .await
-            .map(|(channel, length)| (channel, &self.buffer[..length]))
-    }
-
-    /// Reads what is in the pipes now, and no more: a child may be holding them open.
-    fn drain(&mut self, mut keep: impl FnMut(Channel, &[u8])) {
-        for (channel, pipe) in &self.pipes {
-            // A terminal's count leaves out what is still on its way through the line discipline.
-            let waiting = rustix::io::ioctl_fionread(pipe)
-                .ok()
-                .filter(|_| *channel != Channel::Terminal);
-            let mut left = waiting
-                .and_then(|bytes| usize::try_from(bytes).ok())
-                .unwrap_or(MAX_PIPE);
-            while let Ok(length @ 1..) = rustix::io::read(pipe, &mut self.buffer[..left.min(READ)])
-            {
-                keep(*channel, &self.buffer[..length]);
-                left -= length;
-            }
-        }
-    }
+/// What only the task that follows a process to its end needs.
+struct Watcher {
+    process: Arc<Process>,
+    /// Becomes readable when the process has ended.
+    pidfd: AsyncFd<OwnedFd>,
+    outputs: Outputs,
+    stderr: Stderr,
+    timeout: Option<Duration>,
+    workload: Arc<Workload>,
+    job: Option<String>,
 }
 
 impl Process {
+    /// Starts the task that gathers the child's output, and reaps it.
     pub fn watch(child: Child, workload: Arc<Workload>) -> io::Result<Arc<Self>> {
         let Child {
             spawn,
@@ -113,90 +63,48 @@ impl Process {
             job,
             ends,
         } = child;
-        let ended = fd::watch(
-            rustix::process::pidfd_open(pid, PidfdFlags::empty())?,
-            Interest::READABLE,
-        )?;
-        let pipes = ends
-            .outputs
-            .into_iter()
-            .map(|(channel, fd)| Ok((channel, fd::watch(fd, Interest::READABLE)?)));
-        let mut outputs = Outputs {
-            pipes: pipes.collect::<io::Result<_>>()?,
-            buffer: vec![0; READ],
+        let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
+        let pidfd = fd::register(pidfd, Interest::READABLE)?;
+        let outputs = Outputs::new(ends.outputs)?;
+        let input = Input::new(ends.input)?;
+
+        let description = message::Process {
+            id: spawn.id,
+            pid: inner_pid,
+            tag: spawn.tag,
+            argv: abbreviate(&spawn.argv),
+            mode: spawn.mode,
+            running: true,
+            written: 0,
+            note: spawn.note,
         };
-        let pipe = ends
-            .input
-            .map(|fd| fd::watch(fd, Interest::WRITABLE))
-            .transpose()?;
-        let argv = spawn
-            .argv
-            .iter()
-            .take(8)
-            .map(|word| String::from_utf8_lossy(&word[..word.len().min(256)]).into_owned())
-            .collect();
         let process = Arc::new(Self {
-            about: message::Process {
-                id: spawn.id,
-                pid: inner_pid,
-                tag: spawn.tag,
-                argv,
-                mode: spawn.mode,
-                running: true,
-                written: 0,
-                note: spawn.note.clone(),
-            },
+            description,
             pid,
             log: watch::Sender::new(Log::new(spawn.mode)),
-            input: tokio::sync::Mutex::new(Input { pipe, written: 0 }),
+            input: tokio::sync::Mutex::new(input),
             terminal: Mutex::new(ends.terminal),
         });
 
-        let watched = process.clone();
-        tokio::spawn(async move {
-            let cut_short = async {
-                if let Some(millis) = spawn.timeout_ms {
-                    tokio::time::sleep(std::time::Duration::from_millis(millis)).await;
-                    let _ = watched.signal(libc::SIGKILL); // It may have just ended.
-                }
-                std::future::pending().await
-            };
-            let stderr_tail = tokio::select! {
-                tail = watched.gather(&mut outputs, &ended, spawn.stderr) => tail,
-                never = cut_short => never,
-            };
-            let status = rustix::process::waitpid(Some(pid), WaitOptions::empty())
-                .ok()
-                .flatten();
-            let status = status.map_or(Status::Code(-1), |(_, status)| {
-                status.terminating_signal().map_or(
-                    Status::Code(status.exit_status().unwrap_or(-1)),
-                    Status::Signal,
-                )
-            });
-            watched.log.send_modify(|log| {
-                log.exit = Some(Exit {
-                    status,
-                    stderr_tail,
-                })
-            });
-            // Whoever is waiting hears of the end before the tidying up.
-            tokio::task::yield_now().await;
-            workload.end_job(job);
-            lock(&watched.terminal).take();
-            watched.input.lock().await.pipe = None;
-            drop((watched, ended));
-            // Children that it left behind may write on, and must not die of a closed pipe.
-            while outputs.next().await.is_some() {}
-        });
+        let watcher = Watcher {
+            process: process.clone(),
+            pidfd,
+            outputs,
+            stderr: spawn.stderr,
+            timeout: spawn.timeout_ms.map(Duration::from_millis),
+            workload,
+            job,
+        };
+        tokio::spawn(watcher.run());
         Ok(process)
     }
 
-    /// Logs output until the process itself has ended. Returns the end of stderr, if that was asked for.
-    async fn gather(
+    /// Logs output until the process itself has ended. Returns the end of stderr, if that was asked
+    /// for.
+    async fn gather_output(
         &self,
         outputs: &mut Outputs,
-        ended: &AsyncFd<OwnedFd>,
+        pidfd: &AsyncFd<OwnedFd>,
         stderr: Stderr,
     ) -> String {
         let mut tail = Vec::new();
@@ -215,28 +123,53 @@ impl Process {
             {
                 keep(channel, bytes);
             }
-            std::future::pending().await
+            // A process may close its outputs and run on.
+            pending().await
         };
         tokio::select! {
             () = copy => {}
-            _ = ended.readable() => {}
+            _ = pidfd.readable() => {}
         }
+
         outputs.drain(keep);
         String::from_utf8_lossy(&tail).into_owned()
+    }
+
+    async fn kill_after(&self, timeout: Option<Duration>) -> Infallible {
+        if let Some(timeout) = timeout {
+            tokio::time::sleep(timeout).await;
+            let _ = self.signal(libc::SIGKILL); // It may have just ended.
+        }
+        pending().await
+    }
+
+    /// Collects the status of a process that has ended.
+    fn reap(&self) -> Status {
+        let waited = rustix::process::waitpid(Some(self.pid), WaitOptions::empty());
+        let Ok(Some((_, status))) = waited else {
+            return UNKNOWN_STATUS;
+        };
+        match status.terminating_signal() {
+            Some(signal) => Status::Signal(signal),
+            None => status.exit_status().map_or(UNKNOWN_STATUS, Status::Code),
+        }
     }
 
     pub fn log(&self) -> watch::Ref<'_, Log> {
         self.log.borrow()
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.log().exit.is_some()
+    }
+
+    /// Waits for the process to end.
     pub async fn ended(&self) -> Status {
         let mut log = self.log.subscribe();
-        let exit = log
-            .wait_for(|log| log.exit.is_some())
-            .await
-            .ok()
-            .and_then(|log| log.exit.clone());
-        exit.map_or(Status::Code(-1), |exit| exit.status)
+        let Ok(log) = log.wait_for(|log| log.exit.is_some()).await else {
+            return UNKNOWN_STATUS;
+        };
+        log.exit.as_ref().map_or(UNKNOWN_STATUS, |exit| exit.status)
     }
 
     pub fn describe(&self) -> message::Process {
@@ -245,24 +178,23 @@ impl Process {
             running: log.exit.is_none(),
             written: log.end(),
             mode: log.mode,
-            ..self.about.clone()
+            ..self.description.clone()
         }
     }
 
     pub fn matches(&self, selector: &Selector) -> bool {
         match selector {
-            Selector::Id(id) => *id == self.about.id,
-            Selector::Pid(pid) => *pid == self.about.pid,
-            Selector::Tag(tag) => Some(tag) == self.about.tag.as_ref(),
+            Selector::Id(id) => *id == self.description.id,
+            Selector::Pid(pid) => *pid == self.description.pid,
+            Selector::Tag(tag) => Some(tag) == self.description.tag.as_ref(),
         }
     }
 
+    /// Lets an attached process run on with nobody reading its output.
     pub fn detach(&self) {
         self.log.send_modify(|log| {
-            log.mode = if log.mode == Mode::Attached {
-                Mode::Detached
-            } else {
-                log.mode
+            if log.mode == Mode::Attached {
+                log.mode = Mode::Detached;
             }
         });
     }
@@ -271,120 +203,154 @@ impl Process {
         self.log.send_modify(|log| log.acknowledge(offset));
     }
 
+    /// Sends the description, and then the output from `offset` on, until the host lets go of the
+    /// stream.
     pub async fn attach(&self, mut stream: Stream, offset: Option<u64>) -> io::Result<()> {
-        let about = self.describe();
-        let (end, mut offset) = (about.written, offset.unwrap_or(about.written));
+        let description = self.describe();
+        let end = description.written;
+        let offset = offset.unwrap_or(end);
         if offset > end {
-            let message =
+            let reason =
                 format!("offset {offset} is past the {end} bytes that the command has written");
-            return message::send(
-                &mut stream,
-                &Reply::<()>::Err(Failure::new(FailureKind::Invalid, message)),
-            )
-            .await;
+            let refusal = Reply::<()>::Err(Failure::new(FailureKind::Invalid, reason));
+            return message::send(&mut stream, &refusal).await;
         }
-        message::send(&mut stream, &Reply::Ok(about)).await?;
+        message::send(&mut stream, &Reply::Ok(description)).await?;
+
         self.log.send_modify(|log| {
             log.readers += 1;
             log.acknowledge(offset);
         });
         let (mut from_host, mut to_host) = tokio::io::split(stream);
-        let send = async {
-            let mut log = self.log.subscribe();
-            loop {
-                let output = log.borrow_and_update().read(&mut offset);
-                match output {
-                    // The stream stays open, for the last acknowledgement.
-                    Some(end @ Output::End(_)) => return message::send(&mut to_host, &end).await,
-                    Some(output) => message::send(&mut to_host, &output).await?,
-                    None => log.changed().await.map_err(io::Error::other)?,
-                }
-            }
-        };
-        let listen = async {
-            while let Ok(offset) = message::receive(&mut from_host).await {
-                self.acknowledge(offset);
-            }
-            Err::<(), io::Error>(io::ErrorKind::ConnectionReset.into())
-        };
-        let done = tokio::try_join!(send, listen);
+        // The stream stays open after the last output, for the last acknowledgement.
+        let served = tokio::try_join!(
+            self.send_output(&mut to_host, offset),
+            self.receive_acknowledgements(&mut from_host),
+        );
         self.log.send_modify(|log| log.readers -= 1);
-        done.map(drop)
+        served?;
+        Ok(())
     }
 
-    pub async fn input(&self, stream: &mut Stream, offset: Option<u64>, close: bool) -> Reply<()> {
+    async fn send_output(&self, host: &mut WriteHalf<Stream>, mut offset: u64) -> io::Result<()> {
         let mut log = self.log.subscribe();
-        let ended = async { drop(log.wait_for(|log| log.exit.is_some()).await) };
-        let fed = tokio::select! {
-            biased;
-            fed = async { self.feed(&mut *self.input.lock().await, stream, offset, close).await } => fed,
-            () = ended => Err(io::ErrorKind::BrokenPipe.into()),
-        };
-        fed.map_err(|error| Failure::io("write to the command's input", &error))
+        loop {
+            let output = log.borrow_and_update().read(&mut offset);
+            match output {
+                Some(end @ Output::End(_)) => return message::send(host, &end).await,
+                Some(output) => message::send(host, &output).await?,
+                None => log.changed().await.map_err(io::Error::other)?,
+            }
+        }
     }
 
-    async fn feed(
+    /// Always ends with an error, so that sending stops too once the host has gone.
+    async fn receive_acknowledgements(&self, host: &mut ReadHalf<Stream>) -> io::Result<()> {
+        while let Ok(offset) = message::receive(host).await {
+            self.acknowledge(offset);
+        }
+        Err(io::ErrorKind::ConnectionReset.into())
+    }
+
+    /// Writes the rest of `stream` to the process's input, and then ends that input if `close` is
+    /// set.
+    pub async fn input(&self, stream: &mut Stream, offset: Option<u64>, close: bool) -> Reply<()> {
+        let written = tokio::select! {
+            biased;
+            written = self.write_input(stream, offset, close) => written,
+            _ = self.ended() => Err(io::ErrorKind::BrokenPipe.into()),
+        };
+        written.map_err(|error| Failure::io("write to the command's input", &error))
+    }
+
+    async fn write_input(
         &self,
-        input: &mut Input,
         stream: &mut Stream,
         offset: Option<u64>,
         close: bool,
     ) -> io::Result<()> {
-        let repeated = input.written.checked_sub(offset.unwrap_or(input.written));
-        let repeated = repeated.ok_or_else(|| {
-            io::Error::new(io::ErrorKind::InvalidInput, "the offset leaves a gap")
-        })?;
-        tokio::io::copy(&mut (&mut *stream).take(repeated), &mut tokio::io::sink()).await?;
-        let mut buffer = Vec::with_capacity(READ);
-        while stream.read_buf(&mut buffer).await? > 0 {
-            while !buffer.is_empty() {
-                let length = write(input.pipe.as_ref().ok_or(Errno::PIPE)?, &buffer).await?;
-                input.written += length as u64;
-                buffer.drain(..length);
-            }
+        let mut input = self.input.lock().await;
+        input.copy_from(stream, offset).await?;
+        if !close {
+            return Ok(());
         }
-        let terminal = lock(&self.terminal).is_some();
-        match &input.pipe {
-            Some(pipe) if close && terminal => drop(write(pipe, b"\x04").await?),
-            _ if close => input.pipe = None,
-            _ => {}
+
+        let has_terminal = self.terminal.lock().is_some();
+        if has_terminal {
+            input.type_end_of_file().await?;
+        } else {
+            input.close();
         }
         Ok(())
     }
 
-    pub fn signal(&self, signal: i32) -> Reply<()> {
-        let signal = Signal::from_named_raw(signal).ok_or_else(|| {
-            Failure::new(FailureKind::Invalid, format!("{signal} is not a signal"))
-        })?;
+    /// Sends a signal to the process's group.
+    pub fn signal(&self, number: i32) -> Reply<()> {
+        let Some(signal) = Signal::from_named_raw(number) else {
+            let reason = format!("{number} is not a signal");
+            return Err(Failure::new(FailureKind::Invalid, reason));
+        };
         // Once it has been reaped its number may be another's.
-        if self.log().exit.is_some() {
-            return Err(Failure::new(
-                FailureKind::NotFound,
-                format!("process {} has ended", self.about.pid),
-            ));
+        if self.has_ended() {
+            let reason = format!("process {} has ended", self.description.pid);
+            return Err(Failure::new(FailureKind::NotFound, reason));
         }
         rustix::process::kill_process_group(self.pid, signal)
             .map_err(|error| Failure::io("send the signal", &error.into()))
     }
 
     pub fn resize(&self, size: TerminalSize) -> Reply<()> {
-        let terminal = lock(&self.terminal);
-        let terminal = terminal
-            .as_ref()
-            .ok_or_else(|| Failure::new(FailureKind::Invalid, "the command has no terminal"))?;
+        let terminal = self.terminal.lock();
+        let Some(terminal) = terminal.as_ref() else {
+            return Err(Failure::new(
+                FailureKind::Invalid,
+                "the command has no terminal",
+            ));
+        };
         spawn::resize(terminal, size).map_err(|error| Failure::io("resize the terminal", &error))
     }
 }
 
-async fn write(pipe: &AsyncFd<OwnedFd>, bytes: &[u8]) -> io::Result<usize> {
-    loop {
-        let mut ready = pipe.writable().await?;
-        // Tokio never clears a hang-up, so waiting again would spin.
-        if ready.ready().is_write_closed() {
-            return Err(Errno::PIPE.into());
-        }
-        if let Ok(written) = ready.try_io(|pipe| Ok(rustix::io::write(pipe, bytes)?)) {
-            return written;
-        }
+impl Watcher {
+    async fn run(self) {
+        let Self {
+            process,
+            pidfd,
+            mut outputs,
+            stderr,
+            timeout,
+            workload,
+            job,
+        } = self;
+
+        let stderr_tail = tokio::select! {
+            tail = process.gather_output(&mut outputs, &pidfd, stderr) => tail,
+            never = process.kill_after(timeout) => match never {},
+        };
+        let exit = Exit {
+            status: process.reap(),
+            stderr_tail,
+        };
+        process.log.send_modify(|log| log.exit = Some(exit));
+
+        // Whoever is waiting hears of the end before the tidying up.
+        tokio::task::yield_now().await;
+        workload.end_job(job);
+        *process.terminal.lock() = None;
+        process.input.lock().await.close();
+        drop(process);
+        drop(pidfd);
+
+        // Children that it left behind may write on, and must not die of a closed pipe.
+        while outputs.next().await.is_some() {}
     }
+}
+
+fn abbreviate(argv: &[ByteBuf]) -> Vec<String> {
+    let mut words = Vec::new();
+    for word in argv.iter().take(MAX_DESCRIBED_WORDS) {
+        let start = &word[..word.len().min(MAX_DESCRIBED_WORD)];
+        words.push(String::from_utf8_lossy(start).into_owned());
+    }
+    words
 }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use dormouse_link::message::{
     Channel, Failure, FailureKind, JAVA_TRUST, Reply, Spawn, Stderr, TerminalSize,
@@ -17,14 +17,18 @@ use rustix::termios::Winsize;
 
 use super::exec::Program;
 use crate::account::Account;
+use crate::java;
 use crate::workload::Workload;
 
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Child {
     pub spawn: Spawn,
+    /// The pid as init sees it.
     pub pid: Pid,
+    /// The pid as the workload sees it.
     pub inner_pid: u32,
+    /// The name of the process's cgroup. In a container it has none.
     pub job: Option<String>,
     pub ends: Ends,
 }
@@ -39,57 +43,23 @@ pub struct Ends {
 
 #[expect(unsafe_code)]
 pub fn start(workload: &Workload, spawn: Spawn) -> Reply<Child> {
-    let name = spawn
-        .argv
-        .first()
-        .ok_or_else(|| Failure::new(FailureKind::Invalid, "the command is empty"))?;
+    let Some(name) = spawn.argv.first() else {
+        return Err(Failure::new(FailureKind::Invalid, "the command is empty"));
+    };
     let name = String::from_utf8_lossy(name).into_owned();
     let account = Account::find(&spawn.user)?;
-    let cwd = match &spawn.cwd {
-        Some(cwd) => account.resolve(Path::new(cwd)),
-        None if Path::new(&account.home).is_dir() => account.home.clone().into(),
-        None => "/".into(),
-    };
-    if !cwd.is_dir() {
-        return Err(Failure::new(
-            FailureKind::Invalid,
-            format!("the working folder {} does not exist", cwd.display()),
-        ));
+    let cwd = working_folder(&spawn, &account)?;
+    if uses_our_java_trust(&spawn) {
+        // If this fails Java uses its own roots, and other programs do not care.
+        let _ = java::refresh_trust();
     }
 
-    if spawn
-        .env
-        .get("JAVA_TOOL_OPTIONS")
-        .is_some_and(|options| options.contains(JAVA_TRUST))
-    {
-        let _ = crate::java::refresh_trust(); // Java then uses its own roots, and other programs do not care.
-    }
+    let cannot_prepare = |error: io::Error| Failure::io(format_args!("prepare `{name}`"), &error);
+    let program = program_for(&spawn, &account, &cwd).map_err(cannot_prepare)?;
+    let (stdio, ends) = open_stdio(&spawn, &account).map_err(cannot_prepare)?;
+    let job = workload.new_job().map_err(cannot_prepare)?;
 
-    let ours = [
-        ("PATH", PATH),
-        ("LANG", "C.UTF-8"),
-        ("HOME", &account.home),
-        ("SHELL", &account.shell),
-    ];
-    let ours = ours
-        .into_iter()
-        .chain([("USER", &*account.name), ("LOGNAME", &account.name)]);
-    let env: BTreeMap<_, _> = ours
-        .chain(spawn.env.iter().map(|(name, value)| (&**name, &**value)))
-        .collect();
-    let prepare = || {
-        let argv = spawn.argv.iter().map(|word| &word[..]);
-        let program = Program::new(
-            argv,
-            env.clone().into_iter(),
-            env["PATH"],
-            cwd.as_os_str().as_bytes(),
-        )?;
-        Ok((program, connect(&spawn, &account)?, workload.new_job()?))
-    };
-    let (program, (stdio, ends), job) =
-        prepare().map_err(|error| Failure::io(format_args!("prepare `{name}`"), &error))?;
-    let seal = || {
+    let in_child = || {
         workload.seal(job.as_ref())?;
         rustix::process::setsid()?;
         if spawn.terminal.is_some() {
@@ -98,65 +68,130 @@ pub fn start(workload: &Workload, spawn: Spawn) -> Reply<Child> {
         account.assume()
     };
     // SAFETY: the closure only makes system calls.
-    match unsafe { program.start(&stdio, &seal) } {
-        Ok((pid, inner)) => Ok(Child {
+    let started = unsafe { program.start(&stdio, &in_child) };
+
+    let job = job.map(|job| job.name);
+    match started {
+        Ok(started) => Ok(Child {
             spawn,
-            pid,
-            inner_pid: inner.as_raw_pid().cast_unsigned(),
-            job: job.map(|job| job.name),
+            pid: started.pid,
+            inner_pid: started.inner_pid.as_raw_pid().cast_unsigned(),
+            job,
             ends,
         }),
         Err(error) => {
-            workload.end_job(job.map(|job| job.name));
-            Err(match error.kind() {
-                io::ErrorKind::NotFound => Failure::new(
-                    FailureKind::NoProgram,
-                    format!("`{name}`: command not found"),
-                ),
-                _ => Failure::io(format_args!("run `{name}`"), &error),
-            })
+            workload.end_job(job);
+            Err(cannot_run(&name, &error))
         }
     }
 }
 
-/// The process's ends, and init's. The first belong to the user, who may want to open them again as `/dev/stdout`.
-fn connect(spawn: &Spawn, account: &Account) -> io::Result<([OwnedFd; 3], Ends)> {
-    let give = |fd: OwnedFd| rustix::fs::fchown(&fd, Some(account.uid), None).map(|()| fd);
-    if let Some(size) = spawn.terminal {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let near = rustix::pty::openpt(flags)?;
-        rustix::pty::unlockpt(&near)?;
-        resize(&near, size)?;
-        let far = give(rustix::pty::ioctl_tiocgptpeer(&near, flags)?)?;
-        let outputs = vec![(Channel::Terminal, near.try_clone()?)];
-        let ends = Ends {
-            input: Some(near.try_clone()?),
-            outputs,
-            terminal: Some(near),
-        };
-        return Ok(([far.try_clone()?, far.try_clone()?, far], ends));
+fn cannot_run(name: &str, error: &io::Error) -> Failure {
+    if error.kind() == io::ErrorKind::NotFound {
+        let message = format!("`{name}`: command not found");
+        return Failure::new(FailureKind::NoProgram, message);
+    }
+    Failure::io(format_args!("run `{name}`"), error)
+}
+
+fn working_folder(spawn: &Spawn, account: &Account) -> Reply<PathBuf> {
+    let folder = match &spawn.cwd {
+        Some(cwd) => account.resolve(Path::new(cwd)),
+        None if Path::new(&account.home).is_dir() => account.home.clone().into(),
+        None => "/".into(),
+    };
+    if !folder.is_dir() {
+        let message = format!("the working folder {} does not exist", folder.display());
+        return Err(Failure::new(FailureKind::Invalid, message));
+    }
+    Ok(folder)
+}
+
+fn uses_our_java_trust(spawn: &Spawn) -> bool {
+    let options = spawn.env.get("JAVA_TOOL_OPTIONS");
+    options.is_some_and(|options| options.contains(JAVA_TRUST))
+}
+
+fn program_for(spawn: &Spawn, account: &Account, cwd: &Path) -> io::Result<Program> {
+    let mut env = BTreeMap::from([
+        ("PATH", DEFAULT_PATH),
+        ("LANG", "C.UTF-8"),
+        ("HOME", account.home.as_str()),
+        ("SHELL", account.shell.as_str()),
+        ("USER", account.name.as_str()),
+        ("LOGNAME", account.name.as_str()),
+    ]);
+    for (name, value) in &spawn.env {
+        env.insert(name.as_str(), value.as_str());
     }
 
+    let search = env["PATH"];
+    let argv = spawn.argv.iter().map(|word| &word[..]);
+    Program::new(argv, env.into_iter(), search, cwd.as_os_str().as_bytes())
+}
+
+/// Returns the process's stdin, stdout and stderr, and init's ends of them.
+fn open_stdio(spawn: &Spawn, account: &Account) -> io::Result<([OwnedFd; 3], Ends)> {
+    match spawn.terminal {
+        Some(size) => open_terminal(size, account),
+        None => open_pipes(spawn, account),
+    }
+}
+
+fn open_terminal(size: TerminalSize, account: &Account) -> io::Result<([OwnedFd; 3], Ends)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = rustix::pty::openpt(flags)?;
+    rustix::pty::unlockpt(&ours)?;
+    resize(&ours, size)?;
+    let theirs = rustix::pty::ioctl_tiocgptpeer(&ours, flags)?;
+    give_to(account, &theirs)?;
+
+    let ends = Ends {
+        outputs: vec![(Channel::Terminal, ours.try_clone()?)],
+        input: Some(ours.try_clone()?),
+        terminal: Some(ours),
+    };
+    Ok(([theirs.try_clone()?, theirs.try_clone()?, theirs], ends))
+}
+
+fn open_pipes(spawn: &Spawn, account: &Account) -> io::Result<([OwnedFd; 3], Ends)> {
     let mut ends = Ends::default();
     let stdin = if spawn.stdin {
-        let (far, near) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-        ends.input = Some(near);
-        give(far)?
+        ends.add_input(account)?
     } else {
         File::open("/dev/null")?.into()
     };
-    let mut output = |channel| {
-        let (near, far) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-        ends.outputs.push((channel, near));
-        give(far)
-    };
-    let stdout = output(Channel::Stdout)?;
+    let stdout = ends.add_output(Channel::Stdout, account)?;
     let stderr = if spawn.stderr == Stderr::Merged {
         stdout.try_clone()?
     } else {
-        output(Channel::Stderr)?
+        ends.add_output(Channel::Stderr, account)?
     };
     Ok(([stdin, stdout, stderr], ends))
+}
+
+impl Ends {
+    /// Makes a pipe to the process, and returns the process's end.
+    fn add_input(&mut self, account: &Account) -> io::Result<OwnedFd> {
+        let (theirs, ours) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        self.input = Some(ours);
+        give_to(account, &theirs)?;
+        Ok(theirs)
+    }
+
+    /// Makes a pipe from the process, and returns the process's end.
+    fn add_output(&mut self, channel: Channel, account: &Account) -> io::Result<OwnedFd> {
+        let (ours, theirs) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        self.outputs.push((channel, ours));
+        give_to(account, &theirs)?;
+        Ok(theirs)
+    }
+}
+
+/// The process's ends belong to its user, who may want to open them again as `/dev/stdout`.
+fn give_to(account: &Account, end: &OwnedFd) -> io::Result<()> {
+    rustix::fs::fchown(end, Some(account.uid), None)?;
+    Ok(())
 }
 
 pub fn resize(terminal: &OwnedFd, size: TerminalSize) -> io::Result<()> {
