@@ -12,7 +12,8 @@ use rustix::net::{
 /// A descriptor needs a byte to travel with. QEMU's monitor passes over this one.
 const CARRIER: &[u8] = b" ";
 
-/// It allocates nothing and takes no lock, so it may be used between fork and exec.
+/// Sends a descriptor. It allocates nothing and takes no lock, so it may be used between fork and
+/// exec.
 pub fn send(socket: impl AsFd, descriptor: &OwnedFd) -> io::Result<()> {
     let descriptors = [descriptor.as_fd()];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

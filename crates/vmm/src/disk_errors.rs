@@ -1,8 +1,9 @@
 //! Learns of failed disk requests from the log of Firecracker, or of a container's disk server.
 //!
-//! A write that fails for want of room is retried beneath the guest's file system, so the machine is only stalled. Any
-//! other failure ends the machine, which leaves its disk as a power cut would. That includes a failed flush, whatever
-//! its cause: the host's kernel has then dropped data that the guest believes to be written.
+//! A write that fails for want of room is retried beneath the guest's file system, so the machine
+//! is only stalled. Any other failure ends the machine, which leaves its disk as a power cut would.
+//! That includes a failed flush, whatever its cause: the host's kernel has then dropped data that
+//! the guest believes to be written.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use tokio::time::{Instant, sleep_until};
 use crate::process::Process;
 
 /// A stall is over when no write has failed for this long. Writes are retried four times a second.
-const QUIET: Duration = Duration::from_secs(1);
+const STALL_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_LINE: usize = 1024;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -28,56 +29,65 @@ pub struct DiskErrors {
     stalled_until: Instant,
     /// The part of a line that has arrived so far.
     line: Vec<u8>,
-    /// Whether the machine is of no use once the log has closed.
-    needs_writer: bool,
+    /// Whether a disk server writes the log. The machine then has no disk once the log has closed.
+    is_disk_servers_log: bool,
 }
 
 impl DiskErrors {
-    /// The receiver is true while the machine waits for room.
-    pub fn of(process: Arc<Process>) -> (Self, watch::Receiver<bool>) {
+    /// Watches the log of the machine that is this process. The receiver is true while the machine
+    /// waits for room.
+    pub fn new(process: Arc<Process>) -> (Self, watch::Receiver<bool>) {
         let (stalled, receiver) = watch::channel(false);
         let errors = Self {
             process,
             stalled,
             stalled_until: Instant::now(),
             line: Vec::new(),
-            needs_writer: false,
+            is_disk_servers_log: false,
         };
         (errors, receiver)
     }
 
-    /// For a log that another process than the machine's own writes, and without which the machine has no disk.
+    /// Marks the log as that of a container's disk server, and not of the machine's own process.
     pub fn of_disk_server(self) -> Self {
         Self {
-            needs_writer: true,
+            is_disk_servers_log: true,
             ..self
         }
     }
 
-    pub fn read(&mut self, bytes: &[u8]) {
+    /// Takes the next bytes of the log.
+    pub fn scan(&mut self, bytes: &[u8]) {
         for &byte in bytes {
             if byte == b'\n' {
                 let line = std::mem::take(&mut self.line);
-                self.read_line(&String::from_utf8_lossy(&line));
+                self.scan_line(&String::from_utf8_lossy(&line));
             } else if self.line.len() < MAX_LINE {
                 self.line.push(byte);
             }
         }
     }
 
-    fn read_line(&mut self, line: &str) {
+    fn scan_line(&mut self, line: &str) {
         match failure_in(line) {
             Some(Failure::NoRoom) => {
-                self.stalled_until = Instant::now() + QUIET;
-                self.stalled
-                    .send_if_modified(|stalled| !std::mem::replace(stalled, true));
+                self.stalled_until = Instant::now() + STALL_TIMEOUT;
+                set_stalled(&self.stalled, true);
             }
-            Some(Failure::Fatal) => self.process.kill(),
+            Some(Failure::Fatal) => {
+                let pid = self.process.pid;
+                tracing::warn!(
+                    pid,
+                    error = line,
+                    "a disk request failed; killing the machine"
+                );
+                self.process.kill();
+            }
             None => {}
         }
     }
 
-    /// Returns when a stall has ended, and never if there is none.
+    /// Ends the stall once no write has failed for a while. It never returns if there is no stall.
     pub async fn end_stall(&mut self) {
         if !*self.stalled.borrow() {
             return std::future::pending().await;
@@ -86,13 +96,22 @@ impl DiskErrors {
         self.stalled.send_replace(false);
     }
 
-    /// Call it when the log has closed.
-    pub fn close(self) {
+    /// Ends any stall, and kills a container whose disk server has gone.
+    pub fn log_closed(self) {
         self.stalled.send_replace(false);
-        if self.needs_writer {
+        if self.is_disk_servers_log {
             self.process.kill();
         }
     }
+}
+
+/// Says whether a machine waits for room, and wakes the receivers only if that has changed.
+pub fn set_stalled(sender: &watch::Sender<bool>, is_stalled: bool) {
+    sender.send_if_modified(|stalled| {
+        let has_changed = *stalled != is_stalled;
+        *stalled = is_stalled;
+        has_changed
+    });
 }
 
 fn failure_in(line: &str) -> Option<Failure> {
@@ -103,11 +122,11 @@ fn failure_in(line: &str) -> Option<Failure> {
     let (code, _) = code.split_once(',')?;
     let is_out_of_room = matches!(code.parse(), Ok(libc::ENOSPC | libc::EDQUOT));
     let is_write = request.starts_with("Out");
-    Some(if is_write && is_out_of_room {
-        Failure::NoRoom
+    if is_write && is_out_of_room {
+        Some(Failure::NoRoom)
     } else {
-        Failure::Fatal
-    })
+        Some(Failure::Fatal)
+    }
 }
 
 #[cfg(test)]

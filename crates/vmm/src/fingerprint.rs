@@ -1,33 +1,43 @@
 //! What must be the same when RAM is loaded as when it was saved.
 //!
-//! A guest goes on relying on the CPU features that it saw at boot. So a host may have gained some, and may not have
-//! lost any. They are the features that KVM offers a guest: the host kernel's own flags change with its security updates.
+//! A guest goes on relying on the CPU features that it saw at boot. So a host may have gained some,
+//! and may not have lost any. They are the features that KVM offers a guest: the host kernel's own
+//! flags change with its security updates.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 #[derive(Debug, Clone, Default)]
 pub struct Fingerprint {
-    /// The VMM, its devices and the model of CPU, for a person to read. It must be equal.
+    /// The VMM, its devices and the model of CPU, for a person to read. Saved RAM must have the
+    /// same name.
     pub name: String,
+    /// The CPU features that a guest sees. Saved RAM must have no others.
     pub features: BTreeSet<String>,
 }
 
+/// How saved RAM differs from what a host can load. The text completes "the saved RAM …".
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Mismatch {
+    #[error("is from {saved}, and this is {host}")]
+    Name { saved: String, host: String },
+    #[error("needs CPU features that this host no longer offers ({})", .lost.join(", "))]
+    Features { lost: Vec<String> },
+}
+
 impl Fingerprint {
-    /// Says why RAM that was saved under `name` and `features` cannot be loaded. The text completes "the saved RAM …".
-    pub(crate) fn admit(&self, name: &str, features: &BTreeSet<String>) -> Result<(), String> {
+    /// Checks that RAM which was saved under `name` and `features` can be loaded under this
+    /// fingerprint.
+    pub(crate) fn admit(&self, name: &str, features: &BTreeSet<String>) -> Result<(), Mismatch> {
         if name != self.name && name != HOST.in_format_1(&self.name) {
-            return Err(format!("is from {name}, and this is {}", self.name));
+            return Err(Mismatch::Name {
+                saved: name.to_owned(),
+                host: self.name.clone(),
+            });
         }
-        let lost: Vec<_> = features
-            .difference(&self.features)
-            .map(String::as_str)
-            .collect();
+        let lost: Vec<_> = features.difference(&self.features).cloned().collect();
         if !lost.is_empty() {
-            return Err(format!(
-                "needs CPU features that this host no longer offers ({})",
-                lost.join(", ")
-            ));
+            return Err(Mismatch::Features { lost });
         }
         Ok(())
     }
@@ -44,34 +54,34 @@ static HOST: LazyLock<Cpu> =
 
 impl Cpu {
     fn parse(info: &str) -> Self {
-        let field = |name: &str| {
-            let line = info.lines().find(|line| line.starts_with(name))?;
-            line.split_once(": ").map(|(_, value)| value)
-        };
-        let text = |name| field(name).unwrap_or_default().to_owned();
-        match field("Features") {
-            Some(_arm) => Self {
-                model: ["CPU implementer", "CPU part", "CPU variant"]
-                    .map(text)
-                    .join(" "),
+        let text = |name: &str| cpuinfo_field(info, name).unwrap_or_default().to_owned();
+        let is_arm = cpuinfo_field(info, "Features").is_some();
+        if is_arm {
+            let model = ["CPU implementer", "CPU part", "CPU variant"].map(text);
+            return Self {
+                model: model.join(" "),
                 flags: text("Features"),
-            },
-            None => Self {
-                model: text("model name"),
-                flags: text("flags"),
-            },
+            };
+        }
+        Self {
+            model: text("model name"),
+            flags: text("flags"),
         }
     }
 
-    /// Format 1 lists no features. It has a hash of the kernel's flags after the model instead.
+    /// A fingerprint's `name` as format 1 of RAM images has it. That lists no features, and has a
+    /// hash of the kernel's flags after the model instead.
     fn in_format_1(&self, name: &str) -> String {
         let model = format!(" on {}", self.model);
-        name.replacen(
-            &model,
-            &format!("{model} ({:08x})", crc32fast::hash(self.flags.as_bytes())),
-            1,
-        )
+        let hash = crc32fast::hash(self.flags.as_bytes());
+        name.replacen(&model, &format!("{model} ({hash:08x})"), 1)
     }
+}
+
+fn cpuinfo_field<'a>(info: &'a str, name: &str) -> Option<&'a str> {
+    let line = info.lines().find(|line| line.starts_with(name))?;
+    let (_, value) = line.split_once(": ")?;
+    Some(value)
 }
 
 pub fn cpu_model() -> &'static str {
@@ -103,13 +113,16 @@ fn ask_kvm() -> BTreeSet<String> {
 
     let offered = kvm_ioctls::Kvm::new()
         .and_then(|kvm| kvm.get_supported_cpuid(kvm_bindings::KVM_MAX_CPUID_ENTRIES));
+    let Ok(offered) = offered else {
+        return BTreeSet::new();
+    };
+
     let mut features = BTreeSet::new();
-    for entry in offered.iter().flat_map(|all| all.as_slice()) {
-        let (leaf, subleaf) = (entry.function, entry.index);
-        let Some((.., flags)) = FLAGS
-            .iter()
-            .find(|place| (place.0, place.1) == (leaf, subleaf))
-        else {
+    for entry in offered.as_slice() {
+        let leaf = entry.function;
+        let subleaf = entry.index;
+        let known = FLAGS.iter().find(|(a, b, _)| (*a, *b) == (leaf, subleaf));
+        let Some((_, _, flag_registers)) = known else {
             continue;
         };
         let registers = [
@@ -118,12 +131,11 @@ fn ask_kvm() -> BTreeSet<String> {
             ("ecx", entry.ecx),
             ("edx", entry.edx),
         ];
-        for (register, value) in registers
-            .into_iter()
-            .filter(|(register, _)| flags.contains(register))
-        {
-            let bits = (0..u32::BITS).filter(|bit| value & (1 << bit) != 0);
-            features.extend(bits.map(|bit| format!("{leaf:x}.{subleaf}.{register}.{bit}")));
+        for (register, value) in registers {
+            if flag_registers.contains(&register) {
+                let bits = (0..u32::BITS).filter(|bit| value & (1 << bit) != 0);
+                features.extend(bits.map(|bit| format!("{leaf:x}.{subleaf}.{register}.{bit}")));
+            }
         }
     }
     features
@@ -143,17 +155,26 @@ mod tests {
         names.split_whitespace().map(str::to_owned).collect()
     }
 
-    #[test]
-    fn a_host_may_gain_features_and_may_not_lose_one() {
-        let host = Fingerprint {
+    fn host_with(names: &str) -> Fingerprint {
+        Fingerprint {
             name: "ours".into(),
-            features: features("aes avx"),
-        };
+            features: features(names),
+        }
+    }
+
+    #[test]
+    fn a_host_may_gain_features() {
+        let host = host_with("aes avx");
         assert_eq!(host.admit("ours", &features("aes avx")), Ok(()));
         assert_eq!(host.admit("ours", &features("aes")), Ok(()));
-        let refusal = host.admit("ours", &features("aes rtm")).unwrap_err();
+    }
+
+    #[test]
+    fn a_host_may_not_lose_a_feature() {
+        let host = host_with("aes avx");
+        let mismatch = host.admit("ours", &features("aes rtm")).unwrap_err();
         assert_eq!(
-            refusal,
+            mismatch.to_string(),
             "needs CPU features that this host no longer offers (rtm)"
         );
     }

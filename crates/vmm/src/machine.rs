@@ -1,5 +1,6 @@
-//! A running VMM, whichever it is.
+//! A running machine, whichever driver has started it.
 
+use std::fmt::Display;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -10,15 +11,21 @@ use async_trait::async_trait;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::console::Output;
-use crate::launch::{self, Launched};
-use crate::process::Folder;
-use crate::ram::{BASE, STREAM};
-use crate::{Error, Image, Pipe, Port, SaveRam, Unsealed, Usage, console, firecracker};
+use crate::cgroup::Limits;
+use crate::console::{self, Output};
+use crate::folder::Folder;
+use crate::launch::Launched;
+use crate::process::Usage;
+use crate::ram::{BASE, Image, STREAM, Unsealed};
+use crate::spec::{Port, SaveRam};
+use crate::{Error, Pipe};
 
-/// A VMM that takes longer than these has hung.
-const PATIENCE: Duration = Duration::from_secs(60);
-const SAVE_PATIENCE: Duration = Duration::from_secs(600);
+/// A VMM that takes longer than this over a command has hung.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
+/// The timeout for work that may write or read all of a machine's RAM.
+const SAVE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long to wait for the rest of a machine's output once its process has ended.
+const OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a machine does once it has been saved.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,33 +34,33 @@ pub enum Afterwards {
     GoesOn,
 }
 
-/// What differs from one VMM to the next.
+/// The part of controlling a machine that differs from one driver to the next.
 #[async_trait]
 pub trait Control: Send + Sync {
     async fn connect(&self, vmm: &Launched, port: Port) -> io::Result<Box<dyn Pipe>>;
+
     async fn pause(&self) -> io::Result<()>;
-    /// From whatever an earlier server left it in the middle of, too.
+
+    /// Lets the machine run, even if an earlier server has left it in the middle of something.
     async fn resume(&self) -> io::Result<()>;
-    /// Pauses it, and writes an image's files into the empty folder `into`.
+
+    /// Pauses the machine, and writes an image's files into the empty folder `into`.
     async fn save(&self, vmm: &Launched, into: &Path, afterwards: Afterwards) -> io::Result<()>;
 
-    /// Keeps the disk whole and still until it is resumed, unless the guest's own freeze has done that.
+    /// Keeps the disk whole and still until the machine is resumed, unless the guest's own freeze
+    /// has done that.
     async fn hold_disk(&self, _vmm: &Launched) -> io::Result<()> {
         Ok(())
     }
 
-    /// The whole machine's, given that of its process.
+    /// The whole machine's usage, given that of its process.
     fn usage(&self, process: Usage) -> Usage {
         process
     }
 
+    /// The bytes that the machine has written to the host's disks.
     fn written(&self, vmm: &Launched) -> u64 {
-        let counts =
-            std::fs::read_to_string(format!("/proc/{}/io", vmm.process.pid)).unwrap_or_default();
-        counts
-            .lines()
-            .find_map(|line| line.strip_prefix("write_bytes: ")?.parse().ok())
-            .unwrap_or_default()
+        vmm.process.bytes_written().unwrap_or_default()
     }
 
     /// Whether the blocks of files that the guest deletes go back to the host by themselves.
@@ -64,20 +71,22 @@ pub trait Control: Send + Sync {
     /// Makes sure that the machine's end does not wait for room on the host's disk.
     fn abandon_disk(&self, _folder: &Folder) {}
 
-    /// Once its process has ended: returns when nothing more of it touches its disk.
-    async fn clear_away(&self, _folder: Arc<Folder>) {}
+    /// Cleans up after the machine's process has ended, and returns when nothing more of the
+    /// machine touches its disk.
+    async fn clean_up(&self, _folder: Arc<Folder>) {}
 }
 
-/// Dropping it leaves the machine running.
+/// A handle on a running machine. Dropping it leaves the machine running.
 pub struct Machine {
     pub(crate) vmm: Launched,
     control: Box<dyn Control>,
     stalled: watch::Receiver<bool>,
-    /// Closes when all of its outputs have.
+    /// A channel that closes once all of the machine's outputs have been recorded to their ends.
     recording: watch::Receiver<()>,
 }
 
 impl Machine {
+    /// Starts recording `outputs` into the machine's folder.
     pub(crate) fn new(
         vmm: Launched,
         control: Box<dyn Control>,
@@ -89,7 +98,7 @@ impl Machine {
             let folder = vmm.folder.clone();
             let recorder = recorder.clone();
             tokio::spawn(async move {
-                output.record(&folder.path("")).await;
+                output.record(&folder.own_path()).await;
                 drop(recorder);
             });
         }
@@ -105,61 +114,69 @@ impl Machine {
         self.vmm.process.pid
     }
 
-    /// For an adopted one: systemd before 254 can restart a service only once its cgroups' limits are switched off.
-    pub fn limit_again(&self, cpus: u32, ram_mib: u64) -> io::Result<()> {
-        if let Some(traces) = &self.vmm.record.container {
-            return traces
+    /// Sets the limits of an adopted machine again. systemd before 254 can restart a service only
+    /// once its cgroups' limits are switched off.
+    pub fn reapply_limits(&self, cpus: u32, ram_mib: u64) -> io::Result<()> {
+        let record = &self.vmm.record;
+        if let Some(container) = &record.container {
+            return container
                 .cgroup
-                .limit_again(crate::Limits::of_container(cpus, ram_mib));
+                .reapply_limits(Limits::of_container(cpus, ram_mib));
         }
-        self.vmm
-            .record
-            .cgroup
-            .iter()
-            .try_for_each(|cgroup| crate::Limits::of(cpus, ram_mib).apply(cgroup))
+        if let Some(cgroup) = &record.cgroup {
+            Limits::of(cpus, ram_mib).apply(cgroup)?;
+        }
+        Ok(())
     }
 
-    /// A new pipe. The one before must have been dropped.
+    /// Opens a new pipe to the guest. The one before must have been dropped.
     pub async fn connect(&self, port: Port) -> io::Result<Box<dyn Pipe>> {
         self.control.connect(&self.vmm, port).await
     }
 
-    /// True while the machine's writes wait because the host's disk is full. They go on by themselves once there is
-    /// room, and the guest's file system sees no failed write.
+    /// True while the machine's writes wait because the host's disk is full. They go on by
+    /// themselves once there is room, and the guest's file system sees no failed write.
     pub fn stalled(&self) -> watch::Receiver<bool> {
         self.stalled.clone()
     }
 
     pub async fn pause(&self) -> io::Result<()> {
-        self.within(PATIENCE, self.control.pause()).await
+        self.with_timeout(COMMAND_TIMEOUT, self.control.pause())
+            .await
     }
 
     pub async fn resume(&self) -> io::Result<()> {
-        self.within(PATIENCE, self.control.resume()).await
+        self.with_timeout(COMMAND_TIMEOUT, self.control.resume())
+            .await
     }
 
     pub fn is_vm(&self) -> bool {
         self.vmm.record.container.is_none()
     }
 
-    /// False for a container, and for one that was started by a release that saved no RAM.
+    /// Whether the machine's RAM can be saved. That of a container cannot, nor that of an adopted
+    /// VM that has no record.
     pub fn can_save(&self) -> bool {
         self.vmm.record.fingerprint.is_some()
     }
 
     /// About the most of the host's disk that a save would take.
     pub fn save_size(&self) -> u64 {
-        let base = std::fs::metadata(self.vmm.folder.path(BASE))
-            .ok()
-            .map(|base| base.blocks() * 512);
-        let (record, all) = (&self.vmm.record, self.vmm.record.ram_mib << 20);
-        match base.filter(|_| record.save == SaveRam::Changed) {
-            None if record.driver == firecracker::NAME => all,
-            _ => all.min(self.usage().unwrap_or_default().own_ram + base.unwrap_or_default()),
+        let record = &self.vmm.record;
+        let all_ram = record.ram_mib << 20;
+        let base_metadata = std::fs::metadata(self.vmm.folder.path(BASE)).ok();
+        let base_bytes = base_metadata.map(|base| base.blocks() * 512);
+
+        let saves_changes = base_bytes.is_some() && record.save == SaveRam::Changed;
+        if record.is_firecracker() && !saves_changes {
+            // Firecracker's full snapshot writes every page, zeros included.
+            return all_ram;
         }
+        let own_ram = self.usage().unwrap_or_default().own_ram;
+        all_ram.min(own_ram + base_bytes.unwrap_or_default())
     }
 
-    /// All that it has written to the host's disks.
+    /// The bytes that the machine has written to the host's disks.
     pub fn written(&self) -> u64 {
         self.control.written(&self.vmm)
     }
@@ -169,80 +186,76 @@ impl Machine {
         self.control.discards()
     }
 
-    /// For a copy of its disk, after the guest has been asked to freeze. It lasts until [`Machine::resume`].
+    /// Keeps the disk still for a copy, until [`Machine::resume`]. Call it after the guest has been
+    /// asked to freeze.
     pub async fn hold_disk(&self) -> io::Result<()> {
-        self.within(SAVE_PATIENCE, self.control.hold_disk(&self.vmm))
+        self.with_timeout(SAVE_TIMEOUT, self.control.hold_disk(&self.vmm))
             .await
     }
 
-    /// Saves its RAM into the new folder `into`, and leaves it paused, even if that fails. The link's pipe must have
-    /// been dropped.
+    /// Saves the machine's RAM into the new folder `into`, and leaves the machine paused, even if
+    /// that fails. The link's pipe must have been dropped.
     pub async fn save(&self, into: &Path, afterwards: Afterwards) -> io::Result<Unsealed> {
         fs_err::create_dir(into)?;
-        self.within(
-            SAVE_PATIENCE,
-            self.control.save(&self.vmm, into, afterwards),
-        )
-        .await?;
+        let save = self.control.save(&self.vmm, into, afterwards);
+        self.with_timeout(SAVE_TIMEOUT, save).await?;
         Ok(Unsealed {
             folder: into.to_owned(),
             fingerprint: self.vmm.record.fingerprint(),
         })
     }
 
-    pub(crate) async fn within<T>(
+    /// Waits for `work`, and fails if that takes longer than `limit` or the VMM ends first.
+    pub(crate) async fn with_timeout<T>(
         &self,
-        patience: Duration,
+        limit: Duration,
         work: impl Future<Output = io::Result<T>>,
     ) -> io::Result<T> {
-        let hung = |_| {
-            io::Error::other(format!(
-                "the VMM did not answer within {} s",
-                patience.as_secs()
-            ))
-        };
-        tokio::select! {
+        let finished = tokio::select! {
             biased;
-            done = timeout(patience, work) => done.map_err(hung)?,
-            () = self.ended() => Err(io::Error::other("the VMM ended")),
-        }
+            finished = timeout(limit, work) => finished,
+            () = self.ended() => return Err(io::Error::other("the VMM ended")),
+        };
+        finished.unwrap_or_else(|_elapsed| {
+            let message = format!("the VMM did not answer within {} s", limit.as_secs());
+            Err(io::Error::other(message))
+        })
     }
 
-    /// Passes a machine on if `load` works, and otherwise ends it.
-    pub(crate) async fn loaded(
-        self,
+    /// Waits for `load` to load `image` into this machine, and kills the machine if that fails.
+    pub(crate) async fn load_or_kill(
+        &self,
         image: &Image,
-        load: impl AsyncFnOnce(&Self) -> io::Result<()>,
-    ) -> Result<Self, Error> {
-        let patience = if image.has(STREAM) {
-            SAVE_PATIENCE
+        load: impl Future<Output = io::Result<()>>,
+    ) -> Result<(), Error> {
+        let limit = if image.has(STREAM) {
+            SAVE_TIMEOUT
         } else {
-            PATIENCE
+            COMMAND_TIMEOUT
         };
-        let Err(error) = self.within(patience, load(&self)).await else {
-            return Ok(self);
-        };
-        self.kill().await;
-        Err(Error::Load(self.explain(error)))
-    }
-
-    /// `what`, with the machine's last words if it had any.
-    pub fn explain(&self, what: impl std::fmt::Display) -> String {
-        match console::last_words(&self.vmm.folder.path("")) {
-            words if words.is_empty() => what.to_string(),
-            words => format!("{what} ({words})"),
+        if let Err(error) = self.with_timeout(limit, load).await {
+            self.kill().await;
+            return Err(Error::Load(self.explain(error)));
         }
+        Ok(())
     }
 
-    /// `None` once it has ended.
+    /// The text of `problem`, followed by what the machine's logs say about it, if anything.
+    pub fn explain(&self, problem: impl Display) -> String {
+        let summary = console::failure_summary(&self.vmm.folder.own_path());
+        if summary.is_empty() {
+            return problem.to_string();
+        }
+        format!("{problem} ({summary})")
+    }
+
+    /// What the machine takes of the host, or `None` once it has ended.
     pub fn usage(&self) -> Option<Usage> {
-        self.vmm
-            .process
-            .usage()
-            .map(|process| self.control.usage(process))
+        let of_process = self.vmm.process.usage()?;
+        Some(self.control.usage(of_process))
     }
 
-    /// A file in its folder, wherever that has been moved to.
+    /// Opens a file in the machine's folder, wherever that has been moved to.
     pub fn file(&self, name: &str) -> io::Result<fs_err::File> {
         fs_err::File::open(self.vmm.folder.path(name))
     }
@@ -250,24 +263,23 @@ impl Machine {
     /// Returns once the VMM has ended and its console has been saved.
     pub async fn ended(&self) {
         self.vmm.process.ended().await;
-        let _ = timeout(Duration::from_secs(1), self.recording.clone().changed()).await;
+        let _ = timeout(OUTPUT_TIMEOUT, self.recording.clone().changed()).await;
     }
 
-    pub fn pull_plug(&self) {
+    /// Ends the machine as a power cut would, without waiting for it or cleaning up.
+    pub fn start_kill(&self) {
         self.control.abandon_disk(&self.vmm.folder);
         self.vmm.process.kill();
     }
 
-    /// Pulls the plug, and waits for the end.
+    /// Ends the machine as a power cut would, waits for it, and cleans up.
     pub async fn kill(&self) {
-        self.pull_plug();
+        self.start_kill();
         self.ended().await;
-        self.control.clear_away(self.vmm.folder.clone()).await;
-        launch::tidy(&self.vmm.folder);
-        self.vmm
-            .record
-            .cgroup
-            .iter()
-            .for_each(|cgroup| drop(std::fs::remove_dir(cgroup)));
+        self.control.clean_up(self.vmm.folder.clone()).await;
+        self.vmm.folder.remove_runtime_files();
+        if let Some(cgroup) = &self.vmm.record.cgroup {
+            let _ = std::fs::remove_dir(cgroup); // The next server removes any that is left.
+        }
     }
 }

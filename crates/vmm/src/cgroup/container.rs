@@ -1,6 +1,7 @@
 //! A container's cgroup. runc makes it and sets its limits; this freezes, measures and removes it.
 //!
-//! The limits may be in either version of cgroups, but freezing and killing need version 2 to be mounted.
+//! The limits may be in either version of cgroups, but freezing and killing need version 2 to be
+//! mounted.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,39 +10,45 @@ use std::time::Duration;
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
-use crate::Usage;
+use super::{Limits, MOUNT_POINT};
+use crate::process::{Usage, usage_of};
 
-const ROOT: &str = "/sys/fs/cgroup";
-const LOOK_EVERY: Duration = Duration::from_millis(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+const MAX_REMOVE_ATTEMPTS: u32 = 1000;
 
+/// A container's cgroup in every hierarchy. It is part of a machine's stored record.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Cgroup {
+pub struct ContainerCgroup {
     pub name: String,
+    /// The cgroup's folder in version 2.
     unified: PathBuf,
-    /// Its folder in each hierarchy of version 1.
+    /// The cgroup's folder in each hierarchy of version 1.
     legacy: Vec<PathBuf>,
 }
 
-impl Cgroup {
-    /// Where runc puts a cgroup of this name: beside ours in version 2, and below ours where there is version 1 too.
+impl ContainerCgroup {
+    /// Where runc puts a cgroup of this name: beside ours in version 2, and below ours where there
+    /// is version 1 too.
     pub fn named(name: &str) -> io::Result<Self> {
-        let own = fs::read_to_string("/proc/self/cgroup")?;
-        let (mut unified, mut legacy) = (None, Vec::new());
-        for (controllers, path) in own
-            .lines()
-            .filter_map(|line| line.split_once(':')?.1.split_once(":/"))
-        {
-            let below = |hierarchy: &str| Path::new(ROOT).join(hierarchy).join(path).join(name);
-            match controllers {
-                "" if Path::new(ROOT).join("cgroup.controllers").exists() => {
-                    unified = Some(Path::new(ROOT).join(Path::new(path).with_file_name(name)));
-                }
-                "" if Path::new(ROOT).join("unified/cgroup.controllers").exists() => {
-                    unified = Some(below("unified"))
-                }
-                _ => legacy.push(below(controllers.trim_start_matches("name="))),
+        let mount = Path::new(MOUNT_POINT);
+        let mut unified = None;
+        let mut legacy = Vec::new();
+        for line in fs::read_to_string("/proc/self/cgroup")?.lines() {
+            let Some((controllers, ours)) = parse_membership(line) else {
+                continue;
+            };
+            let is_version_2 = controllers.is_empty();
+            if is_version_2 && mount.join("cgroup.controllers").exists() {
+                unified = Some(mount.join(Path::new(ours).with_file_name(name)));
+            } else if is_version_2 && mount.join("unified/cgroup.controllers").exists() {
+                unified = Some(mount.join("unified").join(ours).join(name));
+            } else {
+                let hierarchy = controllers.trim_start_matches("name=");
+                legacy.push(mount.join(hierarchy).join(ours).join(name));
             }
         }
+
+        // The text completes "the `container` driver needs …".
         let unified =
             unified.ok_or_else(|| io::Error::other("version 2 of cgroups to be mounted"))?;
         Ok(Self {
@@ -51,71 +58,100 @@ impl Cgroup {
         })
     }
 
-    pub fn holds(&self, pid: u32) -> bool {
-        let joined = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
-        joined
+    /// Whether the process with this pid is running, and is in this cgroup.
+    pub fn has_running(&self, pid: u32) -> bool {
+        if usage_of(pid).is_none() {
+            return false;
+        }
+        let memberships =
+            std::fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+        memberships
             .lines()
             .any(|line| Path::new(line).ends_with(&self.name))
     }
 
-    /// Returns once it is so.
-    /// As runc has set them. Those in version 1 are never switched off.
-    pub fn limit_again(&self, limits: crate::Limits) -> io::Result<()> {
+    /// Sets the limits as runc has set them. Those in version 1 are never switched off.
+    pub fn reapply_limits(&self, limits: Limits) -> io::Result<()> {
         if !self.legacy.is_empty() {
             return Ok(());
         }
-        let _ = fs::write(self.unified.join("memory.swap.max"), "0"); // The kernel may not count swap.
+        // The kernel may not count swap.
+        let _ = fs::write(self.unified.join("memory.swap.max"), "0");
         limits.apply(&self.unified)
     }
 
+    /// Freezes or thaws the container, and returns once the kernel has done so.
     pub async fn set_frozen(&self, frozen: bool) -> io::Result<()> {
         let state = u8::from(frozen);
         fs::write(self.unified.join("cgroup.freeze"), state.to_string())?;
-        while !fs::read_to_string(self.unified.join("cgroup.events"))?
-            .contains(&format!("frozen {state}"))
-        {
-            tokio::time::sleep(LOOK_EVERY).await;
+
+        let events = self.unified.join("cgroup.events");
+        let done = format!("frozen {state}");
+        while !fs::read_to_string(&events)?.contains(&done) {
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(())
     }
 
-    /// Its threads are left out: the kernel limits them, and they are the workload's own.
+    /// What the container takes of the host. Its threads are left out: the kernel limits them, and
+    /// they are the workload's own.
     pub fn usage(&self) -> Usage {
-        let read = |folder: &PathBuf, name| std::fs::read_to_string(folder.join(name)).ok();
-        let ram = self
-            .legacy
-            .iter()
-            .chain([&self.unified])
-            .find_map(|folder| read(folder, "memory.stat"));
-        let counts = [read(&self.unified, "cpu.stat"), ram]
-            .map(Option::unwrap_or_default)
-            .concat();
-        let sum = |names: &[&str]| -> u64 {
-            let pairs = counts.lines().filter_map(|line| line.split_once(' '));
-            pairs
-                .filter(|(name, _)| names.contains(name))
-                .flat_map(|(_, count)| count.parse::<u64>())
-                .sum()
-        };
+        let memory = self
+            .folders()
+            .find_map(|folder| std::fs::read_to_string(folder.join("memory.stat")).ok());
+        let memory = memory.unwrap_or_default();
+        let cpu = std::fs::read_to_string(self.unified.join("cpu.stat")).unwrap_or_default();
+
+        // Version 1 says `rss` for `anon`, and `cache` for `file`.
+        let anonymous = count(&memory, "anon") + count(&memory, "rss");
+        let files = count(&memory, "file") + count(&memory, "cache");
+        let in_tmpfs = count(&memory, "shmem");
         Usage {
-            cpu: Duration::from_micros(sum(&["usage_usec"])),
-            own_ram: sum(&["anon", "rss", "shmem"]),
-            shared_ram: sum(&["file", "cache"]).saturating_sub(sum(&["shmem"])),
+            cpu: Duration::from_micros(count(&cpu, "usage_usec")),
+            own_ram: anonymous + in_tmpfs,
+            shared_ram: files.saturating_sub(in_tmpfs),
             threads: 0,
         }
     }
 
-    /// Kills whatever is left in it. Blocks.
+    /// Kills whatever is left in the cgroup, and removes it. It blocks.
     pub fn remove(&self) {
-        let _ = std::fs::write(self.unified.join("cgroup.kill"), "1"); // runc may never have made it.
-        for folder in self.legacy.iter().chain([&self.unified]) {
-            let is_busy = || {
-                std::fs::remove_dir(folder)
-                    .is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
-            };
-            (0..1000)
-                .take_while(|_| is_busy())
-                .for_each(|_| std::thread::sleep(LOOK_EVERY));
+        // runc may never have made it.
+        let _ = std::fs::write(self.unified.join("cgroup.kill"), "1");
+        for folder in self.folders() {
+            remove_once_empty(folder);
         }
     }
+
+    fn folders(&self) -> impl Iterator<Item = &PathBuf> {
+        self.legacy.iter().chain([&self.unified])
+    }
+}
+
+/// The controllers and the relative path on a line of `/proc/PID/cgroup`, which is
+/// `ID:CONTROLLERS:/PATH`.
+fn parse_membership(line: &str) -> Option<(&str, &str)> {
+    let (_id, rest) = line.split_once(':')?;
+    rest.split_once(":/")
+}
+
+/// The number with this name in a cgroup's file of statistics, or 0 if there is none.
+fn count(statistics: &str, name: &str) -> u64 {
+    let mut pairs = statistics.lines().filter_map(|line| line.split_once(' '));
+    match pairs.find(|(key, _)| *key == name) {
+        Some((_, value)) => value.parse().unwrap_or(0),
+        None => 0,
+    }
+}
+
+fn remove_once_empty(cgroup: &Path) {
+    for _ in 0..MAX_REMOVE_ATTEMPTS {
+        match std::fs::remove_dir(cgroup) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                std::thread::sleep(POLL_INTERVAL)
+            }
+            _ => return,
+        }
+    }
+    tracing::warn!(cgroup = %cgroup.display(), "a container's cgroup is still in use");
 }

@@ -5,115 +5,138 @@ use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 
 use super::mounts::{IDS, INIT_ROOT};
-use crate::MachineSpec;
+use crate::cgroup::{CPU_PERIOD_MICROS, Limits};
+use crate::spec::MachineSpec;
 
 const SYSTEM_CALLS: &str = include_str!("system_calls.txt");
-const CPU_PERIOD_MICROS: u64 = 100_000;
-/// Init's, in its own user namespace. It keeps the last three from the workload.
-const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP SETFCAP NET_BIND_SERVICE \
-    SYS_CHROOT AUDIT_WRITE SYS_ADMIN NET_ADMIN SYS_PTRACE";
-/// The hardware's details, and the paths of other sandboxes' disks.
-const HIDDEN: [&str; 3] = [
+/// Init's capabilities, in its own user namespace. It keeps the last three from the workload.
+const CAPABILITIES: [&str; 15] = [
+    "CAP_CHOWN",
+    "CAP_DAC_OVERRIDE",
+    "CAP_FOWNER",
+    "CAP_FSETID",
+    "CAP_KILL",
+    "CAP_SETGID",
+    "CAP_SETUID",
+    "CAP_SETPCAP",
+    "CAP_SETFCAP",
+    "CAP_NET_BIND_SERVICE",
+    "CAP_SYS_CHROOT",
+    "CAP_AUDIT_WRITE",
+    "CAP_SYS_ADMIN",
+    "CAP_NET_ADMIN",
+    "CAP_SYS_PTRACE",
+];
+/// These show the hardware's details, and the paths of other sandboxes' disks.
+const MASKED_PATHS: [&str; 3] = [
     "/sys/firmware",
     "/sys/devices/virtual/block",
     "/sys/devices/virtual/dmi",
 ];
+/// The families of sockets that a container may make. Others are rarely used code, and vsock
+/// belongs to no network namespace.
+const SOCKET_FAMILIES: [i32; 4] = [
+    libc::AF_UNIX,
+    libc::AF_INET,
+    libc::AF_INET6,
+    libc::AF_NETLINK,
+];
 
+/// The configuration of a sandbox's container, whose root is the host's user `first_id`.
 pub fn config(spec: &MachineSpec, first_id: u32, cgroup: &str) -> Value {
-    let capabilities: Vec<_> = CAPABILITIES
-        .split_whitespace()
-        .map(|name| format!("CAP_{name}"))
-        .collect();
-    let limits = crate::Limits::of_container(spec.cpus, spec.ram_mib);
-    let ids = json!([{"containerID": 0, "hostID": first_id, "size": IDS}]);
-    let files = getrlimit(Resource::Nofile)
-        .maximum
-        .unwrap_or(u64::MAX)
-        .min(1 << 20);
-    let mount = |kind, place, options: &[&str]| json!({"type": kind, "source": kind, "destination": place, "options": options});
-    let sealed = ["ro", "nosuid", "noexec", "nodev"];
-    let namespaces = ["user", "pid", "mount", "network", "ipc", "uts", "cgroup"]
-        .map(|kind| json!({"type": kind}));
+    let id_mappings = json!([{"containerID": 0, "hostID": first_id, "size": IDS}]);
+    let namespaces = ["user", "pid", "mount", "network", "ipc", "uts", "cgroup"].map(namespace);
+    let read_only = ["ro", "nosuid", "noexec", "nodev"];
     json!({
         "ociVersion": "1.0.2",
         "root": {"path": INIT_ROOT, "readonly": true},
-        "process": {
-            "args": ["/init", ROLE, spec.ram_mib.to_string()],
-            "cwd": "/",
-            "user": {"uid": 0, "gid": 0},
-            "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
-            "rlimits": [
-                {"type": "RLIMIT_NOFILE", "soft": files.min(65_536), "hard": files},
-                // The host's handler would be given the dump.
-                {"type": "RLIMIT_CORE", "soft": 0, "hard": 0},
-            ],
-        },
+        "process": init_process(spec),
         "mounts": [
-            mount("proc", "/proc", &sealed[1..]),
-            mount("tmpfs", "/dev", &["nosuid", "mode=755", "size=1m"]),
-            mount("sysfs", "/sys", &sealed),
-            mount("cgroup", "/sys/fs/cgroup", &sealed),
+            mount_with("proc", "/proc", &["nosuid", "noexec", "nodev"]),
+            mount_with("tmpfs", "/dev", &["nosuid", "mode=755", "size=1m"]),
+            mount_with("sysfs", "/sys", &read_only),
+            mount_with("cgroup", "/sys/fs/cgroup", &read_only),
         ],
         "linux": {
             "namespaces": namespaces,
-            "uidMappings": ids,
-            "gidMappings": ids,
+            "uidMappings": id_mappings,
+            "gidMappings": id_mappings,
             "cgroupsPath": cgroup,
-            "resources": {
-                // `swap` is for RAM and swap together.
-                "memory": {"limit": limits.ram_mib << 20, "swap": limits.ram_mib << 20},
-                "cpu": {"period": CPU_PERIOD_MICROS, "quota": limits.cpus * CPU_PERIOD_MICROS},
-                "pids": {"limit": limits.threads},
-                "devices": [{"allow": false, "access": "rwm"}],
-            },
-            "maskedPaths": HIDDEN,
-            "seccomp": filter(),
+            "resources": resources(Limits::of_container(spec.cpus, spec.ram_mib)),
+            "maskedPaths": MASKED_PATHS,
+            "seccomp": seccomp_filter(),
         },
     })
 }
 
-/// Whatever is not listed fails as on a kernel that lacks it, from which programs know how to fall back.
-fn filter() -> Value {
-    let plain: Vec<_> = SYSTEM_CALLS
+fn init_process(spec: &MachineSpec) -> Value {
+    let our_max_files = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+    let max_files = our_max_files.min(1 << 20);
+    // Each user may have one task for each MiB of RAM.
+    let tasks_per_user = spec.ram_mib.to_string();
+    json!({
+        "args": ["/init", ROLE, tasks_per_user],
+        "cwd": "/",
+        "user": {"uid": 0, "gid": 0},
+        "capabilities": {
+            "bounding": CAPABILITIES,
+            "effective": CAPABILITIES,
+            "permitted": CAPABILITIES,
+        },
+        "rlimits": [
+            {"type": "RLIMIT_NOFILE", "soft": max_files.min(65_536), "hard": max_files},
+            // The host's handler would be given the dump.
+            {"type": "RLIMIT_CORE", "soft": 0, "hard": 0},
+        ],
+    })
+}
+
+fn resources(limits: Limits) -> Value {
+    let ram_bytes = limits.ram_mib << 20;
+    json!({
+        // `swap` is for RAM and swap together.
+        "memory": {"limit": ram_bytes, "swap": ram_bytes},
+        "cpu": {"period": CPU_PERIOD_MICROS, "quota": limits.cpus * CPU_PERIOD_MICROS},
+        "pids": {"limit": limits.threads},
+        "devices": [{"allow": false, "access": "rwm"}],
+    })
+}
+
+/// Whatever is not listed fails as on a kernel that lacks it, from which programs know how to fall
+/// back.
+fn seccomp_filter() -> Value {
+    let always_allowed: Vec<_> = SYSTEM_CALLS
         .lines()
         .filter(|line| !line.starts_with('#'))
         .flat_map(str::split_whitespace)
         .collect();
-    let when = |names: &[&str], test: Value| json!({"names": names, "action": "SCMP_ACT_ALLOW", "args": [test]});
-    let mut rules = vec![
-        json!({"names": plain, "action": "SCMP_ACT_ALLOW"}),
-        // In a user namespace of its own, anyone would have the capabilities that the workload is denied.
-        when(
-            &["clone", "unshare"],
-            json!({"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": libc::CLONE_NEWUSER, "valueTwo": 0}),
-        ),
-    ];
-    // Other families are rarely used code, and vsock belongs to no network namespace.
-    for family in [
-        libc::AF_UNIX,
-        libc::AF_INET,
-        libc::AF_INET6,
-        libc::AF_NETLINK,
-    ] {
-        rules.push(when(
-            &["socket", "socketpair"],
-            json!({"index": 0, "op": "SCMP_CMP_EQ", "value": family}),
-        ));
+    let mut rules = vec![json!({"names": always_allowed, "action": "SCMP_ACT_ALLOW"})];
+
+    // In a user namespace of its own, anyone would have the capabilities that the workload is
+    // denied.
+    let makes_no_user_namespace = json!({
+        "index": 0,
+        "op": "SCMP_CMP_MASKED_EQ",
+        "value": libc::CLONE_NEWUSER,
+        "valueTwo": 0,
+    });
+    rules.push(allow_if(&["clone", "unshare"], makes_no_user_namespace));
+
+    for family in SOCKET_FAMILIES {
+        let is_of_family = json!({"index": 0, "op": "SCMP_CMP_EQ", "value": family});
+        rules.push(allow_if(&["socket", "socketpair"], is_of_family));
     }
     json!({"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": libc::ENOSYS, "syscalls": rules})
 }
 
-/// The namespaces and mounts of `runc spec`, with no limit, filter or user namespace.
-pub fn bare(argv: &[&str]) -> Value {
-    let mount = |kind, place| json!({"type": kind, "source": kind, "destination": place});
-    let namespaces = ["pid", "mount", "network", "ipc", "uts"].map(|kind| json!({"type": kind}));
-    let mounts = [
-        ("proc", "/proc"),
-        ("tmpfs", "/dev"),
-        ("devpts", "/dev/pts"),
-        ("sysfs", "/sys"),
-        ("cgroup", "/sys/fs/cgroup"),
-    ];
+fn allow_if(system_calls: &[&str], condition: Value) -> Value {
+    json!({"names": system_calls, "action": "SCMP_ACT_ALLOW", "args": [condition]})
+}
+
+/// A benchmark's baseline: the namespaces and mounts of `runc spec`, with no limit, filter or user
+/// namespace.
+pub fn bare_config(argv: &[&str]) -> Value {
+    let namespaces = ["pid", "mount", "network", "ipc", "uts"].map(namespace);
     json!({
         "ociVersion": "1.0.2",
         "root": {"path": format!("{INIT_ROOT}{ROOT}")},
@@ -122,7 +145,25 @@ pub fn bare(argv: &[&str]) -> Value {
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
         },
-        "mounts": mounts.map(|(kind, place)| mount(kind, place)),
+        "mounts": [
+            mount("proc", "/proc"),
+            mount("tmpfs", "/dev"),
+            mount("devpts", "/dev/pts"),
+            mount("sysfs", "/sys"),
+            mount("cgroup", "/sys/fs/cgroup"),
+        ],
         "linux": {"namespaces": namespaces},
     })
+}
+
+fn namespace(kind: &str) -> Value {
+    json!({"type": kind})
+}
+
+fn mount(kind: &str, destination: &str) -> Value {
+    json!({"type": kind, "source": kind, "destination": destination})
+}
+
+fn mount_with(kind: &str, destination: &str, options: &[&str]) -> Value {
+    json!({"type": kind, "source": kind, "destination": destination, "options": options})
 }

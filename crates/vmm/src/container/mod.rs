@@ -1,7 +1,9 @@
-//! The container driver: the same init and disks under runc, on the host's own kernel. It needs root, and saves no RAM.
+//! The container driver: the same init and disks under runc, on the host's own kernel. It needs
+//! root, and saves no RAM.
 //!
-//! Invariant: the host mounts a writable disk only while its folder has [`NATIVE`], which every VM removes before it
-//! starts. A guest's kernel can write a file system that attacks whoever mounts it; a container can only write files.
+//! Invariant: the host mounts a writable disk only while its folder has [`NATIVE`], which every VM
+//! removes before it starts. A guest's kernel can write a file system that attacks whoever mounts
+//! it; a container can only write files.
 
 mod bundle;
 mod disk_server;
@@ -22,20 +24,23 @@ use async_trait::async_trait;
 use command_fds::{CommandFdExt, FdMapping};
 use dormouse_link::container::{LINK_FD, RESERVED_CLUSTERS_FD};
 use fs_err as fs;
-use serde::{Deserialize, Serialize};
+use rustix::process::Signal;
 
-use self::mounts::{STAGE, Staged};
+use self::mounts::{STAGE, on_own_thread};
 pub(crate) use self::running::adopt;
-use crate::cgroup::container::Cgroup;
-use crate::launch::{self, PID_FILE, Record};
-use crate::process::Folder;
-use crate::{Driver, Error, Image, Machine, MachineSpec, SaveRam, console};
+use crate::cgroup::{self, ContainerCgroup};
+use crate::fingerprint::Fingerprint;
+use crate::folder::{Folder, NATIVE, PID_FILE};
+use crate::machine::Machine;
+use crate::program::{kernel_release, locate, major_minor, version_of};
+use crate::ram::{Image, UnusableRam};
+use crate::record::{ContainerRecord, Record};
+use crate::spec::{MachineSpec, SaveRam};
+use crate::{Driver, Error, console};
 
-pub const NAME: &str = "container";
-/// An empty file beside a writable disk, which says that no VM has ever had that disk.
-pub const NATIVE: &str = "disk.native";
-const LINK: &str = "link.sock";
-/// The first that can shift the owners of a squashfs as it mounts it.
+const NAME: &str = "container";
+const LINK_SOCKET: &str = "link.sock";
+/// The first version of Linux that can shift the owners of a squashfs as it mounts it.
 const OLDEST_KERNEL: (u32, u32) = (6, 2);
 
 #[derive(Clone)]
@@ -44,47 +49,33 @@ pub struct Container {
     version: String,
 }
 
-/// What a later server must know of a container.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Traces {
-    pub(crate) cgroup: Cgroup,
-    disk: String,
-    /// The number of the device that `disk` is mounted from.
-    device: u64,
-}
-
 impl Container {
     pub const PROGRAM: &str = "runc";
 
     /// Checks all that the driver needs of this host.
     pub fn find(program: &Path) -> Result<Self, Error> {
-        let lacks = |what: &str| Error::NoContainers(what.into());
         if !rustix::process::geteuid().is_root() {
-            return Err(lacks("root, to mount disks; start the server as root"));
+            return Err(needs("root, to mount disks; start the server as root"));
         }
-        let missing = || lacks("runc; install it with `sudo apt-get install runc`");
-        let program = launch::locate(program).ok_or_else(missing)?;
-        if crate::major_minor(&rustix::system::uname().release().to_string_lossy())
-            < Some(OLDEST_KERNEL)
-        {
-            return Err(lacks(
+        let Some(program) = locate(program) else {
+            return Err(needs("runc; install it with `sudo apt-get install runc`"));
+        };
+        if major_minor(&kernel_release()).is_none_or(|version| version < OLDEST_KERNEL) {
+            return Err(needs(
                 "Linux 6.2 or newer; on Debian 12, install the kernel of bookworm-backports",
             ));
         }
         if !Path::new(loop_device::CONTROL).exists() {
-            return Err(lacks(
+            return Err(needs(
                 "loop devices, which a server that is itself a container seldom has",
             ));
         }
         if !Path::new(disk_server::FUSE).exists() {
-            return Err(lacks("FUSE; load it with `sudo modprobe fuse`"));
+            return Err(needs("FUSE; load it with `sudo modprobe fuse`"));
         }
-        Cgroup::named("").map_err(|error| lacks(&error.to_string()))?;
-        let version = launch::ask(&program, &["--version"], None)?
-            .lines()
-            .next()
-            .unwrap_or_default()
-            .to_owned();
+        ContainerCgroup::named("").map_err(|error| needs(&error.to_string()))?;
+
+        let version = version_of(&program)?;
         Ok(Self { program, version })
     }
 
@@ -92,120 +83,124 @@ impl Container {
         &self.version
     }
 
-    /// For a benchmark: how long runc alone takes to run `argv` to its end, on disks that are mounted already.
+    /// For a benchmark: how long runc alone takes to run `argv` to its end, on disks that are
+    /// mounted already.
     pub async fn time_bare(&self, spec: &MachineSpec, argv: &[&str]) -> Result<Duration, Error> {
-        let (driver, spec, config) = (self.clone(), spec.clone(), bundle::bare(argv));
-        mounts::on_own_thread(move || {
+        let driver = self.clone();
+        let spec = spec.clone();
+        let config = bundle::bare_config(argv);
+        on_own_thread(move || {
             let _staged = mounts::stage(&spec)?;
-            fs::write(Path::new(STAGE).join("config.json"), config.to_string())?;
-            let (mut command, started) = (
-                driver.command(&format!("bare-{}", std::process::id())),
-                Instant::now(),
-            );
+            write_config(&config)?;
+            let mut command = driver.runc_run(&format!("bare-{}", std::process::id()));
+
+            let started = Instant::now();
             let status = command.stdout(Stdio::null()).status()?;
-            status
-                .success()
-                .then(|| started.elapsed())
-                .ok_or_else(|| io::Error::other(format!("runc: {status}")).into())
+            if !status.success() {
+                return Err(io::Error::other(format!("runc: {status}")).into());
+            }
+            Ok(started.elapsed())
         })
         .await
     }
 
-    /// Its own records are on the stage, and go with it.
-    fn command(&self, name: &str) -> Command {
+    /// The command that runs the staged container. runc keeps its own state on the stage too, so
+    /// that goes with it.
+    fn runc_run(&self, name: &str) -> Command {
         let mut command = Command::new(&self.program);
-        command
-            .env_clear()
-            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
-            .stdin(Stdio::null());
-        command.args([
-            "--root",
-            &format!("{STAGE}/state"),
-            "run",
-            "--bundle",
-            STAGE,
-            name,
-        ]);
+        command.env_clear().stdin(Stdio::null());
+        if let Some(path) = std::env::var_os("PATH") {
+            command.env("PATH", path);
+        }
+        command.arg("--root").arg(format!("{STAGE}/state"));
+        command.args(["run", "--bundle", STAGE, name]);
         command
     }
 
-    /// Blocks, and leaves the thread in a mount namespace of its own.
-    #[expect(unsafe_code)]
+    /// Mounts the disks and starts the container. It blocks, and leaves the thread in a mount
+    /// namespace of its own.
     fn launch(&self, spec: &MachineSpec) -> Result<(), Error> {
         let folder = Folder::open(&spec.folder)?;
-        launch::tidy(&folder);
-        console::begin(&spec.folder);
-        let Staged {
-            first_id,
-            device,
-            disk,
-            reserved_clusters,
-        } = mounts::stage(spec)?;
-        let now = SystemTime::UNIX_EPOCH
-            .elapsed()
-            .unwrap_or_default()
-            .as_micros();
-        let cgroup = Cgroup::named(&format!(
-            "{}{}-{now}",
-            crate::cgroup::PREFIX,
-            fs::metadata(&spec.folder)?.ino()
-        ))?;
-        fs::write(
-            Path::new(STAGE).join("config.json"),
-            bundle::config(spec, first_id, &cgroup.name).to_string(),
-        )?;
+        folder.remove_runtime_files();
+        console::rotate(&spec.folder);
 
-        let mut command = self.command(&cgroup.name);
-        let container = Some(Traces {
+        let staged = mounts::stage(spec)?;
+        let name = new_name(&spec.folder)?;
+        let cgroup = ContainerCgroup::named(&name)?;
+        write_config(&bundle::config(spec, staged.first_id, &name))?;
+
+        let container = ContainerRecord {
             cgroup,
-            disk,
-            device,
-        });
-        Record {
+            disk: staged.disk,
+            device: staged.device,
+        };
+        let record = Record {
             fingerprint: None,
-            container,
+            container: Some(container),
             ..Record::new(self, spec)
-        }
-        .store(&folder)?;
-        let _ = std::fs::remove_file(folder.path(LINK));
+        };
+        record.store(&folder)?;
+
+        // An earlier container may have left one.
+        let _ = std::fs::remove_file(folder.path(LINK_SOCKET));
         let link = FdMapping {
-            parent_fd: UnixListener::bind(folder.path(LINK))?.into(),
+            parent_fd: UnixListener::bind(folder.path(LINK_SOCKET))?.into(),
             child_fd: LINK_FD,
         };
-        let setting = FdMapping {
-            parent_fd: reserved_clusters.into_parts().0.into(),
+        let reserved_clusters = FdMapping {
+            parent_fd: std::fs::File::from(staged.reserved_clusters).into(),
             child_fd: RESERVED_CLUSTERS_FD,
         };
-        let log = console::new_vmm_log(&spec.folder)?;
-        command
-            .args(["--detach", "--preserve-fds", "2", "--pid-file"])
-            .arg(spec.folder.join(PID_FILE));
-        command
-            .stdout(Stdio::null())
-            .stderr(log)
-            .fd_mappings(vec![link, setting])
-            .map_err(io::Error::other)?;
-        // A new server then never meets a runc that has yet to make its container.
-        let end_with_us = || {
-            Ok(rustix::process::set_parent_process_death_signal(Some(
-                rustix::process::Signal::KILL,
-            ))?)
-        };
-        // SAFETY: between fork and exec the closure makes one system call.
-        unsafe { command.pre_exec(end_with_us) };
+        self.run_detached(&name, &spec.folder, vec![link, reserved_clusters])
+    }
+
+    /// Runs runc, which returns once it has started init with the descriptors in `passed`.
+    #[expect(unsafe_code)]
+    fn run_detached(&self, name: &str, folder: &Path, passed: Vec<FdMapping>) -> Result<(), Error> {
+        let mut command = self.runc_run(name);
+        command.arg("--detach");
+        command.arg("--preserve-fds").arg(passed.len().to_string());
+        command.arg("--pid-file").arg(folder.join(PID_FILE));
+        command.stdout(Stdio::null());
+        command.stderr(console::new_vmm_log(folder)?);
+        command.fd_mappings(passed).map_err(io::Error::other)?;
+        // SAFETY: between fork and exec the function makes one system call.
+        unsafe { command.pre_exec(die_with_parent) };
+
         let failed = |source| Error::Start {
             program: self.program.clone(),
             source,
         };
         let status = command.status().map_err(failed)?;
-        if status.success() {
-            return Ok(());
+        if !status.success() {
+            let summary = console::failure_summary(folder);
+            let message = format!("it ended with {status}: {summary}");
+            return Err(failed(io::Error::other(message)));
         }
-        Err(failed(io::Error::other(format!(
-            "it ended with {status}: {}",
-            console::last_words(&spec.folder)
-        ))))
+        Ok(())
     }
+}
+
+fn needs(requirement: &str) -> Error {
+    Error::NoContainers(requirement.into())
+}
+
+/// A name for a container and its cgroup that no other has had.
+fn new_name(folder: &Path) -> io::Result<String> {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let inode = fs::metadata(folder)?.ino();
+    Ok(format!("{}{inode}-{}", cgroup::PREFIX, now.as_micros()))
+}
+
+fn write_config(config: &serde_json::Value) -> io::Result<()> {
+    fs::write(Path::new(STAGE).join("config.json"), config.to_string())
+}
+
+/// Has runc end with the server, so that a new server never meets a runc that has yet to make its
+/// container.
+fn die_with_parent() -> io::Result<()> {
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    Ok(())
 }
 
 #[async_trait]
@@ -226,8 +221,8 @@ impl Driver for Container {
         false
     }
 
-    fn fingerprint(&self) -> crate::Fingerprint {
-        crate::Fingerprint {
+    fn fingerprint(&self) -> Fingerprint {
+        Fingerprint {
             name: "a container".into(),
             ..Default::default()
         }
@@ -249,22 +244,24 @@ impl Driver for Container {
         if !spec.folder.join(NATIVE).exists() {
             return Err(Error::VmDisk);
         }
-        let (driver, copy) = (self.clone(), spec.clone());
-        let launched = mounts::on_own_thread(move || driver.launch(&copy)).await;
+
+        let driver = self.clone();
+        let owned_spec = spec.clone();
+        let launched = on_own_thread(move || driver.launch(&owned_spec)).await;
         // After a failure this finds nothing, and removes what runc has left.
-        let machine = crate::adopt(&spec.folder).await;
-        let ended = || {
-            io::Error::other(format!(
-                "the container ended at once ({})",
-                console::last_words(&spec.folder)
-            ))
+        let adopted = crate::adopt(&spec.folder).await;
+        launched?;
+
+        let Some(machine) = adopted? else {
+            let summary = console::failure_summary(&spec.folder);
+            let message = format!("the container ended at once ({summary})");
+            return Err(io::Error::other(message).into());
         };
-        launched.and(machine)?.ok_or_else(|| ended().into())
+        tracing::debug!(pid = machine.pid(), "container started");
+        Ok(machine)
     }
 
     async fn restore(&self, _: &MachineSpec, _: &Image) -> Result<Machine, Error> {
-        Err(Error::Unusable(
-            "is a VM's, and this is the `container` driver".into(),
-        ))
+        Err(Error::Unusable(UnusableRam::ContainerDriver))
     }
 }

@@ -4,7 +4,10 @@ use std::io;
 use std::path::Path;
 
 use http_body_util::{BodyExt, Limited};
+use hyper::body::Bytes;
+use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::CONTENT_TYPE;
+use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -13,30 +16,29 @@ use tokio::net::UnixStream;
 const MAX_ANSWER: usize = 1 << 20;
 const MAX_GREETING: usize = 32;
 
-/// A `Null` body is left out. An answer with none is `Null`.
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Makes one call of the API. A `Null` body is left out, and an answer with no body is `Null`.
 pub async fn call(socket: UnixStream, method: &str, path: &str, body: Value) -> io::Result<Value> {
-    let pipe = TokioIo::new(socket);
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(pipe)
+    let (sender, connection) = http1::handshake(TokioIo::new(socket))
         .await
         .map_err(io::Error::other)?;
-    let request = hyper::Request::builder()
-        .method(method)
-        .uri(path)
-        .header(CONTENT_TYPE, "application/json");
-    let request = request.body(if body.is_null() {
+    let body = if body.is_null() {
         String::new()
     } else {
         body.to_string()
-    });
-    let exchange = async move {
-        let (head, body) = sender.send_request(request?).await?.into_parts();
-        let bytes = Limited::new(body, MAX_ANSWER).collect().await?.to_bytes();
-        Ok::<_, Box<dyn std::error::Error + Send + Sync>>((head.status, bytes))
     };
-    // The connection ends once the exchange has dropped its sender.
-    let (status, bytes) = tokio::join!(exchange, connection)
-        .0
+    let request = Request::builder()
+        .method(method)
+        .uri(path)
+        .header(CONTENT_TYPE, "application/json")
+        .body(body)
         .map_err(io::Error::other)?;
+
+    // The connection ends once the exchange has dropped its sender.
+    let (response, _) = tokio::join!(exchange(sender, request), connection);
+    let (status, bytes) = response.map_err(io::Error::other)?;
+
     let answer: Value = serde_json::from_slice(&bytes).unwrap_or_default();
     if status.is_success() {
         return Ok(answer);
@@ -47,7 +49,16 @@ pub async fn call(socket: UnixStream, method: &str, path: &str, body: Value) -> 
     )))
 }
 
-/// A connection to a port that the guest listens on.
+async fn exchange(
+    mut sender: SendRequest<String>,
+    request: Request<String>,
+) -> Result<(StatusCode, Bytes), BoxError> {
+    let (head, body) = sender.send_request(request).await?.into_parts();
+    let bytes = Limited::new(body, MAX_ANSWER).collect().await?.to_bytes();
+    Ok((head.status, bytes))
+}
+
+/// Connects to a port that the guest listens on.
 pub async fn connect_vsock(socket: &Path, port: u32) -> io::Result<UnixStream> {
     let mut pipe = UnixStream::connect(socket).await?;
     pipe.write_all(format!("CONNECT {port}\n").as_bytes())

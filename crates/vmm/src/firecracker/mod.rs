@@ -1,6 +1,8 @@
-//! The Firecracker driver. Every path that Firecracker is given is relative, so a snapshot loads in any folder or jail.
+//! The Firecracker driver. Every path that Firecracker is given is relative, so a snapshot loads in
+//! any folder or jail.
 
 mod api;
+mod boot;
 mod jail;
 mod running;
 mod version;
@@ -13,59 +15,61 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use dormouse_base::blocking;
 use fs_err as fs;
 use rustix::fs::{CWD, Mode};
-use serde_json::{Value, json};
 use tokio::net::unix::pipe;
 
 use self::jail::Jail;
 use self::running::Running;
+pub use self::version::ReleaseError;
+use crate::confine::AllowedPaths;
 use crate::console::Output;
 use crate::disk_errors::DiskErrors;
-use crate::launch::{self, Launched, OUT, Record};
-use crate::process::Folder;
-use crate::ram::{self, BASE, PAGES, STATE};
-use crate::{
-    Driver, Error, Fingerprint, Image, KERNEL_ARGUMENTS, Machine, MachineSpec, SaveRam, blocking,
-    fingerprint,
-};
+use crate::fingerprint::{self, Fingerprint};
+use crate::folder::{Folder, OUT};
+use crate::launch::{self, Launched};
+use crate::machine::Machine;
+use crate::program::{Unconfinable, kernel_release, locate, own_files, series, version_of};
+use crate::ram::{self, BASE, Image, PAGES, STATE};
+use crate::record::{FIRECRACKER, Record};
+use crate::spec::{MachineSpec, SaveRam};
+use crate::{Driver, Error};
 
-pub const NAME: &str = "firecracker";
 const KERNEL: &str = "vmlinux";
 const INITRAMFS: &str = "initramfs";
 const API_SOCKET: &str = "api.sock";
 const VSOCK_SOCKET: &str = "vsock.sock";
-/// Firecracker drops what does not fit these pipes, so a guest never waits for a server that has gone.
+/// Firecracker drops what does not fit these pipes, so a guest never waits for a server that has
+/// gone.
 const CONSOLE: &str = "console.fifo";
 const LOG: &str = "log.fifo";
 const MAX_CPUS: u32 = 32;
-const GUEST_CID: u32 = 3;
-const START_PATIENCE: Duration = Duration::from_secs(30);
-/// Changes when older snapshots can no longer be loaded. Each names its own devices, so a new device needs no change.
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+/// Part of the fingerprint, which changes when older snapshots can no longer be loaded. Each names
+/// its own devices, so a new device needs no change.
 const LAYOUT: u32 = 1;
 
 #[derive(Clone)]
 pub struct Firecracker {
     program: PathBuf,
+    /// The jailer, which a server that runs as root uses in place of Landlock.
     jailer: Option<PathBuf>,
     version: String,
     save: SaveRam,
-    /// What it needs to read, or why it cannot be confined.
-    own_files: Result<Vec<PathBuf>, String>,
+    /// The files that Firecracker needs to read in order to run.
+    own_files: Result<Vec<PathBuf>, Unconfinable>,
 }
 
 impl Firecracker {
     pub const PROGRAM: &str = "firecracker";
     pub const RECOMMENDED: &str = version::RECOMMENDED;
 
-    /// Checks that `program` runs and is not a version to avoid. Root needs `jailer` too, beside it or on `PATH`.
+    /// Checks that `program` runs and is not a version to avoid. Root needs `jailer` too, beside it
+    /// or on `PATH`.
     pub fn find(program: &Path) -> Result<Self, Error> {
-        let found = |program: &Path| {
-            launch::locate(program).ok_or_else(|| Error::FirecrackerMissing(program.into()))
-        };
-        let program = found(program)?;
-        let said = launch::ask(&program, &["--version"], None)?;
-        let version = said.lines().next().unwrap_or_default().to_owned();
+        let program = locate(program).ok_or_else(|| Error::FirecrackerMissing(program.into()))?;
+        let version = version_of(&program)?;
         if let Some(fault) = version::fault(&version) {
             return Err(Error::FirecrackerFaulty {
                 program,
@@ -73,15 +77,13 @@ impl Firecracker {
                 fault,
             });
         }
-        let jailer = || {
-            launch::locate(&program.with_file_name("jailer"))
-                .or_else(|| launch::locate(Path::new("jailer")))
+
+        let jailer = if rustix::process::geteuid().is_root() {
+            Some(find_jailer(&program)?)
+        } else {
+            None
         };
-        let jailer = rustix::process::geteuid()
-            .is_root()
-            .then(|| jailer().ok_or(Error::JailerMissing))
-            .transpose()?;
-        let own_files = launch::own_files(&program);
+        let own_files = own_files(&program);
         // The jailer names the jail after the real file.
         Ok(Self {
             program: fs::canonicalize(program)?,
@@ -93,7 +95,7 @@ impl Firecracker {
     }
 
     /// Refuses a version such as `1.15.0` that is one to avoid, or is no version.
-    pub fn check_release(version: &str) -> Result<(), String> {
+    pub fn check_release(version: &str) -> Result<(), ReleaseError> {
         version::check_release(version)
     }
 
@@ -101,113 +103,94 @@ impl Firecracker {
         &self.version
     }
 
-    /// `files` are what it must read besides the drives. They are in its `folder`, under the names that it knows.
+    /// Starts Firecracker, with no machine configured yet.
+    ///
+    /// `inputs` are the files that it must read besides the drives. They are in its `folder`, under
+    /// the names that it knows.
     fn launch(
         &self,
         spec: &MachineSpec,
         folder: Arc<Folder>,
         mut record: Record,
-        files: [&str; 2],
+        inputs: [&str; 2],
     ) -> Result<(Machine, Running), Error> {
-        for pipe in [CONSOLE, LOG] {
-            let _ = rustix::fs::mkfifoat(CWD, folder.path(pipe), Mode::RUSR | Mode::WUSR); // An earlier machine may have.
+        for name in [CONSOLE, LOG] {
+            // An earlier machine may have made it.
+            let _ = rustix::fs::mkfifoat(CWD, folder.path(name), Mode::RUSR | Mode::WUSR);
         }
-        let mut reach = None;
+
         let mut command = match &self.jailer {
             Some(jailer) => {
-                let jail = Jail::build(spec, &self.program)?;
-                for name in files {
-                    jail.lend(&fs::canonicalize(spec.folder.join(name))?, name)?;
-                }
-                jail.give(&folder.path(LOG), LOG)?;
+                let jail = self.build_jail(spec, &folder, inputs)?;
                 let command = jail.command(jailer, &self.program, &spec.folder);
                 record.jail = Some((jail.root, jail.user));
                 command
             }
-            None => {
-                if let Ok(own_files) = &self.own_files {
-                    let reach = reach.insert(launch::reach(spec));
-                    reach.read.extend(
-                        own_files
-                            .iter()
-                            .cloned()
-                            .chain(files.map(|name| spec.folder.join(name))),
-                    );
-                    reach.write.push(spec.folder.join(LOG));
-                }
-                Command::new(&self.program)
-            }
+            None => Command::new(&self.program),
         };
+        command.arg("--api-sock").arg(format!("{OUT}/{API_SOCKET}"));
+        command.args(["--log-path", LOG, "--level", "Error"]);
+
         let console = fs::File::options()
             .read(true)
             .write(true)
-            .open(folder.path(CONSOLE))?
-            .into_parts()
-            .0;
-        let inherited = vec![(console.into(), libc::STDOUT_FILENO)];
-        command.args([
-            "--api-sock",
-            &format!("{OUT}/{API_SOCKET}"),
-            "--log-path",
-            LOG,
-            "--level",
-            "Error",
-        ]);
-        Ok(attend_with_api(launch::launch(
-            &command, inherited, spec, folder, record, reach,
-        )?)?)
+            .open(folder.path(CONSOLE))?;
+        let inherited = vec![(std::fs::File::from(console).into(), libc::STDOUT_FILENO)];
+        let allowed = self.allowed_paths(spec, inputs);
+        let vmm = launch::launch(&command, inherited, spec, folder, record, allowed)?;
+        Ok(attach(vmm)?)
     }
 
-    fn boot_calls(&self, spec: &MachineSpec) -> Vec<(String, Value)> {
-        // On x86-64 a reset through the keyboard controller is what ends Firecracker. Its console is an 8250 on arm64 too.
-        let ours = [
-            "console=ttyS0 reboot=k pci=off swiotlb=noforce",
-            // This driver would run ACPI's interpreter at every wake to say that there has been one, which init knows.
-            "initcall_blacklist=ged_driver_init",
-            dormouse_link::VSOCK_ARGUMENT,
-            dormouse_link::RETRY_WRITES_ARGUMENT,
-        ];
-        let arguments = [KERNEL_ARGUMENTS, &ours].concat().join(" ");
-        let machine = json!({
-            "vcpu_count": spec.cpus,
-            "mem_size_mib": spec.ram_mib,
-            "track_dirty_pages": self.save == SaveRam::Changed,
-        });
-        let source =
-            json!({"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": arguments});
-        let mut calls = vec![
-            ("/machine-config".into(), machine),
-            ("/boot-source".into(), source),
-        ];
-        for (index, drive) in spec.drives.iter().enumerate() {
-            let id = format!("drive{index}");
-            // The default type of cache ignores a guest's flush.
-            let body = json!({
-                "drive_id": id,
-                "path_on_host": drive.file,
-                "is_root_device": false,
-                "is_read_only": !drive.writable,
-                "cache_type": if drive.writable { "Writeback" } else { "Unsafe" },
-            });
-            calls.push((format!("/drives/{id}"), body));
+    fn build_jail(
+        &self,
+        spec: &MachineSpec,
+        folder: &Folder,
+        inputs: [&str; 2],
+    ) -> io::Result<Jail> {
+        let jail = Jail::build(spec, &self.program)?;
+        for name in inputs {
+            jail.add_read_only(&fs::canonicalize(spec.folder.join(name))?, name)?;
         }
-        calls.push((
-            "/vsock".into(),
-            json!({"guest_cid": GUEST_CID, "uds_path": format!("{OUT}/{VSOCK_SOCKET}")}),
-        ));
-        // RAM that the guest frees goes back to the host, and so is not saved. The balloon itself is never inflated.
-        let balloon =
-            json!({"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true});
-        calls.push(("/balloon".into(), balloon));
-        calls.push(("/actions".into(), json!({"action_type": "InstanceStart"})));
-        calls
+        jail.add_writable(&folder.path(LOG), LOG)?;
+        Ok(jail)
     }
+
+    /// The paths that Landlock is to allow. `None` if Firecracker has a jail, or cannot be
+    /// confined.
+    fn allowed_paths(&self, spec: &MachineSpec, inputs: [&str; 2]) -> Option<AllowedPaths> {
+        if self.jailer.is_some() {
+            return None;
+        }
+        let own_files = self.own_files.as_ref().ok()?;
+        let mut allowed = launch::allowed_paths(spec);
+        allowed.read.extend_from_slice(own_files);
+        allowed
+            .read
+            .extend(inputs.map(|name| spec.folder.join(name)));
+        allowed.write.push(spec.folder.join(LOG));
+        Some(allowed)
+    }
+
+    async fn boot(&self, spec: &MachineSpec, running: &Running) -> io::Result<()> {
+        for call in boot::calls(spec, self.save) {
+            running
+                .call_when_ready("PUT", &call.path, call.body)
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+fn find_jailer(firecracker: &Path) -> Result<PathBuf, Error> {
+    let beside = locate(&firecracker.with_file_name("jailer"));
+    let jailer = beside.or_else(|| locate(Path::new("jailer")));
+    jailer.ok_or(Error::JailerMissing)
 }
 
 #[async_trait]
 impl Driver for Firecracker {
     fn name(&self) -> &'static str {
-        NAME
+        FIRECRACKER
     }
 
     fn accelerated(&self) -> bool {
@@ -223,12 +206,12 @@ impl Driver for Firecracker {
     }
 
     fn fingerprint(&self) -> Fingerprint {
+        let series_of_vmm = series(&self.version);
+        let cpu = fingerprint::cpu_model();
+        let kernel = series(&kernel_release());
+        let link = dormouse_link::VERSION;
         let name = format!(
-            "Firecracker {series} on {cpu} and Linux {kernel}, layout {LAYOUT}, link {link}",
-            series = crate::series(&self.version),
-            cpu = fingerprint::cpu_model(),
-            kernel = crate::series(&rustix::system::uname().release().to_string_lossy()),
-            link = dormouse_link::VERSION,
+            "Firecracker {series_of_vmm} on {cpu} and Linux {kernel}, layout {LAYOUT}, link {link}"
         );
         Fingerprint {
             name,
@@ -248,94 +231,91 @@ impl Driver for Firecracker {
     }
 
     fn unconfined(&self) -> Option<String> {
-        self.own_files
-            .clone()
-            .err()
-            .filter(|_| self.jailer.is_none())
+        if self.jailer.is_some() {
+            return None;
+        }
+        self.own_files.as_ref().err().map(Unconfinable::to_string)
     }
 
     async fn start(&self, spec: &MachineSpec) -> Result<Machine, Error> {
         let folder = launch::prepare(spec)?;
         for (name, file) in [(KERNEL, &spec.kernel), (INITRAMFS, &spec.initramfs)] {
-            let _ = fs::remove_file(folder.path(name)); // An earlier boot's.
+            let _ = fs::remove_file(folder.path(name)); // An earlier boot may have left it.
             fs::os::unix::fs::symlink(file, folder.path(name))?;
         }
         // RAM starts as zeros, which is what the first diff is against.
         fs::File::create(folder.path(BASE))?.set_len(spec.ram_mib << 20)?;
-        let (machine, running) =
-            self.launch(spec, folder, Record::new(self, spec), [KERNEL, INITRAMFS])?;
-        let boot = async {
-            for (path, body) in self.boot_calls(spec) {
-                running.call_when_ready("PUT", &path, body).await?;
-            }
-            Ok(())
-        };
-        let Err(error) = machine.within(START_PATIENCE, boot).await else {
-            return Ok(machine);
-        };
-        machine.kill().await;
-        Err(Error::Start {
-            program: self.program.clone(),
-            source: io::Error::other(machine.explain(error)),
-        })
+
+        let record = Record::new(self, spec);
+        let (machine, running) = self.launch(spec, folder, record, [KERNEL, INITRAMFS])?;
+        let booted = machine
+            .with_timeout(START_TIMEOUT, self.boot(spec, &running))
+            .await;
+        if let Err(error) = booted {
+            machine.kill().await;
+            return Err(Error::Start {
+                program: self.program.clone(),
+                source: io::Error::other(machine.explain(error)),
+            });
+        }
+        Ok(machine)
     }
 
     async fn restore(&self, spec: &MachineSpec, image: &Image) -> Result<Machine, Error> {
         let folder = launch::prepare(spec)?;
-        let maps_base = ram::can_reach_children();
+        let maps_base = ram::can_access_vmm_memory();
         let owns_base = fs::metadata(image.path(BASE))?.nlink() == 1;
+
         fs::hard_link(image.path(STATE), folder.path(STATE))?;
+        let base = image.path(BASE);
+        let own_base = folder.path(BASE);
         if image.has(PAGES) && !maps_base {
-            let (base, pages, merged) = (image.path(BASE), image.path(PAGES), folder.path(BASE));
-            blocking(move || ram::merge(&base, &pages, &merged)).await?;
+            tracing::debug!("the VMM's memory cannot be written; merging pages into a new base");
+            let pages = image.path(PAGES);
+            blocking(move || ram::merge(&base, &pages, &own_base)).await?;
         } else {
-            fs::hard_link(image.path(BASE), folder.path(BASE))?;
+            fs::hard_link(base, own_base)?;
         }
+
         let record = Record {
             maps_base,
             owns_base,
             ..Record::new(self, spec)
         };
         let (machine, running) = self.launch(spec, folder, record, [BASE, STATE])?;
-        machine
-            .loaded(image, async |machine| {
-                running.load(&machine.vmm, image).await
-            })
-            .await
+        let load = running.load(&machine.vmm, image);
+        machine.load_or_kill(image, load).await?;
+        Ok(machine)
     }
 }
 
-/// A line of a VMM's log, without the time and thread that Firecracker puts first. `None` for one that tells nothing.
-pub(crate) fn message_of(line: &str) -> Option<&str> {
-    let is_dated = line.starts_with(|first: char| first.is_ascii_digit());
-    let message = match line.split_once("] ") {
-        Some((_, message)) if is_dated => message,
-        _ => line,
-    };
-    // Each save of the state alone ends with this refusal.
-    (!message.contains(running::STATE_ALONE)).then_some(message)
-}
-
-pub(crate) fn attend(vmm: Launched) -> io::Result<Machine> {
-    let (machine, running) = attend_with_api(vmm)?;
+/// Takes over a Firecracker that an earlier server has started.
+pub(crate) fn adopt(vmm: Launched) -> io::Result<Machine> {
+    let (machine, running) = attach(vmm)?;
     running.discard_output();
     Ok(machine)
 }
 
-fn attend_with_api(vmm: Launched) -> io::Result<(Machine, Running)> {
-    let out = Folder::open_exactly(&vmm.folder.path(vmm.record.workplace().join(OUT)));
-    let running = Running(Arc::new(out.inspect_err(|_| vmm.process.kill())?));
-    let open = |name| {
-        pipe::OpenOptions::new()
-            .open_receiver(vmm.folder.path(name))
-            .ok()
+/// Opens a Firecracker's folder and logs.
+fn attach(vmm: Launched) -> io::Result<(Machine, Running)> {
+    let out = vmm.folder.path(vmm.record.working_folder().join(OUT));
+    let running = match Running::open(&out) {
+        Ok(running) => running,
+        Err(error) => {
+            // Without its sockets, it could never be controlled.
+            vmm.process.kill();
+            return Err(error);
+        }
     };
-    let (disk_errors, stalled) = DiskErrors::of(vmm.process.clone());
-    let console = open(CONSOLE).map(Output::console);
-    let log = open(LOG).map(|log| Output::vmm_log(log, disk_errors));
-    let outputs = console.into_iter().chain(log).collect();
-    Ok((
-        Machine::new(vmm, Box::new(running.clone()), outputs, stalled),
-        running,
-    ))
+
+    let (disk_errors, stalled) = DiskErrors::new(vmm.process.clone());
+    let mut outputs = Vec::new();
+    if let Ok(console) = pipe::OpenOptions::new().open_receiver(vmm.folder.path(CONSOLE)) {
+        outputs.push(Output::console(console));
+    }
+    if let Ok(log) = pipe::OpenOptions::new().open_receiver(vmm.folder.path(LOG)) {
+        outputs.push(Output::vmm_log(log, disk_errors));
+    }
+    let machine = Machine::new(vmm, Box::new(running.clone()), outputs, stalled);
+    Ok((machine, running))
 }

@@ -3,27 +3,33 @@
 /// The release that dormouse fetches, and that its tests have been run on.
 pub const RECOMMENDED: &str = "1.15.1";
 
-/// What is wrong with the release that prints `banner` for `--version`, if anything is known to be.
-pub fn fault(banner: &str) -> Option<&'static str> {
-    // A build from source may add `-dev` or `-dirty`.
-    let numbers = banner
-        .trim()
-        .strip_prefix("Firecracker v")
-        .and_then(|version| version.split('-').next());
-    numbers
-        .and_then(parse)
-        .map_or(Some("does not say its version"), known_fault)
+/// Why a release that has been asked for by its number is refused.
+#[derive(Debug, thiserror::Error)]
+pub enum ReleaseError {
+    #[error("that is no release; write it as `{}`", RECOMMENDED)]
+    Malformed,
+    #[error("Firecracker {version} {fault}; use release {}", RECOMMENDED)]
+    Faulty {
+        version: String,
+        fault: &'static str,
+    },
 }
 
-pub fn check_release(version: &str) -> Result<(), String> {
-    let numbers =
-        parse(version).ok_or_else(|| format!("that is no release; write it as `{RECOMMENDED}`"))?;
-    match known_fault(numbers) {
-        Some(fault) => Err(format!(
-            "Firecracker {version} {fault}; use release {RECOMMENDED}"
-        )),
-        None => Ok(()),
+/// What is wrong with the release that prints `banner` for `--version`, if anything is known to be.
+pub fn fault(banner: &str) -> Option<&'static str> {
+    match parse_banner(banner) {
+        Some(version) => known_fault(version),
+        None => Some("does not say its version"),
     }
+}
+
+pub fn check_release(version: &str) -> Result<(), ReleaseError> {
+    let numbers = parse(version).ok_or(ReleaseError::Malformed)?;
+    if let Some(fault) = known_fault(numbers) {
+        let version = version.to_owned();
+        return Err(ReleaseError::Faulty { version, fault });
+    }
+    Ok(())
 }
 
 fn known_fault(version: [u32; 3]) -> Option<&'static str> {
@@ -39,6 +45,12 @@ fn known_fault(version: [u32; 3]) -> Option<&'static str> {
     }
 }
 
+fn parse_banner(banner: &str) -> Option<[u32; 3]> {
+    let version = banner.trim().strip_prefix("Firecracker v")?;
+    // A build from source may add `-dev` or `-dirty`.
+    parse(version.split('-').next()?)
+}
+
 fn parse(version: &str) -> Option<[u32; 3]> {
     let numbers: Vec<u32> = version
         .split('.')
@@ -51,9 +63,12 @@ fn parse(version: &str) -> Option<[u32; 3]> {
 mod tests {
     use super::*;
 
+    fn is_sound(version: &str) -> bool {
+        fault(&format!("Firecracker v{version}")).is_none()
+    }
+
     #[test]
-    fn faulty_releases_are_told_from_sound_ones() {
-        let is_sound = |version: &str| fault(&format!("Firecracker v{version}")).is_none();
+    fn sound_releases_are_accepted() {
         for sound in [
             RECOMMENDED,
             "1.14.4",
@@ -65,6 +80,10 @@ mod tests {
         ] {
             assert!(is_sound(sound), "{sound}");
         }
+    }
+
+    #[test]
+    fn faulty_releases_are_refused() {
         for faulty in [
             "0.25.2",
             "1.9.1",

@@ -7,35 +7,41 @@ use dormouse_arch::Arch;
 
 pub struct Board {
     pub program: &'static str,
-    /// Debian's.
+    /// The Debian package that has the program.
     pub package: &'static str,
     pub machine: &'static str,
     pub emulated_cpu: &'static str,
     pub kernel_arguments: &'static str,
+    /// The kernel's arguments about its clock under emulation, each with a space in front.
     pub emulated_clock: fn() -> String,
-    /// What makes the guest find its drives in their order.
-    pub drive_place: fn(usize) -> String,
+    /// The option of a drive's device, given its index, that makes the guest find its drives in
+    /// their order.
+    pub drive_bus: fn(usize) -> String,
     /// What the machine calls its RAM.
     pub ram_id: &'static str,
-    /// A guest's address that nothing is laid over, and how far into RAM that is.
-    pub landmark: (usize, usize),
+    /// A guest's physical address that is RAM with nothing laid over it. QEMU is asked where it has
+    /// mapped that.
+    pub probe_address: usize,
+    /// How far into RAM `probe_address` is.
+    pub probe_offset: usize,
 }
 
 const MICROVM: Board = Board {
     program: "qemu-system-x86_64",
     package: "qemu-system-x86",
     machine: "microvm,acpi=on,rtc=on,pcie=off,usb=off",
-    // Five-level paging and byte-wise string copies are features that only cost time when emulated. The kernel takes
-    // `fsrm` to imply `erms`, so the two go together.
+    // Five-level paging and byte-wise string copies are features that only cost time when emulated.
+    // The kernel takes `fsrm` to imply `erms`, so the two go together.
     emulated_cpu: "max,la57=off,erms=off,fsrm=off",
     // A panic resets the machine, which ends QEMU.
     kernel_arguments: "console=ttyS0 reboot=t",
     // Left to calibrate its clock against an emulated timer, the kernel hangs on half of all boots.
     emulated_clock: || format!(" tsc_early_khz={} tsc=reliable", tsc_khz()),
-    drive_place: |_| String::new(),
+    drive_bus: |_| String::new(),
     ram_id: "microvm.ram",
     // The first megabyte has ROMs laid over it.
-    landmark: (1 << 20, 1 << 20),
+    probe_address: 1 << 20,
+    probe_offset: 1 << 20,
 };
 
 const VIRT: Board = Board {
@@ -47,10 +53,11 @@ const VIRT: Board = Board {
     emulated_cpu: "neoverse-n1",
     kernel_arguments: "console=ttyAMA0",
     emulated_clock: String::new,
-    // It would fill its buses from the last, and the kernel looks from the first.
-    drive_place: |index| format!(",bus=virtio-mmio-bus.{index}"),
+    // QEMU would fill its buses from the last, and the kernel looks from the first.
+    drive_bus: |index| format!(",bus=virtio-mmio-bus.{index}"),
     ram_id: "mach-virt.ram",
-    landmark: (1 << 30, 0),
+    probe_address: 1 << 30,
+    probe_offset: 0,
 };
 
 impl Board {
@@ -64,21 +71,42 @@ impl Board {
 
 /// The rate of the host's time-stamp counter, which an emulated guest reads directly.
 fn tsc_khz() -> u128 {
-    /// The counter and the clock at one moment: the closest pair of several, in case we are preempted between them.
-    fn sample() -> (u64, Instant) {
-        let pairs = (0..16).map(|_| (counter(), Instant::now(), counter()));
-        let (before, time, _) = pairs
-            .min_by_key(|&(before, _, after)| after.wrapping_sub(before))
-            .expect("there are 16");
-        (before, time)
-    }
     static KHZ: OnceLock<u128> = OnceLock::new();
     *KHZ.get_or_init(|| {
-        let (first, start) = sample();
+        let first = Sample::best();
         std::thread::sleep(Duration::from_millis(20));
-        let (last, end) = sample();
-        u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()
+        let last = Sample::best();
+        let ticks = u128::from(last.ticks.wrapping_sub(first.ticks));
+        ticks * 1_000_000 / (last.time - first.time).as_nanos()
     })
+}
+
+/// The counter and the clock at about the same moment.
+struct Sample {
+    ticks: u64,
+    time: Instant,
+    /// How many ticks it took to read the clock.
+    uncertainty: u64,
+}
+
+impl Sample {
+    fn take() -> Self {
+        let ticks = counter();
+        let time = Instant::now();
+        let uncertainty = counter().wrapping_sub(ticks);
+        Self {
+            ticks,
+            time,
+            uncertainty,
+        }
+    }
+
+    /// The most exact of several, in case we are preempted during one.
+    fn best() -> Self {
+        let samples = (0..16).map(|_| Self::take());
+        let best = samples.min_by_key(|sample| sample.uncertainty);
+        best.expect("there are 16")
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -92,10 +120,6 @@ fn counter() -> u64 {
 #[cfg(not(target_arch = "x86_64"))]
 fn counter() -> u64 {
     static START: OnceLock<Instant> = OnceLock::new();
-    START
-        .get_or_init(Instant::now)
-        .elapsed()
-        .as_nanos()
-        .try_into()
-        .unwrap_or(u64::MAX)
+    let elapsed = START.get_or_init(Instant::now).elapsed();
+    u64::try_from(elapsed.as_nanos()).unwrap_or(u64::MAX)
 }

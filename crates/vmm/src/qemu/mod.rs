@@ -4,10 +4,12 @@ mod arguments;
 mod board;
 mod monitor;
 mod running;
+mod sockets;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
@@ -17,25 +19,29 @@ use dormouse_arch::Arch;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
+use self::arguments::{Arguments, LAYOUT, OpenMode};
 use self::board::Board;
 use self::monitor::Monitor;
 use self::running::Running;
-use crate::confine::Reach;
+use self::sockets::{CONSOLE, INCOMING_FD, LINK, MONITOR, SPARE};
+use crate::confine::AllowedPaths;
 use crate::console::Output;
-use crate::launch::{self, Launched, Record};
-use crate::ram::BASE;
+use crate::fingerprint::{self, Fingerprint};
+use crate::folder::Folder;
+use crate::launch::{self, Launched};
+use crate::machine::Machine;
+use crate::program::{Unconfinable, locate, major_minor, output_of, own_files, series, version_of};
+use crate::ram::{BASE, Image};
+use crate::record::Record;
 use crate::seccomp::Substitution;
-use crate::{Driver, Error, Fingerprint, Image, Machine, MachineSpec, SaveRam, fingerprint};
+use crate::spawn::Inherited;
+use crate::spec::{MachineSpec, SaveRam};
+use crate::{Driver, Error, sparse};
 
-/// The server makes these and QEMU inherits them, so that they can be connected to before it has started.
-const LINK: (&str, i32) = ("link.sock", 3);
-const CONSOLE: (&str, i32) = ("console.sock", 4);
-const MONITOR: (&str, i32) = ("qmp.sock", 5);
-const SPARE: (&str, i32) = ("spare.sock", 6);
-const INCOMING_FD: i32 = 7;
 /// From this version on QEMU can map a file privately that it has opened only for reading.
 const READ_ONLY_BASE: (u32, u32) = (8, 2);
 
+/// How a guest's CPU is run. The variants' names are part of saved fingerprints.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Acceleration {
     Kvm,
@@ -45,14 +51,24 @@ pub enum Acceleration {
 /// How QEMU gets the RAM file that it shares with other machines.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum BaseAccess {
-    /// It opens the file for reading only.
+    /// QEMU opens the file for reading only.
     ReadOnly,
-    /// It asks to open the file for writing, and is given a descriptor for reading.
+    /// QEMU asks to open the file for writing, and is given a descriptor for reading.
     Substituted,
-    /// It gets a copy of its own, since the host allows no substitution.
+    /// QEMU gets a copy of its own, since the host allows no substitution.
     Copied,
-    /// It could open any file of the server's, so there is nothing to guard.
+    /// QEMU could open any file of the server's, so there is nothing to guard.
     Unconfined,
+}
+
+/// What a new QEMU begins with.
+enum Start<'a> {
+    Boot,
+    Restore {
+        image: &'a Image,
+        /// The socket from which QEMU reads the saved state.
+        incoming: OwnedFd,
+    },
 }
 
 #[derive(Clone)]
@@ -62,8 +78,8 @@ pub struct Qemu {
     acceleration: Acceleration,
     save: SaveRam,
     base_access: BaseAccess,
-    /// What it needs to read, or why it cannot be confined.
-    own_files: Result<Vec<PathBuf>, String>,
+    /// The files that QEMU needs to read in order to run.
+    own_files: Result<Vec<PathBuf>, Unconfinable>,
 }
 
 impl Qemu {
@@ -77,19 +93,15 @@ impl Qemu {
 
     /// Checks that `program` runs. The driver emulates until it is told otherwise.
     pub fn find(program: &Path) -> Result<Self, Error> {
-        let program =
-            launch::locate(program).ok_or_else(|| Error::QemuMissing(program.to_owned()))?;
-        let version = launch::ask(&program, &["--version"], None)?
-            .lines()
-            .next()
-            .unwrap_or_default()
-            .to_owned();
-        let own_files = launch::own_files(&program).map(|mut files| {
-            let firmware = launch::ask(&program, &["-L", "help"], None).unwrap_or_default();
-            files.extend(firmware.lines().map(PathBuf::from));
-            files
-        });
-        let base_access = if crate::major_minor(&version) >= Some(READ_ONLY_BASE) {
+        let program = locate(program).ok_or_else(|| Error::QemuMissing(program.to_owned()))?;
+        let version = version_of(&program)?;
+        let mut own_files = own_files(&program);
+        if let Ok(files) = &mut own_files {
+            let firmware_folders = output_of(&program, &["-L", "help"]).unwrap_or_default();
+            files.extend(firmware_folders.lines().map(PathBuf::from));
+        }
+
+        let base_access = if major_minor(&version).is_some_and(|found| found >= READ_ONLY_BASE) {
             BaseAccess::ReadOnly
         } else if own_files.is_err() {
             BaseAccess::Unconfined
@@ -98,11 +110,12 @@ impl Qemu {
         } else {
             BaseAccess::Copied
         };
-        let acceleration = Acceleration::Emulation;
+        tracing::debug!(%version, ?base_access, "QEMU found");
+
         Ok(Self {
             program,
             version,
-            acceleration,
+            acceleration: Acceleration::Emulation,
             save: SaveRam::default(),
             base_access,
             own_files,
@@ -113,6 +126,7 @@ impl Qemu {
         &self.version
     }
 
+    /// A copy of the driver that runs its guests in this way.
     pub fn with(&self, acceleration: Acceleration) -> Self {
         Self {
             acceleration,
@@ -120,82 +134,90 @@ impl Qemu {
         }
     }
 
-    /// The arguments that make the machine and boot its kernel, without any device: what a bare boot shares with ours.
+    /// The arguments that make the machine and boot its kernel, without any device: what a bare
+    /// boot shares with ours.
     pub fn machine_arguments(&self, spec: &MachineSpec) -> Vec<OsString> {
-        [
-            arguments::machine(spec, self.acceleration),
-            arguments::kernel(spec, self.acceleration),
-        ]
-        .concat()
+        let mut arguments = Arguments::new(spec, self.acceleration);
+        arguments.add_kernel();
+        arguments.into_words()
     }
 
-    fn launch(
-        &self,
-        spec: &MachineSpec,
-        restoring: Option<(&Image, OwnedFd)>,
-    ) -> Result<Launched, Error> {
+    fn launch(&self, spec: &MachineSpec, start: Start<'_>) -> Result<Launched, Error> {
         let folder = launch::prepare(spec)?;
-        let nowhere = std::fs::File::options().write(true).open("/dev/null")?;
-        let mut inherited = vec![(nowhere.into(), libc::STDOUT_FILENO)];
-        for (name, child_fd) in [LINK, CONSOLE, MONITOR]
-            .into_iter()
-            .chain(spec.spare_port.then_some(SPARE))
-        {
-            let _ = std::fs::remove_file(folder.path(name));
-            inherited.push((UnixListener::bind(folder.path(name))?.into(), child_fd));
-        }
-        let mut reach = launch::reach(spec);
-        let mut command = Command::new(&self.program);
-        command
-            .args(arguments::machine(spec, self.acceleration))
-            .args(arguments::devices(spec));
-        match restoring {
-            None => drop(command.args(arguments::kernel(spec, self.acceleration))),
-            Some((image, incoming)) => {
+        let mut inherited = stdout_and_sockets(spec, &folder)?;
+        let mut allowed = launch::allowed_paths(spec);
+        let mut arguments = Arguments::new(spec, self.acceleration);
+        arguments.add_devices();
+
+        match start {
+            Start::Boot => arguments.add_kernel(),
+            Start::Restore { image, incoming } => {
                 inherited.push((incoming, INCOMING_FD));
-                command.args(["-S", "-incoming", &format!("fd:{INCOMING_FD}")]);
+                arguments.add_incoming();
                 if image.has(BASE) {
-                    self.provide_base(&image.path(BASE), &spec.folder.join(BASE), &mut reach)?;
-                    command.args(arguments::mapped_ram(
-                        spec,
-                        self.base_access == BaseAccess::ReadOnly,
-                    ));
+                    self.provide_base(&image.path(BASE), &spec.folder.join(BASE), &mut allowed)?;
+                    arguments.add_mapped_ram(self.base_open_mode());
                 }
             }
         }
-        let reach = self.own_files.clone().ok().map(|own| {
-            reach.read.extend(own);
-            reach
-        });
-        launch::launch(
-            &command,
-            inherited,
-            spec,
-            folder,
-            Record::new(self, spec),
-            reach,
-        )
+
+        let allowed = match &self.own_files {
+            Ok(own_files) => {
+                allowed.read.extend_from_slice(own_files);
+                Some(allowed)
+            }
+            Err(_) => None,
+        };
+        let mut command = Command::new(&self.program);
+        command.args(arguments.into_words());
+        let record = Record::new(self, spec);
+        launch::launch(&command, inherited, spec, folder, record, allowed)
     }
 
-    /// Puts the RAM file `shared` at `own`, in such a way that QEMU cannot change what other machines map.
-    fn provide_base(&self, shared: &Path, own: &Path, reach: &mut Reach) -> std::io::Result<()> {
+    fn base_open_mode(&self) -> OpenMode {
+        match self.base_access {
+            BaseAccess::ReadOnly => OpenMode::ReadOnly,
+            _ => OpenMode::ReadWrite,
+        }
+    }
+
+    /// Puts the RAM file `shared` at `own`, in such a way that QEMU cannot change what other
+    /// machines map.
+    fn provide_base(
+        &self,
+        shared: &Path,
+        own: &Path,
+        allowed: &mut AllowedPaths,
+    ) -> io::Result<()> {
         match self.base_access {
             BaseAccess::ReadOnly => {
                 fs_err::hard_link(shared, own)?;
-                reach.read.push(own.to_owned());
+                allowed.read.push(own.to_owned());
             }
             BaseAccess::Substituted => {
                 fs_err::hard_link(shared, own)?;
-                reach.substitute = Some(own.to_owned());
+                allowed.substitute = Some(own.to_owned());
             }
             BaseAccess::Copied => {
-                crate::clone_file(shared, own)?;
-                reach.write.push(own.to_owned());
+                sparse::clone_file(shared, own)?;
+                allowed.write.push(own.to_owned());
             }
             BaseAccess::Unconfined => fs_err::hard_link(shared, own)?,
         }
         Ok(())
     }
+}
+
+fn stdout_and_sockets(spec: &MachineSpec, folder: &Folder) -> io::Result<Vec<Inherited>> {
+    let stdout = std::fs::File::options().write(true).open("/dev/null")?;
+    let mut inherited = vec![(stdout.into(), libc::STDOUT_FILENO)];
+    for socket in [LINK, CONSOLE, MONITOR] {
+        inherited.push(socket.bind(folder)?);
+    }
+    if spec.spare_port {
+        inherited.push(SPARE.bind(folder)?);
+    }
+    Ok(inherited)
 }
 
 #[async_trait]
@@ -213,24 +235,21 @@ impl Driver for Qemu {
     }
 
     fn fingerprint(&self) -> Fingerprint {
-        let name = format!(
-            "QEMU {series}, {acceleration:?} on {cpu}, layout {layout}, link {link}{foreign}",
-            series = crate::series(&self.version),
-            acceleration = self.acceleration,
-            cpu = fingerprint::cpu_model(),
-            layout = arguments::LAYOUT,
-            link = dormouse_link::VERSION,
-            foreign = if Arch::guest() == Arch::HOST {
-                ""
-            } else {
-                ", foreign"
-            },
-        );
+        let series = series(&self.version);
+        let acceleration = self.acceleration;
+        let cpu = fingerprint::cpu_model();
+        let link = dormouse_link::VERSION;
+        let mut name =
+            format!("QEMU {series}, {acceleration:?} on {cpu}, layout {LAYOUT}, link {link}");
+        if Arch::guest() != Arch::HOST {
+            name += ", foreign";
+        }
+
         // An emulated CPU's features are QEMU's own.
         let features = if self.accelerated() {
             fingerprint::kvm_features()
         } else {
-            Default::default()
+            BTreeSet::new()
         };
         Fingerprint { name, features }
     }
@@ -247,42 +266,45 @@ impl Driver for Qemu {
     }
 
     fn unconfined(&self) -> Option<String> {
-        self.own_files.clone().err()
+        self.own_files.as_ref().err().map(Unconfinable::to_string)
     }
 
     async fn start(&self, spec: &MachineSpec) -> Result<Machine, Error> {
-        Ok(attend(self.launch(spec, None)?).await.0)
+        let vmm = self.launch(spec, Start::Boot)?;
+        let (machine, _) = attach(vmm).await;
+        Ok(machine)
     }
 
     async fn restore(&self, spec: &MachineSpec, image: &Image) -> Result<Machine, Error> {
         let (ours, theirs) = UnixStream::pair()?;
-        let (machine, running) =
-            attend(self.launch(spec, Some((image, theirs.into_std()?.into())))?).await;
-        machine
-            .loaded(image, async |machine| {
-                running.load(&machine.vmm, image, ours).await
-            })
-            .await
+        let incoming = OwnedFd::from(theirs.into_std()?);
+        let vmm = self.launch(spec, Start::Restore { image, incoming })?;
+
+        let (machine, running) = attach(vmm).await;
+        let load = running.load(&machine.vmm, image, ours);
+        machine.load_or_kill(image, load).await?;
+        Ok(machine)
     }
 }
 
-/// A socket that refuses belongs to a QEMU that has ended, which [`Machine::ended`] reports.
-pub(crate) async fn attend(vmm: Launched) -> (Machine, Running) {
-    let (stall, stalled) = watch::channel(false);
-    let console = UnixStream::connect(vmm.folder.path(CONSOLE.0))
-        .await
-        .map(Output::console);
-    let running = Running(Monitor::new(
-        UnixStream::connect(vmm.folder.path(MONITOR.0)).await.ok(),
-        stall,
-    ));
-    (
-        Machine::new(
-            vmm,
-            Box::new(running.clone()),
-            Vec::from_iter(console),
-            stalled,
-        ),
-        running,
-    )
+/// Takes over a QEMU that an earlier server has started.
+pub(crate) async fn adopt(vmm: Launched) -> Machine {
+    let (machine, _) = attach(vmm).await;
+    machine
+}
+
+/// Connects to a QEMU's console and monitor. A socket that refuses belongs to a QEMU that has
+/// ended, which [`Machine::ended`] reports.
+async fn attach(vmm: Launched) -> (Machine, Running) {
+    let mut outputs = Vec::new();
+    if let Ok(console) = CONSOLE.connect(&vmm.folder).await {
+        outputs.push(Output::console(console));
+    }
+
+    let (stall_sender, stalled) = watch::channel(false);
+    let socket = MONITOR.connect(&vmm.folder).await.ok();
+    let running = Running::new(Monitor::new(socket, stall_sender));
+
+    let machine = Machine::new(vmm, Box::new(running.clone()), outputs, stalled);
+    (machine, running)
 }

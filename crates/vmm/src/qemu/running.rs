@@ -1,188 +1,252 @@
 //! Pauses, saves and loads a running QEMU.
 
-use std::io;
+use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
+use std::pin::pin;
+use std::time::Duration;
 
 use async_trait::async_trait;
+use dormouse_base::blocking;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
+use tokio::time::timeout;
 
 use super::board::Board;
 use super::monitor::Monitor;
-use super::{LINK, SPARE};
-use crate::launch::{Launched, OUT};
+use super::sockets::{LINK, SPARE};
+use crate::Pipe;
+use crate::folder::OUT;
+use crate::launch::Launched;
 use crate::machine::{Afterwards, Control};
-use crate::ram::{self, BASE, Mapping, PAGES, STATE, STREAM};
-use crate::{Image, Pipe, Port, SaveRam, blocking};
+use crate::ram::{self, BASE, Image, Mapping, PAGES, STATE, STREAM};
+use crate::spec::{Port, SaveRam};
+
+const COPY_BUFFER: usize = 1 << 20;
+/// So many bytes a second that a migration is never held back.
+const UNLIMITED_BANDWIDTH: u64 = 1 << 40;
+/// How long to wait for our own end of a migration to fail, once QEMU's has.
+const CAUSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub struct Running(pub Monitor);
+pub struct Running {
+    monitor: Monitor,
+}
 
 #[async_trait]
 impl Control for Running {
     async fn connect(&self, vmm: &Launched, port: Port) -> io::Result<Box<dyn Pipe>> {
-        let (name, _) = if port == Port::Link { LINK } else { SPARE };
-        Ok(Box::new(UnixStream::connect(vmm.folder.path(name)).await?))
+        let socket = match port {
+            Port::Link => LINK,
+            Port::Spare => SPARE,
+        };
+        Ok(Box::new(socket.connect(&vmm.folder).await?))
     }
 
     async fn pause(&self) -> io::Result<()> {
-        self.0.run("stop").await.map(drop)
+        self.monitor.run("stop").await?;
+        Ok(())
     }
 
     async fn resume(&self) -> io::Result<()> {
-        // It refuses while it is finishing a migration, which an earlier server may have begun.
-        if self.0.run("cont").await.is_err() {
-            self.0.run("migrate_cancel").await?;
-            self.0
-                .until("query-status", |now| {
-                    (now["status"] != "finish-migrate").then_some(())
-                })
-                .await?;
-            self.0.run("cont").await?;
+        // QEMU refuses while it is finishing a migration, which an earlier server may have begun.
+        if let Err(error) = self.monitor.run("cont").await {
+            tracing::info!(%error, "QEMU does not resume; cancelling its migration");
+            self.monitor.run("migrate_cancel").await?;
+            self.monitor.poll("query-status", is_done_sending).await?;
+            self.monitor.run("cont").await?;
         }
         Ok(())
     }
 
     async fn save(&self, vmm: &Launched, into: &Path, _: Afterwards) -> io::Result<()> {
-        // QEMU goes on reading the link into guest RAM while it is paused, until it has seen the link's end.
-        let closed = |all: &Value| {
-            let link = all
-                .as_array()?
-                .iter()
-                .find(|chardev| chardev["label"] == "link")?;
-            link["filename"]
-                .as_str()?
-                .starts_with("disconnected:")
-                .then_some(())
-        };
-        self.0.until("query-chardev", closed).await?;
+        // QEMU goes on reading the link into guest RAM while it is paused, until it has seen the
+        // link's end.
+        self.monitor.poll("query-chardev", is_link_closed).await?;
         self.pause().await?;
-        let ram = match vmm.record.save {
-            SaveRam::Changed => self.ram(vmm).await.ok().filter(|ram| ram.is_reachable()),
-            SaveRam::Full => None,
+
+        let Some(ram) = self.accessible_ram(vmm).await else {
+            return self.migrate(into).await;
         };
-        match ram {
-            Some(ram) if self.save_devices(vmm, into).await.is_ok() => {
-                let (base, into) = (vmm.folder.path(BASE), into.to_owned());
-                blocking(move || ram::save(&ram, base.exists().then_some(&base), &into)).await
-            }
-            _ => self.migrate(into).await,
+        if let Err(error) = self.save_devices(vmm, into).await {
+            tracing::warn!(%error, "cannot save the devices alone; saving RAM in full");
+            return self.migrate(into).await;
         }
+
+        let base = vmm.folder.path(BASE);
+        let into = into.to_owned();
+        blocking(move || {
+            // A machine that has booted, or has loaded a full migration, maps no base.
+            let base = if base.exists() {
+                Some(base.as_path())
+            } else {
+                None
+            };
+            ram::save(&ram, base, &into)
+        })
+        .await
     }
 }
 
 impl Running {
-    async fn ram(&self, vmm: &Launched) -> io::Result<Mapping> {
-        let (landmark, offset) = Board::of_guest().landmark;
-        let said = self
-            .0
-            .call(
-                "human-monitor-command",
-                json!({"command-line": format!("gpa2hva {landmark:#x}")}),
-            )
-            .await?;
-        let address = said
-            .as_str()
-            .and_then(|said| usize::from_str_radix(said.trim().rsplit_once("0x")?.1, 16).ok());
-        let address = address.and_then(|address| address.checked_sub(offset));
-        let address = address
-            .ok_or_else(|| io::Error::other(format!("QEMU does not say where RAM is: {said}")))?;
-        Mapping::at(vmm.process.pid, address, vmm.record.ram_mib)
+    pub fn new(monitor: Monitor) -> Self {
+        Self { monitor }
     }
 
-    /// Despite its name the command needs no Xen. It saves everything but RAM.
+    /// The guest's RAM, if its changed pages are to be copied straight out of QEMU, and can be.
+    async fn accessible_ram(&self, vmm: &Launched) -> Option<Mapping> {
+        if vmm.record.save == SaveRam::Full {
+            return None;
+        }
+        match self.find_ram(vmm).await {
+            Ok(ram) if ram.is_accessible() => return Some(ram),
+            Ok(_) => tracing::debug!("the VMM's memory cannot be read; saving RAM in full"),
+            Err(error) => tracing::warn!(%error, "cannot find the guest's RAM; saving it in full"),
+        }
+        None
+    }
+
+    /// Asks QEMU where in its own memory the guest's RAM is.
+    async fn find_ram(&self, vmm: &Launched) -> io::Result<Mapping> {
+        let board = Board::of_guest();
+        let command = json!({"command-line": format!("gpa2hva {:#x}", board.probe_address)});
+        let answer = self.monitor.call("human-monitor-command", command).await?;
+
+        let start =
+            last_address_in(&answer).and_then(|probe| probe.checked_sub(board.probe_offset));
+        let Some(start) = start else {
+            let message = format!("QEMU does not say where RAM is: {answer}");
+            return Err(io::Error::other(message));
+        };
+        Mapping::at(vmm.process.pid, start, vmm.record.ram_mib)
+    }
+
+    /// Saves everything but RAM. Despite its name, the command needs no Xen.
     async fn save_devices(&self, vmm: &Launched, into: &Path) -> io::Result<()> {
         let file = format!("{OUT}/{STATE}");
-        self.0
-            .call(
-                "xen-save-devices-state",
-                json!({"filename": file, "live": false}),
-            )
+        let arguments = json!({"filename": file, "live": false});
+        self.monitor
+            .call("xen-save-devices-state", arguments)
             .await?;
         fs_err::rename(vmm.folder.path(file), into.join(STATE))
     }
 
+    /// Saves the whole machine as QEMU's migration stream.
     async fn migrate(&self, into: &Path) -> io::Result<()> {
-        let mut file = fs_err::File::create(into.join(STREAM))?;
-        // A confined QEMU may not connect to a socket, so it is handed one.
-        let (stream, qemus_end) = std::os::unix::net::UnixStream::pair()?;
-        self.0.give("migration", qemus_end.into()).await?;
-        self.0
-            .call(
-                "migrate-set-parameters",
-                json!({"max-bandwidth": 1u64 << 40}),
-            )
-            .await?;
-        self.0
-            .call("migrate", json!({"uri": "fd:migration"}))
-            .await?;
-        let receive = blocking(move || {
-            io::copy(
-                &mut io::BufReader::with_capacity(1 << 20, stream),
-                &mut file,
-            )
-        });
-        let finish = self
-            .0
-            .until("query-migrate", |now| match now["status"].as_str()? {
-                "completed" => Some(Ok(())),
-                "failed" | "cancelled" => Some(Err(io::Error::other(format!(
-                    "QEMU could not save: {}",
-                    now["error-desc"]
-                )))),
-                _ => None,
-            });
-        let (mut receive, mut finish) = (std::pin::pin!(receive), std::pin::pin!(finish));
+        let file = fs_err::File::create(into.join(STREAM))?;
+        let stream = self.start_migration().await?;
+        let mut receive = pin!(blocking(move || copy(stream, file)));
+        let mut finish = pin!(self.monitor.poll("query-migrate", has_migration_ended));
+
+        // If both ends fail, ours has the cause, such as a full disk.
         tokio::select! {
             biased;
-            // QEMU must have seen the failure before it can be resumed, and ours is the one with the cause.
-            received = &mut receive => received.and(finish.await?),
-            finished = &mut finish => match finished? {
-                Ok(()) => receive.await.map(drop),
-                Err(error) => tokio::time::timeout(std::time::Duration::from_secs(1), receive)
-                    .await
-                    .unwrap_or(Ok(0))
-                    .and(Err(error)),
-            },
+            received = &mut receive => {
+                // QEMU must have seen a failure before it can be resumed.
+                let migration = finish.await?;
+                received?;
+                check_completed(&migration)
+            }
+            migration = &mut finish => {
+                let completed = check_completed(&migration?);
+                if completed.is_ok() {
+                    return receive.await;
+                }
+                if let Ok(received) = timeout(CAUSE_TIMEOUT, receive).await {
+                    received?;
+                }
+                completed
+            }
         }
     }
 
-    /// `incoming` is the other end of the socket that QEMU is waiting on.
+    /// Returns the socket that QEMU writes the stream to.
+    async fn start_migration(&self) -> io::Result<std::os::unix::net::UnixStream> {
+        // A confined QEMU may not connect to a socket, so it is handed one.
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        self.monitor
+            .pass_descriptor("migration", theirs.into())
+            .await?;
+        let parameters = json!({"max-bandwidth": UNLIMITED_BANDWIDTH});
+        self.monitor
+            .call("migrate-set-parameters", parameters)
+            .await?;
+        let destination = json!({"uri": "fd:migration"});
+        self.monitor.call("migrate", destination).await?;
+        Ok(ours)
+    }
+
+    /// Loads `image`, and leaves the machine paused. `incoming` is the other end of the socket that
+    /// QEMU is waiting on.
     pub async fn load(
         &self,
         vmm: &Launched,
         image: &Image,
-        mut incoming: UnixStream,
+        incoming: UnixStream,
     ) -> io::Result<()> {
         // Devices look at their queues in RAM as they load, so that comes first.
         if image.has(PAGES) {
-            let (ram, pages) = (self.ram(vmm).await?, image.path(PAGES));
+            let ram = self.find_ram(vmm).await?;
+            let pages = image.path(PAGES);
             blocking(move || ram::load(&ram, &pages)).await?;
         }
-        if image.has(STREAM) {
-            let (stream, mut incoming) = (
-                fs_err::File::open(image.path(STREAM))?,
-                incoming.into_std()?,
-            );
-            incoming.set_nonblocking(false)?;
-            blocking(move || {
-                io::copy(
-                    &mut io::BufReader::with_capacity(1 << 20, stream),
-                    &mut incoming,
-                )
-            })
-            .await?;
-        } else {
-            incoming
-                .write_all(&fs_err::read(image.path(STATE))?)
-                .await?;
-            drop(incoming);
-        }
-        self.0
-            .until("query-status", |now| {
-                (now["status"] != "inmigrate").then_some(())
-            })
-            .await
+        send_state(image, incoming).await?;
+        self.monitor.poll("query-status", is_done_loading).await?;
+        Ok(())
     }
+}
+
+/// Writes the image's full migration, or else its devices' state, and closes the socket.
+async fn send_state(image: &Image, mut incoming: UnixStream) -> io::Result<()> {
+    if !image.has(STREAM) {
+        let state = fs_err::read(image.path(STATE))?;
+        return incoming.write_all(&state).await;
+    }
+    let stream = fs_err::File::open(image.path(STREAM))?;
+    let incoming = incoming.into_std()?;
+    incoming.set_nonblocking(false)?;
+    blocking(move || copy(stream, incoming)).await
+}
+
+fn copy(from: impl Read, mut to: impl Write) -> io::Result<()> {
+    io::copy(&mut BufReader::with_capacity(COPY_BUFFER, from), &mut to)?;
+    Ok(())
+}
+
+/// The hexadecimal address at the end of an answer of the human monitor.
+fn last_address_in(answer: &Value) -> Option<usize> {
+    let (_, digits) = answer.as_str()?.trim().rsplit_once("0x")?;
+    usize::from_str_radix(digits, 16).ok()
+}
+
+fn is_link_closed(chardevs: &Value) -> bool {
+    let mut chardevs = chardevs.as_array().into_iter().flatten();
+    let Some(link) = chardevs.find(|chardev| chardev["label"] == LINK.id) else {
+        return false;
+    };
+    let description = link["filename"].as_str().unwrap_or_default();
+    description.starts_with("disconnected:")
+}
+
+fn is_done_sending(machine: &Value) -> bool {
+    machine["status"] != "finish-migrate"
+}
+
+fn is_done_loading(machine: &Value) -> bool {
+    machine["status"] != "inmigrate"
+}
+
+fn has_migration_ended(migration: &Value) -> bool {
+    matches!(
+        migration["status"].as_str(),
+        Some("completed" | "failed" | "cancelled")
+    )
+}
+
+fn check_completed(migration: &Value) -> io::Result<()> {
+    if migration["status"] == "completed" {
+        return Ok(());
+    }
+    let message = format!("QEMU could not save: {}", migration["error-desc"]);
+    Err(io::Error::other(message))
 }

@@ -1,12 +1,13 @@
-//! The checksums of an image's files, one for each chunk, so that changing a few pages costs only their chunks.
+//! The checksums of an image's files, one for each chunk, so that changing a few pages costs only
+//! their chunks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fs_err::File;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::BASE;
@@ -15,37 +16,43 @@ use crate::sparse;
 pub const CHUNK_BYTES: u64 = 4 << 20;
 const MAX_REMEMBERED: usize = 4096;
 
-/// A stored format.
+/// The checksums of one file. This is a stored format.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checksums {
     pub bytes: u64,
     chunk_bytes: u64,
-    /// By the chunk's number. A chunk of zeros sums to 0, and is left out.
+    /// Each chunk's checksum, by the chunk's number. A chunk of zeros sums to 0, and is left out.
     crc32: BTreeMap<u64, u32>,
 }
 
-/// A file's device, inode and time of last change, and the size of the chunks that it was summed in.
-type Version = (u64, u64, i64, i64, u64);
-
-/// A base is large and serves many machines, so it is read again only if it has been written to.
-fn known_bases() -> MutexGuard<'static, BTreeMap<Version, Checksums>> {
-    static KNOWN: Mutex<BTreeMap<Version, Checksums>> = Mutex::new(BTreeMap::new());
-    KNOWN.lock().unwrap_or_else(PoisonError::into_inner)
+/// Identifies a file's content, and the size of the chunks that it was summed in.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct CacheKey {
+    device: u64,
+    inode: u64,
+    modified_seconds: i64,
+    modified_nanos: i64,
+    chunk_bytes: u64,
 }
 
-fn version(file: &File, chunk_bytes: u64) -> io::Result<Version> {
-    let about = file.metadata()?;
-    Ok((
-        about.dev(),
-        about.ino(),
-        about.mtime(),
-        about.mtime_nsec(),
-        chunk_bytes,
-    ))
+/// A base is large and serves many machines, so it is read again only if it has been written to.
+static KNOWN_BASES: Mutex<BTreeMap<CacheKey, Checksums>> = Mutex::new(BTreeMap::new());
+
+impl CacheKey {
+    fn of(file: &File, chunk_bytes: u64) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        Ok(Self {
+            device: metadata.dev(),
+            inode: metadata.ino(),
+            modified_seconds: metadata.mtime(),
+            modified_nanos: metadata.mtime_nsec(),
+            chunk_bytes,
+        })
+    }
 }
 
 impl Checksums {
-    /// For a file that was summed as a whole, as in format 1.
+    /// The checksums of a file that was summed as a whole, as in format 1.
     pub fn of_one_chunk(bytes: u64, crc32: u32) -> Self {
         let mut checksums = Self {
             bytes,
@@ -64,36 +71,37 @@ impl Checksums {
         Ok(self.chunk_bytes > 0 && Self::in_chunks_of(path, self.chunk_bytes)? == *self)
     }
 
-    /// Works out the checksums of the base `copy`, which differs from `original` only in the chunks that are `changed`.
-    /// They are remembered, so sealing its image reads none of the other chunks.
+    /// Works out the checksums of the base `copy`, which differs from `original` only in the chunks
+    /// that are `changed`. They are remembered, so sealing its image reads none of the other
+    /// chunks.
     pub fn carry_over(original: &Path, copy: &Path, changed: &BTreeSet<u64>) -> io::Result<()> {
         let mut checksums = Self::of(original)?;
         let file = File::open(copy)?;
         checksums.read_chunks(&file, changed)?;
-        checksums.remember(version(&file, CHUNK_BYTES)?);
+        checksums.remember(CacheKey::of(&file, CHUNK_BYTES)?);
         Ok(())
     }
 
     fn in_chunks_of(path: &Path, chunk_bytes: u64) -> io::Result<Self> {
         let file = File::open(path)?;
-        let version = version(&file, chunk_bytes)?;
+        let key = CacheKey::of(&file, chunk_bytes)?;
         let is_base = path.ends_with(BASE);
-        if is_base && let Some(known) = known_bases().get(&version) {
+        if is_base && let Some(known) = KNOWN_BASES.lock().get(&key) {
             return Ok(known.clone());
         }
 
-        let extents = sparse::extents(&file)?;
-        let allocated = extents
-            .iter()
-            .flat_map(|extent| extent.start / chunk_bytes..extent.end.div_ceil(chunk_bytes));
+        let mut allocated_chunks = BTreeSet::new();
+        for extent in sparse::extents(&file)? {
+            allocated_chunks.extend(extent.start / chunk_bytes..extent.end.div_ceil(chunk_bytes));
+        }
         let mut checksums = Self {
             bytes: file.metadata()?.len(),
             chunk_bytes,
             crc32: BTreeMap::new(),
         };
-        checksums.read_chunks(&file, &allocated.collect())?;
+        checksums.read_chunks(&file, &allocated_chunks)?;
         if is_base {
-            checksums.clone().remember(version);
+            checksums.clone().remember(key);
         }
         Ok(checksums)
     }
@@ -109,17 +117,18 @@ impl Checksums {
     }
 
     fn set(&mut self, chunk: u64, crc32: u32) {
-        match crc32 {
-            0 => self.crc32.remove(&chunk),
-            _ => self.crc32.insert(chunk, crc32),
-        };
+        if crc32 == 0 {
+            self.crc32.remove(&chunk);
+        } else {
+            self.crc32.insert(chunk, crc32);
+        }
     }
 
-    fn remember(self, version: Version) {
-        let mut known = known_bases();
+    fn remember(self, key: CacheKey) {
+        let mut known = KNOWN_BASES.lock();
         if known.len() == MAX_REMEMBERED {
             known.clear();
         }
-        known.insert(version, self);
+        known.insert(key, self);
     }
 }

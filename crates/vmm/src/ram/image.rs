@@ -1,6 +1,8 @@
-//! A RAM image: a folder of files that never change, and a manifest with their checksums and what may load them.
+//! A RAM image: a folder of files that never change, and a manifest with their checksums and what
+//! may load them.
 //!
-//! Images share files by hard link, so none depends on another and the last one to go frees the space.
+//! Images share files by hard link, so none depends on another and the last one to go frees the
+//! space.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -11,18 +13,31 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::checksums::Checksums;
-use crate::{Error, Fingerprint};
+use super::{BASE, PAGES, pages};
+use crate::Error;
+use crate::fingerprint::{Fingerprint, Mismatch};
 
-/// All of the guest's RAM, sparse. Machines map it privately, and so share the pages that they have not written.
-pub const BASE: &str = "base.ram";
-/// The pages that differ from [`BASE`].
-pub const PAGES: &str = "pages";
-/// The CPUs and devices, in the VMM's own format.
-pub const STATE: &str = "state";
-/// QEMU's full migration, in place of the three above.
-pub const STREAM: &str = "stream";
 const MANIFEST: &str = "manifest.json";
 const FORMAT: u32 = 2;
+
+/// Why an image can never be loaded here. The text completes "the saved RAM …".
+#[derive(Debug, thiserror::Error)]
+pub enum UnusableRam {
+    #[error("is missing")]
+    Missing,
+    #[error("has format {format}, and this release reads up to {}", FORMAT)]
+    UnknownFormat { format: u32 },
+    #[error(transparent)]
+    Incompatible(Mismatch),
+    #[error("is a VM's, and this is the `container` driver")]
+    ContainerDriver,
+    #[error("is damaged (its manifest cannot be read)")]
+    BadManifest,
+    #[error("is damaged (`{file}` is missing or has the wrong size)")]
+    WrongSize { file: String },
+    #[error("is damaged (`{file}` has the wrong checksum)")]
+    WrongChecksum { file: String },
+}
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct Manifest<Sums = Checksums> {
@@ -46,7 +61,7 @@ pub struct Image {
     manifest: Manifest,
 }
 
-/// The files of a save. The machine may run on while they are sealed.
+/// The files of a save, which have no manifest yet. The machine may run on while they are sealed.
 #[must_use]
 pub struct Unsealed {
     pub(crate) folder: PathBuf,
@@ -54,15 +69,14 @@ pub struct Unsealed {
 }
 
 impl Unsealed {
-    /// The image is whole when this returns, and durable after [`Image::sync`].
+    /// Writes the manifest. The image is whole when this returns, and durable after
+    /// [`Image::sync`].
     pub fn seal(self) -> io::Result<Image> {
         let mut files = BTreeMap::new();
         for entry in fs::read_dir(&self.folder)? {
             let entry = entry?;
-            files.insert(
-                entry.file_name().to_string_lossy().into_owned(),
-                Checksums::of(&entry.path())?,
-            );
+            let name = entry.file_name().to_string_lossy().into_owned();
+            files.insert(name, Checksums::of(&entry.path())?);
         }
         let Fingerprint { name, features } = self.fingerprint;
         let manifest = Manifest {
@@ -79,12 +93,8 @@ impl Unsealed {
     }
 }
 
-fn damaged(what: impl std::fmt::Display) -> Error {
-    Error::Unusable(format!("is damaged ({what})"))
-}
-
 fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T, Error> {
-    serde_json::from_slice(text).map_err(|_| damaged("its manifest cannot be read"))
+    serde_json::from_slice(text).map_err(|_| Error::Unusable(UnusableRam::BadManifest))
 }
 
 impl Manifest {
@@ -96,16 +106,14 @@ impl Manifest {
 
         let text = match fs::read(folder.join(MANIFEST)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return Err(Error::Unusable("is missing".into()));
+                return Err(Error::Unusable(UnusableRam::Missing));
             }
             text => text?,
         };
         match parse::<Header>(&text)?.format {
             FORMAT => parse(&text),
             1 => Ok(Self::from_format_1(parse(&text)?)),
-            format => Err(Error::Unusable(format!(
-                "has format {format}, and this release reads up to {FORMAT}"
-            ))),
+            format => Err(Error::Unusable(UnusableRam::UnknownFormat { format })),
         }
     }
 
@@ -124,17 +132,19 @@ impl Manifest {
 }
 
 impl Image {
-    /// Refuses one that a driver with this `fingerprint` cannot load. Only [`Image::verify`] reads the content.
+    /// Opens an image, and refuses one that a driver with this `fingerprint` cannot load. Only
+    /// [`Image::verify`] reads the content.
     pub fn open(folder: &Path, fingerprint: &Fingerprint) -> Result<Self, Error> {
         let manifest = Manifest::read(folder)?;
         fingerprint
             .admit(&manifest.fingerprint, &manifest.features)
-            .map_err(Error::Unusable)?;
+            .map_err(|mismatch| Error::Unusable(UnusableRam::Incompatible(mismatch)))?;
+
         for (name, checksums) in &manifest.files {
-            if !fs::metadata(folder.join(name)).is_ok_and(|file| file.len() == checksums.bytes) {
-                return Err(damaged(format_args!(
-                    "`{name}` is missing or has the wrong size"
-                )));
+            let metadata = fs::metadata(folder.join(name));
+            if !metadata.is_ok_and(|metadata| metadata.len() == checksums.bytes) {
+                let file = name.clone();
+                return Err(Error::Unusable(UnusableRam::WrongSize { file }));
             }
         }
         Ok(Self {
@@ -143,16 +153,19 @@ impl Image {
         })
     }
 
+    /// Checks the content of every file against the manifest.
     pub fn verify(&self) -> Result<(), Error> {
         for (name, checksums) in &self.manifest.files {
             if !checksums.matches(&self.path(name))? {
-                return Err(damaged(format_args!("`{name}` has the wrong checksum")));
+                let file = name.clone();
+                return Err(Error::Unusable(UnusableRam::WrongChecksum { file }));
             }
         }
         Ok(())
     }
 
-    /// Makes `to` the same image as `from`, in whatever condition that is. It takes no room, and is not yet durable.
+    /// Makes `to` the same image as `from`, in whatever condition that is. It takes no room, and is
+    /// not yet durable.
     pub fn link(from: &Path, to: &Path) -> io::Result<()> {
         fs::create_dir(to)?;
         for entry in fs::read_dir(from)? {
@@ -162,28 +175,29 @@ impl Image {
         Ok(())
     }
 
-    /// Makes `to` an image of the same RAM with no pages beside its base, as a VMM by itself would have saved it.
+    /// Makes `to` an image of the same RAM with no pages beside its base, as a VMM by itself would
+    /// have saved it.
     pub fn flatten(&self, to: &Path) -> io::Result<Self> {
         fs::create_dir(to)?;
         for name in self.manifest.files.keys() {
             match name.as_str() {
                 PAGES => {}
                 BASE if self.has(PAGES) => {
-                    super::merge(&self.path(BASE), &self.path(PAGES), &to.join(BASE))?
+                    pages::merge(&self.path(BASE), &self.path(PAGES), &to.join(BASE))?
                 }
                 name => fs::hard_link(self.path(name), to.join(name))?,
             }
         }
-        let Manifest {
-            fingerprint: name,
-            features,
-            ..
-        } = self.manifest.clone();
-        Unsealed {
+
+        let fingerprint = Fingerprint {
+            name: self.manifest.fingerprint.clone(),
+            features: self.manifest.features.clone(),
+        };
+        let unsealed = Unsealed {
             folder: to.to_owned(),
-            fingerprint: Fingerprint { name, features },
-        }
-        .seal()
+            fingerprint,
+        };
+        unsealed.seal()
     }
 
     /// Makes the image in `folder` durable.
@@ -206,6 +220,7 @@ impl Image {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ram::STATE;
 
     fn fingerprint(name: &str) -> Fingerprint {
         Fingerprint {
@@ -216,6 +231,29 @@ mod tests {
 
     fn check(folder: &Path, name: &str) -> Result<(), Error> {
         Image::open(folder, &fingerprint(name))?.verify()
+    }
+
+    /// The folder of an image that has only a state, and the fingerprint `ours`.
+    fn sealed_image() -> tempfile::TempDir {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join(STATE), "whole").unwrap();
+        let unsealed = Unsealed {
+            folder: folder.path().into(),
+            fingerprint: fingerprint("ours"),
+        };
+        unsealed.seal().unwrap();
+        folder
+    }
+
+    #[test]
+    fn an_image_opens_only_under_its_own_fingerprint() {
+        let folder = sealed_image();
+        check(folder.path(), "ours").unwrap();
+        let error = check(folder.path(), "another").unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            "the saved RAM is from ours, and this is another"
+        );
     }
 
     #[test]
@@ -245,54 +283,41 @@ mod tests {
             ),
         ];
         for (damage, expected) in damages {
-            let folder = tempfile::tempdir().unwrap();
-            let folder = folder.path();
-            fs::write(folder.join(STATE), "whole").unwrap();
-            Unsealed {
-                folder: folder.into(),
-                fingerprint: fingerprint("ours"),
-            }
-            .seal()
-            .unwrap();
-            check(folder, "ours").unwrap();
-            let foreign = check(folder, "another").unwrap_err();
-            assert_eq!(
-                foreign.to_string(),
-                "the saved RAM is from ours, and this is another"
-            );
-
-            damage(folder).unwrap();
-            assert!(
-                matches!(check(folder, "ours"), Err(Error::Unusable(why)) if why.contains(expected)),
-                "{expected}"
-            );
+            let folder = sealed_image();
+            damage(folder.path()).unwrap();
+            let error = check(folder.path(), "ours").unwrap_err();
+            assert!(matches!(error, Error::Unusable(_)), "{error}");
+            assert!(error.to_string().contains(expected), "{error}");
         }
     }
 
-    #[test]
-    fn an_image_of_format_1_opens_and_its_damage_is_seen() {
+    fn image_of_format_1() -> tempfile::TempDir {
         use std::os::unix::fs::FileExt;
 
         let folder = tempfile::tempdir().unwrap();
-        let folder = folder.path();
-        let base = std::fs::File::create(folder.join(BASE)).unwrap();
+        let base = std::fs::File::create(folder.path().join(BASE)).unwrap();
         base.set_len(16 << 20).unwrap();
         base.write_all_at(b"early", 5000).unwrap();
         base.write_all_at(b"late", 9 << 20).unwrap();
-        fs::write(folder.join(STATE), "whole").unwrap();
+        fs::write(folder.path().join(STATE), "whole").unwrap();
         let manifest = r#"{"format": 1, "fingerprint": "ours", "files": {
             "base.ram": {"bytes": 16777216, "crc32": 4141222834},
             "state": {"bytes": 5, "crc32": 219125968}
         }}"#;
-        fs::write(folder.join(MANIFEST), manifest).unwrap();
-        check(folder, "ours").unwrap();
+        fs::write(folder.path().join(MANIFEST), manifest).unwrap();
+        folder
+    }
 
-        fs::write(folder.join(STATE), "whale").unwrap();
-        assert!(
-            check(folder, "ours")
-                .unwrap_err()
-                .to_string()
-                .contains("`state` has the wrong checksum")
-        );
+    #[test]
+    fn an_image_of_format_1_opens() {
+        check(image_of_format_1().path(), "ours").unwrap();
+    }
+
+    #[test]
+    fn damage_to_an_image_of_format_1_is_seen() {
+        let folder = image_of_format_1();
+        fs::write(folder.path().join(STATE), "whale").unwrap();
+        let error = check(folder.path(), "ours").unwrap_err().to_string();
+        assert!(error.contains("`state` has the wrong checksum"), "{error}");
     }
 }

@@ -1,7 +1,7 @@
 //! Saves the pages that a guest has written, and puts them back.
 //!
-//! A file of pages is a count of runs, each run's first page and length, and then their content. Every number is a
-//! little-endian `u32`.
+//! A file of pages is a count of runs, each run's first page and length, and then their content.
+//! Every number is a little-endian `u32`.
 
 use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
@@ -17,11 +17,12 @@ use super::mapping::{MAX_RUN, Mapping, Run};
 use super::{BASE, PAGES};
 use crate::sparse::{self, PAGE};
 
-/// A machine's own pages are copied at every sleep and wake, and a base is only mapped. Past this much, or half of
-/// the base if that is more, they are folded into a new base.
+/// A machine's own pages are copied at every sleep and wake, and a base is only mapped. Past this
+/// much, or half of the base if that is more, they are folded into a new base.
 const FOLD_AT: u64 = 64 << 20;
 
-/// Writes the RAM of a paused machine into the image `into`. `base` is the file that it maps, if any.
+/// Writes the RAM of a paused machine into the image `into`. `base` is the file that it maps, if
+/// any.
 pub fn save(ram: &Mapping, base: Option<&Path>, into: &Path) -> io::Result<()> {
     let runs = ram.written()?;
     let Some(base) = base else {
@@ -35,11 +36,12 @@ pub fn save(ram: &Mapping, base: Option<&Path>, into: &Path) -> io::Result<()> {
     write_pages(ram, &runs, &into.join(PAGES))
 }
 
-/// The same for a machine that shares its base with no other. A base that is mostly freed RAM is replaced.
+/// Does as [`save`], for a machine that shares its base with no other. A base that is mostly freed
+/// RAM is replaced.
 pub fn save_with_own_base(ram: &Mapping, base: &Path, into: &Path) -> io::Result<()> {
     let file = File::open(base)?;
     let mut freed_bytes = 0;
-    for run in ram.given_back()? {
+    for run in ram.freed()? {
         freed_bytes += sparse::allocated_in(&file, bytes_of(&run))?;
     }
     if is_worth_folding(freed_bytes, base)? {
@@ -58,7 +60,8 @@ pub fn load(ram: &Mapping, pages: &Path) -> io::Result<()> {
     read_pages(pages, |runs, bytes| ram.write(runs, bytes))
 }
 
-/// Makes `to` a copy of `base` with a file of pages laid over it, for a VMM whose memory cannot be written to.
+/// Makes `to` a copy of `base` with a file of pages laid over it, for a VMM whose memory cannot be
+/// written to.
 pub fn merge(base: &Path, pages: &Path, to: &Path) -> io::Result<()> {
     let file = sparse::clone_file(base, to)?;
     read_pages(pages, |runs, bytes| write_in_place(&file, runs, bytes))
@@ -68,11 +71,16 @@ fn offset_of(page: usize) -> u64 {
     page as u64 * PAGE as u64
 }
 
+/// The numbers of the checksummed chunks that a run lies in.
+fn chunks_of(run: &Run) -> Range<u64> {
+    offset_of(run.start) / CHUNK_BYTES..offset_of(run.end).div_ceil(CHUNK_BYTES)
+}
+
 fn bytes_of(run: &Run) -> Range<u64> {
     offset_of(run.start)..offset_of(run.end)
 }
 
-/// Pages of zeros stay holes.
+/// Writes the base of a machine that maps none. Pages of zeros stay holes.
 fn write_first_base(ram: &Mapping, runs: &[Run], path: &Path) -> io::Result<()> {
     let file = File::create(path)?;
     file.set_len(ram.bytes())?;
@@ -80,32 +88,27 @@ fn write_first_base(ram: &Mapping, runs: &[Run], path: &Path) -> io::Result<()> 
     for run in runs {
         let bytes = &mut buffer[..run.len() * PAGE];
         ram.read(std::slice::from_ref(run), bytes)?;
-        let mut at = offset_of(run.start);
-        for alike in bytes
-            .as_chunks::<PAGE>()
-            .0
-            .chunk_by(|a, b| sparse::is_zero(a) == sparse::is_zero(b))
-        {
-            if !sparse::is_zero(&alike[0]) {
-                file.write_all_at(alike.as_flattened(), at)?;
+        for span in sparse::spans(bytes, offset_of(run.start)) {
+            if !span.is_zero {
+                file.write_all_at(span.bytes, span.offset)?;
             }
-            at += offset_of(alike.len());
         }
     }
     Ok(())
 }
 
+/// Makes `to` a new base: a clone of `base` with the written `runs` in it, and without the pages
+/// that the guest has freed.
 fn fold(ram: &Mapping, runs: &[Run], base: &Path, to: &Path) -> io::Result<()> {
-    let given_back = ram.given_back()?;
-    let holes: Vec<_> = given_back.iter().map(bytes_of).collect();
+    let freed = ram.freed()?;
+    let holes: Vec<_> = freed.iter().map(bytes_of).collect();
     let file = sparse::clone_without(base, to, &holes)?;
     in_batches(runs, |runs, bytes| {
         ram.read(runs, bytes)?;
         write_in_place(&file, runs, bytes)
     })?;
-    let chunks_of =
-        |run: &Run| offset_of(run.start) / CHUNK_BYTES..offset_of(run.end).div_ceil(CHUNK_BYTES);
-    let changed: BTreeSet<_> = runs.iter().chain(&given_back).flat_map(chunks_of).collect();
+
+    let changed: BTreeSet<_> = runs.iter().chain(&freed).flat_map(chunks_of).collect();
     Checksums::carry_over(base, to, &changed)
 }
 
@@ -119,15 +122,13 @@ fn write_in_place(base: &File, runs: &[Run], mut bytes: &[u8]) -> io::Result<()>
 }
 
 fn write_pages(ram: &Mapping, runs: &[Run], path: &Path) -> io::Result<()> {
-    let places = runs.iter().flat_map(|run| [run.start, run.len()]);
     let mut header = Vec::new();
-    for number in std::iter::once(runs.len()).chain(places) {
-        header.extend(
-            u32::try_from(number)
-                .map_err(io::Error::other)?
-                .to_le_bytes(),
-        );
+    push_number(&mut header, runs.len())?;
+    for run in runs {
+        push_number(&mut header, run.start)?;
+        push_number(&mut header, run.len())?;
     }
+
     let mut file = File::create(path)?;
     file.write_all(&header)?;
     in_batches(runs, |runs, bytes| {
@@ -136,21 +137,28 @@ fn write_pages(ram: &Mapping, runs: &[Run], path: &Path) -> io::Result<()> {
     })
 }
 
+fn push_number(header: &mut Vec<u8>, number: usize) -> io::Result<()> {
+    let number = u32::try_from(number).map_err(io::Error::other)?;
+    header.extend(number.to_le_bytes());
+    Ok(())
+}
+
+fn read_number(file: &mut impl Read) -> io::Result<usize> {
+    let mut bytes = [0; 4];
+    file.read_exact(&mut bytes)?;
+    Ok(u32::from_le_bytes(bytes) as usize)
+}
+
 /// Calls `each` with some runs and their content, until all have been read.
 fn read_pages(
     path: &Path,
     mut each: impl FnMut(&[Run], &mut [u8]) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut file = io::BufReader::new(File::open(path)?);
-    let mut number = || {
-        let mut bytes = [0; 4];
-        file.read_exact(&mut bytes)?;
-        io::Result::Ok(u32::from_le_bytes(bytes) as usize)
-    };
     let mut runs = Vec::new();
-    for _ in 0..number()? {
-        let start = number()?;
-        let length = number()?;
+    for _ in 0..read_number(&mut file)? {
+        let start = read_number(&mut file)?;
+        let length = read_number(&mut file)?;
         if !(1..=MAX_RUN).contains(&length) {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidData,
@@ -196,6 +204,7 @@ mod tests {
 
     const RAM_MIB: u64 = 12;
     const RAM_PAGES: usize = 12 * 256;
+    const FIRST_REGION_PAGES: usize = 8 * 256;
 
     /// A base that this process has mapped as Firecracker does, in two regions.
     struct Guest {
@@ -228,20 +237,19 @@ mod tests {
             }
         }
 
-        /// Maps fresh memory over pages of one region, as Firecracker does for a guest's free pages.
+        /// Maps fresh memory over pages of one region, as Firecracker does for a guest's free
+        /// pages.
         #[expect(unsafe_code)]
-        fn give_back(&self, pages: Run) {
+        fn free(&self, pages: Run) {
             let access = libc::PROT_READ | libc::PROT_WRITE;
             let flags = libc::MAP_FIXED | libc::MAP_ANONYMOUS | libc::MAP_PRIVATE;
-            let (index, first_page) = if pages.start < 2048 {
-                (0, 0)
-            } else {
-                (1, 2048)
-            };
+            let index = pages.start / FIRST_REGION_PAGES;
+            let first_page = index * FIRST_REGION_PAGES;
             let (region, length) = self.regions[index];
             assert!((pages.end - first_page) * PAGE <= length);
             let place = region.wrapping_byte_add((pages.start - first_page) * PAGE);
-            // SAFETY: the pages lie in a region that `map` mapped, and nothing holds a reference into it.
+            // SAFETY: the pages lie in a region that `map` mapped, and nothing holds a reference
+            // into it.
             let mapped = unsafe { libc::mmap(place, pages.len() * PAGE, access, flags, -1, 0) };
             assert_eq!(mapped, place);
         }
@@ -249,7 +257,10 @@ mod tests {
         fn content(&self) -> Vec<u8> {
             let mut bytes = vec![0; RAM_PAGES * PAGE];
             self.ram
-                .read(&[0..2048, 2048..RAM_PAGES], &mut bytes)
+                .read(
+                    &[0..FIRST_REGION_PAGES, FIRST_REGION_PAGES..RAM_PAGES],
+                    &mut bytes,
+                )
                 .unwrap();
             bytes
         }
@@ -266,14 +277,14 @@ mod tests {
     }
 
     #[test]
-    fn a_fold_drops_the_pages_that_were_given_back_and_keeps_those_written_since() {
+    fn a_fold_drops_the_freed_pages_that_have_not_been_written_since() {
         let root = tempfile::tempdir().unwrap();
         let base = root.path().join(BASE);
         std::fs::write(&base, vec![9; RAM_PAGES * PAGE]).unwrap();
         let guest = Guest::map(&base);
-        guest.give_back(0..300);
-        guest.give_back(1500..2048);
-        guest.give_back(2900..RAM_PAGES);
+        guest.free(0..300);
+        guest.free(1500..2048);
+        guest.free(2900..RAM_PAGES);
         guest
             .ram
             .write(&[7..8, 2500..2501], &mut [1; 2 * PAGE])
@@ -291,7 +302,11 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 12, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            cases: 12,
+            rng_seed: RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
 
         #[test]
         fn written_pages_come_back_whether_they_are_loaded_merged_or_folded(
@@ -311,7 +326,8 @@ mod tests {
             let mut written = BTreeSet::new();
             for (start, length, byte) in writes {
                 for page in start..RAM_PAGES.min(start + length) {
-                    guest.ram.write(std::slice::from_ref(&(page..page + 1)), &mut [byte; PAGE]).unwrap();
+                    let run = page..page + 1;
+                    guest.ram.write(std::slice::from_ref(&run), &mut [byte; PAGE]).unwrap();
                     written.insert(page);
                 }
             }
@@ -330,7 +346,8 @@ mod tests {
             merge(&base, &second.join(PAGES), &merged).unwrap();
             prop_assert!(std::fs::read(&merged).unwrap() == expected);
             prop_assert!(std::fs::read(third.join(BASE)).unwrap() == expected);
-            prop_assert_eq!(Checksums::of(&third.join(BASE)).unwrap(), Checksums::of(&merged).unwrap());
+            let carried_over = Checksums::of(&third.join(BASE)).unwrap();
+            prop_assert_eq!(carried_over, Checksums::of(&merged).unwrap());
         }
     }
 }
