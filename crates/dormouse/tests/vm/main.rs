@@ -1,4 +1,8 @@
-//! The real binary with real VMs, run by an ordinary user. Only the model and outside sites are scripted, on loopback.
+//! The real binary with real VMs, run by an ordinary user. Only the model and outside sites are
+//! scripted, on loopback.
+//!
+//! The Makefile selects groups by fragments such as `sleep::`, which match anywhere in a test's
+//! path. So the name of a scenario must not end with the name of a group.
 #![allow(clippy::unwrap_used)]
 
 mod acp;
@@ -10,6 +14,7 @@ mod backups;
 mod boxes;
 mod browsers;
 mod chats;
+mod common;
 mod containers;
 mod crashes;
 mod e2b;
