@@ -3,22 +3,28 @@
 use std::path::Path;
 use std::process::Command;
 
+use serde_json::Value;
+
+use crate::common::{ChatIds, cli, set_secret, words};
 use crate::support::chat::Chat;
-use crate::support::origin::Origin;
+use crate::support::origin::{Origin, Seen};
 use crate::support::{
-    Host, assert_has, at_rest, found_in_ram, found_on_disk, in_containers, model, only_in_vms,
-    usual_cpus,
+    Host, assert_has, at_rest, found_in_ram, found_on_disk, in_containers, model, runs_in_vms,
+    scenario, usual_cpus,
 };
 
 const KEY: &str = "sk-dummy-7f3a91c2e5d84b06";
+const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 
 struct Harness {
     name: &'static str,
     api: &'static str,
     secret: &'static str,
     model: &'static str,
-    /// The command that docs/owner/app.md gives, and a word of its help.
-    sign_in: (&'static str, &'static str),
+    /// The command for logging in that docs/owner/app.md gives.
+    login_command: &'static str,
+    /// A part of that command's help.
+    login_help: &'static str,
 }
 
 const CODEX: Harness = Harness {
@@ -26,339 +32,450 @@ const CODEX: Harness = Harness {
     api: "api.openai.com",
     secret: "OPENAI_API_KEY",
     model: "gpt-5.5",
-    sign_in: ("login", "--device-auth"),
+    login_command: "login",
+    login_help: "--device-auth",
 };
 const CLAUDE_CODE: Harness = Harness {
     name: "claude-code",
     api: "api.anthropic.com",
     secret: "ANTHROPIC_API_KEY",
     model: "claude-sonnet-4-6",
-    sign_in: ("auth login", "auth login"),
+    login_command: "auth login",
+    login_help: "auth login",
 };
 const OPENCODE: Harness = Harness {
     name: "opencode",
     ..CLAUDE_CODE
 };
 
-impl Harness {
-    fn set_up(&self, host: &Host, spares: u8) -> Origin {
-        let origin = Origin::start(model::stalling_once());
-        host.configure(&format!(
-            "{}[sandbox]\nspares = {spares}\n",
-            origin.serving(&[self.api])
-        ));
+/// A chat with a real harness, and the scripted model that it talks to.
+struct Agent {
+    model: Origin,
+    host: Host,
+    harness: Harness,
+    chat: ChatIds,
+}
+
+impl Agent {
+    fn start(harness: Harness) -> Self {
+        Self::start_on(Host::stopped(""), harness, 0)
+    }
+
+    /// Starts the host's server, and opens a chat once any spare is ready for it.
+    fn start_on(host: Host, harness: Harness, spares: u8) -> Self {
+        let model = Origin::start(model::stalling_once());
+        let sites = model.serving(&[harness.api]);
+        host.configure(&format!("{sites}[sandbox]\nspares = {spares}\n"));
         host.up();
-        host.run(&["template", "build", "base"]).ok();
-        host.run(&["harness", "install", self.name]).ok();
-        host.pipe(
-            &["secret", "set", self.secret, "--host", self.api],
-            KEY.as_bytes(),
-        )
-        .ok();
-        let create = [
-            "agent",
-            "create",
-            "agent",
-            "--harness",
-            self.name,
-            "--model",
-            self.model,
-            "--idle",
-            "5s",
-        ];
-        host.run(&[&create, usual_cpus()].concat()).ok();
-        origin
-    }
 
-    fn is_started_ahead(&self) {
-        only_in_vms!("saved RAM");
-        let host = Host::stopped("");
-        let origin = self.set_up(&host, 1);
-        let talk = |cue: &str| {
+        cli(&host, "template build base").ok();
+        host.run(&["harness", "install", harness.name]).ok();
+        set_secret(&host, harness.secret, harness.api, KEY);
+        let create = format!(
+            "agent create agent --harness {} --model {} --idle 5s",
+            harness.name, harness.model
+        );
+        let mut arguments = words(&create);
+        arguments.extend_from_slice(usual_cpus());
+        host.run(&arguments).ok();
+
+        if spares > 0 {
             host.wait_for_spare();
-            let chat = Chat::new(&host, "agent");
-            assert_eq!(host.sandbox(&chat.sandbox)["state"], "asleep");
-            let turn = chat.say(cue);
-            assert_eq!(
-                (turn.answer(), turn.notices()),
-                ("Still here.".into(), String::new())
-            );
-            chat
-        };
-        let first = talk("CUE-again, first");
-        talk("CUE-again, second");
-
-        let requests_with = |cue| {
-            origin
-                .seen()
-                .into_iter()
-                .filter(move |seen| seen.body.contains(cue))
-        };
-        assert!(
-            requests_with("CUE-again, second").all(|seen| !seen.body.contains("CUE-again, first"))
-        );
-        let session_in = |cue| {
-            let headers: String = requests_with(cue).map(|seen| seen.headers).collect();
-            let is_session = |line: &&str| line.split(':').next().unwrap().contains("session");
-            headers
-                .lines()
-                .find(is_session)
-                .expect("a header names the session")
-                .to_owned()
-        };
-        assert_ne!(
-            session_in("CUE-again, first"),
-            session_in("CUE-again, second")
-        );
-
-        // The spare's session asks before it writes, as any other does.
-        let turn = first.send("CUE-write a note, with a file tool");
-        let asked = first.wait_for(turn, "approval_requested");
-        first.sh("test ! -e note.txt");
-        assert_eq!(first.answer(&asked, "allow_once").0, 204);
-        assert_eq!(first.finish(turn).answer(), "The note is written.");
-        assert_eq!(first.sh("cat note.txt"), "from-the-agent");
-
-        host.wait_for_state(&first.sandbox, "asleep");
-        assert_eq!(first.say("CUE-again after a sleep").answer(), "Still here.");
-        self.assert_remembers(&origin, "CUE-again after a sleep");
-
-        first.go_cold();
-        assert_eq!(first.say("CUE-again, cold").notices(), "");
-        assert!(
-            requests_with("CUE-again, cold").any(|seen| seen.body.contains("CUE-again, first"))
-        );
-    }
-
-    fn does_the_main_job(&self, host: &Host) {
-        let origin = self.set_up(host, 0);
-        let chat = Chat::new(host, "agent");
-        let turn = chat.send("CUE-write a note");
-        let asked = chat.wait_for(turn, "approval_requested");
-        assert_has(&asked.to_string(), "note.txt");
-        let boot = chat.sh("test ! -e note.txt && cat /proc/sys/kernel/random/boot_id");
-
-        // The harness has used its key by now, and is waiting.
-        let placeholder = chat.sh(&format!("echo ${}", self.secret));
-        if !in_containers() {
-            host.run(&["hold", &chat.sandbox, "1h"]).ok();
-            assert_eq!(
-                found_in_ram(host.vmm_pid(&chat.sandbox), [&placeholder, KEY]),
-                [true, false]
-            );
-            host.run(&["sleep", &chat.sandbox]).ok();
         }
-        assert_eq!(chat.answer(&asked, "allow_once").0, 204);
-        assert_eq!(chat.finish(turn).answer(), "The note is written.");
-
-        host.wait_for_state(&chat.sandbox, at_rest());
-        assert_eq!(host.machines_in("sandboxes"), [0; 0]);
-        assert_eq!(chat.say("CUE-again after a sleep").answer(), "Still here.");
-        self.assert_remembers(&origin, "CUE-again after a sleep");
-        assert_eq!(
-            chat.sh("cat /proc/sys/kernel/random/boot_id") == boot,
-            !in_containers()
-        );
-        assert_has(
-            &chat.sh(&format!(
-                "/opt/harness/launch {} --help 2>&1",
-                self.sign_in.0
-            )),
-            self.sign_in.1,
-        );
-        chat.go_cold();
-        let disk = host
-            .home
-            .join("sandboxes")
-            .join(&chat.sandbox)
-            .join("disk.ext4");
-        assert_eq!(found_on_disk(&disk, ["from-the-agent", KEY]), [true, false]);
-
-        let second = chat.say("CUE-again please");
-        assert_eq!(second.answer(), "Still here.");
-        assert!(
-            !second.notices().contains("could not resume"),
-            "{second:#?}"
-        );
-        let now = chat.sh("cat note.txt /proc/sys/kernel/random/boot_id");
-        assert!(
-            now.starts_with("from-the-agent\n") && !now.ends_with(&boot),
-            "{now}"
-        );
-
-        self.assert_remembers(&origin, "CUE-again please");
-        assert!(
-            !origin
-                .seen()
-                .iter()
-                .any(|seen| seen.headers.contains(&placeholder))
-        );
-
-        // The user pays for each request: one for each message, and one after the tool.
-        assert_eq!(
-            origin
-                .seen()
-                .iter()
-                .filter(|seen| seen.body.contains("CUE-"))
-                .count(),
-            4
-        );
+        let chat = ChatIds::of(&Chat::new(&host, "agent"));
+        Self {
+            model,
+            host,
+            harness,
+            chat,
+        }
     }
 
-    fn answers_once_across_a_reload(&self) {
-        let host = Host::stopped("");
-        let _origin = self.set_up(&host, 0);
-        assert_answers_once_across_a_reload(&Chat::new(&host, "agent"));
+    fn chat(&self) -> Chat<'_> {
+        self.chat.on(&self.host)
     }
 
-    /// The model was given the first turn along with `message`.
-    fn assert_remembers(&self, origin: &Origin, message: &str) {
-        let seen = origin.seen();
-        let request = seen
+    /// Returns the requests to the model that contain `text`.
+    fn requests_with(&self, text: &str) -> Vec<Seen> {
+        let mut requests = self.model.seen();
+        requests.retain(|request| request.body.contains(text));
+        requests
+    }
+
+    /// Checks that the model was given the turn that wrote the note, along with `message`.
+    fn assert_remembers_the_note(&self, message: &str) {
+        let requests = self.requests_with(message);
+        let request = requests
             .iter()
-            .find(|seen| seen.body.contains(message) && seen.body.contains("call_write"))
+            .find(|request| request.body.contains("call_write"))
             .unwrap();
-        for earlier in ["CUE-write a note", "The note is written.", self.model] {
-            assert_has(&request.body, earlier);
-        }
+        assert_has(&request.body, "CUE-write a note");
+        assert_has(&request.body, "The note is written.");
+        assert_has(&request.body, self.harness.model);
         assert_has(&request.headers, KEY);
     }
+
+    fn assert_remembers_the_note_after_a_sleep(&self) {
+        let message = "CUE-again after a sleep";
+        assert_eq!(self.chat().say(message).answer(), "Still here.");
+        self.assert_remembers_the_note(message);
+    }
 }
 
-fn assert_answers_once_across_a_reload(chat: &Chat) {
-    let turn = chat.send("CUE-again, CUE-stall");
-    chat.wait_for(turn, "agent_text");
-    chat.host.run(&["reload"]).ok();
-    assert_eq!(chat.finish(turn).answer(), "Still here.");
+/// An agent that has been told to write a note, and is waiting for approval.
+struct MainJob {
+    agent: Agent,
+    turn: u64,
+    approval: Value,
+    first_boot: String,
+    /// What the sandbox has in the place of the model's key.
+    placeholder: String,
 }
 
-#[test]
-fn codex_works_sleeps_and_remembers() {
-    CODEX.does_the_main_job(&Host::stopped(""));
+impl MainJob {
+    fn of_codex() -> Self {
+        Self::begin(Agent::start(CODEX))
+    }
+
+    fn of_claude_code() -> Self {
+        Self::begin(Agent::start(CLAUDE_CODE))
+    }
+
+    fn of_opencode() -> Self {
+        Self::begin(Agent::start(OPENCODE))
+    }
+
+    /// Installs what is committed, not the working tree.
+    fn with_a_binary_from_git() -> Self {
+        let mut host = Host::stopped("");
+        let repository = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+        let url = format!("file://{}", repository.canonicalize().unwrap().display());
+        let status = Command::new(env!("CARGO"))
+            .args(["install", "--locked", "--quiet", "--git", &url, "--root"])
+            .arg(&host.folder)
+            .env_remove("CARGO_TARGET_DIR")
+            .current_dir(&host.folder)
+            .status()
+            .unwrap();
+        assert!(status.success());
+        host.program = host.folder.join("bin/dormouse");
+        Self::begin(Agent::start_on(host, CODEX, 0))
+    }
+
+    fn begin(agent: Agent) -> Self {
+        let chat = agent.chat();
+        let turn = chat.send("CUE-write a note");
+        let approval = chat.wait_for(turn, "approval_requested");
+        let first_boot = chat.sh(BOOT_ID);
+        let placeholder = chat.sh(&format!("echo ${}", agent.harness.secret));
+        Self {
+            agent,
+            turn,
+            approval,
+            first_boot,
+            placeholder,
+        }
+    }
 }
 
-#[test]
-fn claude_code_works_sleeps_and_remembers() {
-    CLAUDE_CODE.does_the_main_job(&Host::stopped(""));
+/// Declares a scenario that takes a harness through the main job.
+macro_rules! main_job {
+    ($(#[$attribute:meta])* $name:ident: $set_up:path) => {
+        scenario!($(#[$attribute])* $name: $set_up =>
+            asks_before_it_writes,
+            has_no_key_in_its_ram,
+            writes_once_approved,
+            has_no_machine_while_it_rests,
+            remembers_after_a_sleep,
+            has_the_documented_login_command,
+            has_no_key_on_its_disk,
+            remembers_after_a_cold_boot,
+            sends_the_model_no_placeholder,
+            makes_no_needless_request,
+        );
+    };
+}
+
+main_job!(codex_at_work: MainJob::of_codex);
+main_job!(claude_code_at_work: MainJob::of_claude_code);
+main_job!(
+    #[ignore = "slow: run it with `make test-full`"]
+    opencode_at_work: MainJob::of_opencode
+);
+main_job!(
+    #[ignore = "slow: run it with `make test-full`"]
+    codex_under_a_binary_from_git: MainJob::with_a_binary_from_git
+);
+
+fn asks_before_it_writes(job: &MainJob) {
+    assert_has(&job.approval.to_string(), "note.txt");
+    job.agent.chat().sh("test ! -e note.txt");
+}
+
+/// The harness has used its key by now, and is waiting.
+fn has_no_key_in_its_ram(job: &MainJob) {
+    if in_containers() {
+        return;
+    }
+    let host = &job.agent.host;
+    let sandbox = &job.agent.chat.sandbox;
+    host.run(&["hold", sandbox, "1h"]).ok();
+    let found = found_in_ram(host.vmm_pid(sandbox), [&job.placeholder, KEY]);
+    assert_eq!(found, [true, false]);
+    host.run(&["sleep", sandbox]).ok();
+}
+
+fn writes_once_approved(job: &MainJob) {
+    let chat = job.agent.chat();
+    assert_eq!(chat.answer(&job.approval, "allow_once").0, 204);
+    assert_eq!(chat.finish(job.turn).answer(), "The note is written.");
+}
+
+fn has_no_machine_while_it_rests(job: &MainJob) {
+    let host = &job.agent.host;
+    host.wait_for_state(&job.agent.chat.sandbox, at_rest());
+    assert_eq!(host.machines_in("sandboxes"), [0; 0]);
+}
+
+fn remembers_after_a_sleep(job: &MainJob) {
+    job.agent.assert_remembers_the_note_after_a_sleep();
+    let has_booted_again = job.agent.chat().sh(BOOT_ID) != job.first_boot;
+    assert_eq!(has_booted_again, in_containers());
+}
+
+fn has_the_documented_login_command(job: &MainJob) {
+    let harness = &job.agent.harness;
+    let help = format!("/opt/harness/launch {} --help 2>&1", harness.login_command);
+    assert_has(&job.agent.chat().sh(&help), harness.login_help);
+}
+
+fn has_no_key_on_its_disk(job: &MainJob) {
+    let chat = job.agent.chat();
+    chat.go_cold();
+    let disk = chat.host.folder_of(&chat.sandbox).join("disk.ext4");
+    assert_eq!(found_on_disk(&disk, ["from-the-agent", KEY]), [true, false]);
+}
+
+fn remembers_after_a_cold_boot(job: &MainJob) {
+    let chat = job.agent.chat();
+    let turn = chat.say("CUE-again please");
+    assert_eq!(turn.answer(), "Still here.");
+    assert!(!turn.notices().contains("could not resume"), "{turn:#?}");
+    assert_eq!(chat.sh("cat note.txt"), "from-the-agent");
+    assert_ne!(chat.sh(BOOT_ID), job.first_boot);
+    job.agent.assert_remembers_the_note("CUE-again please");
+}
+
+fn sends_the_model_no_placeholder(job: &MainJob) {
+    for request in job.agent.model.seen() {
+        assert!(!request.headers.contains(&job.placeholder));
+    }
+}
+
+/// The user pays for each request: one for each of three messages, and one after the tool.
+fn makes_no_needless_request(job: &MainJob) {
+    assert_eq!(job.agent.requests_with("CUE-").len(), 4);
 }
 
 #[test]
 fn no_disk_names_the_folder_that_it_was_built_in() {
     let host = Host::start("");
-    host.run(&["harness", "install", "codex"]).ok();
-    host.run(&["agent", "create", "agent", "--harness", "codex"])
-        .ok();
+    cli(&host, "harness install codex").ok();
+    cli(&host, "agent create agent --harness codex").ok();
     let sandbox = Chat::new(&host, "agent").sandbox;
-    let search =
+
+    let script =
         r#"cd / && find etc opt usr var -lname "*$0*" && ! grep -rlF "$0" etc opt usr var"#;
     let cache = host.cache.to_str().unwrap();
-    assert_eq!(
-        host.run(&[
-            "exec", "-u", "root", &sandbox, "--", "sh", "-c", search, cache
-        ])
-        .ok(),
-        ""
+    let search = [
+        "exec", "-u", "root", &sandbox, "--", "sh", "-c", script, cache,
+    ];
+    assert_eq!(host.run(&search).ok(), "");
+}
+
+const FIRST_MESSAGE: &str = "CUE-again, first";
+const SECOND_MESSAGE: &str = "CUE-again, second";
+
+/// Declares a scenario in which a harness is started ahead, in spares.
+macro_rules! started_ahead {
+    ($name:ident: $set_up:path) => {
+        scenario!(
+            #[ignore = "slow: run it with `make test-full`"]
+            $name if runs_in_vms: $set_up =>
+            answers_the_first_chat_from_a_spare,
+            answers_the_next_chat_from_another,
+            tells_one_chat_nothing_of_the_other,
+            has_a_session_for_each_chat,
+            asks_before_it_writes_as_any_other_does,
+            keeps_the_spares_session_through_a_sleep,
+            keeps_the_spares_session_through_a_cold_boot,
+        );
+    };
+}
+
+started_ahead!(claude_code_that_is_started_ahead: claude_code_with_a_spare);
+started_ahead!(codex_that_is_started_ahead: codex_with_a_spare);
+started_ahead!(opencode_that_is_started_ahead: opencode_with_a_spare);
+
+fn claude_code_with_a_spare() -> Agent {
+    Agent::start_on(Host::stopped(""), CLAUDE_CODE, 1)
+}
+
+fn codex_with_a_spare() -> Agent {
+    Agent::start_on(Host::stopped(""), CODEX, 1)
+}
+
+fn opencode_with_a_spare() -> Agent {
+    Agent::start_on(Host::stopped(""), OPENCODE, 1)
+}
+
+fn assert_answers_from_a_spare(chat: &Chat, message: &str) {
+    assert_eq!(chat.host.sandbox(&chat.sandbox)["state"], "asleep");
+    let turn = chat.say(message);
+    assert_eq!(turn.answer(), "Still here.");
+    assert_eq!(turn.notices(), "");
+}
+
+fn answers_the_first_chat_from_a_spare(agent: &Agent) {
+    assert_answers_from_a_spare(&agent.chat(), FIRST_MESSAGE);
+}
+
+fn answers_the_next_chat_from_another(agent: &Agent) {
+    agent.host.wait_for_spare();
+    assert_answers_from_a_spare(&Chat::new(&agent.host, "agent"), SECOND_MESSAGE);
+}
+
+fn tells_one_chat_nothing_of_the_other(agent: &Agent) {
+    for request in agent.requests_with(SECOND_MESSAGE) {
+        assert!(!request.body.contains(FIRST_MESSAGE));
+    }
+}
+
+/// Returns the header that names the session in which `message` went to the model.
+fn session_header(agent: &Agent, message: &str) -> String {
+    for request in agent.requests_with(message) {
+        for header in request.headers.lines() {
+            let (name, _) = header.split_once(':').unwrap();
+            if name.contains("session") {
+                return header.to_owned();
+            }
+        }
+    }
+    panic!("no header names the session");
+}
+
+fn has_a_session_for_each_chat(agent: &Agent) {
+    assert_ne!(
+        session_header(agent, FIRST_MESSAGE),
+        session_header(agent, SECOND_MESSAGE)
     );
 }
 
-#[test]
-#[ignore = "slow: run it with `make test-full`"]
-fn claude_code_is_started_ahead_with_a_session_for_each_chat() {
-    CLAUDE_CODE.is_started_ahead();
+fn asks_before_it_writes_as_any_other_does(agent: &Agent) {
+    let chat = agent.chat();
+    let turn = chat.send("CUE-write a note, with a file tool");
+    let approval = chat.wait_for(turn, "approval_requested");
+    chat.sh("test ! -e note.txt");
+
+    assert_eq!(chat.answer(&approval, "allow_once").0, 204);
+    assert_eq!(chat.finish(turn).answer(), "The note is written.");
+    assert_eq!(chat.sh("cat note.txt"), "from-the-agent");
 }
 
-#[test]
-#[ignore = "slow: run it with `make test-full`"]
-fn codex_is_started_ahead_with_a_session_for_each_chat() {
-    CODEX.is_started_ahead();
+fn keeps_the_spares_session_through_a_sleep(agent: &Agent) {
+    agent.host.wait_for_state(&agent.chat.sandbox, "asleep");
+    agent.assert_remembers_the_note_after_a_sleep();
 }
 
-#[test]
-#[ignore = "slow: run it with `make test-full`"]
-fn opencode_is_started_ahead_with_a_session_for_each_chat() {
-    OPENCODE.is_started_ahead();
+fn keeps_the_spares_session_through_a_cold_boot(agent: &Agent) {
+    let chat = agent.chat();
+    chat.go_cold();
+    assert_eq!(chat.say("CUE-again, cold").notices(), "");
+    let requests = agent.requests_with("CUE-again, cold");
+    assert!(
+        requests
+            .iter()
+            .any(|seen| seen.body.contains(FIRST_MESSAGE))
+    );
 }
 
-#[test]
-#[ignore = "slow: run it with `make test-full`"]
-fn opencode_works_sleeps_and_remembers() {
-    OPENCODE.does_the_main_job(&Host::stopped(""));
+scenario!(codex_with_a_failing_model: codex =>
+    names_a_key_that_is_refused,
+    names_a_rate_limit,
+    names_a_reply_that_is_cut_off,
+    discards_half_an_answer_after_a_reload,
+);
+
+fn codex() -> Agent {
+    Agent::start(CODEX)
 }
 
-#[test]
-fn a_failing_model_api_is_named_and_the_chat_goes_on() {
-    let host = Host::stopped("");
-    let _origin = CODEX.set_up(&host, 0);
-    let chat = Chat::new(&host, "agent");
-    for (cue, cause) in [
-        (
-            "CUE-401",
-            "api.openai.com answered 401 Unauthorized: it does not accept the secret OPENAI_API_KEY",
-        ),
-        ("CUE-429", "api.openai.com answered 429 Too Many Requests"),
-        ("CUE-cut", "the reply from api.openai.com was cut off"),
-    ] {
-        let turn = chat.say(cue);
-        assert_has(&turn.notices(), cause);
-        assert_has(turn.error(), "codex reports");
-        assert_eq!(turn.text(), "");
-    }
-    assert_answers_once_across_a_reload(&chat);
+#[track_caller]
+fn assert_fails_with(agent: &Agent, cue: &str, cause: &str) {
+    let turn = agent.chat().say(cue);
+    assert_has(&turn.notices(), cause);
+    assert_has(turn.error(), "codex reports");
+    assert_eq!(turn.text(), "");
+}
+
+fn names_a_key_that_is_refused(agent: &Agent) {
+    let cause =
+        "api.openai.com answered 401 Unauthorized: it does not accept the secret OPENAI_API_KEY";
+    assert_fails_with(agent, "CUE-401", cause);
+}
+
+fn names_a_rate_limit(agent: &Agent) {
+    let cause = "api.openai.com answered 429 Too Many Requests";
+    assert_fails_with(agent, "CUE-429", cause);
+}
+
+fn names_a_reply_that_is_cut_off(agent: &Agent) {
+    let cause = "the reply from api.openai.com was cut off";
+    assert_fails_with(agent, "CUE-cut", cause);
+}
+
+fn discards_half_an_answer_after_a_reload(agent: &Agent) {
+    let chat = agent.chat();
+    let turn = chat.send("CUE-again, CUE-stall");
+    chat.wait_for(turn, "agent_text");
+    cli(&agent.host, "reload").ok();
+    assert_eq!(chat.finish(turn).answer(), "Still here.");
 }
 
 #[test]
 #[ignore = "slow: run it with `make test-full`"]
 fn claude_codes_half_answer_is_discarded_after_a_reload() {
-    CLAUDE_CODE.answers_once_across_a_reload();
-}
-
-#[test]
-#[ignore = "slow: run it with `make test-full`"]
-fn claude_codes_half_answer_is_discarded_when_it_asks_again_without_a_signal() {
-    let host = Host::stopped("");
-    let _origin = CLAUDE_CODE.set_up(&host, 0);
-    let chat = Chat::new(&host, "agent");
-    assert_eq!(chat.say("CUE-overload").answer(), "Not streamed.");
-    assert_eq!(
-        chat.say("CUE-repeat").answer(),
-        "Half of an answer, and the rest."
-    );
-    assert_eq!(chat.say("CUE-think").answer(), "Still here.");
+    discards_half_an_answer_after_a_reload(&claude_code());
 }
 
 #[test]
 #[ignore = "slow: run it with `make test-full`"]
 fn opencodes_half_answer_is_discarded_after_a_reload() {
-    OPENCODE.answers_once_across_a_reload();
+    discards_half_an_answer_after_a_reload(&Agent::start(OPENCODE));
 }
 
-/// It installs what is committed, not the working tree.
-#[test]
-#[ignore = "slow: run it with `make test-full`"]
-fn a_binary_installed_from_git_does_the_main_job() {
-    let mut host = Host::stopped("");
-    let repository = Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("../..")
-        .canonicalize()
-        .unwrap();
-    let mut install = Command::new(env!("CARGO"));
-    install.args([
-        "install",
-        "--locked",
-        "--quiet",
-        "--git",
-        &format!("file://{}", repository.display()),
-        "--root",
-    ]);
-    assert!(
-        install
-            .arg(&host.folder)
-            .env_remove("CARGO_TARGET_DIR")
-            .current_dir(&host.folder)
-            .status()
-            .unwrap()
-            .success()
-    );
-    host.program = host.folder.join("bin/dormouse");
-    CODEX.does_the_main_job(&host);
+// Claude Code gives no signal when it asks an overloaded model again.
+scenario!(
+    #[ignore = "slow: run it with `make test-full`"]
+    claude_code_with_an_overloaded_model: claude_code =>
+    discards_the_half_before_another_answer,
+    discards_the_half_that_the_answer_repeats,
+    discards_the_half_that_follows_a_thought,
+);
+
+fn claude_code() -> Agent {
+    Agent::start(CLAUDE_CODE)
+}
+
+fn discards_the_half_before_another_answer(agent: &Agent) {
+    assert_eq!(agent.chat().say("CUE-overload").answer(), "Not streamed.");
+}
+
+fn discards_the_half_that_the_answer_repeats(agent: &Agent) {
+    let turn = agent.chat().say("CUE-repeat");
+    assert_eq!(turn.answer(), "Half of an answer, and the rest.");
+}
+
+fn discards_the_half_that_follows_a_thought(agent: &Agent) {
+    assert_eq!(agent.chat().say("CUE-think").answer(), "Still here.");
 }
