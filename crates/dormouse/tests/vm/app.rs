@@ -1,43 +1,45 @@
-//! The app in Chromium, at a phone's size, and the routes that are there for it. The browser's part is in web/e2e.
+//! The app in Chromium, at a phone's size, and the routes that are there for it. The browser's part
+//! is in web/e2e.
 
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::fs;
+use std::io::Write;
+use std::net::TcpListener;
 
 use axum::response::IntoResponse;
+use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
+use crate::common::{OneChat, cli, connect, parse_json, read_status, run_to_end, string};
 use crate::support::browser::{MODEL_KEY, play};
 use crate::support::chat::Chat;
 use crate::support::host::{Ran, send};
 use crate::support::origin::Origin;
-use crate::support::{Host, PATIENCE, RUNTIME, assert_has, model, only_in_vms};
+use crate::support::{Host, RUNTIME, assert_has, holds, model, only_in_vms, scenario};
 
 /// Runs one file of web/e2e against a server that sends `site` to `origin`.
 fn browse(spec: &str, origin: &Origin, site: &str, prepare: impl FnOnce(&Host)) {
-    // The system hands out none of these ports while the push service is not listening. Each file has its own.
-    let first = 10_000 + 100 * u16::from(spec.as_bytes()[0] % 32);
-    let push = (first..first + 100)
+    // The system hands out none of these ports while the push service is not listening. Each file
+    // has a range of its own.
+    let first_port = 10_000 + 100 * u16::from(spec.as_bytes()[0] % 32);
+    let push_port = (first_port..first_port + 100)
         .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
         .unwrap();
-    let host = Host::start(&format!(
-        "{}'push.test' = 'http://127.0.0.1:{push}'",
-        origin.serving(&[site])
-    ));
+
+    let sites = origin.serving(&[site]);
+    let config = format!("{sites}'push.test' = 'http://127.0.0.1:{push_port}'");
+    let host = Host::start(&config);
     prepare(&host);
-    play(spec, &host, &[("PUSH_PORT", &push.to_string())]);
+    play(spec, &host, &[("PUSH_PORT", &push_port.to_string())]);
+}
+
+fn add_scripted_agent(host: &Host) {
+    host.add_scripted_harness();
+    cli(host, "agent create coder --harness scripted").ok();
 }
 
 fn browse_scripted(spec: &str) {
-    browse(
-        spec,
-        &Origin::start(|_| "hello".into_response()),
-        "api.test",
-        |host| {
-            host.add_scripted_harness();
-            host.run(&["agent", "create", "coder", "--harness", "scripted"])
-                .ok();
-        },
-    );
+    let origin = Origin::start(|_| "hello".into_response());
+    browse(spec, &origin, "api.test", add_scripted_agent);
 }
 
 #[test]
@@ -49,19 +51,19 @@ fn a_new_owner_goes_from_pairing_to_an_approved_tool_call_to_a_reply_after_sleep
 }
 
 #[test]
-fn chats_hold_up_through_bad_networks_and_hostile_text() {
+fn the_chats_spec_passes() {
     only_in_vms!("saved RAM");
     browse_scripted("chats");
 }
 
 #[test]
-fn the_box_and_the_settings_work() {
+fn the_box_spec_passes() {
     only_in_vms!("saved RAM");
     browse_scripted("box");
 }
 
 #[test]
-fn the_memory_is_read_and_changed() {
+fn the_memory_spec_passes() {
     play("memory", &Host::start(""), &[]);
 }
 
@@ -76,265 +78,307 @@ fn opening_a_long_chat() {
     browse_scripted("opening");
 }
 
-/// Returns the cookie.
-fn pair(host: &Host, token: &str, origin: &str) -> Result<String, u16> {
-    let request = host
-        .request("POST", "/api/v1/devices")
-        .header("origin", origin)
-        .json(&json!({"token": token, "name": "Phone\u{1b}"}));
-    let response = RUNTIME.block_on(request.send()).unwrap();
-    response
-        .headers()
-        .get("set-cookie")
-        .map(|cookie| cookie.to_str().unwrap().into())
-        .ok_or(response.status().as_u16())
+const APP: &str = "https://app.test";
+
+/// A phone that pairs with a server whose public address is [`APP`].
+struct Phone {
+    host: Host,
+    /// What `dormouse up` printed.
+    up: Ran,
+    /// The token in the pairing link.
+    token: String,
+    /// The cookie as `NAME=VALUE`, which is empty until the phone has paired.
+    cookie: String,
 }
 
-#[test]
-fn a_cookie_counts_only_from_the_apps_own_pages_and_until_it_is_signed_out() {
-    let host = Host::stopped("");
-    let config = std::fs::read_to_string(host.home.join("config.toml")).unwrap();
-    host.write(
-        "home/config.toml",
-        config.replace("[server]\n", "[server]\npublic_url = 'https://app.test/'\n"),
-    );
-    let up = host.run(&["up"]);
-    let token = up
-        .stderr
-        .split_once("https://app.test/#/pair/")
-        .unwrap()
-        .1
-        .trim()
-        .to_owned();
-    assert!(up.stderr.contains('▀') && up.ok() == host.url());
-    assert_eq!(pair(&host, &token, "https://evil.test"), Err(403));
-    let set = pair(&host, &token, "https://app.test").unwrap();
-    assert!(
-        set.starts_with("__Host-") && set.ends_with("HttpOnly; SameSite=Strict; Secure"),
-        "{set}"
-    );
-    assert_eq!(pair(&host, &token, "https://app.test"), Err(401));
-    let cookie = set.split(';').next().unwrap();
+impl Phone {
+    fn unpaired() -> Self {
+        let host = Host::stopped("");
+        host.configure_server("public_url = 'https://app.test/'", "");
+        let up = host.run(&["up"]);
+        let (_, token) = up.stderr.split_once("https://app.test/#/pair/").unwrap();
+        let token = token.trim().to_owned();
+        Self {
+            host,
+            up,
+            token,
+            cookie: String::new(),
+        }
+    }
+
+    /// Returns the `Set-Cookie` header, or the status of the refusal.
+    fn pair(&self, token: &str, origin: &str) -> Result<String, u16> {
+        let request = self
+            .host
+            .request("POST", "/api/v1/devices")
+            .header("origin", origin)
+            .json(&json!({"token": token, "name": "Phone\u{1b}"}));
+        let response = RUNTIME.block_on(request.send()).unwrap();
+        match response.headers().get("set-cookie") {
+            Some(cookie) => Ok(cookie.to_str().unwrap().to_owned()),
+            None => Err(response.status().as_u16()),
+        }
+    }
+
+    fn request(&self, method: &str, path: &str) -> RequestBuilder {
+        let request = self.host.request(method, path);
+        request.header("cookie", &self.cookie)
+    }
+
+    /// Returns the status of a request that also carries a cookie which another site has planted.
+    fn status_of(&self, method: &str, path: &str, headers: &[(&str, &str)]) -> u16 {
+        let cookies = format!("dormouse_device=tossed; {}", self.cookie);
+        let mut request = self.host.request(method, path).header("cookie", cookies);
+        for (name, value) in headers {
+            request = request.header(*name, *value);
+        }
+        send(request).0
+    }
+
+    fn push_request(&self, method: &str) -> RequestBuilder {
+        self.request(method, "/api/v1/session/push")
+            .header("origin", self.host.url())
+    }
+
+    /// Returns the status of the response.
+    fn subscribe(&self, endpoint: &str) -> u16 {
+        // The key must be a point on the curve, and the server's own will do.
+        let (_, session) = self.host.api("GET", "/api/v1/session", Value::Null);
+        let keys = json!({"p256dh": session["push_key"], "auth": "A".repeat(22)});
+        let subscription = json!({"endpoint": endpoint, "keys": keys});
+        send(self.push_request("PUT").json(&subscription)).0
+    }
+
+    /// Returns the body of the response.
+    fn send_test_push(&self) -> String {
+        send(self.push_request("POST")).1
+    }
+}
+
+scenario!(a_phone: Phone::unpaired =>
+    is_offered_a_qr_code_by_up,
+    cannot_pair_from_another_site,
+    pairs_for_a_strict_cookie,
+    cannot_use_its_pairing_link_twice,
+    has_no_secret_stored_in_the_clear,
+    is_refused_if_its_cookie_is_in_a_crowd,
+    reads_only_from_the_apps_pages,
+    writes_only_from_the_apps_pages,
+    opens_a_terminal_only_from_the_apps_pages,
+    may_follow_a_link_to_the_app,
+    cannot_subscribe_to_pushes_without_tls,
+    gets_pushes_only_through_the_gateway,
+    is_named_without_control_characters,
+    loses_all_access_when_signed_out,
+    is_slowed_down_if_it_guesses_codes,
+);
+
+fn is_offered_a_qr_code_by_up(phone: &Phone) {
+    assert_eq!(phone.up.code, 0, "{:#?}", phone.up);
+    assert_has(&phone.up.stderr, "▀");
+    assert_eq!(phone.up.stdout.trim_end(), phone.host.url());
+}
+
+fn cannot_pair_from_another_site(phone: &Phone) {
+    assert_eq!(phone.pair(&phone.token, "https://evil.test"), Err(403));
+}
+
+fn pairs_for_a_strict_cookie(phone: &mut Phone) {
+    let header = phone.pair(&phone.token, APP).unwrap();
+    assert!(header.starts_with("__Host-"), "{header}");
+    let attributes = "HttpOnly; SameSite=Strict; Secure";
+    assert!(header.ends_with(attributes), "{header}");
+    phone.cookie = header.split(';').next().unwrap().to_owned();
+}
+
+fn cannot_use_its_pairing_link_twice(phone: &Phone) {
+    assert_eq!(phone.pair(&phone.token, APP), Err(401));
+}
+
+fn has_no_secret_stored_in_the_clear(phone: &Phone) {
+    let cookie_secret = &phone.cookie[phone.cookie.len() - 64..];
     for file in ["server.log", "dormouse.db", "dormouse.db-wal"] {
-        let stored = std::fs::read(host.home.join(file)).unwrap();
-        assert!(
-            ![&token, &cookie[cookie.len() - 64..]]
-                .iter()
-                .any(|secret| crate::support::holds(&stored, secret)),
-            "{file}"
-        );
+        let stored = fs::read(phone.host.home.join(file)).unwrap();
+        assert!(!holds(&stored, &phone.token), "{file}");
+        assert!(!holds(&stored, cookie_secret), "{file}");
     }
+}
 
-    let chat = Chat::new(&host, "shell");
-    let crowd = format!("{}{cookie}", "__Host-dormouse_device=junk; ".repeat(8));
-    assert_eq!(
-        send(host.request("GET", "/api/v1/chats").header("cookie", crowd)).0,
-        401
-    );
-    let terminal = format!("/api/v1/sandboxes/{}/terminal", chat.sandbox);
-    for (method, path, headers, status) in [
-        ("GET", "/api/v1/chats", &[][..], 200),
-        (
-            "GET",
-            "/api/v1/chats",
-            &[("sec-fetch-site", "same-site")],
-            403,
-        ),
-        (
-            "POST",
-            "/api/v1/pairings",
-            &[("origin", "https://app.test")],
-            201,
-        ),
-        (
-            "POST",
-            "/api/v1/pairings",
-            &[("origin", "https://3000-box.app.test")],
-            403,
-        ),
-        ("POST", "/api/v1/pairings", &[("origin", "null")], 403),
-        ("POST", "/api/v1/pairings", &[], 403),
-        (
-            "GET",
-            &terminal,
-            &[
-                ("upgrade", "websocket"),
-                ("origin", "https://app.test:7500"),
-            ],
-            403,
-        ),
-        ("GET", &terminal, &[("upgrade", "websocket")], 403),
-        ("GET", "/", &[("sec-fetch-site", "cross-site")], 200),
-    ] {
-        let request = host
-            .request(method, path)
-            .header("cookie", format!("dormouse_device=tossed; {cookie}"));
-        let request = headers.iter().fold(request, |request, (name, value)| {
-            request.header(*name, *value)
-        });
-        assert_eq!(send(request).0, status, "{method} {path} {headers:?}");
-    }
-    for (endpoint, status) in [("http://push.test/", 400), ("https://127.0.0.1:1/", 204)] {
-        // The key of a point on the curve: the server's own will do.
-        let keys = json!({"p256dh": host.api("GET", "/api/v1/session", Value::Null).1["push_key"], "auth": "A".repeat(22)});
-        let push = |method| {
-            host.request(method, "/api/v1/session/push")
-                .header("cookie", cookie)
-                .header("origin", host.url())
-        };
-        assert_eq!(
-            send(push("PUT").json(&json!({"endpoint": endpoint, "keys": keys}))).0,
-            status
-        );
-        assert_has(
-            &send(push("POST")).1,
-            if status == 204 {
-                "mapped_only"
-            } else {
-                "no subscription"
-            },
-        );
-    }
+fn is_refused_if_its_cookie_is_in_a_crowd(phone: &Phone) {
+    let crowd = "__Host-dormouse_device=junk; ".repeat(8) + &phone.cookie;
+    let request = phone.host.request("GET", "/api/v1/chats");
+    assert_eq!(send(request.header("cookie", crowd)).0, 401);
+}
 
-    let stream = RUNTIME
-        .block_on(
-            host.request("GET", "/api/v1/inbox")
-                .header("cookie", cookie)
-                .send(),
-        )
-        .unwrap();
-    let devices = host.json(&["device", "ls"]);
-    assert_eq!(devices[0]["name"], "Phone");
-    host.run(&["device", "rm", devices[0]["id"].as_str().unwrap()])
-        .ok();
+fn reads_only_from_the_apps_pages(phone: &Phone) {
+    let from_a_sibling = [("sec-fetch-site", "same-site")];
+    let path = "/api/v1/chats";
+    assert_eq!(phone.status_of("GET", path, &[]), 200);
+    assert_eq!(phone.status_of("GET", path, &from_a_sibling), 403);
+}
+
+fn writes_only_from_the_apps_pages(phone: &Phone) {
+    let path = "/api/v1/pairings";
+    assert_eq!(phone.status_of("POST", path, &[("origin", APP)]), 201);
+    for origin in ["https://3000-box.app.test", "null"] {
+        let status = phone.status_of("POST", path, &[("origin", origin)]);
+        assert_eq!(status, 403, "{origin}");
+    }
+    assert_eq!(phone.status_of("POST", path, &[]), 403);
+}
+
+fn opens_a_terminal_only_from_the_apps_pages(phone: &Phone) {
+    let chat = Chat::new(&phone.host, "shell");
+    let path = format!("/api/v1/sandboxes/{}/terminal", chat.sandbox);
+    let upgrade = ("upgrade", "websocket");
+    let another_port = ("origin", "https://app.test:7500");
+    assert_eq!(phone.status_of("GET", &path, &[upgrade, another_port]), 403);
+    assert_eq!(phone.status_of("GET", &path, &[upgrade]), 403);
+}
+
+fn may_follow_a_link_to_the_app(phone: &Phone) {
+    let from_another_site = [("sec-fetch-site", "cross-site")];
+    assert_eq!(phone.status_of("GET", "/", &from_another_site), 200);
+}
+
+fn cannot_subscribe_to_pushes_without_tls(phone: &Phone) {
+    assert_eq!(phone.subscribe("http://push.test/"), 400);
+    assert_has(&phone.send_test_push(), "no subscription");
+}
+
+fn gets_pushes_only_through_the_gateway(phone: &Phone) {
+    assert_eq!(phone.subscribe("https://127.0.0.1:1/"), 204);
+    assert_has(&phone.send_test_push(), "mapped_only");
+}
+
+fn is_named_without_control_characters(phone: &Phone) {
+    assert_eq!(phone.host.json(&["device", "ls"])[0]["name"], "Phone");
+}
+
+fn loses_all_access_when_signed_out(phone: &Phone) {
+    let inbox = phone.request("GET", "/api/v1/inbox");
+    let stream = RUNTIME.block_on(inbox.send()).unwrap();
+
+    let device = string(&phone.host.json(&["device", "ls"])[0]["id"]);
+    phone.host.run(&["device", "rm", &device]).ok();
+
+    // This returns only once the server has ended the stream.
     RUNTIME.block_on(stream.text()).unwrap();
-    assert_eq!(
-        send(
-            host.request("GET", "/api/v1/chats")
-                .header("cookie", cookie)
-        )
-        .0,
-        401
-    );
-    assert!((0..12).any(|_| pair(&host, "AAAA-AAAA", "https://app.test") == Err(429)));
+    assert_eq!(send(phone.request("GET", "/api/v1/chats")).0, 401);
+}
+
+fn is_slowed_down_if_it_guesses_codes(phone: &Phone) {
+    assert!((0..12).any(|_| phone.pair("AAAA-AAAA", APP) == Err(429)));
+}
+
+fn request_head(path: &str, key: &str, length: usize) -> String {
+    format!(
+        "POST {path} HTTP/1.1\r\nHost: a\r\nX-API-Key: {key}\r\nContent-Length: {length}\r\n\r\n"
+    )
 }
 
 #[test]
 fn a_client_that_sends_all_before_it_reads_still_hears_why_it_was_refused() {
     let host = Host::start("");
-    // More than the sockets' buffers hold.
+    // This is more than the sockets' buffers hold.
     let body = vec![b'x'; 32 << 20];
-    for (route, key, status) in [
+    for (path, key, status) in [
         ("/v2/sandboxes", host.key(), "413"),
         ("/api/v1/memory/import", "wrong".into(), "401"),
     ] {
-        let mut socket = TcpStream::connect(host.url().trim_start_matches("http://")).unwrap();
-        write!(
-            socket,
-            "POST {route} HTTP/1.1\r\nHost: a\r\nX-API-Key: {key}\r\nContent-Length: {}\r\n\r\n",
-            body.len()
-        )
-        .unwrap();
+        let mut socket = connect(&host);
+        let head = request_head(path, &key, body.len());
+        socket.write_all(head.as_bytes()).unwrap();
         socket.write_all(&body).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        let mut line = [0; 12];
-        socket.read_exact(&mut line).unwrap();
-        assert_has(&String::from_utf8_lossy(&line), status);
+        assert_has(&read_status(&mut socket), status);
     }
 }
 
-#[test]
-fn what_is_too_large_is_refused_unread_and_a_sandbox_goes_with_its_last_chat() {
-    let host = Host::start("");
-    let chat = Chat::new(&host, "shell");
+scenario!(a_chat_with_attachments: OneChat::with_shell =>
+    refuses_a_huge_body_unread,
+    refuses_a_message_that_is_too_long,
+    refuses_a_path_as_a_files_id,
+    takes_a_file_with_a_hostile_name,
+    sends_no_escape_sequence_to_a_terminal,
+    does_not_share_its_sandbox_with_another_harness,
+    shares_its_sandbox_with_a_second_chat,
+    is_deleted_with_its_files,
+    leaves_its_sandbox_to_the_second_chat,
+    has_its_sandbox_deleted_with_the_last_chat,
+);
+
+fn refuses_a_huge_body_unread(fixture: &OneChat) {
+    let chat = fixture.chat();
     for route in ["files", "messages"] {
-        let mut socket = TcpStream::connect(host.url().trim_start_matches("http://")).unwrap();
-        let head = format!(
-            "POST /api/v1/chats/{}/{route} HTTP/1.1\r\nHost: a\r\nX-API-Key: {}",
-            chat.id,
-            host.key()
-        );
-        write!(socket, "{head}\r\nContent-Length: 30000000\r\n\r\n").unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        let mut status = [0; 12];
-        socket.read_exact(&mut status).unwrap();
-        assert_eq!(&status, b"HTTP/1.1 413");
+        let path = format!("/api/v1/chats/{}/{route}", chat.id);
+        let head = request_head(&path, &chat.host.key(), 30_000_000);
+        let mut socket = connect(chat.host);
+        socket.write_all(head.as_bytes()).unwrap();
+        assert_eq!(read_status(&mut socket), "HTTP/1.1 413");
     }
-    assert_eq!(
-        chat.post("/messages", json!({"text": "x".repeat(300_000)}))
-            .0,
-        413
-    );
-    assert_eq!(
-        chat.post(
-            "/messages",
-            json!({"text": "x", "files": [{"id": "../../master.key", "name": "a"}]})
-        )
-        .0,
-        404
-    );
+}
 
-    let file: Value = serde_json::from_str(
-        &send(
-            chat.request("POST", "/files?name=..%2F$(a) b.svg")
-                .body("<svg/>"),
-        )
-        .1,
-    )
-    .unwrap();
-    let turn = chat
-        .post(
-            "/messages",
-            json!({"text": "cat \"$1\"; basename \"$1\"", "files": [file]}),
-        )
-        .1["seq"]
-        .as_u64()
-        .unwrap();
-    assert_eq!(chat.finish(turn).answer(), "<svg/>$(a) b.svg");
+fn refuses_a_message_that_is_too_long(fixture: &OneChat) {
+    let message = json!({"text": "x".repeat(300_000)});
+    assert_eq!(fixture.chat().post("/messages", message).0, 413);
+}
 
+fn refuses_a_path_as_a_files_id(fixture: &OneChat) {
+    let message = json!({"text": "x", "files": [{"id": "../../master.key", "name": "a"}]});
+    assert_eq!(fixture.chat().post("/messages", message).0, 404);
+}
+
+fn takes_a_file_with_a_hostile_name(fixture: &OneChat) {
+    let chat = fixture.chat();
+    let upload = chat.request("POST", "/files?name=..%2F$(a) b.svg");
+    let file = parse_json(&send(upload.body("<svg/>")).1);
+
+    let message = json!({"text": r#"cat "$1"; basename "$1""#, "files": [file]});
+    let (_, accepted) = chat.post("/messages", message);
+    let turn = chat.finish(accepted["seq"].as_u64().unwrap());
+    assert_eq!(turn.answer(), "<svg/>$(a) b.svg");
+}
+
+fn sends_no_escape_sequence_to_a_terminal(fixture: &OneChat) {
+    let chat = r#"./dormouse chat shell -m 'printf "\033]52;c;eA==\007shown"'"#;
     // `script` gives the CLI a terminal.
-    let chat_view = r#"./dormouse chat shell -m 'printf "\033]52;c;eA==\007shown"'"#;
-    let shown = Ran::of(
-        host.program("script")
-            .env("SHELL", "/bin/sh")
-            .args(["-qec", chat_view, "/dev/null"])
-            .spawn()
-            .unwrap(),
-    )
-    .ok();
-    assert!(
-        shown.contains("shown") && !shown.contains(['\x1b', '\x07']),
-        "{shown:?}"
-    );
+    let mut script = fixture.host.program("script");
+    script.env("SHELL", "/bin/sh");
+    let shown = run_to_end(script.args(["-qec", chat, "/dev/null"])).ok();
+    assert_has(&shown, "shown");
+    assert!(!shown.contains(['\x1b', '\x07']), "{shown:?}");
+}
 
-    host.add_scripted_harness();
-    host.run(&["agent", "create", "coder", "--harness", "scripted"])
-        .ok();
-    host.run(&["chat", "coder", "--sandbox", &chat.sandbox, "-m", "hello"])
+fn does_not_share_its_sandbox_with_another_harness(fixture: &OneChat) {
+    let host = &fixture.host;
+    add_scripted_agent(host);
+    let sandbox = fixture.chat().sandbox;
+    host.run(&["chat", "coder", "--sandbox", &sandbox, "-m", "hello"])
         .fails("was not made with the harness");
-    assert_eq!(
-        host.run(&[
-            "chat",
-            "shell",
-            "--sandbox",
-            &chat.sandbox,
-            "-m",
-            "cat uploads/*/*"
-        ])
-        .ok(),
-        "<svg/>"
-    );
-    host.run(&["chats", "rm", &chat.id]).ok();
-    assert!(!host.home.join("files").join(&chat.id).exists());
-    assert_eq!(
-        host.run(&["chat", "shell", "-m", "cat uploads/*/*"]).ok(),
-        "<svg/>"
-    );
-    host.run(&[
-        "chats",
-        "rm",
-        host.json(&["chats", "ls"])[0]["id"].as_str().unwrap(),
-    ])
-    .ok();
+}
+
+const SHOW_UPLOADS: &str = "cat uploads/*/*";
+
+fn shares_its_sandbox_with_a_second_chat(fixture: &OneChat) {
+    let sandbox = fixture.chat().sandbox;
+    let second_chat = ["chat", "shell", "--sandbox", &sandbox, "-m", SHOW_UPLOADS];
+    assert_eq!(fixture.host.run(&second_chat).ok(), "<svg/>");
+}
+
+fn is_deleted_with_its_files(fixture: &OneChat) {
+    let id = fixture.chat().id;
+    fixture.host.run(&["chats", "rm", &id]).ok();
+    assert!(!fixture.host.home.join("files").join(&id).exists());
+}
+
+fn leaves_its_sandbox_to_the_second_chat(fixture: &OneChat) {
+    let ran = fixture.host.run(&["chat", "shell", "-m", SHOW_UPLOADS]);
+    assert_eq!(ran.ok(), "<svg/>");
+}
+
+fn has_its_sandbox_deleted_with_the_last_chat(fixture: &OneChat) {
+    let host = &fixture.host;
+    let last_chat = string(&host.json(&["chats", "ls"])[0]["id"]);
+    host.run(&["chats", "rm", &last_chat]).ok();
     assert_eq!(host.json(&["ls"]), json!([]));
 }

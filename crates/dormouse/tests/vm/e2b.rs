@@ -1,22 +1,31 @@
-//! E2B's own SDKs and an MCP client, unchanged, against the server. What they check is in `fixtures/sdk`.
+//! E2B's own SDKs and an MCP client, unchanged, against the server. What they check is in
+//! `fixtures/sdk`.
 
 use axum::response::IntoResponse;
+use serde_json::json;
 
-use crate::support::daemon::free_port;
+use crate::common::cli;
+use crate::support::acme::self_signed;
+use crate::support::daemon::{free_port, tool};
 use crate::support::images::{Layer, Shelf};
 use crate::support::origin::Origin;
 use crate::support::registry::{PASSWORD, PRIVATE, Registry, USER};
 use crate::support::sdk::{NEWEST, NODE, OLDER, client, in_repository, passes, python_tests};
-use crate::support::{Host, assert_has};
+use crate::support::{Host, assert_has, scenario};
 
-/// The first create would wait for the template for longer than the SDKs do.
-fn ready(config: &str) -> Host {
-    let host = Host::start(config);
-    host.run(&["run", "--", "true"]).ok();
+/// Runs a sandbox once, since the first create waits for the template longer than the SDKs do.
+fn warm_up(host: &Host) {
+    cli(host, "run -- true").ok();
+}
+
+fn warm_server() -> Host {
+    let host = Host::start("");
+    warm_up(&host);
     host
 }
 
-fn example(host: &Host, name: &str) -> String {
+/// Runs a file of `examples`, and returns what it printed.
+fn run_example(host: &Host, name: &str) -> String {
     let program = if name.starts_with("python") {
         NEWEST
     } else {
@@ -27,121 +36,159 @@ fn example(host: &Host, name: &str) -> String {
 
 #[test]
 fn python_drives_a_sandbox_through_its_life() {
-    passes(&mut python_tests(&ready(""), NEWEST, "lives"));
+    let host = warm_server();
+    passes(&mut python_tests(&host, NEWEST, "lives"));
 }
 
-#[test]
-fn python_runs_commands_and_moves_files() {
-    let host = ready("");
-    passes(python_tests(&host, NEWEST, "inside").arg("asynchronous"));
-    assert_eq!(example(&host, "python/hello.py"), "Hello from Linux\n");
+scenario!(the_python_sdk: warm_server =>
+    works_inside_a_sandbox,
+    runs_the_python_example,
+);
+
+fn works_inside_a_sandbox(host: &Host) {
+    passes(python_tests(host, NEWEST, "inside").arg("asynchronous"));
+}
+
+fn runs_the_python_example(host: &Host) {
+    assert_eq!(run_example(host, "python/hello.py"), "Hello from Linux\n");
 }
 
 #[test]
 fn python_2_45_works_on_the_older_routes() {
-    passes(&mut python_tests(&ready(""), OLDER, "older"));
+    let host = warm_server();
+    passes(&mut python_tests(&host, OLDER, "older"));
 }
 
-#[test]
-fn javascript_works() {
-    let host = ready("");
-    passes(client(&host, NODE).arg(in_repository("examples/typescript/test/sdk.js")));
-    assert_eq!(example(&host, "typescript/hello.ts"), "Hello from Linux\n");
+scenario!(the_javascript_sdk: warm_server =>
+    passes_its_tests,
+    runs_the_typescript_example,
+);
+
+fn passes_its_tests(host: &Host) {
+    passes(client(host, NODE).arg(in_repository("examples/typescript/test/sdk.js")));
 }
 
-#[test]
-fn python_changes_the_network_and_sends_a_secret_that_the_sandbox_never_has() {
-    let origin = Origin::start(|seen| seen.headers.clone().into_response());
-    passes(&mut python_tests(
-        &ready(&origin.serving(&["api.test", "other.test"])),
-        NEWEST,
-        "network",
-    ));
-    let keys: Vec<_> = origin
-        .seen()
+fn runs_the_typescript_example(host: &Host) {
+    let printed = run_example(host, "typescript/hello.ts");
+    assert_eq!(printed, "Hello from Linux\n");
+}
+
+/// A server whose sandboxes can reach a site that echoes a request's headers.
+struct Network {
+    host: Host,
+    origin: Origin,
+}
+
+impl Network {
+    fn start() -> Self {
+        let origin = Origin::start(|seen| seen.headers.clone().into_response());
+        let host = Host::start(&origin.serving(&["api.test", "other.test"]));
+        warm_up(&host);
+        Self { host, origin }
+    }
+}
+
+scenario!(the_python_sdks_network: Network::start =>
+    follows_its_settings,
+    carries_secrets_that_the_sandbox_never_has,
+);
+
+fn follows_its_settings(network: &Network) {
+    passes(&mut python_tests(&network.host, NEWEST, "network"));
+}
+
+fn carries_secrets_that_the_sandbox_never_has(network: &Network) {
+    let requests = network.origin.seen();
+    let keys: Vec<_> = requests
         .iter()
-        .filter_map(|seen| {
-            seen.headers
-                .lines()
-                .find_map(|line| line.strip_prefix("x-key: "))
-                .map(str::to_owned)
-        })
+        .flat_map(|seen| seen.headers.lines())
+        .filter_map(|line| line.strip_prefix("x-key: "))
         .collect();
     assert_eq!(keys, ["first-value-0123", "second-value-4567"]);
 }
 
 #[test]
-fn the_sdks_find_a_sandbox_by_host_name_over_tls_and_http2() {
-    let (host, port) = (Host::stopped(""), free_port());
-    let (certificate, key) = crate::support::acme::self_signed(&["boxes.test", "*.boxes.test"]);
-    let [root, _] = [("home/chain.pem", certificate), ("home/key.pem", key)]
-        .map(|(name, text)| host.write(name, text));
-    host.configure_server(
-        &format!(
-            "certificate = 'chain.pem'\nprivate_key = 'key.pem'\nhttps_listen = '127.0.0.1:{port}'"
-        ),
-        "",
+fn the_sdks_find_a_sandbox_by_host_name_over_https() {
+    let host = Host::stopped("");
+    let port = free_port();
+    let (certificate, key) = self_signed(&["boxes.test", "*.boxes.test"]);
+    let root = host.write("home/chain.pem", certificate);
+    host.write("home/key.pem", key);
+    let tls = format!(
+        "certificate = 'chain.pem'\nprivate_key = 'key.pem'\nhttps_listen = '127.0.0.1:{port}'"
     );
+    host.configure_server(&tls, "");
     host.up();
-    host.run(&["run", "--", "true"]).ok();
+    warm_up(&host);
+
     let mut python = python_tests(&host, NEWEST, "by_name");
     for name in ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"] {
         python.env_remove(name);
     }
-    passes(
-        python
-            .env("E2B_DOMAIN", "boxes.test")
-            .env("SSL_CERT_FILE", root)
-            .env("TLS_PORT", port.to_string())
-            .env("NODE", crate::support::daemon::tool(NODE)),
-    );
+    python
+        .env("E2B_DOMAIN", "boxes.test")
+        .env("SSL_CERT_FILE", root)
+        .env("TLS_PORT", port.to_string())
+        .env("NODE", tool(NODE));
+    passes(&mut python);
 }
 
 #[test]
 fn pythons_builder_makes_templates() {
-    let (registry, host, mut shelf) = (Registry::start(None), ready(""), Shelf::default());
-    let image = shelf.image(
-        "amd64",
-        &serde_json::json!({}),
-        &[Layer::of_busybox().tar()],
-    );
+    let registry = Registry::start(None);
+    let host = warm_server();
+    let mut shelf = Shelf::default();
+    let image = shelf.image("amd64", &json!({}), &[Layer::of_busybox().tar()]);
     registry.push(PRIVATE, "1", &shelf, &image);
-    let image = format!("{}/{PRIVATE}:1", registry.address);
-    passes(python_tests(&host, NEWEST, "builder").envs([
-        ("IMAGE", &*image),
-        ("REGISTRY_USER", USER),
-        ("REGISTRY_PASSWORD", PASSWORD),
-    ]));
+
+    let mut python = python_tests(&host, NEWEST, "builder");
+    python
+        .env("IMAGE", format!("{}/{PRIVATE}:1", registry.address))
+        .env("REGISTRY_USER", USER)
+        .env("REGISTRY_PASSWORD", PASSWORD);
+    passes(&mut python);
 }
 
 #[test]
 #[ignore = "it reads the whole base template out of a VM"]
 fn the_example_builds_a_template_on_base() {
-    assert_has(
-        &example(&ready(""), "python/template.py"),
-        "Hello from a template\nIt is at http://8000-s",
-    );
+    let printed = run_example(&warm_server(), "python/template.py");
+    assert_has(&printed, "Hello from a template\nIt is at http://8000-s");
 }
 
 #[test]
-fn an_mcp_client_creates_sandboxes_runs_commands_and_moves_files() {
+fn an_mcp_client_creates_sandboxes_to_work_in() {
     let host = Host::start("");
-    host.run(&["create", "not-its-own"]).ok();
+    cli(&host, "create not-its-own").ok();
     passes(&mut python_tests(&host, NEWEST, "mcp_client"));
 }
 
-#[test]
-#[ignore = "it builds a large template"]
-fn the_code_interpreter_runs_three_languages() {
+scenario!(
+    #[ignore = "it builds a large template"]
+    the_code_interpreter: build_the_code_interpreter =>
+    runs_three_languages,
+    runs_its_example_in_python,
+    runs_its_example_in_typescript,
+);
+
+fn build_the_code_interpreter() -> Host {
     let host = Host::start("");
-    host.run(&["template", "build", "code-interpreter-v1"]).ok();
-    passes(&mut python_tests(&host, NEWEST, "interpreter"));
+    cli(&host, "template build code-interpreter-v1").ok();
+    host
+}
+
+fn runs_three_languages(host: &Host) {
+    passes(&mut python_tests(host, NEWEST, "interpreter"));
+}
+
+fn runs_its_example_in_python(host: &Host) {
     assert_eq!(
-        example(&host, "python/interpreter.py"),
+        run_example(host, "python/interpreter.py"),
         "{'month': ['May', 'June'], 'sold': [3, 5]}\nSales\n"
     );
-    assert_eq!(
-        example(&host, "typescript/interpreter.ts"),
-        "The sum is 12\n"
-    );
+}
+
+fn runs_its_example_in_typescript(host: &Host) {
+    let printed = run_example(host, "typescript/interpreter.ts");
+    assert_eq!(printed, "The sum is 12\n");
 }

@@ -1,161 +1,196 @@
-//! The CLI and its MCP server enter an end user's things only when told to, and label them in lists.
+//! The CLI and its MCP server enter an end user's things only when told to, and label them in
+//! lists.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
 use serde_json::{Value, json};
 
+use crate::common::{ChatIds, EVERY_LEAP_DAY, cli, parse_json, string, words};
 use crate::support::chat::Chat;
-use crate::support::{Host, assert_has};
+use crate::support::{Host, assert_has, scenario};
 
-/// Runs `dormouse chat shell` with no input, which opens a chat and leaves it. Returns what it says on stderr.
-fn open_chat(host: &Host, options: &[&str]) -> String {
-    host.pipe(&[&["chat", "shell"][..], options].concat(), b"")
-        .stderr
+/// A chat of the operator's own, and later ones of their end users `ada` and `bo`.
+struct ThreeChats {
+    host: Host,
+    own: String,
+    adas: String,
+    bos: String,
 }
 
-/// Starts the MCP server with these arguments, calls one tool, and returns the text of its result.
-fn call_mcp(host: &Host, arguments: &[&str], tool: &str, input: Value) -> String {
+impl ThreeChats {
+    fn open() -> Self {
+        let host = Host::start("");
+        Self {
+            own: Chat::new(&host, "shell").id,
+            adas: Chat::of_end_user(&host, "shell", "ada").id,
+            bos: Chat::of_end_user(&host, "shell", "bo").id,
+            host,
+        }
+    }
+
+    /// Runs a `chat` command with no input, which opens a chat and leaves it. Returns its stderr.
+    fn enter(&self, command: &str) -> String {
+        self.host.pipe(&words(command), b"").stderr
+    }
+}
+
+scenario!(the_chat_command: ThreeChats::open =>
+    continues_the_users_own_chat,
+    continues_an_end_users_chat_when_told_to,
+    says_which_end_user_a_chat_belongs_to,
+    hides_one_end_users_chat_from_another,
+);
+
+fn continues_the_users_own_chat(chats: &ThreeChats) {
+    assert_has(&chats.enter("chat shell"), &chats.own);
+}
+
+fn continues_an_end_users_chat_when_told_to(chats: &ThreeChats) {
+    assert_has(&chats.enter("chat shell --end-user ada"), &chats.adas);
+}
+
+fn says_which_end_user_a_chat_belongs_to(chats: &ThreeChats) {
+    let stderr = chats.enter(&format!("chat shell --id {}", chats.bos));
+    assert_has(&stderr, "belongs to the end user bo");
+}
+
+fn hides_one_end_users_chat_from_another(chats: &ThreeChats) {
+    let stderr = chats.enter(&format!("chat shell --end-user ada --id {}", chats.bos));
+    assert_has(&stderr, "there is no chat");
+}
+
+const LISTS: [&str; 4] = ["ls", "chats ls", "schedule ls", "webhook ls"];
+
+scenario!(every_list: give_an_end_user_one_of_each =>
+    says_whose_each_thing_is,
+    can_be_narrowed_to_one_end_user,
+);
+
+fn give_an_end_user_one_of_each() -> Host {
+    let host = Host::start("");
+    let chat = Chat::of_end_user(&host, "shell", "ada@shop.test").id;
+    let add_schedule = ["schedule", "add", &chat, EVERY_LEAP_DAY, "-m", "true"];
+    host.run(&add_schedule).ok();
+    host.run(&["webhook", "add", &chat, "-m", "true"]).ok();
+    host
+}
+
+fn says_whose_each_thing_is(host: &Host) {
+    for list in LISTS {
+        let table = cli(host, list).ok();
+        assert_has(&table, "END USER");
+        assert_has(&table, "ada@shop.test");
+        let rows = host.json(&words(list));
+        assert_eq!(rows[0]["end_user"], "ada@shop.test", "{list}");
+    }
+}
+
+fn can_be_narrowed_to_one_end_user(host: &Host) {
+    for list in LISTS {
+        let rows = host.json(&words(&format!("{list} --end-user bo")));
+        assert_eq!(rows, json!([]), "{list}");
+    }
+}
+
+/// Starts the MCP server with this command, calls one tool, and returns the text of its result.
+fn call_mcp(host: &Host, command: &str, tool: &str, input: Value) -> String {
     let mut server = host
-        .command(arguments)
+        .command(&words(command))
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
     let mut requests = server.stdin.take().unwrap();
     let mut replies = BufReader::new(server.stdout.take().unwrap()).lines();
+    let mut send = |message: Value| writeln!(requests, "{message}").unwrap();
 
     let client = json!({"name": "test", "version": "1"});
     let hello = json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client});
-    writeln!(
-        requests,
-        "{}",
-        json!({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello})
-    )
-    .unwrap();
+    send(json!({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}));
     replies.next().unwrap().unwrap();
-    writeln!(
-        requests,
-        "{}",
-        json!({"jsonrpc": "2.0", "method": "notifications/initialized"})
-    )
-    .unwrap();
+    send(json!({"jsonrpc": "2.0", "method": "notifications/initialized"}));
+
     let call = json!({"name": tool, "arguments": input});
-    writeln!(
-        requests,
-        "{}",
-        json!({"jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": call})
-    )
-    .unwrap();
-    let reply: Value = serde_json::from_str(&replies.next().unwrap().unwrap()).unwrap();
+    send(json!({"jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": call}));
+    let reply = parse_json(&replies.next().unwrap().unwrap());
 
     drop(requests);
     server.wait().unwrap();
-    reply["result"]["content"][0]["text"]
-        .as_str()
-        .unwrap()
-        .to_owned()
+    string(&reply["result"]["content"][0]["text"])
 }
 
-#[test]
-fn chat_continues_an_end_users_chat_only_when_told_to() {
-    let host = Host::start("");
-    let own = Chat::new(&host, "shell");
-    let [adas, bos] = ["ada", "bo"].map(|end_user| Chat::of_end_user(&host, "shell", end_user));
-
-    assert_has(&open_chat(&host, &[]), &own.id);
-    assert_has(&open_chat(&host, &["--end-user", "ada"]), &adas.id);
-    assert_has(
-        &open_chat(&host, &["--id", &bos.id]),
-        "belongs to the end user bo",
-    );
-    assert_has(
-        &open_chat(&host, &["--end-user", "ada", "--id", &bos.id]),
-        "there is no chat",
-    );
+/// A chat of the end user `ada`, with its sandbox.
+struct AdasChat {
+    host: Host,
+    ids: ChatIds,
 }
 
-#[test]
-fn lists_say_whose_each_thing_is() {
-    let host = Host::start("");
-    let adas = Chat::of_end_user(&host, "shell", "ada@shop.test");
-    host.run(&["schedule", "add", &adas.id, "0 0 29 2 *", "-m", "true"])
-        .ok();
-    host.run(&["webhook", "add", &adas.id, "-m", "true"]).ok();
-
-    for list in [
-        &["ls"][..],
-        &["chats", "ls"],
-        &["schedule", "ls"],
-        &["webhook", "ls"],
-    ] {
-        let table = host.run(list).ok();
-        assert_has(&table, "END USER");
-        assert_has(&table, "ada@shop.test");
-        assert_eq!(host.json(list)[0]["end_user"], "ada@shop.test", "{list:?}");
-        assert_eq!(
-            host.json(&[list, &["--end-user", "bo"][..]].concat()),
-            json!([]),
-            "{list:?}"
-        );
+impl AdasChat {
+    fn open() -> Self {
+        let host = Host::start("");
+        let ids = ChatIds::of(&Chat::of_end_user(&host, "shell", "ada"));
+        Self { host, ids }
     }
 }
 
-#[test]
-fn mcp_reaches_an_end_users_sandbox_only_when_started_for_them() {
-    let host = Host::start("");
-    let adas = Chat::of_end_user(&host, "shell", "ada");
+scenario!(the_mcp_server: AdasChat::open =>
+    lists_no_end_users_sandbox,
+    deletes_no_end_users_sandbox,
+    reaches_that_sandbox_when_started_for_its_end_user,
+);
 
-    assert_eq!(
-        call_mcp(&host, &["mcp", "--all"], "list_sandboxes", json!({})),
-        "[]"
-    );
-    assert_has(
-        &call_mcp(
-            &host,
-            &["mcp", "--all"],
-            "delete_sandbox",
-            json!({"sandbox": adas.sandbox}),
-        ),
-        "--end-user",
-    );
-    assert_has(
-        &call_mcp(
-            &host,
-            &["mcp", "--all", "--end-user", "ada"],
-            "list_sandboxes",
-            json!({}),
-        ),
-        &adas.sandbox,
-    );
+fn lists_no_end_users_sandbox(chat: &AdasChat) {
+    let listed = call_mcp(&chat.host, "mcp --all", "list_sandboxes", json!({}));
+    assert_eq!(listed, "[]");
 }
 
-#[test]
-fn each_end_user_has_names_of_their_own() {
+fn deletes_no_end_users_sandbox(chat: &AdasChat) {
+    let input = json!({"sandbox": chat.ids.sandbox});
+    let refusal = call_mcp(&chat.host, "mcp --all", "delete_sandbox", input);
+    assert_has(&refusal, "--end-user");
+}
+
+fn reaches_that_sandbox_when_started_for_its_end_user(chat: &AdasChat) {
+    let command = "mcp --all --end-user ada";
+    let listed = call_mcp(&chat.host, command, "list_sandboxes", json!({}));
+    assert_has(&listed, &chat.ids.sandbox);
+}
+
+scenario!(a_name_that_two_end_users_use: give_both_the_same_names =>
+    means_each_ones_own_sandbox,
+    is_taken_only_once_by_each,
+    means_nothing_to_their_user,
+    removes_only_ones_own_snapshot,
+);
+
+fn give_both_the_same_names() -> Host {
     let host = Host::start("");
     for end_user in ["ada", "bo"] {
-        host.run(&["--end-user", end_user, "create", "box"]).ok();
-        host.run(&[
-            "--end-user",
-            end_user,
-            "snapshot",
-            "create",
-            "--cold",
-            "box",
-            "warm",
-        ])
-        .ok();
+        for command in ["create box", "snapshot create --cold box warm"] {
+            cli(&host, &format!("--end-user {end_user} {command}")).ok();
+        }
+    }
+    host
+}
+
+fn means_each_ones_own_sandbox(host: &Host) {
+    for end_user in ["ada", "bo"] {
         let (_, found) = host.api_for(end_user, "GET", "/sandboxes/box", Value::Null);
         assert_eq!(found["dormouse"]["endUser"], end_user);
     }
-    host.run(&["--end-user", "ada", "create", "box"])
-        .fails("exists already");
+}
 
-    host.run(&["rm", "box"])
-        .fails("an end user has one of that name");
-    host.run(&["snapshot", "rm", "warm"])
-        .fails("there is no snapshot");
-    host.run(&["--end-user", "ada", "snapshot", "rm", "warm"])
-        .ok();
+fn is_taken_only_once_by_each(host: &Host) {
+    cli(host, "--end-user ada create box").fails("exists already");
+}
+
+fn means_nothing_to_their_user(host: &Host) {
+    cli(host, "rm box").fails("an end user has one of that name");
+    cli(host, "snapshot rm warm").fails("there is no snapshot");
+}
+
+fn removes_only_ones_own_snapshot(host: &Host) {
+    cli(host, "--end-user ada snapshot rm warm").ok();
     assert_eq!(host.json(&["snapshot", "ls"])[0]["end_user"], "bo");
 }

@@ -2,17 +2,25 @@
 
 use serde_json::{Value, json};
 
+use crate::common::{default_server, items, string};
 use crate::support::chat::Chat;
-use crate::support::{Host, assert_has};
+use crate::support::{Host, assert_has, scenario};
 
 #[track_caller]
 fn assert_refused((status, error): (u16, Value), name: &str) {
     assert_eq!(status, 400, "{error}");
-    assert_has(error["message"].as_str().unwrap(), &format!("`{name}`"));
+    assert_has(&string(&error["message"]), &format!("`{name}`"));
 }
 
-/// Each of our own routes: its method, a path that matches it, and what the OpenAPI document says of it.
-fn own_routes(host: &Host) -> Vec<(String, String, Value)> {
+struct Route {
+    method: String,
+    /// A path that matches the route's pattern.
+    path: String,
+    takes_a_body: bool,
+}
+
+/// Returns each route of the OpenAPI document that is not E2B's.
+fn own_routes(host: &Host) -> Vec<Route> {
     let (_, document) = host.api("GET", "/api/v1/openapi.json", Value::Null);
     let mut routes = Vec::new();
     for (pattern, methods) in document["paths"].as_object().unwrap() {
@@ -20,90 +28,72 @@ fn own_routes(host: &Host) -> Vec<(String, String, Value)> {
             continue;
         }
         for (method, operation) in methods.as_object().unwrap() {
-            routes.push((
-                method.to_uppercase(),
-                pattern.replace(['{', '}'], ""),
-                operation.clone(),
-            ));
+            routes.push(Route {
+                method: method.to_uppercase(),
+                path: pattern.replace(['{', '}'], ""),
+                takes_a_body: !operation["requestBody"].is_null(),
+            });
         }
     }
     assert!(routes.len() > 100);
     routes
 }
 
-#[test]
-fn a_user_is_not_added_with_fields_that_would_be_ignored() {
-    let host = Host::start("");
+scenario!(an_unknown_name: default_server =>
+    keeps_a_user_from_being_added,
+    is_refused_in_every_kind_of_body,
+    is_refused_in_the_query_of_every_own_route,
+    is_refused_by_every_own_route_that_takes_no_body,
+    is_still_accepted_by_e2bs_routes,
+);
+
+fn keeps_a_user_from_being_added(host: &Host) {
     let body = json!({"name": "ada", "scopes": ["read"], "expires_at": "2001-01-01T00:00:00Z"});
-    let refused = host.api("POST", "/api/v1/users", body);
-    assert_refused(refused.clone(), "scopes");
-    assert_refused(refused, "expires_at");
-    assert_eq!(host.json(&["user", "ls"]).as_array().unwrap().len(), 1);
+    let response = host.api("POST", "/api/v1/users", body);
+    assert_refused(response.clone(), "scopes");
+    assert_refused(response, "expires_at");
+    assert_eq!(items(&host.json(&["user", "ls"])).len(), 1);
 }
 
-#[test]
-fn unknown_fields_are_refused_in_every_kind_of_body() {
-    let host = Host::start("");
-    let messages = format!("/api/v1/chats/{}/messages", Chat::new(&host, "shell").id);
-    for (path, body, name) in [
-        (
-            messages.as_str(),
-            json!({"text": "true", "files": [{"id": "f", "name": "a", "mode": 1}]}),
-            "files[0].mode",
-        ),
-        (
-            "/api/v1/agents",
-            json!({"name": "a", "harness": "builtin", "builtin": {"steps": 1}}),
-            "steps",
-        ),
-        (
-            "/api/v1/vault/items",
-            json!({"name": "shop", "colour": "red"}),
-            "colour",
-        ),
-        (
-            "/api/v1/graphql",
-            json!({"query": "{ __typename }", "variable": {}}),
-            "variable",
-        ),
-        ("/v2/sandboxes", json!({"dormouse": {"idle": 1}}), "idle"),
-    ] {
-        assert_refused(host.api("POST", path, body), name);
+fn is_refused_in_every_kind_of_body(host: &Host) {
+    let chat = Chat::new(host, "shell");
+    let message = json!({"text": "true", "files": [{"id": "f", "name": "a", "mode": 1}]});
+    assert_refused(chat.post("/messages", message), "files[0].mode");
+
+    let agent = json!({"name": "a", "harness": "builtin", "builtin": {"steps": 1}});
+    assert_refused(host.api("POST", "/api/v1/agents", agent), "steps");
+
+    let item = json!({"name": "shop", "colour": "red"});
+    assert_refused(host.api("POST", "/api/v1/vault/items", item), "colour");
+
+    let query = json!({"query": "{ __typename }", "variable": {}});
+    assert_refused(host.api("POST", "/api/v1/graphql", query), "variable");
+
+    let sandbox = json!({"dormouse": {"idle": 1}});
+    assert_refused(host.api("POST", "/v2/sandboxes", sandbox), "idle");
+}
+
+fn is_refused_in_the_query_of_every_own_route(host: &Host) {
+    for route in own_routes(host) {
+        let path = format!("{}?mystery=true", route.path);
+        assert_refused(host.api(&route.method, &path, Value::Null), "mystery");
     }
 }
 
-#[test]
-fn every_own_route_refuses_an_unknown_query_parameter() {
-    let host = Host::start("");
-    for (method, path, _) in own_routes(&host) {
-        assert_refused(
-            host.api(&method, &format!("{path}?mystery=true"), Value::Null),
-            "mystery",
-        );
-    }
-}
-
-#[test]
-fn every_own_route_that_takes_no_body_refuses_a_field() {
-    let host = Host::start("");
-    for (method, path, operation) in own_routes(&host) {
-        if method != "GET" && operation["requestBody"].is_null() {
-            assert_refused(
-                host.api(&method, &path, json!({"mystery": true})),
-                "mystery",
-            );
+fn is_refused_by_every_own_route_that_takes_no_body(host: &Host) {
+    for route in own_routes(host) {
+        if route.method == "GET" || route.takes_a_body {
+            continue;
         }
+        let response = host.api(&route.method, &route.path, json!({"mystery": true}));
+        assert_refused(response, "mystery");
     }
 }
 
-#[test]
-fn e2bs_routes_still_accept_what_they_do_not_know() {
-    let host = Host::start("");
+fn is_still_accepted_by_e2bs_routes(host: &Host) {
     let secret =
         json!({"name": "TOKEN", "value": "not a real one", "hosts": ["api.test"], "teamID": "t"});
     assert_eq!(host.api("POST", "/secrets", secret).0, 201);
-    assert_eq!(
-        host.api("GET", "/v2/sandboxes?teamID=t", Value::Null).0,
-        200
-    );
+    let (status, _) = host.api("GET", "/v2/sandboxes?teamID=t", Value::Null);
+    assert_eq!(status, 200);
 }
