@@ -1,79 +1,125 @@
 //! What is particular to the `container` driver. `make test-full` also runs the whole suite on it.
 
 use std::fs;
+use std::time::Duration;
 
-use serde_json::json;
+use axum::response::IntoResponse;
 
+use crate::common::{
+    cli, crash_and_restart, run_to_end, server_notices, sh_as_root, start_detached,
+};
 use crate::support::chat::Chat;
-use crate::support::host::{Ran, in_containers, is_root};
+use crate::support::host::{in_containers, is_root};
 use crate::support::origin::Origin;
-use crate::support::{Host, assert_has, kill, skip};
+use crate::support::{Host, assert_has, kill, scenario, skip};
 
 const CONTAINERS: &str = "[vmm]\ndriver = 'container'";
 
-/// A server that root runs. The template is built by the usual user, whose cache it is.
-fn contained(config: &str) -> Option<Host> {
-    contained_with(&["base"], config)
-}
-
-pub fn contained_with(templates: &[&str], config: &str) -> Option<Host> {
+fn can_run_containers() -> bool {
     if !is_root() {
         skip("the `container` driver needs root");
+    }
+    is_root()
+}
+
+/// Starts a server that root runs, or says why it cannot. The templates are built by the usual
+/// user, whose cache it is.
+pub fn contained_with(templates: &[&str], config: &str) -> Option<Host> {
+    if !can_run_containers() {
         return None;
     }
     let mut host = Host::start("[vmm]\ndriver = 'qemu'\nacceleration = 'emulation'");
-    templates
-        .iter()
-        .for_each(|name| drop(host.run(&["template", "build", name]).ok()));
+    for name in templates {
+        host.run(&["template", "build", name]).ok();
+    }
     assert_has(
-        &host.json(&["status"])["notices"].to_string(),
+        &server_notices(&host),
         "`--driver container` runs at the host's own speed",
     );
     host.run(&["down"]).ok();
+
     host.user = Some(0);
     host.configure(&format!("{config}\n{CONTAINERS}"));
     assert_has(&host.run(&["up"]).stderr, "share this host's kernel");
     Some(host)
 }
 
-#[test]
-fn a_container_has_its_own_namespaces_a_filter_and_limits() {
-    let origin = Origin::start(|_| axum::response::IntoResponse::into_response("hello"));
-    let Some(host) = contained(&origin.serving(&["api.test"])) else {
-        return;
-    };
-    for name in ["box", "other"] {
-        host.run(&["create", name, "--ram", "256M", "--cpus", "1"])
-            .ok();
-    }
-    let of = |name, file: &str| format!("/proc/{}/{file}", host.vmm_pid(name));
-    for kind in ["user", "pid", "mnt", "net", "ipc", "uts", "cgroup"] {
-        let [inner, outer] = [
-            of("box", &format!("ns/{kind}")),
-            format!("/proc/self/ns/{kind}"),
-        ]
-        .map(fs::read_link);
-        assert_ne!(inner.unwrap(), outer.unwrap(), "{kind}");
-    }
-    let ids = ["box", "other"].map(|name| fs::read_to_string(of(name, "uid_map")).unwrap());
-    assert!(
-        ids[0] != ids[1]
-            && ids
-                .iter()
-                .all(|map| map.split_whitespace().nth(1) != Some("0")),
-        "{ids:?}"
-    );
-    assert_eq!(
-        host.sh("curl -sS https://api.test; sudo stat -c ' %U' /etc/shadow ."),
-        "hello root\n user"
-    );
-    assert_has(
-        &host.sh("sudo grep -e Seccomp: -e CapEff /proc/self/status"),
-        "CapEff:\t00000000a00405fb\nSeccomp:\t2",
-    );
+fn container_host(config: &str) -> Host {
+    contained_with(&["base"], config).expect("the scenario runs only as root")
+}
 
-    let as_root =
-        |script: &str| host.run(&["exec", "-u", "root", "box", "--", "bash", "-c", script]);
+/// Two small containers, named `box` and `other`.
+struct Containers {
+    host: Host,
+    _origin: Origin,
+}
+
+impl Containers {
+    fn start() -> Self {
+        let origin = Origin::start(|_| "hello".into_response());
+        let host = container_host(&origin.serving(&["api.test"]));
+        cli(&host, "create box --ram 256M --cpus 1").ok();
+        cli(&host, "create other --ram 256M --cpus 1").ok();
+        Self {
+            host,
+            _origin: origin,
+        }
+    }
+
+    /// Returns the path of a file in `/proc` that describes a container's init.
+    fn proc_file(&self, sandbox: &str, file: &str) -> String {
+        format!("/proc/{}/{file}", self.host.vmm_pid(sandbox))
+    }
+}
+
+scenario!(a_container if can_run_containers: Containers::start =>
+    has_namespaces_of_its_own,
+    has_unprivileged_ids_of_its_own,
+    reaches_out_through_the_gateway,
+    sees_the_usual_owners_of_its_files,
+    has_few_capabilities_under_a_filter,
+    refuses_root_what_would_reach_the_host,
+    is_limited_in_ram,
+    is_limited_in_cpu,
+    leaves_no_cgroup_when_killed,
+    leaves_no_loop_device_when_killed,
+    leaves_a_sound_disk_when_killed,
+);
+
+fn has_namespaces_of_its_own(containers: &Containers) {
+    for kind in ["user", "pid", "mnt", "net", "ipc", "uts", "cgroup"] {
+        let inner = fs::read_link(containers.proc_file("box", &format!("ns/{kind}"))).unwrap();
+        let outer = fs::read_link(format!("/proc/self/ns/{kind}")).unwrap();
+        assert_ne!(inner, outer, "{kind}");
+    }
+}
+
+fn has_unprivileged_ids_of_its_own(containers: &Containers) {
+    let id_map = |name| fs::read_to_string(containers.proc_file(name, "uid_map")).unwrap();
+    let maps = [id_map("box"), id_map("other")];
+    assert_ne!(maps[0], maps[1]);
+    for map in maps {
+        let first_id_on_the_host = map.split_whitespace().nth(1);
+        assert_ne!(first_id_on_the_host, Some("0"), "{map}");
+    }
+}
+
+fn reaches_out_through_the_gateway(containers: &Containers) {
+    assert_eq!(containers.host.sh("curl -sS https://api.test"), "hello");
+}
+
+fn sees_the_usual_owners_of_its_files(containers: &Containers) {
+    let owners = containers.host.sh("sudo stat -c %U /etc/shadow .");
+    assert_eq!(owners, "root\nuser");
+}
+
+fn has_few_capabilities_under_a_filter(containers: &Containers) {
+    let script = "sudo grep -e Seccomp: -e CapEff /proc/self/status";
+    let status = containers.host.sh(script);
+    assert_has(&status, "CapEff:\t00000000a00405fb\nSeccomp:\t2");
+}
+
+fn refuses_root_what_would_reach_the_host(containers: &Containers) {
     for (script, refusal) in [
         ("unshare --user true", "not implemented"),
         ("mount -t tmpfs none /mnt", "denied"),
@@ -91,140 +137,158 @@ fn a_container_has_its_own_namespaces_a_filter_and_limits() {
         ),
         ("ls /sys/block/loop0/", "No such file"),
     ] {
-        as_root(script).fails(refusal);
+        sh_as_root(&containers.host, script).fails(refusal);
     }
-    assert_eq!(
-        as_root("exec python3 -c 'x = []\nwhile True: x.append(b\"x\" * 10**7)'").code,
-        137
-    );
-    let quota = "cd /sys/fs/cgroup; cat cpu.max 2>/dev/null || echo $(cat cpu/cpu.cfs_quota_us cpu/cpu.cfs_period_us)";
-    assert_eq!(host.sh(quota), "100000 100000");
-
-    // Nothing of it is left on the host, however it ends.
-    let joined = fs::read_to_string(of("box", "cgroup")).unwrap();
-    kill(host.vmm_pid("box"));
-    host.wait_for_state("box", "failed");
-    let name = joined.trim().rsplit('/').next().unwrap();
-    assert_eq!(
-        Ran::of(
-            host.program("find")
-                .args(["/sys/fs/cgroup", "-name", name])
-                .spawn()
-                .unwrap()
-        )
-        .stdout,
-        ""
-    );
-    let disk = host.folder_of("box").join("disk.ext4");
-    assert_eq!(
-        Ran::of(
-            host.program("losetup")
-                .arg("-j")
-                .arg(&disk)
-                .spawn()
-                .unwrap()
-        )
-        .ok(),
-        ""
-    );
-    Ran::of(host.program("e2fsck").arg("-fn").arg(disk).spawn().unwrap()).ok();
 }
 
-#[test]
-fn a_container_sleeps_cold_outlives_its_server_and_is_copied_without_ram() {
-    let Some(host) = contained("") else { return };
-    host.add_scripted_harness();
-    host.run(&[
-        "agent",
-        "create",
-        "coder",
-        "--harness",
-        "scripted",
-        "--idle",
-        "1s",
-    ])
-    .ok();
-    host.run(&["create", "box"]).ok();
-    let job = host
-        .run(&[
-            "exec",
-            "-d",
-            "box",
-            "--",
-            "sh",
-            "-c",
-            "while date >>log; do :; done",
-        ])
-        .ok();
-    host.crash_server();
-    host.up();
-    assert_eq!(host.sh("echo unsynced >file; pgrep -ox sh"), job);
+fn is_limited_in_ram(containers: &Containers) {
+    let hog = "exec python3 -c 'x = []\nwhile True: x.append(b\"x\" * 10**7)'";
+    assert_eq!(sh_as_root(&containers.host, hog).code, 137);
+}
 
-    for command in [&["fork", "box"][..], &["snapshot", "create", "box"]] {
-        host.run(command)
-            .fails("the `container` driver has no RAM snapshots");
+fn is_limited_in_cpu(containers: &Containers) {
+    let show_quota = "cd /sys/fs/cgroup
+        cat cpu.max 2>/dev/null || echo $(cat cpu/cpu.cfs_quota_us cpu/cpu.cfs_period_us)";
+    assert_eq!(containers.host.sh(show_quota), "100000 100000");
+}
+
+fn leaves_no_cgroup_when_killed(containers: &Containers) {
+    let host = &containers.host;
+    let membership = fs::read_to_string(containers.proc_file("box", "cgroup")).unwrap();
+    let cgroup = membership.trim().rsplit('/').next().unwrap();
+
+    kill(host.vmm_pid("box"));
+    host.wait_for_state("box", "failed");
+
+    let search = ["/sys/fs/cgroup", "-name", cgroup];
+    assert_eq!(run_to_end(host.program("find").args(search)).stdout, "");
+}
+
+fn leaves_no_loop_device_when_killed(containers: &Containers) {
+    let host = &containers.host;
+    let disk = host.folder_of("box").join("disk.ext4");
+    let devices = run_to_end(host.program("losetup").arg("-j").arg(disk)).ok();
+    assert_eq!(devices, "");
+}
+
+fn leaves_a_sound_disk_when_killed(containers: &Containers) {
+    let host = &containers.host;
+    let disk = host.folder_of("box").join("disk.ext4");
+    run_to_end(host.program("e2fsck").arg("-fn").arg(disk)).ok();
+}
+
+/// The container `box`, with a job that keeps writing.
+struct BusyContainer {
+    host: Host,
+    job: String,
+}
+
+impl BusyContainer {
+    fn start() -> Self {
+        let host = container_host("");
+        host.add_scripted_harness();
+        cli(&host, "agent create coder --harness scripted --idle 1s").ok();
+        cli(&host, "create box").ok();
+        let job = start_detached(&host, "sh", "while date >>log; do :; done");
+        Self { host, job }
     }
-    host.run(&["snapshot", "create", "box", "still", "--cold"])
-        .ok();
-    host.run(&["create", "copy", "-t", "still"]).ok();
+}
+
+scenario!(a_busy_container if can_run_containers: BusyContainer::start =>
+    outlives_its_server,
+    cannot_be_copied_with_its_ram,
+    is_copied_by_its_disk_while_it_runs,
+    goes_cold_when_it_sleeps,
+    stays_awake_for_an_open_approval,
+);
+
+fn outlives_its_server(container: &BusyContainer) {
+    crash_and_restart(&container.host);
+    assert_eq!(container.host.sh("pgrep -ox sh"), container.job);
+}
+
+fn cannot_be_copied_with_its_ram(container: &BusyContainer) {
+    for command in ["fork box", "snapshot create box"] {
+        cli(&container.host, command).fails("the `container` driver has no RAM snapshots");
+    }
+}
+
+fn is_copied_by_its_disk_while_it_runs(container: &BusyContainer) {
+    let host = &container.host;
+    host.sh("echo unsynced >file");
+    cli(host, "snapshot create box still --cold").ok();
+    cli(host, "create copy -t still").ok();
     assert_eq!(host.sh_in("copy", "cat file; hostname"), "unsynced\ncopy");
-    assert_eq!(host.sh("pgrep -ox sh"), job);
-    host.run(&["sleep", "box"]).ok();
+    assert_eq!(host.sh("pgrep -ox sh"), container.job);
+}
+
+fn goes_cold_when_it_sleeps(container: &BusyContainer) {
+    let host = &container.host;
+    cli(host, "sleep box").ok();
     assert_eq!(host.sandbox("box")["state"], "cold");
     assert_eq!(host.sh("cat file; ! pgrep -x sh"), "unsynced");
+}
 
-    // Going cold would end the turn, so an open approval keeps it awake past its idle time.
-    let chat = Chat::new(&host, "coder");
+/// Going cold would end the turn, so the container stays awake past its idle time.
+fn stays_awake_for_an_open_approval(container: &BusyContainer) {
+    let host = &container.host;
+    let chat = Chat::new(host, "coder");
     let turn = chat.send("ask");
     let asked = chat.wait_for(turn, "approval_requested");
-    std::thread::sleep(std::time::Duration::from_secs(3));
+    std::thread::sleep(Duration::from_secs(3));
     assert_eq!(host.sandbox(&chat.sandbox)["state"], "awake");
+
     chat.answer(&asked, "allow");
     chat.finish(turn).answer();
     host.wait_for_state(&chat.sandbox, "cold");
 }
 
-#[test]
-fn a_vm_can_boot_a_containers_disk_and_no_container_mounts_it_afterwards() {
-    if in_containers() {
-        return skip("the usual suite tests this");
-    }
-    let Some(mut host) = contained("") else {
-        return;
-    };
-    host.run(&["create", "box"]).ok();
-    host.sh("echo kept >file; sudo rm -r /etc/apt && sudo mv /etc/ssh /etc/moved");
-    host.run(&["down"]).ok();
+scenario!(a_containers_disk if can_run_both_drivers: write_a_disk_in_a_container =>
+    boots_in_a_vm,
+    is_mounted_by_no_container_afterwards,
+    keeps_its_ram_for_a_vm,
+);
 
-    Ran::of(
-        host.program("chown")
-            .args(["-R", "--reference=.", "home"])
-            .spawn()
-            .unwrap(),
-    )
-    .ok();
-    let usual = Host::stopped("").user;
-    host.user = usual;
+fn can_run_both_drivers() -> bool {
+    if in_containers() {
+        skip("the usual suite tests this");
+        return false;
+    }
+    can_run_containers()
+}
+
+/// Returns a host whose server has stopped.
+fn write_a_disk_in_a_container() -> Host {
+    let host = container_host("");
+    cli(&host, "create box").ok();
+    host.sh("echo kept >file; sudo rm -r /etc/apt && sudo mv /etc/ssh /etc/moved");
+    cli(&host, "down").ok();
+    host
+}
+
+fn boots_in_a_vm(host: &mut Host) {
+    run_to_end(host.program("chown").args(["-R", "--reference=.", "home"])).ok();
+    let usual_user = Host::stopped("").user;
+    host.user = usual_user;
     host.configure("");
     host.up();
-    assert_eq!(
-        host.sh("test ! -e /etc/apt -a -e /etc/moved/ssh_config && cat file && stat -c %U file"),
-        "kept\nuser"
-    );
-    host.run(&["snapshot", "create", "box", "touched", "--cold"])
-        .ok();
-    host.run(&["down"]).ok();
 
+    host.sh("test ! -e /etc/apt -a -e /etc/moved/ssh_config");
+    assert_eq!(host.sh("cat file && stat -c %U file"), "kept\nuser");
+}
+
+fn is_mounted_by_no_container_afterwards(host: &mut Host) {
+    cli(host, "snapshot create box touched --cold").ok();
+    cli(host, "down").ok();
     host.user = Some(0);
     host.configure(CONTAINERS);
     host.up();
-    for command in [&["wake", "box"][..], &["create", "-t", "touched"]] {
-        host.run(command)
-            .fails("a VM has written this sandbox's disk");
+
+    for command in ["wake box", "create -t touched"] {
+        cli(host, command).fails("a VM has written this sandbox's disk");
     }
-    assert_eq!(
-        host.sandbox("box")["state"],
-        json!("asleep"),
-        "its RAM is kept for a VM"
-    );
+}
+
+fn keeps_its_ram_for_a_vm(host: &Host) {
+    assert_eq!(host.sandbox("box")["state"], "asleep");
 }

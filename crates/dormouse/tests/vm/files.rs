@@ -3,136 +3,156 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 use futures_util::{StreamExt, stream};
-use serde_json::json;
+use reqwest::{Body, RequestBuilder};
 
-use crate::support::host::{Ran, send};
-use crate::support::{Host, RUNTIME, peak_mib};
+use crate::common::{cli, noise, run_to_end};
+use crate::support::host::send;
+use crate::support::{Host, RUNTIME, peak_mib, scenario};
 
-#[test]
-fn a_folder_with_awkward_names_goes_in_and_comes_out_the_same() {
+/// Each of these files has its own name as its content.
+const AWKWARD_NAMES: [&[u8]; 7] = [
+    b"with space",
+    b"new\nline",
+    b"not-utf8-\xff\xfe",
+    "é ☃".as_bytes(),
+    b"-rf",
+    b"a:b&c=%41+",
+    &[b'n'; 255],
+];
+
+scenario!(the_cp_command: make_an_awkward_folder =>
+    copies_a_folder_in,
+    copies_that_folder_out_unchanged,
+    takes_an_awkward_name_as_its_source,
+    leaves_awkward_names_for_commands_to_take,
+    copies_a_file_of_unknown_size,
+    names_a_missing_file_in_the_sandbox,
+    names_a_missing_file_on_the_host,
+    needs_a_sandbox_on_one_side,
+);
+
+fn make_an_awkward_folder() -> Host {
     let host = Host::with_sandbox(&[]);
-    let long = [b'n'; 255];
-    let names = [
-        &b"with space"[..],
-        b"new\nline",
-        b"not-utf8-\xff\xfe",
-        "é ☃".as_bytes(),
-        b"-rf",
-        b"a:b&c=%41+",
-        &long,
-    ];
     let tree = host.make_folder("tree");
-    host.make_folder("tree/empty");
-    for name in names {
+    for name in AWKWARD_NAMES {
         host.write(tree.join(OsStr::from_bytes(name)), name);
     }
+    host.make_folder("tree/empty");
     host.write_program("tree/run", "#!/bin/sh\necho ran");
-    std::os::unix::fs::symlink("/etc/nowhere", tree.join("link")).unwrap();
+    symlink("/etc/nowhere", tree.join("link")).unwrap();
+    host
+}
 
-    host.run(&["cp", "tree", "box:made/on/the/way"]).ok();
+fn copies_a_folder_in(host: &Host) {
+    cli(host, "cp tree box:made/on/the/way").ok();
     assert_eq!(
         host.sh("cd made/on/the/way; ./run; stat -c %U . run; readlink link"),
         "ran\nuser\nuser\n/etc/nowhere"
     );
-    host.run(&["cp", "box:~/made/on/the/way", "back"]).ok();
-    let back = host.folder.join("back");
-    assert_eq!(fs::read_dir(&back).unwrap().count(), names.len() + 3);
-    assert_eq!(
-        fs::metadata(back.join("run")).unwrap().permissions().mode() & 0o777,
-        0o755
-    );
-    for name in names {
-        assert_eq!(fs::read(back.join(OsStr::from_bytes(name))).unwrap(), name);
-        // The same name as a path of its own, and as a command's argument.
-        let path = [b"made/on/the/way/", name].concat();
-        let copy = host
-            .command(&["cp"])
-            .arg(OsStr::from_bytes(&[b"box:", &path[..]].concat()))
-            .arg("one")
-            .spawn();
-        Ran::of(copy.unwrap()).ok();
-        assert_eq!(fs::read(host.folder.join("one")).unwrap(), name);
-        assert_eq!(
-            host.command(&["exec", "box", "--", "cat"])
-                .arg(OsStr::from_bytes(&path))
-                .output()
-                .unwrap()
-                .stdout,
-            name
-        );
-    }
+}
 
-    host.run(&["cp", "box:/proc/version", "."]).ok();
-    assert!(
-        fs::read_to_string(host.folder.join("version"))
-            .unwrap()
-            .starts_with("Linux")
-    );
-    host.run(&["cp", "box:missing", "."])
-        .fails("/home/user/missing");
-    host.run(&["cp", "missing", "box:"]).fails("missing");
-    host.run(&["cp", "one", "two"]).fails("SANDBOX:PATH");
+fn copies_that_folder_out_unchanged(host: &Host) {
+    cli(host, "cp box:~/made/on/the/way back").ok();
+    let back = host.folder.join("back");
+    let entries = fs::read_dir(&back).unwrap().count();
+    assert_eq!(entries, AWKWARD_NAMES.len() + 3);
+    let mode = fs::metadata(back.join("run")).unwrap().permissions().mode();
+    assert_eq!(mode & 0o777, 0o755);
+    for name in AWKWARD_NAMES {
+        assert_eq!(fs::read(back.join(OsStr::from_bytes(name))).unwrap(), name);
+    }
+}
+
+fn takes_an_awkward_name_as_its_source(host: &Host) {
+    for name in AWKWARD_NAMES {
+        let source = ["box:made/on/the/way/".as_bytes(), name].concat();
+        let mut copy = host.command(&["cp"]);
+        run_to_end(copy.arg(OsStr::from_bytes(&source)).arg("one")).ok();
+        assert_eq!(fs::read(host.folder.join("one")).unwrap(), name);
+    }
+}
+
+fn leaves_awkward_names_for_commands_to_take(host: &Host) {
+    for name in AWKWARD_NAMES {
+        let path = ["made/on/the/way/".as_bytes(), name].concat();
+        let mut cat = host.command(&["exec", "box", "--", "cat"]);
+        let output = cat.arg(OsStr::from_bytes(&path)).output().unwrap();
+        assert_eq!(output.stdout, name);
+    }
+}
+
+fn copies_a_file_of_unknown_size(host: &Host) {
+    cli(host, "cp box:/proc/version .").ok();
+    let version = fs::read_to_string(host.folder.join("version")).unwrap();
+    assert!(version.starts_with("Linux"), "{version}");
+}
+
+fn names_a_missing_file_in_the_sandbox(host: &Host) {
+    cli(host, "cp box:missing .").fails("/home/user/missing");
+}
+
+fn names_a_missing_file_on_the_host(host: &Host) {
+    cli(host, "cp missing box:").fails("missing");
+}
+
+fn needs_a_sandbox_on_one_side(host: &Host) {
+    cli(host, "cp one two").fails("SANDBOX:PATH");
 }
 
 #[test]
 fn a_large_file_streams_both_ways() {
     let host = Host::with_sandbox(&[]);
-    let mut content = vec![0; 48 << 20];
-    blake3::Hasher::new().finalize_xof().fill(&mut content);
+    let content = noise(48 << 20);
     host.write("large", &content);
     let before = peak_mib(host.server_pid());
-    host.run(&["cp", "large", "box:"]).ok();
-    host.run(&["cp", "box:large", "again"]).ok();
+
+    cli(&host, "cp large box:").ok();
+    cli(&host, "cp box:large again").ok();
+
     assert!(fs::read(host.folder.join("again")).unwrap() == content);
-    assert!(
-        peak_mib(host.server_pid()) < before + 16,
-        "the server grew from {before} MiB"
+    let after = peak_mib(host.server_pid());
+    assert!(after < before + 16, "it grew from {before} to {after} MiB");
+}
+
+scenario!(an_upload: sandbox_with_little_room =>
+    creates_a_file_that_was_missing,
+    leaves_the_old_file_if_it_is_cut_off,
+    leaves_the_old_file_if_it_does_not_fit,
+);
+
+fn sandbox_with_little_room() -> Host {
+    Host::with_sandbox(&["--disk", "64M"])
+}
+
+fn file_request(host: &Host, method: &str) -> RequestBuilder {
+    host.inside("box", method, "/files?path=notes/kept")
+}
+
+fn creates_a_file_that_was_missing(host: &Host) {
+    assert_eq!(send(file_request(host, "GET")).0, 404);
+    let (status, written) = send(file_request(host, "POST").body("old"));
+    assert_eq!(status, 200);
+    assert_eq!(
+        written,
+        r#"[{"name":"kept","type":"file","path":"/home/user/notes/kept"}]"#
     );
 }
 
-#[test]
-fn an_upload_that_fails_leaves_the_old_file() {
-    let host = Host::with_sandbox(&["--disk", "64M"]);
-    let (_, sandbox) = host.api("GET", "/sandboxes/box", json!(null));
-    let files = |method| {
-        let request = host
-            .request(method, "/files?path=notes/kept")
-            .header("e2b-sandbox-id", sandbox["sandboxID"].as_str().unwrap());
-        request.header(
-            "x-access-token",
-            sandbox["envdAccessToken"].as_str().unwrap(),
-        )
-    };
-    assert_eq!(send(files("GET")).0, 404);
-    assert_eq!(
-        send(files("POST").body("old")),
-        (
-            200,
-            r#"[{"name":"kept","type":"file","path":"/home/user/notes/kept"}]"#.into()
-        )
-    );
+fn leaves_the_old_file_if_it_is_cut_off(host: &Host) {
+    let pieces = stream::repeat_with(|| Ok(vec![b'x'; 65_536])).take(200);
+    let cut = stream::iter([Err(std::io::Error::other("cut"))]);
+    let upload = file_request(host, "POST").body(Body::wrap_stream(pieces.chain(cut)));
+    assert!(RUNTIME.block_on(async { upload.send().await }).is_err());
 
-    let cut = stream::repeat_with(|| Ok(vec![b'x'; 65_536]))
-        .take(200)
-        .chain(stream::iter([Err(std::io::Error::other("cut"))]));
-    assert!(
-        RUNTIME
-            .block_on(async {
-                files("POST")
-                    .body(reqwest::Body::wrap_stream(cut))
-                    .send()
-                    .await
-            })
-            .is_err()
-    );
-    host.sh("until [ \"$(ls -A notes)\" = kept ]; do sleep 0.1; done");
-    assert_eq!(send(files("GET")), (200, "old".into()));
+    host.sh(r#"until [ "$(ls -A notes)" = kept ]; do sleep 0.1; done"#);
+    assert_eq!(send(file_request(host, "GET")), (200, "old".into()));
+}
 
+fn leaves_the_old_file_if_it_does_not_fit(host: &Host) {
     host.write("large", vec![1; 70 << 20]);
-    host.run(&["cp", "large", "box:notes/kept"])
-        .fails("No space left on device");
+    cli(host, "cp large box:notes/kept").fails("No space left on device");
     assert_eq!(host.sh("cat notes/*; ls -A notes"), "oldkept");
 }

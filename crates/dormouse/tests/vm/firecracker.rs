@@ -1,4 +1,5 @@
-//! What is particular to Firecracker: which releases are used, fetching one, and its own ways of saving and failing.
+//! What is particular to Firecracker: which releases are used, fetching one, and its own ways of
+//! saving and failing.
 //!
 //! The tests that need it running are for `make test-kvm`, which also runs the other groups on it.
 
@@ -6,45 +7,59 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Redirect};
+use axum::response::{IntoResponse, Redirect, Response};
 use rustix::process::Signal;
 
+use crate::common::{cli, crash_and_restart, default_sandbox, names_in, run_to_end};
 use crate::support::host::{Ran, driver, is_root, is_slow, under_the_jailer};
 use crate::support::images::{Layer, gzip, sha256};
-use crate::support::origin::Origin;
-use crate::support::{Host, assert_has, signal, skip, wait_until};
+use crate::support::origin::{Origin, Seen};
+use crate::support::{Host, assert_has, scenario, signal, skip, wait_until};
 
 const DOWNLOADS: &str = "/firecracker-microvm/firecracker/releases/download";
-/// Where GitHub sends a download on to.
+/// The host that GitHub redirects a download to.
 const ASSETS: &str = "release-assets.githubusercontent.com";
-/// A checksum of some RAM, in RAM.
+/// Puts random bytes in RAM, with their checksum.
 const REMEMBER: &str = "cd /dev/shm && head -c 1M /dev/urandom >>data && md5sum data >sum";
+/// Succeeds if what [`REMEMBER`] put in RAM is intact.
 const RECALL: &str = "cd /dev/shm && md5sum --quiet -c sum";
 
-macro_rules! only_on_firecracker {
-    () => {
-        if driver() != "firecracker" {
-            return skip("this needs Firecracker on KVM, which `make test-kvm` runs");
-        }
-    };
+fn runs_on_firecracker() -> bool {
+    let is_firecracker = driver() == "firecracker";
+    if !is_firecracker {
+        skip("this needs Firecracker on KVM, which `make test-kvm` runs");
+    }
+    is_firecracker
 }
 
-#[test]
-fn a_faulty_release_is_refused_with_its_fault() {
-    let host = Host::stopped("[vmm]\ndriver = 'firecracker'\nfirecracker = '../firecracker'");
-    host.run(&["up"]).fails("Firecracker is not installed");
+scenario!(an_unusable_release: host_with_a_release_of_its_own =>
+    is_reported_if_it_is_missing,
+    is_refused_with_its_fault,
+    is_explained_by_the_doctor,
+);
+
+fn host_with_a_release_of_its_own() -> Host {
+    Host::stopped("[vmm]\ndriver = 'firecracker'\nfirecracker = '../firecracker'")
+}
+
+fn is_reported_if_it_is_missing(host: &Host) {
+    cli(host, "up").fails("Firecracker is not installed");
+}
+
+fn is_refused_with_its_fault(host: &Host) {
     for (version, fault) in [
         ("1.13.1", "over 3 GiB"),
         ("1.15.0", "clock jump"),
         ("1.16.1", "lose the link"),
     ] {
-        host.write_program(
-            "firecracker",
-            &format!("#!/bin/sh\necho Firecracker v{version}\n"),
-        );
-        host.run(&["up"]).fails(fault);
+        let program = format!("#!/bin/sh\necho Firecracker v{version}\n");
+        host.write_program("firecracker", &program);
+        cli(host, "up").fails(fault);
     }
-    let doctor = host.run(&["doctor"]);
+}
+
+fn is_explained_by_the_doctor(host: &Host) {
+    let doctor = cli(host, "doctor");
     assert_eq!(doctor.code, 1);
     assert_has(
         &doctor.stdout,
@@ -52,268 +67,340 @@ fn a_faulty_release_is_refused_with_its_fault() {
     );
 }
 
-/// GitHub, with a release of every version whose programs only say that version. Its checksum files are true, but for
-/// that of 1.17.1.
-fn github() -> Origin {
-    Origin::start(|request| {
-        if request.headers.contains("host: github.com") {
-            return match request.path.strip_prefix(DOWNLOADS) {
-                Some(asset) => {
-                    Redirect::temporary(&format!("https://{ASSETS}{asset}")).into_response()
-                }
-                None => StatusCode::NOT_FOUND.into_response(),
-            };
-        }
-        let (tag, file) = request.path[1..].split_once('/').unwrap();
-        let suffix = format!("{tag}-{}", std::env::consts::ARCH);
-        let program = format!("#!/bin/sh\necho Firecracker {tag}\n");
-        let archive = Layer::new()
-            .file(
-                &format!("release-{suffix}/firecracker-{suffix}.debug"),
-                "symbols",
-            )
-            .file(&format!("release-{suffix}/firecracker-{suffix}"), &program)
-            .file(&format!("release-{suffix}/jailer-{suffix}"), &program);
-        let archive = gzip(&archive.tar());
-        let checksum = sha256(if tag == "v1.17.1" {
-            b"another"
-        } else {
-            &archive
-        })
-        .replace("sha256:", "");
-        match file.strip_prefix(&format!("firecracker-{suffix}.tgz")) {
-            Some("") => archive.into_response(),
-            Some(".sha256.txt") => {
-                format!("{checksum}  firecracker-{suffix}.tgz\n").into_response()
-            }
-            _ => StatusCode::NOT_FOUND.into_response(),
-        }
-    })
+/// Returns the archive of a release whose programs only print its version.
+fn release_archive(tag: &str, suffix: &str) -> Vec<u8> {
+    let path_of = |name: &str| format!("release-{suffix}/{name}-{suffix}");
+    let program = format!("#!/bin/sh\necho Firecracker {tag}\n");
+    let archive = Layer::new()
+        .file(&format!("{}.debug", path_of("firecracker")), "symbols")
+        .file(&path_of("firecracker"), &program)
+        .file(&path_of("jailer"), &program);
+    gzip(&archive.tar())
 }
 
-#[test]
-fn a_host_with_kvm_fetches_and_verifies_a_release_or_says_what_it_loses() {
-    if dormouse_vmm::open_kvm().is_err() {
-        return skip("fetching Firecracker needs a /dev/kvm that opens");
+/// Answers as GitHub, with a release of every version. Only 1.17.1 has a wrong checksum file.
+fn github(request: &Seen) -> Response {
+    if request.headers.contains("host: github.com") {
+        return match request.path.strip_prefix(DOWNLOADS) {
+            Some(asset) => Redirect::temporary(&format!("https://{ASSETS}{asset}")).into_response(),
+            None => StatusCode::NOT_FOUND.into_response(),
+        };
     }
-    let github = github();
-    let mut host = Host::stopped("");
-    host.user = None;
-    let up = |vmm: &str| {
-        host.run(&["down"]).ok();
-        host.configure(&format!(
-            "{}[vmm]\nacceleration = 'kvm'\n{vmm}",
-            github.serving(&["github.com", ASSETS])
-        ));
-        // This leaves out any Firecracker that the host has.
-        Ran::of(
-            host.command(&["up"])
-                .env("PATH", "/usr/bin")
-                .spawn()
-                .unwrap(),
-        )
-    };
-    let fetched = || {
-        let all = fs::read_dir(host.home.join("boot")).into_iter().flatten();
-        all.map(|entry| entry.unwrap().file_name().into_string().unwrap())
-            .collect::<Vec<_>>()
-    };
 
-    // The default release is pinned, so a checksum file that agrees with a forgery does not help it.
-    up("driver = 'firecracker'")
-        .fails("cannot fetch Firecracker 1.15.1: its archive has the SHA-256");
-    up("driver = 'firecracker'\nfirecracker_release = '1.17.1'")
-        .fails("its archive has the SHA-256");
-    let without = up("driver = 'auto'");
-    assert_eq!(
-        without
-            .stderr
-            .matches("Firecracker is not used (cannot fetch")
-            .count(),
-        1,
-        "{without:?}"
-    );
-    assert_has(&without.stderr, "so sandboxes run on QEMU, which is slower");
-    assert_eq!(host.json(&["status"])["driver"], "qemu");
-    assert!(fetched().is_empty());
+    let (tag, file) = request.path[1..].split_once('/').unwrap();
+    let suffix = format!("{tag}-{}", std::env::consts::ARCH);
+    let archive_name = format!("firecracker-{suffix}.tgz");
+    let archive = release_archive(tag, &suffix);
+    let digest = match tag {
+        "v1.17.1" => sha256(b"another"),
+        _ => sha256(&archive),
+    };
+    let checksum = digest.replace("sha256:", "");
+    match file.strip_prefix(&archive_name) {
+        Some("") => archive.into_response(),
+        Some(".sha256.txt") => format!("{checksum}  {archive_name}\n").into_response(),
+        _ => StatusCode::NOT_FOUND.into_response(),
+    }
+}
 
-    up("driver = 'firecracker'\nfirecracker_release = 'v1.17.0'").ok();
+/// A host that has KVM and no Firecracker, and a stand-in for GitHub.
+struct Fetching {
+    host: Host,
+    github: Origin,
+}
+
+impl Fetching {
+    fn start() -> Self {
+        let github = Origin::start(github);
+        let mut host = Host::stopped("");
+        host.user = None;
+        Self { host, github }
+    }
+
+    /// Starts the server anew, with these further lines of `[vmm]`.
+    fn up_with(&self, settings: &str) -> Ran {
+        cli(&self.host, "down").ok();
+        let sites = self.github.serving(&["github.com", ASSETS]);
+        let config = format!("{sites}[vmm]\nacceleration = 'kvm'\n{settings}");
+        self.host.configure(&config);
+        // This path leaves out any Firecracker that the host has.
+        run_to_end(self.host.command(&["up"]).env("PATH", "/usr/bin"))
+    }
+
+    fn up_with_release(&self, release: &str) -> Ran {
+        let settings = format!("driver = 'firecracker'\nfirecracker_release = '{release}'");
+        self.up_with(&settings)
+    }
+
+    fn fetched(&self) -> Vec<String> {
+        let folder = self.host.home.join("boot");
+        if !folder.exists() {
+            return Vec::new();
+        }
+        names_in(&folder)
+    }
+}
+
+fn can_open_kvm() -> bool {
+    let opens = dormouse_vmm::open_kvm().is_ok();
+    if !opens {
+        skip("fetching Firecracker needs a /dev/kvm that opens");
+    }
+    opens
+}
+
+scenario!(a_host_with_kvm if can_open_kvm: Fetching::start =>
+    refuses_a_forgery_of_the_pinned_release,
+    refuses_a_release_that_fails_its_checksum,
+    says_what_it_loses_without_a_release,
+    fetches_a_release_that_is_sound,
+    fetches_nothing_that_it_does_not_need,
+);
+
+/// The forgery's checksum file agrees with it, which must not help.
+fn refuses_a_forgery_of_the_pinned_release(fetching: &Fetching) {
+    let up = fetching.up_with("driver = 'firecracker'");
+    up.fails("cannot fetch Firecracker 1.15.1: its archive has the SHA-256");
+}
+
+fn refuses_a_release_that_fails_its_checksum(fetching: &Fetching) {
+    let up = fetching.up_with_release("1.17.1");
+    up.fails("its archive has the SHA-256");
+}
+
+fn says_what_it_loses_without_a_release(fetching: &Fetching) {
+    let up = fetching.up_with("driver = 'auto'");
+    let warnings = up.stderr.matches("Firecracker is not used (cannot fetch");
+    assert_eq!(warnings.count(), 1, "{up:?}");
+    assert_has(&up.stderr, "so sandboxes run on QEMU, which is slower");
+    assert_eq!(fetching.host.json(&["status"])["driver"], "qemu");
+    assert!(fetching.fetched().is_empty());
+}
+
+fn fetches_a_release_that_is_sound(fetching: &Fetching) {
+    let host = &fetching.host;
+    fetching.up_with_release("v1.17.0").ok();
     assert_eq!(host.json(&["status"])["driver"], "firecracker");
-    assert_eq!(fetched(), ["firecracker-1.17.0"]);
+    assert_eq!(fetching.fetched(), ["firecracker-1.17.0"]);
     assert!(host.home.join("boot/firecracker-1.17.0/jailer").exists());
+}
 
-    let requests = github.seen().len();
-    up("driver = 'firecracker'\nfirecracker_release = '1.17.0'").ok();
-    assert!(!up("driver = 'qemu'").stderr.contains("Firecracker"));
-    assert_eq!(github.seen().len(), requests);
+fn fetches_nothing_that_it_does_not_need(fetching: &Fetching) {
+    let requests = fetching.github.seen().len();
+    fetching.up_with_release("1.17.0").ok();
+    let on_qemu = fetching.up_with("driver = 'qemu'");
+    assert!(!on_qemu.stderr.contains("Firecracker"));
+    assert_eq!(fetching.github.seen().len(), requests);
 }
 
 #[test]
 fn a_user_who_may_not_open_kvm_is_told_to_join_its_group() {
     let host = Host::stopped("[vmm]\ndriver = 'auto'\nacceleration = 'auto'");
-    let is_barred = !host
-        .program("test")
-        .args(["-w", "/dev/kvm"])
-        .status()
-        .unwrap()
-        .success();
-    if !(fs::exists("/dev/kvm").unwrap() && is_barred) {
+    let may_open = run_to_end(host.program("test").args(["-w", "/dev/kvm"])).code == 0;
+    if may_open || !fs::exists("/dev/kvm").unwrap() {
         return skip("this needs a /dev/kvm that the product's user may not open");
     }
-    for said in [host.run(&["up"]).stderr, host.run(&["doctor"]).stdout] {
-        assert_has(&said, "sudo usermod --append --groups kvm");
-        assert!(!said.contains("--driver container"), "{said}");
+    for advice in [cli(&host, "up").stderr, cli(&host, "doctor").stdout] {
+        assert_has(&advice, "sudo usermod --append --groups kvm");
+        assert!(!advice.contains("--driver container"), "{advice}");
     }
 }
 
-#[test]
-fn it_is_limited_to_32_cpus_and_names_the_signal_that_ends_it() {
-    only_on_firecracker!();
-    let host = Host::with_sandbox(&[]);
-    host.run(&["create", "large", "--cpus", "33"])
-        .fails("from 1 to 32 CPUs, not 33");
-    host.run(&[
-        "agent",
-        "create",
-        "large",
-        "--harness",
-        "shell",
-        "--cpus",
-        "33",
-    ])
-    .fails("from 1 to 32 CPUs");
+scenario!(its_vmm if runs_on_firecracker: default_sandbox =>
+    is_limited_to_32_cpus,
+    is_confined_by_the_jailer,
+    names_the_signal_that_ends_it,
+    keeps_its_own_errors_out_of_the_console,
+);
 
-    let vmm = host.vmm_pid("box");
-    if under_the_jailer() {
-        assert!(fs::metadata(format!("/proc/{vmm}")).unwrap().uid() >= 1 << 30);
-        assert!(!fs::exists(format!("/proc/{vmm}/root/etc")).unwrap());
+fn is_limited_to_32_cpus(host: &Host) {
+    cli(host, "create large --cpus 33").fails("from 1 to 32 CPUs, not 33");
+    cli(host, "agent create large --harness shell --cpus 33").fails("from 1 to 32 CPUs");
+}
+
+fn is_confined_by_the_jailer(host: &Host) {
+    if !under_the_jailer() {
+        return;
     }
-    host.run(&["fork", "box"]).ok();
-    host.crash_server();
-    host.up();
+    let vmm = host.vmm_pid("box");
+    assert!(fs::metadata(format!("/proc/{vmm}")).unwrap().uid() >= 1 << 30);
+    assert!(!fs::exists(format!("/proc/{vmm}/root/etc")).unwrap());
+}
+
+fn names_the_signal_that_ends_it(host: &Host) {
+    let vmm = host.vmm_pid("box");
+    cli(host, "fork box").ok();
+    crash_and_restart(host);
+
     // This is the signal that its seccomp filter sends.
     signal(vmm, Signal::SYS);
     host.wait_for_state("box", "failed");
     let failure = host.sandbox("box")["failure"].to_string();
     assert_has(&failure, "(Shutting down VM after intercepting signal 31");
-    assert!(
-        !host
-            .run(&["logs", "box"])
-            .ok()
-            .contains("memory backing file")
-    );
+}
+
+fn keeps_its_own_errors_out_of_the_console(host: &Host) {
+    let console = cli(host, "logs box").ok();
+    assert!(!console.contains("memory backing file"), "{console}");
 }
 
 #[test]
 fn ram_on_both_sides_of_the_hole_for_devices_is_saved() {
-    only_on_firecracker!();
-    // A guest takes its RAM from the top, so it uses the part above the hole first, and init lies in the part below.
+    if !runs_on_firecracker() {
+        return;
+    }
+    // A guest takes its RAM from the top, so it uses the part above the hole first, and init lies
+    // in the part below.
     let host = Host::with_sandbox(&["--ram", "4GiB"]);
     for _ in 0..2 {
         host.sh(REMEMBER);
-        host.run(&["sleep", "box"]).ok();
+        cli(&host, "sleep box").ok();
         assert!(host.folder_of("box").join("ram/pages").exists());
         host.sh(RECALL);
     }
 }
 
-#[test]
-fn ram_that_a_guest_has_freed_goes_back_to_the_host_and_is_not_saved() {
-    // It writes over the same pages if the file is there.
-    const FILL_RAM: &str = "head -c 200M /dev/zero | tr '\\0' x 1<>/dev/shm/large";
-    only_on_firecracker!();
-    let host = Host::with_sandbox(&["--ram", "512M"]);
+/// Uses 200 MiB of RAM. It writes over the same pages if the file is there.
+const FILL_RAM: &str = "head -c 200M /dev/zero | tr '\\0' x 1<>/dev/shm/large";
+
+scenario!(ram_that_a_guest_has_freed if runs_on_firecracker: small_sandbox =>
+    goes_back_to_the_host,
+    is_not_saved_by_a_later_server,
+    is_not_saved_after_a_boot,
+    leaves_the_base_at_the_next_sleep,
+);
+
+fn small_sandbox() -> Host {
+    Host::with_sandbox(&["--ram", "512M"])
+}
+
+fn saved_mib(host: &Host, file: &str) -> u64 {
+    let metadata = fs::metadata(host.folder_of("box").join(file)).unwrap();
+    (metadata.blocks() * 512) >> 20
+}
+
+/// Has the guest use RAM and free it, and waits until the host has it back.
+fn use_and_free_ram(host: &Host) {
     let own_mib = || dormouse_vmm::usage_of(host.vmm_pid("box")).unwrap().own_ram >> 20;
-    let saved_mib = |file| {
-        fs::metadata(host.folder_of("box").join(file))
-            .unwrap()
-            .blocks()
-            >> 11
-    };
-    let use_and_free = || {
-        host.run(&["hold", "box", "1h"]).ok();
-        let before = own_mib();
-        host.sh(FILL_RAM);
-        assert!(own_mib() > 200);
-        host.sh("rm /dev/shm/large");
-        wait_until("the RAM to go back", || own_mib() < before + 30);
-    };
-
-    use_and_free();
-    // This is too large for the free RAM that the guest has kept, so it goes into some that has been given back.
-    host.sh(&format!(
-        "head -c 16M /dev/urandom >/dev/shm/data && {REMEMBER}"
-    ));
-    // A later server finds the guest's RAM, though much of it is no longer a mapping of the base.
-    host.crash_server();
-    host.up();
-    host.run(&["sleep", "box"]).ok();
-    assert!(saved_mib("ram/pages") < 64);
-    host.sh(RECALL);
-
-    // After a boot it is Firecracker that writes the RAM.
-    host.run(&["sleep", "--cold", "box"]).ok();
-    host.sh(REMEMBER);
-    use_and_free();
-    host.run(&["sleep", "box"]).ok();
-    assert!(saved_mib("ram/base.ram") < 200);
-    host.sh(RECALL);
-
-    // RAM that was in use at one sleep has gone into the base, and leaves it at the next once it is free.
+    cli(host, "hold box 1h").ok();
+    let before = own_mib();
     host.sh(FILL_RAM);
-    host.run(&["sleep", "box"]).ok();
-    assert!(saved_mib("ram/base.ram") > 200);
-    use_and_free();
-    host.run(&["sleep", "box"]).ok();
-    assert!(saved_mib("ram/base.ram") < 200);
+    assert!(own_mib() > 200);
+    host.sh("rm /dev/shm/large");
+    wait_until("the RAM to go back", || own_mib() < before + 30);
+}
+
+fn goes_back_to_the_host(host: &Host) {
+    use_and_free_ram(host);
+}
+
+/// That server must find the guest's RAM, though much of it is no longer a mapping of the base.
+fn is_not_saved_by_a_later_server(host: &Host) {
+    // This is too large for the free RAM that the guest has kept, so it goes into some that has
+    // been given back.
+    host.sh("head -c 16M /dev/urandom >/dev/shm/data");
+    host.sh(REMEMBER);
+    crash_and_restart(host);
+    cli(host, "sleep box").ok();
+    assert!(saved_mib(host, "ram/pages") < 64);
     host.sh(RECALL);
 }
 
-#[test]
-fn a_sandbox_that_fell_asleep_on_qemu_keeps_its_processes_when_firecracker_arrives() {
-    only_on_firecracker!();
-    let host = Host::start("[vmm]\ndriver = 'qemu'");
-    host.run(&["create", "box"]).ok();
+/// After a boot it is Firecracker that writes the RAM.
+fn is_not_saved_after_a_boot(host: &Host) {
+    cli(host, "sleep --cold box").ok();
     host.sh(REMEMBER);
-    host.run(&["down"]).ok();
+    use_and_free_ram(host);
+    cli(host, "sleep box").ok();
+    assert!(saved_mib(host, "ram/base.ram") < 200);
+    host.sh(RECALL);
+}
+
+fn leaves_the_base_at_the_next_sleep(host: &Host) {
+    host.sh(FILL_RAM);
+    cli(host, "sleep box").ok();
+    assert!(saved_mib(host, "ram/base.ram") > 200);
+
+    use_and_free_ram(host);
+    cli(host, "sleep box").ok();
+    assert!(saved_mib(host, "ram/base.ram") < 200);
+    host.sh(RECALL);
+}
+
+scenario!(a_sandbox_from_qemu if runs_on_firecracker: sleep_on_qemu_then_switch =>
+    wakes_on_qemu_with_its_ram,
+    moves_to_firecracker_at_its_next_boot,
+);
+
+fn sleep_on_qemu_then_switch() -> Host {
+    let host = Host::start("[vmm]\ndriver = 'qemu'");
+    cli(&host, "create box").ok();
+    host.sh(REMEMBER);
+    cli(&host, "down").ok();
 
     host.configure("[vmm]\ndriver = 'auto'");
     host.up();
     assert_eq!(host.json(&["status"])["driver"], "firecracker");
-    let vmm_of_box = || fs::read_to_string(format!("/proc/{}/comm", host.vmm_pid("box"))).unwrap();
+    host
+}
+
+fn name_of_vmm(host: &Host) -> String {
+    fs::read_to_string(format!("/proc/{}/comm", host.vmm_pid("box"))).unwrap()
+}
+
+fn wakes_on_qemu_with_its_ram(host: &Host) {
     host.sh(RECALL);
-    assert_has(&vmm_of_box(), "qemu");
-    host.run(&["sleep", "--cold", "box"]).ok();
-    host.run(&["wake", "box"]).ok();
-    assert_has(&vmm_of_box(), "firecracker");
+    assert_has(&name_of_vmm(host), "qemu");
+}
+
+fn moves_to_firecracker_at_its_next_boot(host: &Host) {
+    cli(host, "sleep --cold box").ok();
+    cli(host, "wake box").ok();
+    assert_has(&name_of_vmm(host), "firecracker");
+}
+
+/// Bars ptrace on the whole host until it is dropped.
+struct PtraceBan {
+    earlier_scope: String,
+}
+
+impl PtraceBan {
+    const SETTING: &'static str = "/proc/sys/kernel/yama/ptrace_scope";
+
+    fn impose() -> Self {
+        let earlier_scope = fs::read_to_string(Self::SETTING).unwrap();
+        fs::write(Self::SETTING, "2").unwrap();
+        Self { earlier_scope }
+    }
+}
+
+impl Drop for PtraceBan {
+    fn drop(&mut self) {
+        fs::write(Self::SETTING, &self.earlier_scope).unwrap();
+    }
 }
 
 #[test]
-fn a_host_that_comes_to_bar_ptrace_still_wakes_saves_and_forks() {
-    const SCOPE: &str = "/proc/sys/kernel/yama/ptrace_scope";
-
-    struct Restore(String);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            fs::write(SCOPE, &self.0).unwrap();
-        }
+fn a_host_that_comes_to_bar_ptrace_loses_no_ram() {
+    if !runs_on_firecracker() {
+        return;
     }
-
-    only_on_firecracker!();
-    if !(is_slow() && is_root()) || under_the_jailer() {
+    if !is_slow() || !is_root() || under_the_jailer() {
         return skip(
-            "this changes a setting of the host's kernel, so it runs only in the emulated machine, with no jailer",
+            "this changes a setting of the host's kernel, so it runs only in the emulated \
+             machine, with no jailer",
         );
     }
-    let host = Host::with_sandbox(&["--ram", "512M"]);
+    let host = small_sandbox();
     host.sh(REMEMBER);
-    host.run(&["sleep", "box"]).ok();
-    let _restore = Restore(fs::read_to_string(SCOPE).unwrap());
-    fs::write(SCOPE, "2").unwrap();
+    cli(&host, "sleep box").ok();
+
+    let _ban = PtraceBan::impose();
     for _ in 0..2 {
         host.sh(&format!("{RECALL} && {REMEMBER}"));
-        host.sh_in(&host.run(&["fork", "box"]).ok(), RECALL);
-        host.run(&["sleep", "box"]).ok();
+        let child = cli(&host, "fork box").ok();
+        host.sh_in(&child, RECALL);
+        cli(&host, "sleep box").ok();
         assert!(!host.folder_of("box").join("ram/pages").exists());
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
-use std::fs;
 use std::io::{Read, Write};
 use std::process::Stdio;
 use std::sync::Arc;
@@ -11,301 +10,426 @@ use axum::body::Body;
 use axum::response::IntoResponse;
 use futures_util::stream;
 use serde_json::json;
+use tokio::sync::{Mutex, mpsc};
 
+use crate::common::{cli, crash_and_reconfigure, names_in, noise, start_detached};
 use crate::sleep::{ask_server, start_server};
-use crate::support::host::Ran;
+use crate::support::host::{Ran, send};
 use crate::support::origin::Origin;
-use crate::support::{Host, assert_has, eventually, found_on_disk, only_in_vms, usual_cpus};
+use crate::support::{
+    Host, RUNTIME, assert_has, found_on_disk, kill, only_in_vms, runs_in_vms, scenario, usual_cpus,
+    wait_until,
+};
 
+/// Prints three lines that no two sandboxes may share.
 const IDENTITY: &str = "hostname; cat /etc/machine-id /proc/sys/kernel/random/boot_id";
 
-#[test]
-fn sixteen_forks_share_their_past_and_nothing_that_must_be_unique() {
-    only_in_vms!("saved RAM");
-    let host = Host::with_sandbox(usual_cpus());
-    // It runs the moment that a child does, so it sees what user code sees first.
-    let watcher = "import os, socket, time
+/// Records random bytes and the machine id the moment that it runs in a child, so it sees what
+/// user code sees first.
+const WATCHER: &str = "import os, socket, time
 name = socket.gethostname()
 open('/dev/shm/watching', 'w')
 while True:
     now, random = socket.gethostname(), os.getrandom(16)
     if now != name: break
-print(random.hex(), open('/etc/machine-id').read(), file=open('/dev/shm/first', 'w'), end='', flush=True)";
-    host.run(&["exec", "-d", "box", "--", "python3", "-c", watcher])
-        .ok();
-    host.sh("until [ -e /dev/shm/watching ]; do sleep 0.1; done");
-    let children = host.run(&["fork", "-n", "16", "box"]).ok();
-    assert_eq!(children.lines().count(), 16);
+machine = open('/etc/machine-id').read()
+print(random.hex(), machine, file=open('/dev/shm/first', 'w'), end='', flush=True)";
 
-    let mut seen: Vec<String> = host.sh(IDENTITY).lines().map(Into::into).collect();
-    for child in children.lines() {
-        let script = "until [ -s /dev/shm/first ]; do sleep 0.1; done; cat /dev/shm/first; hostname; cat /proc/sys/kernel/random/boot_id";
-        seen.extend(host.sh_in(child, script).split_whitespace().map(Into::into));
-        seen.push(host.access(child).1);
-    }
-    assert_eq!(
-        (seen.len(), seen.iter().collect::<HashSet<_>>().len()),
-        (83, 83),
-        "{seen:#?}"
-    );
-    assert_eq!(
-        host.sh("ls /dev/shm"),
-        "watching",
-        "the parent is who it was"
-    );
-    host.run(&["fork", "-n", "0", "box"]).fails("from 1 to 100");
+/// The sandbox `box`, which runs [`WATCHER`], and its forks.
+struct Family {
+    host: Host,
+    children: Vec<String>,
 }
 
-#[test]
-fn a_copy_has_disk_and_ram_of_one_instant_and_outlives_its_parent_and_its_template() {
-    only_in_vms!("saved RAM");
-    let host = Host::with_sandbox(&["-e", "KEPT=yes", "--allow", "only.test"]);
-    let secret = start_server(&host, "box");
-    // It stops for good if the disk is ever out of step with its count.
-    let counter = "import os, time
+impl Family {
+    fn of_sixteen() -> Self {
+        let host = Host::with_sandbox(usual_cpus());
+        start_detached(&host, "python3", WATCHER);
+        host.sh("until [ -e /dev/shm/watching ]; do sleep 0.1; done");
+        let ids = cli(&host, "fork -n 16 box").ok();
+        let children = ids.lines().map(String::from).collect();
+        Self { host, children }
+    }
+}
+
+scenario!(a_fork_into_many if runs_in_vms: Family::of_sixteen =>
+    makes_as_many_as_were_asked_for,
+    shares_nothing_that_must_be_unique,
+    leaves_the_parent_who_it_was,
+    needs_a_count_in_range,
+);
+
+fn makes_as_many_as_were_asked_for(family: &Family) {
+    assert_eq!(family.children.len(), 16);
+}
+
+fn shares_nothing_that_must_be_unique(family: &Family) {
+    let host = &family.host;
+    let childs_identity = "until [ -s /dev/shm/first ]; do sleep 0.1; done
+        cat /dev/shm/first; hostname; cat /proc/sys/kernel/random/boot_id";
+
+    let mut values: Vec<_> = host.sh(IDENTITY).lines().map(String::from).collect();
+    for child in &family.children {
+        let identity = host.sh_in(child, childs_identity);
+        values.extend(identity.split_whitespace().map(String::from));
+        let (_, access_token) = host.access(child);
+        values.push(access_token);
+    }
+
+    assert_eq!(values.len(), 3 + 16 * 5, "{values:#?}");
+    let distinct: HashSet<_> = values.iter().collect();
+    assert_eq!(distinct.len(), values.len(), "{values:#?}");
+}
+
+fn leaves_the_parent_who_it_was(family: &Family) {
+    assert_eq!(family.host.sh("ls /dev/shm"), "watching");
+}
+
+fn needs_a_count_in_range(family: &Family) {
+    cli(&family.host, "fork -n 0 box").fails("from 1 to 100");
+}
+
+/// Counts both in RAM and on disk, and stops for good if the two are ever out of step.
+const COUNTER: &str = "import os, time
 file, count = os.open('count', os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_SYNC), 0
 while True:
     os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
     assert os.pread(file, count + 9, 0) == b'x' * count
     count += os.write(file, b'x')
     time.sleep(0.05)";
-    host.run(&["exec", "-d", "box", "--", "python3", "-c", counter])
-        .ok();
-    let counts_on = "from=$(stat -c %s count); while [ $(stat -c %s count) -lt $((from + 2)) ]; do pgrep -f '[f]advise' >/dev/null || exit; done";
-    host.sh("until [ -s count ]; do sleep 0.1; done");
 
-    let of_running = host.run(&["fork", "box"]).ok();
-    let id = host.run(&["snapshot", "create", "box", "warm"]).ok();
-    host.run(&["snapshot", "create", "box", "plain", "--cold"])
-        .ok();
-    host.sh(counts_on);
-    host.run(&["sleep", "box"]).ok();
-    let of_sleeping = host.run(&["fork", "box"]).ok();
+/// Ends the script with a failure unless [`COUNTER`] goes on counting.
+const COUNTS_ON: &str = "from=$(stat -c %s count)
+while [ $(stat -c %s count) -lt $((from + 2)) ]; do pgrep -f '[f]advise' >/dev/null || exit; done";
+
+/// The sandbox `box`, which runs [`COUNTER`] and a web server, and the copies that are made of it.
+struct Copies {
+    host: Host,
+    /// The answer of the web server, which exists only in its RAM.
+    secret: String,
+    /// What [`IDENTITY`] printed in the parent.
+    parents_identity: String,
+    /// The id of the snapshot `warm`. The snapshot `plain` has no RAM.
+    snapshot: String,
+    /// The ids of the copies that have the parent's RAM.
+    with_ram: Vec<String>,
+}
+
+impl Copies {
+    fn of_a_running_sandbox() -> Self {
+        let host = Host::with_sandbox(&["-e", "KEPT=yes", "--allow", "only.test"]);
+        let secret = start_server(&host, "box");
+        start_detached(&host, "python3", COUNTER);
+        host.sh("until [ -s count ]; do sleep 0.1; done");
+
+        let fork = cli(&host, "fork box").ok();
+        let snapshot = cli(&host, "snapshot create box warm").ok();
+        cli(&host, "snapshot create box plain --cold").ok();
+        Self {
+            parents_identity: host.sh(IDENTITY),
+            host,
+            secret,
+            snapshot,
+            with_ram: vec![fork],
+        }
+    }
+}
+
+scenario!(a_copy if runs_in_vms: Copies::of_a_running_sandbox =>
+    leaves_a_running_parent_running,
+    leaves_a_sleeping_parent_asleep,
+    needs_a_free_name_as_a_snapshot,
+    is_listed_with_whether_it_has_ram,
+    is_hidden_from_other_users,
+    keeps_the_size_of_its_ram,
+    outlives_all_that_it_came_from,
+    is_not_confused_with_a_template,
+    has_its_parents_processes,
+    has_the_disk_of_the_same_instant_as_its_ram,
+    has_its_parents_settings,
+    boots_as_a_new_machine_if_it_has_no_ram,
+    leaves_nothing_when_deleted,
+);
+
+fn leaves_a_running_parent_running(copies: &Copies) {
+    copies.host.sh(COUNTS_ON);
+}
+
+fn leaves_a_sleeping_parent_asleep(copies: &mut Copies) {
+    let host = &copies.host;
+    cli(host, "sleep box").ok();
+    copies.with_ram.push(cli(host, "fork box").ok());
     assert_eq!(host.sandbox("box")["state"], "asleep");
+}
+
+fn needs_a_free_name_as_a_snapshot(copies: &Copies) {
     for (name, cause) in [
         ("warm", "exists already"),
         ("base", "name of a template"),
         ("a b", "cannot be a name"),
     ] {
-        host.run(&["snapshot", "create", "box", name]).fails(cause);
+        let ran = copies.host.run(&["snapshot", "create", "box", name]);
+        ran.fails(cause);
     }
-    let listed = host.json(&["snapshot", "ls"]);
-    assert_eq!(
-        (&listed[0]["id"], &listed[0]["ram"], &listed[1]["ram"]),
-        (&json!(id), &json!(true), &json!(false))
-    );
-    let other = host.run(&["user", "add", "other"]).ok();
-    let as_other = |method, path: &str| {
-        crate::support::host::send(
-            host.request(method, path)
-                .bearer_auth(&other)
-                .json(&json!({"templateID": id})),
-        )
+}
+
+fn is_listed_with_whether_it_has_ram(copies: &Copies) {
+    let listed = copies.host.json(&["snapshot", "ls"]);
+    assert_eq!(listed[0]["id"], copies.snapshot);
+    assert_eq!(listed[0]["ram"], true);
+    assert_eq!(listed[1]["ram"], false);
+}
+
+fn is_hidden_from_other_users(copies: &Copies) {
+    let key = cli(&copies.host, "user add other").ok();
+    let as_other = |method: &str, path: &str| {
+        let request = copies.host.request(method, path).bearer_auth(&key);
+        send(request.json(&json!({"templateID": copies.snapshot})))
     };
-    assert_eq!(
-        [
-            as_other("POST", "/v2/sandboxes").0,
-            as_other("DELETE", &format!("/templates/{id}")).0
-        ],
-        [404, 404]
-    );
+    let template = format!("/templates/{}", copies.snapshot);
+    assert_eq!(as_other("POST", "/v2/sandboxes").0, 404);
+    assert_eq!(as_other("DELETE", &template).0, 404);
     assert_eq!(as_other("GET", "/snapshots").1, "[]");
+}
 
-    let parents = host.sh(IDENTITY);
-    host.run(&["rm", "box"]).ok();
-    host.run(&["template", "rm", "base"]).ok();
-    host.run(&["create", "-t", "warm", "--ram", "1GiB"])
-        .fails("cannot be changed");
-    let (of_snapshot, of_disk) = (
-        host.run(&["create", "-t", "warm"]).ok(),
-        host.run(&["create", "-t", "plain"]).ok(),
-    );
-    for snapshot in [&id, "plain"] {
-        host.run(&["snapshot", "rm", snapshot]).ok();
-    }
-    host.run(&["snapshot", "rm", "base"]).fails("no snapshot");
-    for child in [&of_running, &of_sleeping, &of_snapshot] {
-        host.run(&["sleep", child]).ok();
-        assert_eq!(ask_server(&host, child), secret);
-        assert_has(
-            &host.sh_in(
-                child,
-                &format!("{counts_on}; echo $KEPT; curl -s http://other.test"),
-            ),
-            "yes\n",
-        );
-    }
-    let identity = host.sh_in(
-        &of_disk,
-        &format!("test -s count && ! pgrep python3 && {IDENTITY}"),
-    );
-    assert!(
-        identity.lines().all(|line| !parents.contains(line)),
-        "{identity}"
-    );
+fn keeps_the_size_of_its_ram(copies: &Copies) {
+    cli(&copies.host, "create -t warm --ram 1GiB").fails("cannot be changed");
+}
 
-    host.run(&["rm", &of_running, &of_sleeping, &of_snapshot, &of_disk])
-        .ok();
+/// The parent, its template and the snapshots are gone for all the behaviours that follow.
+fn outlives_all_that_it_came_from(copies: &mut Copies) {
+    let host = &copies.host;
+    cli(host, "rm box").ok();
+    cli(host, "template rm base").ok();
+    copies.with_ram.push(cli(host, "create -t warm").ok());
+    cli(host, "create disk-only -t plain").ok();
+    host.run(&["snapshot", "rm", &copies.snapshot]).ok();
+    cli(host, "snapshot rm plain").ok();
+}
+
+fn is_not_confused_with_a_template(copies: &Copies) {
+    cli(&copies.host, "snapshot rm base").fails("no snapshot");
+}
+
+fn has_its_parents_processes(copies: &Copies) {
+    for child in &copies.with_ram {
+        copies.host.run(&["sleep", child]).ok();
+        assert_eq!(ask_server(&copies.host, child), copies.secret);
+    }
+}
+
+fn has_the_disk_of_the_same_instant_as_its_ram(copies: &Copies) {
+    for child in &copies.with_ram {
+        copies.host.sh_in(child, COUNTS_ON);
+    }
+}
+
+fn has_its_parents_settings(copies: &Copies) {
+    // Output is trimmed, so the line break is there only if curl prints a refusal after it.
+    let script = "echo $KEPT; curl -s http://other.test";
+    for child in &copies.with_ram {
+        assert_has(&copies.host.sh_in(child, script), "yes\n");
+    }
+}
+
+fn boots_as_a_new_machine_if_it_has_no_ram(copies: &Copies) {
+    let script = format!("test -s count && ! pgrep python3 && {IDENTITY}");
+    let identity = copies.host.sh_in("disk-only", &script);
+    for line in identity.lines() {
+        assert!(!copies.parents_identity.contains(line), "{identity}");
+    }
+}
+
+fn leaves_nothing_when_deleted(copies: &Copies) {
+    let host = &copies.host;
+    cli(host, &format!("rm {} disk-only", copies.with_ram.join(" "))).ok();
     for folder in ["sandboxes", "snapshots", "shapes", "disks", "scratch"] {
-        eventually(folder, || {
-            fs::read_dir(host.home.join(folder))
-                .unwrap()
-                .next()
-                .is_none()
-                .then_some(())
-        });
+        wait_until(folder, || names_in(&host.home.join(folder)).is_empty());
     }
+}
+
+/// Starts a site whose response is whatever is sent to the channel, until that closes.
+fn streaming_origin() -> (Origin, mpsc::UnboundedSender<Vec<u8>>) {
+    let (sender, receiver) = mpsc::unbounded_channel::<Vec<u8>>();
+    let receiver = Arc::new(Mutex::new(receiver));
+    let origin = Origin::start(move |_| {
+        let pieces = stream::unfold(receiver.clone(), async |receiver| {
+            let piece = receiver.lock().await.recv().await?;
+            Some((Ok::<_, Infallible>(piece), receiver))
+        });
+        Body::from_stream(pieces).into_response()
+    });
+    (origin, sender)
+}
+
+/// Returns a request body that is whatever is sent to the channel, until that closes.
+fn streaming_body() -> (reqwest::Body, mpsc::Sender<Vec<u8>>) {
+    let (sender, receiver) = mpsc::channel::<Vec<u8>>(1);
+    let pieces = stream::unfold(receiver, async |mut receiver| {
+        let piece = receiver.recv().await?;
+        Some((Ok::<_, Infallible>(piece), receiver))
+    });
+    (reqwest::Body::wrap_stream(pieces), sender)
+}
+
+fn assert_has_none_of_its_parents_connections(host: &Host, child: &str) {
+    let status = host.sh_in(child, "until [ -s status ]; do sleep 0.1; done; cat status");
+    assert_ne!(status, "0", "in a child the connection is reset");
+    // The sleep is not refused, since nobody is waiting for the child's copies of the commands.
+    host.run(&["sleep", child]).ok();
 }
 
 #[test]
 fn twenty_forks_disturb_no_upload_download_or_stream_of_the_parents() {
     only_in_vms!("saved RAM");
+    const FORKS: usize = 20;
     const PIECE: usize = 256 * 1024;
-    let mut data = vec![0; 21 * PIECE];
-    blake3::Hasher::new().finalize_xof().fill(&mut data);
-    let (feed, fed) = tokio::sync::mpsc::unbounded_channel::<Vec<u8>>();
-    let fed = Arc::new(tokio::sync::Mutex::new(fed));
-    let origin = Origin::start(move |_| {
-        let pieces = stream::unfold(fed.clone(), async |fed| {
-            let piece = fed.lock().await.recv().await?;
-            Some((Ok::<_, Infallible>(piece), fed))
-        });
-        Body::from_stream(pieces).into_response()
-    });
+    let data = noise((FORKS + 1) * PIECE);
+    let (origin, to_origin) = streaming_origin();
     let host = Host::start(&origin.serving(&["model.test"]));
     host.run(&[&["create", "box"], usual_cpus()].concat()).ok();
     host.write("data", &data);
-    host.run(&["cp", "data", "box:"]).ok();
+    cli(&host, "cp data box:").ok();
 
-    let stream = host.spawn(&[
-        "exec",
-        "box",
-        "--",
-        "sh",
-        "-c",
-        "curl -sS https://model.test -o streamed; echo $? >status",
-    ]);
-    let mut input = host
+    // The data goes five ways at once: from a site, to stdin, from stdout, and up and down.
+    let fetch = "curl -sS https://model.test -o streamed; echo $? >status";
+    let fetcher = host.spawn(&["exec", "box", "--", "sh", "-c", fetch]);
+    let mut reader = host
         .command(&["exec", "box", "--", "sh", "-c", "cat >piped"])
         .stdin(Stdio::piped())
         .spawn()
         .unwrap();
-    let mut output = host.spawn(&["exec", "box", "--", "cat", "data"]);
-    let (send_piece, pieces) = tokio::sync::mpsc::channel::<Vec<u8>>(1);
-    let body = stream::unfold(pieces, async |mut pieces| {
-        Some((Ok::<_, Infallible>(pieces.recv().await?), pieces))
-    });
-    let upload = host
-        .inside("box", "POST", "/files?path=uploaded")
-        .body(reqwest::Body::wrap_stream(body));
-    let upload = crate::support::RUNTIME.spawn(async { upload.send().await.unwrap().status() });
+    let mut stdin = reader.stdin.take().unwrap();
+    let mut printer = host.spawn(&["exec", "box", "--", "cat", "data"]);
+    let (body, to_upload) = streaming_body();
+    let upload = host.inside("box", "POST", "/files?path=uploaded");
+    let upload = RUNTIME.spawn(async { upload.body(body).send().await.unwrap().status() });
     let download = host.inside("box", "GET", "/files?path=data");
-    let mut download = crate::support::RUNTIME.block_on(async { download.send().await.unwrap() });
-    eventually("the stream to begin", || origin.seen().pop());
+    let mut download = RUNTIME.block_on(async { download.send().await.unwrap() });
+    wait_until("the stream to begin", || !origin.seen().is_empty());
 
-    let (mut printed, mut downloaded) = (Vec::new(), Vec::new());
-    for (round, piece) in data.chunks(PIECE).enumerate() {
-        let fork = (round < 20).then(|| host.spawn(&["fork", "box"]));
-        feed.send(piece.into()).unwrap();
-        send_piece.blocking_send(piece.into()).unwrap();
-        input.stdin.as_mut().unwrap().write_all(piece).unwrap();
-        output
-            .stdout
-            .as_mut()
-            .unwrap()
-            .take(PIECE as u64)
-            .read_to_end(&mut printed)
-            .unwrap();
+    let mut printed = Vec::new();
+    let mut downloaded = Vec::new();
+    let mut transfer = |piece: &[u8]| {
+        to_origin.send(piece.to_vec()).unwrap();
+        to_upload.blocking_send(piece.to_vec()).unwrap();
+        stdin.write_all(piece).unwrap();
+        let stdout = printer.stdout.as_mut().unwrap();
+        stdout.take(PIECE as u64).read_to_end(&mut printed).unwrap();
         while downloaded.len() < printed.len() {
-            downloaded.extend(
-                crate::support::RUNTIME
-                    .block_on(download.chunk())
-                    .unwrap()
-                    .unwrap(),
-            );
+            let chunk = RUNTIME.block_on(download.chunk()).unwrap().unwrap();
+            downloaded.extend_from_slice(&chunk);
         }
-        let Some(child) = fork.map(|fork| Ran::of(fork).ok()) else {
-            continue;
-        };
-        if round == 10 {
-            let status = host.sh_in(
-                &child,
-                "until [ -s status ]; do sleep 0.1; done; cat status",
-            );
-            assert_ne!(status, "0", "in a child the connection is reset");
-            host.run(&["sleep", &child]).ok(); // Nobody is waiting for its copies of the commands.
+    };
+    let (during_forks, afterwards) = data.split_at(FORKS * PIECE);
+    for (round, piece) in during_forks.chunks(PIECE).enumerate() {
+        let fork = host.spawn(&["fork", "box"]);
+        transfer(piece);
+        let child = Ran::of(fork).ok();
+        if round == FORKS / 2 {
+            assert_has_none_of_its_parents_connections(&host, &child);
         }
         host.run(&["rm", &child]).ok();
     }
-    drop((feed, send_piece, input.stdin.take()));
-    [stream, input, output]
-        .into_iter()
-        .for_each(|child| drop(Ran::of(child).ok()));
-    assert_eq!(crate::support::RUNTIME.block_on(upload).unwrap(), 200);
-    assert!(printed == data && downloaded == data);
-    assert_eq!(
-        host.sh("cmp data streamed && cmp data piped && cmp data uploaded && cat status"),
-        "0"
-    );
+    transfer(afterwards);
+
+    drop(to_origin);
+    drop(to_upload);
+    drop(stdin);
+    for command in [fetcher, reader, printer] {
+        Ran::of(command).ok();
+    }
+    assert_eq!(RUNTIME.block_on(upload).unwrap(), 200);
+    assert!(printed == data);
+    assert!(downloaded == data);
+    let compare = "cmp data streamed && cmp data piped && cmp data uploaded && cat status";
+    assert_eq!(host.sh(compare), "0");
 }
 
-#[test]
-fn a_pooled_machine_is_used_once_and_a_templates_snapshot_is_nobodys() {
-    only_in_vms!("saved RAM");
-    let host = Host::start("[sandbox]\npool = 1");
-    host.run(&["create", "a-private-name", "-e", "A=a-private-value"])
-        .ok();
-    let machine_id = host.sh_in("a-private-name", "cat /etc/machine-id");
-    let pooled = || {
-        eventually("the pool to fill", || {
-            (host.metric("dormouse_pooled") == 1.0).then(|| host.machines_in("scratch"))
-        })
-    };
+/// A server with a pool of one machine.
+struct Pool {
+    host: Host,
+    /// The machine id of the sandbox whose creation made the template's snapshot.
+    first_machine_id: String,
+}
 
+impl Pool {
+    fn start() -> Self {
+        let host = Host::start("[sandbox]\npool = 1");
+        cli(&host, "create a-private-name -e A=a-private-value").ok();
+        let first_machine_id = host.sh_in("a-private-name", "cat /etc/machine-id");
+        Self {
+            host,
+            first_machine_id,
+        }
+    }
+
+    /// Waits for the pool to fill, and returns the process ids of its machines.
+    fn machines(&self) -> Vec<u32> {
+        wait_until("the pool to fill", || {
+            self.host.metric("dormouse_pooled") == 1.0
+        });
+        self.host.machines_in("scratch")
+    }
+}
+
+scenario!(a_pooled_machine if runs_in_vms: Pool::start =>
+    is_used_once,
+    is_passed_over_if_it_has_died,
+    sleeps_like_any_other,
+    comes_from_a_snapshot_that_is_nobodys,
+    is_ended_by_the_next_server,
+);
+
+fn is_used_once(pool: &Pool) {
+    let host = &pool.host;
+    let script = format!("test ! -e file && touch file && {IDENTITY}");
     let mut identities = HashSet::new();
     for name in ["first", "second"] {
-        let waiting = pooled();
+        let waiting = pool.machines();
         host.run(&["create", name]).ok();
         assert_eq!(waiting, [host.vmm_pid(name)]);
-        identities.extend(
-            host.sh_in(name, &format!("test ! -e file && touch file && {IDENTITY}"))
-                .lines()
-                .map(String::from),
-        );
+        identities.extend(host.sh_in(name, &script).lines().map(String::from));
     }
     assert_eq!(identities.len(), 6);
-    crate::support::kill(pooled()[0]);
-    host.run(&["create", "third"]).ok();
-    host.run(&["sleep", "first"]).ok();
-    assert_eq!(host.sh_in("first", "ls"), "file");
+}
 
-    let shape = fs::read_dir(host.home.join("shapes"))
-        .unwrap()
-        .next()
-        .unwrap()
-        .unwrap()
-        .path();
-    let files = fs::read_dir(shape.join("ram"))
-        .unwrap()
-        .map(|entry| entry.unwrap().path());
+fn is_passed_over_if_it_has_died(pool: &Pool) {
+    kill(pool.machines()[0]);
+    cli(&pool.host, "create third").ok();
+}
+
+fn sleeps_like_any_other(pool: &Pool) {
+    cli(&pool.host, "sleep first").ok();
+    assert_eq!(pool.host.sh_in("first", "ls"), "file");
+}
+
+fn comes_from_a_snapshot_that_is_nobodys(pool: &Pool) {
+    let shapes = pool.host.home.join("shapes");
+    let shape = shapes.join(&names_in(&shapes)[0]);
+    let mut files = vec![shape.join("disk.ext4")];
+    for name in names_in(&shape.join("ram")) {
+        files.push(shape.join("ram").join(name));
+    }
+
+    // The first text is everybody's, and shows that the search works.
     let texts = [
         "127.0.1.1\tsandbox",
         "a-private-name",
         "a-private-value",
-        &machine_id,
+        &pool.first_machine_id,
     ];
-    let found: Vec<_> = files
-        .chain([shape.join("disk.ext4")])
-        .map(|path| found_on_disk(&path, texts))
-        .collect();
-    assert_eq!(
-        [0, 1, 2, 3].map(|text| found.iter().any(|file| file[text])),
-        [true, false, false, false]
-    );
+    let mut search_works = false;
+    for file in files {
+        let [has_common_text, private @ ..] = found_on_disk(&file, texts);
+        assert_eq!(private, [false; 3], "{}", file.display());
+        search_works |= has_common_text;
+    }
+    assert!(search_works);
+}
 
-    pooled();
-    host.crash_server();
-    host.configure("");
-    host.up();
-    assert_eq!(host.machines_in("scratch"), [0; 0]);
+fn is_ended_by_the_next_server(pool: &Pool) {
+    pool.machines();
+    crash_and_reconfigure(&pool.host, "");
+    assert_eq!(pool.host.machines_in("scratch"), [0; 0]);
 }

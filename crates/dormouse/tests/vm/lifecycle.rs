@@ -2,161 +2,218 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::process::Child;
 
-use serde_json::json;
+use serde_json::Value;
 
+use crate::common::{cli, names_in, restart, wait_for_output, wake_notice};
 use crate::support::host::{Ran, is_slow};
-use crate::support::{Host, assert_has, at_rest, in_containers, is_running, kill, skip};
+use crate::support::{Host, assert_has, at_rest, in_containers, is_running, kill, scenario, skip};
 
 const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 
-#[test]
-fn a_file_that_was_never_synced_survives_every_way_of_going_cold() {
+scenario!(a_sandbox_that_goes_cold: sandbox_that_cools_quickly =>
+    on_request_keeps_an_unsynced_file,
+    from_idleness_keeps_an_unsynced_file,
+    after_down_keeps_an_unsynced_file,
+    still_has_the_earlier_files,
+    has_a_sparse_disk,
+);
+
+fn sandbox_that_cools_quickly() -> Host {
     let host = Host::start("[sandbox]\ncold_after = '1s'");
-    host.run(&["create", "box", "--idle", "3s"]).ok();
-    let ways: [(&str, &dyn Fn()); 3] = [
-        ("request", &|| {
-            drop(host.run(&["sleep", "--cold", "box"]).ok())
-        }),
-        ("idleness", &|| host.wait_for_state("box", "cold")),
-        ("down", &|| {
-            host.run(&["down"]).ok();
-            host.up();
-            host.wait_for_state("box", "cold");
-        }),
-    ];
-    for (way, go_cold) in ways {
-        let before = host.sh(&format!(
-            "head -c 3000000 /dev/urandom >{way}; md5sum {way} >>sums; {BOOT_ID}"
-        ));
-        let vmm = host.sandbox("box")["vmm_pid"].as_u64();
-        go_cold();
-        assert_eq!(
-            (
-                &host.sandbox("box")["state"],
-                &host.sandbox("box")["vmm_pid"]
-            ),
-            (&json!("cold"), &json!(null)),
-            "{way}"
-        );
-        assert!(
-            !vmm.is_some_and(|pid| is_running(pid.try_into().unwrap())),
-            "{way}"
-        );
-        assert_ne!(
-            host.sh(&format!("md5sum --quiet -c sums && {BOOT_ID}")),
-            before,
-            "{way}"
-        );
-    }
-    assert_eq!(host.sh("wc -l <sums"), "3");
-    let disk = host
-        .home
-        .join("sandboxes")
-        .join(host.sandbox("box")["id"].as_str().unwrap())
-        .join("disk.ext4");
-    assert!(
-        fs::metadata(disk).unwrap().blocks() * 512 < 64 << 20,
-        "the disk is sparse"
-    );
+    cli(&host, "create box --idle 3s").ok();
+    host
 }
 
-#[test]
-fn a_sandbox_outlives_the_cache_and_its_template() {
-    let mut host = Host::with_sandbox(&[]);
+/// Writes `file` without syncing it, and checks every file so far after `go_cold` and a new boot.
+fn assert_file_survives(host: &Host, file: &str, go_cold: impl FnOnce()) {
+    let write = format!("head -c 3000000 /dev/urandom >{file}; md5sum {file} >>sums");
+    let first_boot = host.sh(&format!("{write}; {BOOT_ID}"));
+    // The sandbox may have idled already, and then has no VMM.
+    let vmm = host.sandbox("box")["vmm_pid"].as_u64();
+
+    go_cold();
+
+    let sandbox = host.sandbox("box");
+    assert_eq!(sandbox["state"], "cold");
+    assert_eq!(sandbox["vmm_pid"], Value::Null);
+    if let Some(pid) = vmm {
+        assert!(!is_running(pid.try_into().unwrap()));
+    }
+    let second_boot = host.sh(&format!("md5sum --quiet -c sums && {BOOT_ID}"));
+    assert_ne!(second_boot, first_boot);
+}
+
+fn on_request_keeps_an_unsynced_file(host: &Host) {
+    assert_file_survives(host, "request", || {
+        cli(host, "sleep --cold box").ok();
+    });
+}
+
+fn from_idleness_keeps_an_unsynced_file(host: &Host) {
+    assert_file_survives(host, "idleness", || host.wait_for_state("box", "cold"));
+}
+
+fn after_down_keeps_an_unsynced_file(host: &Host) {
+    assert_file_survives(host, "down", || {
+        restart(host);
+        host.wait_for_state("box", "cold");
+    });
+}
+
+fn still_has_the_earlier_files(host: &Host) {
+    assert_eq!(host.sh("wc -l <sums"), "3");
+}
+
+fn has_a_sparse_disk(host: &Host) {
+    let disk = host.folder_of("box").join("disk.ext4");
+    let allocated = fs::metadata(disk).unwrap().blocks() * 512;
+    assert!(allocated < 64 << 20, "{allocated} bytes");
+}
+
+scenario!(a_sandbox_whose_sources_go: sandbox_with_a_file =>
+    outlives_the_cache,
+    outlives_its_template,
+);
+
+fn sandbox_with_a_file() -> Host {
+    let host = Host::with_sandbox(&[]);
     host.sh("echo kept >file");
-    host.run(&["down"]).ok();
-    // An empty cache is a deleted one, and spares the other tests.
+    host
+}
+
+fn outlives_the_cache(host: &mut Host) {
+    cli(host, "down").ok();
+    // An empty cache is as good as a deleted one, and spares the other tests.
     host.cache = host.folder.join("new cache");
     host.up();
     assert_eq!(host.sh("cat file; echo more >>file"), "kept");
+}
 
+fn outlives_its_template(host: &Host) {
     if is_slow() {
         return skip("building `base` afresh, since the emulated machine has no network");
     }
     let digest = || host.json(&["template", "ls"])[0]["digest"].clone();
-    let old = digest();
-    host.run(&["template", "build", "base"]).ok();
-    assert_ne!(digest(), old);
-    assert_eq!(
-        fs::read_dir(host.home.join("disks")).unwrap().count(),
-        1,
-        "the old disk has no name, so it goes"
-    );
-    host.run(&["template", "rm", "base"]).ok();
-    host.run(&["sleep", "--cold", "box"]).ok();
+    let old_digest = digest();
+    cli(host, "template build base").ok();
+    assert_ne!(digest(), old_digest);
+    let disks = names_in(&host.home.join("disks"));
+    assert_eq!(disks.len(), 1, "the old disk has no name, so it goes");
+
+    cli(host, "template rm base").ok();
+    cli(host, "sleep --cold box").ok();
     assert_eq!(host.sh("cat file; python3 -c 'print(1)'"), "kept\nmore\n1");
 }
 
-#[test]
-fn silent_work_keeps_a_sandbox_awake_and_polling_does_not() {
-    let host = Host::with_sandbox(&["--idle", "2s"]);
-    assert_eq!(host.sh("sleep 10; echo finished"), "finished");
-    host.run(&["exec", "-d", "box", "--", "sleep", "6000"]).ok();
-    host.wait_for_state("box", at_rest());
+scenario!(a_sandbox_that_idles_quickly: sandbox_with_short_idle_time =>
+    stays_awake_for_silent_work,
+    sleeps_though_it_is_polled,
+    stays_awake_for_a_command_whose_client_has_gone,
+);
 
-    // Nor is a command cut short because its client has gone.
-    let mut client = host.spawn(&[
-        "exec",
-        "box",
-        "--",
-        "sh",
-        "-c",
-        "echo; sleep 7; touch finished",
-    ]);
-    std::io::Read::read_exact(client.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+fn sandbox_with_short_idle_time() -> Host {
+    Host::with_sandbox(&["--idle", "2s"])
+}
+
+fn stays_awake_for_silent_work(host: &Host) {
+    assert_eq!(host.sh("sleep 10; echo finished"), "finished");
+}
+
+fn sleeps_though_it_is_polled(host: &Host) {
+    cli(host, "exec -d box -- sleep 6000").ok();
+    host.wait_for_state("box", at_rest());
+}
+
+fn stays_awake_for_a_command_whose_client_has_gone(host: &Host) {
+    let script = "echo; sleep 7; touch finished";
+    let mut client = host.spawn(&["exec", "box", "--", "sh", "-c", script]);
+    wait_for_output(&mut client, 1);
     client.kill().unwrap();
     client.wait().unwrap();
+
     host.wait_for_state("box", at_rest());
-    host.run(&["exec", "box", "--", "test", "-e", "finished"])
-        .ok();
+    cli(host, "exec box -- test -e finished").ok();
 }
 
-#[test]
-fn sleep_waits_for_work_and_cuts_it_short_only_by_force() {
-    let host = Host::with_sandbox(&[]);
-    let work = host.spawn(&[
-        "exec",
-        "box",
-        "--",
-        "bash",
-        "-c",
-        "trap 'echo tidy >ended; exit 1' TERM; touch started; sleep 6000 & wait",
-    ]);
-    host.sh("until [ -e started ]; do sleep 0.1; done");
-    host.run(&["sleep", "box"]).fails("work in progress");
-    host.run(&["sleep", "--force", "box"]).ok();
-    assert_ne!(Ran::of(work).code, 0);
-    host.run(&["sleep", "box"]).ok();
-    assert_has(
-        &host.run(&["wake", "box"]).stderr,
-        if in_containers() {
-            "booted in"
-        } else {
-            "woke in"
-        },
-    );
-    assert_eq!(host.sh("cat ended; pgrep sleep || true"), "tidy");
+/// The sandbox `box`, with a command that does not end by itself.
+struct Working {
+    /// The command's client, until its end has been checked.
+    client: Option<Child>,
+    host: Host,
 }
 
-#[test]
-fn a_killed_vm_is_reported_and_boots_again_with_what_it_had_synced() {
-    let host = Host::with_sandbox(&[]);
-    let work = host.spawn(&[
-        "exec",
-        "box",
-        "--",
-        "bash",
-        "-c",
-        "echo synced >file; sync file .; touch started; sleep 6000",
-    ]);
-    host.sh("until [ -e started ]; do sleep 0.1; done");
-    kill(host.vmm_pid("box"));
-    Ran::of(work).fails("its VM ended unexpectedly");
-    assert_eq!(host.sandbox("box")["state"], "failed");
-    assert_eq!(host.sh("cat file"), "synced");
+impl Working {
+    /// Returns once the script has made the file `started`.
+    fn on(script: &str) -> Self {
+        let host = Host::with_sandbox(&[]);
+        let client = Some(host.spawn(&["exec", "box", "--", "bash", "-c", script]));
+        host.sh("until [ -e started ]; do sleep 0.1; done");
+        Self { client, host }
+    }
 
-    // The host's own crash takes the server and its VMs together.
+    fn with_a_trap() -> Self {
+        Self::on("trap 'echo tidy >ended; exit 1' TERM; touch started; sleep 6000 & wait")
+    }
+
+    fn with_a_synced_file() -> Self {
+        Self::on("echo synced >file; sync file .; touch started; sleep 6000")
+    }
+
+    fn wait_for_client(&mut self) -> Ran {
+        Ran::of(self.client.take().unwrap())
+    }
+}
+
+scenario!(a_sandbox_at_work: Working::with_a_trap =>
+    refuses_to_sleep,
+    sleeps_by_force,
+    may_be_told_to_sleep_twice,
+    says_how_it_woke,
+    has_let_its_command_tidy_up,
+);
+
+fn refuses_to_sleep(working: &Working) {
+    cli(&working.host, "sleep box").fails("work in progress");
+}
+
+fn sleeps_by_force(working: &mut Working) {
+    cli(&working.host, "sleep --force box").ok();
+    assert_ne!(working.wait_for_client().code, 0);
+}
+
+fn may_be_told_to_sleep_twice(working: &Working) {
+    cli(&working.host, "sleep box").ok();
+}
+
+fn says_how_it_woke(working: &Working) {
+    assert_has(&cli(&working.host, "wake box").stderr, wake_notice());
+}
+
+fn has_let_its_command_tidy_up(working: &Working) {
+    assert_eq!(working.host.sh("cat ended; pgrep sleep || true"), "tidy");
+}
+
+scenario!(a_killed_vm: Working::with_a_synced_file =>
+    is_reported,
+    boots_again_with_what_it_had_synced,
+    is_cold_if_its_server_died_with_it,
+);
+
+fn is_reported(working: &mut Working) {
+    kill(working.host.vmm_pid("box"));
+    working.wait_for_client().fails("its VM ended unexpectedly");
+    assert_eq!(working.host.sandbox("box")["state"], "failed");
+}
+
+fn boots_again_with_what_it_had_synced(working: &Working) {
+    assert_eq!(working.host.sh("cat file"), "synced");
+}
+
+/// The host's own crash takes the server and its VMs together.
+fn is_cold_if_its_server_died_with_it(working: &Working) {
+    let host = &working.host;
     let vmm = host.vmm_pid("box");
     host.crash_server();
     kill(vmm);
@@ -165,28 +222,52 @@ fn a_killed_vm_is_reported_and_boots_again_with_what_it_had_synced() {
     assert_eq!(host.sh("cat file"), "synced");
 }
 
-#[test]
-fn deleting_ends_the_vm_and_frees_the_name_and_the_disk() {
-    let host = Host::with_sandbox(&["--cpus", "2", "--ram", "1GiB"]);
-    assert!(in_containers() || host.sh("nproc") == "2");
-    host.run(&["create", "box"]).fails("exists already");
-    for (option, cause) in [
-        ("--ram=1M", "MiB of RAM"),
-        ("--cpus=0", "CPUs"),
-        ("--template=nope", "no template"),
-        ("--secret=NOPE", "no secret"),
-    ] {
-        host.run(&["create", option]).fails(cause);
-    }
-    host.run(&["create", "../up"]).fails("cannot be a name");
+scenario!(a_new_sandbox: sandbox_with_two_cpus =>
+    has_the_cpus_that_were_asked_for,
+    needs_a_name_that_is_free,
+    needs_options_that_can_be_met,
+    needs_a_name_that_is_no_path,
+    loses_its_vm_when_deleted,
+    frees_its_disk_when_deleted,
+    frees_its_name_when_deleted,
+);
 
+fn sandbox_with_two_cpus() -> Host {
+    Host::with_sandbox(&["--cpus", "2", "--ram", "1GiB"])
+}
+
+fn has_the_cpus_that_were_asked_for(host: &Host) {
+    if !in_containers() {
+        assert_eq!(host.sh("nproc"), "2");
+    }
+}
+
+fn needs_a_name_that_is_free(host: &Host) {
+    cli(host, "create box").fails("exists already");
+}
+
+fn needs_options_that_can_be_met(host: &Host) {
+    cli(host, "create --ram=1M").fails("MiB of RAM");
+    cli(host, "create --cpus=0").fails("CPUs");
+    cli(host, "create --template=nope").fails("no template");
+    cli(host, "create --secret=NOPE").fails("no secret");
+}
+
+fn needs_a_name_that_is_no_path(host: &Host) {
+    cli(host, "create ../up").fails("cannot be a name");
+}
+
+fn loses_its_vm_when_deleted(host: &Host) {
     let vmm = host.vmm_pid("box");
-    host.run(&["rm", "missing", "box"])
-        .fails("`missing` was not found");
+    // A name that is not found does not stop the others from being deleted.
+    cli(host, "rm missing box").fails("`missing` was not found");
     assert!(!is_running(vmm));
-    assert_eq!(
-        fs::read_dir(host.home.join("sandboxes")).unwrap().count(),
-        0
-    );
-    host.run(&["create", "box"]).ok();
+}
+
+fn frees_its_disk_when_deleted(host: &Host) {
+    assert_eq!(names_in(&host.home.join("sandboxes")).len(), 0);
+}
+
+fn frees_its_name_when_deleted(host: &Host) {
+    cli(host, "create box").ok();
 }

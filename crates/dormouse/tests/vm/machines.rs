@@ -1,7 +1,8 @@
 //! The layers beneath the server, with real VMs: the link through cuts, and the choice of driver.
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,13 +12,11 @@ use dormouse_link::{Link, Stream};
 use dormouse_sandbox::{Candidate, Platform};
 use dormouse_vmm::{Acceleration, MachineSpec, Port, Qemu};
 use tokio::io::AsyncWriteExt;
+use tokio::time::timeout;
 
+use crate::common::{cli, noise};
 use crate::support::host::is_slow;
-use crate::support::{Host, RUNTIME, assert_has, only_in_vms, skip};
-
-fn qemu() -> Qemu {
-    Qemu::find(Path::new(Qemu::program())).unwrap()
-}
+use crate::support::{Host, PATIENCE, RUNTIME, assert_has, runs_in_vms, scenario, skip};
 
 async fn open(link: &Link, request: Request) -> Stream {
     let mut stream = link.open();
@@ -25,9 +24,14 @@ async fn open(link: &Link, request: Request) -> Stream {
     stream
 }
 
+/// Reads the reply with which the guest confirms a request about a process.
+async fn expect_process(stream: &mut Stream) {
+    let reply = message::receive::<Reply<Process>>(stream).await.unwrap();
+    reply.unwrap();
+}
+
 /// Sends `data` through `cat` in the guest.
 async fn echo(link: &Link, data: &[u8]) -> Vec<u8> {
-    let cat = || Selector::Id("cat".into());
     let spawn = Spawn {
         id: "cat".into(),
         argv: vec![ByteBuf::from("cat")],
@@ -35,156 +39,198 @@ async fn echo(link: &Link, data: &[u8]) -> Vec<u8> {
         stdin: true,
         ..Spawn::default()
     };
-    message::receive::<Reply<Process>>(&mut open(link, Request::Spawn(spawn)).await)
-        .await
-        .unwrap()
-        .unwrap();
-    let mut input = open(
-        link,
-        Request::Input {
-            process: cat(),
-            offset: None,
-            close: true,
-        },
-    )
-    .await;
-    let mut output = open(
-        link,
-        Request::Attach {
-            process: cat(),
-            offset: Some(0),
-        },
-    )
-    .await;
+    expect_process(&mut open(link, Request::Spawn(spawn)).await).await;
+
+    let write = Request::Input {
+        process: Selector::Id("cat".into()),
+        offset: None,
+        close: true,
+    };
+    let mut input = open(link, write).await;
+    let attach = Request::Attach {
+        process: Selector::Id("cat".into()),
+        offset: Some(0),
+    };
+    let mut output = open(link, attach).await;
+
     let feed = async {
         input.write_all(data).await.unwrap();
         input.shutdown().await.unwrap();
     };
     let gather = async {
-        message::receive::<Reply<Process>>(&mut output)
-            .await
-            .unwrap()
-            .unwrap();
-        let mut back = Vec::new();
+        expect_process(&mut output).await;
+        let mut echoed = Vec::new();
         while let Output::Data { bytes, .. } = message::receive(&mut output).await.unwrap() {
-            back.extend_from_slice(&bytes);
-            message::send(&mut output, &(back.len() as u64))
-                .await
-                .unwrap();
+            echoed.extend_from_slice(&bytes);
+            let acknowledged = echoed.len() as u64;
+            message::send(&mut output, &acknowledged).await.unwrap();
         }
-        back
+        echoed
     };
-    tokio::join!(feed, gather).1
+    let ((), echoed) = tokio::join!(feed, gather);
+    echoed
 }
 
 #[test]
-fn streams_survive_the_link_being_cut_again_and_again() {
+fn streams_survive_the_link_being_cut_repeatedly() {
     let host = Host::with_sandbox(&[]);
     let folder = host.folder_of("box");
     host.crash_server();
-    let mut data = vec![0; 12 << 20];
-    blake3::Hasher::new().finalize_xof().fill(&mut data);
+    let data = noise(12 << 20);
 
     let mut cuts = 0;
-    let back = RUNTIME.block_on(async {
-        let (machine, link) = (dormouse_vmm::adopt(&folder).await.unwrap().unwrap(), Link::host(1));
-        let cutting = async {
+    let echoed = RUNTIME.block_on(async {
+        let machine = dormouse_vmm::adopt(&folder).await.unwrap().unwrap();
+        let link = Link::host(1);
+        let keep_cutting = async {
             for millis in [3, 41, 7, 90, 17, 150].into_iter().cycle() {
-                let ran = tokio::time::timeout(
-                    Duration::from_millis(millis),
-                    link.run(machine.connect(Port::Link).await.unwrap()),
-                )
-                .await;
-                assert!(ran.is_err(), "{ran:?}");
+                let pipe = machine.connect(Port::Link).await.unwrap();
+                let outcome = timeout(Duration::from_millis(millis), link.run(pipe)).await;
+                assert!(outcome.is_err(), "{outcome:?}");
                 cuts += 1;
             }
         };
         tokio::select! {
-            () = cutting => unreachable!(),
-            back = tokio::time::timeout(crate::support::PATIENCE, echo(&link, &data)) => back.unwrap(),
+            () = keep_cutting => unreachable!(),
+            echoed = timeout(PATIENCE, echo(&link, &data)) => echoed.unwrap(),
         }
     });
-    assert!(back == data && cuts > 0);
+    assert!(echoed == data);
+    assert!(cuts > 0);
+
     host.up();
     assert_eq!(host.sh("echo fine"), "fine");
 }
 
-#[test]
-fn a_driver_is_used_only_if_a_guest_boots_and_is_saved_whole_on_it_and_a_pass_is_remembered() {
-    only_in_vms!("trial");
-    if is_slow() {
-        return skip(
-            "this test's own guests are emulated, which is too slow in an emulated machine",
-        );
-    }
-    let host = Host::start("");
-    host.run(&["template", "build", "base"]).ok();
-    let folder = host.make_folder("boot");
-    std::os::unix::fs::symlink(host.home.join("boot/kernel"), folder.join("kernel")).unwrap();
-    let with_vmm = |name: &str, script: &str| {
-        let program = host.write_program(
-            name,
-            &format!("#!/bin/bash\n[ \"$1\" = --version ] && exit\n{script}\n"),
-        );
-        Arc::new(Qemu::find(&program).unwrap().with(Acceleration::Kvm))
+fn qemu() -> Qemu {
+    Qemu::find(Path::new(Qemu::program())).unwrap()
+}
+
+/// Returns a script that runs QEMU with the arguments for emulation in the place of those for KVM,
+/// so it works on any machine.
+fn emulating_script() -> String {
+    let arguments = qemu().machine_arguments(&MachineSpec::default());
+    let value_of = |option: &str| {
+        let mut from_option = arguments.iter().skip_while(|word| *word != option);
+        from_option.nth(1).unwrap().display().to_string()
     };
-    let broken = with_vmm("broken", "echo 'KVM internal error' >&2; exit 1");
-    // This one works on any machine, since it quietly emulates.
-    let working = with_vmm("working", &emulating_script());
-    let choose = |driver: Arc<Qemu>, version: &str| {
-        // A guest that wakes without its changed pages may hang, and the trial then waits all of this.
+    let accelerator = value_of("-accel");
+    let cpu = value_of("-cpu");
+    let kernel_options = value_of("-append");
+    format!(
+        r#"[[ "$*" = *-kernel* ]] && set -- "$@" -append '{kernel_options}'
+exec qemu-system-x86_64 "${{@/#kvm/{accelerator}}}" -cpu '{cpu}'"#
+    )
+}
+
+/// What a platform made of its one candidate.
+struct Choice {
+    is_accepted: bool,
+    /// The reasons that it gave for any failed trial.
+    complaints: String,
+}
+
+/// Tries stand-ins for a QEMU with KVM, all of which claim one version.
+struct Trials {
+    host: Host,
+    boot_folder: PathBuf,
+    broken: Arc<Qemu>,
+}
+
+impl Trials {
+    fn prepare() -> Self {
+        let host = Host::start("");
+        cli(&host, "template build base").ok();
+        let boot_folder = host.make_folder("boot");
+        symlink(host.home.join("boot/kernel"), boot_folder.join("kernel")).unwrap();
+        let broken = stand_in(&host, "broken", "echo 'KVM internal error' >&2; exit 1");
+        Self {
+            host,
+            boot_folder,
+            broken,
+        }
+    }
+
+    fn cache_folder(&self) -> PathBuf {
+        self.host.folder.join("trials")
+    }
+
+    fn choose(&self, driver: Arc<Qemu>) -> Choice {
         let candidate = Candidate {
             driver,
-            version: version.into(),
+            version: "1".into(),
+            // A guest that wakes without its changed pages may hang, and the trial then waits all
+            // of this.
             patience: Duration::from_secs(60),
         };
         let platform = Platform::new(
-            folder.clone(),
-            Cache::new(&host.folder.join("trials")),
+            self.boot_folder.clone(),
+            Cache::new(&self.cache_folder()),
             vec![candidate],
             Arc::new(qemu()),
         );
         RUNTIME.block_on(platform.prepare()).unwrap();
-        (
-            platform.driver().accelerated(),
-            platform.rejected().concat(),
-        )
-    };
-    let (accelerated, why) = choose(broken.clone(), "1");
-    assert!(!accelerated);
-    assert_has(&why, "KVM internal error");
-    assert_eq!(
-        choose(working, "1"),
-        (true, String::new()),
-        "a failure is not remembered"
-    );
-    assert_eq!(choose(broken, "1"), (true, String::new()), "a pass is");
-
-    // This one's guests get a shared mapping, so that the pages that they change go unseen.
-    let forgetful =
-        emulating_script().replace("exec ", r#"set -- "${@/share=off*/share=on}"; exec "#);
-    fs::remove_dir_all(host.folder.join("trials")).unwrap();
-    let (accelerated, why) = choose(with_vmm("forgetful", &forgetful), "1");
-    assert!(accelerated, "it serves with the portable way of saving RAM");
-    assert_has(&why, "failed its trial of saving only changed RAM");
+        let is_accepted = platform.driver().accelerated();
+        let complaints = platform.rejected().concat();
+        Choice {
+            is_accepted,
+            complaints,
+        }
+    }
 }
 
-/// Swaps the arguments that choose KVM for those that choose emulation.
-fn emulating_script() -> String {
-    let emulated = qemu().machine_arguments(&MachineSpec::default());
-    let value = |option: &str| {
-        emulated
-            .iter()
-            .skip_while(|word| *word != option)
-            .nth(1)
-            .unwrap()
-            .display()
-            .to_string()
-    };
-    format!(
-        r#"[[ "$*" = *-kernel* ]] && set -- "$@" -append '{2}'; exec qemu-system-x86_64 "${{@/#kvm/{0}}}" -cpu '{1}'"#,
-        value("-accel"),
-        value("-cpu"),
-        value("-append")
-    )
+/// Returns a driver that asks for KVM, and whose VMM is a script.
+fn stand_in(host: &Host, name: &str, script: &str) -> Arc<Qemu> {
+    let script = format!("#!/bin/bash\n[ \"$1\" = --version ] && exit\n{script}\n");
+    let program = host.write_program(name, &script);
+    Arc::new(Qemu::find(&program).unwrap().with(Acceleration::Kvm))
+}
+
+fn can_emulate_guests() -> bool {
+    if !runs_in_vms() {
+        return false;
+    }
+    if is_slow() {
+        skip("this test's own guests are emulated, which is too slow in an emulated machine");
+    }
+    !is_slow()
+}
+
+scenario!(the_trial_of_a_driver if can_emulate_guests: Trials::prepare =>
+    fails_if_no_guest_boots,
+    is_repeated_after_a_failure,
+    is_remembered_after_a_pass,
+    falls_back_to_saving_all_ram_if_changes_are_lost,
+);
+
+fn fails_if_no_guest_boots(trials: &Trials) {
+    let choice = trials.choose(trials.broken.clone());
+    assert!(!choice.is_accepted);
+    assert_has(&choice.complaints, "KVM internal error");
+}
+
+fn is_repeated_after_a_failure(trials: &Trials) {
+    let choice = trials.choose(stand_in(&trials.host, "working", &emulating_script()));
+    assert_eq!(choice.complaints, "");
+    assert!(choice.is_accepted);
+}
+
+fn is_remembered_after_a_pass(trials: &Trials) {
+    let choice = trials.choose(trials.broken.clone());
+    assert_eq!(choice.complaints, "");
+    assert!(choice.is_accepted);
+}
+
+fn falls_back_to_saving_all_ram_if_changes_are_lost(trials: &Trials) {
+    // The guests get a shared mapping, so the pages that they change go unseen.
+    let share_ram = r#"set -- "${@/share=off*/share=on}"; exec "#;
+    let script = emulating_script().replace("exec ", share_ram);
+    fs::remove_dir_all(trials.cache_folder()).unwrap();
+
+    let choice = trials.choose(stand_in(&trials.host, "forgetful", &script));
+    assert!(choice.is_accepted);
+    assert_has(
+        &choice.complaints,
+        "failed its trial of saving only changed RAM",
+    );
 }

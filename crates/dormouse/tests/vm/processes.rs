@@ -1,415 +1,488 @@
 //! Commands in a sandbox.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
-use std::process::Child;
+use std::process::{Child, Command, Stdio};
+use std::time::UNIX_EPOCH;
 
 use rustix::process::Signal;
 use rustix::pty::OpenptFlags;
 use rustix::termios::{Winsize, tcsetwinsize};
+use serde_json::json;
 
+use crate::common::{
+    cli, crash_and_restart, default_sandbox, names_in, numbered_lines, run_to_end, start_detached,
+    words,
+};
 use crate::support::host::Ran;
-use crate::support::{Host, assert_has, eventually, peak_mib, signal};
+use crate::support::{Host, assert_has, holds, peak_mib, scenario, signal, wait_until};
+
+/// Returns a client that runs a Bash script in the sandbox `box`.
+fn bash(host: &Host, script: &str) -> Command {
+    host.command(&["exec", "box", "--", "bash", "-c", script])
+}
 
 /// Reads one line without reading ahead.
 fn next_line(child: &mut Child) -> String {
+    let mut stdout = BufReader::with_capacity(1, child.stdout.as_mut().unwrap());
     let mut line = String::new();
-    BufReader::with_capacity(1, child.stdout.as_mut().unwrap())
-        .read_line(&mut line)
-        .unwrap();
+    stdout.read_line(&mut line).unwrap();
     line.trim_end().to_owned()
 }
 
-fn numbers(last: u32) -> String {
-    (1..=last).map(|number| format!("{number}\n")).collect()
+scenario!(a_command: sandbox_with_a_variable =>
+    has_only_the_sandboxs_environment,
+    runs_as_its_options_say,
+    keeps_its_streams_apart,
+    has_the_status_of_the_signal_that_ends_it,
+    has_status_127_if_it_is_not_found,
+    names_what_it_cannot_find,
+    gets_all_of_a_large_input,
+    may_leave_its_input_unread,
+    is_looked_up_as_a_shell_would,
+    starts_with_no_signal_blocked_or_ignored,
+    gets_its_clients_signals,
+    is_not_held_up_by_a_child_left_behind,
+    leaves_that_child_able_to_write,
+    has_that_child_reaped,
+);
+
+fn sandbox_with_a_variable() -> Host {
+    Host::with_sandbox(&["--env", "FROM_SANDBOX=1"])
 }
 
-#[test]
-fn a_command_behaves_as_a_local_one() {
-    let host = Host::with_sandbox(&["--env", "FROM_SANDBOX=1"]);
+fn has_only_the_sandboxs_environment(host: &Host) {
     assert_eq!(
         host.sh("echo $(id -un) $PWD $HOME $(hostname) $FROM_SANDBOX $HOST_ONLY"),
         "user /home/user /home/user box 1"
     );
-    let chosen = [
-        "exec",
-        "-u",
-        "root",
-        "-w",
-        "/etc",
-        "-e",
-        "A=b c",
-        "box",
-        "--",
-        "sh",
-        "-c",
-        "echo $(id -u) $PWD $A",
-    ];
-    assert_eq!(host.run(&chosen).ok(), "0 /etc b c");
-
-    let ran = host.run(&[
-        "exec",
-        "box",
-        "--",
-        "sh",
-        "-c",
-        "echo out; echo err >/dev/stderr; exit 7",
-    ]);
-    assert_eq!(
-        (ran.code, &*ran.stdout, &*ran.stderr),
-        (7, "out\n", "err\n")
-    );
-    assert_eq!(
-        host.run(&["exec", "box", "--", "sh", "-c", "kill -9 $$"])
-            .code,
-        137
-    );
-    assert_eq!(
-        host.run(&["exec", "box", "--", "no-such-program"]).code,
-        127
-    );
-    host.run(&["exec", "-u", "ghost", "box", "--", "true"])
-        .fails("no user named `ghost`");
-    host.run(&["exec", "-w", "/nowhere", "box", "--", "true"])
-        .fails("/nowhere does not exist");
-    host.run(&["exec", "bocks", "--", "true"])
-        .fails("`bocks` was not found");
-
-    let input = numbers(600_000);
-    assert!(
-        host.pipe(&["exec", "box", "--", "cat"], input.as_bytes())
-            .stdout
-            == input
-    );
-    assert_eq!(
-        host.pipe(&["exec", "box", "--", "head", "-n", "1"], input.as_bytes())
-            .ok(),
-        "1"
-    );
 }
 
-#[test]
-fn base_has_what_clients_expect() {
-    let host = Host::with_sandbox(&[]);
-    host.sh(
-        "set -e; which python python3 git curl ss pgrep; test -x $(git --exec-path)/git-daemon; ! which mcp-gateway",
-    );
-    assert_eq!(host.sh("sudo -n id -u 2>&1"), "0");
-    host.sh("touch /code/a /usr/local/bin/b && python -c 'import os; os.setxattr(\"/code/a\", \"user.k\", b\"v\")'");
-    assert_eq!(
-        std::fs::metadata(host.folder_of("box").join("disk.ext4"))
-            .unwrap()
-            .len(),
-        256 << 30
-    );
-    let skew: i64 = host.sh("date +%s").parse::<i64>().unwrap()
-        - std::time::UNIX_EPOCH
-            .elapsed()
-            .unwrap()
-            .as_secs()
-            .cast_signed();
-    assert!(skew.abs() < 60, "the guest's clock is {skew} s out");
+fn runs_as_its_options_say(host: &Host) {
+    let mut exec = host.command(&["exec", "-u", "root", "-w", "/etc", "-e", "A=b c"]);
+    exec.args(["box", "--", "sh", "-c", "echo $(id -u) $PWD $A"]);
+    assert_eq!(run_to_end(&mut exec).ok(), "0 /etc b c");
 }
 
-#[test]
-fn a_child_left_behind_neither_holds_the_command_up_nor_dies() {
-    let host = Host::with_sandbox(&[]);
-    assert_eq!(
-        host.sh("(until [ -e go ]; do sleep 0.1; done; seq 100000 && touch wrote) & sleep 6000 & echo ok"),
-        "ok"
-    );
-    host.sh("touch go; until [ -e wrote ]; do sleep 0.1; done; pgrep -xf 'sleep 6000'");
-    // Its parent has gone, and it must be reaped all the same.
-    host.sh(
-        "pid=$(pgrep -xf 'sleep 6000'); kill $pid; while [ -e /proc/$pid ]; do sleep 0.1; done",
-    );
+fn keeps_its_streams_apart(host: &Host) {
+    let script = "echo out; echo err >/dev/stderr; exit 7";
+    let ran = host.run(&["exec", "box", "--", "sh", "-c", script]);
+    assert_eq!(ran.stdout, "out\n");
+    assert_eq!(ran.stderr, "err\n");
+    assert_eq!(ran.code, 7);
 }
 
-#[test]
-fn a_flood_of_binary_reaches_a_slow_reader_whole_in_flat_memory() {
-    let host = Host::with_sandbox(&[]);
-    host.sh("head -c 1000003 /dev/urandom >block");
-    host.run(&["cp", "box:block", "block"]).ok();
-    let block = std::fs::read(host.folder.join("block")).unwrap();
-    let before = peak_mib(host.server_pid());
-
-    let mut flood = host.spawn(&[
-        "exec",
-        "box",
-        "--",
-        "bash",
-        "-c",
-        "set -- $(yes block | head -n 50); cat $@ & cat $@ >&2; wait",
-    ]);
-    let (stdout, stderr) = (flood.stdout.take().unwrap(), flood.stderr.take().unwrap());
-    // Nothing has been read yet, so the flood is stuck, and must be in nobody's way.
-    host.sh("until grep -qs sleeping /proc/$(pgrep -xn cat)/status; do sleep 0.2; done; sleep 2; pgrep -x cat");
-
-    let hash = |stream: &mut dyn Read| {
-        blake3::Hasher::new()
-            .update_reader(stream)
-            .unwrap()
-            .finalize()
-    };
-    let (out, err) = std::thread::scope(|scope| {
-        let err = scope.spawn(|| hash(&mut { stderr }));
-        (hash(&mut { stdout }), err.join().unwrap())
-    });
-    assert_eq!([out, err], [blake3::hash(&block.repeat(50)); 2]);
-    assert!(flood.wait().unwrap().success());
-    assert!(
-        peak_mib(host.server_pid()) < before + 24,
-        "the server grew from {before} MiB"
-    );
+fn has_the_status_of_the_signal_that_ends_it(host: &Host) {
+    let ran = host.run(&["exec", "box", "--", "sh", "-c", "kill -9 $$"]);
+    assert_eq!(ran.code, 137);
 }
 
-#[test]
-fn a_dropped_client_attaches_again_with_no_gap_or_repeat() {
-    let host = Host::with_sandbox(&[]);
-    // It writes more than the guest keeps, so it has to wait for us.
-    let mut client = host.spawn(&[
-        "exec",
-        "box",
-        "--",
-        "bash",
-        "-c",
-        "echo $$; seq 400000; exit 3",
-    ]);
-    let pid = next_line(&mut client);
-    let mut seen = vec![0; 700_000];
-    client
-        .stdout
-        .as_mut()
-        .unwrap()
-        .read_exact(&mut seen)
-        .unwrap();
-    client.kill().unwrap();
-    client
-        .stdout
-        .take()
-        .unwrap()
-        .read_to_end(&mut seen)
-        .unwrap();
-    client.wait().unwrap();
-
-    let attach = |from: usize| {
-        host.run(&[
-            "attach",
-            "box",
-            &pid,
-            "--from",
-            &(pid.len() + 1 + from).to_string(),
-        ])
-    };
-    let (rest, whole) = (attach(seen.len()), numbers(400_000));
-    assert!(String::from_utf8(seen).unwrap() + &rest.stdout == whole);
-    assert_eq!((rest.code, &*rest.stderr), (3, ""));
-    let again = attach(whole.len() - 7);
-    assert_eq!((again.code, &*again.stdout), (3, "400000\n"));
-    attach(whole.len() + 1).fails("past the");
+fn has_status_127_if_it_is_not_found(host: &Host) {
+    assert_eq!(cli(host, "exec box -- no-such-program").code, 127);
 }
 
-#[test]
-fn a_command_and_its_client_outlive_the_server() {
-    let host = Host::with_sandbox(&[]);
-    let vmm = host.vmm_pid("box");
-    let mut client = host
-        .command(&[
-            "exec",
-            "box",
-            "--",
-            "bash",
-            "-c",
-            "echo started; cat; exit 5",
-        ])
-        .stdin(std::process::Stdio::piped())
-        .spawn()
-        .unwrap();
-    assert_eq!(next_line(&mut client), "started");
-    let (stdin, whole) = (client.stdin.take().unwrap(), numbers(900_000));
-    let ran = std::thread::scope(|scope| {
-        scope.spawn(|| { stdin }.write_all(whole.as_bytes()).unwrap());
-        // Both directions are full of bytes at each crash.
-        let mut seen = String::new();
-        for _ in 0..2 {
-            client
-                .stdout
-                .as_mut()
-                .unwrap()
-                .take(500_000)
-                .read_to_string(&mut seen)
-                .unwrap();
-            host.crash_server();
-            host.up();
-        }
-        let ran = Ran::of(client);
-        Ran {
-            stdout: seen + &ran.stdout,
-            ..ran
-        }
-    });
-    assert!(ran.stdout == whole, "{}", ran.stderr);
-    assert_eq!((ran.code, host.vmm_pid("box")), (5, vmm));
+fn names_what_it_cannot_find(host: &Host) {
+    cli(host, "exec -u ghost box -- true").fails("no user named `ghost`");
+    cli(host, "exec -w /nowhere box -- true").fails("/nowhere does not exist");
+    cli(host, "exec bocks -- true").fails("`bocks` was not found");
 }
 
-#[test]
-fn a_detached_command_never_blocks_and_its_lost_output_is_marked() {
-    let host = Host::with_sandbox(&[]);
-    let pid = host
-        .run(&[
-            "exec",
-            "-d",
-            "box",
-            "--",
-            "bash",
-            "-c",
-            "seq 400000; touch done; exec sleep 6000",
-        ])
-        .ok();
-    host.sh("until [ -e done ]; do sleep 0.1; done");
-    assert_eq!(host.json(&["ps", "box"])[0]["pid"].to_string(), pid);
-    host.run(&["kill", "box", &pid]).ok();
-    let ran = host.run(&["attach", "box", &pid]);
-    let whole = numbers(400_000);
-    assert!(whole.ends_with(&ran.stdout) && ran.stdout.len() > 900_000);
-    assert_has(
-        &ran.stderr,
-        &format!(
-            "{} bytes of output are no longer kept",
-            whole.len() - ran.stdout.len()
-        ),
-    );
-    assert_eq!(ran.code, 143);
+fn gets_all_of_a_large_input(host: &Host) {
+    let input = numbered_lines(600_000);
+    let ran = host.pipe(&words("exec box -- cat"), input.as_bytes());
+    assert!(ran.stdout == input);
 }
 
-#[test]
-fn signals_reach_the_command() {
-    let host = Host::with_sandbox(&[]);
-    let mut client = host.spawn(&[
-        "exec",
-        "box",
-        "--",
-        "bash",
-        "-c",
-        "trap 'echo caught; exit 9' INT; echo ready; while :; do sleep 0.1; done",
-    ]);
+fn may_leave_its_input_unread(host: &Host) {
+    let input = numbered_lines(600_000);
+    let ran = host.pipe(&words("exec box -- head -n 1"), input.as_bytes());
+    assert_eq!(ran.ok(), "1");
+}
+
+fn is_looked_up_as_a_shell_would(host: &Host) {
+    host.sh("mkdir a b; touch a/tool a/locked; echo 'echo $0 $1' >b/tool; chmod +x b/tool");
+    let path = "PATH=/nowhere:/etc/passwd:a:b";
+    let exec = |name: &str| host.run(&["exec", "-e", path, "box", "--", name, "word"]);
+    assert_eq!(exec("tool").ok(), "b/tool word");
+    exec("locked").fails("Permission denied");
+    assert_eq!(exec("ls").code, 127);
+    assert_eq!(exec("").code, 127);
+}
+
+fn starts_with_no_signal_blocked_or_ignored(host: &Host) {
+    let count_empty_masks = "exec box -- grep -c Sig[IB]..:.0*$ /proc/self/status";
+    assert_eq!(cli(host, count_empty_masks).ok(), "2");
+}
+
+fn gets_its_clients_signals(host: &Host) {
+    let script = "trap 'echo caught; exit 9' INT; echo ready; while :; do sleep 0.1; done";
+    let mut client = bash(host, script).spawn().unwrap();
     assert_eq!(next_line(&mut client), "ready");
     signal(client.id(), Signal::INT);
     let ran = Ran::of(client);
-    assert_eq!((ran.code, &*ran.stdout), (9, "caught\n"));
+    assert_eq!(ran.stdout, "caught\n");
+    assert_eq!(ran.code, 9);
 }
 
-#[test]
-fn a_shell_has_a_terminal_that_follows_ours() {
-    let host = Host::with_sandbox(&[]);
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let mut near = File::from(rustix::pty::openpt(flags).unwrap());
-    rustix::pty::unlockpt(&near).unwrap();
-    let resize = |near: &File, ws_row, ws_col| {
-        tcsetwinsize(
-            near,
-            Winsize {
-                ws_row,
-                ws_col,
-                ws_xpixel: 0,
-                ws_ypixel: 0,
-            },
+fn is_not_held_up_by_a_child_left_behind(host: &Host) {
+    let writer = "(until [ -e go ]; do sleep 0.1; done; seq 100000 && touch wrote)";
+    assert_eq!(host.sh(&format!("{writer} & sleep 6000 & echo ok")), "ok");
+}
+
+fn leaves_that_child_able_to_write(host: &Host) {
+    host.sh("touch go; until [ -e wrote ]; do sleep 0.1; done; pgrep -xf 'sleep 6000'");
+}
+
+fn has_that_child_reaped(host: &Host) {
+    let kill = "pid=$(pgrep -xf 'sleep 6000'); kill $pid";
+    let wait = "while [ -e /proc/$pid ]; do sleep 0.1; done";
+    host.sh(&format!("{kill}; {wait}"));
+}
+
+scenario!(the_base_template: default_sandbox =>
+    has_the_programs_that_clients_expect,
+    has_sudo_without_a_password,
+    has_the_folders_that_clients_write_to,
+    has_extended_attributes,
+    has_a_large_disk,
+    has_the_right_time,
+);
+
+fn has_the_programs_that_clients_expect(host: &Host) {
+    host.sh("which python python3 git curl ss pgrep");
+    host.sh("test -x $(git --exec-path)/git-daemon");
+    host.sh("! which mcp-gateway");
+}
+
+fn has_sudo_without_a_password(host: &Host) {
+    assert_eq!(host.sh("sudo -n id -u 2>&1"), "0");
+}
+
+fn has_the_folders_that_clients_write_to(host: &Host) {
+    host.sh("touch /code/a /usr/local/bin/b");
+}
+
+fn has_extended_attributes(host: &Host) {
+    host.sh(r#"python -c 'import os; os.setxattr("/code/a", "user.k", b"v")'"#);
+}
+
+fn has_a_large_disk(host: &Host) {
+    let disk = host.folder_of("box").join("disk.ext4");
+    assert_eq!(fs::metadata(disk).unwrap().len(), 256 << 30);
+}
+
+fn has_the_right_time(host: &Host) {
+    let guests_time: u64 = host.sh("date +%s").parse().unwrap();
+    let skew = guests_time.abs_diff(UNIX_EPOCH.elapsed().unwrap().as_secs());
+    assert!(skew < 60, "the guest's clock is {skew} s out");
+}
+
+fn hash_stream(stream: impl Read) -> blake3::Hash {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update_reader(stream).unwrap();
+    hasher.finalize()
+}
+
+/// A command that prints a block of random bytes 50 times on each stream, with no reader yet.
+struct Flood {
+    client: Child,
+    host: Host,
+    block: Vec<u8>,
+    servers_peak_mib_before: u64,
+}
+
+impl Flood {
+    fn start() -> Self {
+        let host = Host::with_sandbox(&[]);
+        host.sh("head -c 1000003 /dev/urandom >block");
+        cli(&host, "cp box:block block").ok();
+        let block = fs::read(host.folder.join("block")).unwrap();
+        let servers_peak_mib_before = peak_mib(host.server_pid());
+
+        let script = "set -- $(yes block | head -n 50); cat $@ & cat $@ >&2; wait";
+        let client = bash(&host, script).spawn().unwrap();
+        Self {
+            client,
+            host,
+            block,
+            servers_peak_mib_before,
+        }
+    }
+}
+
+scenario!(a_flood_of_binary: Flood::start =>
+    is_in_nobodys_way_while_it_is_stuck,
+    reaches_a_slow_reader_whole,
+    costs_the_server_little_memory,
+);
+
+fn is_in_nobodys_way_while_it_is_stuck(flood: &Flood) {
+    let stays_stuck = "until grep -qs sleeping /proc/$(pgrep -xn cat)/status; do sleep 0.2; done
+        sleep 2
+        pgrep -x cat";
+    flood.host.sh(stays_stuck);
+}
+
+fn reaches_a_slow_reader_whole(flood: &mut Flood) {
+    let stdout = flood.client.stdout.take().unwrap();
+    let stderr = flood.client.stderr.take().unwrap();
+    let stderr_reader = std::thread::spawn(move || hash_stream(stderr));
+
+    let expected = blake3::hash(&flood.block.repeat(50));
+    assert_eq!(hash_stream(stdout), expected);
+    assert_eq!(stderr_reader.join().unwrap(), expected);
+    assert!(flood.client.wait().unwrap().success());
+}
+
+fn costs_the_server_little_memory(flood: &Flood) {
+    let before = flood.servers_peak_mib_before;
+    let after = peak_mib(flood.host.server_pid());
+    assert!(after < before + 24, "it grew from {before} to {after} MiB");
+}
+
+/// A command whose client was killed in the middle of its output.
+struct Dropped {
+    host: Host,
+    pid: String,
+    /// What the client printed, after the line with the process id.
+    seen: String,
+    /// All that the command prints after that line.
+    whole: String,
+}
+
+impl Dropped {
+    fn start() -> Self {
+        let host = Host::with_sandbox(&[]);
+        // The command writes more than the guest keeps, so it has to wait for us.
+        let mut client = bash(&host, "echo $$; seq 400000; exit 3").spawn().unwrap();
+        let pid = next_line(&mut client);
+        let mut stdout = client.stdout.take().unwrap();
+        let mut seen = vec![0; 700_000];
+        stdout.read_exact(&mut seen).unwrap();
+        client.kill().unwrap();
+        stdout.read_to_end(&mut seen).unwrap();
+        client.wait().unwrap();
+        Self {
+            host,
+            pid,
+            seen: String::from_utf8(seen).unwrap(),
+            whole: numbered_lines(400_000),
+        }
+    }
+
+    /// Attaches at an offset that does not count the line with the process id.
+    fn attach(&self, offset: usize) -> Ran {
+        let from = self.pid.len() + 1 + offset;
+        cli(
+            &self.host,
+            &format!("attach box {} --from {from}", self.pid),
         )
-        .unwrap()
-    };
-    resize(&near, 30, 100);
-    let far = rustix::pty::ioctl_tiocgptpeer(&near, flags).unwrap();
-    let mut client = host
-        .command(&["shell", "box"])
-        .stdin(far.try_clone().unwrap())
-        .stdout(far)
-        .process_group(0)
-        .spawn()
-        .unwrap();
+    }
+}
 
-    rustix::io::ioctl_fionbio(&near, true).unwrap();
-    let mut screen = Vec::new();
-    let mut converse = |near: &mut File, typed: &str, expected: &str| {
-        near.write_all(typed.as_bytes()).unwrap();
-        eventually(expected, || {
-            let _ = io::copy(near, &mut screen);
-            crate::support::holds(&screen, expected).then(|| screen.clear())
-        });
-    };
-    converse(&mut near, "", "$ ");
-    converse(&mut near, "stty size\r", "30 100");
-    resize(&near, 40, 120);
-    signal(client.id(), Signal::WINCH);
-    converse(
-        &mut near,
-        "until [ \"$(stty size)\" != '30 100' ]; do sleep 0.1; done; stty size\r",
-        "40 120",
-    );
-    converse(
-        &mut near,
-        "sh -c 'echo $((6 * 7))nd; exec sleep 6000'\r",
-        "42nd",
-    );
-    converse(&mut near, "\x03", "$ ");
-    near.write_all(b"exit 4\r").unwrap();
-    assert_eq!(client.wait().unwrap().code(), Some(4));
+scenario!(a_dropped_client: Dropped::start =>
+    attaches_again_with_no_gap_or_repeat,
+    attaches_after_the_command_has_ended,
+    cannot_attach_past_the_end,
+);
+
+fn attaches_again_with_no_gap_or_repeat(dropped: &Dropped) {
+    let rest = dropped.attach(dropped.seen.len());
+    assert!(format!("{}{}", dropped.seen, rest.stdout) == dropped.whole);
+    assert_eq!(rest.stderr, "");
+    assert_eq!(rest.code, 3);
+}
+
+fn attaches_after_the_command_has_ended(dropped: &Dropped) {
+    let last_line = "400000\n";
+    let again = dropped.attach(dropped.whole.len() - last_line.len());
+    assert_eq!(again.stdout, last_line);
+    assert_eq!(again.code, 3);
+}
+
+fn cannot_attach_past_the_end(dropped: &Dropped) {
+    dropped.attach(dropped.whole.len() + 1).fails("past the");
 }
 
 #[test]
-fn run_starts_a_server_and_leaves_no_sandbox() {
-    let host = Host::stopped("");
-    let ran = host.pipe(
-        &[
-            "run",
-            "--ram",
-            "256M",
-            "--",
-            "sh",
-            "-c",
-            "tr a-z A-Z; exit 2",
-        ],
-        b"quiet",
-    );
-    assert_eq!((ran.code, &*ran.stdout), (2, "QUIET"), "{}", ran.stderr);
-    assert_eq!(host.json(&["ls"]), serde_json::json!([]));
-    assert_eq!(
-        std::fs::read_dir(host.home.join("sandboxes"))
-            .unwrap()
-            .count(),
-        0
-    );
-}
-
-#[test]
-fn a_program_is_found_and_started_as_a_shell_would() {
+fn a_command_with_its_client_outlives_the_server() {
     let host = Host::with_sandbox(&[]);
-    host.sh("mkdir a b; touch a/tool a/locked; echo 'echo $0 $1' >b/tool; chmod +x b/tool");
-    let run = |name| {
-        host.run(&[
-            "exec",
-            "-e",
-            "PATH=/nowhere:/etc/passwd:a:b",
-            "box",
-            "--",
-            name,
-            "word",
-        ])
+    let vmm = host.vmm_pid("box");
+    let mut command = bash(&host, "echo started; cat; exit 5");
+    let mut client = command.stdin(Stdio::piped()).spawn().unwrap();
+    assert_eq!(next_line(&mut client), "started");
+
+    let whole = numbered_lines(900_000);
+    let input = whole.clone();
+    let mut stdin = client.stdin.take().unwrap();
+    let writer = std::thread::spawn(move || stdin.write_all(input.as_bytes()));
+
+    // Both directions are full of bytes at each crash.
+    let mut seen = String::new();
+    for _ in 0..2 {
+        let stdout = client.stdout.as_mut().unwrap();
+        stdout.take(500_000).read_to_string(&mut seen).unwrap();
+        crash_and_restart(&host);
+    }
+    let rest = Ran::of(client);
+    seen += &rest.stdout;
+
+    assert!(seen == whole, "{}", rest.stderr);
+    writer.join().unwrap().unwrap();
+    assert_eq!(rest.code, 5);
+    assert_eq!(host.vmm_pid("box"), vmm);
+}
+
+/// A command in the background that prints more than the guest keeps.
+struct Detached {
+    host: Host,
+    pid: String,
+}
+
+impl Detached {
+    fn start() -> Self {
+        let host = Host::with_sandbox(&[]);
+        let pid = start_detached(&host, "bash", "seq 400000; touch done; exec sleep 6000");
+        Self { host, pid }
+    }
+}
+
+scenario!(a_detached_command: Detached::start =>
+    never_blocks_on_its_output,
+    is_listed,
+    has_its_lost_output_marked_once_killed,
+);
+
+fn never_blocks_on_its_output(detached: &Detached) {
+    detached.host.sh("until [ -e done ]; do sleep 0.1; done");
+}
+
+fn is_listed(detached: &Detached) {
+    let processes = detached.host.json(&["ps", "box"]);
+    assert_eq!(processes[0]["pid"].to_string(), detached.pid);
+}
+
+fn has_its_lost_output_marked_once_killed(detached: &Detached) {
+    detached.host.run(&["kill", "box", &detached.pid]).ok();
+    let ran = detached.host.run(&["attach", "box", &detached.pid]);
+    assert_eq!(ran.code, 143);
+
+    let whole = numbered_lines(400_000);
+    assert!(whole.ends_with(&ran.stdout));
+    assert!(ran.stdout.len() > 900_000);
+    let lost = whole.len() - ran.stdout.len();
+    let notice = format!("{lost} bytes of output are no longer kept");
+    assert_has(&ran.stderr, &notice);
+}
+
+/// `dormouse shell`, on a terminal whose other end the test holds.
+struct Shell {
+    client: Child,
+    terminal: File,
+    _host: Host,
+}
+
+fn resize(terminal: &File, rows: u16, columns: u16) {
+    let size = Winsize {
+        ws_row: rows,
+        ws_col: columns,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
     };
-    assert_eq!(run("tool").ok(), "b/tool word");
-    run("locked").fails("Permission denied");
-    assert_eq!([run("ls").code, run("").code], [127, 127]);
-    assert_eq!(
-        host.run(&[
-            "exec",
-            "box",
-            "--",
-            "grep",
-            "-c",
-            "Sig[IB]..:.0*$",
-            "/proc/self/status"
-        ])
-        .ok(),
-        "2"
-    );
+    tcsetwinsize(terminal, size).unwrap();
+}
+
+impl Shell {
+    fn open() -> Self {
+        let host = Host::with_sandbox(&[]);
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let terminal = File::from(rustix::pty::openpt(flags).unwrap());
+        rustix::pty::unlockpt(&terminal).unwrap();
+        resize(&terminal, 30, 100);
+
+        let clients_end = rustix::pty::ioctl_tiocgptpeer(&terminal, flags).unwrap();
+        let client = host
+            .command(&["shell", "box"])
+            .stdin(clients_end.try_clone().unwrap())
+            .stdout(clients_end)
+            .process_group(0)
+            .spawn()
+            .unwrap();
+        rustix::io::ioctl_fionbio(&terminal, true).unwrap();
+        Self {
+            client,
+            terminal,
+            _host: host,
+        }
+    }
+
+    fn type_in(&mut self, keys: &str) {
+        self.terminal.write_all(keys.as_bytes()).unwrap();
+    }
+
+    /// Reads from the terminal until it has shown `text`.
+    fn wait_for(&mut self, text: &str) {
+        let mut screen = Vec::new();
+        wait_until(text, || {
+            // The terminal does not block, so this ends with an error when there is no more.
+            let _ = io::copy(&mut self.terminal, &mut screen);
+            holds(&screen, text)
+        });
+    }
+}
+
+scenario!(a_shell: Shell::open =>
+    has_a_terminal_of_our_size,
+    follows_a_change_of_size,
+    is_interrupted_by_control_c,
+    passes_on_its_exit_status,
+);
+
+fn has_a_terminal_of_our_size(shell: &mut Shell) {
+    shell.wait_for("$ ");
+    shell.type_in("stty size\r");
+    shell.wait_for("30 100");
+}
+
+fn follows_a_change_of_size(shell: &mut Shell) {
+    resize(&shell.terminal, 40, 120);
+    signal(shell.client.id(), Signal::WINCH);
+    shell.type_in("until [ \"$(stty size)\" != '30 100' ]; do sleep 0.1; done; stty size\r");
+    shell.wait_for("40 120");
+}
+
+fn is_interrupted_by_control_c(shell: &mut Shell) {
+    // The sum tells the command's output from the echo of what was typed.
+    shell.type_in("sh -c 'echo $((6 * 7))nd; exec sleep 6000'\r");
+    shell.wait_for("42nd");
+    shell.type_in("\x03");
+    shell.wait_for("$ ");
+}
+
+fn passes_on_its_exit_status(shell: &mut Shell) {
+    shell.type_in("exit 4\r");
+    assert_eq!(shell.client.wait().unwrap().code(), Some(4));
+}
+
+scenario!(the_run_command: host_with_no_server =>
+    starts_a_server_to_run_its_command,
+    leaves_no_sandbox,
+);
+
+fn host_with_no_server() -> Host {
+    Host::stopped("")
+}
+
+fn starts_a_server_to_run_its_command(host: &Host) {
+    let mut command = words("run --ram 256M -- sh -c");
+    command.push("tr a-z A-Z; exit 2");
+    let ran = host.pipe(&command, b"quiet");
+    assert_eq!(ran.stdout, "QUIET", "{}", ran.stderr);
+    assert_eq!(ran.code, 2, "{}", ran.stderr);
+}
+
+fn leaves_no_sandbox(host: &Host) {
+    assert_eq!(host.json(&["ls"]), json!([]));
+    assert_eq!(names_in(&host.home.join("sandboxes")).len(), 0);
 }

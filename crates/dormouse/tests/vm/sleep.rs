@@ -1,17 +1,23 @@
 //! Sleeping with RAM saved, and waking with processes running.
 
 use std::fs;
-use std::os::unix::fs::FileExt;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::common::{
+    ChatIds, cli, connect, crash_and_reconfigure, crash_and_restart, default_sandbox, names_in,
+    restart, words,
+};
 use crate::support::chat::Chat;
 use crate::support::host::send;
 use crate::support::{
-    Host, assert_has, at_rest, in_containers, is_running, only_in_vms, usual_cpus,
+    Host, assert_has, at_rest, in_containers, is_running, only_in_vms, runs_in_vms, scenario,
+    usual_cpus,
 };
 
 /// A web server whose answer is a secret that exists only in its RAM.
@@ -27,381 +33,473 @@ class Handler(http.server.BaseHTTPRequestHandler):
 http.server.HTTPServer(("127.0.0.1", 8000), Handler).serve_forever()
 "#;
 
-/// Returns the secret.
+/// Starts [`SERVER`] in a sandbox, and returns its secret.
 pub fn start_server(host: &Host, sandbox: &str) -> String {
-    host.run(&["exec", "-d", sandbox, "--", "python3", "-c", SERVER])
-        .ok();
+    let exec = ["exec", "-d", sandbox, "--", "python3", "-c", SERVER];
+    host.run(&exec).ok();
     host.sh_in(sandbox, "until curl -s localhost:8000; do sleep 0.2; done")
 }
 
+/// Asks [`SERVER`] for its secret, from outside the sandbox.
 pub fn ask_server(host: &Host, sandbox: &str) -> String {
-    let (status, text) = send(
-        host.inside(sandbox, "GET", "/")
-            .header("e2b-sandbox-port", 8000),
-    );
+    let request = host.inside(sandbox, "GET", "/");
+    let (status, text) = send(request.header("e2b-sandbox-port", 8000));
     assert_eq!(status, 200, "{text}");
     text
 }
 
-fn flip_a_bit(path: &Path) {
-    let file = fs::File::options()
-        .read(true)
-        .write(true)
-        .open(path)
-        .unwrap();
-    let (mut byte, middle) = ([0], file.metadata().unwrap().len() / 2);
-    file.read_exact_at(&mut byte, middle).unwrap();
-    file.write_all_at(&[byte[0] ^ 1], middle).unwrap();
+/// Reads every file in `sums` from the disk, checks it, and prints how many there are.
+const CHECK_FILES: &str =
+    "sudo sh -c 'echo 3 >/proc/sys/vm/drop_caches' && md5sum --quiet -c sums && wc -l <sums";
+
+/// A chat whose sandbox runs [`SERVER`], and idles quickly.
+struct Sleeper {
+    host: Host,
+    chat: ChatIds,
+    secret: String,
+    /// How often it is to sleep and wake.
+    rounds: usize,
 }
 
-#[test]
-fn sleeping_and_waking_by_every_trigger_loses_nothing() {
-    sleep_and_wake(7);
-}
+impl Sleeper {
+    fn for_every_trigger() -> Self {
+        Self::for_rounds(7)
+    }
 
-#[test]
-#[ignore = "slow: a soak"]
-fn twenty_rounds_of_sleep_and_wake_by_every_trigger_lose_nothing() {
-    sleep_and_wake(20);
-}
+    fn for_twenty_rounds() -> Self {
+        Self::for_rounds(20)
+    }
 
-fn sleep_and_wake(rounds: usize) {
-    only_in_vms!("saved RAM");
-    let host = Host::start("");
-    host.run(
-        &[
-            &[
-                "agent",
-                "create",
-                "drowsy",
-                "--harness",
-                "shell",
-                "--idle",
-                "3s",
-            ],
-            usual_cpus(),
-        ]
-        .concat(),
-    )
-    .ok();
-    let chat = Chat::new(&host, "drowsy");
-    let id = chat.sandbox.as_str();
-    let secret = start_server(&host, id);
-    host.write("letter", "text");
-    let sleeps: [&dyn Fn(); 4] = [
-        &|| drop(host.run(&["sleep", id]).ok()),
-        &|| host.wait_for_state(id, "asleep"),
-        &|| drop(host.api("POST", &format!("/sandboxes/{id}/pause"), json!({}))),
-        &|| {
-            host.run(&["down"]).ok();
-            host.up();
-        },
-    ];
-    let wakes: [&dyn Fn(); 7] = [
-        &|| drop(chat.sh("true")),
-        &|| drop(host.run(&["cp", "letter", &format!("{id}:")]).ok()),
-        &|| drop(host.run(&["cp", &format!("{id}:sums"), "sums"]).ok()),
-        &|| assert_eq!(chat.say("echo up").answer(), "up"),
-        &|| assert_eq!(ask_server(&host, id), secret),
-        &|| assert_has(&host.run(&["ps", id]).ok(), "python3"),
-        &|| assert_has(&host.run(&["wake", id]).stderr, "woke in"),
-    ];
-    let check =
-        "sudo sh -c 'echo 3 >/proc/sys/vm/drop_caches' && md5sum --quiet -c sums && wc -l <sums";
-    for (round, (sleep, wake)) in sleeps
-        .iter()
-        .cycle()
-        .zip(wakes.iter().cycle())
-        .take(rounds)
-        .enumerate()
-    {
-        chat.sh(&format!(
-            "head -c 200000 /dev/urandom >{round}; md5sum {round} >>sums"
-        ));
-        let vmm = host.sandbox(id)["vmm_pid"].as_u64();
-        sleep();
-        assert_eq!(
-            (&host.sandbox(id)["state"], &host.sandbox(id)["vmm_pid"]),
-            (&json!("asleep"), &json!(null))
-        );
-        assert!(
-            !vmm.is_some_and(|pid| is_running(pid.try_into().unwrap())),
-            "round {round}"
-        );
-        wake();
-        if round % 5 == 4 {
-            assert_eq!(chat.sh(check), (round + 1).to_string());
+    fn for_rounds(rounds: usize) -> Self {
+        let host = Host::start("");
+        let mut create = words("agent create drowsy --harness shell --idle 3s");
+        create.extend_from_slice(usual_cpus());
+        host.run(&create).ok();
+        let chat = ChatIds::of(&Chat::new(&host, "drowsy"));
+        let secret = start_server(&host, &chat.sandbox);
+        host.write("letter", "text");
+        Self {
+            host,
+            chat,
+            secret,
+            rounds,
         }
     }
-    assert_eq!(ask_server(&host, id), secret);
 
-    host.run(&["sleep", id]).ok();
-    fs::remove_dir_all(host.folder_of(id).join("ram")).unwrap();
-    let turn = chat.say(check);
-    assert_eq!(turn.answer(), rounds.to_string());
+    fn chat(&self) -> Chat<'_> {
+        self.chat.on(&self.host)
+    }
+
+    /// Puts the sandbox to sleep by each of four triggers in turn.
+    fn sleep(&self, round: usize) {
+        let host = &self.host;
+        let id = self.chat.sandbox.as_str();
+        match round % 4 {
+            0 => {
+                host.run(&["sleep", id]).ok();
+            }
+            1 => host.wait_for_state(id, "asleep"),
+            2 => {
+                host.api("POST", &format!("/sandboxes/{id}/pause"), json!({}));
+            }
+            _ => restart(host),
+        }
+    }
+
+    /// Wakes the sandbox by each of seven triggers in turn.
+    fn wake(&self, round: usize) {
+        let host = &self.host;
+        let id = self.chat.sandbox.as_str();
+        match round % 7 {
+            0 => {
+                self.chat().sh("true");
+            }
+            1 => {
+                cli(host, &format!("cp letter {id}:")).ok();
+            }
+            2 => {
+                cli(host, &format!("cp {id}:sums sums")).ok();
+            }
+            3 => assert_eq!(self.chat().say("echo up").answer(), "up"),
+            4 => assert_eq!(ask_server(host, id), self.secret),
+            5 => assert_has(&host.run(&["ps", id]).ok(), "python3"),
+            _ => assert_has(&host.run(&["wake", id]).stderr, "woke in"),
+        }
+    }
+}
+
+scenario!(a_sleeping_sandbox if runs_in_vms: Sleeper::for_every_trigger =>
+    loses_no_file_by_any_trigger,
+    keeps_its_processes,
+    boots_from_its_disk_if_its_ram_is_missing,
+);
+
+scenario!(
+    #[ignore = "slow: a soak"]
+    a_sandbox_that_sleeps_twenty_times if runs_in_vms: Sleeper::for_twenty_rounds =>
+    loses_no_file_by_any_trigger,
+    keeps_its_processes,
+    boots_from_its_disk_if_its_ram_is_missing,
+);
+
+fn loses_no_file_by_any_trigger(sleeper: &Sleeper) {
+    let chat = sleeper.chat();
+    for round in 0..sleeper.rounds {
+        let write = format!("head -c 200000 /dev/urandom >{round}; md5sum {round} >>sums");
+        chat.sh(&write);
+        // The sandbox may have idled already, and then has no VMM.
+        let vmm = sleeper.host.sandbox(&chat.sandbox)["vmm_pid"].as_u64();
+
+        sleeper.sleep(round);
+        let sandbox = sleeper.host.sandbox(&chat.sandbox);
+        assert_eq!(sandbox["state"], "asleep", "round {round}");
+        assert_eq!(sandbox["vmm_pid"], Value::Null, "round {round}");
+        if let Some(pid) = vmm {
+            assert!(!is_running(pid.try_into().unwrap()), "round {round}");
+        }
+
+        sleeper.wake(round);
+        if round % 5 == 4 {
+            assert_eq!(chat.sh(CHECK_FILES), (round + 1).to_string());
+        }
+    }
+}
+
+fn keeps_its_processes(sleeper: &Sleeper) {
+    let secret = ask_server(&sleeper.host, &sleeper.chat.sandbox);
+    assert_eq!(secret, sleeper.secret);
+}
+
+fn boots_from_its_disk_if_its_ram_is_missing(sleeper: &Sleeper) {
+    let chat = sleeper.chat();
+    sleeper.host.run(&["sleep", &chat.sandbox]).ok();
+    fs::remove_dir_all(sleeper.host.folder_of(&chat.sandbox).join("ram")).unwrap();
+
+    let turn = chat.say(CHECK_FILES);
+    assert_eq!(turn.answer(), sleeper.rounds.to_string());
     assert_has(
         &turn.notices(),
         "the saved RAM is missing, so it boots from its disk",
     );
 }
 
-#[test]
-fn ram_that_is_damaged_foreign_or_old_costs_the_processes_and_no_file() {
-    only_in_vms!("saved RAM");
-    let host = Host::with_sandbox(&[]);
-    let ram = host.folder_of("box").join("ram");
-    let largest = || {
-        let files = fs::read_dir(&ram)
-            .unwrap()
-            .map(|entry| entry.unwrap().path());
-        files
-            .max_by_key(|path| fs::metadata(path).unwrap().len())
-            .unwrap()
-    };
-    let make_foreign = || {
-        let manifest = fs::read_to_string(ram.join("manifest.json")).unwrap();
-        fs::write(
-            ram.join("manifest.json"),
-            manifest.replace("link 1", "link 0"),
-        )
-        .unwrap();
-    };
-    // The first of these is to the template's own RAM, which the sandbox shares.
-    let damages: [(&dyn Fn(), &str); 2] = [
-        (&|| flip_a_bit(&largest()), "wrong checksum"),
-        (&make_foreign, "link 0"),
-    ];
-    for (damage, cause) in damages {
-        host.sh(&format!("echo '{cause}' >>file; touch /dev/shm/ram"));
-        host.run(&["sleep", "box"]).ok();
-        damage();
-        let woken = host.run(&[
-            "exec",
-            "box",
-            "--",
-            "sh",
-            "-c",
-            "tail -n 1 file; ls /dev/shm",
-        ]);
-        assert_has(&woken.stderr, cause);
-        assert_eq!(woken.ok(), cause);
-    }
-    assert_eq!(
-        host.run(&["create", "later"]).stderr,
-        "",
-        "the template's snapshot is made again"
-    );
+scenario!(saved_ram if runs_in_vms: default_sandbox =>
+    that_is_damaged_costs_no_file,
+    that_is_foreign_costs_no_file,
+    of_a_template_is_made_again_after_damage,
+    that_is_old_is_deleted,
+    is_deleted_on_request,
+);
 
+fn ram_of_box(host: &Host) -> PathBuf {
+    host.folder_of("box").join("ram")
+}
+
+fn flip_a_bit(path: &Path) {
+    let mut options = fs::File::options();
+    let file = options.read(true).write(true).open(path).unwrap();
+    let middle = file.metadata().unwrap().len() / 2;
+    let mut byte = [0];
+    file.read_exact_at(&mut byte, middle).unwrap();
+    file.write_all_at(&[byte[0] ^ 1], middle).unwrap();
+}
+
+/// Applies `damage` to the folder of the saved RAM. The wake must then name `cause`, and have lost
+/// what was in RAM but nothing that was written to a file.
+fn assert_boots_after(host: &Host, cause: &str, damage: impl FnOnce(&Path)) {
+    host.sh(&format!("echo '{cause}' >>file; touch /dev/shm/ram"));
+    cli(host, "sleep box").ok();
+    damage(&ram_of_box(host));
+
+    let script = "tail -n 1 file; ls /dev/shm";
+    let woken = host.run(&["exec", "box", "--", "sh", "-c", script]);
+    assert_has(&woken.stderr, cause);
+    assert_eq!(woken.ok(), cause);
+}
+
+fn that_is_damaged_costs_no_file(host: &Host) {
+    assert_boots_after(host, "wrong checksum", |ram| {
+        // The largest file is the template's own RAM, which the sandbox shares.
+        let files = names_in(ram).into_iter().map(|name| ram.join(name));
+        let largest = files.max_by_key(|path| fs::metadata(path).unwrap().len());
+        flip_a_bit(&largest.unwrap());
+    });
+}
+
+fn that_is_foreign_costs_no_file(host: &Host) {
+    assert_boots_after(host, "link 0", |ram| {
+        let path = ram.join("manifest.json");
+        let manifest = fs::read_to_string(&path).unwrap();
+        fs::write(&path, manifest.replace("link 1", "link 0")).unwrap();
+    });
+}
+
+fn of_a_template_is_made_again_after_damage(host: &Host) {
+    assert_eq!(cli(host, "create later").stderr, "");
+}
+
+fn that_is_old_is_deleted(host: &Host) {
     host.sh("echo last >>file");
-    host.run(&["down"]).ok();
+    cli(host, "down").ok();
     host.configure("[sandbox]\ncold_after = '2s'");
     host.up();
     host.wait_for_state("box", "cold");
-    assert!(!ram.exists());
-    assert_eq!(host.sh("wc -l <file; touch /dev/shm/ram"), "3");
-    host.run(&["sleep", "box"]).ok();
-    host.run(&["sleep", "--cold", "box"]).ok();
-    assert!(host.sandbox("box")["state"] == "cold" && !ram.exists());
+    assert!(!ram_of_box(host).exists());
+    assert_eq!(host.sh("wc -l <file"), "3");
 }
 
-#[test]
-fn a_sleeper_keeps_only_its_own_pages_whichever_server_saves_it() {
-    only_in_vms!("saved RAM");
+fn is_deleted_on_request(host: &Host) {
+    host.sh("touch /dev/shm/ram");
+    cli(host, "sleep box").ok();
+    cli(host, "sleep --cold box").ok();
+    assert_eq!(host.sandbox("box")["state"], "cold");
+    assert!(!ram_of_box(host).exists());
+}
+
+scenario!(saving_only_changed_ram if runs_in_vms: sandbox_that_saves_changes =>
+    gives_a_template_pages_to_prefetch_only_on_kvm,
+    keeps_only_a_sleepers_own_pages,
+    works_as_well_for_a_later_server,
+);
+
+fn sandbox_that_saves_changes() -> Host {
     let host = Host::start("[vmm]\nsave_ram = 'changed'");
-    host.run(&["create", "box"]).ok();
-    let shape = fs::read_dir(host.home.join("shapes"))
-        .unwrap()
-        .next()
-        .unwrap()
-        .unwrap()
-        .path();
+    cli(&host, "create box").ok();
+    host
+}
+
+/// Returns the folder of the template's saved RAM.
+fn ram_of_template(host: &Host) -> PathBuf {
+    let shapes = host.home.join("shapes");
+    shapes.join(&names_in(&shapes)[0]).join("ram")
+}
+
+fn assert_sleeps_on_the_templates_ram(host: &Host, sandbox: &str) {
+    host.run(&["sleep", sandbox]).ok();
+    let ram = host.folder_of(sandbox).join("ram");
+    let inode_of_base = |folder: &Path| fs::metadata(folder.join("base.ram")).unwrap().ino();
+    assert_eq!(inode_of_base(&ram), inode_of_base(&ram_of_template(host)));
+    assert!(fs::metadata(ram.join("pages")).unwrap().len() < 30 << 20);
+}
+
+fn gives_a_template_pages_to_prefetch_only_on_kvm(host: &Host) {
     let is_on_kvm = host.json(&["status"])["accelerated"] == true;
-    assert_eq!(
-        shape.join("ram/pages").exists(),
-        is_on_kvm,
-        "only on KVM has it pages to prefetch"
-    );
-    let inode = |folder: &std::path::Path| fs::metadata(folder.join("ram/base.ram")).unwrap().ino();
-    let sleep = |sandbox: &str| {
-        host.run(&["sleep", sandbox]).ok();
-        let folder = host.folder_of(sandbox);
-        assert_eq!(inode(&folder), inode(&shape));
-        assert!(fs::metadata(folder.join("ram/pages")).unwrap().len() < 30 << 20);
-    };
+    assert_eq!(ram_of_template(host).join("pages").exists(), is_on_kvm);
+}
+
+fn keeps_only_a_sleepers_own_pages(host: &Host) {
     host.sh("echo kept >/dev/shm/file");
-    sleep("box");
-    host.run(&["wake", "box"]).ok();
-    host.crash_server();
-    host.up();
-    let child = host.run(&["fork", "box"]).ok();
+    assert_sleeps_on_the_templates_ram(host, "box");
+}
+
+fn works_as_well_for_a_later_server(host: &Host) {
+    cli(host, "wake box").ok();
+    crash_and_restart(host);
+    let child = cli(host, "fork box").ok();
     for sandbox in ["box", &child] {
-        sleep(sandbox);
+        assert_sleeps_on_the_templates_ram(host, sandbox);
         assert_eq!(host.sh_in(sandbox, "cat /dev/shm/file"), "kept");
     }
 }
 
-#[test]
-fn much_changed_ram_and_the_portable_way_of_saving_it_both_keep_every_byte() {
-    only_in_vms!("saved RAM");
-    let host = Host::with_sandbox(&["--ram", "512M", "--cpus", "2"]);
-    let check = |script: &str| {
-        host.sh(&format!(
-            "cd /dev/shm && {script} && md5sum --quiet -c sum && nproc"
-        ))
-    };
-    check(
-        "head -c 1M /dev/urandom >seed; for n in $(seq 80); do cat seed; done >large; md5sum large >sum",
-    );
-    host.run(&["sleep", "box"]).ok();
-    assert!(
-        !host.folder_of("box").join("ram/pages").exists(),
-        "that much is folded into a base of its own"
-    );
-    check("echo more >small; md5sum small >>sum");
+scenario!(much_changed_ram if runs_in_vms: change_much_ram =>
+    is_folded_into_a_base_of_its_own,
+    is_saved_whole_in_the_portable_way,
+    is_forked_whole_in_the_portable_way,
+);
 
-    host.crash_server();
-    host.configure("[vmm]\nsave_ram = 'full'");
-    host.up();
-    for _ in 0..2 {
-        host.run(&["sleep", "box"]).ok();
-        assert_eq!(check("date >>small; md5sum large small >sum"), "2");
-    }
-    let child = host.run(&["fork", "box"]).ok();
-    assert_eq!(
-        host.sh_in(&child, "cd /dev/shm && md5sum --quiet -c sum && echo whole"),
-        "whole"
-    );
+/// Runs a script in `/dev/shm`, and checks the files that `sum` lists there.
+fn change_ram(host: &Host, script: &str) {
+    host.sh(&format!("cd /dev/shm && {script} && md5sum --quiet -c sum"));
 }
 
-fn the_clock_is_right_after(seconds: u64) {
+fn change_much_ram() -> Host {
+    let host = Host::with_sandbox(&["--ram", "512M", "--cpus", "2"]);
+    let script = "head -c 1M /dev/urandom >seed
+        for n in $(seq 80); do cat seed; done >large
+        md5sum large >sum";
+    change_ram(&host, script);
+    host
+}
+
+fn is_folded_into_a_base_of_its_own(host: &Host) {
+    cli(host, "sleep box").ok();
+    assert!(!ram_of_box(host).join("pages").exists());
+    change_ram(host, "echo more >small; md5sum small >>sum");
+}
+
+fn is_saved_whole_in_the_portable_way(host: &Host) {
+    crash_and_reconfigure(host, "[vmm]\nsave_ram = 'full'");
+    for _ in 0..2 {
+        cli(host, "sleep box").ok();
+        change_ram(host, "date >>small; md5sum large small >sum");
+        assert_eq!(host.sh("nproc"), "2");
+    }
+}
+
+fn is_forked_whole_in_the_portable_way(host: &Host) {
+    let child = cli(host, "fork box").ok();
+    let check = "cd /dev/shm && md5sum --quiet -c sum && echo whole";
+    assert_eq!(host.sh_in(&child, check), "whole");
+}
+
+fn assert_the_clock_is_right_after(sleep: Duration) {
     let host = Host::with_sandbox(usual_cpus());
-    host.run(&["sleep", "box"]).ok();
-    std::thread::sleep(Duration::from_secs(seconds));
+    cli(&host, "sleep box").ok();
+    std::thread::sleep(sleep);
+
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
-    let (before, seen, after) = (
-        now(),
-        host.run(&["exec", "box", "--", "date", "+%s.%N"]).ok(),
-        now(),
-    );
-    assert!(
-        (before - 1.0..after + 1.0).contains(&seen.parse().unwrap()),
-        "{before} {seen} {after}"
-    );
+    let before = now();
+    let seen: f64 = cli(&host, "exec box -- date +%s.%N").ok().parse().unwrap();
+    let after = now();
+    let plausible = before - 1.0..after + 1.0;
+    assert!(plausible.contains(&seen), "{seen} is not in {plausible:?}");
 }
 
 #[test]
 fn the_first_command_after_a_wake_has_the_right_time() {
-    the_clock_is_right_after(4);
+    assert_the_clock_is_right_after(Duration::from_secs(4));
 }
 
 #[test]
 #[ignore = "it waits a minute"]
 fn the_first_command_after_a_minute_asleep_has_the_right_time() {
-    the_clock_is_right_after(60);
+    assert_the_clock_is_right_after(Duration::from_secs(60));
 }
 
-#[test]
-fn a_hold_keeps_a_detached_job_going_until_it_ends_or_the_hold_does() {
-    let host = Host::with_sandbox(&["--idle", "1s"]);
-    host.run(&[
-        "exec",
-        "-d",
-        "--hold",
-        "1h",
-        "box",
-        "--",
-        "sh",
-        "-c",
-        "sleep 6; touch finished",
-    ])
-    .ok();
-    host.crash_server();
-    host.up();
-    host.wait_for_state("box", at_rest());
-    assert_eq!(host.run(&["exec", "box", "--", "ls"]).ok(), "finished");
-    assert_eq!(host.json(&["hold", "box"]), json!([]));
+scenario!(a_hold: sandbox_that_idles_quickly =>
+    keeps_a_detached_job_going_through_a_crash,
+    ends_with_its_job,
+    lasts_as_long_as_was_asked,
+    outlives_a_restart,
+    can_be_released,
+    lasts_a_week_at_most,
+);
 
+fn sandbox_that_idles_quickly() -> Host {
+    Host::with_sandbox(&["--idle", "1s"])
+}
+
+fn keeps_a_detached_job_going_through_a_crash(host: &Host) {
+    let mut exec = words("exec -d --hold 1h box -- sh -c");
+    exec.push("sleep 6; touch finished");
+    host.run(&exec).ok();
+    crash_and_restart(host);
+    host.wait_for_state("box", at_rest());
+    assert_eq!(cli(host, "exec box -- ls").ok(), "finished");
+}
+
+fn ends_with_its_job(host: &Host) {
+    assert_eq!(host.json(&["hold", "box"]), json!([]));
+}
+
+fn lasts_as_long_as_was_asked(host: &Host) {
     let asked = SystemTime::now();
-    host.run(&["hold", "box", "5s"]).ok();
+    cli(host, "hold box 5s").ok();
     host.wait_for_state("box", at_rest());
     assert!(asked.elapsed().unwrap() >= Duration::from_secs(5));
+}
 
-    let id = host.run(&["hold", "box", "1h"]).ok();
+fn outlives_a_restart(host: &Host) {
+    let id = cli(host, "hold box 1h").ok();
     // A container's job would not outlive `down`, so nothing wakes it afterwards.
     if !in_containers() {
-        host.run(&["down"]).ok();
-        host.up();
+        restart(host);
     }
     host.wait_for_state("box", "awake");
     assert_eq!(host.json(&["hold", "box"])[0]["id"], id);
-    host.run(&["hold", "box", "--release"]).ok();
+}
+
+fn can_be_released(host: &Host) {
+    cli(host, "hold box --release").ok();
     host.wait_for_state("box", at_rest());
-    host.run(&["hold", "box", "8d"]).fails("to 7 days");
+}
+
+fn lasts_a_week_at_most(host: &Host) {
+    cli(host, "hold box 8d").fails("to 7 days");
 }
 
 #[test]
-fn a_turn_goes_on_after_the_server_has_been_stopped_and_started() {
+fn a_turn_goes_on_after_a_restart_of_the_server() {
     only_in_vms!("saved RAM");
     let host = Host::start("");
     let chat = Chat::new(&host, "shell");
-    let turn =
-        chat.send("echo run >>runs; echo before; until [ -e go ]; do sleep 0.1; done; cat runs");
+    let script = "echo run >>runs; echo before; until [ -e go ]; do sleep 0.1; done; cat runs";
+    let turn = chat.send(script);
     chat.wait_for(turn, "agent_text");
-    host.run(&["down"]).ok();
-    host.up();
+    restart(&host);
     chat.sh("touch go");
     assert_eq!(chat.finish(turn).answer(), "before\nrun");
 }
 
-#[test]
-fn a_port_needs_the_token_and_carries_upgrades() {
-    use std::io::{Read, Write};
+scenario!(a_port_named_in_a_header: sandbox_with_a_server =>
+    needs_the_access_token,
+    says_when_nothing_listens,
+    must_be_a_port,
+    may_be_e2bs_own,
+    carries_an_upgrade_without_our_headers,
+);
 
+fn sandbox_with_a_server() -> Host {
     let host = Host::with_sandbox(&[]);
     start_server(&host, "box");
-    let (id, token) = host.access("box");
-    assert_eq!(
-        send(
-            host.request("GET", "/")
-                .header("e2b-sandbox-id", &id)
-                .header("e2b-sandbox-port", 8000)
-        )
-        .0,
-        401
-    );
-    let at = |port: &str| {
-        send(
-            host.inside("box", "GET", "/health")
-                .header("e2b-sandbox-port", port),
-        )
-    };
-    assert_eq!(
-        [at("8001").0, at("0").0, at("web").0, at("49983").0],
-        [502, 400, 400, 200]
-    );
-    assert_has(&at("8001").1, "port is not open");
+    host
+}
 
-    let mut socket =
-        std::net::TcpStream::connect(host.url().trim_start_matches("http://")).unwrap();
-    let key = host.key();
-    let ours = format!(
-        "authorization: Bearer {key}\r\ne2b-sandbox-id: {id}\r\nx-access-token: {token}\r\ne2b-sandbox-port: 8000"
-    );
-    write!(
-        socket,
-        "GET / HTTP/1.1\r\nhost: box\r\nconnection: upgrade\r\nupgrade: shout\r\n{ours}\r\n\r\n"
-    )
-    .unwrap();
+fn get_health(host: &Host, port: &str) -> (u16, String) {
+    let request = host.inside("box", "GET", "/health");
+    send(request.header("e2b-sandbox-port", port))
+}
+
+fn needs_the_access_token(host: &Host) {
+    let (id, _) = host.access("box");
+    let request = host
+        .request("GET", "/")
+        .header("e2b-sandbox-id", id)
+        .header("e2b-sandbox-port", 8000);
+    assert_eq!(send(request).0, 401);
+}
+
+fn says_when_nothing_listens(host: &Host) {
+    let (status, refusal) = get_health(host, "8001");
+    assert_eq!(status, 502);
+    assert_has(&refusal, "port is not open");
+}
+
+fn must_be_a_port(host: &Host) {
+    assert_eq!(get_health(host, "0").0, 400);
+    assert_eq!(get_health(host, "web").0, 400);
+}
+
+fn may_be_e2bs_own(host: &Host) {
+    assert_eq!(get_health(host, "49983").0, 200);
+}
+
+/// Reads the head of a response without reading ahead.
+fn read_head(socket: &mut TcpStream) -> String {
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") {
         let mut byte = [0];
         socket.read_exact(&mut byte).unwrap();
         head.extend(byte);
     }
-    assert_has(
-        &String::from_utf8(head).unwrap(),
-        "['connection', 'host', 'upgrade']",
+    String::from_utf8(head).unwrap()
+}
+
+fn carries_an_upgrade_without_our_headers(host: &Host) {
+    let key = host.key();
+    let (id, token) = host.access("box");
+    let request = format!(
+        "GET / HTTP/1.1\r\nhost: box\r\nconnection: upgrade\r\nupgrade: shout\r\n\
+         authorization: Bearer {key}\r\nx-access-token: {token}\r\n\
+         e2b-sandbox-id: {id}\r\ne2b-sandbox-port: 8000\r\n\r\n"
     );
+    let mut socket = connect(host);
+    socket.write_all(request.as_bytes()).unwrap();
+    // The guest names the headers that reached it.
+    let head = read_head(&mut socket);
+    assert_has(&head, "['connection', 'host', 'upgrade']");
+
     socket.write_all(b"hello\n").unwrap();
-    assert_eq!(std::io::read_to_string(socket).unwrap(), "HELLO\n");
+    assert_eq!(io::read_to_string(socket).unwrap(), "HELLO\n");
 }
