@@ -1,358 +1,462 @@
 //! A backup of a server that is at work, and what comes back from it.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::fs::{self, Permissions};
+use std::io::Read;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::process::Child;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
+use crate::common::{
+    ChatIds, cli, cli_with_key, default_server, names_in, numbered_lines, parse_json, run_to_end,
+    server_notices, set_secret, start_detached, string,
+};
 use crate::support::chat::Chat;
 use crate::support::host::{Ran, send};
 use crate::support::origin::Origin;
-use crate::support::{Host, assert_has, eventually, in_containers};
+use crate::support::{Host, RUNTIME, assert_has, in_containers, scenario, wait_until};
 
-#[test]
-fn a_backup_taken_under_load_restores_elsewhere_with_every_chat_and_file() {
-    let origin = Origin::start(|_| "hello".into_response());
-    let host = Host::start(&origin.serving(&["api.test"]));
-    host.pipe(
-        &["secret", "set", "KEY", "--host", "api.test"],
-        b"the-real-value",
-    )
-    .ok();
-    let key = host.run(&["user", "add", "ada"]).ok();
-    host.add_scripted_harness();
-    host.run(&["create", "box", "--secret", "KEY"]).ok();
-    let sum = host.sh("head -c 20M /dev/urandom >data; sha256sum data");
-    let job = host.run(&["exec", "-d", "box", "--", "sleep", "3600"]).ok();
-    host.run(
-        &[
-            &["snapshot", "create", "box", "kept"][..],
-            if in_containers() { &["--cold"] } else { &[] },
-        ]
-        .concat(),
-    )
-    .ok();
-    let [busy, sleeping, unused] = [(); 3].map(|()| Chat::new(&host, "shell"));
-    let file: Value = serde_json::from_str(
-        &send(
-            sleeping
-                .request("POST", "/files?name=photo")
-                .body("sent from a phone"),
-        )
-        .1,
-    )
-    .unwrap();
-    sleeping.finish(
-        sleeping
-            .post(
-                "/messages",
-                json!({"text": "echo unsynced >note", "files": [file]}),
-            )
-            .1["seq"]
-            .as_u64()
-            .unwrap(),
-    );
-    host.run(&["sleep", &sleeping.sandbox]).ok();
-    host.run(&[
-        "exec",
-        "-d",
-        "box",
-        "--",
-        "sh",
-        "-c",
-        "while :; do head -c 1M /dev/urandom >a; mv a churn; sleep 0.1; done",
-    ])
-    .ok();
+const FIND_JOB: &str = "pgrep -fx 'sleep 3600'";
 
-    let (done, turns) = (AtomicBool::new(false), AtomicU64::new(0));
-    let (finished, log) = std::thread::scope(|scope| {
+/// How far a busy chat had come before a backup began.
+struct Progress {
+    finished_turns: u32,
+    events: Vec<Value>,
+}
+
+/// A server that was backed up while it worked, and an empty home to restore that into.
+struct BackedUp {
+    target: Host,
+    source: Host,
+    origin: Origin,
+    adas_key: String,
+    /// What `sha256sum data` printed in the sandbox `box`.
+    checksum: String,
+    /// The process id of a job in `box`.
+    job: String,
+    busy: ChatIds,
+    progress: Progress,
+    sleeping: ChatIds,
+    /// The id of a file that was sent to the sleeping chat.
+    attachment: String,
+    unused: ChatIds,
+}
+
+impl BackedUp {
+    fn under_load() -> Self {
+        let origin = Origin::start(|_| "hello".into_response());
+        let config = origin.serving(&["api.test"]);
+        let source = Host::start(&config);
+        set_secret(&source, "KEY", "api.test", "the-real-value");
+        let adas_key = cli(&source, "user add ada").ok();
+        source.add_scripted_harness();
+
+        cli(&source, "create box --secret KEY").ok();
+        let checksum = source.sh("head -c 20M /dev/urandom >data; sha256sum data");
+        let job = cli(&source, "exec -d box -- sleep 3600").ok();
+        if in_containers() {
+            cli(&source, "snapshot create box kept --cold").ok();
+        } else {
+            cli(&source, "snapshot create box kept").ok();
+        }
+
+        let busy = ChatIds::of(&Chat::new(&source, "shell"));
+        let sleeping = ChatIds::of(&Chat::new(&source, "shell"));
+        let unused = ChatIds::of(&Chat::new(&source, "shell"));
+        let attachment = say_with_attachment(&sleeping.on(&source), "echo unsynced >note");
+        source.run(&["sleep", &sleeping.sandbox]).ok();
+
+        let churn = "while :; do head -c 1M /dev/urandom >a; mv a churn; sleep 0.1; done";
+        start_detached(&source, "sh", churn);
+        let progress = back_up_while_busy(&busy.on(&source));
+
+        Self {
+            target: Host::stopped(&config),
+            source,
+            origin,
+            adas_key,
+            checksum,
+            job,
+            busy,
+            progress,
+            sleeping,
+            attachment,
+            unused,
+        }
+    }
+
+    fn bytes(&self) -> Vec<u8> {
+        fs::read(self.source.folder.join("backup")).unwrap()
+    }
+
+    fn restore_on(&self, host: &Host) -> Ran {
+        let backup = self.source.folder.join("backup");
+        host.run(&["restore", backup.to_str().unwrap()])
+    }
+
+    fn restored(&self, chat: &ChatIds) -> Chat<'_> {
+        Chat::find(&self.target, &chat.id)
+    }
+}
+
+/// Runs a turn whose message has a file attached, and returns the file's id.
+fn say_with_attachment(chat: &Chat, text: &str) -> String {
+    let upload = chat.request("POST", "/files?name=photo");
+    let file = parse_json(&send(upload.body("sent from a phone")).1);
+    let id = string(&file["id"]);
+    let (_, accepted) = chat.post("/messages", json!({"text": text, "files": [file]}));
+    chat.finish(accepted["seq"].as_u64().unwrap());
+    id
+}
+
+/// Writes the file `backup` while `chat` runs turn after turn, and sandboxes come and go.
+fn back_up_while_busy(chat: &Chat) -> Progress {
+    let host = chat.host;
+    let is_done = AtomicBool::new(false);
+    let turns = AtomicU32::new(0);
+    std::thread::scope(|scope| {
         scope.spawn(|| {
-            while !done.load(Ordering::SeqCst) {
+            while !is_done.load(Ordering::SeqCst) {
                 let number = turns.load(Ordering::SeqCst) + 1;
-                busy.say(&format!("echo {number} >>turns")).answer();
+                chat.say(&format!("echo {number} >>turns")).answer();
                 turns.store(number, Ordering::SeqCst);
             }
         });
         scope.spawn(|| {
-            while !done.load(Ordering::SeqCst) {
-                host.run(&["rm", &host.run(&["create"]).ok()]).ok();
+            while !is_done.load(Ordering::SeqCst) {
+                let sandbox = host.run(&["create"]).ok();
+                host.run(&["rm", &sandbox]).ok();
             }
         });
-        let finished = eventually("some turns", || {
-            Some(turns.load(Ordering::SeqCst)).filter(|&count| count > 2)
-        });
-        let (log, ran) = (busy.events(), host.run(&["backup", "backup"]));
-        done.store(true, Ordering::SeqCst);
-        ran.ok();
-        (finished, log)
-    });
-    assert_eq!(host.sh("pgrep -fx 'sleep 3600'"), job);
-    host.run(&["backup", "home/backup"])
-        .fails("put it elsewhere");
-    host.run(&["backup", "missing/backup"])
-        .fails("No such file");
-    eventually("the copies to go", || {
-        std::fs::read_dir(host.home.join("scratch"))
-            .unwrap()
-            .next()
-            .is_none()
-            .then_some(())
-    });
 
-    let mut other = Host::stopped(&origin.serving(&["api.test"]));
-    let (backup, names) = (host.folder.join("backup"), |host: &Host| {
-        Ran::of(host.program("ls").args(["-A", "home"]).spawn().unwrap()).ok()
-    });
-    let (whole, path) = (std::fs::read(&backup).unwrap(), backup.to_str().unwrap());
-    other
-        .pipe(&["restore", "-"], &whole[..whole.len() - 1])
-        .fails("cut short or damaged");
-    other
-        .pipe(&["restore", "--check", "-"], &whole[..whole.len() / 2])
-        .fails("cut short or damaged");
-    other
-        .pipe(&["restore", "-"], b"a letter")
-        .fails("not a backup");
-    assert_eq!(names(&other), "config.toml\nserver.lock");
-    host.run(&["restore", path])
-        .fails("another server is already running");
-    let restored = other.run(&["restore", path]);
-    assert!(
-        restored
-            .stderr
-            .contains("keys, devices and links are back as they were"),
-        "{restored:#?}"
-    );
-    restored.ok();
-    other.run(&["restore", path]).fails("is never overwritten");
-
-    // It needs nothing from the first host, nor from its cache.
-    other.cache = other.make_folder("cache");
-    other.up();
-    assert_eq!(other.key(), host.key());
-    assert_has(
-        &Ran::of(
-            other
-                .command(&["agent", "ls"])
-                .env("DORMOUSE_KEY", key)
-                .spawn()
-                .unwrap(),
-        )
-        .ok(),
-        "shell",
-    );
-    assert_eq!(
-        other.json(&["harness", "ls"]),
-        host.json(&["harness", "ls"])
-    );
-    let [busy, slept, unused] =
-        [&busy, &sleeping, &unused].map(|chat| Chat::find(&other, &chat.id));
-    assert_eq!(
-        (slept.events(), &busy.events()[..log.len()]),
-        (sleeping.events(), &log[..])
-    );
-    assert_eq!(
-        send(slept.request("GET", &format!("/files/{}", file["id"].as_str().unwrap()))).1,
-        "sent from a phone"
-    );
-    assert_eq!(slept.say("cat note").answer(), "unsynced");
-    assert_eq!(unused.say("echo first").answer(), "first");
-    let written = busy.say("cat turns").answer();
-    assert!(
-        (1..=finished)
-            .map(|number| number.to_string())
-            .eq(written.lines().take(finished.try_into().unwrap())),
-        "{written}"
-    );
-    assert_eq!(
-        other.sh(r#"sha256sum data; curl -sS -H "X-Key: $KEY" https://api.test"#),
-        format!("{sum}\nhello")
-    );
-    assert_has(&origin.last().headers, "the-real-value");
-    other.run(&["create", "copy", "-t", "kept"]).ok();
-    assert_eq!(other.sh_in("copy", "sha256sum data"), sum);
-    assert_eq!(
-        other.sh_in("copy", "pgrep -fx 'sleep 3600' || true"),
-        if in_containers() { "" } else { &job }
-    );
-    assert_eq!(std::fs::read_dir(&other.cache).unwrap().count(), 0);
+        wait_until("some turns", || turns.load(Ordering::SeqCst) > 2);
+        let finished_turns = turns.load(Ordering::SeqCst);
+        let events = chat.events();
+        let backup = host.run(&["backup", "backup"]);
+        // The threads are stopped first, since a panic would wait for them.
+        is_done.store(true, Ordering::SeqCst);
+        backup.ok();
+        Progress {
+            finished_turns,
+            events,
+        }
+    })
 }
 
-#[test]
-fn a_backup_that_fails_says_why_and_leaves_the_one_before() {
-    let host = Host::start("");
-    host.run(&["backup", "backup"]).ok();
-    let first = std::fs::read(host.folder.join("backup")).unwrap();
-    let closed = host.write("home/closed.pem", "");
-    std::fs::set_permissions(&closed, std::os::unix::fs::PermissionsExt::from_mode(0o000)).unwrap();
-    // Root reads it all the same.
-    if host.user != Some(0) {
-        host.run(&["backup", "backup"]).fails("closed.pem");
-        assert_has(
-            &host.json(&["status"])["notices"].to_string(),
-            "the last backup failed",
-        );
-    }
-    assert_eq!(std::fs::read(host.folder.join("backup")).unwrap(), first);
-    host.run(&["restore", "--check", "backup"]).ok();
+scenario!(a_backup_under_load: BackedUp::under_load =>
+    leaves_processes_running,
+    cannot_be_written_into_the_home,
+    cannot_be_written_into_a_missing_folder,
+    leaves_no_copies_behind,
+    is_refused_if_cut_short,
+    is_told_from_another_kind_of_file,
+    restores_nothing_if_refused,
+    is_not_restored_under_a_running_server,
+    restores_into_an_empty_home,
+    never_overwrites_a_home,
+    starts_with_an_empty_cache,
+    has_every_key,
+    has_every_harness,
+    has_every_chats_log,
+    has_the_attachments,
+    has_a_sleeping_sandboxs_unsynced_file,
+    has_a_chat_that_was_never_used,
+    has_the_work_of_every_finished_turn,
+    has_a_running_sandboxs_disk,
+    has_the_secrets,
+    has_the_snapshots,
+    needs_nothing_in_the_cache,
+);
 
-    let request = host
-        .request("POST", "/api/v1/devices")
-        .json(&json!({"token": host.json(&["pair"])["code"], "name": "Phone"}));
-    let paired = crate::support::RUNTIME.block_on(request.send()).unwrap();
-    let cookie = paired.headers()["set-cookie"]
-        .to_str()
-        .unwrap()
-        .split(';')
-        .next()
-        .unwrap();
-    assert_eq!(
-        send(
-            host.request("GET", "/api/v1/backup")
-                .header("cookie", cookie)
-        )
-        .0,
-        403
-    );
+fn leaves_processes_running(backup: &BackedUp) {
+    assert_eq!(backup.source.sh(FIND_JOB), backup.job);
+}
+
+fn cannot_be_written_into_the_home(backup: &BackedUp) {
+    cli(&backup.source, "backup home/backup").fails("put it elsewhere");
+}
+
+fn cannot_be_written_into_a_missing_folder(backup: &BackedUp) {
+    cli(&backup.source, "backup missing/backup").fails("No such file");
+}
+
+fn leaves_no_copies_behind(backup: &BackedUp) {
+    let scratch = backup.source.home.join("scratch");
+    wait_until("the copies to go", || names_in(&scratch).is_empty());
+}
+
+fn is_refused_if_cut_short(backup: &BackedUp) {
+    let whole = backup.bytes();
+    let target = &backup.target;
+    target
+        .pipe(&["restore", "-"], &whole[..whole.len() - 1])
+        .fails("cut short or damaged");
+    target
+        .pipe(&["restore", "--check", "-"], &whole[..whole.len() / 2])
+        .fails("cut short or damaged");
+}
+
+fn is_told_from_another_kind_of_file(backup: &BackedUp) {
+    let ran = backup.target.pipe(&["restore", "-"], b"a letter");
+    ran.fails("not a backup");
+}
+
+fn restores_nothing_if_refused(backup: &BackedUp) {
+    let mut names = names_in(&backup.target.home);
+    names.sort();
+    assert_eq!(names, ["config.toml", "server.lock"]);
+}
+
+fn is_not_restored_under_a_running_server(backup: &BackedUp) {
+    let ran = backup.restore_on(&backup.source);
+    ran.fails("another server is already running");
+}
+
+fn restores_into_an_empty_home(backup: &BackedUp) {
+    let ran = backup.restore_on(&backup.target);
+    assert_has(&ran.stderr, "keys, devices and links are back as they were");
+    ran.ok();
+}
+
+fn never_overwrites_a_home(backup: &BackedUp) {
+    let ran = backup.restore_on(&backup.target);
+    ran.fails("is never overwritten");
+}
+
+fn starts_with_an_empty_cache(backup: &mut BackedUp) {
+    backup.target.cache = backup.target.make_folder("cache");
+    backup.target.up();
+}
+
+fn has_every_key(backup: &BackedUp) {
+    assert_eq!(backup.target.key(), backup.source.key());
+    let agents = cli_with_key(&backup.target, &backup.adas_key, "agent ls").ok();
+    assert_has(&agents, "shell");
+}
+
+fn has_every_harness(backup: &BackedUp) {
+    let list = ["harness", "ls"];
+    assert_eq!(backup.target.json(&list), backup.source.json(&list));
+}
+
+fn has_every_chats_log(backup: &BackedUp) {
+    let original = backup.sleeping.on(&backup.source).events();
+    assert_eq!(backup.restored(&backup.sleeping).events(), original);
+
+    let before_the_backup = backup.progress.events.as_slice();
+    let restored = backup.restored(&backup.busy).events();
+    assert_eq!(&restored[..before_the_backup.len()], before_the_backup);
+}
+
+fn has_the_attachments(backup: &BackedUp) {
+    let chat = backup.restored(&backup.sleeping);
+    let download = chat.request("GET", &format!("/files/{}", backup.attachment));
+    assert_eq!(send(download).1, "sent from a phone");
+}
+
+fn has_a_sleeping_sandboxs_unsynced_file(backup: &BackedUp) {
+    let chat = backup.restored(&backup.sleeping);
+    assert_eq!(chat.say("cat note").answer(), "unsynced");
+}
+
+fn has_a_chat_that_was_never_used(backup: &BackedUp) {
+    let chat = backup.restored(&backup.unused);
+    assert_eq!(chat.say("echo first").answer(), "first");
+}
+
+fn has_the_work_of_every_finished_turn(backup: &BackedUp) {
+    let written = backup.restored(&backup.busy).say("cat turns").answer() + "\n";
+    let expected = numbered_lines(backup.progress.finished_turns);
+    assert!(written.starts_with(&expected), "{written}");
+}
+
+fn has_a_running_sandboxs_disk(backup: &BackedUp) {
+    assert_eq!(backup.target.sh("sha256sum data"), backup.checksum);
+}
+
+fn has_the_secrets(backup: &BackedUp) {
+    let use_secret = r#"curl -sS -H "X-Key: $KEY" https://api.test"#;
+    assert_eq!(backup.target.sh(use_secret), "hello");
+    assert_has(&backup.origin.last().headers, "the-real-value");
+}
+
+fn has_the_snapshots(backup: &BackedUp) {
+    let target = &backup.target;
+    cli(target, "create copy -t kept").ok();
+    assert_eq!(target.sh_in("copy", "sha256sum data"), backup.checksum);
+
+    let job = target.sh_in("copy", &format!("{FIND_JOB} || true"));
+    if in_containers() {
+        assert_eq!(job, "");
+    } else {
+        assert_eq!(job, backup.job);
+    }
+}
+
+fn needs_nothing_in_the_cache(backup: &BackedUp) {
+    assert_eq!(names_in(&backup.target.cache).len(), 0);
+}
+
+scenario!(a_backup: default_server =>
+    leaves_the_one_before_if_it_fails,
+    is_among_the_servers_notices_if_it_fails,
+    is_refused_to_a_paired_device,
+);
+
+/// Root reads a file whatever its mode, so no backup fails for that.
+fn can_be_denied_a_file(host: &Host) -> bool {
+    host.user != Some(0)
+}
+
+fn leaves_the_one_before_if_it_fails(host: &Host) {
+    cli(host, "backup backup").ok();
+    let first = fs::read(host.folder.join("backup")).unwrap();
+
+    let closed = host.write("home/closed.pem", "");
+    fs::set_permissions(&closed, Permissions::from_mode(0o000)).unwrap();
+    if can_be_denied_a_file(host) {
+        cli(host, "backup backup").fails("closed.pem");
+    }
+
+    assert_eq!(fs::read(host.folder.join("backup")).unwrap(), first);
+    cli(host, "restore --check backup").ok();
+}
+
+fn is_among_the_servers_notices_if_it_fails(host: &Host) {
+    if can_be_denied_a_file(host) {
+        assert_has(&server_notices(host), "the last backup failed");
+    }
+}
+
+fn is_refused_to_a_paired_device(host: &Host) {
+    let pairing = json!({"token": host.json(&["pair"])["code"], "name": "Phone"});
+    let request = host.request("POST", "/api/v1/devices").json(&pairing);
+    let paired = RUNTIME.block_on(request.send()).unwrap();
+    let header = paired.headers()["set-cookie"].to_str().unwrap();
+    let cookie = header.split(';').next().unwrap();
+
+    let request = host.request("GET", "/api/v1/backup");
+    assert_eq!(send(request.header("cookie", cookie)).0, 403);
+}
+
+/// Restores what a running `backup -` prints into a new home, and starts a server there.
+fn restore_elsewhere(mut backup: Child) -> Host {
+    let target = Host::stopped("");
+    let stream = backup.stdout.take().unwrap();
+    run_to_end(target.command(&["restore", "-"]).stdin(stream)).ok();
+    Ran::of(backup).ok();
+    target.up();
+    target
 }
 
 #[test]
 fn a_sandbox_that_wakes_while_its_disk_is_being_read_is_saved_as_it_was() {
     let host = Host::with_sandbox(&[]);
-    let sum = host.sh("head -c 64M /dev/urandom >data; sha256sum data");
+    let checksum = host.sh("head -c 64M /dev/urandom >data; sha256sum data");
     host.run(&["sleep", "box"]).ok();
     let disk = host.folder_of("box").join("disk.ext4");
-    let about = || std::fs::metadata(&disk).unwrap();
-    // Nothing reads its output yet, so it stops in the middle of the disk.
-    let mut backup = host.spawn(&["backup", "-"]);
-    eventually("the disk to be lent", || {
-        (std::os::unix::fs::MetadataExt::nlink(&about()) == 2).then_some(())
+
+    // Nothing reads the backup yet, so it stops in the middle of the disk.
+    let backup = host.spawn(&["backup", "-"]);
+    wait_until("the backup to link the disk", || {
+        fs::metadata(&disk).unwrap().nlink() == 2
     });
     host.sh("head -c 64M /dev/urandom >new; mv new data; sync");
-    let other = Host::stopped("");
-    Ran::of(
-        other
-            .command(&["restore", "-"])
-            .stdin(backup.stdout.take().unwrap())
-            .spawn()
-            .unwrap(),
-    )
-    .ok();
-    Ran::of(backup).ok();
-    other.up();
-    assert_eq!(other.sh("sha256sum data"), sum);
+
+    let target = restore_elsewhere(backup);
+    assert_eq!(target.sh("sha256sum data"), checksum);
+}
+
+const MESSAGES: usize = 8;
+
+/// Queues messages that each append their number to a file and to a note, and returns their turns.
+fn queue_numbered_messages(chat: &Chat) -> Vec<u64> {
+    let note = format!("/memory/{}.md", chat.id);
+    (1..=MESSAGES)
+        .map(|number| chat.send(&format!("echo {number} | tee -a turns {note}; sleep 0.2")))
+        .collect()
+}
+
+/// Checks the file and the note that [`queue_numbered_messages`] has a chat write.
+fn assert_each_message_ran_once(chat: &Chat, turns: &[u64]) {
+    // The turn that was under way at the backup's instant has ended with an error, and may or may
+    // not have written.
+    let mut finished = Vec::new();
+    for (index, &turn) in turns.iter().enumerate() {
+        if chat.finish(turn).reason() == "end_turn" {
+            finished.push(index + 1);
+        }
+    }
+    assert!(finished.len() >= MESSAGES - 1);
+
+    let file = chat.say("cat turns").answer();
+    let note = cli(chat.host, &format!("memory show {}.md", chat.id)).ok();
+    for text in [file, note] {
+        let numbers: Vec<usize> = text
+            .lines()
+            .map(|line| line.parse().expect(&text))
+            .collect();
+        assert!(numbers.is_sorted_by(|a, b| a < b), "{numbers:?}");
+        for number in &finished {
+            assert!(numbers.contains(number), "{number} is not in {numbers:?}");
+        }
+    }
 }
 
 #[test]
 fn after_a_restore_no_message_has_run_twice_in_a_sandbox_or_in_its_memory() {
-    const MESSAGES: usize = 8;
     let host = Host::start("");
-    host.run(&[
-        "agent",
-        "create",
-        "busy",
-        "--harness",
-        "shell",
-        "--memory",
-        "--ram",
-        "256M",
-    ])
-    .ok();
-    let chats = [(); 3].map(|()| Chat::new(&host, "busy"));
+    let create = "agent create busy --harness shell --memory --ram 256M";
+    cli(&host, create).ok();
+    let chats: Vec<_> = (0..3).map(|_| Chat::new(&host, "busy")).collect();
     // A large disk, taken first, leaves the others time to go on.
     chats[0].say("head -c 30M /dev/urandom >bulk").answer();
-    let mut turns = Vec::new();
-    for chat in &chats {
-        let append = |number| {
-            chat.send(&format!(
-                "echo {number} | tee -a turns /memory/{}.md; sleep 0.2",
-                chat.id
-            ))
-        };
-        turns.push(Vec::from_iter((1..=MESSAGES).map(append)));
+    let queues: Vec<_> = chats.iter().map(queue_numbered_messages).collect();
+    for (chat, turns) in chats.iter().zip(&queues) {
+        chat.finish(turns[1]);
     }
-    chats
-        .iter()
-        .zip(&turns)
-        .for_each(|(chat, turns)| drop(chat.finish(turns[1])));
 
     // Nothing reads the backup until every message has run here.
-    let mut backup = host.spawn(&["backup", "-"]);
-    chats
-        .iter()
-        .zip(&turns)
-        .for_each(|(chat, turns)| drop(chat.finish(turns[MESSAGES - 1])));
-    host.run(&["memory", "mirror"]).ok();
-    let other = Host::stopped("");
-    Ran::of(
-        other
-            .command(&["restore", "-"])
-            .stdin(backup.stdout.take().unwrap())
-            .spawn()
-            .unwrap(),
-    )
-    .ok();
-    Ran::of(backup).ok();
-    other.up();
-    other.run(&["memory", "mirror"]).ok();
+    let backup = host.spawn(&["backup", "-"]);
+    for (chat, turns) in chats.iter().zip(&queues) {
+        chat.finish(turns[MESSAGES - 1]);
+    }
+    cli(&host, "memory mirror").ok();
 
-    for (chat, turns) in chats.iter().zip(&turns) {
-        let chat = Chat::find(&other, &chat.id);
-        // The turn that was under way at the backup's instant has ended with an error, and may or may not have written.
-        let finished: Vec<_> = (1..)
-            .zip(turns)
-            .filter(|&(_, &turn)| chat.finish(turn).reason() == "end_turn")
-            .collect();
-        assert!(finished.len() >= MESSAGES - 1);
-        let note = format!("{}.md", chat.id);
-        for text in [
-            chat.say("cat turns").answer(),
-            other.run(&["memory", "show", &note]).ok(),
-        ] {
-            let numbers: Vec<usize> = text
-                .lines()
-                .map(|line| line.parse().expect(&text))
-                .collect();
-            assert!(numbers.is_sorted_by(|a, b| a < b), "{numbers:?}");
-            assert!(
-                finished.iter().all(|(number, _)| numbers.contains(number)),
-                "{numbers:?}"
-            );
-        }
+    let target = restore_elsewhere(backup);
+    cli(&target, "memory mirror").ok();
+    for (chat, turns) in chats.iter().zip(&queues) {
+        assert_each_message_ran_once(&Chat::find(&target, &chat.id), turns);
     }
 }
 
 #[test]
 fn a_chat_that_is_deleted_during_a_backup_comes_back_with_its_disk() {
     let host = Host::start("");
-    let [first, second] = [(); 2].map(|()| Chat::new(&host, "shell"));
-    for chat in [&first, &second] {
-        chat.say("echo kept >file; head -c 8M /dev/urandom >bulk")
-            .answer();
+    let chats = [Chat::new(&host, "shell"), Chat::new(&host, "shell")];
+    for chat in &chats {
+        let write = "echo kept >file; head -c 8M /dev/urandom >bulk";
+        chat.say(write).answer();
     }
-    // Its first byte comes after the backup's instant, and nothing reads the rest yet.
+
+    // The first byte comes after the backup's instant, and nothing reads the rest yet.
     let mut backup = host.spawn(&["backup", "-"]);
-    let mut start = [0];
-    std::io::Read::read_exact(backup.stdout.as_mut().unwrap(), &mut start).unwrap();
-    for chat in [&first, &second] {
+    let mut bytes = vec![0];
+    let stream = backup.stdout.as_mut().unwrap();
+    stream.read_exact(&mut bytes).unwrap();
+    for chat in &chats {
         host.run(&["chats", "rm", &chat.id]).ok();
     }
-    let rest = backup.wait_with_output().unwrap();
-    assert!(
-        rest.status.success(),
-        "{}",
-        String::from_utf8_lossy(&rest.stderr)
-    );
+    stream.read_to_end(&mut bytes).unwrap();
+    Ran::of(backup).ok();
 
-    let other = Host::stopped("");
-    other
-        .pipe(&["restore", "-"], &[&start[..], &rest.stdout].concat())
-        .ok();
-    other.up();
-    for chat in [&first, &second] {
-        assert_eq!(
-            Chat::find(&other, &chat.id).say("cat file").answer(),
-            "kept"
-        );
+    let target = Host::stopped("");
+    target.pipe(&["restore", "-"], &bytes).ok();
+    target.up();
+    for chat in &chats {
+        let restored = Chat::find(&target, &chat.id);
+        assert_eq!(restored.say("cat file").answer(), "kept");
     }
 }

@@ -1,118 +1,207 @@
 //! Quotas, cleaning up and upgrading, as docs/operating/operations.md has them.
 
+use std::fs;
+
 use serde_json::{Value, json};
 
+use crate::common::{ChatIds, cli, cli_with_key, copy_program, crash_and_restart, parse_json};
 use crate::support::chat::Chat;
 use crate::support::host::Ran;
-use crate::support::{Host, assert_has, at_rest};
+use crate::support::{Host, assert_has, at_rest, scenario};
 
-#[test]
-fn a_user_is_kept_to_their_quota_and_sees_what_they_use() {
-    let host = Host::start("[quota]\nawake = 1\nram = '1G'");
-    host.run(&["template", "build", "base"]).ok();
-    let key = host.run(&["user", "add", "ada"]).ok();
-    let ada = |words: &[&str]| {
-        Ran::of(
-            host.command(words)
-                .env("DORMOUSE_KEY", &key)
-                .spawn()
-                .unwrap(),
-        )
-    };
-    let json = |word| serde_json::from_str::<Value>(&ada(&[word, "--json"]).ok()).unwrap();
-    ada(&["create", "big"]).fails("needs 2048 MiB of RAM, and 0 of your quota of 1024 are in use");
-    ada(&["create", "one", "--ram", "256M"]).ok();
-    ada(&["hold", "one", "1h"]).ok();
-    ada(&["create", "two", "--ram", "256M"])
+/// The user `ada`, who may have one sandbox awake and 1 GiB of RAM.
+struct Ada {
+    host: Host,
+    key: String,
+}
+
+impl Ada {
+    fn add() -> Self {
+        let host = Host::start("[quota]\nawake = 1\nram = '1G'");
+        cli(&host, "template build base").ok();
+        let key = cli(&host, "user add ada").ok();
+        Self { host, key }
+    }
+
+    fn cli(&self, line: &str) -> Ran {
+        cli_with_key(&self.host, &self.key, line)
+    }
+
+    fn json(&self, line: &str) -> Value {
+        parse_json(&self.cli(&format!("{line} --json")).ok())
+    }
+}
+
+scenario!(a_users_quota: Ada::add =>
+    limits_their_ram,
+    limits_their_awake_sandboxes,
+    is_shown_with_what_they_use,
+    puts_an_idle_sandbox_to_sleep_to_make_room,
+    does_not_bind_the_operator,
+    is_changed_only_by_the_operator,
+    keeps_a_change_through_a_crash,
+    goes_back_to_the_default,
+);
+
+fn limits_their_ram(ada: &Ada) {
+    ada.cli("create big")
+        .fails("needs 2048 MiB of RAM, and 0 of your quota of 1024 are in use");
+}
+
+fn limits_their_awake_sandboxes(ada: &Ada) {
+    ada.cli("create one --ram 256M").ok();
+    ada.cli("hold one 1h").ok();
+    ada.cli("create two --ram 256M")
         .fails("your quota of awake sandboxes is 1, and none can sleep now");
-    assert_has(&ada(&["quota"]).ok(), "1 of 1  256.00 MiB of 1.00 GiB");
-    ada(&["hold", "one", "--release"]).ok();
-    ada(&["create", "two", "--ram", "256M"]).ok();
-    assert_eq!(
-        [&json("ls")[0]["state"], &json("ls")[1]["state"]],
-        [at_rest(), "awake"]
-    );
-    assert_eq!(host.json(&["quota"])["limit"]["awake"], Value::Null);
-    ada(&["rm", "one"]).ok();
+}
 
-    ada(&["user", "quota", "ada", "--awake", "none"]).fails("only the server's operator");
-    host.run(&["user", "quota", "ada", "--disk", "1G", "--awake", "none"])
-        .ok();
-    host.crash_server();
-    host.up();
+fn is_shown_with_what_they_use(ada: &Ada) {
+    assert_has(&ada.cli("quota").ok(), "1 of 1  256.00 MiB of 1.00 GiB");
+}
+
+fn puts_an_idle_sandbox_to_sleep_to_make_room(ada: &Ada) {
+    ada.cli("hold one --release").ok();
+    ada.cli("create two --ram 256M").ok();
+    let sandboxes = ada.json("ls");
+    assert_eq!(sandboxes[0]["state"], at_rest());
+    assert_eq!(sandboxes[1]["state"], "awake");
+    ada.cli("rm one").ok();
+}
+
+fn does_not_bind_the_operator(ada: &Ada) {
+    assert_eq!(ada.host.json(&["quota"])["limit"]["awake"], Value::Null);
+}
+
+fn is_changed_only_by_the_operator(ada: &Ada) {
+    ada.cli("user quota ada --awake none")
+        .fails("only the server's operator");
+}
+
+fn keeps_a_change_through_a_crash(ada: &Ada) {
+    cli(&ada.host, "user quota ada --disk 1G --awake none").ok();
+    crash_and_restart(&ada.host);
     assert_eq!(
-        json("quota")["limit"],
+        ada.json("quota")["limit"],
         json!({"awake": null, "ram_mib": 1024, "disk_mib": 1024})
     );
-    host.run(&["user", "quota", "ada", "--default"]).ok();
+}
+
+fn goes_back_to_the_default(ada: &Ada) {
+    cli(&ada.host, "user quota ada --default").ok();
     assert_eq!(
-        host.json(&["user", "ls"])[1]["quota"]["limit"],
+        ada.host.json(&["user", "ls"])[1]["quota"]["limit"],
         json!({"awake": 1, "ram_mib": 1024, "disk_mib": null})
     );
-    ada(&["rm", "two"]).ok();
+    ada.cli("rm two").ok();
 }
 
-#[test]
-fn cleaning_takes_only_what_can_be_made_again() {
+const UNUSED_CACHE_FILE: &str = "cache/v1/old/entry/digest";
+
+scenario!(cleaning: host_with_an_unused_cache_entry =>
+    keeps_a_recent_cache_entry,
+    takes_what_is_unused,
+    keeps_all_that_sandboxes_need,
+);
+
+fn host_with_an_unused_cache_entry() -> Host {
     let mut host = Host::with_sandbox(&[]);
     host.sh("echo kept >file");
-    host.run(&["snapshot", "create", "box", "mine", "--cold"])
-        .ok();
-    host.run(&["down"]).ok();
+    cli(&host, "snapshot create box mine --cold").ok();
+    cli(&host, "down").ok();
+
     // Other tests are using the usual cache.
     host.cache = host.make_folder("cache");
-    ["cache/v1", "cache/v1/old", "cache/v1/old/entry"]
-        .iter()
-        .for_each(|name| drop(host.make_folder(name)));
-    let [old, _] =
-        ["cache/v1/old/entry/digest", "cache/v1/old/lock"].map(|name| host.write(name, ""));
+    for folder in ["cache/v1", "cache/v1/old", "cache/v1/old/entry"] {
+        host.make_folder(folder);
+    }
+    host.write(UNUSED_CACHE_FILE, "");
+    host.write("cache/v1/old/lock", "");
     host.up();
-    assert_eq!(host.json(&["clean"])["cache_entries"], 0);
-    let stray = host.write("home/disks/left-by-a-crash", "");
-    assert_eq!(
-        host.json(&["clean", "--unused-for", "0s"])["cache_entries"],
-        1
-    );
-    assert!(!old.exists() && !stray.exists());
-    host.run(&["create", "copy", "-t", "mine"]).ok();
-    host.run(&["create", "new"]).ok();
-    assert_eq!(
-        [host.sh("cat file"), host.sh_in("copy", "cat file")],
-        ["kept"; 2]
-    );
+    host
 }
 
-#[test]
-fn a_reload_takes_up_a_new_program_and_configuration_and_interrupts_no_turn() {
-    let host = Host::start("");
-    let chat = Chat::new(&host, "shell");
-    let turn = chat.send("echo before; until [ -e go ]; do sleep 0.1; done; echo after");
-    chat.wait_for(turn, "agent_text");
-    let pids = || (host.server_pid(), host.vmm_pid(&chat.sandbox));
-    let before = pids();
-    host.configure("[quota]\nawake = 'many'");
-    host.run(&["reload"]).fails("nothing was reloaded");
+fn keeps_a_recent_cache_entry(host: &Host) {
+    assert_eq!(host.json(&["clean"])["cache_entries"], 0);
+}
+
+fn takes_what_is_unused(host: &Host) {
+    let stray_disk = host.write("home/disks/left-by-a-crash", "");
+    let cleaned = host.json(&["clean", "--unused-for", "0s"]);
+    assert_eq!(cleaned["cache_entries"], 1);
+    assert!(!host.folder.join(UNUSED_CACHE_FILE).exists());
+    assert!(!stray_disk.exists());
+}
+
+fn keeps_all_that_sandboxes_need(host: &Host) {
+    cli(host, "create copy -t mine").ok();
+    cli(host, "create new").ok();
+    assert_eq!(host.sh("cat file"), "kept");
+    assert_eq!(host.sh_in("copy", "cat file"), "kept");
+}
+
+/// A server with a turn that waits for the file `go`.
+struct MidTurn {
+    host: Host,
+    chat: ChatIds,
+    turn: u64,
+    server: u32,
+    vmm: u32,
+}
+
+impl MidTurn {
+    fn start() -> Self {
+        let host = Host::start("");
+        let chat = Chat::new(&host, "shell");
+        let turn = chat.send("echo before; until [ -e go ]; do sleep 0.1; done; echo after");
+        chat.wait_for(turn, "agent_text");
+        Self {
+            chat: ChatIds::of(&chat),
+            turn,
+            server: host.server_pid(),
+            vmm: host.vmm_pid(&chat.sandbox),
+            host,
+        }
+    }
+}
+
+scenario!(a_reload: MidTurn::start =>
+    refuses_a_bad_configuration,
+    takes_up_a_new_configuration,
+    keeps_every_process,
+    takes_up_a_new_program,
+    interrupts_no_turn,
+);
+
+fn refuses_a_bad_configuration(before: &MidTurn) {
+    before.host.configure("[quota]\nawake = 'many'");
+    cli(&before.host, "reload").fails("nothing was reloaded");
+}
+
+/// The program is replaced before this reload too, for the behaviours that follow.
+fn takes_up_a_new_configuration(before: &MidTurn) {
+    let host = &before.host;
+    let newer = host.folder.join("newer");
+    copy_program(&host.program, &newer);
+    fs::rename(newer, &host.program).unwrap();
 
     host.configure("[storage]\nurl = 's3://bucket'");
-    let newer = host.folder.join("newer");
-    assert!(
-        std::process::Command::new("cp")
-            .arg(&host.program)
-            .arg(&newer)
-            .status()
-            .unwrap()
-            .success()
-    );
-    std::fs::rename(newer, &host.program).unwrap();
-    assert_has(
-        &host.run(&["reload"]).stderr,
-        "[storage] has no access_key_id",
-    );
-    assert_eq!(pids(), before);
-    assert_eq!(
-        std::fs::read_link(format!("/proc/{}/exe", before.0)).unwrap(),
-        host.program
-    );
+    let reload = cli(host, "reload");
+    assert_has(&reload.stderr, "[storage] has no access_key_id");
+}
+
+fn keeps_every_process(before: &MidTurn) {
+    assert_eq!(before.host.server_pid(), before.server);
+    assert_eq!(before.host.vmm_pid(&before.chat.sandbox), before.vmm);
+}
+
+/// The path of a program that has been replaced would end in `(deleted)`.
+fn takes_up_a_new_program(before: &MidTurn) {
+    let running = fs::read_link(format!("/proc/{}/exe", before.server)).unwrap();
+    assert_eq!(running, before.host.program);
+}
+
+fn interrupts_no_turn(before: &MidTurn) {
+    let chat = before.chat.on(&before.host);
     chat.sh("touch go");
-    assert_eq!(chat.finish(turn).answer(), "before\nafter");
+    assert_eq!(chat.finish(before.turn).answer(), "before\nafter");
 }

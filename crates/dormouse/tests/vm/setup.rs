@@ -1,4 +1,5 @@
-//! `scripts/setup.sh` on a machine that has Docker. Stand-ins take the place of the programs that would change it.
+//! `scripts/setup.sh` on a machine that has Docker. Stand-ins take the place of the programs that
+//! would change it.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -15,7 +16,8 @@ case "$*" in
 *) echo installed ;;
 esac"#;
 
-/// Only QEMU from the backports conflicts with nothing. For all else it removes Docker, unless it is told not to.
+/// Only QEMU from the backports conflicts with nothing. For all else it removes Docker, unless it
+/// is told not to.
 const APT_GET: &str = r#"case " $* " in
 *" update "*) ;;
 *" --simulate "*) echo 'Remv docker-ce [5:27]' ;;
@@ -25,7 +27,8 @@ const APT_GET: &str = r#"case " $* " in
 *) echo 'Removing docker-ce' >&2 ;;
 esac"#;
 
-fn set_up(missing: &str) -> Output {
+/// Runs the script on a machine that lacks the packages in `missing`.
+fn run_script(missing: &str) -> Output {
     let programs = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     for (name, script) in [
         ("apt-get", APT_GET),
@@ -39,12 +42,12 @@ fn set_up(missing: &str) -> Output {
         std::fs::write(&path, format!("#!/bin/sh\n{script}\n")).unwrap();
         std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o755)).unwrap();
     }
-    Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scripts/setup.sh"))
+
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scripts/setup.sh");
+    let search_path = format!("{}:/usr/bin:/bin", programs.path().display());
+    Command::new(script)
         .arg("test")
-        .env(
-            "PATH",
-            format!("{}:/usr/bin:/bin", programs.path().display()),
-        )
+        .env("PATH", search_path)
         .env("MISSING", missing)
         .output()
         .unwrap()
@@ -52,13 +55,14 @@ fn set_up(missing: &str) -> Output {
 
 #[test]
 fn dockers_runc_is_used_in_the_place_of_debians() {
-    let ran = set_up("runc");
-    assert!(ran.status.success() && ran.stderr.is_empty(), "{ran:?}");
+    let ran = run_script("runc");
+    assert!(ran.status.success(), "{ran:?}");
+    assert!(ran.stderr.is_empty(), "{ran:?}");
 }
 
 #[test]
-fn set_up_stops_and_names_the_package_that_apt_would_remove() {
-    let ran = set_up("pebble");
+fn the_script_names_the_package_that_apt_would_remove() {
+    let ran = run_script("pebble");
     assert!(!ran.status.success(), "{ran:?}");
     assert_has(
         &String::from_utf8_lossy(&ran.stderr),
@@ -68,6 +72,6 @@ fn set_up_stops_and_names_the_package_that_apt_would_remove() {
 
 #[test]
 fn qemu_comes_from_the_backports_where_its_utilities_did() {
-    let ran = set_up("qemu-system-x86 qemu-system-arm");
+    let ran = run_script("qemu-system-x86 qemu-system-arm");
     assert!(ran.status.success(), "{ran:?}");
 }

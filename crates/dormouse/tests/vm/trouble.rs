@@ -1,92 +1,152 @@
 //! Trouble on the host, and guests that do not come up. Each gives a message that names the cause.
 
 use std::fs;
+use std::net::TcpListener;
 
+use rustix::process::Signal;
 use serde_json::json;
 
+use crate::common::{OneChat, cli, crash_and_reconfigure, server_notices};
 use crate::support::chat::Chat;
 use crate::support::host::{driver, on_kvm};
-use crate::support::{Host, assert_has, only_in_vms, signal, skip};
+use crate::support::{Host, assert_has, runs_in_vms, scenario, signal, skip};
 
-#[test]
-fn a_server_that_cannot_start_says_why() {
-    let host = Host::stopped("[vmm]\ndriver = 'qemu'\nqemu = 'no-such-qemu'");
-    host.run(&["ls"]).fails("start one with `dormouse up`");
-    host.run(&["up"]).fails("apt-get install qemu-system-x86");
-    let doctor = host.run(&["doctor"]);
+scenario!(a_server_that_cannot_start: host_without_qemu =>
+    is_missed_by_the_cli,
+    says_how_to_install_qemu,
+    is_explained_by_the_doctor,
+    suggests_the_key_that_was_meant,
+    names_a_mapping_that_is_not_safe,
+    passes_the_doctor_once_mended,
+    says_that_containers_need_root,
+    names_an_address_that_is_in_use,
+    names_the_server_that_is_running,
+    names_a_missing_master_key,
+);
+
+fn host_without_qemu() -> Host {
+    Host::stopped("[vmm]\ndriver = 'qemu'\nqemu = 'no-such-qemu'")
+}
+
+fn is_missed_by_the_cli(host: &Host) {
+    cli(host, "ls").fails("start one with `dormouse up`");
+}
+
+fn says_how_to_install_qemu(host: &Host) {
+    cli(host, "up").fails("apt-get install qemu-system-x86");
+}
+
+fn is_explained_by_the_doctor(host: &Host) {
+    let doctor = cli(host, "doctor");
     assert_eq!(doctor.code, 1);
     assert_has(&doctor.stdout, "QEMU is not installed");
+}
 
+fn suggests_the_key_that_was_meant(host: &Host) {
     host.configure("[sandbox]\nidel = '5m'");
-    host.run(&["up"])
-        .fails("unknown key `sandbox.idel`; did you mean `sandbox.idle`?");
-    host.configure("[gateway.hosts]\n'api.test' = 'http://example.test'");
-    host.run(&["up"])
-        .fails("plain HTTP may go only to loopback");
-    host.configure("[vmm]\ndriver = 'auto'");
-    host.run(&["doctor"]).ok();
-    if host.user != Some(0) {
-        host.run(&["up", "--driver", "container"])
-            .fails("the `container` driver needs root");
-    }
-    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    host.run(&["up", "--listen", &taken.local_addr().unwrap().to_string()])
-        .fails("already in use");
+    cli(host, "up").fails("unknown key `sandbox.idel`; did you mean `sandbox.idle`?");
+}
 
+fn names_a_mapping_that_is_not_safe(host: &Host) {
+    host.configure("[gateway.hosts]\n'api.test' = 'http://example.test'");
+    cli(host, "up").fails("plain HTTP may go only to loopback");
+}
+
+fn passes_the_doctor_once_mended(host: &Host) {
+    host.configure("[vmm]\ndriver = 'auto'");
+    cli(host, "doctor").ok();
+}
+
+fn says_that_containers_need_root(host: &Host) {
+    if host.user != Some(0) {
+        cli(host, "up --driver container").fails("the `container` driver needs root");
+    }
+}
+
+fn names_an_address_that_is_in_use(host: &Host) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    cli(host, &format!("up --listen {address}")).fails("already in use");
+}
+
+fn names_the_server_that_is_running(host: &Host) {
     host.up();
     let pid = host.server_pid();
-    host.run(&["serve"]).fails(&format!(
-        "another server is already running on {} (pid {pid},",
-        host.home.display()
-    ));
-    assert_has(&host.run(&["up"]).stderr, "already running");
+    let home = host.home.display();
+    let refusal = format!("another server is already running on {home} (pid {pid},");
+    cli(host, "serve").fails(&refusal);
+    assert_has(&cli(host, "up").stderr, "already running");
     assert_eq!(host.server_pid(), pid);
+}
 
-    host.run(&["down"]).ok();
+fn names_a_missing_master_key(host: &Host) {
+    cli(host, "down").ok();
     fs::remove_file(host.home.join("master.key")).unwrap();
-    host.run(&["up"]).fails("master.key is missing");
+    cli(host, "up").fails("master.key is missing");
 }
 
-/// Ends a test that always runs QEMU, when the suite runs on Firecracker.
-macro_rules! not_on_firecracker {
-    () => {
-        if driver() == "firecracker" {
-            return skip("this test is of QEMU alone, and the set-up `qemu` runs it");
-        }
-    };
+/// The condition of a scenario that always runs QEMU, and so would only be repeated on Firecracker.
+fn is_for_qemu() -> bool {
+    let is_firecracker = driver() == "firecracker";
+    if is_firecracker {
+        skip("this test is of QEMU alone, and the set-up `qemu` runs it");
+    }
+    !is_firecracker
 }
 
-/// The VMM is real while a file named `healthy` exists, and is `sick` otherwise.
-fn host_with_vmm(sick: &str, boot_timeout: &str) -> Host {
+/// Runs QEMU while a file named `healthy` exists, and the program `sick` otherwise.
+const VMM: &str = r#"#!/bin/sh
+[ "$1" = --version ] || [ -e "${0%/*}/healthy" ] || exec "${0%/*}/sick" "$@"
+exec qemu-system-x86_64 "$@"
+"#;
+
+/// Starts a server whose VMM is [`VMM`], with this script as the program `sick`.
+fn host_with_sick_vmm(script: &str, boot_timeout: &str) -> Host {
     let acceleration = if on_kvm() { "kvm" } else { "emulation" };
     let host = Host::stopped(&format!(
-        "[vmm]\ndriver = 'qemu'\nqemu = '../vmm'\nacceleration = '{acceleration}'\n[sandbox]\nboot_timeout = '{boot_timeout}'"
+        "[vmm]\ndriver = 'qemu'\nqemu = '../vmm'\nacceleration = '{acceleration}'\n\
+         [sandbox]\nboot_timeout = '{boot_timeout}'"
     ));
-    host.write_program("sick", sick);
-    let choose = r#"[ "$1" = --version ] || [ -e "${0%/*}/healthy" ] || exec "${0%/*}/sick" "$@""#;
-    host.write_program(
-        "vmm",
-        &format!("#!/bin/sh\n{choose}\nexec qemu-system-x86_64 \"$@\"\n"),
-    );
+    host.write_program("sick", script);
+    host.write_program("vmm", VMM);
     host.up();
     host
 }
 
-#[test]
-fn a_guest_that_never_boots_is_given_up_on_and_the_chat_goes_on() {
-    not_on_firecracker!();
-    let host = host_with_vmm("#!/bin/sh\nexec qemu-system-x86_64 -S \"$@\"\n", "2s");
-    host.run(&["create", "box"])
-        .fails("the guest did not answer within 2 s");
+fn make_vmm_healthy(host: &Host) {
+    host.write("healthy", "");
+}
+
+fn make_vmm_sick(host: &Host) {
+    fs::remove_file(host.folder.join("healthy")).unwrap();
+}
+
+scenario!(a_guest_that_never_boots if is_for_qemu: host_whose_guests_never_run =>
+    is_given_up_on,
+    fails_its_chats_turn,
+    leaves_the_chat_usable_once_guests_boot,
+);
+
+fn host_whose_guests_never_run() -> Host {
+    host_with_sick_vmm("#!/bin/sh\nexec qemu-system-x86_64 -S \"$@\"\n", "2s")
+}
+
+fn is_given_up_on(host: &Host) {
+    cli(host, "create box").fails("the guest did not answer within 2 s");
     assert_eq!(host.json(&["ls"]), json!([]));
-    let chat = Chat::new(&host, "shell");
+}
+
+fn fails_its_chats_turn(host: &Host) {
+    let chat = Chat::new(host, "shell");
     assert_has(chat.say("echo lost").error(), "did not boot");
     assert_eq!(host.sandbox(&chat.sandbox)["state"], "failed");
+}
 
-    host.run(&["down"]).ok();
+fn leaves_the_chat_usable_once_guests_boot(host: &Host) {
+    cli(host, "down").ok();
     host.configure("");
     host.up();
-    assert_eq!(chat.say("echo found").answer(), "found");
+    assert_eq!(Chat::latest(host).say("echo found").answer(), "found");
 }
 
 #[test]
@@ -96,70 +156,93 @@ fn a_guest_that_falls_silent_is_ended_so_that_its_turn_can_be() {
     let turn = chat.send("echo started; sleep 6000");
     chat.wait_for(turn, "agent_text");
     // The short limit is for a server that has no booting to do.
-    host.crash_server();
-    host.configure("[sandbox]\nboot_timeout = '8s'");
-    host.up();
+    crash_and_reconfigure(&host, "[sandbox]\nboot_timeout = '8s'");
     chat.sh("true");
-    signal(host.vmm_pid(&chat.sandbox), rustix::process::Signal::STOP);
-    assert_has(
-        chat.finish(turn).error(),
-        "the guest did not answer within 8 s",
-    );
+
+    signal(host.vmm_pid(&chat.sandbox), Signal::STOP);
+
+    let turn = chat.finish(turn);
+    assert_has(turn.error(), "the guest did not answer within 8 s");
     assert_eq!(host.sandbox(&chat.sandbox)["state"], "failed");
 }
 
 #[test]
 fn a_guest_that_corrupts_the_link_harms_only_itself() {
-    not_on_firecracker!();
-    let host = host_with_vmm(include_str!("fixtures/hostile_vmm.py"), "5m");
-    let healthy = host.write("healthy", "");
-    host.run(&["create", "box"]).ok();
-    let (server, vmm) = (host.server_pid(), host.vmm_pid("box"));
-    assert_has(
-        &host.json(&["status"])["notices"].to_string(),
-        "not confined to their own files",
-    );
-    fs::remove_file(healthy).unwrap();
-    host.run(&["create", "hostile", "--ram", "1GiB"])
-        .fails("the link is corrupt");
-    assert_eq!(
-        (host.sh("echo fine"), host.server_pid(), host.vmm_pid("box")),
-        ("fine".into(), server, vmm)
-    );
+    if !is_for_qemu() {
+        return;
+    }
+    let host = host_with_sick_vmm(include_str!("fixtures/hostile_vmm.py"), "5m");
+    make_vmm_healthy(&host);
+    cli(&host, "create box").ok();
+    let server = host.server_pid();
+    let vmm = host.vmm_pid("box");
+    assert_has(&server_notices(&host), "not confined to their own files");
+
+    make_vmm_sick(&host);
+    cli(&host, "create hostile --ram 1GiB").fails("the link is corrupt");
+
+    assert_eq!(host.sh("echo fine"), "fine");
+    assert_eq!(host.server_pid(), server);
+    assert_eq!(host.vmm_pid("box"), vmm);
 }
 
-#[test]
-fn a_vmm_that_runs_away_is_ended_and_reported() {
-    not_on_firecracker!();
-    let host = host_with_vmm(
-        "#!/usr/bin/python3\nimport time\nhoard = b'x' * (900 << 20)\ntime.sleep(6000)",
-        "5m",
-    );
-    let healthy = host.write("healthy", "");
-    host.run(&["create", "box", "--ram", "256M"]).ok();
+/// A stand-in for a VMM, which takes far more RAM than its guest has.
+const RUNAWAY_VMM: &str = "#!/usr/bin/python3
+import time
+hoard = b'x' * (900 << 20)
+time.sleep(6000)";
+
+scenario!(a_vmm_that_runs_away if is_for_qemu: cold_sandbox_with_a_runaway_vmm =>
+    is_reported,
+    is_ended,
+    costs_no_file,
+);
+
+fn cold_sandbox_with_a_runaway_vmm() -> Host {
+    let host = host_with_sick_vmm(RUNAWAY_VMM, "5m");
+    make_vmm_healthy(&host);
+    cli(&host, "create box --ram 256M").ok();
     host.sh("echo kept >file");
-    host.run(&["sleep", "--cold", "box"]).ok();
-    fs::remove_file(healthy).unwrap();
-    host.run(&["wake", "box"]).fails("its VMM ran away");
+    cli(&host, "sleep --cold box").ok();
+    make_vmm_sick(&host);
+    host
+}
+
+fn is_reported(host: &Host) {
+    cli(host, "wake box").fails("its VMM ran away");
+}
+
+fn is_ended(host: &Host) {
     assert_eq!(host.machines_in(""), [0; 0]);
-    host.write("healthy", "");
+}
+
+fn costs_no_file(host: &Host) {
+    make_vmm_healthy(host);
     assert_eq!(host.sh("cat file"), "kept");
 }
 
-#[test]
-fn a_guest_that_panics_says_so_and_the_chat_goes_on() {
-    only_in_vms!("kernel of their own");
-    let host = Host::start("");
-    let chat = Chat::new(&host, "shell");
-    chat.say("echo kept >file").answer();
-    assert_has(
-        chat.say("sudo sh -c 'umount /proc/sysrq-trigger; echo c >/proc/sysrq-trigger'")
-            .error(),
-        "Kernel panic",
-    );
-    assert_has(
-        &host.run(&["logs", &chat.sandbox]).ok(),
-        "sysrq triggered crash",
-    );
-    assert_eq!(chat.say("cat file").answer(), "kept");
+scenario!(a_guest_that_panics if runs_in_vms: chat_with_a_file =>
+    says_so_in_its_turn,
+    has_the_cause_in_its_console,
+    leaves_the_chat_usable,
+);
+
+fn chat_with_a_file() -> OneChat {
+    let fixture = OneChat::with_shell();
+    fixture.chat().say("echo kept >file").answer();
+    fixture
+}
+
+fn says_so_in_its_turn(fixture: &OneChat) {
+    let crash = "sudo sh -c 'umount /proc/sysrq-trigger; echo c >/proc/sysrq-trigger'";
+    assert_has(fixture.chat().say(crash).error(), "Kernel panic");
+}
+
+fn has_the_cause_in_its_console(fixture: &OneChat) {
+    let console = fixture.host.run(&["logs", &fixture.chat().sandbox]).ok();
+    assert_has(&console, "sysrq triggered crash");
+}
+
+fn leaves_the_chat_usable(fixture: &OneChat) {
+    assert_eq!(fixture.chat().say("cat file").answer(), "kept");
 }

@@ -1,6 +1,7 @@
 //! What the release at commit 336464f stored opens whole under today's program.
 //!
-//! `fixtures/upgrade/fill.py` had that release write the home and the backup, and shows what is in them.
+//! `fixtures/upgrade/fill.py` had that release write the home and the backup, and shows what is in
+//! them.
 
 use std::fs;
 use std::path::PathBuf;
@@ -10,10 +11,11 @@ use std::sync::LazyLock;
 use aws_lc_rs::hmac::{self, HMAC_SHA256, Key};
 use serde_json::{Value, json};
 
+use crate::common::{cli, copy_program, parse_json, run_to_end, string, words};
 use crate::support::chat::Chat;
 use crate::support::daemon::{Daemon, free_port};
-use crate::support::host::{Ran, driver, send};
-use crate::support::{Host, assert_has, skip};
+use crate::support::host::{driver, send};
+use crate::support::{Host, assert_has, scenario, skip};
 
 const OUTSIDE_HOSTS: [&str; 5] = [
     "api.anthropic.com",
@@ -31,7 +33,8 @@ fn fact(name: &str) -> &'static str {
     FACTS[name].as_str().unwrap()
 }
 
-/// Today's server on the old release's data, with stand-ins for the outside services that the data names.
+/// Today's server on the old release's data, with stand-ins for the outside services that the data
+/// names.
 struct Upgraded {
     host: Host,
     preview_port: u16,
@@ -41,28 +44,17 @@ struct Upgraded {
 impl Upgraded {
     fn from_home() -> Self {
         Self::start(|host| {
-            host.write(
-                "home.tar.gz",
-                include_bytes!("fixtures/upgrade/home.tar.gz"),
-            );
-            let unpack = [
-                "--extract",
-                "--file",
-                "home.tar.gz",
-                "--no-same-owner",
-                "--directory",
-                "home",
-            ];
-            Ran::of(host.program("tar").args(unpack).spawn().unwrap()).ok();
+            let archive = include_bytes!("fixtures/upgrade/home.tar.gz");
+            host.write("home.tar.gz", archive);
+            let unpack = words("--extract --file home.tar.gz --no-same-owner --directory home");
+            run_to_end(host.program("tar").args(unpack)).ok();
         })
     }
 
     fn from_backup() -> Self {
         Self::start(|host| {
-            host.write(
-                "home.backup",
-                include_bytes!("fixtures/upgrade/home.backup"),
-            );
+            let backup = include_bytes!("fixtures/upgrade/home.backup");
+            host.write("home.backup", backup);
             host.run(&["restore", "home.backup"]).ok();
         })
     }
@@ -90,23 +82,12 @@ impl Upgraded {
             "home/dormouse.db",
             &preview_port.to_string(),
         ]);
-        Ran::of(prepare.spawn().unwrap()).ok();
+        run_to_end(&mut prepare).ok();
         Self {
             host: host.started(),
             preview_port,
             _outside: outside,
         }
-    }
-
-    fn check_everything(&self) {
-        check_lists(&self.host);
-        check_credentials(&self.host);
-        check_memories(&self.host);
-        check_outside_accounts(&self.host);
-        check_disks(&self.host);
-        check_preview(&self.host, self.preview_port);
-        check_chats(&self.host);
-        check_webhook(&self.host);
     }
 }
 
@@ -131,16 +112,10 @@ fn assert_includes(actual: &Value, expected: &Value) {
     );
 }
 
-/// Runs a command whose arguments have no spaces.
-#[track_caller]
-fn run(host: &Host, command: &str) -> String {
-    host.run(&command.split(' ').collect::<Vec<_>>()).ok()
-}
-
 #[track_caller]
 fn assert_lists(host: &Host, command: &str, expected: Value) {
-    let printed = run(host, &format!("{command} --json"));
-    assert_includes(&serde_json::from_str(&printed).unwrap(), &expected);
+    let printed = cli(host, &format!("{command} --json")).ok();
+    assert_includes(&parse_json(&printed), &expected);
 }
 
 #[track_caller]
@@ -153,11 +128,37 @@ fn get(host: &Host, path: &str) -> Value {
 /// The template has no shell, so the file is copied out.
 #[track_caller]
 fn read_file(host: &Host, sandbox: &str, path: &str) -> String {
-    run(host, &format!("cp {sandbox}:{path} copied.txt"));
+    cli(host, &format!("cp {sandbox}:{path} copied.txt")).ok();
     fs::read_to_string(host.folder.join("copied.txt")).unwrap()
 }
 
-fn check_lists(host: &Host) {
+/// Declares a scenario that checks all that the old release stored.
+macro_rules! opens_whole {
+    ($name:ident: $set_up:path) => {
+        scenario!($name: $set_up =>
+            lists_every_kind_of_record,
+            opens_its_sealed_records,
+            has_the_log_of_its_build,
+            accepts_its_old_credentials,
+            has_its_memories,
+            restores_from_its_old_mirror,
+            reaches_its_outside_accounts,
+            has_its_disks,
+            has_its_snapshot,
+            gives_a_new_chat_its_old_disks,
+            keeps_its_previews_port,
+            has_its_chat,
+            continues_its_chat,
+            has_its_other_chats,
+            delivers_its_webhook_once,
+        );
+    };
+}
+
+opens_whole!(an_old_home: Upgraded::from_home);
+opens_whole!(an_old_backup: Upgraded::from_backup);
+
+fn lists_every_kind_of_record(Upgraded { host, .. }: &Upgraded) {
     assert_lists(
         host,
         "user ls",
@@ -220,8 +221,10 @@ fn check_lists(host: &Host) {
         "end-user ls",
         json!([{"id": "bo", "chats": 1, "sandboxes": 1}]),
     );
+}
 
-    // Each of these is one sealed record, so listing it opens all of it.
+/// Each of these is one sealed record, so listing it opens all of it.
+fn opens_its_sealed_records(Upgraded { host, .. }: &Upgraded) {
     assert_lists(
         host,
         "vault ls",
@@ -242,30 +245,29 @@ fn check_lists(host: &Host) {
         "browser grants",
         json!([{"agent": "*", "site": "shop.test", "access": "act"}]),
     );
-    assert_has(&run(host, "browser guidance"), "Orders are under Account.");
-
-    let builds = get(host, "/templates/notes/builds");
-    let build = get(
-        host,
-        &format!(
-            "/templates/notes/builds/{}/status",
-            builds[0]["buildID"].as_str().unwrap()
-        ),
+    assert_has(
+        &cli(host, "browser guidance").ok(),
+        "Orders are under Account.",
     );
+}
+
+fn has_the_log_of_its_build(Upgraded { host, .. }: &Upgraded) {
+    let id = string(&get(host, "/templates/notes/builds")[0]["buildID"]);
+    let build = get(host, &format!("/templates/notes/builds/{id}/status"));
     assert_includes(
         &build,
         &json!({"status": "ready", "logEntries": [{"message": "writing the disk"}]}),
     );
 }
 
-fn check_credentials(host: &Host) {
+fn accepts_its_old_credentials(Upgraded { host, .. }: &Upgraded) {
     let (status, session) = send(
         host.request("GET", "/api/v1/session")
             .bearer_auth(fact("user_key")),
     );
     assert_eq!(status, 200, "{session}");
     assert_includes(
-        &serde_json::from_str(&session).unwrap(),
+        &parse_json(&session),
         &json!({"user": "ada", "push_key": fact("push_key")}),
     );
 
@@ -276,15 +278,11 @@ fn check_credentials(host: &Host) {
     assert_eq!(status, 204, "{refusal}");
 }
 
-fn check_memories(host: &Host) {
-    assert_eq!(
-        run(host, "memory show house.md"),
-        "The boiler is a Vaillant."
-    );
-    assert_eq!(
-        run(host, "memory --end-user bo show house.md"),
-        "The hive is in the orchard."
-    );
+fn has_its_memories(Upgraded { host, .. }: &Upgraded) {
+    let own_note = cli(host, "memory show house.md").ok();
+    assert_eq!(own_note, "The boiler is a Vaillant.");
+    let end_users_note = cli(host, "memory --end-user bo show house.md").ok();
+    assert_eq!(end_users_note, "The hive is in the orchard.");
     assert_lists(
         host,
         "memory search Vaillant",
@@ -310,50 +308,53 @@ fn check_memories(host: &Host) {
         "memory --end-user bo observations bees",
         json!([{"text": "I keep bees."}]),
     );
+}
 
-    // The old mirror is read before it is replaced, and one that is damaged is never overwritten.
-    let (status, refusal) = host.api(
-        "PUT",
-        "/api/v1/memory/note?path=car.md",
-        json!({"text": "It is red.\n"}),
-    );
+/// The old mirror is read before it is replaced, and one that is damaged is never overwritten.
+fn restores_from_its_old_mirror(Upgraded { host, .. }: &Upgraded) {
+    let note = "/api/v1/memory/note?path=car.md";
+    let (status, refusal) = host.api("PUT", note, json!({"text": "It is red.\n"}));
     assert_eq!(status, 200, "{refusal}");
-    run(host, "memory restore");
-    run(host, "memory mirror");
-    assert_eq!(run(host, "memory show car.md"), "It is red.");
+    cli(host, "memory restore").ok();
+    cli(host, "memory mirror").ok();
+    assert_eq!(cli(host, "memory show car.md").ok(), "It is red.");
     assert_lists(host, "memory status", json!({"time_zone": "Europe/Paris"}));
 }
 
 /// The stand-ins answer only to the secrets that were sealed.
-fn check_outside_accounts(host: &Host) {
-    assert_eq!(run(host, "tool call crm search"), "Found Grace.");
+fn reaches_its_outside_accounts(Upgraded { host, .. }: &Upgraded) {
+    assert_eq!(cli(host, "tool call crm search").ok(), "Found Grace.");
     assert_lists(
         host,
         "repo ls",
         json!([{"forge": "git.test", "name": "ada/app"}]),
     );
-    assert_eq!(run(host, "repo setup ada/app"), "make deps");
+    assert_eq!(cli(host, "repo setup ada/app").ok(), "make deps");
 }
 
-fn check_disks(host: &Host) {
+fn has_its_disks(Upgraded { host, .. }: &Upgraded) {
     assert_eq!(
         read_file(host, "box", "/home/user/note.txt"),
         "After the snapshot.\n"
     );
     assert_eq!(read_file(host, "box", "/etc/motd"), "From the template.\n");
     host.write("new.txt", "After the upgrade.\n");
-    run(host, "cp new.txt box:/home/user/new.txt");
+    cli(host, "cp new.txt box:/home/user/new.txt").ok();
     assert_eq!(
         read_file(host, "box", "/home/user/new.txt"),
         "After the upgrade.\n"
     );
+}
 
-    run(host, "create copy --template before");
+fn has_its_snapshot(Upgraded { host, .. }: &Upgraded) {
+    cli(host, "create copy --template before").ok();
     assert_eq!(
         read_file(host, "copy", "/home/user/note.txt"),
         "Before the snapshot.\n"
     );
+}
 
+fn gives_a_new_chat_its_old_disks(Upgraded { host, .. }: &Upgraded) {
     let new_chat = Chat::new(host, "custom");
     assert_eq!(
         read_file(host, &new_chat.sandbox, "/opt/harness/main.txt"),
@@ -365,14 +366,12 @@ fn check_disks(host: &Host) {
     );
 }
 
-fn check_preview(host: &Host, port: u16) {
-    assert_has(
-        &run(host, "preview --own-port box 8000"),
-        &format!(":{port}/"),
-    );
+fn keeps_its_previews_port(upgraded: &Upgraded) {
+    let link = cli(&upgraded.host, "preview --own-port box 8000").ok();
+    assert_has(&link, &format!(":{}/", upgraded.preview_port));
 }
 
-fn check_chats(host: &Host) {
+fn has_its_chat(Upgraded { host, .. }: &Upgraded) {
     let chat = Chat::find(host, fact("chat"));
     assert_includes(&Value::Array(chat.events()), &FACTS["events"]);
     assert_eq!(
@@ -387,13 +386,18 @@ fn check_chats(host: &Host) {
         read_file(host, &chat.sandbox, "/home/user/plan.txt"),
         "Buy milk.\n"
     );
+}
 
-    // The model says this only if it is sent its old key, and the steps of the old turn.
+/// The model answers so only if it is sent its old key, and the steps of the old turn.
+fn continues_its_chat(Upgraded { host, .. }: &Upgraded) {
+    let chat = Chat::find(host, fact("chat"));
     assert_eq!(
         chat.say("Is there a plan?").answer(),
         "The plan is written."
     );
+}
 
+fn has_its_other_chats(Upgraded { host, .. }: &Upgraded) {
     let end_users_chat = Chat::find(host, fact("end_users_chat"));
     assert_includes(
         &Value::Array(end_users_chat.events()),
@@ -407,46 +411,30 @@ fn check_chats(host: &Host) {
     );
 }
 
-fn check_webhook(host: &Host) {
-    let deliver = |body: &'static str| {
-        let signature = hmac::sign(
-            &Key::new(HMAC_SHA256, fact("webhook_secret").as_bytes()),
-            body.as_bytes(),
-        );
-        let request = host
-            .request("POST", &format!("/hooks/{}", fact("webhook")))
-            .body(body);
-        let (status, accepted) = send(request.header(
-            "x-hub-signature-256",
-            format!("sha256={}", hex::encode(signature)),
-        ));
-        assert_eq!(status, 202, "{accepted}");
-        serde_json::from_str::<Value>(&accepted).unwrap()["seq"]
-            .as_u64()
-            .unwrap()
-    };
+/// Posts `body` to the webhook as GitHub would, and returns the number of its turn.
+fn deliver(host: &Host, body: &'static str) -> u64 {
+    let key = Key::new(HMAC_SHA256, fact("webhook_secret").as_bytes());
+    let signature = hex::encode(hmac::sign(&key, body.as_bytes()));
+    let request = host
+        .request("POST", &format!("/hooks/{}", fact("webhook")))
+        .header("x-hub-signature-256", format!("sha256={signature}"))
+        .body(body);
+    let (status, accepted) = send(request);
+    assert_eq!(status, 202, "{accepted}");
+    parse_json(&accepted)["seq"].as_u64().unwrap()
+}
+
+fn delivers_its_webhook_once(Upgraded { host, .. }: &Upgraded) {
     assert_eq!(
         FACTS["first_delivery"],
-        deliver("first"),
+        deliver(host, "first"),
         "a replay of an old delivery must not run again"
     );
 
     let chat = Chat::find(host, fact("chat"));
-    assert_eq!(
-        chat.finish(deliver("second")).answer(),
-        "The plan is written."
-    );
+    let turn = chat.finish(deliver(host, "second"));
+    assert_eq!(turn.answer(), "The plan is written.");
     assert_eq!(chat.sent_by("webhook").len(), 2);
-}
-
-#[test]
-fn an_old_home_opens_whole() {
-    Upgraded::from_home().check_everything();
-}
-
-#[test]
-fn an_old_backup_restores_whole() {
-    Upgraded::from_backup().check_everything();
 }
 
 #[test]
@@ -455,38 +443,26 @@ fn an_old_browser_profile_is_still_signed_in() {
     let upgraded = Upgraded::from_home();
     let host = &upgraded.host;
     let tools = "cloud_browser=allow,cloud_browser_scheduler=allow";
-    run(host, "template build browser");
-    run(
-        host,
-        &format!("create driver --template jottings --allow shop.test --tool {tools}"),
-    );
+    cli(host, "template build browser").ok();
+    let create = format!("create driver --template jottings --allow shop.test --tool {tools}");
+    cli(host, &create).ok();
 
-    run(
-        host,
-        "exec driver -- tools cloud_browser_scheduler acquire --profile shopping --wait 600",
-    );
-    run(
-        host,
-        "exec driver -- tools cloud_browser navigate https://shop.test/orders --wait 600",
-    );
-    assert_has(
-        &run(host, "exec driver -- tools cloud_browser read --wait 600"),
-        "Signed in.",
-    );
-    run(
-        host,
-        "exec driver -- tools cloud_browser_scheduler release --wait 600",
-    );
+    let call = |tool: &str| cli(host, &format!("exec driver -- tools {tool} --wait 600")).ok();
+    call("cloud_browser_scheduler acquire --profile shopping");
+    call("cloud_browser navigate https://shop.test/orders");
+    assert_has(&call("cloud_browser read"), "Signed in.");
+    call("cloud_browser_scheduler release");
 }
 
 /// Saved RAM is too large to keep as a fixture, so here the old release itself saves it.
 #[test]
 #[ignore = "it needs a build of the old release"]
-fn sleeping_and_running_sandboxes_keep_their_processes_through_an_upgrade() {
+fn sandboxes_keep_their_processes_through_an_upgrade() {
     let released = std::env::var_os("DORMOUSE_TEST_RELEASED_PROGRAM").map(PathBuf::from);
     let Some(released) = released.filter(|path| path.exists()) else {
         return skip(
-            "DORMOUSE_TEST_RELEASED_PROGRAM names no build of commit 336464f; `make test-full` makes one",
+            "DORMOUSE_TEST_RELEASED_PROGRAM names no build of commit 336464f; \
+             `make test-full` makes one",
         );
     };
     if driver() != "qemu" {
@@ -495,37 +471,30 @@ fn sleeping_and_running_sandboxes_keep_their_processes_through_an_upgrade() {
     let host = Host::stopped("");
     let todays = host.folder.join("todays");
     fs::rename(&host.program, &todays).unwrap();
-    assert!(
-        Command::new("cp")
-            .arg(released)
-            .arg(&host.program)
-            .status()
-            .unwrap()
-            .success()
-    );
+    copy_program(&released, &host.program);
 
     host.up();
     for sandbox in ["sleeper", "runner"] {
-        run(&host, &format!("create {sandbox} --ram 256M --idle 1h"));
+        cli(&host, &format!("create {sandbox} --ram 256M --idle 1h")).ok();
         host.sh_in(
             sandbox,
             "echo kept >~/note; setsid sleep 1234567 >/dev/null 2>&1 &",
         );
     }
-    run(&host, "snapshot create sleeper saved");
-    run(&host, "sleep sleeper");
+    cli(&host, "snapshot create sleeper saved").ok();
+    cli(&host, "sleep sleeper").ok();
     let old_vmm = host.vmm_pid("runner");
 
     fs::rename(&todays, &host.program).unwrap();
-    run(&host, "reload");
+    cli(&host, "reload").ok();
 
     assert_eq!(host.sandbox("sleeper")["state"], "asleep");
     assert_eq!(host.vmm_pid("runner"), old_vmm);
-    run(&host, "create copy --template saved");
+    cli(&host, "create copy --template saved").ok();
     let look = "cat ~/note; pgrep -cfx 'sleep 1234567'";
     for sandbox in ["sleeper", "runner", "copy"] {
         assert_eq!(host.sh_in(sandbox, look), "kept\n1", "{sandbox}");
-        run(&host, &format!("sleep {sandbox}"));
+        cli(&host, &format!("sleep {sandbox}")).ok();
         assert_eq!(
             host.sh_in(sandbox, look),
             "kept\n1",
