@@ -6,7 +6,8 @@ use std::process::Child;
 
 use serde_json::{Value, json};
 
-use crate::common::{cli, default_server, parse_json, restart, string};
+use crate::common::{cli, connect, default_server, parse_json, restart, string};
+use crate::sleep::start_server;
 use crate::support::host::send;
 use crate::support::{Host, assert_has, runs_in_vms, scenario, wait_until};
 
@@ -399,4 +400,76 @@ fn hangs_up_if_nothing_listens(forward: &mut Forward) {
 fn cannot_be_taken_twice(forward: &Forward) {
     let (_, port) = forward.to_open_port.split_once(':').unwrap();
     cli(&forward.host, &format!("forward box {port}:1")).fails("picks a free one");
+}
+
+scenario!(a_port_named_in_a_header: sandbox_with_a_server =>
+    needs_the_access_token,
+    says_when_it_is_not_open,
+    must_be_a_port,
+    may_be_e2bs_own,
+    carries_an_upgrade_without_our_headers,
+);
+
+fn sandbox_with_a_server() -> Host {
+    let host = Host::with_sandbox(&[]);
+    start_server(&host, "box");
+    host
+}
+
+fn get_health(host: &Host, port: &str) -> (u16, String) {
+    let request = host.inside("box", "GET", "/health");
+    send(request.header("e2b-sandbox-port", port))
+}
+
+fn needs_the_access_token(host: &Host) {
+    let (id, _) = host.access("box");
+    let request = host
+        .request("GET", "/")
+        .header("e2b-sandbox-id", id)
+        .header("e2b-sandbox-port", 8000);
+    assert_eq!(send(request).0, 401);
+}
+
+fn says_when_it_is_not_open(host: &Host) {
+    let (status, refusal) = get_health(host, "8001");
+    assert_eq!(status, 502);
+    assert_has(&refusal, "port is not open");
+}
+
+fn must_be_a_port(host: &Host) {
+    assert_eq!(get_health(host, "0").0, 400);
+    assert_eq!(get_health(host, "web").0, 400);
+}
+
+fn may_be_e2bs_own(host: &Host) {
+    assert_eq!(get_health(host, "49983").0, 200);
+}
+
+/// Reads the head of a response without reading ahead.
+fn read_head(socket: &mut TcpStream) -> String {
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") {
+        let mut byte = [0];
+        socket.read_exact(&mut byte).unwrap();
+        head.extend(byte);
+    }
+    String::from_utf8(head).unwrap()
+}
+
+fn carries_an_upgrade_without_our_headers(host: &Host) {
+    let key = host.key();
+    let (id, token) = host.access("box");
+    let request = format!(
+        "GET / HTTP/1.1\r\nhost: box\r\nconnection: upgrade\r\nupgrade: shout\r\n\
+         authorization: Bearer {key}\r\nx-access-token: {token}\r\n\
+         e2b-sandbox-id: {id}\r\ne2b-sandbox-port: 8000\r\n\r\n"
+    );
+    let mut socket = connect(host);
+    socket.write_all(request.as_bytes()).unwrap();
+    // The guest names the headers that reached it.
+    let head = read_head(&mut socket);
+    assert_has(&head, "['connection', 'host', 'upgrade']");
+
+    socket.write_all(b"hello\n").unwrap();
+    assert_eq!(io::read_to_string(socket).unwrap(), "HELLO\n");
 }
