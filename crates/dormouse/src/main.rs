@@ -3,32 +3,53 @@
 //! Results go to stdout; progress, notices and errors go to stderr.
 
 mod arguments;
+#[path = "chats/schedules.rs"]
 mod automation;
+#[path = "tools/browser.rs"]
 mod browser;
+#[path = "chats/conversation.rs"]
 mod chat;
 mod client;
+#[path = "sandboxes/copy.rs"]
 mod copy;
 #[cfg(feature = "server")]
+#[path = "server/daemon/mod.rs"]
 mod daemon;
+#[path = "users/devices.rs"]
 mod devices;
+#[path = "network/egress.rs"]
 mod egress;
+#[path = "chats/harnesses.rs"]
 mod library;
+#[path = "chats/manage.rs"]
 mod manage;
 mod mcp;
 mod memory;
+#[path = "templates/models.rs"]
 mod models;
+#[path = "server/maintenance.rs"]
 mod operations;
 mod output;
+#[path = "network/ports.rs"]
 mod ports;
+#[path = "sandboxes/process.rs"]
 mod process;
+#[path = "chats/repositories.rs"]
 mod repositories;
+#[path = "server/control.rs"]
 mod running;
+#[path = "sandboxes/lifecycle.rs"]
 mod sandboxes;
+#[path = "sandboxes/snapshots.rs"]
 mod snapshots;
+#[path = "templates/build.rs"]
 mod templates;
 mod terminal;
+#[path = "tools/connections.rs"]
 mod tools;
+#[path = "sandboxes/holds.rs"]
 mod usage;
+#[path = "tools/vault.rs"]
 mod vault;
 
 use clap::{CommandFactory, Parser};
