@@ -2,14 +2,14 @@
 //! run. docs/reference/performance.md describes the method.
 
 mod api;
-mod boots;
 mod browser;
+mod cold_boot;
+mod commands;
 mod containers;
-mod crowds;
+mod density;
 mod lifecycle;
 mod report;
 mod rig;
-mod work;
 
 use anyhow::bail;
 use dormouse_api::home::Home;
@@ -99,21 +99,21 @@ pub async fn run(home: &Home, options: Options, progress: impl Fn(&str)) -> anyh
                 "sleep" => lifecycle::sleep(&rig).await?,
                 "fork" => lifecycle::fork(&rig).await?,
                 "pause" => lifecycle::pause(&rig, report.reflinks).await?,
-                "exec" => work::exec(&rig).await?,
-                "tools" => work::tools(&rig).await?,
+                "exec" => commands::exec(&rig).await?,
+                "tools" => commands::tools(&rig).await?,
                 "browser" => browser::first_page(&rig).await?,
-                "desktop" => boots::desktop(&rig).await?,
-                "kernel" => boots::kernels(&rig).await?,
-                "copy" => work::copy(&rig).await?,
-                "idle" => crowds::idle(&rig).await?,
-                "woken" => crowds::woken(&rig).await?,
-                _ => crowds::sleepers(&mut rig).await?,
+                "desktop" => cold_boot::desktop(&rig).await?,
+                "kernel" => cold_boot::kernels(&rig).await?,
+                "copy" => commands::copy(&rig).await?,
+                "idle" => density::idle(&rig).await?,
+                "woken" => density::woken(&rig).await?,
+                _ => density::sleepers(&mut rig).await?,
             });
             rig.api.delete_all().await?;
         }
         if let Some(harness) = &options.harness {
             progress(harness);
-            report.rows.push(work::harness(&rig, harness).await?);
+            report.rows.push(commands::harness(&rig, harness).await?);
         }
         Ok(report)
     };
