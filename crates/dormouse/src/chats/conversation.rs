@@ -1,329 +1,300 @@
-//! `chat`: sends messages, and shows the chat's log as it grows. The answer goes to stdout and all else to stderr.
+//! Holds a conversation in the terminal: sends what is typed, and shows the chat's log as it grows.
+//!
+//! The agent's answer goes to stdout, and all else to stderr.
 
-use std::io::IsTerminal;
+use std::io::{self, IsTerminal};
 use std::time::SystemTime;
 
-use anyhow::{Context, bail, ensure};
-use dormouse_api::chat::{
-    Accepted, Agent, Answer, Approval, Chat, ChatChange, Event, NewChat, NewMessage,
-};
+use anyhow::{Context, bail};
+use dormouse_api::chat::{Accepted, Answer, Approval, Chat, ChatChange, NewMessage};
 use reqwest::Method;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
 
-use crate::arguments::ChatOptions;
-use crate::client::{Client, Lines, encode};
-use crate::output::{self, note};
-use crate::{Exit, library, repositories, terminal};
-
-const INTERRUPTED: i32 = 130;
+use super::answer::AnswerPrinter;
+use super::chat_path;
+use super::events::{Event, EventKind, TurnEnd};
+use crate::client::{Client, Lines, event_data};
+use crate::exit::{self, Exit};
+use crate::output::{self, note, notice};
+use crate::terminal;
 
 struct Conversation<'a> {
     client: &'a Client,
-    chat: Chat,
-    /// With `-m`, only the answer to that message is shown.
-    once: bool,
-    /// Our messages whose turns have not ended.
-    ours: Vec<i64>,
-    /// Open requests to reach something. They hold up no turn, and a guest decides when they come, so no bare "yes"
-    /// answers one.
-    wanted: Vec<Approval>,
-    turn: Option<i64>,
-    /// Text that may yet be discarded, each piece with the number of its event. A pipe cannot take text back, so it
-    /// gets none until it is final.
-    held: Vec<(i64, String)>,
-    /// The number of the last event whose text has been printed.
-    printed: i64,
-    mid_line: bool,
+    chat_id: String,
+    /// Whether the chat's harness is `shell`, whose output is never discarded.
+    is_shell: bool,
+    /// Whether the user gave one message with `-m`. Only the answer to that message is then shown.
+    is_one_shot: bool,
+    /// The number of the last event that has been read.
+    last_seq: i64,
+    /// The turn that is under way, which may be someone else's.
+    current_turn: Option<i64>,
+    /// The turns of our messages that have not ended.
+    our_turns: Vec<i64>,
+    /// The open approvals that hold the turn up. The user is asked about the first.
+    approvals: Vec<Approval>,
+    /// The open requests to reach a host. They hold up no turn, and the guest decides when they
+    /// come, so a bare "yes" must never answer one.
+    network_requests: Vec<Approval>,
+    answer: AnswerPrinter,
+    /// The exit status that the last turn calls for.
     status: i32,
 }
 
-pub async fn converse(client: &Client, options: ChatOptions) -> Exit {
-    let (mut chat, once) = (open(client, &options).await?, options.message.is_some());
-    // Without `--end-user`, only `--id` or `--sandbox` can have led to an end user's chat.
-    let is_visiting = chat.end_user != client.end_user;
-    if is_visiting && let Some(end_user) = &chat.end_user {
-        note(format_args!(
-            "note: this chat belongs to the end user {end_user}, and what you send counts as theirs"
-        ));
-    }
-    let wanted: Vec<_> = chat
-        .approvals
-        .extract_if(.., |open| open.rule.is_some())
-        .collect();
-    let mut talk = Conversation {
-        client,
-        chat,
-        once,
-        ours: Vec::new(),
-        wanted: Vec::new(),
-        turn: None,
-        held: Vec::new(),
-        printed: 0,
-        mid_line: false,
-        status: 0,
-    };
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut events = talk.events().await?;
-    match options.message {
-        Some(text) => talk.send(text).await?,
-        None => note(format_args!(
-            "chat {} with {}; Ctrl-C stops a turn, Ctrl-D leaves",
-            talk.chat.id, talk.chat.agent
-        )),
-    }
-    wanted
-        .into_iter()
-        .filter(|_| !once)
-        .for_each(|open| talk.want(open));
-    talk.ask();
-    talk.prompt();
-
-    // With `-m`, stdin may be a script's own, so it is left alone unless there is something to ask.
-    let (mut typed, mut input_open, mut cancelled) = (None, true, false);
-    while !talk.ours.is_empty() || (input_open && !once) {
-        let listening = input_open && (!once || !talk.chat.approvals.is_empty());
-        tokio::select! {
-            line = events.next() => match line {
-                Ok(Some(line)) => talk.show(&line)?,
-                Ok(None) | Err(_) => events = talk.events().await?,
-            },
-            line = async { typed.get_or_insert_with(terminal::lines).recv().await }, if listening => match line {
-                Some(line) => talk.take(line).await?,
-                None => input_open = false,
-            },
-            _ = interrupt.recv() => {
-                // Cancelling stops the current turn, which may be someone else's.
-                if std::mem::replace(&mut cancelled, true) || !talk.turn.is_some_and(|turn| talk.ours.contains(&turn)) {
-                    talk.print_held();
-                    return Ok(INTERRUPTED);
-                }
-                client.post(&talk.path("cancel"), &()).await?;
-            }
-        }
-        cancelled &= talk.turn.is_some();
-    }
-    talk.print_held();
-    if !once && !is_visiting {
-        // It has been seen here, so the app need not mark it as unread.
-        let read = ChatChange {
-            read: Some(talk.chat.last_seq),
-            ..ChatChange::default()
-        };
-        let _ = client
-            .send(
-                client
-                    .request(Method::PATCH, &format!("/api/v1/chats/{}", talk.chat.id))
-                    .json(&read),
-            )
-            .await;
-    }
-    Ok(if once { talk.status } else { 0 })
+/// How the main loop of a conversation came to an end.
+enum Ending {
+    Finished,
+    Interrupted,
 }
 
-async fn open(client: &Client, options: &ChatOptions) -> anyhow::Result<Chat> {
-    let name = encode(&options.agent);
-    if let Some(id) = &options.id {
-        let chat: Chat = client.get(&format!("/api/v1/chats/{}", encode(id))).await?;
-        ensure!(
-            chat.agent == options.agent,
-            "chat {id} is with `{}`, not `{}`",
-            chat.agent,
-            options.agent
-        );
-        return Ok(chat);
+/// Sends `message` and prints the answer. With no message, converses until stdin ends.
+pub async fn run(client: &Client, chat: Chat, message: Option<String>) -> Exit {
+    // Without `--end-user`, only `--id` or `--sandbox` can have led to an end user's chat.
+    let is_own_chat = chat.end_user == client.end_user;
+    if !is_own_chat && let Some(end_user) = &chat.end_user {
+        notice(format_args!(
+            "this chat belongs to the end user {end_user}, and what you send counts as theirs"
+        ));
     }
-    let user = client.for_user();
-    let agent: Agent = user.get(&format!("/api/v1/agents/{name}")).await?;
-    if !options.new
-        && options.sandbox.is_none()
-        && options.repo.is_none()
-        && let Some(latest) = client
-            .get::<Vec<Chat>>(&format!("/api/v1/chats?agent={name}"))
-            .await?
-            .into_iter()
-            .find(|chat| chat.parent.is_none() && chat.end_user == client.end_user)
-    {
-        return Ok(latest);
-    }
-    let repository = match &options.repo {
-        Some(repo) => Some(repositories::find(&user, repo, options.branch.clone()).await?),
-        None => None,
+
+    let is_one_shot = message.is_some();
+    let mut conversation = Conversation {
+        client,
+        chat_id: chat.id.clone(),
+        is_shell: chat.harness == "shell",
+        is_one_shot,
+        last_seq: chat.last_seq,
+        current_turn: None,
+        our_turns: Vec::new(),
+        approvals: Vec::new(),
+        network_requests: Vec::new(),
+        answer: AnswerPrinter::default(),
+        status: exit::SUCCESS,
     };
-    library::ensure_template(&user, agent.template.as_deref()).await?;
-    Ok(client
-        .post(
-            &format!("/api/v1/agents/{name}/chats"),
-            &NewChat {
-                sandbox: options.sandbox.clone(),
-                repository,
-            },
-        )
-        .await?
-        .json()
-        .await?)
+    let ending = conversation.converse(chat, message).await?;
+    conversation.answer.flush();
+
+    if let Ending::Interrupted = ending {
+        return Ok(exit::INTERRUPTED);
+    }
+    if is_one_shot {
+        return Ok(conversation.status);
+    }
+    if is_own_chat {
+        conversation.mark_read().await;
+    }
+    Ok(exit::SUCCESS)
+}
+
+/// The lines that the user types. Stdin is not touched until a line is first waited for.
+#[derive(Default)]
+struct TypedLines {
+    receiver: Option<mpsc::Receiver<String>>,
+}
+
+impl TypedLines {
+    async fn next(&mut self) -> Option<String> {
+        let receiver = self.receiver.get_or_insert_with(terminal::lines);
+        receiver.recv().await
+    }
 }
 
 impl Conversation<'_> {
-    fn path(&self, rest: &str) -> String {
-        format!("/api/v1/chats/{}/{rest}", self.chat.id)
+    async fn converse(&mut self, chat: Chat, message: Option<String>) -> anyhow::Result<Ending> {
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut events = self.subscribe().await?;
+        match message {
+            Some(text) => self.send_message(text).await?,
+            None => note(format_args!(
+                "chat {} with {}; Ctrl-C stops a turn, Ctrl-D leaves",
+                chat.id, chat.agent
+            )),
+        }
+        self.show_open_approvals(chat.approvals);
+        self.prompt();
+
+        let mut typed = TypedLines::default();
+        let mut is_input_open = true;
+        let mut has_cancelled = false;
+        while !self.our_turns.is_empty() || (is_input_open && !self.is_one_shot) {
+            // With `-m`, stdin may be a script's own, so it is read only to answer an approval.
+            let wants_input = !self.is_one_shot || !self.approvals.is_empty();
+            tokio::select! {
+                line = events.next() => match line {
+                    Ok(Some(line)) => self.handle_stream_line(&line)?,
+                    Ok(None) | Err(_) => events = self.subscribe().await?,
+                },
+                line = typed.next(), if is_input_open && wants_input => match line {
+                    Some(line) => self.handle_typed_line(line).await?,
+                    None => is_input_open = false,
+                },
+                _ = interrupt.recv() => {
+                    // The first Ctrl-C cancels the turn, unless it is someone else's. Any other
+                    // Ctrl-C leaves.
+                    if has_cancelled || !self.is_our_turn() {
+                        return Ok(Ending::Interrupted);
+                    }
+                    has_cancelled = true;
+                    self.client.post(&self.route("cancel"), &()).await?;
+                }
+            }
+            if self.current_turn.is_none() {
+                has_cancelled = false;
+            }
+        }
+        Ok(Ending::Finished)
     }
 
-    async fn events(&self) -> anyhow::Result<Lines> {
+    fn is_our_turn(&self) -> bool {
+        self.current_turn
+            .is_some_and(|turn| self.our_turns.contains(&turn))
+    }
+
+    fn prompt(&self) {
+        let is_idle = self.our_turns.is_empty() && self.approvals.is_empty();
+        if is_idle && !self.is_one_shot && terminal::is_interactive() {
+            eprint!("> ");
+        }
+    }
+
+    // Requests to the server.
+
+    fn route(&self, endpoint: &str) -> String {
+        format!("{}/{endpoint}", chat_path(&self.chat_id))
+    }
+
+    /// Opens the stream of the events that follow the last one that has been read.
+    async fn subscribe(&self) -> anyhow::Result<Lines> {
         let request = || {
             self.client
-                .request(Method::GET, &self.path("events"))
-                .header("last-event-id", self.chat.last_seq)
+                .request(Method::GET, &self.route("events"))
+                .header("last-event-id", self.last_seq)
         };
-        self.client.persist(request).await.map(Lines::new)
+        let response = self.client.send_with_retry(request).await?;
+        Ok(Lines::new(response))
     }
 
-    async fn send(&mut self, text: String) -> anyhow::Result<()> {
-        let key = format!(
-            "cli-{}-{}",
-            std::process::id(),
-            SystemTime::UNIX_EPOCH.elapsed()?.as_nanos()
-        );
+    async fn send_message(&mut self, text: String) -> anyhow::Result<()> {
+        // The key makes it safe to send the message again if the server restarts.
+        let nanos = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos();
+        let key = format!("cli-{}-{nanos}", std::process::id());
         let message = NewMessage {
             text,
             files: Vec::new(),
         };
         let request = || {
             self.client
-                .request(Method::POST, &self.path("messages"))
+                .request(Method::POST, &self.route("messages"))
                 .header("idempotency-key", &key)
                 .json(&message)
         };
-        let accepted: Accepted = self.client.persist(request).await?.json().await?;
-        self.ours.push(
-            accepted
-                .seq
-                .context("the server gave the message no number")?,
-        );
+        let accepted: Accepted = self.client.send_with_retry(request).await?.json().await?;
+
+        let turn = accepted
+            .seq
+            .context("the server gave the message no number")?;
+        self.our_turns.push(turn);
         Ok(())
     }
 
-    /// A line is an answer if it can be one, and else a message.
-    async fn take(&mut self, line: String) -> anyhow::Result<()> {
-        let to_harness =
-            |open: &Approval| Some((open.approval.clone(), choose(open, line.trim())?));
-        let to_gateway = |open: &Approval| {
-            let (option, rule) = line.trim().strip_prefix('/')?.split_once(' ')?;
-            (open.rule.as_deref() == Some(rule.trim()))
-                .then(|| (open.approval.clone(), option.to_owned()))
+    /// Records that the chat has been seen here, so that the app does not mark it as unread.
+    async fn mark_read(&self) {
+        let change = ChatChange {
+            read: Some(self.last_seq),
+            ..ChatChange::default()
         };
-        let answer = self
-            .wanted
-            .iter()
-            .find_map(to_gateway)
-            .or_else(|| self.chat.approvals.first().and_then(to_harness));
-        match answer {
-            Some((approval, option)) => {
-                if let Err(error) = self
-                    .client
-                    .post(
-                        &self.path(&format!("approvals/{approval}")),
-                        &Answer { option },
-                    )
-                    .await
-                {
-                    self.aside(error);
-                }
-                self.resolved(&approval);
-                self.prompt();
-            }
-            None if !self.chat.approvals.is_empty()
-                && (self.once || terminal::is_interactive()) =>
-            {
-                self.ask()
-            }
-            None if line.trim().is_empty() => self.prompt(),
-            None => self.send(line).await?,
+        // A chat that stays marked as unread is not worth an error.
+        let _ = self.client.patch(&chat_path(&self.chat_id), &change).await;
+    }
+
+    // What the user types.
+
+    /// Takes a line as the answer to an approval if it can be one, and else as a message.
+    async fn handle_typed_line(&mut self, line: String) -> anyhow::Result<()> {
+        let typed = line.trim();
+        if let Some(choice) = self.parse_choice(typed) {
+            self.send_choice(choice).await;
+            return Ok(());
+        }
+
+        let must_answer_first = self.is_one_shot || terminal::is_interactive();
+        if must_answer_first && !self.approvals.is_empty() {
+            self.ask_first_approval();
+        } else if typed.is_empty() {
+            self.prompt();
+        } else {
+            self.send_message(line).await?;
         }
         Ok(())
     }
 
-    fn show(&mut self, line: &[u8]) -> anyhow::Result<()> {
-        let Some(json) = line.strip_prefix(b"data: ") else {
+    fn parse_choice(&self, typed: &str) -> Option<Choice> {
+        let mut requests = self.network_requests.iter();
+        if let Some(choice) = requests.find_map(|open| Choice::for_network_request(open, typed)) {
+            return Some(choice);
+        }
+        Choice::for_approval(self.approvals.first()?, typed)
+    }
+
+    async fn send_choice(&mut self, choice: Choice) {
+        let path = self.route(&format!("approvals/{}", choice.approval));
+        let answer = Answer {
+            option: choice.option,
+        };
+        if let Err(error) = self.client.post(&path, &answer).await {
+            self.answer.aside(error);
+        }
+        self.remove_approval(&choice.approval);
+        self.prompt();
+    }
+
+    // What the chat's log says.
+
+    fn handle_stream_line(&mut self, line: &[u8]) -> anyhow::Result<()> {
+        let Some(json) = event_data(line) else {
             return Ok(());
         };
-        let Event {
-            seq, kind, fields, ..
-        } = serde_json::from_slice(json)?;
-        self.chat.last_seq = seq;
-        let text = |name: &str| fields[name].as_str().unwrap_or_default();
-        let shown = !self.once || self.turn.is_some_and(|turn| self.ours.contains(&turn));
-        if matches!(kind.as_str(), "tool_call" | "turn_ended") {
-            self.print_held();
-        }
-        match kind.as_str() {
-            "turn_started" => self.turn = fields["turn"].as_i64(),
-            "agent_text" if shown => {
-                self.held.push((seq, text("text").to_owned()));
-                let may_be_discarded = self.turn.is_some() && self.chat.harness != "shell";
-                if std::io::stdout().is_terminal() || !may_be_discarded {
-                    self.print_held();
+        let Event { seq, kind } = serde_json::from_slice(json)?;
+        self.last_seq = seq;
+
+        let is_shown = !self.is_one_shot || self.is_our_turn();
+        match kind {
+            EventKind::TurnStarted { turn } => self.current_turn = Some(turn),
+            EventKind::AgentText { text } if is_shown => self.show_text(seq, text),
+            EventKind::AnswerDiscarded { first, last } if is_shown => {
+                self.answer.discard(first..=last);
+            }
+            EventKind::ToolCall { title } => {
+                // The text that comes before a tool call is final.
+                self.answer.flush();
+                if is_shown {
+                    self.answer.aside(format_args!("[{title}]"));
                 }
             }
-            "answer_discarded" if shown => {
-                let [first, last] =
-                    ["first", "last"].map(|name| fields[name].as_i64().unwrap_or_default());
-                self.held.retain(|(seq, _)| !(first..=last).contains(seq));
-                if self.printed >= first {
-                    self.printed = 0;
-                    self.end_line();
-                    note("note: the answer above broke off, and starts again below");
+            EventKind::AgentFile { file } if is_shown => {
+                let quoted_name = serde_json::to_string(&file.name)?;
+                let text = format!("[a file, which the app shows: {quoted_name}]");
+                self.answer.aside(text);
+            }
+            EventKind::Notice { text } => self.answer.aside(format_args!("note: {text}")),
+            EventKind::SandboxState {
+                boot_ms: Some(millis),
+                restored,
+            } => self.answer.aside(output::describe_start(millis, restored)),
+            EventKind::ApprovalRequested(approval) => self.add_approval(approval),
+            EventKind::ApprovalResolved { approval, outcome } => {
+                self.network_requests
+                    .retain(|open| open.approval != approval);
+                if outcome == "expired" {
+                    self.answer.aside("the approval has expired");
                 }
+                self.remove_approval(&approval);
             }
-            "tool_call" if shown => self.aside(format_args!("[{}]", text("title"))),
-            "agent_file" if shown => self.aside(format_args!(
-                "[a file, which the app shows: {}]",
-                fields["file"]["name"]
-            )),
-            "notice" => self.aside(format_args!("note: {}", text("text"))),
-            "sandbox_state" => fields["boot_ms"]
-                .as_u64()
-                .into_iter()
-                .for_each(|millis| self.aside(output::came_up(millis, fields["restored"] == true))),
-            "approval_requested" if fields["rule"].is_string() => {
-                self.want(serde_json::from_value(fields.clone())?)
-            }
-            "approval_requested"
-                if !self
-                    .chat
-                    .approvals
-                    .iter()
-                    .any(|open| open.approval == text("approval")) =>
-            {
-                self.chat
-                    .approvals
-                    .push(serde_json::from_value(fields.clone())?);
-                if self.chat.approvals.len() == 1 {
-                    self.ask();
-                }
-            }
-            "approval_resolved" => {
-                self.wanted.retain(|open| open.approval != text("approval"));
-                if text("outcome") == "expired" {
-                    self.aside("the approval has expired");
-                }
-                self.resolved(text("approval"));
-            }
-            "turn_ended" => {
-                self.ours
-                    .retain(|&turn| Some(turn) != fields["turn"].as_i64());
-                self.turn = None;
-                self.end_line();
-                self.status = 0;
-                match (text("reason"), fields["exit_code"].as_i64()) {
-                    _ if !shown => {}
-                    ("end_turn", None | Some(0)) => {}
-                    ("end_turn", Some(code)) => note(format_args!("exit status {code}")),
-                    ("error", _) if self.once => bail!("{}", text("message")),
-                    ("error", _) => note(format_args!("error: {}", text("message"))),
-                    (reason, _) => {
-                        note(format_args!("the turn ended: {reason}"));
-                        self.status = 1;
-                    }
+            EventKind::TurnEnded(end) => {
+                self.end_turn(end.turn);
+                if is_shown {
+                    self.report_end(end)?;
                 }
                 self.prompt();
             }
@@ -332,100 +303,148 @@ impl Conversation<'_> {
         Ok(())
     }
 
-    fn print_held(&mut self) {
-        for (seq, text) in std::mem::take(&mut self.held) {
-            let text = if std::io::stdout().is_terminal() {
-                output::plain(&text)
-            } else {
-                text
-            };
-            output::raw(text.as_bytes());
-            self.mid_line = !text.ends_with('\n');
-            self.printed = seq;
+    fn show_text(&mut self, seq: i64, text: String) {
+        self.answer.hold(seq, text);
+        let may_be_discarded = self.current_turn.is_some() && !self.is_shell;
+        if io::stdout().is_terminal() || !may_be_discarded {
+            self.answer.flush();
         }
     }
 
-    fn want(&mut self, open: Approval) {
-        let rule = open.rule.as_deref().unwrap_or_default();
-        let how = match self.once {
-            true => format!(
+    fn end_turn(&mut self, turn: i64) {
+        self.answer.flush();
+        self.answer.end_line();
+        self.our_turns.retain(|&ours| ours != turn);
+        self.current_turn = None;
+        self.status = exit::SUCCESS;
+    }
+
+    /// Tells the user if a turn has not ended normally.
+    fn report_end(&mut self, end: TurnEnd) -> anyhow::Result<()> {
+        let message = end.message.unwrap_or_default();
+        match (end.reason.as_str(), end.exit_code) {
+            ("end_turn", None | Some(0)) => {}
+            ("end_turn", Some(code)) => note(format_args!("exit status {code}")),
+            ("error", _) if self.is_one_shot => bail!(message),
+            ("error", _) => note(format_args!("error: {message}")),
+            (reason, _) => {
+                note(format_args!("the turn ended: {reason}"));
+                self.status = exit::FAILURE;
+            }
+        }
+        Ok(())
+    }
+
+    // Approvals.
+
+    /// Shows the approvals that were already open when the conversation began.
+    fn show_open_approvals(&mut self, approvals: Vec<Approval>) {
+        for approval in approvals {
+            if approval.rule.is_none() {
+                self.approvals.push(approval);
+            } else if !self.is_one_shot {
+                self.add_network_request(approval);
+            }
+        }
+        self.ask_first_approval();
+    }
+
+    fn add_approval(&mut self, new: Approval) {
+        if new.rule.is_some() {
+            self.add_network_request(new);
+            return;
+        }
+        let is_known = |open: &Approval| open.approval == new.approval;
+        if self.approvals.iter().any(is_known) {
+            return;
+        }
+        self.approvals.push(new);
+        if self.approvals.len() == 1 {
+            self.ask_first_approval();
+        }
+    }
+
+    fn add_network_request(&mut self, request: Approval) {
+        let rule = request.rule.as_deref().unwrap_or_default();
+        let remedy = if self.is_one_shot {
+            format!(
                 "run: dormouse chats answer {} {} once|always",
-                self.chat.id, open.approval
-            ),
-            false => format!("type `/once {rule}` or `/always {rule}`"),
+                self.chat_id, request.approval
+            )
+        } else {
+            format!("type `/once {rule}` or `/always {rule}`")
         };
-        self.aside(format_args!("note: {rule} was refused; to allow it, {how}"));
-        self.wanted.push(open);
+        let text = format!("note: {rule} was refused; to allow it, {remedy}");
+        self.answer.aside(text);
+        self.network_requests.push(request);
     }
 
-    fn resolved(&mut self, approval: &str) {
-        let was_first = self
-            .chat
-            .approvals
-            .first()
-            .is_some_and(|open| open.approval == approval);
-        self.chat.approvals.retain(|open| open.approval != approval);
-        if was_first {
-            self.ask();
+    /// Forgets an approval. If the user was being asked about it, they are asked about the next.
+    fn remove_approval(&mut self, id: &str) {
+        let first = self.approvals.first();
+        let was_being_asked = first.is_some_and(|open| open.approval == id);
+        self.approvals.retain(|open| open.approval != id);
+        if was_being_asked {
+            self.ask_first_approval();
         }
     }
 
-    fn ask(&mut self) {
-        let Some(open) = self.chat.approvals.first().cloned() else {
+    fn ask_first_approval(&mut self) {
+        let Some(approval) = self.approvals.first() else {
             return;
         };
-        let detail = open
-            .detail
-            .iter()
-            .flat_map(|detail| detail.lines())
-            .map(|line| format!("\n    {line}"));
-        self.aside(format_args!(
-            "approval needed: {}{}",
-            open.title,
-            detail.collect::<String>()
-        ));
-        (1..)
-            .zip(&open.options)
-            .for_each(|(number, option)| note(format_args!("  {number}. {}", option.name)));
+        let mut question = format!("approval needed: {}", approval.title);
+        for line in approval.detail.as_deref().unwrap_or_default().lines() {
+            question += &format!("\n    {line}");
+        }
+        self.answer.aside(question);
+
+        for (index, option) in approval.options.iter().enumerate() {
+            note(format_args!("  {}. {}", index + 1, option.name));
+        }
         note(format_args!(
             "type y, n or a number, or run: dormouse chats answer {} {} allow|reject",
-            self.chat.id, open.approval
+            self.chat_id, approval.approval
         ));
-    }
-
-    fn prompt(&self) {
-        if !self.once
-            && self.ours.is_empty()
-            && self.chat.approvals.is_empty()
-            && terminal::is_interactive()
-        {
-            eprint!("> ");
-        }
-    }
-
-    fn aside(&mut self, text: impl std::fmt::Display) {
-        if std::io::stdout().is_terminal() {
-            self.end_line();
-        }
-        note(text);
-    }
-
-    fn end_line(&mut self) {
-        if std::mem::take(&mut self.mid_line) {
-            output::raw(b"\n");
-        }
     }
 }
 
-/// The id of the option that `typed` stands for.
-fn choose(open: &Approval, typed: &str) -> Option<String> {
-    let of_kind = |kind: &str| open.options.iter().find(|option| option.kind == kind);
-    let option = match typed.to_lowercase().as_str() {
-        "y" | "yes" | "allow" => of_kind("allow_once"),
-        "n" | "no" | "reject" => of_kind("reject_once"),
-        number => open
-            .options
-            .get(number.parse::<usize>().ok()?.checked_sub(1)?),
-    };
-    option.map(|option| option.id.clone())
+/// The user's answer to an approval.
+struct Choice {
+    /// The approval's id.
+    approval: String,
+    /// The id of the option that the user has chosen.
+    option: String,
+}
+
+impl Choice {
+    /// Reads `y`, `n` or an option's number as an answer to `approval`.
+    fn for_approval(approval: &Approval, typed: &str) -> Option<Self> {
+        let options = &approval.options;
+        let of_kind = |kind: &str| options.iter().find(|option| option.kind == kind);
+        let option = match typed.to_lowercase().as_str() {
+            "y" | "yes" | "allow" => of_kind("allow_once")?,
+            "n" | "no" | "reject" => of_kind("reject_once")?,
+            other => {
+                let number: usize = other.parse().ok()?;
+                options.get(number.checked_sub(1)?)?
+            }
+        };
+        Some(Self {
+            approval: approval.approval.clone(),
+            option: option.id.clone(),
+        })
+    }
+
+    /// Reads `/OPTION RULE`, as in `/once example.com`, if the rule is the one that is requested.
+    fn for_network_request(request: &Approval, typed: &str) -> Option<Self> {
+        let (option, rule) = typed.strip_prefix('/')?.split_once(' ')?;
+        if request.rule.as_deref() != Some(rule.trim()) {
+            return None;
+        }
+        Some(Self {
+            approval: request.approval.clone(),
+            option: option.to_owned(),
+        })
+    }
 }

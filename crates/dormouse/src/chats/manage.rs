@@ -1,319 +1,213 @@
-//! Commands that only make, list and delete records: secrets, agents, chats and users.
+//! `chats`: lists, inspects and changes chats from outside a conversation.
 
-use std::io::{BufRead, Read};
+use anyhow::ensure;
+use clap::{Args, Subcommand};
+use dormouse_api::chat::{Accepted, Answer, Chat, ChatChange};
+use dormouse_api::repository::{Diff, NewPull, Pull};
 
-use anyhow::{Context, ensure};
-use dormouse_api::chat::{self, Accepted, Agent, Answer, Chat};
-use dormouse_api::host::{NewUser, User};
-use dormouse_api::sandbox::{NewSecret, Secret};
-use reqwest::{Method, StatusCode};
+use super::chat_path;
+use crate::client::{Client, Lines, encode, event_data};
+use crate::output::{self, Format, line, note, notice};
 
-use crate::arguments::{
-    AgentCommand, Approve, BuiltinOptions, ChatsCommand, SecretCommand, UserCommand,
-};
-use crate::client::{Client, Lines, encode, refused_with};
-use crate::output::{self, line, note};
-use crate::{devices, operations, repositories, terminal};
-
-/// Well over what the server takes, so that the refusal is the server's.
-const MAX_SECRET_FILE: u64 = 128 * 1024;
-const MIN_SCRUBBED: usize = 6;
-
-pub async fn secret(client: &Client, command: SecretCommand) -> anyhow::Result<()> {
-    let path = |name: &str| format!("/secrets/{}", encode(name));
-    match command {
-        SecretCommand::Set { name, host, query } => {
-            let exists = match client.get::<Secret>(&path(&name)).await {
-                Err(error) if refused_with(&error, StatusCode::NOT_FOUND) => false,
-                found => found.map(|_| true)?,
-            };
-            ensure!(
-                exists || !host.is_empty(),
-                "a new secret needs `--host HOST`: only those hosts are ever sent it"
-            );
-            let route = if exists {
-                path(&name)
-            } else {
-                "/secrets".into()
-            };
-            let (value, hosts) = (
-                read_secret(&format!("the value of {name}"))?,
-                Some(host).filter(|hosts| !hosts.is_empty()),
-            );
-            let is_short = value.len() < MIN_SCRUBBED;
-            client
-                .post(
-                    &route,
-                    &NewSecret {
-                        name: Some(name),
-                        value,
-                        metadata: None,
-                        hosts,
-                        query,
-                        randomized_placeholder: None,
-                    },
-                )
-                .await?;
-            if is_short {
-                note(format_args!(
-                    "note: a value under {MIN_SCRUBBED} bytes is not taken out of replies that repeat it"
-                ));
-            }
-        }
-        SecretCommand::Ls(format) => {
-            output::list(
-                format,
-                &client.get::<Vec<Secret>>("/secrets").await?,
-                ["NAME", "HOSTS", "UPDATED"],
-                |secret| {
-                    [
-                        secret.name.clone(),
-                        secret.hosts.join(","),
-                        secret.updated_at.clone(),
-                    ]
-                },
-            );
-        }
-        SecretCommand::Rm { name } => client.delete(&path(&name)).await?,
-    }
-    Ok(())
+#[derive(Subcommand)]
+#[command(defer = true)]
+pub enum Command {
+    /// List chats, the latest first.
+    Ls(Format),
+    /// Print a chat's events, one JSON object a line.
+    Log {
+        /// The chat's id.
+        id: String,
+    },
+    /// Answer an approval, for example from another terminal.
+    Answer(AnswerArgs),
+    /// Stop a chat's current turn, and its task agents.
+    Cancel {
+        /// The chat's id.
+        id: String,
+    },
+    /// Show what a chat has changed in its repository.
+    Diff {
+        /// The chat's id.
+        id: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Commit and push a chat's changes, open a pull request unless one is open, and print its URL.
+    ///
+    /// See docs/owner/repositories.md.
+    Pr(PullRequestArgs),
+    /// Choose whether failed checks and comments on a chat's pull request wake the chat.
+    Watch {
+        /// The chat's id.
+        id: String,
+        /// Whether to watch the pull request.
+        #[arg(value_parser = ["on", "off"])]
+        setting: String,
+    },
+    /// Give a chat a title.
+    Rename {
+        /// The chat's id.
+        id: String,
+        /// The new title.
+        title: String,
+    },
+    /// Delete a chat, and its sandbox unless another chat uses that.
+    Rm {
+        /// The chat's id.
+        id: String,
+    },
 }
 
-/// From a terminal, one line that is not shown. From a file, its text however it was saved, less the blanks around it.
-pub fn read_secret(name: &str) -> anyhow::Result<String> {
-    let (mut bytes, mut stdin) = (Vec::new(), std::io::stdin().lock().take(MAX_SECRET_FILE));
-    match terminal::without_echo() {
-        Some(_hidden) => {
-            note(format_args!(
-                "paste {name}, and press Enter (it is not shown)"
-            ));
-            stdin.read_until(b'\n', &mut bytes)
-        }
-        None => stdin.read_to_end(&mut bytes),
-    }
-    .context("cannot read the value from stdin")?;
-    let text = dormouse_api::units::text(&bytes);
-    ensure!(
-        !text.trim().is_empty(),
-        "stdin is empty; pipe the value in, or paste it at the prompt"
-    );
-    ensure!(
-        !text.contains(char::REPLACEMENT_CHARACTER),
-        "the value is not text"
-    );
-    Ok(text.trim().to_owned())
-}
-
-pub async fn agent(client: &Client, command: AgentCommand) -> anyhow::Result<()> {
+pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
     match command {
-        AgentCommand::Create {
-            name,
-            harness,
-            preset,
-            instructions,
-            model,
-            approve,
-            machine,
-            builtin,
-        } => {
-            let BuiltinOptions {
-                model_api: api,
-                model_url: url,
-                model_sandbox: sandbox,
-                model_secret: secret,
-                context,
-                budget,
-                max_steps,
-            } = *builtin;
-            let builtin = chat::Builtin {
-                api,
-                url,
-                sandbox,
-                secret,
-                context_tokens: context,
-                budget_tokens: budget,
-                max_steps,
-            };
-            let agent = Agent {
-                name,
-                preset,
-                instructions,
-                tools: Some(machine.tool)
-                    .filter(|rules| !rules.is_empty())
-                    .map(FromIterator::from_iter),
-                builtin: Some(builtin).filter(|builtin| *builtin != chat::Builtin::default()),
-                harness: harness.unwrap_or_default(),
-                model,
-                approve: if approve == Approve::Auto {
-                    chat::Approve::Auto
-                } else {
-                    chat::Approve::Ask
-                },
-                template: Some(machine.template),
-                cpus: machine.cpus,
-                ram_mib: machine.ram,
-                disk_mib: machine.disk,
-                idle_seconds: machine.idle.map(|idle| idle.as_secs()),
-                allow: machine.rules.allow,
-                deny: machine.rules.deny,
-                ports: machine.rules.ports,
-                exempt: machine.rules.exempt,
-                secrets: machine.secret,
-                memory: machine.memory,
-                memory_credentials: machine.memory_credentials,
-            };
-            client.post("/api/v1/agents", &agent).await?;
-            note(format_args!("next: dormouse chat {}", agent.name));
-        }
-        AgentCommand::Ls(format) => {
-            output::list(
-                format,
-                &client.get::<Vec<Agent>>("/api/v1/agents").await?,
-                ["NAME", "HARNESS", "MODEL", "APPROVE"],
-                |agent| {
-                    let approve = format!("{:?}", agent.approve).to_lowercase();
-                    [
-                        agent.name.clone(),
-                        agent.harness.clone(),
-                        agent.model.clone().unwrap_or_default(),
-                        approve,
-                    ]
-                },
-            );
-        }
-        AgentCommand::Rm { name } => {
-            client
-                .delete(&format!("/api/v1/agents/{}", encode(name)))
-                .await?
-        }
-    }
-    Ok(())
-}
-
-pub async fn chats(client: &Client, command: ChatsCommand) -> anyhow::Result<()> {
-    let path = |id: &str| format!("/api/v1/chats/{}", encode(id));
-    match command {
-        ChatsCommand::Ls(format) => {
-            let headings = ["ID", "AGENT", "SANDBOX", "STATE", "LAST ACTIVE", "TITLE"];
-            let all: Vec<Chat> = client.get("/api/v1/chats").await?;
-            let cells = |chat: &Chat| {
-                let state = match chat.approvals.first() {
-                    Some(open) if open.rule.is_none() || chat.waiting == 0 => {
-                        format!("asking {}", open.approval)
-                    }
-                    _ if chat.waiting > 0 => "working".into(),
-                    _ => chat.sandbox_state.clone().unwrap_or_default(),
-                };
-                [
-                    chat.id.clone(),
-                    chat.agent.clone(),
-                    chat.sandbox.clone(),
-                    state,
-                    chat.updated_at.clone(),
-                    chat.title.clone().unwrap_or_default(),
-                ]
-            };
-            output::list_with_end_users(format, &all, headings, cells, |chat| {
-                chat.end_user.clone()
-            });
-        }
-        ChatsCommand::Log { id } => {
-            let mut lines = Lines::new(
-                client
-                    .send(
-                        client.request(Method::GET, &format!("{}/events?follow=false", path(&id))),
-                    )
-                    .await?,
-            );
-            while let Some(line) = lines.next().await? {
-                output::raw(line.strip_prefix(b"data: ").unwrap_or_default());
-            }
-        }
-        ChatsCommand::Answer {
-            id,
-            approval,
-            option,
-        } => {
-            client
-                .post(
-                    &format!("{}/approvals/{}", path(&id), encode(approval)),
-                    &Answer { option },
-                )
-                .await?;
-        }
-        ChatsCommand::Cancel { id } => {
-            if client
-                .post(&format!("{}/cancel", path(&id)), &())
-                .await?
-                .json::<Accepted>()
-                .await?
-                .seq
-                .is_none()
-            {
-                note("no turn is under way in this chat; any task agents below it are stopped");
-            }
-        }
-        ChatsCommand::Rename { id, title } => {
-            let change = chat::ChatChange {
-                title: Some(title),
-                ..Default::default()
-            };
-            client
-                .send(client.request(Method::PATCH, &path(&id)).json(&change))
-                .await?;
-        }
-        ChatsCommand::Diff { id, format } => repositories::diff(client, &path(&id), format).await?,
-        ChatsCommand::Pr { id, title, body } => {
-            repositories::open_pull(client, &path(&id), title, body).await?
-        }
-        ChatsCommand::Watch { id, setting } => {
-            let change = chat::ChatChange {
+        Command::Ls(format) => list(client, format).await,
+        Command::Log { id } => print_log(client, &id).await,
+        Command::Answer(args) => answer(client, args).await,
+        Command::Cancel { id } => cancel(client, &id).await,
+        Command::Diff { id, format } => print_diff(client, &id, format).await,
+        Command::Pr(args) => open_pull_request(client, args).await,
+        Command::Watch { id, setting } => {
+            let change = ChatChange {
                 watch: Some(setting == "on"),
-                ..Default::default()
+                ..ChatChange::default()
             };
-            client
-                .send(client.request(Method::PATCH, &path(&id)).json(&change))
-                .await?;
+            update(client, &id, &change).await
         }
-        ChatsCommand::Rm { id } => client.delete(&path(&id)).await?,
+        Command::Rename { id, title } => {
+            let change = ChatChange {
+                title: Some(title),
+                ..ChatChange::default()
+            };
+            update(client, &id, &change).await
+        }
+        Command::Rm { id } => client.delete(&chat_path(&id)).await,
+    }
+}
+
+async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
+    let chats: Vec<Chat> = client.get("/api/v1/chats").await?;
+    let headings = ["ID", "AGENT", "SANDBOX", "STATE", "LAST ACTIVE", "TITLE"];
+    let cells = |chat: &Chat| {
+        [
+            chat.id.clone(),
+            chat.agent.clone(),
+            chat.sandbox.clone(),
+            describe_state(chat),
+            chat.updated_at.clone(),
+            chat.title.clone().unwrap_or_default(),
+        ]
+    };
+    let end_user = |chat: &Chat| chat.end_user.clone();
+    output::list_with_end_users(format, &chats, headings, cells, end_user);
+    Ok(())
+}
+
+fn describe_state(chat: &Chat) -> String {
+    let is_working = chat.waiting > 0;
+    // A request to reach a host holds up no turn, so it is shown only once the chat is idle.
+    if let Some(open) = chat.approvals.first()
+        && (open.rule.is_none() || !is_working)
+    {
+        return format!("asking {}", open.approval);
+    }
+    if is_working {
+        return "working".into();
+    }
+    chat.sandbox_state.clone().unwrap_or_default()
+}
+
+async fn print_log(client: &Client, id: &str) -> anyhow::Result<()> {
+    let path = format!("{}/events?follow=false", chat_path(id));
+    let mut lines = Lines::new(client.download(&path).await?);
+    while let Some(next) = lines.next().await? {
+        if let Some(json) = event_data(&next) {
+            output::raw(json);
+        }
     }
     Ok(())
 }
 
-pub async fn user(client: &Client, command: UserCommand) -> anyhow::Result<()> {
-    let keyed = match command {
-        UserCommand::Add { name } => client.post("/api/v1/users", &NewUser { name }).await?,
-        UserCommand::Rekey { name } => {
-            client
-                .post(&format!("/api/v1/users/{}/key", encode(name)), &())
-                .await?
-        }
-        UserCommand::Quota(options) => return operations::set_quota(client, options).await,
-        UserCommand::Ls(format) => {
-            let headings = ["NAME", "ID", "CREATED", "AWAKE", "RAM", "DISK"];
-            output::list(
-                format,
-                &client.get::<Vec<User>>("/api/v1/users").await?,
-                headings,
-                |user| {
-                    let [awake, ram, disk] = operations::describe(user.quota);
-                    [
-                        user.name.clone(),
-                        user.id.clone(),
-                        user.created_at.clone(),
-                        awake,
-                        ram,
-                        disk,
-                    ]
-                },
-            );
-            return Ok(());
-        }
-    };
-    let user: User = keyed.json().await?;
-    line(user.key.context("the server gave no key")?);
-    if let Some(revoked) = user.revoked {
-        devices::report_revoked(revoked);
+#[derive(Args)]
+pub struct AnswerArgs {
+    /// The chat's id.
+    id: String,
+    /// The approval's id, which `chat` and `chats ls` show.
+    approval: String,
+    /// `allow`, `reject`, or the id or kind of an option, such as `always`.
+    option: String,
+}
+
+async fn answer(client: &Client, args: AnswerArgs) -> anyhow::Result<()> {
+    let path = format!(
+        "{}/approvals/{}",
+        chat_path(&args.id),
+        encode(args.approval)
+    );
+    let option = args.option;
+    client.post(&path, &Answer { option }).await?;
+    Ok(())
+}
+
+async fn cancel(client: &Client, id: &str) -> anyhow::Result<()> {
+    let path = format!("{}/cancel", chat_path(id));
+    let accepted: Accepted = client.post_and_read(&path, &()).await?;
+    if accepted.seq.is_none() {
+        note("no turn is under way in this chat; any task agents below it are stopped");
     }
+    Ok(())
+}
+
+async fn update(client: &Client, id: &str, change: &ChatChange) -> anyhow::Result<()> {
+    client.patch(&chat_path(id), change).await?;
+    Ok(())
+}
+
+async fn print_diff(client: &Client, id: &str, format: Format) -> anyhow::Result<()> {
+    let diff: Diff = client.get(&format!("{}/changes", chat_path(id))).await?;
+    if format.json {
+        output::json(&diff);
+        return Ok(());
+    }
+
+    for file in &diff.files {
+        output::guest_text(&format!(
+            "{} {} (+{} -{})\n{}",
+            file.kind, file.path, file.added, file.removed, file.patch
+        ));
+    }
+    if diff.more || diff.files.iter().any(|file| file.cut) {
+        notice("the diff is too long to be shown whole; `git diff` in the sandbox has all of it");
+    }
+    Ok(())
+}
+
+#[derive(Args)]
+pub struct PullRequestArgs {
+    /// The chat's id.
+    id: String,
+    /// The pull request's title [default: the chat's title]
+    #[arg(long, allow_hyphen_values = true)]
+    title: Option<String>,
+    /// The pull request's description.
+    #[arg(long, default_value = "", allow_hyphen_values = true)]
+    body: String,
+}
+
+async fn open_pull_request(client: &Client, args: PullRequestArgs) -> anyhow::Result<()> {
+    let chat: Chat = client.get(&chat_path(&args.id)).await?;
+    let title = args.title.or(chat.title).unwrap_or_default();
+    ensure!(
+        !title.is_empty(),
+        "the chat has no title; give one with `--title`"
+    );
+
+    let path = format!("{}/pull", chat_path(&args.id));
+    let request = NewPull {
+        title,
+        body: args.body,
+    };
+    let pull: Pull = client.post_and_read(&path, &request).await?;
+    line(pull.url);
     Ok(())
 }

@@ -1,111 +1,52 @@
-//! Forges, repositories, and a chat's changes to one.
+//! `repo`: lists repositories, and shows and sets their set-up scripts.
 
-use std::io::{IsTerminal, Read};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
-use dormouse_api::chat::Chat;
-use dormouse_api::repository::{
-    Diff, Forge, NewCheckout, NewForge, NewPull, Pull, Repository, RepositoryDetail, Setup,
-};
-use reqwest::Method;
+use anyhow::Context;
+use clap::Subcommand;
+use dormouse_api::repository::{Repository, RepositoryDetail, Setup};
 use serde::Serialize;
 
-use crate::arguments::{ForgeCommand, Format, RepoCommand};
+use super::forges::{self, forge_path};
 use crate::client::{Client, encode};
-use crate::manage::read_secret;
-use crate::output::{self, line, note};
+use crate::input;
+use crate::output::{self, Format, line, note};
 
-const FORGES: &str = "/api/v1/forges";
-/// Well over what the server takes, so that the refusal is the server's.
-const MAX_SCRIPT_FILE: u64 = 256 * 1024;
+/// The most that is read of a script. It is well over what the server takes, so that the refusal
+/// is the server's.
+const MAX_SCRIPT_BYTES: u64 = 256 * 1024;
 
-pub async fn forge(client: &Client, command: ForgeCommand) -> anyhow::Result<()> {
+#[derive(Subcommand)]
+#[command(defer = true)]
+pub enum Command {
+    /// List the repositories that the connected accounts can see.
+    Ls(Format),
+    /// Print or set a repository's set-up script.
+    ///
+    /// The script runs once, in the repository's first clone. Later chats start from the result.
+    Setup {
+        /// The repository's URL, or `owner/name` if only one forge is connected.
+        repo: String,
+        /// The new script, or `-` for stdin. An empty file removes the script. Without a file, the
+        /// current script is printed.
+        file: Option<PathBuf>,
+    },
+}
+
+pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
     match command {
-        ForgeCommand::Connect {
-            url,
-            git_name,
-            git_email,
-        } => {
-            let new = NewForge {
-                token: read_secret("the token")?,
-                url: Some(url),
-                git_name,
-                git_email,
-            };
-            let Forge {
-                name,
-                login,
-                git_name,
-                git_email,
-                ..
-            } = client.post(FORGES, &new).await?.json().await?;
-            note(format_args!(
-                "connected {login} at {name}; commits are by {git_name} <{git_email}>"
-            ));
-            note("next: dormouse chat AGENT --repo OWNER/NAME");
+        Command::Ls(format) => list(client, format).await,
+        Command::Setup { repo, file } => {
+            let route = repository_route(client, &repo).await?;
+            match file {
+                Some(file) => set_script(client, &route, &file).await,
+                None => print_script(client, &route).await,
+            }
         }
-        ForgeCommand::Ls(format) => {
-            output::list(
-                format,
-                &client.get::<Vec<Forge>>(FORGES).await?,
-                ["NAME", "KIND", "LOGIN", "COMMITS AS"],
-                |forge| {
-                    [
-                        forge.name.clone(),
-                        forge.kind.clone(),
-                        forge.login.clone(),
-                        format!("{} <{}>", forge.git_name, forge.git_email),
-                    ]
-                },
-            );
-        }
-        ForgeCommand::Rm { name } => client.delete(&format!("{FORGES}/{}", encode(name))).await?,
     }
-    Ok(())
 }
 
-/// `typed` is `owner/name`, with or without a forge before it, or any URL that git would take.
-pub async fn find(
-    client: &Client,
-    typed: &str,
-    branch: Option<String>,
-) -> anyhow::Result<NewCheckout> {
-    let forges: Vec<Forge> = client.get(FORGES).await?;
-    let plain = match typed.trim().strip_prefix("git@") {
-        Some(rest) => rest.replacen(':', "/", 1),
-        None => typed
-            .trim()
-            .trim_start_matches("https://")
-            .trim_start_matches("www.")
-            .to_owned(),
-    };
-    let plain = plain.trim_end_matches('/').trim_end_matches(".git");
-    let below = |forge: &Forge| {
-        plain
-            .strip_prefix(forge.url.trim_start_matches("https://"))?
-            .strip_prefix('/')
-    };
-    let (forge, name) = match (
-        forges.iter().find_map(|forge| Some((forge, below(forge)?))),
-        &forges[..],
-    ) {
-        (Some(found), _) => found,
-        (None, [only]) if plain.matches('/').count() == 1 => (only, plain),
-        (None, []) => bail!("no forge is connected; run `dormouse forge connect`"),
-        (None, [first, ..]) => {
-            bail!(
-                "`{typed}` does not say which repository; write it like `{}/owner/name`",
-                first.url
-            )
-        }
-    };
-    Ok(NewCheckout {
-        forge: forge.name.clone(),
-        name: name.splitn(3, '/').take(2).collect::<Vec<_>>().join("/"),
-        branch,
-    })
-}
-
+/// A repository as `repo ls --json` prints it.
 #[derive(Serialize)]
 struct Row {
     forge: String,
@@ -113,128 +54,62 @@ struct Row {
     repository: Repository,
 }
 
-pub async fn repo(client: &Client, command: RepoCommand) -> anyhow::Result<()> {
-    match command {
-        RepoCommand::Ls(format) => {
-            let mut rows = Vec::new();
-            for Forge { name, .. } in client.get::<Vec<Forge>>(FORGES).await? {
-                let all: Vec<Repository> = client
-                    .get(&format!("{FORGES}/{}/repositories", encode(&name)))
-                    .await?;
-                rows.extend(all.into_iter().map(|repository| Row {
-                    forge: name.clone(),
-                    repository,
-                }));
-            }
-            output::list(
-                format,
-                &rows,
-                ["FORGE", "NAME", "BRANCH", "ACCESS"],
-                |Row { forge, repository }| {
-                    let access = if repository.private {
-                        "private"
-                    } else {
-                        "public"
-                    };
-                    [
-                        forge.clone(),
-                        repository.name.clone(),
-                        repository.default_branch.clone(),
-                        access.into(),
-                    ]
-                },
-            );
+async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
+    let mut rows = Vec::new();
+    for forge in forges::fetch_all(client).await? {
+        let path = format!("{}/repositories", forge_path(&forge.name));
+        let repositories: Vec<Repository> = client.get(&path).await?;
+        for repository in repositories {
+            rows.push(Row {
+                forge: forge.name.clone(),
+                repository,
+            });
         }
-        RepoCommand::Setup { repo, file } => {
-            let NewCheckout { forge, name, .. } = find(client, &repo, None).await?;
-            let (owner, name) = name
-                .split_once('/')
-                .with_context(|| format!("`{repo}` names no repository"))?;
-            let path = format!(
-                "{FORGES}/{}/repositories/{}/{}",
-                encode(forge),
-                encode(owner),
-                encode(name)
-            );
-            let Some(file) = file else {
-                let script = client.get::<RepositoryDetail>(&path).await?.setup;
-                if script.is_empty() {
-                    note("it has no set-up script")
-                } else {
-                    line(script)
-                }
-                return Ok(());
-            };
-            let input: Box<dyn Read> = if file == *"-" {
-                Box::new(std::io::stdin())
-            } else {
-                Box::new(fs_err::File::open(file)?)
-            };
-            let mut bytes = Vec::new();
-            input.take(MAX_SCRIPT_FILE).read_to_end(&mut bytes)?;
-            let setup = Setup {
-                script: dormouse_api::units::text(&bytes),
-            };
-            client
-                .send(
-                    client
-                        .request(Method::PUT, &format!("{path}/setup"))
-                        .json(&setup),
-                )
-                .await?;
-        }
+    }
+
+    let headings = ["FORGE", "NAME", "BRANCH", "ACCESS"];
+    output::list(format, &rows, headings, |row| {
+        let is_private = row.repository.private;
+        let access = if is_private { "private" } else { "public" };
+        [
+            row.forge.clone(),
+            row.repository.name.clone(),
+            row.repository.default_branch.clone(),
+            access.into(),
+        ]
+    });
+    Ok(())
+}
+
+/// The API's path for the repository that the user has named.
+async fn repository_route(client: &Client, typed: &str) -> anyhow::Result<String> {
+    let repository = forges::find_repository(client, typed, None).await?;
+    let (owner, name) = repository
+        .name
+        .split_once('/')
+        .with_context(|| format!("`{typed}` names no repository"))?;
+    Ok(format!(
+        "{}/repositories/{}/{}",
+        forge_path(&repository.forge),
+        encode(owner),
+        encode(name)
+    ))
+}
+
+async fn print_script(client: &Client, route: &str) -> anyhow::Result<()> {
+    let detail: RepositoryDetail = client.get(route).await?;
+    if detail.setup.is_empty() {
+        note("it has no set-up script");
+    } else {
+        line(detail.setup);
     }
     Ok(())
 }
 
-pub async fn diff(client: &Client, chat: &str, format: Format) -> anyhow::Result<()> {
-    let diff: Diff = client.get(&format!("{chat}/changes")).await?;
-    if format.json {
-        output::json(&diff);
-        return Ok(());
-    }
-    for file in &diff.files {
-        let text = format!(
-            "{} {} (+{} -{})\n{}",
-            file.kind, file.path, file.added, file.removed, file.patch
-        );
-        output::raw(
-            if std::io::stdout().is_terminal() {
-                output::plain(&text)
-            } else {
-                text
-            }
-            .as_bytes(),
-        );
-    }
-    if diff.more || diff.files.iter().any(|file| file.cut) {
-        note(
-            "note: the diff is too long to be shown whole; `git diff` in the sandbox has all of it",
-        );
-    }
-    Ok(())
-}
-
-pub async fn open_pull(
-    client: &Client,
-    chat: &str,
-    title: Option<String>,
-    body: String,
-) -> anyhow::Result<()> {
-    let title = title
-        .or(client.get::<Chat>(chat).await?.title)
-        .unwrap_or_default();
-    ensure!(
-        !title.is_empty(),
-        "the chat has no title; give one with `--title`"
-    );
-    line(
-        client
-            .post(&format!("{chat}/pull"), &NewPull { title, body })
-            .await?
-            .json::<Pull>()
-            .await?
-            .url,
-    );
+async fn set_script(client: &Client, route: &str, file: &Path) -> anyhow::Result<()> {
+    let bytes = input::read_up_to(input::open(file)?, MAX_SCRIPT_BYTES)?;
+    let script = input::decode_file(file, &bytes)?;
+    let path = format!("{route}/setup");
+    client.put(&path, &Setup { script }).await?;
     Ok(())
 }

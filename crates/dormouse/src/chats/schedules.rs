@@ -1,152 +1,131 @@
-//! Schedules and webhooks.
+//! `schedule`: sends messages to a chat at set times.
 
-use dormouse_api::automation::{NewSchedule, NewWebhook, Schedule, Webhook};
+use clap::{Args, Subcommand};
+use dormouse_api::automation::{NewSchedule, Schedule};
+use jiff::tz::TimeZone;
 
-use crate::arguments::{ScheduleCommand, WebhookCommand};
+use super::{MESSAGE_CHARS, chat_path};
 use crate::client::{Client, encode};
-use crate::output::{self, line, note};
+use crate::output::{self, Format, line, note, notice};
 
-fn start_of(text: &str) -> String {
-    text.chars().take(60).collect()
+const SCHEDULES: &str = "/api/v1/schedules";
+
+#[derive(Subcommand)]
+#[command(defer = true)]
+pub enum Command {
+    /// Add a schedule, and print its id.
+    Add(AddArgs),
+    /// List schedules.
+    Ls(Format),
+    /// Resume a schedule that was paused because its device was logged out or its key replaced.
+    Resume {
+        /// The schedule's id.
+        #[arg(required_unless_present = "all")]
+        id: Option<String>,
+        /// Resume every paused schedule.
+        #[arg(long, conflicts_with = "id")]
+        all: bool,
+    },
+    /// Delete a schedule.
+    Rm {
+        /// The schedule's id.
+        id: String,
+    },
+}
+
+pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Add(args) => add(client, args).await,
+        Command::Ls(format) => list(client, format).await,
+        Command::Resume { id: Some(id), .. } => resume(client, &id).await,
+        Command::Resume { id: None, .. } => resume_all(client).await,
+        Command::Rm { id } => client.delete(&schedule_path(&id)).await,
+    }
+}
+
+fn schedule_path(id: &str) -> String {
+    format!("{SCHEDULES}/{}", encode(id))
+}
+
+#[derive(Args)]
+pub struct AddArgs {
+    /// The id of the chat that gets the message.
+    chat: String,
+    /// When to send it, as five cron fields, such as `'0 9 * * MON-FRI'`.
+    cron: String,
+    /// The message to send.
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    message: String,
+    /// The time zone of the cron fields, such as `Europe/Paris` [default: this machine's]
+    #[arg(long, visible_alias = "tz", value_name = "ZONE")]
+    time_zone: Option<String>,
+}
+
+async fn add(client: &Client, args: AddArgs) -> anyhow::Result<()> {
+    let path = format!("{}/schedules", chat_path(&args.chat));
+    let request = NewSchedule {
+        cron: args.cron,
+        time_zone: args.time_zone.or_else(system_time_zone),
+        text: args.message,
+    };
+    let schedule: Schedule = client.post_and_read(&path, &request).await?;
+    note(format_args!(
+        "{} ({}) Next: {}",
+        schedule.description,
+        schedule.time_zone,
+        schedule.next_at.unwrap_or_default()
+    ));
+    line(schedule.id);
+    Ok(())
+}
+
+fn system_time_zone() -> Option<String> {
+    TimeZone::system().iana_name().map(str::to_owned)
+}
+
+async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
+    let schedules: Vec<Schedule> = client.get(SCHEDULES).await?;
+    let headings = ["ID", "CHAT", "CRON", "ZONE", "NEXT", "MESSAGE"];
+    let end_user = |schedule: &Schedule| schedule.end_user.clone();
+    output::list_with_end_users(format, &schedules, headings, cells, end_user);
+
+    for Schedule { id, paused, .. } in &schedules {
+        if let Some(reason) = paused {
+            notice(format_args!(
+                "{id} is paused, because {reason}; next: dormouse schedule resume {id}"
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn cells(schedule: &Schedule) -> [String; 6] {
+    let next = match schedule.paused {
+        Some(_) => "paused".to_owned(),
+        None => schedule.next_at.clone().unwrap_or_default(),
+    };
+    [
+        schedule.id.clone(),
+        schedule.chat.clone(),
+        schedule.cron.clone(),
+        schedule.time_zone.clone(),
+        next,
+        output::first_chars(&schedule.text, MESSAGE_CHARS),
+    ]
 }
 
 async fn resume(client: &Client, id: &str) -> anyhow::Result<()> {
-    client
-        .post(&format!("/api/v1/schedules/{}/resume", encode(id)), &())
-        .await?;
+    let path = format!("{}/resume", schedule_path(id));
+    client.post(&path, &()).await?;
     Ok(())
 }
 
-pub async fn schedule(client: &Client, command: ScheduleCommand) -> anyhow::Result<()> {
-    match command {
-        ScheduleCommand::Add {
-            chat,
-            cron,
-            message: text,
-            time_zone,
-        } => {
-            let time_zone =
-                time_zone.or_else(|| jiff::tz::TimeZone::system().iana_name().map(str::to_owned));
-            let path = format!("/api/v1/chats/{}/schedules", encode(chat));
-            let added: Schedule = client
-                .post(
-                    &path,
-                    &NewSchedule {
-                        cron,
-                        time_zone,
-                        text,
-                    },
-                )
-                .await?
-                .json()
-                .await?;
-            note(format_args!(
-                "{} ({}) Next: {}",
-                added.description,
-                added.time_zone,
-                added.next_at.unwrap_or_default()
-            ));
-            line(added.id);
-        }
-        ScheduleCommand::Ls(format) => {
-            let all: Vec<Schedule> = client.get("/api/v1/schedules").await?;
-            let cells = |one: &Schedule| {
-                let Schedule {
-                    id,
-                    chat,
-                    cron,
-                    time_zone,
-                    next_at,
-                    paused,
-                    text,
-                    ..
-                } = one.clone();
-                let next = if paused.is_some() {
-                    "paused".to_owned()
-                } else {
-                    next_at.unwrap_or_default()
-                };
-                [id, chat, cron, time_zone, next, start_of(&text)]
-            };
-            output::list_with_end_users(
-                format,
-                &all,
-                ["ID", "CHAT", "CRON", "ZONE", "NEXT", "MESSAGE"],
-                cells,
-                |one| one.end_user.clone(),
-            );
-            for one in &all {
-                if let Some(why) = &one.paused {
-                    note(format_args!(
-                        "note: {0} is paused, because {why}; next: dormouse schedule resume {0}",
-                        one.id
-                    ));
-                }
-            }
-        }
-        ScheduleCommand::Resume { id: Some(id), .. } => resume(client, &id).await?,
-        ScheduleCommand::Resume { id: None, .. } => {
-            let mut paused: Vec<Schedule> = client.get("/api/v1/schedules").await?;
-            paused.retain(|one| one.paused.is_some());
-            for one in &paused {
-                resume(client, &one.id).await?;
-            }
-            note(format_args!("schedules resumed: {}", paused.len()));
-        }
-        ScheduleCommand::Rm { id } => {
-            client
-                .delete(&format!("/api/v1/schedules/{}", encode(id)))
-                .await?
-        }
+async fn resume_all(client: &Client) -> anyhow::Result<()> {
+    let mut schedules: Vec<Schedule> = client.get(SCHEDULES).await?;
+    schedules.retain(|schedule| schedule.paused.is_some());
+    for schedule in &schedules {
+        resume(client, &schedule.id).await?;
     }
-    Ok(())
-}
-
-pub async fn webhook(client: &Client, command: WebhookCommand) -> anyhow::Result<()> {
-    match command {
-        WebhookCommand::Add {
-            chat,
-            message: text,
-            format,
-        } => {
-            let path = format!("/api/v1/chats/{}/webhooks", encode(chat));
-            let added: Webhook = client
-                .post(&path, &NewWebhook { text })
-                .await?
-                .json()
-                .await?;
-            match format.json {
-                true => output::json(&added),
-                false => line(format_args!(
-                    "{}\n{}",
-                    added.url,
-                    added.secret.unwrap_or_default()
-                )),
-            }
-        }
-        WebhookCommand::Ls(format) => {
-            let all: Vec<Webhook> = client.get("/api/v1/webhooks").await?;
-            let cells = |one: &Webhook| {
-                [
-                    one.id.clone(),
-                    one.chat.clone(),
-                    one.url.clone(),
-                    start_of(&one.text),
-                ]
-            };
-            output::list_with_end_users(
-                format,
-                &all,
-                ["ID", "CHAT", "URL", "MESSAGE"],
-                cells,
-                |one| one.end_user.clone(),
-            );
-        }
-        WebhookCommand::Rm { id } => {
-            client
-                .delete(&format!("/api/v1/webhooks/{}", encode(id)))
-                .await?
-        }
-    }
+    note(format_args!("schedules resumed: {}", schedules.len()));
     Ok(())
 }

@@ -1,359 +1,190 @@
-//! The tools, and what each does.
+//! Carries out the calls of the MCP server's tools.
 
-use std::path::{Component, Path, PathBuf};
+use std::ffi::OsStr;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use dormouse_api::network::{NewPreview, Preview};
-use dormouse_api::sandbox::{NewSandbox, NewSandboxExtras, Sandbox};
+use dormouse_api::sandbox::{Map, NewSandbox, NewSandboxExtras, Sandbox};
 use reqwest::Method;
-use rmcp::model::{CallToolResult, ContentBlock, JsonObject, Tool, ToolAnnotations};
-use serde::Deserialize;
+use rmcp::model::{CallToolResult, ContentBlock, JsonObject};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::{Server, command};
-use crate::client::{Client, Inside, encode};
-use crate::{copy, sandboxes};
+use super::catalog::{Action, Arguments, SandboxAction, ToolSpec};
+use super::command;
+use super::scope::{CREATED_BY_MCP, Scope};
+use crate::client::{Client, SandboxClient, encode, sandbox_path};
+use crate::sandboxes::copy::{self, RemotePath};
 
-/// In the metadata of the sandboxes that it has made.
-const MARK: &str = "dormouse.mcp";
-const DEFAULT_SECONDS: u64 = 120;
-const MAX_READ: usize = 1 << 20;
-const PICTURES: [(&[u8], &str); 2] = [(b"\x89PNG", "image/png"), (b"\xFF\xD8\xFF", "image/jpeg")];
+const DEFAULT_TIMEOUT_SECONDS: u64 = 120;
+const MAX_READ_BYTES: usize = 1 << 20;
 
-/// A name, a JSON type and a description. A name that ends in `?` may be left out.
-type Parameter = (&'static str, &'static str, &'static str);
+pub async fn call(
+    scope: &Scope,
+    tool: &ToolSpec,
+    arguments: JsonObject,
+    cancelled: &CancellationToken,
+) -> anyhow::Result<CallToolResult> {
+    let arguments = tool.parse_arguments(arguments)?;
+    // The server may have started, or moved, since the last call.
+    let client = Client::find()?.acting_for(scope.end_user.clone());
 
-const SANDBOX: Parameter = ("sandbox", "string", "Its id or name.");
-const PATH: Parameter = (
-    "path",
-    "string",
-    "In the sandbox. A relative one starts at the user's home.",
-);
-const LOCAL_PATH: Parameter = (
-    "local_path",
-    "string",
-    "Relative to the shared local folder.",
-);
-
-const TOOLS: [(&str, &str, &[Parameter]); 9] = [
-    (
-        "create_sandbox",
-        "Makes a Linux sandbox with access to the internet, and gives its id.",
-        &[
-            ("name?", "string", "Letters, digits, `-`, `_` and `.`."),
-            (
-                "template?",
-                "string",
-                "The default is `base`: Debian with Python, pip, git, curl and sudo.",
-            ),
-        ],
-    ),
-    (
-        "list_sandboxes",
-        "Lists the sandboxes that these tools can use.",
-        &[],
-    ),
-    (
-        "delete_sandbox",
-        "Deletes a sandbox with all its files.",
-        &[SANDBOX],
-    ),
-    (
-        "run_command",
-        "Runs a shell command, and gives its exit code and output. Of long output it keeps the start and the end.",
-        &[
-            SANDBOX,
-            ("command", "string", "For bash."),
-            ("cwd?", "string", "The folder to run it in."),
-            (
-                "timeout_seconds?",
-                "integer",
-                "It is killed after this long. The default is 120.",
-            ),
-            (
-                "background?",
-                "boolean",
-                "Leave it running, as for a server, and give its pid at once.",
-            ),
-        ],
-    ),
-    (
-        "read_file",
-        "Reads a file of up to 1 MiB: text as it is, a PNG or JPEG as a picture, and anything else as base64.",
-        &[SANDBOX, PATH],
-    ),
-    (
-        "write_file",
-        "Writes a file, and makes its folders.",
-        &[
-            SANDBOX,
-            PATH,
-            ("content", "string", "All of it."),
-            ("base64?", "boolean", "Whether the content is base64."),
-        ],
-    ),
-    (
-        "preview_port",
-        "Gives a link at which the user can open a web server that runs in a sandbox.",
-        &[SANDBOX, ("port", "integer", "The port that it listens on.")],
-    ),
-    (
-        "upload",
-        "Copies a local file or folder of any size into a sandbox.",
-        &[SANDBOX, LOCAL_PATH, PATH],
-    ),
-    (
-        "download",
-        "Copies a file or folder of any size out of a sandbox.",
-        &[SANDBOX, PATH, LOCAL_PATH],
-    ),
-];
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Arguments {
-    name: Option<String>,
-    template: Option<String>,
-    sandbox: String,
-    command: String,
-    cwd: Option<String>,
-    timeout_seconds: Option<u64>,
-    background: bool,
-    path: String,
-    local_path: PathBuf,
-    content: String,
-    base64: bool,
-    port: u16,
-}
-
-fn read_arguments(tool: &str, mut given: JsonObject) -> anyhow::Result<Arguments> {
-    given.retain(|_, value| !value.is_null());
-    let names = || {
-        TOOLS
-            .iter()
-            .filter(|known| known.0 == tool)
-            .flat_map(|known| known.2)
-            .map(|parameter| parameter.0)
+    let action = match tool.action {
+        Action::CreateSandbox => return create_sandbox(&client, arguments).await,
+        Action::ListSandboxes => return list_sandboxes(&client, scope).await,
+        Action::On(action) => action,
     };
-    if let Some(odd) = given
-        .keys()
-        .find(|key| names().all(|name| name.trim_end_matches('?') != *key))
-    {
-        bail!("`{tool}` takes no `{odd}`");
+    let sandbox: Sandbox = client.get(&sandbox_path(&arguments.sandbox)).await?;
+    scope.check_sandbox(&sandbox)?;
+    let sandbox = SandboxClient::new(&client, sandbox)?;
+
+    match action {
+        SandboxAction::RunCommand => return run_command(&sandbox, arguments, cancelled).await,
+        SandboxAction::ReadFile => return read_file(&sandbox, &arguments.path).await,
+        SandboxAction::PreviewPort => return preview_port(&sandbox, arguments.port).await,
+        SandboxAction::Delete => client.delete(&sandbox_path(&sandbox.id)).await?,
+        SandboxAction::WriteFile => write_file(&sandbox, arguments).await?,
+        SandboxAction::Upload => {
+            let source = scope.local_path(&arguments.local_path)?;
+            copy::copy_in(&client, source, remote_path(&sandbox, &arguments.path)).await?;
+        }
+        SandboxAction::Download => {
+            let destination = scope.local_path(&arguments.local_path)?;
+            copy::copy_out(&client, remote_path(&sandbox, &arguments.path), destination).await?;
+        }
     }
-    if let Some(missing) = names().find(|name| !name.ends_with('?') && !given.contains_key(*name)) {
-        bail!("`{tool}` needs `{missing}`");
-    }
-    serde_json::from_value(given.into()).context("an argument has the wrong type")
+    Ok(text_result("Done."))
 }
 
-fn text(text: impl ToString) -> CallToolResult {
+fn text_result(text: impl ToString) -> CallToolResult {
     CallToolResult::success(vec![ContentBlock::text(text.to_string())])
 }
 
-fn describe(sandbox: &Sandbox) -> Value {
-    json!({"id": sandbox.id, "name": sandbox.dormouse.name, "template": sandbox.template, "state": sandbox.dormouse.state})
+fn remote_path<'a>(sandbox: &'a SandboxClient, path: &'a str) -> RemotePath<'a> {
+    RemotePath {
+        sandbox: &sandbox.id,
+        path: OsStr::new(path),
+        user: None,
+    }
 }
 
-async fn read_file(inside: &Inside, route: &str) -> anyhow::Result<CallToolResult> {
-    let (mut response, mut bytes) = (
-        inside
-            .client
-            .send(inside.request(Method::GET, route))
-            .await?,
-        Vec::new(),
+fn file_route(path: &str) -> String {
+    format!("/files?path={}", encode(path))
+}
+
+fn describe(sandbox: &Sandbox) -> Value {
+    json!({
+        "id": sandbox.id,
+        "name": sandbox.dormouse.name,
+        "template": sandbox.template,
+        "state": sandbox.dormouse.state,
+    })
+}
+
+async fn create_sandbox(client: &Client, arguments: Arguments) -> anyhow::Result<CallToolResult> {
+    let metadata = Map::from([(CREATED_BY_MCP.to_owned(), "true".to_owned())]);
+    let request = NewSandbox {
+        template: arguments.template,
+        metadata: Some(metadata),
+        dormouse: NewSandboxExtras {
+            name: arguments.name,
+            ..NewSandboxExtras::default()
+        },
+        ..NewSandbox::default()
+    };
+    let sandbox: Sandbox = client.post_and_read("/v2/sandboxes", &request).await?;
+    Ok(text_result(describe(&sandbox)))
+}
+
+async fn list_sandboxes(client: &Client, scope: &Scope) -> anyhow::Result<CallToolResult> {
+    let sandboxes: Vec<Sandbox> = client.get("/v2/sandboxes").await?;
+    let usable: Value = sandboxes
+        .iter()
+        .filter(|sandbox| scope.check_sandbox(sandbox).is_ok())
+        .map(describe)
+        .collect();
+    Ok(text_result(usable))
+}
+
+async fn run_command(
+    sandbox: &SandboxClient,
+    arguments: Arguments,
+    cancelled: &CancellationToken,
+) -> anyhow::Result<CallToolResult> {
+    let timeout_seconds = arguments.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+    ensure!(
+        timeout_seconds > 0,
+        "`timeout_seconds` must be 1 or more; use `background` for no limit"
     );
+    let config = command::bash(arguments.command, arguments.cwd);
+    if arguments.background {
+        let pid = command::start_detached(sandbox, config).await?;
+        return Ok(text_result(json!({"pid": pid})));
+    }
+
+    let outcome = command::run(sandbox, config, timeout_seconds, cancelled).await?;
+    let content = vec![ContentBlock::text(json!(outcome).to_string())];
+    if outcome.exit_code == Some(0) {
+        Ok(CallToolResult::success(content))
+    } else {
+        Ok(CallToolResult::error(content))
+    }
+}
+
+async fn read_file(sandbox: &SandboxClient, path: &str) -> anyhow::Result<CallToolResult> {
+    let request = sandbox.request(Method::GET, &file_route(path));
+    let mut response = sandbox.client.send(request).await?;
+    let mut bytes = Vec::new();
     while let Some(chunk) = response.chunk().await? {
         bytes.extend_from_slice(&chunk);
         ensure!(
-            bytes.len() <= MAX_READ,
+            bytes.len() <= MAX_READ_BYTES,
             "the file is over 1 MiB; read a part of it with a command"
         );
     }
-    Ok(
-        match (
-            PICTURES.iter().find(|(start, _)| bytes.starts_with(start)),
-            str::from_utf8(&bytes),
-        ) {
-            (Some((_, kind)), _) => {
-                CallToolResult::success(vec![ContentBlock::image(BASE64.encode(&bytes), *kind)])
-            }
-            (None, Ok(content)) => text(content),
-            (None, Err(_)) => text(json!({"base64": BASE64.encode(&bytes)})),
-        },
-    )
+
+    if let Some(media_type) = picture_type(&bytes) {
+        let picture = ContentBlock::image(BASE64.encode(&bytes), media_type);
+        return Ok(CallToolResult::success(vec![picture]));
+    }
+    match str::from_utf8(&bytes) {
+        Ok(text) => Ok(text_result(text)),
+        Err(_) => Ok(text_result(json!({"base64": BASE64.encode(&bytes)}))),
+    }
 }
 
-impl Server {
-    pub fn tools(&self) -> Vec<Tool> {
-        let offered = TOOLS
-            .iter()
-            .filter(|(.., parameters)| self.folder.is_some() || !parameters.contains(&LOCAL_PATH));
-        let describe = |&(name, about, parameters): &(&'static str, &'static str, &[Parameter])| {
-            let property = |&(name, kind, about): &Parameter| {
-                (
-                    name.trim_end_matches('?').to_owned(),
-                    json!({"type": kind, "description": about}),
-                )
-            };
-            let required: Vec<_> = parameters
-                .iter()
-                .map(|parameter| parameter.0)
-                .filter(|name| !name.ends_with('?'))
-                .collect();
-            let schema = json!({"type": "object", "properties": JsonObject::from_iter(parameters.iter().map(property)), "required": required, "additionalProperties": false});
-            let hints =
-                ToolAnnotations::new().read_only(["list_sandboxes", "read_file"].contains(&name));
-            Tool::new(name, about, schema.as_object().cloned().unwrap_or_default())
-                .with_annotations(hints)
-        };
-        offered.map(describe).collect()
+/// The media type of a file, if it is a picture that a model can be shown.
+fn picture_type(bytes: &[u8]) -> Option<&'static str> {
+    if bytes.starts_with(b"\x89PNG") {
+        Some("image/png")
+    } else if bytes.starts_with(b"\xFF\xD8\xFF") {
+        Some("image/jpeg")
+    } else {
+        None
     }
+}
 
-    fn reaches(&self, sandbox: &Sandbox) -> bool {
-        self.check_reach(sandbox).is_ok()
-    }
+async fn write_file(sandbox: &SandboxClient, arguments: Arguments) -> anyhow::Result<()> {
+    let content = if arguments.base64 {
+        let decoded = BASE64.decode(arguments.content.trim());
+        decoded.context("the content is not base64")?
+    } else {
+        arguments.content.into_bytes()
+    };
+    let request = sandbox.request(Method::POST, &file_route(&arguments.path));
+    sandbox.client.send(request.body(content)).await?;
+    Ok(())
+}
 
-    fn check_reach(&self, sandbox: &Sandbox) -> anyhow::Result<()> {
-        ensure!(
-            sandbox.dormouse.end_user == self.end_user,
-            "that sandbox is an end user's, and these tools were not started with `--end-user`"
-        );
-        ensure!(
-            self.reaches_all || sandbox.metadata.contains_key(MARK),
-            "these tools did not make that sandbox, and were not started with `--all`"
-        );
-        Ok(())
-    }
-
-    /// A link that an earlier download has left must not lead out either.
-    fn local(&self, given: &Path) -> anyhow::Result<PathBuf> {
-        let folder = self.folder.as_ref().context("no local folder is shared")?;
-        let path = folder.join(given);
-        let real = path
-            .ancestors()
-            .find(|part| part.symlink_metadata().is_ok())
-            .and_then(|part| part.canonicalize().ok());
-        let is_inside = real.is_some_and(|real| real.starts_with(folder))
-            && path.components().all(|part| part != Component::ParentDir);
-        is_inside
-            .then_some(path)
-            .with_context(|| format!("`local_path` must stay inside {}", folder.display()))
-    }
-
-    pub async fn call(
-        &self,
-        tool: &str,
-        given: JsonObject,
-        cancelled: &CancellationToken,
-    ) -> anyhow::Result<CallToolResult> {
-        // The server may have started, or moved, since the last call.
-        let (given, client) = (
-            read_arguments(tool, given)?,
-            Client::find()?.acting_for(self.end_user.clone()),
-        );
-        if tool == "create_sandbox" {
-            let (metadata, dormouse) = (
-                Some([(MARK.into(), "true".into())].into()),
-                NewSandboxExtras {
-                    name: given.name,
-                    ..Default::default()
-                },
-            );
-            let new = NewSandbox {
-                template: given.template,
-                metadata,
-                dormouse,
-                ..NewSandbox::default()
-            };
-            return Ok(text(describe(
-                &client.post("/v2/sandboxes", &new).await?.json().await?,
-            )));
-        }
-        if tool == "list_sandboxes" {
-            let all = client.get::<Vec<Sandbox>>("/v2/sandboxes").await?;
-            return Ok(text(Value::from_iter(
-                all.iter()
-                    .filter(|sandbox| self.reaches(sandbox))
-                    .map(describe),
-            )));
-        }
-        let sandbox: Sandbox = client.get(&sandboxes::path(&given.sandbox)).await?;
-        self.check_reach(&sandbox)?;
-        let inside = client.inside(sandbox)?;
-        let (route, remote) = (
-            format!("/files?path={}", encode(&given.path)),
-            format!("{}:{}", inside.id, given.path),
-        );
-        match tool {
-            "delete_sandbox" => client.delete(&sandboxes::path(&inside.id)).await?,
-            "run_command" => {
-                ensure!(
-                    given.timeout_seconds != Some(0),
-                    "`timeout_seconds` must be 1 or more; use `background` for no limit"
-                );
-                let seconds =
-                    (!given.background).then_some(given.timeout_seconds.unwrap_or(DEFAULT_SECONDS));
-                let (outcome, has_failed) =
-                    command::run(&inside, given.command, given.cwd, seconds, cancelled).await?;
-                let content = vec![ContentBlock::text(outcome.to_string())];
-                return Ok(if has_failed {
-                    CallToolResult::error(content)
-                } else {
-                    CallToolResult::success(content)
-                });
-            }
-            "read_file" => return read_file(&inside, &route).await,
-            "write_file" => {
-                let content = if given.base64 {
-                    BASE64
-                        .decode(given.content.trim())
-                        .context("the content is not base64")?
-                } else {
-                    given.content.into()
-                };
-                client
-                    .send(inside.request(Method::POST, &route).body(content))
-                    .await?;
-            }
-            "preview_port" => {
-                let new = NewPreview {
-                    port: given.port,
-                    own_port: None,
-                    seconds: None,
-                };
-                return Ok(text(
-                    client
-                        .post(&format!("/api/v1/sandboxes/{}/previews", inside.id), &new)
-                        .await?
-                        .json::<Preview>()
-                        .await?
-                        .url,
-                ));
-            }
-            "upload" => {
-                copy::copy(
-                    &client,
-                    self.local(&given.local_path)?.as_os_str(),
-                    remote.as_ref(),
-                    None,
-                )
-                .await?
-            }
-            "download" => {
-                copy::copy(
-                    &client,
-                    remote.as_ref(),
-                    self.local(&given.local_path)?.as_os_str(),
-                    None,
-                )
-                .await?
-            }
-            _ => bail!("there is no tool named `{tool}`"),
-        }
-        Ok(text("Done."))
-    }
+async fn preview_port(sandbox: &SandboxClient, port: u16) -> anyhow::Result<CallToolResult> {
+    let path = format!("/api/v1/sandboxes/{}/previews", sandbox.id);
+    let request = NewPreview {
+        port,
+        own_port: None,
+        seconds: None,
+    };
+    let preview: Preview = sandbox.client.post_and_read(&path, &request).await?;
+    Ok(text_result(preview.url))
 }

@@ -1,85 +1,123 @@
-//! `memory unsaved`: the work that sandboxes could not save.
+//! `memory unsaved`: recovers the work that sandboxes could not save.
 
+use std::io::{self, IsTerminal};
+
+use clap::Subcommand;
 use dormouse_api::memory::{Edited, RestoreUnsaved, Unsaved};
 use indicatif::HumanBytes;
 use reqwest::Method;
 
-use super::Remote;
-use crate::arguments::UnsavedCommand;
-use crate::client::encode;
-use crate::output::{self, line, note, plain};
+use super::MEMORY;
+use crate::client::{Client, encode};
+use crate::output::{self, Format, line, notice, sanitize};
 
-const PAGE: usize = 1000;
+const PAGE_SIZE: usize = 1000;
 
-async fn list(remote: &Remote) -> anyhow::Result<Vec<Unsaved>> {
+#[derive(Subcommand)]
+#[command(defer = true)]
+pub enum Command {
+    /// List the unsaved work, with its files.
+    Ls(Format),
+    /// Write one unsaved file to stdout.
+    Show {
+        /// The id of the unsaved work.
+        id: String,
+        /// The file's path in the memory.
+        path: String,
+    },
+    /// Merge unsaved files into the memory.
+    Restore {
+        /// The id of the unsaved work.
+        id: String,
+        /// The files to merge [default: all of them]
+        paths: Vec<String>,
+    },
+    /// Discard unsaved work for good.
+    Rm {
+        /// The id of the unsaved work.
+        id: String,
+    },
+}
+
+pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Ls(format) => list(client, format).await,
+        Command::Show { id, path } => print_file(client, &id, &path).await,
+        Command::Restore { id, paths } => restore(client, &id, paths).await,
+        Command::Rm { id } => discard(client, &id).await,
+    }
+}
+
+fn unsaved_path(id: &str) -> String {
+    format!("{MEMORY}/unsaved/{}", encode(id))
+}
+
+async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
+    let mut all = fetch_all(client).await?;
+    all.sort_by(|first, second| first.time.cmp(&second.time));
+    if format.json {
+        output::json(&all);
+        return Ok(());
+    }
+
+    for work in &all {
+        line(format_args!(
+            "{}  {}  sandbox {}: {}",
+            work.id,
+            work.time,
+            work.sandbox,
+            sanitize(&work.reason)
+        ));
+        for file in &work.files {
+            let size = HumanBytes(file.size);
+            line(format_args!("    {} ({size})", sanitize(&file.path)));
+        }
+    }
+    Ok(())
+}
+
+async fn fetch_all(client: &Client) -> anyhow::Result<Vec<Unsaved>> {
     let mut all: Vec<Unsaved> = Vec::new();
     loop {
         let cursor = all.last().map(|work| encode(&work.id)).unwrap_or_default();
-        let page: Vec<Unsaved> = remote
-            .get(&format!("/unsaved?limit={PAGE}&cursor={cursor}"))
-            .await?;
-        let is_last = page.len() < PAGE;
+        let path = format!("{MEMORY}/unsaved?limit={PAGE_SIZE}&cursor={cursor}");
+        let page: Vec<Unsaved> = client.get(&path).await?;
+        let is_last_page = page.len() < PAGE_SIZE;
         all.extend(page);
-        if is_last {
-            all.sort_by(|first, second| first.time.cmp(&second.time));
+        if is_last_page {
             return Ok(all);
         }
     }
 }
 
-fn show(work: &Unsaved) {
-    line(format_args!(
-        "{}  {}  sandbox {}: {}",
-        work.id,
-        work.time,
-        work.sandbox,
-        plain(&work.reason)
-    ));
-    for file in &work.files {
-        line(format_args!(
-            "    {} ({})",
-            plain(&file.path),
-            HumanBytes(file.size)
-        ));
+async fn print_file(client: &Client, id: &str, path: &str) -> anyhow::Result<()> {
+    let route = format!("{}/file?path={}", unsaved_path(id), encode(path));
+    let mut response = client.download(&route).await?;
+    let is_terminal = io::stdout().is_terminal();
+    while let Some(chunk) = response.chunk().await? {
+        if is_terminal {
+            output::raw(sanitize(&String::from_utf8_lossy(&chunk)).as_bytes());
+        } else {
+            output::raw(&chunk);
+        }
     }
+    Ok(())
 }
 
-pub(super) async fn run(remote: &Remote, command: UnsavedCommand) -> anyhow::Result<()> {
-    match command {
-        UnsavedCommand::Ls(format) if format.json => output::json(&list(remote).await?),
-        UnsavedCommand::Ls(_) => list(remote).await?.iter().for_each(show),
-        UnsavedCommand::Show { id, path } => {
-            let request = remote.request(
-                Method::GET,
-                &format!("/unsaved/{}/file?path={}", encode(id), encode(path)),
-            );
-            let mut response = remote.client.send(request).await?;
-            let is_terminal = std::io::IsTerminal::is_terminal(&std::io::stdout());
-            while let Some(chunk) = response.chunk().await? {
-                if is_terminal {
-                    output::raw(plain(&String::from_utf8_lossy(&chunk)).as_bytes());
-                } else {
-                    output::raw(&chunk);
-                }
-            }
-        }
-        UnsavedCommand::Restore { id, paths } => {
-            let request = remote.request(Method::POST, &format!("/unsaved/{}/restore", encode(id)));
-            let Edited { conflicts } = remote
-                .answer(request.json(&RestoreUnsaved { paths }))
-                .await?;
-            for path in conflicts {
-                note(format_args!(
-                    "note: {path} has changed since, and both sides are kept"
-                ));
-            }
-        }
-        UnsavedCommand::Rm { id } => {
-            remote
-                .client
-                .send(remote.request(Method::DELETE, &format!("/unsaved/{}", encode(id))))
-                .await?;
-        }
+async fn restore(client: &Client, id: &str, paths: Vec<String>) -> anyhow::Result<()> {
+    let route = format!("{}/restore", unsaved_path(id));
+    let request = RestoreUnsaved { paths };
+    let edited: Edited = client.post_and_read(&route, &request).await?;
+    for path in edited.conflicts {
+        notice(format_args!(
+            "{path} has changed since, and both sides are kept"
+        ));
     }
+    Ok(())
+}
+
+async fn discard(client: &Client, id: &str) -> anyhow::Result<()> {
+    let request = client.request(Method::DELETE, &unsaved_path(id));
+    client.send(request).await?;
     Ok(())
 }

@@ -1,130 +1,112 @@
-//! `cp`: a file or folder in or out, as a tar stream in flat memory.
+//! `cp`: copies a file or folder into or out of a sandbox, as a tar stream in constant memory.
 
-use std::ffi::OsStr;
-use std::io::{self, BufReader, BufWriter};
+use std::ffi::{OsStr, OsString};
+use std::io::{self, BufReader};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use futures_util::{StreamExt, TryStreamExt, stream};
-use reqwest::{Body, Method, RequestBuilder, Response};
-use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
+use clap::Args;
+use futures_util::TryStreamExt;
+use reqwest::Method;
+use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use crate::client::{Client, encode};
+use crate::client::upload::{self, CHUNK_BYTES};
+use crate::client::{Client, SandboxClient, encode};
 
-const CHUNK: usize = 256 * 1024;
-
-/// `SANDBOX:PATH`. A local path with a colon in it needs a slash before that, as in `./a:b`.
-fn remote(side: &OsStr) -> Option<(&str, &OsStr)> {
-    let (name, path) = side
-        .as_bytes()
-        .split_at(side.as_bytes().iter().position(|&byte| byte == b':')?);
-    Some((
-        str::from_utf8(name)
-            .ok()
-            .filter(|name| !name.is_empty() && !name.contains('/'))?,
-        OsStr::from_bytes(&path[1..]),
-    ))
+#[derive(Args)]
+pub struct CopyArgs {
+    /// What to copy: a local path, or `SANDBOX:PATH`.
+    source: OsString,
+    /// Where to put the copy: `SANDBOX:PATH`, or a local path.
+    destination: OsString,
+    /// The user who owns what is created in the sandbox.
+    #[arg(short, long)]
+    user: Option<String>,
 }
 
-pub async fn copy(
-    client: &Client,
-    source: &OsStr,
-    destination: &OsStr,
-    user: Option<String>,
-) -> anyhow::Result<()> {
-    let user = user.map_or(String::new(), |user| format!("&username={}", encode(user)));
-    let route =
-        |path: &OsStr| format!("/files?archive=true&path={}{user}", encode(path.as_bytes()));
-    match (remote(source), remote(destination)) {
-        (None, Some((sandbox, path))) => {
-            let request = client
-                .enter(sandbox)
-                .await?
-                .request(Method::POST, &route(path));
-            send_packed(client, request, source.into()).await.map(drop)
+/// The side of a copy that is in a sandbox.
+pub struct RemotePath<'a> {
+    /// The sandbox's id or name.
+    pub sandbox: &'a str,
+    pub path: &'a OsStr,
+    /// The user to act as, if not the template's.
+    pub user: Option<&'a str>,
+}
+
+impl<'a> RemotePath<'a> {
+    /// Parses `SANDBOX:PATH`, or returns `None` for a local path. A local path with a colon in it
+    /// needs a slash before that, as in `./a:b`.
+    fn parse(text: &'a OsStr, user: Option<&'a str>) -> Option<Self> {
+        let bytes = text.as_bytes();
+        let colon = bytes.iter().position(|&byte| byte == b':')?;
+        let sandbox = str::from_utf8(&bytes[..colon]).ok()?;
+        if sandbox.is_empty() || sandbox.contains('/') {
+            return None;
         }
-        (Some((sandbox, path)), None) => {
-            let response = client
-                .send(
-                    client
-                        .enter(sandbox)
-                        .await?
-                        .request(Method::GET, &route(path)),
-                )
-                .await?;
-            let stream = response
-                .bytes_stream()
-                .map_err(|_| io::Error::other("the sandbox's side of the copy broke off"));
-            let input =
-                BufReader::with_capacity(CHUNK, SyncIoBridge::new(StreamReader::new(stream)));
-            let (name, destination) = (
-                dormouse_archive::top_name(Path::new(path)).to_owned(),
-                PathBuf::from(destination),
-            );
-            let unpack = move || {
-                dormouse_archive::unpack(input, &destination, Some(&name))
-                    .with_context(|| format!("cannot write {}", destination.display()))
-            };
-            tokio::task::spawn_blocking(unpack).await?.map(drop)
+        Some(Self {
+            sandbox,
+            path: OsStr::from_bytes(&bytes[colon + 1..]),
+            user,
+        })
+    }
+
+    fn route(&self) -> String {
+        let route = format!("/files?archive=true&path={}", encode(self.path.as_bytes()));
+        match self.user {
+            Some(user) => format!("{route}&username={}", encode(user)),
+            None => route,
         }
+    }
+}
+
+pub async fn run(client: &Client, args: CopyArgs) -> anyhow::Result<()> {
+    let user = args.user.as_deref();
+    let remote_source = RemotePath::parse(&args.source, user);
+    let remote_destination = RemotePath::parse(&args.destination, user);
+    match (remote_source, remote_destination) {
+        (None, Some(remote)) => copy_in(client, PathBuf::from(&args.source), remote).await,
+        (Some(remote), None) => copy_out(client, remote, PathBuf::from(&args.destination)).await,
         _ => bail!(
             "exactly one side must be SANDBOX:PATH; write a local path that has a colon as `./PATH`"
         ),
     }
 }
 
-pub async fn send_packed(
+/// Copies a local file or folder into a sandbox.
+pub async fn copy_in(
     client: &Client,
-    request: RequestBuilder,
-    path: PathBuf,
-) -> anyhow::Result<Response> {
-    fs_err::metadata(&path)?;
-    send_written(client, request, move |out| {
-        dormouse_archive::pack(&path, out)
-    })
-    .await
+    source: PathBuf,
+    destination: RemotePath<'_>,
+) -> anyhow::Result<()> {
+    let sandbox = SandboxClient::find(client, destination.sandbox).await?;
+    let request = sandbox.request(Method::POST, &destination.route());
+    upload::send_archive(client, request, source).await?;
+    Ok(())
 }
 
-/// Reads straight into the chunks that are sent, where Tokio's file would copy each once more.
-pub fn file_body(file: std::fs::File) -> Body {
-    let next = |mut file: std::fs::File| {
-        let mut piece = Vec::with_capacity(CHUNK);
-        let count =
-            io::Read::read_to_end(&mut io::Read::take(&mut file, CHUNK as u64), &mut piece)?;
-        io::Result::Ok((count > 0).then_some((piece, file)))
-    };
-    Body::wrap_stream(stream::try_unfold(file, move |file| async move {
-        tokio::task::spawn_blocking(move || next(file)).await?
-    }))
-}
-
-/// Sends what `write` writes as the request's body. If that fails the request is broken off, so none of it is kept.
-pub async fn send_written(
+/// Copies a file or folder out of a sandbox.
+pub async fn copy_out(
     client: &Client,
-    request: RequestBuilder,
-    write: impl FnOnce(&mut dyn io::Write) -> io::Result<()> + Send + 'static,
-) -> anyhow::Result<Response> {
-    let (near, far) = tokio::io::duplex(CHUNK);
-    let (whole, was_whole) = tokio::sync::oneshot::channel();
-    let mut out = BufWriter::with_capacity(CHUNK, SyncIoBridge::new(near));
-    let packing = tokio::task::spawn_blocking(move || {
-        write(&mut out)
-            .and_then(|()| io::Write::flush(&mut out))
-            .map(|()| whole.send(()))
+    source: RemotePath<'_>,
+    destination: PathBuf,
+) -> anyhow::Result<()> {
+    let sandbox = SandboxClient::find(client, source.sandbox).await?;
+    let request = sandbox.request(Method::GET, &source.route());
+    let response = client.send(request).await?;
+
+    let stream = response
+        .bytes_stream()
+        .map_err(|_| io::Error::other("the sandbox's side of the copy broke off"));
+    let blocking_reader = SyncIoBridge::new(StreamReader::new(stream));
+    let archive = BufReader::with_capacity(CHUNK_BYTES, blocking_reader);
+
+    // The archive must hold what was asked for, so that a guest cannot choose what it overwrites.
+    let expected_name = dormouse_archive::top_name(Path::new(source.path)).to_owned();
+    let unpacking = tokio::task::spawn_blocking(move || {
+        dormouse_archive::unpack(archive, &destination, Some(&expected_name))
+            .with_context(|| format!("cannot write {}", destination.display()))
     });
-    let end = stream::once(was_whole)
-        .map(|whole| whole.map(|()| Default::default()).map_err(io::Error::other));
-    let response = client
-        .send(request.body(Body::wrap_stream(
-            ReaderStream::with_capacity(far, CHUNK).chain(end),
-        )))
-        .await;
-    match response {
-        Err(error) if !error.is::<crate::client::Refused>() => match packing.await? {
-            Err(ours) if ours.kind() != io::ErrorKind::BrokenPipe => Err(ours.into()),
-            _ => Err(error),
-        },
-        response => response,
-    }
+    unpacking.await??;
+    Ok(())
 }

@@ -1,105 +1,67 @@
-//! Holds that keep a sandbox awake, and what it takes of the host.
+//! `hold`: keeps a sandbox awake for a while.
 
 use std::time::Duration;
 
-use dormouse_api::usage::{Hold, NewHold, Sample};
-use indicatif::HumanBytes;
+use clap::Args;
+use dormouse_api::units;
+use dormouse_api::usage::{Hold, NewHold};
 
-use crate::arguments::{Format, Process};
-use crate::client::{Client, Inside};
-use crate::output::{self, line};
-use crate::sandboxes::path;
-use crate::{Exit, process};
+use crate::client::{Client, sandbox_path};
+use crate::output::{self, Format, line};
 
-fn holds(sandbox: &str) -> String {
-    format!("/api/v1{}/holds", path(sandbox))
-}
-
-async fn add(
-    client: &Client,
-    sandbox: &str,
-    time: Duration,
-    pid: Option<u32>,
-) -> anyhow::Result<Hold> {
-    Ok(client
-        .post(
-            &holds(sandbox),
-            &NewHold {
-                seconds: time.as_secs(),
-                pid,
-            },
-        )
-        .await?
-        .json()
-        .await?)
-}
-
-/// Starts a detached command and prints its pid.
-pub async fn detach(inside: &Inside, command: Process, hold: Option<Duration>) -> Exit {
-    let Some(pid) = process::detach(inside, command).await? else {
-        return Ok(process::NOT_FOUND);
-    };
-    line(pid);
-    if let Some(time) = hold {
-        let held = add(&inside.client, &inside.id, time, Some(pid)).await;
-        held.map_err(|error| error.context("the command has started, but has no hold"))?;
-    }
-    Ok(0)
-}
-
-pub async fn hold(
-    client: &Client,
-    sandbox: &str,
-    time: Option<Duration>,
+#[derive(Args)]
+pub struct HoldArgs {
+    /// The sandbox's id or name.
+    sandbox: String,
+    /// How long to keep the sandbox awake.
+    #[arg(value_parser = units::duration)]
+    duration: Option<Duration>,
+    /// End all of the sandbox's holds.
+    #[arg(long, conflicts_with = "duration")]
     release: bool,
+    #[command(flatten)]
     format: Format,
-) -> anyhow::Result<()> {
-    if let Some(time) = time {
-        let hold = add(client, sandbox, time, None).await?;
-        line(if format.json {
-            serde_json::to_string(&hold)?
+}
+
+fn holds_path(sandbox: &str) -> String {
+    format!("/api/v1{}/holds", sandbox_path(sandbox))
+}
+
+pub async fn run(client: &Client, args: HoldArgs) -> anyhow::Result<()> {
+    if let Some(duration) = args.duration {
+        let hold = add(client, &args.sandbox, duration, None).await?;
+        if args.format.json {
+            line(serde_json::to_string(&hold)?);
         } else {
-            hold.id
-        });
+            line(hold.id);
+        }
         return Ok(());
     }
-    let all: Vec<Hold> = client.get(&holds(sandbox)).await?;
-    if !release {
-        output::list(format, &all, ["ID", "EXPIRES"], |hold| {
+
+    let path = holds_path(&args.sandbox);
+    let holds: Vec<Hold> = client.get(&path).await?;
+    if args.release {
+        for hold in &holds {
+            client.delete(&format!("{path}/{}", hold.id)).await?;
+        }
+    } else {
+        output::list(args.format, &holds, ["ID", "EXPIRES"], |hold| {
             [hold.id.clone(), hold.expires_at.clone()]
         });
     }
-    for hold in all.iter().filter(|_| release) {
-        client
-            .delete(&format!("{}/{}", holds(sandbox), hold.id))
-            .await?;
-    }
     Ok(())
 }
 
-pub async fn show(client: &Client, sandbox: &str, format: Format) -> anyhow::Result<()> {
-    const SHOWN: usize = 12;
-    let all: Vec<Sample> = client.get(&format!("{}/metrics", path(sandbox))).await?;
-    let shown = if format.json {
-        &all[..]
-    } else {
-        &all[all.len().saturating_sub(SHOWN)..]
+/// Adds a hold. With a `pid`, the hold ends early if that command does.
+pub async fn add(
+    client: &Client,
+    sandbox: &str,
+    duration: Duration,
+    pid: Option<u32>,
+) -> anyhow::Result<Hold> {
+    let request = NewHold {
+        seconds: duration.as_secs(),
+        pid,
     };
-    output::list(
-        format,
-        shown,
-        ["TIME", "CPU", "OWN RAM", "SHARED RAM", "DISK"],
-        |sample| {
-            let [own, shared, disk] = [sample.mem_used, sample.mem_cache, sample.disk_used]
-                .map(|bytes| HumanBytes(bytes).to_string());
-            [
-                sample.timestamp.clone(),
-                format!("{:.0}%", sample.cpu_used_pct),
-                own,
-                shared,
-                disk,
-            ]
-        },
-    );
-    Ok(())
+    client.post_and_read(&holds_path(sandbox), &request).await
 }

@@ -1,95 +1,75 @@
-//! Makes, lists and ends sandboxes.
+//! Makes, lists, wakes and ends sandboxes.
 
-use dormouse_api::network::Policy;
-use dormouse_api::sandbox::{NewSandbox, NewSandboxExtras, Pause, PauseExtras, Sandbox};
-use reqwest::{Method, StatusCode};
+use clap::Args;
+use dormouse_api::sandbox::{NewSandbox, Pause, PauseExtras, Sandbox};
+use reqwest::StatusCode;
 use serde::Serialize;
+use serde_json::json;
 
-use crate::arguments::{Format, Machine, Process, Rules};
-use crate::client::{Client, encode, refused_with};
-use crate::output::{self, line, note};
-use crate::{Exit, library, process};
+use super::exec::{self, ProcessOptions};
+use super::options::SandboxOptions;
+use crate::client::{Client, SandboxClient, has_status, sandbox_path};
+use crate::exit::{self, Exit};
+use crate::output::{self, Format, line, note, notice};
+use crate::templates::built_in;
+use crate::values;
 
 /// How long a throwaway sandbox outlives a `run` that was killed.
 const THROWAWAY_IDLE_SECONDS: u64 = 30;
 
-pub fn path(sandbox: &str) -> String {
-    format!("/sandboxes/{}", encode(sandbox))
-}
-
-fn describe(machine: Machine) -> NewSandbox {
-    let policy = (machine.rules != Rules::default()).then(|| {
-        let Rules {
-            allow,
-            deny,
-            ports,
-            exempt,
-        } = machine.rules;
-        Policy {
-            allow: if allow.is_empty() {
-                vec!["*".into()]
-            } else {
-                allow
-            },
-            deny,
-            ports,
-            exempt,
-            ..Policy::default()
-        }
-    });
-    NewSandbox {
-        template: Some(machine.template),
-        cpu_count: machine.cpus,
-        ram_mib: machine.ram,
-        dormouse: NewSandboxExtras {
-            disk_mib: machine.disk,
-            idle_seconds: machine.idle.map(|idle| idle.as_secs()),
-            secrets: machine.secret,
-            memory: machine.memory,
-            memory_credentials: machine.memory_credentials,
-            tools: machine.tool.into_iter().collect(),
-            policy,
-            ..NewSandboxExtras::default()
-        },
-        ..NewSandbox::default()
-    }
-}
-
-async fn make(client: &Client, new: &NewSandbox) -> anyhow::Result<Sandbox> {
-    library::ensure_template(&client.for_user(), new.template.as_deref()).await?;
-    let sandbox: Sandbox = client.post("/v2/sandboxes", new).await?.json().await?;
-    sandbox
-        .dormouse
-        .notice
-        .iter()
-        .for_each(|notice| note(format_args!("note: {notice}")));
-    Ok(sandbox)
-}
-
-pub async fn create(
-    client: &Client,
+#[derive(Args)]
+pub struct CreateArgs {
+    /// A name to use in place of the sandbox's id.
     name: Option<String>,
-    machine: Machine,
+    #[command(flatten)]
+    sandbox: SandboxOptions,
+    /// Set an environment variable for all of the sandbox's commands.
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = values::assignment)]
     env: Vec<(String, String)>,
-) -> anyhow::Result<()> {
-    let mut new = describe(machine);
-    (new.dormouse.name, new.env_vars) = (name, Some(env.into_iter().collect()));
-    line(make(client, &new).await?.id);
+}
+
+pub async fn create(client: &Client, args: CreateArgs) -> anyhow::Result<()> {
+    let mut request = args.sandbox.into_request();
+    request.dormouse.name = args.name;
+    request.env_vars = Some(args.env.into_iter().collect());
+
+    let sandbox = create_sandbox(client, &request).await?;
+    line(sandbox.id);
     Ok(())
 }
 
-pub async fn run(client: &Client, machine: Machine, command: Process) -> Exit {
-    let mut new = describe(machine);
-    new.dormouse.throwaway = true;
-    new.dormouse
-        .idle_seconds
-        .get_or_insert(THROWAWAY_IDLE_SECONDS);
-    let inside = client.inside(make(client, &new).await?)?;
-    let status = process::exec(&inside, command).await;
-    let _ = client.delete(&path(&inside.id)).await; // Else it goes when it falls idle.
+#[derive(Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    sandbox: SandboxOptions,
+    #[command(flatten)]
+    process: ProcessOptions,
+}
+
+pub async fn run_throwaway(client: &Client, args: RunArgs) -> Exit {
+    let mut request = args.sandbox.into_request();
+    let extras = &mut request.dormouse;
+    extras.throwaway = true;
+    extras.idle_seconds.get_or_insert(THROWAWAY_IDLE_SECONDS);
+
+    let sandbox = create_sandbox(client, &request).await?;
+    let sandbox = SandboxClient::new(client, sandbox)?;
+    let status = exec::run_attached(&sandbox, args.process).await;
+    // If this fails, the server deletes the sandbox when it falls idle.
+    let _ = client.delete(&sandbox_path(&sandbox.id)).await;
     status
 }
 
+async fn create_sandbox(client: &Client, request: &NewSandbox) -> anyhow::Result<Sandbox> {
+    built_in::ensure_built(&client.without_end_user(), request.template.as_deref()).await?;
+    let sandbox: Sandbox = client.post_and_read("/v2/sandboxes", request).await?;
+    if let Some(text) = &sandbox.dormouse.notice {
+        notice(text);
+    }
+    Ok(sandbox)
+}
+
+/// A sandbox as `ls --json` prints it.
 #[derive(Serialize)]
 struct Row {
     id: String,
@@ -103,110 +83,115 @@ struct Row {
     failure: Option<String>,
 }
 
-pub async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
-    let row = |Sandbox {
-                   id,
-                   template,
-                   dormouse: ours,
-                   ..
-               }| Row {
-        id,
-        name: ours.name,
-        state: ours.state,
-        template,
-        agent: ours.agent,
-        chat: ours.chat,
-        end_user: ours.end_user,
-        vmm_pid: ours.vmm_pid,
-        failure: ours.failure,
-    };
-    let rows: Vec<_> = client
-        .get::<Vec<Sandbox>>("/v2/sandboxes")
-        .await?
-        .into_iter()
-        .map(row)
-        .collect();
-    let cells = |row: &Row| {
+impl Row {
+    fn new(sandbox: Sandbox) -> Self {
+        let extras = sandbox.dormouse;
+        Self {
+            id: sandbox.id,
+            name: extras.name,
+            state: extras.state,
+            template: sandbox.template,
+            agent: extras.agent,
+            chat: extras.chat,
+            end_user: extras.end_user,
+            vmm_pid: extras.vmm_pid,
+            failure: extras.failure,
+        }
+    }
+
+    fn cells(&self) -> [String; 5] {
         [
-            row.id.clone(),
-            row.name.clone().unwrap_or_default(),
-            row.state.clone(),
-            row.template.clone(),
-            row.agent.clone().unwrap_or_default(),
+            self.id.clone(),
+            self.name.clone().unwrap_or_default(),
+            self.state.clone(),
+            self.template.clone(),
+            self.agent.clone().unwrap_or_default(),
         ]
-    };
-    output::list_with_end_users(
-        format,
-        &rows,
-        ["ID", "NAME", "STATE", "TEMPLATE", "AGENT"],
-        cells,
-        |row| row.end_user.clone(),
-    );
-    for (row, failure) in rows
-        .iter()
-        .filter(|_| !format.json)
-        .filter_map(|row| Some((row, row.failure.as_ref()?)))
-    {
-        note(format_args!(
-            "{} failed, and boots again at its next use: {failure}",
-            row.name.as_ref().unwrap_or(&row.id)
-        ));
+    }
+}
+
+pub async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
+    let sandboxes: Vec<Sandbox> = client.get("/v2/sandboxes").await?;
+    let rows: Vec<Row> = sandboxes.into_iter().map(Row::new).collect();
+    let headings = ["ID", "NAME", "STATE", "TEMPLATE", "AGENT"];
+    let end_user = |row: &Row| row.end_user.clone();
+    output::list_with_end_users(format, &rows, headings, Row::cells, end_user);
+    if format.json {
+        return Ok(());
+    }
+
+    for row in &rows {
+        if let Some(failure) = &row.failure {
+            let name = row.name.as_ref().unwrap_or(&row.id);
+            note(format_args!(
+                "{name} failed, and boots again at its next use: {failure}"
+            ));
+        }
     }
     Ok(())
 }
 
-pub async fn sleep(client: &Client, sandbox: &str, force: bool, cold: bool) -> anyhow::Result<()> {
+#[derive(Args)]
+pub struct SleepArgs {
+    /// The sandbox's id or name.
+    sandbox: String,
+    /// Keep only the disk, which ends the sandbox's processes.
+    #[arg(long)]
+    cold: bool,
+    /// Interrupt work in progress.
+    #[arg(long)]
+    force: bool,
+}
+
+pub async fn sleep(client: &Client, args: SleepArgs) -> anyhow::Result<()> {
     let pause = Pause {
-        memory: Some(!cold),
-        dormouse: PauseExtras { force },
+        memory: Some(!args.cold),
+        dormouse: PauseExtras { force: args.force },
         ..Pause::default()
     };
-    match client
-        .post(&format!("{}/pause", path(sandbox)), &pause)
-        .await
-    {
-        Err(error) if !refused_with(&error, StatusCode::CONFLICT) => Err(error),
-        _ => Ok(()),
+    let path = format!("{}/pause", sandbox_path(&args.sandbox));
+    match client.post(&path, &pause).await {
+        Ok(_) => Ok(()),
+        // The sandbox is asleep already.
+        Err(error) if has_status(&error, StatusCode::CONFLICT) => Ok(()),
+        Err(error) => Err(error),
     }
 }
 
 pub async fn wake(client: &Client, sandbox: &str) -> anyhow::Result<()> {
-    let response = client
-        .post(
-            &format!("/v2{}/connect", path(sandbox)),
-            &serde_json::json!({}),
-        )
-        .await?;
-    if response.status() == StatusCode::CREATED {
-        let ours = response.json::<Sandbox>().await?.dormouse;
-        ours.notice
-            .iter()
-            .for_each(|notice| note(format_args!("note: {notice}")));
-        ours.boot_ms
-            .iter()
-            .for_each(|&millis| note(output::came_up(millis, ours.restored)));
+    let path = format!("/v2{}/connect", sandbox_path(sandbox));
+    let response = client.post(&path, &json!({})).await?;
+    let was_awake = response.status() != StatusCode::CREATED;
+    if was_awake {
+        return Ok(());
+    }
+
+    let sandbox: Sandbox = response.json().await?;
+    if let Some(text) = &sandbox.dormouse.notice {
+        notice(text);
+    }
+    if let Some(millis) = sandbox.dormouse.boot_ms {
+        note(output::describe_start(millis, sandbox.dormouse.restored));
     }
     Ok(())
 }
 
-/// Like `rm`, it goes on after one that fails.
+/// Deletes sandboxes. Like the `rm` of Unix, it goes on after one that fails.
 pub async fn remove(client: &Client, sandboxes: &[String]) -> Exit {
-    let mut status = 0;
+    let mut status = exit::SUCCESS;
     for sandbox in sandboxes {
-        if let Err(error) = client.delete(&path(sandbox)).await {
-            note(format_args!("error: {error:#}"));
-            status = 1;
+        if let Err(error) = client.delete(&sandbox_path(sandbox)).await {
+            output::error(&error);
+            status = exit::FAILURE;
         }
     }
     Ok(status)
 }
 
-pub async fn logs(client: &Client, sandbox: &str) -> anyhow::Result<()> {
-    let console = client
-        .send(client.request(Method::GET, &format!("/api/v1{}/console", path(sandbox))))
-        .await?
-        .bytes()
-        .await?;
-    output::raw(output::plain(&String::from_utf8_lossy(&console)).as_bytes());
+pub async fn print_console(client: &Client, sandbox: &str) -> anyhow::Result<()> {
+    let path = format!("/api/v1{}/console", sandbox_path(sandbox));
+    let console = client.download(&path).await?.bytes().await?;
+    let text = output::sanitize(&String::from_utf8_lossy(&console));
+    output::raw(text.as_bytes());
     Ok(())
 }

@@ -1,29 +1,35 @@
-//! Backups, cleaning up, and quotas.
+//! Looks after a running server's data: `backup` and `clean`.
 
-use std::io::Write;
+use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use clap::Args;
 use dormouse_api::home::Home;
-use dormouse_api::host::{Allowance, Cleaned, Quota, ServerStatus, User};
+use dormouse_api::host::Cleaned;
+use dormouse_api::units;
 use fs_err as fs;
 use indicatif::{BinaryBytes, ProgressBar, ProgressStyle};
-use reqwest::Method;
 
-use crate::arguments::{Format, Limit, QuotaOptions};
-use crate::client::{Client, encode};
-use crate::output::{self, line, note};
+use super::status;
+use crate::client::Client;
+use crate::output::{self, Format, line, note};
 
-/// An earlier file of that name is replaced only by a whole backup.
 pub async fn backup(client: &Client, file: &Path) -> anyhow::Result<()> {
-    if file == "-" {
-        ensure!(
-            !std::io::IsTerminal::is_terminal(&std::io::stdout()),
-            "a backup is not for a terminal; name a file"
-        );
-        return fetch(client, &mut std::io::stdout()).await.map(drop);
+    if file != "-" {
+        return backup_to_file(client, file).await;
     }
+    ensure!(
+        !io::stdout().is_terminal(),
+        "a backup is not for a terminal; name a file"
+    );
+    download_backup(client, &mut io::stdout()).await?;
+    Ok(())
+}
+
+/// Writes a backup to a file. An earlier file of that name is replaced only by a whole backup.
+async fn backup_to_file(client: &Client, file: &Path) -> anyhow::Result<()> {
     ensure!(
         !file.exists() || file.is_file(),
         "{} is not a file; name one, or `-` for stdout",
@@ -36,14 +42,16 @@ pub async fn backup(client: &Client, file: &Path) -> anyhow::Result<()> {
         !home.is_ok_and(|home| folder.starts_with(home)),
         "a backup in the home would be part of the next; put it elsewhere"
     );
-    let partial = tempfile::Builder::new()
+
+    let mut partial = tempfile::Builder::new()
         .prefix(".dormouse-backup-")
-        .tempfile_in(&folder);
-    let mut partial = partial.with_context(|| format!("cannot write in {}", folder.display()))?;
+        .tempfile_in(&folder)
+        .with_context(|| format!("cannot write in {}", folder.display()))?;
     let bytes = tokio::select! {
-        fetched = fetch(client, &mut partial) => fetched?,
+        downloaded = download_backup(client, &mut partial) => downloaded?,
         _ = tokio::signal::ctrl_c() => bail!("interrupted; nothing was saved"),
     };
+
     partial.as_file().sync_all()?;
     partial
         .persist(&file)
@@ -57,123 +65,60 @@ pub async fn backup(client: &Client, file: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn fetch(client: &Client, out: &mut impl Write) -> anyhow::Result<u64> {
-    let mut response = client
-        .send(client.request(Method::GET, "/api/v1/backup"))
-        .await?;
-    let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template(
-        "backing up: {binary_bytes} {elapsed}",
-    )?);
+/// Streams a backup into `out`, and returns its size in bytes.
+async fn download_backup(client: &Client, out: &mut impl Write) -> anyhow::Result<u64> {
+    let mut response = client.download("/api/v1/backup").await?;
+    let style = ProgressStyle::with_template("backing up: {binary_bytes} {elapsed}")?;
+    let bar = ProgressBar::no_length().with_style(style);
     loop {
-        match response.chunk().await {
-            Ok(Some(chunk)) => {
-                out.write_all(&chunk).context("cannot write the backup")?;
-                bar.inc(chunk.len() as u64);
-            }
-            Ok(None) => return Ok(out.flush().map(|()| bar.position())?),
-            Err(_) => {
-                let notices = client
-                    .get::<ServerStatus>("/api/v1/status")
-                    .await
-                    .into_iter()
-                    .flat_map(|status| status.notices);
-                let said = notices
-                    .filter_map(|notice| {
-                        Some(notice.strip_prefix("the last backup failed: ")?.to_owned())
-                    })
-                    .next_back();
-                bail!(
-                    "the backup broke off: {}",
-                    said.as_deref()
-                        .unwrap_or("the connection to the server was lost")
-                );
-            }
-        }
+        let Ok(next) = response.chunk().await else {
+            let reason = last_backup_failure(client).await;
+            let reason = reason.unwrap_or_else(|| "the connection to the server was lost".into());
+            bail!("the backup broke off: {reason}");
+        };
+        let Some(chunk) = next else {
+            out.flush()?;
+            return Ok(bar.position());
+        };
+        out.write_all(&chunk).context("cannot write the backup")?;
+        bar.inc(chunk.len() as u64);
     }
 }
 
-pub async fn clean(
-    client: &Client,
+/// Why the last backup failed. The server cannot say so in a stream that it has already begun, so
+/// it leaves the reason among its notices.
+async fn last_backup_failure(client: &Client) -> Option<String> {
+    let status = status::fetch(client).await.ok()?;
+    let mut newest_first = status.notices.iter().rev();
+    let reason = newest_first.find_map(|text| text.strip_prefix("the last backup failed: "))?;
+    Some(reason.to_owned())
+}
+
+#[derive(Args)]
+pub struct CleanArgs {
+    /// Remove what has not been used for this long [default: `sandbox.keep_unused`, which is `30d`]
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     unused_for: Option<Duration>,
+    #[command(flatten)]
     format: Format,
-) -> anyhow::Result<()> {
-    let query = unused_for
-        .map(|time| format!("?unused_seconds={}", time.as_secs()))
-        .unwrap_or_default();
-    let cleaned: Cleaned = client
-        .post(&format!("/api/v1/clean{query}"), &())
-        .await?
-        .json()
-        .await?;
-    let Cleaned {
-        template_snapshots,
-        repository_snapshots,
-        disks,
-        cache_entries,
-    } = cleaned;
-    match format.json {
-        true => output::json(&cleaned),
-        false => line(format_args!(
-            "removed: templates' snapshots {template_snapshots}, repositories' snapshots {repository_snapshots}, disks \
-             {disks}, cache entries {cache_entries}"
-        )),
-    }
-    Ok(())
 }
 
-/// Awake sandboxes, RAM and disk.
-pub fn describe(Allowance { limit, used }: Allowance) -> [String; 3] {
-    let cell = |used: Option<u64>, limit: Option<u64>, show: fn(u64) -> String| {
-        [used, limit]
-            .into_iter()
-            .flatten()
-            .map(show)
-            .collect::<Vec<_>>()
-            .join(" of ")
+pub async fn clean(client: &Client, args: CleanArgs) -> anyhow::Result<()> {
+    let path = match args.unused_for {
+        Some(time) => format!("/api/v1/clean?unused_seconds={}", time.as_secs()),
+        None => "/api/v1/clean".to_owned(),
     };
-    let size = |mib: u64| BinaryBytes(mib.saturating_mul(1 << 20)).to_string();
-    [
-        cell(used.awake, limit.awake, |count| count.to_string()),
-        cell(used.ram_mib, limit.ram_mib, size),
-        cell(used.disk_mib, limit.disk_mib, size),
-    ]
-}
-
-pub async fn quota(client: &Client, format: Format) -> anyhow::Result<()> {
-    let allowance: Allowance = client.get("/api/v1/quota").await?;
-    match format.json {
-        true => output::json(&allowance),
-        false => output::list(
-            format,
-            &[allowance],
-            ["AWAKE", "RAM", "DISK"],
-            |&allowance| describe(allowance),
-        ),
+    let cleaned: Cleaned = client.post_and_read(&path, &()).await?;
+    if args.format.json {
+        output::json(&cleaned);
+        return Ok(());
     }
+    line(format_args!(
+        "removed: templates' snapshots {}, repositories' snapshots {}, disks {}, cache entries {}",
+        cleaned.template_snapshots,
+        cleaned.repository_snapshots,
+        cleaned.disks,
+        cleaned.cache_entries
+    ));
     Ok(())
-}
-
-pub async fn set_quota(client: &Client, options: QuotaOptions) -> anyhow::Result<()> {
-    let path = format!("/api/v1/users/{}/quota", encode(&options.name));
-    if options.default {
-        return client.delete(&path).await;
-    }
-    let user = client
-        .get::<Vec<User>>("/api/v1/users")
-        .await?
-        .into_iter()
-        .find(|user| user.name == options.name);
-    let (old, or) = (
-        user.map(|user| user.quota.limit).unwrap_or_default(),
-        |new: Option<Limit>, old| new.map_or(old, |new| new.0),
-    );
-    let new = Quota {
-        awake: or(options.awake, old.awake),
-        ram_mib: or(options.ram, old.ram_mib),
-        disk_mib: or(options.disk, old.disk_mib),
-    };
-    client
-        .send(client.request(Method::PUT, &path).json(&new))
-        .await
-        .map(drop)
 }

@@ -1,99 +1,116 @@
-//! `model`: talks to the server in a sandbox of the `model` template.
+//! `model`: talks to the model server in a sandbox of the `model` template.
 
-use std::io::{Read, Seek};
-use std::path::Path;
+use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
+use clap::{Args, Subcommand};
 use reqwest::Method;
 use reqwest::header::CONTENT_LENGTH;
 use serde_json::{Value, json};
 
-use crate::arguments::ModelCommand;
-use crate::client::{Client, encode};
-use crate::output::{line, note};
+use super::sources::Gguf;
+use crate::client::{Client, encode, upload};
+use crate::output::{self, Format, line, note};
 
-/// With its name. A wrong file is refused before gigabytes of it are sent.
-pub fn open_gguf(path: &Path) -> anyhow::Result<(std::fs::File, String)> {
-    let (mut file, mut mark) = (fs_err::File::open(path)?, [0; 4]);
-    let is_gguf = file.read_exact(&mut mark).is_ok() && mark == *b"GGUF";
-    ensure!(
-        is_gguf,
-        "{} is not a GGUF file, which is the format that llama.cpp reads",
-        path.display()
-    );
-    file.rewind()?;
-    Ok((
-        file.into(),
-        path.file_name()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into(),
-    ))
+#[derive(Subcommand)]
+#[command(defer = true)]
+pub enum Command {
+    /// Print the model's answer to a prompt.
+    Ask(AskArgs),
+    /// Show which model a sandbox serves, and the URL for OpenAI's clients.
+    Show {
+        /// The sandbox's id or name.
+        sandbox: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Serve another model.
+    ///
+    /// Requests that are under way finish first. If the new model does not load, the old one stays.
+    Swap(SwapArgs),
 }
 
-/// A guest's text, for a terminal.
-fn shown(value: &Value) -> String {
-    value.as_str().unwrap_or_default().replace(
-        |letter: char| letter.is_control() && !"\n\t".contains(letter),
-        "",
-    )
-}
-
-pub async fn model(client: &Client, command: ModelCommand) -> anyhow::Result<()> {
-    let path = |sandbox: &str, rest: &str| format!("/api/v1/models/{}/{rest}", encode(sandbox));
+pub async fn run(client: &Client, command: Command) -> anyhow::Result<()> {
     match command {
-        ModelCommand::Ask {
-            sandbox,
-            prompt,
-            max_tokens,
-        } => {
-            let asked = client
-                .post(
-                    &path(&sandbox, "predict"),
-                    &json!({"prompt": prompt, "max_tokens": max_tokens}),
-                )
-                .await?;
-            line(shown(&asked.json::<Value>().await?["response"]));
-        }
-        ModelCommand::Show { sandbox, format } => {
-            let Value::Object(mut about) = client.get(&path(&sandbox, "model")).await? else {
-                anyhow::bail!("its answer makes no sense")
-            };
-            about.insert(
-                "url".into(),
-                client
-                    .request(Method::GET, &path(&sandbox, "v1"))
-                    .build()?
-                    .url()
-                    .as_str()
-                    .into(),
-            );
-            match format.json {
-                true => line(Value::Object(about)),
-                false => about.iter().for_each(|(name, value)| {
-                    line(format_args!("{:6}{}", shown(&json!(name)), shown(value)))
-                }),
-            }
-        }
-        ModelCommand::Swap {
-            sandbox,
-            file,
-            inside,
-        } => {
-            let put = |query: &str| {
-                client.request(Method::PUT, &path(&sandbox, &format!("model{query}")))
-            };
-            let request = if inside {
-                put("").json(&json!({"path": file.to_str().context("the path must be UTF-8")?}))
-            } else {
-                let (file, name) = open_gguf(&file)?;
-                let request = put(&format!("?name={}", encode(name)))
-                    .header(CONTENT_LENGTH, file.metadata()?.len());
-                request.body(crate::copy::file_body(file))
-            };
-            let now: Value = client.send(request).await?.json().await?;
-            note(format_args!("{sandbox} serves {}", shown(&now["model"])));
-        }
+        Command::Ask(args) => ask(client, args).await,
+        Command::Show { sandbox, format } => show(client, &sandbox, format).await,
+        Command::Swap(args) => swap(client, args).await,
     }
+}
+
+fn route(sandbox: &str, endpoint: &str) -> String {
+    format!("/api/v1/models/{}/{endpoint}", encode(sandbox))
+}
+
+/// A string from the guest, without the characters that could command a terminal.
+fn printable(text: Option<&str>) -> String {
+    text.unwrap_or_default().replace(output::is_unsafe, "")
+}
+
+#[derive(Args)]
+pub struct AskArgs {
+    /// The sandbox's id or name.
+    sandbox: String,
+    /// What to ask the model.
+    prompt: String,
+    /// The most tokens that the answer may have.
+    #[arg(long, default_value_t = 512)]
+    max_tokens: u32,
+}
+
+async fn ask(client: &Client, args: AskArgs) -> anyhow::Result<()> {
+    let path = route(&args.sandbox, "predict");
+    let question = json!({"prompt": args.prompt, "max_tokens": args.max_tokens});
+    let answer: Value = client.post_and_read(&path, &question).await?;
+    line(printable(answer["response"].as_str()));
+    Ok(())
+}
+
+async fn show(client: &Client, sandbox: &str, format: Format) -> anyhow::Result<()> {
+    let Value::Object(mut details) = client.get(&route(sandbox, "model")).await? else {
+        bail!("its answer makes no sense");
+    };
+    let openai_request = client.request(Method::GET, &route(sandbox, "v1")).build()?;
+    details.insert("url".into(), openai_request.url().as_str().into());
+
+    if format.json {
+        line(Value::Object(details));
+        return Ok(());
+    }
+    for (name, value) in &details {
+        let name = printable(Some(name.as_str()));
+        line(format_args!("{name:6}{}", printable(value.as_str())));
+    }
+    Ok(())
+}
+
+#[derive(Args)]
+pub struct SwapArgs {
+    /// The sandbox's id or name.
+    sandbox: String,
+    /// A local GGUF file, which is copied into the sandbox.
+    file: PathBuf,
+    /// Take `FILE` as the path of a file that is already in the sandbox.
+    #[arg(long)]
+    inside: bool,
+}
+
+async fn swap(client: &Client, args: SwapArgs) -> anyhow::Result<()> {
+    let path = route(&args.sandbox, "model");
+    let request = if args.inside {
+        let file = args.file.to_str().context("the path must be UTF-8")?;
+        let body = json!({"path": file});
+        client.request(Method::PUT, &path).json(&body)
+    } else {
+        let gguf = Gguf::open(args.file)?;
+        client
+            .request(Method::PUT, &format!("{path}?name={}", encode(gguf.name)))
+            .header(CONTENT_LENGTH, gguf.file.metadata()?.len())
+            .body(upload::file_body(gguf.file))
+    };
+
+    let answer: Value = client.send_and_read(request).await?;
+    let model = printable(answer["model"].as_str());
+    note(format_args!("{} serves {model}", args.sandbox));
     Ok(())
 }

@@ -1,387 +1,280 @@
-//! `tool` and `skill`.
+//! Manages the connections that tools come from: MCP servers and mail accounts.
 
-use std::collections::BTreeMap;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use dormouse_api::memory::NOTICE_HEADER;
-use dormouse_api::tools::{
-    AgentTool, Connection, NewConnection, NewMailAccount, OAuthClient, Offer, Skill, ToolCall,
-    Verdict,
-};
-use reqwest::Method;
-use serde_json::{Value, json};
+use anyhow::{Context, bail};
+use clap::Args;
+use dormouse_api::tools::{Connection, NewConnection, NewMailAccount, OAuthClient, Offer};
+use dormouse_api::units;
+use reqwest::{Method, Response};
 
-use crate::arguments::{NewTool, SkillCommand, ToolCommand, ToolPatterns};
-use crate::client::{Client, encode};
-use crate::manage::read_secret;
-use crate::output::{self, line, note};
-use crate::{Exit, copy, library, terminal};
+use crate::client::{Client, encode, notice_of};
+use crate::output::{self, Format, line, note, notice};
+use crate::sandboxes::copy::{self, RemotePath};
+use crate::templates::built_in;
+use crate::{input, terminal, values};
 
-const QUERY: &str = "mutation($argv:[String!],$files:JSON){toolExecute(argv:$argv,files:$files){stdout stderr exitCode needs files{path data}}}";
+const CONNECTIONS: &str = "/api/v1/connections";
+const LOGIN_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-fn path(name: &str) -> String {
-    format!("/api/v1/connections/{}", encode(name))
+#[derive(Args)]
+pub struct AddArgs {
+    /// A name for the connection. `github`, `notion`, `slack`, `stripe` and `calendar` need no URL.
+    name: String,
+    /// The URL of a remote MCP server. Without `--key`, you log in by OAuth if the server asks for
+    /// that.
+    #[arg(long, conflicts_with_all = ["address", "command"])]
+    url: Option<String>,
+    /// Read a key or an app password from stdin. For mail and GitHub, this is the default.
+    #[arg(long)]
+    key: bool,
+    /// Send the key in this header, in place of `Authorization: Bearer`.
+    #[arg(long, value_name = "NAME")]
+    header: Option<String>,
+    /// How long each call may take [default: `5m`]
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    oauth: OAuthOptions,
+    #[command(flatten)]
+    mail: MailOptions,
+    #[command(flatten)]
+    local: LocalServerOptions,
+    /// The command that starts a local MCP server, in a sandbox of its own. Put `--` before it.
+    #[arg(last = true, value_name = "CMD", help_heading = None)]
+    command: Vec<String>,
 }
 
-fn word(value: impl serde::Serialize) -> String {
-    json!(value).as_str().unwrap_or_default().into()
+#[derive(Args)]
+#[command(next_help_heading = "OAuth")]
+struct OAuthOptions {
+    /// The id of an OAuth client of your own.
+    #[arg(long, value_name = "ID")]
+    client_id: Option<String>,
+    /// Read that client's secret from stdin.
+    #[arg(long, requires = "client_id", conflicts_with = "key")]
+    client_secret: bool,
+    /// The scope to ask for [default: discovered from the server]
+    #[arg(long)]
+    scope: Option<String>,
+    /// The page at which you log in [default: discovered from the server]
+    #[arg(long, value_name = "URL")]
+    authorization_url: Option<String>,
+    /// The endpoint that issues tokens [default: discovered from the server]
+    #[arg(long, value_name = "URL")]
+    token_url: Option<String>,
 }
 
-fn print_notice(response: &reqwest::Response) {
-    if let Some(notice) = response.headers().get(NOTICE_HEADER) {
-        note(format_args!(
-            "note: {}",
-            String::from_utf8_lossy(notice.as_bytes())
-        ));
+#[derive(Args)]
+#[command(next_help_heading = "Mail")]
+struct MailOptions {
+    /// The address of the mail account.
+    #[arg(long, conflicts_with = "command")]
+    address: Option<String>,
+    /// The user name to log in with [default: the address]
+    #[arg(long, requires = "address")]
+    user: Option<String>,
+    /// The IMAP server [default: known for Gmail, iCloud, Fastmail, Outlook and Yahoo]
+    #[arg(long, value_name = "HOST[:PORT]", requires = "address")]
+    imap: Option<String>,
+    /// The SMTP server [default: known for Gmail, iCloud, Fastmail, Outlook and Yahoo]
+    #[arg(long, value_name = "HOST[:PORT]", requires = "address")]
+    smtp: Option<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "A local server")]
+struct LocalServerOptions {
+    /// The template of the server's sandbox [default: `base`]
+    #[arg(short, long)]
+    template: Option<String>,
+    /// A folder with the server's files, which is copied to its sandbox as `~/server`.
+    #[arg(long, requires = "command")]
+    dir: Option<PathBuf>,
+    /// A rule for what the server may reach, besides the hosts of its secrets.
+    #[arg(long, value_name = "RULE", value_delimiter = ',')]
+    allow: Vec<String>,
+    /// Give the server a secret. The environment variable of that name holds a placeholder.
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    secret: Vec<String>,
+    /// Set an environment variable for the server.
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = values::assignment)]
+    env: Vec<(String, String)>,
+}
+
+impl AddArgs {
+    /// Whether the name is meant as one of the services that the server offers by name, since no
+    /// other option says what to connect to.
+    fn names_an_offer(&self) -> bool {
+        let is_custom_mail = self.mail.address.is_some() && self.name != "mail";
+        self.url.is_none() && self.command.is_empty() && !is_custom_mail
     }
 }
 
-async fn add(client: &Client, new: NewTool) -> anyhow::Result<()> {
-    let NewTool {
-        name,
-        url,
-        client_id,
-        scope,
-        authorization_url,
-        token_url,
-        user,
-        imap,
-        smtp,
-        command,
-        template,
-        ..
-    } = new;
-    let is_offer = url.is_none() && command.is_empty() && (new.address.is_none() || name == "mail");
-    let needs = client
-        .get::<Vec<Offer>>("/api/v1/offers")
-        .await?
-        .into_iter()
-        .find(|offer| is_offer && offer.name == name)
-        .map(|offer| offer.needs);
-    let wants_key = new.key
-        || new.header.is_some()
-        || (client_id.is_none() && (new.address.is_some() || needs.as_deref() == Some("key")));
-    let key = wants_key
-        .then(|| {
-            read_secret(if new.address.is_some() {
-                "the app password"
-            } else {
-                "the key"
-            })
-        })
-        .transpose()?;
-    let wants_secret =
-        new.client_secret || (client_id.is_some() && needs.as_deref() == Some("client"));
-    let client_secret = wants_secret
-        .then(|| read_secret("the client's secret"))
-        .transpose()?;
-    let dir = new.dir.map(fs_err::canonicalize).transpose()?;
-    if !command.is_empty() {
-        library::ensure_template(client, template.as_deref().or(Some("base"))).await?;
+fn connection_path(name: &str) -> String {
+    format!("{CONNECTIONS}/{}", encode(name))
+}
+
+pub async fn add(client: &Client, args: AddArgs) -> anyhow::Result<()> {
+    let is_offer = args.names_an_offer();
+    let offers: Vec<Offer> = client.get("/api/v1/offers").await?;
+    let offer_needs = offers
+        .iter()
+        .find(|offer| is_offer && offer.name == args.name)
+        .map(|offer| offer.needs.as_str());
+    let key = read_key(&args, offer_needs)?;
+    let client_secret = read_client_secret(&args.oauth, offer_needs)?;
+
+    let server_files = args.local.dir.map(fs_err::canonicalize).transpose()?;
+    if !args.command.is_empty() {
+        let template = args.local.template.as_deref().unwrap_or("base");
+        built_in::ensure_built(client, Some(template)).await?;
     }
-    let wanted = NewConnection {
-        offer: is_offer.then(|| name.clone()),
-        mail: new.address.map(|address| NewMailAccount {
-            address,
-            user,
-            imap,
-            smtp,
-        }),
-        oauth: OAuthClient {
-            client_id,
-            client_secret,
-            scope,
-            authorization_url,
-            token_url,
-        },
-        header: new.header,
-        allow: new.allow,
-        secrets: new.secret,
-        env: new.env.into_iter().collect(),
-        timeout_seconds: new.timeout.map(|timeout| timeout.as_secs()),
-        url,
-        command,
+
+    let request = NewConnection {
+        offer: is_offer.then(|| args.name.clone()),
+        url: args.url,
+        command: args.command,
+        mail: mail_account(args.mail),
         key,
-        template,
+        header: args.header,
+        oauth: OAuthClient {
+            client_id: args.oauth.client_id,
+            client_secret,
+            scope: args.oauth.scope,
+            authorization_url: args.oauth.authorization_url,
+            token_url: args.oauth.token_url,
+        },
+        template: args.local.template,
+        allow: args.local.allow,
+        secrets: args.local.secret,
+        env: args.local.env.into_iter().collect(),
+        timeout_seconds: args.timeout.map(|timeout| timeout.as_secs()),
     };
-    let response = client
-        .send(client.request(Method::PUT, &path(&name)).json(&wanted))
-        .await?;
+    let response = client.put(&connection_path(&args.name), &request).await?;
     print_notice(&response);
-    let added: Connection = response.json().await?;
-    if let Some((dir, sandbox)) = dir.zip(added.sandbox) {
-        copy::copy(
-            client,
-            dir.as_os_str(),
-            format!("{sandbox}:server").as_ref(),
-            None,
-        )
-        .await?;
+    let connection: Connection = response.json().await?;
+
+    if let (Some(folder), Some(sandbox)) = (server_files, &connection.sandbox) {
+        let destination = RemotePath {
+            sandbox,
+            path: OsStr::new("server"),
+            user: None,
+        };
+        copy::copy_in(client, folder, destination).await?;
     }
-    connect(client, &name).await
+    connect(client, &args.name).await
 }
 
-async fn connect(client: &Client, name: &str) -> anyhow::Result<()> {
-    let mut now: Connection = client
-        .post(&format!("{}/connect", path(name)), &())
-        .await?
-        .json()
-        .await?;
-    if let Some(link) = now.sign_in.take() {
+/// Reads a key or an app password from stdin, if this connection needs one.
+fn read_key(args: &AddArgs, offer_needs: Option<&str>) -> anyhow::Result<Option<String>> {
+    let is_mail = args.mail.address.is_some();
+    let is_requested = args.key || args.header.is_some();
+    let is_usual = args.oauth.client_id.is_none() && (is_mail || offer_needs == Some("key"));
+    if !is_requested && !is_usual {
+        return Ok(None);
+    }
+    let what = if is_mail {
+        "the app password"
+    } else {
+        "the key"
+    };
+    input::read_secret(what).map(Some)
+}
+
+/// Reads the OAuth client's secret from stdin, if this connection needs one.
+fn read_client_secret(
+    oauth: &OAuthOptions,
+    offer_needs: Option<&str>,
+) -> anyhow::Result<Option<String>> {
+    let is_usual = oauth.client_id.is_some() && offer_needs == Some("client");
+    if !oauth.client_secret && !is_usual {
+        return Ok(None);
+    }
+    input::read_secret("the client's secret").map(Some)
+}
+
+fn mail_account(options: MailOptions) -> Option<NewMailAccount> {
+    Some(NewMailAccount {
+        address: options.address?,
+        user: options.user,
+        imap: options.imap,
+        smtp: options.smtp,
+    })
+}
+
+pub async fn connect(client: &Client, name: &str) -> anyhow::Result<()> {
+    let path = format!("{}/connect", connection_path(name));
+    let mut connection: Connection = client.post_and_read(&path, &()).await?;
+
+    if let Some(link) = connection.sign_in.take() {
         note("open this link within 15 minutes, and sign in:");
         line(link);
-        let waiting = now.problem.clone();
         if !terminal::is_interactive() {
             return Ok(());
         }
-        while now.problem == waiting {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-            let all: Vec<Connection> = client.get("/api/v1/connections").await?;
-            now = all
-                .into_iter()
-                .find(|one| one.name == name)
-                .context("it has been removed")?;
-        }
+        connection = wait_for_login(client, name, connection.problem).await?;
     }
-    if let Some(why) = now.problem {
+
+    if let Some(problem) = connection.problem {
         bail!(
-            "{name} does not work: {why}\nit is kept, so mend that and run `dormouse tool connect {name}`, or add it again"
+            "{name} does not work: {problem}\n\
+             it is kept, so mend that and run `dormouse tool connect {name}`, or add it again"
         );
     }
     note(format_args!(
         "{name} is connected, with {} tools; `dormouse tool call help {name}` lists them",
-        now.tools
+        connection.tools
     ));
     Ok(())
 }
 
-async fn call(client: &Client, words: Vec<String>) -> Exit {
-    let mut files = BTreeMap::new();
-    let call = loop {
-        let mut answer: Value = client
-            .post(
-                "/api/v1/graphql",
-                &json!({"query": QUERY, "variables": {"argv": words, "files": files}}),
-            )
-            .await?
-            .json()
-            .await?;
-        answer["errors"][0]["message"]
-            .as_str()
-            .map_or(Ok(()), |why| Err(anyhow::Error::msg(why.to_owned())))?;
-        let call = answer["data"]["toolExecute"].take();
-        let needs: Vec<String> = serde_json::from_value(call["needs"].clone())?;
-        if needs.is_empty() {
-            break call;
-        }
-        for path in needs {
-            // A server is not given a file that the command does not name.
-            ensure!(
-                words.iter().any(|word| word.contains(&path)) && !files.contains_key(&path),
-                "the server asks for {path}"
-            );
-            let mut bytes = if path == "-" {
-                Vec::new()
-            } else {
-                fs_err::read(&path)?
-            };
-            if path == "-" {
-                std::io::stdin().read_to_end(&mut bytes)?;
-            }
-            files.insert(path, BASE64_STANDARD.encode(bytes));
-        }
-    };
-    let mut stdout = word(&call["stdout"]);
-    for file in call["files"].as_array().into_iter().flatten() {
-        let theirs = word(&file["path"]);
-        let here = theirs
-            .strip_prefix("/tmp/")
-            .filter(|here| here.starts_with("tools-") && !here.split('/').any(|part| part == ".."));
-        let here = Path::new(here.context("the server names a file outside this folder")?);
-        fs_err::create_dir_all(Path::new(".").join(here).with_file_name(""))?;
-        fs_err::write(here, BASE64_STANDARD.decode(word(&file["data"]))?)?;
-        stdout = stdout.replace(&theirs, &here.to_string_lossy());
-    }
-    output::raw(output::plain(&stdout).as_bytes());
-    word(&call["stderr"]).lines().for_each(note);
-    Ok(call["exitCode"].as_i64().unwrap_or(1).try_into()?)
-}
-
-pub async fn tool(client: &Client, command: ToolCommand) -> Exit {
-    let rules = |agent: &str| format!("/api/v1/agents/{}/tools", encode(agent));
-    let set = async |ToolPatterns { agent, patterns }, verdict: Option<Verdict>| {
-        let changes: BTreeMap<_, _> = patterns.iter().map(|pattern| (pattern, verdict)).collect();
-        let all: Vec<AgentTool> = client
-            .send(client.request(Method::PATCH, &rules(&agent)).json(&changes))
-            .await?
-            .json()
-            .await?;
-        for what in patterns
-            .iter()
-            .filter_map(|pattern| pattern.rsplit(':').next())
-        {
-            if what != "*"
-                && !all
-                    .iter()
-                    .any(|tool| tool.path == what || tool.path.starts_with(&format!("{what}.")))
-            {
-                note(format_args!(
-                    "note: no tool matches `{what}` now; `dormouse tool ls {agent}` lists them"
-                ));
-            }
-        }
-        anyhow::Ok(())
-    };
-    match command {
-        ToolCommand::Add(new) => add(client, *new).await?,
-        ToolCommand::Connect { name } => connect(client, &name).await?,
-        ToolCommand::Rm { name } => print_notice(
-            &client
-                .send(client.request(Method::DELETE, &path(&name)))
-                .await?,
-        ),
-        ToolCommand::Allow(which) => set(which, Some(Verdict::Allow)).await?,
-        ToolCommand::Ask(which) => set(which, Some(Verdict::Ask)).await?,
-        ToolCommand::Deny(which) => set(which, Some(Verdict::Deny)).await?,
-        ToolCommand::Reset(which) => set(which, None).await?,
-        ToolCommand::Call { words } => return call(client, words).await,
-        ToolCommand::Ls {
-            agent: Some(agent),
-            format,
-        } => {
-            let all: Vec<AgentTool> = client.get(&rules(&agent)).await?;
-            output::list(format, &all, ["TOOL", "EFFECT", "MAIN", "TASK"], |tool| {
-                [
-                    tool.path.clone(),
-                    word(tool.effect),
-                    word(tool.main),
-                    word(tool.task),
-                ]
-            });
-        }
-        ToolCommand::Ls {
-            agent: None,
-            format,
-        } => {
-            let all: Vec<Connection> = client.get("/api/v1/connections").await?;
-            output::list(
-                format,
-                &all,
-                ["NAME", "KIND", "TOOLS", "TARGET", "PROBLEM"],
-                |one| {
-                    [
-                        one.name.clone(),
-                        one.kind.clone(),
-                        one.tools.to_string(),
-                        one.target.clone(),
-                        one.problem.clone().unwrap_or_default(),
-                    ]
-                },
-            );
-        }
-        ToolCommand::Log { limit, format } => {
-            let all: Vec<ToolCall> = client.get(&format!("/api/v1/calls?limit={limit}")).await?;
-            let cells = |call: &ToolCall| {
-                let ToolCall {
-                    created_at,
-                    agent,
-                    sandbox,
-                    role,
-                    path,
-                    status,
-                    arguments,
-                    ..
-                } = call.clone();
-                [
-                    created_at,
-                    agent.or(sandbox).unwrap_or_default(),
-                    role,
-                    path,
-                    status,
-                    arguments.to_string().chars().take(80).collect(),
-                ]
-            };
-            output::list_with_end_users(
-                format,
-                &all,
-                ["TIME", "BY", "ROLE", "TOOL", "STATUS", "ARGUMENTS"],
-                cells,
-                |call| call.end_user.clone(),
-            );
+/// Polls a connection until its problem is no longer `while_waiting`, which is what it reports
+/// until the user has logged in.
+async fn wait_for_login(
+    client: &Client,
+    name: &str,
+    while_waiting: Option<String>,
+) -> anyhow::Result<Connection> {
+    loop {
+        tokio::time::sleep(LOGIN_POLL_INTERVAL).await;
+        let connections: Vec<Connection> = client.get(CONNECTIONS).await?;
+        let connection = connections
+            .into_iter()
+            .find(|connection| connection.name == name)
+            .context("it has been removed")?;
+        if connection.problem != while_waiting {
+            return Ok(connection);
         }
     }
-    Ok(0)
 }
 
-/// The folder itself if it is a skill, and else those in it that are.
-fn skills_in(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
-    let (folder, is_skill) = (fs_err::canonicalize(folder)?, |folder: &PathBuf| {
-        folder.join("SKILL.md").exists()
+pub async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
+    let connections: Vec<Connection> = client.get(CONNECTIONS).await?;
+    let headings = ["NAME", "KIND", "TOOLS", "TARGET", "PROBLEM"];
+    output::list(format, &connections, headings, |connection| {
+        [
+            connection.name.clone(),
+            connection.kind.clone(),
+            connection.tools.to_string(),
+            connection.target.clone(),
+            connection.problem.clone().unwrap_or_default(),
+        ]
     });
-    let folder = if folder.ends_with("SKILL.md") {
-        folder.with_file_name("")
-    } else {
-        folder
-    };
-    if is_skill(&folder) {
-        return Ok(vec![folder]);
-    }
-    let mut found: Vec<_> = fs_err::read_dir(&folder)?
-        .flatten()
-        .map(|entry| entry.path())
-        .filter(is_skill)
-        .collect();
-    ensure!(
-        !found.is_empty(),
-        "there is no SKILL.md in {}, nor in a folder there",
-        folder.display()
-    );
-    found.sort();
-    Ok(found)
+    Ok(())
 }
 
-pub async fn skill(client: &Client, command: SkillCommand) -> anyhow::Result<()> {
-    match command {
-        SkillCommand::Add { folders } => {
-            for folder in folders
-                .iter()
-                .map(|folder| skills_in(folder))
-                .collect::<Result<Vec<_>, _>>()?
-                .concat()
-            {
-                let sent = copy::send_packed(
-                    client,
-                    client.request(Method::POST, "/api/v1/skills"),
-                    folder.clone(),
-                )
-                .await;
-                line(
-                    sent.with_context(|| format!("cannot add {}", folder.display()))?
-                        .json::<Skill>()
-                        .await?
-                        .name,
-                );
-            }
-        }
-        SkillCommand::Ls(format) => {
-            let all: Vec<Skill> = client.get("/api/v1/skills").await?;
-            output::list(format, &all, ["NAME", "DESCRIPTION"], |skill| {
-                [
-                    skill.name.clone(),
-                    skill.description.chars().take(100).collect(),
-                ]
-            });
-        }
-        SkillCommand::Rm { name } => {
-            client
-                .delete(&format!("/api/v1/skills/{}", encode(name)))
-                .await?
-        }
-    }
+pub async fn remove(client: &Client, name: &str) -> anyhow::Result<()> {
+    let request = client.request(Method::DELETE, &connection_path(name));
+    print_notice(&client.send(request).await?);
     Ok(())
+}
+
+/// Says where the files of a local server are kept, if it has been replaced or removed.
+fn print_notice(response: &Response) {
+    if let Some(text) = notice_of(response) {
+        notice(text);
+    }
 }

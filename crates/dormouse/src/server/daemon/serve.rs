@@ -1,0 +1,82 @@
+//! `serve`: runs the server in this process. Every way of starting the server ends up here.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::Context;
+use clap::Args;
+use dormouse_api::home::Home;
+use dormouse_server::{Ending, Server};
+
+use super::options::ServerOptions;
+use super::readiness::Readiness;
+use super::service;
+use crate::output::line;
+use crate::server::status::announce;
+
+#[derive(Args)]
+pub struct ServeArgs {
+    #[command(flatten)]
+    options: ServerOptions,
+    /// Leave the terminal, and report readiness on stdout. This is how `up` starts the server.
+    #[arg(long, hide = true)]
+    background: bool,
+    /// Take a free port if no address is set and the default one is in use.
+    #[arg(long, hide = true)]
+    any_port: bool,
+}
+
+pub async fn run(args: ServeArgs) -> anyhow::Result<()> {
+    if args.background {
+        // This fails after a reload, when the process has a session of its own already.
+        let _ = rustix::process::setsid();
+    }
+    // The path is read now, because an upgrade puts another file there.
+    let program = std::env::current_exe()?;
+    let home = Home::from_env()?;
+    service::check_user(&home)?;
+    init_logging();
+
+    let driver = args.options.driver.map(|name| name.parse()).transpose()?;
+    let options = dormouse_server::Options {
+        listen: args.options.listen,
+        driver,
+        domain: args.options.domain,
+        https_listen: args.options.https_listen,
+        any_port: args.any_port,
+    };
+    let started = Server::start(home, options).await;
+    if args.background {
+        let readiness = match &started {
+            Ok(server) => Readiness::Ready(Box::new(server.status())),
+            Err(error) => Readiness::Failed(format!("{error:#}")),
+        };
+        readiness.report();
+    }
+
+    let server = started?;
+    announce(&server.status());
+    if !args.background {
+        line(server.status().url);
+    }
+    service::notify_ready();
+
+    match server.run().await? {
+        Ending::Stopped => Ok(()),
+        Ending::Reload => {
+            // The pid stays the same, so the VMMs stay this process's children, and a service
+            // manager sees no change.
+            let arguments = std::env::args_os().skip(1);
+            let error = Command::new(&program).args(arguments).exec();
+            Err(error).context("cannot reload")
+        }
+    }
+}
+
+fn init_logging() {
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+}
