@@ -1,19 +1,21 @@
-//! A sandbox's files, in E2B's in-sandbox protocol. Relative paths and `~` start at the user's home.
+//! A sandbox's files, in E2B's in-sandbox protocol. Relative paths and `~` start at the user's
+//! home.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::sandbox::Map;
+use crate::maps::Map;
 
 /// The body of `Stat`, `MakeDir`, `Remove`, `ListDir`, `WatchDir` and `CreateWatcher`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Place {
     pub path: String,
-    /// For `ListDir`. The default is 1.
+    /// How many levels of folders `ListDir` lists. The default is 1.
     pub depth: u32,
-    /// These two are for watching.
+    /// Whether a watch includes subfolders.
     pub recursive: bool,
+    /// Whether the events of a watch describe the file that has changed.
     pub include_entry: bool,
 }
 
@@ -23,15 +25,17 @@ pub struct Move {
     pub destination: String,
 }
 
+/// A file, folder or symbolic link in a sandbox.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct FileEntry {
     pub name: String,
-    /// `FILE_TYPE_` and `FILE`, `DIRECTORY` or `SYMLINK`. Of a link it is the type of its target, if there is one.
+    /// `FILE_TYPE_FILE`, `FILE_TYPE_DIRECTORY` or `FILE_TYPE_SYMLINK`. A symbolic link has the type
+    /// of its target, if the target exists.
     #[serde(rename = "type")]
     pub kind: String,
     pub path: String,
-    /// A number, as text.
+    /// The size in bytes, as a decimal string.
     pub size: String,
     pub mode: u32,
     pub permissions: String,
@@ -62,11 +66,12 @@ pub struct Watcher {
     pub watcher_id: String,
 }
 
+/// A change in a folder that is being watched.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct FileEvent {
-    /// Relative to the folder that is watched.
+    /// The path of what has changed, relative to the watched folder.
     pub name: String,
-    /// `EVENT_TYPE_` and `CREATE`, `WRITE`, `REMOVE`, `RENAME` or `CHMOD`.
+    /// `EVENT_TYPE_` followed by `CREATE`, `WRITE`, `REMOVE`, `RENAME` or `CHMOD`.
     #[serde(rename = "type")]
     pub kind: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -78,6 +83,7 @@ pub struct FileEvents {
     pub events: Vec<FileEvent>,
 }
 
+/// A message in the stream of `WatchDir`.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Watched {

@@ -1,23 +1,29 @@
 //! Where a server keeps its state, and how a client on the same machine finds it there.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, DirEntry, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-/// The package's service has these.
+// The paths of the package's systemd service.
 const SERVICE_HOME: &str = "/var/lib/dormouse";
 const SERVICE_CACHE: &str = "/var/cache/dormouse";
 const SERVICE_UNIT: &str = "/usr/lib/systemd/system/dormouse.service";
-/// The home's folder for pooled machines, copies under way and lent files. It is emptied at each start.
-pub const SCRATCH: &str = "scratch";
-const LENT: &str = "lent-";
+/// This folder exists only while systemd is running.
+const SYSTEMD_RUNTIME: &str = "/run/systemd/system";
 
+/// The home's folder for pooled machines, copies under way and lent files. The server empties it at
+/// each start.
+pub const SCRATCH: &str = "scratch";
+const LENT_PREFIX: &str = "lent-";
+
+/// The two folders of one server.
 #[derive(Debug, Clone)]
 pub struct Home {
+    /// The folder with the server's configuration and all of its state.
     pub root: PathBuf,
-    /// Holds only what can be made again. Several homes may share one.
+    /// The folder for what can be made again. Several homes may share one.
     pub cache: PathBuf,
 }
 
@@ -31,51 +37,42 @@ pub struct Address {
 impl Home {
     /// The home of the package's service, if that is installed and systemd is running.
     pub fn of_service() -> Option<Self> {
-        let is_there = [SERVICE_UNIT, "/run/systemd/system"]
-            .iter()
-            .all(|path| Path::new(path).exists());
-        is_there.then(|| Self {
+        if !Path::new(SERVICE_UNIT).exists() || !Path::new(SYSTEMD_RUNTIME).exists() {
+            return None;
+        }
+        Some(Self {
             root: SERVICE_HOME.into(),
             cache: SERVICE_CACHE.into(),
         })
     }
 
-    pub fn is_the_services(&self) -> bool {
+    /// Whether this is the home of the package's service.
+    pub fn is_service_home(&self) -> bool {
         self.root == Path::new(SERVICE_HOME) && Self::of_service().is_some()
     }
 
-    /// `DORMOUSE_HOME` and `DORMOUSE_CACHE`, or else the XDG folders. Whoever may read the service's home, as root may,
-    /// gets that one unless they have used their own.
+    /// The home that this process should use.
+    ///
+    /// That is the user's own: `DORMOUSE_HOME` and `DORMOUSE_CACHE`, or else the XDG folders. But a
+    /// user who can read the service's home, as root can, gets that one, unless they have named or
+    /// already used a home of their own.
     pub fn from_env() -> io::Result<Self> {
-        let own = Self::named_by_env();
-        let is_chosen = std::env::var_os("DORMOUSE_HOME").is_some_and(|value| !value.is_empty())
-            || own.as_ref().is_ok_and(|own| own.key_file().exists());
-        Self::of_service()
-            .filter(|service| !is_chosen && fs::read_dir(&service.root).is_ok())
-            .map_or(own, Ok)
+        let own = Self::of_user();
+        let has_named_own = path_variable("DORMOUSE_HOME").is_some();
+        let has_used_own = own.as_ref().is_ok_and(|own| own.key_file().exists());
+        if has_named_own || has_used_own {
+            return own;
+        }
+        match Self::of_service() {
+            Some(service) if fs::read_dir(&service.root).is_ok() => Ok(service),
+            _ => own,
+        }
     }
 
-    fn named_by_env() -> io::Result<Self> {
-        let folder =
-            |ours: &str, xdg: &str, default: &str| {
-                let variable = |name| {
-                    std::env::var_os(name)
-                        .filter(|value| !value.is_empty())
-                        .map(PathBuf::from)
-                };
-                let base = || {
-                    variable(xdg)
-                        .filter(|path| path.is_absolute())
-                        .or_else(|| Some(std::env::home_dir()?.join(default)))
-                };
-                let path = variable(ours).or_else(|| Some(base()?.join("dormouse")));
-                std::path::absolute(path.ok_or_else(|| {
-                    io::Error::other(format!("there is no home folder; set {ours}"))
-                })?)
-            };
+    fn of_user() -> io::Result<Self> {
         Ok(Self {
-            root: folder("DORMOUSE_HOME", "XDG_DATA_HOME", ".local/share")?,
-            cache: folder("DORMOUSE_CACHE", "XDG_CACHE_HOME", ".cache")?,
+            root: user_folder("DORMOUSE_HOME", "XDG_DATA_HOME", ".local/share")?,
+            cache: user_folder("DORMOUSE_CACHE", "XDG_CACHE_HOME", ".cache")?,
         })
     }
 
@@ -83,15 +80,17 @@ impl Home {
         self.root.join("config.toml")
     }
 
+    /// The file with the operator's key.
     pub fn key_file(&self) -> PathBuf {
         self.root.join("operator.key")
     }
 
-    /// Locked for as long as a server runs.
+    /// The file that a server keeps locked for as long as it runs.
     pub fn lock_file(&self) -> PathBuf {
         self.root.join("server.lock")
     }
 
+    /// The file with the running server's [`Address`].
     pub fn address_file(&self) -> PathBuf {
         self.root.join("server.json")
     }
@@ -100,55 +99,96 @@ impl Home {
         self.root.join("server.log")
     }
 
-    /// A hard link here stands in for the upload of that name, for the one build whose id, without dashes, begins the name.
-    /// No path goes through the API, so a key alone gets nobody a file of the host's.
+    /// Where a local client can lend a file to the server, as a hard link, instead of uploading it.
+    /// Returns `None` if `upload` is not a valid name.
+    ///
+    /// The link stands in for the upload of that name, for the one build whose id, without dashes,
+    /// begins the name. No path goes through the API, so a key alone gets nobody a file of the
+    /// host's.
     pub fn lent_file(&self, upload: &str) -> Option<PathBuf> {
-        let is_plain = upload.bytes().all(|byte| byte.is_ascii_alphanumeric());
-        is_plain.then(|| self.root.join(SCRATCH).join(format!("{LENT}{upload}")))
-    }
-
-    pub fn lent_files(&self) -> impl Iterator<Item = PathBuf> {
-        let all = fs::read_dir(self.root.join(SCRATCH))
-            .into_iter()
-            .flatten()
-            .flatten();
-        all.filter(|entry| {
-            entry
-                .file_name()
-                .as_encoded_bytes()
-                .starts_with(LENT.as_bytes())
-        })
-        .map(|entry| entry.path())
-    }
-
-    /// Whether a server is starting, running or stopping.
-    pub fn is_locked(&self) -> io::Result<bool> {
-        match File::open(self.lock_file()) {
-            Ok(lock) => Ok(matches!(
-                lock.try_lock_shared(),
-                Err(TryLockError::WouldBlock)
-            )),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-            Err(error) => Err(about(&self.lock_file(), &error)),
+        if !upload.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+            return None;
         }
+        let name = format!("{LENT_PREFIX}{upload}");
+        Some(self.root.join(SCRATCH).join(name))
     }
 
-    /// The running server's. A dead one's is never returned: its port may be anyone's by now, and would get the key.
+    /// The files that clients are lending now. See [`Home::lent_file`].
+    pub fn lent_files(&self) -> impl Iterator<Item = PathBuf> {
+        // A folder or an entry that cannot be read has nothing to lend.
+        let folder = fs::read_dir(self.root.join(SCRATCH));
+        let entries = folder.into_iter().flatten().flatten();
+        entries.filter(is_lent).map(|entry| entry.path())
+    }
+
+    /// Whether a server is starting, running or stopping on this home.
+    pub fn is_locked(&self) -> io::Result<bool> {
+        let path = self.lock_file();
+        let file = match File::open(&path) {
+            Ok(file) => file,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+            Err(error) => return Err(cannot_read(&path, &error)),
+        };
+        let attempt = file.try_lock_shared();
+        Ok(matches!(attempt, Err(TryLockError::WouldBlock)))
+    }
+
+    /// The address of the server that runs on this home, once that is ready.
+    ///
+    /// A dead server's address is never returned: its port may be anyone's by now, and they would
+    /// be sent the key.
     pub fn address(&self) -> io::Result<Option<Address>> {
-        let address = || serde_json::from_slice(&fs::read(self.address_file()).ok()?).ok();
-        Ok(self.is_locked()?.then(address).flatten())
+        if !self.is_locked()? {
+            return Ok(None);
+        }
+        let Ok(json) = fs::read(self.address_file()) else {
+            return Ok(None);
+        };
+        Ok(serde_json::from_slice(&json).ok())
     }
 
+    /// The operator's key.
     pub fn key(&self) -> io::Result<String> {
-        fs::read_to_string(self.key_file())
-            .map(|key| key.trim().to_owned())
-            .map_err(|error| about(&self.key_file(), &error))
+        let path = self.key_file();
+        let text = fs::read_to_string(&path).map_err(|error| cannot_read(&path, &error))?;
+        Ok(text.trim().to_owned())
     }
 }
 
-fn about(path: &Path, error: &io::Error) -> io::Error {
-    io::Error::new(
-        error.kind(),
-        format!("cannot read {}: {error}", path.display()),
-    )
+/// The folder that `own_variable` names, or else `dormouse` in an XDG base folder. That base is in
+/// `xdg_variable`, or else at `xdg_default` in the user's home.
+fn user_folder(own_variable: &str, xdg_variable: &str, xdg_default: &str) -> io::Result<PathBuf> {
+    if let Some(folder) = path_variable(own_variable) {
+        return std::path::absolute(folder);
+    }
+    let base = match path_variable(xdg_variable) {
+        Some(base) if base.is_absolute() => base,
+        _ => {
+            let Some(user_home) = std::env::home_dir() else {
+                let message = format!("there is no home folder; set {own_variable}");
+                return Err(io::Error::other(message));
+            };
+            user_home.join(xdg_default)
+        }
+    };
+    std::path::absolute(base.join("dormouse"))
+}
+
+/// The path in an environment variable, or `None` if the variable is unset or empty.
+fn path_variable(name: &str) -> Option<PathBuf> {
+    let value = std::env::var_os(name)?;
+    if value.is_empty() {
+        return None;
+    }
+    Some(value.into())
+}
+
+fn is_lent(entry: &DirEntry) -> bool {
+    let name = entry.file_name();
+    name.as_encoded_bytes().starts_with(LENT_PREFIX.as_bytes())
+}
+
+fn cannot_read(path: &Path, error: &io::Error) -> io::Error {
+    let message = format!("cannot read {}: {error}", path.display());
+    io::Error::new(error.kind(), message)
 }

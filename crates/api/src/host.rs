@@ -1,42 +1,49 @@
-//! The server itself, its users, and its harnesses.
+//! The server itself, with its users, harnesses and kernel.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+/// The state of a running server.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct ServerStatus {
     pub url: String,
     pub pid: u32,
+    /// What runs the sandboxes, such as `firecracker`, `qemu` or `container`.
     pub driver: String,
     /// False when guests are emulated.
     pub accelerated: bool,
     pub version: String,
     /// What the operator should know, such as why guests are emulated.
     pub notices: Vec<String>,
-    /// Where devices reach it, if that is known.
+    /// The URL at which devices reach the server, if that is known.
     pub public_url: Option<String>,
-    /// Absent unless the server speaks HTTPS itself.
+    /// Absent unless the server serves HTTPS itself.
     pub https: Option<Https>,
-    /// In Unix milliseconds. A reload changes it.
+    /// When the server started, in Unix milliseconds. A reload changes it.
     #[serde(default)]
     pub started_at: i64,
 }
 
+/// The state of the server's own HTTPS listener.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Https {
     pub listen: String,
-    /// Absent while it has only a certificate that nobody trusts.
+    /// When the certificate expires. Absent while the server has only a certificate that nobody
+    /// trusts.
     pub expires_at: Option<String>,
-    /// Why the last order or reading of a certificate failed, and what to do.
+    /// Why the server last failed to order or read a certificate, and what to do.
     pub problem: Option<String>,
 }
 
 impl ServerStatus {
-    pub fn how(&self) -> &'static str {
-        match (&*self.driver, self.accelerated) {
-            ("container", _) => "on the host's kernel",
-            (_, true) => "with KVM",
-            (_, false) => "emulated",
+    /// How guests run, in words for the user.
+    pub fn execution_mode(&self) -> &'static str {
+        if self.driver == "container" {
+            "on the host's kernel"
+        } else if self.accelerated {
+            "with KVM"
+        } else {
+            "emulated"
         }
     }
 }
@@ -50,19 +57,22 @@ pub struct NewUser {
 pub struct User {
     pub id: String,
     pub name: String,
+    /// Whether the user is the server's operator.
     pub operator: bool,
     pub created_at: String,
-    /// Only in the answer to the request that made it.
+    /// The user's key. It is given only in the answer to the request that made it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
-    /// Only in the answer to the request that replaced the key.
+    /// What ended with the old key. It is given only in the answer to the request that replaced the
+    /// key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revoked: Option<Revoked>,
     #[serde(default)]
     pub quota: Allowance,
 }
 
-/// How many devices were signed out, webhooks deleted and schedules paused with a key or a device.
+/// How many devices were logged out, webhooks deleted and schedules paused when a key or a device
+/// was revoked.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
 pub struct Revoked {
     pub devices: usize,
@@ -71,42 +81,46 @@ pub struct Revoked {
     pub schedules: usize,
 }
 
-/// In a limit, null is no limit.
+/// Amounts of the host's resources. As a limit, null means no limit.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Quota {
-    /// Sandboxes that are awake, and their RAM together.
+    /// The number of sandboxes that are awake.
     pub awake: Option<u64>,
+    /// The RAM of the sandboxes that are awake, together.
     pub ram_mib: Option<u64>,
-    /// What sandboxes and snapshots take of the host's disk.
+    /// The space that sandboxes and snapshots take on the host's disk.
     pub disk_mib: Option<u64>,
 }
 
+/// A user's limits, and how much of them the user is using.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
 pub struct Allowance {
     pub limit: Quota,
     pub used: Quota,
 }
 
-/// How many of each were removed.
+/// How many things of each kind a clean-up has removed.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
 pub struct Cleaned {
-    /// Of templates, booted.
+    /// Snapshots of booted templates.
     pub template_snapshots: usize,
-    /// Of repositories, set up.
+    /// Snapshots that were taken after a repository's set-up script.
     pub repository_snapshots: usize,
     pub disks: usize,
     pub cache_entries: usize,
 }
 
+/// An installed program that drives a model.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Harness {
     pub name: String,
     pub command: Vec<String>,
-    /// The npm package that it was installed from.
+    /// The npm package that the harness was installed from.
     pub package: Option<String>,
-    /// The secret in which it looks for its model API's key, and that API's host.
+    /// The name of the secret in which the harness looks for its model API's key.
     pub secret: Option<String>,
+    /// The host of the harness's model API.
     pub host: Option<String>,
     pub bytes: u64,
     pub digest: String,
@@ -116,7 +130,8 @@ pub struct Harness {
 /// Where a sandbox sees its harness's files.
 pub const HARNESS_FOLDER: &str = "/opt/harness";
 
-/// One line of a build's answer. The last is `done` or `failed`.
+/// One line of the streamed answer to a build or an installation. The last line is `done` or
+/// `failed`.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "status", rename_all = "snake_case")]
 pub enum Progress {
@@ -127,6 +142,6 @@ pub enum Progress {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Kernel {
-    /// What guests boot: `lean`, `debian`, or for containers `host`.
+    /// The kernel that guests boot: `lean`, `debian`, or for containers `host`.
     pub kind: String,
 }

@@ -1,6 +1,9 @@
-//! What a client and the server share: the bodies of the HTTP API, the layout of a home, and units as people type them.
+//! What a client and the server share: the bodies of the HTTP API, the layout of a home, and units
+//! as people type them.
 //!
-//! It depends on no other crate of ours and has no Linux-only code, so a client can be built from it alone.
+//! This crate depends on no other of ours and has no Linux-only code, so a client can be built from
+//! it alone. The doc comments on the bodies are the descriptions in the OpenAPI document, so write
+//! them for a reader who sees no code.
 
 pub mod automation;
 pub mod browser;
@@ -9,6 +12,7 @@ pub mod device;
 pub mod filesystem;
 pub mod home;
 pub mod host;
+mod maps;
 pub mod memory;
 pub mod network;
 pub mod process;
@@ -24,7 +28,7 @@ pub mod vault;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// The body of every error, but those of the process routes, which are a [`process::ConnectError`].
+/// The body of every error, except on the process routes, whose errors are a `ConnectError`.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct ErrorBody {
     /// The HTTP status.

@@ -3,26 +3,31 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// Names the end user that a request is for.
+/// The request header that names the end user whom a request is for.
 pub const END_USER_HEADER: &str = "dormouse-user";
-/// On the answer to a delete, says that work in the sandbox's memory could not be saved and has been kept.
-/// When a local MCP server is removed or replaced, says where its files are kept.
+/// The response header that carries a notice for the user. After a delete, it says that work in the
+/// sandbox's memory could not be saved and has been kept. When a local MCP server is removed or
+/// replaced, it says where the server's files are kept.
 pub const NOTICE_HEADER: &str = "dormouse-notice";
 
+/// The state of a memory, which is a git repository of notes.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Memory {
     pub id: String,
-    /// The commit that `main` is at.
+    /// The commit that the branch `main` is at.
     pub head: String,
-    /// With its history.
+    /// The size of the memory, including its history.
     pub bytes: u64,
     pub max_bytes: u64,
+    /// The time zone of the memory's timeline.
     pub time_zone: String,
-    /// An `s3://` URL that git-remote-s3 can clone, or a folder.
+    /// Where the memory is mirrored: an `s3://` URL that git-remote-s3 can clone, or a folder.
     pub mirror: String,
+    /// Where the raw events are stored.
     pub observations: String,
-    /// Whether the storage lacks something that is here.
+    /// Whether the storage lacks something that the server has.
     pub behind: bool,
+    /// When the mirror was last written, if it has been.
     pub mirrored_at: Option<String>,
     pub problems: Vec<String>,
 }
@@ -30,22 +35,26 @@ pub struct Memory {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct MemoryChange {
-    /// As `Europe/Paris`.
+    /// An IANA time zone, such as `Europe/Paris`.
     pub time_zone: Option<String>,
 }
 
+/// A note that matches a search.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Hit {
     pub id: String,
     pub path: String,
-    /// Higher is better.
+    /// How well the note matches. Higher is better.
     pub score: f64,
     pub snippet: String,
 }
 
+/// The result of checking a memory's links and conventions.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Report {
+    /// The number of notes that were checked.
     pub notes: usize,
+    /// The number of links that were checked.
     pub links: usize,
     pub problems: Vec<Problem>,
 }
@@ -54,7 +63,8 @@ pub struct Report {
 pub struct Problem {
     pub path: String,
     pub line: usize,
-    /// `broken_link`, `broken_anchor`, `frontmatter`, `id`, `duplicate_id`, `status`, `name` or `conflict`.
+    /// `broken_link`, `broken_anchor`, `frontmatter`, `id`, `duplicate_id`, `status`, `name` or
+    /// `conflict`.
     pub kind: String,
     pub message: String,
 }
@@ -63,18 +73,19 @@ pub struct Problem {
 pub struct Commit {
     pub id: String,
     pub author: String,
-    /// `sandbox`, `person` or `server`, as the commit says.
+    /// Who made the commit, according to the commit itself: `sandbox`, `person` or `server`.
     pub by: String,
     pub time: String,
     pub subject: String,
-    /// The first 20.
+    /// The first 20 paths that the commit changes.
     pub paths: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct FilePatch {
     pub path: String,
-    /// The hunks of a unified diff. Empty for what is not text, and past 512 KiB in all.
+    /// The hunks of a unified diff. Empty for a file that is not text, and once the patches exceed
+    /// 512 KiB in all.
     pub patch: String,
 }
 
@@ -87,14 +98,16 @@ pub struct MemoryEntry {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Note {
     pub path: String,
-    /// Give it as an edit's `base`.
+    /// The commit that the note was read at. Give it as the `base` of an edit.
     pub commit: String,
     pub text: String,
-    /// Its body, in which each link that leads somewhere is a Markdown link to `memory:PATH`, percent-encoded.
+    /// The note's body, with each working link rewritten as a Markdown link to `memory:PATH`,
+    /// percent-encoded.
     pub linked: String,
     pub backlinks: Vec<Backlink>,
 }
 
+/// A place that links to a note.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Backlink {
     pub path: String,
@@ -105,45 +118,50 @@ pub struct Backlink {
 #[serde(deny_unknown_fields)]
 pub struct NoteEdit {
     pub text: String,
-    /// The commit that was edited, so that what has come since is merged. With none, the note must be new.
+    /// The commit that the edit started from, so that later changes can be merged with it. Without
+    /// one, the note must be new.
     pub base: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Edited {
-    /// The paths where both sides are kept.
+    /// The paths at which changes conflicted, and both sides were kept.
     pub conflicts: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Promoted {
+    /// The note's new path.
     pub path: String,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Imported {
+    /// The number of files that were imported.
     pub files: usize,
-    /// Those that were there with other content, which stays in history.
+    /// The paths that already existed with other content. The old content stays in the history.
     pub replaced: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Compacted {
-    /// How many coarser notes were written.
+    /// How many coarser notes were written to the timeline.
     pub notes: usize,
 }
 
+/// A request to remove things for good from a memory, its history and its chats.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Forget {
-    /// Files and folders.
+    /// The files and folders to forget.
     pub paths: Vec<String>,
-    /// Each is matched by whole words, as a search for it in quotes is.
+    /// The texts to forget. Each is matched by whole words, like a search for it in quotes.
     pub texts: Vec<String>,
-    /// Only says what would change.
+    /// If true, nothing changes, and the answer says what would.
     pub dry_run: bool,
 }
 
+/// What a request to forget has changed, or would change.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Forgotten {
     #[serde(flatten)]
@@ -151,37 +169,40 @@ pub struct Forgotten {
     pub dry_run: bool,
     /// How many places have changed, or would. Each version of a file counts.
     pub places: usize,
-    /// How many notes, chats and other things those are in.
+    /// How many notes, chats and other things the changed places are in.
     pub things: usize,
-    /// The first 200 of those things.
+    /// The first 200 of the things that have changed, or would.
     pub changes: Vec<ForgottenIn>,
-    /// What may still hold it.
+    /// The places out of the server's reach that may still hold what was forgotten.
     pub beyond_reach: Vec<String>,
 }
 
+/// One note, chat or other thing that forgetting changes.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct ForgottenIn {
-    /// `note`, `name`, `removed_file`, `commits`, `observations`, `unsaved`, `clone`, `chat`, `attachment`,
-    /// `model_steps`, `approvals`, `automation`, `calls`, `instructions`, `guidance`, `responses`, `audit_log`
-    /// or `session`.
+    /// `note`, `name`, `removed_file`, `commits`, `observations`, `unsaved`, `clone`, `chat`,
+    /// `attachment`, `model_steps`, `approvals`, `automation`, `calls`, `instructions`, `guidance`,
+    /// `responses`, `audit_log` or `session`.
     pub kind: String,
     /// A path, or the id of a chat or a sandbox.
     pub name: String,
+    /// How many places in this thing have changed, or would.
     pub places: usize,
     /// In a dry run, the first place with the words around it.
     pub sample: Option<String>,
 }
 
-/// What a sandbox had in `/memory` that could not be saved.
+/// Work that a sandbox had in `/memory`, and that could not be saved.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Unsaved {
     pub id: String,
     pub sandbox: String,
     pub time: String,
-    /// Why it could not be saved.
+    /// Why the work could not be saved.
     pub reason: String,
     pub files: Vec<UnsavedFile>,
-    /// Whether it is still on the sandbox's disk, which is kept as the snapshot of this id. It then lists no files.
+    /// Whether the work is still on the sandbox's disk, which is kept as a snapshot with this id.
+    /// No files are then listed.
     pub on_disk: bool,
 }
 
@@ -194,14 +215,14 @@ pub struct UnsavedFile {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RestoreUnsaved {
-    /// With none, all of its files.
+    /// The files to restore. An empty list means all of them.
     pub paths: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct EndUser {
     pub id: String,
-    /// The id of their memory, if they have one.
+    /// The id of the end user's memory, if they have one.
     pub memory: Option<String>,
     pub sandboxes: usize,
     pub chats: usize,

@@ -1,4 +1,5 @@
-//! A sandbox's processes, in E2B's in-sandbox protocol: Connect with JSON. What E2B has no word for is under `dormouse`.
+//! A sandbox's processes, in E2B's in-sandbox protocol, which is Connect with JSON. What E2B has no
+//! word for is under the key `dormouse`.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -6,16 +7,21 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use utoipa::ToSchema;
 
-use crate::sandbox::Map;
+use crate::maps::Map;
 
+/// The header that names the sandbox that a request is for.
 pub const SANDBOX_HEADER: &str = "e2b-sandbox-id";
+/// The header that names the sandbox's port that a request is for.
 pub const PORT_HEADER: &str = "e2b-sandbox-port";
 /// The port that stands for the routes of processes and files.
 pub const OWN_PORT: u16 = 49983;
+/// The header that carries a sandbox's access token.
 pub const TOKEN_HEADER: &str = "x-access-token";
+/// The content type of a stream of [`Envelope`]s.
 pub const STREAM_TYPE: &str = "application/connect+json";
 
-/// A client that acknowledges must do so at least this often, or the process blocks.
+/// A client that acknowledges output must do so after this many bytes at most, or the process
+/// blocks.
 pub const ACKNOWLEDGE_EVERY: u64 = 256 * 1024;
 
 /// Bytes, as base64.
@@ -31,13 +37,13 @@ impl Serialize for Base64 {
 
 impl<'de> Deserialize<'de> for Base64 {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        BASE64
-            .decode(String::deserialize(deserializer)?)
-            .map(Self)
-            .map_err(serde::de::Error::custom)
+        let text = String::deserialize(deserializer)?;
+        let bytes = BASE64.decode(text).map_err(serde::de::Error::custom)?;
+        Ok(Self(bytes))
     }
 }
 
+/// A request to start a process.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Start {
@@ -57,14 +63,17 @@ pub struct Config {
     pub cwd: Option<String>,
 }
 
+/// The options for starting a process that E2B does not have.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct StartExtras {
     /// The command and its arguments as bytes, in place of `cmd` and `args`.
     pub argv: Option<Vec<Base64>>,
-    /// The stream ends after `start`, and the process does not keep the sandbox awake.
+    /// If true, the stream ends after its `start` event, and the process does not keep the sandbox
+    /// awake.
     pub detached: bool,
-    /// Output is kept until the client acknowledges it, so that none is lost with a connection.
+    /// If true, output is kept until the client acknowledges it, so that a broken connection loses
+    /// none.
     pub acknowledge: bool,
 }
 
@@ -80,12 +89,14 @@ pub struct Size {
     pub rows: u16,
 }
 
+/// A way to name a process.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Selector {
     Pid(u32),
     Tag(String),
-    /// Ours, from `start`. Unlike a pid it is never another process's after a boot.
+    /// The id from the `start` event, which is a dormouse extension. Unlike a pid, it never names
+    /// another process after a boot.
     Id(String),
 }
 
@@ -94,20 +105,21 @@ pub enum Selector {
 pub struct Control {
     pub process: Selector,
     pub input: Option<Input>,
-    /// `SIGNAL_SIGTERM`, `SIGNAL_SIGKILL`, and likewise for other signals.
+    /// The signal to send: `SIGNAL_` and its name, such as `SIGNAL_SIGTERM` or `SIGNAL_SIGKILL`.
     pub signal: Option<String>,
     pub pty: Option<Pty>,
     #[serde(default)]
     pub dormouse: ControlExtras,
 }
 
+/// The options for controlling a process that E2B does not have.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ControlExtras {
-    /// For `Connect` and `Acknowledge`, the bytes of output that the client has. For `SendInput`, the bytes of input
-    /// before these, which makes it safe to repeat.
+    /// For `Connect` and `Acknowledge`, how many bytes of output the client has. For `SendInput`,
+    /// how many bytes of input came before these, which makes the call safe to repeat.
     pub offset: Option<u64>,
-    /// For `Connect`, as for `Start`.
+    /// For `Connect`. If true, output is kept until the client acknowledges it.
     pub acknowledge: bool,
 }
 
@@ -130,7 +142,7 @@ pub enum Input {
     Pty(Base64),
 }
 
-/// A message of `StreamInput`. The first names the process.
+/// A message of `StreamInput`. The first message names the process.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum StreamedInput {
@@ -152,6 +164,7 @@ pub struct Process {
     pub config: Config,
 }
 
+/// A message in the stream of `Start` or `Connect`.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Streamed {
     pub event: ProcessEvent,
@@ -162,7 +175,7 @@ pub struct Streamed {
 pub enum ProcessEvent {
     Start {
         pid: u32,
-        /// Ours.
+        /// An id that never names another process. A dormouse extension.
         id: String,
     },
     Data(Data),
@@ -172,15 +185,16 @@ pub enum ProcessEvent {
         exit_code: i32,
         exited: bool,
         status: String,
-        /// Ours.
+        /// The signal that ended the process, if one did. A dormouse extension.
         #[serde(skip_serializing_if = "Option::is_none")]
         signal: Option<i32>,
     },
-    /// Ours: this much output was dropped here. It counts towards the offset.
+    /// This many bytes of output were dropped here. They count towards the offset. A dormouse
+    /// extension.
     Gap {
         bytes: u64,
     },
-    /// Ours: something to tell the user.
+    /// Something to tell the user. A dormouse extension.
     Notice {
         text: String,
     },
@@ -194,6 +208,7 @@ pub enum Data {
     Pty(Base64),
 }
 
+/// An error on the routes of processes and files.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct ConnectError {
     /// A Connect code, such as `not_found`.
@@ -201,54 +216,56 @@ pub struct ConnectError {
     pub message: String,
 }
 
+/// The last item of a stream.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct EndOfStream {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<ConnectError>,
 }
 
-/// What a stream carries: a flag byte, a four-byte length and JSON.
+/// One item of a stream. On the wire it is a flag byte, a four-byte length and JSON.
 #[derive(Debug)]
 pub enum Envelope<T> {
     Message(T),
     End(EndOfStream),
 }
 
+const MESSAGE_FLAG: u8 = 0;
 const END_FLAG: u8 = 2;
+/// The length of the flag and the length together.
+const HEADER_BYTES: usize = 5;
 
-impl<T> Envelope<T> {
-    pub fn encode(&self) -> serde_json::Result<Vec<u8>>
-    where
-        T: Serialize,
-    {
-        let mut bytes = vec![
-            if matches!(self, Self::End(_)) {
+impl<T: Serialize> Envelope<T> {
+    pub fn encode(&self) -> serde_json::Result<Vec<u8>> {
+        // The header is filled in last, once the length is known.
+        let mut bytes = vec![0; HEADER_BYTES];
+        let flag = match self {
+            Self::Message(message) => {
+                serde_json::to_writer(&mut bytes, message)?;
+                MESSAGE_FLAG
+            }
+            Self::End(end) => {
+                serde_json::to_writer(&mut bytes, end)?;
                 END_FLAG
-            } else {
-                0
-            };
-            5
-        ];
-        match self {
-            Self::Message(message) => serde_json::to_writer(&mut bytes, message)?,
-            Self::End(end) => serde_json::to_writer(&mut bytes, end)?,
-        }
-        let length = u32::try_from(bytes.len() - 5)
+            }
+        };
+        let length = u32::try_from(bytes.len() - HEADER_BYTES)
             .map_err(<serde_json::Error as serde::ser::Error>::custom)?;
-        bytes[1..5].copy_from_slice(&length.to_be_bytes());
+
+        bytes[0] = flag;
+        bytes[1..HEADER_BYTES].copy_from_slice(&length.to_be_bytes());
         Ok(bytes)
     }
+}
 
-    /// Takes the first envelope out of `buffer`, if all of it is there.
-    pub fn take(buffer: &mut Vec<u8>) -> Option<serde_json::Result<Self>>
-    where
-        T: DeserializeOwned,
-    {
-        let &[flag, a, b, c, d] = buffer.first_chunk()?;
-        let end = usize::try_from(u32::from_be_bytes([a, b, c, d]))
-            .ok()?
-            .checked_add(5)?;
-        let json = buffer.get(5..end)?;
+impl<T: DeserializeOwned> Envelope<T> {
+    /// Takes the first envelope out of `buffer`, or returns `None` if not all of it is there yet.
+    pub fn take(buffer: &mut Vec<u8>) -> Option<serde_json::Result<Self>> {
+        let [flag, length @ ..] = *buffer.first_chunk::<HEADER_BYTES>()?;
+        let length = usize::try_from(u32::from_be_bytes(length)).ok()?;
+        let end = length.checked_add(HEADER_BYTES)?;
+        let json = buffer.get(HEADER_BYTES..end)?;
+
         let envelope = match flag {
             END_FLAG => serde_json::from_slice(json).map(Self::End),
             _ => serde_json::from_slice(json).map(Self::Message),
@@ -258,7 +275,7 @@ impl<T> Envelope<T> {
     }
 }
 
-/// Linux's signals by name, without `SIG`.
+/// The signals that can be sent to a process: each name without its `SIG`, and its number on Linux.
 pub const SIGNALS: [(&str, i32); 10] = [
     ("HUP", 1),
     ("INT", 2),
@@ -272,12 +289,15 @@ pub const SIGNALS: [(&str, i32); 10] = [
     ("WINCH", 28),
 ];
 
-/// `Authorization` for running a process as `user`.
+/// The value of the `Authorization` header for running a process as `user`.
 pub fn basic_user(user: &str) -> String {
     format!("Basic {}", BASE64.encode(format!("{user}:")))
 }
 
+/// The user that an `Authorization` header from [`basic_user`] names.
 pub fn user_from_basic(header: &str) -> Option<String> {
-    let decoded = String::from_utf8(BASE64.decode(header.strip_prefix("Basic ")?).ok()?).ok()?;
-    decoded.split(':').next().map(str::to_owned)
+    let encoded = header.strip_prefix("Basic ")?;
+    let bytes = BASE64.decode(encoded).ok()?;
+    let credentials = String::from_utf8(bytes).ok()?;
+    credentials.split(':').next().map(str::to_owned)
 }

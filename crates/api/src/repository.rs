@@ -3,25 +3,29 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// It has no `Debug`, so that it cannot be logged.
+// This type holds a secret, so it has no `Debug` and cannot be logged.
+/// A request to connect an account at a forge.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewForge {
-    /// Its front page. The default is GitHub.
+    /// The URL of the forge's front page. The default is GitHub's.
     pub url: Option<String>,
     pub token: String,
-    /// For commits. The defaults are the account's.
+    /// The author's name in commits. The default is the account's.
     pub git_name: Option<String>,
+    /// The author's email address in commits. The default is the account's.
     pub git_email: Option<String>,
 }
 
+/// A connected account at GitHub, Gitea or Forgejo.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Forge {
-    /// Its host, and its port unless that is 443.
+    /// The forge's host, with its port unless that is 443.
     pub name: String,
-    /// `github`, or `gitea` for Forgejo too.
+    /// `github`, or `gitea` for both Gitea and Forgejo.
     pub kind: String,
     pub url: String,
+    /// The account's user name at the forge.
     pub login: String,
     pub git_name: String,
     pub git_email: String,
@@ -29,7 +33,7 @@ pub struct Forge {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Repository {
-    /// As `owner/name`.
+    /// The repository's name, as `owner/name`.
     pub name: String,
     pub default_branch: String,
     pub private: bool,
@@ -39,51 +43,58 @@ pub struct Repository {
 pub struct RepositoryDetail {
     #[serde(flatten)]
     pub repository: Repository,
-    /// Up to 300.
+    /// The names of up to 300 branches.
     pub branches: Vec<String>,
-    /// Empty if there is no set-up script.
+    /// The set-up script, or an empty string if there is none.
     pub setup: String,
 }
 
+/// A script that runs once, in a repository's first clone.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Setup {
     pub script: String,
 }
 
+/// The repository to clone for a new chat.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewCheckout {
+    /// The name of a connected forge.
     pub forge: String,
-    /// As `owner/name`, or its URL.
+    /// The repository, as `owner/name` or as its URL.
     pub name: String,
-    /// The one to start from. The default is the repository's.
+    /// The branch to start from. The default is the repository's default branch.
     pub branch: Option<String>,
 }
 
+/// A chat's clone of a repository.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Checkout {
     pub forge: String,
     pub name: String,
-    /// The branch that it started from, and its own.
+    /// The branch that the chat started from.
     pub base: String,
+    /// The chat's own branch.
     pub branch: String,
-    /// The clone, in the sandbox.
+    /// The clone's folder in the sandbox.
     pub folder: String,
     pub pull: Option<Pull>,
     /// Whether failed checks and comments on the pull request are sent to the chat.
     pub watch: bool,
 }
 
+/// A request to open a pull request.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewPull {
-    /// Also the message of a commit, if anything is uncommitted.
+    /// The pull request's title. It is also the commit's message, if anything is uncommitted.
     pub title: String,
     #[serde(default)]
     pub body: String,
 }
 
+/// A pull request.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Pull {
     pub number: u64,
@@ -92,13 +103,14 @@ pub struct Pull {
     pub state: String,
 }
 
+/// What a chat has changed in its repository.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Diff {
     pub branch: String,
-    /// Whether the forge's branch lacks some of it.
+    /// Whether the branch at the forge lacks some of the changes.
     pub unpushed: bool,
     pub files: Vec<FileDiff>,
-    /// Whether there are more than these.
+    /// Whether more files have changed than are listed.
     pub more: bool,
 }
 
@@ -107,11 +119,12 @@ pub struct FileDiff {
     pub path: String,
     /// `added`, `deleted`, `renamed` or `modified`.
     pub kind: String,
-    /// Lines.
+    /// The number of lines added.
     pub added: u64,
+    /// The number of lines removed.
     pub removed: u64,
-    /// The hunks of a unified diff. There are none for a binary file.
+    /// The hunks of a unified diff. A binary file has none.
     pub patch: String,
-    /// Whether `patch` ends early.
+    /// Whether `patch` was truncated.
     pub cut: bool,
 }

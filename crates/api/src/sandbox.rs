@@ -1,20 +1,20 @@
-//! Sandboxes and secrets in E2B's shapes. What E2B has no word for is under `dormouse`, or is an extra key.
+//! Sandboxes and secrets, in E2B's shapes. What E2B has no word for is under the key `dormouse`, or
+//! is an extra key.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use crate::maps::{Map, Others};
+use crate::network::Policy;
 pub use crate::template::Template;
+use crate::tools::Verdict;
 
-pub type Map = BTreeMap<String, String>;
-
-/// The keys of a body that no field has. The server refuses them by name.
-pub type Others = BTreeMap<String, serde_json::Value>;
-
-/// In `denyOut`: everything that `allowOut` does not name.
+/// The entry in `denyOut` that stands for everything that `allowOut` does not name.
 pub const ALL_TRAFFIC: &str = "0.0.0.0/0";
 
+/// A request to make a sandbox.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NewSandbox {
@@ -28,15 +28,16 @@ pub struct NewSandbox {
     #[serde(rename = "allow_internet_access")]
     pub allow_internet_access: Option<bool>,
     pub network: Option<Network>,
-    /// In seconds. With one, or from an E2B SDK, the sandbox follows E2B's rules: it ends then, and never falls idle.
+    /// The sandbox's lifetime in seconds. With a timeout, or when an E2B SDK makes it, a sandbox
+    /// follows E2B's rules: it ends at that time, and never falls idle.
     pub timeout: Option<u64>,
-    /// Pause it at its timeout, rather than delete it.
+    /// Whether the sandbox is paused at its timeout, rather than deleted.
     pub auto_pause: Option<bool>,
-    /// False keeps only its disk then.
+    /// If false, only the disk is kept when the sandbox is paused at its timeout.
     pub auto_pause_memory: Option<bool>,
     pub auto_resume: Option<AutoResume>,
     pub paused_retention_seconds: Option<u64>,
-    /// Processes and files need the access token whatever this says.
+    /// Processes and files need the access token, whatever this field says.
     pub secure: Option<bool>,
     pub dormouse: NewSandboxExtras,
     #[serde(flatten)]
@@ -51,18 +52,21 @@ pub struct AutoResume {
     pub enabled: bool,
 }
 
+/// A sandbox's network settings, in E2B's shape.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Network {
     pub allow_out: Vec<String>,
     pub deny_out: Vec<String>,
     pub rules: HeaderRules,
-    /// Whether its ports need no token. The default is true for E2B's SDKs, and false for any other client.
+    /// Whether the sandbox's ports can be reached without a token. The default is true for E2B's
+    /// SDKs, and false for any other client.
     pub allow_public_traffic: Option<bool>,
-    /// The `Host` that requests to its ports get. `${PORT}` is filled in.
+    /// The `Host` header that requests to the sandbox's ports get. `${PORT}` is replaced by the
+    /// port.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mask_request_host: Option<String>,
-    /// It cannot be false.
+    /// This field cannot be false.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expose_localhost_ports: Option<bool>,
     #[serde(flatten)]
@@ -70,7 +74,7 @@ pub struct Network {
     pub others: Others,
 }
 
-/// What it leaves out is cleared.
+/// New network settings for a sandbox. Whatever is left out is cleared.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NetworkUpdate {
@@ -84,7 +88,7 @@ pub struct NetworkUpdate {
     pub others: Others,
 }
 
-/// By host.
+/// Rules that add headers to a sandbox's requests, keyed by host.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct HeaderRules(pub BTreeMap<String, Vec<HeaderRule>>);
 
@@ -97,29 +101,35 @@ pub struct HeaderRule {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Transform {
-    /// Set in each request over HTTPS. A value may hold `${e2b.secrets.NAME}`, or a secret's placeholder.
+    /// The headers to set in each request over HTTPS. A value may contain `${e2b.secrets.NAME}`, or
+    /// a secret's placeholder.
     pub headers: Map,
 }
 
+/// The options for a new sandbox that E2B does not have.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct NewSandboxExtras {
     pub name: Option<String>,
     #[serde(rename = "diskMB")]
     pub disk_mib: Option<u64>,
+    /// How long the sandbox may be idle before it sleeps.
     pub idle_seconds: Option<u64>,
+    /// The names of the secrets to give the sandbox.
     pub secrets: Vec<String>,
-    /// Delete it when it falls idle.
+    /// Whether the sandbox is deleted when it falls idle.
     pub throwaway: bool,
-    /// Whether it has `/memory`. The metadata `dormouse.memory: "true"` says the same, and `dormouse.user` implies it.
+    /// Whether the sandbox has `/memory`. The metadata `dormouse.memory: "true"` has the same
+    /// effect, and `dormouse.user` implies it.
     pub memory: bool,
-    /// The same, with credentials for the memory's mirror and observations. In metadata, `dormouse.memory: "credentials"`.
+    /// Whether the sandbox has `/memory` with credentials for the memory's mirror and observations.
+    /// The metadata `dormouse.memory: "credentials"` has the same effect.
     pub memory_credentials: bool,
-    /// Rules for its calls of tools. Without one it has none of your connections.
-    #[serde(skip_serializing_if = "std::collections::BTreeMap::is_empty")]
-    pub tools: std::collections::BTreeMap<String, crate::tools::Verdict>,
-    /// In place of E2B's `allowOut` and `denyOut`.
-    pub policy: Option<crate::network::Policy>,
+    /// The rules for the sandbox's tool calls. Without a rule, it can use none of your connections.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub tools: BTreeMap<String, Verdict>,
+    /// The network policy, in place of E2B's `allowOut` and `denyOut`.
+    pub policy: Option<Policy>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -132,10 +142,10 @@ pub struct Sandbox {
     #[serde(rename = "clientID")]
     pub client: String,
     pub envd_version: String,
-    /// For its processes and files. Left out of lists.
+    /// The token for the sandbox's processes and files. Left out of lists.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub envd_access_token: Option<String>,
-    /// For its ports, unless they are public. Left out of lists.
+    /// The token for the sandbox's ports, unless they are public. Left out of lists.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub traffic_access_token: Option<String>,
     pub started_at: String,
@@ -153,14 +163,16 @@ pub struct Sandbox {
     /// The template's name.
     #[serde(default)]
     pub alias: String,
-    /// These three are left out of lists.
+    /// The sandbox's network settings. Left out of lists.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network: Option<Network>,
+    /// Whether the sandbox may reach the internet. Left out of lists.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_internet_access: Option<bool>,
+    /// What happens to the sandbox at its timeout. Left out of lists.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lifecycle: Option<Lifecycle>,
-    /// `full` or `filesystem`, while it is paused.
+    /// What is kept while the sandbox is paused: `full` or `filesystem`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_mode: Option<String>,
     pub dormouse: SandboxExtras,
@@ -177,64 +189,70 @@ pub struct Lifecycle {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Timeout {
-    /// In seconds from now.
+    /// The sandbox's new timeout, in seconds from now.
     pub timeout: u64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Retention {
-    /// An hour or more. Null is for ever.
+    /// How long a paused sandbox is kept: an hour or more, or null for ever.
     pub paused_retention_seconds: Option<u64>,
 }
 
+/// The facts about a sandbox that E2B has no field for.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SandboxExtras {
     pub name: Option<String>,
     /// `starting`, `awake`, `asleep`, `cold` or `failed`.
     pub state: String,
+    /// Why the sandbox has failed, if it has.
     pub failure: Option<String>,
     pub agent: Option<String>,
     pub chat: Option<String>,
-    /// The end user whose sandbox it is, if any.
+    /// The end user that the sandbox belongs to, if any.
     #[serde(default)]
     pub end_user: Option<String>,
     pub vmm_pid: Option<u32>,
-    /// How long it took to come up.
+    /// How long the sandbox took to boot or wake, in milliseconds.
     pub boot_ms: Option<u64>,
-    /// Whether that was from saved RAM.
+    /// Whether the sandbox came up from saved RAM.
     #[serde(default)]
     pub restored: bool,
-    /// Why it was not, if it should have been.
+    /// Why the sandbox did not come up from saved RAM, if it should have.
     pub notice: Option<String>,
-    /// The names of its template's, such as `desktop` or `model`.
+    /// The names of the template's services, such as `desktop` or `model`.
     #[serde(default)]
     pub services: Vec<String>,
 }
 
+/// A request to connect to a sandbox, which wakes it if need be.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Connect {
-    /// For one that follows E2B's rules: it then runs for at least this many seconds. The default is 300.
+    /// A sandbox that follows E2B's rules then runs for at least this many seconds. The default is
+    /// 300.
     pub timeout: Option<u64>,
-    /// These two must be what it has.
+    /// If given, this must be the sandbox's number of CPUs.
     pub cpu_count: Option<u32>,
+    /// If given, this must be the sandbox's amount of RAM.
     #[serde(rename = "memoryMB")]
     pub ram_mib: Option<u64>,
-    /// False boots a sleeping sandbox from its disk, and discards its RAM.
+    /// If false, a sleeping sandbox boots from its disk, and its saved RAM is discarded.
     pub memory: Option<bool>,
     #[serde(flatten)]
     #[schema(ignore)]
     pub others: Others,
 }
 
+/// A request to put a sandbox to sleep.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Pause {
-    /// False keeps only the disk.
+    /// If false, only the disk is kept.
     pub memory: Option<bool>,
-    /// Refuses if the guest does not answer.
+    /// If true, the request is refused when the guest does not answer.
     #[serde(rename = "requireHealthyGuest")]
     pub require_healthy_guest: Option<bool>,
     pub dormouse: PauseExtras,
@@ -246,26 +264,28 @@ pub struct Pause {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct PauseExtras {
-    /// Cut work in progress short.
+    /// Whether to interrupt work in progress.
     pub force: bool,
 }
 
-/// It has no `Debug`, so that it cannot be logged.
+// This type holds a secret, so it has no `Debug` and cannot be logged.
+/// A request to make or change a secret.
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 pub struct NewSecret {
-    /// Needed to make a secret; not to change one.
+    /// The secret's name. It is required to make a secret, but not to change one.
     pub name: Option<String>,
     pub value: String,
     pub metadata: Option<Map>,
     /// The only hosts that are ever sent the value.
     pub hosts: Option<Vec<String>>,
-    /// Whether it is swapped in queries too, and not only in headers.
+    /// Whether the placeholder is swapped for the value in URL queries, and not only in headers.
     pub query: Option<bool>,
-    /// Whether a network rule can name it only by its placeholder.
+    /// Whether a network rule can refer to the secret only by its placeholder.
     #[serde(rename = "randomizedPlaceholder")]
     pub randomized_placeholder: Option<bool>,
 }
 
+/// A secret, without its value.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Secret {
@@ -284,23 +304,24 @@ pub struct Secret {
     pub query: bool,
 }
 
+/// The listing of a folder in a sandbox.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Folder {
-    /// Absolute, and percent-encoded, since a path need not be UTF-8.
+    /// The folder's absolute path. It is percent-encoded, since a path need not be UTF-8.
     pub path: String,
-    /// Folders first, and then by name.
+    /// The folder's entries: folders first, and then by name.
     pub entries: Vec<FolderEntry>,
-    /// Whether it has more than these 3,000.
+    /// Whether the folder has more entries than the 3,000 that are listed.
     pub more: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct FolderEntry {
-    /// Percent-encoded.
+    /// The entry's name, percent-encoded.
     pub name: String,
     pub folder: bool,
     pub size: u64,
-    /// In Unix seconds.
+    /// When the entry was last changed, in Unix seconds.
     pub modified: i64,
 }
 

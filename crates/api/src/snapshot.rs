@@ -4,21 +4,23 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::ErrorBody;
-use crate::sandbox::{Others, Sandbox};
+use crate::maps::Others;
+use crate::sandbox::Sandbox;
 
+/// A request to copy a sandbox with its running processes.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Fork {
-    /// From 1, the default, to 100.
+    /// How many copies to make, from 1 to 100. The default is 1.
     pub count: Option<u32>,
-    /// In seconds, as for a new sandbox.
+    /// The lifetime of each copy in seconds, as for a new sandbox.
     pub timeout: Option<u64>,
     #[serde(flatten)]
     #[schema(ignore)]
     pub others: Others,
 }
 
-/// It has a `sandbox` or an `error`.
+/// The result of making one copy. It has either a `sandbox` or an `error`.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Forked {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -31,7 +33,7 @@ pub struct Forked {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ForkExtras {
-    /// How long the parent's processes stood still.
+    /// How long the parent's processes were paused, in milliseconds.
     pub paused_ms: f64,
 }
 
@@ -39,7 +41,7 @@ pub struct ForkExtras {
 #[serde(default)]
 pub struct NewSnapshot {
     pub name: Option<String>,
-    /// False keeps only the disk.
+    /// If false, only the disk is kept.
     pub memory: Option<bool>,
     #[serde(flatten)]
     #[schema(ignore)]
@@ -54,17 +56,20 @@ pub struct Snapshot {
     pub dormouse: SnapshotExtras,
 }
 
+/// The facts about a snapshot that E2B has no field for.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SnapshotExtras {
-    /// The sandbox that it was taken of, which may be gone.
+    /// The sandbox that the snapshot was taken of, which may no longer exist.
     pub sandbox: String,
     pub template: String,
-    /// Whether sandboxes made from it start with its processes running.
+    /// Whether the snapshot includes RAM, so that sandboxes made from it start with its processes
+    /// running.
     pub ram: bool,
-    /// For one that the server took after a repository's set-up script, and may remove.
+    /// The repository, if the server took this snapshot after a repository's set-up script. The
+    /// server may remove such a snapshot.
     pub repository: Option<String>,
-    /// The end user whose snapshot it is, if any.
+    /// The end user that the snapshot belongs to, if any.
     #[serde(default)]
     pub end_user: Option<String>,
     pub created_at: String,

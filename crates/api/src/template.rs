@@ -3,20 +3,23 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::sandbox::{Map, Others};
+use crate::maps::{Map, Others};
 
+/// A root disk that sandboxes start from. The fields `buildID`, `createdAt`, `cpuCount`,
+/// `memoryMB`, `diskSizeMB`, `digest` and `bytes` describe its default version, or its newest if it
+/// has no default.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Template {
     #[serde(rename = "templateID")]
     pub id: String,
-    /// Its name, and then its aliases.
+    /// The template's name, followed by its aliases.
     pub names: Vec<String>,
     pub aliases: Vec<String>,
-    /// Whether it is the operator's, which every user may use.
+    /// Whether the template is the operator's, which every user may use.
     pub public: bool,
     pub is_default: bool,
-    /// Of its default version, or with none of its newest. So are the fields down to `bytes`.
+    /// The id of the template's default version, or of its newest if it has no default.
     #[serde(rename = "buildID")]
     pub build: String,
     pub created_at: String,
@@ -32,15 +35,17 @@ pub struct Template {
     pub updated_at: String,
     /// Always null.
     pub created_by: Option<String>,
-    /// These two count the caller's sandboxes that exist.
+    /// When the newest of the caller's existing sandboxes of this template was made.
     pub last_spawned_at: Option<String>,
+    /// How many of the caller's existing sandboxes are of this template.
     pub spawn_count: usize,
     pub build_count: usize,
     pub envd_version: String,
-    /// Of its last build.
+    /// The status of the template's last build.
     pub build_status: Status,
 }
 
+/// The status of a build.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[schema(as = BuildState)]
@@ -52,6 +57,7 @@ pub enum Status {
     Error,
 }
 
+/// One version of a template.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Build {
@@ -65,28 +71,31 @@ pub struct Build {
     pub cpu_count: u32,
     #[serde(rename = "memoryMB")]
     pub ram_mib: u64,
-    /// Those that lead to it now.
+    /// The tags that now point to this build.
     pub tags: Vec<String>,
 }
 
+/// A request for a new build of a template. The build starts once its recipe is sent.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NewBuild {
-    /// `NAME` or `NAME:TAG`.
+    /// The template, as `NAME` or `NAME:TAG`.
     #[serde(alias = "alias")]
     pub name: String,
     pub tags: Vec<String>,
-    /// What its sandboxes get unless they say otherwise.
+    /// The default number of CPUs for the template's sandboxes.
     pub cpu_count: Option<u32>,
+    /// The default amount of RAM for the template's sandboxes.
     #[serde(rename = "memoryMB")]
     pub ram_mib: Option<u64>,
-    /// Up to the 256 GiB that a disk has anyway.
+    /// The free disk space that is needed. It can be up to the 256 GiB that every disk has anyway.
     pub min_free_disk_mb: Option<u64>,
     #[serde(flatten)]
     #[schema(ignore)]
     pub others: Others,
 }
 
+/// A build that has been given an id, and waits for its recipe.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Requested {
     #[serde(rename = "templateID")]
@@ -99,26 +108,31 @@ pub struct Requested {
     pub aliases: Vec<String>,
 }
 
+/// Where to upload files for a build.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct UploadLink {
+    /// Whether the server already has the files.
     pub present: bool,
-    /// Takes a `PUT` of a tar, plain or under gzip or zstd, with no key, for a day.
+    /// A URL that takes a `PUT` of a tar, either plain or compressed with gzip or zstd. It needs no
+    /// key, and works for a day.
     pub url: String,
 }
 
-/// It has no `Debug`, since it may hold a password.
+// This type holds a secret, so it has no `Debug` and cannot be logged.
+/// How to build a template.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Recipe {
     pub from_image: Option<String>,
     pub from_template: Option<String>,
     pub from_image_registry: Option<Login>,
-    /// Use no cached step.
+    /// If true, no cached step is used.
     pub force: Option<bool>,
     pub steps: Vec<Step>,
     pub start_cmd: Option<String>,
     pub ready_cmd: Option<String>,
-    /// With this the result is what Docker would make. Without, it also gets E2B's `user`.
+    /// The options that E2B does not have. With this field, the result is what Docker would make.
+    /// Without it, the template also gets E2B's `user` account.
     pub dormouse: Option<RecipeExtras>,
     #[serde(flatten)]
     #[schema(ignore)]
@@ -128,46 +142,52 @@ pub struct Recipe {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct RecipeExtras {
-    /// Its text, in place of `fromImage` and `steps`.
+    /// The text of a Dockerfile, in place of `fromImage` and `steps`.
     pub dockerfile: Option<String>,
-    /// The hash of an upload, which is used up: the Dockerfile's context, or with none an image's archive or a root tar.
+    /// The hash of an upload, which the build consumes. It is the Dockerfile's context or, without
+    /// a Dockerfile, an image's archive or a tar of a root file system.
     pub files: Option<String>,
     pub build_args: Map,
+    /// The Dockerfile's stage to build.
     pub target: Option<String>,
-    /// In place of `readyCmd`.
+    /// A port that the start command listens on once it is ready, in place of `readyCmd`.
     pub ready_port: Option<u16>,
     pub aliases: Vec<String>,
-    /// Boot the image's systemd.
+    /// Whether sandboxes boot the image's systemd.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub systemd: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub services: Vec<Service>,
-    /// With nothing else to build from, they are added to `model`.
+    /// A model to include. If there is nothing else to build from, it is added to the `model`
+    /// template.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weights: Option<Weights>,
 }
 
-/// Started at every boot, and again whenever it fails.
+/// A command that is started at every boot, and again whenever it fails.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Service {
     pub name: String,
-    /// For a login shell.
+    /// The command, which a login shell runs.
     pub command: String,
-    /// The default is the template's.
+    /// The user to run the command as. The default is the template's user.
     pub user: Option<String>,
 }
 
-/// A model in GGUF, which sandboxes see in `/models`.
+/// A model in the GGUF format, which sandboxes see in `/models`.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub enum Weights {
-    /// `OWNER/REPOSITORY`, with `:QUANTIZATION` or `/FILE` after it if need be, or a file's URL.
+    /// A model on Hugging Face: `OWNER/REPOSITORY`, followed by `:QUANTIZATION` or `/FILE` if need
+    /// be, or a file's URL.
     HuggingFace(String),
-    /// `files` is the hash of an upload, which is used up.
+    /// An uploaded file. `files` is the hash of the upload, which the build consumes.
     Upload { name: String, files: String },
 }
 
+// This type holds a secret, so it has no `Debug` and cannot be logged.
+/// The credentials for a registry.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Login {
@@ -177,10 +197,12 @@ pub struct Login {
     pub username: String,
     pub password: String,
     pub service_account_json: String,
-    /// Ours: the registry that it is for. The default is that of `fromImage`.
+    /// The registry that the credentials are for. The default is the registry of `fromImage`. A
+    /// dormouse extension.
     pub host: Option<String>,
 }
 
+/// One step of a build.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Step {
@@ -189,7 +211,7 @@ pub struct Step {
     pub kind: String,
     pub args: Vec<String>,
     pub files_hash: Option<String>,
-    /// Use no cached step from here on.
+    /// If true, no cached step is used from this one on.
     pub force: Option<bool>,
 }
 
@@ -215,13 +237,15 @@ pub struct LogEntry {
     pub message: String,
 }
 
+/// Why a build has failed.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Reason {
     pub message: String,
-    /// `base`, a step's number from 1, or `finalize`.
+    /// Where the build failed: `base`, a step's number from 1, or `finalize`.
     pub step: String,
 }
 
+/// The template that an alias stands for.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Aliased {
@@ -231,9 +255,10 @@ pub struct Aliased {
     pub public: bool,
 }
 
+/// A request to add tags to a version of a template, or to remove them.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Tagging {
-    /// `NAME` or `NAME:TAG`. It is `name` when tags are removed.
+    /// The version, as `NAME` or `NAME:TAG`. When tags are removed, this field is called `name`.
     #[serde(alias = "name")]
     pub target: String,
     pub tags: Vec<String>,

@@ -6,9 +6,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-/// By pattern: `NAMESPACE.ACTION`, `NAMESPACE` or `*`, after an optional `main:`, `task:` or `user:`.
+/// Verdicts by pattern. A pattern is `NAMESPACE.ACTION`, `NAMESPACE` or `*`, after an optional
+/// `main:`, `task:` or `user:`.
 pub type ToolRules = BTreeMap<String, Verdict>;
 
+/// Whether a tool may be called: at once, after asking the owner, or not at all.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
@@ -17,7 +19,8 @@ pub enum Verdict {
     Deny,
 }
 
-/// What a tool does to the world. A stored format.
+// This type is also stored, so its serialized names must not change.
+/// What a tool does to the world.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Effect {
@@ -26,48 +29,54 @@ pub enum Effect {
     Send,
     Pay,
     Delete,
-    /// Its server does not say, and its name does not tell.
+    /// The tool's server does not declare an effect, and the tool's name does not suggest one.
     Unknown,
 }
 
-/// A tool as one agent has it.
+/// A tool, with one agent's verdicts for it.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct AgentTool {
-    /// `NAMESPACE.ACTION`.
+    /// The tool's name, as `NAMESPACE.ACTION`.
     pub path: String,
     pub description: String,
     pub effect: Effect,
-    /// For the agent itself, and for its task agents. Absent where the tool is not for that role.
+    /// The verdict for the agent itself. Absent if the tool is not for that role.
     pub main: Option<Verdict>,
+    /// The verdict for the agent's task agents. Absent if the tool is not for that role.
     pub task: Option<Verdict>,
 }
 
-/// Give one of `offer`, `url`, `command` and `mail`. It has no `Debug`, so that it cannot be logged.
+// This type holds a secret, so it has no `Debug` and cannot be logged.
+/// A request to connect a source of tools. Give one of `offer`, `url`, `command` and `mail`.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NewConnection {
-    /// One of `GET /api/v1/offers`.
+    /// The name of a service from `GET /api/v1/offers`.
     pub offer: Option<String>,
-    /// Of a remote MCP server.
+    /// The URL of a remote MCP server.
     pub url: Option<String>,
-    /// Starts a local MCP server, in a sandbox of its own.
+    /// The command that starts a local MCP server, in a sandbox of its own.
     pub command: Vec<String>,
     pub mail: Option<NewMailAccount>,
-    /// A remote server's key, or an app password. With none, the owner signs in by OAuth if that is needed.
+    /// A remote server's key, or a mail account's app password. Without one, the owner logs in by
+    /// OAuth if that is needed.
     pub key: Option<String>,
-    /// The header that takes the key as it is, in place of `Authorization: Bearer`.
+    /// The header that carries the key unchanged, in place of `Authorization: Bearer`.
     pub header: Option<String>,
     pub oauth: OAuthClient,
-    /// These four are for a local server's sandbox.
+    /// The template of a local server's sandbox.
     pub template: Option<String>,
+    /// Rules for what a local server's sandbox may reach.
     pub allow: Vec<String>,
+    /// The names of the secrets that a local server's sandbox gets.
     pub secrets: Vec<String>,
+    /// The environment variables of a local server.
     pub env: BTreeMap<String, String>,
-    /// For each call. The default is 300.
+    /// How long each call may take. The default is 300.
     pub timeout_seconds: Option<u64>,
 }
 
-/// What is left out is found out from the server.
+/// The OAuth settings for a remote MCP server. What is left out is discovered from that server.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct OAuthClient {
@@ -82,28 +91,32 @@ pub struct OAuthClient {
 #[serde(default, deny_unknown_fields)]
 pub struct NewMailAccount {
     pub address: String,
-    /// To sign in with, if it is not the address.
+    /// The user name to log in with, if it is not the address.
     pub user: Option<String>,
-    /// `HOST[:PORT]`. They are known for Gmail, iCloud, Fastmail, Outlook and Yahoo. Ports 993 and 465 speak TLS from
-    /// the start, and any other must offer STARTTLS.
+    /// The IMAP server, as `HOST[:PORT]`. The default is known for Gmail, iCloud, Fastmail, Outlook
+    /// and Yahoo. Ports 993 and 465 use TLS from the start, and any other port must offer STARTTLS.
     pub imap: Option<String>,
+    /// The SMTP server, as `HOST[:PORT]`. The defaults and the rules for TLS are those of `imap`.
     pub smtp: Option<String>,
 }
 
+/// A connected MCP server or mail account.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Connection {
-    /// Also its namespace.
+    /// The connection's name, which is also the namespace of its tools.
     pub name: String,
     /// `remote`, `local` or `mail`.
     pub kind: String,
-    /// Its URL, command or address.
+    /// The remote server's URL, the local server's command, or the mail account's address.
     pub target: String,
-    /// A local server's.
+    /// The sandbox that a local server runs in.
     pub sandbox: Option<String>,
+    /// The number of tools that the connection has.
     pub tools: usize,
-    /// Why it did not work when it was last connected.
+    /// Why the last attempt to connect failed, if it did.
     pub problem: Option<String>,
-    /// Only in the answer to a request to connect: where the owner is to sign in.
+    /// The URL at which the owner must log in. It is given only in the answer to a request to
+    /// connect.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sign_in: Option<String>,
 }
@@ -113,24 +126,27 @@ pub struct Connection {
 pub struct Offer {
     pub name: String,
     pub title: String,
-    /// What the owner must give: `key`, `client` (an OAuth client's id and secret), `mail`, or `nothing`.
+    /// What the owner must give: `key`, `client` (an OAuth client's id and secret), `mail`, or
+    /// `nothing`.
     pub needs: String,
     pub hint: String,
-    /// Where they get it.
+    /// Where the owner can get what is needed.
     pub help_url: Option<String>,
 }
 
-/// An entry of the audit log.
+/// An entry in the log of tool calls.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct ToolCall {
     pub id: String,
+    /// The tool's name, as `NAMESPACE.ACTION`.
     pub path: String,
-    /// Unless it was asked about, large ones are the start of their text.
+    /// The call's arguments. Large ones are cut down to the start of their text, unless the owner
+    /// was asked about the call.
     pub arguments: Value,
     /// `asking`, `running`, `done`, `failed`, `unknown`, `invalid`, `denied` or `rejected`.
     pub status: String,
     pub error: Option<String>,
-    /// `main`, `task`, `sandbox` or `owner`.
+    /// Who made the call: `main`, `task`, `sandbox` or `owner`.
     pub role: String,
     pub agent: Option<String>,
     pub chat: Option<String>,
@@ -153,6 +169,6 @@ pub struct GraphqlRequest {
     pub query: String,
     pub operation_name: Option<String>,
     pub variables: Value,
-    /// GraphQL clients may send it. No extension is supported.
+    /// GraphQL clients may send this field, but no extension is supported.
     pub extensions: Value,
 }

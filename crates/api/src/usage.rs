@@ -3,12 +3,14 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+/// A request to keep a sandbox awake.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewHold {
-    /// From a second to 7 days.
+    /// How long the hold lasts, from 1 second to 7 days.
     pub seconds: u64,
-    /// A command that was started through the API. The hold ends sooner if that does.
+    /// The pid of a command that was started through the API. The hold ends early if that command
+    /// does.
     pub pid: Option<u32>,
 }
 
@@ -19,7 +21,7 @@ pub struct Hold {
     pub expires_at: String,
 }
 
-/// E2B's shape. Sizes are in bytes.
+/// What a sandbox was using of the host at one moment, in E2B's shape. Sizes are in bytes.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Sample {
@@ -27,9 +29,9 @@ pub struct Sample {
     pub timestamp_unix: i64,
     pub cpu_count: u32,
     pub cpu_used_pct: f64,
-    /// Host RAM that it shares with no other sandbox.
+    /// The host RAM that the sandbox shares with no other.
     pub mem_used: u64,
-    /// Host RAM that it may share, such as its template's.
+    /// The host RAM that the sandbox may share with others, such as its template's.
     pub mem_cache: u64,
     pub mem_total: u64,
     pub disk_used: u64,
