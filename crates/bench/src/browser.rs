@@ -1,111 +1,76 @@
-//! From asking for a browser to its first page, beside Chromium alone in a sandbox that is already up.
-
-use std::net::{Ipv4Addr, SocketAddr};
+//! Times from asking for a browser to its first page, beside Chromium alone in a running sandbox.
 
 use anyhow::ensure;
-use dormouse_api::sandbox::Sandbox;
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
 
-use crate::Row;
-use crate::report::Samples;
-use crate::rig::Rig;
+use crate::page::{self, TITLE};
+use crate::report::{Row, Samples};
+use crate::rig::{Rig, settle};
 
-const URL: &str = "http://page.test/";
-const TITLE: &str = "The first page";
-/// As a lease's Chromium, it has its own sandbox where the driver allows one.
-const BARE: &str = r#"unshare --user true 2>/dev/null || set -- "$@" --no-sandbox; exec "$@" --user-data-dir=/dev/shm/profile"#;
-const QUERY: &str = "mutation($argv:[String!]){toolExecute(argv:$argv){stdout stderr}}";
+/// A script that runs its arguments as Chromium. As in a lease, Chromium has its own sandbox where
+/// the driver allows one.
+const RUN_CHROMIUM: &str = "unshare --user true 2>/dev/null || set -- \"$@\" --no-sandbox; \
+    exec \"$@\" --user-data-dir=/dev/shm/profile";
+const MUTATION: &str = "mutation($argv:[String!]){toolExecute(argv:$argv){stdout stderr}}";
 
-/// One small page, for as long as the program runs.
-pub async fn serve() -> anyhow::Result<SocketAddr> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-    let address = listener.local_addr()?;
-    let page = format!(
-        "HTTP/1.1 200 OK\r\ncontent-type: text/html\r\nconnection: close\r\n\r\n<title>{TITLE}</title><p>Hello"
-    );
-    tokio::spawn(async move {
-        while let Ok((mut socket, _)) = listener.accept().await {
-            let page = page.clone();
-            tokio::spawn(async move {
-                socket
-                    .read(&mut [0; 8192])
-                    .await
-                    .and(socket.write_all(page.as_bytes()).await)
-            });
-        }
-    });
-    Ok(address)
+pub async fn first_page(rig: &Rig) -> anyhow::Result<Vec<Row>> {
+    let url = format!("http://{}/", page::HOST);
+    let mut leased = Samples::default();
+    let mut bare = Samples::default();
+    for _ in 0..=rig.scale.slow_rounds * 2 {
+        leased.time(acquire_and_navigate(rig, &url)).await?;
+        call_tool(rig, &["cloud_browser_scheduler", "release"], "saved").await?;
+        time_bare_chromium(rig, &url, &mut bare).await?;
+    }
+
+    // The first round has built the template and its snapshots.
+    leased.discard_first();
+    bare.discard_first();
+    Ok(vec![Row::of_times(
+        leased.summarize("Acquire to a first page"),
+        bare.summarize("A bare Chromium to the same page"),
+        1.5,
+    )])
 }
 
-async fn call(rig: &Rig, argv: &[&str], expected: &str) -> anyhow::Result<()> {
-    let argv = [argv, &["--wait", "3600"]].concat();
-    let answer: Value = rig
-        .api
-        .post(
-            "/api/v1/graphql",
-            json!({"query": QUERY, "variables": {"argv": argv}}),
-        )
-        .await?
-        .json()
-        .await?;
+async fn acquire_and_navigate(rig: &Rig, url: &str) -> anyhow::Result<()> {
+    let acquire = ["cloud_browser_scheduler", "acquire"];
+    call_tool(rig, &acquire, "You have lease").await?;
+    call_tool(rig, &["cloud_browser", "navigate", url], TITLE).await
+}
+
+/// Calls a tool as the owner, and fails unless its output contains `expected`.
+async fn call_tool(rig: &Rig, words: &[&str], expected: &str) -> anyhow::Result<()> {
+    let mut argv = words.to_vec();
+    argv.extend(["--wait", "3600"]);
+    let request = json!({"query": MUTATION, "variables": {"argv": argv}});
+    let answer: Value = rig.api.post_and_read("/api/v1/graphql", request).await?;
+
+    let stdout = answer["data"]["toolExecute"]["stdout"].as_str();
     ensure!(
-        answer["data"]["toolExecute"]["stdout"]
-            .as_str()
-            .is_some_and(|said| said.contains(expected)),
+        stdout.is_some_and(|stdout| stdout.contains(expected)),
         "{argv:?} gave {answer}"
     );
     Ok(())
 }
 
-pub async fn first_page(rig: &Rig) -> anyhow::Result<Vec<Row>> {
-    let chromium = [
-        &["/bin/sh", "-c", BARE, "bare"][..],
-        &dormouse_browser::CHROMIUM,
-        &["--dump-dom", URL],
-    ]
-    .concat();
-    let [mut leased, mut bare] = <[Samples; 2]>::default();
-    for _ in 0..=rig.scale.slow_rounds * 2 {
-        let lease = async {
-            call(
-                rig,
-                &["cloud_browser_scheduler", "acquire"],
-                "You have lease",
-            )
-            .await?;
-            call(rig, &["cloud_browser", "navigate", URL], TITLE).await
-        };
-        leased.time(lease).await?;
-        call(rig, &["cloud_browser_scheduler", "release"], "saved").await?;
-        let sandbox: Sandbox = rig
-            .api
-            .post(
-                "/v2/sandboxes",
-                json!({"templateID": "browser", "timeout": 600}),
-            )
-            .await?
-            .json()
-            .await?;
-        rig.api.run_true(&sandbox).await?;
-        rig.settle().await;
-        let said = bare
-            .time(
-                rig.api
-                    .run_until(&sandbox, &chromium, |said| said.contains(TITLE)),
-            )
-            .await?;
-        ensure!(said.contains(TITLE), "Chromium has shown no page: {said}");
-        rig.api.delete(&sandbox).await?;
-        rig.settle().await;
-    }
-    // The first round has built the template and its snapshots.
-    leased.0.remove(0);
-    bare.0.remove(0);
-    Ok(vec![Row::times(
-        leased.named("Acquire to a first page"),
-        bare.named("A bare Chromium to the same page"),
-        1.5,
-    )])
+async fn time_bare_chromium(rig: &Rig, url: &str, times: &mut Samples) -> anyhow::Result<()> {
+    let mut argv = vec!["/bin/sh", "-c", RUN_CHROMIUM, "bare"];
+    argv.extend_from_slice(&dormouse_browser::CHROMIUM);
+    argv.extend(["--dump-dom", url]);
+
+    let settings = json!({"templateID": "browser", "timeout": 600});
+    let sandbox = rig.api.create_with(settings).await?;
+    settle().await;
+
+    let load = rig.api.run_until(&sandbox, &argv, shows_page);
+    let output = times.time(load).await?;
+    ensure!(shows_page(&output), "Chromium has shown no page: {output}");
+    rig.api.delete(&sandbox).await?;
+    settle().await;
+    Ok(())
+}
+
+fn shows_page(output: &str) -> bool {
+    output.contains(TITLE)
 }

@@ -1,130 +1,119 @@
-//! `dormouse bench`: measures a server of its own through the public API, each figure beside a baseline from the same
-//! run. docs/reference/performance.md describes the method.
+//! `dormouse bench`: measures a server of its own through the public API.
+//!
+//! Each figure stands beside a baseline from the same run. docs/reference/performance.md describes
+//! the method.
 
-mod api;
+// The groups of measurements.
 mod browser;
 mod cold_boot;
 mod commands;
 mod containers;
+mod copy;
 mod density;
 mod lifecycle;
+
+// What the measurements are made with.
+mod api;
+mod group;
+mod page;
+mod process_ram;
 mod report;
 mod rig;
+mod scale;
 
 use anyhow::bail;
 use dormouse_api::home::Home;
 
+pub use self::group::Group;
 pub use self::report::{Report, Row};
 use self::rig::Rig;
-
-/// In the order in which they run.
-pub const GROUPS: [&str; 15] = [
-    "create", "wake", "sleep", "fork", "pause", "exec", "tools", "browser", "desktop", "compute",
-    "copy", "idle", "woken", "sleepers", "kernel",
-];
+use self::scale::Scale;
 
 pub struct Options {
-    /// All of them if it is empty.
+    /// The names of the groups to measure. An empty list means the usual ones.
     pub groups: Vec<String>,
-    /// Small sizes and few rounds, to see that it runs. Such figures are not comparable with a full run's.
+    /// Whether to use small sizes and few rounds, only to see that the benchmark runs. Such figures
+    /// are not comparable with a full run's.
     pub quick: bool,
     /// A harness to install, and to time from a cold boot.
     pub harness: Option<String>,
 }
 
-#[derive(Clone, Copy)]
-struct Scale {
-    /// For what takes under a second, and for what takes longer.
-    rounds: usize,
-    slow_rounds: usize,
-    forks: u32,
-    written_mib: u64,
-    copied_mib: usize,
-    idle: usize,
-    woken: usize,
-    sleepers: usize,
+/// Runs the benchmark in a folder of `home`, with that home's `[vmm]` settings, and leaves nothing
+/// behind. `progress` is called with the name of each step as it starts.
+pub async fn run(home: &Home, options: Options, progress: impl Fn(&str)) -> anyhow::Result<Report> {
+    let scale = if options.quick {
+        Scale::QUICK
+    } else {
+        Scale::FULL
+    };
+    let mut rig = Rig::new(home, scale).await?;
+    let measured = tokio::select! {
+        measured = measure_all(&mut rig, &options, progress) => measured,
+        interrupted = fail_at_ctrl_c() => interrupted,
+    };
+
+    let cleared = rig.clear().await;
+    let report = measured?;
+    cleared?;
+    Ok(report)
 }
 
-const FULL: Scale = Scale {
-    rounds: 21,
-    slow_rounds: 5,
-    forks: 10,
-    written_mib: 2048,
-    copied_mib: 256,
-    idle: 50,
-    woken: 20,
-    sleepers: 1000,
-};
-const QUICK: Scale = Scale {
-    rounds: 2,
-    slow_rounds: 1,
-    forks: 2,
-    written_mib: 16,
-    copied_mib: 4,
-    idle: 2,
-    woken: 2,
-    sleepers: 10,
-};
+async fn fail_at_ctrl_c() -> anyhow::Result<Report> {
+    tokio::signal::ctrl_c().await?;
+    bail!("it was interrupted")
+}
 
-/// Works in a folder of `home`, with its `[vmm]` settings, and leaves nothing behind. `progress` is told each group.
-pub async fn run(home: &Home, options: Options, progress: impl Fn(&str)) -> anyhow::Result<Report> {
-    let mut rig = Rig::new(home, if options.quick { QUICK } else { FULL }).await?;
-    let measure = async {
-        progress("preparing");
-        let mut report = rig.prepare().await?;
-        // Compiling a kernel takes a quarter of an hour.
-        let is_usual = |group: &str| group != "kernel" || rig.has_lean_kernel;
-        let usual = GROUPS
-            .into_iter()
-            .filter(|group| options.groups.is_empty() && is_usual(group))
-            .collect::<Vec<_>>();
-        let wanted = |group: &&str| {
-            usual.contains(group) || options.groups.iter().any(|named| named == group)
-        };
-        let contained = report.driver == "container";
-        let applies = |group: &&str| {
-            if contained {
-                ["create", "exec", "tools", "browser", "compute"].contains(group)
-            } else {
-                *group != "compute"
-            }
-        };
-        for group in GROUPS.into_iter().filter(wanted).filter(applies) {
-            progress(group);
-            report.rows.extend(match group {
-                "create" if contained => containers::create(&rig).await?,
-                "compute" => containers::compute(&rig).await?,
-                "create" => lifecycle::create(&mut rig).await?,
-                "wake" => lifecycle::wake(&rig).await?,
-                "sleep" => lifecycle::sleep(&rig).await?,
-                "fork" => lifecycle::fork(&rig).await?,
-                "pause" => lifecycle::pause(&rig, report.reflinks).await?,
-                "exec" => commands::exec(&rig).await?,
-                "tools" => commands::tools(&rig).await?,
-                "browser" => browser::first_page(&rig).await?,
-                "desktop" => cold_boot::desktop(&rig).await?,
-                "kernel" => cold_boot::kernels(&rig).await?,
-                "copy" => commands::copy(&rig).await?,
-                "idle" => density::idle(&rig).await?,
-                "woken" => density::woken(&rig).await?,
-                _ => density::sleepers(&mut rig).await?,
-            });
-            rig.api.delete_all().await?;
+async fn measure_all(
+    rig: &mut Rig,
+    options: &Options,
+    progress: impl Fn(&str),
+) -> anyhow::Result<Report> {
+    progress("preparing");
+    let mut report = rig.prepare().await?;
+
+    for group in Group::ALL {
+        if !is_wanted(group, options, rig) || !group.applies_to(&report.driver) {
+            continue;
         }
-        if let Some(harness) = &options.harness {
-            progress(harness);
-            report.rows.push(commands::harness(&rig, harness).await?);
-        }
-        Ok(report)
-    };
-    let interrupted = async {
-        tokio::signal::ctrl_c().await?;
-        bail!("it was interrupted")
-    };
-    let report = tokio::select! {
-        report = measure => report,
-        report = interrupted => report,
-    };
-    let cleared = rig.clear().await;
-    report.and_then(|report| cleared.map(|()| report))
+        progress(group.name());
+        let rows = measure(rig, group, &report).await?;
+        report.rows.extend(rows);
+        rig.api.delete_all().await?;
+    }
+
+    if let Some(harness) = &options.harness {
+        progress(harness);
+        report.rows.push(cold_boot::harness(rig, harness).await?);
+    }
+    Ok(report)
+}
+
+fn is_wanted(group: Group, options: &Options, rig: &Rig) -> bool {
+    if options.groups.is_empty() {
+        // Compiling a kernel takes a quarter of an hour, so that is done only on request.
+        return group != Group::Kernel || rig.has_lean_kernel;
+    }
+    options.groups.iter().any(|name| name == group.name())
+}
+
+async fn measure(rig: &mut Rig, group: Group, report: &Report) -> anyhow::Result<Vec<Row>> {
+    match group {
+        Group::Create if report.driver == "container" => containers::create(rig).await,
+        Group::Create => lifecycle::create(rig).await,
+        Group::Wake => lifecycle::wake(rig).await,
+        Group::Sleep => lifecycle::sleep(rig).await,
+        Group::Fork => lifecycle::fork(rig).await,
+        Group::Pause => lifecycle::pause(rig, report.reflinks).await,
+        Group::Exec => commands::exec(rig).await,
+        Group::Tools => commands::tools(rig).await,
+        Group::Browser => browser::first_page(rig).await,
+        Group::Desktop => cold_boot::desktop(rig).await,
+        Group::Compute => containers::compute(rig).await,
+        Group::Copy => copy::in_and_out(rig).await,
+        Group::Idle => density::idle(rig).await,
+        Group::Woken => density::woken(rig).await,
+        Group::Sleepers => density::sleepers(rig).await,
+        Group::Kernel => cold_boot::kernels(rig).await,
+    }
 }

@@ -1,219 +1,243 @@
-//! Create, wake, sleep and fork. Each round takes ours and its baseline in turn, so both meet the same noise.
+//! Times creating, waking, sleeping and forking.
+//!
+//! Each round measures ours and then its baseline, or the reverse, so both meet the same noise.
 
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use dormouse_api::sandbox::Sandbox;
 use dormouse_api::snapshot::{Forked, Snapshot};
 use dormouse_vmm::SaveRam;
 use futures_util::future::try_join_all;
 use serde_json::json;
 
-use crate::Row;
-use crate::report::Samples;
-use crate::rig::Rig;
+use crate::report::{Row, Samples};
+use crate::rig::{Rig, settle};
 
 const BARE_RESTORE: &str = "Bare restore";
-/// For the host to finish with the machine before, which would otherwise be charged to the next.
-const SETTLE: Duration = Duration::from_millis(200);
-const POOL_PATIENCE: usize = 600;
+const POOL_POLL_INTERVAL: Duration = Duration::from_millis(200);
+const MAX_POOL_POLLS: usize = 600;
 
-async fn bare_restore(
+/// Restores a bare machine of the size of `like` from the folder `from`, and adds the time.
+async fn time_bare_restore(
     rig: &Rig,
     from: &Path,
     like: &Sandbox,
     times: &mut Samples,
 ) -> anyhow::Result<()> {
-    let prepared = rig.bare(from, like).await?;
-    tokio::time::sleep(SETTLE).await;
-    times.time(prepared.restore()).await?.end().await?;
-    tokio::time::sleep(SETTLE).await;
+    let prepared = rig.prepare_bare(from, like).await?;
+    settle().await;
+    let machine = times.time(prepared.restore()).await?;
+    machine.end().await?;
+    settle().await;
     Ok(())
 }
 
 async fn wait_for_pool(rig: &Rig) -> anyhow::Result<()> {
-    for _ in 0..POOL_PATIENCE {
-        if rig
-            .api
-            .get("/metrics")
-            .await?
-            .text()
-            .await?
-            .contains("\ndormouse_pooled 1\n")
-        {
+    for _ in 0..MAX_POOL_POLLS {
+        let metrics = rig.api.get("/metrics").await?.text().await?;
+        if metrics.contains("\ndormouse_pooled 1\n") {
             return Ok(());
         }
-        tokio::time::sleep(SETTLE).await;
+        tokio::time::sleep(POOL_POLL_INTERVAL).await;
     }
-    anyhow::bail!("the pool did not fill")
+    bail!("the pool did not fill")
 }
 
 pub async fn create(rig: &mut Rig) -> anyhow::Result<Vec<Row>> {
-    let like = rig.api.create(None).await?;
+    let like = rig.api.create().await?;
     rig.api.delete(&like).await?;
-    let shape = rig.flatten(&rig.shape_of(&like)?).await?;
-    let mut rows = Vec::new();
-    for (pool, name, target) in [
+    let snapshot = rig.flatten(&rig.template_snapshot_of(&like)?).await?;
+
+    // The pool is measured first, so that the server is left without one for the other groups.
+    let cases = [
         (1, "Create, from the pool", 0.6),
         (0, "Create, with no pool", 1.25),
-    ] {
-        rig.stop().await?;
-        rig.start(pool).await?;
-        let (mut ours, mut bare) = (Samples::default(), Samples::default());
+    ];
+    let mut rows = Vec::new();
+    for (pool_size, name, target) in cases {
+        rig.stop_server().await?;
+        rig.start_server(pool_size).await?;
+
+        let mut ours = Samples::default();
+        let mut bare = Samples::default();
         for _ in 0..rig.scale.rounds {
-            if pool > 0 {
+            if pool_size > 0 {
                 wait_for_pool(rig).await?;
             }
-            bare_restore(rig, &shape, &like, &mut bare).await?;
-            rig.api
-                .delete(&ours.time(rig.api.create(None)).await?)
-                .await?;
+            time_bare_restore(rig, &snapshot, &like, &mut bare).await?;
+            let sandbox = ours.time(rig.api.create()).await?;
+            rig.api.delete(&sandbox).await?;
         }
-        rows.insert(
-            0,
-            Row::times(ours.named(name), bare.named(BARE_RESTORE), target),
-        );
+        let baseline = bare.summarize(BARE_RESTORE);
+        rows.push(Row::of_times(ours.summarize(name), baseline, target));
     }
+    rows.reverse();
     Ok(rows)
 }
 
 pub async fn wake(rig: &Rig) -> anyhow::Result<Vec<Row>> {
-    let [mut ours, mut bare, mut cold, mut init] = <[Samples; 4]>::default();
-    let sandbox = rig.api.create(None).await?;
-    rig.api.sleep(&sandbox, true).await?;
-    let sleeper = rig.flatten(&rig.folder_of(&sandbox)).await?;
+    let sandbox = rig.api.create().await?;
+    let folder = rig.folder_of(&sandbox);
+    rig.api.sleep(&sandbox).await?;
+    let saved = rig.flatten(&folder).await?;
     rig.api.run_true(&sandbox).await?;
+
+    let mut wakes = Samples::default();
+    let mut bare_restores = Samples::default();
     for _ in 0..rig.scale.rounds {
-        rig.api.sleep(&sandbox, true).await?;
-        bare_restore(rig, &sleeper, &sandbox, &mut bare).await?;
-        ours.time(rig.api.run_true(&sandbox)).await?;
+        rig.api.sleep(&sandbox).await?;
+        time_bare_restore(rig, &saved, &sandbox, &mut bare_restores).await?;
+        wakes.time(rig.api.run_true(&sandbox)).await?;
     }
+
+    let mut cold_boots = Samples::default();
+    let mut bare_boots = Samples::default();
     for _ in 0..rig.scale.slow_rounds {
-        rig.api.sleep(&sandbox, false).await?;
-        let prepared = rig.bare(&rig.folder_of(&sandbox), &sandbox).await?;
-        init.time(prepared.boot()).await?.end().await?;
-        cold.time(rig.api.run_true(&sandbox)).await?;
+        rig.api.make_cold(&sandbox).await?;
+        let prepared = rig.prepare_bare(&folder, &sandbox).await?;
+        let machine = bare_boots.time(prepared.boot()).await?;
+        machine.end().await?;
+        cold_boots.time(rig.api.run_true(&sandbox)).await?;
     }
+
+    let wake = wakes.summarize("Wake");
+    let bare_boot = bare_boots.summarize("Cold boot to init's first answer");
     Ok(vec![
-        Row::times(ours.named("Wake"), bare.named(BARE_RESTORE), 1.25),
-        Row::times(ours.named("Wake"), cold.named("Our cold boot"), 0.1),
-        Row::new(
-            init.named("Cold boot to init's first answer"),
-            "ms",
-            None,
-            None,
-        ),
+        Row::of_times(wake.clone(), bare_restores.summarize(BARE_RESTORE), 1.25),
+        Row::of_times(wake, cold_boots.summarize("Our cold boot"), 0.1),
+        Row::new(bare_boot, "ms", None, None),
     ])
 }
 
 pub async fn sleep(rig: &Rig) -> anyhow::Result<Vec<Row>> {
-    let (mut ours, mut full) = (Samples::default(), Samples::default());
-    let sandbox = rig.api.create(Some(4096)).await?;
+    let sandbox = rig.api.create_with(json!({"memoryMB": 4096})).await?;
+    let folder = rig.folder_of(&sandbox);
+
+    let mut ours = Samples::default();
+    let mut full_snapshots = Samples::default();
     for round in 0..rig.scale.rounds {
-        tokio::time::sleep(SETTLE).await;
-        ours.time(rig.api.sleep(&sandbox, true)).await?;
+        settle().await;
+        ours.time(rig.api.sleep(&sandbox)).await?;
         if round < rig.scale.slow_rounds {
-            let prepared = rig.bare(&rig.folder_of(&sandbox), &sandbox).await?;
-            let mut bare = prepared.saving(SaveRam::Full).restore().await?;
-            full.add(bare.time_snapshot().await?);
-            bare.end().await?;
+            let prepared = rig.prepare_bare(&folder, &sandbox).await?;
+            let mut machine = prepared.saving(SaveRam::Full).restore().await?;
+            full_snapshots.push_time(machine.time_snapshot().await?);
+            machine.end().await?;
         }
         rig.api.run_true(&sandbox).await?;
     }
-    Ok(vec![Row::times(
-        ours.named("Sleep of an idle 4 GiB sandbox"),
-        full.named("The VMM's full snapshot"),
+    Ok(vec![Row::of_times(
+        ours.summarize("Sleep of an idle 4 GiB sandbox"),
+        full_snapshots.summarize("The VMM's full snapshot"),
         0.2,
     )])
 }
 
-/// The children, and how long the parent stood still in milliseconds.
-async fn fork_of(rig: &Rig, parent: &Sandbox, count: u32) -> anyhow::Result<(Vec<Sandbox>, f64)> {
-    let path = format!("/sandboxes/{}/fork", parent.id);
-    let forked: Vec<Forked> = rig
-        .api
-        .post(&path, json!({"count": count}))
-        .await?
-        .json()
-        .await?;
-    let paused = forked
-        .first()
-        .context("the fork made nothing")?
-        .dormouse
-        .paused_ms;
-    let children: Vec<_> = forked
-        .into_iter()
-        .filter_map(|forked| forked.sandbox)
-        .collect();
-    ensure!(
-        u32::try_from(children.len()) == Ok(count),
-        "only {} of {count} forks could be made",
-        children.len()
-    );
-    try_join_all(children.iter().map(|child| rig.api.run_true(child))).await?;
-    Ok((children, paused))
+struct Fork {
+    children: Vec<Sandbox>,
+    /// How long the parent's processes were paused.
+    paused_ms: f64,
+}
+
+impl Fork {
+    /// Forks a sandbox, and returns once a first command has exited in every child.
+    async fn make(rig: &Rig, parent: &Sandbox, count: u32) -> anyhow::Result<Self> {
+        let path = format!("/sandboxes/{}/fork", parent.id);
+        let body = json!({"count": count});
+        let results: Vec<Forked> = rig.api.post_and_read(&path, body).await?;
+        let first = results.first().context("the fork made nothing")?;
+        let paused_ms = first.dormouse.paused_ms;
+
+        let children: Vec<Sandbox> = results
+            .into_iter()
+            .filter_map(|result| result.sandbox)
+            .collect();
+        ensure!(
+            u32::try_from(children.len()) == Ok(count),
+            "only {} of {count} forks could be made",
+            children.len()
+        );
+        try_join_all(children.iter().map(|child| rig.api.run_true(child))).await?;
+        Ok(Self {
+            children,
+            paused_ms,
+        })
+    }
+
+    async fn delete(self, rig: &Rig) -> anyhow::Result<()> {
+        try_join_all(self.children.iter().map(|child| rig.api.delete(child))).await?;
+        Ok(())
+    }
 }
 
 pub async fn fork(rig: &Rig) -> anyhow::Result<Vec<Row>> {
-    let (mut ours, mut bare, count) = (Samples::default(), Samples::default(), rig.scale.forks);
-    let parent = rig.api.create(None).await?;
-    let snapshot: Snapshot = rig
-        .api
-        .post(&format!("/sandboxes/{}/snapshots", parent.id), json!({}))
-        .await?
-        .json()
-        .await?;
-    let snapshot = rig
-        .flatten(&rig.home.root.join("snapshots").join(&snapshot.id))
-        .await?;
+    let count = rig.scale.forks;
+    let parent = rig.api.create().await?;
+    let path = format!("/sandboxes/{}/snapshots", parent.id);
+    let snapshot: Snapshot = rig.api.post_and_read(&path, json!({})).await?;
+    let snapshot_folder = rig.home.root.join("snapshots").join(&snapshot.id);
+    let saved = rig.flatten(&snapshot_folder).await?;
+
+    let mut ours = Samples::default();
+    let mut bare = Samples::default();
     for _ in 0..rig.scale.slow_rounds {
-        let mut each = Samples::default();
+        let mut restores = Samples::default();
         for _ in 0..count {
-            bare_restore(rig, &snapshot, &parent, &mut each).await?;
+            time_bare_restore(rig, &saved, &parent, &mut restores).await?;
         }
-        bare.0.push(each.0.iter().sum());
-        let (children, _) = ours.time(fork_of(rig, &parent, count)).await?;
-        try_join_all(children.iter().map(|child| rig.api.delete(child))).await?;
+        bare.push(restores.sum());
+
+        let fork = ours.time(Fork::make(rig, &parent, count)).await?;
+        fork.delete(rig).await?;
     }
-    Ok(vec![Row::times(
-        ours.named(format!("Fork {count}")),
-        bare.named(format!("{count} bare restores in turn")),
+    Ok(vec![Row::of_times(
+        ours.summarize(format!("Fork {count}")),
+        bare.summarize(format!("{count} bare restores in turn")),
         1.0,
     )])
 }
 
-pub async fn pause(rig: &Rig, reflinks: bool) -> anyhow::Result<Vec<Row>> {
-    let (parents, mib) = (
-        [rig.api.create(None).await?, rig.api.create(None).await?],
-        rig.scale.written_mib,
-    );
-    // It passes the guest's cache by, so that the two differ in their disks and not in their RAM.
+/// Measures how the parent's pause in a fork grows with what is on its disk. Only a file system
+/// with reflinks can keep that pause short, so only there is it given a target.
+pub async fn pause(rig: &Rig, has_reflinks: bool) -> anyhow::Result<Vec<Row>> {
+    let mib = rig.scale.written_mib;
+    let empty_parent = rig.api.create().await?;
+    let full_parent = rig.api.create().await?;
+    // The write bypasses the guest's cache, so the parents differ in their disks and not their RAM.
     let write =
         format!("dd if=/dev/zero of=file bs=1M count={mib} oflag=direct conv=fsync status=none");
-    rig.api.run(&parents[1], &["/bin/sh", "-c", &write]).await?;
-    let mut times = <[Samples; 2]>::default();
-    for _ in 0..if reflinks {
+    let argv = ["/bin/sh", "-c", &write];
+    rig.api.run(&full_parent, &argv).await?;
+
+    let rounds = if has_reflinks {
         rig.scale.rounds
     } else {
         rig.scale.slow_rounds
-    } {
-        for (parent, times) in parents.iter().zip(&mut times) {
-            let (children, paused) = fork_of(rig, parent, 1).await?;
-            times.0.push(paused);
-            try_join_all(children.iter().map(|child| rig.api.delete(child))).await?;
-            // Freeing a large copy keeps the file system busy, and the next pause would wait for that.
-            rustix::fs::syncfs(fs_err::File::open(&rig.home.root)?)?;
-            tokio::time::sleep(SETTLE).await;
-        }
+    };
+    let mut empty = Samples::default();
+    let mut full = Samples::default();
+    for _ in 0..rounds {
+        empty.push(pause_ms(rig, &empty_parent).await?);
+        full.push(pause_ms(rig, &full_parent).await?);
     }
-    let ours = times[1].named(format!(
-        "The parent's pause in a fork, with {mib} MiB on its disk"
-    ));
-    Ok(vec![Row::new(
-        ours,
-        "ms",
-        Some(times[0].named("With an empty disk")),
-        reflinks.then_some(2.0),
-    )])
+
+    let name = format!("The parent's pause in a fork, with {mib} MiB on its disk");
+    let baseline = empty.summarize("With an empty disk");
+    let target = has_reflinks.then_some(2.0);
+    let row = Row::new(full.summarize(name), "ms", Some(baseline), target);
+    Ok(vec![row])
+}
+
+/// Forks a sandbox once, and returns how long it was paused.
+async fn pause_ms(rig: &Rig, parent: &Sandbox) -> anyhow::Result<f64> {
+    let fork = Fork::make(rig, parent, 1).await?;
+    let paused_ms = fork.paused_ms;
+    fork.delete(rig).await?;
+
+    // Freeing a large copy keeps the file system busy, and the next pause would wait for that.
+    rustix::fs::syncfs(fs_err::File::open(&rig.home.root)?)?;
+    settle().await;
+    Ok(paused_ms)
 }

@@ -1,7 +1,7 @@
 //! The figures of a run, and the Markdown table of them.
 
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
@@ -9,65 +9,97 @@ use serde::Serialize;
 pub struct Report {
     pub driver: String,
     pub accelerated: bool,
+    /// How guests ran, in words for the table's heading.
     #[serde(skip)]
-    pub how: &'static str,
+    pub execution_mode: &'static str,
     /// Whether the home's file system clones files without copying them.
     pub reflinks: bool,
     pub rows: Vec<Row>,
 }
 
+/// One of our figures, with its baseline and its target if it has them.
 #[derive(Debug, Serialize)]
 pub struct Row {
     #[serde(flatten)]
     pub ours: Figure,
     pub unit: &'static str,
     pub baseline: Option<Figure>,
-    /// Of the medians.
+    /// Our median divided by the baseline's.
     pub ratio: Option<f64>,
-    /// The most that the ratio may be; or with no baseline, the median.
+    /// The most that the ratio may be, or with no baseline the most that our median may be.
     pub target: Option<f64>,
+    /// Whether the target is met.
     pub met: Option<bool>,
 }
 
+/// The summary of some samples. The median and the 95th percentile are by nearest rank.
 #[derive(Debug, Clone, Serialize)]
 pub struct Figure {
     pub name: String,
     pub median: f64,
     pub p95: f64,
+    /// The number of samples.
     pub samples: usize,
 }
 
-#[derive(Default, Clone)]
-pub struct Samples(pub Vec<f64>);
+impl Figure {
+    /// The figure for something that is measured only once.
+    pub fn single(name: impl Into<String>, value: f64) -> Self {
+        let mut samples = Samples::default();
+        samples.push(value);
+        samples.summarize(name)
+    }
+}
+
+/// Repeated measurements of one thing. Times are in milliseconds.
+#[derive(Default)]
+pub struct Samples {
+    values: Vec<f64>,
+}
 
 impl Samples {
-    /// In milliseconds.
-    pub fn add(&mut self, time: Duration) {
-        self.0.push(time.as_secs_f64() * 1000.0);
+    pub fn push(&mut self, value: f64) {
+        self.values.push(value);
     }
 
+    pub fn push_time(&mut self, time: Duration) {
+        self.push(time.as_secs_f64() * 1000.0);
+    }
+
+    /// Awaits `work`, and adds the time that it took if it has succeeded.
     pub async fn time<T, E>(&mut self, work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
-        let started = std::time::Instant::now();
-        work.await.inspect(|_| self.add(started.elapsed()))
+        let started = Instant::now();
+        let result = work.await?;
+        self.push_time(started.elapsed());
+        Ok(result)
     }
 
-    /// Both are by nearest rank.
-    pub fn named(&self, name: impl Into<String>) -> Figure {
-        let mut sorted = self.0.clone();
+    /// Drops the first sample, for a round that only warmed things up.
+    pub fn discard_first(&mut self) {
+        self.values.remove(0);
+    }
+
+    pub fn sum(&self) -> f64 {
+        self.values.iter().sum()
+    }
+
+    pub fn summarize(&self, name: impl Into<String>) -> Figure {
+        let mut sorted = self.values.clone();
         sorted.sort_by(f64::total_cmp);
-        let rank = |percent: usize| {
-            sorted
-                .get((sorted.len() * percent).div_ceil(100).saturating_sub(1))
-                .copied()
-        };
-        let [median, p95] = [50, 95].map(|percent| rank(percent).unwrap_or(f64::NAN));
         Figure {
             name: name.into(),
-            median,
-            p95,
+            median: percentile(&sorted, 50),
+            p95: percentile(&sorted, 95),
             samples: sorted.len(),
         }
     }
+}
+
+/// A percentile by nearest rank, or NaN if there are no values.
+fn percentile(sorted: &[f64], percent: usize) -> f64 {
+    let rank = (sorted.len() * percent).div_ceil(100);
+    let value = sorted.get(rank.saturating_sub(1));
+    value.copied().unwrap_or(f64::NAN)
 }
 
 impl Row {
@@ -91,63 +123,77 @@ impl Row {
         }
     }
 
-    pub fn times(ours: Figure, baseline: Figure, target: f64) -> Self {
+    /// A row that compares two times. `target` is the most that their ratio may be.
+    pub fn of_times(ours: Figure, baseline: Figure, target: f64) -> Self {
         Self::new(ours, "ms", Some(baseline), Some(target))
+    }
+
+    /// Writes a value with this row's unit. Only a small value gets a decimal.
+    fn amount(&self, value: f64) -> String {
+        let has_decimal = value < 100.0 && value.fract() != 0.0;
+        let decimals = usize::from(has_decimal);
+        let text = format!("{value:.decimals$} {}", self.unit);
+        text.trim_end().to_owned()
+    }
+
+    /// The three cells of a figure: its name, its median and its 95th percentile.
+    fn figure_cells(&self, figure: &Figure) -> String {
+        let median = self.amount(figure.median);
+        let p95 = if figure.samples > 1 {
+            self.amount(figure.p95)
+        } else {
+            String::new()
+        };
+        format!("{} | {median} | {p95}", figure.name)
+    }
+
+    fn target_cell(&self) -> String {
+        let Some(target) = self.target else {
+            return String::new();
+        };
+        let limit = match self.ratio {
+            Some(_) => target.to_string(),
+            None => self.amount(target),
+        };
+        if self.met == Some(true) {
+            format!("{limit}: met")
+        } else {
+            format!("{limit}: **missed**")
+        }
     }
 }
 
+impl fmt::Display for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ours = self.figure_cells(&self.ours);
+        let baseline = match &self.baseline {
+            Some(figure) => self.figure_cells(figure),
+            None => " |  | ".to_owned(),
+        };
+        let ratio = match self.ratio {
+            Some(ratio) => format!("{ratio:.2}"),
+            None => String::new(),
+        };
+        let target = self.target_cell();
+        write!(f, "| {ours} | {baseline} | {ratio} | {target} |")
+    }
+}
+
+const TABLE_HEADER: &str = "\
+    | What | Median | p95 | Baseline | Median | p95 | Ratio | Target |\n\
+    |---|--:|--:|---|--:|--:|--:|---|";
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let how = self.how;
+        let with = if self.reflinks { "with" } else { "without" };
         writeln!(
             f,
-            "{}, {how}, {} reflinks\n",
-            self.driver,
-            if self.reflinks { "with" } else { "without" }
+            "{}, {}, {with} reflinks",
+            self.driver, self.execution_mode
         )?;
-        write!(
-            f,
-            "| What | Median | p95 | Baseline | Median | p95 | Ratio | Target |\n|---|--:|--:|---|--:|--:|--:|---|"
-        )?;
+        write!(f, "\n{TABLE_HEADER}")?;
         for row in &self.rows {
-            let amount = |value: f64| {
-                let decimals = usize::from(value < 100.0 && value.fract() != 0.0);
-                format!("{value:.decimals$} {}", row.unit)
-                    .trim_end()
-                    .to_owned()
-            };
-            let cells = |figure: &Figure| {
-                let p95 = if figure.samples > 1 {
-                    amount(figure.p95)
-                } else {
-                    String::new()
-                };
-                format!("{} | {} | {p95}", figure.name, amount(figure.median))
-            };
-            let target = row.target.map_or(String::new(), |target| {
-                let most = if row.ratio.is_some() {
-                    target.to_string()
-                } else {
-                    amount(target)
-                };
-                format!(
-                    "{most}: {}",
-                    if row.met == Some(true) {
-                        "met"
-                    } else {
-                        "**missed**"
-                    }
-                )
-            });
-            let ratio = row
-                .ratio
-                .map_or(String::new(), |ratio| format!("{ratio:.2}"));
-            let baseline = row.baseline.as_ref().map_or(" |  | ".into(), cells);
-            write!(
-                f,
-                "\n| {} | {baseline} | {ratio} | {target} |",
-                cells(&row.ours)
-            )?;
+            write!(f, "\n{row}")?;
         }
         Ok(())
     }
@@ -159,22 +205,20 @@ mod tests {
 
     #[test]
     fn a_miss_is_shown_as_a_miss() {
-        let (ours, bare) = (
-            Samples((1..=21).rev().map(f64::from).collect()),
-            Samples(vec![8.0]),
-        );
-        let rows = vec![Row::times(ours.named("Ours"), bare.named("Bare"), 1.25)];
-        let table = Report {
+        let ours = Samples {
+            values: (1..=21).rev().map(f64::from).collect(),
+        };
+        let bare = Figure::single("Bare", 8.0);
+        let report = Report {
             driver: "qemu".into(),
             accelerated: false,
-            how: "emulated",
+            execution_mode: "emulated",
             reflinks: false,
-            rows,
-        }
-        .to_string();
-        assert!(
-            table.ends_with("| Ours | 11 ms | 20 ms | Bare | 8 ms |  | 1.38 | 1.25: **missed** |"),
-            "{table}"
-        );
+            rows: vec![Row::of_times(ours.summarize("Ours"), bare, 1.25)],
+        };
+
+        let table = report.to_string();
+        let last_row = "| Ours | 11 ms | 20 ms | Bare | 8 ms |  | 1.38 | 1.25: **missed** |";
+        assert!(table.ends_with(last_row), "{table}");
     }
 }

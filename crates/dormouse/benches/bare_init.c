@@ -1,4 +1,5 @@
-/* The baseline's init: says that it has started, loads the modules that ours does on QEMU, and says that too. */
+/* The baseline's init. It prints "started", loads the modules that our init loads on QEMU, and
+ * prints "loaded". */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <glob.h>
