@@ -43,7 +43,7 @@ pub enum Command {
     Reset(RuleArgs),
     /// Call a tool yourself. Files that it returns are saved in the current folder.
     #[command(disable_help_flag = true)]
-    #[command(after_long_help = "Example:\n\n    dormouse tool call account show")]
+    #[command(after_long_help = "Example:\n\n    dormouse tool call help mail")]
     Call {
         /// The arguments, as the `tools` command in a sandbox takes them.
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
