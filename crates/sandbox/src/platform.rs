@@ -192,7 +192,7 @@ impl Platform {
             saves = ready.driver.saves(),
             boot = ready.boot().digest,
             // Otherwise each sandbox would need its own copy of a snapshot that has pages to prefetch.
-            can_write_pages = dormouse_vmm::can_reach_children(),
+            can_write_pages = dormouse_vmm::can_access_vmm_memory(),
         ))
     }
 

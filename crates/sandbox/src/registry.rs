@@ -204,7 +204,7 @@ impl Sandboxes {
         }
         if let Some(Err(error)) = machine
             .as_ref()
-            .map(|machine| machine.limit_again(row.spec.cpus, row.spec.ram_mib))
+            .map(|machine| machine.reapply_limits(row.spec.cpus, row.spec.ram_mib))
         {
             tracing::warn!(
                 "sandbox {} has no cgroup limits until its next wake: {error}",

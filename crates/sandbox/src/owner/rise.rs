@@ -324,7 +324,7 @@ impl Owner {
         vm.tasks.spawn(async move {
             doomed.deleted().await;
             tokio::time::sleep(DELETE_PATIENCE).await;
-            machine.pull_plug();
+            machine.start_kill();
             "it was deleted".into()
         });
         self.held = Held::Machine(Box::new(Running {

@@ -69,7 +69,7 @@ impl Owner {
         blocking(move || {
             let disk = fs_err::File::options().write(true).open(path)?;
             for extent in extents {
-                dormouse_vmm::punch(
+                dormouse_vmm::punch_hole(
                     &disk,
                     extent.offset..extent.offset.saturating_add(extent.length),
                 );

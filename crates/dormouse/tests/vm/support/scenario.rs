@@ -84,7 +84,7 @@ macro_rules! scenario {
         $set_up:path => $($behaviour:ident),+ $(,)?
     ) => {
         mod $name {
-            use $crate::support::scenario::{Failure, report, run};
+            use $crate::support::scenario::{Failure, report};
 
             static OUTCOME: std::sync::OnceLock<Result<(), Failure>> = std::sync::OnceLock::new();
 
@@ -93,7 +93,7 @@ macro_rules! scenario {
                 $(if !$can_run() {
                     return Ok(());
                 })?
-                run($set_up, &[$((stringify!($behaviour), |fixture| super::$behaviour(fixture))),+])
+                $crate::support::scenario::run($set_up, &[$((stringify!($behaviour), |fixture| super::$behaviour(fixture))),+])
             }
 
             fn check(behaviour: &str) {
