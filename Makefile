@@ -44,9 +44,9 @@ TEST_TOOLS := $(DOVECOT) $(MCP_SERVER) $(SEAWEEDFS) $(S3_CLIENT) $(GUEST_PYTHON)
 ABOVE_THE_MACHINE := acp:: api:: app:: automation:: background:: boxes::services:: browsers:: gateway::approvals:: \
 	gateway::clients:: gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: \
 	quotas:: repositories:: templates:: tools:: end_users:: idempotency:: revoking:: unknown_fields:: upgrade:: \
-	after_a_restore an_mcp_client_creates deleted_during_a_backup javascript_works python_2_45 pythons_builder \
-	python_runs_commands with_no_byte_free paused_turns:: a_sandbox_outlives_the_cache silent_work_keeps a_hold_keeps \
-	cancel_stops_the output_stays_text the_cli_prints_the_answer the_log_is_idempotent python_changes_the_network \
+	after_a_restore an_mcp_client_creates deleted_during_a_backup e2b::the_javascript_sdk:: python_2_45 pythons_builder \
+	e2b::the_python_sdk:: with_no_byte_free paused_turns:: lifecycle::a_sandbox_whose_sources_go:: lifecycle::a_sandbox_that_idles_quickly:: sleep::a_hold:: \
+	cancel_stops_the chats::a_shell_turn:: chats::the_chat_command:: chats::the_event_log:: e2b::the_python_sdks_network:: \
 	the_sdks_find_a_sandbox
 ON_CONTAINERS_TOO := a_fast_writer running_out_of_memory
 ON_THE_KERNEL := boxes::systems:: files:: forks:: gateway::basics:: ports:: processes:: seal:: sleep::
@@ -129,7 +129,7 @@ lint-others: setup-test $(RUFF) $(SDK) $(WEB_TOOLS) $(EXAMPLE_TOOLS)
 	$(SDK) --strict --cache-dir $(TARGET)/mypy --no-error-summary recipes/model
 	npm --prefix examples/typescript run --silent lint
 	npm --prefix web run --silent lint
-	shellcheck .ci/run scripts/*.sh scripts/kvm/*.sh recipes/*/*.sh crates/chat/src/repository/scripts/*.sh $(FIXTURES)/*.sh \
+	shellcheck .ci/run scripts/*.sh scripts/kvm/*.sh recipes/*/*.sh crates/agent/src/repository/scripts/*.sh $(FIXTURES)/*.sh \
 		packaging/p* packaging/apparmor-profile packaging/release-cgroup
 
 bench: setup-full build bench-gateway bench-app

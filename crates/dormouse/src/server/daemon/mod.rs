@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod logging;
 mod options;
 mod readiness;
 mod restore;

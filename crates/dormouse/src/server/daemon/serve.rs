@@ -10,7 +10,7 @@ use dormouse_server::{Ending, Server};
 
 use super::options::ServerOptions;
 use super::readiness::Readiness;
-use super::service;
+use super::{logging, service};
 use crate::output::line;
 use crate::server::status::announce;
 
@@ -35,7 +35,7 @@ pub async fn run(args: ServeArgs) -> anyhow::Result<()> {
     let program = std::env::current_exe()?;
     let home = Home::from_env()?;
     service::check_user(&home)?;
-    init_logging();
+    logging::init(args.options.log_format.unwrap_or_default(), args.options.log_level.unwrap_or_default());
 
     let driver = args.options.driver.map(|name| name.parse()).transpose()?;
     let options = dormouse_server::Options {
@@ -73,10 +73,3 @@ pub async fn run(args: ServeArgs) -> anyhow::Result<()> {
     }
 }
 
-fn init_logging() {
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
-}
