@@ -1,5 +1,8 @@
-//! A real Gitea, which guests know as git.test. Its one user owns two private repositories, and her token may do anything.
+//! A real Gitea, which guests know as git.test.
+//!
+//! Its one user, `ada`, owns the private repositories `app` and `other`. Her token may do anything.
 
+use std::path::Path;
 use std::process::Command;
 
 use base64::prelude::*;
@@ -7,9 +10,12 @@ use serde_json::{Value, json};
 
 use super::daemon::{Daemon, free_port, tool};
 use super::host::send;
-use super::skip;
+use super::{args, skip};
 
+/// The content of `calc.py` in `ada/app`.
 pub const BUGGY: &str = "def add(a, b):\n    return a - b\n";
+const PROGRAM: &str = "gitea/bin/gitea";
+const PASSWORD: &str = "correct-horse";
 
 pub struct Forge {
     pub url: String,
@@ -18,47 +24,65 @@ pub struct Forge {
     _folder: tempfile::TempDir,
 }
 
+fn settings(port: u16) -> String {
+    format!(
+        "I_AM_BEING_UNSAFE_RUNNING_AS_ROOT = true
+[server]
+HTTP_ADDR = 127.0.0.1
+HTTP_PORT = {port}
+ROOT_URL = https://git.test/
+DISABLE_SSH = true
+OFFLINE_MODE = true
+[database]
+DB_TYPE = sqlite3
+SQLITE_JOURNAL_MODE = WAL
+SQLITE_TIMEOUT = 60000
+[security]
+INSTALL_LOCK = true
+[actions]
+ENABLED = false
+[cron.update_checker]
+ENABLED = false
+[log]
+LEVEL = Warn"
+    )
+}
+
+/// A command for a Gitea whose data and settings are in `folder`.
+fn gitea(folder: &Path, arguments: &str) -> Command {
+    let mut command = Command::new(tool(PROGRAM));
+    command
+        .env_clear()
+        .env("PATH", "/usr/bin:/bin")
+        .env("HOME", folder)
+        .current_dir(folder);
+    command.arg("--work-path").arg(folder);
+    command.arg("--config").arg(folder.join("app.ini"));
+    command.args(args(arguments));
+    command
+}
+
 impl Forge {
+    /// Starts the forge. Returns `None`, after saying so, where Gitea is not installed.
     pub fn start() -> Option<Self> {
-        let program = tool("gitea/bin/gitea");
-        if !program.exists() {
+        if !tool(PROGRAM).exists() {
             skip("there is no Gitea; `make test` installs it if micromamba is on PATH");
             return None;
         }
-        let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
-        let settings = format!(
-            "I_AM_BEING_UNSAFE_RUNNING_AS_ROOT = true
-            [server]\nHTTP_ADDR = 127.0.0.1\nHTTP_PORT = {port}\nROOT_URL = https://git.test/\nDISABLE_SSH = true\nOFFLINE_MODE = true
-            [database]\nDB_TYPE = sqlite3\nSQLITE_JOURNAL_MODE = WAL\nSQLITE_TIMEOUT = 60000
-            [security]\nINSTALL_LOCK = true
-            [actions]\nENABLED = false
-            [cron.update_checker]\nENABLED = false
-            [log]\nLEVEL = Warn"
+        let folder = tempfile::tempdir().unwrap();
+        let port = free_port();
+        std::fs::write(folder.path().join("app.ini"), settings(port)).unwrap();
+
+        let add_user = format!(
+            "admin user create --admin --username ada --password {PASSWORD} \
+             --email ada@example.com --must-change-password=false"
         );
-        std::fs::write(folder.path().join("app.ini"), settings).unwrap();
-        let gitea = |arguments: &str| {
-            let mut command = Command::new(&program);
-            command
-                .env_clear()
-                .env("PATH", "/usr/bin:/bin")
-                .env("HOME", folder.path())
-                .current_dir(&folder);
-            command
-                .arg("--work-path")
-                .arg(folder.path())
-                .arg("--config")
-                .arg(folder.path().join("app.ini"));
-            command.args(arguments.split(' '));
-            command
-        };
-        for step in [
-            "migrate",
-            "admin user create --admin --username ada --password correct-horse --email ada@example.com --must-change-password=false",
-        ] {
-            let ran = gitea(step).output().unwrap();
+        for step in ["migrate", &add_user] {
+            let ran = gitea(folder.path(), step).output().unwrap();
             assert!(ran.status.success(), "{ran:?}");
         }
-        let running = Daemon::start(&mut gitea("web"), port);
+        let running = Daemon::start(&mut gitea(folder.path(), "web"), port);
+
         let mut forge = Self {
             url: format!("http://127.0.0.1:{port}"),
             token: String::new(),
@@ -67,11 +91,9 @@ impl Forge {
         };
         forge.token = forge.new_token("first");
         for name in ["app", "other"] {
-            forge.api(
-                "POST",
-                "/user/repos",
-                json!({"name": name, "private": true, "auto_init": true, "default_branch": "main"}),
-            );
+            let repository =
+                json!({"name": name, "private": true, "auto_init": true, "default_branch": "main"});
+            forge.api("POST", "/user/repos", repository);
         }
         forge.commit("calc.py", BUGGY);
         Some(forge)
@@ -82,18 +104,14 @@ impl Forge {
         format!("'{name}' = '{}'\n", self.url)
     }
 
+    /// Makes another token of `ada`'s that may do anything.
     pub fn new_token(&self, name: &str) -> String {
-        self.api(
-            "POST",
-            "/users/ada/tokens",
-            json!({"name": name, "scopes": ["all"]}),
-        )["sha1"]
-            .as_str()
-            .unwrap()
-            .into()
+        let request = json!({"name": name, "scopes": ["all"]});
+        let token = self.api("POST", "/users/ada/tokens", request);
+        token["sha1"].as_str().unwrap().into()
     }
 
-    /// As the owner. It must succeed.
+    /// Calls Gitea's API as `ada`. The call must succeed.
     #[track_caller]
     pub fn api(&self, method: &str, path: &str, body: Value) -> Value {
         let client = reqwest::Client::builder()
@@ -101,16 +119,18 @@ impl Forge {
             .tls_certs_only([])
             .build()
             .unwrap();
-        let request = client.request(
-            method.parse().unwrap(),
-            format!("{}/api/v1{path}", self.url),
-        );
-        let (status, text) = send(request.basic_auth("ada", Some("correct-horse")).json(&body));
+        let url = format!("{}/api/v1{path}", self.url);
+        let request = client
+            .request(method.parse().unwrap(), url)
+            .basic_auth("ada", Some(PASSWORD))
+            .json(&body);
+
+        let (status, text) = send(request);
         assert!(status < 300, "{method} {path}: {status} {text}");
         serde_json::from_str(&text).unwrap_or_default()
     }
 
-    /// Of `ada/app`.
+    /// Gets a path of the API below the repository `ada/app`.
     #[track_caller]
     pub fn get(&self, path: &str) -> Value {
         self.api("GET", &format!("/repos/ada/app/{path}"), Value::Null)
@@ -118,15 +138,14 @@ impl Forge {
 
     /// Adds a file to `main` of `ada/app`.
     pub fn commit(&self, name: &str, content: &str) {
-        self.api(
-            "POST",
-            &format!("/repos/ada/app/contents/{name}"),
-            json!({"content": BASE64_STANDARD.encode(content)}),
-        );
+        let file = json!({"content": BASE64_STANDARD.encode(content)});
+        self.api("POST", &format!("/repos/ada/app/contents/{name}"), file);
     }
 
+    /// Reads a file from a branch of `ada/app`.
     pub fn file(&self, branch: &str, name: &str) -> String {
-        let content = self.get(&format!("contents/{name}?ref={branch}"))["content"].clone();
-        String::from_utf8(BASE64_STANDARD.decode(content.as_str().unwrap()).unwrap()).unwrap()
+        let file = self.get(&format!("contents/{name}?ref={branch}"));
+        let encoded = file["content"].as_str().unwrap();
+        String::from_utf8(BASE64_STANDARD.decode(encoded).unwrap()).unwrap()
     }
 }

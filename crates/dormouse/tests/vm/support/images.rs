@@ -1,4 +1,4 @@
-//! Container images, written as their makers write them.
+//! Builds container images in memory, in the formats that Docker and OCI tools write.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -12,6 +12,11 @@ use super::daemon::tool;
 pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 
+/// The commands that a busybox layer links to busybox.
+const APPLETS: &str = "sh cat cp echo env find grep head httpd id ln ls mkdir pwd rm sleep sort stat test touch \
+     true wget";
+
+/// A digest as images write it, with the prefix `sha256:`.
 pub fn sha256(bytes: &[u8]) -> String {
     format!("sha256:{}", hex::encode(digest(&SHA256, bytes)))
 }
@@ -22,12 +27,14 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     out.finish().unwrap()
 }
 
+/// A static busybox. Debian's releases keep it in different folders.
 pub fn busybox() -> Vec<u8> {
     std::fs::read(tool("registry/bin/busybox"))
         .or_else(|_| std::fs::read(tool("registry/usr/bin/busybox")))
         .expect("`make test` installs busybox")
 }
 
+/// A tar archive that is being written.
 pub struct Layer(Builder<Vec<u8>>);
 
 impl Layer {
@@ -35,20 +42,19 @@ impl Layer {
         Self(Builder::new(Vec::new()))
     }
 
-    /// As Alpine is: busybox for everything, and no bash.
+    /// A root like Alpine's: busybox for everything, and no bash.
     pub fn of_busybox() -> Self {
-        let layer = Self::new().entry(EntryType::Regular, "bin/busybox", 0o755, 0, busybox());
-        let programs = "sh cat cp echo env find grep head httpd id ln ls mkdir pwd rm sleep sort stat test touch true wget";
-        let layer = programs.split(' ').fold(layer, |layer, name| {
-            layer.link(EntryType::Symlink, &format!("bin/{name}"), "busybox")
-        });
+        let mut layer = Self::new().entry(EntryType::Regular, "bin/busybox", 0o755, 0, busybox());
+        for name in APPLETS.split(' ') {
+            layer = layer.link(EntryType::Symlink, &format!("bin/{name}"), "busybox");
+        }
         layer
             .file("etc/passwd", "root:x:0:0::/root:/bin/sh\n")
             .file("etc/group", "root:x:0:\n")
             .folder("root")
     }
 
-    /// The path is written as it is, whatever it holds.
+    /// Adds an entry. The path is written unchecked, and the content of a link is its target.
     pub fn entry(
         mut self,
         kind: EntryType,
@@ -57,12 +63,12 @@ impl Layer {
         owner: u64,
         content: impl AsRef<[u8]>,
     ) -> Self {
-        let (mut header, mut content) = (Header::new_ustar(), content.as_ref());
+        let mut content = content.as_ref();
+        let mut header = Header::new_ustar();
         header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
         if matches!(kind, EntryType::Link | EntryType::Symlink) {
-            header
-                .set_link_name_literal(std::mem::take(&mut content))
-                .unwrap();
+            header.set_link_name_literal(content).unwrap();
+            content = &[];
         }
         header.set_entry_type(kind);
         header.set_mode(mode);
@@ -87,10 +93,11 @@ impl Layer {
         self.entry(kind, path, 0o777, 0, target)
     }
 
-    /// For the next entry.
+    /// Sets an extended attribute of the next entry.
     pub fn attribute(mut self, name: &str, value: &[u8]) -> Self {
+        let key = format!("SCHILY.xattr.{name}");
         self.0
-            .append_pax_extensions([(&*format!("SCHILY.xattr.{name}"), value)])
+            .append_pax_extensions([(key.as_str(), value)])
             .unwrap();
         self
     }
@@ -100,17 +107,23 @@ impl Layer {
     }
 }
 
-/// Blobs by their digests.
+/// A store of blobs, by their digests.
 #[derive(Default)]
 pub struct Shelf(pub BTreeMap<String, Vec<u8>>);
 
 fn configuration(architecture: &str, config: &Value, layers: &[Vec<u8>]) -> String {
     let digests: Vec<_> = layers.iter().map(|tar| sha256(tar)).collect();
-    json!({"architecture": architecture, "os": "linux", "config": config, "rootfs": {"type": "layers", "diff_ids": digests}}).to_string()
+    let configuration = json!({
+        "architecture": architecture,
+        "os": "linux",
+        "config": config,
+        "rootfs": {"type": "layers", "diff_ids": digests},
+    });
+    configuration.to_string()
 }
 
 impl Shelf {
-    /// Returns its descriptor.
+    /// Stores a blob of this media type, and returns its descriptor.
     pub fn add(&mut self, kind: &str, bytes: impl Into<Vec<u8>>) -> Value {
         let bytes = bytes.into();
         let descriptor = json!({"mediaType": kind, "digest": sha256(&bytes), "size": bytes.len()});
@@ -122,61 +135,61 @@ impl Shelf {
         &self.0[descriptor["digest"].as_str().unwrap()]
     }
 
-    /// Its layers are in gzip and zstd by turns.
+    /// Stores an image, and returns its manifest's descriptor. Its layers are compressed with gzip
+    /// and zstd by turns.
     pub fn image(&mut self, architecture: &str, config: &Value, layers: &[Vec<u8>]) -> Value {
-        let config = self.add(
-            "application/vnd.oci.image.config.v1+json",
-            configuration(architecture, config, layers),
-        );
-        let pack = |(place, tar): (usize, &Vec<u8>)| match place % 2 {
-            0 => self.add("application/vnd.oci.image.layer.v1.tar+gzip", gzip(tar)),
-            _ => self.add(
-                "application/vnd.oci.image.layer.v1.tar+zstd",
-                zstd::encode_all(&tar[..], 1).unwrap(),
-            ),
-        };
-        let layers: Vec<_> = layers.iter().enumerate().map(pack).collect();
+        let config = configuration(architecture, config, layers);
+        let config = self.add("application/vnd.oci.image.config.v1+json", config);
+
+        let mut packed = Vec::new();
+        for (index, tar) in layers.iter().enumerate() {
+            let (compression, bytes) = match index % 2 {
+                0 => ("gzip", gzip(tar)),
+                _ => ("zstd", zstd::encode_all(&tar[..], 1).unwrap()),
+            };
+            let media_type = format!("application/vnd.oci.image.layer.v1.tar+{compression}");
+            packed.push(self.add(&media_type, bytes));
+        }
+
         let manifest =
-            json!({"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": layers});
+            json!({"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": packed});
         let mut descriptor = self.add(MANIFEST, manifest.to_string());
         descriptor["platform"] = json!({"os": "linux", "architecture": architecture});
         descriptor
     }
 
+    /// Stores an index of images, and returns its descriptor.
     pub fn index(&mut self, images: &[Value]) -> Value {
-        self.add(
-            INDEX,
-            json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": images}).to_string(),
-        )
+        let index = json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": images});
+        self.add(INDEX, index.to_string())
     }
 
+    /// Writes every blob into an OCI archive whose one image or index is `top`.
     pub fn oci_archive(&self, top: &Value) -> Vec<u8> {
-        let tar = Layer::new().file("oci-layout", r#"{"imageLayoutVersion": "1.0.0"}"#);
-        let tar = tar.file(
-            "index.json",
-            json!({"schemaVersion": 2, "manifests": [top]}).to_string(),
-        );
-        self.0
-            .iter()
-            .fold(tar, |tar, (digest, bytes)| {
-                tar.file(&format!("blobs/{}", digest.replace(':', "/")), bytes)
-            })
-            .tar()
+        let index = json!({"schemaVersion": 2, "manifests": [top]});
+        let mut archive = Layer::new()
+            .file("oci-layout", r#"{"imageLayoutVersion": "1.0.0"}"#)
+            .file("index.json", index.to_string());
+        for (digest, bytes) in &self.0 {
+            archive = archive.file(&format!("blobs/{}", digest.replace(':', "/")), bytes);
+        }
+        archive.tar()
     }
 }
 
-/// As `docker save` wrote it before version 25. Later ones write an OCI archive.
+/// An image as `docker save` wrote it before version 25. Later versions write an OCI archive.
 pub fn docker_archive(config: &Value, layers: &[Vec<u8>]) -> Vec<u8> {
-    let names: Vec<_> = layers
-        .iter()
-        .map(|tar| format!("{}/layer.tar", &sha256(tar)[7..]))
-        .collect();
-    let tar = names
-        .iter()
-        .zip(layers)
-        .fold(Layer::new(), |tar, (name, layer)| tar.file(name, layer));
+    let mut archive = Layer::new();
+    let mut names = Vec::new();
+    for layer in layers {
+        let name = format!("{}/layer.tar", hex::encode(digest(&SHA256, layer)));
+        archive = archive.file(&name, layer);
+        names.push(name);
+    }
+
     let manifest = json!([{"Config": "config.json", "RepoTags": ["app:1"], "Layers": names}]);
-    tar.file("config.json", configuration("amd64", config, layers))
+    archive
+        .file("config.json", configuration("amd64", config, layers))
         .file("manifest.json", manifest.to_string())
         .tar()
 }

@@ -1,3 +1,8 @@
+//! What the end-to-end tests and the benchmarks share: a server to drive, stand-ins for the
+//! outside world, and ways to wait and to assert.
+//!
+//! The benchmarks include this folder alone, so nothing in it may import a test's module.
+
 pub mod acme;
 pub mod browser;
 pub mod chat;
@@ -7,56 +12,60 @@ pub mod host;
 pub mod images;
 pub mod model;
 pub mod origin;
-mod ram;
+mod processes;
 pub mod registry;
 pub mod s3;
 pub mod scenario;
 pub mod script;
 pub mod sdk;
+mod search;
 mod slots;
-pub mod small_disk;
 
-use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::io::Write;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use rustix::fs::SeekFrom;
+use serde_json::Value;
 
 pub use self::host::{Host, in_containers, usual_cpus};
-pub use self::ram::found_in_ram;
+pub use self::processes::{is_running, kill, peak_mib, signal};
 pub(crate) use self::scenario::scenario;
+pub use self::search::{files_below, found_in_ram, found_on_disk, holds};
 
-/// Only there to turn a hang into a failure; no test measures speed.
+/// The timeout of every wait. It only turns a hang into a failure; no test measures speed.
 pub const PATIENCE: Duration = Duration::from_secs(300);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
+/// The runtime on which tests run their HTTP clients and servers.
 pub static RUNTIME: LazyLock<tokio::runtime::Runtime> =
     LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
 
+/// Calls `poll` until it returns a value. `what` names that value if the wait times out.
 #[track_caller]
-pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn eventually<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
-    let patience = if host::is_slow() {
+    let timeout = if host::is_slow() {
         6 * PATIENCE
     } else {
         PATIENCE
     };
     loop {
-        let looked = Instant::now();
-        if let Some(found) = look() {
+        let poll_started = Instant::now();
+        if let Some(found) = poll() {
             return found;
         }
-        assert!(started.elapsed() < patience, "gave up waiting for {what}");
-        // A slow host has one CPU, and looking must leave most of it to the work that is waited for.
-        let rest = if host::is_slow() {
-            (looked.elapsed() * 5).min(Duration::from_secs(3))
-        } else {
-            Duration::ZERO
-        };
-        std::thread::sleep(rest + Duration::from_millis(100));
+        assert!(started.elapsed() < timeout, "gave up waiting for {what}");
+
+        let mut pause = POLL_INTERVAL;
+        if host::is_slow() {
+            // A slow host has one CPU, and polling must leave most of it to the awaited work.
+            pause += (poll_started.elapsed() * 5).min(Duration::from_secs(3));
+        }
+        std::thread::sleep(pause);
     }
 }
 
+/// Calls `is_so` until it returns true. `what` names the condition if the wait times out.
 #[track_caller]
 pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
     eventually(what, || if is_so() { Some(()) } else { None });
@@ -67,33 +76,46 @@ pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "expected `{part}` in:\n{text}");
 }
 
-pub fn holds(bytes: &[u8], text: &str) -> bool {
-    memchr::memmem::find(bytes, text.as_bytes()).is_some()
+#[track_caller]
+pub fn assert_lacks(text: &str, part: &str) {
+    assert!(!text.contains(part), "expected no `{part}` in:\n{text}");
 }
 
-/// Which of `texts` are in the allocated parts of a sparse file.
-pub fn found_on_disk<const N: usize>(path: &Path, texts: [&str; N]) -> [bool; N] {
-    let mut found = [false; N];
-    let (file, mut end) = (std::fs::File::open(path).unwrap(), 0);
-    while let Ok(start) = rustix::fs::seek(&file, SeekFrom::Data(end)) {
-        end = rustix::fs::seek(&file, SeekFrom::Hole(start)).unwrap();
-        let mut bytes = vec![0; (end - start).try_into().unwrap()];
-        file.read_exact_at(&mut bytes, start).unwrap();
-        found
-            .iter_mut()
-            .zip(texts)
-            .for_each(|(found, text)| *found |= holds(&bytes, text));
+/// Splits a command line in which no argument contains a space.
+pub fn args(line: &str) -> Vec<&str> {
+    line.split_whitespace().collect()
+}
+
+/// The string `field` of each object in a JSON array.
+#[track_caller]
+pub fn column(rows: &Value, field: &str) -> Vec<String> {
+    let rows = rows.as_array().unwrap();
+    rows.iter()
+        .map(|row| row[field].as_str().unwrap().to_owned())
+        .collect()
+}
+
+/// The part of `text` between the first `start` and the `end` after it, or the end of the text.
+#[track_caller]
+pub fn between<'a>(text: &'a str, start: &str, end: &str) -> &'a str {
+    let Some((_, rest)) = text.split_once(start) else {
+        panic!("expected `{start}` in:\n{text}");
+    };
+    match rest.split_once(end) {
+        Some((inside, _)) => inside,
+        None => rest,
     }
-    found
 }
 
-/// Written past the test runner's capture, to be seen.
-pub fn skip(why: &str) {
-    std::io::Write::write_all(
-        &mut std::io::stderr(),
-        format!("SKIPPED: {why}\n").as_bytes(),
-    )
-    .unwrap();
+/// Prints a line past the test runner's capture, so that it is seen even if the test passes.
+pub fn announce(line: &str) {
+    let line = format!("{line}\n");
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
+/// Says that a test, or a part of one, cannot run on this host.
+pub fn skip(reason: &str) {
+    announce(&format!("SKIPPED: {reason}"));
 }
 
 /// The condition of a scenario that is about what only a VM has.
@@ -114,43 +136,7 @@ macro_rules! only_in_vms {
 }
 pub(crate) use only_in_vms;
 
-/// The state that a sleep ends in.
+/// The state in which a sandbox is after `dormouse sleep`. A container cannot keep its RAM.
 pub fn at_rest() -> &'static str {
     if in_containers() { "cold" } else { "asleep" }
-}
-
-pub fn signal(pid: u32, signal: rustix::process::Signal) {
-    rustix::process::kill_process(
-        rustix::process::Pid::from_raw(pid.cast_signed()).unwrap(),
-        signal,
-    )
-    .unwrap();
-}
-
-/// A process that nobody has reaped has ended all the same.
-pub fn is_running(pid: u32) -> bool {
-    std::fs::read_link(format!("/proc/{pid}/cwd")).is_ok()
-}
-
-pub fn kill(pid: u32) {
-    signal(pid, rustix::process::Signal::KILL);
-    eventually("a killed process to end", || {
-        (!is_running(pid)).then_some(())
-    });
-}
-
-/// The most RAM that a process has had, in MiB.
-pub fn peak_mib(pid: u32) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status
-        .lines()
-        .find_map(|line| {
-            line.strip_prefix("VmHWM:")?
-                .split_whitespace()
-                .next()?
-                .parse::<u64>()
-                .ok()
-        })
-        .unwrap()
-        / 1024
 }

@@ -1,18 +1,42 @@
-//! An HTTP server on loopback that records what it is sent, standing in for an outside site or a model API.
+//! An HTTP server on loopback that records its requests. It stands in for an outside site or a
+//! model's API.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use axum::extract::Request;
+use axum::http::HeaderMap;
 use axum::response::Response;
+use parking_lot::Mutex;
 
 use super::RUNTIME;
 
+/// A request that an origin has received.
 #[derive(Debug, Clone)]
 pub struct Seen {
     pub path: String,
-    /// A line for each.
+    /// One line of `name: value` for each header.
     pub headers: String,
     pub body: String,
+}
+
+impl Seen {
+    async fn read(request: Request) -> Self {
+        let (head, body) = request.into_parts();
+        let body = axum::body::to_bytes(body, usize::MAX).await.unwrap();
+        Self {
+            path: head.uri.path().into(),
+            headers: header_lines(&head.headers),
+            body: String::from_utf8_lossy(&body).into_owned(),
+        }
+    }
+}
+
+/// Writes one line of `name: value` for each header.
+pub fn header_lines(headers: &HeaderMap) -> String {
+    headers
+        .iter()
+        .map(|(name, value)| format!("{name}: {}\n", value.to_str().unwrap()))
+        .collect()
 }
 
 pub struct Origin {
@@ -22,49 +46,40 @@ pub struct Origin {
 }
 
 impl Origin {
+    /// Starts a server that responds to every request with what `answer` returns.
     pub fn start(answer: impl Fn(&Seen) -> Response + Send + Sync + 'static) -> Self {
-        let (answer, seen) = (Arc::new(answer), Arc::<Mutex<Vec<Seen>>>::default());
+        let answer = Arc::new(answer);
+        let seen = Arc::<Mutex<Vec<Seen>>>::default();
         let record = seen.clone();
         let router = axum::Router::new().fallback(move |request: Request| async move {
-            let (head, body) = request.into_parts();
-            let headers = head
-                .headers
-                .iter()
-                .map(|(name, value)| format!("{name}: {}\n", value.to_str().unwrap()))
-                .collect();
-            let body =
-                String::from_utf8_lossy(&axum::body::to_bytes(body, usize::MAX).await.unwrap())
-                    .into_owned();
-            let request = Seen {
-                path: head.uri.path().into(),
-                headers,
-                body,
-            };
-            record.lock().unwrap().push(request.clone());
+            let request = Seen::read(request).await;
+            record.lock().push(request.clone());
             answer(&request)
         });
-        let listener = RUNTIME
-            .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
-            .unwrap();
+
+        let binding = tokio::net::TcpListener::bind("127.0.0.1:0");
+        let listener = RUNTIME.block_on(binding).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        Self {
-            url,
-            seen,
-            task: RUNTIME.spawn(async { axum::serve(listener, router).await }),
-        }
+        let task = RUNTIME.spawn(async { axum::serve(listener, router).await });
+        Self { url, seen, task }
     }
 
-    /// The part of config.toml that sends these hosts here.
+    /// The `[gateway.hosts]` section of config.toml that sends these hosts here.
     pub fn serving(&self, hosts: &[&str]) -> String {
+        format!("[gateway.hosts]\n{}", self.host_lines(hosts))
+    }
+
+    /// The lines that send these hosts here, for a `[gateway.hosts]` section that has begun.
+    pub fn host_lines(&self, hosts: &[&str]) -> String {
         hosts
             .iter()
-            .fold("[gateway.hosts]\n".into(), |config, host| {
-                format!("{config}'{host}' = '{}'\n", self.url)
-            })
+            .map(|host| format!("'{host}' = '{}'\n", self.url))
+            .collect()
     }
 
+    /// Every request so far, oldest first.
     pub fn seen(&self) -> Vec<Seen> {
-        self.seen.lock().unwrap().clone()
+        self.seen.lock().clone()
     }
 
     pub fn last(&self) -> Seen {
