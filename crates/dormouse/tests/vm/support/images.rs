@@ -13,8 +13,8 @@ pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 
 /// The commands that a busybox layer links to busybox.
-const APPLETS: &str = "sh cat cp echo env find grep head httpd id ln ls mkdir pwd rm sleep sort stat test touch \
-     true wget";
+const APPLETS: &str = "sh cat cp echo env find grep head httpd id ln ls mkdir pwd rm sleep sort \
+                       stat test touch true wget";
 
 /// A digest as images write it, with the prefix `sha256:`.
 pub fn sha256(bytes: &[u8]) -> String {

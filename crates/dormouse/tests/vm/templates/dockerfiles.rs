@@ -1,15 +1,28 @@
 //! Dockerfiles, their cache, and start commands.
 
 use std::io::{BufRead, BufReader};
+use std::process::Child;
 
+use axum::response::IntoResponse;
 use rustix::process::Signal;
+use serde_json::json;
 
-use super::{build, build_tiny, names, sh};
+use super::{build, build_tiny, host_with_tiny, sh_in_template, template_names};
 use crate::support::host::Ran;
 use crate::support::origin::Origin;
-use crate::support::{Host, assert_has, eventually, in_containers, signal};
+use crate::support::{Host, args, assert_has, in_containers, scenario, signal, wait_until};
 
-const CLEAN: &str = r#"ARG BASE=tiny
+scenario!(
+    a_multi_stage_dockerfile: write_build_folder =>
+    builds_what_docker_would,
+    is_cached_however_an_editor_saved_it,
+    runs_only_a_changed_step_again,
+    names_the_line_of_a_failing_step,
+    keeps_its_last_good_build_after_failures,
+    leaves_no_sandbox_behind,
+);
+
+const DOCKERFILE: &str = r#"ARG BASE=tiny
 FROM ${BASE} AS maker
 ARG WORD=default
 RUN echo "$WORD" >/made && \
@@ -34,68 +47,97 @@ END
 USER 1000
 RUN id -u >/tmp/last
 "#;
+const DOCKERIGNORE: &str = ".dockerignore\n*.env\nlogs/*\n!logs/keep\n";
 
-fn as_people_save_it() -> String {
-    let text = CLEAN
-        .replace("&& \\\n", "&& \\  \n  # a remark\n\n")
-        .replace(" AS ", " as ");
-    let lower = ["ARG", "FROM", "RUN", "COPY", "ENV", "WORKDIR", "USER"];
-    let text = lower.iter().fold(text, |text, word| {
-        text.replace(&format!("{word} "), &format!("{} ", word.to_lowercase()))
-    });
-    format!("\u{FEFF}# syntax=docker/dockerfile:1\n{text}").replace('\n', "\r\n")
+/// Prints what each step has left. The last line is a random id that the first step wrote.
+const INSPECT: &str = "echo $(find . | sort)
+    cat copied note /tmp/last
+    stat -c %u main.sh
+    stat -c %h /twin
+    stat -c %N /run/app/link
+    ls /bin/wget || cat /once";
+
+struct Project {
+    host: Host,
+    /// What [`INSPECT`] printed after the first build.
+    first_build: String,
 }
 
-#[test]
-fn a_dockerfile_builds_however_it_was_saved_and_only_a_changed_step_runs_again() {
-    let host = Host::start("");
-    build_tiny(&host);
-    ["app", "app/logs"]
-        .iter()
-        .for_each(|folder| drop(host.make_folder(folder)));
+impl Project {
+    fn build(&self, dockerfile: &str, dockerignore: &str) -> Ran {
+        self.host.write("Dockerfile", dockerfile);
+        self.host.write("app/.dockerignore", dockerignore);
+        build(
+            &self.host,
+            &args("app app -f Dockerfile --build-arg WORD=given"),
+        )
+    }
+}
+
+/// Asserts that a build has succeeded, and returns how many of its steps came from the cache.
+#[track_caller]
+fn cached_steps(built: Ran) -> usize {
+    assert_eq!(built.code, 0, "{built:?}");
+    built.stderr.matches("cached").count()
+}
+
+fn with_last_step_changed() -> String {
+    DOCKERFILE.replace("RUN id -u", "RUN echo changed")
+}
+
+fn write_build_folder() -> Project {
+    let host = host_with_tiny();
+    host.make_folder("app");
+    host.make_folder("app/logs");
     for name in ["main.sh", "secret.env", "logs/old", "logs/keep"] {
         host.write(format!("app/{name}"), name);
     }
-    let build_from = |text: &str, ignored: &str| {
-        host.write("Dockerfile", text);
-        host.write("app/.dockerignore", ignored);
-        build(
-            &host,
-            &[
-                "app",
-                "app",
-                "-f",
-                "Dockerfile",
-                "--build-arg",
-                "WORD=given",
-            ],
-        )
-    };
-    let cached = |text: &str, ignored: &str| {
-        let built = build_from(text, ignored);
-        assert_eq!(built.code, 0, "{built:?}");
-        built.stderr.matches("cached").count()
-    };
-    let ignored = ".dockerignore\n*.env\nlogs/*\n!logs/keep\n";
-    let look = "echo $(find . | sort); cat copied note /tmp/last; stat -c %u main.sh; stat -c %h /twin; stat -c %N /run/app/link; ls /bin/wget || cat /once";
+    Project {
+        host,
+        first_build: String::new(),
+    }
+}
 
-    assert_eq!(cached(CLEAN, ignored), 0);
-    let first = sh(&host, "app", look);
-    assert_eq!(
-        first.rsplit_once('\n').unwrap().0,
-        ". ./copied ./logs ./logs/keep ./main.sh ./note\ngiven\nhello there\n1000\n1000\n2\n'/run/app/link' -> 'a//./b'"
-    );
-    // Every step is found in the cache only if it is the same step, on the same files.
-    assert_eq!(
-        cached(
-            &as_people_save_it(),
-            &format!("\u{FEFF}# ours\r\n{}", ignored.replace('\n', " \r\n"))
-        ),
-        3
-    );
-    let changed = CLEAN.replace("RUN id -u", "RUN echo changed");
-    assert_eq!(cached(&changed, ignored), 2);
+fn builds_what_docker_would(project: &mut Project) {
+    assert_eq!(cached_steps(project.build(DOCKERFILE, DOCKERIGNORE)), 0);
 
+    project.first_build = sh_in_template(&project.host, "app", INSPECT);
+    let (found, _random_id) = project.first_build.rsplit_once('\n').unwrap();
+    let expected = [
+        ". ./copied ./logs ./logs/keep ./main.sh ./note",
+        "given",
+        "hello there",
+        "1000",
+        "1000",
+        "2",
+        "'/run/app/link' -> 'a//./b'",
+    ];
+    assert_eq!(found, expected.join("\n"));
+}
+
+fn is_cached_however_an_editor_saved_it(project: &Project) {
+    let mut text = DOCKERFILE.replace("&& \\\n", "&& \\  \n  # a remark\n\n");
+    text = text.replace(" AS ", " as ");
+    for keyword in [
+        "ARG ", "FROM ", "RUN ", "COPY ", "ENV ", "WORKDIR ", "USER ",
+    ] {
+        text = text.replace(keyword, &keyword.to_lowercase());
+    }
+    let dockerfile = format!("\u{FEFF}# syntax=docker/dockerfile:1\n{text}").replace('\n', "\r\n");
+    let dockerignore = format!("\u{FEFF}# ours\r\n{}", DOCKERIGNORE.replace('\n', " \r\n"));
+
+    // A step is found in the cache only if it is the same step, on the same files.
+    assert_eq!(cached_steps(project.build(&dockerfile, &dockerignore)), 3);
+}
+
+fn runs_only_a_changed_step_again(project: &Project) {
+    let built = project.build(&with_last_step_changed(), DOCKERIGNORE);
+    assert_eq!(cached_steps(built), 2);
+}
+
+fn names_the_line_of_a_failing_step(project: &Project) {
+    let line = format!("line {}", DOCKERFILE.lines().count() + 1);
+    let doubling_argument = format!("ARG A=0123456789{}", " A=$A$A".repeat(40));
     for (step, cause) in [
         ("RUN echo the reason; exit 7", "the reason"),
         ("COPY secret.env /", ".dockerignore"),
@@ -103,124 +145,173 @@ fn a_dockerfile_builds_however_it_was_saved_and_only_a_changed_step_runs_again()
         ("RUN --mount=type=ssh true", "ssh"),
         ("ONBUILD RUN true", "ONBUILD"),
         ("RUM true", "RUM"),
-        (
-            &format!("ARG A=0123456789{}", " A=$A$A".repeat(40)),
-            "128 KiB",
-        ),
+        (doubling_argument.as_str(), "128 KiB"),
     ] {
-        let failed = build_from(&format!("{changed}{step}\n"), ignored);
-        assert_has(
-            failed.stderr.rsplit("error").next().unwrap(),
-            &format!("line {}", CLEAN.lines().count() + 1),
-        );
+        let dockerfile = format!("{}{step}\n", with_last_step_changed());
+        let failed = project.build(&dockerfile, DOCKERIGNORE);
+
+        let last_error = failed.stderr.rsplit("error").next().unwrap();
+        assert_has(last_error, &line);
         failed.fails(cause);
     }
-    assert_eq!(sh(&host, "app", look), first.replacen("1000", "changed", 1));
-    assert_eq!(host.json(&["ls"]), serde_json::json!([]));
 }
 
-#[test]
-fn a_templates_server_is_up_when_create_returns() {
-    let origin = Origin::start(|_| axum::response::IntoResponse::into_response("from outside"));
+fn keeps_its_last_good_build_after_failures(project: &Project) {
+    let expected = project.first_build.replacen("1000", "changed", 1);
+    assert_eq!(sh_in_template(&project.host, "app", INSPECT), expected);
+}
+
+fn leaves_no_sandbox_behind(project: &Project) {
+    assert_eq!(project.host.json(&["ls"]), json!([]));
+}
+
+scenario!(
+    a_templates_server: build_site =>
+    is_up_when_create_returns,
+    was_started_once_before_the_snapshot,
+    is_started_again_by_a_cold_boot,
+    is_not_replaced_by_one_that_fails_to_start,
+);
+
+/// The template `site` serves a page that its build has fetched, and at `/run` a random id that
+/// each start of its server writes.
+const SITE: &str = "FROM tiny
+WORKDIR /site
+RUN wget -q -O index.html http://files.test/
+HEALTHCHECK CMD wget -q -O- 127.0.0.1:8000
+CMD cat /proc/sys/kernel/random/uuid >run; sleep 1; exec httpd -f -p 8000
+";
+
+struct Site {
+    host: Host,
+    _origin: Origin,
+}
+
+impl Site {
+    #[track_caller]
+    fn fetch(&self, sandbox: &str, path: &str) -> String {
+        let url = format!("127.0.0.1:8000{path}");
+        self.host.exec(sandbox, &["wget", "-q", "-O-", &url]).ok()
+    }
+}
+
+fn build_site() -> Site {
+    let origin = Origin::start(|_| "from outside".into_response());
     let host = Host::start(&origin.serving(&["files.test"]));
     build_tiny(&host);
-    let steps = "FROM tiny\nWORKDIR /site\nRUN wget -q -O index.html http://files.test/\n";
-    let serve = "cat /proc/sys/kernel/random/uuid >run; sleep 1; exec httpd -f -p 8000";
-    host.write(
-        "Dockerfile",
-        format!("{steps}HEALTHCHECK CMD wget -q -O- 127.0.0.1:8000\nCMD {serve}\n"),
-    );
+    host.write("Dockerfile", SITE);
     build(&host, &["site", "-f", "Dockerfile"]).ok();
-    let ask = |sandbox, path| {
-        host.run(&[
-            "exec",
-            sandbox,
-            "--",
-            "wget",
-            "-q",
-            "-O-",
-            &format!("127.0.0.1:8000/{path}"),
-        ])
-        .ok()
-    };
-    for sandbox in ["one", "two"] {
-        host.run(&["create", sandbox, "-t", "site"]).ok();
-        assert_eq!(ask(sandbox, ""), "from outside");
+    Site {
+        host,
+        _origin: origin,
     }
-    // It ran once, before the snapshot. A container has none, so there it runs at each start, as after a cold boot.
-    let before = ask("one", "run");
-    assert_eq!(before == ask("two", "run"), !in_containers());
-    host.run(&["sleep", "--cold", "one"]).ok();
-    assert_ne!(ask("one", "run"), before);
-
-    build(
-        &host,
-        &[
-            "site",
-            "--from",
-            "tiny",
-            "--start",
-            "echo no such luck; exit 3",
-            "--ready-port",
-            "8000",
-        ],
-    )
-    .fails("no such luck");
-    assert_eq!(
-        sh(&host, "site", "wget -q -O- 127.0.0.1:8000"),
-        "from outside"
-    );
 }
 
-#[test]
-fn a_build_that_is_cancelled_overtaken_or_crashed_in_goes_on_from_its_cache() {
-    let host = Host::start("");
-    build_tiny(&host);
-    let begin = |name| {
-        host.write(
-            "Dockerfile",
-            format!("FROM tiny\nRUN touch /done\nRUN echo now waiting; until test -e /go; do sleep 1; done # {name}"),
-        );
-        let mut building = host.spawn(&["template", "build", name, "-f", "Dockerfile"]);
-        let mut lines = BufReader::new(building.stderr.as_mut().unwrap())
-            .lines()
-            .map(Result::unwrap);
-        assert!(lines.any(|line| line.trim() == "now waiting"));
-        building
-    };
-    let interrupted = begin("app");
-    signal(interrupted.id(), Signal::INT);
-    Ran::of(interrupted).fails("cancelled");
-    assert_eq!(host.json(&["ls"]), serde_json::json!([]));
+fn is_up_when_create_returns(site: &Site) {
+    for sandbox in ["one", "two"] {
+        site.host.run(&["create", sandbox, "-t", "site"]).ok();
+        assert_eq!(site.fetch(sandbox, "/"), "from outside");
+    }
+}
 
-    let slow = begin("twice");
-    build(&host, &["twice", "--from", "tiny.tar"]).ok();
-    host.run(&[
-        "exec",
-        host.json(&["ls"])[0]["id"].as_str().unwrap(),
-        "--",
-        "sh",
-        "-c",
-        "(sleep 1; touch /go) &",
-    ])
-    .ok();
+fn was_started_once_before_the_snapshot(site: &Site) {
+    let first = site.fetch("one", "/run");
+    let second = site.fetch("two", "/run");
+    if in_containers() {
+        // A container has no snapshot, so each starts the server, as after a cold boot.
+        assert_ne!(first, second);
+    } else {
+        assert_eq!(first, second);
+    }
+}
+
+fn is_started_again_by_a_cold_boot(site: &Site) {
+    let before = site.fetch("one", "/run");
+    site.host.run(&["sleep", "--cold", "one"]).ok();
+    assert_ne!(site.fetch("one", "/run"), before);
+}
+
+fn is_not_replaced_by_one_that_fails_to_start(Site { host, .. }: &Site) {
+    let mut arguments = args("site --from tiny --ready-port 8000");
+    arguments.extend(["--start", "echo no such luck; exit 3"]);
+
+    build(host, &arguments).fails("no such luck");
+
+    let page = sh_in_template(host, "site", "wget -q -O- 127.0.0.1:8000");
+    assert_eq!(page, "from outside");
+}
+
+scenario!(
+    an_unfinished_build: host_with_tiny =>
+    is_cancelled_by_an_interrupt,
+    gives_way_to_a_later_build_of_its_name,
+    is_marked_as_failed_after_a_crash,
+    leaves_its_finished_steps_in_the_cache,
+    leaves_no_machine_running,
+);
+
+/// Starts a build, and returns once its second step is waiting for the file `/go`.
+fn begin_build(host: &Host, name: &str) -> Child {
+    let dockerfile = format!(
+        "FROM tiny\n\
+         RUN touch /done\n\
+         RUN echo now waiting; until test -e /go; do sleep 1; done # {name}"
+    );
+    host.write("Dockerfile", dockerfile);
+
+    let mut building = host.spawn(&["template", "build", name, "-f", "Dockerfile"]);
+    let mut progress = BufReader::new(building.stderr.as_mut().unwrap()).lines();
+    assert!(progress.any(|line| line.unwrap().trim() == "now waiting"));
+    building
+}
+
+fn is_cancelled_by_an_interrupt(host: &Host) {
+    let building = begin_build(host, "app");
+
+    signal(building.id(), Signal::INT);
+
+    Ran::of(building).fails("cancelled");
+    assert_eq!(host.json(&["ls"]), json!([]));
+}
+
+fn gives_way_to_a_later_build_of_its_name(host: &Host) {
+    let slow = begin_build(host, "twice");
+    build(host, &["twice", "--from", "tiny.tar"]).ok();
+
+    let sandboxes = host.json(&["ls"]);
+    let waiting_step = sandboxes[0]["id"].as_str().unwrap();
+    host.exec(waiting_step, &["sh", "-c", "(sleep 1; touch /go) &"])
+        .ok();
+
+    let progress = Ran::of(slow).stderr;
     assert_has(
-        &Ran::of(slow).stderr,
+        &progress,
         "`twice` stays with a build that was asked for later",
     );
-    assert_eq!(sh(&host, "twice", "test -e /done || echo second"), "second");
+    let winner = sh_in_template(host, "twice", "test -e /done || echo second");
+    assert_eq!(winner, "second");
+}
 
-    let mut building = begin("app");
+fn is_marked_as_failed_after_a_crash(host: &Host) {
+    let mut building = begin_build(host, "app");
+
     host.crash_server();
-    building.kill().and_then(|()| building.wait()).unwrap();
+    building.kill().unwrap();
+    building.wait().unwrap();
     host.up();
-    assert_eq!(names(&host), ["tiny", "twice"]);
-    let (_, builds) = host.api("GET", "/templates/app/builds", serde_json::Value::Null);
-    assert_eq!(builds[0]["status"], "error", "{builds}");
 
+    assert_eq!(template_names(host), ["tiny", "twice"]);
+    let builds = host.get("/templates/app/builds");
+    assert_eq!(builds[0]["status"], "error", "{builds}");
+}
+
+fn leaves_its_finished_steps_in_the_cache(host: &Host) {
     host.write("Dockerfile", "FROM tiny\nRUN touch /done\n");
-    assert_has(&build(&host, &["app", "-f", "Dockerfile"]).stderr, "cached");
-    eventually("the step's sandbox to go", || {
-        host.machines_in("sandboxes").is_empty().then_some(())
+    assert_has(&build(host, &["app", "-f", "Dockerfile"]).stderr, "cached");
+}
+
+fn leaves_no_machine_running(host: &Host) {
+    wait_until("the step's sandbox to go", || {
+        host.machines_in("sandboxes").is_empty()
     });
 }

@@ -1,92 +1,149 @@
-//! Archives that a server on the same machine reads where they are.
+//! Archives that a client lends to a server on the same machine, by a hard link and not an upload.
 
+use std::collections::HashMap;
 use std::fs;
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::PathBuf;
 use std::process::{Child, Command};
 
 use serde_json::{Value, json};
 
-use super::{build, sh};
+use super::{build, sh_in_template};
 use crate::support::host::Ran;
 use crate::support::images::Layer;
-use crate::support::{Host, assert_has, eventually, skip};
+use crate::support::{Host, args, assert_has, eventually, scenario, skip, wait_until};
 
+/// An archive whose file `/version` holds this text.
 fn image(version: &str) -> Vec<u8> {
     Layer::of_busybox().file("version", version).tar()
 }
 
-/// Returns once the server has the build's files and its recipe.
-fn begin(host: &Host, mut client: Command, name: &str, options: &[&str]) -> Child {
-    let building = client
-        .args(["template", "build", name])
-        .args(options)
-        .spawn()
-        .unwrap();
-    let route = format!("/templates/{name}/builds?statuses=building");
-    eventually("the build to start", || {
-        host.api("GET", &route, Value::Null).1.get(0).cloned()
+scenario!(
+    a_file_that_changes_before_its_build_runs: change_files_of_queued_builds =>
+    fails_the_build_if_it_is_a_lent_archive_that_was_written_to,
+    fails_the_build_if_it_is_lent_weights_that_were_written_to,
+    is_still_built_if_it_was_only_removed,
+    is_built_as_it_was_if_it_was_uploaded,
+);
+
+struct ChangedFiles {
+    host: Host,
+    /// How each build has ended, by its template's name.
+    outcomes: HashMap<&'static str, Ran>,
+}
+
+impl ChangedFiles {
+    fn take_outcome(&mut self, template: &str) -> Ran {
+        self.outcomes.remove(template).unwrap()
+    }
+
+    fn version_of(&self, template: &str) -> String {
+        sh_in_template(&self.host, template, "cat /version")
+    }
+}
+
+/// Starts a build with this client, and returns once the server has its files and its recipe.
+fn begin_build(host: &Host, mut client: Command, name: &str, options: &[&str]) -> Child {
+    client.args(["template", "build", name]).args(options);
+    let building = client.spawn().unwrap();
+
+    let path = format!("/templates/{name}/builds?statuses=building");
+    wait_until("the build to start", || host.get(&path).get(0).is_some());
+    building
+}
+
+/// Starts a build from `NAME.tar`, and returns once the client's hard link to that is gone again.
+fn begin_build_of_archive(host: &Host, client: Command, name: &str) -> Child {
+    let archive = host.write(format!("{name}.tar"), image("second"));
+    let building = begin_build(host, client, name, &["--from", archive.to_str().unwrap()]);
+    wait_until("the link to go", || {
+        archive.metadata().unwrap().nlink() == 1
     });
     building
 }
 
-#[test]
-fn an_archive_may_be_removed_during_its_build_but_not_written_to() {
-    let (host, silent) = (Host::start(""), TcpListener::bind("127.0.0.1:0").unwrap());
-    host.write("written.tar", image("first"));
-    build(&host, &["written", "--from", "written.tar"]).ok();
-    let local = || host.command(&[]);
+/// A build that holds one of the server's two places for builds, by pulling from a registry that
+/// never answers.
+struct StuckBuild {
+    name: &'static str,
+    client: Child,
+    _connection: TcpStream,
+}
 
-    // These two take both turns, so the others wait.
-    let stuck = ["one", "two"].map(|name| {
-        let building = begin(
-            &host,
-            local(),
+impl StuckBuild {
+    fn start(host: &Host, name: &'static str, registry: &TcpListener) -> Self {
+        let image = format!("{}/app", registry.local_addr().unwrap());
+        let client = begin_build(host, host.command(&[]), name, &["--from", &image]);
+        let (connection, _) = registry.accept().unwrap();
+        Self {
             name,
-            &["--from", &format!("{}/app", silent.local_addr().unwrap())],
-        );
-        (name, building, silent.accept().unwrap())
-    });
-    let remote = host.remote(&host.key(), &[]);
-    let [written, removed, uploaded] = [
-        ("written", local()),
-        ("removed", local()),
-        ("uploaded", remote),
-    ]
-    .map(|(name, client)| {
-        let path = host.write(format!("{name}.tar"), image("second"));
-        let building = begin(&host, client, name, &["--from", path.to_str().unwrap()]);
-        eventually("the link to go", || {
-            (path.metadata().unwrap().nlink() == 1).then_some(())
-        });
-        building
-    });
-    host.write("steady.tar", image("steady"));
-    host.write("weights.gguf", "GGUF first");
-    let weighted = begin(
-        &host,
-        local(),
-        "weighted",
-        &["--from", "steady.tar", "--weights", "weights.gguf"],
-    );
-
-    // Each is still whole, and as long as before.
-    host.write("weights.gguf", "GGUF later");
-    ["written.tar", "uploaded.tar"]
-        .iter()
-        .for_each(|name| drop(host.write(name, image("latest"))));
-    fs::remove_file(host.folder.join("removed.tar")).unwrap();
-    for (name, building, _connection) in stuck {
-        host.run(&["template", "cancel", name]).ok();
-        Ran::of(building).fails("cancelled");
+            client,
+            _connection: connection,
+        }
     }
 
-    Ran::of(written).fails("written to during the build");
-    Ran::of(weighted).fails("written to during the build");
-    Ran::of(removed).ok();
-    Ran::of(uploaded).ok();
-    let versions = ["written", "removed", "uploaded"].map(|name| sh(&host, name, "cat /version"));
-    assert_eq!(versions, ["first", "second", "second"]);
+    fn cancel(self, host: &Host) {
+        host.run(&["template", "cancel", self.name]).ok();
+        Ran::of(self.client).fails("cancelled");
+    }
+}
+
+fn change_files_of_queued_builds() -> ChangedFiles {
+    let host = Host::start("");
+    host.write("written.tar", image("first"));
+    build(&host, &["written", "--from", "written.tar"]).ok();
+
+    let silent_registry = TcpListener::bind("127.0.0.1:0").unwrap();
+    let stuck = ["one", "two"].map(|name| StuckBuild::start(&host, name, &silent_registry));
+
+    let written = begin_build_of_archive(&host, host.command(&[]), "written");
+    let removed = begin_build_of_archive(&host, host.command(&[]), "removed");
+    let uploaded = begin_build_of_archive(&host, host.remote(&host.key(), &[]), "uploaded");
+    host.write("steady.tar", image("steady"));
+    host.write("weights.gguf", "GGUF first");
+    let options = args("--from steady.tar --weights weights.gguf");
+    let weighted = begin_build(&host, host.command(&[]), "weighted", &options);
+
+    // Each file that is written to is still well formed, and as long as before.
+    host.write("weights.gguf", "GGUF later");
+    host.write("written.tar", image("latest"));
+    host.write("uploaded.tar", image("latest"));
+    fs::remove_file(host.folder.join("removed.tar")).unwrap();
+    for stuck_build in stuck {
+        stuck_build.cancel(&host);
+    }
+
+    let outcomes = HashMap::from([
+        ("written", Ran::of(written)),
+        ("weighted", Ran::of(weighted)),
+        ("removed", Ran::of(removed)),
+        ("uploaded", Ran::of(uploaded)),
+    ]);
+    ChangedFiles { host, outcomes }
+}
+
+fn fails_the_build_if_it_is_a_lent_archive_that_was_written_to(files: &mut ChangedFiles) {
+    files
+        .take_outcome("written")
+        .fails("written to during the build");
+    assert_eq!(files.version_of("written"), "first");
+}
+
+fn fails_the_build_if_it_is_lent_weights_that_were_written_to(files: &mut ChangedFiles) {
+    files
+        .take_outcome("weighted")
+        .fails("written to during the build");
+}
+
+fn is_still_built_if_it_was_only_removed(files: &mut ChangedFiles) {
+    files.take_outcome("removed").ok();
+    assert_eq!(files.version_of("removed"), "second");
+}
+
+fn is_built_as_it_was_if_it_was_uploaded(files: &mut ChangedFiles) {
+    files.take_outcome("uploaded").ok();
+    assert_eq!(files.version_of("uploaded"), "second");
 }
 
 #[test]
@@ -98,66 +155,117 @@ fn an_archive_that_the_server_may_not_read_is_uploaded() {
     let archive = host.folder.join("roots.tar");
     fs::write(&archive, image("root's")).unwrap();
     fs::set_permissions(&archive, PermissionsExt::from_mode(0o600)).unwrap();
-    let server = host.user.take();
+
+    // For this one command the client is root.
+    let servers_user = host.user.take();
     build(&host, &["roots", "--from", "roots.tar"]).ok();
-    host.user = server;
-    assert_eq!(sh(&host, "roots", "cat /version"), "root's");
-    let about = archive.metadata().unwrap();
-    assert_eq!(
-        (about.nlink(), about.uid(), about.mode() & 0o777),
-        (1, 0, 0o600)
-    );
+    host.user = servers_user;
+
+    assert_eq!(sh_in_template(&host, "roots", "cat /version"), "root's");
+    let metadata = archive.metadata().unwrap();
+    assert_eq!(metadata.nlink(), 1);
+    assert_eq!(metadata.uid(), 0);
+    assert_eq!(metadata.mode() & 0o777, 0o600);
 }
 
-#[test]
-fn a_link_serves_only_its_own_build_and_one_that_is_left_goes() {
-    let mut host = Host::start("");
-    let archive = host.write("private.tar", image("private"));
-    let [own, other, climbing] = [(); 3].map(|()| {
-        host.api("POST", "/v3/templates", json!({"name": "app"})).1["buildID"]
-            .as_str()
-            .unwrap()
-            .to_owned()
-    });
-    let outcome = |id: &str, files: &str| {
-        let build = format!("/templates/app/builds/{id}");
-        assert_eq!(
-            host.api(
-                "POST",
-                &format!("/v2{build}"),
-                json!({"dormouse": {"files": files}})
-            )
-            .0,
-            202
-        );
-        eventually("the build to end", || {
-            Some(host.api("GET", &format!("{build}/status"), Value::Null).1)
-                .filter(|one| one["status"] != "building")
-        })
-    };
-    let [lent, folder] = [&own, &climbing].map(|id| id.replace('-', ""));
-    let link = host.home.join(format!("scratch/lent-{lent}"));
-    fs::hard_link(&archive, &link).unwrap();
-    host.make_folder(format!("home/scratch/lent-{folder}"));
-    for (id, files) in [
-        (&other, &lent),
-        (&climbing, &format!("{folder}/../../../private.tar")),
-    ] {
-        assert_has(
-            &outcome(id, files)["reason"].to_string(),
-            "have not been uploaded",
-        );
-    }
-    assert_eq!(outcome(&own, &lent)["status"], "ready");
+scenario!(
+    a_link_to_a_lent_archive: lend_archive =>
+    serves_no_other_build,
+    cannot_be_named_by_a_path_that_climbs,
+    serves_its_own_build,
+    is_cleaned_up_only_once_it_is_old,
+    leaves_the_archive_when_it_goes,
+);
 
-    // Other tests are using the usual cache.
+struct Loan {
+    host: Host,
+    archive: PathBuf,
+    /// The build for which the archive is lent.
+    own_build: String,
+    other_build: String,
+    /// A build that has a folder in the place of a link.
+    climbing_build: String,
+}
+
+/// The name by which a build refers to the files that are lent to it.
+fn loan_name(build_id: &str) -> String {
+    build_id.replace('-', "")
+}
+
+impl Loan {
+    fn link_of(&self, build_id: &str) -> PathBuf {
+        self.host
+            .home
+            .join(format!("scratch/lent-{}", loan_name(build_id)))
+    }
+
+    /// Starts a build with the files of this name, and returns its status once it has ended.
+    fn finish_build(&self, build_id: &str, files: &str) -> Value {
+        let path = format!("/templates/app/builds/{build_id}");
+        let recipe = json!({"dormouse": {"files": files}});
+        assert_eq!(self.host.api("POST", &format!("/v2{path}"), recipe).0, 202);
+
+        eventually("the build to end", || {
+            let status = self.host.get(&format!("{path}/status"));
+            if status["status"] == "building" {
+                return None;
+            }
+            Some(status)
+        })
+    }
+}
+
+fn new_build_id(host: &Host) -> String {
+    let (_, created) = host.api("POST", "/v3/templates", json!({"name": "app"}));
+    created["buildID"].as_str().unwrap().to_owned()
+}
+
+fn lend_archive() -> Loan {
+    let host = Host::start("");
+    let loan = Loan {
+        archive: host.write("private.tar", image("private")),
+        own_build: new_build_id(&host),
+        other_build: new_build_id(&host),
+        climbing_build: new_build_id(&host),
+        host,
+    };
+    fs::hard_link(&loan.archive, loan.link_of(&loan.own_build)).unwrap();
+    loan.host.make_folder(loan.link_of(&loan.climbing_build));
+    loan
+}
+
+fn serves_no_other_build(loan: &Loan) {
+    let status = loan.finish_build(&loan.other_build, &loan_name(&loan.own_build));
+    assert_has(&status["reason"].to_string(), "have not been uploaded");
+}
+
+fn cannot_be_named_by_a_path_that_climbs(loan: &Loan) {
+    let files = format!("{}/../../../private.tar", loan_name(&loan.climbing_build));
+    let status = loan.finish_build(&loan.climbing_build, &files);
+    assert_has(&status["reason"].to_string(), "have not been uploaded");
+}
+
+fn serves_its_own_build(loan: &Loan) {
+    let status = loan.finish_build(&loan.own_build, &loan_name(&loan.own_build));
+    assert_eq!(status["status"], "ready");
+}
+
+fn is_cleaned_up_only_once_it_is_old(loan: &mut Loan) {
+    let link = loan.link_of(&loan.own_build);
+    let host = &mut loan.host;
+    // Other tests are using the usual cache, which `clean` would empty.
     host.run(&["down"]).ok();
     host.cache = host.make_folder("cache");
     host.up();
-    fs::hard_link(&archive, &link).unwrap();
+    fs::hard_link(&loan.archive, &link).unwrap();
+
     host.run(&["clean"]).ok();
     assert!(link.exists());
+
     host.run(&["clean", "--unused-for", "0s"]).ok();
     assert!(!link.exists());
-    assert_eq!(fs::read(archive).unwrap(), image("private"));
+}
+
+fn leaves_the_archive_when_it_goes(loan: &Loan) {
+    assert_eq!(fs::read(&loan.archive).unwrap(), image("private"));
 }
