@@ -1,4 +1,5 @@
-//! The other kinds of machine: with services or systemd, a desktop, a model, Docker, the lean kernel, and arm64.
+//! The other kinds of machine: with services or systemd, a desktop, a model, Docker, the lean
+//! kernel, and arm64.
 
 mod arm64;
 mod desktop;
@@ -8,22 +9,31 @@ mod model;
 mod services;
 mod systems;
 
-use crate::support::Host;
-use crate::support::daemon::tool;
+use std::path::PathBuf;
 
-/// Puts a file that `make test-full` has made where the product's user can read it.
-fn provide(host: &Host, made: &str, name: &str) -> std::path::PathBuf {
+use crate::support::daemon::tool;
+use crate::support::host::Ran;
+use crate::support::{Host, eventually};
+
+/// Copies a file that `make test-full` has made to where the product's user can read it.
+fn provide(host: &Host, made: &str, name: &str) -> PathBuf {
     let path = host.folder.join(name);
-    std::fs::copy(tool(made), &path)
-        .unwrap_or_else(|error| panic!("`make test-full` makes {made}: {error}"));
+    if let Err(error) = std::fs::copy(tool(made), &path) {
+        panic!("`make test-full` makes {made}: {error}");
+    }
     path
 }
 
-/// Waits in `box` until a script succeeds, and returns what it printed.
+/// Runs a script in `box` as root.
+fn as_root(host: &Host, script: &str) -> Ran {
+    host.run(&["exec", "-u", "root", "box", "--", "sh", "-c", script])
+}
+
+/// Runs a script in `box` again and again until it succeeds, and returns its output.
 #[track_caller]
-fn until(host: &Host, script: &str) -> String {
-    crate::support::eventually(script, || {
-        let ran = host.run(&["exec", "box", "--", "sh", "-c", script]);
-        (ran.code == 0).then(|| ran.ok())
+fn retry_script(host: &Host, script: &str) -> String {
+    eventually(script, || {
+        let ran = host.exec("box", &["sh", "-c", script]);
+        if ran.code == 0 { Some(ran.ok()) } else { None }
     })
 }
