@@ -1,5 +1,6 @@
-//! Real clients in a guest, through the gateway to servers on loopback. The address guard is tested in the gateway's
-//! own crate, where nothing is dialled.
+//! Real clients in a guest, through the gateway to servers on loopback.
+//!
+//! The address guard is tested in the gateway's own crate, where nothing is dialled.
 
 mod approvals;
 mod basics;
@@ -8,4 +9,5 @@ mod outside;
 mod policy;
 mod protocols;
 mod secrets;
+mod sites;
 mod tools;
