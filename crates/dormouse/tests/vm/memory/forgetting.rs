@@ -2,16 +2,35 @@
 
 use serde_json::{Value, json};
 
-use super::{column, found, is_anywhere, memory, note, person, put, status};
-use crate::support::chat::Chat;
+use super::{add_note, as_person, end_user_status, is_anywhere, memory, note, search, status};
+use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::send;
-use crate::support::{Host, assert_has};
-use crate::tools::with_model;
+use crate::support::{Host, args, assert_has, assert_lacks, column, scenario};
+use crate::tools::{agent, call, with_model};
+
+/// Forgets a text without being asked to confirm, and returns the report.
+fn forget(host: &Host, text: &str) -> Value {
+    host.json(&["memory", "forget", "--text", text, "--yes"])
+}
+
+scenario!(
+    forgetting_several_texts: forget_names_and_numbers =>
+    replaces_only_whole_words,
+    replaces_a_text_that_was_cut_short,
+    updates_the_search_index,
+    leaves_a_binary_file_as_it_is,
+    counts_the_places,
+    names_the_file_that_it_cannot_change,
+);
 
 const PICTURE: &[u8] = b"\xff\xd8\xff\xe0\0\x10JFIF Tom \xff\xd9";
 
-#[test]
-fn only_whole_words_in_text_files_are_forgotten() {
+struct Forgotten {
+    host: Host,
+    report: Value,
+}
+
+fn forget_names_and_numbers() -> Forgotten {
     let host = Host::start("");
     host.make_folder("notes");
     host.write("notes/picture.jpg", PICTURE);
@@ -20,7 +39,7 @@ fn only_whole_words_in_text_files_are_forgotten() {
         "Tom had a tomato at 12 Baker\nStreet with Иван Петров.\n",
     );
     memory(&host, &["import", "notes"]).ok();
-    put(
+    add_note(
         &host,
         "timeline/raw/cut.md",
         "Tim pays with 4111 1111 1111 123…\n",
@@ -34,72 +53,92 @@ fn only_whole_words_in_text_files_are_forgotten() {
         "4111 1111 1111 1234",
     ];
     let (_, report) = host.api("POST", "/api/v1/memory/forget", json!({"texts": texts}));
-
-    assert_eq!(
-        note(&host, "lunch"),
-        "[forgotten] had a tomato at [forgotten]\n[forgotten] with [forgotten].\n"
-    );
-    assert_eq!(
-        note(&host, "timeline/raw/cut.md"),
-        "[forgotten] pays with [forgotten]…\n"
-    );
-    assert!(found(&host, "baker").is_empty());
-    person(
-        &host,
-        "./dormouse memory clone after; cmp notes/picture.jpg after/picture.jpg",
-    )
-    .ok();
-    assert_eq!(report["places"], 5);
-    assert_has(&report["beyond_reach"].to_string(), "picture.jpg");
+    Forgotten { host, report }
 }
 
-#[test]
-fn a_dry_run_shows_the_places_and_changes_nothing() {
+fn replaces_only_whole_words(forgotten: &Forgotten) {
+    let expected = "[forgotten] had a tomato at [forgotten]\n[forgotten] with [forgotten].\n";
+    assert_eq!(note(&forgotten.host, "lunch"), expected);
+}
+
+fn replaces_a_text_that_was_cut_short(forgotten: &Forgotten) {
+    let text = note(&forgotten.host, "timeline/raw/cut.md");
+    assert_eq!(text, "[forgotten] pays with [forgotten]…\n");
+}
+
+fn updates_the_search_index(forgotten: &Forgotten) {
+    assert!(search(&forgotten.host, "baker").is_empty());
+}
+
+fn leaves_a_binary_file_as_it_is(forgotten: &Forgotten) {
+    let compare = "./dormouse memory clone after; cmp notes/picture.jpg after/picture.jpg";
+    as_person(&forgotten.host, compare).ok();
+}
+
+fn counts_the_places(forgotten: &Forgotten) {
+    assert_eq!(forgotten.report["places"], 5);
+}
+
+fn names_the_file_that_it_cannot_change(forgotten: &Forgotten) {
+    assert_has(&forgotten.report["beyond_reach"].to_string(), "picture.jpg");
+}
+
+scenario!(
+    before_it_is_confirmed: remember_lunch =>
+    a_dry_run_only_shows_the_places,
+    a_no_on_a_terminal_changes_nothing,
+    a_yes_on_a_terminal_forgets,
+);
+
+fn remember_lunch() -> Host {
     let host = Host::start("");
-    put(&host, "lunch.md", "Lunch with Tom.\n");
-    let head = status(&host, "head");
+    add_note(&host, "lunch.md", "Lunch with Tom.\n");
+    host
+}
+
+/// Runs `memory forget` on a terminal, gives `reply` to its question, and returns what it prints.
+fn forget_on_a_terminal(host: &Host, reply: &str) -> String {
+    let forget = "./dormouse memory forget --text Tom";
+    let script = format!("echo {reply} | SHELL=/bin/sh script -qc '{forget}' /dev/null");
+    as_person(host, &script).stdout
+}
+
+fn a_dry_run_only_shows_the_places(host: &Host) {
+    let head = status(host, "head");
 
     let preview = host.json(&["memory", "forget", "--text", "tom", "--dry-run"]);
 
     let expected =
         json!([{"kind": "note", "name": "lunch.md", "places": 1, "sample": "Lunch with Tom."}]);
     assert_eq!(preview["changes"], expected);
-    assert_eq!(status(&host, "head"), head);
+    assert_eq!(status(host, "head"), head);
 }
 
-#[test]
-fn on_a_terminal_nothing_is_forgotten_without_a_yes() {
-    let host = Host::start("");
-    put(&host, "lunch.md", "Lunch with Tom.\n");
-    let answer = |reply: &str| {
-        person(
-            &host,
-            &format!("echo {reply} | SHELL=/bin/sh script -qc './dormouse memory forget --text Tom' /dev/null"),
-        )
-        .stdout
-    };
+fn a_no_on_a_terminal_changes_nothing(host: &Host) {
+    assert_has(&forget_on_a_terminal(host, "n"), "1 place would change");
+    assert_eq!(note(host, "lunch"), "Lunch with Tom.\n");
+}
 
-    assert_has(&answer("n"), "1 place would change");
-    assert_eq!(note(&host, "lunch"), "Lunch with Tom.\n");
-    assert_has(&answer("y"), "1 place changed");
-    assert_eq!(note(&host, "lunch"), "Lunch with [forgotten].\n");
+fn a_yes_on_a_terminal_forgets(host: &Host) {
+    assert_has(&forget_on_a_terminal(host, "y"), "1 place changed");
+    assert_eq!(note(host, "lunch"), "Lunch with [forgotten].\n");
+}
+
+/// Gives a memory two batches of observations: a short one about Tom, and one of 65 MiB.
+fn add_large_observation(host: &Host, memory_id: &str) {
+    let script = format!(
+        "mkdir -p home/storage/observations/{memory_id}
+        cd home/storage/observations/{memory_id}
+        truncate -s 65M large.bin
+        echo 'Tom ate' >a.txt"
+    );
+    as_person(host, &script).ok();
 }
 
 #[test]
 fn a_search_of_observations_says_when_it_has_left_some_unread() {
     let host = Host::start("");
-    let id = host.json(&["memory", "status"])["id"]
-        .as_str()
-        .unwrap()
-        .to_owned();
-    let folder = format!("home/storage/observations/{id}");
-    person(
-        &host,
-        &format!(
-            "mkdir -p {folder}; truncate -s 65M {folder}/large.bin; echo 'Tom ate' >{folder}/a.txt"
-        ),
-    )
-    .ok();
+    add_large_observation(&host, &status(&host, "id"));
 
     let found = host.json(&["memory", "observations", "tom"]);
 
@@ -109,82 +148,103 @@ fn a_search_of_observations_says_when_it_has_left_some_unread() {
 }
 
 #[test]
-fn a_large_observation_is_exported_and_forgotten_in() {
+fn forgetting_in_observations_leaves_a_large_one_whole_for_export() {
     let host = Host::start("");
-    let id = host.json(&["memory", "--end-user", "ada", "status"])["id"]
-        .as_str()
-        .unwrap()
-        .to_owned();
-    let folder = format!("home/storage/observations/{id}");
-    person(
-        &host,
-        &format!(
-            "mkdir -p {folder}; truncate -s 65M {folder}/large.bin; echo 'Tom ate' >{folder}/a.txt"
-        ),
-    )
-    .ok();
+    add_large_observation(&host, &end_user_status(&host, "ada", "id"));
 
-    memory(
-        &host,
-        &["--end-user", "ada", "forget", "--text", "Tom", "--yes"],
-    )
-    .ok();
+    memory(&host, &args("--end-user ada forget --text Tom --yes")).ok();
 
-    let script = "./dormouse end-user export ada ada.tar; tar -xOf ada.tar observations/large.bin | wc -c; \
-                  tar -xOf ada.tar observations/a.txt";
-    assert_eq!(
-        person(&host, script).ok(),
-        format!("{}\n[forgotten] ate", 65 << 20)
-    );
+    let script = "./dormouse end-user export ada ada.tar
+        tar -xOf ada.tar observations/large.bin | wc -c
+        tar -xOf ada.tar observations/a.txt";
+    let expected = format!("{}\n[forgotten] ate", 65 << 20);
+    assert_eq!(as_person(&host, script).ok(), expected);
 }
 
-#[test]
-fn a_text_leaves_chats_calls_the_database_and_a_sleeping_clone() {
+scenario!(
+    a_text_that_a_chat_has_spread: spread_then_forget =>
+    is_reported_in_every_kind_of_place,
+    leaves_the_home,
+    leaves_the_chats_log,
+    is_forgotten_with_the_sandbox_left_asleep,
+    leaves_the_sandboxs_clone,
+    is_replaced_in_what_the_agent_reads,
+);
+
+struct Spread {
+    host: Host,
+    chat: ChatIds,
+    /// The state of the chat's sandbox just before the text was forgotten.
+    state_before: Value,
+    report: Value,
+}
+
+fn spread_then_forget() -> Spread {
     let host = Host::start("");
-    host.run(&[
-        "agent",
-        "create",
-        "helper",
-        "--harness",
-        "shell",
-        "--memory",
-    ])
-    .ok();
-    let chat = Chat::new(&host, "helper");
-    chat.say(
-        "echo Quuxley | tee /memory/a.md; cd /memory; git add a.md; git commit -qm 'Meet Quuxley'",
-    )
-    .answer();
-    host.run(&["tool", "call", "memory", "search", "Quuxley"])
-        .ok();
+    let chat = agent(&host, "helper", &["--harness", "shell", "--memory"]);
+    let script =
+        "echo Quuxley | tee /memory/a.md; cd /memory; git add a.md; git commit -qm 'Meet Quuxley'";
+    chat.say(script).answer();
+    call(&host, &["memory", "search", "Quuxley"]).ok();
     host.run(&["sleep", &chat.sandbox]).ok();
-    let state = host.sandbox(&chat.sandbox)["state"].clone();
 
-    let report = host.json(&["memory", "forget", "--text", "quuxley", "--yes"]);
+    let chat = chat.into_ids();
+    let state_before = host.sandbox(&chat.sandbox)["state"].clone();
+    let report = forget(&host, "quuxley");
+    Spread {
+        host,
+        chat,
+        state_before,
+        report,
+    }
+}
 
-    let kinds = column(&report["changes"], "kind");
+fn is_reported_in_every_kind_of_place(spread: &Spread) {
+    let kinds = column(&spread.report["changes"], "kind");
     for kind in ["calls", "chat", "clone", "commits", "note"] {
+        let is_reported = kinds.iter().any(|changed| changed == kind);
+        assert!(is_reported, "{kind} in {kinds:?}");
+    }
+}
+
+fn leaves_the_home(spread: &Spread) {
+    for name in ["dormouse.db", "dormouse.db-wal", "memory", "storage"] {
         assert!(
-            kinds.iter().any(|changed| changed == kind),
-            "{kind} in {kinds:?}"
+            !is_anywhere(&spread.host.home.join(name), "Quuxley"),
+            "{name}"
         );
     }
-    for file in ["dormouse.db", "dormouse.db-wal", "memory", "storage"] {
-        assert!(!is_anywhere(&host.home.join(file), "Quuxley"), "{file}");
-    }
-    assert_has(&json!(chat.events()).to_string(), "echo [forgotten] | tee");
-    assert_eq!(host.sandbox(&chat.sandbox)["state"], state);
-    let search = "cd /memory; grep -rli quuxley .; git cat-file --batch-all-objects --batch | grep -ai quuxley; true";
-    assert_eq!(host.sh_in(&chat.sandbox, search), "");
-    assert_eq!(chat.say("cat /memory/a.md").answer().trim(), "[forgotten]");
+}
+
+fn leaves_the_chats_log(spread: &Spread) {
+    let events = spread.chat.on(&spread.host).events();
+    assert_has(&json!(events).to_string(), "echo [forgotten] | tee");
+}
+
+fn is_forgotten_with_the_sandbox_left_asleep(spread: &Spread) {
+    let sandbox = spread.host.sandbox(&spread.chat.sandbox);
+    assert_eq!(sandbox["state"], spread.state_before);
+}
+
+fn leaves_the_sandboxs_clone(spread: &Spread) {
+    let look_everywhere = "cd /memory
+        grep -rli quuxley .
+        git cat-file --batch-all-objects --batch | grep -ai quuxley
+        true";
+    assert_eq!(spread.chat.on(&spread.host).sh(look_everywhere), "");
+}
+
+fn is_replaced_in_what_the_agent_reads(spread: &Spread) {
+    let turn = spread.chat.on(&spread.host).say("cat /memory/a.md");
+    assert_eq!(turn.answer().trim(), "[forgotten]");
 }
 
 #[test]
-fn a_name_leaves_similar_words_and_the_report_names_them() {
+fn a_word_that_resembles_a_name_is_only_reported() {
     let host = Host::start("");
-    put(&host, "trip.md", "Julie comes in July.\n");
+    add_note(&host, "trip.md", "Julie comes in July.\n");
 
-    let report = host.json(&["memory", "forget", "--text", "Julie", "--yes"]);
+    let report = forget(&host, "Julie");
 
     assert_eq!(note(&host, "trip"), "[forgotten] comes in July.\n");
     assert_has(
@@ -196,28 +256,19 @@ fn a_name_leaves_similar_words_and_the_report_names_them() {
 #[test]
 fn the_model_is_told_nothing_of_a_forgotten_text() {
     let (host, model) = with_model("", "");
-    host.run(&[
-        "agent",
-        "create",
-        "helper",
-        "--harness",
-        "builtin",
-        "--instructions",
-        "Serve Quuxley.",
-    ])
-    .ok();
-    let chat = Chat::new(&host, "helper");
+    let options = ["--harness", "builtin", "--instructions", "Serve Quuxley."];
+    let chat = agent(&host, "helper", &options);
     chat.say("My neighbour is Quuxley.").answer();
     Chat::of_end_user(&host, "helper", "ada");
 
-    let report = host.json(&["memory", "forget", "--text", "quuxley", "--yes"]);
+    let report = forget(&host, "quuxley");
 
     assert_has(&column(&report["changes"], "kind").join(" "), "model_steps");
     chat.say("Who is my neighbour?").answer();
     let request = model.last().body;
     assert_has(&request, "My neighbour is [forgotten].");
     assert_has(&request, "Serve [forgotten].");
-    assert!(!request.contains("Quuxley"));
+    assert_lacks(&request, "Quuxley");
     // This also covers the agent, and the copy of its instructions in the end user's chat.
     assert!(!is_anywhere(&host.home.join("dormouse.db"), "Quuxley"));
 }
@@ -225,91 +276,92 @@ fn the_model_is_told_nothing_of_a_forgotten_text() {
 #[test]
 fn forgetting_for_an_end_user_leaves_the_owners_instructions() {
     let host = Host::start("");
-    host.run(&[
-        "agent",
-        "create",
-        "helper",
-        "--harness",
-        "shell",
-        "--instructions",
-        "Give no refund.",
-    ])
-    .ok();
+    let mut create = args("agent create helper --harness shell");
+    create.extend(["--instructions", "Give no refund."]);
+    host.run(&create).ok();
     Chat::of_end_user(&host, "helper", "ada");
 
-    let report = host.json(&[
-        "memory",
-        "--end-user",
-        "ada",
-        "forget",
-        "--text",
-        "refund",
-        "--yes",
-    ]);
+    let report = host.json(&args("memory --end-user ada forget --text refund --yes"));
 
     assert_eq!(report["changes"], json!([]));
 }
 
-#[test]
-fn a_text_leaves_browser_guidance_and_replayed_responses() {
+scenario!(
+    a_text_outside_any_note: store_elsewhere_then_forget =>
+    leaves_browser_guidance,
+    leaves_a_replayed_response,
+);
+
+struct StoredElsewhere {
+    host: Host,
+    chat_id: String,
+    /// The response to the first request that added the schedule.
+    schedule: Value,
+}
+
+/// Adds a schedule, always with the same idempotency key.
+fn add_schedule(host: &Host, chat_id: &str) -> Value {
+    let request = host
+        .operator_request("POST", &format!("/api/v1/chats/{chat_id}/schedules"))
+        .header("idempotency-key", "once")
+        .json(&json!({"cron": "0 0 29 2 *", "text": "echo Quuxley"}));
+    let (_, body) = send(request);
+    serde_json::from_str(&body).unwrap()
+}
+
+fn store_elsewhere_then_forget() -> StoredElsewhere {
     let host = Host::start("");
-    host.run(&[
-        "tool",
-        "call",
+    let record = [
         "browser_guidance",
         "record",
         "shop.test",
         "--note",
         "Ship to Quuxley",
-    ])
-    .ok();
-    let schedules = format!("/api/v1/chats/{}/schedules", Chat::new(&host, "shell").id);
-    let post = || {
-        let request = host
-            .request("POST", &schedules)
-            .bearer_auth(host.key())
-            .header("idempotency-key", "once");
-        let (_, body) = send(request.json(&json!({"cron": "0 0 29 2 *", "text": "echo Quuxley"})));
-        serde_json::from_str::<Value>(&body).unwrap()
-    };
-    let first = post();
+    ];
+    call(&host, &record).ok();
+    let chat_id = Chat::new(&host, "shell").id;
+    let schedule = add_schedule(&host, &chat_id);
 
     memory(&host, &["forget", "--text", "Quuxley", "--yes"]).ok();
+    StoredElsewhere {
+        host,
+        chat_id,
+        schedule,
+    }
+}
 
-    assert_has(
-        &host.run(&["browser", "guidance"]).ok(),
-        "Ship to [forgotten]",
-    );
-    let replayed = post();
-    assert_eq!(replayed["id"], first["id"]);
+fn leaves_browser_guidance(stored: &StoredElsewhere) {
+    let guidance = stored.host.run(&["browser", "guidance"]).ok();
+    assert_has(&guidance, "Ship to [forgotten]");
+}
+
+fn leaves_a_replayed_response(stored: &StoredElsewhere) {
+    let replayed = add_schedule(&stored.host, &stored.chat_id);
+    assert_eq!(replayed["id"], stored.schedule["id"]);
     assert_eq!(replayed["text"], "echo [forgotten]");
+}
+
+/// The id of the scripted harness's session.
+fn session_of(chat: &Chat) -> Value {
+    let introduction: Value = serde_json::from_str(&chat.say("introduce").answer()).unwrap();
+    introduction["session"].clone()
 }
 
 #[test]
 fn a_harness_that_was_only_briefed_on_a_text_starts_a_new_session() {
     let host = Host::start("");
     host.add_scripted_harness();
-    host.run(&[
-        "agent",
-        "create",
-        "helper",
-        "--harness",
-        "scripted",
-        "--memory",
-    ])
-    .ok();
-    put(
+    host.run(&args("agent create helper --harness scripted --memory"))
+        .ok();
+    add_note(
         &host,
         "knowledge/preferences/assistant/name.md",
         "Call me Quuxley.\n",
     );
     let chat = Chat::new(&host, "helper");
-    let session = || {
-        serde_json::from_str::<Value>(&chat.say("introduce").answer()).unwrap()["session"].clone()
-    };
-    let briefed = session();
+    let briefed = session_of(&chat);
 
     memory(&host, &["forget", "--text", "Quuxley", "--yes"]).ok();
 
-    assert_ne!(session(), briefed);
+    assert_ne!(session_of(&chat), briefed);
 }
