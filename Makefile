@@ -52,9 +52,9 @@ ON_CONTAINERS_TOO := a_fast_writer running_out_of_memory
 ON_THE_KERNEL := boxes::systems:: files:: forks:: gateway::basics:: ports:: processes:: seal:: sleep::
 ON_THE_DRIVER := acp:: backups:: chats:: crashes:: files:: firecracker:: forks:: full_disk:: gateway::basics:: \
 	gateway::secrets:: harnesses::claude_code lifecycle:: limits:: machines:: ports:: processes:: quotas:: seal:: \
-	sleep:: spares:: trouble:: a_templates_server_is_up is_started_ahead python_drives_a_sandbox
+	sleep:: spares:: trouble:: templates::dockerfiles::a_templates_server:: is_started_ahead python_drives_a_sandbox
 # Tests that those names match too, but that are soaks or do not depend on the driver.
-NOT_ON_KVM := a_build_that_is_cancelled a_delegated_cgroup a_dockerfile_builds a_resume_that_goes_wrong \
+NOT_ON_KVM := dockerfiles::an_unfinished_build:: a_delegated_cgroup dockerfiles::a_multi_stage_dockerfile:: a_resume_that_goes_wrong \
 	hundreds_of_life_cycles the_benchmark
 
 .PHONY: arm64-init run build package client test test-full test-kvm test-ready test-build lint lint-rust lint-others \

@@ -4,7 +4,6 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use dormouse_api::units;
 use dormouse_gateway::Rule;
 
 /// Prints the index that pip uses when nothing is set, and where that index keeps its files.
@@ -49,7 +48,7 @@ fn output(words: &[&str]) -> String {
 }
 
 fn read(path: &Path) -> String {
-    units::text(&std::fs::read(path).unwrap_or_default())
+    dormouse_base::text::decode(&std::fs::read(path).unwrap_or_default()).map(|file| file.text).unwrap_or_default()
 }
 
 fn folder(variable: &str, in_home: &str) -> PathBuf {

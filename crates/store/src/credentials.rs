@@ -124,7 +124,7 @@ mod tests {
             .await
             .unwrap()
             .unwrap();
-        device.id
+        device.id.into()
     }
 
     async fn device_names(store: &Store, owner: &str) -> Vec<String> {

@@ -36,7 +36,7 @@ struct Frontmatter {
 
 /// Its name and description. With no name of its own it has its folder's.
 fn describe(bytes: &[u8], folder: &str) -> anyhow::Result<(String, String)> {
-    let text = dormouse_api::units::text(bytes);
+    let text = dormouse_base::text::decode(bytes)?.text;
     let mut lines = text.trim_start_matches(['\u{feff}', '\n', ' ']).lines();
     ensure!(
         lines.next().is_some_and(|line| line.trim_end() == "---"),

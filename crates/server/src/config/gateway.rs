@@ -6,7 +6,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
-use dormouse_api::units;
 use dormouse_gateway::{Groups, Limits, Proxy, Routes, Rule, Settings, SystemNetwork};
 use ipnet::IpNet;
 use serde::Deserialize;
@@ -101,7 +100,7 @@ impl Gateway {
         for path in &self.extra_ca {
             let read = || {
                 anyhow::Ok(dormouse_gateway::parse_roots(
-                    units::text(&fs_err::read(home.join(path))?).as_bytes(),
+                    dormouse_base::text::decode(&fs_err::read(home.join(path))?)?.text.as_bytes(),
                 )?)
             };
             routes.extra_roots.extend(

@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use dormouse_api::home::Home;
-use dormouse_api::units;
 use dormouse_gateway::{Host, Ports};
 use dormouse_vmm::{Container, Firecracker, Qemu, SaveRam};
 use serde::Deserialize;
@@ -286,7 +285,7 @@ impl Config {
                 fs_err::metadata(path)?.len() <= MAX_BYTES,
                 "it is over 1 MiB"
             );
-            Self::parse(&units::text(&fs_err::read(path)?))
+            Self::parse(&dormouse_base::text::decode(&fs_err::read(path)?)?.text)
         };
         if path.try_exists()? {
             read().with_context(|| format!("cannot use {}", path.display()))
@@ -422,7 +421,7 @@ mod tests {
         let utf16: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for bytes in [text.as_bytes(), &utf16, b"[sandbox]\ridle = 90 # caf\xE9"] {
             assert_eq!(
-                Config::parse(&units::text(bytes)).unwrap().sandbox.idle,
+                Config::parse(&dormouse_base::text::decode(bytes).unwrap().text).unwrap().sandbox.idle,
                 Some(Duration::from_secs(90))
             );
         }

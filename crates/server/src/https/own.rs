@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use dormouse_api::units::{self, timestamp};
+use dormouse_api::units::timestamp;
 
 use super::Https;
 use super::certificate::Certificate;
@@ -28,7 +28,7 @@ fn text(path: &Path) -> anyhow::Result<String> {
         "{} is over 1 MiB",
         path.display()
     );
-    Ok(units::text(&bytes))
+    Ok(dormouse_base::text::decode(&bytes)?.text)
 }
 
 impl Files {

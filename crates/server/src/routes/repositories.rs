@@ -3,11 +3,11 @@
 use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
+use crate::error::Error;
 use dormouse_agent::repository::{Change, Changes};
 use dormouse_api::repository::{
     Checkout, Diff, FileDiff, Forge, NewForge, NewPull, Pull, Repository, RepositoryDetail, Setup,
 };
-use dormouse_api::units;
 use dormouse_forge::Identity;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -192,7 +192,7 @@ async fn set_setup(
         &user.id,
         &forge,
         &found.full_name,
-        &units::text(setup?.0.script.as_bytes()),
+        &dormouse_base::text::decode(setup?.0.script.as_bytes()).map_err(Error::invalid)?.text,
     )
     .await?;
     Ok(StatusCode::NO_CONTENT)
