@@ -1,201 +1,180 @@
-//! Finds secrets in text. Pure.
+//! Hides secrets in the text of pages. No I/O.
 //!
-//! It is the second net: fields are hidden as elements, whatever is in them. This one is for a page that repeats a
-//! secret elsewhere, and it leaves short ones alone, since replacing those would spoil the page.
+//! This is the second line of defence: fields are hidden as elements, whatever is in them. Here a
+//! secret is caught when a page repeats it elsewhere. `dormouse_redact` knows a secret's encodings,
+//! and this module adds what is particular to pages: changed case, cookies and card numbers.
 
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
-use dormouse_gateway::Redactor;
-use serde_json::{Value, json};
-
-use crate::text;
+use dormouse_redact::{Redactor, common_spellings, merge_overlaps, replace_ranges};
+use serde_json::Value;
 
 pub const HIDDEN: &str = "[hidden]";
-const SHORTEST: usize = 6;
-const CARD: Range<usize> = 12..20;
+/// How many digits a card's number can have.
+const CARD_DIGITS: Range<usize> = 12..20;
+/// How many digits at the end of a card's number the agent is told.
+const KNOWN_DIGITS: usize = 4;
 
 #[derive(Default)]
 pub struct Veil {
-    /// Finds cookies, and secrets in the ways that a page shows text, in any case.
-    finder: Option<AhoCorasick>,
-    /// Finds secrets in the gateway's forms, such as base64 of either alphabet at any offset.
-    encoded: Redactor,
-    /// The last four digits of each, which the agent knows. Every number that has those is hidden, since hiding only the
+    /// Finds secrets in all of their encodings, in their own case.
+    redactor: Redactor,
+    /// Finds cookies and the common spellings of secrets in any case, since a page may change it.
+    any_case: Option<AhoCorasick>,
+    /// The last digits of each card. Every number that has them is hidden, since hiding only the
     /// right one would tell which of a page of guesses it is.
-    cards: Vec<Vec<u8>>,
+    card_endings: Vec<Vec<u8>>,
+}
+
+impl Veil {
+    /// `cookies` are as DevTools lists them.
+    pub fn new(secrets: &[String], cookies: &[Value]) -> Self {
+        let mut card_endings = Vec::new();
+        let mut other_secrets = Vec::new();
+        let mut any_case_texts = Vec::new();
+        for secret in secrets {
+            if is_card_number(secret) {
+                let number = digits(secret.as_bytes());
+                card_endings.push(number[number.len() - KNOWN_DIGITS..].to_vec());
+            } else {
+                other_secrets.push(secret.as_str());
+                any_case_texts.extend(common_spellings(secret));
+            }
+        }
+        for cookie in cookies {
+            if let Some(token) = token_in(cookie) {
+                any_case_texts.push(token.to_owned());
+            }
+        }
+
+        Self {
+            redactor: Redactor::new(other_secrets),
+            any_case: any_case_finder(&any_case_texts),
+            card_endings,
+        }
+    }
+
+    /// The ranges of `bytes` that must be hidden. They are sorted and do not overlap.
+    pub fn find(&self, bytes: &[u8]) -> Vec<Range<usize>> {
+        let mut ranges = self.find_card_numbers(bytes);
+        if let Some(finder) = &self.any_case {
+            ranges.extend(finder.find_iter(bytes).map(|found| found.range()));
+        }
+        ranges.extend(self.redactor.find_all(bytes));
+        merge_overlaps(ranges)
+    }
+
+    /// Whether `bytes` has anything that must be hidden.
+    pub fn holds(&self, bytes: &[u8]) -> bool {
+        !self.find(bytes).is_empty()
+    }
+
+    pub fn hide(&self, text: &str) -> String {
+        replace_ranges(text, &self.find(text.as_bytes()), HIDDEN)
+    }
+
+    /// Hides secrets in every string of `value`, except in the keys of objects.
+    pub fn hide_in(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => *text = self.hide(text),
+            Value::Array(items) => {
+                for item in items {
+                    self.hide_in(item);
+                }
+            }
+            Value::Object(fields) => {
+                for field in fields.values_mut() {
+                    self.hide_in(field);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn find_card_numbers(&self, bytes: &[u8]) -> Vec<Range<usize>> {
+        let mut ranges = Vec::new();
+        if self.card_endings.is_empty() {
+            return ranges;
+        }
+        let mut start = 0;
+        while start < bytes.len() {
+            let end = start + number_length(&bytes[start..]);
+            if self.may_hold_card(&digits(&bytes[start..end])) {
+                ranges.push(start..end);
+            }
+            start = end + 1;
+        }
+        ranges
+    }
+
+    /// Whether `number` has a card's last digits, after enough others to make a card's number.
+    fn may_hold_card(&self, number: &[u8]) -> bool {
+        let mut endings = number
+            .windows(KNOWN_DIGITS)
+            .skip(CARD_DIGITS.start - KNOWN_DIGITS);
+        endings.any(|ending| self.card_endings.iter().any(|known| known == ending))
+    }
+}
+
+fn any_case_finder(texts: &[String]) -> Option<AhoCorasick> {
+    if texts.is_empty() {
+        return None;
+    }
+    let finder = AhoCorasick::builder()
+        .match_kind(MatchKind::LeftmostLongest)
+        .ascii_case_insensitive(true)
+        .kind(Some(AhoCorasickKind::NoncontiguousNFA))
+        .build(texts)
+        .expect("one message's cookies are far below its limits");
+    Some(finder)
 }
 
 fn digits(text: &[u8]) -> Vec<u8> {
     text.iter().copied().filter(u8::is_ascii_digit).collect()
 }
 
-fn is_card(secret: &str) -> bool {
-    secret
+fn is_card_number(secret: &str) -> bool {
+    let is_number = secret
         .bytes()
-        .all(|byte| byte.is_ascii_digit() || b" -".contains(&byte))
-        && CARD.contains(&digits(secret.as_bytes()).len())
+        .all(|byte| byte.is_ascii_digit() || b" -".contains(&byte));
+    is_number && CARD_DIGITS.contains(&digits(secret.as_bytes()).len())
 }
 
-fn spellings(secret: &str) -> [String; 7] {
-    let (quoted, in_form) = (
-        json!(secret).to_string(),
-        url::form_urlencoded::byte_serialize(secret.as_bytes()),
-    );
-    let in_form: String = in_form.collect();
-    let in_script = [
-        ("+", "%20"),
-        ("%21", "!"),
-        ("%27", "'"),
-        ("%28", "("),
-        ("%29", ")"),
-        ("%7E", "~"),
-    ];
-    let is_number = secret.bytes().all(|byte| byte.is_ascii_digit());
-    let groups = secret
-        .as_bytes()
-        .chunks(secret.len().div_ceil(2))
-        .map(String::from_utf8_lossy);
-    let groups: Vec<_> = if is_number {
-        groups.collect()
-    } else {
-        vec![secret.into()]
-    };
-    [
-        secret.into(),
-        secret.split_whitespace().collect::<Vec<_>>().join(" "),
-        quoted[1..quoted.len() - 1].into(),
-        in_script
-            .iter()
-            .fold(in_form.clone(), |text, (from, to)| text.replace(from, to)),
-        in_form,
-        groups.join(" "),
-        groups.join("-"),
-    ]
+/// The length of the number that `bytes` starts with. Single separators may group its digits.
+fn number_length(bytes: &[u8]) -> usize {
+    let mut length = 0;
+    loop {
+        match &bytes[length..] {
+            [b'0'..=b'9', ..] => length += 1,
+            [b' ' | b'-' | b'+', b'0'..=b'9', ..] if length > 0 => length += 1,
+            _ => return length,
+        }
+    }
 }
 
-/// Others hold such things as a time zone, an address or the last search.
-fn is_token(cookie: &&Value) -> bool {
-    let (value, is_private) = (text(&cookie["value"]), cookie["httpOnly"] == true);
+/// The value of `cookie`, if it looks like a token. Other cookies hold such things as a time zone,
+/// an address or the last search.
+fn token_in(cookie: &Value) -> Option<&str> {
+    let value = cookie["value"].as_str()?;
     let is_words =
         value.starts_with("http") || value.starts_with('/') || value.contains(['@', ' ']);
-    let signs = [
-        is_private,
-        value.len() >= 24,
-        value.contains(|letter: char| letter.is_ascii_digit()),
-    ];
-    value.len() >= 12 && !is_words && signs.into_iter().filter(|&sign| sign).count() >= 2
-}
-
-impl Veil {
-    pub fn new(secrets: &[String], cookies: &[Value]) -> Self {
-        let tokens = cookies
-            .iter()
-            .filter(is_token)
-            .map(|cookie| text(&cookie["value"]).to_owned());
-        let (cards, others): (Vec<_>, Vec<_>) = secrets.iter().partition(|secret| is_card(secret));
-        let encoded = Redactor::new(others.iter().map(|secret| secret.as_str()));
-        let long = others
-            .into_iter()
-            .filter(|secret| secret.len() >= SHORTEST)
-            .flat_map(|secret| spellings(secret));
-        let all: Vec<_> = long
-            .chain(tokens)
-            .filter(|one| one.len() >= SHORTEST)
-            .collect();
-        let mut finder = AhoCorasick::builder();
-        // A page may change a secret's case in showing it.
-        finder
-            .match_kind(MatchKind::LeftmostLongest)
-            .ascii_case_insensitive(true);
-        finder.kind(Some(AhoCorasickKind::NoncontiguousNFA));
-        Self {
-            finder: (!all.is_empty()).then(|| {
-                finder
-                    .build(all)
-                    .expect("one message's cookies are far below its limits")
-            }),
-            encoded,
-            cards: cards
-                .iter()
-                .map(|card| digits(card.as_bytes()))
-                .map(|all| all[all.len() - 4..].into())
-                .collect(),
-        }
+    if value.len() < 12 || is_words {
+        return None;
     }
 
-    fn card_numbers(&self, bytes: &[u8]) -> Vec<Range<usize>> {
-        let (mut found, mut start, is_digit) = (Vec::new(), 0, |at: usize| {
-            bytes.get(at).is_some_and(u8::is_ascii_digit)
-        });
-        while !self.cards.is_empty() && start < bytes.len() {
-            let mut end = start;
-            while is_digit(end)
-                || (end > start && is_digit(end + 1) && b" -+".contains(&bytes[end]))
-            {
-                end += 1;
-            }
-            let number = digits(&bytes[start..end]);
-            let ends_one = number
-                .windows(4)
-                .skip(CARD.start - 4)
-                .any(|four| self.cards.iter().any(|card| card == four));
-            found.extend(ends_one.then_some(start..end));
-            start = end + 1;
-        }
-        found
-    }
-
-    /// In order, and apart.
-    pub fn find(&self, bytes: &[u8]) -> Vec<Range<usize>> {
-        let mut found = self.card_numbers(bytes);
-        found.extend(
-            self.finder
-                .iter()
-                .flat_map(|finder| finder.find_iter(bytes))
-                .map(|one| one.range()),
-        );
-        found.extend(self.encoded.find_all(bytes));
-        found.sort_by_key(|one| one.start);
-        found.dedup_by(|next, last| {
-            let overlaps = next.start < last.end;
-            last.end = if overlaps {
-                last.end.max(next.end)
-            } else {
-                last.end
-            };
-            overlaps
-        });
-        found
-    }
-
-    pub fn holds(&self, bytes: &[u8]) -> bool {
-        !self.find(bytes).is_empty()
-    }
-
-    pub fn hide(&self, text: &str) -> String {
-        let (mut shown, mut from) = (String::new(), 0);
-        for found in self.find(text.as_bytes()) {
-            shown.extend([&text[from..found.start], HIDDEN]);
-            from = found.end;
-        }
-        shown + &text[from..]
-    }
-
-    pub fn hide_in(&self, value: &mut Value) {
-        match value {
-            Value::String(text) => *text = self.hide(text),
-            Value::Array(all) => all.iter_mut().for_each(|value| self.hide_in(value)),
-            Value::Object(all) => all.values_mut().for_each(|value| self.hide_in(value)),
-            _ => {}
-        }
-    }
+    let is_http_only = cookie["httpOnly"] == true;
+    let is_long = value.len() >= 24;
+    let has_digit = value.contains(|character: char| character.is_ascii_digit());
+    let signs = u8::from(is_http_only) + u8::from(is_long) + u8::from(has_digit);
+    (signs >= 2).then_some(value)
 }
 
 #[cfg(test)]
 mod tests {
     use base64::Engine;
     use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
+    use serde_json::json;
 
     use super::*;
 
@@ -214,28 +193,45 @@ mod tests {
         }
     }
 
-    #[test]
-    fn long_secrets_are_hidden_in_their_usual_spellings_and_short_ones_spoil_nothing() {
+    fn veil() -> Veil {
+        let secrets = ["pä ss\"(w)".into(), "4242424242424242".into(), "123".into()];
         let cookies = [
             json!({"value": "0paque-session", "httpOnly": true}),
             json!({"value": "Europe/Berlin", "httpOnly": true}),
         ];
-        let veil = Veil::new(
-            &["pä ss\"(w)".into(), "4242424242424242".into(), "123".into()],
-            &cookies,
-        );
+        Veil::new(&secrets, &cookies)
+    }
+
+    #[test]
+    fn a_secret_is_hidden_in_its_usual_spellings() {
+        for spelling in [
+            r#"Pä SS"(W)"#,
+            r#"pä ss\"(w)"#,
+            "p%C3%A4+ss%22%28w%29",
+            "p%C3%A4%20ss%22(w)",
+            "4242 4242 4242 4242",
+        ] {
+            assert_eq!(veil().hide(&format!("a {spelling}, b")), "a [hidden], b");
+        }
+    }
+
+    #[test]
+    fn only_cookies_that_look_like_tokens_are_hidden() {
         assert_eq!(
-            veil.hide(
-                r#"Pä SS"(W) pä ss\"(w) p%C3%A4+ss%22%28w%29 p%C3%A4%20ss%22(w) 4242 4242 4242 4242, 0paque-session"#
-            ),
-            [HIDDEN; 5].join(" ") + ", [hidden]"
+            veil().hide("0paque-session Europe/Berlin"),
+            "[hidden] Europe/Berlin"
         );
+    }
+
+    #[test]
+    fn short_secrets_spoil_nothing() {
+        assert_eq!(veil().hide("123 and 4242"), "123 and 4242");
+    }
+
+    #[test]
+    fn a_wrong_guess_at_a_card_number_is_hidden_too() {
         assert_eq!(
-            veil.hide("123 Europe/Berlin 4242"),
-            "123 Europe/Berlin 4242"
-        );
-        assert_eq!(
-            veil.hide("a guess: 5555-0000-1111-4242."),
+            veil().hide("a guess: 5555-0000-1111-4242."),
             "a guess: [hidden]."
         );
     }

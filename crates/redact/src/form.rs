@@ -1,184 +1,188 @@
-//! The forms in which a server may repeat a secret, each with what a guest is shown instead.
+//! The search for one form of one secret.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use base64::Engine;
-use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
 use memchr::memmem::{self, Finder};
 
-use super::spelling::{Spellings, is_plain};
+use crate::MIN_SECRET_LENGTH;
+use crate::spelling::{Spellings, is_never_escaped};
 
-/// A shorter value turns up in replies by chance, and changing it there would corrupt them.
-const MIN_LENGTH: usize = 6;
-const MAX_HEAD: usize = 4;
+const MAX_HEAD_LENGTH: usize = 4;
 
-/// A text to search for, and on either side of it letters that may each be spelt in several ways.
+/// How many bytes at the start of `text` a stream's reader may learn by seeing what is held back.
+pub fn head_length(text: &str) -> usize {
+    (text.len() / 4).clamp(1, MAX_HEAD_LENGTH)
+}
+
+/// One form of a secret, and what is shown in its place.
+///
+/// The search is for the anchor, a part that has only one spelling. The characters on either side
+/// of it may each be spelt in several ways, and are compared only where the anchor is found.
 pub struct Form {
     before: Vec<Spellings>,
     anchor: Finder<'static>,
     after: Vec<Spellings>,
-    pub stand_in: Vec<u8>,
-    longest: usize,
-    /// The ways in which it can start, as far as a guest may learn them.
+    pub replacement: Vec<u8>,
+    /// The length of the form's longest spelling.
+    max_length: usize,
+    /// The ways in which the form can start, each cut to its [`head_length`].
     heads: Vec<Vec<u8>>,
-    /// Letters, digits, and whatever else it can have.
+    /// For each byte, whether it is a letter or a digit, or can otherwise occur in the form.
     alphabet: [bool; 256],
 }
 
-pub fn of(value: &str, placeholder: &str) -> Vec<Arc<Form>> {
-    if value.len() < MIN_LENGTH {
-        return Vec::new();
-    }
-    let mut pairs = vec![(value.to_owned(), placeholder.to_owned())];
-    if !value.len().is_multiple_of(3) {
-        pairs.push((
-            BASE64_STANDARD.encode(value),
-            BASE64_STANDARD.encode(placeholder),
-        ));
-    }
-    // Inside longer base64 it starts at one of three places in a group. Whole groups can be swapped for others, so the
-    // placeholder is filled up to the same place at its end.
-    let filled = format!(
-        "{placeholder}{}",
-        "-".repeat((value.len() + 2 * placeholder.len()) % 3)
-    );
-    for engine in [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {
-        for (before, mixed) in [(0, 0), (1, 2), (2, 3)] {
-            let own = |text: &str| {
-                engine.encode(" ".repeat(before) + text)[mixed..(before + text.len()) * 4 / 3]
-                    .to_owned()
-            };
-            pairs.push((own(value), own(&filled)));
-        }
-    }
-    pairs.sort_by(|a, b| a.0.cmp(&b.0));
-    pairs.dedup_by(|a, b| a.0 == b.0);
-    // An escape inside the value itself would be read as one letter.
-    let verbatim = value
-        .contains(['%', '&', '\\'])
-        .then(|| Form::around(value, 0..value.len(), placeholder));
-    pairs
-        .iter()
-        .map(|(text, stand_in)| Form::new(text, stand_in))
-        .chain(verbatim)
-        .collect()
-}
-
 impl Form {
-    /// `text`, however it is escaped.
-    pub fn new(text: &str, stand_in: &str) -> Arc<Self> {
-        let run = text
-            .split(|letter| !is_plain(letter))
-            .max_by_key(|run| run.len())
-            .filter(|run| !run.is_empty());
-        let (run, start) = run
-            .and_then(|run| Some((run, text.find(run)?)))
-            .unwrap_or((text, 0));
-        Self::around(text, start..start + run.len(), stand_in)
+    /// Matches `text`, whichever of its characters are escaped.
+    pub fn with_any_escapes(text: &str, replacement: &str, head_length: usize) -> Self {
+        let anchor = longest_unescaped_run(text).unwrap_or(0..text.len());
+        Self::new(text, anchor, replacement, head_length)
     }
 
-    fn around(text: &str, anchor: Range<usize>, stand_in: &str) -> Arc<Self> {
-        let letters = |text: &str| text.chars().map(Spellings::of).collect::<Vec<_>>();
-        let (before, after) = (letters(&text[..anchor.start]), letters(&text[anchor.end..]));
-        let anchor = Spellings::only(&text[anchor]);
-        let parts = || before.iter().chain([&anchor]).chain(&after);
+    /// Matches exactly `text`.
+    pub fn literal(text: &str, replacement: &str, head_length: usize) -> Self {
+        Self::new(text, 0..text.len(), replacement, head_length)
+    }
 
-        let mut alphabet = std::array::from_fn(|byte| {
-            u8::try_from(byte).is_ok_and(|byte| byte.is_ascii_alphanumeric())
-        });
-        parts()
-            .flat_map(Spellings::all)
-            .flatten()
-            .for_each(|&byte| alphabet[usize::from(byte)] = true);
-        let (mut heads, length) = (vec![Vec::new()], (text.len() / 4).clamp(1, MAX_HEAD));
-        for part in parts().take(length) {
-            let longer = |head: &Vec<u8>| {
-                part.all()
-                    .map(|next| head.iter().chain(next).copied().take(length).collect())
-                    .collect::<Vec<_>>()
-            };
-            heads = heads.iter().flat_map(longer).collect();
-            heads.sort();
-            heads.dedup();
-        }
-        let longest = parts()
-            .filter_map(|part| part.all().next())
-            .map(<[u8]>::len)
-            .sum();
-        let anchor = Finder::new(anchor.all().next().unwrap_or_default()).into_owned();
-        Arc::new(Self {
+    fn new(text: &str, anchor: Range<usize>, replacement: &str, head_length: usize) -> Self {
+        let before: Vec<_> = text[..anchor.start].chars().map(Spellings::of).collect();
+        let after: Vec<_> = text[anchor.end..].chars().map(Spellings::of).collect();
+        let anchor = &text[anchor];
+
+        let middle = Spellings::only(anchor);
+        let parts: Vec<&Spellings> = before.iter().chain([&middle]).chain(&after).collect();
+        let max_length = parts.iter().map(|part| part.max_length()).sum();
+        let heads = heads_of(&parts, head_length);
+        let alphabet = alphabet_of(&parts);
+
+        Self {
             before,
-            anchor,
+            anchor: Finder::new(anchor).into_owned(),
             after,
-            stand_in: stand_in.into(),
-            longest,
+            replacement: replacement.into(),
+            max_length,
             heads,
             alphabet,
-        })
-    }
-
-    pub fn find(&self, data: &[u8]) -> Option<Range<usize>> {
-        let mut from = 0;
-        loop {
-            let at = from + self.anchor.find(&data[from..])?;
-            let (front, back) = (&data[..at], &data[at + self.anchor.needle().len()..]);
-            let front = self.before.iter().rev().try_fold(front, |rest, letter| {
-                letter.all().find_map(|one| rest.strip_suffix(one))
-            });
-            let back = self.after.iter().try_fold(back, |rest, letter| {
-                letter.all().find_map(|one| rest.strip_prefix(one))
-            });
-            if let Some((front, back)) = front.zip(back) {
-                return Some(front.len()..data.len() - back.len());
-            }
-            from = at + 1;
         }
     }
 
-    pub fn is_in_any_case(&self, text: &str) -> bool {
-        let anchor = self.anchor.needle();
-        anchor.len() >= MIN_LENGTH
-            && text
-                .as_bytes()
-                .windows(anchor.len())
-                .any(|part| part.eq_ignore_ascii_case(anchor))
+    /// The first occurrence of the form in `data[from..]`, as a range of `data`.
+    pub fn find(&self, data: &[u8], from: usize) -> Option<Range<usize>> {
+        let data = &data[from..];
+        let mut searched = 0;
+        loop {
+            let anchor_start = searched + self.anchor.find(&data[searched..])?;
+            if let Some(found) = self.match_around(data, anchor_start) {
+                return Some(from + found.start..from + found.end);
+            }
+            searched = anchor_start + 1;
+        }
     }
 
-    /// Whether `data` has more of its start than a guest may learn.
-    pub fn is_begun_in(&self, data: &[u8]) -> bool {
+    /// The range of the whole form, if the rest of it surrounds the anchor at `anchor_start`.
+    fn match_around(&self, data: &[u8], anchor_start: usize) -> Option<Range<usize>> {
+        let mut front = &data[..anchor_start];
+        for character in self.before.iter().rev() {
+            front = character.strip_from_end(front)?;
+        }
+
+        let mut back = &data[anchor_start + self.anchor.needle().len()..];
+        for character in &self.after {
+            back = character.strip_from_start(back)?;
+        }
+        Some(front.len()..data.len() - back.len())
+    }
+
+    /// Whether `text` has the anchor in any case. An anchor that could occur by chance is ignored.
+    pub fn has_anchor_in_any_case(&self, text: &str) -> bool {
+        let anchor = self.anchor.needle();
+        if anchor.len() < MIN_SECRET_LENGTH {
+            return false;
+        }
+        let mut windows = text.as_bytes().windows(anchor.len());
+        windows.any(|window| window.eq_ignore_ascii_case(anchor))
+    }
+
+    /// Whether `data` has a whole head of the form, which is as much as a reader may learn.
+    pub fn has_head_in(&self, data: &[u8]) -> bool {
         self.heads
             .iter()
             .any(|head| memmem::find(data, head).is_some())
     }
 
-    /// The first place from which the rest of `data` might be the start of this form.
+    /// The first offset from which the rest of `data` might be an unfinished occurrence.
     ///
-    /// Only its head is compared. A guest can see what is held back, and with an exact comparison it could guess the
-    /// secret letter by letter from any server that repeats its text.
-    pub fn might_start(&self, data: &[u8]) -> Option<usize> {
-        let in_alphabet = |byte: &&u8| self.alphabet[usize::from(**byte)];
-        let from = data.len()
-            - data
-                .iter()
-                .rev()
-                .take(self.longest - 1)
-                .take_while(in_alphabet)
-                .count();
-        let start_of = |head: &Vec<u8>| {
-            let cut_short = || {
-                (from.max(data.len().saturating_sub(MAX_HEAD))..data.len())
-                    .find(|&start| head.starts_with(&data[start..]))
-            };
-            memmem::find(&data[from..], head)
-                .map(|start| from + start)
-                .or_else(cut_short)
-        };
-        let start = self.heads.iter().filter_map(start_of).min()?;
-        // One that is whole waits for nothing, though other spellings of it are longer.
-        match self.find(&data[start..]).filter(|whole| whole.start == 0) {
-            Some(whole) => Some(start + whole.end + self.might_start(&data[start + whole.end..])?),
-            None => Some(start),
+    /// Only the form's head is compared. A guest can see what is held back, so with an exact
+    /// comparison it could guess the secret byte by byte from any server that repeats its text.
+    pub fn possible_start(&self, data: &[u8]) -> Option<usize> {
+        let tail = data.iter().rev().take(self.max_length - 1);
+        let tail_length = tail
+            .take_while(|&&byte| self.alphabet[usize::from(byte)])
+            .count();
+        let tail_start = data.len() - tail_length;
+
+        let starts = self
+            .heads
+            .iter()
+            .filter_map(|head| find_head(&data[tail_start..], head));
+        let start = tail_start + starts.min()?;
+
+        match self.find(data, start) {
+            // A whole occurrence waits for nothing, even though other spellings are longer.
+            Some(whole) if whole.start == start => {
+                let next_start = self.possible_start(&data[whole.end..])?;
+                Some(whole.end + next_start)
+            }
+            _ => Some(start),
         }
     }
+}
+
+/// The offset of `head` in `data`, where the end of `data` may cut it short.
+fn find_head(data: &[u8], head: &[u8]) -> Option<usize> {
+    if let Some(start) = memmem::find(data, head) {
+        return Some(start);
+    }
+    let mut last_offsets = data.len().saturating_sub(MAX_HEAD_LENGTH)..data.len();
+    last_offsets.find(|&start| head.starts_with(&data[start..]))
+}
+
+fn longest_unescaped_run(text: &str) -> Option<Range<usize>> {
+    let runs = text.split(|character| !is_never_escaped(character));
+    let longest = runs.max_by_key(|run| run.len())?;
+    if longest.is_empty() {
+        return None;
+    }
+    let start = text.find(longest)?;
+    Some(start..start + longest.len())
+}
+
+/// The first `length` bytes of every spelling of `parts`.
+fn heads_of(parts: &[&Spellings], length: usize) -> Vec<Vec<u8>> {
+    let mut heads: Vec<Vec<u8>> = vec![Vec::new()];
+    for part in parts.iter().take(length) {
+        let mut longer_heads = Vec::new();
+        for head in &heads {
+            for spelling in part.all() {
+                let longer: Vec<u8> = head.iter().chain(spelling).copied().take(length).collect();
+                longer_heads.push(longer);
+            }
+        }
+        longer_heads.sort();
+        longer_heads.dedup();
+        heads = longer_heads;
+    }
+    heads
+}
+
+fn alphabet_of(parts: &[&Spellings]) -> [bool; 256] {
+    let mut alphabet = [false; 256];
+    for byte in 0..=u8::MAX {
+        alphabet[usize::from(byte)] = byte.is_ascii_alphanumeric();
+    }
+    for part in parts {
+        for &byte in part.all().flatten() {
+            alphabet[usize::from(byte)] = true;
+        }
+    }
+    alphabet
 }

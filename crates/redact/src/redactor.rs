@@ -1,55 +1,45 @@
-//! Removes secrets from text that is about to be stored or shown, in every form that the gateway finds in replies.
+//! Removes secrets from whole texts that are about to be stored or shown.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::forms::{self, Form};
+use crate::matcher::Matcher;
 
 const MARK: &str = "[secret]";
 
-/// Replaces secrets in whole texts with `[secret]`. Streams need a [`super::Scrubber`] instead.
+/// Replaces secrets in whole texts with `[secret]`. Streams need a [`crate::Scrubber`] instead.
 #[derive(Default)]
 pub struct Redactor {
-    forms: Vec<Arc<Form>>,
+    matcher: Matcher,
 }
 
 impl Redactor {
-    /// Values under 6 bytes are ignored, since they turn up in ordinary text by chance.
+    /// Secrets that are shorter than [`crate::MIN_SECRET_LENGTH`] are ignored.
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
-        Self {
-            forms: secrets
-                .into_iter()
-                .flat_map(|secret| forms::of(secret, MARK))
-                .collect(),
+        let mut matcher = Matcher::default();
+        for secret in secrets {
+            matcher.include(&Matcher::new(secret, MARK));
         }
+        Self { matcher }
     }
 
+    /// Redacts `text`, including secrets that are wrapped over several lines.
     pub fn redact(&self, text: &str) -> String {
-        let mut places = self.find_all(text.as_bytes());
-        places.extend(self.find_wrapped(text));
-        places.sort_by_key(|place| place.start);
-
-        let mut redacted = String::with_capacity(text.len());
-        let mut done = 0;
-        for place in places {
-            // Places that overlap share one mark.
-            if place.start >= done {
-                redacted.push_str(&text[done..place.start]);
-                redacted.push_str(MARK);
-            }
-            done = done.max(place.end);
-        }
-        redacted.push_str(&text[done..]);
-        redacted
+        let mut ranges = self.find_all(text.as_bytes());
+        ranges.extend(self.find_wrapped(text));
+        replace_ranges(text, &merge_overlaps(ranges), MARK)
     }
 
     /// Redacts every string in `value`, including the keys of objects.
     pub fn redact_json(&self, value: &mut Value) {
         match value {
             Value::String(text) => *text = self.redact(text),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.redact_json(item)),
+            Value::Array(items) => {
+                for item in items {
+                    self.redact_json(item);
+                }
+            }
             Value::Object(fields) => {
                 for (key, mut field) in std::mem::take(fields) {
                     self.redact_json(&mut field);
@@ -60,20 +50,12 @@ impl Redactor {
         }
     }
 
-    /// The places of the secrets in `data`. They are in no order, and may overlap.
+    /// The ranges of the secrets in `data`. They are in no order, and may overlap.
     pub fn find_all(&self, data: &[u8]) -> Vec<Range<usize>> {
-        let mut places = Vec::new();
-        for form in &self.forms {
-            let mut from = 0;
-            while let Some(found) = form.find(&data[from..]) {
-                places.push(from + found.start..from + found.end);
-                from += found.end;
-            }
-        }
-        places
+        self.matcher.find_all(data)
     }
 
-    /// Finds secrets that run over the end of a line, as they do in the output of `base64` and in mail.
+    /// Finds secrets that run over the end of a line, as in mail and in the output of `base64`.
     fn find_wrapped(&self, text: &str) -> Vec<Range<usize>> {
         let mut unwrapped = Vec::with_capacity(text.len());
         // For each byte that was removed, the length of `unwrapped` at that point.
@@ -87,12 +69,39 @@ impl Redactor {
         if removed.is_empty() {
             return Vec::new();
         }
+
         let in_text = |offset: usize| offset + removed.partition_point(|&at| at <= offset);
         self.find_all(&unwrapped)
             .into_iter()
-            .map(|place| in_text(place.start)..in_text(place.end - 1) + 1)
+            .map(|range| in_text(range.start)..in_text(range.end - 1) + 1)
             .collect()
     }
+}
+
+/// Sorts `ranges`, and joins those that overlap.
+pub fn merge_overlaps(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
+    ranges.sort_by_key(|range| range.start);
+    let mut merged: Vec<Range<usize>> = Vec::new();
+    for range in ranges {
+        match merged.last_mut() {
+            Some(last) if range.start < last.end => last.end = last.end.max(range.end),
+            _ => merged.push(range),
+        }
+    }
+    merged
+}
+
+/// Puts `mark` in the place of each range of `text`. The ranges must be sorted and not overlap.
+pub fn replace_ranges(text: &str, ranges: &[Range<usize>], mark: &str) -> String {
+    let mut replaced = String::with_capacity(text.len());
+    let mut done = 0;
+    for range in ranges {
+        replaced.push_str(&text[done..range.start]);
+        replaced.push_str(mark);
+        done = range.end;
+    }
+    replaced.push_str(&text[done..]);
+    replaced
 }
 
 #[cfg(test)]
@@ -104,6 +113,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::common_spellings;
 
     /// The two base64 alphabets encode this differently at every alignment.
     const SECRET: &str = "sk-???>>>/live+9f8e7d6c5b4a";
@@ -117,16 +127,14 @@ mod tests {
         for engine in [BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD] {
             for before in ["", "u", "u:"] {
                 let redacted = redact(&engine.encode(format!("{before}{SECRET}")));
-                assert!(
-                    redacted.contains(MARK) && redacted.len() <= MARK.len() + 6,
-                    "{redacted}"
-                );
+                assert!(redacted.contains(MARK), "{redacted}");
+                assert!(redacted.len() <= MARK.len() + 6, "{redacted}");
             }
         }
     }
 
     #[test]
-    fn url_json_and_html_escapes_are_redacted() {
+    fn an_escaped_secret_is_redacted() {
         for escaped in [
             "sk-%3f%3f%3f%3e%3e%3e%2flive%2b9f8e7d6c5b4a",
             r"sk-???\u003e\u003e\u003e\/live+9f8e7d6c5b4a",
@@ -139,18 +147,32 @@ mod tests {
     #[test]
     fn a_secret_of_several_lines_is_redacted_inside_json_text() {
         let secret = "first line\nsecond line";
-        assert_eq!(
-            Redactor::new([secret]).redact(&json!(secret).to_string()),
-            "\"[secret]\""
-        );
+        let redacted = Redactor::new([secret]).redact(&json!(secret).to_string());
+        assert_eq!(redacted, "\"[secret]\"");
+    }
+
+    #[test]
+    fn a_secret_that_looks_escaped_is_redacted_when_it_is_escaped_again() {
+        let redacted = Redactor::new(["100000%25x"]).redact("?key=100000%2525x");
+        assert_eq!(redacted, "?key=[secret]");
+    }
+
+    #[test]
+    fn a_secret_is_redacted_with_its_white_space_collapsed() {
+        let redacted = Redactor::new(["correct \t horse"]).redact("a correct horse");
+        assert_eq!(redacted, "a [secret]");
+    }
+
+    #[test]
+    fn a_number_is_redacted_in_two_groups() {
+        let redacted = Redactor::new(["123456"]).redact("123 456, 123-456");
+        assert_eq!(redacted, "[secret], [secret]");
     }
 
     #[test]
     fn a_secret_that_contains_another_is_redacted_whole() {
-        assert_eq!(
-            Redactor::new(["hunter2", "hunter2-and-more"]).redact("a hunter2-and-more b"),
-            "a [secret] b"
-        );
+        let redactor = Redactor::new(["hunter2", "hunter2-and-more"]);
+        assert_eq!(redactor.redact("a hunter2-and-more b"), "a [secret] b");
     }
 
     #[test]
@@ -161,10 +183,13 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
 
         #[test]
-        fn a_wrapped_secret_is_redacted_and_its_surroundings_stay(
+        fn a_wrapped_secret_is_redacted_without_its_surroundings(
             before in "[é \r\n]{0,6}",
             after in "[é \r\n]{0,6}",
             line_end in "\r?\n",
@@ -173,6 +198,14 @@ mod tests {
             let (head, tail) = SECRET.split_at(wrap_at);
             let redacted = redact(&format!("{before}{head}{line_end}{tail}{after}"));
             prop_assert_eq!(redacted, format!("{before}{MARK}{after}"));
+        }
+
+        #[test]
+        fn every_common_spelling_is_redacted(secret in "[a25é%&;+~'\"\\\\ \t\u{8}]{6,12}") {
+            let redactor = Redactor::new([secret.as_str()]);
+            for spelling in common_spellings(&secret) {
+                prop_assert_eq!(redactor.redact(&spelling), MARK);
+            }
         }
     }
 }
