@@ -1,10 +1,14 @@
-//! Hosts, each in its one spelling, and patterns of them.
+//! Host names and addresses in their canonical spelling, and patterns that match them.
 
 use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use crate::{Error, quoted, stored_as_text};
+use crate::Error;
+use crate::text::{quoted, stored_as_text};
+
+const MAX_NAME_LENGTH: usize = 253;
+const MAX_LABEL_LENGTH: usize = 63;
 
 /// A name in lower-case ASCII with no final dot, or an address as the standard library writes it.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -22,7 +26,7 @@ impl Host {
         self.address
     }
 
-    /// As it stands before a port.
+    /// The host as it is written before a port, which puts an IPv6 address in brackets.
     pub fn bracketed(&self) -> String {
         if self.address.is_some_and(|address| address.is_ipv6()) {
             format!("[{self}]")
@@ -45,35 +49,35 @@ impl From<IpAddr> for Host {
 impl FromStr for Host {
     type Err = Error;
 
-    /// Whatever a URL parser or `inet_aton` takes for an address is one: `0x7f.1` and `2130706433` too.
+    /// Whatever a URL parser or `inet_aton` takes for an address is parsed as one, including
+    /// `0x7f.1` and `2130706433`.
     fn from_str(text: &str) -> Result<Self, Error> {
-        let invalid = || {
-            let advice = "give one such as `api.example.com`, with no scheme, port or path";
-            Error::Invalid(format!("{} is not a host name; {advice}", quoted(text)))
-        };
         if let Ok(address) = text.parse::<IpAddr>() {
             return Ok(address.into());
         }
-        let name = match url::Host::parse(text.strip_suffix('.').unwrap_or(text))
-            .map_err(|_| invalid())?
-        {
-            url::Host::Ipv4(address) => return Ok(IpAddr::from(address).into()),
-            url::Host::Ipv6(address) => return Ok(IpAddr::from(address).into()),
-            url::Host::Domain(name) => name,
-        };
-        let is_label = |label: &str| {
-            (1..=63).contains(&label.len())
-                && label
-                    .bytes()
-                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-        };
-        let fits = name.len() <= 253 && name.split('.').all(is_label);
-        fits.then_some(Self {
-            text: name,
-            address: None,
-        })
-        .ok_or_else(invalid)
+        match url::Host::parse(text.strip_suffix('.').unwrap_or(text)) {
+            Ok(url::Host::Ipv4(address)) => Ok(IpAddr::from(address).into()),
+            Ok(url::Host::Ipv6(address)) => Ok(IpAddr::from(address).into()),
+            Ok(url::Host::Domain(name)) if is_dns_name(&name) => Ok(Self {
+                text: name,
+                address: None,
+            }),
+            _ => Err(Error::Invalid(format!(
+                "{} is not a host name; \
+                 give one such as `api.example.com`, with no scheme, port or path",
+                quoted(text)
+            ))),
+        }
     }
+}
+
+fn is_dns_name(name: &str) -> bool {
+    name.len() <= MAX_NAME_LENGTH && name.split('.').all(is_dns_label)
+}
+
+fn is_dns_label(label: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+    (1..=MAX_LABEL_LENGTH).contains(&label.len()) && label.bytes().all(is_allowed)
 }
 
 impl fmt::Display for Host {
@@ -86,7 +90,7 @@ impl fmt::Display for Host {
 pub enum HostPattern {
     /// `*`: any host.
     Any,
-    /// `*.example.com`: every name under it, but not itself.
+    /// `*.example.com`: every name under `example.com`, but not that name itself.
     Under(Host),
     Exact(Host),
 }
@@ -111,19 +115,20 @@ impl FromStr for HostPattern {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let text = text.trim();
-        match text
-            .strip_prefix("*.")
-            .map(str::parse::<Host>)
-            .transpose()?
-        {
-            _ if text == "*" => Ok(Self::Any),
-            Some(parent) if parent.address.is_some() => Err(Error::Invalid(format!(
+        if text == "*" {
+            return Ok(Self::Any);
+        }
+        let Some(parent) = text.strip_prefix("*.") else {
+            return Ok(Self::Exact(text.parse()?));
+        };
+        let parent: Host = parent.parse()?;
+        if parent.address.is_some() {
+            return Err(Error::Invalid(format!(
                 "{} has `*` in an address; write a range as `192.0.2.0/24`",
                 quoted(text)
-            ))),
-            Some(parent) => Ok(Self::Under(parent)),
-            None => text.parse().map(Self::Exact),
+            )));
         }
+        Ok(Self::Under(parent))
     }
 }
 
@@ -160,6 +165,10 @@ mod tests {
                 .matches(&host.parse().unwrap());
             assert_eq!(found, matches, "{pattern} {host}");
         }
+    }
+
+    #[test]
+    fn a_malformed_pattern_is_refused() {
         for bad in [
             "",
             "https://example.com",

@@ -1,188 +1,242 @@
-//! Puts secrets in the place of their placeholders on the way out, and knows them again on the way back.
-
-mod forms;
-mod redact;
-mod scrub;
-mod spelling;
-
-use std::sync::Arc;
+//! Swaps placeholders for secrets in a request's head. No I/O.
+//!
+//! A reply may repeat a secret. Such a repeat is called an echo, and `dormouse_redact` finds it.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hyper::header::{AUTHORIZATION, HOST, HeaderMap, HeaderValue};
+use dormouse_redact::Matcher;
+use hyper::Uri;
+use hyper::header::{AUTHORIZATION, HOST, HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use secrecy::{ExposeSecret, SecretString};
 
-use self::forms::Form;
-pub use self::redact::Redactor;
-pub use self::scrub::{Fit, Scrubber};
 use crate::refusal::Refusal;
-use crate::{Fence, HostPattern};
+use crate::{Fence, Host, HostPattern};
 
-/// In one request. A value may be far longer than its placeholder.
+/// The most placeholders in one request. A secret may be far longer than its placeholder.
 const MAX_SWAPS: usize = 16;
-const MAX_BASIC: usize = 512;
+/// The longest Basic token that is searched for as a whole. The guest chooses its length.
+const MAX_BASIC_TOKEN: usize = 512;
+
+const ESCAPED_IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');
 
 pub struct Secret {
     pub name: String,
+    /// The hosts that the secret may be sent to.
     pub hosts: Vec<HostPattern>,
+    /// What the guest has in place of the value.
     pub placeholder: String,
     pub value: SecretString,
-    /// Whether it is swapped in a query too, which servers tend to log.
+    /// Whether the placeholder is swapped in a URL's query too, which servers tend to log.
     pub in_query: bool,
-    /// With one, it is swapped only in `Authorization`, and only in requests that the fence lets by.
+    /// With a fence, the placeholder is swapped only in `Authorization`, and only in requests that
+    /// the fence allows.
     pub fence: Option<Fence>,
 }
 
-/// A secret, with the forms in which a reply may hold it.
-pub struct Key {
+/// A secret, with the search for its echoes.
+pub struct ActiveSecret {
     pub secret: Secret,
-    forms: Vec<Arc<Form>>,
+    pub echoes: Matcher,
 }
 
-impl Key {
+impl ActiveSecret {
     pub fn new(secret: Secret) -> Self {
-        Self {
-            forms: forms::of(secret.value.expose_secret(), &secret.placeholder),
-            secret,
-        }
+        let echoes = Matcher::new(secret.value.expose_secret(), &secret.placeholder);
+        Self { secret, echoes }
     }
 
-    /// Whether the placeholder is the request's whole token or password. A forge may repeat any other part of a
-    /// sign-in, in a form that no search would find.
-    pub fn signs_in(&self, headers: &HeaderMap) -> bool {
-        let mut all = headers.get_all(AUTHORIZATION).iter();
-        let (Some(Ok(text)), None) = (all.next().map(HeaderValue::to_str), all.next()) else {
+    pub fn is_for(&self, host: &Host) -> bool {
+        self.secret
+            .hosts
+            .iter()
+            .any(|pattern| pattern.matches(host))
+    }
+}
+
+impl Secret {
+    /// Whether the placeholder is the request's whole token or password. A forge may repeat any
+    /// other part of the credentials, in a form that no search would find.
+    pub(crate) fn authenticates(&self, headers: &HeaderMap) -> bool {
+        let Some(header) = only_authorization(headers) else {
             return false;
         };
-        let is_ours = |token: &str| token == self.secret.placeholder;
-        match (basic(text), text.split_once(' ')) {
-            (Some((.., login)), _) => login.split_once(':').is_some_and(|(user, password)| {
-                !user.contains(&self.secret.placeholder) && is_ours(password)
-            }),
-            (None, Some((scheme, token))) => {
-                ["token", "bearer"].contains(&&*scheme.to_lowercase()) && is_ours(token)
-            }
-            (None, None) => false,
+        if let Some(basic) = BasicCredentials::parse(header) {
+            let Some((user, password)) = basic.login.split_once(':') else {
+                return false;
+            };
+            return !user.contains(&self.placeholder) && password == self.placeholder;
+        }
+
+        let Some((scheme, token)) = header.split_once(' ') else {
+            return false;
+        };
+        let takes_token =
+            scheme.eq_ignore_ascii_case("token") || scheme.eq_ignore_ascii_case("bearer");
+        takes_token && token == self.placeholder
+    }
+
+    fn may_go_in(&self, header: &HeaderName) -> bool {
+        if self.fence.is_some() {
+            header == AUTHORIZATION
+        } else {
+            header != HOST
         }
     }
 
-    /// `left` counts the placeholders that the request may still have. Past that, nothing more is swapped.
-    fn swap(&self, text: &str, value: &str, left: &mut Option<usize>) -> Option<String> {
-        let count = text.matches(&self.secret.placeholder).count();
-        *left = left.and_then(|left| left.checked_sub(count));
-        (count > 0 && left.is_some()).then(|| text.replace(&self.secret.placeholder, value))
-    }
-
-    fn swap_in_basic(
-        &self,
-        header: &str,
-        left: &mut Option<usize>,
-        echoes: &mut Echoes,
-    ) -> Option<String> {
-        let (scheme, token, login) = basic(header)?;
-        let real =
-            BASE64_STANDARD.encode(self.swap(&login, self.secret.value.expose_secret(), left)?);
-        // The guest chooses its length. A longer one is still caught by the secret's own forms.
-        echoes
-            .0
-            .extend((real.len() <= MAX_BASIC).then(|| Form::new(&real, token.trim())));
-        Some(format!("{scheme} {real}"))
-    }
-
-    fn swap_in_query(&self, head: &Parts, left: &mut Option<usize>) -> Option<String> {
-        let query = head.uri.query().filter(|_| self.secret.in_query)?;
-        let real = self.swap(
-            query,
-            &spelling::for_query(self.secret.value.expose_secret()),
-            left,
-        )?;
-        Some(format!("{}?{real}", head.uri.path()))
+    fn does_not_fit(&self) -> Refusal {
+        Refusal::forbidden(format!(
+            "the secret {} cannot stand in this request",
+            self.name
+        ))
     }
 }
 
-/// Basic credentials: the scheme as it is spelt, the token, and what that encodes.
-fn basic(header: &str) -> Option<(&str, &str, String)> {
-    let (scheme, token) = header
-        .split_once(' ')
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
-    Some((
-        scheme,
-        token,
-        String::from_utf8(BASE64_STANDARD.decode(token.trim()).ok()?).ok()?,
-    ))
+/// The text of the `Authorization` header, if there is exactly one.
+fn only_authorization(headers: &HeaderMap) -> Option<&str> {
+    let mut values = headers.get_all(AUTHORIZATION).iter();
+    let first = values.next()?;
+    if values.next().is_some() {
+        return None;
+    }
+    first.to_str().ok()
 }
 
-/// What one reply must not hold.
-#[derive(Clone, Default)]
-pub struct Echoes(Vec<Arc<Form>>);
+struct BasicCredentials<'a> {
+    /// The word `Basic`, as the guest has spelt it.
+    scheme: &'a str,
+    token: &'a str,
+    /// The `user:password` that the token encodes.
+    login: String,
+}
 
-impl Echoes {
-    /// A host may repeat what an earlier request gave it, so this is for all of its secrets, used or not.
-    pub fn of<'a>(keys: impl Iterator<Item = &'a Key>) -> Self {
-        Self(keys.flat_map(|key| key.forms.iter().cloned()).collect())
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// The names of headers lose their case on the way.
-    pub fn are_in_name(&self, name: &str) -> bool {
-        self.0.iter().any(|form| form.is_in_any_case(name))
-    }
-
-    pub fn are_in(&self, text: &[u8]) -> bool {
-        self.0.iter().any(|form| form.find(text).is_some())
+impl<'a> BasicCredentials<'a> {
+    fn parse(header: &'a str) -> Option<Self> {
+        let (scheme, token) = header.split_once(' ')?;
+        if !scheme.eq_ignore_ascii_case("basic") {
+            return None;
+        }
+        let token = token.trim();
+        let login = String::from_utf8(BASE64_STANDARD.decode(token).ok()?).ok()?;
+        Some(Self {
+            scheme,
+            token,
+            login,
+        })
     }
 }
 
-/// Returns the names of the secrets that it used. The head's URI must be a bare path and query.
+/// Swaps the placeholders of `secrets` in `head`, whose URI must be a bare path and query.
+/// Returns the names of the secrets that were used.
+///
+/// Basic credentials that it makes are added to `echoes`, since a reply may repeat them whole.
 pub fn swap<'a>(
     head: &mut Parts,
-    keys: impl Iterator<Item = &'a Key>,
-    echoes: &mut Echoes,
+    secrets: impl Iterator<Item = &'a Secret>,
+    echoes: &mut Matcher,
 ) -> Result<Vec<String>, Refusal> {
-    let (mut used, mut left) = (Vec::new(), Some(MAX_SWAPS));
-    for key in keys {
-        let unfit = || {
-            Refusal::forbidden(format!(
-                "the secret {} cannot stand in this request",
-                key.secret.name
-            ))
-        };
-        if key.secret.fence.is_some() && !key.signs_in(&head.headers) {
+    let mut swapper = Swapper {
+        echoes,
+        placeholders: 0,
+    };
+    let mut used = Vec::new();
+    for secret in secrets {
+        if secret.fence.is_some() && !secret.authenticates(&head.headers) {
             continue;
         }
-        let mut is_used = false;
-        let takes_it = |name| {
-            if key.secret.fence.is_some() {
-                name == AUTHORIZATION
-            } else {
-                name != HOST
+        let is_in_headers = swapper.swap_in_headers(secret, &mut head.headers)?;
+        let is_in_query = swapper.swap_in_query(secret, &mut head.uri)?;
+        if is_in_headers || is_in_query {
+            used.push(secret.name.clone());
+        }
+    }
+
+    if swapper.placeholders > MAX_SWAPS {
+        let reason = format!("a request may have up to {MAX_SWAPS} placeholders");
+        return Err(Refusal::forbidden(reason));
+    }
+    Ok(used)
+}
+
+struct Swapper<'a> {
+    echoes: &'a mut Matcher,
+    /// How many placeholders the request has had. Past [`MAX_SWAPS`], nothing more is swapped.
+    placeholders: usize,
+}
+
+impl Swapper<'_> {
+    /// Returns whether anything was swapped.
+    fn swap_in_headers(
+        &mut self,
+        secret: &Secret,
+        headers: &mut HeaderMap,
+    ) -> Result<bool, Refusal> {
+        let mut has_swapped = false;
+        for (name, value) in headers.iter_mut() {
+            if !secret.may_go_in(name) {
+                continue;
             }
-        };
-        for (name, value) in head.headers.iter_mut().filter(|(name, _)| takes_it(*name)) {
             let Ok(text) = str::from_utf8(value.as_bytes()) else {
                 continue;
             };
-            let plain = key.swap(text, key.secret.value.expose_secret(), &mut left);
-            let basic =
-                || (name == AUTHORIZATION).then(|| key.swap_in_basic(text, &mut left, echoes))?;
-            let Some(real) = plain.or_else(basic) else {
-                continue;
-            };
-            *value = HeaderValue::try_from(real).map_err(|_| unfit())?;
-            value.set_sensitive(true);
-            is_used = true;
+            let mut swapped = self.replace(text, &secret.placeholder, secret.value.expose_secret());
+            if swapped.is_none() && name == AUTHORIZATION {
+                swapped = self.swap_in_basic(secret, text);
+            }
+            if let Some(swapped) = swapped {
+                *value = HeaderValue::try_from(swapped).map_err(|_| secret.does_not_fit())?;
+                value.set_sensitive(true);
+                has_swapped = true;
+            }
         }
-        if let Some(real) = key.swap_in_query(head, &mut left) {
-            head.uri = real.try_into().map_err(|_| unfit())?;
-            is_used = true;
-        }
-        used.extend(is_used.then(|| key.secret.name.clone()));
+        Ok(has_swapped)
     }
-    left.map(|_| used).ok_or_else(|| {
-        Refusal::forbidden(format!("a request may have up to {MAX_SWAPS} placeholders"))
-    })
+
+    /// Returns the new header, if `header` is Basic credentials that hold the placeholder.
+    fn swap_in_basic(&mut self, secret: &Secret, header: &str) -> Option<String> {
+        let basic = BasicCredentials::parse(header)?;
+        let login = self.replace(
+            &basic.login,
+            &secret.placeholder,
+            secret.value.expose_secret(),
+        )?;
+        let token = BASE64_STANDARD.encode(login);
+        // In a longer token, the secret's own base64 forms are still found.
+        if token.len() <= MAX_BASIC_TOKEN {
+            self.echoes.include_encoded(&token, basic.token);
+        }
+        Some(format!("{} {token}", basic.scheme))
+    }
+
+    /// Returns whether anything was swapped.
+    fn swap_in_query(&mut self, secret: &Secret, uri: &mut Uri) -> Result<bool, Refusal> {
+        if !secret.in_query {
+            return Ok(false);
+        }
+        let Some(query) = uri.query() else {
+            return Ok(false);
+        };
+        let value = utf8_percent_encode(secret.value.expose_secret(), ESCAPED_IN_QUERY).to_string();
+        let Some(query) = self.replace(query, &secret.placeholder, &value) else {
+            return Ok(false);
+        };
+        let swapped = format!("{}?{query}", uri.path());
+        *uri = Uri::try_from(swapped).map_err(|_| secret.does_not_fit())?;
+        Ok(true)
+    }
+
+    /// Returns `None` if `text` has no placeholder, or if the request has too many.
+    fn replace(&mut self, text: &str, placeholder: &str, value: &str) -> Option<String> {
+        let count = text.matches(placeholder).count();
+        self.placeholders += count;
+        if count == 0 || self.placeholders > MAX_SWAPS {
+            return None;
+        }
+        Some(text.replace(placeholder, value))
+    }
 }

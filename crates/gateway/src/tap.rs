@@ -1,9 +1,9 @@
-//! Byte streams with something added to their reading.
+//! Wraps a byte stream with a hook that sees its reads and writes: to count bytes, to peek at
+//! them, or to change how the stream ends.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BytesMut};
@@ -12,12 +12,14 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use crate::Io;
 use crate::audit::Record;
 
+/// A stream whose reads go through a [`Hook`].
 pub struct Tap<T, H> {
     io: T,
     hook: H,
 }
 
 pub trait Hook: Unpin {
+    /// Does the stream's `poll_read`, in which it may use `io`.
     fn read(
         &mut self,
         io: Pin<&mut impl AsyncRead>,
@@ -25,8 +27,11 @@ pub trait Hook: Unpin {
         out: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>>;
 
-    /// `None` if the write has to wait.
-    fn wrote(&mut self, _length: Option<usize>) {}
+    /// Called when `length` bytes have been written.
+    fn wrote(&mut self, _length: usize) {}
+
+    /// Called when a write has to wait, or has failed.
+    fn write_stalled(&mut self) {}
 }
 
 impl<T, H: Hook> Tap<T, H> {
@@ -34,12 +39,11 @@ impl<T, H: Hook> Tap<T, H> {
         Self { io, hook }
     }
 
-    fn tell(&mut self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
-        self.hook.wrote(if let Poll::Ready(Ok(length)) = written {
-            Some(length)
-        } else {
-            None
-        });
+    fn notify_hook(&mut self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        match written {
+            Poll::Ready(Ok(length)) => self.hook.wrote(length),
+            Poll::Ready(Err(_)) | Poll::Pending => self.hook.write_stalled(),
+        }
         written
     }
 }
@@ -62,7 +66,7 @@ impl<T: Io, H: Hook> AsyncWrite for Tap<T, H> {
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.io).poll_write(cx, data);
-        self.tell(written)
+        self.notify_hook(written)
     }
 
     fn poll_write_vectored(
@@ -71,7 +75,7 @@ impl<T: Io, H: Hook> AsyncWrite for Tap<T, H> {
         data: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.io).poll_write_vectored(cx, data);
-        self.tell(written)
+        self.notify_hook(written)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -87,7 +91,7 @@ impl<T: Io, H: Hook> AsyncWrite for Tap<T, H> {
     }
 }
 
-/// Counts a guest's bytes into its record.
+/// Counts a guest's bytes into its audit record.
 pub struct Meter(pub Arc<Record>);
 
 impl Hook for Meter {
@@ -99,42 +103,41 @@ impl Hook for Meter {
     ) -> Poll<io::Result<()>> {
         let before = out.filled().len();
         let read = ready!(io.poll_read(cx, out));
-        self.0
-            .sent
-            .fetch_add((out.filled().len() - before) as u64, Ordering::Relaxed);
+        self.0.add_sent(out.filled().len() - before);
         Poll::Ready(read)
     }
 
-    fn wrote(&mut self, length: Option<usize>) {
-        self.0
-            .received
-            .fetch_add(length.unwrap_or_default() as u64, Ordering::Relaxed);
+    fn wrote(&mut self, length: usize) {
+        self.0.add_received(length);
     }
 }
 
-/// Takes TLS that just stops for TLS that has ended, as browsers do. HTTP's own framing shows a cut.
-pub struct Lenient;
+/// Treats TLS that stops without `close_notify` as ended, as browsers do. HTTP's own framing shows
+/// whether anything was cut off.
+pub struct IgnoreUncleanEof;
 
-impl Hook for Lenient {
+impl Hook for IgnoreUncleanEof {
     fn read(
         &mut self,
         io: Pin<&mut impl AsyncRead>,
         cx: &mut Context<'_>,
         out: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let is_end = |error: &io::Error| error.kind() == io::ErrorKind::UnexpectedEof;
-        io.poll_read(cx, out)
-            .map(|read| read.or_else(|error| if is_end(&error) { Ok(()) } else { Err(error) }))
+        match ready!(io.poll_read(cx, out)) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
+            read => Poll::Ready(read),
+        }
     }
 }
 
 /// Bytes that have been looked at, and are still to be read.
 #[derive(Default)]
-pub struct Ahead(BytesMut);
+pub struct Lookahead(BytesMut);
 
-pub type Peekable<T> = Tap<T, Ahead>;
+/// A stream whose next bytes can be looked at without consuming them.
+pub type Peekable<T> = Tap<T, Lookahead>;
 
-impl Hook for Ahead {
+impl Hook for Lookahead {
     fn read(
         &mut self,
         io: Pin<&mut impl AsyncRead>,
@@ -142,6 +145,7 @@ impl Hook for Ahead {
         out: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         if self.0.is_empty() {
+            // This frees the buffer.
             self.0 = BytesMut::new();
             return io.poll_read(cx, out);
         }
@@ -153,15 +157,15 @@ impl Hook for Ahead {
 }
 
 impl<T: Io> Peekable<T> {
-    pub fn of(io: T) -> Self {
-        Self::new(io, Ahead::default())
+    pub fn wrap(io: T) -> Self {
+        Self::new(io, Lookahead::default())
     }
 
-    pub fn seen(&self) -> &[u8] {
+    pub fn peeked(&self) -> &[u8] {
         &self.hook.0
     }
 
-    /// Adds to what is seen, and returns 0 at the end. Cancelling it loses nothing.
+    /// Peeks at more bytes, and returns how many, or 0 at the end. Cancelling it loses nothing.
     pub async fn peek(&mut self) -> io::Result<usize> {
         self.hook.0.reserve(4096);
         self.io.read_buf(&mut self.hook.0).await

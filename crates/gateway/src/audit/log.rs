@@ -1,346 +1,259 @@
-//! One sandbox's entries on disk, in bounded space.
-//!
-//! The log is one run of JSON lines, cut into files that are each named for the offset at which they start. When a new
-//! file is needed, the two oldest are merged into one, without their refusals. An entry's offset never falls, so a reader
-//! that goes on from an offset misses no entry that is kept.
+//! One sandbox's audit log. Entries gather in memory, and are written to its files in batches.
 
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
-use std::os::unix::fs::FileExt;
+use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use dormouse_base::blocking;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{Entry, busy};
-use crate::lock;
+use super::dirty;
+use super::entry::{Entry, Verdict};
+use super::files::{Files, Page};
 
-const FILE_BYTES: u64 = 2 << 20;
-const FILES: usize = 4;
 /// Entries gather for this long, so that a busy sandbox costs few writes.
-const GATHER: Duration = Duration::from_millis(50);
-/// Past this, with a disk that cannot keep up, entries are counted and dropped.
-const MAX_WAITING: usize = 1 << 20;
-const PAGE: usize = 512;
-/// Only a refusal's line has this, since JSON escapes the quotes in a guest's text.
-const REFUSED: &[u8] = br#""verdict":"refused""#;
+const FLUSH_DELAY: Duration = Duration::from_millis(50);
+/// The most bytes that wait for a disk that cannot keep up. Further entries are only counted.
+const MAX_BUFFERED: usize = 1 << 20;
 
 const INTERRUPTED: &str =
     "entries may be missing, since the server ended while connections were under way";
-const DROPPED: &str = "older entries have been dropped to make room, refusals first";
 
-/// Entries, each with the offset of its end.
-pub type Page = Vec<(u64, Entry)>;
-
+/// The locks are taken in the order of the fields.
 pub struct Log {
     folder: PathBuf,
-    waiting: Mutex<Waiting>,
-    /// Held while the files are in use.
-    files: Mutex<()>,
-    /// `None` once the log has been removed.
-    grown: Mutex<Option<watch::Sender<()>>>,
+    files: Mutex<Files>,
+    buffer: Mutex<Buffer>,
+    /// Tells readers of new entries. It is `None` once the log has been removed.
+    appended: Mutex<Option<watch::Sender<()>>>,
 }
 
 #[derive(Default)]
-struct Waiting {
+struct Buffer {
     lines: Vec<u8>,
+    /// How many entries have been dropped, with no entry yet to say so.
     lost: usize,
-    is_due: bool,
+    is_flush_scheduled: bool,
     /// Connections and requests whose last entry is still to come.
     open_records: usize,
     /// Whether the flag on disk is set.
-    is_busy: bool,
-    /// The last server left that flag set, and no entry says so yet.
+    is_dirty: bool,
+    /// Whether the last server left that flag set, with no entry yet to say so.
     was_interrupted: bool,
 }
 
-fn append(lines: &mut Vec<u8>, entry: &Entry) {
+/// Lines that are ready to be written.
+struct Batch {
+    lines: Vec<u8>,
+    /// How many entries are lost if the write fails.
+    entries: usize,
+}
+
+impl Buffer {
+    fn take_batch(&mut self) -> Batch {
+        self.is_flush_scheduled = false;
+        let mut lines = std::mem::take(&mut self.lines);
+        let lost = std::mem::take(&mut self.lost);
+        if std::mem::take(&mut self.was_interrupted) {
+            append_line(&mut lines, &Entry::gap(INTERRUPTED));
+        }
+
+        let entries = lost + memchr::memchr_iter(b'\n', &lines).count();
+        if lost > 0 {
+            let reason =
+                format!("{lost} entries are missing, since the host's disk was full or slow");
+            append_line(&mut lines, &Entry::gap(&reason));
+        }
+        Batch { lines, entries }
+    }
+
+    /// Whether a crash now would lose nothing.
+    fn is_settled(&self) -> bool {
+        self.lines.is_empty() && self.lost == 0 && !self.was_interrupted && self.open_records == 0
+    }
+}
+
+fn append_line(lines: &mut Vec<u8>, entry: &Entry) {
     serde_json::to_writer(&mut *lines, entry).expect("an entry is plain data");
     lines.push(b'\n');
 }
 
 impl Log {
-    /// The folder is made for the first entry.
+    /// Opens the log in `folder`, which is made when it is first needed.
     pub fn new(folder: PathBuf) -> Arc<Self> {
-        let grown = Mutex::new(Some(watch::Sender::new(())));
-        let is_busy = busy::is_set(&folder);
-        let waiting = Mutex::new(Waiting {
-            is_busy,
-            was_interrupted: is_busy,
-            ..Waiting::default()
-        });
+        let is_dirty = dirty::is_set(&folder);
+        let buffer = Buffer {
+            is_dirty,
+            was_interrupted: is_dirty,
+            ..Buffer::default()
+        };
         Arc::new(Self {
+            files: Mutex::new(Files::new(folder.clone())),
             folder,
-            waiting,
-            files: Mutex::default(),
-            grown,
+            buffer: Mutex::new(buffer),
+            appended: Mutex::new(Some(watch::Sender::new(()))),
         })
     }
 
-    /// Sets the flag on disk before any traffic passes, so that a kill from now on leaves a trace.
-    pub(super) fn begin_record(&self) {
-        let mut waiting = lock(&self.waiting);
-        waiting.open_records += 1;
-        if !waiting.is_busy && lock(&self.grown).is_some() {
-            waiting.is_busy = busy::store(&self.folder, true).is_ok();
-        }
-    }
-
-    /// Follows the record's last entry.
-    pub(super) fn end_record(self: &Arc<Self>) {
-        let mut waiting = lock(&self.waiting);
-        waiting.open_records -= 1;
-        self.flush_soon(&mut waiting);
-    }
-
-    /// Clears the flag on disk if every entry has been written.
-    fn settle(&self) {
-        let mut waiting = lock(&self.waiting);
-        let is_written = waiting.lines.is_empty() && waiting.lost == 0 && !waiting.was_interrupted;
-        if waiting.is_busy && is_written && waiting.open_records == 0 {
-            waiting.is_busy = busy::store(&self.folder, false).is_err();
-        }
-    }
-
-    pub(super) fn add(self: &Arc<Self>, entry: &Entry) {
-        let mut waiting = lock(&self.waiting);
-        // Refusals leave room for the entries of what was let through.
-        let room = if entry.verdict == "refused" {
-            MAX_WAITING / 2
-        } else {
-            MAX_WAITING
-        };
-        if waiting.lines.len() < room {
-            append(&mut waiting.lines, entry);
-        } else {
-            waiting.lost += 1;
-        }
-        self.flush_soon(&mut waiting);
-    }
-
-    fn flush_soon(self: &Arc<Self>, waiting: &mut Waiting) {
-        if let Ok(runtime) = tokio::runtime::Handle::try_current()
-            && !std::mem::replace(&mut waiting.is_due, true)
-        {
-            let log = self.clone();
-            runtime.spawn(async move {
-                tokio::time::sleep(GATHER).await;
-                log.flush().await;
-            });
-        }
-    }
-
+    /// Writes the entries that are waiting. Those that cannot be written are counted as lost.
     pub async fn flush(self: &Arc<Self>) {
-        if lock(&self.waiting).is_due {
-            let _ = self.with_files(|_| Ok(())).await; // What could not be written has been counted.
+        let is_scheduled = self.buffer.lock().is_flush_scheduled;
+        if is_scheduled && let Err(error) = self.flush_then(|_| Ok(())).await {
+            tracing::warn!(%error, "cannot flush an audit log");
         }
     }
 
-    /// Changes when entries have been written, and closes when the log is removed. Take it before reading.
+    /// A channel that changes when entries have been written, and closes when the log is removed.
+    /// Take it before reading.
     pub fn watch(&self) -> watch::Receiver<()> {
-        lock(&self.grown).clone().unwrap_or_default().subscribe()
+        let sender = self.appended.lock().clone();
+        sender.unwrap_or_default().subscribe()
     }
 
-    /// Some of the entries from the offset `after` on; none only if there are none.
+    /// Reads some of the entries from the offset `after` on. An empty page means there are none.
     pub async fn read(self: &Arc<Self>, after: u64) -> io::Result<Page> {
-        self.with_files(move |log| {
-            let mut page = Page::new();
-            let starts = log.starts()?;
-            if let Some(&first) = starts.first().filter(|&&first| after < first) {
-                page.push((first, Entry::gap(DROPPED)));
-            }
-            for start in starts {
-                let mut offset = after.max(start);
-                let mut file = BufReader::new(File::open(log.path(start))?);
-                file.seek(SeekFrom::Start((offset - start).min(2 * FILE_BYTES)))?;
-                for line in file.split(b'\n') {
-                    let line = line?;
-                    offset += line.len() as u64 + 1;
-                    // A line that a crash cut short is no entry.
-                    page.extend(serde_json::from_slice(&line).map(|entry| (offset, entry)));
-                    if page.len() == PAGE {
-                        return Ok(page);
-                    }
-                }
-            }
-            Ok(page)
+        self.flush_then(move |files| files.read(after)).await
+    }
+
+    /// Passes the path of each written entry to `edit`, and stores it if that returns true. This
+    /// blocks.
+    ///
+    /// Offsets must stay as they are, so a shorter entry is filled up with spaces, and a longer one
+    /// is an error.
+    pub fn edit_paths(&self, edit: impl FnMut(&mut String) -> bool) -> io::Result<()> {
+        self.files.lock().edit_paths(edit)
+    }
+
+    /// Deletes the log. Later entries are dropped.
+    pub async fn remove(self: &Arc<Self>) -> io::Result<()> {
+        let log = self.clone();
+        blocking(move || {
+            let files = log.files.lock();
+            // A record that begins holds this lock, so none can make the folder again afterwards.
+            let buffer = log.buffer.lock();
+            *log.appended.lock() = None;
+            drop(buffer);
+            files.remove()
         })
         .await
     }
 
-    /// Passes the path of each written entry to `edit`, and stores it if that returns true. It blocks.
-    ///
-    /// Offsets must stay as they are, so a shorter entry is filled up with spaces, and a longer one is an error.
-    pub fn edit_paths(&self, mut edit: impl FnMut(&mut String) -> bool) -> io::Result<()> {
-        let _files = lock(&self.files);
-        for start in self.starts()? {
-            let content = fs::read(self.path(start))?;
-            let file = File::options().write(true).open(self.path(start))?;
-            let mut offset = 0;
-            for line in content.split(|&byte| byte == b'\n') {
-                let mut entry: serde_json::Value = serde_json::from_slice(line).unwrap_or_default();
-                if let Some(serde_json::Value::String(path)) = entry.get_mut("path")
-                    && edit(path)
-                {
-                    let mut edited = serde_json::to_vec(&entry)?;
-                    if edited.len() > line.len() {
-                        return Err(io::Error::other("an entry of the audit log cannot grow"));
-                    }
-                    edited.resize(line.len(), b' ');
-                    file.write_all_at(&edited, offset)?;
-                    file.sync_data()?;
-                }
-                offset += line.len() as u64 + 1;
-            }
+    /// Sets the flag on disk before any traffic passes, so that a kill from now on leaves a trace.
+    pub(super) fn begin_record(&self) {
+        let mut buffer = self.buffer.lock();
+        buffer.open_records += 1;
+        if !buffer.is_dirty && self.appended.lock().is_some() {
+            buffer.is_dirty = dirty::set(&self.folder).is_ok();
         }
-        Ok(())
     }
 
-    /// Later entries are dropped.
-    pub async fn remove(self: &Arc<Self>) -> io::Result<()> {
-        let log = self.clone();
-        let remove = move || {
-            let _files = lock(&log.files);
-            // A record that begins holds this lock, so none can make the folder again after it is removed.
-            let waiting = lock(&log.waiting);
-            lock(&log.grown).take();
-            drop(waiting);
-            if log.folder.exists() {
-                fs::remove_dir_all(&log.folder)
-            } else {
-                Ok(())
-            }
+    /// Called after a record's last entry has been added.
+    pub(super) fn end_record(self: &Arc<Self>) {
+        let mut buffer = self.buffer.lock();
+        buffer.open_records -= 1;
+        self.schedule_flush(&mut buffer);
+    }
+
+    pub(super) fn add(self: &Arc<Self>, entry: &Entry) {
+        // Refusals leave room for the entries of what was let through.
+        let is_refusal = entry.verdict == Verdict::Refused.as_str();
+        let limit = if is_refusal {
+            MAX_BUFFERED / 2
+        } else {
+            MAX_BUFFERED
         };
-        tokio::task::spawn_blocking(remove).await?
+
+        let mut buffer = self.buffer.lock();
+        if buffer.lines.len() < limit {
+            append_line(&mut buffer.lines, entry);
+        } else {
+            buffer.lost += 1;
+        }
+        self.schedule_flush(&mut buffer);
     }
 
-    /// Writes what is waiting, and then does `work`.
-    async fn with_files<T: Send + 'static>(
+    fn schedule_flush(self: &Arc<Self>, buffer: &mut Buffer) {
+        if buffer.is_flush_scheduled {
+            return;
+        }
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else {
+            return;
+        };
+        buffer.is_flush_scheduled = true;
+        let log = self.clone();
+        runtime.spawn(async move {
+            tokio::time::sleep(FLUSH_DELAY).await;
+            log.flush().await;
+        });
+    }
+
+    /// Writes the entries that are waiting, and then does `work`, both off the async threads.
+    async fn flush_then<T: Send + 'static>(
         self: &Arc<Self>,
-        work: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
+        work: impl FnOnce(&Files) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let log = self.clone();
-        let both = move || {
-            let _files = lock(&log.files);
-            let grown = lock(&log.grown).clone();
-            let mut waiting = lock(&log.waiting);
-            waiting.is_due = false;
-            let mut lines = std::mem::take(&mut waiting.lines);
-            let lost = std::mem::take(&mut waiting.lost);
-            if std::mem::take(&mut waiting.was_interrupted) {
-                append(&mut lines, &Entry::gap(INTERRUPTED));
-            }
-            drop(waiting);
+        blocking(move || {
+            let files = log.files.lock();
+            log.write_buffer(&files);
+            work(&files)
+        })
+        .await
+    }
 
-            let count = lost + memchr::memchr_iter(b'\n', &lines).count();
-            if lost > 0 {
-                let reason =
-                    format!("{lost} entries are missing, since the host's disk was full or slow");
-                append(&mut lines, &Entry::gap(&reason));
-            }
-            if let Some(grown) = grown {
-                if count > 0 {
-                    match log.write(&lines) {
-                        Ok(()) => grown.send_replace(()),
-                        Err(_) => lock(&log.waiting).lost += count,
-                    }
+    fn write_buffer(&self, files: &Files) {
+        let batch = self.buffer.lock().take_batch();
+        let Some(appended) = self.appended.lock().clone() else {
+            return;
+        };
+        if batch.entries > 0 {
+            match files.append(&batch.lines) {
+                Ok(()) => appended.send_replace(()),
+                Err(error) => {
+                    tracing::warn!(%error, entries = batch.entries, "cannot write an audit log");
+                    self.buffer.lock().lost += batch.entries;
                 }
-                log.settle();
             }
-            work(&log)
-        };
-        tokio::task::spawn_blocking(both).await?
-    }
-
-    fn write(&self, lines: &[u8]) -> io::Result<()> {
-        let starts = self.starts()?;
-        let open = |start| {
-            File::options()
-                .create(true)
-                .read(true)
-                .append(true)
-                .open(self.path(start))
-        };
-        if starts.is_empty() {
-            fs::create_dir_all(&self.folder)?;
-        }
-        let start = starts.last().copied().unwrap_or_default();
-        let mut file = open(start)?;
-        let (mut length, mut last) = (file.metadata()?.len(), [b'\n']);
-        file.read_at(&mut last, length.saturating_sub(1))?;
-        if last != *b"\n" {
-            length += file.write(b"\n")? as u64;
-        }
-        if length > 0 && length + lines.len() as u64 > FILE_BYTES {
-            self.make_room(&starts)?;
-            file = open(start + length)?;
-        }
-        file.write_all(lines)
-    }
-
-    /// Makes room for one more file by merging the oldest into one, which has their newest entries that are no refusals.
-    fn make_room(&self, starts: &[u64]) -> io::Result<()> {
-        if starts.len() < FILES {
-            return Ok(());
-        }
-        let (oldest, newer) = starts.split_at(starts.len() - (FILES - 2));
-        let mut content = Vec::new();
-        for &start in oldest {
-            content.extend(fs::read(self.path(start))?);
         }
 
-        let refused = memchr::memmem::Finder::new(REFUSED);
-        let mut kept: Vec<&[u8]> = Vec::new();
-        let mut length = 0;
-        for line in content.split_inclusive(|&byte| byte == b'\n').rev() {
-            if refused.find(line).is_some() {
-                continue;
-            }
-            if length + line.len() as u64 > FILE_BYTES {
-                break;
-            }
-            length += line.len() as u64;
-            kept.push(line);
+        let mut buffer = self.buffer.lock();
+        if buffer.is_dirty && buffer.is_settled() {
+            buffer.is_dirty = dirty::clear(&self.folder).is_err();
         }
-        kept.reverse();
-
-        // They are removed first, so that a full disk has room for what is kept.
-        for &start in oldest {
-            fs::remove_file(self.path(start))?;
-        }
-        if kept.is_empty() {
-            return Ok(());
-        }
-        fs::write(self.path(newer[0].saturating_sub(length)), kept.concat())
-    }
-
-    fn path(&self, start: u64) -> PathBuf {
-        self.folder.join(format!("{start}.log"))
-    }
-
-    fn starts(&self) -> io::Result<Vec<u64>> {
-        let files = match fs::read_dir(&self.folder) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-            files => files?.collect::<io::Result<Vec<_>>>()?,
-        };
-        let start = |file: &fs::DirEntry| {
-            file.file_name()
-                .to_str()?
-                .strip_suffix(".log")?
-                .parse()
-                .ok()
-        };
-        let mut starts: Vec<u64> = files.iter().filter_map(start).collect();
-        starts.sort_unstable();
-        Ok(starts)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs::{self, File};
+    use std::io::Write;
+
+    use tempfile::TempDir;
+
     use super::*;
-    use crate::audit::Record;
+    use crate::audit::files::{DROPPED, MAX_FILE_BYTES, MAX_FILES};
+    use crate::audit::{Kind, Record};
+
+    fn open(folder: &TempDir) -> Arc<Log> {
+        Log::new(folder.path().join("log"))
+    }
+
+    /// Adds more entries than the log has room for, numbered by their `sent`.
+    async fn overfill(log: &Arc<Log>) {
+        for sent in 0..3000 {
+            log.add(&Entry {
+                sent,
+                host: "x".repeat(4000),
+                ..Entry::default()
+            });
+            if sent % 100 == 0 {
+                log.flush().await;
+            }
+        }
+        log.flush().await;
+    }
 
     async fn read_all(log: &Arc<Log>, mut after: u64) -> Page {
         let mut all = Page::new();
@@ -352,45 +265,58 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn the_newest_entries_are_kept_in_order_and_in_bounded_space() {
+    async fn the_newest_entries_are_kept_in_order() {
         let folder = tempfile::tempdir().unwrap();
-        let log = Log::new(folder.path().join("log"));
-        for sent in 0..3000 {
-            log.add(&Entry {
-                sent,
-                host: "x".repeat(4000),
-                ..Entry::default()
-            });
-            if sent % 100 == 0 {
-                log.flush().await;
-            }
-        }
+        let log = open(&folder);
+        overfill(&log).await;
+
         let entries = read_all(&log, 0).await;
         assert_eq!(entries[0].1.reason.as_deref(), Some(DROPPED));
-        let kept: Vec<_> = entries[1..].iter().map(|(_, entry)| entry.sent).collect();
-        assert!(kept.len() > 1000 && kept.iter().copied().eq(3000 - kept.len() as u64..3000));
-        let sizes = log
-            .starts()
-            .unwrap()
-            .into_iter()
-            .map(|start| log.path(start).metadata().unwrap().len());
-        assert!(sizes.sum::<u64>() <= FILE_BYTES * FILES as u64);
+        let kept: Vec<u64> = entries[1..].iter().map(|(_, entry)| entry.sent).collect();
+        let newest: Vec<u64> = (3000 - kept.len() as u64..3000).collect();
+        assert!(kept.len() > 1000);
+        assert_eq!(kept, newest);
+    }
+
+    #[tokio::test]
+    async fn a_log_takes_bounded_space() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = open(&folder);
+        overfill(&log).await;
+
+        // Holding the lock keeps a scheduled flush from changing the files meanwhile.
+        let _files = log.files.lock();
+        let listing = fs::read_dir(&log.folder).unwrap();
+        let size: u64 = listing
+            .map(|file| file.unwrap().metadata().unwrap().len())
+            .sum();
+        assert!(size <= MAX_FILE_BYTES * MAX_FILES as u64);
+    }
+
+    #[tokio::test]
+    async fn a_removed_log_takes_no_more_entries() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = open(&folder);
+        log.add(&Entry::default());
+        log.flush().await;
 
         log.remove().await.unwrap();
         log.add(&Entry::default());
-        assert!(read_all(&log, 0).await.is_empty() && !log.folder.exists());
+
+        assert!(read_all(&log, 0).await.is_empty());
+        assert!(!log.folder.exists());
     }
 
     #[tokio::test]
     async fn a_flood_of_refusals_pushes_out_no_allowed_connection() {
         let folder = tempfile::tempdir().unwrap();
-        let log = Log::new(folder.path().join("log"));
-        drop(Record::new(&log, "connection", "allowed.test", 443));
+        let log = open(&folder);
+        drop(Record::new(&log, Kind::Connection, "allowed.test", 443));
         for _ in 0..30 {
             for _ in 0..100 {
                 log.add(&Entry {
                     host: "x".repeat(4000),
-                    ..Entry::new("connection", "refused")
+                    ..Entry::new(Kind::Connection, Verdict::Refused)
                 });
             }
             log.flush().await;
@@ -406,23 +332,22 @@ mod tests {
     #[tokio::test]
     async fn the_next_server_notes_a_gap_only_if_a_connection_was_under_way() {
         let folder = tempfile::tempdir().unwrap();
-        let reopen = || Log::new(folder.path().join("log"));
-        let log = reopen();
-        drop(Record::new(&log, "connection", "ended.test", 443));
+        let log = open(&folder);
+        drop(Record::new(&log, Kind::Connection, "ended.test", 443));
         assert_eq!(read_all(&log, 0).await.len(), 1);
-        assert_eq!(read_all(&reopen(), 0).await.len(), 1);
+        assert_eq!(read_all(&open(&folder), 0).await.len(), 1);
 
-        let _under_way = Record::new(&log, "connection", "open.test", 443);
+        let _under_way = Record::new(&log, Kind::Connection, "open.test", 443);
 
-        let entries = read_all(&reopen(), 0).await;
+        let entries = read_all(&open(&folder), 0).await;
         assert_eq!(entries[1].1.reason.as_deref(), Some(INTERRUPTED));
-        assert_eq!(read_all(&reopen(), 0).await.len(), 2);
+        assert_eq!(read_all(&open(&folder), 0).await.len(), 2);
     }
 
     #[tokio::test]
     async fn editing_a_path_leaves_every_offset_as_it_was() {
         let folder = tempfile::tempdir().unwrap();
-        let log = Log::new(folder.path().join("log"));
+        let log = open(&folder);
         for path in ["/people/tom", "/other"] {
             log.add(&Entry {
                 path: Some(path.into()),
@@ -452,36 +377,40 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_torn_line_and_a_failed_write_cost_only_their_own_entries() {
+    async fn a_failed_write_leaves_a_gap_that_counts_its_entries() {
         let folder = tempfile::tempdir().unwrap();
-        let log = Log::new(folder.path().join("log"));
+        let log = open(&folder);
         fs::write(&log.folder, "in the way").unwrap();
         log.add(&Entry::default());
         log.flush().await;
         fs::remove_file(&log.folder).unwrap();
-        let [(end, gap)] = &read_all(&log, 0).await[..] else {
-            panic!()
-        };
-        assert!(
-            gap.reason
-                .as_ref()
-                .unwrap()
-                .starts_with("1 entries are missing")
-        );
 
-        File::options()
-            .append(true)
-            .open(log.path(0))
-            .unwrap()
-            .write_all(b"{\"time\":")
-            .unwrap();
+        let entries = read_all(&log, 0).await;
+        assert_eq!(entries.len(), 1);
+        let reason = entries[0].1.reason.as_deref().unwrap();
+        assert!(reason.starts_with("1 entries are missing"));
+    }
+
+    #[tokio::test]
+    async fn a_torn_line_costs_only_its_own_entry() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = open(&folder);
+        log.add(&Entry {
+            sent: 6,
+            ..Entry::default()
+        });
+        log.flush().await;
+        let path = log.folder.join("0.log");
+        let mut file = File::options().append(true).open(path).unwrap();
+        file.write_all(b"{\"time\":").unwrap();
+
         log.add(&Entry {
             sent: 7,
             ..Entry::default()
         });
-        assert!(matches!(
-            &read_all(&log, *end).await[..],
-            [(_, Entry { sent: 7, .. })]
-        ));
+
+        let entries = read_all(&log, 0).await;
+        let sent: Vec<u64> = entries.iter().map(|(_, entry)| entry.sent).collect();
+        assert_eq!(sent, [6, 7]);
     }
 }

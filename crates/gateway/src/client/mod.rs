@@ -1,200 +1,165 @@
-//! Requests of the server's own, to addresses that a user has supplied. They pass the same guard as a guest's.
+//! The pooled HTTP/1.1 client for the server's own requests.
+//!
+//! Every new connection comes from the guarded dialer. The pool's key is the transport that is
+//! really used, with the host and port, so a request that needs TLS never gets a plain connection.
+//!
+//! A connection that the server has closed leaves the pool at once. If the close crosses a request
+//! on the wire, the request is sent again only if its method is idempotent.
 
+mod connector;
+mod error;
+mod redirect;
+
+use std::error::Error as _;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::header::{HOST, HeaderValue};
+use hyper::http::Extensions;
+use hyper::http::uri::PathAndQuery;
 use hyper::{Request, Response, Uri};
-use hyper_util::rt::TokioIo;
-use tokio::sync::Semaphore;
+use hyper_util::client::legacy;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
-use crate::audit::Record;
-use crate::dial::Call;
-use crate::refusal::Refusal;
-use crate::{Gateway, Host, Io, Outlet};
+use self::connector::{ConnectionHistory, Connector};
+pub use self::connector::{destination, dial};
+pub use self::error::{MAX_REPLY, RequestError};
+pub use self::redirect::{Followed, RedirectError, follow_redirects};
+use crate::Io;
+use crate::dial::Dialer;
 
-const PATIENCE: Duration = Duration::from_secs(30);
-const MAX_REPLY: usize = 8 << 20;
+/// Node, Apache and uvicorn close a connection that has been idle for five seconds. A POST that
+/// crossed such a close could not be sent again, so the pool lets go of connections before then.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+const MAX_IDLE_PER_HOST: usize = 8;
 
-impl Gateway {
-    /// Sends it over verified TLS, and follows no redirect. Returns the reply, or why there is none.
-    pub async fn send(&self, request: Request<Vec<u8>>) -> Result<Response<Bytes>, String> {
-        tokio::time::timeout(PATIENCE, self.exchange(request))
-            .await
-            .map_err(|_| "it gave no answer in time")?
-    }
-
-    async fn exchange(&self, request: Request<Vec<u8>>) -> Result<Response<Bytes>, String> {
-        let (head, body) = self.open(request).await?.into_parts();
-        let cut = |_| format!("its answer is cut short, or over {} MiB", MAX_REPLY >> 20);
-        Ok(Response::from_parts(
-            head,
-            Limited::new(body, MAX_REPLY)
-                .collect()
-                .await
-                .map_err(cut)?
-                .to_bytes(),
-        ))
-    }
-
-    /// The same for a reply of any size, and with no time limit. An `http` URL is in the clear only where the operator
-    /// has mapped its host so.
-    pub async fn open(&self, request: Request<Vec<u8>>) -> Result<Response<Incoming>, String> {
-        let (host, port) = destination(&request, 443)?;
-        let socket = self.dial(&host, port).await?;
-        match self.dialer.server_name(&host, port, true) {
-            Some(name) => {
-                ask(
-                    self.dialer
-                        .secure(socket, name, Vec::new())
-                        .await
-                        .map_err(text)?,
-                    request,
-                )
-                .await
-            }
-            None => ask(socket, request).await,
-        }
-    }
-
-    /// The same for a request that holds no secret, so that an `http` URL is always in the clear.
-    pub async fn open_as_it_says(
-        &self,
-        request: Request<Vec<u8>>,
-    ) -> Result<Response<Incoming>, String> {
-        let (host, port) = destination(&request, 80)?;
-        match request.uri().scheme_str() == Some("http")
-            && self.dialer.server_name(&host, port, false).is_none()
-        {
-            true => ask(self.dial(&host, port).await?, request).await,
-            false => self.open(request).await,
-        }
-    }
-
-    /// A connection for a protocol that is not HTTP.
-    pub async fn dial(&self, host: &Host, port: u16) -> Result<Box<dyn Io>, String> {
-        let call = Call {
-            host,
-            port,
-            denies: &|_| None,
-            look_ups: &Arc::new(Semaphore::new(1)),
-        };
-        Ok(self
-            .dialer
-            .tcp(&call)
-            .await
-            .map_err(|refusal| refusal.reason)?
-            .socket)
-    }
-
-    /// Starts TLS on one, verified against `host`.
-    pub async fn secure(&self, socket: Box<dyn Io>, host: &Host) -> Result<Box<dyn Io>, String> {
-        Ok(Box::new(
-            self.dialer
-                .secure(socket, host, Vec::new())
-                .await
-                .map_err(|error| format!("TLS with {host} failed: {error}"))?,
-        ))
-    }
+/// When a request with an `http` URL is sent in the clear.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PlainHttp {
+    /// Only where the operator has mapped the host to plain HTTP, so the request may hold a secret.
+    OnlyIfMapped,
+    /// Unless the operator has mapped the host to HTTPS.
+    Allowed,
 }
 
-impl Outlet {
-    /// Whether the sandbox's policy allows a request that is to be made elsewhere in its name, or with no `method` any
-    /// to that host. A refusal is logged and asked about as its own would be.
-    pub async fn admits(
-        &self,
-        host: &str,
-        port: u16,
-        method: Option<&str>,
-        path: &str,
-    ) -> Result<(), String> {
-        let (name, terms) = (
-            host.parse::<Host>().map_err(text)?,
-            self.grant.terms().await?,
-        );
-        let judged = match method {
-            Some(method) => terms
-                .judge
-                .request(&name, port, &method.parse().map_err(text)?, path),
-            None => terms.judge.connection(&name, port),
-        };
-        let Err(denial) = judged else {
-            terms
-                .judge
-                .once(&name, port)
-                .for_each(|rule| self.grant.used_once(rule));
-            return Ok(());
-        };
-        let refusal = Refusal::by_policy(denial, &name, &*self.grant).await;
-        Record::new(&self.log, "connection", host, port).refuse(&refusal);
-        Err(refusal.reason)
+pub struct Client {
+    dialer: Arc<Dialer>,
+    pool: legacy::Client<Connector, Full<Bytes>>,
+}
+
+impl Client {
+    pub fn new(dialer: Arc<Dialer>) -> Self {
+        let pool = legacy::Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .pool_max_idle_per_host(MAX_IDLE_PER_HOST)
+            .build(Connector(dialer.clone()));
+        Self { dialer, pool }
     }
 
-    /// Makes a request as a program in the sandbox would: under its policy, and in its audit log.
     pub async fn request(
-        self: Arc<Self>,
-        request: Request<Vec<u8>>,
-    ) -> Result<Response<Incoming>, String> {
-        let is_secure = request.uri().scheme_str() == Some("https");
-        let (host, port) = destination(&request, if is_secure { 443 } else { 80 })?;
-        let ((near, far), gateway, name) = (
-            tokio::io::duplex(64 * 1024),
-            self.gateway.clone(),
-            host.to_string(),
-        );
-        tokio::spawn(async move { self.serve(host.as_str(), port, far).await });
-        match is_secure {
-            true => {
-                ask(
-                    gateway
-                        .inward
-                        .connect(name.try_into().map_err(text)?, near)
-                        .await
-                        .map_err(text)?,
-                    request,
-                )
-                .await
+        &self,
+        mut request: Request<Vec<u8>>,
+        plain_http: PlainHttp,
+    ) -> Result<Response<Incoming>, RequestError> {
+        let effective_uri = self.effective_uri(request.uri(), plain_http)?;
+        set_host_header(&mut request)?;
+        *request.uri_mut() = effective_uri;
+        let request = request.map(Full::<Bytes>::from);
+
+        // Each repeat has used up one old connection, and a failure on a new one is final.
+        loop {
+            match self.pool.request(request.clone()).await {
+                Ok(reply) => {
+                    if let Some(history) = reply.extensions().get::<ConnectionHistory>() {
+                        history.record_reply();
+                    }
+                    return Ok(reply);
+                }
+                Err(error) if request.method().is_idempotent() && was_on_old_connection(&error) => {
+                    let host = request.uri().host();
+                    tracing::debug!(host, "a pooled connection was stale; sending again");
+                }
+                Err(error) => return Err(explain(&error)),
             }
-            false => ask(near, request).await,
         }
+    }
+
+    /// `uri` with the scheme and the port that the connection will really have.
+    fn effective_uri(&self, uri: &Uri, plain_http: PlainHttp) -> Result<Uri, RequestError> {
+        let (host, http_port) = destination(uri, 80)?;
+        let https_port = uri.port_u16().unwrap_or(443);
+
+        let asks_for_plain = plain_http == PlainHttp::Allowed && uri.scheme_str() == Some("http");
+        let (scheme, port) = if asks_for_plain && !self.dialer.maps_to_https(&host, http_port) {
+            ("http", http_port)
+        } else if self.dialer.maps_to_plain_http(&host, https_port) {
+            ("http", https_port)
+        } else {
+            ("https", https_port)
+        };
+
+        let path = uri.path_and_query().map_or("/", PathAndQuery::as_str);
+        let effective = format!("{scheme}://{}:{port}{path}", host.bracketed());
+        effective.parse::<Uri>().map_err(RequestError::malformed)
     }
 }
 
-fn destination(request: &Request<Vec<u8>>, usual_port: u16) -> Result<(Host, u16), String> {
-    let authority = request.uri().authority().ok_or("the URL has no host")?;
-    Ok((
-        authority.host().parse().map_err(text)?,
-        authority.port_u16().unwrap_or(usual_port),
-    ))
+fn was_on_old_connection(error: &legacy::Error) -> bool {
+    let Some(connection) = error.connect_info() else {
+        return false;
+    };
+    let mut extras = Extensions::new();
+    connection.get_extras(&mut extras);
+    extras
+        .get::<ConnectionHistory>()
+        .is_some_and(ConnectionHistory::has_replied)
 }
 
-/// Sends a request with a whole URL on a connection that leads there.
-pub async fn ask(
+/// The pool's own errors say little, and keep the connector's or hyper's as their cause.
+fn explain(error: &legacy::Error) -> RequestError {
+    let Some(cause) = error.source() else {
+        return RequestError::interrupted(error);
+    };
+    match cause.downcast_ref::<RequestError>() {
+        Some(from_connector) => from_connector.clone(),
+        None => RequestError::interrupted(cause),
+    }
+}
+
+/// Sends one request, which has a whole URL, on a connection that already leads to its host.
+pub async fn send_on(
     socket: impl Io,
     mut request: Request<Vec<u8>>,
-) -> Result<Response<Incoming>, String> {
-    let uri = request.uri().clone();
-    let host = HeaderValue::from_str(uri.authority().ok_or("the URL has no host")?.as_str())
-        .map_err(text)?;
-    request.headers_mut().insert(HOST, host);
-    *request.uri_mut() = uri
-        .path_and_query()
-        .cloned()
-        .map_or_else(Uri::default, Uri::from);
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket))
-        .await
-        .map_err(text)?;
-    // It ends once the reply has been read or dropped.
+) -> Result<Response<Incoming>, RequestError> {
+    set_host_header(&mut request)?;
+    *request.uri_mut() = path_and_query(request.uri());
+
+    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await;
+    let (mut sender, connection) = handshake.map_err(RequestError::interrupted)?;
+    // The task ends once the reply has been read or dropped.
     tokio::spawn(connection);
+
+    let request = request.map(Full::<Bytes>::from);
     sender
-        .send_request(request.map(|body| Full::new(Bytes::from(body))))
+        .send_request(request)
         .await
-        .map_err(text)
+        .map_err(RequestError::interrupted)
 }
 
-fn text(error: impl ToString) -> String {
-    error.to_string()
+fn set_host_header<B>(request: &mut Request<B>) -> Result<(), RequestError> {
+    let authority = request.uri().authority().ok_or(RequestError::NoHost)?;
+    let host = HeaderValue::from_str(authority.as_str()).map_err(RequestError::malformed)?;
+    request.headers_mut().insert(HOST, host);
+    Ok(())
+}
+
+/// `uri` without its scheme and host.
+pub fn path_and_query(uri: &Uri) -> Uri {
+    uri.path_and_query()
+        .cloned()
+        .map_or_else(Uri::default, Uri::from)
 }

@@ -1,7 +1,7 @@
-//! The host's network, behind a trait so that tests can record what would be looked up and dialled.
+//! The host's network, behind a trait so that tests can record what is looked up and dialed.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -12,9 +12,11 @@ use tokio::sync::Semaphore;
 use super::{Permit, dns};
 use crate::Io;
 
-/// Routers forget connections that stay silent, and a peer may vanish without a word.
+/// The silence after which TCP probes the peer. Routers forget silent connections, and a peer may
+/// vanish without notice.
 const KEEPALIVE: Duration = Duration::from_secs(60);
-/// TLS asks for 4 KiB at a time, and each of those would be a system call.
+/// The size of a socket's read buffer. TLS asks for 4 KiB at a time, and without a buffer each of
+/// those would be a system call.
 const READ_AHEAD: usize = 64 * 1024;
 
 #[async_trait]
@@ -22,27 +24,15 @@ pub trait Network: Send + Sync {
     async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>>;
     async fn connect(&self, permit: &Permit) -> io::Result<Box<dyn Io>>;
 
-    /// Whether this is an address of the host itself, whose services a firewall would not shield from a guest.
+    /// Whether `address` belongs to the host itself. A firewall would not shield the host's
+    /// services there from a guest.
     fn is_own(&self, address: IpAddr) -> bool;
 }
 
 #[derive(Default)]
 pub struct SystemNetwork {
-    /// Asked in turn, in place of the system's resolver.
+    /// Name servers to ask one after another. With none, the system's resolver is used.
     pub name_servers: Vec<SocketAddr>,
-}
-
-/// Any address and port of the same family as `peer`.
-pub(super) fn anywhere(peer: IpAddr) -> SocketAddr {
-    (
-        if peer.is_ipv4() {
-            IpAddr::from(Ipv4Addr::UNSPECIFIED)
-        } else {
-            Ipv6Addr::UNSPECIFIED.into()
-        },
-        0,
-    )
-        .into()
 }
 
 #[async_trait]
@@ -51,17 +41,7 @@ impl Network for SystemNetwork {
         if !self.name_servers.is_empty() {
             return dns::resolve(&self.name_servers, name).await;
         }
-        // A look-up cannot be cancelled, and holds a thread that the rest of the server may need.
-        static LOOK_UPS: Semaphore = Semaphore::const_new(128);
-        let (place, name) = (LOOK_UPS.acquire().await, name.to_owned());
-        let look_up = move || {
-            let _held = place;
-            Ok((name, 0)
-                .to_socket_addrs()?
-                .map(|found| found.ip())
-                .collect())
-        };
-        tokio::task::spawn_blocking(look_up).await?
+        resolve_with_system(name.to_owned()).await
     }
 
     async fn connect(&self, permit: &Permit) -> io::Result<Box<dyn Io>> {
@@ -72,14 +52,27 @@ impl Network for SystemNetwork {
         Ok(Box::new(BufReader::with_capacity(READ_AHEAD, socket)))
     }
 
-    /// Connecting a UDP socket sends nothing, and shows the address that the host would send from.
     fn is_own(&self, address: IpAddr) -> bool {
-        let source = || {
-            let socket = std::net::UdpSocket::bind(anywhere(address))?;
-            socket
-                .connect((address, 9))
-                .and_then(|()| socket.local_addr())
-        };
-        source().is_ok_and(|source| source.ip() == address)
+        source_address_for(address).is_ok_and(|source| source == address)
     }
+}
+
+async fn resolve_with_system(name: String) -> io::Result<Vec<IpAddr>> {
+    // A lookup cannot be cancelled, and holds a thread that the rest of the server may need.
+    static LOOKUPS: Semaphore = Semaphore::const_new(128);
+    let permit = LOOKUPS.acquire().await;
+    dormouse_base::blocking(move || {
+        let _permit = permit;
+        let found = (name, 0).to_socket_addrs()?;
+        Ok(found.map(|address| address.ip()).collect())
+    })
+    .await
+}
+
+/// The address from which the host would send to `peer`. Connecting a UDP socket sends nothing.
+fn source_address_for(peer: IpAddr) -> io::Result<IpAddr> {
+    const DISCARD_PORT: u16 = 9;
+    let socket = std::net::UdpSocket::bind(dns::wildcard_address(peer))?;
+    socket.connect((peer, DISCARD_PORT))?;
+    Ok(socket.local_addr()?.ip())
 }

@@ -4,7 +4,8 @@ use std::str::FromStr;
 
 use hyper::Uri;
 
-use crate::{Error, Host, quoted};
+use crate::text::quoted;
+use crate::{Error, Host};
 
 /// A key of the map: a host, on one port or on all.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -13,16 +14,17 @@ pub struct Mapped {
     pub(super) port: Option<u16>,
 }
 
+/// A value of the map: where connections go instead.
 #[derive(Debug, Clone)]
 pub struct Upstream {
-    pub(super) kind: Kind,
+    pub(super) scheme: Scheme,
     pub(super) host: Host,
-    /// With none, the guest's.
+    /// With no port, the one that the guest asked for is used.
     pub(super) port: Option<u16>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum Scheme {
     /// Requests go there in the clear, on loopback.
     Http,
     /// Requests go there over TLS, verified against the upstream's own name.
@@ -35,19 +37,21 @@ impl FromStr for Mapped {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let with_port = text
-            .rsplit_once(':')
-            .and_then(|(host, port)| Some((host.parse().ok()?, port.parse().ok()?)));
-        match (text.parse(), with_port) {
-            (Err(_), Some((host, port))) => Ok(Self {
+        // An IPv6 address has colons too, so the whole text is tried as a host first.
+        let not_a_host = match text.parse::<Host>() {
+            Ok(host) => return Ok(Self { host, port: None }),
+            Err(error) => error,
+        };
+        if let Some((host, port)) = text.rsplit_once(':')
+            && let Ok(host) = host.parse::<Host>()
+            && let Ok(port) = port.parse::<u16>()
+        {
+            return Ok(Self {
                 host,
                 port: Some(port),
-            }),
-            (host, _) => Ok(Self {
-                host: host?,
-                port: None,
-            }),
+            });
         }
+        Err(not_a_host)
     }
 }
 
@@ -55,36 +59,40 @@ impl FromStr for Upstream {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let malformed = || {
-            Error::Invalid("it is not of the form http://, https:// or tcp://HOST[:PORT]".into())
-        };
         let uri = text.parse::<Uri>().map_err(|_| malformed())?;
-        let (kind, usual) = match uri.scheme_str() {
-            _ if text.contains('@') || uri.path_and_query().is_some_and(|path| path != "/") => {
-                return Err(malformed());
-            }
-            Some("http") => (Kind::Http, Some(80)),
-            Some("https") => (Kind::Https, Some(443)),
-            Some("tcp") => (Kind::Tcp, None),
+        let (scheme, default_port) = match uri.scheme_str() {
+            Some("http") => (Scheme::Http, Some(80)),
+            Some("https") => (Scheme::Https, Some(443)),
+            Some("tcp") => (Scheme::Tcp, None),
             _ => return Err(malformed()),
         };
+
         let host = uri.host().unwrap_or_default();
-        if uri.port_u16().is_none() && uri.authority().is_some_and(|authority| authority != host) {
+        let has_path = uri.path_and_query().is_some_and(|path| path != "/");
+        let has_bad_port =
+            uri.port_u16().is_none() && uri.authority().is_some_and(|authority| authority != host);
+        if text.contains('@') || has_path || has_bad_port {
             return Err(malformed());
         }
+
         let host: Host = host.parse()?;
-        let loopback = host.as_str() == "localhost"
-            || host.address().is_some_and(|address| address.is_loopback());
-        if kind == Kind::Http && !loopback {
-            let why = "would carry secrets in the clear: plain HTTP may go only to loopback";
-            return Err(Error::Invalid(format!("{} {why}", quoted(text))));
+        if scheme == Scheme::Http && !is_loopback(&host) {
+            return Err(Error::Invalid(format!(
+                "{} would carry secrets in the clear: plain HTTP may go only to loopback",
+                quoted(text)
+            )));
         }
-        Ok(Self {
-            kind,
-            host,
-            port: uri.port_u16().or(usual),
-        })
+        let port = uri.port_u16().or(default_port);
+        Ok(Self { scheme, host, port })
     }
+}
+
+fn malformed() -> Error {
+    Error::Invalid("it is not of the form http://, https:// or tcp://HOST[:PORT]".into())
+}
+
+fn is_loopback(host: &Host) -> bool {
+    host.as_str() == "localhost" || host.address().is_some_and(|address| address.is_loopback())
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Finds the files of CI's definition that a commit changes.
 //!
-//! CI runs what the tip of a branch defines, so only the tip's files are compared, and its history plays no part.
+//! CI runs what the tip of a branch defines, so only the tip's files are compared, and its history
+//! plays no part.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +12,8 @@ const MAX_NAMES: usize = 2_000_000;
 const MAX_DEPTH: usize = 100;
 const MAX_PATH: usize = 1024;
 
-/// These paths, and everything below them, define CI. A forge may mirror to another, so all count at every forge.
+/// These paths, and everything below them, define CI. A forge may mirror to another, so all of
+/// them count at every forge.
 const DEFINITIONS: &[&str] = &[
     ".appveyor.yml",
     ".azure-pipelines",
@@ -48,25 +50,27 @@ const DEFINITIONS: &[&str] = &[
     "cloudbuild.yml",
 ];
 /// Files with these names define CI in any folder.
-const NAMES: &[&str] = &["action.yaml", "action.yml", "jenkinsfile"];
+const DEFINITION_NAMES: &[&str] = &["action.yaml", "action.yml", "jenkinsfile"];
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Change {
     pub path: String,
     /// The file as the first baseline has it.
     pub before: Option<Entry>,
+    /// The file as the tip has it.
     pub after: Option<Entry>,
 }
 
 /// Lists the files of CI's definition in which `tip` differs from every one of the `baselines`.
 pub fn changes(objects: &Objects, tip: &str, baselines: &[Id]) -> Result<Vec<Change>, ObjectError> {
     let root = objects.root(tip)?;
-    let mut olds = Vec::new();
+    let mut old_entries = Vec::new();
     for baseline in baselines {
-        olds.push(Some(objects.root(baseline)?));
+        old_entries.push(Some(objects.root(baseline)?));
     }
-    if olds.is_empty() {
-        olds.push(None);
+    if old_entries.is_empty() {
+        // With no baseline, every file counts as new.
+        old_entries.push(None);
     }
     let uses_gitlab = objects
         .tree(&root.id)?
@@ -74,10 +78,10 @@ pub fn changes(objects: &Objects, tip: &str, baselines: &[Id]) -> Result<Vec<Cha
     let mut walk = Walk {
         objects,
         uses_gitlab,
-        names: 0,
+        names_seen: 0,
         changes: Vec::new(),
     };
-    walk.compare("", Some(root), &olds, 0)?;
+    walk.compare("", Some(root), &old_entries, 0)?;
     Ok(walk.changes)
 }
 
@@ -85,23 +89,24 @@ struct Walk<'a> {
     objects: &'a Objects,
     uses_gitlab: bool,
     /// How many names have been compared. A few small trees can stand for billions of files.
-    names: usize,
+    names_seen: usize,
     changes: Vec<Change>,
 }
 
 impl Walk<'_> {
+    /// Compares what the tip has at `path` with what each baseline has there, and all below it.
     fn compare(
         &mut self,
         path: &str,
         new: Option<Entry>,
-        olds: &[Option<Entry>],
+        old_entries: &[Option<Entry>],
         depth: usize,
     ) -> Result<(), ObjectError> {
-        self.names += 1;
-        if self.names > MAX_NAMES {
+        self.names_seen += 1;
+        if self.names_seen > MAX_NAMES {
             return Err(ObjectError::TooMany("changed files"));
         }
-        if olds.contains(&new) {
+        if old_entries.contains(&new) {
             return Ok(());
         }
         if depth > MAX_DEPTH || path.len() > MAX_PATH {
@@ -109,7 +114,7 @@ impl Walk<'_> {
         }
 
         let after = as_file(&new);
-        if self.defines_ci(path) && olds.iter().all(|old| as_file(old) != after) {
+        if self.defines_ci(path) && old_entries.iter().all(|old| as_file(old) != after) {
             if self.changes.len() == MAX_CHANGES {
                 return Err(ObjectError::TooMany(
                     "changes to CI's definition for one review",
@@ -117,13 +122,13 @@ impl Walk<'_> {
             }
             self.changes.push(Change {
                 path: path.to_owned(),
-                before: olds.first().and_then(as_file),
+                before: old_entries.first().and_then(as_file),
                 after,
             });
         }
 
         let new_tree = self.as_tree(&new)?;
-        let old_trees = olds
+        let old_trees = old_entries
             .iter()
             .map(|old| self.as_tree(old))
             .collect::<Result<Vec<_>, _>>()?;
@@ -135,16 +140,16 @@ impl Walk<'_> {
         for name in names {
             let separator = if path.is_empty() { "" } else { "/" };
             let path = format!("{path}{separator}{}", String::from_utf8_lossy(name));
-            let olds: Vec<_> = old_trees
+            let old_entries: Vec<_> = old_trees
                 .iter()
                 .map(|tree| tree.get(name).cloned())
                 .collect();
-            self.compare(&path, new_tree.get(name).cloned(), &olds, depth + 1)?;
+            self.compare(&path, new_tree.get(name).cloned(), &old_entries, depth + 1)?;
         }
         Ok(())
     }
 
-    /// The content of a folder. Anything else is empty.
+    /// The content of `entry` if it is a folder. Anything else counts as an empty folder.
     fn as_tree(&self, entry: &Option<Entry>) -> Result<Tree, ObjectError> {
         match entry {
             Some(entry) if entry.is_tree() => self.objects.tree(&entry.id),
@@ -162,7 +167,7 @@ impl Walk<'_> {
         // GitLab's definition can include any YAML file of the repository.
         let may_be_included =
             self.uses_gitlab && (name.ends_with(".yml") || name.ends_with(".yaml"));
-        DEFINITIONS.iter().any(overlaps) || NAMES.contains(&name) || may_be_included
+        DEFINITIONS.iter().any(overlaps) || DEFINITION_NAMES.contains(&name) || may_be_included
     }
 }
 
@@ -187,7 +192,8 @@ mod tests {
     use super::*;
     use crate::fence::objects::{Format, Keep};
 
-    /// A real repository, whose branch `base` has a workflow and enough other files for git to send trees as deltas.
+    /// A real repository, whose branch `base` has a workflow, and enough other files for git to
+    /// send trees as deltas.
     struct Repository {
         folder: tempfile::TempDir,
         format: Format,
@@ -199,16 +205,15 @@ mod tests {
                 folder: tempfile::tempdir().unwrap(),
                 format,
             };
+            let hash = match format {
+                Format::Sha1 => "sha1",
+                Format::Sha256 => "sha256",
+            };
             repository.sh(&format!(
-                "git init -q -b work --object-format={}
+                "git init -q -b work --object-format={hash}
                 git config user.name Ada; git config user.email ada@example.com
                 for n in $(seq 20); do echo $n >file$n; done
-                put .github/workflows/ci.yml; commit; git branch base",
-                if format == Format::Sha1 {
-                    "sha1"
-                } else {
-                    "sha256"
-                }
+                put .github/workflows/ci.yml; commit; git branch base"
             ));
             repository
         }
@@ -238,7 +243,9 @@ mod tests {
 
         /// The thin pack that a push of `work` would send.
         fn pushed(&self) -> Bytes {
-            self.sh("printf 'work\\n^base\\n' | git pack-objects -q --revs --thin --delta-base-offset --stdout").into()
+            let script = r"printf 'work\n^base\n' |
+                git pack-objects -q --revs --thin --delta-base-offset --stdout";
+            self.sh(script).into()
         }
 
         fn at_forge(&self) -> Bytes {
@@ -256,13 +263,17 @@ mod tests {
     }
 
     #[test]
-    fn every_way_of_changing_ci_is_found_and_other_changes_are_not() {
+    fn other_changes_are_not_reported() {
+        let repository = Repository::new(Format::Sha1);
+        repository.sh("put src/main.rs; put .github/CODEOWNERS; put config.yml");
+        repository.sh("put docs/.github/workflows/a.yml; commit");
+        assert!(repository.changed_paths().unwrap().is_empty());
+    }
+
+    #[test]
+    fn every_way_of_changing_ci_is_found() {
         let repository = Repository::new(Format::Sha1);
         for (script, expected) in [
-            (
-                "put src/main.rs; put .github/CODEOWNERS; put config.yml; put docs/.github/workflows/a.yml",
-                "",
-            ),
             (
                 "put .github/workflows/ci.yml; commit; put file1",
                 ".github/workflows/ci.yml",
@@ -322,8 +333,10 @@ mod tests {
     fn a_damaged_pack_never_hides_a_change() {
         let repository = Repository::new(Format::Sha1);
         repository.sh("put .github/workflows/ci.yml; commit; put file1; commit");
-        let (pushed, at_forge) = (repository.pushed(), repository.at_forge());
-        let (tip, baselines) = (repository.id("work"), [repository.id("base")]);
+        let pushed = repository.pushed();
+        let at_forge = repository.at_forge();
+        let tip = repository.id("work");
+        let baselines = [repository.id("base")];
         let config = ProptestConfig {
             rng_seed: RngSeed::Fixed(15),
             failure_persistence: None,
@@ -333,10 +346,10 @@ mod tests {
             let mut damaged = pushed.to_vec();
             damaged[at] = byte;
             let mut objects = Objects::new(Format::Sha1, Keep::CommitsAndTrees);
-            let read = objects
-                .add_pack(&Bytes::from(damaged))
-                .and_then(|()| objects.add_pack(&at_forge));
-            if let Ok(found) = read.and_then(|()| changes(&objects, &tip, &baselines)) {
+            if objects.add_pack(&Bytes::from(damaged)).is_ok()
+                && objects.add_pack(&at_forge).is_ok()
+                && let Ok(found) = changes(&objects, &tip, &baselines)
+            {
                 prop_assert_eq!(found.len(), 1);
             }
             Ok(())

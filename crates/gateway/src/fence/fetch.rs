@@ -1,23 +1,28 @@
-//! The requests and replies with which the host reads refs and objects from a forge. gitprotocol-v2(5) has the format.
+//! The requests and replies with which the host reads refs and objects from a forge.
+//! gitprotocol-v2(5) has the format.
 
 use std::collections::BTreeMap;
 
-use super::objects::{Format, Id};
-use super::push::{packet, packet_length};
+use super::objects::{Format, Id, is_id};
+use super::packet::{self, DATA_BAND, DELIMITER, FLUSH, HEADER_LENGTH, PROGRESS_BAND};
 
-const FLUSH: &[u8] = b"0000";
-const DELIMITER: &[u8] = b"0001";
-const DATA_BAND: u8 = 1;
-const PROGRESS_BAND: u8 = 2;
+/// Which files a pack is to have.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Files {
+    /// Only those whose ids are asked for.
+    OnlyNamed,
+    /// Also those below the commits and trees that are asked for.
+    All,
+}
 
 fn request(command: &str, format: Format, arguments: &[String]) -> Vec<u8> {
-    let mut body = packet(format!("command={command}\n").as_bytes());
+    let mut body = packet::encode(format!("command={command}\n").as_bytes());
     if format == Format::Sha256 {
-        body.extend(packet(b"object-format=sha256\n"));
+        body.extend(packet::encode(b"object-format=sha256\n"));
     }
     body.extend_from_slice(DELIMITER);
     for argument in arguments {
-        body.extend(packet(format!("{argument}\n").as_bytes()));
+        body.extend(packet::encode(format!("{argument}\n").as_bytes()));
     }
     body.extend_from_slice(FLUSH);
     body
@@ -31,10 +36,10 @@ pub fn refs_request(format: Format, prefixes: &[&str]) -> Vec<u8> {
     request("ls-refs", format, &arguments)
 }
 
-/// Asks for these objects without their history. With `is_filtered`, the only files sent are those that are named.
-pub fn objects_request(format: Format, wanted: &[Id], is_filtered: bool) -> Vec<u8> {
+/// Asks for the `wanted` objects, without their history.
+pub fn objects_request(format: Format, wanted: &[Id], files: Files) -> Vec<u8> {
     let mut arguments = Vec::from(["no-progress", "ofs-delta", "deepen 1"].map(String::from));
-    if is_filtered {
+    if files == Files::OnlyNamed {
         arguments.push("filter blob:none".into());
     }
     arguments.extend(wanted.iter().map(|id| format!("want {id}")));
@@ -42,7 +47,8 @@ pub fn objects_request(format: Format, wanted: &[Id], is_filtered: bool) -> Vec<
     request("fetch", format, &arguments)
 }
 
-/// The packets of a reply. `None` unless it is whole, since a reply that is cut short would seem to lack refs.
+/// The contents of a reply's packets. Returns `None` unless the reply is whole, since one that is
+/// cut short would seem to lack refs.
 fn packets(mut reply: &[u8]) -> Option<Vec<&[u8]>> {
     let mut all = Vec::new();
     while !reply.starts_with(FLUSH) {
@@ -50,8 +56,9 @@ fn packets(mut reply: &[u8]) -> Option<Vec<&[u8]>> {
             reply = rest;
             continue;
         }
-        let (whole, rest) = reply.split_at_checked(packet_length(reply.first_chunk()?)?)?;
-        all.push(whole.get(4..)?);
+        let length = packet::length(reply.first_chunk()?)?;
+        let (whole, rest) = reply.split_at_checked(length)?;
+        all.push(whole.get(HEADER_LENGTH..)?);
         reply = rest;
     }
     Some(all)
@@ -63,12 +70,17 @@ pub fn read_refs(reply: &[u8]) -> Option<BTreeMap<String, Id>> {
     for line in packets(reply)? {
         let line = String::from_utf8_lossy(line);
         let mut words = line.trim_end_matches('\n').split(' ');
-        let id = words.next().filter(|id| Format::of(id).is_some())?;
-        refs.insert(words.next()?.to_owned(), id.to_ascii_lowercase());
+        let id = words.next()?;
+        let name = words.next()?;
+        if !is_id(id) {
+            return None;
+        }
+        refs.insert(name.to_owned(), id.to_ascii_lowercase());
     }
     Some(refs)
 }
 
+/// Returns the pack in the reply to an [`objects_request`].
 pub fn read_pack(reply: &[u8]) -> Option<Vec<u8>> {
     let packets = packets(reply)?;
     let heading = packets
@@ -92,7 +104,7 @@ mod tests {
     #[test]
     fn a_list_of_refs_is_read_only_if_it_is_whole() {
         let id = "a".repeat(40);
-        let mut reply = packet(format!("{id} refs/heads/main\n").as_bytes());
+        let mut reply = packet::encode(format!("{id} refs/heads/main\n").as_bytes());
         reply.extend_from_slice(FLUSH);
         assert_eq!(read_refs(&reply).unwrap()["refs/heads/main"], id);
         for cut in 0..reply.len() {

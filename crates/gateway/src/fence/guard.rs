@@ -1,8 +1,10 @@
-//! The decisions about a push that depend on stored records or on a person. The gateway has neither.
+//! The decisions about a push that depend on stored records or on a person.
+//!
+//! The gateway has neither, so it asks a [`PushGuard`].
 
 use async_trait::async_trait;
 
-/// Where a sandbox's work started. What CI's definition is there needs no approval.
+/// Where a sandbox's work started. CI's definition as it was there needs no approval.
 #[derive(Debug, Default)]
 pub struct Baseline {
     /// The base branch. With none, the repository's default branch is used.
@@ -21,17 +23,24 @@ pub struct CiFile {
     pub texts: Option<(String, String)>,
 }
 
-/// Answers for one sandbox. Each error is a single line that tells the guest why it was refused and what to do.
+/// One line that tells the guest why its push or pull request is refused, and what to do.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct PushRefusal(pub String);
+
+/// Decides about the pushes and pull requests of one sandbox.
 #[async_trait]
 pub trait PushGuard: Send + Sync {
-    async fn baseline(&self) -> Result<Baseline, String>;
+    async fn baseline(&self) -> Result<Baseline, PushRefusal>;
 
     /// Succeeds if the branch belongs to the sandbox.
-    async fn check_owns(&self, branch: &str) -> Result<(), String>;
+    async fn check_owns(&self, branch: &str) -> Result<(), PushRefusal>;
 
-    /// Gives the sandbox a branch that the forge does not have, unless another has reserved the name.
-    async fn claim(&self, branch: &str) -> Result<(), String>;
+    /// Gives the sandbox a branch that the forge does not have, unless another sandbox has
+    /// reserved the name.
+    async fn claim(&self, branch: &str) -> Result<(), PushRefusal>;
 
-    /// Succeeds if the sandbox's owner has approved exactly these changes. Otherwise the owner is asked.
-    async fn review(&self, branch: &str, files: &[CiFile]) -> Result<(), String>;
+    /// Succeeds if the sandbox's owner has approved exactly these changes. Otherwise the owner is
+    /// asked.
+    async fn review(&self, branch: &str, files: &[CiFile]) -> Result<(), PushRefusal>;
 }

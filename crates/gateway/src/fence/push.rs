@@ -1,16 +1,21 @@
-//! The start of a push over git's smart HTTP, which lists the refs that it changes. gitprotocol-pack(5) has the format.
+//! The start of a push over git's smart HTTP, which lists the refs that it changes.
+//! gitprotocol-pack(5) has the format.
 
-use super::is_chat_branch;
-use super::objects::{Format, Id};
-use crate::quoted;
+use super::objects::{Format, Id, is_id};
+use super::packet::{self, DATA_BAND, FLUSH, HEADER_LENGTH};
+use super::scope::{OutOfScope, is_chat_branch};
+use crate::text::quoted;
 
 const MAX_REFS: usize = 100;
+const MAX_REF_NAME: usize = 512;
+/// How much of a report goes into one packet of a side band.
+const BAND_CHUNK: usize = 32 * 1024;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Push {
     pub updates: Vec<Update>,
-    /// How many bytes the list takes. The pack follows it.
-    pub length: usize,
+    /// How many bytes the list of refs takes. The pack follows it.
+    pub list_length: usize,
     capabilities: Vec<String>,
 }
 
@@ -18,6 +23,7 @@ pub struct Push {
 pub struct Update {
     /// The ref's full name.
     pub name: String,
+    /// The object that the ref is to point to.
     pub new: Id,
 }
 
@@ -31,60 +37,51 @@ impl Update {
     }
 }
 
-fn is_object(word: &str) -> bool {
-    Format::of(word).is_some()
-}
-
-pub(super) fn packet(content: &[u8]) -> Vec<u8> {
-    [format!("{:04x}", content.len() + 4).as_bytes(), content].concat()
-}
-
-/// The length that a packet starts with, which counts these four digits too.
-pub(super) fn packet_length(digits: &[u8; 4]) -> Option<usize> {
-    digits.iter().try_fold(0, |sum, &digit| {
-        Some(16 * sum + char::from(digit).to_digit(16)? as usize)
-    })
-}
-
 impl Push {
-    /// `None` if the list goes on past the end of `bytes`. The error completes "not for …".
-    pub fn read(mut bytes: &[u8]) -> Result<Option<Self>, String> {
-        let (mut push, odd) = (Self::default(), || {
-            "a push that is signed, or not as git sends one".to_owned()
-        });
-        let total = bytes.len();
-        while let Some(digits) = bytes.first_chunk::<4>() {
-            let line = match packet_length(digits) {
-                Some(0) => {
-                    push.length = total - bytes.len() + digits.len();
-                    return Ok(Some(push));
-                }
-                Some(length @ 5..) if length > bytes.len() => break,
-                Some(length @ 5..) => &bytes.split_off(..length).ok_or_else(odd)?[4..],
-                _ => return Err(odd()),
-            };
-            let line =
-                str::from_utf8(line.strip_suffix(b"\n").unwrap_or(line)).map_err(|_| odd())?;
-            let (command, capabilities) = line.split_once('\0').unwrap_or((line, ""));
-            push.capabilities
-                .extend(capabilities.split_whitespace().map(str::to_owned));
-            match command.split(' ').collect::<Vec<_>>()[..] {
-                ["shallow", object] if is_object(object) => {}
-                [old, new, name]
-                    if is_object(old)
-                        && is_object(new)
-                        && name.len() <= 512
-                        && push.updates.len() < MAX_REFS =>
-                {
-                    push.updates.push(Update {
-                        name: name.into(),
-                        new: new.to_ascii_lowercase(),
-                    });
-                }
-                _ => return Err(odd()),
+    /// Reads the list of refs at the start of `body`. Returns `None` if it goes on past the end.
+    pub fn read(body: &[u8]) -> Result<Option<Self>, OutOfScope> {
+        let mut push = Self::default();
+        let mut rest = body;
+        while let Some(header) = rest.first_chunk::<HEADER_LENGTH>() {
+            let length = packet::length(header).ok_or_else(malformed)?;
+            if length == 0 {
+                push.list_length = body.len() - rest.len() + HEADER_LENGTH;
+                return Ok(Some(push));
             }
+            if length <= HEADER_LENGTH {
+                return Err(malformed());
+            }
+            let Some((line, after)) = rest.split_at_checked(length) else {
+                break;
+            };
+            push.read_line(&line[HEADER_LENGTH..])?;
+            rest = after;
         }
         Ok(None)
+    }
+
+    fn read_line(&mut self, line: &[u8]) -> Result<(), OutOfScope> {
+        let line = line.strip_suffix(b"\n").unwrap_or(line);
+        let line = str::from_utf8(line).map_err(|_| malformed())?;
+        let (command, capabilities) = line.split_once('\0').unwrap_or((line, ""));
+        self.capabilities
+            .extend(capabilities.split_whitespace().map(str::to_owned));
+
+        let words: Vec<&str> = command.split(' ').collect();
+        match words[..] {
+            ["shallow", id] if is_id(id) => Ok(()),
+            [old, new, name] if is_id(old) && is_id(new) => {
+                if name.len() > MAX_REF_NAME || self.updates.len() >= MAX_REFS {
+                    return Err(malformed());
+                }
+                self.updates.push(Update {
+                    name: name.into(),
+                    new: new.to_ascii_lowercase(),
+                });
+                Ok(())
+            }
+            _ => Err(malformed()),
+        }
     }
 
     /// The repository's hash function, or `None` if the push changes no ref.
@@ -92,49 +89,64 @@ impl Push {
         Format::of(&self.updates.first()?.new)
     }
 
-    fn has(&self, capability: &str) -> bool {
-        self.capabilities.iter().any(|given| given == capability)
+    fn has_capability(&self, name: &str) -> bool {
+        self.capabilities.iter().any(|given| given == name)
     }
 
-    /// Refuses what no chat may push. The error completes "not for …".
-    pub fn check(&self) -> Result<(), String> {
-        // With one of these, Gitea makes a repository public.
+    /// Refuses what no chat may push.
+    pub fn check(&self) -> Result<(), OutOfScope> {
+        // With a push option, Gitea can be told to make a repository public.
         if self
             .capabilities
             .iter()
             .any(|given| given.contains("push-options"))
         {
-            return Err("push options".into());
+            return Err(OutOfScope::new("push options"));
         }
-        self.updates
-            .iter()
-            .try_for_each(|update| match update.name.strip_prefix("refs/heads/") {
-                _ if update.is_deletion() => Err(format!("deleting {}", quoted(&update.name))),
-                Some(branch) if is_chat_branch(branch) => Ok(()),
-                _ => Err(format!("pushing to {}", quoted(&update.name))),
-            })
+        for update in &self.updates {
+            let name = &update.name;
+            if update.is_deletion() {
+                return Err(OutOfScope::new(format!("deleting {}", quoted(name))));
+            }
+            if !name.strip_prefix("refs/heads/").is_some_and(is_chat_branch) {
+                return Err(OutOfScope::new(format!("pushing to {}", quoted(name))));
+            }
+        }
+        Ok(())
     }
 
-    /// A server's answer that rejects every ref, for git to show with the reason. Of a 403 it shows only the number.
-    pub fn rejection(&self, reason: &str) -> Option<Vec<u8>> {
-        let lines = self
-            .updates
-            .iter()
-            .map(|update| format!("ng {} dormouse: {reason}\n", update.name));
-        let lines = ["unpack ok\n".to_owned()]
-            .into_iter()
-            .chain(lines)
-            .map(|line| packet(line.as_bytes()));
-        let mut report: Vec<u8> = lines.flatten().chain(*b"0000").collect();
-        if self.has("side-band-64k") {
-            report = report
-                .chunks(32 * 1024)
-                .flat_map(|part| packet(&[&[1], part].concat()))
-                .chain(*b"0000")
-                .collect();
+    /// A server's report that rejects every ref, which git shows with the `reason`. Returns `None`
+    /// if the client has asked for no report.
+    pub fn rejection_report(&self, reason: &str) -> Option<Vec<u8>> {
+        if !self.has_capability("report-status") && !self.has_capability("report-status-v2") {
+            return None;
         }
-        (self.has("report-status") || self.has("report-status-v2")).then_some(report)
+        let mut report = packet::encode(b"unpack ok\n");
+        for update in &self.updates {
+            let line = format!("ng {} dormouse: {reason}\n", update.name);
+            report.extend(packet::encode(line.as_bytes()));
+        }
+        report.extend_from_slice(FLUSH);
+
+        if self.has_capability("side-band-64k") {
+            return Some(in_data_band(&report));
+        }
+        Some(report)
     }
+}
+
+fn malformed() -> OutOfScope {
+    OutOfScope::new("a push that is signed, or not as git sends one")
+}
+
+fn in_data_band(data: &[u8]) -> Vec<u8> {
+    let mut packets = Vec::new();
+    for chunk in data.chunks(BAND_CHUNK) {
+        let content = [&[DATA_BAND][..], chunk].concat();
+        packets.extend(packet::encode(&content));
+    }
+    packets.extend_from_slice(FLUSH);
+    packets
 }
 
 #[cfg(test)]
@@ -144,48 +156,67 @@ mod tests {
 
     use super::*;
 
-    fn list(refs: &[(String, bool)]) -> Vec<u8> {
-        let line = |(index, (name, is_deleted)): (usize, &(String, bool))| {
+    /// Names of refs, each with whether it is deleted.
+    fn any_refs() -> impl Strategy<Value = Vec<(String, bool)>> {
+        let name = r"refs/(heads|tags)/(dormouse/|dormouse|)(a|a/b|\.\./main)";
+        prop::collection::vec((name, prop::bool::weighted(0.1)), 1..4)
+    }
+
+    fn encode_list(refs: &[(String, bool)]) -> Vec<u8> {
+        let mut list = Vec::new();
+        for (name, is_deleted) in refs {
+            let old = "a".repeat(40);
             let new = if *is_deleted { "0" } else { "b" }.repeat(40);
-            packet(
-                format!(
-                    "{} {new} {name}{}",
-                    "a".repeat(40),
-                    if index == 0 { "\0 report-status" } else { "" }
-                )
-                .as_bytes(),
-            )
-        };
-        refs.iter()
-            .enumerate()
-            .flat_map(line)
-            .chain(*b"0000")
-            .collect()
+            let capabilities = if list.is_empty() {
+                "\0 report-status"
+            } else {
+                ""
+            };
+            let line = format!("{old} {new} {name}{capabilities}");
+            list.extend(packet::encode(line.as_bytes()));
+        }
+        list.extend_from_slice(FLUSH);
+        list
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(6),
+            failure_persistence: None,
+            ..Default::default()
+        })]
 
         #[test]
-        fn a_list_is_read_only_once_it_is_whole_and_passes_only_if_every_ref_does(
-            refs in prop::collection::vec(("refs/(heads|tags)/(dormouse/|dormouse|)(a|a/b|\\.\\./main)", prop::bool::weighted(0.1)), 1..4),
-        ) {
-            let bytes = list(&refs);
-            for cut in 0..bytes.len() {
-                prop_assert_eq!(Push::read(&bytes[..cut]), Ok(None));
+        fn a_list_is_read_only_once_it_is_whole(refs in any_refs()) {
+            let list = encode_list(&refs);
+            for cut in 0..list.len() {
+                prop_assert_eq!(Push::read(&list[..cut]), Ok(None));
             }
-            let push = Push::read(&[&bytes[..], b"PACK"].concat()).unwrap().unwrap();
-            let fine = refs.iter().all(|(name, is_deleted)| !is_deleted && name.starts_with("refs/heads/dormouse/a"));
-            let read: Vec<_> = push.updates.iter().map(|update| (update.name.clone(), update.is_deletion())).collect();
-            prop_assert_eq!((read, push.length, push.check().is_ok()), (refs, bytes.len(), fine));
+
+            let push = Push::read(&[&list[..], b"PACK"].concat()).unwrap().unwrap();
+            let updates = push.updates.iter();
+            let read: Vec<_> = updates.map(|one| (one.name.clone(), one.is_deletion())).collect();
+            prop_assert_eq!(read, refs);
+            prop_assert_eq!(push.list_length, list.len());
         }
 
         #[test]
-        fn a_damaged_list_never_names_another_branch_and_passes(at in 0..120usize, byte: u8) {
-            let mut bytes = list(&[("refs/heads/dormouse/a".into(), false)]);
-            bytes[at] = byte;
-            if let Ok(Some(push)) = Push::read(&bytes) && push.check().is_ok() {
-                prop_assert!(push.updates.iter().all(|update| update.name.starts_with("refs/heads/dormouse/")));
+        fn a_list_passes_only_if_every_ref_does(refs in any_refs()) {
+            let push = Push::read(&encode_list(&refs)).unwrap().unwrap();
+            let is_allowed = refs.iter().all(|(name, is_deleted)| {
+                !is_deleted && name.starts_with("refs/heads/dormouse/a")
+            });
+            prop_assert_eq!(push.check().is_ok(), is_allowed);
+        }
+
+        #[test]
+        fn a_damaged_list_that_passes_names_no_other_branch(at in 0..120usize, byte: u8) {
+            let mut list = encode_list(&[("refs/heads/dormouse/a".into(), false)]);
+            list[at] = byte;
+            if let Ok(Some(push)) = Push::read(&list) && push.check().is_ok() {
+                for update in &push.updates {
+                    prop_assert!(update.name.starts_with("refs/heads/dormouse/"));
+                }
             }
         }
     }

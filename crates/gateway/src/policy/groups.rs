@@ -4,35 +4,30 @@ use std::collections::BTreeMap;
 
 use tokio::sync::OnceCell;
 
-use super::rule::{Rule, Target};
-use crate::{Error, quoted};
+use super::rule::{Rule, Target, check_group_name};
+use crate::Error;
 
 /// The group that always exists, with the hosts that this machine's own package tools use.
-pub const PACKAGES: &str = "packages";
+const PACKAGES: &str = "packages";
 
 #[derive(Default)]
 pub struct Groups {
-    named: BTreeMap<String, Vec<Rule>>,
+    configured: BTreeMap<String, Vec<Rule>>,
     find_packages: Option<fn() -> Vec<Rule>>,
-    packages: OnceCell<Vec<Rule>>,
+    found_packages: OnceCell<Vec<Rule>>,
 }
 
-pub(super) fn check_name(name: &str) -> Result<(), Error> {
-    let fits = (1..=63).contains(&name.len())
-        && name.bytes().all(|byte| {
-            byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_".contains(&byte)
-        });
-    let invalid = || {
-        format!(
-            "{} cannot name a group; use small letters, digits, `-` and `_`",
-            quoted(name)
-        )
-    };
-    fits.then_some(()).ok_or_else(|| Error::Invalid(invalid()))
+/// Rules with each group's members in its place.
+#[derive(Default)]
+pub(super) struct Expanded {
+    pub rules: Vec<Rule>,
+    /// The name of a group that the rules used and that does not exist.
+    pub missing_group: Option<String>,
 }
 
 impl Groups {
-    /// `find_packages` may block, and is called at the first use of [`PACKAGES`].
+    /// `find_packages` lists the hosts of the group `packages`. It may block, and is called when
+    /// that group is first used.
     pub fn new(find_packages: fn() -> Vec<Rule>) -> Self {
         Self {
             find_packages: Some(find_packages),
@@ -40,74 +35,93 @@ impl Groups {
         }
     }
 
-    /// Members are as [`Rule::parse_hosts`] gives them.
+    /// Adds `members`, as [`Rule::parse_hosts`] gives them, to a new or existing group.
     pub fn add(&mut self, name: &str, members: Vec<Rule>) -> Result<(), Error> {
-        check_name(name).map(|()| self.named.entry(name.into()).or_default().extend(members))
+        check_group_name(name)?;
+        self.configured
+            .entry(name.into())
+            .or_default()
+            .extend(members);
+        Ok(())
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        std::iter::once(PACKAGES).chain(
-            self.named
-                .keys()
-                .map(String::as_str)
-                .filter(|&name| name != PACKAGES),
-        )
+        let configured = self.configured.keys().map(String::as_str);
+        std::iter::once(PACKAGES).chain(configured.filter(|&name| name != PACKAGES))
     }
 
+    /// The members of a group, or `None` if it does not exist.
     pub async fn members(&self, name: &str) -> Option<Vec<Rule>> {
-        let named = self.named.get(name).cloned();
+        let configured = self.configured.get(name).cloned();
         if name != PACKAGES {
-            return named;
+            return configured;
         }
         let find = self.find_packages.unwrap_or(Vec::new);
         let found = self
-            .packages
-            .get_or_init(async || tokio::task::spawn_blocking(find).await.unwrap_or_default());
-        Some([found.await.clone(), named.unwrap_or_default()].concat())
+            .found_packages
+            .get_or_init(|| find_in_background(find))
+            .await;
+
+        let mut members = found.clone();
+        members.extend(configured.unwrap_or_default());
+        Some(members)
     }
 
-    /// A user's rule. A group must exist, and its name needs no `@`.
+    /// Parses a user's rule. A group must exist, and its name needs no `@`.
     pub fn parse(&self, text: &str) -> Result<Rule, Error> {
         let mut rule: Rule = text.parse()?;
-        let exists = |name: &str| self.names().any(|known| known == name);
         match &rule.target {
-            Target::Hosts(hosts) if exists(&hosts.to_string()) => {
-                rule.target = Target::Group(hosts.to_string())
+            Target::Hosts(hosts) if self.has(&hosts.to_string()) => {
+                rule.target = Target::Group(hosts.to_string());
             }
-            Target::Group(name) if !exists(name) => {
+            Target::Group(name) if !self.has(name) => {
                 let known = self.names().collect::<Vec<_>>().join(", ");
-                return Err(Error::Invalid(format!(
-                    "there is no group `{name}`; this server has: {known}"
-                )));
+                let reason = format!("there is no group `{name}`; this server has: {known}");
+                return Err(Error::Invalid(reason));
             }
             _ => {}
         }
         Ok(rule)
     }
 
-    /// The same, for a list in which a method or a path would mean nothing.
+    /// Parses a user's rule for a list in which a method or a path would mean nothing.
     pub fn parse_hosts(&self, text: &str) -> Result<Rule, Error> {
-        self.parse(text)?.only_hosts()
+        self.parse(text)?.require_only_hosts()
     }
 
-    /// The rules with each group's members in its place, and the name of a group that does not exist, if there is one.
-    pub(super) async fn expand(&self, rules: &[Rule]) -> (Vec<Rule>, Option<String>) {
-        let (mut plain, mut missing) = (Vec::new(), None);
+    fn has(&self, name: &str) -> bool {
+        self.names().any(|known| known == name)
+    }
+
+    pub(super) async fn expand(&self, rules: &[Rule]) -> Expanded {
+        let mut expanded = Expanded::default();
         for rule in rules {
             let Target::Group(name) = &rule.target else {
-                plain.push(rule.clone());
+                expanded.rules.push(rule.clone());
                 continue;
             };
-            let stand_in = |member: Rule| Rule {
-                target: member.target,
-                ports: member.ports.or(rule.ports),
-                ..rule.clone()
+            let Some(members) = self.members(name).await else {
+                expanded.missing_group = Some(name.clone());
+                continue;
             };
-            match self.members(name).await {
-                Some(members) => plain.extend(members.into_iter().map(stand_in)),
-                None => missing = Some(name.clone()),
+            for member in members {
+                expanded.rules.push(Rule {
+                    target: member.target,
+                    ports: member.ports.or(rule.ports),
+                    ..rule.clone()
+                });
             }
         }
-        (plain, missing)
+        expanded
+    }
+}
+
+async fn find_in_background(find: fn() -> Vec<Rule>) -> Vec<Rule> {
+    match tokio::task::spawn_blocking(find).await {
+        Ok(hosts) => hosts,
+        Err(error) => {
+            tracing::warn!(%error, "cannot find the hosts of this machine's package tools");
+            Vec::new()
+        }
     }
 }

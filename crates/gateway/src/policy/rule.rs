@@ -7,14 +7,18 @@ use std::str::FromStr;
 use hyper::Method;
 use ipnet::IpNet;
 
-use super::path::PathPattern;
-use crate::{Error, Host, HostPattern, quoted, stored_as_text};
+use super::path::{Path, PathPattern};
+use crate::text::{quoted, stored_as_text};
+use crate::{Error, Host, HostPattern};
 
 const MAX_RULE: usize = 1024;
+const MAX_GROUP_NAME: usize = 63;
+/// How many bits come before the IPv4 address in an IPv6 address such as `::ffff:10.0.0.0`.
+const IPV4_MAPPED_PREFIX: u8 = 96;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Rule {
-    /// None means all.
+    /// The methods that the rule is for. An empty list means all methods.
     pub(crate) methods: Vec<Method>,
     pub(crate) target: Target,
     pub(crate) ports: Option<Ports>,
@@ -29,7 +33,7 @@ pub(crate) enum Target {
     Group(String),
 }
 
-/// `443`, `8000-8100` or `*`.
+/// A range of ports, written as `443`, `8000-8100` or `*`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Ports {
     pub first: u16,
@@ -61,9 +65,11 @@ impl FromStr for Ports {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
+        if text.trim() == "*" {
+            return Ok(Self::ALL);
+        }
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         match (first.trim().parse(), last.trim().parse()) {
-            _ if text.trim() == "*" => Ok(Self::ALL),
             (Ok(first @ 1..), Ok(last)) if first <= last => Ok(Self { first, last }),
             _ => Err(Error::Invalid(format!(
                 "{} is not a port; write `443`, `8000-8100` or `*`",
@@ -103,44 +109,44 @@ impl Rule {
         }
     }
 
-    /// A rule with no method, path or group.
+    /// Parses a rule that may have no method, path or group.
     pub fn parse_hosts(text: &str) -> Result<Self, Error> {
-        match text.parse::<Self>()? {
-            Self {
-                target: Target::Group(_),
-                ..
-            } => Err(Error::Invalid("a group cannot stand here".into())),
-            rule => rule.only_hosts(),
+        let rule: Self = text.parse()?;
+        if matches!(rule.target, Target::Group(_)) {
+            return Err(Error::Invalid("a group cannot stand here".into()));
         }
+        rule.require_only_hosts()
     }
 
-    pub(super) fn only_hosts(self) -> Result<Self, Error> {
-        let invalid = || {
-            Error::Invalid(format!(
-                "only hosts and ports can stand here, and `{self}` has a method or a path"
-            ))
-        };
+    pub(super) fn require_only_hosts(self) -> Result<Self, Error> {
         if self.is_for_requests() {
-            Err(invalid())
-        } else {
-            Ok(self)
+            return Err(Error::Invalid(format!(
+                "only hosts and ports can stand here, and `{self}` has a method or a path"
+            )));
         }
+        Ok(self)
     }
 
-    /// Unless it is there.
+    /// Adds the rule to `rules`, unless it is there already.
     pub fn add_to(&self, rules: &mut Vec<Self>) {
         if !rules.contains(self) {
             rules.push(self.clone());
         }
     }
 
-    /// Whether only a request, and not its connection, can show that it applies.
+    /// Whether only a request, and not its connection, can show that the rule applies.
     pub fn is_for_requests(&self) -> bool {
         !self.methods.is_empty() || self.path.is_some()
     }
 
-    /// A range covers addresses alone. To try it on a name would take a look-up of a name that may be refused.
-    pub(crate) fn covers(&self, host: &Host) -> bool {
+    /// Whether the rule is for this host and port, where naming no port means all ports.
+    pub(crate) fn covers(&self, host: &Host, port: u16) -> bool {
+        self.ports.is_none_or(|ports| ports.contains(port)) && self.covers_host(host)
+    }
+
+    /// A range covers only addresses. Trying it on a name would take a lookup of a name that may
+    /// be refused.
+    pub(super) fn covers_host(&self, host: &Host) -> bool {
         match &self.target {
             Target::Hosts(pattern) => pattern.matches(host),
             Target::Range(range) => host
@@ -150,11 +156,51 @@ impl Rule {
         }
     }
 
-    pub(crate) fn covers_method(&self, method: &Method) -> bool {
+    /// Whether the rule is for this request, however a server reads its path.
+    pub(super) fn surely_matches(&self, method: &Method, path: &Path) -> bool {
+        self.covers_method(method)
+            && self
+                .path
+                .as_ref()
+                .is_none_or(|pattern| pattern.surely_matches(path))
+    }
+
+    /// Whether the rule is for this request, as some server might read its path.
+    pub(super) fn may_match(&self, method: &Method, path: &Path) -> bool {
+        self.covers_method(method)
+            && self
+                .path
+                .as_ref()
+                .is_none_or(|pattern| pattern.may_match(path))
+    }
+
+    fn covers_method(&self, method: &Method) -> bool {
         self.methods.is_empty()
             || self.methods.contains(method)
             || (method == Method::HEAD && self.methods.contains(&Method::GET))
     }
+
+    /// Whether the path would be read back as the length of a range, as in `192.0.2.1/24`.
+    fn has_path_like_a_range(&self) -> bool {
+        let (Target::Hosts(HostPattern::Exact(host)), Some(path)) = (&self.target, &self.path)
+        else {
+            return false;
+        };
+        let starts_with_digit =
+            path.to_string()[1..].starts_with(|first: char| first.is_ascii_digit());
+        host.address().is_some() && starts_with_digit
+    }
+}
+
+pub(super) fn check_group_name(name: &str) -> Result<(), Error> {
+    let is_allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_');
+    if (1..=MAX_GROUP_NAME).contains(&name.len()) && name.bytes().all(is_allowed) {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "{} cannot name a group; use small letters, digits, `-` and `_`",
+        quoted(name)
+    )))
 }
 
 impl FromStr for Rule {
@@ -162,94 +208,122 @@ impl FromStr for Rule {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let text = text.trim();
-        let invalid = |why: &str| Error::Invalid(format!("{} is not a rule: {why}", quoted(text)));
         if text.len() > MAX_RULE {
-            return Err(invalid(&format!("it is over {MAX_RULE} bytes")));
+            return Err(not_a_rule(text, format!("it is over {MAX_RULE} bytes")));
         }
         if text.contains("://") {
-            return Err(invalid(
-                "write it with no scheme, as `example.com` or `example.com:80/path`",
-            ));
+            let advice = "write it with no scheme, as `example.com` or `example.com:80/path`";
+            return Err(not_a_rule(text, advice));
         }
-        let (methods, rest) = match text.split_once(char::is_whitespace) {
-            None => (Some(Vec::new()), text),
-            Some((methods, rest)) => (methods.split('|').map(method).collect(), rest.trim_start()),
+
+        let Some((methods, rest)) = split_methods(text) else {
+            let advice = "only methods, such as `GET|POST`, can stand before a space";
+            return Err(not_a_rule(text, advice));
         };
-        let methods = methods
-            .ok_or_else(|| invalid("only methods, such as `GET|POST`, can stand before a space"))?;
-        let (target, rest) = target(rest)?;
-        let (ports, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        let (target, rest) = split_target(rest)?;
+        let (ports, path) = split_before(rest, &['/']);
         let ports = match ports.strip_prefix(':') {
             Some(ports) => Some(ports.parse()?),
             None if ports.is_empty() => None,
-            None => return Err(invalid("only `:PORT` and `/PATH` can follow the host")),
+            None => {
+                return Err(not_a_rule(
+                    text,
+                    "only `:PORT` and `/PATH` can follow the host",
+                ));
+            }
         };
+        let path = PathPattern::parse(path).map_err(|error| not_a_rule(text, error))?;
         Ok(Self {
             methods,
             target,
             ports,
-            path: PathPattern::parse(path).map_err(invalid)?,
+            path,
         })
     }
 }
 
-fn method(word: &str) -> Option<Method> {
-    let word = word.to_ascii_uppercase();
-    word.parse()
-        .ok()
-        .filter(|_| word.bytes().all(|byte| byte.is_ascii_uppercase()))
+fn not_a_rule(text: &str, reason: impl fmt::Display) -> Error {
+    Error::Invalid(format!("{} is not a rule: {reason}", quoted(text)))
 }
 
-/// The target that `text` starts with, and the rest.
-fn target(text: &str) -> Result<(Target, &str), Error> {
-    let end = |text: &str, marks: &[char]| text.find(marks).unwrap_or(text.len());
-    let (head, rest) = text.split_at(match text.find(']') {
-        Some(bracket) if text.starts_with('[') => bracket + 1,
-        _ if text[..end(text, &['/'])].parse::<Ipv6Addr>().is_ok() => end(text, &['/']),
-        _ => end(text, &[':', '/']),
-    });
-    if let Some(group) = head.strip_prefix('@') {
-        return super::groups::check_name(group).map(|()| (Target::Group(group.into()), rest));
-    }
-    let address = head.trim_matches(['[', ']']).parse::<IpAddr>().ok();
-    let bits = rest
-        .strip_prefix('/')
-        .map(|after| after.split_at(end(after, &[':', '/'])));
-    match address.zip(
-        bits.filter(|(bits, _)| !bits.is_empty() && bits.bytes().all(|byte| byte.is_ascii_digit())),
-    ) {
-        None => Ok((Target::Hosts(head.parse()?), rest)),
-        Some((address, (bits, rest))) => {
-            // Addresses are compared as IPv4 where they can be, so `::ffff:10.0.0.0/104` must be too.
-            let spare = if address == address.to_canonical() {
-                0
-            } else {
-                96
-            };
-            let bits = bits
-                .parse::<u8>()
-                .ok()
-                .and_then(|bits| bits.checked_sub(spare));
-            let range = bits.and_then(|bits| IpNet::new(address.to_canonical(), bits).ok());
-            let invalid =
-                || Error::Invalid(format!("{} is not a range of addresses", quoted(text)));
-            Ok((Target::Range(range.ok_or_else(invalid)?.trunc()), rest))
+/// Splits `text` before the first of `marks`, or at its end.
+fn split_before<'a>(text: &'a str, marks: &[char]) -> (&'a str, &'a str) {
+    text.split_at(text.find(marks).unwrap_or(text.len()))
+}
+
+/// Returns the methods that `text` starts with, and the rest. It is `None` if they are malformed.
+fn split_methods(text: &str) -> Option<(Vec<Method>, &str)> {
+    let Some((words, rest)) = text.split_once(char::is_whitespace) else {
+        return Some((Vec::new(), text));
+    };
+    let mut methods = Vec::new();
+    for word in words.split('|') {
+        if !word.bytes().all(|byte| byte.is_ascii_alphabetic()) {
+            return None;
         }
+        methods.push(word.to_ascii_uppercase().parse::<Method>().ok()?);
     }
+    Some((methods, rest.trim_start()))
+}
+
+/// Returns the target that `text` starts with, and the rest.
+fn split_target(text: &str) -> Result<(Target, &str), Error> {
+    let (host, rest) = split_host(text);
+    if let Some(group) = host.strip_prefix('@') {
+        check_group_name(group)?;
+        return Ok((Target::Group(group.into()), rest));
+    }
+    if let Ok(address) = host.trim_matches(['[', ']']).parse::<IpAddr>()
+        && let Some((digits, rest)) = split_prefix_length(rest)
+    {
+        let Some(range) = address_range(address, digits) else {
+            let reason = format!("{} is not a range of addresses", quoted(text));
+            return Err(Error::Invalid(reason));
+        };
+        return Ok((Target::Range(range), rest));
+    }
+    Ok((Target::Hosts(host.parse()?), rest))
+}
+
+/// Splits `text` after its host, which may be an IPv6 address with or without brackets.
+fn split_host(text: &str) -> (&str, &str) {
+    if text.starts_with('[')
+        && let Some(bracket) = text.find(']')
+    {
+        return text.split_at(bracket + 1);
+    }
+    let (before_path, path) = split_before(text, &['/']);
+    if before_path.parse::<Ipv6Addr>().is_ok() {
+        return (before_path, path);
+    }
+    split_before(text, &[':', '/'])
+}
+
+/// Returns the digits of a leading `/24` or the like, and the rest.
+fn split_prefix_length(text: &str) -> Option<(&str, &str)> {
+    let (digits, rest) = split_before(text.strip_prefix('/')?, &[':', '/']);
+    if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    Some((digits, rest))
+}
+
+fn address_range(address: IpAddr, prefix_length: &str) -> Option<IpNet> {
+    let mut prefix_length: u8 = prefix_length.parse().ok()?;
+    // Addresses are compared as IPv4 where they can be, so `::ffff:10.0.0.0/104` must be too.
+    let canonical = address.to_canonical();
+    if canonical != address {
+        prefix_length = prefix_length.checked_sub(IPV4_MAPPED_PREFIX)?;
+    }
+    let range = IpNet::new(canonical, prefix_length).ok()?;
+    Some(range.trunc())
 }
 
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.methods.is_empty() {
-            write!(
-                f,
-                "{} ",
-                self.methods
-                    .iter()
-                    .map(Method::as_str)
-                    .collect::<Vec<_>>()
-                    .join("|")
-            )?;
+            let methods: Vec<&str> = self.methods.iter().map(Method::as_str).collect();
+            write!(f, "{} ", methods.join("|"))?;
         }
         match &self.target {
             Target::Hosts(HostPattern::Exact(host)) => f.write_str(&host.bracketed())?,
@@ -257,18 +331,16 @@ impl fmt::Display for Rule {
             Target::Range(range) => write!(f, "{range}")?,
             Target::Group(name) => write!(f, "@{name}")?,
         }
-        match (self.ports, &self.path, &self.target) {
-            (Some(ports), ..) => write!(f, ":{ports}")?,
-            // Else a path of digits would read back as the length of a range.
-            (None, Some(path), Target::Hosts(HostPattern::Exact(host)))
-                if host.address().is_some()
-                    && path.to_string()[1..].starts_with(|first: char| first.is_ascii_digit()) =>
-            {
-                f.write_str("/")?;
-            }
-            _ => {}
+        if let Some(ports) = self.ports {
+            write!(f, ":{ports}")?;
+        } else if self.has_path_like_a_range() {
+            // With two slashes before it, it is read as a path.
+            f.write_str("/")?;
         }
-        self.path.iter().try_for_each(|path| write!(f, "{path}"))
+        if let Some(path) = &self.path {
+            write!(f, "{path}")?;
+        }
+        Ok(())
     }
 }
 
@@ -297,6 +369,10 @@ mod tests {
         ] {
             assert_eq!(text.parse::<Rule>().unwrap().to_string(), stored);
         }
+    }
+
+    #[test]
+    fn a_malformed_rule_is_refused_with_its_cause() {
         for (text, cause) in [
             ("https://example.com", "no scheme"),
             ("example.com:0", "not a port"),
@@ -314,11 +390,16 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 4000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            cases: 4000,
+            rng_seed: RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
 
         #[test]
         fn a_rule_reads_back_as_it_was_stored(
-            text in "(GET |a\\|b )?([*@a-c0-9.:\\[\\]é-]{0,6}|1.2.3.4|::1|\\[::2\\])(/[0-9]{0,2})?(:[0-9*-]{1,3})?[/a1*%é:]{0,5}"
+            text in "(GET |a\\|b )?([*@a-c0-9.:\\[\\]é-]{0,6}|1.2.3.4|::1|\\[::2\\])\
+                     (/[0-9]{0,2})?(:[0-9*-]{1,3})?[/a1*%é:]{0,5}"
         ) {
             if let Ok(rule) = text.parse::<Rule>() {
                 prop_assert_eq!(rule.to_string().parse::<Rule>().unwrap(), rule);

@@ -3,96 +3,117 @@
 use std::io;
 
 use bytes::{BufMut, Bytes, BytesMut};
+use dormouse_redact::Scrubber;
 use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
-use percent_encoding::{AsciiSet, CONTROLS};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::inflate::Inflater;
-use crate::secrets::Scrubber;
 
-const PREFIX: usize = 5;
+/// A message starts with a byte that says whether it is compressed, and four for its length.
+const PREFIX_LENGTH: usize = 5;
+const UNCOMPRESSED: u8 = 0;
 /// A compressed message has to be held whole, since its new length goes before it.
 const MAX_COMPRESSED: usize = 1 << 20;
 
-/// Its clients show no body, only these.
+const PERMISSION_DENIED: u32 = 7;
+const RESOURCE_EXHAUSTED: u32 = 8;
+const UNAVAILABLE: u32 = 14;
+const ESCAPED_IN_MESSAGE: &AsciiSet = &CONTROLS.add(b'%');
+
+/// Puts a refusal into gRPC's headers, since its clients show no body.
 pub fn explain(headers: &mut HeaderMap, status: StatusCode, text: &str) {
-    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
     let code = match status.as_u16() {
-        429 => 8,
-        500.. => 14,
-        _ => 7,
+        429 => RESOURCE_EXHAUSTED,
+        500.. => UNAVAILABLE,
+        _ => PERMISSION_DENIED,
     };
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
     headers.insert("grpc-status", code.into());
-    if let Ok(text) = percent_encoding::utf8_percent_encode(text, ESCAPED)
-        .to_string()
-        .try_into()
-    {
-        headers.insert("grpc-message", text);
+
+    let message = utf8_percent_encode(text, ESCAPED_IN_MESSAGE).to_string();
+    if let Ok(message) = HeaderValue::try_from(message) {
+        headers.insert("grpc-message", message);
     }
 }
 
 /// Scrubs a reply message by message, so that the end of one never waits for the next.
-pub struct Messages {
+pub struct MessageScrubber {
+    /// The reply's `grpc-encoding`.
     coding: String,
-    /// The current message's prefix, and all of it if it is compressed.
+    /// The current message's prefix, followed by its content so far if it is compressed.
     held: BytesMut,
-    left: usize,
+    /// How many bytes of the current message are still to come.
+    remaining: usize,
 }
 
-impl Messages {
+impl MessageScrubber {
     pub fn new(coding: String) -> Self {
         Self {
             coding,
             held: BytesMut::new(),
-            left: 0,
+            remaining: 0,
         }
     }
 
-    /// Takes some of `input`. The scrubber must keep lengths.
+    /// Takes some of `input`, and returns what can be passed on. `scrubber` must keep lengths.
     pub fn step(&mut self, input: &mut Bytes, scrubber: &mut Scrubber) -> io::Result<Bytes> {
-        let too_large = || {
-            io::Error::other(
-                "a compressed gRPC message is over 1 MiB, and cannot be checked for secrets",
-            )
-        };
         let mut out = BytesMut::new();
-        if self.held.len() < PREFIX {
-            self.held
-                .put(input.split_to(input.len().min(PREFIX - self.held.len())));
-            let [compressed, a, b, c, d] = self.held[..] else {
+        if self.held.len() < PREFIX_LENGTH {
+            let missing = PREFIX_LENGTH - self.held.len();
+            self.held.put(take_up_to(input, missing));
+            let [flag, a, b, c, d] = self.held[..] else {
                 return Ok(Bytes::new());
             };
-            self.left = u32::from_be_bytes([a, b, c, d]) as usize;
-            match compressed {
-                0 => out.put_slice(&self.held),
-                _ if self.left > MAX_COMPRESSED => return Err(too_large()),
-                _ => {}
+            self.remaining = u32::from_be_bytes([a, b, c, d]) as usize;
+            if flag == UNCOMPRESSED {
+                out.put_slice(&self.held);
+            } else if self.remaining > MAX_COMPRESSED {
+                return Err(too_large());
             }
         }
-        let piece = input.split_to(input.len().min(self.left));
-        self.left -= piece.len();
-        match self.held[0] {
-            0 => out.put(scrubber.push(piece, self.left == 0)),
-            _ => self.held.put(piece),
+
+        let piece = take_up_to(input, self.remaining);
+        self.remaining -= piece.len();
+        let is_compressed = self.held[0] != UNCOMPRESSED;
+        if self.remaining > 0 {
+            if is_compressed {
+                self.held.put(piece);
+            } else {
+                out.put(scrubber.push(piece));
+            }
+            return Ok(out.freeze());
         }
-        let message = if self.left == 0 {
-            std::mem::take(&mut self.held)
+
+        let mut message = std::mem::take(&mut self.held);
+        if is_compressed {
+            message.put(piece);
+            let content = self.inflate(message.freeze().slice(PREFIX_LENGTH..))?;
+            out.put_u8(UNCOMPRESSED);
+            out.put_u32(u32::try_from(content.len()).map_err(|_| too_large())?);
+            out.put(scrubber.finish(content));
         } else {
-            BytesMut::new()
-        };
-        if let Some(1..) = message.first() {
-            let inflater = Inflater::for_coding(&self.coding);
-            let inflater = inflater.ok_or_else(|| {
-                io::Error::other("a gRPC message is compressed in an unknown way")
-            })?;
-            let plain = inflater
-                .all(message.freeze().slice(PREFIX..), MAX_COMPRESSED)?
-                .ok_or_else(too_large)?;
-            out.put_u8(0);
-            out.put_u32(plain.len().try_into().map_err(|_| too_large())?);
-            out.put(scrubber.push(plain, true));
+            out.put(scrubber.finish(piece));
         }
         Ok(out.freeze())
     }
+
+    fn inflate(&self, compressed: Bytes) -> io::Result<Bytes> {
+        let Some(inflater) = Inflater::for_coding(&self.coding) else {
+            return Err(io::Error::other(
+                "a gRPC message is compressed in an unknown way",
+            ));
+        };
+        inflater
+            .inflate_all(compressed, MAX_COMPRESSED)?
+            .ok_or_else(too_large)
+    }
+}
+
+fn take_up_to(input: &mut Bytes, limit: usize) -> Bytes {
+    input.split_to(input.len().min(limit))
+}
+
+fn too_large() -> io::Error {
+    io::Error::other("a compressed gRPC message is over 1 MiB, and cannot be checked for secrets")
 }

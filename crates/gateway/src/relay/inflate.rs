@@ -1,4 +1,4 @@
-//! Undoes a body's compression a little at a time, so that a small body cannot swell into a large buffer.
+//! Decompresses a body in steps, so that a small body cannot swell into a large buffer.
 
 use std::io::{self, Write};
 
@@ -19,7 +19,7 @@ impl Inflater {
         }
     }
 
-    /// Takes some of `input`, and gives all that this much holds: a few times 32 KiB at most.
+    /// Takes some of `input`, and returns what it inflates to: a few times 32 KiB at most.
     pub fn step(&mut self, input: &mut Bytes) -> io::Result<Bytes> {
         let writer: &mut dyn Write = match self {
             Self::Gzip(decoder) => decoder,
@@ -30,34 +30,36 @@ impl Inflater {
             taken => input.advance(taken),
         }
         writer.flush()?;
-        Ok(self.take())
+        Ok(self.take_output())
     }
 
+    /// Checks that the compressed data has ended properly, and returns the last of the output.
     pub fn finish(&mut self) -> io::Result<Bytes> {
         match self {
             Self::Gzip(decoder) => decoder.try_finish()?,
             Self::Zlib(decoder) => decoder.try_finish()?,
         }
-        Ok(self.take())
+        Ok(self.take_output())
     }
 
-    fn take(&mut self) -> Bytes {
-        Bytes::from(std::mem::take(match self {
+    fn take_output(&mut self) -> Bytes {
+        let output = match self {
             Self::Gzip(decoder) => decoder.get_mut(),
             Self::Zlib(decoder) => decoder.get_mut(),
-        }))
+        };
+        Bytes::from(std::mem::take(output))
     }
 
-    /// `None` if it is over `limit` bytes.
-    pub fn all(mut self, mut input: Bytes, limit: usize) -> io::Result<Option<Bytes>> {
-        let mut plain = Vec::new();
+    /// Inflates all of `input`. Returns `None` if that makes over `limit` bytes.
+    pub fn inflate_all(mut self, mut input: Bytes, limit: usize) -> io::Result<Option<Bytes>> {
+        let mut output = Vec::new();
         while !input.is_empty() {
-            plain.extend_from_slice(&self.step(&mut input)?);
-            if plain.len() > limit {
+            output.extend_from_slice(&self.step(&mut input)?);
+            if output.len() > limit {
                 return Ok(None);
             }
         }
-        plain.extend_from_slice(&self.finish()?);
-        Ok(Some(plain.into()))
+        output.extend_from_slice(&self.finish()?);
+        Ok(Some(output.into()))
     }
 }

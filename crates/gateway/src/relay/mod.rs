@@ -1,292 +1,256 @@
-//! Relays a guest's HTTP requests to one host: each is judged, given its secrets, sent, and its reply cleaned.
-//! Bodies stream in both directions.
+//! Relays a guest's HTTP requests to one host. Bodies stream in both directions.
+//!
+//! A request comes from `server`, is checked and given its secrets in `request`, and is sent by
+//! `pool`. Its reply is scrubbed of secrets in `scrub_head` and `scrub_body`.
 
 mod body;
-mod echo;
+mod download;
+mod exchange;
 mod fenced;
 mod grpc;
 mod heads;
 mod inflate;
 mod pool;
+mod request;
+mod scrub_body;
+mod scrub_head;
 mod server;
+mod upgrade;
+mod upload;
 mod websocket;
 
-use std::io;
-use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use bytes::Bytes;
-use hyper::body::Body as _;
-use hyper::header::{SET_COOKIE, UPGRADE};
+use hyper::body::{Body as _, Incoming};
+use hyper::header::{CONTENT_TYPE, HeaderValue, SET_COOKIE};
 use hyper::upgrade::OnUpgrade;
-use hyper::{Request, Response, StatusCode, Version};
-use hyper_util::rt::TokioIo;
+use hyper::{Request, Response, StatusCode};
+use parking_lot::Mutex;
 
-use self::body::{Body, Download, Exchange, Upload};
-use self::fenced::Stopped;
-use self::heads::Upgrade;
-use self::pool::Pool;
-use self::server::{Reply, Sent, Server};
-pub use self::server::{refuse, unreadable};
-use crate::audit::{Record, clip};
+use self::body::{Body, Reply};
+use self::download::Download;
+use self::exchange::Exchange;
+use self::fenced::Rejection;
+use self::pool::{Checkout, Pool};
+use self::request::ReplyRules;
+use self::server::{GuestBody, Server};
+pub use self::server::{refusal_of_unreadable, refuse};
+use self::upgrade::Upgraded;
+use self::upload::Upload;
+use crate::Io;
+use crate::audit::{Kind, Record, truncate};
 use crate::connection::Connection;
-use crate::policy::Access;
 use crate::refusal::Refusal;
-use crate::secrets::{self, Echoes};
-use crate::tap::{Meter, Tap};
-use crate::{Fence, Io, lock};
+use crate::sniff::HttpVersion;
 
-/// How the guest's requests reach us.
+/// How the guest's requests reach the gateway. Only those over [`Transport::Tls`] get secrets.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Transport {
-    /// A request that the guest was willing to send like this gets no secret.
     Clear,
-    /// Nor does one whose TLS named no server.
+    /// TLS whose hello named no server.
     NamelessTls,
     Tls,
 }
 
-type Upgraded = Pin<Box<dyn Future<Output = io::Result<()>> + Send>>;
-
 pub struct Relay {
     connection: Arc<Connection>,
     transport: Transport,
+    version: HttpVersion,
     server: Arc<Server>,
     pool: Arc<Pool>,
-    /// What the connection goes on as, once it is no longer HTTP.
+    /// Set once the connection has switched from HTTP to another protocol.
     upgraded: Mutex<Option<Upgraded>>,
 }
 
-pub fn protocol(h2: bool) -> &'static str {
-    if h2 { "h2" } else { "http/1.1" }
-}
-
 impl Relay {
-    /// `spare` is a connection upstream on which nothing has been said yet.
+    /// Relays requests until the guest's connection ends. `spare` is a connection upstream on
+    /// which nothing has been sent yet.
     pub async fn serve(
         connection: Arc<Connection>,
         guest: Box<dyn Io>,
         transport: Transport,
-        h2: bool,
+        version: HttpVersion,
         spare: Option<Box<dyn Io>>,
     ) -> hyper::Result<()> {
-        let (server, _stop_tasks) = Server::new(h2);
+        let server = Server::new(version);
+        let _stop_tasks = server.tasks.stop_on_drop();
         let pool = Pool::new(
             connection.clone(),
             server.tasks.clone(),
-            transport != Transport::Clear,
-            h2,
+            transport,
+            version,
             spare,
         );
         let relay = Arc::new(Self {
             connection,
             transport,
+            version,
             server: server.clone(),
             pool,
             upgraded: Mutex::default(),
         });
+
         let answering = relay.clone();
         server
             .serve(guest, move |request| answering.clone().answer(request))
             .await?;
-        let upgraded = lock(&relay.upgraded).take();
-        if let Some(upgraded) = upgraded {
-            let _ = upgraded.await; // Either side may end it in any way.
+
+        let upgraded = relay.upgraded.lock().take();
+        if let Some(upgraded) = upgraded
+            && let Err(error) = upgraded.carry().await
+        {
+            // Either side may end such a connection in any way.
+            tracing::debug!(host = %relay.connection.host, %error, "upgraded connection ended");
         }
         Ok(())
     }
 
-    async fn answer(self: Arc<Self>, request: Request<Sent>) -> Reply {
-        let Connection {
-            outlet, host, port, ..
-        } = &*self.connection;
-        let record = Record::new(&outlet.log, "request", host.as_str(), *port);
-        record.note(|entry| {
-            (entry.inspected, entry.protocol) = (
-                true,
-                Some(protocol(request.version() == Version::HTTP_2).into()),
-            );
-            (entry.method, entry.path) = (
-                Some(clip(request.method().as_str())),
-                Some(clip(request.uri().path())),
-            );
-        });
+    /// Answers one request, with the upstream's reply or with a refusal, and logs it.
+    async fn answer(self: Arc<Self>, request: Request<GuestBody>) -> Reply {
+        let record = self.begin_record(&request);
         let is_grpc = heads::is_grpc(request.headers());
-        let reply = self
-            .relay(request, &record)
-            .await
-            .unwrap_or_else(|refusal| {
+        let reply = match self.forward(request, &record).await {
+            Ok(reply) => reply,
+            Err(Rejection {
+                refusal,
+                git_report,
+            }) => {
                 record.refuse(&refusal);
-                self.server.explain(&refusal, is_grpc)
-            });
-        record.note(|entry| entry.status = Some(reply.status().as_u16()));
+                match git_report {
+                    Some(report) => reply_to_push(report),
+                    None => self.server.explain(&refusal, is_grpc),
+                }
+            }
+        };
+
+        let status = reply.status().as_u16();
+        record.update(|entry| entry.status = Some(status));
+        tracing::debug!(
+            sandbox = self.connection.sandbox.grant.name(),
+            host = %self.connection.host,
+            status,
+            "request answered"
+        );
         reply
     }
 
-    async fn relay(
+    fn begin_record(&self, request: &Request<GuestBody>) -> Arc<Record> {
+        let Connection {
+            sandbox,
+            host,
+            port,
+            ..
+        } = &*self.connection;
+        let record = Record::new(&sandbox.log, Kind::Request, host.as_str(), *port);
+        record.update(|entry| {
+            entry.inspected = true;
+            entry.protocol = Some(self.version.name().into());
+            entry.method = Some(truncate(request.method().as_str()));
+            entry.path = Some(truncate(request.uri().path()));
+        });
+        record
+    }
+
+    async fn forward(
         &self,
-        mut request: Request<Sent>,
+        mut request: Request<GuestBody>,
+        record: &Arc<Record>,
+    ) -> Result<Reply, Rejection> {
+        let permit = self.connection.sandbox.quota.admit_request()?;
+        let guest_upgrade = request.extensions_mut().remove::<OnUpgrade>();
+        let (mut head, mut body) = request.into_parts();
+        let prepared =
+            request::prepare(&self.connection, self.transport, &mut head, &mut body).await?;
+        record.update(|entry| entry.secrets.clone_from(&prepared.used_secrets));
+
+        let exchange = Exchange::new(
+            self.connection.clone(),
+            record.clone(),
+            permit,
+            prepared.used_secrets,
+        );
+        let upload = Upload::new(prepared.checked_body, body, exchange.clone());
+        let rules = prepared.reply_rules;
+        let (reply, checkout) = match self.pool.send(head, upload, rules.upgrade).await {
+            Ok(sent) => sent,
+            Err(refusal) => {
+                exchange.report(&refusal.reason);
+                return Err(refusal.into());
+            }
+        };
+        exchange.report_bad_status(reply.status());
+
+        let reply = if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
+            self.switch_protocols(reply, guest_upgrade, &rules, record)?
+        } else {
+            self.stream_reply(reply, checkout, &rules, &exchange)
+                .await?
+        };
+        Ok(finish_head(reply, &rules, &exchange))
+    }
+
+    /// Arranges for the connection to go on in another protocol, once the guest has the reply.
+    fn switch_protocols(
+        &self,
+        mut reply: Response<Incoming>,
+        guest: Option<OnUpgrade>,
+        rules: &ReplyRules,
         record: &Arc<Record>,
     ) -> Result<Reply, Refusal> {
-        let Connection {
-            outlet, host, port, ..
-        } = &*self.connection;
-        let place = outlet.quota.request()?;
-        let from_guest = request.extensions_mut().remove::<OnUpgrade>();
-        let (mut head, mut body) = request.into_parts();
-        let methods = heads::check(&mut head, host)?;
-        let terms = self.connection.terms().await?;
-        let mut echoes = Echoes::of(terms.keys_for(host));
-        let keys = || {
-            terms
-                .keys_for(host)
-                .filter(|_| self.transport == Transport::Tls)
+        let upstream = reply.extensions_mut().remove::<OnUpgrade>();
+        let (Some(kind), Some(guest), Some(upstream)) = (rules.upgrade, guest, upstream) else {
+            let host = &self.connection.host;
+            return Err(Refusal::unreachable(host, "it switched protocols unasked"));
         };
-        // A secret is never sent in the clear, and its placeholder would only mislead.
-        let is_secret = |value: &str| {
-            terms
-                .keys_for(host)
-                .any(|key| value.contains(&key.secret.placeholder))
-        };
-        terms.judge.set_headers(host, &mut head.headers, |value| {
-            self.transport == Transport::Tls || !is_secret(value)
+        *self.upgraded.lock() = Some(Upgraded {
+            kind,
+            guest,
+            upstream,
+            echoes: rules.echoes.clone(),
+            record: record.clone(),
         });
-        // A fence comes before the policy, since no rule that the owner could be asked for would open it.
-        // Its paths are open for its sake alone, so they are no way out with someone else's token either.
-        let is_only_way = |fence: &Fence| {
-            fence.opens(host, *port, head.uri.path())
-                && terms.judge.request(host, *port, &head.method, "/").is_err()
-        };
-        let fence = keys()
-            .find_map(|key| {
-                key.secret
-                    .fence
-                    .as_ref()
-                    .filter(|fence| key.signs_in(&head.headers) || is_only_way(fence))
-            })
-            .cloned();
-        let refuse = |fence: &Fence, what| Refusal::forbidden(fence.refusal(what));
-        let content = fence.as_ref().map(|fence| {
-            fence
-                .check_head(host, *port, &head)
-                .map_err(|what| refuse(fence, what))
-        });
-        let fence = content.transpose()?.zip(fence);
-        let mut access = Access::ByRequest;
-        for method in methods {
-            access = self
-                .connection
-                .obey(terms.judge.request(host, *port, &method, head.uri.path()))
-                .await?;
-        }
-        self.connection.note_use(&terms);
+        Ok(reply.map(|_| Body::default()))
+    }
 
-        if fence.is_some() {
-            head.headers.remove(UPGRADE);
-        }
-        let upgrade =
-            heads::prepare_request(&mut head, echoes.is_empty() && access == Access::Whole);
-        let mut ahead = Bytes::new();
-        if let Some((content, fence)) = &fence {
-            ahead = match fenced::check(
-                &self.connection,
-                &terms,
-                fence,
-                *content,
-                &mut head.headers,
-                &mut body,
-            )
-            .await
-            {
-                Ok(ahead) => ahead,
-                Err(Stopped { reason, reply }) => {
-                    let refusal = Refusal::forbidden(reason);
-                    return reply.inspect(|_| record.refuse(&refusal)).ok_or(refusal);
-                }
-            };
-        }
-        let checked = fence.as_ref().map(|(_, fence)| fence);
-        let keys =
-            keys().filter(|key| key.secret.fence.is_none() || key.secret.fence.as_ref() == checked);
-        let used = secrets::swap(&mut head, keys, &mut echoes)?;
-        let takes_gzip = !echoes.is_empty() && echo::ask_for_readable(&mut head.headers);
-        record.note(|entry| entry.secrets.clone_from(&used));
-        drop(terms);
-
-        let exchange = Exchange::new(self.connection.clone(), record.clone(), place, used);
-        let sent = self
-            .pool
-            .send(
-                head,
-                Upload::new(ahead, body, exchange.clone()),
-                upgrade.is_some(),
-            )
-            .await;
-        let (mut reply, line) = sent.inspect_err(|refusal| exchange.report(&refusal.reason))?;
-        exchange.answered(reply.status());
-        let from_upstream = reply.extensions_mut().remove::<OnUpgrade>();
+    async fn stream_reply(
+        &self,
+        reply: Response<Incoming>,
+        checkout: Checkout,
+        rules: &ReplyRules,
+        exchange: &Arc<Exchange>,
+    ) -> Result<Reply, Refusal> {
         let (mut head, body) = reply.into_parts();
-        let cannot = |why: &str| Refusal::unreachable(host, why);
-        let body = if head.status == StatusCode::SWITCHING_PROTOCOLS {
-            let both = upgrade.zip(from_guest.zip(from_upstream));
-            let (upgrade, both) = both.ok_or_else(|| cannot("it switched protocols unasked"))?;
-            *lock(&self.upgraded) = Some(Box::pin(join(
-                upgrade,
-                both,
-                echoes.clone(),
-                record.clone(),
-            )));
-            Body::default()
-        } else {
-            let body = echo::clean_body(&mut head, body, &echoes, takes_gzip)
-                .await
-                .map_err(|why| cannot(&why))?;
-            heads::prepare_reply(&mut head);
-            Body::new(Download::new(
-                body,
-                exchange.clone(),
-                line,
-                self.server.busy(),
-            ))
-        };
-        echo::clean_head(&mut head, &echoes);
-        // A session that the token has opened would have no fence.
-        if fence.is_some() {
-            head.headers.remove(SET_COOKIE);
-        }
-        if body.is_end_stream() {
-            body::tie_to_head(&mut head.headers, &exchange);
-        }
-        Ok(Response::from_parts(head, body))
+        let body = scrub_body::scrub(&mut head, body, &rules.echoes, rules.accepts_gzip).await;
+        let body = body.map_err(|error| Refusal::unreachable(&self.connection.host, error))?;
+        heads::prepare_reply(&mut head);
+
+        let download = Download::new(
+            body,
+            exchange.clone(),
+            checkout,
+            self.server.pending_reply(),
+        );
+        Ok(Response::from_parts(head, Body::new(download)))
     }
 }
 
-async fn join(
-    upgrade: Upgrade,
-    both: (OnUpgrade, OnUpgrade),
-    echoes: Echoes,
-    record: Arc<Record>,
-) -> io::Result<()> {
-    let (guest, upstream) = tokio::try_join!(both.0, both.1).map_err(io::Error::other)?;
-    record.note(|entry| {
-        entry.protocol = Some(
-            if upgrade == Upgrade::WebSocket {
-                "websocket"
-            } else {
-                "tcp"
-            }
-            .into(),
-        )
-    });
-    record.write(true);
-    let (mut guest, mut upstream) = (
-        Tap::new(TokioIo::new(guest), Meter(record)),
-        TokioIo::new(upstream),
-    );
-    if echoes.is_empty() {
-        return tokio::io::copy_bidirectional(&mut guest, &mut upstream)
-            .await
-            .map(drop);
+/// Makes the last changes to the head of a reply from upstream.
+fn finish_head(reply: Reply, rules: &ReplyRules, exchange: &Arc<Exchange>) -> Reply {
+    let (mut head, body) = reply.into_parts();
+    scrub_head::scrub(&mut head, &rules.echoes);
+    // A session that the token has opened would have no fence.
+    if rules.is_fenced {
+        head.headers.remove(SET_COOKIE);
     }
-    websocket::join(guest, upstream, &echoes).await
+    if body.is_end_stream() {
+        exchange.keep_until_head_is_sent(&mut head.headers);
+    }
+    Response::from_parts(head, body)
+}
+
+fn reply_to_push(git_report: Vec<u8>) -> Reply {
+    let content_type = HeaderValue::from_static("application/x-git-receive-pack-result");
+    let mut reply = Response::new(body::full(git_report.into()));
+    reply.headers_mut().insert(CONTENT_TYPE, content_type);
+    reply
 }

@@ -1,4 +1,5 @@
-//! Reads as much of a request's body as its fence must see, before any of it is sent.
+//! Applies a fence to a request. Whatever the fence must see of the body is read and checked
+//! before any of it is sent.
 
 mod remote;
 mod review;
@@ -7,36 +8,65 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::Response;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderValue};
-use tokio::sync::OwnedSemaphorePermit;
+use hyper::http::request::Parts;
+use tokio::sync::{AcquireError, OwnedSemaphorePermit};
 use tokio::time::timeout;
 
 use self::remote::Remote;
-use super::body::whole;
-use super::server::{Reply, Sent};
+use self::review::ReviewError;
+use super::server::GuestBody;
 use crate::connection::Connection;
-use crate::fence::Content;
 use crate::fence::push::Push;
-use crate::{Fence, PushGuard, Terms};
+use crate::fence::{BodyCheck, OutOfScope};
+use crate::refusal::Refusal;
+use crate::{Fence, PushGuard, PushRefusal, Secret, Terms};
 
-/// The limit for a JSON body, and for a push's list of refs.
+/// The most bytes in a JSON body, and in a push's list of refs.
 const MAX_CHECKED: usize = 256 * 1024;
-/// A push is held in memory while it is checked.
+/// The most bytes in a push, which is held in memory while it is checked.
 const MAX_PUSH: usize = 128 << 20;
-const PATIENCE: Duration = Duration::from_secs(60);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct Stopped {
-    pub reason: String,
-    /// In the client's own protocol, where that tells more than a 403.
-    pub reply: Option<Reply>,
+/// Why a request is not relayed.
+pub struct Rejection {
+    pub refusal: Refusal,
+    /// For a push, the refusal in git's own protocol. Of a 403, git shows only the number.
+    pub git_report: Option<Vec<u8>>,
 }
 
-impl From<String> for Stopped {
-    fn from(reason: String) -> Self {
+impl From<Refusal> for Rejection {
+    fn from(refusal: Refusal) -> Self {
         Self {
-            reason,
-            reply: None,
+            refusal,
+            git_report: None,
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum CheckError {
+    #[error(transparent)]
+    OutOfScope(#[from] OutOfScope),
+    #[error("this sandbox has no branches of its own")]
+    NoGuard,
+    #[error("this sandbox has no token for the repository")]
+    NoToken,
+    #[error(transparent)]
+    Refused(#[from] PushRefusal),
+    #[error(transparent)]
+    Review(#[from] ReviewError),
+    #[error(transparent)]
+    BadFence(#[from] crate::Error),
+    #[error(transparent)]
+    Quota(#[from] AcquireError),
+}
+
+impl CheckError {
+    fn to_refusal(&self, fence: &Fence) -> Refusal {
+        match self {
+            Self::OutOfScope(what) => Refusal::forbidden(fence.explain(what)),
+            other => Refusal::forbidden(other.to_string()),
         }
     }
 }
@@ -44,7 +74,7 @@ impl From<String> for Stopped {
 /// The body of a push. Until it is dropped, the sandbox's next push waits.
 struct HeldPush {
     body: Vec<u8>,
-    _turn: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl AsRef<[u8]> for HeldPush {
@@ -53,53 +83,51 @@ impl AsRef<[u8]> for HeldPush {
     }
 }
 
-/// Returns what goes upstream ahead of the rest of `sent`.
-pub async fn check(
+/// Checks the request's route. Returns the check that its body still needs, if any.
+pub fn check_head(
+    connection: &Connection,
+    fence: &Fence,
+    head: &Parts,
+) -> Result<Option<BodyCheck>, Refusal> {
+    let checked = fence.check_head(&connection.host, connection.port, head);
+    checked.map_err(|what| Refusal::forbidden(fence.explain(&what)))
+}
+
+/// Reads and checks all of `body`. Returns what is to be sent in its place, and changes `headers`
+/// to match.
+pub async fn check_body(
     connection: &Connection,
     terms: &Terms,
     fence: &Fence,
-    content: Content,
+    check: BodyCheck,
     headers: &mut HeaderMap,
-    sent: &mut Sent,
-) -> Result<Bytes, Stopped> {
-    let body = match content {
-        Content::Any => return Ok(Bytes::new()),
-        Content::Push => check_push(connection, terms, fence, sent).await?,
-        Content::PullRequest | Content::Query => {
-            // `Connection` may have named it, and so had it taken out.
+    body: &mut GuestBody,
+) -> Result<Bytes, Rejection> {
+    let checked = match check {
+        BodyCheck::Push => check_push(connection, terms, fence, body).await?,
+        BodyCheck::PullRequest | BodyCheck::GraphQl => {
+            // `Connection` may have named this header, and so had it removed.
             headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-            check_json(connection, fence, content, sent).await?
+            let checked = check_json(connection, fence, check, body).await;
+            checked.map_err(|error| error.to_refusal(fence))?
         }
     };
-    sent.body = None;
-    headers.insert(CONTENT_LENGTH, body.len().into());
-    Ok(body)
-}
-
-fn guard_of(connection: &Connection) -> Result<Box<dyn PushGuard + '_>, String> {
-    connection
-        .outlet
-        .grant
-        .push_guard()
-        .ok_or_else(|| "this sandbox has no branches of its own".to_owned())
+    body.incoming = None;
+    headers.insert(CONTENT_LENGTH, checked.len().into());
+    Ok(checked)
 }
 
 async fn check_json(
     connection: &Connection,
     fence: &Fence,
-    content: Content,
-    sent: &mut Sent,
-) -> Result<Bytes, String> {
-    let mut read = Vec::new();
-    while more(sent, &mut read, MAX_CHECKED)
-        .await
-        .map_err(|what| fence.refusal(what))?
-    {}
-    let checked = fence
-        .check_json(content, &read)
-        .map_err(|what| fence.refusal(what))?;
-    for branch in &checked.sources {
-        let guard = guard_of(connection)?;
+    check: BodyCheck,
+    body: &mut GuestBody,
+) -> Result<Bytes, CheckError> {
+    let mut json = Vec::new();
+    read_to_end(body, &mut json, MAX_CHECKED).await?;
+    let checked = fence.check_json(check, &json)?;
+    for branch in &checked.source_branches {
+        let guard = push_guard(connection)?;
         guard.check_owns(branch).await?;
     }
     Ok(checked.body.into())
@@ -109,105 +137,137 @@ async fn check_push(
     connection: &Connection,
     terms: &Terms,
     fence: &Fence,
-    sent: &mut Sent,
-) -> Result<Bytes, Stopped> {
-    let mut read = Vec::new();
-    let push = loop {
-        if let Some(push) = Push::read(&read).map_err(|what| fence.refusal(what))? {
-            break push;
+    body: &mut GuestBody,
+) -> Result<Bytes, Rejection> {
+    let mut buffer = Vec::new();
+    let push = read_ref_list(body, &mut buffer).await;
+    let push = push.map_err(|what| Refusal::forbidden(fence.explain(&what)))?;
+
+    let sandbox = connection.sandbox.grant.name();
+    match review_push(connection, terms, fence, &push, buffer, body).await {
+        Ok(checked) => {
+            tracing::info!(sandbox, refs = push.updates.len(), "push allowed");
+            Ok(checked)
         }
-        if !more(sent, &mut read, MAX_CHECKED)
-            .await
-            .map_err(|what| fence.refusal(what))?
-        {
-            return Err(fence.refusal("half a push").into());
+        Err(error) => {
+            tracing::info!(sandbox, refs = push.updates.len(), "push refused");
+            let refusal = error.to_refusal(fence);
+            let git_report = push.rejection_report(&refusal.reason);
+            Err(Rejection {
+                refusal,
+                git_report,
+            })
         }
-    };
-    admit_push(connection, terms, fence, &push, read, sent)
-        .await
-        .map_err(|reason| rejection(&push, reason))
+    }
 }
 
-/// `read` is the start of the body. Returns all of it.
-async fn admit_push(
+async fn read_ref_list(body: &mut GuestBody, buffer: &mut Vec<u8>) -> Result<Push, OutOfScope> {
+    loop {
+        if let Some(push) = Push::read(buffer)? {
+            return Ok(push);
+        }
+        if !read_more(body, buffer, MAX_CHECKED).await? {
+            return Err(OutOfScope::new("half a push"));
+        }
+    }
+}
+
+/// `buffer` holds the start of the body. Returns all of the body, if the push is allowed.
+async fn review_push(
     connection: &Connection,
     terms: &Terms,
     fence: &Fence,
     push: &Push,
-    mut read: Vec<u8>,
-    sent: &mut Sent,
-) -> Result<Bytes, String> {
-    push.check().map_err(|what| fence.refusal(what))?;
-    let turn = connection
-        .outlet
+    mut buffer: Vec<u8>,
+    body: &mut GuestBody,
+) -> Result<Bytes, CheckError> {
+    push.check()?;
+    let permit = connection
+        .sandbox
         .quota
         .pushes
         .clone()
         .acquire_owned()
-        .await
-        .map_err(|error| error.to_string())?;
-    while more(sent, &mut read, MAX_PUSH)
-        .await
-        .map_err(|what| fence.refusal(what))?
-    {}
-    let body = Bytes::from_owner(HeldPush {
-        body: read,
-        _turn: turn,
+        .await?;
+    read_to_end(body, &mut buffer, MAX_PUSH).await?;
+    let whole = Bytes::from_owner(HeldPush {
+        body: buffer,
+        _permit: permit,
     });
-    // Before a large push, git sends one that names no ref, to see whether it is signed in.
+
+    // Before a large push, git sends one that names no ref, to see whether it is authenticated.
     let Some(format) = push.format() else {
-        return Ok(body.slice(..push.length));
+        return Ok(whole.slice(..push.list_length));
     };
 
-    let key = terms
-        .keys
-        .iter()
-        .find(|key| key.secret.fence.as_ref() == Some(fence));
-    let key = key.ok_or_else(|| "this sandbox has no token for the repository".to_owned())?;
-    let url = fence.fetch_url().map_err(|error| error.to_string())?;
+    let token = token_of(terms, fence)?;
     let remote = Remote {
-        gateway: &connection.outlet.gateway,
-        url,
-        token: &key.secret.value,
+        gateway: &connection.sandbox.gateway,
+        url: fence.fetch_url()?,
+        token: &token.value,
         format,
     };
-    let guard = guard_of(connection)?;
-    let reviewed = review::review(&*guard, &remote, &push.updates, body.slice(push.length..)).await;
-    reviewed.map_err(|error| error.to_string())?;
-    Ok(body)
+    let guard = push_guard(connection)?;
+    let pack = whole.slice(push.list_length..);
+    review::review(&*guard, &remote, &push.updates, pack).await?;
+    Ok(whole)
 }
 
-fn rejection(push: &Push, reason: String) -> Stopped {
-    let reply = push.rejection(&reason).map(|report| {
-        let mut reply = Response::new(whole(report.into()));
-        reply.headers_mut().insert(
-            CONTENT_TYPE,
-            HeaderValue::from_static("application/x-git-receive-pack-result"),
-        );
-        reply
-    });
-    Stopped { reason, reply }
+fn push_guard(connection: &Connection) -> Result<Box<dyn PushGuard + '_>, CheckError> {
+    connection
+        .sandbox
+        .grant
+        .push_guard()
+        .ok_or(CheckError::NoGuard)
 }
 
-/// Reads on, and returns false at the body's end. The error completes "not for …".
-async fn more(sent: &mut Sent, read: &mut Vec<u8>, limit: usize) -> Result<bool, String> {
-    if read.len() > limit {
-        let limit = if limit >= 1 << 20 {
-            format!("{} MiB", limit >> 20)
-        } else {
-            format!("{} KiB", limit >> 10)
-        };
-        return Err(format!("a request with over {limit} to check"));
+fn token_of<'a>(terms: &'a Terms, fence: &Fence) -> Result<&'a Secret, CheckError> {
+    let mut secrets = terms.secrets.iter().map(|active| &active.secret);
+    secrets
+        .find(|secret| secret.fence.as_ref() == Some(fence))
+        .ok_or(CheckError::NoToken)
+}
+
+async fn read_to_end(
+    body: &mut GuestBody,
+    buffer: &mut Vec<u8>,
+    limit: usize,
+) -> Result<(), OutOfScope> {
+    while read_more(body, buffer, limit).await? {}
+    Ok(())
+}
+
+/// Adds the body's next frame to `buffer`. Returns false at the body's end.
+async fn read_more(
+    body: &mut GuestBody,
+    buffer: &mut Vec<u8>,
+    limit: usize,
+) -> Result<bool, OutOfScope> {
+    if buffer.len() > limit {
+        let limit = describe_size(limit);
+        return Err(OutOfScope::new(format!(
+            "a request with over {limit} to check"
+        )));
     }
-    let Some(body) = &mut sent.body else {
+    let Some(incoming) = &mut body.incoming else {
         return Ok(false);
     };
-    match timeout(PATIENCE, body.frame()).await {
+    match timeout(READ_TIMEOUT, incoming.frame()).await {
         Ok(None) => Ok(false),
         Ok(Some(Ok(frame))) => {
-            read.extend_from_slice(frame.data_ref().map_or(&[], |data| &data[..]));
+            if let Some(data) = frame.data_ref() {
+                buffer.extend_from_slice(data);
+            }
             Ok(true)
         }
-        Ok(Some(Err(_))) | Err(_) => Err("a request that breaks off".into()),
+        Ok(Some(Err(_))) | Err(_) => Err(OutOfScope::new("a request that breaks off")),
+    }
+}
+
+fn describe_size(bytes: usize) -> String {
+    if bytes >= 1 << 20 {
+        format!("{} MiB", bytes >> 20)
+    } else {
+        format!("{} KiB", bytes >> 10)
     }
 }

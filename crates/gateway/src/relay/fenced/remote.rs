@@ -1,4 +1,4 @@
-//! Reads refs and objects from the forge for the host itself, so that no check rests on what the guest says of them.
+//! Reads refs and objects from the forge, so that no check rests on what the guest says of them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,26 +11,27 @@ use hyper::Request;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::Gateway;
-use crate::fence::fetch;
+use crate::fence::fetch::{self, Files};
 use crate::fence::objects::{Format, Id};
+use crate::{Gateway, RequestError};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_REPLY: usize = 64 << 20;
 
 /// No variant quotes the forge's reply, which could repeat the token.
 #[derive(Debug, thiserror::Error)]
 pub enum RemoteError {
     #[error("the forge cannot be reached: {0}")]
-    Unreachable(String),
+    Unreachable(#[from] RequestError),
     #[error("the forge answered {0}")]
     Status(hyper::StatusCode),
     #[error("the forge's answer is cut short, or over {} MiB", MAX_REPLY >> 20)]
-    Cut,
+    Truncated,
     #[error("the forge did not send what was asked for, in version 2 of git's protocol")]
     Unanswered,
 }
 
+/// One repository at a forge.
 pub struct Remote<'a> {
     pub gateway: &'a Gateway,
     /// The repository's `git-upload-pack` endpoint.
@@ -40,6 +41,7 @@ pub struct Remote<'a> {
 }
 
 impl Remote<'_> {
+    /// The commits of the refs whose names start with one of `prefixes`.
     pub async fn refs(&self, prefixes: &[&str]) -> Result<BTreeMap<String, Id>, RemoteError> {
         let reply = self
             .post(fetch::refs_request(self.format, prefixes))
@@ -47,31 +49,32 @@ impl Remote<'_> {
         fetch::read_refs(&reply).ok_or(RemoteError::Unanswered)
     }
 
-    /// Returns a pack that has these objects, and the trees below them.
+    /// Returns a pack that has the `wanted` objects, and the trees below them.
     pub async fn pack(&self, wanted: &[Id]) -> Result<Bytes, RemoteError> {
-        match self.ask_for_pack(wanted, true).await {
+        match self.request_pack(wanted, Files::OnlyNamed).await {
             // A forge may have filters turned off.
             Err(RemoteError::Unanswered | RemoteError::Status(_)) => {
-                self.ask_for_pack(wanted, false).await
+                self.request_pack(wanted, Files::All).await
             }
-            answered => answered,
+            outcome => outcome,
         }
     }
 
-    async fn ask_for_pack(&self, wanted: &[Id], is_filtered: bool) -> Result<Bytes, RemoteError> {
+    async fn request_pack(&self, wanted: &[Id], files: Files) -> Result<Bytes, RemoteError> {
         let reply = self
-            .post(fetch::objects_request(self.format, wanted, is_filtered))
+            .post(fetch::objects_request(self.format, wanted, files))
             .await?;
-        fetch::read_pack(&reply)
-            .map(Bytes::from)
-            .ok_or(RemoteError::Unanswered)
+        let pack = fetch::read_pack(&reply).ok_or(RemoteError::Unanswered)?;
+        Ok(pack.into())
     }
 
     async fn post(&self, body: Vec<u8>) -> Result<Bytes, RemoteError> {
-        let login =
-            BASE64_STANDARD.encode(format!("x-access-token:{}", self.token.expose_secret()));
+        let login = format!("x-access-token:{}", self.token.expose_secret());
         let request = Request::post(self.url.as_str())
-            .header(AUTHORIZATION, format!("Basic {login}"))
+            .header(
+                AUTHORIZATION,
+                format!("Basic {}", BASE64_STANDARD.encode(login)),
+            )
             .header(CONTENT_TYPE, "application/x-git-upload-pack-request")
             .header(
                 USER_AGENT,
@@ -79,26 +82,20 @@ impl Remote<'_> {
             )
             .header("git-protocol", "version=2")
             .body(body)
-            .map_err(|error| RemoteError::Unreachable(error.to_string()))?;
-        match tokio::time::timeout(PATIENCE, self.exchange(request)).await {
-            Ok(answered) => answered,
-            Err(_) => Err(RemoteError::Unreachable("it gave no answer in time".into())),
+            .map_err(RequestError::malformed)?;
+        match tokio::time::timeout(TIMEOUT, self.send(request)).await {
+            Ok(outcome) => outcome,
+            Err(_) => Err(RequestError::TimedOut.into()),
         }
     }
 
-    async fn exchange(&self, request: Request<Vec<u8>>) -> Result<Bytes, RemoteError> {
-        let reply = self
-            .gateway
-            .open(request)
-            .await
-            .map_err(RemoteError::Unreachable)?;
+    async fn send(&self, request: Request<Vec<u8>>) -> Result<Bytes, RemoteError> {
+        let reply = self.gateway.open(request).await?;
         if !reply.status().is_success() {
             return Err(RemoteError::Status(reply.status()));
         }
-        let body = Limited::new(reply.into_body(), MAX_REPLY)
-            .collect()
-            .await
-            .map_err(|_| RemoteError::Cut)?;
+        let body = Limited::new(reply.into_body(), MAX_REPLY).collect().await;
+        let body = body.map_err(|_| RemoteError::Truncated)?;
         Ok(body.to_bytes())
     }
 }

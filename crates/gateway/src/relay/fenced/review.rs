@@ -1,24 +1,28 @@
-//! Decides whether a whole push may go to the forge: its branches must be the sandbox's own, and its changes to CI's
-//! definition must be approved. A push that cannot be checked is refused.
+//! Decides whether a whole push may go to the forge.
+//!
+//! Its branches must be the sandbox's own, and its changes to CI's definition must be approved.
+//! A push that cannot be checked is refused.
 
-use std::sync::{Arc, Mutex};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 use super::remote::{Remote, RemoteError};
 use crate::fence::ci::{self, Change};
 use crate::fence::objects::{Entry, Format, Id, Keep, ObjectError, Objects};
 use crate::fence::push::Update;
-use crate::{BRANCH_PREFIX, CiFile, PushGuard, lock};
+use crate::{BRANCH_PREFIX, CiFile, PushGuard, PushRefusal};
 
-/// How often objects are fetched one by one, for each branch of a push.
+/// How many missing objects are fetched one by one, for each branch of a push.
 const MAX_FETCHES: usize = 16;
 const MAX_PARENTS: usize = 50;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReviewError {
-    #[error("{0}")]
-    Refused(String),
+    #[error(transparent)]
+    Refused(#[from] PushRefusal),
     #[error("the push cannot be checked, because {0}")]
     Objects(#[from] ObjectError),
     #[error("the push cannot be checked, because {0}")]
@@ -27,10 +31,10 @@ pub enum ReviewError {
     Interrupted(#[from] tokio::task::JoinError),
 }
 
-/// Objects that are worked on away from the async threads, since a large pack takes seconds to read.
-struct Reader(Arc<Mutex<Objects>>);
+/// Objects that are worked on off the async threads, since a large pack takes seconds to read.
+struct ObjectStore(Arc<Mutex<Objects>>);
 
-impl Reader {
+impl ObjectStore {
     fn new(format: Format, keep: Keep) -> Self {
         Self(Arc::new(Mutex::new(Objects::new(format, keep))))
     }
@@ -41,7 +45,7 @@ impl Reader {
     ) -> Result<T, ReviewError> {
         let objects = self.0.clone();
         let task = tokio::task::spawn_blocking(move || {
-            let mut objects = lock(&objects);
+            let mut objects = objects.lock();
             work(&mut objects)
         });
         Ok(task.await??)
@@ -51,9 +55,9 @@ impl Reader {
         self.run(move |objects| objects.add_pack(&pack)).await
     }
 
-    /// Gets those of the objects that are not here yet.
+    /// Fetches those of the `wanted` objects that are not here yet.
     async fn fetch(&self, remote: &Remote<'_>, mut wanted: Vec<Id>) -> Result<(), ReviewError> {
-        wanted.retain(|id| !lock(&self.0).has(id));
+        wanted.retain(|id| !self.0.lock().has(id));
         wanted.sort();
         wanted.dedup();
         if wanted.is_empty() {
@@ -70,55 +74,28 @@ pub async fn review(
     updates: &[Update],
     pack: Bytes,
 ) -> Result<(), ReviewError> {
-    let baseline = guard.baseline().await.map_err(ReviewError::Refused)?;
-    let base_ref = baseline.branch.map_or_else(
-        || "HEAD".to_owned(),
-        |branch| format!("refs/heads/{branch}"),
-    );
-    let chats_refs = format!("refs/heads/{BRANCH_PREFIX}");
+    let baseline = guard.baseline().await?;
+    let base_ref = match baseline.branch {
+        Some(branch) => format!("refs/heads/{branch}"),
+        None => "HEAD".to_owned(),
+    };
+    let chat_refs = format!("refs/heads/{BRANCH_PREFIX}");
     let refs = remote
-        .refs(&[base_ref.as_str(), chats_refs.as_str()])
+        .refs(&[base_ref.as_str(), chat_refs.as_str()])
         .await?;
-    for update in updates {
-        let exists = refs
-            .keys()
-            .any(|name| name.to_lowercase() == update.name.to_lowercase());
-        let allowed = if exists {
-            guard.check_owns(update.branch()).await
-        } else {
-            guard.claim(update.branch()).await
-        };
-        allowed.map_err(ReviewError::Refused)?;
-    }
+    check_branches(guard, &refs, updates).await?;
 
-    let trees = Reader::new(remote.format, Keep::CommitsAndTrees);
+    let trees = ObjectStore::new(remote.format, Keep::CommitsAndTrees);
     trees.add_pack(pack.clone()).await?;
     // The deltas of a thin pack are against the trees of the commits that it builds on.
-    let mut wanted: Vec<Id> = trees
-        .run(|objects| Ok(objects.missing_parents()))
-        .await?
-        .into_iter()
-        .collect();
-    wanted.truncate(MAX_PARENTS);
+    let parents = trees.run(|objects| Ok(objects.missing_parents())).await?;
+    let mut wanted: Vec<Id> = parents.into_iter().take(MAX_PARENTS).collect();
     wanted.extend(refs.get(&base_ref).cloned());
-    wanted.extend(
-        updates
-            .iter()
-            .filter_map(|update| refs.get(&update.name).cloned()),
-    );
-    trees.fetch(remote, wanted).await?;
-
-    let mut start = baseline
-        .commit
-        .filter(|id| Format::of(id) == Some(remote.format));
-    // The forge may have dropped that commit since. With one baseline fewer, the check is only stricter.
-    if trees
-        .fetch(remote, start.iter().cloned().collect())
-        .await
-        .is_err()
-    {
-        start = None;
+    for update in updates {
+        wanted.extend(refs.get(&update.name).cloned());
     }
+    trees.fetch(remote, wanted).await?;
+    let start = fetch_start(&trees, remote, baseline.commit).await;
 
     for update in updates {
         let baselines = [refs.get(&update.name), start.as_ref(), refs.get(&base_ref)];
@@ -126,30 +103,62 @@ pub async fn review(
         let changes = find_changes(&trees, remote, &update.new, baselines).await?;
         if !changes.is_empty() {
             let files = describe(remote, pack.clone(), changes).await;
-            guard
-                .review(update.branch(), &files)
-                .await
-                .map_err(ReviewError::Refused)?;
+            guard.review(update.branch(), &files).await?;
         }
     }
     Ok(())
 }
 
-/// A push leaves out whatever the forge has already, even its tip, so missing objects are fetched as they are met.
+/// Each branch must be the sandbox's own, or else be new at the forge and free to claim.
+async fn check_branches(
+    guard: &dyn PushGuard,
+    forge_refs: &BTreeMap<String, Id>,
+    updates: &[Update],
+) -> Result<(), PushRefusal> {
+    for update in updates {
+        let name = update.name.to_lowercase();
+        let exists = forge_refs.keys().any(|known| known.to_lowercase() == name);
+        if exists {
+            guard.check_owns(update.branch()).await?;
+        } else {
+            guard.claim(update.branch()).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Fetches the commit at which the sandbox's work started, and returns it if that succeeds.
+///
+/// The forge may have dropped that commit since. With one baseline fewer, the check is stricter.
+async fn fetch_start(trees: &ObjectStore, remote: &Remote<'_>, commit: Option<Id>) -> Option<Id> {
+    let commit = commit?;
+    if Format::of(&commit) != Some(remote.format) {
+        return None;
+    }
+    if let Err(error) = trees.fetch(remote, vec![commit.clone()]).await {
+        tracing::warn!(%error, "cannot fetch the commit that a sandbox's work started from");
+        return None;
+    }
+    Some(commit)
+}
+
+/// A push leaves out whatever the forge already has, even its own tip, so missing objects are
+/// fetched as they are met.
 async fn find_changes(
-    trees: &Reader,
+    trees: &ObjectStore,
     remote: &Remote<'_>,
     tip: &str,
     baselines: Vec<Id>,
 ) -> Result<Vec<Change>, ReviewError> {
     for _ in 0..MAX_FETCHES {
-        let (tip, baselines) = (tip.to_owned(), baselines.clone());
+        let tip = tip.to_owned();
+        let baselines = baselines.clone();
         let missing = match trees
             .run(move |objects| ci::changes(objects, &tip, &baselines))
             .await
         {
             Err(ReviewError::Objects(ObjectError::Missing(id))) => id,
-            found => return found,
+            outcome => return outcome,
         };
         match trees.fetch(remote, vec![missing.clone()]).await {
             Err(ReviewError::Remote(RemoteError::Unanswered)) => {
@@ -161,41 +170,50 @@ async fn find_changes(
     Err(ObjectError::TooMany("folders from other commits").into())
 }
 
-/// Adds the files' contents where they can be had. The owner is told of each file whose content cannot be shown.
+/// Adds the files' contents where they can be had. A failure loses only a text, and the owner is
+/// told of each file whose content cannot be shown.
 async fn describe(remote: &Remote<'_>, pack: Bytes, changes: Vec<Change>) -> Vec<CiFile> {
-    let files = Reader::new(remote.format, Keep::SmallFiles);
-    let befores: Vec<Id> = changes
-        .iter()
-        .filter_map(|change| Some(change.before.as_ref()?.id.clone()))
-        .collect();
-    let afters: Vec<Id> = changes
-        .iter()
-        .filter_map(|change| Some(change.after.as_ref()?.id.clone()))
-        .collect();
-    // A failure here loses only a text. The old files come before the new, which may be deltas against them.
-    let _ = files.add_pack(pack).await;
-    let _ = files.fetch(remote, befores).await;
-    let _ = files.fetch(remote, afters).await;
+    let mut old_ids = Vec::new();
+    let mut new_ids = Vec::new();
+    for change in &changes {
+        old_ids.extend(change.before.as_ref().map(|entry| entry.id.clone()));
+        new_ids.extend(change.after.as_ref().map(|entry| entry.id.clone()));
+    }
 
-    let objects = lock(&files.0);
-    let text = |entry: &Option<Entry>| match entry {
+    let files = ObjectStore::new(remote.format, Keep::SmallFiles);
+    if let Err(error) = files.add_pack(pack).await {
+        tracing::warn!(%error, "cannot read the files of a push for its review");
+    }
+    // The old files come first, since the new ones may be deltas against them.
+    for ids in [old_ids, new_ids] {
+        if let Err(error) = files.fetch(remote, ids).await {
+            tracing::warn!(%error, "cannot fetch files for the review of a push");
+        }
+    }
+
+    let objects = files.0.lock();
+    changes
+        .into_iter()
+        .map(|change| describe_change(&objects, change))
+        .collect()
+}
+
+fn describe_change(objects: &Objects, change: Change) -> CiFile {
+    let old_text = text_of(objects, change.before.as_ref());
+    let new_text = text_of(objects, change.after.as_ref());
+    CiFile {
+        path: change.path,
+        version: change
+            .after
+            .map(|entry| format!("{:o} {}", entry.mode, entry.id)),
+        texts: old_text.zip(new_text),
+    }
+}
+
+/// A file that does not exist counts as empty.
+fn text_of(objects: &Objects, file: Option<&Entry>) -> Option<String> {
+    match file {
         Some(entry) => objects.text(&entry.id),
         None => Some(String::new()),
-    };
-    let mut described = Vec::new();
-    for Change {
-        path,
-        before,
-        after,
-    } in changes
-    {
-        let texts = text(&before).zip(text(&after));
-        let version = after.map(|entry| format!("{:o} {}", entry.mode, entry.id));
-        described.push(CiFile {
-            path,
-            version,
-            texts,
-        });
     }
-    described
 }
