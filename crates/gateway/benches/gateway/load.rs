@@ -17,7 +17,7 @@ use tokio::io::BufReader;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::{HOST, SECRET, SPELL};
+use crate::{HOST, ROUND_TIME, SECRET};
 
 const CONNECTIONS: usize = 16;
 const PIECE: usize = 64 * 1024;
@@ -32,12 +32,18 @@ pub enum Work {
     Upload,
 }
 
-/// So that TLS does not make a system call for each 4 KiB. The link has such a buffer too.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Version {
+    Http1,
+    Http2,
+}
+
+/// Keeps TLS from making a system call for each 4 KiB. The link has such a buffer too.
 pub fn buffered(socket: TcpStream) -> BufReader<TcpStream> {
     BufReader::with_capacity(PIECE, socket)
 }
 
-/// Random letters and digits, which cost a search for a secret more than zeros would.
+/// A large body of random letters and digits, which are harder to search than zeros would be.
 fn large() -> Body {
     static TEXT: LazyLock<Bytes> = LazyLock::new(|| {
         let numbers = std::iter::successors(Some(1u32), |last| {
@@ -64,53 +70,27 @@ async fn length_of(mut body: Incoming) -> hyper::Result<usize> {
 }
 
 async fn answer(request: Request<Incoming>) -> anyhow::Result<Response<Body>> {
-    ensure!(
-        request
-            .headers()
-            .get("x-api-key")
-            .is_some_and(|key| key == SECRET),
-        "the secret was not swapped in"
-    );
-    let body = match request.uri().path() {
-        "/large" => large(),
-        _ => Full::from(format!(
-            "{SECRET} {:<1000}",
-            length_of(request.into_body()).await?
-        ))
-        .boxed(),
+    let has_secret = request
+        .headers()
+        .get("x-api-key")
+        .is_some_and(|key| key == SECRET);
+    ensure!(has_secret, "the secret was not swapped in");
+    let body = if request.uri().path() == "/large" {
+        large()
+    } else {
+        let received = length_of(request.into_body()).await?;
+        Full::from(format!("{SECRET} {received:<1000}")).boxed()
     };
     Ok(Response::builder()
         .header("content-type", "text/plain")
         .body(body)?)
 }
 
-/// Returns its port.
+/// Starts the origin, and returns its port.
 pub async fn start_origin(ca: &Authority) -> anyhow::Result<u16> {
-    let (listener, tls) = (
-        TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?,
-        TlsAcceptor::from(ca.server_for(&HOST.parse()?)?),
-    );
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let port = listener.local_addr()?.port();
-    let serve = async |tls: TlsAcceptor, socket: TcpStream| {
-        socket.set_nodelay(true)?;
-        let (socket, service) = (
-            tls.accept(buffered(socket)).await?,
-            hyper::service::service_fn(answer),
-        );
-        match socket.get_ref().1.alpn_protocol() == Some(b"h2") {
-            true => {
-                server::conn::http2::Builder::new(TokioExecutor::new())
-                    .serve_connection(TokioIo::new(socket), service)
-                    .await?
-            }
-            false => {
-                server::conn::http1::Builder::new()
-                    .serve_connection(TokioIo::new(socket), service)
-                    .await?
-            }
-        }
-        anyhow::Ok(())
-    };
+    let tls = TlsAcceptor::from(ca.server_for(&HOST.parse()?)?);
     tokio::spawn(async move {
         while let Ok((socket, _)) = listener.accept().await {
             tokio::spawn(serve(tls.clone(), socket));
@@ -119,12 +99,31 @@ pub async fn start_origin(ca: &Authority) -> anyhow::Result<u16> {
     Ok(port)
 }
 
+async fn serve(tls: TlsAcceptor, socket: TcpStream) -> anyhow::Result<()> {
+    socket.set_nodelay(true)?;
+    let socket = tls.accept(buffered(socket)).await?;
+    let is_http2 = socket.get_ref().1.alpn_protocol() == Some(b"h2");
+    let socket = TokioIo::new(socket);
+    let service = hyper::service::service_fn(answer);
+    if is_http2 {
+        server::conn::http2::Builder::new(TokioExecutor::new())
+            .serve_connection(socket, service)
+            .await?;
+    } else {
+        server::conn::http1::Builder::new()
+            .serve_connection(socket, service)
+            .await?;
+    }
+    Ok(())
+}
+
+/// A proxy, or the origin itself, as the client reaches it.
 #[derive(Clone)]
 pub struct Target {
     from: Ipv4Addr,
     port: u16,
     tls: TlsConnector,
-    /// What the client sends, and must be shown.
+    /// The key that the client sends, and that it must see in replies.
     key: &'static str,
 }
 
@@ -137,10 +136,7 @@ impl Target {
     pub fn new(port: u16, ca: &str, key: &'static str) -> anyhow::Result<Self> {
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(parse_roots(ca.as_bytes())?);
-        let config = rustls::ClientConfig::builder_with_provider(
-            rustls::crypto::aws_lc_rs::default_provider().into(),
-        );
-        let config = config
+        let config = rustls::ClientConfig::builder_with_provider(dormouse_gateway::crypto())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();
@@ -156,28 +152,24 @@ impl Target {
         Self { from, ..self }
     }
 
-    /// Requests or megabytes a second, on connections that have each been used once already.
-    pub async fn rate(&self, work: Work, h2: bool) -> anyhow::Result<f64> {
+    /// Requests or megabytes a second, on connections that have each been used do_work already.
+    pub async fn rate(&self, work: Work, version: Version) -> anyhow::Result<f64> {
+        let (connections, amount_each_time) = match work {
+            Work::Requests => (CONNECTIONS, 1.0),
+            Work::Download | Work::Upload => (1, LARGE as f64 / 1e6),
+        };
         let mut senders = Vec::new();
-        for _ in 0..if work == Work::Requests {
-            CONNECTIONS
-        } else {
-            1
-        } {
-            let mut sender = self.connect(h2).await?;
-            self.once(&mut sender, Work::Requests).await?;
+        for _ in 0..connections {
+            let mut sender = self.connect(version).await?;
+            self.do_work(&mut sender, Work::Requests).await?;
             senders.push(sender);
         }
         let started = Instant::now();
         let repeat = async |mut sender| {
             let mut done = 0.0;
-            while started.elapsed() < SPELL {
-                self.once(&mut sender, work).await?;
-                done += if work == Work::Requests {
-                    1.0
-                } else {
-                    LARGE as f64 / 1e6
-                };
+            while started.elapsed() < ROUND_TIME {
+                self.do_work(&mut sender, work).await?;
+                done += amount_each_time;
             }
             anyhow::Ok(done)
         };
@@ -187,11 +179,12 @@ impl Target {
 
     /// The times of 500 requests that come 5 ms apart, in milliseconds.
     pub async fn delays(&self) -> anyhow::Result<Vec<f64>> {
-        let (mut sender, mut delays) = (self.connect(false).await?, Vec::new());
+        let mut sender = self.connect(Version::Http1).await?;
+        let mut delays = Vec::new();
         for _ in 0..500 {
             tokio::time::sleep(Duration::from_millis(5)).await;
             let started = Instant::now();
-            self.once(&mut sender, Work::Requests).await?;
+            self.do_work(&mut sender, Work::Requests).await?;
             delays.push(started.elapsed().as_secs_f64() * 1000.0);
         }
         Ok(delays)
@@ -200,45 +193,42 @@ impl Target {
     /// Asks as fast as it can, and connects again whenever it is refused.
     pub async fn flood(&self) {
         let until_refused = async || {
-            let mut sender = self.connect(false).await?;
-            while self.once(&mut sender, Work::Requests).await.is_ok() {}
+            let mut sender = self.connect(Version::Http1).await?;
+            while self.do_work(&mut sender, Work::Requests).await.is_ok() {}
             anyhow::Ok(())
         };
-        futures_util::future::join_all(
-            (0..CONNECTIONS).map(|_| async { while until_refused().await.is_ok() {} }),
-        )
-        .await;
+        let clients = (0..CONNECTIONS).map(|_| async { while until_refused().await.is_ok() {} });
+        futures_util::future::join_all(clients).await;
     }
 
-    /// Has that many downloads under way, on as many connections, and reads none.
-    pub async fn hoard(&self, count: u32, h2: bool) -> anyhow::Result<impl Sized + use<>> {
+    /// Starts `count` downloads on as many connections, and reads none. They last until the result
+    /// is dropped.
+    pub async fn hoard(&self, count: u32, version: Version) -> anyhow::Result<impl Sized + use<>> {
         let mut held = Vec::new();
         for _ in 0..count {
-            let mut sender = self.connect(h2).await?;
-            held.push((
-                self.ask(&mut sender, "GET", "/large", Body::default())
-                    .await?,
-                sender,
-            ));
+            let mut sender = self.connect(version).await?;
+            let reply = self
+                .send(&mut sender, "GET", "/large", Body::default())
+                .await?;
+            held.push((reply, sender));
         }
         Ok(held)
     }
 
-    async fn connect(&self, h2: bool) -> anyhow::Result<Sender> {
+    async fn connect(&self, version: Version) -> anyhow::Result<Sender> {
         let socket = TcpSocket::new_v4()?;
         socket.bind((self.from, 0).into())?;
         let socket = socket
             .connect((Ipv4Addr::LOCALHOST, self.port).into())
             .await?;
         socket.set_nodelay(true)?;
-        let protocol = if h2 { "h2" } else { "http/1.1" };
-        let socket = TokioIo::new(
-            self.tls
-                .with_alpn(vec![protocol.into()])
-                .connect(HOST.try_into()?, buffered(socket))
-                .await?,
-        );
-        if h2 {
+        let protocol = match version {
+            Version::Http1 => "http/1.1",
+            Version::Http2 => "h2",
+        };
+        let tls = self.tls.with_alpn(vec![protocol.into()]);
+        let socket = TokioIo::new(tls.connect(HOST.try_into()?, buffered(socket)).await?);
+        if version == Version::Http2 {
             let (sender, connection) = client::conn::http2::Builder::new(TokioExecutor::new())
                 .max_frame_size(64 * 1024)
                 .handshake(socket)
@@ -254,7 +244,7 @@ impl Target {
         Ok(Sender::Http1(sender))
     }
 
-    async fn ask(
+    async fn send(
         &self,
         sender: &mut Sender,
         method: &str,
@@ -281,19 +271,20 @@ impl Target {
         Ok(reply)
     }
 
-    async fn once(&self, sender: &mut Sender, work: Work) -> anyhow::Result<()> {
+    /// Does `work` once, and checks the reply.
+    async fn do_work(&self, sender: &mut Sender, work: Work) -> anyhow::Result<()> {
         let (method, path, body, sent) = match work {
             Work::Requests => ("GET", "/", Body::default(), 0),
             Work::Download => ("GET", "/large", Body::default(), 0),
             Work::Upload => ("PUT", "/", large(), LARGE),
         };
-        let reply = self.ask(sender, method, path, body).await?;
+        let reply = self.send(sender, method, path, body).await?;
         let is_right = match work {
             // Waking a task costs less than waking the runtime's main future.
             Work::Download => tokio::spawn(length_of(reply.into_body())).await?? == LARGE,
-            _ => {
-                reply.collect().await?.to_bytes().trim_ascii_end()
-                    == format!("{} {sent}", self.key).as_bytes()
+            Work::Requests | Work::Upload => {
+                let body = reply.collect().await?.to_bytes();
+                body.trim_ascii_end() == format!("{} {sent}", self.key).as_bytes()
             }
         };
         ensure!(is_right, "the reply is cut short, or shows the secret");

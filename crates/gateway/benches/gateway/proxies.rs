@@ -12,7 +12,7 @@ use async_trait::async_trait;
 use dormouse_gateway::audit::Log;
 use dormouse_gateway::{
     Authority, Gateway, Grant, Outlet, Policy, Rule, Secret, Settings, SystemNetwork, Terms,
-    parse_roots,
+    TermsUnavailable, parse_roots,
 };
 use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, Command};
@@ -24,6 +24,7 @@ use crate::{HOST, PLACEHOLDER, SECRET};
 pub const ORIGIN_CA: &str = "origin-ca.pem";
 const GATEWAY_CA: &str = "gateway-ca.pem";
 
+/// Runs the `command` for a free port, and waits until it listens there and has written its `ca`.
 async fn start(ca: &Path, command: impl FnOnce(u16) -> Command) -> anyhow::Result<(Target, Child)> {
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
         .await?
@@ -40,10 +41,8 @@ async fn start(ca: &Path, command: impl FnOnce(u16) -> Command) -> anyhow::Resul
         ensure!(child.try_wait()?.is_none(), "it has ended");
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
-    Ok((
-        Target::new(port, &std::fs::read_to_string(ca)?, PLACEHOLDER)?,
-        child,
-    ))
+    let target = Target::new(port, &std::fs::read_to_string(ca)?, PLACEHOLDER)?;
+    Ok((target, child))
 }
 
 pub async fn mitmproxy(folder: &Path, origin: u16) -> anyhow::Result<(Target, Child)> {
@@ -82,7 +81,10 @@ pub async fn gateway(folder: &Path, origin: u16, rate: u32) -> anyhow::Result<(T
     .await
 }
 
-struct Sandbox(Arc<Terms>, watch::Sender<()>);
+struct Sandbox {
+    terms: Arc<Terms>,
+    changes: watch::Sender<()>,
+}
 
 #[async_trait]
 impl Grant for Sandbox {
@@ -90,12 +92,12 @@ impl Grant for Sandbox {
         "bench"
     }
 
-    async fn terms(&self) -> Result<Arc<Terms>, String> {
-        Ok(self.0.clone())
+    async fn terms(&self) -> Result<Arc<Terms>, TermsUnavailable> {
+        Ok(self.terms.clone())
     }
 
     fn changes(&self) -> watch::Receiver<()> {
-        self.1.subscribe()
+        self.changes.subscribe()
     }
 
     fn report(&self, trouble: String) {
@@ -107,50 +109,55 @@ impl Grant for Sandbox {
     fn used_once(&self, _: &Rule) {}
 }
 
-/// A socket stands in for the link. Each address of loopback that a client comes from is a sandbox.
-pub async fn be_gateway(folder: &Path, port: u16, origin: u16, rate: u32) -> anyhow::Result<()> {
+fn new_gateway(folder: &Path, origin: u16, rate: u32) -> anyhow::Result<Gateway> {
     let mut settings = Settings::default();
-    (settings.routes.mapped_only, settings.limits.rate) = (true, rate);
-    settings
-        .routes
-        .hosts
-        .insert(HOST.parse()?, format!("tcp://127.0.0.1:{origin}").parse()?);
+    settings.limits.rate = rate;
+    settings.routes.mapped_only = true;
+    let upstream = format!("tcp://127.0.0.1:{origin}").parse()?;
+    settings.routes.hosts.insert(HOST.parse()?, upstream);
     settings.routes.extra_roots = parse_roots(&std::fs::read(folder.join(ORIGIN_CA))?)?;
-    let gateway = Gateway::new(
-        settings,
-        Authority::load(&Authority::generate()?)?,
-        Arc::new(SystemNetwork::default()),
-    )?;
-    std::fs::write(folder.join(GATEWAY_CA), gateway.ca_pem())?;
 
-    let (name, hosts) = ("KEY".into(), vec![HOST.parse()?]);
+    let authority = Authority::load(&Authority::generate()?)?;
+    let network = Arc::new(SystemNetwork::default());
+    Ok(Gateway::new(settings, authority, network)?)
+}
+
+async fn new_sandbox(gateway: &Gateway) -> anyhow::Result<Sandbox> {
     let secret = Secret {
-        name,
-        hosts,
+        name: "KEY".into(),
+        hosts: vec![HOST.parse()?],
         placeholder: PLACEHOLDER.into(),
         value: SECRET.into(),
         in_query: false,
         fence: None,
     };
-    let terms = gateway
-        .terms(
-            &Policy {
-                allow_secret_hosts: true,
-                inspect: true,
-                ..Policy::default()
-            },
-            vec![secret],
-        )
-        .await;
-    let grant = Arc::new(Sandbox(terms.into(), watch::Sender::new(())));
-    let (gateway, mut outlets) = (Arc::new(gateway), HashMap::new());
+    let policy = Policy {
+        allow_secret_hosts: true,
+        inspect: true,
+        ..Policy::default()
+    };
+    let terms = gateway.terms(&policy, vec![secret]).await;
+    Ok(Sandbox {
+        terms: Arc::new(terms),
+        changes: watch::Sender::new(()),
+    })
+}
+
+/// Runs the gateway's own process. A socket stands in for the link, and each loopback address that
+/// a client comes from is a sandbox.
+pub async fn run_gateway(folder: &Path, port: u16, origin: u16, rate: u32) -> anyhow::Result<()> {
+    let gateway = Arc::new(new_gateway(folder, origin, rate)?);
+    std::fs::write(folder.join(GATEWAY_CA), gateway.ca_pem())?;
+    let grant = Arc::new(new_sandbox(&gateway).await?);
+
+    let mut outlets = HashMap::new();
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
     loop {
         let (socket, from) = listener.accept().await?;
-        let log = || Log::new(folder.join(format!("audit-{port}-{}", from.ip())));
-        let outlet = outlets
-            .entry(from.ip())
-            .or_insert_with(|| Outlet::new(gateway.clone(), grant.clone(), log()));
+        let outlet = outlets.entry(from.ip()).or_insert_with(|| {
+            let log = Log::new(folder.join(format!("audit-{port}-{}", from.ip())));
+            Outlet::new(gateway.clone(), grant.clone(), log)
+        });
         socket.set_nodelay(true)?;
         tokio::spawn(outlet.clone().serve(HOST, 443, buffered(socket)));
     }

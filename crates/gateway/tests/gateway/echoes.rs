@@ -12,91 +12,109 @@ use hyper::body::Frame;
 use hyper::{HeaderMap, Request, Response};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::world::{KEY, STAND_IN, World, assert_has, full, read_head};
+use crate::world::{KEY, PLACEHOLDER, Version, World, assert_has, full, read_head};
+
+const GZIP: &str = "content-encoding: gzip\r\n";
 
 fn gzip(plain: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    encoder
-        .write_all(plain)
-        .and_then(|()| encoder.finish())
-        .unwrap()
+    encoder.write_all(plain).unwrap();
+    encoder.finish().unwrap()
 }
 
+/// The pieces of a reply that states its length.
 fn sized(headers: &str, body: &[u8]) -> Vec<Vec<u8>> {
-    vec![
-        format!(
-            "HTTP/1.1 200 OK\r\n{headers}content-length: {}\r\n\r\n",
-            body.len()
-        )
-        .into(),
-        body.into(),
-    ]
+    let length = body.len();
+    let head = format!("HTTP/1.1 200 OK\r\n{headers}content-length: {length}\r\n\r\n");
+    vec![head.into(), body.into()]
 }
 
+/// The pieces of a reply that comes in chunks of `size` bytes.
 fn chunked(headers: &str, body: &[u8], size: usize) -> Vec<Vec<u8>> {
-    let chunks = body
-        .chunks(size)
-        .chain([&[][..]])
-        .map(|chunk| [format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
-    [format!("HTTP/1.1 200 OK\r\n{headers}transfer-encoding: chunked\r\n\r\n").into()]
-        .into_iter()
-        .chain(chunks)
-        .collect()
+    let head = format!("HTTP/1.1 200 OK\r\n{headers}transfer-encoding: chunked\r\n\r\n");
+    let mut pieces = vec![head.into_bytes()];
+    for chunk in body.chunks(size) {
+        let length = format!("{:x}\r\n", chunk.len());
+        pieces.push([length.as_bytes(), chunk, b"\r\n"].concat());
+    }
+    pieces.push(b"0\r\n\r\n".to_vec());
+    pieces
 }
 
+/// What a guest that accepts any compression gets of `reply`.
 async fn fetch(world: &World, reply: Vec<Vec<u8>>) -> hyper::Result<(HeaderMap, Bytes)> {
     world.replying(move |_| reply.clone());
     let request = Request::get("/")
         .header("accept-encoding", "br, gzip, zstd")
         .body(full(""))
         .unwrap();
-    let (head, body) = world
-        .http1("api.test")
-        .await
-        .send_request(request)
-        .await?
-        .into_parts();
+    let mut guest = world.http1("api.test").await;
+    let (head, body) = guest.send_request(request).await?.into_parts();
     Ok((head.headers, body.collect().await?.to_bytes()))
+}
+
+fn grpc_message(compressed_flag: u8, content: &[u8]) -> Vec<u8> {
+    let length = u32::try_from(content.len()).unwrap();
+    [&[compressed_flag][..], &length.to_be_bytes(), content].concat()
+}
+
+fn websocket_frame(first_byte: u8, text: &str) -> Vec<u8> {
+    let length = u8::try_from(text.len()).unwrap();
+    [&[first_byte, length][..], text.as_bytes()].concat()
+}
+
+/// An HTTP/2 frame that ends the connection for a protocol error, with `debug_data`.
+fn go_away_frame(debug_data: &str) -> Vec<u8> {
+    let length = 8 + u8::try_from(debug_data.len()).unwrap();
+    let header = [0, 0, length, 7, 0, 0, 0, 0, 0];
+    let last_stream = 0_u32.to_be_bytes();
+    let error_code = 1_u32.to_be_bytes();
+    [
+        &header[..],
+        &last_stream,
+        &error_code,
+        debug_data.as_bytes(),
+    ]
+    .concat()
 }
 
 #[tokio::test]
 async fn an_echo_in_a_head_becomes_the_placeholder() {
     let world = World::new(Policy::open()).await;
     world.replying(|head| {
-        let basic = head.lines().find_map(|line| line.strip_prefix("Authorization: ")).unwrap();
-        vec![
-            format!("HTTP/1.1 302 bad {KEY}\r\nLocation: /?k={KEY}&q=a%26b+c%3D1234\r\nSeen: {basic}\r\n\r\n{basic}")
-                .into(),
-        ]
+        let basic = head
+            .lines()
+            .find_map(|line| line.strip_prefix("Authorization: "))
+            .unwrap();
+        let reply = format!(
+            "HTTP/1.1 302 bad {KEY}\r\nLocation: /?k={KEY}&q=a%26b+c%3D1234\r\n\
+             Seen: {basic}\r\n\r\n{basic}"
+        );
+        vec![reply.into()]
     });
-    let basic = format!("Basic {}", BASE64_STANDARD.encode(format!("u:{STAND_IN}")));
-    let reply = world
-        .send(
-            "api.test",
-            443,
-            &format!("GET / HTTP/1.1\r\nAuthorization: {basic}"),
-        )
-        .await;
-    assert!(
-        reply.starts_with(&format!(
-            "HTTP/1.1 302 Found\r\nLocation: /?k={STAND_IN}&q=for-query\r\nSeen: {basic}\r\n"
-        )),
-        "{reply}"
+    let basic = format!(
+        "Basic {}",
+        BASE64_STANDARD.encode(format!("u:{PLACEHOLDER}"))
     );
-    assert_eq!(
-        reply.matches(&basic[..basic.len() - 4]).count(),
-        2,
-        "{reply}"
+    let head = format!("GET / HTTP/1.1\r\nAuthorization: {basic}");
+
+    let reply = world.send("api.test", 443, &head).await;
+
+    let expected = format!(
+        "HTTP/1.1 302 Found\r\nLocation: /?k={PLACEHOLDER}&q=for-query\r\nSeen: {basic}\r\n"
     );
+    assert!(reply.starts_with(&expected), "{reply}");
+    let without_padding = &basic[..basic.len() - 4];
+    assert_eq!(reply.matches(without_padding).count(), 2, "{reply}");
 }
 
 #[tokio::test]
 async fn an_echo_in_a_body_becomes_the_placeholder_however_it_is_cut_or_packed() {
-    const GZIP: &str = "content-encoding: gzip\r\n";
     let world = World::new(Policy::open()).await;
     for filler in [0, 3 << 20] {
         let text = |key: &str| format!("{}key={key};{key}", "x ".repeat(filler / 2));
-        let (body, size) = (text(KEY).into_bytes(), 1 + filler / 100);
+        let body = text(KEY).into_bytes();
+        let size = 1 + filler / 100;
         let (front, back) = body.split_at(body.len() - 9);
         for reply in [
             sized("", &body),
@@ -106,53 +124,60 @@ async fn an_echo_in_a_body_becomes_the_placeholder_however_it_is_cut_or_packed()
             vec![b"HTTP/1.0 200 OK\r\n\r\n".into(), body.clone()],
         ] {
             let (headers, body) = fetch(&world, reply).await.unwrap();
-            assert!(
-                body == text(STAND_IN) && !headers.contains_key("content-encoding"),
-                "{headers:?}"
-            );
+            assert!(body == text(PLACEHOLDER), "{headers:?}");
+            assert!(!headers.contains_key("content-encoding"));
         }
     }
-    assert_has(&world.origins_saw(), "accept-encoding: gzip\r\n");
-
-    let innocent = gzip(b"nothing of the kind");
-    assert_eq!(
-        fetch(&world, sized(GZIP, &innocent)).await.unwrap().1,
-        innocent
-    );
-    let download = [&[0; 100_000], KEY.as_bytes()].concat();
-    let (headers, body) = fetch(
-        &world,
-        sized("content-type: application/zip\r\n", &download),
-    )
-    .await
-    .unwrap();
-    assert!(
-        headers["content-length"] == download.len().to_string()
-            && body[100_000..].starts_with(STAND_IN.as_bytes())
-    );
 }
 
 #[tokio::test]
-async fn what_cannot_be_looked_into_is_not_passed_on() {
+async fn a_server_is_offered_only_compression_that_can_be_undone() {
     let world = World::new(Policy::open()).await;
-    let (_, body) = fetch(&world, sized("content-encoding: br\r\n", KEY.as_bytes()))
-        .await
-        .unwrap();
+    fetch(&world, sized("", b"text")).await.unwrap();
+    assert_has(&world.origins_saw(), "accept-encoding: gzip\r\n");
+}
+
+#[tokio::test]
+async fn a_small_body_with_no_echo_stays_compressed() {
+    let world = World::new(Policy::open()).await;
+    let innocent = gzip(b"nothing of the kind");
+    let (_, body) = fetch(&world, sized(GZIP, &innocent)).await.unwrap();
+    assert_eq!(body, innocent);
+}
+
+#[tokio::test]
+async fn a_download_with_an_echo_keeps_its_length() {
+    let world = World::new(Policy::open()).await;
+    let download = [&[0; 100_000], KEY.as_bytes()].concat();
+    let reply = sized("content-type: application/zip\r\n", &download);
+
+    let (headers, body) = fetch(&world, reply).await.unwrap();
+
+    assert_eq!(headers["content-length"], download.len().to_string());
+    assert!(body[100_000..].starts_with(PLACEHOLDER.as_bytes()));
+}
+
+#[tokio::test]
+async fn an_unknown_compression_is_not_passed_on() {
+    let world = World::new(Policy::open()).await;
+    let reply = sized("content-encoding: br\r\n", KEY.as_bytes());
+    let (_, body) = fetch(&world, reply).await.unwrap();
     assert_has(
         &String::from_utf8_lossy(&body),
         "cannot be checked for secrets",
     );
+}
+
+#[tokio::test]
+async fn broken_gzip_is_not_passed_on() {
+    let world = World::new(Policy::open()).await;
     let packed = gzip(KEY.as_bytes());
     for broken in [
         KEY.as_bytes(),
         &packed[..packed.len() - 9],
         &[&packed, KEY.as_bytes()].concat(),
     ] {
-        assert!(
-            fetch(&world, sized("content-encoding: gzip\r\n", broken))
-                .await
-                .is_err()
-        );
+        assert!(fetch(&world, sized(GZIP, broken)).await.is_err());
     }
 }
 
@@ -167,54 +192,29 @@ async fn a_file_that_is_gzipped_unasked_arrives_byte_for_byte_or_not_at_all() {
     ] {
         let reply = sized(&format!("content-encoding: {coding}\r\n"), &file);
         world.replying(move |_| reply.clone());
-        let body = world
-            .http1("api.test")
-            .await
-            .send_request(Request::new(full("")))
-            .await
-            .unwrap()
-            .collect()
-            .await;
-        assert!(
-            body.ok().map(|body| body.to_bytes()) == is_clean.then_some(file.into()),
-            "{coding}"
-        );
+        let mut guest = world.http1("api.test").await;
+        let reply = guest.send_request(Request::new(full(""))).await.unwrap();
+        match reply.collect().await {
+            Ok(body) => assert!(is_clean && body.to_bytes() == file, "{coding}"),
+            Err(error) => assert!(!is_clean, "{coding}: {error}"),
+        }
     }
 }
 
 #[tokio::test]
 async fn a_servers_last_words_are_not_repeated() {
     let world = World::new(Policy::open()).await;
-    *world.net.protocols.lock().unwrap() = vec!["h2"];
+    *world.network.protocols.lock() = vec!["h2"];
     world.scripted(async |mut socket| {
-        let settings = [0, 0, 0, 4, 0, 0, 0, 0, 0];
-        let go_away = [
-            0,
-            0,
-            8 + u8::try_from(KEY.len()).unwrap(),
-            7,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            1,
-        ];
+        let empty_settings: [u8; 9] = [0, 0, 0, 4, 0, 0, 0, 0, 0];
+        let frames = [empty_settings.to_vec(), go_away_frame(KEY)].concat();
         tokio::time::sleep(std::time::Duration::from_millis(100)).await;
-        socket
-            .write_all(&[&settings, &go_away[..], KEY.as_bytes()].concat())
-            .await?;
-        socket.read_to_end(&mut Vec::new()).await.map(drop)
+        socket.write_all(&frames).await?;
+        socket.read_to_end(&mut Vec::new()).await?;
+        Ok(())
     });
     let request = Request::post("https://api.test/")
-        .header("x-key", STAND_IN)
+        .header("x-key", PLACEHOLDER)
         .body(full(""))
         .unwrap();
     let reply = world
@@ -224,12 +224,9 @@ async fn a_servers_last_words_are_not_repeated() {
         .await
         .unwrap();
     assert_eq!(reply.status(), 502);
-    let told = format!(
-        "{:?} {:?}",
-        reply.collect().await.unwrap().to_bytes(),
-        world.told()
-    );
-    assert!(!told.contains(KEY), "{told}");
+    let body = reply.collect().await.unwrap().to_bytes();
+    let shown = format!("{body:?} {:?}", world.reports());
+    assert!(!shown.contains(KEY), "{shown}");
 }
 
 #[tokio::test]
@@ -257,23 +254,15 @@ async fn text_that_only_looks_like_the_start_of_a_secret_is_not_held_for_good() 
 
 #[tokio::test]
 async fn grpc_messages_keep_their_framing() {
-    let message = |flag: u8, body: &[u8]| {
-        [
-            &[flag][..],
-            &u32::try_from(body.len()).unwrap().to_be_bytes(),
-            body,
-        ]
-        .concat()
-    };
     let world = World::new(Policy::open()).await;
     let wire = [
-        message(0, KEY.as_bytes()),
-        message(0, b""),
-        message(1, &gzip(KEY.as_bytes())),
-        message(0, b"the/real"),
+        grpc_message(0, KEY.as_bytes()),
+        grpc_message(0, b""),
+        grpc_message(1, &gzip(KEY.as_bytes())),
+        grpc_message(0, b"the/real"),
     ]
     .concat();
-    world.serving(true, move |_| {
+    world.serving(Version::Http2, move |_| {
         let trailers =
             HeaderMap::from_iter([("grpc-message".parse().unwrap(), KEY.parse().unwrap())]);
         let frames: Vec<_> = wire
@@ -303,15 +292,15 @@ async fn grpc_messages_keep_their_framing() {
         .collect()
         .await
         .unwrap();
-    assert_eq!(reply.trailers().unwrap()["grpc-message"], STAND_IN);
-    let masked = message(0, &STAND_IN.repeat(3).as_bytes()[..KEY.len()]);
+    assert_eq!(reply.trailers().unwrap()["grpc-message"], PLACEHOLDER);
+    let masked = grpc_message(0, &PLACEHOLDER.repeat(3).as_bytes()[..KEY.len()]);
     assert_eq!(
         reply.to_bytes(),
         [
             masked.clone(),
-            message(0, b""),
+            grpc_message(0, b""),
             masked,
-            message(0, b"the/real")
+            grpc_message(0, b"the/real")
         ]
         .concat()
     );
@@ -319,9 +308,6 @@ async fn grpc_messages_keep_their_framing() {
 
 #[tokio::test]
 async fn a_websocket_is_scrubbed_across_its_fragments() {
-    let frame = |first: u8, text: &str| {
-        [&[first, text.len().try_into().unwrap()], text.as_bytes()].concat()
-    };
     let world = World::new(Policy::open()).await;
     let head =
         b"HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n"
@@ -329,13 +315,14 @@ async fn a_websocket_is_scrubbed_across_its_fragments() {
     world.replying(move |_| {
         vec![
             head.clone(),
-            frame(0x01, &format!("a {}", &KEY[..9])),
-            frame(0x89, KEY),
-            frame(0x80, &KEY[9..]),
+            websocket_frame(0x01, &format!("a {}", &KEY[..9])),
+            websocket_frame(0x89, KEY),
+            websocket_frame(0x80, &KEY[9..]),
         ]
     });
     let mut guest = world.open("api.test", 443, &[]).await;
-    let request = "GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Extensions: permessage-deflate\r\n\r\n";
+    let request = "GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+                   Sec-WebSocket-Extensions: permessage-deflate\r\n\r\n";
     guest.write_all(request.as_bytes()).await.unwrap();
     assert_has(&read_head(&mut guest).await.unwrap(), "101");
     let mut frames = Vec::new();
@@ -343,9 +330,9 @@ async fn a_websocket_is_scrubbed_across_its_fragments() {
     assert_eq!(
         frames,
         [
-            frame(0x01, "a "),
-            frame(0x89, &STAND_IN.repeat(3)[..KEY.len()]),
-            frame(0x80, STAND_IN)
+            websocket_frame(0x01, "a "),
+            websocket_frame(0x89, &PLACEHOLDER.repeat(3)[..KEY.len()]),
+            websocket_frame(0x80, PLACEHOLDER)
         ]
         .concat()
     );

@@ -1,5 +1,6 @@
 //! Which addresses reach the dialer.
 
+use std::collections::HashSet;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use dormouse_gateway::{Network, Policy, SystemNetwork};
@@ -8,14 +9,15 @@ use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, ResourceRecord, TYPE};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, UdpSocket};
 
-use crate::world::{OWN, PUBLIC, World, allowing, assert_has, rules};
+use crate::world::{OWN, PUBLIC, World, allowing, assert_has, assert_served, full, rules};
 
 #[tokio::test]
 async fn no_forbidden_address_reaches_the_dialer() {
     let world = World::new(Policy::open()).await;
     for (hosts, kind) in [
         (
-            "127.0.0.1 127.1 2130706433 0x7f000001 0177.0.0.1 127.0.0.1. ①②⑦.0.0.1 127-8-8-8.at.test",
+            "127.0.0.1 127.1 2130706433 0x7f000001 0177.0.0.1 127.0.0.1. \
+             ①②⑦.0.0.1 127-8-8-8.at.test",
             "loopback",
         ),
         (
@@ -32,75 +34,79 @@ async fn no_forbidden_address_reaches_the_dialer() {
             "cloud metadata",
         ),
         (
-            "0.0.0.0 0 :: 255.255.255.255 224.0.0.1 ff02::1 ::7f00:1 2002:7f00:1:: 2001::1 fec0::1",
+            "0.0.0.0 0 :: 255.255.255.255 224.0.0.1 ff02::1 ::7f00:1 \
+             2002:7f00:1:: 2001::1 fec0::1",
             "reserved",
         ),
         (OWN, "local"),
     ] {
         for host in hosts.split(' ') {
             let reply = world.get(host, 80).await;
-            assert!(
-                reply.starts_with("HTTP/1.1 403") && reply.contains(&format!("a {kind} address")),
-                "{host}: {reply}"
-            );
+            assert!(reply.starts_with("HTTP/1.1 403"), "{host}: {reply}");
+            assert_has(&reply, &format!("a {kind} address"));
         }
     }
     assert_has(&world.get("fe80::1%eth0", 80).await, "not a host name");
-    assert!(world.dialled().is_empty());
+    assert!(world.dialed().is_empty());
 }
 
-#[tokio::test]
-async fn the_operator_can_open_private_addresses_and_metadata_only_by_name() {
-    let opened =
-        ["10.1.0.0/16", "169.254.0.0/16", "169.254.170.2/32"].map(|range| range.parse().unwrap());
+/// The addresses that get dialed when a guest tries `hosts`, with some private ranges opened.
+async fn dialed_with_opened_ranges(hosts: &[&str]) -> HashSet<String> {
+    let opened = ["10.1.0.0/16", "169.254.0.0/16", "169.254.170.2/32"];
     let world = World::with(allowing("*.at.test,10.0.0.0/8"), |settings| {
-        settings.routes.allow_private = opened.into()
+        settings.routes.allow_private = opened.map(|range| range.parse().unwrap()).into();
     })
     .await;
-    for host in [
-        "10.1.2.3",
-        "10.2.0.1",
-        "169-254-1-1.at.test",
-        "169-254-169-254.at.test",
-        "169-254-170-2.at.test",
-        "169.254.1.2",
-    ] {
+    for host in hosts {
         world.get(host, 80).await;
     }
-    assert_eq!(
-        world.dialled(),
-        ["10.1.2.3:80", "169.254.1.1:80", "169.254.170.2:80"]
-            .map(String::from)
-            .into()
-    );
+    world.dialed()
 }
 
 #[tokio::test]
-async fn of_several_addresses_only_permitted_ones_are_dialled_until_one_answers() {
+async fn the_operator_can_open_private_ranges() {
+    let hosts = ["10.1.2.3", "10.2.0.1", "169-254-1-1.at.test", "169.254.1.2"];
+    let expected = ["10.1.2.3:80", "169.254.1.1:80"].map(String::from);
+    assert_eq!(dialed_with_opened_ranges(&hosts).await, expected.into());
+}
+
+#[tokio::test]
+async fn a_metadata_service_is_opened_only_by_its_exact_address() {
+    let hosts = ["169-254-169-254.at.test", "169-254-170-2.at.test"];
+    let expected = ["169.254.170.2:80".to_owned()];
+    assert_eq!(dialed_with_opened_ranges(&hosts).await, expected.into());
+}
+
+#[tokio::test]
+async fn of_several_addresses_only_permitted_ones_are_dialed_until_one_answers() {
     let world = World::new(Policy {
         deny: rules("8.8.0.0/16"),
         ..Policy::open()
     })
     .await;
-    assert!(
-        world
-            .get("10-0-0-1_8-8-8-8_93-184-216-254_93-184-216-34.at.test", 80)
-            .await
-            .ends_with("origin")
-    );
-    assert_has(
-        &world.get("8-8-4-4.at.test", 80).await,
-        "the rule `8.8.0.0/16` denies",
-    );
-    assert_eq!(
-        world.dialled(),
-        ["93.184.216.254:80".into(), format!("{PUBLIC}:80")].into()
-    );
+    let host = "10-0-0-1_8-8-8-8_93-184-216-254_93-184-216-34.at.test";
+    assert_served(&world.get(host, 80).await);
+    let expected = ["93.184.216.254:80".to_owned(), format!("{PUBLIC}:80")];
+    assert_eq!(world.dialed(), expected.into());
 }
 
+#[tokio::test]
+async fn a_name_whose_only_address_is_denied_is_refused_with_the_rule() {
+    let world = World::new(Policy {
+        deny: rules("8.8.0.0/16"),
+        ..Policy::open()
+    })
+    .await;
+    let reply = world.get("8-8-4-4.at.test", 80).await;
+    assert_has(&reply, "the rule `8.8.0.0/16` denies");
+    assert!(world.dialed().is_empty());
+}
+
+/// A name server's reply: `addresses` for IPv4, and loopback for IPv6.
 fn answer(query: &[u8], addresses: &[Ipv4Addr], flags: PacketFlag) -> Vec<u8> {
     let query = Packet::parse(query).unwrap();
-    let (question, mut reply) = (query.questions[0].clone(), Packet::new_reply(query.id()));
+    let question = query.questions[0].clone();
+    let mut reply = Packet::new_reply(query.id());
     let record = |data| ResourceRecord::new(question.qname.clone(), CLASS::IN, 0, data);
     match question.qtype {
         QTYPE::TYPE(TYPE::A) => reply.answers.extend(
@@ -118,12 +124,10 @@ fn answer(query: &[u8], addresses: &[Ipv4Addr], flags: PacketFlag) -> Vec<u8> {
 }
 
 #[tokio::test]
-async fn a_name_that_turns_to_a_forbidden_address_is_dialled_only_where_it_was_checked() {
-    let (world, server) = (
-        World::new(Policy::open()).await,
-        UdpSocket::bind("127.0.0.1:0").await.unwrap(),
-    );
-    *world.net.name_server.lock().unwrap() = server.local_addr().ok();
+async fn a_name_that_turns_to_a_forbidden_address_is_dialed_only_where_it_was_checked() {
+    let world = World::new(Policy::open()).await;
+    let server = UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    *world.network.name_server.lock() = server.local_addr().ok();
     let (address, current) = tokio::sync::watch::channel(PUBLIC.parse().unwrap());
     tokio::spawn(async move {
         let mut query = [0; 512];
@@ -132,7 +136,7 @@ async fn a_name_that_turns_to_a_forbidden_address_is_dialled_only_where_it_was_c
             server.send_to(&reply, asker).await.unwrap();
         }
     });
-    // The origin closes after each reply, so the same connection of the guest's needs a second dial.
+    // The origin closes after each reply, so the guest's one connection needs a second dial.
     let mut guest = world.http1("api.test").await;
     for (next, status) in [
         (Ipv4Addr::new(169, 254, 169, 254), 200),
@@ -140,14 +144,14 @@ async fn a_name_that_turns_to_a_forbidden_address_is_dialled_only_where_it_was_c
     ] {
         guest.ready().await.unwrap();
         let reply = guest
-            .send_request(hyper::Request::new(crate::world::full("")))
+            .send_request(hyper::Request::new(full("")))
             .await
             .unwrap();
         assert_eq!(reply.status(), status);
         address.send_replace(next);
     }
     assert_eq!(
-        world.log(),
+        world.network_log(),
         [
             "resolve api.test",
             &format!("dial {PUBLIC}:443"),
@@ -192,11 +196,15 @@ async fn a_long_answer_is_fetched_again_over_tcp() {
         }
     });
     assert_eq!(network.resolve("many.test").await.unwrap().len(), 51);
-    assert!(network.is_own(Ipv4Addr::LOCALHOST.into()));
+}
+
+#[test]
+fn loopback_is_one_of_the_hosts_own_addresses() {
+    assert!(SystemNetwork::default().is_own(Ipv4Addr::LOCALHOST.into()));
 }
 
 #[tokio::test]
-async fn mapped_only_looks_up_and_dials_nothing_but_the_map() {
+async fn mapped_only_reaches_nothing_but_the_map() {
     let world = World::with(Policy::open(), |settings| {
         settings.routes.mapped_only = true;
         settings.routes.hosts.insert(
@@ -208,7 +216,10 @@ async fn mapped_only_looks_up_and_dials_nothing_but_the_map() {
     for (host, port) in [("public.test", 443), ("api.test", 8443), (PUBLIC, 443)] {
         assert_has(&world.get(host, port).await, "mapped_only");
     }
-    assert!(world.get("mapped.test", 443).await.ends_with("origin"));
-    assert!(world.get("api.test", 443).await.ends_with("origin"));
-    assert_eq!(world.log(), ["dial 127.0.0.1:4000", "dial 10.0.0.7:8443"]);
+    assert_served(&world.get("mapped.test", 443).await);
+    assert_served(&world.get("api.test", 443).await);
+    assert_eq!(
+        world.network_log(),
+        ["dial 127.0.0.1:4000", "dial 10.0.0.7:8443"]
+    );
 }

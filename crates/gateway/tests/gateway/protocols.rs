@@ -3,20 +3,15 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use dormouse_gateway::Policy;
+use futures_util::future::join_all;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Frame, Incoming};
+use hyper::client::conn::http2::SendRequest;
 use hyper::{HeaderMap, Request, Response};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::world::{Body, World, allowing, assert_has, full, read_head};
-
-fn agent() -> Policy {
-    Policy {
-        inspect: true,
-        ..Policy::open()
-    }
-}
+use crate::world::Version::{Http1, Http2};
+use crate::world::{Body, KEY, World, allowing, assert_has, full, inspecting, read_head};
 
 /// Sends the body back as it comes, with its trailers.
 async fn mirror(request: Request<Incoming>) -> Response<Body> {
@@ -31,15 +26,15 @@ async fn mirror(request: Request<Incoming>) -> Response<Body> {
 
 #[tokio::test]
 async fn bodies_stream_both_ways_with_their_trailers_between_any_two_versions() {
-    for (guest_h2, origin_h2, port) in [
-        (false, false, 443),
-        (false, true, 443),
-        (true, false, 443),
-        (true, true, 443),
-        (true, true, 50051),
+    for (guest_version, origin_version, port) in [
+        (Http1, Http1, 443),
+        (Http1, Http2, 443),
+        (Http2, Http1, 443),
+        (Http2, Http2, 443),
+        (Http2, Http2, 50051),
     ] {
-        let world = World::new(agent()).await;
-        world.serving(origin_h2, mirror);
+        let world = World::new(inspecting()).await;
+        world.serving(origin_version, mirror);
         if port != 443 {
             // The origin would speak first, and so pass for a protocol of its own.
             world.set_policy(allowing("POST api.test")).await;
@@ -49,31 +44,31 @@ async fn bodies_stream_both_ways_with_their_trailers_between_any_two_versions() 
             StreamBody::new(futures_util::stream::poll_fn(move |cx| queue.poll_recv(cx))).boxed();
         let request = Request::post("https://api.test/")
             .header("te", "trailers")
-            .header("trailer", "sum");
-        let request = request
+            .header("trailer", "sum")
             .header("cookie", "a=1")
             .header("cookie", "b=2")
             .body(body)
             .unwrap();
-        let mut reply = match guest_h2 {
-            true => world
-                .http2("api.test", port)
-                .await
-                .send_request(request)
-                .await
-                .unwrap(),
-            false => world
-                .http1("api.test")
-                .await
-                .send_request(request)
-                .await
-                .unwrap(),
+
+        let sent = match guest_version {
+            Http1 => world.http1("api.test").await.send_request(request).await,
+            Http2 => {
+                world
+                    .http2("api.test", port)
+                    .await
+                    .send_request(request)
+                    .await
+            }
         };
-        let cookies = if guest_h2 && !origin_h2 { 1 } else { 2 };
-        assert_eq!(
-            reply.headers()["seen"],
-            format!("HTTP/{} {cookies}", if origin_h2 { "2.0" } else { "1.1" })
-        );
+        let mut reply = sent.unwrap();
+        // The origin's version, and how many cookie headers it saw.
+        let expected = match (guest_version, origin_version) {
+            (Http1, Http1) => "HTTP/1.1 2",
+            (Http2, Http1) => "HTTP/1.1 1",
+            (_, Http2) => "HTTP/2.0 2",
+        };
+        assert_eq!(reply.headers()["seen"], expected);
+
         for piece in ["data: one\n\n", "data: two\n\n"] {
             frames
                 .send(Ok(Frame::data(Bytes::from(piece))))
@@ -94,37 +89,59 @@ async fn bodies_stream_both_ways_with_their_trailers_between_any_two_versions() 
     }
 }
 
-#[tokio::test]
-async fn streams_share_one_upstream_connection_and_one_that_stalls_holds_up_no_other() {
-    let world = World::new(agent()).await;
-    world.serving(true, async |request| {
-        Response::new(full(vec![b' '; request.uri().path()[1..].parse().unwrap()]))
+/// The origin speaks HTTP/2, and sends as many bytes as the path says.
+async fn with_origin_of_sized_bodies() -> World {
+    let world = World::new(inspecting()).await;
+    world.serving(Http2, async |request| {
+        let size = request.uri().path()[1..].parse().unwrap();
+        Response::new(full(vec![b' '; size]))
     });
+    world
+}
+
+async fn request_bytes(mut guest: SendRequest<Body>, size: usize) -> Response<Incoming> {
+    let request = Request::get(format!("https://api.test/{size}"))
+        .body(full(""))
+        .unwrap();
+    guest.send_request(request).await.unwrap()
+}
+
+async fn length_of(reply: Response<Incoming>) -> usize {
+    reply.collect().await.unwrap().to_bytes().len()
+}
+
+#[tokio::test]
+async fn streams_share_one_upstream_connection() {
+    let world = with_origin_of_sized_bodies().await;
     let guest = world.http2("api.test", 443).await;
-    let get = |size: usize| {
-        guest.clone().send_request(
-            Request::get(format!("https://api.test/{size}"))
-                .body(full(""))
-                .unwrap(),
-        )
-    };
-    let (_stalled, replies) = tokio::join!(
-        get(32 << 20),
-        futures_util::future::join_all((0..50).map(|_| get(10_000)))
-    );
-    for reply in replies.into_iter().chain([get(4 << 20).await]) {
-        assert!(reply.unwrap().collect().await.unwrap().to_bytes().len() >= 10_000);
+
+    let replies = join_all((0..50).map(|_| request_bytes(guest.clone(), 10_000))).await;
+
+    for reply in replies {
+        assert_eq!(length_of(reply).await, 10_000);
     }
-    assert_eq!(world.log().len(), 2);
+    assert_eq!(world.dial_count(), 1);
+}
+
+#[tokio::test]
+async fn a_stream_that_stalls_holds_up_no_other() {
+    let world = with_origin_of_sized_bodies().await;
+    let guest = world.http2("api.test", 443).await;
+    let _unread = request_bytes(guest.clone(), 32 << 20).await;
+
+    let reply = request_bytes(guest.clone(), 4 << 20).await;
+
+    assert_eq!(length_of(reply).await, 4 << 20);
 }
 
 #[tokio::test]
 async fn a_connection_that_the_origin_drops_as_it_is_used_again_costs_no_safe_request() {
-    let world = World::new(agent()).await;
+    let world = World::new(inspecting()).await;
     world.scripted(async |mut socket| {
         read_head(&mut socket).await?;
         socket.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await?;
-        read_head(&mut socket).await.map(drop)
+        read_head(&mut socket).await?;
+        Ok(())
     });
     let mut guest = world.http1("api.test").await;
     for (method, status) in [("GET", 204), ("GET", 204), ("POST", 502)] {
@@ -138,9 +155,9 @@ async fn a_connection_that_the_origin_drops_as_it_is_used_again_costs_no_safe_re
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_guest_that_closes_its_half_gets_its_reply_and_one_that_has_gone_is_let_go() {
+async fn a_guest_that_closes_its_half_gets_its_reply_unless_that_stands_still() {
     for (port, delay, answered) in [(80, 20, true), (443, 20, true), (443, 40, false)] {
-        let world = World::new(agent()).await;
+        let world = World::new(inspecting()).await;
         world.scripted(move |mut socket| async move {
             read_head(&mut socket).await?;
             for piece in ["HTTP/1.1 200 OK\r\ncontent-length: 4\r\n\r\n", "1.", "2."] {
@@ -149,9 +166,10 @@ async fn a_guest_that_closes_its_half_gets_its_reply_and_one_that_has_gone_is_le
             }
             std::future::pending().await
         });
-        let (mut guest, mut reply) = (world.open("api.test", port, &[]).await, String::new());
+        let mut guest = world.open("api.test", port, &[]).await;
         guest.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
         guest.shutdown().await.unwrap();
+        let mut reply = String::new();
         let _ = guest.read_to_string(&mut reply).await;
         assert_eq!(
             reply.contains("1.") && reply.contains("2."),
@@ -162,15 +180,15 @@ async fn a_guest_that_closes_its_half_gets_its_reply_and_one_that_has_gone_is_le
 }
 
 #[tokio::test(start_paused = true)]
-async fn other_protocols_pass_whoever_speaks_first_through_silence_and_half_close() {
+async fn other_protocols_pass_unchanged_whoever_speaks_first() {
     for (port, protocols, greeting) in [
         (25, &[][..], "220 hi"),
         (5432, &[], ""),
         (8443, &[], "* OK"),
         (443, &["postgresql"], ""),
     ] {
-        let world = World::new(agent()).await;
-        *world.net.protocols.lock().unwrap() = protocols.into();
+        let world = World::new(inspecting()).await;
+        *world.network.protocols.lock() = protocols.into();
         world.scripted(move |mut socket| async move {
             socket.write_all(greeting.as_bytes()).await?;
             let mut heard = Vec::new();
@@ -179,10 +197,8 @@ async fn other_protocols_pass_whoever_speaks_first_through_silence_and_half_clos
             socket.write_all(&heard).await?;
             socket.shutdown().await
         });
-        let (mut guest, started) = (
-            world.open("api.test", port, protocols).await,
-            tokio::time::Instant::now(),
-        );
+        let mut guest = world.open("api.test", port, protocols).await;
+        let started = tokio::time::Instant::now();
         guest
             .read_exact(&mut vec![0; greeting.len()])
             .await
@@ -195,30 +211,29 @@ async fn other_protocols_pass_whoever_speaks_first_through_silence_and_half_clos
         guest.read_to_string(&mut reply).await.unwrap();
         assert_eq!(reply, "\0stand-in");
         let entry = world.entry(|entry| !entry.open).await;
-        assert!(
-            entry.verdict == "allowed"
-                && entry.sent >= 9
-                && entry.received >= 9
-                && entry.address.is_some()
-        );
+        assert_eq!(entry.verdict, "allowed");
+        assert!(entry.sent >= 9 && entry.received >= 9);
+        assert!(entry.address.is_some());
     }
 }
 
 #[tokio::test]
-async fn http_inside_tls_is_found_on_any_port_and_a_cut_reply_stays_cut() {
-    let world = World::new(agent()).await;
+async fn http_inside_tls_is_found_on_any_port() {
+    let world = World::new(inspecting()).await;
+    world.get("api.test", 8443).await;
+    assert_has(&world.origins_saw(), KEY);
+}
+
+#[tokio::test]
+async fn a_cut_reply_stays_cut() {
+    let world = World::new(inspecting()).await;
     world.replying(|_| {
         vec![b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n5\r\nhalf.\r\n".into()]
     });
+
     let reply = world.get("api.test", 8443).await;
+
     assert!(reply.ends_with("half.\r\n"), "{reply}");
-    assert_has(
-        &world
-            .entry(|entry| entry.verdict == "failed")
-            .await
-            .reason
-            .unwrap(),
-        "cut off",
-    );
-    assert_has(&world.origins_saw(), crate::world::KEY);
+    let entry = world.entry(|entry| entry.verdict == "failed").await;
+    assert_has(&entry.reason.unwrap(), "cut off");
 }

@@ -1,55 +1,75 @@
 //! The operator's upstream proxy.
 
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use dormouse_gateway::{Policy, Proxy};
+use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::world::{KEY, PUBLIC, Socket, World, accept_tls, assert_has, read_head, rules};
 
-/// Returns what it was asked, for either kind of proxy, and then is the origin.
-async fn be_proxy(mut socket: Socket, socks: bool) -> io::Result<(String, Socket)> {
-    if !socks {
-        let asked = read_head(&mut socket).await?;
-        let status = if asked.contains("denied") {
-            "407 Proxy Authentication Required"
-        } else {
-            "200 OK"
-        };
-        return socket
-            .write_all(format!("HTTP/1.1 {status}\r\n\r\n").as_bytes())
-            .await
-            .map(|()| (asked, socket));
-    }
-    let mut asked = Vec::new();
-    for answer in [&[5, 2][..], &[1, 0], &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]] {
-        socket.read_buf(&mut asked).await?;
-        asked.reserve(512);
-        socket.write_all(answer).await?;
-    }
-    Ok((asked.escape_ascii().to_string(), socket))
+/// What each party has been sent.
+#[derive(Debug, Clone, Default)]
+struct Heard {
+    by_proxy: String,
+    by_origin: String,
 }
 
-async fn behind(url: &str) -> (World, Arc<Mutex<String>>) {
+/// Plays an HTTP proxy until its tunnel is open, and returns what it was asked.
+async fn accept_connect(socket: &mut Socket) -> io::Result<String> {
+    let asked = read_head(socket).await?;
+    let status = if asked.contains("denied") {
+        "407 Proxy Authentication Required"
+    } else {
+        "200 OK"
+    };
+    socket
+        .write_all(format!("HTTP/1.1 {status}\r\n\r\n").as_bytes())
+        .await?;
+    Ok(asked)
+}
+
+/// Plays a SOCKS5 proxy until its tunnel is open, and returns what it was asked.
+async fn accept_socks(socket: &mut Socket) -> io::Result<String> {
+    const USE_PASSWORD: &[u8] = &[5, 2];
+    const LOGGED_IN: &[u8] = &[1, 0];
+    const CONNECTED: &[u8] = &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0];
+    let mut asked = Vec::with_capacity(512);
+    for answer in [USE_PASSWORD, LOGGED_IN, CONNECTED] {
+        socket.read_buf(&mut asked).await?;
+        socket.write_all(answer).await?;
+    }
+    Ok(asked.escape_ascii().to_string())
+}
+
+/// A gateway behind the proxy at `url`. The HTTPS proxy resolves names itself.
+async fn behind(url: &str) -> (World, Arc<Mutex<Heard>>) {
     let mut proxy: Proxy = url.parse().unwrap();
-    (proxy.resolves, proxy.bypass) = (
-        proxy.resolves || url.starts_with("https"),
-        rules("direct.test"),
-    );
+    proxy.resolves |= url.starts_with("https");
+    proxy.bypass = rules("direct.test");
     let world = World::with(Policy::open(), |settings| {
         settings.routes.proxy = Some(proxy)
     })
     .await;
-    let (heard, socks) = (Arc::<Mutex<String>>::default(), url.starts_with("socks"));
-    let hearing = heard.clone();
-    world.scripted(move |socket| {
-        let heard = hearing.clone();
+
+    let is_socks = url.starts_with("socks");
+    let heard = Arc::<Mutex<Heard>>::default();
+    let shared = heard.clone();
+    world.scripted(move |mut socket| {
+        let heard = shared.clone();
         async move {
-            let (asked, socket) = be_proxy(socket, socks).await?;
+            let by_proxy = if is_socks {
+                accept_socks(&mut socket).await?
+            } else {
+                accept_connect(&mut socket).await?
+            };
             let mut socket = accept_tls(socket, &[]).await?;
-            let request = read_head(&mut socket).await?;
-            *heard.lock().unwrap() = format!("{asked}|{request}");
+            let by_origin = read_head(&mut socket).await?;
+            *heard.lock() = Heard {
+                by_proxy,
+                by_origin,
+            };
             socket
                 .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 6\r\n\r\norigin")
                 .await?;
@@ -60,8 +80,8 @@ async fn behind(url: &str) -> (World, Arc<Mutex<String>>) {
 }
 
 #[tokio::test]
-async fn a_proxy_is_given_the_checked_address_or_the_name_and_never_a_secret() {
-    for (url, dialled, asked) in [
+async fn a_proxy_is_given_the_checked_address_or_the_name_but_no_secret() {
+    for (url, dialed, asked) in [
         (
             "http://me:p%40ss@10.0.0.1:3128",
             "10.0.0.1:3128",
@@ -90,32 +110,43 @@ async fn a_proxy_is_given_the_checked_address_or_the_name_and_never_a_secret() {
     ] {
         let (world, heard) = behind(url).await;
         assert_has(&world.get("api.test", 443).await, "origin");
-        let heard = heard.lock().unwrap().clone();
-        let (by_proxy, by_origin) = heard.split_once('|').unwrap();
-        assert!(
-            by_proxy.contains(asked) && !by_proxy.contains(KEY) && by_origin.contains(KEY),
-            "{url}: {heard}"
-        );
-        assert_eq!(world.dialled(), [dialled.to_owned()].into());
+        let heard = heard.lock().clone();
+        assert_has(&heard.by_proxy, asked);
+        assert!(!heard.by_proxy.contains(KEY), "{url}: {heard:?}");
+        assert_has(&heard.by_origin, KEY);
+        assert_eq!(world.dialed(), [dialed.to_owned()].into());
     }
 }
 
 #[tokio::test]
-async fn the_guard_stands_before_the_proxy_and_its_refusal_is_passed_on() {
+async fn the_guard_stands_before_the_proxy() {
     let (world, _) = behind("http://10.0.0.1:3128").await;
     assert_has(&world.get("10-0-0-2.at.test", 80).await, "private address");
-    assert!(world.dialled().is_empty());
+    assert!(world.dialed().is_empty());
+}
 
+#[tokio::test]
+async fn a_proxy_that_resolves_names_is_given_no_local_one() {
     let (world, _) = behind("https://api.test:8443").await;
     for host in ["localhost", "metadata.google.internal", "169.254.169.254"] {
         assert_has(&world.get(host, 80).await, "403");
     }
-    assert!(world.log().is_empty());
+    assert!(world.network_log().is_empty());
+}
+
+#[tokio::test]
+async fn the_proxys_refusal_is_passed_on() {
+    let (world, _) = behind("https://api.test:8443").await;
     assert_has(
         &world.get("denied.test", 80).await,
         "the operator's proxy failed: it answered 407",
     );
+}
+
+#[tokio::test]
+async fn a_bypassed_host_is_dialed_directly() {
+    let (world, _) = behind("https://api.test:8443").await;
     world.replying(|_| Vec::new());
     world.get("direct.test", 80).await;
-    assert!(world.dialled().contains(&format!("{PUBLIC}:80")));
+    assert!(world.dialed().contains(&format!("{PUBLIC}:80")));
 }

@@ -4,14 +4,15 @@ use std::collections::HashSet;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use dormouse_gateway::audit::{Entry, Log};
 use dormouse_gateway::{
     Authority, Gateway, Grant, Io, Network, Outlet, Permit, Policy, Rule, Secret, Settings,
-    SystemNetwork, Terms, parse_roots,
+    SystemNetwork, Terms, TermsUnavailable, parse_roots,
 };
 use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full};
@@ -19,20 +20,36 @@ use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use tokio::sync::watch;
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
+/// The address that names resolve to. Nothing is ever sent there.
 pub const PUBLIC: &str = "93.184.216.34";
+/// The address that the network says is the host's own.
 pub const OWN: &str = "93.184.216.1";
 pub const KEY: &str = "the/real+key=4b1e0c7d9a";
-pub const STAND_IN: &str = "stand-in";
+pub const PLACEHOLDER: &str = "stand-in";
 
 pub type Socket = Box<dyn Io>;
 pub type Body = BoxBody<Bytes, io::Error>;
 type Script =
     Arc<dyn Fn(Socket) -> Pin<Box<dyn Future<Output = io::Result<()>> + Send>> + Send + Sync>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Version {
+    Http1,
+    Http2,
+}
+
+/// Whether a guest's TLS hello names its server.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sni {
+    Sent,
+    Omitted,
+}
 
 static ORIGIN_CA: LazyLock<Authority> = LazyLock::new(authority);
 
@@ -54,6 +71,14 @@ pub fn allowing(text: &str) -> Policy {
     }
 }
 
+/// The policy of an agent: anything is allowed, and all TLS is inspected.
+pub fn inspecting() -> Policy {
+    Policy {
+        inspect: true,
+        ..Policy::open()
+    }
+}
+
 pub fn full(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into())
         .map_err(|never| match never {})
@@ -65,6 +90,12 @@ pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "expected `{part}` in:\n{text}");
 }
 
+/// Asserts that `reply` is the origins' usual one.
+#[track_caller]
+pub fn assert_served(reply: &str) {
+    assert!(reply.ends_with("origin"), "not served:\n{reply}");
+}
+
 pub async fn read_head(socket: &mut (impl tokio::io::AsyncRead + Unpin)) -> io::Result<String> {
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") {
@@ -73,7 +104,7 @@ pub async fn read_head(socket: &mut (impl tokio::io::AsyncRead + Unpin)) -> io::
     Ok(String::from_utf8(head).unwrap())
 }
 
-/// As a server with a certificate for `api.test`.
+/// Accepts TLS as a server with a certificate for `api.test`.
 pub async fn accept_tls(socket: Socket, protocols: &[&str]) -> io::Result<Socket> {
     let mut config = ORIGIN_CA.server_for(&"api.test".parse().unwrap()).unwrap();
     Arc::make_mut(&mut config).alpn_protocols =
@@ -81,30 +112,35 @@ pub async fn accept_tls(socket: Socket, protocols: &[&str]) -> io::Result<Socket
     Ok(Box::new(TlsAcceptor::from(config).accept(socket).await?))
 }
 
-/// Resolves `a-b-c-d_e-f-g-h.at.test` to those addresses and any other name to a public one. A port that ends in 443
-/// has TLS.
-pub struct Net {
-    pub log: Mutex<Vec<String>>,
+/// A network that exists only in memory.
+///
+/// It resolves `a-b-c-d_e-f-g-h.at.test` to those addresses, and any other name to [`PUBLIC`]. An
+/// origin has TLS if its port ends in 443, and never answers if its address ends in `.254`.
+pub struct FakeNetwork {
+    /// Every lookup and dial, in order.
+    log: Mutex<Vec<String>>,
     script: Mutex<Script>,
     /// What the origin offers by ALPN.
     pub protocols: Mutex<Vec<&'static str>>,
+    /// A name server of the test's own, to resolve names instead.
     pub name_server: Mutex<Option<SocketAddr>>,
 }
 
 #[async_trait]
-impl Network for Net {
+impl Network for FakeNetwork {
     async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        self.log.lock().unwrap().push(format!("resolve {name}"));
-        if let Some(server) = { *self.name_server.lock().unwrap() } {
-            return SystemNetwork {
+        self.log.lock().push(format!("resolve {name}"));
+        let name_server = *self.name_server.lock();
+        if let Some(server) = name_server {
+            let resolver = SystemNetwork {
                 name_servers: vec![server],
-            }
-            .resolve(name)
-            .await;
+            };
+            return resolver.resolve(name).await;
         }
-        let addresses = name
-            .strip_suffix(".at.test")
-            .map_or(PUBLIC.into(), |rest| rest.replace('-', "."));
+        let addresses = match name.strip_suffix(".at.test") {
+            Some(spelt_out) => spelt_out.replace('-', "."),
+            None => PUBLIC.to_owned(),
+        };
         Ok(addresses
             .split('_')
             .map(|address| address.parse().unwrap())
@@ -112,26 +148,20 @@ impl Network for Net {
     }
 
     async fn connect(&self, permit: &Permit) -> io::Result<Socket> {
-        self.log
-            .lock()
-            .unwrap()
-            .push(format!("dial {}", permit.address()));
+        self.log.lock().push(format!("dial {}", permit.address()));
         if permit.address().ip().to_string().ends_with(".254") {
             return std::future::pending().await;
         }
         let (near, far) = duplex(16 * 1024);
-        let (script, protocols) = (
-            self.script.lock().unwrap().clone(),
-            self.protocols.lock().unwrap().clone(),
-        );
-        let secure = permit.address().port() % 1000 == 443;
+        let script = self.script.lock().clone();
+        let protocols = self.protocols.lock().clone();
+        let port = permit.address().port();
         tokio::spawn(async move {
-            script(if secure {
-                accept_tls(Box::new(far), &protocols).await?
-            } else {
-                Box::new(far)
-            })
-            .await
+            let mut socket: Socket = Box::new(far);
+            if has_tls(port) {
+                socket = accept_tls(socket, &protocols).await?;
+            }
+            script(socket).await
         });
         Ok(Box::new(near))
     }
@@ -141,11 +171,16 @@ impl Network for Net {
     }
 }
 
-/// It has the secret `KEY` for `api.test` and `impostor.test`, and `QUERY` for `api.test`.
-pub struct Sandbox {
+fn has_tls(port: u16) -> bool {
+    port % 1000 == 443
+}
+
+/// A sandbox with the secret `KEY` for `api.test` and `impostor.test`, and `QUERY` for `api.test`.
+struct Sandbox {
     terms: watch::Sender<Arc<Terms>>,
     changed: watch::Sender<()>,
-    pub told: Mutex<Vec<String>>,
+    /// All that the gateway has told the sandbox's owner.
+    reports: Mutex<Vec<String>>,
 }
 
 #[async_trait]
@@ -154,7 +189,7 @@ impl Grant for Sandbox {
         "box"
     }
 
-    async fn terms(&self) -> Result<Arc<Terms>, String> {
+    async fn terms(&self) -> Result<Arc<Terms>, TermsUnavailable> {
         Ok(self.terms.borrow().clone())
     }
 
@@ -163,7 +198,7 @@ impl Grant for Sandbox {
     }
 
     fn report(&self, trouble: String) {
-        self.told.lock().unwrap().push(trouble);
+        self.reports.lock().push(trouble);
     }
 
     async fn wants(&self, rule: Rule) {
@@ -185,19 +220,19 @@ fn secrets() -> Vec<Secret> {
         in_query: name == "QUERY",
     };
     vec![
-        secret("KEY", &["api.test", "impostor.test"], STAND_IN, KEY),
+        secret("KEY", &["api.test", "impostor.test"], PLACEHOLDER, KEY),
         secret("QUERY", &["api.test"], "for-query", "a&b c=1234"),
     ]
 }
 
 pub struct World {
-    pub net: Arc<Net>,
-    pub sandbox: Arc<Sandbox>,
-    gateway: Arc<Gateway>,
+    pub network: Arc<FakeNetwork>,
+    sandbox: Arc<Sandbox>,
+    pub gateway: Arc<Gateway>,
     outlet: Arc<Outlet>,
     log: Arc<Log>,
     heads: Arc<Mutex<Vec<String>>>,
-    _folder: Arc<tempfile::TempDir>,
+    _folder: tempfile::TempDir,
 }
 
 impl World {
@@ -207,7 +242,7 @@ impl World {
 
     /// `mapped.test` is mapped to plain HTTP on loopback. Origins answer `origin` to every request.
     pub async fn with(policy: Policy, configure: impl FnOnce(&mut Settings)) -> Self {
-        let net = Arc::new(Net {
+        let network = Arc::new(FakeNetwork {
             log: Mutex::default(),
             script: Mutex::new(Arc::new(|_| Box::pin(async { Ok(()) }))),
             protocols: Mutex::new(vec!["http/1.1"]),
@@ -220,29 +255,29 @@ impl World {
         );
         settings.routes.extra_roots = parse_roots(ORIGIN_CA.certificate_pem().as_bytes()).unwrap();
         configure(&mut settings);
-        let gateway = Arc::new(Gateway::new(settings, authority(), net.clone()).unwrap());
-        let world = Self::around(gateway, net, policy).await;
+        let gateway = Arc::new(Gateway::new(settings, authority(), network.clone()).unwrap());
+        let world = Self::around(gateway, network, policy).await;
         world.replying(|_| vec![b"HTTP/1.1 200 OK\r\ncontent-length: 6\r\n\r\norigin".into()]);
         world
     }
 
     /// Another sandbox of the same gateway.
     pub async fn neighbour(&self, policy: Policy) -> Self {
-        Self::around(self.gateway.clone(), self.net.clone(), policy).await
+        Self::around(self.gateway.clone(), self.network.clone(), policy).await
     }
 
-    async fn around(gateway: Arc<Gateway>, net: Arc<Net>, policy: Policy) -> Self {
+    async fn around(gateway: Arc<Gateway>, network: Arc<FakeNetwork>, policy: Policy) -> Self {
         let terms = watch::Sender::new(gateway.terms(&policy, secrets()).await.into());
         let sandbox = Arc::new(Sandbox {
             terms,
             changed: watch::Sender::new(()),
-            told: Mutex::default(),
+            reports: Mutex::default(),
         });
-        let folder = Arc::new(tempfile::tempdir().unwrap());
+        let folder = tempfile::tempdir().unwrap();
         let log = Log::new(folder.path().into());
         let outlet = Outlet::new(gateway.clone(), sandbox.clone(), log.clone());
         Self {
-            net,
+            network,
             sandbox,
             gateway,
             outlet,
@@ -259,22 +294,24 @@ impl World {
         self.sandbox.changed.send_replace(());
     }
 
-    /// What origins do with a connection from now on.
+    /// Sets what origins do with a connection from now on.
     pub fn scripted<F: Future<Output = io::Result<()>> + Send + 'static>(
         &self,
         script: impl Fn(Socket) -> F + Send + Sync + 'static,
     ) {
-        *self.net.script.lock().unwrap() = Arc::new(move |socket| Box::pin(script(socket)));
+        *self.network.script.lock() = Arc::new(move |socket| Box::pin(script(socket)));
     }
 
-    /// Origins read one head, write these pieces one by one, and close.
+    /// Makes origins read one head, write the pieces of `reply` one by one, and close.
     pub fn replying(&self, reply: impl Fn(&str) -> Vec<Vec<u8>> + Send + Sync + 'static) {
-        let (heads, reply) = (self.heads.clone(), Arc::new(reply));
+        let heads = self.heads.clone();
+        let reply = Arc::new(reply);
         self.scripted(move |mut socket| {
-            let (heads, reply) = (heads.clone(), reply.clone());
+            let heads = heads.clone();
+            let reply = reply.clone();
             async move {
                 let head = read_head(&mut socket).await?;
-                heads.lock().unwrap().push(head.clone());
+                heads.lock().push(head.clone());
                 for piece in reply(&head) {
                     socket.write_all(&piece).await?;
                     socket.flush().await?;
@@ -285,78 +322,80 @@ impl World {
         });
     }
 
-    /// Origins are HTTP servers of this one version.
+    /// Makes origins HTTP servers of this one version.
     pub fn serving<F: Future<Output = Response<Body>> + Send + 'static>(
         &self,
-        h2: bool,
+        version: Version,
         answer: impl Fn(Request<Incoming>) -> F + Clone + Send + Sync + 'static,
     ) {
-        *self.net.protocols.lock().unwrap() = vec![if h2 { "h2" } else { "http/1.1" }];
+        let protocol = match version {
+            Version::Http1 => "http/1.1",
+            Version::Http2 => "h2",
+        };
+        *self.network.protocols.lock() = vec![protocol];
         self.scripted(move |socket| {
-            let (answer, socket) = (answer.clone(), TokioIo::new(socket));
+            let answer = answer.clone();
+            let socket = TokioIo::new(socket);
             let service = hyper::service::service_fn(move |request| {
                 let reply = answer(request);
                 async { io::Result::Ok(reply.await) }
             });
             async move {
-                match h2 {
-                    true => {
+                let served = match version {
+                    Version::Http2 => {
                         hyper::server::conn::http2::Builder::new(TokioExecutor::new())
                             .serve_connection(socket, service)
                             .await
                     }
-                    false => {
+                    Version::Http1 => {
                         hyper::server::conn::http1::Builder::new()
                             .serve_connection(socket, service)
                             .await
                     }
-                }
-                .map_err(io::Error::other)
+                };
+                served.map_err(io::Error::other)
             }
         });
     }
 
+    /// Opens a connection as the guest would.
     pub fn connect(&self, host: &str, port: u16) -> Socket {
-        let ((guest, far), outlet, host) =
-            (duplex(16 * 1024), self.outlet.clone(), host.to_owned());
+        let (guest, far) = duplex(16 * 1024);
+        let outlet = self.outlet.clone();
+        let host = host.to_owned();
         tokio::spawn(async move { outlet.serve(&host, port, far).await });
         Box::new(guest)
     }
 
-    /// Trusts both our CA and the origins'. An address as `name` sends no server name.
+    /// Starts TLS as a guest that trusts both the gateway's root and the origins'.
     pub async fn secure(
         &self,
         socket: Socket,
         name: &str,
         protocols: &[&str],
-        names_server: bool,
+        sni: Sni,
     ) -> TlsStream<Socket> {
         let mut roots = rustls::RootCertStore::empty();
         let pem = [self.gateway.ca_pem(), ORIGIN_CA.certificate_pem()].concat();
         roots.add_parsable_certificates(parse_roots(pem.as_bytes()).unwrap());
-        let config = rustls::ClientConfig::builder_with_provider(
-            rustls::crypto::aws_lc_rs::default_provider().into(),
-        );
-        let mut config = config
+        let mut config = rustls::ClientConfig::builder_with_provider(dormouse_gateway::crypto())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_root_certificates(roots)
             .with_no_client_auth();
-        (config.alpn_protocols, config.enable_sni) = (
-            protocols.iter().map(|&protocol| protocol.into()).collect(),
-            names_server,
-        );
+        config.alpn_protocols = protocols.iter().map(|&protocol| protocol.into()).collect();
+        config.enable_sni = sni == Sni::Sent;
         TlsConnector::from(Arc::new(config))
             .connect(name.to_owned().try_into().unwrap(), socket)
             .await
             .unwrap()
     }
 
-    /// With TLS if the port ends in 443.
+    /// Opens a connection as the guest would, with TLS if the port ends in 443.
     pub async fn open(&self, host: &str, port: u16, protocols: &[&str]) -> Socket {
         let socket = self.connect(host, port);
-        if port % 1000 == 443 {
-            Box::new(self.secure(socket, host, protocols, true).await)
+        if has_tls(port) {
+            Box::new(self.secure(socket, host, protocols, Sni::Sent).await)
         } else {
             socket
         }
@@ -388,23 +427,33 @@ impl World {
         self.send(host, port, "GET / HTTP/1.1").await
     }
 
-    pub fn log(&self) -> Vec<String> {
-        self.net.log.lock().unwrap().clone()
+    pub fn network_log(&self) -> Vec<String> {
+        self.network.log.lock().clone()
     }
 
-    pub fn dialled(&self) -> HashSet<String> {
-        self.log()
-            .iter()
-            .filter_map(|line| Some(line.strip_prefix("dial ")?.to_owned()))
+    /// The addresses that have been dialed.
+    pub fn dialed(&self) -> HashSet<String> {
+        let log = self.network_log();
+        log.iter()
+            .filter_map(|line| line.strip_prefix("dial "))
+            .map(str::to_owned)
             .collect()
     }
 
-    pub fn origins_saw(&self) -> String {
-        self.heads.lock().unwrap().concat()
+    pub fn dial_count(&self) -> usize {
+        self.network_log()
+            .iter()
+            .filter(|line| line.starts_with("dial "))
+            .count()
     }
 
-    pub fn told(&self) -> Vec<String> {
-        self.sandbox.told.lock().unwrap().clone()
+    /// The heads that origins have read under [`World::replying`].
+    pub fn origins_saw(&self) -> String {
+        self.heads.lock().concat()
+    }
+
+    pub fn reports(&self) -> Vec<String> {
+        self.sandbox.reports.lock().clone()
     }
 
     /// Waits for the audit log to have such an entry.
@@ -415,17 +464,19 @@ impl World {
             if let Some((_, entry)) = entries.iter().find(|(_, entry)| wanted(entry)) {
                 return entry.clone();
             }
-            let waited =
-                tokio::time::timeout(std::time::Duration::from_secs(60), grown.changed()).await;
+            let waited = tokio::time::timeout(Duration::from_secs(60), grown.changed()).await;
             assert!(waited.is_ok(), "{entries:#?}");
         }
     }
 }
 
+/// Sends `head` with a placeholder added, and returns all that comes back.
 pub async fn exchange(mut socket: Socket, head: &str) -> String {
-    let request = format!("{head}\r\nX-Key: Bearer {STAND_IN}\r\nConnection: close\r\n\r\n");
-    let (_, mut reply) = (socket.write_all(request.as_bytes()).await, Vec::new());
+    let request = format!("{head}\r\nX-Key: Bearer {PLACEHOLDER}\r\nConnection: close\r\n\r\n");
+    // The gateway may close at any point, and a cut shows in what has come.
+    let _ = socket.write_all(request.as_bytes()).await;
     let _ = socket.flush().await;
-    let _ = socket.read_to_end(&mut reply).await; // A cut shows in what has come.
+    let mut reply = Vec::new();
+    let _ = socket.read_to_end(&mut reply).await;
     String::from_utf8_lossy(&reply).into_owned()
 }
