@@ -1,148 +1,192 @@
-//! Anthropic's Messages API: a request's body, and the events of its stream. Pure.
+//! Anthropic's Messages API: the bodies of requests, and the events of a stream. No I/O.
 
 use serde_json::{Value, json};
 
-use crate::message::{LEFT_OUT, runs};
-use crate::reply::Draft;
-use crate::{Answer, Call, Delta, Model, Part, Prompt, Role, Stop};
+use crate::draft::Draft;
+use crate::message::{IMAGE_LEFT_OUT, Run, runs};
+use crate::{AMPLE_TOKENS, Answer, Call, Model, Part, Prompt, Stop, Tool, Usage, string};
 
-fn block(part: &Part) -> Option<Value> {
-    Some(match part {
-        // The API refuses a block with no text.
-        Part::Text { text } if text.trim().is_empty() => return None,
-        Part::Text { text } => json!({"type": "text", "text": text}),
-        Part::Image { content: None, .. } => json!({"type": "text", "text": LEFT_OUT}),
-        Part::Image {
-            content: Some((kind, data)),
-            ..
-        } => {
-            json!({"type": "image", "source": {"type": "base64", "media_type": kind, "data": data}})
-        }
-        Part::Thinking { block } => block.clone(),
-        Part::Call(call) => {
-            json!({"type": "tool_use", "id": call.id, "name": call.name, "input": call.input_or_none()})
-        }
-        Part::Result { call, failed, text } => {
-            json!({"type": "tool_result", "tool_use_id": call, "is_error": failed, "content": text})
-        }
-    })
-}
+pub const VERSION: &str = "2023-06-01";
 
-pub fn request(model: &Model, prompt: &Prompt) -> Value {
-    let cache = json!({"type": "ephemeral"});
-    let message = |(role, parts): (Role, Vec<&Part>)| json!({"role": role, "content": parts.into_iter().filter_map(block).collect::<Vec<_>>()});
-    let mut messages: Vec<_> = runs(prompt.messages).map(message).collect();
-    // The last mark writes the cache. The one before reads it, however many blocks have been added since.
-    for message in messages
-        .iter_mut()
-        .rev()
-        .filter(|message| message["role"] == "user")
-        .take(2)
-    {
-        if let Some(last) = message["content"]
-            .as_array_mut()
-            .and_then(|blocks| blocks.last_mut())
-        {
-            last["cache_control"] = cache.clone();
-        }
-    }
-    let system = json!([{"type": "text", "text": prompt.system, "cache_control": cache}]);
-    let mut body = json!({"model": model.name, "stream": true, "max_tokens": prompt.max_tokens, "system": system, "messages": messages});
+pub fn stream_request(model: &Model, prompt: &Prompt) -> Value {
+    let mut messages: Vec<Value> = runs(prompt.messages).map(encode_message).collect();
+    mark_for_cache(&mut messages);
+    let system = json!({"type": "text", "text": prompt.system, "cache_control": cache_mark()});
+    let mut body = json!({
+        "model": model.name,
+        "stream": true,
+        "max_tokens": prompt.max_tokens,
+        "system": [system],
+        "messages": messages,
+    });
     if !prompt.tools.is_empty() {
-        let tools = prompt
-            .tools
-            .iter()
-            .map(|tool| json!({"name": tool.name, "description": tool.description, "input_schema": tool.schema}));
-        body["tools"] = tools.collect();
+        body["tools"] = prompt.tools.iter().map(encode_tool).collect();
     }
     body
 }
 
-pub fn take(draft: &mut Draft, event: &Value) {
-    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let (index, delta, start) = (
-        event["index"].as_u64().unwrap_or_default(),
-        &event["delta"],
-        &event["content_block"],
-    );
-    match (
-        event["type"].as_str().unwrap_or_default(),
-        draft.parts.get_mut(&index),
-    ) {
-        ("content_block_start", _) => {
-            let part = match start["type"].as_str() {
-                Some("text") => Part::Text {
-                    text: text(&start["text"]),
-                },
-                Some("thinking" | "redacted_thinking") => Part::Thinking {
-                    block: start.clone(),
-                },
-                Some("tool_use") => Part::Call(Call {
-                    id: text(&start["id"]),
-                    name: text(&start["name"]),
-                    arguments: String::new(),
-                }),
-                _ => return,
-            };
-            draft.parts.insert(index, part);
-            draft.say(Delta::Text(text(&start["text"])));
+/// The body of a request for one answer that is not streamed.
+pub fn question_request(model: &Model, instructions: &str, question: &str) -> Value {
+    json!({
+        "model": model.name,
+        "max_tokens": AMPLE_TOKENS,
+        "system": instructions,
+        "messages": [{"role": "user", "content": question}],
+    })
+}
+
+/// Whether `reply` says that the request's `max_tokens` is more than the model takes.
+pub fn refuses_token_limit(reply: &Value) -> bool {
+    string(&reply["error"]["message"]).contains("max_tokens")
+}
+
+fn encode_message(run: Run<'_>) -> Value {
+    let content: Vec<Value> = run.parts.into_iter().filter_map(encode_part).collect();
+    json!({"role": run.role, "content": content})
+}
+
+fn encode_part(part: &Part) -> Option<Value> {
+    let block = match part {
+        // The API refuses a block with no text.
+        Part::Text { text } if text.trim().is_empty() => return None,
+        Part::Text { text } => json!({"type": "text", "text": text}),
+        Part::Image { content: None, .. } => json!({"type": "text", "text": IMAGE_LEFT_OUT}),
+        Part::Image {
+            content: Some((media_type, data)),
+            ..
+        } => json!({
+            "type": "image",
+            "source": {"type": "base64", "media_type": media_type, "data": data},
+        }),
+        Part::Thinking { block } => block.clone(),
+        Part::Call(call) => json!({
+            "type": "tool_use",
+            "id": call.id,
+            "name": call.name,
+            "input": call.input_or_empty(),
+        }),
+        Part::Result { call, failed, text } => json!({
+            "type": "tool_result",
+            "tool_use_id": call,
+            "is_error": failed,
+            "content": text,
+        }),
+    };
+    Some(block)
+}
+
+fn encode_tool(tool: &Tool) -> Value {
+    json!({"name": tool.name, "description": tool.description, "input_schema": tool.schema})
+}
+
+fn cache_mark() -> Value {
+    json!({"type": "ephemeral"})
+}
+
+/// Marks the user's last two messages. The last mark writes the cache, and the one before it reads
+/// the cache, however many blocks have been added since.
+fn mark_for_cache(messages: &mut [Value]) {
+    let newest_first = messages.iter_mut().rev();
+    for message in newest_first
+        .filter(|message| message["role"] == "user")
+        .take(2)
+    {
+        if let Some(blocks) = message["content"].as_array_mut()
+            && let Some(last) = blocks.last_mut()
+        {
+            last["cache_control"] = cache_mark();
         }
-        ("content_block_delta", Some(Part::Text { text: all })) => {
-            *all += &text(&delta["text"]);
-            draft.say(Delta::Text(text(&delta["text"])));
-        }
-        ("content_block_delta", Some(Part::Call(call))) => {
-            call.arguments += &text(&delta["partial_json"])
-        }
-        ("content_block_delta", Some(Part::Thinking { block })) => {
-            for (key, more) in ["thinking", "signature"]
-                .into_iter()
-                .filter_map(|key| Some((key, delta[key].as_str()?)))
-            {
-                match &mut block[key] {
-                    Value::String(all) => all.push_str(more),
-                    none => *none = more.into(),
-                }
+    }
+}
+
+/// Adds one event of a stream to `draft`.
+pub fn apply_event(draft: &mut Draft, event: &Value) {
+    let index = event["index"].as_u64().unwrap_or_default();
+    match string(&event["type"]) {
+        "message_start" => update_usage(&mut draft.usage, &event["message"]["usage"]),
+        "content_block_start" => start_block(draft, index, &event["content_block"]),
+        "content_block_delta" => extend_block(draft, index, &event["delta"]),
+        "message_delta" => {
+            update_usage(&mut draft.usage, &event["usage"]);
+            if draft.stop.is_none() {
+                draft.stop = event["delta"]["stop_reason"]
+                    .as_str()
+                    .map(Stop::from_reason);
             }
-            draft.say(Delta::Thought(text(&delta["thinking"])));
         }
-        ("message_start", _) => count(draft, &event["message"]["usage"]),
-        ("message_delta", _) => {
-            count(draft, &event["usage"]);
-            draft.stop = draft
-                .stop
-                .or(delta["stop_reason"].as_str().map(Stop::from_reason));
-        }
-        ("message_stop", _) => draft.is_whole = true,
+        "message_stop" => draft.is_complete = true,
         _ => {}
     }
 }
 
-/// Reads the text of a reply that was not streamed. Such a reply is complete unless it says otherwise.
-pub fn answer(body: &Value) -> Answer {
-    let blocks = body["content"].as_array().into_iter().flatten();
-    let parts = blocks
-        .filter_map(|block| block["text"].as_str())
-        .map(|text| Part::Text { text: text.into() });
-    let stop = body["stop_reason"]
-        .as_str()
-        .map_or(Stop::Done, Stop::from_reason);
-    Answer {
-        parts: parts.collect(),
-        stop: Some(stop),
-        ..Answer::default()
+fn start_block(draft: &mut Draft, index: u64, block: &Value) {
+    let text = string(&block["text"]);
+    let part = match string(&block["type"]) {
+        "text" => Part::Text {
+            text: text.to_owned(),
+        },
+        "thinking" | "redacted_thinking" => Part::Thinking {
+            block: block.clone(),
+        },
+        "tool_use" => Part::Call(Call {
+            id: string(&block["id"]).to_owned(),
+            name: string(&block["name"]).to_owned(),
+            arguments: String::new(),
+        }),
+        _ => return,
+    };
+    draft.parts.insert(index, part);
+    draft.emit_text(text);
+}
+
+fn extend_block(draft: &mut Draft, index: u64, delta: &Value) {
+    match draft.parts.get_mut(&index) {
+        Some(Part::Text { text }) => {
+            let more = string(&delta["text"]);
+            text.push_str(more);
+            draft.emit_text(more);
+        }
+        Some(Part::Call(call)) => call.arguments.push_str(string(&delta["partial_json"])),
+        Some(Part::Thinking { block }) => {
+            for field in ["thinking", "signature"] {
+                if let Some(more) = delta[field].as_str() {
+                    append(&mut block[field], more);
+                }
+            }
+            draft.emit_thought(string(&delta["thinking"]));
+        }
+        _ => {}
     }
 }
 
-/// Each count is the total so far.
-fn count(draft: &mut Draft, given: &Value) {
-    let usage = &mut draft.usage;
-    for (ours, key) in [
+fn append(value: &mut Value, more: &str) {
+    match value {
+        Value::String(text) => text.push_str(more),
+        missing => *missing = more.into(),
+    }
+}
+
+/// Each count that is `reported` is the total so far.
+fn update_usage(usage: &mut Usage, reported: &Value) {
+    for (count, field) in [
         (&mut usage.input_tokens, "input_tokens"),
         (&mut usage.output_tokens, "output_tokens"),
         (&mut usage.cache_read_tokens, "cache_read_input_tokens"),
         (&mut usage.cache_write_tokens, "cache_creation_input_tokens"),
     ] {
-        *ours = given[key].as_u64().unwrap_or(*ours);
+        if let Some(total) = reported[field].as_u64() {
+            *count = total;
+        }
+    }
+}
+
+/// Reads the text of a reply that was not streamed. It is complete unless it says otherwise.
+pub fn read_answer(body: &Value) -> Answer {
+    let blocks = body["content"].as_array().into_iter().flatten();
+    let texts = blocks.filter_map(|block| block["text"].as_str());
+    Answer {
+        parts: texts.map(|text| Part::Text { text: text.into() }).collect(),
+        stop: Some(Stop::from_reason(string(&body["stop_reason"]))),
+        usage: Usage::default(),
     }
 }

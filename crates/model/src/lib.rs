@@ -1,156 +1,80 @@
-//! Clients for model APIs, which are reached through the gateway's guard or in a sandbox. It knows nothing of chats or memory.
+//! Clients for model APIs, which are reached through the gateway's guard or in a sandbox.
+//!
+//! This crate knows nothing of chats or memory.
 
 mod anthropic;
+mod api;
+mod draft;
+mod failure;
 mod message;
 mod openai;
 mod reply;
+mod route;
 
 use std::time::Duration;
 
-use async_trait::async_trait;
-use dormouse_gateway::Gateway;
+use dormouse_gateway::RequestError;
+use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
+use tokio::time::timeout;
 
+pub use api::Api;
+pub use failure::{CompletionError, Failure};
 pub use message::{
-    Answer, Call, Delta, Incomplete, Message, Part, Prompt, Role, Stop, Tool, Usage,
+    Answer, BadArguments, Call, Delta, Incomplete, Message, Part, Prompt, Role, Stop, Tool, Usage,
 };
-pub use reply::{Failure, Reply};
+pub use reply::Reply;
+pub use route::Route;
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_ANSWER: usize = 8 << 20;
-/// A limit on output tokens that leaves room for long thinking before a short answer. Thinking counts towards the
-/// limit, and some models do not let it be turned off.
+/// A limit on output tokens that leaves room for long thinking before a short answer. Thinking
+/// counts towards the limit, and some models do not let it be turned off.
 pub const AMPLE_TOKENS: u64 = 32_000;
 /// A limit on output tokens that even the oldest models accept.
 const MODEST_TOKENS: u64 = 4096;
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Api {
-    /// The Messages API.
-    #[default]
-    Anthropic,
-    /// Chat completions, which Ollama and llama.cpp have too.
-    OpenAi,
-}
-
-impl Api {
-    pub const ALL: [Self; 2] = [Self::Anthropic, Self::OpenAi];
-
-    pub fn maker(self) -> &'static str {
-        match self {
-            Self::Anthropic => "api.anthropic.com",
-            Self::OpenAi => "api.openai.com",
-        }
-    }
-
-    /// What its maker's key is usually called.
-    pub fn secret(self) -> &'static str {
-        match self {
-            Self::Anthropic => "ANTHROPIC_API_KEY",
-            Self::OpenAi => "OPENAI_API_KEY",
-        }
-    }
-
-    pub fn usual_model(self) -> &'static str {
-        match self {
-            Self::Anthropic => "claude-sonnet-5-6",
-            Self::OpenAi => "gpt-5.5",
-        }
-    }
-}
-
-/// How requests get to a model.
-#[async_trait]
-pub trait Route: Send + Sync {
-    async fn send(
-        &self,
-        request: http::Request<Vec<u8>>,
-        has_key: bool,
-    ) -> Result<http::Response<Incoming>, String>;
-}
-
-#[async_trait]
-impl Route for Gateway {
-    async fn send(
-        &self,
-        request: http::Request<Vec<u8>>,
-        has_key: bool,
-    ) -> Result<http::Response<Incoming>, String> {
-        if has_key {
-            self.open(request).await
-        } else {
-            self.open_as_it_says(request).await
-        }
-    }
-}
 
 #[derive(Debug, Clone)]
 pub struct Model {
     pub api: Api,
     pub name: String,
-    /// Up to and with its `/v1`. With none, that of the API's maker.
+    /// The API's base URL, including its `/v1`. With none, the API's default host is used.
     pub url: Option<String>,
 }
 
-impl Model {
-    async fn post(
-        &self,
-        route: &dyn Route,
-        key: Option<&str>,
-        body: &Value,
-    ) -> Result<http::Response<Incoming>, String> {
-        let (path, key) = match self.api {
-            Api::Anthropic => ("messages", key.map(|key| ("x-api-key", key.to_owned()))),
-            Api::OpenAi => (
-                "chat/completions",
-                key.map(|key| ("authorization", format!("Bearer {key}"))),
-            ),
-        };
-        let base = self
-            .url
-            .clone()
-            .unwrap_or_else(|| format!("https://{}/v1", self.api.maker()));
-        let request = http::Request::post(format!("{}/{path}", base.trim_end_matches('/')))
-            .header("content-type", "application/json");
-        let version =
-            (self.api == Api::Anthropic).then(|| ("anthropic-version", "2023-06-01".to_owned()));
-        let request = key
-            .iter()
-            .chain(&version)
-            .fold(request, |request, (name, value)| {
-                request.header(*name, value)
-            });
-        let request = request
-            .body(body.to_string().into())
-            .map_err(|error| error.to_string())?;
-        route.send(request, key.is_some()).await
-    }
+/// A reply that was not streamed.
+struct WholeReply {
+    status: StatusCode,
+    /// The reply's JSON, or `null` if it is not JSON.
+    body: Value,
+}
 
-    /// Asks once. Whether to ask again after a failure is the caller's choice.
+impl Model {
+    /// Starts a streamed answer. Whether to ask again after a failure is the caller's choice.
     pub async fn stream(
         &self,
         route: &dyn Route,
         key: Option<&str>,
         prompt: &Prompt<'_>,
     ) -> Result<Reply, Failure> {
-        let mut body = match self.api {
-            Api::Anthropic => anthropic::request(self, prompt),
-            Api::OpenAi => openai::request(self, prompt),
+        let mut request = match self.api {
+            Api::Anthropic => anthropic::stream_request(self, prompt),
+            Api::OpenAi => openai::stream_request(self, prompt),
         };
         loop {
-            let posted = tokio::time::timeout(PATIENCE, self.post(route, key, &body)).await;
-            let response = posted
-                .unwrap_or_else(|_| Err("it gave no answer in time".into()))
-                .map_err(Failure::unreachable)?;
-            match Reply::of(self.api, key, response).await {
-                Err(Failure::Final(why))
-                    if self.api == Api::OpenAi && openai::amend(&mut body, &why) => {}
-                done => return done,
+            let posted = timeout(REQUEST_TIMEOUT, self.post(route, key, &request)).await;
+            let response = posted.unwrap_or(Err(RequestError::TimedOut))?;
+            let started = Reply::start(self.api, key, response).await;
+            if let Err(Failure::Permanent(reason)) = &started
+                && self.api == Api::OpenAi
+                && openai::amend(&mut request, reason)
+            {
+                tracing::debug!(model = %self.name, "a parameter was refused; asking without it");
+                continue;
             }
+            return started;
         }
     }
 
@@ -160,59 +84,95 @@ impl Model {
         route: &dyn Route,
         key: Option<&str>,
         instructions: &str,
-        text: &str,
-    ) -> Result<String, String> {
-        let question = json!({"role": "user", "content": text});
+        question: &str,
+    ) -> Result<String, CompletionError> {
         let mut request = match self.api {
-            Api::Anthropic => {
-                json!({"model": self.name, "max_tokens": AMPLE_TOKENS, "system": instructions, "messages": [question]})
-            }
-            // With no limit given, the model's own applies.
-            Api::OpenAi => {
-                json!({"model": self.name, "messages": [{"role": "system", "content": instructions}, question]})
-            }
+            Api::Anthropic => anthropic::question_request(self, instructions, question),
+            Api::OpenAi => openai::question_request(self, instructions, question),
         };
-        let (mut status, mut body) = self.exchange(route, key, &request).await?;
-        let is_limit_refused = body["error"]["message"]
-            .as_str()
-            .is_some_and(|why| why.contains("max_tokens"));
-        if self.api == Api::Anthropic && is_limit_refused {
+        let mut reply = self.post_and_read(route, key, &request).await?;
+        if self.api == Api::Anthropic && anthropic::refuses_token_limit(&reply.body) {
+            tracing::debug!(model = %self.name, "the limit on tokens was refused; lowering it");
             request["max_tokens"] = MODEST_TOKENS.into();
-            (status, body) = self.exchange(route, key, &request).await?;
+            reply = self.post_and_read(route, key, &request).await?;
         }
-        if !status.is_success() {
+
+        if !reply.status.is_success() {
             // Only the error's type is passed on, since its message may repeat the key.
-            let kind = body["error"]["type"].as_str().unwrap_or_default();
-            return Err(format!("it answered {status} {kind}").trim_end().into());
+            let kind = string(&reply.body["error"]["type"]).to_owned();
+            return Err(CompletionError::Status {
+                status: reply.status,
+                kind,
+            });
         }
         let answer = match self.api {
-            Api::Anthropic => anthropic::answer(&body),
-            Api::OpenAi => openai::answer(&body),
+            Api::Anthropic => anthropic::read_answer(&reply.body),
+            Api::OpenAi => openai::read_answer(&reply.body),
         };
-        answer.whole_text().map_err(|why| why.to_string())
+        Ok(answer.whole_text()?)
     }
 
-    /// Makes a request that is not streamed. A body that is not JSON is returned as `null`.
-    async fn exchange(
+    async fn post_and_read(
         &self,
         route: &dyn Route,
         key: Option<&str>,
         request: &Value,
-    ) -> Result<(http::StatusCode, Value), String> {
-        let exchange = async {
-            let (head, body) = self.post(route, key, request).await?.into_parts();
-            let body = Limited::new(body, MAX_ANSWER)
-                .collect()
-                .await
-                .map_err(|_| "its answer is cut short")?
-                .to_bytes();
-            Ok::<_, String>((
-                head.status,
-                serde_json::from_slice::<Value>(&body).unwrap_or_default(),
-            ))
-        };
-        tokio::time::timeout(PATIENCE, exchange)
-            .await
-            .map_err(|_| "it gave no answer in time")?
+    ) -> Result<WholeReply, CompletionError> {
+        let exchange = async { read_whole(self.post(route, key, request).await?).await };
+        match timeout(REQUEST_TIMEOUT, exchange).await {
+            Ok(outcome) => outcome,
+            Err(_) => Err(RequestError::TimedOut.into()),
+        }
     }
+
+    async fn post(
+        &self,
+        route: &dyn Route,
+        key: Option<&str>,
+        body: &Value,
+    ) -> Result<Response<Incoming>, RequestError> {
+        let request = self.http_request(key, body);
+        let request = request.map_err(|error| RequestError::Malformed(error.to_string()))?;
+        route.send(request, key.is_some()).await
+    }
+
+    fn http_request(&self, key: Option<&str>, body: &Value) -> http::Result<Request<Vec<u8>>> {
+        let mut request = Request::post(self.endpoint()).header("content-type", "application/json");
+        if let Some(key) = key {
+            request = match self.api {
+                Api::Anthropic => request.header("x-api-key", key),
+                Api::OpenAi => request.header("authorization", format!("Bearer {key}")),
+            };
+        }
+        if self.api == Api::Anthropic {
+            request = request.header("anthropic-version", anthropic::VERSION);
+        }
+        request.body(body.to_string().into_bytes())
+    }
+
+    fn endpoint(&self) -> String {
+        let path = match self.api {
+            Api::Anthropic => "messages",
+            Api::OpenAi => "chat/completions",
+        };
+        match &self.url {
+            Some(base) => format!("{}/{path}", base.trim_end_matches('/')),
+            None => format!("https://{}/v1/{path}", self.api.default_host()),
+        }
+    }
+}
+
+async fn read_whole(response: Response<Incoming>) -> Result<WholeReply, CompletionError> {
+    let status = response.status();
+    let body = Limited::new(response.into_body(), MAX_ANSWER)
+        .collect()
+        .await;
+    let body = body.map_err(|_| CompletionError::Truncated)?.to_bytes();
+    let body = serde_json::from_slice(&body).unwrap_or_default();
+    Ok(WholeReply { status, body })
+}
+
+/// The text of `value`, which is empty unless it is a string.
+fn string(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
 }

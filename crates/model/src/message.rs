@@ -1,8 +1,11 @@
-//! A conversation in neither API's words. Messages are a stored format: add to it, and change nothing.
+//! A conversation, in a form that belongs to neither API.
+//!
+//! Messages are a stored format: add to it, and change nothing.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+/// All that a model is sent for one answer.
 pub struct Prompt<'a> {
     pub system: &'a str,
     pub tools: &'a [Tool],
@@ -13,6 +16,7 @@ pub struct Prompt<'a> {
 pub struct Tool {
     pub name: &'static str,
     pub description: &'static str,
+    /// The JSON Schema of the tool's arguments.
     pub schema: Value,
 }
 
@@ -36,9 +40,10 @@ pub enum Part {
         text: String,
     },
     Image {
-        /// The caller's own name for it.
+        /// The caller's own name for the image.
         id: String,
-        /// Its media type and its base64. Without them the model is told that a picture is left out.
+        /// The image's media type and its base64. Without them, the model is told that a picture
+        /// is left out.
         #[serde(skip)]
         content: Option<(&'static str, String)>,
     },
@@ -47,43 +52,55 @@ pub enum Part {
         block: Value,
     },
     Call(Call),
+    /// What a tool has answered.
     Result {
+        /// The id of the call.
         call: String,
         failed: bool,
         text: String,
     },
 }
 
+/// A model's call of a tool.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Call {
     pub id: String,
     pub name: String,
-    /// As the model wrote them, which need not be JSON.
+    /// The arguments as the model wrote them, which need not be JSON.
     pub arguments: String,
 }
 
+/// What is wrong with a call's arguments.
+#[derive(Debug, thiserror::Error)]
+pub enum BadArguments {
+    #[error("they are not an object")]
+    NotAnObject,
+    #[error(transparent)]
+    NotJson(#[from] serde_json::Error),
+}
+
 impl Call {
-    /// The arguments as an object, or what is wrong with them.
-    pub fn input(&self) -> Result<Value, String> {
-        match serde_json::from_str::<Value>(if self.arguments.trim().is_empty() {
-            "{}"
-        } else {
-            &self.arguments
-        }) {
-            Ok(input) if input.is_object() => Ok(input),
-            Ok(_) => Err("they are not an object".into()),
-            Err(error) => Err(error.to_string()),
+    /// The arguments as a JSON object. No arguments at all count as an empty one.
+    pub fn input(&self) -> Result<Value, BadArguments> {
+        if self.arguments.trim().is_empty() {
+            return Ok(json!({}));
         }
+        let input: Value = serde_json::from_str(&self.arguments)?;
+        if !input.is_object() {
+            return Err(BadArguments::NotAnObject);
+        }
+        Ok(input)
     }
 
-    /// Servers refuse a conversation in which a call is malformed.
-    pub(crate) fn input_or_none(&self) -> Value {
+    /// The arguments to repeat to a server, which would refuse a conversation with malformed ones.
+    pub(crate) fn input_or_empty(&self) -> Value {
         self.input().unwrap_or_else(|_| json!({}))
     }
 }
 
-pub(crate) const LEFT_OUT: &str = "[A picture is left out here.]";
+pub(crate) const IMAGE_LEFT_OUT: &str = "[A picture is left out here.]";
 
+/// A new piece of an answer that is being streamed.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Delta {
     Text(String),
@@ -93,14 +110,14 @@ pub enum Delta {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Answer {
     pub parts: Vec<Part>,
-    /// `None` until the model has said.
+    /// Why the model stopped, or `None` if it has not said.
     pub stop: Option<Stop>,
     pub usage: Usage,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stop {
-    /// With or without calls.
+    /// The model has finished, with or without calls.
     Done,
     MaxTokens,
     Refusal,
@@ -109,8 +126,8 @@ pub enum Stop {
 }
 
 impl Stop {
-    /// Reads a `stop_reason` or `finish_reason`. Compatible servers have many words for a normal end, so only the
-    /// others are listed.
+    /// Reads a `stop_reason` or `finish_reason`. Compatible servers have many words for a normal
+    /// end, so only the others are listed.
     pub(crate) fn from_reason(reason: &str) -> Self {
         match reason {
             "max_tokens" | "model_context_window_exceeded" | "length" | "model_length" => {
@@ -153,7 +170,10 @@ impl Answer {
         }
         // Some local servers leave the model's thinking in the text.
         let text = match whole.trim_start().strip_prefix("<think>") {
-            Some(rest) => rest.split_once("</think>").ok_or(Incomplete::BrokeOff)?.1,
+            Some(rest) => {
+                let (_thinking, text) = rest.split_once("</think>").ok_or(Incomplete::BrokeOff)?;
+                text
+            }
             None => whole.as_str(),
         };
         match text.trim() {
@@ -163,7 +183,7 @@ impl Answer {
     }
 }
 
-/// In tokens. No token is in two of these.
+/// The tokens that answers have taken. No token is counted in two fields.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Usage {
@@ -174,7 +194,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// All but those that were read from the cache.
+    /// All tokens but those that were read from the cache.
     pub fn fresh(self) -> u64 {
         self.input_tokens
             .saturating_add(self.output_tokens)
@@ -197,12 +217,21 @@ impl Usage {
     }
 }
 
-/// The parts of each run of messages from one side. Both APIs want the results of calls before anything else.
-pub(crate) fn runs(messages: &[Message]) -> impl Iterator<Item = (Role, Vec<&Part>)> {
+/// The parts of consecutive messages from one side.
+pub(crate) struct Run<'a> {
+    pub role: Role,
+    /// The results of calls come first, as both APIs want.
+    pub parts: Vec<&'a Part>,
+}
+
+pub(crate) fn runs(messages: &[Message]) -> impl Iterator<Item = Run<'_>> {
     messages.chunk_by(|a, b| a.role == b.role).map(|run| {
-        let mut parts: Vec<_> = run.iter().flat_map(|message| &message.parts).collect();
+        let mut parts: Vec<&Part> = run.iter().flat_map(|message| &message.parts).collect();
         parts.sort_by_key(|part| !matches!(part, Part::Result { .. }));
-        (run[0].role, parts)
+        Run {
+            role: run[0].role,
+            parts,
+        }
     })
 }
 
