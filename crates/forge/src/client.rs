@@ -1,78 +1,75 @@
-//! One account's requests to its forge's REST API. Gitea's is modelled on GitHub's, so most are the same for both.
+//! One account's requests to its forge's REST API.
+//!
+//! Gitea's API is modelled on GitHub's, so most requests are the same for both.
 
 use std::sync::Arc;
 
 use dormouse_gateway::Gateway;
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
-use http::{Method, Request};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use http::{Method, Request, StatusCode};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{Account, Error, Kind, shown};
+use crate::Error;
+use crate::account::{Account, Kind};
+use crate::text::one_line;
 
 const MAX_PAGES: usize = 6;
-/// The most that Gitea gives by default.
-const PAGE: usize = 50;
+/// The most items on a page that Gitea gives by default.
+const PAGE_SIZE: usize = 50;
 
 pub struct Client {
     pub(crate) gateway: Arc<Gateway>,
-    /// Its host, and its port unless that is 443.
+    /// The forge's name: its host, and its port unless that is 443.
     pub name: String,
     pub account: Account,
     pub(crate) token: SecretString,
 }
 
-/// For a path or a query. A slash stays, as both forges want it in a branch's name.
-pub(crate) fn encode(text: &str) -> String {
-    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
-        .remove(b'/')
-        .remove(b'-')
-        .remove(b'_')
-        .remove(b'.');
-    utf8_percent_encode(text, ESCAPED).to_string()
-}
-
 impl Client {
     pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
-        self.call(Method::GET, path, None).await
+        self.call(Method::GET, path, Vec::new()).await
     }
 
-    /// The first 300 of a list. `path` ends in `?` or `&`.
+    pub(crate) async fn post<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &Value,
+    ) -> Result<T, Error> {
+        self.call(Method::POST, path, body.to_string().into_bytes())
+            .await
+    }
+
+    /// Gets the first 300 items of a list, page by page.
     pub(crate) async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>, Error> {
-        let (mut all, size) = (
-            Vec::new(),
-            if self.account.kind == Kind::GitHub {
-                "per_page"
-            } else {
-                "limit"
-            },
-        );
-        for page in 1..=MAX_PAGES {
-            let some: Option<Vec<T>> = self
-                .get(&format!("{path}{size}={PAGE}&page={page}"))
-                .await?;
-            // Some of Gitea's lists have no pages, and come whole.
-            let is_last = some.as_ref().is_none_or(|some| some.len() != PAGE);
-            all.extend(some.into_iter().flatten());
+        let separator = if path.contains('?') { '&' } else { '?' };
+        let size_parameter = match self.account.kind {
+            Kind::GitHub => "per_page",
+            Kind::Gitea => "limit",
+        };
+
+        let mut items = Vec::new();
+        for number in 1..=MAX_PAGES {
+            let page_path = format!("{path}{separator}{size_parameter}={PAGE_SIZE}&page={number}");
+            let page: Option<Vec<T>> = self.get(&page_path).await?;
+            let page = page.unwrap_or_default();
+            // Some of Gitea's lists have no pages and come whole, so a longer page is the last too.
+            let is_last = page.len() != PAGE_SIZE;
+            items.extend(page);
             if is_last {
                 break;
             }
         }
-        Ok(all)
+        Ok(items)
     }
 
-    pub(crate) async fn call<T: DeserializeOwned>(
+    async fn call<T: DeserializeOwned>(
         &self,
         method: Method,
         path: &str,
-        body: Option<Value>,
+        body: Vec<u8>,
     ) -> Result<T, Error> {
-        let unreachable = |why: String| Error::Unreachable {
-            forge: self.name.clone(),
-            why,
-        };
         let request = Request::builder()
             .method(method)
             .uri(self.account.api_url() + path)
@@ -83,37 +80,47 @@ impl Client {
             .header(USER_AGENT, concat!("dormouse/", env!("CARGO_PKG_VERSION")))
             .header(ACCEPT, "application/json")
             .header(CONTENT_TYPE, "application/json")
-            .body(
-                body.map(|body| body.to_string().into_bytes())
-                    .unwrap_or_default(),
-            );
-        let reply = self
-            .gateway
-            .send(request.map_err(|error| Error::Invalid(error.to_string()))?)
-            .await
-            .map_err(unreachable)?;
-        let refused = |why| Error::Refused {
-            forge: self.name.clone(),
-            status: reply.status().as_u16(),
-            why,
-        };
-        match reply.status().as_u16() {
+            .body(body)
+            .map_err(|error| Error::Invalid(error.to_string()))?;
+        let reply = self.gateway.send(request).await;
+        let reply = reply.map_err(|error| self.unreachable(error.to_string()))?;
+
+        let status = reply.status();
+        tracing::debug!(forge = %self.name, status = status.as_u16(), "the forge answered");
+        match status.as_u16() {
             200..300 => serde_json::from_slice(reply.body())
-                .map_err(|_| refused("its answer is not what was asked for".into())),
+                .map_err(|_| self.refused(status, "its answer is not what was asked for".into())),
             401 => Err(Error::BadToken(self.name.clone())),
-            500.. => Err(unreachable(format!("it answered {}", reply.status()))),
-            _ => {
-                let said: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
-                let words = [&said["message"], &said["errors"][0]["message"]].map(Value::as_str);
-                let words = words.into_iter().flatten().collect::<Vec<_>>().join(": ");
-                // Gitea repeats a token that it has not understood.
-                let words = shown(&words.replace(self.token.expose_secret(), "…"), 400);
-                Err(refused(if words.is_empty() {
-                    reply.status().to_string()
-                } else {
-                    words
-                }))
-            }
+            500.. => Err(self.unreachable(format!("it answered {status}"))),
+            _ => Err(self.refused(status, self.reason_for(status, reply.body()))),
+        }
+    }
+
+    /// The forge's own words for a refusal, or else the status.
+    fn reason_for(&self, status: StatusCode, body: &[u8]) -> String {
+        let body: Value = serde_json::from_slice(body).unwrap_or_default();
+        let messages = [&body["message"], &body["errors"][0]["message"]];
+        let messages: Vec<&str> = messages.into_iter().filter_map(Value::as_str).collect();
+        // Gitea repeats a token that it has not understood.
+        let reason = messages.join(": ").replace(self.token.expose_secret(), "…");
+        if reason.is_empty() {
+            return status.to_string();
+        }
+        one_line(&reason, 400)
+    }
+
+    fn refused(&self, status: StatusCode, reason: String) -> Error {
+        Error::Refused {
+            forge: self.name.clone(),
+            status: status.as_u16(),
+            reason,
+        }
+    }
+
+    fn unreachable(&self, reason: String) -> Error {
+        Error::Unreachable {
+            forge: self.name.clone(),
+            reason,
         }
     }
 }

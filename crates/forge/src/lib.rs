@@ -1,10 +1,15 @@
-//! Users' accounts at forges, and the calls that the host makes with them: GitHub and its Enterprise Server, Gitea and
-//! Forgejo. Every call goes through the gateway's guarded dialer. This crate knows nothing of sandboxes or chats.
+//! Users' accounts at forges, and the calls that the host makes with them.
+//!
+//! The forges are GitHub and its Enterprise Server, Gitea and Forgejo. Every call goes through the
+//! gateway's guarded dialer. This crate knows nothing of sandboxes or chats.
 
 mod account;
 mod client;
+mod feedback;
 mod pulls;
 mod repositories;
+mod sign_in;
+mod text;
 
 use std::sync::Arc;
 
@@ -14,39 +19,43 @@ use secrecy::SecretString;
 
 pub use account::{Account, Identity, Kind};
 pub use client::Client;
-pub use pulls::{Feedback, NewPull, Pull, PullState};
+pub use feedback::Feedback;
+pub use pulls::{NewPull, Pull, PullState};
 pub use repositories::Repository;
 
+/// A stored account, under the name of its forge.
 pub type Forge = Named<Account>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "no forge named `{0}` is connected; connect it in Settings, or with `dormouse forge connect`"
+        "no forge named `{0}` is connected; \
+         connect it in Settings, or with `dormouse forge connect`"
     )]
     NotConnected(String),
     #[error(
-        "{0} does not accept the token, which is wrong, expired or revoked; make a new one there, and give it in \
-         Settings or to `dormouse forge connect`"
+        "{0} does not accept the token, which is wrong, expired or revoked; \
+         make a new one there, and give it in Settings or to `dormouse forge connect`"
     )]
     BadToken(String),
-    /// A repository or a branch.
+    /// A repository or a branch does not exist.
     #[error("{0}")]
     Missing(String),
     #[error("{0}")]
     Invalid(String),
-    #[error("{forge} refuses: {why}")]
+    #[error("{forge} refuses: {reason}")]
     Refused {
         forge: String,
         status: u16,
-        why: String,
+        reason: String,
     },
-    #[error("{forge} cannot be reached: {why}")]
-    Unreachable { forge: String, why: String },
+    #[error("{forge} cannot be reached: {reason}")]
+    Unreachable { forge: String, reason: String },
     #[error(transparent)]
     Store(#[from] dormouse_store::Error),
 }
 
+/// All users' connected forges.
 pub struct Forges {
     store: Store,
     gateway: Arc<Gateway>,
@@ -62,7 +71,7 @@ impl Forges {
         Self { store, gateway }
     }
 
-    /// Tries the token, and keeps it in the place of any earlier one for that host.
+    /// Tries the token, and stores it in place of any earlier one for that forge.
     pub async fn connect(
         &self,
         owner: &str,
@@ -70,18 +79,20 @@ impl Forges {
         token: SecretString,
         identity: Identity,
     ) -> Result<Forge, Error> {
+        let client = sign_in::sign_in(self.gateway.clone(), url, token, identity).await?;
         let Client {
             name,
             account,
             token,
             ..
-        } = account::sign_in(self.gateway.clone(), url, token, identity).await?;
+        } = client;
         self.store
             .set_sealed_value(owner, &token_name(&name), &token)
             .await?;
         self.store
             .put(Table::Forges, owner, &name, &account, true)
             .await?;
+        tracing::info!(user = owner, forge = %name, kind = ?account.kind, "forge connected");
         self.get(owner, &name).await
     }
 
@@ -101,33 +112,25 @@ impl Forges {
         self.store
             .remove_sealed_value(owner, &token_name(name))
             .await?;
-        Ok(self
-            .store
-            .remove(Table::Forges, owner, name)
-            .await
-            .map(drop)?)
+        self.store.remove(Table::Forges, owner, name).await?;
+        tracing::info!(user = owner, forge = name, "forge disconnected");
+        Ok(())
     }
 
     pub async fn client(&self, owner: &str, name: &str) -> Result<Client, Error> {
-        let Forge {
-            name,
-            spec: account,
-            ..
-        } = self.get(owner, name).await?;
-        let token = self.store.sealed_value(owner, &token_name(&name)).await?;
+        let forge = self.get(owner, name).await?;
+        let Some(token) = self
+            .store
+            .sealed_value(owner, &token_name(&forge.name))
+            .await?
+        else {
+            return Err(Error::NotConnected(forge.name));
+        };
         Ok(Client {
-            token: token.ok_or_else(|| Error::NotConnected(name.clone()))?,
             gateway: self.gateway.clone(),
-            name,
-            account,
+            name: forge.name,
+            account: forge.spec,
+            token,
         })
     }
-}
-
-/// A user's or a forge's text, fit for a message.
-fn shown(text: &str, limit: usize) -> String {
-    text.chars()
-        .take(limit)
-        .map(|letter| if letter.is_control() { ' ' } else { letter })
-        .collect()
 }

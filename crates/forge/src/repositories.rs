@@ -4,17 +4,22 @@ use dormouse_gateway::Fence;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::client::encode;
-use crate::{Client, Error, shown};
+use crate::Error;
+use crate::client::Client;
+use crate::text::{one_line, url_encode};
+
+/// How many branches are offered in place of one that does not exist.
+const SUGGESTED_BRANCHES: usize = 5;
 
 #[derive(Debug, Clone, Deserialize)]
 pub struct Repository {
-    /// `owner/name`, as the forge spells it.
+    /// The repository's `owner/name`, as the forge spells it.
     pub full_name: String,
     #[serde(default)]
     pub default_branch: String,
     #[serde(default)]
     pub private: bool,
+    /// The repository's id in GitHub's GraphQL API.
     node_id: Option<String>,
 }
 
@@ -26,51 +31,52 @@ struct Branch {
 /// GitHub calls a commit's hash `sha`, and Gitea calls it `id`.
 fn newest_commit(branch: &Value) -> Option<String> {
     let commit = &branch["commit"];
-    commit["sha"]
-        .as_str()
-        .or(commit["id"].as_str())
-        .map(|id| shown(id, 64))
+    let hash = commit["sha"].as_str().or(commit["id"].as_str())?;
+    Some(one_line(hash, 64))
 }
 
-/// It stands in paths, rules and folders' names.
-fn check_name(name: &str) -> Result<(), Error> {
-    let is_part = |part: &str| {
-        (1..=100).contains(&part.len())
-            && !matches!(part, "." | "..")
-            && part
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-    };
-    let invalid = || {
-        Error::Invalid(format!(
+/// A repository's name goes into paths, rules and the names of folders, so it must be plain.
+fn check_name(full_name: &str) -> Result<(), Error> {
+    match full_name.split_once('/') {
+        Some((owner, name)) if is_plain_name(owner) && is_plain_name(name) => Ok(()),
+        _ => Err(Error::Invalid(format!(
             "`{}` is not a repository's name; write it as `owner/name`",
-            shown(name, 80)
-        ))
-    };
-    name.split_once('/')
-        .filter(|(owner, name)| is_part(owner) && is_part(name))
-        .map(drop)
-        .ok_or_else(invalid)
+            one_line(full_name, 80)
+        ))),
+    }
+}
+
+fn is_plain_name(name: &str) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    (1..=100).contains(&name.len()) && !matches!(name, "." | "..") && name.bytes().all(is_plain)
+}
+
+fn could_be_branch(name: &str) -> bool {
+    (1..=255).contains(&name.len()) && !name.contains("..") && !name.starts_with(['-', '/', '.'])
 }
 
 impl Client {
-    /// Up to 300 that the token can see.
+    /// Up to 300 of the repositories that the token can see.
     pub async fn repositories(&self) -> Result<Vec<Repository>, Error> {
-        self.list("/user/repos?sort=pushed&").await
+        self.list("/user/repos?sort=pushed").await
     }
 
-    /// `name` may be its URL too.
+    /// Finds a repository by its `owner/name` or by its URL.
     pub async fn repository(&self, name: &str) -> Result<Repository, Error> {
         let name = name.trim();
-        let name = name
-            .strip_prefix(&self.account.url())
-            .unwrap_or(name)
-            .trim_matches('/');
+        let name = name.strip_prefix(&self.account.url()).unwrap_or(name);
+        let name = name.trim_matches('/');
         let name = name.strip_suffix(".git").unwrap_or(name);
         check_name(name)?;
+
         match self.get::<Repository>(&format!("/repos/{name}")).await {
+            Ok(repository) => {
+                check_name(&repository.full_name)?;
+                Ok(repository)
+            }
             Err(Error::Refused { status: 404, .. }) => Err(Error::Missing(format!(
-                "{} has no repository `{name}` that this token can see; check the name, and the token's access to it",
+                "{} has no repository `{name}` that this token can see; \
+                 check the name, and the token's access to it",
                 self.name
             ))),
             Err(Error::Refused {
@@ -78,50 +84,48 @@ impl Client {
             }) => Err(Error::Missing(format!(
                 "`{name}` has been renamed or moved; use its new name"
             ))),
-            found => found.and_then(|found| check_name(&found.full_name).map(|()| found)),
+            Err(error) => Err(error),
         }
     }
 
-    /// Up to 300.
+    /// The names of up to 300 of the repository's branches.
     pub async fn branches(&self, repository: &str) -> Result<Vec<String>, Error> {
-        let all: Vec<Branch> = self.list(&format!("/repos/{repository}/branches?")).await?;
-        Ok(all.into_iter().map(|branch| branch.name).collect())
+        let branches: Vec<Branch> = self.list(&format!("/repos/{repository}/branches")).await?;
+        Ok(branches.into_iter().map(|branch| branch.name).collect())
     }
 
-    /// Fails unless the repository has the branch. Returns its newest commit, if the forge names that.
+    /// Fails unless the repository has `branch`. Returns its newest commit, if the forge names it.
     pub async fn check_branch(
         &self,
         repository: &str,
         branch: &str,
     ) -> Result<Option<String>, Error> {
-        let could_be = (1..=255).contains(&branch.len())
-            && !branch.contains("..")
-            && !branch.starts_with(['-', '/', '.']);
-        if could_be {
-            match self
-                .get::<Value>(&format!("/repos/{repository}/branches/{}", encode(branch)))
-                .await
-            {
+        if could_be_branch(branch) {
+            let path = format!("/repos/{repository}/branches/{}", url_encode(branch));
+            match self.get::<Value>(&path).await {
+                Ok(found) => return Ok(newest_commit(&found)),
                 Err(Error::Refused {
                     status: 301 | 404, ..
                 }) => {}
-                found => return found.map(|branch| newest_commit(&branch)),
+                Err(error) => return Err(error),
             }
         }
-        let next = match &self.branches(repository).await?[..] {
-            [] => "it has none yet, so push a first commit".into(),
-            all => format!(
-                "choose one that it has, such as `{}`",
-                shown(&all[..all.len().min(5)].join("`, `"), 300)
-            ),
+
+        let mut others = self.branches(repository).await?;
+        others.truncate(SUGGESTED_BRANCHES);
+        let advice = if others.is_empty() {
+            "it has none yet, so push a first commit".to_owned()
+        } else {
+            let others = one_line(&others.join("`, `"), 300);
+            format!("choose one that it has, such as `{others}`")
         };
+        let branch = one_line(branch, 80);
         Err(Error::Missing(format!(
-            "{repository} has no branch `{}`; {next}",
-            shown(branch, 80)
+            "{repository} has no branch `{branch}`; {advice}"
         )))
     }
 
-    /// What keeps the token to this repository.
+    /// The fence that keeps the account's token to `repository`.
     pub fn fence(&self, repository: &Repository) -> Fence {
         Fence {
             repository: repository.full_name.clone(),
