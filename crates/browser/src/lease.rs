@@ -14,8 +14,8 @@ use tokio::sync::{Mutex, MutexGuard, RwLock, watch};
 
 use crate::chromium::Chromium;
 use crate::profiles::{self, Content};
-use crate::turn::Context;
-use crate::{Agent, Error, Result, denials};
+use crate::attempt::Context;
+use crate::{Agent, Error, Result, deny_rules};
 
 /// A take-over outlasts its viewer by this much, since a phone drops its connections when its user looks for a code.
 const ABSENCE: Duration = Duration::from_secs(300);
@@ -130,7 +130,7 @@ impl Lease {
         };
         let unguarded = async {
             match &self.agent {
-                Some(agent) => denials::follow(&agent.sandbox, &self.chromium.home.sandbox).await,
+                Some(agent) => deny_rules::follow(&agent.sandbox, &self.chromium.home.sandbox).await,
                 None => std::future::pending::<Error>().await,
             }
         };

@@ -6,7 +6,7 @@
 
 mod actions;
 mod chromium;
-mod denials;
+mod deny_rules;
 mod fill;
 mod grants;
 mod guidance;
@@ -14,10 +14,10 @@ mod lease;
 mod live;
 mod page;
 mod profiles;
-mod scheduler;
-mod seats;
+mod browsers;
+mod queue;
 mod site;
-mod turn;
+mod attempt;
 mod vault;
 mod veil;
 
@@ -34,7 +34,7 @@ pub use dormouse_store::Whose;
 pub use guidance::{Guidance, Record};
 pub use lease::Lease;
 pub use live::{Gesture, Sight, Viewer};
-pub use scheduler::{Browsers, LEASE_LABEL};
+pub use browsers::{Browsers, LEASE_LABEL};
 pub use vault::{Answered, MAX_IMPORT, Vault};
 
 #[derive(Debug, thiserror::Error)]
@@ -59,7 +59,7 @@ pub enum Error {
     Dialog(String),
     /// Nothing has been done, and the step can be tried again once the user has been asked.
     #[error("the page kept changing while the user was asked")]
-    Wants(Box<turn::Want>),
+    Wants(Box<attempt::Want>),
     #[error(transparent)]
     Sandbox(#[from] dormouse_sandbox::Error),
     #[error(transparent)]

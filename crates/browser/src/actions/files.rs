@@ -5,7 +5,7 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use crate::chromium::{DOWNLOADS, Download, MAX_DOWNLOAD};
-use crate::turn::Turn;
+use crate::attempt::Turn;
 use crate::veil::Veil;
 use crate::{Error, Outcome, Result, site};
 

@@ -1,16 +1,16 @@
 //! All that an agent can ask of a browser. None of it runs the agent's code, or gives it a cookie.
 
 mod files;
-mod hands;
-mod looking;
-mod travel;
+mod input;
+mod reading;
+mod navigation;
 
 use dormouse_api::browser::Access;
 use serde::Deserialize;
 
 use crate::fill::Fill;
 use crate::page::Tab;
-use crate::turn::Turn;
+use crate::attempt::Turn;
 use crate::{Error, Outcome, Result};
 
 #[derive(Deserialize)]
@@ -48,7 +48,7 @@ pub enum Action {
         full: Option<bool>,
     },
     Pdf,
-    Wait(looking::Wait),
+    Wait(reading::Wait),
     Click {
         r#ref: String,
         double: Option<bool>,

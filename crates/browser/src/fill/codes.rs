@@ -5,7 +5,7 @@ use std::time::Duration;
 use dormouse_base::now;
 
 use super::{Fill, Target, only_one};
-use crate::turn::{Turn, Want};
+use crate::attempt::{Turn, Want};
 use crate::vault::{Item, Totp};
 use crate::{Client, Error, Lease, Result, Vault, site};
 

@@ -15,7 +15,7 @@ use serde_json::json;
 pub use self::codes::CodeSource;
 use self::fields::{Field, Plan};
 use crate::page::{Element, Frame, Key};
-use crate::turn::{Turn, Want};
+use crate::attempt::{Turn, Want};
 use crate::vault::Item;
 use crate::{Error, Outcome, Result, clip, question, site, text};
 

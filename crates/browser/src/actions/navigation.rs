@@ -4,7 +4,7 @@ use dormouse_api::browser::Access;
 use serde_json::json;
 
 use crate::page::Tab;
-use crate::turn::Turn;
+use crate::attempt::Turn;
 use crate::{Outcome, Result, site};
 
 impl Turn<'_> {

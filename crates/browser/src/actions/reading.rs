@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::page::{Document, Outline};
-use crate::turn::Turn;
+use crate::attempt::Turn;
 use crate::veil::Veil;
 use crate::{Action, Error, Outcome, Result, text};
 

@@ -16,8 +16,8 @@ use tokio::sync::{RwLock, watch};
 
 use crate::chromium::Chromium;
 use crate::lease::Control;
-use crate::seats::{SEATS, Seats};
-use crate::{Agent, Error, Guidance, Lease, Result, Vault, clip, denials, lock, profiles};
+use crate::queue::{SEATS, Seats};
+use crate::{Agent, Error, Guidance, Lease, Result, Vault, clip, deny_rules, lock, profiles};
 
 /// On a lease's sandbox.
 pub const LEASE_LABEL: &str = "browser-lease";
@@ -166,7 +166,7 @@ impl Browsers {
             .spec
             .machine(BROWSER, &sizes, is_accelerated);
         spec.policy = agent.map_or_else(Policy::open, |agent| {
-            denials::policy_for(agent.sandbox.policy())
+            deny_rules::policy_for(agent.sandbox.policy())
         });
         (spec.throwaway, spec.labels) = (true, [(LEASE_LABEL.into(), id.clone())].into());
         spec.metadata

@@ -4,7 +4,7 @@ use dormouse_api::browser::Access;
 use serde_json::json;
 
 use crate::page::{Key, Survey, Tab};
-use crate::turn::Turn;
+use crate::attempt::Turn;
 use crate::{Error, Result};
 
 const USUAL_SCROLL: u32 = 600;
