@@ -1,87 +1,66 @@
-//! Gives out leases: waits for a seat on the profile, makes the sandbox, and knows whose each lease is.
+//! The crate's entry point: starts leases, finds them, runs steps on them, and ends them.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
 
-use dormouse_api::browser::{self as api, NewLease, Profile, Released};
-use dormouse_base::{new_id, now};
+use dormouse_api::browser::{self as api, NewLease, Profile, Released, SiteGrant};
+use dormouse_base::{clip, new_id, now};
 use dormouse_gateway::Gateway;
-use dormouse_sandbox::{END_USER, Policy, Sandboxes, Sizes};
+use dormouse_sandbox::{END_USER, Policy, Sandbox, Sandboxes, Sizes};
 use dormouse_store::{Store, Whose};
 use dormouse_templates::{BROWSER, Library};
 use futures_util::future::join_all;
-use tokio::sync::{RwLock, watch};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tracing::Instrument;
 
+use crate::actions::Step;
 use crate::chromium::Chromium;
-use crate::lease::Control;
-use crate::queue::{SEATS, Seats};
-use crate::{Agent, Error, Guidance, Lease, Result, Vault, clip, deny_rules, lock, profiles};
+use crate::client::{Agent, Client, Outcome};
+use crate::grants::GrantStore;
+use crate::guidance::Guidance;
+use crate::lease::{Control, Lease};
+use crate::profile_locks::{ProfileLock, ProfileLocks, Ticket};
+use crate::queue::Role;
+use crate::steps::StepRunner;
+use crate::vault::Vault;
+use crate::{Error, Result, deny_rules, profiles};
 
-/// On a lease's sandbox.
+/// The label that marks a sandbox as a lease's. Its value is the lease's id.
 pub const LEASE_LABEL: &str = "browser-lease";
-const ERASED: &str = "its user has been erased";
+const USER_ERASED: &str = "its user has been erased";
 const DISK_MIB: u64 = 4096;
-const USUAL_MINUTES: u64 = 20;
+const DEFAULT_MINUTES: u64 = 20;
 const MAX_MINUTES: u64 = 120;
-const USUAL_WAIT: u64 = 300;
-const MAX_WAIT: u64 = 3600;
-const MAX_WAITING: usize = 50;
-/// So many that have ended are remembered, to say why they did.
-const ENDED: usize = 200;
+const DEFAULT_WAIT_SECONDS: u64 = 300;
+const MAX_WAIT_SECONDS: u64 = 3600;
+const MAX_ENDED_LEASES: usize = 200;
 
 pub struct Browsers {
-    pub(crate) store: Store,
+    pub vault: Vault,
+    pub guidance: Guidance,
+    grants: GrantStore,
+    store: Store,
     sandboxes: Arc<Sandboxes>,
     library: Arc<Library>,
     gateway: Arc<Gateway>,
-    pub vault: Vault,
-    pub guidance: Guidance,
-    lines: Mutex<HashMap<(Whose, String), Weak<Line>>>,
+    profile_locks: ProfileLocks,
     leases: Mutex<Vec<Arc<Lease>>>,
-    ended: Mutex<VecDeque<(Whose, String, Control)>>,
-    is_closing: AtomicBool,
+    /// The leases that have ended last, newest first.
+    ended: Mutex<VecDeque<EndedLease>>,
+    is_shutting_down: AtomicBool,
 }
 
-/// For one profile.
-#[derive(Default)]
-struct Line {
-    seats: watch::Sender<Seats>,
-    saving: RwLock<()>,
-    /// Set once its user has been erased. Those who come later get a new line.
-    is_closed: AtomicBool,
-}
-
-/// A place in a line, or a seat, until it is dropped.
-struct Ticket(Arc<Line>, u64);
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.0.seats.send_modify(|seats| seats.leave(self.1));
-    }
-}
-
-fn expiry(minutes: Option<u64>) -> Result<i64> {
-    match minutes.unwrap_or(USUAL_MINUTES) {
-        minutes @ 1..=MAX_MINUTES => Ok(now() + minutes.cast_signed() * 60_000),
-        _ => Err(Error::Invalid(format!(
-            "a lease lasts from 1 to {MAX_MINUTES} minutes at a time"
-        ))),
-    }
-}
-
-fn is_held_by(lease: &Lease, agent: Option<&Agent>) -> bool {
-    agent.is_none_or(|agent| {
-        lease
-            .agent
-            .as_ref()
-            .is_some_and(|holder| holder.sandbox.id == agent.sandbox.id)
-    })
+/// What is kept of a lease, in order to tell a later caller why it has ended.
+struct EndedLease {
+    whose: Whose,
+    id: String,
+    control: Control,
 }
 
 impl Browsers {
-    /// A lease does not outlive its server, so the sandboxes of an earlier one's are deleted.
+    /// Deletes the sandboxes of an earlier server's leases, since no lease outlives its server.
     pub async fn open(
         store: Store,
         sandboxes: Arc<Sandboxes>,
@@ -89,210 +68,264 @@ impl Browsers {
         gateway: Arc<Gateway>,
     ) -> Result<Arc<Self>> {
         for user in store.users().await? {
-            for left in sandboxes
-                .list(&user.id)
-                .into_iter()
-                .filter(|sandbox| sandbox.spec.labels.contains_key(LEASE_LABEL))
-            {
-                tokio::spawn(async move { left.discard().await });
+            for sandbox in sandboxes.list(&user.id) {
+                if sandbox.spec.labels.contains_key(LEASE_LABEL) {
+                    tokio::spawn(async move { discard(&sandbox).await });
+                }
             }
         }
         Ok(Arc::new(Self {
             vault: Vault::new(store.clone()),
             guidance: Guidance::new(store.clone()),
+            grants: GrantStore::new(store.clone()),
             store,
             sandboxes,
             library,
             gateway,
-            lines: Mutex::default(),
+            profile_locks: ProfileLocks::default(),
             leases: Mutex::default(),
             ended: Mutex::default(),
-            is_closing: AtomicBool::new(false),
+            is_shutting_down: AtomicBool::new(false),
         }))
     }
 
-    fn line(&self, whose: &Whose, profile: &str) -> Arc<Line> {
-        let mut lines = lock(&self.lines);
-        lines.retain(|_, line| line.strong_count() > 0);
-        let known = lines.entry((whose.clone(), profile.into())).or_default();
-        let line = known.upgrade().unwrap_or_default();
-        *known = Arc::downgrade(&line);
-        line
-    }
-
-    /// It must be seen through: the caller's task is not to be dropped.
+    /// Waits for room on a profile, and starts a browser with it.
+    ///
+    /// This is not safe to cancel: the caller must run it to its end.
     pub async fn acquire(
         self: &Arc<Self>,
         whose: &Whose,
         agent: Option<&Agent>,
         wanted: NewLease,
     ) -> Result<api::Lease> {
-        let (profile, wait) = (
-            profiles::name(wanted.profile.as_deref())?,
-            wanted.timeout.unwrap_or(USUAL_WAIT).min(MAX_WAIT),
-        );
-        let (line, mut number) = (
-            expiry(wanted.minutes).map(|_| self.line(whose, &profile))?,
-            0,
-        );
-        line.seats
-            .send_modify(|seats| number = seats.join(wanted.mode));
-        let (ticket, mut seats) = (Ticket(line.clone(), number), line.seats.subscribe());
-        if seats.borrow().waiting() > MAX_WAITING {
-            return Err(Error::TooMany(format!(
-                "{MAX_WAITING} are waiting for the profile `{profile}` already"
-            )));
-        }
-        let seated = async {
-            seats
-                .wait_for(|seats| seats.may_write(number).is_some())
-                .await
-                .ok()?
-                .may_write(number)
-        };
-        let is_writable = tokio::time::timeout(Duration::from_secs(wait), seated).await.ok().flatten().ok_or_else(|| {
-            Error::Conflict(format!("after {wait} s the profile `{profile}` is still in use: it takes {SEATS} leases, of which one may write"))
-        })?;
+        let id = new_id('b');
+        let chat = agent.and_then(|agent| agent.chat.as_deref());
+        // The lease outlives the call that acquires it, so its span has no parent.
+        let span =
+            tracing::info_span!(parent: None, "lease", lease = %id, user = %whose.owner, chat);
+        self.start_lease(id, whose, agent, wanted)
+            .instrument(span)
+            .await
+    }
 
-        let (id, is_accelerated) = (new_id('b'), self.sandboxes.accelerated());
+    async fn start_lease(
+        self: &Arc<Self>,
+        id: String,
+        whose: &Whose,
+        agent: Option<&Agent>,
+        wanted: NewLease,
+    ) -> Result<api::Lease> {
+        let profile = profiles::normalize_name(wanted.profile.as_deref())?;
+        let duration_ms = lease_duration_ms(wanted.minutes)?;
+        let wait_seconds = wanted
+            .timeout
+            .unwrap_or(DEFAULT_WAIT_SECONDS)
+            .min(MAX_WAIT_SECONDS);
+        let (ticket, role) = self
+            .profile_locks
+            .admit(whose, &profile, wanted.mode, wait_seconds)
+            .await?;
+
+        let sandbox = self.create_sandbox(&id, whose, agent).await?;
+        let started = self
+            .start_chromium(&sandbox, whose, agent, &profile, &ticket.lock)
+            .await;
+        let chromium = match started {
+            Ok(chromium) => chromium,
+            Err(error) => {
+                tracing::warn!(%error, "the browser has not started");
+                discard(&sandbox).await;
+                return Err(error);
+            }
+        };
+
+        let lease = Arc::new(Lease {
+            id,
+            whose: whose.clone(),
+            profile,
+            is_writable: role == Role::Writer,
+            agent: agent.cloned(),
+            chromium,
+            control: watch::Sender::new(Control {
+                expires_at: now() + duration_ms,
+                ..Control::default()
+            }),
+            context: tokio::sync::Mutex::default(),
+            is_scan_scheduled: AtomicBool::new(false),
+        });
+        if !self.register(&lease, &ticket.lock) {
+            sandbox.discard().await?;
+            return Err(Error::Missing(USER_ERASED.into()));
+        }
+        tracing::info!(sandbox = %sandbox.id, ?role, "lease started");
+        tokio::spawn(
+            self.clone()
+                .run_lease(lease.clone(), ticket)
+                .in_current_span(),
+        );
+
+        if self.is_shutting_down.load(Ordering::SeqCst) {
+            lease.end("the server is stopping").await;
+        }
+        lease.check_running()?;
+        Ok(lease.describe())
+    }
+
+    async fn create_sandbox(
+        &self,
+        lease_id: &str,
+        whose: &Whose,
+        agent: Option<&Agent>,
+    ) -> Result<Arc<Sandbox>> {
+        let template = self.library.template(&whose.owner, BROWSER).await?;
         let sizes = Sizes {
             disk_mib: Some(DISK_MIB),
             ..Sizes::default()
         };
-        let mut spec = self
-            .library
-            .template(&whose.owner, BROWSER)
-            .await?
+        let mut spec = template
             .spec
-            .machine(BROWSER, &sizes, is_accelerated);
-        spec.policy = agent.map_or_else(Policy::open, |agent| {
-            deny_rules::policy_for(agent.sandbox.policy())
-        });
-        (spec.throwaway, spec.labels) = (true, [(LEASE_LABEL.into(), id.clone())].into());
-        spec.metadata
-            .extend(whose.end_user.clone().map(|id| (END_USER.into(), id)));
-        let sandbox = self
+            .machine(BROWSER, &sizes, self.sandboxes.accelerated());
+        spec.policy = match agent {
+            Some(agent) => deny_rules::browser_policy(agent.sandbox.policy()),
+            None => Policy::open(),
+        };
+        spec.throwaway = true;
+        spec.labels = [(LEASE_LABEL.into(), lease_id.to_owned())].into();
+        if let Some(end_user) = &whose.end_user {
+            spec.metadata.insert(END_USER.into(), end_user.clone());
+        }
+        Ok(self
             .sandboxes
             .create_awake(&whose.owner, None, spec)
-            .await?;
-        let start = async {
-            let (home, saved) = (sandbox.wake().await?, line.saving.read().await);
-            let content = profiles::load(&self.store, whose, &profile).await?;
-            drop(saved);
-            let outlet = agent.map(|agent| agent.sandbox.outlet());
-            Chromium::start(
-                home,
-                &content,
-                &self.gateway.leaf_pin(),
-                outlet,
-                is_accelerated,
-            )
-            .await
-        };
-        let chromium = match start.await {
-            Ok(chromium) => chromium,
-            Err(error) => {
-                let _ = sandbox.discard().await; // The first error is the one to report, and an idle one deletes itself.
-                return Err(error);
-            }
-        };
-        let control = watch::Sender::new(Control {
-            expires_at: expiry(wanted.minutes)?,
-            ..Control::default()
-        });
-        let (whose, agent) = (whose.clone(), agent.cloned());
-        let lease = Arc::new(Lease {
-            id,
-            whose,
-            profile,
-            is_writable,
-            agent,
-            chromium,
-            control,
-            context: Default::default(),
-            is_learning: AtomicBool::new(false),
-        });
-        let is_admitted = {
-            let (mut leases, is_open) =
-                (lock(&self.leases), !line.is_closed.load(Ordering::SeqCst));
-            leases.extend(is_open.then(|| lease.clone()));
-            is_open
-        };
-        if !is_admitted {
-            sandbox.discard().await?;
-            return Err(Error::Missing(ERASED.into()));
-        }
-        tokio::spawn(self.clone().see_out(lease.clone(), ticket));
-        if self.is_closing.load(Ordering::SeqCst) {
-            lease.end("the server is stopping").await;
-        }
-        lease.control.borrow().check(&lease.id)?;
-        Ok(lease.describe())
+            .await?)
     }
 
-    async fn see_out(self: Arc<Self>, lease: Arc<Lease>, ticket: Ticket) {
-        let released = lease.keep(&self.store, &ticket.0.saving).await;
+    async fn start_chromium(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        whose: &Whose,
+        agent: Option<&Agent>,
+        profile: &str,
+        lock: &ProfileLock,
+    ) -> Result<Arc<Chromium>> {
+        let vm = sandbox.wake().await?;
+
+        let loading = lock.storage.read().await;
+        let content = profiles::load(&self.store, whose, profile).await?;
+        drop(loading);
+
+        let pin = self.gateway.leaf_pin();
+        let outlet = agent.map(|agent| agent.sandbox.outlet());
+        Chromium::start(vm, &content, &pin, outlet, self.sandboxes.accelerated()).await
+    }
+
+    /// Lists a new lease, and returns true, unless its user has been erased while it started.
+    fn register(&self, lease: &Arc<Lease>, lock: &ProfileLock) -> bool {
+        // With the list locked first, `erase` either finds the lease or has set the mark by now.
+        let mut leases = self.leases.lock();
+        if lock.is_erased() {
+            return false;
+        }
+        leases.push(lease.clone());
+        true
+    }
+
+    /// The task of one lease. It runs until the lease has ended.
+    async fn run_lease(self: Arc<Self>, lease: Arc<Lease>, ticket: Ticket) {
+        let released = lease.supervise(&self.store, &ticket.lock.storage).await;
+        tracing::info!(saved = released.saved, "lease ended");
         if let Some(problem) = &released.problem {
-            // At an expiry or a crash nobody is waiting for the result.
-            let text = format!(
-                "The browser lease {} on `{}` has ended, and {problem}.",
-                lease.id, lease.profile
-            );
-            match &lease.agent {
-                Some(agent) => agent.sandbox.notify(text).await,
-                None => tracing::warn!("{text}"),
-            }
+            report_problem(&lease, problem).await;
         }
-        let last = Control {
-            released: Some(released),
-            ..lease.control.borrow().clone()
-        };
-        let mut ended = lock(&self.ended);
-        ended.truncate(ENDED - 1);
-        ended.push_front((lease.whose.clone(), lease.id.clone(), last.clone()));
-        drop((ended, ticket));
-        lock(&self.leases).retain(|other| other.id != lease.id);
-        lease.control.send_replace(last);
+
+        let mut control = lease.control.borrow().clone();
+        control.released = Some(released);
+        self.remember_ended(&lease, control.clone());
+        drop(ticket);
+        self.leases.lock().retain(|other| other.id != lease.id);
+        // Those who wait for the end are woken last, when the profile is free again.
+        lease.control.send_replace(control);
     }
 
-    /// Those that `agent` holds, or with none all of the user's.
+    fn remember_ended(&self, lease: &Lease, control: Control) {
+        let mut ended = self.ended.lock();
+        ended.truncate(MAX_ENDED_LEASES - 1);
+        ended.push_front(EndedLease {
+            whose: lease.whose.clone(),
+            id: lease.id.clone(),
+            control,
+        });
+    }
+
+    /// Runs one action in a lease's browser. This may ask the user, and wait for their answer.
+    pub async fn step(&self, client: &dyn Client, step: Step) -> Result<Outcome> {
+        let lease = self.lease(client.whose(), client.agent(), step.lease.as_deref())?;
+        let span = tracing::info_span!("step", lease = %lease.id, user = %lease.whose.owner);
+        let runner = StepRunner {
+            lease: &lease,
+            client,
+            vault: &self.vault,
+            grants: &self.grants,
+        };
+        runner.run(&step).instrument(span).await
+    }
+
+    /// The leases that `agent` holds, or with no agent all of the user's.
     pub fn leases(&self, whose: &Whose, agent: Option<&Agent>) -> Vec<Arc<Lease>> {
-        lock(&self.leases)
+        let leases = self.leases.lock();
+        leases
             .iter()
-            .filter(|lease| lease.whose == *whose && is_held_by(lease, agent))
+            .filter(|lease| lease.whose == *whose && lease.is_usable_by(agent))
             .cloned()
             .collect()
     }
 
-    /// With no `id`, the only one.
+    /// Finds a lease by its id. With no id, the caller must have just one that is running.
     pub fn lease(
         &self,
         whose: &Whose,
         agent: Option<&Agent>,
         id: Option<&str>,
     ) -> Result<Arc<Lease>> {
-        let mut all = self.leases(whose, agent);
-        all.retain(|lease| id.map_or(lease.control.borrow().ending.is_none(), |id| id == lease.id));
-        match (all.pop(), all.len(), id) {
-            (Some(lease), 0, _) => Ok(lease),
-            (Some(_), more, _) => {
-                Err(Error::Invalid(format!("you have {} leases; say which with `--lease`", more + 1)))
-            }
-            (None, _, None) => Err(Error::Missing(
-                "you have no lease, or it has ended; get one with `tools cloud_browser_scheduler acquire`".into(),
+        let mut leases = self.leases(whose, agent);
+        if let Some(id) = id {
+            return match leases.into_iter().find(|lease| lease.id == id) {
+                Some(lease) => Ok(lease),
+                None => Err(self.explain_missing(whose, id)),
+            };
+        }
+
+        leases.retain(|lease| !lease.is_ending());
+        match leases.as_slice() {
+            [lease] => Ok(lease.clone()),
+            [] => Err(Error::Missing(
+                "you have no lease, or it has ended; get one with `tools cloud_browser_scheduler \
+                 acquire`"
+                    .into(),
             )),
-            (None, _, Some(id)) => {
-                let ended = lock(&self.ended);
-                ended.iter().filter(|one| one.0 == *whose && one.1 == id).try_for_each(|one| one.2.check(id))?;
-                Err(Error::Missing(format!(
-                    "you have no lease {:?}; a restart of the server ends them all",
-                    clip(id, 40)
-                )))
-            }
+            several => Err(Error::Invalid(format!(
+                "you have {} leases; say which with `--lease`",
+                several.len()
+            ))),
         }
     }
 
-    /// An agent's release waits for a take-over to end.
+    fn explain_missing(&self, whose: &Whose, id: &str) -> Error {
+        let ended = self.ended.lock();
+        if let Some(lease) = ended
+            .iter()
+            .find(|lease| lease.whose == *whose && lease.id == id)
+            && let Err(error) = lease.control.check_running(id)
+        {
+            return error;
+        }
+        Error::Missing(format!(
+            "you have no lease {:?}; a restart of the server ends them all",
+            clip(id, 40)
+        ))
+    }
+
+    /// Ends a lease. An agent's release first waits for a takeover to end.
     pub async fn release(
         &self,
         whose: &Whose,
@@ -300,18 +333,14 @@ impl Browsers {
         id: Option<&str>,
     ) -> Result<Released> {
         let lease = self.lease(whose, agent, id)?;
-        lease
-            .until(|control| agent.is_none() || control.taken.is_none() || control.ending.is_some())
-            .await;
-        Ok(lease
-            .end(if agent.is_some() {
-                "it was released"
-            } else {
-                "the user has ended it"
-            })
-            .await)
+        if agent.is_none() {
+            return Ok(lease.end("the user has ended it").await);
+        }
+        lease.wait_out_takeover().await;
+        Ok(lease.end("it was released").await)
     }
 
+    /// Makes a lease expire `minutes` from now.
     pub fn extend(
         &self,
         whose: &Whose,
@@ -319,11 +348,12 @@ impl Browsers {
         id: Option<&str>,
         minutes: Option<u64>,
     ) -> Result<api::Lease> {
-        let (lease, until) = (self.lease(whose, agent, id)?, expiry(minutes)?);
-        lease.control.borrow().check(&lease.id)?;
+        let lease = self.lease(whose, agent, id)?;
+        let expires_at = now() + lease_duration_ms(minutes)?;
+        lease.check_running()?;
         lease
             .control
-            .send_modify(|control| control.expires_at = until);
+            .send_modify(|control| control.expires_at = expires_at);
         Ok(lease.describe())
     }
 
@@ -332,10 +362,11 @@ impl Browsers {
     }
 
     pub async fn delete_profile(&self, whose: &Whose, name: &str) -> Result<()> {
-        let name = profiles::name(Some(name))?;
-        let line = self.line(whose, &name);
-        let _alone = line.saving.write().await;
-        if Arc::strong_count(&line) > 1 {
+        let name = profiles::normalize_name(Some(name))?;
+        let lock = self.profile_locks.get(whose, &name);
+        let _deleting = lock.storage.write().await;
+        // Every lease, and every request that waits for one, has a reference to the lock.
+        if Arc::strong_count(&lock) > 1 {
             return Err(Error::Conflict(format!(
                 "the profile `{name}` is in use; release its leases first"
             )));
@@ -343,26 +374,72 @@ impl Browsers {
         profiles::delete(&self.store, whose, &name).await
     }
 
-    /// Their leases, profiles, vault, grants and guidance.
-    pub async fn erase(&self, whose: &Whose) -> Result<()> {
-        // A lease that is being made would else save their profile again.
-        for (_, line) in lock(&self.lines).extract_if(|(other, _), _| other == whose) {
-            line.upgrade()
-                .inspect(|line| line.is_closed.store(true, Ordering::SeqCst));
-        }
-        join_all(
-            self.leases(whose, None)
-                .iter()
-                .map(|lease| lease.end(ERASED)),
-        )
-        .await;
-        Ok(self.store.erase_privates(whose).await?)
+    pub async fn grants(&self, whose: &Whose) -> Result<Vec<SiteGrant>> {
+        self.grants.list(whose).await
     }
 
-    /// Saves every writable lease's profile.
+    /// Stores a grant, or revokes it if it has no access.
+    pub async fn set_grant(&self, whose: &Whose, grant: SiteGrant) -> Result<()> {
+        self.grants.set(whose, grant).await
+    }
+
+    /// Revokes the grants that an owner and their end users have given an agent, so that a later
+    /// agent of the same name starts with none.
+    pub async fn forget_agent(&self, owner: &str, agent: &str) -> Result<()> {
+        self.grants.forget_agent(owner, agent).await
+    }
+
+    /// Ends a user's leases, and erases their profiles, vault, grants and guidance.
+    pub async fn erase(&self, whose: &Whose) -> Result<()> {
+        // Otherwise a lease that is still starting would save the profile again.
+        self.profile_locks.erase(whose);
+        end_all(self.leases(whose, None), USER_ERASED).await;
+        self.store.erase_privates(whose).await?;
+        Ok(())
+    }
+
+    /// Ends all leases, and returns once the writable ones have saved their profiles.
     pub async fn shut_down(&self) {
-        self.is_closing.store(true, Ordering::SeqCst);
-        let all = lock(&self.leases).clone();
-        join_all(all.iter().map(|lease| lease.end("the server has stopped"))).await;
+        self.is_shutting_down.store(true, Ordering::SeqCst);
+        let leases = self.leases.lock().clone();
+        end_all(leases, "the server has stopped").await;
+    }
+}
+
+fn lease_duration_ms(minutes: Option<u64>) -> Result<i64> {
+    let minutes = minutes.unwrap_or(DEFAULT_MINUTES);
+    if !(1..=MAX_MINUTES).contains(&minutes) {
+        return Err(Error::Invalid(format!(
+            "a lease lasts from 1 to {MAX_MINUTES} minutes at a time"
+        )));
+    }
+    Ok(minutes.cast_signed() * 60_000)
+}
+
+async fn end_all(leases: Vec<Arc<Lease>>, reason: &str) {
+    let mut endings = Vec::new();
+    for lease in &leases {
+        endings.push(lease.end(reason));
+    }
+    join_all(endings).await;
+}
+
+/// Deletes a browser's sandbox. If that fails, the sandbox deletes itself once it is idle.
+async fn discard(sandbox: &Sandbox) {
+    if let Err(error) = sandbox.discard().await {
+        tracing::warn!(sandbox = %sandbox.id, %error, "cannot delete a browser's sandbox");
+    }
+}
+
+/// Tells of a profile that was not saved in full. After an expiry or a crash, no caller is waiting
+/// for the result.
+async fn report_problem(lease: &Lease, problem: &str) {
+    tracing::warn!(problem, "the profile was not saved in full");
+    if let Some(agent) = &lease.agent {
+        let notice = format!(
+            "The browser lease {} on `{}` has ended, and {problem}.",
+            lease.id, lease.profile
+        );
+        agent.sandbox.notify(notice).await;
     }
 }

@@ -1,72 +1,121 @@
-//! One lease: its browser, whose turn it is, and its end.
+//! One lease: its browser, who controls it, and its end.
 //!
-//! Invariant: only [`Lease::keep`] ends it, once. A profile is saved only from a browser that has given its cookies.
+//! ```text
+//!             take_over
+//!   agent  ─────────────▶  user
+//!     │    ◀─────────────    │
+//!     │       hand_back      │
+//!     └──▶ ending ◀──────────┘    `end_reason` is set, and no new step starts
+//!            │
+//!            ▼
+//!         released                the profile is saved, and the sandbox is deleted
+//! ```
+//!
+//! Invariant: only [`Lease::supervise`] shuts a lease down, and only once. A profile is saved only
+//! from a browser that has given its cookies.
 
+use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use dormouse_api::browser::{self as api, Released};
 use dormouse_api::units::timestamp;
-use dormouse_base::{fault, now};
+use dormouse_base::{clip, fault, now};
 use dormouse_store::{Store, Whose};
+use serde_json::json;
 use tokio::sync::{Mutex, MutexGuard, RwLock, watch};
+use tokio::time::{sleep, timeout};
 
 use crate::chromium::Chromium;
+use crate::client::{Agent, Client, Outcome};
+use crate::context::LeaseContext;
 use crate::profiles::{self, Content};
-use crate::attempt::Context;
-use crate::{Agent, Error, Result, deny_rules};
+use crate::{Error, Result, deny_rules};
 
-/// A take-over outlasts its viewer by this much, since a phone drops its connections when its user looks for a code.
-const ABSENCE: Duration = Duration::from_secs(300);
-/// After a take-over, the agent has at least this long.
-pub const AFTERWARDS_MS: i64 = 300_000;
-const LAST_STEP: Duration = Duration::from_secs(5);
+/// How long a takeover lasts with no viewer. A phone drops its connections while its user looks
+/// for a code.
+const UNWATCHED_TAKEOVER_TIMEOUT: Duration = Duration::from_secs(300);
+/// How long the user has to answer an agent's request to take over.
+const TAKEOVER_REQUEST_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+/// After a takeover, the lease lasts at least this long.
+const MIN_MS_AFTER_TAKEOVER: i64 = 300_000;
+/// How long saving waits for a step that is under way.
+const LAST_STEP_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_REASON_BYTES: usize = 300;
+const NOT_SAVED: Released = Released {
+    saved: false,
+    problem: None,
+};
 
 pub struct Lease {
     pub(crate) id: String,
     pub(crate) whose: Whose,
     pub(crate) profile: String,
+    /// Whether the lease saves its changes to the profile when it ends.
     pub(crate) is_writable: bool,
+    /// The agent that holds the lease, or `None` if the user does.
     pub(crate) agent: Option<Agent>,
     pub(crate) chromium: Arc<Chromium>,
     pub(crate) control: watch::Sender<Control>,
-    /// Whoever has it may look at pages and act on them.
-    pub(crate) context: Mutex<Context>,
-    /// Whether a look at what the user has typed is due already.
-    pub(crate) is_learning: AtomicBool,
+    /// Only the holder of this lock may read pages or act on them.
+    pub(crate) context: Mutex<LeaseContext>,
+    /// Whether a scan for secrets that the user has typed is scheduled already.
+    pub(crate) is_scan_scheduled: AtomicBool,
 }
 
+/// Who controls a lease, and how far it is from its end.
 #[derive(Clone, Default)]
 pub struct Control {
+    /// When the lease expires, in milliseconds since 1970.
     pub expires_at: i64,
-    /// The size of the user's screen, while they have taken over.
-    pub taken: Option<[u16; 2]>,
-    pub hand_backs: u64,
+    /// The size of the user's screen, for as long as they have taken over.
+    pub takeover: Option<Viewport>,
+    pub finished_takeovers: u64,
+    /// How many live views are open.
     pub viewers: u32,
     /// Why the agent wants the user to take over.
-    pub plea: Option<String>,
-    /// Why it is to end.
-    pub ending: Option<String>,
+    pub takeover_request: Option<String>,
+    /// Why the lease is ending or has ended, in words for its holder.
+    pub end_reason: Option<String>,
+    /// What has become of the profile. This is set once the lease has ended.
     pub released: Option<Released>,
 }
 
+/// The size of a browser's window, in CSS pixels.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Viewport {
+    pub width: u16,
+    pub height: u16,
+}
+
 impl Control {
-    pub fn check(&self, id: &str) -> Result<()> {
-        let Some(why) = &self.ending else {
-            return Ok(());
-        };
-        let saved = match &self.released {
+    /// Fails if the lease is ending or has ended.
+    pub fn check_running(&self, id: &str) -> Result<()> {
+        match self.describe_end() {
+            Some(end) => Err(Error::Missing(format!(
+                "the lease {id} has ended: {end}; acquire another"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Says why the lease ends, and what has become of its profile if that is known yet.
+    pub fn describe_end(&self) -> Option<String> {
+        let reason = self.end_reason.as_ref()?;
+        let description = match &self.released {
             Some(Released {
                 problem: Some(problem),
                 ..
-            }) => format!(", and {problem}"),
-            Some(Released { saved: true, .. }) => ", and its profile is saved".into(),
-            _ => String::new(),
+            }) => format!("{reason}, and {problem}"),
+            Some(Released { saved: true, .. }) => format!("{reason}, and its profile is saved"),
+            _ => reason.clone(),
         };
-        Err(Error::Missing(format!(
-            "the lease {id} has ended: {why}{saved}; acquire another"
-        )))
+        Some(description)
+    }
+
+    fn extend_to(&mut self, time: i64) {
+        self.expires_at = self.expires_at.max(time);
     }
 }
 
@@ -80,140 +129,248 @@ impl Lease {
             agent: self.agent.as_ref().map(|agent| agent.name.clone()),
             chat: self.agent.as_ref().and_then(|agent| agent.chat.clone()),
             expires_at: timestamp(control.expires_at),
-            taken_over: control.taken.is_some(),
+            taken_over: control.takeover.is_some(),
         }
     }
 
-    pub(crate) async fn until(&self, is_it: impl Fn(&Control) -> bool) -> Control {
-        let mut controls = self.control.subscribe();
-        controls
-            .wait_for(is_it)
-            .await
-            .map(|control| control.clone())
-            .unwrap_or_default()
+    /// Whether an agent may use this lease. The user, who is `None`, may use every one of theirs.
+    pub(crate) fn is_usable_by(&self, agent: Option<&Agent>) -> bool {
+        match (agent, &self.agent) {
+            (None, _) => true,
+            (Some(agent), Some(holder)) => agent.sandbox.id == holder.sandbox.id,
+            (Some(_), None) => false,
+        }
     }
 
-    /// Waits while the user has taken over.
-    pub(crate) async fn turn(&self) -> Result<MutexGuard<'_, Context>> {
+    pub(crate) fn check_running(&self) -> Result<()> {
+        self.control.borrow().check_running(&self.id)
+    }
+
+    pub(crate) fn is_ending(&self) -> bool {
+        self.control.borrow().end_reason.is_some()
+    }
+
+    fn is_taken_over(&self) -> bool {
+        self.control.borrow().takeover.is_some()
+    }
+
+    pub(crate) fn finished_takeovers(&self) -> u64 {
+        self.control.borrow().finished_takeovers
+    }
+
+    /// Waits until `condition` holds, and returns the state in which it did.
+    pub(crate) async fn wait_until(&self, condition: impl Fn(&Control) -> bool) -> Control {
+        let mut controls = self.control.subscribe();
+        // Waiting cannot fail, since `self` owns the sender.
+        let control = controls.wait_for(condition).await;
+        control.map(|control| control.clone()).unwrap_or_default()
+    }
+
+    /// Waits until the user is not in control, or the lease is ending.
+    pub(crate) async fn wait_out_takeover(&self) -> Control {
+        self.wait_until(|control| control.takeover.is_none() || control.end_reason.is_some())
+            .await
+    }
+
+    /// Waits until no other step runs and the user is not in control.
+    pub(crate) async fn lock_for_step(&self) -> Result<MutexGuard<'_, LeaseContext>> {
         loop {
-            self.until(|control| control.taken.is_none() || control.ending.is_some())
-                .await
-                .check(&self.id)?;
+            self.wait_out_takeover().await.check_running(&self.id)?;
             let context = self.context.lock().await;
-            if self.control.borrow().taken.is_none() {
-                return self.control.borrow().check(&self.id).map(|()| context);
+            // The user may have taken over again while the lock was awaited.
+            if !self.is_taken_over() {
+                self.check_running()?;
+                return Ok(context);
             }
         }
     }
 
-    /// Returns once the profile is saved, if it is to be.
-    pub async fn end(&self, why: &str) -> Released {
-        self.control
-            .send_modify(|control| control.ending = control.ending.take().or(Some(why.into())));
-        let released = self
-            .until(|control| control.released.is_some())
-            .await
-            .released;
-        released.unwrap_or(Released {
-            saved: false,
-            problem: None,
-        })
+    /// Asks the user to take over, and returns once they have handed the browser back.
+    pub(crate) async fn request_takeover(
+        &self,
+        client: &dyn Client,
+        reason: &str,
+    ) -> Result<Outcome> {
+        let takeovers_before = self.finished_takeovers();
+        client
+            .send_link("Take over the browser", &format!("live/{}", self.id))
+            .await?;
+
+        let answer_by = now() + TAKEOVER_REQUEST_TIMEOUT.as_secs().cast_signed() * 1000;
+        self.control.send_modify(|control| {
+            control.takeover_request = Some(clip(reason, MAX_REASON_BYTES));
+            control.extend_to(answer_by + MIN_MS_AFTER_TAKEOVER);
+        });
+
+        let is_over = |control: &Control| {
+            control.finished_takeovers > takeovers_before || control.end_reason.is_some()
+        };
+        let answered = self.wait_until(|control| control.takeover.is_some() || is_over(control));
+        if timeout(TAKEOVER_REQUEST_TIMEOUT, answered).await.is_err() {
+            self.control
+                .send_modify(|control| control.takeover_request = None);
+            return Err(Error::Conflict(
+                "the user has not taken over in 15 minutes".into(),
+            ));
+        }
+
+        self.wait_until(is_over).await.check_running(&self.id)?;
+        Ok(Outcome::new(
+            "The user has handed the browser back. Look at the page again.",
+            json!({}),
+        ))
     }
 
-    async fn why_it_ends(&self) -> String {
-        let mut controls = self.control.subscribe();
-        let orphaned = async {
-            match &self.agent {
-                Some(agent) => agent.sandbox.deleted().await,
-                None => std::future::pending().await,
-            }
-        };
-        let unguarded = async {
-            match &self.agent {
-                Some(agent) => deny_rules::follow(&agent.sandbox, &self.chromium.home.sandbox).await,
-                None => std::future::pending::<Error>().await,
-            }
-        };
-        tokio::pin!(orphaned, unguarded);
-        loop {
-            let Control {
-                expires_at,
-                taken,
-                viewers,
-                ending,
-                ..
-            } = controls.borrow_and_update().clone();
-            let left = Duration::from_millis((expires_at - now()).try_into().unwrap_or_default());
-            tokio::select! {
-                biased;
-                Some(why) = std::future::ready(ending) => return why,
-                Err(ended) = self.chromium.until(|_| None::<()>) => return ended.to_string(),
-                error = &mut unguarded => return format!("its agent's deny rules cannot be applied to it: {error}"),
-                _ = controls.changed() => {}
-                () = &mut orphaned, if taken.is_none() => return "its agent's sandbox was deleted".into(),
-                () = tokio::time::sleep(left), if taken.is_none() => return "it has expired".into(),
-                () = tokio::time::sleep(ABSENCE), if taken.is_some() && viewers == 0 => self.hand_back(),
-            }
+    /// Gives the user control, once a step that is under way has finished.
+    pub(crate) async fn take_over(&self, viewport: Viewport) {
+        tracing::info!(lease = %self.id, "the user takes over");
+        self.control
+            .send_modify(|control| control.takeover = Some(viewport));
+
+        let mut context = self.context.lock().await;
+        context.change_count += 1;
+        // The user may have handed back while the lock was awaited.
+        let is_taken_over = self.is_taken_over();
+        self.chromium
+            .update(|state| state.is_taken_over = is_taken_over);
+    }
+
+    /// Ends the takeover, if there is one.
+    pub(crate) fn hand_back(&self) {
+        if !self.is_taken_over() {
+            return;
+        }
+        tracing::info!(lease = %self.id, "the takeover has ended");
+        self.chromium.update(|state| {
+            state.is_taken_over = false;
+            state.problem = None;
+        });
+        self.send_to_all_tabs("Emulation.clearDeviceMetricsOverride");
+        self.control.send_modify(|control| {
+            control.takeover = None;
+            control.takeover_request = None;
+            control.finished_takeovers += 1;
+            control.extend_to(now() + MIN_MS_AFTER_TAKEOVER);
+        });
+    }
+
+    pub(crate) fn send_to_all_tabs(&self, method: &str) {
+        let state = self.chromium.state.borrow();
+        for tab in &state.tabs {
+            self.chromium.send(&tab.session, method, json!({}));
         }
     }
 
-    /// Runs for as long as the lease does. `saving` is the profile's, and holds up those who are about to load it.
-    pub(crate) async fn keep(&self, store: &Store, saving: &RwLock<()>) -> Released {
-        let why = self.why_it_ends().await;
+    /// Asks the lease to end, and returns once its profile is saved, if it is to be.
+    pub async fn end(&self, reason: &str) -> Released {
+        self.control.send_modify(|control| {
+            if control.end_reason.is_none() {
+                control.end_reason = Some(reason.into());
+            }
+        });
+        let control = self.wait_until(|control| control.released.is_some()).await;
+        control.released.unwrap_or(NOT_SAVED)
+    }
+
+    /// Waits for a reason to end the lease, and then saves its profile and deletes its sandbox.
+    ///
+    /// `profile_storage` is locked while saving, which holds up leases that are about to load it.
+    pub(crate) async fn supervise(&self, store: &Store, profile_storage: &RwLock<()>) -> Released {
+        let reason = self.wait_for_end_reason().await;
+        tracing::info!(%reason, "lease ending");
         self.control
-            .send_modify(|control| control.ending = Some(why));
-        let mut released = Released {
-            saved: false,
-            problem: None,
-        };
-        if self.is_writable {
-            let _alone = saving.write().await;
-            let _last = tokio::time::timeout(LAST_STEP, self.context.lock()).await;
-            released = match self.save(store).await {
-                Ok(problem) => Released {
-                    saved: true,
-                    problem,
-                },
-                Err(error) => Released {
+            .send_modify(|control| control.end_reason = Some(reason));
+
+        let released = if self.is_writable {
+            let _saving = profile_storage.write().await;
+            let _no_more_steps = timeout(LAST_STEP_TIMEOUT, self.context.lock()).await;
+            self.save_profile(store)
+                .await
+                .unwrap_or_else(|error| Released {
                     saved: false,
                     problem: Some(format!(
                         "the profile stays as it was before this lease, since {error}"
                     )),
-                },
-            };
-        }
-        if let Err(error) = self.chromium.home.sandbox.discard().await {
-            tracing::warn!(
-                "the sandbox of lease {} is left until the next start: {error}",
-                self.id
-            );
+                })
+        } else {
+            NOT_SAVED
+        };
+
+        if let Err(error) = self.chromium.vm.sandbox.discard().await {
+            tracing::warn!(%error, "the lease's sandbox is left until the next start");
         }
         released
     }
 
-    /// Returns what is not saved, if it is only a part.
-    async fn save(&self, store: &Store) -> Result<Option<String>> {
-        // Those with no expiry would not outlive the process.
+    async fn wait_for_end_reason(&self) -> String {
+        let mut controls = self.control.subscribe();
+        let agent_deleted = self.wait_for_agent_deletion();
+        let mirroring_failed = self.mirror_deny_rules();
+        tokio::pin!(agent_deleted, mirroring_failed);
+
+        loop {
+            let control = controls.borrow_and_update().clone();
+            if let Some(reason) = control.end_reason {
+                return reason;
+            }
+            let is_taken_over = control.takeover.is_some();
+            let is_unwatched = is_taken_over && control.viewers == 0;
+            let ms_left = u64::try_from(control.expires_at - now()).unwrap_or_default();
+            let time_left = Duration::from_millis(ms_left);
+
+            tokio::select! {
+                biased;
+                error = self.chromium.exited() => return error.to_string(),
+                error = &mut mirroring_failed => {
+                    return format!("its agent's deny rules cannot be applied to it: {error}");
+                }
+                _ = controls.changed() => {}
+                () = &mut agent_deleted, if !is_taken_over => {
+                    return "its agent's sandbox was deleted".into();
+                }
+                () = sleep(time_left), if !is_taken_over => return "it has expired".into(),
+                () = sleep(UNWATCHED_TAKEOVER_TIMEOUT), if is_unwatched => self.hand_back(),
+            }
+        }
+    }
+
+    async fn wait_for_agent_deletion(&self) {
+        match &self.agent {
+            Some(agent) => agent.sandbox.deleted().await,
+            None => pending().await,
+        }
+    }
+
+    /// Keeps the agent's deny rules applied to the browser. Returns only if that fails.
+    async fn mirror_deny_rules(&self) -> Error {
+        match &self.agent {
+            Some(agent) => deny_rules::mirror(&agent.sandbox, &self.chromium.vm.sandbox).await,
+            None => pending().await,
+        }
+    }
+
+    /// Closes the browser and saves the profile. The cookies are saved even if the storage is lost.
+    async fn save_profile(&self, store: &Store) -> Result<Released> {
+        // The cookies are read first, since those with no expiry do not outlive the process.
         let cookies = self.chromium.cookies().await?;
         let (storage, problem) = match self.chromium.close().await {
             Ok(storage) => (storage.archive, storage.problem),
-            Err(error) => (
-                profiles::load(store, &self.whose, &self.profile)
-                    .await?
-                    .storage,
-                Some(format!(
-                    "its cookies are saved, but local storage and IndexedDB stay as they were: {error}"
-                )),
-            ),
+            Err(error) => {
+                let previous = profiles::load(store, &self.whose, &self.profile).await?;
+                let problem = format!(
+                    "its cookies are saved, but local storage and IndexedDB stay as they were: \
+                     {error}"
+                );
+                (previous.storage, Some(problem))
+            }
         };
+
         fault::step("browser.saving").map_err(dormouse_store::Error::from)?;
-        profiles::save(
-            store,
-            &self.whose,
-            &self.profile,
-            &Content { cookies, storage },
-        )
-        .await
-        .map(|()| problem)
+        let content = Content { cookies, storage };
+        profiles::save(store, &self.whose, &self.profile, &content).await?;
+        Ok(Released {
+            saved: true,
+            problem,
+        })
     }
 }

@@ -1,4 +1,6 @@
-//! What a profile keeps between leases. It is one sealed record, so a save happens whole or not at all.
+//! Stores what a profile keeps between leases.
+//!
+//! A profile's content is one sealed record, so a save happens whole or not at all.
 
 use std::collections::BTreeSet;
 
@@ -10,98 +12,102 @@ use serde_json::Value;
 
 use crate::{Error, Result, site, text};
 
-pub const DEFAULT: &str = "default";
-const ABOUT: &str = "profile";
-const CONTENT: &str = "profile content";
+const DEFAULT_NAME: &str = "default";
+const SUMMARY_KIND: &str = "profile";
+const CONTENT_KIND: &str = "profile content";
 const MAX_PROFILES: usize = 50;
+const MAX_NAME_CHARS: usize = 40;
 
-/// A stored format: add fields with defaults, and change none.
+/// A profile's cookies and storage. A stored format: add fields with defaults, and change none.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Content {
-    /// As DevTools lists them.
+    /// The cookies, as DevTools lists them.
     pub cookies: Vec<Value>,
     /// A gzipped tar of Chromium's folders for local storage and IndexedDB, as base64.
     pub storage: String,
 }
 
-/// A stored format, so that a list need not open each profile.
+/// What a list shows of a profile, stored apart so that listing need not open the content.
+/// A stored format.
 #[derive(Serialize, Deserialize)]
-struct About {
+struct Summary {
     sites: BTreeSet<String>,
     bytes: u64,
 }
 
-/// Names are the same whatever their case.
-pub fn name(given: Option<&str>) -> Result<String> {
-    let name = given.unwrap_or(DEFAULT).trim().to_lowercase();
-    let fits = (1..=40).contains(&name.chars().count())
+/// Checks a profile's name and puts it in lower case. No name means the default profile.
+pub fn normalize_name(given: Option<&str>) -> Result<String> {
+    let name = given.unwrap_or(DEFAULT_NAME).trim().to_lowercase();
+    let is_allowed = |letter: char| letter.is_alphanumeric() || "-_.".contains(letter);
+    let is_valid = name.chars().count() <= MAX_NAME_CHARS
         && name.starts_with(char::is_alphanumeric)
-        && name
-            .chars()
-            .all(|letter| letter.is_alphanumeric() || "-_.".contains(letter));
-    let wrong =
-        || Error::Invalid("a profile's name is up to 40 letters, digits, `-`, `_` and `.`".into());
-    fits.then_some(name).ok_or_else(wrong)
+        && name.chars().all(is_allowed);
+    if !is_valid {
+        return Err(Error::Invalid(format!(
+            "a profile's name is up to {MAX_NAME_CHARS} letters, digits, `-`, `_` and `.`"
+        )));
+    }
+    Ok(name)
 }
 
 pub async fn list(store: &Store, whose: &Whose) -> Result<Vec<Profile>> {
-    let describe = |Named {
-                        name,
-                        spec: About { sites, bytes },
-                        created_at,
-                    }| Profile {
-        name,
-        saved_at: timestamp(created_at),
-        sites: Vec::from_iter(sites),
-        bytes,
-    };
-    Ok(store
-        .privates(whose, ABOUT)
-        .await?
-        .into_iter()
-        .map(describe)
-        .collect())
+    let rows = store.privates(whose, SUMMARY_KIND).await?;
+    Ok(rows.into_iter().map(describe).collect())
 }
 
-pub async fn load(store: &Store, whose: &Whose, name: &str) -> Result<Content> {
-    match store.private(whose, CONTENT, name).await? {
-        Some(content) => Ok(content),
-        None if list(store, whose).await?.len() < MAX_PROFILES => Ok(Content::default()),
-        None => Err(Error::TooMany(format!(
-            "a user may have {MAX_PROFILES} browser profiles; use one of those"
-        ))),
+fn describe(row: Named<Summary>) -> Profile {
+    Profile {
+        name: row.name,
+        saved_at: timestamp(row.created_at),
+        sites: Vec::from_iter(row.spec.sites),
+        bytes: row.spec.bytes,
     }
 }
 
+/// Loads a profile. One that has never been saved is empty, if the user may have another.
+pub async fn load(store: &Store, whose: &Whose, name: &str) -> Result<Content> {
+    if let Some(content) = store.private(whose, CONTENT_KIND, name).await? {
+        return Ok(content);
+    }
+    if list(store, whose).await?.len() >= MAX_PROFILES {
+        return Err(Error::TooMany(format!(
+            "a user may have {MAX_PROFILES} browser profiles; use one of those"
+        )));
+    }
+    Ok(Content::default())
+}
+
 pub async fn save(store: &Store, whose: &Whose, name: &str, content: &Content) -> Result<()> {
-    let site =
-        |cookie: &Value| site::of_host(text(&cookie["domain"]).trim_start_matches('.')).to_owned();
-    let about = About {
-        sites: content.cookies.iter().map(site).collect(),
+    let summary = Summary {
+        sites: content.cookies.iter().map(site_of_cookie).collect(),
+        // Base64 takes four letters for three bytes.
         bytes: content.storage.len() as u64 * 3 / 4,
     };
-    Ok(store
-        .change_privates(
-            whose,
-            [
-                Change::put(ABOUT, name, &about)?,
-                Change::put(CONTENT, name, content)?,
-            ],
-        )
-        .await?)
+    let changes = [
+        Change::put(SUMMARY_KIND, name, &summary)?,
+        Change::put(CONTENT_KIND, name, content)?,
+    ];
+    store.change_privates(whose, changes).await?;
+    Ok(())
+}
+
+fn site_of_cookie(cookie: &Value) -> String {
+    let host = text(&cookie["domain"]).trim_start_matches('.');
+    site::of_host(host).to_owned()
 }
 
 pub async fn delete(store: &Store, whose: &Whose, name: &str) -> Result<()> {
-    if store.private::<About>(whose, ABOUT, name).await?.is_none() {
+    let summary = store.private::<Summary>(whose, SUMMARY_KIND, name).await?;
+    if summary.is_none() {
         return Err(Error::Missing(format!(
             "there is no browser profile named `{name}`"
         )));
     }
-    store
-        .change_privates(
-            whose,
-            [ABOUT, CONTENT].map(|kind| Change::remove(kind, name)),
-        )
-        .await?;
-    Ok(store.flush().await?)
+    let changes = [
+        Change::remove(SUMMARY_KIND, name),
+        Change::remove(CONTENT_KIND, name),
+    ];
+    store.change_privates(whose, changes).await?;
+    store.flush().await?;
+    Ok(())
 }

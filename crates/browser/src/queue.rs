@@ -1,55 +1,92 @@
-//! Who has a lease on one profile, and who waits. Pure.
+//! Decides who holds a lease on one profile, and who waits. No I/O.
 //!
-//! Seats are given in the order of arrival. Only one who waits to write is ever passed, and only while another writes.
+//! Requests are admitted in the order of their arrival. A request is overtaken only if it insists
+//! on writing, and only while another lease writes.
 
 use dormouse_api::browser::LeaseMode;
 
-pub const SEATS: usize = 5;
+/// How many leases one profile may have at a time. At most one of them writes.
+pub const MAX_LEASES: usize = 5;
 
-#[derive(Default)]
-pub struct Seats {
-    /// Each with whether it may write.
-    seated: Vec<(u64, bool)>,
-    waiting: Vec<(u64, LeaseMode)>,
-    tickets: u64,
+/// Whether a lease saves its changes to the profile.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Reader,
+    Writer,
 }
 
-impl Seats {
+struct Holder {
+    ticket: u64,
+    role: Role,
+}
+
+struct Waiter {
+    ticket: u64,
+    mode: LeaseMode,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    holders: Vec<Holder>,
+    waiters: Vec<Waiter>,
+    last_ticket: u64,
+}
+
+impl Queue {
+    /// Adds a request, and returns its ticket.
     pub fn join(&mut self, mode: LeaseMode) -> u64 {
-        self.tickets += 1;
-        self.waiting.push((self.tickets, mode));
-        self.seat();
-        self.tickets
+        self.last_ticket += 1;
+        let ticket = self.last_ticket;
+        self.waiters.push(Waiter { ticket, mode });
+        self.admit_waiters();
+        ticket
     }
 
+    /// Removes a request, whether it has been admitted or still waits.
     pub fn leave(&mut self, ticket: u64) {
-        self.seated.retain(|seated| seated.0 != ticket);
-        self.waiting.retain(|waiting| waiting.0 != ticket);
-        self.seat();
+        self.holders.retain(|holder| holder.ticket != ticket);
+        self.waiters.retain(|waiter| waiter.ticket != ticket);
+        self.admit_waiters();
     }
 
-    /// `None` while it waits.
-    pub fn may_write(&self, ticket: u64) -> Option<bool> {
-        self.seated
-            .iter()
-            .find(|seated| seated.0 == ticket)
-            .map(|seated| seated.1)
+    /// The role in which a request has been admitted, or `None` while it waits.
+    pub fn role_of(&self, ticket: u64) -> Option<Role> {
+        let holder = self.holders.iter().find(|holder| holder.ticket == ticket)?;
+        Some(holder.role)
     }
 
     pub fn waiting(&self) -> usize {
-        self.waiting.len()
+        self.waiters.len()
     }
 
-    fn seat(&mut self) {
-        let Self {
-            seated, waiting, ..
-        } = self;
-        waiting.retain(|&(ticket, mode)| {
-            let has_writer = seated.iter().any(|seated| seated.1);
-            let fits = seated.len() < SEATS && !(has_writer && mode == LeaseMode::Write);
-            seated.extend(fits.then_some((ticket, !has_writer && mode != LeaseMode::Read)));
-            !fits
-        });
+    fn admit_waiters(&mut self) {
+        let mut index = 0;
+        while let Some(&Waiter { ticket, mode }) = self.waiters.get(index) {
+            match self.free_role(mode) {
+                Some(role) => {
+                    self.waiters.remove(index);
+                    self.holders.push(Holder { ticket, role });
+                }
+                None => index += 1,
+            }
+        }
+    }
+
+    /// The role that a request would get now, or `None` if it has to wait.
+    fn free_role(&self, mode: LeaseMode) -> Option<Role> {
+        if self.holders.len() >= MAX_LEASES {
+            return None;
+        }
+        let has_writer = self
+            .holders
+            .iter()
+            .any(|holder| holder.role == Role::Writer);
+        match mode {
+            LeaseMode::Read => Some(Role::Reader),
+            LeaseMode::Any if has_writer => Some(Role::Reader),
+            LeaseMode::Write if has_writer => None,
+            LeaseMode::Any | LeaseMode::Write => Some(Role::Writer),
+        }
     }
 }
 
@@ -59,26 +96,108 @@ mod tests {
 
     use super::*;
 
+    const MODES: [LeaseMode; 3] = [LeaseMode::Any, LeaseMode::Read, LeaseMode::Write];
+
+    #[derive(Clone, Copy)]
+    struct Request {
+        ticket: u64,
+        mode: LeaseMode,
+        role: Option<Role>,
+    }
+
+    /// Each move is a kind and an index. The kinds below 3 join, and the others leave.
+    fn moves() -> impl Strategy<Value = Vec<(usize, usize)>> {
+        prop::collection::vec((0..5usize, 0..40usize), 0..120)
+    }
+
+    /// Plays the moves, and calls `check` with all open requests after each one.
+    fn play(moves: &[(usize, usize)], check: fn(&[Request])) {
+        let mut queue = Queue::default();
+        let mut requests = Vec::new();
+        for &(kind, index) in moves {
+            if let Some(&mode) = MODES.get(kind) {
+                let ticket = queue.join(mode);
+                requests.push(Request {
+                    ticket,
+                    mode,
+                    role: None,
+                });
+            } else if !requests.is_empty() {
+                let leaving = requests.remove(index % requests.len());
+                queue.leave(leaving.ticket);
+            }
+            for request in &mut requests {
+                request.role = queue.role_of(request.ticket);
+            }
+            check(&requests);
+        }
+    }
+
+    fn holders(requests: &[Request]) -> impl Iterator<Item = &Request> {
+        requests.iter().filter(|request| request.role.is_some())
+    }
+
+    fn waiters(requests: &[Request]) -> impl Iterator<Item = &Request> {
+        requests.iter().filter(|request| request.role.is_none())
+    }
+
+    fn is_writer(request: &&Request) -> bool {
+        request.role == Some(Role::Writer)
+    }
+
+    fn check_limits(requests: &[Request]) {
+        assert!(holders(requests).count() <= MAX_LEASES);
+        assert!(holders(requests).filter(is_writer).count() <= 1);
+    }
+
+    fn check_roles(requests: &[Request]) {
+        for holder in holders(requests) {
+            match holder.mode {
+                LeaseMode::Read => assert_eq!(holder.role, Some(Role::Reader)),
+                LeaseMode::Write => assert_eq!(holder.role, Some(Role::Writer)),
+                LeaseMode::Any => {}
+            }
+        }
+    }
+
+    fn check_waits(requests: &[Request]) {
+        let is_full = holders(requests).count() == MAX_LEASES;
+        let has_writer = holders(requests).any(|holder| is_writer(&holder));
+        for waiter in waiters(requests) {
+            assert!(is_full || (waiter.mode == LeaseMode::Write && has_writer));
+        }
+    }
+
+    fn check_order(requests: &[Request]) {
+        for waiter in waiters(requests) {
+            for later in holders(requests).filter(|holder| holder.ticket > waiter.ticket) {
+                assert_eq!(waiter.mode, LeaseMode::Write);
+                assert_eq!(later.role, Some(Role::Reader));
+            }
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
+
         #[test]
-        fn five_sit_one_writes_and_nobody_is_passed_unfairly(steps in prop::collection::vec((0..5usize, 0..40usize), 0..120)) {
-            let (mut seats, mut all) = (Seats::default(), Vec::new());
-            for (what, which) in steps {
-                match [LeaseMode::Any, LeaseMode::Read, LeaseMode::Write].get(what) {
-                    Some(&mode) => all.push((seats.join(mode), mode)),
-                    None if all.is_empty() => {}
-                    None => seats.leave(all.remove(which % all.len()).0),
-                }
-                let seated: Vec<_> = all.iter().filter_map(|&(ticket, mode)| Some((ticket, mode, seats.may_write(ticket)?))).collect();
-                let writers: Vec<_> = seated.iter().filter(|one| one.2).collect();
-                prop_assert!(seated.len() <= SEATS && writers.len() <= 1);
-                prop_assert!(seated.iter().all(|&(_, mode, writes)| mode == LeaseMode::Any || writes == (mode == LeaseMode::Write)));
-                for &(ticket, mode) in all.iter().filter(|one| seats.may_write(one.0).is_none()) {
-                    prop_assert!(seated.len() == SEATS || (mode == LeaseMode::Write && writers.len() == 1));
-                    prop_assert!(seated.iter().all(|one| one.0 < ticket || (mode == LeaseMode::Write && !one.2)));
-                }
-            }
+        fn a_profile_has_at_most_five_leases_with_one_writer(moves in moves()) {
+            play(&moves, check_limits);
+        }
+
+        #[test]
+        fn a_lease_gets_the_role_that_it_insists_on(moves in moves()) {
+            play(&moves, check_roles);
+        }
+
+        #[test]
+        fn nobody_waits_without_need(moves in moves()) {
+            play(&moves, check_waits);
+        }
+
+        #[test]
+        fn only_a_reader_overtakes_a_waiting_writer(moves in moves()) {
+            play(&moves, check_order);
         }
     }
 }

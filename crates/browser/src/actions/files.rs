@@ -1,160 +1,169 @@
-//! Files into a page and out of it. The agent names no path in the browser's sandbox, and neither does a site.
+//! Uploads and downloads.
+//!
+//! Neither the agent nor a site ever names a path in the browser's sandbox.
 
 use dormouse_api::browser::Access;
+use dormouse_base::new_id;
 use serde_json::json;
 use tokio::time::timeout;
+use url::Url;
 
-use crate::chromium::{DOWNLOADS, Download, MAX_DOWNLOAD};
-use crate::attempt::Turn;
-use crate::veil::Veil;
-use crate::{Error, Outcome, Result, site};
+use crate::attempt::Attempt;
+use crate::chromium::{DOWNLOADS_FOLDER, DownloadStatus, FileInput, MAX_DOWNLOAD_BYTES};
+use crate::client::Outcome;
+use crate::page::{Click, Element};
+use crate::{Error, Result, site};
 
-/// A shorter secret is in many a large file by chance.
-const SHORTEST_IN_FILE: usize = 8;
-
-impl Turn<'_> {
+impl Attempt<'_> {
+    /// Gives files to a file input, or to whichever input a click on the element opens.
     pub(super) async fn upload(
         &mut self,
         reference: &str,
         files: &[(String, Vec<u8>)],
     ) -> Result<()> {
-        let (tab, chromium, mut paths) = (self.tab.clone(), self.tab.chromium.clone(), Vec::new());
-        let element = self
-            .element(&tab.frames().await?, reference, Access::Act)
-            .await?;
+        let tab = self.tab.clone();
+        let element = self.element_to_act_on(reference).await?;
+
+        let mut paths = Vec::new();
         for (name, content) in files {
-            paths.push(format!(
-                "/tmp/uploads/{}/{name}",
-                dormouse_base::new_id('u')
-            ));
-            chromium.upload(&paths[paths.len() - 1], content).await?;
+            let path = format!("/tmp/uploads/{}/{name}", new_id('u'));
+            tab.chromium.upload(&path, content).await?;
+            paths.push(path);
         }
-        let mut input = (element.frame.session.clone(), element.handle.node);
-        if element.run("about", &[]).await?["isFile"] != true {
-            chromium.change(|state| state.chooser = None);
-            self.click(reference, false, false).await?;
-            let asked = timeout(
-                tab.briefly().patience,
-                chromium.until(|state| state.chooser.clone()),
-            )
-            .await;
-            input = asked
-                .map_err(|_| element.cannot("it was clicked, and has asked for no file"))??;
-        }
-        let params = json!({"backendNodeId": input.1, "files": paths});
-        self.act(async {
-            tab.call_in(&input.0, "DOM.setFileInputFiles", params)
-                .await
-                .map(drop)
-        })
-        .await
+
+        let input = self.find_file_input(&element, reference).await?;
+        let params = json!({"backendNodeId": input.node, "files": paths});
+        let set_files = async {
+            tab.call_in(&input.session, "DOM.setFileInputFiles", params)
+                .await?;
+            Ok(())
+        };
+        self.interact(set_files).await
     }
 
-    pub(super) async fn check_file(&self, content: &[u8]) -> Result<()> {
-        let (mut secrets, mut cookies) = (
-            self.context.secrets.clone(),
-            self.tab.chromium.cookies().await?,
-        );
-        secrets.retain(|secret| secret.len() >= SHORTEST_IN_FILE);
-        cookies.retain(|cookie| cookie["httpOnly"] == true);
-        match Veil::new(&secrets, &cookies).holds(content) {
-            true => Err(Error::Conflict(
-                "the file holds a password, a card's number or a cookie, so it is withheld".into(),
-            )),
-            false => Ok(()),
+    async fn find_file_input(&mut self, element: &Element, reference: &str) -> Result<FileInput> {
+        if element.describe().await?.is_file_input {
+            return Ok(FileInput {
+                session: element.frame.session.clone(),
+                node: element.handle.node,
+            });
+        }
+
+        self.tab.chromium.update(|state| state.file_chooser = None);
+        self.click(reference, Click::PLAIN).await?;
+        let opened = self
+            .tab
+            .chromium
+            .wait_for(|state| state.file_chooser.clone());
+        match timeout(self.tab.short_timeout(), opened).await {
+            Ok(input) => input,
+            Err(_) => Err(element.error("it was clicked, and has asked for no file")),
         }
     }
 
-    /// Starts one by a click or a URL, and collects it. With neither, it collects the oldest that has started by itself.
+    /// Starts a download by a click or a URL, and collects it. With neither, this collects the
+    /// oldest download that has started by itself.
     pub(super) async fn download(
         &mut self,
         reference: Option<&str>,
         url: Option<&str>,
     ) -> Result<Outcome> {
-        let (chromium, patience) = (self.tab.chromium.clone(), self.tab.patience);
-        let earlier = if reference.or(url).is_some() {
-            chromium.state.borrow().downloads.len()
+        let is_started_here = reference.is_some() || url.is_some();
+        // The download's place in the list of those that nobody has collected.
+        let index = if is_started_here {
+            self.tab.chromium.state.borrow().downloads.len()
         } else {
             0
         };
-        match (reference, url) {
-            (Some(_), Some(_)) => {
-                return Err(Error::Invalid(
-                    "give `--ref` or `--url`, and not both".into(),
-                ));
-            }
-            (Some(reference), None) => self.click(reference, false, false).await?,
-            (None, Some(url)) => {
-                let url = site::web_url(url)?;
-                self.check(Some(&url), Some("GET"), Access::Read).await?;
-                self.context.acts += 1;
-                self.tab.navigate(&url).await?;
-            }
-            (None, None) => {}
-        }
-        let none = |_| {
-            Error::Page(
-                "no download has started; if the file has opened as a page, use `read` or `pdf`"
-                    .into(),
-            )
-        };
-        let started = chromium.until(|state| {
-            (state.downloads.len() > earlier || state.trouble.is_some()).then_some(())
-        });
-        timeout(patience, started).await.map_err(none)??;
-        let ended = chromium.until(|state| {
-            state
-                .downloads
-                .get(earlier)
-                .is_none_or(|one| one.is_whole.is_some())
-                .then_some(())
-        });
-        let slow = |_| {
-            Error::Page(
-                "the download is still under way; collect it with `cloud_browser download`".into(),
-            )
-        };
-        timeout(3 * patience, ended).await.map_err(slow)??;
-        let place = chromium
-            .state
-            .borrow()
-            .downloads
-            .get(earlier)
-            .and_then(|download| download.place.clone());
-        match place.filter(|place| !self.is_granted(Some(place), Access::Read)) {
-            // Asking starts the step again, which would click twice.
-            Some(place) if reference.or(url).is_some() => {
-                let site = site::of(&place);
+
+        self.start_download(reference, url).await?;
+        self.wait_for_download(index).await?;
+
+        if let Some(source) = self.source_of_download(index) {
+            // Asking the user would attempt the step again, and so start a second download.
+            if is_started_here && !self.is_granted(&source, Access::Read) {
+                let site = site::of(&source);
                 return Err(Error::Conflict(format!(
-                    "the file comes from {site}; collect it with `cloud_browser download`, which asks the user"
+                    "the file comes from {site}; collect it with `cloud_browser download`, which \
+                     asks the user"
                 )));
             }
-            Some(place) => self.check_grant(&place, Access::Read)?,
-            None => {}
+            self.check_grant(&source, Access::Read)?;
         }
-        let taken = chromium.change(|state| {
-            (state.downloads.len() > earlier).then(|| state.downloads.remove(earlier))
-        });
-        let Some(Download {
-            id,
-            name,
-            is_whole: Some(true),
-            ..
-        }) = taken
-        else {
-            return Err(Error::Page(format!(
-                "the download has failed, or is over {} MiB",
-                MAX_DOWNLOAD >> 20
-            )));
+        self.collect_download(index).await
+    }
+
+    async fn start_download(&mut self, reference: Option<&str>, url: Option<&str>) -> Result<()> {
+        match (reference, url) {
+            (Some(_), Some(_)) => Err(Error::Invalid(
+                "give `--ref` or `--url`, and not both".into(),
+            )),
+            (Some(reference), None) => self.click(reference, Click::PLAIN).await,
+            (None, Some(url)) => {
+                let url = self.begin_navigation(url).await?;
+                self.tab.navigate(&url).await
+            }
+            (None, None) => Ok(()),
+        }
+    }
+
+    /// Waits until a download has started and ended, or until there is a problem to report.
+    async fn wait_for_download(&self, index: usize) -> Result<()> {
+        let chromium = &self.tab.chromium;
+
+        let started =
+            chromium.wait_until(|state| state.downloads.len() > index || state.problem.is_some());
+        let Ok(started) = timeout(self.tab.timeout, started).await else {
+            return Err(Error::Page(
+                "no download has started; if the file has opened as a page, use `read` or `pdf`"
+                    .into(),
+            ));
         };
-        let content = chromium
-            .download(&format!("{DOWNLOADS}/{id}"), MAX_DOWNLOAD)
-            .await?;
+        started?;
+
+        let ended = chromium.wait_until(|state| {
+            let download = state.downloads.get(index);
+            download.is_none_or(|download| download.status != DownloadStatus::InProgress)
+        });
+        match timeout(3 * self.tab.timeout, ended).await {
+            Ok(ended) => ended,
+            Err(_) => Err(Error::Page(
+                "the download is still under way; collect it with `cloud_browser download`".into(),
+            )),
+        }
+    }
+
+    fn source_of_download(&self, index: usize) -> Option<Url> {
+        let state = self.tab.chromium.state.borrow();
+        state.downloads.get(index)?.url.clone()
+    }
+
+    /// Takes a download off the list, and returns its file.
+    async fn collect_download(&self, index: usize) -> Result<Outcome> {
+        let chromium = &self.tab.chromium;
+        let removed = chromium.update(|state| {
+            if index >= state.downloads.len() {
+                return None;
+            }
+            Some(state.downloads.remove(index))
+        });
+        let download = match removed {
+            Some(download) if download.status == DownloadStatus::Completed => download,
+            _ => {
+                return Err(Error::Page(format!(
+                    "the download has failed, or is over {} MiB",
+                    MAX_DOWNLOAD_BYTES >> 20
+                )));
+            }
+        };
+
+        let path = format!("{DOWNLOADS_FOLDER}/{}", download.id);
+        let content = chromium.download(&path, MAX_DOWNLOAD_BYTES).await?;
         self.check_file(&content).await?;
-        let about = json!({"name": name, "size": content.len()});
+        let value = json!({"name": download.name, "size": content.len()});
         Ok(Outcome {
-            files: vec![(name, content)],
-            ..Outcome::new("", about)
+            value,
+            ..Outcome::file(download.name, content)
         })
     }
 }

@@ -1,30 +1,38 @@
-//! All that an agent can ask of a browser. None of it runs the agent's code, or gives it a cookie.
+//! Everything that an agent can ask of a browser.
+//!
+//! No action runs the agent's code in a page, or gives the agent a cookie.
 
 mod files;
 mod input;
-mod reading;
 mod navigation;
+mod reading;
 
 use dormouse_api::browser::Access;
 use serde::Deserialize;
 
+use self::input::TextInput;
+use self::reading::Wait;
+use crate::attempt::{Attempt, Extent};
+use crate::client::Outcome;
 use crate::fill::Fill;
-use crate::page::Tab;
-use crate::attempt::Turn;
-use crate::{Error, Outcome, Result};
+use crate::page::{Click, HistoryDirection, Typing};
+use crate::{Error, Result};
 
+/// One request of an agent's: an action, and the lease to run it in.
 #[derive(Deserialize)]
 pub struct Step {
+    /// The lease's id, which may be left out if the caller has only one.
     pub(crate) lease: Option<String>,
-    /// In seconds, for each wait on the page.
+    /// The limit on each wait for the page, in seconds.
     pub(crate) timeout: Option<u64>,
     #[serde(flatten)]
     pub(crate) action: Action,
-    /// To upload, by name.
+    /// The name and the content of each file to upload.
     #[serde(skip)]
     pub files: Vec<(String, Vec<u8>)>,
 }
 
+/// An action with its arguments, named as in the tool. A `ref` is a reference such as `e12`.
 #[derive(Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case")]
 pub enum Action {
@@ -48,7 +56,7 @@ pub enum Action {
         full: Option<bool>,
     },
     Pdf,
-    Wait(reading::Wait),
+    Wait(Wait),
     Click {
         r#ref: String,
         double: Option<bool>,
@@ -102,6 +110,7 @@ pub enum Action {
 }
 
 impl Action {
+    /// The grant that the action needs.
     pub(crate) fn access(&self) -> Access {
         match self {
             Self::Click { .. }
@@ -117,103 +126,129 @@ impl Action {
             _ => Access::Read,
         }
     }
+
+    /// Whether the action only leaves the current page, which takes no grant for that page.
+    fn leaves_page(&self) -> bool {
+        matches!(
+            self,
+            Self::Navigate { .. } | Self::Back | Self::Forward | Self::Tabs { .. }
+        )
+    }
+
+    /// Whether the action returns what the page shows.
+    fn reads_page(&self) -> bool {
+        matches!(
+            self,
+            Self::Frames | Self::Read | Self::Snapshot { .. } | Self::Screenshot { .. } | Self::Pdf
+        )
+    }
 }
 
-impl Turn<'_> {
+fn is_set(flag: &Option<bool>) -> bool {
+    *flag == Some(true)
+}
+
+impl Attempt<'_> {
+    /// Checks the page's grant, and performs the step's action.
     pub async fn perform(&mut self, step: &Step) -> Result<Outcome> {
-        let is = |flag: &Option<bool>| *flag == Some(true);
-        // Leaving a page takes no grant for it.
-        if !matches!(
-            step.action,
-            Action::Navigate { .. } | Action::Back | Action::Forward | Action::Tabs { .. }
-        ) {
-            self.check_page(step.action.access()).await?;
+        let action = &step.action;
+        if !action.leaves_page() {
+            self.check_page(action.access()).await?;
         }
-        let done = match &step.action {
-            Action::Navigate { url } => self.navigate(url, false).await,
-            Action::Back => self.go_by(-1).await,
-            Action::Forward => self.go_by(1).await,
-            Action::Reload => self.reload().await,
+        let result = self.dispatch(step).await;
+        if action.reads_page() {
+            // The page may have gone to another site while it was read.
+            self.check_page(Access::Read).await?;
+        }
+        result
+    }
+
+    async fn dispatch(&mut self, step: &Step) -> Result<Outcome> {
+        match &step.action {
+            // These actions have a result of their own.
             Action::Tabs { new, switch, close } => {
                 return self.tabs(new.as_deref(), *switch, *close).await;
             }
-            Action::Frames
-            | Action::Read
-            | Action::Snapshot { .. }
-            | Action::Screenshot { .. }
-            | Action::Pdf => {
-                return self.look(&step.action).await;
+            Action::Frames => return self.list_frames().await,
+            Action::Read => return self.read_markdown().await,
+            Action::Snapshot { interactive } => return self.outline(is_set(interactive)).await,
+            Action::Screenshot { full } => {
+                let extent = if is_set(full) {
+                    Extent::WholePage
+                } else {
+                    Extent::Viewport
+                };
+                return self.screenshot_file(extent).await;
             }
-            Action::Wait(wait) => return self.wait(wait).await,
+            Action::Pdf => return self.pdf_file().await,
+            Action::Download { r#ref, url } => {
+                return self.download(r#ref.as_deref(), url.as_deref()).await;
+            }
+            Action::Fill(fill) => return self.fill(fill).await,
+
+            // These only succeed or fail.
+            Action::Navigate { url } => self.navigate(url).await?,
+            Action::Back => self.go_in_history(HistoryDirection::Back).await?,
+            Action::Forward => self.go_in_history(HistoryDirection::Forward).await?,
+            Action::Reload => self.reload().await?,
+            Action::Wait(wait) => self.wait(wait).await?,
             Action::Click {
                 r#ref,
                 double,
                 right,
-            } => self.click(r#ref, is(double), is(right)).await,
+            } => {
+                let click = Click {
+                    is_right: is_set(right),
+                    is_double: is_set(double),
+                };
+                self.click(r#ref, click).await?;
+            }
             Action::Type {
                 r#ref,
                 text,
                 submit,
                 slowly,
-            } => self.write(r#ref, text, is(submit), is(slowly)).await,
-            Action::Press { key } => self.press(key).await,
-            Action::Select { r#ref, option } => self.select(r#ref, option).await,
-            Action::Check { r#ref, off } => self.tick(r#ref, !is(off)).await,
-            Action::Hover { r#ref } => self.hover(r#ref).await,
+            } => {
+                let input = TextInput {
+                    text,
+                    typing: if is_set(slowly) {
+                        Typing::KeyByKey
+                    } else {
+                        Typing::AtOnce
+                    },
+                    presses_enter: is_set(submit),
+                };
+                self.type_text(r#ref, input).await?;
+            }
+            Action::Press { key } => self.press(key).await?,
+            Action::Select { r#ref, option } => self.select(r#ref, option).await?,
+            Action::Check { r#ref, off } => self.set_checked(r#ref, !is_set(off)).await?,
+            Action::Hover { r#ref } => self.hover(r#ref).await?,
             Action::Scroll {
                 r#ref,
                 direction,
                 pixels,
             } => {
                 self.scroll(r#ref.as_deref(), direction.as_deref(), *pixels)
-                    .await
+                    .await?;
             }
-            Action::Drag { r#ref, to } => self.drag(r#ref, to).await,
+            Action::Drag { r#ref, to } => self.drag(r#ref, to).await?,
             Action::Dialog {
                 accept,
                 dismiss,
                 text,
-            } if is(accept) != is(dismiss) => self.answer(is(accept), text.as_deref()).await,
-            Action::Dialog { .. } => Err(Error::Invalid(
-                "give either `--accept` or `--dismiss`".into(),
-            )),
-            Action::Upload { r#ref } => self.upload(r#ref, &step.files).await,
-            Action::Download { r#ref, url } => {
-                return self.download(r#ref.as_deref(), url.as_deref()).await;
+            } => {
+                let accepts = is_set(accept);
+                if accepts == is_set(dismiss) {
+                    return Err(Error::Invalid(
+                        "give either `--accept` or `--dismiss`".into(),
+                    ));
+                }
+                self.answer_dialog(accepts, text.as_deref()).await?;
             }
-            Action::Fill(fill) => return self.fill(fill).await,
-            Action::HandOver { .. } => unreachable!("it takes no turn"),
-        };
-        done.map(|()| Outcome::default())
-    }
-
-    /// Gives the page `input`, and waits for what that sets off. A tab that it opens becomes the current one.
-    pub async fn act(&mut self, input: impl Future<Output = Result<()>>) -> Result<()> {
-        let (chromium, patience) = (self.tab.chromium.clone(), self.tab.patience);
-        let opened = chromium.state.borrow().opened;
-        self.context.acts += 1;
-        self.tab.change(|tab| tab.busy.clear());
-        let done = async {
-            input.await?;
-            self.tab.settle().await?;
-            let now_opened = chromium.state.borrow().opened;
-            if let Some(new) = Tab::numbered(&chromium, now_opened, patience)
-                .ok()
-                .filter(|_| now_opened > opened)
-            {
-                new.choose();
-                // One that was opened for a download closes by itself.
-                new.settle().await.or_else(|error| {
-                    Tab::numbered(&chromium, new.number, patience).map_or(Ok(()), |_| Err(error))
-                })?;
-            }
-            Ok(())
-        };
-        match done.await {
-            // The report tells of both.
-            Err(Error::Dialog(_)) => Ok(()),
-            Err(_) if chromium.state.borrow().tab(self.tab.number).is_none() => Ok(()),
-            done => done,
+            Action::Upload { r#ref } => self.upload(r#ref, &step.files).await?,
+            Action::HandOver { .. } => unreachable!("a hand-over runs without an attempt"),
         }
+        Ok(Outcome::default())
     }
 }

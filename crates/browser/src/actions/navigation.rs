@@ -1,100 +1,128 @@
-//! Going to pages, and between tabs.
+//! Going to pages, and opening, switching and closing tabs.
 
 use dormouse_api::browser::Access;
 use serde_json::json;
+use url::Url;
 
-use crate::page::Tab;
-use crate::attempt::Turn;
-use crate::{Outcome, Result, site};
+use crate::attempt::Attempt;
+use crate::client::Outcome;
+use crate::page::{HistoryDirection, Tab};
+use crate::{Error, Result, site};
 
-impl Turn<'_> {
-    pub(super) async fn navigate(&mut self, url: &str, in_new_tab: bool) -> Result<()> {
+impl Attempt<'_> {
+    /// Parses a URL that the agent wants to open, checks it, and counts the page as changed.
+    pub(super) async fn begin_navigation(&mut self, url: &str) -> Result<Url> {
         let url = site::web_url(url)?;
-        self.check(Some(&url), Some("GET"), Access::Read).await?;
-        self.context.acts += 1;
-        self.tab = match in_new_tab {
-            true => Tab::open(&self.tab.chromium, self.tab.patience).await?,
-            false => self.tab.clone().revived().await?,
-        };
-        self.tab.navigate(&url).await.or_else(|error| {
-            if matches!(error, crate::Error::Dialog(_)) {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })
+        self.check_url(&url, Some("GET"), Access::Read).await?;
+        self.context.change_count += 1;
+        Ok(url)
     }
 
-    pub(super) async fn go_by(&mut self, steps: i64) -> Result<()> {
-        let (tab, (entry, url)) = (self.tab.clone(), self.tab.history(steps).await?);
-        self.check(site::place(&url).as_ref(), None, Access::Read)
-            .await?;
-        self.act(async {
-            tab.call("Page.navigateToHistoryEntry", json!({"entryId": entry}))
-                .await
-                .map(drop)
-        })
-        .await
+    pub(super) async fn navigate(&mut self, url: &str) -> Result<()> {
+        let url = self.begin_navigation(url).await?;
+        self.tab = self.tab.clone().recover().await?;
+        self.load(&url).await
     }
 
-    pub(super) async fn reload(&mut self) -> Result<()> {
-        let was = self.tab.state();
-        // It would send the form again.
-        self.check_page(if was.was_posted {
-            Access::Act
-        } else {
-            Access::Read
-        })
-        .await?;
-        let tab = self.tab.clone().revived().await?;
-        self.tab = tab.clone();
-        match was.place.filter(|_| tab.number != was.number) {
-            Some(place) => self.act(tab.navigate(&place)).await,
-            None => {
-                self.act(async { tab.call("Page.reload", json!({})).await.map(drop) })
-                    .await
-            }
+    async fn navigate_in_new_tab(&mut self, url: &str) -> Result<()> {
+        let url = self.begin_navigation(url).await?;
+        self.tab = Tab::open(&self.tab.chromium, self.tab.timeout).await?;
+        self.load(&url).await
+    }
+
+    async fn load(&self, url: &Url) -> Result<()> {
+        match self.tab.navigate(url).await {
+            // The page has opened a dialog while it loaded, and that is reported.
+            Err(Error::Dialog(_)) => Ok(()),
+            result => result,
         }
     }
 
+    pub(super) async fn go_in_history(&mut self, direction: HistoryDirection) -> Result<()> {
+        let tab = self.tab.clone();
+        let entry = tab.history_entry(direction).await?;
+        if let Some(url) = site::document_url(&entry.url) {
+            self.check_url(&url, None, Access::Read).await?;
+        }
+        let params = json!({"entryId": entry.id});
+        self.interact(tab.execute("Page.navigateToHistoryEntry", params))
+            .await
+    }
+
+    pub(super) async fn reload(&mut self) -> Result<()> {
+        let before = self.tab.state();
+        // Reloading the result of a form sends the form again.
+        let access = if before.was_posted {
+            Access::Act
+        } else {
+            Access::Read
+        };
+        self.check_page(access).await?;
+
+        self.tab = self.tab.clone().recover().await?;
+        let tab = self.tab.clone();
+        let is_replaced = tab.number != before.number;
+        if is_replaced && let Some(url) = &before.effective_url {
+            return self.interact(tab.navigate(url)).await;
+        }
+        self.interact(tab.execute("Page.reload", json!({}))).await
+    }
+
+    /// Opens, switches and closes tabs, in that order, and then lists them.
     pub(super) async fn tabs(
         &mut self,
         new: Option<&str>,
         switch: Option<u64>,
         close: Option<u64>,
     ) -> Result<Outcome> {
-        let (chromium, patience) = (self.tab.chromium.clone(), self.tab.patience);
-        let numbered = |number| Tab::numbered(&chromium, number, patience);
-        let (switch, close) = (
-            switch.map(numbered).transpose()?,
-            close.map(numbered).transpose()?,
-        );
+        // A wrong number fails the step before it has done anything.
+        let switch = switch
+            .map(|number| self.tab_by_number(number))
+            .transpose()?;
+        let close = close.map(|number| self.tab_by_number(number)).transpose()?;
+
         if let Some(url) = new {
-            self.navigate(url, true).await?;
+            self.navigate_in_new_tab(url).await?;
         }
-        switch.iter().for_each(Tab::choose);
+        if let Some(tab) = switch {
+            tab.activate();
+        }
         if let Some(tab) = close {
             tab.close().await?;
         }
-        let current = Tab::current(&chromium, patience).await?.number;
-        let numbers: Vec<_> = chromium
-            .state
-            .borrow()
-            .tabs
-            .iter()
-            .map(|tab| tab.number)
-            .collect();
-        let (mut lines, mut all) = (Vec::new(), Vec::new());
-        for tab in numbers.into_iter().flat_map(numbered) {
-            let (line, about) = self.describe(&tab).await;
-            lines.extend((tab.number != current).then(|| format!("- {line}")));
-            all.push(about);
+        self.list_tabs().await
+    }
+
+    async fn list_tabs(&self) -> Result<Outcome> {
+        let current = Tab::current(&self.tab.chromium, self.tab.timeout).await?;
+        let mut other_lines = Vec::new();
+        let mut tabs = Vec::new();
+        for number in self.tab_numbers() {
+            let Ok(tab) = self.tab_by_number(number) else {
+                continue;
+            };
+            let summary = self.summarize(&tab).await;
+            // Every result starts with the current tab's line anyway.
+            if number != current.number {
+                other_lines.push(format!("- {}", summary.line));
+            }
+            tabs.push(summary.json);
         }
-        let text = if lines.is_empty() {
+
+        let text = if other_lines.is_empty() {
             "There is no other tab.".into()
         } else {
-            format!("The others:\n{}", lines.join("\n"))
+            format!("The others:\n{}", other_lines.join("\n"))
         };
-        Ok(Outcome::new(text, json!({"tabs": all})))
+        Ok(Outcome::new(text, json!({"tabs": tabs})))
+    }
+
+    fn tab_numbers(&self) -> Vec<u64> {
+        let state = self.tab.chromium.state.borrow();
+        state.tabs.iter().map(|tab| tab.number).collect()
+    }
+
+    fn tab_by_number(&self, number: u64) -> Result<Tab> {
+        Tab::by_number(&self.tab.chromium, number, self.tab.timeout)
     }
 }

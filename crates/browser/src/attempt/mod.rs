@@ -1,405 +1,191 @@
-//! One step of an agent's on a lease: it waits its turn, is checked against grants, and has secrets taken out of its result.
+//! One attempt at a step, and the checks that every action goes through.
 //!
-//! Nobody is asked anything while the turn is held. A step that needs an answer gives up before it has done anything,
-//! and is tried again from the start, on the page as it then is.
+//! An attempt holds its lease's lock, and nobody is asked anything while that is held. An attempt
+//! that needs an answer fails with [`Error::NeedsUser`] before it has done anything. The step is
+//! then attempted again from the start, on the page as it is by then.
 
-use std::collections::{HashMap, HashSet};
-use std::time::Duration;
+mod capture;
+mod report;
 
 use dormouse_api::browser::Access;
-use dormouse_approvals::Question;
-use serde_json::json;
 use tokio::sync::MutexGuard;
 use url::Url;
 
-use crate::fill::CodeSource;
-use crate::grants::{Grants, LeaseGrant};
-use crate::page::{Element, Frame, Handle, Survey, Tab};
+pub use self::capture::{Extent, ImageFormat};
+use crate::client::Client;
+use crate::context::LeaseContext;
+use crate::grants::Grants;
+use crate::page::{Document, DomSnapshot, Element, Frame, NodeHandle, Redactions, Tab};
+use crate::prompt::Prompt;
+use crate::vault::Vault;
 use crate::veil::Veil;
-use crate::{
-    Action, Browsers, Client, Error, Lease, Outcome, Result, Step, Vault, clip, rejected, site,
-};
+use crate::{Error, Result, site};
 
-const MAX_TRIES: usize = 8;
-const MAX_TIMEOUT: u64 = 300;
-const MAX_REFERENCES: usize = 200_000;
-/// Of the fields that pages call secret, and of the values seen in those.
-const MAX_MARKED: usize = 10_000;
-const MAX_SEEN: usize = 200;
-
-/// What a lease remembers from one step to the next.
-#[derive(Default)]
-pub struct Context {
-    /// By element: its number, and its tab.
-    references: HashMap<Handle, (u64, u64)>,
-    referred: u64,
-    /// Fields that hold a secret or have held one, whatever type they have now.
-    pub marked: HashSet<Handle>,
-    pub secrets: Vec<String>,
-    /// The sessions of the frames that have been given one.
-    pub filled_in: HashSet<String>,
-    /// Those that last as long as the lease.
-    grants: Vec<LeaseGrant>,
-    /// Steps that may have changed a page.
-    pub acts: u64,
-    pub signed_in_at: Option<i64>,
-    pub used_mail: Vec<u64>,
-}
-
-#[derive(Debug)]
-pub enum Want {
-    Grant(Url, Access),
-    /// `terms` are all that must be the same once the user has agreed.
-    Consent {
-        question: Question,
-        picture: Vec<u8>,
-        terms: String,
-    },
-    Code {
-        origin: String,
-        source: CodeSource,
-    },
-}
-
-impl From<Want> for Error {
-    fn from(want: Want) -> Self {
-        Self::Wants(Box::new(want))
-    }
-}
-
-/// What a step has been given since its first try.
-#[derive(Default)]
-pub struct Given {
-    pub terms: Option<String>,
-    /// An origin, and a code for it.
-    pub code: Option<(String, String)>,
-}
-
-pub struct Turn<'a> {
+pub struct Attempt<'a> {
     pub client: &'a dyn Client,
     pub vault: &'a Vault,
-    pub given: &'a Given,
-    pub context: MutexGuard<'a, Context>,
+    pub answers: &'a Answers,
+    pub context: MutexGuard<'a, LeaseContext>,
     pub tab: Tab,
-    /// `None` for the user, who needs no grant.
-    grants: Option<Grants>,
+    /// The calling agent's grants. The user needs none, and has `None`.
+    pub grants: Option<Grants>,
 }
 
-impl Context {
-    pub fn refer(&mut self, tab: u64, handle: Handle) -> String {
-        let Self {
-            references,
-            referred,
-            ..
-        } = self;
-        let (number, _) = references.entry(handle).or_insert_with(|| {
-            *referred += 1;
-            (*referred, tab)
-        });
-        format!("e{number}")
-    }
-
-    /// Learns which fields are secret, so that they stay hidden when the page reveals them, and what they hold.
-    pub fn learn(&mut self, survey: &Survey) {
-        for document in &survey.documents {
-            for node in document.nodes.iter().filter(|node| node.name == "input") {
-                let (handle, secrets) = (document.frame.handle(node.id), &mut self.secrets);
-                self.marked.extend(
-                    (node.is_secret() && self.marked.len() < MAX_MARKED).then(|| handle.clone()),
-                );
-                let is_new = secrets.len() < MAX_SEEN
-                    && (1..1024).contains(&node.text.len())
-                    && !secrets.contains(&node.text);
-                secrets
-                    .extend((is_new && self.marked.contains(&handle)).then(|| node.text.clone()));
-            }
-        }
-    }
-
-    /// Forgets those of documents that a tab has left.
-    pub fn prune(&mut self, tab: u64, frames: &[Frame]) {
-        let (is_full, loaders): (_, HashSet<_>) = (
-            self.references.len() > MAX_REFERENCES,
-            frames.iter().map(|frame| &frame.loader).collect(),
-        );
-        self.references.retain(|handle, (_, its_tab)| {
-            !is_full && (*its_tab != tab || loaders.contains(&handle.loader))
-        });
-    }
+/// What the user has supplied since a step's first attempt.
+#[derive(Default)]
+pub struct Answers {
+    /// The terms on which the user has agreed to fill a card.
+    pub agreed_terms: Option<String>,
+    pub code: Option<OneTimeCode>,
 }
 
-impl Browsers {
-    pub async fn step(&self, client: &dyn Client, step: Step) -> Result<Outcome> {
-        let lease = self.lease(client.whose(), client.agent(), step.lease.as_deref())?;
-        if let Action::HandOver { reason } = &step.action {
-            return lease.hand_over(client, reason).await;
-        }
-        let patience = step.timeout.map_or(lease.chromium.patience(), |seconds| {
-            Duration::from_secs(seconds.clamp(1, MAX_TIMEOUT))
-        });
-        let (hand_backs, mut given) = (lease.control.borrow().hand_backs, Given::default());
-        for _ in 0..MAX_TRIES {
-            let context = lease.turn().await?;
-            if step.action.access() == Access::Act
-                && lease.control.borrow().hand_backs != hand_backs
-            {
-                return Err(Error::Conflict(
-                    "that was not done, since the user had taken over; they are done, so look at the page again".into(),
-                ));
-            }
-            let stored = self.grants(client.whose()).await?;
-            let grants = client
-                .agent()
-                .map(|agent| Grants::new(&agent.name, stored, &context.grants));
-            let tab = Tab::current(&lease.chromium, patience).await?;
-            let mut turn = Turn {
-                client,
-                vault: &self.vault,
-                given: &given,
-                context,
-                tab,
-                grants,
-            };
-            let want = match turn.perform(&step).await {
-                Err(Error::Wants(want)) => want,
-                done => return turn.report(done).await,
-            };
-            drop(turn);
-            tokio::select! {
-                got = self.get(&lease, client, *want, &mut given) => got?,
-                control = lease.until(|control| control.released.is_some()) => control.check(&lease.id)?,
-            }
-        }
-        Err(Error::Page(
-            "the page kept changing while the user was asked, so nothing was done".into(),
-        ))
-    }
-
-    async fn get(
-        &self,
-        lease: &Lease,
-        client: &dyn Client,
-        want: Want,
-        given: &mut Given,
-    ) -> Result<()> {
-        match want {
-            Want::Grant(url, access) => {
-                let agent = client.agent().ok_or_else(rejected)?;
-                let grant = self
-                    .ask_for_grant(client, agent, &lease.profile, &url, access)
-                    .await?;
-                lease.context.lock().await.grants.extend(grant);
-            }
-            Want::Consent {
-                question,
-                picture,
-                terms,
-            } => {
-                client
-                    .ask(question, Some(picture))
-                    .await?
-                    .filter(|chosen| chosen == "once")
-                    .ok_or_else(rejected)?;
-                given.terms = Some(terms);
-            }
-            Want::Code { origin, source } => {
-                given.code = Some((
-                    origin.clone(),
-                    source.fetch(&self.vault, lease, client, &origin).await?,
-                ))
-            }
-        }
-        Ok(())
-    }
+pub struct OneTimeCode {
+    /// The only origin at which the code may be typed.
+    pub origin: String,
+    pub value: String,
 }
 
-impl Turn<'_> {
-    pub fn is_granted(&self, url: Option<&Url>, access: Access) -> bool {
-        let Some((grants, url)) = self.grants.as_ref().zip(url) else {
-            return true;
-        };
-        grants.allow(url, access)
+impl Attempt<'_> {
+    pub fn is_granted(&self, url: &Url, access: Access) -> bool {
+        match &self.grants {
+            Some(grants) => grants.allow(url, access),
+            None => true,
+        }
     }
 
+    /// Ends the attempt with a prompt for the user, unless a grant allows this access.
     pub fn check_grant(&self, url: &Url, access: Access) -> Result<()> {
-        self.is_granted(Some(url), access)
-            .then_some(())
-            .ok_or_else(|| Want::Grant(url.clone(), access).into())
+        if self.is_granted(url, access) {
+            return Ok(());
+        }
+        tracing::debug!(site = site::of(url), ?access, "no grant covers the site");
+        let url = url.clone();
+        Err(Prompt::Grant { url, access }.into())
     }
 
-    /// By the agent's policy, and then by its grants. `method` is that of a request that is about to be made.
-    pub async fn check(
-        &self,
-        url: Option<&Url>,
-        method: Option<&str>,
-        access: Access,
-    ) -> Result<()> {
-        let Some(url) = url else { return Ok(()) };
-        if let Some(outlet) = self
-            .tab
-            .chromium
-            .outlet
-            .as_ref()
-            .filter(|_| self.client.agent().is_some())
-        {
-            let port = url.port_or_known_default().unwrap_or_default();
-            outlet
-                .admits(site::host(url), port, method, url.path())
-                .await
-                .map_err(Error::Conflict)?;
-        }
+    /// Checks a URL against the agent's network policy, and then against its grants.
+    ///
+    /// `method` is that of the request that is about to be made, if one is.
+    pub async fn check_url(&self, url: &Url, method: Option<&str>, access: Access) -> Result<()> {
+        self.check_policy(url, method).await?;
         self.check_grant(url, access)
     }
 
+    async fn check_policy(&self, url: &Url, method: Option<&str>) -> Result<()> {
+        // The user may step in an agent's lease, and the agent's policy does not bind them.
+        if self.client.agent().is_none() {
+            return Ok(());
+        }
+        let Some(outlet) = &self.tab.chromium.outlet else {
+            return Ok(());
+        };
+        let host = site::host(url);
+        let port = url.port_or_known_default().unwrap_or_default();
+        if let Err(refusal) = outlet.admits(host, port, method, url.path()).await {
+            tracing::info!(host, port, "site refused by the agent's policy");
+            return Err(Error::Conflict(refusal));
+        }
+        Ok(())
+    }
+
+    /// Checks the page that the tab shows. A tab that has never shown a web page passes.
     pub async fn check_page(&self, access: Access) -> Result<()> {
-        self.check(self.tab.place().await?.as_ref(), None, access)
-            .await
-    }
-
-    /// A page's grant lets its frames be read. Acting in one takes its own site's.
-    pub fn check_frame(&self, frames: &[Frame], frame: &Frame, access: Access) -> Result<()> {
-        let upward = std::iter::successors(Some(frame), |frame| {
-            frames
-                .iter()
-                .find(|other| Some(&other.id) == frame.parent.as_ref())
-        });
-        let place = upward
-            .take(frames.len())
-            .find_map(|frame| site::place(&frame.url));
-        place
-            .filter(|_| access == Access::Act)
-            .map_or(Ok(()), |place| self.check_grant(&place, access))
-    }
-
-    pub fn handle(&self, reference: &str) -> Result<Handle> {
-        let number = reference
-            .trim()
-            .trim_matches(['[', ']', '@'])
-            .trim_start_matches("ref=")
-            .trim_start_matches('e')
-            .parse()
-            .ok();
-        match self
-            .context
-            .references
-            .iter()
-            .find(|(_, known)| Some(known.0) == number)
-        {
-            Some((handle, (_, tab))) if *tab == self.tab.number => Ok(handle.clone()),
-            Some((_, (_, tab))) => Err(Error::Invalid(format!(
-                "{reference} is in tab {tab}, and the current tab is {}",
-                self.tab.number
-            ))),
-            None => Err(Error::Missing(format!(
-                "{:?} is no reference to this page; a new snapshot gives them, as in `e12`",
-                clip(reference, 40)
-            ))),
+        match self.tab.effective_url().await? {
+            Some(url) => self.check_url(&url, None, access).await,
+            None => Ok(()),
         }
     }
 
+    /// Checks that the agent may act in a frame, which takes a grant for the frame's own site.
+    ///
+    /// Reading needs no such check, since a page's grant lets all its frames be read.
+    pub fn check_acting_in(&self, frames: &[Frame], frame: &Frame) -> Result<()> {
+        // A frame with no web URL, such as `about:blank`, belongs to the frame around it.
+        let outwards = std::iter::successors(Some(frame), |frame| frame.find_parent(frames));
+        let url = outwards
+            .take(frames.len())
+            .find_map(|frame| site::document_url(&frame.url));
+        match url {
+            Some(url) => self.check_grant(&url, Access::Act),
+            None => Ok(()),
+        }
+    }
+
+    /// Finds the node that a reference such as `e12` stands for.
+    pub fn resolve(&self, reference: &str) -> Result<NodeHandle> {
+        self.context.references.resolve(reference, self.tab.number)
+    }
+
+    /// Finds the element that a reference stands for, and checks the grant for its frame.
     pub async fn element(
         &self,
         frames: &[Frame],
         reference: &str,
         access: Access,
     ) -> Result<Element> {
-        let element = self
-            .tab
-            .element(frames, &self.handle(reference)?, reference)
-            .await?;
-        self.check_frame(frames, &element.frame, access)
-            .map(|()| element)
-    }
-
-    pub async fn survey(&mut self) -> Result<Survey> {
-        self.tab
-            .survey()
-            .await
-            .inspect(|survey| self.context.learn(survey))
-    }
-
-    pub async fn veil(&self) -> Result<Veil> {
-        Ok(Veil::new(
-            &self.context.secrets,
-            &self.tab.chromium.cookies().await?,
-        ))
-    }
-
-    /// A line, and the same as JSON. Of a page that the agent may not read, it has only the site.
-    pub async fn describe(&self, tab: &Tab) -> (String, serde_json::Value) {
-        let (state, number) = (tab.state(), tab.number);
-        if let Some(place) = state
-            .place
-            .as_ref()
-            .filter(|place| !self.is_granted(Some(place), Access::Read))
-        {
-            let site = site::of(place);
-            return (
-                format!("Tab {number}: a page of {site}; reading it asks the user"),
-                json!({"tab": number, "site": site}),
-            );
+        let handle = self.resolve(reference)?;
+        let element = self.tab.element(frames, &handle, reference).await?;
+        if access == Access::Act {
+            self.check_acting_in(frames, &element.frame)?;
         }
-        let (title, url) = (
-            if state.is_known {
-                tab.title().await
-            } else {
-                String::new()
-            },
-            &state.url,
-        );
-        let status = state
-            .status
-            .filter(|&status| status >= 400)
-            .map(|status| format!(" (HTTP {status})"))
-            .unwrap_or_default();
-        let line = format!("Tab {number}: {} {url}{status}", json!(title));
-        (
-            line,
-            json!({"tab": number, "url": url, "title": title, "status": state.status}),
-        )
+        Ok(element)
     }
 
-    /// Adds where the browser now is, and what has happened by itself.
-    async fn report(mut self, done: Result<Outcome>) -> Result<Outcome> {
-        let chromium = self.tab.chromium.clone();
-        let (news, trouble) =
-            chromium.change(|state| (std::mem::take(&mut state.news), state.trouble.take()));
-        let veil = self.veil().await?;
-        let mut outcome = match (done, trouble) {
-            (Ok(outcome), None) => outcome,
-            (Err(error), None) => return Err(Error::Page(veil.hide(&error.to_string()))),
-            (_, Some(trouble)) => return Err(Error::Page(veil.hide(&trouble))),
+    /// Captures the page, and learns the secrets in its fields.
+    pub async fn snapshot_dom(&mut self) -> Result<DomSnapshot> {
+        let snapshot = self.tab.snapshot_dom().await?;
+        self.context.learn_secrets(&snapshot);
+        Ok(snapshot)
+    }
+
+    /// Makes a redactor for the secrets that are known now, and for the browser's cookies.
+    pub async fn redactor(&self) -> Result<Veil> {
+        let cookies = self.tab.chromium.cookies().await?;
+        Ok(Veil::new(&self.context.secrets, &cookies))
+    }
+
+    pub fn redactions(&self, document: &Document, redactor: &Veil) -> Redactions {
+        document.redactions(redactor, |handle| {
+            self.context.secret_fields.contains(handle)
+        })
+    }
+
+    /// Runs `input`, which may change the page, and waits for whatever that sets off.
+    ///
+    /// A tab that the input opens becomes the current one.
+    pub async fn interact(&mut self, input: impl Future<Output = Result<()>>) -> Result<()> {
+        let newest_tab = self.tab.chromium.state.borrow().newest_tab;
+        self.context.change_count += 1;
+        self.tab.update(|tab| tab.pending_loads.clear());
+
+        let result = match input.await {
+            Ok(()) => self.settle(newest_tab).await,
+            Err(error) => Err(error),
         };
-        self.tab = Tab::current(&chromium, self.tab.patience).await?;
-        let ((line, page), state) = (self.describe(&self.tab).await, self.tab.state());
-        let dialog = state.dialog.map(|(kind, message)| {
-            format!(
-                "A dialog is open: {kind} {message:?}. Answer it with `cloud_browser dialog --accept` or `--dismiss`."
-            )
-        });
-        let mut news: Vec<_> = news
-            .into_iter()
-            .chain(dialog)
-            .filter(|_| page.get("url").is_some())
-            .collect();
-        let downloads = chromium.state.borrow().downloads.len();
-        news.extend(
-            (downloads > 0).then(|| {
-                format!("Downloads to collect with `cloud_browser download`: {downloads}")
-            }),
-        );
-        let lines = [line].into_iter().chain(news.clone()).chain([outcome.text]);
-        outcome.text = veil.hide(&lines.collect::<Vec<_>>().join("\n"));
-        let mut value = page;
-        value["news"] = news.into();
-        for (key, more) in outcome.value.as_object_mut().into_iter().flatten() {
-            value[key] = more.take();
+        match result {
+            // Opening a dialog and closing the tab are effects of the input, which are reported.
+            Err(Error::Dialog(_)) => Ok(()),
+            Err(_) if self.tab.is_closed() => Ok(()),
+            result => result,
         }
-        veil.hide_in(&mut value);
-        outcome
-            .files
-            .iter_mut()
-            .for_each(|(name, _)| *name = veil.hide(name));
-        Ok(Outcome { value, ..outcome })
+    }
+
+    /// Waits for the tab to settle, and follows a pop-up that is newer than `newest_before`.
+    async fn settle(&self, newest_before: u64) -> Result<()> {
+        self.tab.settle().await?;
+
+        let newest = self.tab.chromium.state.borrow().newest_tab;
+        if newest == newest_before {
+            return Ok(());
+        }
+        let Ok(popup) = Tab::by_number(&self.tab.chromium, newest, self.tab.timeout) else {
+            return Ok(());
+        };
+        popup.activate();
+        match popup.settle().await {
+            // A tab that was opened for a download closes by itself.
+            Err(_) if popup.is_closed() => Ok(()),
+            result => result,
+        }
     }
 }

@@ -1,29 +1,37 @@
-//! One Chromium in a sandbox of its own: starting it with a profile, commanding it, and taking the profile back.
+//! One Chromium in a sandbox of its own: starts it with a profile, sends it commands, and takes
+//! the profile back.
 //!
-//! It runs what sites send it, so all that it says is bounded before it is kept.
+//! Chromium runs whatever sites send it, so everything that it reports is bounded before it is
+//! kept.
 
+mod connection;
 mod events;
 mod pipe;
+mod state;
 mod storage;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use dormouse_base::{clip, new_id};
 use dormouse_gateway::Outlet;
 use dormouse_link::message::{ByteBuf, Mode, Spawn, Stderr, Transfer};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::timeout;
+use tracing::Instrument;
 
-pub use self::events::{Download, MAX_TABS, State, TabState};
+pub use self::pipe::BROWSER_SESSION;
 use self::pipe::Pipe;
-use self::storage::MAX_STORAGE;
+pub use self::state::{DownloadStatus, FileInput, MAX_TABS, State, TabState};
+use self::storage::MAX_STORAGE_BYTES;
 use crate::profiles::Content;
-use crate::{Error, Result, items};
+use crate::{Error, Result, items, text};
 
-/// How it is started, but for what ties it to a lease.
+/// Chromium's command line, without the arguments that tie it to a lease.
 pub const CHROMIUM: [&str; 10] = [
     "/usr/lib/chromium/chromium-headless-shell",
     "--window-size=1280,800",
@@ -33,187 +41,209 @@ pub const CHROMIUM: [&str; 10] = [
     "--disable-dev-shm-usage",
     "--disable-smooth-scrolling",
     "--disk-cache-size=33554432",
-    // These would show a page with no request for the agent's policy to judge.
+    // These two would show a page with no request for the agent's policy to judge.
     "--disable-back-forward-cache",
     "--disable-features=Prerender2",
 ];
-const START: &str = include_str!("../../../../recipes/browser/start.sh");
-pub const DOWNLOADS: &str = "/tmp/downloads";
-pub const MAX_DOWNLOAD: usize = 25 << 20;
-const PATIENCE: Duration = Duration::from_secs(20);
-/// How much longer everything may take under emulation.
-const SLOWNESS: u32 = 6;
+const START_SCRIPT: &str = include_str!("../../../../recipes/browser/start.sh");
+pub const DOWNLOADS_FOLDER: &str = "/tmp/downloads";
+pub const MAX_DOWNLOAD_BYTES: usize = 25 << 20;
+const MAX_ERROR_BYTES: usize = 500;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(20);
+/// How many times longer everything may take under emulation.
+const EMULATION_SLOWDOWN: u32 = 6;
 
 pub struct Chromium {
-    pub home: dormouse_sandbox::Lease,
+    /// Keeps the browser's sandbox awake, and reaches its guest.
+    pub vm: dormouse_sandbox::Lease,
     pub state: watch::Sender<State>,
-    /// The latest of the live view, as a JPEG, with the window's size.
-    pub picture: watch::Sender<(Vec<u8>, [f64; 2])>,
-    /// That of the agent whose policy says where tabs may go.
+    /// The latest picture of the live view.
+    pub screencast: watch::Sender<Picture>,
+    /// Judges URLs by the policy of the agent that holds the lease. A user's own lease has none.
     pub outlet: Option<Arc<Outlet>>,
-    pub slowness: u32,
+    /// The factor by which timeouts are stretched.
+    pub slowdown: u32,
     pipe: Pipe,
 }
 
+/// One picture of the live view, with the size of the window that it shows.
+#[derive(Default)]
+pub struct Picture {
+    pub jpeg: Vec<u8>,
+    pub width: f64,
+    pub height: f64,
+}
+
 impl Chromium {
-    /// `pin` is the hash of the key with which the gateway ends TLS.
+    /// Starts Chromium with a profile, and waits for its first tab.
+    ///
+    /// `gateway_pin` is the hash of the key with which the gateway terminates TLS.
     pub async fn start(
-        home: dormouse_sandbox::Lease,
-        content: &Content,
-        pin: &[u8],
+        vm: dormouse_sandbox::Lease,
+        profile: &Content,
+        gateway_pin: &[u8],
         outlet: Option<Arc<Outlet>>,
         is_accelerated: bool,
     ) -> Result<Arc<Self>> {
-        let (id, trust) = (
-            dormouse_base::new_id('p'),
-            format!(
-                "--ignore-certificate-errors-spki-list={}",
-                BASE64_STANDARD.encode(pin)
-            ),
-        );
         let (pipe, outgoing) = Pipe::new();
-        let slowness = if is_accelerated { 1 } else { SLOWNESS };
         let chromium = Arc::new(Self {
-            home,
-            state: Default::default(),
-            picture: Default::default(),
+            vm,
+            state: watch::Sender::default(),
+            screencast: watch::Sender::default(),
             outlet,
-            slowness,
+            slowdown: if is_accelerated {
+                1
+            } else {
+                EMULATION_SLOWDOWN
+            },
             pipe,
         });
-        if let Some(storage) = BASE64_STANDARD
-            .decode(&content.storage)
-            .ok()
-            .filter(|bytes| !bytes.is_empty())
-        {
-            chromium.upload("/dev/shm/loaded.tgz", &storage).await?;
-        }
-        let limit = MAX_STORAGE.to_string();
-        let argv = ["/bin/sh", "-c", START, "browser", limit.as_str()]
-            .into_iter()
-            .chain(CHROMIUM)
-            .chain([&*trust])
-            .map(ByteBuf::from)
-            .collect();
-        let spawn = Spawn {
-            id,
-            argv,
-            stdin: true,
-            stderr: Stderr::Tail,
-            mode: Mode::Resident,
-            ..Spawn::default()
-        };
-        tokio::spawn(
-            chromium
-                .clone()
-                .carry(chromium.home.spawn_attached(spawn).await?, outgoing),
-        );
 
-        let downloads =
-            json!({"behavior": "allowAndName", "downloadPath": DOWNLOADS, "eventsEnabled": true});
-        let ready = async {
-            tokio::try_join!(
-                chromium.call(
-                    "",
-                    "Fetch.enable",
-                    json!({"patterns": [{"resourceType": "Document"}]})
-                ),
-                chromium.call("", "Browser.setDownloadBehavior", downloads),
-                chromium.call("", "Target.setAutoAttach", events::attaching("page")),
-                chromium.set_cookies(&content.cookies),
-            )?;
-            chromium
-                .until(|state| state.tabs.iter().find(|tab| tab.is_known).map(drop))
-                .await
-        };
-        let late = |_| {
-            Error::Page(
+        chromium.upload_storage(&profile.storage).await?;
+        let process = chromium.vm.spawn_attached(command(gateway_pin)).await?;
+        tokio::spawn(connection::run(chromium.clone(), process, outgoing).in_current_span());
+
+        let configured = chromium.configure(&profile.cookies);
+        let Ok(result) = timeout(3 * chromium.default_timeout(), configured).await else {
+            return Err(Error::Page(
                 "the browser has not started in time; the host may be short of CPU or RAM".into(),
-            )
+            ));
         };
-        timeout(3 * chromium.patience(), ready)
-            .await
-            .map_err(late)??;
+        result?;
         Ok(chromium)
     }
 
-    pub fn patience(&self) -> Duration {
-        PATIENCE * self.slowness
+    async fn configure(&self, cookies: &[Value]) -> Result<()> {
+        let documents = json!({"patterns": [{"resourceType": "Document"}]});
+        let downloads = json!({
+            "behavior": "allowAndName",
+            "downloadPath": DOWNLOADS_FOLDER,
+            "eventsEnabled": true,
+        });
+        tokio::try_join!(
+            self.call(BROWSER_SESSION, "Fetch.enable", documents),
+            self.call(BROWSER_SESSION, "Browser.setDownloadBehavior", downloads),
+            self.call(
+                BROWSER_SESSION,
+                "Target.setAutoAttach",
+                events::auto_attach("page")
+            ),
+            self.set_cookies(cookies),
+        )?;
+        self.wait_until(|state| state.tabs.iter().any(|tab| tab.is_url_known))
+            .await
     }
 
     async fn set_cookies(&self, cookies: &[Value]) -> Result<()> {
-        let set = |cookies| self.call("", "Storage.setCookies", json!({"cookies": cookies}));
-        if !cookies.is_empty() && set(cookies).await.is_err() {
-            // A newer Chromium may refuse one, and that must not cost the others.
-            for cookie in cookies.chunks(1) {
-                if let Err(error @ Error::Page(_)) = set(cookie).await {
-                    return Err(error);
-                }
+        if cookies.is_empty() || self.set_cookie_batch(cookies).await.is_ok() {
+            return Ok(());
+        }
+        // A newer Chromium may refuse one cookie, and that must not cost the others.
+        for cookie in cookies.chunks(1) {
+            match self.set_cookie_batch(cookie).await {
+                Ok(()) => {}
+                Err(error @ Error::Page(_)) => return Err(error),
+                Err(_) => tracing::warn!("the browser has refused a saved cookie"),
             }
         }
         Ok(())
     }
 
+    async fn set_cookie_batch(&self, cookies: &[Value]) -> Result<()> {
+        let params = json!({"cookies": cookies});
+        self.call(BROWSER_SESSION, "Storage.setCookies", params)
+            .await?;
+        Ok(())
+    }
+
     pub async fn cookies(&self) -> Result<Vec<Value>> {
-        Ok(items(&self.ask("Storage.getCookies", json!({})).await?["cookies"]).to_vec())
+        let reply = self.call_browser("Storage.getCookies", json!({})).await?;
+        Ok(items(&reply["cookies"]).to_vec())
     }
 
-    /// A command for the browser itself, which no page can hold up.
-    pub async fn ask(&self, method: &str, params: Value) -> Result<Value> {
-        let late = |_| {
-            Error::Page(
-                "the browser does not answer; release the lease, and acquire another".into(),
-            )
+    /// How long to wait for the browser or a page, unless a step says otherwise.
+    pub fn default_timeout(&self) -> Duration {
+        DEFAULT_TIMEOUT * self.slowdown
+    }
+
+    /// Sends a command without waiting for its reply. Commands arrive in the order of sending.
+    pub fn send(&self, session: &str, method: &str, params: Value) {
+        self.pipe.send(session, method, params);
+    }
+
+    /// Sends a command and waits for its reply, with no timeout.
+    pub async fn call(&self, session: &str, method: &str, params: Value) -> Result<Value> {
+        let pending = self.pipe.request(session, method, params);
+        let mut reply = tokio::select! {
+            biased;
+            Ok(reply) = pending => reply,
+            error = self.exited() => return Err(error),
         };
-        timeout(self.patience(), self.call("", method, params))
-            .await
-            .map_err(late)?
+        if let Some(result) = reply.get_mut("result") {
+            return Ok(result.take());
+        }
+        let message = text(&reply["error"]["message"]);
+        Err(Error::Refused(clip(message, MAX_ERROR_BYTES)))
     }
 
-    /// Waits for `look` to find something, or for the browser's end.
-    pub async fn until<T>(&self, mut look: impl FnMut(&State) -> Option<T>) -> Result<T> {
+    /// Sends a command to the browser itself, which no page can hold up, and waits for its reply.
+    pub async fn call_browser(&self, method: &str, params: Value) -> Result<Value> {
+        let reply = self.call(BROWSER_SESSION, method, params);
+        match timeout(self.default_timeout(), reply).await {
+            Ok(result) => result,
+            Err(_) => Err(Error::Page(
+                "the browser does not answer; release the lease, and acquire another".into(),
+            )),
+        }
+    }
+
+    /// Waits until `find` returns something. Fails if the browser exits first.
+    pub async fn wait_for<T>(&self, mut find: impl FnMut(&State) -> Option<T>) -> Result<T> {
         let mut states = self.state.subscribe();
         loop {
             {
                 let state = states.borrow_and_update();
-                match (look(&state), &state.ended) {
-                    (Some(found), _) => return Ok(found),
-                    (None, Some(why)) => return Err(Error::Page(why.clone())),
-                    (None, None) => {}
+                if let Some(found) = find(&state) {
+                    return Ok(found);
+                }
+                if let Some(exit) = &state.exit {
+                    return Err(Error::Page(exit.to_string()));
                 }
             }
-            let _ = states.changed().await; // The sender is ours.
+            // This cannot fail, since `self` owns the sender.
+            let _ = states.changed().await;
         }
     }
 
-    pub fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    /// Waits until `condition` holds. Fails if the browser exits first.
+    pub async fn wait_until(&self, condition: impl Fn(&State) -> bool) -> Result<()> {
+        self.wait_for(move |state| condition(state).then_some(()))
+            .await
+    }
+
+    /// Waits for the browser to exit, and returns the error that says how it did.
+    pub async fn exited(&self) -> Error {
+        let Err(error) = self.wait_for(|_| None::<Infallible>).await;
+        error
+    }
+
+    /// Changes the state, and wakes those who wait on it.
+    pub fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut result = None;
         self.state.send_modify(|state| result = Some(change(state)));
         result.expect("the closure has run")
     }
 
-    fn transfer(&self, path: &str) -> Transfer {
-        Transfer {
-            path: ByteBuf::from(path),
-            user: self.home.sandbox.spec.user.clone(),
-            ..Transfer::default()
-        }
-    }
-
+    /// Writes a file into the browser's sandbox.
     pub async fn upload(&self, path: &str, content: &[u8]) -> Result<()> {
-        Ok(self
-            .home
-            .guest
-            .upload(self.transfer(path), content)
-            .await
-            .map(drop)?)
+        self.vm.guest.upload(self.transfer(path), content).await?;
+        Ok(())
     }
 
+    /// Reads a file of at most `limit` bytes from the browser's sandbox.
     pub async fn download(&self, path: &str, limit: usize) -> Result<Vec<u8>> {
-        let (mut download, mut content) = (
-            self.home.guest.download(self.transfer(path)).await?,
-            Vec::new(),
-        );
+        let mut download = self.vm.guest.download(self.transfer(path)).await?;
+        let mut content = Vec::new();
         while let Some(chunk) = download.next().await? {
             content.extend(chunk);
             if content.len() > limit {
@@ -221,5 +251,38 @@ impl Chromium {
             }
         }
         Ok(content)
+    }
+
+    fn transfer(&self, path: &str) -> Transfer {
+        Transfer {
+            path: ByteBuf::from(path),
+            user: self.vm.sandbox.spec.user.clone(),
+            ..Transfer::default()
+        }
+    }
+}
+
+/// The process that unpacks the profile's storage, runs Chromium, and packs the storage again.
+fn command(gateway_pin: &[u8]) -> Spawn {
+    let storage_limit = MAX_STORAGE_BYTES.to_string();
+    let pin = BASE64_STANDARD.encode(gateway_pin);
+    let trust_gateway = format!("--ignore-certificate-errors-spki-list={pin}");
+
+    let mut argv = vec![
+        "/bin/sh",
+        "-c",
+        START_SCRIPT,
+        "browser",
+        storage_limit.as_str(),
+    ];
+    argv.extend(CHROMIUM);
+    argv.push(&trust_gateway);
+    Spawn {
+        id: new_id('p'),
+        argv: argv.into_iter().map(ByteBuf::from).collect(),
+        stdin: true,
+        stderr: Stderr::Tail,
+        mode: Mode::Resident,
+        ..Spawn::default()
     }
 }

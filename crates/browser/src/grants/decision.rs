@@ -1,7 +1,8 @@
 //! Decides what one agent may do at a URL when several grants overlap. No I/O.
 //!
-//! One grant is narrower than another if neither its site nor its agent is wider, and one of them is narrower. The
-//! narrowest grant decides. Where each of two is narrower in one way, the stricter one does.
+//! One grant is narrower than another if neither its site nor its agent is wider, and one of them
+//! is narrower. The narrowest grant decides. Where each of two is narrower in one way, the stricter
+//! one does.
 
 use dormouse_api::browser::{Access, SiteGrant};
 use url::Url;
@@ -11,11 +12,13 @@ use crate::site;
 /// Stands for every agent, or for any site.
 const ANY: &str = "*";
 
-/// The answer "for this lease". It adds to what the stored grants allow, and never takes from it.
+/// A grant that lasts only as long as a lease. It adds to what the stored grants allow, and never
+/// takes from that.
 #[derive(Clone)]
 pub struct LeaseGrant {
     grant: SiteGrant,
-    /// What was stored for the same agent and site at the time. The answer lapses if the user changes that.
+    /// What was stored for the same agent and site when this grant was given. The grant lapses if
+    /// the user changes that.
     overrides: Option<Access>,
 }
 
@@ -47,12 +50,14 @@ fn has_same_scope(grant: &SiteGrant, other: &SiteGrant) -> bool {
     grant.agent == other.agent && grant.site == other.site
 }
 
-/// Whether the user may well have meant the grant for this URL, though it does not cover it. That is so for its `www.`
-/// form, which shares its logins, and for a public suffix above it.
+/// Whether the user may well have meant the grant for this URL, though it does not cover it. That
+/// is so for the URL's `www.` form, which shares its logins, and for a public suffix above it.
 fn is_near(grant: &SiteGrant, url: &Url) -> bool {
     grant.site.strip_prefix("www.") == Some(site::host(url)) || site::is_under(&grant.site, url)
 }
 
+/// Whether the grants allow this access: each one that covers the URL must allow it, or be
+/// overruled by a narrower one.
 fn decide(grants: &[&SiteGrant], url: &Url, access: Access) -> bool {
     let is_enough = |grant: &SiteGrant| grant.access >= Some(access);
     let covering: Vec<&SiteGrant> = grants
@@ -65,11 +70,10 @@ fn decide(grants: &[&SiteGrant], url: &Url, access: Access) -> bool {
     }
 
     let is_only_any_site = covering.iter().all(|grant| grant.site == ANY);
-    if is_only_any_site
-        && grants
-            .iter()
-            .any(|grant| is_near(grant, url) && !is_enough(grant))
-    {
+    let is_limited_nearby = grants
+        .iter()
+        .any(|grant| is_near(grant, url) && !is_enough(grant));
+    if is_only_any_site && is_limited_nearby {
         return false;
     }
 
@@ -84,7 +88,7 @@ impl Grants {
         stored.retain(|grant| grant.agent == ANY || grant.agent == agent);
         let for_lease = for_lease
             .iter()
-            .filter(|answer| answer.grant.agent == agent)
+            .filter(|lease_grant| lease_grant.grant.agent == agent)
             .cloned()
             .collect();
         Self { stored, for_lease }
@@ -96,18 +100,19 @@ impl Grants {
             || self
                 .for_lease
                 .iter()
-                .any(|answer| self.allow_with(answer, url, access))
+                .any(|lease_grant| self.allow_with_lease_grant(lease_grant, url, access))
     }
 
-    fn allow_with(&self, answer: &LeaseGrant, url: &Url, access: Access) -> bool {
-        if self.stored_access(&answer.grant) != answer.overrides {
+    /// Decides as if a lease's grant were stored, in place of the one for the same agent and site.
+    fn allow_with_lease_grant(&self, lease_grant: &LeaseGrant, url: &Url, access: Access) -> bool {
+        if self.stored_access(&lease_grant.grant) != lease_grant.overrides {
             return false;
         }
         let others = self
             .stored
             .iter()
-            .filter(|grant| !has_same_scope(grant, &answer.grant));
-        let grants: Vec<&SiteGrant> = others.chain([&answer.grant]).collect();
+            .filter(|grant| !has_same_scope(grant, &lease_grant.grant));
+        let grants: Vec<&SiteGrant> = others.chain([&lease_grant.grant]).collect();
         decide(&grants, url, access)
     }
 
@@ -118,7 +123,8 @@ impl Grants {
             .access
     }
 
-    /// The site to name in a question about `url`. No grant is narrower than the agent's own for it, so the answer counts.
+    /// The site to name in a question about `url`. No grant is narrower than the agent's own for
+    /// this site, so the user's answer will decide.
     pub fn site_to_ask_for<'a>(&'a self, url: &'a Url) -> &'a str {
         let covering = self
             .stored
@@ -130,6 +136,7 @@ impl Grants {
         }
     }
 
+    /// Makes a grant that lasts for the lease.
     pub fn for_lease(&self, grant: SiteGrant) -> LeaseGrant {
         LeaseGrant {
             overrides: self.stored_access(&grant),
@@ -140,6 +147,8 @@ impl Grants {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use proptest::prelude::*;
 
     use super::*;
@@ -159,7 +168,7 @@ mod tests {
         }
     }
 
-    fn of_ada(stored: &[&str], for_lease: &[LeaseGrant]) -> Grants {
+    fn adas_grants(stored: &[&str], for_lease: &[LeaseGrant]) -> Grants {
         Grants::new(
             "ada",
             stored.iter().copied().map(grant).collect(),
@@ -207,7 +216,7 @@ mod tests {
             (["ada shop.test act", "bo * act"], "bank.test", false),
         ] {
             assert_eq!(
-                may_act(&of_ada(&stored, &[]), url),
+                may_act(&adas_grants(&stored, &[]), url),
                 expected,
                 "{stored:?} at {url}"
             );
@@ -217,11 +226,11 @@ mod tests {
     #[test]
     fn the_stricter_grant_decides_where_neither_is_narrower() {
         assert!(!may_act(
-            &of_ada(&["ada * act", "* bank.test read"], &[]),
+            &adas_grants(&["ada * act", "* bank.test read"], &[]),
             "bank.test"
         ));
         assert!(!may_act(
-            &of_ada(&["ada * read", "* bank.test act"], &[]),
+            &adas_grants(&["ada * read", "* bank.test act"], &[]),
             "bank.test"
         ));
     }
@@ -229,15 +238,15 @@ mod tests {
     #[test]
     fn a_grant_to_read_the_www_form_or_a_public_suffix_limits_one_for_any_site() {
         assert!(!may_act(
-            &of_ada(&["ada * act", "ada www.bank.test read"], &[]),
+            &adas_grants(&["ada * act", "ada www.bank.test read"], &[]),
             "bank.test"
         ));
         assert!(!may_act(
-            &of_ada(&["ada * act", "ada gov.uk read"], &[]),
+            &adas_grants(&["ada * act", "ada gov.uk read"], &[]),
             "tax.gov.uk"
         ));
         assert!(!may_act(
-            &of_ada(&["ada * read", "ada gov.uk act"], &[]),
+            &adas_grants(&["ada * read", "ada gov.uk act"], &[]),
             "tax.gov.uk"
         ));
     }
@@ -245,21 +254,30 @@ mod tests {
     #[test]
     fn an_answer_for_the_lease_does_not_open_a_narrower_site() {
         let stored = ["ada bank.test read", "* pay.bank.test read"];
-        let answer = of_ada(&stored, &[]).for_lease(grant("ada bank.test act"));
-        let grants = of_ada(&stored, &[answer]);
+        let answer = adas_grants(&stored, &[]).for_lease(grant("ada bank.test act"));
+        let grants = adas_grants(&stored, &[answer]);
         assert!(may_act(&grants, "bank.test"));
         assert!(!may_act(&grants, "pay.bank.test"));
     }
 
     #[test]
     fn an_answer_for_the_lease_yields_to_a_later_grant() {
-        let acting = of_ada(&[], &[]).for_lease(grant("ada bank.test act"));
+        let acting = adas_grants(&[], &[]).for_lease(grant("ada bank.test act"));
         assert!(!may_act(
-            &of_ada(&["ada bank.test read"], &[acting]),
+            &adas_grants(&["ada bank.test read"], &[acting]),
             "bank.test"
         ));
-        let reading = of_ada(&[], &[]).for_lease(grant("ada bank.test read"));
-        assert!(may_act(&of_ada(&["ada * act"], &[reading]), "bank.test"));
+        let reading = adas_grants(&[], &[]).for_lease(grant("ada bank.test read"));
+        assert!(may_act(
+            &adas_grants(&["ada * act"], &[reading]),
+            "bank.test"
+        ));
+    }
+
+    /// Each key is `AGENT SITE`, and each value an access.
+    fn stored_grants() -> impl Strategy<Value = BTreeMap<String, String>> {
+        let scope = r"(ada|\*) (\*|test|a\.test|www\.a\.test|b\.a\.test)";
+        prop::collection::btree_map(scope, "read|act", 0..8)
     }
 
     proptest! {
@@ -267,10 +285,13 @@ mod tests {
 
         #[test]
         fn one_yes_is_enough_whatever_is_stored(
-            stored in prop::collection::btree_map(r"(ada|\*) (\*|test|a\.test|www\.a\.test|b\.a\.test)", "read|act", 0..8),
+            stored in stored_grants(),
             url in r"(www\.|b\.|c\.b\.)?a\.test",
         ) {
-            let stored: Vec<SiteGrant> = stored.iter().map(|(scope, access)| grant(&format!("{scope} {access}"))).collect();
+            let stored: Vec<SiteGrant> = stored
+                .iter()
+                .map(|(scope, access)| grant(&format!("{scope} {access}")))
+                .collect();
             let before = Grants::new("ada", stored.clone(), &[]);
             let parsed = site::web_url(&url).unwrap();
             let yes = grant(&format!("ada {} act", before.site_to_ask_for(&parsed)));

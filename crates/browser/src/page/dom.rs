@@ -1,53 +1,46 @@
-//! The documents of a tab as Chromium has laid them out, with shadow trees, closed ones too, in their places.
+//! A frame's document as Chromium has laid it out, with shadow trees in their places, closed ones
+//! too. Finds the secrets in a document, and writes it as HTML. No I/O.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
-use serde_json::{Value, json};
+use url::Url;
 
-use super::{Frame, Handle, Tab};
+use super::frames::{Frame, NodeHandle};
 use crate::veil::{HIDDEN, Veil};
-use crate::{Error, Result, items, text};
 
-/// Of a tab's text and attributes together.
-const MAX_TEXT: usize = 32 << 20;
-/// Every link is made whole with it.
-const MAX_BASE: usize = 8192;
-const KEPT_ATTRIBUTES: [&str; 12] = [
-    "id",
-    "name",
-    "type",
-    "autocomplete",
-    "placeholder",
-    "aria-label",
-    "maxlength",
-    "inputmode",
-    "disabled",
-    "readonly",
-    "href",
-    "alt",
-];
-const SECRET_FIELDS: [&str; 5] = [
+/// The limit on a tab's text and attributes together.
+pub const MAX_TEXT_BYTES: usize = 32 << 20;
+/// The `autocomplete` tokens of fields that hold secrets.
+const SECRET_TOKENS: [&str; 5] = [
     "current-password",
     "new-password",
     "one-time-code",
     "cc-number",
     "cc-csc",
 ];
-/// Those that mean something in Markdown.
-const TAGS: &str = "a b blockquote br code dd dl dt em h1 h2 h3 h4 h5 h6 hr i img li ol p pre strong table td th tr ul";
+/// The tags that mean something in Markdown.
+const MARKDOWN_TAGS: &str = "a b blockquote br code dd dl dt em h1 h2 h3 h4 h5 h6 hr i img li ol \
+    p pre strong table td th tr ul";
+/// The Markdown tags that have no end tag.
+const VOID_TAGS: [&str; 3] = ["br", "hr", "img"];
+
+/// For each node that shows a secret or a part of one, by id: the text to show in its place.
+pub type Redactions = HashMap<i64, Arc<str>>;
 
 #[derive(Default)]
 pub struct Node {
     pub id: i64,
-    /// It comes before its children.
+    /// The index of the node's parent, which comes before all its children.
     pub parent: Option<usize>,
-    /// In small letters, and `#text` for a text.
+    /// The tag in lower case, or `#text` for a text.
     pub name: String,
-    /// A text's, or what a field holds.
+    /// The content of a text, or the value of a field.
     pub text: String,
     pub attributes: Vec<(&'static str, String)>,
-    pub is_shown: bool,
+    pub is_visible: bool,
+    /// Whether the node is over one pixel wide and high.
     pub has_area: bool,
     pub is_inline: bool,
     pub is_clickable: bool,
@@ -55,268 +48,227 @@ pub struct Node {
 
 pub struct Document {
     pub frame: Frame,
-    pub base: Option<url::Url>,
+    /// The URL that relative links are resolved against.
+    pub base: Option<Url>,
+    /// The nodes, in document order.
     pub nodes: Vec<Node>,
 }
 
-pub struct Survey {
-    pub frames: Vec<Frame>,
-    pub documents: Vec<Document>,
-    /// The sessions of frames that have not answered.
-    pub silent: Vec<String>,
+/// A visible text node, and where its text lies in the visible text of the whole document.
+struct TextSpan {
+    node: i64,
+    range: Range<usize>,
+}
+
+/// An element whose children are being written.
+struct OpenElement {
+    index: usize,
+    end_tag: Option<&'static str>,
 }
 
 impl Node {
-    pub fn get(&self, name: &str) -> Option<&str> {
-        self.attributes
-            .iter()
-            .find(|(other, _)| *other == name)
-            .map(|(_, value)| &**value)
+    pub fn attribute(&self, name: &str) -> Option<&str> {
+        let (_, value) = self.attributes.iter().find(|(other, _)| *other == name)?;
+        Some(value)
     }
 
     pub fn is_text(&self) -> bool {
         self.name == "#text"
     }
 
-    /// Whether it is an element that can show another document.
-    pub fn may_hold_frame(&self) -> bool {
-        ["iframe", "frame", "object", "embed"].contains(&self.name.as_str())
+    pub fn is_visible_text(&self) -> bool {
+        self.is_text() && self.is_visible
     }
 
-    pub fn completes(&self, token: &str) -> bool {
-        self.get("autocomplete").is_some_and(|all| {
-            all.split_whitespace()
-                .any(|one| one.eq_ignore_ascii_case(token))
-        })
+    pub fn is_input(&self) -> bool {
+        self.name == "input"
+    }
+
+    /// Whether the node is an element that can show another document.
+    pub fn may_hold_frame(&self) -> bool {
+        matches!(self.name.as_str(), "iframe" | "frame" | "object" | "embed")
+    }
+
+    /// Whether the node's `autocomplete` attribute has this token.
+    pub fn has_autocomplete(&self, token: &str) -> bool {
+        let tokens = self.attribute("autocomplete").unwrap_or_default();
+        tokens
+            .split_whitespace()
+            .any(|other| other.eq_ignore_ascii_case(token))
     }
 
     pub fn is_password(&self) -> bool {
-        self.name == "input"
-            && self
-                .get("type")
-                .is_some_and(|kind| kind.eq_ignore_ascii_case("password"))
+        let kind = self.attribute("type").unwrap_or_default();
+        self.is_input() && kind.eq_ignore_ascii_case("password")
     }
 
-    /// Whether the page itself says that it holds a secret.
-    pub fn is_secret(&self) -> bool {
+    /// Whether the page itself says that the node holds a secret.
+    pub fn is_secret_field(&self) -> bool {
         self.is_password()
-            || (self.name == "input" && SECRET_FIELDS.iter().any(|token| self.completes(token)))
-    }
-}
-
-fn index(value: &Value) -> Option<usize> {
-    value.as_u64()?.try_into().ok()
-}
-
-/// `room` is spent on its text, which the snapshot has only once however often it is used.
-fn read_nodes(document: &Value, strings: &[Value], room: &mut usize) -> Option<Vec<Node>> {
-    let (all, layout, string) = (&document["nodes"], &document["layout"], |at: &Value| {
-        index(at).and_then(|at| strings.get(at)).map_or("", text)
-    });
-    let mut take = |at: &Value| {
-        room.checked_sub(string(at).len())
-            .map(|left| *room = left)
-            .map(|()| string(at).to_owned())
-    };
-    let mut nodes = Vec::new();
-    for (at, id) in items(&all["backendNodeId"]).iter().enumerate() {
-        let mut attributes = Vec::new();
-        for [name, value] in items(&all["attributes"][at]).as_chunks().0 {
-            if let Some(name) = KEPT_ATTRIBUTES
-                .into_iter()
-                .find(|kept| *kept == string(name))
-            {
-                attributes.push((name, take(value)?));
-            }
-        }
-        let (name, parent) = (
-            take(&all["nodeName"][at])?.to_lowercase(),
-            index(&all["parentIndex"][at]).filter(|&parent| parent < at),
-        );
-        let text = if name == "#text" {
-            take(&all["nodeValue"][at])?
-        } else {
-            String::new()
-        };
-        nodes.push(Node {
-            id: id.as_i64()?,
-            parent,
-            name,
-            text,
-            attributes,
-            ..Node::default()
-        });
-    }
-    for rare in [&all["inputValue"], &all["textValue"]] {
-        for (at, value) in items(&rare["index"]).iter().zip(items(&rare["value"])) {
-            nodes.get_mut(index(at)?)?.text = take(value)?;
-        }
-    }
-    for at in items(&all["isClickable"]["index"]) {
-        nodes.get_mut(index(at)?)?.is_clickable = true;
-    }
-    for (place, at) in items(&layout["nodeIndex"]).iter().enumerate() {
-        let (node, styles) = (nodes.get_mut(index(at)?)?, &layout["styles"][place]);
-        (node.is_shown, node.is_inline) = (
-            string(&styles[0]) == "visible",
-            string(&styles[1]).starts_with("inline"),
-        );
-        node.has_area = [2, 3]
-            .iter()
-            .all(|&side| layout["bounds"][place][side].as_f64() > Some(1.0));
-    }
-    Some(nodes)
-}
-
-impl Tab {
-    pub async fn survey(&self) -> Result<Survey> {
-        let (frames, mut documents, mut room) = (self.frames().await?, Vec::new(), MAX_TEXT);
-        let mut sessions: Vec<_> = frames.iter().map(|frame| &frame.session).collect();
-        sessions.dedup();
-        let capture = async |session: &&String| {
-            let tab = if **session == self.session {
-                self.clone()
-            } else {
-                self.briefly()
-            };
-            tab.call_in(
-                session,
-                "DOMSnapshot.captureSnapshot",
-                json!({"computedStyles": ["visibility", "display"]}),
-            )
-            .await
-        };
-        let mut captures = Vec::new();
-        for session in &sessions {
-            captures.push(capture(session));
-        }
-        let mut silent = self.state().sessions;
-        for (place, captured) in futures_util::future::join_all(captures)
-            .await
-            .into_iter()
-            .enumerate()
-        {
-            silent.retain(|session| captured.is_err() || session != sessions[place]);
-            let captured = if place == 0 {
-                captured?
-            } else {
-                captured.unwrap_or_default()
-            };
-            let string = |at: &Value| index(at).map_or("", |at| text(&captured["strings"][at]));
-            for document in items(&captured["documents"]) {
-                let frame = frames
+            || (self.is_input()
+                && SECRET_TOKENS
                     .iter()
-                    .find(|frame| frame.id == string(&document["frameId"]));
-                let Some(frame) = frame else { continue };
-                let large =
-                    || Error::Page(format!("the page has over {} MiB of text", MAX_TEXT >> 20));
-                let nodes = read_nodes(document, items(&captured["strings"]), &mut room)
-                    .ok_or_else(large)?;
-                documents.push(Document {
-                    frame: frame.clone(),
-                    base: Some(string(&document["baseURL"]))
-                        .filter(|base| base.len() <= MAX_BASE)
-                        .and_then(|base| base.parse().ok()),
-                    nodes,
-                });
-            }
+                    .any(|token| self.has_autocomplete(token)))
+    }
+
+    /// The tag that stands for the node in simplified HTML, if it needs one.
+    fn simplified_tag(&self) -> Option<&'static str> {
+        if !self.is_visible {
+            return None;
         }
-        Ok(Survey {
-            frames,
-            documents,
-            silent,
-        })
+        if let Some(tag) = MARKDOWN_TAGS.split(' ').find(|tag| *tag == self.name) {
+            return Some(tag);
+        }
+        let is_element = !self.name.starts_with(['#', ':']);
+        let is_row_group = matches!(self.name.as_str(), "tbody" | "thead");
+        (is_element && !self.is_inline && !is_row_group).then_some("div")
     }
 }
 
 impl Document {
-    /// The texts and the fields that show a secret or a part of one, each with what may be shown in its place.
-    pub fn veiled(
+    /// Finds the texts and the fields that show a secret, or a part of one.
+    ///
+    /// A field for which `is_secret_field` holds is hidden whatever its value is.
+    pub fn redactions(
         &self,
-        veil: &Veil,
-        is_marked: impl Fn(&Handle) -> bool,
-    ) -> HashMap<i64, Arc<str>> {
-        let (mut whole, mut ends, mut veiled) = (String::new(), Vec::new(), HashMap::new());
-        for node in self.nodes.iter().filter(|node| !node.text.is_empty()) {
-            let is_code = node
-                .parent
-                .is_some_and(|parent| ["script", "style"].contains(&&*self.nodes[parent].name));
-            if node.is_text() && node.is_shown {
-                whole += &node.text;
-                ends.push((whole.len(), node));
-            } else if !is_code
-                && (is_marked(&self.frame.handle(node.id)) || veil.holds(node.text.as_bytes()))
+        redactor: &Veil,
+        is_secret_field: impl Fn(&NodeHandle) -> bool,
+    ) -> Redactions {
+        let mut redactions = Redactions::new();
+        let mut visible_text = String::new();
+        let mut spans = Vec::new();
+        for node in &self.nodes {
+            if node.text.is_empty() {
+                continue;
+            }
+            if node.is_visible_text() {
+                let start = visible_text.len();
+                visible_text += &node.text;
+                spans.push(TextSpan {
+                    node: node.id,
+                    range: start..visible_text.len(),
+                });
+                continue;
+            }
+            if self.is_script_or_style(node) {
+                continue;
+            }
+            // A text that is not visible on the screen may still be printed.
+            if is_secret_field(&self.frame.handle(node.id)) || redactor.holds(node.text.as_bytes())
             {
-                // A text that is not shown may still be printed.
-                veiled.insert(node.id, HIDDEN.into());
+                redactions.insert(node.id, HIDDEN.into());
             }
         }
-        // A secret may be spread over several texts.
-        let (found, mut next) = (veil.find(whole.as_bytes()), 0);
-        for (end, node) in ends {
-            let (start, mut shown) = (end - node.text.len(), String::new());
-            let mut from = start;
-            next += found[next..]
-                .iter()
-                .take_while(|secret| secret.end <= start)
-                .count();
-            for secret in found[next..].iter().take_while(|secret| secret.start < end) {
-                if secret.start >= start {
-                    shown.extend([&whole[from..secret.start], HIDDEN]);
-                }
-                from = secret.end.min(end);
+
+        // A secret may be spread over several texts, so they are searched as one.
+        let secrets = redactor.find(visible_text.as_bytes());
+        let mut secrets_passed = 0;
+        for span in spans {
+            while secrets
+                .get(secrets_passed)
+                .is_some_and(|secret| secret.end <= span.range.start)
+            {
+                secrets_passed += 1;
             }
-            veiled.extend((from > start).then(|| (node.id, (shown + &whole[from..end]).into())));
+            if let Some(shown) = redact_span(&visible_text, span.range, &secrets[secrets_passed..])
+            {
+                redactions.insert(span.node, shown.into());
+            }
         }
-        veiled
+        redactions
     }
 
-    /// What can be seen of it, as plain HTML with no fields' contents.
-    pub fn html(&self, veiled: &HashMap<i64, Arc<str>>) -> String {
-        let escaped = |text: &str| {
-            text.replace('&', "&amp;")
-                .replace('<', "&lt;")
-                .replace('"', "&quot;")
-        };
-        let (mut html, mut open) = (String::new(), Vec::<(usize, Option<&str>)>::new());
-        for (at, node) in self.nodes.iter().enumerate() {
-            while let Some((_, tag)) = open.pop_if(|(above, _)| Some(*above) != node.parent) {
-                html.extend(tag.map(|tag| format!("</{tag}>")));
+    fn is_script_or_style(&self, node: &Node) -> bool {
+        node.parent
+            .is_some_and(|parent| matches!(self.nodes[parent].name.as_str(), "script" | "style"))
+    }
+
+    /// Writes what is visible as simplified HTML, without the values of fields.
+    pub fn html(&self, redactions: &Redactions) -> String {
+        let mut html = String::new();
+        let mut open = Vec::<OpenElement>::new();
+        for (index, node) in self.nodes.iter().enumerate() {
+            while let Some(element) = open.pop_if(|element| Some(element.index) != node.parent) {
+                element.close(&mut html);
             }
-            let block = (!node.is_inline
-                && !node.name.starts_with(['#', ':'])
-                && !["tbody", "thead"].contains(&&*node.name))
-            .then_some("div");
-            let tag = TAGS
-                .split(' ')
-                .find(|tag| *tag == node.name)
-                .or(block)
-                .filter(|_| node.is_shown);
-            if html.len() > MAX_TEXT {
+            if html.len() > MAX_TEXT_BYTES {
                 break;
-            } else if let Some(tag) = tag {
-                let link = node
-                    .get("href")
-                    .and_then(|href| self.base.as_ref()?.join(href).ok());
-                let link = link
-                    .map(|link| format!(" href=\"{}\"", escaped(link.as_str())))
-                    .unwrap_or_default();
-                html += &format!(
-                    "<{tag}{link} alt=\"{}\">",
-                    escaped(node.get("alt").unwrap_or_default())
-                );
-            } else if node.is_text() && node.is_shown {
-                html += &escaped(veiled.get(&node.id).map_or(&node.text, |shown| shown));
             }
-            open.push((at, tag.filter(|tag| !["br", "hr", "img"].contains(tag))));
+
+            let tag = node.simplified_tag();
+            if let Some(tag) = tag {
+                html += &self.start_tag(tag, node);
+            } else if node.is_visible_text() {
+                html += &escape(shown_text(node, redactions));
+            }
+            let end_tag = tag.filter(|tag| !VOID_TAGS.contains(tag));
+            open.push(OpenElement { index, end_tag });
         }
-        html.extend(
-            open.into_iter()
-                .rev()
-                .filter_map(|(_, tag)| Some(format!("</{}>", tag?))),
-        );
+        while let Some(element) = open.pop() {
+            element.close(&mut html);
+        }
         html
     }
+
+    /// Joins the visible texts.
+    pub fn visible_text(&self, redactions: &Redactions) -> String {
+        let texts = self.nodes.iter().filter(|node| node.is_visible_text());
+        texts.map(|node| shown_text(node, redactions)).collect()
+    }
+
+    fn start_tag(&self, tag: &str, node: &Node) -> String {
+        let href = match self.link_target(node) {
+            Some(url) => format!(" href=\"{}\"", escape(url.as_str())),
+            None => String::new(),
+        };
+        let alt = escape(node.attribute("alt").unwrap_or_default());
+        format!("<{tag}{href} alt=\"{alt}\">")
+    }
+
+    fn link_target(&self, node: &Node) -> Option<Url> {
+        let href = node.attribute("href")?;
+        self.base.as_ref()?.join(href).ok()
+    }
+}
+
+impl OpenElement {
+    fn close(self, html: &mut String) {
+        if let Some(tag) = self.end_tag {
+            html.extend(["</", tag, ">"]);
+        }
+    }
+}
+
+fn shown_text<'a>(node: &'a Node, redactions: &'a Redactions) -> &'a str {
+    match redactions.get(&node.id) {
+        Some(redacted) => redacted,
+        None => &node.text,
+    }
+}
+
+/// Returns `text[span]` without its secrets, or `None` if it has none.
+///
+/// `secrets` are in order, and none of them ends before the span. A secret that runs over several
+/// spans leaves its placeholder in the first.
+fn redact_span(text: &str, span: Range<usize>, secrets: &[Range<usize>]) -> Option<String> {
+    let mut shown = String::new();
+    let mut position = span.start;
+    for secret in secrets.iter().take_while(|secret| secret.start < span.end) {
+        if secret.start >= span.start {
+            shown.extend([&text[position..secret.start], HIDDEN]);
+        }
+        position = secret.end.min(span.end);
+    }
+    if position == span.start {
+        return None;
+    }
+    Some(shown + &text[position..span.end])
+}
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('"', "&quot;")
 }
 
 #[cfg(test)]
@@ -325,17 +277,37 @@ mod tests {
 
     use super::*;
 
+    /// Makes a document of `text`, cut into nodes of these lengths and one for the rest.
+    fn cut_up(text: &str, lengths: Vec<usize>) -> Document {
+        let mut letters = text.chars();
+        let mut nodes = Vec::new();
+        for (id, length) in (0..).zip(lengths.into_iter().chain([text.len()])) {
+            nodes.push(Node {
+                id,
+                name: "#text".into(),
+                text: letters.by_ref().take(length).collect(),
+                is_visible: true,
+                ..Node::default()
+            });
+        }
+        Document {
+            frame: Frame::default(),
+            base: None,
+            nodes,
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
+
         #[test]
-        fn a_secret_is_hidden_however_the_page_cuts_it_up(cuts in prop::collection::vec(1..6usize, 30)) {
-            let mut letters = "é hünter2! and hünter2!hünter2! end".chars();
-            let piece = |(id, size)| Node { id, name: "#text".into(), text: letters.by_ref().take(size).collect(), is_shown: true, ..Node::default() };
-            let nodes = (0..).zip(cuts.into_iter().chain([99])).map(piece).collect();
-            let frame = Frame { id: String::new(), parent: None, session: String::new(), loader: String::new(), url: String::new() };
-            let document = Document { frame, base: None, nodes };
-            let veiled = document.veiled(&Veil::new(&["hünter2!".into()], &[]), |_| false);
-            prop_assert_eq!(document.html(&veiled), "é [hidden] and [hidden][hidden] end");
+        fn a_secret_is_hidden_however_the_page_cuts_it_up(
+            lengths in prop::collection::vec(1..6usize, 30),
+        ) {
+            let document = cut_up("é hünter2! and hünter2!hünter2! end", lengths);
+            let redactor = Veil::new(&["hünter2!".into()], &[]);
+            let redactions = document.redactions(&redactor, |_| false);
+            prop_assert_eq!(document.html(&redactions), "é [hidden] and [hidden][hidden] end");
         }
     }
 }

@@ -1,146 +1,234 @@
-// Runs on one node, in a world of our own. A result with `not` says why to try again, and one with `never` why not to.
-/* exported act */
-function act(what, ...values) {
-  const element = this.nodeType === Node.TEXT_NODE ? (this.parentElement ?? this.parentNode?.host) : this;
+// Performs one operation on a node, which is `this`. It runs in an isolated world, out of the
+// page's reach, and `element.rs` is its only caller.
+//
+// A result may be a failure:
+//   { retry: reason }   The element is not ready, and may be later.
+//   { error: reason }   The operation can never work on this element.
+//   { gone: true }      The element has left the page.
+/* exported perform */
+function perform(operation, ...values) {
+  const isText = this.nodeType === Node.TEXT_NODE;
+  const element = isText ? (this.parentElement ?? this.parentNode?.host) : this;
   if (!element?.isConnected) return { gone: true };
+
+  // A label stands for its control.
   const field = element instanceof HTMLLabelElement ? (element.control ?? element) : element;
+  const labels = () => [...(field.labels ?? [])];
   const isInput = field instanceof HTMLInputElement;
-  const above = (node) => node.assignedSlot ?? node.parentNode ?? node.host;
-  const isWithin = (node, outer) => !!node && (node === outer || isWithin(above(node), outer));
-  const announce = (...types) => {
-    for (const type of types) field.dispatchEvent(new Event(type, { bubbles: true, composed: true }));
-  };
+
   const isDisabled = () => field.matches(":disabled") || !!field.closest('[aria-disabled="true"]');
-  const isVisible = (node) => node.checkVisibility({ visibilityProperty: true });
-  const hasFocus = () => field.getRootNode().activeElement === field;
+  const isActive = () => field.getRootNode().activeElement === field;
 
-  function obstacle(x, y) {
-    let hit = element.getRootNode().elementFromPoint(x, y);
-    if (element.shadowRoot && hit === element) return undefined;
-    if (isWithin(hit, element) || [...(field.labels ?? [])].some((label) => isWithin(hit, label))) return undefined;
+  // Whether `node` is `ancestor` or lies inside it, through slots and shadow roots too.
+  function isWithin(node, ancestor) {
+    if (!node) return false;
+    if (node === ancestor) return true;
+    return isWithin(node.assignedSlot ?? node.parentNode ?? node.host, ancestor);
+  }
+
+  function dispatch(...types) {
+    for (const type of types) {
+      field.dispatchEvent(new Event(type, { bubbles: true, composed: true }));
+    }
+  }
+
+  // Returns a failure if a click at this point would hit something else.
+  function checkUncovered({ x, y }) {
+    const root = element.getRootNode();
+    const hit = root.elementFromPoint(x, y);
+    if (isWithin(hit, element)) return undefined;
+    if (labels().some((label) => isWithin(hit, label))) return undefined;
     // Slotted text is hit as its shadow host.
-    if (hit && hit === element.getRootNode().host) return undefined;
-    hit ??= document.documentElement;
-    return { not: `it is covered by <${hit.localName}>` };
+    if (hit && hit === root.host) return undefined;
+    const cover = hit ?? document.documentElement;
+    return { retry: `it is covered by <${cover.localName}>` };
   }
 
-  function boxes(node) {
-    const range = document.createRange();
-    range.selectNodeContents(node);
-    const own = node.nodeType === Node.TEXT_NODE ? [] : [...node.getClientRects()];
-    return (own.length > 0 ? own : [...range.getClientRects()]).filter((box) => box.width > 1 && box.height > 1);
+  // The rectangles of a node, or else of its contents, that are over a pixel wide and high.
+  function visibleBoxes(node) {
+    let boxes = node.nodeType === Node.TEXT_NODE ? [] : [...node.getClientRects()];
+    if (boxes.length === 0) {
+      const range = document.createRange();
+      range.selectNodeContents(node);
+      boxes = [...range.getClientRects()];
+    }
+    return boxes.filter((box) => box.width > 1 && box.height > 1);
   }
 
-  // Selects all that it holds, so that what comes next replaces it.
-  function focus() {
-    const isText = isInput && !/^(checkbox|radio|file|button|submit|reset|image|hidden)$/.test(field.type);
-    if (!isText && !(field instanceof HTMLTextAreaElement) && !field.isContentEditable)
-      return { never: "it takes no text" };
-    if (!isVisible(field)) return { not: "it is not visible" };
-    if (isDisabled() || field.readOnly) return { not: "it is disabled or read-only" };
+  // The middle of the part of a node's first rectangle that is inside the window.
+  function middleOf(node) {
+    const box = visibleBoxes(node)[0];
+    const middle = (start, end, limit) => (Math.max(start, 0) + Math.min(end, limit)) / 2;
+    return {
+      x: middle(box.left, box.right, innerWidth),
+      y: middle(box.top, box.bottom, innerHeight),
+    };
+  }
+
+  // Scrolls the node into view, and returns the point at which the mouse reaches it.
+  const locate = (willPress) => {
+    const shown = [this, ...labels()].find((node) => visibleBoxes(node).length > 0);
+    if (!shown || getComputedStyle(element).visibility !== "visible") {
+      return { retry: "it is not visible" };
+    }
+    if (willPress && isDisabled()) return { retry: "it is disabled" };
+
+    const scrolled = shown === this ? element : shown;
+    scrolled.scrollIntoViewIfNeeded(true);
+    if (checkUncovered(middleOf(shown))) {
+      scrolled.scrollIntoView({ block: "center", inline: "center", behavior: "instant" });
+    }
+    const point = middleOf(shown);
+    return checkUncovered(point) ?? point;
+  };
+
+  // For an element that shows a frame: converts a point in that frame to one in this document.
+  function translatePoint(inner) {
+    const box = element.getBoundingClientRect();
+    const style = getComputedStyle(element);
+    const left = element.clientLeft + parseFloat(style.paddingLeft) + inner.x;
+    const top = element.clientTop + parseFloat(style.paddingTop) + inner.y;
+    const point = {
+      x: box.left + (left * box.width) / element.offsetWidth,
+      y: box.top + (top * box.height) / element.offsetHeight,
+    };
+
+    const failure = checkUncovered(point);
+    if (failure) element.scrollIntoViewIfNeeded(true);
+    return failure ?? point;
+  }
+
+  // The element itself is asked, since it may be in a closed shadow tree.
+  function showsFrameAt({ x, y }) {
+    const showsFrame = !!element.contentWindow || element instanceof HTMLEmbedElement;
+    return { answer: showsFrame && element.getRootNode().elementFromPoint(x, y) === element };
+  }
+
+  // Returns undefined for anything but a checkbox, a radio button or a switch.
+  function isChecked() {
+    if (isInput && /^(checkbox|radio)$/.test(field.type)) return field.checked;
+    const state = field.closest("[aria-checked]")?.ariaChecked;
+    if (state === "true") return true;
+    if (state === "false") return false;
+    return undefined;
+  }
+
+  function describe() {
+    return {
+      origin: self.origin,
+      isFileInput: isInput && field.type === "file",
+      checked: isChecked(),
+    };
+  }
+
+  function hasFocus() {
+    return { answer: document.hasFocus() && (element === document || isActive()) };
+  }
+
+  function takeFocus() {
+    field.focus();
+    return { answer: isActive() };
+  }
+
+  // Selects all of the field's text, so that what is typed next replaces it.
+  function focusAndSelect() {
+    const otherInputs = /^(checkbox|radio|file|button|submit|reset|image|hidden)$/;
+    const isTextInput = isInput && !otherInputs.test(field.type);
+    const isTextArea = field instanceof HTMLTextAreaElement;
+    if (!isTextInput && !isTextArea && !field.isContentEditable) {
+      return { error: "it takes no text" };
+    }
+    if (!field.checkVisibility({ visibilityProperty: true })) return { retry: "it is not visible" };
+    if (isDisabled() || field.readOnly) return { retry: "it is disabled or read-only" };
+
     if (field.isContentEditable) {
-      let host = field;
-      while (host.parentElement?.isContentEditable) host = host.parentElement;
-      host.focus();
+      let editor = field;
+      while (editor.parentElement?.isContentEditable) editor = editor.parentElement;
+      editor.focus();
       getSelection().selectAllChildren(field);
       return {};
     }
+
     field.focus();
     field.select();
-    const isPicker = /^(date|time|month|week|datetime-local|range|color)$/.test(field.type);
-    return hasFocus() ? { isPicker } : { not: "it does not keep the focus" };
+    if (!isActive()) return { retry: "it does not keep the focus" };
+    return { isPicker: /^(date|time|month|week|datetime-local|range|color)$/.test(field.type) };
   }
 
-  function choose(wanted) {
-    if (!(field instanceof HTMLSelectElement)) return { never: "it is no <select>; click it, and then its option" };
-    if (isDisabled()) return { not: "it is disabled" };
-    const plain = (text) => text.trim().toLowerCase().replace(/\s+/g, " ");
+  // `wanted` has a list of spellings for each option that is to be selected.
+  function selectOptions(wanted) {
+    if (!(field instanceof HTMLSelectElement)) {
+      return { error: "it is no <select>; click it, and then its option" };
+    }
+    if (isDisabled()) return { retry: "it is disabled" };
+
+    const normalize = (text) => text.trim().toLowerCase().replace(/\s+/g, " ");
     const options = [...field.options].filter((option) => !option.disabled);
-    const find = (text) =>
-      options.find((option) => plain(option.label) === plain(text)) ??
-      options.find((option) => plain(option.value) === plain(text));
-    const chosen = wanted.map((spellings) => spellings.map(find).find(Boolean));
-    if (chosen.includes(undefined)) return { not: "it has no such option; a snapshot lists those that it has" };
-    if (chosen.length > 1 && !field.multiple) return { never: "it takes one option" };
+    const findOption = (text) =>
+      options.find((option) => normalize(option.label) === normalize(text)) ??
+      options.find((option) => normalize(option.value) === normalize(text));
+    const chosen = wanted.map((spellings) => spellings.map(findOption).find(Boolean));
+    if (chosen.includes(undefined)) {
+      return { retry: "it has no such option; a snapshot lists those that it has" };
+    }
+    if (chosen.length > 1 && !field.multiple) return { error: "it takes one option" };
+
     field.selectedIndex = -1;
     for (const option of chosen) option.selected = true;
-    announce("input", "change");
+    dispatch("input", "change");
     return {};
   }
 
-  function set(text) {
+  function setValue(text) {
     field.value = text;
-    announce("input", "change");
-    return text && !field.value ? { never: `a ${field.type} field does not take that; a date is YYYY-MM-DD` } : {};
+    dispatch("input", "change");
+    if (text && !field.value) {
+      return { error: `a ${field.type} field does not take that; a date is YYYY-MM-DD` };
+    }
+    return {};
   }
 
-  const actions = {
-    point: (willPress) => {
-      const shown = [this, ...(field.labels ?? [])].find((node) => boxes(node).length > 0);
-      if (!shown || getComputedStyle(element).visibility !== "visible") return { not: "it is not visible" };
-      if (willPress && isDisabled()) return { not: "it is disabled" };
-      const middle = () => {
-        const box = boxes(shown)[0];
-        const between = (start, end, limit) => (Math.max(start, 0) + Math.min(end, limit)) / 2;
-        return { x: between(box.left, box.right, innerWidth), y: between(box.top, box.bottom, innerHeight) };
-      };
-      const scrolled = shown === this ? element : shown;
-      scrolled.scrollIntoViewIfNeeded(true);
-      if (obstacle(middle().x, middle().y))
-        scrolled.scrollIntoView({ block: "center", inline: "center", behavior: "instant" });
-      const { x, y } = middle();
-      return obstacle(x, y) ?? { x, y };
-    },
-    // Whether this element shows another document at a point. It is asked itself, since it may be in a closed shadow tree.
-    shows_frame_at: ({ x, y }) => ({
-      is:
-        (!!element.contentWindow || element instanceof HTMLEmbedElement) &&
-        element.getRootNode().elementFromPoint(x, y) === element,
-    }),
-    // Of a frame's element: where a point of that frame is in this one.
-    through: (inner) => {
-      const [box, style] = [element.getBoundingClientRect(), getComputedStyle(element)];
-      const x =
-        box.left + ((element.clientLeft + parseFloat(style.paddingLeft) + inner.x) * box.width) / element.offsetWidth;
-      const y =
-        box.top + ((element.clientTop + parseFloat(style.paddingTop) + inner.y) * box.height) / element.offsetHeight;
-      const covered = obstacle(x, y);
-      if (covered) element.scrollIntoViewIfNeeded(true);
-      return covered ?? { x, y };
-    },
-    about: () => ({
-      origin: self.origin,
-      isFile: isInput && field.type === "file",
-      checked:
-        isInput && /^(checkbox|radio)$/.test(field.type)
-          ? field.checked
-          : { true: true, false: false }[field.closest("[aria-checked]")?.ariaChecked],
-    }),
-    focused: () => ({ is: document.hasFocus() && (element === document || hasFocus()) }),
-    take_focus: () => {
-      field.focus();
-      return { is: hasFocus() };
-    },
-    focus,
-    choose,
-    set,
-    // The check and the typing are one task, so the page cannot move the focus or go elsewhere between them.
-    enter: (origin, spellings) => {
-      if (self.origin !== origin) return { never: "its origin has changed" };
-      if (field instanceof HTMLSelectElement) return choose([spellings]);
-      const focused = isInput ? focus() : { never: "it is no <input>" };
-      if (focused.not || focused.never) return focused;
-      const text = spellings.find((one) => field.maxLength < 0 || one.length <= field.maxLength) ?? spellings[0];
-      if (!document.execCommand("insertText", false, text) || !field.value) set(text);
-      announce("keyup", "change");
-      return {};
-    },
-    cover: (is) => {
-      const name = "-webkit-text-security";
-      if (is) element.style.setProperty(name, "disc", "important");
-      else element.style.removeProperty(name);
-      return {};
-    },
+  // The check of the origin and the typing are one task, so the page can neither move the focus
+  // nor navigate between them.
+  function fill(origin, spellings) {
+    if (self.origin !== origin) return { error: "its origin has changed" };
+    if (field instanceof HTMLSelectElement) return selectOptions([spellings]);
+    if (!isInput) return { error: "it is no <input>" };
+    const focused = focusAndSelect();
+    if (focused.retry || focused.error) return focused;
+
+    const fits = (text) => field.maxLength < 0 || text.length <= field.maxLength;
+    const text = spellings.find(fits) ?? spellings[0];
+    const isTyped = document.execCommand("insertText", false, text);
+    if (!isTyped || !field.value) setValue(text);
+    dispatch("keyup", "change");
+    return {};
+  }
+
+  // Has the element's text drawn as dots.
+  function mask() {
+    element.style.setProperty("-webkit-text-security", "disc", "important");
+    return {};
+  }
+
+  function unmask() {
+    element.style.removeProperty("-webkit-text-security");
+    return {};
+  }
+
+  const operations = {
+    locate,
+    translatePoint,
+    showsFrameAt,
+    describe,
+    hasFocus,
+    takeFocus,
+    focusAndSelect,
+    selectOptions,
+    setValue,
+    fill,
+    mask,
+    unmask,
   };
-  return actions[what](...values);
+  return operations[operation](...values);
 }

@@ -1,30 +1,26 @@
-//! Keys by the names that Playwright gives them, as in `Enter` or `Control+Shift+K`, on a US keyboard.
+//! Keys of a US keyboard, by the names that Playwright gives them: `Enter`, `Control+Shift+K`.
 
 use std::str::FromStr;
 
+use dormouse_base::clip;
 use serde_json::{Value, json};
 
 use super::Tab;
-use crate::{Error, Result, clip};
+use crate::{Error, Result};
 
 const ALT: u8 = 1;
 const CONTROL: u8 = 2;
 const META: u8 = 4;
 const SHIFT: u8 = 8;
-const MODIFIERS: [(&str, u8); 7] = [
-    ("alt", ALT),
-    ("control", CONTROL),
-    ("ctrl", CONTROL),
-    ("controlormeta", CONTROL),
-    ("meta", META),
-    ("cmd", META),
-    ("shift", SHIFT),
-];
-/// With Windows' numbers for them, which pages read as `keyCode`.
-const NAMED: [(&str, u32); 13] = [
+
+const ENTER_CODE: u32 = 13;
+const SPACE_CODE: u32 = 32;
+const F1_CODE: u32 = 112;
+/// The keys that have names, each with its Windows key code.
+const NAMED_KEYS: [(&str, u32); 13] = [
     ("Backspace", 8),
     ("Tab", 9),
-    ("Enter", 13),
+    ("Enter", ENTER_CODE),
     ("Escape", 27),
     ("PageUp", 33),
     ("PageDown", 34),
@@ -37,63 +33,120 @@ const NAMED: [(&str, u32); 13] = [
     ("Delete", 46),
 ];
 
-#[derive(Debug, Default, PartialEq)]
+/// A key, with the modifiers that are held while it is pressed.
+#[derive(Debug, PartialEq)]
 pub struct Key {
+    /// What pages read as `key`.
     name: String,
+    /// What pages read as `code`: the physical key.
     code: String,
-    number: u32,
+    /// What pages read as `keyCode`: Windows' number for the key.
+    key_code: u32,
+    /// The text that the key types.
     text: String,
     modifiers: u8,
 }
 
 impl Key {
-    pub fn of(letter: char) -> Self {
-        let big = letter.to_ascii_uppercase();
-        let (code, number) = match big {
-            '\n' | '\r' => return Self::named("Enter", 13),
-            'A'..='Z' => (format!("Key{big}"), big.into()),
-            '0'..='9' => (format!("Digit{big}"), big.into()),
-            ' ' => ("Space".into(), 32),
+    pub fn enter() -> Self {
+        Self::named("Enter", ENTER_CODE)
+    }
+
+    /// The key that types this letter.
+    pub fn from_char(letter: char) -> Self {
+        let upper = letter.to_ascii_uppercase();
+        let (code, key_code) = match upper {
+            '\n' | '\r' => return Self::enter(),
+            'A'..='Z' => (format!("Key{upper}"), u32::from(upper)),
+            '0'..='9' => (format!("Digit{upper}"), u32::from(upper)),
+            ' ' => ("Space".into(), SPACE_CODE),
             _ => (String::new(), 0),
         };
         Self {
             name: letter.into(),
             code,
-            number,
+            key_code,
             text: letter.into(),
             modifiers: 0,
         }
     }
 
-    fn named(name: &str, number: u32) -> Self {
+    fn named(name: &str, key_code: u32) -> Self {
+        let text = if key_code == ENTER_CODE { "\r" } else { "" };
         Self {
             name: name.into(),
             code: name.into(),
-            number,
-            text: if number == 13 { "\r" } else { "" }.into(),
+            key_code,
+            text: text.into(),
             modifiers: 0,
         }
     }
 
-    /// Whether it leaves a field's text as it is.
-    pub fn only_leaves(&self) -> bool {
-        ["Enter", "Tab", "Escape"].contains(&&*self.name)
+    /// Finds a key by its letter or its name. `Down` will do for `ArrowDown`.
+    fn find(name: &str, modifiers: u8) -> Option<Self> {
+        if let Ok(mut letter) = name.parse::<char>() {
+            if modifiers == SHIFT {
+                letter.make_ascii_uppercase();
+            }
+            return Some(Self::from_char(letter));
+        }
+        for (known, key_code) in NAMED_KEYS {
+            let short = known.trim_start_matches("Arrow");
+            if name.eq_ignore_ascii_case(known) || name.eq_ignore_ascii_case(short) {
+                return Some(Self::named(known, key_code));
+            }
+        }
+        if name.eq_ignore_ascii_case("Space") {
+            return Some(Self::from_char(' '));
+        }
+        match name.strip_prefix('F')?.parse::<u32>() {
+            Ok(number @ 1..=12) => Some(Self::named(name, F1_CODE + number - 1)),
+            _ => None,
+        }
+    }
+
+    /// Whether the key only leaves or submits a field, and cannot change or select its text.
+    pub fn leaves_text_alone(&self) -> bool {
+        matches!(self.name.as_str(), "Enter" | "Tab" | "Escape")
     }
 
     pub fn uses_clipboard(&self) -> bool {
-        (self.modifiers & (CONTROL | META) != 0 && ["KeyC", "KeyX", "KeyV"].contains(&&*self.code))
-            || (self.modifiers & SHIFT != 0 && self.name == "Delete")
+        let is_shortcut = self.modifiers & (CONTROL | META) != 0
+            && matches!(self.code.as_str(), "KeyC" | "KeyX" | "KeyV");
+        let is_shift_delete = self.modifiers & SHIFT != 0 && self.name == "Delete";
+        is_shortcut || is_shift_delete
     }
 
+    /// The DevTools events that press the key and release it.
     pub fn events(&self) -> [Value; 2] {
-        let text = if self.modifiers & !SHIFT == 0 {
-            &*self.text
+        let types_text = self.modifiers & !SHIFT == 0 && !self.text.is_empty();
+        let press = if types_text {
+            self.event("keyDown", &self.text)
         } else {
-            ""
+            self.event("rawKeyDown", "")
         };
-        [(if text.is_empty() { "rawKeyDown" } else { "keyDown" }, text), ("keyUp", "")].map(|(kind, text)| {
-            json!({"type": kind, "key": self.name, "code": self.code, "windowsVirtualKeyCode": self.number, "text": text, "modifiers": self.modifiers})
+        [press, self.event("keyUp", "")]
+    }
+
+    fn event(&self, kind: &str, text: &str) -> Value {
+        json!({
+            "type": kind,
+            "key": self.name,
+            "code": self.code,
+            "windowsVirtualKeyCode": self.key_code,
+            "text": text,
+            "modifiers": self.modifiers,
         })
+    }
+}
+
+fn modifier_bit(name: &str) -> Option<u8> {
+    match name.to_ascii_lowercase().as_str() {
+        "alt" => Some(ALT),
+        "control" | "ctrl" | "controlormeta" => Some(CONTROL),
+        "meta" | "cmd" => Some(META),
+        "shift" => Some(SHIFT),
+        _ => None,
     }
 }
 
@@ -101,43 +154,22 @@ impl FromStr for Key {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (mut rest, mut modifiers) = (text, 0);
-        while let Some((first, after)) = rest.split_once('+')
-            && let Some((_, bit)) = MODIFIERS
-                .iter()
-                .find(|(name, _)| first.eq_ignore_ascii_case(name))
+        let mut name = text;
+        let mut modifiers = 0;
+        while let Some((first, rest)) = name.split_once('+')
+            && let Some(bit) = modifier_bit(first)
         {
-            (rest, modifiers) = (after, modifiers | bit);
+            modifiers |= bit;
+            name = rest;
         }
-        let is_named = |name: &str| {
-            [name, name.trim_start_matches("Arrow")]
-                .iter()
-                .any(|name| rest.eq_ignore_ascii_case(name))
-        };
-        let function = rest
-            .strip_prefix('F')
-            .and_then(|number| number.parse::<u32>().ok())
-            .filter(|number| (1..=12).contains(number));
-        let key = match (
-            rest.parse::<char>(),
-            NAMED.iter().find(|(name, _)| is_named(name)),
-            function,
-        ) {
-            (Ok(letter), ..) => Self::of(if modifiers == SHIFT {
-                letter.to_ascii_uppercase()
-            } else {
-                letter
-            }),
-            (_, Some(&(name, number)), _) => Self::named(name, number),
-            (.., Some(number)) => Self::named(rest, 111 + number),
-            _ if is_named("Space") => Self::of(' '),
-            _ => {
-                let names = NAMED.map(|(name, _)| name).join(", ");
-                return Err(Error::Invalid(format!(
-                    "{:?} is no key; give one letter, Space, F1 to F12 or one of {names}, after any of Control+, Shift+, Alt+ and Meta+",
-                    clip(text, 40)
-                )));
-            }
+
+        let Some(key) = Self::find(name, modifiers) else {
+            let names = NAMED_KEYS.map(|(name, _)| name).join(", ");
+            return Err(Error::Invalid(format!(
+                "{:?} is no key; give one letter, Space, F1 to F12 or one of {names}, after any \
+                 of Control+, Shift+, Alt+ and Meta+",
+                clip(text, 40)
+            )));
         };
         Ok(Self { modifiers, ..key })
     }
@@ -146,7 +178,7 @@ impl FromStr for Key {
 impl Tab {
     pub async fn press(&self, key: &Key) -> Result<()> {
         for event in key.events() {
-            self.call("Input.dispatchKeyEvent", event).await?;
+            self.execute("Input.dispatchKeyEvent", event).await?;
         }
         Ok(())
     }
@@ -156,33 +188,41 @@ impl Tab {
 mod tests {
     use super::*;
 
+    fn key(text: &str) -> Key {
+        text.parse().unwrap()
+    }
+
     #[test]
-    fn keys_are_read_in_any_case_and_the_clipboards_are_known() {
-        let key = |text: &str| text.parse::<Key>().unwrap();
-        assert_eq!(
-            key("ctrl+SHIFT+down"),
-            Key {
-                modifiers: CONTROL | SHIFT,
-                ..key("ArrowDown")
-            }
-        );
-        assert_eq!(
-            [
-                &key("Shift+a").events()[0]["text"],
-                &key("Control++").events()[0]["key"]
-            ],
-            ["A", "+"]
-        );
-        assert!(
-            ["Control+C", "Meta+v", "Shift+Delete"]
-                .iter()
-                .all(|text| key(text).uses_clipboard())
-        );
-        assert!(
-            !key("Control+a").uses_clipboard()
-                && ["", "Hyper+a", "F13", "Insert"]
-                    .iter()
-                    .all(|text| text.parse::<Key>().is_err())
-        );
+    fn names_are_read_in_any_case() {
+        let expected = Key {
+            modifiers: CONTROL | SHIFT,
+            ..key("ArrowDown")
+        };
+        assert_eq!(key("ctrl+SHIFT+down"), expected);
+    }
+
+    #[test]
+    fn shift_types_a_capital() {
+        assert_eq!(key("Shift+a").events()[0]["text"], "A");
+    }
+
+    #[test]
+    fn the_plus_key_may_follow_a_modifier() {
+        assert_eq!(key("Control++").events()[0]["key"], "+");
+    }
+
+    #[test]
+    fn the_clipboards_shortcuts_are_recognized() {
+        for text in ["Control+C", "Meta+v", "Shift+Delete"] {
+            assert!(key(text).uses_clipboard(), "{text}");
+        }
+        assert!(!key("Control+a").uses_clipboard());
+    }
+
+    #[test]
+    fn an_unknown_key_is_refused() {
+        for text in ["", "Hyper+a", "F13", "Insert"] {
+            assert!(text.parse::<Key>().is_err(), "{text}");
+        }
     }
 }

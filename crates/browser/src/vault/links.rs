@@ -1,269 +1,317 @@
-//! Links at which a user enters what the vault lacks. Each works once, and only its token's hash is stored.
-//! The store deletes a user's open links when one of their keys or devices is revoked.
+//! Links at which a user enters what the vault lacks: an item, or a one-time code.
+//!
+//! Each link works once, and only the hash of its token is stored. The store deletes a user's open
+//! links when one of their keys or devices is revoked.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use dormouse_api::vault::{ItemKind, VaultEntry, VaultItem, VaultRequest};
-use dormouse_base::{now, random};
+use dormouse_base::{clip, now, random};
 use dormouse_store::{Change, Whose};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use super::{Vault, item};
-use crate::{Client, Error, Result, clip, lock, site};
+use super::Vault;
+use super::item::normalize_field;
+use crate::client::Client;
+use crate::{Error, Result, site};
 
 const KIND: &str = dormouse_store::VAULT_LINK;
-const LIFE: Duration = Duration::from_secs(15 * 60);
-const MAX_OPEN: usize = 10;
+const LIFETIME: Duration = Duration::from_secs(15 * 60);
+const MAX_OPEN_LINKS: usize = 10;
+const MAX_REASON_BYTES: usize = 300;
 
-/// Who waits for a code, by link.
-pub type Codes = Mutex<HashMap<String, oneshot::Sender<String>>>;
-
-/// A stored format: add fields with defaults, and change none.
+/// An open link. A stored format: add fields with defaults, and change none.
 #[derive(Serialize, Deserialize)]
 struct Link {
     request: VaultRequest,
+    /// The id of the item that the link changes. A link for a new item has none.
     item: Option<String>,
+    /// The chat of the agent that has asked.
     chat: Option<String>,
     expires_at: i64,
 }
 
-/// What a link has been given, and the chat whose agent is to hear of it.
+/// An item that a user has entered at a link.
 pub struct Answered {
     pub item: VaultItem,
+    /// The chat whose agent is to be told.
     pub chat: Option<String>,
 }
 
-fn hash(token: &str) -> String {
-    blake3::hash(token.as_bytes()).to_hex().to_string()
-}
+/// The steps that wait for a one-time code, by the hash of their link's token.
+#[derive(Default)]
+pub struct CodeWaiters(Mutex<HashMap<String, oneshot::Sender<String>>>);
 
-fn gone() -> Error {
-    Error::Missing("this link has been used, or has expired; ask your agent for another".into())
+impl CodeWaiters {
+    fn add(&self, hash: String) -> oneshot::Receiver<String> {
+        let (sender, receiver) = oneshot::channel();
+        let mut waiters = self.0.lock();
+        waiters.retain(|_, waiter| !waiter.is_closed());
+        waiters.insert(hash, sender);
+        receiver
+    }
+
+    fn is_waiting(&self, hash: &str) -> bool {
+        self.0
+            .lock()
+            .get(hash)
+            .is_some_and(|waiter| !waiter.is_closed())
+    }
+
+    fn deliver(&self, hash: &str, code: String) -> Result<()> {
+        let waiter = self.0.lock().remove(hash).ok_or_else(link_gone)?;
+        waiter.send(code).map_err(|_| link_gone())
+    }
 }
 
 impl Vault {
-    async fn open_link(
-        &self,
-        client: &dyn Client,
-        request: VaultRequest,
-        item: Option<String>,
-    ) -> Result<String> {
-        let (token, _alone) = (
-            BASE64_URL_SAFE_NO_PAD.encode(random::<24>()),
-            self.writing.lock().await,
-        );
-        let all = self.store.privates::<Link>(client.whose(), KIND).await?;
-        let (open, expired): (Vec<_>, Vec<_>) =
-            all.iter().partition(|link| link.spec.expires_at > now());
-        if open.len() >= MAX_OPEN {
-            return Err(Error::TooMany(format!(
-                "the user has {MAX_OPEN} links that they have not answered"
-            )));
-        }
-        let chat = client.agent().and_then(|agent| agent.chat.clone());
-        let link = Link {
-            request,
-            item,
-            chat,
-            expires_at: now() + LIFE.as_secs().cast_signed() * 1000,
-        };
-        let mut changes: Vec<_> = expired
-            .iter()
-            .map(|link| Change::remove(KIND, &link.name))
-            .collect();
-        changes.push(Change::put(KIND, &hash(&token), &link)?);
-        Ok(self
-            .store
-            .change_privates(client.whose(), changes)
-            .await
-            .map(|()| token)?)
-    }
-
-    /// Makes a link for a new item, or for a change to `which`. Returns its place in the app, unless the caller is an
-    /// agent in a chat: then the user is sent it.
+    /// Makes a link for a new item, or for a change to the item that `key` names.
+    ///
+    /// If the caller is an agent in a chat, the user is sent the link and the agent never sees it.
+    /// Any other caller gets the link's path in the app.
     pub async fn request(
         &self,
         client: &dyn Client,
         kind: ItemKind,
         url: Option<&str>,
-        which: Option<&str>,
+        key: Option<&str>,
         reason: Option<&str>,
     ) -> Result<Option<String>> {
-        let old = futures_util::future::OptionFuture::from(
-            which.map(|which| self.find(client.whose(), which)),
-        )
-        .await
-        .transpose()?;
-        let (kind, origin) = match (&old, url) {
-            (Some(old), _) => (
-                old.spec.kind,
-                Some(old.spec.origins.join(", ")).filter(|all| !all.is_empty()),
-            ),
-            (None, Some(url)) if kind == ItemKind::Login => {
-                (kind, Some(site::origin(&site::web_url(url)?)))
-            }
-            (None, _) if matches!(kind, ItemKind::Card | ItemKind::Address) => (kind, None),
-            (None, _) => {
-                return Err(Error::Invalid(
-                    "give the URL of the page that asks for the login".into(),
-                ));
-            }
-        };
-        let text = format!(
-            "Enter your {}{}",
-            kind.name(),
-            origin
-                .as_ref()
-                .map(|origin| format!(" for {origin}"))
-                .unwrap_or_default()
-        );
-        let request = VaultRequest {
+        let mut request = VaultRequest {
             kind,
-            origin,
-            changes: old.as_ref().map(|old| old.spec.summary()),
+            origin: None,
+            changes: None,
             agent: client.agent().map(|agent| agent.name.clone()),
-            reason: reason.map(|reason| clip(reason, 300)),
+            reason: reason.map(|reason| clip(reason, MAX_REASON_BYTES)),
         };
-        let place = format!(
-            "vault/{}",
-            self.open_link(client, request, old.map(|old| old.name))
-                .await?
-        );
-        match client.agent().and_then(|agent| agent.chat.as_ref()) {
-            Some(_) => client.send_link(&text, &place).await.map(|()| None),
-            None => Ok(Some(place)),
+        let mut item_id = None;
+        if let Some(key) = key {
+            let old = self.find(client.whose(), key).await?;
+            request.kind = old.spec.kind;
+            request.changes = Some(old.spec.summary());
+            if !old.spec.origins.is_empty() {
+                request.origin = Some(old.spec.origins.join(", "));
+            }
+            item_id = Some(old.name);
+        } else {
+            request.origin = origin_of_new_item(kind, url)?;
         }
+
+        let text = match &request.origin {
+            Some(origin) => format!("Enter your {} for {origin}", request.kind.name()),
+            None => format!("Enter your {}", request.kind.name()),
+        };
+        let token = self.create_link(client, request, item_id).await?;
+        let path = app_path(&token);
+        let has_chat = client.agent().is_some_and(|agent| agent.chat.is_some());
+        if !has_chat {
+            return Ok(Some(path));
+        }
+        client.send_link(&text, &path).await?;
+        Ok(None)
     }
 
+    /// Sends the user a link for a one-time code, and waits for them to enter it.
     pub(crate) async fn code_from_user(&self, client: &dyn Client, origin: &str) -> Result<String> {
-        let agent = client.agent().map(|agent| agent.name.clone());
         let request = VaultRequest {
             kind: ItemKind::Code,
             origin: Some(origin.into()),
             changes: None,
-            agent,
+            agent: client.agent().map(|agent| agent.name.clone()),
             reason: None,
         };
-        let (token, (give, given)) = (
-            self.open_link(client, request, None).await?,
-            oneshot::channel(),
-        );
-        lock(&self.codes).retain(|_, waiting| !waiting.is_closed());
-        lock(&self.codes).insert(hash(&token), give);
-        if let Err(error) = client
-            .send_link(
-                &format!("Enter your code for {origin}"),
-                &format!("vault/{token}"),
-            )
-            .await
-        {
-            self.store
-                .change_privates(client.whose(), [Change::remove(KIND, &hash(&token))])
-                .await?;
+        let token = self.create_link(client, request, None).await?;
+        let code = self.code_waiters.add(hash_of(&token));
+
+        let text = format!("Enter your code for {origin}");
+        if let Err(error) = client.send_link(&text, &app_path(&token)).await {
+            self.delete_link(client.whose(), &hash_of(&token)).await?;
             return Err(error);
         }
-        let code = tokio::time::timeout(LIFE, given)
-            .await
-            .ok()
-            .and_then(Result::ok);
-        code.ok_or_else(|| Error::Conflict("the user has entered no code in 15 minutes".into()))
+        match tokio::time::timeout(LIFETIME, code).await {
+            Ok(Ok(code)) => Ok(code),
+            _ => Err(Error::Conflict(
+                "the user has entered no code in 15 minutes".into(),
+            )),
+        }
     }
 
-    async fn link(&self, name: &str) -> Result<(Whose, Link)> {
+    /// What a link asks for. Looking does not use the link up, so neither does a preview of it.
+    pub async fn link_request(&self, token: &str) -> Result<VaultRequest> {
+        let (_, link) = self.find_link(&hash_of(token)).await?;
+        Ok(link.request)
+    }
+
+    /// Takes what the user has entered at a link. Returns `None` if that was a one-time code.
+    ///
+    /// An entry that is refused leaves the link open.
+    pub async fn answer(&self, token: &str, entry: VaultEntry) -> Result<Option<Answered>> {
+        let hash = hash_of(token);
+        let _writing = self.write_lock.lock().await;
+        let (whose, link) = self.find_link(&hash).await?;
+        if link.request.kind == ItemKind::Code {
+            self.answer_with_code(&whose, &hash, &entry).await?;
+            return Ok(None);
+        }
+        let answered = self.answer_with_item(&whose, &hash, link, entry).await?;
+        Ok(Some(answered))
+    }
+
+    async fn answer_with_code(&self, whose: &Whose, hash: &str, entry: &VaultEntry) -> Result<()> {
+        let code = normalize_field("code", field_of(entry, "code"))?;
+        if code.is_empty() {
+            return Err(Error::Invalid("enter the code".into()));
+        }
+        self.delete_link(whose, hash).await?;
+        self.code_waiters.deliver(hash, code)
+    }
+
+    async fn answer_with_item(
+        &self,
+        whose: &Whose,
+        hash: &str,
+        link: Link,
+        mut entry: VaultEntry,
+    ) -> Result<Answered> {
+        let mut item_id = link.item;
+        entry.kind = Some(link.request.kind);
+        entry.urls = None;
+        if item_id.is_none()
+            && let Some(origin) = link.request.origin
+        {
+            // A login that the vault has already is changed, and not added a second time.
+            let username = field_of(&entry, "username").trim();
+            item_id = self.find_login(whose, &origin, username).await?;
+            if item_id.is_none() {
+                entry.urls = Some(vec![origin]);
+            }
+        }
+        // What the user leaves blank stays as it is.
+        entry.fields.retain(|_, value| !value.is_empty());
+        entry.name = entry.name.filter(|name| !name.is_empty());
+
+        let use_up_link = vec![Change::remove(KIND, hash)];
+        let item = self
+            .store_item(whose, item_id.as_deref(), entry, use_up_link)
+            .await?;
+        Ok(Answered {
+            item,
+            chat: link.chat,
+        })
+    }
+
+    /// Returns the id of the login for this origin and user name.
+    async fn find_login(
+        &self,
+        whose: &Whose,
+        origin: &str,
+        username: &str,
+    ) -> Result<Option<String>> {
+        let items = self.items(whose).await?;
+        let login = items
+            .into_iter()
+            .find(|item| item.spec.is_for(origin) && item.spec.summary() == username);
+        Ok(login.map(|login| login.name))
+    }
+
+    /// Stores a new link, deletes the user's expired ones, and returns the new link's token.
+    async fn create_link(
+        &self,
+        client: &dyn Client,
+        request: VaultRequest,
+        item: Option<String>,
+    ) -> Result<String> {
+        let whose = client.whose();
+        let _writing = self.write_lock.lock().await;
+
+        let mut changes = Vec::new();
+        let mut open_links = 0;
+        for row in self.store.privates::<Link>(whose, KIND).await? {
+            if row.spec.is_expired() {
+                changes.push(Change::remove(KIND, &row.name));
+            } else {
+                open_links += 1;
+            }
+        }
+        if open_links >= MAX_OPEN_LINKS {
+            return Err(Error::TooMany(format!(
+                "the user has {MAX_OPEN_LINKS} links that they have not answered"
+            )));
+        }
+
+        let token = BASE64_URL_SAFE_NO_PAD.encode(random::<24>());
+        let link = Link {
+            request,
+            item,
+            chat: client.agent().and_then(|agent| agent.chat.clone()),
+            expires_at: now() + LIFETIME.as_secs().cast_signed() * 1000,
+        };
+        changes.push(Change::put(KIND, &hash_of(&token), &link)?);
+        self.store.change_privates(whose, changes).await?;
+        Ok(token)
+    }
+
+    /// Finds a link that can still be answered, and its user.
+    async fn find_link(&self, hash: &str) -> Result<(Whose, Link)> {
         let whose = self
             .store
-            .holder_of_private(KIND, name)
+            .holder_of_private(KIND, hash)
             .await?
-            .ok_or_else(gone)?;
+            .ok_or_else(link_gone)?;
         let link = self
             .store
-            .private::<Link>(&whose, KIND, name)
+            .private::<Link>(&whose, KIND, hash)
             .await?
-            .filter(|link| link.expires_at > now());
-        let is_awaited = || {
-            lock(&self.codes)
-                .get(name)
-                .is_some_and(|waiting| !waiting.is_closed())
-        };
-        Ok((
-            whose,
-            link.filter(|link| link.request.kind != ItemKind::Code || is_awaited())
-                .ok_or_else(gone)?,
-        ))
-    }
-
-    /// Looking does not use it up, so neither does a preview.
-    pub async fn asked_by(&self, token: &str) -> Result<VaultRequest> {
-        Ok(self.link(&hash(token)).await?.1.request)
-    }
-
-    /// An entry that is refused leaves the link as it was. A code gives `None`.
-    pub async fn answer(&self, token: &str, entry: VaultEntry) -> Result<Option<Answered>> {
-        let (name, _alone) = (hash(token), self.writing.lock().await);
-        let (
-            (
-                whose,
-                Link {
-                    request,
-                    item,
-                    chat,
-                    ..
-                },
-            ),
-            used,
-        ) = (self.link(&name).await?, Change::remove(KIND, &name));
-        if request.kind == ItemKind::Code {
-            let code = item::checked("code", entry.fields.get("code").map_or("", String::as_str))
-                .map_err(Error::Invalid)?;
-            if code.is_empty() {
-                return Err(Error::Invalid("enter the code".into()));
-            }
-            self.store.change_privates(&whose, [used]).await?;
-            return lock(&self.codes)
-                .remove(&name)
-                .and_then(|waiting| waiting.send(code).ok())
-                .map(|()| None)
-                .ok_or_else(gone);
+            .ok_or_else(link_gone)?;
+        let is_abandoned =
+            link.request.kind == ItemKind::Code && !self.code_waiters.is_waiting(hash);
+        if link.is_expired() || is_abandoned {
+            return Err(link_gone());
         }
-        let is_same = |old: &dormouse_store::Named<item::Item>| {
-            let user = entry.fields.get("username").map_or("", |user| user.trim());
-            request
-                .origin
-                .as_ref()
-                .is_some_and(|origin| old.spec.is_for(origin))
-                && old.spec.summary() == user
-        };
-        let item = item.or(self
-            .items(&whose)
-            .await?
-            .into_iter()
-            .find(is_same)
-            .map(|old| old.name));
-        let urls = request
-            .origin
-            .filter(|_| item.is_none())
-            .map(|origin| vec![origin]);
-        let fields = entry
-            .fields
-            .into_iter()
-            .filter(|(_, value)| !value.is_empty())
-            .collect();
-        let entry = VaultEntry {
-            kind: Some(request.kind),
-            name: entry.name.filter(|name| !name.is_empty()),
-            urls,
-            fields,
-        };
-        Ok(Some(Answered {
-            item: self
-                .store_item(&whose, item.as_deref(), entry, Some(used))
-                .await?,
-            chat,
-        }))
+        Ok((whose, link))
     }
+
+    async fn delete_link(&self, whose: &Whose, hash: &str) -> Result<()> {
+        let change = Change::remove(KIND, hash);
+        self.store.change_privates(whose, [change]).await?;
+        Ok(())
+    }
+}
+
+impl Link {
+    fn is_expired(&self) -> bool {
+        self.expires_at <= now()
+    }
+}
+
+/// The origin that a new login is for. Cards and addresses have none.
+fn origin_of_new_item(kind: ItemKind, url: Option<&str>) -> Result<Option<String>> {
+    match (kind, url) {
+        (ItemKind::Login, Some(url)) => Ok(Some(site::origin(&site::web_url(url)?))),
+        (ItemKind::Card | ItemKind::Address, _) => Ok(None),
+        _ => Err(Error::Invalid(
+            "give the URL of the page that asks for the login".into(),
+        )),
+    }
+}
+
+fn field_of<'a>(entry: &'a VaultEntry, field: &str) -> &'a str {
+    entry.fields.get(field).map_or("", String::as_str)
+}
+
+fn app_path(token: &str) -> String {
+    format!("vault/{token}")
+}
+
+fn hash_of(token: &str) -> String {
+    blake3::hash(token.as_bytes()).to_hex().to_string()
+}
+
+fn link_gone() -> Error {
+    Error::Missing("this link has been used, or has expired; ask your agent for another".into())
 }

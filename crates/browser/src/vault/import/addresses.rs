@@ -1,4 +1,6 @@
-//! The origins in a row's URL cells. Bitwarden and Proton Pass join several with commas, and NordPass writes JSON.
+//! Finds the origins in a row's URL cells.
+//!
+//! Bitwarden and Proton Pass join several URLs with commas, and NordPass writes a JSON array.
 
 use crate::site;
 use crate::vault::item::MAX_ORIGINS;
@@ -6,22 +8,27 @@ use crate::vault::item::MAX_ORIGINS;
 #[derive(Default)]
 pub struct Addresses {
     pub origins: Vec<String>,
-    /// How many are no web addresses, such as those of apps.
+    /// How many URLs are not web addresses, such as those of apps.
     pub unusable: usize,
-    /// How many came after the most that a login may have.
+    /// How many URLs came after the most that a login may have.
     pub surplus: usize,
 }
 
-/// With no scheme, only a host with a dot in it is taken for an address. A pattern is none.
+/// The origin of a web address. A pattern has none, and neither has a bare word with no dot in it.
 pub fn origin(address: &str) -> Option<String> {
     let url = site::web_url(address).ok()?;
-    let host = site::host(&url);
-    let is_address = address.contains("://")
-        || address
-            .split('/')
-            .next()
-            .is_some_and(|start| start.contains('.'));
-    (is_address && !host.contains('*')).then(|| site::origin(&url))
+    let before_path = address.split('/').next().unwrap_or_default();
+    let is_address = address.contains("://") || before_path.contains('.');
+    let is_pattern = site::host(&url).contains('*');
+    if !is_address || is_pattern {
+        return None;
+    }
+    Some(site::origin(&url))
+}
+
+/// Whether a piece of a path could also be an address of its own.
+fn may_be_address(part: &str) -> bool {
+    !part.contains('=') && part.contains(char::is_alphabetic) && origin(part).is_some()
 }
 
 fn starts_with_scheme(text: &str) -> bool {
@@ -43,18 +50,16 @@ impl Addresses {
         }
     }
 
-    /// A comma or a semicolon parts two addresses, unless it belongs to the path of the first.
+    /// Adds the addresses in a list. A comma or a semicolon separates two of them, unless it
+    /// belongs to the path of the first.
     fn add_list(&mut self, list: &str) {
         let mut is_in_path = false;
         for part in list.split([',', ';']).filter(|part| !part.is_empty()) {
             if !is_in_path || starts_with_scheme(part) {
                 self.add(part);
                 is_in_path = has_path(part);
-            } else if !part.contains('=')
-                && part.contains(char::is_alphabetic)
-                && origin(part).is_some()
-            {
-                // It may be another address or the rest of the path, and a password must not go to a guess.
+            } else if may_be_address(part) {
+                // A password must not go to a guess, so this is only reported.
                 self.unusable += 1;
             }
         }

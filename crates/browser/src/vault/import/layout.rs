@@ -1,18 +1,20 @@
 //! How each password manager lays out its export, and so what each cell of a row means.
 //!
-//! Most write a header. Keeper writes fixed columns with no header, and Enpass writes each field's label before it.
+//! Most write a header. Keeper writes fixed columns with no header, and Enpass writes each field's
+//! label before its value.
+
+use dormouse_base::clip;
 
 use super::addresses;
 use super::table::{self, Dialect, Row};
-use crate::clip;
 
-/// The layout is told from this many rows, since a spreadsheet may have a title above its header.
+/// How many rows the layout is detected from. A spreadsheet may have a title above its header.
 pub const SAMPLE_ROWS: usize = 50;
 const DELIMITERS: [u8; 4] = *b",;\t|";
 const MAX_CELLS: usize = 500;
-const MAX_LABEL: usize = 60;
+const MAX_LABEL_BYTES: usize = 60;
 
-/// Pairs of a custom field's label and value follow these.
+/// Keeper's fixed columns. Pairs of a custom field's label and value follow them.
 const KEEPER_COLUMNS: [(&str, Role); 7] = [
     ("Folder", Role::Folder),
     ("Title", Role::Name),
@@ -24,12 +26,22 @@ const KEEPER_COLUMNS: [(&str, Role); 7] = [
 ];
 const KEEPER_URL: usize = 4;
 
+/// Why a row's cells cannot be told apart.
+#[derive(Debug, thiserror::Error)]
+pub enum RowError {
+    #[error("it has {found} cells, and the header has {expected}; a quote may be missing")]
+    WrongLength { found: usize, expected: usize },
+    #[error("it has over {} cells", MAX_CELLS)]
+    TooManyCells,
+}
+
+/// What a cell means.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Name,
     Url,
     Username,
-    /// It stands in for a missing user name.
+    /// An email address, which stands in for a missing user name.
     Email,
     Password,
     Totp,
@@ -44,7 +56,7 @@ pub enum Role {
     Other,
 }
 
-/// A label in small letters, with nothing between its words.
+/// Puts a label in lower case, with nothing between its words.
 pub fn normalized(label: &str) -> String {
     label
         .to_lowercase()
@@ -77,7 +89,7 @@ impl Role {
         }
     }
 
-    /// The role of a field whose label the user may have chosen. Only the `allowed` roles are recognized.
+    /// The role of a field whose label the user may have chosen, if it is among the `allowed`.
     fn of_field(label: &str, allowed: &[Self]) -> Self {
         let role = Self::of(label);
         if allowed.contains(&role) {
@@ -90,14 +102,14 @@ impl Role {
 
 /// A cell that is not empty.
 pub struct Cell<'a> {
-    /// What the report calls its column.
+    /// What the report calls the cell's column.
     pub column: String,
     pub role: Role,
     pub value: &'a str,
 }
 
 /// Adds the cell unless it is blank. A password's spaces count.
-fn push<'a>(cells: &mut Vec<Cell<'a>>, label: &str, index: usize, role: Role, value: &'a str) {
+fn push_cell<'a>(cells: &mut Vec<Cell<'a>>, label: &str, index: usize, role: Role, value: &'a str) {
     let value = if role == Role::Password {
         value
     } else {
@@ -109,7 +121,7 @@ fn push<'a>(cells: &mut Vec<Cell<'a>>, label: &str, index: usize, role: Role, va
     let label = label.replace(char::is_control, " ");
     let column = match label.trim_matches([' ', '"', '*']) {
         "" => format!("column {}", index + 1),
-        label => clip(label, MAX_LABEL),
+        label => clip(label, MAX_LABEL_BYTES),
     };
     cells.push(Cell {
         column,
@@ -145,40 +157,36 @@ impl Header {
     }
 
     fn is_repeated_by(&self, row: &Row) -> bool {
-        let is_same =
-            |(index, label): (usize, &String)| normalized(label) == normalized(row.cell(index));
-        self.labels.iter().enumerate().all(is_same) && !row.has_data_from(self.labels.len())
+        let mut labels = self.labels.iter().enumerate();
+        let has_same_labels =
+            labels.all(|(index, label)| normalized(label) == normalized(row.cell(index)));
+        has_same_labels && !row.has_data_from(self.labels.len())
     }
 
-    fn cells<'a>(&self, row: &'a Row) -> Result<Vec<Cell<'a>>, String> {
-        let form_fields = self.roles.iter().position(|role| *role == Role::FormFields);
-        let is_too_long = form_fields.is_none() && row.has_data_from(self.labels.len());
+    fn cells<'a>(&self, row: &'a Row) -> Result<Vec<Cell<'a>>, RowError> {
+        let form_fields_start = self.roles.iter().position(|role| *role == Role::FormFields);
+        let is_roboform = form_fields_start.is_some();
+        let is_too_long = !is_roboform && row.has_data_from(self.labels.len());
         if is_too_long || row.cells.len() < self.min_cells {
-            let (found, expected) = (row.cells.len(), self.labels.len());
-            return Err(format!(
-                "it has {found} cells, and the header has {expected}; a quote may be missing"
-            ));
+            return Err(RowError::WrongLength {
+                found: row.cells.len(),
+                expected: self.labels.len(),
+            });
         }
+
         let mut cells = Vec::new();
-        for (index, value) in row.cells.iter().enumerate() {
-            if let Some(first) = form_fields.filter(|first| index >= *first) {
+        for (index, mut value) in row.cells.iter().enumerate() {
+            if let Some(start) = form_fields_start
+                && index >= start
+            {
                 let (role, value) = form_field(value);
-                push(&mut cells, &self.labels[first], index, role, value);
+                push_cell(&mut cells, &self.labels[start], index, role, value);
             } else if let Some(label) = self.labels.get(index) {
                 let role = self.roles[index];
-                let is_escaped =
-                    form_fields.is_some() && matches!(role, Role::Username | Role::Password);
-                push(
-                    &mut cells,
-                    label,
-                    index,
-                    role,
-                    if is_escaped {
-                        roboform_unescaped(value)
-                    } else {
-                        value
-                    },
-                );
+                if is_roboform && matches!(role, Role::Username | Role::Password) {
+                    value = roboform_unescaped(value);
+                }
+                push_cell(&mut cells, label, index, role, value);
             }
         }
         Ok(cells)
@@ -187,13 +195,14 @@ impl Header {
 
 /// RoboForm puts an apostrophe before a value that starts with `@` or with an apostrophe.
 fn roboform_unescaped(value: &str) -> &str {
-    value
-        .strip_prefix('\'')
-        .filter(|rest| rest.starts_with(['@', '\'']))
-        .unwrap_or(value)
+    match value.strip_prefix('\'') {
+        Some(rest) if rest.starts_with(['@', '\'']) => rest,
+        _ => value,
+    }
 }
 
-/// RoboForm writes its own fields as `Password$,,,pwd,VALUE`, or in older versions as `Password$:pwd:VALUE`.
+/// Reads one of RoboForm's saved form fields: `Password$,,,pwd,VALUE`, or in its older versions
+/// `Password$:pwd:VALUE`.
 fn form_field(cell: &str) -> (Role, &str) {
     let Some((label, rest)) = cell.split_once('$') else {
         return (Role::Other, cell);
@@ -210,7 +219,8 @@ fn form_field(cell: &str) -> (Role, &str) {
     }
 }
 
-/// Adds the pairs of a label and a value that start at `first`. A last cell with no partner is named `unpaired`.
+/// Adds the pairs of a label and a value that start at `first`. A last cell with no partner is
+/// reported under the name `unpaired`.
 fn push_pairs<'a>(
     cells: &mut Vec<Cell<'a>>,
     row: &'a Row,
@@ -221,19 +231,19 @@ fn push_pairs<'a>(
     for index in (first..row.cells.len()).step_by(2) {
         let (label, value) = (row.cell(index), row.cell(index + 1));
         let role = Role::of_field(label, roles);
-        // A spreadsheet fills short rows with empty cells, so the last cell may seem to have a partner.
+        // A spreadsheet pads short rows, so the last cell may seem to have an empty partner.
         if role == Role::Other && value.trim().is_empty() && !row.has_data_from(index + 1) {
-            push(cells, unpaired, index, Role::Other, label);
+            push_cell(cells, unpaired, index, Role::Other, label);
             return;
         }
-        push(cells, label, index + 1, role, value);
+        push_cell(cells, label, index + 1, role, value);
     }
 }
 
 fn keeper_cells(row: &Row) -> Vec<Cell<'_>> {
     let mut cells = Vec::new();
     for (index, (label, role)) in KEEPER_COLUMNS.into_iter().enumerate() {
-        push(&mut cells, label, index, role, row.cell(index));
+        push_cell(&mut cells, label, index, role, row.cell(index));
     }
     push_pairs(
         &mut cells,
@@ -247,7 +257,7 @@ fn keeper_cells(row: &Row) -> Vec<Cell<'_>> {
 
 fn enpass_cells(row: &Row) -> Vec<Cell<'_>> {
     let mut cells = Vec::new();
-    push(&mut cells, "Title", 0, Role::Name, row.cell(0));
+    push_cell(&mut cells, "Title", 0, Role::Name, row.cell(0));
     push_pairs(
         &mut cells,
         row,
@@ -276,7 +286,8 @@ fn is_enpass_login(row: &Row) -> bool {
     has_password && has_address
 }
 
-/// A header in words that are not known must not pass for a row of Keeper's, so the first row has to fit too.
+/// Whether the rows are Keeper's. The first row has to fit too, so that a header in unknown words
+/// does not pass for a login.
 fn is_keeper(sample: &[Row]) -> bool {
     let has_address = |row: &Row| addresses::origin(row.cell(KEEPER_URL)).is_some();
     let first_fits = sample
@@ -302,27 +313,30 @@ impl Layout {
         }
     }
 
-    /// Only the header can tell a space after each separator from one that starts a password.
+    /// Whether a space follows each separator. Only the header can tell such a space from one that
+    /// starts a password.
     pub fn is_padded(&self) -> bool {
-        self.header().is_some_and(|header| {
-            header
-                .labels
-                .iter()
-                .skip(1)
-                .all(|label| label.starts_with(' '))
-        })
+        let Some(header) = self.header() else {
+            return false;
+        };
+        header
+            .labels
+            .iter()
+            .skip(1)
+            .all(|label| label.starts_with(' '))
     }
 
     pub fn is_keepass(&self) -> bool {
-        self.header().is_some_and(|header| {
-            header
-                .labels
-                .iter()
-                .any(|label| label.trim() == "Login Name")
-        })
+        let Some(header) = self.header() else {
+            return false;
+        };
+        header
+            .labels
+            .iter()
+            .any(|label| label.trim() == "Login Name")
     }
 
-    /// Files that were joined have their header more than once.
+    /// Whether the row is the header, which files that were joined have more than once.
     pub fn is_header(&self, row: &Row) -> bool {
         match self {
             Self::Columns(header) => row.line == header.line || header.is_repeated_by(row),
@@ -335,10 +349,10 @@ impl Layout {
         self.header().is_some_and(|header| row.line < header.line)
     }
 
-    /// The error says why the row's cells cannot be told apart.
-    pub fn cells<'a>(&self, row: &'a Row) -> Result<Vec<Cell<'a>>, String> {
+    /// The row's cells that are not blank, each with its role.
+    pub fn cells<'a>(&self, row: &'a Row) -> Result<Vec<Cell<'a>>, RowError> {
         if row.has_data_from(MAX_CELLS) {
-            return Err(format!("it has over {MAX_CELLS} cells"));
+            return Err(RowError::TooManyCells);
         }
         match self {
             Self::Columns(header) => header.cells(row),
@@ -353,42 +367,54 @@ pub struct Format {
     pub layout: Layout,
 }
 
-pub fn detect(text: &str) -> Option<Format> {
-    let mut samples: Vec<(u8, Vec<Row>)> = Vec::new();
-    for delimiter in DELIMITERS {
-        let rows = table::rows(
-            text,
-            Dialect {
-                delimiter,
-                escape: None,
-            },
-        );
-        samples.push((delimiter, rows.take(SAMPLE_ROWS).collect()));
+/// The first rows of a file, as they read with one delimiter.
+struct Sample {
+    delimiter: u8,
+    rows: Vec<Row>,
+}
+
+impl Sample {
+    fn read(text: &str, delimiter: u8) -> Self {
+        let dialect = Dialect {
+            delimiter,
+            escape: None,
+        };
+        let rows = table::rows(text, dialect).take(SAMPLE_ROWS).collect();
+        Self { delimiter, rows }
     }
 
+    fn with_layout(&self, layout: Layout) -> Format {
+        Format {
+            delimiter: self.delimiter,
+            layout,
+        }
+    }
+}
+
+/// Works out a file's delimiter and layout from its first rows.
+pub fn detect(text: &str) -> Option<Format> {
+    let samples = DELIMITERS.map(|delimiter| Sample::read(text, delimiter));
+
     // Enpass comes first, since the labels in one of its rows would pass for a header.
-    if let Some((delimiter, _)) = samples
+    let enpass = samples
         .iter()
-        .find(|(_, sample)| sample.iter().any(is_enpass_login))
-    {
-        return Some(Format {
-            delimiter: *delimiter,
-            layout: Layout::Enpass,
-        });
+        .find(|sample| sample.rows.iter().any(is_enpass_login));
+    if let Some(sample) = enpass {
+        return Some(sample.with_layout(Layout::Enpass));
     }
-    // Under the wrong separator, a line of a note may pass for a header. The real one is above it.
-    let headers = samples.iter().filter_map(|(delimiter, sample)| {
-        Some((*delimiter, sample.iter().find_map(Header::read)?))
-    });
-    if let Some((delimiter, header)) = headers.min_by_key(|(_, header)| header.line) {
-        return Some(Format {
-            delimiter,
-            layout: Layout::Columns(header),
-        });
+
+    // Under the wrong delimiter, a line of a note may pass for a header. The real one is above it.
+    let mut headers = Vec::new();
+    for sample in &samples {
+        if let Some(header) = sample.rows.iter().find_map(Header::read) {
+            headers.push((sample, header));
+        }
     }
-    let (delimiter, _) = samples.iter().find(|(_, sample)| is_keeper(sample))?;
-    Some(Format {
-        delimiter: *delimiter,
-        layout: Layout::Keeper,
-    })
+    let topmost = headers.into_iter().min_by_key(|(_, header)| header.line);
+    if let Some((sample, header)) = topmost {
+        return Some(sample.with_layout(Layout::Columns(header)));
+    }
+
+    let keeper = samples.iter().find(|sample| is_keeper(&sample.rows))?;
+    Some(keeper.with_layout(Layout::Keeper))
 }

@@ -1,9 +1,10 @@
 //! Reads the CSV that a password manager exports, and works out what it adds to a vault. No I/O.
 //!
-//! Invariant: every cell that holds data is stored, or its row or its column is named in the report. No message quotes
-//! a cell's value, since any cell may be a password.
+//! Invariant: every cell that holds data is stored, or its row or its column is named in the
+//! report. No message quotes a cell's value, since any cell may be a password.
 
 mod addresses;
+mod error;
 mod layout;
 mod login;
 mod merge;
@@ -15,52 +16,92 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use dormouse_api::vault::UnusedColumn;
 
-use self::layout::{Format, SAMPLE_ROWS};
-use self::login::Doubts;
-pub use self::merge::merge;
-use self::table::Dialect;
+use self::error::ImportError;
+pub use self::error::MAX_ROWS;
+use self::layout::{Format, Layout, SAMPLE_ROWS};
+use self::login::Guesses;
+pub use self::merge::{OnConflict, merge};
+use self::table::{Dialect, Row};
 use super::item::Item;
 
-pub const MAX_ROWS: usize = 10_000;
-/// Custom fields are named by their labels, of which a file can have any number. Further ones share one name.
+/// Custom fields are named by their labels, of which a file can have any number. The columns past
+/// this limit are reported under one name.
 const MAX_NAMED_COLUMNS: usize = 1000;
 const FURTHER_COLUMNS: &str = "further custom fields";
 const ABOVE_HEADER: &str = "text above the header";
 
-/// Why no row of a file can be trusted.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum ImportError {
-    #[error(
-        "it is not text in a known encoding; export or save it as CSV in UTF-8, or unpack it first if it is a ZIP archive"
-    )]
-    NotText,
-    #[error(
-        "its first row must name a URL column and a password column, as in `name,url,username,password`; export the \
-         logins as CSV, not as JSON or XML"
-    )]
-    UnknownLayout,
-    #[error("row {0} opens a quote that is never closed; close it, or export the file again")]
-    UnclosedQuote(usize),
-    #[error(
-        "it has over {} rows, which is more than a vault holds; remove some",
-        MAX_ROWS
-    )]
-    TooManyRows,
-}
-
 /// What a file holds. A row's number is the line on which it starts.
 #[derive(Default)]
 pub struct Export {
+    /// Each login, after the number of its row.
     logins: Vec<(usize, Item)>,
-    /// By row, why it is left out in whole or in part.
+    /// For each row that is left out in whole or in part, the reasons.
     problems: BTreeMap<usize, Vec<String>>,
-    /// By column, the rows in which it holds data that is not stored.
+    /// For each column, the rows in which it holds data that is not stored.
     unused: BTreeMap<String, BTreeSet<usize>>,
 }
 
+pub fn read(bytes: &[u8]) -> Result<Export, ImportError> {
+    let decoded = dormouse_base::text::decode(bytes).map_err(|_| ImportError::NotText)?;
+    let guessed_encoding = decoded.guessed_encoding();
+    let mut text = decoded.text;
+
+    let Format { delimiter, layout } = layout::detect(&text).ok_or(ImportError::UnknownLayout)?;
+    if layout.is_padded() {
+        text = table::remove_padding(&text, delimiter);
+    }
+    let has_escapes = layout.is_keepass() && table::has_keepass_escapes(&text);
+    let dialect = Dialect {
+        delimiter,
+        escape: has_escapes.then_some(b'\\'),
+    };
+    let guesses = Guesses {
+        encoding: guessed_encoding,
+        lacks_keepass_escapes: layout.is_keepass() && !has_escapes,
+    };
+
+    let mut export = Export::default();
+    let mut data_rows = 0;
+    for row in table::all_rows(&text, dialect, MAX_ROWS + SAMPLE_ROWS)? {
+        if layout.is_header(&row) {
+            continue;
+        }
+        if layout.is_above_header(&row) {
+            export.add_unused(row.line, ABOVE_HEADER);
+            continue;
+        }
+        data_rows += 1;
+        if data_rows > MAX_ROWS {
+            return Err(ImportError::TooManyRows);
+        }
+        export.add_row(&row, &layout, guesses);
+    }
+    Ok(export)
+}
+
 impl Export {
-    fn add_problem(&mut self, row: usize, cause: String) {
-        self.problems.entry(row).or_default().push(cause);
+    fn add_row(&mut self, row: &Row, layout: &Layout, guesses: Guesses) {
+        let cells = match layout.cells(row) {
+            Ok(cells) => cells,
+            Err(error) => {
+                self.add_problem(row.line, error.to_string());
+                return;
+            }
+        };
+        let parsed = login::parse(&cells, guesses);
+        for problem in parsed.problems {
+            self.add_problem(row.line, problem);
+        }
+        for column in parsed.unused_columns {
+            self.add_unused(row.line, &column);
+        }
+        if let Some(login) = parsed.login {
+            self.logins.push((row.line, login));
+        }
+    }
+
+    fn add_problem(&mut self, row: usize, problem: String) {
+        self.problems.entry(row).or_default().push(problem);
     }
 
     fn add_unused(&mut self, row: usize, column: &str) {
@@ -70,65 +111,14 @@ impl Export {
     }
 
     fn unused_columns(&self) -> Vec<UnusedColumn> {
-        let describe = |(name, rows): (&String, &BTreeSet<usize>)| UnusedColumn {
-            name: name.clone(),
-            rows: rows.len(),
-            first_row: rows.first().copied().unwrap_or_default(),
-        };
-        self.unused.iter().map(describe).collect()
+        let mut columns = Vec::new();
+        for (name, rows) in &self.unused {
+            columns.push(UnusedColumn {
+                name: name.clone(),
+                rows: rows.len(),
+                first_row: rows.first().copied().unwrap_or_default(),
+            });
+        }
+        columns
     }
-}
-
-pub fn read(bytes: &[u8]) -> Result<Export, ImportError> {
-    let decoded = table::decode(bytes)?;
-    let Format { delimiter, layout } =
-        layout::detect(&decoded.text).ok_or(ImportError::UnknownLayout)?;
-    let text = if layout.is_padded() {
-        table::unpadded(&decoded.text, delimiter)
-    } else {
-        decoded.text
-    };
-    let has_escapes = layout.is_keepass() && table::has_keepass_escapes(&text);
-    let dialect = Dialect {
-        delimiter,
-        escape: has_escapes.then_some(b'\\'),
-    };
-    let doubts = Doubts {
-        encoding: decoded.is_guessed,
-        backslashes: layout.is_keepass() && !has_escapes,
-    };
-
-    let mut export = Export::default();
-    let mut count = 0;
-    for row in table::all_rows(&text, dialect, MAX_ROWS + SAMPLE_ROWS)? {
-        if layout.is_header(&row) {
-            continue;
-        }
-        if layout.is_above_header(&row) {
-            export.add_unused(row.line, ABOVE_HEADER);
-            continue;
-        }
-        count += 1;
-        if count > MAX_ROWS {
-            return Err(ImportError::TooManyRows);
-        }
-        let cells = match layout.cells(&row) {
-            Ok(cells) => cells,
-            Err(cause) => {
-                export.add_problem(row.line, cause);
-                continue;
-            }
-        };
-        let reading = login::read(&cells, doubts);
-        for cause in reading.causes {
-            export.add_problem(row.line, cause);
-        }
-        for column in reading.unused {
-            export.add_unused(row.line, &column);
-        }
-        if let Some(login) = reading.login {
-            export.logins.push((row.line, login));
-        }
-    }
-    Ok(export)
 }

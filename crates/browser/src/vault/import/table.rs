@@ -1,19 +1,12 @@
-//! Turns a file's bytes into rows of cells. It knows nothing of what the cells mean.
+//! Turns a file's text into rows of cells. It knows nothing of what the cells mean.
 
 use csv::{ReaderBuilder, StringRecord};
-use encoding_rs::{UTF_8, WINDOWS_1252};
 
-use super::ImportError;
+use super::error::ImportError;
 
-/// The CSV reader accepts a quote that is never closed. This row is put after the file, where such a quote swallows it.
+/// The CSV reader accepts a quote that is never closed. To detect one, this row is put after the
+/// file, where such a quote swallows it.
 const END_MARK: &str = "\u{1}end";
-
-pub struct Decoded {
-    /// Its lines end with `\n`.
-    pub text: String,
-    /// Whether the file was not Unicode, so that letters outside ASCII may have been misread.
-    pub is_guessed: bool,
-}
 
 #[derive(Clone, Copy)]
 pub struct Dialect {
@@ -22,17 +15,18 @@ pub struct Dialect {
 }
 
 pub struct Row {
-    /// The line on which it starts.
+    /// The line on which the row starts.
     pub line: usize,
     pub cells: StringRecord,
 }
 
 impl Row {
-    /// Empty if the row is too short.
+    /// The cell at `index`, which is empty if the row is too short.
     pub fn cell(&self, index: usize) -> &str {
         self.cells.get(index).unwrap_or_default()
     }
 
+    /// Whether any cell at `index` or after it is not blank.
     pub fn has_data_from(&self, index: usize) -> bool {
         self.cells
             .iter()
@@ -41,25 +35,8 @@ impl Row {
     }
 }
 
-pub fn decode(bytes: &[u8]) -> Result<Decoded, ImportError> {
-    // Excel's plain CSV is in the system's code page. A byte order mark overrides either choice.
-    let usual = if str::from_utf8(bytes).is_ok() {
-        UTF_8
-    } else {
-        WINDOWS_1252
-    };
-    let (text, encoding, is_malformed) = usual.decode(bytes);
-    if is_malformed || text.contains('\0') {
-        return Err(ImportError::NotText);
-    }
-    Ok(Decoded {
-        text: text.replace("\r\n", "\n").replace('\r', "\n"),
-        is_guessed: encoding == WINDOWS_1252,
-    })
-}
-
 /// Removes the space that follows each separator, outside quotes.
-pub fn unpadded(text: &str, delimiter: u8) -> String {
+pub fn remove_padding(text: &str, delimiter: u8) -> String {
     let bare = char::from(delimiter).to_string();
     let padded = format!("{bare} ");
     let mut parts = Vec::new();
@@ -74,14 +51,16 @@ pub fn unpadded(text: &str, delimiter: u8) -> String {
     parts.join("\"")
 }
 
-/// KeePass quotes every cell, and writes `\"` for a quote and `\\` for a backslash. Other programs borrow its header
-/// without the escapes, so any other backslash shows that the file has none.
+/// Whether the file uses KeePass's escapes: `\"` for a quote and `\\` for a backslash.
+///
+/// KeePass quotes every cell. Other programs borrow its header without the escapes, so any other
+/// backslash shows that the file has none.
 pub fn has_keepass_escapes(text: &str) -> bool {
     let has_bare_backslash = text.replace(r"\\", "").replace("\\\"", "").contains('\\');
     text.contains(r#""Account","Login Name""#) && !has_bare_backslash
 }
 
-/// Leaves out blank rows, and the `sep=;` line with which a file tells Excel its separator.
+/// Reads the rows, except blank ones and the `sep=;` line that tells Excel the separator.
 pub fn rows(text: &str, dialect: Dialect) -> impl Iterator<Item = Row> {
     let reader = ReaderBuilder::new()
         .has_headers(false)
@@ -106,7 +85,8 @@ fn is_separator_hint(row: &Row) -> bool {
     row.line == 1 && is_hint && !row.has_data_from(1)
 }
 
-/// The reader places a record before the empty lines that lead up to it.
+/// The line on which a record starts. The reader's own position is before the empty lines that
+/// lead up to the record.
 fn first_line(text: &str, record: &StringRecord) -> usize {
     let Some(position) = record.position() else {
         return 0;
@@ -117,6 +97,7 @@ fn first_line(text: &str, record: &StringRecord) -> usize {
     line + rest.iter().take_while(|&&byte| byte == b'\n').count()
 }
 
+/// Reads all rows, and fails if there are over `limit` or if a quote is never closed.
 pub fn all_rows(text: &str, dialect: Dialect, limit: usize) -> Result<Vec<Row>, ImportError> {
     let marked = format!("{text}\n{END_MARK}");
     let mut all: Vec<Row> = rows(&marked, dialect).take(limit + 2).collect();
