@@ -14,7 +14,7 @@ mod folder;
 mod harnesses;
 mod interpreter;
 pub mod model;
-mod names;
+mod library;
 mod packages;
 mod skills;
 
@@ -29,7 +29,7 @@ use tokio::sync::RwLock;
 pub use builds::{Build, Builds};
 pub use dormouse_oci::Limits;
 pub use harnesses::{HARNESS_MOUNT, HarnessSpec, ModelApi, installable, model_api};
-pub use names::{DEFAULT_TAG, Version, split_tag};
+pub use library::names::{DEFAULT_TAG, Version, split_tag};
 pub use skills::{MAX_SKILL, SKILLS_MOUNT, Skill, Skills};
 
 pub const BASE: &str = "base";

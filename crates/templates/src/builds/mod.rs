@@ -21,7 +21,7 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::build::{self, Log, Work};
-use crate::names::{row_name, split_tag, uuid};
+use crate::library::names::{row_name, split_tag, uuid};
 use crate::{Error, Library, TemplateSpec};
 
 /// For each user. Others wait their turn.

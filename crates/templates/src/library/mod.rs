@@ -1,0 +1,3 @@
+//! Keeps disks under names.
+
+pub(crate) mod names;
