@@ -2,17 +2,21 @@
 
 use dormouse_sandbox::{Image, Ready, Service};
 
-use crate::debian::{BASE, PACKAGES, Recipe};
+use crate::debian::{BASE, BASE_PACKAGES, Recipe};
 
-/// Of the template, and of its service.
+/// The name of the template, and of its service.
 pub const NAME: &str = "desktop";
-/// On the guest's loopback. E2B's SDK runs a server of its own on the usual one.
+/// The VNC server's port on the guest's loopback. E2B's SDK runs a server of its own on VNC's
+/// usual port.
 pub const VNC_PORT: u16 = 5999;
 
 pub(crate) const RECIPE: Recipe = Recipe {
     name: NAME,
-    packages: &[PACKAGES, include_str!("../../../recipes/desktop/packages")],
-    // They would bring Node.js and a part of OpenStack.
+    packages: &[
+        BASE_PACKAGES,
+        include_str!("../../../recipes/desktop/packages"),
+    ],
+    // Installing these would bring in Node.js and a part of OpenStack.
     unpacked: "novnc python3-websockify websockify",
     setup: include_str!("../../../recipes/desktop/setup.sh"),
     files: &[
@@ -46,10 +50,10 @@ fn image() -> Image {
         ("XDG_CURRENT_DESKTOP", "XFCE"),
         ("NO_AT_BRIDGE", "1"),
     ];
-    let env = env.map(|(name, value)| (name.into(), value.into())).into();
+    let ready = Ready::Command(vec!["desktop-ready".into()]);
     Image {
-        env,
+        env: env.map(|(name, value)| (name.into(), value.into())).into(),
         systemd: true,
-        ..Image::serving(vec![session], Ready::Command(vec!["desktop-ready".into()]))
+        ..Image::serving(vec![session], ready)
     }
 }

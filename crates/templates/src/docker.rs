@@ -2,11 +2,13 @@
 
 use dormouse_sandbox::{Image, Ready, Service};
 
-use crate::debian::{BASE, PACKAGES, Recipe};
+use crate::debian::{BASE, BASE_PACKAGES, Recipe};
+
+pub const NAME: &str = "docker";
 
 pub const RECIPE: Recipe = Recipe {
-    name: "docker",
-    packages: &[PACKAGES, "docker.io docker-compose jq"],
+    name: NAME,
+    packages: &[BASE_PACKAGES, "docker.io docker-compose jq"],
     setup: include_str!("../../../recipes/docker/setup.sh"),
     files: &[
         (
@@ -28,9 +30,7 @@ fn image() -> Image {
         argv: vec!["start-docker".into()],
         user: Some("root".into()),
     };
-    let answers = "test -S /run/docker.sock && docker version";
-    Image::serving(
-        vec![daemon],
-        Ready::Command(["sh", "-c", answers].map(Into::into).into()),
-    )
+    let probe = "test -S /run/docker.sock && docker version";
+    let ready = Ready::Command(vec!["sh".into(), "-c".into(), probe.into()]);
+    Image::serving(vec![daemon], ready)
 }

@@ -1,4 +1,5 @@
-//! The `code-interpreter-v1` template: Jupyter kernels, behind the server that E2B's code interpreter SDK talks to.
+//! The `code-interpreter-v1` template: Jupyter kernels, behind the server that E2B's code
+//! interpreter SDK talks to.
 
 use std::path::Path;
 
@@ -8,16 +9,17 @@ use dormouse_sandbox::{Image, Ready, Start};
 use fs_err as fs;
 
 use crate::debian::{BASE, Recipe};
-use crate::packages::{npm_install, own_settings};
+use crate::packages::{npm_install, operator_settings};
 
 pub const NAME: &str = "code-interpreter-v1";
 const PORT: u16 = 49999;
 const REQUIREMENTS: &str = include_str!("../../../recipes/code-interpreter/requirements.txt");
 /// Deno has a Jupyter kernel for JavaScript and TypeScript built in.
 const DENO: &str = "@deno/linux-@NPM_ARCH@-glibc@2.9.6";
-/// The version is Debian's, and the platforms are those that its C library serves.
-const WHEELS: &str = "--only-binary :all: --implementation cp --python-version 3.11 --platform manylinux2014_@ARCH@ \
-    --platform manylinux_2_24_@ARCH@ --platform manylinux_2_27_@ARCH@ --platform manylinux_2_28_@ARCH@";
+/// Has pip choose wheels for Debian's Python, and for the platforms that its C library serves.
+const WHEEL_OPTIONS: &str = "--only-binary :all: --implementation cp --python-version 3.11 \
+    --platform manylinux2014_@ARCH@ --platform manylinux_2_24_@ARCH@ \
+    --platform manylinux_2_27_@ARCH@ --platform manylinux_2_28_@ARCH@";
 
 pub const RECIPE: Recipe = Recipe {
     name: NAME,
@@ -41,7 +43,7 @@ pub const RECIPE: Recipe = Recipe {
         ),
     ],
     fetch,
-    about: &[REQUIREMENTS, DENO, WHEELS],
+    fetch_inputs: &[REQUIREMENTS, DENO, WHEEL_OPTIONS],
     image,
     ..BASE
 };
@@ -57,39 +59,41 @@ fn image() -> Image {
     }
 }
 
-/// Wheels are only unpacked, so none of their code runs on the host.
 fn fetch(scratch: &Path, root: &Path) -> anyhow::Result<()> {
-    fs::write(scratch.join("requirements.txt"), REQUIREMENTS)?;
-    let (packages, programs) = (
-        root.join("usr/local/lib/python3.11/dist-packages"),
-        root.join("usr/local/bin"),
-    );
-    let mut pip = tool::command("pip3", scratch)?;
-    pip.envs(
-        [".config/pip/pip.conf", ".pip/pip.conf"]
-            .into_iter()
-            .find_map(own_settings)
-            .map(|path| ("PIP_CONFIG_FILE", path)),
-    );
-    pip.args([
-        "install",
-        "--quiet",
-        "--no-cache-dir",
-        "--no-compile",
-        "--disable-pip-version-check",
-    ]);
-    tool::run(
-        pip.args(Arch::guest().fill(WHEELS).split_whitespace())
-            .args(["--requirement", "requirements.txt", "--target"])
-            .arg(&packages),
+    install_wheels(
+        scratch,
+        &root.join("usr/local/lib/python3.11/dist-packages"),
     )?;
-    // They name the host's Python.
-    fs::remove_dir_all(packages.join("bin"))?;
+    install_deno(scratch, &root.join("usr/local/bin"))
+}
 
+/// Wheels are only unpacked, so none of their code runs on the host.
+fn install_wheels(scratch: &Path, target: &Path) -> anyhow::Result<()> {
+    fs::write(scratch.join("requirements.txt"), REQUIREMENTS)?;
+
+    let mut pip = tool::command("pip3", scratch)?;
+    let settings = [".config/pip/pip.conf", ".pip/pip.conf"]
+        .into_iter()
+        .find_map(operator_settings);
+    if let Some(settings) = settings {
+        pip.env("PIP_CONFIG_FILE", settings);
+    }
+    pip.args(["install", "--quiet", "--no-cache-dir", "--no-compile"]);
+    pip.arg("--disable-pip-version-check");
+    pip.args(Arch::guest().fill(WHEEL_OPTIONS).split_whitespace());
+    pip.args(["--requirement", "requirements.txt"]);
+    pip.arg("--target").arg(target);
+    tool::run(&mut pip)?;
+
+    // The packages' scripts name the host's Python.
+    fs::remove_dir_all(target.join("bin"))?;
+    Ok(())
+}
+
+fn install_deno(scratch: &Path, bin: &Path) -> anyhow::Result<()> {
     npm_install(scratch, &scratch.join("deno"), &[DENO])?;
-    fs::create_dir_all(&programs)?;
-    Ok(fs::rename(
-        scratch.join(Arch::guest().fill("deno/node_modules/@deno/linux-@NPM_ARCH@-glibc/deno")),
-        programs.join("deno"),
-    )?)
+    let program = Arch::guest().fill("deno/node_modules/@deno/linux-@NPM_ARCH@-glibc/deno");
+    fs::create_dir_all(bin)?;
+    fs::rename(scratch.join(program), bin.join("deno"))?;
+    Ok(())
 }

@@ -6,22 +6,23 @@ use anyhow::Context;
 use dormouse_sandbox::{Image, Ready, Service};
 
 use crate::debian::{BASE, Recipe};
-use crate::packages::conda_install;
+use crate::packages::CondaProgram;
 
-/// Of the template, and of its service.
+/// The name of the template, and of its service.
 pub const NAME: &str = "model";
+/// The port on which the guest serves the model's API.
 pub const PORT: u16 = 8080;
-/// In tokens.
+/// The size of the model's context, in tokens.
 pub const CONTEXT: u64 = 8192;
 /// Where a sandbox sees its template's weights.
 pub(crate) const MOUNT: &str = "/models";
 
-/// Debian 12 has none.
-const LLAMA: &str = "llama.cpp=9222=cpu*";
+/// conda-forge's build of llama.cpp. Debian 12 has none.
+const LLAMA_PACKAGE: &str = "llama.cpp=9222=cpu*";
 const LLAMA_FOLDER: &str = "/opt/llama";
-/// Libraries that come with it and that it never loads.
-const UNUSED: &str = "libmkl_blacs libmkl_cdft libmkl_gf libmkl_intel_ilp64 libmkl_scalapack libmkl_sycl libmkl_tbb \
-    libmkl_vml libSPIRV libglslang libshaderc libicu";
+/// The starts of the names of libraries that come with llama.cpp, and that it never loads.
+const UNUSED_LIBRARIES: &str = "libmkl_blacs libmkl_cdft libmkl_gf libmkl_intel_ilp64 \
+    libmkl_scalapack libmkl_sycl libmkl_tbb libmkl_vml libSPIRV libglslang libshaderc libicu";
 
 pub(crate) const RECIPE: Recipe = Recipe {
     name: NAME,
@@ -37,41 +38,43 @@ pub(crate) const RECIPE: Recipe = Recipe {
         ),
     ],
     fetch,
-    about: &[LLAMA, LLAMA_FOLDER, UNUSED],
+    fetch_inputs: &[LLAMA_PACKAGE, LLAMA_FOLDER, UNUSED_LIBRARIES],
     image,
     ..BASE
 };
 
 fn image() -> Image {
-    let argv = ["python3", "/opt/model/server.py", &PORT.to_string()]
-        .map(Into::into)
-        .into();
     let server = Service {
         name: NAME.into(),
-        argv,
+        argv: vec![
+            "python3".into(),
+            "/opt/model/server.py".into(),
+            PORT.to_string(),
+        ],
         user: Some("user".into()),
     };
-    let env = [("MODEL_CONTEXT".into(), CONTEXT.to_string())].into();
     Image {
-        env,
+        env: [("MODEL_CONTEXT".into(), CONTEXT.to_string())].into(),
         offline: true,
         ..Image::serving(vec![server], Ready::Port(PORT))
     }
 }
 
 fn fetch(scratch: &Path, root: &Path) -> anyhow::Result<()> {
-    let is_needed = |name: &str| {
-        !UNUSED
-            .split_whitespace()
-            .any(|start| name.starts_with(start))
+    let llama = CondaProgram {
+        package: LLAMA_PACKAGE,
+        program: "llama-server",
+        mount: LLAMA_FOLDER,
+        needs_library: is_used_library,
     };
-    conda_install(
-        scratch,
-        LLAMA,
-        "llama-server",
-        &root.join(LLAMA_FOLDER.trim_start_matches('/')),
-        LLAMA_FOLDER,
-        is_needed,
-    )
-    .context("cannot get llama.cpp from conda-forge")
+    let folder = root.join(LLAMA_FOLDER.trim_start_matches('/'));
+    llama
+        .install(scratch, &folder)
+        .context("cannot get llama.cpp from conda-forge")
+}
+
+fn is_used_library(name: &str) -> bool {
+    !UNUSED_LIBRARIES
+        .split_whitespace()
+        .any(|start| name.starts_with(start))
 }

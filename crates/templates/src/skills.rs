@@ -1,28 +1,28 @@
-//! Skills: folders with a `SKILL.md`. Each user's are on one read-only disk, which is made again at every change.
+//! Skills, which are folders with a `SKILL.md`: reads an upload, and packs skills into a tar.
 
-use std::io::{self, Read};
-use std::path::{Component, Path, PathBuf};
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use dormouse_store::Table;
+use dormouse_base::text::{NotText, decode};
 use serde::{Deserialize, Serialize};
-use tar::{Archive, Builder};
+use tar::{Archive, Builder, EntryType, Header};
 
-use crate::{Error, Library, folder};
+use crate::folder;
 
+/// Where a sandbox sees its user's skills.
 pub const SKILLS_MOUNT: &str = "/mnt/skills";
-/// Of its tar.
+/// The limit on the size of a skill's tar, in bytes.
 pub const MAX_SKILL: usize = 64 << 20;
-const MAX_SKILLS: usize = 200;
-const MAX_DESCRIPTION: usize = 1024;
-const MAX_FRONTMATTER: u64 = 64 * 1024;
-/// The name of each user's one row.
-const ROW: &str = "all";
+const MAX_DESCRIPTION_CHARS: usize = 1024;
+/// How much of `SKILL.md` is read to find its frontmatter.
+const HEAD_BYTES: usize = 64 * 1024;
+const NO_BREAK_SPACE: char = '\u{a0}';
 
-/// A stored format: add fields with defaults, and change none.
+/// All of one user's skills. A stored format: add fields with defaults, and change none.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Skills {
-    /// Of their disk. With no skill there is none.
+    /// The digest of the disk that has the skills. With no skill there is no disk.
     pub digest: Option<String>,
     pub all: Vec<Skill>,
 }
@@ -31,7 +31,15 @@ pub struct Skills {
 pub struct Skill {
     pub name: String,
     pub description: String,
+    /// The file name of the skill's tar, which is made of the hash of its content.
     archive: String,
+}
+
+/// A skill that has been checked, with its files.
+pub struct Upload {
+    pub skill: Skill,
+    /// The skill's files, without the folder around them.
+    pub tar: Vec<u8>,
 }
 
 #[derive(Deserialize)]
@@ -40,216 +48,156 @@ struct Frontmatter {
     description: Option<String>,
 }
 
-/// Its name and description. With no name of its own it has its folder's.
-fn describe(bytes: &[u8], folder: &str) -> anyhow::Result<(String, String)> {
-    let text = dormouse_api::units::text(bytes);
-    let mut lines = text.trim_start_matches(['\u{feff}', '\n', ' ']).lines();
-    ensure!(
-        lines.next().is_some_and(|line| line.trim_end() == "---"),
-        "SKILL.md must start with frontmatter between two lines of `---`"
-    );
-    let lines: Vec<_> = lines.take_while(|line| line.trim_end() != "---").collect();
-    // Descriptions are often written with a bare colon in them, which is not YAML.
-    let field = |key: &str| {
-        lines.iter().find_map(|line| {
-            Some(
-                line.strip_prefix(key)?
-                    .trim()
-                    .trim_matches(['"', '\''])
-                    .to_owned(),
-            )
-        })
-    };
-    let Frontmatter { name, description } = serde_saphyr::from_str(&lines.join("\n"))
-        .unwrap_or_else(|_| Frontmatter {
-            name: field("name:"),
-            description: field("description:"),
-        });
-    let name = name
-        .as_deref()
-        .unwrap_or(folder)
-        .trim()
-        .to_lowercase()
-        .replace(' ', "-");
-    dormouse_sandbox::check_name(&name)?;
-    let description = description
-        .unwrap_or_default()
-        .split_whitespace()
-        .collect::<Vec<_>>()
-        .join(" ");
-    ensure!(
-        (1..=MAX_DESCRIPTION).contains(&description.chars().count()),
-        "SKILL.md needs a `description` of up to {MAX_DESCRIPTION} letters, which says when to use the skill"
-    );
-    Ok((name, description))
+/// A skill's name and description, once they have been checked.
+#[derive(Debug)]
+struct Metadata {
+    name: String,
+    description: String,
 }
 
-/// Checks a tar of one folder, and returns it without that folder's name.
-fn read(tar: &[u8]) -> anyhow::Result<(Skill, Vec<u8>)> {
-    let mut plain = Vec::new();
-    folder::repack(tar, &mut plain)?;
-    let top = Archive::new(tar)
-        .entries()?
-        .next()
-        .context("the folder is empty")??
-        .path()?
-        .components()
-        .next()
-        .map(|top| Component::as_os_str(top).to_string_lossy().into_owned());
-    let mut text = None;
-    for entry in Archive::new(&plain[..]).entries()? {
-        let entry = entry?;
-        if entry.header().entry_type().is_file() && *entry.path()? == *Path::new("SKILL.md") {
-            entry
-                .take(MAX_FRONTMATTER)
-                .read_to_end(text.insert(Vec::new()))?;
-        }
+impl Skill {
+    /// The path of the skill's tar in its user's folder of archives.
+    pub(crate) fn archive_in(&self, archives: &Path) -> PathBuf {
+        archives.join(&self.archive)
     }
-    let (name, description) = describe(
-        &text.context("the folder has no file named SKILL.md")?,
-        &top.unwrap_or_default(),
-    )?;
-    Ok((
-        Skill {
+}
+
+impl Upload {
+    /// Checks a tar of one folder.
+    pub fn read(uploaded: &[u8]) -> anyhow::Result<Self> {
+        let mut tar = Vec::new();
+        folder::repack(uploaded, &mut tar)?;
+        let folder_name = top_folder_name(uploaded)?;
+        let head = read_skill_md_head(&tar)?;
+
+        let Metadata { name, description } = parse_metadata(&head, &folder_name)?;
+        let archive = format!("{}.tar", blake3::hash(&tar));
+        let skill = Skill {
             name,
             description,
-            archive: format!("{}.tar", blake3::hash(&plain)),
-        },
-        plain,
-    ))
-}
-
-fn pack(skills: &[Skill], archives: &Path, out: impl io::Write) -> anyhow::Result<()> {
-    let mut to = Builder::new(io::BufWriter::new(out));
-    for skill in skills {
-        let mut top = tar::Header::new_gnu();
-        top.set_entry_type(tar::EntryType::Directory);
-        top.set_mode(0o755);
-        top.set_size(0);
-        top.set_uid(0);
-        top.set_gid(0);
-        top.set_mtime(0);
-        to.append_data(&mut top, &skill.name, io::empty())?;
-        for entry in Archive::new(io::BufReader::new(fs_err::File::open(
-            archives.join(&skill.archive),
-        )?))
-        .entries()?
-        {
-            let mut entry = entry?;
-            let (mut header, path) = (
-                entry.header().clone(),
-                Path::new(&skill.name).join(entry.path()?),
-            );
-            match entry.link_name()?.map(PathBuf::from) {
-                Some(target) => to.append_link(&mut header, path, target)?,
-                None => to.append_data(&mut header, path, &mut entry)?,
-            }
-        }
-    }
-    Ok(io::Write::flush(&mut to.into_inner()?)?)
-}
-
-impl Library {
-    pub async fn skills(&self, owner: &str) -> Result<Skills, Error> {
-        Ok(self
-            .store
-            .get(Table::Skills, owner, ROW)
-            .await?
-            .map(|row| row.spec)
-            .unwrap_or_default())
-    }
-
-    /// What the owner's skills take of the host's disk: their archives, and the disk that is made of those.
-    pub async fn bytes_of_skills(&self, owner: &str) -> Result<u64, Error> {
-        let skills = self.skills(owner).await?;
-        let archives = skills
-            .all
-            .iter()
-            .map(|skill| self.skills_folder.join(owner).join(&skill.archive));
-        let files = archives.chain(skills.digest.map(|digest| self.disks.path(&digest)));
-        Ok(files
-            .flat_map(std::fs::metadata)
-            .map(|about| about.len())
-            .sum())
-    }
-
-    /// `tar` holds one folder. A skill of the same name is replaced.
-    pub async fn add_skill(&self, owner: &str, tar: Vec<u8>) -> Result<Skill, Error> {
-        let checked = tokio::task::spawn_blocking(move || read(&tar))
-            .await
-            .unwrap_or_else(|panic| Err(panic.into()));
-        let (skill, plain) = checked.map_err(|error| Error::Invalid(format!("{error:#}")))?;
-        self.change_skills(owner, &skill.name, Some((skill.clone(), plain)))
-            .await
-            .map(|()| skill)
-    }
-
-    pub async fn remove_skill(&self, owner: &str, name: &str) -> Result<(), Error> {
-        self.change_skills(owner, name, None).await
-    }
-
-    async fn change_skills(
-        &self,
-        owner: &str,
-        name: &str,
-        new: Option<(Skill, Vec<u8>)>,
-    ) -> Result<(), Error> {
-        let (changing, building) = (
-            self.changing_skills.lock().await,
-            self.building.read().await,
-        );
-        let (archives, mut all, disks) = (
-            self.skills_folder.join(owner),
-            self.skills(owner).await?.all,
-            self.disks.clone(),
-        );
-        let old: Vec<_> = all.extract_if(.., |skill| skill.name == name).collect();
-        if old.is_empty() && new.is_none() {
-            return Err(Error::Missing(format!(
-                "there is no skill named `{}`",
-                name.escape_debug()
-            )));
-        }
-        if all.len() >= MAX_SKILLS {
-            return Err(Error::Conflict(format!(
-                "a user may have {MAX_SKILLS} skills; remove one"
-            )));
-        }
-        let place = archives.clone();
-        let make = move || {
-            if let Some((skill, plain)) = new {
-                fs_err::create_dir_all(&place)?;
-                dormouse_base::write_private(&place.join(&skill.archive), &plain)?;
-                all.push(skill);
-            }
-            all.sort_by(|a, b| a.name.cmp(&b.name));
-            let made = (!all.is_empty()).then(|| {
-                disks.make(|disk| dormouse_image::squash(disk, |pipe| pack(&all, &place, pipe)))
-            });
-            anyhow::Ok(Skills {
-                digest: made.transpose()?.map(|(digest, _)| digest),
-                all,
-            })
+            archive,
         };
-        let made = tokio::task::spawn_blocking(make)
-            .await
-            .unwrap_or_else(|panic| Err(panic.into()));
-        let skills = made.map_err(|source| Error::Build {
-            name: "skills".into(),
-            source,
-        })?;
-        self.store
-            .put(Table::Skills, owner, ROW, &skills, true)
-            .await?;
-        for gone in old
-            .iter()
-            .filter(|old| skills.all.iter().all(|kept| kept.archive != old.archive))
-        {
-            let _ = fs_err::remove_file(archives.join(&gone.archive)); // It only takes room.
-        }
-        drop((building, changing));
-        self.sweep().await.map(drop)
+        Ok(Self { skill, tar })
     }
+}
+
+fn top_folder_name(tar: &[u8]) -> anyhow::Result<String> {
+    let mut archive = Archive::new(tar);
+    let first_entry = archive.entries()?.next().context("the folder is empty")??;
+    let path = first_entry.path()?;
+    let top = path.iter().next().unwrap_or_default();
+    Ok(top.to_string_lossy().into_owned())
+}
+
+/// Reads the start of `SKILL.md`. If the tar has it twice, the last counts, as it does on the disk.
+fn read_skill_md_head(tar: &[u8]) -> anyhow::Result<Vec<u8>> {
+    let mut archive = Archive::new(tar);
+    let mut head = None;
+    for entry in archive.entries()? {
+        let entry = entry?;
+        let is_file = entry.header().entry_type().is_file();
+        if is_file && *entry.path()? == *Path::new("SKILL.md") {
+            let mut bytes = Vec::new();
+            entry.take(HEAD_BYTES as u64).read_to_end(&mut bytes)?;
+            head = Some(bytes);
+        }
+    }
+    head.context("the folder has no file named SKILL.md")
+}
+
+/// Reads the start of a `SKILL.md`. A skill with no name of its own has its folder's.
+fn parse_metadata(head: &[u8], folder_name: &str) -> anyhow::Result<Metadata> {
+    let text = decode_head(head).context("cannot read SKILL.md")?;
+    // Only the frontmatter is taken from this text, and a pasted no-break space there is a space.
+    let frontmatter = Frontmatter::parse(&text.replace(NO_BREAK_SPACE, " "))?;
+
+    let name = frontmatter.name.as_deref().unwrap_or(folder_name);
+    let name = name.trim().to_lowercase().replace(' ', "-");
+    dormouse_sandbox::check_name(&name)?;
+
+    let description = frontmatter.description.unwrap_or_default();
+    let description = description.split_whitespace().collect::<Vec<_>>().join(" ");
+    ensure!(
+        (1..=MAX_DESCRIPTION_CHARS).contains(&description.chars().count()),
+        "SKILL.md needs a `description` of up to {MAX_DESCRIPTION_CHARS} letters, which says when \
+         to use the skill"
+    );
+    Ok(Metadata { name, description })
+}
+
+fn decode_head(head: &[u8]) -> Result<String, NotText> {
+    // A long file may have been cut inside a letter, which would make Unicode pass for a code page.
+    if head.len() == HEAD_BYTES {
+        for dropped_bytes in 0..4 {
+            if let Ok(decoded) = decode(&head[..HEAD_BYTES - dropped_bytes])
+                && decoded.guessed_encoding().is_none()
+            {
+                return Ok(decoded.text);
+            }
+        }
+    }
+    Ok(decode(head)?.text)
+}
+
+impl Frontmatter {
+    fn parse(text: &str) -> anyhow::Result<Self> {
+        let mut lines = text.trim_start_matches(['\u{feff}', '\n', ' ']).lines();
+        ensure!(
+            lines.next().is_some_and(is_fence),
+            "SKILL.md must start with frontmatter between two lines of `---`"
+        );
+        let lines: Vec<&str> = lines.take_while(|line| !is_fence(line)).collect();
+        let yaml = lines.join("\n");
+
+        // Descriptions are often written with a bare colon in them, which is not YAML.
+        Ok(serde_saphyr::from_str(&yaml).unwrap_or_else(|_| Self {
+            name: rest_of_line(&lines, "name:"),
+            description: rest_of_line(&lines, "description:"),
+        }))
+    }
+}
+
+fn is_fence(line: &str) -> bool {
+    line.trim_end() == "---"
+}
+
+/// What follows `key` on the first line that starts with it, without any quotes around it.
+fn rest_of_line(lines: &[&str], key: &str) -> Option<String> {
+    let value = lines.iter().find_map(|line| line.strip_prefix(key))?;
+    Some(value.trim().trim_matches(['"', '\'']).to_owned())
+}
+
+/// Writes one tar that has a folder for each skill.
+pub fn pack(skills: &[Skill], archives: &Path, out: impl Write) -> anyhow::Result<()> {
+    let mut builder = Builder::new(BufWriter::new(out));
+    for skill in skills {
+        builder.append_data(&mut folder_header(), &skill.name, io::empty())?;
+
+        let file = fs_err::File::open(skill.archive_in(archives))?;
+        let mut archive = Archive::new(BufReader::new(file));
+        for entry in archive.entries()? {
+            let mut entry = entry?;
+            let mut header = entry.header().clone();
+            let path = Path::new(&skill.name).join(entry.path()?);
+            match entry.link_name()?.map(PathBuf::from) {
+                Some(target) => builder.append_link(&mut header, path, target)?,
+                None => builder.append_data(&mut header, path, &mut entry)?,
+            }
+        }
+    }
+    builder.into_inner()?.flush()?;
+    Ok(())
+}
+
+fn folder_header() -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(EntryType::Directory);
+    header.set_mode(0o755);
+    header.set_size(0);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(0);
+    header
 }
 
 #[cfg(test)]
@@ -260,26 +208,35 @@ mod tests {
     fn frontmatter_reads_the_same_however_it_was_saved() {
         for text in [
             "---\nname: pdf-forms\ndescription: 'Fills forms: any PDF'\n---\nBody",
-            "\u{feff}---\r\nname: PDF Forms\r\ndescription: >\r\n  Fills forms:\r\n  any PDF\r\n--- \r\n",
+            "\u{feff}---\r\nname: PDF Forms\r\ndescription: >\r\n  Fills forms:\r\n  any PDF\r\n\
+             --- \r\n",
             "\n---\ndescription: Fills forms: any PDF\nlicense: MIT\n---",
+            "---\nname:\u{a0}PDF\u{a0}Forms\ndescription:\u{a0}'Fills forms: any PDF'\n---",
         ] {
-            assert_eq!(
-                describe(text.as_bytes(), "pdf-forms").unwrap(),
-                ("pdf-forms".into(), "Fills forms: any PDF".into())
-            );
+            let metadata = parse_metadata(text.as_bytes(), "pdf-forms").unwrap();
+            assert_eq!(metadata.name, "pdf-forms", "{text}");
+            assert_eq!(metadata.description, "Fills forms: any PDF", "{text}");
         }
+    }
+
+    #[test]
+    fn bad_frontmatter_is_refused_with_its_cause() {
         for (text, cause) in [
             ("# Title", "frontmatter"),
             ("---\nname: a\n---", "description"),
             ("---\nname: ../a\n---", "cannot be a name"),
+            ("---\0", "cannot read SKILL.md"),
         ] {
-            assert!(
-                describe(text.as_bytes(), "x")
-                    .unwrap_err()
-                    .to_string()
-                    .contains(cause),
-                "{text}"
-            );
+            let error = parse_metadata(text.as_bytes(), "x").unwrap_err();
+            assert!(error.to_string().contains(cause), "{text}");
         }
+    }
+
+    #[test]
+    fn a_long_file_that_is_cut_inside_a_letter_is_still_unicode() {
+        let mut head = "---\ndescription: Café\n---\n".as_bytes().to_vec();
+        head.resize(HEAD_BYTES - 1, b'x');
+        head.push("é".as_bytes()[0]);
+        assert_eq!(parse_metadata(&head, "x").unwrap().description, "Café");
     }
 }

@@ -1,130 +1,170 @@
-//! An image's users, read from and written to its files, so that it needs no program of its own for that.
+//! An image's users. They are read from its files and written to them, so that the image needs no
+//! program of its own for that.
+
+use std::collections::HashSet;
 
 use anyhow::Context;
 use dormouse_oci::{Image, Inode, Kind, Ownership, Tree};
 
+use super::shell;
+
+/// A user id and a group id.
+pub type Ids = (u32, u32);
+
+pub const ROOT: Ids = (0, 0);
+const FIRST_USER_ID: u32 = 1000;
+const PASSWD: &str = "etc/passwd";
+const GROUP: &str = "etc/group";
+const SHADOW: &str = "etc/shadow";
+
+// The columns of `/etc/passwd`. In `/etc/group`, `NAME` and `ID` are the group's.
+const NAME: usize = 0;
+const ID: usize = 2;
+const GROUP_ID: usize = 3;
+const HOME: usize = 5;
+
 pub struct Account {
-    pub ids: (u32, u32),
+    pub ids: Ids,
     pub home: String,
 }
 
-fn rows(tree: &Tree, path: &str) -> Vec<Vec<String>> {
-    let fields = |line: &str| line.split(':').map(str::to_owned).collect::<Vec<_>>();
-    tree.text(path)
-        .lines()
-        .map(fields)
-        .filter(|row| row.len() >= 3)
-        .collect()
-}
-
-/// `USER` or `USER:GROUP`, by name or number.
+/// Finds `USER` or `USER:GROUP`, each by name or by number.
 pub fn find(tree: &Tree, given: &str) -> Option<Account> {
-    let (user, group) = given
-        .split_once(':')
-        .map_or((given, None), |(user, group)| (user, Some(group)));
-    let (uid, gid, home) = match rows(tree, "etc/passwd")
-        .into_iter()
-        .find(|row| row[0] == user || row[2] == user)
-    {
-        Some(row) => (
-            row[2].parse().ok()?,
-            row.get(3)?.parse().ok()?,
-            row.get(5)?.clone(),
-        ),
-        None if user == "root" => (0, 0, "/root".into()),
-        None => (user.parse().ok()?, user.parse().ok()?, "/".into()),
+    let Some((user, group)) = given.split_once(':') else {
+        return find_user(tree, given);
     };
-    let named = |group: &str| {
-        rows(tree, "etc/group")
-            .into_iter()
-            .find(|row| row[0] == group)?[2]
-            .parse()
-            .ok()
-    };
-    let gid = group.map_or(Some(gid), |group| {
-        group
-            .parse()
-            .ok()
-            .or_else(|| named(group))
-            .or((group == "root").then_some(0))
-    })?;
+    let account = find_user(tree, user)?;
+    let (uid, _) = account.ids;
     Some(Account {
-        ids: (uid, gid),
-        home,
+        ids: (uid, find_group(tree, group)?),
+        home: account.home,
     })
 }
 
-pub fn ids(tree: &Tree, given: &str) -> anyhow::Result<(u32, u32)> {
-    find(tree, given)
-        .map(|account| account.ids)
-        .with_context(|| format!("the image has no user or group `{given}`"))
+/// The ids of `USER` or `USER:GROUP`.
+pub fn ids(tree: &Tree, given: &str) -> anyhow::Result<Ids> {
+    let account =
+        find(tree, given).with_context(|| format!("the image has no user or group `{given}`"))?;
+    Ok(account.ids)
 }
 
-/// Does nothing if there is one of that name.
+/// Root and numeric ids need no entry in the image.
+fn find_user(tree: &Tree, user: &str) -> Option<Account> {
+    let users = read_rows(tree, PASSWD);
+    if let Some(row) = users
+        .iter()
+        .find(|row| row[NAME] == user || row[ID] == user)
+    {
+        let uid = row[ID].parse().ok()?;
+        let gid = row.get(GROUP_ID)?.parse().ok()?;
+        let home = row.get(HOME)?.clone();
+        return Some(Account {
+            ids: (uid, gid),
+            home,
+        });
+    }
+    if user == "root" {
+        return Some(Account {
+            ids: ROOT,
+            home: "/root".into(),
+        });
+    }
+    let id = user.parse().ok()?;
+    Some(Account {
+        ids: (id, id),
+        home: "/".into(),
+    })
+}
+
+/// Root and numeric ids need no entry in the image.
+fn find_group(tree: &Tree, group: &str) -> Option<u32> {
+    if let Ok(id) = group.parse() {
+        return Some(id);
+    }
+    match listed_group(tree, group) {
+        None if group == "root" => Some(0),
+        id => id,
+    }
+}
+
+fn listed_group(tree: &Tree, name: &str) -> Option<u32> {
+    let groups = read_rows(tree, GROUP);
+    let row = groups.iter().find(|row| row[NAME] == name)?;
+    row[ID].parse().ok()
+}
+
+/// Reads the rows of a file of accounts that have at least a name and an id.
+fn read_rows(tree: &Tree, path: &str) -> Vec<Vec<String>> {
+    let mut rows = Vec::new();
+    for line in tree.text(path).lines() {
+        let row: Vec<String> = line.split(':').map(str::to_owned).collect();
+        if row.len() > ID {
+            rows.push(row);
+        }
+    }
+    rows
+}
+
+/// Adds a user with a group and a home, unless the image has one of that name.
 pub fn add(image: &mut Image, name: &str) -> anyhow::Result<()> {
     if find(&image.tree, name).is_some() {
         return Ok(());
     }
     dormouse_sandbox::check_name(name)?;
-    let (users, groups) = (
-        rows(&image.tree, "etc/passwd"),
-        rows(&image.tree, "etc/group"),
-    );
-    let taken: std::collections::HashSet<u32> = users
-        .iter()
-        .chain(&groups)
-        .filter_map(|row| row[2].parse().ok())
-        .collect();
-    let uid = (1000..)
-        .find(|id| !taken.contains(id))
-        .context("no user id is free")?;
-    let group = groups
-        .iter()
-        .find(|row| row[0] == name)
-        .and_then(|row| row[2].parse().ok());
-    let (gid, home, shell) = (
-        group.unwrap_or(uid),
-        format!("/home/{name}"),
-        super::finish::shell(&image.tree).unwrap_or("/bin/sh"),
-    );
-    let has_shadow = image.tree.file("etc/shadow").is_some();
-    for (path, line, is_wanted) in [
-        (
-            "etc/passwd",
-            format!("{name}:x:{uid}:{gid}::{home}:{shell}"),
-            true,
-        ),
-        ("etc/group", format!("{name}:x:{gid}:"), group.is_none()),
-        ("etc/shadow", format!("{name}:*:::::::"), has_shadow),
-    ] {
-        let text = image
-            .tree
-            .text(path)
-            .lines()
-            .chain([&*line])
-            .flat_map(|line| [line, "\n"])
-            .collect::<String>();
-        is_wanted
-            .then(|| image.tree.write_file(path, text, 0o644))
-            .transpose()?;
+
+    let tree = &mut image.tree;
+    let uid = free_id(tree).context("no user id is free")?;
+    let existing_group = listed_group(tree, name);
+    let gid = existing_group.unwrap_or(uid);
+    let home = format!("/home/{name}");
+    let shell = shell::find(tree).unwrap_or("/bin/sh");
+
+    append_line(
+        tree,
+        PASSWD,
+        &format!("{name}:x:{uid}:{gid}::{home}:{shell}"),
+    )?;
+    if existing_group.is_none() {
+        append_line(tree, GROUP, &format!("{name}:x:{gid}:"))?;
+    }
+    if tree.file(SHADOW).is_some() {
+        append_line(tree, SHADOW, &format!("{name}:*:::::::"))?;
     }
     image.advance(&format!("user {name}"));
-    image.tree.put(
-        home.as_bytes(),
-        Inode {
-            owner: (uid, gid),
-            ..Inode::new(Kind::Folder, 0o755)
-        }
-        .into(),
-    )?;
+    create_home(image, &home, (uid, gid))
+}
+
+/// The first id that is neither a user's nor a group's.
+fn free_id(tree: &Tree) -> Option<u32> {
+    let mut rows = read_rows(tree, PASSWD);
+    rows.extend(read_rows(tree, GROUP));
+    let taken: HashSet<u32> = rows.iter().filter_map(|row| row[ID].parse().ok()).collect();
+    (FIRST_USER_ID..).find(|id| !taken.contains(id))
+}
+
+fn append_line(tree: &mut Tree, path: &str, line: &str) -> anyhow::Result<()> {
+    let old = tree.text(path);
+    let mut text = String::new();
+    for line in old.lines().chain([line]) {
+        text.push_str(line);
+        text.push('\n');
+    }
+    tree.write_file(path, text, 0o644)
+}
+
+/// Makes a home, with a copy of `/etc/skel` if the image has that.
+fn create_home(image: &mut Image, home: &str, owner: Ids) -> anyhow::Result<()> {
+    let folder = Inode {
+        owner,
+        ..Inode::new(Kind::Folder, 0o755)
+    };
+    image.tree.put(home.as_bytes(), folder.into())?;
+
     let before = image.tree.clone();
-    let skeleton: Vec<_> = before.source(b"etc/skel", true).into_iter().collect();
-    image.copy(
-        &skeleton,
-        &format!("{home}/"),
-        Ownership {
-            owner: Some((uid, gid)),
-            mode: None,
-        },
-    )
+    let skeleton = Vec::from_iter(before.source(b"etc/skel", true).ok());
+    let ownership = Ownership {
+        owner: Some(owner),
+        mode: None,
+    };
+    image.copy(&skeleton, &format!("{home}/"), ownership)
 }

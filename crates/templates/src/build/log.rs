@@ -1,48 +1,27 @@
-//! What a build has said so far.
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
+//! The log that a user sees of their build.
 
 use dormouse_api::template::LogEntry;
 use dormouse_api::units::timestamp;
+use dormouse_base::now;
+use parking_lot::Mutex;
 
-/// Past this, what steps print is left out.
+/// Once a log is this large, what steps print is left out of it.
 const MAX_BYTES: usize = 2 << 20;
-const MAX_LINE: usize = 2000;
+/// What an entry is counted as, beyond its message.
+const ENTRY_OVERHEAD_BYTES: usize = 64;
+const MAX_LINE_CHARS: usize = 2000;
 
 #[derive(Default)]
-pub struct Log(Mutex<(Vec<LogEntry>, usize)>);
+pub struct Log(Mutex<Content>);
 
-/// It goes to a terminal, so colours and whatever else would steer one are dropped.
-pub fn plain(text: &str) -> String {
-    let mut parts = text.split("\x1B[");
-    let first = parts.next().unwrap_or_default();
-    let rest = parts.map(|part| {
-        part.split_once(|letter: char| letter.is_ascii_alphabetic())
-            .map_or("", |(_, rest)| rest)
-    });
-    let letters = std::iter::once(first).chain(rest).flat_map(str::chars);
-    letters
-        .filter(|letter| !letter.is_control() || ['\t', '\n'].contains(letter))
-        .take(MAX_LINE)
-        .collect()
+#[derive(Default)]
+struct Content {
+    entries: Vec<LogEntry>,
+    bytes: usize,
 }
 
 impl Log {
-    fn lock(&self) -> MutexGuard<'_, (Vec<LogEntry>, usize)> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn add(&self, level: &str, text: &str) {
-        let entry = LogEntry {
-            timestamp: timestamp(dormouse_base::now()),
-            level: level.into(),
-            message: plain(text),
-        };
-        let (entries, bytes) = &mut *self.lock();
-        *bytes += 64 + entry.message.len();
-        entries.push(entry);
-    }
-
+    /// Adds a line of the build's own.
     pub fn say(&self, text: impl AsRef<str>) {
         self.add("info", text.as_ref());
     }
@@ -51,26 +30,63 @@ impl Log {
         self.add("warn", text.as_ref());
     }
 
-    pub fn printed(&self, line: &str) {
-        let is_full = || self.lock().1 >= MAX_BYTES;
-        if !is_full() {
-            self.say(format!("  {line}"));
-            if is_full() {
-                self.warn(format!(
-                    "the log is past {} MiB, so what steps print is left out from here",
-                    MAX_BYTES >> 20
-                ));
-            }
+    /// Adds a line that a step has printed, unless the log is full.
+    pub fn step_output(&self, line: &str) {
+        if self.is_full() {
+            return;
+        }
+        self.say(format!("  {line}"));
+        if self.is_full() {
+            self.warn(format!(
+                "the log is past {} MiB, so what steps print is left out from here",
+                MAX_BYTES >> 20
+            ));
         }
     }
 
     pub fn page(&self, offset: usize, limit: usize) -> Vec<LogEntry> {
-        self.lock()
-            .0
+        let content = self.0.lock();
+        content
+            .entries
             .iter()
             .skip(offset)
             .take(limit)
             .cloned()
             .collect()
+    }
+
+    fn is_full(&self) -> bool {
+        self.0.lock().bytes >= MAX_BYTES
+    }
+
+    fn add(&self, level: &str, text: &str) {
+        let entry = LogEntry {
+            timestamp: timestamp(now()),
+            level: level.into(),
+            message: sanitize(text),
+        };
+        let mut content = self.0.lock();
+        content.bytes += ENTRY_OVERHEAD_BYTES + entry.message.len();
+        content.entries.push(entry);
+    }
+}
+
+/// Makes a text fit for a terminal: shortens it, and drops colours and other control codes.
+pub fn sanitize(text: &str) -> String {
+    let mut pieces = text.split("\x1B[");
+    let before_first_escape = pieces.next().unwrap_or_default();
+    std::iter::once(before_first_escape)
+        .chain(pieces.map(after_escape_sequence))
+        .flat_map(str::chars)
+        .filter(|&letter| !letter.is_control() || matches!(letter, '\t' | '\n'))
+        .take(MAX_LINE_CHARS)
+        .collect()
+}
+
+/// Drops the rest of an escape sequence, which ends with its first letter.
+fn after_escape_sequence(piece: &str) -> &str {
+    match piece.split_once(|letter: char| letter.is_ascii_alphabetic()) {
+        Some((_, rest)) => rest,
+        None => "",
     }
 }

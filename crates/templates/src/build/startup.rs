@@ -1,28 +1,32 @@
-//! Settles what a build's sandboxes start with: systemd, services, and a start command.
+//! Decides what a template's sandboxes start with: systemd, services, and a start command. No I/O.
 
 use anyhow::ensure;
-use dormouse_api::template::Recipe;
+use dormouse_api::template::{Recipe, RecipeExtras};
 use dormouse_link::message::SYSTEMD;
-use dormouse_oci::Image;
-use dormouse_sandbox::{Ready, Service, Start, check_name};
+use dormouse_oci::{Config, Tree};
+use dormouse_sandbox::{Image, Ready, Service, Start, check_name};
 
-use super::finish::login_shell;
-use super::{Made, accounts, given};
+use super::accounts;
+use super::draft::Draft;
+use super::recipe::non_blank;
+use super::shell::login_command;
 
 /// How long a start command or a service gets when nothing says when it is ready.
 const SETTLING_SECONDS: u64 = 5;
 const MAX_SERVICES: usize = 8;
-const MAX_COMMAND: usize = 16 * 1024;
+const MAX_COMMAND_BYTES: usize = 16 * 1024;
 
-pub fn check(recipe: &Recipe) -> anyhow::Result<()> {
-    let services = recipe
-        .dormouse
-        .as_ref()
-        .map_or(&[][..], |ours| &ours.services);
-    ensure!(
-        services.len() <= MAX_SERVICES,
-        "a template may have {MAX_SERVICES} services; for more, use systemd"
-    );
+pub struct Startup {
+    pub image: Image,
+    /// What to use if `image` does not get ready. There is a fallback only if the start command is
+    /// just the Dockerfile's, which may have been written for `docker run` and need more to work.
+    pub fallback: Option<Image>,
+}
+
+/// Refuses services that no template could have.
+pub fn check_services(extras: &RecipeExtras) -> anyhow::Result<()> {
+    let services = &extras.services;
+    check_service_count(services.len())?;
     for (index, service) in services.iter().enumerate() {
         let name = &service.name;
         check_name(name)?;
@@ -30,165 +34,165 @@ pub fn check(recipe: &Recipe) -> anyhow::Result<()> {
             name != "start",
             "`start` is the start command's name; choose another for the service"
         );
+        let is_unique = services[..index].iter().all(|other| other.name != *name);
+        ensure!(is_unique, "two services are named `{name}`");
         ensure!(
-            services[..index].iter().all(|other| other.name != *name),
-            "two services are named `{name}`"
-        );
-        let fits = (1..=MAX_COMMAND).contains(&service.command.trim().len());
-        ensure!(
-            fits,
+            (1..=MAX_COMMAND_BYTES).contains(&service.command.trim().len()),
             "the service `{name}` needs a command, of up to {} KiB",
-            MAX_COMMAND >> 10
+            MAX_COMMAND_BYTES >> 10
         );
     }
     Ok(())
 }
 
-/// As Dockerfiles for systemd end.
-fn runs_systemd(made: &Made) -> bool {
-    let (tree, config) = (&made.image.tree, &made.image.config);
-    let program = config
-        .entrypoint
-        .iter()
-        .chain(&config.cmd)
-        .flatten()
-        .next()
-        .and_then(|path| tree.resolve(path).ok());
-    made.has_command && program.is_some_and(|path| path.ends_with(b"/systemd/systemd"))
+fn check_service_count(count: usize) -> anyhow::Result<()> {
+    ensure!(
+        count <= MAX_SERVICES,
+        "a template may have {MAX_SERVICES} services; for more, use systemd"
+    );
+    Ok(())
 }
 
-/// With `is_plain` the Dockerfile's own command is left out. Also returns whether it would be right to do that.
-pub fn settle(
-    made: &Made,
-    recipe: &Recipe,
-    is_plain: bool,
-) -> anyhow::Result<(dormouse_sandbox::Image, bool)> {
-    let (tree, mut image) = (&made.image.tree, made.inherited.clone());
-    let ours = recipe.dormouse.clone().unwrap_or_default();
-    image.systemd |= ours.systemd || runs_systemd(made);
-    ensure!(
-        !image.systemd || SYSTEMD.iter().any(|path| tree.file(path).is_some()),
-        "the image has no systemd; install it in a step, as with `RUN apt-get update && apt-get install -y systemd dbus`"
-    );
-    for service in ours.services {
-        let is_known = service
-            .user
-            .iter()
-            .all(|user| accounts::find(tree, user).is_some());
+/// Decides how the sandboxes of a finished draft start.
+pub fn plan(draft: &Draft, recipe: &Recipe, workdir: Option<String>) -> anyhow::Result<Startup> {
+    let mut image = with_services(draft, recipe)?;
+    image.env = draft.image.config.variables();
+    image.workdir = workdir;
+    image.start = wait_for_services(&image);
+
+    let tree = &draft.image.tree;
+    let ready = requested_readiness(tree, recipe);
+    let own_command = if runs_systemd(draft) {
+        Vec::new()
+    } else {
+        draft.own_command()
+    };
+    let settled = Ready::Seconds(SETTLING_SECONDS);
+
+    let mut fallback = None;
+    if let Some(command) = non_blank(&recipe.start_cmd) {
+        image.start = Some(Start {
+            argv: login_command(tree, command),
+            ready: ready.unwrap_or(settled),
+        });
+    } else if !own_command.is_empty() {
+        if ready.is_none() {
+            fallback = Some(image.clone());
+        }
+        image.start = Some(Start {
+            argv: own_command,
+            ready: ready
+                .or(health_check(&draft.image.config))
+                .unwrap_or(settled),
+        });
+    } else if let Some(inherited) = draft.inherited.start.clone() {
+        image.start = Some(Start {
+            argv: inherited.argv,
+            ready: ready.unwrap_or(inherited.ready),
+        });
+    } else if let Some(ready) = ready {
+        image.start = Some(Start {
+            argv: Vec::new(),
+            ready,
+        });
+    }
+    Ok(Startup { image, fallback })
+}
+
+/// Adds the recipe's systemd and services to those that the draft has inherited.
+fn with_services(draft: &Draft, recipe: &Recipe) -> anyhow::Result<Image> {
+    let tree = &draft.image.tree;
+    let extras = recipe.dormouse.clone().unwrap_or_default();
+    let mut image = draft.inherited.clone();
+
+    image.systemd |= extras.systemd || runs_systemd(draft);
+    if image.systemd {
         ensure!(
-            is_known,
-            "the image lacks the user of the service `{}`",
-            service.name
+            SYSTEMD.iter().any(|path| tree.file(path).is_some()),
+            "the image has no systemd; install it in a step, as with `RUN apt-get update && \
+             apt-get install -y systemd dbus`"
         );
+    }
+
+    for service in extras.services {
+        if let Some(user) = &service.user {
+            ensure!(
+                accounts::find(tree, user).is_some(),
+                "the image lacks the user of the service `{}`",
+                service.name
+            );
+        }
         image
             .services
             .retain(|inherited| inherited.name != service.name);
         image.services.push(Service {
             name: service.name,
-            argv: login_shell(tree, &service.command),
+            argv: login_command(tree, &service.command),
             user: service.user,
         });
     }
-    ensure!(
-        image.services.len() <= MAX_SERVICES,
-        "a template may have {MAX_SERVICES} services; for more, use systemd"
-    );
-    let (start, is_optional) = if is_plain {
-        (None, false)
-    } else {
-        start(made, recipe)
+    check_service_count(image.services.len())?;
+    Ok(image)
+}
+
+/// Whether the Dockerfile's own command is systemd, as in Dockerfiles that are written for it.
+fn runs_systemd(draft: &Draft) -> bool {
+    let command = draft.own_command();
+    let Some(program) = command.first() else {
+        return false;
     };
-    let ready = Ready::Seconds(if image.services.is_empty() {
-        0
-    } else {
-        SETTLING_SECONDS
-    });
-    let waiting = (image.systemd || !image.services.is_empty()).then(|| Start {
-        argv: Vec::new(),
-        ready,
-    });
-    Ok((
-        dormouse_sandbox::Image {
-            start: start.or(waiting),
-            ..image
-        },
-        is_optional,
-    ))
+    let resolved = draft.image.tree.resolve(program);
+    resolved.is_ok_and(|path| path.ends_with(b"/systemd/systemd"))
 }
 
-/// E2B's `wait_for_port` needs `ss`, which many images lack.
-fn awaited_port(command: &str) -> Option<u16> {
-    let rest = command
-        .strip_prefix(r#"[ -n "$(ss -Htuln sport = :"#)
-        .and_then(|rest| rest.strip_suffix(r#")" ]"#));
-    rest.or_else(|| command.strip_prefix("ss -tuln | grep :"))?
-        .parse()
-        .ok()
-}
-
-fn health_check(image: &Image) -> Option<Ready> {
-    match image.config.healthcheck.as_ref()?.test.as_deref()? {
-        [kind, text] if kind == "CMD-SHELL" => Some(Ready::Command(vec![
-            "/bin/sh".into(),
-            "-c".into(),
-            text.clone(),
-        ])),
-        [kind, words @ ..] if kind == "CMD" => Some(Ready::Command(words.into())),
-        _ => None,
+/// A start with no command, which only has the snapshot wait for systemd and the services.
+fn wait_for_services(image: &Image) -> Option<Start> {
+    let has_services = !image.services.is_empty();
+    if !has_services && !image.systemd {
+        return None;
     }
+    Some(Start {
+        argv: Vec::new(),
+        ready: Ready::Seconds(if has_services { SETTLING_SECONDS } else { 0 }),
+    })
 }
 
-/// And whether it is only the Dockerfile's, which may have been written for `docker run` and need more to work.
-fn start(made: &Made, recipe: &Recipe) -> (Option<Start>, bool) {
-    let (tree, config) = (&made.image.tree, &made.image.config);
-    let by_command = |text| {
-        awaited_port(text)
-            .filter(|_| tree.file("usr/bin/ss").is_none())
-            .map_or_else(|| Ready::Command(login_shell(tree, text)), Ready::Port)
-    };
-    let ready = recipe
+/// The recipe's own way of telling that a sandbox is ready.
+fn requested_readiness(tree: &Tree, recipe: &Recipe) -> Option<Ready> {
+    if let Some(port) = recipe
         .dormouse
         .as_ref()
-        .and_then(|ours| ours.ready_port)
-        .map(Ready::Port)
-        .or(given(&recipe.ready_cmd).map(by_command));
-    let own: Vec<_> = config
-        .entrypoint
-        .iter()
-        .chain(&config.cmd)
-        .flatten()
-        .filter(|_| made.has_command && !runs_systemd(made))
-        .cloned()
-        .collect();
-    let (settled, is_optional) = (Ready::Seconds(SETTLING_SECONDS), ready.is_none());
-    match (given(&recipe.start_cmd), made.inherited.start.clone()) {
-        (Some(text), _) => (
-            Some(Start {
-                argv: login_shell(tree, text),
-                ready: ready.unwrap_or(settled),
-            }),
-            false,
-        ),
-        _ if !own.is_empty() => (
-            Some(Start {
-                argv: own,
-                ready: ready.or(health_check(&made.image)).unwrap_or(settled),
-            }),
-            is_optional,
-        ),
-        (None, Some(inherited)) => (
-            Some(Start {
-                ready: ready.unwrap_or(inherited.ready),
-                ..inherited
-            }),
-            false,
-        ),
-        (None, None) => (
-            ready.map(|ready| Start {
-                argv: Vec::new(),
-                ready,
-            }),
-            false,
-        ),
+        .and_then(|extras| extras.ready_port)
+    {
+        return Some(Ready::Port(port));
     }
+    let command = non_blank(&recipe.ready_cmd)?;
+    // E2B's `wait_for_port` needs `ss`, which many images lack.
+    if let Some(port) = awaited_port(command)
+        && tree.file("usr/bin/ss").is_none()
+    {
+        return Some(Ready::Port(port));
+    }
+    Some(Ready::Command(login_command(tree, command)))
+}
+
+/// The port in a command that E2B's `wait_for_port` has written, in either of its forms.
+fn awaited_port(command: &str) -> Option<u16> {
+    let port = match command.strip_prefix(r#"[ -n "$(ss -Htuln sport = :"#) {
+        Some(rest) => rest.strip_suffix(r#")" ]"#)?,
+        None => command.strip_prefix("ss -tuln | grep :")?,
+    };
+    port.parse().ok()
+}
+
+/// The image's `HEALTHCHECK`, as a way of telling that a sandbox is ready.
+fn health_check(config: &Config) -> Option<Ready> {
+    let argv = match config.healthcheck.as_ref()?.test.as_deref()? {
+        [kind, command] if kind == "CMD-SHELL" => {
+            vec!["/bin/sh".into(), "-c".into(), command.clone()]
+        }
+        [kind, words @ ..] if kind == "CMD" => words.to_vec(),
+        _ => return None,
+    };
+    Some(Ready::Command(argv))
 }

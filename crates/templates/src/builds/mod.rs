@@ -1,76 +1,63 @@
 //! Users' builds: their records, their logs, and the moment at which a name moves.
 //!
+//! ```text
+//! request ──▶ waiting ──start──▶ building ──▶ ready
+//!                                    └──────▶ error    it failed, was cancelled, or was cut short
+//! ```
+//!
 //! Invariant: a name moves only in the transaction that records its build as ready.
 
-use std::collections::{HashMap, HashSet};
-use std::io::Read;
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+mod cache;
+mod queue;
+mod task;
+
+use std::sync::Arc;
 
 use dormouse_api::home::Home;
 use dormouse_api::template::{LogEntry, Reason, Recipe, Status};
-use dormouse_base::now;
+use dormouse_base::{now, random};
 use dormouse_gateway::Gateway;
-use dormouse_oci::{Blobs, Lent, Limits};
+use dormouse_oci::Limits;
 use dormouse_sandbox::{Sandboxes, Sizes, Spec};
-use dormouse_store::{Named, Table};
+use dormouse_store::{Named, Store, Table};
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
-use tokio_util::sync::CancellationToken;
+use tokio::sync::Mutex;
+use tracing::Instrument;
 
-use crate::build::{self, Log, Work};
-use crate::library::names::{row_name, split_tag, uuid};
-use crate::{Error, Library, TemplateSpec};
+use self::queue::{ActiveBuild, Queues};
+use self::task::BuildTask;
+use crate::Error;
+use crate::build::{self, Environment, Order, Work};
+use crate::library::Library;
+use crate::version::{format_uuid, split_tag};
 
-/// For each user. Others wait their turn.
-const AT_ONCE: usize = 2;
-const MAX_UNDER_WAY: usize = 32;
-/// The records that are kept of each user's builds.
+/// How many records of each user's builds are kept.
 const MAX_RECORDS: usize = 200;
-/// A client removes its link once its build has started, unless it is killed first.
-const LINK_LIFE: Duration = Duration::from_secs(24 * 3600);
+const SERVER_STOPPED: &str = "the server stopped during the build; build again, and the steps that \
+    were done are not run again";
 
-/// By its id.
-pub type Build = Named<Record>;
+/// A build's record, whose `name` is the build's id.
+pub type Build = Named<BuildRecord>;
 
-/// A stored format: add fields with defaults, and change none.
+/// What is stored of a build. A stored format: add fields with defaults, and change none.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Record {
+pub struct BuildRecord {
+    /// The name of the template that is built.
     pub template: String,
+    /// The tags that lead to the build once it is ready.
     pub tags: Vec<String>,
     pub sizes: Sizes,
     pub status: Status,
+    /// Why the build has failed.
     pub reason: Option<Reason>,
     pub updated_at: i64,
 }
 
 pub struct Builds {
-    pub(crate) library: Arc<Library>,
-    pub(crate) sandboxes: Arc<Sandboxes>,
-    pub(crate) gateway: Arc<Gateway>,
-    home: Home,
-    limits: Limits,
-    /// By user.
-    queues: Mutex<HashMap<String, Queue>>,
-    finishing: tokio::sync::Mutex<()>,
-}
-
-struct Queue {
-    turns: Arc<Semaphore>,
-    /// By id.
-    under_way: HashMap<String, UnderWay>,
-}
-
-#[derive(Clone)]
-pub(crate) struct UnderWay {
-    template: String,
-    /// The keys of the uploads that its recipe names, which stay in the cache until it ends.
-    uploads: Arc<[String]>,
-    pub log: Arc<Log>,
-    pub stop: CancellationToken,
-    ended: CancellationToken,
+    environment: Arc<Environment>,
+    queues: Queues,
+    /// Held while a build's end is recorded, so that two builds do not move a name at once.
+    finish_lock: Mutex<()>,
 }
 
 impl Builds {
@@ -81,161 +68,61 @@ impl Builds {
         home: Home,
         limits: Limits,
     ) -> Self {
-        Self {
+        let environment = Environment {
             library,
             sandboxes,
             gateway,
             home,
             limits,
-            queues: Mutex::default(),
-            finishing: tokio::sync::Mutex::default(),
-        }
-    }
-
-    fn queues(&self) -> MutexGuard<'_, HashMap<String, Queue>> {
-        self.queues.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn under_way(&self, owner: &str) -> HashMap<String, UnderWay> {
-        self.queues()
-            .get(owner)
-            .map(|queue| queue.under_way.clone())
-            .unwrap_or_default()
-    }
-
-    /// It has two folders for each user: one of layers, and one of uploads.
-    fn layers(&self) -> PathBuf {
-        self.home.cache.join("layers")
-    }
-
-    fn limits_of(&self, owner: &str) -> Limits {
-        let quota = self
-            .sandboxes
-            .quota_of(owner)
-            .disk_mib
-            .map_or(u64::MAX, |mib| mib.saturating_mul(1 << 20));
-        Limits {
-            size: self.limits.size.min(quota),
-            ..self.limits
-        }
-    }
-
-    pub(crate) fn blobs(&self, owner: &str) -> Blobs {
-        Blobs::new(self.layers().join(owner), self.limits_of(owner))
-    }
-
-    /// Uploads are kept apart from layers, so that a layer never takes the room of an upload that a build still needs.
-    pub(crate) fn uploads(&self, owner: &str) -> Blobs {
-        Blobs::new(
-            self.layers().join(format!("{owner}.uploads")),
-            self.limits_of(owner),
-        )
-    }
-
-    /// Removes the owner's uploads that do not fit in `room` bytes, and returns the room that is left. Those that
-    /// a build under way needs are kept. It blocks.
-    pub fn trim_uploads(&self, owner: &str, room: u64) -> u64 {
-        self.uploads(owner).trim(room, &self.needed_uploads(owner))
-    }
-
-    /// The keys of the uploads that the owner's builds under way name.
-    fn needed_uploads(&self, owner: &str) -> HashSet<String> {
-        self.under_way(owner)
-            .values()
-            .flat_map(|build| build.uploads.to_vec())
-            .collect()
-    }
-
-    /// Removes the owner's cached layers that do not fit in `room` bytes. It blocks.
-    pub fn trim_layers(&self, owner: &str, room: u64) {
-        self.blobs(owner).trim(room, &HashSet::new());
-    }
-
-    /// Removes the cached layers and uploads that nobody has used in this long, and returns how many. It blocks.
-    pub fn sweep(&self, unused_for: Duration) -> usize {
-        let made_by = now() / 1000 - unused_for.min(LINK_LIFE).as_secs() as i64;
-        let is_left = |link: &PathBuf| link.metadata().is_ok_and(|about| about.ctime() <= made_by);
-        let links = self
-            .home
-            .lent_files()
-            .filter(is_left)
-            .filter(|link| std::fs::remove_file(link).is_ok());
-        links.count() + Blobs::sweep(&self.layers(), unused_for)
-    }
-
-    /// The file that a client on this machine has linked in place of an upload.
-    pub(crate) fn lent(&self, owner: &str, hash: &str) -> Option<Lent> {
-        Lent::open(&self.home.lent_file(hash)?, &self.limits_of(owner))
-    }
-
-    /// It blocks.
-    pub fn has_upload(&self, owner: &str, hash: &str) -> bool {
-        self.lent(owner, hash).is_some()
-            || self.uploads(owner).get(&build::upload_key(hash)).is_some()
-    }
-
-    /// `room` is what is left of the owner's quota, if they have one. It blocks.
-    pub fn keep_upload(
-        &self,
-        owner: &str,
-        hash: &str,
-        tar: impl Read,
-        room: Option<u64>,
-    ) -> Result<(), Error> {
-        let room = room.unwrap_or(u64::MAX);
-        let mut uploads = self.uploads(owner);
-        let spare_room = room.saturating_sub(uploads.room_of(&self.needed_uploads(owner)));
-        uploads.limits.size = uploads.limits.size.min(spare_room);
-        let kept = uploads.put(Some(&build::upload_key(hash)), tar);
-        self.trim_uploads(owner, room);
-        kept.map(drop)
-            .map_err(|error| Error::Invalid(format!("cannot take the upload: {error:#}")))
-    }
-
-    /// Oldest first.
-    pub async fn list(&self, owner: &str) -> Result<Vec<Build>, Error> {
-        // One that ends meanwhile is in the first, and one that starts is in the second.
-        let before = self.under_way(owner);
-        let (mut all, after) = (
-            self.library
-                .store
-                .list::<Record>(Table::Builds, owner)
-                .await?,
-            self.under_way(owner),
-        );
-        let is_lost = |build: &&mut Build| {
-            !before.contains_key(&build.name) && !after.contains_key(&build.name)
         };
-        for build in all
-            .iter_mut()
-            .filter(|build| build.spec.status == Status::Building)
-            .filter(is_lost)
-        {
-            let message =
-                "the server stopped during the build; build again, and the steps that were done are not run again"
-                    .into();
-            (build.spec.status, build.spec.reason) = (
-                Status::Error,
-                Some(Reason {
-                    message,
-                    step: String::new(),
-                }),
-            );
+        Self {
+            environment: Arc::new(environment),
+            queues: Queues::default(),
+            finish_lock: Mutex::default(),
         }
-        all.sort_by_key(|build| build.created_at);
-        Ok(all)
+    }
+
+    fn library(&self) -> &Library {
+        &self.environment.library
+    }
+
+    fn store(&self) -> &Store {
+        &self.library().store
+    }
+
+    /// Lists a user's builds, oldest first.
+    pub async fn list(&self, owner: &str) -> Result<Vec<Build>, Error> {
+        // A build that ends during the query is in the first set. One that starts is in the second.
+        let active_before = self.queues.active(owner);
+        let mut builds = self
+            .store()
+            .list::<BuildRecord>(Table::Builds, owner)
+            .await?;
+        let active_after = self.queues.active(owner);
+
+        for build in &mut builds {
+            let id = &build.name;
+            let is_active = active_before.contains_key(id) || active_after.contains_key(id);
+            if build.spec.status == Status::Building && !is_active {
+                build.spec.fail(Reason {
+                    message: SERVER_STOPPED.into(),
+                    step: String::new(),
+                });
+            }
+        }
+        builds.sort_by_key(|build| build.created_at);
+        Ok(builds)
     }
 
     pub async fn get(&self, owner: &str, id: &str) -> Result<Build, Error> {
-        let found = self
-            .list(owner)
-            .await?
-            .into_iter()
-            .find(|build| build.name == id);
-        found.ok_or_else(|| Error::Missing("there is no such build".into()))
+        let builds = self.list(owner).await?;
+        let build = builds.into_iter().find(|build| build.name == id);
+        build.ok_or_else(|| Error::Missing("there is no such build".into()))
     }
 
-    /// Ask for it after the build's status, so that a build which has ended has all of it.
+    /// Returns a page of a build's log.
+    ///
+    /// Read the build's status first, so that the log of a build which has ended is complete.
     pub async fn log(
         &self,
         owner: &str,
@@ -243,23 +130,18 @@ impl Builds {
         offset: usize,
         limit: usize,
     ) -> Result<Vec<LogEntry>, Error> {
-        if let Some(build) = self.under_way(owner).get(id) {
+        if let Some(build) = self.queues.active(owner).get(id) {
             return Ok(build.log.page(offset, limit));
         }
         let stored = self
-            .library
-            .store
+            .store()
             .get::<Vec<LogEntry>>(Table::BuildLogs, owner, id)
             .await?;
-        Ok(stored
-            .into_iter()
-            .flat_map(|log| log.spec)
-            .skip(offset)
-            .take(limit)
-            .collect())
+        let entries = stored.map(|row| row.spec).unwrap_or_default();
+        Ok(entries.into_iter().skip(offset).take(limit).collect())
     }
 
-    /// Records a build that waits for its files and its recipe.
+    /// Records a build of `NAME` or `NAME:TAG`, which then waits for its files and its recipe.
     pub async fn request(
         &self,
         owner: &str,
@@ -272,24 +154,22 @@ impl Builds {
             tags.retain(|other| other != tag);
             tags.insert(0, tag.into());
         }
-        self.library.check_new(owner, name, &tags).await?;
-        Spec::new("", "", "", &sizes, false).check()?;
-        if self.sandboxes.find_snapshot(owner, name).await?.is_some() {
+        self.library().check_new_name(owner, name, &tags).await?;
+        check_sizes(&sizes)?;
+        let snapshot = self
+            .environment
+            .sandboxes
+            .find_snapshot(owner, name)
+            .await?;
+        if snapshot.is_some() {
             return Err(Error::Conflict(format!(
                 "`{name}` is the name of a snapshot"
             )));
         }
-        let (all, busy) = (self.list(owner).await?, self.under_way(owner));
-        for old in all
-            .iter()
-            .rev()
-            .skip(MAX_RECORDS - 1)
-            .filter(|old| !busy.contains_key(&old.name))
-        {
-            self.forget(owner, &old.name).await?;
-        }
-        let id = uuid(u128::from_ne_bytes(dormouse_base::random()));
-        let record = Record {
+
+        self.make_room_for_record(owner).await?;
+        let id = format_uuid(u128::from_ne_bytes(random()));
+        let record = BuildRecord {
             template: name.into(),
             tags,
             sizes,
@@ -297,8 +177,7 @@ impl Builds {
             reason: None,
             updated_at: now(),
         };
-        self.library
-            .store
+        self.store()
             .put(Table::Builds, owner, &id, &record, false)
             .await?;
         Ok(Build {
@@ -308,20 +187,28 @@ impl Builds {
         })
     }
 
-    async fn forget(&self, owner: &str, id: &str) -> Result<(), Error> {
-        self.library
-            .store
-            .remove(Table::BuildLogs, owner, id)
-            .await?;
-        Ok(self
-            .library
-            .store
-            .remove(Table::Builds, owner, id)
-            .await
-            .map(drop)?)
+    /// Deletes a user's oldest records, except those of builds that are under way.
+    async fn make_room_for_record(&self, owner: &str) -> Result<(), Error> {
+        let builds = self.list(owner).await?;
+        let active = self.queues.active(owner);
+        let surplus = builds.len().saturating_sub(MAX_RECORDS - 1);
+        for build in &builds[..surplus] {
+            if !active.contains_key(&build.name) {
+                self.delete_record(owner, &build.name).await?;
+            }
+        }
+        Ok(())
     }
 
-    /// Returns at once. The build runs to its end whatever the caller does.
+    async fn delete_record(&self, owner: &str, id: &str) -> Result<(), Error> {
+        self.store().remove(Table::BuildLogs, owner, id).await?;
+        self.store().remove(Table::Builds, owner, id).await?;
+        Ok(())
+    }
+
+    /// Starts a build that was requested, and returns at once.
+    ///
+    /// The build runs to its end whatever the caller does.
     pub async fn start(
         self: &Arc<Self>,
         owner: &str,
@@ -329,222 +216,101 @@ impl Builds {
         recipe: Recipe,
     ) -> Result<(), Error> {
         let mut record = self.get(owner, id).await?.spec;
-        let [stop, ended] = [(); 2].map(|()| CancellationToken::new());
-        let uploads = build::uploads_of(&recipe)
-            .map(|hash| build::upload_key(hash))
-            .collect();
-        let build = UnderWay {
-            template: record.template.clone(),
-            uploads,
-            log: Arc::default(),
-            stop,
-            ended,
-        };
-        build::check(&recipe).map_err(|error| Error::Invalid(format!("{error:#}")))?;
-        for alias in recipe.dormouse.iter().flat_map(|ours| &ours.aliases) {
-            self.library.check_alias(owner, alias).await?;
+        self.check_recipe(owner, &recipe).await?;
+        if record.status != Status::Waiting {
+            return Err(queue::already_started());
         }
-        let turns = {
-            let mut queues = self.queues();
-            let queue = queues.entry(owner.into()).or_insert_with(|| Queue {
-                turns: Semaphore::new(AT_ONCE).into(),
-                under_way: HashMap::new(),
-            });
-            if record.status != Status::Waiting || queue.under_way.contains_key(id) {
-                return Err(Error::Conflict(
-                    "this build has been started already".into(),
-                ));
-            }
-            if queue.under_way.len() == MAX_UNDER_WAY {
-                return Err(dormouse_sandbox::Error::Quota(format!(
-                    "a user may have {MAX_UNDER_WAY} builds under way"
-                ))
-                .into());
-            }
-            queue.under_way.insert(id.into(), build.clone());
-            queue.turns.clone()
-        };
+        let active = ActiveBuild::new(&record.template, &recipe);
+        let slots = self.queues.add(owner, id, active.clone())?;
+
         record.status = Status::Building;
-        let stored = self.save(owner, id, &record, None).await;
-        // Before this returns, since it opens what the client has lent.
-        let work = Work::new(self.clone(), owner, id, &record, &recipe, build.clone());
-        let (builds, owner, id, may_run) = (
-            self.clone(),
-            owner.to_owned(),
-            id.to_owned(),
-            stored.is_ok(),
-        );
-        tokio::spawn(async move {
-            let _ended = build.ended.clone().drop_guard();
-            if may_run {
-                // One that is cancelled while it waits runs at once, to its first step.
-                let _turn = build.stop.run_until_cancelled(turns.acquire()).await;
-                builds.run(&owner, &id, record, recipe, build, work).await;
-            }
-            builds
-                .queues()
-                .get_mut(&owner)
-                .map(|queue| queue.under_way.remove(&id));
-        });
-        stored
+        if let Err(error) = self.save_record(owner, id, &record).await {
+            self.queues.remove(owner, id);
+            active.ended.cancel();
+            return Err(error);
+        }
+
+        let order = Order {
+            id,
+            owner,
+            template: &record.template,
+            sizes: &record.sizes,
+            log: active.log.clone(),
+            stop: active.stop.clone(),
+        };
+        // This opens the files that the client has lent, so it must happen before returning.
+        let work = Work::new(self.environment.clone(), order, &recipe);
+
+        // The build outlives the request that starts it, so its span has no parent.
+        let span = tracing::info_span!(parent: None, "build", build = id, user = owner);
+        let task = BuildTask {
+            builds: self.clone(),
+            owner: owner.into(),
+            id: id.into(),
+            record,
+            active,
+        };
+        tokio::spawn(task.run(work, recipe, slots).instrument(span));
+        Ok(())
     }
 
-    /// Stops the template's builds that are under way, or just one, and returns once they have ended.
+    async fn check_recipe(&self, owner: &str, recipe: &Recipe) -> Result<(), Error> {
+        build::check(recipe).map_err(|error| Error::Invalid(format!("{error:#}")))?;
+        for alias in build::aliases_of(recipe) {
+            self.library().check_alias(owner, alias).await?;
+        }
+        Ok(())
+    }
+
+    async fn save_record(&self, owner: &str, id: &str, record: &BuildRecord) -> Result<(), Error> {
+        let mut transaction = self.store().begin().await?;
+        transaction
+            .update(Table::Builds, owner, id, &record.touched())
+            .await?;
+        transaction.commit().await?;
+        Ok(())
+    }
+
+    /// Stops a template's builds that are under way, or only the one with the id `only`, and
+    /// returns once they have ended.
     pub async fn cancel(
         &self,
         owner: &str,
         template: &str,
         only: Option<&str>,
     ) -> Result<(), Error> {
-        let mut builds = self.under_way(owner);
-        builds.retain(|id, build| {
-            build.template == split_tag(template).0 && only.is_none_or(|only| only == id)
-        });
-        builds.values().for_each(|build| build.stop.cancel());
+        let (name, _) = split_tag(template);
+        let mut builds = self.queues.active(owner);
+        builds.retain(|id, build| build.template == name && only.is_none_or(|only| only == id));
+        if builds.is_empty() {
+            return Err(Error::Missing(format!("`{template}` is not being built")));
+        }
+
+        for (id, build) in &builds {
+            tracing::info!(build = %id, user = owner, "build cancelled");
+            build.stop.cancel();
+        }
         for build in builds.values() {
             build.ended.cancelled().await;
         }
-        (!builds.is_empty())
-            .then_some(())
-            .ok_or_else(|| Error::Missing(format!("`{template}` is not being built")))
+        Ok(())
     }
 
-    async fn run(
-        &self,
-        owner: &str,
-        id: &str,
-        mut record: Record,
-        recipe: Recipe,
-        build: UnderWay,
-        work: Work,
-    ) {
-        let aliases = recipe
-            .dormouse
-            .as_ref()
-            .map(|ours| ours.aliases.clone())
-            .unwrap_or_default();
-        let (keeps_disks, log, stop) = (self.library.building.read().await, build.log, build.stop);
-        let deadline = tokio::spawn(async move {
-            tokio::time::sleep(build::LONGEST).await;
-            stop.cancel();
-        });
-        let made = tokio::task::spawn_blocking(move || work.make(&recipe)).await;
-        deadline.abort();
-        let made = made.unwrap_or_else(|panic| {
-            Err(Reason {
-                message: panic.to_string(),
-                step: String::new(),
-            })
-        });
-        record.status = if made.is_ok() {
-            Status::Ready
-        } else {
-            Status::Error
-        };
-        record.reason = made.as_ref().err().cloned();
-        let spec = made.ok().map(|spec| TemplateSpec {
-            build: Some(id.into()),
-            ..spec
-        });
-        let finish = async {
-            let _alone = self.finishing.lock().await;
-            // Whoever has corrected a slow build and started another wants the second, whichever ends last.
-            for later in self
-                .list(owner)
-                .await?
-                .into_iter()
-                .skip_while(|build| build.name != id)
-                .map(|build| build.spec)
-            {
-                if later.status == Status::Ready && later.template == record.template {
-                    for tag in record.tags.extract_if(.., |tag| later.tags.contains(tag)) {
-                        log.warn(format!(
-                            "`{}` stays with a build that was asked for later",
-                            row_name(&later.template, &tag)
-                        ));
-                    }
-                }
-            }
-            self.library
-                .store
-                .put(Table::BuildLogs, owner, id, &log.page(0, usize::MAX), true)
-                .await?;
-            self.save(
-                owner,
-                id,
-                &record,
-                spec.as_ref().map(|spec| (spec, &aliases[..])),
-            )
-            .await
-        };
-        if let Err(error) = finish.await {
-            tracing::warn!(
-                "cannot record the end of a build of `{}`: {error}",
-                record.template
-            );
-        }
-        drop(keeps_disks);
-        let _ = self.library.sweep().await; // The hourly one tries again.
-        self.sandboxes.sweep().await;
-    }
-
-    async fn save(
-        &self,
-        owner: &str,
-        id: &str,
-        record: &Record,
-        made: Option<(&TemplateSpec, &[String])>,
-    ) -> Result<(), Error> {
-        let mut tx = self.library.store.begin().await?;
-        tx.update(
-            Table::Builds,
-            owner,
-            id,
-            &Record {
-                updated_at: now(),
-                ..record.clone()
-            },
-        )
-        .await?;
-        if let Some((spec, aliases)) = made {
-            for tag in &record.tags {
-                tx.put(
-                    Table::Templates,
-                    owner,
-                    &row_name(&record.template, tag),
-                    spec,
-                    true,
-                )
-                .await?;
-            }
-            for alias in aliases.iter().filter(|alias| **alias != record.template) {
-                tx.put(Table::Aliases, owner, alias, &record.template, true)
-                    .await?;
-            }
-        }
-        Ok(tx.commit().await?)
-    }
-
-    /// Removes an alias, one version, or a template with all that is recorded of it. Its sandboxes are not affected.
+    /// Removes an alias, one version, or a template with all its builds' records.
+    ///
+    /// The template's sandboxes are not affected.
     pub async fn remove(&self, owner: &str, given: &str) -> Result<(), Error> {
         let (name, tag) = split_tag(given);
         if given.contains(':') {
-            return self.library.untag(owner, name, &[tag.into()]).await;
+            return self.library().untag(owner, name, &[tag.into()]).await;
         }
-        if self
-            .library
-            .store
-            .remove(Table::Aliases, owner, name)
-            .await?
-        {
+        let was_alias = self.store().remove(Table::Aliases, owner, name).await?;
+        if was_alias {
             return Ok(());
         }
-        let builds: Vec<_> = self
-            .list(owner)
-            .await?
-            .into_iter()
-            .filter(|build| build.spec.template == name)
-            .collect();
+
+        let mut builds = self.list(owner).await?;
+        builds.retain(|build| build.spec.template == name);
         if builds
             .iter()
             .any(|build| build.spec.status == Status::Building)
@@ -554,11 +320,33 @@ impl Builds {
             )));
         }
         for build in &builds {
-            self.forget(owner, &build.name).await?;
+            self.delete_record(owner, &build.name).await?;
         }
-        match self.library.remove_versions(owner, name, None).await {
+        match self.library().remove_template(owner, name).await {
+            // A template whose builds have all failed has records, but no version.
             Err(Error::NoTemplate(_)) if !builds.is_empty() => Ok(()),
-            removed => removed,
+            result => result,
         }
     }
+}
+
+impl BuildRecord {
+    fn fail(&mut self, reason: Reason) {
+        self.status = Status::Error;
+        self.reason = Some(reason);
+    }
+
+    /// A copy of the record that was updated just now.
+    fn touched(&self) -> Self {
+        Self {
+            updated_at: now(),
+            ..self.clone()
+        }
+    }
+}
+
+/// Refuses sizes that no sandbox could have.
+fn check_sizes(sizes: &Sizes) -> Result<(), Error> {
+    Spec::new("", "", "", sizes, false).check()?;
+    Ok(())
 }

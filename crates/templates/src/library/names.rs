@@ -2,226 +2,157 @@
 //!
 //! A user's own names come first, and then the operator's.
 
-use dormouse_sandbox::{Sizes, Spec, check_name};
+use std::collections::HashMap;
+
+use dormouse_sandbox::check_name;
 use dormouse_store::{Named, Table};
 
-use crate::{BUILT_IN, Error, Library, TemplateSpec};
+use super::Library;
+use crate::spec::TemplateSpec;
+use crate::version::{Version, split_tag, tagged_name};
+use crate::{BUILT_IN, Error};
 
-pub const DEFAULT_TAG: &str = "default";
+/// The limit on a user's templates, tags and aliases together.
 const MAX_NAMES: usize = 1000;
-/// E2B's routes have these where a name could stand.
-const RESERVED: [&str; 2] = ["tags", "aliases"];
-
-#[derive(Debug, Clone)]
-pub struct Version {
-    pub owner: String,
-    pub name: String,
-    pub tag: String,
-    pub spec: TemplateSpec,
-    pub created_at: i64,
-}
-
-/// E2B writes its team before a name.
-pub fn split_tag(given: &str) -> (&str, &str) {
-    let given = given.split_once('/').map_or(given, |(_team, name)| name);
-    given.split_once(':').unwrap_or((given, DEFAULT_TAG))
-}
-
-pub(crate) fn row_name(name: &str, tag: &str) -> String {
-    if tag == DEFAULT_TAG {
-        name.into()
-    } else {
-        format!("{name}:{tag}")
-    }
-}
-
-pub(crate) fn uuid(bits: u128) -> String {
-    let hex = format!("{bits:032x}");
-    format!(
-        "{}-{}-4{}-8{}-{}",
-        &hex[..8],
-        &hex[8..12],
-        &hex[13..16],
-        &hex[17..20],
-        &hex[20..]
-    )
-}
-
-impl Version {
-    pub fn machine(&self, wanted: &Sizes, accelerated: bool) -> Spec {
-        let origin = (self.tag != DEFAULT_TAG).then(|| row_name(&self.name, &self.tag));
-        Spec {
-            origin,
-            ..self.spec.machine(&self.name, wanted, accelerated)
-        }
-    }
-
-    pub fn build(&self) -> String {
-        let of_digest = || {
-            uuid(
-                self.spec
-                    .digest
-                    .get(..32)
-                    .and_then(|hex| u128::from_str_radix(hex, 16).ok())
-                    .unwrap_or_default(),
-            )
-        };
-        self.spec.build.clone().unwrap_or_else(of_digest)
-    }
-}
+/// E2B's routes have these words where a template's name could stand.
+const RESERVED_NAMES: [&str; 2] = ["tags", "aliases"];
 
 impl Library {
-    pub fn is_operator(&self, user: &str) -> bool {
-        user == self.operator
-    }
-
-    pub(crate) async fn versions_of(&self, owner: &str) -> Result<Vec<Version>, Error> {
-        let version = |Named {
-                           name,
-                           spec,
-                           created_at,
-                       }| {
-            let (name, tag) = split_tag(&name);
-            Version {
+    /// The versions that a user has built or tagged.
+    pub(crate) async fn own_versions(&self, owner: &str) -> Result<Vec<Version>, Error> {
+        let rows = self
+            .store
+            .list::<TemplateSpec>(Table::Templates, owner)
+            .await?;
+        let mut versions = Vec::new();
+        for row in rows {
+            let (name, tag) = split_tag(&row.name);
+            versions.push(Version {
                 owner: owner.into(),
                 name: name.into(),
                 tag: tag.into(),
-                spec,
-                created_at,
-            }
-        };
-        Ok(self
-            .store
-            .list(Table::Templates, owner)
-            .await?
-            .into_iter()
-            .map(version)
-            .collect())
+                spec: row.spec,
+                created_at: row.created_at,
+            });
+        }
+        Ok(versions)
     }
 
-    /// The sizes of the disks of the owner's own templates, by their digests.
-    pub async fn disks_of(
-        &self,
-        owner: &str,
-    ) -> Result<std::collections::HashMap<String, u64>, Error> {
-        Ok(self
-            .versions_of(owner)
-            .await?
+    async fn own_aliases(&self, owner: &str) -> Result<Vec<Named<String>>, Error> {
+        Ok(self.store.list(Table::Aliases, owner).await?)
+    }
+
+    async fn has_own_template(&self, owner: &str, name: &str) -> Result<bool, Error> {
+        let versions = self.own_versions(owner).await?;
+        Ok(versions.iter().any(|version| version.name == name))
+    }
+
+    /// The sizes of the disks of a user's own templates, by their digests.
+    pub async fn disks_of(&self, owner: &str) -> Result<HashMap<String, u64>, Error> {
+        let versions = self.own_versions(owner).await?;
+        Ok(versions
             .iter()
             .flat_map(|version| version.spec.disks())
             .collect())
     }
 
-    /// All that the user may use.
+    /// All the versions that a user may use: their own, and then the operator's other ones.
     pub async fn versions(&self, user: &str) -> Result<Vec<Version>, Error> {
-        let own = self.versions_of(user).await?;
-        let mut shared = if self.is_operator(user) {
-            Vec::new()
-        } else {
-            self.versions_of(&self.operator).await?
-        };
-        shared.retain(|theirs| {
-            own.iter()
-                .all(|version| (&version.name, &version.tag) != (&theirs.name, &theirs.tag))
+        let mut versions = self.own_versions(user).await?;
+        if self.is_operator(user) {
+            return Ok(versions);
+        }
+        let mut shared = self.own_versions(&self.operator).await?;
+        shared.retain(|shared| {
+            !versions
+                .iter()
+                .any(|own| own.name == shared.name && own.tag == shared.tag)
         });
-        Ok([own, shared].concat())
+        versions.extend(shared);
+        Ok(versions)
     }
 
-    /// Each with the template that it means. The user's own come first.
+    /// The aliases that a user may use, their own first. Each has the name of its template.
     pub async fn aliases(&self, user: &str) -> Result<Vec<Named<String>>, Error> {
-        let shared = if self.is_operator(user) {
-            Vec::new()
-        } else {
-            self.store.list(Table::Aliases, &self.operator).await?
-        };
-        Ok([self.store.list(Table::Aliases, user).await?, shared].concat())
+        let mut aliases = self.own_aliases(user).await?;
+        if !self.is_operator(user) {
+            aliases.extend(self.own_aliases(&self.operator).await?);
+        }
+        Ok(aliases)
     }
 
-    /// The template's own name, with no tag, whether or not it exists.
+    /// Resolves an alias and drops the tag. The template that is named need not exist.
     pub async fn real_name(&self, user: &str, given: &str) -> Result<String, Error> {
-        let name = split_tag(given).0;
-        Ok(
-            match self
-                .aliases(user)
-                .await?
-                .into_iter()
-                .find(|alias| alias.name == name)
-            {
-                Some(alias)
-                    if self
-                        .versions_of(user)
-                        .await?
-                        .iter()
-                        .all(|own| own.name != name) =>
-                {
-                    alias.spec
-                }
-                _ => name.into(),
-            },
-        )
+        let (name, _) = split_tag(given);
+        let aliases = self.aliases(user).await?;
+        let Some(alias) = aliases.into_iter().find(|alias| alias.name == name) else {
+            return Ok(name.into());
+        };
+        // A user's own template hides an alias of the operator's.
+        if self.has_own_template(user, name).await? {
+            return Ok(name.into());
+        }
+        Ok(alias.spec)
     }
 
+    /// Finds the version that a user means by a name, an alias or `NAME:TAG`.
+    ///
     /// A build's id serves as a tag, for as long as some tag leads to that build.
     pub async fn find(&self, user: &str, given: &str) -> Result<Option<Version>, Error> {
-        let (name, tag) = (self.real_name(user, given).await?, split_tag(given).1);
-        Ok(self
-            .versions(user)
-            .await?
-            .into_iter()
-            .find(|one| one.name == name && (one.tag == tag || one.build() == tag)))
+        let name = self.real_name(user, given).await?;
+        let (_, tag) = split_tag(given);
+        let versions = self.versions(user).await?;
+        Ok(versions.into_iter().find(|version| {
+            version.name == name && (version.tag == tag || version.build_id() == tag)
+        }))
     }
 
-    /// Refuses what cannot be the name of one more of the owner's templates, with these tags.
-    pub(crate) async fn check_new(
+    /// Checks that a user may have one more template with this name and these tags.
+    ///
+    /// With no tags, this checks the name of an alias, which may exist already.
+    pub(crate) async fn check_new_name(
         &self,
         owner: &str,
         name: &str,
         tags: &[String],
     ) -> Result<(), Error> {
-        std::iter::once(name)
-            .chain(tags.iter().map(String::as_str))
-            .try_for_each(check_name)?;
-        if RESERVED.contains(&name) {
+        check_name(name)?;
+        for tag in tags {
+            check_name(tag)?;
+        }
+        if RESERVED_NAMES.contains(&name) {
             return Err(Error::Invalid(format!("the name `{name}` is reserved")));
         }
-        let (versions, aliases) = (
-            self.versions_of(owner).await?,
-            self.store.list::<String>(Table::Aliases, owner).await?,
-        );
+
+        let versions = self.own_versions(owner).await?;
+        let aliases = self.own_aliases(owner).await?;
         if versions.len() + aliases.len() + tags.len() > MAX_NAMES {
             return Err(Error::Invalid(format!(
                 "a user may have {MAX_NAMES} templates, tags and aliases; remove some"
             )));
         }
-        match aliases
-            .iter()
-            .find(|alias| alias.name == name)
-            .filter(|_| !tags.is_empty())
+        if !tags.is_empty()
+            && let Some(alias) = aliases.iter().find(|alias| alias.name == name)
         {
-            Some(alias) => Err(Error::Conflict(format!(
+            return Err(Error::Conflict(format!(
                 "`{name}` is an alias of `{}`; build that, or remove the alias",
                 alias.spec
-            ))),
-            None => Ok(()),
+            )));
         }
+        Ok(())
     }
 
     pub(crate) async fn check_alias(&self, owner: &str, alias: &str) -> Result<(), Error> {
-        self.check_new(owner, alias, &[]).await?;
-        match self
-            .versions_of(owner)
-            .await?
-            .iter()
-            .any(|own| own.name == alias)
-        {
-            true => Err(Error::Conflict(format!(
+        self.check_new_name(owner, alias, &[]).await?;
+        if self.has_own_template(owner, alias).await? {
+            return Err(Error::Conflict(format!(
                 "`{alias}` is the name of a template"
-            ))),
-            false => Ok(()),
+            )));
         }
+        Ok(())
     }
 
-    /// Makes the alias, or moves it. Returns the template's own name.
+    /// Makes an alias or moves it, and returns the template's own name.
     pub async fn set_alias(
         &self,
         owner: &str,
@@ -235,101 +166,101 @@ impl Library {
                 "an alias leads to another name, with no tag".into(),
             ));
         }
-        if !BUILT_IN.contains(&&*name)
-            && self
-                .versions(owner)
-                .await?
-                .iter()
-                .all(|version| version.name != name)
-        {
+        let is_built_in = BUILT_IN.contains(&name.as_str());
+        if !is_built_in && self.versions_named(owner, &name).await?.is_empty() {
             return Err(Error::NoTemplate(template.into()));
         }
-        Ok(self
-            .store
+        self.store
             .put(Table::Aliases, owner, alias, &name, true)
-            .await
-            .map(|()| name)?)
+            .await?;
+        Ok(name)
     }
 
     /// Points the tags at the version that `target` means.
     pub async fn tag(&self, owner: &str, target: &str, tags: &[String]) -> Result<Version, Error> {
-        let _kept = self.building.read().await;
-        let version = self
-            .find(owner, target)
-            .await?
-            .ok_or_else(|| Error::NoTemplate(target.into()))?;
+        let _pinned = self.pin_disks().await;
+        let Some(version) = self.find(owner, target).await? else {
+            return Err(Error::NoTemplate(target.into()));
+        };
         if version.owner != owner {
             return Err(Error::NotOwn(version.name));
         }
-        self.check_new(owner, &version.name, tags).await?;
-        let mut tx = self.store.begin().await?;
+        self.check_new_name(owner, &version.name, tags).await?;
+
+        let mut transaction = self.store.begin().await?;
         for tag in tags {
-            tx.put(
-                Table::Templates,
-                owner,
-                &row_name(&version.name, tag),
-                &version.spec,
-                true,
-            )
-            .await?;
+            let name = tagged_name(&version.name, tag);
+            transaction
+                .put(Table::Templates, owner, &name, &version.spec, true)
+                .await?;
         }
-        Ok(tx.commit().await.map(|()| version)?)
+        transaction.commit().await?;
+        Ok(version)
     }
 
-    /// Removes these versions of a template, or with `None` all of it and its aliases.
-    pub(crate) async fn remove_versions(
-        &self,
-        owner: &str,
-        name: &str,
-        tags: Option<&[String]>,
-    ) -> Result<(), Error> {
-        let mut versions: Vec<_> = self
-            .versions(owner)
-            .await?
-            .into_iter()
-            .filter(|version| version.name == name)
-            .collect();
-        if versions.first().map_or(
-            BUILT_IN.contains(&name) && !self.is_operator(owner),
-            |version| version.owner != owner,
-        ) {
+    /// Removes these versions of a template. If one of them does not exist, none is removed.
+    pub async fn untag(&self, owner: &str, template: &str, tags: &[String]) -> Result<(), Error> {
+        let name = self.real_name(owner, template).await?;
+        let existing = self.removable_tags(owner, &name).await?;
+        if let Some(missing) = tags.iter().find(|tag| !existing.contains(tag)) {
+            return Err(Error::NoTemplate(tagged_name(&name, missing)));
+        }
+        if existing.is_empty() {
+            return Err(Error::NoTemplate(name));
+        }
+
+        self.remove_versions(owner, &name, tags).await?;
+        self.sweep().await?;
+        Ok(())
+    }
+
+    /// Removes all versions of a template, and its aliases.
+    pub(crate) async fn remove_template(&self, owner: &str, name: &str) -> Result<(), Error> {
+        let tags = self.removable_tags(owner, name).await?;
+        if tags.is_empty() {
+            return Err(Error::NoTemplate(name.into()));
+        }
+
+        self.remove_versions(owner, name, &tags).await?;
+        for alias in self.own_aliases(owner).await? {
+            if alias.spec == name {
+                self.store
+                    .remove(Table::Aliases, owner, &alias.name)
+                    .await?;
+            }
+        }
+        self.sweep().await?;
+        Ok(())
+    }
+
+    /// The tags of a user's own versions of a template. Fails if the name is only the operator's.
+    async fn removable_tags(&self, owner: &str, name: &str) -> Result<Vec<String>, Error> {
+        let versions = self.versions_named(owner, name).await?;
+        let is_operators = match versions.first() {
+            Some(version) => version.owner != owner,
+            None => BUILT_IN.contains(&name) && !self.is_operator(owner),
+        };
+        if is_operators {
             return Err(Error::NotOwn(name.into()));
         }
-        versions.retain(|version| version.owner == owner);
-        let missing = tags
+        let own = versions
             .into_iter()
-            .flatten()
-            .find(|tag| versions.iter().all(|version| version.tag != **tag));
-        if versions.is_empty() || missing.is_some() {
-            return Err(Error::NoTemplate(row_name(
-                name,
-                missing.map_or(DEFAULT_TAG, |tag| tag),
-            )));
-        }
-        for version in versions
-            .iter()
-            .filter(|version| tags.is_none_or(|tags| tags.contains(&version.tag)))
-        {
-            self.store
-                .remove(Table::Templates, owner, &row_name(name, &version.tag))
-                .await?;
-        }
-        for alias in self
-            .store
-            .list::<String>(Table::Aliases, owner)
-            .await?
-            .iter()
-            .filter(|alias| tags.is_none() && alias.spec == name)
-        {
-            self.store
-                .remove(Table::Aliases, owner, &alias.name)
-                .await?;
-        }
-        self.sweep().await.map(drop)
+            .filter(|version| version.owner == owner);
+        Ok(own.map(|version| version.tag).collect())
     }
 
-    pub async fn untag(&self, owner: &str, template: &str, tags: &[String]) -> Result<(), Error> {
-        self.remove_versions(owner, &self.real_name(owner, template).await?, Some(tags))
-            .await
+    async fn versions_named(&self, user: &str, name: &str) -> Result<Vec<Version>, Error> {
+        let mut versions = self.versions(user).await?;
+        versions.retain(|version| version.name == name);
+        Ok(versions)
+    }
+
+    async fn remove_versions(&self, owner: &str, name: &str, tags: &[String]) -> Result<(), Error> {
+        for tag in tags {
+            self.store
+                .remove(Table::Templates, owner, &tagged_name(name, tag))
+                .await?;
+        }
+        Ok(())
     }
 }
