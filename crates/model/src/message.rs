@@ -2,7 +2,6 @@
 //!
 //! Messages are a stored format: add to it, and change nothing.
 
-pub use dormouse_api::event::Usage;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
