@@ -5,6 +5,7 @@
 mod clock;
 pub mod fault;
 mod ids;
+mod json;
 mod keyed_lock;
 mod names;
 pub mod text;
@@ -14,6 +15,7 @@ use std::path::Path;
 
 pub use clock::{now, simulate_clock};
 pub use ids::*;
+pub use json::canonical_json;
 pub use keyed_lock::{KeyedGuard, KeyedLock};
 pub use names::{InvalidName, check_name, check_variable};
 pub use text::{clip, error_chain, tail};

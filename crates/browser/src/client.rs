@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use dormouse_approvals::Question;
+use dormouse_api::approval::Question;
 use dormouse_sandbox::Sandbox;
 use dormouse_store::Whose;
 use serde_json::Value;

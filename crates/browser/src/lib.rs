@@ -34,10 +34,10 @@ mod profile_locks;
 mod profiles;
 mod prompt;
 mod queue;
+mod redactor;
 mod site;
 mod steps;
 mod vault;
-mod veil;
 
 use serde_json::Value;
 

@@ -1,7 +1,7 @@
 //! What a step may need from the user, and the questions that ask for it. No I/O.
 
+use dormouse_api::approval::{Choice, Question};
 use dormouse_api::browser::Access;
-use dormouse_approvals::{Choice, Question};
 use url::Url;
 
 /// The id of the choice that approves a request this one time.

@@ -17,7 +17,7 @@ const CARD_DIGITS: Range<usize> = 12..20;
 const KNOWN_DIGITS: usize = 4;
 
 #[derive(Default)]
-pub struct Veil {
+pub struct PageRedactor {
     /// Finds secrets in all of their encodings, in their own case.
     redactor: Redactor,
     /// Finds cookies and the common spellings of secrets in any case, since a page may change it.
@@ -27,7 +27,7 @@ pub struct Veil {
     card_endings: Vec<Vec<u8>>,
 }
 
-impl Veil {
+impl PageRedactor {
     /// `cookies` are as DevTools lists them.
     pub fn new(secrets: &[String], cookies: &[Value]) -> Self {
         let mut card_endings = Vec::new();
@@ -181,10 +181,10 @@ mod tests {
     #[test]
     fn a_secret_is_hidden_in_both_base64_alphabets_at_every_offset() {
         let secret = "???>>>correct-horse";
-        let veil = Veil::new(&[secret.into()], &[]);
+        let redactor = PageRedactor::new(&[secret.into()], &[]);
         for engine in [BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD] {
             for before in ["", "u", "u:"] {
-                let shown = veil.hide(&engine.encode(format!("{before}{secret}")));
+                let shown = redactor.hide(&engine.encode(format!("{before}{secret}")));
                 assert!(
                     shown.contains(HIDDEN) && shown.len() <= HIDDEN.len() + 6,
                     "{shown}"
@@ -193,13 +193,13 @@ mod tests {
         }
     }
 
-    fn veil() -> Veil {
+    fn redactor() -> PageRedactor {
         let secrets = ["pä ss\"(w)".into(), "4242424242424242".into(), "123".into()];
         let cookies = [
             json!({"value": "0paque-session", "httpOnly": true}),
             json!({"value": "Europe/Berlin", "httpOnly": true}),
         ];
-        Veil::new(&secrets, &cookies)
+        PageRedactor::new(&secrets, &cookies)
     }
 
     #[test]
@@ -211,27 +211,30 @@ mod tests {
             "p%C3%A4%20ss%22(w)",
             "4242 4242 4242 4242",
         ] {
-            assert_eq!(veil().hide(&format!("a {spelling}, b")), "a [hidden], b");
+            assert_eq!(
+                redactor().hide(&format!("a {spelling}, b")),
+                "a [hidden], b"
+            );
         }
     }
 
     #[test]
     fn only_cookies_that_look_like_tokens_are_hidden() {
         assert_eq!(
-            veil().hide("0paque-session Europe/Berlin"),
+            redactor().hide("0paque-session Europe/Berlin"),
             "[hidden] Europe/Berlin"
         );
     }
 
     #[test]
     fn short_secrets_spoil_nothing() {
-        assert_eq!(veil().hide("123 and 4242"), "123 and 4242");
+        assert_eq!(redactor().hide("123 and 4242"), "123 and 4242");
     }
 
     #[test]
     fn a_wrong_guess_at_a_card_number_is_hidden_too() {
         assert_eq!(
-            veil().hide("a guess: 5555-0000-1111-4242."),
+            redactor().hide("a guess: 5555-0000-1111-4242."),
             "a guess: [hidden]."
         );
     }

@@ -90,7 +90,7 @@ impl Forges {
             .set_sealed_value(owner, &token_name(&name), &token)
             .await?;
         self.store
-            .put(Table::Forges, owner, &name, &account, true)
+            .upsert(Table::Forges, owner, &name, &account)
             .await?;
         tracing::info!(user = owner, forge = %name, kind = ?account.kind, "forge connected");
         self.get(owner, &name).await

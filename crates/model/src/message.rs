@@ -2,6 +2,7 @@
 //!
 //! Messages are a stored format: add to it, and change nothing.
 
+pub use dormouse_api::event::Usage;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -180,40 +181,6 @@ impl Answer {
             "" => Err(Incomplete::Empty),
             text => Ok(text.to_owned()),
         }
-    }
-}
-
-/// The tokens that answers have taken. No token is counted in two fields.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Usage {
-    pub input_tokens: u64,
-    pub output_tokens: u64,
-    pub cache_read_tokens: u64,
-    pub cache_write_tokens: u64,
-}
-
-impl Usage {
-    /// All tokens but those that were read from the cache.
-    pub fn fresh(self) -> u64 {
-        self.input_tokens
-            .saturating_add(self.output_tokens)
-            .saturating_add(self.cache_write_tokens)
-    }
-
-    pub fn total(self) -> u64 {
-        self.fresh().saturating_add(self.cache_read_tokens)
-    }
-
-    pub fn add(&mut self, more: Self) {
-        self.input_tokens = self.input_tokens.saturating_add(more.input_tokens);
-        self.output_tokens = self.output_tokens.saturating_add(more.output_tokens);
-        self.cache_read_tokens = self
-            .cache_read_tokens
-            .saturating_add(more.cache_read_tokens);
-        self.cache_write_tokens = self
-            .cache_write_tokens
-            .saturating_add(more.cache_write_tokens);
     }
 }
 

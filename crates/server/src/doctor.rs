@@ -4,7 +4,7 @@ use std::path::Path;
 
 use dormouse_api::home::Home;
 use dormouse_image::tool;
-use dormouse_templates::bootstrap::{self, Way};
+use dormouse_templates::bootstrap::{self, Mode};
 use dormouse_vmm::{Container, Driver as _, Firecracker, Qemu, landlock_version};
 use rustix::fs::Access;
 use serde::Serialize;
@@ -190,9 +190,9 @@ fn sysctl(kernel: &Path, name: &str) -> Option<u32> {
 
 /// Only building a template has a use for one.
 fn namespaces() -> anyhow::Result<String> {
-    Ok(match bootstrap::way(Path::new("/"))? {
-        Way::Namespace => "templates are built in a namespace".into(),
-        Way::Fakechroot => {
+    Ok(match bootstrap::detect_mode(Path::new("/"))? {
+        Mode::Namespace => "templates are built in a namespace".into(),
+        Mode::Fakechroot => {
             "this user has no user namespace, so templates are built under fakechroot, which is slower".into()
         }
     })

@@ -48,7 +48,9 @@ fn output(words: &[&str]) -> String {
 }
 
 fn read(path: &Path) -> String {
-    dormouse_base::text::decode(&std::fs::read(path).unwrap_or_default()).map(|file| file.text).unwrap_or_default()
+    dormouse_base::text::decode(&std::fs::read(path).unwrap_or_default())
+        .map(|file| file.text)
+        .unwrap_or_default()
 }
 
 fn folder(variable: &str, in_home: &str) -> PathBuf {

@@ -36,5 +36,7 @@ pub enum Error {
     #[error("cannot build `{name}`")]
     Build { name: String, source: anyhow::Error },
     #[error(transparent)]
+    Name(#[from] dormouse_base::InvalidName),
+    #[error(transparent)]
     Store(#[from] dormouse_store::Error),
 }

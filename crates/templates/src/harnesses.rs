@@ -9,6 +9,7 @@ use std::path::Path;
 use anyhow::Context;
 use dormouse_arch::Arch;
 use dormouse_image::{Cache, Disks, Progress, squash, tool};
+pub use dormouse_store::specs::{HarnessSpec, ModelApi};
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 
@@ -33,48 +34,6 @@ const NODE_LIBRARIES: [&str; 8] = [
     "libstdc++",
     "libgcc_s",
 ];
-
-/// A harness. A stored format: add fields with defaults, and change none.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct HarnessSpec {
-    /// The digest of the harness's disk.
-    pub digest: String,
-    pub bytes: u64,
-    pub command: Vec<String>,
-    /// How long the harness may take over each step of starting or resuming.
-    #[serde(rename = "patience_seconds")]
-    pub timeout_seconds: u64,
-    /// The npm package that the harness was installed from. One that the operator added has none.
-    pub package: Option<String>,
-    pub api: Option<ModelApi>,
-    /// The ACP session mode in which the harness asks before it acts.
-    pub ask_mode: Option<String>,
-    /// The ACP session mode in which the harness acts without asking.
-    pub auto_mode: Option<String>,
-    /// Whether the operator has said that a harness which they added may be started before its chat
-    /// exists.
-    #[serde(default)]
-    pub start_ahead: bool,
-    /// Whether to send each new session `session/set_title`, so that the harness does not ask the
-    /// model for a title.
-    #[serde(default)]
-    pub needs_title: bool,
-}
-
-impl HarnessSpec {
-    /// Whether the harness may be started, and a session opened in it, before its chat exists.
-    /// Every harness that we install may.
-    pub fn may_start_ahead(&self) -> bool {
-        self.start_ahead || self.package.is_some()
-    }
-}
-
-/// The model API that a harness uses by default, and the variable in which it looks for the key.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ModelApi {
-    pub host: String,
-    pub secret: String,
-}
 
 /// How to install one harness.
 ///

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use dormouse_base::text::{NotText, decode};
+pub use dormouse_store::specs::Skill;
 use serde::{Deserialize, Serialize};
 use tar::{Archive, Builder, EntryType, Header};
 
@@ -25,14 +26,6 @@ pub struct Skills {
     /// The digest of the disk that has the skills. With no skill there is no disk.
     pub digest: Option<String>,
     pub all: Vec<Skill>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Skill {
-    pub name: String,
-    pub description: String,
-    /// The file name of the skill's tar, which is made of the hash of its content.
-    archive: String,
 }
 
 /// A skill that has been checked, with its files.
@@ -113,7 +106,7 @@ fn parse_metadata(head: &[u8], folder_name: &str) -> anyhow::Result<Metadata> {
 
     let name = frontmatter.name.as_deref().unwrap_or(folder_name);
     let name = name.trim().to_lowercase().replace(' ', "-");
-    dormouse_sandbox::check_name(&name)?;
+    dormouse_base::check_name(&name)?;
 
     let description = frontmatter.description.unwrap_or_default();
     let description = description.split_whitespace().collect::<Vec<_>>().join(" ");

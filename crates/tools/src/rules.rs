@@ -197,7 +197,7 @@ impl Tools {
 #[cfg(test)]
 mod tests {
     use super::*;
-use crate::{Effect, Neighbour};
+    use crate::{Effect, Neighbour};
 
     #[test]
     fn the_strictest_chat_of_a_sandbox_decides() {

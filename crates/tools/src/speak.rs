@@ -41,7 +41,7 @@ impl Speech {
             body.to_string().into(),
         );
         let reply = match &self.secret {
-            None => self.gateway.open_as_it_says(request.body(body)?).await,
+            None => self.gateway.open_allowing_http(request.body(body)?).await,
             Some(name) => {
                 let key = self.secrets.operators_value(name, "speech.secret").await?;
                 self.gateway

@@ -77,7 +77,7 @@ impl Web {
                 .body(Vec::new())?;
             let (head, body) = match &outlet {
                 Some(outlet) => outlet.clone().request(request).await?.into_parts(),
-                None => self.gateway.open_as_it_says(request).await?.into_parts(),
+                None => self.gateway.open_allowing_http(request).await?.into_parts(),
             };
             let header = |name| {
                 head.headers

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use dormouse_base::UserId;
 use dormouse_chat::{Chat, ChatSpec, Entry, Event, StopReason};
-use dormouse_gateway::Redactor;
 use dormouse_memory::{Memory, OUTPUT_OMITTED, Turn};
+use dormouse_redact::Redactor;
 
 use dormouse_store::Table;
 use secrecy::ExposeSecret;

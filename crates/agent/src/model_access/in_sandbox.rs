@@ -36,7 +36,7 @@ impl Route for Inside {
                 visit,
             ))
         });
-        dormouse_gateway::ask(near, request).await
+        dormouse_gateway::send_on(near, request).await
     }
 }
 

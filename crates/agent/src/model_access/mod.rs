@@ -102,7 +102,7 @@ fn model(agent: &AgentSpec, secrets: &[SecretRow<SecretSpec>]) -> Model {
         .unzip();
     let by_url = || {
         host_of(spec).map(|host| {
-            if host.as_str() == Api::Anthropic.maker() {
+            if host.as_str() == Api::Anthropic.default_host() {
                 Api::Anthropic
             } else {
                 Api::OpenAi
@@ -115,7 +115,7 @@ fn model(agent: &AgentSpec, secrets: &[SecretRow<SecretSpec>]) -> Model {
             .find_map(|(start, api)| given?.starts_with(start).then_some(api))
     };
     let by_secret =
-        |names: &dyn Fn(&str) -> bool| Api::ALL.into_iter().find(|api| names(api.secret()));
+        |names: &dyn Fn(&str) -> bool| Api::ALL.into_iter().find(|api| names(api.key_name()));
     let api = spec.api.or(by_prefix).or_else(by_url).or_else(by_name);
     let api = api.or_else(|| {
         by_secret(&|name| {
@@ -131,7 +131,7 @@ fn model(agent: &AgentSpec, secrets: &[SecretRow<SecretSpec>]) -> Model {
         .unwrap_or_default();
     Model {
         api,
-        name: name.or(given).unwrap_or(api.usual_model()).into(),
+        name: name.or(given).unwrap_or(api.default_model()).into(),
         url: spec.url.clone(),
     }
 }
@@ -144,9 +144,9 @@ pub async fn access(context: &Context, owner: &UserId, agent: &AgentSpec) -> Res
     let (secrets, route) = (context.secrets.list(owner).await?, context.gateway.clone());
     let (model, spec) = (model(agent, &secrets), &agent.builtin);
     let host = host_of(spec)
-        .map_or_else(|| model.api.maker().parse(), Ok)
+        .map_or_else(|| model.api.default_host().parse(), Ok)
         .map_err(|error| Error::Invalid(error.to_string()))?;
-    let name = spec.secret.as_deref().unwrap_or(model.api.secret());
+    let name = spec.secret.as_deref().unwrap_or(model.api.key_name());
     let fitting = || secrets.iter().filter(|secret| secret.spec.is_for(&host));
     let given =
         || fitting().find(|secret| spec.secret.is_none() && agent.secrets.contains(&secret.name));
@@ -176,7 +176,7 @@ pub(crate) async fn withhold_from_sandbox(
 ) -> Result<(), Error> {
     let hosts: Vec<Host> = Api::ALL
         .iter()
-        .flat_map(|api| api.maker().parse())
+        .flat_map(|api| api.default_host().parse())
         .chain(host_of(&agent.builtin))
         .collect();
     let secrets = context.secrets.list(owner).await?;
@@ -185,7 +185,7 @@ pub(crate) async fn withhold_from_sandbox(
             secret.name == name && hosts.iter().any(|host| secret.spec.is_for(host))
         };
         agent.builtin.secret.as_deref() == Some(name)
-            || Api::ALL.iter().any(|api| api.secret() == name)
+            || Api::ALL.iter().any(|api| api.key_name() == name)
             || secrets.iter().any(by_host)
     };
     spec.secrets.retain(|name| !is_models(name));

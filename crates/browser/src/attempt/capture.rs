@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::Attempt;
 use crate::page::{DomSnapshot, Element, Frame, NodeHandle};
-use crate::veil::Veil;
+use crate::redactor::PageRedactor;
 use crate::{Error, Result, text};
 
 const MAX_MASKED_NODES: usize = 500;
@@ -81,7 +81,11 @@ impl Attempt<'_> {
     }
 
     /// Lists the nodes that show secrets. Fails if there may be some that cannot be masked.
-    fn nodes_to_mask(&self, snapshot: &DomSnapshot, redactor: &Veil) -> Result<Vec<NodeHandle>> {
+    fn nodes_to_mask(
+        &self,
+        snapshot: &DomSnapshot,
+        redactor: &PageRedactor,
+    ) -> Result<Vec<NodeHandle>> {
         let mut nodes = Vec::new();
         for document in &snapshot.documents {
             for node in self.redactions(document, redactor).into_keys() {
@@ -136,7 +140,7 @@ impl Attempt<'_> {
         let mut cookies = self.tab.chromium.cookies().await?;
         cookies.retain(|cookie| cookie["httpOnly"] == true);
 
-        if Veil::new(&secrets, &cookies).holds(content) {
+        if PageRedactor::new(&secrets, &cookies).holds(content) {
             tracing::info!("file withheld: it holds a secret");
             return Err(Error::Conflict(
                 "the file holds a password, a card's number or a cookie, so it is withheld".into(),

@@ -17,8 +17,8 @@ use crate::context::LeaseContext;
 use crate::grants::Grants;
 use crate::page::{Document, DomSnapshot, Element, Frame, NodeHandle, Redactions, Tab};
 use crate::prompt::Prompt;
+use crate::redactor::PageRedactor;
 use crate::vault::Vault;
-use crate::veil::Veil;
 use crate::{Error, Result, site};
 
 pub struct Attempt<'a> {
@@ -139,12 +139,12 @@ impl Attempt<'_> {
     }
 
     /// Makes a redactor for the secrets that are known now, and for the browser's cookies.
-    pub async fn redactor(&self) -> Result<Veil> {
+    pub async fn redactor(&self) -> Result<PageRedactor> {
         let cookies = self.tab.chromium.cookies().await?;
-        Ok(Veil::new(&self.context.secrets, &cookies))
+        Ok(PageRedactor::new(&self.context.secrets, &cookies))
     }
 
-    pub fn redactions(&self, document: &Document, redactor: &Veil) -> Redactions {
+    pub fn redactions(&self, document: &Document, redactor: &PageRedactor) -> Redactions {
         document.redactions(redactor, |handle| {
             self.context.secret_fields.contains(handle)
         })

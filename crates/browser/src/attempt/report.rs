@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::Attempt;
 use crate::client::Outcome;
 use crate::page::Tab;
-use crate::veil::Veil;
+use crate::redactor::PageRedactor;
 use crate::{Error, Result, site};
 
 /// What an agent is told of a tab.
@@ -106,7 +106,7 @@ fn with_context(outcome: Outcome, summary: TabSummary, notices: Vec<String>) -> 
     }
 }
 
-fn redact(outcome: &mut Outcome, redactor: &Veil) {
+fn redact(outcome: &mut Outcome, redactor: &PageRedactor) {
     outcome.text = redactor.hide(&outcome.text);
     redactor.hide_in(&mut outcome.value);
     for (name, _) in &mut outcome.files {

@@ -2,8 +2,8 @@
 
 mod decision;
 
+use dormouse_api::approval::Question;
 use dormouse_api::browser::{Access, SiteGrant};
-use dormouse_approvals::Question;
 use dormouse_base::clip;
 use dormouse_store::{Change, Named, Store, Whose};
 use url::{Position, Url};

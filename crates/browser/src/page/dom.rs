@@ -8,7 +8,7 @@ use std::sync::Arc;
 use url::Url;
 
 use super::frames::{Frame, NodeHandle};
-use crate::veil::{HIDDEN, Veil};
+use crate::redactor::{HIDDEN, PageRedactor};
 
 /// The limit on a tab's text and attributes together.
 pub const MAX_TEXT_BYTES: usize = 32 << 20;
@@ -131,7 +131,7 @@ impl Document {
     /// A field for which `is_secret_field` holds is hidden whatever its value is.
     pub fn redactions(
         &self,
-        redactor: &Veil,
+        redactor: &PageRedactor,
         is_secret_field: impl Fn(&NodeHandle) -> bool,
     ) -> Redactions {
         let mut redactions = Redactions::new();
@@ -305,7 +305,7 @@ mod tests {
             lengths in prop::collection::vec(1..6usize, 30),
         ) {
             let document = cut_up("é hünter2! and hünter2!hünter2! end", lengths);
-            let redactor = Veil::new(&["hünter2!".into()], &[]);
+            let redactor = PageRedactor::new(&["hünter2!".into()], &[]);
             let redactions = document.redactions(&redactor, |_| false);
             prop_assert_eq!(document.html(&redactions), "é [hidden] and [hidden][hidden] end");
         }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::dom::{Document, Redactions};
 use super::frames::NodeHandle;
-use crate::veil::{HIDDEN, Veil};
+use crate::redactor::{HIDDEN, PageRedactor};
 use crate::{collapse_whitespace, items, text};
 
 const MAX_LINES: usize = 20_000;
@@ -39,7 +39,7 @@ pub struct Outline<'a> {
     frames: Vec<FrameTree<'a>>,
     /// For each element that shows a frame, that frame's index in `frames`.
     frames_by_owner: HashMap<NodeHandle, usize>,
-    redactor: &'a Veil,
+    redactor: &'a PageRedactor,
     only_controls: bool,
 }
 
@@ -77,7 +77,7 @@ struct Entry<'a> {
 }
 
 impl<'a> Outline<'a> {
-    pub fn new(redactor: &'a Veil, only_controls: bool) -> Self {
+    pub fn new(redactor: &'a PageRedactor, only_controls: bool) -> Self {
         Self {
             frames: Vec::new(),
             frames_by_owner: HashMap::new(),

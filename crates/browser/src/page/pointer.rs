@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::Tab;
 use super::element::Element;
 use super::frames::Frame;
-use crate::veil::Veil;
+use crate::redactor::PageRedactor;
 use crate::{Error, Result};
 
 const DRAG_STEPS: u8 = 5;
@@ -256,7 +256,7 @@ impl Tab {
         frames: &[Frame],
         from: &Element,
         to: &Element,
-        redactor: &Veil,
+        redactor: &PageRedactor,
     ) -> Result<()> {
         let start = from.locate(frames, Intent::Press).await?;
         self.chromium.update(|state| state.drag_data = None);
@@ -278,7 +278,7 @@ impl Tab {
         dropped.and(released)
     }
 
-    async fn move_and_drop(&self, start: Point, end: Point, redactor: &Veil) -> Result<()> {
+    async fn move_and_drop(&self, start: Point, end: Point, redactor: &PageRedactor) -> Result<()> {
         for step in 1..=DRAG_STEPS {
             let point = start.dragged_towards(end, step);
             self.mouse_event("mouseMoved", point, Button::Left, 0)

@@ -100,7 +100,9 @@ impl Gateway {
         for path in &self.extra_ca {
             let read = || {
                 anyhow::Ok(dormouse_gateway::parse_roots(
-                    dormouse_base::text::decode(&fs_err::read(home.join(path))?)?.text.as_bytes(),
+                    dormouse_base::text::decode(&fs_err::read(home.join(path))?)?
+                        .text
+                        .as_bytes(),
                 )?)
             };
             routes.extra_roots.extend(

@@ -421,7 +421,10 @@ mod tests {
         let utf16: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for bytes in [text.as_bytes(), &utf16, b"[sandbox]\ridle = 90 # caf\xE9"] {
             assert_eq!(
-                Config::parse(&dormouse_base::text::decode(bytes).unwrap().text).unwrap().sandbox.idle,
+                Config::parse(&dormouse_base::text::decode(bytes).unwrap().text)
+                    .unwrap()
+                    .sandbox
+                    .idle,
                 Some(Duration::from_secs(90))
             );
         }

@@ -1,9 +1,9 @@
 //! Forges, their repositories, and a chat's changes to one. No route ever gives a token back.
 
+use crate::error::Error;
 use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use crate::error::Error;
 use dormouse_agent::repository::{Change, Changes};
 use dormouse_api::repository::{
     Checkout, Diff, FileDiff, Forge, NewForge, NewPull, Pull, Repository, RepositoryDetail, Setup,
@@ -192,7 +192,9 @@ async fn set_setup(
         &user.id,
         &forge,
         &found.full_name,
-        &dormouse_base::text::decode(setup?.0.script.as_bytes()).map_err(Error::invalid)?.text,
+        &dormouse_base::text::decode(setup?.0.script.as_bytes())
+            .map_err(Error::invalid)?
+            .text,
     )
     .await?;
     Ok(StatusCode::NO_CONTENT)

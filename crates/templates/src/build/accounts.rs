@@ -110,7 +110,7 @@ pub fn add(image: &mut Image, name: &str) -> anyhow::Result<()> {
     if find(&image.tree, name).is_some() {
         return Ok(());
     }
-    dormouse_sandbox::check_name(name)?;
+    dormouse_base::check_name(name)?;
 
     let tree = &mut image.tree;
     let uid = free_id(tree).context("no user id is free")?;

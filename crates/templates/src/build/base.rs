@@ -5,7 +5,7 @@ use dormouse_api::template::Recipe;
 use dormouse_oci::{Config, Data, Image, Reference, Unreachable};
 use dormouse_sandbox::{Policy, Sizes, Snapshot, Spec};
 
-use super::Work;
+use super::BuildJob;
 use super::draft::Draft;
 use super::recipe::{non_blank, weights_of};
 use super::run::Export;
@@ -16,7 +16,7 @@ use crate::{BASE, docker, model};
 /// The image that E2B's SDKs name when they are given none.
 const E2B_DEFAULT_IMAGE: &str = "e2bdev/base";
 
-impl Work {
+impl BuildJob {
     pub(super) fn load_base(&self, recipe: &Recipe) -> anyhow::Result<Draft> {
         if let Some(image) = non_blank(&recipe.from_image) {
             return self.load_image(image);
@@ -36,7 +36,7 @@ impl Work {
         }
 
         let reference: Reference = name.parse()?;
-        self.log.say(format!("pulling {name}"));
+        self.log.info(format!("pulling {name}"));
         let report = |line: String| self.log.step_output(&line);
         let pulled =
             dormouse_oci::pull(&reference, self.login.as_ref(), self, &self.blobs, &report);
@@ -78,7 +78,7 @@ impl Work {
 
     /// Loads the files and the settings of a snapshot, or else of a template.
     fn load_template(&self, name: &str) -> anyhow::Result<Draft> {
-        self.log.say(format!("reading the template {name}"));
+        self.log.info(format!("reading the template {name}"));
         let snapshot_name = name.strip_suffix(":default").unwrap_or(name);
         let snapshot = self.wait(
             self.builds

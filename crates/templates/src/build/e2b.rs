@@ -10,7 +10,7 @@ use super::draft::Draft;
 use super::recipe::{non_blank, upload_key};
 use super::run::Run;
 use super::shell::{absolute, has_program, login_command, parse_mode};
-use super::{Work, accounts};
+use super::{BuildJob, accounts};
 
 const USER: &str = "user";
 const INSTALL_TOOLS: &str = include_str!("../../../../recipes/e2b/tools.sh");
@@ -21,7 +21,7 @@ const EXPECTED_TOOLS: [&str; 6] = ["bash", "sudo", "curl", "git", "pgrep", "ss"]
 /// The folders that every user may write to in E2B's sandboxes.
 const OPEN_FOLDERS: [&str; 2] = ["/usr/local", "/code"];
 
-impl Work {
+impl BuildJob {
     pub(super) fn build_e2b_steps(&self, recipe: &Recipe) -> anyhow::Result<Draft> {
         let mut draft = self.load_base(recipe)?;
         if non_blank(&recipe.from_image).is_some() {
@@ -38,7 +38,7 @@ impl Work {
                 self.skips_cache.set(true);
             }
             self.log
-                .say(format!("[{number}/{total}] {}", describe(step)));
+                .info(format!("[{number}/{total}] {}", describe(step)));
             self.apply_e2b_step(&mut draft, step)?;
         }
         Ok(draft)
@@ -54,7 +54,7 @@ impl Work {
         }
 
         self.log
-            .say("installing the tools that E2B's sandboxes have");
+            .info("installing the tools that E2B's sandboxes have");
         let run = Run {
             argv: vec!["/bin/sh".into(), "-c".into(), INSTALL_TOOLS.into()],
             env: draft.variables(),

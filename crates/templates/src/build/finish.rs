@@ -6,7 +6,7 @@ use dormouse_sandbox::{Sizes, host_ram_mib};
 
 use super::draft::Draft;
 use super::shell::absolute;
-use super::{Work, accounts, disk, startup};
+use super::{BuildJob, accounts, disk, startup};
 use crate::spec::{TemplateSpec, Weights};
 
 /// The RAM that a model's sandbox needs beside its weights.
@@ -29,7 +29,7 @@ impl Boot {
     }
 }
 
-impl Work {
+impl BuildJob {
     pub(super) fn finish(&self, mut draft: Draft, recipe: &Recipe) -> anyhow::Result<TemplateSpec> {
         let user = draft.user().to_owned();
         ensure!(
@@ -46,7 +46,7 @@ impl Work {
         self.blobs.limits.check(draft.image.tree.bytes())?;
         let startup = startup::plan(&draft, recipe, workdir)?;
 
-        self.log.say("writing the disk");
+        self.log.info("writing the disk");
         let (digest, bytes) = self.make_disk(|path| disk::write_root(&draft.image, path))?;
         let root = TemplateSpec {
             digest,
@@ -127,7 +127,7 @@ impl Work {
         }
 
         self.log
-            .say("running the start command, and taking the snapshot");
+            .info("running the start command, and taking the snapshot");
         let room = self.runtime.block_on(sandboxes.disk_room(&self.owner))?;
         // The template's own disks are not counted against the quota until it has its name.
         let room = room.map(|room| room.saturating_sub(spec.bytes));

@@ -8,7 +8,7 @@ use dormouse_oci::{Checked, Data, Download, Reply};
 use serde::Deserialize;
 use url::Url;
 
-use super::Work;
+use super::BuildJob;
 
 pub const HOST: &str = "huggingface.co";
 /// The usual trade between a model's size and its quality.
@@ -160,7 +160,7 @@ fn hub_url(parts: &[&str]) -> anyhow::Result<Url> {
     Ok(url)
 }
 
-impl Work {
+impl BuildJob {
     /// Gets the files of a model, from the cache where it can. Returns each with its path.
     pub(super) fn take_from_hub(&self, wanted: &Wanted) -> anyhow::Result<Vec<(String, Data)>> {
         let files = choose(self.list_hub_files(wanted)?, wanted.selector.as_deref())?;
@@ -201,11 +201,11 @@ impl Work {
         let key = format!("weights {digest}");
         let label = format!("{}, {} MB", file.path.escape_debug(), file.size / 1_000_000);
         if let Some(cached) = self.blobs.get(&key) {
-            self.log.say(format!("{label}: cached"));
+            self.log.info(format!("{label}: cached"));
             return Ok(cached);
         }
 
-        self.log.say(format!("{label}: downloading"));
+        self.log.info(format!("{label}: downloading"));
         let Wanted {
             owner,
             repository,

@@ -22,7 +22,7 @@ struct Content {
 
 impl Log {
     /// Adds a line of the build's own.
-    pub fn say(&self, text: impl AsRef<str>) {
+    pub fn info(&self, text: impl AsRef<str>) {
         self.add("info", text.as_ref());
     }
 
@@ -35,7 +35,7 @@ impl Log {
         if self.is_full() {
             return;
         }
-        self.say(format!("  {line}"));
+        self.info(format!("  {line}"));
         if self.is_full() {
             self.warn(format!(
                 "the log is past {} MiB, so what steps print is left out from here",

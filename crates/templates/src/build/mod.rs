@@ -60,7 +60,7 @@ pub struct Order<'a> {
 }
 
 /// One running build.
-pub struct Work {
+pub struct BuildJob {
     /// What all builds share.
     builds: Arc<Environment>,
     owner: String,
@@ -95,7 +95,7 @@ struct Upload {
     key: String,
 }
 
-impl Work {
+impl BuildJob {
     /// Prepares a build of a recipe that has passed [`check()`].
     pub fn new(environment: Arc<Environment>, order: Order<'_>, recipe: &Recipe) -> Self {
         Self {

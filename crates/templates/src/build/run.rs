@@ -14,7 +14,7 @@ use dormouse_sandbox::{Lease, Policy, Sandbox, Sizes, Snapshot, Spec};
 
 use super::log::{self, Log};
 use super::transport::Chunks;
-use super::{Work, disk};
+use super::{BuildJob, disk};
 
 /// The limit on each wait for the next chunk of a sandbox's files.
 const EXPORT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -43,7 +43,7 @@ pub enum Export {
     Everything,
 }
 
-impl Work {
+impl BuildJob {
     /// Runs a command on an image and applies its changes, or applies them from the cache.
     pub(super) fn run_step(&self, image: &mut Image, run: &Run) -> anyhow::Result<()> {
         let key = image.key_after(&format!("{run:?}"));

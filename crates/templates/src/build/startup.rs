@@ -2,9 +2,10 @@
 
 use anyhow::ensure;
 use dormouse_api::template::{Recipe, RecipeExtras};
+use dormouse_base::check_name;
 use dormouse_link::message::SYSTEMD;
 use dormouse_oci::{Config, Tree};
-use dormouse_sandbox::{Image, Ready, Service, Start, check_name};
+use dormouse_sandbox::{Image, Ready, Service, Start};
 
 use super::accounts;
 use super::draft::Draft;

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
-use super::Work;
+use super::BuildJob;
 
 /// The limit for a reply's head, and then for each chunk of its body.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -36,7 +36,7 @@ pub struct Chunks<F> {
 }
 
 impl<F: AsyncFnMut() -> io::Result<Option<Bytes>>> Chunks<F> {
-    pub fn new(work: &Work, timeout: Duration, next: F) -> Self {
+    pub fn new(work: &BuildJob, timeout: Duration, next: F) -> Self {
         Self {
             next,
             timeout,
@@ -69,7 +69,7 @@ impl<F: AsyncFnMut() -> io::Result<Option<Bytes>>> Read for Chunks<F> {
     }
 }
 
-impl Transport for Work {
+impl Transport for BuildJob {
     fn send(&self, request: Request<Vec<u8>>, on_loopback: bool) -> anyhow::Result<Reply> {
         // Only the operator may name the host's own services.
         let may_use_loopback = on_loopback && self.builds.library.is_operator(&self.owner);
@@ -87,7 +87,7 @@ impl Transport for Work {
     }
 }
 
-impl Work {
+impl BuildJob {
     /// Makes one request. Any failure is marked as [`Unreachable`].
     async fn send_once(
         &self,

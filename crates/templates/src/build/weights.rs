@@ -7,11 +7,11 @@ use dormouse_api::template::Weights as Source;
 use dormouse_oci::{Data, Inode, Kind, Tree};
 
 use super::hub::Wanted;
-use super::{Work, disk};
+use super::{BuildJob, disk};
 use crate::model;
 use crate::spec::{TemplateSpec, Weights};
 
-impl Work {
+impl BuildJob {
     pub(super) fn make_weights_disk(&self, source: &Source) -> anyhow::Result<Weights> {
         let mut tree = Tree::default();
         for (path, data) in self.get_weight_files(source)? {
@@ -27,7 +27,7 @@ impl Work {
         }
         self.blobs.limits.check(tree.bytes())?;
 
-        self.log.say("writing the weights' disk");
+        self.log.info("writing the weights' disk");
         let (digest, bytes) = self.make_disk(|path| disk::write_tree(&tree, path))?;
         Ok(Weights { digest, bytes })
     }
@@ -52,7 +52,7 @@ impl Work {
     /// Makes a template of the built-in `model` template's root disk and these weights.
     pub(super) fn add_weights_to_model(&self, weights: Weights) -> anyhow::Result<TemplateSpec> {
         self.log
-            .say(format!("adding them to the template {}", model::NAME));
+            .info(format!("adding them to the template {}", model::NAME));
         let version = self.wait(self.builds.library.template(&self.owner, model::NAME))??;
         let mut root = version.spec;
         // Only the built-in template is marked as offline.

@@ -27,7 +27,7 @@ use tracing::Instrument;
 use self::queue::{ActiveBuild, Queues};
 use self::task::BuildTask;
 use crate::Error;
-use crate::build::{self, Environment, Order, Work};
+use crate::build::{self, BuildJob, Environment, Order};
 use crate::library::Library;
 use crate::version::{format_uuid, split_tag};
 
@@ -178,7 +178,7 @@ impl Builds {
             updated_at: now(),
         };
         self.store()
-            .put(Table::Builds, owner, &id, &record, false)
+            .insert(Table::Builds, owner, &id, &record)
             .await?;
         Ok(Build {
             name: id,
@@ -239,7 +239,7 @@ impl Builds {
             stop: active.stop.clone(),
         };
         // This opens the files that the client has lent, so it must happen before returning.
-        let work = Work::new(self.environment.clone(), order, &recipe);
+        let work = BuildJob::new(self.environment.clone(), order, &recipe);
 
         // The build outlives the request that starts it, so its span has no parent.
         let span = tracing::info_span!(parent: None, "build", build = id, user = owner);

@@ -10,7 +10,7 @@ use tracing::Span;
 use super::queue::ActiveBuild;
 use super::{BuildRecord, Builds};
 use crate::Error;
-use crate::build::{self, Work};
+use crate::build::{self, BuildJob};
 use crate::spec::TemplateSpec;
 use crate::version::tagged_name;
 
@@ -23,7 +23,7 @@ pub struct BuildTask {
 }
 
 impl BuildTask {
-    pub async fn run(mut self, work: Work, recipe: Recipe, slots: Arc<Semaphore>) {
+    pub async fn run(mut self, work: BuildJob, recipe: Recipe, slots: Arc<Semaphore>) {
         let _ended = self.active.ended.clone().drop_guard();
         if slots.available_permits() == 0 {
             tracing::info!("build queued");
@@ -37,7 +37,7 @@ impl BuildTask {
         self.builds.queues.remove(&self.owner, &self.id);
     }
 
-    async fn build_and_record(&mut self, work: Work, recipe: Recipe) {
+    async fn build_and_record(&mut self, work: BuildJob, recipe: Recipe) {
         let aliases = build::aliases_of(&recipe).to_vec();
         let builds = self.builds.clone();
         let _pinned = builds.library().pin_disks().await;
@@ -64,7 +64,7 @@ impl BuildTask {
     }
 
     /// Runs the build on a thread that may block, and stops it if it takes too long.
-    async fn run_on_thread(&self, work: Work, recipe: Recipe) -> Result<TemplateSpec, Reason> {
+    async fn run_on_thread(&self, work: BuildJob, recipe: Recipe) -> Result<TemplateSpec, Reason> {
         let stop = self.active.stop.clone();
         let deadline = tokio::spawn(async move {
             tokio::time::sleep(build::TIMEOUT).await;
@@ -93,7 +93,7 @@ impl BuildTask {
         let log = self.active.log.page(0, usize::MAX);
         builds
             .store()
-            .put(Table::BuildLogs, &self.owner, &self.id, &log, true)
+            .upsert(Table::BuildLogs, &self.owner, &self.id, &log)
             .await?;
         match template {
             Some(template) => self.publish(template, aliases).await,
@@ -144,13 +144,13 @@ impl BuildTask {
         for tag in &self.record.tags {
             let tagged = tagged_name(name, tag);
             transaction
-                .put(Table::Templates, owner, &tagged, template, true)
+                .upsert(Table::Templates, owner, &tagged, template)
                 .await?;
         }
         for alias in aliases {
             if alias != name {
                 transaction
-                    .put(Table::Aliases, owner, alias, name, true)
+                    .upsert(Table::Aliases, owner, alias, name)
                     .await?;
             }
         }

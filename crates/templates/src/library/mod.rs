@@ -80,7 +80,7 @@ impl Library {
                 source,
             })?;
         self.store
-            .put(table, &self.operator, name, &spec, true)
+            .upsert(table, &self.operator, name, &spec)
             .await?;
 
         drop(pinned);

@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use dormouse_sandbox::check_name;
+use dormouse_base::check_name;
 use dormouse_store::{Named, Table};
 
 use super::Library;
@@ -171,7 +171,7 @@ impl Library {
             return Err(Error::NoTemplate(template.into()));
         }
         self.store
-            .put(Table::Aliases, owner, alias, &name, true)
+            .upsert(Table::Aliases, owner, alias, &name)
             .await?;
         Ok(name)
     }
@@ -191,7 +191,7 @@ impl Library {
         for tag in tags {
             let name = tagged_name(&version.name, tag);
             transaction
-                .put(Table::Templates, owner, &name, &version.spec, true)
+                .upsert(Table::Templates, owner, &name, &version.spec)
                 .await?;
         }
         transaction.commit().await?;

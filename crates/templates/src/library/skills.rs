@@ -81,7 +81,7 @@ impl Library {
             source,
         })?;
         self.store
-            .put(Table::Skills, owner, ROW, &skills, true)
+            .upsert(Table::Skills, owner, ROW, &skills)
             .await?;
         if let Some(old) = old {
             remove_archive_if_unused(&old, &skills, &archives);

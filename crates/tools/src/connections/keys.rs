@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use dormouse_api::tools as api;
 use dormouse_base::{now, random};
-use dormouse_gateway::Redactor;
+use dormouse_redact::Redactor;
 use secrecy::ExposeSecret;
 use tokio_util::sync::CancellationToken;
 

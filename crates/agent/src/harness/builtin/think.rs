@@ -94,7 +94,7 @@ impl Loop<'_, '_> {
                     self.turn.discard_draft();
                     return Ok(Err(Stopped::TooLong(why)));
                 }
-                Some(Err(Failure::Final(why))) => return failed(why),
+                Some(Err(Failure::Permanent(why))) => return failed(why),
                 Some(Err(Failure::Passing { why, .. })) if tries == TRIES => return failed(why),
                 Some(Err(Failure::Passing { why, wait })) => (why, wait),
             };

@@ -40,7 +40,14 @@ pub fn init(format: LogFormat, level: LogLevel) {
         .log_internal_errors(false);
     let output = match format {
         LogFormat::Text => output.boxed(),
-        LogFormat::Json => output.json().flatten_event(true).with_current_span(false).boxed(),
+        LogFormat::Json => output
+            .json()
+            .flatten_event(true)
+            .with_current_span(false)
+            .boxed(),
     };
-    tracing_subscriber::registry().with(output).with(filter).init();
+    tracing_subscriber::registry()
+        .with(output)
+        .with(filter)
+        .init();
 }

@@ -22,10 +22,20 @@ pub struct ServerOptions {
     #[arg(long, value_name = "ADDR", value_parser = dormouse_server::parse_https_listen)]
     pub https_listen: Option<SocketAddr>,
     /// Write the log as lines of text, or as one JSON object on each line [default: `text`]
-    #[arg(long, value_name = "FORMAT", env = "DORMOUSE_LOG_FORMAT", hide_env_values = true)]
+    #[arg(
+        long,
+        value_name = "FORMAT",
+        env = "DORMOUSE_LOG_FORMAT",
+        hide_env_values = true
+    )]
     pub log_format: Option<LogFormat>,
     /// How much to log. `debug` adds a line for each request [default: `info`]
-    #[arg(long, value_name = "LEVEL", env = "DORMOUSE_LOG_LEVEL", hide_env_values = true)]
+    #[arg(
+        long,
+        value_name = "LEVEL",
+        env = "DORMOUSE_LOG_LEVEL",
+        hide_env_values = true
+    )]
     pub log_level: Option<LogLevel>,
 }
 
@@ -45,10 +55,15 @@ impl ServerOptions {
         if let Some(address) = self.https_listen {
             flags.push(format!("--https-listen={address}"));
         }
-        if let Some(format) = self.log_format.and_then(|format| format.to_possible_value()) {
-flags.push(format!("--log-format={}", format.get_name()));
+        if let Some(format) = self
+            .log_format
+            .and_then(|format| format.to_possible_value())
+        {
+            flags.push(format!("--log-format={}", format.get_name()));
+        }
+        if let Some(level) = self.log_level.and_then(|level| level.to_possible_value()) {
+            flags.push(format!("--log-level={}", level.get_name()));
+        }
+        flags
+    }
 }
-if let Some(level) = self.log_level.and_then(|level| level.to_possible_value()) {
-flags.push(format!("--log-level={}", level.get_name()));
-}
-flags } }

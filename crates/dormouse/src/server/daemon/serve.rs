@@ -35,7 +35,10 @@ pub async fn run(args: ServeArgs) -> anyhow::Result<()> {
     let program = std::env::current_exe()?;
     let home = Home::from_env()?;
     service::check_user(&home)?;
-    logging::init(args.options.log_format.unwrap_or_default(), args.options.log_level.unwrap_or_default());
+    logging::init(
+        args.options.log_format.unwrap_or_default(),
+        args.options.log_level.unwrap_or_default(),
+    );
 
     let driver = args.options.driver.map(|name| name.parse()).transpose()?;
     let options = dormouse_server::Options {
@@ -72,4 +75,3 @@ pub async fn run(args: ServeArgs) -> anyhow::Result<()> {
         }
     }
 }
-

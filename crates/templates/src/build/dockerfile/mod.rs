@@ -14,7 +14,7 @@ use dormouse_dockerfile::{Command, Dockerfile, Op, Step, Variables, Word, at};
 use dormouse_oci::{Data, Health, Tree};
 
 use self::arguments::BuildArguments;
-use super::Work;
+use super::BuildJob;
 use super::draft::Draft;
 use super::shell::absolute;
 
@@ -22,7 +22,7 @@ use super::shell::absolute;
 const SCRIPT_PATH: &str = ".dormouse-step";
 
 struct Builder<'a> {
-    work: &'a Work,
+    work: &'a BuildJob,
     file: &'a Dockerfile,
     /// The files of the user's folder.
     context: &'a Tree,
@@ -43,7 +43,7 @@ struct StageState {
     has_cmd: bool,
 }
 
-impl Work {
+impl BuildJob {
     /// `context` is a tar of the user's folder.
     pub(super) fn build_dockerfile(
         &self,
@@ -156,7 +156,7 @@ impl Builder<'_> {
             .collect();
         self.work
             .log
-            .say(format!("[line {}] {}", step.line, step.text));
+            .info(format!("[line {}] {}", step.line, step.text));
 
         let draft = &mut state.draft;
         match &step.op {
