@@ -84,7 +84,7 @@ client:
 # Those tests often wait, for a template that another builds above all, so more of them run than there are cores.
 test: test-ready
 ifeq ($(shell id -u),0)
-	cargo test --workspace --locked -- $(addprefix --skip ,$(ABOVE_THE_MACHINE))
+	cargo test --workspace --locked --tests -- --test-threads 32 $(addprefix --skip ,$(ABOVE_THE_MACHINE))
 	DORMOUSE_TEST_DRIVER=container cargo test --workspace --locked -- --test-threads $$(($$(nproc) + 2)) \
 		$(ABOVE_THE_MACHINE) $(ON_CONTAINERS_TOO)
 else

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::approval::Choice;
+use crate::approval::{Choice, Question};
 use crate::event::File;
 use crate::repository::{Checkout, NewCheckout};
 use crate::tools::Verdict;
@@ -167,6 +167,19 @@ pub struct Approval {
     /// The id of a picture among the chat's files that shows what is being asked about.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
+}
+
+impl Approval {
+    pub fn new(id: String, question: Question) -> Self {
+        Self {
+            approval: id,
+            title: question.title,
+            detail: question.detail,
+            options: question.options,
+            rule: question.rule,
+            image: question.image,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

@@ -288,3 +288,23 @@ impl Usage {
             .saturating_add(more.cache_write_tokens);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_of_an_unknown_type_still_gives_its_number() {
+        let json = r#"{"seq": 7, "time": "now", "type": "something_new", "detail": [1]}"#;
+        let logged: LoggedEvent = serde_json::from_str(json).unwrap();
+        assert_eq!(logged.seq, 7);
+        assert_eq!(logged.event, Event::Unknown);
+    }
+
+    #[test]
+    fn a_harnesss_own_stop_reason_is_kept() {
+        let json = r#"{"type":"turn_ended","turn":1,"reason":"tired"}"#;
+        let event: Event = serde_json::from_str(json).unwrap();
+        assert_eq!(serde_json::to_string(&event).unwrap(), json);
+    }
+}

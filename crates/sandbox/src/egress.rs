@@ -135,7 +135,7 @@ impl Grant for SandboxGrant {
         self.sandbox.name.as_deref().unwrap_or(&self.sandbox.id)
     }
 
-    async fn terms(&self) -> Result<Arc<Terms>, String> {
+    async fn terms(&self) -> Result<Arc<Terms>, dormouse_gateway::TermsUnavailable> {
         let (changes, terms) = &mut *self.terms.lock().await;
         if changes.borrow_and_update().has_changed() {
             *terms = None;
@@ -147,7 +147,7 @@ impl Grant for SandboxGrant {
                 .insert(
                     self.read_terms()
                         .await
-                        .map_err(|error| error.to_string())?
+                        .map_err(|error| dormouse_gateway::TermsUnavailable(error.to_string()))?
                         .into(),
                 )
                 .clone()),

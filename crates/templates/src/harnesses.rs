@@ -11,7 +11,6 @@ use dormouse_arch::Arch;
 use dormouse_image::{Cache, Disks, Progress, squash, tool};
 pub use dormouse_store::specs::{HarnessSpec, ModelApi};
 use fs_err as fs;
-use serde::{Deserialize, Serialize};
 
 use crate::folder;
 use crate::packages::{CondaProgram, npm_install};

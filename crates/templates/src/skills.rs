@@ -48,11 +48,9 @@ struct Metadata {
     description: String,
 }
 
-impl Skill {
-    /// The path of the skill's tar in its user's folder of archives.
-    pub(crate) fn archive_in(&self, archives: &Path) -> PathBuf {
-        archives.join(&self.archive)
-    }
+/// The path of the skill's tar in its user's folder of archives.
+pub(crate) fn archive_path(skill: &Skill, archives: &Path) -> PathBuf {
+    archives.join(&skill.archive)
 }
 
 impl Upload {
@@ -166,7 +164,7 @@ pub fn pack(skills: &[Skill], archives: &Path, out: impl Write) -> anyhow::Resul
     for skill in skills {
         builder.append_data(&mut folder_header(), &skill.name, io::empty())?;
 
-        let file = fs_err::File::open(skill.archive_in(archives))?;
+        let file = fs_err::File::open(archive_path(skill, archives))?;
         let mut archive = Archive::new(BufReader::new(file));
         for entry in archive.entries()? {
             let mut entry = entry?;

@@ -62,7 +62,8 @@ async fn exchange(
                 .body(body.into())
                 .map_err(|error| error.to_string())?,
         )
-        .await?;
+        .await
+        .map_err(|e| e.to_string())?;
     Ok((
         reply.status().as_u16(),
         serde_json::from_slice(reply.body()).unwrap_or_default(),

@@ -259,7 +259,7 @@ mod tests {
             let end_user = end_user.then(String::new);
             let caller = Caller {
                 owner: "u".into(),
-                end_user,
+                end_user: end_user.map(Into::into),
                 role,
                 sandbox: None,
                 chat: None,

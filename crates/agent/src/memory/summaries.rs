@@ -36,5 +36,6 @@ impl Summariser for ModelSummariser {
         self.model
             .complete(&*self.gateway, key, instructions, text)
             .await
+            .map_err(|error| error.to_string())
     }
 }

@@ -17,7 +17,11 @@ struct Inside(Arc<Sandbox>);
 
 #[async_trait]
 impl Route for Inside {
-    async fn send(&self, request: Request<Vec<u8>>, _: bool) -> Result<Response<Incoming>, String> {
+    async fn send(
+        &self,
+        request: Request<Vec<u8>>,
+        _: bool,
+    ) -> Result<Response<Incoming>, dormouse_gateway::RequestError> {
         let visit = async {
             self.0
                 .admit_traffic()
@@ -26,7 +30,9 @@ impl Route for Inside {
                 .await
         };
         let ((mut inner, visit), (near, mut far)) = (
-            visit.await.map_err(|error| error.to_string())?,
+            visit
+                .await
+                .map_err(|error| dormouse_gateway::RequestError::Unreachable(error.to_string()))?,
             tokio::io::duplex(64 * 1024),
         );
         // It stays awake until the answer has ended.

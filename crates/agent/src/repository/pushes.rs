@@ -36,27 +36,33 @@ pub struct Pushes<'a> {
 
 #[async_trait]
 impl PushGuard for Pushes<'_> {
-    async fn baseline(&self) -> Result<Baseline, String> {
-        self.read_baseline().await.map_err(|error| error.chain())
+    async fn baseline(&self) -> Result<Baseline, dormouse_gateway::PushRefusal> {
+        self.read_baseline()
+            .await
+            .map_err(|error| dormouse_gateway::PushRefusal(error.chain()))
     }
 
-    async fn check_owns(&self, branch: &str) -> Result<(), String> {
+    async fn check_owns(&self, branch: &str) -> Result<(), dormouse_gateway::PushRefusal> {
         branches::check_owns(self.store, self.fence, &self.sandbox.id, branch)
             .await
-            .map_err(|error| error.chain())
+            .map_err(|error| dormouse_gateway::PushRefusal(error.chain()))
     }
 
-    async fn claim(&self, branch: &str) -> Result<(), String> {
+    async fn claim(&self, branch: &str) -> Result<(), dormouse_gateway::PushRefusal> {
         branches::claim(self.store, self.fence, &self.sandbox.id, branch)
             .await
-            .map_err(|error| error.chain())
+            .map_err(|error| dormouse_gateway::PushRefusal(error.chain()))
     }
 
-    async fn review(&self, branch: &str, files: &[CiFile]) -> Result<(), String> {
+    async fn review(
+        &self,
+        branch: &str,
+        files: &[CiFile],
+    ) -> Result<(), dormouse_gateway::PushRefusal> {
         let status = match self
             .find_or_ask(branch, files)
             .await
-            .map_err(|error| error.chain())?
+            .map_err(|error| dormouse_gateway::PushRefusal(error.chain()))?
         {
             Review::Approved => return Ok(()),
             Review::Waiting => {
@@ -70,10 +76,10 @@ impl PushGuard for Pushes<'_> {
                 "the owner has yet to answer about earlier changes; push again once they have"
             }
         };
-        Err(format!(
+        Err(dormouse_gateway::PushRefusal(format!(
             "this push changes CI's definition in {}, and {status}",
             summary(files)
-        ))
+        )))
     }
 }
 

@@ -83,7 +83,7 @@ impl Attempt<'_> {
         let port = url.port_or_known_default().unwrap_or_default();
         if let Err(refusal) = outlet.admits(host, port, method, url.path()).await {
             tracing::info!(host, port, "site refused by the agent's policy");
-            return Err(Error::Conflict(refusal));
+            return Err(Error::Conflict(refusal.to_string()));
         }
         Ok(())
     }

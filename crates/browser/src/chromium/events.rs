@@ -290,7 +290,7 @@ async fn policy_refusal(chromium: &Chromium, paused: &Value) -> Option<String> {
         .await
         .err()?;
     tracing::info!(host, port, "navigation refused by the agent's policy");
-    Some(refusal)
+    Some(refusal.to_string())
 }
 
 /// Aborts a paused request in such a way that the tab stays on the page that it shows.

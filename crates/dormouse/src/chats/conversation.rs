@@ -6,14 +6,16 @@ use std::io::{self, IsTerminal};
 use std::time::SystemTime;
 
 use anyhow::{Context, bail};
+use dormouse_api::approval::Outcome;
 use dormouse_api::chat::{Accepted, Answer, Approval, Chat, ChatChange, NewMessage};
+use dormouse_api::event::{Ending, Event, LoggedEvent, StopReason};
 use reqwest::Method;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::answer::AnswerPrinter;
 use super::chat_path;
-use super::events::{Event, EventKind, TurnEnd};
+
 use crate::client::{Client, Lines, event_data};
 use crate::exit::{self, Exit};
 use crate::output::{self, note, notice};
@@ -43,7 +45,7 @@ struct Conversation<'a> {
 }
 
 /// How the main loop of a conversation came to an end.
-enum Ending {
+enum Finish {
     Finished,
     Interrupted,
 }
@@ -75,7 +77,7 @@ pub async fn run(client: &Client, chat: Chat, message: Option<String>) -> Exit {
     let ending = conversation.converse(chat, message).await?;
     conversation.answer.flush();
 
-    if let Ending::Interrupted = ending {
+    if let Finish::Interrupted = ending {
         return Ok(exit::INTERRUPTED);
     }
     if is_one_shot {
@@ -101,7 +103,7 @@ impl TypedLines {
 }
 
 impl Conversation<'_> {
-    async fn converse(&mut self, chat: Chat, message: Option<String>) -> anyhow::Result<Ending> {
+    async fn converse(&mut self, chat: Chat, message: Option<String>) -> anyhow::Result<Finish> {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut events = self.subscribe().await?;
         match message {
@@ -133,7 +135,7 @@ impl Conversation<'_> {
                     // The first Ctrl-C cancels the turn, unless it is someone else's. Any other
                     // Ctrl-C leaves.
                     if has_cancelled || !self.is_our_turn() {
-                        return Ok(Ending::Interrupted);
+                        return Ok(Finish::Interrupted);
                     }
                     has_cancelled = true;
                     self.client.post(&self.route("cancel"), &()).await?;
@@ -143,7 +145,7 @@ impl Conversation<'_> {
                 has_cancelled = false;
             }
         }
-        Ok(Ending::Finished)
+        Ok(Finish::Finished)
     }
 
     fn is_our_turn(&self) -> bool {
@@ -255,46 +257,49 @@ impl Conversation<'_> {
         let Some(json) = event_data(line) else {
             return Ok(());
         };
-        let Event { seq, kind } = serde_json::from_slice(json)?;
+        let LoggedEvent { seq, event, .. } = serde_json::from_slice(json)?;
         self.last_seq = seq;
 
         let is_shown = !self.is_one_shot || self.is_our_turn();
-        match kind {
-            EventKind::TurnStarted { turn } => self.current_turn = Some(turn),
-            EventKind::AgentText { text } if is_shown => self.show_text(seq, text),
-            EventKind::AnswerDiscarded { first, last } if is_shown => {
+        match event {
+            Event::TurnStarted { turn } => self.current_turn = Some(turn),
+            Event::AgentText { text } if is_shown => self.show_text(seq, text),
+            Event::AnswerDiscarded { first, last } if is_shown => {
                 self.answer.discard(first..=last);
             }
-            EventKind::ToolCall { title } => {
+            Event::ToolCall { title, .. } => {
                 // The text that comes before a tool call is final.
                 self.answer.flush();
                 if is_shown {
                     self.answer.aside(format_args!("[{title}]"));
                 }
             }
-            EventKind::AgentFile { file } if is_shown => {
+            Event::AgentFile { file } if is_shown => {
                 let quoted_name = serde_json::to_string(&file.name)?;
                 let text = format!("[a file, which the app shows: {quoted_name}]");
                 self.answer.aside(text);
             }
-            EventKind::Notice { text } => self.answer.aside(format_args!("note: {text}")),
-            EventKind::SandboxState {
+            Event::Notice { text } => self.answer.aside(format_args!("note: {text}")),
+            Event::SandboxState {
                 boot_ms: Some(millis),
                 restored,
+                ..
             } => self.answer.aside(output::describe_start(millis, restored)),
-            EventKind::ApprovalRequested(approval) => self.add_approval(approval),
-            EventKind::ApprovalResolved { approval, outcome } => {
+            Event::ApprovalRequested { approval, question } => {
+                self.add_approval(Approval::new(approval, question))
+            }
+            Event::ApprovalResolved { approval, outcome } => {
                 self.network_requests
                     .retain(|open| open.approval != approval);
-                if outcome == "expired" {
+                if outcome == Outcome::Expired {
                     self.answer.aside("the approval has expired");
                 }
                 self.remove_approval(&approval);
             }
-            EventKind::TurnEnded(end) => {
-                self.end_turn(end.turn);
+            Event::TurnEnded { turn, ending } => {
+                self.end_turn(turn);
                 if is_shown {
-                    self.report_end(end)?;
+                    self.report_end(ending)?;
                 }
                 self.prompt();
             }
@@ -320,15 +325,15 @@ impl Conversation<'_> {
     }
 
     /// Tells the user if a turn has not ended normally.
-    fn report_end(&mut self, end: TurnEnd) -> anyhow::Result<()> {
-        let message = end.message.unwrap_or_default();
-        match (end.reason.as_str(), end.exit_code) {
-            ("end_turn", None | Some(0)) => {}
-            ("end_turn", Some(code)) => note(format_args!("exit status {code}")),
-            ("error", _) if self.is_one_shot => bail!(message),
-            ("error", _) => note(format_args!("error: {message}")),
+    fn report_end(&mut self, ending: Ending) -> anyhow::Result<()> {
+        let message = ending.message.unwrap_or_default();
+        match (ending.reason, ending.exit_code) {
+            (StopReason::EndTurn, None | Some(0)) => {}
+            (StopReason::EndTurn, Some(code)) => note(format_args!("exit status {code}")),
+            (StopReason::Error, _) if self.is_one_shot => bail!(message),
+            (StopReason::Error, _) => note(format_args!("error: {message}")),
             (reason, _) => {
-                note(format_args!("the turn ended: {reason}"));
+                note(format_args!("the turn ended: {}", reason.as_str()));
                 self.status = exit::FAILURE;
             }
         }

@@ -4,7 +4,7 @@ mod agents;
 mod answer;
 mod chat;
 mod conversation;
-mod events;
+
 mod forges;
 mod harnesses;
 mod manage;

@@ -190,7 +190,7 @@ impl Grant for Public {
         "template"
     }
 
-    async fn terms(&self) -> Result<Arc<Terms>, String> {
+    async fn terms(&self) -> Result<Arc<Terms>, dormouse_gateway::TermsUnavailable> {
         Ok(self.terms.clone())
     }
 

@@ -325,7 +325,7 @@ async fn list_builds(
     for version in versions.iter().filter(|version| version.name == real) {
         all.extend(
             all.iter()
-                .all(|build| build.id != version.build())
+                .all(|build| build.id != version.build_id())
                 .then(|| build_of(&app, version, &versions)),
         );
     }

@@ -37,20 +37,20 @@ pub fn build_of(app: &App, version: &Version, all: &[Version]) -> Build {
         timestamp(version.created_at),
     );
     Build {
-        id: version.build(),
+        id: version.build_id(),
         status: Status::Ready,
         created_at: time.clone(),
         updated_at: time.clone(),
         finished_at: Some(time),
         cpu_count: machine.cpus,
         ram_mib: machine.ram_mib,
-        tags: tags_of(&version.name, &version.build(), all),
+        tags: tags_of(&version.name, &version.build_id(), all),
     }
 }
 
 pub fn tags_of(name: &str, build: &str, all: &[Version]) -> Vec<String> {
     all.iter()
-        .filter(|version| version.name == name && version.build() == build)
+        .filter(|version| version.name == name && version.build_id() == build)
         .map(|version| version.tag.clone())
         .collect()
 }
@@ -235,7 +235,11 @@ async fn add_tags(
                 .to_owned()
         })
         .collect();
-    let build = app.library.tag(&user.id, &new.target, &tags).await?.build();
+    let build = app
+        .library
+        .tag(&user.id, &new.target, &tags)
+        .await?
+        .build_id();
     Ok((StatusCode::CREATED, Json(Tagged { tags, build })))
 }
 
@@ -260,7 +264,7 @@ async fn list_tags(
 ) -> Result<Json<Vec<Tag>>> {
     let real = app.library.real_name(&user.id, &name).await?;
     let describe = |version: Version| Tag {
-        build: version.build(),
+        build: version.build_id(),
         created_at: timestamp(version.created_at),
         tag: version.tag,
     };

@@ -26,7 +26,7 @@ impl Library {
         let archives = self.skills_folder.join(owner);
         let mut bytes = 0;
         for skill in &skills.all {
-            bytes += file_size(&skill.archive_in(&archives));
+            bytes += file_size(&crate::skills::archive_path(skill, &archives));
         }
         if let Some(digest) = &skills.digest {
             bytes += file_size(&self.disks.path(digest));
@@ -103,7 +103,10 @@ fn make_disk(
 ) -> anyhow::Result<Skills> {
     if let Some(upload) = new {
         fs_err::create_dir_all(archives)?;
-        write_private(&upload.skill.archive_in(archives), &upload.tar)?;
+        write_private(
+            &crate::skills::archive_path(&upload.skill, archives),
+            &upload.tar,
+        )?;
         all.push(upload.skill);
     }
     if all.is_empty() {
@@ -120,11 +123,11 @@ fn make_disk(
 
 /// Archives are named by their content, so a skill that is added again keeps its archive.
 fn remove_archive_if_unused(old: &Skill, skills: &Skills, archives: &Path) {
-    let path = old.archive_in(archives);
+    let path = crate::skills::archive_path(old, archives);
     if skills
         .all
         .iter()
-        .any(|skill| skill.archive_in(archives) == path)
+        .any(|skill| crate::skills::archive_path(skill, archives) == path)
     {
         return;
     }

@@ -166,9 +166,17 @@ impl Mailbox {
                 .map(|_| client)
                 .ok_or_else(|| Trouble::Failed(format!("{host}:{port} does not speak IMAP")))
         };
-        let secure = async |socket| gateway.secure(socket, &host).await.map_err(Trouble::Failed);
+        let secure = async |socket| {
+            gateway
+                .secure(socket, &host)
+                .await
+                .map_err(|e| Trouble::Failed(e.to_string()))
+        };
         let socket = bounded(
-            gateway.dial(&host, *port).await.map_err(Trouble::Failed)?,
+            gateway
+                .dial(&host, *port)
+                .await
+                .map_err(|e| Trouble::Failed(e.to_string()))?,
             MAX_READ,
         );
         let client = if *port == TLS_PORT {

@@ -47,7 +47,10 @@ pub async fn open(login: &Login<'_>) -> Result<SmtpTransport<BufStream<Box<dyn I
     });
     let (mut socket, mut client) = (
         bounded(
-            gateway.dial(&host, *port).await.map_err(Trouble::Failed)?,
+            gateway
+                .dial(&host, *port)
+                .await
+                .map_err(|e| Trouble::Failed(e.to_string()))?,
             MAX_READ,
         ),
         SmtpClient::new().pipelining(false),
@@ -64,7 +67,7 @@ pub async fn open(login: &Login<'_>) -> Result<SmtpTransport<BufStream<Box<dyn I
     let socket = gateway
         .secure(socket, &host)
         .await
-        .map_err(Trouble::Failed)?;
+        .map_err(|e| Trouble::Failed(e.to_string()))?;
     let mut transport = SmtpTransport::new(client, BufStream::new(socket))
         .await
         .map_err(failed)?;

@@ -128,7 +128,8 @@ impl Remote {
             .body(body)
             .map_err(|error| self.refused(Trouble::failed(error)))?;
         let response = self.gateway.open(request).await.map_err(|why| {
-            let was_never_sent = why.starts_with("cannot reach") || why.contains("[gateway.hosts]");
+            let was_never_sent = !why.may_have_been_sent();
+            let why = why.to_string();
             self.refused(if was_never_sent {
                 Trouble::Failed(why)
             } else {

@@ -146,8 +146,10 @@ impl Action {
                 tool.schema
             )
         };
-        serde_json::from_value(json!({tool.name: call.input().map_err(&wrong)?}))
-            .map_err(|error| wrong(error.to_string()))
+        serde_json::from_value(
+            json!({tool.name: call.input().map_err(|error| wrong(error.to_string()))?}),
+        )
+        .map_err(|error| wrong(error.to_string()))
     }
 
     /// Its title, and its kind in ACP's words.

@@ -95,8 +95,13 @@ impl Loop<'_, '_> {
                     return Ok(Err(Stopped::TooLong(why)));
                 }
                 Some(Err(Failure::Permanent(why))) => return failed(why),
-                Some(Err(Failure::Passing { why, .. })) if tries == TRIES => return failed(why),
-                Some(Err(Failure::Passing { why, wait })) => (why, wait),
+                Some(Err(Failure::Transient { reason: why, .. })) if tries == TRIES => {
+                    return failed(why);
+                }
+                Some(Err(Failure::Transient {
+                    reason: why,
+                    retry_after: wait,
+                })) => (why, wait),
             };
             let jitter = 1.0 - f64::from(dormouse_base::random::<1>()[0]) / 1024.0;
             let wait = wait.unwrap_or_else(|| (FIRST_WAIT * 2u32.pow(tries - 1)).mul_f64(jitter));
