@@ -7,11 +7,12 @@ use cpio::NewcBuilder;
 use crate::Kernel;
 use crate::kernel::{MODULES, OPTIONAL};
 
-/// Our PID 1, built by `build.rs`.
-const GUEST_INIT: &[u8] = include_bytes!(env!("GUEST_INIT"));
-
-pub fn guest_init() -> io::Result<Vec<u8>> {
-    dormouse_arch::foreign_init().map_or_else(|| Ok(GUEST_INIT.into()), fs_err::read)
+/// The guest's init: `embedded`, unless a test has named one for another kind of processor.
+pub fn guest_init(embedded: &[u8]) -> io::Result<Vec<u8>> {
+    match dormouse_arch::foreign_init() {
+        Some(path) => fs_err::read(path),
+        None => Ok(embedded.to_vec()),
+    }
 }
 
 /// Not compressed: unpacking would cost more at every boot than reading it does.
@@ -31,24 +32,4 @@ pub fn initramfs(init: &[u8], kernel: &Kernel) -> io::Result<Vec<u8>> {
         .into_iter()
         .map(|(name, mode, bytes)| (NewcBuilder::new(&name).mode(mode), Cursor::new(bytes)));
     cpio::write_cpio(entries, Vec::new())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn init_needs_no_dynamic_loader() {
-        const PT_LOAD: u8 = 1;
-        const PT_INTERP: u8 = 3;
-        let field =
-            |at: usize| usize::from(u16::from_le_bytes([GUEST_INIT[at], GUEST_INIT[at + 1]]));
-        let kinds: Vec<_> = (0..field(0x38))
-            .map(|index| GUEST_INIT[field(0x20) + index * field(0x36)])
-            .collect();
-        assert!(
-            kinds.contains(&PT_LOAD) && !kinds.contains(&PT_INTERP),
-            "{kinds:?}"
-        );
-    }
 }

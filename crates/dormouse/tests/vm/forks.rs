@@ -355,7 +355,7 @@ struct Pool {
 
 impl Pool {
     fn start() -> Self {
-        let host = Host::start("[sandbox]\npool = 1");
+        let host = Host::start_empty("[sandbox]\npool = 1");
         cli(&host, "create a-private-name -e A=a-private-value").ok();
         let first_machine_id = host.sh_in("a-private-name", "cat /etc/machine-id");
         Self {

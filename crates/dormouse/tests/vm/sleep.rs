@@ -261,7 +261,7 @@ scenario!(saving_only_changed_ram if runs_in_vms: sandbox_that_saves_changes =>
 );
 
 fn sandbox_that_saves_changes() -> Host {
-    let host = Host::start("[vmm]\nsave_ram = 'changed'");
+    let host = Host::start_empty("[vmm]\nsave_ram = 'changed'");
     cli(&host, "create box").ok();
     host
 }

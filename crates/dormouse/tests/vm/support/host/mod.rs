@@ -7,6 +7,7 @@ mod cli;
 mod machines;
 mod ran;
 mod sandboxes;
+mod seed;
 mod server;
 mod settings;
 mod small_disk;
@@ -97,7 +98,18 @@ impl Host {
     }
 
     /// Makes a host with a running server. `config` is as for [`Host::stopped`].
+    ///
+    /// On VMs, its home already has `base` and a booted snapshot of it, as after a first sandbox.
     pub fn start(config: &str) -> Self {
+        let host = Self::stopped(config);
+        if !in_containers() && !on_lean_kernel() {
+            seed::fill(&host);
+        }
+        host.started()
+    }
+
+    /// Makes a host with a running server on a new home, which shares no file with another's.
+    pub fn start_empty(config: &str) -> Self {
         Self::stopped(config).started()
     }
 
