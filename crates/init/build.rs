@@ -1,4 +1,4 @@
-//! Builds the guest's init as a static program, for `initramfs.rs` to embed.
+//! Builds the guest's init as a static program, for `lib.rs` to embed.
 
 use std::env;
 use std::path::PathBuf;
