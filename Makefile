@@ -40,6 +40,12 @@ RELEASED_COMMIT := 336464f
 RELEASED := $(TARGET)/released-$(RELEASED_COMMIT)/dormouse
 FIXTURES := crates/dormouse/tests/vm/fixtures
 TEST_TOOLS := $(DOVECOT) $(MCP_SERVER) $(SEAWEEDFS) $(S3_CLIENT) $(GUEST_PYTHON) $(GITEA) $(CADDY) $(REGISTRY) $(SDK) $(OLD_SDK) $(NODE) $(EXAMPLE_TOOLS)
+# Clippy compiles the workspace's crates for the tests, which saves checking every dependency a second time.
+CARGO_WITH_CLIPPY := RUSTC_WORKSPACE_WRAPPER=$(abspath scripts/rustc-with-clippy.sh) cargo
+# Most of these threads only wait for their scenario. DORMOUSE_TEST_SLOTS is what bounds the load.
+TEST_THREADS := --test-threads $(shell echo $$((16 * $$(nproc))))
+RUN_TESTS := $(CARGO_WITH_CLIPPY) test --workspace --locked --tests -- $(TEST_THREADS)
+RUN_VM_TESTS := $(CARGO_WITH_CLIPPY) test --workspace --locked --test vm -- $(TEST_THREADS)
 # Groups of the tests in crates/dormouse/tests/vm.
 ABOVE_THE_MACHINE := acp:: api:: app:: automation:: background:: boxes::services:: browsers:: gateway::approvals:: \
 	gateway::clients:: gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: \
@@ -57,8 +63,8 @@ ON_THE_DRIVER := acp:: backups:: chats:: crashes:: files:: firecracker:: forks::
 NOT_ON_KVM := dockerfiles::an_unfinished_build:: a_delegated_cgroup dockerfiles::a_multi_stage_dockerfile:: a_resume_that_goes_wrong \
 	hundreds_of_life_cycles the_benchmark
 
-.PHONY: arm64-init run build package client test test-full test-kvm test-ready test-build lint lint-rust lint-others \
-	bench bench-app bench-gateway bench-kvm openapi setup setup-test setup-full
+.PHONY: arm64-init run build release package client test test-full test-kvm test-ready lint lint-rust lint-others \
+	bench bench-app bench-gateway bench-kvm generate openapi setup setup-test setup-full
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -70,56 +76,55 @@ run: build
 	@$(DORMOUSE) pair >&2
 	@echo 'The server is still running. Open the link, or try `$(DORMOUSE) chat shell`. Stop it with `$(DORMOUSE) down`.' >&2
 
+# A quick build, with only the hot crates fully optimised.
 build: setup
+	cargo build --release --locked --config .cargo/quick.toml
+
+release: setup
 	cargo build --release --locked
 
-package: build
+package: release
 	@scripts/package.sh $(DORMOUSE) $(TARGET)/package
 
 # The CLI without the server, for a Mac or any other Unix.
 client:
 	cargo build --release --locked -p dormouse --no-default-features --target-dir $(TARGET)/client
 
-# What stands above the machine is tested on containers where root can have them, which takes a third of the time.
-# Those tests often wait, for a template that another builds above all, so more of them run than there are cores.
+# As root, what does not depend on the kind of machine is tested on containers, which takes a third of the time.
+# Those tests often wait, above all for a template that another builds, so more of them run than there are cores.
 test: test-ready
 ifeq ($(shell id -u),0)
-	cargo test --workspace --locked --tests -- --test-threads 32 $(addprefix --skip ,$(ABOVE_THE_MACHINE))
-	DORMOUSE_TEST_DRIVER=container cargo test --workspace --locked -- --test-threads $$(($$(nproc) + 2)) \
-		$(ABOVE_THE_MACHINE) $(ON_CONTAINERS_TOO)
+	$(RUN_TESTS) $(addprefix --skip ,$(ABOVE_THE_MACHINE))
+	DORMOUSE_TEST_DRIVER=container DORMOUSE_TEST_SLOTS=$$(($$(nproc) + 2)) \
+		$(RUN_TESTS) $(ABOVE_THE_MACHINE) $(ON_CONTAINERS_TOO)
 else
-	cargo test --workspace --locked
+	$(RUN_TESTS)
 endif
 
 # Runs every test on VMs, the slow ones too. Then some again: with the portable way of saving RAM, on the lean kernel,
 # and on containers.
 test-full: setup-full test-ready $(LLAMA) $(MODELS) $(SYSTEMS) $(ARM64) $(RELEASED)
-	DORMOUSE_TEST_RELEASED_PROGRAM=$(abspath $(RELEASED)) cargo test --workspace --locked -- --include-ignored
-	DORMOUSE_TEST_SAVE_RAM=full cargo test --workspace --locked --test vm
-	DORMOUSE_TEST_KERNEL=lean cargo test --workspace --locked --test vm -- --include-ignored $(ON_THE_KERNEL)
-	@if [ "$$(id -u)" = 0 ]; then set -x; export DORMOUSE_TEST_DRIVER=container; cargo test --workspace --locked --test vm && \
-		cargo test --workspace --locked --test vm -- --ignored boxes::desktop boxes::model soak::; \
+	DORMOUSE_TEST_RELEASED_PROGRAM=$(abspath $(RELEASED)) $(RUN_TESTS) --include-ignored
+	DORMOUSE_TEST_SAVE_RAM=full $(RUN_VM_TESTS)
+	DORMOUSE_TEST_KERNEL=lean $(RUN_VM_TESTS) --include-ignored $(ON_THE_KERNEL)
+	@if [ "$$(id -u)" = 0 ]; then set -x; export DORMOUSE_TEST_DRIVER=container; $(RUN_VM_TESTS) && \
+		$(RUN_VM_TESTS) --ignored boxes::desktop boxes::model soak::; \
 	else echo 'SKIPPED: the suite on containers, which need root' >&2; fi
 
 # Runs the groups that depend on the driver on KVM: on Firecracker, on Firecracker under its jailer, and on QEMU.
-test-kvm: setup-test build $(GUEST_PYTHON) $(REGISTRY) $(SDK)
+test-kvm: setup-test release $(GUEST_PYTHON) $(REGISTRY) $(SDK)
 	scripts/kvm/run.sh test --include-ignored $(addprefix --skip ,$(NOT_ON_KVM)) $(ON_THE_DRIVER)
 
 # The other linters and the tests' tools take the time in which the compiler leaves a core idle.
 test-ready: setup-test
 	@nice $(MAKE) --silent lint-others $(TEST_TOOLS) & others=$$!; \
-		$(MAKE) --no-print-directory test-build; rust=$$?; wait $$others && exit $$rust
-
-test-build: lint-rust
-	cargo test --workspace --locked --no-run
+		$(MAKE) --no-print-directory lint-rust; rust=$$?; wait $$others && exit $$rust
 
 lint: lint-rust lint-others
 
-# Clippy runs nothing, so any files can stand in for the guest's init and the app, which are slow to build.
 lint-rust: setup-test
 	cargo fmt --all --check
-	DORMOUSE_GUEST_INIT=$(abspath LICENSE) DORMOUSE_WEB_DIST=$(abspath web/public) \
-		cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(CARGO_WITH_CLIPPY) test --workspace --locked --all-targets --no-run
 	cargo clippy -p dormouse --no-default-features --locked -- -D warnings
 
 lint-others: setup-test $(RUFF) $(SDK) $(WEB_TOOLS) $(EXAMPLE_TOOLS)
@@ -132,22 +137,26 @@ lint-others: setup-test $(RUFF) $(SDK) $(WEB_TOOLS) $(EXAMPLE_TOOLS)
 	shellcheck .ci/run scripts/*.sh scripts/kvm/*.sh recipes/*/*.sh crates/agent/src/repository/scripts/*.sh $(FIXTURES)/*.sh \
 		packaging/p* packaging/apparmor-profile packaging/release-cgroup
 
-bench: setup-full build bench-gateway bench-app
+bench: setup-full release bench-gateway bench-app
 	$(DORMOUSE) bench
 	cargo bench --locked --bench boot --bench import --bench memory
 
-bench-kvm: setup-test build $(REGISTRY) $(PEER)
+bench-kvm: setup-test release $(REGISTRY) $(PEER)
 	DORMOUSE_BENCH_PEER=$(abspath $(PEER)) scripts/kvm/run.sh bench $(PARTS)
 
 bench-app: $(WEB_TOOLS)
-	cargo test --workspace --locked --test vm opening_a_long_chat -- --ignored --nocapture
+	$(RUN_VM_TESTS) opening_a_long_chat --ignored --nocapture
 
 bench-gateway: $(MITMPROXY)/mitmdump
 	PATH="$(abspath $(MITMPROXY)):$$PATH" cargo bench --locked --bench gateway
 
-# Rewrites docs/openapi.json from the code.
+# Rewrites the files that are generated from the code.
+generate: openapi $(WEB_TOOLS)
+	UPDATE_DOCS=1 $(RUN_TESTS) reference::
+	npm --prefix web run --silent types
+
 openapi:
-	UPDATE_OPENAPI=1 cargo test --workspace --locked --test vm openapi_document
+	UPDATE_OPENAPI=1 $(RUN_VM_TESTS) openapi_document
 
 setup:
 	@scripts/setup.sh
