@@ -1,20 +1,25 @@
 //! Runs git on a bare repository, with limits on its time, its memory and its output.
 
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use dormouse_base::clip;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 
-use crate::{Error, Result, text};
+use crate::error::{Error, Result};
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_RAM: u64 = 768 << 20;
-const MAX_OUTPUT: u64 = 128 << 20;
-const SETTINGS: [&str; 9] = [
+const MAX_STDOUT: u64 = 128 << 20;
+const MAX_STDERR: u64 = 1 << 20;
+const CONFIG: [&str; 9] = [
     "core.hooksPath=/dev/null",
     "core.fsync=all",
     "core.quotePath=false",
@@ -25,175 +30,207 @@ const SETTINGS: [&str; 9] = [
     "pack.threads=1",
     "pack.windowMemory=64m",
 ];
+const ENVIRONMENT: [(&str, &str); 10] = [
+    ("GIT_CONFIG_NOSYSTEM", "1"),
+    ("GIT_CONFIG_GLOBAL", "/dev/null"),
+    ("GIT_ATTR_NOSYSTEM", "1"),
+    ("GIT_LITERAL_PATHSPECS", "1"),
+    ("GIT_NO_REPLACE_OBJECTS", "1"),
+    ("GIT_ALLOC_LIMIT", "256m"),
+    ("GIT_AUTHOR_NAME", "dormouse"),
+    ("GIT_AUTHOR_EMAIL", "dormouse@server.invalid"),
+    ("GIT_COMMITTER_NAME", "dormouse"),
+    ("GIT_COMMITTER_EMAIL", "dormouse@server.invalid"),
+];
 
+/// A git command that has not started yet.
 pub struct Git {
-    pub command: Command,
+    command: Command,
     input: Option<Vec<u8>>,
 }
 
-pub struct Ran {
-    pub code: Option<i32>,
-    pub output: Vec<u8>,
-    pub complaint: String,
-    /// Whether it had more to say than was wanted.
-    pub is_cut: bool,
+/// How a git command ended, and what it printed.
+pub struct Output {
+    code: Option<i32>,
+    pub stdout: Vec<u8>,
+    /// The start of git's error messages, on one line.
+    pub stderr: String,
 }
 
-pub fn git(repository: &Path, arguments: &[&str]) -> Git {
-    let mut command = Command::new("git");
-    command
-        .env_clear()
-        .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
-        .env("GIT_DIR", repository);
-    command.envs(
-        [
-            "GIT_CONFIG_NOSYSTEM",
-            "GIT_ATTR_NOSYSTEM",
-            "GIT_LITERAL_PATHSPECS",
-            "GIT_NO_REPLACE_OBJECTS",
-        ]
-        .map(|name| (name, "1")),
-    );
-    command.envs([
-        ("GIT_CONFIG_GLOBAL", "/dev/null"),
-        ("GIT_ALLOC_LIMIT", "256m"),
-    ]);
-    for role in ["AUTHOR", "COMMITTER"] {
-        command
-            .env(format!("GIT_{role}_NAME"), "dormouse")
-            .env(format!("GIT_{role}_EMAIL"), "dormouse@server.invalid");
+impl Output {
+    pub fn succeeded(&self) -> bool {
+        self.code == Some(0)
     }
-    command
-        .args(SETTINGS.iter().flat_map(|setting| ["-c", setting]))
-        .args(arguments);
-    command
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .kill_on_drop(true);
-    Git {
-        command,
-        input: None,
+
+    fn into_stdout(self) -> Result<Vec<u8>> {
+        if !self.succeeded() {
+            return Err(anyhow!("git failed: {}", self.stderr).into());
+        }
+        Ok(self.stdout)
+    }
+
+    fn into_text(self) -> Result<String> {
+        let stdout = self.into_stdout()?;
+        Ok(String::from_utf8_lossy(&stdout).trim_end().to_owned())
     }
 }
 
-pub fn is_commit_id(text: &str) -> bool {
-    text.len() == 40
-        && text
-            .bytes()
-            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-}
-
-async fn read(from: Option<impl AsyncRead + Unpin>, most: u64) -> std::io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    if let Some(from) = from {
-        from.take(most).read_to_end(&mut bytes).await?;
-    }
-    Ok(bytes)
+/// Whether `text` is a whole object id, in lower case.
+pub fn is_object_id(text: &str) -> bool {
+    let is_digit = |byte: u8| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
+    text.len() == 40 && text.bytes().all(is_digit)
 }
 
 impl Git {
-    pub fn input(mut self, bytes: impl Into<Vec<u8>>) -> Self {
-        self.command.stdin(Stdio::piped());
+    pub fn new(repository: &Path, arguments: &[&str]) -> Self {
+        let mut command = Command::new("git");
+        command.env_clear();
+        if let Some(path) = std::env::var_os("PATH") {
+            command.env("PATH", path);
+        }
+        command.env("GIT_DIR", repository).envs(ENVIRONMENT);
+
+        for setting in CONFIG {
+            command.args(["-c", setting]);
+        }
+        command
+            .args(arguments)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true);
         Self {
-            input: Some(bytes.into()),
-            ..self
+            command,
+            input: None,
         }
     }
 
-    /// From where the file stands.
-    pub fn reading(mut self, file: std::fs::File) -> Self {
-        self.command.stdin(file);
+    /// Adds arguments after those that the command has.
+    pub fn args(mut self, arguments: &[&str]) -> Self {
+        self.command.args(arguments);
         self
     }
 
-    pub fn writing(mut self, file: std::fs::File) -> Self {
-        self.command.stdout(file);
-        self
-    }
-
-    pub fn env(mut self, name: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.command.env(name, value);
         self
     }
 
-    /// Its input is written meanwhile.
+    /// Gives git these bytes as its input.
+    pub fn input(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        self.command.stdin(Stdio::piped());
+        self.input = Some(bytes.into());
+        self
+    }
+
+    /// Gives git `file` as its input, from the file's current position.
+    pub fn stdin(mut self, file: File) -> Self {
+        self.command.stdin(file);
+        self
+    }
+
+    /// Sends git's output to `file`.
+    pub fn stdout(mut self, file: File) -> Self {
+        self.command.stdout(file);
+        self
+    }
+
+    /// The command for use on a blocking thread, where none of this module's limits apply.
+    pub fn into_std(self) -> std::process::Command {
+        self.command.into_std()
+    }
+
+    /// Starts git. Its input is written in the background.
     pub fn spawn(mut self) -> Result<Child> {
         let mut child = self
             .command
             .spawn()
             .context("cannot run git, which memory needs; install it")?;
-        // Git builds a whole diff before it prints any, and a few small trees can stand for billions of files.
-        let limit = Rlimit {
-            current: Some(MAX_RAM),
-            maximum: Some(MAX_RAM),
-        };
-        if let Some(pid) = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())) {
-            let _ = prlimit(Some(pid), Resource::Data, limit); // It may have ended, or have a lower one.
-        }
-        if let Some((mut stdin, bytes)) = child.stdin.take().zip(self.input) {
+        limit_ram(&child);
+        if let Some(mut stdin) = child.stdin.take()
+            && let Some(bytes) = self.input
+        {
             tokio::spawn(async move { stdin.write_all(&bytes).await });
         }
         Ok(child)
     }
 
-    /// It is ended once it has printed `most` bytes.
-    pub async fn up_to(self, most: u64) -> Result<Ran> {
-        let mut child = self.spawn()?;
-        let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
-        let run = async {
-            let (output, complaint) = tokio::try_join!(read(stdout, most), read(stderr, 1 << 20))?;
-            let complaint =
-                text::clip(String::from_utf8_lossy(&complaint).trim(), 500).replace('\n', "; ");
-            Ok(Ran {
-                code: child.wait().await?.code(),
-                is_cut: output.len() as u64 == most,
-                output,
-                complaint,
-            })
-        };
-        tokio::time::timeout(PATIENCE, run)
-            .await
-            .map_err(|_| anyhow!("git took over {} s", PATIENCE.as_secs()))?
-    }
-
-    pub async fn status(self) -> Result<Ran> {
-        match self.up_to(MAX_OUTPUT).await? {
-            Ran { is_cut: true, .. } => Err(Error::TooLarge(format!(
-                "it takes over {} MiB to list",
-                MAX_OUTPUT >> 20
-            ))),
-            ran => Ok(ran),
+    /// Runs git, and ends it once it has printed `limit` bytes.
+    pub async fn output_up_to(self, limit: u64) -> Result<Output> {
+        let child = self.spawn()?;
+        match tokio::time::timeout(TIMEOUT, wait_for_output(child, limit)).await {
+            Ok(output) => Ok(output?),
+            Err(_) => Err(anyhow!("git took over {} s", TIMEOUT.as_secs()).into()),
         }
     }
 
+    /// Runs git to its end. The caller judges the exit status.
+    pub async fn output(self) -> Result<Output> {
+        let output = self.output_up_to(MAX_STDOUT).await?;
+        if output.stdout.len() as u64 == MAX_STDOUT {
+            let mib = MAX_STDOUT >> 20;
+            return Err(Error::TooLarge(format!("it takes over {mib} MiB to list")));
+        }
+        Ok(output)
+    }
+
+    /// Runs git for its effect, and fails if git does.
+    pub async fn run(self) -> Result<()> {
+        self.bytes().await?;
+        Ok(())
+    }
+
+    /// Returns what git prints, and fails if git does.
     pub async fn bytes(self) -> Result<Vec<u8>> {
-        match self.status().await? {
-            Ran {
-                code: Some(0),
-                output,
-                ..
-            } => Ok(output),
-            Ran { complaint, .. } => Err(anyhow!("git failed: {complaint}").into()),
-        }
+        self.output().await?.into_stdout()
     }
 
+    /// Returns what git prints, without white space at its end, and fails if git does.
     pub async fn text(self) -> Result<String> {
-        Ok(String::from_utf8_lossy(&self.bytes().await?)
-            .trim_end()
-            .into())
+        self.output().await?.into_text()
     }
 
-    /// `None` if it says no, with status 1.
-    pub async fn maybe(self) -> Result<Option<String>> {
-        match self.status().await? {
-            Ran {
-                code: Some(0),
-                output,
-                ..
-            } => Ok(Some(String::from_utf8_lossy(&output).trim_end().into())),
-            Ran { code: Some(1), .. } => Ok(None),
-            Ran { complaint, .. } => Err(anyhow!("git failed: {complaint}").into()),
+    /// Like [`Git::text`], but returns `None` for exit status 1, which is how git answers "no".
+    pub async fn optional_text(self) -> Result<Option<String>> {
+        let output = self.output().await?;
+        if output.code == Some(1) {
+            return Ok(None);
         }
+        Ok(Some(output.into_text()?))
     }
+}
+
+/// Git builds a whole diff before it prints any, and a few small trees can stand for billions of
+/// files.
+fn limit_ram(child: &Child) {
+    let Some(pid) = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())) else {
+        return;
+    };
+    let limit = Rlimit {
+        current: Some(MAX_RAM),
+        maximum: Some(MAX_RAM),
+    };
+    // This fails only if git has ended, or has a lower limit already.
+    let _ = prlimit(Some(pid), Resource::Data, limit);
+}
+
+async fn wait_for_output(mut child: Child, limit: u64) -> io::Result<Output> {
+    let stdout = read_up_to(child.stdout.take(), limit);
+    let stderr = read_up_to(child.stderr.take(), MAX_STDERR);
+    let (stdout, stderr) = tokio::try_join!(stdout, stderr)?;
+    let stderr = clip(String::from_utf8_lossy(&stderr).trim(), 500).replace('\n', "; ");
+    let code = child.wait().await?.code();
+    Ok(Output {
+        code,
+        stdout,
+        stderr,
+    })
+}
+
+async fn read_up_to(pipe: Option<impl AsyncRead + Unpin>, limit: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if let Some(pipe) = pipe {
+        pipe.take(limit).read_to_end(&mut bytes).await?;
+    }
+    Ok(bytes)
 }

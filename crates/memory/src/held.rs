@@ -1,52 +1,58 @@
 //! Holds every memory still at one instant, for a backup.
 
+use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use dormouse_base::blocking;
 use fs_err as fs;
 use tokio::sync::OwnedMutexGuard;
 
-use crate::{Memories, Memory, Result, blocking};
+use crate::error::Result;
+use crate::memories::Memories;
+use crate::memory::{INDEX_PREFIX, Memory, StorageState};
+use crate::repository::STAGING_PREFIX;
 
 /// The starts of the names of files that can be made again, or are not whole yet.
-const LEFT_OUT: [&str; 4] = ["index-", "incoming-", "tmp_", ".tmp"];
+const SKIPPED_PREFIXES: [&str; 4] = [INDEX_PREFIX, STAGING_PREFIX, "tmp_", ".tmp"];
 
 /// Memories that nobody can change.
-pub struct Held(Vec<HeldMemory>);
+pub struct HeldMemories(Vec<HeldMemory>);
 
 struct HeldMemory {
     memory: Arc<Memory>,
-    is_erased: OwnedMutexGuard<bool>,
-    _writer: OwnedMutexGuard<()>,
+    storage: OwnedMutexGuard<StorageState>,
+    _no_writer: OwnedMutexGuard<()>,
 }
 
 impl Memories {
     /// Waits for the changes that are under way, and lets no other begin.
-    pub async fn hold(&self) -> Held {
+    pub async fn hold(&self) -> HeldMemories {
         let mut held = Vec::new();
         for memory in self.all() {
-            let is_erased = memory.storing.clone().lock_owned().await;
-            let writer = memory.repository.writing.clone().lock_owned().await;
+            let storage = memory.storage_lock.clone().lock_owned().await;
+            let no_writer = memory.repository.block_writers().await;
             held.push(HeldMemory {
                 memory,
-                is_erased,
-                _writer: writer,
+                storage,
+                _no_writer: no_writer,
             });
         }
-        Held(held)
+        HeldMemories(held)
     }
 }
 
-impl Held {
-    /// Fills `folder` with links to each memory's files, and lets each go on as soon as it is done.
+impl HeldMemories {
+    /// Fills `folder` with hard links to each memory's files, and releases each memory as soon as
+    /// it is done.
     pub async fn link_into(self, folder: &Path) -> Result<()> {
         fs::create_dir_all(folder)?;
         for held in self.0 {
             let from = held.memory.folder.clone();
             let to = folder.join(&held.memory.id);
-            if !*held.is_erased && from.exists() {
-                blocking(move || Ok(link_tree(&from, &to)?)).await?;
+            if !held.storage.is_erased && from.exists() {
+                blocking(move || link_tree(&from, &to)).await?;
             }
         }
         Ok(())
@@ -57,10 +63,7 @@ fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
     fs::create_dir_all(to)?;
     for entry in fs::read_dir(from)?.flatten() {
         let name = entry.file_name();
-        if LEFT_OUT
-            .iter()
-            .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
-        {
+        if is_skipped(&name) {
             continue;
         }
         if entry.file_type()?.is_dir() {
@@ -70,4 +73,11 @@ fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+fn is_skipped(name: &OsStr) -> bool {
+    let name = name.to_string_lossy();
+    SKIPPED_PREFIXES
+        .into_iter()
+        .any(|prefix| name.starts_with(prefix))
 }

@@ -1,109 +1,59 @@
-//! Memories: a git repository of Markdown for each user, with its index, its timeline and its mirror.
+//! Memories: a git repository of Markdown for each user, with its index, timeline and mirror.
 //!
-//! A repository is hostile input. Nothing of one is ever checked out on the host, and git runs with no hooks and no
-//! configuration but ours. This crate knows nothing of HTTP routes, sandboxes or chats.
+//! A repository is hostile input. Nothing of one is ever checked out on the host, and git runs with
+//! no hooks and no configuration but ours. This crate knows nothing of HTTP routes, sandboxes or
+//! chats.
+//!
+//! Each layer uses only those below it:
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `memories`, `maintenance`, `held` | All of a server's memories |
+//! | `memory` | One memory, with a file for each thing that can be done to it |
+//! | `unsaved` | The files that a sandbox could not push |
+//! | `erase` | Finds and replaces what is to be forgotten |
+//! | `repository`, `git` | A bare repository with one branch |
+//! | `storage`, `sts` | The bucket or folder that holds mirrors and observations |
+//! | `note`, `links`, `period`, `text` | The format of notes and of the timeline, with no I/O |
 
-mod allowance;
-mod browse;
-mod check;
-mod credentials;
-mod eraser;
-mod forget;
+mod erase;
+mod error;
 mod git;
 mod held;
-mod history;
-mod import;
-mod index;
-mod journal;
 mod links;
-mod matcher;
+mod maintenance;
 mod memories;
-mod mirror;
+mod memory;
 mod note;
-mod observations;
-mod recall;
+mod period;
 mod repository;
-mod rewrite;
-mod search;
-mod stem;
+mod settings;
 mod storage;
-mod survey;
+mod sts;
+mod tarball;
 mod text;
-mod timeline;
-mod transfer;
 mod unsaved;
 
-pub use allowance::{Allowance, Room};
-pub use browse::{Entry, Page};
-pub use check::{Problem, Report};
-pub use credentials::Credentials;
-pub use eraser::{Eraser, MARK};
-pub use forget::Forget;
-pub use held::Held;
-pub use history::{Commit, FileChange};
-pub use import::Imported;
-pub use journal::Turn;
-pub use memories::{Memories, Memory, Settings, Status, Whose};
-pub use observations::OUTPUT_OMITTED;
+pub use erase::{Eraser, Found, MARK, Pass, Survey};
+pub use error::{Error, Result};
+pub use held::HeldMemories;
+pub use memories::{Memories, MemoryKey};
+pub use memory::{
+    AuthorKind, Commit, Entry, FileChange, Forget, Hit, Imported, LogFilter, Memory,
+    OUTPUT_OMITTED, Page, Problem, ProblemKind, Report, Service, Status, Turn,
+};
 pub use repository::{Author, MAX_FILE};
-pub use search::Hit;
-pub use storage::{Bucket, Storage};
-pub use survey::{Found, Pass, Survey};
-pub use timeline::Summariser;
-pub use transfer::Service;
+pub use settings::{Allowance, Reservation, Settings, Summariser};
+pub use storage::{AccessKey, Bucket, Storage};
+pub use sts::Credentials;
 pub use unsaved::{Unsaved, UnsavedFile};
 
-/// What an agent, and whoever opens the repository, is told of its layout.
-const CONVENTIONS: &str = include_str!("../../../recipes/memory/conventions.md");
-
-pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0}")]
-    Invalid(String),
-    #[error("{0}")]
-    Missing(String),
-    #[error("{0}")]
-    Conflict(String),
-    #[error("{0}")]
-    TooLarge(String),
-    #[error("{0}")]
-    OverQuota(String),
-    #[error("{0}")]
-    DiskFull(String),
-    /// The object store's, or the model's.
-    #[error("{0}")]
-    Outside(String),
-    #[error(transparent)]
-    Store(#[from] dormouse_store::Error),
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-    #[error("the memory's index failed: {0}")]
-    Index(#[from] sqlx::Error),
-    #[error("{0:#}")]
-    Other(#[from] anyhow::Error),
-}
-
-impl From<object_store::Error> for Error {
-    fn from(error: object_store::Error) -> Self {
-        Self::Outside(format!(
-            "the storage failed: {}",
-            text::clip(&error.to_string(), 400)
-        ))
+/// Makes a property test try the same cases on every run, and write no files.
+#[cfg(test)]
+fn repeatable_cases() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(8),
+        failure_persistence: None,
+        ..Default::default()
     }
-}
-
-impl From<serde_json::Error> for Error {
-    fn from(error: serde_json::Error) -> Self {
-        Self::Other(error.into())
-    }
-}
-
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(anyhow::Error::from)?
 }

@@ -1,33 +1,47 @@
-//! Room on the host's disk, which a memory shares with all else that its owner stores.
+//! What the server gives to its memories: limits, a storage, a model and a disk quota.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
+use jiff::tz::TimeZone;
 
-use crate::repository::size_of;
-use crate::{Memory, Result};
+use crate::error::Result;
+use crate::storage::Storage;
 
-/// Keeps room set aside until it is dropped.
-pub type Room = Box<dyn Send + Sync>;
-
-#[async_trait]
-pub trait Allowance: Send + Sync {
-    /// Fails with [`crate::Error::OverQuota`] or [`crate::Error::DiskFull`].
-    async fn take(&self, owner: &str, bytes: u64) -> Result<Room>;
+pub struct Settings {
+    /// The folder that holds a folder for each memory.
+    pub folder: PathBuf,
+    pub storage: Storage,
+    /// The size limit of each repository, in bytes.
+    pub max_size: u64,
+    /// How long changes gather before they are mirrored.
+    pub mirror_after: Duration,
+    /// The time zone of a memory that has none of its own.
+    pub zone: TimeZone,
+    /// The model that summarises the timeline. Without one, old entries are thinned out instead.
+    pub summariser: Option<Arc<dyn Summariser>>,
+    pub allowance: Arc<dyn Allowance>,
 }
 
-impl Memory {
-    /// Sets room aside for a change of this size, if the memory's own limit and its owner's allow it.
-    pub(crate) async fn take_room(&self, bytes: u64) -> Result<Room> {
-        self.repository.check_room(bytes)?;
-        self.settings.allowance.take(&self.owner, bytes).await
-    }
+/// A model that summarises old entries of the timeline.
+#[async_trait]
+pub trait Summariser: Send + Sync {
+    /// The model's name, which is recorded in each summary.
+    fn name(&self) -> &str;
 
-    /// What it takes of the host's disk, with its mirror and observations unless those are in a bucket. It blocks.
-    pub fn bytes_on_host(&self) -> u64 {
-        let mut folders = vec![self.folder.clone()];
-        if let Some(storage) = &self.settings.storage.folder {
-            folders.push(storage.join(self.mirror_prefix()));
-            folders.push(storage.join(self.observations_prefix()));
-        }
-        folders.iter().map(|folder| size_of(folder)).sum()
-    }
+    /// Must fail rather than return an answer that is cut off, empty or a refusal.
+    async fn summarise(&self, instructions: &str, text: &str) -> anyhow::Result<String>;
+}
+
+/// Keeps disk space set aside until it is dropped.
+pub type Reservation = Box<dyn Send + Sync>;
+
+/// The space on the host's disk that a memory shares with all else that its owner stores.
+#[async_trait]
+pub trait Allowance: Send + Sync {
+    /// Sets space aside, or fails with [`OverQuota`](crate::Error::OverQuota) or
+    /// [`DiskFull`](crate::Error::DiskFull).
+    async fn reserve(&self, owner: &str, bytes: u64) -> Result<Reservation>;
 }

@@ -2,29 +2,26 @@
 
 use std::ops::Range;
 
+use dormouse_base::text::{clip, prefix};
 use unicode_normalization::UnicodeNormalization;
 use unicode_normalization::char::is_combining_mark;
 
-/// The start of `text`, within `limit` bytes and marked if there was more.
-pub fn clip(text: &str, limit: usize) -> String {
-    if text.len() <= limit {
-        text.into()
-    } else {
-        format!("{}…", &text[..text.floor_char_boundary(limit)])
-    }
+/// The start of an untrusted text, made safe for a terminal.
+pub fn printable(text: impl AsRef<[u8]>) -> String {
+    let text = String::from_utf8_lossy(text.as_ref());
+    clip(&text, 400).replace(char::is_control, "?")
 }
 
-/// Short, and safe for a terminal.
-pub fn shown(text: impl AsRef<[u8]>) -> String {
-    clip(&String::from_utf8_lossy(text.as_ref()), 400).replace(char::is_control, "?")
-}
-
+/// The start of `text` on one line, within `limit` bytes.
 pub fn one_line(text: &str, limit: usize) -> String {
-    let start = &text[..text.floor_char_boundary(limit.saturating_mul(8))];
-    clip(
-        &start.split_whitespace().collect::<Vec<_>>().join(" "),
-        limit,
-    )
+    let start = prefix(text, limit.saturating_mul(8));
+    let words: Vec<&str> = start.split_whitespace().collect();
+    clip(&words.join(" "), limit)
+}
+
+/// The offset of the start of the line that holds the offset `position`.
+pub fn line_start(text: &str, position: usize) -> usize {
+    text[..position].rfind('\n').map_or(0, |end| end + 1)
 }
 
 /// A name as links match it: in either normal form, and in any case.
@@ -36,83 +33,109 @@ pub fn fold(name: &str) -> String {
     }
 }
 
-/// Chinese, Japanese and Thai put no space between words, and Korean joins endings to them.
+/// Whether a letter counts as a word by itself. Chinese, Japanese and Thai put no space between
+/// words, and Korean joins endings to them.
 fn stands_alone(letter: char) -> bool {
-    matches!(u32::from(letter), 0x0E00..=0x0EFF | 0x1100..=0x11FF | 0x3040..=0x30FF | 0x3400..=0x9FFF | 0xAC00..=0xD7AF | 0xF900..=0xFAFF | 0xFF66..=0xFF9F | 0x20000..=0x3FFFF)
+    matches!(
+        u32::from(letter),
+        0x0E00..=0x0EFF // Thai and Lao
+            | 0x1100..=0x11FF // Parts of Korean syllables
+            | 0x3040..=0x30FF // Hiragana and Katakana
+            | 0x3400..=0x9FFF // Chinese characters
+            | 0xAC00..=0xD7AF // Korean syllables
+            | 0xF900..=0xFAFF // Compatibility forms of Chinese characters
+            | 0xFF66..=0xFF9F // Half-width Katakana
+            | 0x20000..=0x3FFFF // Rare Chinese characters
+    )
 }
 
-/// Where each word is. In a script with no spaces each letter is one, so that any run of them is a phrase.
-pub fn word_places(text: &str) -> impl Iterator<Item = Range<usize>> {
+/// Whether `letter` belongs to the word that began with `first`.
+fn continues_word(first: char, letter: char) -> bool {
+    if stands_alone(first) {
+        // A Korean syllable may be written as its parts.
+        return is_combining_mark(letter) || ('\u{1160}'..='\u{11FF}').contains(&letter);
+    }
+    if letter.is_ascii() {
+        return letter.is_ascii_alphanumeric();
+    }
+    is_combining_mark(letter) || (letter.is_alphanumeric() && !stands_alone(letter))
+}
+
+/// Where each word is. In a script with no spaces each letter is a word, so that any run of
+/// letters is a phrase.
+pub fn word_ranges(text: &str) -> impl Iterator<Item = Range<usize>> {
     let mut letters = text.char_indices().peekable();
     std::iter::from_fn(move || {
         let (start, first) = letters.find(|(_, letter)| letter.is_alphanumeric())?;
-        let continues = |letter: char| match stands_alone(first) {
-            // A Korean syllable may be written as its parts.
-            true => is_combining_mark(letter) || ('\u{1160}'..='\u{11FF}').contains(&letter),
-            false => {
-                letter.is_ascii_alphanumeric()
-                    || (!letter.is_ascii()
-                        && (is_combining_mark(letter)
-                            || (letter.is_alphanumeric() && !stands_alone(letter))))
+        while let Some(&(end, letter)) = letters.peek() {
+            if !continues_word(first, letter) {
+                return Some(start..end);
             }
-        };
-        while letters.next_if(|&(_, letter)| continues(letter)).is_some() {}
-        Some(start..letters.peek().map_or(text.len(), |&(end, _)| end))
+            letters.next();
+        }
+        Some(start..text.len())
     })
 }
 
-/// In lower case, and without accents.
+/// A word in lower case, and without accents.
 pub fn plain_word(word: &str) -> String {
-    match word.is_ascii() {
-        true => word.to_ascii_lowercase(),
-        false => word
-            .nfkd()
-            .filter(|letter| !('\u{300}'..='\u{36F}').contains(letter))
-            .flat_map(char::to_lowercase)
-            .filter(|letter| !letter.is_ascii() || letter.is_alphanumeric())
-            .collect(),
+    if word.is_ascii() {
+        return word.to_ascii_lowercase();
     }
+    word.nfkd()
+        .filter(|letter| !('\u{300}'..='\u{36F}').contains(letter))
+        .flat_map(char::to_lowercase)
+        .filter(|letter| !letter.is_ascii() || letter.is_alphanumeric())
+        .collect()
 }
 
-/// With a space between each two.
-pub fn words(text: &str) -> String {
+/// The plain form of each word of `text`, with spaces between them.
+pub fn plain_words(text: &str) -> String {
     // A list of a large note's words would take many times the note's size.
     let mut joined = String::new();
-    for (index, place) in word_places(text).enumerate() {
+    for (index, range) in word_ranges(text).enumerate() {
         if index > 0 {
             joined.push(' ');
         }
-        joined.push_str(&plain_word(&text[place]));
+        joined.push_str(&plain_word(&text[range]));
     }
     joined
 }
 
-/// For a file's name.
+/// The first words of `text` as part of a file's name, within `limit` bytes.
 pub fn slug(text: &str, limit: usize) -> String {
-    let all = words(&one_line(text, 200));
-    all[..all.floor_char_boundary(limit)]
-        .trim_end()
-        .replace(' ', "-")
-        .nfc()
-        .collect()
+    let words = plain_words(&one_line(text, 200));
+    let hyphenated = prefix(&words, limit).trim_end().replace(' ', "-");
+    hyphenated.nfc().collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    const COMPOSED: [&str; 3] = ["한국어", "がっこう", "Việt"];
+
     #[test]
-    fn words_are_the_same_however_they_were_written() {
+    fn plain_words_have_no_case_accents_or_width() {
         assert_eq!(
-            words("Cafe\u{301} CAFÉ, Ｆｕｌｌ; 東京tower"),
+            plain_words("Cafe\u{301} CAFÉ, Ｆｕｌｌ; 東京tower"),
             "cafe cafe full 東 京 tower"
         );
-        for text in ["한국어", "がっこう", "Việt"] {
-            assert_eq!(words(text), words(&text.nfd().collect::<String>()));
-            assert_eq!(
-                fold(text),
-                fold(&text.nfd().collect::<String>().to_uppercase())
-            );
+    }
+
+    #[test]
+    fn plain_words_are_the_same_in_either_normal_form() {
+        for text in COMPOSED {
+            let decomposed: String = text.nfd().collect();
+            assert_eq!(plain_words(text), plain_words(&decomposed));
+        }
+    }
+
+    #[test]
+    fn a_folded_name_is_the_same_however_it_was_written() {
+        for text in COMPOSED {
+            let decomposed: String = text.nfd().collect();
+            assert_eq!(fold(text), fold(&decomposed.to_uppercase()));
         }
     }
 }

@@ -1,43 +1,178 @@
-//! Finds where a text stands in another, by the rules of search: whole words in order, whatever their case and accents,
-//! and whatever stands between them. It also finds the start of a text that the server has cut.
+//! Finds where a text stands in another, by the rules of search: whole words in order, whatever
+//! their case and accents, and whatever stands between them. It also finds the start of a text that
+//! the server has cut.
 //!
-//! Search passes over English endings too. Here only a text of several words does, since a single name often shares its
-//! stem with ordinary words, as `Julie` does with `July`.
+//! Search passes over English endings too. Here only a text of several words does, since a single
+//! name often shares its stem with ordinary words, as `Julie` does with `July`.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
-use crate::stem::stem;
+use super::stem::stem;
 use crate::text;
 
 /// Beside a single word these are part of its meaning: `C++` is not `C`, and `$2026` is not a year.
 const SIGNS: [char; 7] = ['+', '#', '%', '$', '€', '£', '¥'];
 /// A number with this many digits is found however they are grouped.
-const LONG_NUMBER: usize = 7;
-/// A start with fewer letters than this could be that of any text.
-const SHORTEST_START: usize = 4;
-/// A start with fewer letters than this may be an ordinary word, as `well` is the start of `Wellington`.
-const TELLING_START: usize = 8;
+const MIN_REGROUPED_DIGITS: usize = 7;
+/// The start of a cut text that has fewer letters than this could be that of any text.
+const MIN_CUT_START: usize = 4;
+/// A start with fewer letters than this may be an ordinary word, as `well` is for `Wellington`.
+const MIN_DISTINCTIVE_START: usize = 8;
 /// The server cuts no line to fewer bytes than this.
-const SHORTEST_CUT_LINE: usize = 40;
-/// A word with up to this many letters turns up by chance in base64, in a run of at least [`ENCODED_RUN`].
-const CHANCE_WORD: usize = 8;
-const ENCODED_RUN: usize = 60;
+const MIN_CUT_LINE: usize = 40;
+/// A word with up to this many letters turns up by chance in base64.
+const MAX_CHANCE_WORD: usize = 8;
+/// A shorter run of base64's characters is taken for ordinary text.
+const MIN_BASE64_RUN: usize = 60;
+const ESCAPE: u8 = 0x1b;
+
+/// Looks for a fixed set of texts.
+#[derive(Default)]
+pub struct Matcher {
+    /// The wanted phrases, by the stem of their last word.
+    phrases: HashMap<Vec<u8>, Vec<Phrase>>,
+    /// The texts whose cut starts are wanted, each as one run of letters.
+    cut_texts: Vec<String>,
+    /// The long numbers that are wanted in any grouping, each as one run of digits.
+    numbers: Vec<String>,
+    /// The most words that one match can have.
+    max_words: usize,
+}
+
+impl Matcher {
+    /// Looks for this text, but only where it stands whole.
+    pub fn add_whole(&mut self, text: &str) {
+        let Some(phrase) = Phrase::new(text) else {
+            return;
+        };
+        let last_stem = phrase.words[phrase.words.len() - 1].stem.clone();
+        self.max_words = self.max_words.max(phrase.words.len());
+        self.phrases.entry(last_stem).or_default().push(phrase);
+    }
+
+    /// Looks for this text, for its start where it has been cut, and for its digits in other
+    /// groups.
+    pub fn add(&mut self, text: &str) {
+        self.add_whole(text);
+        let letters = text::plain_words(text).replace(' ', "");
+        if letters.len() >= MIN_REGROUPED_DIGITS && is_digits(&letters) {
+            self.max_words = self.max_words.max(letters.len());
+            self.numbers.push(letters.clone());
+        }
+        if letters.len() > MIN_CUT_START {
+            self.cut_texts.push(letters);
+        }
+    }
+
+    /// The matches in `text`, in order and without overlaps.
+    pub fn find(&self, text: &str) -> Vec<Range<usize>> {
+        if self.phrases.is_empty() {
+            return Vec::new();
+        }
+        let mut matches = self.scan(text);
+        if let Some(blanked) = blank_out_escapes(text) {
+            matches.extend(self.scan(&blanked));
+        }
+        merge_overlaps(matches)
+    }
+
+    /// The words that a search for one of the single words would find too, and that do not match.
+    pub fn other_forms(&self, text: &str) -> BTreeSet<String> {
+        let mut phrases = self.phrases.values().flatten();
+        if !phrases.any(|phrase| phrase.single_word().is_some()) {
+            return BTreeSet::new();
+        }
+        words(text)
+            .filter(|word| self.is_other_form(word))
+            .map(|word| word.plain)
+            .collect()
+    }
+
+    fn is_other_form(&self, word: &Word) -> bool {
+        let phrases = self.phrases_ending_in(word);
+        let wanted: Vec<&Word> = phrases.iter().filter_map(Phrase::single_word).collect();
+        !wanted.is_empty() && wanted.iter().all(|wanted| wanted.plain != word.plain)
+    }
+
+    fn phrases_ending_in(&self, word: &Word) -> &[Phrase] {
+        let phrases = self.phrases.get(&word.stem);
+        phrases.map(Vec::as_slice).unwrap_or_default()
+    }
+
+    /// Reads `text` word by word, and collects the matches that end at each word.
+    fn scan(&self, text: &str) -> Vec<Range<usize>> {
+        let mut matches = Vec::new();
+        let mut recent: Vec<Word> = Vec::new();
+        for word in words(text) {
+            let phrases = self.phrases_ending_in(&word);
+            let is_number = is_digits(&word.plain);
+            let is_cut = starts_with_cut_marker(&text[word.range.end..]);
+            if recent.len() > 2 * self.max_words {
+                recent.drain(..self.max_words);
+            }
+            recent.push(word);
+
+            for phrase in phrases {
+                matches.extend(phrase.match_at_end(text, &recent));
+            }
+            if is_number {
+                self.find_numbers(&recent, &mut matches);
+            }
+            if is_cut {
+                self.find_cut_starts(text, &recent, &mut matches);
+            }
+        }
+        matches
+    }
+
+    fn find_numbers(&self, recent: &[Word], matches: &mut Vec<Range<usize>>) {
+        for number in &self.numbers {
+            if let Some(start) = longest_start(number, recent)
+                && start.letters == number.len()
+            {
+                matches.push(start.range);
+            }
+        }
+    }
+
+    fn find_cut_starts(&self, text: &str, recent: &[Word], matches: &mut Vec<Range<usize>>) {
+        for letters in &self.cut_texts {
+            if let Some(start) = longest_start(letters, recent)
+                && start.letters >= MIN_CUT_START
+                && !is_before_typed_ellipsis(text, &start.range)
+            {
+                matches.push(start.range);
+            }
+        }
+    }
+}
+
+/// Sorts the ranges, and joins those that overlap.
+pub fn merge_overlaps(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
+    ranges.sort_by_key(|range| range.start);
+    let mut merged: Vec<Range<usize>> = Vec::new();
+    for range in ranges {
+        match merged.last_mut() {
+            Some(last) if range.start < last.end => last.end = last.end.max(range.end),
+            _ => merged.push(range),
+        }
+    }
+    merged
+}
 
 struct Word {
-    place: Range<usize>,
+    range: Range<usize>,
+    /// The word in lower case, and without accents.
     plain: String,
     stem: Vec<u8>,
 }
 
 fn words(text: &str) -> impl Iterator<Item = Word> {
-    text::word_places(text).map(move |place| {
-        let plain = text::plain_word(&text[place.clone()]);
-        Word {
-            stem: stem(&plain),
-            plain,
-            place,
-        }
+    text::word_ranges(text).map(move |range| {
+        let plain = text::plain_word(&text[range.clone()]);
+        let stem = stem(&plain);
+        Word { range, plain, stem }
     })
 }
 
@@ -45,131 +180,146 @@ fn is_digits(word: &str) -> bool {
     word.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// The place from the first word to the last.
+/// The range from the first of `words` to the last.
 fn span(words: &[Word]) -> Option<Range<usize>> {
-    Some(words.first()?.place.start..words.last()?.place.end)
+    Some(words.first()?.range.start..words.last()?.range.end)
 }
 
+/// A wanted text, which has at least one word.
 struct Phrase {
     words: Vec<Word>,
-    /// What was typed before its first word, and after its last.
-    lead: String,
-    trail: String,
+    /// What was typed before the first word.
+    leading: String,
+    /// What was typed after the last word.
+    trailing: String,
 }
 
 impl Phrase {
     fn new(text: &str) -> Option<Self> {
         let words: Vec<Word> = words(text).collect();
-        let place = span(&words)?;
+        let range = span(&words)?;
         Some(Self {
             words,
-            lead: text[..place.start].into(),
-            trail: text[place.end..].into(),
+            leading: text[..range.start].to_owned(),
+            trailing: text[range.end..].to_owned(),
         })
     }
 
-    /// Its place in `text`, if it ends with the last of the words that have been `read`.
-    fn ending(&self, text: &str, read: &[Word]) -> Option<Range<usize>> {
-        let last = &read[read.len().checked_sub(self.words.len())?..];
-        if last
-            .iter()
-            .zip(&self.words)
-            .any(|(found, wanted)| found.stem != wanted.stem)
-        {
+    fn single_word(&self) -> Option<&Word> {
+        match self.words.as_slice() {
+            [word] => Some(word),
+            _ => None,
+        }
+    }
+
+    /// Where the phrase stands in `text`, if it ends with the last of the `recent` words.
+    fn match_at_end(&self, text: &str, recent: &[Word]) -> Option<Range<usize>> {
+        let found = &recent[recent.len().checked_sub(self.words.len())?..];
+        let mut pairs = found.iter().zip(&self.words);
+        if pairs.any(|(found, wanted)| found.stem != wanted.stem) {
             return None;
         }
-        let mut place = span(last)?;
-        let is_one_word = self.words.len() == 1;
-        if is_one_word && last[0].plain != self.words[0].plain {
-            return None;
+        let mut range = span(found)?;
+        let has_leading = text[..range.start].ends_with(self.leading.as_str());
+        let has_trailing = text[range.end..].starts_with(self.trailing.as_str());
+
+        if let Some(wanted) = self.single_word() {
+            let is_other_form = found[0].plain != wanted.plain;
+            let lacks_sign = (!has_leading && self.leading.contains(SIGNS))
+                || (!has_trailing && self.trailing.contains(SIGNS));
+            let is_by_chance = is_in_base64(text, &range) || starts_negation(&text[range.end..]);
+            if is_other_form || lacks_sign || is_by_chance {
+                return None;
+            }
         }
-        if is_one_word && (is_in_base64(text, &place) || is_negated(&text[place.end..])) {
-            return None;
+
+        if has_leading {
+            range.start -= self.leading.len();
         }
-        if text[..place.start].ends_with(self.lead.as_str()) {
-            place.start -= self.lead.len();
-        } else if is_one_word && self.lead.contains(SIGNS) {
-            return None;
+        if has_trailing {
+            range.end += self.trailing.len();
         }
-        if text[place.end..].starts_with(self.trail.as_str()) {
-            place.end += self.trail.len();
-        } else if is_one_word && self.trail.contains(SIGNS) {
-            return None;
-        }
-        Some(place)
+        Some(range)
     }
 }
 
-/// A text as one run of letters, which is how its cut start and its regrouped digits are compared.
-struct Joined(String);
+/// Words that together spell the start of a wanted text.
+struct SpelledStart {
+    range: Range<usize>,
+    /// How many bytes of the wanted text's letters the words spell.
+    letters: usize,
+}
 
-impl Joined {
-    /// The place of the longest run of last words that spells its start, and how many bytes of it they spell.
-    fn start_in(&self, read: &[Word]) -> Option<(Range<usize>, usize)> {
-        let mut spelled = String::new();
-        let mut longest = None;
-        for (first, word) in read.iter().enumerate().rev() {
-            spelled.insert_str(0, &word.plain);
-            if spelled.len() > self.0.len() {
-                break;
-            }
-            if self.0.starts_with(&spelled) {
-                longest = Some((span(&read[first..])?, spelled.len()));
-            }
+/// The longest run at the end of `recent` that spells the start of `wanted`, which has no spaces.
+fn longest_start(wanted: &str, recent: &[Word]) -> Option<SpelledStart> {
+    let mut spelled = String::new();
+    let mut longest = None;
+    for (first, word) in recent.iter().enumerate().rev() {
+        spelled.insert_str(0, &word.plain);
+        if spelled.len() > wanted.len() {
+            break;
         }
-        longest
+        if wanted.starts_with(&spelled) {
+            longest = Some(SpelledStart {
+                range: span(&recent[first..])?,
+                letters: spelled.len(),
+            });
+        }
     }
+    longest
 }
 
 fn is_in_base64(text: &str, word: &Range<usize>) -> bool {
-    let is_encoding = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+/=".contains(*byte);
+    if word.len() > MAX_CHANCE_WORD {
+        return false;
+    }
     let bytes = text.as_bytes();
-    let before = bytes[..word.start]
-        .iter()
-        .rev()
-        .take(ENCODED_RUN)
-        .take_while(is_encoding)
-        .count();
-    let after = bytes[word.end..]
-        .iter()
-        .take(ENCODED_RUN)
-        .take_while(is_encoding)
-        .count();
+    let before = base64_run_length(bytes[..word.start].iter().rev());
+    let after = base64_run_length(bytes[word.end..].iter());
     let run = &bytes[word.start - before..word.end + after];
+
     // A long path is made of the same characters, but has few capitals.
     let capitals = run.iter().filter(|byte| byte.is_ascii_uppercase()).count();
-    word.len() <= CHANCE_WORD && run.len() >= ENCODED_RUN && capitals * 5 >= run.len()
+    run.len() >= MIN_BASE64_RUN && capitals * 5 >= run.len()
 }
 
-/// Whether the word before `rest` is only the start of one such as `don't`.
-fn is_negated(rest: &str) -> bool {
+/// How many of the first `bytes` are base64's characters, up to [`MIN_BASE64_RUN`].
+fn base64_run_length<'a>(bytes: impl Iterator<Item = &'a u8>) -> usize {
+    bytes
+        .take(MIN_BASE64_RUN)
+        .take_while(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(*byte))
+        .count()
+}
+
+/// Whether `rest` turns the word before it into one such as `don't`.
+fn starts_negation(rest: &str) -> bool {
     let after = rest
         .strip_prefix(['\'', '’'])
         .and_then(|rest| rest.strip_prefix(['t', 'T']));
     after.is_some_and(|after| !after.starts_with(char::is_alphanumeric))
 }
 
-/// Whether this is a short word before an ellipsis that its writer typed, and so no start that the server has cut.
-fn is_before_a_pause(text: &str, place: &Range<usize>) -> bool {
-    let start = &text[place.clone()];
-    let Some(after) = text[place.end..].strip_prefix('…') else {
+/// Whether `range` is a short word before an ellipsis that its writer typed, and so no start that
+/// the server has cut.
+fn is_before_typed_ellipsis(text: &str, range: &Range<usize>) -> bool {
+    let Some(after) = text[range.end..].strip_prefix('…') else {
         return false;
     };
-    if start.chars().count() >= TELLING_START
-        || start.contains(|letter: char| letter.is_ascii_digit())
-    {
+    let start = &text[range.clone()];
+    let has_digit = start.contains(|letter: char| letter.is_ascii_digit());
+    if has_digit || start.chars().count() >= MIN_DISTINCTIVE_START {
         return false;
     }
-    let line_start = text[..place.start].rfind('\n').map_or(0, |end| end + 1);
-    let goes_on = after
-        .trim_start_matches(' ')
-        .starts_with(char::is_alphanumeric);
-    goes_on || place.end - line_start < SHORTEST_CUT_LINE
+
+    let after = after.trim_start_matches(' ');
+    let sentence_goes_on = after.starts_with(char::is_alphanumeric);
+    let line_length = range.end - text::line_start(text, range.start);
+    sentence_goes_on || line_length < MIN_CUT_LINE
 }
 
-/// Whether the server cut a text where `rest` starts. It marks a cut line with an ellipsis, and in the name of a
-/// thread it puts the start of the chat's id after the cut message.
-fn follows_a_cut(rest: &str) -> bool {
+/// Whether the server cut a text where `rest` starts. It marks a cut line with an ellipsis, and in
+/// the name of a thread it puts the start of the chat's id after the cut message.
+fn starts_with_cut_marker(rest: &str) -> bool {
     let mut punctuation = rest
         .chars()
         .take(4)
@@ -183,170 +333,43 @@ fn follows_a_cut(rest: &str) -> bool {
     }
 }
 
-/// Whether these two digits after a `%` in a URL stand for a space or for punctuation.
-fn is_encoded_separator(digits: [u8; 2]) -> bool {
-    let byte = str::from_utf8(&digits)
-        .ok()
-        .and_then(|digits| u8::from_str_radix(digits, 16).ok());
-    byte.is_some_and(|byte| byte == b' ' || byte.is_ascii_punctuation())
-}
-
-/// The same text with spaces in place of escaped line breaks, terminal colours and a URL's escaped separators, whose
-/// letters would join the next word. It is `None` if there are none.
-fn without_escapes(text: &str) -> Option<String> {
+/// The same text with spaces in place of escapes whose letters would join the next word. Returns
+/// `None` if there are none.
+fn blank_out_escapes(text: &str) -> Option<String> {
+    let bytes = text.as_bytes();
     let mut blanked: Option<Vec<u8>> = None;
-    for start in memchr::memchr3_iter(b'\\', b'%', 0x1b, text.as_bytes()) {
-        let length = match &text.as_bytes()[start..] {
-            [b'\\', b'n' | b'r' | b't', ..] => 2,
-            [b'%', high, low, ..] if is_encoded_separator([*high, *low]) => 3,
-            [0x1b, b'[', rest @ ..] => {
-                let numbers = rest
-                    .iter()
-                    .take_while(|byte| byte.is_ascii_digit() || **byte == b';')
-                    .count();
-                2 + numbers + usize::from(rest.get(numbers).is_some_and(u8::is_ascii_alphabetic))
-            }
-            _ => continue,
-        };
-        blanked.get_or_insert_with(|| text.as_bytes().to_vec())[start..start + length].fill(b' ');
+    for start in memchr::memchr3_iter(b'\\', b'%', ESCAPE, bytes) {
+        if let Some(length) = escape_length(&bytes[start..]) {
+            let blanked = blanked.get_or_insert_with(|| bytes.to_vec());
+            blanked[start..start + length].fill(b' ');
+        }
     }
     String::from_utf8(blanked?).ok()
 }
 
-/// Sorts the places, and joins those that overlap.
-pub fn merged(mut places: Vec<Range<usize>>) -> Vec<Range<usize>> {
-    places.sort_by_key(|place| place.start);
-    places.dedup_by(|next, kept| {
-        let overlaps = next.start < kept.end;
-        if overlaps {
-            kept.end = kept.end.max(next.end);
-        }
-        overlaps
-    });
-    places
-}
-
-#[derive(Default)]
-pub struct Matcher {
-    /// By the stem of their last word.
-    phrases: HashMap<Vec<u8>, Vec<Phrase>>,
-    starts: Vec<Joined>,
-    numbers: Vec<Joined>,
-    /// The most words that one match can have.
-    longest: usize,
-}
-
-impl Matcher {
-    /// Looks for this text, but only where it stands whole.
-    pub fn add_whole(&mut self, text: &str) {
-        let Some(phrase) = Phrase::new(text) else {
-            return;
-        };
-        let last = phrase
-            .words
-            .last()
-            .map(|word| word.stem.clone())
-            .unwrap_or_default();
-        self.longest = self.longest.max(phrase.words.len());
-        self.phrases.entry(last).or_default().push(phrase);
-    }
-
-    /// Looks for this text, for its start where it has been cut, and for its digits in other groups.
-    pub fn add(&mut self, text: &str) {
-        self.add_whole(text);
-        let joined = text::words(text).replace(' ', "");
-        if joined.len() >= LONG_NUMBER && is_digits(&joined) {
-            self.longest = self.longest.max(joined.len());
-            self.numbers.push(Joined(joined.clone()));
-        }
-        if joined.len() > SHORTEST_START {
-            self.starts.push(Joined(joined));
-        }
-    }
-
-    /// The places of the matches, in order and without overlaps.
-    pub fn find(&self, text: &str) -> Vec<Range<usize>> {
-        if self.phrases.is_empty() {
-            return Vec::new();
-        }
-        let mut places = self.scan(text);
-        if let Some(blanked) = without_escapes(text) {
-            places.extend(self.scan(&blanked));
-        }
-        merged(places)
-    }
-
-    /// The words that a search for one of the single words would find too, and that do not match.
-    pub fn other_forms(&self, text: &str) -> BTreeSet<String> {
-        let mut forms = BTreeSet::new();
-        if !self
-            .phrases
-            .values()
-            .flatten()
-            .any(|phrase| phrase.words.len() == 1)
-        {
-            return forms;
-        }
-        for word in words(text) {
-            let Some(phrases) = self.phrases.get(&word.stem) else {
-                continue;
-            };
-            let singles: Vec<&Phrase> = phrases
+/// The length of the escaped line break, URL separator or terminal colour that `bytes` start with.
+fn escape_length(bytes: &[u8]) -> Option<usize> {
+    match bytes {
+        [b'\\', b'n' | b'r' | b't', ..] => Some(2),
+        [b'%', high, low, ..] if is_encoded_separator([*high, *low]) => Some(3),
+        [ESCAPE, b'[', rest @ ..] => {
+            let parameters = rest
                 .iter()
-                .filter(|phrase| phrase.words.len() == 1)
-                .collect();
-            if !singles.is_empty()
-                && singles
-                    .iter()
-                    .all(|phrase| phrase.words[0].plain != word.plain)
-            {
-                forms.insert(word.plain);
-            }
+                .take_while(|byte| byte.is_ascii_digit() || **byte == b';')
+                .count();
+            let has_final_letter = rest.get(parameters).is_some_and(u8::is_ascii_alphabetic);
+            Some(2 + parameters + usize::from(has_final_letter))
         }
-        forms
+        _ => None,
     }
+}
 
-    fn scan(&self, text: &str) -> Vec<Range<usize>> {
-        let mut places = Vec::new();
-        let mut read: Vec<Word> = Vec::new();
-        for word in words(text) {
-            let phrases = self.phrases.get(&word.stem);
-            let is_number = is_digits(&word.plain);
-            let is_cut = follows_a_cut(&text[word.place.end..]);
-            if read.len() > 2 * self.longest {
-                read.drain(..self.longest);
-            }
-            read.push(word);
-
-            places.extend(
-                phrases
-                    .into_iter()
-                    .flatten()
-                    .filter_map(|phrase| phrase.ending(text, &read)),
-            );
-            if is_number {
-                for number in &self.numbers {
-                    let whole = number
-                        .start_in(&read)
-                        .filter(|(_, length)| *length == number.0.len());
-                    places.extend(whole.map(|(place, _)| place));
-                }
-            }
-            if is_cut {
-                for joined in &self.starts {
-                    let start = joined
-                        .start_in(&read)
-                        .filter(|(_, length)| *length >= SHORTEST_START);
-                    places.extend(
-                        start
-                            .map(|(place, _)| place)
-                            .filter(|place| !is_before_a_pause(text, place)),
-                    );
-                }
-            }
-        }
-        places
-    }
+/// Whether these two digits after a `%` in a URL stand for a space or for punctuation.
+fn is_encoded_separator(digits: [u8; 2]) -> bool {
+    let Ok(digits) = str::from_utf8(&digits) else {
+        return false;
+    };
+    u8::from_str_radix(digits, 16).is_ok_and(|byte| byte == b' ' || byte.is_ascii_punctuation())
 }
 
 #[cfg(test)]
@@ -359,7 +382,7 @@ mod tests {
         matcher
             .find(text)
             .into_iter()
-            .map(|place| &text[place])
+            .map(|range| &text[range])
             .collect()
     }
 
@@ -401,14 +424,30 @@ mod tests {
     }
 
     #[test]
-    fn case_accents_endings_and_line_breaks_are_passed_over() {
+    fn case_is_passed_over() {
         assert_eq!(found("иван петров", "Это Иван Петров."), ["Иван Петров"]);
+    }
+
+    #[test]
+    fn accents_are_passed_over() {
         assert_eq!(found("cafe", "Cafe\u{301} CAFÉ"), ["Cafe\u{301}", "CAFÉ"]);
+    }
+
+    #[test]
+    fn the_endings_of_several_words_are_passed_over() {
         assert_eq!(found("Ivan Petrov", "the Ivan Petrovs"), ["Ivan Petrovs"]);
+    }
+
+    #[test]
+    fn a_line_break_is_passed_over() {
         assert_eq!(
             found("12 Baker Street", "at 12 Baker\n> Street."),
             ["12 Baker\n> Street"]
         );
+    }
+
+    #[test]
+    fn a_script_without_spaces_matches_within_a_run() {
         assert_eq!(found("東京", "来週東京へ"), ["東京"]);
     }
 
@@ -459,12 +498,7 @@ mod tests {
     #[test]
     fn an_embedded_picture_is_passed_over() {
         let noise = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAf";
-        assert!(
-            found(
-                "Tom",
-                &format!("![](data:image/png;base64,{noise}+Tom/{noise})")
-            )
-            .is_empty()
-        );
+        let picture = format!("![](data:image/png;base64,{noise}+Tom/{noise})");
+        assert!(found("Tom", &picture).is_empty());
     }
 }

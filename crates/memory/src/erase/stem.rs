@@ -1,9 +1,10 @@
-//! Porter's stemmer, as SQLite's `porter` tokenizer applies it, so that forgetting finds the words that search finds.
+//! Porter's stemmer, as SQLite's `porter` tokenizer applies it, so that forgetting finds the words
+//! that search finds.
 
 /// SQLite leaves shorter and longer words as they are.
 const STEMMED_LENGTHS: std::ops::RangeInclusive<usize> = 3..=64;
 
-/// In each table, an ending comes before any shorter one that it ends with.
+// In each table, an ending comes before any shorter one that it ends with.
 const DOUBLE_ENDINGS: &[(&str, &str)] = &[
     ("ational", "ate"),
     ("tional", "tion"),
@@ -55,7 +56,7 @@ fn has_vowel(word: &[u8]) -> bool {
     vowels(word).any(|is_vowel| is_vowel)
 }
 
-/// How many times a consonant follows a vowel.
+/// Porter's measure of a word: how many times a consonant follows a vowel.
 fn measure(word: &[u8]) -> usize {
     vowels(word)
         .zip(vowels(word).skip(1))
@@ -63,7 +64,7 @@ fn measure(word: &[u8]) -> usize {
         .count()
 }
 
-/// Whether it ends as `hop` does, in a consonant, a vowel and a consonant other than `w`, `x` or `y`.
+/// Whether a word ends as `hop` does: a consonant, a vowel, and a consonant but `w`, `x` or `y`.
 fn ends_short(word: &[u8]) -> bool {
     let pattern: Vec<bool> = vowels(word).collect();
     pattern.ends_with(&[false, true, false]) && !matches!(word.last(), Some(b'w' | b'x' | b'y'))
@@ -90,24 +91,34 @@ fn remove_participle(word: &mut Vec<u8>) {
         }
         return;
     }
-    let Some(rest) = before(word, "ed")
-        .or(before(word, "ing"))
-        .filter(|rest| has_vowel(rest))
-    else {
-        return;
+    let length = match before(word, "ed").or(before(word, "ing")) {
+        Some(rest) if has_vowel(rest) => rest.len(),
+        _ => return,
     };
-    let length = rest.len();
     word.truncate(length);
 
-    let is_doubled = matches!(word[..], [.., first, second] if first == second && !b"aeioulsz".contains(&second));
-    if is_doubled {
+    if ends_in_doubled_consonant(word) {
         word.pop();
-    } else if ["at", "bl", "iz"]
-        .iter()
-        .any(|ending| before(word, ending).is_some())
-        || (measure(word) == 1 && ends_short(word))
-    {
+    } else if has_lost_an_e(word) {
         word.push(b'e');
+    }
+}
+
+/// Whether a word ends as `hopp` from `hopping` does. A double `l`, `s` or `z` does not count.
+fn ends_in_doubled_consonant(word: &[u8]) -> bool {
+    matches!(word, [.., first, second] if first == second && !b"aeioulsz".contains(second))
+}
+
+/// Whether a word ends as `conflat` from `conflated` does, or as `fil` from `filing`.
+fn has_lost_an_e(word: &[u8]) -> bool {
+    let mut endings = ["at", "bl", "iz"].into_iter();
+    endings.any(|ending| before(word, ending).is_some()) || (measure(word) == 1 && ends_short(word))
+}
+
+fn turn_y_into_i(word: &mut Vec<u8>) {
+    if before(word, "y").is_some_and(has_vowel) {
+        word.pop();
+        word.push(b'i');
     }
 }
 
@@ -139,6 +150,21 @@ fn remove_last_ending(word: &mut Vec<u8>) {
     }
 }
 
+fn remove_final_e(word: &mut Vec<u8>) {
+    let Some(rest) = before(word, "e") else {
+        return;
+    };
+    if measure(rest) > 1 || (measure(rest) == 1 && !ends_short(rest)) {
+        word.pop();
+    }
+}
+
+fn undouble_final_l(word: &mut Vec<u8>) {
+    if word.ends_with(b"ll") && measure(&word[..word.len() - 1]) > 1 {
+        word.pop();
+    }
+}
+
 /// The stem of a word that is in lower case.
 pub fn stem(word: &str) -> Vec<u8> {
     let mut word = word.as_bytes().to_vec();
@@ -147,21 +173,12 @@ pub fn stem(word: &str) -> Vec<u8> {
     }
     remove_plural(&mut word);
     remove_participle(&mut word);
-    if before(&word, "y").is_some_and(has_vowel) {
-        word.pop();
-        word.push(b'i');
-    }
+    turn_y_into_i(&mut word);
     replace_ending(&mut word, DOUBLE_ENDINGS);
     replace_ending(&mut word, DERIVED_ENDINGS);
     remove_last_ending(&mut word);
-    if before(&word, "e")
-        .is_some_and(|rest| measure(rest) > 1 || (measure(rest) == 1 && !ends_short(rest)))
-    {
-        word.pop();
-    }
-    if word.ends_with(b"ll") && measure(&word[..word.len() - 1]) > 1 {
-        word.pop();
-    }
+    remove_final_e(&mut word);
+    undouble_final_l(&mut word);
     word
 }
 
@@ -170,15 +187,18 @@ mod tests {
     use sqlx::{Connection, SqliteConnection};
 
     use super::*;
+    use crate::note::CONVENTIONS;
+    use crate::text::plain_words;
 
-    const ENDINGS: &str = "caresses ponies ties feed agreed plastered motoring sing conflated troubled sized hopping \
-        falling filing happy sky relational conditional hesitancy digitizer analogously vietnamization operator \
-        decisiveness sensibility triplicate formative electrical goodness allowance replacement adoption opinion \
-        probate rate cease controlling roll Петров";
+    const ENDINGS: &str = "caresses ponies ties feed agreed plastered motoring sing conflated \
+        troubled sized hopping falling filing happy sky relational conditional hesitancy digitizer \
+        analogously vietnamization operator decisiveness sensibility triplicate formative \
+        electrical goodness allowance replacement adoption opinion probate rate cease controlling \
+        roll Петров";
 
     #[tokio::test]
     async fn stems_are_those_of_the_index() {
-        let words = crate::text::words(&format!("{} {ENDINGS}", crate::CONVENTIONS));
+        let words = plain_words(&format!("{CONVENTIONS} {ENDINGS}"));
         let mut index = SqliteConnection::connect("sqlite::memory:").await.unwrap();
         let tables = "CREATE VIRTUAL TABLE words USING fts5 (body, tokenize = 'porter ascii');
                       CREATE VIRTUAL TABLE terms USING fts5vocab (words, instance)";

@@ -5,20 +5,21 @@ use std::ops::{AddAssign, Range};
 
 use crate::text;
 
-/// How many bytes a sample shows before a match, and in all.
-const SAMPLE_LEAD: usize = 40;
-const SAMPLE: usize = 140;
+const SAMPLE_BYTES: usize = 140;
+/// How much of a sample stands before the match.
+const SAMPLE_LEAD_BYTES: usize = 40;
 
 /// Whether a walk over what is stored only counts the places, or also changes them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Pass {
-    Look,
-    Change,
+    DryRun,
+    Apply,
 }
 
-/// What was found in one thing.
+/// What was found in one thing, such as a note or a chat.
 #[derive(Debug, Clone, Default)]
 pub struct Found {
+    /// How many places hold what is to be forgotten.
     pub places: usize,
     /// The first place as it stood, with the words around it.
     pub sample: Option<String>,
@@ -29,20 +30,16 @@ pub struct Found {
 }
 
 impl Found {
-    pub(crate) fn at(text: &str, places: &[Range<usize>]) -> Self {
-        let sample = places.first().map(|first| {
-            let line = text[..first.start].rfind('\n').map_or(0, |end| end + 1);
-            let start = text.floor_char_boundary(first.start.saturating_sub(SAMPLE_LEAD));
-            text::one_line(&text[start.max(line)..], SAMPLE)
-        });
+    /// The result for these matches in `text`.
+    pub(crate) fn at(text: &str, matches: &[Range<usize>]) -> Self {
         Self {
-            places: places.len(),
-            sample,
+            places: matches.len(),
+            sample: matches.first().map(|first| sample(text, first.start)),
             ..Self::default()
         }
     }
 
-    /// For a thing that goes whole.
+    /// The result for a thing that is removed whole.
     pub(crate) fn whole() -> Self {
         Self {
             places: 1,
@@ -51,10 +48,18 @@ impl Found {
     }
 }
 
+fn sample(text: &str, match_start: usize) -> String {
+    let line_start = text::line_start(text, match_start);
+    let lead_start = text.floor_char_boundary(match_start.saturating_sub(SAMPLE_LEAD_BYTES));
+    text::one_line(&text[lead_start.max(line_start)..], SAMPLE_BYTES)
+}
+
 impl AddAssign for Found {
     fn add_assign(&mut self, other: Self) {
         self.places += other.places;
-        self.sample = self.sample.take().or(other.sample);
+        if self.sample.is_none() {
+            self.sample = other.sample;
+        }
         self.is_left_in_binary |= other.is_left_in_binary;
         self.other_forms.extend(other.other_forms);
     }
@@ -62,16 +67,16 @@ impl AddAssign for Found {
 
 #[derive(Debug, Default)]
 pub struct Survey {
-    /// By the kind of thing, and its name.
+    /// What was found, by the kind of thing and its name.
     pub changes: BTreeMap<(&'static str, String), Found>,
-    /// Each is a phrase for the owner.
+    /// What forgetting leaves, each as a phrase for the owner.
     pub beyond_reach: BTreeSet<String>,
 }
 
 impl Survey {
     pub fn add(&mut self, kind: &'static str, name: &str, found: Found) {
         if found.is_left_in_binary {
-            let name = text::shown(name);
+            let name = text::printable(name);
             self.beyond_reach.insert(format!(
                 "a binary file, which is never altered, may hold it: {name}"
             ));
@@ -93,6 +98,7 @@ impl Survey {
         self.beyond_reach.extend(other.beyond_reach);
     }
 
+    /// The number of places in all things together.
     pub fn places(&self) -> usize {
         self.changes.values().map(|found| found.places).sum()
     }

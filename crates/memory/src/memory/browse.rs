@@ -1,200 +1,172 @@
 //! Reading and editing for a person: folders, notes with their links and backlinks, and promotion.
 
-use std::collections::HashMap;
-
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
-use crate::index::MAX_NOTE;
+use super::Memory;
+use super::index::MAX_NOTE;
+use crate::error::{Error, Result};
+use crate::git::is_object_id;
+use crate::links::{self, NameTable, Rank};
 use crate::note::{self, Note};
-use crate::repository::check_path;
-use crate::{Author, Error, Memory, Result, links, text};
+use crate::repository::{Author, check_path};
+use crate::text;
 
 const MAX_BACKLINKS: usize = 500;
-const NAMED: &str = "SELECT key, path, rank FROM names JOIN files ON id = file WHERE key IN (SELECT value FROM json_each($1))";
-const LINKING: &str = "SELECT path, note FROM files WHERE id IN
-    (SELECT file FROM links WHERE key IN (SELECT value FROM json_each($1))) ORDER BY path LIMIT 5000";
+// Both queries take a JSON array of keys.
+const SELECT_NAMED: &str = "SELECT key, path, rank FROM names JOIN files ON id = file
+    WHERE key IN (SELECT value FROM json_each($1))";
+const SELECT_LINKING: &str = "SELECT path, note FROM files
+    WHERE id IN (SELECT file FROM links WHERE key IN (SELECT value FROM json_each($1)))
+    ORDER BY path LIMIT 5000";
 
+/// A file or a folder in a folder.
 pub struct Entry {
     pub name: String,
     pub is_folder: bool,
 }
 
+/// A note as it is shown.
 pub struct Page {
-    /// An edit names it, so that it is merged with whatever comes meanwhile.
+    /// The commit that the note was read from. An edit names it, so that the edit is merged with
+    /// whatever comes meanwhile.
     pub commit: String,
     pub text: String,
-    /// Its body, in which each link that leads somewhere is a Markdown link to `memory:PATH`, percent-encoded.
+    /// The note's body, in which each link that leads somewhere is a Markdown link to
+    /// `memory:PATH`, percent-encoded.
     pub linked: String,
-    /// Each with the line of its first link here.
+    /// The path of each note that links to this one, with the line of its first such link.
     pub backlinks: Vec<(String, usize)>,
 }
 
-/// The files that each key may mean.
-struct Names(HashMap<String, Vec<(String, i64)>>);
-
-impl Names {
-    fn resolve(&self, from: &str, target: &str) -> Option<&str> {
-        links::resolve(
-            from,
-            target,
-            self.0
-                .get(&links::key(target))?
-                .iter()
-                .map(|(path, rank)| (&**path, *rank)),
-        )
-    }
+/// What stands at a path in a commit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Occupant {
+    Nothing,
+    File,
+    /// The path is a folder, or one of its parents is a file.
+    Obstacle,
 }
 
 fn missing(path: &str) -> Error {
-    Error::Missing(format!("the memory has no `{}`", text::shown(path)))
-}
-
-fn linked(path: &str, whole: &str, note: &Note, names: &Names) -> String {
-    let (mut shown, mut done) = (String::new(), note::split(whole).1);
-    for link in &note.links {
-        if let Some(target) = names
-            .resolve(path, &link.target)
-            .filter(|_| link.place.start >= done)
-        {
-            let label = if link.label.is_empty() {
-                &link.target
-            } else {
-                &link.label
-            }
-            .replace(['[', ']', '\\', '|'], " ");
-            shown += &format!(
-                "{}[{label}](memory:{})",
-                &whole[done..link.place.start],
-                utf8_percent_encode(target, NON_ALPHANUMERIC)
-            );
-            done = link.place.end;
-        }
-    }
-    shown + &whole[done..]
+    Error::Missing(format!("the memory has no `{}`", text::printable(path)))
 }
 
 impl Memory {
-    async fn names(&self, keys: &[String]) -> Result<Names> {
-        let (keys, mut names) = (&json!(keys).to_string(), HashMap::<_, Vec<_>>::new());
-        let rows: Vec<(String, String, i64)> = self
-            .with_index(|mut index| async move {
-                Ok(sqlx::query_as(NAMED)
-                    .bind(keys)
-                    .fetch_all(&mut index)
-                    .await?)
-            })
-            .await?;
-        rows.into_iter()
-            .for_each(|(key, path, rank)| names.entry(key).or_default().push((path, rank)));
-        Ok(Names(names))
+    /// Lists a folder, with its own folders first. The root's path is empty.
+    pub async fn folder(&self, path: &str) -> Result<Vec<Entry>> {
+        if !path.is_empty() {
+            check_path(path.as_bytes())?;
+        }
+        let tree = format!("{}:{path}", self.head());
+        let git = self.repository.git(&["ls-tree", "-z", &tree]);
+        let output = git.output().await?;
+        if !output.succeeded() {
+            return Err(missing(path));
+        }
+
+        let listing = String::from_utf8_lossy(&output.stdout);
+        let mut entries: Vec<Entry> = listing.split('\0').filter_map(parse_entry).collect();
+        entries.sort_by_cached_key(|entry| (!entry.is_folder, text::fold(&entry.name)));
+        Ok(entries)
+    }
+
+    pub async fn file(&self, path: &str) -> Result<Vec<u8>> {
+        self.file_at(&self.head(), path).await
+    }
+
+    async fn file_at(&self, commit: &str, path: &str) -> Result<Vec<u8>> {
+        let content = self.repository.read(commit, path).await?;
+        content.ok_or_else(|| missing(path))
     }
 
     /// The path that `[[name]]` would lead to from the root.
     pub async fn locate(&self, name: &str) -> Result<String> {
-        self.names(&[links::key(name)])
-            .await?
-            .resolve("", name)
-            .map(Into::into)
-            .ok_or_else(|| missing(name))
-    }
-
-    /// Folders first. The root is empty.
-    pub async fn folder(&self, path: &str) -> Result<Vec<Entry>> {
-        (!path.is_empty())
-            .then(|| check_path(path.as_bytes()))
-            .transpose()?;
-        let listed = self
-            .repository
-            .git(&["ls-tree", "-z", &format!("{}:{path}", self.head())])
-            .status()
-            .await?;
-        let entry = |row: &str| {
-            Some(Entry {
-                name: row.split_once('\t')?.1.into(),
-                is_folder: row.starts_with("040"),
-            })
-        };
-        let mut entries: Vec<_> = String::from_utf8_lossy(&listed.output)
-            .split('\0')
-            .filter_map(entry)
-            .collect();
-        entries.sort_by_cached_key(|entry| (!entry.is_folder, text::fold(&entry.name)));
-        (listed.code == Some(0))
-            .then_some(entries)
-            .ok_or_else(|| missing(path))
-    }
-
-    pub async fn file(&self, path: &str) -> Result<Vec<u8>> {
-        self.repository
-            .read(&self.head(), path)
-            .await?
-            .ok_or_else(|| missing(path))
+        let names = self.names_for(&[links::key(name)]).await?;
+        match names.resolve("", name) {
+            Some(path) => Ok(path.to_owned()),
+            None => Err(missing(name)),
+        }
     }
 
     pub async fn page(&self, path: &str) -> Result<Page> {
         let commit = self.head();
-        let bytes = self
-            .repository
-            .read(&commit, path)
-            .await?
-            .ok_or_else(|| missing(path))?;
-        let unfit = || {
-            Error::Invalid(format!(
-                "`{}` is not UTF-8 text of up to {} MiB; open it in a clone",
-                text::shown(path),
-                MAX_NOTE >> 20
-            ))
+        let text = match String::from_utf8(self.file_at(&commit, path).await?) {
+            Ok(text) if text.len() <= MAX_NOTE => text,
+            _ => {
+                return Err(Error::Invalid(format!(
+                    "`{}` is not UTF-8 text of up to {} MiB; open it in a clone",
+                    text::printable(path),
+                    MAX_NOTE >> 20
+                )));
+            }
         };
-        let text = String::from_utf8(bytes)
-            .ok()
-            .filter(|text| text.len() as u64 <= MAX_NOTE)
-            .ok_or_else(unfit)?;
-        let note = Note::read(&text);
-        let own: Vec<_> = links::keys(path, &note)
+        let note = Note::parse(&text);
+
+        let own_keys: Vec<String> = links::keys(path, &note)
             .into_iter()
-            .map(|(key, _)| key)
+            .map(|(key, _rank)| key)
             .collect();
-        let names = self
-            .names(
-                &note
-                    .links
-                    .iter()
-                    .map(|link| links::key(&link.target))
-                    .chain(own.clone())
-                    .collect::<Vec<_>>(),
-            )
-            .await?;
-        let own = &json!(own).to_string();
-        let linking: Vec<(String, String)> = self
-            .with_index(|mut index| async move {
-                Ok(sqlx::query_as(LINKING)
-                    .bind(own)
-                    .fetch_all(&mut index)
-                    .await?)
-            })
-            .await?;
-        let backlink = |(from, note): (String, String)| {
-            let mut links = serde_json::from_str::<Note>(&note).ok()?.links.into_iter();
-            let line = links
-                .find(|link| from != path && names.resolve(&from, &link.target) == Some(path))?
-                .line;
-            Some((from, line))
-        };
-        let backlinks = linking
-            .into_iter()
-            .filter_map(backlink)
-            .take(MAX_BACKLINKS)
-            .collect();
+        let mut keys = own_keys.clone();
+        keys.extend(note.links.iter().map(|link| links::key(&link.target)));
+        let names = self.names_for(&keys).await?;
+
+        let backlinks = self.backlinks(path, &own_keys, &names).await?;
+        let linked = with_resolved_links(path, &text, &note, &names);
         Ok(Page {
-            linked: linked(path, &text, &note, &names),
             commit,
             text,
+            linked,
             backlinks,
         })
     }
 
-    /// Writes a file, or with `None` removes it. With no `base` it must be new. Returns the paths that conflict.
+    /// Looks up the files that have these keys.
+    async fn names_for(&self, keys: &[String]) -> Result<NameTable> {
+        let keys = &json!(keys).to_string();
+        let select = |mut index| async move {
+            let query = sqlx::query_as(SELECT_NAMED).bind(keys);
+            Ok(query.fetch_all(&mut index).await?)
+        };
+        let rows: Vec<(String, String, Rank)> = self.with_index(select).await?;
+
+        let mut names = NameTable::default();
+        for (key, path, rank) in rows {
+            names.insert(key, path, rank);
+        }
+        Ok(names)
+    }
+
+    /// The notes that link to `path`, which has `keys`. `names` must know those keys.
+    async fn backlinks(
+        &self,
+        path: &str,
+        keys: &[String],
+        names: &NameTable,
+    ) -> Result<Vec<(String, usize)>> {
+        let keys = &json!(keys).to_string();
+        let select = |mut index| async move {
+            let query = sqlx::query_as(SELECT_LINKING).bind(keys);
+            Ok(query.fetch_all(&mut index).await?)
+        };
+        let candidates: Vec<(String, String)> = self.with_index(select).await?;
+
+        let mut backlinks = Vec::new();
+        for (from, note_json) in candidates {
+            if from != path
+                && let Some(line) = first_link_to(path, &from, &note_json, names)
+            {
+                backlinks.push((from, line));
+            }
+            if backlinks.len() == MAX_BACKLINKS {
+                break;
+            }
+        }
+        Ok(backlinks)
+    }
+
+    /// Writes a file, or removes it if `content` is `None`. `base` is the commit that the editor
+    /// saw, and without one the file must be new. Returns the paths that conflict.
     pub async fn edit(
         &self,
         by: Author<'_>,
@@ -202,90 +174,132 @@ impl Memory {
         content: Option<&str>,
         base: Option<&str>,
     ) -> Result<Vec<String>> {
-        let (head, mut changes) = (self.head(), self.repository.changes()?);
+        let head = self.head();
+        let mut changes = self.repository.new_changes()?;
         check_path(path.as_bytes())?;
-        let from = base
-            .filter(|base| crate::git::is_commit_id(base))
-            .unwrap_or(&head);
-        // Git would silently put a file in a folder's place, or a folder in a file's.
-        let places: Vec<_> = path
-            .match_indices('/')
-            .map(|(slash, _)| &path[..slash])
-            .chain([path])
-            .map(|part| format!("{from}:{part}\0"))
-            .collect();
-        let kinds = self
-            .repository
-            .git(&["cat-file", "-z", "--batch-check=%(objecttype)"])
-            .input(places.concat())
-            .text()
-            .await?;
-        let mut kinds = kinds.lines().rev();
-        let _room;
-        let verb = match (content, kinds.next(), kinds.any(|kind| kind == "blob")) {
-            (None, Some("blob"), _) => changes.remove(path).map(|()| "Remove")?,
-            (None, ..) => return Err(missing(path)),
-            (Some(_), Some("tree"), _) | (Some(_), _, true) => {
+        let parent = base.unwrap_or(&head);
+        // A base that is no commit id never reaches git, and the commit below refuses it.
+        let inspected = if is_object_id(parent) { parent } else { &head };
+        let occupant = self.occupant(inspected, path).await?;
+
+        let Some(content) = content else {
+            if occupant != Occupant::File {
+                return Err(missing(path));
+            }
+            changes.remove(path)?;
+            let message = format!("Remove {path}");
+            return self.repository.commit(parent, by, &message, changes).await;
+        };
+
+        let message = match occupant {
+            Occupant::Nothing => format!("Add {path}"),
+            Occupant::File if base.is_some() => format!("Edit {path}"),
+            Occupant::File => {
+                let path = text::printable(path);
+                return Err(Error::Conflict(format!("`{path}` exists already")));
+            }
+            // Git would silently put a file in a folder's place, or a folder in a file's.
+            Occupant::Obstacle => {
                 return Err(Error::Conflict(format!(
                     "`{}` is a folder, or is inside a file",
-                    text::shown(path)
+                    text::printable(path)
                 )));
-            }
-            (Some(_), Some("blob"), _) if base.is_none() => {
-                return Err(Error::Conflict(format!(
-                    "`{}` exists already",
-                    text::shown(path)
-                )));
-            }
-            (Some(content), kind, _) => {
-                _room = self.take_room(content.len() as u64).await?;
-                changes
-                    .write(path, content)
-                    .map(|()| if kind == Some("blob") { "Edit" } else { "Add" })?
             }
         };
-        self.repository
-            .change(
-                base.unwrap_or(&head),
-                by,
-                &format!("{verb} {path}"),
-                changes,
-            )
-            .await
+        let _reservation = self.reserve(content.len() as u64).await?;
+        changes.write(path, content)?;
+        self.repository.commit(parent, by, &message, changes).await
+    }
+
+    async fn occupant(&self, commit: &str, path: &str) -> Result<Occupant> {
+        let mut objects = String::new();
+        for (slash, _) in path.match_indices('/') {
+            objects.push_str(&format!("{commit}:{}\0", &path[..slash]));
+        }
+        objects.push_str(&format!("{commit}:{path}\0"));
+        let git = self
+            .repository
+            .git(&["cat-file", "-z", "--batch-check=%(objecttype)"]);
+        let types = git.input(objects).text().await?;
+
+        let mut types = types.lines();
+        let own_type = types.next_back();
+        let is_inside_file = types.any(|parent_type| parent_type == "blob");
+        if is_inside_file || own_type == Some("tree") {
+            Ok(Occupant::Obstacle)
+        } else if own_type == Some("blob") {
+            Ok(Occupant::File)
+        } else {
+            Ok(Occupant::Nothing)
+        }
     }
 
     /// Turns `id.md` into `id/_index.md`, and returns that path. Links to it by name go on working.
     pub async fn promote(&self, by: &str, name: &str) -> Result<String> {
-        let (path, head) = (self.locate(name).await?, self.head());
-        let promoted = format!(
-            "{}/_index.md",
-            &path[..path.floor_char_boundary(path.len().saturating_sub(3))]
-        );
-        if !links::is_note(&path)
-            || path.ends_with("/_index.md")
-            || self.repository.read(&head, &promoted).await?.is_some()
-        {
-            return Err(Error::Conflict(format!(
-                "`{path}` is no note, or has a folder already"
-            )));
+        let path = self.locate(name).await?;
+        let head = self.head();
+        let refusal = Error::Conflict(format!("`{path}` is no note, or has a folder already"));
+        if !links::is_note(&path) || path.ends_with("/_index.md") {
+            return Err(refusal);
         }
-        let mut changes = self.repository.changes()?;
-        changes.write(
-            &promoted,
-            self.repository
-                .read(&head, &path)
-                .await?
-                .ok_or_else(|| missing(&path))?,
-        )?;
+        let folder = &path[..path.len() - ".md".len()];
+        let promoted = format!("{folder}/_index.md");
+        if self.repository.read(&head, &promoted).await?.is_some() {
+            return Err(refusal);
+        }
+
+        let mut changes = self.repository.new_changes()?;
+        let content = self.file_at(&head, &path).await?;
+        changes.write(&promoted, content)?;
         changes.remove(&path)?;
+        let message = format!("Promote {path} to a folder");
         self.repository
-            .change(
-                &head,
-                Author::Person(by),
-                &format!("Promote {path} to a folder"),
-                changes,
-            )
-            .await
-            .map(|_| promoted)
+            .commit(&head, Author::Person(by), &message, changes)
+            .await?;
+        Ok(promoted)
     }
+}
+
+/// Parses a row of `git ls-tree`.
+fn parse_entry(row: &str) -> Option<Entry> {
+    let (mode_and_id, name) = row.split_once('\t')?;
+    Some(Entry {
+        name: name.to_owned(),
+        is_folder: mode_and_id.starts_with("040"),
+    })
+}
+
+/// The line of the first link to `path` in the note at `from`.
+fn first_link_to(path: &str, from: &str, note_json: &str, names: &NameTable) -> Option<usize> {
+    let note: Note = serde_json::from_str(note_json).ok()?;
+    let mut links = note.links.iter();
+    let link = links.find(|link| names.resolve(from, &link.target) == Some(path))?;
+    Some(link.line)
+}
+
+/// Makes [`Page::linked`].
+fn with_resolved_links(path: &str, text: &str, note: &Note, names: &NameTable) -> String {
+    let mut linked = String::new();
+    let mut copied_up_to = note::body_start(text);
+    for link in &note.links {
+        if link.range.start < copied_up_to {
+            continue;
+        }
+        let Some(target) = names.resolve(path, &link.target) else {
+            continue;
+        };
+        let label = if link.label.is_empty() {
+            &link.target
+        } else {
+            &link.label
+        };
+        let label = label.replace(['[', ']', '\\', '|'], " ");
+        let target = utf8_percent_encode(target, NON_ALPHANUMERIC);
+
+        linked.push_str(&text[copied_up_to..link.range.start]);
+        linked.push_str(&format!("[{label}](memory:{target})"));
+        copied_up_to = link.range.end;
+    }
+    linked.push_str(&text[copied_up_to..]);
+    linked
 }

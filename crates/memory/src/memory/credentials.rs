@@ -1,175 +1,99 @@
-//! Short-lived credentials from STS, which can read one memory's mirror and add to its observations.
+//! Short-lived credentials, which can read one memory's mirror and add to its observations.
 
-use anyhow::Context;
-use object_store::aws::{AwsAuthorizer, AwsCredential};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Bucket, Error, Memory, Result, text};
+use super::{Job, Memory};
+use crate::error::{Error, Result};
+use crate::storage::Bucket;
+use crate::sts::{Credentials, Sts};
 
-const LIFE_SECONDS: &str = "3600";
-/// AWS's SDKs ask for new ones from 15 minutes before the end.
-const LEAST_LEFT_MS: i64 = 20 * 60_000;
-
-/// In the form that AWS's `credential_process` wants. It has no `Debug`, so that it cannot be logged.
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-pub struct Credentials {
-    #[serde(skip_deserializing, default = "one")]
-    version: u8,
-    access_key_id: String,
-    secret_access_key: String,
-    session_token: String,
-    expiration: String,
-}
-
-fn one() -> u8 {
-    1
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Answer {
-    assume_role_result: Granted,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Granted {
-    credentials: Credentials,
-}
+const MAX_REMEMBERED_SECRETS: usize = 32;
+const UPLOAD_ACTIONS: [&str; 5] = [
+    "s3:PutObject",
+    "s3:AbortMultipartUpload",
+    "s3:CreateMultipartUpload",
+    "s3:UploadPart",
+    "s3:CompleteMultipartUpload",
+];
 
 impl Memory {
-    /// Putting an object can replace one, so a sandbox puts only here, apart from the server's own batches.
+    /// The URL under which a sandbox may add observations. Putting an object can replace one, so
+    /// this lies apart from the server's own batches.
     pub fn added_observations(&self) -> String {
-        self.settings
-            .storage
-            .url(&format!("{}/added", self.observations_prefix()))
+        let prefix = format!("{}/added", self.observations_prefix());
+        self.storage().url(&prefix)
     }
 
-    fn policy(&self, bucket: &Bucket) -> Value {
-        let arn = |url: String| url.replacen("s3://", "arn:aws:s3:::", 1);
-        let (mirror, added) = (
-            arn(self.settings.storage.url(&self.mirror_prefix())),
-            arn(self.added_observations()),
-        );
-        let prefix = format!("{}/{}*", bucket.prefix, self.mirror_prefix());
-        let listing = json!({"StringLike": {"s3:prefix": prefix.trim_start_matches('/')}});
-        let uploads = [
-            "PutObject",
-            "AbortMultipartUpload",
-            "CreateMultipartUpload",
-            "UploadPart",
-            "CompleteMultipartUpload",
-        ]
-        .map(|action| format!("s3:{action}"));
-        json!({"Version": "2012-10-17", "Statement": [
-            // SeaweedFS takes a listing's prefix as its resource, and AWS as a condition.
-            {"Effect": "Allow", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": [mirror, format!("{mirror}/*")]},
-            {"Effect": "Allow", "Action": ["s3:ListBucket"], "Resource": [format!("arn:aws:s3:::{}", bucket.name)], "Condition": listing},
-            {"Effect": "Allow", "Action": uploads, "Resource": [format!("{added}/*")]},
-        ]})
-    }
-
-    /// The next ones are new.
-    pub fn drop_credentials(&self) {
-        self.upkeep().credentials = None;
-    }
-
-    /// Those of the last few credentials, which a guest may print.
-    pub fn issued_secrets(&self) -> Vec<String> {
-        self.upkeep().issued.clone()
-    }
-
-    /// They have at least 20 minutes left.
+    /// Credentials that have at least 20 minutes left.
     pub async fn credentials(&self) -> Result<Credentials> {
-        let lasts = |had: &Credentials| {
-            had.expiration
-                .parse::<jiff::Timestamp>()
-                .is_ok_and(|end| end.as_millisecond() - dormouse_base::now() > LEAST_LEFT_MS)
-        };
-        if let Some(had) = self.upkeep().credentials.clone().filter(lasts) {
-            return Ok(had);
+        let cached = self.runtime.lock().credentials.clone();
+        if let Some(credentials) = cached
+            && credentials.are_fresh()
+        {
+            return Ok(credentials);
         }
-        let storage = &self.settings.storage;
-        let (
-            Some(
-                bucket @ Bucket {
-                    key: Some((key_id, secret_key)),
-                    role: Some(role),
-                    ..
-                },
-            ),
-            Some(client),
-        ) = (&storage.bucket, &storage.http)
-        else {
+
+        let Some(sts) = Sts::of(self.storage()) else {
             return Err(Error::Invalid(
                 "credentials need an S3 `storage.url`, with its key and `storage.role_arn`".into(),
             ));
         };
-        let ask = async {
-            let fields = [
-                ("Action", "AssumeRole"),
-                ("Version", "2011-06-15"),
-                ("DurationSeconds", LIFE_SECONDS),
-                ("RoleArn", role),
-                ("RoleSessionName", &self.id),
-                ("Policy", &self.policy(bucket).to_string()),
-            ];
-            let form = url::form_urlencoded::Serializer::new(String::new())
-                .extend_pairs(fields)
-                .finish();
-            let endpoint = bucket
-                .sts_endpoint
-                .clone()
-                .or(bucket.endpoint.clone())
-                .unwrap_or_else(|| format!("https://sts.{}.amazonaws.com", bucket.region));
-            let mut request = http::Request::post(&endpoint)
-                .header("content-type", "application/x-www-form-urlencoded")
-                .body(form.clone().into())?;
-            let key = AwsCredential {
-                key_id: key_id.clone(),
-                secret_key: secret_key.clone(),
-                token: None,
-            };
-            AwsAuthorizer::new(&key, "sts", &bucket.region).try_authorize(&mut request, None)?;
-            let answer = client
-                .post(endpoint)
-                .headers(request.headers().clone())
-                .body(form)
-                .send()
-                .await?;
-            let (status, said) = (answer.status(), answer.text().await?);
-            let why = said
-                .split("<Message>")
-                .nth(1)
-                .and_then(|rest| rest.split('<').next())
-                .unwrap_or_default();
-            anyhow::ensure!(
-                status.is_success(),
-                "it answered {status}: {}",
-                text::shown(why)
-            );
-            Ok(quick_xml::de::from_str::<Answer>(&said)
-                .ok()
-                .context("its answer has no credentials")?
-                .assume_role_result
-                .credentials)
-        };
-        let granted = self.note(
-            "credentials",
-            ask.await
-                .map_err(|error: anyhow::Error| Error::Outside(format!("STS failed: {error:#}"))),
-        )?;
-        let mut upkeep = self.upkeep();
-        upkeep.issued.splice(
-            ..0,
-            [
-                granted.secret_access_key.clone(),
-                granted.session_token.clone(),
-            ],
-        );
-        upkeep.issued.truncate(32);
-        Ok(upkeep.credentials.insert(granted).clone())
+        let policy = self.policy(sts.bucket).to_string();
+        let issued = sts.assume_role(&self.id, &policy).await;
+        let issued = issued.map_err(|error| Error::Upstream(format!("STS failed: {error:#}")));
+        let credentials = self.track(Job::Credentials, issued)?;
+
+        tracing::debug!(memory = %self.id, user = %self.owner, "credentials issued");
+        self.cache_credentials(&credentials);
+        Ok(credentials)
     }
+
+    fn cache_credentials(&self, credentials: &Credentials) {
+        let mut runtime = self.runtime.lock();
+        runtime.issued_secrets.splice(..0, credentials.secrets());
+        runtime.issued_secrets.truncate(MAX_REMEMBERED_SECRETS);
+        runtime.credentials = Some(credentials.clone());
+    }
+
+    /// Makes the next call of [`Memory::credentials`] ask for new ones.
+    pub fn drop_credentials(&self) {
+        self.runtime.lock().credentials = None;
+    }
+
+    /// The secrets of the last few credentials, which a guest may print.
+    pub fn issued_secrets(&self) -> Vec<String> {
+        self.runtime.lock().issued_secrets.clone()
+    }
+
+    fn policy(&self, bucket: &Bucket) -> Value {
+        let mirror = arn_of(&self.storage().url(&self.mirror_prefix()));
+        let added = arn_of(&self.added_observations());
+        let mirror_keys = format!("{}/{}*", bucket.prefix, self.mirror_prefix());
+
+        // SeaweedFS takes a listing's prefix as its resource, and AWS takes it as a condition.
+        let read_mirror = json!({
+            "Effect": "Allow",
+            "Action": ["s3:GetObject", "s3:ListBucket"],
+            "Resource": [mirror, format!("{mirror}/*")],
+        });
+        let list_mirror_on_aws = json!({
+            "Effect": "Allow",
+            "Action": ["s3:ListBucket"],
+            "Resource": [format!("arn:aws:s3:::{}", bucket.name)],
+            "Condition": {"StringLike": {"s3:prefix": mirror_keys.trim_start_matches('/')}},
+        });
+        let add_observations = json!({
+            "Effect": "Allow",
+            "Action": UPLOAD_ACTIONS,
+            "Resource": [format!("{added}/*")],
+        });
+        json!({
+            "Version": "2012-10-17",
+            "Statement": [read_mirror, list_mirror_on_aws, add_observations],
+        })
+    }
+}
+
+fn arn_of(s3_url: &str) -> String {
+    s3_url.replacen("s3://", "arn:aws:s3:::", 1)
 }

@@ -1,211 +1,63 @@
 //! Takes something out of all history, the mirror, the observations and the unsaved work.
 //!
-//! What is to be forgotten is stored first and removed last, so a crash or an outage only delays it. Every commit gets
-//! a new id, the first too, and a push that brings another first commit is refused: so no older clone can bring it back.
+//! Every commit gets a new id, the first too, and a push that brings another first commit is
+//! refused. So no older clone can bring back what was forgotten.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use fs_err as fs;
-use serde::{Deserialize, Serialize};
-
+use super::Memory;
+use super::history::LogFilter;
+use super::intent::{Forget, Intent};
+use super::mirror::UnrelatedHistory;
+use crate::erase::{Eraser, FileVersion, Pass, Survey, is_at_or_below, survey_history};
+use crate::error::{Error, Result};
 use crate::repository::MAIN;
-use crate::{Eraser, Error, Memory, Pass, Result, Survey, Unsaved, text};
+use crate::text;
+use crate::unsaved::Unsaved;
 
-/// How much of the forgotten files' history is read for lines that chats may have quoted, in bytes.
-const MAX_QUOTED: u64 = 4 << 20;
+/// How many bytes of the forgotten files' history are read for lines that chats may have quoted.
+const MAX_QUOTED_HISTORY: u64 = 4 << 20;
 /// A line with fewer words or bytes than these could stand anywhere.
-const QUOTE_WORDS: usize = 3;
-const QUOTE_BYTES: usize = 12;
-
-/// A stored format: add fields with defaults, and change none.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Forget {
-    /// Files and folders.
-    pub paths: Vec<String>,
-    pub texts: Vec<String>,
-}
-
-impl Forget {
-    /// Refuses a request that is malformed.
-    fn check(&self) -> Result<()> {
-        if !(1..=100).contains(&(self.paths.len() + self.texts.len())) {
-            return Err(Error::Invalid(
-                "name from 1 to 100 paths and texts to forget".into(),
-            ));
-        }
-        for wanted in &self.texts {
-            if !(3..=4096).contains(&wanted.trim().len()) || text::words(wanted).is_empty() {
-                return Err(Error::Invalid(
-                    "a text to forget is from 3 to 4096 bytes, and has a word in it".into(),
-                ));
-            }
-        }
-        Ok(())
-    }
-}
-
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-struct Intent {
-    what: Forget,
-    /// The versions that those files had under earlier names, each a path and a blob.
-    earlier: BTreeSet<(String, String)>,
-    is_gone_here: bool,
-}
-
-impl Intent {
-    /// An eraser for the texts, and for mentions of the paths under any name that they have had.
-    fn eraser_with_paths(&self) -> Eraser {
-        let earlier = self.earlier.iter().map(|(path, _)| path);
-        let paths: BTreeSet<&String> = self.what.paths.iter().chain(earlier).collect();
-        Eraser::new(&self.what.texts).with_paths(paths.into_iter().cloned().collect())
-    }
-}
-
-/// What is done to each file, commit and observation.
-pub(crate) struct Plan {
-    pub in_notes: Eraser,
-    /// For commit messages and observations, where the mention of a forgotten path goes too.
-    pub in_messages: Eraser,
-    paths: Vec<String>,
-    earlier: BTreeSet<(String, String)>,
-}
-
-fn is_within(path: &[u8], paths: &[String]) -> bool {
-    paths.iter().any(|top| {
-        path.strip_prefix(top.as_bytes())
-            .is_some_and(|rest| rest.is_empty() || rest.starts_with(b"/"))
-    })
-}
-
-fn is_among(unsaved: &[Unsaved], path: &str) -> bool {
-    let paths = [path.to_owned()];
-    unsaved
-        .iter()
-        .flat_map(|work| &work.files)
-        .any(|file| is_within(file.path.as_bytes(), &paths))
-}
-
-impl Plan {
-    fn new(intent: &Intent) -> Arc<Self> {
-        Arc::new(Self {
-            in_notes: Eraser::new(&intent.what.texts),
-            in_messages: intent.eraser_with_paths(),
-            paths: intent.what.paths.clone(),
-            earlier: intent.earlier.clone(),
-        })
-    }
-
-    /// Whether this version of a file goes whole.
-    pub fn removes(&self, path: &[u8], blob: &str) -> bool {
-        let version = (String::from_utf8_lossy(path).into_owned(), blob.to_owned());
-        is_within(path, &self.paths) || self.earlier.contains(&version)
-    }
-}
+const MIN_QUOTE_WORDS: usize = 3;
+const MIN_QUOTE_BYTES: usize = 12;
 
 impl Memory {
-    fn intent_file(&self) -> PathBuf {
-        self.folder.join("forgetting.json")
-    }
-
-    pub(crate) fn is_forgetting(&self) -> bool {
-        self.intent_file().exists()
-    }
-
-    fn intent(&self) -> Result<Option<Intent>> {
-        Ok(self
-            .is_forgetting()
-            .then(|| fs::read(self.intent_file()))
-            .transpose()?
-            .map(|json| serde_json::from_slice(&json))
-            .transpose()?)
-    }
-
-    fn store_intent(&self, intent: &Intent) -> Result<()> {
-        Ok(dormouse_base::write_private(
-            &self.intent_file(),
-            &serde_json::to_vec(intent)?,
-        )?)
-    }
-
-    /// Tidies a request, and refuses one that is malformed or names a path that never was.
-    async fn checked(&self, mut what: Forget) -> Result<Intent> {
-        what.check()?;
-        for wanted in &mut what.texts {
-            *wanted = wanted.trim().into();
+    /// Forgets paths and texts. They are gone from this server when this returns, and the status
+    /// says if the storage is yet to follow.
+    pub async fn forget(&self, request: Forget) -> Result<()> {
+        let storage = self.storage_lock.lock().await;
+        // The mirror may have what someone has pushed there, which must not come back later.
+        if let Err(error) = self.merge_mirror(UnrelatedHistory::Refuse).await {
+            tracing::warn!(memory = %self.id, %error, "cannot merge the mirror before forgetting");
         }
-        let unsaved = self.unsaved()?;
-        for path in &mut what.paths {
-            *path = path.trim_end_matches('/').into();
-            if !is_among(&unsaved, path)
-                && self.log(Some(path.as_str()), 0, 1, false).await?.is_empty()
-            {
-                return Err(Error::Missing(format!(
-                    "the memory has never had `{}`",
-                    text::shown(&*path)
-                )));
-            }
+        let mut intent = self.make_intent(request).await?;
+        if let Some(unfinished) = self.stored_intent()? {
+            intent.absorb(unfinished);
         }
-        let earlier = self
-            .earlier_versions(&what.paths)
-            .await?
-            .into_iter()
-            .collect();
-        Ok(Intent {
-            what,
-            earlier,
-            is_gone_here: false,
-        })
+        self.store_intent(&intent)?;
+        self.forget_on_host().await?;
+        drop(storage);
+
+        // A failure is logged, is shown in the status, and is tried again.
+        let _ = self.flush().await;
+        Ok(())
     }
 
-    /// An eraser for what is stored outside the memory, such as the logs of chats. Besides the texts, it erases the
-    /// paths and the lines that those files have held.
-    pub async fn eraser(&self, what: Forget) -> Result<Eraser> {
-        let intent = self.checked(what).await?;
-        let mut eraser = intent.eraser_with_paths();
-        if intent.what.paths.is_empty() {
-            return Ok(eraser);
-        }
-        let mut arguments = vec![
-            "log",
-            "--patch",
-            "--unified=0",
-            "--no-renames",
-            "--format=",
-            MAIN,
-            "--",
-        ];
-        arguments.extend(intent.what.paths.iter().map(String::as_str));
-        let patches = self.repository.git(&arguments).up_to(MAX_QUOTED).await?;
-        let patches = String::from_utf8_lossy(&patches.output);
-        let added = patches
-            .lines()
-            .filter(|line| !line.starts_with("+++ "))
-            .filter_map(|line| line.strip_prefix('+'));
-        for line in added.map(str::trim).collect::<BTreeSet<_>>() {
-            if line.len() >= QUOTE_BYTES && text::word_places(line).count() >= QUOTE_WORDS {
-                eraser.add_quote(line);
-            }
-        }
-        Ok(eraser)
-    }
+    /// Lists what [`Memory::forget`] would change. It changes nothing.
+    pub async fn survey(&self, request: Forget) -> Result<Survey> {
+        let plan = Arc::new(self.make_intent(request).await?.plan());
+        let _storage = self.storage_lock.lock().await;
+        let mut survey = survey_history(&self.repository, plan.clone()).await?;
 
-    /// What [`Memory::forget`] would change. It changes nothing.
-    pub async fn survey(&self, what: Forget) -> Result<Survey> {
-        let plan = Plan::new(&self.checked(what).await?);
-        let _storing = self.storing.lock().await;
-        let mut survey = self.repository.survey(plan.clone()).await?;
-        let _deriving = self.deriving.lock().await;
-        survey.merge(self.erase_in_unsaved(&plan, Pass::Look).await?);
-        survey.merge(self.erase_in_unsent(&plan, Pass::Look).await?);
-        match self.erase_in_sent(&plan, Pass::Look).await {
-            Ok(sent) => survey.merge(sent),
-            Err(Error::Outside(why)) => {
+        let _derive = self.derive_lock.lock().await;
+        survey.merge(self.erase_in_unsaved(&plan, Pass::DryRun).await?);
+        survey.merge(self.erase_in_unsent(&plan, Pass::DryRun).await?);
+        match self.erase_in_sent(&plan, Pass::DryRun).await {
+            Ok(in_sent) => survey.merge(in_sent),
+            Err(Error::Upstream(reason)) => {
                 survey.beyond_reach.insert(format!(
-                    "the mirror and the observations, until the storage answers: {why}"
+                    "the mirror and the observations, until the storage answers: {reason}"
                 ));
             }
             Err(error) => return Err(error),
@@ -213,90 +65,172 @@ impl Memory {
         Ok(survey)
     }
 
-    /// It is gone from this server when this returns. The status says if the storage is yet to follow.
-    pub async fn forget(&self, what: Forget) -> Result<()> {
-        {
-            let _storing = self.storing.lock().await;
-            // The mirror may have what someone has pushed there, which must not come back later.
-            let _ = self.take_mirror(false).await;
-            let mut intent = self.checked(what).await?;
-            if let Some(unfinished) = self.intent()? {
-                intent.what.paths.extend(unfinished.what.paths);
-                intent.what.texts.extend(unfinished.what.texts);
-                intent.earlier.extend(unfinished.earlier);
-            }
-            self.store_intent(&intent)?;
-            self.forget_here().await?;
+    /// An eraser for what is stored outside the memory, such as the logs of chats. Besides the
+    /// texts, it erases the paths and the lines that those files have held.
+    pub async fn eraser(&self, request: Forget) -> Result<Eraser> {
+        let intent = self.make_intent(request).await?;
+        let mut eraser = intent.plan().in_messages;
+        if intent.request.paths.is_empty() {
+            return Ok(eraser);
         }
-        let _ = self.flush().await; // It is in the status, and is tried again.
-        Ok(())
+
+        let paths: Vec<&str> = intent.request.paths.iter().map(String::as_str).collect();
+        let git = self.repository.git(&[
+            "log",
+            "--patch",
+            "--unified=0",
+            "--no-renames",
+            "--format=",
+            MAIN,
+            "--",
+        ]);
+        let output = git.args(&paths).output_up_to(MAX_QUOTED_HISTORY).await?;
+        let patches = String::from_utf8_lossy(&output.stdout);
+        for line in added_lines(&patches) {
+            if is_distinctive(line) {
+                eraser.add_quote(line);
+            }
+        }
+        Ok(eraser)
     }
 
-    /// Follows files back through their renames. Another file may have had the same name before or since.
-    async fn earlier_versions(&self, paths: &[String]) -> Result<Vec<(String, String)>> {
+    /// Tidies a request, and refuses one that is malformed or names a path that never was.
+    async fn make_intent(&self, mut request: Forget) -> Result<Intent> {
+        check_request(&request)?;
+        for wanted in &mut request.texts {
+            *wanted = wanted.trim().to_owned();
+        }
+        for path in &mut request.paths {
+            *path = path.trim_end_matches('/').to_owned();
+        }
+
+        let unsaved = self.unsaved()?;
+        for path in &request.paths {
+            if !is_in_unsaved(&unsaved, path) && !self.has_ever_had(path).await? {
+                let path = text::printable(path);
+                return Err(Error::Missing(format!("the memory has never had `{path}`")));
+            }
+        }
+
+        let earlier_versions = self.earlier_versions(&request.paths).await?;
+        Ok(Intent {
+            request,
+            earlier_versions,
+            is_done_on_host: false,
+        })
+    }
+
+    async fn has_ever_had(&self, path: &str) -> Result<bool> {
+        let commits = self.log(Some(path), 0, 1, LogFilter::All).await?;
+        Ok(!commits.is_empty())
+    }
+
+    /// The versions that the files at or below `paths` had under earlier names.
+    async fn earlier_versions(&self, paths: &[String]) -> Result<BTreeSet<FileVersion>> {
         if paths.is_empty() {
-            return Ok(Vec::new());
+            return Ok(BTreeSet::new());
         }
-        let listed = self
-            .repository
-            .git(&[
-                "log",
-                "--raw",
-                "-z",
-                "-M",
-                "--no-abbrev",
-                "--date-order",
-                "--format=",
-                &self.head(),
-            ])
-            .text()
-            .await?;
-        let (mut fields, mut followed, mut found) =
-            (listed.split('\0'), BTreeSet::new(), Vec::new());
-        while let Some([_, _, old, new, how]) = fields
-            .next()
-            .and_then(|about| <[_; 5]>::try_from(about.split(' ').collect::<Vec<_>>()).ok())
-        {
-            let from = fields.next().unwrap_or_default();
-            let to = if how.starts_with('R') {
-                fields.next().unwrap_or_default()
-            } else {
-                from
-            };
-            let is_followed = how != "D" && followed.remove(to);
-            found.extend(is_followed.then(|| (to.into(), new.into())));
-            if how != "A" && (is_followed || (from != to && is_within(to.as_bytes(), paths))) {
-                followed.insert(from);
-                found.push((from.into(), old.into()));
-            }
-        }
-        Ok(found)
+        let git = self.repository.git(&[
+            "log",
+            "--raw",
+            "-z",
+            "-M",
+            "--no-abbrev",
+            "--date-order",
+            "--format=",
+            &self.head(),
+        ]);
+        let log = git.text().await?;
+        Ok(follow_renames(&log, paths))
     }
+}
 
-    /// Does the part that is on this server, if there is any to do.
-    pub(crate) async fn forget_here(&self) -> Result<Option<Arc<Plan>>> {
-        let Some(intent) = self.intent()? else {
-            return Ok(None);
+fn check_request(request: &Forget) -> Result<()> {
+    let count = request.paths.len() + request.texts.len();
+    if !(1..=100).contains(&count) {
+        return Err(Error::Invalid(
+            "name from 1 to 100 paths and texts to forget".into(),
+        ));
+    }
+    for wanted in &request.texts {
+        if !(3..=4096).contains(&wanted.trim().len()) || text::plain_words(wanted).is_empty() {
+            return Err(Error::Invalid(
+                "a text to forget is from 3 to 4096 bytes, and has a word in it".into(),
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn is_in_unsaved(unsaved: &[Unsaved], path: &str) -> bool {
+    let mut files = unsaved.iter().flat_map(|work| &work.files);
+    files.any(|file| is_at_or_below(file.path.as_bytes(), path))
+}
+
+fn added_lines(patches: &str) -> BTreeSet<&str> {
+    patches
+        .lines()
+        .filter(|line| !line.starts_with("+++ "))
+        .filter_map(|line| line.strip_prefix('+'))
+        .map(str::trim)
+        .collect()
+}
+
+fn is_distinctive(line: &str) -> bool {
+    line.len() >= MIN_QUOTE_BYTES && text::word_ranges(line).count() >= MIN_QUOTE_WORDS
+}
+
+/// One change to a file in `git log --raw -z -M`.
+struct LoggedChange<'a> {
+    /// `A` for an addition, `D` for a deletion, `R` and a score for a rename, and so on.
+    status: &'a str,
+    old_path: &'a str,
+    old_blob: &'a str,
+    new_path: &'a str,
+    new_blob: &'a str,
+}
+
+impl<'a> LoggedChange<'a> {
+    fn read(fields: &mut impl Iterator<Item = &'a str>) -> Option<Self> {
+        let words: Vec<&'a str> = fields.next()?.split(' ').collect();
+        let [_old_mode, _new_mode, old_blob, new_blob, status] = words[..] else {
+            return None;
         };
-        let plan = Plan::new(&intent);
-        if !intent.is_gone_here {
-            let _deriving = self.deriving.lock().await;
-            self.repository.rewrite(plan.clone()).await?;
-            self.drop_index().await?;
-            self.erase_in_unsaved(&plan, Pass::Change).await?;
-            self.erase_in_unsent(&plan, Pass::Change).await?;
-            self.store_intent(&Intent {
-                is_gone_here: true,
-                ..intent
-            })?;
-        }
-        Ok(Some(plan))
+        let old_path = fields.next().unwrap_or_default();
+        let new_path = if status.starts_with('R') {
+            fields.next().unwrap_or_default()
+        } else {
+            old_path
+        };
+        Some(Self {
+            status,
+            old_path,
+            old_blob,
+            new_path,
+            new_blob,
+        })
     }
+}
 
-    /// For after the mirror has been replaced.
-    pub(crate) async fn forget_there(&self, plan: Option<Arc<Plan>>) -> Result<()> {
-        let Some(plan) = plan else { return Ok(()) };
-        self.erase_in_sent(&plan, Pass::Change).await?;
-        Ok(fs::remove_file(self.intent_file())?)
+/// Follows files back through a log that is newest first. It collects versions and not just names,
+/// since another file may have had the same name before or since.
+fn follow_renames(log: &str, paths: &[String]) -> BTreeSet<FileVersion> {
+    let mut fields = log.split('\0');
+    let mut followed_names: BTreeSet<&str> = BTreeSet::new();
+    let mut versions = BTreeSet::new();
+    while let Some(change) = LoggedChange::read(&mut fields) {
+        let is_followed = change.status != "D" && followed_names.remove(change.new_path);
+        if is_followed {
+            versions.insert((change.new_path.to_owned(), change.new_blob.to_owned()));
+        }
+
+        let new_path = change.new_path.as_bytes();
+        let is_renamed_into_paths = change.old_path != change.new_path
+            && paths.iter().any(|path| is_at_or_below(new_path, path));
+        if change.status != "A" && (is_followed || is_renamed_into_paths) {
+            followed_names.insert(change.old_path);
+            versions.insert((change.old_path.to_owned(), change.old_blob.to_owned()));
+        }
     }
+    versions
 }

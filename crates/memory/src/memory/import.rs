@@ -1,88 +1,37 @@
 //! Takes a folder in, byte for byte, as one commit.
 
-use std::cell::Cell;
-use std::io::Read;
+use std::io::{self, Read};
 
-use crate::repository::MAX_FILES;
-use crate::{Author, Error, Memory, Result, blocking, text};
+use dormouse_base::blocking;
+
+use super::Memory;
+use crate::error::{Error, Result};
+use crate::repository::{Author, Changes, MAX_FILES, SYMLINK_MODE, file_mode};
+use crate::tarball::{HeaderLimit, read_end_marker};
+use crate::text;
 
 #[derive(Debug, Default)]
 pub struct Imported {
     pub files: usize,
-    /// Those that were there with other content, which stays in history.
+    /// The paths that had other content before, which stays in history.
     pub replaced: Vec<String>,
 }
 
 impl Memory {
-    /// `tar` is read on a thread that may block. Nothing is imported unless all of it is.
+    /// Imports all of a tar, or nothing. `tar` is read on a thread that may block.
     pub async fn import(&self, by: &str, tar: impl Read + Send + 'static) -> Result<Imported> {
-        let (mut changes, limit) = (self.repository.changes()?, self.repository.max_size);
-        let (changes, files, bytes) = blocking(move || {
-            let unreadable =
-                |error| Error::Invalid(format!("it is not a whole tar archive: {error}"));
-            // The `tar` crate reads a name whole, whatever size it claims.
-            let left = Cell::new(1 << 20);
-            let (mut archive, mut files, mut bytes) =
-                (tar::Archive::new(Limited(tar, &left)), 0, 0);
-            for entry in archive.entries().map_err(unreadable)? {
-                let mut entry = entry.map_err(unreadable)?;
-                let (name, kind, size) = (
-                    entry.path_bytes().into_owned(),
-                    entry.header().entry_type(),
-                    entry.size(),
-                );
-                let path = name.strip_prefix(b"./").unwrap_or(&name);
-                (files, bytes) = (
-                    files + usize::from(!kind.is_dir()),
-                    size.saturating_add(bytes),
-                );
-                if files > MAX_FILES || bytes > limit {
-                    return Err(Error::TooLarge(format!(
-                        "it is over the limit of {MAX_FILES} files or {} MiB",
-                        limit >> 20
-                    )));
-                }
-                left.set(size + (1 << 20));
-                match entry.link_name_bytes().map(|target| target.into_owned()) {
-                    _ if kind.is_dir() || kind.is_pax_global_extensions() => {}
-                    Some(target) if kind.is_symlink() => {
-                        changes.copy(path, "120000", target.len() as u64, &target[..])?
-                    }
-                    _ if kind.is_file() => {
-                        let mode = if entry.header().mode().unwrap_or_default() & 0o100 == 0 {
-                            "100644"
-                        } else {
-                            "100755"
-                        };
-                        changes.copy(path, mode, size, &mut entry)?;
-                    }
-                    _ => {
-                        return Err(Error::Invalid(format!(
-                            "`{}` is no file, folder or symbolic link",
-                            text::shown(path)
-                        )));
-                    }
-                }
-            }
-            // A stream that was cut between two files fails here.
-            archive
-                .into_inner()
-                .read_exact(&mut [0; 512])
-                .map_err(unreadable)?;
-            Ok((changes, files, bytes))
-        })
-        .await?;
-        let _room = self.take_room(bytes).await?;
+        let changes = self.repository.new_changes()?;
+        let max_size = self.repository.max_size;
+        let archive = blocking(move || read_archive(tar, changes, max_size)).await?;
+
+        let _reservation = self.reserve(archive.bytes).await?;
         let before = self.head();
+        let message = format!("Import {} files", archive.files);
         self.repository
-            .change(
-                &before,
-                Author::Person(by),
-                &format!("Import {files} files"),
-                changes,
-            )
+            .commit(&before, Author::Person(by), &message, archive.changes)
             .await?;
-        let replaced = self.repository.git(&[
+
+        let git = self.repository.git(&[
             "diff-tree",
             "-r",
             "-z",
@@ -92,30 +41,73 @@ impl Memory {
             &before,
             &self.head(),
         ]);
+        let replaced = git.text().await?;
         Ok(Imported {
-            files,
-            replaced: replaced
-                .text()
-                .await?
-                .split_terminator('\0')
-                .map(Into::into)
-                .collect(),
+            files: archive.files,
+            replaced: replaced.split_terminator('\0').map(str::to_owned).collect(),
         })
     }
 }
 
-/// Gives only so many bytes more.
-pub struct Limited<'a, R>(pub R, pub &'a Cell<u64>);
+/// An archive's files, ready to be committed.
+struct ArchiveContent {
+    changes: Changes,
+    files: usize,
+    bytes: u64,
+}
 
-impl<R: Read> Read for Limited<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
-        let count = self.0.read(buffer)?;
-        self.1.set(
-            self.1
-                .get()
-                .checked_sub(count as u64)
-                .ok_or_else(|| std::io::Error::other("a header is over 1 MiB"))?,
-        );
-        Ok(count)
+fn read_archive(tar: impl Read, mut changes: Changes, max_size: u64) -> Result<ArchiveContent> {
+    let header_limit = HeaderLimit::new();
+    let mut archive = header_limit.open(tar);
+    let mut files = 0;
+    let mut bytes: u64 = 0;
+    for entry in archive.entries().map_err(broken_archive)? {
+        let mut entry = entry.map_err(broken_archive)?;
+        if !entry.header().entry_type().is_dir() {
+            files += 1;
+        }
+        bytes = bytes.saturating_add(entry.size());
+        if files > MAX_FILES || bytes > max_size {
+            return Err(Error::TooLarge(format!(
+                "it is over the limit of {MAX_FILES} files or {} MiB",
+                max_size >> 20
+            )));
+        }
+        header_limit.allow_entry(entry.size());
+        add_entry(&mut changes, &mut entry)?;
     }
+    read_end_marker(archive).map_err(broken_archive)?;
+    Ok(ArchiveContent {
+        changes,
+        files,
+        bytes,
+    })
+}
+
+fn add_entry(changes: &mut Changes, entry: &mut tar::Entry<'_, impl Read>) -> Result<()> {
+    let kind = entry.header().entry_type();
+    if kind.is_dir() || kind.is_pax_global_extensions() {
+        return Ok(());
+    }
+    let name = entry.path_bytes().into_owned();
+    let path = name.strip_prefix(b"./").unwrap_or(&name);
+
+    if kind.is_file() {
+        let mode = file_mode(entry.header());
+        let size = entry.size();
+        return changes.copy(path, mode, size, entry);
+    }
+    if kind.is_symlink()
+        && let Some(target) = entry.link_name_bytes()
+    {
+        return changes.copy(path, SYMLINK_MODE, target.len() as u64, &target[..]);
+    }
+    Err(Error::Invalid(format!(
+        "`{}` is no file, folder or symbolic link",
+        text::printable(path)
+    )))
+}
+
+fn broken_archive(error: io::Error) -> Error {
+    Error::Invalid(format!("it is not a whole tar archive: {error}"))
 }

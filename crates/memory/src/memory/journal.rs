@@ -1,56 +1,102 @@
-//! Writes what has happened in a chat into the memory: a raw entry for each turn, the chat's thread, and observations.
+//! Writes what has happened in a chat into the memory: a raw timeline entry for each turn, the
+//! chat's thread, and observations.
 //!
 //! Writing the same turns again changes nothing, so the caller may store its progress afterwards.
 
+use dormouse_base::text::{clip, prefix};
 use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
 
-use crate::{Author, Memory, Result, text};
+use super::{Job, Memory};
+use crate::error::Result;
+use crate::note::format_frontmatter;
+use crate::repository::Author;
+use crate::text;
 
-const THREADS: &str = "comms/chat";
-/// Past this a thread goes on in another note.
-const MAX_THREAD: usize = 256 << 10;
-const MAX_PART: usize = 16 << 10;
+const THREADS_FOLDER: &str = "comms/chat";
+/// Past this many bytes a thread goes on in another note.
+const MAX_THREAD_BYTES: usize = 256 << 10;
+const MAX_QUOTE_BYTES: usize = 16 << 10;
+const MAX_LISTED_TOOLS: usize = 30;
+/// How much of a chat's id stands in the names of its notes.
+const SHORT_CHAT_ID: usize = 9;
 
+/// One turn of a chat.
 #[derive(Debug, Clone, Default)]
 pub struct Turn {
-    /// Its message's number in the chat.
+    /// The number of the turn's message in the chat.
     pub number: i64,
-    /// In Unix milliseconds.
+    /// When the turn began, in Unix milliseconds.
     pub time: i64,
-    /// The owner, or `schedule` and its like.
+    /// Who sent the message: the owner, or `schedule` and its like.
     pub from: String,
     pub message: String,
+    /// The title of each tool call.
     pub tools: Vec<String>,
     pub answer: String,
-    /// How it ended, if that was not well.
-    pub trouble: Option<String>,
+    /// How the turn ended, if that was not well.
+    pub failure: Option<String>,
 }
 
-pub fn frontmatter(id: &str, kind: &str, aliases: &[String], more: &str) -> String {
-    format!(
-        "---\nid: {}\ntype: {kind}\naliases: {}\n{more}---\n",
-        serde_json::json!(id),
-        serde_json::json!(aliases)
-    )
+/// A note that records a chat, or a part of a long one.
+struct Thread {
+    /// The note's name, without `.md`.
+    name: String,
+    text: String,
 }
 
-/// What was said makes no link, and marks no turn.
-pub fn inert(text: &str) -> String {
-    text.replace('[', "\\[").replace(" ^", " \\^").replace(
-        |letter: char| letter.is_control() && !"\n\t".contains(letter),
-        "",
-    )
+impl Thread {
+    fn new(name: String, agent: &str, opening: &str) -> Self {
+        let frontmatter = format_frontmatter(&name, "thread", &[], &format!("agent: {agent}\n"));
+        let text = frontmatter + opening;
+        Self { name, text }
+    }
+
+    /// The first thread of a chat, which is named after the chat's first message.
+    fn first(chat: &str, agent: &str, date: &str, turn: &Turn) -> Self {
+        let topic = text::slug(&turn.message, 40);
+        let name = format!("{agent}--{topic}-{chat}--{date}").replace("---", "--");
+        let heading = format!("# {}\n", escaped_line(&turn.message, 80));
+        Self::new(name, agent, &heading)
+    }
+
+    /// The thread in which this one goes on, from `turn`.
+    fn sequel(&self, agent: &str, date: &str, turn: &Turn) -> Self {
+        let stem = self.name.rsplit_once("--").map_or("", |(stem, _date)| stem);
+        let name = format!("{stem}--{date}-{:09}", turn.number);
+        Self::new(
+            name,
+            agent,
+            &format!("It goes on from [[{}]].\n", self.name),
+        )
+    }
+
+    fn has(&self, turn: &Turn) -> bool {
+        self.text.contains(&format!(" ^turn-{}\n", turn.number))
+    }
+
+    fn append(&mut self, agent: &str, turn: &Turn, time: DateTime) {
+        let Turn { from, number, .. } = turn;
+        let when = time.strftime("%Y-%m-%d %H:%M");
+        self.text += &format!("\n**{from}**, {when} ^turn-{number}\n\n");
+        self.text += &block_quote(&turn.message);
+
+        self.text += &format!("\n**{agent}**{}\n\n", failure_suffix(turn));
+        for title in turn.tools.iter().take(MAX_LISTED_TOOLS) {
+            self.text += &format!("- {}\n", escaped_line(title, 160));
+        }
+        self.text.push('\n');
+        self.text += &block_quote(&turn.answer);
+    }
 }
 
-fn quote(text: &str) -> String {
-    inert(&text::clip(text.trim(), MAX_PART))
-        .lines()
-        .map(|line| format!("> {line}\n"))
-        .collect()
+fn thread_path(name: &str) -> String {
+    format!("{THREADS_FOLDER}/{name}.md")
 }
 
 impl Memory {
-    /// `events` are JSON lines. The caller has taken secrets out of all of it.
+    /// Records turns of a chat. `events` are JSON lines. The caller has taken secrets out of both.
     pub async fn journal(
         &self,
         chat: &str,
@@ -61,148 +107,144 @@ impl Memory {
         let Some(first) = turns.first() else {
             return Ok(());
         };
-        let _deriving = self.deriving.lock().await;
-        let written = async {
-            self.observe(first.time, &format!("{chat}-{}", first.number), events)
-                .await?;
-            self.write_turns(&chat[..chat.floor_char_boundary(9)], agent, turns)
-                .await
-        };
-        self.note("the timeline is behind", written.await)
+        let _derive = self.derive_lock.lock().await;
+        let batch = format!("{chat}-{}", first.number);
+        let mut result = self.queue_observations(first.time, &batch, events).await;
+        if result.is_ok() {
+            let short_id = prefix(chat, SHORT_CHAT_ID);
+            result = self.write_turns(short_id, agent, turns).await;
+        }
+        self.track(Job::Journal, result)
     }
 
-    /// Keeps what a long chat is shortened to. Each one replaces the chat's last, which it has been made from.
+    /// Keeps what a long chat is shortened to, and returns the note's path. Each summary replaces
+    /// the chat's last, which it has been made from.
     pub async fn keep_summary(&self, chat: &str, agent: &str, summary: &str) -> Result<String> {
-        let (id, mut changes) = (
-            format!("{agent}--summary--{chat}"),
-            self.repository.changes()?,
-        );
-        let path = format!("{THREADS}/{id}.md");
-        let _room = self.take_room(summary.len() as u64).await?;
-        changes.write(
-            &path,
-            frontmatter(&id, "thread", &[], &format!("agent: {agent}\n"))
-                + &inert(summary.trim())
-                + "\n",
-        )?;
+        let name = format!("{agent}--summary--{chat}");
+        let path = thread_path(&name);
+        let note = Thread::new(name, agent, &format!("{}\n", escape(summary.trim())));
+
+        let mut changes = self.repository.new_changes()?;
+        let _reservation = self.reserve(summary.len() as u64).await?;
+        changes.write(&path, note.text)?;
+        let message = "Summarise a long chat";
         self.repository
-            .change(
-                &self.head(),
-                Author::Agent(agent),
-                "Summarise a long chat",
-                changes,
-            )
-            .await
-            .map(|_| path)
+            .commit(&self.head(), Author::Agent(agent), message, changes)
+            .await?;
+        tracing::info!(memory = %self.id, %chat, bytes = summary.len(), "chat summary kept");
+        Ok(path)
     }
 
+    /// Commits those of `turns`, which is not empty, that the chat's thread lacks.
     async fn write_turns(&self, chat: &str, agent: &str, turns: &[Turn]) -> Result<()> {
-        let (head, zone, mut changes) = (self.head(), self.zone(), self.repository.changes()?);
-        let local = |turn: &Turn| {
-            Timestamp::from_millisecond(turn.time)
-                .unwrap_or_default()
-                .to_zoned_datetime(zone.clone())
-        };
-        // Its name is looked for and not stored, since forgetting may change it.
-        let (mark, date) = (
-            format!("{chat}--"),
-            local(&turns[0]).strftime("%Y-%m-%d").to_string(),
-        );
-        let names = self
-            .folder(THREADS)
-            .await
-            .unwrap_or_default()
-            .into_iter()
-            .filter_map(|entry| Some(entry.name.strip_suffix(".md")?.to_owned()));
-        let last = names
-            .filter(|name| name.contains(&mark))
-            .max_by_key(|name| name.rsplit("--").next().map(str::to_owned));
-        let had = match &last {
-            Some(name) => self
-                .repository
-                .read_text(&head, &format!("{THREADS}/{name}.md"))
-                .await?
-                .unwrap_or_default(),
-            None => String::new(),
-        };
-        let turns: Vec<_> = turns
-            .iter()
-            .filter(|turn| !had.contains(&format!(" ^turn-{}\n", turn.number)))
-            .collect();
-        let Some(first) = turns.first() else {
+        let head = self.head();
+        let zone = self.zone();
+        let mut changes = self.repository.new_changes()?;
+        let latest = self.latest_thread(&head, chat).await?;
+
+        let mut new_turns: Vec<&Turn> = turns.iter().collect();
+        if let Some(thread) = &latest {
+            new_turns.retain(|turn| !thread.has(turn));
+        }
+        let Some(first) = new_turns.first() else {
             return Ok(());
         };
-        let start = |name: String, lead: String| {
-            (
-                frontmatter(&name, "thread", &[], &format!("agent: {agent}\n")) + &lead,
-                name,
-            )
+        let date = local_time(&turns[0], &zone)
+            .strftime("%Y-%m-%d")
+            .to_string();
+        let mut thread = match latest {
+            Some(thread) if thread.text.len() < MAX_THREAD_BYTES => thread,
+            Some(full) => full.sequel(agent, &date, first),
+            None => Thread::first(chat, agent, &date, first),
         };
-        let (mut thread, name) = match last {
-            Some(name) if had.len() < MAX_THREAD => (had, name),
-            Some(name) => start(
-                format!(
-                    "{}--{date}-{:09}",
-                    name.rsplit_once("--").map_or("", |(stem, _)| stem),
-                    first.number
-                ),
-                format!("It goes on from [[{name}]].\n"),
-            ),
-            None => start(
-                format!("{agent}--{}-{mark}{date}", text::slug(&first.message, 40))
-                    .replace("---", "--"),
-                format!("# {}\n", inert(&text::one_line(&first.message, 80))),
-            ),
-        };
-        for turn in &turns {
-            let (time, trouble) = (
-                local(turn),
-                turn.trouble
-                    .as_ref()
-                    .map(|why| format!(" ({})", inert(&text::one_line(why, 200))))
-                    .unwrap_or_default(),
-            );
-            let (when, tools) = (
-                time.strftime("%Y-%m-%d %H:%M"),
-                turn.tools
-                    .iter()
-                    .take(30)
-                    .map(|title| format!("- {}\n", inert(&text::one_line(title, 160)))),
-            );
-            thread += &format!(
-                "\n**{}**, {when} ^turn-{}\n\n{}\n**{agent}**{trouble}\n\n{}\n{}",
-                turn.from,
-                turn.number,
-                quote(&turn.message),
-                tools.collect::<String>(),
-                quote(&turn.answer)
-            );
+
+        for turn in &new_turns {
+            let time = local_time(turn, &zone);
+            thread.append(agent, turn, time);
+
             let id = format!(
                 "{}-{chat}-{}",
                 time.strftime("%Y-%m-%dT%H%M%S"),
                 turn.number
             );
-            let [message, answer] =
-                [&turn.message, &turn.answer].map(|text| inert(&text::one_line(text, 300)));
-            let entry = format!(
-                "- {when} {} to {agent}: {message} → {answer}{trouble} [[{name}#^turn-{}]]\n",
-                turn.from, turn.number
-            );
-            changes.write(
-                format!("timeline/raw/{id}.md"),
-                frontmatter(&id, "timeline", &[], "") + &entry,
-            )?;
+            let frontmatter = format_frontmatter(&id, "timeline", &[], "");
+            let entry = timeline_entry(agent, turn, time, &thread.name);
+            changes.write(format!("timeline/raw/{id}.md"), frontmatter + &entry)?;
         }
-        let _room = self.take_room(0).await?;
-        changes.write(format!("{THREADS}/{name}.md"), thread)?;
+
+        let _reservation = self.reserve(0).await?;
+        changes.write(thread_path(&thread.name), thread.text)?;
+        let message = format!("Record a chat with {agent}");
         self.repository
-            .change(
-                &head,
-                Author::Server,
-                &format!("Record a chat with {agent}"),
-                changes,
-            )
-            .await
-            .map(drop)
+            .commit(&head, Author::Server, &message, changes)
+            .await?;
+        tracing::debug!(memory = %self.id, turns = new_turns.len(), "turns recorded");
+        Ok(())
     }
+
+    /// The newest thread of a chat. Its name is looked for and not stored, since forgetting may
+    /// change it.
+    async fn latest_thread(&self, commit: &str, chat: &str) -> Result<Option<Thread>> {
+        let entries = self.folder(THREADS_FOLDER).await.unwrap_or_default();
+        let marker = format!("{chat}--");
+        let latest = entries
+            .iter()
+            .filter_map(|entry| entry.name.strip_suffix(".md"))
+            .filter(|name| name.contains(&marker))
+            .max_by_key(|name| date_in_name(name));
+        let Some(name) = latest else {
+            return Ok(None);
+        };
+
+        let content = self.repository.read(commit, &thread_path(name)).await?;
+        Ok(Some(Thread {
+            name: name.to_owned(),
+            text: String::from_utf8_lossy(&content.unwrap_or_default()).into_owned(),
+        }))
+    }
+}
+
+/// The last part of a thread's name: its date, and in a sequel its first turn too.
+fn date_in_name(name: &str) -> &str {
+    name.rsplit_once("--").map_or(name, |(_, date)| date)
+}
+
+fn local_time(turn: &Turn, zone: &TimeZone) -> DateTime {
+    let time = Timestamp::from_millisecond(turn.time).unwrap_or_default();
+    time.to_zoned_datetime(zone.clone()).datetime()
+}
+
+/// One line for a turn, with a link to it in its thread.
+fn timeline_entry(agent: &str, turn: &Turn, time: DateTime, thread: &str) -> String {
+    let Turn { from, number, .. } = turn;
+    let when = time.strftime("%Y-%m-%d %H:%M");
+    let message = escaped_line(&turn.message, 300);
+    let answer = escaped_line(&turn.answer, 300);
+    let failure = failure_suffix(turn);
+    let link = format!("[[{thread}#^turn-{number}]]");
+    format!("- {when} {from} to {agent}: {message} → {answer}{failure} {link}\n")
+}
+
+fn failure_suffix(turn: &Turn) -> String {
+    match &turn.failure {
+        Some(reason) => format!(" ({})", escaped_line(reason, 200)),
+        None => String::new(),
+    }
+}
+
+/// Escapes what was said in a chat, so that it makes no link and marks no turn.
+fn escape(text: &str) -> String {
+    let is_unprintable = |letter: char| letter.is_control() && !matches!(letter, '\n' | '\t');
+    text.replace('[', "\\[")
+        .replace(" ^", " \\^")
+        .replace(is_unprintable, "")
+}
+
+fn escaped_line(text: &str, limit: usize) -> String {
+    escape(&text::one_line(text, limit))
+}
+
+fn block_quote(text: &str) -> String {
+    let text = escape(&clip(text.trim(), MAX_QUOTE_BYTES));
+    text.lines().map(|line| format!("> {line}\n")).collect()
 }

@@ -1,22 +1,35 @@
-//! Git's smart HTTP. Fetching is git's own. A push is read here, kept apart until it has been checked, and then merged.
+//! Git's smart HTTP protocol. Git itself serves a fetch. A push is parsed here, and the repository
+//! checks and merges it.
 
-use std::io::{Read, Seek, SeekFrom};
-use std::path::Path;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::time::Duration;
 
-use fs_err as fs;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::git::{Git, is_commit_id};
-use crate::repository::{
-    MAIN, MAX_FILE, MAX_FILES, NOTHING, Repository, check_path, read_changes, size_of,
-};
-use crate::{Error, Memory, Result, text};
+use super::Memory;
+use crate::error::{Error, Result};
+use crate::git::{Git, is_object_id};
+use crate::repository::{MAIN, PushError, RefUpdate};
+use crate::text;
 
-/// A push to this is never out of date, since it is merged into `main`.
-const FOR_MAIN: &str = "refs/for/main";
+const PUSH_TIMEOUT: Duration = Duration::from_secs(1200);
+const PUSH_CAPABILITIES: &str = "report-status delete-refs side-band-64k ofs-delta";
+/// The most that the commands before a push's pack may take, in bytes.
+const MAX_COMMANDS: u64 = 64 << 10;
+const MAX_UPDATES: usize = 100;
+const MAX_REF_NAME: usize = 299;
+const MAX_CONFLICT_WARNINGS: usize = 20;
 
-const PUSH_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1200);
+/// The packet that ends a list of packets.
+const FLUSH: &[u8] = b"0000";
+/// A packet starts with its length, in this many hex digits.
+const LENGTH_DIGITS: usize = 4;
+const MAX_BAND_DATA: usize = 60_000;
+/// The side bands for a push's result, and for messages to its user.
+const RESULT_BAND: u8 = 1;
+const MESSAGE_BAND: u8 = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Service {
@@ -39,310 +52,216 @@ impl Service {
     }
 }
 
-fn line(text: impl AsRef<[u8]>) -> Vec<u8> {
-    [
-        format!("{:04x}", text.as_ref().len() + 4).as_bytes(),
-        text.as_ref(),
-    ]
-    .concat()
-}
-
-#[derive(Debug, PartialEq)]
-struct Update {
-    old: String,
-    new: String,
-    name: String,
-}
-
-/// The updates, whether the client takes messages beside the result, and where the pack starts.
-fn read_updates(start: &[u8]) -> Option<(Vec<Update>, bool, usize)> {
-    let (mut updates, mut has_bands, mut at) = (Vec::new(), false, 0);
-    loop {
-        let length =
-            usize::from_str_radix(str::from_utf8(start.get(at..at + 4)?).ok()?, 16).ok()?;
-        if length == 0 {
-            return Some((updates, has_bands, at + 4));
-        }
-        let text = str::from_utf8(start.get(at + 4..at + length)?).ok()?;
-        let (command, abilities) = text.split_once('\0').unwrap_or((text, ""));
-        has_bands |= abilities.contains("side-band-64k");
-        match command.trim_end().split(' ').collect::<Vec<_>>()[..] {
-            ["shallow", _] => {}
-            [old, new, name]
-                if is_commit_id(old)
-                    && is_commit_id(new)
-                    && name.len() < 300
-                    && updates.len() < 100 =>
-            {
-                updates.push(Update {
-                    old: old.into(),
-                    new: new.into(),
-                    name: name.into(),
-                })
-            }
-            _ => return None,
-        }
-        at += length;
-    }
-}
+/// The paths that conflicted in a push, or why it was not merged.
+type PushOutcome = Result<Vec<String>, PushError>;
 
 impl Memory {
     /// The answer to `GET info/refs`.
     pub async fn advertise(&self, service: Service) -> Result<Vec<u8>> {
-        let _turn = self.transfers.acquire().await;
-        let refs = match service {
+        let _slot = self.fetch_slots.acquire().await;
+        let mut answer = packet(format!("# service={}\n", service.name()));
+        answer.extend(FLUSH);
+        match service {
             Service::Fetch => {
-                self.repository
-                    .git(&[
-                        "upload-pack",
-                        "--stateless-rpc",
-                        "--advertise-refs",
-                        &self.repository.path.to_string_lossy(),
-                    ])
-                    .bytes()
-                    .await?
+                let git = self.upload_pack(&["--advertise-refs"]);
+                answer.extend(git.bytes().await?);
             }
-            Service::Push => [
-                line(format!(
-                    "{} {MAIN}\0report-status delete-refs side-band-64k ofs-delta\n",
-                    self.head()
-                )),
-                b"0000".into(),
-            ]
-            .concat(),
-        };
-        Ok([
-            line(format!("# service={}\n", service.name())),
-            b"0000".into(),
-            refs,
-        ]
-        .concat())
+            Service::Push => {
+                let head = self.head();
+                answer.extend(packet(format!("{head} {MAIN}\0{PUSH_CAPABILITIES}\n")));
+                answer.extend(FLUSH);
+            }
+        }
+        Ok(answer)
     }
 
-    /// The answer is written to a file first, so that a client which does not read it holds no process. Keep the permit
-    /// for as long as the file.
+    /// Answers a fetch. The answer is written to a file first, so that a client which does not read
+    /// it holds no process. Keep the permit for as long as the file.
     pub async fn fetch(&self, request: Vec<u8>) -> Result<(tokio::fs::File, OwnedSemaphorePermit)> {
-        let permit = self
-            .spools
-            .clone()
-            .acquire_owned()
-            .await
-            .map_err(anyhow::Error::from)?;
-        let (_turn, mut answer) = (self.transfers.acquire().await, self.repository.scratch()?);
-        let git = self.repository.git(&[
-            "upload-pack",
-            "--stateless-rpc",
-            &self.repository.path.to_string_lossy(),
-        ]);
-        git.input(request)
-            .writing(answer.try_clone()?)
-            .status()
-            .await?;
-        Ok(answer.rewind().map(|()| (answer.into(), permit))?)
+        let spool_slot = self.spool_slots.clone().acquire_owned().await;
+        let spool_slot = spool_slot.map_err(anyhow::Error::from)?;
+        let _fetch_slot = self.fetch_slots.acquire().await;
+
+        let mut answer = self.repository.temporary_file()?;
+        let git = self.upload_pack(&[]).input(request);
+        // Git tells the client of a failure in the answer itself.
+        git.stdout(answer.try_clone()?).output().await?;
+        answer.rewind()?;
+        Ok((answer.into(), spool_slot))
     }
 
-    /// Returns the answer, in which a refusal has its reason. What it accepts is durable by then.
+    fn upload_pack(&self, options: &[&str]) -> Git {
+        let path = self.repository.path.to_string_lossy();
+        let git = self.repository.git(&["upload-pack", "--stateless-rpc"]);
+        git.args(options).args(&[&*path])
+    }
+
+    /// Answers a push. A refusal is an answer too, and has its reason. What is accepted is durable
+    /// when this returns.
     pub async fn push(&self, request: impl AsyncRead + Unpin) -> Result<Vec<u8>> {
-        let (_turn, mut body) = (self.spools.acquire().await, self.repository.scratch()?);
-        let mut spool = tokio::fs::File::from_std(body.try_clone()?);
-        let mut request = request.take(
-            self.repository
-                .max_size
-                .saturating_sub(self.repository.size())
-                + (64 << 10),
-        );
-        let read = async {
-            let size = tokio::io::copy(&mut request, &mut spool).await?;
-            // A client that is still sending would not see the reason.
-            request.set_limit(u64::MAX);
-            tokio::io::copy(&mut request, &mut tokio::io::sink())
-                .await
-                .map(|_| size)
-        };
-        let size = tokio::time::timeout(PUSH_PATIENCE, read)
-            .await
-            .map_err(std::io::Error::from)??;
-        let mut start = Vec::new();
-        body.rewind()
-            .and_then(|()| (&mut body).take(64 << 10).read_to_end(&mut start))?;
-        let (updates, has_bands, pack) =
-            read_updates(&start).ok_or_else(|| Error::Invalid("that is not a git push".into()))?;
-        body.seek(SeekFrom::Start(pack as u64))?;
-        let landed = match &updates[..] {
+        let _slot = self.spool_slots.acquire().await;
+        let repository = &self.repository;
+        let mut body = repository.temporary_file()?;
+        let limit = repository.max_size.saturating_sub(repository.size()) + MAX_COMMANDS;
+        let spooling = spool(request, body.try_clone()?, limit);
+        let spooled = tokio::time::timeout(PUSH_TIMEOUT, spooling).await;
+        let bytes = spooled.map_err(io::Error::from)??;
+
+        let commands = Commands::read(&mut body)?;
+        let outcome = match commands.updates.as_slice() {
             // Before a large push, git tries an empty one.
             [] => return Ok(Vec::new()),
-            [update] => {
-                async {
-                    let _room = self.take_room(size).await?;
-                    self.repository.receive(update, body).await
-                }
-                .await
+            [update] => self.receive(update, body, bytes).await,
+            _ => Err(PushError::SeveralRefs),
+        };
+        self.log_push(&outcome, bytes);
+        Ok(commands.answer(&outcome))
+    }
+
+    async fn receive(&self, update: &RefUpdate, pack: File, bytes: u64) -> PushOutcome {
+        let _reservation = self.reserve(bytes).await?;
+        self.repository.receive(update, pack).await
+    }
+
+    fn log_push(&self, outcome: &PushOutcome, bytes: u64) {
+        let memory = &self.id;
+        let user = &self.owner;
+        match outcome {
+            Ok(conflicts) => {
+                let conflicts = conflicts.len();
+                tracing::info!(%memory, %user, bytes, conflicts, "push merged");
             }
-            _ => Err(Error::Invalid("a memory has only the branch `main`".into())),
-        };
-        let mut report = line("unpack ok\n");
-        for Update { name, .. } in &updates {
-            report.extend(line(match &landed {
-                Ok(_) => format!("ok {name}\n"),
-                Err(error) => format!("ng {name} {}\n", text::shown(error.to_string())),
-            }));
+            Err(error) => {
+                let reason = error.label();
+                tracing::info!(%memory, %user, bytes, %reason, "push refused");
+            }
         }
-        report.extend(b"0000");
-        if !has_bands {
-            return Ok(report);
-        }
-        let warn = |path: &String| {
-            line(format!(
-                "\x02conflict in {}: both sides are kept; run `git pull`, settle it and commit\n",
-                text::shown(path)
-            ))
-        };
-        let warnings = landed.iter().flatten().take(20).flat_map(warn);
-        Ok(warnings
-            .chain(
-                report
-                    .chunks(60_000)
-                    .flat_map(|part| line([b"\x01", part].concat())),
-            )
-            .chain(*b"0000")
-            .collect())
     }
 }
 
-impl Repository {
-    async fn receive(
-        &self,
-        Update { old, new, name }: &Update,
-        pack: std::fs::File,
-    ) -> Result<Vec<String>> {
-        let refuse = |why: &str| Err(Error::Invalid(why.into()));
-        if ![MAIN, FOR_MAIN].contains(&&**name) || new == NOTHING {
-            return refuse("a memory has only the branch `main`, which cannot be deleted");
-        }
-        let writer = self.writer().await;
-        let (apart, head) = (
-            tempfile::Builder::new()
-                .prefix("incoming-")
-                .tempdir_in(&self.path)?,
-            self.head(),
-        );
-        fs::create_dir(apart.path().join("pack"))?;
-        let alone = |arguments: &[&str]| {
-            self.git(arguments)
-                .env("GIT_OBJECT_DIRECTORY", apart.path())
-        };
-        // In quotes, a colon in the home's path is no separator.
-        let ours =
-            crate::repository::quoted(self.path.join("objects").as_os_str().as_encoded_bytes());
-        let git = |arguments: &[&str]| -> Git {
-            alone(arguments).env("GIT_ALTERNATE_OBJECT_DIRECTORIES", &ours)
-        };
+/// Copies up to `limit` bytes of a request into `file`, and returns how many.
+async fn spool(request: impl AsyncRead + Unpin, file: File, limit: u64) -> io::Result<u64> {
+    let mut file = tokio::fs::File::from_std(file);
+    let mut request = request.take(limit);
+    let bytes = tokio::io::copy(&mut request, &mut file).await?;
 
-        let unpacked = git(&["index-pack", "--stdin", "--fix-thin", "--strict"])
-            .reading(pack)
-            .status()
-            .await?;
-        if unpacked.code != Some(0) {
-            return refuse(&format!(
-                "it holds what git refuses: {}",
-                unpacked.complaint
-            ));
+    // A client that is still sending would not see why it is refused.
+    request.set_limit(u64::MAX);
+    tokio::io::copy(&mut request, &mut tokio::io::sink()).await?;
+    Ok(bytes)
+}
+
+/// Frames data as one of git's `pkt-line`s.
+fn packet(data: impl AsRef<[u8]>) -> Vec<u8> {
+    let data = data.as_ref();
+    let mut packet = format!("{:04x}", LENGTH_DIGITS + data.len()).into_bytes();
+    packet.extend_from_slice(data);
+    packet
+}
+
+fn side_band_packet(band: u8, data: &[u8]) -> Vec<u8> {
+    let mut payload = vec![band];
+    payload.extend_from_slice(data);
+    packet(payload)
+}
+
+/// The part of a push that comes before its pack.
+struct Commands {
+    updates: Vec<RefUpdate>,
+    /// Whether the client takes messages beside the result.
+    has_side_bands: bool,
+    pack_offset: usize,
+}
+
+impl Commands {
+    /// Reads the commands of a push, and leaves `body` at the start of the pack.
+    fn read(body: &mut File) -> Result<Self> {
+        let mut start = Vec::new();
+        body.rewind()?;
+        Read::take(&*body, MAX_COMMANDS).read_to_end(&mut start)?;
+        let Some(commands) = Self::parse(&start) else {
+            return Err(Error::Invalid("that is not a git push".into()));
+        };
+        body.seek(SeekFrom::Start(commands.pack_offset as u64))?;
+        Ok(commands)
+    }
+
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let mut updates = Vec::new();
+        let mut has_side_bands = false;
+        let mut offset = 0;
+        loop {
+            let data_start = offset + LENGTH_DIGITS;
+            let digits = str::from_utf8(bytes.get(offset..data_start)?).ok()?;
+            let length = usize::from_str_radix(digits, 16).ok()?;
+            if length == 0 {
+                return Some(Self {
+                    updates,
+                    has_side_bands,
+                    pack_offset: data_start,
+                });
+            }
+            let line = str::from_utf8(bytes.get(data_start..offset + length)?).ok()?;
+            offset += length;
+
+            let (command, capabilities) = line.split_once('\0').unwrap_or((line, ""));
+            has_side_bands |= capabilities.contains("side-band-64k");
+            let words: Vec<&str> = command.trim_end().split(' ').collect();
+            match words[..] {
+                ["shallow", _] => {}
+                [old, new, name] if updates.len() < MAX_UPDATES => {
+                    updates.push(parse_update(old, new, name)?);
+                }
+                _ => return None,
+            }
         }
-        let (commit, range) = (format!("{new}^{{commit}}"), format!("{head}..{new}"));
-        let (sizes, found, roots, whole) = tokio::try_join!(
-            alone(&[
-                "cat-file",
-                "--batch-all-objects",
-                "--unordered",
-                "--batch-check=%(objectsize)"
-            ])
-            .text(),
-            git(&["rev-parse", "-q", "--verify", &commit]).maybe(),
-            git(&["rev-list", "-1", "--max-parents=0", &range]).status(),
-            git(&["rev-list", "--objects", "--quiet", &range]).status(),
-        )?;
-        if found.as_ref() != Some(new) || whole.code != Some(0) || !roots.output.is_empty() {
-            return refuse(
-                "it has history that this memory has not, or has forgotten; clone it again, and copy your changes over",
+    }
+
+    fn answer(&self, outcome: &PushOutcome) -> Vec<u8> {
+        let report = self.status_report(outcome);
+        if !self.has_side_bands {
+            return report;
+        }
+
+        let mut answer = Vec::new();
+        let conflicts = outcome.as_deref().unwrap_or_default();
+        for path in conflicts.iter().take(MAX_CONFLICT_WARNINGS) {
+            let warning = format!(
+                "conflict in {}: both sides are kept; run `git pull`, settle it and commit\n",
+                text::printable(path)
             );
+            answer.extend(side_band_packet(MESSAGE_BAND, warning.as_bytes()));
         }
-        if name == MAIN
-            && git(&["merge-base", "--is-ancestor", old, new])
-                .status()
-                .await?
-                .code
-                != Some(0)
-        {
-            return refuse("a memory's history cannot be rewritten; pull, and push again");
+        for part in report.chunks(MAX_BAND_DATA) {
+            answer.extend(side_band_packet(RESULT_BAND, part));
         }
-        if sizes
-            .lines()
-            .any(|size| !size.parse().is_ok_and(|size: u64| size <= MAX_FILE))
-        {
-            return refuse(&format!(
-                "it has a file over the limit of {} MiB; take that out of the commits",
-                MAX_FILE >> 20
-            ));
-        }
-        let too_large = format!(
-            "it expands past {MAX_FILES} files or {} MiB",
-            self.max_size >> 20
-        );
-        let log = [
-            "log",
-            "--raw",
-            "-z",
-            "--no-abbrev",
-            "--no-renames",
-            "--diff-merges=first-parent",
-            "--format=",
-            &range,
-        ];
-        let Ok(listed) = git(&log).bytes().await else {
-            return refuse(&too_large);
-        };
-        let (mut changed, mut seen) = (read_changes(&listed), std::collections::HashSet::new());
-        changed.retain(|change| change.blob.is_some() && seen.insert(change.path.clone()));
-        changed
-            .iter()
-            .try_for_each(|change| check_path(&change.path))?;
-        let blobs: Vec<_> = changed
-            .iter()
-            .filter_map(|change| change.blob.as_deref())
-            .collect();
-        let expanded = match blobs.len() as u64 {
-            count if count * MAX_FILE <= self.max_size => 0,
-            _ => git(&["cat-file", "--batch-check=%(objectsize)", "--buffer"])
-                .input(blobs.join("\n"))
-                .text()
-                .await?
-                .lines()
-                .flat_map(str::parse::<u64>)
-                .sum(),
-        };
-        if blobs.len() > MAX_FILES || expanded > self.max_size {
-            return refuse(&too_large);
-        }
-        self.check_room(size_of(apart.path()))?;
-        self.take_packs(apart.path())?;
-        writer.land(new).await
+        answer.extend(FLUSH);
+        answer
     }
 
-    /// Git sees a pack once its index is there, so that goes last.
-    pub(crate) fn take_packs(&self, objects: &Path) -> std::io::Result<()> {
-        let mut files: Vec<_> = fs::read_dir(objects.join("pack"))?.flatten().collect();
-        files.sort_by_key(|file| {
-            file.path()
-                .extension()
-                .is_some_and(|ending| ending == "idx")
-        });
-        files.iter().try_for_each(|file| {
-            fs::rename(
-                file.path(),
-                self.path.join("objects/pack").join(file.file_name()),
-            )
-        })
+    fn status_report(&self, outcome: &PushOutcome) -> Vec<u8> {
+        let mut report = packet("unpack ok\n");
+        for RefUpdate { name, .. } in &self.updates {
+            let status = match outcome {
+                Ok(_) => format!("ok {name}\n"),
+                Err(error) => format!("ng {name} {}\n", text::printable(error.to_string())),
+            };
+            report.extend(packet(status));
+        }
+        report.extend(FLUSH);
+        report
     }
+}
+
+fn parse_update(old: &str, new: &str, name: &str) -> Option<RefUpdate> {
+    if !is_object_id(old) || !is_object_id(new) || name.len() > MAX_REF_NAME {
+        return None;
+    }
+    Some(RefUpdate {
+        old: old.to_owned(),
+        new: new.to_owned(),
+        name: name.to_owned(),
+    })
 }
 
 #[cfg(test)]
@@ -351,17 +270,42 @@ mod tests {
 
     use super::*;
 
+    fn sample_push() -> Vec<u8> {
+        let old = "0".repeat(40);
+        let new = "a".repeat(40);
+        let mut push = packet(format!("{old} {new} {MAIN}\0 side-band-64k"));
+        push.extend(b"0000PACK");
+        push
+    }
+
+    #[test]
+    fn a_push_is_read_up_to_its_pack() {
+        let push = sample_push();
+        let commands = Commands::parse(&push).unwrap();
+        assert_eq!(commands.updates.len(), 1);
+        assert!(commands.has_side_bands);
+        assert_eq!(commands.pack_offset, push.len() - "PACK".len());
+    }
+
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(8), failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(crate::repeatable_cases())]
 
         #[test]
-        fn a_damaged_push_is_refused_or_names_only_commits(place in 0usize..130, byte: u8, cut in 0usize..140) {
-            let mut push = [line(format!("{NOTHING} {} {MAIN}\0 side-band-64k", "a".repeat(40))), b"0000PACK".into()].concat();
-            prop_assert_eq!(read_updates(&push).map(|(updates, bands, pack)| (updates.len(), bands, pack)), Some((1, true, push.len() - 4)));
-            push.get_mut(place).into_iter().for_each(|old| *old = byte);
-            push.truncate(cut);
-            for update in read_updates(&push).into_iter().flat_map(|read| read.0) {
-                prop_assert!(is_commit_id(&update.old) && is_commit_id(&update.new));
+        fn a_damaged_push_is_refused_or_names_only_commits(
+            position in 0usize..130,
+            byte: u8,
+            length in 0usize..140,
+        ) {
+            let mut push = sample_push();
+            if let Some(damaged) = push.get_mut(position) {
+                *damaged = byte;
+            }
+            push.truncate(length);
+
+            if let Some(commands) = Commands::parse(&push) {
+                for update in commands.updates {
+                    prop_assert!(is_object_id(&update.old) && is_object_id(&update.new));
+                }
             }
         }
     }
