@@ -1,17 +1,21 @@
 //! Takes an image out of one tar: an OCI layout, what `docker save` writes, or a plain root.
 
-use std::io;
+use std::io::{self, BufReader};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use serde::Deserialize;
 
+use crate::blobs::Blobs;
+use crate::digest::Checked;
 use crate::layer::Data;
-use crate::manifest::{self, Described, Descriptor, Manifest, Shelf, read};
-use crate::{Blobs, Checked, Image, Tree, shown};
+use crate::manifest::{self, Described, Descriptor, ImageBuilder, Manifest, Shelf, read};
+use crate::tree::Tree;
+use crate::{Image, shown};
 
+/// One image in the `manifest.json` that `docker save` writes. Its fields are paths in the archive.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Saved {
+struct SavedImage {
     config: String,
     layers: Vec<String>,
 }
@@ -21,93 +25,108 @@ struct Archive<'a> {
     blobs: &'a Blobs,
 }
 
-/// `key` names the tar's content.
+/// Reads the image in `tar`. `key` names the tar's content, and is the key of a plain root.
 pub fn import(tar: &Data, key: &str, blobs: &Blobs) -> anyhow::Result<Image> {
     let mut archive = Archive {
         files: Tree::of(tar)?,
         blobs,
     };
     if archive.files.file("oci-layout").is_some() {
-        let index = read(archive.file("index.json")?).context("cannot read its index.json")?;
+        let index: Manifest =
+            read(archive.file("index.json")?).context("cannot read its index.json")?;
         return manifest::assemble(&mut archive, index, blobs);
     }
-    // A root may have a file of that name too.
-    let Ok(saved) = archive.file("manifest.json").and_then(read::<Vec<Saved>>) else {
-        ensure!(archive.files.within(b"").next().is_some(), "it is empty");
-        return Ok(Image {
-            tree: archive.files,
-            key: key.into(),
-            ..Image::default()
-        });
-    };
-    let [Saved { config, layers }] = &saved[..] else {
-        anyhow::bail!("it holds {} images; save just one", saved.len())
-    };
-    let mut described: Described =
-        read(archive.file(config)?).context("cannot read its configuration")?;
-    let digests = described.rootfs.diff_ids.take().unwrap_or_default();
-    ensure!(
-        digests.len() == layers.len(),
-        "its manifest and its configuration list different layers"
-    );
-    // These digests are of the expanded layers.
-    let open = |(digest, name): (&String, &String)| {
-        let stored = archive.file(name)?;
-        let tar = if stored.is_compressed() {
-            blobs.put(None, stored)?
-        } else {
-            stored
+    if let Some(images) = archive.saved_images() {
+        let [image] = images.as_slice() else {
+            bail!("it holds {} images; save just one", images.len());
         };
-        verify(tar, digest)
-    };
-    manifest::stack(
-        described,
-        digests.iter().zip(layers).map(|layer| (&**layer.0, layer)),
-        open,
-        blobs,
-    )
-}
+        return archive.load_saved(image);
+    }
 
-fn verify(data: Data, digest: &str) -> anyhow::Result<Data> {
-    io::copy(
-        &mut io::BufReader::with_capacity(1 << 18, Checked::new(data.clone(), digest)?),
-        &mut io::sink(),
-    )?;
-    Ok(data)
+    let has_files = archive.files.descendants(b"").next().is_some();
+    ensure!(has_files, "it is empty");
+    Ok(Image {
+        tree: archive.files,
+        key: key.to_owned(),
+        ..Image::default()
+    })
 }
 
 impl Archive<'_> {
     fn file(&self, name: &str) -> anyhow::Result<Data> {
-        self.files
-            .file(name)
-            .cloned()
-            .with_context(|| format!("the archive has no `{}`", shown(name)))
+        let data = self.files.file(name).cloned();
+        data.with_context(|| format!("the archive has no `{}`", shown(name)))
     }
 
-    fn blob(&self, which: &Descriptor) -> anyhow::Result<Data> {
-        self.file(&format!("blobs/{}", which.digest.replace(':', "/")))
+    fn blob(&self, descriptor: &Descriptor) -> anyhow::Result<Data> {
+        self.file(&format!("blobs/{}", descriptor.digest.replace(':', "/")))
+    }
+
+    fn checked_blob(&self, descriptor: &Descriptor) -> anyhow::Result<Checked<Data>> {
+        Checked::new(self.blob(descriptor)?, &descriptor.digest)
+    }
+
+    /// The images that `docker save` has listed. A plain root may have a file of the list's name
+    /// too, so one that does not parse is no error.
+    fn saved_images(&self) -> Option<Vec<SavedImage>> {
+        let list = self.file("manifest.json").ok()?;
+        read(list).ok()
+    }
+
+    fn load_saved(&self, saved: &SavedImage) -> anyhow::Result<Image> {
+        let mut described: Described =
+            read(self.file(&saved.config)?).context("cannot read its configuration")?;
+        let digests = described.rootfs.diff_ids.take().unwrap_or_default();
+        ensure!(
+            digests.len() == saved.layers.len(),
+            "its manifest and its configuration list different layers"
+        );
+
+        let mut builder = ImageBuilder::new(described, digests.len(), self.blobs.limits)?;
+        for (digest, name) in digests.iter().zip(&saved.layers) {
+            builder.add_layer(digest, self.open_saved_layer(name, digest))?;
+        }
+        Ok(builder.finish())
+    }
+
+    /// Here, unlike in an OCI layout, `digest` is that of the layer once it is decompressed.
+    fn open_saved_layer(&self, name: &str, digest: &str) -> anyhow::Result<Data> {
+        let mut layer = self.file(name)?;
+        if layer.is_compressed() {
+            layer = self.blobs.put(None, layer)?;
+        }
+        verify(&layer, digest)?;
+        Ok(layer)
     }
 }
 
+fn verify(data: &Data, digest: &str) -> anyhow::Result<()> {
+    let checked = Checked::new(data.clone(), digest)?;
+    let mut reader = BufReader::with_capacity(256 << 10, checked);
+    io::copy(&mut reader, &mut io::sink())?;
+    Ok(())
+}
+
 impl Shelf for Archive<'_> {
-    fn manifest(&mut self, which: &Descriptor) -> anyhow::Result<Manifest> {
-        read(Checked::new(self.blob(which)?, &which.digest)?)
+    fn manifest(&mut self, descriptor: &Descriptor) -> anyhow::Result<Manifest> {
+        read(self.checked_blob(descriptor)?)
     }
 
-    fn config(&mut self, which: &Descriptor) -> anyhow::Result<Described> {
-        read(Checked::new(self.blob(which)?, &which.digest)?)
+    fn config(&mut self, descriptor: &Descriptor) -> anyhow::Result<Described> {
+        read(self.checked_blob(descriptor)?)
     }
 
-    fn layer(&mut self, which: &Descriptor) -> anyhow::Result<Data> {
-        match self.blob(which)? {
-            stored if stored.is_compressed() => {
-                self.blobs.put(None, Checked::new(stored, &which.digest)?)
-            }
-            stored => verify(stored, &which.digest),
+    fn layer(&mut self, descriptor: &Descriptor) -> anyhow::Result<Data> {
+        let layer = self.blob(descriptor)?;
+        if layer.is_compressed() {
+            let checked = Checked::new(layer, &descriptor.digest)?;
+            return self.blobs.put(None, checked);
         }
+        verify(&layer, &descriptor.digest)?;
+        Ok(layer)
     }
 
-    fn has(&self, which: &Descriptor) -> bool {
-        self.blob(which).is_ok()
+    fn has(&self, descriptor: &Descriptor) -> bool {
+        self.blob(descriptor).is_ok()
     }
 }

@@ -1,32 +1,41 @@
-//! One user's layers and uploads, expanded. Each file ends in a checksum, so one that is damaged is just made again.
+//! A cache of one user's layers and uploads, decompressed.
+//!
+//! Each file ends in a checksum, so one that is damaged is just made again.
 
+use std::cmp::Reverse;
 use std::collections::HashSet;
-use std::fs::File;
+use std::fs::{DirBuilder, File, Metadata};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
-use aws_lc_rs::digest;
+use tempfile::NamedTempFile;
 
-use crate::layer::Data;
+use crate::layer::{Data, GZIP_MAGIC, XZ_MAGIC, ZSTD_MAGIC};
 
 /// Small enough to stay in the CPU's cache between reading, hashing and writing.
-const CHUNK: usize = 256 << 10;
+const CHUNK_BYTES: usize = 256 << 10;
 /// Well under a chunk, so that reads of plain bytes go past the buffer.
-const READ_AHEAD: usize = 32 << 10;
-const SUM: u64 = blake3::OUT_LEN as u64;
-const LOOK_EVERY: u64 = 32 << 20;
+const READ_AHEAD_BYTES: usize = 32 << 10;
+/// How many of a stream's first bytes tell how it is compressed.
+const MAGIC_BYTES: u64 = 6;
+/// How much is written between two looks at the disk's free space.
+const SPACE_CHECK_BYTES: u64 = 32 << 20;
 /// Even an empty file takes this much of the disk.
-const BLOCK: u64 = 4096;
+const DISK_BLOCK: u64 = 4096;
+/// A partial file that has not grown for this long has been abandoned.
+const PARTIAL_FILE_LIFETIME: Duration = Duration::from_secs(3600);
 
-/// In bytes.
+type Checksum = [u8; blake3::OUT_LEN];
+
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
-    /// Of one layer or upload once it is expanded, and of an image's layers together.
+    /// The most bytes that one layer or upload may have once it is decompressed, and that an
+    /// image's layers may have together.
     pub size: u64,
-    /// What must stay free on the disk.
+    /// How many bytes must stay free on the disk.
     pub reserve: u64,
 }
 
@@ -34,8 +43,18 @@ impl Limits {
     pub fn check(&self, size: u64) -> anyhow::Result<()> {
         ensure!(
             size <= self.size,
-            "it expands past the limit of {} MiB, which `templates.max_size` or your disk quota sets",
+            "it expands past the limit of {} MiB, \
+             which `templates.max_size` or your disk quota sets",
             self.size >> 20
+        );
+        Ok(())
+    }
+
+    fn check_reserve(&self, file: &File) -> anyhow::Result<()> {
+        let disk = rustix::fs::fstatvfs(file)?;
+        ensure!(
+            disk.f_bavail * disk.f_frsize > self.reserve,
+            "the cache's disk is down to its reserve; free some space"
         );
         Ok(())
     }
@@ -56,53 +75,52 @@ impl Blobs {
         self.folder.join(blake3::hash(key.as_bytes()).to_string())
     }
 
-    fn open(&self, key: &str) -> Option<(Data, [u8; blake3::OUT_LEN])> {
-        let (file, mut sum) = (File::open(self.path(key)).ok()?, [0; _]);
-        let size = file.metadata().ok()?.len().checked_sub(SUM)?;
-        file.read_exact_at(&mut sum, size)
-            .and_then(|()| file.set_modified(SystemTime::now()))
-            .ok()?;
-        Some((Data::in_file(file, size), sum))
+    /// Opens a blob without checking it, and marks it as used.
+    fn open(&self, key: &str) -> Option<(Data, Checksum)> {
+        let file = File::open(self.path(key)).ok()?;
+        let file_size = file.metadata().ok()?.len();
+        let size = file_size.checked_sub(blake3::OUT_LEN as u64)?;
+
+        let mut checksum: Checksum = [0; blake3::OUT_LEN];
+        file.read_exact_at(&mut checksum, size).ok()?;
+        file.set_modified(SystemTime::now()).ok()?;
+        Some((Data::in_file(file, size), checksum))
     }
 
-    /// Also marks it as used.
+    /// Returns a blob if it is here and whole, and marks it as used.
     pub fn get(&self, key: &str) -> Option<Data> {
-        let (data, sum) = self.open(key)?;
-        (*data.checksum().ok()?.as_bytes() == sum).then_some(data)
+        let (data, expected) = self.open(key)?;
+        let actual = data.checksum().ok()?;
+        if *actual.as_bytes() != expected {
+            return None;
+        }
+        Some(data)
     }
 
-    /// For one that has just been put, and is wanted once. Returns its checksum too.
+    /// Takes out a blob that has just been put and is wanted once. Returns its checksum too.
     pub fn take(&self, key: &str) -> Option<(Data, String)> {
-        let (data, sum) = self.open(key)?;
-        std::fs::remove_file(self.path(key))
-            .ok()
-            .map(|()| (data, hex::encode(sum)))
+        let (data, checksum) = self.open(key)?;
+        std::fs::remove_file(self.path(key)).ok()?;
+        Some((data, hex::encode(checksum)))
     }
 
-    /// Expands gzip and zstd. It is kept under `key` only once `input` has been read to its end.
+    /// Stores `input`, decompressed if it is gzip or zstd. It is kept under `key` only once it has
+    /// been read to its end. Without a key, it lasts for as long as it is in use.
     pub fn put(&self, key: Option<&str>, input: impl Read) -> anyhow::Result<Data> {
-        let mut input = BufReader::with_capacity(READ_AHEAD, input);
-        let mut start = Vec::new();
-        (&mut input).take(6).read_to_end(&mut start)?;
-        let mut input = start.chain(input);
-        let expanded: Box<dyn Read> = match &start[..] {
-            [0x1F, 0x8B, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(&mut input)),
-            [0x28, 0xB5, 0x2F, 0xFD, ..] => Box::new(zstd::Decoder::with_buffer(&mut input)?),
-            [b'B', b'Z', b'h', b'1'..=b'9', b'1', b'A'] | b"\xFD7zXZ\0" => {
-                bail!("it is compressed with bzip2 or xz; use gzip, zstd or none")
-            }
-            _ => Box::new(&mut input),
-        };
-        let stored = self.store(expanded);
-        // What is wrong with the stream itself, such as its digest, says more than that it cannot be expanded.
-        if stored
-            .as_ref()
-            .err()
-            .is_none_or(|error| error.is::<io::Error>())
-        {
+        let mut input = BufReader::with_capacity(READ_AHEAD_BYTES, input);
+        let mut magic = Vec::new();
+        (&mut input).take(MAGIC_BYTES).read_to_end(&mut magic)?;
+        let mut input = magic.as_slice().chain(input);
+        let stored = self.store(decompress(&magic, &mut input)?);
+
+        // What is wrong with the stream itself, such as its digest, says more than that it cannot
+        // be decompressed. So it is read to its end, unless it is over one of our limits.
+        let is_over_limit = stored.as_ref().is_err_and(|error| !error.is::<io::Error>());
+        if !is_over_limit {
             io::copy(&mut (&mut input).take(self.limits.size), &mut io::sink())?;
             ensure!(input.fill_buf()?.is_empty(), "it goes on past its end");
         }
+
         let (file, size) = stored?;
         let file = match key {
             Some(key) => file.persist(self.path(key))?,
@@ -111,32 +129,31 @@ impl Blobs {
         Ok(Data::in_file(file, size))
     }
 
-    /// Keeps the bytes as they are, for as long as they are in use.
-    pub fn hold(&self, input: impl Read) -> anyhow::Result<Data> {
-        self.store(input)
-            .map(|(file, size)| Data::in_file(file.into_file(), size))
+    /// Stores bytes as they are, even if they are compressed, for as long as they are in use.
+    pub fn put_raw(&self, input: impl Read) -> anyhow::Result<Data> {
+        let (file, size) = self.store(input)?;
+        Ok(Data::in_file(file.into_file(), size))
     }
 
-    fn store(&self, mut input: impl Read) -> anyhow::Result<(tempfile::NamedTempFile, u64)> {
-        let made = std::fs::DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&self.folder);
-        let mut file = made
-            .and_then(|()| tempfile::NamedTempFile::new_in(&self.folder))
+    /// Writes `input` and its checksum to a temporary file. Returns that, and the input's size.
+    fn store(&self, mut input: impl Read) -> anyhow::Result<(NamedTempFile, u64)> {
+        let mut file = self
+            .temporary_file()
             .context("cannot use the cache folder (DORMOUSE_CACHE)")?;
-        let (mut hasher, mut buffer, mut size, mut next_look) =
-            (blake3::Hasher::new(), vec![0; CHUNK], 0, 0);
-        while let chunk @ [_, ..] = fill(&mut input, &mut buffer)? {
+        let mut hasher = blake3::Hasher::new();
+        let mut buffer = vec![0; CHUNK_BYTES];
+        let mut size = 0;
+        let mut next_space_check = 0;
+        loop {
+            let chunk = read_chunk(&mut input, &mut buffer)?;
+            if chunk.is_empty() {
+                break;
+            }
             size += chunk.len() as u64;
             self.limits.check(size)?;
-            if size > next_look {
-                let disk = rustix::fs::fstatvfs(&file)?;
-                ensure!(
-                    disk.f_bavail * disk.f_frsize > self.limits.reserve,
-                    "the cache's disk is down to its reserve; free some space"
-                );
-                next_look = size + LOOK_EVERY;
+            if size > next_space_check {
+                self.limits.check_reserve(file.as_file())?;
+                next_space_check = size + SPACE_CHECK_BYTES;
             }
             hasher.update(chunk);
             file.write_all(chunk)?;
@@ -145,153 +162,154 @@ impl Blobs {
         Ok((file, size))
     }
 
-    /// The room that these take, of those that are here.
-    pub fn room_of(&self, keys: &HashSet<String>) -> u64 {
-        let present = keys.iter().filter_map(|key| self.path(key).metadata().ok());
-        present
-            .map(|about| about.len().next_multiple_of(BLOCK))
-            .sum()
+    fn temporary_file(&self) -> io::Result<NamedTempFile> {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.folder)?;
+        NamedTempFile::new_in(&self.folder)
     }
 
-    /// Keeps the most recently used that fit in `room` bytes, and removes the others. Returns the room that is left.
-    /// Those whose keys are `needed` get their room first and are never removed, nor is one that is being written.
+    /// The disk space that the blobs with these keys take, as far as they are here.
+    pub fn room_of(&self, keys: &HashSet<String>) -> u64 {
+        let present = keys.iter().filter_map(|key| self.path(key).metadata().ok());
+        present.map(|metadata| disk_usage(&metadata)).sum()
+    }
+
+    /// Keeps the most recently used blobs that fit in `room` bytes, and removes the others. Returns
+    /// the room that is left.
+    ///
+    /// The blobs whose keys are `needed` get their room first and are never removed. Nor is one
+    /// that is being written.
     pub fn trim(&self, mut room: u64, needed: &HashSet<String>) -> u64 {
         let needed: HashSet<PathBuf> = needed.iter().map(|key| self.path(key)).collect();
-        let all = std::fs::read_dir(&self.folder)
-            .into_iter()
-            .flatten()
-            .flatten();
-        let mut all: Vec<_> = all
-            .filter_map(|entry| Some((entry.metadata().ok()?, entry.path())))
-            .collect();
-        all.sort_by_key(|(about, path)| {
-            std::cmp::Reverse((needed.contains(path), about.modified().ok()))
+        let mut files = Vec::new();
+        for path in list_folder(&self.folder) {
+            if let Ok(metadata) = path.symlink_metadata() {
+                files.push((path, metadata));
+            }
+        }
+        files.sort_by_key(|(path, metadata)| {
+            Reverse((needed.contains(path), metadata.modified().ok()))
         });
-        for (about, path) in all {
-            let size = about.len().next_multiple_of(BLOCK);
+
+        for (path, metadata) in files {
+            let size = disk_usage(&metadata);
             if size <= room || needed.contains(&path) || is_partial(&path) {
                 room = room.saturating_sub(size);
             } else {
-                let _ = std::fs::remove_file(path); // A build may have just taken it.
+                // A build may have just taken it.
+                let _ = std::fs::remove_file(path);
             }
         }
         room
     }
 
-    /// Removes what nobody has used in this long from each folder in `top`, and returns how many. A build that has one
-    /// open keeps it.
+    /// Removes the blobs that nobody has used for `unused_for` from each user's folder in `top`,
+    /// and returns how many. A build that has one open keeps it.
     pub fn sweep(top: &Path, unused_for: Duration) -> usize {
-        let inside = |folder: PathBuf| {
-            std::fs::read_dir(folder)
-                .into_iter()
-                .flatten()
-                .flatten()
-                .map(|entry| entry.path())
-        };
-        let is_old = |path: &PathBuf| {
-            let kept = if is_partial(path) {
-                Duration::from_secs(3600)
-            } else {
-                unused_for
-            };
-            path.metadata()
-                .and_then(|about| about.modified())
-                .is_ok_and(|time| time.elapsed().is_ok_and(|unused| unused >= kept))
-        };
-        inside(top.into())
-            .flat_map(inside)
-            .filter(is_old)
-            .filter(|path| std::fs::remove_file(path).is_ok())
-            .count()
+        let mut removed = 0;
+        for folder in list_folder(top) {
+            for path in list_folder(&folder) {
+                let lifetime = if is_partial(&path) {
+                    PARTIAL_FILE_LIFETIME
+                } else {
+                    unused_for
+                };
+                let is_expired = idle_time(&path).is_some_and(|idle| idle >= lifetime);
+                if is_expired && std::fs::remove_file(&path).is_ok() {
+                    removed += 1;
+                }
+            }
+        }
+        removed
     }
 }
 
-fn is_partial(path: &Path) -> bool {
-    path.file_name()
-        .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+/// Wraps `input`, whose first bytes are `magic`, in the decoder that it needs.
+fn decompress<'a>(magic: &[u8], input: impl BufRead + 'a) -> anyhow::Result<Box<dyn Read + 'a>> {
+    let is_bzip2 = matches!(magic, [b'B', b'Z', b'h', b'1'..=b'9', b'1', b'A']);
+    if is_bzip2 || magic == XZ_MAGIC {
+        bail!("it is compressed with bzip2 or xz; use gzip, zstd or none");
+    }
+    if magic.starts_with(GZIP_MAGIC) {
+        return Ok(Box::new(flate2::bufread::MultiGzDecoder::new(input)));
+    }
+    if magic.starts_with(ZSTD_MAGIC) {
+        return Ok(Box::new(zstd::Decoder::with_buffer(input)?));
+    }
+    Ok(Box::new(input))
 }
 
-/// Only the last is short, since BLAKE3 is fastest on whole chunks.
-fn fill<'a>(input: &mut impl Read, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
+/// Fills `buffer` unless the input ends first, since BLAKE3 is fastest on whole chunks.
+fn read_chunk<'a>(input: &mut impl Read, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
     let mut filled = 0;
     while filled < buffer.len() {
         match input.read(&mut buffer[filled..]) {
             Ok(0) => break,
+            Ok(count) => filled += count,
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            count => filled += count?,
+            Err(error) => return Err(error),
         }
     }
     Ok(&buffer[..filled])
 }
 
-/// Fails at its end unless what came has the digest.
-pub struct Checked<R> {
-    input: R,
-    expected: String,
-    seen: digest::Context,
+/// The paths in a folder. One that cannot be read counts as empty.
+fn list_folder(folder: &Path) -> Vec<PathBuf> {
+    let Ok(entries) = std::fs::read_dir(folder) else {
+        return Vec::new();
+    };
+    entries.flatten().map(|entry| entry.path()).collect()
 }
 
-impl<R> Checked<R> {
-    pub fn new(input: R, expected: &str) -> anyhow::Result<Self> {
-        let is_hex = |sum: &str| {
-            sum.bytes()
-                .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-        };
-        let algorithm = match expected.split_once(':') {
-            Some(("sha256", sum)) if sum.len() == 64 && is_hex(sum) => &digest::SHA256,
-            Some(("sha512", sum)) if sum.len() == 128 && is_hex(sum) => &digest::SHA512,
-            _ => bail!(
-                "`{}` is not a SHA-256 or SHA-512 digest",
-                crate::shown(expected)
-            ),
-        };
-        Ok(Self {
-            input,
-            expected: expected.into(),
-            seen: digest::Context::new(algorithm),
-        })
-    }
+/// Whether a file is a temporary one, which may still be written to.
+fn is_partial(path: &Path) -> bool {
+    path.file_name()
+        .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
 
-impl<R: Read> Read for Checked<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.input.read(buffer)?;
-        self.seen.update(&buffer[..count]);
-        if count == 0
-            && !buffer.is_empty()
-            && let seen = hex::encode(self.seen.clone().finish())
-            && !self.expected.ends_with(&seen)
-        {
-            return Err(io::Error::other(format!(
-                "its digest should be {}, and is {seen}",
-                self.expected
-            )));
-        }
-        Ok(count)
-    }
+fn idle_time(path: &Path) -> Option<Duration> {
+    let modified = path.metadata().ok()?.modified().ok()?;
+    modified.elapsed().ok()
+}
+
+fn disk_usage(metadata: &Metadata) -> u64 {
+    metadata.len().next_multiple_of(DISK_BLOCK)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn with_two_blobs(folder: &Path) -> Blobs {
+        let limits = Limits {
+            size: u64::MAX,
+            reserve: 0,
+        };
+        let blobs = Blobs::new(folder.to_owned(), limits);
+        for key in ["older", "newer"] {
+            blobs.put(Some(key), b"content".as_slice()).unwrap();
+        }
+        blobs
+    }
+
     #[test]
     fn trimming_keeps_what_is_needed_even_without_room() {
         let folder = tempfile::tempdir().unwrap();
-        let blobs = Blobs::new(
-            folder.path().into(),
-            Limits {
-                size: u64::MAX,
-                reserve: 0,
-            },
-        );
-        for key in ["older", "newer"] {
-            blobs.put(Some(key), &b"content"[..]).unwrap();
+        let blobs = with_two_blobs(folder.path());
+        let needed = HashSet::from(["older".to_owned()]);
+        for room in [DISK_BLOCK, 0] {
+            assert_eq!(blobs.trim(room, &needed), 0);
+            assert!(blobs.get("older").is_some());
+            assert!(blobs.get("newer").is_none());
         }
-        for room in [BLOCK, 0] {
-            assert_eq!(blobs.trim(room, &["older".into()].into()), 0);
-            assert!(blobs.get("older").is_some() && blobs.get("newer").is_none());
-        }
+    }
+
+    #[test]
+    fn trimming_to_no_room_removes_what_is_not_needed() {
+        let folder = tempfile::tempdir().unwrap();
+        let blobs = with_two_blobs(folder.path());
         blobs.trim(0, &HashSet::new());
         assert!(blobs.get("older").is_none());
     }

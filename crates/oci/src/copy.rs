@@ -2,192 +2,216 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use globset::{Glob, GlobMatcher};
 
-use crate::layer::{Data, Inode, Kind, clean};
-use crate::tree::{Tree, join, split};
+use crate::inode::{Inode, Kind};
+use crate::layer::Data;
+use crate::path::{join, names, normalise, parent, split};
+use crate::tar_reader::MAX_ENTRIES;
+use crate::tree::Tree;
 use crate::{Image, shown};
 
 /// A file, a link or a folder to copy.
 pub struct Source<'a> {
     tree: &'a Tree,
-    place: Vec<u8>,
+    /// The source's resolved path in `tree`.
+    path: Vec<u8>,
+    /// The last name of the path by which the source was asked for.
     name: Vec<u8>,
 }
 
-/// `None` keeps the source's.
+/// The owner and mode that copies get. Where one is `None`, a copy keeps its source's.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Ownership {
+    /// The ids of a user and a group.
     pub owner: Option<(u32, u32)>,
     pub mode: Option<u32>,
 }
 
+impl Ownership {
+    fn apply_to(self, original: &Inode) -> Inode {
+        let mut copy = original.clone();
+        if let Some(owner) = self.owner {
+            copy.owner = owner;
+        }
+        if let Some(mode) = self.mode
+            && copy.link_target().is_none()
+        {
+            copy.mode = mode;
+        }
+        copy
+    }
+}
+
 impl Source<'_> {
+    /// The source's content, if it is a plain file.
     pub fn data(&self) -> Option<&Data> {
-        self.tree.file(&self.place)
+        self.tree.file(&self.path)
     }
 
     fn is_folder(&self) -> bool {
-        self.tree
-            .entry(&self.place)
-            .is_none_or(|inode| inode.is_folder())
+        // Only the root has no entry.
+        let top = self.tree.entry(&self.path);
+        top.is_none_or(|inode| inode.is_folder())
     }
 
-    /// Its top, with an empty path, and all that is in it.
+    /// The source itself, with an empty path, and all that is in it.
     fn entries(&self) -> impl Iterator<Item = (&[u8], &Arc<Inode>)> {
-        self.tree
-            .entry(&self.place)
-            .map(|top| (&b""[..], top))
-            .into_iter()
-            .chain(self.tree.within(&self.place))
+        let top = self.tree.entry(&self.path).map(|top| (b"".as_slice(), top));
+        top.into_iter().chain(self.tree.descendants(&self.path))
     }
 
-    /// Of all but times, which differ between checkouts of the same files.
-    pub fn fingerprint(&self) -> std::io::Result<String> {
+    /// A hash of everything but times, which differ between checkouts of the same files.
+    pub fn fingerprint(&self) -> io::Result<String> {
         let mut hasher = blake3::Hasher::new();
         for (path, inode) in self.entries() {
             let kind = match &inode.kind {
                 Kind::File(data) => data.checksum()?.to_string(),
                 other => format!("{other:?}"),
             };
-            hasher.update(
-                format!(
-                    "{:?}",
-                    (path, kind, inode.mode, inode.owner, &inode.attributes)
-                )
-                .as_bytes(),
-            );
+            let fields = (path, kind, inode.mode, inode.owner, &inode.attributes);
+            hasher.update(format!("{fields:?}").as_bytes());
         }
-        Ok(hasher.update(&self.name).finalize().to_string())
+        hasher.update(&self.name);
+        Ok(hasher.finalize().to_string())
     }
 }
 
 impl Tree {
-    /// What a path with `*`, `?` and `[…]` in it names. Links that it names are followed.
+    /// What a path that may have `*`, `?` and `[…]` in it names. Links that it names are followed.
     pub fn find(&self, pattern: &str) -> anyhow::Result<Vec<Source<'_>>> {
         // Docker drops what would lead above the context.
-        let pattern = clean(pattern.trim_start_matches("../").as_bytes())?;
-        let literal = self.source(&pattern, true);
-        if literal.is_ok() || !pattern.iter().any(|byte| b"*?[".contains(byte)) {
+        let pattern = normalise(pattern.trim_start_matches("../").as_bytes())?;
+        let has_wildcards = pattern.iter().any(|byte| b"*?[".contains(byte));
+        let literal = self.followed_source(&pattern);
+        if literal.is_ok() || !has_wildcards {
             return Ok(vec![literal?]);
         }
-        let mut paths = vec![Vec::new()];
-        for part in pattern.split(|&byte| byte == b'/') {
-            let glob = globset::Glob::new(
-                &String::from_utf8_lossy(part)
-                    .replace('{', "[{]")
-                    .replace('}', "[}]"),
-            )?
-            .compile_matcher();
-            let matches = |folder: &Vec<u8>| {
-                let inside = self
-                    .resolve(folder)
-                    .into_iter()
-                    .flat_map(|place| self.within(&place))
-                    .map(|(name, _)| name);
-                let named = inside
-                    .filter(|name| !name.contains(&b'/') && glob.is_match(OsStr::from_bytes(name)));
-                named.map(|name| join(folder, name)).collect::<Vec<_>>()
-            };
-            paths = paths
-                .iter()
-                .flat_map(matches)
-                .take(crate::layer::MAX_ENTRIES)
-                .collect();
+
+        let mut sources = Vec::new();
+        for path in self.expand_wildcards(&pattern)? {
+            // A link that leads nowhere is copied as a link.
+            let source = self.followed_source(&path).or_else(|_| self.source(&path));
+            sources.push(source?);
         }
-        paths
-            .iter()
-            .map(|path| {
-                self.source(path, true)
-                    .or_else(|_| self.source(path, false))
-            })
-            .collect()
+        Ok(sources)
     }
 
-    pub fn source(&self, path: &[u8], follow: bool) -> anyhow::Result<Source<'_>> {
-        let place = if follow {
-            self.resolve(path)?
-        } else {
-            self.place(path)?
+    fn expand_wildcards(&self, pattern: &[u8]) -> anyhow::Result<Vec<Vec<u8>>> {
+        let mut paths: Vec<Vec<u8>> = vec![Vec::new()];
+        for name in names(pattern) {
+            let glob = compile_glob(name)?;
+            paths = paths
+                .iter()
+                .flat_map(|folder| self.matching_children(folder, &glob))
+                .take(MAX_ENTRIES)
+                .collect();
+        }
+        Ok(paths)
+    }
+
+    fn matching_children(&self, folder: &[u8], glob: &GlobMatcher) -> Vec<Vec<u8>> {
+        let Ok(resolved) = self.resolve(folder) else {
+            return Vec::new();
         };
-        ensure!(
-            place.is_empty() || self.entry(&place).is_some(),
-            "there is no `{}`",
-            shown(path)
-        );
+        let mut children = Vec::new();
+        for (path, _) in self.descendants(&resolved) {
+            let is_child = !path.contains(&b'/');
+            if is_child && glob.is_match(OsStr::from_bytes(path)) {
+                children.push(join(folder, path));
+            }
+        }
+        children
+    }
+
+    /// What is at `path`. A link at its end is the source itself.
+    pub fn source(&self, path: &[u8]) -> anyhow::Result<Source<'_>> {
+        self.source_at(path, self.resolve_parent(path)?)
+    }
+
+    /// What `path` leads to, through a link at its end too.
+    pub fn followed_source(&self, path: &[u8]) -> anyhow::Result<Source<'_>> {
+        self.source_at(path, self.resolve(path)?)
+    }
+
+    fn source_at(&self, given: &[u8], resolved: Vec<u8>) -> anyhow::Result<Source<'_>> {
+        let exists = resolved.is_empty() || self.entry(&resolved).is_some();
+        ensure!(exists, "there is no `{}`", shown(given));
+        let (_folder, name) = split(given);
         Ok(Source {
             tree: self,
-            place,
-            name: split(path).1.into(),
+            path: resolved,
+            name: name.to_vec(),
         })
+    }
+
+    /// Copies `source` and all that is in it to the resolved path `top`.
+    fn copy_to(&mut self, source: &Source, top: &[u8], ownership: Ownership) -> anyhow::Result<()> {
+        let folder = if source.is_folder() { top } else { parent(top) };
+        self.make_folder(folder, ownership.owner.unwrap_or_default())?;
+
+        // Names that share an original share its copy, and so stay hard links.
+        let mut copies = HashMap::new();
+        for (path, inode) in source.entries() {
+            let target = join(top, path);
+            // The folder that is copied into stays as it is, and so does a link such as /lib.
+            if inode.is_folder() && (path.is_empty() || self.is_link_to_folder(&target)?) {
+                continue;
+            }
+            let copy = copies
+                .entry(Arc::as_ptr(inode))
+                .or_insert_with(|| Arc::new(ownership.apply_to(inode)));
+            self.put(&target, Arc::clone(copy))
+                .with_context(|| format!("cannot write `/{}`", shown(&target)))?;
+        }
+        Ok(())
+    }
+
+    fn is_link_to_folder(&self, path: &[u8]) -> anyhow::Result<bool> {
+        Ok(self.is_folder(path) && self.resolve(path)? != self.resolve_parent(path)?)
     }
 }
 
+/// Compiles one name of a pattern. Docker's patterns have no `{a,b}`, so braces are plain.
+fn compile_glob(name: &[u8]) -> anyhow::Result<GlobMatcher> {
+    let name = String::from_utf8_lossy(name);
+    let escaped = name.replace('{', "[{]").replace('}', "[}]");
+    Ok(Glob::new(&escaped)?.compile_matcher())
+}
+
 impl Image {
-    /// Of a folder, it copies what that holds. A file goes into `to` if that is a folder or ends in a slash.
+    /// Copies as Docker's `COPY` does. Of a folder, it copies what that holds. A file goes into
+    /// `to` if that is a folder or ends in a slash, and otherwise becomes `to`.
     pub fn copy(
         &mut self,
         sources: &[Source],
         to: &str,
-        Ownership { owner, mode }: Ownership,
+        ownership: Ownership,
     ) -> anyhow::Result<()> {
-        let into = to.ends_with('/') || to.ends_with("/.") || self.tree.is_folder(to);
+        let is_to_folder = to.ends_with('/') || to.ends_with("/.") || self.tree.is_folder(to);
         ensure!(
-            into || sources.len() == 1 || sources.iter().any(Source::is_folder),
+            is_to_folder || sources.len() == 1 || sources.iter().any(Source::is_folder),
             "several files need a folder to go to; end `{to}` with a slash"
         );
+
+        let Ownership { owner, mode } = ownership;
         for source in sources {
-            self.advance(&format!(
-                "copy {} {to:?} {owner:?} {mode:?}",
-                source.fingerprint()?
-            ));
-            let tree = &mut self.tree;
-            let top = match source.is_folder() {
-                true => tree.resolve(to)?,
-                false if into || sources.len() > 1 => join(tree.resolve(to)?, &source.name),
-                false => tree.place(to.as_bytes())?,
+            let fingerprint = source.fingerprint()?;
+            self.record_change(&format!("copy {fingerprint} {to:?} {owner:?} {mode:?}"));
+
+            let top = if source.is_folder() {
+                self.tree.resolve(to)?
+            } else if is_to_folder || sources.len() > 1 {
+                join(self.tree.resolve(to)?, &source.name)
+            } else {
+                self.tree.resolve_parent(to.as_bytes())?
             };
-            tree.make_folder(
-                if source.is_folder() {
-                    &top
-                } else {
-                    split(&top).0
-                },
-                owner.unwrap_or_default(),
-            )?;
-            let mut copies = HashMap::new();
-            for (path, inode) in source
-                .entries()
-                .filter(|(path, inode)| !(path.is_empty() && inode.is_folder()))
-            {
-                let target = join(&top, path);
-                // A link to a folder, such as /lib, stays one.
-                if inode.is_folder()
-                    && tree.is_folder(&target)
-                    && tree.resolve(&target)? != tree.place(&target)?
-                {
-                    continue;
-                }
-                let mode = mode
-                    .filter(|_| !matches!(inode.kind, Kind::Symlink(_)))
-                    .unwrap_or(inode.mode);
-                let copy = || {
-                    Arc::new(Inode {
-                        owner: owner.unwrap_or(inode.owner),
-                        mode,
-                        ..Inode::clone(inode)
-                    })
-                };
-                let copy = copies
-                    .entry(Arc::as_ptr(inode))
-                    .or_insert_with(copy)
-                    .clone();
-                tree.put(&target, copy)
-                    .with_context(|| format!("cannot write `/{}`", shown(&target)))?;
-            }
+            self.tree.copy_to(source, &top, ownership)?;
         }
         Ok(())
     }

@@ -5,14 +5,17 @@ use std::io::{self, Read};
 use anyhow::ensure;
 use http::header::CONTENT_RANGE;
 
-use crate::registry::{MAX_TRIES, PAUSE, Reply};
+use crate::network::{MAX_TRIES, PAUSE, Reply};
 
-/// Goes on from where a connection broke.
+/// A reader that goes on from where a connection broke.
 pub struct Download<F> {
     open: F,
     size: u64,
+    /// How many bytes have been read.
     offset: u64,
+    /// The body of the current connection, if there is one.
     body: Option<Box<dyn Read>>,
+    /// Why the download was given up. Every later read fails with this too.
     failure: Option<String>,
 }
 
@@ -28,46 +31,57 @@ impl<F: FnMut(u64) -> anyhow::Result<Reply>> Download<F> {
         }
     }
 
-    fn read_once(&mut self, buffer: &mut [u8]) -> anyhow::Result<usize> {
+    fn connect(&mut self) -> anyhow::Result<Box<dyn Read>> {
+        let (head, mut body) = (self.open)(self.offset)?.into_parts();
+        // A server that knows no ranges starts again from the first byte.
+        if !head.headers.contains_key(CONTENT_RANGE) {
+            io::copy(&mut (&mut body).take(self.offset), &mut io::sink())?;
+        }
+        Ok(body)
+    }
+
+    /// Reads from the current connection, or from a new one. A failure drops the connection.
+    fn try_read(&mut self, buffer: &mut [u8]) -> anyhow::Result<usize> {
         let mut body = match self.body.take() {
             Some(body) => body,
-            None => {
-                let (head, mut body) = (self.open)(self.offset)?.into_parts();
-                // One that knows no ranges starts again.
-                let repeated = if head.headers.contains_key(CONTENT_RANGE) {
-                    0
-                } else {
-                    self.offset
-                };
-                io::copy(&mut (&mut body).take(repeated), &mut io::sink())?;
-                body
-            }
+            None => self.connect()?,
         };
         let count = (&mut body).take(self.size - self.offset).read(buffer)?;
         ensure!(count > 0, "the connection was closed");
-        (self.body, self.offset) = (Some(body), self.offset + count as u64);
+        self.body = Some(body);
+        self.offset += count as u64;
         Ok(count)
+    }
+
+    fn read_with_retries(&mut self, buffer: &mut [u8]) -> anyhow::Result<usize> {
+        for tries in 1..MAX_TRIES {
+            if let Ok(count) = self.try_read(buffer) {
+                return Ok(count);
+            }
+            std::thread::sleep(PAUSE * tries);
+        }
+        self.try_read(buffer)
     }
 }
 
 impl<F: FnMut(u64) -> anyhow::Result<Reply>> Read for Download<F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut tries = 0;
-        while self.failure.is_none() && self.offset < self.size && !buffer.is_empty() {
-            tries += 1;
-            match self.read_once(buffer) {
-                Ok(count) => return Ok(count),
-                Err(_) if tries < MAX_TRIES => std::thread::sleep(PAUSE * tries),
-                Err(error) => {
-                    self.failure = Some(format!(
-                        "its download stopped at {} of {} bytes: {error:#}",
-                        self.offset, self.size
-                    ))
-                }
-            }
+        if let Some(failure) = &self.failure {
+            return Err(io::Error::other(failure.clone()));
         }
-        self.failure
-            .clone()
-            .map_or(Ok(0), |why| Err(io::Error::other(why)))
+        if self.offset >= self.size || buffer.is_empty() {
+            return Ok(0);
+        }
+
+        let error = match self.read_with_retries(buffer) {
+            Ok(count) => return Ok(count),
+            Err(error) => error,
+        };
+        let failure = format!(
+            "its download stopped at {} of {} bytes: {error:#}",
+            self.offset, self.size
+        );
+        self.failure = Some(failure.clone());
+        Err(io::Error::other(failure))
     }
 }
