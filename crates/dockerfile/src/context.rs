@@ -7,104 +7,115 @@ use anyhow::Context as _;
 use fs_err as fs;
 use globset::{GlobBuilder, GlobMatcher};
 
+/// The folder that a Dockerfile is built in.
 pub struct Context {
     folder: PathBuf,
     rules: Vec<Rule>,
 }
 
+/// One line of a `.dockerignore`.
 struct Rule {
     pattern: GlobMatcher,
-    keeps: bool,
+    /// Whether the line starts with `!`, and so brings back what earlier lines leave out.
+    is_exception: bool,
+}
+
+impl Rule {
+    fn parse(line: &str) -> Result<Self, globset::Error> {
+        let line = line.trim();
+        let exception = line.strip_prefix('!');
+        let glob = to_glob(exception.unwrap_or(line).trim());
+        let glob = GlobBuilder::new(&glob).literal_separator(true).build()?;
+        Ok(Self {
+            pattern: glob.compile_matcher(),
+            is_exception: exception.is_some(),
+        })
+    }
+
+    /// Whether the rule matches `path`, or a folder that it is in.
+    fn covers(&self, path: &Path) -> bool {
+        path.ancestors()
+            .any(|ancestor| ancestor != "" && self.pattern.is_match(ancestor))
+    }
+
+    /// Whether the rule could match something in `folder`, to judge by what comes before its first
+    /// wildcard.
+    fn may_match_within(&self, folder: &Path) -> bool {
+        let pattern = self.pattern.glob().glob();
+        let wildcard = pattern.find(['*', '?', '[', '\\']);
+        let fixed_start = &pattern.as_bytes()[..wildcard.unwrap_or(pattern.len())];
+        let folder = [folder.as_os_str().as_encoded_bytes(), b"/"].concat();
+        fixed_start.starts_with(&folder) || (wildcard.is_some() && folder.starts_with(fixed_start))
+    }
+}
+
+/// Translates one of Docker's patterns into the syntax of `globset`.
+fn to_glob(pattern: &str) -> String {
+    let names: Vec<&str> = pattern
+        .split('/')
+        .filter(|name| !matches!(*name, "" | "."))
+        .collect();
+    let glob = names.join("/").replace('{', "[{]").replace('}', "[}]");
+    // Docker lets `**` stand before the rest of a name.
+    match glob.strip_prefix("**") {
+        Some(rest) if !rest.starts_with('/') => format!("**/*{rest}"),
+        _ => glob,
+    }
 }
 
 impl Context {
     /// `ignored` is the text of a `.dockerignore`.
     pub fn new(folder: PathBuf, ignored: &str) -> anyhow::Result<Self> {
-        let lines = (1..)
-            .zip(ignored.lines())
-            .filter(|(_, line)| !line.starts_with('#') && !line.trim().is_empty());
-        let rule = |(number, line): (usize, &str)| {
-            let (keeps, pattern) = line
-                .trim()
-                .strip_prefix('!')
-                .map_or((false, line), |rest| (true, rest));
-            let parts: Vec<_> = pattern
-                .trim()
-                .split('/')
-                .filter(|part| !["", "."].contains(part))
-                .collect();
-            let pattern = parts.join("/").replace('{', "[{]").replace('}', "[}]");
-            // Docker lets `**` stand before the rest of a name.
-            let pattern = pattern
-                .strip_prefix("**")
-                .filter(|rest| !rest.starts_with('/'))
-                .map_or(pattern.clone(), |rest| format!("**/*{rest}"));
-            let glob = GlobBuilder::new(&pattern).literal_separator(true).build();
-            anyhow::Ok(Rule {
-                pattern: glob
-                    .with_context(|| format!("line {number} of .dockerignore"))?
-                    .compile_matcher(),
-                keeps,
-            })
-        };
-        Ok(Self {
-            folder,
-            rules: lines.map(rule).collect::<Result<_, _>>()?,
-        })
+        let mut rules = Vec::new();
+        for (index, line) in ignored.lines().enumerate() {
+            if line.starts_with('#') || line.trim().is_empty() {
+                continue;
+            }
+            let number = index + 1;
+            let rule = Rule::parse(line);
+            rules.push(rule.with_context(|| format!("line {number} of .dockerignore"))?);
+        }
+        Ok(Self { folder, rules })
     }
 
-    /// The last rule that matches it, or a folder that it is in, decides.
-    fn deciding_rule(&self, name: &Path) -> Option<usize> {
-        let matches = |rule: &Rule| {
-            name.ancestors()
-                .any(|part| part != "" && rule.pattern.is_match(part))
-        };
-        self.rules.iter().rposition(matches)
+    /// The index of the rule that leaves `path` out, if one does. The last that covers it decides.
+    fn excluding_rule(&self, path: &Path) -> Option<usize> {
+        let index = self.rules.iter().rposition(|rule| rule.covers(path))?;
+        if self.rules[index].is_exception {
+            return None;
+        }
+        Some(index)
     }
 
-    /// Whether a later rule could bring back something inside a folder that is left out.
-    fn may_keep_within(&self, folder: &Path, decided_by: usize) -> bool {
-        self.rules[decided_by..]
+    /// Whether a rule after the one that leaves `folder` out could bring back something in it.
+    fn may_keep_within(&self, folder: &Path, excluding_rule: usize) -> bool {
+        self.rules[excluding_rule..]
             .iter()
-            .filter(|rule| rule.keeps)
-            .any(|rule| {
-                let pattern = rule.pattern.glob().glob();
-                let fixed = pattern
-                    .split(['*', '?', '[', '\\'])
-                    .next()
-                    .unwrap_or_default()
-                    .as_bytes();
-                let folder = [folder.as_os_str().as_encoded_bytes(), b"/"].concat();
-                fixed.starts_with(&folder)
-                    || (fixed.len() < pattern.len() && folder.starts_with(fixed))
-            })
+            .any(|rule| rule.is_exception && rule.may_match_within(folder))
     }
 
-    /// Links are kept as links. Sockets, pipes and devices are left out.
+    /// Writes the folder as a tar. Links are kept as links. Sockets, pipes and devices are left
+    /// out.
     pub fn pack(&self, out: impl Write) -> io::Result<()> {
-        let (mut tar, mut pending) = (tar::Builder::new(out), vec![PathBuf::new()]);
+        let mut tar = tar::Builder::new(out);
         tar.follow_symlinks(false);
         tar.sparse(false);
-        while let Some(folder) = pending.pop() {
+
+        let mut pending_folders = vec![PathBuf::new()];
+        while let Some(folder) = pending_folders.pop() {
             for entry in fs::read_dir(self.folder.join(&folder))? {
                 let entry = entry?;
-                let (name, kind) = (folder.join(entry.file_name()), entry.file_type()?);
-                let left_out_by = self
-                    .deciding_rule(&name)
-                    .filter(|&rule| !self.rules[rule].keeps);
-                if left_out_by.is_none() && (kind.is_file() || kind.is_dir() || kind.is_symlink()) {
-                    let unreadable = |error: io::Error| {
-                        io::Error::new(
-                            error.kind(),
-                            format!("cannot read {}: {error}", entry.path().display()),
-                        )
-                    };
-                    tar.append_path_with_name(entry.path(), &name)
-                        .map_err(unreadable)?;
+                let name = folder.join(entry.file_name());
+                let kind = entry.file_type()?;
+                let excluded_by = self.excluding_rule(&name);
+
+                let is_packable = kind.is_file() || kind.is_dir() || kind.is_symlink();
+                if is_packable && excluded_by.is_none() {
+                    append(&mut tar, &entry.path(), &name)?;
                 }
-                if kind.is_dir() && left_out_by.is_none_or(|rule| self.may_keep_within(&name, rule))
+                if kind.is_dir() && excluded_by.is_none_or(|rule| self.may_keep_within(&name, rule))
                 {
-                    pending.push(name);
+                    pending_folders.push(name);
                 }
             }
         }
@@ -112,45 +123,56 @@ impl Context {
     }
 }
 
+fn append(tar: &mut tar::Builder<impl Write>, path: &Path, name: &Path) -> io::Result<()> {
+    tar.append_path_with_name(path, name).map_err(|error| {
+        let message = format!("cannot read {}: {error}", path.display());
+        io::Error::new(error.kind(), message)
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    const FILES: [&str; 6] = [
+        "a.md",
+        "keep.md",
+        "sub/b.md",
+        "sub/c.pyc",
+        "mods/x",
+        "mods/wanted",
+    ];
+
+    /// The sorted names in the tar of a folder that has [`FILES`] and this `.dockerignore`.
+    fn packed(ignored: &str) -> String {
+        let folder = tempfile::tempdir().unwrap();
+        for name in FILES {
+            let path = folder.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, "").unwrap();
+        }
+        let context = Context::new(folder.path().to_owned(), ignored).unwrap();
+        let mut bytes = Vec::new();
+        context.pack(&mut bytes).unwrap();
+
+        let mut archive = tar::Archive::new(bytes.as_slice());
+        let mut names = Vec::new();
+        for entry in archive.entries().unwrap() {
+            names.push(entry.unwrap().path().unwrap().display().to_string());
+        }
+        names.sort();
+        names.join(" ")
+    }
+
     #[test]
     fn the_last_rule_that_matches_decides() {
-        let folder = tempfile::tempdir().unwrap();
-        for name in [
-            "a.md",
-            "keep.md",
-            "sub/b.md",
-            "sub/c.pyc",
-            "mods/x",
-            "mods/wanted",
-        ] {
-            fs::create_dir_all(folder.path().join(name).parent().unwrap()).unwrap();
-            fs::write(folder.path().join(name), "").unwrap();
-        }
-        for (ignored, expected) in [
-            (
-                "# *\n*.md\n !keep.md \n/mods/\n**/*.pyc",
-                "keep.md sub sub/b.md",
-            ),
-            ("*\n!./mods/wanted", "mods/wanted"),
-            ("**.md\nmods\n!**/x", "mods/x sub sub/c.pyc"),
-        ] {
-            let mut bytes = Vec::new();
-            Context::new(folder.path().into(), ignored)
-                .unwrap()
-                .pack(&mut bytes)
-                .unwrap();
-            let mut tar = tar::Archive::new(&*bytes);
-            let mut names: Vec<_> = tar
-                .entries()
-                .unwrap()
-                .map(|entry| entry.unwrap().path().unwrap().display().to_string())
-                .collect();
-            names.sort();
-            assert_eq!(names.join(" "), expected);
-        }
+        let ignored = "# *\n*.md\n !keep.md \n/mods/\n**/*.pyc";
+        assert_eq!(packed(ignored), "keep.md sub sub/b.md");
+    }
+
+    #[test]
+    fn an_exception_reaches_into_a_folder_that_is_left_out() {
+        assert_eq!(packed("*\n!./mods/wanted"), "mods/wanted");
+        assert_eq!(packed("**.md\nmods\n!**/x"), "mods/x sub sub/c.pyc");
     }
 }

@@ -1,20 +1,29 @@
-//! Reads a Dockerfile into stages and steps, and packs the folder that it is built in. It runs nothing.
+//! Reads a Dockerfile into stages and steps, and packs the folder that it is built in. It runs
+//! nothing.
 //!
-//! All that can be known to be wrong without building is found here, so no step runs before a typo is reported.
+//! All that can be known to be wrong without building is found here, so no step runs before a typo
+//! is reported.
+//!
+//! The crate `parse-dockerfile` (0.1.9) cannot stand in for this parser. In a `RUN` it reads only
+//! one here-document, and only as the first word, so it misreads `RUN cat <<EOF >file`. It also
+//! leaves the pairs of `ENV` and `ARG`, quotes, variables and mounts to its caller.
 
 mod context;
 mod lines;
 mod steps;
 mod words;
 
-use anyhow::{Context as _, ensure};
+use anyhow::{Context as _, bail, ensure};
 
 pub use context::Context;
+pub use lines::at_line;
 pub use steps::{Command, Copy, Mount, Op, Run};
 pub use words::{Variables, Word};
 
+use crate::lines::{Instruction, split_instructions};
+
 pub const MAX_BYTES: usize = 1 << 20;
-const MAX_STEPS: usize = 1000;
+const MAX_INSTRUCTIONS: usize = 1000;
 const MAX_STAGES: usize = 64;
 
 #[derive(Debug, Default, PartialEq)]
@@ -24,12 +33,14 @@ pub struct Dockerfile {
     pub stages: Vec<Stage>,
 }
 
+/// A `FROM`, and the steps up to the next.
 #[derive(Debug, PartialEq)]
 pub struct Stage {
     pub line: usize,
+    /// The image or earlier stage that this one starts from.
     pub from: Word,
     pub platform: Option<Word>,
-    /// In lower case.
+    /// The name after `AS`, in lower case.
     pub name: Option<String>,
     pub steps: Vec<Step>,
 }
@@ -37,26 +48,28 @@ pub struct Stage {
 #[derive(Debug, PartialEq)]
 pub struct Step {
     pub line: usize,
-    /// To show.
+    /// The instruction on one line, for a build's log.
     pub text: String,
     pub op: Op,
 }
 
-/// What an error about a line starts with.
-pub fn at(line: usize) -> String {
-    format!("line {line} of the Dockerfile")
-}
-
 pub fn parse(text: &str) -> anyhow::Result<Dockerfile> {
     ensure!(text.len() <= MAX_BYTES, "a Dockerfile may be 1 MiB at most");
-    let (mut file, instructions) = (Dockerfile::default(), lines::split(text)?);
+    let instructions = split_instructions(text)?;
     ensure!(
-        instructions.len() <= MAX_STEPS,
-        "a Dockerfile may have {MAX_STEPS} instructions"
+        instructions.len() <= MAX_INSTRUCTIONS,
+        "a Dockerfile may have {MAX_INSTRUCTIONS} instructions"
     );
+
+    let mut file = Dockerfile::default();
     for instruction in instructions {
         let line = instruction.line;
-        file.add(instruction).with_context(|| at(line))?;
+        let added = if instruction.keyword == "FROM" {
+            file.add_stage(instruction)
+        } else {
+            file.add_step(instruction)
+        };
+        added.with_context(|| at_line(line))?;
     }
     ensure!(!file.stages.is_empty(), "the Dockerfile has no FROM");
     Ok(file)
@@ -65,53 +78,59 @@ pub fn parse(text: &str) -> anyhow::Result<Dockerfile> {
 impl Dockerfile {
     /// Whether any step needs the build's folder.
     pub fn reads_context(&self) -> bool {
-        self.stages
-            .iter()
-            .flat_map(|stage| &stage.steps)
-            .any(|step| match &step.op {
-                Op::Copy(copy) => copy.from.is_none() && !copy.sources.is_empty(),
-                Op::Run(run) => run
-                    .mounts
-                    .iter()
-                    .any(|mount| mount.from.is_none() && mount.source.is_some()),
-                _ => false,
-            })
+        let mut steps = self.stages.iter().flat_map(|stage| &stage.steps);
+        steps.any(|step| step.op.reads_context())
     }
 
-    fn add(&mut self, instruction: lines::Instruction) -> anyhow::Result<()> {
-        if instruction.keyword == "FROM" {
-            let stage = steps::from(instruction)?;
-            ensure!(
-                stage.name.is_none() || self.stages.iter().all(|other| other.name != stage.name),
-                "another stage has this name"
-            );
-            ensure!(
-                self.stages.len() < MAX_STAGES,
-                "there may be {MAX_STAGES} stages"
-            );
-            self.stages.push(stage);
-            return Ok(());
-        }
-        let text = format!(
-            "{} {}",
-            instruction.keyword,
-            instruction
-                .rest
-                .split_whitespace()
-                .collect::<Vec<_>>()
-                .join(" ")
+    fn add_stage(&mut self, from: Instruction) -> anyhow::Result<()> {
+        let stage = Stage::parse(from)?;
+        let is_name_taken =
+            stage.name.is_some() && self.stages.iter().any(|other| other.name == stage.name);
+        ensure!(!is_name_taken, "another stage has this name");
+        ensure!(
+            self.stages.len() < MAX_STAGES,
+            "there may be {MAX_STAGES} stages"
         );
+        self.stages.push(stage);
+        Ok(())
+    }
+
+    fn add_step(&mut self, instruction: Instruction) -> anyhow::Result<()> {
         let step = Step {
             line: instruction.line,
-            text,
-            op: steps::op(instruction)?,
+            text: instruction.on_one_line(),
+            op: Op::parse(instruction)?,
         };
         match self.stages.last_mut() {
             Some(stage) => stage.steps.push(step),
             None if matches!(step.op, Op::Arg(_)) => self.arguments.push(step),
-            None => anyhow::bail!("only ARG may come before FROM"),
+            None => bail!("only ARG may come before FROM"),
         }
         Ok(())
+    }
+}
+
+impl Stage {
+    fn parse(mut from: Instruction) -> anyhow::Result<Self> {
+        let flags = from.take_flags(&["platform"])?;
+        let platform = match flags.last() {
+            Some(flag) => Some(from.word(&flag.value)?),
+            None => None,
+        };
+        let (image, name) = match from.raw_words()[..] {
+            [image] => (image, None),
+            [image, keyword, name] if keyword.eq_ignore_ascii_case("as") => {
+                (image, Some(name.to_lowercase()))
+            }
+            _ => bail!("write it as `FROM IMAGE` or `FROM IMAGE AS NAME`"),
+        };
+        Ok(Self {
+            line: from.line,
+            from: from.word(image)?,
+            platform,
+            name,
+            steps: Vec::new(),
+        })
     }
 }
 
@@ -122,34 +141,59 @@ mod tests {
 
     use super::*;
 
+    const PLAIN: &str =
+        "ARG V=1\nFROM a:$V AS b\nRUN echo a b\nCOPY <<END /f\nx\nEND\nENV A=1 B=2\n";
+    const RANDOM_INSTRUCTIONS: &str = concat!(
+        r#"((RUN|COPY|ENV|ARG|CMD|FROM|HEALTHCHECK) "#,
+        r#"(--from=|<<|[ é$\{\}:\-=\\'"\[\]aA#]){0,12}\n(A\n)?){1,3}"#,
+    );
+
     fn ops(text: &str) -> Vec<Op> {
-        parse(text)
-            .unwrap()
-            .stages
-            .into_iter()
-            .flat_map(|stage| stage.steps)
-            .map(|step| step.op)
-            .collect()
+        let stages = parse(text).unwrap().stages;
+        let steps = stages.into_iter().flat_map(|stage| stage.steps);
+        steps.map(|step| step.op).collect()
     }
 
-    fn command(text: &str) -> Command {
-        let Some(Op::Run(run)) = ops(&format!("FROM a\n{text}")).pop() else {
-            panic!("{text}")
+    /// The command of one `RUN`.
+    fn command(run: &str) -> Command {
+        let Some(Op::Run(parsed)) = ops(&format!("FROM a\n{run}")).pop() else {
+            panic!("no RUN in {run}");
         };
-        run.command
+        parsed.command
+    }
+
+    fn shell(text: &str) -> Command {
+        Command::Shell(text.to_owned())
+    }
+
+    #[track_caller]
+    fn assert_refused(text: &str, line: usize, reason: &str) {
+        let error = format!("{:#}", parse(text).unwrap_err());
+        let expected = format!("line {line} of the Dockerfile: {reason}");
+        assert!(error.starts_with(&expected), "{error}");
     }
 
     #[test]
-    fn a_file_reads_the_same_however_it_was_saved() {
-        let clean = "ARG V=1\nFROM a:$V AS b\nRUN echo a b\nCOPY <<END /f\nx\nEND\nENV A=1 B=2\n";
-        for saved in [
-            format!("\u{FEFF}{}", clean.replace('\n', "\r\n")),
-            "arg V=1\n\n  from\ta:$V as B\nrun echo a \\ \n  # why\n\nb\ncopy <<END /f\nx\nEND\nenv A=1 \\\n  B=2"
-                .into(),
-            format!("# syntax=docker/dockerfile:1\n#  ESCAPE = \\\n# a comment \\\n{clean}"),
-        ] {
-            assert_eq!(ops(&saved), ops(clean), "{saved}");
-        }
+    fn a_file_from_windows_reads_the_same() {
+        let saved = format!("\u{FEFF}{}", PLAIN.replace('\n', "\r\n"));
+        assert_eq!(ops(&saved), ops(PLAIN));
+    }
+
+    #[test]
+    fn a_file_reads_the_same_however_it_is_laid_out() {
+        let loose = "arg V=1\n\n  from\ta:$V as B\nrun echo a \\ \n  # why\n\nb\n\
+            copy <<END /f\nx\nEND\nenv A=1 \\\n  B=2";
+        assert_eq!(ops(loose), ops(PLAIN));
+    }
+
+    #[test]
+    fn the_usual_directives_change_nothing() {
+        let directives = "# syntax=docker/dockerfile:1\n#  ESCAPE = \\\n# a comment \\\n";
+        assert_eq!(ops(&format!("{directives}{PLAIN}")), ops(PLAIN));
+    }
+
+    #[test]
+    fn a_directive_changes_the_escape() {
         assert_eq!(
             ops("# escape=`\nFROM a\nRUN echo a `\nb"),
             ops("FROM a\nRUN echo a b")
@@ -157,8 +201,19 @@ mod tests {
     }
 
     #[test]
+    fn a_no_break_space_between_words_is_a_space() {
+        let plain = "FROM a AS b\nENV A=1 \\ \nB=2\nCMD [\"a\", \"b\"]";
+        assert_eq!(ops(&plain.replace(' ', "\u{A0}")), ops(plain));
+    }
+
+    #[test]
+    fn a_no_break_space_in_a_value_is_kept() {
+        let words = vec!["\"\u{A0}".to_owned()];
+        assert_eq!(command("RUN [\"\\\"\u{A0}\"]"), Command::Exec(words));
+    }
+
+    #[test]
     fn here_documents_reach_the_shell_whole() {
-        let shell = |text: &str| Command::Shell(text.into());
         assert_eq!(
             command("RUN <<EOF\n# kept\na \\\nb\nEOF"),
             shell("# kept\na \\\nb\n")
@@ -167,10 +222,18 @@ mod tests {
             command("RUN cat <<A >f && cat <<-'B'\n1\nA\n\t2\n\tB"),
             shell("cat <<A >f && cat <<-'B'\n1\nA\n\t2\n\tB\n")
         );
+    }
+
+    #[test]
+    fn a_here_document_may_name_its_interpreter() {
         assert_eq!(
             command("RUN <<EOF\n#!/bin/python\nx\nEOF"),
             Command::Script("#!/bin/python\nx\n".into())
         );
+    }
+
+    #[test]
+    fn shell_syntax_is_not_taken_for_a_here_document_or_for_json() {
         assert_eq!(
             command("RUN echo '<<A' $((1 << 2)) <<<b"),
             shell("echo '<<A' $((1 << 2)) <<<b")
@@ -179,48 +242,50 @@ mod tests {
     }
 
     #[test]
-    fn what_cannot_be_done_names_its_line() {
-        for (text, expected) in [
-            ("RUN a", "line 1 of the Dockerfile: only ARG"),
-            (
-                "FROM a\n\nRNU \\\n b",
-                "line 3 of the Dockerfile: `RNU` is not an instruction",
-            ),
-            (
-                "FROM a\nRUN <<EOF\nb",
-                "line 2 of the Dockerfile: the here-document has no line `EOF`",
-            ),
-            (
-                "FROM a\nRUN --mount=type=secret,id=a b",
-                "line 2 of the Dockerfile: mounts of the type `secret`",
-            ),
-            (
-                "FROM a\nCOPY --parents a b",
-                "line 2 of the Dockerfile: `COPY --parents` is not supported",
-            ),
-            ("FROM a\nONBUILD RUN b", "line 2 of the Dockerfile: ONBUILD"),
-            ("FROM a\nENV A=\"b", "line 2 of the Dockerfile: a quote"),
-            (
-                "FROM a\nWORKDIR ${A/b/c}",
-                "line 2 of the Dockerfile: `${A/`",
-            ),
-            ("FROM a\nCOPY a", "line 2 of the Dockerfile: COPY needs"),
-            (
-                "# syntax=other/language\nFROM a",
-                "line 1 of the Dockerfile: the syntax",
-            ),
-            ("# nothing", "has no FROM"),
-        ] {
-            let error = format!("{:#}", parse(text).unwrap_err());
-            assert!(error.contains(expected), "{text}: {error}");
-        }
+    fn a_mistake_names_its_line() {
+        assert_refused("RUN a", 1, "only ARG");
+        assert_refused("FROM a\n\nRNU \\\n b", 3, "`RNU` is not an instruction");
+        assert_refused(
+            "FROM a\nRUN <<EOF\nb",
+            2,
+            "the here-document has no line `EOF`",
+        );
+        assert_refused("FROM a\nENV A=\"b", 2, "a quote");
+        assert_refused("FROM a\nCOPY a", 2, "COPY needs");
+    }
+
+    #[test]
+    fn what_is_not_supported_names_its_line() {
+        assert_refused(
+            "FROM a\nRUN --mount=type=secret,id=a b",
+            2,
+            "mounts of the type `secret`",
+        );
+        assert_refused(
+            "FROM a\nCOPY --parents a b",
+            2,
+            "`COPY --parents` is not supported",
+        );
+        assert_refused("FROM a\nONBUILD RUN b", 2, "ONBUILD");
+        assert_refused("FROM a\nWORKDIR ${A/b/c}", 2, "`${A/`");
+        assert_refused("# syntax=other/language\nFROM a", 1, "the syntax");
+    }
+
+    #[test]
+    fn a_file_needs_a_stage() {
+        let error = parse("# nothing").unwrap_err();
+        assert_eq!(error.to_string(), "the Dockerfile has no FROM");
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(7),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
 
         #[test]
-        fn any_text_parses_or_names_a_line(text in r#"((RUN|COPY|ENV|ARG|CMD|FROM|HEALTHCHECK) (--from=|<<|[ é$\{\}:\-=\\'"\[\]aA#]){0,12}\n(A\n)?){1,3}"#) {
+        fn any_text_parses_or_names_a_line(text in RANDOM_INSTRUCTIONS) {
             if let Err(error) = parse(&format!("FROM a\n{text}")) {
                 prop_assert!(error.to_string().starts_with("line "), "{error:#}");
             }

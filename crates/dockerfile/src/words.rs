@@ -7,7 +7,7 @@ use std::str::Chars;
 use anyhow::{bail, ensure};
 
 const MAX_NESTING: usize = 16;
-const MAX_VALUE: usize = 1 << 20;
+const MAX_VALUE_BYTES: usize = 1 << 20;
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -19,56 +19,79 @@ pub struct Word(Vec<Part>);
 enum Part {
     Text(String),
     Variable(String),
-    /// `${name:-word}` and its like. With the colon, an empty variable counts as missing.
-    Choice {
-        name: String,
-        colon: bool,
-        sign: char,
-        word: Word,
-    },
+    Conditional(Conditional),
 }
 
-/// At white space that is neither quoted nor escaped. The words keep their quotes.
-pub fn split(text: &str, escape: char) -> Vec<&str> {
-    let (mut quote, mut is_escaped) = (None, false);
-    let is_gap = |letter: char| {
-        match quote {
-            _ if std::mem::take(&mut is_escaped) => {}
-            Some(open) if open == letter => quote = None,
-            None | Some('"') if letter == escape => is_escaped = true,
-            None if letter == '"' || letter == '\'' => quote = Some(letter),
-            None => return letter.is_whitespace(),
-            Some(_) => {}
+/// `${name:-word}` and its like.
+#[derive(Debug, Clone, PartialEq)]
+struct Conditional {
+    name: String,
+    /// Whether there is a colon, with which an empty variable counts as unset.
+    empty_is_unset: bool,
+    operator: Operator,
+    word: Word,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Operator {
+    /// `-` gives the word if the variable is unset, and else its value.
+    Default,
+    /// `+` gives the word if the variable is set, and else nothing.
+    Alternative,
+    /// `?` fails with the word if the variable is unset, and else gives its value.
+    Required,
+}
+
+/// Whether quotation marks quote. In a here-document or a JSON string they are just text.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Quotes {
+    Special,
+    Plain,
+}
+
+/// Splits at white space that is neither quoted nor escaped. The words keep their quotes.
+pub fn split_words(text: &str, escape: char) -> Vec<&str> {
+    let mut words = Vec::new();
+    let mut word_start = 0;
+    let mut open_quote = None;
+    let mut letters = text.char_indices();
+    while let Some((offset, letter)) = letters.next() {
+        match open_quote {
+            Some(quote) if letter == quote => open_quote = None,
+            None | Some('"') if letter == escape => {
+                letters.next();
+            }
+            None if matches!(letter, '"' | '\'') => open_quote = Some(letter),
+            None if letter.is_whitespace() => {
+                words.push(&text[word_start..offset]);
+                word_start = offset + letter.len_utf8();
+            }
+            _ => {}
         }
-        false
-    };
-    text.split(is_gap).filter(|word| !word.is_empty()).collect()
-}
-
-struct Reader<'a> {
-    letters: Peekable<Chars<'a>>,
-    escape: char,
-    /// False in a here-document, where quotes are just text.
-    has_quotes: bool,
+    }
+    words.push(&text[word_start..]);
+    words.retain(|word| !word.is_empty());
+    words
 }
 
 impl Word {
-    pub(crate) fn read(text: &str, escape: char, has_quotes: bool) -> anyhow::Result<Self> {
-        Reader {
+    pub(crate) fn parse(text: &str, escape: char, quotes: Quotes) -> anyhow::Result<Self> {
+        let mut parser = Parser {
             letters: text.chars().peekable(),
             escape,
-            has_quotes,
-        }
-        .until(None, 0)
+            quotes,
+        };
+        parser.word_until(None, 0)
     }
 
-    /// Of text in which quotes are not special.
+    /// Parses text in which variables are expanded, but quotes are not special.
     pub fn unquoted(text: &str) -> anyhow::Result<Self> {
-        Self::read(text, '\\', false)
+        Self::parse(text, '\\', Quotes::Plain)
     }
 
-    pub(crate) fn plain(text: &str) -> Self {
-        Self(vec![Part::Text(text.into())])
+    /// A word in which nothing is special.
+    pub(crate) fn literal(text: &str) -> Self {
+        Self(vec![Part::Text(text.to_owned())])
     }
 
     fn push(&mut self, letter: char) {
@@ -78,65 +101,76 @@ impl Word {
         }
     }
 
+    /// The text with each variable's value in its place. An unset variable is empty.
     pub fn expand(&self, variables: &Variables) -> anyhow::Result<String> {
-        let mut text = String::new();
+        let mut expanded = String::new();
         for part in &self.0 {
             match part {
-                Part::Text(more) => text += more,
-                Part::Variable(name) => text.extend(variables.get(name).cloned()),
-                Part::Choice {
-                    name,
-                    colon,
-                    sign,
-                    word,
-                } => {
-                    match (
-                        sign,
-                        variables
-                            .get(name)
-                            .filter(|value| !(*colon && value.is_empty())),
-                    ) {
-                        ('+', None) => {}
-                        ('+', Some(_)) | ('-', None) => text += &word.expand(variables)?,
-                        (_, Some(value)) => text += value,
-                        (_, None) => bail!("`{name}` is not set: {}", word.expand(variables)?),
-                    }
+                Part::Text(text) => expanded.push_str(text),
+                Part::Variable(name) => {
+                    expanded.push_str(variables.get(name).map_or("", String::as_str));
                 }
+                Part::Conditional(conditional) => expanded += &conditional.expand(variables)?,
             }
-            ensure!(text.len() <= MAX_VALUE, "a value grows past 1 MiB");
+            ensure!(
+                expanded.len() <= MAX_VALUE_BYTES,
+                "a value grows past 1 MiB"
+            );
         }
-        Ok(text)
+        Ok(expanded)
     }
 }
 
-impl Reader<'_> {
-    fn until(&mut self, end: Option<char>, depth: usize) -> anyhow::Result<Word> {
+impl Conditional {
+    fn expand(&self, variables: &Variables) -> anyhow::Result<String> {
+        let value = match variables.get(&self.name) {
+            Some(value) if value.is_empty() && self.empty_is_unset => None,
+            value => value,
+        };
+        match (self.operator, value) {
+            (Operator::Default | Operator::Required, Some(value)) => Ok(value.clone()),
+            (Operator::Default, None) | (Operator::Alternative, Some(_)) => {
+                self.word.expand(variables)
+            }
+            (Operator::Alternative, None) => Ok(String::new()),
+            (Operator::Required, None) => {
+                let message = self.word.expand(variables)?;
+                bail!("`{}` is not set: {message}", self.name)
+            }
+        }
+    }
+}
+
+struct Parser<'a> {
+    letters: Peekable<Chars<'a>>,
+    escape: char,
+    quotes: Quotes,
+}
+
+impl Parser<'_> {
+    /// Reads up to and with `end`: a closing quote or brace, or with `None` the end of the text.
+    fn word_until(&mut self, end: Option<char>, depth: usize) -> anyhow::Result<Word> {
         ensure!(
             depth <= MAX_NESTING,
             "variables are nested over {MAX_NESTING} deep"
         );
-        let (mut word, in_quotes) = (Word::default(), matches!(end, Some('"' | '\'')));
+        let is_in_quotes = matches!(end, Some('"' | '\''));
+        let may_open_quote = self.quotes == Quotes::Special && !is_in_quotes;
+
+        let mut word = Word::default();
         loop {
             let next = self.letters.next();
             if next == end {
                 return Ok(word);
             }
             match next {
-                None => bail!(
-                    "{} is not closed",
-                    if in_quotes { "a quote" } else { "a `${`" }
-                ),
+                None if is_in_quotes => bail!("a quote is not closed"),
+                None => bail!("a `${{` is not closed"),
                 Some(letter) if end == Some('\'') => word.push(letter),
-                Some(letter) if letter == self.escape => {
-                    let is_special = |next: &char| {
-                        *next == '$'
-                            || *next == letter
-                            || (self.has_quotes && (!in_quotes || *next == '"'))
-                    };
-                    word.push(self.letters.next_if(is_special).unwrap_or(letter));
-                }
-                Some(quote @ ('"' | '\'')) if self.has_quotes && !in_quotes => {
-                    word.0.extend(self.until(Some(quote), depth + 1)?.0)
+                Some(letter) if letter == self.escape => word.push(self.escaped(is_in_quotes)),
+                Some(quote @ ('"' | '\'')) if may_open_quote => {
+                    let quoted = self.word_until(Some(quote), depth + 1)?;
+                    word.0.extend(quoted.0);
                 }
                 Some('$') => word.0.push(self.variable(depth)?),
                 Some(letter) => word.push(letter),
@@ -144,36 +178,60 @@ impl Reader<'_> {
         }
     }
 
+    /// Reads what follows an escape. Before a letter that needs none, the escape stands for itself.
+    fn escaped(&mut self, is_in_quotes: bool) -> char {
+        let escape = self.escape;
+        let has_quotes = self.quotes == Quotes::Special;
+        let is_escapable = |&next: &char| match next {
+            '$' => true,
+            '"' => has_quotes,
+            _ => next == escape || (has_quotes && !is_in_quotes),
+        };
+        self.letters.next_if(is_escapable).unwrap_or(escape)
+    }
+
+    /// Reads what follows a `$`.
     fn variable(&mut self, depth: usize) -> anyhow::Result<Part> {
         let is_braced = self.letters.next_if_eq(&'{').is_some();
-        let name: String = std::iter::from_fn(|| {
-            self.letters
-                .next_if(|letter| letter.is_alphanumeric() || *letter == '_')
-        })
-        .collect();
-        if !is_braced {
-            return Ok(if name.is_empty() {
-                Part::Text("$".into())
-            } else {
-                Part::Variable(name)
-            });
+        let name = self.variable_name();
+        if is_braced {
+            return self.rest_of_braces(name, depth);
         }
-        let colon = self.letters.next_if_eq(&':').is_some();
-        match self.letters.next() {
-            Some('}') if !colon => Ok(Part::Variable(name)),
-            Some(sign @ ('-' | '+' | '?')) => Ok(Part::Choice {
-                name,
-                colon,
-                sign,
-                word: self.until(Some('}'), depth + 1)?,
-            }),
-            Some(other) => {
-                bail!(
-                    "`${{{name}{other}` is not supported; a variable may have only `-`, `+` and `?` forms"
-                )
-            }
+        if name.is_empty() {
+            return Ok(Part::Text("$".into()));
+        }
+        Ok(Part::Variable(name))
+    }
+
+    fn variable_name(&mut self) -> String {
+        let is_in_name = |letter: &char| letter.is_alphanumeric() || *letter == '_';
+        let mut name = String::new();
+        while let Some(letter) = self.letters.next_if(is_in_name) {
+            name.push(letter);
+        }
+        name
+    }
+
+    /// Reads what follows `${name`.
+    fn rest_of_braces(&mut self, name: String, depth: usize) -> anyhow::Result<Part> {
+        let has_colon = self.letters.next_if_eq(&':').is_some();
+        let operator = match self.letters.next() {
+            Some('}') if !has_colon => return Ok(Part::Variable(name)),
+            Some('-') => Operator::Default,
+            Some('+') => Operator::Alternative,
+            Some('?') => Operator::Required,
+            Some(other) => bail!(
+                "`${{{name}{other}` is not supported; \
+                 a variable may have only `-`, `+` and `?` forms"
+            ),
             None => bail!("a `${{` is not closed"),
-        }
+        };
+        Ok(Part::Conditional(Conditional {
+            name,
+            empty_is_unset: has_colon,
+            operator,
+            word: self.word_until(Some('}'), depth + 1)?,
+        }))
     }
 }
 
@@ -181,28 +239,33 @@ impl Reader<'_> {
 mod tests {
     use super::*;
 
+    /// Expands `text` where `A` is `x y` and `E` is empty.
+    fn expand(text: &str) -> String {
+        let variables = Variables::from([("A".into(), "x y".into()), ("E".into(), String::new())]);
+        let word = Word::parse(text, '\\', Quotes::Special).unwrap();
+        word.expand(&variables).unwrap()
+    }
+
     #[test]
-    fn words_expand_as_dockers_do() {
-        let variables = [("A", "x y"), ("E", "")]
-            .map(|(name, value)| (name.to_owned(), value.to_owned()))
-            .into();
-        for (text, expected) in [
-            (r#"$A/${A}$NONE$"#, "x y/x y$"),
-            (r#"'$A'"$A's"\$A"#, "$Ax y's$A"),
-            (r#""a\"b\n"\ c"#, r#"a"b\n c"#),
-            ("${E:-d}${E-d}${NONE-${A}}${A:+p}${E:+p}", "dx yp"),
-        ] {
-            assert_eq!(
-                Word::read(text, '\\', true)
-                    .unwrap()
-                    .expand(&variables)
-                    .unwrap(),
-                expected,
-                "{text}"
-            );
-        }
+    fn variables_expand_as_dockers_do() {
+        assert_eq!(expand("$A/${A}$NONE$"), "x y/x y$");
+    }
+
+    #[test]
+    fn quoting_works_as_dockers_does() {
+        assert_eq!(expand(r#"'$A'"$A's"\$A"#), "$Ax y's$A");
+        assert_eq!(expand(r#""a\"b\n"\ c"#), r#"a"b\n c"#);
+    }
+
+    #[test]
+    fn a_colon_makes_an_empty_variable_count_as_unset() {
+        assert_eq!(expand("${E:-d}${E-d}${NONE-${A}}${A:+p}${E:+p}"), "dx yp");
+    }
+
+    #[test]
+    fn a_quoted_or_escaped_space_splits_no_word() {
         assert_eq!(
-            split(r#"a="b c" d\ e  'f"' "#, '\\'),
+            split_words(r#"a="b c" d\ e  'f"' "#, '\\'),
             [r#"a="b c""#, r"d\ e", r#"'f"'"#]
         );
     }
