@@ -1,4 +1,5 @@
-//! Unpacks a backup beside a home's files, and puts it in place only once all of it has been read and found whole.
+//! Unpacks a backup beside a home's files, and puts it in place only once all of it has been read
+//! and found whole.
 
 use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, lchown};
@@ -7,123 +8,154 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use fs_err as fs;
 
-use crate::{END, FORMAT, VERSION};
+use crate::{END_ENTRY, FORMAT_ENTRY, VERSION};
 
-const UNPACKING: &str = ".unpacking";
-/// The same folder, once it is whole and durable.
-const UNPACKED: &str = ".unpacked";
-const CONFIG: &str = "config.toml";
+/// The folder in the home into which a backup is unpacked.
+const UNPACKING_FOLDER: &str = ".unpacking";
+/// The name that this folder gets once it is whole and durable.
+const UNPACKED_FOLDER: &str = ".unpacked";
 /// What a home may hold and still count as empty.
-const NO_DATA: [&str; 5] = [CONFIG, "server.lock", "server.log", "lost+found", UNPACKING];
+const NOT_DATA: [&str; 5] = [
+    "config.toml",
+    "server.lock",
+    "server.log",
+    "lost+found",
+    UNPACKING_FOLDER,
+];
 const DAMAGED: &str = "the backup is cut short or damaged";
 
 type Entry<'a, R> = tar::Entry<'a, zstd::Decoder<'static, io::BufReader<R>>>;
 
-fn read<R: Read>(
-    file: R,
-    mut take: impl FnMut(&mut Entry<'_, R>) -> anyhow::Result<()>,
-) -> anyhow::Result<()> {
-    let mut archive = tar::Archive::new(zstd::Decoder::new(file)?);
-    let mut entries = archive.entries()?;
-    let first = entries
-        .next()
-        .and_then(Result::ok)
-        .filter(|first| *first.path_bytes() == *FORMAT.as_bytes());
-    let version = first.and_then(|first| {
-        io::read_to_string(first.take(20))
-            .ok()?
-            .trim()
-            .parse::<u32>()
-            .ok()
-    });
-    let version = version.context("this is not a backup of dormouse's, or its start is damaged")?;
-    ensure!(
-        version <= VERSION,
-        "the backup has format {version}, and this release reads up to {VERSION}; use a newer dormouse"
-    );
-    let mut has_ended = false;
-    for entry in entries {
-        let mut entry = entry.context(DAMAGED)?;
-        has_ended = *entry.path_bytes() == *END.as_bytes();
-        if !has_ended {
-            take(&mut entry)?;
-        }
+/// Reads all of a backup to see that it is whole, and writes nothing.
+pub fn check(backup: impl Read) -> anyhow::Result<()> {
+    for_each_entry(backup, |_| Ok(()))
+}
+
+/// Restores a backup into an empty home, on which no server may be running. After an error the
+/// home is as it was.
+pub fn restore(backup: impl Read, home: &Path) -> anyhow::Result<()> {
+    check_is_empty(home)?;
+    let folder = home.join(UNPACKING_FOLDER);
+    // Only a restore that was killed leaves this folder.
+    let _ = fs::remove_dir_all(&folder);
+    fs::create_dir(&folder)?;
+
+    if let Err(error) = unpack(backup, &folder, home) {
+        // The first error is the one to report.
+        let _ = fs::remove_dir_all(&folder);
+        return Err(error.context("nothing was restored"));
     }
-    // The checksum comes last.
-    io::copy(&mut archive.into_inner(), &mut io::sink()).context(DAMAGED)?;
-    ensure!(has_ended, DAMAGED);
+    finish_restore(home)?;
     Ok(())
 }
 
-/// Reads all of a backup, and writes nothing.
-pub fn check(file: impl Read) -> anyhow::Result<()> {
-    read(file, |_| Ok(()))
-}
-
-/// No server may be running on `home`. After an error it is as it was.
-pub fn restore(file: impl Read, home: &Path) -> anyhow::Result<()> {
-    for entry in fs::read_dir(home)? {
-        let name = entry?.file_name();
-        if !NO_DATA.iter().any(|harmless| name == *harmless) {
-            bail!(
-                "{} has data ({}), and is never overwritten; restore into an empty DORMOUSE_HOME",
-                home.display(),
-                name.display()
-            );
-        }
-    }
-    let folder = home.join(UNPACKING);
-    let _ = fs::remove_dir_all(&folder); // A restore that was killed has left it.
-    fs::create_dir(&folder)?;
-    let unpack = || {
-        read(file, |entry| match entry.unpack_in(&folder) {
-            Ok(true) => Ok(()),
-            Ok(false) => bail!("the backup has a path that leads out of the home"),
-            Err(error) if error.kind() == io::ErrorKind::StorageFull => {
-                Err(error).context("the disk is full")
-            }
-            Err(error) => Err(error).context(DAMAGED),
-        })?;
-        // Root may restore the home of a service's user.
-        let about = fs::metadata(home)?;
-        if fs::metadata(&folder)?.uid() != about.uid() && rustix::process::geteuid().is_root() {
-            give(&folder, about.uid(), about.gid())?;
-        }
-        rustix::fs::syncfs(fs::File::open(&folder)?)?;
-        Ok(fs::rename(&folder, home.join(UNPACKED))?)
-    };
-    if let Err(error) = unpack() {
-        let _ = fs::remove_dir_all(&folder); // The first error is the one to report.
-        return Err(anyhow::Error::context(error, "nothing was restored"));
-    }
-    Ok(finish_restore(home)?)
-}
-
-fn give(path: &Path, user: u32, group: u32) -> io::Result<()> {
-    if fs::symlink_metadata(path)?.is_dir() {
-        fs::read_dir(path)?.try_for_each(|entry| give(&entry?.path(), user, group))?;
-    }
-    lchown(path, Some(user), Some(group))
-}
-
-/// Puts in place what a restore had found whole, if it was killed before it could. Call it before using a home.
+/// Puts in place what a restore has found whole. Call it before using a home, since a restore may
+/// have been killed before it could.
 pub fn finish_restore(home: &Path) -> io::Result<()> {
-    let folder = home.join(UNPACKED);
+    let folder = home.join(UNPACKED_FOLDER);
     if !folder.exists() {
         return Ok(());
     }
     for entry in fs::read_dir(&folder)? {
         let entry = entry?;
-        let place = home.join(entry.file_name());
-        fs::rename(
-            entry.path(),
-            if place.exists() {
-                place.with_added_extension("restored")
-            } else {
-                place
-            },
-        )?;
+        let mut destination = home.join(entry.file_name());
+        if destination.exists() {
+            destination = destination.with_added_extension("restored");
+        }
+        fs::rename(entry.path(), destination)?;
     }
     fs::remove_dir(folder)?;
     fs::File::open(home)?.sync_all()
+}
+
+fn check_is_empty(home: &Path) -> anyhow::Result<()> {
+    for entry in fs::read_dir(home)? {
+        let name = entry?.file_name();
+        ensure!(
+            NOT_DATA.iter().any(|harmless| name == *harmless),
+            "{} has data ({}), and is never overwritten; restore into an empty DORMOUSE_HOME",
+            home.display(),
+            name.display()
+        );
+    }
+    Ok(())
+}
+
+/// Unpacks into `folder`, makes that durable, and renames it to [`UNPACKED_FOLDER`].
+fn unpack(backup: impl Read, folder: &Path, home: &Path) -> anyhow::Result<()> {
+    for_each_entry(backup, |entry| unpack_entry(entry, folder))?;
+
+    // Root may restore the home of a service's user.
+    let home_metadata = fs::metadata(home)?;
+    let has_other_owner = fs::metadata(folder)?.uid() != home_metadata.uid();
+    if has_other_owner && rustix::process::geteuid().is_root() {
+        chown_tree(folder, home_metadata.uid(), home_metadata.gid())?;
+    }
+
+    rustix::fs::syncfs(fs::File::open(folder)?)?;
+    fs::rename(folder, home.join(UNPACKED_FOLDER))?;
+    Ok(())
+}
+
+fn unpack_entry(entry: &mut tar::Entry<'_, impl Read>, folder: &Path) -> anyhow::Result<()> {
+    match entry.unpack_in(folder) {
+        Ok(true) => Ok(()),
+        Ok(false) => bail!("the backup has a path that leads out of the home"),
+        Err(error) if error.kind() == io::ErrorKind::StorageFull => {
+            Err(error).context("the disk is full")
+        }
+        Err(error) => Err(error).context(DAMAGED),
+    }
+}
+
+fn chown_tree(path: &Path, user: u32, group: u32) -> io::Result<()> {
+    if fs::symlink_metadata(path)?.is_dir() {
+        for entry in fs::read_dir(path)? {
+            chown_tree(&entry?.path(), user, group)?;
+        }
+    }
+    lchown(path, Some(user), Some(group))
+}
+
+/// Calls `visit` with each file of a backup. Only success at the end shows that they were whole.
+fn for_each_entry<R: Read>(
+    backup: R,
+    mut visit: impl FnMut(&mut Entry<'_, R>) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let mut archive = tar::Archive::new(zstd::Decoder::new(backup)?);
+    let mut entries = archive.entries()?;
+    let first = entries.next().and_then(Result::ok);
+    let version = first
+        .and_then(read_version)
+        .context("this is not a backup of dormouse's, or its start is damaged")?;
+    ensure!(
+        version <= VERSION,
+        "the backup has format {version}, and this release reads up to {VERSION}; \
+         use a newer dormouse"
+    );
+
+    let mut has_ended = false;
+    for entry in entries {
+        let mut entry = entry.context(DAMAGED)?;
+        has_ended = is_named(&entry, END_ENTRY);
+        if !has_ended {
+            visit(&mut entry)?;
+        }
+    }
+    // The checksum comes after the tar, so the rest must be read too.
+    io::copy(&mut archive.into_inner(), &mut io::sink()).context(DAMAGED)?;
+    ensure!(has_ended, DAMAGED);
+    Ok(())
+}
+
+fn read_version<R: Read>(first: tar::Entry<'_, R>) -> Option<u32> {
+    if !is_named(&first, FORMAT_ENTRY) {
+        return None;
+    }
+    let text = io::read_to_string(first.take(20)).ok()?;
+    text.trim().parse().ok()
+}
+
+fn is_named(entry: &tar::Entry<'_, impl Read>, name: &str) -> bool {
+    *entry.path_bytes() == *name.as_bytes()
 }
