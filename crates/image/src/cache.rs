@@ -1,16 +1,28 @@
 //! Files that can be made again, shared between homes.
 //!
-//! An entry is a folder with one file, named by its digest. It is checked at each use, and made again if it is damaged.
+//! An entry is a folder with one file, named by its digest. It is checked at each use, and made
+//! again if it is damaged.
 
+use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
 use fs_err as fs;
 
-#[derive(Debug, Clone)]
-pub struct Cache(PathBuf);
+// The parts of an entry's folder.
+const RESULT_FOLDER: &str = "entry";
+const SCRATCH_FOLDER: &str = "scratch";
+/// This file is locked while the entry is in use, and its time says when it last was.
+const LOCK_FILE: &str = "lock";
 
+#[derive(Debug, Clone)]
+pub struct Cache {
+    folder: PathBuf,
+}
+
+/// A file that has been built, and the digest of its content.
 #[derive(Debug)]
 pub struct Built {
     pub path: PathBuf,
@@ -18,30 +30,30 @@ pub struct Built {
 }
 
 impl Built {
+    /// Computes the digest of the file at `path`.
     pub fn measure(path: PathBuf) -> anyhow::Result<Self> {
-        let digest = blake3::Hasher::new()
-            .update_reader(fs::File::open(&path)?)?
-            .finalize()
-            .to_string();
+        let mut hasher = blake3::Hasher::new();
+        hasher.update_reader(fs::File::open(&path)?)?;
+        let digest = hasher.finalize().to_string();
         Ok(Self { path, digest })
     }
 }
 
 impl Cache {
     pub fn new(root: &Path) -> Self {
-        Self(root.join("v1"))
+        Self {
+            folder: root.join("v1"),
+        }
     }
 
     /// Where the entry for `recipe` lives. Any change to the recipe's text gives another.
-    fn folder(&self, name: &str, recipe: &str) -> PathBuf {
-        self.0.join(format!(
-            "{name}-{}",
-            &blake3::hash(recipe.as_bytes()).to_hex()[..16]
-        ))
+    fn path_of(&self, name: &str, recipe: &str) -> PathBuf {
+        let hash = blake3::hash(recipe.as_bytes()).to_hex();
+        self.folder.join(format!("{name}-{}", &hash[..16]))
     }
 
-    /// The entry, made by `build(scratch, file)` if it is missing or `fresh` is set. Servers that share the cache wait
-    /// for one another.
+    /// Returns an entry. If it is missing or damaged, or `fresh` is set, it is first made by
+    /// `build(scratch_folder, output_file)`. Servers that share the cache wait for one another.
     pub fn get(
         &self,
         name: &str,
@@ -49,104 +61,136 @@ impl Cache {
         fresh: bool,
         build: impl FnOnce(&Path, &Path) -> anyhow::Result<()>,
     ) -> anyhow::Result<Built> {
-        let folder = self.folder(name, recipe);
-        let (entry, scratch) = (folder.join("entry"), folder.join("scratch"));
-        fs::create_dir_all(&entry).context("cannot use the cache folder (DORMOUSE_CACHE)")?;
-        // This also marks it as used.
-        let lock = fs::File::create(folder.join("lock"))?;
+        let folder = self.path_of(name, recipe);
+        let results = folder.join(RESULT_FOLDER);
+        fs::create_dir_all(&results).context("cannot use the cache folder (DORMOUSE_CACHE)")?;
+        // Creating the lock's file anew also marks the entry as used.
+        let lock = fs::File::create(folder.join(LOCK_FILE))?;
         lock.file().lock()?;
 
-        let old: Vec<_> = fs::read_dir(&entry)?
-            .flatten()
-            .map(|file| file.path())
-            .collect();
-        let whole = |built: &Built| built.path.ends_with(&built.digest);
-        if !fresh
-            && let Some(built) = old
-                .iter()
-                .filter_map(|path| Built::measure(path.clone()).ok())
-                .find(whole)
-        {
+        let old_files = list_folder(&results)?;
+        if !fresh && let Some(built) = find_intact(&old_files) {
             return Ok(built);
         }
 
-        let _ = fs::remove_dir_all(&scratch); // Left by a build that was killed.
-        fs::create_dir_all(&scratch)?;
-        let scratch = tempfile::tempdir_in(&scratch)?;
-        let file = scratch.path().join("result");
-        build(scratch.path(), &file)?;
-        let Built { digest, .. } = Built::measure(file.clone())?;
-        old.iter().try_for_each(fs::remove_file)?;
-        fs::rename(file, entry.join(&digest))?;
-        Ok(Built {
-            path: entry.join(&digest),
-            digest,
-        })
+        let scratch_root = folder.join(SCRATCH_FOLDER);
+        // Only a build that was killed leaves anything there.
+        let _ = fs::remove_dir_all(&scratch_root);
+        fs::create_dir_all(&scratch_root)?;
+        let scratch = tempfile::tempdir_in(&scratch_root)?;
+        let output = scratch.path().join("result");
+        build(scratch.path(), &output)?;
+        let built = Built::measure(output)?;
+
+        for file in old_files {
+            fs::remove_file(file)?;
+        }
+        let path = results.join(&built.digest);
+        fs::rename(&built.path, &path)?;
+        Ok(Built { path, ..built })
     }
 
-    /// Empties the entries that nobody has asked for in this long, and returns how many. Homes have their own links.
+    /// Empties the entries that nobody has asked for in `unused_for`, and returns how many. Homes
+    /// have their own links to the files that they use.
     pub fn sweep(&self, unused_for: Duration) -> usize {
-        let sweep = |folder: PathBuf| {
-            let lock = std::fs::File::open(folder.join("lock")).ok()?;
-            lock.try_lock().ok()?;
-            lock.metadata()
-                .ok()?
-                .modified()
-                .ok()?
-                .elapsed()
-                .ok()
-                .filter(|&unused| unused >= unused_for)?;
-            let _ = fs::remove_dir_all(folder.join("scratch")); // Only a build that was killed leaves anything there.
-            let files = fs::read_dir(folder.join("entry")).ok()?.flatten();
-            files
-                .flat_map(|file| fs::remove_file(file.path()))
-                .reduce(|(), ()| ())
-        };
-        fs::read_dir(&self.0)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|entry| sweep(entry.path()))
-            .count()
+        let mut emptied = 0;
+        for folder in list_folder(&self.folder).unwrap_or_default() {
+            if let Some(_lock) = lock_if_unused(&folder, unused_for)
+                && empty_entry(&folder)
+            {
+                emptied += 1;
+            }
+        }
+        emptied
     }
 
-    /// A small finding about this host, such as a trial's result.
+    /// Reads a small finding about this host, such as a trial's result.
     pub fn recall(&self, name: &str, about: &str) -> Option<String> {
-        fs::read_to_string(self.folder(name, about)).ok()
+        fs::read_to_string(self.path_of(name, about)).ok()
     }
 
-    pub fn remember(&self, name: &str, about: &str, finding: &str) -> std::io::Result<()> {
-        fs::create_dir_all(&self.0)?;
-        let file = tempfile::NamedTempFile::new_in(&self.0)?;
+    /// Stores a finding for [`Cache::recall`].
+    pub fn remember(&self, name: &str, about: &str, finding: &str) -> io::Result<()> {
+        fs::create_dir_all(&self.folder)?;
+        let file = tempfile::NamedTempFile::new_in(&self.folder)?;
         fs::write(file.path(), finding)?;
-        Ok(file.persist(self.folder(name, about)).map(drop)?)
+        file.persist(self.path_of(name, about))?;
+        Ok(())
     }
+}
+
+fn list_folder(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(folder)?.flatten();
+    Ok(entries.map(|entry| entry.path()).collect())
+}
+
+/// The first of `files` whose name is the digest of its content.
+fn find_intact(files: &[PathBuf]) -> Option<Built> {
+    files
+        .iter()
+        .filter_map(|path| Built::measure(path.clone()).ok())
+        .find(|built| built.path.ends_with(&built.digest))
+}
+
+/// Locks an entry, unless someone is using it or has within `unused_for`.
+fn lock_if_unused(folder: &Path, unused_for: Duration) -> Option<File> {
+    let lock = File::open(folder.join(LOCK_FILE)).ok()?;
+    lock.try_lock().ok()?;
+    let last_used = lock.metadata().ok()?.modified().ok()?;
+    if last_used.elapsed().ok()? < unused_for {
+        return None;
+    }
+    Some(lock)
+}
+
+/// Removes the files of a locked entry. Returns whether it had a result.
+fn empty_entry(folder: &Path) -> bool {
+    // Only a build that was killed leaves anything there.
+    let _ = fs::remove_dir_all(folder.join(SCRATCH_FOLDER));
+    let mut has_removed = false;
+    for file in list_folder(&folder.join(RESULT_FOLDER)).unwrap_or_default() {
+        has_removed |= fs::remove_file(file).is_ok();
+    }
+    has_removed
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    /// Gets the entry, which holds `content` if it has to be built.
+    fn get(cache: &Cache, content: &str) -> PathBuf {
+        let build = |_: &Path, file: &Path| -> anyhow::Result<()> { Ok(fs::write(file, content)?) };
+        cache.get("thing", "recipe", false, build).unwrap().path
+    }
+
+    fn read(path: PathBuf) -> String {
+        fs::read_to_string(path).unwrap()
+    }
+
     #[test]
-    fn an_entry_is_made_once_and_again_if_it_is_damaged() {
+    fn an_entry_is_made_once() {
         let root = tempfile::tempdir().unwrap();
         let cache = Cache::new(root.path());
-        let get = |content: &str| {
-            let built = cache
-                .get("thing", "recipe", false, |_, file| {
-                    Ok(fs::write(file, content)?)
-                })
-                .unwrap();
-            (fs::read_to_string(&built.path).unwrap(), built.path)
-        };
-        let (_, path) = get("first");
-        assert!(
-            cache
-                .get("thing", "recipe", true, |_, _| anyhow::bail!("no network"))
-                .is_err()
-        );
-        assert_eq!(get("second").0, "first");
-        fs::write(path, "fir").unwrap();
-        assert_eq!(get("third").0, "third");
+        get(&cache, "first");
+        assert_eq!(read(get(&cache, "second")), "first");
+    }
+
+    #[test]
+    fn a_failed_rebuild_leaves_the_entry() {
+        let root = tempfile::tempdir().unwrap();
+        let cache = Cache::new(root.path());
+        get(&cache, "first");
+        let rebuilt = cache.get("thing", "recipe", true, |_, _| anyhow::bail!("no network"));
+        assert!(rebuilt.is_err());
+        assert_eq!(read(get(&cache, "second")), "first");
+    }
+
+    #[test]
+    fn a_damaged_entry_is_made_again() {
+        let root = tempfile::tempdir().unwrap();
+        let cache = Cache::new(root.path());
+        fs::write(get(&cache, "first"), "fir").unwrap();
+        assert_eq!(read(get(&cache, "second")), "second");
     }
 }

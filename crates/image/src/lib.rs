@@ -1,7 +1,8 @@
-//! The files that a machine boots from: read-only disks, blank writable ones, the kernel and the initramfs.
+//! The files that a machine boots from: read-only disks, blank writable ones, the kernel and the
+//! initramfs.
 //!
-//! Everything here blocks, needs no root, and writes only under the folders that it is given. It knows nothing of
-//! running sandboxes.
+//! Everything here blocks, needs no root, and writes only under the folders that it is given. This
+//! crate knows nothing of running sandboxes.
 
 mod cache;
 mod disks;
@@ -17,10 +18,11 @@ pub use kernel::Kernel;
 /// The Debian release that the kernel and the built-in templates come from.
 pub const SUITE: &str = "bookworm";
 
+/// The keys that sign Debian's packages.
 pub const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
-/// Tells mmdebstrap whose signatures to trust. Left to itself it asks `gpg`, which a server often lacks, and then
-/// trusts only the host's own distribution.
+/// The options that tell mmdebstrap whose signatures to trust. Left to itself it asks `gpg`, which
+/// a server often lacks, and then trusts only the host's own distribution.
 pub fn keyring_options() -> [String; 2] {
     [
         format!("--keyring={KEYRING}"),
@@ -28,5 +30,5 @@ pub fn keyring_options() -> [String; 2] {
     ]
 }
 
-/// Told how far a slow job is, from 0 to 1, and what it is doing.
+/// A callback that is told how far a slow job is, from 0 to 1, and what the job is doing.
 pub type Progress<'a> = &'a (dyn Fn(f32, &str) + Sync);

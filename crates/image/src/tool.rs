@@ -1,8 +1,9 @@
-//! Runs the host's programs so that they write only in a scratch folder, and says why when they fail.
+//! Runs the host's programs so that they write only in a scratch folder, and says why when they
+//! fail.
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader, PipeReader};
+use std::io::{self, BufRead, BufReader, PipeReader};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -21,8 +22,9 @@ pub const PACKAGES: [(&str, &str); 8] = [
     ("pip3", "python3-pip"),
 ];
 
-/// How the operator reaches package registries. These are all that a program gets of our environment.
-const PASSED_ON: [&str; 9] = [
+/// The starts of the names of the variables by which the operator reaches package registries. These
+/// are all that a program gets of our environment.
+const INHERITED_PREFIXES: [&str; 9] = [
     "http_proxy",
     "https_proxy",
     "no_proxy",
@@ -33,101 +35,122 @@ const PASSED_ON: [&str; 9] = [
     "pip_",
     "conda_",
 ];
+/// These are searched after `PATH`, since an ordinary user's lacks the `sbin` folders.
+const SYSTEM_FOLDERS: [&str; 4] = ["/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+/// How many of a failed program's last lines its error has.
+const ERROR_LINES: usize = 12;
 
-/// An ordinary user's `PATH` lacks the `sbin` folders.
 fn search_path() -> Vec<PathBuf> {
-    let own =
-        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
-    let usable = own
-        .into_iter()
-        .filter(|folder| folder.is_absolute() && folder.is_dir());
-    usable
-        .chain(["/usr/sbin", "/usr/bin", "/sbin", "/bin"].map(PathBuf::from))
-        .collect()
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let mut folders: Vec<PathBuf> = std::env::split_paths(&path).collect();
+    folders.retain(|folder| folder.is_absolute() && folder.is_dir());
+    folders.extend(SYSTEM_FOLDERS.map(PathBuf::from));
+    folders
 }
 
+/// The path of an installed program. The error says how to install it.
 pub fn find(program: &str) -> anyhow::Result<PathBuf> {
-    let runs = |path: &PathBuf| {
-        path.metadata()
-            .is_ok_and(|about| about.is_file() && about.permissions().mode() & 0o111 != 0)
-    };
-    search_path().iter().map(|folder| folder.join(program)).find(runs).with_context(|| {
-        if program == "micromamba" {
-            return "`micromamba` is not installed; https://mamba.readthedocs.io says how to put it on PATH".into();
+    for folder in search_path() {
+        let path = folder.join(program);
+        if is_executable(&path) {
+            return Ok(path);
         }
-        let package = PACKAGES.iter().find(|(name, _)| *name == program).map_or(program, |(_, package)| package);
-        format!("`{program}` is not installed; install it with `sudo apt-get install {package}`")
-    })
+    }
+    bail!("`{program}` is not installed; {}", how_to_install(program))
 }
 
+fn is_executable(path: &Path) -> bool {
+    path.metadata()
+        .is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
+}
+
+fn how_to_install(program: &str) -> String {
+    if program == "micromamba" {
+        return "https://mamba.readthedocs.io says how to put it on PATH".to_owned();
+    }
+    let known = PACKAGES.into_iter().find(|(name, _)| *name == program);
+    let package = known.map_or(program, |(_, package)| package);
+    format!("install it with `sudo apt-get install {package}`")
+}
+
+/// A command for `program`, whose home, temporary folder and working folder are all `scratch`.
 pub fn command(program: &str, scratch: &Path) -> anyhow::Result<Command> {
-    let passed_on = |name: &OsStr| {
-        PASSED_ON
-            .iter()
-            .any(|prefix| name.to_string_lossy().to_lowercase().starts_with(prefix))
-    };
+    let inherited = std::env::vars_os().filter(|(name, _)| is_inherited(name));
     let mut command = Command::new(find(program)?);
     command
         .env_clear()
-        .envs(std::env::vars_os().filter(|(name, _)| passed_on(name)));
-    command
+        .envs(inherited)
         .env("PATH", std::env::join_paths(search_path())?)
-        .env("LC_ALL", "C.UTF-8");
-    command
+        .env("LC_ALL", "C.UTF-8")
         .env("HOME", scratch)
         .env("TMPDIR", scratch)
-        .current_dir(scratch);
-    command.stdin(Stdio::null()).stdout(Stdio::null());
+        .current_dir(scratch)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null());
     Ok(command)
 }
 
+fn is_inherited(variable: &OsStr) -> bool {
+    let variable = variable.to_string_lossy().to_lowercase();
+    INHERITED_PREFIXES
+        .into_iter()
+        .any(|prefix| variable.starts_with(prefix))
+}
+
+/// Runs a program to its end. If it fails, the error has the last lines of its stderr.
 pub fn run(command: &mut Command) -> anyhow::Result<()> {
     run_watching(command, |_| {})
 }
 
-/// Calls `watch` with each line of the program's stderr.
+/// Runs a program as [`run`] does, and calls `watch` with each line of its stderr.
 pub fn run_watching(command: &mut Command, watch: impl FnMut(&str)) -> anyhow::Result<()> {
-    let (said, pipe) = std::io::pipe()?;
-    follow(command.stderr(pipe), said, watch)
+    let (reader, writer) = io::pipe()?;
+    command.stderr(writer);
+    run_reading(command, reader, watch)
 }
 
-/// The same with its stdout too.
+/// Runs a program as [`run`] does, and calls `watch` with each line of its stdout and its stderr.
 pub fn run_watching_all(command: &mut Command, watch: impl FnMut(&str)) -> anyhow::Result<()> {
-    let (said, pipe) = std::io::pipe()?;
-    follow(command.stdout(pipe.try_clone()?).stderr(pipe), said, watch)
+    let (reader, writer) = io::pipe()?;
+    command.stdout(writer.try_clone()?).stderr(writer);
+    run_reading(command, reader, watch)
 }
 
-fn follow(
+fn run_reading(
     command: &mut Command,
-    said: PipeReader,
+    output: PipeReader,
     mut watch: impl FnMut(&str),
 ) -> anyhow::Result<()> {
-    let name = Path::new(command.get_program())
-        .file_name()
-        .unwrap_or_default()
-        .display()
-        .to_string();
+    let name = program_name(command);
     let mut child = command
         .spawn()
         .with_context(|| format!("cannot run `{name}`"))?;
-    // The command holds our copies of the child's pipes, and whoever is at their far end waits for those to close.
+    // The command holds our copies of the child's pipes, and whoever is at their far end waits for
+    // those to close.
     command
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(Stdio::null());
-    let mut tail = VecDeque::new();
-    for line in BufReader::new(said).split(b'\n').map_while(Result::ok) {
+
+    let mut last_lines = VecDeque::new();
+    for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
         let line = String::from_utf8_lossy(&line).trim().to_owned();
         watch(&line);
-        tail.push_back(line);
-        tail.drain(..tail.len().saturating_sub(12));
+        if last_lines.len() == ERROR_LINES {
+            last_lines.pop_front();
+        }
+        last_lines.push_back(line);
     }
+
     let status = child.wait()?;
     if !status.success() {
-        bail!(
-            "`{name}` failed ({status}):\n{}",
-            Vec::from(tail).join("\n")
-        );
+        let last_lines = Vec::from(last_lines).join("\n");
+        bail!("`{name}` failed ({status}):\n{last_lines}");
     }
     Ok(())
+}
+
+fn program_name(command: &Command) -> String {
+    let name = Path::new(command.get_program()).file_name();
+    name.unwrap_or_default().display().to_string()
 }
