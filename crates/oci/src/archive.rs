@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::blobs::Blobs;
 use crate::digest::Checked;
 use crate::layer::Data;
-use crate::manifest::{self, Described, Descriptor, ImageBuilder, Manifest, Shelf, read};
+use crate::manifest::{self, ConfigFile, Descriptor, ImageBuilder, Manifest, ImageSource, read};
 use crate::tree::Tree;
 use crate::{Image, shown};
 
@@ -74,7 +74,7 @@ impl Archive<'_> {
     }
 
     fn load_saved(&self, saved: &SavedImage) -> anyhow::Result<Image> {
-        let mut described: Described =
+        let mut described: ConfigFile =
             read(self.file(&saved.config)?).context("cannot read its configuration")?;
         let digests = described.rootfs.diff_ids.take().unwrap_or_default();
         ensure!(
@@ -107,12 +107,12 @@ fn verify(data: &Data, digest: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-impl Shelf for Archive<'_> {
+impl ImageSource for Archive<'_> {
     fn manifest(&mut self, descriptor: &Descriptor) -> anyhow::Result<Manifest> {
         read(self.checked_blob(descriptor)?)
     }
 
-    fn config(&mut self, descriptor: &Descriptor) -> anyhow::Result<Described> {
+    fn config(&mut self, descriptor: &Descriptor) -> anyhow::Result<ConfigFile> {
         read(self.checked_blob(descriptor)?)
     }
 

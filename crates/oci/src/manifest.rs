@@ -65,7 +65,7 @@ impl Platform {
 /// An image's configuration file.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Described {
+pub struct ConfigFile {
     #[serde(flatten)]
     platform: Platform,
     config: Option<Config>,
@@ -152,9 +152,9 @@ pub fn read<T: DeserializeOwned>(input: impl Read) -> anyhow::Result<T> {
 
 /// Where the parts of an image come from: a registry, or an archive. Whatever it gives has been
 /// checked against the descriptor's digest.
-pub trait Shelf {
+pub trait ImageSource {
     fn manifest(&mut self, descriptor: &Descriptor) -> anyhow::Result<Manifest>;
-    fn config(&mut self, descriptor: &Descriptor) -> anyhow::Result<Described>;
+    fn config(&mut self, descriptor: &Descriptor) -> anyhow::Result<ConfigFile>;
     fn layer(&mut self, descriptor: &Descriptor) -> anyhow::Result<Data>;
 
     /// Whether the part is there. An archive's index may list images that were not saved with it.
@@ -164,7 +164,7 @@ pub trait Shelf {
 }
 
 /// Builds the image for the guests' platform that an index or a manifest leads to.
-pub fn assemble(source: &mut impl Shelf, top: Manifest, blobs: &Blobs) -> anyhow::Result<Image> {
+pub fn assemble(source: &mut impl ImageSource, top: Manifest, blobs: &Blobs) -> anyhow::Result<Image> {
     let manifest = follow_indexes(source, top)?;
     let config = manifest
         .config
@@ -182,7 +182,7 @@ pub fn assemble(source: &mut impl Shelf, top: Manifest, blobs: &Blobs) -> anyhow
     Ok(builder.finish())
 }
 
-fn follow_indexes(source: &mut impl Shelf, mut manifest: Manifest) -> anyhow::Result<Manifest> {
+fn follow_indexes(source: &mut impl ImageSource, mut manifest: Manifest) -> anyhow::Result<Manifest> {
     for _ in 0..MAX_NESTING {
         let Some(mut offered) = manifest.manifests.take() else {
             break;
@@ -257,7 +257,7 @@ pub struct ImageBuilder {
 }
 
 impl ImageBuilder {
-    pub fn new(described: Described, layer_count: usize, limits: Limits) -> anyhow::Result<Self> {
+    pub fn new(described: ConfigFile, layer_count: usize, limits: Limits) -> anyhow::Result<Self> {
         let platform = described.platform.name();
         let ours = Arch::guest().platform();
         ensure!(

@@ -7,13 +7,14 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use crate::network::{MAX_TRIES, PAUSE, Reply, is_loopback};
 use http::header::{ACCEPT, AUTHORIZATION, RANGE, USER_AGENT, WWW_AUTHENTICATE};
 use http::{Request, Response, StatusCode};
 use serde_json::Value;
 use url::Url;
 
 use crate::layer::Data;
-use crate::manifest::{self, Described, Descriptor, Manifest, Shelf, read};
+use crate::manifest::{self, ConfigFile, Descriptor, Manifest, ImageSource, read};
 use crate::{Blobs, Checked, Download, Image, Reference, shown};
 
 const ACCEPTED_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
@@ -21,14 +22,9 @@ const ACCEPTED_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json, \
     */*;q=0.1";
-/// How many tries in a row may bring no byte.
-pub(crate) const MAX_TRIES: u32 = 4;
-/// The wait before another try, which grows by this much each time.
-pub(crate) const PAUSE: Duration = Duration::from_millis(250);
 /// How much of a layer's digest is shown: `sha256:` and twelve digits.
 const SHORT_DIGEST: usize = 19;
 
-pub type Reply = Response<Box<dyn Read>>;
 
 pub trait Transport {
     /// Sends a GET request, and follows its redirects. `Authorization` must go only to the
@@ -63,14 +59,6 @@ impl fmt::Display for Unreachable {
     }
 }
 
-pub(crate) fn is_loopback(url: &Url) -> bool {
-    match url.host() {
-        Some(url::Host::Ipv4(address)) => address.is_loopback(),
-        Some(url::Host::Ipv6(address)) => address.is_loopback(),
-        Some(url::Host::Domain(name)) => name == "localhost",
-        None => false,
-    }
-}
 
 /// Gets `url` from the byte `from` on. `authorization` goes only to the URL's own origin.
 pub fn request(
@@ -252,12 +240,12 @@ impl Registry<'_> {
     }
 }
 
-impl Shelf for Registry<'_> {
+impl ImageSource for Registry<'_> {
     fn manifest(&mut self, descriptor: &Descriptor) -> anyhow::Result<Manifest> {
         read(self.download("manifests", descriptor)?)
     }
 
-    fn config(&mut self, descriptor: &Descriptor) -> anyhow::Result<Described> {
+    fn config(&mut self, descriptor: &Descriptor) -> anyhow::Result<ConfigFile> {
         read(self.download("blobs", descriptor)?)
     }
 

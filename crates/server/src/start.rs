@@ -411,7 +411,7 @@ impl Server {
             app.agent.clone(),
             poll,
         ));
-        chores.spawn(app.memories.clone().keep_up());
+        chores.spawn(app.memories.clone().run_maintenance());
         chores.spawn(app.agent.memory.clone().catch_up());
         chores.spawn(crate::unsaved::tend(app.clone()));
         chores.spawn(ballast::keep_ballast(app.clone()));

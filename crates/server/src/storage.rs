@@ -89,7 +89,7 @@ impl Allowance for Storage {
         &self,
         owner: &str,
         bytes: u64,
-    ) -> dormouse_memory::Result<dormouse_memory::Room> {
+    ) -> dormouse_memory::Result<dormouse_memory::Reservation> {
         let Some(app) = self.app() else {
             return Ok(Box::new(()));
         };

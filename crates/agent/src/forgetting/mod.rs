@@ -123,7 +123,7 @@ pub async fn preview(
         browsers,
         memory,
         eraser: &eraser,
-        pass: Pass::Look,
+        pass: Pass::DryRun,
     };
     if survey.places() > 0 {
         survey.merge(records.retire_sessions().await?);
@@ -170,7 +170,7 @@ pub async fn forget(
         browsers: &browsers,
         memory: &memory,
         eraser: &eraser,
-        pass: Pass::Change,
+        pass: Pass::Apply,
     };
     let mut survey = records.erase().await?;
     survey.merge(left);

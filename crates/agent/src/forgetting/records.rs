@@ -141,12 +141,12 @@ impl Records<'_> {
                 continue;
             }
             let seen = Self {
-                pass: Pass::Look,
+                pass: Pass::DryRun,
                 ..self
             }
             .in_chat(&chat.id)
             .await?;
-            if self.pass == Pass::Look || seen.places() == 0 {
+            if self.pass == Pass::DryRun || seen.places() == 0 {
                 survey.merge(seen);
                 continue;
             }
@@ -160,7 +160,7 @@ impl Records<'_> {
     }
 
     fn is_to_store(self, found: &Found) -> bool {
-        self.pass == Pass::Change && found.places > 0
+        self.pass == Pass::Apply && found.places > 0
     }
 
     /// Instructions are the owner's words, in end users' chats too, so forgetting for an end user leaves them.
@@ -350,7 +350,7 @@ impl Records<'_> {
             if cursor["session"].is_null() {
                 continue;
             }
-            if self.pass == Pass::Change {
+            if self.pass == Pass::Apply {
                 match super::rewriting::retire_session(self.context, &chat).await {
                     Err(crate::Error::Chat(dormouse_chat::Error::NoChat(_))) => continue,
                     retired => retired?,

@@ -130,7 +130,7 @@ pub fn add(image: &mut Image, name: &str) -> anyhow::Result<()> {
     if tree.file(SHADOW).is_some() {
         append_line(tree, SHADOW, &format!("{name}:*:::::::"))?;
     }
-    image.advance(&format!("user {name}"));
+    image.record_change(&format!("user {name}"));
     create_home(image, &home, (uid, gid))
 }
 
@@ -161,7 +161,7 @@ fn create_home(image: &mut Image, home: &str, owner: Ids) -> anyhow::Result<()> 
     image.tree.put(home.as_bytes(), folder.into())?;
 
     let before = image.tree.clone();
-    let skeleton = Vec::from_iter(before.source(b"etc/skel", true).ok());
+    let skeleton = Vec::from_iter(before.followed_source(b"etc/skel").ok());
     let ownership = Ownership {
         owner: Some(owner),
         mode: None,

@@ -75,7 +75,7 @@ impl Draft {
         self.image
             .tree
             .make_folder(path.as_bytes(), owner.unwrap_or(accounts::ROOT))?;
-        self.image.advance(&format!("folder {path:?} {owner:?}"));
+        self.image.record_change(&format!("folder {path:?} {owner:?}"));
 
         let folder = if path == "/" {
             "/"

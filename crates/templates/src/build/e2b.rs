@@ -222,7 +222,7 @@ fn add_default_user(draft: &mut Draft) -> anyhow::Result<()> {
     for folder in OPEN_FOLDERS {
         open_to_all(&mut image.tree, folder)?;
     }
-    image.advance(SUDOERS);
+    image.record_change(SUDOERS);
     image.config.user = Some(USER.into());
     image.config.working_dir = None;
     Ok(())
@@ -234,7 +234,7 @@ fn open_to_all(tree: &mut Tree, folder: &str) -> anyhow::Result<()> {
     let top = tree.resolve(folder)?;
 
     let mut folders = Vec::new();
-    for (path, inode) in tree.within(&top) {
+    for (path, inode) in tree.descendants(&top) {
         if inode.is_folder() {
             folders.push((join(&top, path), Inode::clone(inode)));
         }

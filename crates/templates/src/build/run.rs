@@ -52,7 +52,7 @@ impl BuildJob {
             None => self.make_layer(image, run, &key)?,
         };
         // A step that is run again may do something else, and then nothing after it is cached.
-        image.advance(&layer.checksum()?.to_string());
+        image.record_change(&layer.checksum()?.to_string());
         image.tree.apply(&layer)?;
         self.blobs.limits.check(image.tree.bytes())
     }

@@ -39,7 +39,7 @@ impl Builder<'_> {
             };
             match archive {
                 Some(archive) => {
-                    let contents = archive.source(b"", false)?;
+                    let contents = archive.source(b"")?;
                     draft
                         .image
                         .copy(&[contents], &format!("{destination}/"), requested)?;
@@ -120,8 +120,8 @@ impl Builder<'_> {
         );
         let body = dormouse_oci::fetch(self.work, url)?;
         match checksum {
-            Some(digest) => self.work.blobs.hold(Checked::new(body, digest)?),
-            None => self.work.blobs.hold(body),
+            Some(digest) => self.work.blobs.put_raw(Checked::new(body, digest)?),
+            None => self.work.blobs.put_raw(body),
         }
     }
 

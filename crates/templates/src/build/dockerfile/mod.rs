@@ -194,7 +194,7 @@ impl Builder<'_> {
                 draft.has_own_command = true;
             }
             Op::Healthcheck(command) => set_health_check(draft, command.as_ref()),
-            Op::Remark => {}
+            Op::Ignored => {}
         }
         Ok(())
     }
@@ -248,7 +248,7 @@ fn argv_of(draft: &Draft, command: &Command) -> Vec<String> {
             argv.push(text.clone());
             argv
         }
-        Command::Words(words) => words.clone(),
+        Command::Exec(words) => words.clone(),
         Command::Script(_) => vec![format!("/{SCRIPT_PATH}")],
     }
 }

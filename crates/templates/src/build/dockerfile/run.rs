@@ -32,7 +32,7 @@ impl Builder<'_> {
         let mut temporary_paths: Vec<Vec<u8>> = Vec::new();
         if let Command::Script(script) = &instruction.command {
             image.tree.write_file(SCRIPT_PATH, script.as_str(), 0o755)?;
-            image.advance(script);
+            image.record_change(script);
             temporary_paths.push(SCRIPT_PATH.into());
         }
         for (mount, source) in instruction.mounts.iter().zip(mount_sources) {
@@ -49,7 +49,7 @@ impl Builder<'_> {
         self.work.run_step(image, &run)?;
 
         for path in &temporary_paths {
-            image.tree.graft(path, &before, path)?;
+            image.tree.replace_subtree(path, &before, path)?;
         }
         Ok(())
     }
@@ -74,12 +74,12 @@ fn add_mount(
     image
         .tree
         .put(&target, Inode::new(Kind::Folder, 0o1777).into())?;
-    image.advance(&format!("mount {target:?}"));
+    image.record_change(&format!("mount {target:?}"));
 
     if let Some(source) = &mount.source {
         let source = source_tree.resolve(source.expand(env)?)?;
-        image.advance(&source_tree.source(&source, false)?.fingerprint()?);
-        image.tree.graft(&target, source_tree, &source)?;
+        image.record_change(&source_tree.source(&source)?.fingerprint()?);
+        image.tree.replace_subtree(&target, source_tree, &source)?;
     }
     Ok(target)
 }
