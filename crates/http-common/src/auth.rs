@@ -187,11 +187,11 @@ impl<S: NodeState> FromRequestParts<S> for ThisDevice {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        let Some(paired) = parts.extensions.get::<Paired>().cloned() else {
+        let Some(paired) = parts.extensions.get::<Paired>() else {
             return Err(unauthorized("this needs a paired device's cookie"));
         };
         bind_to(&paired.credential, parts);
-        Ok(Self(paired.device))
+        Ok(Self(paired.device.clone()))
     }
 }
 
@@ -310,13 +310,13 @@ pub async fn record_sender(node: &Node, chat: &Chat, credential: &Credential) ->
 
 /// Ties a request to the credential that admitted it. The request then ends if the credential is
 /// revoked, and its log lines name the credential's owner.
-pub fn bind_to(credential: &Credential, request: &mut Parts) {
+pub fn bind_to(credential: &Credential, request: &Parts) {
     Cutoff::of(&request.extensions).arm(&credential.revoked);
-    trace::record_user(&mut request.extensions, &credential.owner);
+    trace::record_user(&request.extensions, &credential.owner);
 }
 
 /// Returns the request's key, or else the device whose cookie it has.
-async fn authenticate(parts: &mut Parts, node: &Node) -> Result<Credential> {
+async fn authenticate(parts: &Parts, node: &Node) -> Result<Credential> {
     let credential = if let Some(key) = presented_key(&parts.headers) {
         let known = node.credentials.with_key(key.trim()).await?;
         known.ok_or_else(|| unauthorized("this server does not know that key"))?

@@ -1,7 +1,7 @@
 //! Ends a request that is under way when the key, device or link that admitted it is revoked.
 //!
-//! [`enforce`] covers the handler and both bodies. An upgraded connection outlives its request, so the route that
-//! upgrades it must serve it inside [`Cutoff::run`].
+//! [`enforce`] covers the handler and both bodies. An upgraded connection outlives its request, so
+//! the route that upgrades it must serve it inside [`Cutoff::run`].
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -24,11 +24,13 @@ use crate::extract::header;
 
 const REVOKED: &str = "the key, device or link that this request used has been revoked";
 
-/// Every request has one in its extensions. It is never reached unless the request's authentication arms it.
+/// The moment at which a request must end. Every request has a cutoff in its extensions, which is
+/// never reached unless the request's authentication arms it.
 #[derive(Clone, Default)]
 pub struct Cutoff(Arc<SetOnce<CancellationToken>>);
 
 impl Cutoff {
+    /// The cutoff of the request that has these extensions.
     pub fn of(request: &Extensions) -> Self {
         request
             .get::<Self>()
@@ -38,7 +40,7 @@ impl Cutoff {
 
     /// Makes the request end when `revoked` is cancelled.
     pub fn arm(&self, revoked: &CancellationToken) {
-        // Several extractors may authenticate one request, and they all find the same credential.
+        // Several extractors may authenticate one request, and all find the same credential.
         let _ = self.0.set(revoked.clone());
     }
 
@@ -55,22 +57,23 @@ impl Cutoff {
         }
     }
 
-    fn guard(&self, body: Body, ends_cleanly: bool) -> Body {
+    fn guard(&self, body: Body, ending: Ending) -> Body {
         if body.is_end_stream() {
             return body;
         }
         Body::new(GuardedBody {
             body,
             cutoff: self.clone().reached().boxed().fuse(),
-            ends_cleanly,
+            ending,
         })
     }
 }
 
+/// Middleware that gives a request its [`Cutoff`], and ends the request when that is reached.
 pub async fn enforce(mut request: Request, next: Next) -> Response {
     let cutoff = Cutoff::default();
     request.extensions_mut().insert(cutoff.clone());
-    let request = request.map(|body| cutoff.guard(body, false));
+    let request = request.map(|body| cutoff.guard(body, Ending::Error));
 
     // A device that signs itself out revokes its own request, and must still hear that it worked.
     let response = if request.method() == Method::DELETE {
@@ -79,20 +82,32 @@ pub async fn enforce(mut request: Request, next: Next) -> Response {
         cutoff.clone().run(next.run(request)).await
     };
     let Some(response) = response else {
+        tracing::info!("request cut off by a revocation");
         return Error::new(StatusCode::UNAUTHORIZED, REVOKED).into_response();
     };
 
-    // An event stream may end anywhere. Any other body must break off, so that a part never passes for the whole.
-    let is_event_stream =
-        header(response.headers(), CONTENT_TYPE.as_str()) == Some("text/event-stream");
-    response.map(|body| cutoff.guard(body, is_event_stream))
+    let ending = match header(response.headers(), CONTENT_TYPE.as_str()) {
+        Some("text/event-stream") => Ending::Clean,
+        _ => Ending::Error,
+    };
+    response.map(|body| cutoff.guard(body, ending))
 }
 
-/// A body that yields nothing after the cutoff. Unlike a wrapped stream, it keeps the body's length and trailers.
+/// How a body ends at the cutoff.
+#[derive(Clone, Copy)]
+enum Ending {
+    /// The body just ends, as an event stream may anywhere.
+    Clean,
+    /// The body breaks off, so that a part never passes for the whole.
+    Error,
+}
+
+/// A body that yields nothing after the cutoff. Unlike a wrapped stream, it keeps the body's length
+/// and trailers.
 struct GuardedBody {
     body: Body,
     cutoff: Fuse<BoxFuture<'static, ()>>,
-    ends_cleanly: bool,
+    ending: Ending,
 }
 
 impl HttpBody for GuardedBody {
@@ -107,10 +122,10 @@ impl HttpBody for GuardedBody {
         if !is_cut_off {
             return Pin::new(&mut self.body).poll_frame(cx);
         }
-        if self.ends_cleanly {
-            return Poll::Ready(None);
+        match self.ending {
+            Ending::Clean => Poll::Ready(None),
+            Ending::Error => Poll::Ready(Some(Err(axum::Error::new(REVOKED)))),
         }
-        Poll::Ready(Some(Err(axum::Error::new(REVOKED))))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -128,11 +143,16 @@ mod tests {
 
     use super::*;
 
-    #[tokio::test]
-    async fn a_guarded_body_keeps_its_length_and_fails_for_good_once_revoked() {
-        let cutoff = Cutoff::default();
-        let mut body = cutoff.guard(Body::from("private"), false);
+    #[test]
+    fn a_guarded_body_keeps_its_length() {
+        let body = Cutoff::default().guard(Body::from("private"), Ending::Error);
         assert_eq!(body.size_hint().exact(), Some(7));
+    }
+
+    #[tokio::test]
+    async fn a_guarded_body_fails_for_good_once_revoked() {
+        let cutoff = Cutoff::default();
+        let mut body = cutoff.guard(Body::from("private"), Ending::Error);
 
         let revoked = CancellationToken::new();
         cutoff.arm(&revoked);

@@ -9,15 +9,18 @@ use dormouse_api::process::ConnectError;
 use dormouse_link::message::FailureKind;
 
 const RETRY_SECONDS: &str = "5";
+/// The most characters of a caller's text that an error repeats.
+const MAX_QUOTED: usize = 80;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// A failed request, as its client is to see it.
 #[derive(Debug)]
 pub struct Error {
     pub status: StatusCode,
     pub message: String,
-    /// Whether the same request may work in a moment.
-    passing: bool,
+    /// Whether the same request may work in a moment. The response then has `Retry-After`.
+    is_retryable: bool,
 }
 
 impl Error {
@@ -25,37 +28,48 @@ impl Error {
         Self {
             status,
             message: message.into(),
-            passing: false,
+            is_retryable: false,
         }
     }
 
+    /// An error that is expected to pass, so that the client should send the request again soon.
     pub fn passing(status: StatusCode, message: &str) -> Self {
-        Self {
-            passing: true,
-            ..Self::new(status, message)
-        }
+        Self::new(status, message).retryable()
     }
 
     pub fn invalid(message: impl ToString) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message.to_string())
     }
 
+    /// The error for an option or a feature of E2B's that dormouse does not have.
+    pub fn unsupported(option: &str) -> Self {
+        let option = quote(option);
+        Self::invalid(format!(
+            "dormouse does not support {option}; its docs/builder/e2b.md lists what it does"
+        ))
+    }
+
+    fn retryable(mut self) -> Self {
+        self.is_retryable = true;
+        self
+    }
+
+    /// Makes a response's error from another crate's error and its causes. An internal error is
+    /// logged, unless it only says that the disk is full.
     fn caused(status: StatusCode, error: impl Into<anyhow::Error>) -> Self {
         let message = format!("{:#}", error.into());
-        if message.contains("No space left on device")
-            && status == StatusCode::INTERNAL_SERVER_ERROR
-        {
-            return Self::new(
-                StatusCode::INSUFFICIENT_STORAGE,
-                format!("the host's disk is full: {message}"),
-            );
+        if status != StatusCode::INTERNAL_SERVER_ERROR {
+            return Self::new(status, message);
         }
-        if status == StatusCode::INTERNAL_SERVER_ERROR {
-            tracing::error!("{message}");
+        if message.contains("No space left on device") {
+            let message = format!("the host's disk is full: {message}");
+            return Self::new(StatusCode::INSUFFICIENT_STORAGE, message);
         }
+        tracing::error!(error = %message, "internal error");
         Self::new(status, message)
     }
 
+    /// Converts the error to the Connect protocol's shape, which has a named code for the status.
     pub fn into_connect(self) -> ConnectError {
         let code = match self.status.as_u16() {
             400 | 413 => "invalid_argument",
@@ -76,17 +90,21 @@ impl Error {
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        let retry = self.passing.then_some([(RETRY_AFTER, RETRY_SECONDS)]);
-        (
-            self.status,
-            retry,
-            Json(ErrorBody {
-                code: self.status.as_u16(),
-                message: self.message,
-            }),
-        )
-            .into_response()
+        let retry_after = self.is_retryable.then_some([(RETRY_AFTER, RETRY_SECONDS)]);
+        let body = ErrorBody {
+            code: self.status.as_u16(),
+            message: self.message,
+        };
+        (self.status, retry_after, Json(body)).into_response()
     }
+}
+
+/// Puts a caller's text in backticks for an error's message, shortened and with control characters
+/// escaped.
+pub(crate) fn quote(text: &str) -> String {
+    let start = text.chars().take(MAX_QUOTED);
+    let escaped: String = start.flat_map(char::escape_debug).collect();
+    format!("`{escaped}`")
 }
 
 /// An error on a Connect route, whose clients want a named code.
@@ -101,6 +119,29 @@ impl<E: Into<Error>> From<E> for RpcError {
 impl IntoResponse for RpcError {
     fn into_response(self) -> Response {
         (self.0.status, Json(self.0.into_connect())).into_response()
+    }
+}
+
+impl From<dormouse_node::Error> for Error {
+    fn from(error: dormouse_node::Error) -> Self {
+        use dormouse_node::Error as E;
+        match error {
+            E::Invalid(message) => Self::new(StatusCode::BAD_REQUEST, message),
+            E::Missing(message) => Self::new(StatusCode::NOT_FOUND, message),
+            E::Conflict(message) => Self::new(StatusCode::CONFLICT, message),
+            E::Other(error) => Self::caused(StatusCode::INTERNAL_SERVER_ERROR, error),
+            E::Agent(error) => error.into(),
+            E::Browser(error) => error.into(),
+            E::Chat(error) => error.into(),
+            E::Forge(error) => error.into(),
+            E::Library(error) => error.into(),
+            E::Memory(error) => error.into(),
+            E::Name(error) => error.into(),
+            E::Sandbox(error) => error.into(),
+            E::Secrets(error) => error.into(),
+            E::Store(error) => error.into(),
+            E::Tools(error) => error.into(),
+        }
     }
 }
 
@@ -120,12 +161,7 @@ impl From<dormouse_sandbox::Error> for Error {
         use dormouse_sandbox::Error as E;
         let status = match &error {
             E::NotFound(_) | E::Missing(_) => StatusCode::NOT_FOUND,
-            E::NoRoom => {
-                return Self {
-                    passing: true,
-                    ..Self::caused(StatusCode::SERVICE_UNAVAILABLE, error)
-                };
-            }
+            E::NoRoom => return Self::caused(StatusCode::SERVICE_UNAVAILABLE, error).retryable(),
             E::StaysAwake(cause) if matches!(**cause, E::DiskFull) => {
                 StatusCode::INSUFFICIENT_STORAGE
             }
@@ -134,47 +170,47 @@ impl From<dormouse_sandbox::Error> for Error {
             E::Quota(_) => StatusCode::TOO_MANY_REQUESTS,
             // Not 409, which E2B's clients take to mean that it was paused already.
             E::Busy => StatusCode::LOCKED,
-            E::Crowded => {
-                return Self {
-                    passing: true,
-                    ..Self::caused(StatusCode::TOO_MANY_REQUESTS, error)
-                };
-            }
+            E::Crowded => return Self::caused(StatusCode::TOO_MANY_REQUESTS, error).retryable(),
             E::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
             E::Stalled | E::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
             E::Lost(_) | E::Paused(_) => StatusCode::BAD_GATEWAY,
             E::Boot(_) | E::Host(_) | E::StaysAwake(_) => StatusCode::INTERNAL_SERVER_ERROR,
-            E::Guest(failure) => match failure.kind {
-                FailureKind::NotFound | FailureKind::NoProgram => StatusCode::NOT_FOUND,
-                FailureKind::NoUser => StatusCode::UNAUTHORIZED,
-                FailureKind::Exists => StatusCode::CONFLICT,
-                FailureKind::Invalid => StatusCode::BAD_REQUEST,
-                FailureKind::NoSpace => StatusCode::INSUFFICIENT_STORAGE,
-                FailureKind::Exhausted => StatusCode::TOO_MANY_REQUESTS,
-                FailureKind::Other => StatusCode::BAD_GATEWAY,
-            },
+            E::Guest(failure) => status_of_guest_failure(&failure.kind),
         };
         Self::caused(status, error)
+    }
+}
+
+fn status_of_guest_failure(kind: &FailureKind) -> StatusCode {
+    match kind {
+        FailureKind::NotFound | FailureKind::NoProgram => StatusCode::NOT_FOUND,
+        FailureKind::NoUser => StatusCode::UNAUTHORIZED,
+        FailureKind::Exists => StatusCode::CONFLICT,
+        FailureKind::Invalid => StatusCode::BAD_REQUEST,
+        FailureKind::NoSpace => StatusCode::INSUFFICIENT_STORAGE,
+        FailureKind::Exhausted => StatusCode::TOO_MANY_REQUESTS,
+        FailureKind::Other => StatusCode::BAD_GATEWAY,
     }
 }
 
 impl From<dormouse_templates::Error> for Error {
     fn from(error: dormouse_templates::Error) -> Self {
         use dormouse_templates::Error as E;
-        match error {
-            E::Store(error) => error.into(),
-            E::Sandbox(error) => error.into(),
-            E::Name(error) => error.into(),
-            E::NotOwn(_) => Self::caused(StatusCode::FORBIDDEN, error),
-            E::Invalid(_) => Self::caused(StatusCode::BAD_REQUEST, error),
-            E::Conflict(_) => Self::caused(StatusCode::CONFLICT, error),
+        let status = match error {
+            E::Store(error) => return error.into(),
+            E::Sandbox(error) => return error.into(),
+            E::Name(error) => return error.into(),
+            E::NotOwn(_) => StatusCode::FORBIDDEN,
+            E::Invalid(_) => StatusCode::BAD_REQUEST,
+            E::Conflict(_) => StatusCode::CONFLICT,
             E::NoTemplate(_)
             | E::NotBuiltIn(_)
             | E::Missing(_)
             | E::NoHarness { .. }
-            | E::NoRecipe(_) => Self::caused(StatusCode::NOT_FOUND, error),
-            E::Build { .. } => Self::caused(StatusCode::INTERNAL_SERVER_ERROR, error),
-        }
+            | E::NoRecipe(_) => StatusCode::NOT_FOUND,
+            E::Build { .. } => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::caused(status, error)
     }
 }
 
@@ -257,7 +293,7 @@ impl From<dormouse_secrets::Error> for Error {
         use dormouse_secrets::Error as E;
         let status = match error {
             E::Store(error) => return error.into(),
-            E::UnsupportedReference(reference) => return crate::e2b::unsupported(&reference),
+            E::UnsupportedReference(reference) => return Self::unsupported(&reference),
             E::NotFound(_) => StatusCode::NOT_FOUND,
             E::Taken(_) => StatusCode::CONFLICT,
             E::NotSet(_) | E::Invalid(_) | E::Name(_) | E::NoOperatorSecret { .. } => {

@@ -1,6 +1,9 @@
-//! Reads requests, within limits.
+//! Reads a request's body, headers and query, within limits of size and time.
 
-use axum::body::Bytes;
+use std::str::FromStr;
+use std::time::Duration;
+
+use axum::body::{Bytes, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, StatusCode};
 use dormouse_api::process::Envelope;
@@ -8,57 +11,56 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_ignored::Path;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, quote};
 
 const MAX_BODY: usize = 2 << 20;
 const MAX_NAMES_SHOWN: usize = 10;
-const MAX_NAME_SHOWN: usize = 80;
-const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 
-/// A JSON body, whatever its content type says. An empty one is `{}`.
+/// A JSON body, whatever its content type says. An empty body counts as `{}`.
 ///
-/// On our own routes, a field that `T` does not have is refused at any depth. Serde hides the fields of a flattened,
-/// untagged or internally tagged type from that check, so such a type must refuse unknown fields itself.
+/// On our own routes, a field that `T` does not have is refused at any depth. Serde hides the
+/// fields of a flattened, untagged or internally tagged type from that check, so such a type must
+/// refuse unknown fields itself.
 pub struct Body<T>(pub T);
 
 /// The one message in a Connect stream request.
 pub struct Enveloped<T>(pub T);
 
-/// One that says it is over the limit is refused before any of it is read.
+/// Reads a whole body of up to `limit` bytes. A body that declares a greater length is refused
+/// before any of it is read.
 pub async fn read(request: Request, limit: usize) -> Result<Bytes> {
-    let too_large = || {
-        Error::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!("the body is cut short, or over {} MiB", limit >> 20),
-        )
-    };
-    if axum::body::HttpBody::size_hint(request.body()).lower() > limit as u64 {
-        return Err(too_large());
+    let body = request.into_body();
+    if body.size_hint().lower() > limit as u64 {
+        return Err(too_large(limit));
     }
-    axum::body::to_bytes(request.into_body(), limit)
+    axum::body::to_bytes(body, limit)
         .await
-        .map_err(|_| too_large())
+        .map_err(|_| too_large(limit))
 }
 
-/// For a body that a stranger may be sending, who could else hold the connection for ever.
+fn too_large(limit: usize) -> Error {
+    let message = format!("the body is cut short, or over {} MiB", limit >> 20);
+    Error::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+}
+
+/// Puts a timeout on reading a body. Without one, a sender who has not been authenticated could
+/// hold the connection for ever.
 pub async fn promptly<T>(reading: impl Future<Output = Result<T>>) -> Result<T> {
-    let slow = |_| {
-        Error::new(
-            StatusCode::REQUEST_TIMEOUT,
-            format!("the body took over {} s", PATIENCE.as_secs()),
-        )
+    let Ok(outcome) = tokio::time::timeout(BODY_TIMEOUT, reading).await else {
+        let message = format!("the body took over {} s", BODY_TIMEOUT.as_secs());
+        return Err(Error::new(StatusCode::REQUEST_TIMEOUT, message));
     };
-    tokio::time::timeout(PATIENCE, reading)
-        .await
-        .map_err(slow)?
+    outcome
 }
 
 fn unreadable(error: serde_json::Error) -> Error {
     Error::invalid(format!("the body is not what this route takes: {error}"))
 }
 
-/// Whether a route is one of ours. E2B's routes accept what E2B accepts, and senders of webhooks and OAuth callbacks
-/// add what they like.
+/// Whether a route is one of ours. E2B's routes accept what E2B accepts, and senders of webhooks
+/// and OAuth callbacks add what they like.
 pub fn is_own_route(path: &str) -> bool {
     path.starts_with("/api/v1/")
 }
@@ -80,15 +82,8 @@ fn place_of(path: &Path) -> String {
 
 /// The error for names that a route does not know. `kind` says what they are, such as "field".
 pub fn unknown_names(kind: &str, names: &[String]) -> Error {
-    let quote = |name: &String| {
-        let shown: String = name
-            .chars()
-            .take(MAX_NAME_SHOWN)
-            .flat_map(char::escape_debug)
-            .collect();
-        format!("`{shown}`")
-    };
-    let quoted: Vec<String> = names.iter().take(MAX_NAMES_SHOWN).map(quote).collect();
+    let shown = names.iter().take(MAX_NAMES_SHOWN);
+    let quoted: Vec<String> = shown.map(|name| quote(name)).collect();
     let plural = if quoted.len() > 1 { "s" } else { "" };
     let quoted = quoted.join(", ");
     Error::invalid(format!(
@@ -96,11 +91,10 @@ pub fn unknown_names(kind: &str, names: &[String]) -> Error {
     ))
 }
 
+/// The JSON in a body, without a byte order mark or surrounding white space.
 fn json_in(body: &[u8]) -> &[u8] {
-    let json = body
-        .strip_prefix(b"\xEF\xBB\xBF")
-        .unwrap_or(body)
-        .trim_ascii();
+    let json = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body);
+    let json = json.trim_ascii();
     if json.is_empty() { b"{}" } else { json }
 }
 
@@ -113,7 +107,7 @@ fn parse_strictly<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
             unknown.push(place_of(&path));
         }
     });
-    // A misspelt field also leaves a required one missing, and the misspelling is the more useful report.
+    // A misspelt field also leaves a required one missing, and the misspelling says more.
     if !unknown.is_empty() {
         return Err(unknown_names("field", &unknown));
     }
@@ -138,12 +132,13 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         let is_strict = is_own_route(request.uri().path());
         let bytes = read(request, MAX_BODY).await?;
-        if is_strict {
-            return parse_strictly(json_in(&bytes)).map(Self);
-        }
-        serde_json::from_slice(json_in(&bytes))
-            .map(Self)
-            .map_err(unreadable)
+        let json = json_in(&bytes);
+        let value = if is_strict {
+            parse_strictly(json)?
+        } else {
+            serde_json::from_slice(json).map_err(unreadable)?
+        };
+        Ok(Self(value))
     }
 }
 
@@ -151,10 +146,9 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Enveloped<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        match Envelope::take(&mut read(request, MAX_BODY).await?.into())
-            .transpose()
-            .map_err(unreadable)?
-        {
+        let mut buffer = read(request, MAX_BODY).await?.into();
+        let envelope = Envelope::take(&mut buffer).transpose();
+        match envelope.map_err(unreadable)? {
             Some(Envelope::Message(message)) => Ok(Self(message)),
             _ => Err(Error::invalid(
                 "the body must be one Connect envelope: a zero byte, a four-byte length and JSON",
@@ -163,6 +157,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Enveloped<T> {
     }
 }
 
+/// The first value of a header, unless it is missing or is not UTF-8.
 pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     str::from_utf8(headers.get(name)?.as_bytes()).ok()
 }
@@ -172,14 +167,13 @@ pub fn query_values<'a>(
     query: Option<&'a str>,
     name: &'a str,
 ) -> impl Iterator<Item = Vec<u8>> + 'a {
-    let values = query
-        .unwrap_or_default()
-        .split('&')
-        .filter_map(move |pair| pair.strip_prefix(name)?.strip_prefix('='));
+    let pairs = query.unwrap_or_default().split('&');
+    let values = pairs.filter_map(move |pair| pair.strip_prefix(name)?.strip_prefix('='));
     values.map(|value| percent_encoding::percent_decode_str(&value.replace('+', " ")).collect())
 }
 
-pub fn parse_all<T: std::str::FromStr<Err: ToString>>(texts: &[String]) -> Result<Vec<T>> {
+/// Parses each text. The first one that does not parse makes the request invalid.
+pub fn parse_all<T: FromStr<Err: ToString>>(texts: &[String]) -> Result<Vec<T>> {
     texts
         .iter()
         .map(|text| text.parse().map_err(Error::invalid))
