@@ -1,7 +1,11 @@
-//! Checks whether this host can run sandboxes, and says what to do where it cannot. It changes nothing.
+//! Checks whether this host can run sandboxes, and says what to do where it cannot.
+//!
+//! The checks change nothing. Each returns what it found, or an error with the remedy.
 
 use std::path::Path;
+use std::process::Command;
 
+use anyhow::{bail, ensure};
 use dormouse_api::home::Home;
 use dormouse_image::tool;
 use dormouse_templates::bootstrap::{self, Way};
@@ -9,11 +13,16 @@ use dormouse_vmm::{Container, Driver as _, Firecracker, Qemu, landlock_version};
 use rustix::fs::Access;
 use serde::Serialize;
 
-use crate::config::{Config, Driver};
+use crate::config::{Config, Driver, Vmm};
 use crate::machines::NoKvm;
 
 const LOW_DISK_GIB: u64 = 5;
+/// Only harnesses and the code interpreter need these programs.
+const OPTIONAL_PROGRAMS: [&str; 2] = ["npm", "pip3"];
+/// The first version of git that can merge without a checkout.
+const MIN_GIT_VERSION: [u32; 2] = [2, 38];
 
+/// The result of one check.
 #[derive(Debug, Serialize)]
 pub struct Check {
     pub name: &'static str,
@@ -29,206 +38,197 @@ pub enum Verdict {
     Error,
 }
 
-fn check(name: &'static str, otherwise: Verdict, found: anyhow::Result<String>) -> Check {
-    match found {
-        Ok(detail) => Check {
+impl Check {
+    /// A check whose verdict is `on_failure` if `outcome` is an error.
+    fn new(name: &'static str, on_failure: Verdict, outcome: anyhow::Result<String>) -> Self {
+        let (verdict, detail) = match outcome {
+            Ok(detail) => (Verdict::Ok, detail),
+            Err(error) => (on_failure, format!("{error:#}")),
+        };
+        Self {
             name,
-            verdict: Verdict::Ok,
+            verdict,
             detail,
-        },
-        Err(error) => Check {
-            name,
-            verdict: otherwise,
-            detail: format!("{error:#}"),
-        },
+        }
     }
 }
 
+/// Runs every check. If the configuration cannot be used, the others assume the defaults.
 pub fn doctor(home: &Home) -> Vec<Check> {
-    let config = Config::check(home);
-    let default = Config::default();
-    let settings = config.as_ref().unwrap_or(&default);
-    let (qemu, firecracker) = (
-        Qemu::find(&settings.qemu(&home.root)),
-        Firecracker::find(&settings.firecracker(&home.root)),
-    );
-    let (without_qemu, without_firecracker) = match settings.vmm.driver {
-        Driver::Firecracker => (Verdict::Warning, Verdict::Error),
-        Driver::Container => (Verdict::Warning, Verdict::Warning),
-        _ => (Verdict::Error, Verdict::Warning),
+    let (config, config_outcome) = match Config::check(home) {
+        Ok(config) => (config, Ok(home.config_file().display().to_string())),
+        Err(error) => (Config::default(), Err(error)),
     };
-    let confinement = confinement(
-        qemu.as_ref()
-            .ok()
-            .filter(|_| without_qemu == Verdict::Error),
-    );
-    let firecracker = match firecracker {
-        Err(dormouse_vmm::Error::FirecrackerMissing(_))
-            if settings.firecracker_release(&home.root).is_some() =>
-        {
-            Ok("it is not here yet; on a host with KVM the server fetches it as it starts".into())
-        }
-        found => found.map(|found| found.version().to_owned()),
-    };
-    let kvm = match NoKvm::of_host() {
-        None => Ok("/dev/kvm opens; the server tries a guest on it before relying on it".into()),
-        Some(NoKvm { why, advice }) => Err(anyhow::anyhow!(
-            "{why}, so guests are emulated, which is slower and isolates less; {advice}"
-        )),
-    };
-    let containers =
-        Container::find(&settings.runc(&home.root)).map(|found| found.version().to_owned());
-    let without_containers = if settings.vmm.driver == Driver::Container {
-        Verdict::Error
-    } else {
-        Verdict::Warning
-    };
-    let mut checks = vec![
-        check(
-            "config",
-            Verdict::Error,
-            config.map(|_| home.config_file().display().to_string()),
-        ),
-        check(
-            "qemu",
-            without_qemu,
-            qemu.map(|qemu| qemu.version().to_owned())
-                .map_err(Into::into),
-        ),
-        check(
-            "firecracker",
-            without_firecracker,
-            firecracker.map_err(Into::into),
-        ),
-        check("kvm", Verdict::Warning, kvm),
-        check("confinement", Verdict::Warning, confinement),
-        check(
-            "containers",
-            without_containers,
-            containers.map_err(Into::into),
-        ),
-        check("namespaces", Verdict::Error, namespaces()),
-        check(
-            "ptrace",
-            Verdict::Warning,
-            ptrace(Path::new("/proc/sys/kernel")),
-        ),
-    ];
-    for (program, _) in tool::PACKAGES {
-        // Only harnesses and the code interpreter need these.
-        let otherwise = if ["npm", "pip3"].contains(&program) {
-            Verdict::Warning
-        } else {
-            Verdict::Error
-        };
-        checks.push(check(
-            program,
-            otherwise,
-            tool::find(program).map(|path| path.display().to_string()),
-        ));
-    }
-    checks.push(check("git", Verdict::Warning, git()));
-    let keyring = fs_err::metadata(dormouse_image::KEYRING).map(|_| "Debian's is installed".into());
-    let missing = |_| {
-        anyhow::anyhow!(
-            "Debian's packages cannot be verified; run `sudo apt-get install debian-archive-keyring`"
-        )
-    };
-    checks.push(check("keyring", Verdict::Error, keyring.map_err(missing)));
-    checks.extend([folder("home", &home.root), folder("cache", &home.cache)]);
+    let kernel_settings = Path::new("/proc/sys/kernel");
+
+    let mut checks = vec![Check::new("config", Verdict::Error, config_outcome)];
+    checks.extend(driver_checks(&config.vmm, &home.root));
+    checks.extend([
+        Check::new("namespaces", Verdict::Error, namespaces()),
+        Check::new("ptrace", Verdict::Warning, ptrace(kernel_settings)),
+    ]);
+    checks.extend(tool::PACKAGES.map(|(program, _)| program_check(program)));
+    checks.extend([
+        Check::new("git", Verdict::Warning, git()),
+        Check::new("keyring", Verdict::Error, keyring()),
+        folder_check("home", &home.root),
+        folder_check("cache", &home.cache),
+    ]);
     checks
 }
 
-fn confinement(qemu: Option<&Qemu>) -> anyhow::Result<String> {
-    let why = qemu.map_or_else(
-        || {
-            landlock_version()
-                .is_none()
-                .then(|| "the kernel has no Landlock".into())
-        },
-        Qemu::unconfined,
-    );
-    if let Some(why) = why {
-        anyhow::bail!("VMMs are not confined to their own files, since {why}");
+/// Checks every driver. Only the one that the configuration needs is an error if it is missing.
+fn driver_checks(vmm: &Vmm, home: &Path) -> [Check; 5] {
+    let needed = match vmm.driver {
+        Driver::Auto => Driver::Qemu,
+        named => named,
+    };
+    let if_missing = |driver: Driver| {
+        if driver == needed {
+            Verdict::Error
+        } else {
+            Verdict::Warning
+        }
+    };
+
+    let qemu = Qemu::find(&vmm.qemu(home));
+    let confinement = match &qemu {
+        Ok(qemu) if needed == Driver::Qemu => confinement(Some(qemu)),
+        _ => confinement(None),
+    };
+    let qemu = qemu.map(|qemu| qemu.version().to_owned());
+    let qemu = qemu.map_err(anyhow::Error::from);
+    let firecracker = firecracker(vmm, home);
+    let containers = containers(vmm, home);
+    [
+        Check::new("qemu", if_missing(Driver::Qemu), qemu),
+        Check::new("firecracker", if_missing(Driver::Firecracker), firecracker),
+        Check::new("kvm", Verdict::Warning, kvm()),
+        Check::new("confinement", Verdict::Warning, confinement),
+        Check::new("containers", if_missing(Driver::Container), containers),
+    ]
+}
+
+fn firecracker(vmm: &Vmm, home: &Path) -> anyhow::Result<String> {
+    let is_fetched = vmm.firecracker_release(home).is_some();
+    match Firecracker::find(&vmm.firecracker(home)) {
+        Ok(found) => Ok(found.version().to_owned()),
+        Err(dormouse_vmm::Error::FirecrackerMissing(_)) if is_fetched => {
+            Ok("it is not here yet; on a host with KVM the server fetches it as it starts".into())
+        }
+        Err(error) => Err(error.into()),
     }
-    let version = landlock_version().unwrap_or_default();
+}
+
+fn containers(vmm: &Vmm, home: &Path) -> anyhow::Result<String> {
+    let runtime = Container::find(&vmm.runc(home))?;
+    Ok(runtime.version().to_owned())
+}
+
+fn kvm() -> anyhow::Result<String> {
+    if let Some(NoKvm { reason, advice }) = NoKvm::of_host() {
+        bail!("{reason}, so guests are emulated, which is slower and isolates less; {advice}");
+    }
+    Ok("/dev/kvm opens; the server tries a guest on it before relying on it".into())
+}
+
+/// Checks that VMMs can be confined. `qemu` is given if it is the VMM in use, since it has
+/// requirements of its own.
+fn confinement(qemu: Option<&Qemu>) -> anyhow::Result<String> {
+    let version = landlock_version();
+    let obstacle = match qemu {
+        Some(qemu) => qemu.unconfined(),
+        None if version.is_none() => Some("the kernel has no Landlock".into()),
+        None => None,
+    };
+    if let Some(reason) = obstacle {
+        bail!("VMMs are not confined to their own files, since {reason}");
+    }
+    let version = version.unwrap_or_default();
     Ok(format!(
         "Landlock {version} keeps each VMM to its own files"
     ))
 }
 
-/// Merging without a checkout came with version 2.38.
-fn git() -> anyhow::Result<String> {
-    let said = std::process::Command::new("git")
-        .arg("version")
-        .output()
-        .map(|ran| ran.stdout)
-        .unwrap_or_default();
-    let version = String::from_utf8_lossy(&said)
-        .split_whitespace()
-        .nth(2)
-        .unwrap_or_default()
-        .to_owned();
-    let numbers: Vec<u32> = version
-        .split('.')
-        .map_while(|part| part.parse().ok())
-        .collect();
-    anyhow::ensure!(
-        numbers >= vec![2, 38],
-        "memory needs git 2.38 or newer; run `sudo apt-get install git`"
-    );
-    Ok(version)
-}
-
-fn sysctl(kernel: &Path, name: &str) -> Option<u32> {
-    std::fs::read_to_string(kernel.join(name))
-        .ok()?
-        .trim()
-        .parse()
-        .ok()
-}
-
-/// Only building a template has a use for one.
+/// Checks for user namespaces, which only the build of a template uses.
 fn namespaces() -> anyhow::Result<String> {
-    Ok(match bootstrap::way(Path::new("/"))? {
-        Way::Namespace => "templates are built in a namespace".into(),
+    let detail = match bootstrap::way(Path::new("/"))? {
+        Way::Namespace => "templates are built in a namespace",
         Way::Fakechroot => {
-            "this user has no user namespace, so templates are built under fakechroot, which is slower".into()
+            "this user has no user namespace, so templates are built under fakechroot, \
+             which is slower"
         }
-    })
+    };
+    Ok(detail.into())
 }
 
-/// The server reads a VMM's memory in order to save only what has changed.
-fn ptrace(kernel: &Path) -> anyhow::Result<String> {
-    match sysctl(kernel, "yama/ptrace_scope") {
+/// Checks that the server may read a VMM's memory, which it does to save only what has changed.
+fn ptrace(kernel_settings: &Path) -> anyhow::Result<String> {
+    match read_number(&kernel_settings.join("yama/ptrace_scope")) {
         None | Some(0 | 1) => Ok("the server can read the memory of its VMMs".into()),
-        Some(scope) => anyhow::bail!(
-            "kernel.yama.ptrace_scope is {scope}, so each sleeping sandbox keeps all of its RAM and shares none, which is \
-             slower and loses nothing; 1 avoids that"
+        Some(scope) => bail!(
+            "kernel.yama.ptrace_scope is {scope}, so each sleeping sandbox keeps all of its RAM \
+             and shares none, which is slower and loses nothing; 1 avoids that"
         ),
     }
 }
 
-fn folder(name: &'static str, path: &Path) -> Check {
-    let existing = path
-        .ancestors()
-        .find(|folder| folder.exists())
-        .unwrap_or(path);
-    let free = rustix::fs::access(existing, Access::WRITE_OK | Access::EXEC_OK)
-        .and_then(|()| rustix::fs::statvfs(existing));
-    let (verdict, detail) = match free.map(|disk| (disk.f_bavail * disk.f_frsize) >> 30) {
-        Err(error) => (
-            Verdict::Error,
-            format!("cannot write in {}: {error}", existing.display()),
-        ),
-        Ok(gib) if gib < LOW_DISK_GIB => (
-            Verdict::Warning,
-            format!(
-                "{} has under {LOW_DISK_GIB} GiB of disk free",
-                path.display()
-            ),
-        ),
-        Ok(gib) => (Verdict::Ok, format!("{}, {gib} GiB free", path.display())),
+fn read_number(path: &Path) -> Option<u32> {
+    let text = std::fs::read_to_string(path).ok()?;
+    text.trim().parse().ok()
+}
+
+fn program_check(program: &'static str) -> Check {
+    let if_missing = if OPTIONAL_PROGRAMS.contains(&program) {
+        Verdict::Warning
+    } else {
+        Verdict::Error
+    };
+    let path = tool::find(program).map(|path| path.display().to_string());
+    Check::new(program, if_missing, path)
+}
+
+fn git() -> anyhow::Result<String> {
+    let output = Command::new("git").arg("version").output();
+    let stdout = output.map(|output| output.stdout).unwrap_or_default();
+    let line = String::from_utf8_lossy(&stdout);
+
+    // The line is like `git version 2.39.5`.
+    let version = line.split_whitespace().nth(2).unwrap_or_default();
+    let numbers = version
+        .split('.')
+        .map_while(|part| part.parse::<u32>().ok());
+    ensure!(
+        numbers.ge(MIN_GIT_VERSION),
+        "memory needs git 2.38 or newer; run `sudo apt-get install git`"
+    );
+    Ok(version.to_owned())
+}
+
+fn keyring() -> anyhow::Result<String> {
+    ensure!(
+        Path::new(dormouse_image::KEYRING).exists(),
+        "Debian's packages cannot be verified; run `sudo apt-get install debian-archive-keyring`"
+    );
+    Ok("Debian's is installed".into())
+}
+
+/// Checks that a folder can be written in, or created, and that its disk has room.
+fn folder_check(name: &'static str, path: &Path) -> Check {
+    let nearest = path.ancestors().find(|folder| folder.exists());
+    let existing = nearest.unwrap_or(path);
+    let shown = path.display();
+
+    let (verdict, detail) = match writable_gib(existing) {
+        Err(error) => {
+            let detail = format!("cannot write in {}: {error}", existing.display());
+            (Verdict::Error, detail)
+        }
+        Ok(gib) if gib < LOW_DISK_GIB => {
+            let detail = format!("{shown} has under {LOW_DISK_GIB} GiB of disk free");
+            (Verdict::Warning, detail)
+        }
+        Ok(gib) => (Verdict::Ok, format!("{shown}, {gib} GiB free")),
     };
     Check {
         name,
@@ -237,24 +237,38 @@ fn folder(name: &'static str, path: &Path) -> Check {
     }
 }
 
+/// How many GiB this user could write in a folder.
+fn writable_gib(folder: &Path) -> rustix::io::Result<u64> {
+    rustix::fs::access(folder, Access::WRITE_OK | Access::EXEC_OK)?;
+    let disk = rustix::fs::statvfs(folder)?;
+    Ok((disk.f_bavail * disk.f_frsize) >> 30)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn yama_is_a_warning_only_where_it_bars_the_server_from_its_vmms() {
+    fn ptrace_with_scope(scope: &str) -> anyhow::Result<String> {
         let kernel = tempfile::tempdir().unwrap();
-        let kernel = kernel.path();
-        assert!(ptrace(kernel).is_ok());
-        std::fs::create_dir(kernel.join("yama")).unwrap();
-        std::fs::write(kernel.join("yama/ptrace_scope"), "1\n").unwrap();
-        assert!(ptrace(kernel).is_ok());
-        std::fs::write(kernel.join("yama/ptrace_scope"), "2\n").unwrap();
-        assert!(
-            ptrace(kernel)
-                .unwrap_err()
-                .to_string()
-                .contains("keeps all of its RAM")
-        );
+        std::fs::create_dir(kernel.path().join("yama")).unwrap();
+        std::fs::write(kernel.path().join("yama/ptrace_scope"), scope).unwrap();
+        ptrace(kernel.path())
+    }
+
+    #[test]
+    fn a_kernel_without_yama_passes() {
+        let kernel = tempfile::tempdir().unwrap();
+        assert!(ptrace(kernel.path()).is_ok());
+    }
+
+    #[test]
+    fn yama_passes_where_it_lets_the_server_read_its_vmms() {
+        assert!(ptrace_with_scope("1\n").is_ok());
+    }
+
+    #[test]
+    fn yama_is_a_warning_where_it_bars_the_server_from_its_vmms() {
+        let error = ptrace_with_scope("2\n").unwrap_err();
+        assert!(error.to_string().contains("keeps all of its RAM"));
     }
 }

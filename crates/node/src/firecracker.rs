@@ -1,4 +1,4 @@
-//! Fetches a release of Firecracker into a home, for a host that has KVM and no Firecracker of its own.
+//! Fetches a release of Firecracker into a home, for a host that has KVM but no Firecracker.
 
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
@@ -12,20 +12,22 @@ use dormouse_arch::Arch;
 use dormouse_gateway::Gateway;
 use dormouse_vmm::Firecracker;
 use fs_err as fs;
+use http::header::{LOCATION, USER_AGENT};
 use http_body_util::{BodyExt, Limited};
-use hyper::header::{LOCATION, USER_AGENT};
 use url::Url;
 
 const RELEASES: &str = "https://github.com/firecracker-microvm/firecracker/releases/download";
 const PROGRAMS: [&str; 2] = [Firecracker::PROGRAM, "jailer"];
-/// The whole download's, which the server's start waits for.
-const PATIENCE: Duration = Duration::from_secs(120);
-/// For each reply's head. Behind a firewall that drops packets, every start of the server waits this long.
-const REPLY_PATIENCE: Duration = Duration::from_secs(10);
+/// The timeout of the whole download, which the server's start waits for.
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(120);
+/// The timeout for the head of each reply. Behind a firewall that drops packets, every start of
+/// the server waits this long.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 8;
 /// An archive is about 8 MB, and a program 3 MB.
 const MAX_BYTES: usize = 64 << 20;
 
+/// A version of Firecracker, and its place in a home.
 pub struct Release {
     version: String,
     folder: PathBuf,
@@ -39,7 +41,7 @@ impl Release {
         }
     }
 
-    /// Where its `firecracker` is once it has been fetched. Its `jailer` is beside that.
+    /// The path of `firecracker` once the release has been fetched. `jailer` is beside it.
     pub fn program(&self) -> PathBuf {
         self.folder.join(Firecracker::PROGRAM)
     }
@@ -47,15 +49,14 @@ impl Release {
     pub async fn fetch(self, gateway: &Gateway) -> anyhow::Result<()> {
         let version = self.version.clone();
         tracing::info!(version, "fetching Firecracker");
-        let fetch = async {
-            let archive = tokio::time::timeout(PATIENCE, self.download(gateway))
-                .await
-                .context("it took too long")??;
-            tokio::task::spawn_blocking(move || self.unpack(&archive)).await?
-        };
-        fetch
-            .await
-            .with_context(|| format!("cannot fetch Firecracker {version}"))
+        let installed = self.install(gateway).await;
+        installed.with_context(|| format!("cannot fetch Firecracker {version}"))
+    }
+
+    async fn install(self, gateway: &Gateway) -> anyhow::Result<()> {
+        let download = tokio::time::timeout(DOWNLOAD_TIMEOUT, self.download(gateway));
+        let archive = download.await.context("it took too long")??;
+        dormouse_base::blocking(move || self.unpack(&archive)).await
     }
 
     /// The end of the names of the archive and of the programs in it.
@@ -64,22 +65,13 @@ impl Release {
     }
 
     async fn download(&self, gateway: &Gateway) -> anyhow::Result<Bytes> {
-        let url = format!(
-            "{RELEASES}/v{}/firecracker-{}.tgz",
-            self.version,
-            self.suffix()
-        );
+        let name = format!("firecracker-{}.tgz", self.suffix());
+        let url = format!("{RELEASES}/v{}/{name}", self.version);
         let expected = match pinned_checksum(&self.version) {
             Some(pinned) => pinned.to_owned(),
-            None => {
-                let line = get(gateway, &format!("{url}.sha256.txt")).await?;
-                String::from_utf8_lossy(&line)
-                    .split_whitespace()
-                    .next()
-                    .unwrap_or_default()
-                    .to_lowercase()
-            }
+            None => published_checksum(gateway, &url).await?,
         };
+
         let archive = get(gateway, &url).await?;
         let found = hex::encode(digest(&SHA256, &archive));
         ensure!(
@@ -89,26 +81,27 @@ impl Release {
         Ok(archive)
     }
 
-    /// The folder appears whole or not at all. It blocks.
+    /// Unpacks the programs, so that their folder appears whole or not at all. This blocks.
     fn unpack(&self, archive: &[u8]) -> anyhow::Result<()> {
         let parent = self.folder.parent().context("a release needs a folder")?;
         fs::create_dir_all(parent)?;
         let staging = tempfile::tempdir_in(parent)?;
         for program in PROGRAMS {
             let path = staging.path().join(program);
-            let content = extract(
-                archive,
-                &format!("release-{0}/{program}-{0}", self.suffix()),
-            )?;
+            let name = format!("release-{0}/{program}-{0}", self.suffix());
+            let content = extract(archive, &name)?;
             dormouse_base::write_private(&path, &content)?;
             fs::set_permissions(&path, PermissionsExt::from_mode(0o755))?;
         }
-        let _ = fs::remove_dir_all(&self.folder); // Someone may have deleted one of its programs.
+
+        // The folder already exists if someone has deleted just one of its programs.
+        let _ = fs::remove_dir_all(&self.folder);
         Ok(fs::rename(staging.path(), &self.folder)?)
     }
 }
 
-/// The SHA-256 of a release's archive for this host, as other projects that fetch it have published it.
+/// The SHA-256 of a release's archive for this host, as other projects that fetch it have
+/// published it.
 fn pinned_checksum(version: &str) -> Option<&'static str> {
     match (version, Arch::HOST) {
         ("1.15.1", Arch::X86_64) => {
@@ -121,47 +114,60 @@ fn pinned_checksum(version: &str) -> Option<&'static str> {
     }
 }
 
+/// The SHA-256 that the release itself publishes beside an archive.
+async fn published_checksum(gateway: &Gateway, archive_url: &str) -> anyhow::Result<String> {
+    let file = get(gateway, &format!("{archive_url}.sha256.txt")).await?;
+    let line = String::from_utf8_lossy(&file);
+    let checksum = line.split_whitespace().next().unwrap_or_default();
+    Ok(checksum.to_lowercase())
+}
+
+/// Reads one file out of a gzipped tar.
 fn extract(archive: &[u8], name: &str) -> anyhow::Result<Vec<u8>> {
-    for entry in tar::Archive::new(flate2::read::GzDecoder::new(archive)).entries()? {
+    let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(archive));
+    for entry in archive.entries()? {
         let mut entry = entry?;
-        if entry.path()? == Path::new(name) {
-            ensure!(
-                entry.size() <= MAX_BYTES as u64,
-                "`{name}` is over {} MiB",
-                MAX_BYTES >> 20
-            );
-            let mut content = Vec::new();
-            entry.read_to_end(&mut content)?;
-            return Ok(content);
+        if entry.path()? != Path::new(name) {
+            continue;
         }
+        ensure!(
+            entry.size() <= MAX_BYTES as u64,
+            "`{name}` is over {} MiB",
+            MAX_BYTES >> 20
+        );
+        let mut content = Vec::new();
+        entry.read_to_end(&mut content)?;
+        return Ok(content);
     }
     bail!("its archive has no `{name}`")
 }
 
-/// Goes through the gateway, so the operator's proxy and mapped hosts apply.
+/// Downloads through the gateway, so that the operator's proxy and mapped hosts apply.
 async fn get(gateway: &Gateway, url: &str) -> anyhow::Result<Bytes> {
     let mut url = Url::parse(url)?;
     for _ in 0..=MAX_REDIRECTS {
         let host = url.host_str().unwrap_or_default().to_owned();
-        let request = hyper::Request::get(url.as_str())
+        let request = http::Request::get(url.as_str())
             .header(USER_AGENT, "dormouse")
             .body(Vec::new())?;
-        let reply = tokio::time::timeout(REPLY_PATIENCE, gateway.open(request)).await;
-        let reply = reply
+        let reply = tokio::time::timeout(REPLY_TIMEOUT, gateway.open(request))
+            .await
             .with_context(|| format!("{host} does not answer"))?
-            .map_err(|why| anyhow!("{host}: {why}"))?;
+            .map_err(|error| anyhow!("{host}: {error}"))?;
+
         let status = reply.status();
-        if let Some(next) = reply.headers().get(LOCATION)
+        if let Some(location) = reply.headers().get(LOCATION)
             && status.is_redirection()
         {
-            url = url.join(next.to_str()?)?;
+            url = url.join(location.to_str()?)?;
             continue;
         }
         ensure!(status.is_success(), "{host} answered {status}");
-        let body = Limited::new(reply.into_body(), MAX_BYTES).collect().await;
-        return Ok(body
-            .map_err(|why| anyhow!("the answer from {host} is cut short or too large: {why}"))?
-            .to_bytes());
+
+        return match Limited::new(reply.into_body(), MAX_BYTES).collect().await {
+            Ok(body) => Ok(body.to_bytes()),
+            Err(error) => bail!("the answer from {host} is cut short or too large: {error}"),
+        };
     }
     bail!("it redirects over {MAX_REDIRECTS} times")
 }

@@ -1,28 +1,34 @@
 //! Finds the VMMs that the configuration allows, and puts them in the order of their trials.
+//!
+//! A trial boots a guest on a candidate. The platform uses the first candidate that passes, or its
+//! fallback if none does.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use dormouse_api::home::Home;
 use dormouse_arch::Arch;
 use dormouse_gateway::Gateway;
 use dormouse_image::Cache;
 use dormouse_sandbox::{Candidate, Platform};
-use dormouse_vmm::{Acceleration as Mode, Container, Driver as _, Firecracker, Qemu, open_kvm};
+use dormouse_vmm::{Container, Driver as VmmDriver, Firecracker, Qemu, open_kvm};
 
-use crate::config::{Acceleration, Config, Driver, Vmm};
+use crate::config::{Acceleration, Config, Driver};
 
-/// Emulation boots a guest in a quarter of this, so a KVM that needs more is of no use. `sandbox.boot_timeout` overrides it.
-const KVM_TRIAL: Duration = Duration::from_secs(15);
+/// The default timeout of a trial, which `sandbox.boot_timeout` overrides. Emulation boots a guest
+/// in a quarter of this time, so a KVM that needs more is of no use.
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(15);
 
-const SHARED_KERNEL: &str = "sandboxes are containers: they share this host's kernel, so a flaw in it lets one reach \
-    the host and the others; their sleep keeps files and ends processes";
-pub const CONTAINER_OFFER: &str = "`--driver container` runs at the host's own speed, but needs root, and its \
-    sandboxes share the host's kernel, so a flaw in that lets one out";
-const WITHOUT_FIRECRACKER: &str = "sandboxes run on QEMU, which is slower to create and wake them, takes more RAM, and \
-    shows a guest more code to attack";
+const SHARED_KERNEL: &str = "sandboxes are containers: they share this host's kernel, so a flaw \
+    in it lets one reach the host and the others; their sleep keeps files and ends processes";
+pub const CONTAINER_OFFER: &str = "`--driver container` runs at the host's own speed, but needs \
+    root, and its sandboxes share the host's kernel, so a flaw in that lets one out";
+const WITHOUT_FIRECRACKER: &str = "sandboxes run on QEMU, which is slower to create and wake \
+    them, takes more RAM, and shows a guest more code to attack";
 
+/// The platform on which sandboxes run, and what the operator should know about its choice.
 pub struct Machines {
     pub platform: Platform,
     pub no_kvm: Option<NoKvm>,
@@ -33,38 +39,39 @@ pub struct Machines {
 
 /// Why KVM will not be tried, and what to do about that.
 pub struct NoKvm {
-    pub why: String,
+    pub reason: String,
     pub advice: String,
 }
 
 impl NoKvm {
-    fn because(why: impl Into<String>) -> Self {
+    fn because(reason: impl Into<String>) -> Self {
         Self {
-            why: why.into(),
+            reason: reason.into(),
             advice: CONTAINER_OFFER.into(),
         }
     }
 
-    /// `None` if `/dev/kvm` opens.
+    /// Returns `None` if `/dev/kvm` opens.
     pub fn of_host() -> Option<Self> {
         let error = open_kvm().err()?;
         if error.kind() != std::io::ErrorKind::PermissionDenied {
             return Some(Self::because(error.to_string()));
         }
+        let uid = rustix::process::geteuid().as_raw();
         let advice = format!(
-            "this host has KVM, so run `sudo usermod --append --groups kvm $(id -un {})`, log in again, and start the \
-             server again",
-            rustix::process::geteuid().as_raw()
+            "this host has KVM, so run `sudo usermod --append --groups kvm $(id -un {uid})`, \
+             log in again, and start the server again"
         );
         Some(Self {
-            why: error.to_string(),
+            reason: error.to_string(),
             advice,
         })
     }
 }
 
 impl Machines {
-    /// First fetches Firecracker, if this host can use it and has none. `driver` wins over the configuration's.
+    /// Finds the VMMs, after fetching Firecracker if this host can use it and has none. `driver`
+    /// overrides the configuration's.
     pub async fn gather(
         home: &Home,
         config: &Config,
@@ -72,37 +79,22 @@ impl Machines {
         gateway: &Gateway,
     ) -> anyhow::Result<Self> {
         let driver = driver.unwrap_or(config.vmm.driver);
-        let can_use_it = matches!(driver, Driver::Auto | Driver::Firecracker)
-            && config.vmm.acceleration != Acceleration::Emulation
-            && Arch::guest() == Arch::HOST
-            && open_kvm().is_ok();
-        let fetched = match config.firecracker_release(&home.root) {
-            Some(release) if can_use_it && !release.program().exists() => {
-                release.fetch(gateway).await
-            }
-            _ => Ok(()),
+        let fetch_failure = match fetch_firecracker(home, config, driver, gateway).await {
+            Ok(()) => None,
+            Err(error) if driver == Driver::Firecracker => return Err(error),
+            Err(error) => Some(error),
         };
-        match fetched {
-            Ok(()) => Self::find(home, config, driver),
-            Err(error) if driver == Driver::Firecracker => Err(error),
-            Err(error) => Ok(Self {
-                no_firecracker: Some(without_firecracker(&error)),
-                ..Self::find(home, config, driver)?
-            }),
+
+        let mut machines = Self::find(home, config, driver)?;
+        if let Some(error) = fetch_failure {
+            machines.no_firecracker = Some(without_firecracker(&error));
         }
+        Ok(machines)
     }
 
-    fn new(
-        home: &Home,
-        candidates: Vec<Candidate>,
-        fallback: Arc<dyn dormouse_vmm::Driver>,
-    ) -> Self {
-        let platform = Platform::new(
-            home.root.join("boot"),
-            Cache::new(&home.cache),
-            candidates,
-            fallback,
-        );
+    fn new(home: &Home, candidates: Vec<Candidate>, fallback: Arc<dyn VmmDriver>) -> Self {
+        let folder = home.root.join("boot");
+        let platform = Platform::new(folder, Cache::new(&home.cache), candidates, fallback);
         Self {
             platform,
             no_kvm: None,
@@ -112,47 +104,12 @@ impl Machines {
     }
 
     fn find(home: &Home, config: &Config, driver: Driver) -> anyhow::Result<Self> {
-        let Vmm {
-            acceleration,
-            save_ram,
-            ..
-        } = config.vmm;
         if Arch::guest() != Arch::HOST {
-            let why = format!(
-                "DORMOUSE_FOREIGN_INIT makes them {}",
-                Arch::guest().debian()
-            );
-            ensure!(
-                matches!(driver, Driver::Auto | Driver::Qemu),
-                "only QEMU can run these guests, since {why}"
-            );
-            return Self::emulated(home, config, NoKvm::because(why));
+            return Self::foreign(home, config, driver);
         }
-        match (driver, acceleration) {
-            (Driver::Container, _) => {
-                let found = Arc::new(Container::find(&config.runc(&home.root))?);
-                let mut notices = vec![SHARED_KERNEL.to_owned()];
-                if config.sandbox.pool > 0 {
-                    notices.push("sandbox.pool has no effect on containers".into());
-                }
-                Ok(Self {
-                    notices,
-                    ..Self::new(home, Vec::new(), found)
-                })
-            }
-            (Driver::Firecracker, _) => {
-                ensure!(
-                    acceleration != Acceleration::Emulation,
-                    "Firecracker cannot emulate; use the `qemu` driver"
-                );
-                // Without KVM no release is fetched, and then that is the cause to name.
-                if config.firecracker_release(&home.root).is_some() {
-                    require_kvm().context("Firecracker needs KVM")?;
-                }
-                let found = Firecracker::find(&config.firecracker(&home.root))?;
-                require_kvm().context("Firecracker needs KVM")?;
-                Ok(Self::new(home, Vec::new(), found.saving(save_ram)))
-            }
+        match (driver, config.vmm.acceleration) {
+            (Driver::Container, _) => Self::containers(home, config),
+            (Driver::Firecracker, _) => Self::firecracker(home, config),
             (_, Acceleration::Emulation) => {
                 Self::emulated(home, config, NoKvm::because("config.toml asks for it"))
             }
@@ -167,100 +124,161 @@ impl Machines {
         }
     }
 
-    fn emulated(home: &Home, config: &Config, no_kvm: NoKvm) -> anyhow::Result<Self> {
-        let qemu = Qemu::find(&config.qemu(&home.root))?;
-        Ok(Self {
-            no_kvm: Some(no_kvm),
-            ..Self::new(home, Vec::new(), qemu.saving(config.vmm.save_ram))
-        })
+    /// Guests whose kind of processor is not the host's can only be emulated.
+    fn foreign(home: &Home, config: &Config, driver: Driver) -> anyhow::Result<Self> {
+        let architecture = Arch::guest().debian();
+        let reason = format!("DORMOUSE_FOREIGN_INIT makes them {architecture}");
+        ensure!(
+            matches!(driver, Driver::Auto | Driver::Qemu),
+            "only QEMU can run these guests, since {reason}"
+        );
+        Self::emulated(home, config, NoKvm::because(reason))
     }
 
+    fn containers(home: &Home, config: &Config) -> anyhow::Result<Self> {
+        let runtime = Container::find(&config.vmm.runc(&home.root))?;
+        let mut machines = Self::new(home, Vec::new(), Arc::new(runtime));
+        machines.notices.push(SHARED_KERNEL.into());
+        if config.sandbox.pool > 0 {
+            let notice = "sandbox.pool has no effect on containers";
+            machines.notices.push(notice.into());
+        }
+        Ok(machines)
+    }
+
+    fn firecracker(home: &Home, config: &Config) -> anyhow::Result<Self> {
+        let vmm = &config.vmm;
+        ensure!(
+            vmm.acceleration != Acceleration::Emulation,
+            "Firecracker cannot emulate; use the `qemu` driver"
+        );
+        // Without KVM no release is fetched, and then KVM is the cause to name.
+        if vmm.firecracker_release(&home.root).is_some() {
+            require_kvm().context("Firecracker needs KVM")?;
+        }
+        let firecracker = Firecracker::find(&vmm.firecracker(&home.root))?;
+        require_kvm().context("Firecracker needs KVM")?;
+        Ok(Self::new(
+            home,
+            Vec::new(),
+            firecracker.saving(vmm.save_ram),
+        ))
+    }
+
+    fn emulated(home: &Home, config: &Config, no_kvm: NoKvm) -> anyhow::Result<Self> {
+        let qemu = Qemu::find(&config.vmm.qemu(&home.root))?;
+        let mut machines = Self::new(home, Vec::new(), qemu.saving(config.vmm.save_ram));
+        machines.no_kvm = Some(no_kvm);
+        Ok(machines)
+    }
+
+    /// Tries Firecracker, then QEMU on KVM, then emulation, as far as the configuration allows.
     fn on_kvm(home: &Home, config: &Config, driver: Driver) -> anyhow::Result<Self> {
-        let Vmm {
-            acceleration,
-            save_ram,
-            ..
-        } = config.vmm;
-        let qemu = Qemu::find(&config.qemu(&home.root))?;
-        let host = rustix::system::uname();
-        let candidate = |driver, version: &str| Candidate {
-            driver,
-            version: format!("{version} on {:?} {:?}", host.release(), host.version()),
-            patience: config.sandbox.boot_timeout.unwrap_or(KVM_TRIAL),
-        };
+        let vmm = &config.vmm;
+        let qemu = Qemu::find(&vmm.qemu(&home.root))?;
 
         let mut candidates = Vec::new();
         let mut no_firecracker = None;
         if driver == Driver::Auto {
-            match Firecracker::find(&config.firecracker(&home.root)) {
-                Ok(found) => candidates.push(candidate(found.saving(save_ram), found.version())),
+            match Firecracker::find(&vmm.firecracker(&home.root)) {
+                Ok(found) => {
+                    let firecracker = found.saving(vmm.save_ram);
+                    candidates.push(candidate(config, firecracker, found.version()));
+                }
                 Err(error) => no_firecracker = Some(without_firecracker(&error.into())),
             }
         }
-        let qemu_on_kvm = qemu.with(Mode::Kvm).saving(save_ram);
-        let fallback = match acceleration {
-            Acceleration::Kvm => qemu_on_kvm,
-            _ => {
-                candidates.push(candidate(qemu_on_kvm, qemu.version()));
-                qemu.saving(save_ram)
-            }
+
+        let qemu_on_kvm = qemu
+            .with(dormouse_vmm::Acceleration::Kvm)
+            .saving(vmm.save_ram);
+        let fallback = if vmm.acceleration == Acceleration::Kvm {
+            qemu_on_kvm
+        } else {
+            candidates.push(candidate(config, qemu_on_kvm, qemu.version()));
+            qemu.saving(vmm.save_ram)
         };
-        Ok(Self {
-            no_firecracker,
-            ..Self::new(home, candidates, fallback)
-        })
+
+        let mut machines = Self::new(home, candidates, fallback);
+        machines.no_firecracker = no_firecracker;
+        Ok(machines)
+    }
+}
+
+fn candidate(config: &Config, driver: Arc<dyn VmmDriver>, version: &str) -> Candidate {
+    let host = rustix::system::uname();
+    Candidate {
+        driver,
+        version: format!("{version} on {:?} {:?}", host.release(), host.version()),
+        patience: config.sandbox.boot_timeout.unwrap_or(TRIAL_TIMEOUT),
+    }
+}
+
+/// Fetches the configured release of Firecracker, unless it is there already or would not be used.
+async fn fetch_firecracker(
+    home: &Home,
+    config: &Config,
+    driver: Driver,
+    gateway: &Gateway,
+) -> anyhow::Result<()> {
+    let is_usable = matches!(driver, Driver::Auto | Driver::Firecracker)
+        && config.vmm.acceleration != Acceleration::Emulation
+        && Arch::guest() == Arch::HOST
+        && open_kvm().is_ok();
+    match config.vmm.firecracker_release(&home.root) {
+        Some(release) if is_usable && !release.program().exists() => release.fetch(gateway).await,
+        _ => Ok(()),
     }
 }
 
 fn require_kvm() -> anyhow::Result<()> {
     match NoKvm::of_host() {
-        Some(NoKvm { why, advice }) => anyhow::bail!("{why}; {advice}"),
+        Some(NoKvm { reason, advice }) => bail!("{reason}; {advice}"),
         None => Ok(()),
     }
 }
 
-fn without_firecracker(why: &anyhow::Error) -> String {
+fn without_firecracker(reason: &anyhow::Error) -> String {
     format!(
-        "Firecracker is not used ({why:#}), so {WITHOUT_FIRECRACKER}; `vmm.driver = \"qemu\"` accepts that"
+        "Firecracker is not used ({reason:#}), so {WITHOUT_FIRECRACKER}; \
+         `vmm.driver = \"qemu\"` accepts that"
     )
 }
 
-/// The platform that a server on this home has.
+/// The platform that a server on this home has, ready to boot guests.
 pub async fn platform(home: &Home) -> anyhow::Result<Platform> {
     let config = Config::load(&home.config_file())?;
-    let Machines { platform, .. } = Machines::find(home, &config, config.vmm.driver)?;
-    Ok(platform.prepare().await.map(|()| platform)?)
+    let platform = Machines::find(home, &config, config.vmm.driver)?.platform;
+    platform.prepare().await?;
+    Ok(platform)
 }
 
 /// The home's `[vmm]` section, written so that it means the same in any other home.
 pub fn vmm_settings(home: &Home) -> anyhow::Result<String> {
-    let config = Config::load(&home.config_file())?;
-    let Vmm {
-        driver,
-        acceleration,
-        save_ram,
-        ..
-    } = &config.vmm;
+    let vmm = Config::load(&home.config_file())?.vmm;
     let choices = format!(
-        "driver = '{driver:?}'\nacceleration = '{acceleration:?}'\nsave_ram = '{save_ram:?}'"
+        "driver = '{:?}'\nacceleration = '{:?}'\nsave_ram = '{:?}'",
+        vmm.driver, vmm.acceleration, vmm.save_ram
     );
-    // A JSON string is a TOML one too.
-    let program = |path| serde_json::json!(path);
-    let [qemu, firecracker, runc] = [Config::qemu, Config::firecracker, Config::runc]
-        .map(|find| program(find(&config, &home.root)));
+    let choices = choices.to_lowercase();
+
+    // A JSON string is a TOML string too.
+    let quote = |path: PathBuf| serde_json::json!(path);
+    let qemu = quote(vmm.qemu(&home.root));
+    let firecracker = quote(vmm.firecracker(&home.root));
+    let runc = quote(vmm.runc(&home.root));
     Ok(format!(
-        "[vmm]\n{}\nqemu = {qemu}\nfirecracker = {firecracker}\nrunc = {runc}\n",
-        choices.to_lowercase()
+        "[vmm]\n{choices}\nqemu = {qemu}\nfirecracker = {firecracker}\nrunc = {runc}\n"
     ))
 }
 
 /// The runtime that the `container` driver has on this home.
 pub fn container_runtime(home: &Home) -> anyhow::Result<Container> {
-    Ok(Container::find(
-        &Config::load(&home.config_file())?.runc(&home.root),
-    )?)
+    let config = Config::load(&home.config_file())?;
+    Ok(Container::find(&config.vmm.runc(&home.root))?)
 }
 
+/// The driver that the home's configuration asks for.
 pub fn configured_driver(home: &Home) -> anyhow::Result<Driver> {
     Ok(Config::load(&home.config_file())?.vmm.driver)
 }

@@ -1,151 +1,143 @@
-//! Finds the hosts from which this machine's own apt, pip, npm and cargo get their packages. It blocks, reads only
-//! local settings, and keeps nothing of a URL but its host and port.
+//! Finds the hosts from which this machine's own apt, pip, npm and cargo get their packages.
+//!
+//! This module blocks. It reads only local settings, and keeps nothing of a URL but its host and
+//! port, since the rest may hold a password.
 
+use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use dormouse_api::units;
 use dormouse_gateway::Rule;
+use percent_encoding::percent_decode_str;
 
+const COMMAND_TIMEOUT_SECONDS: &str = "30";
 /// Prints the index that pip uses when nothing is set, and where that index keeps its files.
-const PIP_DEFAULTS: &str = "from pip._internal.models.index import PyPI as p; print(p.simple_url, 'https://' + p.file_storage_domain)";
+const PRINT_PIP_DEFAULTS: &str = "from pip._internal.models.index import PyPI as p; \
+    print(p.simple_url, 'https://' + p.file_storage_domain)";
 
+/// Asks all four tools at once, and returns a rule for each host that any of them uses.
 pub fn find() -> Vec<Rule> {
-    let found = std::thread::scope(|scope| {
-        [apt, pip, npm, cargo]
-            .map(|tool| scope.spawn(tool))
-            .map(|asked| asked.join())
+    let urls_by_tool = std::thread::scope(|scope| {
+        let threads = [apt_urls, pip_urls, npm_urls, cargo_urls].map(|urls| scope.spawn(urls));
+        threads.map(|thread| thread.join().unwrap_or_default())
     });
-    let mut rules: Vec<_> = found
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|url| rule(&url))
-        .collect();
+    let urls = urls_by_tool.iter().flatten();
+    let mut rules: Vec<Rule> = urls.filter_map(|url| rule_for(url)).collect();
     rules.sort_by_key(Rule::to_string);
     rules.dedup();
     rules
 }
 
-/// Tools put their own words before a scheme, as in `sparse+https://`.
-fn rule(url: &str) -> Option<Rule> {
-    let url = url::Url::parse(&url[url.find("http")?..]).ok()?;
-    Some(Rule::only(
-        &url.host_str()?.parse().ok()?,
-        url.port_or_known_default()?,
-    ))
+/// The rule that allows a URL's host and port.
+fn rule_for(url: &str) -> Option<Rule> {
+    // Tools put words of their own before a scheme, as in `sparse+https://`.
+    let scheme_start = url.find("http")?;
+    let url = url::Url::parse(&url[scheme_start..]).ok()?;
+    let host = url.host_str()?.parse().ok()?;
+    Some(Rule::only(&host, url.port_or_known_default()?))
 }
 
-/// Empty if the program is missing, fails or hangs.
-fn output(words: &[&str]) -> String {
-    let ran = Command::new("timeout")
-        .arg("30")
-        .args(words)
-        .current_dir("/")
-        .stdin(Stdio::null())
-        .output();
-    ran.map(|ran| String::from_utf8_lossy(&ran.stdout).into_owned())
-        .unwrap_or_default()
-}
-
-fn read(path: &Path) -> String {
-    units::text(&std::fs::read(path).unwrap_or_default())
-}
-
-fn folder(variable: &str, in_home: &str) -> PathBuf {
-    std::env::var_os(variable).map_or_else(
-        || std::env::home_dir().unwrap_or_default().join(in_home),
-        PathBuf::from,
-    )
-}
-
-fn words(text: &str) -> Vec<String> {
-    text.split_whitespace().map(str::to_owned).collect()
-}
-
-fn apt() -> Vec<String> {
-    let expand = |source: String| match source.strip_prefix("mirror+file:") {
-        None => vec![source],
-        Some(list) => {
-            let list = read(Path::new(
-                &*percent_encoding::percent_decode_str(list.trim_end_matches('/'))
-                    .decode_utf8_lossy(),
-            ));
-            list.lines()
-                .filter(|line| !line.starts_with('#'))
-                .flat_map(words)
-                .collect()
-        }
-    };
-    let sources = output(&[
+fn apt_urls() -> Vec<String> {
+    let sources = output_of(&[
         "apt-get",
         "indextargets",
         "--no-release-info",
         "--format",
         "$(REPO_URI)",
     ]);
-    sources
-        .lines()
-        .map(str::to_owned)
-        .flat_map(expand)
-        .collect()
+    let mut urls = Vec::new();
+    for source in sources.lines() {
+        match source.strip_prefix("mirror+file:") {
+            Some(list) => urls.extend(apt_mirrors(list)),
+            None => urls.push(source.to_owned()),
+        }
+    }
+    urls
 }
 
-/// Its files are read here, since a host may have them and no pip.
-fn pip() -> Vec<String> {
-    let files = [
-        "/etc/xdg/pip/pip.conf".into(),
-        "/etc/pip.conf".into(),
-        std::env::home_dir()
-            .unwrap_or_default()
-            .join(".pip/pip.conf"),
-        folder("XDG_CONFIG_HOME", ".config").join("pip/pip.conf"),
-        PathBuf::from(std::env::var_os("PIP_CONFIG_FILE").unwrap_or_default()),
-    ];
-    let texts = files.map(|path| read(&path));
-    let setting = |name: &str| {
-        let variable = std::env::var(format!("PIP_{}", name.to_uppercase().replace('-', "_"))).ok();
-        variable
-            .or_else(|| texts.iter().rev().find_map(|text| ini_value(text, name)))
-            .map(|value| words(&value))
-    };
-    let defaults = words(&output(&["python3", "-c", PIP_DEFAULTS]));
-    let mut urls = setting("index-url").unwrap_or_else(|| defaults.clone());
-    urls.extend(
-        ["extra-index-url", "find-links"]
-            .into_iter()
-            .filter_map(setting)
-            .flatten(),
-    );
-    if defaults
+/// The words in a file that lists mirrors. Its path is percent-encoded.
+fn apt_mirrors(list: &str) -> Vec<String> {
+    let path = percent_decode_str(list.trim_end_matches('/')).decode_utf8_lossy();
+    let text = read_text(Path::new(&*path));
+    let lines = text.lines().filter(|line| !line.starts_with('#'));
+    lines.flat_map(words).collect()
+}
+
+fn pip_urls() -> Vec<String> {
+    let files = pip_config_files().map(|path| read_text(&path));
+    let defaults = words(&output_of(&["python3", "-c", PRINT_PIP_DEFAULTS]));
+
+    let mut urls = pip_setting(&files, "index-url").unwrap_or_else(|| defaults.clone());
+    for name in ["extra-index-url", "find-links"] {
+        urls.extend(pip_setting(&files, name).unwrap_or_default());
+    }
+
+    // The default index keeps its files on another host, which whoever uses that index needs too.
+    let uses_default_index = defaults
         .first()
-        .is_some_and(|usual| urls.iter().any(|url| rule(url) == rule(usual)))
-    {
+        .is_some_and(|index| urls.iter().any(|url| rule_for(url) == rule_for(index)));
+    if uses_default_index {
         urls.extend(defaults);
     }
     urls
 }
 
-/// The last value of that name in any section, with the indented lines that go on from it.
+/// The files with pip's settings, of which the later override the earlier. They are read here,
+/// rather than by asking pip, since a host may have them and no pip.
+fn pip_config_files() -> [PathBuf; 5] {
+    [
+        "/etc/xdg/pip/pip.conf".into(),
+        "/etc/pip.conf".into(),
+        env::home_dir().unwrap_or_default().join(".pip/pip.conf"),
+        user_folder("XDG_CONFIG_HOME", ".config").join("pip/pip.conf"),
+        env::var_os("PIP_CONFIG_FILE").unwrap_or_default().into(),
+    ]
+}
+
+/// The words of one of pip's settings, from the environment or else from the texts of its files.
+fn pip_setting(files: &[String], name: &str) -> Option<Vec<String>> {
+    let variable = format!("PIP_{}", name.to_uppercase().replace('-', "_"));
+    let value = match env::var(variable) {
+        Ok(value) => value,
+        Err(_) => files.iter().rev().find_map(|text| ini_value(text, name))?,
+    };
+    Some(words(&value))
+}
+
+/// The last value of that name in any section, with the indented lines that continue it.
 fn ini_value(text: &str, name: &str) -> Option<String> {
-    let lines: Vec<_> = text
+    let lines: Vec<&str> = text
         .lines()
         .filter(|line| !line.trim_start().starts_with(['#', ';']))
         .collect();
-    let indent = |line: &str| line.len() - line.trim_start().len();
-    lines.iter().enumerate().rev().find_map(|(index, line)| {
-        let (_, value) = line
-            .split_once(['=', ':'])
-            .filter(|(key, _)| key.trim().to_lowercase().replace('_', "-") == name)?;
-        let more = lines[index + 1..]
-            .iter()
-            .take_while(|next| next.trim().is_empty() || indent(next) > indent(line));
-        Some(more.fold(value.to_owned(), |value, next| value + " " + next))
-    })
+
+    for (index, line) in lines.iter().enumerate().rev() {
+        let Some((key, value)) = line.split_once(['=', ':']) else {
+            continue;
+        };
+        if key.trim().to_lowercase().replace('_', "-") != name {
+            continue;
+        }
+
+        let mut parts = vec![value];
+        for &next in &lines[index + 1..] {
+            let is_continuation = next.trim().is_empty() || indentation(next) > indentation(line);
+            if !is_continuation {
+                break;
+            }
+            parts.push(next);
+        }
+        return Some(parts.join(" "));
+    }
+    None
 }
 
-fn npm() -> Vec<String> {
-    let listed = output(&[
+fn indentation(line: &str) -> usize {
+    line.chars().take_while(|next| next.is_whitespace()).count()
+}
+
+fn npm_urls() -> Vec<String> {
+    let json = output_of(&[
         "npm",
         "config",
         "list",
@@ -154,49 +146,94 @@ fn npm() -> Vec<String> {
         "--logs-max=0",
         "--no-update-notifier",
     ]);
-    let settings: serde_json::Map<_, _> = serde_json::from_str(&listed).unwrap_or_default();
-    let registries = settings
+    let settings: serde_json::Map<_, _> = serde_json::from_str(&json).unwrap_or_default();
+    settings
         .iter()
-        .filter(|(key, _)| *key == "registry" || key.ends_with(":registry"));
-    registries
-        .filter_map(|(_, url)| Some(url.as_str()?.to_owned()))
+        .filter(|(key, _)| *key == "registry" || key.ends_with(":registry"))
+        .filter_map(|(_, url)| url.as_str().map(str::to_owned))
         .collect()
 }
 
-/// Cargo cannot be asked for its default, but it names a folder for each index that it has used, and keeps there the
-/// index's word on where its crates are.
-fn cargo() -> Vec<String> {
-    let (home, mut urls) = (folder("CARGO_HOME", ".cargo"), Vec::new());
-    for settings in ["config.toml", "config"].map(|name| {
-        read(&home.join(name))
-            .parse::<toml::Table>()
-            .unwrap_or_default()
-    }) {
-        for (section, key) in [("source", "registry"), ("registries", "index")] {
-            let entries = settings
-                .get(section)
-                .and_then(toml::Value::as_table)
-                .into_iter()
-                .flat_map(toml::Table::values);
-            urls.extend(entries.filter_map(|entry| Some(entry.get(key)?.as_str()?.to_owned())));
-        }
-    }
-    let is_index = |name: &str| name.starts_with("CARGO_REGISTRIES_") && name.ends_with("_INDEX");
-    let variables = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_index));
-    urls.extend(variables.filter_map(|(_, url)| url.into_string().ok()));
-    for index in std::fs::read_dir(home.join("registry/index"))
-        .into_iter()
-        .flatten()
-        .flatten()
-    {
-        let about: serde_json::Value =
-            serde_json::from_str(&read(&index.path().join("config.json"))).unwrap_or_default();
-        if let Some((crates, (host, _))) = about["dl"]
-            .as_str()
-            .zip(index.file_name().to_string_lossy().rsplit_once('-'))
-        {
-            urls.extend([crates.to_owned(), format!("https://{host}")]);
+fn cargo_urls() -> Vec<String> {
+    let home = user_folder("CARGO_HOME", ".cargo");
+    let mut urls = cargo_configured_urls(&home.join("config.toml"));
+    urls.extend(cargo_configured_urls(&home.join("config")));
+    urls.extend(cargo_environment_urls());
+    urls.extend(cargo_used_urls(&home));
+    urls
+}
+
+fn cargo_configured_urls(file: &Path) -> Vec<String> {
+    let settings: toml::Table = read_text(file).parse().unwrap_or_default();
+    let mut urls = Vec::new();
+    for (section, key) in [("source", "registry"), ("registries", "index")] {
+        let Some(entries) = settings.get(section).and_then(toml::Value::as_table) else {
+            continue;
+        };
+        for entry in entries.values() {
+            if let Some(url) = entry.get(key).and_then(toml::Value::as_str) {
+                urls.push(url.to_owned());
+            }
         }
     }
     urls
+}
+
+fn cargo_environment_urls() -> Vec<String> {
+    let is_index = |name: &str| name.starts_with("CARGO_REGISTRIES_") && name.ends_with("_INDEX");
+    env::vars_os()
+        .filter(|(name, _)| name.to_str().is_some_and(is_index))
+        .filter_map(|(_, url)| url.into_string().ok())
+        .collect()
+}
+
+/// Cargo cannot be asked for its default index. But it has a folder `<host>-<hash>` for each index
+/// that it has used, and keeps there the index's own statement of where its crates are.
+fn cargo_used_urls(cargo_home: &Path) -> Vec<String> {
+    let Ok(folders) = std::fs::read_dir(cargo_home.join("registry/index")) else {
+        return Vec::new();
+    };
+    let mut urls = Vec::new();
+    for folder in folders.flatten() {
+        let json = read_text(&folder.path().join("config.json"));
+        let config: serde_json::Value = serde_json::from_str(&json).unwrap_or_default();
+        let name = folder.file_name().to_string_lossy().into_owned();
+        if let Some(downloads) = config["dl"].as_str()
+            && let Some((host, _hash)) = name.rsplit_once('-')
+        {
+            urls.extend([downloads.to_owned(), format!("https://{host}")]);
+        }
+    }
+    urls
+}
+
+/// What a command prints. That is nothing if the program is missing, fails or hangs.
+fn output_of(command: &[&str]) -> String {
+    let output = Command::new("timeout")
+        .arg(COMMAND_TIMEOUT_SECONDS)
+        .args(command)
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .output();
+    let stdout = output.map(|output| output.stdout).unwrap_or_default();
+    String::from_utf8_lossy(&stdout).into_owned()
+}
+
+/// The text of a file. That is empty if the file is missing or is not text.
+fn read_text(path: &Path) -> String {
+    let bytes = std::fs::read(path).unwrap_or_default();
+    let decoded = dormouse_base::text::decode(&bytes);
+    decoded.map(|decoded| decoded.text).unwrap_or_default()
+}
+
+/// The folder that an environment variable names, or else its default in the user's home.
+fn user_folder(variable: &str, default_in_home: &str) -> PathBuf {
+    match env::var_os(variable) {
+        Some(folder) => folder.into(),
+        None => env::home_dir().unwrap_or_default().join(default_in_home),
+    }
+}
+
+fn words(text: &str) -> Vec<String> {
+    text.split_whitespace().map(str::to_owned).collect()
 }

@@ -1,40 +1,70 @@
-//! The `[memory]` and `[storage]` sections.
+//! The `[memory]` section, and the `[storage]` section that says where memories are mirrored.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use dormouse_memory::{Bucket, Settings, Summariser};
+use anyhow::{Context, bail, ensure};
+use dormouse_memory::Bucket;
 use dormouse_model::{Api, Model};
 use jiff::tz::TimeZone;
 use serde::Deserialize;
+use url::Url;
 
-use super::Config;
-use super::values::{duration, size};
+use super::values;
 
 const DEFAULT_MIB: u64 = 1024;
+const MAX_MIB: u64 = 1 << 20;
 const DEFAULT_MIRROR_AFTER: Duration = Duration::from_secs(30);
+const DEFAULT_FOLDER: &str = "storage";
+const DEFAULT_REGION: &str = "us-east-1";
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Memory {
-    /// In MiB.
-    #[serde(deserialize_with = "size")]
+    /// The most that one memory may take, in MiB.
+    #[serde(deserialize_with = "values::size")]
     max_size: Option<u64>,
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "values::duration")]
     mirror_after: Option<Duration>,
     time_zone: Option<String>,
     model: Option<String>,
     model_api: Api,
     model_url: Option<String>,
-    /// One of the operator's.
+    /// The name of the operator's secret that has the model's key.
     pub model_secret: Option<String>,
+}
+
+impl Memory {
+    /// The model that writes summaries, if the operator has named one.
+    pub fn model(&self) -> Option<Model> {
+        Some(Model {
+            api: self.model_api,
+            name: self.model.clone()?,
+            url: self.model_url.clone(),
+        })
+    }
+
+    pub(super) fn max_bytes(&self) -> u64 {
+        self.max_size.unwrap_or(DEFAULT_MIB).min(MAX_MIB) << 20
+    }
+
+    pub(super) fn mirror_after(&self) -> Duration {
+        self.mirror_after.unwrap_or(DEFAULT_MIRROR_AFTER)
+    }
+
+    pub(super) fn zone(&self) -> anyhow::Result<TimeZone> {
+        let Some(name) = &self.time_zone else {
+            return Ok(TimeZone::system());
+        };
+        let zone = TimeZone::get(name.trim()).ok();
+        zone.context("memory.time_zone is no time zone; write it as Europe/Paris")
+    }
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Storage {
+    /// An `s3://` URL, or the path of a folder.
     url: Option<String>,
     endpoint: Option<String>,
     region: Option<String>,
@@ -44,120 +74,70 @@ pub struct Storage {
     sts_endpoint: Option<String>,
 }
 
-impl Memory {
-    pub fn model(&self) -> Option<Model> {
-        self.model.clone().map(|name| Model {
-            api: self.model_api,
-            name,
-            url: self.model_url.clone(),
-        })
-    }
-
-    pub(super) fn zone(&self) -> anyhow::Result<TimeZone> {
-        let named = self
-            .time_zone
-            .as_deref()
-            .map(|name| TimeZone::get(name.trim()))
-            .transpose();
-        Ok(named
-            .ok()
-            .context("memory.time_zone is no time zone; write it as Europe/Paris")?
-            .unwrap_or_else(TimeZone::system))
-    }
-}
-
-fn endpoint(key: &str, given: &Option<String>) -> anyhow::Result<Option<String>> {
-    let read = |text: &String| {
-        text.trim()
-            .parse::<url::Url>()
-            .ok()
-            .filter(|url| url.has_host() && ["http", "https"].contains(&url.scheme()))
-    };
-    let wrong =
-        || format!("write storage.{key} as https://s3.example.com or http://127.0.0.1:8333");
-    given
-        .as_ref()
-        .map(|text| {
-            read(text)
-                .map(|url| url.as_str().trim_end_matches('/').into())
-                .with_context(wrong)
-        })
-        .transpose()
-}
-
 impl Storage {
-    /// `None` for a folder.
+    /// Opens the bucket or the folder. `extra_roots` are PEM files of CAs that S3's client trusts.
+    pub(super) fn open(
+        &self,
+        home: &Path,
+        extra_roots: &[Vec<u8>],
+    ) -> anyhow::Result<dormouse_memory::Storage> {
+        let storage = match self.bucket()? {
+            Some(bucket) => dormouse_memory::Storage::in_bucket(bucket, extra_roots),
+            None => {
+                let folder = self.url.as_deref().unwrap_or(DEFAULT_FOLDER);
+                dormouse_memory::Storage::in_folder(home.join(folder))
+            }
+        };
+        storage.context("cannot use storage.url")
+    }
+
+    /// Whether the storage is a bucket for which there is no key.
+    pub(super) fn is_unsigned(&self) -> bool {
+        matches!(self.bucket(), Ok(Some(Bucket { key: None, .. })))
+    }
+
+    /// The S3 bucket, or `None` if the storage is a folder.
     pub(super) fn bucket(&self) -> anyhow::Result<Option<Bucket>> {
-        let Some((scheme, rest)) = self
-            .url
-            .as_deref()
-            .and_then(|url| url.trim().split_once("://"))
-        else {
+        let url = self.url.as_deref().unwrap_or_default().trim();
+        let Some((scheme, location)) = url.split_once("://") else {
             return Ok(None);
         };
-        let (name, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        // They stand in a policy, where some other letters are wildcards.
-        let is_plain = rest
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte));
+        let (name, prefix) = location.split_once('/').unwrap_or((location, ""));
+
+        // The location goes into an access policy, where some other characters are wildcards.
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte);
         ensure!(
-            scheme == "s3" && !name.is_empty() && is_plain,
-            "write storage.url as s3://bucket/prefix, of letters, digits and `-_./`, or as a folder's path"
+            scheme == "s3" && !name.is_empty() && location.bytes().all(is_plain),
+            "write storage.url as s3://bucket/prefix, of letters, digits and `-_./`, \
+             or as a folder's path"
         );
-        ensure!(
-            self.access_key_id.is_some() == self.secret_access_key.is_some(),
-            "give both storage.access_key_id and storage.secret_access_key"
-        );
+        let key = match (&self.access_key_id, &self.secret_access_key) {
+            (Some(id), Some(secret)) => Some((id.clone(), secret.clone())),
+            (None, None) => None,
+            _ => bail!("give both storage.access_key_id and storage.secret_access_key"),
+        };
+
         Ok(Some(Bucket {
             name: name.into(),
             prefix: prefix.trim_matches('/').into(),
-            region: self.region.clone().unwrap_or("us-east-1".into()),
-            endpoint: endpoint("endpoint", &self.endpoint)?,
-            key: self
-                .access_key_id
-                .clone()
-                .zip(self.secret_access_key.clone()),
+            region: self.region.as_deref().unwrap_or(DEFAULT_REGION).into(),
+            endpoint: parse_endpoint("endpoint", self.endpoint.as_deref())?,
+            key,
             role: self.role_arn.clone(),
-            sts_endpoint: endpoint("sts_endpoint", &self.sts_endpoint)?,
+            sts_endpoint: parse_endpoint("sts_endpoint", self.sts_endpoint.as_deref())?,
         }))
     }
 }
 
-impl Config {
-    pub fn notices(&self) -> Vec<String> {
-        let unsigned = matches!(self.storage.bucket(), Ok(Some(Bucket { key: None, .. })));
-        Vec::from_iter(
-            unsigned
-                .then(|| "[storage] has no access_key_id, so requests to S3 are not signed".into()),
-        )
-    }
-
-    pub fn memory_settings(
-        &self,
-        home: &Path,
-        summariser: Option<Arc<dyn Summariser>>,
-        allowance: Arc<dyn dormouse_memory::Allowance>,
-    ) -> anyhow::Result<Settings> {
-        let roots = self
-            .gateway
-            .extra_ca
-            .iter()
-            .map(|path| fs_err::read(home.join(path)))
-            .collect::<Result<Vec<_>, _>>()?;
-        let storage = match self.storage.bucket()? {
-            Some(bucket) => dormouse_memory::Storage::in_bucket(bucket, &roots),
-            None => dormouse_memory::Storage::in_folder(
-                home.join(self.storage.url.as_deref().unwrap_or("storage")),
-            ),
-        };
-        Ok(Settings {
-            folder: home.join("memory"),
-            storage: storage.context("cannot use storage.url")?,
-            max_size: self.memory.max_size.unwrap_or(DEFAULT_MIB).min(1 << 20) << 20,
-            mirror_after: self.memory.mirror_after.unwrap_or(DEFAULT_MIRROR_AFTER),
-            zone: self.memory.zone()?,
-            summariser,
-            allowance,
-        })
+/// Checks the URL in `storage.<key>`, and returns it with no slash at its end.
+fn parse_endpoint(key: &str, text: Option<&str>) -> anyhow::Result<Option<String>> {
+    let Some(text) = text else {
+        return Ok(None);
+    };
+    match Url::parse(text.trim()) {
+        Ok(url) if url.has_host() && matches!(url.scheme(), "http" | "https") => {
+            Ok(Some(url.as_str().trim_end_matches('/').to_owned()))
+        }
+        _ => bail!("write storage.{key} as https://s3.example.com or http://127.0.0.1:8333"),
     }
 }

@@ -1,92 +1,39 @@
-//! `config.toml`. Every key is optional; an unknown one is an error that names it and the nearest known key.
+//! Reads `config.toml`, and turns its sections into the settings of the other crates.
+//!
+//! Every key is optional. A new key needs a field in its section, and a line in `keys.rs`.
 
 mod gateway;
+pub mod https;
+mod keys;
 mod memory;
+mod sandbox;
+mod server;
+mod text_file;
 mod values;
+mod vmm;
 
-use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use dormouse_api::home::Home;
-use dormouse_api::units;
-use dormouse_gateway::{Host, Ports};
-use dormouse_vmm::{Container, Firecracker, Qemu, SaveRam};
+use dormouse_memory::{Allowance, Summariser};
 use serde::Deserialize;
 
+pub use self::gateway::{Gateway, GatewaySetup};
 pub use self::memory::Memory;
-use self::values::{
-    contact, domain, duration, firecracker_release, https_listen, listen, origin, size,
+pub use self::sandbox::{Limits, Quota, Sandbox, Templates};
+pub use self::server::{InvalidPreviewDomain, PreviewDomain, Server};
+pub use self::values::{
+    InvalidAddress, InvalidDomain, parse_domain, parse_https_listen, parse_listen,
 };
-pub use self::values::{parse_domain, parse_https_listen, parse_listen};
-use crate::firecracker::Release;
+pub use self::vmm::{Acceleration, Driver, Vmm};
 
-const KEYS: &[&str] = &[
-    "server.listen",
-    "server.public_url",
-    "server.domain",
-    "server.https_listen",
-    "server.acme_directory",
-    "server.certificate",
-    "server.private_key",
-    "server.push_contact",
-    "server.preview_domain",
-    "server.preview_ports",
-    "sandbox.idle",
-    "sandbox.background",
-    "sandbox.boot_timeout",
-    "sandbox.cold_after",
-    "sandbox.pool",
-    "sandbox.spares",
-    "sandbox.keep_unused",
-    "vmm.driver",
-    "vmm.acceleration",
-    "vmm.qemu",
-    "vmm.firecracker",
-    "vmm.firecracker_release",
-    "vmm.runc",
-    "vmm.save_ram",
-    "limits.ram",
-    "limits.ram_reserve",
-    "limits.disk_reserve",
-    "quota.awake",
-    "quota.ram",
-    "quota.disk",
-    "templates.max_size",
-    "forges.poll",
-    "gateway.extra_ca",
-    "gateway.mapped_only",
-    "gateway.hosts",
-    "gateway.groups",
-    "gateway.allow_private",
-    "gateway.exempt",
-    "gateway.proxy",
-    "gateway.proxy_resolves",
-    "gateway.no_proxy",
-    "gateway.name_servers",
-    "gateway.connections",
-    "gateway.rate",
-    "storage.url",
-    "storage.endpoint",
-    "storage.region",
-    "storage.access_key_id",
-    "storage.secret_access_key",
-    "storage.role_arn",
-    "storage.sts_endpoint",
-    "memory.max_size",
-    "memory.mirror_after",
-    "memory.time_zone",
-    "memory.model",
-    "memory.model_api",
-    "memory.model_url",
-    "memory.model_secret",
-    "speech.url",
-    "speech.model",
-    "speech.voice",
-    "speech.secret",
-];
-const MAX_BYTES: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const DEFAULT_FORGE_POLL: Duration = Duration::from_secs(60);
+const DEFAULT_SPEECH_MODEL: &str = "gpt-4o-mini-tts";
+const DEFAULT_VOICE: &str = "alloy";
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -98,280 +45,107 @@ pub struct Config {
     pub quota: Quota,
     pub templates: Templates,
     pub forges: Forges,
-    pub gateway: gateway::Gateway,
+    pub gateway: Gateway,
     pub memory: Memory,
     pub speech: Speech,
     storage: memory::Storage,
 }
 
+impl Config {
+    /// Reads the file at `path`. If there is none, every key has its default.
+    pub fn load(path: &Path) -> anyhow::Result<Self> {
+        if !path.try_exists()? {
+            return Ok(Self::default());
+        }
+        Self::read(path).with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    /// Loads a home's configuration, and makes every check of it that a start would make.
+    pub fn check(home: &Home) -> anyhow::Result<Self> {
+        let config = Self::load(&home.config_file())?;
+        config.gateway.resolve(&home.root)?;
+        https::Plan::of(&config.server, &home.root)?;
+        config.storage.bucket()?;
+        config.memory.zone()?;
+        Ok(config)
+    }
+
+    /// Warnings about settings that are valid, but may not be what the operator wants.
+    pub fn notices(&self) -> Vec<String> {
+        let mut notices = Vec::new();
+        if self.storage.is_unsigned() {
+            notices.push("[storage] has no access_key_id, so requests to S3 are not signed".into());
+        }
+        notices
+    }
+
+    pub fn memory_settings(
+        &self,
+        home: &Path,
+        summariser: Option<Arc<dyn Summariser>>,
+        allowance: Arc<dyn Allowance>,
+    ) -> anyhow::Result<dormouse_memory::Settings> {
+        let mut extra_roots = Vec::new();
+        for path in &self.gateway.extra_ca {
+            extra_roots.push(fs_err::read(home.join(path))?);
+        }
+        Ok(dormouse_memory::Settings {
+            folder: home.join("memory"),
+            storage: self.storage.open(home, &extra_roots)?,
+            max_size: self.memory.max_bytes(),
+            mirror_after: self.memory.mirror_after(),
+            zone: self.memory.zone()?,
+            summariser,
+            allowance,
+        })
+    }
+
+    fn read(path: &Path) -> anyhow::Result<Self> {
+        let size = fs_err::metadata(path)?.len();
+        ensure!(size <= MAX_FILE_BYTES, "it is over 1 MiB");
+        Self::parse(&text_file::decode_toml(&fs_err::read(path)?)?)
+    }
+
+    fn parse(text: &str) -> anyhow::Result<Self> {
+        keys::check(&text.parse::<toml::Table>()?)?;
+        Ok(toml::from_str(text)?)
+    }
+}
+
+/// The `[forges]` section.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Forges {
+    #[serde(deserialize_with = "values::duration")]
+    poll: Option<Duration>,
+}
+
+impl Forges {
+    /// How often watched pull requests are polled.
+    pub fn poll_interval(&self) -> Duration {
+        self.poll.unwrap_or(DEFAULT_FORGE_POLL)
+    }
+}
+
+/// The `[speech]` section, which names a text-to-speech service.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Speech {
     pub url: Option<String>,
-    pub model: Option<String>,
-    pub voice: Option<String>,
-    /// One of the operator's.
+    model: Option<String>,
+    voice: Option<String>,
+    /// The name of the operator's secret that has the service's key.
     pub secret: Option<String>,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Server {
-    #[serde(deserialize_with = "listen")]
-    pub listen: Option<SocketAddr>,
-    #[serde(deserialize_with = "origin")]
-    pub public_url: Option<String>,
-    #[serde(deserialize_with = "domain")]
-    pub domain: Option<String>,
-    #[serde(deserialize_with = "https_listen")]
-    pub https_listen: Option<SocketAddr>,
-    pub acme_directory: Option<String>,
-    pub certificate: Option<PathBuf>,
-    pub private_key: Option<PathBuf>,
-    #[serde(deserialize_with = "contact")]
-    pub push_contact: Option<String>,
-    pub preview_domain: Option<PreviewDomain>,
-    pub preview_ports: Option<Ports>,
-}
-
-/// A name whose wildcard leads to this server. With a scheme it leads to a proxy in front, and may have that one's port.
-#[derive(Debug, Clone, Deserialize)]
-#[serde(try_from = "String")]
-pub struct PreviewDomain {
-    pub scheme: Option<String>,
-    pub name: String,
-}
-
-impl TryFrom<String> for PreviewDomain {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        let text = text.trim().trim_end_matches('/');
-        let (scheme, rest) = text
-            .split_once("://")
-            .map_or((None, text), |(scheme, rest)| (Some(scheme), rest));
-        let (host, port) = rest
-            .trim_start_matches("*.")
-            .split_once(':')
-            .unwrap_or((rest.trim_start_matches("*."), ""));
-        let name = match (
-            scheme,
-            host.parse::<Host>()
-                .ok()
-                .filter(|host| host.address().is_none()),
-            port.parse::<u16>(),
-        ) {
-            (None | Some("http" | "https"), Some(host), _) if port.is_empty() => host.to_string(),
-            (Some("http" | "https"), Some(host), Ok(port)) => format!("{host}:{port}"),
-            _ => {
-                return Err(
-                    "write it as `previews.example.com`, or behind a proxy as `https://previews.example.com`",
-                );
-            }
-        };
-        Ok(Self {
-            scheme: scheme.map(str::to_owned),
-            name,
-        })
-    }
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Sandbox {
-    #[serde(deserialize_with = "duration")]
-    pub idle: Option<Duration>,
-    #[serde(deserialize_with = "duration")]
-    pub background: Option<Duration>,
-    #[serde(deserialize_with = "duration")]
-    pub boot_timeout: Option<Duration>,
-    #[serde(deserialize_with = "duration")]
-    pub cold_after: Option<Duration>,
-    pub pool: u32,
-    pub spares: Option<u8>,
-    #[serde(deserialize_with = "duration")]
-    pub keep_unused: Option<Duration>,
-}
-
-/// For each user but the operator. Sizes are in MiB.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Quota {
-    pub awake: Option<u64>,
-    #[serde(deserialize_with = "size")]
-    pub ram: Option<u64>,
-    #[serde(deserialize_with = "size")]
-    pub disk: Option<u64>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Templates {
-    /// In MiB.
-    #[serde(deserialize_with = "size")]
-    pub max_size: Option<u64>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Forges {
-    #[serde(deserialize_with = "duration")]
-    pub poll: Option<Duration>,
-}
-
-/// In MiB.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Limits {
-    #[serde(deserialize_with = "size")]
-    pub ram: Option<u64>,
-    #[serde(deserialize_with = "size")]
-    pub ram_reserve: Option<u64>,
-    #[serde(deserialize_with = "size")]
-    pub disk_reserve: Option<u64>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Vmm {
-    pub driver: Driver,
-    pub acceleration: Acceleration,
-    pub save_ram: SaveRam,
-    qemu: Option<PathBuf>,
-    firecracker: Option<PathBuf>,
-    #[serde(deserialize_with = "firecracker_release")]
-    firecracker_release: Option<String>,
-    runc: Option<PathBuf>,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Driver {
-    #[default]
-    Auto,
-    Qemu,
-    Firecracker,
-    Container,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Acceleration {
-    #[default]
-    Auto,
-    Kvm,
-    Emulation,
-}
-
-impl std::str::FromStr for Driver {
-    type Err = serde::de::value::Error;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Self::deserialize(serde::de::value::StrDeserializer::new(text))
-    }
-}
-
-/// A bare name is looked for on `PATH`; any other path is relative to `home`.
-fn program(given: Option<&Path>, default: &str, home: &Path) -> PathBuf {
-    match given {
-        Some(path) if path.components().count() > 1 => home.join(path),
-        name => name.unwrap_or(Path::new(default)).to_owned(),
-    }
-}
-
-impl Config {
-    pub fn load(path: &Path) -> anyhow::Result<Self> {
-        let read = || {
-            ensure!(
-                fs_err::metadata(path)?.len() <= MAX_BYTES,
-                "it is over 1 MiB"
-            );
-            Self::parse(&units::text(&fs_err::read(path)?))
-        };
-        if path.try_exists()? {
-            read().with_context(|| format!("cannot use {}", path.display()))
-        } else {
-            Ok(Self::default())
-        }
+impl Speech {
+    pub fn model(&self) -> &str {
+        self.model.as_deref().unwrap_or(DEFAULT_SPEECH_MODEL)
     }
 
-    /// Loads it, and tries all that a start would refuse it for.
-    pub fn check(home: &Home) -> anyhow::Result<Self> {
-        let config = Self::load(&home.config_file())?;
-        config
-            .gateway
-            .settings(&home.root)
-            .and(config.gateway.network())?;
-        crate::https::Plan::of(&config.server, &home.root)?;
-        config.storage.bucket().and(config.memory.zone())?;
-        Ok(config)
+    pub fn voice(&self) -> &str {
+        self.voice.as_deref().unwrap_or(DEFAULT_VOICE)
     }
-
-    fn parse(text: &str) -> anyhow::Result<Self> {
-        let is_section = |name: &str| KEYS.iter().any(|key| key.split('.').next() == Some(name));
-        for (section, value) in text.parse::<toml::Table>()? {
-            let names = match value.as_table() {
-                Some(table) if !table.is_empty() => {
-                    table.keys().map(|key| format!("{section}.{key}")).collect()
-                }
-                _ if is_section(&section) => Vec::new(),
-                _ => vec![section],
-            };
-            if let Some(unknown) = names.iter().find(|name| !KEYS.contains(&name.as_str())) {
-                bail!(
-                    "unknown key `{unknown}`; did you mean `{}`?",
-                    nearest(unknown)
-                );
-            }
-        }
-        Ok(toml::from_str(text)?)
-    }
-
-    pub fn qemu(&self, home: &Path) -> PathBuf {
-        program(self.vmm.qemu.as_deref(), Qemu::program(), home)
-    }
-
-    pub fn firecracker(&self, home: &Path) -> PathBuf {
-        match self.firecracker_release(home) {
-            Some(release) => release.program(),
-            None => program(self.vmm.firecracker.as_deref(), Firecracker::PROGRAM, home),
-        }
-    }
-
-    /// The release to fetch and use, unless the operator has a Firecracker of their own.
-    pub fn firecracker_release(&self, home: &Path) -> Option<Release> {
-        let is_on_path = || dormouse_vmm::locate(Path::new(Firecracker::PROGRAM)).is_some();
-        let is_named = self
-            .vmm
-            .firecracker
-            .as_ref()
-            .is_some_and(|program| program != Path::new(Firecracker::PROGRAM));
-        match &self.vmm.firecracker_release {
-            _ if is_named => None,
-            Some(version) => Some(Release::new(home, version)),
-            None if is_on_path() => None,
-            None => Some(Release::new(home, Firecracker::RECOMMENDED)),
-        }
-    }
-
-    pub fn runc(&self, home: &Path) -> PathBuf {
-        program(self.vmm.runc.as_deref(), Container::PROGRAM, home)
-    }
-}
-
-/// A key in the wrong section, or in none, is nearest to itself in the right one.
-fn nearest(unknown: &str) -> &'static str {
-    let leaf = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
-    let distance = |key: &&str| {
-        (
-            strsim::damerau_levenshtein(&leaf(unknown), &leaf(key)),
-            strsim::damerau_levenshtein(unknown, key),
-        )
-    };
-    KEYS.iter()
-        .copied()
-        .min_by_key(distance)
-        .unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -420,11 +194,16 @@ mod tests {
     fn a_file_reads_the_same_however_it_was_saved() {
         let text = "\u{FEFF}[sandbox]\r\nidle\u{A0}= \"90s\" # café\r\n";
         let utf16: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [text.as_bytes(), &utf16, b"[sandbox]\ridle = 90 # caf\xE9"] {
-            assert_eq!(
-                Config::parse(&units::text(bytes)).unwrap().sandbox.idle,
-                Some(Duration::from_secs(90))
-            );
+        let latin1 = b"[sandbox]\ridle = 90 # caf\xE9";
+        for bytes in [text.as_bytes(), &utf16, latin1] {
+            let config = Config::parse(&text_file::decode_toml(bytes).unwrap()).unwrap();
+            assert_eq!(config.sandbox.idle(), Duration::from_secs(90));
         }
+    }
+
+    #[test]
+    fn a_duration_may_have_a_no_break_space() {
+        let config = Config::parse("[sandbox]\nidle = '1m\u{A0}30s'").unwrap();
+        assert_eq!(config.sandbox.idle(), Duration::from_secs(90));
     }
 }
