@@ -1,71 +1,37 @@
-//! A file that holds room for the server's own use, so that the way out of a full disk needs none.
+//! A file that holds disk space for the server's own use, so that it can get out of a full disk.
 //!
-//! Starting, reloading, cancelling and deleting each write a little. When that fails for want of room, a slice of the
-//! ballast is given up and it is tried again. Guests that wait for room would take a slice within moments, so the
-//! database's share goes straight to its write-ahead log. The ballast grows back when there is room.
+//! Starting, reloading, cancelling and deleting each write a little. When that fails for lack of
+//! room, a slice of the ballast is released and the step is tried again. Guests that wait for room
+//! would take a slice within moments, so the database's share goes straight to its write-ahead
+//! log. The ballast grows back when there is room.
 
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Body;
-use axum::extract::{MatchedPath, Request, State};
-use axum::http::{Method, StatusCode};
-use axum::middleware::Next;
-use axum::response::Response;
 use dormouse_store::DATABASE;
-use rustix::fs::FallocateFlags;
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
 
-use crate::App;
-use crate::error::{Error, Result};
+use crate::Node;
 
+/// The ballast's name in the home.
 pub const FILE: &str = "server.ballast";
-const SIZE: u64 = 32 << 20;
+const FULL_SIZE: u64 = 32 << 20;
 const SLICE: u64 = 256 << 10;
-/// What the write-ahead log is given beyond its end: enough for a request, and for the turn that it ends.
+/// The room that the write-ahead log gets beyond its end. It is enough for a request, and for the
+/// turn that the request ends.
 const LOG_ROOM: u64 = 1 << 20;
-/// The ballast grows back only if this much stays free.
-const SPARE: u64 = 8 << 20;
+/// A disk with less free space than this counts as full. The ballast never grows into this space.
+const MIN_FREE: u64 = 8 << 20;
 /// What a shutdown leaves of the ballast, for the next start.
 const KEPT_AT_SHUTDOWN: u64 = 16 << 20;
-const REGROW_EVERY: Duration = Duration::from_secs(5);
-/// Each try gives up twice as much as the one before.
-const TRIES: u32 = 6;
-const MAX_BODY: usize = 1 << 20;
-
-/// With every `DELETE`, the requests that must work on a full disk and past a quota: those that stop something, free
-/// room, or take access away.
-const WAYS_OUT: &[&str] = &[
-    "/api/v1/agents/{name}/tools",
-    "/api/v1/browser/grants",
-    "/api/v1/chats/{id}/approvals/{approval}",
-    "/api/v1/chats/{id}/cancel",
-    "/api/v1/clean",
-    "/api/v1/devices",
-    "/api/v1/memory/compact",
-    "/api/v1/memory/forget",
-    "/api/v1/reload",
-    "/api/v1/sandboxes/{id}/policy",
-    "/api/v1/shutdown",
-    "/api/v1/templates/{name}/cancel",
-    "/api/v1/users/{name}/key",
-    "/api/v1/users/{name}/quota",
-    "/sandboxes/{id}/network",
-    "/sandboxes/{id}/pause",
-    "/secrets/{id}",
-];
-/// These may need more room than the ballast has, and so are not tried again at its cost.
-const UNBOUNDED: &[&str] = &[
-    "/api/v1/memory/compact",
-    "/api/v1/memory/forget",
-    "/sandboxes/{id}/pause",
-];
-
-pub fn is_way_out(method: &Method, route: &str) -> bool {
-    method == Method::DELETE || (!method.is_safe() && WAYS_OUT.contains(&route))
-}
+const REGROW_INTERVAL: Duration = Duration::from_secs(5);
+/// Each failed attempt releases twice as much as the one before.
+const MAX_ATTEMPTS: u32 = 6;
 
 pub struct Ballast {
     home: PathBuf,
@@ -81,146 +47,125 @@ impl Ballast {
         }
     }
 
-    fn free_bytes(&self) -> u64 {
-        rustix::fs::statvfs(&self.home).map_or(u64::MAX, |disk| disk.f_bavail * disk.f_frsize)
+    /// Whether the home's disk has next to no free space.
+    pub fn is_disk_full(&self) -> bool {
+        self.free_bytes() < MIN_FREE
     }
 
-    fn regrow(&self) -> io::Result<()> {
-        let _alone = self.resizing.lock().unwrap_or_else(PoisonError::into_inner);
-        let path = self.home.join(FILE);
-        let size = path.metadata().map_or(0, |about| about.len());
-        let wanted = SIZE.min(size.saturating_add(self.free_bytes().saturating_sub(SPARE)));
-        if wanted > size {
-            let file = File::options()
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .open(path)?;
-            rustix::fs::fallocate(file, FallocateFlags::empty(), 0, wanted)?;
-        }
-        Ok(())
-    }
-
-    /// Returns false if none is left.
-    fn give_up(&self, bytes: u64) -> bool {
-        let _alone = self.resizing.lock().unwrap_or_else(PoisonError::into_inner);
-        let shrink = || -> io::Result<bool> {
-            let file = File::options().write(true).open(self.home.join(FILE))?;
-            let size = file.metadata()?.len();
-            file.set_len(size.saturating_sub(bytes))?;
-            // A journalling file system hands the blocks out again only once the change is committed.
-            file.sync_all()?;
-            Ok(size > 0)
-        };
-        shrink().unwrap_or(false)
-    }
-
-    /// Makes sure that the database can commit for a while, whoever takes the rest of the disk.
-    pub fn provide_for_database(&self) {
-        // SQLite has no lock on this file, which closing our descriptor would drop.
-        let Ok(log) = File::options()
-            .write(true)
-            .open(self.home.join(format!("{DATABASE}-wal")))
-        else {
-            return;
-        };
-        let end = log.metadata().map_or(0, |about| about.len());
-        while rustix::fs::fallocate(&log, FallocateFlags::KEEP_SIZE, end, LOG_ROOM)
-            == Err(rustix::io::Errno::NOSPC)
-        {
-            if !self.give_up(SLICE) {
-                return;
+    /// Runs a step of the server's start, and runs it again with more room if it fails on a full
+    /// disk. SQLite reports a full disk in several ways, so any failure there counts.
+    pub async fn with_room<T, E, F>(&self, step: impl Fn() -> F) -> Result<T, E>
+    where
+        F: Future<Output = Result<T, E>>,
+    {
+        let mut attempt = 0;
+        loop {
+            let outcome = step().await;
+            let lacked_room = outcome.is_err() && self.is_disk_full();
+            if !lacked_room || !self.make_room(attempt) {
+                return outcome;
             }
+            attempt += 1;
         }
     }
 
-    /// On a full disk, frees room in which sandboxes can write out their files. Even an idle one writes to its journal.
-    pub fn provide_for_shutdown(&self) {
-        if self.free_bytes() >= SPARE {
-            return;
-        }
-        self.provide_for_database();
-        let size = self
-            .home
-            .join(FILE)
-            .metadata()
-            .map_or(0, |about| about.len());
-        self.give_up(size.saturating_sub(KEPT_AT_SHUTDOWN));
-    }
-
-    /// Makes room after a failed try, counting from 0. Returns whether another is worth it.
-    fn make_room(&self, failed_try: u32) -> bool {
-        if failed_try + 1 >= TRIES || !self.give_up(SLICE << failed_try) {
+    /// Makes room after a failed attempt, counted from 0. Returns whether to make another attempt.
+    pub fn make_room(&self, failed_attempt: u32) -> bool {
+        let was_last = failed_attempt + 1 >= MAX_ATTEMPTS;
+        if was_last || !self.release(SLICE << failed_attempt) {
             return false;
         }
         self.provide_for_database();
         true
     }
 
-    /// Runs a step of the server's start, and again with more room if it fails on a full disk. SQLite reports that in
-    /// several ways, so any failure there counts.
-    pub async fn with_room<T, E, F: Future<Output = Result<T, E>>>(
-        &self,
-        step: impl Fn() -> F,
-    ) -> Result<T, E> {
-        let mut tries = 0..;
-        loop {
-            match step().await {
-                Err(_)
-                    if self.free_bytes() < SPARE
-                        && self.make_room(tries.next().unwrap_or(TRIES)) => {}
-                done => return done,
+    /// Makes sure that the database can commit for a while, whoever takes the rest of the disk.
+    pub fn provide_for_database(&self) {
+        // Closing a descriptor drops the process's locks on its file. SQLite has none on the log.
+        let path = self.home.join(format!("{DATABASE}-wal"));
+        let Ok(log) = File::options().write(true).open(path) else {
+            return;
+        };
+        let end = log.metadata().map_or(0, |metadata| metadata.len());
+        while fallocate(&log, FallocateFlags::KEEP_SIZE, end, LOG_ROOM) == Err(Errno::NOSPC) {
+            if !self.release(SLICE) {
+                return;
             }
         }
     }
+
+    /// On a full disk, frees room in which sandboxes can write out their files. Even an idle
+    /// sandbox writes to its journal.
+    pub fn provide_for_shutdown(&self) {
+        if !self.is_disk_full() {
+            return;
+        }
+        self.provide_for_database();
+        self.release(self.size().saturating_sub(KEPT_AT_SHUTDOWN));
+    }
+
+    fn path(&self) -> PathBuf {
+        self.home.join(FILE)
+    }
+
+    fn size(&self) -> u64 {
+        self.path().metadata().map_or(0, |metadata| metadata.len())
+    }
+
+    fn free_bytes(&self) -> u64 {
+        rustix::fs::statvfs(&self.home).map_or(u64::MAX, |disk| disk.f_bavail * disk.f_frsize)
+    }
+
+    /// Grows the ballast towards its full size, as far as the disk has room to spare.
+    fn regrow(&self) -> io::Result<()> {
+        let _resizing = self.resizing.lock();
+        let size = self.size();
+        let available = self.free_bytes().saturating_sub(MIN_FREE);
+        let wanted = FULL_SIZE.min(size.saturating_add(available));
+        if wanted <= size {
+            return Ok(());
+        }
+
+        let file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(self.path())?;
+        fallocate(file, FallocateFlags::empty(), 0, wanted)?;
+        Ok(())
+    }
+
+    /// Gives up to `bytes` of the ballast back to the disk. Returns false if none was left.
+    fn release(&self, bytes: u64) -> bool {
+        let _resizing = self.resizing.lock();
+        // A missing file, or one that cannot be shrunk, has nothing to give.
+        let size_before = self.shrink(bytes).unwrap_or(0);
+        size_before > 0
+    }
+
+    /// Shrinks the file, and returns the size that it had before.
+    fn shrink(&self, bytes: u64) -> io::Result<u64> {
+        let file = File::options().write(true).open(self.path())?;
+        let size = file.metadata()?.len();
+        file.set_len(size.saturating_sub(bytes))?;
+        // A journalling file system hands the blocks out again only once the change is committed.
+        file.sync_all()?;
+        Ok(size)
+    }
 }
 
-/// Runs for as long as the server does.
-pub async fn keep_ballast(app: App) {
+/// Regrows the ballast whenever there is room, for as long as the server runs.
+pub async fn keep_full(node: Arc<Node>) {
     let mut has_warned = false;
     loop {
-        let app = app.clone();
-        let grown = tokio::task::spawn_blocking(move || app.ballast.regrow()).await;
-        if let Ok(Err(error)) = grown
-            && !std::mem::replace(&mut has_warned, true)
+        let node = node.clone();
+        let grown = dormouse_base::blocking(move || node.ballast.regrow()).await;
+        if let Err(error) = grown
+            && !has_warned
         {
             tracing::warn!(%error, "cannot set room aside for the server's own use on a full disk");
+            has_warned = true;
         }
-        tokio::time::sleep(REGROW_EVERY).await;
-    }
-}
-
-/// Repeats a request that is a way out of a full disk, for as long as it gets 507 and there is ballast left.
-pub async fn keep_way_out(
-    State(app): State<App>,
-    request: Request,
-    next: Next,
-) -> Result<Response> {
-    let route = request
-        .extensions()
-        .get::<MatchedPath>()
-        .map_or("", MatchedPath::as_str);
-    if !is_way_out(request.method(), route) || UNBOUNDED.contains(&route) {
-        return Ok(next.run(request).await);
-    }
-    let (parts, body) = request.into_parts();
-    let body = axum::body::to_bytes(body, MAX_BODY)
-        .await
-        .map_err(Error::invalid)?;
-    let mut tries = 0..;
-    loop {
-        let response = next
-            .clone()
-            .run(Request::from_parts(parts.clone(), Body::from(body.clone())))
-            .await;
-        let is_short = response.status() == StatusCode::INSUFFICIENT_STORAGE;
-        if is_short && app.ballast.make_room(tries.next().unwrap_or(TRIES)) {
-            continue;
-        }
-        // What follows from it must be stored too. A refused request gets nothing, since anyone can send one.
-        if response.status().is_success() && app.ballast.free_bytes() < SPARE {
-            app.ballast.provide_for_database();
-        }
-        return Ok(response);
+        tokio::time::sleep(REGROW_INTERVAL).await;
     }
 }

@@ -1,25 +1,33 @@
 //! The keys and paired devices that are valid, and the sandbox tokens that derive from them.
 //!
-//! Invariant: every way into the server traces back to one [`Credential`], and stops working when that is revoked.
-//! Credentials are changed only through this module, which stores a change before it applies it in memory.
+//! Invariant: every way into the server traces back to one [`Credential`], and stops working when
+//! that is revoked. Credentials are changed only through this module, which stores a change before
+//! it applies it in memory.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use dormouse_base::UserId;
+use dormouse_base::{DeviceId, SandboxId, UserId};
 use dormouse_store::{CredentialRow, Device, Result, Store, User, key_id};
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 /// A user's key, or a paired device.
 #[derive(Clone)]
 pub struct Credential {
-    /// The id is no secret.
+    /// The id of the key or of the device. It is no secret.
     pub id: String,
     pub owner: UserId,
-    /// The credential that paired this device. A key has none.
+    /// The id of the credential that paired this device. A key has none.
     pub issuer: Option<String>,
-    /// A device's token is a child of its issuer's, so one cancellation reaches all descendants.
+    /// Cancelled when the credential is revoked. A device's token is a child of its issuer's, so
+    /// one cancellation reaches all descendants.
     pub revoked: CancellationToken,
+}
+
+impl Credential {
+    pub fn is_device(&self) -> bool {
+        self.issuer.is_some()
+    }
 }
 
 /// What a sandbox token opens.
@@ -31,8 +39,10 @@ pub enum Scope {
     Traffic,
 }
 
+/// Every credential that is valid now.
 pub struct Credentials {
     store: Store,
+    /// The credentials, by id.
     valid: Mutex<HashMap<String, Credential>>,
 }
 
@@ -49,13 +59,10 @@ impl Credentials {
         Ok(credentials)
     }
 
-    fn valid(&self) -> MutexGuard<'_, HashMap<String, Credential>> {
-        self.valid.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Returns `None` if the issuer has been revoked meanwhile.
-    fn insert(&self, CredentialRow { id, owner, issuer }: CredentialRow) -> Option<Credential> {
-        let mut valid = self.valid();
+    /// Makes a stored credential valid. Returns `None` if its issuer has been revoked meanwhile.
+    fn insert(&self, row: CredentialRow) -> Option<Credential> {
+        let CredentialRow { id, owner, issuer } = row;
+        let mut valid = self.valid.lock();
         let revoked = match &issuer {
             Some(issuer) => valid.get(issuer)?.revoked.child_token(),
             None => CancellationToken::new(),
@@ -70,19 +77,20 @@ impl Credentials {
         Some(credential)
     }
 
-    fn insert_key(&self, owner: &str, key: &str) {
+    fn insert_key(&self, owner: &UserId, key: &str) {
         self.insert(CredentialRow {
             id: key_id(key),
-            owner: owner.into(),
+            owner: owner.clone(),
             issuer: None,
         });
     }
 
     /// Revokes the matching credentials and their descendants.
     fn revoke(&self, matches: impl Fn(&Credential) -> bool) {
-        let mut valid = self.valid();
+        let mut valid = self.valid.lock();
         for credential in valid.values().filter(|credential| matches(credential)) {
-            tracing::info!(credential = %credential.id, user = %credential.owner, "credential revoked");
+            let Credential { id, owner, .. } = credential;
+            tracing::info!(credential = %id, user = %owner, "credential revoked");
             credential.revoked.cancel();
         }
         valid.retain(|_, credential| !credential.revoked.is_cancelled());
@@ -90,62 +98,57 @@ impl Credentials {
 
     /// Returns `None` for a credential that is unknown or revoked.
     pub fn get(&self, id: &str) -> Option<Credential> {
-        self.valid().get(id).cloned()
+        self.valid.lock().get(id).cloned()
     }
 
     /// Returns `None` for a key that is unknown or revoked.
     pub async fn with_key(&self, key: &str) -> Result<Option<Credential>> {
         // An id is public and holds only part of the hash, so the store must compare all of it.
-        let is_known = self.store.user_with_key(key).await?.is_some();
-        Ok(if is_known {
-            self.get(&key_id(key))
-        } else {
-            None
-        })
+        if self.store.user_with_key(key).await?.is_none() {
+            return Ok(None);
+        }
+        Ok(self.get(&key_id(key)))
     }
 
-    pub fn of_user(&self, user: &str) -> Vec<Credential> {
-        self.valid()
-            .values()
-            .filter(|credential| credential.owner == user)
-            .cloned()
-            .collect()
+    /// The user's key and paired devices.
+    pub fn of_user(&self, user: &UserId) -> Vec<Credential> {
+        let valid = self.valid.lock();
+        let owned = valid.values().filter(|other| other.owner == *user);
+        owned.cloned().collect()
     }
 
-    /// Whether revoking `ancestor` would also revoke `credential`.
+    /// Whether revoking the credential with the id `ancestor` would also revoke `credential`.
     pub fn depends_on(&self, credential: &Credential, ancestor: &str) -> bool {
-        let mut lineage = std::iter::successors(Some(credential.clone()), |last| {
-            self.get(last.issuer.as_ref()?)
-        });
+        let issuer_of = |child: &Credential| self.get(child.issuer.as_ref()?);
+        let mut lineage = std::iter::successors(Some(credential.clone()), issuer_of);
         lineage.any(|member| member.id == ancestor)
     }
 
-    /// Returns the user and their key.
+    /// Adds a user, and returns them with their key.
     pub async fn add_user(&self, name: &str) -> Result<(User, String)> {
         let (user, key) = self.store.add_user(name).await?;
         self.insert_key(&user.id, &key);
+        tracing::info!(user = %user.id, "user added");
         Ok((user, key))
     }
 
     /// Returns the user's new key. The old key is revoked, and so is every device of theirs.
-    pub async fn replace_key(&self, user: &str) -> Result<String> {
+    pub async fn replace_key(&self, user: &UserId) -> Result<String> {
         let key = self.store.replace_key(user).await?;
-        self.revoke(|credential| credential.owner == user);
+        self.revoke(|credential| credential.owner == *user);
         self.insert_key(user, &key);
         Ok(key)
     }
 
-    /// Returns the device, its credential and its cookie's value, or `None` if the issuer has been revoked.
+    /// Pairs a device. Returns the device, its credential and its cookie's value, or `None` if the
+    /// issuer has been revoked.
     pub async fn add_device(
         &self,
         issuer: &Credential,
         name: &str,
     ) -> Result<Option<(Device, Credential, String)>> {
-        let Some((device, cookie)) = self
-            .store
-            .add_device(&issuer.owner, &issuer.id, name)
-            .await?
-        else {
+        let added = self.store.add_device(&issuer.owner, &issuer.id, name);
+        let Some((device, cookie)) = added.await? else {
             return Ok(None);
         };
         let row = CredentialRow {
@@ -153,45 +156,52 @@ impl Credentials {
             owner: device.owner.clone(),
             issuer: Some(issuer.id.clone()),
         };
-        Ok(self
-            .insert(row)
-            .map(|credential| (device, credential, cookie)))
+        let Some(credential) = self.insert(row) else {
+            return Ok(None);
+        };
+        tracing::info!(device = %device.id, user = %device.owner, "device paired");
+        Ok(Some((device, credential, cookie)))
     }
 
-    /// Revokes a device and the devices that descend from it. Returns whether the owner had that device.
-    pub async fn sign_out(&self, owner: &str, device: &str) -> Result<bool> {
+    /// Revokes a device and the devices that descend from it. Returns whether the owner had that
+    /// device.
+    pub async fn sign_out(&self, owner: &UserId, device: &DeviceId) -> Result<bool> {
         let existed = self.store.remove_device(owner, device).await?;
         if existed {
-            self.revoke(|credential| credential.id == device);
+            self.revoke(|credential| credential.id == *device);
         }
         Ok(existed)
     }
 
     /// Returns this credential's own token for a sandbox, which is the same at every call.
-    pub fn sandbox_token(&self, credential: &Credential, scope: Scope, sandbox: &str) -> String {
-        let signature = self
-            .store
-            .token(&signed_text(&credential.id, scope, sandbox));
+    pub fn sandbox_token(
+        &self,
+        credential: &Credential,
+        scope: Scope,
+        sandbox: &SandboxId,
+    ) -> String {
+        let text = signed_text(&credential.id, scope, sandbox);
+        let signature = self.store.token(&text);
         format!("{}_{signature}", credential.id)
     }
 
-    /// Returns the credential that a token was issued to, if the token is genuine and the credential is still valid.
+    /// Returns the credential that a token was issued to, if the token is genuine and the
+    /// credential is still valid.
     pub fn check_sandbox_token(
         &self,
         token: &str,
         scope: Scope,
-        sandbox: &str,
+        sandbox: &SandboxId,
     ) -> Option<Credential> {
         let (id, signature) = token.split_once('_')?;
         let credential = self.get(id)?;
-        let is_genuine = self
-            .store
-            .is_token(&signed_text(id, scope, sandbox), signature.as_bytes());
+        let text = signed_text(id, scope, sandbox);
+        let is_genuine = self.store.is_token(&text, signature.as_bytes());
         is_genuine.then_some(credential)
     }
 }
 
-fn signed_text(credential: &str, scope: Scope, sandbox: &str) -> String {
+fn signed_text(credential: &str, scope: Scope, sandbox: &SandboxId) -> String {
     match scope {
         Scope::Access => format!("access {credential} {sandbox}"),
         Scope::Traffic => format!("traffic {credential} {sandbox}"),
@@ -202,70 +212,91 @@ fn signed_text(credential: &str, scope: Scope, sandbox: &str) -> String {
 mod tests {
     use super::*;
 
-    async fn with_a_key(folder: &std::path::Path) -> (Credentials, Credential) {
-        let store = Store::open(folder).await.unwrap();
-        let credentials = Credentials::load(store).await.unwrap();
-        let (_, key) = credentials.add_user("ada").await.unwrap();
-        let key = credentials.get(&key_id(&key)).unwrap();
-        (credentials, key)
+    /// A user with a key and a paired phone.
+    struct Fixture {
+        credentials: Credentials,
+        key: Credential,
+        phone: Credential,
+        _folder: tempfile::TempDir,
+    }
+
+    impl Fixture {
+        async fn new() -> Self {
+            let folder = tempfile::tempdir().unwrap();
+            let store = Store::open(folder.path()).await.unwrap();
+            let credentials = Credentials::load(store).await.unwrap();
+            let (_, key) = credentials.add_user("ada").await.unwrap();
+            let key = credentials.get(&key_id(&key)).unwrap();
+            let phone = pair(&credentials, &key).await;
+            Self {
+                credentials,
+                key,
+                phone,
+                _folder: folder,
+            }
+        }
+
+        /// The phone's token for the ports of the sandbox `s1`.
+        fn token(&self) -> String {
+            let sandbox = SandboxId::from("s1");
+            self.credentials
+                .sandbox_token(&self.phone, Scope::Traffic, &sandbox)
+        }
+
+        fn accepts(&self, token: &str, scope: Scope, sandbox: &str) -> bool {
+            let sandbox = SandboxId::from(sandbox);
+            let holder = self.credentials.check_sandbox_token(token, scope, &sandbox);
+            holder.is_some()
+        }
     }
 
     async fn pair(credentials: &Credentials, issuer: &Credential) -> Credential {
-        credentials
-            .add_device(issuer, "phone")
-            .await
-            .unwrap()
-            .unwrap()
-            .1
+        let added = credentials.add_device(issuer, "phone").await.unwrap();
+        let (_, credential, _) = added.unwrap();
+        credential
     }
 
     #[tokio::test]
-    async fn a_sandbox_token_serves_one_credential_one_scope_and_one_sandbox() {
-        let folder = tempfile::tempdir().unwrap();
-        let (credentials, key) = with_a_key(folder.path()).await;
-        let phone = pair(&credentials, &key).await;
-        let token = credentials.sandbox_token(&phone, Scope::Traffic, "s1");
+    async fn a_sandbox_token_opens_what_it_was_issued_for() {
+        let fixture = Fixture::new().await;
+        assert!(fixture.accepts(&fixture.token(), Scope::Traffic, "s1"));
+    }
 
-        assert!(
-            credentials
-                .check_sandbox_token(&token, Scope::Traffic, "s1")
-                .is_some()
-        );
-        assert!(
-            credentials
-                .check_sandbox_token(&token, Scope::Access, "s1")
-                .is_none()
-        );
-        assert!(
-            credentials
-                .check_sandbox_token(&token, Scope::Traffic, "s2")
-                .is_none()
-        );
-        assert!(
-            credentials
-                .check_sandbox_token(&token.replace(&phone.id, &key.id), Scope::Traffic, "s1")
-                .is_none()
-        );
+    #[tokio::test]
+    async fn a_sandbox_token_serves_only_its_scope() {
+        let fixture = Fixture::new().await;
+        assert!(!fixture.accepts(&fixture.token(), Scope::Access, "s1"));
+    }
+
+    #[tokio::test]
+    async fn a_sandbox_token_serves_only_its_sandbox() {
+        let fixture = Fixture::new().await;
+        assert!(!fixture.accepts(&fixture.token(), Scope::Traffic, "s2"));
+    }
+
+    #[tokio::test]
+    async fn a_sandbox_token_serves_only_its_credential() {
+        let fixture = Fixture::new().await;
+        let as_the_key = fixture.token().replace(&fixture.phone.id, &fixture.key.id);
+        assert!(!fixture.accepts(&as_the_key, Scope::Traffic, "s1"));
     }
 
     #[tokio::test]
     async fn revoking_reaches_descendants_that_were_paired_before_a_restart() {
-        let folder = tempfile::tempdir().unwrap();
-        let (before, key) = with_a_key(folder.path()).await;
-        let phone = pair(&before, &key).await;
-        let child = pair(&before, &phone).await;
-        let grandchild = pair(&before, &child).await;
+        let before = Fixture::new().await;
+        let child = pair(&before.credentials, &before.phone).await;
+        let grandchild = pair(&before.credentials, &child).await;
+        let owner = &before.key.owner;
 
-        let credentials = Credentials::load(before.store.clone()).await.unwrap();
+        let store = before.credentials.store.clone();
+        let credentials = Credentials::load(store).await.unwrap();
         let grandchild = credentials.get(&grandchild.id).unwrap();
-        assert!(credentials.sign_out(&key.owner, &phone.id).await.unwrap());
+        let phone = DeviceId::from(before.phone.id.as_str());
+        assert!(credentials.sign_out(owner, &phone).await.unwrap());
 
         assert!(grandchild.revoked.is_cancelled());
-        let left: Vec<_> = credentials
-            .of_user(&key.owner)
-            .into_iter()
-            .map(|credential| credential.id)
-            .collect();
-        assert_eq!(left, [key.id]);
+        let left = credentials.of_user(owner);
+        let left: Vec<_> = left.iter().map(|other| other.id.as_str()).collect();
+        assert_eq!(left, [before.key.id.as_str()]);
     }
 }

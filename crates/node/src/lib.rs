@@ -11,7 +11,7 @@ pub mod cleanup;
 pub mod config;
 pub mod credentials;
 pub mod doctor;
-mod error;
+pub mod error;
 pub mod firecracker;
 pub mod home;
 pub mod lifecycle;
@@ -73,6 +73,8 @@ pub struct Node {
     pub usual_quota: Quota,
     /// How long a cache entry may go unused before the hourly cleanup removes it.
     pub keep_unused: Duration,
+    /// How often watched pull requests are polled at their forges.
+    pub forge_poll_interval: Duration,
     /// Serialises uploads by user, and creates by user and idempotency key.
     pub create_locks: KeyedLock,
 

@@ -1,44 +1,34 @@
 //! Tells owners of work in `/memory` that could not be saved.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::http::{HeaderMap, HeaderValue};
-use dormouse_api::memory::NOTICE_HEADER;
 use dormouse_base::{MemoryId, SandboxId};
 
-use crate::App;
+use crate::{Node, push};
 
 /// How long a kept disk that could not be booted waits for the next try.
 const RETRY_INTERVAL: Duration = Duration::from_secs(3600);
+const LEFT_UNSAVED: &str =
+    "work in its /memory could not be saved, and is kept among the memory's unsaved work";
 
 /// Notifies owners' devices of kept work and recovers kept disks, for as long as the server runs.
-pub async fn tend(app: App) {
+pub async fn report_and_recover(node: Arc<Node>) {
     loop {
-        for notice in app.agent.memory.take_notices() {
-            tokio::spawn(crate::devices::send_notice(
-                app.clone(),
-                notice.owner,
-                notice.text,
-            ));
+        for notice in node.agent.memory.take_notices() {
+            tokio::spawn(push::send_notice(node.clone(), notice.owner, notice.text));
         }
-        dormouse_agent::unsaved::recover_all(&app.agent).await;
-        let _ = tokio::time::timeout(RETRY_INTERVAL, app.agent.memory.notice_queued()).await;
+        dormouse_agent::unsaved::recover_all(&node.agent).await;
+        let _ = tokio::time::timeout(RETRY_INTERVAL, node.agent.memory.notice_queued()).await;
     }
 }
 
-/// The headers of the answer to a delete, which say so if the sandbox has left unsaved work.
+/// What to tell whoever has deleted a sandbox, if it left work that its memory does not have.
 pub async fn notice(
-    app: &App,
+    node: &Node,
     sandbox: Option<&SandboxId>,
     memory: Option<&MemoryId>,
-) -> HeaderMap {
-    let mut headers = HeaderMap::new();
-    if let (Some(sandbox), Some(memory)) = (sandbox, memory)
-        && dormouse_agent::unsaved::is_left_by(&app.agent, sandbox, memory).await
-    {
-        let text = "work in its /memory could not be saved, \
-                    and is kept among the memory's unsaved work";
-        headers.insert(NOTICE_HEADER, HeaderValue::from_static(text));
-    }
-    headers
+) -> Option<&'static str> {
+    let left_work = dormouse_agent::unsaved::is_left_by(&node.agent, sandbox?, memory?).await;
+    left_work.then_some(LEFT_UNSAVED)
 }

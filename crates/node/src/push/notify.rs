@@ -1,174 +1,241 @@
-//! Tells devices that a turn has finished or failed, or needs its owner.
+//! Notifies devices of a chat's *news*: a turn that has finished or failed, or needs its owner.
 //!
-//! A device that shows the app is told later, once it no longer does, and only if the news is still unread. News is
-//! marked as told only afterwards, so a server that dies meanwhile leaves it to the next.
+//! A device that shows the app is notified later, once it no longer does, and only if the news is
+//! still unread. The store records a notification as sent only afterwards, so a crash can repeat
+//! one but never lose one.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
-use dormouse_base::{ChatId, UserId};
+use anyhow::{Context, anyhow, bail};
+use dormouse_base::{ChatId, DeviceId, UserId};
 use dormouse_chat::{Chat, Latest};
 use dormouse_store::Device;
+use futures_util::future::{join, join_all};
 use serde_json::json;
 use tokio::sync::broadcast::error::RecvError;
 use tokio::task::JoinHandle;
 
-use crate::App;
+use super::web_push::Subscription;
+use crate::Node;
 
-/// The waits before each try, for a service that is down or busy.
-const TRIES: [u64; 5] = [0, 2, 10, 60, 300];
+/// The seconds to wait before each attempt, for a push service that is down or busy.
+const ATTEMPT_DELAYS: [u64; 5] = [0, 2, 10, 60, 300];
 
-pub async fn keep_telling(app: App) {
-    let (mut news, mut telling) = (
-        app.agent.log.subscribe_to_news(),
-        HashMap::<ChatId, (i64, JoinHandle<()>)>::new(),
-    );
-    let mut chats = app.store.chats_with_untold_news().await.unwrap_or_default();
+/// The task that notifies devices of one chat's news.
+struct Notifier {
+    news_seq: i64,
+    task: JoinHandle<()>,
+}
+
+/// What a push service made of a message, unless it refused the message for good.
+enum Delivery {
+    Accepted,
+    /// The service is down or busy, and may accept the message later.
+    Deferred(anyhow::Error),
+}
+
+/// Notifies devices of every chat's news, for as long as the server runs.
+pub async fn notify_of_news(node: Arc<Node>) {
+    let mut news = node.agent.log.subscribe_to_news();
+    let mut notifiers = HashMap::<ChatId, Notifier>::new();
+    let mut due = chats_with_notifications_due(&node).await;
     loop {
-        telling.retain(|_, (_, task)| !task.is_finished());
-        for id in chats {
-            let Ok(Some::<Chat>(chat)) = app.store.chat(&id).await else {
-                continue;
-            };
-            if chat.news_seq > chat.told_seq
-                && telling.get(&id).is_none_or(|(seq, _)| *seq < chat.news_seq)
-            {
-                let outdated = telling.insert(
-                    id,
-                    (chat.news_seq, tokio::spawn(tell_all(app.clone(), chat))),
-                );
-                outdated.into_iter().for_each(|(_, task)| task.abort());
-            }
+        notifiers.retain(|_, notifier| !notifier.task.is_finished());
+        for id in due {
+            start_notifier(&node, id, &mut notifiers).await;
         }
-        chats = match news.recv().await {
+        due = match news.recv().await {
             Ok(id) => vec![id],
-            Err(RecvError::Lagged(_)) => {
-                app.store.chats_with_untold_news().await.unwrap_or_default()
-            }
+            Err(RecvError::Lagged(_)) => chats_with_notifications_due(&node).await,
             Err(RecvError::Closed) => return,
         };
     }
 }
 
-async fn tell_all(app: App, chat: Chat) {
-    let devices = app
-        .store
-        .devices(&chat.owner)
-        .await
-        .unwrap_or_default()
-        .into_iter()
-        .filter(|device| device.push.is_some());
-    let (visible, hidden): (Vec<_>, Vec<_>) =
-        devices.partition(|device| app.devices.is_visible(&device.id));
-    let tell_these = async |devices: Vec<Device>| {
-        let each = devices.iter().map(|device| async {
-            if let Err(error) = tell(&app, &chat, &device.id).await {
-                tracing::warn!(
-                    "device {} was not told of chat {}: {error:#}",
-                    device.id,
-                    chat.id
-                );
-            }
-        });
-        futures_util::future::join_all(each).await;
-        let _ = app.store.mark_chat_told(&chat.id, chat.news_seq).await; // At worst it is told again.
-    };
-    // A screen that stays on must not have each restart tell the phones again.
-    match (hidden.is_empty(), visible.is_empty()) {
-        (false, false) => {
-            futures_util::future::join(tell_these(hidden), tell_these(visible))
-                .await
-                .0
+async fn chats_with_notifications_due(node: &Node) -> Vec<ChatId> {
+    let chats = node.store.chats_with_untold_news().await;
+    chats.unwrap_or_else(|error| {
+        tracing::warn!(%error, "cannot list the chats that have news");
+        Vec::new()
+    })
+}
+
+/// Starts notifying devices of a chat's latest news, and gives up on the chat's older news.
+async fn start_notifier(node: &Arc<Node>, id: ChatId, notifiers: &mut HashMap<ChatId, Notifier>) {
+    let chat: Chat = match node.store.chat(&id).await {
+        Ok(Some(chat)) => chat,
+        Ok(None) => return,
+        Err(error) => {
+            tracing::warn!(chat = %id, %error, "cannot read a chat that has news");
+            return;
         }
-        _ => tell_these([hidden, visible].concat()).await,
+    };
+    let news_seq = chat.news_seq;
+    let was_sent = news_seq <= chat.told_seq;
+    let running = notifiers.get(&id);
+    let is_under_way = running.is_some_and(|notifier| notifier.news_seq >= news_seq);
+    if was_sent || is_under_way {
+        return;
+    }
+
+    let task = tokio::spawn(notify_all_devices(node.clone(), chat));
+    if let Some(outdated) = notifiers.insert(id, Notifier { news_seq, task }) {
+        outdated.task.abort();
     }
 }
 
-async fn tell(app: &App, chat: &Chat, device: &str) -> anyhow::Result<()> {
-    let Latest { kind, text } = Latest::of(chat).ok_or_else(|| anyhow!("it has no news"))?;
+async fn notify_all_devices(node: Arc<Node>, chat: Chat) {
+    let devices = subscribed_devices(&node, &chat.owner).await;
+    let (visible, hidden): (Vec<_>, Vec<_>) = devices
+        .into_iter()
+        .partition(|device| node.push.is_visible(&device.id));
+
+    if hidden.is_empty() {
+        notify_group(&node, &chat, &visible).await;
+    } else if visible.is_empty() {
+        notify_group(&node, &chat, &hidden).await;
+    } else {
+        // Whichever group finishes first records the news as sent. Otherwise a screen that stays
+        // on would have each restart notify the phones again.
+        let to_hidden = notify_group(&node, &chat, &hidden);
+        let to_visible = notify_group(&node, &chat, &visible);
+        join(to_hidden, to_visible).await;
+    }
+}
+
+/// Notifies each of these devices, and then records the chat's news as sent.
+async fn notify_group(node: &Node, chat: &Chat, devices: &[Device]) {
+    let mut notifications = Vec::new();
+    for device in devices {
+        notifications.push(notify_or_warn(node, chat, &device.id));
+    }
+    join_all(notifications).await;
+
+    // If this fails, the worst that follows is a repeated notification.
+    if let Err(error) = node.store.mark_chat_told(&chat.id, chat.news_seq).await {
+        tracing::warn!(chat = %chat.id, %error, "cannot record that a notification was sent");
+    }
+}
+
+async fn notify_or_warn(node: &Node, chat: &Chat, device: &DeviceId) {
+    if let Err(error) = notify_device(node, chat, device).await {
+        let error = format!("{error:#}");
+        tracing::warn!(%device, chat = %chat.id, %error, "a device was not told of a chat");
+    }
+}
+
+async fn notify_device(node: &Node, chat: &Chat, device: &DeviceId) -> anyhow::Result<()> {
+    let message = news_message(chat)?;
+    let mut last_failure = anyhow!("it was not tried");
+    for delay in ATTEMPT_DELAYS {
+        tokio::time::sleep(Duration::from_secs(delay)).await;
+        node.push.wait_until_hidden(device).await;
+
+        // While this waited, the news may have been read, or the device signed out.
+        let current: Option<Chat> = node.store.chat(&chat.id).await?;
+        let is_unread = current.is_some_and(|current| current.read_seq < chat.news_seq);
+        if !is_unread {
+            return Ok(());
+        }
+        let devices = node.store.devices(&chat.owner).await?;
+        let Some(device) = devices.into_iter().find(|other| other.id == *device) else {
+            return Ok(());
+        };
+
+        match send(node, &device, &chat.id, &message).await? {
+            Delivery::Accepted => return Ok(()),
+            Delivery::Deferred(failure) => last_failure = failure,
+        }
+    }
+    Err(last_failure)
+}
+
+/// The JSON from which the app's service worker makes a notification.
+fn news_message(chat: &Chat) -> anyhow::Result<String> {
+    let Latest { kind, text } = Latest::of(chat).context("it has no news")?;
     let mut title = chat.title.as_ref().unwrap_or(&chat.agent).clone();
     if let Some(end_user) = &chat.spec.end_user {
         title = format!("End user {end_user}: {title}");
     }
-    let message =
-        json!({"chat": chat.id, "seq": chat.news_seq, "kind": kind, "title": title, "text": text})
-            .to_string();
-    let mut trouble = anyhow!("it was not tried");
-    for wait in TRIES {
-        tokio::time::sleep(Duration::from_secs(wait)).await;
-        app.devices.hidden(device).await;
-        let now: Option<Chat> = app.store.chat(&chat.id).await?;
-        let device = app
-            .store
-            .devices(&chat.owner)
-            .await?
-            .into_iter()
-            .find(|other| other.id == device);
-        let Some(device) = device.filter(|_| now.is_some_and(|now| now.read_seq < chat.news_seq))
-        else {
-            return Ok(());
-        };
-        match send(app, &device, &chat.id, &message).await? {
-            Ok(()) => return Ok(()),
-            Err(passing) => trouble = passing,
-        }
-    }
-    Err(trouble)
+    let message = json!({
+        "chat": chat.id,
+        "seq": chat.news_seq,
+        "kind": kind,
+        "title": title,
+        "text": text,
+    });
+    Ok(message.to_string())
 }
 
 /// Tells each of the owner's devices of something that belongs to no chat.
-pub async fn send_notice(app: App, owner: UserId, text: String) {
+pub async fn send_notice(node: Arc<Node>, owner: UserId, text: String) {
     let message = json!({"kind": "notice", "title": "dormouse", "text": text}).to_string();
-    for device in app.store.devices(&owner).await.unwrap_or_default() {
-        if device.push.is_some()
-            && let Err(error) | Ok(Err(error)) = send(&app, &device, "notice", &message).await
-        {
-            tracing::warn!("device {} was not given a notice: {error:#}", device.id);
+    for device in subscribed_devices(&node, &owner).await {
+        if let Err(error) = send_once(&node, &device, "notice", &message).await {
+            let error = format!("{error:#}");
+            tracing::warn!(device = %device.id, %error, "a device was not given a notice");
         }
     }
 }
 
-pub async fn send_test(app: &App, device: &Device) -> anyhow::Result<()> {
-    let message =
-        json!({"kind": "test", "title": "dormouse", "text": "Notifications work on this device."});
-    send(app, device, "test", &message.to_string()).await?
+/// Sends a device a message at once, so that its owner can see that notifications work.
+pub async fn send_test(node: &Node, device: &Device) -> anyhow::Result<()> {
+    let text = "Notifications work on this device.";
+    let message = json!({"kind": "test", "title": "dormouse", "text": text}).to_string();
+    send_once(node, device, "test", &message).await
 }
 
-/// The inner error is one that may pass.
+async fn subscribed_devices(node: &Node, user: &UserId) -> Vec<Device> {
+    let mut devices = node.store.devices(user).await.unwrap_or_else(|error| {
+        tracing::warn!(%user, %error, "cannot list the devices to notify");
+        Vec::new()
+    });
+    devices.retain(|device| device.push.is_some());
+    devices
+}
+
+/// Sends a message that is not worth a second attempt.
+async fn send_once(node: &Node, device: &Device, topic: &str, message: &str) -> anyhow::Result<()> {
+    match send(node, device, topic, message).await? {
+        Delivery::Accepted => Ok(()),
+        Delivery::Deferred(failure) => Err(failure),
+    }
+}
+
+/// Hands a message to the device's push service. An error means that trying again would not help.
 async fn send(
-    app: &App,
+    node: &Node,
     device: &Device,
     topic: &str,
     message: &str,
-) -> anyhow::Result<anyhow::Result<()>> {
-    let subscription = serde_json::from_str(
-        device
-            .push
-            .as_deref()
-            .ok_or_else(|| anyhow!("it has no subscription"))?,
-    )?;
-    let status = match app
-        .gateway
-        .send(
-            app.devices
-                .sender
-                .request(&subscription, topic, message.as_bytes())?,
-        )
-        .await
-    {
+) -> anyhow::Result<Delivery> {
+    let subscription = device.push.as_deref().context("it has no subscription")?;
+    let subscription: Subscription = serde_json::from_str(subscription)?;
+    let sender = &node.push.sender;
+    let request = sender.request(&subscription, topic, message.as_bytes())?;
+
+    let status = match node.gateway.send(request).await {
         Ok(reply) => reply.status(),
-        Err(why) => return Ok(Err(anyhow!("the push service cannot be reached: {why}"))),
+        Err(reason) => {
+            let failure = anyhow!("the push service cannot be reached: {reason}");
+            return Ok(Delivery::Deferred(failure));
+        }
     };
     match status.as_u16() {
-        200..300 => Ok(Ok(())),
-        429 | 500.. => Ok(Err(anyhow!("the push service answered {status}"))),
+        200..300 => Ok(Delivery::Accepted),
+        429 | 500.. => {
+            let failure = anyhow!("the push service answered {status}");
+            Ok(Delivery::Deferred(failure))
+        }
         404 | 410 => {
-            app.store.set_device_push(&device.id, None).await?;
+            node.store.set_device_push(&device.id, None).await?;
             bail!("its subscription has ended")
         }
         _ => bail!(
-            "the push service answered {status}; Apple's wants `server.push_contact` to be a real address"
+            "the push service answered {status}; \
+             Apple's wants `server.push_contact` to be a real address"
         ),
     }
 }
