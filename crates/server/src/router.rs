@@ -1,221 +1,135 @@
-//! The table of routes. The OpenAPI document is made from the same table, so a route cannot be missing from it.
-
-mod agents;
-mod audit;
-pub(crate) mod automation;
-mod browser;
-mod builds;
-mod chats;
-mod connections;
-mod contract;
-mod creation;
-mod desktop;
-mod devices;
-mod end_users;
-mod files;
-mod filesystem;
-pub(crate) mod git;
-mod host;
-mod idempotency;
-mod inbox;
-mod kernel;
-mod library;
-mod lifetimes;
-mod memory;
-mod models;
-mod network;
-mod notes;
-mod operations;
-mod policy;
-mod ports;
-mod processes;
-mod repositories;
-mod sandboxes;
-mod secrets;
-mod skills;
-mod snapshots;
-mod templates;
-mod terminal;
-mod tools;
-mod unsaved;
-mod usage;
-mod users;
-mod vault;
+//! Merges our routes with E2B's, and wraps them in the middleware.
+//!
+//! The OpenAPI document is made from the same table as the router, so no route is missing from it.
 
 use std::sync::Arc;
 
-use axum::extract::Request;
-use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
-use axum::middleware::{self, Next};
+use axum::middleware::{from_fn, from_fn_with_state, map_request, map_response};
 use axum::response::{IntoResponse, Response};
-use axum::routing::any;
-use utoipa::OpenApi;
+use axum::{Extension, Router};
+use dormouse_http::contract::{self, Documented};
+use dormouse_http::{App, OpenApiDocument, assets, devices, idempotency, previews, routes, unread};
+use dormouse_http_common::error::Error;
+use dormouse_http_common::task::finish_changes;
+use dormouse_http_common::{NodeState, cutoff, room, trace};
+use dormouse_node::Node;
+use utoipa::OpenApi as _;
+use utoipa::openapi::OpenApi;
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 
-use self::contract::Documented;
-use crate::App;
-use crate::error::Error;
+/// The most bytes of a plain-text error that become the message of a JSON one.
+const MAX_PLAIN_ERROR: usize = 4096;
 
-pub(crate) use self::host::status;
-
-#[derive(OpenApi)]
+#[derive(utoipa::OpenApi)]
 #[openapi(
-    info(title = "dormouse", description = "An error is `{code, message}`, with the HTTP status as `code`."),
+    info(
+        title = "dormouse",
+        description = "An error is `{code, message}`, with the HTTP status as `code`."
+    ),
     components(schemas(dormouse_api::ErrorBody, dormouse_api::process::ConnectError)),
     security(("key" = []), ("bearer" = []), ("cookie" = [])),
 )]
 struct Document;
 
-fn table() -> OpenApiRouter<App> {
-    let control = host::routes()
-        .merge(sandboxes::routes())
-        .merge(secrets::routes())
-        .merge(library::routes());
-    let control = control
-        .merge(creation::routes())
-        .merge(lifetimes::routes())
-        .merge(network::routes());
-    let control = control.merge(templates::routes()).merge(builds::routes());
-    let control = control.merge(snapshots::routes()).merge(usage::routes());
-    let control = control
-        .merge(policy::routes())
-        .merge(audit::routes())
-        .merge(ports::routes());
-    let control = control
-        .merge(devices::routes())
-        .merge(inbox::routes())
-        .merge(terminal::routes());
-    let control = control.merge(users::routes()).merge(operations::routes());
-    let control = control
-        .merge(repositories::routes())
-        .merge(automation::routes());
-    let control = control
-        .merge(memory::routes())
-        .merge(notes::routes())
-        .merge(git::routes())
-        .merge(end_users::routes());
-    let control = control
-        .merge(tools::routes())
-        .merge(connections::routes())
-        .merge(skills::routes());
-    let control = control.merge(browser::routes()).merge(vault::routes());
-    let control = control.merge(desktop::routes()).merge(kernel::routes());
-    let control = control
-        .merge(agents::routes())
-        .merge(chats::routes())
-        .layer(middleware::from_fn(see_through));
-    let inside = processes::routes()
-        .merge(files::routes())
-        .merge(filesystem::routes());
-    OpenApiRouter::with_openapi(Document::openapi())
-        .merge(control)
-        .merge(inside)
-        .merge(models::routes())
+/// Every documented route. Our routes and E2B's have different states, so they are two routers.
+struct RouteTable {
+    own: Router<App>,
+    e2b: Router<Arc<Node>>,
+    document: OpenApi,
 }
 
-pub(crate) fn router(app: App) -> axum::Router {
-    let no_volumes = |routes: axum::Router<App>, path| {
-        routes.route(path, any(async || crate::e2b::unsupported("volumes")))
-    };
-    let (routes, document) = table().split_for_parts();
+impl RouteTable {
+    /// A control route finishes its change even if its client goes away. A route that only talks
+    /// to a sandbox ends with its client.
+    fn new() -> Self {
+        let (own, mut document) = OpenApiRouter::with_openapi(Document::openapi())
+            .merge(routes::control_routes().layer(from_fn(finish_changes)))
+            .merge(routes::model_routes())
+            .split_for_parts();
+        let (e2b, e2b_document) = dormouse_e2b::control_routes()
+            .layer(from_fn(finish_changes))
+            .merge(dormouse_e2b::sandbox_routes())
+            .split_for_parts();
+        document.merge(e2b_document);
+        Self { own, e2b, document }
+    }
+}
+
+/// Builds the server's router. A request passes through the layers from the last to the first.
+pub(crate) fn router(app: &App) -> Router {
+    let node = NodeState::node(app).clone();
+    let table = RouteTable::new();
+    let published = OpenApiDocument(Arc::new(complete(table.document.clone())));
     let documented = Documented {
         app: app.clone(),
-        document: Arc::new(document),
+        document: Arc::new(table.document),
     };
-    let routes = routes.layer(middleware::from_fn_with_state(
-        documented.clone(),
-        idempotency::honour_key,
-    ));
-    let routes = routes.layer(middleware::from_fn_with_state(
-        documented,
-        contract::refuse_unknown,
-    ));
-    let routes = routes.layer(middleware::from_fn_with_state(
-        app.clone(),
-        crate::ballast::keep_way_out,
-    ));
-    let routes = ["/volumes", "/volumes/{*rest}", "/volumecontent/{*rest}"]
-        .into_iter()
-        .fold(routes, no_volumes);
-    let routes = routes
-        .fallback(crate::app::serve)
-        .layer(middleware::map_response(shape_error));
-    let routes = routes.layer(middleware::from_fn_with_state(
-        app.clone(),
-        crate::devices::recognise,
-    ));
-    let routes = routes.layer(middleware::map_response(crate::app::shield));
-    let routes = routes.layer(middleware::from_fn(crate::signed::allow_pages));
-    let routes = routes.layer(middleware::map_request(crate::unread::drain));
-    let routes = routes.layer(middleware::from_fn_with_state(
-        app.clone(),
-        crate::previews::divert,
-    ));
-    routes
-        .layer(middleware::from_fn(crate::cutoff::enforce))
-        .with_state(app)
+
+    let api = table
+        .own
+        .layer(Extension(published))
+        .merge(table.e2b.with_state::<App>(node.clone()))
+        .layer(from_fn_with_state(
+            documented.clone(),
+            idempotency::honour_key,
+        ))
+        .layer(from_fn_with_state(documented, contract::refuse_unknown))
+        .layer(from_fn_with_state(node.clone(), room::keep_way_out));
+
+    api.merge(dormouse_e2b::unsupported_routes().with_state::<App>(node))
+        .fallback(assets::serve)
+        .layer(map_response(error_as_json))
+        .layer(from_fn_with_state(app.clone(), devices::recognise))
+        .layer(map_response(assets::shield))
+        .layer(from_fn(dormouse_e2b::allow_signed_urls))
+        .layer(map_request(unread::drain))
+        .layer(map_request(trace::record_route))
+        .layer(from_fn_with_state(app.clone(), previews::divert))
+        .layer(from_fn(cutoff::enforce))
+        .layer(from_fn(trace::trace_request))
+        .with_state(app.clone())
 }
 
-pub fn openapi() -> utoipa::openapi::OpenApi {
-    let mut document = table().into_openapi();
+/// The OpenAPI document, as `GET /api/v1/openapi.json` serves it.
+pub fn openapi() -> OpenApi {
+    complete(RouteTable::new().document)
+}
+
+/// Adds what no single route declares: the idempotency header, and the ways to authenticate.
+fn complete(mut document: OpenApi) -> OpenApi {
     idempotency::add_to_document(&mut document);
-    let in_header = |name| SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new(name)));
+
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    let cookie = SecurityScheme::ApiKey(ApiKey::Cookie(ApiKeyValue::new("dormouse_device")));
     let components = document.components.get_or_insert_default();
-    components.add_security_scheme("key", in_header("X-API-Key"));
-    components.add_security_scheme(
-        "bearer",
-        SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)),
-    );
-    components.add_security_scheme(
-        "cookie",
-        SecurityScheme::ApiKey(ApiKey::Cookie(ApiKeyValue::new("dormouse_device"))),
-    );
-    components.add_security_scheme("sandbox", in_header("E2b-Sandbox-Id"));
-    components.add_security_scheme("token", in_header("X-Access-Token"));
+    components.add_security_scheme("key", header_scheme("X-API-Key"));
+    components.add_security_scheme("bearer", bearer);
+    components.add_security_scheme("cookie", cookie);
+    components.add_security_scheme("sandbox", header_scheme("E2b-Sandbox-Id"));
+    components.add_security_scheme("token", header_scheme("X-Access-Token"));
     document
 }
 
-/// A handler is dropped when its client goes away. One that changes something must not stop halfway, so it gets a task.
-async fn see_through(request: Request, next: Next) -> Response {
-    if request.method().is_safe() {
-        return next.run(request).await;
-    }
-    in_own_task(next.run(request)).await
+fn header_scheme(name: &str) -> SecurityScheme {
+    SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new(name)))
 }
 
-async fn in_own_task(work: impl Future<Output = Response> + Send + 'static) -> Response {
-    let failed = |_| {
-        Error::new(
-            StatusCode::INTERNAL_SERVER_ERROR,
-            "the request's task failed; see the server's log",
-        )
-        .into_response()
-    };
-    tokio::spawn(work).await.unwrap_or_else(failed)
-}
-
-/// The router's own refusals are plain text or empty.
-async fn shape_error(response: Response) -> Response {
+/// Gives axum's own refusals, which are plain text or empty, the shape of the API's errors.
+async fn error_as_json(response: Response) -> Response {
     let status = response.status();
-    if status.as_u16() < 400
-        || response
-            .headers()
-            .get(CONTENT_TYPE)
-            .is_some_and(|kind| kind == "application/json")
-    {
+    let content_type = response.headers().get(CONTENT_TYPE);
+    let is_json = content_type.is_some_and(|kind| kind == "application/json");
+    if status.as_u16() < 400 || is_json {
         return response;
     }
-    let text = axum::body::to_bytes(response.into_body(), 4096)
-        .await
-        .unwrap_or_default();
-    match String::from_utf8_lossy(&text) {
-        text if text.is_empty() => Error::new(
-            status,
-            "there is no such route; /api/v1/openapi.json lists them",
-        ),
-        text => Error::new(status, text),
+
+    let body = axum::body::to_bytes(response.into_body(), MAX_PLAIN_ERROR).await;
+    let body = body.unwrap_or_default();
+    if body.is_empty() {
+        let message = "there is no such route; /api/v1/openapi.json lists them";
+        return Error::new(status, message).into_response();
     }
-    .into_response()
+    Error::new(status, String::from_utf8_lossy(&body)).into_response()
 }
