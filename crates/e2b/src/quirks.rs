@@ -1,118 +1,157 @@
-//! Habits that all of E2B's routes share: paging, and telling its SDKs from other clients.
+//! How a request from one of E2B's SDKs differs from the same request from any other client.
+//!
+//! Programs written for E2B expect public ports and timeouts, which no other client should get
+//! unasked. [`Quirks`] lists every such difference, and no other code looks at who the client is.
 
-use axum::Json;
+use std::convert::Infallible;
+
+use axum::extract::FromRequestParts;
 use axum::http::HeaderMap;
+use axum::http::request::Parts;
 use dormouse_api::sandbox::Others;
-use dormouse_templates::split_tag;
-use serde::Deserialize;
-use utoipa::IntoParams;
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::header;
+use serde_json::Value;
 
-use crate::error::{Error, Result};
-use crate::extract::header;
+const SDK_USER_AGENTS: [&str; 2] = ["e2b-python-sdk/", "e2b-js-sdk/"];
 
-/// The highest version that E2B's SDKs check for.
-pub const ENVD_VERSION: &str = "0.6.4";
+/// Options of E2B's that dormouse lacks. They are refused whichever client sends them.
+const UNSUPPORTED_OPTIONS: [&str; 3] = ["mcp", "volumeMounts", "iam"];
 
-/// Programs written for E2B expect public ports and time-outs. No other client should get those unasked.
-pub fn is_sdk(headers: &HeaderMap) -> bool {
-    let agent = header(headers, "user-agent").unwrap_or_default();
-    header(headers, "publisher") == Some("e2b")
-        || ["e2b-python-sdk/", "e2b-js-sdk/"]
-            .iter()
-            .any(|sdk| agent.starts_with(sdk))
+/// What the client expects beyond what its request says. All are true for E2B's SDKs only.
+#[derive(Debug, Clone, Copy)]
+pub struct Quirks {
+    /// A new sandbox or a fork has a timeout, even if the request gives none.
+    pub timeout_by_default: bool,
+    /// A new sandbox's ports need no token, unless the request says otherwise.
+    pub public_by_default: bool,
+    /// The client asks for the internet unless it is told not to, so that is only a preference.
+    pub always_asks_for_internet: bool,
+    /// `allowOut` without `denyOut` lists exceptions, and a host's name there is a mistake.
+    pub strict_allow_list: bool,
+    /// A pause fails if the driver cannot keep RAM, rather than keeping only the disk.
+    pub pause_must_keep_ram: bool,
+    /// Pausing a paused sandbox that has a timeout changes nothing, whatever `memory` says.
+    pub second_pause_does_nothing: bool,
+    /// Sandboxes are listed newest first, unless the request gives an order.
+    pub newest_first: bool,
+    /// The keys and values of a metadata filter are percent-encoded twice.
+    pub filters_encoded_twice: bool,
+    /// The sandboxes that run a build's steps are left out of lists.
+    pub hides_build_sandboxes: bool,
+    /// A snapshot's name serves as its id, and leads to the newest snapshot of that name.
+    pub snapshots_go_by_name: bool,
+    /// A template's name may start with `TEAM/`.
+    names_may_have_team: bool,
+    /// Every key of a body is an option that the program relies on.
+    refuses_unknown_keys: bool,
 }
 
-pub fn unsupported(option: &str) -> Error {
-    let shown: String = option
-        .chars()
-        .take(80)
-        .flat_map(char::escape_debug)
-        .collect();
-    Error::invalid(format!(
-        "dormouse does not support `{shown}`; its docs/builder/e2b.md lists what it does"
-    ))
-}
+impl<S: Sync> FromRequestParts<S> for Quirks {
+    type Rejection = Infallible;
 
-/// A null or an empty list asks for nothing.
-pub fn refuse(within: &str, others: &Others) -> Result<()> {
-    let asked = others
-        .iter()
-        .find(|(_, value)| !value.is_null() && value.as_array().is_none_or(|all| !all.is_empty()));
-    asked.map_or(Ok(()), |(key, _)| {
-        Err(unsupported(&format!("{within}{key}")))
-    })
-}
-
-/// Other clients' unknown keys are passed over, unless they are options of E2B's.
-pub fn refuse_from(headers: &HeaderMap, others: &Others) -> Result<()> {
-    let is_option = |key: &str| is_sdk(headers) || ["mcp", "volumeMounts", "iam"].contains(&key);
-    refuse(
-        "",
-        &others
-            .iter()
-            .filter(|(key, _)| is_option(key))
-            .map(|(key, value)| (key.clone(), value.clone()))
-            .collect(),
-    )
-}
-
-/// Without E2B's team and its default tag.
-pub fn snapshot_name(given: &str) -> &str {
-    let name = given.split_once('/').map_or(given, |(_team, name)| name);
-    name.strip_suffix(":default").unwrap_or(name)
-}
-
-/// Whether a filter means `NAME` or `NAME:TAG`. One with no tag means all of them.
-pub fn names(filter: &str, own: &str) -> bool {
-    let (wanted, own) = (split_tag(filter), split_tag(own));
-    wanted.0 == own.0 && (wanted.1 == own.1 || !filter.contains(':'))
-}
-
-/// At E2B a user has one team. Anyone else may mean `a/web` and `b/web` as two names, and one would replace the other.
-pub fn refuse_team(headers: &HeaderMap, name: &str) -> Result<()> {
-    match name.contains('/') && !is_sdk(headers) {
-        true => Err(Error::invalid("a template's name cannot have a `/`")),
-        false => Ok(()),
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Ok(Self::of(&parts.headers))
     }
 }
 
-#[derive(Deserialize, IntoParams)]
-#[serde(rename_all = "camelCase")]
-#[into_params(parameter_in = Query)]
-pub struct Paging {
-    /// With none, all are given.
-    limit: Option<usize>,
-    /// From the `X-Next-Token` header, which an answer has while more remain.
-    next_token: Option<String>,
+impl Quirks {
+    fn of(headers: &HeaderMap) -> Self {
+        let is_sdk = is_sdk(headers);
+        Self {
+            timeout_by_default: is_sdk,
+            public_by_default: is_sdk,
+            always_asks_for_internet: is_sdk,
+            strict_allow_list: is_sdk,
+            pause_must_keep_ram: is_sdk,
+            second_pause_does_nothing: is_sdk,
+            newest_first: is_sdk,
+            filters_encoded_twice: is_sdk,
+            hides_build_sandboxes: is_sdk,
+            snapshots_go_by_name: is_sdk,
+            names_may_have_team: is_sdk,
+            refuses_unknown_keys: is_sdk,
+        }
+    }
+
+    /// Refuses the unknown keys of a body that are options of E2B's, and ignores the rest.
+    pub fn check_unknown_keys(self, unknown: &Others) -> Result<()> {
+        for (key, value) in unknown {
+            let is_option =
+                self.refuses_unknown_keys || UNSUPPORTED_OPTIONS.contains(&key.as_str());
+            if is_option && asks_for_something(value) {
+                return Err(Error::unsupported(key));
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses `TEAM/NAME` from a client that does not mean a team by it.
+    ///
+    /// At E2B a user has one team, so the team is dropped. Anyone else may mean `a/web` and `b/web`
+    /// as two names, and one would replace the other.
+    pub fn check_template_name(self, name: &str) -> Result<()> {
+        if name.contains('/') && !self.names_may_have_team {
+            return Err(Error::invalid("a template's name cannot have a `/`"));
+        }
+        Ok(())
+    }
 }
 
-pub type Page<T> = (Option<[(&'static str, String); 1]>, Json<Vec<T>>);
-
-/// A place in a list that goes by time.
-pub fn by_time(millis: i64, id: &str) -> String {
-    format!("{millis:015}-{id}")
+fn is_sdk(headers: &HeaderMap) -> bool {
+    let user_agent = header(headers, "user-agent").unwrap_or_default();
+    header(headers, "publisher") == Some("e2b")
+        || SDK_USER_AGENTS
+            .iter()
+            .any(|sdk| user_agent.starts_with(sdk))
 }
 
-impl Paging {
-    /// Each item comes with its place. A token is a place, so what is deleted between pages hides nothing else.
-    pub fn page<T>(
-        &self,
-        items: impl IntoIterator<Item = (String, T)>,
-        backwards: bool,
-    ) -> Result<Page<T>> {
-        let limit = Some(self.limit.unwrap_or(usize::MAX)).filter(|&limit| limit > 0);
-        let limit = limit.ok_or_else(|| Error::invalid("`limit` must be 1 or more"))?;
-        let order = |a: &String, b: &String| if backwards { b.cmp(a) } else { a.cmp(b) };
-        let last = self.next_token.as_ref().filter(|token| !token.is_empty());
-        let mut rest: Vec<_> = items
-            .into_iter()
-            .filter(|(place, _)| last.is_none_or(|last| order(place, last).is_gt()))
-            .collect();
-        rest.sort_by(|a, b| order(&a.0, &b.0));
-        let next = (rest.len() > limit).then(|| [("x-next-token", rest[limit - 1].0.clone())]);
-        Ok((
-            next,
-            Json(rest.into_iter().take(limit).map(|(_, item)| item).collect()),
-        ))
+/// Refuses unknown keys from any client. `prefix` is their place in the body, such as `network.`.
+pub fn refuse_unknown_keys(prefix: &str, unknown: &Others) -> Result<()> {
+    for (key, value) in unknown {
+        if asks_for_something(value) {
+            return Err(Error::unsupported(&format!("{prefix}{key}")));
+        }
+    }
+    Ok(())
+}
+
+fn asks_for_something(value: &Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::Array(items) => !items.is_empty(),
+        _ => true,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::http::HeaderValue;
+    use serde_json::json;
+
+    use super::*;
+
+    fn is_refused(user_agent: &'static str, key: &str, value: Value) -> bool {
+        let mut headers = HeaderMap::new();
+        headers.insert("user-agent", HeaderValue::from_static(user_agent));
+        let unknown = Others::from([(key.to_owned(), value)]);
+        Quirks::of(&headers).check_unknown_keys(&unknown).is_err()
+    }
+
+    #[test]
+    fn an_unknown_key_is_refused_only_from_an_sdk() {
+        assert!(is_refused("e2b-js-sdk/2.0", "colour", json!("red")));
+        assert!(!is_refused("curl/8.0", "colour", json!("red")));
+    }
+
+    #[test]
+    fn an_unsupported_option_is_refused_from_any_client() {
+        assert!(is_refused("curl/8.0", "mcp", json!({})));
+    }
+
+    #[test]
+    fn a_null_or_an_empty_list_asks_for_nothing() {
+        assert!(!is_refused("e2b-js-sdk/2.0", "mcp", Value::Null));
+        assert!(!is_refused("e2b-js-sdk/2.0", "volumeMounts", json!([])));
     }
 }

@@ -1,77 +1,68 @@
-//! Building templates, on E2B's routes: ask for a build, upload its files, start it, and follow it.
+//! The routes that build templates.
+//!
+//! A client requests a build, uploads its files (see `uploads`), starts it, and polls its status.
 
-use std::io;
+use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::{Extension, Path, Query, State};
-use axum::http::{HeaderMap, StatusCode, Uri};
-use dormouse_api::template::{Build, BuildStatus, NewBuild, Recipe, Requested, Status, UploadLink};
+use axum::extract::{Path, Query, State};
+use axum::http::StatusCode;
+use dormouse_api::template::{Build, BuildStatus, NewBuild, Recipe, Requested, Status};
 use dormouse_api::units::timestamp;
+use dormouse_base::UserId;
+use dormouse_http_common::auth::Caller;
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::Body;
+use dormouse_http_common::paging::{Page, Paging};
+use dormouse_node::Node;
 use dormouse_sandbox::{Sizes, Spec};
-use futures_util::TryStreamExt;
+use dormouse_templates::Version;
 use serde::Deserialize;
-use tokio_util::io::{StreamReader, SyncIoBridge};
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::templates::{build_of, missing, tags_of};
-use crate::App;
-use crate::auth::Caller;
-use crate::credentials::Credential;
-use crate::cutoff::Cutoff;
-use crate::e2b::{self, Page, Paging};
-use crate::error::{Error, Result};
-use crate::extract::{Body, header, query_values};
+use super::templates::{describe_build_of, no_such_template, tags_of_build};
+use crate::quirks::{Quirks, refuse_unknown_keys};
 
-const LINK_LIFE_MS: i64 = 24 * 3_600_000;
-const CHUNKS_AHEAD: usize = 4;
-const MAX_LOG_PAGE: usize = 1000;
-/// An upload holds a thread, so each user has one at a time.
-const UPLOAD_PATIENCE: std::time::Duration = std::time::Duration::from_secs(120);
+const MAX_LOG_ENTRIES: usize = 1000;
 
-pub fn routes() -> OpenApiRouter<App> {
+pub fn routes() -> OpenApiRouter<Arc<Node>> {
     OpenApiRouter::new()
         .routes(routes!(request_build))
-        .routes(routes!(get_upload_link))
-        .routes(routes!(put_upload))
         .routes(routes!(start_build))
         .routes(routes!(get_build_status))
         .routes(routes!(list_builds))
         .routes(routes!(cancel_builds))
 }
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|error| Error::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
+/// A spec of no template, which shows the sizes that a machine gets once defaults are filled in.
+fn machine_with(node: &Node, sizes: &Sizes) -> Spec {
+    Spec::new("", "", "", sizes, node.sandboxes.accelerated())
 }
 
-/// The template keeps what it has until the build has succeeded.
-#[utoipa::path(post, path = "/v3/templates", request_body = NewBuild, responses((status = 202, body = Requested)))]
+/// Registers a build of a template. The template does not change until the build has succeeded.
+#[utoipa::path(
+    post,
+    path = "/v3/templates",
+    request_body = NewBuild,
+    responses((status = 202, body = Requested))
+)]
 async fn request_build(
     Caller(user): Caller,
-    State(app): State<App>,
-    headers: HeaderMap,
+    State(node): State<Arc<Node>>,
+    quirks: Quirks,
     Body(new): Body<NewBuild>,
 ) -> Result<(StatusCode, Json<Requested>)> {
-    e2b::refuse_team(&headers, &new.name)?;
-    e2b::refuse("", &new.others)?;
-    let sizes = Sizes {
-        cpus: new.cpu_count,
-        ram_mib: new.ram_mib,
-        ..Sizes::default()
-    };
-    let disk_mib = Spec::new("", "", "", &sizes, false).disk_mib;
-    if new.min_free_disk_mb.is_some_and(|wanted| wanted > disk_mib) {
-        return Err(Error::invalid(format!(
-            "`minFreeDiskMb` may be {disk_mib} at most"
-        )));
-    }
-    let build = app
+    quirks.check_template_name(&new.name)?;
+    refuse_unknown_keys("", &new.others)?;
+    let sizes = parse_sizes(&node, &new)?;
+
+    let build = node
         .builds
         .request(&user.id, &new.name, new.tags, sizes)
         .await?;
+
     let names = vec![build.spec.template.clone()];
     let requested = Requested {
         template: build.spec.template,
@@ -84,188 +75,101 @@ async fn request_build(
     Ok((StatusCode::ACCEPTED, Json(requested)))
 }
 
-/// A user's uploads serve all their templates. The hash is only a name, of letters and digits.
-#[utoipa::path(get, path = "/templates/{name}/files/{hash}", params(("name" = String, Path), ("hash" = String, Path)),
-    responses((status = 201, body = UploadLink)))]
-async fn get_upload_link(
-    Caller(user): Caller,
-    credential: Credential,
-    State(app): State<App>,
-    Path((name, hash)): Path<(String, String)>,
-    headers: HeaderMap,
-) -> Result<(StatusCode, Json<UploadLink>)> {
-    if app
-        .builds
-        .list(&user.id)
-        .await?
-        .iter()
-        .all(|build| build.spec.template != name)
-    {
-        return Err(missing(&name));
+fn parse_sizes(node: &Node, new: &NewBuild) -> Result<Sizes> {
+    let sizes = Sizes {
+        cpus: new.cpu_count,
+        ram_mib: new.ram_mib,
+        ..Sizes::default()
+    };
+    let disk_mib = machine_with(node, &sizes).disk_mib;
+    if new.min_free_disk_mb.is_some_and(|wanted| wanted > disk_mib) {
+        return Err(Error::invalid(format!(
+            "`minFreeDiskMb` may be {disk_mib} at most"
+        )));
     }
-    if hash.len() > 128 || !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-        return Err(Error::invalid("a hash is up to 128 letters and digits"));
-    }
-    // The way by which the caller came is the one that is known to work for them.
-    let scheme = if header(&headers, "x-forwarded-proto") == Some("https") {
-        "https"
-    } else {
-        "http"
-    };
-    let origin =
-        header(&headers, "host").map_or(app.url.clone(), |host| format!("{scheme}://{host}"));
-    let upload = format!(
-        "{}.{hash}.{}",
-        credential.id,
-        dormouse_base::now() + LINK_LIFE_MS
-    );
-    let url = format!(
-        "{origin}/api/v1/uploads/{upload}?signature={}",
-        app.store.token(&format!("upload {upload}"))
-    );
-    let present = blocking(move || app.builds.has_upload(&user.id, &hash)).await?;
-    Ok((StatusCode::CREATED, Json(UploadLink { present, url })))
+    Ok(sizes)
 }
 
-/// Where an upload's link leads.
-#[utoipa::path(put, path = "/api/v1/uploads/{upload}", params(("upload" = String, Path), ("signature" = String, Query)), security(()),
-    request_body(content_type = "application/x-tar"), responses((status = 200, description = "Kept")))]
-async fn put_upload(
-    State(app): State<App>,
-    Path(upload): Path<String>,
-    Extension(cutoff): Extension<Cutoff>,
-    uri: Uri,
-    body: axum::body::Body,
-) -> Result<()> {
-    let is_signed = query_values(uri.query(), "signature")
-        .any(|token| app.store.is_token(&format!("upload {upload}"), &token));
-    let (issuer, hash) = match upload.split('.').collect::<Vec<_>>()[..] {
-        [issuer, hash, expiry]
-            if is_signed
-                && expiry
-                    .parse()
-                    .is_ok_and(|expiry: i64| expiry > dormouse_base::now()) =>
-        {
-            (app.credentials.get(issuer), hash.to_owned())
-        }
-        _ => {
-            return Err(Error::new(
-                StatusCode::UNAUTHORIZED,
-                "this link is wrong, or has expired",
-            ));
-        }
-    };
-    let Some(Credential { owner, revoked, .. }) = issuer else {
-        return Err(Error::new(
-            StatusCode::UNAUTHORIZED,
-            "the key or device that made this link has been revoked",
-        ));
-    };
-    cutoff.arm(&revoked);
-    app.sandboxes.check_room(&owner, 0).await?;
-    let _turn = app.creating.lock(owner.clone()).await;
-    let room = app.sandboxes.disk_room(&owner).await?;
-    let tar = read_ahead(body);
-    Ok(blocking(move || app.builds.keep_upload(&owner, &hash, tar, room)).await??)
-}
-
-/// Receives the next chunks while a thread stores the last. Only the body's own end reads as the end.
-fn read_ahead(body: axum::body::Body) -> impl io::Read + Send {
-    let (ahead, arrived) = tokio::sync::mpsc::channel(CHUNKS_AHEAD);
-    tokio::spawn(async move {
-        let mut chunks = body.into_data_stream();
-        loop {
-            let chunk = tokio::time::timeout(UPLOAD_PATIENCE, chunks.try_next()).await;
-            let chunk = chunk
-                .map_err(io::Error::from)
-                .and_then(|chunk| chunk.map_err(io::Error::other));
-            let is_last = !matches!(chunk, Ok(Some(_)));
-            if ahead.send(chunk).await.is_err() || is_last {
-                break;
-            }
-        }
-    });
-    let chunks = futures_util::stream::try_unfold(arrived, async |mut arrived| {
-        let chunk = arrived.recv().await.ok_or(io::ErrorKind::UnexpectedEof)??;
-        io::Result::Ok(chunk.map(|chunk| (chunk, arrived)))
-    });
-    SyncIoBridge::new(StreamReader::new(Box::pin(chunks)))
-}
-
-#[utoipa::path(post, path = "/v2/templates/{name}/builds/{build}", params(("name" = String, Path), ("build" = String, Path)),
-    request_body = Recipe, responses((status = 202, description = "Started")))]
+/// Starts a registered build, with the recipe in the body.
+#[utoipa::path(
+    post,
+    path = "/v2/templates/{name}/builds/{build}",
+    params(("name" = String, Path), ("build" = String, Path)),
+    request_body = Recipe,
+    responses((status = 202, description = "Started"))
+)]
 async fn start_build(
     Caller(user): Caller,
-    State(app): State<App>,
-    Path((_, build)): Path<(String, String)>,
+    State(node): State<Arc<Node>>,
+    Path((_template, build)): Path<(String, String)>,
     Body(recipe): Body<Recipe>,
 ) -> Result<StatusCode> {
-    app.builds.get(&user.id, &build).await?;
-    e2b::refuse("", &recipe.others)?;
-    Ok(app
-        .builds
-        .start(&user.id, &build, recipe)
-        .await
-        .map(|()| StatusCode::ACCEPTED)?)
+    // A build that is not the caller's is not found, whatever keys the recipe has.
+    node.builds.get(&user.id, &build).await?;
+    refuse_unknown_keys("", &recipe.others)?;
+
+    node.builds.start(&user.id, &build, recipe).await?;
+    Ok(StatusCode::ACCEPTED)
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Only {
-    /// With none, all that are under way.
+struct CancelQuery {
+    /// The build to cancel. By default all of the template's unfinished builds are cancelled.
     build: Option<String>,
 }
 
-/// Ours. The template keeps what it has, and the steps that were done stay cached.
-#[utoipa::path(post, path = "/api/v1/templates/{name}/cancel", params(("name" = String, Path), Only),
-    responses((status = 204, description = "They have ended")))]
+/// Cancels builds of a template.
+///
+/// The template does not change, and finished steps stay cached. E2B does not have this route.
+#[utoipa::path(
+    post,
+    path = "/api/v1/templates/{name}/cancel",
+    params(("name" = String, Path), CancelQuery),
+    responses((status = 204, description = "The builds have ended"))
+)]
 async fn cancel_builds(
     Caller(user): Caller,
-    State(app): State<App>,
+    State(node): State<Arc<Node>>,
     Path(name): Path<String>,
-    Query(only): Query<Only>,
+    Query(query): Query<CancelQuery>,
 ) -> Result<StatusCode> {
-    Ok(app
-        .builds
-        .cancel(&user.id, &name, only.build.as_deref())
-        .await
-        .map(|()| StatusCode::NO_CONTENT)?)
+    let build = query.build.as_deref();
+    node.builds.cancel(&user.id, &name, build).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize, IntoParams)]
 #[serde(rename_all = "camelCase")]
 #[into_params(parameter_in = Query)]
 struct LogPage {
+    /// How many log entries to skip.
     logs_offset: Option<usize>,
-    /// Up to 1000, which is the default.
+    /// The most log entries to return: up to 1000, which is the default.
     limit: Option<usize>,
 }
 
-#[utoipa::path(get, path = "/templates/{name}/builds/{build}/status", params(("name" = String, Path), ("build" = String, Path), LogPage),
-    responses((status = 200, body = BuildStatus)))]
+/// Returns a build's status, and a page of its log.
+#[utoipa::path(
+    get,
+    path = "/templates/{name}/builds/{build}/status",
+    params(("name" = String, Path), ("build" = String, Path), LogPage),
+    responses((status = 200, body = BuildStatus))
+)]
 async fn get_build_status(
     Caller(user): Caller,
-    State(app): State<App>,
-    Path((_, build)): Path<(String, String)>,
+    State(node): State<Arc<Node>>,
+    Path((_template, build)): Path<(String, String)>,
     Query(page): Query<LogPage>,
 ) -> Result<Json<BuildStatus>> {
-    let (record, limit) = (
-        app.builds.get(&user.id, &build).await?.spec,
-        page.limit.unwrap_or(MAX_LOG_PAGE).min(MAX_LOG_PAGE),
-    );
-    let log_entries = app
-        .builds
-        .log(
-            &user.id,
-            &build,
-            page.logs_offset.unwrap_or_default(),
-            limit,
-        )
-        .await?;
-    let logs = log_entries
-        .iter()
-        .map(|entry| entry.message.clone())
-        .collect();
+    let offset = page.logs_offset.unwrap_or_default();
+    let limit = page.limit.unwrap_or(MAX_LOG_ENTRIES).min(MAX_LOG_ENTRIES);
+
+    let record = node.builds.get(&user.id, &build).await?.spec;
+    let log_entries = node.builds.log(&user.id, &build, offset, limit).await?;
+
+    let messages = log_entries.iter().map(|entry| entry.message.clone());
+    let logs = messages.collect();
     Ok(Json(BuildStatus {
         template: record.template,
         build,
@@ -276,77 +180,108 @@ async fn get_build_status(
     }))
 }
 
-/// Each is a list with commas.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct Filter {
+    /// Lists only builds that have one of these statuses, which are separated by commas.
     statuses: Option<String>,
+    /// Lists only builds that have one of these tags, which are separated by commas.
     tags: Option<String>,
 }
 
-/// Newest first.
-#[utoipa::path(get, path = "/templates/{name}/builds", params(("name" = String, Path), Filter, Paging), responses((status = 200, body = [Build])))]
+impl Filter {
+    fn matches(&self, build: &Build) -> bool {
+        let has_status = match &self.statuses {
+            Some(list) => list_contains(list, status_name(build.status)),
+            None => true,
+        };
+        let has_tag = match &self.tags {
+            Some(list) => build.tags.iter().any(|tag| list_contains(list, tag)),
+            None => true,
+        };
+        has_status && has_tag
+    }
+}
+
+fn list_contains(comma_separated: &str, word: &str) -> bool {
+    comma_separated.split(',').any(|item| item == word)
+}
+
+fn status_name(status: Status) -> &'static str {
+    match status {
+        Status::Waiting => "waiting",
+        Status::Building => "building",
+        Status::Ready => "ready",
+        Status::Error => "error",
+    }
+}
+
+/// Lists a template's builds, newest first.
+#[utoipa::path(
+    get,
+    path = "/templates/{name}/builds",
+    params(("name" = String, Path), Filter, Paging),
+    responses((status = 200, body = [Build]))
+)]
 async fn list_builds(
     Caller(user): Caller,
-    State(app): State<App>,
+    State(node): State<Arc<Node>>,
     Path(name): Path<String>,
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Result<Page<Build>> {
-    let (real, versions) = (
-        app.library.real_name(&user.id, &name).await?,
-        app.library.versions(&user.id).await?,
-    );
-    let describe = |build: dormouse_templates::Build| {
-        let (machine, time) = (
-            Spec::new("", "", "", &build.spec.sizes, app.sandboxes.accelerated()),
-            timestamp(build.spec.updated_at),
-        );
-        Build {
-            status: build.spec.status,
-            created_at: timestamp(build.created_at),
-            finished_at: matches!(build.spec.status, Status::Ready | Status::Error)
-                .then(|| time.clone()),
-            updated_at: time,
-            cpu_count: machine.cpus,
-            ram_mib: machine.ram_mib,
-            tags: tags_of(&real, &build.name, &versions),
-            id: build.name,
-        }
-    };
-    let mut all: Vec<_> = app
-        .builds
-        .list(&user.id)
-        .await?
-        .into_iter()
-        .filter(|build| build.spec.template == real)
-        .map(describe)
-        .collect();
-    for version in versions.iter().filter(|version| version.name == real) {
-        all.extend(
-            all.iter()
-                .all(|build| build.id != version.build())
-                .then(|| build_of(&app, version, &versions)),
-        );
+    let mut builds = describe_builds(&node, &user.id, &name).await?;
+    if builds.is_empty() {
+        return Err(no_such_template(&name));
     }
-    if all.is_empty() {
-        return Err(missing(&name));
-    }
-    let has = |list: &Option<String>, words: &[String]| {
-        list.as_ref().is_none_or(|list| {
-            list.split(',')
-                .any(|wanted| words.iter().any(|word| word == wanted))
-        })
-    };
-    all.retain(|build| {
-        has(
-            &filter.statuses,
-            &[format!("{:?}", build.status).to_lowercase()],
-        ) && has(&filter.tags, &build.tags)
+    builds.retain(|build| filter.matches(build));
+
+    let items = builds.into_iter().map(|build| {
+        let sort_key = format!("{}-{}", build.created_at, build.id);
+        (sort_key, build)
     });
-    paging.page(
-        all.into_iter()
-            .map(|build| (format!("{}-{}", build.created_at, build.id), build)),
-        true,
-    )
+    paging.descending(items)
+}
+
+/// Describes a template's builds: those that have a record, and those known only by a version.
+async fn describe_builds(node: &Node, user: &UserId, name: &str) -> Result<Vec<Build>> {
+    let template = node.library.real_name(user, name).await?;
+    let versions = node.library.versions(user).await?;
+    let recorded = node.builds.list(user).await?;
+
+    let mut builds: Vec<Build> = recorded
+        .into_iter()
+        .filter(|build| build.spec.template == template)
+        .map(|build| describe_recorded_build(node, build, &versions))
+        .collect();
+
+    for version in versions.iter().filter(|version| version.name == template) {
+        let id = version.build();
+        if !builds.iter().any(|build| build.id == id) {
+            builds.push(describe_build_of(node, version, &versions));
+        }
+    }
+    Ok(builds)
+}
+
+fn describe_recorded_build(
+    node: &Node,
+    build: dormouse_templates::Build,
+    versions: &[Version],
+) -> Build {
+    let record = build.spec;
+    let machine = machine_with(node, &record.sizes);
+    let updated_at = timestamp(record.updated_at);
+    let has_finished = matches!(record.status, Status::Ready | Status::Error);
+
+    Build {
+        status: record.status,
+        created_at: timestamp(build.created_at),
+        finished_at: has_finished.then(|| updated_at.clone()),
+        updated_at,
+        cpu_count: machine.cpus,
+        ram_mib: machine.ram_mib,
+        tags: tags_of_build(&record.template, &build.name, versions),
+        id: build.name,
+    }
 }

@@ -1,286 +1,259 @@
-//! Makes sandboxes, on E2B's routes.
+//! The routes that create a sandbox. They turn E2B's body into the options of `node::creating`.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
-use dormouse_api::sandbox::{Network, NetworkUpdate, NewSandbox, Sandbox};
-use dormouse_base::UserId;
-use dormouse_sandbox::{END_USER, Policy, Sizes, Spec};
+use dormouse_api::sandbox::{Map, Network, NetworkUpdate, NewSandbox, NewSandboxExtras, Sandbox};
+use dormouse_base::{EndUserId, UserId};
+use dormouse_http_common::auth::{Acting, Authenticated};
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::{Body, header};
+use dormouse_node::creating::{self, Egress, MemoryOptions, Options, PortAccess, Source};
+use dormouse_node::end_users::check_end_user;
+use dormouse_node::{Node, policies};
+use dormouse_sandbox::{END_USER, Policy, Sizes};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::sandboxes::{Described, with_token};
-use crate::auth::{Acting, check_end_user};
-use crate::credentials::Credential;
-use crate::error::{Error, Result};
-use crate::extract::{Body, header};
-use crate::{App, e2b};
+use super::lifetimes::lifetime_of_new;
+use super::network::parse_policy;
+use super::sandboxes::describe_with_tokens;
+use crate::names::snapshot_name;
+use crate::quirks::{Quirks, refuse_unknown_keys};
 
-const KEY_LABEL: &str = "idempotency-key";
-/// In metadata, which is all that E2B's SDKs can add to a create.
-const MEMORY: &str = "dormouse.memory";
-const MAX_KEY: usize = 256;
+/// The key in metadata that asks for a memory. Metadata is all that E2B's SDKs can add to a create.
+const MEMORY_KEY: &str = "dormouse.memory";
+const MAX_IDEMPOTENCY_KEY_BYTES: usize = 256;
+const MAX_HOST_BYTES: usize = 255;
 
-pub fn routes() -> OpenApiRouter<App> {
+pub fn routes() -> OpenApiRouter<Arc<Node>> {
     OpenApiRouter::new()
         .routes(routes!(create_sandbox))
         .routes(routes!(create_sandbox_v1))
 }
 
-/// `None` if the request says nothing of it.
-async fn policy(
-    app: &App,
-    owner: &UserId,
-    new: &NewSandbox,
-    by_sdk: bool,
-) -> Result<Option<Policy>> {
-    let Network {
-        allow_out,
-        deny_out,
-        rules,
-        others,
-        ..
-    } = new.network.clone().unwrap_or_default();
-    e2b::refuse("network.", &others)?;
-    let in_e2bs_words =
-        allow_out.len() + deny_out.len() + rules.0.len() > 0 || new.allow_internet_access.is_some();
-    let e2bs = NetworkUpdate {
-        allow_out,
-        deny_out,
-        rules,
-        others,
-        allow_internet_access: new.allow_internet_access,
+/// Creates a running sandbox from a template or a snapshot.
+///
+/// A built-in template is built at its first use. Repeating a request with the same
+/// `Idempotency-Key` returns the same sandbox, for as long as that sandbox exists.
+#[utoipa::path(
+    post,
+    path = "/v2/sandboxes",
+    request_body = NewSandbox,
+    responses(
+        (status = 201, body = Sandbox),
+        (
+            status = 503,
+            description = "The host is short of RAM; `Retry-After` says when to try again"
+        ),
+    )
+)]
+async fn create_sandbox(
+    Acting { user, end_user }: Acting,
+    Authenticated(credential): Authenticated,
+    State(node): State<Arc<Node>>,
+    quirks: Quirks,
+    headers: HeaderMap,
+    Body(mut new): Body<NewSandbox>,
+) -> Result<(StatusCode, Json<Sandbox>)> {
+    quirks.check_unknown_keys(&new.others)?;
+    let end_user = resolve_end_user(new.metadata.get_or_insert_default(), end_user)?;
+    let key = idempotency_key(&headers)?;
+
+    let options = parse_options(&node, &user.id, new, quirks);
+    let sandbox = match key {
+        Some(key) => {
+            creating::create_once(&node, &user.id, end_user.as_ref(), key, options).await?
+        }
+        None => creating::create(&node, &user.id, options.await?).await?,
     };
-    match &new.dormouse.policy {
-        Some(_) if in_e2bs_words => Err(Error::invalid(
-            "give either `dormouse.policy` or E2B's network settings, not both",
-        )),
-        Some(ours) => super::policy::read(app, ours).map(Some),
-        None if in_e2bs_words => super::network::read(app, owner, &e2bs, by_sdk)
-            .await
-            .map(Some),
+
+    let described = describe_with_tokens(&node, &credential, &sandbox);
+    Ok((StatusCode::CREATED, Json(described)))
+}
+
+/// Creates a running sandbox, exactly as `POST /v2/sandboxes` does.
+#[utoipa::path(
+    post,
+    path = "/sandboxes",
+    request_body = NewSandbox,
+    responses((status = 201, body = Sandbox))
+)]
+async fn create_sandbox_v1(
+    acting: Acting,
+    credential: Authenticated,
+    node: State<Arc<Node>>,
+    quirks: Quirks,
+    headers: HeaderMap,
+    new: Body<NewSandbox>,
+) -> Result<(StatusCode, Json<Sandbox>)> {
+    create_sandbox(acting, credential, node, quirks, headers, new).await
+}
+
+/// Returns the end user that the header or the metadata names, and leaves it in the metadata.
+fn resolve_end_user(
+    metadata: &mut Map,
+    from_header: Option<EndUserId>,
+) -> Result<Option<EndUserId>> {
+    if let Some(id) = from_header {
+        let in_metadata = metadata.entry(END_USER.into()).or_insert(id.to_string());
+        if in_metadata.as_str() != id.as_str() {
+            return Err(Error::invalid(
+                "`Dormouse-User` and `dormouse.user` name different end users",
+            ));
+        }
+    }
+    match metadata.get(END_USER) {
+        Some(id) => Ok(Some(check_end_user(id)?)),
         None => Ok(None),
     }
 }
 
-/// Makes a running sandbox of a template or a snapshot. A built-in template is built at its first use. The same
-/// `Idempotency-Key` again gives the same sandbox, for as long as that exists.
-#[utoipa::path(post, path = "/v2/sandboxes", request_body = NewSandbox, responses(
-    (status = 201, body = Sandbox),
-    (status = 503, description = "The host is short of RAM; `Retry-After` says when to try again"),
-))]
-async fn create_sandbox(
-    Acting { user, end_user }: Acting,
-    credential: Credential,
-    State(app): State<App>,
-    headers: HeaderMap,
-    Body(mut new): Body<NewSandbox>,
-) -> Result<Described> {
-    e2b::refuse_from(&headers, &new.others)?;
-    let metadata = new.metadata.get_or_insert_default();
-    if end_user.is_some_and(|id| *metadata.entry(END_USER.into()).or_insert(id.clone()) != id) {
-        return Err(Error::invalid(
-            "`Dormouse-User` and `dormouse.user` name different end users",
-        ));
+fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>> {
+    let key = header(headers, "idempotency-key");
+    if key.is_some_and(|key| key.len() > MAX_IDEMPOTENCY_KEY_BYTES) {
+        return Err(Error::invalid(format!(
+            "`Idempotency-Key` may be {MAX_IDEMPOTENCY_KEY_BYTES} bytes at most"
+        )));
     }
-    let end_user = metadata.get(END_USER).cloned();
-    end_user.iter().try_for_each(|id| check_end_user(id))?;
-    let sandbox = match header(&headers, "idempotency-key") {
-        None => create(&app, &user.id, new, e2b::is_sdk(&headers), None).await?,
-        Some(key) if key.len() > MAX_KEY => {
-            return Err(Error::invalid(format!(
-                "`Idempotency-Key` may be {MAX_KEY} bytes at most"
-            )));
-        }
-        Some(key) => {
-            let _alone = app.creating.lock(format!("{} {key}", user.id)).await;
-            match app.sandboxes.search(|made| {
-                made.owner == user.id
-                    && made.spec.end_user() == end_user.as_deref()
-                    && made
-                        .spec
-                        .labels
-                        .get(KEY_LABEL)
-                        .is_some_and(|had| had == key)
-            }) {
-                Some(made) => made,
-                None => create(&app, &user.id, new, e2b::is_sdk(&headers), Some(key)).await?,
-            }
-        }
-    };
-    Ok((
-        StatusCode::CREATED,
-        Json(with_token(&app, &credential, &sandbox)),
-    ))
+    Ok(key)
 }
 
-async fn create(
-    app: &App,
+async fn parse_options(
+    node: &Node,
     owner: &UserId,
     new: NewSandbox,
-    by_sdk: bool,
-    key: Option<&str>,
-) -> Result<Arc<dormouse_sandbox::Sandbox>> {
-    let (policy, lifetime) = (
-        policy(app, owner, &new, by_sdk).await?,
-        super::lifetimes::read(app, &new, by_sdk)?,
-    );
-    let (network, ours) = (new.network.unwrap_or_default(), new.dormouse);
-    if network.expose_localhost_ports == Some(false) {
-        return Err(e2b::unsupported("network.exposeLocalhostPorts: false"));
+    quirks: Quirks,
+) -> Result<Options> {
+    let egress = match requested_policy(node, owner, &new, quirks).await? {
+        None => Egress::Inherited,
+        Some(policy) if quirks.always_asks_for_internet && policy == Policy::open() => {
+            Egress::OpenIfPossible
+        }
+        Some(policy) => Egress::Exactly(policy),
+    };
+    let lifetime = lifetime_of_new(node, &new, quirks)?;
+
+    let network = new.network.unwrap_or_default();
+    let ports = parse_port_access(&network, quirks)?;
+    let request_host = parse_request_host(network.mask_request_host)?;
+
+    let extras = new.dormouse;
+    let metadata = new.metadata.unwrap_or_default();
+    let memory = parse_memory(&metadata, &extras)?;
+
+    let template = new.template.as_deref().unwrap_or(dormouse_templates::BASE);
+    let source = Source {
+        snapshot: snapshot_name(template).to_owned(),
+        template: template.to_owned(),
+    };
+    let sizes = Sizes {
+        cpus: new.cpu_count,
+        ram_mib: new.ram_mib,
+        disk_mib: extras.disk_mib,
+        idle_ms: extras
+            .idle_seconds
+            .map(|seconds| seconds.saturating_mul(1000)),
+    };
+
+    Ok(Options {
+        name: extras.name,
+        source,
+        sizes,
+        env: new.env_vars.unwrap_or_default(),
+        metadata,
+        secrets: extras.secrets,
+        tools: extras.tools,
+        memory,
+        egress,
+        ports,
+        request_host,
+        lifetime,
+        throwaway: extras.throwaway,
+    })
+}
+
+/// The policy that the request gives, in our form or in E2B's, or `None` if it gives neither.
+async fn requested_policy(
+    node: &Node,
+    owner: &UserId,
+    new: &NewSandbox,
+    quirks: Quirks,
+) -> Result<Option<Policy>> {
+    let network = new.network.clone().unwrap_or_default();
+    refuse_unknown_keys("network.", &network.others)?;
+
+    let settings = NetworkUpdate {
+        allow_out: network.allow_out,
+        deny_out: network.deny_out,
+        rules: network.rules,
+        others: network.others,
+        allow_internet_access: new.allow_internet_access,
+    };
+    let has_e2b_settings = !settings.allow_out.is_empty()
+        || !settings.deny_out.is_empty()
+        || !settings.rules.0.is_empty()
+        || settings.allow_internet_access.is_some();
+
+    match &new.dormouse.policy {
+        Some(_) if has_e2b_settings => Err(Error::invalid(
+            "give either `dormouse.policy` or E2B's network settings, not both",
+        )),
+        Some(policy) => Ok(Some(policies::read(node, policy)?)),
+        None if has_e2b_settings => Ok(Some(parse_policy(node, owner, &settings, quirks).await?)),
+        None => Ok(None),
     }
-    let request_host = network.mask_request_host.filter(|host| !host.is_empty());
-    if request_host
-        .as_ref()
-        .is_some_and(|host| host.len() > 255 || HeaderValue::from_str(host).is_err())
-    {
+}
+
+fn parse_port_access(network: &Network, quirks: Quirks) -> Result<PortAccess> {
+    if network.expose_localhost_ports == Some(false) {
+        return Err(Error::unsupported("network.exposeLocalhostPorts: false"));
+    }
+    Ok(match network.allow_public_traffic {
+        Some(true) => PortAccess::Public,
+        None if quirks.public_by_default => PortAccess::PublicUnlessOffline,
+        Some(false) | None => PortAccess::Private,
+    })
+}
+
+fn parse_request_host(given: Option<String>) -> Result<Option<String>> {
+    let host = given.unwrap_or_default();
+    if host.is_empty() {
+        return Ok(None);
+    }
+    if host.len() > MAX_HOST_BYTES || HeaderValue::from_str(&host).is_err() {
         return Err(Error::invalid(
             "`network.maskRequestHost` must be a host's name, with or without a port",
         ));
     }
-    let idle_ms = ours
-        .idle_seconds
-        .map(|seconds| seconds.saturating_mul(1000));
-    let sizes = Sizes {
-        cpus: new.cpu_count,
-        ram_mib: new.ram_mib,
-        disk_mib: ours.disk_mib,
-        idle_ms,
-    };
-    let metadata = new.metadata.unwrap_or_default();
-    let (has_memory, credentials) = match metadata.get(MEMORY).map(String::as_str) {
-        None => (
-            ours.memory || ours.memory_credentials || metadata.contains_key(END_USER),
-            ours.memory_credentials,
-        ),
-        Some(word @ ("true" | "false" | "credentials")) => (word != "false", word == "credentials"),
-        Some(_) => {
-            return Err(Error::invalid(format!(
-                "`{MEMORY}` must be `true`, `false` or `credentials`"
-            )));
-        }
-    };
-    dormouse_tools::check_rules(&ours.tools)?;
-    app.secrets.check_exist(owner, &ours.secrets).await?;
-
-    let name = new.template.as_deref().unwrap_or(dormouse_templates::BASE);
-    let end_user = metadata.get(END_USER).map(String::as_str);
-    let snapshot = app
-        .sandboxes
-        .find_snapshot_for(owner, end_user, e2b::snapshot_name(name))
-        .await?;
-    let from = match &snapshot {
-        Some(snapshot) => {
-            let origin = snapshot.name.clone().or(Some(snapshot.id.to_string()));
-            Spec {
-                origin,
-                ..resized(snapshot.spec.spec.clone(), &sizes)?
-            }
-        }
-        None => Spec {
-            policy: Policy::open(),
-            ..app
-                .library
-                .template(owner, name)
-                .await?
-                .machine(&sizes, app.sandboxes.accelerated())
-        },
-    };
-    if from
-        .end_user()
-        .is_some_and(|had| metadata.get(END_USER).is_none_or(|id| id != had))
-    {
-        return Err(Error::invalid(
-            "that snapshot is of an end user's sandbox, so it serves only the same `dormouse.user`",
-        ));
-    }
-    // E2B's SDKs ask for the internet unless they are told not to.
-    policy
-        .iter()
-        .filter(|policy| **policy != Policy::open() || !by_sdk)
-        .try_for_each(|policy| from.image.check_reach(policy))?;
-    let offline = from.image.offline;
-    if offline && (ours.memory || credentials || (has_memory && metadata.contains_key(MEMORY))) {
-        return Err(Error::invalid(
-            "a model's sandbox reaches nothing, so it cannot have a memory",
-        ));
-    }
-    let (policy, has_memory) = if offline {
-        (Some(Policy::default()), false)
-    } else {
-        (policy, has_memory)
-    };
-    let mut spec = Spec {
-        env: from
-            .env
-            .into_iter()
-            .chain(new.env_vars.unwrap_or_default())
-            .collect(),
-        policy: policy.unwrap_or(from.policy),
-        secrets: if ours.secrets.is_empty() {
-            from.secrets
-        } else {
-            ours.secrets
-        },
-        labels: key
-            .into_iter()
-            .map(|key| (KEY_LABEL.into(), key.into()))
-            .collect(),
-        public: network.allow_public_traffic.unwrap_or(by_sdk && !offline),
-        throwaway: ours.throwaway,
-        tools: ours.tools,
-        tools_granted_at: dormouse_base::now(),
-        metadata,
-        lifetime,
-        request_host,
-        ..from
-    };
-    if has_memory || spec.memory.is_some() {
-        let credentials = credentials || spec.memory.as_ref().is_some_and(|had| had.credentials);
-        app.agent
-            .memory
-            .attach(owner, credentials, &mut spec)
-            .await?;
-    }
-    Ok(match &snapshot {
-        Some(snapshot) => app.sandboxes.create_from(snapshot, ours.name, spec).await?,
-        None => app.sandboxes.create_awake(owner, ours.name, spec).await?,
-    })
+    Ok(Some(host))
 }
 
-/// A machine that has run is what it was. Only its idle time can be chosen.
-pub fn resized(spec: Spec, sizes: &Sizes) -> Result<Spec> {
-    let asked = [sizes.cpus.map(u64::from), sizes.ram_mib, sizes.disk_mib];
-    let has = [
-        ("CPUs", u64::from(spec.cpus)),
-        ("MiB of RAM", spec.ram_mib),
-        ("MiB of disk", spec.disk_mib),
-    ];
-    match has
-        .into_iter()
-        .zip(asked)
-        .find(|((_, has), asked)| asked.is_some_and(|asked| asked != *has))
-    {
-        Some(((what, has), _)) => Err(Error::invalid(format!(
-            "it has {has} {what}, which cannot be changed"
-        ))),
-        None => Ok(Spec {
-            idle_ms: sizes.idle_ms.or(spec.idle_ms),
-            ..spec
+/// Reads the request for a memory. What the metadata says overrides the `dormouse` fields.
+fn parse_memory(metadata: &Map, extras: &NewSandboxExtras) -> Result<MemoryOptions> {
+    match metadata.get(MEMORY_KEY).map(String::as_str) {
+        None => {
+            let is_requested = extras.memory || extras.memory_credentials;
+            Ok(MemoryOptions {
+                enabled: is_requested.then_some(true),
+                credentials: extras.memory_credentials,
+                required: is_requested,
+            })
+        }
+        Some(value @ ("true" | "credentials")) => Ok(MemoryOptions {
+            enabled: Some(true),
+            credentials: value == "credentials",
+            required: true,
         }),
+        Some("false") => Ok(MemoryOptions {
+            enabled: Some(false),
+            credentials: false,
+            required: extras.memory,
+        }),
+        Some(_) => Err(Error::invalid(format!(
+            "`{MEMORY_KEY}` must be `true`, `false` or `credentials`"
+        ))),
     }
-}
-
-/// The same as `POST /v2/sandboxes`.
-#[utoipa::path(post, path = "/sandboxes", request_body = NewSandbox, responses((status = 201, body = Sandbox)))]
-async fn create_sandbox_v1(
-    caller: Acting,
-    credential: Credential,
-    app: State<App>,
-    headers: HeaderMap,
-    new: Body<NewSandbox>,
-) -> Result<Described> {
-    create_sandbox(caller, credential, app, headers, new).await
 }

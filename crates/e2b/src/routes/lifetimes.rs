@@ -1,25 +1,30 @@
-//! Pausing, resuming and time-outs, on E2B's routes.
+//! The routes that pause and resume a sandbox, and E2B's timeouts.
+//!
+//! A sandbox with a [`Lifetime`] follows E2B's rules: it runs until its timeout, and never falls
+//! idle. A sandbox without one follows ours: it sleeps when idle, and has no end.
+
+use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::StatusCode;
 use dormouse_api::sandbox::{Connect, NewSandbox, Pause, Retention, Sandbox, Timeout};
-use dormouse_sandbox::{AtEnd, Lifetime, Sizes, State as Phase};
+use dormouse_http_common::auth::{Authenticated, OwnSandbox};
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::Body;
+use dormouse_node::{Node, creating};
+use dormouse_sandbox::{AtEnd, Lifetime, Sizes, State as SandboxState};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::sandboxes::{Described, with_token};
-use crate::App;
-use crate::auth::OwnSandbox;
-use crate::credentials::Credential;
-use crate::error::{Error, Result};
-use crate::extract::Body;
+use super::sandboxes::describe_with_tokens;
+use crate::quirks::Quirks;
 
-const DEFAULT_SECONDS: u64 = 300;
-const HOUR: u64 = 3600;
-const LONGEST: u64 = 10 * 365 * 24 * HOUR;
+const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
+const MIN_RETENTION_SECONDS: u64 = 3600;
+const TEN_YEARS_IN_SECONDS: u64 = 10 * 365 * 24 * 3600;
 
-pub fn routes() -> OpenApiRouter<App> {
+pub fn routes() -> OpenApiRouter<Arc<Node>> {
     OpenApiRouter::new()
         .routes(routes!(connect_sandbox))
         .routes(routes!(connect_sandbox_v1))
@@ -28,228 +33,294 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(set_retention))
 }
 
-fn millis(name: &str, seconds: u64, least: u64) -> Result<i64> {
-    let fitting = (least..=LONGEST)
-        .contains(&seconds)
-        .then(|| seconds.cast_signed() * 1000);
-    fitting.ok_or_else(|| {
-        Error::invalid(format!(
-            "`{name}` must be from {least} seconds to ten years"
-        ))
-    })
+/// Wakes or resumes a sandbox.
+///
+/// The status is 200 if the sandbox was already running, and otherwise 201. This route can extend
+/// a timeout, but never shortens one.
+#[utoipa::path(
+    post,
+    path = "/v2/sandboxes/{id}/connect",
+    params(("id" = String, Path)),
+    request_body = Connect,
+    responses((status = 200, body = Sandbox), (status = 201, body = Sandbox))
+)]
+async fn connect_sandbox(
+    OwnSandbox(sandbox): OwnSandbox,
+    Authenticated(credential): Authenticated,
+    State(node): State<Arc<Node>>,
+    quirks: Quirks,
+    Body(connect): Body<Option<Connect>>,
+) -> Result<(StatusCode, Json<Sandbox>)> {
+    let connect = connect.unwrap_or_default();
+    let status = if sandbox.is_running() {
+        StatusCode::OK
+    } else {
+        StatusCode::CREATED
+    };
+    quirks.check_unknown_keys(&connect.others)?;
+
+    resume(&sandbox, &connect).await?;
+    let described = describe_with_tokens(&node, &credential, &sandbox);
+    Ok((status, Json(described)))
 }
 
-fn timeout(seconds: Option<u64>) -> Result<i64> {
-    millis("timeout", seconds.unwrap_or(DEFAULT_SECONDS), 0)
+/// Wakes or resumes a sandbox, exactly as `POST /v2/sandboxes/{id}/connect` does.
+#[utoipa::path(
+    post,
+    path = "/sandboxes/{id}/connect",
+    params(("id" = String, Path)),
+    request_body = Connect,
+    responses((status = 200, body = Sandbox), (status = 201, body = Sandbox))
+)]
+async fn connect_sandbox_v1(
+    sandbox: OwnSandbox,
+    credential: Authenticated,
+    node: State<Arc<Node>>,
+    quirks: Quirks,
+    connect: Body<Option<Connect>>,
+) -> Result<(StatusCode, Json<Sandbox>)> {
+    connect_sandbox(sandbox, credential, node, quirks, connect).await
 }
 
-fn retention(seconds: Option<u64>) -> Result<Option<i64>> {
-    seconds
-        .map(|seconds| millis("pausedRetentionSeconds", seconds, HOUR))
-        .transpose()
+async fn resume(sandbox: &dormouse_sandbox::Sandbox, request: &Connect) -> Result<()> {
+    let min_timeout_ms = timeout_ms(request.timeout)?;
+    let sizes = Sizes {
+        cpus: request.cpu_count,
+        ram_mib: request.ram_mib,
+        ..Sizes::default()
+    };
+    creating::check_same_size(&sandbox.spec, &sizes)?;
+
+    let is_paused_with_ram =
+        !sandbox.is_running() && sandbox.status().state == SandboxState::Asleep;
+    let discard_ram = request.memory == Some(false);
+    if is_paused_with_ram && discard_ram {
+        let force = false;
+        sandbox.sleep(force, discard_ram).await?;
+    }
+    sandbox.resume(min_timeout_ms).await?;
+    Ok(())
 }
 
-/// Its clock is started when the sandbox is up.
-fn plain(seconds: Option<u64>) -> Result<Lifetime> {
-    let usual_ms = timeout(seconds)?;
+/// Saves a sandbox's RAM and stops its VM.
+///
+/// With `memory: false` the sandbox keeps only its disk, even if it was already asleep.
+#[utoipa::path(
+    post,
+    path = "/sandboxes/{id}/pause",
+    params(("id" = String, Path)),
+    request_body = Pause,
+    responses(
+        (status = 204, description = "The sandbox is asleep, or cold"),
+        (
+            status = 507,
+            description = "The host's disk has no room for the RAM, so the sandbox stays awake"
+        ),
+        (status = 409, description = "The sandbox was not running"),
+        (status = 423, description = "The sandbox has work in progress"),
+    )
+)]
+async fn pause_sandbox(
+    OwnSandbox(sandbox): OwnSandbox,
+    State(node): State<Arc<Node>>,
+    quirks: Quirks,
+    Body(request): Body<Option<Pause>>,
+) -> Result<StatusCode> {
+    let request = request.unwrap_or_default();
+    quirks.check_unknown_keys(&request.others)?;
+    pause(&node, &sandbox, &request, quirks).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn pause(
+    node: &Node,
+    sandbox: &Arc<dormouse_sandbox::Sandbox>,
+    request: &Pause,
+    quirks: Quirks,
+) -> Result<()> {
+    let keep_ram = request.memory != Some(false);
+    let has_timeout = sandbox.lifetime().is_some();
+
+    if request.require_healthy_guest == Some(true) && sandbox.is_silent().await {
+        return Err(Error::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the guest does not answer, so the sandbox is left running",
+        ));
+    }
+    if quirks.pause_must_keep_ram && keep_ram {
+        node.sandboxes.check_keeps_ram()?;
+    }
+
+    // This pauses only a sandbox that has a timeout and is running. Any other is put to sleep.
+    let has_paused = sandbox.pause(keep_ram).await?;
+    if !has_paused {
+        let has_nothing_to_stop = match sandbox.status().state {
+            SandboxState::Cold | SandboxState::Failed => true,
+            SandboxState::Asleep => keep_ram,
+            SandboxState::Starting | SandboxState::Awake => false,
+        };
+        // E2B's clients expect a second pause to do nothing, so it must not discard the RAM.
+        if has_nothing_to_stop || (quirks.second_pause_does_nothing && has_timeout) {
+            return Err(Error::new(
+                StatusCode::CONFLICT,
+                "the sandbox is not running",
+            ));
+        }
+        sandbox.sleep(request.dormouse.force, !keep_ram).await?;
+    }
+
+    if let Some(failure) = sandbox.status().failure {
+        return Err(Error::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            format!("the sandbox has stopped, but {failure}"),
+        ));
+    }
+    Ok(())
+}
+
+/// Moves a sandbox's timeout earlier or later.
+#[utoipa::path(
+    post,
+    path = "/sandboxes/{id}/timeout",
+    params(("id" = String, Path)),
+    request_body = Timeout,
+    responses(
+        (status = 204, description = "Changed"),
+        (status = 409, description = "The sandbox follows dormouse's rules, and has no timeout"),
+    )
+)]
+async fn set_timeout(
+    OwnSandbox(sandbox): OwnSandbox,
+    Body(new): Body<Timeout>,
+) -> Result<StatusCode> {
+    let ends_at = dormouse_base::now() + timeout_ms(Some(new.timeout))?;
+    let move_end = |lifetime: Lifetime| {
+        if lifetime.paused {
+            // The wording is that of any paused sandbox, but here the status is 404.
+            let paused = dormouse_sandbox::Error::Paused(sandbox.id.to_string());
+            return Err(dormouse_sandbox::Error::Missing(paused.to_string()));
+        }
+        Ok(Lifetime {
+            ends_at,
+            ..lifetime
+        })
+    };
+    sandbox.change_lifetime(move_end).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Sets how long a sandbox is kept once it is paused.
+#[utoipa::path(
+    put,
+    path = "/sandboxes/{id}/paused-retention",
+    params(("id" = String, Path)),
+    request_body = Retention,
+    responses((status = 204, description = "Changed"))
+)]
+async fn set_retention(
+    OwnSandbox(sandbox): OwnSandbox,
+    Body(new): Body<Retention>,
+) -> Result<StatusCode> {
+    let retention_ms = retention_ms(new.paused_retention_seconds)?;
+    let change_retention = |lifetime: Lifetime| {
+        Ok(Lifetime {
+            retention_ms,
+            ..lifetime
+        })
+    };
+    sandbox.change_lifetime(change_retention).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// The lifetime that a request to create a sandbox asks for, or `None` if it follows our rules.
+pub fn lifetime_of_new(node: &Node, new: &NewSandbox, quirks: Quirks) -> Result<Option<Lifetime>> {
+    let auto_pause = new.auto_pause == Some(true);
+    let auto_resume = new.auto_resume.is_some_and(|resume| resume.enabled);
+    let falls_idle = new.dormouse.idle_seconds.is_some() || new.dormouse.throwaway;
+
+    let follows_e2b_rules = quirks.timeout_by_default
+        || auto_pause
+        || auto_resume
+        || new.paused_retention_seconds.is_some()
+        || (new.timeout.is_some() && !falls_idle);
+    if !follows_e2b_rules {
+        return Ok(None);
+    }
+    if falls_idle {
+        return Err(Error::invalid(
+            "a sandbox with a timeout never falls idle, \
+             so it takes no `idleSeconds` or `throwaway`",
+        ));
+    }
+
+    let keeps_ram = new.auto_pause_memory != Some(false);
+    let at_end = if !auto_pause {
+        AtEnd::Delete
+    } else if keeps_ram {
+        node.sandboxes.check_keeps_ram()?;
+        AtEnd::Pause
+    } else if auto_resume {
+        return Err(Error::invalid("`autoResume` needs a pause that keeps RAM"));
+    } else {
+        AtEnd::PauseCold
+    };
+
+    Ok(Some(Lifetime {
+        at_end,
+        auto_resume,
+        retention_ms: retention_ms(new.paused_retention_seconds)?,
+        ..default_lifetime(new.timeout)?
+    }))
+}
+
+/// The lifetime of a fork, which ends as its parent would but after a timeout of its own.
+///
+/// A fork that asks for no timeout, as those of our CLI do, follows our rules and has no lifetime.
+pub fn lifetime_of_fork(
+    parent: Option<Lifetime>,
+    timeout_seconds: Option<u64>,
+    quirks: Quirks,
+) -> Result<Option<Lifetime>> {
+    if timeout_seconds.is_none() && !quirks.timeout_by_default {
+        return Ok(None);
+    }
+    let own = default_lifetime(timeout_seconds)?;
+    Ok(Some(Lifetime {
+        usual_ms: own.usual_ms,
+        ..parent.unwrap_or(own)
+    }))
+}
+
+/// A lifetime that ends with the sandbox's deletion. Its clock is started when the sandbox is up.
+fn default_lifetime(timeout_seconds: Option<u64>) -> Result<Lifetime> {
     Ok(Lifetime {
         started_at: 0,
         ends_at: 0,
         paused: false,
         at_end: AtEnd::Delete,
         auto_resume: false,
-        usual_ms,
+        usual_ms: timeout_ms(timeout_seconds)?,
         retention_ms: None,
     })
 }
 
-/// `None` for a sandbox that follows our rules.
-pub fn read(app: &App, new: &NewSandbox, by_sdk: bool) -> Result<Option<Lifetime>> {
-    let (pauses, auto_resume) = (
-        new.auto_pause == Some(true),
-        new.auto_resume.is_some_and(|resume| resume.enabled),
-    );
-    let falls_idle = new.dormouse.idle_seconds.is_some() || new.dormouse.throwaway;
-    if !(by_sdk
-        || pauses
-        || auto_resume
-        || new
-            .timeout
-            .filter(|_| !falls_idle)
-            .or(new.paused_retention_seconds)
-            .is_some())
-    {
+fn timeout_ms(seconds: Option<u64>) -> Result<i64> {
+    to_millis("timeout", seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS), 0)
+}
+
+fn retention_ms(seconds: Option<u64>) -> Result<Option<i64>> {
+    let Some(seconds) = seconds else {
         return Ok(None);
-    }
-    if falls_idle {
-        return Err(Error::invalid(
-            "a sandbox with a timeout never falls idle, so it takes no `idleSeconds` or `throwaway`",
-        ));
-    }
-    let at_end = match (pauses, new.auto_pause_memory) {
-        (false, _) => AtEnd::Delete,
-        (true, Some(false)) if auto_resume => {
-            return Err(Error::invalid("`autoResume` needs a pause that keeps RAM"));
-        }
-        (true, Some(false)) => AtEnd::PauseCold,
-        (true, _) => app.sandboxes.check_keeps_ram().map(|()| AtEnd::Pause)?,
     };
-    Ok(Some(Lifetime {
-        at_end,
-        auto_resume,
-        retention_ms: retention(new.paused_retention_seconds)?,
-        ..plain(new.timeout)?
-    }))
+    let millis = to_millis("pausedRetentionSeconds", seconds, MIN_RETENTION_SECONDS)?;
+    Ok(Some(millis))
 }
 
-/// A fork ends as its parent would, after a time of its own. One that our CLI makes follows our rules.
-pub fn of_fork(
-    parent: Option<Lifetime>,
-    seconds: Option<u64>,
-    by_sdk: bool,
-) -> Result<Option<Lifetime>> {
-    let own = plain(seconds)?;
-    Ok((by_sdk || seconds.is_some()).then(|| Lifetime {
-        usual_ms: own.usual_ms,
-        ..parent.unwrap_or(own)
-    }))
-}
-
-/// Wakes or resumes it: 200 if it was running, else 201. A timeout is only ever extended.
-#[utoipa::path(post, path = "/v2/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
-    responses((status = 200, body = Sandbox), (status = 201, body = Sandbox)))]
-async fn connect_sandbox(
-    OwnSandbox(sandbox): OwnSandbox,
-    credential: Credential,
-    State(app): State<App>,
-    headers: HeaderMap,
-    Body(connect): Body<Option<Connect>>,
-) -> Result<Described> {
-    let (connect, was_running) = (connect.unwrap_or_default(), sandbox.is_running());
-    crate::e2b::refuse_from(&headers, &connect.others)?;
-    let least = timeout(connect.timeout)?;
-    super::creation::resized(
-        sandbox.spec.clone(),
-        &Sizes {
-            cpus: connect.cpu_count,
-            ram_mib: connect.ram_mib,
-            ..Sizes::default()
-        },
-    )?;
-    if !was_running && sandbox.status().state == Phase::Asleep && connect.memory == Some(false) {
-        sandbox.sleep(false, true).await?;
+fn to_millis(field: &str, seconds: u64, min_seconds: u64) -> Result<i64> {
+    if !(min_seconds..=TEN_YEARS_IN_SECONDS).contains(&seconds) {
+        return Err(Error::invalid(format!(
+            "`{field}` must be from {min_seconds} seconds to ten years"
+        )));
     }
-    sandbox.resume(least).await?;
-    Ok((
-        if was_running {
-            StatusCode::OK
-        } else {
-            StatusCode::CREATED
-        },
-        Json(with_token(&app, &credential, &sandbox)),
-    ))
-}
-
-/// The same as `POST /v2/sandboxes/{id}/connect`.
-#[utoipa::path(post, path = "/sandboxes/{id}/connect", params(("id" = String, Path)), request_body = Connect,
-    responses((status = 200, body = Sandbox), (status = 201, body = Sandbox)))]
-async fn connect_sandbox_v1(
-    sandbox: OwnSandbox,
-    credential: Credential,
-    app: State<App>,
-    headers: HeaderMap,
-    connect: Body<Option<Connect>>,
-) -> Result<Described> {
-    connect_sandbox(sandbox, credential, app, headers, connect).await
-}
-
-/// Saves its RAM and ends its VM. With `memory: false` it keeps only its disk, even if it was asleep already.
-#[utoipa::path(post, path = "/sandboxes/{id}/pause", params(("id" = String, Path)), request_body = Pause, responses(
-    (status = 204, description = "It is asleep, or cold"),
-    (status = 507, description = "The host's disk has no room for its RAM, and it stays awake"),
-    (status = 409, description = "It was not running"),
-    (status = 423, description = "It has work in progress"),
-))]
-async fn pause_sandbox(
-    OwnSandbox(sandbox): OwnSandbox,
-    State(app): State<App>,
-    headers: HeaderMap,
-    Body(pause): Body<Option<Pause>>,
-) -> Result<StatusCode> {
-    let (pause, by_sdk) = (pause.unwrap_or_default(), crate::e2b::is_sdk(&headers));
-    let (cold, is_timed) = (pause.memory == Some(false), sandbox.lifetime().is_some());
-    crate::e2b::refuse_from(&headers, &pause.others)?;
-    if pause.require_healthy_guest == Some(true) && sandbox.is_silent().await {
-        return Err(Error::new(
-            StatusCode::SERVICE_UNAVAILABLE,
-            "the guest does not answer, so the sandbox is left running",
-        ));
-    }
-    if by_sdk && !cold {
-        app.sandboxes.check_keeps_ram()?;
-    }
-    if !sandbox.pause(!cold).await? {
-        // To E2B's clients a second pause does nothing, so it must not cost the sandbox its RAM.
-        if (by_sdk && is_timed)
-            || matches!(
-                (sandbox.status().state, cold),
-                (Phase::Cold | Phase::Failed, _) | (Phase::Asleep, false)
-            )
-        {
-            return Err(Error::new(
-                StatusCode::CONFLICT,
-                "the sandbox is not running",
-            ));
-        }
-        sandbox.sleep(pause.dormouse.force, cold).await?;
-    }
-    match sandbox.status().failure {
-        Some(failure) => Err(Error::new(
-            StatusCode::INTERNAL_SERVER_ERROR,
-            format!("the sandbox has stopped, but {failure}"),
-        )),
-        None => Ok(StatusCode::NO_CONTENT),
-    }
-}
-
-/// Moves its end, either way.
-#[utoipa::path(post, path = "/sandboxes/{id}/timeout", params(("id" = String, Path)), request_body = Timeout,
-    responses((status = 204, description = "Changed"), (status = 409, description = "It follows our rules, and has no timeout")))]
-async fn set_timeout(
-    OwnSandbox(sandbox): OwnSandbox,
-    Body(new): Body<Timeout>,
-) -> Result<StatusCode> {
-    let ends_at = dormouse_base::now() + timeout(Some(new.timeout))?;
-    let change = |lifetime: Lifetime| match lifetime.paused {
-        true => Err(dormouse_sandbox::Error::Missing(
-            dormouse_sandbox::Error::Paused(sandbox.id.to_string()).to_string(),
-        )),
-        false => Ok(Lifetime {
-            ends_at,
-            ..lifetime
-        }),
-    };
-    Ok(sandbox
-        .change_lifetime(change)
-        .await
-        .map(|()| StatusCode::NO_CONTENT)?)
-}
-
-/// Sets how long it is kept once it is paused.
-#[utoipa::path(put, path = "/sandboxes/{id}/paused-retention", params(("id" = String, Path)), request_body = Retention,
-    responses((status = 204, description = "Changed")))]
-async fn set_retention(
-    OwnSandbox(sandbox): OwnSandbox,
-    Body(new): Body<Retention>,
-) -> Result<StatusCode> {
-    let retention_ms = retention(new.paused_retention_seconds)?;
-    Ok(sandbox
-        .change_lifetime(|lifetime| {
-            Ok(Lifetime {
-                retention_ms,
-                ..lifetime
-            })
-        })
-        .await
-        .map(|()| StatusCode::NO_CONTENT)?)
+    Ok(seconds.cast_signed() * 1000)
 }

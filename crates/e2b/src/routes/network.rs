@@ -1,59 +1,88 @@
-//! A sandbox's policy in E2B's words.
+//! Translates between a sandbox's policy and E2B's network settings.
+//!
+//! At E2B what is allowed beats what is denied, and all else is open.
+
+use std::net::IpAddr;
+use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::StatusCode;
 use dormouse_api::sandbox::{self as api, ALL_TRAFFIC, Network, NetworkUpdate, Transform};
+use dormouse_base::UserId;
+use dormouse_http_common::auth::OwnSandbox;
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::Body;
+use dormouse_node::{Node, policies};
 use dormouse_sandbox::{HeaderRule, HostPattern, Policy, Sandbox};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::policy::{hosts, rules, texts};
-use crate::auth::OwnSandbox;
-use crate::error::{Error, Result};
-use crate::extract::Body;
-use crate::{App, e2b};
+use crate::quirks::{Quirks, refuse_unknown_keys};
 
-pub fn routes() -> OpenApiRouter<App> {
+pub fn routes() -> OpenApiRouter<Arc<Node>> {
     OpenApiRouter::new().routes(routes!(set_network))
 }
 
-/// As at E2B, what is allowed beats what is denied, and all else is open.
-pub async fn read(app: &App, owner: &str, given: &NetworkUpdate, by_sdk: bool) -> Result<Policy> {
-    e2b::refuse("network.", &given.others)?;
-    let (allow, deny) = (rules(app, &given.allow_out)?, rules(app, &given.deny_out)?);
-    let headers = header_rules(app, owner, &given.rules).await?;
-    if given.allow_internet_access == Some(false)
-        || texts(&deny).iter().any(|range| range == ALL_TRAFFIC)
-    {
+/// Replaces a sandbox's allowed hosts, denied hosts and header rules, in E2B's form.
+///
+/// The rest of the sandbox's policy does not change.
+#[utoipa::path(
+    put,
+    path = "/sandboxes/{id}/network",
+    params(("id" = String, Path)),
+    request_body = NetworkUpdate,
+    responses((status = 204, description = "Changed"))
+)]
+async fn set_network(
+    OwnSandbox(sandbox): OwnSandbox,
+    State(node): State<Arc<Node>>,
+    quirks: Quirks,
+    Body(settings): Body<NetworkUpdate>,
+) -> Result<StatusCode> {
+    let given = parse_policy(&node, &sandbox.owner, &settings, quirks).await?;
+
+    let mut draft = sandbox.draft_policy().await;
+    draft.policy = Policy {
+        allow: given.allow,
+        deny: given.deny,
+        exceptions: given.exceptions,
+        headers: given.headers,
+        ..sandbox.policy()
+    };
+    draft.save().await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Turns E2B's network settings into a policy.
+pub async fn parse_policy(
+    node: &Node,
+    owner: &UserId,
+    settings: &NetworkUpdate,
+    quirks: Quirks,
+) -> Result<Policy> {
+    refuse_unknown_keys("network.", &settings.others)?;
+    let allow = policies::rules(node, &settings.allow_out)?;
+    let deny = policies::rules(node, &settings.deny_out)?;
+    let headers = parse_header_rules(&settings.rules)?;
+    node.secrets.check_header_rules(owner, &headers).await?;
+
+    let denies_all = policies::texts(&deny).contains(&ALL_TRAFFIC.to_owned());
+    if denies_all || settings.allow_internet_access == Some(false) {
         return Ok(Policy {
             allow,
             headers,
             ..Policy::default()
         });
     }
-    let is_name = |host: &&String| {
-        host.split('/')
-            .next()
-            .unwrap_or_default()
-            .parse::<std::net::IpAddr>()
-            .is_err()
-            && *host != "*"
-    };
-    if let Some(name) = given
-        .allow_out
-        .iter()
-        .find(is_name)
-        .filter(|_| by_sdk && deny.is_empty())
-    {
-        let why = format!(
-            "`allowOut` has `{name}`, but all else is open too; put `{ALL_TRAFFIC}` in `denyOut` to close that"
-        );
-        return Err(Error::invalid(why));
+
+    // The internet is open, so `allowOut` can only make exceptions to `denyOut`.
+    if quirks.strict_allow_list && deny.is_empty() {
+        refuse_host_names(&settings.allow_out)?;
     }
-    let exceptions = if deny.is_empty() && !by_sdk {
-        Vec::new()
+    let exceptions = if quirks.strict_allow_list || !deny.is_empty() {
+        policies::hosts(node, &settings.allow_out)?
     } else {
-        hosts(app, &given.allow_out)?
+        Vec::new()
     };
     Ok(Policy {
         deny,
@@ -63,8 +92,25 @@ pub async fn read(app: &App, owner: &str, given: &NetworkUpdate, by_sdk: bool) -
     })
 }
 
-async fn header_rules(app: &App, owner: &str, given: &api::HeaderRules) -> Result<Vec<HeaderRule>> {
-    let mut read = Vec::new();
+/// Refuses a host's name in `allowOut` while nothing is denied, since it would restrict nothing.
+fn refuse_host_names(allow_out: &[String]) -> Result<()> {
+    match allow_out.iter().find(|entry| is_host_name(entry)) {
+        Some(name) => Err(Error::invalid(format!(
+            "`allowOut` has `{name}`, but all else is open too; \
+             put `{ALL_TRAFFIC}` in `denyOut` to close that"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Whether an entry names a host, rather than an address, a range of addresses or everything.
+fn is_host_name(entry: &str) -> bool {
+    let before_slash = entry.split('/').next().unwrap_or_default();
+    entry != "*" && before_slash.parse::<IpAddr>().is_err()
+}
+
+fn parse_header_rules(given: &api::HeaderRules) -> Result<Vec<HeaderRule>> {
+    let mut parsed = Vec::new();
     for (host, rules) in &given.0 {
         let hosts: HostPattern = host.parse().map_err(Error::invalid)?;
         if hosts == HostPattern::Any {
@@ -72,71 +118,42 @@ async fn header_rules(app: &App, owner: &str, given: &api::HeaderRules) -> Resul
                 "a rule for `*` would hand its headers to anyone",
             ));
         }
-        read.push(HeaderRule {
+        let headers = rules.iter().flat_map(|rule| rule.transform.headers.clone());
+        parsed.push(HeaderRule {
             hosts,
-            set: rules
-                .iter()
-                .flat_map(|rule| rule.transform.headers.clone())
-                .collect(),
+            set: headers.collect(),
         });
     }
-    app.secrets.check_header_rules(&owner.into(), &read).await?;
-    Ok(read)
+    Ok(parsed)
 }
 
-pub fn describe(sandbox: &Sandbox) -> Network {
-    let Policy {
-        allow,
-        deny,
-        exceptions,
-        headers,
-        ..
-    } = sandbox.policy();
-    let (allow_out, deny_out) = match allow == Policy::open().allow {
-        true => (texts(&exceptions), texts(&deny)),
-        false => (texts(&allow), vec![ALL_TRAFFIC.into()]),
-    };
-    let rule = |rule: HeaderRule| {
+/// Describes a sandbox's policy and ports as E2B's network settings.
+pub fn describe_network(sandbox: &Sandbox) -> Network {
+    let policy = sandbox.policy();
+    let is_open = policy.allow == Policy::open().allow;
+    let (allow_out, deny_out) = if is_open {
         (
-            rule.hosts.to_string(),
-            vec![api::HeaderRule {
-                transform: Transform { headers: rule.set },
-            }],
+            policies::texts(&policy.exceptions),
+            policies::texts(&policy.deny),
         )
+    } else {
+        (policies::texts(&policy.allow), vec![ALL_TRAFFIC.into()])
     };
+
     Network {
         allow_out,
         deny_out,
-        rules: api::HeaderRules(headers.into_iter().map(rule).collect()),
+        rules: describe_header_rules(policy.headers),
         allow_public_traffic: Some(sandbox.spec.public),
         mask_request_host: sandbox.spec.request_host.clone(),
         ..Network::default()
     }
 }
 
-/// E2B's way to replace what is allowed and denied, and the header rules. The rest of the policy stays.
-#[utoipa::path(put, path = "/sandboxes/{id}/network", params(("id" = String, Path)), request_body = NetworkUpdate,
-    responses((status = 204, description = "Changed")))]
-async fn set_network(
-    OwnSandbox(sandbox): OwnSandbox,
-    State(app): State<App>,
-    headers: HeaderMap,
-    Body(given): Body<NetworkUpdate>,
-) -> Result<StatusCode> {
-    let Policy {
-        allow,
-        deny,
-        exceptions,
-        headers,
-        ..
-    } = read(&app, &sandbox.owner, &given, e2b::is_sdk(&headers)).await?;
-    let mut draft = sandbox.draft_policy().await;
-    draft.policy = Policy {
-        allow,
-        deny,
-        exceptions,
-        headers,
-        ..sandbox.policy()
-    };
-    Ok(draft.save().await.map(|_| StatusCode::NO_CONTENT)?)
+fn describe_header_rules(rules: Vec<HeaderRule>) -> api::HeaderRules {
+    let by_host = rules.into_iter().map(|rule| {
+        let transform = Transform { headers: rule.set };
+        (rule.hosts.to_string(), vec![api::HeaderRule { transform }])
+    });
+    api::HeaderRules(by_host.collect())
 }

@@ -1,107 +1,121 @@
-//! Secrets, on E2B's routes. No route ever gives a value back.
+//! The routes for secrets. No route ever returns a secret's value.
+
+use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use dormouse_api::sandbox::{NewSecret, Secret};
 use dormouse_api::units::timestamp;
-use dormouse_base::UserId;
-use dormouse_secrets::SecretSpec;
-use dormouse_store::SecretRow;
+use dormouse_http_common::auth::Caller;
+use dormouse_http_common::error::Result;
+use dormouse_http_common::extract::Body;
+use dormouse_http_common::paging::{Page, Paging};
+use dormouse_node::{Node, policies, secrets};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::App;
-use crate::auth::Caller;
-use crate::e2b::{Page, Paging};
-use crate::error::Result;
-use crate::extract::Body;
-
-pub fn routes() -> OpenApiRouter<App> {
+pub fn routes() -> OpenApiRouter<Arc<Node>> {
     OpenApiRouter::new()
         .routes(routes!(list_secrets, create_secret))
         .routes(routes!(get_secret, update_secret, delete_secret))
 }
 
-fn describe(row: SecretRow<SecretSpec>) -> Secret {
+fn describe(secret: dormouse_secrets::Secret) -> Secret {
     Secret {
-        id: row.id,
-        name: row.name,
-        current_version: row.version,
-        metadata: row.spec.metadata,
-        created_at: timestamp(row.created_at),
-        updated_at: timestamp(row.updated_at),
-        placeholder: row.placeholder,
-        randomized_placeholder: row.spec.nameless,
-        hosts: super::policy::texts(&row.spec.hosts),
-        query: row.spec.query,
+        id: secret.id,
+        name: secret.name,
+        current_version: secret.version,
+        metadata: secret.spec.metadata,
+        created_at: timestamp(secret.created_at),
+        updated_at: timestamp(secret.updated_at),
+        placeholder: secret.placeholder,
+        randomized_placeholder: secret.spec.nameless,
+        hosts: policies::texts(&secret.spec.hosts),
+        query: secret.spec.query,
     }
 }
 
-fn apply_new_value(app: &App, owner: &UserId) {
-    app.sandboxes.secrets_changed(owner);
-    dormouse_agent::spares::renew(&app.agent, Some(owner));
-}
-
+/// Lists the caller's secrets by name, without their values.
 #[utoipa::path(get, path = "/secrets", params(Paging), responses((status = 200, body = [Secret])))]
 async fn list_secrets(
     Caller(user): Caller,
-    State(app): State<App>,
+    State(node): State<Arc<Node>>,
     Query(paging): Query<Paging>,
 ) -> Result<Page<Secret>> {
-    paging.page(
-        app.secrets
-            .list(&user.id)
-            .await?
-            .into_iter()
-            .map(|row| (row.name.clone(), describe(row))),
-        false,
-    )
+    let secrets = node.secrets.list(&user.id).await?;
+    let items = secrets
+        .into_iter()
+        .map(|secret| (secret.name.clone(), describe(secret)));
+    paging.ascending(items)
 }
 
-#[utoipa::path(post, path = "/secrets", request_body = NewSecret, responses((status = 201, body = Secret)))]
+/// Stores a new secret.
+#[utoipa::path(
+    post,
+    path = "/secrets",
+    request_body = NewSecret,
+    responses((status = 201, body = Secret))
+)]
 async fn create_secret(
     Caller(user): Caller,
-    State(app): State<App>,
+    State(node): State<Arc<Node>>,
     Body(new): Body<NewSecret>,
 ) -> Result<(StatusCode, Json<Secret>)> {
-    let secret = app.secrets.create(&user.id, new).await?;
-    apply_new_value(&app, &user.id);
+    let secret = secrets::create(&node, &user.id, new).await?;
     Ok((StatusCode::CREATED, Json(describe(secret))))
 }
 
-#[utoipa::path(get, path = "/secrets/{id}", params(("id" = String, Path)), responses((status = 200, body = Secret)))]
+/// Describes a secret, without its value.
+#[utoipa::path(
+    get,
+    path = "/secrets/{id}",
+    params(("id" = String, Path)),
+    responses((status = 200, body = Secret))
+)]
 async fn get_secret(
     Caller(user): Caller,
-    State(app): State<App>,
+    State(node): State<Arc<Node>>,
     Path(id): Path<String>,
 ) -> Result<Json<Secret>> {
-    Ok(Json(describe(app.secrets.find(&user.id, &id).await?)))
-}
-
-/// Running sandboxes use the new value from their next request.
-#[utoipa::path(post, path = "/secrets/{id}", params(("id" = String, Path)), request_body = NewSecret, responses((status = 200, body = Secret)))]
-async fn update_secret(
-    Caller(user): Caller,
-    State(app): State<App>,
-    Path(id): Path<String>,
-    new: Result<Body<NewSecret>>,
-) -> Result<Json<Secret>> {
-    let old = app.secrets.find(&user.id, &id).await?;
-    let secret = app.secrets.update(old, new?.0).await?;
-    apply_new_value(&app, &user.id);
+    let secret = node.secrets.find(&user.id, &id).await?;
     Ok(Json(describe(secret)))
 }
 
-#[utoipa::path(delete, path = "/secrets/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
+/// Gives a secret a new value, which running sandboxes use from their next request.
+#[utoipa::path(
+    post,
+    path = "/secrets/{id}",
+    params(("id" = String, Path)),
+    request_body = NewSecret,
+    responses((status = 200, body = Secret))
+)]
+async fn update_secret(
+    Caller(user): Caller,
+    State(node): State<Arc<Node>>,
+    Path(id): Path<String>,
+    body: Result<Body<NewSecret>>,
+) -> Result<Json<Secret>> {
+    // A secret that is not the caller's is not found, whatever is wrong with the body.
+    let old = node.secrets.find(&user.id, &id).await?;
+    let Body(new) = body?;
+
+    let secret = secrets::update(&node, old, new).await?;
+    Ok(Json(describe(secret)))
+}
+
+/// Deletes a secret.
+#[utoipa::path(
+    delete,
+    path = "/secrets/{id}",
+    params(("id" = String, Path)),
+    responses((status = 204, description = "Deleted"))
+)]
 async fn delete_secret(
     Caller(user): Caller,
-    State(app): State<App>,
+    State(node): State<Arc<Node>>,
     Path(id): Path<String>,
 ) -> Result<StatusCode> {
-    app.secrets
-        .remove(&app.secrets.find(&user.id, &id).await?)
-        .await?;
-    app.sandboxes.secrets_changed(&user.id);
+    secrets::remove(&node, &user.id, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

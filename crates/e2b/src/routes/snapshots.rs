@@ -1,188 +1,216 @@
-//! Forks and named snapshots, on E2B's routes. A snapshot is used and deleted as a template is.
+//! The routes for forks and snapshots. A snapshot is used and deleted as a template is.
+
+use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Query, State};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::StatusCode;
 use dormouse_api::ErrorBody;
 use dormouse_api::snapshot::{Fork, ForkExtras, Forked, NewSnapshot, Snapshot, SnapshotExtras};
 use dormouse_api::units::timestamp;
+use dormouse_base::UserId;
+use dormouse_http_common::auth::{Acting, Authenticated, OwnSandbox};
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::Body;
+use dormouse_http_common::paging::{Page, Paging, by_time};
+use dormouse_node::Node;
+use dormouse_node::credentials::Credential;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::sandboxes::with_token;
-use crate::App;
-use crate::auth::{Acting, OwnSandbox};
-use crate::credentials::Credential;
-use crate::e2b::{self, Page, Paging};
-use crate::error::{Error, Result};
-use crate::extract::Body;
+use super::lifetimes::lifetime_of_fork;
+use super::sandboxes::describe_with_tokens;
+use crate::names::{matches_filter, snapshot_name};
+use crate::quirks::Quirks;
 
-pub fn routes() -> OpenApiRouter<App> {
+pub fn routes() -> OpenApiRouter<Arc<Node>> {
     OpenApiRouter::new()
         .routes(routes!(fork_sandbox))
         .routes(routes!(take_snapshot))
         .routes(routes!(list_snapshots))
 }
 
-/// Makes running copies, with the disk and RAM of one instant. The parent goes on, or stays asleep.
-#[utoipa::path(post, path = "/sandboxes/{id}/fork", params(("id" = String, Path)), request_body = Fork,
-    responses((status = 201, body = [Forked], description = "A sandbox or an error for each")))]
+/// Makes running copies of a sandbox, with its disk and RAM as of one instant.
+///
+/// The parent keeps running, or stays asleep.
+#[utoipa::path(
+    post,
+    path = "/sandboxes/{id}/fork",
+    params(("id" = String, Path)),
+    request_body = Fork,
+    responses((status = 201, body = [Forked], description = "A sandbox or an error for each copy"))
+)]
 async fn fork_sandbox(
     OwnSandbox(parent): OwnSandbox,
-    credential: Credential,
-    State(app): State<App>,
-    headers: HeaderMap,
+    Authenticated(credential): Authenticated,
+    State(node): State<Arc<Node>>,
+    quirks: Quirks,
     Body(fork): Body<Fork>,
 ) -> Result<(StatusCode, Json<Vec<Forked>>)> {
-    e2b::refuse_from(&headers, &fork.others)?;
-    let lifetime =
-        super::lifetimes::of_fork(parent.lifetime(), fork.timeout, e2b::is_sdk(&headers))?;
-    let forked = app
-        .sandboxes
-        .fork(&parent, fork.count.unwrap_or(1), lifetime)
-        .await?;
+    quirks.check_unknown_keys(&fork.others)?;
+    let count = fork.count.unwrap_or(1);
+    let lifetime = lifetime_of_fork(parent.lifetime(), fork.timeout, quirks)?;
+
+    let forked = node.sandboxes.fork(&parent, count, lifetime).await?;
+    let described = describe_forks(&node, &credential, forked)?;
+    Ok((StatusCode::CREATED, Json(described)))
+}
+
+/// Describes each copy or its failure. If every copy has failed, so has the request.
+fn describe_forks(
+    node: &Node,
+    credential: &Credential,
+    forked: dormouse_sandbox::Forked,
+) -> Result<Vec<Forked>> {
+    let all_failed = forked.children.iter().all(|child| child.is_err());
     let dormouse = ForkExtras {
         paused_ms: forked.paused.as_secs_f64() * 1000.0,
     };
-    if let Some(Err(error)) = forked
-        .children
-        .first()
-        .filter(|_| forked.children.iter().all(Result::is_err))
-    {
-        return Err(error.clone().into());
+
+    let mut described = Vec::new();
+    for child in forked.children {
+        described.push(match child {
+            Ok(sandbox) => Forked {
+                sandbox: Some(describe_with_tokens(node, credential, &sandbox)),
+                error: None,
+                dormouse,
+            },
+            Err(error) if all_failed => return Err(error.into()),
+            Err(error) => Forked {
+                sandbox: None,
+                error: Some(error_body(error.into())),
+                dormouse,
+            },
+        });
     }
-    let describe = |child: Result<std::sync::Arc<_>, _>| match child.map_err(Error::from) {
-        Ok(child) => Forked {
-            sandbox: Some(with_token(&app, &credential, &child)),
-            error: None,
-            dormouse,
-        },
-        Err(Error {
-            status, message, ..
-        }) => Forked {
-            sandbox: None,
-            error: Some(ErrorBody {
-                code: status.as_u16(),
-                message,
-            }),
-            dormouse,
-        },
-    };
-    Ok((
-        StatusCode::CREATED,
-        Json(forked.children.into_iter().map(describe).collect()),
-    ))
+    Ok(described)
 }
 
-/// To E2B's SDKs a named one's id is its name, since there the id leads to the newest of that name. An end
-/// user's keeps its own id, since the SDKs delete a snapshot without saying whose it is.
-fn describe(snapshot: dormouse_sandbox::Snapshot, by_sdk: bool) -> Snapshot {
-    let dormouse_sandbox::SnapshotSpec {
-        sandbox,
-        spec,
-        ram,
-        seed,
-    } = snapshot.spec;
-    let created_at = timestamp(snapshot.created_at);
-    let end_user = spec.end_user().map(Into::into);
-    let goes_by_name = by_sdk && spec.end_user().is_none();
-    let repository = seed.map(|seed| seed.subject);
-    let dormouse = SnapshotExtras {
-        sandbox,
-        template: spec.template,
-        ram,
-        repository,
-        end_user,
-        created_at,
-    };
-    Snapshot {
-        id: snapshot
-            .name
-            .clone()
-            .filter(|_| goes_by_name)
-            .unwrap_or(snapshot.id.into()),
-        names: snapshot.name.into_iter().collect(),
-        dormouse,
+fn error_body(error: Error) -> ErrorBody {
+    ErrorBody {
+        code: error.status.as_u16(),
+        message: error.message,
     }
 }
 
-/// Its id or name then serves as a `templateID`. From E2B's SDKs, it replaces one of the same name.
-#[utoipa::path(post, path = "/sandboxes/{id}/snapshots", params(("id" = String, Path)), request_body = NewSnapshot,
-    responses((status = 201, body = Snapshot), (status = 409, description = "The name is taken")))]
+/// Takes a snapshot of a sandbox. The snapshot's id or name then serves as a `templateID`.
+///
+/// A snapshot that one of E2B's SDKs takes replaces any other of the same name.
+#[utoipa::path(
+    post,
+    path = "/sandboxes/{id}/snapshots",
+    params(("id" = String, Path)),
+    request_body = NewSnapshot,
+    responses((status = 201, body = Snapshot), (status = 409, description = "The name is taken"))
+)]
 async fn take_snapshot(
     OwnSandbox(sandbox): OwnSandbox,
-    State(app): State<App>,
-    headers: HeaderMap,
+    State(node): State<Arc<Node>>,
+    quirks: Quirks,
     Body(new): Body<NewSnapshot>,
 ) -> Result<(StatusCode, Json<Snapshot>)> {
-    e2b::refuse_from(&headers, &new.others)?;
-    let (by_sdk, ram) = (e2b::is_sdk(&headers), new.memory.unwrap_or(true));
-    if let Some(name) = &new.name
-        && app
-            .library
-            .check_template(&sandbox.owner, name)
-            .await
-            .is_ok()
-    {
+    quirks.check_unknown_keys(&new.others)?;
+    if let Some(name) = &new.name {
+        refuse_template_name(&node, &sandbox.owner, name).await?;
+    }
+
+    let keep_ram = new.memory.unwrap_or(true);
+    let sandboxes = &node.sandboxes;
+    let snapshot = match new.name {
+        Some(name) if quirks.snapshots_go_by_name => {
+            let name = snapshot_name(&name);
+            sandboxes.replace_snapshot(&sandbox, name, keep_ram).await?
+        }
+        name => sandboxes.snapshot(&sandbox, name, keep_ram).await?,
+    };
+    Ok((StatusCode::CREATED, Json(describe(snapshot, quirks))))
+}
+
+/// A `templateID` is looked up among snapshots first, so a snapshot would hide such a template.
+async fn refuse_template_name(node: &Node, owner: &UserId, name: &str) -> Result<()> {
+    if node.library.check_template(owner, name).await.is_ok() {
         return Err(Error::new(
             StatusCode::CONFLICT,
             format!("`{name}` is the name of a template"),
         ));
     }
-    let snapshot = match new.name {
-        Some(name) if by_sdk => {
-            app.sandboxes
-                .replace_snapshot(&sandbox, e2b::snapshot_name(&name), ram)
-                .await?
-        }
-        name => app.sandboxes.snapshot(&sandbox, name, ram).await?,
-    };
-    Ok((StatusCode::CREATED, Json(describe(snapshot, by_sdk))))
+    Ok(())
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct Filter {
-    /// Only those taken of this sandbox.
+    /// Lists only the snapshots that were taken of this sandbox.
     #[serde(rename = "sandboxID")]
     sandbox: Option<String>,
-    /// Only the one with this name or id.
+    /// Lists only the snapshot with this name or id.
     name: Option<String>,
 }
 
-/// Oldest first.
-#[utoipa::path(get, path = "/snapshots", params(Filter, Paging), responses((status = 200, body = [Snapshot])))]
+impl Filter {
+    fn matches(&self, snapshot: &dormouse_sandbox::Snapshot) -> bool {
+        if let Some(sandbox) = &self.sandbox
+            && snapshot.spec.sandbox != *sandbox
+        {
+            return false;
+        }
+
+        let Some(wanted) = self.name.as_deref() else {
+            return true;
+        };
+        let name = snapshot.name.as_deref();
+        snapshot.id == wanted || name.is_some_and(|name| matches_filter(wanted, name))
+    }
+}
+
+/// Lists the caller's snapshots, oldest first.
+#[utoipa::path(
+    get,
+    path = "/snapshots",
+    params(Filter, Paging),
+    responses((status = 200, body = [Snapshot]))
+)]
 async fn list_snapshots(
     acting: Acting,
-    State(app): State<App>,
-    headers: HeaderMap,
+    State(node): State<Arc<Node>>,
+    quirks: Quirks,
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Result<Page<Snapshot>> {
-    let mut all = app.sandboxes.snapshots(&acting.user.id).await?;
-    all.retain(|snapshot| {
-        acting.sees(snapshot.spec.spec.end_user())
-            && filter
-                .sandbox
-                .as_ref()
-                .is_none_or(|sandbox| snapshot.spec.sandbox == *sandbox)
-            && filter.name.as_deref().is_none_or(|name| {
-                snapshot.id == name
-                    || snapshot
-                        .name
-                        .as_deref()
-                        .is_some_and(|own| e2b::names(name, own))
-            })
+    let mut snapshots = node.sandboxes.snapshots(&acting.user.id).await?;
+    snapshots.retain(|snapshot| acting.sees(snapshot.spec.spec.end_user().as_ref()));
+    snapshots.retain(|snapshot| filter.matches(snapshot));
+
+    let items = snapshots.into_iter().map(|snapshot| {
+        let sort_key = by_time(snapshot.created_at, &snapshot.id);
+        (sort_key, describe(snapshot, quirks))
     });
-    paging.page(
-        all.into_iter().map(|one| {
-            (
-                e2b::by_time(one.created_at, &one.id),
-                describe(one, e2b::is_sdk(&headers)),
-            )
-        }),
-        false,
-    )
+    paging.ascending(items)
+}
+
+fn describe(snapshot: dormouse_sandbox::Snapshot, quirks: Quirks) -> Snapshot {
+    let saved = snapshot.spec;
+    let end_user = saved.spec.end_user().map(String::from);
+
+    // At E2B a named snapshot's id leads to the newest of that name. An end user's snapshot keeps
+    // its own id all the same, since the SDKs delete a snapshot without saying whose it is.
+    let id = match &snapshot.name {
+        Some(name) if quirks.snapshots_go_by_name && end_user.is_none() => name.clone(),
+        _ => snapshot.id.to_string(),
+    };
+
+    Snapshot {
+        id,
+        names: snapshot.name.into_iter().collect(),
+        dormouse: SnapshotExtras {
+            sandbox: saved.sandbox.to_string(),
+            template: saved.spec.template,
+            ram: saved.ram,
+            repository: saved.seed.map(|seed| seed.subject),
+            end_user,
+            created_at: timestamp(snapshot.created_at),
+        },
+    }
 }

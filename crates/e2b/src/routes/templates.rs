@@ -1,22 +1,30 @@
-//! Templates, their tags and their aliases, on E2B's routes. A user sees their own and the operator's.
+//! The routes for templates, their tags and their aliases.
+//!
+//! A user sees their own templates and the operator's.
+
+use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Path, Query, State};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::StatusCode;
 use dormouse_api::template::{Aliased, Build, Status, Tag, Tagged, Tagging, Template};
 use dormouse_api::units::timestamp;
-use dormouse_sandbox::Sizes;
+use dormouse_base::UserId;
+use dormouse_http_common::auth::Caller;
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::Body;
+use dormouse_http_common::paging::{Page, Paging};
+use dormouse_node::Node;
+use dormouse_node::sandbox_view::ENVD_VERSION;
+use dormouse_sandbox::{Sandbox, Sizes};
 use dormouse_templates::{BUILT_IN, DEFAULT_TAG, Version};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::App;
-use crate::auth::Caller;
-use crate::e2b::{self, Page, Paging};
-use crate::error::{Error, Result};
-use crate::extract::Body;
+use crate::names::snapshot_name;
+use crate::quirks::Quirks;
 
-pub fn routes() -> OpenApiRouter<App> {
+pub fn routes() -> OpenApiRouter<Arc<Node>> {
     OpenApiRouter::new()
         .routes(routes!(list_templates))
         .routes(routes!(get_template))
@@ -26,16 +34,16 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(list_tags))
 }
 
-pub fn missing(name: &str) -> Error {
+pub fn no_such_template(name: &str) -> Error {
     dormouse_templates::Error::NoTemplate(name.into()).into()
 }
 
-/// What is known of a build that has no record: a built-in template's, or an old one.
-pub fn build_of(app: &App, version: &Version, all: &[Version]) -> Build {
-    let (machine, time) = (
-        version.machine(&Sizes::default(), app.sandboxes.accelerated()),
-        timestamp(version.created_at),
-    );
+/// Describes the build that made `version`, from the version alone.
+///
+/// This is all that is known of a build that has no record: a built-in template's, or an old one.
+pub fn describe_build_of(node: &Node, version: &Version, versions: &[Version]) -> Build {
+    let machine = version.machine(&Sizes::default(), node.sandboxes.accelerated());
+    let time = timestamp(version.created_at);
     Build {
         id: version.build(),
         status: Status::Ready,
@@ -44,237 +52,298 @@ pub fn build_of(app: &App, version: &Version, all: &[Version]) -> Build {
         finished_at: Some(time),
         cpu_count: machine.cpus,
         ram_mib: machine.ram_mib,
-        tags: tags_of(&version.name, &version.build(), all),
+        tags: tags_of_build(&version.name, &version.build(), versions),
     }
 }
 
-pub fn tags_of(name: &str, build: &str, all: &[Version]) -> Vec<String> {
-    all.iter()
-        .filter(|version| version.name == name && version.build() == build)
+/// The tags of a template that now lead to this build.
+pub fn tags_of_build(template: &str, build: &str, versions: &[Version]) -> Vec<String> {
+    versions
+        .iter()
+        .filter(|version| version.name == template && version.build() == build)
         .map(|version| version.tag.clone())
         .collect()
 }
 
-async fn describe_all(app: &App, user: &str) -> Result<Vec<Template>> {
-    let (mut versions, aliases) = (
-        app.library.versions(user).await?,
-        app.library.aliases(user).await?,
-    );
-    let (builds, sandboxes) = (app.builds.list(user).await?, app.sandboxes.list(user));
+/// Describes every template that the user sees, by name.
+async fn describe_templates(node: &Node, user: &UserId) -> Result<Vec<Template>> {
+    let mut versions = node.library.versions(user).await?;
+    let aliases = node.library.aliases(user).await?;
+    let builds = node.builds.list(user).await?;
+    let sandboxes = node.sandboxes.list(user);
+
+    // A template's first version stands for it: the one with the default tag, or else the newest.
     versions.sort_by_key(|version| {
-        (
-            version.name.clone(),
-            version.tag != DEFAULT_TAG,
-            -version.created_at,
-        )
+        let has_other_tag = version.tag != DEFAULT_TAG;
+        (version.name.clone(), has_other_tag, -version.created_at)
     });
-    let describe = |all: &[Version]| {
-        let (main, times) = (&all[0], all.iter().map(|version| version.created_at));
-        let (machine, build) = (
-            main.machine(&Sizes::default(), app.sandboxes.accelerated()),
-            build_of(app, main, all),
-        );
-        let aliases = aliases
-            .iter()
-            .filter(|alias| alias.spec == main.name)
-            .map(|alias| alias.name.clone());
-        let names: Vec<_> = std::iter::once(main.name.clone()).chain(aliases).collect();
-        let builds: Vec<_> = builds
-            .iter()
-            .filter(|build| build.spec.template == main.name)
-            .collect();
-        let spawned: Vec<_> = sandboxes
-            .iter()
-            .filter(|sandbox| sandbox.spec.template == main.name)
-            .collect();
-        Template {
-            id: main.name.clone(),
-            aliases: names.clone(),
-            names,
-            public: app.library.is_operator(&main.owner),
-            is_default: main.spec.build.is_none(),
-            build: build.id.clone(),
-            created_at: timestamp(main.created_at),
-            cpu_count: machine.cpus,
-            ram_mib: machine.ram_mib,
-            disk_mib: machine.disk_mib,
-            digest: main.spec.digest.clone(),
-            bytes: main.spec.bytes,
-            default_build: (main.tag == DEFAULT_TAG).then_some(build),
-            tags: all.iter().map(|version| version.tag.clone()).collect(),
-            updated_at: timestamp(times.max().unwrap_or_default()),
-            created_by: None,
-            last_spawned_at: spawned.last().map(|sandbox| timestamp(sandbox.created_at)),
-            spawn_count: spawned.len(),
-            build_count: builds.len().max(1),
-            envd_version: e2b::ENVD_VERSION.into(),
-            build_status: builds
-                .last()
-                .map_or(Status::Ready, |build| build.spec.status),
+
+    let mut templates = Vec::new();
+    for versions in versions.chunk_by(|a, b| a.name == b.name) {
+        let name = &versions[0].name;
+        let mut names = vec![name.clone()];
+        for alias in aliases.iter().filter(|alias| alias.spec == *name) {
+            names.push(alias.name.clone());
         }
-    };
-    Ok(versions
-        .chunk_by(|a, b| a.name == b.name)
-        .map(describe)
-        .collect())
+        templates.push(describe_template(
+            node, versions, names, &builds, &sandboxes,
+        ));
+    }
+    Ok(templates)
 }
 
-/// Those that have been built, by name.
-#[utoipa::path(get, path = "/v2/templates", params(Paging), responses((status = 200, body = [Template])))]
+/// Describes one template, from its `versions` and all of the user's builds and sandboxes.
+fn describe_template(
+    node: &Node,
+    versions: &[Version],
+    names: Vec<String>,
+    all_builds: &[dormouse_templates::Build],
+    all_sandboxes: &[Arc<Sandbox>],
+) -> Template {
+    let main = &versions[0];
+    let machine = main.machine(&Sizes::default(), node.sandboxes.accelerated());
+    let main_build = describe_build_of(node, main, versions);
+    let updated_at = versions.iter().map(|version| version.created_at).max();
+
+    let builds: Vec<_> = all_builds
+        .iter()
+        .filter(|build| build.spec.template == main.name)
+        .collect();
+    let sandboxes: Vec<_> = all_sandboxes
+        .iter()
+        .filter(|sandbox| sandbox.spec.template == main.name)
+        .collect();
+
+    Template {
+        id: main.name.clone(),
+        aliases: names.clone(),
+        names,
+        public: node.library.is_operator(&main.owner),
+        is_default: main.spec.build.is_none(),
+        build: main_build.id.clone(),
+        created_at: timestamp(main.created_at),
+        cpu_count: machine.cpus,
+        ram_mib: machine.ram_mib,
+        disk_mib: machine.disk_mib,
+        digest: main.spec.digest.clone(),
+        bytes: main.spec.bytes,
+        default_build: (main.tag == DEFAULT_TAG).then_some(main_build),
+        tags: versions.iter().map(|version| version.tag.clone()).collect(),
+        updated_at: timestamp(updated_at.unwrap_or_default()),
+        created_by: None,
+        last_spawned_at: sandboxes.last().map(|last| timestamp(last.created_at)),
+        spawn_count: sandboxes.len(),
+        build_count: builds.len().max(1),
+        envd_version: ENVD_VERSION.into(),
+        build_status: builds.last().map_or(Status::Ready, |last| last.spec.status),
+    }
+}
+
+/// Lists the templates that have been built, by name.
+#[utoipa::path(
+    get,
+    path = "/v2/templates",
+    params(Paging),
+    responses((status = 200, body = [Template]))
+)]
 async fn list_templates(
     Caller(user): Caller,
-    State(app): State<App>,
+    State(node): State<Arc<Node>>,
     Query(paging): Query<Paging>,
 ) -> Result<Page<Template>> {
-    paging.page(
-        describe_all(&app, &user.id)
-            .await?
-            .into_iter()
-            .map(|template| (template.id.clone(), template)),
-        false,
-    )
+    let templates = describe_templates(&node, &user.id).await?;
+    let items = templates
+        .into_iter()
+        .map(|template| (template.id.clone(), template));
+    paging.ascending(items)
 }
 
-#[utoipa::path(get, path = "/v2/templates/{name}", params(("name" = String, Path)), responses((status = 200, body = Template)))]
+/// Describes the template that has this name or alias.
+#[utoipa::path(
+    get,
+    path = "/v2/templates/{name}",
+    params(("name" = String, Path)),
+    responses((status = 200, body = Template))
+)]
 async fn get_template(
     Caller(user): Caller,
-    State(app): State<App>,
+    State(node): State<Arc<Node>>,
     Path(name): Path<String>,
 ) -> Result<Json<Template>> {
-    let real = app.library.real_name(&user.id, &name).await?;
-    describe_all(&app, &user.id)
-        .await?
+    let real_name = node.library.real_name(&user.id, &name).await?;
+    let templates = describe_templates(&node, &user.id).await?;
+
+    let found = templates
         .into_iter()
-        .find(|template| template.id == real)
-        .map(Json)
-        .ok_or_else(|| missing(&name))
+        .find(|template| template.id == real_name);
+    let template = found.ok_or_else(|| no_such_template(&name))?;
+    Ok(Json(template))
 }
 
-/// Deletes a snapshot, a template, one `NAME:TAG` or an alias of the caller's. Sandboxes made from it are not affected.
-#[utoipa::path(delete, path = "/templates/{name}", params(("name" = String, Path)), responses((status = 204, description = "Deleted")))]
+/// Deletes a snapshot, a template, one `NAME:TAG` or an alias that belongs to the caller.
+///
+/// Sandboxes that were made from it are not affected.
+#[utoipa::path(
+    delete,
+    path = "/templates/{name}",
+    params(("name" = String, Path)),
+    responses((status = 204, description = "Deleted"))
+)]
 async fn delete_template(
     Caller(user): Caller,
-    State(app): State<App>,
+    State(node): State<Arc<Node>>,
     Path(name): Path<String>,
-    headers: HeaderMap,
+    quirks: Quirks,
 ) -> Result<StatusCode> {
-    e2b::refuse_team(&headers, &name)?;
-    match app
-        .sandboxes
-        .find_snapshot(&user.id, e2b::snapshot_name(&name))
-        .await?
-    {
-        Some(snapshot) => app.sandboxes.delete_snapshot(&snapshot).await?,
-        None => {
-            app.builds.remove(&user.id, &name).await?;
-            app.sandboxes.sweep().await;
-        }
-    }
+    quirks.check_template_name(&name)?;
+    delete_snapshot_or_template(&node, &user.id, &name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// The template that a name or an alias means.
-#[utoipa::path(get, path = "/templates/aliases/{name}", params(("name" = String, Path)), responses((status = 200, body = Aliased)))]
+async fn delete_snapshot_or_template(node: &Node, owner: &UserId, name: &str) -> Result<()> {
+    let sandboxes = &node.sandboxes;
+    match sandboxes.find_snapshot(owner, snapshot_name(name)).await? {
+        Some(snapshot) => sandboxes.delete_snapshot(&snapshot).await?,
+        None => {
+            node.builds.remove(owner, name).await?;
+            sandboxes.sweep().await;
+        }
+    }
+    Ok(())
+}
+
+/// Returns the template that a name or an alias stands for.
+#[utoipa::path(
+    get,
+    path = "/templates/aliases/{name}",
+    params(("name" = String, Path)),
+    responses((status = 200, body = Aliased))
+)]
 async fn get_alias(
     Caller(user): Caller,
-    State(app): State<App>,
+    State(node): State<Arc<Node>>,
     Path(name): Path<String>,
 ) -> Result<Json<Aliased>> {
-    let template = app.library.real_name(&user.id, &name).await?;
-    if name.contains(':') {
-        app.library.check_template(&user.id, &name).await?;
-    }
-    let public = match app
-        .library
-        .versions(&user.id)
-        .await?
-        .iter()
-        .find(|version| version.name == template)
-    {
-        Some(version) => app.library.is_operator(&version.owner),
-        None if BUILT_IN.contains(&&*template) => true,
-        None => app
-            .sandboxes
-            .find_snapshot(&user.id, &name)
-            .await?
-            .map(|_| false)
-            .ok_or_else(|| missing(&name))?,
-    };
-    Ok(Json(Aliased { template, public }))
+    Ok(Json(resolve_alias(&node, &user.id, &name).await?))
 }
 
-/// Ours: makes `{name}` another name of a template, so that an id which is written into a program keeps working.
-#[utoipa::path(put, path = "/templates/aliases/{name}", params(("name" = String, Path)), request_body = Aliased, responses((status = 204, description = "Done")))]
+/// Looks for `name` among built templates, then built-in ones, and then snapshots.
+async fn resolve_alias(node: &Node, user: &UserId, name: &str) -> Result<Aliased> {
+    let template = node.library.real_name(user, name).await?;
+    let has_tag = name.contains(':');
+    if has_tag {
+        node.library.check_template(user, name).await?;
+    }
+
+    let versions = node.library.versions(user).await?;
+    let built = versions.iter().find(|version| version.name == template);
+    let public = if let Some(version) = built {
+        node.library.is_operator(&version.owner)
+    } else if BUILT_IN.contains(&template.as_str()) {
+        true
+    } else if node.sandboxes.find_snapshot(user, name).await?.is_some() {
+        false
+    } else {
+        return Err(no_such_template(name));
+    };
+    Ok(Aliased { template, public })
+}
+
+/// Makes `{name}` another name for a template.
+///
+/// An id that is written into a program can so keep working. E2B does not have this route.
+#[utoipa::path(
+    put,
+    path = "/templates/aliases/{name}",
+    params(("name" = String, Path)),
+    request_body = Aliased,
+    responses((status = 204, description = "Done"))
+)]
 async fn set_alias(
     Caller(user): Caller,
-    State(app): State<App>,
+    State(node): State<Arc<Node>>,
     Path(name): Path<String>,
-    Body(to): Body<Aliased>,
+    Body(target): Body<Aliased>,
 ) -> Result<StatusCode> {
-    Ok(app
-        .library
-        .set_alias(&user.id, &name, &to.template)
-        .await
-        .map(|_| StatusCode::NO_CONTENT)?)
+    node.library
+        .set_alias(&user.id, &name, &target.template)
+        .await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
-#[utoipa::path(post, path = "/templates/tags", request_body = Tagging, responses((status = 201, body = Tagged)))]
+/// Points tags at the build that `target` names.
+#[utoipa::path(
+    post,
+    path = "/templates/tags",
+    request_body = Tagging,
+    responses((status = 201, body = Tagged))
+)]
 async fn add_tags(
     Caller(user): Caller,
-    State(app): State<App>,
-    Body(new): Body<Tagging>,
+    State(node): State<Arc<Node>>,
+    Body(tagging): Body<Tagging>,
 ) -> Result<(StatusCode, Json<Tagged>)> {
-    // E2B takes `NAME:TAG` here too.
-    let tags: Vec<_> = new
+    let tags: Vec<String> = tagging
         .tags
         .iter()
-        .map(|tag| {
-            tag.split_once(':')
-                .filter(|(name, _)| !name.is_empty())
-                .map_or(&**tag, |(_, tag)| tag)
-                .to_owned()
-        })
+        .map(|tag| bare_tag(tag).into())
         .collect();
-    let build = app.library.tag(&user.id, &new.target, &tags).await?.build();
+    let version = node.library.tag(&user.id, &tagging.target, &tags).await?;
+    let build = version.build();
     Ok((StatusCode::CREATED, Json(Tagged { tags, build })))
 }
 
-#[utoipa::path(delete, path = "/templates/tags", request_body = Tagging, responses((status = 204, description = "Removed")))]
-async fn remove_tags(
-    Caller(user): Caller,
-    State(app): State<App>,
-    Body(old): Body<Tagging>,
-) -> Result<StatusCode> {
-    Ok(app
-        .library
-        .untag(&user.id, &old.target, &old.tags)
-        .await
-        .map(|()| StatusCode::NO_CONTENT)?)
+/// E2B takes `NAME:TAG` in place of a tag.
+fn bare_tag(given: &str) -> &str {
+    match given.split_once(':') {
+        Some((name, tag)) if !name.is_empty() => tag,
+        _ => given,
+    }
 }
 
-#[utoipa::path(get, path = "/templates/{name}/tags", params(("name" = String, Path)), responses((status = 200, body = [Tag])))]
+/// Removes tags from a template.
+#[utoipa::path(
+    delete,
+    path = "/templates/tags",
+    request_body = Tagging,
+    responses((status = 204, description = "Removed"))
+)]
+async fn remove_tags(
+    Caller(user): Caller,
+    State(node): State<Arc<Node>>,
+    Body(tagging): Body<Tagging>,
+) -> Result<StatusCode> {
+    node.library
+        .untag(&user.id, &tagging.target, &tagging.tags)
+        .await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Lists a template's tags, each with the build that it leads to.
+#[utoipa::path(
+    get,
+    path = "/templates/{name}/tags",
+    params(("name" = String, Path)),
+    responses((status = 200, body = [Tag]))
+)]
 async fn list_tags(
     Caller(user): Caller,
-    State(app): State<App>,
+    State(node): State<Arc<Node>>,
     Path(name): Path<String>,
 ) -> Result<Json<Vec<Tag>>> {
-    let real = app.library.real_name(&user.id, &name).await?;
-    let describe = |version: Version| Tag {
+    let real_name = node.library.real_name(&user.id, &name).await?;
+    let mut versions = node.library.versions(&user.id).await?;
+    versions.retain(|version| version.name == real_name);
+    if versions.is_empty() {
+        return Err(no_such_template(&name));
+    }
+    Ok(Json(versions.into_iter().map(describe_tag).collect()))
+}
+
+fn describe_tag(version: Version) -> Tag {
+    Tag {
         build: version.build(),
         created_at: timestamp(version.created_at),
         tag: version.tag,
-    };
-    let tags: Vec<_> = app
-        .library
-        .versions(&user.id)
-        .await?
-        .into_iter()
-        .filter(|version| version.name == real)
-        .map(describe)
-        .collect();
-    if tags.is_empty() {
-        Err(missing(&name))
-    } else {
-        Ok(Json(tags))
     }
 }

@@ -1,4 +1,9 @@
-//! A sandbox's processes: E2B's in-sandbox protocol, translated to the link.
+//! The routes for a sandbox's processes.
+//!
+//! They translate E2B's in-sandbox protocol into messages on the link.
+
+mod output;
+mod start;
 
 use std::sync::Arc;
 
@@ -6,34 +11,26 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
 use dormouse_api::process::{
-    self as api, Base64, Config, Control, Data, Envelope, Input, ProcessEvent, Processes, Start,
-    Streamed, StreamedInput,
+    self as api, Config, Control, Envelope, Input, Processes, Start, Streamed, StreamedInput,
 };
-use dormouse_link::message::{
-    ByteBuf, Channel, Failure, FailureKind, Mode, Output, Process, Selector, Spawn, Status,
-    TerminalSize,
-};
-use dormouse_sandbox::{Attachment, Lease, Sandbox, State, Status as Known};
-use futures_util::future::Either;
+use dormouse_api::sandbox::Map;
+use dormouse_http_common::auth::Inside;
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::{Body, Enveloped};
+use dormouse_link::message::{Process, Selector, TerminalSize};
+use dormouse_node::Node;
+use dormouse_sandbox::{Lease, Sandbox, State};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::App;
-use crate::auth::Inside;
-use crate::connect::{Call, end, failed, respond};
-use crate::error::{Error, Result, RpcError};
-use crate::extract::{Body, Enveloped};
+use crate::connect::{Call, Unary, empty_response, end_of_stream, failed_stream, stream_response};
 
-/// Variables that take more than this are left out of the list of processes.
-const MAX_NOTE: usize = 2048;
-const MAX_STREAMED: usize = 8 << 20;
-const MAX_TAG: usize = 256;
+/// The largest message in a stream of input.
+const MAX_MESSAGE_BYTES: usize = 8 << 20;
 
-type Done = Result<Json<Value>, RpcError>;
-
-pub fn routes() -> OpenApiRouter<App> {
+pub fn routes() -> OpenApiRouter<Arc<Node>> {
     OpenApiRouter::new()
         .routes(routes!(start_process))
         .routes(routes!(connect_process))
@@ -47,7 +44,7 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(get_variables))
 }
 
-fn selector(selector: api::Selector) -> Selector {
+fn to_selector(selector: api::Selector) -> Selector {
     match selector {
         api::Selector::Pid(pid) => Selector::Pid(pid),
         api::Selector::Tag(tag) => Selector::Tag(tag),
@@ -55,367 +52,309 @@ fn selector(selector: api::Selector) -> Selector {
     }
 }
 
-fn size(pty: api::Pty) -> TerminalSize {
+fn terminal_size(pty: api::Pty) -> TerminalSize {
     TerminalSize {
         cols: pty.size.cols,
         rows: pty.size.rows,
     }
 }
 
-fn no_processes() -> Error {
-    Error::new(
-        StatusCode::NOT_FOUND,
-        "the sandbox is not running, so its processes have ended",
-    )
+fn input_bytes(input: Input) -> Vec<u8> {
+    let (Input::Stdin(bytes) | Input::Pty(bytes)) = input;
+    bytes.0
 }
 
-/// Wakes a sandbox whose processes are asleep, and boots none. If it is running this does not queue behind a sleep,
-/// which may be waiting for this very process.
-async fn running(sandbox: &Arc<Sandbox>) -> Result<Lease> {
-    match (sandbox.hold(), sandbox.status().state) {
-        (Some(lease), _) => Ok(lease),
-        (None, State::Cold | State::Failed) => Err(no_processes()),
-        (None, _) => Ok(sandbox.wake().await?),
+fn required<T>(field: Option<T>, name: &str) -> Result<T> {
+    field.ok_or_else(|| Error::invalid(format!("this needs `{name}`")))
+}
+
+/// Takes a lease in order to reach a process. It wakes a sleeping sandbox, but boots none.
+async fn lease_without_booting(sandbox: &Arc<Sandbox>) -> Result<Lease> {
+    // Waking would queue behind a sleep that is under way, which may be waiting for this process.
+    if let Some(lease) = sandbox.hold() {
+        return Ok(lease);
     }
+    if matches!(sandbox.status().state, State::Cold | State::Failed) {
+        return Err(Error::new(
+            StatusCode::NOT_FOUND,
+            "the sandbox is not running, so its processes have ended",
+        ));
+    }
+    Ok(sandbox.wake().await?)
 }
 
-/// Wakes the sandbox and starts a process, as the user in `Authorization: Basic`. A client that leaves does not end it, but
-/// `Connect-Timeout-Ms` does.
-#[utoipa::path(post, path = "/process.Process/Start", security(("sandbox" = [], "token" = [])),
+/// Wakes the sandbox and starts a process, as the user in `Authorization: Basic`.
+///
+/// The process keeps running if the client leaves, but `Connect-Timeout-Ms` ends it.
+#[utoipa::path(
+    post,
+    path = "/process.Process/Start",
+    security(("sandbox" = [], "token" = [])),
     request_body(content = Start, content_type = "application/connect+json"),
-    responses((status = 200, content_type = "application/connect+json", body = Streamed)))]
+    responses((status = 200, content_type = "application/connect+json", body = Streamed))
+)]
 async fn start_process(
     Inside(sandbox): Inside,
     call: Call,
-    Enveloped(start): Enveloped<Start>,
+    Enveloped(request): Enveloped<Start>,
 ) -> Response {
-    let started = async {
-        let (config, ours) = (start.process, start.dormouse);
-        if start.tag.as_ref().is_some_and(|tag| tag.len() > MAX_TAG) {
-            return Err(Error::invalid(format!(
-                "a tag may be {MAX_TAG} bytes at most"
-            )));
-        }
-        let note = json!(Config {
-            envs: config.envs.clone(),
-            cwd: config.cwd.clone(),
-            ..Config::default()
-        })
-        .to_string();
-        // E2B's clients leave processes in the background, which must not stop when their output goes unread.
-        let may_be_left = ours.detached || (sandbox.lifetime().is_some() && !ours.acknowledge);
-        let wants_any_shell = config.cmd == "/bin/bash";
-        let words = std::iter::once(config.cmd)
-            .chain(config.args)
-            .map(ByteBuf::from);
-        let spawn = Spawn {
-            id: dormouse_base::new_id('p'),
-            tag: start.tag,
-            argv: ours.argv.map_or_else(
-                || words.collect(),
-                |argv| argv.into_iter().map(|word| word.0.into()).collect(),
-            ),
-            env: config.envs,
-            user: call.user.clone().unwrap_or_default(),
-            cwd: config.cwd.filter(|cwd| !cwd.is_empty()),
-            stdin: start.stdin.unwrap_or(true),
-            terminal: start.pty.map(size),
-            mode: if may_be_left {
-                Mode::Detached
-            } else {
-                Mode::Attached
-            },
-            timeout_ms: call.timeout_ms,
-            note: Some(note).filter(|note| note.len() <= MAX_NOTE),
-            ..Spawn::default()
-        };
-        let lease = sandbox.wake().await?;
-        let begin = async |spawn| match ours.detached {
-            true => lease.spawn(spawn).await.map(Either::Left),
-            false => lease.spawn_attached(spawn).await.map(Either::Right),
-        };
-        let begun = match begin(spawn.clone()).await {
-            // The SDKs run everything through bash, and Alpine has none.
-            Err(dormouse_sandbox::Error::Guest(Failure {
-                kind: FailureKind::NoProgram,
-                ..
-            })) if wants_any_shell => {
-                let argv = [ByteBuf::from("/bin/sh")]
-                    .into_iter()
-                    .chain(spawn.argv.into_iter().skip(1))
-                    .collect();
-                begin(Spawn {
-                    id: dormouse_base::new_id('p'),
-                    argv,
-                    ..spawn
-                })
-                .await?
-            }
-            begun => begun?,
-        };
-        Ok(match begun {
-            Either::Left(process) => respond(stream::iter([opening(&process), end(None)])),
-            Either::Right(output) => follow(output, lease, call, ours.acknowledge),
-        })
-    };
-    started.await.unwrap_or_else(failed)
+    let started = start::start(&sandbox, call, request).await;
+    started.unwrap_or_else(failed_stream)
 }
 
-/// Attaches to a process, from `dormouse.offset` or else from now. One that has ended lately can still be attached to.
-#[utoipa::path(post, path = "/process.Process/Connect", security(("sandbox" = [], "token" = [])),
+/// Streams a process's output, from `dormouse.offset` or else from now.
+///
+/// A client can still attach to a process that has recently ended.
+#[utoipa::path(
+    post,
+    path = "/process.Process/Connect",
+    security(("sandbox" = [], "token" = [])),
     request_body(content = Control, content_type = "application/connect+json"),
-    responses((status = 200, content_type = "application/connect+json", body = Streamed)))]
+    responses((status = 200, content_type = "application/connect+json", body = Streamed))
+)]
 async fn connect_process(
     Inside(sandbox): Inside,
     call: Call,
     Enveloped(control): Enveloped<Control>,
 ) -> Response {
-    let attached = async {
-        let lease = running(&sandbox).await?;
-        let output = lease
-            .guest
-            .attach(selector(control.process), control.dormouse.offset)
-            .await?;
-        Ok(follow(output, lease, call, control.dormouse.acknowledge))
+    let attached = attach(&sandbox, call, control).await;
+    attached.unwrap_or_else(failed_stream)
+}
+
+async fn attach(sandbox: &Arc<Sandbox>, call: Call, control: Control) -> Result<Response> {
+    let process = to_selector(control.process);
+    let extras = control.dormouse;
+
+    let lease = lease_without_booting(sandbox).await?;
+    let attachment = lease.guest.attach(process, extras.offset).await?;
+    Ok(output::follow(attachment, lease, call, extras.acknowledge))
+}
+
+/// Lists the running processes that were started through the API.
+///
+/// Listing wakes a sleeping sandbox, but boots none.
+#[utoipa::path(
+    post,
+    path = "/process.Process/List",
+    security(("sandbox" = [], "token" = [])),
+    responses((status = 200, body = Processes))
+)]
+async fn list_processes(Inside(sandbox): Inside) -> Unary<Processes> {
+    let processes = known_processes(&sandbox)
+        .await?
+        .into_iter()
+        .filter(|process| process.running)
+        .map(describe_process)
+        .collect();
+    Ok(Json(Processes { processes }))
+}
+
+async fn known_processes(sandbox: &Sandbox) -> Result<Vec<Process>> {
+    let status = sandbox.status();
+    // An awake sandbox is asked without a lease, so that polling does not keep it awake.
+    if let Some(guest) = status.guest {
+        return Ok(guest.processes().await?);
+    }
+    if matches!(status.state, State::Cold | State::Failed) {
+        return Ok(Vec::new());
+    }
+    let lease = sandbox.wake().await?;
+    Ok(lease.guest.processes().await?)
+}
+
+fn describe_process(process: Process) -> api::Process {
+    let noted = start::config_in_note(process.note.as_deref());
+    let mut argv = process.argv.into_iter();
+    let config = Config {
+        cmd: argv.next().unwrap_or_default(),
+        args: argv.collect(),
+        ..noted
     };
-    attached.await.unwrap_or_else(failed)
-}
-
-fn event(event: ProcessEvent) -> Envelope<Streamed> {
-    Envelope::Message(Streamed { event })
-}
-
-fn opening(process: &Process) -> Envelope<Streamed> {
-    event(ProcessEvent::Start {
+    api::Process {
         pid: process.pid,
-        id: process.id.clone(),
-    })
-}
-
-/// Reads from the guest only as fast as the client reads from us. The lease lasts as long as the stream.
-fn follow(output: Attachment, lease: Lease, call: Call, is_ours: bool) -> Response {
-    // Only our own clients acknowledge, and only they know the events that E2B has not.
-    let notice = lease
-        .notice
-        .clone()
-        .filter(|_| is_ours)
-        .map(|text| event(ProcessEvent::Notice { text }));
-    let first = std::iter::once(opening(&output.process)).chain(notice);
-    let rest = stream::unfold(
-        Some((output, lease, call, false)),
-        move |state| async move {
-            let (mut output, lease, call, warned) = state?;
-            let next = tokio::select! {
-                biased;
-                error = call.expired() => Err(error),
-                next = output.next() => next.map(translate).map_err(Error::from),
-                () = lease.sandbox.stalled(), if !warned => Ok(ProcessEvent::Notice { text: dormouse_sandbox::Error::Stalled.to_string() }),
-                () = tokio::time::sleep(call.keepalive) => Ok(ProcessEvent::Keepalive {}),
-            };
-            Some(match next {
-                Err(error) => (vec![end(Some(error))], None),
-                Ok(last @ ProcessEvent::End { .. }) => (vec![event(last), end(None)], None),
-                Ok(next) => {
-                    if !is_ours {
-                        output.acknowledge(output.offset).await;
-                    }
-                    let warned = warned || matches!(next, ProcessEvent::Notice { .. });
-                    (vec![event(next)], Some((output, lease, call, warned)))
-                }
-            })
-        },
-    );
-    respond(stream::iter(first).chain(rest.flat_map(stream::iter)))
-}
-
-fn translate(output: Output) -> ProcessEvent {
-    match output {
-        Output::Data { channel, bytes } => ProcessEvent::Data(match channel {
-            Channel::Stdout => Data::Stdout(Base64(bytes.into_vec())),
-            Channel::Stderr => Data::Stderr(Base64(bytes.into_vec())),
-            Channel::Terminal => Data::Pty(Base64(bytes.into_vec())),
-        }),
-        Output::Gap(bytes) => ProcessEvent::Gap { bytes },
-        Output::End(exit) => {
-            let (exit_code, signal) = match exit.status {
-                Status::Code(code) => (code, None),
-                Status::Signal(signal) => (-1, Some(signal)),
-            };
-            ProcessEvent::End {
-                exit_code,
-                exited: signal.is_none(),
-                status: exit.status.to_string(),
-                signal,
-            }
-        }
+        tag: process.tag,
+        config,
     }
 }
 
-/// The running processes that were started through the API. It wakes a sleeping sandbox, and boots none.
-#[utoipa::path(post, path = "/process.Process/List", security(("sandbox" = [], "token" = [])), responses((status = 200, body = Processes)))]
-async fn list_processes(Inside(sandbox): Inside) -> Result<Json<Processes>, RpcError> {
-    // Asking one that is awake does not keep it so.
-    let all = match sandbox.status() {
-        Known {
-            guest: Some(guest), ..
-        } => guest.processes().await?,
-        Known {
-            state: State::Cold | State::Failed,
-            ..
-        } => Vec::new(),
-        _ => sandbox.wake().await?.guest.processes().await?,
-    };
-    let describe = |process: Process| {
-        let mut words = process.argv.into_iter();
-        let noted = process
-            .note
-            .and_then(|note| serde_json::from_str(&note).ok())
-            .unwrap_or_default();
-        let config = Config {
-            cmd: words.next().unwrap_or_default(),
-            args: words.collect(),
-            ..noted
-        };
-        api::Process {
-            pid: process.pid,
-            tag: process.tag,
-            config,
-        }
-    };
-    Ok(Json(Processes {
-        processes: all
-            .into_iter()
-            .filter(|process| process.running)
-            .map(describe)
-            .collect(),
-    }))
+/// Writes to a process's stdin or terminal, and answers once the process has taken the bytes.
+#[utoipa::path(
+    post,
+    path = "/process.Process/SendInput",
+    security(("sandbox" = [], "token" = [])),
+    request_body = Control,
+    responses((status = 200, description = "Done"))
+)]
+async fn send_input(Inside(sandbox): Inside, Body(control): Body<Control>) -> Unary<Value> {
+    let bytes = input_bytes(required(control.input, "input")?);
+    let process = to_selector(control.process);
+
+    let lease = lease_without_booting(&sandbox).await?;
+    write_input(&lease, process, control.dormouse.offset, &bytes).await?;
+    Ok(empty_response())
 }
 
-fn done((): ()) -> Json<Value> {
-    Json(json!({}))
+async fn write_input(
+    lease: &Lease,
+    process: Selector,
+    offset: Option<u64>,
+    bytes: &[u8],
+) -> Result<()> {
+    let close = false;
+    Ok(lease.guest.input(process, offset, bytes, close).await?)
 }
 
-fn needed<T>(field: Option<T>, name: &str) -> Result<T> {
-    field.ok_or_else(|| Error::invalid(format!("this needs `{name}`")))
-}
-
-/// Answers once the process has taken the bytes.
-#[utoipa::path(post, path = "/process.Process/SendInput", security(("sandbox" = [], "token" = [])), request_body = Control, responses((status = 200, description = "Done")))]
-async fn send_input(Inside(sandbox): Inside, Body(control): Body<Control>) -> Done {
-    let (Input::Stdin(bytes) | Input::Pty(bytes)) = needed(control.input, "input")?;
-    Ok(running(&sandbox)
-        .await?
-        .guest
-        .input(
-            selector(control.process),
-            control.dormouse.offset,
-            &bytes.0,
-            false,
-        )
-        .await
-        .map(done)?)
-}
-
-/// Passes each message on as it comes, in order.
-#[utoipa::path(post, path = "/process.Process/StreamInput", security(("sandbox" = [], "token" = [])),
+/// Writes a stream of input to a process. Each message is passed on as it arrives, in order.
+#[utoipa::path(
+    post,
+    path = "/process.Process/StreamInput",
+    security(("sandbox" = [], "token" = [])),
     request_body(content = StreamedInput, content_type = "application/connect+json"),
-    responses((status = 200, content_type = "application/connect+json", description = "One empty message")))]
+    responses((
+        status = 200,
+        content_type = "application/connect+json",
+        description = "One empty message"
+    ))
+)]
 async fn stream_input(Inside(sandbox): Inside, body: axum::body::Body) -> Response {
-    let (mut chunks, mut buffer, mut process) = (body.into_data_stream(), Vec::new(), None);
-    let pass_on = async {
-        while let Some(chunk) = chunks.next().await {
-            buffer.extend_from_slice(&chunk.map_err(Error::invalid)?);
-            while let Some(envelope) = Envelope::take(&mut buffer) {
-                match envelope.map_err(Error::invalid)? {
-                    Envelope::Message(StreamedInput::Start { process: named }) => {
-                        process = Some(selector(named))
-                    }
-                    Envelope::Message(StreamedInput::Data {
-                        input: Input::Stdin(bytes) | Input::Pty(bytes),
-                    }) => {
-                        running(&sandbox)
-                            .await?
-                            .guest
-                            .input(needed(process.clone(), "start")?, None, &bytes.0, false)
-                            .await?;
-                    }
-                    _ => {}
+    if let Err(error) = forward_input(&sandbox, body).await {
+        return failed_stream(error);
+    }
+    let envelopes = [Envelope::Message(json!({})), end_of_stream()];
+    stream_response(stream::iter(envelopes))
+}
+
+async fn forward_input(sandbox: &Arc<Sandbox>, body: axum::body::Body) -> Result<()> {
+    let mut chunks = body.into_data_stream();
+    let mut buffer = Vec::new();
+    let mut target: Option<Selector> = None;
+
+    while let Some(chunk) = chunks.next().await {
+        buffer.extend_from_slice(&chunk.map_err(Error::invalid)?);
+
+        while let Some(envelope) = Envelope::<StreamedInput>::take(&mut buffer) {
+            let Envelope::Message(message) = envelope.map_err(Error::invalid)? else {
+                continue;
+            };
+            match message {
+                StreamedInput::Start { process } => target = Some(to_selector(process)),
+                StreamedInput::Data { input } => {
+                    let lease = lease_without_booting(sandbox).await?;
+                    let process = required(target.clone(), "start")?;
+                    write_input(&lease, process, None, &input_bytes(input)).await?;
                 }
-            }
-            if buffer.len() > MAX_STREAMED {
-                return Err(Error::invalid(format!(
-                    "a message may be {} MiB at most",
-                    MAX_STREAMED >> 20
-                )));
+                StreamedInput::Keepalive {} => {}
             }
         }
-        buffer
-            .is_empty()
-            .then_some(())
-            .ok_or_else(|| Error::invalid("the last message is cut short"))
-    };
-    pass_on.await.map_or_else(failed, |()| {
-        respond(stream::iter([Envelope::Message(json!({})), end(None)]))
-    })
-}
 
-#[utoipa::path(post, path = "/process.Process/CloseStdin", security(("sandbox" = [], "token" = [])), request_body = Control, responses((status = 200, description = "Done")))]
-async fn close_stdin(Inside(sandbox): Inside, Body(control): Body<Control>) -> Done {
-    Ok(running(&sandbox)
-        .await?
-        .guest
-        .input(selector(control.process), None, &[], true)
-        .await
-        .map(done)?)
-}
-
-/// Signals the process's group.
-#[utoipa::path(post, path = "/process.Process/SendSignal", security(("sandbox" = [], "token" = [])), request_body = Control, responses((status = 200, description = "Done")))]
-async fn send_signal(Inside(sandbox): Inside, Body(control): Body<Control>) -> Done {
-    let name = needed(control.signal, "signal")?;
-    let known = api::SIGNALS
-        .iter()
-        .find(|(known, _)| name.strip_prefix("SIGNAL_SIG") == Some(known));
-    let (_, signal) = known
-        .ok_or_else(|| Error::invalid(format!("`{name}` is not a signal that can be sent")))?;
-    Ok(running(&sandbox)
-        .await?
-        .guest
-        .signal(selector(control.process), *signal)
-        .await
-        .map(done)?)
-}
-
-/// Resizes the process's terminal.
-#[utoipa::path(post, path = "/process.Process/Update", security(("sandbox" = [], "token" = [])), request_body = Control, responses((status = 200, description = "Done")))]
-async fn update_process(Inside(sandbox): Inside, Body(control): Body<Control>) -> Done {
-    let size = size(needed(control.pty, "pty")?);
-    Ok(running(&sandbox)
-        .await?
-        .guest
-        .resize(selector(control.process), size)
-        .await
-        .map(done)?)
-}
-
-/// Ours: the client has the output before `dormouse.offset`.
-#[utoipa::path(post, path = "/process.Process/Acknowledge", security(("sandbox" = [], "token" = [])), request_body = Control, responses((status = 200, description = "Done")))]
-async fn acknowledge(Inside(sandbox): Inside, Body(control): Body<Control>) -> Done {
-    let offset = needed(control.dormouse.offset, "dormouse.offset")?;
-    // It only frees room, and attaching again from an offset does the same.
-    if sandbox.status().state == State::Asleep {
-        return Ok(done(()));
+        if buffer.len() > MAX_MESSAGE_BYTES {
+            let mebibytes = MAX_MESSAGE_BYTES >> 20;
+            return Err(Error::invalid(format!(
+                "a message may be {mebibytes} MiB at most"
+            )));
+        }
     }
-    Ok(running(&sandbox)
-        .await?
-        .guest
-        .acknowledge(selector(control.process), offset)
-        .await
-        .map(done)?)
+
+    if !buffer.is_empty() {
+        return Err(Error::invalid("the last message is cut short"));
+    }
+    Ok(())
 }
 
-/// The variables that the sandbox gives every process.
-#[utoipa::path(get, path = "/envs", security(("sandbox" = [], "token" = [])), responses((status = 200, description = "By name")))]
-async fn get_variables(Inside(sandbox): Inside) -> Result<Json<dormouse_api::sandbox::Map>> {
+/// Closes a process's stdin.
+#[utoipa::path(
+    post,
+    path = "/process.Process/CloseStdin",
+    security(("sandbox" = [], "token" = [])),
+    request_body = Control,
+    responses((status = 200, description = "Done"))
+)]
+async fn close_stdin(Inside(sandbox): Inside, Body(control): Body<Control>) -> Unary<Value> {
+    let process = to_selector(control.process);
+
+    let lease = lease_without_booting(&sandbox).await?;
+    let close = true;
+    lease.guest.input(process, None, &[], close).await?;
+    Ok(empty_response())
+}
+
+/// Sends a signal to a process's group.
+#[utoipa::path(
+    post,
+    path = "/process.Process/SendSignal",
+    security(("sandbox" = [], "token" = [])),
+    request_body = Control,
+    responses((status = 200, description = "Done"))
+)]
+async fn send_signal(Inside(sandbox): Inside, Body(control): Body<Control>) -> Unary<Value> {
+    let signal = parse_signal(&required(control.signal, "signal")?)?;
+    let process = to_selector(control.process);
+
+    let lease = lease_without_booting(&sandbox).await?;
+    lease.guest.signal(process, signal).await?;
+    Ok(empty_response())
+}
+
+/// Returns the number of a signal that is named as in `SIGNAL_SIGTERM`.
+fn parse_signal(name: &str) -> Result<i32> {
+    let short_name = name.strip_prefix("SIGNAL_SIG");
+    for (known, number) in api::SIGNALS {
+        if short_name == Some(known) {
+            return Ok(number);
+        }
+    }
+    Err(Error::invalid(format!(
+        "`{name}` is not a signal that can be sent"
+    )))
+}
+
+/// Resizes a process's terminal.
+#[utoipa::path(
+    post,
+    path = "/process.Process/Update",
+    security(("sandbox" = [], "token" = [])),
+    request_body = Control,
+    responses((status = 200, description = "Done"))
+)]
+async fn update_process(Inside(sandbox): Inside, Body(control): Body<Control>) -> Unary<Value> {
+    let size = terminal_size(required(control.pty, "pty")?);
+    let process = to_selector(control.process);
+
+    let lease = lease_without_booting(&sandbox).await?;
+    lease.guest.resize(process, size).await?;
+    Ok(empty_response())
+}
+
+/// Confirms that the client has received a process's output before `dormouse.offset`.
+///
+/// E2B does not have this route.
+#[utoipa::path(
+    post,
+    path = "/process.Process/Acknowledge",
+    security(("sandbox" = [], "token" = [])),
+    request_body = Control,
+    responses((status = 200, description = "Done"))
+)]
+async fn acknowledge(Inside(sandbox): Inside, Body(control): Body<Control>) -> Unary<Value> {
+    let offset = required(control.dormouse.offset, "dormouse.offset")?;
+    let process = to_selector(control.process);
+
+    // This is not worth a wake: it only frees room, as attaching again from an offset does too.
+    if sandbox.status().state == State::Asleep {
+        return Ok(empty_response());
+    }
+    let lease = lease_without_booting(&sandbox).await?;
+    lease.guest.acknowledge(process, offset).await?;
+    Ok(empty_response())
+}
+
+/// Returns the environment variables that the sandbox gives every process.
+#[utoipa::path(
+    get,
+    path = "/envs",
+    security(("sandbox" = [], "token" = [])),
+    responses((status = 200, description = "The variables, by name"))
+)]
+async fn get_variables(Inside(sandbox): Inside) -> Result<Json<Map>> {
     Ok(Json(sandbox.environment().await?))
 }
