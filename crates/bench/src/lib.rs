@@ -37,6 +37,8 @@ pub struct Options {
     pub quick: bool,
     /// A harness to install, and to time from a cold boot.
     pub harness: Option<String>,
+/// The program that is PID 1 in the bare machines.
+pub guest_init: &'static [u8],
 }
 
 /// Runs the benchmark in a folder of `home`, with that home's `[vmm]` settings, and leaves nothing
@@ -47,7 +49,7 @@ pub async fn run(home: &Home, options: Options, progress: impl Fn(&str)) -> anyh
     } else {
         Scale::FULL
     };
-    let mut rig = Rig::new(home, scale).await?;
+    let mut rig = Rig::new(home, scale, options.guest_init).await?;
     let measured = tokio::select! {
         measured = measure_all(&mut rig, &options, progress) => measured,
         interrupted = fail_at_ctrl_c() => interrupted,

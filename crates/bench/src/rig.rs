@@ -40,6 +40,7 @@ pub struct Rig {
     pub api: Api,
     pub scale: Scale,
     pub home: Home,
+guest_init: &'static [u8],
     /// Whether the user's home has the lean kernel, which the rig's home then has too.
     pub has_lean_kernel: bool,
     /// The `[vmm]` section of the user's configuration.
@@ -70,7 +71,7 @@ impl TemplateSnapshot {
 
 impl Rig {
     /// Makes an empty home for the benchmark inside the user's home.
-    pub async fn new(user_home: &Home, scale: Scale) -> anyhow::Result<Self> {
+    pub async fn new(user_home: &Home, scale: Scale, guest_init: &'static [u8]) -> anyhow::Result<Self> {
         let home = Home {
             root: user_home.root.join("bench"),
             cache: user_home.cache.clone(),
@@ -87,6 +88,7 @@ impl Rig {
             api: Api::new()?,
             scale,
             home,
+            guest_init,
             has_lean_kernel: lean_kernel.exists(),
             vmm_settings,
             page_address: page::serve().await?,
@@ -117,7 +119,7 @@ impl Rig {
         let snapshots = self.template_snapshots()?;
         let snapshot = snapshots.first().context("the template has no snapshot")?;
         self.template_digest = snapshot.spec["template_digest"].clone();
-        self.platform = Some(dormouse_server::platform(&self.home).await?);
+        self.platform = Some(dormouse_server::platform(&self.home, self.guest_init).await?);
 
         let status: ServerStatus = self.api.get_and_read("/api/v1/status").await?;
         Ok(Report {

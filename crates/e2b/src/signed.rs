@@ -15,7 +15,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use dormouse_api::process::SANDBOX_HEADER;
 use dormouse_http_common::auth::Inside;
-use dormouse_http_common::cutoff::Cutoff;
+use dormouse_http_common::auth::bind_to;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::header;
 use dormouse_node::Node;
@@ -131,7 +131,7 @@ fn authorize(node: &Node, parts: &Parts, url: &SignedUrl) -> Result<Arc<Sandbox>
     let signer = url
         .find_signer(node, &sandbox)
         .ok_or_else(wrong_signature)?;
-    Cutoff::of(&parts.extensions).arm(&signer.revoked);
+    bind_to(&signer, parts);
 
     if url.has_expired() {
         return Err(unauthorized("signature is already expired"));

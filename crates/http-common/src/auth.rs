@@ -70,8 +70,8 @@ impl Acting {
     }
 
     /// Names the memory of the user, or of the end user for whom they act.
-    pub fn whose(&self) -> dormouse_memory::Whose {
-        dormouse_memory::Whose {
+    pub fn whose(&self) -> dormouse_memory::MemoryKey {
+        dormouse_memory::MemoryKey {
             owner: self.user.id.clone(),
             owner_name: self.user.name.clone(),
             end_user: self.end_user.clone(),

@@ -259,7 +259,7 @@ impl From<dormouse_browser::Error> for Error {
             E::Library(error) => return error.into(),
             E::Invalid(_) => StatusCode::BAD_REQUEST,
             E::Missing(_) => StatusCode::NOT_FOUND,
-            E::Conflict(_) | E::Dialog(_) | E::Wants(_) => StatusCode::CONFLICT,
+            E::Conflict(_) | E::Dialog(_) | E::NeedsUser(_) => StatusCode::CONFLICT,
             E::TooMany(_) => StatusCode::TOO_MANY_REQUESTS,
             E::Page(_) | E::Refused(_) => StatusCode::BAD_GATEWAY,
         };

@@ -4,6 +4,8 @@
 //! what an operation does belongs to `dormouse_node` and the crates beneath it.
 
 pub mod auth;
+pub mod downloads;
+pub mod paging;
 pub mod cutoff;
 pub mod error;
 pub mod events;

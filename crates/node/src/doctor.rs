@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{bail, ensure};
 use dormouse_api::home::Home;
 use dormouse_image::tool;
-use dormouse_templates::bootstrap::{self, Way};
+use dormouse_templates::bootstrap::{self, Mode};
 use dormouse_vmm::{Container, Driver as _, Firecracker, Qemu, landlock_version};
 use rustix::fs::Access;
 use serde::Serialize;
@@ -152,9 +152,9 @@ fn confinement(qemu: Option<&Qemu>) -> anyhow::Result<String> {
 
 /// Checks for user namespaces, which only the build of a template uses.
 fn namespaces() -> anyhow::Result<String> {
-    let detail = match bootstrap::way(Path::new("/"))? {
-        Way::Namespace => "templates are built in a namespace",
-        Way::Fakechroot => {
+    let detail = match bootstrap::detect_mode(Path::new("/"))? {
+        Mode::Namespace => "templates are built in a namespace",
+        Mode::Fakechroot => {
             "this user has no user namespace, so templates are built under fakechroot, \
              which is slower"
         }

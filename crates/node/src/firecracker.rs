@@ -8,6 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
+use dormouse_gateway::{Followed, follow_redirects};
+use http::{HeaderMap, HeaderValue, Request, Response};
+use hyper::body::Incoming;
 use dormouse_arch::Arch;
 use dormouse_gateway::Gateway;
 use dormouse_vmm::Firecracker;
@@ -142,34 +145,26 @@ fn extract(archive: &[u8], name: &str) -> anyhow::Result<Vec<u8>> {
     bail!("its archive has no `{name}`")
 }
 
-/// Downloads through the gateway, so that the operator's proxy and mapped hosts apply.
+
 async fn get(gateway: &Gateway, url: &str) -> anyhow::Result<Bytes> {
-    let mut url = Url::parse(url)?;
-    for _ in 0..=MAX_REDIRECTS {
-        let host = url.host_str().unwrap_or_default().to_owned();
-        let request = http::Request::get(url.as_str())
-            .header(USER_AGENT, "dormouse")
-            .body(Vec::new())?;
-        let reply = tokio::time::timeout(REPLY_TIMEOUT, gateway.open(request))
-            .await
-            .with_context(|| format!("{host} does not answer"))?
-            .map_err(|error| anyhow!("{host}: {error}"))?;
+    let headers = HeaderMap::from_iter([(USER_AGENT, HeaderValue::from_static("dormouse"))]);
+    let send = |request| send_once(gateway, request);
+    let Followed { url, reply } = follow_redirects(Url::parse(url)?, headers, MAX_REDIRECTS, send).await?;
 
-        let status = reply.status();
-        if let Some(location) = reply.headers().get(LOCATION)
-            && status.is_redirection()
-        {
-            url = url.join(location.to_str()?)?;
-            continue;
-        }
-        ensure!(status.is_success(), "{host} answered {status}");
-
-        return match Limited::new(reply.into_body(), MAX_BYTES).collect().await {
-            Ok(body) => Ok(body.to_bytes()),
-            Err(error) => bail!("the answer from {host} is cut short or too large: {error}"),
-        };
+    let host = url.host_str().unwrap_or_default();
+    let status = reply.status();
+    ensure!(status.is_success(), "{host} answered {status}");
+    match Limited::new(reply.into_body(), MAX_BYTES).collect().await {
+        Ok(body) => Ok(body.to_bytes()),
+        Err(error) => bail!("the answer from {host} is cut short or too large: {error}"),
     }
-    bail!("it redirects over {MAX_REDIRECTS} times")
+}
+
+async fn send_once(gateway: &Gateway, request: Request<Vec<u8>>) -> anyhow::Result<Response<Incoming>> {
+    let host = request.uri().host().unwrap_or_default().to_owned();
+    let reply = tokio::time::timeout(REPLY_TIMEOUT, gateway.open(request)).await;
+    let reply = reply.with_context(|| format!("{host} does not answer"))?;
+    reply.map_err(|error| anyhow!("{host}: {error}"))
 }
 
 #[cfg(test)]

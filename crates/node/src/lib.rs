@@ -5,6 +5,11 @@
 //! E2B's SDKs: its callers authenticate a user and pass explicit options.
 
 pub mod backup;
+pub mod creating;
+pub mod policies;
+pub mod sandbox_view;
+pub mod secrets;
+pub mod uploads;
 pub mod ballast;
 pub mod caches;
 pub mod cleanup;

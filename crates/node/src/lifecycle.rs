@@ -38,7 +38,7 @@ impl Node {
         let mut jobs = JoinSet::new();
         jobs.spawn(run_schedules(self.agent.clone()));
         jobs.spawn(watch_pulls(self.agent.clone(), self.forge_poll_interval));
-        jobs.spawn(self.memories.clone().keep_up());
+        jobs.spawn(self.memories.clone().run_maintenance());
         jobs.spawn(self.agent.memory.clone().catch_up());
         jobs.spawn(unsaved::report_and_recover(self.clone()));
         jobs.spawn(ballast::keep_full(self.clone()));

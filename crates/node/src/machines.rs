@@ -28,9 +28,11 @@ pub const CONTAINER_OFFER: &str = "`--driver container` runs at the host's own s
 const WITHOUT_FIRECRACKER: &str = "sandboxes run on QEMU, which is slower to create and wake \
     them, takes more RAM, and shows a guest more code to attack";
 
-/// The platform on which sandboxes run, and what the operator should know about its choice.
+/// The drivers that sandboxes may run on, and what the operator should know about that choice.
 pub struct Machines {
-    pub platform: Platform,
+    /// The drivers to try, the best first.
+candidates: Vec<Candidate>,
+fallback: Arc<dyn VmmDriver>,
     pub no_kvm: Option<NoKvm>,
     /// Why `auto` will not try Firecracker on a host that has KVM.
     pub no_firecracker: Option<String>,
@@ -92,18 +94,21 @@ impl Machines {
         Ok(machines)
     }
 
-    fn new(home: &Home, candidates: Vec<Candidate>, fallback: Arc<dyn VmmDriver>) -> Self {
-        let folder = home.root.join("boot");
-        let platform = Platform::new(folder, Cache::new(&home.cache), candidates, fallback);
-        Self {
-            platform,
+    fn new(candidates: Vec<Candidate>, fallback: Arc<dyn VmmDriver>) -> Self {
+        Self { candidates, fallback,
             no_kvm: None,
             no_firecracker: None,
             notices: Vec::new(),
         }
     }
 
-    fn find(home: &Home, config: &Config, driver: Driver) -> anyhow::Result<Self> {
+    /// The platform that boots `guest_init` on these drivers. It takes the candidates.
+pub fn take_platform(&mut self, home: &Home, guest_init: &'static [u8]) -> Platform {
+let candidates = std::mem::take(&mut self.candidates);
+Platform::new(home.root.join("boot"), Cache::new(&home.cache), candidates, self.fallback.clone(), guest_init)
+}
+
+fn find(home: &Home, config: &Config, driver: Driver) -> anyhow::Result<Self> {
         if Arch::guest() != Arch::HOST {
             return Self::foreign(home, config, driver);
         }
@@ -137,7 +142,7 @@ impl Machines {
 
     fn containers(home: &Home, config: &Config) -> anyhow::Result<Self> {
         let runtime = Container::find(&config.vmm.runc(&home.root))?;
-        let mut machines = Self::new(home, Vec::new(), Arc::new(runtime));
+        let mut machines = Self::new( Vec::new(), Arc::new(runtime));
         machines.notices.push(SHARED_KERNEL.into());
         if config.sandbox.pool > 0 {
             let notice = "sandbox.pool has no effect on containers";
@@ -159,7 +164,6 @@ impl Machines {
         let firecracker = Firecracker::find(&vmm.firecracker(&home.root))?;
         require_kvm().context("Firecracker needs KVM")?;
         Ok(Self::new(
-            home,
             Vec::new(),
             firecracker.saving(vmm.save_ram),
         ))
@@ -167,7 +171,7 @@ impl Machines {
 
     fn emulated(home: &Home, config: &Config, no_kvm: NoKvm) -> anyhow::Result<Self> {
         let qemu = Qemu::find(&config.vmm.qemu(&home.root))?;
-        let mut machines = Self::new(home, Vec::new(), qemu.saving(config.vmm.save_ram));
+        let mut machines = Self::new( Vec::new(), qemu.saving(config.vmm.save_ram));
         machines.no_kvm = Some(no_kvm);
         Ok(machines)
     }
@@ -199,7 +203,7 @@ impl Machines {
             qemu.saving(vmm.save_ram)
         };
 
-        let mut machines = Self::new(home, candidates, fallback);
+        let mut machines = Self::new( candidates, fallback);
         machines.no_firecracker = no_firecracker;
         Ok(machines)
     }
@@ -246,9 +250,9 @@ fn without_firecracker(reason: &anyhow::Error) -> String {
 }
 
 /// The platform that a server on this home has, ready to boot guests.
-pub async fn platform(home: &Home) -> anyhow::Result<Platform> {
+pub async fn platform(home: &Home, guest_init: &'static [u8]) -> anyhow::Result<Platform> {
     let config = Config::load(&home.config_file())?;
-    let platform = Machines::find(home, &config, config.vmm.driver)?.platform;
+    let platform = Machines::find(home, &config, config.vmm.driver)?.take_platform(home, guest_init);
     platform.prepare().await?;
     Ok(platform)
 }

@@ -11,6 +11,7 @@ use axum::serve::ListenerExt;
 use dormouse_api::home::Home;
 use dormouse_api::host::ServerStatus;
 use dormouse_http::App;
+use dormouse_http::assets::Asset;
 use dormouse_http::https::{self, Https};
 use dormouse_node::Node;
 use dormouse_node::config::https::Plan;
@@ -40,6 +41,14 @@ pub struct Options {
     pub any_port: bool,
 }
 
+/// What the binary embeds, and hands down.
+pub struct Embedded {
+/// The program that is PID 1 in every guest.
+pub guest_init: &'static [u8],
+/// The app's files.
+pub app: Vec<Asset>,
+}
+
 /// Why [`Server::run`] has returned.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
@@ -62,7 +71,7 @@ pub struct Server {
 impl Server {
     /// Opens the home and binds the ports. When this returns, clients can find the server. They
     /// are answered once [`Server::run`] is called.
-    pub async fn start(home: Home, options: Options) -> anyhow::Result<Self> {
+    pub async fn start(home: Home, options: Options, embedded: Embedded) -> anyhow::Result<Self> {
         let home_lock = dormouse_node::home::lock(&home).await?;
         dormouse_backup::finish_restore(&home.root)
             .context("cannot finish the restore that was cut off")?;
@@ -75,8 +84,7 @@ impl Server {
         let https = secure.as_ref().map(|secure| secure.https.clone());
         raise_file_limit();
 
-        let startup = Startup {
-            gateway,
+        let startup = Startup { gateway, guest_init: embedded.guest_init,
             driver: options.driver,
             address,
             https_url: https.as_ref().map(|https| https.url()),

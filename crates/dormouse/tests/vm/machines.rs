@@ -167,8 +167,7 @@ impl Trials {
             self.boot_folder.clone(),
             Cache::new(&self.cache_folder()),
             vec![candidate],
-            Arc::new(qemu()),
-        );
+            Arc::new(qemu()), dormouse_init::GUEST_INIT);
         RUNTIME.block_on(platform.prepare()).unwrap();
         let is_accepted = platform.driver().accelerated();
         let complaints = platform.rejected().concat();

@@ -256,7 +256,7 @@ async fn describe_builds(node: &Node, user: &UserId, name: &str) -> Result<Vec<B
         .collect();
 
     for version in versions.iter().filter(|version| version.name == template) {
-        let id = version.build();
+        let id = version.build_id();
         if !builds.iter().any(|build| build.id == id) {
             builds.push(describe_build_of(node, version, &versions));
         }

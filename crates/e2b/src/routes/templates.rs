@@ -45,14 +45,14 @@ pub fn describe_build_of(node: &Node, version: &Version, versions: &[Version]) -
     let machine = version.machine(&Sizes::default(), node.sandboxes.accelerated());
     let time = timestamp(version.created_at);
     Build {
-        id: version.build(),
+        id: version.build_id(),
         status: Status::Ready,
         created_at: time.clone(),
         updated_at: time.clone(),
         finished_at: Some(time),
         cpu_count: machine.cpus,
         ram_mib: machine.ram_mib,
-        tags: tags_of_build(&version.name, &version.build(), versions),
+        tags: tags_of_build(&version.name, &version.build_id(), versions),
     }
 }
 
@@ -60,7 +60,7 @@ pub fn describe_build_of(node: &Node, version: &Version, versions: &[Version]) -
 pub fn tags_of_build(template: &str, build: &str, versions: &[Version]) -> Vec<String> {
     versions
         .iter()
-        .filter(|version| version.name == template && version.build() == build)
+        .filter(|version| version.name == template && version.build_id() == build)
         .map(|version| version.tag.clone())
         .collect()
 }
@@ -289,7 +289,7 @@ async fn add_tags(
         .map(|tag| bare_tag(tag).into())
         .collect();
     let version = node.library.tag(&user.id, &tagging.target, &tags).await?;
-    let build = version.build();
+    let build = version.build_id();
     Ok((StatusCode::CREATED, Json(Tagged { tags, build })))
 }
 
@@ -342,7 +342,7 @@ async fn list_tags(
 
 fn describe_tag(version: Version) -> Tag {
     Tag {
-        build: version.build(),
+        build: version.build_id(),
         created_at: timestamp(version.created_at),
         tag: version.tag,
     }

@@ -10,7 +10,7 @@ use axum::extract::{Extension, Path, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use dormouse_api::browser::{Lease, NewLease, Profile, Released, SiteGrant};
-use dormouse_browser::Sight;
+use dormouse_browser::ViewUpdate;
 use futures_util::{SinkExt, StreamExt};
 use serde_json::{Value, json};
 use utoipa_axum::router::OpenApiRouter;
@@ -110,9 +110,9 @@ async fn carry(socket: WebSocket, lease: Arc<dormouse_browser::Lease>) {
                 _ = beats.tick() => to_client.feed(Message::Ping(Default::default())).await.map(|()| say(json!({})))?,
                 Some(problem) = problems.recv() => say(json!({"problem": problem})),
                 sight = viewer.next() => match sight {
-                    Sight::Picture(jpeg) => Message::binary(jpeg),
-                    Sight::Scene(scene) => say(json!({"scene": scene})),
-                    Sight::Ended(why) => return to_client.send(say(json!({"ended": why}))).await,
+                    ViewUpdate::Picture(jpeg) => Message::binary(jpeg),
+                    ViewUpdate::Scene(scene) => say(json!({"scene": scene})),
+                    ViewUpdate::Ended(why) => return to_client.send(say(json!({"ended": why}))).await,
                 },
             };
             to_client.send(next).await?;
@@ -124,7 +124,7 @@ async fn carry(socket: WebSocket, lease: Arc<dormouse_browser::Lease>) {
                 continue;
             };
             let obeyed = match serde_json::from_str(&text) {
-                Ok(gesture) => lease.obey(gesture).await.map_err(|error| error.to_string()),
+                Ok(gesture) => lease.apply_gesture(gesture).await.map_err(|error| error.to_string()),
                 Err(_) => Err("that message is no gesture".into()),
             };
             obeyed

@@ -126,7 +126,7 @@ async fn get_vault_link(
     State(app): State<App>,
     Path(token): Path<String>,
 ) -> Result<Json<VaultRequest>> {
-    Ok(Json(app.browsers.vault.asked_by(&token).await?))
+    Ok(Json(app.browsers.vault.link_request(&token).await?))
 }
 
 /// Works once, and tells the agent that has asked. `kind` and `urls` are the link's, whatever the body says.
@@ -137,7 +137,7 @@ async fn answer_vault_link(
     Path(token): Path<String>,
     request: Request,
 ) -> Result<StatusCode> {
-    app.browsers.vault.asked_by(&token).await?;
+    app.browsers.vault.link_request(&token).await?;
     if let Some(Answered {
         item,
         chat: Some(chat),

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::Context;
 use clap::Args;
 use dormouse_api::home::Home;
-use dormouse_server::{Ending, Server};
+use dormouse_server::{Asset, Embedded, Ending, Server};
 
 use super::options::ServerOptions;
 use super::readiness::Readiness;
@@ -48,7 +48,7 @@ pub async fn run(args: ServeArgs) -> anyhow::Result<()> {
         https_listen: args.options.https_listen,
         any_port: args.any_port,
     };
-    let started = Server::start(home, options).await;
+    let started = Server::start(home, options, embedded()).await;
     if args.background {
         let readiness = match &started {
             Ok(server) => Readiness::Ready(Box::new(server.status())),
@@ -74,4 +74,9 @@ pub async fn run(args: ServeArgs) -> anyhow::Result<()> {
             Err(error).context("cannot reload")
         }
     }
+}
+
+fn embedded() -> Embedded {
+    let app = dormouse_web::ASSETS.iter().map(|asset| Asset { path: asset.path, gzipped: asset.gzipped });
+    Embedded { guest_init: dormouse_init::GUEST_INIT, app: app.collect() }
 }
