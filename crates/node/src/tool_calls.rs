@@ -1,0 +1,40 @@
+//! Calls of tools from the owner's side: the owner as a caller, and a call as the owner sees it.
+
+use dormouse_api::tools::ToolCall;
+use dormouse_api::units::timestamp;
+use dormouse_base::UserId;
+use dormouse_tools::{Call, Caller, Role};
+
+/// A user who calls tools directly, from no sandbox and no chat.
+pub fn owner_as_caller(owner: UserId) -> Caller {
+    Caller {
+        owner,
+        end_user: None,
+        role: Role::Owner,
+        sandbox: None,
+        chat: None,
+        agent: None,
+        memory: None,
+    }
+}
+
+/// Describes a call, for the API and for an end user's export.
+pub fn describe(call: Call) -> ToolCall {
+    let record = call.spec;
+    let caller = record.caller;
+    ToolCall {
+        id: call.id.into(),
+        path: record.path,
+        arguments: record.input.arguments,
+        status: call.status,
+        error: record.error,
+        role: caller.role.name().into(),
+        agent: caller.agent,
+        chat: caller.chat.map(String::from),
+        sandbox: caller.sandbox.map(String::from),
+        end_user: caller.end_user.map(String::from),
+        approval: record.approval.map(String::from),
+        created_at: timestamp(call.created_at),
+        ended_at: call.ended_at.map(timestamp),
+    }
+}
