@@ -3,22 +3,23 @@
 use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use dormouse_agent::repository::{Change, Changes};
-use dormouse_api::repository::{
-    Checkout, Diff, FileDiff, Forge, NewForge, NewPull, Pull, Repository, RepositoryDetail, Setup,
-};
-use dormouse_api::units;
-use dormouse_forge::Identity;
+use dormouse_agent::repository::{self, Change, Changes, Watch};
+use dormouse_api::repository as api;
+use dormouse_chat::Checkout;
+use dormouse_forge::{Forge, Identity, Pull, Repository};
+use dormouse_http_common::auth::{Caller, OwnChat};
+use dormouse_http_common::error::Result;
+use dormouse_http_common::extract::Body;
+use dormouse_node::forges;
+use serde::Deserialize;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::bodies::variant_name;
 use crate::App;
-use crate::auth::{Caller, OwnChat};
-use crate::error::Result;
-use crate::extract::Body;
 
-/// A forge, and a repository's owner and name.
-type Which = Path<(String, String, String)>;
+const DEFAULT_FORGE: &str = "github.com";
+const BYTE_ORDER_MARK: char = '\u{FEFF}';
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -31,213 +32,254 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(open_pull))
 }
 
-fn word(variant: impl std::fmt::Debug) -> String {
-    format!("{variant:?}").to_lowercase()
+/// Lists the forges that the caller has connected.
+#[utoipa::path(get, path = "/api/v1/forges", responses((status = 200, body = [api::Forge])))]
+async fn list_forges(
+    Caller(user): Caller,
+    State(app): State<App>,
+) -> Result<Json<Vec<api::Forge>>> {
+    let forges = app.forges.list(&user.id).await?;
+    Ok(Json(forges.into_iter().map(describe_forge).collect()))
 }
 
-fn forge(dormouse_forge::Forge { name, spec, .. }: dormouse_forge::Forge) -> Forge {
-    Forge {
-        name,
-        kind: word(spec.kind),
-        url: spec.url(),
-        login: spec.login,
-        git_name: spec.name,
-        git_email: spec.email,
-    }
-}
-
-fn repository(found: dormouse_forge::Repository) -> Repository {
-    Repository {
-        name: found.full_name,
-        default_branch: found.default_branch,
-        private: found.private,
-    }
-}
-
-fn pull(pull: dormouse_forge::Pull) -> Pull {
-    Pull {
-        number: pull.number,
-        url: pull.url,
-        state: word(pull.state),
-    }
-}
-
-pub async fn checkout_of(app: &App, chat: &dormouse_chat::Chat) -> Result<Option<Checkout>> {
-    let Some(checkout) = chat.spec.checkout.clone() else {
-        return Ok(None);
-    };
-    let (watch, name) = (
-        dormouse_agent::repository::watch(&app.agent, &chat.id)
-            .await?
-            .unwrap_or_default(),
-        checkout.name().to_owned(),
-    );
-    let dormouse_chat::Checkout {
-        forge,
-        base,
-        folder,
-        ..
-    } = checkout;
-    Ok(Some(Checkout {
-        forge,
-        name,
-        base,
-        folder,
-        branch: watch.branch,
-        pull: watch.pull.map(pull),
-        watch: watch.wakes,
-    }))
-}
-
-#[utoipa::path(get, path = "/api/v1/forges", responses((status = 200, body = [Forge])))]
-async fn list_forges(Caller(user): Caller, State(app): State<App>) -> Result<Json<Vec<Forge>>> {
-    Ok(Json(
-        app.forges
-            .list(&user.id)
-            .await?
-            .into_iter()
-            .map(forge)
-            .collect(),
-    ))
-}
-
-/// Tries the token, and keeps it in the place of any earlier one for that host. Running chats use it at once.
-#[utoipa::path(post, path = "/api/v1/forges", request_body = NewForge, responses((status = 201, body = Forge), (status = 422, description = "The forge refuses the token")))]
+/// Connects a forge with a token.
+///
+/// The token is tried, and then kept in place of any earlier one for that host. Running chats use
+/// it at once.
+#[utoipa::path(
+    post,
+    path = "/api/v1/forges",
+    request_body = api::NewForge,
+    responses(
+        (status = 201, body = api::Forge),
+        (status = 422, description = "The forge refuses the token")
+    )
+)]
 async fn connect_forge(
     Caller(user): Caller,
     State(app): State<App>,
-    Body(new): Body<NewForge>,
-) -> Result<(StatusCode, Json<Forge>)> {
-    let (url, identity) = (
-        new.url.as_deref().unwrap_or("github.com"),
-        Identity {
-            name: new.git_name,
-            email: new.git_email,
-        },
-    );
-    let connected = app
-        .forges
-        .connect(&user.id, url, new.token.into(), identity)
-        .await?;
-    app.sandboxes.secrets_changed(&user.id);
-    Ok((StatusCode::CREATED, Json(forge(connected))))
+    Body(body): Body<api::NewForge>,
+) -> Result<(StatusCode, Json<api::Forge>)> {
+    let url = body.url.as_deref().unwrap_or(DEFAULT_FORGE);
+    let identity = Identity {
+        name: body.git_name,
+        email: body.git_email,
+    };
+
+    let forge = forges::connect(&app, &user.id, url, body.token.into(), identity).await?;
+    Ok((StatusCode::CREATED, Json(describe_forge(forge))))
 }
 
-/// Its chats keep their clones, and lose the token at once.
-#[utoipa::path(delete, path = "/api/v1/forges/{name}", params(("name" = String, Path)), responses((status = 204, description = "Deleted")))]
+/// Disconnects a forge. Its chats keep their clones, and lose the token at once.
+#[utoipa::path(
+    delete,
+    path = "/api/v1/forges/{name}",
+    params(("name" = String, Path)),
+    responses((status = 204, description = "Deleted"))
+)]
 async fn disconnect_forge(
     Caller(user): Caller,
     State(app): State<App>,
-    Path(name): Path<String>,
+    Path(forge): Path<String>,
 ) -> Result<StatusCode> {
-    app.forges.disconnect(&user.id, &name).await?;
-    app.sandboxes.secrets_changed(&user.id);
+    forges::disconnect(&app, &user.id, &forge).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Up to 300 that the token can see.
-#[utoipa::path(get, path = "/api/v1/forges/{name}/repositories", params(("name" = String, Path)), responses((status = 200, body = [Repository])))]
+/// Lists up to 300 of the repositories that the forge's token can see.
+#[utoipa::path(
+    get,
+    path = "/api/v1/forges/{name}/repositories",
+    params(("name" = String, Path)),
+    responses((status = 200, body = [api::Repository]))
+)]
 async fn list_repositories(
     Caller(user): Caller,
     State(app): State<App>,
-    Path(name): Path<String>,
-) -> Result<Json<Vec<Repository>>> {
-    Ok(Json(
-        app.forges
-            .client(&user.id, &name)
-            .await?
-            .repositories()
-            .await?
-            .into_iter()
-            .map(repository)
-            .collect(),
-    ))
+    Path(forge): Path<String>,
+) -> Result<Json<Vec<api::Repository>>> {
+    let found = forges::repositories(&app, &user.id, &forge).await?;
+    Ok(Json(found.into_iter().map(describe_repository).collect()))
 }
 
-#[utoipa::path(get, path = "/api/v1/forges/{name}/repositories/{owner}/{repository}", params(("name" = String, Path), ("owner" = String, Path), ("repository" = String, Path)), responses((status = 200, body = RepositoryDetail)))]
+/// The parameters of a path that names a repository.
+#[derive(Deserialize)]
+struct RepositoryPath {
+    #[serde(rename = "name")]
+    forge: String,
+    owner: String,
+    repository: String,
+}
+
+impl RepositoryPath {
+    fn full_name(&self) -> String {
+        format!("{}/{}", self.owner, self.repository)
+    }
+}
+
+/// Returns a repository, with its branches and its set-up script.
+#[utoipa::path(
+    get,
+    path = "/api/v1/forges/{name}/repositories/{owner}/{repository}",
+    params(("name" = String, Path), ("owner" = String, Path), ("repository" = String, Path)),
+    responses((status = 200, body = api::RepositoryDetail))
+)]
 async fn get_repository(
     Caller(user): Caller,
     State(app): State<App>,
-    Path((forge, owner, name)): Which,
-) -> Result<Json<RepositoryDetail>> {
-    let client = app.forges.client(&user.id, &forge).await?;
-    let found = repository(client.repository(&format!("{owner}/{name}")).await?);
-    let (branches, setup) = (
-        client.branches(&found.name).await?,
-        dormouse_agent::repository::setup_script(&app.agent, &user.id, &forge, &found.name).await?,
-    );
-    Ok(Json(RepositoryDetail {
-        repository: found,
-        branches,
-        setup,
+    Path(path): Path<RepositoryPath>,
+) -> Result<Json<api::RepositoryDetail>> {
+    let detail = forges::repository_detail(&app, &user.id, &path.forge, &path.full_name()).await?;
+    Ok(Json(api::RepositoryDetail {
+        repository: describe_repository(detail.repository),
+        branches: detail.branches,
+        setup: detail.setup_script,
     }))
 }
 
-/// Sets the script that runs once in a new clone. The next new chat clones afresh, even if the script is the same.
-#[utoipa::path(put, path = "/api/v1/forges/{name}/repositories/{owner}/{repository}/setup", params(("name" = String, Path), ("owner" = String, Path), ("repository" = String, Path)), request_body = Setup, responses((status = 204, description = "Stored")))]
+/// Sets the script that runs once in a new clone of a repository.
+///
+/// The next new chat clones afresh, even if the script is the same.
+#[utoipa::path(
+    put,
+    path = "/api/v1/forges/{name}/repositories/{owner}/{repository}/setup",
+    params(("name" = String, Path), ("owner" = String, Path), ("repository" = String, Path)),
+    request_body = api::Setup,
+    responses((status = 204, description = "Stored"))
+)]
 async fn set_setup(
     Caller(user): Caller,
     State(app): State<App>,
-    Path((forge, owner, name)): Which,
-    setup: Result<Body<Setup>>,
+    Path(path): Path<RepositoryPath>,
+    body: Result<Body<api::Setup>>,
 ) -> Result<StatusCode> {
-    let found = app
-        .forges
-        .client(&user.id, &forge)
-        .await?
-        .repository(&format!("{owner}/{name}"))
+    // A missing repository is reported before any fault in the body.
+    let found = forges::repository(&app, &user.id, &path.forge, &path.full_name()).await?;
+    let Body(setup) = body?;
+    let script = normalize_script(&setup.script);
+
+    repository::set_setup_script(&app.agent, &user.id, &path.forge, &found.full_name, &script)
         .await?;
-    dormouse_agent::repository::set_setup_script(
-        &app.agent,
-        &user.id,
-        &forge,
-        &found.full_name,
-        &units::text(setup?.0.script.as_bytes()),
-    )
-    .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Against the branch that it started from, committed or not. It wakes the sandbox.
-#[utoipa::path(get, path = "/api/v1/chats/{id}/changes", params(("id" = String, Path)), responses((status = 200, body = Diff)))]
-async fn get_changes(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<Json<Diff>> {
-    let Changes {
-        branch,
-        unpushed,
-        files,
-        more,
-    } = dormouse_agent::repository::changes(&app.agent, &chat).await?;
-    let file = |Change {
-                    path,
-                    kind,
-                    added,
-                    removed,
-                    patch,
-                    cut,
-                }| FileDiff {
-        path,
-        kind: kind.into(),
-        added,
-        removed,
-        patch,
-        cut,
-    };
-    Ok(Json(Diff {
-        branch,
-        unpushed,
-        files: files.into_iter().map(file).collect(),
-        more,
-    }))
+/// Returns a chat's changes against the branch that it started from, committed or not.
+///
+/// The request wakes the sandbox.
+#[utoipa::path(
+    get,
+    path = "/api/v1/chats/{id}/changes",
+    params(("id" = String, Path)),
+    responses((status = 200, body = api::Diff))
+)]
+async fn get_changes(OwnChat(chat): OwnChat, State(app): State<App>) -> Result<Json<api::Diff>> {
+    let changes = repository::changes(&app.agent, &chat).await?;
+    Ok(Json(describe_changes(changes)))
 }
 
-/// Commits whatever is not committed, pushes, and opens a pull request unless one is open.
-#[utoipa::path(post, path = "/api/v1/chats/{id}/pull", params(("id" = String, Path)), request_body = NewPull, responses((status = 200, body = Pull)))]
+/// Commits whatever a chat has not committed, pushes, and opens a pull request unless one is open.
+#[utoipa::path(
+    post,
+    path = "/api/v1/chats/{id}/pull",
+    params(("id" = String, Path)),
+    request_body = api::NewPull,
+    responses((status = 200, body = api::Pull))
+)]
 async fn open_pull(
     OwnChat(chat): OwnChat,
     State(app): State<App>,
-    Body(new): Body<NewPull>,
-) -> Result<Json<Pull>> {
-    Ok(Json(pull(
-        dormouse_agent::repository::publish(&app.agent, &chat, &new.title, &new.body).await?,
-    )))
+    Body(new): Body<api::NewPull>,
+) -> Result<Json<api::Pull>> {
+    let pull = repository::publish(&app.agent, &chat, &new.title, &new.body).await?;
+    Ok(Json(describe_pull(pull)))
+}
+
+/// Removes what an editor adds and a shell trips over: a byte order mark, and CR line ends.
+///
+/// All else stays. A no-break space, for one, may be part of a file's name or of a string.
+fn normalize_script(script: &str) -> String {
+    let script = script.strip_prefix(BYTE_ORDER_MARK).unwrap_or(script);
+    script.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+fn describe_forge(forge: Forge) -> api::Forge {
+    let account = forge.spec;
+    api::Forge {
+        name: forge.name,
+        kind: variant_name(account.kind),
+        url: account.url(),
+        login: account.login,
+        git_name: account.name,
+        git_email: account.email,
+    }
+}
+
+fn describe_repository(repository: Repository) -> api::Repository {
+    api::Repository {
+        name: repository.full_name,
+        default_branch: repository.default_branch,
+        private: repository.private,
+    }
+}
+
+pub fn describe_checkout(checkout: Checkout, watch: Option<Watch>) -> api::Checkout {
+    let watch = watch.unwrap_or_default();
+    api::Checkout {
+        name: checkout.name().to_owned(),
+        forge: checkout.forge,
+        base: checkout.base,
+        folder: checkout.folder,
+        branch: watch.branch,
+        pull: watch.pull.map(describe_pull),
+        watch: watch.wakes,
+    }
+}
+
+fn describe_pull(pull: Pull) -> api::Pull {
+    api::Pull {
+        number: pull.number,
+        url: pull.url,
+        state: variant_name(pull.state),
+    }
+}
+
+fn describe_changes(changes: Changes) -> api::Diff {
+    api::Diff {
+        branch: changes.branch,
+        unpushed: changes.unpushed,
+        files: changes.files.into_iter().map(describe_change).collect(),
+        more: changes.more,
+    }
+}
+
+fn describe_change(change: Change) -> api::FileDiff {
+    api::FileDiff {
+        path: change.path,
+        kind: change.kind.into(),
+        added: change.added,
+        removed: change.removed,
+        patch: change.patch,
+        cut: change.cut,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_script_keeps_its_no_break_spaces() {
+        let script = "touch 'a\u{A0}b'\n";
+        assert_eq!(normalize_script(script), script);
+    }
+
+    #[test]
+    fn a_script_loses_its_byte_order_mark() {
+        assert_eq!(normalize_script("\u{FEFF}make\n"), "make\n");
+    }
+
+    #[test]
+    fn a_scripts_cr_line_ends_become_line_feeds() {
+        assert_eq!(normalize_script("one\r\ntwo\rthree\n"), "one\ntwo\nthree\n");
+    }
 }
