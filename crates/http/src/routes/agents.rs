@@ -1,19 +1,20 @@
-//! Agents.
+//! Agents: the named recipes from which chats are made.
 
 use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use dormouse_api::chat::{Agent, Approve, Builtin};
-use dormouse_chat::{AgentSpec, LoopSpec};
+use dormouse_api::chat as api;
+use dormouse_chat::{Agent, AgentSpec, LoopSpec};
+use dormouse_http_common::auth::Caller;
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::Body;
+use dormouse_node::{Node, agents, policies};
 use dormouse_sandbox::Sizes;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::policy::{hosts, rules, texts};
+use super::bodies::variant_name;
 use crate::App;
-use crate::auth::Caller;
-use crate::error::{Error, Result};
-use crate::extract::{Body, parse_all};
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -21,218 +22,188 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(get_agent, update_agent, delete_agent))
 }
 
-fn describe(agent: dormouse_chat::Agent) -> Agent {
-    let AgentSpec {
-        harness,
-        model,
-        approve,
-        template,
-        sizes,
-        allow,
-        deny,
-        ports,
-        exempt,
-        secrets,
-        memory,
-        memory_credentials,
-        instructions,
-        tools,
-        builtin,
-    } = agent.spec;
-    let LoopSpec {
-        api,
-        url,
-        sandbox,
-        secret,
-        context_tokens,
-        budget_tokens,
-        max_steps,
-    } = builtin;
-    let api = api.and_then(|api| serde_json::json!(api).as_str().map(Into::into));
-    Agent {
-        preset: None,
-        instructions,
-        tools: Some(tools).filter(|tools| !tools.is_empty()),
-        builtin: Some(Builtin {
-            api,
-            url,
-            sandbox,
-            secret,
-            context_tokens,
-            budget_tokens,
-            max_steps,
-        })
-        .filter(|it| *it != Builtin::default()),
-        name: agent.name,
-        harness: harness.into(),
-        model,
-        approve,
-        template: Some(template),
-        cpus: sizes.cpus,
-        ram_mib: sizes.ram_mib,
-        disk_mib: sizes.disk_mib,
-        idle_seconds: sizes.idle_ms.map(|ms| ms / 1000),
-        allow: texts(&allow),
-        deny: texts(&deny),
-        ports: texts(&ports),
-        exempt: texts(&exempt),
-        secrets,
-        memory,
-        memory_credentials,
-    }
+/// Lists the caller's agents.
+#[utoipa::path(get, path = "/api/v1/agents", responses((status = 200, body = [api::Agent])))]
+async fn list_agents(
+    Caller(user): Caller,
+    State(app): State<App>,
+) -> Result<Json<Vec<api::Agent>>> {
+    let agents = app.agent.agents.list(&user.id).await?;
+    Ok(Json(agents.into_iter().map(describe).collect()))
 }
 
-const BUILTIN: &str = "builtin";
-const ASSISTANT: &str = "\
-You are the user's personal assistant. Remember what you learn of them, with `tools memory`. Give a long or many-sided \
-job to task agents, so that you stay free to answer, and stop each one when you have its report. For anything that is \
-to happen later, use `tools schedule`.";
-
-fn apply_preset(new: &mut Agent) -> Result<()> {
-    match new.preset.as_deref() {
-        Some("assistant") if ["", BUILTIN].contains(&&*new.harness) => {
-            (new.harness, new.memory, new.approve) = (BUILTIN.into(), true, Approve::Auto);
-            new.instructions = Some(
-                format!(
-                    "{ASSISTANT}\n\n{}",
-                    new.instructions.take().unwrap_or_default()
-                )
-                .trim_end()
-                .into(),
-            );
-            Ok(())
-        }
-        Some(_) => Err(Error::invalid(
-            "the only preset is `assistant`, whose harness is `builtin`",
-        )),
-        None if new.harness.is_empty() => {
-            Err(Error::invalid("an agent needs a `harness` or a `preset`"))
-        }
-        None => Ok(()),
-    }
-}
-
-fn read(app: &App, mut new: Agent) -> Result<AgentSpec> {
-    apply_preset(&mut new)?;
-    let (
-        Builtin {
-            api,
-            url,
-            sandbox,
-            secret,
-            context_tokens,
-            budget_tokens,
-            max_steps,
-        },
-        tools,
-    ) = (
-        new.builtin.unwrap_or_default(),
-        new.tools.unwrap_or_default(),
-    );
-    let api = serde_json::from_value(serde_json::json!(api))
-        .map_err(|_| Error::invalid("a model's API is `anthropic` or `openai`"))?;
-    dormouse_tools::check_rules(&tools)?;
-    let idle_ms = new.idle_seconds.map(|seconds| seconds.saturating_mul(1000));
-    Ok(AgentSpec {
-        harness: new.harness.into(),
-        model: new.model,
-        approve: new.approve,
-        template: new
-            .template
-            .unwrap_or_else(|| dormouse_templates::BASE.into()),
-        sizes: Sizes {
-            cpus: new.cpus,
-            ram_mib: new.ram_mib,
-            disk_mib: new.disk_mib,
-            idle_ms,
-        },
-        allow: rules(app, &new.allow)?,
-        deny: rules(app, &new.deny)?,
-        ports: parse_all(&new.ports)?,
-        exempt: hosts(app, &new.exempt)?,
-        secrets: new.secrets,
-        memory: new.memory,
-        memory_credentials: new.memory_credentials,
-        instructions: new.instructions.filter(|text| !text.trim().is_empty()),
-        tools,
-        builtin: LoopSpec {
-            api,
-            url,
-            sandbox,
-            secret,
-            context_tokens,
-            budget_tokens,
-            max_steps,
-        },
-    })
-}
-
-#[utoipa::path(get, path = "/api/v1/agents", responses((status = 200, body = [Agent])))]
-async fn list_agents(Caller(user): Caller, State(app): State<App>) -> Result<Json<Vec<Agent>>> {
-    Ok(Json(
-        app.agent
-            .agents
-            .list(&user.id)
-            .await?
-            .into_iter()
-            .map(describe)
-            .collect(),
-    ))
-}
-
-#[utoipa::path(post, path = "/api/v1/agents", request_body = Agent, responses((status = 201, body = Agent)))]
+/// Creates an agent, from a harness or a preset.
+#[utoipa::path(
+    post,
+    path = "/api/v1/agents",
+    request_body = api::Agent,
+    responses((status = 201, body = api::Agent))
+)]
 async fn create_agent(
     Caller(user): Caller,
     State(app): State<App>,
-    Body(new): Body<Agent>,
-) -> Result<(StatusCode, Json<Agent>)> {
-    let (name, spec) = (new.name.clone(), read(&app, new)?);
-    Ok((
-        StatusCode::CREATED,
-        Json(describe(
-            dormouse_agent::agents::create(&app.agent, &user.id, &name, spec).await?,
-        )),
-    ))
+    Body(body): Body<api::Agent>,
+) -> Result<(StatusCode, Json<api::Agent>)> {
+    let name = body.name.clone();
+    let spec = parse_spec(&app, body)?;
+
+    let agent = dormouse_agent::agents::create(&app.agent, &user.id, &name, spec).await?;
+    Ok((StatusCode::CREATED, Json(describe(agent))))
 }
 
-#[utoipa::path(get, path = "/api/v1/agents/{name}", params(("name" = String, Path)), responses((status = 200, body = Agent)))]
+/// Returns an agent.
+#[utoipa::path(
+    get,
+    path = "/api/v1/agents/{name}",
+    params(("name" = String, Path)),
+    responses((status = 200, body = api::Agent))
+)]
 async fn get_agent(
     Caller(user): Caller,
     State(app): State<App>,
     Path(name): Path<String>,
-) -> Result<Json<Agent>> {
-    Ok(Json(describe(app.agent.agents.get(&user.id, &name).await?)))
+) -> Result<Json<api::Agent>> {
+    let agent = app.agent.agents.get(&user.id, &name).await?;
+    Ok(Json(describe(agent)))
 }
 
-/// Replaces its recipe, for new chats. Its name cannot change.
-#[utoipa::path(put, path = "/api/v1/agents/{name}", params(("name" = String, Path)), request_body = Agent, responses((status = 200, body = Agent)))]
+/// Replaces an agent's recipe, for new chats.
+///
+/// The agent's name cannot change. Its rules for tools stay if the body has no `tools`.
+#[utoipa::path(
+    put,
+    path = "/api/v1/agents/{name}",
+    params(("name" = String, Path)),
+    request_body = api::Agent,
+    responses((status = 200, body = api::Agent))
+)]
 async fn update_agent(
     Caller(user): Caller,
     State(app): State<App>,
     Path(name): Path<String>,
-    new: Result<Body<Agent>>,
-) -> Result<Json<Agent>> {
-    let (old, Body(mut new)) = (app.agent.agents.get(&user.id, &name).await?, new?);
-    new.tools.get_or_insert(old.spec.tools);
-    if new.name != name {
-        return Err(Error::invalid("an agent's name cannot change"));
-    }
-    Ok(Json(describe(
-        dormouse_agent::agents::update(&app.agent, &user.id, &name, read(&app, new)?).await?,
-    )))
+    body: Result<Body<api::Agent>>,
+) -> Result<Json<api::Agent>> {
+    // A missing agent is reported before any fault in the body.
+    let current = app.agent.agents.get(&user.id, &name).await?;
+    let Body(body) = body?;
+    let spec = parse_replacement(&app, current, body)?;
+
+    let agent = dormouse_agent::agents::update(&app.agent, &user.id, &name, spec).await?;
+    Ok(Json(describe(agent)))
 }
 
-/// Its chats stay.
-#[utoipa::path(delete, path = "/api/v1/agents/{name}", params(("name" = String, Path)), responses((status = 204, description = "Deleted")))]
+/// Deletes an agent. Its chats stay.
+#[utoipa::path(
+    delete,
+    path = "/api/v1/agents/{name}",
+    params(("name" = String, Path)),
+    responses((status = 204, description = "Deleted"))
+)]
 async fn delete_agent(
     Caller(user): Caller,
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<StatusCode> {
-    dormouse_agent::agents::remove(&app.agent, &user.id, &name).await?;
-    Ok(app
-        .browsers
-        .forget_agent(&user.id, &name)
-        .await
-        .map(|()| StatusCode::NO_CONTENT)?)
+    agents::remove(&app, &user.id, &name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+fn parse_replacement(node: &Node, current: Agent, mut body: api::Agent) -> Result<AgentSpec> {
+    if body.name != current.name {
+        return Err(Error::invalid("an agent's name cannot change"));
+    }
+    if body.tools.is_none() {
+        body.tools = Some(current.spec.tools);
+    }
+    parse_spec(node, body)
+}
+
+fn parse_spec(node: &Node, mut body: api::Agent) -> Result<AgentSpec> {
+    agents::apply_preset(&mut body)?;
+    let builtin = parse_loop_spec(body.builtin.unwrap_or_default())?;
+    let tools = body.tools.unwrap_or_default();
+    dormouse_tools::check_rules(&tools)?;
+
+    let sizes = Sizes {
+        cpus: body.cpus,
+        ram_mib: body.ram_mib,
+        disk_mib: body.disk_mib,
+        idle_ms: body
+            .idle_seconds
+            .map(|seconds| seconds.saturating_mul(1000)),
+    };
+    Ok(AgentSpec {
+        harness: body.harness.into(),
+        model: body.model,
+        approve: body.approve,
+        template: body
+            .template
+            .unwrap_or_else(|| dormouse_templates::BASE.into()),
+        sizes,
+        allow: policies::rules(node, &body.allow)?,
+        deny: policies::rules(node, &body.deny)?,
+        ports: policies::parse_all(&body.ports)?,
+        exempt: policies::hosts(node, &body.exempt)?,
+        secrets: body.secrets,
+        memory: body.memory,
+        memory_credentials: body.memory_credentials,
+        instructions: body.instructions.filter(|text| !text.trim().is_empty()),
+        tools,
+        builtin,
+    })
+}
+
+fn parse_loop_spec(builtin: api::Builtin) -> Result<LoopSpec> {
+    let model_api = serde_json::from_value(serde_json::json!(builtin.api))
+        .map_err(|_| Error::invalid("a model's API is `anthropic` or `openai`"))?;
+    Ok(LoopSpec {
+        api: model_api,
+        url: builtin.url,
+        sandbox: builtin.sandbox,
+        secret: builtin.secret,
+        context_tokens: builtin.context_tokens,
+        budget_tokens: builtin.budget_tokens,
+        max_steps: builtin.max_steps,
+    })
+}
+
+fn describe(agent: Agent) -> api::Agent {
+    let spec = agent.spec;
+    let has_tool_rules = !spec.tools.is_empty();
+    let has_loop_settings = spec.builtin != LoopSpec::default();
+
+    api::Agent {
+        name: agent.name,
+        preset: None,
+        harness: spec.harness.into(),
+        model: spec.model,
+        approve: spec.approve,
+        template: Some(spec.template),
+        cpus: spec.sizes.cpus,
+        ram_mib: spec.sizes.ram_mib,
+        disk_mib: spec.sizes.disk_mib,
+        idle_seconds: spec.sizes.idle_ms.map(|millis| millis / 1000),
+        allow: policies::texts(&spec.allow),
+        deny: policies::texts(&spec.deny),
+        ports: policies::texts(&spec.ports),
+        exempt: policies::texts(&spec.exempt),
+        secrets: spec.secrets,
+        memory: spec.memory,
+        memory_credentials: spec.memory_credentials,
+        instructions: spec.instructions,
+        tools: has_tool_rules.then_some(spec.tools),
+        builtin: has_loop_settings.then_some(describe_loop_spec(spec.builtin)),
+    }
+}
+
+fn describe_loop_spec(spec: LoopSpec) -> api::Builtin {
+    api::Builtin {
+        api: spec.api.map(variant_name),
+        url: spec.url,
+        sandbox: spec.sandbox,
+        secret: spec.secret,
+        context_tokens: spec.context_tokens,
+        budget_tokens: spec.budget_tokens,
+        max_steps: spec.max_steps,
+    }
 }

@@ -1,4 +1,6 @@
-//! A sandbox's audit log.
+//! A sandbox's audit log: the connections and requests that it has made through the gateway.
+
+use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::Query;
@@ -7,15 +9,16 @@ use axum::response::{IntoResponse, Response};
 use dormouse_api::network::EgressEntry;
 use dormouse_api::units::timestamp;
 use dormouse_gateway::audit::Entry;
+use dormouse_http_common::auth::OwnSandbox;
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::events;
 use dormouse_sandbox::Sandbox;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::auth::OwnSandbox;
-use crate::error::{Error, Result};
-use crate::{App, events};
+use crate::App;
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new().routes(routes!(get_egress))
@@ -23,15 +26,65 @@ pub fn routes() -> OpenApiRouter<App> {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Reading {
-    /// The `seq` of the last entry that is not wanted. `Last-Event-ID` wins over it.
+struct EgressQuery {
+    /// The list starts after the entry with this `seq`. `Last-Event-ID` overrides it.
     after: Option<u64>,
-    /// True gives all of them as server-sent events, and then new ones as they come.
+    /// If true, all the entries are sent as server-sent events, and then new ones as they come.
     follow: Option<bool>,
 }
 
-async fn page(sandbox: &Sandbox, after: u64) -> std::io::Result<Vec<EgressEntry>> {
-    let describe = |(seq, entry): (u64, Entry)| EgressEntry {
+/// Lists up to 512 of the connections and requests that a sandbox has made.
+///
+/// They are in the order in which they ended. Reading wakes nothing.
+#[utoipa::path(
+    get,
+    path = "/api/v1/sandboxes/{id}/egress",
+    params(("id" = String, Path), EgressQuery),
+    responses((
+        status = 200,
+        content(([EgressEntry] = "application/json"), (EgressEntry = "text/event-stream"))
+    ))
+)]
+async fn get_egress(
+    OwnSandbox(sandbox): OwnSandbox,
+    headers: HeaderMap,
+    Query(query): Query<EgressQuery>,
+) -> Result<Response> {
+    let after = events::last_id(&headers)?.or(query.after).unwrap_or(0);
+
+    if query.follow == Some(true) {
+        let new_entries = sandbox.audit.watch();
+        let read = move |after| read_numbered(sandbox.clone(), after);
+        return Ok(events::respond(after, Some(new_entries), read));
+    }
+
+    let page = read_page(&sandbox, after).await.map_err(|error| {
+        let message = format!("cannot read the audit log: {error}");
+        Error::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    })?;
+    Ok(Json(page).into_response())
+}
+
+async fn read_page(sandbox: &Sandbox, after: u64) -> std::io::Result<Vec<EgressEntry>> {
+    let entries = sandbox.audit.read(after).await?;
+    let page = entries
+        .into_iter()
+        .map(|(seq, entry)| describe(seq, entry))
+        .collect();
+    Ok(page)
+}
+
+/// Reads a page for an event stream, which wants each entry paired with its number.
+async fn read_numbered(
+    sandbox: Arc<Sandbox>,
+    after: u64,
+) -> anyhow::Result<Vec<(u64, EgressEntry)>> {
+    let page = read_page(&sandbox, after).await?;
+    Ok(page.into_iter().map(|entry| (entry.seq, entry)).collect())
+}
+
+fn describe(seq: u64, entry: Entry) -> EgressEntry {
+    EgressEntry {
         seq,
         time: timestamp(entry.time),
         kind: entry.kind,
@@ -51,44 +104,5 @@ async fn page(sandbox: &Sandbox, after: u64) -> std::io::Result<Vec<EgressEntry>
         path: entry.path,
         status: entry.status,
         secrets: entry.secrets,
-    };
-    Ok(sandbox
-        .audit
-        .read(after)
-        .await?
-        .into_iter()
-        .map(describe)
-        .collect())
-}
-
-/// Up to 512 of the connections and requests that it has made, in the order of their ends. Reading wakes nothing.
-#[utoipa::path(get, path = "/api/v1/sandboxes/{id}/egress", params(("id" = String, Path), Reading),
-    responses((status = 200, content(([EgressEntry] = "application/json"), (EgressEntry = "text/event-stream")))))]
-async fn get_egress(
-    OwnSandbox(sandbox): OwnSandbox,
-    headers: HeaderMap,
-    Query(reading): Query<Reading>,
-) -> Result<Response> {
-    let after = events::last_id(&headers)?.or(reading.after).unwrap_or(0);
-    if reading.follow != Some(true) {
-        let failed = |error| {
-            Error::new(
-                StatusCode::INTERNAL_SERVER_ERROR,
-                format!("cannot read the audit log: {error}"),
-            )
-        };
-        return Ok(Json(page(&sandbox, after).await.map_err(failed)?).into_response());
     }
-    let grown = sandbox.audit.watch();
-    let read = move |after| {
-        let sandbox = sandbox.clone();
-        async move {
-            Ok(page(&sandbox, after)
-                .await?
-                .into_iter()
-                .map(|entry| (entry.seq, entry))
-                .collect())
-        }
-    };
-    Ok(events::respond(after, Some(grown), read))
 }

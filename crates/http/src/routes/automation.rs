@@ -1,23 +1,24 @@
-//! Schedules and webhooks.
+//! Schedules and webhooks, which send a chat messages while its owner is away.
 
 use axum::Json;
 use axum::extract::{Path, Request, State};
 use axum::http::{HeaderMap, StatusCode};
-use dormouse_api::automation::{NewSchedule, NewWebhook, Schedule, Webhook};
+use dormouse_api::automation as api;
 use dormouse_api::chat::Accepted;
-use dormouse_base::{EndUserId, TriggerId};
-use dormouse_chat as chat;
-use dormouse_store::{Trigger, TriggerSpec};
+use dormouse_base::TriggerId;
+use dormouse_chat::{Delivery, Schedule, Webhook};
+use dormouse_http_common::auth::{Acting, Authenticated, OwnChat};
+use dormouse_http_common::error::Result;
+use dormouse_http_common::extract::{self, Body, header};
+use dormouse_http_common::links::origin_for;
+use dormouse_node::triggers::{self, Listed};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::App;
-use crate::auth::{Acting, OwnChat, record_sender};
-use crate::credentials::Credential;
-use crate::error::{Error, Result};
-use crate::extract::{self, Body, header};
 
-const MAX_DELIVERY: usize = 1 << 20;
+const DEFAULT_TIME_ZONE: &str = "UTC";
+const MAX_DELIVERY_BYTES: usize = 1 << 20;
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -31,202 +32,196 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(deliver))
 }
 
-fn webhook(
-    origin: &str,
-    Trigger { id, chat, spec, .. }: Trigger<chat::Webhook>,
-    end_user: Option<EndUserId>,
-) -> Webhook {
-    Webhook {
-        url: format!("{origin}/hooks/{id}"),
-        id: id.into(),
-        chat: chat.into(),
-        end_user: end_user.map(String::from),
-        text: spec.text,
-        secret: None,
-    }
-}
-
-/// The triggers that the caller may see, each with its end user.
-async fn visible<T: TriggerSpec>(
-    app: &App,
-    acting: &Acting,
-) -> Result<Vec<(Trigger<T>, Option<EndUserId>)>> {
-    let mut all = app
-        .agent
-        .triggers
-        .list_with_end_users::<T>(&acting.user.id)
-        .await?;
-    all.retain(|(_, end_user)| acting.sees(end_user.as_deref()));
-    Ok(all)
-}
-
-async fn remove<T: TriggerSpec>(app: &App, acting: &Acting, id: &TriggerId) -> Result<StatusCode> {
-    match &acting.end_user {
-        Some(end_user) => {
-            app.agent
-                .triggers
-                .remove_of_end_user::<T>(&acting.user.id, &end_user.as_str().into(), id)
-                .await?
-        }
-        None => app.agent.triggers.remove::<T>(&acting.user.id, id).await?,
-    }
-    Ok(StatusCode::NO_CONTENT)
-}
-
-/// Sends the chat a message at each time that the pattern names. It is paused if the caller's key or device is revoked.
-#[utoipa::path(post, path = "/api/v1/chats/{id}/schedules", params(("id" = String, Path)), request_body = NewSchedule, responses((status = 201, body = Schedule)))]
+/// Adds a schedule, which sends the chat a message at each time that the pattern names.
+///
+/// The schedule is paused if the caller's key or device is revoked.
+#[utoipa::path(
+    post,
+    path = "/api/v1/chats/{id}/schedules",
+    params(("id" = String, Path)),
+    request_body = api::NewSchedule,
+    responses((status = 201, body = api::Schedule))
+)]
 async fn add_schedule(
     OwnChat(chat): OwnChat,
-    credential: Credential,
+    Authenticated(issuer): Authenticated,
     State(app): State<App>,
-    Body(new): Body<NewSchedule>,
-) -> Result<(StatusCode, Json<Schedule>)> {
-    record_sender(&app, &chat, &credential).await?;
-    let added = dormouse_agent::triggers::add_schedule(
-        &app.agent,
-        &chat,
-        chat::Schedule::new(
-            &new.cron,
-            new.time_zone.as_deref().unwrap_or("UTC"),
-            new.text,
-            false,
-        ),
-    )
-    .await?;
-    Ok((
-        StatusCode::CREATED,
-        Json(Schedule {
-            end_user: chat.spec.end_user.map(String::from),
-            ..chat::describe_schedule(added)
-        }),
-    ))
+    Body(body): Body<api::NewSchedule>,
+) -> Result<(StatusCode, Json<api::Schedule>)> {
+    let added = triggers::add_schedule(&app, &chat, &issuer, parse_schedule(body)).await?;
+    Ok((StatusCode::CREATED, Json(describe_schedule(added))))
 }
 
-#[utoipa::path(get, path = "/api/v1/schedules", responses((status = 200, body = [Schedule])))]
-async fn list_schedules(acting: Acting, State(app): State<App>) -> Result<Json<Vec<Schedule>>> {
-    let all = visible::<chat::Schedule>(&app, &acting).await?;
-    Ok(Json(
-        all.into_iter()
-            .map(|(row, end_user)| Schedule {
-                end_user: end_user.map(String::from),
-                ..chat::describe_schedule(row)
-            })
-            .collect(),
-    ))
+/// Lists the schedules of the caller's chats.
+#[utoipa::path(get, path = "/api/v1/schedules", responses((status = 200, body = [api::Schedule])))]
+async fn list_schedules(
+    acting: Acting,
+    State(app): State<App>,
+) -> Result<Json<Vec<api::Schedule>>> {
+    let end_user = acting.end_user.as_ref();
+    let schedules = triggers::list::<Schedule>(&app, &acting.user.id, end_user).await?;
+    Ok(Json(schedules.into_iter().map(describe_schedule).collect()))
 }
 
-/// Lets a paused schedule go on, as the caller's. If it has missed any times, it sends one message at once.
-#[utoipa::path(post, path = "/api/v1/schedules/{id}/resume", params(("id" = String, Path)), responses((status = 204, description = "It is not paused now")))]
+/// Resumes a paused schedule, and ties it to the caller's key or device.
+///
+/// If the schedule has missed any times, it sends one message at once.
+#[utoipa::path(
+    post,
+    path = "/api/v1/schedules/{id}/resume",
+    params(("id" = String, Path)),
+    responses((status = 204, description = "The schedule is not paused now"))
+)]
 async fn resume_schedule(
     acting: Acting,
-    credential: Credential,
+    Authenticated(issuer): Authenticated,
     State(app): State<App>,
     Path(id): Path<TriggerId>,
 ) -> Result<StatusCode> {
-    let all = visible::<chat::Schedule>(&app, &acting).await?;
-    let Some((row, _)) = all.into_iter().find(|(row, _)| row.id == id) else {
-        return Err(Error::new(
-            StatusCode::NOT_FOUND,
-            format!("there is no schedule `{id}`"),
-        ));
-    };
-    if row.paused {
-        let chat = app.agent.chats.get(&row.owner, &row.chat).await?;
-        record_sender(&app, &chat, &credential).await?;
-        app.store
-            .resume_schedule(&row.owner, &row.id, &credential.id)
-            .await?;
-    }
+    triggers::resume_schedule(&app, &issuer, acting.end_user.as_ref(), &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[utoipa::path(delete, path = "/api/v1/schedules/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
+/// Deletes a schedule.
+#[utoipa::path(
+    delete,
+    path = "/api/v1/schedules/{id}",
+    params(("id" = String, Path)),
+    responses((status = 204, description = "Deleted"))
+)]
 async fn remove_schedule(
     acting: Acting,
     State(app): State<App>,
     Path(id): Path<TriggerId>,
 ) -> Result<StatusCode> {
-    remove::<chat::Schedule>(&app, &acting, &id).await
+    triggers::remove::<Schedule>(&app, &acting.user.id, acting.end_user.as_ref(), &id).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
-/// Answers with the secret to sign with, which is not shown again. The webhook ends with the caller's key or device.
-#[utoipa::path(post, path = "/api/v1/chats/{id}/webhooks", params(("id" = String, Path)), request_body = NewWebhook, responses((status = 201, body = Webhook)))]
+/// Adds a webhook, whose deliveries become messages to the chat.
+///
+/// The response has the secret to sign with, which is not shown again. The webhook ends if the
+/// caller's key or device is revoked.
+#[utoipa::path(
+    post,
+    path = "/api/v1/chats/{id}/webhooks",
+    params(("id" = String, Path)),
+    request_body = api::NewWebhook,
+    responses((status = 201, body = api::Webhook))
+)]
 async fn add_webhook(
     OwnChat(chat): OwnChat,
-    credential: Credential,
+    Authenticated(issuer): Authenticated,
     State(app): State<App>,
     headers: HeaderMap,
-    Body(new): Body<NewWebhook>,
-) -> Result<(StatusCode, Json<Webhook>)> {
-    record_sender(&app, &chat, &credential).await?;
-    let row = app.agent.webhooks.add(&chat, new.text).await?;
-    let added = webhook(&app.origin_for(&headers), row, chat.spec.end_user);
-    app.store
-        .set_webhook_issuer(&credential.owner, &added.id, &credential.id)
-        .await?;
-    Ok((
-        StatusCode::CREATED,
-        Json(Webhook {
-            secret: Some(app.agent.webhooks.secret(&added.id.as_str().into())),
-            ..added
-        }),
-    ))
+    Body(body): Body<api::NewWebhook>,
+) -> Result<(StatusCode, Json<api::Webhook>)> {
+    let added = triggers::add_webhook(&app, &chat, &issuer, body.text).await?;
+
+    let mut webhook = describe_webhook(added.webhook, &origin_for(&app, &headers));
+    webhook.secret = Some(added.secret);
+    Ok((StatusCode::CREATED, Json(webhook)))
 }
 
-#[utoipa::path(get, path = "/api/v1/webhooks", responses((status = 200, body = [Webhook])))]
+/// Lists the webhooks of the caller's chats, without their secrets.
+#[utoipa::path(get, path = "/api/v1/webhooks", responses((status = 200, body = [api::Webhook])))]
 async fn list_webhooks(
     acting: Acting,
     State(app): State<App>,
     headers: HeaderMap,
-) -> Result<Json<Vec<Webhook>>> {
-    let origin = app.origin_for(&headers);
-    let all = visible::<chat::Webhook>(&app, &acting).await?;
-    Ok(Json(
-        all.into_iter()
-            .map(|(row, end_user)| webhook(&origin, row, end_user))
-            .collect(),
-    ))
+) -> Result<Json<Vec<api::Webhook>>> {
+    let end_user = acting.end_user.as_ref();
+    let webhooks = triggers::list::<Webhook>(&app, &acting.user.id, end_user).await?;
+
+    let origin = origin_for(&app, &headers);
+    let described = webhooks
+        .into_iter()
+        .map(|webhook| describe_webhook(webhook, &origin))
+        .collect();
+    Ok(Json(described))
 }
 
-#[utoipa::path(delete, path = "/api/v1/webhooks/{id}", params(("id" = String, Path)), responses((status = 204, description = "Deleted")))]
+/// Deletes a webhook.
+#[utoipa::path(
+    delete,
+    path = "/api/v1/webhooks/{id}",
+    params(("id" = String, Path)),
+    responses((status = 204, description = "Deleted"))
+)]
 async fn remove_webhook(
     acting: Acting,
     State(app): State<App>,
     Path(id): Path<TriggerId>,
 ) -> Result<StatusCode> {
-    remove::<chat::Webhook>(&app, &acting, &id).await
+    triggers::remove::<Webhook>(&app, &acting.user.id, acting.end_user.as_ref(), &id).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
-/// Takes up to 1 MiB, signed as Standard Webhooks do or with `X-Hub-Signature-256`. A replay stores nothing new.
-#[utoipa::path(post, path = "/hooks/{id}", security(()), params(("id" = String, Path)), request_body(content_type = "application/octet-stream"), responses((status = 202, body = Accepted)))]
+/// Delivers up to 1 MiB to a webhook.
+///
+/// The delivery must be signed as Standard Webhooks do, or with `X-Hub-Signature-256`. A replay
+/// stores nothing new.
+#[utoipa::path(
+    post,
+    path = "/hooks/{id}",
+    security(()),
+    params(("id" = String, Path)),
+    request_body(content_type = "application/octet-stream"),
+    responses((status = 202, body = Accepted))
+)]
 async fn deliver(
     State(app): State<App>,
     Path(id): Path<TriggerId>,
     headers: HeaderMap,
     request: Request,
 ) -> Result<(StatusCode, Json<Accepted>)> {
-    let get = |name| header(&headers, name);
-    let standard = || {
-        Some([
-            get("webhook-id")?,
-            get("webhook-timestamp")?,
-            get("webhook-signature")?,
-        ])
-    };
-    let (standard, body_signature) = (standard(), get("x-hub-signature-256"));
+    let standard = standard_webhook_headers(&headers);
+    let body_signature = header(&headers, "x-hub-signature-256");
+    // Anybody may call this route, so the body of an unsigned request is not even read.
     if standard.is_none() && body_signature.is_none() {
-        return Err(chat::Error::Unsigned.into());
+        return Err(dormouse_chat::Error::Unsigned.into());
     }
-    let body = extract::promptly(extract::read(request, MAX_DELIVERY)).await?;
-    let delivery = chat::Delivery {
+    let body = extract::promptly(extract::read(request, MAX_DELIVERY_BYTES)).await?;
+    let delivery = Delivery {
         body: &body,
         standard,
         body_signature,
     };
-    Ok((
-        StatusCode::ACCEPTED,
-        Json(Accepted {
-            seq: dormouse_agent::triggers::deliver_webhook(&app.agent, &id, delivery).await?,
-        }),
-    ))
+
+    let seq = dormouse_agent::triggers::deliver_webhook(&app.agent, &id, delivery).await?;
+    Ok((StatusCode::ACCEPTED, Json(Accepted { seq })))
+}
+
+/// The id, timestamp and signature of a Standard Webhooks delivery, if the request has all three.
+fn standard_webhook_headers(headers: &HeaderMap) -> Option<[&str; 3]> {
+    Some([
+        header(headers, "webhook-id")?,
+        header(headers, "webhook-timestamp")?,
+        header(headers, "webhook-signature")?,
+    ])
+}
+
+fn parse_schedule(body: api::NewSchedule) -> Schedule {
+    let time_zone = body.time_zone.as_deref().unwrap_or(DEFAULT_TIME_ZONE);
+    let fires_once = false;
+    Schedule::new(&body.cron, time_zone, body.text, fires_once)
+}
+
+fn describe_schedule(schedule: Listed<Schedule>) -> api::Schedule {
+    api::Schedule {
+        end_user: schedule.end_user.map(String::from),
+        ..dormouse_chat::describe_schedule(schedule.trigger)
+    }
+}
+
+fn describe_webhook(webhook: Listed<Webhook>, origin: &str) -> api::Webhook {
+    let trigger = webhook.trigger;
+    api::Webhook {
+        url: format!("{origin}/hooks/{}", trigger.id),
+        id: trigger.id.into(),
+        chat: trigger.chat.into(),
+        end_user: webhook.end_user.map(String::from),
+        text: trigger.spec.text,
+        secret: None,
+    }
 }

@@ -1,31 +1,24 @@
-//! Leases with their live view, profiles, grants for sites, and guidance. Pages are driven through tools.
-
-use std::sync::Arc;
-use std::time::Duration;
+//! Browsers' leases, profiles, grants for sites, and guidance. Pages are driven through tools.
 
 use axum::Json;
+use axum::extract::ws::WebSocketUpgrade;
 use axum::extract::ws::rejection::WebSocketUpgradeRejection;
-use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
 use axum::extract::{Extension, Path, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use dormouse_api::browser::{Lease, NewLease, Profile, Released, SiteGrant};
-use dormouse_browser::Sight;
-use futures_util::{SinkExt, StreamExt};
-use serde_json::{Value, json};
+use dormouse_http_common::auth::Holder;
+use dormouse_http_common::cutoff::Cutoff;
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::Body;
+use dormouse_node::browsers;
+use serde_json::Value;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::live_view;
 use crate::App;
-use crate::auth::Holder;
-use crate::cutoff::Cutoff;
 use crate::devices::is_own_origin;
-use crate::error::{Error, Result};
-use crate::extract::Body;
-
-const MAX_GESTURE: usize = 16 * 1024;
-const BEAT: Duration = Duration::from_secs(15);
-const SILENCE: Duration = Duration::from_secs(50);
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -39,42 +32,59 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(forget_guidance))
 }
 
+/// Lists the browsers that the caller and their agents hold.
 #[utoipa::path(get, path = "/api/v1/browser/leases", responses((status = 200, body = [Lease])))]
 async fn list_leases(Holder(whose): Holder, State(app): State<App>) -> Json<Vec<Lease>> {
-    Json(
-        app.browsers
-            .leases(&whose, None)
-            .iter()
-            .map(|lease| lease.describe())
-            .collect(),
-    )
+    let leases = app.browsers.leases(&whose, None);
+    Json(leases.iter().map(|lease| lease.describe()).collect())
 }
 
-/// One of the caller's own, in which to sign in to sites. The first builds the `browser` template.
-#[utoipa::path(post, path = "/api/v1/browser/leases", request_body = NewLease, responses((status = 201, body = Lease)))]
+/// Starts a browser for the caller, in which they can sign in to sites.
+///
+/// The first lease builds the `browser` template.
+#[utoipa::path(
+    post,
+    path = "/api/v1/browser/leases",
+    request_body = NewLease,
+    responses((status = 201, body = Lease))
+)]
 async fn acquire_lease(
     Holder(whose): Holder,
     State(app): State<App>,
     Body(new): Body<NewLease>,
 ) -> Result<(StatusCode, Json<Lease>)> {
-    Ok((
-        StatusCode::CREATED,
-        Json(app.browsers.acquire(&whose, None, new).await?),
-    ))
+    let lease = app.browsers.acquire(&whose, None, new).await?;
+    Ok((StatusCode::CREATED, Json(lease)))
 }
 
-/// Whoever has it. It returns once a writable one's profile is saved.
-#[utoipa::path(delete, path = "/api/v1/browser/leases/{lease}", params(("lease" = String, Path)), responses((status = 200, body = Released)))]
+/// Ends a lease, whether the caller or one of their agents holds it.
+///
+/// For a writable lease, the response comes once the profile is saved.
+#[utoipa::path(
+    delete,
+    path = "/api/v1/browser/leases/{lease}",
+    params(("lease" = String, Path)),
+    responses((status = 200, body = Released))
+)]
 async fn release_lease(
     Holder(whose): Holder,
     State(app): State<App>,
     Path(id): Path<String>,
 ) -> Result<Json<Released>> {
-    Ok(Json(app.browsers.release(&whose, None, Some(&id)).await?))
+    let released = app.browsers.release(&whose, None, Some(&id)).await?;
+    Ok(Json(released))
 }
 
-/// A WebSocket. Binary messages are JPEGs of the current tab. docs/owner/browser.md lists the JSON that goes each way.
-#[utoipa::path(get, path = "/api/v1/browser/leases/{lease}/live", params(("lease" = String, Path)), responses((status = 101, description = "Connected")))]
+/// Opens a browser's live view, as a WebSocket.
+///
+/// Binary messages are JPEGs of the current tab. docs/owner/browser.md lists the JSON that goes
+/// each way.
+#[utoipa::path(
+    get,
+    path = "/api/v1/browser/leases/{lease}/live",
+    params(("lease" = String, Path)),
+    responses((status = 101, description = "Connected"))
+)]
 async fn watch_lease(
     Holder(whose): Holder,
     State(app): State<App>,
@@ -90,136 +100,93 @@ async fn watch_lease(
         ));
     }
     let lease = app.browsers.lease(&whose, None, Some(&id))?;
-    let upgrade =
-        upgrade.map_err(|refused| Error::new(StatusCode::UPGRADE_REQUIRED, refused.body_text()))?;
     let upgrade = upgrade
-        .max_message_size(MAX_GESTURE)
-        .max_frame_size(MAX_GESTURE);
-    Ok(upgrade
-        .on_upgrade(async move |socket| cutoff.run(carry(socket, lease)).await.unwrap_or_default()))
+        .map_err(|rejection| Error::new(StatusCode::UPGRADE_REQUIRED, rejection.body_text()))?;
+
+    let response = upgrade
+        .max_message_size(live_view::MAX_MESSAGE_BYTES)
+        .max_frame_size(live_view::MAX_MESSAGE_BYTES)
+        .on_upgrade(move |socket| async move {
+            cutoff.run(live_view::serve(socket, lease)).await;
+        });
+    Ok(response)
 }
 
-async fn carry(socket: WebSocket, lease: Arc<dormouse_browser::Lease>) {
-    let ((mut to_client, mut from_client), (complain, mut problems)) =
-        (socket.split(), tokio::sync::mpsc::channel(1));
-    let say = |json: Value| Message::text(json.to_string());
-    let outward = async {
-        let (mut viewer, mut beats) = (lease.watch(), tokio::time::interval(BEAT));
-        loop {
-            let next = tokio::select! {
-                _ = beats.tick() => to_client.feed(Message::Ping(Default::default())).await.map(|()| say(json!({})))?,
-                Some(problem) = problems.recv() => say(json!({"problem": problem})),
-                sight = viewer.next() => match sight {
-                    Sight::Picture(jpeg) => Message::binary(jpeg),
-                    Sight::Scene(scene) => say(json!({"scene": scene})),
-                    Sight::Ended(why) => return to_client.send(say(json!({"ended": why}))).await,
-                },
-            };
-            to_client.send(next).await?;
-        }
-    };
-    let inward = async {
-        while let Ok(Some(Ok(message))) = tokio::time::timeout(SILENCE, from_client.next()).await {
-            let Message::Text(text) = message else {
-                continue;
-            };
-            let obeyed = match serde_json::from_str(&text) {
-                Ok(gesture) => lease.obey(gesture).await.map_err(|error| error.to_string()),
-                Err(_) => Err("that message is no gesture".into()),
-            };
-            obeyed
-                .err()
-                .into_iter()
-                .for_each(|problem: String| drop(complain.try_send(problem)));
-        }
-    };
-    tokio::select! {
-        _ = outward => {}
-        () = inward => {}
-    }
-}
-
+/// Lists the caller's browser profiles.
 #[utoipa::path(get, path = "/api/v1/browser/profiles", responses((status = 200, body = [Profile])))]
 async fn list_profiles(
     Holder(whose): Holder,
     State(app): State<App>,
 ) -> Result<Json<Vec<Profile>>> {
-    Ok(Json(app.browsers.profiles(&whose).await?))
+    let profiles = app.browsers.profiles(&whose).await?;
+    Ok(Json(profiles))
 }
 
-/// Forgets all its logins. It is refused while the profile has a lease.
-#[utoipa::path(delete, path = "/api/v1/browser/profiles/{profile}", params(("profile" = String, Path)), responses((status = 204, description = "Deleted")))]
+/// Deletes a profile with all its logins. This is refused while the profile has a lease.
+#[utoipa::path(
+    delete,
+    path = "/api/v1/browser/profiles/{profile}",
+    params(("profile" = String, Path)),
+    responses((status = 204, description = "Deleted"))
+)]
 async fn delete_profile(
     Holder(whose): Holder,
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<StatusCode> {
-    Ok(app
-        .browsers
-        .delete_profile(&whose, &name)
-        .await
-        .map(|()| StatusCode::NO_CONTENT)?)
+    app.browsers.delete_profile(&whose, &name).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
+/// Lists the sites that the caller's agents have been granted.
 #[utoipa::path(get, path = "/api/v1/browser/grants", responses((status = 200, body = [SiteGrant])))]
 async fn list_site_grants(
     Holder(whose): Holder,
     State(app): State<App>,
 ) -> Result<Json<Vec<SiteGrant>>> {
-    Ok(Json(app.browsers.grants(&whose).await?))
+    let grants = app.browsers.grants(&whose).await?;
+    Ok(Json(grants))
 }
 
-/// It counts from the agent's next step.
-#[utoipa::path(put, path = "/api/v1/browser/grants", request_body = SiteGrant, responses((status = 204, description = "Stored")))]
+/// Sets what an agent may do at a site. The grant counts from the agent's next step.
+#[utoipa::path(
+    put,
+    path = "/api/v1/browser/grants",
+    request_body = SiteGrant,
+    responses((status = 204, description = "Stored"))
+)]
 async fn set_site_grant(
     Holder(whose): Holder,
     State(app): State<App>,
-    Body(mut grant): Body<SiteGrant>,
+    Body(grant): Body<SiteGrant>,
 ) -> Result<StatusCode> {
-    if grant.agent != "*"
-        && app
-            .agent
-            .agents
-            .get(&whose.owner.as_str().into(), &grant.agent)
-            .await
-            .is_err()
-    {
-        match app
-            .sandboxes
-            .find_for(&whose.owner, whose.end_user.as_deref(), &grant.agent)
-        {
-            Ok(sandbox) => grant.agent = sandbox.id.to_string(),
-            Err(_) if grant.access.is_none() => {}
-            Err(_) => {
-                return Err(Error::new(
-                    StatusCode::NOT_FOUND,
-                    "you have no agent and no sandbox of that name",
-                ));
-            }
-        }
-    }
-    Ok(app
-        .browsers
-        .set_grant(&whose, grant)
-        .await
-        .map(|()| StatusCode::NO_CONTENT)?)
+    browsers::set_site_grant(&app, &whose, grant).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
-#[utoipa::path(get, path = "/api/v1/browser/guidance", responses((status = 200, description = "`notes` and `outcomes`, by site")))]
+/// Returns what the caller's agents have recorded about using each site.
+#[utoipa::path(
+    get,
+    path = "/api/v1/browser/guidance",
+    responses((status = 200, description = "`notes` and `outcomes`, by site"))
+)]
 async fn list_guidance(Holder(whose): Holder, State(app): State<App>) -> Result<Json<Value>> {
-    Ok(Json(app.browsers.guidance.export(&whose).await?))
+    let guidance = app.browsers.guidance.export(&whose).await?;
+    Ok(Json(guidance))
 }
 
-#[utoipa::path(delete, path = "/api/v1/browser/guidance/{site}", params(("site" = String, Path)), responses((status = 204, description = "Deleted")))]
+/// Deletes the guidance for one site.
+#[utoipa::path(
+    delete,
+    path = "/api/v1/browser/guidance/{site}",
+    params(("site" = String, Path)),
+    responses((status = 204, description = "Deleted"))
+)]
 async fn forget_guidance(
     Holder(whose): Holder,
     State(app): State<App>,
     Path(site): Path<String>,
 ) -> Result<StatusCode> {
-    Ok(app
-        .browsers
-        .guidance
-        .forget(&whose, &site)
-        .await
-        .map(|()| StatusCode::NO_CONTENT)?)
+    app.browsers.guidance.forget(&whose, &site).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

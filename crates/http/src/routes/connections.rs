@@ -3,19 +3,19 @@
 use axum::Json;
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
-use axum::response::{IntoResponse, Response};
 use dormouse_api::memory::NOTICE_HEADER;
 use dormouse_api::tools::{Connection, NewConnection, Offer};
+use dormouse_http_common::auth::{Authenticated, Caller};
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::Body;
+use dormouse_http_common::links::origin_for;
+use dormouse_node::connections::{self, Callback};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::App;
-use crate::auth::Caller;
-use crate::credentials::Credential;
-use crate::error::{Error, Result};
-use crate::extract::Body;
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -26,49 +26,56 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(finish_sign_in))
 }
 
-fn notice_headers(notice: Option<String>) -> HeaderMap {
-    let mut headers = HeaderMap::new();
-    if let Some(value) = notice.and_then(|notice| HeaderValue::from_str(&notice).ok()) {
-        headers.insert(NOTICE_HEADER, value);
-    }
-    headers
-}
-
+/// Lists the services whose settings dormouse knows, so that they can be connected by name.
 #[utoipa::path(get, path = "/api/v1/offers", responses((status = 200, body = [Offer])))]
 async fn list_offers(_: Caller) -> Json<Vec<Offer>> {
     Json(dormouse_tools::offers())
 }
 
+/// Lists the caller's MCP servers and mail accounts.
 #[utoipa::path(get, path = "/api/v1/connections", responses((status = 200, body = [Connection])))]
 async fn list_connections(
     Caller(user): Caller,
     State(app): State<App>,
 ) -> Result<Json<Vec<Connection>>> {
-    Ok(Json(app.tools.connections.list(&user.id).await?))
+    let all = app.tools.connections.list(&user.id).await?;
+    Ok(Json(all))
 }
 
-/// Stores it, in place of any of that name, and makes a local server's sandbox. It has no tools until it is connected.
-/// The permissions and open approvals of the one that it replaces end. If that was a local server, the header
-/// `Dormouse-Notice` says where its files are kept.
-#[utoipa::path(put, path = "/api/v1/connections/{name}", params(("name" = String, Path)), request_body = NewConnection, responses((status = 201, body = Connection)))]
+/// Stores a connection, in place of any of that name.
+///
+/// A local server gets its sandbox now. The connection has no tools until it is connected.
+///
+/// The permissions and open approvals of a connection that is replaced end. If that was a local
+/// server, the header `Dormouse-Notice` says where its files are kept.
+#[utoipa::path(
+    put,
+    path = "/api/v1/connections/{name}",
+    params(("name" = String, Path)),
+    request_body = NewConnection,
+    responses((status = 201, body = Connection))
+)]
 async fn put_connection(
     Caller(user): Caller,
     State(app): State<App>,
     Path(name): Path<String>,
     Body(new): Body<NewConnection>,
 ) -> Result<(StatusCode, HeaderMap, Json<Connection>)> {
-    app.tools.check_namespace(&name)?;
-    let allow = super::policy::rules(&app, &new.allow)?;
-    let (added, notice) = app
-        .tools
-        .add_connection(&user.id, &name, new, allow)
-        .await?;
-    Ok((StatusCode::CREATED, notice_headers(notice), Json(added)))
+    let added = connections::add(&app, &user.id, &name, new).await?;
+    let headers = notice_headers(added.notice);
+    Ok((StatusCode::CREATED, headers, Json(added.connection)))
 }
 
-/// With its keys, its sandbox, the rules that allow its tools, and its open approvals. For a local server, the header
-/// `Dormouse-Notice` says where its files are kept.
-#[utoipa::path(delete, path = "/api/v1/connections/{name}", params(("name" = String, Path)), responses((status = 204, description = "Deleted")))]
+/// Deletes a connection.
+///
+/// Its keys, its sandbox, the rules that allow its tools and its open approvals go with it. For a
+/// local server, the header `Dormouse-Notice` says where its files are kept.
+#[utoipa::path(
+    delete,
+    path = "/api/v1/connections/{name}",
+    params(("name" = String, Path)),
+    responses((status = 204, description = "Deleted"))
+)]
 async fn delete_connection(
     Caller(user): Caller,
     State(app): State<App>,
@@ -78,62 +85,83 @@ async fn delete_connection(
     Ok((StatusCode::NO_CONTENT, notice_headers(notice)))
 }
 
-/// Tries it, and lists its tools again. The answer has a `problem` if that failed, and `sign_in` if its owner must.
-#[utoipa::path(post, path = "/api/v1/connections/{name}/connect", params(("name" = String, Path)), responses((status = 200, body = Connection)))]
+/// Tries a connection, and lists its tools again.
+///
+/// The response has a `problem` if that failed, and `sign_in` if the owner must sign in.
+#[utoipa::path(
+    post,
+    path = "/api/v1/connections/{name}/connect",
+    params(("name" = String, Path)),
+    responses((status = 200, body = Connection))
+)]
 async fn try_connection(
     Caller(user): Caller,
-    credential: Credential,
+    Authenticated(credential): Authenticated,
     State(app): State<App>,
     Path(name): Path<String>,
     headers: HeaderMap,
 ) -> Result<Json<Connection>> {
-    let redirect = format!("{}/oauth/callback", app.origin_for(&headers));
-    Ok(Json(
-        app.tools
-            .connections
-            .connect(&user.id, &name, &redirect, &credential.revoked)
-            .await?,
-    ))
+    let redirect = format!("{}/oauth/callback", origin_for(&app, &headers));
+    let connection = app
+        .tools
+        .connections
+        .connect(&user.id, &name, &redirect, &credential.revoked)
+        .await?;
+    Ok(Json(connection))
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Answer {
+struct CallbackQuery {
+    /// The value that the link for signing in carried.
     #[serde(default)]
     state: String,
+    /// The authorization code.
     code: Option<String>,
+    /// The service's reason for giving no code.
     error: Option<String>,
+    /// The authorization server that has answered.
     iss: Option<String>,
 }
 
-/// Where a service sends the owner's browser after they have signed in. The state is its proof, and works once.
-#[utoipa::path(get, path = "/oauth/callback", security(()), params(Answer), responses((status = 200, content_type = "text/plain", description = "Connected")))]
-async fn finish_sign_in(State(app): State<App>, Query(answer): Query<Answer>) -> Result<Response> {
-    let finish = async move {
-        let code = answer
-            .code
-            .as_deref()
-            .ok_or(answer.error.as_deref().unwrap_or("it gave no code"));
-        app.tools
-            .finish_sign_in(&answer.state, answer.iss.as_deref(), code)
-            .await
+/// Finishes signing in to a service, which sends the owner's browser here.
+///
+/// `state` is the only proof that is needed, and it works once.
+#[utoipa::path(
+    get,
+    path = "/oauth/callback",
+    security(()),
+    params(CallbackQuery),
+    responses((status = 200, content_type = "text/plain", description = "Connected"))
+)]
+async fn finish_sign_in(
+    State(app): State<App>,
+    Query(query): Query<CallbackQuery>,
+) -> Result<String> {
+    let callback = Callback {
+        state: query.state,
+        issuer: query.iss,
+        code: query.code,
+        error: query.error,
     };
-    // A code works once, so its tokens must be stored even if the browser goes away.
-    let finished = tokio::spawn(finish)
-        .await
-        .map_err(|error| Error::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
-    match finished? {
-        Connection {
-            name,
-            problem: Some(why),
-            ..
-        } => Err(Error::new(
-            StatusCode::BAD_GATEWAY,
-            format!("you have signed in, but {name} does not work: {why}"),
-        )),
-        Connection { name, .. } => Ok(format!(
-            "{name} is connected. Close this page, and go back to dormouse.\n"
-        )
-        .into_response()),
+
+    let Connection { name, problem, .. } = connections::finish_sign_in(&app, callback).await?;
+
+    if let Some(problem) = problem {
+        let message = format!("you have signed in, but {name} does not work: {problem}");
+        return Err(Error::new(StatusCode::BAD_GATEWAY, message));
     }
+    Ok(format!(
+        "{name} is connected. Close this page, and go back to dormouse.\n"
+    ))
+}
+
+fn notice_headers(notice: Option<String>) -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    if let Some(notice) = notice
+        && let Ok(value) = HeaderValue::from_str(&notice)
+    {
+        headers.insert(NOTICE_HEADER, value);
+    }
+    headers
 }

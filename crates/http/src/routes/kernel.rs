@@ -1,18 +1,20 @@
-//! The lean kernel. Only the operator may build or remove it.
+//! The guests' kernel. Only the operator may see it, or build or remove the lean one.
 
 use axum::Json;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::response::Response;
 use dormouse_api::host::{Kernel, Progress};
+use dormouse_http_common::auth::Operator;
+use dormouse_http_common::error::Result;
+use dormouse_node::kernel;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::progress::run_and_report;
 use crate::App;
-use crate::auth::Operator;
-use crate::error::{Error, Result};
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -20,58 +22,41 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(build_kernel))
 }
 
-/// Operator only.
+/// Says which kernel sandboxes run on. Only the operator may ask.
 #[utoipa::path(get, path = "/api/v1/kernel", responses((status = 200, body = Kernel)))]
 async fn get_kernel(_: Operator, State(app): State<App>) -> Json<Kernel> {
-    let kind = if app.platform.has_lean_kernel() {
-        "lean"
-    } else {
-        "debian"
-    };
-    Json(Kernel {
-        kind: if app.sandboxes.has_vms() {
-            kind
-        } else {
-            "host"
-        }
-        .into(),
-    })
+    let kind = kernel::in_use(&app).name().to_owned();
+    Json(Kernel { kind })
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Compile {
-    /// Compile today's source, even if the cache has a kernel.
+struct BuildQuery {
+    /// If true, today's source is compiled even if the cache has a kernel.
     #[serde(default)]
     fresh: bool,
 }
 
-/// Compiles the lean kernel. Once a guest has booted on it, every boot uses it. Operator only.
-#[utoipa::path(post, path = "/api/v1/kernel/build", params(Compile),
-    responses((status = 200, content_type = "application/x-ndjson", body = Progress)))]
+/// Compiles the lean kernel.
+///
+/// Once a guest has booted on it, every boot uses it. Only the operator may do this.
+#[utoipa::path(
+    post,
+    path = "/api/v1/kernel/build",
+    params(BuildQuery),
+    responses((status = 200, content_type = "application/x-ndjson", body = Progress))
+)]
 async fn build_kernel(
     _: Operator,
     State(app): State<App>,
-    Query(Compile { fresh }): Query<Compile>,
+    Query(query): Query<BuildQuery>,
 ) -> Response {
-    super::library::report(async move |progress| {
-        app.platform
-            .build_lean_kernel(fresh, move |fraction, step| progress(fraction, step))
-            .await?;
-        app.sandboxes.sweep().await;
-        Ok(())
-    })
+    run_and_report(|progress| kernel::build_lean(app.node().clone(), query.fresh, progress))
 }
 
-/// Goes back to Debian's kernel. Operator only.
+/// Removes the lean kernel, so that guests boot Debian's again. Only the operator may do this.
 #[utoipa::path(delete, path = "/api/v1/kernel", responses((status = 204, description = "Removed")))]
 async fn remove_kernel(_: Operator, State(app): State<App>) -> Result<StatusCode> {
-    if !app.platform.remove_lean_kernel().await? {
-        return Err(Error::new(
-            StatusCode::NOT_FOUND,
-            "there is no lean kernel; `dormouse kernel build` makes it",
-        ));
-    }
-    app.sandboxes.sweep().await;
+    kernel::remove_lean(&app).await?;
     Ok(StatusCode::NO_CONTENT)
 }

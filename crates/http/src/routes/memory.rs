@@ -1,28 +1,31 @@
-//! A memory as a whole: its state, its upkeep, importing and forgetting. Each route takes `Dormouse-User`.
+//! A memory as a whole: its state, its upkeep, importing and forgetting.
+//!
+//! Each route takes `Dormouse-User`, and then acts on that end user's memory.
+
+use std::io::BufReader;
 
 use axum::Json;
 use axum::extract::{Query, State};
-use axum::http::StatusCode;
-use dormouse_api::memory::{
-    Compacted, Forget, Forgotten, ForgottenIn, Imported, Memory, MemoryChange, Problem, Report,
-};
+use dormouse_api::memory as api;
 use dormouse_api::units::timestamp;
-use dormouse_memory::Survey;
-use futures_util::TryStreamExt;
+use dormouse_http_common::auth::OwnMemory;
+use dormouse_http_common::error::Result;
+use dormouse_http_common::extract::Body;
+use dormouse_memory::{Forget, Memory, Problem, Survey};
+use dormouse_node::memories;
 use serde::Deserialize;
-use serde_json::Value;
-use tokio_util::io::{StreamReader, SyncIoBridge};
+use serde_json::{Value, json};
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::bodies;
 use crate::App;
-use crate::auth::OwnMemory;
-use crate::error::{Error, Result};
-use crate::extract::Body;
 
 /// How many of the things that forgetting changes are listed. All of them are counted.
-const MAX_LISTED: usize = 200;
+const MAX_CHANGES_LISTED: usize = 200;
+const DEFAULT_OBSERVATIONS_LIMIT: usize = 50;
+const IMPORT_BUFFER_BYTES: usize = 256 * 1024;
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -35,13 +38,168 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(restore_memory))
         .routes(routes!(forget))
         .routes(routes!(search_observations))
-        .merge(super::unsaved::routes())
 }
 
-fn describe(memory: &dormouse_memory::Memory) -> Json<Memory> {
+/// Returns the state of the memory.
+///
+/// A memory is made at its first use, from its mirror if it has one.
+#[utoipa::path(get, path = "/api/v1/memory", responses((status = 200, body = api::Memory)))]
+async fn get_memory(OwnMemory(memory, _): OwnMemory) -> Json<api::Memory> {
+    Json(describe(&memory))
+}
+
+/// Changes the memory's time zone.
+#[utoipa::path(
+    patch,
+    path = "/api/v1/memory",
+    request_body = api::MemoryChange,
+    responses((status = 200, body = api::Memory))
+)]
+async fn change_memory(
+    OwnMemory(memory, _): OwnMemory,
+    Body(change): Body<api::MemoryChange>,
+) -> Result<Json<api::Memory>> {
+    if let Some(time_zone) = change.time_zone {
+        memory.set_zone(&time_zone).await?;
+    }
+    Ok(Json(describe(&memory)))
+}
+
+/// Lists the memory's broken links, and the notes that break its conventions.
+#[utoipa::path(get, path = "/api/v1/memory/check", responses((status = 200, body = api::Report)))]
+async fn check_memory(OwnMemory(memory, _): OwnMemory) -> Result<Json<api::Report>> {
+    let report = memory.check().await?;
+    Ok(Json(api::Report {
+        notes: report.notes,
+        links: report.links,
+        problems: report.problems.into_iter().map(describe_problem).collect(),
+    }))
+}
+
+/// Imports the files of a tar as they are, in one commit.
+#[utoipa::path(
+    post,
+    path = "/api/v1/memory/import",
+    request_body(content_type = "application/x-tar"),
+    responses((status = 200, body = api::Imported))
+)]
+async fn import_memory(
+    OwnMemory(memory, author): OwnMemory,
+    body: axum::body::Body,
+) -> Result<Json<api::Imported>> {
+    let tar = BufReader::with_capacity(IMPORT_BUFFER_BYTES, bodies::blocking_reader(body));
+    let imported = memory.import(&author, tar).await?;
+    Ok(Json(api::Imported {
+        files: imported.files,
+        replaced: imported.replaced,
+    }))
+}
+
+/// Compacts the memory's timeline now. The server also does this every hour.
+#[utoipa::path(
+    post,
+    path = "/api/v1/memory/compact",
+    responses((status = 200, body = api::Compacted))
+)]
+async fn compact_memory(OwnMemory(memory, _): OwnMemory) -> Result<Json<api::Compacted>> {
+    let notes = memory.compact().await?;
+    Ok(Json(api::Compacted { notes }))
+}
+
+/// Rebuilds the memory's index.
+#[utoipa::path(
+    post,
+    path = "/api/v1/memory/reindex",
+    responses((status = 200, body = api::Memory))
+)]
+async fn reindex_memory(OwnMemory(memory, _): OwnMemory) -> Result<Json<api::Memory>> {
+    memory.reindex().await?;
+    Ok(Json(describe(&memory)))
+}
+
+/// Brings the memory's mirror and observations up to date now.
+#[utoipa::path(post, path = "/api/v1/memory/mirror", responses((status = 200, body = api::Memory)))]
+async fn mirror_memory(OwnMemory(memory, _): OwnMemory) -> Result<Json<api::Memory>> {
+    memory.flush().await?;
+    Ok(Json(describe(&memory)))
+}
+
+/// Merges the memory's mirror into its repository.
+#[utoipa::path(
+    post,
+    path = "/api/v1/memory/restore",
+    responses(
+        (status = 200, body = api::Memory),
+        (status = 404, description = "There is no mirror")
+    )
+)]
+async fn restore_memory(OwnMemory(memory, _): OwnMemory) -> Result<Json<api::Memory>> {
+    memories::restore_from_mirror(&memory).await?;
+    Ok(Json(describe(&memory)))
+}
+
+/// Forgets files and texts.
+///
+/// They are taken out of the memory with its history, mirror, observations, clones and unsaved
+/// work, and out of chats and the log of calls. If the response has `behind`, the storage has yet
+/// to follow.
+#[utoipa::path(
+    post,
+    path = "/api/v1/memory/forget",
+    request_body = api::Forget,
+    responses((status = 200, body = api::Forgotten))
+)]
+async fn forget(
+    OwnMemory(memory, _): OwnMemory,
+    State(app): State<App>,
+    Body(body): Body<api::Forget>,
+) -> Result<Json<api::Forgotten>> {
+    let what = Forget {
+        paths: body.paths,
+        texts: body.texts,
+    };
+    let survey = if body.dry_run {
+        memories::preview_forgetting(&app, &memory, what).await?
+    } else {
+        memories::forget(&app, memory.clone(), what).await?
+    };
+    Ok(Json(describe_forgetting(&memory, survey, body.dry_run)))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct ObservationsQuery {
+    /// Lists only the observations that have all of these words.
+    q: Option<String>,
+    /// The most observations to list, up to 1000. The default is 50.
+    limit: Option<usize>,
+}
+
+/// Searches the memory's observations, the newest first.
+///
+/// An observation is a chat's event with its `chat` and `agent`, or a line that a sandbox has
+/// added.
+#[utoipa::path(
+    get,
+    path = "/api/v1/memory/observations",
+    params(ObservationsQuery),
+    responses((status = 200, body = [Object]))
+)]
+async fn search_observations(
+    OwnMemory(memory, _): OwnMemory,
+    Query(query): Query<ObservationsQuery>,
+) -> Result<Json<Vec<Value>>> {
+    let words = query.q.unwrap_or_default();
+    let limit = query.limit.unwrap_or(DEFAULT_OBSERVATIONS_LIMIT);
+
+    let lines = memory.search_observations(&words, limit).await?;
+    Ok(Json(lines.into_iter().map(describe_observation).collect()))
+}
+
+fn describe(memory: &Memory) -> api::Memory {
     let status = memory.status();
-    Json(Memory {
-        id: memory.id.clone(),
+    api::Memory {
+        id: memory.id.to_string(),
         head: status.head,
         bytes: status.bytes,
         max_bytes: status.max_bytes,
@@ -51,180 +209,47 @@ fn describe(memory: &dormouse_memory::Memory) -> Json<Memory> {
         behind: status.is_behind,
         mirrored_at: status.mirrored_at.map(timestamp),
         problems: status.problems,
-    })
-}
-
-/// A memory is made at its first use, from its mirror if it has one.
-#[utoipa::path(get, path = "/api/v1/memory", responses((status = 200, body = Memory)))]
-async fn get_memory(OwnMemory(memory, _): OwnMemory) -> Json<Memory> {
-    describe(&memory)
-}
-
-#[utoipa::path(patch, path = "/api/v1/memory", request_body = MemoryChange, responses((status = 200, body = Memory)))]
-async fn change_memory(
-    OwnMemory(memory, _): OwnMemory,
-    Body(change): Body<MemoryChange>,
-) -> Result<Json<Memory>> {
-    if let Some(zone) = change.time_zone {
-        memory.set_zone(&zone).await?;
     }
-    Ok(describe(&memory))
 }
 
-/// Broken links and broken conventions.
-#[utoipa::path(get, path = "/api/v1/memory/check", responses((status = 200, body = Report)))]
-async fn check_memory(OwnMemory(memory, _): OwnMemory) -> Result<Json<Report>> {
-    let dormouse_memory::Report {
-        notes,
-        links,
-        problems,
-    } = memory.check().await?;
-    let problem = |dormouse_memory::Problem {
-                       path,
-                       line,
-                       kind,
-                       message,
-                   }| Problem {
-        path,
-        line,
-        kind: kind.into(),
-        message,
-    };
-    Ok(Json(Report {
-        notes,
-        links,
-        problems: problems.into_iter().map(problem).collect(),
-    }))
+fn describe_problem(problem: Problem) -> api::Problem {
+    api::Problem {
+        path: problem.path,
+        line: problem.line,
+        kind: problem.kind.into(),
+        message: problem.message,
+    }
 }
 
-/// Takes a tar's files in as they are, as one commit.
-#[utoipa::path(post, path = "/api/v1/memory/import", request_body(content_type = "application/x-tar"), responses((status = 200, body = Imported)))]
-async fn import_memory(
-    OwnMemory(memory, by): OwnMemory,
-    body: axum::body::Body,
-) -> Result<Json<Imported>> {
-    let tar = SyncIoBridge::new(StreamReader::new(
-        body.into_data_stream().map_err(std::io::Error::other),
-    ));
-    let dormouse_memory::Imported { files, replaced } = memory
-        .import(&by, std::io::BufReader::with_capacity(1 << 18, tar))
-        .await?;
-    Ok(Json(Imported { files, replaced }))
-}
-
-/// Coarsens the timeline now, as is done every hour.
-#[utoipa::path(post, path = "/api/v1/memory/compact", responses((status = 200, body = Compacted)))]
-async fn compact_memory(OwnMemory(memory, _): OwnMemory) -> Result<Json<Compacted>> {
-    Ok(Json(Compacted {
-        notes: memory.compact().await?,
-    }))
-}
-
-/// Makes the index again.
-#[utoipa::path(post, path = "/api/v1/memory/reindex", responses((status = 200, body = Memory)))]
-async fn reindex_memory(OwnMemory(memory, _): OwnMemory) -> Result<Json<Memory>> {
-    Ok(memory.reindex().await.map(|()| describe(&memory))?)
-}
-
-/// Brings the mirror and the observations up to date now.
-#[utoipa::path(post, path = "/api/v1/memory/mirror", responses((status = 200, body = Memory)))]
-async fn mirror_memory(OwnMemory(memory, _): OwnMemory) -> Result<Json<Memory>> {
-    Ok(memory.flush().await.map(|()| describe(&memory))?)
-}
-
-/// Merges the mirror into the repository.
-#[utoipa::path(post, path = "/api/v1/memory/restore", responses((status = 200, body = Memory), (status = 404, description = "There is no mirror")))]
-async fn restore_memory(OwnMemory(memory, _): OwnMemory) -> Result<Json<Memory>> {
-    let missing = || {
-        format!(
-            "there is no mirror at {}; check storage.url, and that the user has the name that they had",
-            memory.status().mirror
-        )
-    };
-    memory
-        .restore()
-        .await?
-        .then(|| describe(&memory))
-        .ok_or_else(|| Error::new(StatusCode::NOT_FOUND, missing()))
-}
-
-fn report(memory: &dormouse_memory::Memory, survey: Survey, dry_run: bool) -> Forgotten {
+fn describe_forgetting(memory: &Memory, survey: Survey, dry_run: bool) -> api::Forgotten {
     let places = survey.places();
     let things = survey.changes.len();
+
     let mut changes = Vec::new();
-    for ((kind, name), found) in survey.changes.into_iter().take(MAX_LISTED) {
-        let sample = found.sample.filter(|_| dry_run);
-        changes.push(ForgottenIn {
+    for ((kind, name), found) in survey.changes.into_iter().take(MAX_CHANGES_LISTED) {
+        changes.push(api::ForgottenIn {
             kind: kind.into(),
             name,
             places: found.places,
-            sample,
+            // What has really been forgotten is not quoted back.
+            sample: if dry_run { found.sample } else { None },
         });
     }
-    let beyond_reach = survey.beyond_reach.into_iter().collect();
-    Forgotten {
-        memory: describe(memory).0,
+
+    api::Forgotten {
+        memory: describe(memory),
         dry_run,
         places,
         things,
         changes,
-        beyond_reach,
+        beyond_reach: survey.beyond_reach.into_iter().collect(),
     }
 }
 
-/// Takes files and texts out of the memory with its history, mirror, observations, clones and unsaved work, and out of
-/// chats and the log of calls. If the answer is `behind`, the storage has yet to follow.
-#[utoipa::path(post, path = "/api/v1/memory/forget", request_body = Forget, responses((status = 200, body = Forgotten)))]
-async fn forget(
-    OwnMemory(memory, _): OwnMemory,
-    State(app): State<App>,
-    Body(Forget {
-        paths,
-        texts,
-        dry_run,
-    }): Body<Forget>,
-) -> Result<Json<Forgotten>> {
-    let what = dormouse_memory::Forget { paths, texts };
-    let survey = if dry_run {
-        dormouse_agent::forgetting::preview(&app.agent, &app.browsers, &memory, what).await?
-    } else {
-        // In a task of its own, it is finished even if the client goes away.
-        let forgetting = tokio::spawn(dormouse_agent::forgetting::forget(
-            app.agent.clone(),
-            app.browsers.clone(),
-            memory.clone(),
-            what,
-        ));
-        forgetting
-            .await
-            .map_err(|error| dormouse_memory::Error::Other(error.into()))??
-    };
-    Ok(Json(report(&memory, survey, dry_run)))
-}
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-struct Wanted {
-    /// Words that a line must all have.
-    q: Option<String>,
-    /// Up to 1000. The default is 50.
-    limit: Option<usize>,
-}
-
-/// Newest first. Each is a chat's event with its `chat` and `agent`, or a line that a sandbox has added.
-#[utoipa::path(get, path = "/api/v1/memory/observations", params(Wanted), responses((status = 200, body = [Object])))]
-async fn search_observations(
-    OwnMemory(memory, _): OwnMemory,
-    Query(wanted): Query<Wanted>,
-) -> Result<Json<Vec<Value>>> {
-    let lines = memory
-        .search_observations(&wanted.q.unwrap_or_default(), wanted.limit.unwrap_or(50))
-        .await?;
-    let read = |line: String| {
-        serde_json::from_str(&line)
-            .ok()
-            .filter(Value::is_object)
-            .unwrap_or_else(|| serde_json::json!({"text": line}))
-    };
-    Ok(Json(lines.into_iter().map(read).collect()))
+/// A sandbox may add any line. One that is not a JSON object is wrapped in one, as its `text`.
+fn describe_observation(line: String) -> Value {
+    match serde_json::from_str::<Value>(&line) {
+        Ok(object) if object.is_object() => object,
+        _ => json!({"text": line}),
+    }
 }

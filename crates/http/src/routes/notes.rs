@@ -1,23 +1,28 @@
-//! A memory's notes and their history. Each route takes `Dormouse-User`.
+//! A memory's notes and their history.
+//!
+//! Each route takes `Dormouse-User`, and then acts on that end user's memory.
 
 use axum::Json;
 use axum::extract::{Path, Query};
 use axum::http::StatusCode;
-use axum::response::IntoResponse;
-use dormouse_api::memory::{
-    Backlink, Commit, Edited, FilePatch, Hit, MemoryEntry, Note, NoteEdit, Promoted,
-};
+use axum::response::{IntoResponse, Response};
+use dormouse_api::memory as api;
 use dormouse_api::units::timestamp;
-use dormouse_memory::Author;
+use dormouse_http_common::auth::OwnMemory;
+use dormouse_http_common::downloads::saved_as;
+use dormouse_http_common::error::Result;
+use dormouse_http_common::extract::Body;
+use dormouse_memory::{Author, Commit, Entry, FileChange, Hit};
+use dormouse_node::memories::{self, FoundNote};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::App;
-use crate::auth::OwnMemory;
-use crate::error::Result;
-use crate::extract::Body;
+
+const DEFAULT_HITS_LIMIT: u32 = 20;
+const DEFAULT_COMMITS_LIMIT: u32 = 50;
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -33,212 +38,253 @@ pub fn routes() -> OpenApiRouter<App> {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Search {
-    /// Words, and phrases in quotes.
+struct SearchQuery {
+    /// The words to search for. A phrase goes in quotes.
     q: String,
-    /// Up to 200. The default is 20.
+    /// The most notes to list, up to 200. The default is 20.
     limit: Option<u32>,
 }
 
-/// Best first.
-#[utoipa::path(get, path = "/api/v1/memory/search", params(Search), responses((status = 200, body = [Hit])))]
+/// Searches the memory's notes, the best match first.
+#[utoipa::path(
+    get,
+    path = "/api/v1/memory/search",
+    params(SearchQuery),
+    responses((status = 200, body = [api::Hit]))
+)]
 async fn search_notes(
     OwnMemory(memory, _): OwnMemory,
-    Query(search): Query<Search>,
-) -> Result<Json<Vec<Hit>>> {
-    let hits = memory.search(&search.q, search.limit.unwrap_or(20)).await?;
-    Ok(Json(
-        hits.into_iter()
-            .map(|hit| Hit {
-                id: hit.id,
-                path: hit.path,
-                score: hit.score,
-                snippet: hit.snippet,
-            })
-            .collect(),
-    ))
+    Query(query): Query<SearchQuery>,
+) -> Result<Json<Vec<api::Hit>>> {
+    let limit = query.limit.unwrap_or(DEFAULT_HITS_LIMIT);
+    let hits = memory.search(&query.q, limit).await?;
+    Ok(Json(hits.into_iter().map(describe_hit).collect()))
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Place {
-    /// From the repository's root.
+struct PathQuery {
+    /// The path from the root of the memory's repository.
     #[serde(default)]
     path: String,
 }
 
-/// Folders first.
-#[utoipa::path(get, path = "/api/v1/memory/folder", params(Place), responses((status = 200, body = [MemoryEntry])))]
+/// Lists what is in one of the memory's folders, with folders before files.
+#[utoipa::path(
+    get,
+    path = "/api/v1/memory/folder",
+    params(PathQuery),
+    responses((status = 200, body = [api::MemoryEntry]))
+)]
 async fn list_notes(
     OwnMemory(memory, _): OwnMemory,
-    Query(place): Query<Place>,
-) -> Result<Json<Vec<MemoryEntry>>> {
-    let entries = memory.folder(&place.path).await?;
-    Ok(Json(
-        entries
-            .into_iter()
-            .map(|entry| MemoryEntry {
-                name: entry.name,
-                folder: entry.is_folder,
-            })
-            .collect(),
-    ))
+    Query(query): Query<PathQuery>,
+) -> Result<Json<Vec<api::MemoryEntry>>> {
+    let entries = memory.folder(&query.path).await?;
+    Ok(Json(entries.into_iter().map(describe_entry).collect()))
 }
 
-/// A name that would do in a link does for its path too.
-#[utoipa::path(get, path = "/api/v1/memory/note", params(Place), responses((status = 200, body = Note)))]
+/// Returns a note, with its backlinks.
+///
+/// `path` may also be any name that would do in a link to the note.
+#[utoipa::path(
+    get,
+    path = "/api/v1/memory/note",
+    params(PathQuery),
+    responses((status = 200, body = api::Note))
+)]
 async fn get_note(
     OwnMemory(memory, _): OwnMemory,
-    Query(Place { mut path }): Query<Place>,
-) -> Result<Json<Note>> {
-    let page = match memory.page(&path).await {
-        Err(dormouse_memory::Error::Missing(_)) => {
-            path = memory.locate(&path).await?;
-            memory.page(&path).await?
-        }
-        page => page?,
-    };
+    Query(query): Query<PathQuery>,
+) -> Result<Json<api::Note>> {
+    let note = memories::read_note(&memory, query.path).await?;
+    Ok(Json(describe_note(note)))
+}
+
+/// Creates or replaces a note.
+#[utoipa::path(
+    put,
+    path = "/api/v1/memory/note",
+    params(PathQuery),
+    request_body = api::NoteEdit,
+    responses((status = 200, body = api::Edited))
+)]
+async fn put_note(
+    OwnMemory(memory, user_name): OwnMemory,
+    Query(query): Query<PathQuery>,
+    Body(edit): Body<api::NoteEdit>,
+) -> Result<Json<api::Edited>> {
+    let author = Author::Person(&user_name);
+    let base = edit.base.as_deref();
+    let conflicts = memory
+        .edit(author, &query.path, Some(&edit.text), base)
+        .await?;
+    Ok(Json(api::Edited { conflicts }))
+}
+
+/// Deletes a note. The note stays in the memory's history.
+#[utoipa::path(
+    delete,
+    path = "/api/v1/memory/note",
+    params(PathQuery),
+    responses((status = 204, description = "Removed"))
+)]
+async fn delete_note(
+    OwnMemory(memory, user_name): OwnMemory,
+    Query(query): Query<PathQuery>,
+) -> Result<StatusCode> {
+    let author = Author::Person(&user_name);
+    memory.edit(author, &query.path, None, None).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Returns the content of any file in the memory.
+///
+/// A browser shows a picture, and saves any other file.
+#[utoipa::path(
+    get,
+    path = "/api/v1/memory/file",
+    params(PathQuery),
+    responses(
+        (status = 200, content_type = "application/octet-stream", description = "The content")
+    )
+)]
+async fn get_attachment(
+    OwnMemory(memory, _): OwnMemory,
+    Query(query): Query<PathQuery>,
+) -> Result<Response> {
+    let content = memory.file(&query.path).await?;
+    let headers = saved_as(query.path.as_bytes(), &content);
+    Ok((headers, content).into_response())
+}
+
+/// Turns a note into a folder: `id.md` becomes `id/_index.md`.
+#[utoipa::path(
+    post,
+    path = "/api/v1/memory/promote",
+    params(PathQuery),
+    responses((status = 200, body = api::Promoted))
+)]
+async fn promote_note(
+    OwnMemory(memory, author): OwnMemory,
+    Query(query): Query<PathQuery>,
+) -> Result<Json<api::Promoted>> {
+    let path = memory.promote(&author, &query.path).await?;
+    Ok(Json(api::Promoted { path }))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct CommitsQuery {
+    /// Lists only the commits that changed this file or folder.
+    path: Option<String>,
+    /// How many of the newest commits to leave out.
+    skip: Option<u32>,
+    /// The most commits to list, up to 1000. The default is 50.
+    limit: Option<u32>,
+    /// If true, the server's own commits are left out.
+    brief: Option<bool>,
+}
+
+/// Lists the memory's commits, the newest first. Merges are left out.
+#[utoipa::path(
+    get,
+    path = "/api/v1/memory/commits",
+    params(CommitsQuery),
+    responses((status = 200, body = [api::Commit]))
+)]
+async fn list_commits(
+    OwnMemory(memory, _): OwnMemory,
+    Query(query): Query<CommitsQuery>,
+) -> Result<Json<Vec<api::Commit>>> {
+    let skip = query.skip.unwrap_or(0);
+    let limit = query.limit.unwrap_or(DEFAULT_COMMITS_LIMIT);
+    let is_brief = query.brief.unwrap_or(false);
+
+    let commits = memory
+        .log(query.path.as_deref(), skip, limit, is_brief)
+        .await?;
+    Ok(Json(commits.into_iter().map(describe_commit).collect()))
+}
+
+/// Returns a commit's changes, as a patch for each file.
+#[utoipa::path(
+    get,
+    path = "/api/v1/memory/commits/{commit}",
+    params(("commit" = String, Path)),
+    responses((status = 200, body = [api::FilePatch]))
+)]
+async fn get_commit(
+    OwnMemory(memory, _): OwnMemory,
+    Path(commit): Path<String>,
+) -> Result<Json<Vec<api::FilePatch>>> {
+    let changes = memory.show(&commit).await?;
+    Ok(Json(changes.into_iter().map(describe_change).collect()))
+}
+
+/// Undoes a commit, by adding one that reverts it.
+#[utoipa::path(
+    post,
+    path = "/api/v1/memory/commits/{commit}/undo",
+    params(("commit" = String, Path)),
+    responses(
+        (status = 204, description = "Undone"),
+        (status = 409, description = "The same lines have been changed since")
+    )
+)]
+async fn undo_commit(
+    OwnMemory(memory, author): OwnMemory,
+    Path(commit): Path<String>,
+) -> Result<StatusCode> {
+    memory.undo(&author, &commit).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+fn describe_hit(hit: Hit) -> api::Hit {
+    api::Hit {
+        id: hit.id,
+        path: hit.path,
+        score: hit.score,
+        snippet: hit.snippet,
+    }
+}
+
+fn describe_entry(entry: Entry) -> api::MemoryEntry {
+    api::MemoryEntry {
+        name: entry.name,
+        folder: entry.is_folder,
+    }
+}
+
+fn describe_note(FoundNote { path, page }: FoundNote) -> api::Note {
     let backlinks = page
         .backlinks
         .into_iter()
-        .map(|(path, line)| Backlink { path, line })
+        .map(|(path, line)| api::Backlink { path, line })
         .collect();
-    Ok(Json(Note {
+    api::Note {
         path,
         commit: page.commit,
         text: page.text,
         linked: page.linked,
         backlinks,
-    }))
+    }
 }
 
-#[utoipa::path(put, path = "/api/v1/memory/note", params(Place), request_body = NoteEdit, responses((status = 200, body = Edited)))]
-async fn put_note(
-    OwnMemory(memory, by): OwnMemory,
-    Query(place): Query<Place>,
-    Body(edit): Body<NoteEdit>,
-) -> Result<Json<Edited>> {
-    Ok(Json(Edited {
-        conflicts: memory
-            .edit(
-                Author::Person(&by),
-                &place.path,
-                Some(&edit.text),
-                edit.base.as_deref(),
-            )
-            .await?,
-    }))
+fn describe_commit(commit: Commit) -> api::Commit {
+    api::Commit {
+        id: commit.id,
+        author: commit.author,
+        by: commit.by.into(),
+        time: timestamp(commit.time),
+        subject: commit.subject,
+        paths: commit.paths,
+    }
 }
 
-/// It stays in history.
-#[utoipa::path(delete, path = "/api/v1/memory/note", params(Place), responses((status = 204, description = "Removed")))]
-async fn delete_note(
-    OwnMemory(memory, by): OwnMemory,
-    Query(place): Query<Place>,
-) -> Result<StatusCode> {
-    Ok(memory
-        .edit(Author::Person(&by), &place.path, None, None)
-        .await
-        .map(|_| StatusCode::NO_CONTENT)?)
-}
-
-/// Any file's bytes. A picture is shown, and any other file is saved.
-#[utoipa::path(get, path = "/api/v1/memory/file", params(Place), responses((status = 200, content_type = "application/octet-stream", description = "The content")))]
-async fn get_attachment(
-    OwnMemory(memory, _): OwnMemory,
-    Query(place): Query<Place>,
-) -> Result<impl IntoResponse> {
-    let bytes = memory.file(&place.path).await?;
-    Ok((super::files::saved_as(place.path.as_bytes(), &bytes), bytes))
-}
-
-/// Turns `id.md` into `id/_index.md`.
-#[utoipa::path(post, path = "/api/v1/memory/promote", params(Place), responses((status = 200, body = Promoted)))]
-async fn promote_note(
-    OwnMemory(memory, by): OwnMemory,
-    Query(place): Query<Place>,
-) -> Result<Json<Promoted>> {
-    Ok(Json(Promoted {
-        path: memory.promote(&by, &place.path).await?,
-    }))
-}
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-struct Stretch {
-    /// Only those that changed this file or folder.
-    path: Option<String>,
-    skip: Option<u32>,
-    /// Up to 1000. The default is 50.
-    limit: Option<u32>,
-    /// Leaves out the server's own.
-    brief: Option<bool>,
-}
-
-/// Newest first, without merges.
-#[utoipa::path(get, path = "/api/v1/memory/commits", params(Stretch), responses((status = 200, body = [Commit])))]
-async fn list_commits(
-    OwnMemory(memory, _): OwnMemory,
-    Query(Stretch {
-        path,
-        skip,
-        limit,
-        brief,
-    }): Query<Stretch>,
-) -> Result<Json<Vec<Commit>>> {
-    let commits = memory
-        .log(
-            path.as_deref(),
-            skip.unwrap_or_default(),
-            limit.unwrap_or(50),
-            brief == Some(true),
-        )
-        .await?;
-    let describe = |dormouse_memory::Commit {
-                        id,
-                        author,
-                        by,
-                        time,
-                        subject,
-                        paths,
-                    }| Commit {
-        id,
-        author,
-        by: by.into(),
-        time: timestamp(time),
-        subject,
-        paths,
-    };
-    Ok(Json(commits.into_iter().map(describe).collect()))
-}
-
-#[utoipa::path(get, path = "/api/v1/memory/commits/{commit}", params(("commit" = String, Path)), responses((status = 200, body = [FilePatch])))]
-async fn get_commit(
-    OwnMemory(memory, _): OwnMemory,
-    Path(commit): Path<String>,
-) -> Result<Json<Vec<FilePatch>>> {
-    Ok(Json(
-        memory
-            .show(&commit)
-            .await?
-            .into_iter()
-            .map(|file| FilePatch {
-                path: file.path,
-                patch: file.patch,
-            })
-            .collect(),
-    ))
-}
-
-/// Adds a commit that takes this one back.
-#[utoipa::path(post, path = "/api/v1/memory/commits/{commit}/undo", params(("commit" = String, Path)),
-    responses((status = 204, description = "Undone"), (status = 409, description = "The same lines have been changed since")))]
-async fn undo_commit(
-    OwnMemory(memory, by): OwnMemory,
-    Path(commit): Path<String>,
-) -> Result<StatusCode> {
-    Ok(memory
-        .undo(&by, &commit)
-        .await
-        .map(|()| StatusCode::NO_CONTENT)?)
+fn describe_change(change: FileChange) -> api::FilePatch {
+    api::FilePatch {
+        path: change.path,
+        patch: change.patch,
+    }
 }

@@ -1,15 +1,17 @@
-//! Skills.
+//! A user's skills: folders of instructions and scripts that their agents can use.
 
 use axum::Json;
 use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
 use dormouse_api::tools::Skill;
+use dormouse_http_common::auth::Caller;
+use dormouse_http_common::error::Result;
+use dormouse_http_common::extract;
+use dormouse_node::library;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::auth::Caller;
-use crate::error::Result;
-use crate::{App, extract};
+use crate::App;
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -17,55 +19,51 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(delete_skill))
 }
 
-fn describe(skill: dormouse_templates::Skill) -> Skill {
-    Skill {
-        name: skill.name,
-        description: skill.description,
-    }
-}
-
+/// Lists the caller's skills.
 #[utoipa::path(get, path = "/api/v1/skills", responses((status = 200, body = [Skill])))]
 async fn list_skills(Caller(user): Caller, State(app): State<App>) -> Result<Json<Vec<Skill>>> {
-    Ok(Json(
-        app.library
-            .skills(&user.id)
-            .await?
-            .all
-            .into_iter()
-            .map(describe)
-            .collect(),
-    ))
+    let skills = app.library.skills(&user.id).await?;
+    Ok(Json(skills.all.into_iter().map(describe).collect()))
 }
 
-/// The body is a tar of one folder with a `SKILL.md`, of up to 64 MiB. It replaces a skill of that name, for new chats.
-#[utoipa::path(post, path = "/api/v1/skills", request_body(content_type = "application/x-tar"), responses((status = 201, body = Skill)))]
+/// Adds a skill, or replaces the one of that name for new chats.
+///
+/// The body is a tar of up to 64 MiB, which holds one folder with a `SKILL.md`.
+#[utoipa::path(
+    post,
+    path = "/api/v1/skills",
+    request_body(content_type = "application/x-tar"),
+    responses((status = 201, body = Skill))
+)]
 async fn add_skill(
     Caller(user): Caller,
     State(app): State<App>,
     request: Request,
 ) -> Result<(StatusCode, Json<Skill>)> {
     let tar = extract::read(request, dormouse_templates::MAX_SKILL).await?;
-    // It is kept as an archive, and once more on the disk of skills.
-    let _room = app
-        .sandboxes
-        .take_room(&user.id, 2 * tar.len() as u64)
-        .await?;
-    Ok((
-        StatusCode::CREATED,
-        Json(describe(app.library.add_skill(&user.id, tar.into()).await?)),
-    ))
+    let skill = library::add_skill(&app, &user.id, tar.into()).await?;
+    Ok((StatusCode::CREATED, Json(describe(skill))))
 }
 
-/// Chats that have it keep their copy.
-#[utoipa::path(delete, path = "/api/v1/skills/{name}", params(("name" = String, Path)), responses((status = 204, description = "Deleted")))]
+/// Deletes a skill. Chats that have it keep their copy.
+#[utoipa::path(
+    delete,
+    path = "/api/v1/skills/{name}",
+    params(("name" = String, Path)),
+    responses((status = 204, description = "Deleted"))
+)]
 async fn delete_skill(
     Caller(user): Caller,
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<StatusCode> {
-    Ok(app
-        .library
-        .remove_skill(&user.id, &name)
-        .await
-        .map(|()| StatusCode::NO_CONTENT)?)
+    app.library.remove_skill(&user.id, &name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+fn describe(skill: dormouse_templates::Skill) -> Skill {
+    Skill {
+        name: skill.name,
+        description: skill.description,
+    }
 }

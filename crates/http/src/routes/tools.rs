@@ -5,21 +5,23 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::extract::{Path, Query, Request, State};
 use axum::response::Response;
-use dormouse_api::tools::{AgentTool, GraphqlRequest, ToolCall, Verdict};
-use dormouse_api::units::timestamp;
+use dormouse_api::tools::{AgentTool, GraphqlRequest, ToolCall, ToolRules, Verdict};
+use dormouse_http_common::auth::{Acting, Caller};
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::Body;
+use dormouse_node::agents::{self, AgentTools};
+use dormouse_node::tool_calls;
 use dormouse_store::CallFilter;
-use dormouse_tools::{Call, Role};
+use dormouse_tools::{Listed, Role};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::App;
-use crate::auth::{Acting, Caller};
-use crate::error::{Error, Result};
-use crate::extract::Body;
 
-const MAX_LISTED: u32 = 1000;
+const DEFAULT_CALLS_LIMIT: u32 = 100;
+const MAX_CALLS_LIMIT: u32 = 1000;
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -28,131 +30,118 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(get_agent_tools, change_agent_tools))
 }
 
-/// `tools` and `toolExecute`, as the owner, who is asked about nothing. Introspection gives the schema.
-#[utoipa::path(post, path = "/api/v1/graphql", request_body = GraphqlRequest, responses((status = 200, description = "`data` and `errors`")))]
+/// Lists and calls tools over GraphQL, with `tools` and `toolExecute`.
+///
+/// Calls are made as the owner, so none asks for approval. Introspection gives the schema.
+#[utoipa::path(
+    post,
+    path = "/api/v1/graphql",
+    request_body = GraphqlRequest,
+    responses((status = 200, description = "`data` and `errors`"))
+)]
 async fn graphql(acting: Acting, State(app): State<App>, request: Request) -> Response {
-    let (memory, Acting { user, end_user }) = (Some(acting.whose().id()), acting);
+    let memory = acting.whose().id();
     let caller = dormouse_tools::Caller {
-        owner: user.id,
-        end_user: end_user.map(Into::into),
-        role: Role::Owner,
-        sandbox: None,
-        chat: None,
-        agent: None,
-        memory: memory.map(Into::into),
+        end_user: acting.end_user,
+        memory: Some(memory.into()),
+        ..tool_calls::owner_as_caller(acting.user.id)
     };
-    app.graphql.answer(caller, request).await
-}
-
-pub fn describe(call: Call) -> ToolCall {
-    let (spec, caller) = (&call.spec, call.spec.caller.clone());
-    ToolCall {
-        path: spec.path.clone(),
-        arguments: spec.input.arguments.clone(),
-        error: spec.error.clone(),
-        approval: spec.approval.clone().map(String::from),
-        role: caller.role.name().into(),
-        agent: caller.agent,
-        chat: caller.chat.map(String::from),
-        sandbox: caller.sandbox.map(String::from),
-        end_user: caller.end_user.map(String::from),
-        created_at: timestamp(call.created_at),
-        ended_at: call.ended_at.map(timestamp),
-        id: call.id.into(),
-        status: call.status,
-    }
+    app.graphql().answer(caller, request).await
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Stretch {
-    /// A sandbox's id.
+struct CallsQuery {
+    /// Lists only the calls from the sandbox with this id.
     sandbox: Option<String>,
-    /// Only those made before this `created_at`.
+    /// Lists only the calls that were made before this `created_at`.
     before: Option<String>,
-    /// Up to 1000. The default is 100.
+    /// The most calls to list, up to 1000. The default is 100.
     limit: Option<u32>,
 }
 
-/// Every call of the last 90 days, the newest first.
-#[utoipa::path(get, path = "/api/v1/calls", params(Stretch), responses((status = 200, body = [ToolCall])))]
+/// Lists the calls of tools in the last 90 days, the newest first.
+#[utoipa::path(
+    get,
+    path = "/api/v1/calls",
+    params(CallsQuery),
+    responses((status = 200, body = [ToolCall]))
+)]
 async fn list_calls(
     acting: Acting,
     State(app): State<App>,
-    Query(stretch): Query<Stretch>,
+    Query(query): Query<CallsQuery>,
 ) -> Result<Json<Vec<ToolCall>>> {
-    let before = stretch
-        .before
-        .map(|time| time.parse::<jiff::Timestamp>())
-        .transpose()
-        .map_err(Error::invalid)?;
     let filter = CallFilter {
-        end_user: acting.end_user.as_deref(),
-        sandbox: stretch.sandbox.as_deref(),
-        before: before.map(|time| time.as_millisecond()),
+        end_user: acting.end_user.as_ref(),
+        sandbox: query.sandbox.as_deref(),
+        before: query.before.as_deref().map(parse_millis).transpose()?,
     };
-    Ok(Json(
-        app.tools
-            .calls(
-                &acting.user.id,
-                filter,
-                stretch.limit.unwrap_or(100).min(MAX_LISTED),
-            )
-            .await?
-            .into_iter()
-            .map(describe)
-            .collect(),
-    ))
+    let limit = query
+        .limit
+        .unwrap_or(DEFAULT_CALLS_LIMIT)
+        .min(MAX_CALLS_LIMIT);
+
+    let calls = app.tools.calls(&acting.user.id, filter, limit).await?;
+    Ok(Json(calls.into_iter().map(tool_calls::describe).collect()))
 }
 
-/// Each tool, and whether this agent and its task agents may call it, must ask, or may not.
-#[utoipa::path(get, path = "/api/v1/agents/{name}/tools", params(("name" = String, Path)), responses((status = 200, body = [AgentTool])))]
+/// Lists each tool, and whether an agent and its task agents may call it, must ask, or may not.
+#[utoipa::path(
+    get,
+    path = "/api/v1/agents/{name}/tools",
+    params(("name" = String, Path)),
+    responses((status = 200, body = [AgentTool]))
+)]
 async fn get_agent_tools(
     Caller(user): Caller,
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<Json<Vec<AgentTool>>> {
-    let rules = app.agent.agents.get(&user.id, &name).await?.spec.tools;
-    let owner = dormouse_tools::Caller {
-        owner: user.id,
-        end_user: None,
-        role: Role::Owner,
-        sandbox: None,
-        chat: None,
-        agent: None,
-        memory: None,
-    };
-    let describe = |listed: dormouse_tools::Listed| AgentTool {
-        path: listed.path(),
-        main: listed.verdict(Role::Main, &rules),
-        task: listed.verdict(Role::Task, &rules),
-        effect: listed.tool.effect,
-        description: listed.tool.description,
-    };
-    Ok(Json(
-        app.tools
-            .list(&owner, None)
-            .await?
-            .into_iter()
-            .filter(|listed| listed.namespace != "async")
-            .map(describe)
-            .collect(),
-    ))
+    let tools = agents::tools(&app, &user.id, &name).await?;
+    Ok(Json(describe_tools(tools)))
 }
 
-/// Each pattern's verdict, or with `null` the default, replaces the rules that it covers. It counts at once.
-#[utoipa::path(patch, path = "/api/v1/agents/{name}/tools", params(("name" = String, Path)), request_body = BTreeMap<String, Verdict>,
-    responses((status = 200, body = [AgentTool])))]
+/// Changes an agent's rules for tools.
+///
+/// Each pattern's verdict replaces the rules that the pattern covers, and `null` restores the
+/// default. The change counts at once.
+#[utoipa::path(
+    patch,
+    path = "/api/v1/agents/{name}/tools",
+    params(("name" = String, Path)),
+    request_body = BTreeMap<String, Verdict>,
+    responses((status = 200, body = [AgentTool]))
+)]
 async fn change_agent_tools(
-    caller: Caller,
+    Caller(user): Caller,
     State(app): State<App>,
     Path(name): Path<String>,
     Body(changes): Body<BTreeMap<String, Option<Verdict>>>,
 ) -> Result<Json<Vec<AgentTool>>> {
-    let change = |rules: &mut _| dormouse_tools::change_rules(rules, changes);
-    app.agent
-        .agents
-        .change_tool_rules(&caller.0.id, &name, change)
-        .await?;
-    get_agent_tools(caller, State(app), Path(name)).await
+    let tools = agents::change_tool_rules(&app, &user.id, &name, changes).await?;
+    Ok(Json(describe_tools(tools)))
+}
+
+/// Parses an RFC 3339 time into milliseconds since 1970.
+fn parse_millis(text: &str) -> Result<i64> {
+    let time = text.parse::<jiff::Timestamp>().map_err(Error::invalid)?;
+    Ok(time.as_millisecond())
+}
+
+fn describe_tools(AgentTools { tools, rules }: AgentTools) -> Vec<AgentTool> {
+    tools
+        .into_iter()
+        .map(|listed| describe_tool(listed, &rules))
+        .collect()
+}
+
+fn describe_tool(listed: Listed, rules: &ToolRules) -> AgentTool {
+    AgentTool {
+        path: listed.path(),
+        main: listed.verdict(Role::Main, rules),
+        task: listed.verdict(Role::Task, rules),
+        effect: listed.tool.effect,
+        description: listed.tool.description,
+    }
 }
