@@ -1,8 +1,6 @@
 //! Browsers' leases, profiles, grants for sites, and guidance. Pages are driven through tools.
 
 use axum::Json;
-use axum::extract::ws::WebSocketUpgrade;
-use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::{Extension, Path, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
@@ -19,6 +17,7 @@ use utoipa_axum::routes;
 use super::live_view;
 use crate::App;
 use crate::devices::is_own_origin;
+use crate::websocket::{self, MaybeUpgrade};
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -91,7 +90,7 @@ async fn watch_lease(
     Path(id): Path<String>,
     Extension(cutoff): Extension<Cutoff>,
     headers: HeaderMap,
-    upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
+    upgrade: MaybeUpgrade,
 ) -> Result<Response> {
     if is_own_origin(&app, &headers) == Some(false) {
         return Err(Error::new(
@@ -100,16 +99,11 @@ async fn watch_lease(
         ));
     }
     let lease = app.browsers.lease(&whose, None, Some(&id))?;
-    let upgrade = upgrade
-        .map_err(|rejection| Error::new(StatusCode::UPGRADE_REQUIRED, rejection.body_text()))?;
+    let upgrade = websocket::accept(upgrade, live_view::MAX_MESSAGE_BYTES)?;
 
-    let response = upgrade
-        .max_message_size(live_view::MAX_MESSAGE_BYTES)
-        .max_frame_size(live_view::MAX_MESSAGE_BYTES)
-        .on_upgrade(move |socket| async move {
-            cutoff.run(live_view::serve(socket, lease)).await;
-        });
-    Ok(response)
+    Ok(upgrade.on_upgrade(move |socket| async move {
+        cutoff.run(live_view::serve(socket, lease)).await;
+    }))
 }
 
 /// Lists the caller's browser profiles.

@@ -3,7 +3,6 @@
 //! docs/owner/browser.md lists the messages. The route in `browser.rs` has checked who is watching.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::extract::ws::{Message, WebSocket};
@@ -13,11 +12,10 @@ use futures_util::{SinkExt, StreamExt};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
+use crate::websocket;
+
 /// The most that one message from the client may hold.
 pub const MAX_MESSAGE_BYTES: usize = 16 * 1024;
-const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
-/// A client that sends nothing for this long, not even a pong, has gone.
-const CLIENT_TIMEOUT: Duration = Duration::from_secs(50);
 
 /// Serves the live view until the lease ends or the client goes away.
 pub async fn serve(socket: WebSocket, lease: Arc<Lease>) {
@@ -36,7 +34,7 @@ async fn send_view(
     mut problems: mpsc::Receiver<String>,
 ) -> Result<(), axum::Error> {
     let mut viewer = lease.watch();
-    let mut heartbeats = tokio::time::interval(HEARTBEAT_INTERVAL);
+    let mut heartbeats = tokio::time::interval(websocket::PING_INTERVAL);
     loop {
         let message = tokio::select! {
             _ = heartbeats.tick() => {
@@ -63,7 +61,7 @@ async fn receive_gestures(
     lease: &Arc<Lease>,
     problems: mpsc::Sender<String>,
 ) {
-    while let Ok(Some(Ok(message))) = tokio::time::timeout(CLIENT_TIMEOUT, client.next()).await {
+    while let Some(message) = websocket::next_message(&mut client).await {
         let Message::Text(text) = message else {
             continue;
         };
