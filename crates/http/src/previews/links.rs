@@ -1,25 +1,26 @@
-//! Links to a sandbox's port. A link works until it expires, is withdrawn, or its issuer is revoked.
+//! Links to a sandbox's port. A link works until it expires or is withdrawn, its issuer is
+//! revoked, or its sandbox is deleted.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use dormouse_base::now;
+use dormouse_base::{SandboxId, now};
+use dormouse_http_common::error::{Error, Result};
+use dormouse_node::Node;
+use dormouse_node::credentials::Credential;
 use dormouse_sandbox::Sandbox;
 use dormouse_store::PreviewLinkRow;
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
-
-use crate::App;
-use crate::credentials::Credential;
-use crate::error::{Error, Result};
 
 const MAX_PER_SANDBOX: usize = 1000;
 
 #[derive(Clone)]
-pub struct Link {
+pub(crate) struct Link {
     pub row: PreviewLinkRow,
-    /// This is cancelled however the link ends.
+    /// Cancelled when the link ends, for whatever reason.
     pub ended: CancellationToken,
 }
 
@@ -29,66 +30,51 @@ impl Link {
         Duration::from_millis(u64::try_from(millis).unwrap_or(0))
     }
 
-    fn works(&self) -> bool {
+    fn is_valid(&self) -> bool {
         !self.ended.is_cancelled() && !self.time_left().is_zero()
     }
 }
 
-/// The links of every sandbox, by id.
-#[derive(Default)]
-pub struct Links(Mutex<HashMap<String, Link>>);
+/// The links of every sandbox.
+pub struct Links {
+    node: Arc<Node>,
+    by_id: Arc<Mutex<HashMap<String, Link>>>,
+}
 
 impl Links {
-    fn all(&self) -> MutexGuard<'_, HashMap<String, Link>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn new(node: Arc<Node>) -> Self {
+        Self {
+            node,
+            by_id: Arc::default(),
+        }
     }
 
     /// Loads the links that an earlier server made.
-    pub async fn load(&self, app: &App) -> dormouse_store::Result<()> {
-        for row in app.store.all_preview_links().await? {
-            if let (Ok(sandbox), Some(issuer)) = (
-                app.sandboxes.get(&row.sandbox),
-                app.credentials.get(&row.issuer),
-            ) {
-                self.activate(app, sandbox, &issuer, row);
+    pub(crate) async fn load(&self) -> dormouse_store::Result<()> {
+        for row in self.node.store.all_preview_links().await? {
+            if let Ok(sandbox) = self.node.sandboxes.get(&row.sandbox)
+                && let Some(issuer) = self.node.credentials.get(&row.issuer)
+            {
+                self.activate(sandbox, &issuer, row);
             }
         }
         Ok(())
     }
 
-    /// Makes a link work, and starts a task that forgets it when it ends.
-    fn activate(&self, app: &App, sandbox: Arc<Sandbox>, issuer: &Credential, row: PreviewLinkRow) {
-        let link = Link {
-            row,
-            ended: issuer.revoked.child_token(),
-        };
-        self.all().insert(link.row.id.clone(), link.clone());
-        let app = app.clone();
-        tokio::spawn(async move {
-            tokio::select! {
-                () = link.ended.cancelled() => {}
-                () = tokio::time::sleep(link.time_left()) => {}
-                () = sandbox.deleted() => {}
-            }
-            link.ended.cancel();
-            app.preview_links.all().remove(&link.row.id);
-        });
-    }
-
     /// Returns the new link and its token.
-    pub async fn create(
+    pub(crate) async fn create(
         &self,
-        app: &App,
         issuer: &Credential,
         sandbox: &Arc<Sandbox>,
         port: u16,
-        seconds: u64,
+        lifetime: Duration,
     ) -> Result<(PreviewLinkRow, String)> {
         if self.of_sandbox(&sandbox.id).len() >= MAX_PER_SANDBOX {
             let message =
                 format!("a sandbox may have {MAX_PER_SANDBOX} preview links at once; withdraw one");
             return Err(Error::new(StatusCode::CONFLICT, message));
         }
+
         let created_at = now();
         let row = PreviewLinkRow {
             id: dormouse_base::new_id('l'),
@@ -96,52 +82,81 @@ impl Links {
             sandbox: sandbox.id.clone(),
             port,
             created_at,
-            expires_at: created_at + seconds.cast_signed() * 1000,
+            expires_at: created_at + lifetime.as_secs().cast_signed() * 1000,
         };
-        app.store.add_preview_link(&sandbox.owner, &row).await?;
-        self.activate(app, sandbox.clone(), issuer, row.clone());
-        let token = format!("{}.{}", row.id, app.store.token(&signed_text(&row.id)));
+        let store = &self.node.store;
+        store.add_preview_link(&sandbox.owner, &row).await?;
+        self.activate(sandbox.clone(), issuer, row.clone());
+        tracing::info!(sandbox = %sandbox.id, port, link = %row.id, "preview link created");
+
+        let signature = store.token(&signed_text(&row.id));
+        let token = format!("{}.{signature}", row.id);
         Ok((row, token))
     }
 
     /// Returns the link that a token belongs to, if that link opens this port now.
-    pub fn check(&self, app: &App, token: &str, sandbox: &str, port: u16) -> Option<Link> {
+    pub(super) fn check(&self, token: &str, sandbox: &SandboxId, port: u16) -> Option<Link> {
         let (id, signature) = token.split_once('.')?;
-        if !app.store.is_token(&signed_text(id), signature.as_bytes()) {
+        let store = &self.node.store;
+        if !store.is_token(&signed_text(id), signature.as_bytes()) {
             return None;
         }
-        let link = self.all().get(id).cloned()?;
-        let opens_port = link.works() && link.row.sandbox == sandbox && link.row.port == port;
+        let link = self.by_id.lock().get(id).cloned()?;
+        let opens_port = link.is_valid() && link.row.sandbox == *sandbox && link.row.port == port;
         opens_port.then_some(link)
     }
 
     /// Returns the sandbox's links that still work, in no order.
-    pub fn of_sandbox(&self, sandbox: &str) -> Vec<Link> {
-        self.all()
+    pub(crate) fn of_sandbox(&self, sandbox: &SandboxId) -> Vec<Link> {
+        self.by_id
+            .lock()
             .values()
-            .filter(|link| link.row.sandbox == sandbox && link.works())
+            .filter(|link| link.row.sandbox == *sandbox && link.is_valid())
             .cloned()
             .collect()
     }
 
-    /// Withdraws the sandbox's links that match, and ends their connections. Returns whether any matched.
-    pub async fn withdraw(
+    /// Withdraws the sandbox's links that match, and ends their connections. Returns whether any
+    /// link matched.
+    pub(crate) async fn withdraw(
         &self,
-        app: &App,
-        sandbox: &str,
+        sandbox: &SandboxId,
         matches: impl Fn(&PreviewLinkRow) -> bool,
     ) -> Result<bool> {
         let mut links = self.of_sandbox(sandbox);
         links.retain(|link| matches(&link.row));
+
         let ids: Vec<String> = links.iter().map(|link| link.row.id.clone()).collect();
-        app.store.remove_preview_links(&ids).await?;
+        self.node.store.remove_preview_links(&ids).await?;
         for link in &links {
             link.ended.cancel();
+            tracing::info!(%sandbox, link = %link.row.id, "preview link withdrawn");
         }
         Ok(!links.is_empty())
     }
+
+    /// Makes a link work, and starts a task that forgets the link when it ends.
+    fn activate(&self, sandbox: Arc<Sandbox>, issuer: &Credential, row: PreviewLinkRow) {
+        let link = Link {
+            row,
+            ended: issuer.revoked.child_token(),
+        };
+        self.by_id.lock().insert(link.row.id.clone(), link.clone());
+
+        let by_id = self.by_id.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                () = link.ended.cancelled() => {}
+                () = tokio::time::sleep(link.time_left()) => {}
+                () = sandbox.deleted() => {}
+            }
+            link.ended.cancel();
+            by_id.lock().remove(&link.row.id);
+        });
+    }
 }
 
-fn signed_text(link: &str) -> String {
-    format!("preview link {link}")
+/// The text whose signature is the secret half of a link's token.
+fn signed_text(link_id: &str) -> String {
+    format!("preview link {link_id}")
 }

@@ -1,181 +1,202 @@
-//! Requests for a port in a sandbox, which name it by their host, by a header, or by the port that they came to.
-//!
-//! Invariant: a request whose host names a sandbox never reaches the API's routes, and whatever a guest answers has
-//! either an origin of its own or none.
-
-mod access;
-mod headers;
-mod jar;
-mod links;
-mod listeners;
+//! Forwards an HTTP request to a port in a sandbox, and makes the guest's response safe to return.
 
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::{FromRequestParts, Request, State};
-use axum::http::header::HOST;
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
-use axum::middleware::Next;
+use axum::extract::{FromRequestParts, Request};
+use axum::http::header::{CONNECTION, HOST};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Version};
 use axum::response::{IntoResponse, Response};
-use dormouse_api::process::{OWN_PORT, PORT_HEADER, SANDBOX_HEADER};
-use dormouse_sandbox::Sandbox;
+use dormouse_api::process::SANDBOX_HEADER;
+use dormouse_base::SandboxId;
+use dormouse_http_common::auth::Inside;
+use dormouse_http_common::cutoff::Cutoff;
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::header;
+use dormouse_node::Node;
+use dormouse_sandbox::{Sandbox, Visit};
+use hyper::client::conn::http1;
+use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
-pub use self::access::QUERY;
-pub use self::headers::cookies;
-pub use self::links::Links;
-pub use self::listeners::Listeners;
-use crate::App;
-use crate::auth::Inside;
-use crate::cutoff::Cutoff;
-use crate::error::{Error, Result};
-use crate::extract::header;
+use super::access::{Admission, Guard};
+use super::headers;
+use super::links::Links;
 
-pub async fn divert(State(app): State<App>, mut request: Request, next: Next) -> Response {
-    match named_by_host(request.headers()) {
-        Some((id, OWN_PORT)) => {
-            let path = request.uri().path();
-            let is_inside = ["/health", "/envs", "/files"].contains(&path)
-                || path.starts_with("/process.Process/")
-                || path.starts_with("/filesystem.Filesystem/");
-            let (true, Ok(id)) = (is_inside, id.parse()) else {
-                return Error::new(
-                    StatusCode::NOT_FOUND,
-                    "this host has only a sandbox's processes and files",
-                )
-                .into_response();
-            };
-            request.headers_mut().insert(SANDBOX_HEADER, id);
-            return next.run(request).await;
+const MAX_BUFFER_BYTES: usize = 64 * 1024;
+
+/// Admits and forwards the requests for previews. A `Proxy` is cheap to clone.
+#[derive(Clone)]
+pub struct Proxy {
+    node: Arc<Node>,
+    links: Arc<Links>,
+}
+
+impl Proxy {
+    pub(crate) fn new(node: Arc<Node>) -> Self {
+        let links = Arc::new(Links::new(node.clone()));
+        Self { node, links }
+    }
+
+    pub(super) fn node(&self) -> &Node {
+        &self.node
+    }
+
+    pub(crate) fn links(&self) -> &Links {
+        &self.links
+    }
+
+    /// Serves a request that came to an origin which is the preview's alone.
+    pub(super) async fn serve_on_own_origin(
+        &self,
+        id: &SandboxId,
+        port: u16,
+        mut request: Request,
+    ) -> Result<Response> {
+        let sandbox = self
+            .node
+            .sandboxes
+            .get(id)
+            .map_err(|error| Error::new(StatusCode::BAD_GATEWAY, error.to_string()))?;
+        let admission = self.guard(&sandbox, port).admit(&mut request)?;
+        if let Admission::Redirect(redirect) = admission {
+            return Ok(redirect.into_response());
         }
-        Some((id, port)) => return serve(&app, &id, port, request).await.into_response(),
-        None => {}
+
+        let mut response = forward(&self.node, &sandbox, port, request).await?;
+        headers::confine_to_origin(response.headers_mut());
+        if !sandbox.spec.public {
+            // Over plain HTTP, nothing in a request shows that another preview's page is loading
+            // this response as a script or an image.
+            response.headers_mut().insert(
+                "cross-origin-resource-policy",
+                HeaderValue::from_static("same-origin"),
+            );
+        }
+        Ok(response)
     }
-    match header(request.headers(), PORT_HEADER).map(str::parse::<u16>) {
-        None | Some(Ok(OWN_PORT)) => next.run(request).await,
-        Some(Ok(port @ 1..)) => serve_by_header(&app, port, request).await.into_response(),
-        Some(_) => {
-            Error::invalid("`E2b-Sandbox-Port` must be a number from 1 to 65535").into_response()
+
+    /// Serves a request whose headers name the sandbox and the port. As at E2B, the request goes
+    /// to that port whatever its path.
+    pub(super) async fn serve_by_header(&self, port: u16, request: Request) -> Result<Response> {
+        let admitted = self.admitted_by_header(port, &request);
+        let (mut head, body) = request.into_parts();
+        let sandbox = match admitted {
+            Some(sandbox) => sandbox,
+            // The extractor words the refusal as E2B's clients expect it.
+            None => Inside::from_request_parts(&mut head, &self.node).await?.0,
+        };
+        forward_as_ours(&self.node, &sandbox, port, Request::from_parts(head, body)).await
+    }
+
+    /// Returns the sandbox that the request's header names, if the request may reach its port.
+    fn admitted_by_header(&self, port: u16, request: &Request) -> Option<Arc<Sandbox>> {
+        let id = SandboxId::from(header(request.headers(), SANDBOX_HEADER)?);
+        let sandbox = self.node.sandboxes.get(&id).ok()?;
+        if !self.guard(&sandbox, port).admit_by_header(request) {
+            return None;
+        }
+        Some(sandbox)
+    }
+
+    fn guard<'a>(&'a self, sandbox: &'a Sandbox, port: u16) -> Guard<'a> {
+        Guard {
+            node: &self.node,
+            links: &self.links,
+            sandbox,
+            port,
         }
     }
 }
 
-/// `<port>-<id>.<domain>`, under whatever domain leads here.
-fn named_by_host(headers: &HeaderMap) -> Option<(String, u16)> {
-    let (label, _) = header(headers, HOST.as_str())?.split_once('.')?;
-    let (port, id) = label.split_once('-')?;
-    let id = id.to_ascii_lowercase();
-    let is_id = id.len() > 16
-        && id.starts_with('s')
-        && id.bytes().skip(1).all(|byte| byte.is_ascii_hexdigit());
-    Some((id, port.parse().ok()?)).filter(|_| is_id)
-}
-
-/// On an origin that is the preview's alone.
-async fn serve(app: &App, id: &str, port: u16, mut request: Request) -> Result<Response> {
-    let sandbox = app
-        .sandboxes
-        .get(id)
-        .map_err(|error| Error::new(StatusCode::BAD_GATEWAY, error.to_string()))?;
-    if let Some(redirect) = access::admit(app, &sandbox, port, &mut request)? {
-        return Ok(redirect);
-    }
-    let mut response = forward(app, &sandbox, port, request).await?;
-    headers::confine(response.headers_mut());
-    if !sandbox.spec.public {
-        // Over plain HTTP nothing in a request shows that another preview's page wants this as a script or an image.
-        response.headers_mut().insert(
-            "cross-origin-resource-policy",
-            HeaderValue::from_static("same-origin"),
-        );
-    }
-    Ok(response)
-}
-
-/// As at E2B, headers name the sandbox and the port, and the request goes there whatever its path.
-async fn serve_by_header(app: &App, port: u16, request: Request) -> Result<Response> {
-    let named = header(request.headers(), SANDBOX_HEADER).and_then(|id| app.sandboxes.get(id).ok());
-    let admitted = named.filter(|sandbox| access::admit_by_header(app, sandbox, port, &request));
-    let (mut head, body) = request.into_parts();
-    let sandbox = match admitted {
-        Some(sandbox) => sandbox,
-        None => Inside::from_request_parts(&mut head, app).await?.0,
-    };
-    forward_as_ours(app, &sandbox, port, Request::from_parts(head, body)).await
-}
-
-/// For an answer that comes from the server's own origin.
+/// Forwards a request that came to the server's own origin. The response gets none of that
+/// origin's rights.
 pub async fn forward_as_ours(
-    app: &App,
+    node: &Node,
     sandbox: &Sandbox,
     port: u16,
     request: Request,
 ) -> Result<Response> {
-    let mut response = forward(app, sandbox, port, request).await?;
-    headers::disarm(response.headers_mut());
+    let mut response = forward(node, sandbox, port, request).await?;
+    headers::make_inert(response.headers_mut());
     Ok(response)
 }
 
-/// Wakes the sandbox, which stays awake until the answer has ended, or the connection that it was upgraded to.
-async fn forward(app: &App, sandbox: &Sandbox, port: u16, request: Request) -> Result<Response> {
+/// Wakes the sandbox, and keeps it awake until the response has ended, or the connection that the
+/// request was upgraded to.
+async fn forward(node: &Node, sandbox: &Sandbox, port: u16, request: Request) -> Result<Response> {
     let (mut head, body) = request.into_parts();
     sandbox.admit_traffic().await?;
-    headers::for_guest(app, sandbox, &mut head.headers).await?;
-    if let Some(Ok(masked)) = sandbox
-        .spec
-        .request_host
-        .as_ref()
-        .map(|host| host.replace("${PORT}", &port.to_string()).parse())
-    {
-        let asked = head.headers.insert(HOST, masked);
-        head.headers.extend(asked.map(|asked| {
-            (
-                axum::http::HeaderName::from_static("x-forwarded-host"),
-                asked,
-            )
-        }));
-    }
-    if head.version == axum::http::Version::HTTP_2 {
-        head.version = axum::http::Version::HTTP_11;
+    headers::strip_our_secrets(node, sandbox, &mut head.headers).await?;
+    override_host(sandbox, port, &mut head.headers);
+    if head.version == Version::HTTP_2 {
+        head.version = Version::HTTP_11;
     }
     let mut request = Request::from_parts(head, body);
     let cutoff = Cutoff::of(request.extensions());
-    let outer = hyper::upgrade::on(&mut request);
+    let client_upgrade = hyper::upgrade::on(&mut request);
 
     let (stream, visit) = sandbox.visit(port).await?;
-    let (visit, failed) = (Arc::new(visit), |error| {
-        Error::new(
-            StatusCode::BAD_GATEWAY,
-            format!("port {port} gave no HTTP answer: {error}"),
-        )
-    });
-    let mut client = hyper::client::conn::http1::Builder::new();
+    let visit = Arc::new(visit);
+    let mut client = http1::Builder::new();
+    client.max_buf_size(MAX_BUFFER_BYTES);
     let (mut sender, connection) = client
-        .max_buf_size(64 * 1024)
         .handshake(TokioIo::new(stream))
         .await
-        .map_err(failed)?;
-    let held = visit.clone();
-    tokio::spawn(async move { drop((connection.with_upgrades().await, held)) });
-    let mut response = sender.send_request(request).await.map_err(failed)?;
+        .map_err(|error| no_answer(port, &error))?;
+
+    let connection_visit = visit.clone();
+    tokio::spawn(async move {
+        // A failure shows in the response, or in its body.
+        let _ = connection.with_upgrades().await;
+        drop(connection_visit);
+    });
+    let mut response = sender
+        .send_request(request)
+        .await
+        .map_err(|error| no_answer(port, &error))?;
 
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let inner = hyper::upgrade::on(&mut response);
-        tokio::spawn(cutoff.run(async move {
-            let _visit = visit;
-            if let (Ok(outer), Ok(inner)) = (outer.await, inner.await) {
-                let _ = tokio::io::copy_bidirectional(
-                    &mut TokioIo::new(outer),
-                    &mut TokioIo::new(inner),
-                )
-                .await;
-            }
-        }));
+        let guest_upgrade = hyper::upgrade::on(&mut response);
+        tokio::spawn(cutoff.run(relay_upgraded(client_upgrade, guest_upgrade, visit)));
     } else {
-        *response.version_mut() = axum::http::Version::HTTP_11;
-        response
-            .headers_mut()
-            .remove(axum::http::header::CONNECTION);
+        *response.version_mut() = Version::HTTP_11;
+        response.headers_mut().remove(CONNECTION);
     }
     Ok(response.map(Body::new))
+}
+
+/// Replaces the request's `Host` with the one that the sandbox's spec asks for, if any. The
+/// original goes into `X-Forwarded-Host`.
+fn override_host(sandbox: &Sandbox, port: u16, headers: &mut HeaderMap) {
+    let Some(template) = &sandbox.spec.request_host else {
+        return;
+    };
+    let host = template.replace("${PORT}", &port.to_string());
+    let Ok(host) = HeaderValue::from_str(&host) else {
+        return;
+    };
+    if let Some(original) = headers.insert(HOST, host) {
+        headers.append("x-forwarded-host", original);
+    }
+}
+
+/// Copies bytes both ways until either side closes. The visit keeps the sandbox awake meanwhile.
+async fn relay_upgraded(client: OnUpgrade, guest: OnUpgrade, _visit: Arc<Visit>) {
+    let Ok(client) = client.await else {
+        return;
+    };
+    let Ok(guest) = guest.await else {
+        return;
+    };
+    let mut client = TokioIo::new(client);
+    let mut guest = TokioIo::new(guest);
+    if let Err(error) = tokio::io::copy_bidirectional(&mut client, &mut guest).await {
+        tracing::debug!(%error, "an upgraded connection to a preview broke off");
+    }
+}
+
+fn no_answer(port: u16, error: &hyper::Error) -> Error {
+    let message = format!("port {port} gave no HTTP answer: {error}");
+    Error::new(StatusCode::BAD_GATEWAY, message)
 }
