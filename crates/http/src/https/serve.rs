@@ -1,123 +1,203 @@
-//! Takes connections from anyone, so it bounds how many there are and how long each may say nothing.
+//! Serves a router over TLS, in HTTP/1.1 and HTTP/2.
+//!
+//! Anyone may connect, so this module bounds how many connections there are, and how long each may
+//! stay silent.
 
+use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use anyhow::bail;
+use axum::body::{Bytes, HttpBody};
 use axum::extract::Request;
-use axum::http::HeaderValue;
 use axum::http::header::HOST;
+use axum::http::{HeaderValue, Uri};
+use axum::response::Response;
 use axum::{Router, middleware};
 use http_body_util::BodyExt;
-use hyper::service::Service;
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use rustix::net::sockopt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use tokio_rustls::server::TlsStream;
 
-use super::{CHALLENGE, Https};
+use super::{ALPN_CHALLENGE, ALPN_HTTP_2, Https};
 
 const MAX_CONNECTIONS: usize = 4096;
-const MAX_STREAMS: u32 = 256;
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
-const HEAD_PATIENCE: Duration = Duration::from_secs(30);
-const PROBE_AFTER: Duration = Duration::from_secs(60);
-/// Also how long a client may leave an answer unread.
-const UNANSWERED_MS: u32 = 600_000;
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a connection may go without a request.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
+/// How long sent data may go unacknowledged, and also how long a client may leave it unread.
+const TCP_USER_TIMEOUT_MS: u32 = 600_000;
 
-/// In the extensions of a request that came over the server's own TLS.
+const MAX_STREAMS: u32 = 256;
+const STREAM_WINDOW_BYTES: u32 = 1 << 20;
+/// With the default, a few uploads that a guest is slow to take would hold up every other request
+/// on their connection.
+const CONNECTION_WINDOW_BYTES: u32 = 8 << 20;
+
+/// An extension of every request that came over the server's own TLS.
 #[derive(Clone, Copy)]
 pub struct Secure;
 
-/// Connections that are open stay so when this is dropped.
+/// Accepts connections until this future is dropped. Connections that are open then stay open.
 pub async fn serve(https: Arc<Https>, listener: TcpListener, router: Router) {
-    let router = router.layer(middleware::map_request(async |mut request: Request| {
-        request
-            .headers_mut()
-            .insert("x-forwarded-proto", HeaderValue::from_static("https"));
-        request.extensions_mut().insert(Secure);
-        // HTTP/2 has the host in the URL, and everything after this looks for it where HTTP/1.1 does.
-        if let Some(Ok(host)) = request.uri().authority().map(|host| host.as_str().parse()) {
-            request.headers_mut().insert(HOST, host);
-            *request.uri_mut() = request
-                .uri()
-                .path_and_query()
-                .cloned()
-                .map(Into::into)
-                .unwrap_or_default();
-        }
-        request
-    }));
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
-        let Ok((socket, _)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_millis(50)).await; // There is no descriptor to spare.
-            continue;
+    let router = router.layer(middleware::map_request(prepare_request));
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+
+    while let Ok(permit) = permits.clone().acquire_owned().await {
+        let socket = match listener.accept().await {
+            Ok((socket, _)) => socket,
+            Err(error) => {
+                // Most likely there is no descriptor to spare, which may pass.
+                tracing::debug!(%error, "cannot accept an HTTPS connection");
+                tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                continue;
+            }
         };
-        let (https, router) = (https.clone(), router.clone());
-        tokio::spawn(async move { (converse(&https, socket, router).await, drop(place)) });
+
+        let https = https.clone();
+        let router = router.clone();
+        tokio::spawn(async move {
+            if let Err(error) = serve_connection(&https, socket, router).await {
+                tracing::debug!(%error, "an HTTPS connection failed");
+            }
+            drop(permit);
+        });
     }
 }
 
-/// A failure is the client's business.
-async fn converse(https: &Https, socket: TcpStream, router: Router) -> Option<()> {
-    socket.set_nodelay(true).ok()?;
-    // A phone that has gone says nothing of it.
-    sockopt::set_socket_keepalive(&socket, true)
-        .and(sockopt::set_tcp_keepidle(&socket, PROBE_AFTER))
-        .ok()?;
-    sockopt::set_tcp_user_timeout(&socket, UNANSWERED_MS).ok()?;
-    let stream = tokio::time::timeout(HANDSHAKE_PATIENCE, https.acceptor.accept(socket))
-        .await
-        .ok()?
-        .ok()?;
-    if stream.get_ref().1.alpn_protocol() == Some(CHALLENGE) {
-        return Some(());
+/// Marks a request as secure, and gives one in HTTP/2 the shape that it would have in HTTP/1.1.
+async fn prepare_request(mut request: Request) -> Request {
+    request
+        .headers_mut()
+        .insert("x-forwarded-proto", HeaderValue::from_static("https"));
+    request.extensions_mut().insert(Secure);
+
+    // HTTP/2 has the host in the URL, and everything after this looks for it in `Host`.
+    if let Some(authority) = request.uri().authority()
+        && let Ok(host) = HeaderValue::from_str(authority.as_str())
+    {
+        request.headers_mut().insert(HOST, host);
+        let path_and_query = request.uri().path_and_query().cloned();
+        *request.uri_mut() = path_and_query.map(Uri::from).unwrap_or_default();
     }
-    if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
-        return converse_in_h2(stream, router).await;
+    request
+}
+
+async fn serve_connection(https: &Https, socket: TcpStream, router: Router) -> anyhow::Result<()> {
+    configure_socket(&socket)?;
+    let stream = timeout(HANDSHAKE_TIMEOUT, https.acceptor.accept(socket)).await??;
+
+    let protocol = stream.get_ref().1.alpn_protocol();
+    if protocol == Some(ALPN_CHALLENGE) {
+        // The certificate in the handshake was the whole answer.
+        return Ok(());
     }
-    let mut http = hyper::server::conn::http1::Builder::new();
-    http.timer(TokioTimer::new())
-        .header_read_timeout(HEAD_PATIENCE);
-    http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))
+    if protocol == Some(ALPN_HTTP_2) {
+        return serve_http_2(stream, router).await;
+    }
+    serve_http_1(stream, router).await
+}
+
+fn configure_socket(socket: &TcpStream) -> io::Result<()> {
+    socket.set_nodelay(true)?;
+    // A phone that leaves the network does not close its connections.
+    sockopt::set_socket_keepalive(socket, true)?;
+    sockopt::set_tcp_keepidle(socket, KEEPALIVE_IDLE)?;
+    sockopt::set_tcp_user_timeout(socket, TCP_USER_TIMEOUT_MS)?;
+    Ok(())
+}
+
+async fn serve_http_1(stream: TlsStream<TcpStream>, router: Router) -> anyhow::Result<()> {
+    let mut server = http1::Builder::new();
+    server
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIMEOUT);
+    server
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))
         .with_upgrades()
-        .await
-        .ok()
+        .await?;
+    Ok(())
 }
 
-/// It is closed once it has had no request under way for a while, as one in HTTP/1.1 is.
-async fn converse_in_h2(
-    stream: tokio_rustls::server::TlsStream<TcpStream>,
-    router: Router,
-) -> Option<()> {
-    let (busy, routes) = (Arc::new(()), TowerToHyperService::new(router));
-    let (asked, work) = (AtomicBool::new(false), Arc::downgrade(&busy));
-    let service = hyper::service::service_fn(|request| {
-        asked.store(true, Ordering::Relaxed);
-        let (answer, work) = (routes.call(request), work.upgrade());
-        // The answer's body holds the mark for as long as it is being sent.
+/// Hyper has no idle timeout for HTTP/2, so this function closes an idle connection itself.
+async fn serve_http_2(stream: TlsStream<TcpStream>, router: Router) -> anyhow::Result<()> {
+    let activity = Activity::default();
+    let routes = TowerToHyperService::new(router);
+    let service = service_fn(|request: Request<Incoming>| {
+        let in_flight = activity.begin_request();
+        let responding = routes.call(request);
         async move {
-            answer
-                .await
-                .map(|answer| answer.map(|body| body.map_frame(move |frame| (frame, &work).0)))
+            let response = responding.await;
+            response.map(|response| hold_until_sent(response, in_flight))
         }
     });
-    let mut http = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
-    http.timer(TokioTimer::new())
-        .max_concurrent_streams(MAX_STREAMS);
-    // With the default, a few uploads that a guest is slow to take would hold up every call on the connection.
-    http.initial_stream_window_size(1 << 20)
-        .initial_connection_window_size(8 << 20);
-    let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service));
+
+    let mut server = http2::Builder::new(TokioExecutor::new());
+    server
+        .timer(TokioTimer::new())
+        .max_concurrent_streams(MAX_STREAMS)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+    let mut connection = pin!(server.serve_connection(TokioIo::new(stream), service));
+
     let mut is_closing = false;
     loop {
-        match tokio::time::timeout(HEAD_PATIENCE, connection.as_mut()).await {
-            Ok(ended) => return ended.ok(),
-            Err(_) if asked.swap(false, Ordering::Relaxed) || Arc::strong_count(&busy) > 1 => {}
-            Err(_) if is_closing => return None,
-            Err(_) => (is_closing, ()) = (true, connection.as_mut().graceful_shutdown()),
+        if let Ok(ended) = timeout(IDLE_TIMEOUT, connection.as_mut()).await {
+            return Ok(ended?);
         }
+        if activity.was_active() {
+            continue;
+        }
+        if is_closing {
+            bail!("the client did not close its idle connection");
+        }
+        connection.as_mut().graceful_shutdown();
+        is_closing = true;
     }
+}
+
+/// Tells whether an HTTP/2 connection is in use.
+#[derive(Default)]
+struct Activity {
+    has_new_request: AtomicBool,
+    /// Each request that is in flight holds a clone.
+    in_flight: Arc<()>,
+}
+
+impl Activity {
+    /// The request counts as in flight until the returned value is dropped.
+    fn begin_request(&self) -> Arc<()> {
+        self.has_new_request.store(true, Ordering::Relaxed);
+        self.in_flight.clone()
+    }
+
+    /// Whether a request has begun since the last call, or one is still in flight.
+    fn was_active(&self) -> bool {
+        let had_request = self.has_new_request.swap(false, Ordering::Relaxed);
+        had_request || Arc::strong_count(&self.in_flight) > 1
+    }
+}
+
+/// Makes a response's body own `in_flight`, so that it is dropped only once the body is.
+fn hold_until_sent(
+    response: Response,
+    in_flight: Arc<()>,
+) -> Response<impl HttpBody<Data = Bytes, Error = axum::Error>> {
+    response.map(|body| {
+        body.map_frame(move |frame| {
+            let _held = &in_flight;
+            frame
+        })
+    })
 }
