@@ -1,83 +1,108 @@
-//! What a guest finds under `.dormouse.internal`. Its link says whose memory it is, so it needs no key.
+//! Serves a guest its memory under `.dormouse.internal`: the git remote, the credentials for the
+//! bucket, and the bucket itself.
+//!
+//! The sandbox's spec says which memory that is, so a guest can ask for no other.
 
+use std::io;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, Uri};
-use axum::response::IntoResponse;
+use axum::response::Response;
 use axum::routing::{get, post};
+use axum::{Json, Router};
 use dormouse_agent::memory::{ARRIVAL_TIMEOUT, plain_endpoint};
 use dormouse_gateway::Io;
-use dormouse_memory::{Memory, Storage};
+use dormouse_http_common::error::{Error, Result};
+use dormouse_memory::{Credentials, Memory, Storage};
+use dormouse_node::Node;
 use dormouse_sandbox::Sandbox;
+use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
+use tokio::net::TcpStream;
 
-use crate::App;
-use crate::error::Error;
 use crate::routes::git;
 
-fn memory_of(app: &App, sandbox: &Sandbox) -> Option<Arc<Memory>> {
-    app.memories.by_id(&sandbox.spec.memory.as_ref()?.id)
+const MAX_BUFFER_BYTES: usize = 128 * 1024;
+
+/// What a sandbox has been granted of a memory.
+#[derive(Clone)]
+struct Grant {
+    memory: Arc<Memory>,
+    includes_credentials: bool,
 }
 
-pub async fn serve_storage(app: &App, sandbox: &Sandbox, guest: Box<dyn Io>) {
-    if memory_of(app, sandbox).is_some()
-        && let Err(error) = carry_to_storage(app.memories.storage(), guest).await
-    {
+impl Grant {
+    /// Returns `None` if the sandbox has no memory, or if that has been erased.
+    fn of(node: &Node, sandbox: &Sandbox) -> Option<Self> {
+        let grant = sandbox.spec.memory.as_ref()?;
+        Some(Self {
+            memory: node.memories.by_id(&grant.id)?,
+            includes_credentials: grant.credentials,
+        })
+    }
+}
+
+/// Serves the git remote and the credentials on one of a guest's connections.
+pub async fn serve(node: &Node, sandbox: &Sandbox, guest: Box<dyn Io>) {
+    let Some(grant) = Grant::of(node, sandbox) else {
+        tracing::debug!("connection refused, since the sandbox has no memory");
+        return;
+    };
+    let router: Router = Router::new()
+        .route("/memory.git/info/refs", get(advertise_refs))
+        .route("/memory.git/{service}", post(exchange_packs))
+        .route("/credentials", get(bucket_credentials))
+        .with_state(grant);
+
+    let mut server = http1::Builder::new();
+    server.max_buf_size(MAX_BUFFER_BYTES);
+    let connection = server.serve_connection(TokioIo::new(guest), TowerToHyperService::new(router));
+    match tokio::time::timeout(ARRIVAL_TIMEOUT, connection).await {
+        Ok(Ok(())) => {}
+        Ok(Err(error)) => tracing::debug!(%error, "a guest's connection to its memory failed"),
+        Err(_) => tracing::debug!("a guest's connection to its memory timed out"),
+    }
+}
+
+async fn advertise_refs(State(grant): State<Grant>, uri: Uri) -> Result<Response> {
+    git::advertise(&grant.memory, &uri).await
+}
+
+async fn exchange_packs(
+    State(grant): State<Grant>,
+    Path(service): Path<String>,
+    request: Request,
+) -> Result<Response> {
+    git::exchange(grant.memory, &service, request).await
+}
+
+async fn bucket_credentials(State(grant): State<Grant>) -> Result<Json<Credentials>> {
+    if !grant.includes_credentials {
+        let message = "this sandbox was not made with `--memory-credentials`";
+        return Err(Error::new(StatusCode::FORBIDDEN, message));
+    }
+    Ok(Json(grant.memory.credentials().await?))
+}
+
+/// Relays one of a guest's connections to the bucket, if that has a plain HTTP endpoint.
+pub async fn serve_storage(node: &Node, sandbox: &Sandbox, guest: Box<dyn Io>) {
+    if Grant::of(node, sandbox).is_none() {
+        tracing::debug!("connection refused, since the sandbox has no memory");
+        return;
+    }
+    if let Err(error) = relay_to_bucket(node.memories.storage(), guest).await {
         tracing::debug!(%error, "a guest's connection to the bucket failed");
     }
 }
 
-async fn carry_to_storage(storage: &Storage, mut guest: Box<dyn Io>) -> std::io::Result<()> {
-    let url = plain_endpoint(storage).ok_or(std::io::ErrorKind::NotFound)?;
+async fn relay_to_bucket(storage: &Storage, mut guest: Box<dyn Io>) -> io::Result<()> {
+    let url = plain_endpoint(storage).ok_or(io::ErrorKind::NotFound)?;
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    let mut socket = tokio::net::TcpStream::connect((host, url.port().unwrap_or(80))).await?;
-    tokio::io::copy_bidirectional(&mut guest, &mut socket)
-        .await
-        .map(drop)
-}
+    let port = url.port().unwrap_or(80);
 
-pub async fn serve(app: &App, sandbox: &Sandbox, guest: Box<dyn Io>) {
-    let Some(memory) = memory_of(app, sandbox) else {
-        return;
-    };
-    let has_credentials = sandbox
-        .spec
-        .memory
-        .as_ref()
-        .is_some_and(|grant| grant.credentials);
-    type Own = State<Arc<Memory>>;
-    let credentials = move |State(memory): Own| async move {
-        match has_credentials {
-            true => memory
-                .credentials()
-                .await
-                .map(Json)
-                .map_err(Error::from)
-                .into_response(),
-            false => Error::new(
-                StatusCode::FORBIDDEN,
-                "this sandbox was not made with `--memory-credentials`",
-            )
-            .into_response(),
-        }
-    };
-    let exchange = |State(memory): Own, Path(service): Path<String>, request: Request| async move {
-        git::exchange(memory, &service, request).await
-    };
-    let routes = axum::Router::new()
-        .route(
-            "/memory.git/info/refs",
-            get(|State(memory): Own, uri: Uri| async move { git::advertise(&memory, &uri).await }),
-        )
-        .route("/memory.git/{service}", post(exchange))
-        .route("/credentials", get(credentials));
-    let mut server = hyper::server::conn::http1::Builder::new();
-    let service = TowerToHyperService::new(routes.with_state(memory));
-    let serving = server
-        .max_buf_size(128 * 1024)
-        .serve_connection(TokioIo::new(guest), service);
-    let _ = tokio::time::timeout(ARRIVAL_TIMEOUT, serving).await; // The guest sees how it ended.
+    let mut bucket = TcpStream::connect((host, port)).await?;
+    tokio::io::copy_bidirectional(&mut guest, &mut bucket).await?;
+    Ok(())
 }

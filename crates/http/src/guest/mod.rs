@@ -1,22 +1,25 @@
-//! Answers the connections that guests make to the host: `tools`, and their memory's git remote.
+//! Answers the connections that guests make to the host: for tools, for their memory's git remote,
+//! and for their memory's bucket.
+//!
+//! A connection arrives over its sandbox's link, which says who is calling. No key is involved.
 
 mod memory;
-pub mod tools;
+mod tools;
 
 use dormouse_sandbox::{GuestConnection, GuestListener, HostService};
 use tracing::Instrument;
 
-use crate::App;
+use crate::state::App;
 
 /// Serves guests for as long as the server runs.
 pub async fn serve(app: App, mut listener: GuestListener) {
     while let Some(connection) = listener.recv().await {
         let span = tracing::info_span!("guest", sandbox = %connection.sandbox.id);
-        tokio::spawn(answer(app.clone(), connection).instrument(span));
+        tokio::spawn(serve_connection(app.clone(), connection).instrument(span));
     }
 }
 
-async fn answer(app: App, connection: GuestConnection) {
+async fn serve_connection(app: App, connection: GuestConnection) {
     let sandbox = connection.sandbox.clone();
     match connection.service {
         HostService::Tools => {
