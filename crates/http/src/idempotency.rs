@@ -1,7 +1,8 @@
-//! Honours `Idempotency-Key` on the routes that create something: a repeated request gets the first one's response.
+//! Honours `Idempotency-Key` on the routes that create something: a repeated request gets the
+//! first one's response.
 //!
-//! Invariant: a request is recorded before its handler runs. If the server dies in the handler, the next server finds a
-//! record with no response, and does not create the thing a second time.
+//! Invariant: a request is recorded before its handler runs. If the server dies in the handler,
+//! the next server finds a record with no response, and does not create the thing a second time.
 
 use aws_lc_rs::digest::{self, SHA256};
 use axum::body::{Body, Bytes};
@@ -11,24 +12,26 @@ use axum::http::request::Parts;
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use dormouse_store::Whose;
+use dormouse_http_common::auth::{Authenticated, Holder};
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::header;
+use dormouse_http_common::task::in_own_task;
+use dormouse_node::credentials::Credential;
+use dormouse_store::{Store, Whose};
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use utoipa::PartialSchema;
 use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn};
 use utoipa::openapi::{OpenApi, RefOr, Required};
 
-use super::contract::{Documented, operation_of};
-use crate::App;
-use crate::auth::Acting;
-use crate::credentials::Credential;
-use crate::error::{Error, Result};
-use crate::extract::header;
+use crate::contract::Documented;
+use crate::state::App;
 
 const KEY_HEADER: &str = "idempotency-key";
 const REPLAYED_HEADER: &str = "idempotent-replayed";
-const MAX_KEY: usize = 255;
-/// How much of a body is compared. That is all of any JSON body; the rest of an upload is streamed and not held.
+const MAX_KEY_BYTES: usize = 255;
+/// How much of a body is compared. That is all of any JSON body. The rest of an upload is
+/// streamed, and never held in memory.
 const COMPARED_BYTES: usize = 2 << 20;
 
 /// Routes that create something without answering 201.
@@ -57,25 +60,35 @@ const NOT_COVERED: &[&str] = &[
     "/v2/sandboxes/{id}/connect",
 ];
 
-/// Routes whose handlers store the [`Attempt`]'s id with what they create, and so can safely run again after a crash.
+/// Routes whose handlers store the [`Attempt`]'s id with what they create, and so can safely run
+/// again after a crash.
 const RESUMABLE: &[&str] = &["/api/v1/agents/{name}/chats"];
 
-/// In the extensions of a request that has an idempotency key.
+/// An extension of every request that has an idempotency key.
 #[derive(Clone)]
 pub struct Attempt {
-    /// The same for every repeat of the request.
+    /// An id that is the same for every repeat of the request.
     pub id: String,
     /// Whether an earlier try may have created the thing already.
     pub is_resumed: bool,
 }
 
-/// A stored format: add fields with defaults, and change none.
+/// What becomes of a repeat whose first request was interrupted before it had a response.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Recovery {
+    /// The handler runs again, and finds what the first request created.
+    Resume,
+    /// The repeat is refused, since nobody knows whether the first request took effect.
+    Refuse,
+}
+
+/// What is stored of a request. This is a stored format: add fields with defaults, and change none.
 #[derive(Serialize, Deserialize)]
 struct Record {
     attempt: String,
     /// A hash of the request's query and body.
     fingerprint: String,
-    /// `None` until the handler has succeeded.
+    /// The handler's response, once the handler has succeeded.
     response: Option<SavedResponse>,
 }
 
@@ -90,31 +103,68 @@ impl SavedResponse {
     fn replay(self) -> Response {
         let mut response = Response::new(Body::from(self.body));
         *response.status_mut() = StatusCode::from_u16(self.status).unwrap_or(StatusCode::OK);
-        if let Some(content_type) = self
-            .content_type
-            .and_then(|text| HeaderValue::from_str(&text).ok())
+
+        let headers = response.headers_mut();
+        if let Some(content_type) = self.content_type
+            && let Ok(content_type) = HeaderValue::from_str(&content_type)
         {
-            response.headers_mut().insert(CONTENT_TYPE, content_type);
+            headers.insert(CONTENT_TYPE, content_type);
         }
-        response
-            .headers_mut()
-            .insert(REPLAYED_HEADER, HeaderValue::from_static("true"));
+        headers.insert(REPLAYED_HEADER, HeaderValue::from_static("true"));
         response
     }
 }
 
-/// Whether the `POST` of this route is handled here. A new route that answers 201 is, with no further step.
-fn is_covered(route: &str, post: &Operation) -> bool {
-    let answers_created = post.responses.responses.contains_key("201");
-    ALSO_COVERED.contains(&route) || (answers_created && !NOT_COVERED.contains(&route))
+/// The place in the store of one request's [`Record`].
+struct RecordSlot<'a> {
+    store: &'a Store,
+    whose: &'a Whose,
+    key: &'a str,
 }
 
-/// Adds the header to the document's entry for each route that is handled here.
+impl RecordSlot<'_> {
+    async fn load(&self) -> dormouse_store::Result<Option<Record>> {
+        self.store.idempotency_record(self.whose, self.key).await
+    }
+
+    async fn save(&self, record: &Record) -> dormouse_store::Result<()> {
+        self.store
+            .save_idempotency_record(self.whose, self.key, record)
+            .await
+    }
+
+    /// Removes the record, so that the key can be used again.
+    async fn free(&self) {
+        let removal = self.store.remove_idempotency_record(self.whose, self.key);
+        if let Err(error) = removal.await {
+            tracing::warn!(%error, "the idempotency key of a failed request was not freed");
+        }
+    }
+}
+
+/// Whether the `POST` of a route honours the key. A new route that answers 201 does so by default.
+fn is_covered(route: &str, post: &Operation) -> bool {
+    if ALSO_COVERED.contains(&route) {
+        return true;
+    }
+    let answers_created = post.responses.responses.contains_key("201");
+    answers_created && !NOT_COVERED.contains(&route)
+}
+
+/// Every route that this module names. Some are E2B's, so only the server can test that all exist.
+pub fn listed_routes() -> Vec<&'static str> {
+    [ALSO_COVERED, NOT_COVERED, RESUMABLE].concat()
+}
+
+/// Adds the header to the document's entry for each route that honours it.
 pub fn add_to_document(document: &mut OpenApi) {
     for (route, item) in &mut document.paths.paths {
-        let Some(post) = item.post.as_mut().filter(|post| is_covered(route, post)) else {
+        let Some(post) = &mut item.post else {
             continue;
         };
+        if !is_covered(route, post) {
+            continue;
+        }
         let parameter = ParameterBuilder::new()
             .name("Idempotency-Key")
             .parameter_in(ParameterIn::Header)
@@ -124,60 +174,42 @@ pub fn add_to_document(document: &mut OpenApi) {
             ))
             .schema(Some(String::schema()))
             .build();
-        post.parameters
-            .get_or_insert_default()
-            .push(RefOr::T(parameter));
+        let parameters = post.parameters.get_or_insert_default();
+        parameters.push(RefOr::T(parameter));
     }
 }
 
+/// Middleware that runs a request with an `Idempotency-Key` at most once.
 pub async fn honour_key(State(state): State<Documented>, request: Request, next: Next) -> Response {
     let (parts, body) = request.into_parts();
-    let has_key = parts.method == Method::POST && parts.headers.contains_key(KEY_HEADER);
-    let found = operation_of(&state.document, &parts)
-        .filter(|(route, post)| has_key && is_covered(route, post));
-    let Some((route, _)) = found else {
+    let Some(recovery) = recovery_for(&state, &parts) else {
         return next.run(Request::from_parts(parts, body)).await;
     };
-    let is_resumable = RESUMABLE.contains(&route);
-    let app = state.app.clone();
-    // The response must be recorded even if the client has gone, since that is just when it will try again.
-    super::in_own_task(async move {
-        run_once(app, parts, body, next, is_resumable)
-            .await
-            .into_response()
+
+    // The response must be recorded even if the client has gone, since that is just when it will
+    // try again.
+    let app = state.app;
+    in_own_task(async move {
+        let outcome = run_once(app, parts, body, next, recovery).await;
+        outcome.into_response()
     })
     .await
 }
 
-/// The request's key together with its credential and its path. One key may be used on several routes, and a response,
-/// which may hold tokens or a secret, is replayed only to the key or device that it was issued to.
-fn scoped_key(request: &Parts, credential: &Credential) -> Result<String> {
-    match header(&request.headers, KEY_HEADER) {
-        Some(key) if (1..=MAX_KEY).contains(&key.len()) => {
-            Ok(format!("{} {} {key}", credential.id, request.uri.path()))
-        }
-        _ => Err(Error::invalid(format!(
-            "`Idempotency-Key` must be from 1 to {MAX_KEY} bytes of UTF-8"
-        ))),
+/// Returns `None` for a request that has no key, or whose route does not honour one.
+fn recovery_for(state: &Documented, request: &Parts) -> Option<Recovery> {
+    if request.method != Method::POST || !request.headers.contains_key(KEY_HEADER) {
+        return None;
     }
-}
-
-/// Hashes the query and the start of the body. Returns the hash and the whole body.
-async fn fingerprint_of(request: &Parts, body: Body) -> Result<(String, Body)> {
-    let mut rest = body.into_data_stream().fuse();
-    let mut start = Vec::new();
-    while start.len() < COMPARED_BYTES {
-        let Some(chunk) = rest.next().await else {
-            break;
-        };
-        start.extend_from_slice(&chunk.map_err(|_| Error::invalid("the body is cut short"))?);
+    let route = state.route_of(request)?;
+    if !is_covered(route.pattern, route.operation) {
+        return None;
     }
-    let mut hash = digest::Context::new(&SHA256);
-    hash.update(request.uri.query().unwrap_or_default().as_bytes());
-    hash.update(b"\n");
-    hash.update(&start[..start.len().min(COMPARED_BYTES)]);
-    let whole = stream::iter([Ok::<_, axum::Error>(Bytes::from(start))]).chain(rest);
-    Ok((hex::encode(hash.finish()), Body::from_stream(whole)))
+    if RESUMABLE.contains(&route.pattern) {
+        Some(Recovery::Resume)
+    } else {
+        Some(Recovery::Refuse)
+    }
 }
 
 async fn run_once(
@@ -185,41 +217,48 @@ async fn run_once(
     mut parts: Parts,
     body: Body,
     next: Next,
-    is_resumable: bool,
+    recovery: Recovery,
 ) -> Result<Response> {
-    let acting = Acting::from_request_parts(&mut parts, &app).await?;
-    let whose = Whose {
-        owner: acting.user.id.to_string(),
-        end_user: acting.end_user.clone(),
-    };
-    let credential = Credential::from_request_parts(&mut parts, &app).await?;
+    let Holder(whose) = Holder::from_request_parts(&mut parts, &app).await?;
+    let Authenticated(credential) = Authenticated::from_request_parts(&mut parts, &app).await?;
     let key = scoped_key(&parts, &credential)?;
     let (fingerprint, body) = fingerprint_of(&parts, body).await?;
 
     // A concurrent repeat waits here, and then finds the first one's response.
-    let _alone = app
-        .creating
-        .lock(format!("idempotency {whose:?} {key}"))
-        .await;
-    let earlier: Option<Record> = app.store.idempotency_record(&whose, &key).await?;
+    let lock_name = format!("idempotency {whose:?} {key}");
+    let _lock = app.create_locks.lock(lock_name).await;
+    let slot = RecordSlot {
+        store: &app.store,
+        whose: &whose,
+        key: &key,
+    };
+
+    let earlier = slot.load().await?;
     let is_resumed = earlier.is_some();
     let record = match earlier {
         Some(record) if record.fingerprint != fingerprint => return Err(reused_key()),
         Some(Record {
             response: Some(saved),
             ..
-        }) => return Ok(saved.replay()),
-        Some(record) if is_resumable => record,
-        Some(_) => return Err(unknown_outcome()),
+        }) => {
+            tracing::debug!("replaying the response to an earlier request");
+            return Ok(saved.replay());
+        }
+        Some(record) if recovery == Recovery::Resume => {
+            tracing::info!(attempt = %record.attempt, "resuming an interrupted request");
+            record
+        }
+        Some(record) => {
+            tracing::info!(attempt = %record.attempt, "repeat of an interrupted request refused");
+            return Err(unknown_outcome());
+        }
         None => {
             let record = Record {
                 attempt: dormouse_base::new_id('r'),
                 fingerprint,
                 response: None,
             };
-            app.store
-                .save_idempotency_record(&whose, &key, &record)
-                .await?;
+            slot.save(&record).await?;
             record
         }
     };
@@ -231,22 +270,57 @@ async fn run_once(
     let response = next.run(Request::from_parts(parts, body)).await;
     dormouse_base::fault::step("idempotency.handled").map_err(dormouse_store::Error::from)?;
     if response.status().is_success() {
-        return save_response(&app, &whose, &key, record, response).await;
+        return save_response(&slot, record, response).await;
     }
-    // A failed request frees its key. A resumable one that may have created something keeps it, to find that again.
-    let may_have_created = is_resumable && (is_resumed || response.status().is_server_error());
-    if !may_have_created && let Err(error) = app.store.remove_idempotency_record(&whose, &key).await
-    {
-        tracing::warn!(%error, "the idempotency key of a failed request was not freed");
+
+    // A failed request frees its key. A resumable one that may have created something keeps its
+    // key, in order to find that thing again.
+    let may_have_created = is_resumed || response.status().is_server_error();
+    let keeps_key = recovery == Recovery::Resume && may_have_created;
+    if !keeps_key {
+        slot.free().await;
     }
     Ok(response)
 }
 
+/// The request's key together with its credential and its path.
+///
+/// One key may thus be used on several routes. A response may hold tokens or a secret, so it is
+/// replayed only to the key or device that it was issued to.
+fn scoped_key(request: &Parts, credential: &Credential) -> Result<String> {
+    let key = header(&request.headers, KEY_HEADER).unwrap_or_default();
+    if !(1..=MAX_KEY_BYTES).contains(&key.len()) {
+        let message = format!("`Idempotency-Key` must be from 1 to {MAX_KEY_BYTES} bytes of UTF-8");
+        return Err(Error::invalid(message));
+    }
+    Ok(format!("{} {} {key}", credential.id, request.uri.path()))
+}
+
+/// Hashes the query and the start of the body. Returns the hash and the whole body.
+async fn fingerprint_of(request: &Parts, body: Body) -> Result<(String, Body)> {
+    let mut rest = body.into_data_stream().fuse();
+    let mut start = Vec::new();
+    while start.len() < COMPARED_BYTES {
+        let Some(chunk) = rest.next().await else {
+            break;
+        };
+        let chunk = chunk.map_err(|_| Error::invalid("the body is cut short"))?;
+        start.extend_from_slice(&chunk);
+    }
+
+    let mut hash = digest::Context::new(&SHA256);
+    hash.update(request.uri.query().unwrap_or_default().as_bytes());
+    hash.update(b"\n");
+    hash.update(&start[..start.len().min(COMPARED_BYTES)]);
+
+    let whole = stream::iter([Ok::<_, axum::Error>(Bytes::from(start))]).chain(rest);
+    Ok((hex::encode(hash.finish()), Body::from_stream(whole)))
+}
+
+/// Completes the record with the handler's response, and returns that response.
 async fn save_response(
-    app: &App,
-    whose: &Whose,
-    key: &str,
-    record: Record,
+    slot: &RecordSlot<'_>,
+    mut record: Record,
     response: Response,
 ) -> Result<Response> {
     let (head, body) = response.into_parts();
@@ -254,18 +328,18 @@ async fn save_response(
     let body = axum::body::to_bytes(body, usize::MAX)
         .await
         .map_err(|error| Error::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
-    let saved = SavedResponse {
+    record.response = Some(SavedResponse {
         status: head.status.as_u16(),
         content_type: header(&head.headers, CONTENT_TYPE.as_str()).map(str::to_owned),
         body: String::from_utf8_lossy(&body).into_owned(),
-    };
-    let record = Record {
-        response: Some(saved),
-        ..record
-    };
+    });
+
     // The thing exists now, so the client must hear of it even if the record cannot be completed.
-    if let Err(error) = app.store.save_idempotency_record(whose, key, &record).await {
-        tracing::warn!(%error, "the response to a request with an idempotency key was not recorded");
+    if let Err(error) = slot.save(&record).await {
+        tracing::warn!(
+            %error,
+            "the response to a request with an idempotency key was not recorded"
+        );
     }
     Ok(Response::from_parts(head, Body::from(body)))
 }
@@ -277,27 +351,25 @@ fn reused_key() -> Error {
 }
 
 fn unknown_outcome() -> Error {
-    let message = "the first request with this `Idempotency-Key` was interrupted, and may have taken effect; \
-                   check whether it did, and if not, send it with a new key";
+    let message = "the first request with this `Idempotency-Key` was interrupted, and may have \
+        taken effect; check whether it did, and if not, send it with a new key";
     Error::new(StatusCode::CONFLICT, message)
 }
 
 #[cfg(test)]
 mod tests {
+    use dormouse_http_common::extract::is_own_route;
+
     use super::*;
 
     #[test]
-    fn every_listed_route_exists() {
-        let document = crate::openapi();
-        for route in [ALSO_COVERED, NOT_COVERED, RESUMABLE].concat() {
-            assert!(
-                document
-                    .paths
-                    .paths
-                    .get(route)
-                    .is_some_and(|item| item.post.is_some()),
-                "{route}"
-            );
+    fn every_listed_route_of_ours_exists() {
+        let document = crate::routes::control_routes().into_openapi();
+        for route in listed_routes() {
+            if is_own_route(route) {
+                let item = document.paths.paths.get(route);
+                assert!(item.is_some_and(|item| item.post.is_some()), "{route}");
+            }
         }
     }
 }

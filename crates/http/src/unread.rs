@@ -1,6 +1,7 @@
-//! Reads and throws away what is left of an upload that was refused part of the way through.
+//! Reads and discards the rest of an upload that was refused part of the way through.
 //!
-//! Closing the connection on it would reset that, and the client would report a broken pipe instead of our reason.
+//! Closing a connection with unread data resets it, and the client would then report a broken pipe
+//! instead of our reason.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -14,33 +15,35 @@ use http_body_util::BodyExt;
 use hyper::body::{Frame, SizeHint};
 use tokio::runtime::Handle;
 
-/// The reply does not wait for this.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long the rest of a body is read for. The response does not wait for that.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
-struct Upload {
-    body: Body,
-    /// Not so after its end, nor while the client waits to be told to go on.
-    is_arriving: bool,
-    /// It may be dropped on a thread that reads it as a file.
-    runtime: Handle,
-}
-
+/// Middleware that makes a request's body drain itself if it is dropped before its end.
 pub async fn drain(request: Request) -> Request {
-    // HTTP/2 can stop one stream and still deliver its reply.
+    // HTTP/2 can stop one stream and still deliver its response.
     if request.version() > Version::HTTP_11 || request.body().is_end_stream() {
         return request;
     }
-    let is_arriving = !request.headers().contains_key(EXPECT);
+    let awaits_continue = request.headers().contains_key(EXPECT);
     request.map(|body| {
-        Body::new(Upload {
+        Body::new(DrainOnDrop {
             body,
-            is_arriving,
+            is_arriving: !awaits_continue,
             runtime: Handle::current(),
         })
     })
 }
 
-impl HttpBody for Upload {
+struct DrainOnDrop {
+    body: Body,
+    /// Whether the client is sending. It is not after the body's end, nor while it waits for
+    /// `100 Continue`.
+    is_arriving: bool,
+    /// The body may be dropped outside the runtime, on a thread that reads it as a file.
+    runtime: Handle,
+}
+
+impl HttpBody for DrainOnDrop {
     type Data = Bytes;
     type Error = axum::Error;
 
@@ -62,13 +65,19 @@ impl HttpBody for Upload {
     }
 }
 
-impl Drop for Upload {
+impl Drop for DrainOnDrop {
     fn drop(&mut self) {
         if self.is_arriving && !self.body.is_end_stream() {
-            let mut body = std::mem::take(&mut self.body);
-            let rest = async move { while let Some(Ok(_)) = body.frame().await {} };
-            self.runtime
-                .spawn(async { tokio::time::timeout(PATIENCE, rest).await });
+            let body = std::mem::take(&mut self.body);
+            self.runtime.spawn(discard(body));
         }
+    }
+}
+
+async fn discard(mut body: Body) {
+    let read_to_end = async { while let Some(Ok(_)) = body.frame().await {} };
+    let drained = tokio::time::timeout(DRAIN_TIMEOUT, read_to_end).await;
+    if drained.is_err() {
+        tracing::debug!("gave up on the rest of a refused upload");
     }
 }

@@ -1,94 +1,99 @@
 //! A sandbox's desktop, as VNC over a WebSocket.
 
-use std::time::Duration;
-
-use axum::extract::ws::rejection::WebSocketUpgradeRejection;
-use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
+use axum::extract::ws::{Message, WebSocket};
 use axum::extract::{Extension, State};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::HeaderMap;
 use axum::response::Response;
+use bytes::Bytes;
+use dormouse_http_common::auth::{Authenticated, OwnSandbox};
+use dormouse_http_common::cutoff::Cutoff;
+use dormouse_http_common::error::Result;
 use dormouse_link::Stream;
 use dormouse_templates::desktop;
+use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{SinkExt, StreamExt};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio_util::io::ReaderStream;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::App;
-use crate::auth::OwnSandbox;
-use crate::credentials::Credential;
-use crate::cutoff::Cutoff;
-use crate::devices::is_own_origin;
-use crate::error::{Error, Result};
+use crate::devices::refuse_other_origins;
+use crate::state::App;
+use crate::websocket::{self, MaybeUpgrade, PING_INTERVAL};
 
-const MAX_MESSAGE: usize = 1 << 20;
-const BEAT: Duration = Duration::from_secs(15);
-/// A phone that has gone must not keep the sandbox awake.
-const SILENCE: Duration = Duration::from_secs(50);
+const MAX_MESSAGE_BYTES: usize = 1 << 20;
+const CHUNK_BYTES: usize = 64 * 1024;
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new().routes(routes!(watch_desktop))
 }
 
-/// A WebSocket whose binary messages are VNC's bytes, as noVNC wants them. It wakes the sandbox, and keeps it awake.
-#[utoipa::path(get, path = "/api/v1/sandboxes/{id}/desktop", params(("id" = String, Path)), responses((status = 101, description = "Connected")))]
+/// Opens a WebSocket to the sandbox's desktop.
+///
+/// Binary messages are VNC's bytes, as noVNC expects them. The socket wakes the sandbox, and keeps
+/// it awake.
+#[utoipa::path(
+    get,
+    path = "/api/v1/sandboxes/{id}/desktop",
+    params(("id" = String, Path)),
+    responses((status = 101, description = "The WebSocket is open")),
+)]
 async fn watch_desktop(
     sandbox: OwnSandbox,
-    credential: Credential,
+    Authenticated(credential): Authenticated,
     State(app): State<App>,
     Extension(cutoff): Extension<Cutoff>,
     headers: HeaderMap,
-    upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
+    upgrade: MaybeUpgrade,
 ) -> Result<Response> {
-    if is_own_origin(&app, &headers) == Some(false) {
-        return Err(Error::new(
-            StatusCode::FORBIDDEN,
-            "only the app's own pages can watch a desktop",
-        ));
-    }
+    refuse_other_origins(&app, &headers, "watch a desktop")?;
     let sandbox = sandbox.serving(desktop::NAME)?;
-    let upgrade =
-        upgrade.map_err(|refused| Error::new(StatusCode::UPGRADE_REQUIRED, refused.body_text()))?;
+    let upgrade = websocket::accept(upgrade, MAX_MESSAGE_BYTES)?;
+
     sandbox.admit_traffic().await?;
     sandbox.set_last_visitor(Some(&credential.id));
-    let (screen, visit) = sandbox.visit(desktop::VNC_PORT).await?;
-    let upgrade = upgrade
-        .max_message_size(MAX_MESSAGE)
-        .max_frame_size(MAX_MESSAGE);
-    Ok(upgrade
-        .on_upgrade(async move |socket| drop((cutoff.run(carry(socket, screen)).await, visit))))
+    let (vnc, visit) = sandbox.visit(desktop::VNC_PORT).await?;
+    Ok(upgrade.on_upgrade(move |socket| async move {
+        cutoff.run(relay(socket, vnc)).await;
+        // The visit has kept the sandbox awake until now.
+        drop(visit);
+    }))
 }
 
-async fn carry(socket: WebSocket, screen: Stream) {
-    let ((mut to_client, mut from_client), (from_screen, mut to_screen)) =
-        (socket.split(), tokio::io::split(screen));
-    let outward = async {
-        let (mut chunks, mut beats) = (
-            ReaderStream::with_capacity(from_screen, 64 * 1024),
-            tokio::time::interval(BEAT),
-        );
-        loop {
-            let next = tokio::select! {
-                _ = beats.tick() => Message::Ping(Default::default()),
-                chunk = chunks.next() => Message::Binary(chunk?.ok()?),
-            };
-            to_client.send(next).await.ok()?;
+/// Relays between the client and the VNC server until either has gone.
+async fn relay(socket: WebSocket, vnc: Stream) {
+    let (to_client, from_client) = socket.split();
+    let (from_vnc, to_vnc) = tokio::io::split(vnc);
+    tokio::select! {
+        () = relay_screen(from_vnc, to_client) => {}
+        () = relay_input(from_client, to_vnc) => {}
+    }
+}
+
+async fn relay_screen(from_vnc: ReadHalf<Stream>, mut to_client: SplitSink<WebSocket, Message>) {
+    let mut chunks = ReaderStream::with_capacity(from_vnc, CHUNK_BYTES);
+    let mut pings = tokio::time::interval(PING_INTERVAL);
+    loop {
+        let message = tokio::select! {
+            _ = pings.tick() => Message::Ping(Bytes::new()),
+            chunk = chunks.next() => match chunk {
+                Some(Ok(bytes)) => Message::Binary(bytes),
+                Some(Err(_)) | None => return,
+            },
+        };
+        if to_client.send(message).await.is_err() {
+            return;
         }
-    };
-    let inward = async {
-        loop {
-            if let Message::Binary(bytes) = tokio::time::timeout(SILENCE, from_client.next())
-                .await
-                .ok()??
-                .ok()?
-            {
-                to_screen.write_all(&bytes).await.ok()?;
-            }
+    }
+}
+
+async fn relay_input(mut from_client: SplitStream<WebSocket>, mut to_vnc: WriteHalf<Stream>) {
+    while let Some(message) = websocket::next_message(&mut from_client).await {
+        let Message::Binary(bytes) = message else {
+            continue;
+        };
+        if to_vnc.write_all(&bytes).await.is_err() {
+            return;
         }
-    };
-    let _: Option<()> = tokio::select! {
-        ended = outward => ended,
-        ended = inward => ended,
-    };
+    }
 }

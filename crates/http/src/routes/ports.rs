@@ -1,4 +1,7 @@
-//! The ways in to a sandbox's ports: links to previews, and plain TCP.
+//! Routes that lead to a sandbox's ports: links to previews, and plain TCP tunnels.
+
+use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{Extension, Path, Query, Request, State};
@@ -8,21 +11,24 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
 use dormouse_api::network::{NewPreview, Preview, PreviewLink, TUNNEL};
 use dormouse_api::units::timestamp;
+use dormouse_http_common::auth::{Authenticated, OwnSandbox};
+use dormouse_http_common::cutoff::Cutoff;
+use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::extract::{Body, header};
+use dormouse_http_common::paging::{Page, Paging, by_time};
+use dormouse_link::Stream;
+use dormouse_sandbox::{Sandbox, Visit};
+use dormouse_store::PreviewLinkRow;
 use hyper_util::rt::TokioIo;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::auth::OwnSandbox;
-use crate::config::PreviewDomain;
-use crate::credentials::Credential;
-use crate::cutoff::Cutoff;
-use crate::e2b::{Page, Paging, by_time};
-use crate::error::{Error, Result};
-use crate::extract::{Body, header};
 use crate::https::Secure;
-use crate::{App, previews};
+use crate::previews::{Origins, TOKEN_PARAMETER};
+use crate::state::App;
 
-const DAY: u64 = 24 * 3600;
+const DEFAULT_LINK_SECONDS: u64 = 24 * 3600;
+const MAX_LINK_SECONDS: u64 = 365 * 24 * 3600;
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -32,113 +38,222 @@ pub fn routes() -> OpenApiRouter<App> {
         .routes(routes!(open_tunnel))
 }
 
-fn port_in(text: &str) -> Result<u16> {
-    text.parse()
-        .ok()
-        .filter(|&port| port > 0)
-        .ok_or_else(|| Error::invalid("a port is a number from 1 to 65535"))
-}
-
-/// A link to an HTTP or WebSocket server in the sandbox. Following it wakes the sandbox; asking for it does not.
-#[utoipa::path(post, path = "/api/v1/sandboxes/{id}/previews", params(("id" = String, Path)), request_body = NewPreview,
-    responses((status = 200, body = Preview)))]
+/// Makes a link to an HTTP or WebSocket server in the sandbox.
+///
+/// Following the link wakes the sandbox. Making the link does not.
+#[utoipa::path(
+    post,
+    path = "/api/v1/sandboxes/{id}/previews",
+    params(("id" = String, Path)),
+    request_body = NewPreview,
+    responses((status = 200, body = Preview)),
+)]
 async fn create_preview(
     OwnSandbox(sandbox): OwnSandbox,
-    issuer: Credential,
+    Authenticated(issuer): Authenticated,
     State(app): State<App>,
     secure: Option<Extension<Secure>>,
     headers: HeaderMap,
     Body(new): Body<NewPreview>,
 ) -> Result<Json<Preview>> {
-    let (id, port) = (&sandbox.id, port_in(&new.port.to_string())?);
-    let seconds =
-        Some(new.seconds.unwrap_or(DAY)).filter(|seconds| (1..=365 * DAY).contains(seconds));
-    let seconds =
-        seconds.ok_or_else(|| Error::invalid("a preview's token works for a second to a year"))?;
-    // The name by which the caller reaches this server is the one that is known to work for them.
-    let server = header(&headers, HOST.as_str()).and_then(|host| host.parse::<Authority>().ok());
-    let server = server.ok_or_else(|| Error::invalid("the request needs a `Host` header"))?;
-    let same_port = server
-        .port()
-        .map(|port| format!(":{port}"))
-        .unwrap_or_default();
-    let named = match &app.preview_domain {
-        Some(PreviewDomain {
-            scheme: Some(scheme),
-            name,
-        }) => Some(format!("{scheme}://{port}-{id}.{name}")),
-        Some(PreviewDomain { scheme: None, name }) if secure.is_none() => {
-            Some(format!("http://{port}-{id}.{name}{same_port}"))
-        }
-        Some(PreviewDomain { scheme: None, name }) => {
-            let may_have_wildcard = app.https.as_ref().is_some_and(|https| !https.is_ordered());
-            may_have_wildcard.then(|| format!("https://{port}-{id}.{name}{same_port}"))
-        }
-        None if secure.is_some() => None,
-        None => ["localhost", "127.0.0.1", "[::1]"]
-            .contains(&server.host())
-            .then(|| format!("http://{port}-{id}.localhost{same_port}")),
+    let port = check_port(new.port)?;
+    let lifetime = link_lifetime(new.seconds)?;
+    let origins = Origins {
+        preview_domain: app.preview_domain(),
+        https: app.https().map(Arc::as_ref),
+        server: server_name(&headers)?,
+        is_secure: secure.is_some(),
     };
-    let origin = match (new.own_port, named) {
-        (None | Some(false), Some(named)) => named,
-        (Some(false), None) => {
-            return Err(Error::invalid(
-                "this server has no `server.preview_domain` to name previews by",
-            ));
-        }
-        _ => {
-            let (scheme, host) = app
-                .https
-                .as_ref()
-                .map_or(("http", server.host()), |https| ("https", &https.domain));
-            format!(
-                "{scheme}://{host}:{}",
-                app.previews.open(&app, &sandbox, port).await?
-            )
-        }
-    };
+    let origin = open_origin(&app, &origins, &sandbox, &new).await?;
+
     if sandbox.spec.public {
         return Ok(Json(Preview {
             id: None,
-            url: origin + "/",
+            url: format!("{origin}/"),
             token: None,
             expires_at: None,
         }));
     }
-    let (link, token) = app
-        .preview_links
-        .create(&app, &issuer, &sandbox, port, seconds)
-        .await?;
-    let url = format!("{origin}/?{}={token}", previews::QUERY);
+    let links = app.preview_links();
+    let (link, token) = links.create(&issuer, &sandbox, port, lifetime).await?;
     Ok(Json(Preview {
         id: Some(link.id),
-        url,
+        url: format!("{origin}/?{TOKEN_PARAMETER}={token}"),
         token: Some(token),
         expires_at: Some(timestamp(link.expires_at)),
     }))
 }
 
-/// The links that still work, oldest first. Their tokens are left out, or a device could keep a link that outlasts it.
-#[utoipa::path(get, path = "/api/v1/sandboxes/{id}/previews", params(("id" = String, Path), Paging),
-    responses((status = 200, body = [PreviewLink])))]
+/// Returns the origin of a new preview. That is a host name if one would work, unless the caller
+/// asks for a port. Otherwise a port is opened on the host.
+async fn open_origin(
+    app: &App,
+    origins: &Origins<'_>,
+    sandbox: &Arc<Sandbox>,
+    new: &NewPreview,
+) -> Result<String> {
+    let insists_on_port = new.own_port == Some(true);
+    let insists_on_name = new.own_port == Some(false);
+
+    if !insists_on_port && let Some(origin) = origins.by_name(&sandbox.id, new.port) {
+        return Ok(origin);
+    }
+    if insists_on_name {
+        let message = "this server has no `server.preview_domain` to name previews by";
+        return Err(Error::invalid(message));
+    }
+    let host_port = app.previews().open(sandbox, new.port).await?;
+    Ok(origins.by_host_port(host_port))
+}
+
+/// Lists the sandbox's preview links that still work, oldest first.
+///
+/// Their tokens are left out, so that a device cannot obtain a link that outlasts it.
+#[utoipa::path(
+    get,
+    path = "/api/v1/sandboxes/{id}/previews",
+    params(("id" = String, Path), Paging),
+    responses((status = 200, body = [PreviewLink])),
+)]
 async fn list_preview_links(
     OwnSandbox(sandbox): OwnSandbox,
     State(app): State<App>,
     Query(paging): Query<Paging>,
 ) -> Result<Page<PreviewLink>> {
-    let links = app.preview_links.of_sandbox(&sandbox.id);
-    paging.page(
-        links.into_iter().map(|link| {
-            (
-                by_time(link.row.created_at, &link.row.id),
-                describe(link.row),
-            )
-        }),
-        false,
-    )
+    let links = app.preview_links().of_sandbox(&sandbox.id);
+    let items = links.into_iter().map(|link| {
+        let position = by_time(link.row.created_at, &link.row.id);
+        (position, describe(link.row))
+    });
+    paging.ascending(items)
 }
 
-fn describe(link: dormouse_store::PreviewLinkRow) -> PreviewLink {
+/// Withdraws one preview link. Its cookies stop working, and its open connections are closed.
+#[utoipa::path(
+    delete,
+    path = "/api/v1/sandboxes/{id}/previews/links/{link}",
+    params(("id" = String, Path), ("link" = String, Path)),
+    responses((status = 204, description = "The link is withdrawn")),
+)]
+async fn withdraw_preview_link(
+    OwnSandbox(sandbox): OwnSandbox,
+    State(app): State<App>,
+    Path((_, id)): Path<(String, String)>,
+) -> Result<StatusCode> {
+    let links = app.preview_links();
+    let existed = links.withdraw(&sandbox.id, |link| link.id == id).await?;
+    if !existed {
+        let message = format!("this sandbox has no preview link `{id}`");
+        return Err(Error::new(StatusCode::NOT_FOUND, message));
+    }
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Withdraws every link to a port, and closes the host's port if the preview has one of its own.
+#[utoipa::path(
+    delete,
+    path = "/api/v1/sandboxes/{id}/previews/{port}",
+    params(("id" = String, Path), ("port" = u16, Path)),
+    responses((status = 204, description = "The preview is closed")),
+)]
+async fn close_preview(
+    OwnSandbox(sandbox): OwnSandbox,
+    State(app): State<App>,
+    Path((_, port)): Path<(String, String)>,
+) -> Result<StatusCode> {
+    let port = parse_port(&port)?;
+    let had_links = app
+        .preview_links()
+        .withdraw(&sandbox.id, |link| link.port == port)
+        .await?;
+    let had_own_port = app.previews().close(&sandbox.id, port).await?;
+
+    if !had_links && !had_own_port {
+        let message = format!("port {port} has no link, and no port of its own on the host");
+        return Err(Error::new(StatusCode::NOT_FOUND, message));
+    }
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Turns this connection into a TCP connection to a port in the sandbox.
+///
+/// The request needs `Upgrade: tcp`. The tunnel wakes the sandbox, and keeps it awake.
+#[utoipa::path(
+    get,
+    path = "/api/v1/sandboxes/{id}/ports/{port}",
+    params(("id" = String, Path), ("port" = u16, Path)),
+    responses(
+        (status = 101, description = "The tunnel is open"),
+        (status = 502, description = "Nothing listens on the port"),
+    ),
+)]
+async fn open_tunnel(
+    OwnSandbox(sandbox): OwnSandbox,
+    Path((_, port)): Path<(String, String)>,
+    Extension(cutoff): Extension<Cutoff>,
+    request: Request,
+) -> Result<impl IntoResponse> {
+    if !asks_for_tunnel(request.headers()) {
+        let message = format!("this route needs `Upgrade: {TUNNEL}`");
+        return Err(Error::new(StatusCode::UPGRADE_REQUIRED, message));
+    }
+    let port = parse_port(&port)?;
+
+    let (guest, visit) = sandbox.visit(port).await?;
+    tokio::spawn(cutoff.run(relay_tunnel(request, guest, visit)));
+    let headers = [(CONNECTION, "upgrade"), (UPGRADE, TUNNEL)];
+    Ok((StatusCode::SWITCHING_PROTOCOLS, headers))
+}
+
+fn asks_for_tunnel(headers: &HeaderMap) -> bool {
+    let protocol = header(headers, UPGRADE.as_str()).unwrap_or_default();
+    protocol.eq_ignore_ascii_case(TUNNEL)
+}
+
+/// Copies bytes both ways until either side closes. The visit keeps the sandbox awake meanwhile.
+async fn relay_tunnel(request: Request, mut guest: Stream, _visit: Visit) {
+    let Ok(client) = hyper::upgrade::on(request).await else {
+        return;
+    };
+    let mut client = TokioIo::new(client);
+    if let Err(error) = tokio::io::copy_bidirectional(&mut client, &mut guest).await {
+        tracing::debug!(%error, "a tunnel broke off");
+    }
+}
+
+fn parse_port(text: &str) -> Result<u16> {
+    let port = text.parse().map_err(|_| invalid_port())?;
+    check_port(port)
+}
+
+fn check_port(port: u16) -> Result<u16> {
+    if port == 0 {
+        return Err(invalid_port());
+    }
+    Ok(port)
+}
+
+fn invalid_port() -> Error {
+    Error::invalid("a port is a number from 1 to 65535")
+}
+
+fn link_lifetime(seconds: Option<u64>) -> Result<Duration> {
+    let seconds = seconds.unwrap_or(DEFAULT_LINK_SECONDS);
+    if !(1..=MAX_LINK_SECONDS).contains(&seconds) {
+        let message = "a preview's token works for a second to a year";
+        return Err(Error::invalid(message));
+    }
+    Ok(Duration::from_secs(seconds))
+}
+
+/// The name and port by which the caller has reached the server.
+fn server_name(headers: &HeaderMap) -> Result<Authority> {
+    header(headers, HOST.as_str())
+        .and_then(|host| host.parse::<Authority>().ok())
+        .ok_or_else(|| Error::invalid("the request needs a `Host` header"))
+}
+
+fn describe(link: PreviewLinkRow) -> PreviewLink {
     PreviewLink {
         id: link.id,
         port: link.port,
@@ -146,78 +261,4 @@ fn describe(link: dormouse_store::PreviewLinkRow) -> PreviewLink {
         created_at: timestamp(link.created_at),
         expires_at: timestamp(link.expires_at),
     }
-}
-
-/// Ends one link, with its cookies and its open connections.
-#[utoipa::path(delete, path = "/api/v1/sandboxes/{id}/previews/links/{link}", params(("id" = String, Path), ("link" = String, Path)),
-    responses((status = 204, description = "Withdrawn")))]
-async fn withdraw_preview_link(
-    OwnSandbox(sandbox): OwnSandbox,
-    State(app): State<App>,
-    Path((_, id)): Path<(String, String)>,
-) -> Result<StatusCode> {
-    if !app
-        .preview_links
-        .withdraw(&app, &sandbox.id, |link| link.id == id)
-        .await?
-    {
-        return Err(Error::new(
-            StatusCode::NOT_FOUND,
-            format!("this sandbox has no preview link `{id}`"),
-        ));
-    }
-    Ok(StatusCode::NO_CONTENT)
-}
-
-/// Withdraws every link to a port, and closes the host's port if the preview has one of its own.
-#[utoipa::path(delete, path = "/api/v1/sandboxes/{id}/previews/{port}", params(("id" = String, Path), ("port" = u16, Path)),
-    responses((status = 204, description = "Closed")))]
-async fn close_preview(
-    OwnSandbox(sandbox): OwnSandbox,
-    State(app): State<App>,
-    Path((_, port)): Path<(String, String)>,
-) -> Result<StatusCode> {
-    let port = port_in(&port)?;
-    let had_links = app
-        .preview_links
-        .withdraw(&app, &sandbox.id, |link| link.port == port)
-        .await?;
-    let had_own_port = app.previews.close(&app, &sandbox.id, port).await?;
-    if !had_links && !had_own_port {
-        return Err(Error::new(
-            StatusCode::NOT_FOUND,
-            format!("port {port} has no link, and no port of its own on the host"),
-        ));
-    }
-    Ok(StatusCode::NO_CONTENT)
-}
-
-/// With `Upgrade: tcp`, the connection becomes one to the port. It wakes the sandbox, and keeps it awake.
-#[utoipa::path(get, path = "/api/v1/sandboxes/{id}/ports/{port}", params(("id" = String, Path), ("port" = u16, Path)),
-    responses((status = 101, description = "Connected"), (status = 502, description = "Nothing listens there")))]
-async fn open_tunnel(
-    OwnSandbox(sandbox): OwnSandbox,
-    Path((_, port)): Path<(String, String)>,
-    Extension(cutoff): Extension<Cutoff>,
-    request: Request,
-) -> Result<impl IntoResponse> {
-    if !header(request.headers(), UPGRADE.as_str())
-        .is_some_and(|protocol| protocol.eq_ignore_ascii_case(TUNNEL))
-    {
-        return Err(Error::new(
-            StatusCode::UPGRADE_REQUIRED,
-            format!("this route needs `Upgrade: {TUNNEL}`"),
-        ));
-    }
-    let (mut inner, visit) = sandbox.visit(port_in(&port)?).await?;
-    tokio::spawn(cutoff.run(async move {
-        let _visit = visit;
-        if let Ok(outer) = hyper::upgrade::on(request).await {
-            let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(outer), &mut inner).await; // Either side may end it.
-        }
-    }));
-    Ok((
-        StatusCode::SWITCHING_PROTOCOLS,
-        [(CONNECTION, "upgrade"), (UPGRADE, TUNNEL)],
-    ))
 }
