@@ -154,6 +154,7 @@ pub struct File {
 
 /// The changes to one file.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = ToolDiff)]
 pub struct Diff {
     pub path: String,
     /// The hunks of a unified diff.

@@ -298,15 +298,6 @@ pub fn access_token_holder(
         .check_sandbox_token(token, Scope::Access, sandbox)
 }
 
-/// Records who is directing a chat, so that the schedules which are added to it next are paused
-/// when that credential is revoked.
-pub async fn record_sender(node: &Node, chat: &Chat, credential: &Credential) -> Result<()> {
-    if let Some(sandbox) = node.agent.sandbox_of(chat) {
-        sandbox.set_last_visitor(None);
-    }
-    node.store.set_chat_sender(&chat.id, &credential.id).await?;
-    Ok(())
-}
 
 /// Ties a request to the credential that admitted it. The request then ends if the credential is
 /// revoked, and its log lines name the credential's owner.

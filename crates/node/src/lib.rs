@@ -5,6 +5,20 @@
 //! E2B's SDKs: its callers authenticate a user and pass explicit options.
 
 pub mod backup;
+pub mod agents;
+pub mod browsers;
+pub mod chat_feed;
+pub mod chats;
+pub mod connections;
+pub mod end_users;
+pub mod forges;
+pub mod kernel;
+pub mod library;
+pub mod memories;
+pub mod policy_changes;
+pub mod tool_calls;
+pub mod triggers;
+pub mod users;
 pub mod creating;
 pub mod policies;
 pub mod sandbox_view;

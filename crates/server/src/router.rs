@@ -133,3 +133,15 @@ async fn error_as_json(response: Response) -> Response {
     }
     Error::new(status, String::from_utf8_lossy(&body)).into_response()
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_route_that_takes_an_idempotency_key_exists() {
+        let document = super::openapi();
+        for route in dormouse_http::idempotency::listed_routes() {
+            let item = document.paths.paths.get(route);
+            assert!(item.is_some_and(|item| item.post.is_some()), "{route}");
+        }
+    }
+}

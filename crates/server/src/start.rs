@@ -92,7 +92,7 @@ impl Server {
         let (node, guests) = Node::open(home, &config, startup).await?;
 
         let previews_ip = https.as_ref().map_or(address, |https| https.address).ip();
-        let app = App::new(node.clone(), https, previews_ip, &config.server);
+        let app = App::new(node.clone(), https, previews_ip, &config.server, embedded.app);
         app.reopen_previews().await?;
         tokio::spawn(dormouse_http::guest::serve(app.clone(), guests));
         node.renew_spares();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use axum::body::Bytes;
 use axum::extract::ws::{Message, WebSocket};
-use dormouse_browser::{Lease, Sight};
+use dormouse_browser::{Lease, ViewUpdate};
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{SinkExt, StreamExt};
 use serde_json::{Value, json};
@@ -44,9 +44,9 @@ async fn send_view(
             }
             Some(problem) = problems.recv() => json_message(json!({"problem": problem})),
             sight = viewer.next() => match sight {
-                Sight::Picture(jpeg) => Message::binary(jpeg),
-                Sight::Scene(scene) => json_message(json!({"scene": scene})),
-                Sight::Ended(reason) => {
+                ViewUpdate::Picture(jpeg) => Message::binary(jpeg),
+                ViewUpdate::Scene(scene) => json_message(json!({"scene": scene})),
+                ViewUpdate::Ended(reason) => {
                     return client.send(json_message(json!({"ended": reason}))).await;
                 }
             },
@@ -66,7 +66,7 @@ async fn receive_gestures(
             continue;
         };
         let problem = match serde_json::from_str(&text) {
-            Ok(gesture) => match lease.obey(gesture).await {
+            Ok(gesture) => match lease.apply_gesture(gesture).await {
                 Ok(()) => continue,
                 Err(error) => error.to_string(),
             },

@@ -138,7 +138,7 @@ async fn get_vault_link(
     State(app): State<App>,
     Path(token): Path<String>,
 ) -> Result<Json<VaultRequest>> {
-    let asked = app.browsers.vault.asked_by(&token).await?;
+    let asked = app.browsers.vault.link_request(&token).await?;
     Ok(Json(asked))
 }
 
@@ -159,7 +159,7 @@ async fn answer_vault_link(
     request: Request,
 ) -> Result<StatusCode> {
     // Anybody may call this route, so the token is checked before the body is read.
-    app.browsers.vault.asked_by(&token).await?;
+    app.browsers.vault.link_request(&token).await?;
     let entry = read_entry(request).await?;
 
     browsers::answer_vault_link(&app, &token, entry).await?;

@@ -125,8 +125,8 @@ pub async fn erase(node: &Node, owner: &User, id: &EndUserId) -> Result<()> {
     Ok(())
 }
 
-fn memory_holder(owner: &User, id: &EndUserId) -> dormouse_memory::Whose {
-    dormouse_memory::Whose {
+fn memory_holder(owner: &User, id: &EndUserId) -> dormouse_memory::MemoryKey {
+    dormouse_memory::MemoryKey {
         owner: owner.id.clone(),
         owner_name: owner.name.clone(),
         end_user: Some(id.clone()),
