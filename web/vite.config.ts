@@ -8,7 +8,9 @@ export default defineConfig({
     rollupOptions: {
       input: { index: "index.html", worker: "src/worker/main.ts" },
       // A service worker must keep its address, and be at the root to serve the whole origin.
-      output: { entryFileNames: ({ name }) => (name === "worker" ? "worker.js" : "assets/[name]-[hash].js") },
+      output: {
+        entryFileNames: ({ name }) => (name === "worker" ? "worker.js" : "assets/[name]-[hash].js"),
+      },
     },
   },
 });

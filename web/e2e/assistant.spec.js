@@ -4,7 +4,9 @@ import { api, expect, test } from "./phone.js";
 
 const run = (command) => `STEPS ${JSON.stringify([["run", { command }]])}`;
 
-test("an assistant is made, is given a server, and has a task agent ask before it sends", async ({ device }) => {
+test("an assistant is made, is given a server, and has a task agent ask before it sends", async ({
+  device,
+}) => {
   const phone = await (await device()).pair();
   const { page } = phone;
   await expect(page.getByRole("radio", { name: /^Assistant/ })).toBeChecked();

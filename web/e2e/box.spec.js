@@ -27,7 +27,10 @@ test("the terminal, files, ports, network and usage of a box", async ({ device }
   await phone.button("Terminal").tap();
   await loaded;
   const screen = page.locator(".xterm-rows");
-  const run = async (command) => (await page.keyboard.insertText(command), page.keyboard.press("Enter"));
+  const run = async (command) => (
+    await page.keyboard.insertText(command),
+    page.keyboard.press("Enter")
+  );
   await expect(screen).toContainText("$");
   await run("KEPT=42; echo started$KEPT; sleep 600");
   await expect(screen).toContainText("started42");
@@ -76,13 +79,23 @@ test("the terminal, files, ports, network and usage of a box", async ({ device }
   await phone.look("files-failed");
 
   await cli("exec", "-d", chat.sandbox, "--", "python3", "-m", "http.server", "-d", "site", "3000");
-  await cli("exec", chat.sandbox, "--", "sh", "-c", "until curl -s localhost:3000; do sleep 0.2; done");
+  await cli(
+    "exec",
+    chat.sandbox,
+    "--",
+    "sh",
+    "-c",
+    "until curl -s localhost:3000; do sleep 0.2; done",
+  );
   await phone.button("Ports").tap();
   await expect(page.getByRole("listitem")).toHaveText(["Port 3000Make a link"]);
   await page.getByRole("listitem").getByRole("button").tap();
   await expect(phone.link("Open")).toBeVisible();
   await phone.look("ports");
-  const [preview] = await Promise.all([page.context().waitForEvent("page"), phone.link("Open").tap()]);
+  const [preview] = await Promise.all([
+    page.context().waitForEvent("page"),
+    phone.link("Open").tap(),
+  ]);
   await expect(preview).toHaveTitle("socket error, cookies []");
   await preview.goto(await cli("preview", chat.sandbox, "3000", "--own-port"));
   await expect(preview).toHaveTitle("socket error, cookies []");
@@ -93,7 +106,8 @@ test("the terminal, files, ports, network and usage of a box", async ({ device }
   expect(left.map(({ madeBy }) => madeBy[0])).toEqual(["k"]);
   expect(await api("GET", "/api/v1/chats")).toHaveLength(1);
 
-  const fetchIt = () => cli("exec", chat.sandbox, "--", "curl", "-sS", "https://api.test/v1/things");
+  const fetchIt = () =>
+    cli("exec", chat.sandbox, "--", "curl", "-sS", "https://api.test/v1/things");
   await phone.button("Network").tap();
   expect(await fetchIt()).toContain("may not reach");
   await expect(phone.button("Allow api.test")).toBeVisible();

@@ -2,7 +2,9 @@
 
 import { api, cli, expect, test, untilIdle } from "./phone.js";
 
-test("a login is entered, a browser is taken over by touch, and a card is approved", async ({ device }) => {
+test("a login is entered, a browser is taken over by touch, and a card is approved", async ({
+  device,
+}) => {
   await api("POST", "/api/v1/agents", { name: "ada", harness: "shell", allow: ["*"] });
   const chat = await api("POST", "/api/v1/agents/ada/chats", {});
   const [phone, stranger] = [await (await device()).pair(), await device()];
@@ -24,7 +26,9 @@ test("a login is entered, a browser is taken over by touch, and a card is approv
   await phone.button("Save").click();
   await phone.button("Import logins").click();
   const buffer = Buffer.from("name,url,username,password\nBank,https://bank.test,ada,x\nNote,,,\n");
-  await page.getByLabel(/^File/).setInputFiles({ name: "passwords.csv", mimeType: "text/csv", buffer });
+  await page
+    .getByLabel(/^File/)
+    .setInputFiles({ name: "passwords.csv", mimeType: "text/csv", buffer });
   await phone.button("Import").click();
   await expect(page.getByRole("dialog")).toContainText(/1 added.*Row 3/);
   await phone.button("Close").click();
@@ -41,7 +45,9 @@ test("a login is entered, a browser is taken over by touch, and a card is approv
   await phone.say("tools vault request --url shop.test --reason '<b>For</b> the receipt'");
   const place = await phone.link("Enter your login for https://shop.test").getAttribute("href");
   await stranger.page.goto(`${stranger.network.url}/${place}`);
-  await expect(stranger.page.getByRole("main")).toContainText("ada asks for it: “<b>For</b> the receipt”");
+  await expect(stranger.page.getByRole("main")).toContainText(
+    "ada asks for it: “<b>For</b> the receipt”",
+  );
   await stranger.page.getByLabel("User name").fill("ada@mail.test");
   await stranger.page.getByLabel("Password").fill(process.env.PASSWORD);
   await stranger.look("vault-link");
@@ -63,10 +69,17 @@ test("a login is entered, a browser is taken over by touch, and a card is approv
   await expect.poll(width).toBeLessThan(1);
   const held = tools("cloud_browser", "read");
 
-  const [top, fingers] = [(await picture.boundingBox()).y, await page.context().newCDPSession(page)];
+  const [top, fingers] = [
+    (await picture.boundingBox()).y,
+    await page.context().newCDPSession(page),
+  ];
   const touch = (type, x, y) =>
     fingers.send("Input.dispatchTouchEvent", { type, touchPoints: x ? [{ x, y: top + y }] : [] });
-  await Promise.all([touch("touchStart", 200, 500), touch("touchMove", 200, 400), touch("touchMove", 200, 300)]);
+  await Promise.all([
+    touch("touchStart", 200, 500),
+    touch("touchMove", 200, 400),
+    touch("touchMove", 200, 300),
+  ]);
   await touch("touchEnd");
   await touch("touchStart", 8, 185);
   // A finger that rests has grabbed what is under it.
@@ -85,7 +98,9 @@ test("a login is entered, a browser is taken over by touch, and a card is approv
   expect(await held).toContain("Thank you for [hidden]");
 
   await phone.link("Back").click();
-  await phone.say("tools cloud_browser navigate shop.test/checkout; tools vault fill --kind card --wait 600");
+  await phone.say(
+    "tools cloud_browser navigate shop.test/checkout; tools vault fill --kind card --wait 600",
+  );
   await answer("For this lease");
   await expect
     .poll(() => page.getByAltText("The page as it is now").evaluate((image) => image.naturalWidth))

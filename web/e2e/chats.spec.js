@@ -23,7 +23,9 @@ test("a turn shows its plan, tools, diff, code and files, and an old chat opens 
   const { page } = phone;
   await open(phone);
   await phone.say("Fix the flaky retry test, and show me what changed");
-  await expect(page.getByRole("region", { name: "Approval needed" })).toContainText("+    await clock.advance(DELAY)");
+  await expect(page.getByRole("region", { name: "Approval needed" })).toContainText(
+    "+    await clock.advance(DELAY)",
+  );
   await expect(phone.button("Allow")).toBeEnabled();
   await phone.look("chat-asking");
   await phone.button("Allow").tap();
@@ -36,7 +38,10 @@ test("a turn shows its plan, tools, diff, code and files, and an old chat opens 
   await page.locator(".tool summary", { hasText: "Edit" }).tap();
   await expect(page.locator(".patch .removed")).toContainText("asyncio.sleep");
   await phone.look("chat-diff");
-  const [download] = await Promise.all([page.waitForEvent("download"), phone.link("the report").tap()]);
+  const [download] = await Promise.all([
+    page.waitForEvent("download"),
+    phone.link("the report").tap(),
+  ]);
   expect([download.suggestedFilename(), await readFile(await download.path(), "utf8")]).toEqual([
     "report é.html",
     "<script>alert(1)</script>",
@@ -49,7 +54,11 @@ test("a turn shows its plan, tools, diff, code and files, and an old chat opens 
     return canvas.toDataURL("image/jpeg").split(",")[1];
   });
   const picker = page.locator("input[type=file]");
-  await picker.setInputFiles({ name: "huge.zip", mimeType: "application/zip", buffer: Buffer.alloc(26 << 20) });
+  await picker.setInputFiles({
+    name: "huge.zip",
+    mimeType: "application/zip",
+    buffer: Buffer.alloc(26 << 20),
+  });
   await expect(page.getByRole("alert")).toContainText("over 25 MiB");
   await picker.setInputFiles([
     { name: "photo.jpg", mimeType: "image/jpeg", buffer: Buffer.from(photo, "base64") },
@@ -78,13 +87,21 @@ test("a turn shows its plan, tools, diff, code and files, and an old chat opens 
 test("one answer counts on every device, a typing thumb gives none, and an approval expires with its turn", async ({
   device,
 }) => {
-  const [phone, desk, chat] = [await (await device()).pair(), await (await device(DESKTOP)).pair(), await newChat()];
+  const [phone, desk, chat] = [
+    await (await device()).pair(),
+    await (await device(DESKTOP)).pair(),
+    await newChat(),
+  ];
   await Promise.all([open(phone, chat), open(desk, chat)]);
   const yes = phone.button("Yes");
 
   // It goes on typing, and its thumb comes down on the button while it does.
   await phone.box.evaluate(
-    (box) => (window.typing = setInterval(() => box.dispatchEvent(new Event("input", { bubbles: true })), 50)),
+    (box) =>
+      (window.typing = setInterval(
+        () => box.dispatchEvent(new Event("input", { bubbles: true })),
+        50,
+      )),
   );
   await phone.box.focus();
   await tell(chat, "ask");
@@ -107,7 +124,8 @@ test("one answer counts on every device, a typing thumb gives none, and an appro
   const [late] = await Promise.all([phone.page.waitForResponse(/approvals/), yes.tap()]);
   expect(late.status()).toBe(409);
   await phone.page.unrouteAll();
-  for (const { log } of [phone, desk]) await expect(log.locator(".asked")).toHaveText("WriteRejected");
+  for (const { log } of [phone, desk])
+    await expect(log.locator(".asked")).toHaveText("WriteRejected");
 
   await desk.box.fill("ask");
   await desk.box.press("Enter");
@@ -168,7 +186,8 @@ test("a message that is typed offline is sent once, through a restart of the app
           done(JSON.stringify(read.target.result).includes(key));
       };
     });
-  for (const part of ["turn_ended", '"finished"']) await expect.poll(() => page.evaluate(stored, part)).toBe(true);
+  for (const part of ["turn_ended", '"finished"'])
+    await expect.poll(() => page.evaluate(stored, part)).toBe(true);
 
   network.cut();
   await phone.say("echo one >>sent");
@@ -310,9 +329,14 @@ test("a long chat opens at its end, goes back with no jump, and can be renamed, 
   await api("GET", `/sandboxes/${first.sandbox}`);
 });
 
-test("an end user's chat is labelled, and its sandbox is not offered for a new chat", async ({ device }) => {
+test("an end user's chat is labelled, and its sandbox is not offered for a new chat", async ({
+  device,
+}) => {
   const headers = { "x-api-key": process.env.DORMOUSE_KEY, "dormouse-user": "ada" };
-  const made = await fetch(`${process.env.DORMOUSE_URL}/api/v1/agents/shell/chats`, { method: "POST", headers });
+  const made = await fetch(`${process.env.DORMOUSE_URL}/api/v1/agents/shell/chats`, {
+    method: "POST",
+    headers,
+  });
   const chat = await made.json();
   const phone = await (await device()).pair();
 

@@ -15,7 +15,8 @@ test("a desktop is watched, tapped and typed into", async ({ device }) => {
   const [{ sandbox }] = await api("GET", "/api/v1/chats");
   const sh = (script) => cli("exec", sandbox, "--", "sh", "-c", script);
   const screen = page.getByRole("application").locator("canvas");
-  const middle = () => screen.evaluate((canvas) => [...canvas.getContext("2d").getImageData(700, 500, 1, 1).data]);
+  const middle = () =>
+    screen.evaluate((canvas) => [...canvas.getContext("2d").getImageData(700, 500, 1, 1).data]);
   await expect.poll(middle).toEqual([40, 64, 84, 255]);
   await sh("tools desktop launch 'xfce4-terminal --maximize'");
   await expect.poll(middle).toEqual([0, 0, 0, 255]);

@@ -26,7 +26,10 @@ test("from pairing to an approved tool call to a reply after sleep, with the net
   await phone.look("setup");
   await page.evaluate(() => {
     const note = () =>
-      (window.progress = [window.progress, document.querySelector(".progress strong")?.textContent].join());
+      (window.progress = [
+        window.progress,
+        document.querySelector(".progress strong")?.textContent,
+      ].join());
     new MutationObserver(note).observe(document.body, { subtree: true, childList: true });
   });
   await phone.button("Create the agent").click();

@@ -28,7 +28,10 @@ test("an agent's notes are read, edited, undone and forgotten", async ({ device 
   await phone.look("memory-edit");
   const { commit } = await api("GET", "/api/v1/memory/note?path=engine");
   const meanwhile = (await text("engine")).replace("May", "June");
-  await api("PUT", "/api/v1/memory/note?path=entities/projects/engine.md", { text: meanwhile, base: commit });
+  await api("PUT", "/api/v1/memory/note?path=entities/projects/engine.md", {
+    text: meanwhile,
+    base: commit,
+  });
   await page.getByLabel("Text").fill("# Engine\nIt needs steel gears.\n\nDue in May.\n");
   await phone.button("Save").tap();
   await expect(page.locator(".markdown")).toContainText(/steel gears.*June/);
@@ -57,8 +60,12 @@ test("an agent's notes are read, edited, undone and forgotten", async ({ device 
   await phone.look("memory-forget");
   await phone.button("Forget").tap();
   await expect(page.getByText(/places? changed/)).toBeVisible();
-  const { id } = (await api("GET", "/api/v1/memory/commits")).find(({ subject }) => subject === "Note a code");
-  expect((await api("GET", `/api/v1/memory/commits/${id}`))[0].patch).toContain("code is [forgotten].");
+  const { id } = (await api("GET", "/api/v1/memory/commits")).find(
+    ({ subject }) => subject === "Note a code",
+  );
+  expect((await api("GET", `/api/v1/memory/commits/${id}`))[0].patch).toContain(
+    "code is [forgotten].",
+  );
   await phone.button("Close").tap();
 
   await phone.button("New note").tap();

@@ -23,7 +23,8 @@ test("opening a chat of 10,000 events, beside one of 100", async ({ device }) =>
       const time = await phone.page.evaluate(async (id) => {
         const [started, frame] = [performance.now(), () => new Promise(requestAnimationFrame)];
         location.hash = `#/chat/${id}`;
-        while (!document.querySelector(".rows")?.textContent.includes("that was all")) await frame();
+        while (!document.querySelector(".rows")?.textContent.includes("that was all"))
+          await frame();
         await frame();
         return performance.now() - started;
       }, chat.id);

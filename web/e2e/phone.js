@@ -6,13 +6,22 @@ import { test as base, expect } from "@playwright/test";
 import axe from "axe-core";
 import { startPushService, startRelay } from "./network.js";
 
-export const PHONE = { viewport: { width: 390, height: 844 }, deviceScaleFactor: 2, isMobile: true, hasTouch: true };
+export const PHONE = {
+  viewport: { width: 390, height: 844 },
+  deviceScaleFactor: 2,
+  isMobile: true,
+  hasTouch: true,
+};
 export const DESKTOP = { viewport: { width: 1280, height: 800 } };
 export { expect };
 
 export async function api(method, path, body) {
   const headers = { "x-api-key": process.env.DORMOUSE_KEY };
-  const response = await fetch(process.env.DORMOUSE_URL + path, { method, headers, body: JSON.stringify(body) });
+  const response = await fetch(process.env.DORMOUSE_URL + path, {
+    method,
+    headers,
+    body: JSON.stringify(body),
+  });
   const text = await response.text();
   expect(response.ok, text).toBe(true);
   return text.startsWith("id: ")
@@ -87,7 +96,10 @@ class Device {
   /** Only the browser's own call to its maker's push service is stood in for. */
   async turnPushOn(service) {
     await this.page.context().grantPermissions(["notifications"]);
-    await this.page.exposeFunction("subscribeWith", (key) => ((service.senderKey = key), service.subscription));
+    await this.page.exposeFunction(
+      "subscribeWith",
+      (key) => ((service.senderKey = key), service.subscription),
+    );
     await this.page.evaluate(() => {
       PushManager.prototype.subscribe = async ({ applicationServerKey }) => {
         const subscription = await window.subscribeWith(applicationServerKey);
@@ -106,7 +118,8 @@ class Device {
     for (const colorScheme of ["dark", "light"]) {
       await page.emulateMedia({ colorScheme, reducedMotion: "reduce" });
       if (folder) await page.screenshot({ path: `${folder}/${name}-${colorScheme}.png` });
-      const runOnly = colorScheme === "dark" ? ["color-contrast"] : ["wcag2a", "wcag2aa", "wcag21a", "wcag21aa"];
+      const runOnly =
+        colorScheme === "dark" ? ["color-contrast"] : ["wcag2a", "wcag2aa", "wcag21a", "wcag21aa"];
       const { violations } = await page.evaluate((options) => window.axe.run(options), {
         runOnly,
         resultTypes: ["violations"],
@@ -120,7 +133,9 @@ class Device {
     }
     const wide = await page
       .locator("html, .page, .rows, .bar, .sheet")
-      .evaluateAll((all) => all.filter((one) => one.scrollWidth > one.clientWidth + 1).map((one) => one.className));
+      .evaluateAll((all) =>
+        all.filter((one) => one.scrollWidth > one.clientWidth + 1).map((one) => one.className),
+      );
     expect.soft(wide, name).toEqual([]);
   }
 }
@@ -134,8 +149,14 @@ export const test = base.extend({
       const network = process.env.SECURE_URL ? { url: process.env.SECURE_URL } : await startRelay();
       page.on("pageerror", (error) => faults.push(error.stack));
       page.on("dialog", (dialog) => faults.push(`a script ran: ${dialog.message()}`));
-      page.on("console", (line) => line.text().includes("Content Security Policy") && faults.push(line.text()));
-      page.on("request", (request) => request.url().includes(network.url) || faults.push(request.url()));
+      page.on(
+        "console",
+        (line) => line.text().includes("Content Security Policy") && faults.push(line.text()),
+      );
+      page.on(
+        "request",
+        (request) => request.url().includes(network.url) || faults.push(request.url()),
+      );
       return made[made.push(new Device(page, network)) - 1];
     });
     for (const { page, network } of made) await page.context().close().then(network.close);

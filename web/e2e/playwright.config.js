@@ -5,7 +5,8 @@ import { mkdirSync } from "node:fs";
 import { defineConfig } from "@playwright/test";
 
 const chromium =
-  process.env.DORMOUSE_TEST_CHROMIUM ?? execSync("command -v chromium || command -v google-chrome").toString().trim();
+  process.env.DORMOUSE_TEST_CHROMIUM ??
+  execSync("command -v chromium || command -v google-chrome").toString().trim();
 
 const { SECURE_URL, SECURE_PORT, TRUSTED_ROOT } = process.env;
 const secure = SECURE_URL ? `MAP ${new URL(SECURE_URL).host}:443 127.0.0.1:${SECURE_PORT}, ` : "";
@@ -13,7 +14,8 @@ const secure = SECURE_URL ? `MAP ${new URL(SECURE_URL).host}:443 127.0.0.1:${SEC
 /** A home in which the browser trusts the test's CA, as a phone trusts Let's Encrypt. */
 function trusting(root) {
   const home = `${process.env.OUTPUT_DIR}-home-${process.pid}`;
-  const certutil = (...words) => execFileSync("certutil", ["-d", `sql:${home}/.pki/nssdb`, ...words]);
+  const certutil = (...words) =>
+    execFileSync("certutil", ["-d", `sql:${home}/.pki/nssdb`, ...words]);
   mkdirSync(`${home}/.pki/nssdb`, { recursive: true });
   certutil("-N", "--empty-password");
   certutil("-A", "-n", "test", "-t", "CP,,", "-i", root);

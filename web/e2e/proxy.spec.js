@@ -7,7 +7,9 @@ test("a phone pairs, sees an answer as it streams, and uses the terminal", async
   const phone = await device();
   await phone.page.goto(await cli("pair"));
   await expect(phone.page.locator(".panes")).toBeVisible();
-  expect(await phone.page.context().cookies()).toMatchObject([{ name: "__Host-dormouse_device", secure: true }]);
+  expect(await phone.page.context().cookies()).toMatchObject([
+    { name: "__Host-dormouse_device", secure: true },
+  ]);
   await phone.go(`#/chat/${chat.id}`);
   await phone.say("echo $((6 * 7)); until [ -e go ]; do sleep 0.1; done; cat go");
   await expect(phone.log.locator(".printed")).toContainText("42");
@@ -15,5 +17,7 @@ test("a phone pairs, sees an answer as it streams, and uses the terminal", async
   await phone.go(`#/chat/${chat.id}/box/terminal`);
   await expect(phone.page.locator(".terminal-page")).toContainText("$");
   await phone.page.locator(".xterm-helper-textarea").pressSequentially("echo typed >x; mv x go\n");
-  await expect.poll(async () => (await api("GET", `/api/v1/chats/${chat.id}`)).latest.text).toContain("42 typed");
+  await expect
+    .poll(async () => (await api("GET", `/api/v1/chats/${chat.id}`)).latest.text)
+    .toContain("42 typed");
 });

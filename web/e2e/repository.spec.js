@@ -2,13 +2,17 @@
 
 import { api, expect, test } from "./phone.js";
 
-test("an owner has an agent fix a private repository, and opens the pull request", async ({ device }) => {
+test("an owner has an agent fix a private repository, and opens the pull request", async ({
+  device,
+}) => {
   const phone = await device();
   const { page } = phone;
   const [alert, sheet] = [page.getByRole("alert"), page.getByRole("dialog")];
   await page.goto(process.env.LINK);
   await page.getByRole("radio", { name: /Codex/ }).check();
-  expect(await page.evaluate(() => isSecureContext && navigator.serviceWorker.ready.then(Boolean))).toBe(true);
+  expect(
+    await page.evaluate(() => isSecureContext && navigator.serviceWorker.ready.then(Boolean)),
+  ).toBe(true);
   await page.getByLabel("API key").fill(process.env.MODEL_KEY);
   await page.getByLabel("Start with a git repository").check();
   await phone.button("Create the agent").click();
@@ -33,7 +37,9 @@ test("an owner has an agent fix a private repository, and opens the pull request
   await phone.button("Start the chat").click();
 
   await phone.say("CUE-fix add() gives the wrong answer");
-  await expect(phone.log).toContainText(/set-up script ended with.*No module named missing.*Changes page/);
+  await expect(phone.log).toContainText(
+    /set-up script ended with.*No module named missing.*Changes page/,
+  );
   await phone.look("setup-failed");
   await phone.link("Changes").click();
   await phone.button("Set-up script").click();
@@ -42,7 +48,11 @@ test("an owner has an agent fix a private repository, and opens the pull request
   await expect(sheet).toBeHidden();
   await page.getByRole("main").getByRole("link", { name: "Back" }).click();
   await phone.say("CUE-fix add() gives the wrong answer");
-  await page.getByRole("region", { name: "Approval needed" }).filter({ hasText: "calc.py" }).locator(".primary").tap();
+  await page
+    .getByRole("region", { name: "Approval needed" })
+    .filter({ hasText: "calc.py" })
+    .locator(".primary")
+    .tap();
   await expect(phone.log).toContainText("Now it adds.");
   await phone.look("repository-chat");
 
@@ -52,13 +62,18 @@ test("an owner has an agent fix a private repository, and opens the pull request
   await phone.button("Open pull request").click();
   await sheet.getByLabel("Title").fill("Fix add");
   await phone.button("Push and open it").click();
-  await expect(phone.link(/Pull request #1/)).toHaveAttribute("href", "https://git.test/ada/app/pulls/1");
+  await expect(phone.link(/Pull request #1/)).toHaveAttribute(
+    "href",
+    "https://git.test/ada/app/pulls/1",
+  );
   await expect(phone.button(/pull request/)).toBeHidden();
   await phone.look("changes-open");
 
   const [chat] = await api("GET", "/api/v1/chats");
   await page.getByLabel("Wake the agent").uncheck();
-  await expect.poll(async () => (await api("GET", `/api/v1/chats/${chat.id}`)).repository.watch).toBe(false);
+  await expect
+    .poll(async () => (await api("GET", `/api/v1/chats/${chat.id}`)).repository.watch)
+    .toBe(false);
   await phone.go(`#/chat/${chat.id}/automation`);
   await phone.button("New schedule").click();
   await sheet.getByLabel("Message").fill("Look for <b>new</b> issues");
@@ -72,7 +87,9 @@ test("an owner has an agent fix a private repository, and opens the pull request
   await expect(sheet).toContainText(/https:\/\/app.test\/hooks\/.*whsec_/);
   await phone.look("webhook");
   await phone.button("Close").click();
-  await expect(page.getByRole("main")).toContainText(/Look for <b>new<\/b> issues.*February.*The deploy has failed/);
+  await expect(page.getByRole("main")).toContainText(
+    /Look for <b>new<\/b> issues.*February.*The deploy has failed/,
+  );
   await phone.look("automation");
   await phone.go("#/settings");
   await expect(page.getByRole("main")).toContainText(/git.test.*Awake sandboxes/);

@@ -36,7 +36,9 @@ test("a device that is told it is signed out wipes itself", async ({ device }) =
   await expect.poll(() => phone.page.evaluate(storedKeys)).toEqual([]);
 });
 
-test("a device that pairs again before it is told sends nothing that it had queued", async ({ device }) => {
+test("a device that pairs again before it is told sends nothing that it had queued", async ({
+  device,
+}) => {
   const chat = await api("POST", "/api/v1/agents/shell/chats", {});
   const phone = await signedOutOffline(device, chat);
   // The cookie changes behind the page's back, as when another tab pairs.
@@ -54,5 +56,7 @@ test("a device that pairs again before it is told sends nothing that it had queu
   await expect.poll(() => starts).toBeGreaterThanOrEqual(2);
   await expect(phone.box).toHaveValue("");
   await phone.say("echo after");
-  await expect.poll(async () => (await eventsOf(chat, "user_message")).map(({ text }) => text)).toEqual(["echo after"]);
+  await expect
+    .poll(async () => (await eventsOf(chat, "user_message")).map(({ text }) => text))
+    .toEqual(["echo after"]);
 });

@@ -45,22 +45,29 @@ function Browsing({ place, id }: { place: string; id: string }): VNode {
 }
 
 function LazyDesktop({ id }: { id: string }): VNode {
-  return <Await on={useLoad(() => import("./desktop/Desktop"), [])}>{({ Desktop }) => <Desktop id={id} />}</Await>;
+  return (
+    <Await on={useLoad(() => import("./desktop/Desktop"), [])}>
+      {({ Desktop }) => <Desktop id={id} />}
+    </Await>
+  );
 }
 
 function Screen(): VNode {
   const [place, id, part, tab] = route.value;
   const chat = chats.value?.find((one) => one.id === id);
   if (place === "settings") return <Settings />;
-  if (place === "memory") return <MemoryScreen key={route.value.join()} kind={id} what={decoded(part ?? "")} />;
+  if (place === "memory")
+    return <MemoryScreen key={route.value.join()} kind={id} what={decoded(part ?? "")} />;
   if (place === "browsers" || place === "vault" || place === "live")
     return <Browsing key={route.value.join()} place={place} id={id ?? ""} />;
   if (place === "desktop" && id) return <LazyDesktop key={id} id={decoded(id)} />;
   if (place === "calls") return <Calls />;
   if (place === "tools" && id) return <Rules key={id} agent={decoded(id)} />;
   if (place === "setup") return <Setup />;
-  if (place === "new") return <NewChat key={chat?.id} beside={chat} agent={part && decoded(part)} />;
-  if (chat?.repository && part === "changes") return <Changes key={chat.id} chat={chat} checkout={chat.repository} />;
+  if (place === "new")
+    return <NewChat key={chat?.id} beside={chat} agent={part && decoded(part)} />;
+  if (chat?.repository && part === "changes")
+    return <Changes key={chat.id} chat={chat} checkout={chat.repository} />;
   if (chat && part === "automation") return <Automation key={chat.id} chat={chat} />;
   if (chat)
     return part === "box" ? (
@@ -99,7 +106,8 @@ function SignedIn(): VNode {
     );
   }, [fresh.value]);
 
-  const unread = chats.value?.filter((chat) => chat.unread && !chat.end_user).map(({ id }) => id) ?? [];
+  const unread =
+    chats.value?.filter((chat) => chat.unread && !chat.end_user).map(({ id }) => id) ?? [];
   useEffect(() => {
     document.title = unread.length > 0 ? `(${unread.length}) dormouse` : "dormouse";
     if (fresh.value && visible.value) void keepNotificationsOf(unread);
@@ -133,7 +141,8 @@ export function App(): VNode {
   }, []);
   const [place, token] = route.value;
   if (place === "vault" && token) return <Browsing key={token} place={place} id={token} />;
-  if (signedOut.value || place === "pair") return <Pair token={place === "pair" ? token : undefined} />;
+  if (signedOut.value || place === "pair")
+    return <Pair token={place === "pair" ? token : undefined} />;
   return session.value ? (
     <SignedIn />
   ) : (

@@ -24,8 +24,11 @@ export function isFinal(error: unknown): error is Refused {
 }
 
 export function explain(error: unknown): string {
-  const isNetwork = !(error instanceof Error) || error instanceof TypeError || error instanceof DOMException;
-  const text = isNetwork ? "the server cannot be reached" : error.message.replace(/\.$| \(os error \d+\)/g, "");
+  const isNetwork =
+    !(error instanceof Error) || error instanceof TypeError || error instanceof DOMException;
+  const text = isNetwork
+    ? "the server cannot be reached"
+    : error.message.replace(/\.$| \(os error \d+\)/g, "");
   // A host, a path or a repository at the start keeps its spelling.
   return `${text.replace(/^[a-z](?![^ ]*[./])/, (first) => first.toUpperCase())}.`;
 }
@@ -55,14 +58,23 @@ export async function request(
     ...options,
   });
   if (response.ok) return response;
-  const { code, message } = (await response.json().catch(() => ({}))) as { code?: number; message?: string };
+  const { code, message } = (await response.json().catch(() => ({}))) as {
+    code?: number;
+    message?: string;
+  };
   // Some proxies answer 404 for a server that is away.
-  if (code !== response.status || !message) throw new Error(`a proxy answered ${response.status} for the server`);
+  if (code !== response.status || !message)
+    throw new Error(`a proxy answered ${response.status} for the server`);
   if (code === 401) await noteUnauthorized(path);
   throw new Refused(code, message);
 }
 
-export async function call<T>(method: string, path: string, body?: unknown, options?: RequestInit): Promise<T> {
+export async function call<T>(
+  method: string,
+  path: string,
+  body?: unknown,
+  options?: RequestInit,
+): Promise<T> {
   return (await request(method, path, body, options)).json() as Promise<T>;
 }
 

@@ -7,7 +7,10 @@ const MAX_PAGES = 10;
 export async function serving(service: string): Promise<Sandbox[]> {
   const all: Sandbox[] = [];
   for (let page = 0, next: string | null = ""; next !== null && page < MAX_PAGES; page++) {
-    const response = await request("GET", `/v2/sandboxes?limit=100${next && `&nextToken=${encodeURIComponent(next)}`}`);
+    const response = await request(
+      "GET",
+      `/v2/sandboxes?limit=100${next && `&nextToken=${encodeURIComponent(next)}`}`,
+    );
     all.push(...((await response.json()) as Sandbox[]));
     next = response.headers.get("x-next-token");
   }

@@ -33,7 +33,9 @@ export async function* lines(response: Response): AsyncGenerator<string[]> {
 }
 
 export function eventsIn<T>(text: string[]): T[] {
-  return text.filter((line) => line.startsWith("data: ")).map((line) => JSON.parse(line.slice(6)) as T);
+  return text
+    .filter((line) => line.startsWith("data: "))
+    .map((line) => JSON.parse(line.slice(6)) as T);
 }
 
 interface Follower<T> {
@@ -44,7 +46,10 @@ interface Follower<T> {
 }
 
 /** Follows server-sent events until `stop`, or a refusal that is final. */
-export async function follow<T>({ url, take, connected }: Follower<T>, stop: AbortSignal): Promise<void> {
+export async function follow<T>(
+  { url, take, connected }: Follower<T>,
+  stop: AbortSignal,
+): Promise<void> {
   let connection = new AbortController();
   const drop = (): void => connection.abort();
   stop.addEventListener("abort", drop);

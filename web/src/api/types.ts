@@ -102,7 +102,10 @@ export interface Chat {
   end_user?: string | null;
   harness: string;
   title: string | null;
-  latest: { kind: "sent" | "finished" | "failed" | "stopped" | "needs_you" | "notified"; text: string } | null;
+  latest: {
+    kind: "sent" | "finished" | "failed" | "stopped" | "needs_you" | "notified";
+    text: string;
+  } | null;
   unread: boolean;
   sandbox: string;
   sandbox_state: string | null;
@@ -179,5 +182,11 @@ export type ChatEvent = { seq: number; time: string } & (
   | ({ type: "approval_requested" } & Approval)
   | ({ type: "approval_resolved"; approval: string } & Outcome)
   | { type: "sandbox_state"; state: string; boot_ms?: number; restored?: boolean; failure?: string }
-  | { type: "turn_ended"; reason: string; message?: string; exit_code?: number; usage?: Record<string, number> }
+  | {
+      type: "turn_ended";
+      reason: string;
+      message?: string;
+      exit_code?: number;
+      usage?: Record<string, number>;
+    }
 );

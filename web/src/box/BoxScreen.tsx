@@ -14,7 +14,9 @@ import { Usage } from "./Usage";
 
 function LazyTerminal({ chat }: { chat: Chat }): VNode {
   return (
-    <Await on={useLoad(() => import("./Terminal"), [])}>{({ Terminal }) => <Terminal sandbox={chat.sandbox} />}</Await>
+    <Await on={useLoad(() => import("./Terminal"), [])}>
+      {({ Terminal }) => <Terminal sandbox={chat.sandbox} />}
+    </Await>
   );
 }
 

@@ -40,14 +40,24 @@ async function textOf(url: string): Promise<string | null> {
   return text.includes("\0") ? null : text;
 }
 
-function Viewer({ url, entry, onClose }: { url: string; entry: Entry; onClose: () => void }): VNode {
+function Viewer({
+  url,
+  entry,
+  onClose,
+}: {
+  url: string;
+  entry: Entry;
+  onClose: () => void;
+}): VNode {
   const name = revealed(decoded(entry.name));
   const isImage = /\.(png|jpe?g|gif|webp)$/i.test(name);
   const text = useLoad(async () => (isImage || entry.size > MAX_SHOWN ? null : textOf(url)), [url]);
   return (
     <Sheet title={name} onClose={onClose}>
       {isImage && <img class="picture" src={url} alt={name} />}
-      <Await on={text}>{(shown) => shown && <Code text={shown} language={/\.(\w+)$/.exec(name)?.[1]} />}</Await>
+      <Await on={text}>
+        {(shown) => shown && <Code text={shown} language={/\.(\w+)$/.exec(name)?.[1]} />}
+      </Await>
       <a class="button primary" href={url} download={name}>
         Download ({bytes(entry.size)})
       </a>
@@ -68,16 +78,19 @@ export function Files({ chat: { sandbox } }: { chat: Chat }): VNode {
   );
   const parts = (folder.value?.path ?? path).split(SLASH).filter((part) => part && part !== ".");
   const pathOf = (names: string[]): string => SLASH + names.join(SLASH);
-  const urlOf = (name: string): string => `${boxPath(sandbox)}/file?path=${pathOf([...parts, name])}`;
+  const urlOf = (name: string): string =>
+    `${boxPath(sandbox)}/file?path=${pathOf([...parts, name])}`;
 
   const upload = async (files: File[]): Promise<void> => {
-    for (const file of files) await request("PUT", urlOf(encodeURIComponent(file.name)), file, UNHURRIED);
+    for (const file of files)
+      await request("PUT", urlOf(encodeURIComponent(file.name)), file, UNHURRIED);
     folder.reload();
   };
   const choose = ({ currentTarget: input }: { currentTarget: HTMLInputElement }): void => {
     const files = [...(input.files ?? [])];
     input.value = "";
-    if (files.some((file) => folder.value?.entries.some(({ name }) => decoded(name) === file.name))) setClashing(files);
+    if (files.some((file) => folder.value?.entries.some(({ name }) => decoded(name) === file.name)))
+      setClashing(files);
     else action.run(() => upload(files));
   };
   const row = (entry: Entry): VNode => (
@@ -123,14 +136,21 @@ export function Files({ chat: { sandbox } }: { chat: Chat }): VNode {
               <Empty icon="folder" title="This folder is empty" />
             )}
             {more && (
-              <p class="note">Only {entries.length} of its entries are shown. The terminal can list the rest.</p>
+              <p class="note">
+                Only {entries.length} of its entries are shown. The terminal can list the rest.
+              </p>
             )}
           </>
         )}
       </Await>
       {shown && <Viewer url={urlOf(shown.name)} entry={shown} onClose={() => show(undefined)} />}
       {clashing && (
-        <Confirm title="Replace?" verb="Replace" work={() => upload(clashing)} onClose={() => setClashing(undefined)}>
+        <Confirm
+          title="Replace?"
+          verb="Replace"
+          work={() => upload(clashing)}
+          onClose={() => setClashing(undefined)}
+        >
           This folder already has a file of that name.
         </Confirm>
       )}

@@ -35,7 +35,17 @@ function isTelling({ kind, verdict, inspected, open }: Entry): boolean {
   return !open && !(kind === "connection" && inspected && verdict === "allowed");
 }
 
-function summary({ method, path, status, sent, received, secrets, verdict, reason, wanted }: Entry): string {
+function summary({
+  method,
+  path,
+  status,
+  sent,
+  received,
+  secrets,
+  verdict,
+  reason,
+  wanted,
+}: Entry): string {
   if (wanted) return "Not among the hosts and paths that it may reach";
   if (verdict !== "allowed") return reason ?? verdict;
   const parts = [
@@ -48,7 +58,11 @@ function summary({ method, path, status, sent, received, secrets, verdict, reaso
 }
 
 export function Network({ chat: { sandbox } }: { chat: Chat }): VNode {
-  const [[entries, setEntries], action, path] = [useState<Entry[]>([]), useAction(), boxPath(sandbox)];
+  const [[entries, setEntries], action, path] = [
+    useState<Entry[]>([]),
+    useAction(),
+    boxPath(sandbox),
+  ];
   const policy = useLoad(() => get<{ allow: string[] }>(`${path}/policy`), [path]);
   useUntilGone(
     (gone) => {
@@ -66,7 +80,9 @@ export function Network({ chat: { sandbox } }: { chat: Chat }): VNode {
     action.run(() => call("PATCH", `${path}/policy`, { [what]: [rule] }).then(policy.reload));
   // New rows would move a button from under a thumb, so what can be allowed has a list of its own, oldest first.
   const [wanted, setWanted] = useState<string[]>([]);
-  const unlisted = entries.flatMap((entry) => (entry.wanted && !wanted.includes(entry.wanted) ? [entry.wanted] : []));
+  const unlisted = entries.flatMap((entry) =>
+    entry.wanted && !wanted.includes(entry.wanted) ? [entry.wanted] : [],
+  );
   if (unlisted.length > 0 && wanted.length < 20)
     setWanted([...new Set([...wanted, ...unlisted.reverse()])].slice(0, 20));
 
@@ -90,26 +106,32 @@ export function Network({ chat: { sandbox } }: { chat: Chat }): VNode {
           <Problem error={action.error} />
           {wanted.length + allow.length > 0 && <h2>Hosts</h2>}
           <ul class="group">
-            {[...new Set([...allow.filter((rule) => !wanted.includes(rule)), ...wanted])].map((rule) => (
-              <li key={rule} class="line">
-                <span class="two-lines">
-                  <span class="wrap">{rule}</span>
-                  <small>{allow.includes(rule) ? "Allowed" : "Refused"}</small>
-                </span>
-                {allow.includes(rule) ? (
-                  <IconButton icon="close" label={`Stop allowing ${rule}`} onClick={() => change("remove", rule)} />
-                ) : (
-                  <button
-                    type="button"
-                    class="button small primary"
-                    aria-label={`Allow ${rule}`}
-                    onClick={() => change("allow", rule)}
-                  >
-                    Allow
-                  </button>
-                )}
-              </li>
-            ))}
+            {[...new Set([...allow.filter((rule) => !wanted.includes(rule)), ...wanted])].map(
+              (rule) => (
+                <li key={rule} class="line">
+                  <span class="two-lines">
+                    <span class="wrap">{rule}</span>
+                    <small>{allow.includes(rule) ? "Allowed" : "Refused"}</small>
+                  </span>
+                  {allow.includes(rule) ? (
+                    <IconButton
+                      icon="close"
+                      label={`Stop allowing ${rule}`}
+                      onClick={() => change("remove", rule)}
+                    />
+                  ) : (
+                    <button
+                      type="button"
+                      class="button small primary"
+                      aria-label={`Allow ${rule}`}
+                      onClick={() => change("allow", rule)}
+                    >
+                      Allow
+                    </button>
+                  )}
+                </li>
+              ),
+            )}
           </ul>
           {entries.length > 0 ? (
             <>

@@ -24,7 +24,10 @@ interface NewLink {
 }
 
 function IssuedLink({ link, onWithdraw }: { link: Link; onWithdraw: () => void }): VNode {
-  const expiry = new Date(link.expiresAt).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  const expiry = new Date(link.expiresAt).toLocaleString([], {
+    dateStyle: "medium",
+    timeStyle: "short",
+  });
   return (
     <div class="line tall">
       <span class="two-lines">
@@ -53,8 +56,12 @@ async function listening(sandbox: string): Promise<number[]> {
     .join("")
     .split("\n")
     .map((row) => row.trim().split(/\s+/));
-  const open = rows.filter(([, local = "", , state, , , , uid = ""]) => state === LISTENING && !isInits(local, uid));
-  return [...new Set(open.map(([, local]) => parseInt(local?.split(":")[1] ?? "", 16)))].sort((a, b) => a - b);
+  const open = rows.filter(
+    ([, local = "", , state, , , , uid = ""]) => state === LISTENING && !isInits(local, uid),
+  );
+  return [...new Set(open.map(([, local]) => parseInt(local?.split(":")[1] ?? "", 16)))].sort(
+    (a, b) => a - b,
+  );
 }
 
 export function Ports({ chat: { sandbox, sandbox_state: state } }: { chat: Chat }): VNode {
@@ -78,7 +85,12 @@ export function Ports({ chat: { sandbox, sandbox_state: state } }: { chat: Chat 
       <Icon name="globe" />
       <span class="clip">Port {port}</span>
       {links[port] ? (
-        <a class="button small primary" href={links[port].url} target="_blank" rel="noopener noreferrer">
+        <a
+          class="button small primary"
+          href={links[port].url}
+          target="_blank"
+          rel="noopener noreferrer"
+        >
           Open
         </a>
       ) : (
@@ -95,7 +107,10 @@ export function Ports({ chat: { sandbox, sandbox_state: state } }: { chat: Chat 
           const all = [...new Set([...ports, ...Object.keys(links).map(Number)])];
           if (all.length > 0) return <ul class="group">{all.map(row)}</ul>;
           return (
-            <Empty icon="globe" title={state === "awake" ? "Nothing is listening" : "It is not awake"}>
+            <Empty
+              icon="globe"
+              title={state === "awake" ? "Nothing is listening" : "It is not awake"}
+            >
               <p>Servers that run in the box show here while it is awake.</p>
             </Empty>
           );
@@ -107,7 +122,11 @@ export function Ports({ chat: { sandbox, sandbox_state: state } }: { chat: Chat 
             {all.length > 0 && (
               <div class="group">
                 {all.map((one) => (
-                  <IssuedLink key={one.id} link={one} onWithdraw={() => action.run(() => withdraw(one))} />
+                  <IssuedLink
+                    key={one.id}
+                    link={one}
+                    onWithdraw={() => action.run(() => withdraw(one))}
+                  />
                 ))}
               </div>
             )}
@@ -119,7 +138,15 @@ export function Ports({ chat: { sandbox, sandbox_state: state } }: { chat: Chat 
           label="Another port"
           hint="A link works for anyone who has it, for a day or until you withdraw it, and wakes the box."
         >
-          <input name="port" type="number" inputMode="numeric" min={1} max={65535} required placeholder="3000" />
+          <input
+            name="port"
+            type="number"
+            inputMode="numeric"
+            min={1}
+            max={65535}
+            required
+            placeholder="3000"
+          />
         </Field>
         <Submit action={action}>Make a link</Submit>
       </form>

@@ -53,7 +53,10 @@ export function Terminal({ sandbox }: { sandbox: string }): VNode {
     (gone) => {
       if (!place.current) return;
       const [terminal, fit] = [
-        (xterm.current = new Xterm({ ...OPTIONS, screenReaderMode: localStorage.getItem("read-terminal") !== null })),
+        (xterm.current = new Xterm({
+          ...OPTIONS,
+          screenReaderMode: localStorage.getItem("read-terminal") !== null,
+        })),
         new FitAddon(),
       ];
       terminal.loadAddon(fit);
@@ -67,7 +70,9 @@ export function Terminal({ sandbox }: { sandbox: string }): VNode {
       });
       terminal.onData((text) => {
         const isLetter = control.current && /^[@-~ ]$/.test(text);
-        shell.type(isLetter ? Uint8Array.of(text.charCodeAt(0) & 0x1f) : new TextEncoder().encode(text));
+        shell.type(
+          isLetter ? Uint8Array.of(text.charCodeAt(0) & 0x1f) : new TextEncoder().encode(text),
+        );
         setControl(false);
       });
       terminal.onResize(() => shell.resize());
@@ -90,7 +95,9 @@ export function Terminal({ sandbox }: { sandbox: string }): VNode {
   );
 
   const press = (sent: string): void =>
-    xterm.current?.input(xterm.current.modes.applicationCursorKeysMode ? sent.replace("\x1b[", "\x1bO") : sent);
+    xterm.current?.input(
+      xterm.current.modes.applicationCursorKeysMode ? sent.replace("\x1b[", "\x1bO") : sent,
+    );
   const restart = (): void => {
     setState({});
     setRound(round + 1);
@@ -127,7 +134,12 @@ export function Terminal({ sandbox }: { sandbox: string }): VNode {
         </a>
       )}
       {/* Keeping the focus in the terminal keeps a phone's keyboard up. */}
-      <div class="keys" role="toolbar" aria-label="Keys" onMouseDown={(event) => event.preventDefault()}>
+      <div
+        class="keys"
+        role="toolbar"
+        aria-label="Keys"
+        onMouseDown={(event) => event.preventDefault()}
+      >
         <button type="button" aria-pressed={isControl} onClick={() => setControl(!isControl)}>
           Ctrl
         </button>
@@ -139,7 +151,9 @@ export function Terminal({ sandbox }: { sandbox: string }): VNode {
         {isSecureContext && (
           <button
             type="button"
-            onClick={() => void navigator.clipboard.readText().then((text) => xterm.current?.paste(text))}
+            onClick={() =>
+              void navigator.clipboard.readText().then((text) => xterm.current?.paste(text))
+            }
           >
             Paste
           </button>

@@ -31,7 +31,10 @@ function Graph({
 }): VNode {
   const [peak, all] = [Math.max(...values), values.length > 1 ? values : [...values, ...values]];
   const line = all
-    .map((value, index) => `${(100 * index) / (all.length - 1)},${40 - (36 * value) / Math.max(peak, least)}`)
+    .map(
+      (value, index) =>
+        `${(100 * index) / (all.length - 1)},${40 - (36 * value) / Math.max(peak, least)}`,
+    )
     .join(" ");
   return (
     <figure class="graph">
@@ -59,14 +62,19 @@ export function Usage({ chat: { sandbox, sandbox_state: state } }: { chat: Chat 
     return () => clearInterval(timer);
   }, [isAwake]);
   const toggle = (): void =>
-    action.run(() => request("POST", `/sandboxes/${sandbox}/${isAwake ? "pause" : "connect"}`, {}, UNHURRIED));
+    action.run(() =>
+      request("POST", `/sandboxes/${sandbox}/${isAwake ? "pause" : "connect"}`, {}, UNHURRIED),
+    );
   return (
     <>
       <Await on={samples}>
         {(all) =>
           all.length === 0 ? (
             <Empty icon="chart" title="No usage yet">
-              <p>It is measured every five seconds while the box is awake. Asleep, it takes no CPU and no RAM.</p>
+              <p>
+                It is measured every five seconds while the box is awake. Asleep, it takes no CPU
+                and no RAM.
+              </p>
             </Empty>
           ) : (
             <>
@@ -77,7 +85,12 @@ export function Usage({ chat: { sandbox, sandbox_state: state } }: { chat: Chat 
                 show={(value) => `${value.toFixed(0)}%`}
               />
               <Graph name="RAM" values={all.map((one) => one.memUsed)} least={256e6} show={bytes} />
-              <Graph name="Disk" values={all.map((one) => one.diskUsed)} least={100e6} show={bytes} />
+              <Graph
+                name="Disk"
+                values={all.map((one) => one.diskUsed)}
+                least={100e6}
+                show={bytes}
+              />
               <p class="note">Up to the last ten minutes that it was awake</p>
             </>
           )

@@ -38,7 +38,8 @@ export class Shell {
 
   /** Keys that are pressed with no connection are dropped, rather than run later. */
   type(bytes: Uint8Array): void {
-    for (let at = 0; at < bytes.length; at += MAX_INPUT) this.send(bytes.subarray(at, at + MAX_INPUT));
+    for (let at = 0; at < bytes.length; at += MAX_INPUT)
+      this.send(bytes.subarray(at, at + MAX_INPUT));
   }
 
   resize(): void {

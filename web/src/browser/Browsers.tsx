@@ -13,10 +13,17 @@ import { type Grant, LEASES, type Lease, type Profile } from "./api";
 const PROFILES = "/api/v1/browser/profiles";
 const GRANTS = "/api/v1/browser/grants";
 
-function Open({ profile: { name, sites }, onClose }: { profile: Partial<Profile>; onClose: () => void }): VNode {
+function Open({
+  profile: { name, sites },
+  onClose,
+}: {
+  profile: Partial<Profile>;
+  onClose: () => void;
+}): VNode {
   const [action, [deleting, setDeleting]] = [useAction(), useState(false)];
   if (name && deleting) {
-    const work = (): Promise<unknown> => request("DELETE", `${PROFILES}/${encodeURIComponent(name)}`);
+    const work = (): Promise<unknown> =>
+      request("DELETE", `${PROFILES}/${encodeURIComponent(name)}`);
     return (
       <Confirm title={`Delete ${name}?`} verb="Delete" work={work} onClose={onClose}>
         Its next browser is signed in nowhere.
@@ -31,7 +38,9 @@ function Open({ profile: { name, sites }, onClose }: { profile: Partial<Profile>
     <Sheet title={name ?? "Sign in yourself"} onClose={onClose}>
       <form class="stack" onSubmit={open}>
         {name ? (
-          <p class="wrap">{sites?.length ? `It has cookies of ${sites.join(", ")}.` : "It has no cookies."}</p>
+          <p class="wrap">
+            {sites?.length ? `It has cookies of ${sites.join(", ")}.` : "It has no cookies."}
+          </p>
         ) : (
           <Field label="Profile" hint="The first browser takes a few minutes to prepare.">
             <input name="profile" required defaultValue="default" {...VERBATIM} />
@@ -49,7 +58,10 @@ function Open({ profile: { name, sites }, onClose }: { profile: Partial<Profile>
 }
 
 function Profiles(): VNode {
-  const [profiles, [open, setOpen]] = [useLoad(() => get<Profile[]>(PROFILES), []), useState<Partial<Profile>>()];
+  const [profiles, [open, setOpen]] = [
+    useLoad(() => get<Profile[]>(PROFILES), []),
+    useState<Partial<Profile>>(),
+  ];
   const close = (): void => {
     setOpen(undefined);
     profiles.reload();
@@ -78,7 +90,11 @@ function Profiles(): VNode {
 function NewGrant({ onClose }: { onClose: () => void }): VNode {
   const [action, agents] = [useAction(), useLoad(() => get<Agent[]>("/api/v1/agents"), [])];
   const save = action.submit((field) =>
-    request("PUT", GRANTS, { agent: field("agent"), site: field("site"), access: field("access") }).then(onClose),
+    request("PUT", GRANTS, {
+      agent: field("agent"),
+      site: field("site"),
+      access: field("access"),
+    }).then(onClose),
   );
   return (
     <Sheet title="New grant" onClose={onClose}>
@@ -93,10 +109,16 @@ function NewGrant({ onClose }: { onClose: () => void }): VNode {
                 <option value="*">Every agent</option>
               </select>
             </Field>
-            <Field label="Site" hint="With all that is under it. * is any site. The narrowest grant decides.">
+            <Field
+              label="Site"
+              hint="With all that is under it. * is any site. The narrowest grant decides."
+            >
               <input name="site" required placeholder="shop.example" {...VERBATIM} />
             </Field>
-            <Field label="It may" hint="To act is to click, type and sign in as you. A card still asks.">
+            <Field
+              label="It may"
+              hint="To act is to click, type and sign in as you. A card still asks."
+            >
               <select name="access">
                 <option value="read">Read</option>
                 <option value="act">Read and act</option>
@@ -111,9 +133,15 @@ function NewGrant({ onClose }: { onClose: () => void }): VNode {
 }
 
 function Grants(): VNode {
-  const [grants, action, [adding, setAdding]] = [useLoad(() => get<Grant[]>(GRANTS), []), useAction(), useState(false)];
+  const [grants, action, [adding, setAdding]] = [
+    useLoad(() => get<Grant[]>(GRANTS), []),
+    useAction(),
+    useState(false),
+  ];
   const change = (grant: Grant, access: string): void =>
-    action.run(() => request("PUT", GRANTS, { ...grant, access: access || null }).finally(grants.reload));
+    action.run(() =>
+      request("PUT", GRANTS, { ...grant, access: access || null }).finally(grants.reload),
+    );
   const close = (): void => {
     setAdding(false);
     grants.reload();

@@ -13,7 +13,10 @@ import { LEASES, type Lease } from "./api";
 const EVERY_MS = 4000;
 
 export function Leases({ chat }: { chat: Chat }): VNode | null {
-  const [chats, leases] = [[chat, ...below(chat).map(([task]) => task)], useLoad(() => get<Lease[]>(LEASES), [])];
+  const [chats, leases] = [
+    [chat, ...below(chat).map(([task]) => task)],
+    useLoad(() => get<Lease[]>(LEASES), []),
+  ];
   const own = leases.value?.filter((lease) => chats.some(({ id }) => id === lease.chat)) ?? [];
   const mayChange = visible.value && (own.length > 0 || chats.some(({ waiting }) => waiting > 0));
   useEffect(() => {
@@ -27,7 +30,11 @@ export function Leases({ chat }: { chat: Chat }): VNode | null {
   return own.length > 0 ? (
     <nav class="tasks" aria-label="Browsers">
       {own.map(({ lease_id, profile, taken_over }) => (
-        <a key={lease_id} href={`#/live/${lease_id}`} class={taken_over ? "tag tag-asking" : "tag tag-working"}>
+        <a
+          key={lease_id}
+          href={`#/live/${lease_id}`}
+          class={taken_over ? "tag tag-asking" : "tag tag-working"}
+        >
           <Icon name="globe" />
           Browser · {taken_over ? "Yours" : profile}
         </a>

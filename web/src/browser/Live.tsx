@@ -18,20 +18,32 @@ function Picture({ picture, send }: { picture: Blob; send?: Send }): VNode {
     useMemo(() => send && pointer(send), [send]),
   ];
   useEffect(() => () => URL.revokeObjectURL(url), [url]);
-  return <img src={url} alt="The browser’s page" class={send ? "yours" : ""} draggable={false} {...handlers} />;
+  return (
+    <img
+      src={url}
+      alt="The browser’s page"
+      class={send ? "yours" : ""}
+      draggable={false}
+      {...handlers}
+    />
+  );
 }
 
 function Address({ scene: { tabs, tab, is_yours }, send }: { scene: Scene; send: Send }): VNode {
   const url = tabs.find(({ number }) => number === tab)?.url.replace("about:blank", "") ?? "";
   const open = (event: Event): void => {
     event.preventDefault();
-    const field = (event.currentTarget as HTMLFormElement).elements.namedItem("url") as HTMLInputElement;
+    const field = (event.currentTarget as HTMLFormElement).elements.namedItem(
+      "url",
+    ) as HTMLInputElement;
     send({ do: "go", url: field.value });
     field.blur();
   };
   return (
     <form class="live-row" onSubmit={open}>
-      {is_yours && <IconButton icon="back" label="Previous page" onClick={() => send({ do: "back" })} />}
+      {is_yours && (
+        <IconButton icon="back" label="Previous page" onClick={() => send({ do: "back" })} />
+      )}
       <input
         key={url}
         name="url"
@@ -53,14 +65,23 @@ function Address({ scene: { tabs, tab, is_yours }, send }: { scene: Scene; send:
           ))}
         </select>
       )}
-      {is_yours && <IconButton icon="reload" label="Reload" onClick={() => send({ do: "reload" })} />}
+      {is_yours && (
+        <IconButton icon="reload" label="Reload" onClick={() => send({ do: "reload" })} />
+      )}
     </form>
   );
 }
 
-function Dialog({ dialog: { kind, message }, send }: { dialog: NonNullable<Scene["dialog"]>; send: Send }): VNode {
+function Dialog({
+  dialog: { kind, message },
+  send,
+}: {
+  dialog: NonNullable<Scene["dialog"]>;
+  send: Send;
+}): VNode {
   const reply = useRef<HTMLInputElement>(null);
-  const answer = (accept: boolean): void => send({ do: "dialog", accept, text: reply.current?.value ?? "" });
+  const answer = (accept: boolean): void =>
+    send({ do: "dialog", accept, text: reply.current?.value ?? "" });
   return (
     <section class="card live-dialog" aria-label="The page asks">
       <p class="wrap">The page says: {revealed(message.slice(0, 500))}</p>
@@ -78,7 +99,10 @@ function Dialog({ dialog: { kind, message }, send }: { dialog: NonNullable<Scene
 }
 
 export function Live({ lease }: { lease: string }): VNode {
-  const [[{ scene, picture, problem, ended, isConnected }, setNews], action] = [useState<News>({}), useAction()];
+  const [[{ scene, picture, problem, ended, isConnected }, setNews], action] = [
+    useState<News>({}),
+    useAction(),
+  ];
   const [stage, keyboard] = [useRef<HTMLDivElement>(null), useRef<HTMLInputElement>(null)];
   const { watch, typing, send } = useMemo(() => {
     const watch = new Watch(lease, (news) =>
@@ -95,12 +119,21 @@ export function Live({ lease }: { lease: string }): VNode {
 
   const [isOwn, isYours] = [scene?.lease.agent === null, !!scene?.is_yours];
   const takeOver = (): void =>
-    send({ do: "take_over", width: stage.current?.clientWidth ?? 0, height: stage.current?.clientHeight ?? 0 });
+    send({
+      do: "take_over",
+      width: stage.current?.clientWidth ?? 0,
+      height: stage.current?.clientHeight ?? 0,
+    });
   useEffect(() => {
     if (isOwn && !isYours && isConnected) takeOver();
   }, [isOwn, isYours, isConnected]);
   const release = async (): Promise<void> => {
-    const { problem } = await call<{ problem: string | null }>("DELETE", `${LEASES}/${lease}`, undefined, UNHURRIED);
+    const { problem } = await call<{ problem: string | null }>(
+      "DELETE",
+      `${LEASES}/${lease}`,
+      undefined,
+      UNHURRIED,
+    );
     setNews({ ended: problem ?? "its profile is saved" });
   };
 
@@ -134,7 +167,11 @@ export function Live({ lease }: { lease: string }): VNode {
             class="button small primary"
             aria-disabled={action.busy}
             onClick={() =>
-              isOwn ? action.run(release) : scene.lease.taken_over ? send({ do: "hand_back" }) : takeOver()
+              isOwn
+                ? action.run(release)
+                : scene.lease.taken_over
+                  ? send({ do: "hand_back" })
+                  : takeOver()
             }
           >
             {isOwn ? "Done" : scene.lease.taken_over ? "Hand back" : "Take over"}
@@ -144,7 +181,10 @@ export function Live({ lease }: { lease: string }): VNode {
       {scene?.plea && <p class="note live-note wrap">Your agent asks: “{revealed(scene.plea)}”</p>}
       {scene && <Address scene={scene} send={send} />}
       <Problem
-        error={action.error ?? (scene?.has_crashed ? "The tab has crashed." : problem && explain(new Error(problem)))}
+        error={
+          action.error ??
+          (scene?.has_crashed ? "The tab has crashed." : problem && explain(new Error(problem)))
+        }
       />
       <div class="live-stage" ref={stage}>
         {picture ? <Picture picture={picture} send={isYours ? send : undefined} /> : <Waiting />}

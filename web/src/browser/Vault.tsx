@@ -23,18 +23,38 @@ interface Imported {
   complete: boolean;
 }
 
-function Editor({ item: { id, kind, name, origins }, onClose }: { item: Draft; onClose: () => void }): VNode {
-  const [action, [deleting, setDeleting], path] = [useAction(), useState(false), id ? `${ITEMS}/${id}` : ITEMS];
+function Editor({
+  item: { id, kind, name, origins },
+  onClose,
+}: {
+  item: Draft;
+  onClose: () => void;
+}): VNode {
+  const [action, [deleting, setDeleting], path] = [
+    useAction(),
+    useState(false),
+    id ? `${ITEMS}/${id}` : ITEMS,
+  ];
   if (deleting) {
     return (
-      <Confirm title={`Delete ${name ?? ""}?`} verb="Delete" work={() => request("DELETE", path)} onClose={onClose}>
+      <Confirm
+        title={`Delete ${name ?? ""}?`}
+        verb="Delete"
+        work={() => request("DELETE", path)}
+        onClose={onClose}
+      >
         Browsers that are signed in with it stay so.
       </Confirm>
     );
   }
   const save = action.submit(async (field, form) => {
     const urls = kind === "login" ? listOf(field("urls")) : undefined;
-    await request(id ? "PATCH" : "POST", path, { kind, name: field("name"), urls, fields: entered(kind, form) });
+    await request(id ? "PATCH" : "POST", path, {
+      kind,
+      name: field("name"),
+      urls,
+      fields: entered(kind, form),
+    });
     onClose();
   });
   return (
@@ -42,7 +62,13 @@ function Editor({ item: { id, kind, name, origins }, onClose }: { item: Draft; o
       <form class="stack" onSubmit={save}>
         {kind === "login" && (
           <Field label="Sites" hint="It is typed only at these.">
-            <input name="urls" required defaultValue={origins?.join(", ")} placeholder="shop.example" {...VERBATIM} />
+            <input
+              name="urls"
+              required
+              defaultValue={origins?.join(", ")}
+              placeholder="shop.example"
+              {...VERBATIM}
+            />
           </Field>
         )}
         <Fields kind={kind} isChange={!!id} />
@@ -74,10 +100,16 @@ function ImportReport({ done }: { done: Imported }): VNode {
         {done.added} added, {done.replaced} changed, {done.unchanged} there already.
       </p>
       {done.complete && (
-        <p>The vault has all that is in the file. The file holds passwords in the clear, so delete it.</p>
+        <p>
+          The vault has all that is in the file. The file holds passwords in the clear, so delete
+          it.
+        </p>
       )}
       {leftOut.length > 0 && (
-        <p>The file has data that the vault does not. Keep it somewhere safe, since it holds passwords in the clear.</p>
+        <p>
+          The file has data that the vault does not. Keep it somewhere safe, since it holds
+          passwords in the clear.
+        </p>
       )}
       {shown.map((text) => (
         <small key={text} class="wrap">
@@ -134,7 +166,9 @@ export function Vault(): VNode {
     <>
       <Bar title="Vault" back="#/settings" />
       <div class="page">
-        <p class="note">These are typed into pages for your agents, who never see a password or a card’s number.</p>
+        <p class="note">
+          These are typed into pages for your agents, who never see a password or a card’s number.
+        </p>
         <div class="group">
           {(["login", "card", "address"] as const).map((kind) => (
             <button type="button" class="line action" onClick={() => setOpen({ kind })}>
@@ -152,7 +186,11 @@ export function Vault(): VNode {
             <>
               {all.length > 10 && (
                 <Field label="Search">
-                  <input type="search" {...VERBATIM} onInput={(event) => setSearch(event.currentTarget.value)} />
+                  <input
+                    type="search"
+                    {...VERBATIM}
+                    onInput={(event) => setSearch(event.currentTarget.value)}
+                  />
                 </Field>
               )}
               <div class="group">
@@ -160,10 +198,17 @@ export function Vault(): VNode {
                   .filter(fits)
                   .slice(0, MAX_SHOWN)
                   .map((item) => (
-                    <button key={item.id} type="button" class="line tall" onClick={() => setOpen(item)}>
+                    <button
+                      key={item.id}
+                      type="button"
+                      class="line tall"
+                      onClick={() => setOpen(item)}
+                    >
                       <span class="two-lines">
                         <span class="clip">{item.name}</span>
-                        <small class="clip">{[item.summary, ...item.origins].filter(Boolean).join(" · ")}</small>
+                        <small class="clip">
+                          {[item.summary, ...item.origins].filter(Boolean).join(" · ")}
+                        </small>
                       </span>
                       <Icon name="next" />
                     </button>
@@ -173,7 +218,11 @@ export function Vault(): VNode {
             </>
           )}
         </Await>
-        {open === "import" ? <Import onClose={close} /> : open && <Editor item={open} onClose={close} />}
+        {open === "import" ? (
+          <Import onClose={close} />
+        ) : (
+          open && <Editor item={open} onClose={close} />
+        )}
       </div>
     </>
   );

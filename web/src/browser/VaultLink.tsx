@@ -27,12 +27,16 @@ const PROMISES: Record<Kind, string> = {
 
 function Form({ path, asked, onDone }: { path: string; asked: Asked; onDone: () => void }): VNode {
   const [action, { kind, origin, changes, agent, reason }] = [useAction(), asked];
-  const save = action.submit((_, form) => request("POST", path, { fields: entered(kind, form) }).then(onDone));
+  const save = action.submit((_, form) =>
+    request("POST", path, { fields: entered(kind, form) }).then(onDone),
+  );
   return (
     <form class="stack" onSubmit={save}>
       <h1>Enter your {kind}</h1>
       {origin && <p class="origin wrap">{origin}</p>}
-      {changes !== null && <p class="wrap">This changes the one that you have ({revealed(changes)}).</p>}
+      {changes !== null && (
+        <p class="wrap">This changes the one that you have ({revealed(changes)}).</p>
+      )}
       {agent && (
         <p class="wrap">
           {agent} asks for it{reason ? `: “${revealed(reason)}”` : "."}

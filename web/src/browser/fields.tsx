@@ -4,7 +4,12 @@ import type { JSX, VNode } from "preact";
 import { Field, VERBATIM } from "../ui/parts";
 import type { Kind } from "./api";
 
-type Spec = [name: string, label: string, attributes: JSX.InputHTMLAttributes<HTMLInputElement>, hint?: string];
+type Spec = [
+  name: string,
+  label: string,
+  attributes: JSX.InputHTMLAttributes<HTMLInputElement>,
+  hint?: string,
+];
 
 const DIGITS = { inputMode: "numeric" } as const;
 
@@ -47,7 +52,12 @@ export function Fields({ kind, isChange }: { kind: Kind; isChange: boolean }): V
       {isChange && <p class="note">What you leave empty stays as it is.</p>}
       {FIELDS[kind].map(([name, label, attributes, hint]) => (
         <Field key={name} label={label} hint={hint}>
-          <input name={name} {...VERBATIM} {...attributes} required={!isChange && !!attributes.required} />
+          <input
+            name={name}
+            {...VERBATIM}
+            {...attributes}
+            required={!isChange && !!attributes.required}
+          />
         </Field>
       ))}
     </>

@@ -42,7 +42,11 @@ export function pointer(send: Send): JSX.DOMAttributes<HTMLImageElement> {
     onPointerMove: (event) => {
       const [now, { width, height }] = [place(event), event.currentTarget.getBoundingClientRect()];
       if (!event.isPrimary || doing === "nothing") return;
-      if (doing === "touching" && Math.hypot((now.x - start.x) * width, (now.y - start.y) * height) < SLOP_PX) return;
+      if (
+        doing === "touching" &&
+        Math.hypot((now.x - start.x) * width, (now.y - start.y) * height) < SLOP_PX
+      )
+        return;
       clearTimeout(timer);
       if (doing === "dragging") send({ do: "move", ...now });
       else send({ do: "scroll", ...start, right: last.x - now.x, down: last.y - now.y });
@@ -53,7 +57,12 @@ export function pointer(send: Send): JSX.DOMAttributes<HTMLImageElement> {
     onContextMenu: (event) => event.preventDefault(),
     onWheel: (event) => {
       const { width, height } = event.currentTarget.getBoundingClientRect();
-      send({ do: "scroll", ...place(event), right: event.deltaX / width, down: event.deltaY / height });
+      send({
+        do: "scroll",
+        ...place(event),
+        right: event.deltaX / width,
+        down: event.deltaY / height,
+      });
     },
   };
 }
@@ -82,7 +91,12 @@ export class Typing {
   pressed(event: JSX.TargetedKeyboardEvent<HTMLInputElement>): void {
     const { key, currentTarget, isComposing, shiftKey } = event;
     // Shift and Tab is the way out, for those with only a keyboard.
-    if (isComposing || shiftKey || !(KEYS.test(key) || (key === "Backspace" && !currentTarget.value))) return;
+    if (
+      isComposing ||
+      shiftKey ||
+      !(KEYS.test(key) || (key === "Backspace" && !currentTarget.value))
+    )
+      return;
     event.preventDefault();
     this.send({ do: "key", key });
     this.reset(currentTarget);

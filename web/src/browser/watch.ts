@@ -30,7 +30,8 @@ export class Watch {
       this.tell({ isConnected: false });
       // A socket does not say why it was refused.
       const all = await get<Lease[]>(LEASES).catch(() => undefined);
-      if (all?.every(({ lease_id }) => lease_id !== this.lease)) return this.tell({ ended: "its lease is over" });
+      if (all?.every(({ lease_id }) => lease_id !== this.lease))
+        return this.tell({ ended: "its lease is over" });
       await backOff((failures = heard ? 0 : failures));
     }
   }
@@ -54,7 +55,9 @@ export class Watch {
         clearTimeout(watchdog);
         watchdog = setTimeout(lose, SILENCE_MS);
         last =
-          typeof data === "string" ? (JSON.parse(data) as News) : { picture: new Blob([data], { type: "image/jpeg" }) };
+          typeof data === "string"
+            ? (JSON.parse(data) as News)
+            : { picture: new Blob([data], { type: "image/jpeg" }) };
         this.tell({ ...last, isConnected: true });
       };
       socket.addEventListener("message", take, options);

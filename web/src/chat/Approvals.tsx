@@ -16,7 +16,13 @@ import { Patch } from "./Code";
 
 const STILL_MS = 1000;
 
-export function Detail({ chat, asked: { detail, rule, image } }: { chat: string; asked: Approval }): VNode | null {
+export function Detail({
+  chat,
+  asked: { detail, rule, image },
+}: {
+  chat: string;
+  asked: Approval;
+}): VNode | null {
   if (!detail) return null;
   if (rule) return <p>{detail}</p>;
   const picture = image && `${chatPath(chat)}/files/${image}?name=page.jpg`;
@@ -27,7 +33,11 @@ export function Detail({ chat, asked: { detail, rule, image } }: { chat: string;
           <img class="evidence" src={picture} alt="The page as it is now" />
         </a>
       )}
-      {detail.startsWith("--- ") ? <Patch text={revealed(detail)} /> : <pre>{revealed(detail)}</pre>}
+      {detail.startsWith("--- ") ? (
+        <Patch text={revealed(detail)} />
+      ) : (
+        <pre>{revealed(detail)}</pre>
+      )}
     </>
   );
 }
@@ -70,7 +80,9 @@ function Card({ chat, asked, count }: { chat: string; asked: Approval; count: nu
       // Another device was first, or it has expired. The log is about to say which.
       if (!(error instanceof Refused && error.status === 409)) throw error;
     };
-    action.run(() => request("POST", `${chatPath(chat)}/approvals/${asked.approval}`, { option }).catch(late));
+    action.run(() =>
+      request("POST", `${chatPath(chat)}/approvals/${asked.approval}`, { option }).catch(late),
+    );
   };
   return (
     <section class="card" aria-label="Approval needed">
@@ -110,13 +122,17 @@ export function Approvals({ chat, open }: { chat: string; open: Approval[] }): V
   if (!first) return null;
   const toggle = first.rule && (
     <button type="button" class="aside" onClick={() => setAside(!aside)}>
-      {aside ? `Show ${open.length} network ${open.length > 1 ? "requests" : "request"}` : "Decide later"}
+      {aside
+        ? `Show ${open.length} network ${open.length > 1 ? "requests" : "request"}`
+        : "Decide later"}
     </button>
   );
   return (
     <div class="dock">
       {toggle}
-      {!(aside && toggle) && <Card key={first.approval} chat={chat} asked={first} count={open.length} />}
+      {!(aside && toggle) && (
+        <Card key={first.approval} chat={chat} asked={first} count={open.length} />
+      )}
     </div>
   );
 }

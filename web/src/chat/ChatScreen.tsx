@@ -12,7 +12,18 @@ import { visible } from "../state/session";
 import { useAction, useUntilGone } from "../ui/hooks";
 import { EndUser } from "../ui/EndUser";
 import { Icon } from "../ui/Icon";
-import { Bar, Confirm, Empty, Field, IconButton, IconLink, Problem, Sheet, Submit, Waiting } from "../ui/parts";
+import {
+  Bar,
+  Confirm,
+  Empty,
+  Field,
+  IconButton,
+  IconLink,
+  Problem,
+  Sheet,
+  Submit,
+  Waiting,
+} from "../ui/parts";
 import { Approvals } from "./Approvals";
 import { Composer } from "./Composer";
 import { fold } from "./fold";
@@ -48,13 +59,21 @@ function Earlier({ log }: { log: Log }): VNode {
   useEffect(() => {
     if (action.busy || action.error || !button.current) return;
     const options = { root: button.current.closest(".transcript"), rootMargin: "400px" };
-    const watcher = new IntersectionObserver((seen) => seen.at(-1)?.isIntersecting && button.current?.click(), options);
+    const watcher = new IntersectionObserver(
+      (seen) => seen.at(-1)?.isIntersecting && button.current?.click(),
+      options,
+    );
     watcher.observe(button.current);
     return () => watcher.disconnect();
   }, [action.busy]);
   return (
     <>
-      <button ref={button} type="button" class="aside" onClick={() => action.run(() => log.loadEarlier())}>
+      <button
+        ref={button}
+        type="button"
+        class="aside"
+        onClick={() => action.run(() => log.loadEarlier())}
+      >
         Earlier messages
       </button>
       <Problem error={action.error} />
@@ -91,8 +110,8 @@ function Menu({ chat, onClose }: { chat: Chat; onClose: () => void }): VNode {
       request("DELETE", chatPath(chat.id), undefined, UNHURRIED).then(() => redirect("#/"));
     return (
       <Confirm title="Delete this chat?" verb="Delete" work={work} onClose={onClose}>
-        Its messages and task agents go for good, and so do its sandbox and the files there, unless another chat uses
-        that.
+        Its messages and task agents go for good, and so do its sandbox and the files there, unless
+        another chat uses that.
       </Confirm>
     );
   }
@@ -123,7 +142,11 @@ function Menu({ chat, onClose }: { chat: Chat; onClose: () => void }): VNode {
 }
 
 export function ChatScreen({ chat }: { chat: Chat }): VNode {
-  const [[log, setLog], scroll, [menu, setMenu]] = [useState(() => new Log(chat)), useScroll(), useState(false)];
+  const [[log, setLog], scroll, [menu, setMenu]] = [
+    useState(() => new Log(chat)),
+    useScroll(),
+    useState(false),
+  ];
   useUntilGone((gone) => log.follow(gone), [log]);
   const events = log.events.value;
   const { items, queued, settled } = useMemo(() => fold(events), [events]);
@@ -138,7 +161,8 @@ export function ChatScreen({ chat }: { chat: Chat }): VNode {
     async (gone) => {
       const mark = (): Promise<boolean> =>
         request("PATCH", chatPath(chat.id), { read: log.last }).then(() => true, isFinal);
-      for (let failures = 0; isRead && !gone.aborted && !(await mark()); failures++) await backOff(failures);
+      for (let failures = 0; isRead && !gone.aborted && !(await mark()); failures++)
+        await backOff(failures);
     },
     [isRead, chat.updated_at],
   );
@@ -146,13 +170,21 @@ export function ChatScreen({ chat }: { chat: Chat }): VNode {
   const sent = delivered.value.filter(
     ({ key, seq }) => seq > log.last && !outbox.value.some((other) => other.key === key),
   );
-  const unsent = [...sent, ...outbox.value].filter((message) => message.chat === chat.id && !settled.has(message.key));
+  const unsent = [...sent, ...outbox.value].filter(
+    (message) => message.chat === chat.id && !settled.has(message.key),
+  );
   const open = chat.approvals.filter(({ approval }) => !settled.has(approval));
   const isWorking = chat.waiting > 0 && online.value && !open.some(({ rule }) => !rule);
   return (
     <>
-      <Bar title={titleOf(chat)} back={chat.parent ? `#/chat/${chat.parent}` : "#/"} below={<BoxState chat={chat} />}>
-        {chat.repository && <IconLink icon="branch" label="Changes" href={`#/chat/${chat.id}/changes`} />}
+      <Bar
+        title={titleOf(chat)}
+        back={chat.parent ? `#/chat/${chat.parent}` : "#/"}
+        below={<BoxState chat={chat} />}
+      >
+        {chat.repository && (
+          <IconLink icon="branch" label="Changes" href={`#/chat/${chat.id}/changes`} />
+        )}
         <IconLink icon="box" label="The box" href={`#/chat/${chat.id}/box`} />
         <IconButton icon="more" label="More" onClick={() => setMenu(true)} />
       </Bar>
@@ -160,14 +192,23 @@ export function ChatScreen({ chat }: { chat: Chat }): VNode {
       <Leases chat={chat} />
       <DesktopOf chat={chat} />
       <div class="transcript-frame">
-        <div class="transcript" ref={scroll.view} role="log" aria-label="Messages" aria-live="off" tabIndex={0}>
+        <div
+          class="transcript"
+          ref={scroll.view}
+          role="log"
+          aria-label="Messages"
+          aria-live="off"
+          tabIndex={0}
+        >
           <div class="rows">
             {log.hasEarlier && <Earlier log={log} />}
             {events.length === 0 && chat.last_seq > 0 && (
               <Waiting>{online.value ? "Loading…" : "Waiting for the network…"}</Waiting>
             )}
             {!chat.latest && items.length + queued.length + unsent.length === 0 && (
-              <Empty title={chat.harness === "shell" ? "Run a command" : `Give ${chat.agent} a job`}>
+              <Empty
+                title={chat.harness === "shell" ? "Run a command" : `Give ${chat.agent} a job`}
+              >
                 <p>
                   {chat.repository
                     ? `It gets a computer of its own, with a clone of ${chat.repository.name} at ${chat.repository.base}.`
@@ -191,19 +232,24 @@ export function ChatScreen({ chat }: { chat: Chat }): VNode {
             ))}
             {isWorking && (
               <Waiting>
-                {chat.sandbox_state === "awake" || (chat.harness === "builtin" && chat.sandbox_state !== "starting")
+                {chat.sandbox_state === "awake" ||
+                (chat.harness === "builtin" && chat.sandbox_state !== "starting")
                   ? "Working…"
                   : "Waking its computer…"}
               </Waiting>
             )}
-            {chat.repository && chat.waiting === 0 && ["finished", "notified"].includes(chat.latest?.kind ?? "") && (
-              <a class="aside spread" href={`#/chat/${chat.id}/changes`}>
-                <Icon name="branch" /> Review the changes
-              </a>
-            )}
+            {chat.repository &&
+              chat.waiting === 0 &&
+              ["finished", "notified"].includes(chat.latest?.kind ?? "") && (
+                <a class="aside spread" href={`#/chat/${chat.id}/changes`}>
+                  <Icon name="branch" /> Review the changes
+                </a>
+              )}
           </div>
         </div>
-        {!scroll.atEnd && <IconButton icon="down" label="Go to the latest" onClick={scroll.toEnd} />}
+        {!scroll.atEnd && (
+          <IconButton icon="down" label="Go to the latest" onClick={scroll.toEnd} />
+        )}
       </div>
       {/* A screen reader gets each answer once, when it is whole. */}
       <p class="unseen" aria-live="polite">

@@ -33,7 +33,11 @@ export function Code({ text, language = "" }: { text: string; language?: string 
       <div class="code-top">
         <span>{language}</span>
         {isSecureContext && (
-          <IconButton icon={copied ? "check" : "copy"} label={copied ? "Copied" : "Copy code"} onClick={copy} />
+          <IconButton
+            icon={copied ? "check" : "copy"}
+            label={copied ? "Copied" : "Copy code"}
+            onClick={copy}
+          />
         )}
       </div>
       <pre tabIndex={0}>

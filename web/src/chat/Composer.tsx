@@ -43,10 +43,12 @@ export function Composer({ chat, onSend }: { chat: Chat; onSend: () => void }): 
 
   const attach = (chosen: File[]): void =>
     action.run(async () => {
-      if (files.length + chosen.length > MAX_FILES) throw new Error(`a message may have ${MAX_FILES} files`);
+      if (files.length + chosen.length > MAX_FILES)
+        throw new Error(`a message may have ${MAX_FILES} files`);
       const added = await Promise.all(chosen.map(shrink));
       const large = added.find(({ size }) => size > MAX_FILE);
-      if (large) throw new Error(`the file ${large.name} is over 25 MiB; upload it under Files in the box`);
+      if (large)
+        throw new Error(`the file ${large.name} is over 25 MiB; upload it under Files in the box`);
       setFiles([...files, ...added]);
     });
   const take = (event: Event, data: DataTransfer | null): void => {
@@ -56,7 +58,8 @@ export function Composer({ chat, onSend }: { chat: Chat; onSend: () => void }): 
   };
   const submit = action.submit(async () => {
     if (isEmpty) return;
-    if (new Blob([text]).size > MAX_TEXT) throw new Error("a message may have 256 KiB of text; attach it as a file");
+    if (new Blob([text]).size > MAX_TEXT)
+      throw new Error("a message may have 256 KiB of text; attach it as a file");
     await send(chat.id, text, files).catch(() => {
       throw new Error("this device could not store the message, so it has not been sent");
     });
@@ -95,7 +98,11 @@ export function Composer({ chat, onSend }: { chat: Chat; onSend: () => void }): 
         </div>
       ))}
       <div class="composer-row">
-        <IconButton icon="plus" label="Attach photos or files" onClick={() => picker.current?.click()} />
+        <IconButton
+          icon="plus"
+          label="Attach photos or files"
+          onClick={() => picker.current?.click()}
+        />
         <input
           ref={picker}
           type="file"

@@ -27,11 +27,21 @@ const OWN_LINK = /\[([^[\]\n]{0,500})\]\(https?:\/\/[^/\s]{1,300}\/(#\/(?:vault|
 export function withOwnLinks(text: string): ComponentChild[] {
   return text
     .split(OWN_LINK)
-    .map((part, at, all) => (at % 3 === 0 ? part : at % 3 === 1 ? <a href={all[at + 1]}>{part}</a> : null));
+    .map((part, at, all) =>
+      at % 3 === 0 ? part : at % 3 === 1 ? <a href={all[at + 1]}>{part}</a> : null,
+    );
 }
 
 /** Web and mail addresses, and paths in the sandbox, or with none in the memory. Any other scheme is no link. */
-function Link({ href, sandbox, children }: { href: string; sandbox?: string; children: ComponentChild }): VNode {
+function Link({
+  href,
+  sandbox,
+  children,
+}: {
+  href: string;
+  sandbox?: string;
+  children: ComponentChild;
+}): VNode {
   const own = OWN_LINK.exec(`[](${href})`)?.[2];
   if (own) return <a href={own}>{children}</a>;
   if (/^(https?:\/\/|mailto:)/i.test(href)) {
@@ -42,7 +52,11 @@ function Link({ href, sandbox, children }: { href: string; sandbox?: string; chi
     );
   }
   if (!sandbox)
-    return href.startsWith("memory:") ? <a {...linkTo(decoded(href.slice(7)))}>{children}</a> : <>{children}</>;
+    return href.startsWith("memory:") ? (
+      <a {...linkTo(decoded(href.slice(7)))}>{children}</a>
+    ) : (
+      <>{children}</>
+    );
   const path = href.replace(/^(file:\/\/|sandbox:)/i, "").replace(/(:\d+){1,2}$|#.*/, "");
   if (!path || /^([^/]*:|\/\/)/.test(path)) return <>{children}</>;
   const query = new URLSearchParams({ path: decoded(path).replace(/^~\//, "") });
@@ -56,8 +70,10 @@ function Link({ href, sandbox, children }: { href: string; sandbox?: string; chi
 
 function draw(tokens: Token[], sandbox: string | undefined, depth: number): ComponentChild[] {
   if (depth > MAX_DEPTH) throw new RangeError("nested too deeply");
-  const inner = (token: { tokens?: Token[] }): ComponentChild[] => draw(token.tokens ?? [], sandbox, depth + 1);
-  const cell = (one: Tokens.TableCell): VNode => h(one.header ? "th" : "td", { class: one.align }, inner(one)) as VNode;
+  const inner = (token: { tokens?: Token[] }): ComponentChild[] =>
+    draw(token.tokens ?? [], sandbox, depth + 1);
+  const cell = (one: Tokens.TableCell): VNode =>
+    h(one.header ? "th" : "td", { class: one.align }, inner(one)) as VNode;
   return (tokens as MarkedToken[]).map((token) => {
     switch (token.type) {
       case "space":
@@ -122,9 +138,15 @@ function draw(tokens: Token[], sandbox: string | undefined, depth: number): Comp
       case "escape":
         return token.text;
       case "text":
-        return token.tokens ? inner(token) : token.text.replace(/&#?\w+;/g, (entity) => ENTITIES[entity] ?? entity);
+        return token.tokens
+          ? inner(token)
+          : token.text.replace(/&#?\w+;/g, (entity) => ENTITIES[entity] ?? entity);
       default:
-        return "block" in token && token.block ? <p class="verbatim">{token.raw.trimEnd()}</p> : token.raw;
+        return "block" in token && token.block ? (
+          <p class="verbatim">{token.raw.trimEnd()}</p>
+        ) : (
+          token.raw
+        );
     }
   });
 }

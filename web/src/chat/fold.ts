@@ -46,7 +46,9 @@ export interface Folded {
 function steps(entries: unknown): Step[] {
   const all = Array.isArray(entries) ? (entries as (Record<string, unknown> | null)[]) : [];
   return all.flatMap((entry) =>
-    typeof entry?.content === "string" ? [{ content: entry.content, status: String(entry.status) }] : [],
+    typeof entry?.content === "string"
+      ? [{ content: entry.content, status: String(entry.status) }]
+      : [],
   );
 }
 
@@ -56,14 +58,17 @@ function ending({
   exit_code: code,
 }: ChatEvent & { type: "turn_ended" }): ["note" | "failure", string] | undefined {
   if (reason === "cancelled") return ["note", "Stopped"];
-  if (reason !== "end_turn") return ["failure", message ?? `The turn ended early: ${reason.replaceAll("_", " ")}`];
+  if (reason !== "end_turn")
+    return ["failure", message ?? `The turn ended early: ${reason.replaceAll("_", " ")}`];
   return code ? ["failure", `Exit status ${code}`] : undefined;
 }
 
 /** Drops the pieces of answers that broke off and were given again. */
 function withoutDiscarded(events: ChatEvent[]): ChatEvent[] {
   const discards = events.filter((event) => event.type === "answer_discarded");
-  return events.filter(({ seq }) => !discards.some(({ first, last }) => first <= seq && seq <= last));
+  return events.filter(
+    ({ seq }) => !discards.some(({ first, last }) => first <= seq && seq <= last),
+  );
 }
 
 export function fold(events: ChatEvent[]): Folded {
@@ -78,7 +83,15 @@ export function fold(events: ChatEvent[]): Folded {
   const tool = ({ id, seq }: { id: string; seq: number }): Of<"tool"> => {
     const found =
       tools.get(id) ??
-      add<Of<"tool">>({ seq, kind: "tool", title: "A tool", input: null, output: "", diffs: [], status: "running" });
+      add<Of<"tool">>({
+        seq,
+        kind: "tool",
+        title: "A tool",
+        input: null,
+        output: "",
+        diffs: [],
+        status: "running",
+      });
     tools.set(id, found);
     return found;
   };
@@ -104,7 +117,10 @@ export function fold(events: ChatEvent[]): Folded {
         break;
       case "agent_text":
       case "agent_thought": {
-        const [kind, last] = [event.type === "agent_text" ? "text" : "thought", items.at(-1)] as const;
+        const [kind, last] = [
+          event.type === "agent_text" ? "text" : "thought",
+          items.at(-1),
+        ] as const;
         if (last?.kind === kind) last.text += event.text;
         else add({ seq, kind, text: event.text });
         break;
@@ -146,7 +162,8 @@ export function fold(events: ChatEvent[]): Folded {
         settled.add(event.approval);
         break;
       case "sandbox_state":
-        if (event.failure) add({ seq, kind: "failure", text: `The sandbox failed: ${event.failure}` });
+        if (event.failure)
+          add({ seq, kind: "failure", text: `The sandbox failed: ${event.failure}` });
         if (event.boot_ms !== undefined) {
           add({
             seq,
@@ -166,7 +183,9 @@ export function fold(events: ChatEvent[]): Folded {
         if (kind && text) add({ seq, kind, text });
         const tokens = Object.values(event.usage ?? {}).reduce((sum, count) => sum + count, 0);
         if (tokens > 0) add({ seq, kind: "note", text: `${tokens.toLocaleString()} tokens` });
-        tools.forEach((call) => (call.status = call.status === "running" ? "stopped" : call.status));
+        tools.forEach(
+          (call) => (call.status = call.status === "running" ? "stopped" : call.status),
+        );
         tools.clear();
         plan = undefined;
       }

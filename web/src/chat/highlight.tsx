@@ -9,9 +9,13 @@ type Node = ReturnType<typeof lowlight.highlight>["children"][number];
 
 function draw(node: Node): ComponentChild {
   if (node.type !== "element") return node.type === "text" ? node.value : null;
-  return <span class={(node.properties.className as string[]).join(" ")}>{node.children.map(draw)}</span>;
+  return (
+    <span class={(node.properties.className as string[]).join(" ")}>{node.children.map(draw)}</span>
+  );
 }
 
 export function highlight(language: string, code: string): ComponentChild {
-  return lowlight.registered(language) ? lowlight.highlight(language, code).children.map(draw) : code;
+  return lowlight.registered(language)
+    ? lowlight.highlight(language, code).children.map(draw)
+    : code;
 }

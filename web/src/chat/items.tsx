@@ -40,7 +40,11 @@ function Attachment({ chat, file }: { chat: Chat; file: ChatFile }): VNode {
   const url = `${chatPath(chat.id)}/files/${file.id}?${new URLSearchParams({ name: file.name }).toString()}`;
   return (
     <a class="attachment" href={url} target="_blank">
-      {file.image ? <img src={url} alt={file.name} loading="lazy" /> : <FileChip name={file.name} size={file.size} />}
+      {file.image ? (
+        <img src={url} alt={file.name} loading="lazy" />
+      ) : (
+        <FileChip name={file.name} size={file.size} />
+      )}
     </a>
   );
 }
@@ -80,7 +84,11 @@ export function Folded({
 }): VNode {
   const [open, setOpen] = useState(startsOpen);
   return (
-    <details open={open} class={`folded ${kind}`} onToggle={(event) => setOpen(event.currentTarget.open)}>
+    <details
+      open={open}
+      class={`folded ${kind}`}
+      onToggle={(event) => setOpen(event.currentTarget.open)}
+    >
       <summary>
         {summary}
         <Icon name="next" />
@@ -92,12 +100,17 @@ export function Folded({
 
 function inputOf({ input }: Tool): string {
   const command = (input as { command?: unknown } | null)?.command ?? input;
-  return typeof command === "string" ? command : command === null ? "" : JSON.stringify(command, null, 2);
+  return typeof command === "string"
+    ? command
+    : command === null
+      ? ""
+      : JSON.stringify(command, null, 2);
 }
 
 function ToolCall({ tool }: { tool: Tool }): VNode {
   const count = (mark: string): number =>
-    tool.diffs.flatMap(({ patch }) => patch.split("\n")).filter((line) => line.startsWith(mark)).length;
+    tool.diffs.flatMap(({ patch }) => patch.split("\n")).filter((line) => line.startsWith(mark))
+      .length;
   const summary = (
     <>
       {TOOL_MARKS[tool.status]}
@@ -128,7 +141,8 @@ function ToolCall({ tool }: { tool: Tool }): VNode {
 
 function Plan({ steps }: { steps: Step[] }): VNode {
   const step = ({ content, status }: Step): VNode => {
-    const state = status === "completed" ? "done" : status === "in_progress" ? "current" : "pending";
+    const state =
+      status === "completed" ? "done" : status === "in_progress" ? "current" : "pending";
     return (
       <li class={state}>
         <span class="step-mark">{state === "done" && <Icon name="check" />}</span>
@@ -159,7 +173,9 @@ function Asked({ asked, outcome, chat }: Item & { kind: "approval"; chat: string
     : chosen?.kind.startsWith("reject")
       ? "Rejected"
       : "Answered";
-  const word = outcome ? { selected: answer, cancelled: "Cancelled", expired: "Expired" }[outcome.outcome] : "Waiting";
+  const word = outcome
+    ? { selected: answer, cancelled: "Cancelled", expired: "Expired" }[outcome.outcome]
+    : "Waiting";
   const summary = (
     <>
       <Icon name="shield" />
@@ -176,7 +192,15 @@ function Asked({ asked, outcome, chat }: Item & { kind: "approval"; chat: string
   return <Folded kind={`asked asked-${word.toLowerCase()}`} summary={summary} inside={inside} />;
 }
 
-export function ItemView({ item, chat, footer }: { item: Item; chat: Chat; footer?: string }): VNode | null {
+export function ItemView({
+  item,
+  chat,
+  footer,
+}: {
+  item: Item;
+  chat: Chat;
+  footer?: string;
+}): VNode | null {
   switch (item.kind) {
     case "user":
       return (

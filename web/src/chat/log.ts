@@ -53,7 +53,8 @@ export class Log {
     const take = (events: ChatEvent[]): void => {
       if (events.length === 0) return;
       this.events.value = [...this.events.value, ...events];
-      if (events.some(({ type }) => type === "forgotten")) void this.reload(key).catch(() => remember(key, undefined));
+      if (events.some(({ type }) => type === "forgotten"))
+        void this.reload(key).catch(() => remember(key, undefined));
       saving ??= setTimeout(() => {
         saving = undefined;
         void remember(key, this.events.value.slice(-WINDOW));
@@ -64,15 +65,23 @@ export class Log {
 
   /** Replaces the events that are held, here and on the device, since the server has rewritten some. */
   private async reload(key: string): Promise<void> {
-    const response = await request("GET", `${chatPath(this.chat.id)}/events?after=${this.before}&until=${this.last}`);
-    const fresh = new Map(eventsIn<ChatEvent>((await response.text()).split("\n")).map((event) => [event.seq, event]));
+    const response = await request(
+      "GET",
+      `${chatPath(this.chat.id)}/events?after=${this.before}&until=${this.last}`,
+    );
+    const fresh = new Map(
+      eventsIn<ChatEvent>((await response.text()).split("\n")).map((event) => [event.seq, event]),
+    );
     this.events.value = this.events.value.map((event) => fresh.get(event.seq) ?? event);
     await remember(key, this.events.value.slice(-WINDOW));
   }
 
   async loadEarlier(): Promise<void> {
     const [until, after] = [this.before, Math.max(this.before - PAGE, 0)];
-    const response = await request("GET", `${chatPath(this.chat.id)}/events?after=${after}&until=${until}`);
+    const response = await request(
+      "GET",
+      `${chatPath(this.chat.id)}/events?after=${after}&until=${until}`,
+    );
     const earlier = eventsIn<ChatEvent>((await response.text()).split("\n"));
     if (until !== this.before || earlier.length !== until - after) return;
     this.before = after;

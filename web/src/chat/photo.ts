@@ -14,5 +14,7 @@ export async function shrink(file: File): Promise<File> {
   [canvas.width, canvas.height] = [Math.ceil(photo.width * scale), Math.ceil(photo.height * scale)];
   canvas.getContext("2d")?.drawImage(photo, 0, 0, canvas.width, canvas.height);
   const small = await new Promise<Blob | null>((done) => canvas.toBlob(done, "image/jpeg", 0.88));
-  return small ? new File([small], file.name.replace(/\.hei[cf]$/i, ".jpg"), { type: small.type }) : file;
+  return small
+    ? new File([small], file.name.replace(/\.hei[cf]$/i, ".jpg"), { type: small.type })
+    : file;
 }

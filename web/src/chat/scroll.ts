@@ -13,7 +13,11 @@ interface Scroll {
 
 /** The view's only child holds the rows. Not every browser anchors a scroll position, so none is left to. */
 export function useScroll(): Scroll {
-  const [view, following, [atEnd, setAtEnd]] = [useRef<HTMLDivElement>(null), useRef(true), useState(true)];
+  const [view, following, [atEnd, setAtEnd]] = [
+    useRef<HTMLDivElement>(null),
+    useRef(true),
+    useState(true),
+  ];
   const follow = (is: boolean): void => setAtEnd((following.current = is));
 
   useLayoutEffect(() => {
@@ -46,7 +50,10 @@ export function useScroll(): Scroll {
     [outer, inner].forEach((element) => keep.observe(element));
     outer.addEventListener("scroll", onScroll, { passive: true });
     // Opening something to read it is leaving the end.
-    outer.addEventListener("click", ({ target }) => (target as Element).closest("summary") && follow(false));
+    outer.addEventListener(
+      "click",
+      ({ target }) => (target as Element).closest("summary") && follow(false),
+    );
     return () => keep.disconnect();
   }, []);
 

@@ -39,7 +39,12 @@ function keysymOf(letter: string): number {
 }
 
 /** Connects again after any cut. Returns only with why it never will. */
-async function follow(id: string, stage: HTMLElement, use: (screen?: Rfb) => void, stop: AbortSignal): Promise<string> {
+async function follow(
+  id: string,
+  stage: HTMLElement,
+  use: (screen?: Rfb) => void,
+  stop: AbortSignal,
+): Promise<string> {
   for (let failures = 0; !stop.aborted; failures++) {
     const [screen, lost] = [
       new Rfb(stage, `${location.origin.replace("http", "ws")}${boxPath(id)}/desktop`),
@@ -64,13 +69,20 @@ async function follow(id: string, stage: HTMLElement, use: (screen?: Rfb) => voi
 function Screen({ sandbox: { sandboxID, dormouse } }: { sandbox: Sandbox }): VNode {
   const [[screen, setScreen], [problem, setProblem]] = [useState<Rfb>(), useState<string>()];
   const [[isYours, setYours], [isZoomed, setZoomed]] = [useState(false), useState(false)];
-  const [stage, keyboard, control] = [useRef<HTMLDivElement>(null), useRef<HTMLInputElement>(null), useRef(false)];
+  const [stage, keyboard, control] = [
+    useRef<HTMLDivElement>(null),
+    useRef<HTMLInputElement>(null),
+    useRef(false),
+  ];
   const [isControl, showControl] = useState(false);
   const setControl = (is: boolean): void => showControl((control.current = is));
 
   // While it is watched it cannot sleep.
   useUntilGone(
-    (gone) => visible.value && stage.current && follow(sandboxID, stage.current, setScreen, gone).then(setProblem),
+    (gone) =>
+      visible.value &&
+      stage.current &&
+      follow(sandboxID, stage.current, setScreen, gone).then(setProblem),
     [visible.value],
   );
   useEffect(() => {
@@ -92,7 +104,9 @@ function Screen({ sandbox: { sandboxID, dormouse } }: { sandbox: Sandbox }): VNo
   const typing = useMemo(
     () =>
       new Typing(({ key, text }) =>
-        key ? press(KEYSYMS[String(key)]) : [...String(text)].map(keysymOf).forEach((keysym) => press(keysym)),
+        key
+          ? press(KEYSYMS[String(key)])
+          : [...String(text)].map(keysymOf).forEach((keysym) => press(keysym)),
       ),
     [screen],
   );
@@ -133,7 +147,12 @@ function Screen({ sandbox: { sandboxID, dormouse } }: { sandbox: Sandbox }): VNo
         />
       </div>
       {canType && (
-        <div class="keys" role="toolbar" aria-label="Keys" onMouseDown={(event) => event.preventDefault()}>
+        <div
+          class="keys"
+          role="toolbar"
+          aria-label="Keys"
+          onMouseDown={(event) => event.preventDefault()}
+        >
           <button type="button" aria-pressed={isControl} onClick={() => setControl(!isControl)}>
             Ctrl
           </button>

@@ -78,7 +78,15 @@ function BeyondReach({ report }: { report: Forgotten }): VNode {
   );
 }
 
-export function Forget({ path, onClose, onDone }: { path?: string; onClose: () => void; onDone: () => void }): VNode {
+export function Forget({
+  path,
+  onClose,
+  onDone,
+}: {
+  path?: string;
+  onClose: () => void;
+  onDone: () => void;
+}): VNode {
   const action = useAction();
   const [asked, setAsked] = useState<{ wanted: Wanted; report: Forgotten }>();
   const ask = async (wanted: Wanted, dryRun: boolean): Promise<void> => {
@@ -96,8 +104,13 @@ export function Forget({ path, onClose, onDone }: { path?: string; onClose: () =
       );
       return (
         <form class="stack" onSubmit={preview}>
-          <p>{path ? revealed(path) : "It"} is taken out of the memory, its history and your chats.</p>
-          <Field label={path ? "Texts to forget too" : "Texts"} hint="One a line. Each is matched by whole words.">
+          <p>
+            {path ? revealed(path) : "It"} is taken out of the memory, its history and your chats.
+          </p>
+          <Field
+            label={path ? "Texts to forget too" : "Texts"}
+            hint="One a line. Each is matched by whole words."
+          >
             <textarea name="texts" rows={2} required={!path} {...VERBATIM} />
           </Field>
           <Submit action={action}>Show what will change</Submit>
@@ -109,7 +122,8 @@ export function Forget({ path, onClose, onDone }: { path?: string; onClose: () =
       return (
         <>
           <p role="status">
-            {places(report.places)} changed.{report.behind && " It goes from the mirror once that answers."}
+            {places(report.places)} changed.
+            {report.behind && " It goes from the mirror once that answers."}
           </p>
           <BeyondReach report={report} />
         </>

@@ -28,7 +28,10 @@ function Change({ commit, onClose }: { commit: Commit; onClose: () => void }): V
           ))
         }
       </Await>
-      <form class="stack" onSubmit={action.submit(() => request("POST", `${path}/undo`).then(onClose))}>
+      <form
+        class="stack"
+        onSubmit={action.submit(() => request("POST", `${path}/undo`).then(onClose))}
+      >
         <Submit action={action}>Undo this change</Submit>
       </form>
     </Sheet>
@@ -48,7 +51,8 @@ export function History({ path }: { path: string }): VNode {
       <span class="two-lines">
         <span class="clip">{revealed(commit.subject)}</span>
         <small class="clip">
-          {revealed(commit.author)} · {when(commit.time)} · {revealed(commit.paths.map(nameOf).join(", "))}
+          {revealed(commit.author)} · {when(commit.time)} ·{" "}
+          {revealed(commit.paths.map(nameOf).join(", "))}
         </small>
       </span>
       <Icon name="next" />
@@ -66,7 +70,11 @@ export function History({ path }: { path: string }): VNode {
               <div class="group">
                 {all.map(row)}
                 {all.length === limit && limit < MAX_COMMITS && (
-                  <button type="button" class="line action" onClick={() => setLimit(Math.min(limit * 4, MAX_COMMITS))}>
+                  <button
+                    type="button"
+                    class="line action"
+                    onClick={() => setLimit(Math.min(limit * 4, MAX_COMMITS))}
+                  >
                     Show older ones
                   </button>
                 )}

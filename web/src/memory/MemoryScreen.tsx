@@ -7,7 +7,17 @@ import { go, redirect } from "../state/route";
 import { bytes, revealed } from "../ui/format";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Bar, Empty, Field, IconButton, Problem, Sheet, Submit, VERBATIM } from "../ui/parts";
+import {
+  Await,
+  Bar,
+  Empty,
+  Field,
+  IconButton,
+  Problem,
+  Sheet,
+  Submit,
+  VERBATIM,
+} from "../ui/parts";
 import { type Status, folderOf, linkTo, memoryPath, nameOf, placeOf } from "./api";
 import { Forget } from "./Forget";
 import { History } from "./History";
@@ -17,7 +27,10 @@ import { Unsaved, listUnsaved } from "./Unsaved";
 const PAGE = 200;
 
 function Folder({ path }: { path: string }): VNode {
-  const entries = useLoad(() => get<{ name: string; folder: boolean }[]>(memoryPath("/folder", { path })), [path]);
+  const entries = useLoad(
+    () => get<{ name: string; folder: boolean }[]>(memoryPath("/folder", { path })),
+    [path],
+  );
   const [shown, show] = useState(PAGE);
   const within = (name: string): string => (path ? `${path}/${name}` : name);
   return (
@@ -25,7 +38,10 @@ function Folder({ path }: { path: string }): VNode {
       {(all) => (
         <div class="group">
           {all.slice(0, shown).map(({ name, folder }) => (
-            <a class="line" {...(folder ? { href: placeOf("folder", within(name)) } : linkTo(within(name)))}>
+            <a
+              class="line"
+              {...(folder ? { href: placeOf("folder", within(name)) } : linkTo(within(name)))}
+            >
               <Icon name={folder ? "folder" : "file"} />
               <span class="clip">{revealed(name)}</span>
             </a>
@@ -42,7 +58,10 @@ function Folder({ path }: { path: string }): VNode {
 }
 
 function Results({ query }: { query: string }): VNode {
-  const hits = useLoad(() => get<{ path: string; snippet: string }[]>(memoryPath("/search", { q: query })), [query]);
+  const hits = useLoad(
+    () => get<{ path: string; snippet: string }[]>(memoryPath("/search", { q: query })),
+    [query],
+  );
   return (
     <Await on={hits}>
       {(all) =>
@@ -71,14 +90,21 @@ function NewNote({ folder, onClose }: { folder: string; onClose: () => void }): 
     const path = `${field("path").replace(/\.md$/i, "")}.md`;
     const status = /^workstreams\/([^/]+)\//.exec(path)?.[1];
     const about = `id: ${JSON.stringify(nameOf(path))}\ntype: note\naliases: []\n${status ? `status: ${status}\n` : ""}`;
-    await request("PUT", memoryPath("/note", { path }), { text: `---\n${about}---\n${field("text")}\n` });
+    await request("PUT", memoryPath("/note", { path }), {
+      text: `---\n${about}---\n${field("text")}\n`,
+    });
     go(placeOf("note", path));
   });
   return (
     <Sheet title="New note" onClose={onClose}>
       <form class="stack" onSubmit={submit}>
         <Field label="Path" hint="Its last part is its id, by which other notes link to it.">
-          <input name="path" required defaultValue={`${folder || "knowledge/facts"}/`} {...VERBATIM} />
+          <input
+            name="path"
+            required
+            defaultValue={`${folder || "knowledge/facts"}/`}
+            {...VERBATIM}
+          />
         </Field>
         <Field label="Text">
           <textarea name="text" rows={5} />
@@ -91,9 +117,13 @@ function NewNote({ folder, onClose }: { folder: string; onClose: () => void }): 
 
 function Upkeep(): VNode {
   const [status, action] = [useLoad(() => get<Status>(memoryPath()), []), useAction()];
-  const [[forgetting, setForgetting], zone] = [useState(false), Intl.DateTimeFormat().resolvedOptions().timeZone];
+  const [[forgetting, setForgetting], zone] = [
+    useState(false),
+    Intl.DateTimeFormat().resolvedOptions().timeZone,
+  ];
   const unsaved = useLoad(listUnsaved, []).value ?? [];
-  const setZone = (): void => action.run(() => request("PATCH", memoryPath(), { time_zone: zone }).then(status.reload));
+  const setZone = (): void =>
+    action.run(() => request("PATCH", memoryPath(), { time_zone: zone }).then(status.reload));
   return (
     <>
       {status.value?.problems.map((problem) => (
@@ -124,7 +154,8 @@ function Upkeep(): VNode {
       <Problem error={action.error} />
       {status.value && (
         <p class="note">
-          {bytes(status.value.bytes)} · {status.value.behind ? "its mirror is yet to follow" : "mirrored"} ·{" "}
+          {bytes(status.value.bytes)} ·{" "}
+          {status.value.behind ? "its mirror is yet to follow" : "mirrored"} ·{" "}
           {status.value.time_zone}
         </p>
       )}
@@ -153,7 +184,13 @@ export function MemoryScreen({ kind, what }: { kind?: string; what: string }): V
       </Bar>
       <div class="page">
         <form role="search" class="field" onSubmit={search}>
-          <input name="query" type="search" aria-label="Search the memory" placeholder="Search" defaultValue={query} />
+          <input
+            name="query"
+            type="search"
+            aria-label="Search the memory"
+            placeholder="Search"
+            defaultValue={query}
+          />
         </form>
         {query ? <Results query={query} /> : <Folder path={folder} />}
         {!what && <Upkeep />}

@@ -18,7 +18,10 @@ function Editor({ note, onClose }: { note: Note; onClose: () => void }): VNode {
     // A field has only LF, and the file keeps the line breaks that it had.
     const typed = form.querySelector("textarea")?.value ?? note.text;
     const text = note.text.includes("\r\n") ? typed.replaceAll("\n", "\r\n") : typed;
-    await request("PUT", memoryPath("/note", { path: note.path }), { text, base: note.commit }).then(onClose);
+    await request("PUT", memoryPath("/note", { path: note.path }), {
+      text,
+      base: note.commit,
+    }).then(onClose);
   });
   return (
     <form class="stack" onSubmit={submit}>
@@ -41,7 +44,11 @@ function Reader({ note, onEdit }: { note: Note; onEdit: () => void }): VNode {
   return (
     <>
       <Problem
-        error={hasConflict ? "Two edits have met here, and both are kept. Edit it to settle them." : undefined}
+        error={
+          hasConflict
+            ? "Two edits have met here, and both are kept. Edit it to settle them."
+            : undefined
+        }
       />
       {hasConflict ? <p class="verbatim">{note.text}</p> : <Markdown text={note.linked} />}
       {note.backlinks.length > 0 && (
@@ -89,7 +96,10 @@ function Reader({ note, onEdit }: { note: Note; onEdit: () => void }): VNode {
 }
 
 export function NoteScreen({ path }: { path: string }): VNode {
-  const [note, [editing, edit]] = [useLoad(() => get<Note>(memoryPath("/note", { path })), [path]), useState(false)];
+  const [note, [editing, edit]] = [
+    useLoad(() => get<Note>(memoryPath("/note", { path })), [path]),
+    useState(false),
+  ];
   const close = (): void => {
     edit(false);
     note.reload();
@@ -103,7 +113,13 @@ export function NoteScreen({ path }: { path: string }): VNode {
       />
       <div class="page">
         <Await on={note}>
-          {(one) => (editing ? <Editor note={one} onClose={close} /> : <Reader note={one} onEdit={() => edit(true)} />)}
+          {(one) =>
+            editing ? (
+              <Editor note={one} onClose={close} />
+            ) : (
+              <Reader note={one} onEdit={() => edit(true)} />
+            )
+          }
         </Await>
       </div>
     </>

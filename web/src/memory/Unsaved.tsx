@@ -31,7 +31,12 @@ function Work({ work, onChange }: { work: UnsavedWork; onChange: () => void }): 
       <div class="group">
         {work.files.slice(0, shown).map((file) => (
           <div class="line" key={file.path}>
-            <input type="checkbox" name="paths" value={file.path} aria-label={`Restore ${revealed(file.path)}`} />
+            <input
+              type="checkbox"
+              name="paths"
+              value={file.path}
+              aria-label={`Restore ${revealed(file.path)}`}
+            />
             <Icon name="file" />
             <a class="clip" href={memoryPath(`${path}/file`, { path: file.path })} target="_blank">
               {revealed(file.path)} ({bytes(file.size)})

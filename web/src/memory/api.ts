@@ -43,7 +43,10 @@ export function memoryPath(rest = "", query?: Record<string, string>): string {
   return `/api/v1/memory${rest}${query ? `?${new URLSearchParams(query).toString()}` : ""}`;
 }
 
-export function placeOf(kind: "folder" | "note" | "search" | "changes" | "unsaved", what = ""): string {
+export function placeOf(
+  kind: "folder" | "note" | "search" | "changes" | "unsaved",
+  what = "",
+): string {
   return `#/memory/${kind}/${encodeURIComponent(what)}`;
 }
 

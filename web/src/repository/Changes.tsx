@@ -49,7 +49,9 @@ function File({ file, open }: { file: FileDiff; open: boolean }): VNode {
     <>
       {file.patch && <Patch text={revealed(file.patch.replaceAll("\r\n", "\n"))} />}
       {(file.cut || !file.patch) && (
-        <p class="note">{file.cut ? "The rest is too long to show." : "No lines of text have changed."}</p>
+        <p class="note">
+          {file.cut ? "The rest is too long to show." : "No lines of text have changed."}
+        </p>
       )}
     </>
   );
@@ -59,9 +61,12 @@ function File({ file, open }: { file: FileDiff; open: boolean }): VNode {
 function Publish({ chat, checkout, onClose }: Props & { onClose: () => void }): VNode {
   const [action, isOpen] = [useAction(), checkout.pull?.state === "open"];
   const submit = action.submit((field) =>
-    request("POST", `${chatPath(chat.id)}/pull`, { title: field("title"), body: field("body") }, UNHURRIED).then(
-      onClose,
-    ),
+    request(
+      "POST",
+      `${chatPath(chat.id)}/pull`,
+      { title: field("title"), body: field("body") },
+      UNHURRIED,
+    ).then(onClose),
   );
   return (
     <Sheet title={isOpen ? "Update the pull request" : `Into ${checkout.base}`} onClose={onClose}>
@@ -86,7 +91,10 @@ function Script({ checkout, onClose }: { checkout: Checkout; onClose: () => void
     <Sheet title={checkout.name} onClose={onClose}>
       <Await on={useLoad(() => get<Detail>(repositoryPath(checkout)), [])}>
         {({ setup }) => (
-          <form class="stack" onSubmit={action.submit((field) => saveScript(checkout, field("script")).then(onClose))}>
+          <form
+            class="stack"
+            onSubmit={action.submit((field) => saveScript(checkout, field("script")).then(onClose))}
+          >
             <ScriptField script={setup} />
             <Submit action={action}>Save</Submit>
           </form>
@@ -97,8 +105,15 @@ function Script({ checkout, onClose }: { checkout: Checkout; onClose: () => void
 }
 
 export function Changes({ chat, checkout }: Props): VNode {
-  const diff = useLoad(() => call<Diff>("GET", `${chatPath(chat.id)}/changes`, undefined, UNHURRIED), []);
-  const [[sheet, show], watching, { pull }] = [useState<"publish" | "script">(), useAction(), checkout];
+  const diff = useLoad(
+    () => call<Diff>("GET", `${chatPath(chat.id)}/changes`, undefined, UNHURRIED),
+    [],
+  );
+  const [[sheet, show], watching, { pull }] = [
+    useState<"publish" | "script">(),
+    useAction(),
+    checkout,
+  ];
   const [seen, see] = useState(chat.updated_at);
   useEffect(() => {
     if (chat.waiting > 0 || seen === chat.updated_at) return;
@@ -109,7 +124,8 @@ export function Changes({ chat, checkout }: Props): VNode {
     show(undefined);
     if (sheet === "publish") diff.reload();
   };
-  const canPublish = diff.value && (pull?.state === "open" ? diff.value.unpushed : diff.value.files.length > 0);
+  const canPublish =
+    diff.value && (pull?.state === "open" ? diff.value.unpushed : diff.value.files.length > 0);
   const below = (
     <p class="state">
       <span class="clip">
@@ -150,7 +166,9 @@ export function Changes({ chat, checkout }: Props): VNode {
         <Await on={diff}>
           {({ files, more }) => (
             <>
-              {files.length === 0 && <Empty icon="branch" title={`Nothing differs from ${checkout.base}`} />}
+              {files.length === 0 && (
+                <Empty icon="branch" title={`Nothing differs from ${checkout.base}`} />
+              )}
               {files.map((file) => (
                 <File
                   key={file.path}

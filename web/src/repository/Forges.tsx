@@ -10,19 +10,36 @@ import { Await, Confirm, Field, Sheet, Submit, VERBATIM } from "../ui/parts";
 
 export const FORGES = "/api/v1/forges";
 
-export function ForgeEditor({ forge, onClose }: { forge: Partial<Forge>; onClose: () => void }): VNode {
+export function ForgeEditor({
+  forge,
+  onClose,
+}: {
+  forge: Partial<Forge>;
+  onClose: () => void;
+}): VNode {
   const [action, [deleting, setDeleting]] = [useAction(), useState(false)];
   if (deleting) {
-    const work = (): Promise<unknown> => request("DELETE", `${FORGES}/${encodeURIComponent(forge.name ?? "")}`);
+    const work = (): Promise<unknown> =>
+      request("DELETE", `${FORGES}/${encodeURIComponent(forge.name ?? "")}`);
     return (
-      <Confirm title={`Disconnect ${forge.name ?? ""}?`} verb="Disconnect" work={work} onClose={onClose}>
+      <Confirm
+        title={`Disconnect ${forge.name ?? ""}?`}
+        verb="Disconnect"
+        work={work}
+        onClose={onClose}
+      >
         Its chats keep their clones, and can no longer fetch or push.
       </Confirm>
     );
   }
   const save = action.submit(async (field) => {
     const [url, token] = [forge.url ?? field("url"), field("token")];
-    await request("POST", FORGES, { url, token, git_name: field("name"), git_email: field("email") }, UNHURRIED);
+    await request(
+      "POST",
+      FORGES,
+      { url, token, git_name: field("name"), git_email: field("email") },
+      UNHURRIED,
+    );
     onClose();
   });
   return (
@@ -65,7 +82,10 @@ export function ForgeEditor({ forge, onClose }: { forge: Partial<Forge>; onClose
 }
 
 export function Forges(): VNode {
-  const [forges, [editing, edit]] = [useLoad(() => get<Forge[]>(FORGES), []), useState<Partial<Forge>>()];
+  const [forges, [editing, edit]] = [
+    useLoad(() => get<Forge[]>(FORGES), []),
+    useState<Partial<Forge>>(),
+  ];
   const close = (): void => {
     edit(undefined);
     forges.reload();

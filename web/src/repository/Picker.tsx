@@ -18,7 +18,10 @@ function split(value: string): NewCheckout {
 
 /** What the form's fields say, with the script stored if it was changed. */
 export async function pickedIn(field: (name: string) => string): Promise<NewCheckout> {
-  const repository = { ...split(field("repository") + field("typed")), branch: field("branch") || undefined };
+  const repository = {
+    ...split(field("repository") + field("typed")),
+    branch: field("branch") || undefined,
+  };
   if (field("script") !== field("old-script")) await saveScript(repository, field("script"));
   return repository;
 }
@@ -67,7 +70,11 @@ interface PickerProps {
 }
 
 export function Picker({ forges, onPick, onConnect }: PickerProps): VNode {
-  const [[chosen, choose], [typed, type], [failure, fail]] = [useState(""), useState(""), useState<string>()];
+  const [[chosen, choose], [typed, type], [failure, fail]] = [
+    useState(""),
+    useState(""),
+    useState<string>(),
+  ];
   useEffect(() => fail(undefined), [forges]);
   const isTyped = chosen.endsWith("/");
   if (forges.length === 0) {
@@ -103,12 +110,16 @@ export function Picker({ forges, onPick, onConnect }: PickerProps): VNode {
             required
             pattern="[^\/]+\/[^\/]+"
             placeholder="owner/name"
-            onBlur={({ currentTarget: input }) => type(input.validity.valid ? input.value.trim() : "")}
+            onBlur={({ currentTarget: input }) =>
+              type(input.validity.valid ? input.value.trim() : "")
+            }
             {...VERBATIM}
           />
         </Field>
       )}
-      {chosen && (!isTyped || typed) && <Details key={chosen + typed} repository={chosen + typed} />}
+      {chosen && (!isTyped || typed) && (
+        <Details key={chosen + typed} repository={chosen + typed} />
+      )}
     </>
   );
 }

@@ -22,8 +22,18 @@ export function saveScript(repository: NewCheckout, script: string): Promise<unk
 
 export function ScriptField({ script }: { script: string }): VNode {
   return (
-    <Field label="Set-up script" hint="It runs once, in the first clone. Later chats start from what it leaves.">
-      <textarea class="script" name="script" rows={3} defaultValue={script} placeholder="npm ci" {...VERBATIM} />
+    <Field
+      label="Set-up script"
+      hint="It runs once, in the first clone. Later chats start from what it leaves."
+    >
+      <textarea
+        class="script"
+        name="script"
+        rows={3}
+        defaultValue={script}
+        placeholder="npm ci"
+        {...VERBATIM}
+      />
     </Field>
   );
 }

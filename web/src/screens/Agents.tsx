@@ -10,11 +10,20 @@ import { Icon } from "../ui/Icon";
 import { Await, Confirm, Field, Sheet, Submit, VERBATIM } from "../ui/parts";
 
 function Editor({ agent, onClose }: { agent: Agent; onClose: () => void }): VNode {
-  const [action, [deleting, setDeleting], path] = [useAction(), useState(false), `/api/v1/agents/${agent.name}`];
+  const [action, [deleting, setDeleting], path] = [
+    useAction(),
+    useState(false),
+    `/api/v1/agents/${agent.name}`,
+  ];
   const secrets = useLoad(() => get<Secret[]>("/secrets"), []);
   if (deleting) {
     return (
-      <Confirm title={`Delete ${agent.name}?`} verb="Delete" work={() => request("DELETE", path)} onClose={onClose}>
+      <Confirm
+        title={`Delete ${agent.name}?`}
+        verb="Delete"
+        work={() => request("DELETE", path)}
+        onClose={onClose}
+      >
         Its chats stay, and go on working.
       </Confirm>
     );
@@ -36,14 +45,25 @@ function Editor({ agent, onClose }: { agent: Agent; onClose: () => void }): VNod
     };
     await request("PUT", path, changed).then(onClose);
   });
-  const number = { type: "number", inputMode: "decimal", step: "any", min: 0, placeholder: "Default" } as const;
+  const number = {
+    type: "number",
+    inputMode: "decimal",
+    step: "any",
+    min: 0,
+    placeholder: "Default",
+  } as const;
   return (
     <Sheet title={agent.name} onClose={onClose}>
       <Await on={secrets}>
         {(all) => (
           <form class="stack" onSubmit={save}>
             <Field label="Model">
-              <input name="model" defaultValue={agent.model ?? ""} placeholder="The harness’s own" {...VERBATIM} />
+              <input
+                name="model"
+                defaultValue={agent.model ?? ""}
+                placeholder="The harness’s own"
+                {...VERBATIM}
+              />
             </Field>
             <Field label="Instructions">
               <textarea name="instructions" rows={3} defaultValue={agent.instructions ?? ""} />
@@ -59,7 +79,12 @@ function Editor({ agent, onClose }: { agent: Agent; onClose: () => void }): VNod
               </label>
               {all.map(({ name }) => (
                 <label class="line">
-                  <input type="checkbox" name="secrets" value={name} defaultChecked={agent.secrets?.includes(name)} />
+                  <input
+                    type="checkbox"
+                    name="secrets"
+                    value={name}
+                    defaultChecked={agent.secrets?.includes(name)}
+                  />
                   <span class="clip">Give it {name}</span>
                 </label>
               ))}
@@ -68,7 +93,12 @@ function Editor({ agent, onClose }: { agent: Agent; onClose: () => void }): VNod
               label="May also reach"
               hint="One a line: example.com, *.example.com, packages, or * for any public host."
             >
-              <textarea name="allow" rows={3} defaultValue={agent.allow?.join("\n")} {...VERBATIM} />
+              <textarea
+                name="allow"
+                rows={3}
+                defaultValue={agent.allow?.join("\n")}
+                {...VERBATIM}
+              />
             </Field>
             <Field label="May never reach">
               <textarea name="deny" rows={1} defaultValue={agent.deny?.join("\n")} {...VERBATIM} />
@@ -82,7 +112,11 @@ function Editor({ agent, onClose }: { agent: Agent; onClose: () => void }): VNod
                 />
               </Field>
               <Field label="RAM (GiB)">
-                <input name="ram" defaultValue={agent.ram_mib ? String(agent.ram_mib / 1024) : ""} {...number} />
+                <input
+                  name="ram"
+                  defaultValue={agent.ram_mib ? String(agent.ram_mib / 1024) : ""}
+                  {...number}
+                />
               </Field>
             </div>
             <Submit action={action}>Save for new chats</Submit>
@@ -100,7 +134,10 @@ function Editor({ agent, onClose }: { agent: Agent; onClose: () => void }): VNod
 }
 
 export function Agents(): VNode {
-  const [agents, [editing, edit]] = [useLoad(() => get<Agent[]>("/api/v1/agents"), []), useState<Agent>()];
+  const [agents, [editing, edit]] = [
+    useLoad(() => get<Agent[]>("/api/v1/agents"), []),
+    useState<Agent>(),
+  ];
   return (
     <Await on={agents}>
       {(all) => (
@@ -112,7 +149,8 @@ export function Agents(): VNode {
                 <span class="two-lines">
                   <span class="clip">{agent.name}</span>
                   <small>
-                    {harnessName(agent.harness)} · {agent.approve === "auto" ? "acts by itself" : "asks first"}
+                    {harnessName(agent.harness)} ·{" "}
+                    {agent.approve === "auto" ? "acts by itself" : "asks first"}
                   </small>
                 </span>
                 <Icon name="next" />

@@ -20,7 +20,8 @@ const MAKERS: Record<string, { title: string; secret: string; host: string } | u
 export function AssistantFields({ secrets }: { secrets: Secret[] }): VNode {
   const [chosen, choose] = useState("anthropic");
   const [maker, isInside] = [MAKERS[chosen], chosen.startsWith(INSIDE)];
-  const models = useLoad(() => serving("model"), []).value?.filter(({ dormouse }) => !dormouse.endUser) ?? [];
+  const models =
+    useLoad(() => serving("model"), []).value?.filter(({ dormouse }) => !dormouse.endUser) ?? [];
   const hasKey = secrets.some(({ name }) => name === maker?.secret);
   return (
     <>
@@ -30,7 +31,9 @@ export function AssistantFields({ secrets }: { secrets: Secret[] }): VNode {
             <option value={api}>{one?.title}</option>
           ))}
           {models.map(({ sandboxID, dormouse }) => (
-            <option value={INSIDE + (dormouse.name ?? sandboxID)}>The sandbox {dormouse.name ?? sandboxID}</option>
+            <option value={INSIDE + (dormouse.name ?? sandboxID)}>
+              The sandbox {dormouse.name ?? sandboxID}
+            </option>
           ))}
           <option value="other">Ollama, llama.cpp or the like</option>
         </select>
@@ -38,7 +41,13 @@ export function AssistantFields({ secrets }: { secrets: Secret[] }): VNode {
       {!maker && !isInside && (
         <>
           <Field label="URL" hint="One on this machine or its network must be in [gateway.hosts].">
-            <input name="url" type="url" required placeholder="http://ollama.local/v1" {...VERBATIM} />
+            <input
+              name="url"
+              type="url"
+              required
+              placeholder="http://ollama.local/v1"
+              {...VERBATIM}
+            />
           </Field>
           <Field label="Model">
             <input name="model" required {...VERBATIM} />
@@ -72,14 +81,26 @@ export function AssistantFields({ secrets }: { secrets: Secret[] }): VNode {
 }
 
 /** Saves its key first. */
-export async function assistantOf(field: (name: string) => string, secrets: Secret[]): Promise<Partial<Agent>> {
-  const agent: Partial<Agent> = { harness: "builtin", preset: ASSISTANT, ...(field("anywhere") && { allow: ["*"] }) };
-  if (field("maker").startsWith(INSIDE)) return { ...agent, builtin: { sandbox: field("maker").slice(INSIDE.length) } };
+export async function assistantOf(
+  field: (name: string) => string,
+  secrets: Secret[],
+): Promise<Partial<Agent>> {
+  const agent: Partial<Agent> = {
+    harness: "builtin",
+    preset: ASSISTANT,
+    ...(field("anywhere") && { allow: ["*"] }),
+  };
+  if (field("maker").startsWith(INSIDE))
+    return { ...agent, builtin: { sandbox: field("maker").slice(INSIDE.length) } };
   const [maker, url] = [MAKERS[field("maker")], field("url")];
   const host = maker?.host ?? new URL(url).hostname;
   const secret = maker?.secret ?? `MODEL_KEY_${host.toUpperCase().replace(/\W/g, "_")}`;
   if (field("key"))
-    await saveSecret(secret, field("key"), secrets.some(({ name }) => name === secret) ? undefined : [host]);
+    await saveSecret(
+      secret,
+      field("key"),
+      secrets.some(({ name }) => name === secret) ? undefined : [host],
+    );
   return {
     ...agent,
     model: field("model") || null,

@@ -9,7 +9,17 @@ import { titleOf } from "../state/inbox";
 import { EndUser } from "../ui/EndUser";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Bar, Confirm, Field, IconButton, Problem, Sheet, Submit, VERBATIM } from "../ui/parts";
+import {
+  Await,
+  Bar,
+  Confirm,
+  Field,
+  IconButton,
+  Problem,
+  Sheet,
+  Submit,
+  VERBATIM,
+} from "../ui/parts";
 
 interface Trigger {
   id: string;
@@ -49,7 +59,11 @@ function NewSchedule({ chat, onClose }: EditorProps): VNode {
   const submit = action.submit(async (field) => {
     const [hour, minute] = field("time").split(":").map(Number);
     const cron = days ? `${minute ?? 0} ${hour ?? 0} ${days}` : field("cron");
-    await request("POST", `${chatPath(chat.id)}/schedules`, { cron, time_zone: field("zone"), text: field("text") });
+    await request("POST", `${chatPath(chat.id)}/schedules`, {
+      cron,
+      time_zone: field("zone"),
+      text: field("text"),
+    });
     onClose();
   });
   return (
@@ -76,7 +90,12 @@ function NewSchedule({ chat, onClose }: EditorProps): VNode {
           )}
         </div>
         <Field label="Time zone">
-          <input name="zone" required defaultValue={Intl.DateTimeFormat().resolvedOptions().timeZone} {...VERBATIM} />
+          <input
+            name="zone"
+            required
+            defaultValue={Intl.DateTimeFormat().resolvedOptions().timeZone}
+            {...VERBATIM}
+          />
         </Field>
         <Submit action={action}>Add</Submit>
       </form>
@@ -109,12 +128,24 @@ function NewWebhook({ chat, onClose }: EditorProps): VNode {
 
 function about({ description, next_at: next, paused, url }: Trigger): string {
   if (paused) return `${description ?? ""} Paused, because ${paused}.`;
-  const time = next && new Date(next).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  const time =
+    next && new Date(next).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
   return url ?? [description, time && `Next: ${time}`].join(" ");
 }
 
-function Triggers({ chat, kind, Editor }: { chat: Chat; kind: string; Editor: (props: EditorProps) => VNode }): VNode {
-  const [all, [open, setOpen]] = [useLoad(() => get<Trigger[]>(`/api/v1/${kind}s`), []), useState<Trigger | "new">()];
+function Triggers({
+  chat,
+  kind,
+  Editor,
+}: {
+  chat: Chat;
+  kind: string;
+  Editor: (props: EditorProps) => VNode;
+}): VNode {
+  const [all, [open, setOpen]] = [
+    useLoad(() => get<Trigger[]>(`/api/v1/${kind}s`), []),
+    useState<Trigger | "new">(),
+  ];
   const close = (): void => {
     setOpen(undefined);
     all.reload();
@@ -139,7 +170,11 @@ function Triggers({ chat, kind, Editor }: { chat: Chat; kind: string; Editor: (p
                     Resume
                   </button>
                 )}
-                <IconButton icon="close" label={`Delete this ${kind}`} onClick={() => setOpen(one)} />
+                <IconButton
+                  icon="close"
+                  label={`Delete this ${kind}`}
+                  onClick={() => setOpen(one)}
+                />
               </div>
             ))}
           <Problem error={action.error} />

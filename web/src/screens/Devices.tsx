@@ -26,23 +26,39 @@ function consequences(device: Device, all: Device[]): string {
   const own =
     "It will need a new code to come back. The preview links and webhooks that it made will stop working, and its schedules will pause.";
   const names = descendants(device, all).map(({ name }) => name);
-  return names.length > 0 ? `${own} The devices that it paired are signed out too: ${names.join(", ")}.` : own;
+  return names.length > 0
+    ? `${own} The devices that it paired are signed out too: ${names.join(", ")}.`
+    : own;
 }
 
 function Invitation({ onClose }: { onClose: () => void }): VNode {
-  const pairing = useLoad(() => call<{ code: string; qr: string[] }>("POST", "/api/v1/pairings"), []);
+  const pairing = useLoad(
+    () => call<{ code: string; qr: string[] }>("POST", "/api/v1/pairings"),
+    [],
+  );
   return (
     <Sheet title="Pair another device" onClose={onClose}>
       <Await on={pairing}>
         {({ code, qr }) => (
           <>
-            <svg class="qr" viewBox={`-3 -3 ${qr.length + 6} ${qr.length + 6}`} role="img" aria-label="A QR code">
+            <svg
+              class="qr"
+              viewBox={`-3 -3 ${qr.length + 6} ${qr.length + 6}`}
+              role="img"
+              aria-label="A QR code"
+            >
               <path
-                d={qr.flatMap((row, y) => [...row].map((dot, x) => (dot === "#" ? `M${x} ${y}h1v1h-1z` : ""))).join("")}
+                d={qr
+                  .flatMap((row, y) =>
+                    [...row].map((dot, x) => (dot === "#" ? `M${x} ${y}h1v1h-1z` : "")),
+                  )
+                  .join("")}
               />
             </svg>
             <p class="code-input">{code}</p>
-            <p class="note">Scan it, or type the code into the app. Each works once, for ten minutes.</p>
+            <p class="note">
+              Scan it, or type the code into the app. Each works once, for ten minutes.
+            </p>
           </>
         )}
       </Await>
@@ -67,7 +83,9 @@ export function Devices(): VNode {
               <span class="two-lines">
                 <span class="clip">{device.name}</span>
                 <small>
-                  {device.id === session.value?.device ? "This device" : `Last seen ${when(device.seen_at)}`}
+                  {device.id === session.value?.device
+                    ? "This device"
+                    : `Last seen ${when(device.seen_at)}`}
                 </small>
               </span>
               <button type="button" class="button small" onClick={() => setLeaving(device)}>

@@ -12,8 +12,10 @@ import { Bar, CertificateProblem, Empty, IconLink, Waiting } from "../ui/parts";
 
 function stateOf(chat: Chat): [kind: string, word: string] | undefined {
   const unsent = outbox.value.filter((message) => message.chat === chat.id);
-  if (chat.approvals.some(({ rule }) => !rule || chat.waiting === 0)) return ["asking", "Needs you"];
-  if (unsent.length > 0) return unsent.some(({ failure }) => failure) ? ["failed", "Not sent"] : ["working", "Sending"];
+  if (chat.approvals.some(({ rule }) => !rule || chat.waiting === 0))
+    return ["asking", "Needs you"];
+  if (unsent.length > 0)
+    return unsent.some(({ failure }) => failure) ? ["failed", "Not sent"] : ["working", "Sending"];
   if (chat.waiting > 0) return ["working", "Working"];
   return chat.latest?.kind === "failed" ? ["failed", "Failed"] : undefined;
 }
@@ -22,10 +24,15 @@ function Row({ chat, depth, isOpen }: { chat: Chat; depth: number; isOpen: boole
   const [kind, word] = stateOf(chat) ?? [];
   const isUnread = chat.unread && !chat.end_user;
   const text =
-    chat.latest?.text.replace(/\*\*|`+|(^| )#+(?= )/g, "") || (chat.latest ? "No answer" : "No messages yet");
+    chat.latest?.text.replace(/\*\*|`+|(^| )#+(?= )/g, "") ||
+    (chat.latest ? "No answer" : "No messages yet");
   return (
     <li class={`depth-${depth}`} aria-level={depth + 1}>
-      <a class={isUnread ? "chat unread" : "chat"} href={`#/chat/${chat.id}`} aria-current={isOpen && "page"}>
+      <a
+        class={isUnread ? "chat unread" : "chat"}
+        href={`#/chat/${chat.id}`}
+        aria-current={isOpen && "page"}
+      >
         <span class={`avatar state-${chat.sandbox_state ?? "cold"}`} aria-hidden="true">
           {(depth > 0 ? titleOf(chat) : chat.agent).slice(0, 2)}
           <span class="lamp" />
@@ -82,13 +89,17 @@ export function Inbox({ open }: { open?: string }): VNode {
       </Bar>
       <div class="inbox-list">
         <CertificateProblem />
-        {all && all.length > 0 && pushIsOn.value === false && !obstacle() && !localStorage.getItem("push-off") && (
-          <a class="line hint" href="#/settings">
-            <Icon name="bell" />
-            <span>Get a notification when an agent needs you</span>
-            <Icon name="next" />
-          </a>
-        )}
+        {all &&
+          all.length > 0 &&
+          pushIsOn.value === false &&
+          !obstacle() &&
+          !localStorage.getItem("push-off") && (
+            <a class="line hint" href="#/settings">
+              <Icon name="bell" />
+              <span>Get a notification when an agent needs you</span>
+              <Icon name="next" />
+            </a>
+          )}
         {!all && <Waiting />}
         {all?.length === 0 && (
           <Empty title="No chats yet">

@@ -33,11 +33,15 @@ function Form({ agents, forges, beside, agent: wanted, onConnect }: FormProps): 
   const [box, setBox] = useState(beside?.sandbox);
   const [picked, setPicked] = useState(false);
   // A chat in an end user's sandbox is that end user's, so one is offered only when the form was opened from it.
-  const offered = chats.value?.filter((chat) => !chat.end_user || chat.sandbox === beside?.sandbox) ?? [];
+  const offered =
+    chats.value?.filter((chat) => !chat.end_user || chat.sandbox === beside?.sandbox) ?? [];
   const fitting = offered.filter(
-    (chat) => chat.sandbox_state && (chat.harness === chosen?.harness || chosen?.harness === "shell"),
+    (chat) =>
+      chat.sandbox_state && (chat.harness === chosen?.harness || chosen?.harness === "shell"),
   );
-  const boxes = fitting.filter((chat) => chat === fitting.findLast(({ sandbox }) => sandbox === chat.sandbox));
+  const boxes = fitting.filter(
+    (chat) => chat === fitting.findLast(({ sandbox }) => sandbox === chat.sandbox),
+  );
   return (
     <form
       class="stack"
@@ -45,7 +49,9 @@ function Form({ agents, forges, beside, agent: wanted, onConnect }: FormProps): 
         startChat(
           chosen?.name ?? "",
           show,
-          field("repository") ? { repository: await pickedIn(field) } : { sandbox: field("sandbox") || undefined },
+          field("repository")
+            ? { repository: await pickedIn(field) }
+            : { sandbox: field("sandbox") || undefined },
         ),
       )}
     >
@@ -54,10 +60,17 @@ function Form({ agents, forges, beside, agent: wanted, onConnect }: FormProps): 
         <div role="radiogroup" aria-labelledby="agent">
           {agents.map((agent) => (
             <label class="line tall">
-              <input type="radio" name="agent" checked={agent === chosen} onChange={() => choose(agent)} />
+              <input
+                type="radio"
+                name="agent"
+                checked={agent === chosen}
+                onChange={() => choose(agent)}
+              />
               <span class="two-lines">
                 <span>{agent.name}</span>
-                <small>{[harnessName(agent.harness), agent.model].filter(Boolean).join(" · ")}</small>
+                <small>
+                  {[harnessName(agent.harness), agent.model].filter(Boolean).join(" · ")}
+                </small>
               </span>
             </label>
           ))}
@@ -69,7 +82,10 @@ function Form({ agents, forges, beside, agent: wanted, onConnect }: FormProps): 
       </div>
       <Picker forges={forges} onPick={setPicked} onConnect={onConnect} />
       {boxes.length > 0 && !picked && (
-        <Field label="Sandbox" hint="One that exists keeps its files, its sign-ins and what it may reach.">
+        <Field
+          label="Sandbox"
+          hint="One that exists keeps its files, its sign-ins and what it may reach."
+        >
           <select
             name="sandbox"
             value={boxes.some((chat) => chat.sandbox === box) ? box : ""}
@@ -91,7 +107,10 @@ function Form({ agents, forges, beside, agent: wanted, onConnect }: FormProps): 
 }
 
 export function NewChat({ beside, agent }: { beside?: Chat; agent?: string }): VNode {
-  const known = useLoad(() => Promise.all([get<Agent[]>("/api/v1/agents"), get<Forge[]>(FORGES)]), []);
+  const known = useLoad(
+    () => Promise.all([get<Agent[]>("/api/v1/agents"), get<Forge[]>(FORGES)]),
+    [],
+  );
   const [connecting, setConnecting] = useState(false);
   const close = (): void => {
     setConnecting(false);
@@ -103,7 +122,13 @@ export function NewChat({ beside, agent }: { beside?: Chat; agent?: string }): V
       <div class="page">
         <Await on={known}>
           {([agents, forges]) => (
-            <Form agents={agents} forges={forges} beside={beside} agent={agent} onConnect={() => setConnecting(true)} />
+            <Form
+              agents={agents}
+              forges={forges}
+              beside={beside}
+              agent={agent}
+              onConnect={() => setConnecting(true)}
+            />
           )}
         </Await>
         {connecting && <ForgeEditor forge={{}} onClose={close} />}

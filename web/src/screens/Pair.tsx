@@ -28,7 +28,10 @@ export function Pair({ token }: { token?: string }): VNode {
       <main class="welcome stack">
         <img class="logo" src="/icon.svg" alt="" />
         <h1>Already signed in</h1>
-        <p>This device is signed in as {other.user}. Use the link only if you made it yourself, to change accounts.</p>
+        <p>
+          This device is signed in as {other.user}. Use the link only if you made it yourself, to
+          change accounts.
+        </p>
         <a class="button primary" href="#/">
           Stay signed in
         </a>

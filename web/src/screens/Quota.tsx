@@ -26,7 +26,9 @@ export function Quota(): VNode {
             <div class="line">
               <span>{name}</span>
               <small>
-                {[used[key], limit[key]].flatMap((amount) => (amount === null ? [] : show(amount))).join(" of ")}
+                {[used[key], limit[key]]
+                  .flatMap((amount) => (amount === null ? [] : show(amount)))
+                  .join(" of ")}
               </small>
             </div>
           ))}

@@ -11,10 +11,12 @@ import { Await, Confirm, Field, Sheet, Submit, VERBATIM } from "../ui/parts";
 
 /** Makes it or replaces it. With no `hosts`, it keeps those that it has. */
 export function saveSecret(name: string, value: string, hosts?: string[]): Promise<unknown> {
-  return request("POST", `/secrets/${encodeURIComponent(name)}`, { value, hosts }).catch((error: unknown) => {
-    if (!(error instanceof Refused && error.status === 404)) throw error;
-    return request("POST", "/secrets", { name, value, hosts });
-  });
+  return request("POST", `/secrets/${encodeURIComponent(name)}`, { value, hosts }).catch(
+    (error: unknown) => {
+      if (!(error instanceof Refused && error.status === 404)) throw error;
+      return request("POST", "/secrets", { name, value, hosts });
+    },
+  );
 }
 
 function Editor({ secret, onClose }: { secret: Partial<Secret>; onClose: () => void }): VNode {
@@ -66,7 +68,10 @@ function Editor({ secret, onClose }: { secret: Partial<Secret>; onClose: () => v
 }
 
 export function Secrets(): VNode {
-  const [secrets, [editing, edit]] = [useLoad(() => get<Secret[]>("/secrets"), []), useState<Partial<Secret>>()];
+  const [secrets, [editing, edit]] = [
+    useLoad(() => get<Secret[]>("/secrets"), []),
+    useState<Partial<Secret>>(),
+  ];
   return (
     <Await on={secrets}>
       {(all) => (

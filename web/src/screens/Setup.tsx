@@ -18,13 +18,21 @@ const PRESET: Harness = { name: ASSISTANT, installed: true, secret: null, host: 
 function about({ name, host, installed }: Harness): string {
   if (name === ASSISTANT) return "Answers at once, remembers you, and uses your accounts";
   if (name === "shell") return "No model: each message is a command";
-  return [host ? `Uses ${host}` : "Added by the operator", installed ? "installed" : "will be installed"].join(" · ");
+  return [
+    host ? `Uses ${host}` : "Added by the operator",
+    installed ? "installed" : "will be installed",
+  ].join(" · ");
 }
 
 function Form({ agents, secrets }: { agents: Agent[]; secrets: Secret[] }): VNode {
-  const usable = session.value?.harnesses.filter(({ installed }) => installed || session.value?.operator) ?? [];
+  const usable =
+    session.value?.harnesses.filter(({ installed }) => installed || session.value?.operator) ?? [];
   const offered = [PRESET, ...usable.filter(({ name }) => name !== ASSISTANT)];
-  const [[chosen, choose], [progress, show], action] = [useState(offered[0]?.name), useState<Progress>(), useAction()];
+  const [[chosen, choose], [progress, show], action] = [
+    useState(offered[0]?.name),
+    useState<Progress>(),
+    useAction(),
+  ];
   const [made, setMade] = useState<string>();
   const harness = offered.find(({ name }) => name === chosen);
   const hasKey = secrets.some(({ name }) => name === harness?.secret);
@@ -39,10 +47,18 @@ function Form({ agents, secrets }: { agents: Agent[]; secrets: Secret[] }): VNod
     if (field("key") && harness.secret && harness.host)
       await saveSecret(harness.secret, field("key"), hasKey ? undefined : [harness.host]);
     if (!harness.installed) {
-      await build(`Installing ${harnessName(harness.name)}`, `/api/v1/harnesses/${harness.name}/install`, show);
+      await build(
+        `Installing ${harnessName(harness.name)}`,
+        `/api/v1/harnesses/${harness.name}/install`,
+        show,
+      );
       await loadSession();
     }
-    const agent: Agent = { name: field("name"), harness: harness.name, allow: field("packages") ? ["@packages"] : [] };
+    const agent: Agent = {
+      name: field("name"),
+      harness: harness.name,
+      allow: field("packages") ? ["@packages"] : [],
+    };
     if (harness === PRESET) Object.assign(agent, await assistantOf(field, secrets));
     if (field("desktop")) await ensureTemplate((agent.template = "desktop"), show);
     // A second try goes on from where the first one failed.
@@ -58,7 +74,12 @@ function Form({ agents, secrets }: { agents: Agent[]; secrets: Secret[] }): VNod
         <div class="group" role="radiogroup" aria-labelledby="harness">
           {offered.map((one) => (
             <label class="line tall">
-              <input type="radio" name="harness" checked={one === harness} onChange={() => choose(one.name)} />
+              <input
+                type="radio"
+                name="harness"
+                checked={one === harness}
+                onChange={() => choose(one.name)}
+              />
               <span class="two-lines">
                 <span>{harnessName(one.name)}</span>
                 <small>{about(one)}</small>
@@ -110,7 +131,9 @@ export function Setup(): VNode {
       <Bar title="New agent" back="#/" />
       <div class="page">
         <CertificateProblem />
-        <Await on={known}>{([agents, secrets]) => <Form agents={agents} secrets={secrets} />}</Await>
+        <Await on={known}>
+          {([agents, secrets]) => <Form agents={agents} secrets={secrets} />}
+        </Await>
       </div>
     </>
   );

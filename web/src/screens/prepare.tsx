@@ -21,7 +21,9 @@ export async function build(what: string, path: string, show: Show): Promise<voi
   show({ what, fraction: 0, step: "starting" });
   try {
     for await (const text of lines(await request("POST", path, undefined, UNHURRIED))) {
-      for (const line of text.map((one) => JSON.parse(one) as Progress & { status: string; message: string })) {
+      for (const line of text.map(
+        (one) => JSON.parse(one) as Progress & { status: string; message: string },
+      )) {
         if (line.status === "done") return;
         if (line.status === "failed") throw new Error(line.message);
         show({ ...line, what });
@@ -50,7 +52,12 @@ export async function startChat(
   where: { sandbox?: string; repository?: NewCheckout } = {},
 ): Promise<void> {
   await ensureTemplate("base", show);
-  const chat = await call<Chat>("POST", `/api/v1/agents/${encodeURIComponent(agent)}/chats`, where, UNHURRIED);
+  const chat = await call<Chat>(
+    "POST",
+    `/api/v1/agents/${encodeURIComponent(agent)}/chats`,
+    where,
+    UNHURRIED,
+  );
   apply({ whole: false, chats: [chat], deleted: [] });
   redirect(`#/chat/${chat.id}`);
 }

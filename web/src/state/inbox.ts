@@ -33,7 +33,9 @@ export function apply({ whole, chats: changed, deleted }: Changes): void {
 export async function followChats(stop: AbortSignal): Promise<void> {
   chats.value ??= await recall<Chat[]>("chats");
   const take = (all: Changes[]): void => {
-    all.filter((changes) => changes.whole || changes.chats.length + changes.deleted.length > 0).forEach(apply);
+    all
+      .filter((changes) => changes.whole || changes.chats.length + changes.deleted.length > 0)
+      .forEach(apply);
     fresh.value ||= all.length > 0;
   };
   await follow({ url: () => "/api/v1/inbox", take, connected: (is) => (online.value = is) }, stop);

@@ -54,7 +54,10 @@ async function deliver({ key, chat, text, files }: Outgoing): Promise<{ seq: num
   for (const file of files) {
     const signal = AbortSignal.timeout(Math.round(30_000 + file.size * MS_PER_BYTE));
     stored.push(
-      await call("POST", `${chatPath(chat)}/files?name=${encodeURIComponent(file.name)}`, file, { signal, headers }),
+      await call("POST", `${chatPath(chat)}/files?name=${encodeURIComponent(file.name)}`, file, {
+        signal,
+        headers,
+      }),
     );
   }
   return call(
@@ -72,7 +75,8 @@ export async function flush(): Promise<void> {
 }
 
 async function drain(chat: string): Promise<void> {
-  const next = (): Outgoing | undefined => outbox.value.find((message) => message.chat === chat && !message.failure);
+  const next = (): Outgoing | undefined =>
+    outbox.value.find((message) => message.chat === chat && !message.failure);
   sending.add(chat);
   try {
     for (let [failures, message] = [0, next()]; message && !signedOut.value; message = next()) {
@@ -93,7 +97,9 @@ async function attempt(message: Outgoing): Promise<boolean> {
   } catch (error) {
     if (!isFinal(error) || signedOut.value) return false;
     await change((all) =>
-      all.map((other) => (other.key === message.key ? { ...other, failure: explain(error) } : other)),
+      all.map((other) =>
+        other.key === message.key ? { ...other, failure: explain(error) } : other,
+      ),
     );
   }
   return true;

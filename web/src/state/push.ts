@@ -25,7 +25,9 @@ export function obstacle(): string | undefined {
       ? "Add this app to your Home Screen first: tap Share, then Add to Home Screen."
       : "This browser has no push messages.";
   }
-  return Notification.permission === "denied" ? "Notifications are blocked in this browser’s settings." : undefined;
+  return Notification.permission === "denied"
+    ? "Notifications are blocked in this browser’s settings."
+    : undefined;
 }
 
 async function subscribe(): Promise<void> {
@@ -48,14 +50,16 @@ async function subscribe(): Promise<void> {
 
 /** Browsers replace subscriptions without telling, so each start tells the server the current one. */
 export async function renewPush(): Promise<void> {
-  const wanted = !obstacle() && Notification.permission === "granted" && !localStorage.getItem(TURNED_OFF);
+  const wanted =
+    !obstacle() && Notification.permission === "granted" && !localStorage.getItem(TURNED_OFF);
   if (wanted) await subscribe().catch(() => undefined);
   pushIsOn.value ??= false;
 }
 
 /** It must be called from a tap. */
 export async function turnPushOn(): Promise<void> {
-  if ((await Notification.requestPermission()) !== "granted") throw new Error("notifications were not allowed");
+  if ((await Notification.requestPermission()) !== "granted")
+    throw new Error("notifications were not allowed");
   localStorage.removeItem(TURNED_OFF);
   await subscribe();
 }
@@ -75,5 +79,7 @@ export async function keepNotificationsOf(unread: string[]): Promise<void> {
   if ("setAppBadge" in navigator) void navigator.setAppBadge(unread.length).catch(() => undefined);
   if (obstacle()) return;
   const shown = await (await navigator.serviceWorker.ready).getNotifications();
-  shown.filter(({ tag }) => tag !== "test" && !unread.includes(tag)).forEach((notification) => notification.close());
+  shown
+    .filter(({ tag }) => tag !== "test" && !unread.includes(tag))
+    .forEach((notification) => notification.close());
 }

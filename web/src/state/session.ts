@@ -44,7 +44,12 @@ function deviceName(): string {
     Windows: /Windows/,
     Linux: /Linux/,
   });
-  const browser = first({ Edge: /Edg/, Firefox: /Firefox|FxiOS/, Chrome: /Chrome|CriOS/, Safari: /Safari/ });
+  const browser = first({
+    Edge: /Edg/,
+    Firefox: /Firefox|FxiOS/,
+    Chrome: /Chrome|CriOS/,
+    Safari: /Safari/,
+  });
   return `${isInstalled() ? "App" : (browser ?? "Browser")} on ${system ?? "a device"}`;
 }
 
@@ -68,9 +73,12 @@ export async function signOut(device: string): Promise<void> {
 /** The server holds push messages back for as long as it keeps hearing that the app is visible. */
 export function reportPresence(stop: AbortSignal): void {
   const report = (is: boolean): void =>
-    void request("POST", "/api/v1/session/presence", { visible: is, clock: Date.now() }, { keepalive: true }).catch(
-      () => undefined,
-    );
+    void request(
+      "POST",
+      "/api/v1/session/presence",
+      { visible: is, clock: Date.now() },
+      { keepalive: true },
+    ).catch(() => undefined);
   const timer = setInterval(() => visible.value && report(true), PRESENCE_EVERY_MS);
   const unsubscribe = visible.subscribe(report);
   addEventListener("pagehide", () => report(false), { signal: stop });

@@ -19,8 +19,12 @@ function Entry({ call }: { call: ToolCall }): VNode {
   );
   const inside = (): VNode => (
     <>
-      <p class="note">{[call.agent, call.role, when(call.created_at)].filter(Boolean).join(" · ")}</p>
-      <pre>{revealed([JSON.stringify(call.arguments, null, 2), call.error ?? ""].join("\n").trim())}</pre>
+      <p class="note">
+        {[call.agent, call.role, when(call.created_at)].filter(Boolean).join(" · ")}
+      </p>
+      <pre>
+        {revealed([JSON.stringify(call.arguments, null, 2), call.error ?? ""].join("\n").trim())}
+      </pre>
     </>
   );
   return <Folded kind="tool" summary={summary} inside={inside} />;
@@ -34,7 +38,11 @@ export function Calls(): VNode {
       <div class="page stack">
         <Await on={calls}>
           {(all) =>
-            all.length > 0 ? all.map((call) => <Entry key={call.id} call={call} />) : <Empty title="No calls yet" />
+            all.length > 0 ? (
+              all.map((call) => <Entry key={call.id} call={call} />)
+            ) : (
+              <Empty title="No calls yet" />
+            )
           }
         </Await>
       </div>

@@ -19,7 +19,12 @@ const OTHER: Offer = {
 };
 
 function connect(name: string): Promise<Connection> {
-  return call<Connection>("POST", `${PATH}/${encodeURIComponent(name)}/connect`, undefined, UNHURRIED);
+  return call<Connection>(
+    "POST",
+    `${PATH}/${encodeURIComponent(name)}/connect`,
+    undefined,
+    UNHURRIED,
+  );
 }
 
 function Input({
@@ -63,7 +68,12 @@ function Fields({ needs }: Offer): VNode {
       {needs === "client" && <Client required />}
       {needs === "url" && (
         <>
-          <Input label="Name" name="name" required hint="Agents call it by this. Small letters and digits." />
+          <Input
+            label="Name"
+            name="name"
+            required
+            hint="Agents call it by this. Small letters and digits."
+          />
           <Input label="URL" name="url" type="url" required />
           <Input label="Key" name="key" type="password" hint="Leave it empty to sign in there." />
         </>
@@ -80,7 +90,11 @@ function Fields({ needs }: Offer): VNode {
           <details class="more">
             <summary>Other servers, or OAuth</summary>
             <div class="stack">
-              <Input label="IMAP server" name="imap" hint="Gmail, iCloud, Fastmail, Outlook and Yahoo are known." />
+              <Input
+                label="IMAP server"
+                name="imap"
+                hint="Gmail, iCloud, Fastmail, Outlook and Yahoo are known."
+              />
               <Input label="SMTP server" name="smtp" />
               <Client />
             </div>
@@ -109,7 +123,11 @@ function Adder({
       url: given("url"),
       key: given("key"),
       oauth: { client_id: given("client_id"), client_secret: given("client_secret") },
-      mail: given("address") && { address: field("address"), imap: given("imap"), smtp: given("smtp") },
+      mail: given("address") && {
+        address: field("address"),
+        imap: given("imap"),
+        smtp: given("smtp"),
+      },
     });
     const added = await connect(name);
     if (added.problem && !added.sign_in) throw new Error(added.problem);
@@ -144,7 +162,8 @@ function Details({
 }): VNode {
   const [action, [deleting, setDeleting]] = [useAction(), useState(false)];
   if (deleting) {
-    const work = (): Promise<unknown> => request("DELETE", `${PATH}/${shown.name}`, undefined, UNHURRIED);
+    const work = (): Promise<unknown> =>
+      request("DELETE", `${PATH}/${shown.name}`, undefined, UNHURRIED);
     const consequences = [
       "Agents lose its tools at once, and its keys are deleted here. What you have allowed for it ends too.",
     ];
@@ -164,16 +183,29 @@ function Details({
     <Sheet title={shown.name} onClose={onClose}>
       <p class="clip">{shown.target}</p>
       {shown.sign_in ? (
-        <a class="button primary" href={shown.sign_in} target="_blank" rel="noreferrer" onClick={onClose}>
+        <a
+          class="button primary"
+          href={shown.sign_in}
+          target="_blank"
+          rel="noreferrer"
+          onClick={onClose}
+        >
           Sign in
         </a>
       ) : (
         <>
           {!shown.problem && (
-            <p>It is connected, with {shown.tools} tools. Agents ask you before they send, pay or delete.</p>
+            <p>
+              It is connected, with {shown.tools} tools. Agents ask you before they send, pay or
+              delete.
+            </p>
           )}
           <Problem error={action.error ?? shown.problem ?? undefined} />
-          <button type="button" class="button" onClick={() => action.run(() => connect(shown.name).then(onChange))}>
+          <button
+            type="button"
+            class="button"
+            onClick={() => action.run(() => connect(shown.name).then(onChange))}
+          >
             {action.busy && <Spinner />}
             Connect again
           </button>
@@ -187,7 +219,10 @@ function Details({
 }
 
 export function Connections(): VNode {
-  const known = useLoad(() => Promise.all([get<Connection[]>(PATH), get<Offer[]>("/api/v1/offers")]), []);
+  const known = useLoad(
+    () => Promise.all([get<Connection[]>(PATH), get<Offer[]>("/api/v1/offers")]),
+    [],
+  );
   const [[adding, add], [shown, show]] = [useState<Offer>(), useState<Connection>()];
   // A sign-in ends in another tab.
   useUntilGone((gone) => onReturn(known.reload, gone), []);
@@ -209,12 +244,14 @@ export function Connections(): VNode {
               <Icon name={one.problem ? "alert" : "next"} />
             </button>
           ))}
-          {[...offers.filter((offer) => !all.some(({ name }) => name === offer.name)), OTHER].map((offer) => (
-            <button type="button" class="line action" onClick={() => add(offer)}>
-              <Icon name="plus" />
-              {offer.title}
-            </button>
-          ))}
+          {[...offers.filter((offer) => !all.some(({ name }) => name === offer.name)), OTHER].map(
+            (offer) => (
+              <button type="button" class="line action" onClick={() => add(offer)}>
+                <Icon name="plus" />
+                {offer.title}
+              </button>
+            ),
+          )}
           <a class="line" href="#/calls">
             <span>What agents have called</span>
             <Icon name="next" />

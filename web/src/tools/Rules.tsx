@@ -11,7 +11,9 @@ const WORDS: Record<Verdict, string> = { allow: "Allow", ask: "Ask", deny: "Deny
 
 /** Empty if they differ, between tools or between roles. */
 function shared(tools: AgentTool[]): Verdict | "" {
-  const [first, ...rest] = tools.flatMap(({ main, task }) => [main, task]).filter((verdict) => verdict !== null);
+  const [first, ...rest] = tools
+    .flatMap(({ main, task }) => [main, task])
+    .filter((verdict) => verdict !== null);
   return first && rest.every((verdict) => verdict === first) ? first : "";
 }
 
@@ -30,7 +32,9 @@ export function Rules({ agent }: { agent: string }): VNode {
       disabled={action.busy}
       onChange={({ currentTarget: { value } }) =>
         action.run(() =>
-          call<AgentTool[]>("PATCH", path, { [pattern]: value === "default" ? null : value }).then(setChanged),
+          call<AgentTool[]>("PATCH", path, { [pattern]: value === "default" ? null : value }).then(
+            setChanged,
+          ),
         )
       }
     >

@@ -11,7 +11,8 @@ export function when(time: string | number): string {
   const [date, now] = [new Date(time), new Date()];
   if (date.toDateString() === now.toDateString())
     return date.toLocaleTimeString([], { hour: "numeric", minute: "2-digit" });
-  if (now.getTime() - date.getTime() < 6 * 86_400_000) return date.toLocaleDateString([], { weekday: "short" });
+  if (now.getTime() - date.getTime() < 6 * 86_400_000)
+    return date.toLocaleDateString([], { weekday: "short" });
   const year = date.getFullYear() === now.getFullYear() ? undefined : "numeric";
   return date.toLocaleDateString([], { month: "short", day: "numeric", year });
 }
@@ -24,7 +25,10 @@ export function plain(output: string): string {
 
 /** For what a person approves: letters that would hide or reorder others are spelt out. */
 export function revealed(text: string): string {
-  return text.replace(/[^\P{C}\n\t]/gu, (letter) => `\\u{${letter.codePointAt(0)?.toString(16) ?? ""}}`);
+  return text.replace(
+    /[^\P{C}\n\t]/gu,
+    (letter) => `\\u{${letter.codePointAt(0)?.toString(16) ?? ""}}`,
+  );
 }
 
 /** Of a percent-encoded name, which need not be UTF-8. */

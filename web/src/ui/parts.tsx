@@ -40,7 +40,15 @@ export function Bar({ title, back, below, children }: BarProps): VNode {
   );
 }
 
-export function IconLink({ icon, label, href }: { icon: IconName; label: string; href: string }): VNode {
+export function IconLink({
+  icon,
+  label,
+  href,
+}: {
+  icon: IconName;
+  label: string;
+  href: string;
+}): VNode {
   return (
     <a class={`round round-${icon}`} href={href} aria-label={label} title={label}>
       <Icon name={icon} />
@@ -48,9 +56,23 @@ export function IconLink({ icon, label, href }: { icon: IconName; label: string;
   );
 }
 
-export function IconButton({ icon, label, onClick }: { icon: IconName; label: string; onClick: () => void }): VNode {
+export function IconButton({
+  icon,
+  label,
+  onClick,
+}: {
+  icon: IconName;
+  label: string;
+  onClick: () => void;
+}): VNode {
   return (
-    <button type="button" class={`round round-${icon}`} aria-label={label} title={label} onClick={onClick}>
+    <button
+      type="button"
+      class={`round round-${icon}`}
+      aria-label={label}
+      title={label}
+      onClick={onClick}
+    >
       <Icon name={icon} />
     </button>
   );
@@ -97,7 +119,13 @@ export function Waiting({ children = "Loading…" }: { children?: string }): VNo
   );
 }
 
-export function Await<T>({ on, children }: { on: Loaded<T>; children: (value: T) => ComponentChildren }): VNode {
+export function Await<T>({
+  on,
+  children,
+}: {
+  on: Loaded<T>;
+  children: (value: T) => ComponentChildren;
+}): VNode {
   if (on.value !== undefined) return <>{children(on.value)}</>;
   if (!on.error) return <Waiting />;
   return (
@@ -110,7 +138,15 @@ export function Await<T>({ on, children }: { on: Loaded<T>; children: (value: T)
   );
 }
 
-export function Field({ label, hint, children }: { label: string; hint?: string; children: ComponentChildren }): VNode {
+export function Field({
+  label,
+  hint,
+  children,
+}: {
+  label: string;
+  hint?: string;
+  children: ComponentChildren;
+}): VNode {
   return (
     <label class="field">
       <span>{label}</span>
@@ -121,7 +157,12 @@ export function Field({ label, hint, children }: { label: string; hint?: string;
 }
 
 /** For names, hosts and keys, which a phone must not correct. In lower case, `autocorrect` would be set to true. */
-export const VERBATIM = { autocapitalize: "off", autoCorrect: "off", autocomplete: "off", spellcheck: false } as const;
+export const VERBATIM = {
+  autocapitalize: "off",
+  autoCorrect: "off",
+  autocomplete: "off",
+  spellcheck: false,
+} as const;
 
 export function Submit({ action, children }: { action: Action; children: string }): VNode {
   return (
@@ -180,7 +221,11 @@ export function Confirm({ title, verb, work, onClose, children }: ConfirmProps):
     <Sheet title={title} onClose={onClose}>
       <p>{children}</p>
       <Problem error={action.error} />
-      <button type="button" class="button danger" onClick={() => action.run(() => work().then(onClose))}>
+      <button
+        type="button"
+        class="button danger"
+        onClick={() => action.run(() => work().then(onClose))}
+      >
         {action.busy && <Spinner />}
         {verb}
       </button>

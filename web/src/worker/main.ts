@@ -17,10 +17,15 @@ interface News {
 async function refresh(): Promise<Response> {
   const [page, cache] = await Promise.all([fetch("/"), caches.open(CACHE)]);
   if (!page.ok) throw new Error(`the server answered ${page.status}`);
-  const [html, old] = await Promise.all([page.clone().text(), cache.match("/").then((stored) => stored?.text())]);
+  const [html, old] = await Promise.all([
+    page.clone().text(),
+    cache.match("/").then((stored) => stored?.text()),
+  ]);
   if (html !== old) {
     const needed = [...(html.match(/\/assets\/[\w.-]+/g) ?? []), "/icon.svg"];
-    const outdated = (await cache.keys()).filter(({ url }) => !["/", ...needed].includes(new URL(url).pathname));
+    const outdated = (await cache.keys()).filter(
+      ({ url }) => !["/", ...needed].includes(new URL(url).pathname),
+    );
     await cache.addAll(needed);
     await cache.put("/", page.clone());
     await Promise.all(outdated.map((request) => cache.delete(request)));
@@ -42,11 +47,14 @@ async function asset(request: Request): Promise<Response> {
   if (stored) return stored;
   const fresh = await fetch(request);
   // A page that has wiped itself must not bring the cache back by showing the icon.
-  if (fresh.ok && (await caches.has(CACHE))) await (await caches.open(CACHE)).put(request, fresh.clone());
+  if (fresh.ok && (await caches.has(CACHE)))
+    await (await caches.open(CACHE)).put(request, fresh.clone());
   return fresh;
 }
 
-worker.addEventListener("install", (event) => event.waitUntil(refresh().then(() => worker.skipWaiting())));
+worker.addEventListener("install", (event) =>
+  event.waitUntil(refresh().then(() => worker.skipWaiting())),
+);
 worker.addEventListener("activate", (event) => event.waitUntil(worker.clients.claim()));
 
 worker.addEventListener("fetch", (event) => {
