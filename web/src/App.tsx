@@ -5,7 +5,7 @@ import { useEffect } from "preact/hooks";
 import { get, signedOut } from "./api/http";
 import { backOff, onReturn } from "./api/stream";
 import type { Agent } from "./api/types";
-import { BoxScreen } from "./box/BoxScreen";
+import { BoxScreen } from "./sandbox/SandboxScreen";
 import { ChatScreen } from "./chat/ChatScreen";
 import { MemoryScreen } from "./memory/MemoryScreen";
 import { Changes } from "./repository/Changes";
@@ -20,11 +20,11 @@ import { flush } from "./state/outbox";
 import { keepNotificationsOf, renewPush } from "./state/push";
 import { redirect, route } from "./state/route";
 import { loadSession, recallSession, reportPresence, session, visible } from "./state/session";
-import { Calls } from "./tools/Calls";
-import { Rules } from "./tools/Rules";
+import { Calls } from "./tools/CallLog";
+import { Rules } from "./tools/ToolRules";
 import { decoded } from "./ui/format";
 import { useLoad, useUntilGone } from "./ui/hooks";
-import { Await, Bar, Empty, Waiting } from "./ui/parts";
+import { Await, Bar, Empty, Waiting } from "./ui/components";
 
 function Browsing({ place, id }: { place: string; id: string }): VNode {
   return (

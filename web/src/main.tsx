@@ -2,10 +2,10 @@ import { render } from "preact";
 import { App } from "./App";
 import { startWorker } from "./state/push";
 import "./styles/base.css";
-import "./styles/parts.css";
+import "./styles/components.css";
 import "./styles/screens.css";
 import "./styles/chat.css";
-import "./styles/box.css";
+import "./styles/sandbox.css";
 import "./styles/browser.css";
 
 // Safari lays its keyboard over the page rather than making the page shorter.

@@ -7,7 +7,7 @@ import type { Agent } from "../api/types";
 import { go } from "../state/route";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Bar, Confirm, Field, Problem, Sheet, Submit, VERBATIM } from "../ui/parts";
+import { Await, Bar, Confirm, Field, Problem, Sheet, Submit, VERBATIM } from "../ui/components";
 import { type Grant, LEASES, type Lease, type Profile } from "./api";
 
 const PROFILES = "/api/v1/browser/profiles";

@@ -6,9 +6,9 @@ import { UNHURRIED, call, get, request } from "../api/http";
 import { listOf } from "../ui/format";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Bar, Confirm, Field, Sheet, Submit, VERBATIM } from "../ui/parts";
+import { Await, Bar, Confirm, Field, Sheet, Submit, VERBATIM } from "../ui/components";
 import { ITEMS, type Item, type Kind } from "./api";
-import { Fields, entered } from "./fields";
+import { Fields, entered } from "./vaultFields";
 
 const MAX_SHOWN = 100;
 

@@ -6,9 +6,9 @@ import { get, request } from "../api/http";
 import { session } from "../state/session";
 import { revealed } from "../ui/format";
 import { useAction, useLoad } from "../ui/hooks";
-import { Problem, Submit, Waiting } from "../ui/parts";
+import { Problem, Submit, Waiting } from "../ui/components";
 import type { Kind } from "./api";
-import { Fields, entered } from "./fields";
+import { Fields, entered } from "./vaultFields";
 
 interface Asked {
   kind: Kind;

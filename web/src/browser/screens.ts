@@ -1,6 +1,6 @@
 // Loaded when one of them is first wanted.
 
 export { Browsers } from "./Browsers";
-export { Live } from "./Live";
+export { Live } from "./LiveBrowser";
 export { Vault } from "./Vault";
 export { VaultLink } from "./VaultLink";

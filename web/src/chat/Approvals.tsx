@@ -11,8 +11,8 @@ import type { Approval } from "../api/types";
 import { revealed } from "../ui/format";
 import { useAction, useUntilGone } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Problem } from "../ui/parts";
-import { Patch } from "./Code";
+import { Problem } from "../ui/components";
+import { Patch } from "../ui/Code";
 
 const STILL_MS = 1000;
 

@@ -23,13 +23,13 @@ import {
   Sheet,
   Submit,
   Waiting,
-} from "../ui/parts";
+} from "../ui/components";
 import { Approvals } from "./Approvals";
 import { Composer } from "./Composer";
-import { fold } from "./fold";
-import { Bubble, FileChip, ItemView } from "./items";
-import { Log } from "./log";
-import { useScroll } from "./scroll";
+import { fold } from "./transcript";
+import { Bubble, FileChip, ItemView } from "./TranscriptItem";
+import { Log } from "./eventLog";
+import { useScroll } from "./useScroll";
 import { Leases } from "../browser/Leases";
 import { DesktopOf } from "../desktop/links";
 import { Tasks } from "./Tasks";

@@ -8,8 +8,8 @@ import { below } from "../state/inbox";
 import { send } from "../state/outbox";
 import { useAction } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { IconButton, Problem, VERBATIM } from "../ui/parts";
-import { FileChip } from "./items";
+import { IconButton, Problem, VERBATIM } from "../ui/components";
+import { FileChip } from "./TranscriptItem";
 import { shrink } from "./photo";
 
 const MAX_TEXT = 256 * 1024;

@@ -7,8 +7,8 @@ import { boxPath } from "../api/http";
 import { linkTo } from "../memory/api";
 import { decoded } from "../ui/format";
 import { Icon } from "../ui/Icon";
-import { Code } from "./Code";
-import { parse } from "./parse";
+import { Code } from "../ui/Code";
+import { parse } from "./parseMarkdown";
 
 const MAX_DEPTH = 24;
 const ENTITIES: Record<string, string> = {

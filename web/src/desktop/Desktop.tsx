@@ -9,7 +9,7 @@ import type { Sandbox } from "../api/types";
 import { Typing } from "../browser/gestures";
 import { visible } from "../state/session";
 import { useLoad, useUntilGone } from "../ui/hooks";
-import { Await, Bar, Problem, VERBATIM } from "../ui/parts";
+import { Await, Bar, Problem, VERBATIM } from "../ui/components";
 
 /** X's numbers for keys. */
 const KEYSYMS: Record<string, number | undefined> = {

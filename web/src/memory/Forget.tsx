@@ -6,7 +6,7 @@ import { UNHURRIED, call } from "../api/http";
 import { revealed } from "../ui/format";
 import { useAction } from "../ui/hooks";
 import { Spinner } from "../ui/Icon";
-import { Field, Problem, Sheet, Submit, VERBATIM } from "../ui/parts";
+import { Field, Problem, Sheet, Submit, VERBATIM } from "../ui/components";
 import { type Forgotten, memoryPath } from "./api";
 
 interface Wanted {

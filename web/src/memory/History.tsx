@@ -3,11 +3,11 @@
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
 import { get, request } from "../api/http";
-import { Patch } from "../chat/Code";
+import { Patch } from "../ui/Code";
 import { revealed, when } from "../ui/format";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Bar, Empty, Sheet, Submit } from "../ui/parts";
+import { Await, Bar, Empty, Sheet, Submit } from "../ui/components";
 import { type Commit, memoryPath, nameOf, placeOf } from "./api";
 
 const PAGE = 50;

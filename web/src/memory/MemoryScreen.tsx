@@ -17,7 +17,7 @@ import {
   Sheet,
   Submit,
   VERBATIM,
-} from "../ui/parts";
+} from "../ui/components";
 import { type Status, folderOf, linkTo, memoryPath, nameOf, placeOf } from "./api";
 import { Forget } from "./Forget";
 import { History } from "./History";

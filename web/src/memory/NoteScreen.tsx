@@ -8,7 +8,7 @@ import { go } from "../state/route";
 import { revealed } from "../ui/format";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Bar, Confirm, Field, Problem, Submit } from "../ui/parts";
+import { Await, Bar, Confirm, Field, Problem, Submit } from "../ui/components";
 import { type Note, folderOf, linkTo, memoryPath, nameOf, placeOf } from "./api";
 import { Forget } from "./Forget";
 

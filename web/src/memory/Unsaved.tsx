@@ -6,7 +6,7 @@ import { UNHURRIED, call, get, request } from "../api/http";
 import { bytes, revealed, when } from "../ui/format";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Bar, Confirm, Empty, Submit } from "../ui/parts";
+import { Await, Bar, Confirm, Empty, Submit } from "../ui/components";
 import { type UnsavedWork, memoryPath } from "./api";
 
 const MAX_LISTED = "1000";

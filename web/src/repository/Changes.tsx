@@ -4,13 +4,13 @@ import type { VNode } from "preact";
 import { useEffect, useState } from "preact/hooks";
 import { UNHURRIED, call, chatPath, get, request } from "../api/http";
 import type { Chat, Checkout } from "../api/types";
-import { Patch } from "../chat/Code";
-import { Folded } from "../chat/items";
+import { Patch } from "../ui/Code";
+import { Folded } from "../chat/TranscriptItem";
 import { revealed } from "../ui/format";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Bar, Empty, Field, Problem, Sheet, Submit } from "../ui/parts";
-import { type Detail, ScriptField, repositoryPath, saveScript } from "./script";
+import { Await, Bar, Empty, Field, Problem, Sheet, Submit } from "../ui/components";
+import { type Detail, ScriptField, repositoryPath, saveScript } from "./setupScript";
 
 interface FileDiff {
   path: string;

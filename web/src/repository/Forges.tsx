@@ -6,7 +6,7 @@ import { UNHURRIED, get, request } from "../api/http";
 import type { Forge } from "../api/types";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Confirm, Field, Sheet, Submit, VERBATIM } from "../ui/parts";
+import { Await, Confirm, Field, Sheet, Submit, VERBATIM } from "../ui/components";
 
 export const FORGES = "/api/v1/forges";
 

@@ -7,7 +7,7 @@ import type { Agent, Secret } from "../api/types";
 import { harnessName, listOf } from "../ui/format";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Confirm, Field, Sheet, Submit, VERBATIM } from "../ui/parts";
+import { Await, Confirm, Field, Sheet, Submit, VERBATIM } from "../ui/components";
 
 function Editor({ agent, onClose }: { agent: Agent; onClose: () => void }): VNode {
   const [action, [deleting, setDeleting], path] = [

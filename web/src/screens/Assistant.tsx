@@ -5,7 +5,7 @@ import { useState } from "preact/hooks";
 import { serving } from "../api/sandboxes";
 import type { Agent, Secret } from "../api/types";
 import { useLoad } from "../ui/hooks";
-import { Field, VERBATIM } from "../ui/parts";
+import { Field, VERBATIM } from "../ui/components";
 import { saveSecret } from "./Secrets";
 
 export const ASSISTANT = "assistant";

@@ -4,7 +4,7 @@ import type { VNode } from "preact";
 import { useState } from "preact/hooks";
 import { call, chatPath, get, request } from "../api/http";
 import type { Chat } from "../api/types";
-import { Code } from "../chat/Code";
+import { Code } from "../ui/Code";
 import { titleOf } from "../state/inbox";
 import { EndUser } from "../ui/EndUser";
 import { useAction, useLoad } from "../ui/hooks";
@@ -19,7 +19,7 @@ import {
   Sheet,
   Submit,
   VERBATIM,
-} from "../ui/parts";
+} from "../ui/components";
 
 interface Trigger {
   id: string;

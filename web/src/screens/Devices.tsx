@@ -7,7 +7,7 @@ import { session, signOut } from "../state/session";
 import { when } from "../ui/format";
 import { useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Confirm, Sheet } from "../ui/parts";
+import { Await, Confirm, Sheet } from "../ui/components";
 
 interface Device {
   id: string;

@@ -8,7 +8,7 @@ import { obstacle, pushIsOn } from "../state/push";
 import { when } from "../ui/format";
 import { EndUser } from "../ui/EndUser";
 import { Icon, Spinner } from "../ui/Icon";
-import { Bar, CertificateProblem, Empty, IconLink, Waiting } from "../ui/parts";
+import { Bar, CertificateProblem, Empty, IconLink, Waiting } from "../ui/components";
 
 function stateOf(chat: Chat): [kind: string, word: string] | undefined {
   const unsent = outbox.value.filter((message) => message.chat === chat.id);

@@ -5,13 +5,13 @@ import { useState } from "preact/hooks";
 import { get } from "../api/http";
 import type { Agent, Chat, Forge } from "../api/types";
 import { FORGES, ForgeEditor } from "../repository/Forges";
-import { Picker, pickedIn } from "../repository/Picker";
+import { Picker, pickedIn } from "../repository/RepositoryPicker";
 import { chats, titleOf } from "../state/inbox";
 import { harnessName } from "../ui/format";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Bar, Field, Submit } from "../ui/parts";
-import { type Progress, ProgressBar, startChat } from "./prepare";
+import { Await, Bar, Field, Submit } from "../ui/components";
+import { type Progress, ProgressBar, startChat } from "./startChat";
 
 interface FormProps {
   agents: Agent[];

@@ -7,7 +7,7 @@ import type { Session } from "../api/types";
 import { redirect } from "../state/route";
 import { pair } from "../state/session";
 import { useAction } from "../ui/hooks";
-import { Field, Problem, Submit, VERBATIM } from "../ui/parts";
+import { Field, Problem, Submit, VERBATIM } from "../ui/components";
 
 export function Pair({ token }: { token?: string }): VNode {
   const action = useAction();

@@ -3,7 +3,7 @@
 import type { VNode } from "preact";
 import { get } from "../api/http";
 import { useLoad } from "../ui/hooks";
-import { Await } from "../ui/parts";
+import { Await } from "../ui/components";
 
 type Amounts = Record<"awake" | "ram_mib" | "disk_mib", number | null>;
 

@@ -7,7 +7,7 @@ import type { Secret } from "../api/types";
 import { listOf } from "../ui/format";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Confirm, Field, Sheet, Submit, VERBATIM } from "../ui/parts";
+import { Await, Confirm, Field, Sheet, Submit, VERBATIM } from "../ui/components";
 
 /** Makes it or replaces it. With no `hosts`, it keeps those that it has. */
 export function saveSecret(name: string, value: string, hosts?: string[]): Promise<unknown> {

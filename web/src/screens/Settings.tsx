@@ -7,7 +7,7 @@ import { session } from "../state/session";
 import { Connections } from "../tools/Connections";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Bar, Problem } from "../ui/parts";
+import { Bar, Problem } from "../ui/components";
 import { Agents } from "./Agents";
 import { Devices } from "./Devices";
 import { Quota } from "./Quota";

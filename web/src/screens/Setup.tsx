@@ -8,9 +8,9 @@ import { redirect } from "../state/route";
 import { loadSession, session } from "../state/session";
 import { harnessName } from "../ui/format";
 import { useAction, useLoad } from "../ui/hooks";
-import { Await, Bar, CertificateProblem, Field, Submit, VERBATIM } from "../ui/parts";
+import { Await, Bar, CertificateProblem, Field, Submit, VERBATIM } from "../ui/components";
 import { ASSISTANT, AssistantFields, assistantOf } from "./Assistant";
-import { type Progress, ProgressBar, build, ensureTemplate, startChat } from "./prepare";
+import { type Progress, ProgressBar, build, ensureTemplate, startChat } from "./startChat";
 import { saveSecret } from "./Secrets";
 
 const PRESET: Harness = { name: ASSISTANT, installed: true, secret: null, host: null };

@@ -7,7 +7,7 @@ import { onReturn } from "../api/stream";
 import type { Connection, Offer } from "../api/types";
 import { useAction, useLoad, useUntilGone } from "../ui/hooks";
 import { Icon, Spinner } from "../ui/Icon";
-import { Await, Confirm, Field, Problem, Sheet, Submit, VERBATIM } from "../ui/parts";
+import { Await, Confirm, Field, Problem, Sheet, Submit, VERBATIM } from "../ui/components";
 
 const PATH = "/api/v1/connections";
 const OTHER: Offer = {

@@ -3,11 +3,11 @@
 import type { VNode } from "preact";
 import { get } from "../api/http";
 import type { ToolCall } from "../api/types";
-import { Folded } from "../chat/items";
+import { Folded } from "../chat/TranscriptItem";
 import { EndUser } from "../ui/EndUser";
 import { revealed, when } from "../ui/format";
 import { useLoad } from "../ui/hooks";
-import { Await, Bar, Empty } from "../ui/parts";
+import { Await, Bar, Empty } from "../ui/components";
 
 function Entry({ call }: { call: ToolCall }): VNode {
   const summary = (

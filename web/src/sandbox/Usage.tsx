@@ -8,7 +8,7 @@ import { visible } from "../state/session";
 import { bytes } from "../ui/format";
 import { useAction, useLoad } from "../ui/hooks";
 import { Spinner } from "../ui/Icon";
-import { Await, Empty, Problem } from "../ui/parts";
+import { Await, Empty, Problem } from "../ui/components";
 
 interface Sample {
   cpuUsedPct: number;

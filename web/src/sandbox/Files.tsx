@@ -4,11 +4,11 @@ import type { VNode } from "preact";
 import { useRef, useState } from "preact/hooks";
 import { UNHURRIED, boxPath, call, request } from "../api/http";
 import type { Chat } from "../api/types";
-import { Code } from "../chat/Code";
+import { Code } from "../ui/Code";
 import { bytes, decoded, revealed, when } from "../ui/format";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon, Spinner } from "../ui/Icon";
-import { Await, Confirm, Empty, Problem, Sheet } from "../ui/parts";
+import { Await, Confirm, Empty, Problem, Sheet } from "../ui/components";
 
 interface Entry {
   name: string;

@@ -6,7 +6,7 @@ import { BoxState } from "../chat/ChatScreen";
 import { redirect } from "../state/route";
 import { useLoad } from "../ui/hooks";
 import { Icon, type IconName } from "../ui/Icon";
-import { Await, Bar, Empty } from "../ui/parts";
+import { Await, Bar, Empty } from "../ui/components";
 import { Files } from "./Files";
 import { Network } from "./Network";
 import { Ports } from "./Ports";

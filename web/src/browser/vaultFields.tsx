@@ -1,7 +1,7 @@
 // The fields of each kind of item, for the vault's own forms and for a link's.
 
 import type { JSX, VNode } from "preact";
-import { Field, VERBATIM } from "../ui/parts";
+import { Field, VERBATIM } from "../ui/components";
 import type { Kind } from "./api";
 
 type Spec = [

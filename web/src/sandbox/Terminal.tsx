@@ -6,7 +6,7 @@ import "@xterm/xterm/css/xterm.css";
 import type { VNode } from "preact";
 import { useRef, useState } from "preact/hooks";
 import { useUntilGone } from "../ui/hooks";
-import { Waiting } from "../ui/parts";
+import { Waiting } from "../ui/components";
 import { Shell } from "./shell";
 
 const KEYS: [label: string, sent: string, name?: string][] = [

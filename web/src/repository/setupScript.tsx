@@ -3,7 +3,7 @@
 import type { VNode } from "preact";
 import { UNHURRIED, request } from "../api/http";
 import type { NewCheckout } from "../api/types";
-import { Field, VERBATIM } from "../ui/parts";
+import { Field, VERBATIM } from "../ui/components";
 import { FORGES } from "./Forges";
 
 export interface Detail {

@@ -5,7 +5,7 @@ import { useState } from "preact/hooks";
 import { call, get } from "../api/http";
 import type { AgentTool, Verdict } from "../api/types";
 import { useAction, useLoad } from "../ui/hooks";
-import { Await, Bar, Problem } from "../ui/parts";
+import { Await, Bar, Problem } from "../ui/components";
 
 const WORDS: Record<Verdict, string> = { allow: "Allow", ask: "Ask", deny: "Deny" };
 

@@ -6,9 +6,9 @@ import { get } from "../api/http";
 import type { Forge, NewCheckout } from "../api/types";
 import { useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Field, Problem, VERBATIM } from "../ui/parts";
+import { Await, Field, Problem, VERBATIM } from "../ui/components";
 import { FORGES } from "./Forges";
-import { type Detail, ScriptField, repositoryPath, saveScript } from "./script";
+import { type Detail, ScriptField, repositoryPath, saveScript } from "./setupScript";
 
 /** A forge's name has no slash. */
 function split(value: string): NewCheckout {

@@ -5,10 +5,10 @@ import { useEffect, useMemo, useRef, useState } from "preact/hooks";
 import { UNHURRIED, call, explain } from "../api/http";
 import { revealed } from "../ui/format";
 import { useAction, useUntilGone } from "../ui/hooks";
-import { Bar, Empty, IconButton, Problem, VERBATIM, Waiting } from "../ui/parts";
+import { Bar, Empty, IconButton, Problem, VERBATIM, Waiting } from "../ui/components";
 import { type Gesture, LEASES, type Scene } from "./api";
 import { Typing, pointer } from "./gestures";
-import { type News, Watch } from "./watch";
+import { type News, Watch } from "./liveSocket";
 
 type Send = (gesture: Gesture) => void;
 

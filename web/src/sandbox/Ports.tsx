@@ -6,7 +6,7 @@ import { boxPath, call, get, request } from "../api/http";
 import type { Chat } from "../api/types";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Empty, Field, Submit } from "../ui/parts";
+import { Await, Empty, Field, Submit } from "../ui/components";
 
 const LISTENING = "0A";
 

@@ -7,7 +7,7 @@ import { follow } from "../api/stream";
 import type { Chat } from "../api/types";
 import { bytes, revealed, when } from "../ui/format";
 import { useAction, useLoad, useUntilGone } from "../ui/hooks";
-import { Await, Empty, IconButton, Problem } from "../ui/parts";
+import { Await, Empty, IconButton, Problem } from "../ui/components";
 
 interface Entry {
   seq: number;

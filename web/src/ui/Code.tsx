@@ -3,7 +3,7 @@
 import { signal } from "@preact/signals";
 import type { VNode } from "preact";
 import { useEffect, useMemo, useState } from "preact/hooks";
-import { IconButton } from "../ui/parts";
+import { IconButton } from "./components";
 
 /** Longer code is shown plain. */
 const MAX_COLOURED = 20_000;

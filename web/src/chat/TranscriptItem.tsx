@@ -7,8 +7,8 @@ import type { Chat, ChatFile } from "../api/types";
 import { bytes, plain, revealed, when } from "../ui/format";
 import { Icon, Spinner } from "../ui/Icon";
 import { Detail } from "./Approvals";
-import { Patch } from "./Code";
-import type { Item, Step, Tool } from "./fold";
+import { Patch } from "../ui/Code";
+import type { Item, Step, Tool } from "./transcript";
 import { Markdown, withOwnLinks } from "./Markdown";
 
 const TOOL_MARKS = {
