@@ -5,13 +5,15 @@ import ts from "typescript-eslint";
 const markup = "What agents and users write must stay text.";
 
 export default ts.config(
-  { ignores: ["dist"] },
+  { ignores: ["dist", "src/api/schema.d.ts"] },
   js.configs.recommended,
   ts.configs.strict,
   {
     files: ["src/**"],
     rules: {
       "@typescript-eslint/explicit-module-boundary-types": "error",
+      "no-nested-ternary": "error",
+      "no-sequences": ["error", { allowInParentheses: false }],
       "no-restricted-syntax": [
         "error",
         { selector: "JSXAttribute[name.name='dangerouslySetInnerHTML']", message: markup },

@@ -1,153 +1,90 @@
-// Chooses the screen. On a wide one, the list of chats stays beside it.
+// The root component: it loads the session, and lays out the list of chats beside the screen.
 
 import type { VNode } from "preact";
 import { useEffect } from "preact/hooks";
-import { get, signedOut } from "./api/http";
-import { backOff, onReturn } from "./api/stream";
+import { AGENTS_PATH, getJson, signedOut } from "./api/http";
+import { backOff, onResume } from "./api/retry";
 import type { Agent } from "./api/types";
-import { BoxScreen } from "./sandbox/SandboxScreen";
-import { ChatScreen } from "./chat/ChatScreen";
-import { MemoryScreen } from "./memory/MemoryScreen";
-import { Changes } from "./repository/Changes";
-import { Automation } from "./screens/Automation";
+import { BrowserRouter, Router } from "./Router";
 import { Inbox } from "./screens/Inbox";
-import { NewChat } from "./screens/NewChat";
 import { Pair } from "./screens/Pair";
-import { Settings } from "./screens/Settings";
-import { Setup } from "./screens/Setup";
-import { chats, followChats, fresh, online } from "./state/inbox";
-import { flush } from "./state/outbox";
-import { keepNotificationsOf, renewPush } from "./state/push";
+import { chats, chatsAreFresh, followChats, isUnread, online } from "./state/inbox";
+import { flushOutbox } from "./state/outbox";
+import { renewPush, syncNotifications } from "./state/push";
 import { redirect, route } from "./state/route";
-import { loadSession, recallSession, reportPresence, session, visible } from "./state/session";
-import { Calls } from "./tools/CallLog";
-import { Rules } from "./tools/ToolRules";
-import { decoded } from "./ui/format";
-import { useLoad, useUntilGone } from "./ui/hooks";
-import { Await, Bar, Empty, Waiting } from "./ui/components";
+import { loadCachedSession, loadSession, reportPresence, session, visible } from "./state/session";
+import { Loading } from "./ui/components";
+import { useAbortableEffect } from "./ui/hooks";
 
-function Browsing({ place, id }: { place: string; id: string }): VNode {
-  return (
-    <Await on={useLoad(() => import("./browser/screens"), [])}>
-      {({ Browsers, Live, Vault, VaultLink }) =>
-        place === "live" ? (
-          <Live lease={id} />
-        ) : place === "browsers" ? (
-          <Browsers />
-        ) : id ? (
-          <VaultLink token={id} />
-        ) : (
-          <Vault />
-        )
-      }
-    </Await>
-  );
+/** Shows the cached session at once, then asks the server until it answers. */
+async function startSession(stop: AbortSignal): Promise<void> {
+  await loadCachedSession();
+  for (let failures = 0; !stop.aborted && !signedOut.value; failures++) {
+    try {
+      await loadSession();
+      online.value = true;
+      return;
+    } catch {
+      online.value = false;
+    }
+    await backOff(failures);
+  }
 }
 
-function LazyDesktop({ id }: { id: string }): VNode {
-  return (
-    <Await on={useLoad(() => import("./desktop/Desktop"), [])}>
-      {({ Desktop }) => <Desktop id={id} />}
-    </Await>
-  );
+/** Takes a user who has made no agent yet straight to making one. */
+async function redirectFirstVisit(): Promise<void> {
+  const agents = await getJson<Agent[]>(AGENTS_PATH).catch(() => undefined);
+  const hasOnlyShellAgent = agents?.length === 1;
+  if (hasOnlyShellAgent && route.value.length === 0) redirect("#/setup");
 }
 
-function Screen(): VNode {
-  const [place, id, part, tab] = route.value;
-  const chat = chats.value?.find((one) => one.id === id);
-  if (place === "settings") return <Settings />;
-  if (place === "memory")
-    return <MemoryScreen key={route.value.join()} kind={id} what={decoded(part ?? "")} />;
-  if (place === "browsers" || place === "vault" || place === "live")
-    return <Browsing key={route.value.join()} place={place} id={id ?? ""} />;
-  if (place === "desktop" && id) return <LazyDesktop key={id} id={decoded(id)} />;
-  if (place === "calls") return <Calls />;
-  if (place === "tools" && id) return <Rules key={id} agent={decoded(id)} />;
-  if (place === "setup") return <Setup />;
-  if (place === "new")
-    return <NewChat key={chat?.id} beside={chat} agent={part && decoded(part)} />;
-  if (chat?.repository && part === "changes")
-    return <Changes key={chat.id} chat={chat} checkout={chat.repository} />;
-  if (chat && part === "automation") return <Automation key={chat.id} chat={chat} />;
-  if (chat)
-    return part === "box" ? (
-      <BoxScreen key={chat.id} chat={chat} tab={tab} />
-    ) : (
-      <ChatScreen key={chat.id} chat={chat} />
-    );
-  if (!place) return <Empty title="Pick a chat, or start one" />;
-  return (
-    <>
-      <Bar title="Chat" back="#/" />
-      {fresh.value ? (
-        <Empty icon="alert" title="There is no such chat">
-          <p>It may have been deleted.</p>
-        </Empty>
-      ) : (
-        <Waiting />
-      )}
-    </>
-  );
+/** Keeps the page's title, the app's badge and the notifications in step with the unread chats. */
+function useUnreadIndicators(): void {
+  const unreadIds = (chats.value ?? []).filter(isUnread).map(({ id }) => id);
+  useEffect(() => {
+    document.title = unreadIds.length > 0 ? `(${unreadIds.length}) dormouse` : "dormouse";
+    if (chatsAreFresh.value && visible.value) void syncNotifications(unreadIds);
+  }, [unreadIds.join(), chatsAreFresh.value]);
 }
 
 function SignedIn(): VNode {
-  useUntilGone((gone) => {
-    reportPresence(gone);
-    onReturn(() => void flush(), gone);
-    return Promise.all([followChats(gone), flush(), renewPush()]);
+  useAbortableEffect((stop) => {
+    reportPresence(stop);
+    onResume(() => void flushOutbox(), stop);
+    return Promise.all([followChats(stop), flushOutbox(), renewPush()]);
   }, []);
-
-  // A first visit goes straight to making an agent.
   useEffect(() => {
-    if (!fresh.value || chats.value?.length !== 0) return;
-    get<Agent[]>("/api/v1/agents").then(
-      (agents) => agents.length === 1 && route.value.length === 0 && redirect("#/setup"),
-      () => undefined,
-    );
-  }, [fresh.value]);
+    if (chatsAreFresh.value && chats.value?.length === 0) void redirectFirstVisit();
+  }, [chatsAreFresh.value]);
+  useUnreadIndicators();
 
-  const unread =
-    chats.value?.filter((chat) => chat.unread && !chat.end_user).map(({ id }) => id) ?? [];
-  useEffect(() => {
-    document.title = unread.length > 0 ? `(${unread.length}) dormouse` : "dormouse";
-    if (fresh.value && visible.value) void keepNotificationsOf(unread);
-  }, [unread.join(), fresh.value]);
-
+  const [, openChatId] = route.value;
   return (
     <div class={route.value.length > 0 ? "panes deep" : "panes"}>
       <nav class="pane pane-list" aria-label="Chats">
-        <Inbox open={route.value[1]} />
+        <Inbox openChatId={openChatId} />
       </nav>
       <main class="pane pane-main">
-        <Screen />
+        <Router />
       </main>
     </div>
   );
 }
 
 export function App(): VNode {
-  useUntilGone(async (gone) => {
-    await recallSession();
-    for (let failures = 0; !gone.aborted && !signedOut.value; failures++) {
-      if (
-        (online.value = await loadSession().then(
-          () => true,
-          () => false,
-        ))
-      )
-        return;
-      await backOff(failures);
-    }
-  }, []);
-  const [place, token] = route.value;
-  if (place === "vault" && token) return <Browsing key={token} place={place} id={token} />;
-  if (signedOut.value || place === "pair")
-    return <Pair token={place === "pair" ? token : undefined} />;
-  return session.value ? (
-    <SignedIn />
-  ) : (
+  useAbortableEffect(startSession, []);
+
+  // Vault links and pairing links work without a session.
+  const [section, token] = route.value;
+  if (section === "vault" && token)
+    return <BrowserRouter key={token} section={section} id={token} />;
+  if (section === "pair") return <Pair token={token} />;
+
+  if (signedOut.value) return <Pair />;
+  if (session.value) return <SignedIn />;
+  return (
     <main class="welcome">
-      <Waiting>{online.value ? "Loading…" : "Waiting for the server…"}</Waiting>
+      <Loading>{online.value ? "Loading…" : "Waiting for the server…"}</Loading>
     </main>
   );
 }

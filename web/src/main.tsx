@@ -1,6 +1,8 @@
+// The entry point: it loads the styles, starts the service worker and renders the app.
+
 import { render } from "preact";
 import { App } from "./App";
-import { startWorker } from "./state/push";
+import { startServiceWorker } from "./state/push";
 import "./styles/base.css";
 import "./styles/components.css";
 import "./styles/screens.css";
@@ -15,5 +17,5 @@ visualViewport?.addEventListener("resize", () => {
   scrollTo(0, 0);
 });
 
-startWorker();
+startServiceWorker();
 render(<App />, document.getElementById("app") ?? document.body);

@@ -1,15 +1,24 @@
-// Requests to the server, with the device's cookie.
+// Requests to the server, which carry the device's cookie, and the errors that they end in.
 
 import { signal } from "@preact/signals";
+import type { ErrorBody } from "./types";
 
 /** Set when the server no longer knows this device. */
 export const signedOut = signal(false);
 
-const PATIENCE_MS = 30_000;
 export const SESSION_PATH = "/api/v1/session";
+export const AGENTS_PATH = "/api/v1/agents";
 
-/** The server's answer, when that is an error. Any other failure is the network's, or a proxy's. */
-export class Refused extends Error {
+export const REQUEST_TIMEOUT_MS = 30_000;
+
+/** Options for a request that may have to boot a VM, build a disk or move a large file. */
+export const NO_TIMEOUT: RequestInit = { signal: null };
+
+/** Request Timeout and Too Many Requests. */
+const RETRYABLE_STATUSES = [408, 429];
+
+/** An error that the server itself sent. Any other failure is the network's, or a proxy's. */
+export class ApiError extends Error {
   constructor(
     readonly status: number,
     message: string,
@@ -18,33 +27,52 @@ export class Refused extends Error {
   }
 }
 
-/** Whether trying again could not help. */
-export function isFinal(error: unknown): error is Refused {
-  return error instanceof Refused && error.status < 500 && ![408, 429].includes(error.status);
+export function hasStatus(error: unknown, ...statuses: number[]): error is ApiError {
+  return error instanceof ApiError && statuses.includes(error.status);
 }
 
-export function explain(error: unknown): string {
-  const isNetwork =
-    !(error instanceof Error) || error instanceof TypeError || error instanceof DOMException;
-  const text = isNetwork
-    ? "the server cannot be reached"
-    : error.message.replace(/\.$| \(os error \d+\)/g, "");
+/** Whether the server has refused a request in a way that a retry cannot change. */
+export function isPermanent(error: unknown): error is ApiError {
+  return (
+    error instanceof ApiError && error.status < 500 && !RETRYABLE_STATUSES.includes(error.status)
+  );
+}
+
+/** Turns one of the server's lower-case messages into a sentence. */
+export function asSentence(message: string): string {
+  const text = message.replace(/\.$| \(os error \d+\)/g, "");
   // A host, a path or a repository at the start keeps its spelling.
-  return `${text.replace(/^[a-z](?![^ ]*[./])/, (first) => first.toUpperCase())}.`;
+  const capitalized = text.replace(/^[a-z](?![^ ]*[./])/, (first) => first.toUpperCase());
+  return `${capitalized}.`;
 }
 
-/** Other routes also answer 401 for a wrong pairing code or a sandbox's missing user, so only the session's counts. */
-async function noteUnauthorized(path: string): Promise<void> {
+/** Returns a sentence that tells the user what went wrong. */
+export function describeError(error: unknown): string {
+  const isNetworkFailure =
+    !(error instanceof Error) || error instanceof TypeError || error instanceof DOMException;
+  return asSentence(isNetworkFailure ? "the server cannot be reached" : error.message);
+}
+
+/**
+ * Finds out whether a 401 from `path` means that this device is signed out. Only the session's
+ * route can tell: others also answer 401 for a wrong pairing code or a sandbox's missing user.
+ */
+async function checkSignedOut(path: string): Promise<void> {
   if (path === SESSION_PATH) {
     signedOut.value = true;
-  } else if (!signedOut.value) {
+    return;
+  }
+  if (signedOut.value) return;
+
+  try {
+    await request("GET", SESSION_PATH);
+  } catch (error) {
     // If the network fails here, the caller sees that failure and tries again.
-    await request("GET", SESSION_PATH).catch((error: unknown) => {
-      if (!isFinal(error)) throw error;
-    });
+    if (!isPermanent(error)) throw error;
   }
 }
 
+/** Sends a request, and throws unless it succeeds. A body that is not a blob is sent as JSON. */
 export async function request(
   method: string,
   path: string,
@@ -54,41 +82,38 @@ export async function request(
   const response = await fetch(path, {
     method,
     body: body instanceof Blob || body === undefined ? body : JSON.stringify(body),
-    signal: AbortSignal.timeout(PATIENCE_MS),
+    signal: AbortSignal.timeout(REQUEST_TIMEOUT_MS),
     ...options,
   });
   if (response.ok) return response;
-  const { code, message } = (await response.json().catch(() => ({}))) as {
-    code?: number;
-    message?: string;
-  };
-  // Some proxies answer 404 for a server that is away.
-  if (code !== response.status || !message)
+
+  const { code, message } = (await response.json().catch(() => ({}))) as Partial<ErrorBody>;
+  // Some proxies answer 404 for a server that is down, which must not count as a refusal.
+  if (code !== response.status || !message) {
     throw new Error(`a proxy answered ${response.status} for the server`);
-  if (code === 401) await noteUnauthorized(path);
-  throw new Refused(code, message);
+  }
+  if (code === 401) await checkSignedOut(path);
+  throw new ApiError(code, message);
 }
 
-export async function call<T>(
+export async function requestJson<T>(
   method: string,
   path: string,
   body?: unknown,
   options?: RequestInit,
 ): Promise<T> {
-  return (await request(method, path, body, options)).json() as Promise<T>;
+  const response = await request(method, path, body, options);
+  return response.json() as Promise<T>;
 }
 
-export function get<T>(path: string): Promise<T> {
-  return call<T>("GET", path);
+export function getJson<T>(path: string, options?: RequestInit): Promise<T> {
+  return requestJson<T>("GET", path, undefined, options);
 }
-
-/** For what may have to boot a VM, build a disk or move a large file. */
-export const UNHURRIED: RequestInit = { signal: null };
 
 export function chatPath(id: string): string {
   return `/api/v1/chats/${encodeURIComponent(id)}`;
 }
 
-export function boxPath(id: string): string {
+export function sandboxPath(id: string): string {
   return `/api/v1/sandboxes/${encodeURIComponent(id)}`;
 }

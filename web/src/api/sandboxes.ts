@@ -1,18 +1,27 @@
+// Finds sandboxes by the services that they run.
+
 import { request } from "./http";
 import type { Sandbox } from "./types";
 
+const PAGE_SIZE = 100;
 const MAX_PAGES = 10;
 
-/** Those that have this service, among the newest thousand. */
-export async function serving(service: string): Promise<Sandbox[]> {
-  const all: Sandbox[] = [];
-  for (let page = 0, next: string | null = ""; next !== null && page < MAX_PAGES; page++) {
-    const response = await request(
-      "GET",
-      `/v2/sandboxes?limit=100${next && `&nextToken=${encodeURIComponent(next)}`}`,
-    );
-    all.push(...((await response.json()) as Sandbox[]));
-    next = response.headers.get("x-next-token");
+export function hasService(sandbox: Sandbox, service: string): boolean {
+  return sandbox.dormouse.services?.includes(service) ?? false;
+}
+
+/** Returns the sandboxes that run `service`. Only the newest thousand are looked at. */
+export async function sandboxesWithService(service: string): Promise<Sandbox[]> {
+  const sandboxes: Sandbox[] = [];
+  let cursor = "";
+  for (let page = 0; page < MAX_PAGES; page++) {
+    const response = await request("GET", `/v2/sandboxes?limit=${PAGE_SIZE}${cursor}`);
+    const listed = (await response.json()) as Sandbox[];
+    sandboxes.push(...listed);
+
+    const nextToken = response.headers.get("x-next-token");
+    if (nextToken === null) break;
+    cursor = `&nextToken=${encodeURIComponent(nextToken)}`;
   }
-  return all.filter(({ dormouse }) => dormouse.services.includes(service));
+  return sandboxes.filter((sandbox) => hasService(sandbox, service));
 }

@@ -1,192 +1,124 @@
-// The parts of the API that the app uses. docs/openapi.json has them whole.
+// Short names for the API's types, and the few that the OpenAPI document lacks.
+//
+// `schema.d.ts` is generated from docs/openapi.json by `npm run types`. Only this file imports it.
 
-export interface Session {
-  user: string;
-  operator: boolean;
-  device: string;
-  push_key: string;
-  harnesses: Harness[];
-  certificate_problem?: string | null;
+import type { components } from "./schema";
+
+type Schemas = components["schemas"];
+
+// Sessions and settings.
+export type Allowance = Schemas["Allowance"];
+export type Device = Schemas["Device"];
+export type ErrorBody = Schemas["ErrorBody"];
+export type Pairing = Schemas["Pairing"];
+export type Secret = Schemas["Secret"];
+export type ServerStatus = Schemas["ServerStatus"];
+export type Session = Schemas["Session"];
+
+// Agents and their tools.
+export type Agent = Schemas["Agent"];
+export type AgentTool = Schemas["AgentTool"];
+export type BuildProgress = Schemas["Progress"];
+export type Connection = Schemas["Connection"];
+export type Harness = Schemas["OfferedHarness"];
+export type Offer = Schemas["Offer"];
+export type Template = Schemas["Template"];
+export type ToolCall = Schemas["ToolCall"];
+export type Verdict = Schemas["Verdict"];
+
+// Chats.
+export type AcceptedMessage = Schemas["Accepted"];
+export type Approval = Schemas["Approval"];
+export type ApprovalOption = Schemas["ApprovalOption"];
+export type Chat = Schemas["Chat"];
+export type ChatEvent = Schemas["Event"];
+export type ChatFile = Schemas["File"];
+export type InboxChanges = Schemas["Changes"];
+export type NewChatRequest = Schemas["NewChat"];
+export type Outcome = Schemas["Outcome"];
+export type Schedule = Schemas["Schedule"];
+export type Sender = Schemas["Sender"];
+export type Webhook = Schemas["Webhook"];
+
+/** The chat event of one type. */
+export type EventOf<Type extends ChatEvent["type"]> = Extract<ChatEvent, { type: Type }>;
+
+/** What a tool has changed in one file. */
+export type ToolDiff = Schemas["FilePatch"];
+
+// Sandboxes.
+export type EgressEntry = Schemas["EgressEntry"];
+export type Folder = Schemas["Folder"];
+export type FolderEntry = Schemas["FolderEntry"];
+export type Policy = Schemas["Policy"];
+export type Preview = Schemas["Preview"];
+export type PreviewLink = Schemas["PreviewLink"];
+export type Sandbox = Schemas["Sandbox"];
+export type UsageSample = Schemas["Sample"];
+
+// Repositories.
+export type Checkout = Schemas["Checkout"];
+export type CheckoutDiff = Schemas["Diff"];
+export type FileDiff = Schemas["FileDiff"];
+export type Forge = Schemas["Forge"];
+export type NewCheckout = Schemas["NewCheckout"];
+export type Repository = Schemas["Repository"];
+export type RepositoryDetail = Schemas["RepositoryDetail"];
+
+// Memory.
+export type Commit = Schemas["Commit"];
+export type FilePatch = Schemas["FilePatch"];
+export type ForgetReport = Schemas["Forgotten"];
+export type MemoryEntry = Schemas["MemoryEntry"];
+export type MemoryStatus = Schemas["Memory"];
+export type Note = Schemas["Note"];
+export type SearchHit = Schemas["Hit"];
+export type UnsavedWork = Schemas["Unsaved"];
+
+// Browsers and the vault.
+export type ImportedLogins = Schemas["ImportedLogins"];
+export type Lease = Schemas["Lease"];
+export type Profile = Schemas["Profile"];
+export type ReleasedLease = Schemas["Released"];
+export type SiteGrant = Schemas["SiteGrant"];
+export type VaultItem = Schemas["VaultItem"];
+export type VaultItemKind = Schemas["ItemKind"];
+export type VaultRequest = Schemas["VaultRequest"];
+
+// The document does not describe messages on WebSockets, so the rest are written by hand.
+
+/** A text message on a terminal's socket. Output comes in binary messages. */
+export interface TerminalStatus {
+  process?: string;
+  /** The position in the process's output of the next byte that will be sent. */
+  offset?: number;
+  /** Why the shell has ended, if it has. */
+  ended?: string;
 }
 
-export interface Harness {
-  name: string;
-  installed: boolean;
-  secret: string | null;
-  host: string | null;
+/** The state of a leased browser, as its live socket reports it. */
+export interface Scene {
+  lease: Lease;
+  tabs: { number: number; url: string }[];
+  /** The number of the tab that is shown. */
+  tab: number;
+  /** Whether this viewer controls the browser. */
+  is_yours: boolean;
+  has_crashed: boolean;
+  /** What the agent has asked the user to do. */
+  plea: string | null;
+  dialog: { kind: string; message: string } | null;
 }
 
-export interface Agent {
-  name: string;
-  harness: string;
-  preset?: "assistant";
-  model?: string | null;
-  instructions?: string | null;
-  template?: string | null;
-  builtin?: {
-    api?: string | null;
-    sandbox?: string;
-    url?: string | null;
-    secret?: string | null;
-    context_tokens?: number | null;
-  };
-  tools?: Record<string, Verdict>;
-  approve?: "ask" | "auto";
-  ram_mib?: number | null;
-  idle_seconds?: number | null;
-  allow?: string[];
-  deny?: string[];
-  secrets?: string[];
-  memory?: boolean;
-}
+export type KeyboardGesture = { do: "key"; key: string } | { do: "text"; text: string };
 
-export interface Sandbox {
-  sandboxID: string;
-  dormouse: {
-    name: string | null;
-    state: string;
-    agent: string | null;
-    chat: string | null;
-    endUser: string | null;
-    services: string[];
-  };
-}
-
-export type Verdict = "allow" | "ask" | "deny";
-
-export interface AgentTool {
-  path: string;
-  description: string;
-  main: Verdict | null;
-  task: Verdict | null;
-}
-
-export interface Connection {
-  name: string;
-  kind: "remote" | "local" | "mail";
-  target: string;
-  tools: number;
-  problem: string | null;
-  sign_in?: string;
-}
-
-export interface Offer {
-  name: string;
-  title: string;
-  needs: "key" | "client" | "mail" | "nothing" | "url";
-  hint: string;
-  help_url: string | null;
-}
-
-export interface ToolCall {
-  id: string;
-  path: string;
-  arguments: unknown;
-  status: string;
-  error: string | null;
-  role: string;
-  agent: string | null;
-  end_user?: string | null;
-  created_at: string;
-}
-
-export interface Secret {
-  name: string;
-  hosts: string[];
-  updatedAt: string;
-}
-
-export interface Chat {
-  id: string;
-  agent: string;
-  end_user?: string | null;
-  harness: string;
-  title: string | null;
-  latest: {
-    kind: "sent" | "finished" | "failed" | "stopped" | "needs_you" | "notified";
-    text: string;
-  } | null;
-  unread: boolean;
-  sandbox: string;
-  sandbox_state: string | null;
-  repository?: Checkout | null;
-  /** Of a task agent: the chat that started it. */
-  parent?: string;
-  last_seq: number;
-  waiting: number;
-  approvals: Approval[];
-  updated_at: string;
-}
-
-export interface Forge {
-  name: string;
-  url: string;
-  login: string;
-  git_name: string;
-  git_email: string;
-}
-
-export interface NewCheckout {
-  forge: string;
-  name: string;
-  branch?: string;
-}
-
-export interface Checkout {
-  forge: string;
-  name: string;
-  base: string;
-  branch: string;
-  pull: { number: number; url: string; state: "open" | "closed" | "merged" } | null;
-  watch: boolean;
-}
-
-export interface Approval {
-  approval: string;
-  title: string;
-  detail?: string | null;
-  options: { id: string; name: string; kind: string }[];
-  rule?: string | null;
-  image?: string;
-}
-
-export interface Outcome {
-  outcome: "selected" | "cancelled" | "expired";
-  option?: string;
-}
-
-export interface ChatFile {
-  id: string;
-  name: string;
-  size: number;
-  image: boolean;
-}
-
-export interface Diff {
-  path: string;
-  patch: string;
-}
-
-export type ChatEvent = { seq: number; time: string } & (
-  | { type: "user_message"; text: string; files?: ChatFile[]; key?: string; from?: string }
-  | { type: "turn_started"; turn: number }
-  | { type: "agent_text" | "agent_thought" | "notice"; text: string }
-  | { type: "answer_discarded"; first: number; last: number }
-  | { type: "forgotten" }
-  | { type: "agent_file"; file: ChatFile }
-  | { type: "tool_call" | "tool_update"; id: string; title: string | null; input: unknown }
-  | { type: "tool_output"; id: string; text: string }
-  | { type: "tool_diff"; id: string; diffs: Diff[] }
-  | { type: "tool_result"; id: string; failed: boolean; output: string }
-  | { type: "plan"; entries: unknown }
-  | ({ type: "approval_requested" } & Approval)
-  | ({ type: "approval_resolved"; approval: string } & Outcome)
-  | { type: "sandbox_state"; state: string; boot_ms?: number; restored?: boolean; failure?: string }
-  | {
-      type: "turn_ended";
-      reason: string;
-      message?: string;
-      exit_code?: number;
-      usage?: Record<string, number>;
-    }
-);
+/** Input for a leased browser. Positions and distances are fractions of the page's size. */
+export type Gesture =
+  | KeyboardGesture
+  | { do: "down" | "move" | "up"; x: number; y: number }
+  | { do: "scroll"; x: number; y: number; right: number; down: number }
+  | { do: "go"; url: string }
+  | { do: "tab"; number: number }
+  | { do: "dialog"; accept: boolean; text: string }
+  | { do: "take_over"; width: number; height: number }
+  | { do: "back" | "reload" | "hand_back" };

@@ -1,109 +1,109 @@
-// Leases, profiles, and which sites each agent may use.
+// The settings for browsers: those that are open, their profiles, and the sites agents may use.
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { UNHURRIED, call, get, request } from "../api/http";
-import type { Agent } from "../api/types";
-import { go } from "../state/route";
+import { AGENTS_PATH, getJson, NO_TIMEOUT, request, requestJson } from "../api/http";
+import type { Agent, Lease, Profile, SiteGrant } from "../api/types";
+import { navigate } from "../state/route";
+import { Await, DangerButton, ErrorMessage, TopBar } from "../ui/components";
+import { Confirm, Sheet } from "../ui/dialogs";
+import { Field, NO_AUTOCORRECT, Submit } from "../ui/forms";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Bar, Confirm, Field, Problem, Sheet, Submit, VERBATIM } from "../ui/components";
-import { type Grant, LEASES, type Lease, type Profile } from "./api";
+import { ActionRow, ItemRow, TwoLines } from "../ui/rows";
+import { GRANTS_PATH, LEASES_PATH, PROFILES_PATH } from "./api";
 
-const PROFILES = "/api/v1/browser/profiles";
-const GRANTS = "/api/v1/browser/grants";
+/** How many seconds to wait in line for a browser. */
+const LEASE_WAIT_SECONDS = 10;
 
-function Open({
-  profile: { name, sites },
-  onClose,
-}: {
+interface ProfileSheetProps {
+  /** A profile with no name is a new one. */
   profile: Partial<Profile>;
   onClose: () => void;
-}): VNode {
-  const [action, [deleting, setDeleting]] = [useAction(), useState(false)];
-  if (name && deleting) {
-    const work = (): Promise<unknown> =>
-      request("DELETE", `${PROFILES}/${encodeURIComponent(name)}`);
+}
+
+function ProfileSheet({ profile: { name, sites }, onClose }: ProfileSheetProps): VNode {
+  const action = useAction();
+  const [isDeleting, setDeleting] = useState(false);
+
+  if (name && isDeleting) {
+    const path = `${PROFILES_PATH}/${encodeURIComponent(name)}`;
     return (
-      <Confirm title={`Delete ${name}?`} verb="Delete" work={work} onClose={onClose}>
+      <Confirm
+        title={`Delete ${name}?`}
+        verb="Delete"
+        onConfirm={() => request("DELETE", path)}
+        onClose={onClose}
+      >
         Its next browser is signed in nowhere.
       </Confirm>
     );
   }
-  const open = action.submit(async (field) => {
-    const wanted = { profile: name ?? field("profile"), mode: "write", timeout: 10 };
-    go(`#/live/${(await call<Lease>("POST", LEASES, wanted, UNHURRIED)).lease_id}`);
+
+  const openBrowser = action.submit(async (field) => {
+    const body = { profile: name ?? field("profile"), mode: "write", timeout: LEASE_WAIT_SECONDS };
+    const lease = await requestJson<Lease>("POST", LEASES_PATH, body, NO_TIMEOUT);
+    navigate(`#/live/${lease.lease_id}`);
   });
+  const cookies = sites?.length ? `It has cookies of ${sites.join(", ")}.` : "It has no cookies.";
   return (
     <Sheet title={name ?? "Sign in yourself"} onClose={onClose}>
-      <form class="stack" onSubmit={open}>
+      <form class="stack" onSubmit={openBrowser}>
         {name ? (
-          <p class="wrap">
-            {sites?.length ? `It has cookies of ${sites.join(", ")}.` : "It has no cookies."}
-          </p>
+          <p class="wrap">{cookies}</p>
         ) : (
           <Field label="Profile" hint="The first browser takes a few minutes to prepare.">
-            <input name="profile" required defaultValue="default" {...VERBATIM} />
+            <input name="profile" required defaultValue="default" {...NO_AUTOCORRECT} />
           </Field>
         )}
         <Submit action={action}>Open a browser</Submit>
       </form>
-      {name && (
-        <button type="button" class="button danger-text" onClick={() => setDeleting(true)}>
-          Delete profile
-        </button>
-      )}
+      {name && <DangerButton onClick={() => setDeleting(true)}>Delete profile</DangerButton>}
     </Sheet>
   );
 }
 
 function Profiles(): VNode {
-  const [profiles, [open, setOpen]] = [
-    useLoad(() => get<Profile[]>(PROFILES), []),
-    useState<Partial<Profile>>(),
-  ];
+  const profiles = useLoad(() => getJson<Profile[]>(PROFILES_PATH), []);
+  const [selected, setSelected] = useState<Partial<Profile>>();
   const close = (): void => {
-    setOpen(undefined);
+    setSelected(undefined);
     profiles.reload();
   };
   return (
     <div class="group">
       {profiles.value?.map((profile) => (
-        <button type="button" class="line tall" onClick={() => setOpen(profile)}>
-          <span class="two-lines">
-            <span class="clip">{profile.name}</span>
-            <small class="clip">{profile.sites.join(", ")}</small>
-          </span>
-          <Icon name="next" />
-        </button>
+        <ItemRow
+          title={profile.name}
+          detail={profile.sites.join(", ")}
+          onClick={() => setSelected(profile)}
+        />
       ))}
-      <button type="button" class="line action" onClick={() => setOpen({})}>
-        <Icon name="globe" />
+      <ActionRow icon="globe" onClick={() => setSelected({})}>
         Sign in yourself
-      </button>
-      <Problem error={profiles.error} />
-      {open && <Open profile={open} onClose={close} />}
+      </ActionRow>
+      <ErrorMessage error={profiles.error} />
+      {selected && <ProfileSheet profile={selected} onClose={close} />}
     </div>
   );
 }
 
 function NewGrant({ onClose }: { onClose: () => void }): VNode {
-  const [action, agents] = [useAction(), useLoad(() => get<Agent[]>("/api/v1/agents"), [])];
-  const save = action.submit((field) =>
-    request("PUT", GRANTS, {
-      agent: field("agent"),
-      site: field("site"),
-      access: field("access"),
-    }).then(onClose),
-  );
+  const action = useAction();
+  const agents = useLoad(() => getJson<Agent[]>(AGENTS_PATH), []);
+  const save = action.submit(async (field) => {
+    const grant = { agent: field("agent"), site: field("site"), access: field("access") };
+    await request("PUT", GRANTS_PATH, grant);
+    onClose();
+  });
   return (
     <Sheet title="New grant" onClose={onClose}>
       <Await on={agents}>
-        {(all) => (
+        {(loaded) => (
           <form class="stack" onSubmit={save}>
             <Field label="Agent">
               <select name="agent">
-                {all.map(({ name }) => (
+                {loaded.map(({ name }) => (
                   <option>{name}</option>
                 ))}
                 <option value="*">Every agent</option>
@@ -113,7 +113,7 @@ function NewGrant({ onClose }: { onClose: () => void }): VNode {
               label="Site"
               hint="With all that is under it. * is any site. The narrowest grant decides."
             >
-              <input name="site" required placeholder="shop.example" {...VERBATIM} />
+              <input name="site" required placeholder="shop.example" {...NO_AUTOCORRECT} />
             </Field>
             <Field
               label="It may"
@@ -132,69 +132,84 @@ function NewGrant({ onClose }: { onClose: () => void }): VNode {
   );
 }
 
+interface GrantRowProps {
+  grant: SiteGrant;
+  /** Called with the new access, or with null to remove the grant. */
+  onChange: (access: string | null) => void;
+}
+
+function GrantRow({ grant, onChange }: GrantRowProps): VNode {
+  const site = grant.site === "*" ? "Any site" : grant.site;
+  const agent = grant.agent === "*" ? "Every agent" : grant.agent;
+  return (
+    <label class="line tall">
+      <TwoLines title={site} detail={agent} />
+      <select
+        class="verdict"
+        value={grant.access ?? ""}
+        onChange={(event) => onChange(event.currentTarget.value || null)}
+      >
+        <option value="read">Read</option>
+        <option value="act">Act</option>
+        <option value="">Remove</option>
+      </select>
+    </label>
+  );
+}
+
 function Grants(): VNode {
-  const [grants, action, [adding, setAdding]] = [
-    useLoad(() => get<Grant[]>(GRANTS), []),
-    useAction(),
-    useState(false),
-  ];
-  const change = (grant: Grant, access: string): void =>
-    action.run(() =>
-      request("PUT", GRANTS, { ...grant, access: access || null }).finally(grants.reload),
-    );
+  const grants = useLoad(() => getJson<SiteGrant[]>(GRANTS_PATH), []);
+  const action = useAction();
+  const [isAdding, setAdding] = useState(false);
+
+  const setAccess = (grant: SiteGrant, access: string | null): void =>
+    action.run(() => request("PUT", GRANTS_PATH, { ...grant, access }).finally(grants.reload));
   const close = (): void => {
     setAdding(false);
     grants.reload();
   };
+
   return (
     <>
       <div class="group">
         {grants.value?.map((grant) => (
-          <label key={`${grant.agent} ${grant.site}`} class="line tall">
-            <span class="two-lines">
-              <span class="clip">{grant.site === "*" ? "Any site" : grant.site}</span>
-              <small class="clip">{grant.agent === "*" ? "Every agent" : grant.agent}</small>
-            </span>
-            <select
-              class="verdict"
-              value={grant.access ?? ""}
-              onChange={(event) => change(grant, event.currentTarget.value)}
-            >
-              <option value="read">Read</option>
-              <option value="act">Act</option>
-              <option value="">Remove</option>
-            </select>
-          </label>
+          <GrantRow
+            key={`${grant.agent} ${grant.site}`}
+            grant={grant}
+            onChange={(access) => setAccess(grant, access)}
+          />
         ))}
-        <button type="button" class="line action" onClick={() => setAdding(true)}>
-          <Icon name="plus" />
+        <ActionRow icon="plus" onClick={() => setAdding(true)}>
           New grant
-        </button>
+        </ActionRow>
       </div>
-      <Problem error={action.error ?? grants.error} />
-      {adding && <NewGrant onClose={close} />}
+      <ErrorMessage error={action.error ?? grants.error} />
+      {isAdding && <NewGrant onClose={close} />}
     </>
   );
 }
 
+function LeaseRow({ lease }: { lease: Lease }): VNode {
+  const holder = lease.agent ?? "You";
+  const mode = lease.writable ? "keeps new logins" : "keeps nothing";
+  return (
+    <a class="line tall" href={`#/live/${lease.lease_id}`}>
+      <TwoLines title={lease.profile} detail={`${holder} · ${mode}`} />
+      <Icon name="next" />
+    </a>
+  );
+}
+
 export function Browsers(): VNode {
-  const leases = useLoad(() => get<Lease[]>(LEASES), []).value ?? [];
+  const { value: leases = [] } = useLoad(() => getJson<Lease[]>(LEASES_PATH), []);
   return (
     <>
-      <Bar title="Browsers" back="#/settings" />
+      <TopBar title="Browsers" back="#/settings" />
       <div class="page">
         {leases.length > 0 && <h2>Open now</h2>}
         <div class="group">
-          {leases.map(({ lease_id, profile, agent, writable }) => (
-            <a class="line tall" href={`#/live/${lease_id}`}>
-              <span class="two-lines">
-                <span class="clip">{profile}</span>
-                <small class="clip">
-                  {agent ?? "You"} · {writable ? "keeps new logins" : "keeps nothing"}
-                </small>
-              </span>
-              <Icon name="next" />
-            </a>
+          {leases.map((lease) => (
+            <LeaseRow lease={lease} />
           ))}
         </div>
         <h2>Profiles</h2>

@@ -1,35 +1,39 @@
-// The way from a chat to the browsers that its agent and its task agents have.
+// Links from a chat to the browsers that its agent and its task agents have leased.
 
 import type { VNode } from "preact";
 import { useEffect } from "preact/hooks";
-import { get } from "../api/http";
-import type { Chat } from "../api/types";
-import { below } from "../state/inbox";
+import { getJson } from "../api/http";
+import type { Chat, Lease } from "../api/types";
+import { tasksOf } from "../state/inbox";
 import { visible } from "../state/session";
 import { useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { LEASES, type Lease } from "./api";
+import { LEASES_PATH } from "./api";
 
-const EVERY_MS = 4000;
+const POLL_INTERVAL_MS = 4000;
 
 export function Leases({ chat }: { chat: Chat }): VNode | null {
-  const [chats, leases] = [
-    [chat, ...below(chat).map(([task]) => task)],
-    useLoad(() => get<Lease[]>(LEASES), []),
-  ];
-  const own = leases.value?.filter((lease) => chats.some(({ id }) => id === lease.chat)) ?? [];
-  const mayChange = visible.value && (own.length > 0 || chats.some(({ waiting }) => waiting > 0));
+  const allLeases = useLoad(() => getJson<Lease[]>(LEASES_PATH), []);
+  const family = [chat, ...tasksOf(chat)];
+  const leases =
+    allLeases.value?.filter((lease) => family.some(({ id }) => id === lease.chat)) ?? [];
+
+  const isWorking = family.some(({ waiting }) => waiting > 0);
+  const shouldPoll = visible.value && (leases.length > 0 || isWorking);
   useEffect(() => {
-    if (!mayChange) return;
-    const timer = setInterval(leases.reload, EVERY_MS);
+    if (!shouldPoll) return;
+    const timer = setInterval(allLeases.reload, POLL_INTERVAL_MS);
     return () => {
       clearInterval(timer);
-      leases.reload();
+      // A lease may have begun since the last poll.
+      allLeases.reload();
     };
-  }, [mayChange]);
-  return own.length > 0 ? (
+  }, [shouldPoll]);
+
+  if (leases.length === 0) return null;
+  return (
     <nav class="tasks" aria-label="Browsers">
-      {own.map(({ lease_id, profile, taken_over }) => (
+      {leases.map(({ lease_id, profile, taken_over }) => (
         <a
           key={lease_id}
           href={`#/live/${lease_id}`}
@@ -40,5 +44,5 @@ export function Leases({ chat }: { chat: Chat }): VNode | null {
         </a>
       ))}
     </nav>
-  ) : null;
+  );
 }

@@ -1,23 +1,24 @@
-// A leased browser as it is now, and taking it over.
+// The live view of a leased browser, in which the user can take over from the agent.
 
 import type { VNode } from "preact";
 import { useEffect, useMemo, useRef, useState } from "preact/hooks";
-import { UNHURRIED, call, explain } from "../api/http";
-import { revealed } from "../ui/format";
-import { useAction, useUntilGone } from "../ui/hooks";
-import { Bar, Empty, IconButton, Problem, VERBATIM, Waiting } from "../ui/components";
-import { type Gesture, LEASES, type Scene } from "./api";
-import { Typing, pointer } from "./gestures";
-import { type News, Watch } from "./liveSocket";
+import { asSentence, NO_TIMEOUT, requestJson } from "../api/http";
+import type { ReleasedLease, Scene } from "../api/types";
+import { EmptyState, ErrorMessage, IconButton, Loading, TopBar } from "../ui/components";
+import { escapeInvisible } from "../ui/format";
+import { NO_AUTOCORRECT } from "../ui/forms";
+import { useAbortableEffect, useAction } from "../ui/hooks";
+import { LEASES_PATH } from "./api";
+import { pointerHandlers, type SendGesture, TypingTracker } from "./gestures";
+import { LiveSocket, type LiveState } from "./liveSocket";
 
-type Send = (gesture: Gesture) => void;
+const MAX_DIALOG_LENGTH = 500;
 
-function Picture({ picture, send }: { picture: Blob; send?: Send }): VNode {
-  const [url, handlers] = [
-    useMemo(() => URL.createObjectURL(picture), [picture]),
-    useMemo(() => send && pointer(send), [send]),
-  ];
+/** Shows the latest frame. With `send`, the user's taps and swipes go to the page. */
+function Frame({ picture, send }: { picture: Blob; send?: SendGesture }): VNode {
+  const url = useMemo(() => URL.createObjectURL(picture), [picture]);
   useEffect(() => () => URL.revokeObjectURL(url), [url]);
+  const handlers = useMemo(() => send && pointerHandlers(send), [send]);
   return (
     <img
       src={url}
@@ -29,19 +30,22 @@ function Picture({ picture, send }: { picture: Blob; send?: Send }): VNode {
   );
 }
 
-function Address({ scene: { tabs, tab, is_yours }, send }: { scene: Scene; send: Send }): VNode {
-  const url = tabs.find(({ number }) => number === tab)?.url.replace("about:blank", "") ?? "";
-  const open = (event: Event): void => {
+function AddressBar({ scene, send }: { scene: Scene; send: SendGesture }): VNode {
+  const { tabs, is_yours: hasControl } = scene;
+  const currentTab = tabs.find(({ number }) => number === scene.tab);
+  const url = currentTab?.url.replace("about:blank", "") ?? "";
+
+  const openAddress = (event: Event): void => {
     event.preventDefault();
-    const field = (event.currentTarget as HTMLFormElement).elements.namedItem(
-      "url",
-    ) as HTMLInputElement;
-    send({ do: "go", url: field.value });
-    field.blur();
+    const form = event.currentTarget as HTMLFormElement;
+    const input = form.elements.namedItem("url") as HTMLInputElement;
+    send({ do: "go", url: input.value });
+    input.blur();
   };
+
   return (
-    <form class="live-row" onSubmit={open}>
-      {is_yours && (
+    <form class="live-row" onSubmit={openAddress}>
+      {hasControl && (
         <IconButton icon="back" label="Previous page" onClick={() => send({ do: "back" })} />
       )}
       <input
@@ -51,13 +55,13 @@ function Address({ scene: { tabs, tab, is_yours }, send }: { scene: Scene; send:
         placeholder="Address"
         inputMode="url"
         defaultValue={url}
-        readOnly={!is_yours}
-        {...VERBATIM}
+        readOnly={!hasControl}
+        {...NO_AUTOCORRECT}
       />
-      {is_yours && tabs.length > 1 && (
+      {hasControl && tabs.length > 1 && (
         <select
           aria-label="Tab"
-          value={tab}
+          value={scene.tab}
           onChange={(event) => send({ do: "tab", number: Number(event.currentTarget.value) })}
         >
           {tabs.map(({ number }) => (
@@ -65,32 +69,32 @@ function Address({ scene: { tabs, tab, is_yours }, send }: { scene: Scene; send:
           ))}
         </select>
       )}
-      {is_yours && (
+      {hasControl && (
         <IconButton icon="reload" label="Reload" onClick={() => send({ do: "reload" })} />
       )}
     </form>
   );
 }
 
-function Dialog({
-  dialog: { kind, message },
-  send,
-}: {
+interface PageDialogProps {
   dialog: NonNullable<Scene["dialog"]>;
-  send: Send;
-}): VNode {
+  send: SendGesture;
+}
+
+/** Shows the page's `alert`, `confirm` or `prompt`. */
+function PageDialog({ dialog: { kind, message }, send }: PageDialogProps): VNode {
   const reply = useRef<HTMLInputElement>(null);
-  const answer = (accept: boolean): void =>
+  const answer = ({ accept }: { accept: boolean }): void =>
     send({ do: "dialog", accept, text: reply.current?.value ?? "" });
   return (
     <section class="card live-dialog" aria-label="The page asks">
-      <p class="wrap">The page says: {revealed(message.slice(0, 500))}</p>
+      <p class="wrap">The page says: {escapeInvisible(message.slice(0, MAX_DIALOG_LENGTH))}</p>
       {kind === "prompt" && <input ref={reply} aria-label="Your answer" />}
       <div class="pair">
-        <button type="button" class="button" onClick={() => answer(false)}>
+        <button type="button" class="button" onClick={() => answer({ accept: false })}>
           Cancel
         </button>
-        <button type="button" class="button primary" onClick={() => answer(true)}>
+        <button type="button" class="button primary" onClick={() => answer({ accept: true })}>
           OK
         </button>
       </div>
@@ -98,114 +102,124 @@ function Dialog({
   );
 }
 
-export function Live({ lease }: { lease: string }): VNode {
-  const [[{ scene, picture, problem, ended, isConnected }, setNews], action] = [
-    useState<News>({}),
-    useAction(),
-  ];
-  const [stage, keyboard] = [useRef<HTMLDivElement>(null), useRef<HTMLInputElement>(null)];
-  const { watch, typing, send } = useMemo(() => {
-    const watch = new Watch(lease, (news) =>
-      setNews((old) => ({ ...old, ...(news.scene && { problem: undefined }), ...news })),
-    );
-    const typing = new Typing((gesture) => watch.send(gesture));
-    const send: Send = (gesture) => {
-      if (gesture.do !== "scroll") typing.reset(keyboard.current);
-      watch.send(gesture);
-    };
-    return { watch, typing, send };
-  }, []);
-  useUntilGone((gone) => watch.run(gone), []);
+function describeControl({ isConnected, scene }: LiveState): string {
+  const isReadOnly = scene?.is_yours && !scene.lease.writable;
+  const warning = isReadOnly ? " · new logins are not kept" : "";
+  if (!isConnected) return `Connecting…${warning}`;
+  if (scene?.is_yours) return `You are in control${warning}`;
+  return `${scene?.lease.agent ?? "Nobody"} is in control`;
+}
 
-  const [isOwn, isYours] = [scene?.lease.agent === null, !!scene?.is_yours];
-  const takeOver = (): void =>
-    send({
-      do: "take_over",
-      width: stage.current?.clientWidth ?? 0,
-      height: stage.current?.clientHeight ?? 0,
-    });
+function describeProblem({ scene, problem }: LiveState): string | undefined {
+  if (scene?.has_crashed) return "The tab has crashed.";
+  return problem && asSentence(problem);
+}
+
+function mergeUpdate(state: LiveState, update: LiveState): LiveState {
+  // A problem is shown until the next scene comes.
+  const problem = update.scene ? undefined : state.problem;
+  return { ...state, problem, ...update };
+}
+
+export function LiveBrowser({ leaseId }: { leaseId: string }): VNode {
+  const [state, setState] = useState<LiveState>({});
+  const action = useAction();
+  const stage = useRef<HTMLDivElement>(null);
+  const keyboard = useRef<HTMLInputElement>(null);
+
+  const { socket, typing, send } = useMemo(() => {
+    const socket = new LiveSocket(leaseId, (update) => setState((old) => mergeUpdate(old, update)));
+    const typing = new TypingTracker((gesture) => socket.send(gesture));
+    const send: SendGesture = (gesture) => {
+      // Anything but scrolling may move the page's focus.
+      if (gesture.do !== "scroll") typing.reset(keyboard.current);
+      socket.send(gesture);
+    };
+    return { socket, typing, send };
+  }, []);
+  useAbortableEffect((stop) => socket.run(stop), []);
+
+  const { scene, picture, ended, isConnected } = state;
+  const isUsersOwnLease = scene?.lease.agent === null;
+  const hasControl = scene?.is_yours ?? false;
+
+  const takeOver = (): void => {
+    const width = stage.current?.clientWidth ?? 0;
+    const height = stage.current?.clientHeight ?? 0;
+    send({ do: "take_over", width, height });
+  };
   useEffect(() => {
-    if (isOwn && !isYours && isConnected) takeOver();
-  }, [isOwn, isYours, isConnected]);
+    if (isUsersOwnLease && !hasControl && isConnected) takeOver();
+  }, [isUsersOwnLease, hasControl, isConnected]);
+
   const release = async (): Promise<void> => {
-    const { problem } = await call<{ problem: string | null }>(
-      "DELETE",
-      `${LEASES}/${lease}`,
-      undefined,
-      UNHURRIED,
-    );
-    setNews({ ended: problem ?? "its profile is saved" });
+    const path = `${LEASES_PATH}/${leaseId}`;
+    const released = await requestJson<ReleasedLease>("DELETE", path, undefined, NO_TIMEOUT);
+    setState({ ended: released.problem ?? "its profile is saved" });
+  };
+  const chooseMainButton = (): { label: string; onClick: () => void } => {
+    if (isUsersOwnLease) return { label: "Done", onClick: () => action.run(release) };
+    if (scene?.lease.taken_over)
+      return { label: "Hand back", onClick: () => send({ do: "hand_back" }) };
+    return { label: "Take over", onClick: takeOver };
   };
 
   const back = scene?.lease.chat ? `#/chat/${scene.lease.chat}` : "#/browsers";
   if (ended) {
     return (
       <>
-        <Bar title="Browser" back={back} />
-        <Empty icon="globe" title="This browser has closed">
-          <p>{explain(new Error(ended))}</p>
-        </Empty>
+        <TopBar title="Browser" back={back} />
+        <EmptyState icon="globe" title="This browser has closed">
+          <p>{asSentence(ended)}</p>
+        </EmptyState>
       </>
     );
   }
-  const who = !isConnected
-    ? "Connecting…"
-    : isYours
-      ? "You are in control"
-      : `${scene?.lease.agent ?? "Nobody"} is in control`;
-  const keeps = scene && !scene.lease.writable && isYours ? " · new logins are not kept" : "";
+
+  const mainButton = chooseMainButton();
   return (
     <>
-      <Bar
+      <TopBar
         title={`Browser · ${scene?.lease.profile ?? ""}`}
         back={back}
-        below={<small role="status">{who + keeps}</small>}
+        subtitle={<small role="status">{describeControl(state)}</small>}
       >
         {scene && (
           <button
             type="button"
             class="button small primary"
             aria-disabled={action.busy}
-            onClick={() =>
-              isOwn
-                ? action.run(release)
-                : scene.lease.taken_over
-                  ? send({ do: "hand_back" })
-                  : takeOver()
-            }
+            onClick={mainButton.onClick}
           >
-            {isOwn ? "Done" : scene.lease.taken_over ? "Hand back" : "Take over"}
+            {mainButton.label}
           </button>
         )}
-      </Bar>
-      {scene?.plea && <p class="note live-note wrap">Your agent asks: “{revealed(scene.plea)}”</p>}
-      {scene && <Address scene={scene} send={send} />}
-      <Problem
-        error={
-          action.error ??
-          (scene?.has_crashed ? "The tab has crashed." : problem && explain(new Error(problem)))
-        }
-      />
+      </TopBar>
+      {scene?.plea && (
+        <p class="note live-note wrap">Your agent asks: “{escapeInvisible(scene.plea)}”</p>
+      )}
+      {scene && <AddressBar scene={scene} send={send} />}
+      <ErrorMessage error={action.error ?? describeProblem(state)} />
       <div class="live-stage" ref={stage}>
-        {picture ? <Picture picture={picture} send={isYours ? send : undefined} /> : <Waiting />}
-        {isYours && scene?.dialog && <Dialog dialog={scene.dialog} send={send} />}
+        {picture ? <Frame picture={picture} send={hasControl ? send : undefined} /> : <Loading />}
+        {hasControl && scene?.dialog && <PageDialog dialog={scene.dialog} send={send} />}
       </div>
       <div class="live-row">
         <input
           ref={keyboard}
           aria-label="Keyboard"
-          placeholder={isYours ? "Tap a field above, then type here" : "Take over to type"}
-          disabled={!isYours}
+          placeholder={hasControl ? "Tap a field above, then type here" : "Take over to type"}
+          disabled={!hasControl}
           enterkeyhint="go"
-          {...VERBATIM}
-          onInput={(event) => typing.changed(event.currentTarget)}
-          onKeyDown={(event) => typing.pressed(event)}
+          {...NO_AUTOCORRECT}
+          onInput={(event) => typing.onInput(event.currentTarget)}
+          onKeyDown={(event) => typing.onKeyDown(event)}
         />
         <button
           type="button"
           class="button small"
           aria-label="Backspace"
-          disabled={!isYours}
+          disabled={!hasControl}
           onClick={() => send({ do: "key", key: "Backspace" })}
         >
           ⌫

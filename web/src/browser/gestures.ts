@@ -1,104 +1,134 @@
-// Turns fingers and keyboards into gestures. A tap clicks, a swipe scrolls, and a finger that rests first drags.
+// Turns pointers and keyboards into gestures for a remote screen.
+//
+// A tap clicks, a swipe scrolls, and a finger that rests first drags.
 
 import type { JSX } from "preact";
-import type { Gesture } from "./api";
+import type { Gesture, KeyboardGesture } from "../api/types";
 
-const REST_MS = 350;
-const SLOP_PX = 8;
-const KEYS = /^(Enter|Tab|Escape|ArrowUp|ArrowDown)$/;
+const LONG_PRESS_MS = 350;
+/** A finger that has moved less than this is still tapping. */
+const TAP_SLOP_PX = 8;
+const FORWARDED_KEYS = ["Enter", "Tab", "Escape", "ArrowUp", "ArrowDown"];
 
-type Send = (gesture: Gesture) => void;
-type Pointing = JSX.TargetedEvent<HTMLElement, MouseEvent>;
+export type SendGesture = (gesture: Gesture) => void;
 
-function place({ currentTarget, clientX, clientY }: Pointing): { x: number; y: number } {
-  const box = currentTarget.getBoundingClientRect();
-  return { x: (clientX - box.left) / box.width, y: (clientY - box.top) / box.height };
+/** A position on the remote screen, in fractions of its width and height. */
+interface Point {
+  x: number;
+  y: number;
 }
 
-export function pointer(send: Send): JSX.DOMAttributes<HTMLImageElement> {
-  let doing: "nothing" | "touching" | "scrolling" | "dragging" = "nothing";
-  let [start, last, timer] = [{ x: 0, y: 0 }, { x: 0, y: 0 }, 0];
-  const grab = (): void => {
-    doing = "dragging";
+function pointOf(event: JSX.TargetedEvent<HTMLElement, MouseEvent>): Point {
+  const bounds = event.currentTarget.getBoundingClientRect();
+  return {
+    x: (event.clientX - bounds.left) / bounds.width,
+    y: (event.clientY - bounds.top) / bounds.height,
+  };
+}
+
+function pixelsBetween(from: Point, to: Point, element: HTMLElement): number {
+  const { width, height } = element.getBoundingClientRect();
+  return Math.hypot((to.x - from.x) * width, (to.y - from.y) * height);
+}
+
+/** Returns the event handlers for the image that shows the remote screen. */
+export function pointerHandlers(send: SendGesture): JSX.DOMAttributes<HTMLImageElement> {
+  let state: "idle" | "touching" | "scrolling" | "dragging" = "idle";
+  let start: Point = { x: 0, y: 0 };
+  let last = start;
+  let longPressTimer: number | undefined;
+
+  const pressButton = (): void => {
+    state = "dragging";
     send({ do: "down", ...start });
   };
-  const end = (event: PointerEvent): void => {
+  const finish = (event: PointerEvent): void => {
     if (!event.isPrimary) return;
-    clearTimeout(timer);
-    if (doing === "touching" && event.type === "pointerup") grab();
-    if (doing === "dragging") send({ do: "up", ...last });
-    doing = "nothing";
+    clearTimeout(longPressTimer);
+    const isTap = state === "touching" && event.type === "pointerup";
+    if (isTap) pressButton();
+    if (state === "dragging") send({ do: "up", ...last });
+    state = "idle";
   };
+
   return {
     onPointerDown: (event) => {
       if (!event.isPrimary) return;
-      // The keyboard stays open.
+      // This keeps the keyboard open.
       event.preventDefault();
       event.currentTarget.setPointerCapture(event.pointerId);
-      [start, last, doing] = [place(event), place(event), "touching"];
-      if (event.pointerType === "mouse") grab();
-      else timer = window.setTimeout(grab, REST_MS);
+
+      state = "touching";
+      start = pointOf(event);
+      last = start;
+      if (event.pointerType === "mouse") pressButton();
+      else longPressTimer = setTimeout(pressButton, LONG_PRESS_MS);
     },
     onPointerMove: (event) => {
-      const [now, { width, height }] = [place(event), event.currentTarget.getBoundingClientRect()];
-      if (!event.isPrimary || doing === "nothing") return;
-      if (
-        doing === "touching" &&
-        Math.hypot((now.x - start.x) * width, (now.y - start.y) * height) < SLOP_PX
-      )
-        return;
-      clearTimeout(timer);
-      if (doing === "dragging") send({ do: "move", ...now });
-      else send({ do: "scroll", ...start, right: last.x - now.x, down: last.y - now.y });
-      [doing, last] = [doing === "dragging" ? doing : "scrolling", now];
+      if (!event.isPrimary || state === "idle") return;
+      const point = pointOf(event);
+      const distance = pixelsBetween(start, point, event.currentTarget);
+      if (state === "touching" && distance < TAP_SLOP_PX) return;
+
+      clearTimeout(longPressTimer);
+      if (state === "dragging") {
+        send({ do: "move", ...point });
+      } else {
+        state = "scrolling";
+        send({ do: "scroll", ...start, right: last.x - point.x, down: last.y - point.y });
+      }
+      last = point;
     },
-    onPointerUp: end,
-    onPointerCancel: end,
+    onPointerUp: finish,
+    onPointerCancel: finish,
     onContextMenu: (event) => event.preventDefault(),
     onWheel: (event) => {
       const { width, height } = event.currentTarget.getBoundingClientRect();
-      send({
-        do: "scroll",
-        ...place(event),
-        right: event.deltaX / width,
-        down: event.deltaY / height,
-      });
+      const right = event.deltaX / width;
+      const down = event.deltaY / height;
+      send({ do: "scroll", ...pointOf(event), right, down });
     },
   };
 }
 
-/** Phones' keyboards compose and correct, and name no keys, so what counts is how the text in a field changes. */
-export class Typing {
+/**
+ * Mirrors what is typed in a local input. Phones' keyboards compose and correct, and name no keys,
+ * so the gestures come from how the input's text changes.
+ */
+export class TypingTracker {
+  /** The characters of the input that have been sent. */
   private sent: string[] = [];
 
-  constructor(private readonly send: Send) {}
+  constructor(private readonly send: (gesture: KeyboardGesture) => void) {}
 
-  /** For when the page's focus may have moved. */
-  reset(field: HTMLInputElement | null): void {
+  /** Starts afresh. Call this whenever the remote focus may have moved. */
+  reset(input: HTMLInputElement | null): void {
     this.sent = [];
-    if (field) field.value = "";
+    if (input) input.value = "";
   }
 
-  changed(field: HTMLInputElement): void {
-    const now = [...field.value];
-    const differs = this.sent.findIndex((letter, at) => letter !== now[at]);
-    const same = differs < 0 ? this.sent.length : differs;
-    this.sent.slice(same).forEach(() => this.send({ do: "key", key: "Backspace" }));
-    if (now.length > same) this.send({ do: "text", text: now.slice(same).join("") });
-    this.sent = now;
+  onInput(input: HTMLInputElement): void {
+    const typed = [...input.value];
+    const firstDifference = this.sent.findIndex((character, index) => character !== typed[index]);
+    const keptCount = firstDifference < 0 ? this.sent.length : firstDifference;
+
+    for (let count = this.sent.length; count > keptCount; count--) {
+      this.send({ do: "key", key: "Backspace" });
+    }
+    const added = typed.slice(keptCount).join("");
+    if (added) this.send({ do: "text", text: added });
+    this.sent = typed;
   }
 
-  pressed(event: JSX.TargetedKeyboardEvent<HTMLInputElement>): void {
-    const { key, currentTarget, isComposing, shiftKey } = event;
-    // Shift and Tab is the way out, for those with only a keyboard.
-    if (
-      isComposing ||
-      shiftKey ||
-      !(KEYS.test(key) || (key === "Backspace" && !currentTarget.value))
-    )
-      return;
+  onKeyDown(event: JSX.TargetedKeyboardEvent<HTMLInputElement>): void {
+    const { key, currentTarget: input } = event;
+    // Shift+Tab stays local: it is the way out for those with only a keyboard.
+    if (event.isComposing || event.shiftKey) return;
+    const isBackspaceOnEmpty = key === "Backspace" && !input.value;
+    if (!FORWARDED_KEYS.includes(key) && !isBackspaceOnEmpty) return;
+
     event.preventDefault();
     this.send({ do: "key", key });
-    this.reset(currentTarget);
+    this.reset(input);
   }
 }

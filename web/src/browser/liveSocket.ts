@@ -1,70 +1,74 @@
-// The socket to a lease. It is closed while the app is hidden, and opened again after any cut.
+// The socket to a leased browser. It is closed while the app is hidden, and reopened when lost.
 
-import { get } from "../api/http";
-import { backOff, onReturn } from "../api/stream";
-import { type Gesture, LEASES, type Lease, type Scene } from "./api";
+import { getJson } from "../api/http";
+import { backOff, untilResumed } from "../api/retry";
+import { receiveUntilClosed, socketUrl } from "../api/socket";
+import type { Gesture, Lease, Scene } from "../api/types";
+import { LEASES_PATH } from "./api";
 
-const SILENCE_MS = 40_000;
-
-export interface News {
+/** What is known of a leased browser. An update has only the fields that have changed. */
+export interface LiveState {
   picture?: Blob;
   scene?: Scene;
   problem?: string;
+  /** Why the browser has closed, if it has. */
   ended?: string;
   isConnected?: boolean;
 }
 
-export class Watch {
+function parseUpdate(data: string | Blob): LiveState {
+  if (typeof data === "string") return JSON.parse(data) as LiveState;
+  return { picture: new Blob([data], { type: "image/jpeg" }) };
+}
+
+export class LiveSocket {
   private socket?: WebSocket;
 
   constructor(
-    private readonly lease: string,
-    private readonly tell: (news: News) => void,
+    private readonly leaseId: string,
+    private readonly onUpdate: (update: LiveState) => void,
   ) {}
 
+  /** Stays connected until the lease ends or `stop` is aborted. */
   async run(stop: AbortSignal): Promise<void> {
     for (let failures = 0; !stop.aborted; failures++) {
-      if (document.hidden) await new Promise<void>((back) => onReturn(back, stop));
-      const heard = await this.connect(stop);
-      if (heard?.ended || stop.aborted) return;
-      this.tell({ isConnected: false });
-      // A socket does not say why it was refused.
-      const all = await get<Lease[]>(LEASES).catch(() => undefined);
-      if (all?.every(({ lease_id }) => lease_id !== this.lease))
-        return this.tell({ ended: "its lease is over" });
-      await backOff((failures = heard ? 0 : failures));
+      if (document.hidden) await untilResumed(stop);
+
+      const lastUpdate = await this.connect(stop);
+      if (lastUpdate?.ended || stop.aborted) return;
+
+      this.onUpdate({ isConnected: false });
+      if (await this.isLeaseOver()) {
+        this.onUpdate({ ended: "its lease is over" });
+        return;
+      }
+      if (lastUpdate) failures = 0;
+      await backOff(failures);
     }
   }
 
-  /** One that is made with no connection is dropped, rather than sent to a page that has changed. */
+  /** Sends a gesture. With no connection it is dropped, since the page may change meanwhile. */
   send(gesture: Gesture): void {
     if (this.socket?.readyState === WebSocket.OPEN) this.socket.send(JSON.stringify(gesture));
   }
 
-  /** Resolves when the socket is lost, with the last that it said. */
-  private connect(stop: AbortSignal): Promise<News | undefined> {
-    const url = `${location.origin.replace("http", "ws")}${LEASES}/${encodeURIComponent(this.lease)}/live`;
-    const [socket, done] = [(this.socket = new WebSocket(url)), new AbortController()];
-    let [watchdog, last]: [ReturnType<typeof setTimeout>?, News?] = [];
-    return new Promise<News | undefined>((resolve) => {
-      const [lose, options] = [(): void => resolve(last), { signal: done.signal }];
-      stop.addEventListener("abort", lose, options);
-      socket.addEventListener("close", lose, options);
-      document.addEventListener("visibilitychange", lose, options);
-      const take = ({ data }: MessageEvent<string | Blob>): void => {
-        clearTimeout(watchdog);
-        watchdog = setTimeout(lose, SILENCE_MS);
-        last =
-          typeof data === "string"
-            ? (JSON.parse(data) as News)
-            : { picture: new Blob([data], { type: "image/jpeg" }) };
-        this.tell({ ...last, isConnected: true });
-      };
-      socket.addEventListener("message", take, options);
-    }).finally(() => {
-      clearTimeout(watchdog);
-      done.abort();
-      socket.close();
+  /** Asks whether the lease has ended, since a socket does not say why it was refused. */
+  private async isLeaseOver(): Promise<boolean> {
+    const leases = await getJson<Lease[]>(LEASES_PATH).catch(() => undefined);
+    if (!leases) return false;
+    return !leases.some((lease) => lease.lease_id === this.leaseId);
+  }
+
+  /** Resolves when the socket is closed, with the last update that came over it. */
+  private async connect(stop: AbortSignal): Promise<LiveState | undefined> {
+    const path = `${LEASES_PATH}/${encodeURIComponent(this.leaseId)}/live`;
+    this.socket = new WebSocket(socketUrl(path));
+
+    let lastUpdate: LiveState | undefined;
+    await receiveUntilClosed<string | Blob>(this.socket, stop, (data) => {
+      lastUpdate = parseUpdate(data);
+      this.onUpdate({ ...lastUpdate, isConnected: true });
     });
+    return lastUpdate;
   }
 }

@@ -1,6 +1,6 @@
-// Loaded when one of them is first wanted.
+// The screens of browsers and the vault, as one bundle that is loaded when it is first needed.
 
 export { Browsers } from "./Browsers";
-export { Live } from "./LiveBrowser";
+export { LiveBrowser } from "./LiveBrowser";
 export { Vault } from "./Vault";
 export { VaultLink } from "./VaultLink";

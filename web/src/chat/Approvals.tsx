@@ -1,113 +1,136 @@
-// What is waiting for the owner's answer.
+// The cards that ask for the owner's approval.
 //
-// A card can appear at any moment, under a thumb that is on its way to something else. So its buttons are dead until
-// it has stood still for a while with nobody typing, a press counts only if it began after that, and it never takes
-// the focus.
+// A card can appear at any moment, under a thumb that is on its way to something else. So its
+// buttons are disabled until it has stood still for a while with nobody typing, a press counts only
+// if it began after that, and the card never takes the focus.
 
 import type { RefObject, VNode } from "preact";
 import { useRef, useState } from "preact/hooks";
-import { Refused, chatPath, request } from "../api/http";
+import { chatPath, hasStatus, request } from "../api/http";
 import type { Approval } from "../api/types";
-import { revealed } from "../ui/format";
-import { useAction, useUntilGone } from "../ui/hooks";
-import { Icon } from "../ui/Icon";
-import { Problem } from "../ui/components";
 import { Patch } from "../ui/Code";
+import { ErrorMessage } from "../ui/components";
+import { escapeInvisible } from "../ui/format";
+import { useAbortableEffect, useAction } from "../ui/hooks";
+import { Icon } from "../ui/Icon";
 
 const STILL_MS = 1000;
+/** If any option's label is longer than this, the buttons get the layout for long labels. */
+const MAX_SHORT_LABEL = 26;
 
-export function Detail({
-  chat,
-  asked: { detail, rule, image },
-}: {
-  chat: string;
-  asked: Approval;
-}): VNode | null {
+interface DetailProps {
+  chatId: string;
+  approval: Approval;
+}
+
+/** Shows what exactly would be done: a command, a patch, or a picture of a page. */
+export function ApprovalDetail({ chatId, approval }: DetailProps): VNode | null {
+  const { detail, rule, image } = approval;
   if (!detail) return null;
   if (rule) return <p>{detail}</p>;
-  const picture = image && `${chatPath(chat)}/files/${image}?name=page.jpg`;
+
+  const imageUrl = image && `${chatPath(chatId)}/files/${image}?name=page.jpg`;
+  const text = escapeInvisible(detail);
+  const isPatch = detail.startsWith("--- ");
   return (
     <>
-      {picture && (
-        <a href={picture} target="_blank" class="evidence">
-          <img class="evidence" src={picture} alt="The page as it is now" />
+      {imageUrl && (
+        <a href={imageUrl} target="_blank" class="evidence">
+          <img class="evidence" src={imageUrl} alt="The page as it is now" />
         </a>
       )}
-      {detail.startsWith("--- ") ? (
-        <Patch text={revealed(detail)} />
-      ) : (
-        <pre>{revealed(detail)}</pre>
-      )}
+      {isPatch ? <Patch text={text} /> : <pre>{text}</pre>}
     </>
   );
 }
 
-function useStillness(buttons: RefObject<HTMLElement>): boolean {
-  const [still, setStill] = useState(false);
-  useUntilGone((gone) => {
-    let timer: ReturnType<typeof setTimeout> | undefined;
-    const disturb = (): void => {
+/** Whether `STILL_MS` have passed in which the buttons did not move and nobody typed. */
+function useIsStill(buttons: RefObject<HTMLElement>): boolean {
+  const [isStill, setStill] = useState(false);
+  useAbortableEffect((stop) => {
+    let timer: number | undefined;
+    const restartTimer = (): void => {
       setStill(false);
       clearTimeout(timer);
-      timer = setTimeout(setStill, STILL_MS, true);
+      timer = setTimeout(() => setStill(true), STILL_MS);
     };
-    disturb();
-    document.addEventListener("input", disturb, { signal: gone });
-    document.addEventListener("visibilitychange", disturb, { signal: gone });
-    // The buttons can move when the room above them changes, as it does when a keyboard closes.
-    const place = (): number | undefined => buttons.current?.getBoundingClientRect().top;
-    let last = place();
-    const moves = new ResizeObserver(() => {
-      if (place() !== last) disturb();
-      last = place();
+    restartTimer();
+    document.addEventListener("input", restartTimer, { signal: stop });
+    document.addEventListener("visibilitychange", restartTimer, { signal: stop });
+
+    // The buttons can move when the transcript above them is resized, as when a keyboard closes.
+    const measureTop = (): number | undefined => buttons.current?.getBoundingClientRect().top;
+    let lastTop = measureTop();
+    const observer = new ResizeObserver(() => {
+      const top = measureTop();
+      if (top !== lastTop) restartTimer();
+      lastTop = top;
     });
-    document.querySelectorAll(".transcript-frame").forEach((room) => moves.observe(room));
-    gone.addEventListener("abort", () => {
+    for (const frame of document.querySelectorAll(".transcript-frame")) observer.observe(frame);
+
+    stop.addEventListener("abort", () => {
       clearTimeout(timer);
-      moves.disconnect();
+      observer.disconnect();
     });
   }, []);
-  return still;
+  return isStill;
 }
 
-function Card({ chat, asked, count }: { chat: string; asked: Approval; count: number }): VNode {
+async function sendAnswer(chatId: string, approvalId: string, option: string): Promise<void> {
+  try {
+    await request("POST", `${chatPath(chatId)}/approvals/${approvalId}`, { option });
+  } catch (error) {
+    // 409 means that another device was first, or the approval has expired. The log will say which.
+    if (!hasStatus(error, 409)) throw error;
+  }
+}
+
+interface CardProps extends DetailProps {
+  pendingCount: number;
+}
+
+function ApprovalCard({ chatId, approval, pendingCount }: CardProps): VNode {
   const buttons = useRef<HTMLDivElement>(null);
-  const [still, action, beganEarly] = [useStillness(buttons), useAction(), useRef(true)];
+  const isStill = useIsStill(buttons);
+  const action = useAction();
+  const pressBeganEarly = useRef(true);
+
+  const notePress = (): void => {
+    pressBeganEarly.current = !isStill;
+  };
   const answer = (option: string, event: MouseEvent): void => {
     // A keyboard's or a screen reader's click has no press before it.
-    if (!still || (event.detail > 0 && beganEarly.current)) return;
-    const late = (error: unknown): void => {
-      // Another device was first, or it has expired. The log is about to say which.
-      if (!(error instanceof Refused && error.status === 409)) throw error;
-    };
-    action.run(() =>
-      request("POST", `${chatPath(chat)}/approvals/${asked.approval}`, { option }).catch(late),
-    );
+    const hadPress = event.detail > 0;
+    if (!isStill || (hadPress && pressBeganEarly.current)) return;
+    action.run(() => sendAnswer(chatId, approval.approval, option));
   };
+
+  const title = approval.title === approval.detail ? "Run this?" : escapeInvisible(approval.title);
+  const hasLongLabel = approval.options.some(({ name }) => name.length > MAX_SHORT_LABEL);
   return (
     <section class="card" aria-label="Approval needed">
       <h2 role="alert">
         <Icon name="shield" />
-        <span>{asked.title === asked.detail ? "Run this?" : revealed(asked.title)}</span>
-        {count > 1 && <small class="tag">1 of {count}</small>}
+        <span>{title}</span>
+        {pendingCount > 1 && <small class="tag">1 of {pendingCount}</small>}
       </h2>
       <div class="card-detail" tabIndex={0}>
-        <Detail chat={chat} asked={asked} />
+        <ApprovalDetail chatId={chatId} approval={approval} />
       </div>
-      <Problem error={action.error} />
+      <ErrorMessage error={action.error} />
       <div
         ref={buttons}
-        class={asked.options.some(({ name }) => name.length > 26) ? "choices long" : "choices"}
-        onPointerDown={() => (beganEarly.current = !still)}
+        class={hasLongLabel ? "choices long" : "choices"}
+        onPointerDown={notePress}
       >
-        {asked.options.map(({ id, name, kind }) => (
+        {approval.options.map(({ id, name, kind }) => (
           <button
             type="button"
             class={kind === "allow_once" ? "button primary" : "button"}
-            aria-disabled={!still || action.busy}
+            aria-disabled={!isStill || action.busy}
             onClick={(event) => answer(id, event)}
           >
-            {revealed(name)}
+            {escapeInvisible(name)}
           </button>
         ))}
       </div>
@@ -115,23 +138,34 @@ function Card({ chat, asked, count }: { chat: string; asked: Approval; count: nu
   );
 }
 
-/** Shows the first. One that holds up no turn can be put aside. */
-export function Approvals({ chat, open }: { chat: string; open: Approval[] }): VNode | null {
-  const [aside, setAside] = useState(false);
-  const [first] = open;
+interface ApprovalsProps {
+  chatId: string;
+  pending: Approval[];
+}
+
+/** Shows the first pending approval. A network request holds up no turn, so it can be put off. */
+export function Approvals({ chatId, pending }: ApprovalsProps): VNode | null {
+  const [isPostponed, setPostponed] = useState(false);
+  const [first] = pending;
   if (!first) return null;
-  const toggle = first.rule && (
-    <button type="button" class="aside" onClick={() => setAside(!aside)}>
-      {aside
-        ? `Show ${open.length} network ${open.length > 1 ? "requests" : "request"}`
-        : "Decide later"}
-    </button>
-  );
+
+  const canPostpone = Boolean(first.rule);
+  const isHidden = canPostpone && isPostponed;
+  const noun = pending.length > 1 ? "requests" : "request";
   return (
     <div class="dock">
-      {toggle}
-      {!(aside && toggle) && (
-        <Card key={first.approval} chat={chat} asked={first} count={open.length} />
+      {canPostpone && (
+        <button type="button" class="aside" onClick={() => setPostponed(!isPostponed)}>
+          {isPostponed ? `Show ${pending.length} network ${noun}` : "Decide later"}
+        </button>
+      )}
+      {!isHidden && (
+        <ApprovalCard
+          key={first.approval}
+          chatId={chatId}
+          approval={first}
+          pendingCount={pending.length}
+        />
       )}
     </div>
   );

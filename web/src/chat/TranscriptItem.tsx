@@ -1,24 +1,24 @@
-// How each thing in a chat looks.
+// Renders each kind of item in a transcript.
 
 import type { ComponentChildren, VNode } from "preact";
-import { useState } from "preact/hooks";
 import { chatPath } from "../api/http";
-import type { Chat, ChatFile } from "../api/types";
-import { bytes, plain, revealed, when } from "../ui/format";
+import type { ApprovalOption, Chat, ChatFile, Sender, ToolDiff } from "../api/types";
+import { LineCounts, Patch } from "../ui/Code";
+import { Disclosure } from "../ui/Disclosure";
+import { escapeInvisible, formatBytes, formatTime, joinDetails, stripAnsi } from "../ui/format";
 import { Icon, Spinner } from "../ui/Icon";
-import { Detail } from "./Approvals";
-import { Patch } from "../ui/Code";
-import type { Item, Step, Tool } from "./transcript";
-import { Markdown, withOwnLinks } from "./Markdown";
+import { ApprovalDetail } from "./Approvals";
+import { Markdown, withAppLinks } from "./Markdown";
+import type { ApprovalItem, Item, MessageItem, PlanStep, ToolItem } from "./transcript";
 
-const TOOL_MARKS = {
+const TOOL_STATUS_ICONS = {
   running: <Spinner />,
   done: <Icon name="check" />,
   failed: <Icon name="close" />,
   stopped: <Icon name="stop" />,
 };
 
-const SENDERS: Record<string, string> = {
+const SENDER_LABELS: Record<Sender, string> = {
   schedule: "Schedule",
   webhook: "Webhook",
   pull_request: "Pull request",
@@ -30,36 +30,36 @@ export function FileChip({ name, size }: { name: string; size: number }): VNode 
   return (
     <span class="file">
       <Icon name="file" />
-      <span class="clip">{revealed(name)}</span>
-      <small>{bytes(size)}</small>
+      <span class="clip">{escapeInvisible(name)}</span>
+      <small>{formatBytes(size)}</small>
     </span>
   );
 }
 
 function Attachment({ chat, file }: { chat: Chat; file: ChatFile }): VNode {
-  const url = `${chatPath(chat.id)}/files/${file.id}?${new URLSearchParams({ name: file.name }).toString()}`;
+  const query = new URLSearchParams({ name: file.name });
+  const url = `${chatPath(chat.id)}/files/${file.id}?${query.toString()}`;
   return (
     <a class="attachment" href={url} target="_blank">
       {file.image ? (
         <img src={url} alt={file.name} loading="lazy" />
       ) : (
-        <FileChip name={file.name} size={file.size} />
+        <FileChip name={file.name} size={file.size ?? 0} />
       )}
     </a>
   );
 }
 
-export function Bubble({
-  text,
-  footer,
-  children,
-  isOwn = true,
-}: {
-  isOwn?: boolean;
+interface BubbleProps {
   text: string;
   footer: ComponentChildren;
+  /** Whether the message counts as the user's own. */
+  isOwn?: boolean;
+  /** The message's attachments. */
   children: ComponentChildren;
-}): VNode {
+}
+
+export function Bubble({ text, footer, isOwn = true, children }: BubbleProps): VNode {
   return (
     <div class={isOwn ? "mine" : "mine theirs"}>
       {isOwn && <span class="unseen">You: </span>}
@@ -70,174 +70,180 @@ export function Bubble({
   );
 }
 
-/** What is inside is drawn only while it is open. */
-export function Folded({
-  kind,
-  summary,
-  inside,
-  startsOpen = false,
-}: {
-  kind: string;
-  summary: ComponentChildren;
-  inside: () => ComponentChildren;
-  startsOpen?: boolean;
-}): VNode {
-  const [open, setOpen] = useState(startsOpen);
+interface MessageProps {
+  message: MessageItem;
+  chat: Chat;
+  isQueued: boolean;
+}
+
+function Message({ message, chat, isQueued }: MessageProps): VNode {
+  const isOwn = message.from !== "agent" && message.from !== "tool";
+  const sender = message.from && SENDER_LABELS[message.from];
+  const status = isQueued ? "Queued" : formatTime(message.time);
   return (
-    <details
-      open={open}
-      class={`folded ${kind}`}
-      onToggle={(event) => setOpen(event.currentTarget.open)}
-    >
-      <summary>
-        {summary}
-        <Icon name="next" />
-      </summary>
-      {open && <div class="folded-inside">{inside()}</div>}
-    </details>
+    <Bubble text={message.text} isOwn={isOwn} footer={joinDetails(sender, status)}>
+      {message.files.map((file) => (
+        <Attachment chat={chat} file={file} />
+      ))}
+    </Bubble>
   );
 }
 
-function inputOf({ input }: Tool): string {
-  const command = (input as { command?: unknown } | null)?.command ?? input;
-  return typeof command === "string"
-    ? command
-    : command === null
-      ? ""
-      : JSON.stringify(command, null, 2);
+/** Returns a tool's command if its input has one, and otherwise all of the input. */
+function formatToolInput(input: unknown): string {
+  const shown = (input as { command?: unknown } | null)?.command ?? input;
+  if (shown === null) return "";
+  return typeof shown === "string" ? shown : JSON.stringify(shown, null, 2);
 }
 
-function ToolCall({ tool }: { tool: Tool }): VNode {
-  const count = (mark: string): number =>
-    tool.diffs.flatMap(({ patch }) => patch.split("\n")).filter((line) => line.startsWith(mark))
-      .length;
+function stripCodeFence(text: string): string {
+  return text.replace(/^```\w*\n|\n```\s*$/g, "");
+}
+
+function countLines(diffs: ToolDiff[], prefix: "+" | "-"): number {
+  const lines = diffs.flatMap(({ patch }) => patch.split("\n"));
+  return lines.filter((line) => line.startsWith(prefix)).length;
+}
+
+function ToolUse({ tool }: { tool: ToolItem }): VNode {
+  const { title, status, input, output, diffs } = tool;
   const summary = (
     <>
-      {TOOL_MARKS[tool.status]}
-      <span class="clip">{tool.title}</span>
-      <span class="unseen">, {tool.status}</span>
-      {tool.diffs.length > 0 && (
-        <small class="counts">
-          <ins>+{count("+")}</ins> <del>−{count("-")}</del>
-        </small>
+      {TOOL_STATUS_ICONS[status]}
+      <span class="clip">{title}</span>
+      <span class="unseen">, {status}</span>
+      {diffs.length > 0 && (
+        <LineCounts added={countLines(diffs, "+")} removed={countLines(diffs, "-")} />
       )}
     </>
   );
-  const inside = (): VNode => (
-    <>
-      {tool.diffs.map(({ path, patch }) => (
-        <Patch text={`--- ${path}\n${patch}`} />
-      ))}
-      {tool.diffs.length === 0 && <pre>{inputOf(tool) || tool.title}</pre>}
-      {tool.output && (
-        <pre class="output" tabIndex={0}>
-          {plain(tool.output).replace(/^```\w*\n|\n```\s*$/g, "")}
-        </pre>
+  return (
+    <Disclosure class={`tool tool-${status}`} summary={summary}>
+      {() => (
+        <>
+          {diffs.map(({ path, patch }) => (
+            <Patch text={`--- ${path}\n${patch}`} />
+          ))}
+          {diffs.length === 0 && <pre>{formatToolInput(input) || title}</pre>}
+          {output && (
+            <pre class="output" tabIndex={0}>
+              {stripCodeFence(stripAnsi(output))}
+            </pre>
+          )}
+        </>
       )}
-    </>
+    </Disclosure>
   );
-  return <Folded kind={`tool tool-${tool.status}`} summary={summary} inside={inside} />;
 }
 
-function Plan({ steps }: { steps: Step[] }): VNode {
-  const step = ({ content, status }: Step): VNode => {
-    const state =
-      status === "completed" ? "done" : status === "in_progress" ? "current" : "pending";
-    return (
-      <li class={state}>
-        <span class="step-mark">{state === "done" && <Icon name="check" />}</span>
-        <span>
-          {content}
-          <span class="unseen">, {state}</span>
-        </span>
-      </li>
-    );
-  };
+function stepState({ status }: PlanStep): "done" | "current" | "pending" {
+  if (status === "completed") return "done";
+  return status === "in_progress" ? "current" : "pending";
+}
+
+function Step({ step }: { step: PlanStep }): VNode {
+  const state = stepState(step);
+  return (
+    <li class={state}>
+      <span class="step-mark">{state === "done" && <Icon name="check" />}</span>
+      <span>
+        {step.content}
+        <span class="unseen">, {state}</span>
+      </span>
+    </li>
+  );
+}
+
+function Plan({ steps }: { steps: PlanStep[] }): VNode {
+  const doneCount = steps.filter((step) => stepState(step) === "done").length;
   return (
     <div class="plan">
       <p>
         Plan{" "}
         <small>
-          {steps.filter(({ status }) => status === "completed").length} of {steps.length}
+          {doneCount} of {steps.length}
         </small>
       </p>
-      <ol>{steps.map(step)}</ol>
+      <ol>
+        {steps.map((step) => (
+          <Step step={step} />
+        ))}
+      </ol>
     </div>
   );
 }
 
-function Asked({ asked, outcome, chat }: Item & { kind: "approval"; chat: string }): VNode {
-  const chosen = asked.options.find(({ id }) => id === outcome?.option);
-  const answer = (chosen ? chosen.kind.startsWith("allow") : asked.rule)
-    ? "Allowed"
-    : chosen?.kind.startsWith("reject")
-      ? "Rejected"
-      : "Answered";
-  const word = outcome
-    ? { selected: answer, cancelled: "Cancelled", expired: "Expired" }[outcome.outcome]
-    : "Waiting";
+function chosenOption({ approval, outcome }: ApprovalItem): ApprovalOption | undefined {
+  if (outcome?.outcome !== "selected") return undefined;
+  return approval.options.find(({ id }) => id === outcome.option);
+}
+
+function approvalStatus(item: ApprovalItem): string {
+  if (!item.outcome) return "Waiting";
+  if (item.outcome.outcome === "cancelled") return "Cancelled";
+  if (item.outcome.outcome === "expired") return "Expired";
+
+  const chosen = chosenOption(item);
+  if (!chosen) return item.approval.rule ? "Allowed" : "Answered";
+  if (chosen.kind.startsWith("allow")) return "Allowed";
+  if (chosen.kind.startsWith("reject")) return "Rejected";
+  return "Answered";
+}
+
+function ApprovalRecord({ item, chatId }: { item: ApprovalItem; chatId: string }): VNode {
+  const chosen = chosenOption(item);
+  const status = approvalStatus(item);
   const summary = (
     <>
       <Icon name="shield" />
-      <span class="clip">{revealed(asked.title)}</span>
-      <small class="tag">{word}</small>
+      <span class="clip">{escapeInvisible(item.approval.title)}</span>
+      <small class="tag">{status}</small>
     </>
   );
-  const inside = (): VNode => (
-    <>
-      <Detail chat={chat} asked={asked} />
-      {chosen && <p>The answer was “{chosen.name}”.</p>}
-    </>
+  return (
+    <Disclosure class={`asked asked-${status.toLowerCase()}`} summary={summary}>
+      {() => (
+        <>
+          <ApprovalDetail chatId={chatId} approval={item.approval} />
+          {chosen && <p>The answer was “{chosen.name}”.</p>}
+        </>
+      )}
+    </Disclosure>
   );
-  return <Folded kind={`asked asked-${word.toLowerCase()}`} summary={summary} inside={inside} />;
 }
 
-export function ItemView({
-  item,
-  chat,
-  footer,
-}: {
+interface TranscriptItemProps {
   item: Item;
   chat: Chat;
-  footer?: string;
-}): VNode | null {
+  /** Whether the item is a message that waits for an earlier turn to end. */
+  isQueued: boolean;
+}
+
+export function TranscriptItem({ item, chat, isQueued }: TranscriptItemProps): VNode | null {
   switch (item.kind) {
     case "user":
-      return (
-        <Bubble
-          text={item.text}
-          isOwn={item.from !== "agent" && item.from !== "tool"}
-          footer={[SENDERS[item.from ?? ""], footer ?? when(item.time)].filter(Boolean).join(" · ")}
-        >
-          {item.files.map((file) => (
-            <Attachment chat={chat} file={file} />
-          ))}
-        </Bubble>
-      );
-    case "text":
-      return chat.harness === "shell" ? (
-        <pre class="printed">{plain(item.text).trimEnd()}</pre>
-      ) : (
-        <Markdown text={plain(item.text)} sandbox={chat.sandbox} />
-      );
+      return <Message message={item} chat={chat} isQueued={isQueued} />;
+    case "text": {
+      const text = stripAnsi(item.text);
+      if (chat.harness === "shell") return <pre class="printed">{text.trimEnd()}</pre>;
+      return <Markdown text={text} sandbox={chat.sandbox} />;
+    }
     case "thought":
       return (
-        <Folded
-          kind="thought"
-          summary={<span>Thinking</span>}
-          inside={() => <Markdown text={item.text} sandbox={chat.sandbox} />}
-        />
+        <Disclosure class="thought" summary={<span>Thinking</span>}>
+          {() => <Markdown text={item.text} sandbox={chat.sandbox} />}
+        </Disclosure>
       );
     case "file":
       return <Attachment chat={chat} file={item.file} />;
     case "tool":
-      return <ToolCall tool={item} />;
+      return <ToolUse tool={item} />;
     case "plan":
       return <Plan steps={item.steps} />;
     case "approval":
-      return <Asked {...item} chat={chat.id} />;
+      return <ApprovalRecord item={item} chatId={chat.id} />;
     case "note":
-      return item.text ? <p class="note">{withOwnLinks(item.text)}</p> : null;
+      return item.text ? <p class="note">{withAppLinks(item.text)}</p> : null;
     case "failure":
       return (
         <p class="problem">

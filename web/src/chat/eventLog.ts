@@ -1,90 +1,114 @@
-// The end of a chat's log, kept current, with earlier parts fetched as the reader goes back.
+// The end of a chat's log, kept current. Earlier events are fetched as the reader scrolls back.
 
-import { type Signal, signal } from "@preact/signals";
+import { signal, type Signal } from "@preact/signals";
 import { chatPath, request } from "../api/http";
-import { eventsIn, follow } from "../api/stream";
+import { followEvents, parseEvents } from "../api/stream";
 import type { Chat, ChatEvent } from "../api/types";
-import { recall, remember } from "../state/storage";
+import { deleteCache, eventLogKey, readCache, writeCache } from "../state/storage";
 
-/** However long a chat is, opening it takes this many events. */
-const WINDOW = 100;
-const PAGE = 400;
+/** However long a chat is, opening it loads this many events. As many are cached on the device. */
+const INITIAL_EVENTS = 100;
+const PAGE_SIZE = 400;
 /** Further behind than this, it is quicker to open the chat afresh than to catch up. */
-const FAR = 500;
-const MAX_KEPT = 3000;
+const MAX_EVENTS_BEHIND = 500;
+const MAX_EVENTS_HELD = 3000;
+const EVENTS_AFTER_TRIM = MAX_EVENTS_HELD / 2;
+const SAVE_DELAY_MS = 300;
 
-export class Log {
-  /** Numbered with no gap, from just after `before`. */
+export class EventLog {
+  /** The events that are loaded. Their numbers run from `offset + 1`, with no gaps. */
   readonly events: Signal<ChatEvent[]> = signal([]);
-  private before: number;
+  /** How many of the chat's events come before `events`. */
+  private offset: number;
+  private readonly eventsPath: string;
+  private readonly cacheKey: string;
+  private saveTimer?: number;
 
-  constructor(private readonly chat: Chat) {
-    this.before = Math.max(chat.last_seq - WINDOW, 0);
+  constructor(chat: Chat) {
+    this.offset = Math.max(chat.last_seq - INITIAL_EVENTS, 0);
+    this.eventsPath = `${chatPath(chat.id)}/events`;
+    this.cacheKey = eventLogKey(chat.id);
   }
 
-  get last(): number {
-    return this.before + this.events.value.length;
+  get lastSeq(): number {
+    return this.offset + this.events.value.length;
   }
 
   get hasEarlier(): boolean {
-    return (this.events.value[0]?.seq ?? 1) > 1;
+    const [first] = this.events.value;
+    return first !== undefined && first.seq > 1;
   }
 
   isFarBehind(chat: Chat): boolean {
-    return chat.last_seq - this.last > FAR;
+    return chat.last_seq - this.lastSeq > MAX_EVENTS_BEHIND;
   }
 
-  /** For a reader who is at the end, so that a long turn does not slow the page more and more. */
+  /** Drops the oldest events if there are many, so that a long turn does not slow the page. */
   trim(): void {
-    const spare = this.events.value.length - MAX_KEPT / 2;
-    if (spare < MAX_KEPT / 2) return;
-    this.before += spare;
-    this.events.value = this.events.value.slice(spare);
+    const held = this.events.value.length;
+    if (held < MAX_EVENTS_HELD) return;
+    const dropped = held - EVENTS_AFTER_TRIM;
+    this.offset += dropped;
+    this.events.value = this.events.value.slice(dropped);
   }
 
+  /** Shows the cached events, then follows new ones until `stop` is aborted. */
   async follow(stop: AbortSignal): Promise<void> {
-    const key = `log/${this.chat.id}`;
-    const stored = (await recall<ChatEvent[]>(key)) ?? [];
-    if (stored[0] && stored[0].seq + stored.length > this.before) {
-      this.before = stored[0].seq - 1;
-      this.events.value = stored;
-    }
-    let saving: ReturnType<typeof setTimeout> | undefined;
-    const take = (events: ChatEvent[]): void => {
-      if (events.length === 0) return;
-      this.events.value = [...this.events.value, ...events];
-      if (events.some(({ type }) => type === "forgotten"))
-        void this.reload(key).catch(() => remember(key, undefined));
-      saving ??= setTimeout(() => {
-        saving = undefined;
-        void remember(key, this.events.value.slice(-WINDOW));
-      }, 300);
-    };
-    await follow({ url: () => `${chatPath(this.chat.id)}/events?after=${this.last}`, take }, stop);
-  }
-
-  /** Replaces the events that are held, here and on the device, since the server has rewritten some. */
-  private async reload(key: string): Promise<void> {
-    const response = await request(
-      "GET",
-      `${chatPath(this.chat.id)}/events?after=${this.before}&until=${this.last}`,
-    );
-    const fresh = new Map(
-      eventsIn<ChatEvent>((await response.text()).split("\n")).map((event) => [event.seq, event]),
-    );
-    this.events.value = this.events.value.map((event) => fresh.get(event.seq) ?? event);
-    await remember(key, this.events.value.slice(-WINDOW));
+    await this.loadCached();
+    const url = (): string => `${this.eventsPath}?after=${this.lastSeq}`;
+    await followEvents<ChatEvent>({ url, onEvents: (events) => this.append(events) }, stop);
   }
 
   async loadEarlier(): Promise<void> {
-    const [until, after] = [this.before, Math.max(this.before - PAGE, 0)];
-    const response = await request(
-      "GET",
-      `${chatPath(this.chat.id)}/events?after=${after}&until=${until}`,
-    );
-    const earlier = eventsIn<ChatEvent>((await response.text()).split("\n"));
-    if (until !== this.before || earlier.length !== until - after) return;
-    this.before = after;
+    const until = this.offset;
+    const after = Math.max(until - PAGE_SIZE, 0);
+    const earlier = await this.fetchRange(after, until);
+
+    // Either a trim in the meantime or a short answer would leave a gap.
+    if (until !== this.offset || earlier.length !== until - after) return;
+    this.offset = after;
     this.events.value = [...earlier, ...this.events.value];
+  }
+
+  private async loadCached(): Promise<void> {
+    const cached = (await readCache<ChatEvent[]>(this.cacheKey)) ?? [];
+    const [first] = cached;
+    if (!first) return;
+
+    const isRecent = first.seq + cached.length > this.offset;
+    if (!isRecent) return;
+    this.offset = first.seq - 1;
+    this.events.value = cached;
+  }
+
+  private append(events: ChatEvent[]): void {
+    if (events.length === 0) return;
+    this.events.value = [...this.events.value, ...events];
+
+    if (events.some(({ type }) => type === "forgotten")) {
+      void this.refetch().catch(() => deleteCache(this.cacheKey));
+    }
+    this.saveTimer ??= setTimeout(() => {
+      this.saveTimer = undefined;
+      void this.save();
+    }, SAVE_DELAY_MS);
+  }
+
+  private save(): Promise<void> {
+    return writeCache(this.cacheKey, this.events.value.slice(-INITIAL_EVENTS));
+  }
+
+  /** Replaces the loaded and the cached events, after the server has rewritten some. */
+  private async refetch(): Promise<void> {
+    const fetched = await this.fetchRange(this.offset, this.lastSeq);
+    const bySeq = new Map(fetched.map((event) => [event.seq, event]));
+    this.events.value = this.events.value.map((event) => bySeq.get(event.seq) ?? event);
+    await this.save();
+  }
+
+  private async fetchRange(after: number, until: number): Promise<ChatEvent[]> {
+    const response = await request("GET", `${this.eventsPath}?after=${after}&until=${until}`);
+    const text = await response.text();
+    return parseEvents<ChatEvent>(text.split("\n"));
   }
 }

@@ -1,50 +1,58 @@
-// Markdown's tokens, within limits: some short texts would take minutes, or all memory, to parse.
+// Parses Markdown within limits. Without them, some short texts would take minutes, or all memory.
 
 import { Lexer, type Token, Tokenizer, type Tokens } from "marked";
 
 const MAX_LENGTH = 100_000;
-const MAX_LINE = 10_000;
-const MAX_MARKS = 1500;
-const MAX_CELLS = 10_000;
-const MAX_MS = 1000;
+const MAX_LINE_LENGTH = 10_000;
+const MAX_INLINE_MARKERS = 1500;
+const MAX_TABLE_CELLS = 10_000;
+const TIMEOUT_MS = 1000;
 
-function within(count: number, limit: number): void {
+function checkLimit(count: number, limit: number): void {
   if (count > limit) throw new RangeError("it is too tangled to parse");
 }
 
-/** Every block and every piece of a line starts with a try at one of the first two. */
+/** Checks the time in `space` and `escape`, which are tried before every block and every span. */
 class BoundedTokenizer extends Tokenizer {
-  private readonly started = performance.now();
-  private cells = 0;
+  private readonly startedAt = performance.now();
+  private tableCells = 0;
 
   override space(source: string): Tokens.Space | undefined {
-    within(performance.now() - this.started, MAX_MS);
+    checkLimit(performance.now() - this.startedAt, TIMEOUT_MS);
     return super.space(source);
   }
 
   override escape(source: string): Tokens.Escape | undefined {
-    within(performance.now() - this.started, MAX_MS);
+    checkLimit(performance.now() - this.startedAt, TIMEOUT_MS);
     return super.escape(source);
   }
 
-  /** Short rows are filled up to the heading's width. */
   override table(source: string): Tokens.Table | undefined {
-    const [, , rule, rows = ""] = this.rules.block.table.exec(source) ?? [];
-    if (rule) within((this.cells += rule.split("|").length * rows.split("\n").length), MAX_CELLS);
+    const [, , delimiterRow, body = ""] = this.rules.block.table.exec(source) ?? [];
+    if (delimiterRow) {
+      // Short rows are padded to the heading's width, so a short text can make many cells.
+      const columns = delimiterRow.split("|").length;
+      const rows = body.split("\n").length;
+      this.tableCells += columns * rows;
+      checkLimit(this.tableCells, MAX_TABLE_CELLS);
+    }
     return super.table(source);
   }
 }
 
 class BoundedLexer extends Lexer {
   override inlineTokens(source: string, tokens?: Token[]): Token[] {
-    within(source.match(/[*_[~`<]/g)?.length ?? 0, MAX_MARKS);
+    const markers = source.match(/[*_[~`<]/g) ?? [];
+    checkLimit(markers.length, MAX_INLINE_MARKERS);
     return super.inlineTokens(source, tokens);
   }
 }
 
-/** Throws past a limit. */
-export function parse(text: string): Token[] {
-  within(text.length, MAX_LENGTH);
-  text.split("\n").forEach((line) => within(line.length, MAX_LINE));
-  return new BoundedLexer({ gfm: true, breaks: true, tokenizer: new BoundedTokenizer() }).lex(text);
+/** Returns a text's tokens. Throws a `RangeError` if the text is past a limit. */
+export function parseMarkdown(text: string): Token[] {
+  checkLimit(text.length, MAX_LENGTH);
+  for (const line of text.split("\n")) checkLimit(line.length, MAX_LINE_LENGTH);
+
+  const lexer = new BoundedLexer({ gfm: true, breaks: true, tokenizer: new BoundedTokenizer() });
+  return lexer.lex(text);
 }

@@ -1,20 +1,26 @@
-// A phone's photo is many times larger than a model can use, and says where it was taken.
+// Shrinks photos before they are sent. A phone's photo is many times larger than a model can use,
+// and says where it was taken.
 
-const LONGEST_SIDE = 2048;
+const MAX_SIDE_PX = 2048;
+const JPEG_QUALITY = 0.88;
 
-/** A JPEG or HEIC as a smaller JPEG with no metadata. Any other file, or one that cannot be read, is left as it is. */
-export async function shrink(file: File): Promise<File> {
+/** Turns a JPEG or HEIC into a smaller JPEG with no metadata. Other or unreadable files stay. */
+export async function shrinkPhoto(file: File): Promise<File> {
   if (!/^image\/(jpeg|hei[cf])$/.test(file.type)) return file;
   const photo = await createImageBitmap(file).catch(() => undefined);
   if (!photo) return file;
-  const [scale, canvas] = [
-    Math.min(LONGEST_SIDE / Math.max(photo.width, photo.height), 1),
-    document.createElement("canvas"),
-  ];
-  [canvas.width, canvas.height] = [Math.ceil(photo.width * scale), Math.ceil(photo.height * scale)];
+
+  const longestSide = Math.max(photo.width, photo.height);
+  const scale = Math.min(MAX_SIDE_PX / longestSide, 1);
+  const canvas = document.createElement("canvas");
+  canvas.width = Math.ceil(photo.width * scale);
+  canvas.height = Math.ceil(photo.height * scale);
   canvas.getContext("2d")?.drawImage(photo, 0, 0, canvas.width, canvas.height);
-  const small = await new Promise<Blob | null>((done) => canvas.toBlob(done, "image/jpeg", 0.88));
-  return small
-    ? new File([small], file.name.replace(/\.hei[cf]$/i, ".jpg"), { type: small.type })
-    : file;
+
+  const jpeg = await new Promise<Blob | null>((resolve) => {
+    canvas.toBlob(resolve, "image/jpeg", JPEG_QUALITY);
+  });
+  if (!jpeg) return file;
+  const name = file.name.replace(/\.hei[cf]$/i, ".jpg");
+  return new File([jpeg], name, { type: jpeg.type });
 }

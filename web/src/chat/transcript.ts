@@ -1,66 +1,88 @@
-// Turns a run of events, which may start in the middle of a turn, into the things that a reader sees.
+// Turns a run of events, which may start in the middle of a turn, into the items of a transcript.
 
-import type { Approval, ChatEvent, ChatFile, Diff, Outcome } from "../api/types";
+import type {
+  Approval,
+  ChatEvent,
+  ChatFile,
+  EventOf,
+  Outcome,
+  Sender,
+  ToolDiff,
+} from "../api/types";
 
-export interface Said {
+export interface MessageItem {
+  kind: "user";
+  seq: number;
   text: string;
   files: ChatFile[];
   time: string;
-  /** What sent it, if no person did. */
-  from?: string;
+  /** What sent the message, if no person did. */
+  from?: Sender | null;
 }
 
-export interface Tool {
+interface TextItem {
+  kind: "text" | "thought" | "note" | "failure";
+  seq: number;
+  text: string;
+}
+
+interface FileItem {
+  kind: "file";
+  seq: number;
+  file: ChatFile;
+}
+
+export interface ToolItem {
+  kind: "tool";
+  seq: number;
   title: string;
   input: unknown;
   output: string;
-  diffs: Diff[];
+  diffs: ToolDiff[];
   status: "running" | "done" | "failed" | "stopped";
 }
 
-export interface Step {
+export interface PlanStep {
   content: string;
   status: string;
 }
 
-export type Item = { seq: number } & (
-  | ({ kind: "user" } & Said)
-  | { kind: "text" | "thought" | "note" | "failure"; text: string }
-  | { kind: "file"; file: ChatFile }
-  | ({ kind: "tool" } & Tool)
-  | { kind: "plan"; steps: Step[] }
-  | { kind: "approval"; asked: Approval; outcome?: Outcome }
-);
+interface PlanItem {
+  kind: "plan";
+  seq: number;
+  steps: PlanStep[];
+}
 
-type Of<Kind> = Item & { kind: Kind };
+export interface ApprovalItem {
+  kind: "approval";
+  seq: number;
+  approval: Approval;
+  outcome?: Outcome;
+}
 
-export interface Folded {
+/** One row of a transcript. Its `seq` is the number of the event that began it. */
+export type Item = MessageItem | TextItem | FileItem | ToolItem | PlanItem | ApprovalItem;
+
+export interface Transcript {
   items: Item[];
   /** Messages whose turn has not started. They are shown last, so that they split no answer. */
-  queued: Of<"user">[];
-  /** The keys of messages, and the ids of approvals that have an outcome. */
-  settled: Set<string>;
+  queued: MessageItem[];
+  /** The idempotency keys of the messages among the events. */
+  messageKeys: Set<string>;
+  /** The ids of the approvals that have an outcome. */
+  resolvedApprovals: Set<string>;
 }
 
-/** A harness may put anything in a plan. */
-function steps(entries: unknown): Step[] {
-  const all = Array.isArray(entries) ? (entries as (Record<string, unknown> | null)[]) : [];
-  return all.flatMap((entry) =>
-    typeof entry?.content === "string"
-      ? [{ content: entry.content, status: String(entry.status) }]
-      : [],
-  );
-}
-
-function ending({
-  reason,
-  message,
-  exit_code: code,
-}: ChatEvent & { type: "turn_ended" }): ["note" | "failure", string] | undefined {
-  if (reason === "cancelled") return ["note", "Stopped"];
-  if (reason !== "end_turn")
-    return ["failure", message ?? `The turn ended early: ${reason.replaceAll("_", " ")}`];
-  return code ? ["failure", `Exit status ${code}`] : undefined;
+/** Picks out the well-formed steps, since a harness may put anything in a plan. */
+function parsePlan(entries: unknown): PlanStep[] {
+  if (!Array.isArray(entries)) return [];
+  const steps: PlanStep[] = [];
+  for (const entry of entries as (Record<string, unknown> | null)[]) {
+    if (typeof entry?.content === "string") {
+      steps.push({ content: entry.content, status: String(entry.status) });
+    }
+  }
+  return steps;
 }
 
 /** Drops the pieces of answers that broke off and were given again. */
@@ -71,125 +93,178 @@ function withoutDiscarded(events: ChatEvent[]): ChatEvent[] {
   );
 }
 
-export function fold(events: ChatEvent[]): Folded {
-  const [items, settled]: [Item[], Set<string>] = [[], new Set()];
-  const [queued, tools, approvals] = [
-    new Map<number, Of<"user">>(),
-    new Map<string, Of<"tool">>(),
-    new Map<string, Of<"approval">>(),
-  ];
-  let plan: Of<"plan"> | undefined;
-  const add = <T extends Item>(item: T): T => (items.push(item), item);
-  const tool = ({ id, seq }: { id: string; seq: number }): Of<"tool"> => {
-    const found =
-      tools.get(id) ??
-      add<Of<"tool">>({
-        seq,
-        kind: "tool",
-        title: "A tool",
-        input: null,
-        output: "",
-        diffs: [],
-        status: "running",
-      });
-    tools.set(id, found);
-    return found;
-  };
+class TranscriptBuilder {
+  private readonly items: Item[] = [];
+  private readonly messageKeys = new Set<string>();
+  private readonly resolvedApprovals = new Set<string>();
+  /** Messages by their number, which also names the turn that will answer them. */
+  private readonly queued = new Map<number, MessageItem>();
+  private readonly approvals = new Map<string, ApprovalItem>();
+  /** The current turn's tool calls, by id. */
+  private readonly tools = new Map<string, ToolItem>();
+  /** The current turn's plan. */
+  private plan?: PlanItem;
 
-  for (const event of withoutDiscarded(events)) {
+  add(event: ChatEvent): void {
     const { seq } = event;
     switch (event.type) {
       case "user_message":
-        queued.set(seq, {
-          seq,
-          kind: "user",
-          text: event.text,
-          files: event.files ?? [],
-          time: event.time,
-          from: event.from,
-        });
-        settled.add(event.key ?? "");
+        this.queueMessage(event);
         break;
       case "turn_started":
-        // With its message out of sight, an empty note still keeps two answers apart.
-        add(queued.get(event.turn) ?? { seq, kind: "note", text: "" });
-        queued.delete(event.turn);
+        this.startTurn(event);
         break;
       case "agent_text":
-      case "agent_thought": {
-        const [kind, last] = [
-          event.type === "agent_text" ? "text" : "thought",
-          items.at(-1),
-        ] as const;
-        if (last?.kind === kind) last.text += event.text;
-        else add({ seq, kind, text: event.text });
+        this.appendText("text", seq, event.text);
         break;
-      }
+      case "agent_thought":
+        this.appendText("thought", seq, event.text);
+        break;
       case "agent_file":
-        add({ seq, kind: "file", file: event.file });
+        this.items.push({ kind: "file", seq, file: event.file });
         break;
       case "tool_call":
-      case "tool_update":
-        Object.assign(
-          tool(event),
-          event.title && { title: event.title },
-          event.input != null && { input: event.input },
-        );
+      case "tool_update": {
+        const tool = this.toolFor(event);
+        if (event.title) tool.title = event.title;
+        tool.input = event.input ?? tool.input;
         break;
+      }
       case "tool_output":
-        tool(event).output += event.text;
+        this.toolFor(event).output += event.text;
         break;
       case "tool_diff":
-        tool(event).diffs = event.diffs;
+        // The OpenAPI document gives these the schema of a checkout's diff, by a clash of names.
+        this.toolFor(event).diffs = event.diffs as unknown as ToolDiff[];
         break;
-      case "tool_result":
-        Object.assign(
-          tool(event),
-          { status: event.failed ? "failed" : "done" },
-          event.output && { output: event.output },
-        );
+      case "tool_result": {
+        const tool = this.toolFor(event);
+        tool.status = event.failed ? "failed" : "done";
+        if (event.output) tool.output = event.output;
         break;
+      }
       case "plan":
-        plan = Object.assign(plan ?? add<Of<"plan">>({ seq, kind: "plan", steps: [] }), {
-          steps: steps(event.entries),
-        });
+        this.updatePlan(event);
         break;
-      case "approval_requested":
-        approvals.set(event.approval, add({ seq, kind: "approval", asked: event }));
+      case "approval_requested": {
+        const item: ApprovalItem = { kind: "approval", seq, approval: event };
+        this.items.push(item);
+        this.approvals.set(event.approval, item);
         break;
-      case "approval_resolved":
-        Object.assign(approvals.get(event.approval) ?? {}, { outcome: event });
-        settled.add(event.approval);
+      }
+      case "approval_resolved": {
+        const item = this.approvals.get(event.approval);
+        if (item) item.outcome = event;
+        this.resolvedApprovals.add(event.approval);
         break;
+      }
       case "sandbox_state":
-        if (event.failure)
-          add({ seq, kind: "failure", text: `The sandbox failed: ${event.failure}` });
-        if (event.boot_ms !== undefined) {
-          add({
-            seq,
-            kind: "note",
-            text: `${event.restored ? "Woke" : "Booted"} in ${(event.boot_ms / 1000).toFixed(2)} s`,
-          });
-        }
+        this.addSandboxState(event);
         break;
       case "forgotten":
-        add({ seq, kind: "note", text: "Something has been forgotten in this chat." });
+        this.addNote(seq, "Something has been forgotten in this chat.");
         break;
       case "notice":
-        add({ seq, kind: "note", text: event.text });
+        this.addNote(seq, event.text);
         break;
-      case "turn_ended": {
-        const [kind, text] = ending(event) ?? [];
-        if (kind && text) add({ seq, kind, text });
-        const tokens = Object.values(event.usage ?? {}).reduce((sum, count) => sum + count, 0);
-        if (tokens > 0) add({ seq, kind: "note", text: `${tokens.toLocaleString()} tokens` });
-        tools.forEach(
-          (call) => (call.status = call.status === "running" ? "stopped" : call.status),
-        );
-        tools.clear();
-        plan = undefined;
-      }
+      case "turn_ended":
+        this.endTurn(event);
+        break;
     }
   }
-  return { items, queued: [...queued.values()], settled };
+
+  finish(): Transcript {
+    const { items, messageKeys, resolvedApprovals } = this;
+    return { items, queued: [...this.queued.values()], messageKeys, resolvedApprovals };
+  }
+
+  private addNote(seq: number, text: string): void {
+    this.items.push({ kind: "note", seq, text });
+  }
+
+  private addFailure(seq: number, text: string): void {
+    if (text) this.items.push({ kind: "failure", seq, text });
+  }
+
+  private queueMessage({ seq, text, files, time, from, key }: EventOf<"user_message">): void {
+    this.queued.set(seq, { kind: "user", seq, text, files: files ?? [], time, from });
+    if (key) this.messageKeys.add(key);
+  }
+
+  private startTurn({ seq, turn }: EventOf<"turn_started">): void {
+    const message = this.queued.get(turn);
+    if (message) {
+      this.items.push(message);
+      this.queued.delete(turn);
+    } else {
+      // The message is before the loaded events. An empty note still keeps two answers apart.
+      this.addNote(seq, "");
+    }
+  }
+
+  private appendText(kind: "text" | "thought", seq: number, text: string): void {
+    const last = this.items.at(-1);
+    if (last?.kind === kind) last.text += text;
+    else this.items.push({ kind, seq, text });
+  }
+
+  /** Returns a tool call's item. Any event may add it, since the call's start may not be loaded. */
+  private toolFor({ id, seq }: { id: string; seq: number }): ToolItem {
+    const known = this.tools.get(id);
+    if (known) return known;
+
+    const tool: ToolItem = {
+      kind: "tool",
+      seq,
+      title: "A tool",
+      input: null,
+      output: "",
+      diffs: [],
+      status: "running",
+    };
+    this.items.push(tool);
+    this.tools.set(id, tool);
+    return tool;
+  }
+
+  private updatePlan({ seq, entries }: EventOf<"plan">): void {
+    if (!this.plan) {
+      this.plan = { kind: "plan", seq, steps: [] };
+      this.items.push(this.plan);
+    }
+    this.plan.steps = parsePlan(entries);
+  }
+
+  private addSandboxState({ seq, failure, boot_ms, restored }: EventOf<"sandbox_state">): void {
+    if (failure) this.addFailure(seq, `The sandbox failed: ${failure}`);
+    if (typeof boot_ms === "number") {
+      const verb = restored ? "Woke" : "Booted";
+      this.addNote(seq, `${verb} in ${(boot_ms / 1000).toFixed(2)} s`);
+    }
+  }
+
+  private endTurn({ seq, reason, message, exit_code, usage }: EventOf<"turn_ended">): void {
+    if (reason === "cancelled") {
+      this.addNote(seq, "Stopped");
+    } else if (reason !== "end_turn") {
+      this.addFailure(seq, message ?? `The turn ended early: ${reason.replaceAll("_", " ")}`);
+    } else if (exit_code) {
+      this.addFailure(seq, `Exit status ${exit_code}`);
+    }
+
+    const tokens = Object.values(usage ?? {}).reduce((sum, count) => sum + count, 0);
+    if (tokens > 0) this.addNote(seq, `${tokens.toLocaleString()} tokens`);
+
+    for (const tool of this.tools.values()) {
+      if (tool.status === "running") tool.status = "stopped";
+    }
+    this.tools.clear();
+    this.plan = undefined;
+  }
+}
+
+export function buildTranscript(events: ChatEvent[]): Transcript {
+  const builder = new TranscriptBuilder();
+  for (const event of withoutDiscarded(events)) builder.add(event);
+  return builder.finish();
 }

@@ -1,65 +1,89 @@
-// Follows the end of a transcript while the reader is there, and otherwise leaves their view where it is.
+// Follows the end of a transcript while the reader is there, and otherwise keeps their view still.
+//
+// Not every browser has scroll anchoring, so it is turned off in all of them and done here.
 
 import type { RefObject } from "preact";
-import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useRef } from "preact/hooks";
+import { useFlag } from "../ui/hooks";
 
-const NEAR_PX = 24;
+const NEAR_END_PX = 24;
 
 interface Scroll {
-  view: RefObject<HTMLDivElement>;
-  atEnd: boolean;
-  toEnd: () => void;
+  /** The element that scrolls. Its only child must hold the rows. */
+  viewport: RefObject<HTMLDivElement>;
+  isAtEnd: boolean;
+  scrollToEnd: () => void;
 }
 
-/** The view's only child holds the rows. Not every browser anchors a scroll position, so none is left to. */
+/** A row in view, and where it was. If the row moves, the view moves with it. */
+interface Anchor {
+  row: HTMLElement;
+  offsetTop: number;
+}
+
+function distanceToEnd(scroller: HTMLElement): number {
+  return scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
+}
+
+function findAnchor(content: Element, scrollTop: number): Anchor | undefined {
+  // The first row can grow at its start, and so be replaced, when earlier events come.
+  const [, ...rows] = content.querySelectorAll<HTMLElement>(".row");
+  const row = rows.find(({ offsetTop, offsetHeight }) => offsetTop + offsetHeight > scrollTop);
+  return row && { row, offsetTop: row.offsetTop };
+}
+
 export function useScroll(): Scroll {
-  const [view, following, [atEnd, setAtEnd]] = [
-    useRef<HTMLDivElement>(null),
-    useRef(true),
-    useState(true),
-  ];
-  const follow = (is: boolean): void => setAtEnd((following.current = is));
+  const viewport = useRef<HTMLDivElement>(null);
+  const following = useFlag(true);
 
   useLayoutEffect(() => {
-    const [outer, inner] = [view.current, view.current?.firstElementChild];
-    if (!outer || !inner) return;
-    let [anchor, top]: [{ row: HTMLElement; top: number } | undefined, number] = [undefined, 0];
-    const endOf = (row: HTMLElement): number => row.offsetTop + row.offsetHeight;
-    const mark = (): void => {
-      top = outer.scrollTop;
-      if (outer.scrollHeight - top - outer.clientHeight < NEAR_PX) follow(true);
-      // The first row can grow at its start, and so be replaced, when earlier events come.
-      const row = following.current
-        ? undefined
-        : [...inner.querySelectorAll<HTMLElement>(".row")].slice(1).find((one) => endOf(one) > top);
-      anchor = row && { row, top: row.offsetTop };
+    const scroller = viewport.current;
+    const content = scroller?.firstElementChild;
+    if (!scroller || !content) return;
+
+    let anchor: Anchor | undefined;
+    let lastScrollTop = 0;
+    const hasScrolledUp = (): boolean => scroller.scrollTop < lastScrollTop - 1;
+    const recordPosition = (): void => {
+      lastScrollTop = scroller.scrollTop;
+      if (distanceToEnd(scroller) < NEAR_END_PX) following.set(true);
+      anchor = following.latest.current ? undefined : findAnchor(content, lastScrollTop);
     };
+
     const onScroll = (): void => {
-      if (outer.scrollTop < top - 1) follow(false);
-      mark();
+      if (hasScrolledUp()) following.set(false);
+      recordPosition();
     };
-    const keep = new ResizeObserver(() => {
-      // The reader may have moved since the last scroll event.
-      const isClamped = outer.scrollHeight - outer.scrollTop - outer.clientHeight < 2;
-      if (outer.scrollTop < top - 1 && !isClamped) follow(false);
-      if (following.current) outer.scrollTop = outer.scrollHeight;
-      else if (anchor?.row.isConnected && anchor.row.offsetTop !== anchor.top)
-        outer.scrollTop += anchor.row.offsetTop - anchor.top;
-      mark();
-    });
-    [outer, inner].forEach((element) => keep.observe(element));
-    outer.addEventListener("scroll", onScroll, { passive: true });
-    // Opening something to read it is leaving the end.
-    outer.addEventListener(
-      "click",
-      ({ target }) => (target as Element).closest("summary") && follow(false),
-    );
-    return () => keep.disconnect();
+    const onResize = (): void => {
+      // The reader may have moved since the last scroll event. A view that is still at the very
+      // end was moved by the browser, because the content shrank.
+      const isClamped = distanceToEnd(scroller) < 2;
+      if (hasScrolledUp() && !isClamped) following.set(false);
+
+      if (following.latest.current) {
+        scroller.scrollTop = scroller.scrollHeight;
+      } else if (anchor?.row.isConnected) {
+        const shift = anchor.row.offsetTop - anchor.offsetTop;
+        if (shift !== 0) scroller.scrollTop += shift;
+      }
+      recordPosition();
+    };
+    const onClick = ({ target }: MouseEvent): void => {
+      // A reader who opens something to read it must not be scrolled away.
+      if ((target as Element).closest("summary")) following.set(false);
+    };
+
+    const observer = new ResizeObserver(onResize);
+    observer.observe(scroller);
+    observer.observe(content);
+    scroller.addEventListener("scroll", onScroll, { passive: true });
+    scroller.addEventListener("click", onClick);
+    return () => observer.disconnect();
   }, []);
 
-  const toEnd = (): void => {
-    follow(true);
-    view.current?.scrollTo(0, view.current.scrollHeight);
+  const scrollToEnd = (): void => {
+    following.set(true);
+    viewport.current?.scrollTo(0, viewport.current.scrollHeight);
   };
-  return { view, atEnd, toEnd };
+  return { viewport, isAtEnd: following.value, scrollToEnd };
 }

@@ -1,35 +1,39 @@
-// The ways to a desktop: from its chat, and from the settings.
+// Links to desktops, from a chat and from the settings.
 
 import type { VNode } from "preact";
-import { get } from "../api/http";
-import { serving } from "../api/sandboxes";
+import { getJson } from "../api/http";
+import { hasService, sandboxesWithService } from "../api/sandboxes";
 import type { Chat, Sandbox } from "../api/types";
 import { EndUser } from "../ui/EndUser";
 import { useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
 
-export function DesktopOf({ chat: { sandbox, sandbox_state } }: { chat: Chat }): VNode | null {
-  const { value } = useLoad(
-    async () => (sandbox_state ? await get<Sandbox>(`/sandboxes/${sandbox}`) : undefined),
-    [sandbox, !sandbox_state],
+/** Links to the desktop of a chat's sandbox, if that has one. */
+export function DesktopLink({ chat }: { chat: Chat }): VNode | null {
+  const hasSandbox = Boolean(chat.sandbox_state);
+  const { value: sandbox } = useLoad(
+    async () => (hasSandbox ? getJson<Sandbox>(`/sandboxes/${chat.sandbox}`) : undefined),
+    [chat.sandbox, hasSandbox],
   );
-  return value?.dormouse.services.includes("desktop") ? (
+  if (!sandbox || !hasService(sandbox, "desktop")) return null;
+  return (
     <nav class="tasks" aria-label="Desktop">
-      <a href={`#/desktop/${sandbox}`} class="tag tag-held">
+      <a href={`#/desktop/${chat.sandbox}`} class="tag tag-held">
         <Icon name="box" />
         Desktop
       </a>
     </nav>
-  ) : null;
+  );
 }
 
-export function Desktops(): VNode | null {
-  const { value } = useLoad(() => serving("desktop"), []);
-  return value?.length ? (
+export function DesktopList(): VNode | null {
+  const { value: sandboxes } = useLoad(() => sandboxesWithService("desktop"), []);
+  if (!sandboxes?.length) return null;
+  return (
     <>
       <h2>Desktops</h2>
       <div class="group">
-        {value.map(({ sandboxID, dormouse: { name, agent, state, endUser } }) => (
+        {sandboxes.map(({ sandboxID, dormouse: { name, agent, state, endUser } }) => (
           <a key={sandboxID} class="line tall" href={`#/desktop/${sandboxID}`}>
             <span class="two-lines">
               <span>{name ?? agent ?? sandboxID}</span>
@@ -41,5 +45,5 @@ export function Desktops(): VNode | null {
         ))}
       </div>
     </>
-  ) : null;
+  );
 }

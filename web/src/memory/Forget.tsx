@@ -1,20 +1,25 @@
-// Takes a note, or a text wherever it stands, out of the memory and the chats. It shows what will change first.
+// Removes a note, or a text wherever it appears, from the memory and the chats.
+//
+// The user says what to forget, sees the report of a dry run, and then confirms.
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { UNHURRIED, call } from "../api/http";
-import { revealed } from "../ui/format";
-import { useAction } from "../ui/hooks";
+import { NO_TIMEOUT, requestJson } from "../api/http";
+import type { ForgetReport } from "../api/types";
+import { ErrorMessage } from "../ui/components";
+import { Sheet } from "../ui/dialogs";
+import { escapeInvisible, splitLines } from "../ui/format";
+import { Field, NO_AUTOCORRECT, Submit } from "../ui/forms";
+import { type Action, useAction } from "../ui/hooks";
 import { Spinner } from "../ui/Icon";
-import { Field, Problem, Sheet, Submit, VERBATIM } from "../ui/components";
-import { type Forgotten, memoryPath } from "./api";
+import { memoryPath } from "./api";
 
-interface Wanted {
+interface Targets {
   paths: string[];
   texts: string[];
 }
 
-const KINDS: Record<string, string> = {
+const KIND_LABELS: Record<string, string> = {
   note: "Note",
   name: "Name",
   removed_file: "Whole file",
@@ -35,121 +40,151 @@ const KINDS: Record<string, string> = {
   session: "Agent's session in chat",
 };
 
-function places(count: number): string {
+function countPlaces(count: number): string {
   return count === 1 ? "1 place" : `${count} places`;
 }
 
-function forget(wanted: Wanted, dryRun: boolean): Promise<Forgotten> {
-  return call<Forgotten>("POST", memoryPath("/forget"), { ...wanted, dry_run: dryRun }, UNHURRIED);
-}
-
-function Changes({ report }: { report: Forgotten }): VNode {
-  const unlisted = report.things - report.changes.length;
+function ChangeList({ report }: { report: ForgetReport }): VNode {
+  const unlistedCount = report.things - report.changes.length;
   return (
     <div class="group">
       {report.changes.map((change) => (
         <div class="line tall">
           <span class="two-lines">
             <span class="clip">
-              {KINDS[change.kind] ?? change.kind}: {revealed(change.name)}
+              {KIND_LABELS[change.kind] ?? change.kind}: {escapeInvisible(change.name)}
             </span>
             <small class="snippet">
-              {places(change.places)}
-              {change.sample && ` · ${revealed(change.sample)}`}
+              {countPlaces(change.places)}
+              {change.sample && ` · ${escapeInvisible(change.sample)}`}
             </small>
           </span>
         </div>
       ))}
-      {unlisted > 0 && <div class="line">And {unlisted} more</div>}
+      {unlistedCount > 0 && <div class="line">And {unlistedCount} more</div>}
     </div>
   );
 }
 
-function BeyondReach({ report }: { report: Forgotten }): VNode {
+/** Lists the copies that the server cannot remove. */
+function BeyondReach({ report }: { report: ForgetReport }): VNode {
   return (
     <>
       <h2>Beyond reach</h2>
       <ul class="note">
-        {report.beyond_reach.map((kept) => (
-          <li>{revealed(kept)}</li>
+        {report.beyond_reach.map((copy) => (
+          <li>{escapeInvisible(copy)}</li>
         ))}
       </ul>
     </>
   );
 }
 
-export function Forget({
-  path,
-  onClose,
-  onDone,
-}: {
+interface TargetsFormProps {
+  path?: string;
+  action: Action;
+  onSubmit: (targets: Targets) => Promise<void>;
+}
+
+function TargetsForm({ path, action, onSubmit }: TargetsFormProps): VNode {
+  const paths = path ? [path] : [];
+  const submit = action.submit((field) => onSubmit({ paths, texts: splitLines(field("texts")) }));
+  return (
+    <form class="stack" onSubmit={submit}>
+      <p>
+        {path ? escapeInvisible(path) : "It"} is taken out of the memory, its history and your
+        chats.
+      </p>
+      <Field
+        label={path ? "Texts to forget too" : "Texts"}
+        hint="One a line. Each is matched by whole words."
+      >
+        <textarea name="texts" rows={2} required={!path} {...NO_AUTOCORRECT} />
+      </Field>
+      <Submit action={action}>Show what will change</Submit>
+    </form>
+  );
+}
+
+interface DryRunProps {
+  report: ForgetReport;
+  action: Action;
+  onConfirm: () => Promise<void>;
+}
+
+function DryRun({ report, action, onConfirm }: DryRunProps): VNode {
+  return (
+    <div class="stack">
+      <p role="status">{countPlaces(report.places)} will change. This cannot be undone.</p>
+      <ChangeList report={report} />
+      <BeyondReach report={report} />
+      <ErrorMessage error={action.error} />
+      <button
+        type="button"
+        class="button danger"
+        aria-disabled={action.busy}
+        onClick={() => action.run(onConfirm)}
+      >
+        {action.busy && <Spinner />}Forget
+      </button>
+    </div>
+  );
+}
+
+function Result({ report }: { report: ForgetReport }): VNode {
+  return (
+    <>
+      <p role="status">
+        {countPlaces(report.places)} changed.
+        {report.behind && " It goes from the mirror once that answers."}
+      </p>
+      <BeyondReach report={report} />
+    </>
+  );
+}
+
+interface ForgetProps {
+  /** The note to forget. Without one, only texts are forgotten. */
   path?: string;
   onClose: () => void;
+  /** Called after `onClose`, if something was forgotten. */
   onDone: () => void;
-}): VNode {
+}
+
+export function Forget({ path, onClose, onDone }: ForgetProps): VNode {
   const action = useAction();
-  const [asked, setAsked] = useState<{ wanted: Wanted; report: Forgotten }>();
-  const ask = async (wanted: Wanted, dryRun: boolean): Promise<void> => {
-    setAsked({ wanted, report: await forget(wanted, dryRun) });
+  const [lastRun, setLastRun] = useState<{ targets: Targets; report: ForgetReport }>();
+
+  const run = async (targets: Targets, { dryRun }: { dryRun: boolean }): Promise<void> => {
+    const body = { ...targets, dry_run: dryRun };
+    const report = await requestJson<ForgetReport>("POST", memoryPath("/forget"), body, NO_TIMEOUT);
+    setLastRun({ targets, report });
   };
   const close = (): void => {
     onClose();
-    if (asked?.report.dry_run === false) onDone();
+    if (lastRun && !lastRun.report.dry_run) onDone();
   };
 
-  const content = (): VNode => {
-    if (!asked) {
-      const preview = action.submit((field) =>
-        ask({ paths: path ? [path] : [], texts: field("texts").split("\n").filter(Boolean) }, true),
-      );
+  const renderStep = (): VNode => {
+    if (!lastRun) {
       return (
-        <form class="stack" onSubmit={preview}>
-          <p>
-            {path ? revealed(path) : "It"} is taken out of the memory, its history and your chats.
-          </p>
-          <Field
-            label={path ? "Texts to forget too" : "Texts"}
-            hint="One a line. Each is matched by whole words."
-          >
-            <textarea name="texts" rows={2} required={!path} {...VERBATIM} />
-          </Field>
-          <Submit action={action}>Show what will change</Submit>
-        </form>
+        <TargetsForm
+          path={path}
+          action={action}
+          onSubmit={(targets) => run(targets, { dryRun: true })}
+        />
       );
     }
-    const { wanted, report } = asked;
-    if (!report.dry_run) {
-      return (
-        <>
-          <p role="status">
-            {places(report.places)} changed.
-            {report.behind && " It goes from the mirror once that answers."}
-          </p>
-          <BeyondReach report={report} />
-        </>
-      );
-    }
+    const { targets, report } = lastRun;
+    if (!report.dry_run) return <Result report={report} />;
     return (
-      <div class="stack">
-        <p role="status">{places(report.places)} will change. This cannot be undone.</p>
-        <Changes report={report} />
-        <BeyondReach report={report} />
-        <Problem error={action.error} />
-        <button
-          type="button"
-          class="button danger"
-          aria-disabled={action.busy}
-          onClick={() => action.run(() => ask(wanted, false))}
-        >
-          {action.busy && <Spinner />}
-          Forget
-        </button>
-      </div>
+      <DryRun report={report} action={action} onConfirm={() => run(targets, { dryRun: false })} />
     );
   };
+
   return (
     <Sheet title="Forget for good" onClose={close}>
-      {content()}
+      {renderStep()}
     </Sheet>
   );
 }

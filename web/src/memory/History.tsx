@@ -2,88 +2,92 @@
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { get, request } from "../api/http";
-import { Patch } from "../ui/Code";
-import { revealed, when } from "../ui/format";
+import { getJson, request } from "../api/http";
+import type { Commit, FilePatch } from "../api/types";
+import { ReviewPatch } from "../ui/Code";
+import { Await, EmptyState, TopBar } from "../ui/components";
+import { Sheet } from "../ui/dialogs";
+import { escapeInvisible, formatTime } from "../ui/format";
+import { Submit } from "../ui/forms";
 import { useAction, useLoad } from "../ui/hooks";
-import { Icon } from "../ui/Icon";
-import { Await, Bar, Empty, Sheet, Submit } from "../ui/components";
-import { type Commit, memoryPath, nameOf, placeOf } from "./api";
+import { ActionRow, ItemRow } from "../ui/rows";
+import { memoryPath, memoryRoute, noteName } from "./api";
 
-const PAGE = 50;
+const INITIAL_COMMITS = 50;
 const MAX_COMMITS = 1000;
 
-function Change({ commit, onClose }: { commit: Commit; onClose: () => void }): VNode {
-  const [path, action] = [memoryPath(`/commits/${commit.id}`), useAction()];
-  const files = useLoad(() => get<{ path: string; patch: string }[]>(path), [path]);
+function FileChange({ file }: { file: FilePatch }): VNode {
   return (
-    <Sheet title={revealed(commit.subject)} onClose={onClose}>
-      <Await on={files}>
-        {(all) =>
-          all.map((file) => (
-            <div>
-              <p class="note">{revealed(file.path)}</p>
-              {file.patch && <Patch text={revealed(file.patch.replaceAll("\r\n", "\n"))} />}
-            </div>
-          ))
-        }
-      </Await>
-      <form
-        class="stack"
-        onSubmit={action.submit(() => request("POST", `${path}/undo`).then(onClose))}
-      >
+    <div>
+      <p class="note">{escapeInvisible(file.path)}</p>
+      {file.patch && <ReviewPatch patch={file.patch} />}
+    </div>
+  );
+}
+
+function CommitSheet({ commit, onClose }: { commit: Commit; onClose: () => void }): VNode {
+  const path = memoryPath(`/commits/${commit.id}`);
+  const files = useLoad(() => getJson<FilePatch[]>(path), [path]);
+  const action = useAction();
+  const undo = action.submit(() => request("POST", `${path}/undo`).then(onClose));
+  return (
+    <Sheet title={escapeInvisible(commit.subject)} onClose={onClose}>
+      <Await on={files}>{(loaded) => loaded.map((file) => <FileChange file={file} />)}</Await>
+      <form class="stack" onSubmit={undo}>
         <Submit action={action}>Undo this change</Submit>
       </form>
     </Sheet>
   );
 }
 
-export function History({ path }: { path: string }): VNode {
-  const [[limit, setLimit], [open, setOpen]] = [useState(PAGE), useState<Commit>()];
-  const query = { limit: String(limit), ...(path ? { path } : { brief: "true" }) };
-  const commits = useLoad(() => get<Commit[]>(memoryPath("/commits", query)), [path, limit]);
+function CommitRow({ commit, onClick }: { commit: Commit; onClick: () => void }): VNode {
+  const author = escapeInvisible(commit.author);
+  const notes = escapeInvisible(commit.paths.map(noteName).join(", "));
+  return (
+    <ItemRow
+      title={escapeInvisible(commit.subject)}
+      detail={`${author} · ${formatTime(commit.time)} · ${notes}`}
+      onClick={onClick}
+    />
+  );
+}
+
+/** Lists the commits that changed the note at `path`, or all commits if that is empty. */
+export function MemoryHistory({ path }: { path: string }): VNode {
+  const [limit, setLimit] = useState(INITIAL_COMMITS);
+  const [selected, setSelected] = useState<Commit>();
+  const filter: Record<string, string> = path ? { path } : { brief: "true" };
+  const url = memoryPath("/commits", { limit: String(limit), ...filter });
+  const commits = useLoad(() => getJson<Commit[]>(url), [url]);
+
+  const showOlder = (): void => setLimit(Math.min(limit * 4, MAX_COMMITS));
   const close = (): void => {
-    setOpen(undefined);
+    setSelected(undefined);
     commits.reload();
   };
-  const row = (commit: Commit): VNode => (
-    <button type="button" class="line tall" onClick={() => setOpen(commit)}>
-      <span class="two-lines">
-        <span class="clip">{revealed(commit.subject)}</span>
-        <small class="clip">
-          {revealed(commit.author)} · {when(commit.time)} ·{" "}
-          {revealed(commit.paths.map(nameOf).join(", "))}
-        </small>
-      </span>
-      <Icon name="next" />
-    </button>
-  );
+
+  const renderCommits = (loaded: Commit[]): VNode => {
+    if (loaded.length === 0) {
+      return <EmptyState icon="branch" title="Nobody has changed anything yet" />;
+    }
+    const mayHaveOlder = loaded.length === limit && limit < MAX_COMMITS;
+    return (
+      <div class="group">
+        {loaded.map((commit) => (
+          <CommitRow commit={commit} onClick={() => setSelected(commit)} />
+        ))}
+        {mayHaveOlder && <ActionRow onClick={showOlder}>Show older ones</ActionRow>}
+      </div>
+    );
+  };
+
   return (
     <>
-      <Bar title="Changes" back={path ? placeOf("note", path) : "#/memory"} />
+      <TopBar title="Changes" back={path ? memoryRoute("note", path) : "#/memory"} />
       <div class="page">
-        <Await on={commits}>
-          {(all) =>
-            all.length === 0 ? (
-              <Empty icon="branch" title="Nobody has changed anything yet" />
-            ) : (
-              <div class="group">
-                {all.map(row)}
-                {all.length === limit && limit < MAX_COMMITS && (
-                  <button
-                    type="button"
-                    class="line action"
-                    onClick={() => setLimit(Math.min(limit * 4, MAX_COMMITS))}
-                  >
-                    Show older ones
-                  </button>
-                )}
-              </div>
-            )
-          }
-        </Await>
+        <Await on={commits}>{renderCommits}</Await>
       </div>
-      {open && <Change commit={open} onClose={close} />}
+      {selected && <CommitSheet commit={selected} onClose={close} />}
     </>
   );
 }

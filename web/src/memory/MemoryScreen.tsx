@@ -1,55 +1,50 @@
-// What agents remember: its folders, and searching it.
+// What agents remember: browsing and searching the memory, adding a note, and its maintenance.
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { explain, get, request } from "../api/http";
-import { go, redirect } from "../state/route";
-import { bytes, revealed } from "../ui/format";
+import { asSentence, getJson, request } from "../api/http";
+import type { MemoryEntry, MemoryStatus, SearchHit } from "../api/types";
+import { navigate, redirect } from "../state/route";
+import { Await, EmptyState, ErrorMessage, IconButton, TopBar } from "../ui/components";
+import { Sheet } from "../ui/dialogs";
+import { escapeInvisible, formatBytes, joinDetails, localTimeZone } from "../ui/format";
+import { Field, NO_AUTOCORRECT, Submit } from "../ui/forms";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import {
-  Await,
-  Bar,
-  Empty,
-  Field,
-  IconButton,
-  Problem,
-  Sheet,
-  Submit,
-  VERBATIM,
-} from "../ui/components";
-import { type Status, folderOf, linkTo, memoryPath, nameOf, placeOf } from "./api";
+import { ActionRow } from "../ui/rows";
+import { folderOf, memoryLink, memoryPath, memoryRoute, noteName } from "./api";
 import { Forget } from "./Forget";
-import { History } from "./History";
+import { MemoryHistory } from "./History";
 import { NoteScreen } from "./NoteScreen";
-import { Unsaved, listUnsaved } from "./Unsaved";
+import { listUnsaved, Unsaved } from "./Unsaved";
 
-const PAGE = 200;
+const PAGE_SIZE = 200;
 
-function Folder({ path }: { path: string }): VNode {
-  const entries = useLoad(
-    () => get<{ name: string; folder: boolean }[]>(memoryPath("/folder", { path })),
-    [path],
+function EntryLink({ parent, entry }: { parent: string; entry: MemoryEntry }): VNode {
+  const path = parent ? `${parent}/${entry.name}` : entry.name;
+  const link = entry.folder ? { href: memoryRoute("folder", path) } : memoryLink(path);
+  return (
+    <a class="line" {...link}>
+      <Icon name={entry.folder ? "folder" : "file"} />
+      <span class="clip">{escapeInvisible(entry.name)}</span>
+    </a>
   );
-  const [shown, show] = useState(PAGE);
-  const within = (name: string): string => (path ? `${path}/${name}` : name);
+}
+
+function FolderListing({ path }: { path: string }): VNode {
+  const entries = useLoad(() => getJson<MemoryEntry[]>(memoryPath("/folder", { path })), [path]);
+  const [limit, setLimit] = useState(PAGE_SIZE);
   return (
     <Await on={entries}>
-      {(all) => (
+      {(loaded) => (
         <div class="group">
-          {all.slice(0, shown).map(({ name, folder }) => (
-            <a
-              class="line"
-              {...(folder ? { href: placeOf("folder", within(name)) } : linkTo(within(name)))}
-            >
-              <Icon name={folder ? "folder" : "file"} />
-              <span class="clip">{revealed(name)}</span>
-            </a>
+          {loaded.slice(0, limit).map((entry) => (
+            <EntryLink parent={path} entry={entry} />
           ))}
-          {all.length > shown && (
-            <button type="button" class="line action" onClick={() => show(shown + PAGE)}>
-              Show more of {all.length}
-            </button>
+          {loaded.length > limit && (
+            <ActionRow onClick={() => setLimit(limit + PAGE_SIZE)}>
+              Show more of {loaded.length}
+            </ActionRow>
           )}
         </div>
       )}
@@ -57,53 +52,53 @@ function Folder({ path }: { path: string }): VNode {
   );
 }
 
-function Results({ query }: { query: string }): VNode {
-  const hits = useLoad(
-    () => get<{ path: string; snippet: string }[]>(memoryPath("/search", { q: query })),
-    [query],
-  );
+function HitList({ hits }: { hits: SearchHit[] }): VNode {
+  if (hits.length === 0) return <EmptyState icon="file" title="No note has that" />;
   return (
-    <Await on={hits}>
-      {(all) =>
-        all.length === 0 ? (
-          <Empty icon="file" title="No note has that" />
-        ) : (
-          <div class="group">
-            {all.map(({ path, snippet }) => (
-              <a class="line tall" {...linkTo(path)}>
-                <span class="two-lines">
-                  <span class="clip">{revealed(nameOf(path))}</span>
-                  <small class="snippet">{revealed(snippet)}</small>
-                </span>
-              </a>
-            ))}
-          </div>
-        )
-      }
-    </Await>
+    <div class="group">
+      {hits.map(({ path, snippet }) => (
+        <a class="line tall" {...memoryLink(path)}>
+          <span class="two-lines">
+            <span class="clip">{escapeInvisible(noteName(path))}</span>
+            <small class="snippet">{escapeInvisible(snippet)}</small>
+          </span>
+        </a>
+      ))}
+    </div>
   );
+}
+
+function SearchResults({ query }: { query: string }): VNode {
+  const hits = useLoad(() => getJson<SearchHit[]>(memoryPath("/search", { q: query })), [query]);
+  return <Await on={hits}>{(loaded) => <HitList hits={loaded} />}</Await>;
+}
+
+function frontMatterFor(path: string): string {
+  const lines = [`id: ${JSON.stringify(noteName(path))}`, "type: note", "aliases: []"];
+  // A workstream's status is the name of the folder that it is in.
+  const status = /^workstreams\/([^/]+)\//.exec(path)?.[1];
+  if (status) lines.push(`status: ${status}`);
+  return `---\n${lines.join("\n")}\n---\n`;
 }
 
 function NewNote({ folder, onClose }: { folder: string; onClose: () => void }): VNode {
   const action = useAction();
-  const submit = action.submit(async (field) => {
-    const path = `${field("path").replace(/\.md$/i, "")}.md`;
-    const status = /^workstreams\/([^/]+)\//.exec(path)?.[1];
-    const about = `id: ${JSON.stringify(nameOf(path))}\ntype: note\naliases: []\n${status ? `status: ${status}\n` : ""}`;
-    await request("PUT", memoryPath("/note", { path }), {
-      text: `---\n${about}---\n${field("text")}\n`,
-    });
-    go(placeOf("note", path));
+  const save = action.submit(async (field) => {
+    const stem = field("path").replace(/\.md$/i, "");
+    const path = `${stem}.md`;
+    const text = `${frontMatterFor(path)}${field("text")}\n`;
+    await request("PUT", memoryPath("/note", { path }), { text });
+    navigate(memoryRoute("note", path));
   });
   return (
     <Sheet title="New note" onClose={onClose}>
-      <form class="stack" onSubmit={submit}>
+      <form class="stack" onSubmit={save}>
         <Field label="Path" hint="Its last part is its id, by which other notes link to it.">
           <input
             name="path"
             required
             defaultValue={`${folder || "knowledge/facts"}/`}
-            {...VERBATIM}
+            {...NO_AUTOCORRECT}
           />
         </Field>
         <Field label="Text">
@@ -115,73 +110,73 @@ function NewNote({ folder, onClose }: { folder: string; onClose: () => void }): 
   );
 }
 
-function Upkeep(): VNode {
-  const [status, action] = [useLoad(() => get<Status>(memoryPath()), []), useAction()];
-  const [[forgetting, setForgetting], zone] = [
-    useState(false),
-    Intl.DateTimeFormat().resolvedOptions().timeZone,
-  ];
-  const unsaved = useLoad(listUnsaved, []).value ?? [];
-  const setZone = (): void =>
-    action.run(() => request("PATCH", memoryPath(), { time_zone: zone }).then(status.reload));
+function describeStatus({ bytes, behind, time_zone }: MemoryStatus): string {
+  const mirror = behind ? "its mirror is yet to follow" : "mirrored";
+  return joinDetails(formatBytes(bytes), mirror, time_zone);
+}
+
+function Maintenance(): VNode {
+  const { value: status, reload } = useLoad(() => getJson<MemoryStatus>(memoryPath()), []);
+  const { value: unsaved = [] } = useLoad(listUnsaved, []);
+  const action = useAction();
+  const [isForgetting, setForgetting] = useState(false);
+
+  const timeZone = localTimeZone();
+  const adoptTimeZone = (): void =>
+    action.run(() => request("PATCH", memoryPath(), { time_zone: timeZone }).then(reload));
+
   return (
     <>
-      {status.value?.problems.map((problem) => (
-        <Problem error={explain(new Error(problem))} />
+      {status?.problems.map((problem) => (
+        <ErrorMessage error={asSentence(problem)} />
       ))}
       <div class="group">
         {unsaved.length > 0 && (
-          <a class="line action" href={placeOf("unsaved")}>
+          <a class="line action" href={memoryRoute("unsaved")}>
             <Icon name="file" />
             Unsaved work ({unsaved.length})
           </a>
         )}
-        <a class="line action" href={placeOf("changes")}>
+        <a class="line action" href={memoryRoute("changes")}>
           <Icon name="branch" />
           What has changed
         </a>
-        {status.value && status.value.time_zone !== zone && (
-          <button type="button" class="line action" onClick={setZone}>
-            <Icon name="globe" />
-            Keep the timeline in {zone}
-          </button>
+        {status && status.time_zone !== timeZone && (
+          <ActionRow icon="globe" onClick={adoptTimeZone}>
+            Keep the timeline in {timeZone}
+          </ActionRow>
         )}
-        <button type="button" class="line action" onClick={() => setForgetting(true)}>
-          <Icon name="close" />
+        <ActionRow icon="close" onClick={() => setForgetting(true)}>
           Forget something for good
-        </button>
+        </ActionRow>
       </div>
-      <Problem error={action.error} />
-      {status.value && (
-        <p class="note">
-          {bytes(status.value.bytes)} ·{" "}
-          {status.value.behind ? "its mirror is yet to follow" : "mirrored"} ·{" "}
-          {status.value.time_zone}
-        </p>
-      )}
-      {forgetting && <Forget onClose={() => setForgetting(false)} onDone={status.reload} />}
+      <ErrorMessage error={action.error} />
+      {status && <p class="note">{describeStatus(status)}</p>}
+      {isForgetting && <Forget onClose={() => setForgetting(false)} onDone={reload} />}
     </>
   );
 }
 
-export function MemoryScreen({ kind, what }: { kind?: string; what: string }): VNode {
-  const [[adding, setAdding], action] = [useState(false), useAction()];
-  if (kind === "note") return <NoteScreen path={what} />;
-  if (kind === "changes") return <History path={what} />;
-  if (kind === "unsaved") return <Unsaved />;
-  const [query, folder] = kind === "search" ? [what, ""] : ["", what];
-  const search = action.submit((field) => {
-    (query ? redirect : go)(field("query") ? placeOf("search", field("query")) : "#/memory");
-    return Promise.resolve();
+/** Shows the results of `query` if there is one, and otherwise `folder`. */
+function Explorer({ folder = "", query = "" }: { folder?: string; query?: string }): VNode {
+  const [isAdding, setAdding] = useState(false);
+  const action = useAction();
+  const search = action.submit(async (field) => {
+    const typed = field("query");
+    const destination = typed ? memoryRoute("search", typed) : "#/memory";
+    // Searches in a row share one entry in the browser's history.
+    if (query) redirect(destination);
+    else navigate(destination);
   });
+
+  const isRoot = !folder && !query;
+  const title = folder ? escapeInvisible(noteName(folder)) : "Memory";
+  const back = isRoot ? "#/" : memoryRoute("folder", folderOf(folder));
   return (
     <>
-      <Bar
-        title={folder ? revealed(nameOf(folder)) : "Memory"}
-        back={what ? placeOf("folder", folderOf(folder)) : "#/"}
-      >
+      <TopBar title={title} back={back}>
         <IconButton icon="plus" label="New note" onClick={() => setAdding(true)} />
-      </Bar>
+      </TopBar>
       <div class="page">
         <form role="search" class="field" onSubmit={search}>
           <input
@@ -192,10 +187,26 @@ export function MemoryScreen({ kind, what }: { kind?: string; what: string }): V
             defaultValue={query}
           />
         </form>
-        {query ? <Results query={query} /> : <Folder path={folder} />}
-        {!what && <Upkeep />}
+        {query ? <SearchResults query={query} /> : <FolderListing path={folder} />}
+        {isRoot && <Maintenance />}
       </div>
-      {adding && <NewNote folder={folder} onClose={() => setAdding(false)} />}
+      {isAdding && <NewNote folder={folder} onClose={() => setAdding(false)} />}
     </>
   );
+}
+
+/** Chooses the screen for a route that `memoryRoute` made. */
+export function MemoryScreen({ view, argument }: { view?: string; argument: string }): VNode {
+  switch (view) {
+    case "note":
+      return <NoteScreen path={argument} />;
+    case "changes":
+      return <MemoryHistory path={argument} />;
+    case "unsaved":
+      return <Unsaved />;
+    case "search":
+      return <Explorer query={argument} />;
+    default:
+      return <Explorer folder={argument} />;
+  }
 }

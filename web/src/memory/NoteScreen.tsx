@@ -2,29 +2,32 @@
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { get, request } from "../api/http";
+import { getJson, request } from "../api/http";
+import type { Note } from "../api/types";
 import { Markdown } from "../chat/Markdown";
-import { go } from "../state/route";
-import { revealed } from "../ui/format";
+import { navigate } from "../state/route";
+import { Await, DangerButton, ErrorMessage, TopBar } from "../ui/components";
+import { Confirm } from "../ui/dialogs";
+import { escapeInvisible } from "../ui/format";
+import { Field, Submit } from "../ui/forms";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Bar, Confirm, Field, Problem, Submit } from "../ui/components";
-import { type Note, folderOf, linkTo, memoryPath, nameOf, placeOf } from "./api";
+import { folderOf, memoryLink, memoryPath, memoryRoute, noteName } from "./api";
 import { Forget } from "./Forget";
 
-function Editor({ note, onClose }: { note: Note; onClose: () => void }): VNode {
+const CONFLICT_MARKERS = /^<{7} [^]*^>{7} /m;
+
+function NoteEditor({ note, onClose }: { note: Note; onClose: () => void }): VNode {
   const action = useAction();
-  const submit = action.submit(async (_, form) => {
-    // A field has only LF, and the file keeps the line breaks that it had.
+  const save = action.submit(async (_, form) => {
+    // A textarea's value has only LF, but the file keeps the line breaks that it had.
     const typed = form.querySelector("textarea")?.value ?? note.text;
     const text = note.text.includes("\r\n") ? typed.replaceAll("\n", "\r\n") : typed;
-    await request("PUT", memoryPath("/note", { path: note.path }), {
-      text,
-      base: note.commit,
-    }).then(onClose);
+    await request("PUT", memoryPath("/note", { path: note.path }), { text, base: note.commit });
+    onClose();
   });
   return (
-    <form class="stack" onSubmit={submit}>
+    <form class="stack" onSubmit={save}>
       <Field label="Text" hint="What an agent changes meanwhile is merged with this.">
         <textarea rows={16} defaultValue={note.text} />
       </Field>
@@ -36,57 +39,65 @@ function Editor({ note, onClose }: { note: Note; onClose: () => void }): VNode {
   );
 }
 
-function Reader({ note, onEdit }: { note: Note; onEdit: () => void }): VNode {
-  const [[asking, ask], { path }] = [useState<"delete" | "forget">(), note];
-  const hasConflict = /^<{7} [^]*^>{7} /m.test(note.text);
-  // Its folder may have gone with it.
-  const leave = (): void => go("#/memory");
+function NoteText({ note }: { note: Note }): VNode {
+  if (!CONFLICT_MARKERS.test(note.text)) return <Markdown text={note.linked} />;
   return (
     <>
-      <Problem
-        error={
-          hasConflict
-            ? "Two edits have met here, and both are kept. Edit it to settle them."
-            : undefined
-        }
-      />
-      {hasConflict ? <p class="verbatim">{note.text}</p> : <Markdown text={note.linked} />}
-      {note.backlinks.length > 0 && (
-        <>
-          <h2>Linked from</h2>
-          <div class="group">
-            {note.backlinks.map((from) => (
-              <a class="line" {...linkTo(from.path)}>
-                <Icon name="file" />
-                <span class="clip">{revealed(nameOf(from.path))}</span>
-              </a>
-            ))}
-          </div>
-        </>
-      )}
+      <ErrorMessage error="Two edits have met here, and both are kept. Edit it to settle them." />
+      <p class="verbatim">{note.text}</p>
+    </>
+  );
+}
+
+function Backlinks({ note }: { note: Note }): VNode | null {
+  if (note.backlinks.length === 0) return null;
+  return (
+    <>
+      <h2>Linked from</h2>
+      <div class="group">
+        {note.backlinks.map(({ path }) => (
+          <a class="line" {...memoryLink(path)}>
+            <Icon name="file" />
+            <span class="clip">{escapeInvisible(noteName(path))}</span>
+          </a>
+        ))}
+      </div>
+    </>
+  );
+}
+
+function NoteReader({ note, onEdit }: { note: Note; onEdit: () => void }): VNode {
+  const { path } = note;
+  const [sheet, setSheet] = useState<"delete" | "forget">();
+  const closeSheet = (): void => setSheet(undefined);
+  // The note's folder may have gone with it, so this goes to the memory's root.
+  const leave = (): void => navigate("#/memory");
+  const deleteNote = (): Promise<void> =>
+    request("DELETE", memoryPath("/note", { path })).then(leave);
+
+  return (
+    <>
+      <NoteText note={note} />
+      <Backlinks note={note} />
       <div class="pair">
         <button type="button" class="button primary" onClick={onEdit}>
           Edit
         </button>
-        <a class="button" href={placeOf("changes", path)}>
+        <a class="button" href={memoryRoute("changes", path)}>
           Its changes
         </a>
       </div>
       <div class="pair">
-        <button type="button" class="button danger-text" onClick={() => ask("delete")}>
-          Delete
-        </button>
-        <button type="button" class="button danger-text" onClick={() => ask("forget")}>
-          Forget for good
-        </button>
+        <DangerButton onClick={() => setSheet("delete")}>Delete</DangerButton>
+        <DangerButton onClick={() => setSheet("forget")}>Forget for good</DangerButton>
       </div>
-      {asking === "forget" && <Forget path={path} onClose={() => ask(undefined)} onDone={leave} />}
-      {asking === "delete" && (
+      {sheet === "forget" && <Forget path={path} onClose={closeSheet} onDone={leave} />}
+      {sheet === "delete" && (
         <Confirm
-          title={`Delete ${revealed(nameOf(path))}?`}
+          title={`Delete ${escapeInvisible(noteName(path))}?`}
           verb="Delete"
-          work={() => request("DELETE", memoryPath("/note", { path })).then(leave)}
-          onClose={() => ask(undefined)}
+          onConfirm={deleteNote}
+          onClose={closeSheet}
         >
           It stays in history, so this can be undone.
         </Confirm>
@@ -96,28 +107,28 @@ function Reader({ note, onEdit }: { note: Note; onEdit: () => void }): VNode {
 }
 
 export function NoteScreen({ path }: { path: string }): VNode {
-  const [note, [editing, edit]] = [
-    useLoad(() => get<Note>(memoryPath("/note", { path })), [path]),
-    useState(false),
-  ];
-  const close = (): void => {
-    edit(false);
+  const note = useLoad(() => getJson<Note>(memoryPath("/note", { path })), [path]);
+  const [isEditing, setEditing] = useState(false);
+  const closeEditor = (): void => {
+    setEditing(false);
     note.reload();
   };
+
+  const folder = folderOf(path);
   return (
     <>
-      <Bar
-        title={revealed(nameOf(path))}
-        back={placeOf("folder", folderOf(path))}
-        below={<small class="clip">{revealed(folderOf(path))}</small>}
+      <TopBar
+        title={escapeInvisible(noteName(path))}
+        back={memoryRoute("folder", folder)}
+        subtitle={<small class="clip">{escapeInvisible(folder)}</small>}
       />
       <div class="page">
         <Await on={note}>
-          {(one) =>
-            editing ? (
-              <Editor note={one} onClose={close} />
+          {(loaded) =>
+            isEditing ? (
+              <NoteEditor note={loaded} onClose={closeEditor} />
             ) : (
-              <Reader note={one} onEdit={() => edit(true)} />
+              <NoteReader note={loaded} onEdit={() => setEditing(true)} />
             )
           }
         </Await>

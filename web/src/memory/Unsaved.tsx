@@ -1,69 +1,78 @@
-// The work that sandboxes could not save: reading it, restoring it and discarding it.
+// The work that sandboxes could not save to the memory: reading, restoring and discarding it.
 
-import type { VNode } from "preact";
+import type { ComponentChildren, VNode } from "preact";
 import { useState } from "preact/hooks";
-import { UNHURRIED, call, get, request } from "../api/http";
-import { bytes, revealed, when } from "../ui/format";
+import { getJson, NO_TIMEOUT, request, requestJson } from "../api/http";
+import type { UnsavedWork } from "../api/types";
+import { Await, DangerButton, EmptyState, TopBar } from "../ui/components";
+import { Confirm } from "../ui/dialogs";
+import { escapeInvisible, formatBytes, formatTime, splitLines } from "../ui/format";
+import { Submit } from "../ui/forms";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Bar, Confirm, Empty, Submit } from "../ui/components";
-import { type UnsavedWork, memoryPath } from "./api";
+import { ActionRow } from "../ui/rows";
+import { memoryPath } from "./api";
 
-const MAX_LISTED = "1000";
-const PAGE = 50;
+const MAX_LISTED = 1000;
+const PAGE_SIZE = 50;
 
-function Work({ work, onChange }: { work: UnsavedWork; onChange: () => void }): VNode {
+function FileChoices({ work }: { work: UnsavedWork }): VNode {
+  const [limit, setLimit] = useState(PAGE_SIZE);
+  const urlOf = (path: string): string => memoryPath(`/unsaved/${work.id}/file`, { path });
+  return (
+    <div class="group">
+      {work.files.slice(0, limit).map(({ path, size }) => (
+        <div class="line" key={path}>
+          <input
+            type="checkbox"
+            name="paths"
+            value={path}
+            aria-label={`Restore ${escapeInvisible(path)}`}
+          />
+          <Icon name="file" />
+          <a class="clip" href={urlOf(path)} target="_blank">
+            {escapeInvisible(path)} ({formatBytes(size)})
+          </a>
+        </div>
+      ))}
+      {work.files.length > limit && (
+        <ActionRow onClick={() => setLimit(limit + PAGE_SIZE)}>
+          Show more of {work.files.length}
+        </ActionRow>
+      )}
+    </div>
+  );
+}
+
+function RestoreForm({ work, onChange }: { work: UnsavedWork; onChange: () => void }): VNode {
   const action = useAction();
-  const [discarding, setDiscarding] = useState(false);
-  const [shown, setShown] = useState(PAGE);
-  const path = `/unsaved/${work.id}`;
+  const [isDiscarding, setDiscarding] = useState(false);
+  const workPath = memoryPath(`/unsaved/${work.id}`);
+
   const restore = action.submit(async (field) => {
-    const paths = field("paths").split("\n").filter(Boolean);
-    await call("POST", memoryPath(`${path}/restore`), { paths }, UNHURRIED);
+    const paths = splitLines(field("paths"));
+    await requestJson("POST", `${workPath}/restore`, { paths }, NO_TIMEOUT);
     onChange();
   });
-  const form = (
-    <form class="stack" onSubmit={restore}>
-      <h2>
-        {when(work.time)} · sandbox {work.sandbox}
-      </h2>
-      <p class="note">{revealed(work.reason)}</p>
-      <div class="group">
-        {work.files.slice(0, shown).map((file) => (
-          <div class="line" key={file.path}>
-            <input
-              type="checkbox"
-              name="paths"
-              value={file.path}
-              aria-label={`Restore ${revealed(file.path)}`}
-            />
-            <Icon name="file" />
-            <a class="clip" href={memoryPath(`${path}/file`, { path: file.path })} target="_blank">
-              {revealed(file.path)} ({bytes(file.size)})
-            </a>
-          </div>
-        ))}
-        {work.files.length > shown && (
-          <button type="button" class="line action" onClick={() => setShown(shown + PAGE)}>
-            Show more of {work.files.length}
-          </button>
-        )}
-      </div>
-      {work.files.length > 1 && <p class="note">Tick files to restore only those.</p>}
-      <Submit action={action}>Restore</Submit>
-      <button type="button" class="button danger-text" onClick={() => setDiscarding(true)}>
-        Discard
-      </button>
-    </form>
-  );
+  const discard = (): Promise<void> => request("DELETE", workPath).then(onChange);
+
   return (
     <>
-      {form}
-      {discarding && (
+      <form class="stack" onSubmit={restore}>
+        <h2>
+          {formatTime(work.time)} · sandbox {work.sandbox}
+        </h2>
+        <p class="note">{escapeInvisible(work.reason)}</p>
+        <FileChoices work={work} />
+        {work.files.length > 1 && <p class="note">Tick files to restore only those.</p>}
+        <Submit action={action}>Restore</Submit>
+        <DangerButton onClick={() => setDiscarding(true)}>Discard</DangerButton>
+      </form>
+      {isDiscarding && (
         <Confirm
           title="Discard this work?"
           verb="Discard"
-          work={() => request("DELETE", memoryPath(path)).then(onChange)}
+          onConfirm={discard}
           onClose={() => setDiscarding(false)}
         >
           It is kept nowhere else.
@@ -74,24 +83,22 @@ function Work({ work, onChange }: { work: UnsavedWork; onChange: () => void }): 
 }
 
 export function listUnsaved(): Promise<UnsavedWork[]> {
-  return get<UnsavedWork[]>(memoryPath("/unsaved", { limit: MAX_LISTED }));
+  return getJson<UnsavedWork[]>(memoryPath("/unsaved", { limit: String(MAX_LISTED) }));
 }
 
 export function Unsaved(): VNode {
   const unsaved = useLoad(listUnsaved, []);
+  const renderWork = (loaded: UnsavedWork[]): ComponentChildren => {
+    if (loaded.length === 0) return <EmptyState icon="file" title="Everything has been saved" />;
+    return loaded.map((work) => (
+      <RestoreForm key={work.id} work={work} onChange={unsaved.reload} />
+    ));
+  };
   return (
     <>
-      <Bar title="Unsaved work" back="#/memory" />
+      <TopBar title="Unsaved work" back="#/memory" />
       <div class="page">
-        <Await on={unsaved}>
-          {(all) =>
-            all.length === 0 ? (
-              <Empty icon="file" title="Everything has been saved" />
-            ) : (
-              all.map((work) => <Work key={work.id} work={work} onChange={unsaved.reload} />)
-            )
-          }
-        </Await>
+        <Await on={unsaved}>{renderWork}</Await>
       </div>
     </>
   );

@@ -1,71 +1,31 @@
-// The memory's routes, and the app's places for it.
+// Addresses for the memory: the server's routes, the app's routes, and the parts of a note's path.
 
-export interface Status {
-  time_zone: string;
-  bytes: number;
-  behind: boolean;
-  problems: string[];
+/** Returns the URL of one of the server's routes for the memory. */
+export function memoryPath(suffix = "", query?: Record<string, string>): string {
+  const path = `/api/v1/memory${suffix}`;
+  return query ? `${path}?${new URLSearchParams(query).toString()}` : path;
 }
 
-export interface Forgotten extends Status {
-  dry_run: boolean;
-  places: number;
-  things: number;
-  changes: { kind: string; name: string; places: number; sample: string | null }[];
-  beyond_reach: string[];
+type MemoryView = "folder" | "note" | "search" | "changes" | "unsaved";
+
+/** Returns the app's route to a view of the memory. `argument` is a path, or a search's query. */
+export function memoryRoute(view: MemoryView, argument = ""): string {
+  return `#/memory/${view}/${encodeURIComponent(argument)}`;
 }
 
-export interface UnsavedWork {
-  id: string;
-  sandbox: string;
-  time: string;
-  reason: string;
-  files: { path: string; size: number }[];
-}
-
-export interface Note {
-  path: string;
-  commit: string;
-  text: string;
-  linked: string;
-  backlinks: { path: string; line: number }[];
-}
-
-export interface Commit {
-  id: string;
-  author: string;
-  time: string;
-  subject: string;
-  paths: string[];
-}
-
-export function memoryPath(rest = "", query?: Record<string, string>): string {
-  return `/api/v1/memory${rest}${query ? `?${new URLSearchParams(query).toString()}` : ""}`;
-}
-
-export function placeOf(
-  kind: "folder" | "note" | "search" | "changes" | "unsaved",
-  what = "",
-): string {
-  return `#/memory/${kind}/${encodeURIComponent(what)}`;
-}
-
-/** A note opens in the app, and any other file by itself. */
-export function linkTo(path: string): { href: string; target?: string } {
-  return /\.(md|txt)$/i.test(path)
-    ? { href: placeOf("note", path) }
-    : { href: memoryPath("/file", { path }), target: "_blank" };
+/** Returns the attributes of a link to a file. A note opens in the app, and others in a new tab. */
+export function memoryLink(path: string): { href: string; target?: string } {
+  const isNote = /\.(md|txt)$/i.test(path);
+  if (isNote) return { href: memoryRoute("note", path) };
+  return { href: memoryPath("/file", { path }), target: "_blank" };
 }
 
 export function folderOf(path: string): string {
   return path.split("/").slice(0, -1).join("/");
 }
 
-export function nameOf(path: string): string {
-  return (
-    path
-      .replace(/(\/_index)?\.md$/i, "")
-      .split("/")
-      .pop() ?? path
-  );
+/** Returns a note's name: that of its file without `.md`, or of its folder for `_index.md`. */
+export function noteName(path: string): string {
+  const stem = path.replace(/(\/_index)?\.md$/i, "");
+  return stem.slice(stem.lastIndexOf("/") + 1);
 }

@@ -1,60 +1,71 @@
-// Accounts at forges, whose tokens go in and never come out.
+// Accounts at forges, such as GitHub. Their tokens go to the server and never come back.
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { UNHURRIED, get, request } from "../api/http";
+import { getJson, NO_TIMEOUT, request } from "../api/http";
 import type { Forge } from "../api/types";
+import { Await, DangerButton } from "../ui/components";
+import { Confirm, Sheet } from "../ui/dialogs";
+import { Field, NO_AUTOCORRECT, Submit } from "../ui/forms";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Confirm, Field, Sheet, Submit, VERBATIM } from "../ui/components";
+import { ItemRow } from "../ui/rows";
+import { forgePath, FORGES_PATH } from "./api";
 
-export const FORGES = "/api/v1/forges";
+const TOKEN_HINT =
+  "Let it write code and pull requests. No agent sees it: each can only read its one repository " +
+  "and push to its own branches. A push that changes CI asks you first.";
 
-export function ForgeEditor({
-  forge,
-  onClose,
-}: {
+interface ForgeEditorProps {
+  /** A forge with no name is a new one. */
   forge: Partial<Forge>;
   onClose: () => void;
-}): VNode {
-  const [action, [deleting, setDeleting]] = [useAction(), useState(false)];
-  if (deleting) {
-    const work = (): Promise<unknown> =>
-      request("DELETE", `${FORGES}/${encodeURIComponent(forge.name ?? "")}`);
+}
+
+export function ForgeEditor({ forge, onClose }: ForgeEditorProps): VNode {
+  const { name } = forge;
+  const action = useAction();
+  const [isDeleting, setDeleting] = useState(false);
+
+  if (name && isDeleting) {
     return (
       <Confirm
-        title={`Disconnect ${forge.name ?? ""}?`}
+        title={`Disconnect ${name}?`}
         verb="Disconnect"
-        work={work}
+        onConfirm={() => request("DELETE", forgePath(name))}
         onClose={onClose}
       >
         Its chats keep their clones, and can no longer fetch or push.
       </Confirm>
     );
   }
+
   const save = action.submit(async (field) => {
-    const [url, token] = [forge.url ?? field("url"), field("token")];
-    await request(
-      "POST",
-      FORGES,
-      { url, token, git_name: field("name"), git_email: field("email") },
-      UNHURRIED,
-    );
+    const account = {
+      url: forge.url ?? field("url"),
+      token: field("token"),
+      git_name: field("name"),
+      git_email: field("email"),
+    };
+    await request("POST", FORGES_PATH, account, NO_TIMEOUT);
     onClose();
   });
   return (
-    <Sheet title={forge.name ?? "Connect a forge"} onClose={onClose}>
+    <Sheet title={name ?? "Connect a forge"} onClose={onClose}>
       <form class="stack" onSubmit={save}>
-        {!forge.name && (
+        {!name && (
           <Field label="Address" hint="GitHub, or your own GitHub Enterprise, Gitea or Forgejo.">
-            <input name="url" required defaultValue="github.com" inputMode="url" {...VERBATIM} />
+            <input
+              name="url"
+              required
+              defaultValue="github.com"
+              inputMode="url"
+              {...NO_AUTOCORRECT}
+            />
           </Field>
         )}
-        <Field
-          label={forge.name ? "New token" : "Token"}
-          hint="Let it write code and pull requests. No agent sees it: each can only read its one repository and push to its own branches. A push that changes CI asks you first."
-        >
-          <input name="token" type="password" required {...VERBATIM} />
+        <Field label={name ? "New token" : "Token"} hint={TOKEN_HINT}>
+          <input name="token" type="password" required {...NO_AUTOCORRECT} />
         </Field>
         <div class="pair">
           <Field label="Name on commits">
@@ -66,44 +77,32 @@ export function ForgeEditor({
               defaultValue={forge.git_email}
               placeholder="The account’s"
               inputMode="email"
-              {...VERBATIM}
+              {...NO_AUTOCORRECT}
             />
           </Field>
         </div>
         <Submit action={action}>Connect</Submit>
       </form>
-      {forge.name && (
-        <button type="button" class="button danger-text" onClick={() => setDeleting(true)}>
-          Disconnect
-        </button>
-      )}
+      {name && <DangerButton onClick={() => setDeleting(true)}>Disconnect</DangerButton>}
     </Sheet>
   );
 }
 
 export function Forges(): VNode {
-  const [forges, [editing, edit]] = [
-    useLoad(() => get<Forge[]>(FORGES), []),
-    useState<Partial<Forge>>(),
-  ];
+  const forges = useLoad(() => getJson<Forge[]>(FORGES_PATH), []);
+  const [editing, setEditing] = useState<Partial<Forge>>();
   const close = (): void => {
-    edit(undefined);
+    setEditing(undefined);
     forges.reload();
   };
   return (
     <Await on={forges}>
-      {(all) => (
+      {(loaded) => (
         <div class="group">
-          {all.map((forge) => (
-            <button type="button" class="line tall" onClick={() => edit(forge)}>
-              <span class="two-lines">
-                <span class="clip">{forge.name}</span>
-                <small class="clip">{forge.login}</small>
-              </span>
-              <Icon name="next" />
-            </button>
+          {loaded.map((forge) => (
+            <ItemRow title={forge.name} detail={forge.login} onClick={() => setEditing(forge)} />
           ))}
-          <button type="button" class="line action" onClick={() => edit({})}>
+          <button type="button" class="line action" onClick={() => setEditing({})}>
             <Icon name="plus" /> Connect a forge
           </button>
           {editing && <ForgeEditor forge={editing} onClose={close} />}

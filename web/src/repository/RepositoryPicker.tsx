@@ -1,40 +1,49 @@
 // The fields of a form that choose a repository and its branch.
+//
+// A choice is written `FORGE/OWNER/NAME`. The choice `FORGE/` means that the user types the rest.
 
 import type { VNode } from "preact";
 import { useEffect, useState } from "preact/hooks";
-import { get } from "../api/http";
-import type { Forge, NewCheckout } from "../api/types";
-import { useLoad } from "../ui/hooks";
+import { getJson } from "../api/http";
+import type { Forge, NewCheckout, Repository, RepositoryDetail } from "../api/types";
+import { Await, ErrorMessage } from "../ui/components";
+import { Field, NO_AUTOCORRECT } from "../ui/forms";
+import { type FieldReader, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Field, Problem, VERBATIM } from "../ui/components";
-import { FORGES } from "./Forges";
-import { type Detail, ScriptField, repositoryPath, saveScript } from "./setupScript";
+import { forgePath, repositoryPath } from "./api";
+import { saveSetupScript, SetupScriptField } from "./setupScript";
 
-/** A forge's name has no slash. */
-function split(value: string): NewCheckout {
-  const [forge = "", ...name] = value.split("/");
+function parseChoice(choice: string): NewCheckout {
+  // A forge's name has no slash.
+  const [forge = "", ...name] = choice.split("/");
   return { forge, name: name.join("/") };
 }
 
-/** What the form's fields say, with the script stored if it was changed. */
-export async function pickedIn(field: (name: string) => string): Promise<NewCheckout> {
-  const repository = {
-    ...split(field("repository") + field("typed")),
-    branch: field("branch") || undefined,
-  };
-  if (field("script") !== field("old-script")) await saveScript(repository, field("script"));
-  return repository;
+/** Returns the checkout that the fields describe, and saves its set-up script if changed. */
+export async function prepareCheckout(field: FieldReader): Promise<NewCheckout> {
+  const repository = parseChoice(field("repository") + field("typed"));
+  const checkout = { ...repository, branch: field("branch") || undefined };
+  const script = field("script");
+  if (script !== field("old-script")) await saveSetupScript(checkout, script);
+  return checkout;
 }
 
-function Choices({ forge, onFailure }: { forge: Forge; onFailure: (why: string) => void }): VNode {
-  const all = useLoad(
-    () => get<{ name: string }[]>(`${FORGES}/${encodeURIComponent(forge.name)}/repositories`),
-    [forge],
-  );
-  useEffect(() => void (all.error && onFailure(all.error)), [all.error]);
+interface ForgeOptionsProps {
+  forge: Forge;
+  onError: (error: string) => void;
+}
+
+function ForgeOptions({ forge, onError }: ForgeOptionsProps): VNode {
+  const path = `${forgePath(forge.name)}/repositories`;
+  const { value: repositories, error } = useLoad(() => getJson<Repository[]>(path), [forge]);
+  useEffect(() => {
+    if (error) onError(error);
+  }, [error]);
+
+  const isLoading = !repositories && !error;
   return (
-    <optgroup label={all.value || all.error ? forge.name : `${forge.name} (loading)`}>
-      {all.value?.map(({ name }) => (
+    <optgroup label={isLoading ? `${forge.name} (loading)` : forge.name}>
+      {repositories?.map(({ name }) => (
         <option value={`${forge.name}/${name}`}>{name}</option>
       ))}
       <option value={`${forge.name}/`}>Another…</option>
@@ -42,20 +51,22 @@ function Choices({ forge, onFailure }: { forge: Forge; onFailure: (why: string) 
   );
 }
 
-function Details({ repository }: { repository: string }): VNode {
+function CheckoutFields({ choice }: { choice: string }): VNode {
+  const path = repositoryPath(parseChoice(choice));
+  const repository = useLoad(() => getJson<RepositoryDetail>(path), [path]);
   return (
-    <Await on={useLoad(() => get<Detail>(repositoryPath(split(repository))), [repository])}>
-      {({ default_branch: usual, branches, setup }) => (
+    <Await on={repository}>
+      {({ default_branch, branches, setup }) => (
         <>
           <Field label="Branch">
-            <input name="branch" list="branches" placeholder={usual} {...VERBATIM} />
+            <input name="branch" list="branches" placeholder={default_branch} {...NO_AUTOCORRECT} />
             <datalist id="branches">
               {branches.map((name) => (
                 <option value={name} />
               ))}
             </datalist>
           </Field>
-          <ScriptField script={setup} />
+          <SetupScriptField script={setup} />
           <input type="hidden" name="old-script" value={setup} />
         </>
       )}
@@ -63,63 +74,66 @@ function Details({ repository }: { repository: string }): VNode {
   );
 }
 
-interface PickerProps {
+interface RepositoryPickerProps {
   forges: Forge[];
-  onPick: (picked: boolean) => void;
-  onConnect: () => void;
+  onChange: (hasRepository: boolean) => void;
+  onConnectForge: () => void;
 }
 
-export function Picker({ forges, onPick, onConnect }: PickerProps): VNode {
-  const [[chosen, choose], [typed, type], [failure, fail]] = [
-    useState(""),
-    useState(""),
-    useState<string>(),
-  ];
-  useEffect(() => fail(undefined), [forges]);
-  const isTyped = chosen.endsWith("/");
+export function RepositoryPicker({
+  forges,
+  onChange,
+  onConnectForge,
+}: RepositoryPickerProps): VNode {
+  const [selected, setSelected] = useState("");
+  const [typedName, setTypedName] = useState("");
+  const [error, setError] = useState<string>();
+  useEffect(() => setError(undefined), [forges]);
+
   if (forges.length === 0) {
     return (
-      <button type="button" class="line group action" onClick={onConnect}>
+      <button type="button" class="line group action" onClick={onConnectForge}>
         <Icon name="branch" /> Connect GitHub or another forge
       </button>
     );
   }
+
+  const select = (value: string): void => {
+    setSelected(value);
+    setTypedName("");
+    onChange(value !== "");
+  };
+  const acceptTypedName = (input: HTMLInputElement): void =>
+    setTypedName(input.validity.valid ? input.value.trim() : "");
+
+  const needsName = selected.endsWith("/");
+  const isComplete = needsName ? typedName !== "" : selected !== "";
+  const choice = selected + typedName;
   return (
     <>
       <Field label="Repository">
-        <select
-          name="repository"
-          onChange={({ currentTarget: { value } }) => {
-            choose(value);
-            type("");
-            onPick(value !== "");
-          }}
-        >
+        <select name="repository" onChange={(event) => select(event.currentTarget.value)}>
           <option value="">None</option>
           {forges.map((forge) => (
-            <Choices forge={forge} onFailure={fail} />
+            <ForgeOptions forge={forge} onError={setError} />
           ))}
         </select>
       </Field>
-      <Problem error={failure} />
-      {isTyped && (
+      <ErrorMessage error={error} />
+      {needsName && (
         <Field label="Its name">
           <input
-            key={chosen}
+            key={selected}
             name="typed"
             required
             pattern="[^\/]+\/[^\/]+"
             placeholder="owner/name"
-            onBlur={({ currentTarget: input }) =>
-              type(input.validity.valid ? input.value.trim() : "")
-            }
-            {...VERBATIM}
+            onBlur={(event) => acceptTypedName(event.currentTarget)}
+            {...NO_AUTOCORRECT}
           />
         </Field>
       )}
-      {chosen && (!isTyped || typed) && (
-        <Details key={chosen + typed} repository={chosen + typed} />
-      )}
+      {isComplete && <CheckoutFields key={choice} choice={choice} />}
     </>
   );
 }

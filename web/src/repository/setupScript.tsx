@@ -1,26 +1,16 @@
-// A repository's set-up script.
+// Edits and saves a repository's set-up script.
 
 import type { VNode } from "preact";
-import { UNHURRIED, request } from "../api/http";
+import { NO_TIMEOUT, request } from "../api/http";
 import type { NewCheckout } from "../api/types";
-import { Field, VERBATIM } from "../ui/components";
-import { FORGES } from "./Forges";
+import { Field, NO_AUTOCORRECT } from "../ui/forms";
+import { repositoryPath } from "./api";
 
-export interface Detail {
-  default_branch: string;
-  branches: string[];
-  setup: string;
+export function saveSetupScript(repository: NewCheckout, script: string): Promise<unknown> {
+  return request("PUT", `${repositoryPath(repository)}/setup`, { script }, NO_TIMEOUT);
 }
 
-export function repositoryPath({ forge, name }: NewCheckout): string {
-  return `${FORGES}/${encodeURIComponent(forge)}/repositories/${name.split("/").map(encodeURIComponent).join("/")}`;
-}
-
-export function saveScript(repository: NewCheckout, script: string): Promise<unknown> {
-  return request("PUT", `${repositoryPath(repository)}/setup`, { script }, UNHURRIED);
-}
-
-export function ScriptField({ script }: { script: string }): VNode {
+export function SetupScriptField({ script }: { script: string }): VNode {
   return (
     <Field
       label="Set-up script"
@@ -32,7 +22,7 @@ export function ScriptField({ script }: { script: string }): VNode {
         rows={3}
         defaultValue={script}
         placeholder="npm ci"
-        {...VERBATIM}
+        {...NO_AUTOCORRECT}
       />
     </Field>
   );

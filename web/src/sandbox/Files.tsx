@@ -1,155 +1,195 @@
-// A sandbox's files. Paths stay percent-encoded, since they need not be UTF-8.
+// Browses a sandbox's files. Paths stay percent-encoded, since they need not be UTF-8.
 
 import type { VNode } from "preact";
 import { useRef, useState } from "preact/hooks";
-import { UNHURRIED, boxPath, call, request } from "../api/http";
-import type { Chat } from "../api/types";
+import { getJson, NO_TIMEOUT, request, sandboxPath } from "../api/http";
+import type { Chat, Folder, FolderEntry } from "../api/types";
 import { Code } from "../ui/Code";
-import { bytes, decoded, revealed, when } from "../ui/format";
+import { Await, EmptyState, ErrorMessage } from "../ui/components";
+import { Confirm, Sheet } from "../ui/dialogs";
+import { escapeInvisible, formatBytes, formatTime, percentDecode } from "../ui/format";
+import { takeChosenFiles } from "../ui/forms";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon, Spinner } from "../ui/Icon";
-import { Await, Confirm, Empty, Problem, Sheet } from "../ui/components";
 
-interface Entry {
-  name: string;
-  folder: boolean;
-  size: number;
-  modified: number;
+const ENCODED_SLASH = "%2F";
+const MAX_PREVIEW_BYTES = 200_000;
+
+function joinPath(segments: string[]): string {
+  return ENCODED_SLASH + segments.join(ENCODED_SLASH);
 }
 
-interface Folder {
-  path: string;
-  entries: Entry[];
-  more: boolean;
+function splitPath(path: string): string[] {
+  return path.split(ENCODED_SLASH).filter((segment) => segment && segment !== ".");
 }
 
-const SLASH = "%2F";
-const MAX_SHOWN = 200_000;
+function displayName(entry: FolderEntry): string {
+  return escapeInvisible(percentDecode(entry.name));
+}
 
-/** As text, if it is that. A guest may lie about a size, so no more than the limit is read. */
-async function textOf(url: string): Promise<string | null> {
-  const [reader, pieces]: [ReadableStreamDefaultReader<Uint8Array> | undefined, BlobPart[]] = [
-    (await request("GET", url)).body?.getReader(),
-    [],
-  ];
-  for (let [size, read] = [0, await reader?.read()]; read?.value; read = await reader?.read()) {
-    if ((size += read.value.length) > MAX_SHOWN) return reader?.cancel().then(() => null) ?? null;
-    pieces.push(read.value as BlobPart);
+/** Returns a file's text, or null if the file is binary or too large. */
+async function fetchPreview(url: string): Promise<string | null> {
+  const response = await request("GET", url);
+  if (!response.body) return "";
+
+  // A guest may lie about a file's size, so the limit is checked while reading.
+  const reader = response.body.getReader();
+  const chunks: BlobPart[] = [];
+  let size = 0;
+  while (true) {
+    const { done, value } = await reader.read();
+    if (done) break;
+    size += value.length;
+    if (size > MAX_PREVIEW_BYTES) {
+      await reader.cancel();
+      return null;
+    }
+    chunks.push(value);
   }
-  const text = await new Blob(pieces).text();
+
+  const text = await new Blob(chunks).text();
   return text.includes("\0") ? null : text;
 }
 
-function Viewer({
-  url,
-  entry,
-  onClose,
-}: {
+interface FileViewerProps {
   url: string;
-  entry: Entry;
+  entry: FolderEntry;
   onClose: () => void;
-}): VNode {
-  const name = revealed(decoded(entry.name));
+}
+
+function FileViewer({ url, entry, onClose }: FileViewerProps): VNode {
+  const name = displayName(entry);
+  const extension = /\.(\w+)$/.exec(name)?.[1];
   const isImage = /\.(png|jpe?g|gif|webp)$/i.test(name);
-  const text = useLoad(async () => (isImage || entry.size > MAX_SHOWN ? null : textOf(url)), [url]);
+  const mayBeText = !isImage && entry.size <= MAX_PREVIEW_BYTES;
+  const preview = useLoad(async () => (mayBeText ? fetchPreview(url) : null), [url]);
   return (
     <Sheet title={name} onClose={onClose}>
       {isImage && <img class="picture" src={url} alt={name} />}
-      <Await on={text}>
-        {(shown) => shown && <Code text={shown} language={/\.(\w+)$/.exec(name)?.[1]} />}
-      </Await>
+      <Await on={preview}>{(text) => text && <Code text={text} language={extension} />}</Await>
       <a class="button primary" href={url} download={name}>
-        Download ({bytes(entry.size)})
+        Download ({formatBytes(entry.size)})
       </a>
     </Sheet>
   );
 }
 
-export function Files({ chat: { sandbox } }: { chat: Chat }): VNode {
-  const [[path, setPath], [shown, show], [clashing, setClashing]] = [
-    useState("."),
-    useState<Entry>(),
-    useState<File[]>(),
-  ];
-  const [picker, action] = [useRef<HTMLInputElement>(null), useAction()];
-  const folder = useLoad(
-    () => call<Folder>("GET", `${boxPath(sandbox)}/folder?path=${path}`, undefined, UNHURRIED),
-    [path],
-  );
-  const parts = (folder.value?.path ?? path).split(SLASH).filter((part) => part && part !== ".");
-  const pathOf = (names: string[]): string => SLASH + names.join(SLASH);
-  const urlOf = (name: string): string =>
-    `${boxPath(sandbox)}/file?path=${pathOf([...parts, name])}`;
+interface BreadcrumbsProps {
+  segments: string[];
+  onOpen: (path: string) => void;
+}
 
-  const upload = async (files: File[]): Promise<void> => {
-    for (const file of files)
-      await request("PUT", urlOf(encodeURIComponent(file.name)), file, UNHURRIED);
-    folder.reload();
-  };
-  const choose = ({ currentTarget: input }: { currentTarget: HTMLInputElement }): void => {
-    const files = [...(input.files ?? [])];
-    input.value = "";
-    if (files.some((file) => folder.value?.entries.some(({ name }) => decoded(name) === file.name)))
-      setClashing(files);
-    else action.run(() => upload(files));
-  };
-  const row = (entry: Entry): VNode => (
+function Breadcrumbs({ segments, onOpen }: BreadcrumbsProps): VNode {
+  return (
+    <nav class="crumbs" aria-label="Folders">
+      {["/", ...segments].map((segment, depth) => (
+        <button type="button" onClick={() => onOpen(joinPath(segments.slice(0, depth)))}>
+          {percentDecode(segment)}
+        </button>
+      ))}
+    </nav>
+  );
+}
+
+function EntryRow({ entry, onOpen }: { entry: FolderEntry; onOpen: () => void }): VNode {
+  const detail = entry.folder ? formatTime(entry.modified * 1000) : formatBytes(entry.size);
+  return (
     <li>
-      <button
-        type="button"
-        class="line"
-        onClick={() => (entry.folder ? setPath(pathOf([...parts, entry.name])) : show(entry))}
-      >
+      <button type="button" class="line" onClick={onOpen}>
         <Icon name={entry.folder ? "folder" : "file"} />
-        <span class="clip">{revealed(decoded(entry.name))}</span>
-        <small>{entry.folder ? when(entry.modified * 1000) : bytes(entry.size)}</small>
+        <span class="clip">{displayName(entry)}</span>
+        <small>{detail}</small>
       </button>
     </li>
   );
+}
+
+interface ListingProps {
+  folder: Folder;
+  onOpen: (entry: FolderEntry) => void;
+}
+
+function Listing({ folder: { entries, more }, onOpen }: ListingProps): VNode {
+  const rows = entries.map((entry) => <EntryRow entry={entry} onOpen={() => onOpen(entry)} />);
+  return (
+    <>
+      {rows.length > 0 ? (
+        <ul class="group">{rows}</ul>
+      ) : (
+        <EmptyState icon="folder" title="This folder is empty" />
+      )}
+      {more && (
+        <p class="note">
+          Only {entries.length} of its entries are shown. The terminal can list the rest.
+        </p>
+      )}
+    </>
+  );
+}
+
+export function Files({ chat: { sandbox } }: { chat: Chat }): VNode {
+  const [path, setPath] = useState(".");
+  const [viewed, setViewed] = useState<FolderEntry>();
+  // An upload that would replace a file waits here for the user to confirm it.
+  const [unconfirmed, setUnconfirmed] = useState<File[]>();
+  const filePicker = useRef<HTMLInputElement>(null);
+  const action = useAction();
+  const folder = useLoad(
+    () => getJson<Folder>(`${sandboxPath(sandbox)}/folder?path=${path}`, NO_TIMEOUT),
+    [path],
+  );
+
+  const segments = splitPath(folder.value?.path ?? path);
+  const pathOf = (name: string): string => joinPath([...segments, name]);
+  const urlOf = (name: string): string => `${sandboxPath(sandbox)}/file?path=${pathOf(name)}`;
+
+  const open = (entry: FolderEntry): void => {
+    if (entry.folder) setPath(pathOf(entry.name));
+    else setViewed(entry);
+  };
+  const upload = async (files: File[]): Promise<void> => {
+    for (const file of files) {
+      await request("PUT", urlOf(encodeURIComponent(file.name)), file, NO_TIMEOUT);
+    }
+    folder.reload();
+  };
+  const uploadOrConfirm = (files: File[]): void => {
+    const existingNames = folder.value?.entries.map(({ name }) => percentDecode(name)) ?? [];
+    if (files.some(({ name }) => existingNames.includes(name))) setUnconfirmed(files);
+    else action.run(() => upload(files));
+  };
+
   return (
     <>
       <div class="spread">
-        <nav class="crumbs" aria-label="Folders">
-          {["/", ...parts].map((part, depth) => (
-            <button type="button" onClick={() => setPath(pathOf(parts.slice(0, depth)))}>
-              {decoded(part)}
-            </button>
-          ))}
-        </nav>
+        <Breadcrumbs segments={segments} onOpen={setPath} />
         <button
           type="button"
           class="button small"
           disabled={!folder.value || action.busy}
-          onClick={() => picker.current?.click()}
+          onClick={() => filePicker.current?.click()}
         >
           {action.busy && <Spinner />}Upload
         </button>
-        <input ref={picker} type="file" multiple hidden onChange={choose} />
+        <input
+          ref={filePicker}
+          type="file"
+          multiple
+          hidden
+          onChange={(event) => uploadOrConfirm(takeChosenFiles(event.currentTarget))}
+        />
       </div>
-      <Problem error={action.error} />
-      <Await on={folder}>
-        {({ entries, more }) => (
-          <>
-            {entries.length > 0 ? (
-              <ul class="group">{entries.map(row)}</ul>
-            ) : (
-              <Empty icon="folder" title="This folder is empty" />
-            )}
-            {more && (
-              <p class="note">
-                Only {entries.length} of its entries are shown. The terminal can list the rest.
-              </p>
-            )}
-          </>
-        )}
-      </Await>
-      {shown && <Viewer url={urlOf(shown.name)} entry={shown} onClose={() => show(undefined)} />}
-      {clashing && (
+      <ErrorMessage error={action.error} />
+      <Await on={folder}>{(loaded) => <Listing folder={loaded} onOpen={open} />}</Await>
+      {viewed && (
+        <FileViewer url={urlOf(viewed.name)} entry={viewed} onClose={() => setViewed(undefined)} />
+      )}
+      {unconfirmed && (
         <Confirm
           title="Replace?"
           verb="Replace"
-          work={() => upload(clashing)}
-          onClose={() => setClashing(undefined)}
+          onConfirm={() => upload(unconfirmed)}
+          onClose={() => setUnconfirmed(undefined)}
         >
           This folder already has a file of that name.
         </Confirm>

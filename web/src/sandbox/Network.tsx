@@ -1,148 +1,182 @@
-// What a sandbox has tried to reach, the newest first.
+// What a sandbox has tried to reach, and the rules that allow it.
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { boxPath, call, get } from "../api/http";
-import { follow } from "../api/stream";
-import type { Chat } from "../api/types";
-import { bytes, revealed, when } from "../ui/format";
-import { useAction, useLoad, useUntilGone } from "../ui/hooks";
-import { Await, Empty, IconButton, Problem } from "../ui/components";
+import { getJson, requestJson, sandboxPath } from "../api/http";
+import { followEvents } from "../api/stream";
+import type { Chat, EgressEntry, Policy } from "../api/types";
+import { Await, EmptyState, ErrorMessage, IconButton } from "../ui/components";
+import { escapeInvisible, formatBytes, formatTime, joinDetails } from "../ui/format";
+import { useAbortableEffect, useAction, useLoad } from "../ui/hooks";
 
-interface Entry {
-  seq: number;
-  time: string;
-  kind: string;
-  host: string;
-  port: number;
-  verdict: string;
-  reason: string | null;
-  wanted: string | null;
-  sent: number;
-  received: number;
-  open: boolean;
-  inspected: boolean;
-  method: string | null;
-  path: string | null;
-  status: number | null;
-  secrets: string[];
+const MAX_LOG_ENTRIES = 200;
+const MAX_WANTED_RULES = 20;
+
+/** Leaves out open connections, and inspected ones, whose requests have entries of their own. */
+function isWorthShowing({ kind, verdict, inspected, open }: EgressEntry): boolean {
+  const isCoveredByRequests = kind === "connection" && inspected && verdict === "allowed";
+  return !open && !isCoveredByRequests;
 }
 
-const MAX_SHOWN = 200;
-
-/** An inspected connection's requests say more than it does. */
-function isTelling({ kind, verdict, inspected, open }: Entry): boolean {
-  return !open && !(kind === "connection" && inspected && verdict === "allowed");
+function summarize(entry: EgressEntry): string {
+  if (entry.wanted) return "Not among the hosts and paths that it may reach";
+  if (entry.verdict !== "allowed") return entry.reason ?? entry.verdict;
+  return joinDetails(
+    entry.method && `${entry.method} ${entry.path ?? ""}`,
+    entry.status,
+    `${formatBytes(entry.sent)} out, ${formatBytes(entry.received)} in`,
+    entry.secrets.length > 0 && `with ${entry.secrets.join(", ")}`,
+  );
 }
 
-function summary({
-  method,
-  path,
-  status,
-  sent,
-  received,
-  secrets,
-  verdict,
-  reason,
-  wanted,
-}: Entry): string {
-  if (wanted) return "Not among the hosts and paths that it may reach";
-  if (verdict !== "allowed") return reason ?? verdict;
-  const parts = [
-    method && `${method} ${path ?? ""}`,
-    status,
-    `${bytes(sent)} out, ${bytes(received)} in`,
-    secrets.length > 0 && `with ${secrets.join(", ")}`,
-  ];
-  return parts.filter(Boolean).join(" · ");
-}
-
-export function Network({ chat: { sandbox } }: { chat: Chat }): VNode {
-  const [[entries, setEntries], action, path] = [
-    useState<Entry[]>([]),
-    useAction(),
-    boxPath(sandbox),
-  ];
-  const policy = useLoad(() => get<{ allow: string[] }>(`${path}/policy`), [path]);
-  useUntilGone(
-    (gone) => {
-      let after = 0;
-      const take = (more: Entry[]): void => {
-        after = more.at(-1)?.seq ?? after;
-        setEntries((old) => [...more.filter(isTelling).reverse(), ...old].slice(0, MAX_SHOWN));
+/** Follows a sandbox's network log, and returns its latest entries, the newest first. */
+function useEgressLog(sandbox: string): EgressEntry[] {
+  const [entries, setEntries] = useState<EgressEntry[]>([]);
+  useAbortableEffect(
+    (stop) => {
+      let lastSeq = 0;
+      const url = (): string => `${sandboxPath(sandbox)}/egress?follow=true&after=${lastSeq}`;
+      const onEvents = (batch: EgressEntry[]): void => {
+        lastSeq = batch.at(-1)?.seq ?? lastSeq;
+        const newest = batch.filter(isWorthShowing).reverse();
+        setEntries((older) => [...newest, ...older].slice(0, MAX_LOG_ENTRIES));
       };
-      return follow({ url: () => `${path}/egress?follow=true&after=${after}`, take }, gone);
+      return followEvents({ url, onEvents }, stop);
     },
-    [path],
+    [sandbox],
   );
+  return entries;
+}
 
-  const change = (what: "allow" | "remove", rule: string): void =>
-    action.run(() => call("PATCH", `${path}/policy`, { [what]: [rule] }).then(policy.reload));
-  // New rows would move a button from under a thumb, so what can be allowed has a list of its own, oldest first.
-  const [wanted, setWanted] = useState<string[]>([]);
-  const unlisted = entries.flatMap((entry) =>
-    entry.wanted && !wanted.includes(entry.wanted) ? [entry.wanted] : [],
+/**
+ * Returns the rules that would have allowed refused connections, the oldest first. The list only
+ * grows at its end, so that a new row never moves a button from under a thumb.
+ */
+function useWantedRules(entries: EgressEntry[]): string[] {
+  const [rules, setRules] = useState<string[]>([]);
+  const unlisted = entries.flatMap(({ wanted }) =>
+    wanted && !rules.includes(wanted) ? [wanted] : [],
   );
-  if (unlisted.length > 0 && wanted.length < 20)
-    setWanted([...new Set([...wanted, ...unlisted.reverse()])].slice(0, 20));
+  if (unlisted.length > 0 && rules.length < MAX_WANTED_RULES) {
+    const merged = new Set([...rules, ...unlisted.reverse()]);
+    setRules([...merged].slice(0, MAX_WANTED_RULES));
+  }
+  return rules;
+}
 
-  const row = (entry: Entry): VNode => (
-    <li key={entry.seq} class="line tall">
+type RuleChange = "allow" | "remove";
+
+interface RuleRowProps {
+  rule: string;
+  isAllowed: boolean;
+  onChange: (change: RuleChange, rule: string) => void;
+}
+
+function RuleRow({ rule, isAllowed, onChange }: RuleRowProps): VNode {
+  return (
+    <li class="line">
+      <span class="two-lines">
+        <span class="wrap">{rule}</span>
+        <small>{isAllowed ? "Allowed" : "Refused"}</small>
+      </span>
+      {isAllowed ? (
+        <IconButton
+          icon="close"
+          label={`Stop allowing ${rule}`}
+          onClick={() => onChange("remove", rule)}
+        />
+      ) : (
+        <button
+          type="button"
+          class="button small primary"
+          aria-label={`Allow ${rule}`}
+          onClick={() => onChange("allow", rule)}
+        >
+          Allow
+        </button>
+      )}
+    </li>
+  );
+}
+
+interface RuleListProps {
+  allowed: string[];
+  wanted: string[];
+  onChange: RuleRowProps["onChange"];
+}
+
+function RuleList({ allowed, wanted, onChange }: RuleListProps): VNode {
+  // A wanted rule keeps its place in the list once it is allowed.
+  const others = allowed.filter((rule) => !wanted.includes(rule));
+  const rules = [...new Set([...others, ...wanted])];
+  return (
+    <>
+      {rules.length > 0 && <h2>Hosts</h2>}
+      <ul class="group">
+        {rules.map((rule) => (
+          <RuleRow key={rule} rule={rule} isAllowed={allowed.includes(rule)} onChange={onChange} />
+        ))}
+      </ul>
+    </>
+  );
+}
+
+function LogRow({ entry }: { entry: EgressEntry }): VNode {
+  return (
+    <li class="line tall">
       <span class={`lamp lamp-${entry.verdict}`} role="img" aria-label={entry.verdict} />
       <span class="two-lines">
         <span class="clip">
-          {revealed(entry.host)}
+          {escapeInvisible(entry.host)}
           {entry.port !== 443 && `:${entry.port}`}
         </span>
-        <small>{revealed(summary(entry))}</small>
+        <small>{escapeInvisible(summarize(entry))}</small>
       </span>
-      <small>{when(entry.time)}</small>
+      <small>{formatTime(entry.time)}</small>
     </li>
   );
+}
+
+function EgressLog({ entries }: { entries: EgressEntry[] }): VNode {
+  if (entries.length === 0) {
+    return (
+      <EmptyState icon="shield" title="No traffic yet">
+        <p>Every connection that it makes shows here.</p>
+      </EmptyState>
+    );
+  }
+  return (
+    <>
+      <h2>Log</h2>
+      <ul class="group">
+        {entries.map((entry) => (
+          <LogRow key={entry.seq} entry={entry} />
+        ))}
+      </ul>
+    </>
+  );
+}
+
+export function Network({ chat: { sandbox } }: { chat: Chat }): VNode {
+  const policyPath = `${sandboxPath(sandbox)}/policy`;
+  const policy = useLoad(() => getJson<Policy>(policyPath), [policyPath]);
+  const entries = useEgressLog(sandbox);
+  const wanted = useWantedRules(entries);
+  const action = useAction();
+
+  const changeRule = (change: RuleChange, rule: string): void =>
+    action.run(async () => {
+      await requestJson("PATCH", policyPath, { [change]: [rule] });
+      policy.reload();
+    });
+
   return (
     <Await on={policy}>
-      {({ allow }) => (
+      {({ allow = [] }) => (
         <>
-          <Problem error={action.error} />
-          {wanted.length + allow.length > 0 && <h2>Hosts</h2>}
-          <ul class="group">
-            {[...new Set([...allow.filter((rule) => !wanted.includes(rule)), ...wanted])].map(
-              (rule) => (
-                <li key={rule} class="line">
-                  <span class="two-lines">
-                    <span class="wrap">{rule}</span>
-                    <small>{allow.includes(rule) ? "Allowed" : "Refused"}</small>
-                  </span>
-                  {allow.includes(rule) ? (
-                    <IconButton
-                      icon="close"
-                      label={`Stop allowing ${rule}`}
-                      onClick={() => change("remove", rule)}
-                    />
-                  ) : (
-                    <button
-                      type="button"
-                      class="button small primary"
-                      aria-label={`Allow ${rule}`}
-                      onClick={() => change("allow", rule)}
-                    >
-                      Allow
-                    </button>
-                  )}
-                </li>
-              ),
-            )}
-          </ul>
-          {entries.length > 0 ? (
-            <>
-              <h2>Log</h2>
-              <ul class="group">{entries.map(row)}</ul>
-            </>
-          ) : (
-            <Empty icon="shield" title="No traffic yet">
-              <p>Every connection that it makes shows here.</p>
-            </Empty>
-          )}
+          <ErrorMessage error={action.error} />
+          <RuleList allowed={allow} wanted={wanted} onChange={changeRule} />
+          <EgressLog entries={entries} />
         </>
       )}
     </Await>

@@ -1,139 +1,154 @@
-// Links to web servers in a sandbox. Each opens on an origin of its own.
+// Preview links to web servers in a sandbox. Each opens on an origin of its own.
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { boxPath, call, get, request } from "../api/http";
-import type { Chat } from "../api/types";
+import { getJson, request, requestJson, sandboxPath } from "../api/http";
+import type { Chat, Preview, PreviewLink } from "../api/types";
+import { Await, EmptyState } from "../ui/components";
+import { formatDateAndTime } from "../ui/format";
+import { Field, Submit } from "../ui/forms";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Empty, Field, Submit } from "../ui/components";
 
-const LISTENING = "0A";
+/** The state of a listening socket in /proc/net/tcp. */
+const TCP_LISTEN = "0A";
 
-/** A link that still works. The server shows its address only once, when it is made. */
-interface Link {
-  id: string;
+/** Whether a socket is the guest's init's. Those are root's, at ports that the kernel chose. */
+function belongsToInit(localAddress: string, uid: string): boolean {
+  return uid === "0" && /^(0100007F|00000000):[89A-E]/.test(localAddress);
+}
+
+async function readSocketTable(sandbox: string, name: string): Promise<string> {
+  const url = `${sandboxPath(sandbox)}/file?path=/proc/1/net/${name}`;
+  const response = await request("GET", url).catch(() => undefined);
+  return response ? response.text() : "";
+}
+
+async function listeningPorts(sandbox: string): Promise<number[]> {
+  const tables = await Promise.all(["tcp", "tcp6"].map((name) => readSocketTable(sandbox, name)));
+  const ports = new Set<number>();
+  for (const row of tables.join("").split("\n")) {
+    const columns = row.trim().split(/\s+/);
+    const localAddress = columns[1] ?? "";
+    const state = columns[3];
+    const uid = columns[7] ?? "";
+    if (state !== TCP_LISTEN || belongsToInit(localAddress, uid)) continue;
+
+    const hexPort = localAddress.split(":")[1] ?? "";
+    ports.add(parseInt(hexPort, 16));
+  }
+  return [...ports].sort((a, b) => a - b);
+}
+
+interface PortRowProps {
   port: number;
-  expiresAt: string;
+  preview?: Preview;
+  onMakeLink: () => void;
 }
 
-interface NewLink {
-  /** A sandbox whose ports are public needs no token, so its links have no id. */
-  id: string | null;
-  url: string;
-}
-
-function IssuedLink({ link, onWithdraw }: { link: Link; onWithdraw: () => void }): VNode {
-  const expiry = new Date(link.expiresAt).toLocaleString([], {
-    dateStyle: "medium",
-    timeStyle: "short",
-  });
+function PortRow({ port, preview, onMakeLink }: PortRowProps): VNode {
   return (
-    <div class="line tall">
-      <span class="two-lines">
-        <span class="clip">Link to port {link.port}</span>
-        <small>Works until {expiry}</small>
-      </span>
-      <button type="button" class="button small" onClick={onWithdraw}>
-        Withdraw
-      </button>
-    </div>
-  );
-}
-
-/** Init has sockets too: root's, at ports that the kernel chose. */
-function isInits(local: string, uid: string): boolean {
-  return uid === "0" && /^(0100007F|00000000):[89A-E]/.test(local);
-}
-
-async function listening(sandbox: string): Promise<number[]> {
-  const table = (name: string): Promise<string> =>
-    request("GET", `${boxPath(sandbox)}/file?path=/proc/1/net/${name}`).then(
-      (response) => response.text(),
-      () => "",
-    );
-  const rows = (await Promise.all(["tcp", "tcp6"].map(table)))
-    .join("")
-    .split("\n")
-    .map((row) => row.trim().split(/\s+/));
-  const open = rows.filter(
-    ([, local = "", , state, , , , uid = ""]) => state === LISTENING && !isInits(local, uid),
-  );
-  return [...new Set(open.map(([, local]) => parseInt(local?.split(":")[1] ?? "", 16)))].sort(
-    (a, b) => a - b,
-  );
-}
-
-export function Ports({ chat: { sandbox, sandbox_state: state } }: { chat: Chat }): VNode {
-  const found = useLoad(async () => (state === "awake" ? listening(sandbox) : []), [state]);
-  const previews = `${boxPath(sandbox)}/previews`;
-  const issued = useLoad(() => get<Link[]>(previews), [sandbox]);
-  const action = useAction();
-  const [links, setLinks] = useState<Record<number, NewLink>>({});
-  const link = async (port: number): Promise<void> => {
-    const made = await call<NewLink>("POST", previews, { port });
-    setLinks((old) => ({ ...old, [port]: made }));
-    issued.reload();
-  };
-  const withdraw = async ({ id }: Link): Promise<void> => {
-    await request("DELETE", `${previews}/links/${encodeURIComponent(id)}`);
-    setLinks((old) => Object.fromEntries(Object.entries(old).filter(([, made]) => made.id !== id)));
-    issued.reload();
-  };
-  const row = (port: number): VNode => (
     <li class="line">
       <Icon name="globe" />
       <span class="clip">Port {port}</span>
-      {links[port] ? (
+      {preview ? (
         <a
           class="button small primary"
-          href={links[port].url}
+          href={preview.url}
           target="_blank"
           rel="noopener noreferrer"
         >
           Open
         </a>
       ) : (
-        <button type="button" class="button small" onClick={() => action.run(() => link(port))}>
+        <button type="button" class="button small" onClick={onMakeLink}>
           Make a link
         </button>
       )}
     </li>
   );
+}
+
+interface IssuedLinksProps {
+  links: PreviewLink[];
+  onWithdraw: (link: PreviewLink) => void;
+}
+
+/** Lists the links that still work. The server gives a link's URL only once, when it is made. */
+function IssuedLinks({ links, onWithdraw }: IssuedLinksProps): VNode | null {
+  if (links.length === 0) return null;
+  return (
+    <div class="group">
+      {links.map((link) => (
+        <div key={link.id} class="line tall">
+          <span class="two-lines">
+            <span class="clip">Link to port {link.port}</span>
+            <small>Works until {formatDateAndTime(link.expiresAt)}</small>
+          </span>
+          <button type="button" class="button small" onClick={() => onWithdraw(link)}>
+            Withdraw
+          </button>
+        </div>
+      ))}
+    </div>
+  );
+}
+
+export function Ports({ chat: { sandbox, sandbox_state: state } }: { chat: Chat }): VNode {
+  const isAwake = state === "awake";
+  const previewsPath = `${sandboxPath(sandbox)}/previews`;
+  const listening = useLoad(async () => (isAwake ? listeningPorts(sandbox) : []), [state]);
+  const issued = useLoad(() => getJson<PreviewLink[]>(previewsPath), [sandbox]);
+  const action = useAction();
+  // The links that were made on this screen, by port.
+  const [previews, setPreviews] = useState<Record<number, Preview>>({});
+
+  const makeLink = async (port: number): Promise<void> => {
+    const preview = await requestJson<Preview>("POST", previewsPath, { port });
+    setPreviews((old) => ({ ...old, [port]: preview }));
+    issued.reload();
+  };
+  const withdraw = async ({ id }: PreviewLink): Promise<void> => {
+    await request("DELETE", `${previewsPath}/links/${encodeURIComponent(id)}`);
+    setPreviews((old) => {
+      const kept = Object.entries(old).filter(([, preview]) => preview.id !== id);
+      return Object.fromEntries(kept);
+    });
+    issued.reload();
+  };
+
+  const renderPorts = (found: number[]): VNode => {
+    const linked = Object.keys(previews).map(Number);
+    const ports = [...new Set([...found, ...linked])];
+    if (ports.length === 0) {
+      return (
+        <EmptyState icon="globe" title={isAwake ? "Nothing is listening" : "It is not awake"}>
+          <p>Servers that run in the box show here while it is awake.</p>
+        </EmptyState>
+      );
+    }
+    return (
+      <ul class="group">
+        {ports.map((port) => (
+          <PortRow
+            port={port}
+            preview={previews[port]}
+            onMakeLink={() => action.run(() => makeLink(port))}
+          />
+        ))}
+      </ul>
+    );
+  };
+
   return (
     <>
-      <Await on={found}>
-        {(ports) => {
-          const all = [...new Set([...ports, ...Object.keys(links).map(Number)])];
-          if (all.length > 0) return <ul class="group">{all.map(row)}</ul>;
-          return (
-            <Empty
-              icon="globe"
-              title={state === "awake" ? "Nothing is listening" : "It is not awake"}
-            >
-              <p>Servers that run in the box show here while it is awake.</p>
-            </Empty>
-          );
-        }}
-      </Await>
+      <Await on={listening}>{renderPorts}</Await>
       <Await on={issued}>
-        {(all) => (
-          <>
-            {all.length > 0 && (
-              <div class="group">
-                {all.map((one) => (
-                  <IssuedLink
-                    key={one.id}
-                    link={one}
-                    onWithdraw={() => action.run(() => withdraw(one))}
-                  />
-                ))}
-              </div>
-            )}
-          </>
+        {(links) => (
+          <IssuedLinks links={links} onWithdraw={(link) => action.run(() => withdraw(link))} />
         )}
       </Await>
-      <form class="stack" onSubmit={action.submit((field) => link(Number(field("port"))))}>
+      <form class="stack" onSubmit={action.submit((field) => makeLink(Number(field("port"))))}>
         <Field
           label="Another port"
           hint="A link works for anyone who has it, for a day or until you withdraw it, and wakes the box."

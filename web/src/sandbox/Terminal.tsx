@@ -5,125 +5,152 @@ import { Terminal as Xterm } from "@xterm/xterm";
 import "@xterm/xterm/css/xterm.css";
 import type { VNode } from "preact";
 import { useRef, useState } from "preact/hooks";
-import { useUntilGone } from "../ui/hooks";
-import { Waiting } from "../ui/components";
+import { Loading } from "../ui/components";
+import { keepFocus } from "../ui/forms";
+import { useAbortableEffect, useFlag } from "../ui/hooks";
 import { Shell } from "./shell";
 
-const KEYS: [label: string, sent: string, name?: string][] = [
-  ["Esc", "\x1b"],
-  ["Tab", "\t"],
-  ["^C", "\x03", "Control C"],
-  ["←", "\x1b[D", "Left"],
-  ["↓", "\x1b[B", "Down"],
-  ["↑", "\x1b[A", "Up"],
-  ["→", "\x1b[C", "Right"],
-  ...["|", "/", "-", "~"].map((letter): [string, string] => [letter, letter]),
-];
-const OPTIONS = {
-  fontSize: 13,
-  fontFamily: "ui-monospace, Menlo, Consolas, monospace",
-  theme: { background: "#12100e" },
-  minimumContrastRatio: 4.5,
-};
+const SCREEN_READER_KEY = "read-terminal";
+const LINK_SCAN_ROWS = 200;
+const LINK_SCAN_INTERVAL_MS = 1000;
+const DISPOSE_DELAY_MS = 100;
 
-/** The last web address on the screen, put together again if it was wrapped. Sign-ins print one. */
-function lastLink({ buffer: { active }, cols }: Xterm): string | undefined {
-  const rows = Array.from(
-    { length: Math.min(active.length, 200) },
-    (_, back) => active.getLine(active.length - 1 - back)?.translateToString(true) ?? "",
-  );
-  const text = rows
-    .reverse()
-    .map((row) => (row.length < cols ? `${row}\n` : row))
-    .join("");
+const EXTRA_KEYS: { label: string; sequence: string; spokenName?: string }[] = [
+  { label: "Esc", sequence: "\x1b" },
+  { label: "Tab", sequence: "\t" },
+  { label: "^C", sequence: "\x03", spokenName: "Control C" },
+  { label: "←", sequence: "\x1b[D", spokenName: "Left" },
+  { label: "↓", sequence: "\x1b[B", spokenName: "Down" },
+  { label: "↑", sequence: "\x1b[A", spokenName: "Up" },
+  { label: "→", sequence: "\x1b[C", spokenName: "Right" },
+  ...["|", "/", "-", "~"].map((character) => ({ label: character, sequence: character })),
+];
+
+interface ShellState {
+  isConnected?: boolean;
+  endReason?: string;
+}
+
+/** Returns the last URL on the screen, rejoined if it was wrapped. Sign-in commands print one. */
+function findLastLink(terminal: Xterm): string | undefined {
+  const buffer = terminal.buffer.active;
+  let text = "";
+  for (let index = Math.max(buffer.length - LINK_SCAN_ROWS, 0); index < buffer.length; index++) {
+    const row = buffer.getLine(index)?.translateToString(true) ?? "";
+    const isWrapped = row.length >= terminal.cols;
+    text += isWrapped ? row : `${row}\n`;
+  }
   return text.match(/https:\/\/[^\s"'<>]+/g)?.at(-1);
 }
 
-export function Terminal({ sandbox }: { sandbox: string }): VNode {
-  const [place, xterm, control] = [useRef<HTMLDivElement>(null), useRef<Xterm>(), useRef(false)];
-  const [[isControl, showControl], [link, setLink], [round, setRound]] = [
-    useState(false),
-    useState<string>(),
-    useState(0),
-  ];
-  const [state, setState] = useState<{ connected?: boolean; ended?: string }>({});
-  const setControl = (is: boolean): void => showControl((control.current = is));
+/** Opens a terminal that fills `container` until `stop` is aborted. */
+function openTerminal(container: HTMLElement, stop: AbortSignal): Xterm {
+  const terminal = new Xterm({
+    fontSize: 13,
+    fontFamily: "ui-monospace, Menlo, Consolas, monospace",
+    theme: { background: "#12100e" },
+    minimumContrastRatio: 4.5,
+    screenReaderMode: localStorage.getItem(SCREEN_READER_KEY) !== null,
+  });
+  const fitAddon = new FitAddon();
+  terminal.loadAddon(fitAddon);
+  terminal.open(container);
 
-  useUntilGone(
-    (gone) => {
-      if (!place.current) return;
-      const [terminal, fit] = [
-        (xterm.current = new Xterm({
-          ...OPTIONS,
-          screenReaderMode: localStorage.getItem("read-terminal") !== null,
-        })),
-        new FitAddon(),
-      ];
-      terminal.loadAddon(fit);
-      terminal.open(place.current);
+  const observer = new ResizeObserver(() => fitAddon.fit());
+  observer.observe(container);
+  stop.addEventListener("abort", () => {
+    observer.disconnect();
+    // xterm has timers of its own that must run before it is disposed of.
+    setTimeout(() => terminal.dispose(), DISPOSE_DELAY_MS);
+    terminal.element?.remove();
+  });
+  return terminal;
+}
+
+/** Returns the control code for Ctrl with a typed character, if there is one. */
+function controlCode(text: string): Uint8Array | undefined {
+  return /^[@-~ ]$/.test(text) ? Uint8Array.of(text.charCodeAt(0) & 0x1f) : undefined;
+}
+
+function ShellEnded({ reason, onRestart }: { reason: string; onRestart: () => void }): VNode {
+  return (
+    <>
+      <p role="status">Closed: {reason}.</p>
+      <button type="button" class="button" onClick={onRestart}>
+        Open a new shell
+      </button>
+    </>
+  );
+}
+
+export function Terminal({ sandbox }: { sandbox: string }): VNode {
+  const container = useRef<HTMLDivElement>(null);
+  const xterm = useRef<Xterm>();
+  const ctrl = useFlag(false);
+  const [link, setLink] = useState<string>();
+  const [restarts, setRestarts] = useState(0);
+  const [state, setState] = useState<ShellState>({});
+
+  useAbortableEffect(
+    (stop) => {
+      if (!container.current) return;
+      const terminal = openTerminal(container.current, stop);
+      xterm.current = terminal;
+
       const shell = new Shell(sandbox, {
         size: () => ({ cols: terminal.cols, rows: terminal.rows }),
         write: (bytes) => terminal.write(bytes),
         reset: () => terminal.reset(),
-        connected: (connected) => setState({ connected }),
-        ended: (ended) => setState({ ended }),
+        onConnectionChange: (isConnected) => setState({ isConnected }),
+        onEnd: (endReason) => setState({ endReason }),
       });
       terminal.onData((text) => {
-        const isLetter = control.current && /^[@-~ ]$/.test(text);
-        shell.type(
-          isLetter ? Uint8Array.of(text.charCodeAt(0) & 0x1f) : new TextEncoder().encode(text),
-        );
-        setControl(false);
+        const code = ctrl.latest.current ? controlCode(text) : undefined;
+        shell.sendInput(code ?? new TextEncoder().encode(text));
+        ctrl.set(false);
       });
-      terminal.onResize(() => shell.resize());
-      const [watcher, looking] = [
-        new ResizeObserver(() => fit.fit()),
-        setInterval(() => setLink(lastLink(terminal)), 1000),
-      ];
-      watcher.observe(place.current);
+      terminal.onResize(() => shell.sendSize());
+
+      const linkTimer = setInterval(() => setLink(findLastLink(terminal)), LINK_SCAN_INTERVAL_MS);
+      stop.addEventListener("abort", () => clearInterval(linkTimer));
+
       terminal.focus();
-      void shell.run(gone);
-      gone.addEventListener("abort", () => {
-        watcher.disconnect();
-        clearInterval(looking);
-        // It has timers of its own that must run first.
-        setTimeout(() => terminal.dispose(), 100);
-        terminal.element?.remove();
-      });
+      void shell.run(stop);
     },
-    [sandbox, round],
+    [sandbox, restarts],
   );
 
-  const press = (sent: string): void =>
-    xterm.current?.input(
-      xterm.current.modes.applicationCursorKeysMode ? sent.replace("\x1b[", "\x1bO") : sent,
-    );
+  const press = (sequence: string): void => {
+    // Full-screen programs ask for the arrow keys in another form.
+    const isApplicationMode = xterm.current?.modes.applicationCursorKeysMode;
+    xterm.current?.input(isApplicationMode ? sequence.replace("\x1b[", "\x1bO") : sequence);
+  };
+  const paste = async (): Promise<void> => {
+    const text = await navigator.clipboard.readText();
+    xterm.current?.paste(text);
+  };
   const restart = (): void => {
     setState({});
-    setRound(round + 1);
+    setRestarts(restarts + 1);
   };
-  const readAloud = (): void => {
-    localStorage.setItem("read-terminal", "yes");
+  const enableScreenReader = (): void => {
+    localStorage.setItem(SCREEN_READER_KEY, "yes");
     restart();
   };
+
   return (
     <>
-      <button type="button" class="unseen" onClick={readAloud}>
+      <button type="button" class="unseen" onClick={enableScreenReader}>
         Make the terminal readable by screen readers
       </button>
       <div class="terminal-frame">
-        <div class="terminal-place" ref={place} />
-        {!state.connected && (
+        <div class="terminal-place" ref={container} />
+        {!state.isConnected && (
           <div class="terminal-state">
-            {state.ended ? (
-              <>
-                <p role="status">Closed: {state.ended}.</p>
-                <button type="button" class="button" onClick={restart}>
-                  Open a new shell
-                </button>
-              </>
+            {state.endReason ? (
+              <ShellEnded reason={state.endReason} onRestart={restart} />
             ) : (
-              <Waiting>Connecting…</Waiting>
+              <Loading>Connecting…</Loading>
             )}
           </div>
         )}
@@ -133,28 +160,17 @@ export function Terminal({ sandbox }: { sandbox: string }): VNode {
           Open {link}
         </a>
       )}
-      {/* Keeping the focus in the terminal keeps a phone's keyboard up. */}
-      <div
-        class="keys"
-        role="toolbar"
-        aria-label="Keys"
-        onMouseDown={(event) => event.preventDefault()}
-      >
-        <button type="button" aria-pressed={isControl} onClick={() => setControl(!isControl)}>
+      <div class="keys" role="toolbar" aria-label="Keys" onMouseDown={keepFocus}>
+        <button type="button" aria-pressed={ctrl.value} onClick={() => ctrl.set(!ctrl.value)}>
           Ctrl
         </button>
-        {KEYS.map(([label, sent, name]) => (
-          <button type="button" aria-label={name} onClick={() => press(sent)}>
+        {EXTRA_KEYS.map(({ label, sequence, spokenName }) => (
+          <button type="button" aria-label={spokenName} onClick={() => press(sequence)}>
             {label}
           </button>
         ))}
         {isSecureContext && (
-          <button
-            type="button"
-            onClick={() =>
-              void navigator.clipboard.readText().then((text) => xterm.current?.paste(text))
-            }
-          >
+          <button type="button" onClick={() => void paste()}>
             Paste
           </button>
         )}

@@ -1,93 +1,99 @@
-// The socket to a sandbox's shell. It goes on from where it was after any cut, and is closed while the app is hidden,
-// so that the sandbox can sleep.
+// The socket to a sandbox's shell. It resumes where it was after any loss of the network, and is
+// closed while the app is hidden, so that the sandbox can sleep.
 
-import { boxPath } from "../api/http";
-import { backOff, onReturn } from "../api/stream";
+import { sandboxPath } from "../api/http";
+import { backOff, untilResumed } from "../api/retry";
+import { receiveUntilClosed, socketUrl } from "../api/socket";
+import type { TerminalStatus } from "../api/types";
 
-const SILENCE_MS = 40_000;
-const MAX_INPUT = 64 * 1024;
+const MAX_MESSAGE_BYTES = 64 * 1024;
 
-interface Screen {
+/** The terminal that shows a shell. */
+interface Display {
   size: () => { cols: number; rows: number };
   write: (bytes: Uint8Array) => void;
-  /** The bytes that follow do not go on from the earlier ones. */
+  /** Clears the terminal, because the bytes that follow do not continue the earlier ones. */
   reset: () => void;
-  connected: (is: boolean) => void;
-  ended: (why: string) => void;
+  onConnectionChange: (isConnected: boolean) => void;
+  onEnd: (reason: string) => void;
 }
 
 export class Shell {
   private socket?: WebSocket;
-  private place = { process: "", offset: 0 };
+  /** The shell's process, and how much of its output has been shown. */
+  private position = { process: "", offset: 0 };
 
   constructor(
     private readonly sandbox: string,
-    private readonly screen: Screen,
+    private readonly display: Display,
   ) {}
 
+  /** Stays connected until the shell ends or `stop` is aborted. */
   async run(stop: AbortSignal): Promise<void> {
     for (let failures = 0; !stop.aborted; failures++) {
-      if (document.hidden) await new Promise<void>((back) => onReturn(back, stop));
-      const before = this.place.offset;
-      const ended = await this.connect(stop);
-      if (ended) return this.screen.ended(ended);
-      this.screen.connected(false);
-      await backOff((failures = this.place.offset === before ? failures : 0));
+      if (document.hidden) await untilResumed(stop);
+
+      const offsetBefore = this.position.offset;
+      const endReason = await this.connect(stop);
+      if (endReason) {
+        this.display.onEnd(endReason);
+        return;
+      }
+
+      this.display.onConnectionChange(false);
+      if (this.position.offset !== offsetBefore) failures = 0;
+      await backOff(failures);
     }
   }
 
-  /** Keys that are pressed with no connection are dropped, rather than run later. */
-  type(bytes: Uint8Array): void {
-    for (let at = 0; at < bytes.length; at += MAX_INPUT)
-      this.send(bytes.subarray(at, at + MAX_INPUT));
+  /** Sends typed bytes. With no connection they are dropped, rather than run later. */
+  sendInput(bytes: Uint8Array): void {
+    for (let start = 0; start < bytes.length; start += MAX_MESSAGE_BYTES) {
+      this.send(bytes.subarray(start, start + MAX_MESSAGE_BYTES));
+    }
   }
 
-  resize(): void {
-    this.send(JSON.stringify(this.screen.size()));
+  sendSize(): void {
+    this.send(JSON.stringify(this.display.size()));
   }
 
   private send(message: string | Uint8Array): void {
     if (this.socket?.readyState === WebSocket.OPEN) this.socket.send(message);
   }
 
-  /** Resolves when the socket is lost, with why the shell has ended if it has. */
-  private connect(stop: AbortSignal): Promise<string | undefined> {
-    const query = `process=${encodeURIComponent(this.place.process)}&offset=${this.place.offset}`;
-    const socket = (this.socket = new WebSocket(
-      `${location.origin.replace("http", "ws")}${boxPath(this.sandbox)}/terminal?${query}`,
-    ));
-    socket.binaryType = "arraybuffer";
-    const done = new AbortController();
-    let watchdog: ReturnType<typeof setTimeout> | undefined;
-    return new Promise<string | undefined>((resolve) => {
-      const [lose, options] = [(): void => resolve(undefined), { signal: done.signal }];
-      stop.addEventListener("abort", lose, options);
-      socket.addEventListener("close", lose, options);
-      document.addEventListener("visibilitychange", lose, options);
-      const take = ({ data }: MessageEvent<string | ArrayBuffer>): void => {
-        clearTimeout(watchdog);
-        watchdog = setTimeout(lose, SILENCE_MS);
-        if (typeof data !== "string") {
-          this.place.offset += data.byteLength;
-          return this.screen.write(new Uint8Array(data));
-        }
-        const {
-          process,
-          offset = 0,
-          ended,
-        } = JSON.parse(data) as { process?: string; offset?: number; ended?: string };
-        if (ended) resolve(ended);
-        if (!process) return;
-        if (process !== this.place.process || offset !== this.place.offset) this.screen.reset();
-        this.place = { process, offset };
-        this.screen.connected(true);
-        this.resize();
-      };
-      socket.addEventListener("message", take, options);
-    }).finally(() => {
-      clearTimeout(watchdog);
-      done.abort();
-      socket.close();
+  /** Resolves when the socket is closed, with the reason why the shell has ended if it has. */
+  private async connect(stop: AbortSignal): Promise<string | undefined> {
+    const { process, offset } = this.position;
+    const query = `process=${encodeURIComponent(process)}&offset=${offset}`;
+    this.socket = new WebSocket(socketUrl(`${sandboxPath(this.sandbox)}/terminal?${query}`));
+    this.socket.binaryType = "arraybuffer";
+
+    let endReason: string | undefined;
+    await receiveUntilClosed<string | ArrayBuffer>(this.socket, stop, (data, close) => {
+      if (typeof data !== "string") {
+        this.showOutput(data);
+        return;
+      }
+      const status = JSON.parse(data) as TerminalStatus;
+      if (status.process) this.attach(status.process, status.offset ?? 0);
+      if (status.ended) {
+        endReason = status.ended;
+        close();
+      }
     });
+    return endReason;
+  }
+
+  private showOutput(output: ArrayBuffer): void {
+    this.position.offset += output.byteLength;
+    this.display.write(new Uint8Array(output));
+  }
+
+  private attach(process: string, offset: number): void {
+    const isContinuation = process === this.position.process && offset === this.position.offset;
+    if (!isContinuation) this.display.reset();
+    this.position = { process, offset };
+    this.display.onConnectionChange(true);
+    this.sendSize();
   }
 }

@@ -1,124 +1,146 @@
-// Agents' recipes. A change is for new chats.
+// Lists and edits agents' settings. A change applies to new chats only.
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { get, request } from "../api/http";
+import { AGENTS_PATH, getJson, request } from "../api/http";
+import { listSecrets } from "../api/secrets";
 import type { Agent, Secret } from "../api/types";
-import { harnessName, listOf } from "../ui/format";
-import { useAction, useLoad } from "../ui/hooks";
+import { Await, DangerButton } from "../ui/components";
+import { Confirm, Sheet } from "../ui/dialogs";
+import { harnessName, splitList } from "../ui/format";
+import { Field, NO_AUTOCORRECT, Submit } from "../ui/forms";
+import { type FieldReader, useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Confirm, Field, Sheet, Submit, VERBATIM } from "../ui/components";
 
-function Editor({ agent, onClose }: { agent: Agent; onClose: () => void }): VNode {
-  const [action, [deleting, setDeleting], path] = [
-    useAction(),
-    useState(false),
-    `/api/v1/agents/${agent.name}`,
-  ];
-  const secrets = useLoad(() => get<Secret[]>("/secrets"), []);
-  if (deleting) {
+const SECONDS_PER_MINUTE = 60;
+const MIB_PER_GIB = 1024;
+
+const NUMBER_INPUT = {
+  type: "number",
+  inputMode: "decimal",
+  step: "any",
+  min: 0,
+  placeholder: "Default",
+} as const;
+
+/** Converts a setting to the larger unit in which it is typed. One that is not set is empty. */
+function toLargerUnit(value: number | null | undefined, factor: number): string {
+  return value ? String(value / factor) : "";
+}
+
+function fromLargerUnit(typed: string, factor: number): number | null {
+  return Math.round(Number(typed) * factor) || null;
+}
+
+function readAgentForm(agent: Agent, field: FieldReader): Agent {
+  return {
+    ...agent,
+    model: field("model") || null,
+    instructions: field("instructions") || null,
+    // The rules for tools may have changed since the agent was loaded, so they are not sent.
+    tools: undefined,
+    approve: field("ask") ? "ask" : "auto",
+    memory: Boolean(field("memory")),
+    allow: splitList(field("allow")),
+    deny: splitList(field("deny")),
+    secrets: splitList(field("secrets")),
+    idle_seconds: fromLargerUnit(field("idle"), SECONDS_PER_MINUTE),
+    ram_mib: fromLargerUnit(field("ram"), MIB_PER_GIB),
+  };
+}
+
+function AgentFields({ agent, secrets }: { agent: Agent; secrets: Secret[] }): VNode {
+  const idleMinutes = toLargerUnit(agent.idle_seconds, SECONDS_PER_MINUTE);
+  const ramGib = toLargerUnit(agent.ram_mib, MIB_PER_GIB);
+  return (
+    <>
+      <Field label="Model">
+        <input
+          name="model"
+          defaultValue={agent.model ?? ""}
+          placeholder="The harness’s own"
+          {...NO_AUTOCORRECT}
+        />
+      </Field>
+      <Field label="Instructions">
+        <textarea name="instructions" rows={3} defaultValue={agent.instructions ?? ""} />
+      </Field>
+      <div class="group">
+        <label class="line">
+          <input type="checkbox" name="ask" defaultChecked={agent.approve !== "auto"} />
+          Ask before it acts
+        </label>
+        <label class="line">
+          <input type="checkbox" name="memory" defaultChecked={agent.memory} />
+          Give it your memory
+        </label>
+        {secrets.map(({ name }) => (
+          <label class="line">
+            <input
+              type="checkbox"
+              name="secrets"
+              value={name}
+              defaultChecked={agent.secrets?.includes(name)}
+            />
+            <span class="clip">Give it {name}</span>
+          </label>
+        ))}
+      </div>
+      <Field
+        label="May also reach"
+        hint="One a line: example.com, *.example.com, packages, or * for any public host."
+      >
+        <textarea
+          name="allow"
+          rows={3}
+          defaultValue={agent.allow?.join("\n")}
+          {...NO_AUTOCORRECT}
+        />
+      </Field>
+      <Field label="May never reach">
+        <textarea name="deny" rows={1} defaultValue={agent.deny?.join("\n")} {...NO_AUTOCORRECT} />
+      </Field>
+      <div class="pair">
+        <Field label="Sleeps after (min)">
+          <input name="idle" defaultValue={idleMinutes} {...NUMBER_INPUT} />
+        </Field>
+        <Field label="RAM (GiB)">
+          <input name="ram" defaultValue={ramGib} {...NUMBER_INPUT} />
+        </Field>
+      </div>
+    </>
+  );
+}
+
+function AgentEditor({ agent, onClose }: { agent: Agent; onClose: () => void }): VNode {
+  const action = useAction();
+  const [isDeleting, setDeleting] = useState(false);
+  const secrets = useLoad(listSecrets, []);
+  const path = `${AGENTS_PATH}/${agent.name}`;
+
+  if (isDeleting) {
     return (
       <Confirm
         title={`Delete ${agent.name}?`}
         verb="Delete"
-        work={() => request("DELETE", path)}
+        onConfirm={() => request("DELETE", path)}
         onClose={onClose}
       >
         Its chats stay, and go on working.
       </Confirm>
     );
   }
+
   const save = action.submit(async (field) => {
-    const changed: Agent = {
-      ...agent,
-      model: field("model") || null,
-      instructions: field("instructions") || null,
-      // They may have changed since this was loaded.
-      tools: undefined,
-      approve: field("ask") ? "ask" : "auto",
-      memory: Boolean(field("memory")),
-      allow: listOf(field("allow")),
-      deny: listOf(field("deny")),
-      secrets: listOf(field("secrets")),
-      idle_seconds: Math.round(Number(field("idle")) * 60) || null,
-      ram_mib: Math.round(Number(field("ram")) * 1024) || null,
-    };
-    await request("PUT", path, changed).then(onClose);
+    await request("PUT", path, readAgentForm(agent, field));
+    onClose();
   });
-  const number = {
-    type: "number",
-    inputMode: "decimal",
-    step: "any",
-    min: 0,
-    placeholder: "Default",
-  } as const;
   return (
     <Sheet title={agent.name} onClose={onClose}>
       <Await on={secrets}>
-        {(all) => (
+        {(loaded) => (
           <form class="stack" onSubmit={save}>
-            <Field label="Model">
-              <input
-                name="model"
-                defaultValue={agent.model ?? ""}
-                placeholder="The harness’s own"
-                {...VERBATIM}
-              />
-            </Field>
-            <Field label="Instructions">
-              <textarea name="instructions" rows={3} defaultValue={agent.instructions ?? ""} />
-            </Field>
-            <div class="group">
-              <label class="line">
-                <input type="checkbox" name="ask" defaultChecked={agent.approve !== "auto"} />
-                Ask before it acts
-              </label>
-              <label class="line">
-                <input type="checkbox" name="memory" defaultChecked={agent.memory} />
-                Give it your memory
-              </label>
-              {all.map(({ name }) => (
-                <label class="line">
-                  <input
-                    type="checkbox"
-                    name="secrets"
-                    value={name}
-                    defaultChecked={agent.secrets?.includes(name)}
-                  />
-                  <span class="clip">Give it {name}</span>
-                </label>
-              ))}
-            </div>
-            <Field
-              label="May also reach"
-              hint="One a line: example.com, *.example.com, packages, or * for any public host."
-            >
-              <textarea
-                name="allow"
-                rows={3}
-                defaultValue={agent.allow?.join("\n")}
-                {...VERBATIM}
-              />
-            </Field>
-            <Field label="May never reach">
-              <textarea name="deny" rows={1} defaultValue={agent.deny?.join("\n")} {...VERBATIM} />
-            </Field>
-            <div class="pair">
-              <Field label="Sleeps after (min)">
-                <input
-                  name="idle"
-                  defaultValue={agent.idle_seconds ? String(agent.idle_seconds / 60) : ""}
-                  {...number}
-                />
-              </Field>
-              <Field label="RAM (GiB)">
-                <input
-                  name="ram"
-                  defaultValue={agent.ram_mib ? String(agent.ram_mib / 1024) : ""}
-                  {...number}
-                />
-              </Field>
-            </div>
+            <AgentFields agent={agent} secrets={loaded} />
             <Submit action={action}>Save for new chats</Submit>
           </form>
         )}
@@ -126,49 +148,50 @@ function Editor({ agent, onClose }: { agent: Agent; onClose: () => void }): VNod
       <a class="button" href={`#/tools/${agent.name}`}>
         Its tools
       </a>
-      <button type="button" class="button danger-text" onClick={() => setDeleting(true)}>
-        Delete agent
-      </button>
+      <DangerButton onClick={() => setDeleting(true)}>Delete agent</DangerButton>
     </Sheet>
   );
 }
 
+function AgentRow({ agent, onClick }: { agent: Agent; onClick: () => void }): VNode {
+  const approvalMode = agent.approve === "auto" ? "acts by itself" : "asks first";
+  return (
+    <button type="button" class="line tall" onClick={onClick}>
+      <span class="two-lines">
+        <span class="clip">{agent.name}</span>
+        <small>
+          {harnessName(agent.harness)} · {approvalMode}
+        </small>
+      </span>
+      <Icon name="next" />
+    </button>
+  );
+}
+
+async function listEditableAgents(): Promise<Agent[]> {
+  const agents = await getJson<Agent[]>(AGENTS_PATH);
+  return agents.filter(({ name }) => name !== "shell");
+}
+
 export function Agents(): VNode {
-  const [agents, [editing, edit]] = [
-    useLoad(() => get<Agent[]>("/api/v1/agents"), []),
-    useState<Agent>(),
-  ];
+  const agents = useLoad(listEditableAgents, []);
+  const [editing, setEditing] = useState<Agent>();
+  const close = (): void => {
+    setEditing(undefined);
+    agents.reload();
+  };
   return (
     <Await on={agents}>
-      {(all) => (
+      {(loaded) => (
         <div class="group">
-          {all
-            .filter(({ name }) => name !== "shell")
-            .map((agent) => (
-              <button type="button" class="line tall" onClick={() => edit(agent)}>
-                <span class="two-lines">
-                  <span class="clip">{agent.name}</span>
-                  <small>
-                    {harnessName(agent.harness)} ·{" "}
-                    {agent.approve === "auto" ? "acts by itself" : "asks first"}
-                  </small>
-                </span>
-                <Icon name="next" />
-              </button>
-            ))}
+          {loaded.map((agent) => (
+            <AgentRow agent={agent} onClick={() => setEditing(agent)} />
+          ))}
           <a class="line action" href="#/setup">
             <Icon name="plus" />
             New agent
           </a>
-          {editing && (
-            <Editor
-              agent={editing}
-              onClose={() => {
-                edit(undefined);
-                agents.reload();
-              }}
-            />
-          )}
+          {editing && <AgentEditor agent={editing} onClose={close} />}
         </div>
       )}
     </Await>

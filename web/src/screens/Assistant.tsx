@@ -1,77 +1,93 @@
-// The fields of the `assistant` preset, and the agent that they make.
+// The set-up form's fields for the `assistant` preset, and the settings that they give.
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { serving } from "../api/sandboxes";
+import { sandboxesWithService } from "../api/sandboxes";
+import { hasSecret, saveApiKey } from "../api/secrets";
 import type { Agent, Secret } from "../api/types";
-import { useLoad } from "../ui/hooks";
-import { Field, VERBATIM } from "../ui/components";
-import { saveSecret } from "./Secrets";
+import { Field, NO_AUTOCORRECT } from "../ui/forms";
+import { type FieldReader, useLoad } from "../ui/hooks";
 
-export const ASSISTANT = "assistant";
-/** Comes before a sandbox's name or id. */
-const INSIDE = "sandbox:";
+export const ASSISTANT_PRESET = "assistant";
+export const SAVED_KEY_HINT = "One is saved. Leave this empty to use it.";
 
-const MAKERS: Record<string, { title: string; secret: string; host: string } | undefined> = {
+/** Marks a choice of provider as the name or id of a sandbox that serves a model. */
+const SANDBOX_PREFIX = "sandbox:";
+
+interface Provider {
+  title: string;
+  secret: string;
+  host: string;
+}
+
+const PROVIDERS: Record<string, Provider> = {
   anthropic: { title: "Anthropic", secret: "ANTHROPIC_API_KEY", host: "api.anthropic.com" },
   openai: { title: "OpenAI", secret: "OPENAI_API_KEY", host: "api.openai.com" },
 };
 
+/** Returns the names, or else the ids, of the user's own sandboxes that serve a model. */
+async function listModelSandboxes(): Promise<string[]> {
+  const sandboxes = await sandboxesWithService("model");
+  return sandboxes
+    .filter(({ dormouse }) => !dormouse.endUser)
+    .map(({ sandboxID, dormouse }) => dormouse.name ?? sandboxID);
+}
+
+function CustomServerFields(): VNode {
+  return (
+    <>
+      <Field label="URL" hint="One on this machine or its network must be in [gateway.hosts].">
+        <input
+          name="url"
+          type="url"
+          required
+          placeholder="http://ollama.local/v1"
+          {...NO_AUTOCORRECT}
+        />
+      </Field>
+      <Field label="Model">
+        <input name="model" required {...NO_AUTOCORRECT} />
+      </Field>
+    </>
+  );
+}
+
+function KeyField({ provider, secrets }: { provider?: Provider; secrets: Secret[] }): VNode {
+  const hasKey = hasSecret(secrets, provider?.secret);
+  const hint = hasKey ? SAVED_KEY_HINT : "It stays on the server, and never enters the sandbox.";
+  return (
+    <Field label="API key" hint={hint}>
+      <input
+        name="key"
+        type="password"
+        required={provider && !hasKey}
+        placeholder={provider?.secret ?? "If it needs one"}
+        {...NO_AUTOCORRECT}
+      />
+    </Field>
+  );
+}
+
 export function AssistantFields({ secrets }: { secrets: Secret[] }): VNode {
-  const [chosen, choose] = useState("anthropic");
-  const [maker, isInside] = [MAKERS[chosen], chosen.startsWith(INSIDE)];
-  const models =
-    useLoad(() => serving("model"), []).value?.filter(({ dormouse }) => !dormouse.endUser) ?? [];
-  const hasKey = secrets.some(({ name }) => name === maker?.secret);
+  const [choice, setChoice] = useState("anthropic");
+  const { value: modelSandboxes = [] } = useLoad(listModelSandboxes, []);
+  const provider = PROVIDERS[choice];
+  const isSandbox = choice.startsWith(SANDBOX_PREFIX);
   return (
     <>
       <Field label="Its model is from">
-        <select name="maker" onChange={({ currentTarget }) => choose(currentTarget.value)}>
-          {Object.entries(MAKERS).map(([api, one]) => (
-            <option value={api}>{one?.title}</option>
+        <select name="maker" onChange={(event) => setChoice(event.currentTarget.value)}>
+          {Object.entries(PROVIDERS).map(([api, { title }]) => (
+            <option value={api}>{title}</option>
           ))}
-          {models.map(({ sandboxID, dormouse }) => (
-            <option value={INSIDE + (dormouse.name ?? sandboxID)}>
-              The sandbox {dormouse.name ?? sandboxID}
-            </option>
+          {modelSandboxes.map((name) => (
+            <option value={SANDBOX_PREFIX + name}>The sandbox {name}</option>
           ))}
           <option value="other">Ollama, llama.cpp or the like</option>
         </select>
       </Field>
-      {!maker && !isInside && (
-        <>
-          <Field label="URL" hint="One on this machine or its network must be in [gateway.hosts].">
-            <input
-              name="url"
-              type="url"
-              required
-              placeholder="http://ollama.local/v1"
-              {...VERBATIM}
-            />
-          </Field>
-          <Field label="Model">
-            <input name="model" required {...VERBATIM} />
-          </Field>
-        </>
-      )}
-      {!isInside && (
-        <Field
-          label="API key"
-          hint={
-            hasKey
-              ? "One is saved. Leave this empty to use it."
-              : "It stays on the server, and never enters the sandbox."
-          }
-        >
-          <input
-            name="key"
-            type="password"
-            required={maker && !hasKey}
-            placeholder={maker?.secret ?? "If it needs one"}
-            {...VERBATIM}
-          />
-        </Field>
-      )}
+      {!provider && !isSandbox && <CustomServerFields />}
+      {!isSandbox && <KeyField provider={provider} secrets={secrets} />}
       <label class="line group">
         <input type="checkbox" name="anywhere" />
         Let it open any site without asking
@@ -80,30 +96,27 @@ export function AssistantFields({ secrets }: { secrets: Secret[] }): VNode {
   );
 }
 
-/** Saves its key first. */
-export async function assistantOf(
-  field: (name: string) => string,
+/** Saves the API key if one was typed, and returns the settings of the assistant's agent. */
+export async function prepareAssistant(
+  field: FieldReader,
   secrets: Secret[],
 ): Promise<Partial<Agent>> {
-  const agent: Partial<Agent> = {
-    harness: "builtin",
-    preset: ASSISTANT,
-    ...(field("anywhere") && { allow: ["*"] }),
-  };
-  if (field("maker").startsWith(INSIDE))
-    return { ...agent, builtin: { sandbox: field("maker").slice(INSIDE.length) } };
-  const [maker, url] = [MAKERS[field("maker")], field("url")];
-  const host = maker?.host ?? new URL(url).hostname;
-  const secret = maker?.secret ?? `MODEL_KEY_${host.toUpperCase().replace(/\W/g, "_")}`;
-  if (field("key"))
-    await saveSecret(
-      secret,
-      field("key"),
-      secrets.some(({ name }) => name === secret) ? undefined : [host],
-    );
-  return {
-    ...agent,
-    model: field("model") || null,
-    builtin: maker ? { api: field("maker") } : { url, secret: field("key") ? secret : null },
-  };
+  const agent: Partial<Agent> = { harness: "builtin", preset: ASSISTANT_PRESET };
+  if (field("anywhere")) agent.allow = ["*"];
+
+  const choice = field("maker");
+  if (choice.startsWith(SANDBOX_PREFIX)) {
+    return { ...agent, builtin: { sandbox: choice.slice(SANDBOX_PREFIX.length) } };
+  }
+
+  const provider = PROVIDERS[choice];
+  const url = field("url");
+  const key = field("key");
+  const host = provider?.host ?? new URL(url).hostname;
+  const secret = provider?.secret ?? `MODEL_KEY_${host.toUpperCase().replace(/\W/g, "_")}`;
+  if (key) await saveApiKey({ name: secret, value: key, host }, secrets);
+
+  agent.model = field("model") || null;
+  if (provider) return { ...agent, builtin: { api: choice } };
+  return { ...agent, builtin: { url, secret: key ? secret : null } };
 }

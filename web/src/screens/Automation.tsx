@@ -1,44 +1,27 @@
-// A chat's schedules and webhooks.
+// A chat's triggers: the schedules and webhooks that send it messages.
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { call, chatPath, get, request } from "../api/http";
-import type { Chat } from "../api/types";
-import { Code } from "../ui/Code";
+import { chatPath, getJson, request, requestJson } from "../api/http";
+import type { Chat, Schedule, Webhook } from "../api/types";
 import { titleOf } from "../state/inbox";
+import { Code } from "../ui/Code";
+import { Await, ErrorMessage, IconButton, TopBar } from "../ui/components";
+import { Confirm, Sheet } from "../ui/dialogs";
 import { EndUser } from "../ui/EndUser";
+import { formatDateAndTime, localTimeZone } from "../ui/format";
+import { Field, NO_AUTOCORRECT, Submit } from "../ui/forms";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import {
-  Await,
-  Bar,
-  Confirm,
-  Field,
-  IconButton,
-  Problem,
-  Sheet,
-  Submit,
-  VERBATIM,
-} from "../ui/components";
 
-interface Trigger {
-  id: string;
-  chat: string;
-  text: string;
-  description?: string;
-  next_at?: string | null;
-  /** Why a schedule is paused, if it is. */
-  paused?: string;
-  url?: string;
-  secret?: string;
-}
+type Trigger = Schedule | Webhook;
 
 interface EditorProps {
   chat: Chat;
   onClose: () => void;
 }
 
-/** Each gives the last three fields of a pattern. */
+/** The last three fields of a cron pattern, by their label. */
 const DAYS = {
   "Every day": "* * *",
   Weekdays: "* * MON-FRI",
@@ -54,27 +37,31 @@ function MessageField({ hint }: { hint?: string }): VNode {
   );
 }
 
+/** Returns the cron pattern for a time such as `09:30` on one of `DAYS`. */
+function cronAt(time: string, days: string): string {
+  const [hour = 0, minute = 0] = time.split(":").map(Number);
+  return `${minute} ${hour} ${days}`;
+}
+
 function NewSchedule({ chat, onClose }: EditorProps): VNode {
-  const [action, [days, setDays]] = [useAction(), useState(DAYS["Every day"])];
-  const submit = action.submit(async (field) => {
-    const [hour, minute] = field("time").split(":").map(Number);
-    const cron = days ? `${minute ?? 0} ${hour ?? 0} ${days}` : field("cron");
-    await request("POST", `${chatPath(chat.id)}/schedules`, {
-      cron,
-      time_zone: field("zone"),
-      text: field("text"),
-    });
+  const action = useAction();
+  // This is empty when the user writes the whole pattern.
+  const [days, setDays] = useState(DAYS["Every day"]);
+  const add = action.submit(async (field) => {
+    const cron = days ? cronAt(field("time"), days) : field("cron");
+    const schedule = { cron, time_zone: field("zone"), text: field("text") };
+    await request("POST", `${chatPath(chat.id)}/schedules`, schedule);
     onClose();
   });
   return (
     <Sheet title="New schedule" onClose={onClose}>
-      <form class="stack" onSubmit={submit}>
+      <form class="stack" onSubmit={add}>
         <MessageField />
         <div class="pair">
           <Field label="When">
             <select value={days} onChange={(event) => setDays(event.currentTarget.value)}>
-              {Object.entries(DAYS).map(([name, fields]) => (
-                <option value={fields}>{name}</option>
+              {Object.entries(DAYS).map(([label, fields]) => (
+                <option value={fields}>{label}</option>
               ))}
               <option value="">By a cron pattern</option>
             </select>
@@ -85,17 +72,12 @@ function NewSchedule({ chat, onClose }: EditorProps): VNode {
             </Field>
           ) : (
             <Field key="cron" label="Pattern">
-              <input name="cron" required placeholder="*/30 9-17 * * *" {...VERBATIM} />
+              <input name="cron" required placeholder="*/30 9-17 * * *" {...NO_AUTOCORRECT} />
             </Field>
           )}
         </div>
         <Field label="Time zone">
-          <input
-            name="zone"
-            required
-            defaultValue={Intl.DateTimeFormat().resolvedOptions().timeZone}
-            {...VERBATIM}
-          />
+          <input name="zone" required defaultValue={localTimeZone()} {...NO_AUTOCORRECT} />
         </Field>
         <Submit action={action}>Add</Submit>
       </form>
@@ -104,20 +86,22 @@ function NewSchedule({ chat, onClose }: EditorProps): VNode {
 }
 
 function NewWebhook({ chat, onClose }: EditorProps): VNode {
-  const [action, [made, setMade]] = [useAction(), useState<Trigger>()];
-  const submit = action.submit((field) =>
-    call<Trigger>("POST", `${chatPath(chat.id)}/webhooks`, { text: field("text") }).then(setMade),
-  );
+  const action = useAction();
+  const [created, setCreated] = useState<Webhook>();
+  const add = action.submit(async (field) => {
+    const path = `${chatPath(chat.id)}/webhooks`;
+    setCreated(await requestJson<Webhook>("POST", path, { text: field("text") }));
+  });
   return (
     <Sheet title="New webhook" onClose={onClose}>
-      {made ? (
+      {created ? (
         <>
           <p>Give the sender this address and this secret. The secret is not shown again.</p>
-          <Code text={made.url ?? ""} />
-          <Code text={made.secret ?? ""} />
+          <Code text={created.url} />
+          <Code text={created.secret ?? ""} />
         </>
       ) : (
-        <form class="stack" onSubmit={submit}>
+        <form class="stack" onSubmit={add}>
           <MessageField hint="Each request’s body goes with it as a file." />
           <Submit action={action}>Add</Submit>
         </form>
@@ -126,67 +110,86 @@ function NewWebhook({ chat, onClose }: EditorProps): VNode {
   );
 }
 
-function about({ description, next_at: next, paused, url }: Trigger): string {
-  if (paused) return `${description ?? ""} Paused, because ${paused}.`;
-  const time =
-    next && new Date(next).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-  return url ?? [description, time && `Next: ${time}`].join(" ");
+function describeTrigger(trigger: Trigger): string {
+  if ("url" in trigger) return trigger.url;
+  if (trigger.paused) return `${trigger.description} Paused, because ${trigger.paused}.`;
+  const next = trigger.next_at ? `Next: ${formatDateAndTime(trigger.next_at)}` : "";
+  return `${trigger.description} ${next}`;
 }
 
-function Triggers({
-  chat,
-  kind,
-  Editor,
-}: {
-  chat: Chat;
-  kind: string;
-  Editor: (props: EditorProps) => VNode;
-}): VNode {
-  const [all, [open, setOpen]] = [
-    useLoad(() => get<Trigger[]>(`/api/v1/${kind}s`), []),
-    useState<Trigger | "new">(),
-  ];
-  const close = (): void => {
-    setOpen(undefined);
-    all.reload();
-  };
-  const action = useAction();
-  const resume = (id: string): void =>
-    action.run(() => request("POST", `/api/v1/schedules/${id}/resume`).then(all.reload));
+type TriggerKind = "schedule" | "webhook";
+
+interface TriggerRowProps {
+  trigger: Trigger;
+  kind: TriggerKind;
+  onResume: () => void;
+  onDelete: () => void;
+}
+
+function TriggerRow({ trigger, kind, onResume, onDelete }: TriggerRowProps): VNode {
+  const isPaused = "paused" in trigger && Boolean(trigger.paused);
   return (
-    <Await on={all}>
-      {(triggers) => (
+    <div class="line tall">
+      <span class="two-lines">
+        <span class="clip">{trigger.text}</span>
+        <small>{describeTrigger(trigger)}</small>
+      </span>
+      {isPaused && (
+        <button type="button" class="button small" onClick={onResume}>
+          Resume
+        </button>
+      )}
+      <IconButton icon="close" label={`Delete this ${kind}`} onClick={onDelete} />
+    </div>
+  );
+}
+
+interface TriggerListProps {
+  chat: Chat;
+  kind: TriggerKind;
+  Editor: (props: EditorProps) => VNode;
+}
+
+function TriggerList({ chat, kind, Editor }: TriggerListProps): VNode {
+  const path = `/api/v1/${kind}s`;
+  const triggers = useLoad(async () => {
+    const all = await getJson<Trigger[]>(path);
+    return all.filter((trigger) => trigger.chat === chat.id);
+  }, []);
+  const [isAdding, setAdding] = useState(false);
+  const [deleting, setDeleting] = useState<Trigger>();
+  const action = useAction();
+
+  const close = (): void => {
+    setAdding(false);
+    setDeleting(undefined);
+    triggers.reload();
+  };
+  const resume = ({ id }: Trigger): void =>
+    action.run(() => request("POST", `${path}/${id}/resume`).then(triggers.reload));
+
+  return (
+    <Await on={triggers}>
+      {(loaded) => (
         <div class="group">
-          {triggers
-            .filter((one) => one.chat === chat.id)
-            .map((one) => (
-              <div class="line tall">
-                <span class="two-lines">
-                  <span class="clip">{one.text}</span>
-                  <small>{about(one)}</small>
-                </span>
-                {one.paused && (
-                  <button type="button" class="button small" onClick={() => resume(one.id)}>
-                    Resume
-                  </button>
-                )}
-                <IconButton
-                  icon="close"
-                  label={`Delete this ${kind}`}
-                  onClick={() => setOpen(one)}
-                />
-              </div>
-            ))}
-          <Problem error={action.error} />
-          <button type="button" class="line action" onClick={() => setOpen("new")}>
+          {loaded.map((trigger) => (
+            <TriggerRow
+              trigger={trigger}
+              kind={kind}
+              onResume={() => resume(trigger)}
+              onDelete={() => setDeleting(trigger)}
+            />
+          ))}
+          <ErrorMessage error={action.error} />
+          <button type="button" class="line action" onClick={() => setAdding(true)}>
             <Icon name="plus" /> New {kind}
           </button>
-          {open === "new" && <Editor chat={chat} onClose={close} />}
-          {typeof open === "object" && (
+          {isAdding && <Editor chat={chat} onClose={close} />}
+          {deleting && (
             <Confirm
               title={`Delete this ${kind}?`}
               verb="Delete"
-              work={() => request("DELETE", `/api/v1/${kind}s/${open.id}`)}
+              onConfirm={() => request("DELETE", `${path}/${deleting.id}`)}
               onClose={close}
             >
               It sends no more messages.
@@ -199,7 +202,7 @@ function Triggers({
 }
 
 export function Automation({ chat }: { chat: Chat }): VNode {
-  const below = (
+  const subtitle = (
     <p class="state">
       <span class="clip">{titleOf(chat)}</span>
       <EndUser id={chat.end_user} />
@@ -207,12 +210,12 @@ export function Automation({ chat }: { chat: Chat }): VNode {
   );
   return (
     <>
-      <Bar title="Schedules and webhooks" back={`#/chat/${chat.id}`} below={below} />
+      <TopBar title="Schedules and webhooks" back={`#/chat/${chat.id}`} subtitle={subtitle} />
       <div class="page">
         <h2>Schedules</h2>
-        <Triggers chat={chat} kind="schedule" Editor={NewSchedule} />
+        <TriggerList chat={chat} kind="schedule" Editor={NewSchedule} />
         <h2>Webhooks</h2>
-        <Triggers chat={chat} kind="webhook" Editor={NewWebhook} />
+        <TriggerList chat={chat} kind="webhook" Editor={NewWebhook} />
       </div>
     </>
   );

@@ -2,19 +2,17 @@
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { call, get } from "../api/http";
+import { getJson, requestJson } from "../api/http";
+import type { Device, Pairing } from "../api/types";
 import { session, signOut } from "../state/session";
-import { when } from "../ui/format";
+import { Await } from "../ui/components";
+import { Confirm, Sheet } from "../ui/dialogs";
+import { formatTime } from "../ui/format";
 import { useLoad } from "../ui/hooks";
-import { Icon } from "../ui/Icon";
-import { Await, Confirm, Sheet } from "../ui/components";
+import { ActionRow } from "../ui/rows";
 
-interface Device {
-  id: string;
-  name: string;
-  paired_by: string;
-  seen_at: string;
-}
+/** The blank border around a QR code, in modules. */
+const QR_MARGIN = 3;
 
 /** Returns the devices that this one paired, and those that they paired in turn. */
 function descendants(device: Device, all: Device[]): Device[] {
@@ -22,39 +20,43 @@ function descendants(device: Device, all: Device[]): Device[] {
   return children.flatMap((child) => [child, ...descendants(child, all)]);
 }
 
-function consequences(device: Device, all: Device[]): string {
-  const own =
-    "It will need a new code to come back. The preview links and webhooks that it made will stop working, and its schedules will pause.";
+function signOutWarning(device: Device, all: Device[]): string {
+  const sentences = [
+    "It will need a new code to come back.",
+    "The preview links and webhooks that it made will stop working, and its schedules will pause.",
+  ];
   const names = descendants(device, all).map(({ name }) => name);
-  return names.length > 0
-    ? `${own} The devices that it paired are signed out too: ${names.join(", ")}.`
-    : own;
+  if (names.length > 0) {
+    sentences.push(`The devices that it paired are signed out too: ${names.join(", ")}.`);
+  }
+  return sentences.join(" ");
 }
 
-function Invitation({ onClose }: { onClose: () => void }): VNode {
-  const pairing = useLoad(
-    () => call<{ code: string; qr: string[] }>("POST", "/api/v1/pairings"),
-    [],
+/** Draws a QR code from rows of text, in which `#` is a dark module. */
+function QrCode({ rows }: { rows: string[] }): VNode {
+  let squares = "";
+  for (const [y, row] of rows.entries()) {
+    for (const [x, module] of [...row].entries()) {
+      if (module === "#") squares += `M${x} ${y}h1v1h-1z`;
+    }
+  }
+  const size = rows.length + 2 * QR_MARGIN;
+  const viewBox = `${-QR_MARGIN} ${-QR_MARGIN} ${size} ${size}`;
+  return (
+    <svg class="qr" viewBox={viewBox} role="img" aria-label="A QR code">
+      <path d={squares} />
+    </svg>
   );
+}
+
+function PairingSheet({ onClose }: { onClose: () => void }): VNode {
+  const pairing = useLoad(() => requestJson<Pairing>("POST", "/api/v1/pairings"), []);
   return (
     <Sheet title="Pair another device" onClose={onClose}>
       <Await on={pairing}>
         {({ code, qr }) => (
           <>
-            <svg
-              class="qr"
-              viewBox={`-3 -3 ${qr.length + 6} ${qr.length + 6}`}
-              role="img"
-              aria-label="A QR code"
-            >
-              <path
-                d={qr
-                  .flatMap((row, y) =>
-                    [...row].map((dot, x) => (dot === "#" ? `M${x} ${y}h1v1h-1z` : "")),
-                  )
-                  .join("")}
-              />
-            </svg>
+            <QrCode rows={qr} />
             <p class="code-input">{code}</p>
             <p class="note">
               Scan it, or type the code into the app. Each works once, for ten minutes.
@@ -66,46 +68,49 @@ function Invitation({ onClose }: { onClose: () => void }): VNode {
   );
 }
 
+function DeviceRow({ device, onSignOut }: { device: Device; onSignOut: () => void }): VNode {
+  const isThisDevice = device.id === session.value?.device;
+  return (
+    <div class="line tall">
+      <span class="two-lines">
+        <span class="clip">{device.name}</span>
+        <small>{isThisDevice ? "This device" : `Last seen ${formatTime(device.seen_at)}`}</small>
+      </span>
+      <button type="button" class="button small" onClick={onSignOut}>
+        Sign out
+      </button>
+    </div>
+  );
+}
+
 export function Devices(): VNode {
-  const devices = useLoad(() => get<Device[]>("/api/v1/devices"), []);
-  const [[leaving, setLeaving], [inviting, setInviting]] = [useState<Device>(), useState(false)];
+  const devices = useLoad(() => getJson<Device[]>("/api/v1/devices"), []);
+  const [signingOut, setSigningOut] = useState<Device>();
+  const [isPairing, setPairing] = useState(false);
   const close = (): void => {
-    setLeaving(undefined);
-    setInviting(false);
+    setSigningOut(undefined);
+    setPairing(false);
     devices.reload();
   };
   return (
     <Await on={devices}>
-      {(all) => (
+      {(loaded) => (
         <div class="group">
-          {all.map((device) => (
-            <div class="line tall">
-              <span class="two-lines">
-                <span class="clip">{device.name}</span>
-                <small>
-                  {device.id === session.value?.device
-                    ? "This device"
-                    : `Last seen ${when(device.seen_at)}`}
-                </small>
-              </span>
-              <button type="button" class="button small" onClick={() => setLeaving(device)}>
-                Sign out
-              </button>
-            </div>
+          {loaded.map((device) => (
+            <DeviceRow device={device} onSignOut={() => setSigningOut(device)} />
           ))}
-          <button type="button" class="line action" onClick={() => setInviting(true)}>
-            <Icon name="plus" />
+          <ActionRow icon="plus" onClick={() => setPairing(true)}>
             Pair another device
-          </button>
-          {inviting && <Invitation onClose={close} />}
-          {leaving && (
+          </ActionRow>
+          {isPairing && <PairingSheet onClose={close} />}
+          {signingOut && (
             <Confirm
-              title={`Sign out ${leaving.name}?`}
+              title={`Sign out ${signingOut.name}?`}
               verb="Sign out"
-              work={() => signOut(leaving.id)}
+              onConfirm={() => signOut(signingOut.id)}
               onClose={close}
             >
-              {consequences(leaving, all)}
+              {signOutWarning(signingOut, loaded)}
             </Confirm>
           )}
         </div>

@@ -2,62 +2,76 @@
 
 import type { VNode } from "preact";
 import type { Chat } from "../api/types";
-import { below, chats, titleOf } from "../state/inbox";
+import { chats, chatTree, isUnread, type NestedChat, titleOf } from "../state/inbox";
 import { outbox } from "../state/outbox";
-import { obstacle, pushIsOn } from "../state/push";
-import { when } from "../ui/format";
+import { mayUsePush, pushIsOn } from "../state/push";
+import { CertificateProblem, EmptyState, IconLink, Loading, TopBar } from "../ui/components";
 import { EndUser } from "../ui/EndUser";
+import { formatTime } from "../ui/format";
 import { Icon, Spinner } from "../ui/Icon";
-import { Bar, CertificateProblem, Empty, IconLink, Waiting } from "../ui/components";
 
-function stateOf(chat: Chat): [kind: string, word: string] | undefined {
-  const unsent = outbox.value.filter((message) => message.chat === chat.id);
-  if (chat.approvals.some(({ rule }) => !rule || chat.waiting === 0))
-    return ["asking", "Needs you"];
-  if (unsent.length > 0)
-    return unsent.some(({ failure }) => failure) ? ["failed", "Not sent"] : ["working", "Sending"];
-  if (chat.waiting > 0) return ["working", "Working"];
-  return chat.latest?.kind === "failed" ? ["failed", "Failed"] : undefined;
+interface Status {
+  kind: "asking" | "working" | "failed";
+  label: string;
 }
 
-function Row({ chat, depth, isOpen }: { chat: Chat; depth: number; isOpen: boolean }): VNode {
-  const [kind, word] = stateOf(chat) ?? [];
-  const isUnread = chat.unread && !chat.end_user;
-  const text =
-    chat.latest?.text.replace(/\*\*|`+|(^| )#+(?= )/g, "") ||
-    (chat.latest ? "No answer" : "No messages yet");
+function statusOf(chat: Chat): Status | undefined {
+  // A network request, which has a rule, holds up no turn. It shows once the agent is idle.
+  const needsUser = chat.approvals.some(({ rule }) => !rule || chat.waiting === 0);
+  if (needsUser) return { kind: "asking", label: "Needs you" };
+
+  const unsent = outbox.value.filter((message) => message.chat === chat.id);
+  if (unsent.some(({ failure }) => failure)) return { kind: "failed", label: "Not sent" };
+  if (unsent.length > 0) return { kind: "working", label: "Sending" };
+
+  if (chat.waiting > 0) return { kind: "working", label: "Working" };
+  if (chat.latest?.kind === "failed") return { kind: "failed", label: "Failed" };
+  return undefined;
+}
+
+function StatusTag({ status: { kind, label } }: { status: Status }): VNode {
+  return (
+    <small class={`tag tag-${kind}`}>
+      {kind === "working" && <Spinner />}
+      {label}
+    </small>
+  );
+}
+
+function previewOf({ latest, end_user }: Chat): string {
+  if (!latest) return "No messages yet";
+  const prefix = latest.kind === "sent" && !end_user ? "You: " : "";
+  const withoutMarkdown = latest.text.replace(/\*\*|`+|(^| )#+(?= )/g, "");
+  return prefix + (withoutMarkdown || "No answer");
+}
+
+function ChatRow({ chat, depth, isOpen }: NestedChat & { isOpen: boolean }): VNode {
+  const status = statusOf(chat);
+  const avatarName = depth > 0 ? titleOf(chat) : chat.agent;
   return (
     <li class={`depth-${depth}`} aria-level={depth + 1}>
       <a
-        class={isUnread ? "chat unread" : "chat"}
+        class={isUnread(chat) ? "chat unread" : "chat"}
         href={`#/chat/${chat.id}`}
         aria-current={isOpen && "page"}
       >
         <span class={`avatar state-${chat.sandbox_state ?? "cold"}`} aria-hidden="true">
-          {(depth > 0 ? titleOf(chat) : chat.agent).slice(0, 2)}
+          {avatarName.slice(0, 2)}
           <span class="lamp" />
         </span>
         <span class="two-lines">
           <span class="spread">
             <strong class="clip">{titleOf(chat)}</strong>
-            <small>{when(chat.updated_at)}</small>
+            <small>{formatTime(chat.updated_at)}</small>
           </span>
           <span class="spread">
             <EndUser id={chat.end_user} />
-            {word && (
-              <small class={`tag tag-${kind ?? ""}`}>
-                {kind === "working" && <Spinner />}
-                {word}
-              </small>
-            )}
-            <small class="clip">
-              {chat.latest?.kind === "sent" && !chat.end_user && "You: "}
-              {text}
-            </small>
+            {status && <StatusTag status={status} />}
+            <small class="clip">{previewOf(chat)}</small>
             <span class="unseen">
               , {chat.agent}, {chat.sandbox_state}
             </span>
-            {isUnread && <span class="dot" role="img" aria-label="Unread" />}
+            {isUnread(chat) && <span class="dot" role="img" aria-label="Unread" />}
           </span>
         </span>
       </a>
@@ -65,52 +79,55 @@ function Row({ chat, depth, isOpen }: { chat: Chat; depth: number; isOpen: boole
   );
 }
 
-function Rows({ roots, open }: { roots: Chat[]; open?: string }): VNode {
-  const tree = roots.flatMap((chat): [Chat, number][] => [[chat, 0], ...below(chat)]);
+function ChatList({ roots, openChatId }: { roots: Chat[]; openChatId?: string }): VNode {
+  const rows = roots.flatMap((root) => chatTree(root));
   return (
     <ul>
-      {tree.map(([chat, depth]) => (
-        <Row key={chat.id} chat={chat} depth={depth} isOpen={chat.id === open} />
+      {rows.map(({ chat, depth }) => (
+        <ChatRow key={chat.id} chat={chat} depth={depth} isOpen={chat.id === openChatId} />
       ))}
     </ul>
   );
 }
 
-export function Inbox({ open }: { open?: string }): VNode {
-  const all = chats.value;
-  const roots = all?.filter(({ parent }) => !all.some(({ id }) => id === parent)) ?? [];
-  const own = roots.filter((chat) => !chat.end_user);
-  const ofEndUsers = roots.filter((chat) => chat.end_user);
+function PushHint(): VNode {
+  return (
+    <a class="line hint" href="#/settings">
+      <Icon name="bell" />
+      <span>Get a notification when an agent needs you</span>
+      <Icon name="next" />
+    </a>
+  );
+}
+
+export function Inbox({ openChatId }: { openChatId?: string }): VNode {
+  const isLoaded = chats.value !== undefined;
+  const all = chats.value ?? [];
+  const roots = all.filter(({ parent }) => !all.some(({ id }) => id === parent));
+  const ownChats = roots.filter((chat) => !chat.end_user);
+  const endUsersChats = roots.filter((chat) => chat.end_user);
+  const suggestsPush = all.length > 0 && pushIsOn.value === false && mayUsePush();
+
   return (
     <>
-      <Bar title="Chats">
+      <TopBar title="Chats">
         <IconLink icon="book" label="Memory" href="#/memory" />
         <IconLink icon="settings" label="Settings" href="#/settings" />
-      </Bar>
+      </TopBar>
       <div class="inbox-list">
         <CertificateProblem />
-        {all &&
-          all.length > 0 &&
-          pushIsOn.value === false &&
-          !obstacle() &&
-          !localStorage.getItem("push-off") && (
-            <a class="line hint" href="#/settings">
-              <Icon name="bell" />
-              <span>Get a notification when an agent needs you</span>
-              <Icon name="next" />
-            </a>
-          )}
-        {!all && <Waiting />}
-        {all?.length === 0 && (
-          <Empty title="No chats yet">
+        {suggestsPush && <PushHint />}
+        {!isLoaded && <Loading />}
+        {isLoaded && all.length === 0 && (
+          <EmptyState title="No chats yet">
             <p>Start one, put the phone away, and hear back when it needs you.</p>
-          </Empty>
+          </EmptyState>
         )}
-        <Rows roots={own} open={open} />
-        {ofEndUsers.length > 0 && (
+        <ChatList roots={ownChats} openChatId={openChatId} />
+        {endUsersChats.length > 0 && (
           <>
             <h2>End users’ chats</h2>
-            <Rows roots={ofEndUsers} open={open} />
+            <ChatList roots={endUsersChats} openChatId={openChatId} />
           </>
         )}
       </div>

@@ -1,60 +1,60 @@
-// A new chat: with which agent, and on which repository or in which sandbox.
+// The form for a new chat: with which agent, and on which repository or in which sandbox.
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { get } from "../api/http";
-import type { Agent, Chat, Forge } from "../api/types";
-import { FORGES, ForgeEditor } from "../repository/Forges";
-import { Picker, pickedIn } from "../repository/RepositoryPicker";
+import { AGENTS_PATH, getJson } from "../api/http";
+import type { Agent, Chat, Forge, NewChatRequest } from "../api/types";
+import { FORGES_PATH } from "../repository/api";
+import { ForgeEditor } from "../repository/Forges";
+import { prepareCheckout, RepositoryPicker } from "../repository/RepositoryPicker";
 import { chats, titleOf } from "../state/inbox";
-import { harnessName } from "../ui/format";
+import { Await, TopBar } from "../ui/components";
+import { harnessName, joinDetails } from "../ui/format";
+import { Field, Submit } from "../ui/forms";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Await, Bar, Field, Submit } from "../ui/components";
 import { type Progress, ProgressBar, startChat } from "./startChat";
 
-interface FormProps {
-  agents: Agent[];
-  forges: Forge[];
-  beside?: Chat;
-  agent?: string;
-  onConnect: () => void;
+interface NewChatProps {
+  /** The chat from which the form was opened, whose sandbox the new chat would share. */
+  sibling?: Chat;
+  /** The agent to select at first. */
+  agentName?: string;
 }
 
-function Form({ agents, forges, beside, agent: wanted, onConnect }: FormProps): VNode {
-  const likely = [{ agent: wanted }, beside, ...(chats.value ?? [])]
-    .map((chat) => agents.find(({ name }) => name === chat?.agent))
-    .find(Boolean);
-  const [[chosen, choose], [progress, show], action] = [
-    useState(likely ?? agents.at(-1)),
-    useState<Progress>(),
-    useAction(),
-  ];
-  const [box, setBox] = useState(beside?.sandbox);
-  const [picked, setPicked] = useState(false);
-  // A chat in an end user's sandbox is that end user's, so one is offered only when the form was opened from it.
-  const offered =
-    chats.value?.filter((chat) => !chat.end_user || chat.sandbox === beside?.sandbox) ?? [];
-  const fitting = offered.filter(
-    (chat) =>
-      chat.sandbox_state && (chat.harness === chosen?.harness || chosen?.harness === "shell"),
-  );
-  const boxes = fitting.filter(
-    (chat) => chat === fitting.findLast(({ sandbox }) => sandbox === chat.sandbox),
-  );
+/** Picks the agent that was asked for, else the sibling's, else the one that was used last. */
+function defaultAgent(agents: Agent[], { sibling, agentName }: NewChatProps): Agent | undefined {
+  const recentNames = (chats.value ?? []).map((chat) => chat.agent);
+  for (const name of [agentName, sibling?.agent, ...recentNames]) {
+    const agent = agents.find((candidate) => candidate.name === name);
+    if (agent) return agent;
+  }
+  return agents.at(-1);
+}
+
+/** Returns one chat for each existing sandbox in which `agent` can run. */
+function chatsWithUsableSandbox(agent: Agent | undefined, sibling: Chat | undefined): Chat[] {
+  const usable = (chats.value ?? []).filter((chat) => {
+    // A chat in an end user's sandbox is that end user's, so such a sandbox is offered only when
+    // the form was opened from it.
+    const isOffered = !chat.end_user || chat.sandbox === sibling?.sandbox;
+    const hasHarness = chat.harness === agent?.harness || agent?.harness === "shell";
+    return isOffered && hasHarness && chat.sandbox_state;
+  });
+  const isLastOfItsSandbox = (chat: Chat): boolean =>
+    chat === usable.findLast(({ sandbox }) => sandbox === chat.sandbox);
+  return usable.filter(isLastOfItsSandbox);
+}
+
+interface AgentPickerProps {
+  agents: Agent[];
+  selected?: Agent;
+  onSelect: (agent: Agent) => void;
+}
+
+function AgentPicker({ agents, selected, onSelect }: AgentPickerProps): VNode {
   return (
-    <form
-      class="stack"
-      onSubmit={action.submit(async (field) =>
-        startChat(
-          chosen?.name ?? "",
-          show,
-          field("repository")
-            ? { repository: await pickedIn(field) }
-            : { sandbox: field("sandbox") || undefined },
-        ),
-      )}
-    >
+    <>
       <h2 id="agent">Agent</h2>
       <div class="group">
         <div role="radiogroup" aria-labelledby="agent">
@@ -63,14 +63,12 @@ function Form({ agents, forges, beside, agent: wanted, onConnect }: FormProps): 
               <input
                 type="radio"
                 name="agent"
-                checked={agent === chosen}
-                onChange={() => choose(agent)}
+                checked={agent === selected}
+                onChange={() => onSelect(agent)}
               />
               <span class="two-lines">
                 <span>{agent.name}</span>
-                <small>
-                  {[harnessName(agent.harness), agent.model].filter(Boolean).join(" · ")}
-                </small>
+                <small>{joinDetails(harnessName(agent.harness), agent.model)}</small>
               </span>
             </label>
           ))}
@@ -80,25 +78,71 @@ function Form({ agents, forges, beside, agent: wanted, onConnect }: FormProps): 
           New agent
         </a>
       </div>
-      <Picker forges={forges} onPick={setPicked} onConnect={onConnect} />
-      {boxes.length > 0 && !picked && (
-        <Field
-          label="Sandbox"
-          hint="One that exists keeps its files, its sign-ins and what it may reach."
-        >
-          <select
-            name="sandbox"
-            value={boxes.some((chat) => chat.sandbox === box) ? box : ""}
-            onChange={(event) => setBox(event.currentTarget.value)}
-          >
-            <option value="">A new one</option>
-            {boxes.map((chat) => (
-              <option value={chat.sandbox}>
-                That of “{titleOf(chat)}”{chat.end_user && ` (end user: ${chat.end_user})`}
-              </option>
-            ))}
-          </select>
-        </Field>
+    </>
+  );
+}
+
+interface SandboxPickerProps {
+  /** One chat for each sandbox, by whose title the sandbox is named. */
+  candidates: Chat[];
+  selected?: string;
+  onSelect: (sandbox: string) => void;
+}
+
+function SandboxPicker({ candidates, selected, onSelect }: SandboxPickerProps): VNode {
+  const isOffered = candidates.some((chat) => chat.sandbox === selected);
+  return (
+    <Field
+      label="Sandbox"
+      hint="One that exists keeps its files, its sign-ins and what it may reach."
+    >
+      <select
+        name="sandbox"
+        value={isOffered ? selected : ""}
+        onChange={(event) => onSelect(event.currentTarget.value)}
+      >
+        <option value="">A new one</option>
+        {candidates.map((chat) => (
+          <option value={chat.sandbox}>
+            That of “{titleOf(chat)}”{chat.end_user && ` (end user: ${chat.end_user})`}
+          </option>
+        ))}
+      </select>
+    </Field>
+  );
+}
+
+interface FormProps extends NewChatProps {
+  agents: Agent[];
+  forges: Forge[];
+  onConnectForge: () => void;
+}
+
+function NewChatForm({ agents, forges, sibling, agentName, onConnectForge }: FormProps): VNode {
+  const [agent, setAgent] = useState(defaultAgent(agents, { sibling, agentName }));
+  const [sandbox, setSandbox] = useState(sibling?.sandbox);
+  const [hasRepository, setHasRepository] = useState(false);
+  const [progress, setProgress] = useState<Progress>();
+  const action = useAction();
+  const candidates = chatsWithUsableSandbox(agent, sibling);
+
+  const start = action.submit(async (field) => {
+    const options: NewChatRequest = field("repository")
+      ? { repository: await prepareCheckout(field) }
+      : { sandbox: field("sandbox") || undefined };
+    await startChat(agent?.name ?? "", setProgress, options);
+  });
+
+  return (
+    <form class="stack" onSubmit={start}>
+      <AgentPicker agents={agents} selected={agent} onSelect={setAgent} />
+      <RepositoryPicker
+        forges={forges}
+        onChange={setHasRepository}
+        onConnectForge={onConnectForge}
+      />
+      {candidates.length > 0 && !hasRepository && (
+        <SandboxPicker candidates={candidates} selected={sandbox} onSelect={setSandbox} />
       )}
       <ProgressBar progress={progress} />
       <Submit action={action}>Start the chat</Submit>
@@ -106,32 +150,31 @@ function Form({ agents, forges, beside, agent: wanted, onConnect }: FormProps): 
   );
 }
 
-export function NewChat({ beside, agent }: { beside?: Chat; agent?: string }): VNode {
-  const known = useLoad(
-    () => Promise.all([get<Agent[]>("/api/v1/agents"), get<Forge[]>(FORGES)]),
+export function NewChat(props: NewChatProps): VNode {
+  const choices = useLoad(
+    () => Promise.all([getJson<Agent[]>(AGENTS_PATH), getJson<Forge[]>(FORGES_PATH)]),
     [],
   );
-  const [connecting, setConnecting] = useState(false);
-  const close = (): void => {
-    setConnecting(false);
-    known.reload();
+  const [isConnectingForge, setConnectingForge] = useState(false);
+  const closeForgeEditor = (): void => {
+    setConnectingForge(false);
+    choices.reload();
   };
   return (
     <>
-      <Bar title="New chat" back="#/" />
+      <TopBar title="New chat" back="#/" />
       <div class="page">
-        <Await on={known}>
+        <Await on={choices}>
           {([agents, forges]) => (
-            <Form
+            <NewChatForm
+              {...props}
               agents={agents}
               forges={forges}
-              beside={beside}
-              agent={agent}
-              onConnect={() => setConnecting(true)}
+              onConnectForge={() => setConnectingForge(true)}
             />
           )}
         </Await>
-        {connecting && <ForgeEditor forge={{}} onClose={close} />}
+        {isConnectingForge && <ForgeEditor forge={{}} onClose={closeForgeEditor} />}
       </div>
     </>
   );

@@ -1,53 +1,73 @@
-// Signing in, by a link or a code.
+// Signs this device in, by a pairing link or a typed code.
 
 import type { VNode } from "preact";
 import { useEffect, useState } from "preact/hooks";
-import { get, isFinal, SESSION_PATH } from "../api/http";
+import { getJson, isPermanent, SESSION_PATH } from "../api/http";
 import type { Session } from "../api/types";
 import { redirect } from "../state/route";
-import { pair } from "../state/session";
-import { useAction } from "../ui/hooks";
-import { Field, Problem, Submit, VERBATIM } from "../ui/components";
+import { pairDevice } from "../state/session";
+import { ErrorMessage } from "../ui/components";
+import { Field, NO_AUTOCORRECT, Submit } from "../ui/forms";
+import { type Action, useAction } from "../ui/hooks";
+
+/** A pairing link that was opened while the device was signed in as `currentUser`. */
+interface PendingLink {
+  token: string;
+  currentUser: string;
+}
+
+async function fetchSessionIfSignedIn(): Promise<Session | undefined> {
+  try {
+    return await getJson<Session>(SESSION_PATH);
+  } catch (error) {
+    if (isPermanent(error)) return undefined;
+    throw error;
+  }
+}
+
+function AlreadySignedIn({ link, action }: { link: PendingLink; action: Action }): VNode {
+  return (
+    <main class="welcome stack">
+      <img class="logo" src="/icon.svg" alt="" />
+      <h1>Already signed in</h1>
+      <p>
+        This device is signed in as {link.currentUser}. Use the link only if you made it yourself,
+        to change accounts.
+      </p>
+      <a class="button primary" href="#/">
+        Stay signed in
+      </a>
+      <ErrorMessage error={action.error} />
+      <button type="button" class="button" onClick={() => action.run(() => pairDevice(link.token))}>
+        Use the link
+      </button>
+    </main>
+  );
+}
 
 export function Pair({ token }: { token?: string }): VNode {
   const action = useAction();
-  const [other, setOther] = useState<{ token: string; user: string }>();
-  // A link may be anyone's, so it signs no device out of its account unasked.
+  const [pendingLink, setPendingLink] = useState<PendingLink>();
+
   useEffect(() => {
     if (!token) return;
+    // This takes the token out of the address bar and the history.
     redirect("#/pair");
     action.run(async () => {
-      const now = await get<Session>(SESSION_PATH).catch((error: unknown) =>
-        isFinal(error) ? undefined : Promise.reject(error),
-      );
-      return now ? setOther({ token, user: now.user }) : pair(token);
+      // A link may be anyone's, so a device that is signed in asks before it changes accounts.
+      const current = await fetchSessionIfSignedIn();
+      if (current) setPendingLink({ token, currentUser: current.user });
+      else await pairDevice(token);
     });
   }, [token]);
-  if (other) {
-    return (
-      <main class="welcome stack">
-        <img class="logo" src="/icon.svg" alt="" />
-        <h1>Already signed in</h1>
-        <p>
-          This device is signed in as {other.user}. Use the link only if you made it yourself, to
-          change accounts.
-        </p>
-        <a class="button primary" href="#/">
-          Stay signed in
-        </a>
-        <Problem error={action.error} />
-        <button type="button" class="button" onClick={() => action.run(() => pair(other.token))}>
-          Use the link
-        </button>
-      </main>
-    );
-  }
+
+  if (pendingLink) return <AlreadySignedIn link={pendingLink} action={action} />;
   return (
     <main class="welcome">
       <img class="logo" src="/icon.svg" alt="" />
       <h1>dormouse</h1>
       <p>Every agent gets its own computer.</p>
-      <form class="stack" onSubmit={action.submit((field) => pair(field("code")))}>
+      <form class="stack" onSubmit={action.submit((field) => pairDevice(field("code")))}>
         <Field
           label="Pairing code"
           hint="Run “dormouse pair” on the server, or open Settings on a device that is signed in."
@@ -57,7 +77,7 @@ export function Pair({ token }: { token?: string }): VNode {
             name="code"
             required
             placeholder="XXXX-XXXX"
-            {...VERBATIM}
+            {...NO_AUTOCORRECT}
             autocapitalize="characters"
           />
         </Field>

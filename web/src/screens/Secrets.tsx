@@ -1,51 +1,58 @@
-// Secrets, whose values go in and never come out.
+// Lists and edits secrets. A value can be replaced, but is never shown.
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { Refused, get, request } from "../api/http";
+import { request } from "../api/http";
+import { createSecret, listSecrets, saveSecret } from "../api/secrets";
 import type { Secret } from "../api/types";
-import { listOf } from "../ui/format";
+import { Await, DangerButton } from "../ui/components";
+import { Confirm, Sheet } from "../ui/dialogs";
+import { splitList } from "../ui/format";
+import { Field, NO_AUTOCORRECT, Submit } from "../ui/forms";
 import { useAction, useLoad } from "../ui/hooks";
-import { Icon } from "../ui/Icon";
-import { Await, Confirm, Field, Sheet, Submit, VERBATIM } from "../ui/components";
+import { ActionRow, ItemRow } from "../ui/rows";
 
-/** Makes it or replaces it. With no `hosts`, it keeps those that it has. */
-export function saveSecret(name: string, value: string, hosts?: string[]): Promise<unknown> {
-  return request("POST", `/secrets/${encodeURIComponent(name)}`, { value, hosts }).catch(
-    (error: unknown) => {
-      if (!(error instanceof Refused && error.status === 404)) throw error;
-      return request("POST", "/secrets", { name, value, hosts });
-    },
-  );
+interface SecretEditorProps {
+  /** A secret with no name is a new one. */
+  secret: Partial<Secret>;
+  onClose: () => void;
 }
 
-function Editor({ secret, onClose }: { secret: Partial<Secret>; onClose: () => void }): VNode {
-  const [action, [deleting, setDeleting]] = [useAction(), useState(false)];
-  if (deleting) {
-    const work = (): Promise<unknown> => request("DELETE", `/secrets/${secret.name ?? ""}`);
+function SecretEditor({ secret, onClose }: SecretEditorProps): VNode {
+  const { name } = secret;
+  const action = useAction();
+  const [isDeleting, setDeleting] = useState(false);
+
+  if (name && isDeleting) {
     return (
-      <Confirm title={`Delete ${secret.name ?? ""}?`} verb="Delete" work={work} onClose={onClose}>
+      <Confirm
+        title={`Delete ${name}?`}
+        verb="Delete"
+        onConfirm={() => request("DELETE", `/secrets/${name}`)}
+        onClose={onClose}
+      >
         Agents that use it lose it at once.
       </Confirm>
     );
   }
+
   const save = action.submit(async (field) => {
-    const [value, hosts] = [field("value"), listOf(field("hosts"))];
-    await (secret.name
-      ? saveSecret(secret.name, value, hosts)
-      : request("POST", "/secrets", { name: field("name"), value, hosts }));
+    const value = field("value");
+    const hosts = splitList(field("hosts"));
+    if (name) await saveSecret(name, value, hosts);
+    else await createSecret(field("name"), value, hosts);
     onClose();
   });
   return (
-    <Sheet title={secret.name ?? "New secret"} onClose={onClose}>
+    <Sheet title={name ?? "New secret"} onClose={onClose}>
       <form class="stack" onSubmit={save}>
-        {!secret.name && (
+        {!name && (
           <Field label="Name" hint="A variable of this name holds its placeholder.">
-            <input name="name" required placeholder="GITHUB_TOKEN" {...VERBATIM} />
+            <input name="name" required placeholder="GITHUB_TOKEN" {...NO_AUTOCORRECT} />
           </Field>
         )}
-        <Field label={secret.name ? "New value" : "Value"}>
-          <input name="value" type="password" required {...VERBATIM} />
+        <Field label={name ? "New value" : "Value"}>
+          <input name="value" type="password" required {...NO_AUTOCORRECT} />
         </Field>
         <Field label="Hosts" hint="Only these are ever sent it.">
           <input
@@ -53,51 +60,38 @@ function Editor({ secret, onClose }: { secret: Partial<Secret>; onClose: () => v
             required
             defaultValue={secret.hosts?.join(", ")}
             placeholder="github.com, api.github.com"
-            {...VERBATIM}
+            {...NO_AUTOCORRECT}
           />
         </Field>
         <Submit action={action}>Save</Submit>
       </form>
-      {secret.name && (
-        <button type="button" class="button danger-text" onClick={() => setDeleting(true)}>
-          Delete secret
-        </button>
-      )}
+      {name && <DangerButton onClick={() => setDeleting(true)}>Delete secret</DangerButton>}
     </Sheet>
   );
 }
 
 export function Secrets(): VNode {
-  const [secrets, [editing, edit]] = [
-    useLoad(() => get<Secret[]>("/secrets"), []),
-    useState<Partial<Secret>>(),
-  ];
+  const secrets = useLoad(listSecrets, []);
+  const [editing, setEditing] = useState<Partial<Secret>>();
+  const close = (): void => {
+    setEditing(undefined);
+    secrets.reload();
+  };
   return (
     <Await on={secrets}>
-      {(all) => (
+      {(loaded) => (
         <div class="group">
-          {all.map((secret) => (
-            <button type="button" class="line tall" onClick={() => edit(secret)}>
-              <span class="two-lines">
-                <span class="clip">{secret.name}</span>
-                <small class="clip">{secret.hosts.join(", ")}</small>
-              </span>
-              <Icon name="next" />
-            </button>
-          ))}
-          <button type="button" class="line action" onClick={() => edit({})}>
-            <Icon name="plus" />
-            New secret
-          </button>
-          {editing && (
-            <Editor
-              secret={editing}
-              onClose={() => {
-                edit(undefined);
-                secrets.reload();
-              }}
+          {loaded.map((secret) => (
+            <ItemRow
+              title={secret.name}
+              detail={secret.hosts.join(", ")}
+              onClick={() => setEditing(secret)}
             />
-          )}
+          ))}
+          <ActionRow icon="plus" onClick={() => setEditing({})}>
+            New secret
+          </ActionRow>
+          {editing && <SecretEditor secret={editing} onClose={close} />}
         </div>
       )}
     </Await>

@@ -1,82 +1,105 @@
+// The settings screen. Most of its sections are in files of their own.
+
 import type { VNode } from "preact";
-import { get } from "../api/http";
-import { Desktops } from "../desktop/links";
+import { getJson } from "../api/http";
+import type { ServerStatus } from "../api/types";
+import { DesktopList } from "../desktop/links";
 import { Forges } from "../repository/Forges";
-import { obstacle, pushIsOn, testPush, turnPushOff, turnPushOn } from "../state/push";
+import {
+  pushIsOn,
+  pushUnavailableReason,
+  sendTestPush,
+  turnPushOff,
+  turnPushOn,
+} from "../state/push";
 import { session } from "../state/session";
 import { Connections } from "../tools/Connections";
+import { ErrorMessage, TopBar } from "../ui/components";
 import { useAction, useLoad } from "../ui/hooks";
 import { Icon } from "../ui/Icon";
-import { Bar, Problem } from "../ui/components";
+import { ActionRow } from "../ui/rows";
 import { Agents } from "./Agents";
 import { Devices } from "./Devices";
 import { Quota } from "./Quota";
 import { Secrets } from "./Secrets";
 
 function Notifications(): VNode {
-  const [action, why, isOn] = [useAction(), obstacle(), pushIsOn.value];
+  const action = useAction();
+  const unavailableReason = pushUnavailableReason();
+  const isOn = pushIsOn.value;
+  const toggle = (): void => action.run(isOn ? turnPushOff : turnPushOn);
   return (
     <>
       <div class="group">
         <div class="line tall">
           <span class="two-lines">
             <span>{isOn ? "On" : "Off"} for this device</span>
-            <small>{why ?? "When a turn finishes, fails or needs you"}</small>
+            <small>{unavailableReason ?? "When a turn finishes, fails or needs you"}</small>
           </span>
-          {!why && (
+          {!unavailableReason && (
             <button
               type="button"
               class={isOn ? "button small" : "button small primary"}
-              onClick={() => action.run(isOn ? turnPushOff : turnPushOn)}
+              onClick={toggle}
             >
               Turn {isOn ? "off" : "on"}
             </button>
           )}
         </div>
         {isOn && (
-          <button type="button" class="line action" onClick={() => action.run(testPush)}>
-            <Icon name="bell" />
+          <ActionRow icon="bell" onClick={() => action.run(sendTestPush)}>
             Send a test
-          </button>
+          </ActionRow>
         )}
       </div>
-      <Problem error={action.error} />
+      <ErrorMessage error={action.error} />
     </>
   );
 }
 
+function PageLink({ href, title, detail }: { href: string; title: string; detail: string }): VNode {
+  return (
+    <a class="line tall" href={href}>
+      <span class="two-lines">
+        <span>{title}</span>
+        <small>{detail}</small>
+      </span>
+      <Icon name="next" />
+    </a>
+  );
+}
+
+function About(): VNode | null {
+  const { value: status } = useLoad(() => getJson<ServerStatus>("/api/v1/status"), []);
+  if (!status) return null;
+  return (
+    <p class="note">
+      Signed in as {session.value?.user} · dormouse {status.version} on {status.driver}
+      {!status.accelerated && ", emulated"}
+    </p>
+  );
+}
+
 export function Settings(): VNode {
-  const status = useLoad(
-    () => get<{ version: string; driver: string; accelerated: boolean }>("/api/v1/status"),
-    [],
-  ).value;
   return (
     <>
-      <Bar title="Settings" back="#/" />
+      <TopBar title="Settings" back="#/" />
       <div class="page">
         <h2>Notifications</h2>
         <Notifications />
         <h2>Agents</h2>
         <Agents />
-        <Desktops />
+        <DesktopList />
         <h2>Tools</h2>
         <Connections />
         <h2>The web, as you</h2>
         <div class="group">
-          <a class="line tall" href="#/browsers">
-            <span class="two-lines">
-              <span>Browsers</span>
-              <small>Profiles, and which sites agents may use</small>
-            </span>
-            <Icon name="next" />
-          </a>
-          <a class="line tall" href="#/vault">
-            <span class="two-lines">
-              <span>Vault</span>
-              <small>Logins, cards and addresses</small>
-            </span>
-            <Icon name="next" />
-          </a>
+          <PageLink
+            href="#/browsers"
+            title="Browsers"
+            detail="Profiles, and which sites agents may use"
+          />
+          <PageLink href="#/vault" title="Vault" detail="Logins, cards and addresses" />
         </div>
         <h2>Forges</h2>
         <Forges />
@@ -86,12 +109,7 @@ export function Settings(): VNode {
         <Devices />
         <h2>In use</h2>
         <Quota />
-        {status && (
-          <p class="note">
-            Signed in as {session.value?.user} · dormouse {status.version} on {status.driver}
-            {!status.accelerated && ", emulated"}
-          </p>
-        )}
+        <About />
       </div>
     </>
   );

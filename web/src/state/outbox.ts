@@ -1,106 +1,133 @@
-// Messages on their way. Each is stored on the device before it is shown as sent, and has a key by which the server
-// knows a second copy, so it arrives exactly once however often it is tried, and from however many tabs.
+// Messages on their way to the server.
+//
+// Each message is stored on the device before it is shown as sent. It carries an idempotency key,
+// so it arrives exactly once however often it is tried, and from however many tabs.
 
 import { signal } from "@preact/signals";
-import { call, chatPath, explain, isFinal, signedOut } from "../api/http";
-import { backOff } from "../api/stream";
-import type { ChatFile } from "../api/types";
+import {
+  chatPath,
+  describeError,
+  isPermanent,
+  REQUEST_TIMEOUT_MS,
+  requestJson,
+  signedOut,
+} from "../api/http";
+import { backOff } from "../api/retry";
+import type { AcceptedMessage, ChatFile } from "../api/types";
 import { session } from "./session";
 import { updateList } from "./storage";
 
-export interface Outgoing {
+export interface OutgoingMessage {
+  /** The idempotency key. */
   key: string;
   chat: string;
   text: string;
   files: File[];
-  /** Why the server has refused it for good. */
+  /** Why the server has permanently refused the message. */
   failure?: string;
 }
 
-/** On top of the usual patience: as long as the slowest network that is worth waiting for would take. */
-const MS_PER_BYTE = 0.05;
+interface DeliveredMessage extends OutgoingMessage {
+  /** The message's number in its chat's log. */
+  seq: number;
+}
 
-export const outbox = signal<Outgoing[]>([]);
-/** The latest that the server has taken, each with its number in its chat's log. */
-export const delivered = signal<(Outgoing & { seq: number })[]>([]);
+/** Added to an upload's timeout: the pace of the slowest network that is worth waiting for. */
+const UPLOAD_MS_PER_BYTE = 0.05;
+const EARLIER_DELIVERIES_KEPT = 20;
 
-/** The chats whose messages are being sent. */
-const sending = new Set<string>();
+export const outbox = signal<OutgoingMessage[]>([]);
+/** The latest messages that the server has accepted. They are shown until the log has them. */
+export const delivered = signal<DeliveredMessage[]>([]);
 
-async function change(edit: (all: Outgoing[]) => Outgoing[]): Promise<void> {
+/** The ids of the chats whose messages are being sent. */
+const sendingChats = new Set<string>();
+
+async function updateOutbox(
+  edit: (messages: OutgoingMessage[]) => OutgoingMessage[],
+): Promise<void> {
   outbox.value = await updateList("outbox", edit);
 }
 
-export async function send(chat: string, text: string, files: File[]): Promise<void> {
-  const key = crypto.getRandomValues(new Uint32Array(4)).join("-");
-  await change((all) => [...all, { key, chat, text, files }]);
-  void flush();
-}
-
-export function retry(key: string): Promise<void> {
-  return change((all) =>
-    all.map((message) => (message.key === key ? { ...message, failure: undefined } : message)),
-  ).then(flush);
-}
-
-export function discard(key: string): Promise<void> {
-  return change((all) => all.filter((message) => message.key !== key));
-}
-
-async function deliver({ key, chat, text, files }: Outgoing): Promise<{ seq: number }> {
-  // The server refuses the message if this browser has been paired again since it was queued.
-  const headers = { "dormouse-queued-by": session.value?.device ?? "" };
-  const stored: ChatFile[] = [];
-  for (const file of files) {
-    const signal = AbortSignal.timeout(Math.round(30_000 + file.size * MS_PER_BYTE));
-    stored.push(
-      await call("POST", `${chatPath(chat)}/files?name=${encodeURIComponent(file.name)}`, file, {
-        signal,
-        headers,
-      }),
-    );
-  }
-  return call(
-    "POST",
-    `${chatPath(chat)}/messages`,
-    { text, files: stored },
-    { headers: { ...headers, "idempotency-key": key } },
+function setFailure(key: string, failure: string | undefined): Promise<void> {
+  return updateOutbox((messages) =>
+    messages.map((message) => (message.key === key ? { ...message, failure } : message)),
   );
 }
 
-/** Sends all that is waiting. Each chat's messages keep their order, and one that is held up holds up no other chat. */
-export async function flush(): Promise<void> {
-  await change((all) => all);
-  outbox.value.forEach(({ chat }) => sending.has(chat) || void drain(chat));
+/** Resolves once the message is stored on the device. Sending goes on in the background. */
+export async function queueMessage(chat: string, text: string, files: File[]): Promise<void> {
+  const key = crypto.getRandomValues(new Uint32Array(4)).join("-");
+  await updateOutbox((messages) => [...messages, { key, chat, text, files }]);
+  void flushOutbox();
 }
 
-async function drain(chat: string): Promise<void> {
-  const next = (): Outgoing | undefined =>
-    outbox.value.find((message) => message.chat === chat && !message.failure);
-  sending.add(chat);
+export async function retryMessage(key: string): Promise<void> {
+  await setFailure(key, undefined);
+  await flushOutbox();
+}
+
+export function removeMessage(key: string): Promise<void> {
+  return updateOutbox((messages) => messages.filter((message) => message.key !== key));
+}
+
+/** Sends all waiting messages. Each chat's keep their order, and no chat holds up another. */
+export async function flushOutbox(): Promise<void> {
+  // An edit that changes nothing loads what other tabs and earlier visits have stored.
+  await updateOutbox((messages) => messages);
+  for (const { chat } of outbox.value) {
+    if (!sendingChats.has(chat)) void flushChat(chat);
+  }
+}
+
+async function flushChat(chat: string): Promise<void> {
+  sendingChats.add(chat);
   try {
-    for (let [failures, message] = [0, next()]; message && !signedOut.value; message = next()) {
-      failures = (await attempt(message)) ? 0 : failures + 1;
-      if (failures > 0) await backOff(failures);
+    let failures = 0;
+    while (!signedOut.value) {
+      const next = outbox.value.find((message) => message.chat === chat && !message.failure);
+      if (!next) return;
+
+      const result = await tryToDeliver(next);
+      if (result === "retry") {
+        failures += 1;
+        await backOff(failures);
+      } else {
+        failures = 0;
+      }
     }
   } finally {
-    sending.delete(chat);
+    sendingChats.delete(chat);
   }
 }
 
-/** Whether it is settled. */
-async function attempt(message: Outgoing): Promise<boolean> {
+async function tryToDeliver(message: OutgoingMessage): Promise<"delivered" | "refused" | "retry"> {
   try {
     const { seq } = await deliver(message);
-    delivered.value = [...delivered.value.slice(-20), { ...message, seq }];
-    await discard(message.key);
+    const earlier = delivered.value.slice(-EARLIER_DELIVERIES_KEPT);
+    delivered.value = [...earlier, { ...message, seq: seq ?? 0 }];
+    await removeMessage(message.key);
+    return "delivered";
   } catch (error) {
-    if (!isFinal(error) || signedOut.value) return false;
-    await change((all) =>
-      all.map((other) =>
-        other.key === message.key ? { ...other, failure: explain(error) } : other,
-      ),
-    );
+    if (!isPermanent(error) || signedOut.value) return "retry";
+    await setFailure(message.key, describeError(error));
+    return "refused";
   }
-  return true;
+}
+
+async function deliver({ key, chat, text, files }: OutgoingMessage): Promise<AcceptedMessage> {
+  // The server refuses the message if this browser has been paired again since it was queued.
+  const headers = { "dormouse-queued-by": session.value?.device ?? "" };
+
+  const uploaded: ChatFile[] = [];
+  for (const file of files) uploaded.push(await upload(chat, file, headers));
+
+  const options = { headers: { ...headers, "idempotency-key": key } };
+  return requestJson("POST", `${chatPath(chat)}/messages`, { text, files: uploaded }, options);
+}
+
+function upload(chat: string, file: File, headers: HeadersInit): Promise<ChatFile> {
+  const path = `${chatPath(chat)}/files?name=${encodeURIComponent(file.name)}`;
+  const timeout = Math.round(REQUEST_TIMEOUT_MS + file.size * UPLOAD_MS_PER_BYTE);
+  return requestJson("POST", path, file, { signal: AbortSignal.timeout(timeout), headers });
 }

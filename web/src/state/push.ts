@@ -1,85 +1,103 @@
-// This device's push subscription.
+// This device's service worker, push subscription and notifications.
 
 import { signal } from "@preact/signals";
 import { request } from "../api/http";
-import { go } from "./route";
+import { navigate } from "./route";
 import { isInstalled, session } from "./session";
 
-const PATH = "/api/v1/session/push";
-const TURNED_OFF = "push-off";
+const PUSH_PATH = "/api/v1/session/push";
+const TURNED_OFF_KEY = "push-off";
 
+/** Whether this device gets push messages. It is undefined until that has been found out. */
 export const pushIsOn = signal<boolean | undefined>(undefined);
 
-export function startWorker(): void {
+export function startServiceWorker(): void {
   if (!("serviceWorker" in navigator)) return;
   void navigator.serviceWorker.register("/worker.js").catch(() => undefined);
-  navigator.serviceWorker.onmessage = ({ data }: MessageEvent<string>) => go(data);
+  // The worker posts the route of a notification that was tapped.
+  navigator.serviceWorker.onmessage = ({ data }: MessageEvent<string>) => navigate(data);
 }
 
-/** Why this device cannot have notifications, if it cannot. */
-export function obstacle(): string | undefined {
+/** Returns why this device cannot have notifications, if it cannot. */
+export function pushUnavailableReason(): string | undefined {
   if (!isSecureContext) return "Notifications need the server to be reached over HTTPS.";
-  if (!("PushManager" in window && "Notification" in window)) {
-    const isApple = /iPhone|iPad/.test(navigator.userAgent) && !isInstalled();
-    return isApple
+
+  const isSupported = "PushManager" in window && "Notification" in window;
+  if (!isSupported) {
+    const needsInstalling = /iPhone|iPad/.test(navigator.userAgent) && !isInstalled();
+    return needsInstalling
       ? "Add this app to your Home Screen first: tap Share, then Add to Home Screen."
       : "This browser has no push messages.";
   }
-  return Notification.permission === "denied"
-    ? "Notifications are blocked in this browser’s settings."
-    : undefined;
+
+  if (Notification.permission === "denied") {
+    return "Notifications are blocked in this browser’s settings.";
+  }
+  return undefined;
+}
+
+/** Whether this device can have notifications, and the user has not turned them off. */
+export function mayUsePush(): boolean {
+  return !pushUnavailableReason() && !localStorage.getItem(TURNED_OFF_KEY);
+}
+
+async function subscribeInBrowser(pushManager: PushManager): Promise<PushSubscription> {
+  const options = { userVisibleOnly: true, applicationServerKey: session.value?.push_key };
+  try {
+    return await pushManager.subscribe(options);
+  } catch {
+    // A subscription that was made with another server's key blocks a new one.
+    const old = await pushManager.getSubscription();
+    await old?.unsubscribe();
+    return pushManager.subscribe(options);
+  }
 }
 
 async function subscribe(): Promise<void> {
   const { pushManager } = await navigator.serviceWorker.ready;
-  const options = { userVisibleOnly: true, applicationServerKey: session.value?.push_key };
-  const renew = async (): Promise<PushSubscription> => {
-    // One that was made for another server's key stands in the way.
-    await (await pushManager.getSubscription())?.unsubscribe();
-    return pushManager.subscribe(options);
-  };
-  const subscription = await pushManager
-    .subscribe(options)
-    .catch(renew)
-    .catch(() => {
-      throw new Error("the browser could not reach its push service");
-    });
-  await request("PUT", PATH, subscription.toJSON());
+  const subscription = await subscribeInBrowser(pushManager).catch(() => {
+    throw new Error("the browser could not reach its push service");
+  });
+  await request("PUT", PUSH_PATH, subscription.toJSON());
   pushIsOn.value = true;
 }
 
-/** Browsers replace subscriptions without telling, so each start tells the server the current one. */
+/** Tells the server the current subscription, since browsers replace them without notice. */
 export async function renewPush(): Promise<void> {
-  const wanted =
-    !obstacle() && Notification.permission === "granted" && !localStorage.getItem(TURNED_OFF);
-  if (wanted) await subscribe().catch(() => undefined);
+  if (mayUsePush() && Notification.permission === "granted") {
+    await subscribe().catch(() => undefined);
+  }
   pushIsOn.value ??= false;
 }
 
-/** It must be called from a tap. */
+/** Asks for permission and subscribes. Browsers allow that only in response to a tap. */
 export async function turnPushOn(): Promise<void> {
-  if ((await Notification.requestPermission()) !== "granted")
-    throw new Error("notifications were not allowed");
-  localStorage.removeItem(TURNED_OFF);
+  const permission = await Notification.requestPermission();
+  if (permission !== "granted") throw new Error("notifications were not allowed");
+  localStorage.removeItem(TURNED_OFF_KEY);
   await subscribe();
 }
 
 export async function turnPushOff(): Promise<void> {
-  await request("DELETE", PATH);
-  localStorage.setItem(TURNED_OFF, "yes");
+  await request("DELETE", PUSH_PATH);
+  localStorage.setItem(TURNED_OFF_KEY, "yes");
   pushIsOn.value = false;
 }
 
-export async function testPush(): Promise<void> {
-  await request("POST", PATH);
+export async function sendTestPush(): Promise<void> {
+  await request("POST", PUSH_PATH);
 }
 
-/** Takes away the notifications of chats that have been read, here or on another device. */
-export async function keepNotificationsOf(unread: string[]): Promise<void> {
-  if ("setAppBadge" in navigator) void navigator.setAppBadge(unread.length).catch(() => undefined);
-  if (obstacle()) return;
-  const shown = await (await navigator.serviceWorker.ready).getNotifications();
-  shown
-    .filter(({ tag }) => tag !== "test" && !unread.includes(tag))
-    .forEach((notification) => notification.close());
+/** Sets the app's badge, and closes the notifications of chats that were read on any device. */
+export async function syncNotifications(unreadChatIds: string[]): Promise<void> {
+  if ("setAppBadge" in navigator) {
+    void navigator.setAppBadge(unreadChatIds.length).catch(() => undefined);
+  }
+  if (pushUnavailableReason()) return;
+
+  const registration = await navigator.serviceWorker.ready;
+  for (const notification of await registration.getNotifications()) {
+    const isStale = notification.tag !== "test" && !unreadChatIds.includes(notification.tag);
+    if (isStale) notification.close();
+  }
 }

@@ -1,21 +1,24 @@
-// Where in the app the user is. It is in the URL's fragment, which never reaches the server.
+// Where in the app the user is. The route is in the URL's fragment, which the server never sees.
 
 import { signal } from "@preact/signals";
 
-function read(): string[] {
+function readRoute(): string[] {
   return location.hash.split("/").slice(1).filter(Boolean);
 }
 
-export const route = signal(read());
+/** The route's segments, still percent-encoded: `#/chat/abc` is `["chat", "abc"]`. */
+export const route = signal(readRoute());
 
-addEventListener("hashchange", () => (route.value = read()));
+addEventListener("hashchange", () => {
+  route.value = readRoute();
+});
 
-export function go(place: string): void {
-  location.hash = place;
+export function navigate(fragment: string): void {
+  location.hash = fragment;
 }
 
-/** Leaves no step to go back to. */
-export function redirect(place: string): void {
-  history.replaceState(null, "", place);
-  route.value = read();
+/** Navigates without adding an entry to the browser's history. */
+export function redirect(fragment: string): void {
+  history.replaceState(null, "", fragment);
+  route.value = readRoute();
 }

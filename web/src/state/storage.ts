@@ -2,7 +2,7 @@
 
 import * as store from "idb-keyval";
 
-/** Set once this page's session is over. From then on it stores nothing, not even from a timer that was running. */
+/** Set once the session is over. From then on nothing is stored, even by a pending timer. */
 let wiped = false;
 
 const otherTabs = new BroadcastChannel("wiped");
@@ -11,21 +11,36 @@ otherTabs.onmessage = () => {
   location.reload();
 };
 
-/** A cache: a browser that refuses to store it only makes the app slower. */
-export function recall<T>(key: string): Promise<T | undefined> {
+/** Returns the key under which the end of a chat's log is cached. */
+export function eventLogKey(chatId: string): string {
+  return `log/${chatId}`;
+}
+
+// The cache's functions never fail: a browser that refuses to store only makes the app slower.
+
+export function readCache<T>(key: string): Promise<T | undefined> {
   return store.get<T>(key).catch(() => undefined);
 }
 
-export async function remember(key: string, value: unknown): Promise<void> {
+export async function writeCache(key: string, value: unknown): Promise<void> {
   if (wiped) return;
-  await (value === undefined ? store.del(key) : store.set(key, value)).catch(() => undefined);
+  await store.set(key, value).catch(() => undefined);
 }
 
-/** Changes a stored list in one step, and returns it. Unlike `remember`, it fails if the list cannot be stored. */
-export async function updateList<T>(key: string, edit: (all: T[]) => T[]): Promise<T[]> {
-  let changed: T[] = [];
-  if (!wiped) await store.update<T[]>(key, (all) => (changed = edit(all ?? [])));
-  return changed;
+export async function deleteCache(key: string): Promise<void> {
+  if (wiped) return;
+  await store.del(key).catch(() => undefined);
+}
+
+/** Edits a stored list in one transaction and returns it. Fails if the list cannot be stored. */
+export async function updateList<T>(key: string, edit: (list: T[]) => T[]): Promise<T[]> {
+  if (wiped) return [];
+  let edited: T[] = [];
+  await store.update<T[]>(key, (list) => {
+    edited = edit(list ?? []);
+    return edited;
+  });
+  return edited;
 }
 
 async function clearCaches(): Promise<void> {
@@ -45,14 +60,16 @@ async function clearNotifications(): Promise<void> {
   void subscription?.unsubscribe().catch(() => undefined);
 }
 
-/** Removes all that the app has stored, and makes its other tabs start again. */
-export async function wipe(): Promise<void> {
+/** Removes all that the app has stored, and makes its other tabs reload. */
+export async function wipeStorage(): Promise<void> {
   wiped = true;
-  const hadSession = recall("session");
+  const hadSession = readCache("session");
   localStorage.clear();
   sessionStorage.clear();
   await store.clear().catch(() => undefined);
-  // On a first visit the service worker is still filling its cache, and no other tab has anything to forget.
+
+  // On a first visit the service worker is still filling its cache, and no other tab has
+  // anything to forget.
   if (!(await hadSession)) return;
   otherTabs.postMessage(null);
   await Promise.allSettled([clearCaches(), clearNotifications()]);

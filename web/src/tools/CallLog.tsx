@@ -1,15 +1,20 @@
-// The audit log of calls.
+// The audit log of the tools that agents have called.
 
 import type { VNode } from "preact";
-import { get } from "../api/http";
+import { getJson } from "../api/http";
 import type { ToolCall } from "../api/types";
-import { Folded } from "../chat/TranscriptItem";
+import { Await, EmptyState, TopBar } from "../ui/components";
+import { Disclosure } from "../ui/Disclosure";
 import { EndUser } from "../ui/EndUser";
-import { revealed, when } from "../ui/format";
+import { escapeInvisible, formatTime, joinDetails } from "../ui/format";
 import { useLoad } from "../ui/hooks";
-import { Await, Bar, Empty } from "../ui/components";
 
-function Entry({ call }: { call: ToolCall }): VNode {
+function formatArgumentsAndError(call: ToolCall): string {
+  const json = JSON.stringify(call.arguments, null, 2);
+  return [json, call.error ?? ""].join("\n").trim();
+}
+
+function CallEntry({ call }: { call: ToolCall }): VNode {
   const summary = (
     <>
       <span class="clip">{call.path}</span>
@@ -17,33 +22,29 @@ function Entry({ call }: { call: ToolCall }): VNode {
       <small class="tag">{call.status}</small>
     </>
   );
-  const inside = (): VNode => (
-    <>
-      <p class="note">
-        {[call.agent, call.role, when(call.created_at)].filter(Boolean).join(" · ")}
-      </p>
-      <pre>
-        {revealed([JSON.stringify(call.arguments, null, 2), call.error ?? ""].join("\n").trim())}
-      </pre>
-    </>
+  return (
+    <Disclosure class="tool" summary={summary}>
+      {() => (
+        <>
+          <p class="note">{joinDetails(call.agent, call.role, formatTime(call.created_at))}</p>
+          <pre>{escapeInvisible(formatArgumentsAndError(call))}</pre>
+        </>
+      )}
+    </Disclosure>
   );
-  return <Folded kind="tool" summary={summary} inside={inside} />;
 }
 
-export function Calls(): VNode {
-  const calls = useLoad(() => get<ToolCall[]>("/api/v1/calls?limit=200"), []);
+export function CallLog(): VNode {
+  const calls = useLoad(() => getJson<ToolCall[]>("/api/v1/calls?limit=200"), []);
   return (
     <>
-      <Bar title="Calls of tools" back="#/settings" />
+      <TopBar title="Calls of tools" back="#/settings" />
       <div class="page stack">
         <Await on={calls}>
-          {(all) =>
-            all.length > 0 ? (
-              all.map((call) => <Entry key={call.id} call={call} />)
-            ) : (
-              <Empty title="No calls yet" />
-            )
-          }
+          {(loaded) => {
+            if (loaded.length === 0) return <EmptyState title="No calls yet" />;
+            return loaded.map((call) => <CallEntry key={call.id} call={call} />);
+          }}
         </Await>
       </div>
     </>

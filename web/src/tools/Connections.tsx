@@ -1,16 +1,21 @@
-// MCP servers and mail accounts. Their keys go in and never come out.
+// Connections to MCP servers and mail accounts. Their keys go to the server and never come back.
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { UNHURRIED, call, get, request } from "../api/http";
-import { onReturn } from "../api/stream";
+import { getJson, NO_TIMEOUT, request, requestJson } from "../api/http";
+import { onResume } from "../api/retry";
 import type { Connection, Offer } from "../api/types";
-import { useAction, useLoad, useUntilGone } from "../ui/hooks";
+import { Await, DangerButton, ErrorMessage } from "../ui/components";
+import { Confirm, Sheet } from "../ui/dialogs";
+import { Field, NO_AUTOCORRECT, Submit } from "../ui/forms";
+import { useAbortableEffect, useAction, useLoad } from "../ui/hooks";
 import { Icon, Spinner } from "../ui/Icon";
-import { Await, Confirm, Field, Problem, Sheet, Submit, VERBATIM } from "../ui/components";
+import { ActionRow, ItemRow } from "../ui/rows";
 
-const PATH = "/api/v1/connections";
-const OTHER: Offer = {
+const CONNECTIONS_PATH = "/api/v1/connections";
+
+/** Listed after the server's own offers, for any server that those do not cover. */
+const CUSTOM_OFFER: Offer = {
   name: "",
   title: "Another MCP server",
   needs: "url",
@@ -18,36 +23,31 @@ const OTHER: Offer = {
   help_url: null,
 };
 
-function connect(name: string): Promise<Connection> {
-  return call<Connection>(
-    "POST",
-    `${PATH}/${encodeURIComponent(name)}/connect`,
-    undefined,
-    UNHURRIED,
-  );
+function connectionPath(name: string): string {
+  return `${CONNECTIONS_PATH}/${encodeURIComponent(name)}`;
 }
 
-function Input({
-  label,
-  name,
-  hint,
-  type,
-  required,
-}: {
+function connect(name: string): Promise<Connection> {
+  return requestJson<Connection>("POST", `${connectionPath(name)}/connect`, undefined, NO_TIMEOUT);
+}
+
+interface InputProps {
   label: string;
   name: string;
   hint?: string;
   type?: "password" | "email" | "url";
   required?: boolean;
-}): VNode {
+}
+
+function Input({ label, name, hint, type, required }: InputProps): VNode {
   return (
     <Field label={label} hint={hint}>
-      <input name={name} type={type as "text"} required={required} {...VERBATIM} />
+      <input name={name} type={type as "text"} required={required} {...NO_AUTOCORRECT} />
     </Field>
   );
 }
 
-function Client({ required }: { required?: boolean }): VNode {
+function OAuthClientFields({ required }: { required?: boolean }): VNode {
   return (
     <>
       <Input
@@ -61,78 +61,72 @@ function Client({ required }: { required?: boolean }): VNode {
   );
 }
 
-function Fields({ needs }: Offer): VNode {
+function ServerFields(): VNode {
   return (
     <>
-      {needs === "key" && <Input label="Token" name="key" type="password" required />}
-      {needs === "client" && <Client required />}
-      {needs === "url" && (
-        <>
-          <Input
-            label="Name"
-            name="name"
-            required
-            hint="Agents call it by this. Small letters and digits."
-          />
-          <Input label="URL" name="url" type="url" required />
-          <Input label="Key" name="key" type="password" hint="Leave it empty to sign in there." />
-        </>
-      )}
-      {needs === "mail" && (
-        <>
-          <Input label="Address" name="address" type="email" required />
-          <Input
-            label="App password"
-            name="key"
-            type="password"
-            hint="Make one in your mail account’s security settings."
-          />
-          <details class="more">
-            <summary>Other servers, or OAuth</summary>
-            <div class="stack">
-              <Input
-                label="IMAP server"
-                name="imap"
-                hint="Gmail, iCloud, Fastmail, Outlook and Yahoo are known."
-              />
-              <Input label="SMTP server" name="smtp" />
-              <Client />
-            </div>
-          </details>
-        </>
-      )}
+      <Input
+        label="Name"
+        name="name"
+        required
+        hint="Agents call it by this. Small letters and digits."
+      />
+      <Input label="URL" name="url" type="url" required />
+      <Input label="Key" name="key" type="password" hint="Leave it empty to sign in there." />
     </>
   );
 }
 
-function Adder({
-  offer,
-  onAdded,
-  onClose,
-}: {
+function MailFields(): VNode {
+  return (
+    <>
+      <Input label="Address" name="address" type="email" required />
+      <Input
+        label="App password"
+        name="key"
+        type="password"
+        hint="Make one in your mail account’s security settings."
+      />
+      <details class="more">
+        <summary>Other servers, or OAuth</summary>
+        <div class="stack">
+          <Input
+            label="IMAP server"
+            name="imap"
+            hint="Gmail, iCloud, Fastmail, Outlook and Yahoo are known."
+          />
+          <Input label="SMTP server" name="smtp" />
+          <OAuthClientFields />
+        </div>
+      </details>
+    </>
+  );
+}
+
+interface NewConnectionProps {
   offer: Offer;
-  onAdded: (added: Connection) => void;
+  onAdded: (connection: Connection) => void;
   onClose: () => void;
-}): VNode {
+}
+
+function NewConnection({ offer, onAdded, onClose }: NewConnectionProps): VNode {
   const action = useAction();
   const add = action.submit(async (field) => {
-    const given = (name: string): string | undefined => field(name) || undefined;
+    const optional = (name: string): string | undefined => field(name) || undefined;
     const name = offer.name || field("name").toLowerCase();
-    await request("PUT", `${PATH}/${encodeURIComponent(name)}`, {
+    const address = optional("address");
+    await request("PUT", connectionPath(name), {
       offer: offer.name || undefined,
-      url: given("url"),
-      key: given("key"),
-      oauth: { client_id: given("client_id"), client_secret: given("client_secret") },
-      mail: given("address") && {
-        address: field("address"),
-        imap: given("imap"),
-        smtp: given("smtp"),
-      },
+      url: optional("url"),
+      key: optional("key"),
+      oauth: { client_id: optional("client_id"), client_secret: optional("client_secret") },
+      mail: address && { address, imap: optional("imap"), smtp: optional("smtp") },
     });
-    const added = await connect(name);
-    if (added.problem && !added.sign_in) throw new Error(added.problem);
-    onAdded(added);
+
+    const connection = await connect(name);
+    if (connection.problem && !connection.sign_in) throw new Error(connection.problem);
+    onAdded(connection);
   });
+
   return (
     <Sheet title={offer.title} onClose={onClose}>
       <form class="stack" onSubmit={add}>
@@ -144,48 +138,64 @@ function Adder({
             </a>
           )}
         </p>
-        <Fields {...offer} />
+        {offer.needs === "key" && <Input label="Token" name="key" type="password" required />}
+        {offer.needs === "client" && <OAuthClientFields required />}
+        {offer.needs === "url" && <ServerFields />}
+        {offer.needs === "mail" && <MailFields />}
         <Submit action={action}>Connect</Submit>
       </form>
     </Sheet>
   );
 }
 
-function Details({
-  shown,
-  onChange,
-  onClose,
-}: {
-  shown: Connection;
-  onChange: (now: Connection) => void;
+function disconnectWarning({ kind, name }: Connection): string {
+  const sentences = [
+    "Agents lose its tools at once, and its keys are deleted here.",
+    "What you have allowed for it ends too.",
+  ];
+  if (kind === "local") {
+    sentences.push(
+      `Its files are kept, in a snapshot whose name starts with tool-${name}.`,
+      "If there is no room for that, its sandbox is kept instead.",
+    );
+  }
+  return sentences.join(" ");
+}
+
+interface ConnectionSheetProps {
+  connection: Connection;
+  onChange: (connection: Connection) => void;
   onClose: () => void;
-}): VNode {
-  const [action, [deleting, setDeleting]] = [useAction(), useState(false)];
-  if (deleting) {
-    const work = (): Promise<unknown> =>
-      request("DELETE", `${PATH}/${shown.name}`, undefined, UNHURRIED);
-    const consequences = [
-      "Agents lose its tools at once, and its keys are deleted here. What you have allowed for it ends too.",
-    ];
-    if (shown.kind === "local") {
-      consequences.push(
-        `Its files are kept, in a snapshot whose name starts with tool-${shown.name}.`,
-        "If there is no room for that, its sandbox is kept instead.",
-      );
-    }
+}
+
+function ConnectionSheet({ connection, onChange, onClose }: ConnectionSheetProps): VNode {
+  const { name, target, tools, problem, sign_in: signInUrl } = connection;
+  const action = useAction();
+  const [isDeleting, setDeleting] = useState(false);
+
+  if (isDeleting) {
+    const disconnect = (): Promise<unknown> =>
+      request("DELETE", connectionPath(name), undefined, NO_TIMEOUT);
     return (
-      <Confirm title={`Disconnect ${shown.name}?`} verb="Disconnect" work={work} onClose={onClose}>
-        {consequences.join(" ")}
+      <Confirm
+        title={`Disconnect ${name}?`}
+        verb="Disconnect"
+        onConfirm={disconnect}
+        onClose={onClose}
+      >
+        {disconnectWarning(connection)}
       </Confirm>
     );
   }
+
+  const reconnect = (): void => action.run(() => connect(name).then(onChange));
   return (
-    <Sheet title={shown.name} onClose={onClose}>
-      <p class="clip">{shown.target}</p>
-      {shown.sign_in ? (
+    <Sheet title={name} onClose={onClose}>
+      <p class="clip">{target}</p>
+      {signInUrl ? (
         <a
           class="button primary"
-          href={shown.sign_in}
+          href={signInUrl}
           target="_blank"
           rel="noreferrer"
           onClick={onClose}
@@ -194,70 +204,72 @@ function Details({
         </a>
       ) : (
         <>
-          {!shown.problem && (
+          {!problem && (
             <p>
-              It is connected, with {shown.tools} tools. Agents ask you before they send, pay or
-              delete.
+              It is connected, with {tools} tools. Agents ask you before they send, pay or delete.
             </p>
           )}
-          <Problem error={action.error ?? shown.problem ?? undefined} />
-          <button
-            type="button"
-            class="button"
-            onClick={() => action.run(() => connect(shown.name).then(onChange))}
-          >
-            {action.busy && <Spinner />}
-            Connect again
+          <ErrorMessage error={action.error ?? problem} />
+          <button type="button" class="button" onClick={reconnect}>
+            {action.busy && <Spinner />}Connect again
           </button>
         </>
       )}
-      <button type="button" class="button danger-text" onClick={() => setDeleting(true)}>
-        Disconnect
-      </button>
+      <DangerButton onClick={() => setDeleting(true)}>Disconnect</DangerButton>
     </Sheet>
   );
 }
 
+/** Loads the user's connections, and the offers that they have not taken up. */
+async function loadConnections(): Promise<{ connections: Connection[]; offers: Offer[] }> {
+  const [connections, allOffers] = await Promise.all([
+    getJson<Connection[]>(CONNECTIONS_PATH),
+    getJson<Offer[]>("/api/v1/offers"),
+  ]);
+  const unused = allOffers.filter((offer) => !connections.some(({ name }) => name === offer.name));
+  return { connections, offers: [...unused, CUSTOM_OFFER] };
+}
+
 export function Connections(): VNode {
-  const known = useLoad(
-    () => Promise.all([get<Connection[]>(PATH), get<Offer[]>("/api/v1/offers")]),
-    [],
-  );
-  const [[adding, add], [shown, show]] = [useState<Offer>(), useState<Connection>()];
-  // A sign-in ends in another tab.
-  useUntilGone((gone) => onReturn(known.reload, gone), []);
+  const loaded = useLoad(loadConnections, []);
+  const [adding, setAdding] = useState<Offer>();
+  const [selected, setSelected] = useState<Connection>();
+  // A sign-in ends in another tab, so the list is reloaded when the user comes back.
+  useAbortableEffect((stop) => onResume(loaded.reload, stop), []);
+
   const close = (): void => {
-    add(undefined);
-    show(undefined);
-    known.reload();
+    setAdding(undefined);
+    setSelected(undefined);
+    loaded.reload();
   };
+
   return (
-    <Await on={known}>
-      {([all, offers]) => (
+    <Await on={loaded}>
+      {({ connections, offers }) => (
         <div class="group">
-          {all.map((one) => (
-            <button type="button" class="line tall" onClick={() => show(one)}>
-              <span class="two-lines">
-                <span class="clip">{one.name}</span>
-                <small class="clip">{one.problem ?? `${one.tools} tools · ${one.target}`}</small>
-              </span>
-              <Icon name={one.problem ? "alert" : "next"} />
-            </button>
+          {connections.map((connection) => (
+            <ItemRow
+              title={connection.name}
+              detail={connection.problem ?? `${connection.tools} tools · ${connection.target}`}
+              icon={connection.problem ? "alert" : "next"}
+              onClick={() => setSelected(connection)}
+            />
           ))}
-          {[...offers.filter((offer) => !all.some(({ name }) => name === offer.name)), OTHER].map(
-            (offer) => (
-              <button type="button" class="line action" onClick={() => add(offer)}>
-                <Icon name="plus" />
-                {offer.title}
-              </button>
-            ),
-          )}
+          {offers.map((offer) => (
+            <ActionRow icon="plus" onClick={() => setAdding(offer)}>
+              {offer.title}
+            </ActionRow>
+          ))}
           <a class="line" href="#/calls">
             <span>What agents have called</span>
             <Icon name="next" />
           </a>
-          {adding && !shown && <Adder offer={adding} onAdded={show} onClose={close} />}
-          {shown && <Details shown={shown} onChange={show} onClose={close} />}
+          {adding && !selected && (
+            <NewConnection offer={adding} onAdded={setSelected} onClose={close} />
+          )}
+          {selected && (
+            <ConnectionSheet connection={selected} onChange={setSelected} onClose={close} />
+          )}
         </div>
       )}
     </Await>

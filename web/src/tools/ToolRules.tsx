@@ -2,82 +2,103 @@
 
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { call, get } from "../api/http";
+import { AGENTS_PATH, getJson, requestJson } from "../api/http";
 import type { AgentTool, Verdict } from "../api/types";
+import { Await, ErrorMessage, TopBar } from "../ui/components";
 import { useAction, useLoad } from "../ui/hooks";
-import { Await, Bar, Problem } from "../ui/components";
+import { TwoLines } from "../ui/rows";
 
-const WORDS: Record<Verdict, string> = { allow: "Allow", ask: "Ask", deny: "Deny" };
+const VERDICT_LABELS: Record<Verdict, string> = { allow: "Allow", ask: "Ask", deny: "Deny" };
 
-/** Empty if they differ, between tools or between roles. */
-function shared(tools: AgentTool[]): Verdict | "" {
-  const [first, ...rest] = tools
-    .flatMap(({ main, task }) => [main, task])
-    .filter((verdict) => verdict !== null);
-  return first && rest.every((verdict) => verdict === first) ? first : "";
+/** Returns the verdict that all these tools have in both roles, unless they differ. */
+function commonVerdict(tools: AgentTool[]): Verdict | undefined {
+  const verdicts = tools.flatMap(({ main, task }) => [main, task]);
+  const [first, ...rest] = verdicts.filter(Boolean);
+  return first && rest.every((verdict) => verdict === first) ? first : undefined;
 }
 
-export function Rules({ agent }: { agent: string }): VNode {
-  const path = `/api/v1/agents/${encodeURIComponent(agent)}/tools`;
-  const [loaded, [changed, setChanged], action] = [
-    useLoad(() => get<AgentTool[]>(path), []),
-    useState<AgentTool[]>(),
-    useAction(),
-  ];
-  const choice = (pattern: string, tools: AgentTool[]): VNode => (
+function namespacesOf(tools: AgentTool[]): string[] {
+  const namespaces = tools.map(({ path }) => path.split(".")[0] ?? "");
+  return [...new Set(namespaces)];
+}
+
+interface RuleProps {
+  /** A tool's path, or a namespace. */
+  pattern: string;
+  /** The tools that the pattern covers. */
+  tools: AgentTool[];
+  disabled: boolean;
+  onChange: (pattern: string, choice: string) => void;
+}
+
+function VerdictSelect({ pattern, tools, disabled, onChange }: RuleProps): VNode {
+  const current = commonVerdict(tools);
+  return (
     <select
       class="verdict"
       aria-label={pattern}
-      value={shared(tools)}
-      disabled={action.busy}
-      onChange={({ currentTarget: { value } }) =>
-        action.run(() =>
-          call<AgentTool[]>("PATCH", path, { [pattern]: value === "default" ? null : value }).then(
-            setChanged,
-          ),
-        )
-      }
+      value={current ?? ""}
+      disabled={disabled}
+      onChange={(event) => onChange(pattern, event.currentTarget.value)}
     >
-      {!shared(tools) && <option value="">Mixed</option>}
-      {Object.entries(WORDS).map(([verdict, word]) => (
-        <option value={verdict}>{word}</option>
+      {!current && <option value="">Mixed</option>}
+      {Object.entries(VERDICT_LABELS).map(([verdict, label]) => (
+        <option value={verdict}>{label}</option>
       ))}
       <option value="default">Default</option>
     </select>
   );
-  const namespace = (name: string, all: AgentTool[]): VNode => {
-    const tools = all.filter((tool) => tool.path.startsWith(`${name}.`));
-    return (
-      <div class="group" key={name}>
-        <div class="line spread">
-          <strong class="clip">{name}</strong>
-          {choice(name, tools)}
-        </div>
-        {tools.map((tool) => (
-          <div class="line tall">
-            <span class="two-lines">
-              <span class="clip">{tool.path.slice(name.length + 1)}</span>
-              <small class="clip">{tool.description}</small>
-            </span>
-            {choice(tool.path, [tool])}
-          </div>
-        ))}
+}
+
+function Namespace({ pattern: namespace, tools, ...select }: RuleProps): VNode {
+  return (
+    <div class="group">
+      <div class="line spread">
+        <strong class="clip">{namespace}</strong>
+        <VerdictSelect pattern={namespace} tools={tools} {...select} />
       </div>
-    );
+      {tools.map((tool) => (
+        <div class="line tall">
+          <TwoLines title={tool.path.slice(namespace.length + 1)} detail={tool.description} />
+          <VerdictSelect pattern={tool.path} tools={[tool]} {...select} />
+        </div>
+      ))}
+    </div>
+  );
+}
+
+export function ToolRules({ agent }: { agent: string }): VNode {
+  const path = `${AGENTS_PATH}/${encodeURIComponent(agent)}/tools`;
+  const initial = useLoad(() => getJson<AgentTool[]>(path), []);
+  const [updated, setUpdated] = useState<AgentTool[]>();
+  const action = useAction();
+
+  const setRule = (pattern: string, choice: string): void =>
+    action.run(async () => {
+      const verdict = choice === "default" ? null : choice;
+      setUpdated(await requestJson<AgentTool[]>("PATCH", path, { [pattern]: verdict }));
+    });
+
+  const renderNamespaces = (initialTools: AgentTool[]): VNode[] => {
+    const tools = updated ?? initialTools;
+    return namespacesOf(initialTools).map((namespace) => (
+      <Namespace
+        key={namespace}
+        pattern={namespace}
+        tools={tools.filter((tool) => tool.path.startsWith(`${namespace}.`))}
+        disabled={action.busy}
+        onChange={setRule}
+      />
+    ));
   };
+
   return (
     <>
-      <Bar title={`Tools of ${agent}`} back="#/settings" />
+      <TopBar title={`Tools of ${agent}`} back="#/settings" />
       <div class="page stack">
         <p class="note">A change counts at once, for its task agents too.</p>
-        <Problem error={action.error} />
-        <Await on={loaded}>
-          {(first) =>
-            [...new Set(first.map((tool) => tool.path.split(".")[0] ?? ""))].map((name) =>
-              namespace(name, changed ?? first),
-            )
-          }
-        </Await>
+        <ErrorMessage error={action.error} />
+        <Await on={initial}>{renderNamespaces}</Await>
       </div>
     </>
   );

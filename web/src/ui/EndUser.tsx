@@ -3,9 +3,10 @@
 import type { VNode } from "preact";
 
 export function EndUser({ id }: { id?: string | null }): VNode | null {
-  return id ? (
+  if (!id) return null;
+  return (
     <small class="tag tag-end-user">
       <span class="clip">End user: {id}</span>
     </small>
-  ) : null;
+  );
 }

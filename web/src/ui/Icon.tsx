@@ -1,3 +1,5 @@
+// The app's icons, each one path on a grid of 24 by 24, and its spinner.
+
 import type { VNode } from "preact";
 
 const PATHS = {

@@ -1,26 +1,29 @@
-// The pieces that every screen is made of.
+// The components that every screen is made of: its top bar, buttons, and states of waiting.
 
 import type { ComponentChildren, VNode } from "preact";
-import { useEffect, useId, useRef } from "preact/hooks";
-import { explain } from "../api/http";
+import { useEffect, useRef } from "preact/hooks";
+import { asSentence } from "../api/http";
 import { online } from "../state/inbox";
 import { session } from "../state/session";
-import { type Action, type Loaded, useAction } from "./hooks";
+import type { Loaded } from "./hooks";
 import { Icon, type IconName, Spinner } from "./Icon";
 
-interface BarProps {
+interface TopBarProps {
   title: string;
+  /** The route that the back button leads to. */
   back?: string;
-  below?: ComponentChildren;
+  subtitle?: ComponentChildren;
   children?: ComponentChildren;
 }
 
-/** A screen's top. Its heading takes the focus, so that a screen reader says where the user has arrived. */
-export function Bar({ title, back, below, children }: BarProps): VNode {
+/** The top of a screen. Its heading takes the focus, so that screen readers announce the screen. */
+export function TopBar({ title, back, subtitle, children }: TopBarProps): VNode {
   const heading = useRef<HTMLHeadingElement>(null);
   useEffect(() => {
-    if (back && document.activeElement?.tagName !== "TEXTAREA") heading.current?.focus();
+    const isTyping = document.activeElement?.tagName === "TEXTAREA";
+    if (back && !isTyping) heading.current?.focus();
   }, []);
+
   return (
     <>
       <header class="bar">
@@ -29,7 +32,7 @@ export function Bar({ title, back, below, children }: BarProps): VNode {
           <h1 ref={heading} tabIndex={-1}>
             {title}
           </h1>
-          {below}
+          {subtitle}
         </div>
         {children}
       </header>
@@ -40,15 +43,13 @@ export function Bar({ title, back, below, children }: BarProps): VNode {
   );
 }
 
-export function IconLink({
-  icon,
-  label,
-  href,
-}: {
+interface IconLinkProps {
   icon: IconName;
   label: string;
   href: string;
-}): VNode {
+}
+
+export function IconLink({ icon, label, href }: IconLinkProps): VNode {
   return (
     <a class={`round round-${icon}`} href={href} aria-label={label} title={label}>
       <Icon name={icon} />
@@ -56,15 +57,13 @@ export function IconLink({
   );
 }
 
-export function IconButton({
-  icon,
-  label,
-  onClick,
-}: {
+interface IconButtonProps {
   icon: IconName;
   label: string;
   onClick: () => void;
-}): VNode {
+}
+
+export function IconButton({ icon, label, onClick }: IconButtonProps): VNode {
   return (
     <button
       type="button"
@@ -78,29 +77,45 @@ export function IconButton({
   );
 }
 
-export function Problem({ error }: { error?: string }): VNode | null {
-  return error ? (
+interface DangerButtonProps {
+  onClick: () => void;
+  children: ComponentChildren;
+}
+
+/** A button that leads to deleting something. */
+export function DangerButton({ onClick, children }: DangerButtonProps): VNode {
+  return (
+    <button type="button" class="button danger-text" onClick={onClick}>
+      {children}
+    </button>
+  );
+}
+
+/** Shows an error, if there is one. Text between backticks is shown as code. */
+export function ErrorMessage({ error }: { error?: string | null }): VNode | null {
+  if (!error) return null;
+  const parts = error.split("`").map((part, index) => (index % 2 ? <code>{part}</code> : part));
+  return (
     <p class="problem" role="alert">
       <Icon name="alert" />
-      <span>{error.split("`").map((part, index) => (index % 2 ? <code>{part}</code> : part))}</span>
+      <span>{parts}</span>
     </p>
-  ) : null;
+  );
 }
 
 export function CertificateProblem(): VNode {
   const problem = session.value?.certificate_problem;
-  return <Problem error={problem ? explain(new Error(problem)) : undefined} />;
+  return <ErrorMessage error={problem && asSentence(problem)} />;
 }
 
-export function Empty({
-  icon,
-  title,
-  children,
-}: {
+interface EmptyStateProps {
+  /** Without an icon, the app's logo is shown. */
   icon?: IconName;
   title: string;
   children?: ComponentChildren;
-}): VNode {
+}
+
+export function EmptyState({ icon, title, children }: EmptyStateProps): VNode {
   return (
     <div class="empty">
       {icon ? <Icon name={icon} /> : <img class="logo" src="/icon.svg" alt="" />}
@@ -110,7 +125,7 @@ export function Empty({
   );
 }
 
-export function Waiting({ children = "Loading…" }: { children?: string }): VNode {
+export function Loading({ children = "Loading…" }: { children?: string }): VNode {
   return (
     <p class="waiting" role="status">
       <Spinner />
@@ -119,116 +134,21 @@ export function Waiting({ children = "Loading…" }: { children?: string }): VNo
   );
 }
 
-export function Await<T>({
-  on,
-  children,
-}: {
+interface AwaitProps<T> {
   on: Loaded<T>;
   children: (value: T) => ComponentChildren;
-}): VNode {
+}
+
+/** Renders a value once it has loaded. Until then it shows a spinner, or the error and a retry. */
+export function Await<T>({ on, children }: AwaitProps<T>): VNode {
   if (on.value !== undefined) return <>{children(on.value)}</>;
-  if (!on.error) return <Waiting />;
+  if (!on.error) return <Loading />;
   return (
     <div class="stack">
-      <Problem error={on.error} />
+      <ErrorMessage error={on.error} />
       <button type="button" class="button" onClick={on.reload}>
         Try again
       </button>
     </div>
-  );
-}
-
-export function Field({
-  label,
-  hint,
-  children,
-}: {
-  label: string;
-  hint?: string;
-  children: ComponentChildren;
-}): VNode {
-  return (
-    <label class="field">
-      <span>{label}</span>
-      {children}
-      {hint && <small>{hint}</small>}
-    </label>
-  );
-}
-
-/** For names, hosts and keys, which a phone must not correct. In lower case, `autocorrect` would be set to true. */
-export const VERBATIM = {
-  autocapitalize: "off",
-  autoCorrect: "off",
-  autocomplete: "off",
-  spellcheck: false,
-} as const;
-
-export function Submit({ action, children }: { action: Action; children: string }): VNode {
-  return (
-    <>
-      <Problem error={action.error} />
-      <button class="button primary" aria-disabled={action.busy}>
-        {action.busy && <Spinner />}
-        {children}
-      </button>
-    </>
-  );
-}
-
-export function Sheet({
-  title,
-  onClose,
-  children,
-}: {
-  title: string;
-  onClose: () => void;
-  children: ComponentChildren;
-}): VNode {
-  const [dialog, id] = [useRef<HTMLDialogElement>(null), useId()];
-  useEffect(() => dialog.current?.showModal(), []);
-  const close = (): void => dialog.current?.close();
-  return (
-    <dialog
-      ref={dialog}
-      class="sheet"
-      aria-labelledby={id}
-      onClose={onClose}
-      onClick={({ target }) => target === dialog.current && close()}
-    >
-      <div class="stack">
-        <div class="sheet-top">
-          <h2 id={id}>{title}</h2>
-          <IconButton icon="close" label="Close" onClick={close} />
-        </div>
-        {children}
-      </div>
-    </dialog>
-  );
-}
-
-interface ConfirmProps {
-  title: string;
-  verb: string;
-  work: () => Promise<unknown>;
-  onClose: () => void;
-  children: string;
-}
-
-export function Confirm({ title, verb, work, onClose, children }: ConfirmProps): VNode {
-  const action = useAction();
-  return (
-    <Sheet title={title} onClose={onClose}>
-      <p>{children}</p>
-      <Problem error={action.error} />
-      <button
-        type="button"
-        class="button danger"
-        onClick={() => action.run(() => work().then(onClose))}
-      >
-        {action.busy && <Spinner />}
-        {verb}
-      </button>
-    </Sheet>
   );
 }

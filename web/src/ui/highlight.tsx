@@ -1,21 +1,20 @@
-// Colours code. It is large, and is loaded when the first block that names a language is shown.
+// Colours code. The library is large, so this is loaded with the first block that names a language.
 
 import { common, createLowlight } from "lowlight";
 import type { ComponentChild } from "preact";
 
 const lowlight = createLowlight(common);
 
-type Node = ReturnType<typeof lowlight.highlight>["children"][number];
+type SyntaxNode = ReturnType<typeof lowlight.highlight>["children"][number];
 
-function draw(node: Node): ComponentChild {
-  if (node.type !== "element") return node.type === "text" ? node.value : null;
-  return (
-    <span class={(node.properties.className as string[]).join(" ")}>{node.children.map(draw)}</span>
-  );
+function renderNode(node: SyntaxNode): ComponentChild {
+  if (node.type === "text") return node.value;
+  if (node.type !== "element") return null;
+  const classes = node.properties.className as string[];
+  return <span class={classes.join(" ")}>{node.children.map(renderNode)}</span>;
 }
 
 export function highlight(language: string, code: string): ComponentChild {
-  return lowlight.registered(language)
-    ? lowlight.highlight(language, code).children.map(draw)
-    : code;
+  if (!lowlight.registered(language)) return code;
+  return lowlight.highlight(language, code).children.map(renderNode);
 }

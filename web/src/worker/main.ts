@@ -1,93 +1,108 @@
-// The service worker: it opens the app with no network, and shows push messages. It never touches the API.
+// The service worker, which opens the app with no network and shows push messages. It never
+// touches the API.
 
 const worker = self as unknown as ServiceWorkerGlobalScope;
-const CACHE = "app";
-/** A network that takes longer than this over the page is as good as none. */
-const PATIENCE_MS = 2500;
-const LEADS: Record<string, string> = { needs_you: "Needs you: ", failed: "Failed: " };
 
-interface News {
+const CACHE = "app";
+/** If the network takes longer than this to give the page, the cached page is used. */
+const PAGE_TIMEOUT_MS = 2500;
+const BODY_PREFIXES: Record<string, string> = { needs_you: "Needs you: ", failed: "Failed: " };
+
+interface PushMessage {
   chat?: string;
   kind: string;
   title: string;
   text: string;
 }
 
-/** The page is stored only once all that it needs is, so the stored app is always whole. */
-async function refresh(): Promise<Response> {
+/** Fetches the page and caches it. Its assets are cached first, so the cached app is complete. */
+async function fetchAndCachePage(): Promise<Response> {
   const [page, cache] = await Promise.all([fetch("/"), caches.open(CACHE)]);
   if (!page.ok) throw new Error(`the server answered ${page.status}`);
-  const [html, old] = await Promise.all([
-    page.clone().text(),
-    cache.match("/").then((stored) => stored?.text()),
-  ]);
-  if (html !== old) {
-    const needed = [...(html.match(/\/assets\/[\w.-]+/g) ?? []), "/icon.svg"];
-    const outdated = (await cache.keys()).filter(
-      ({ url }) => !["/", ...needed].includes(new URL(url).pathname),
-    );
-    await cache.addAll(needed);
-    await cache.put("/", page.clone());
-    await Promise.all(outdated.map((request) => cache.delete(request)));
-  }
+
+  const [html, cachedPage] = await Promise.all([page.clone().text(), cache.match("/")]);
+  const cachedHtml = await cachedPage?.text();
+  if (html === cachedHtml) return page;
+
+  const bundles = html.match(/\/assets\/[\w.-]+/g) ?? [];
+  const assets = [...bundles, "/icon.svg"];
+  const neededPaths = ["/", ...assets];
+  const cached = await cache.keys();
+  const outdated = cached.filter(({ url }) => !neededPaths.includes(new URL(url).pathname));
+
+  await cache.addAll(assets);
+  await cache.put("/", page.clone());
+  await Promise.all(outdated.map((request) => cache.delete(request)));
   return page;
 }
 
-async function open(fresh: Promise<Response>): Promise<Response> {
-  const stored = await caches.match("/");
-  if (!stored) return fresh;
-  return Promise.race([
-    fresh.catch(() => stored),
-    new Promise<Response>((done) => setTimeout(done, PATIENCE_MS, stored)),
-  ]);
+/** Returns the page from the network, or the cached one if the network fails or is slow. */
+async function servePage(fromNetwork: Promise<Response>): Promise<Response> {
+  const cached = await caches.match("/");
+  if (!cached) return fromNetwork;
+  const afterTimeout = new Promise<Response>((resolve) => {
+    setTimeout(() => resolve(cached), PAGE_TIMEOUT_MS);
+  });
+  return Promise.race([fromNetwork.catch(() => cached), afterTimeout]);
 }
 
-async function asset(request: Request): Promise<Response> {
-  const stored = await caches.match(request, { ignoreVary: true });
-  if (stored) return stored;
-  const fresh = await fetch(request);
-  // A page that has wiped itself must not bring the cache back by showing the icon.
-  if (fresh.ok && (await caches.has(CACHE)))
-    await (await caches.open(CACHE)).put(request, fresh.clone());
-  return fresh;
-}
+async function serveAsset(request: Request): Promise<Response> {
+  const cached = await caches.match(request, { ignoreVary: true });
+  if (cached) return cached;
 
-worker.addEventListener("install", (event) =>
-  event.waitUntil(refresh().then(() => worker.skipWaiting())),
-);
-worker.addEventListener("activate", (event) => event.waitUntil(worker.clients.claim()));
-
-worker.addEventListener("fetch", (event) => {
-  const { pathname } = new URL(event.request.url);
-  if (pathname === "/") {
-    const fresh = refresh();
-    event.waitUntil(fresh.catch(() => undefined));
-    event.respondWith(open(fresh));
-  } else if (pathname.startsWith("/assets/") || pathname === "/icon.svg") {
-    event.respondWith(asset(event.request));
+  const response = await fetch(request);
+  // A page that has wiped its storage must not bring the cache back by showing the icon.
+  if (response.ok && (await caches.has(CACHE))) {
+    const cache = await caches.open(CACHE);
+    await cache.put(request, response.clone());
   }
-});
+  return response;
+}
 
-// Every push shows something, or browsers end the subscription. Holding one back is the server's job.
-worker.addEventListener("push", (event) => {
-  const { chat, kind, title, text } = event.data?.json() as News;
-  const body = (LEADS[kind] ?? "") + (text || "Finished.");
+function showNotification({ chat, kind, title, text }: PushMessage): Promise<void> {
+  const prefix = BODY_PREFIXES[kind] ?? "";
   const options = {
-    body,
+    body: prefix + (text || "Finished."),
     tag: chat ?? kind,
     renotify: true,
     icon: "/icon-192.png",
     data: chat ? `#/chat/${chat}` : "#/",
   };
-  event.waitUntil(worker.registration.showNotification(title, options));
+  return worker.registration.showNotification(title, options);
+}
+
+/** Shows a route in the app's window, which is opened if there is none. */
+async function openRoute(route: string): Promise<unknown> {
+  const [app] = await worker.clients.matchAll({ type: "window" });
+  if (!app) return worker.clients.openWindow(`/${route}`);
+  app.postMessage(route);
+  return app.focus();
+}
+
+worker.addEventListener("install", (event) => {
+  event.waitUntil(fetchAndCachePage().then(() => worker.skipWaiting()));
+});
+
+worker.addEventListener("activate", (event) => event.waitUntil(worker.clients.claim()));
+
+worker.addEventListener("fetch", (event) => {
+  const { pathname } = new URL(event.request.url);
+  if (pathname === "/") {
+    const fromNetwork = fetchAndCachePage();
+    event.waitUntil(fromNetwork.catch(() => undefined));
+    event.respondWith(servePage(fromNetwork));
+  } else if (pathname.startsWith("/assets/") || pathname === "/icon.svg") {
+    event.respondWith(serveAsset(event.request));
+  }
+});
+
+// Every push must show something, or browsers end the subscription. The server holds back those
+// that should not be shown.
+worker.addEventListener("push", (event) => {
+  event.waitUntil(showNotification(event.data?.json() as PushMessage));
 });
 
 worker.addEventListener("notificationclick", (event) => {
   event.notification.close();
-  const show = async (place: string): Promise<unknown> => {
-    const [app] = await worker.clients.matchAll({ type: "window" });
-    app?.postMessage(place);
-    return app ? app.focus() : worker.clients.openWindow(`/${place}`);
-  };
-  event.waitUntil(show(event.notification.data as string));
+  event.waitUntil(openRoute(event.notification.data as string));
 });
