@@ -131,7 +131,8 @@ test("the terminal, files, ports, network and usage of a box", async ({ device }
 });
 
 test("secrets, agents and devices are managed in the settings", async ({ device }) => {
-  const [phone, other] = [await (await device()).pair(), await device()];
+  const phone = await (await device()).pair();
+  const other = await device();
   const { page } = phone;
   await phone.go("#/settings");
   await phone.button("New secret").tap();

@@ -7,7 +7,8 @@ test("a login is entered, a browser is taken over by touch, and a card is approv
 }) => {
   await api("POST", "/api/v1/agents", { name: "ada", harness: "shell", allow: ["*"] });
   const chat = await api("POST", "/api/v1/agents/ada/chats", {});
-  const [phone, stranger] = [await (await device()).pair(), await device()];
+  const phone = await (await device()).pair();
+  const stranger = await device();
   const { page } = phone;
   const answer = async (name) => {
     await expect(phone.button(name)).toHaveAttribute("aria-disabled", "false");
@@ -69,10 +70,8 @@ test("a login is entered, a browser is taken over by touch, and a card is approv
   await expect.poll(width).toBeLessThan(1);
   const held = tools("cloud_browser", "read");
 
-  const [top, fingers] = [
-    (await picture.boundingBox()).y,
-    await page.context().newCDPSession(page),
-  ];
+  const top = (await picture.boundingBox()).y;
+  const fingers = await page.context().newCDPSession(page);
   const touch = (type, x, y) =>
     fingers.send("Input.dispatchTouchEvent", { type, touchPoints: x ? [{ x, y: top + y }] : [] });
   await Promise.all([

@@ -1,4 +1,5 @@
-// The server's order of a certificate has failed, and its owner has gone past the browser's warning.
+// The server's order of a certificate has failed, and its owner has gone past the browser's
+// warning.
 
 import { PHONE, cli, expect, test } from "./phone.js";
 

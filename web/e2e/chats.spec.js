@@ -1,10 +1,13 @@
-// Chats with a harness that does what it is told. They share one sandbox, which saves a boot for each.
+// Chats with a harness that does what it is told. They share one sandbox, which saves a boot for
+// each.
 
 import { readFile } from "node:fs/promises";
 import { DESKTOP, api, cli, eventsOf, expect, test, untilIdle } from "./phone.js";
 
 let first;
-test.beforeAll(async () => (first = await api("POST", "/api/v1/agents/coder/chats")));
+test.beforeAll(async () => {
+  first = await api("POST", "/api/v1/agents/coder/chats");
+});
 
 const tell = (chat, text) => api("POST", `/api/v1/chats/${chat.id}/messages`, { text });
 
@@ -87,11 +90,9 @@ test("a turn shows its plan, tools, diff, code and files, and an old chat opens 
 test("one answer counts on every device, a typing thumb gives none, and an approval expires with its turn", async ({
   device,
 }) => {
-  const [phone, desk, chat] = [
-    await (await device()).pair(),
-    await (await device(DESKTOP)).pair(),
-    await newChat(),
-  ];
+  const phone = await (await device()).pair();
+  const desk = await (await device(DESKTOP)).pair();
+  const chat = await newChat();
   await Promise.all([open(phone, chat), open(desk, chat)]);
   const yes = phone.button("Yes");
 
@@ -141,7 +142,8 @@ test("one answer counts on every device, a typing thumb gives none, and an appro
 test("a stream that is cut anywhere has no gap or repeat, and leaves a reader's view where it is", async ({
   device,
 }) => {
-  const [phone, chat] = [await (await device()).pair(), await newChat()];
+  const phone = await (await device()).pair();
+  const chat = await newChat();
   phone.network.cutEvery = 3001;
   await open(phone, chat);
   await phone.say("drip");
@@ -170,10 +172,8 @@ test("a stream that is cut anywhere has no gap or repeat, and leaves a reader's 
 test("a message that is typed offline is sent once, through a restart of the app and lost answers", async ({
   device,
 }) => {
-  const [phone, chat] = [
-    await (await device()).pair(),
-    await api("POST", "/api/v1/agents/shell/chats", { sandbox: first.sandbox }),
-  ];
+  const phone = await (await device()).pair();
+  const chat = await api("POST", "/api/v1/agents/shell/chats", { sandbox: first.sandbox });
   const { page, network } = phone;
   await open(phone, chat);
   await phone.say("echo before");
@@ -210,7 +210,8 @@ test("a turn in the background brings one push, and a visible app holds it back 
   device,
   push,
 }) => {
-  const [phone, chat] = [await (await device()).pair(), await newChat()];
+  const phone = await (await device()).pair();
+  const chat = await newChat();
   const { page } = phone;
   const kinds = () => push.messages.map(({ kind }) => kind).join();
   await phone.turnPushOn(push);
@@ -280,9 +281,11 @@ test("a turn in the background brings one push, and a visible app holds it back 
 test("a long chat opens at its end, goes back with no jump, and can be renamed, shared and deleted", async ({
   device,
 }) => {
-  const [phone, chat] = [await (await device()).pair(), await newChat()];
+  const phone = await (await device()).pair();
+  const chat = await newChat();
   const { page } = phone;
-  // All of it is written while the phone is away, and a proxy answers for the server when it first comes back.
+  // All of it is written while the phone is away, and a proxy answers for the server when it first
+  // comes back.
   await open(phone, chat);
   await page.route(/inbox|events/, (route) => route.fulfill({ status: 404, body: "no backend" }));
   phone.network.cut();

@@ -1,4 +1,4 @@
-// What stands between a browser and the server, and a push service. Both are on loopback.
+// A relay between a browser and the server, and a push service. Both listen on loopback.
 
 import crypto from "node:crypto";
 import { once } from "node:events";
@@ -8,96 +8,147 @@ import { buffer } from "node:stream/consumers";
 import { expect } from "@playwright/test";
 import ece from "http_ece";
 
-/** A relay that can be cut, as a phone's network is: with no word to the browser that it is offline. */
-export async function startRelay() {
-  const sockets = new Set();
-  const relay = {
-    isDown: false,
-    received: 0,
-    cutEvery: Infinity,
-    loseAnswersTo: undefined,
-    lost: 0,
+/** Connects a browser's socket to the server, with the faults that `relay` asks for. */
+function forward(client, relay) {
+  const upstream = net.connect(new URL(process.env.DORMOUSE_URL).port, "127.0.0.1");
+  const drop = () => {
+    client.destroy();
+    upstream.destroy();
   };
-  const server = net.createServer((near) => {
-    const far = net.connect(new URL(process.env.DORMOUSE_URL).port, "127.0.0.1");
-    const drop = () => [near, far].forEach((socket) => socket.destroy());
-    let [left, asked] = [undefined, ""];
-    for (const socket of [near, far]) socket.on("error", drop);
-    sockets.add(near.on("close", drop));
-    if (relay.isDown) return drop();
-    near
-      .on("data", (data) => (asked = /^[A-Z]+ \S+/.exec(data.toString("latin1"))?.[0] ?? asked))
-      .pipe(far);
-    far
-      .on("end", () => near.end())
-      .on("data", (data) => {
-        if (relay.loseAnswersTo?.test(asked)) return (relay.lost++, drop());
-        relay.received += data.length;
-        if (asked.includes("/events") && relay.cutEvery < Infinity)
-          left = (left ?? relay.cutEvery) - data.length;
-        if (left < 0)
-          return (relay.lost++, far.destroy(), near.end(data.subarray(0, data.length + left)));
-        near.write(data);
-      });
+  client.on("error", drop);
+  client.on("close", drop);
+  upstream.on("error", drop);
+  if (relay.isDown) {
+    drop();
+    return;
+  }
+
+  // The method and path of the latest request.
+  let requestLine = "";
+  client.on("data", (data) => {
+    requestLine = /^[A-Z]+ \S+/.exec(data.toString("latin1"))?.[0] ?? requestLine;
   });
-  await once(server.listen(0, "127.0.0.1"), "listening");
-  const cut = () => ((relay.isDown = true), sockets.forEach((socket) => socket.destroy()));
-  const url = `http://127.0.0.1:${server.address().port}`;
-  return Object.assign(relay, {
-    url,
-    cut,
-    mend: () => (relay.isDown = false),
-    close: () => (cut(), server.close()),
+  client.pipe(upstream);
+
+  let bytesUntilCut;
+  upstream.on("end", () => client.end());
+  upstream.on("data", (data) => {
+    if (relay.loseAnswersTo?.test(requestLine)) {
+      relay.lost++;
+      drop();
+      return;
+    }
+
+    relay.received += data.length;
+    if (requestLine.includes("/events") && relay.cutEvery < Infinity) {
+      bytesUntilCut = (bytesUntilCut ?? relay.cutEvery) - data.length;
+    }
+    if (bytesUntilCut < 0) {
+      relay.lost++;
+      upstream.destroy();
+      client.end(data.subarray(0, data.length + bytesUntilCut));
+      return;
+    }
+    client.write(data);
   });
 }
 
-/** The server reaches it as https://push.test. It checks each sender's signature, and decrypts as a browser would. */
-export async function startPushService() {
-  const [keys, auth] = [
-    crypto.createECDH("prime256v1"),
-    crypto.randomBytes(16).toString("base64url"),
-  ];
-  const subscription = {
-    endpoint: "https://push.test/box/1",
-    keys: { p256dh: keys.generateKeys("base64url"), auth },
+/** Starts a relay that can be cut as a phone's network is, without the browser being told. */
+export async function startRelay() {
+  const clients = new Set();
+  const server = net.createServer((client) => {
+    clients.add(client);
+    forward(client, relay);
+  });
+
+  const relay = {
+    url: undefined,
+    isDown: false,
+    /** How many bytes have come from the server. */
+    received: 0,
+    /** Streams of events are cut after this many bytes. */
+    cutEvery: Infinity,
+    /** Requests that match this pattern reach the server, but their answers are lost. */
+    loseAnswersTo: undefined,
+    /** How many connections `cutEvery` and `loseAnswersTo` have broken. */
+    lost: 0,
+    cut() {
+      relay.isDown = true;
+      for (const client of clients) client.destroy();
+    },
+    mend() {
+      relay.isDown = false;
+    },
+    close() {
+      relay.cut();
+      server.close();
+    },
   };
-  const service = { subscription, messages: [], statuses: [], senderKey: undefined };
+
+  await once(server.listen(0, "127.0.0.1"), "listening");
+  relay.url = `http://127.0.0.1:${server.address().port}`;
+  return relay;
+}
+
+/** Checks a VAPID `Authorization` header, and returns the public key that signed it. */
+function verifyVapid(authorization) {
+  const [, signed, signature, key] = /^vapid t=(.*)\.(.*), k=(.*)$/.exec(authorization);
+
+  // The key is an uncompressed point: one byte of type, then 32 each of x and y.
+  const point = Buffer.from(key, "base64url");
+  const x = point.subarray(1, 33).toString("base64url");
+  const y = point.subarray(33, 65).toString("base64url");
+  const signer = {
+    key: { kty: "EC", crv: "P-256", x, y },
+    format: "jwk",
+    dsaEncoding: "ieee-p1363",
+  };
+  const signatureBytes = Buffer.from(signature, "base64url");
+  expect(crypto.verify("sha256", Buffer.from(signed), signer, signatureBytes)).toBe(true);
+
+  const claims = JSON.parse(Buffer.from(signed.split(".")[1], "base64url"));
+  expect(claims.aud).toBe("https://push.test");
+  return key;
+}
+
+/**
+ * Starts a push service, which the server reaches as https://push.test. It checks each sender's
+ * signature, and decrypts each message as a browser would.
+ */
+export async function startPushService() {
+  const keys = crypto.createECDH("prime256v1");
+  const auth = crypto.randomBytes(16).toString("base64url");
+
   const server = http.createServer(async (request, response) => {
-    const [, signed, signature, key] = /^vapid t=(.*)\.(.*), k=(.*)$/.exec(
-      request.headers.authorization,
-    );
-    const [x, y] = [1, 33].map((start) =>
-      Buffer.from(key, "base64url")
-        .subarray(start, start + 32)
-        .toString("base64url"),
-    );
-    const signer = {
-      key: { kty: "EC", crv: "P-256", x, y },
-      format: "jwk",
-      dsaEncoding: "ieee-p1363",
-    };
-    expect(
-      crypto.verify("sha256", Buffer.from(signed), signer, Buffer.from(signature, "base64url")),
-    ).toBe(true);
-    expect(JSON.parse(Buffer.from(signed.split(".")[1], "base64url")).aud).toBe(
-      "https://push.test",
-    );
-    expect([key, request.url, request.headers["content-encoding"]]).toEqual([
-      service.senderKey,
-      "/box/1",
-      "aes128gcm",
-    ]);
-    const message = JSON.parse(
-      ece.decrypt(await buffer(request), {
-        version: "aes128gcm",
-        privateKey: keys,
-        authSecret: auth,
-      }),
-    );
+    expect(verifyVapid(request.headers.authorization)).toBe(service.senderKey);
+    expect(request.url).toBe("/box/1");
+    expect(request.headers["content-encoding"]).toBe("aes128gcm");
+
+    const body = await buffer(request);
+    const text = ece.decrypt(body, { version: "aes128gcm", privateKey: keys, authSecret: auth });
+    const message = JSON.parse(text);
     response.statusCode = service.statuses.shift() ?? 201;
     if (response.statusCode === 201) service.messages.push(message);
     response.end();
   });
+
+  const service = {
+    subscription: {
+      endpoint: "https://push.test/box/1",
+      keys: { p256dh: keys.generateKeys("base64url"), auth },
+    },
+    /** The messages that were accepted. */
+    messages: [],
+    /** The statuses of the next answers. Once these are used up, messages are accepted. */
+    statuses: [],
+    /** The key that the app subscribed with, and that every message must be signed by. */
+    senderKey: undefined,
+    close() {
+      server.closeAllConnections();
+      server.close();
+    },
+  };
+
   await once(server.listen(process.env.PUSH_PORT, "127.0.0.1"), "listening");
-  return Object.assign(service, { close: () => (server.closeAllConnections(), server.close()) });
+  return service;
 }

@@ -21,7 +21,8 @@ test("opening a chat of 10,000 events, beside one of 100", async ({ device }) =>
     firstLoad ??= phone.network.received;
     for (const chat of round % 2 ? chats : [...chats].reverse()) {
       const time = await phone.page.evaluate(async (id) => {
-        const [started, frame] = [performance.now(), () => new Promise(requestAnimationFrame)];
+        const started = performance.now();
+        const frame = () => new Promise(requestAnimationFrame);
         location.hash = `#/chat/${id}`;
         while (!document.querySelector(".rows")?.textContent.includes("that was all"))
           await frame();

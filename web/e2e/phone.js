@@ -15,6 +15,7 @@ export const PHONE = {
 export const DESKTOP = { viewport: { width: 1280, height: 800 } };
 export { expect };
 
+/** Calls the API with the owner's key. A stream of events is returned as a list. */
 export async function api(method, path, body) {
   const headers = { "x-api-key": process.env.DORMOUSE_KEY };
   const response = await fetch(process.env.DORMOUSE_URL + path, {
@@ -24,28 +25,40 @@ export async function api(method, path, body) {
   });
   const text = await response.text();
   expect(response.ok, text).toBe(true);
-  return text.startsWith("id: ")
-    ? text.match(/^data: .*/gm).map((line) => JSON.parse(line.slice(6)))
-    : text && JSON.parse(text);
+
+  const isEventStream = text.startsWith("id: ");
+  if (!isEventStream) return text && JSON.parse(text);
+  return text.match(/^data: .*/gm).map((line) => JSON.parse(line.slice("data: ".length)));
 }
 
-export async function cli(...words) {
-  return (await promisify(execFile)(process.env.DORMOUSE_PROGRAM, words)).stdout.trim();
+export async function cli(...args) {
+  const { stdout } = await promisify(execFile)(process.env.DORMOUSE_PROGRAM, args);
+  return stdout.trim();
 }
 
 export async function eventsOf(chat, type) {
-  return ((await api("GET", `/api/v1/chats/${chat.id}/events?follow=false`)) || []).filter(
-    (event) => event.type === type,
-  );
+  const events = await api("GET", `/api/v1/chats/${chat.id}/events?follow=false`);
+  return (events || []).filter((event) => event.type === type);
 }
 
 export function untilIdle(chat) {
-  return expect.poll(async () => (await api("GET", `/api/v1/chats/${chat.id}`)).waiting).toBe(0);
+  const waitingTurns = async () => {
+    const { waiting } = await api("GET", `/api/v1/chats/${chat.id}`);
+    return waiting;
+  };
+  return expect.poll(waitingTurns).toBe(0);
 }
+
+/** The axe rules for each theme. Only the colours differ, so one theme is checked for the rest. */
+const AXE_RULES = {
+  dark: ["color-contrast"],
+  light: ["wcag2a", "wcag2aa", "wcag21a", "wcag21aa"],
+};
 
 class Device {
   constructor(page, network) {
-    Object.assign(this, { page, network });
+    this.page = page;
+    this.network = network;
   }
 
   button(name) {
@@ -81,7 +94,7 @@ class Device {
     await expect(this.box).toHaveValue("");
   }
 
-  /** A headless page is always visible, so it is told otherwise. */
+  /** Fakes the page's visibility, since a headless page is always visible. */
   async setVisible(visible) {
     const told = this.page.waitForResponse((response) =>
       response.request().postData()?.includes(`"visible":${visible}`),
@@ -93,13 +106,13 @@ class Device {
     await told;
   }
 
-  /** Only the browser's own call to its maker's push service is stood in for. */
+  /** Turns notifications on. Only the browser's call to its vendor's push service is faked. */
   async turnPushOn(service) {
     await this.page.context().grantPermissions(["notifications"]);
-    await this.page.exposeFunction(
-      "subscribeWith",
-      (key) => ((service.senderKey = key), service.subscription),
-    );
+    await this.page.exposeFunction("subscribeWith", (key) => {
+      service.senderKey = key;
+      return service.subscription;
+    });
     await this.page.evaluate(() => {
       PushManager.prototype.subscribe = async ({ applicationServerKey }) => {
         const subscription = await window.subscribeWith(applicationServerKey);
@@ -111,55 +124,65 @@ class Device {
     await expect(this.button("Turn off")).toBeVisible();
   }
 
-  /** Checks the screen in both themes for faults of accessibility and for anything wider than it. */
+  /** Checks the screen, in both themes, for faults of accessibility and for overflow. */
   async look(name) {
-    const [{ page }, folder] = [this, process.env.DORMOUSE_SCREENSHOTS];
-    if (!(await page.evaluate(() => "axe" in window))) await page.evaluate(axe.source);
-    for (const colorScheme of ["dark", "light"]) {
+    const { page } = this;
+    const folder = process.env.DORMOUSE_SCREENSHOTS;
+    const hasAxe = await page.evaluate(() => "axe" in window);
+    if (!hasAxe) await page.evaluate(axe.source);
+
+    for (const [colorScheme, runOnly] of Object.entries(AXE_RULES)) {
       await page.emulateMedia({ colorScheme, reducedMotion: "reduce" });
       if (folder) await page.screenshot({ path: `${folder}/${name}-${colorScheme}.png` });
-      const runOnly =
-        colorScheme === "dark" ? ["color-contrast"] : ["wcag2a", "wcag2aa", "wcag21a", "wcag21aa"];
-      const { violations } = await page.evaluate((options) => window.axe.run(options), {
-        runOnly,
-        resultTypes: ["violations"],
-      });
-      expect
-        .soft(
-          violations.map(({ id, nodes }) => `${id}: ${nodes[0].html}`),
-          `${name}, ${colorScheme}`,
-        )
-        .toEqual([]);
+
+      const axeOptions = { runOnly, resultTypes: ["violations"] };
+      const { violations } = await page.evaluate((options) => window.axe.run(options), axeOptions);
+      const faults = violations.map(({ id, nodes }) => `${id}: ${nodes[0].html}`);
+      expect.soft(faults, `${name}, ${colorScheme}`).toEqual([]);
     }
-    const wide = await page
-      .locator("html, .page, .rows, .bar, .sheet")
-      .evaluateAll((all) =>
-        all.filter((one) => one.scrollWidth > one.clientWidth + 1).map((one) => one.className),
-      );
-    expect.soft(wide, name).toEqual([]);
+
+    const containers = page.locator("html, .page, .rows, .bar, .sheet");
+    const overflowing = await containers.evaluateAll((elements) =>
+      elements
+        .filter((element) => element.scrollWidth > element.clientWidth + 1)
+        .map((element) => element.className),
+    );
+    expect.soft(overflowing, name).toEqual([]);
   }
 }
 
+/** Adds to `faults` when a page throws, opens a dialog, breaks its policy or asks another host. */
+function recordFaults(page, serverUrl, faults) {
+  page.on("pageerror", (error) => faults.push(error.stack));
+  page.on("dialog", (dialog) => faults.push(`a script ran: ${dialog.message()}`));
+  page.on("console", (line) => {
+    if (line.text().includes("Content Security Policy")) faults.push(line.text());
+  });
+  page.on("request", (request) => {
+    if (!request.url().includes(serverUrl)) faults.push(request.url());
+  });
+}
+
 export const test = base.extend({
-  /** Makes devices, each with a network of its own. None may throw, break the content policy or ask another host. */
+  /** Makes devices, each with a network of its own. The test fails if any of them has a fault. */
   device: async ({ browser }, use) => {
-    const [made, faults] = [[], []];
+    const devices = [];
+    const faults = [];
     await use(async (kind = PHONE) => {
-      const page = await (await browser.newContext(kind)).newPage();
+      const context = await browser.newContext(kind);
+      const page = await context.newPage();
       const network = process.env.SECURE_URL ? { url: process.env.SECURE_URL } : await startRelay();
-      page.on("pageerror", (error) => faults.push(error.stack));
-      page.on("dialog", (dialog) => faults.push(`a script ran: ${dialog.message()}`));
-      page.on(
-        "console",
-        (line) => line.text().includes("Content Security Policy") && faults.push(line.text()),
-      );
-      page.on(
-        "request",
-        (request) => request.url().includes(network.url) || faults.push(request.url()),
-      );
-      return made[made.push(new Device(page, network)) - 1];
+      recordFaults(page, network.url, faults);
+
+      const device = new Device(page, network);
+      devices.push(device);
+      return device;
     });
-    for (const { page, network } of made) await page.context().close().then(network.close);
+
+    for (const { page, network } of devices) {
+      await page.context().close();
+      network.close?.();
+    }
     expect(faults).toEqual([]);
   },
   // eslint-disable-next-line no-empty-pattern

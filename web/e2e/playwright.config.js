@@ -1,4 +1,5 @@
-// The Rust tests in crates/dormouse/tests/vm/app.rs start the server, and then run one of these files.
+// The Rust tests in crates/dormouse/tests/vm/app.rs start the server, and then run one of these
+// files.
 
 import { execFileSync, execSync } from "node:child_process";
 import { mkdirSync } from "node:fs";

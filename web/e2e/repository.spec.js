@@ -1,4 +1,5 @@
-// From the link that `up` prints to a pull request, over HTTPS, with Codex in the VM, a real Gitea and a scripted model.
+// From the link that `up` prints to a pull request, over HTTPS, with Codex in the VM, a real Gitea
+// and a scripted model.
 
 import { api, expect, test } from "./phone.js";
 
@@ -7,7 +8,8 @@ test("an owner has an agent fix a private repository, and opens the pull request
 }) => {
   const phone = await device();
   const { page } = phone;
-  const [alert, sheet] = [page.getByRole("alert"), page.getByRole("dialog")];
+  const alert = page.getByRole("alert");
+  const sheet = page.getByRole("dialog");
   await page.goto(process.env.LINK);
   await page.getByRole("radio", { name: /Codex/ }).check();
   expect(
