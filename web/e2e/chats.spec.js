@@ -1,10 +1,13 @@
-// Chats with a harness that does what it is told. They share one sandbox, which saves a boot for each.
+// Chats with a harness that does what it is told. They share one sandbox, which saves a boot for
+// each.
 
 import { readFile } from "node:fs/promises";
 import { DESKTOP, api, cli, eventsOf, expect, test, untilIdle } from "./phone.js";
 
 let first;
-test.beforeAll(async () => (first = await api("POST", "/api/v1/agents/coder/chats")));
+test.beforeAll(async () => {
+  first = await api("POST", "/api/v1/agents/coder/chats");
+});
 
 const tell = (chat, text) => api("POST", `/api/v1/chats/${chat.id}/messages`, { text });
 
@@ -23,7 +26,9 @@ test("a turn shows its plan, tools, diff, code and files, and an old chat opens 
   const { page } = phone;
   await open(phone);
   await phone.say("Fix the flaky retry test, and show me what changed");
-  await expect(page.getByRole("region", { name: "Approval needed" })).toContainText("+    await clock.advance(DELAY)");
+  await expect(page.getByRole("region", { name: "Approval needed" })).toContainText(
+    "+    await clock.advance(DELAY)",
+  );
   await expect(phone.button("Allow")).toBeEnabled();
   await phone.look("chat-asking");
   await phone.button("Allow").tap();
@@ -36,7 +41,10 @@ test("a turn shows its plan, tools, diff, code and files, and an old chat opens 
   await page.locator(".tool summary", { hasText: "Edit" }).tap();
   await expect(page.locator(".patch .removed")).toContainText("asyncio.sleep");
   await phone.look("chat-diff");
-  const [download] = await Promise.all([page.waitForEvent("download"), phone.link("the report").tap()]);
+  const [download] = await Promise.all([
+    page.waitForEvent("download"),
+    phone.link("the report").tap(),
+  ]);
   expect([download.suggestedFilename(), await readFile(await download.path(), "utf8")]).toEqual([
     "report é.html",
     "<script>alert(1)</script>",
@@ -49,7 +57,11 @@ test("a turn shows its plan, tools, diff, code and files, and an old chat opens 
     return canvas.toDataURL("image/jpeg").split(",")[1];
   });
   const picker = page.locator("input[type=file]");
-  await picker.setInputFiles({ name: "huge.zip", mimeType: "application/zip", buffer: Buffer.alloc(26 << 20) });
+  await picker.setInputFiles({
+    name: "huge.zip",
+    mimeType: "application/zip",
+    buffer: Buffer.alloc(26 << 20),
+  });
   await expect(page.getByRole("alert")).toContainText("over 25 MiB");
   await picker.setInputFiles([
     { name: "photo.jpg", mimeType: "image/jpeg", buffer: Buffer.from(photo, "base64") },
@@ -78,13 +90,19 @@ test("a turn shows its plan, tools, diff, code and files, and an old chat opens 
 test("one answer counts on every device, a typing thumb gives none, and an approval expires with its turn", async ({
   device,
 }) => {
-  const [phone, desk, chat] = [await (await device()).pair(), await (await device(DESKTOP)).pair(), await newChat()];
+  const phone = await (await device()).pair();
+  const desk = await (await device(DESKTOP)).pair();
+  const chat = await newChat();
   await Promise.all([open(phone, chat), open(desk, chat)]);
   const yes = phone.button("Yes");
 
   // It goes on typing, and its thumb comes down on the button while it does.
   await phone.box.evaluate(
-    (box) => (window.typing = setInterval(() => box.dispatchEvent(new Event("input", { bubbles: true })), 50)),
+    (box) =>
+      (window.typing = setInterval(
+        () => box.dispatchEvent(new Event("input", { bubbles: true })),
+        50,
+      )),
   );
   await phone.box.focus();
   await tell(chat, "ask");
@@ -107,7 +125,8 @@ test("one answer counts on every device, a typing thumb gives none, and an appro
   const [late] = await Promise.all([phone.page.waitForResponse(/approvals/), yes.tap()]);
   expect(late.status()).toBe(409);
   await phone.page.unrouteAll();
-  for (const { log } of [phone, desk]) await expect(log.locator(".asked")).toHaveText("WriteRejected");
+  for (const { log } of [phone, desk])
+    await expect(log.locator(".asked")).toHaveText("WriteRejected");
 
   await desk.box.fill("ask");
   await desk.box.press("Enter");
@@ -123,7 +142,8 @@ test("one answer counts on every device, a typing thumb gives none, and an appro
 test("a stream that is cut anywhere has no gap or repeat, and leaves a reader's view where it is", async ({
   device,
 }) => {
-  const [phone, chat] = [await (await device()).pair(), await newChat()];
+  const phone = await (await device()).pair();
+  const chat = await newChat();
   phone.network.cutEvery = 3001;
   await open(phone, chat);
   await phone.say("drip");
@@ -152,10 +172,8 @@ test("a stream that is cut anywhere has no gap or repeat, and leaves a reader's 
 test("a message that is typed offline is sent once, through a restart of the app and lost answers", async ({
   device,
 }) => {
-  const [phone, chat] = [
-    await (await device()).pair(),
-    await api("POST", "/api/v1/agents/shell/chats", { sandbox: first.sandbox }),
-  ];
+  const phone = await (await device()).pair();
+  const chat = await api("POST", "/api/v1/agents/shell/chats", { sandbox: first.sandbox });
   const { page, network } = phone;
   await open(phone, chat);
   await phone.say("echo before");
@@ -168,7 +186,8 @@ test("a message that is typed offline is sent once, through a restart of the app
           done(JSON.stringify(read.target.result).includes(key));
       };
     });
-  for (const part of ["turn_ended", '"finished"']) await expect.poll(() => page.evaluate(stored, part)).toBe(true);
+  for (const part of ["turn_ended", '"finished"'])
+    await expect.poll(() => page.evaluate(stored, part)).toBe(true);
 
   network.cut();
   await phone.say("echo one >>sent");
@@ -191,7 +210,8 @@ test("a turn in the background brings one push, and a visible app holds it back 
   device,
   push,
 }) => {
-  const [phone, chat] = [await (await device()).pair(), await newChat()];
+  const phone = await (await device()).pair();
+  const chat = await newChat();
   const { page } = phone;
   const kinds = () => push.messages.map(({ kind }) => kind).join();
   await phone.turnPushOn(push);
@@ -261,9 +281,11 @@ test("a turn in the background brings one push, and a visible app holds it back 
 test("a long chat opens at its end, goes back with no jump, and can be renamed, shared and deleted", async ({
   device,
 }) => {
-  const [phone, chat] = [await (await device()).pair(), await newChat()];
+  const phone = await (await device()).pair();
+  const chat = await newChat();
   const { page } = phone;
-  // All of it is written while the phone is away, and a proxy answers for the server when it first comes back.
+  // All of it is written while the phone is away, and a proxy answers for the server when it first
+  // comes back.
   await open(phone, chat);
   await page.route(/inbox|events/, (route) => route.fulfill({ status: 404, body: "no backend" }));
   phone.network.cut();
@@ -310,9 +332,14 @@ test("a long chat opens at its end, goes back with no jump, and can be renamed, 
   await api("GET", `/sandboxes/${first.sandbox}`);
 });
 
-test("an end user's chat is labelled, and its sandbox is not offered for a new chat", async ({ device }) => {
+test("an end user's chat is labelled, and its sandbox is not offered for a new chat", async ({
+  device,
+}) => {
   const headers = { "x-api-key": process.env.DORMOUSE_KEY, "dormouse-user": "ada" };
-  const made = await fetch(`${process.env.DORMOUSE_URL}/api/v1/agents/shell/chats`, { method: "POST", headers });
+  const made = await fetch(`${process.env.DORMOUSE_URL}/api/v1/agents/shell/chats`, {
+    method: "POST",
+    headers,
+  });
   const chat = await made.json();
   const phone = await (await device()).pair();
 

@@ -1,11 +1,13 @@
+// The entry point: it loads the styles, starts the service worker and renders the app.
+
 import { render } from "preact";
 import { App } from "./App";
-import { startWorker } from "./state/push";
+import { startServiceWorker } from "./state/push";
 import "./styles/base.css";
-import "./styles/parts.css";
+import "./styles/components.css";
 import "./styles/screens.css";
 import "./styles/chat.css";
-import "./styles/box.css";
+import "./styles/sandbox.css";
 import "./styles/browser.css";
 
 // Safari lays its keyboard over the page rather than making the page shorter.
@@ -15,5 +17,5 @@ visualViewport?.addEventListener("resize", () => {
   scrollTo(0, 0);
 });
 
-startWorker();
+startServiceWorker();
 render(<App />, document.getElementById("app") ?? document.body);

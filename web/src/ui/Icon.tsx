@@ -1,3 +1,5 @@
+// The app's icons, each one path on a grid of 24 by 24, and its spinner.
+
 import type { VNode } from "preact";
 
 const PATHS = {
@@ -20,7 +22,8 @@ const PATHS = {
   chart: "M3 15l5-6 4 8 4-11 2 6h3",
   alert: "M12 4l9 16H3zM12 10v4M12 17h.01",
   bell: "M6 17v-6a6 6 0 0112 0v6l1.5 1h-15zM10 21h4",
-  branch: "M7 4v11M7 15a2.5 2.5 0 100 5 2.5 2.5 0 000-5zM17 4a2.5 2.5 0 100 5 2.5 2.5 0 000-5zM17 9c0 5-4 7-7.5 8",
+  branch:
+    "M7 4v11M7 15a2.5 2.5 0 100 5 2.5 2.5 0 000-5zM17 4a2.5 2.5 0 100 5 2.5 2.5 0 000-5zM17 9c0 5-4 7-7.5 8",
   book: "M12 6c-2-1.5-5-2-9-2v14c4 0 7 .5 9 2 2-1.5 5-2 9-2V4c-4 0-7 .5-9 2zM12 6v14",
   reload: "M19 12a7 7 0 11-2-5l2 2M19 4v5h-5",
   copy: "M9 9h11v11H9zM5 15H4V4h11v1",
