@@ -1,6 +1,6 @@
 //! Calls of tools, and when the permissions for them were revoked.
 
-use dormouse_base::{CallId, EndUserId, UserId, now};
+use dormouse_base::{CallId, EndUserId, SandboxId, UserId, now};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row;
@@ -13,25 +13,27 @@ pub struct CallRow<T> {
     pub id: CallId,
     pub owner: UserId,
     pub end_user: Option<EndUserId>,
-    /// Empty for a key or a device.
-    pub sandbox: String,
+    /// The sandbox that made the call. The id is empty if a key or a device made it.
+    pub sandbox: SandboxId,
     pub status: String,
     pub spec: T,
     pub created_at: i64,
     pub ended_at: Option<i64>,
-    /// Whether it has ended, and its caller has heard how.
+    /// Whether the call has ended, and its caller has heard how.
     pub is_settled: bool,
 }
 
-/// What is `None` does not matter.
+/// Narrows a list of calls. A field that is `None` matches every call.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct CallFilter<'a> {
-    pub end_user: Option<&'a str>,
-    pub sandbox: Option<&'a str>,
+    pub end_user: Option<&'a EndUserId>,
+    /// The sandbox that made the calls. An empty id matches the calls of keys and devices.
+    pub sandbox: Option<&'a SandboxId>,
+    /// A time before which the calls were made.
     pub before: Option<i64>,
 }
 
-fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<CallRow<T>> {
+fn from_row<T: DeserializeOwned>(row: &SqliteRow) -> Result<CallRow<T>> {
     Ok(CallRow {
         id: row.try_get("id")?,
         owner: row.try_get("owner")?,
@@ -46,16 +48,14 @@ fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<CallRow<T>> {
 }
 
 impl Store {
-    /// An id that is in use is [`crate::Error::Taken`].
+    /// Adds a call. Fails with [`crate::Error::Taken`] if its id is in use.
     pub async fn add_call(&self, row: &CallRow<impl Serialize>) -> Result<()> {
-        let query = sqlx::query("INSERT INTO calls VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)");
-        let query = query
+        sqlx::query("INSERT INTO calls VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)")
             .bind(&row.id)
             .bind(&row.owner)
             .bind(&row.end_user)
             .bind(&row.sandbox)
-            .bind(&row.status);
-        query
+            .bind(&row.status)
             .bind(to_json(&row.spec)?)
             .bind(row.created_at)
             .bind(row.ended_at)
@@ -65,71 +65,61 @@ impl Store {
         Ok(())
     }
 
-    /// Whether it was there.
+    /// Stores a call's progress. Returns whether the call still exists.
     pub async fn update_call(&self, row: &CallRow<impl Serialize>) -> Result<bool> {
-        let query = sqlx::query(
-            "UPDATE calls SET status = $2, spec = $3, ended_at = $4, settled = $5 WHERE id = $1",
-        );
-        let query = query
+        let sql = "UPDATE calls SET status = $2, spec = $3, ended_at = $4, settled = $5
+            WHERE id = $1";
+        let result = sqlx::query(sql)
             .bind(&row.id)
             .bind(&row.status)
             .bind(to_json(&row.spec)?)
-            .bind(row.ended_at);
-        Ok(query
+            .bind(row.ended_at)
             .bind(row.is_settled)
             .execute(&self.writer)
-            .await?
-            .rows_affected()
-            > 0)
+            .await?;
+        Ok(result.rows_affected() > 0)
     }
 
-    pub async fn call<T: DeserializeOwned>(&self, id: &str) -> Result<Option<CallRow<T>>> {
-        let query = sqlx::query("SELECT * FROM calls WHERE id = $1");
-        query
+    /// Finds a call, whoever owns it.
+    pub async fn call<T: DeserializeOwned>(&self, id: &CallId) -> Result<Option<CallRow<T>>> {
+        let row = sqlx::query("SELECT * FROM calls WHERE id = $1")
             .bind(id)
             .fetch_optional(&self.readers)
-            .await?
-            .as_ref()
-            .map(read)
-            .transpose()
+            .await?;
+        row.as_ref().map(from_row).transpose()
     }
 
-    /// Newest first.
+    /// Returns the owner's calls that match `filter`, newest first.
     pub async fn calls<T: DeserializeOwned>(
         &self,
-        owner: &str,
+        owner: &UserId,
         filter: CallFilter<'_>,
         limit: u32,
     ) -> Result<Vec<CallRow<T>>> {
-        let query = sqlx::query(
-            "SELECT * FROM calls WHERE owner = $1 AND ($2 IS NULL OR end_user = $2) AND ($3 IS NULL OR sandbox = $3)
-             AND created_at < $4 ORDER BY created_at DESC LIMIT $5",
-        );
-        let query = query
+        let sql = "SELECT * FROM calls
+            WHERE owner = $1 AND ($2 IS NULL OR end_user = $2)
+            AND ($3 IS NULL OR sandbox = $3) AND created_at < $4
+            ORDER BY created_at DESC LIMIT $5";
+        let rows = sqlx::query(sql)
             .bind(owner)
             .bind(filter.end_user)
             .bind(filter.sandbox)
-            .bind(filter.before.unwrap_or(i64::MAX));
-        query
+            .bind(filter.before.unwrap_or(i64::MAX))
             .bind(limit)
             .fetch_all(&self.readers)
-            .await?
-            .iter()
-            .map(read)
-            .collect()
+            .await?;
+        rows.iter().map(from_row).collect()
     }
 
-    /// Every user's that are not settled.
+    /// Returns every user's calls that are not settled.
     pub async fn open_calls<T: DeserializeOwned>(&self) -> Result<Vec<CallRow<T>>> {
-        let query = sqlx::query("SELECT * FROM calls WHERE settled = 0");
-        query
+        let rows = sqlx::query("SELECT * FROM calls WHERE settled = 0")
             .fetch_all(&self.readers)
-            .await?
-            .iter()
-            .map(read)
-            .collect()
+            .await?;
+        rows.iter().map(from_row).collect()
     }
 
+    /// Deletes every user's calls that ended before `time`.
     pub async fn remove_calls_before(&self, time: i64) -> Result<()> {
         sqlx::query("DELETE FROM calls WHERE ended_at < $1")
             .bind(time)
@@ -138,9 +128,8 @@ impl Store {
         Ok(())
     }
 
-    pub async fn remove_calls_of(&self, owner: &str, end_user: &str) -> Result<()> {
-        let query = sqlx::query("DELETE FROM calls WHERE owner = $1 AND end_user = $2");
-        query
+    pub async fn remove_calls_of(&self, owner: &UserId, end_user: &EndUserId) -> Result<()> {
+        sqlx::query("DELETE FROM calls WHERE owner = $1 AND end_user = $2")
             .bind(owner)
             .bind(end_user)
             .execute(&self.writer)
@@ -148,29 +137,28 @@ impl Store {
         Ok(())
     }
 
-    /// The namespaces of tools whose permissions have been revoked at or after `time`.
-    pub async fn revoked_since(&self, owner: &str, time: i64) -> Result<Vec<String>> {
-        let query = sqlx::query_scalar(
-            "SELECT namespace FROM revocations WHERE owner = $1 AND revoked_at >= $2",
-        );
-        Ok(query
+    /// Returns the namespaces of tools whose permissions were revoked at or after `time`.
+    pub async fn revoked_since(&self, owner: &UserId, time: i64) -> Result<Vec<String>> {
+        let sql = "SELECT namespace FROM revocations WHERE owner = $1 AND revoked_at >= $2";
+        let namespaces = sqlx::query_scalar(sql)
             .bind(owner)
             .bind(time)
             .fetch_all(&self.readers)
-            .await?)
+            .await?;
+        Ok(namespaces)
     }
 }
 
 impl Transaction {
-    pub async fn record_revocation(&mut self, owner: &str, namespace: &str) -> Result<()> {
-        let query = sqlx::query(
-            "INSERT INTO revocations VALUES ($1, $2, $3) ON CONFLICT (owner, namespace) DO UPDATE SET revoked_at = $3",
-        );
-        query
+    /// Records that the permissions for a namespace of tools end now.
+    pub async fn record_revocation(&mut self, owner: &UserId, namespace: &str) -> Result<()> {
+        let sql = "INSERT INTO revocations VALUES ($1, $2, $3)
+            ON CONFLICT (owner, namespace) DO UPDATE SET revoked_at = $3";
+        sqlx::query(sql)
             .bind(owner)
             .bind(namespace)
             .bind(now())
-            .execute(&mut *self.0)
+            .execute(&mut *self.inner)
             .await?;
         Ok(())
     }
@@ -195,7 +183,11 @@ mod tests {
             .await
             .unwrap();
         let owner = old.operator().await.unwrap().id;
-        let kept = json!({"main:crm.send": "allow", "task:vault.delete": "allow", "main:gone.pay": "deny"});
+        let kept = json!({
+            "main:crm.send": "allow",
+            "task:vault.delete": "allow",
+            "main:gone.pay": "deny",
+        });
         let mut rules = kept.clone();
         rules["main:gone.send"] = "allow".into();
         old.insert(Table::Agents, &owner, "clerk", &json!({"tools": rules}))
@@ -208,7 +200,7 @@ mod tests {
             id: "h1".into(),
             owner: owner.clone(),
             end_user: None,
-            sandbox: String::new(),
+            sandbox: "".into(),
             status: "asking".into(),
             spec: json!({"path": "crm.send"}),
             created_at: 1,
@@ -225,9 +217,7 @@ mod tests {
             .unwrap()
             .unwrap();
         assert_eq!(agent.spec, json!({"tools": kept}));
-        assert_eq!(
-            store.call::<Value>("h1").await.unwrap().unwrap().spec["connection"],
-            "n1/0"
-        );
+        let call = store.call::<Value>(&asking.id).await.unwrap().unwrap();
+        assert_eq!(call.spec["connection"], "n1/0");
     }
 }

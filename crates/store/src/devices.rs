@@ -1,11 +1,10 @@
 //! Paired devices. Like a key, a device's cookie is stored only as its hash.
 
+use dormouse_base::{DeviceId, UserId, now, random};
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
 use crate::users::hash;
-use dormouse_base::{DeviceId, UserId, new_id, now, random};
-
 use crate::{Result, Store};
 
 #[derive(Debug, Clone)]
@@ -15,13 +14,13 @@ pub struct Device {
     pub name: String,
     /// The id of the key or device that made this device's pairing code.
     pub issuer: String,
-    /// Its push subscription, as JSON.
+    /// The device's push subscription, as JSON.
     pub push: Option<String>,
     pub created_at: i64,
     pub seen_at: i64,
 }
 
-fn read(row: &SqliteRow) -> Result<Device> {
+fn from_row(row: &SqliteRow) -> Result<Device> {
     Ok(Device {
         id: row.try_get("id")?,
         owner: row.try_get("owner")?,
@@ -34,57 +33,54 @@ fn read(row: &SqliteRow) -> Result<Device> {
 }
 
 impl Store {
-    /// Returns the device and its cookie's value, or `None` if the issuer has been revoked.
+    /// Pairs a device. Returns it with its cookie's value, or `None` if the issuer is revoked.
     pub async fn add_device(
         &self,
-        owner: &str,
+        owner: &UserId,
         issuer: &str,
         name: &str,
     ) -> Result<Option<(Device, String)>> {
         let sql = "INSERT INTO devices (id, owner, hash, name, created_at, seen_at, issuer)
             SELECT $1, $2, $3, $4, $5, $5, $6
-            WHERE EXISTS (SELECT 1 FROM keys WHERE id = $6) OR EXISTS (SELECT 1 FROM devices WHERE id = $6)
+            WHERE EXISTS (SELECT 1 FROM keys WHERE id = $6)
+            OR EXISTS (SELECT 1 FROM devices WHERE id = $6)
             RETURNING *";
         let cookie = hex::encode(random::<32>());
-        let query = sqlx::query(sql)
-            .bind(new_id('d'))
+
+        let mut tx = self.begin().await?;
+        let row = sqlx::query(sql)
+            .bind(DeviceId::generate())
             .bind(owner)
             .bind(hash(&cookie))
-            .bind(name);
-        let mut tx = self.begin().await?;
-        let row = query
+            .bind(name)
             .bind(now())
             .bind(issuer)
-            .fetch_optional(&mut *tx.0)
+            .fetch_optional(&mut *tx.inner)
             .await?;
-        let device = row.as_ref().map(read).transpose()?;
+        let device = row.as_ref().map(from_row).transpose()?;
         tx.commit().await?;
         Ok(device.map(|device| (device, cookie)))
     }
 
     pub async fn device_with_cookie(&self, cookie: &str) -> Result<Option<Device>> {
-        let query = sqlx::query("SELECT * FROM devices WHERE hash = $1").bind(hash(cookie));
-        query
+        let row = sqlx::query("SELECT * FROM devices WHERE hash = $1")
+            .bind(hash(cookie))
             .fetch_optional(&self.readers)
-            .await?
-            .as_ref()
-            .map(read)
-            .transpose()
+            .await?;
+        row.as_ref().map(from_row).transpose()
     }
 
-    /// Oldest first.
-    pub async fn devices(&self, owner: &str) -> Result<Vec<Device>> {
-        let query = sqlx::query("SELECT * FROM devices WHERE owner = $1 ORDER BY created_at");
-        query
+    /// Returns the owner's devices, oldest first.
+    pub async fn devices(&self, owner: &UserId) -> Result<Vec<Device>> {
+        let sql = "SELECT * FROM devices WHERE owner = $1 ORDER BY created_at";
+        let rows = sqlx::query(sql)
             .bind(owner)
             .fetch_all(&self.readers)
-            .await?
-            .iter()
-            .map(read)
-            .collect()
+            .await?;
+        rows.iter().map(from_row).collect()
     }
 
-    pub async fn mark_device_seen(&self, id: &str) -> Result<()> {
+    pub async fn mark_device_seen(&self, id: &DeviceId) -> Result<()> {
         sqlx::query("UPDATE devices SET seen_at = $2 WHERE id = $1")
             .bind(id)
             .bind(now())
@@ -93,10 +89,11 @@ impl Store {
         Ok(())
     }
 
-    /// A browser that pairs again keeps its subscription, which then belongs to the new device alone.
-    pub async fn set_device_push(&self, id: &str, push: Option<&str>) -> Result<()> {
-        let sql =
-            "UPDATE devices SET push = CASE WHEN id = $1 THEN $2 END WHERE id = $1 OR push = $2";
+    /// Sets or clears a device's push subscription. A browser that pairs again keeps its
+    /// subscription, which then belongs to the new device alone.
+    pub async fn set_device_push(&self, id: &DeviceId, push: Option<&str>) -> Result<()> {
+        let sql = "UPDATE devices SET push = CASE WHEN id = $1 THEN $2 END
+            WHERE id = $1 OR push = $2";
         sqlx::query(sql)
             .bind(id)
             .bind(push)
@@ -106,12 +103,15 @@ impl Store {
     }
 
     /// Deletes a device with all that it obtained. Returns whether the owner had it.
-    pub async fn remove_device(&self, owner: &str, id: &str) -> Result<bool> {
+    pub async fn remove_device(&self, owner: &UserId, id: &DeviceId) -> Result<bool> {
         let mut tx = self.begin().await?;
-        let query = sqlx::query("DELETE FROM devices WHERE owner = $1 AND id = $2")
+        let deleted = sqlx::query("DELETE FROM devices WHERE owner = $1 AND id = $2")
             .bind(owner)
-            .bind(id);
-        let existed = query.execute(&mut *tx.0).await?.rows_affected() > 0;
+            .bind(id)
+            .execute(&mut *tx.inner)
+            .await?;
+
+        let existed = deleted.rows_affected() > 0;
         if existed {
             tx.remove_revoked().await?;
             tx.remove_vault_links(owner).await?;

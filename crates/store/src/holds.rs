@@ -1,23 +1,34 @@
-//! Holds, which keep a sandbox awake until they expire. They go with their sandbox.
+//! Holds, which keep a sandbox awake until they expire. They are deleted with their sandbox.
+
+use dormouse_base::{SandboxId, UserId};
+use sqlx::Row;
+use sqlx::sqlite::SqliteRow;
 
 use crate::{Result, Store};
-use dormouse_base::SandboxId;
 
 #[derive(Debug, Clone)]
 pub struct HoldRow {
     pub id: String,
     pub sandbox: SandboxId,
-    /// The guest's id of the command that it ends with.
+    /// The guest's id of the command with which the hold ends.
     pub process: Option<String>,
     pub expires_at: i64,
 }
 
+fn from_row(row: &SqliteRow) -> Result<HoldRow> {
+    Ok(HoldRow {
+        id: row.try_get("id")?,
+        sandbox: row.try_get("sandbox")?,
+        process: row.try_get("process")?,
+        expires_at: row.try_get("expires_at")?,
+    })
+}
+
 impl Store {
-    pub async fn add_hold(&self, owner: &str, hold: &HoldRow) -> Result<()> {
-        let query = sqlx::query("INSERT INTO holds VALUES ($1, $2, $3, $4, $5)")
+    pub async fn add_hold(&self, owner: &UserId, hold: &HoldRow) -> Result<()> {
+        sqlx::query("INSERT INTO holds VALUES ($1, $2, $3, $4, $5)")
             .bind(&hold.id)
-            .bind(owner);
-        query
+            .bind(owner)
             .bind(&hold.sandbox)
             .bind(&hold.process)
             .bind(hold.expires_at)
@@ -26,20 +37,12 @@ impl Store {
         Ok(())
     }
 
-    /// Every user's, for a server that is starting.
+    /// Returns every user's holds, for a server that is starting.
     pub async fn all_holds(&self) -> Result<Vec<HoldRow>> {
-        let rows = sqlx::query_as("SELECT id, sandbox, process, expires_at FROM holds")
+        let rows = sqlx::query("SELECT id, sandbox, process, expires_at FROM holds")
             .fetch_all(&self.readers)
             .await?;
-        Ok(rows
-            .into_iter()
-            .map(|(id, sandbox, process, expires_at)| HoldRow {
-                id,
-                sandbox,
-                process,
-                expires_at,
-            })
-            .collect())
+        rows.iter().map(from_row).collect()
     }
 
     pub async fn remove_hold(&self, id: &str) -> Result<()> {

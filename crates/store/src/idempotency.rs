@@ -1,4 +1,5 @@
-//! Sealed records of the requests that came with an idempotency key. Each user and each end user has keys of their own.
+//! Sealed records of the requests that came with an idempotency key. Each user and each end user
+//! has keys of their own.
 
 use dormouse_base::now;
 use secrecy::{ExposeSecret, SecretString};
@@ -8,36 +9,29 @@ use serde_json::Value;
 
 use crate::{Error, Result, Store, Whose, to_json};
 
-const KEPT_MS: i64 = 24 * 3_600_000;
-/// For each user and each end user. Past this many, the oldest records are removed early.
+const RETENTION_MS: i64 = 24 * 3_600_000;
+/// The most records that a user or an end user may have. Past that, the oldest are removed early.
 const MAX_RECORDS: i64 = 10_000;
 
-fn end_user_column(whose: &Whose) -> &str {
-    whose.end_user.as_deref().unwrap_or_default()
-}
-
 impl Store {
+    /// The id of the record for `key`. It is a keyed hash, so that the key itself is not stored.
     fn idempotency_id(&self, whose: &Whose, key: &str) -> String {
-        self.token(&format!(
-            "idempotency {}\0{}\0{key}",
-            whose.owner,
-            end_user_column(whose)
-        ))
+        let owner = &whose.owner;
+        let end_user = whose.end_user_column();
+        self.token(&format!("idempotency {owner}\0{end_user}\0{key}"))
     }
 
-    /// The record that was last saved under `key`, unless it has expired.
+    /// Returns the record that was last saved under `key`, unless it has expired.
     pub async fn idempotency_record<T: DeserializeOwned>(
         &self,
         whose: &Whose,
         key: &str,
     ) -> Result<Option<T>> {
         let id = self.idempotency_id(whose, key);
-        let query = sqlx::query_scalar(
-            "SELECT sealed FROM idempotency_records WHERE id = $1 AND created_at >= $2",
-        );
-        let sealed: Option<Vec<u8>> = query
+        let sql = "SELECT sealed FROM idempotency_records WHERE id = $1 AND created_at >= $2";
+        let sealed: Option<Vec<u8>> = sqlx::query_scalar(sql)
             .bind(&id)
-            .bind(now() - KEPT_MS)
+            .bind(now() - RETENTION_MS)
             .fetch_optional(&self.readers)
             .await?;
         let Some(sealed) = sealed else {
@@ -57,16 +51,15 @@ impl Store {
         serde_json::from_str(json.expose_secret()).map_err(|_| Error::Unseal(id.to_owned()))
     }
 
-    /// All that are still stored, expired or not, each with its id.
+    /// Returns the id and the content of each record that is still stored, expired or not.
     pub async fn idempotency_records(&self, whose: &Whose) -> Result<Vec<(String, Value)>> {
-        let query = sqlx::query_as(
-            "SELECT id, sealed FROM idempotency_records WHERE owner = $1 AND end_user = $2",
-        );
-        let rows: Vec<(String, Vec<u8>)> = query
+        let sql = "SELECT id, sealed FROM idempotency_records WHERE owner = $1 AND end_user = $2";
+        let rows: Vec<(String, Vec<u8>)> = sqlx::query_as(sql)
             .bind(&whose.owner)
-            .bind(end_user_column(whose))
+            .bind(whose.end_user_column())
             .fetch_all(&self.readers)
             .await?;
+
         let mut records = Vec::new();
         for (id, sealed) in rows {
             let record: Value = self.open_idempotency_record(whose, &id, &sealed)?;
@@ -82,15 +75,17 @@ impl Store {
         id: &str,
         record: &Value,
     ) -> Result<()> {
-        let sealed = self
-            .sealer
-            .seal(&whose.owner, id, &SecretString::from(to_json(record)?));
-        let query = sqlx::query("UPDATE idempotency_records SET sealed = $2 WHERE id = $1");
-        query.bind(id).bind(sealed).execute(&self.writer).await?;
+        let json = SecretString::from(to_json(record)?);
+        let sealed = self.sealer.seal(&whose.owner, id, &json);
+        sqlx::query("UPDATE idempotency_records SET sealed = $2 WHERE id = $1")
+            .bind(id)
+            .bind(sealed)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 
-    /// Replaces any record that is under `key`.
+    /// Saves a record in place of any that is under `key`.
     pub async fn save_idempotency_record(
         &self,
         whose: &Whose,
@@ -98,58 +93,59 @@ impl Store {
         record: &impl Serialize,
     ) -> Result<()> {
         let id = self.idempotency_id(whose, key);
-        let sealed = self
-            .sealer
-            .seal(&whose.owner, &id, &SecretString::from(to_json(record)?));
+        let json = SecretString::from(to_json(record)?);
+        let sealed = self.sealer.seal(&whose.owner, &id, &json);
+
         let mut tx = self.begin().await?;
-        sqlx::query(
-            "INSERT INTO idempotency_records VALUES ($1, $2, $3, $4, $5)
-             ON CONFLICT (id) DO UPDATE SET sealed = $4, created_at = $5",
-        )
-        .bind(&id)
-        .bind(&whose.owner)
-        .bind(end_user_column(whose))
-        .bind(sealed)
-        .bind(now())
-        .execute(&mut *tx.0)
-        .await?;
-        sqlx::query(
-            "DELETE FROM idempotency_records WHERE owner = $1 AND end_user = $2 AND created_at < (
-                 SELECT created_at FROM idempotency_records WHERE owner = $1 AND end_user = $2
-                 ORDER BY created_at DESC LIMIT 1 OFFSET $3
-             )",
-        )
-        .bind(&whose.owner)
-        .bind(end_user_column(whose))
-        .bind(MAX_RECORDS - 1)
-        .execute(&mut *tx.0)
-        .await?;
+        let upsert = "INSERT INTO idempotency_records VALUES ($1, $2, $3, $4, $5)
+            ON CONFLICT (id) DO UPDATE SET sealed = $4, created_at = $5";
+        sqlx::query(upsert)
+            .bind(&id)
+            .bind(&whose.owner)
+            .bind(whose.end_user_column())
+            .bind(sealed)
+            .bind(now())
+            .execute(&mut *tx.inner)
+            .await?;
+
+        let delete_oldest = "DELETE FROM idempotency_records
+            WHERE owner = $1 AND end_user = $2 AND created_at < (
+                SELECT created_at FROM idempotency_records WHERE owner = $1 AND end_user = $2
+                ORDER BY created_at DESC LIMIT 1 OFFSET $3
+            )";
+        sqlx::query(delete_oldest)
+            .bind(&whose.owner)
+            .bind(whose.end_user_column())
+            .bind(MAX_RECORDS - 1)
+            .execute(&mut *tx.inner)
+            .await?;
         tx.commit().await
     }
 
     pub async fn remove_idempotency_record(&self, whose: &Whose, key: &str) -> Result<()> {
-        let query = sqlx::query("DELETE FROM idempotency_records WHERE id = $1");
-        query
+        sqlx::query("DELETE FROM idempotency_records WHERE id = $1")
             .bind(self.idempotency_id(whose, key))
             .execute(&self.writer)
             .await?;
         Ok(())
     }
 
+    /// Deletes all the records of one user or end user.
     pub async fn erase_idempotency_records(&self, whose: &Whose) -> Result<()> {
-        let query =
-            sqlx::query("DELETE FROM idempotency_records WHERE owner = $1 AND end_user = $2");
-        query
+        let sql = "DELETE FROM idempotency_records WHERE owner = $1 AND end_user = $2";
+        sqlx::query(sql)
             .bind(&whose.owner)
-            .bind(end_user_column(whose))
+            .bind(whose.end_user_column())
             .execute(&self.writer)
             .await?;
         Ok(())
     }
 
     pub async fn remove_expired_idempotency_records(&self) -> Result<()> {
-        let query = sqlx::query("DELETE FROM idempotency_records WHERE created_at < $1");
-        query.bind(now() - KEPT_MS).execute(&self.writer).await?;
+        sqlx::query("DELETE FROM idempotency_records WHERE created_at < $1")
+            .bind(now() - RETENTION_MS)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 }

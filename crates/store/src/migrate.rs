@@ -1,4 +1,6 @@
-//! Brings a database up to this release's format. A released step is never edited; a change is a further step.
+//! Brings a database up to this release's format.
+//!
+//! A released step is never edited; a change is a further step.
 
 use dormouse_base::now;
 use sqlx::SqlitePool;
@@ -25,11 +27,13 @@ pub const STEPS: &[&str] = &[
     include_str!("../migrations/0017_abandoned_processes.sql"),
 ];
 
+/// Applies the steps that the database lacks, all in one transaction.
 pub async fn run(pool: &SqlitePool, steps: &[&'static str]) -> Result<()> {
     let mut tx = pool.begin().await?;
-    sqlx::query("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY, applied_at BIGINT NOT NULL)")
-        .execute(&mut *tx)
-        .await?;
+    let sql = "CREATE TABLE IF NOT EXISTS migrations \
+        (version BIGINT PRIMARY KEY, applied_at BIGINT NOT NULL)";
+    sqlx::query(sql).execute(&mut *tx).await?;
+
     let found: i64 = sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM migrations")
         .fetch_one(&mut *tx)
         .await?;
@@ -37,7 +41,11 @@ pub async fn run(pool: &SqlitePool, steps: &[&'static str]) -> Result<()> {
     if found > known {
         return Err(Error::TooNew { found, known });
     }
-    for (version, step) in (1..).zip(steps).filter(|&(version, _)| version > found) {
+
+    for (version, step) in (1_i64..).zip(steps) {
+        if version <= found {
+            continue;
+        }
         sqlx::raw_sql(*step).execute(&mut *tx).await?;
         sqlx::query("INSERT INTO migrations VALUES ($1, $2)")
             .bind(version)
@@ -45,37 +53,68 @@ pub async fn run(pool: &SqlitePool, steps: &[&'static str]) -> Result<()> {
             .execute(&mut *tx)
             .await?;
     }
-    Ok(tx.commit().await?)
+    tx.commit().await?;
+
+    if found < known {
+        tracing::info!(from = found, to = known, "database migrated");
+    }
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use super::*;
     use crate::Store;
 
+    /// A step that fails if it is applied twice.
+    const ADD_COLUMN: &str = "ALTER TABLE users ADD COLUMN zone TEXT";
+
+    async fn open_with_further(folder: &Path, further: &[&'static str]) -> Result<Store> {
+        Store::open_with(folder, &[STEPS, further].concat()).await
+    }
+
     #[tokio::test]
-    async fn steps_apply_once_whole_or_not_at_all_and_never_backwards() {
+    async fn a_step_is_applied_once() {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path()).await.unwrap();
         let (user, _) = store.add_user("ada").await.unwrap();
-        let grow = "ALTER TABLE users ADD COLUMN zone TEXT";
-
         store.close().await;
-        assert!(
-            Store::open_with(folder.path(), &[STEPS, &[grow, "NOT SQL"]].concat())
-                .await
-                .is_err()
-        );
+
         for _ in 0..2 {
-            let store = Store::open_with(folder.path(), &[STEPS, &[grow]].concat())
+            let store = open_with_further(folder.path(), &[ADD_COLUMN])
                 .await
                 .unwrap();
             assert_eq!(store.users().await.unwrap(), std::slice::from_ref(&user));
             store.close().await;
         }
-        assert!(matches!(
-            Store::open(folder.path()).await,
-            Err(Error::TooNew { .. })
-        ));
+    }
+
+    #[tokio::test]
+    async fn a_failed_upgrade_applies_none_of_its_steps() {
+        let folder = tempfile::tempdir().unwrap();
+        Store::open(folder.path()).await.unwrap().close().await;
+
+        let failed = open_with_further(folder.path(), &[ADD_COLUMN, "NOT SQL"]).await;
+        assert!(failed.is_err());
+
+        // This would be refused as too new, had the first step been kept.
+        Store::open(folder.path()).await.unwrap().close().await;
+        open_with_further(folder.path(), &[ADD_COLUMN])
+            .await
+            .unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_database_of_a_newer_release_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let newer = open_with_further(folder.path(), &[ADD_COLUMN])
+            .await
+            .unwrap();
+        newer.close().await;
+
+        let opened = Store::open(folder.path()).await;
+        assert!(matches!(opened, Err(Error::TooNew { .. })));
     }
 }

@@ -1,6 +1,6 @@
-//! Things that are an owner, a name and a spec: templates, agents, forges and their like.
+//! Records that consist of an owner, a name and a spec: templates, agents, forges and their like.
 
-use dormouse_base::now;
+use dormouse_base::{UserId, now};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::sqlite::SqliteRow;
@@ -8,6 +8,7 @@ use sqlx::{AssertSqlSafe, Row};
 
 use crate::{Result, Store, Transaction, json, to_json};
 
+/// A table of named records. All of these have the same columns.
 #[derive(Debug, Clone, Copy)]
 pub enum Table {
     Templates,
@@ -24,6 +25,7 @@ pub enum Table {
     Skills,
 }
 
+/// A record whose name is unique for its owner.
 #[derive(Debug, Clone)]
 pub struct Named<T> {
     pub name: String,
@@ -32,6 +34,7 @@ pub struct Named<T> {
 }
 
 impl Table {
+    /// Puts the table's name in place of `{table}` in a statement.
     fn sql(self, text: &'static str) -> AssertSqlSafe<String> {
         let name = match self {
             Self::Templates => "templates",
@@ -51,7 +54,7 @@ impl Table {
     }
 }
 
-fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<Named<T>> {
+fn from_row<T: DeserializeOwned>(row: &SqliteRow) -> Result<Named<T>> {
     Ok(Named {
         name: row.try_get("name")?,
         spec: json(row, "spec")?,
@@ -60,11 +63,11 @@ fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<Named<T>> {
 }
 
 impl Store {
-    /// Adds a record. A name that is in use is [`crate::Error::Taken`].
+    /// Adds a record. Fails with [`crate::Error::Taken`] if the name is in use.
     pub async fn insert(
         &self,
         table: Table,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         spec: &impl Serialize,
     ) -> Result<()> {
@@ -77,7 +80,7 @@ impl Store {
     pub async fn upsert(
         &self,
         table: Table,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         spec: &impl Serialize,
     ) -> Result<()> {
@@ -89,54 +92,50 @@ impl Store {
     pub async fn get<T: DeserializeOwned>(
         &self,
         table: Table,
-        owner: &str,
+        owner: &UserId,
         name: &str,
     ) -> Result<Option<Named<T>>> {
-        let query = sqlx::query(table.sql("SELECT * FROM {table} WHERE owner = $1 AND name = $2"));
-        query
+        let sql = table.sql("SELECT * FROM {table} WHERE owner = $1 AND name = $2");
+        let row = sqlx::query(sql)
             .bind(owner)
             .bind(name)
             .fetch_optional(&self.readers)
-            .await?
-            .as_ref()
-            .map(read)
-            .transpose()
+            .await?;
+        row.as_ref().map(from_row).transpose()
     }
 
+    /// Returns the owner's records, sorted by name.
     pub async fn list<T: DeserializeOwned>(
         &self,
         table: Table,
-        owner: &str,
+        owner: &UserId,
     ) -> Result<Vec<Named<T>>> {
-        let query = sqlx::query(table.sql("SELECT * FROM {table} WHERE owner = $1 ORDER BY name"));
-        query
+        let sql = table.sql("SELECT * FROM {table} WHERE owner = $1 ORDER BY name");
+        let rows = sqlx::query(sql)
             .bind(owner)
             .fetch_all(&self.readers)
-            .await?
-            .iter()
-            .map(read)
-            .collect()
+            .await?;
+        rows.iter().map(from_row).collect()
     }
 
-    /// Whether it was there.
-    pub async fn remove(&self, table: Table, owner: &str, name: &str) -> Result<bool> {
-        let query = sqlx::query(table.sql("DELETE FROM {table} WHERE owner = $1 AND name = $2"));
-        Ok(query
+    /// Deletes a record. Returns whether it existed.
+    pub async fn remove(&self, table: Table, owner: &UserId, name: &str) -> Result<bool> {
+        let sql = table.sql("DELETE FROM {table} WHERE owner = $1 AND name = $2");
+        let result = sqlx::query(sql)
             .bind(owner)
             .bind(name)
             .execute(&self.writer)
-            .await?
-            .rows_affected()
-            > 0)
+            .await?;
+        Ok(result.rows_affected() > 0)
     }
 }
 
 impl Transaction {
-    /// Adds a record. A name that is in use is [`crate::Error::Taken`].
+    /// Adds a record. Fails with [`crate::Error::Taken`] if the name is in use.
     pub async fn insert(
         &mut self,
         table: Table,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         spec: &impl Serialize,
     ) -> Result<()> {
@@ -148,7 +147,7 @@ impl Transaction {
     pub async fn upsert(
         &mut self,
         table: Table,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         spec: &impl Serialize,
     ) -> Result<()> {
@@ -162,7 +161,7 @@ impl Transaction {
     async fn write_named(
         &mut self,
         sql: AssertSqlSafe<String>,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         spec: &impl Serialize,
     ) -> Result<()> {
@@ -171,26 +170,25 @@ impl Transaction {
             .bind(name)
             .bind(to_json(spec)?)
             .bind(now())
-            .execute(&mut *self.0)
+            .execute(&mut *self.inner)
             .await?;
         Ok(())
     }
 
-    /// Does nothing if there is none of that name.
+    /// Replaces a record's spec. Does nothing if no record has this name.
     pub async fn update(
         &mut self,
         table: Table,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         spec: &impl Serialize,
     ) -> Result<()> {
-        let query =
-            sqlx::query(table.sql("UPDATE {table} SET spec = $3 WHERE owner = $1 AND name = $2"));
-        query
+        let sql = table.sql("UPDATE {table} SET spec = $3 WHERE owner = $1 AND name = $2");
+        sqlx::query(sql)
             .bind(owner)
             .bind(name)
             .bind(to_json(spec)?)
-            .execute(&mut *self.0)
+            .execute(&mut *self.inner)
             .await?;
         Ok(())
     }

@@ -1,6 +1,7 @@
-//! Links to previews, and the host's ports that previews keep through a restart. Both go with their sandbox.
+//! Links to previews, and the host's ports that previews keep through a restart. Both are deleted
+//! with their sandbox.
 
-use dormouse_base::{SandboxId, now};
+use dormouse_base::{SandboxId, UserId, now};
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
@@ -9,13 +10,13 @@ use crate::{Result, Store};
 #[derive(Debug, Clone)]
 pub struct PreviewRow {
     pub sandbox: SandboxId,
-    /// In the sandbox.
+    /// The port in the sandbox.
     pub port: u16,
-    /// On the host.
+    /// The port on the host.
     pub listen: u16,
 }
 
-/// The link's token is derived from its id and the master key, and is not stored.
+/// A link to a preview. Its token is derived from its id and the master key, and is not stored.
 #[derive(Debug, Clone)]
 pub struct PreviewLinkRow {
     pub id: String,
@@ -27,7 +28,15 @@ pub struct PreviewLinkRow {
     pub expires_at: i64,
 }
 
-fn read_link(row: &SqliteRow) -> Result<PreviewLinkRow> {
+fn preview_from_row(row: &SqliteRow) -> Result<PreviewRow> {
+    Ok(PreviewRow {
+        sandbox: row.try_get("sandbox")?,
+        port: row.try_get("port")?,
+        listen: row.try_get("listen")?,
+    })
+}
+
+fn link_from_row(row: &SqliteRow) -> Result<PreviewLinkRow> {
     Ok(PreviewLinkRow {
         id: row.try_get("id")?,
         issuer: row.try_get("issuer")?,
@@ -39,15 +48,13 @@ fn read_link(row: &SqliteRow) -> Result<PreviewLinkRow> {
 }
 
 impl Store {
-    /// Also deletes the sandbox's expired links, so that they do not pile up.
-    pub async fn add_preview_link(&self, owner: &str, link: &PreviewLinkRow) -> Result<()> {
+    /// Adds a link, and deletes the sandbox's expired links so that they do not pile up.
+    pub async fn add_preview_link(&self, owner: &UserId, link: &PreviewLinkRow) -> Result<()> {
         let mut tx = self.begin().await?;
-        let prune =
-            sqlx::query("DELETE FROM preview_links WHERE sandbox = $1 AND expires_at <= $2");
-        prune
+        sqlx::query("DELETE FROM preview_links WHERE sandbox = $1 AND expires_at <= $2")
             .bind(&link.sandbox)
             .bind(now())
-            .execute(&mut *tx.0)
+            .execute(&mut *tx.inner)
             .await?;
         sqlx::query("INSERT INTO preview_links VALUES ($1, $2, $3, $4, $5, $6, $7)")
             .bind(&link.id)
@@ -57,20 +64,18 @@ impl Store {
             .bind(link.port)
             .bind(link.created_at)
             .bind(link.expires_at)
-            .execute(&mut *tx.0)
+            .execute(&mut *tx.inner)
             .await?;
         tx.commit().await
     }
 
     /// Returns every user's links that have not expired, for a server that is starting.
     pub async fn all_preview_links(&self) -> Result<Vec<PreviewLinkRow>> {
-        let query = sqlx::query("SELECT * FROM preview_links WHERE expires_at > $1").bind(now());
-        query
+        let rows = sqlx::query("SELECT * FROM preview_links WHERE expires_at > $1")
+            .bind(now())
             .fetch_all(&self.readers)
-            .await?
-            .iter()
-            .map(read_link)
-            .collect()
+            .await?;
+        rows.iter().map(link_from_row).collect()
     }
 
     pub async fn remove_preview_links(&self, ids: &[String]) -> Result<()> {
@@ -78,43 +83,42 @@ impl Store {
         for id in ids {
             sqlx::query("DELETE FROM preview_links WHERE id = $1")
                 .bind(id)
-                .execute(&mut *tx.0)
+                .execute(&mut *tx.inner)
                 .await?;
         }
         tx.commit().await
     }
 
-    pub async fn set_preview(&self, owner: &str, preview: &PreviewRow) -> Result<()> {
-        let sql = "INSERT INTO previews VALUES ($1, $2, $3, $4) ON CONFLICT (sandbox, port) DO UPDATE SET listen = $4";
-        let query = sqlx::query(sql)
+    /// Records the host's port for a port of a sandbox, in place of any earlier one.
+    pub async fn set_preview(&self, owner: &UserId, preview: &PreviewRow) -> Result<()> {
+        let sql = "INSERT INTO previews
+            VALUES ($1, $2, $3, $4)
+            ON CONFLICT (sandbox, port) DO UPDATE SET listen = $4";
+        sqlx::query(sql)
             .bind(&preview.sandbox)
             .bind(preview.port)
             .bind(owner)
-            .bind(preview.listen);
-        query.execute(&self.writer).await?;
+            .bind(preview.listen)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 
-    /// Every user's, for a server that is starting.
+    /// Returns every user's previews, for a server that is starting.
     pub async fn all_previews(&self) -> Result<Vec<PreviewRow>> {
-        let rows = sqlx::query_as("SELECT sandbox, port, listen FROM previews")
+        let rows = sqlx::query("SELECT sandbox, port, listen FROM previews")
             .fetch_all(&self.readers)
             .await?;
-        Ok(rows
-            .into_iter()
-            .map(|(sandbox, port, listen)| PreviewRow {
-                sandbox,
-                port,
-                listen,
-            })
-            .collect())
+        rows.iter().map(preview_from_row).collect()
     }
 
-    /// Whether it was there.
-    pub async fn remove_preview(&self, sandbox: &str, port: u16) -> Result<bool> {
-        let query = sqlx::query("DELETE FROM previews WHERE sandbox = $1 AND port = $2")
+    /// Deletes a preview. Returns whether it existed.
+    pub async fn remove_preview(&self, sandbox: &SandboxId, port: u16) -> Result<bool> {
+        let result = sqlx::query("DELETE FROM previews WHERE sandbox = $1 AND port = $2")
             .bind(sandbox)
-            .bind(port);
-        Ok(query.execute(&self.writer).await?.rows_affected() > 0)
+            .bind(port)
+            .execute(&self.writer)
+            .await?;
+        Ok(result.rows_affected() > 0)
     }
 }

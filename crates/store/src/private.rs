@@ -1,6 +1,6 @@
-//! Sealed records of a user's or of one of their end users', each with a kind and a name.
+//! Sealed records that belong to a user or to one of their end users, each with a kind and a name.
 
-use dormouse_base::now;
+use dormouse_base::{EndUserId, UserId, now};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -9,25 +9,30 @@ use sqlx::sqlite::SqliteRow;
 
 use crate::{Error, Named, Result, Store, to_json};
 
+/// The holder of a record: a user, or one of that user's end users.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Whose {
-    pub owner: String,
-    pub end_user: Option<String>,
+    pub owner: UserId,
+    pub end_user: Option<EndUserId>,
 }
 
 impl Whose {
-    fn end_user(&self) -> &str {
+    /// The value of the `end_user` column, which is empty for the user's own records.
+    pub(crate) fn end_user_column(&self) -> &str {
         self.end_user.as_deref().unwrap_or_default()
     }
 
-    fn place(&self, kind: &str, name: &str) -> String {
-        format!("{}\0{kind}\0{name}", self.end_user())
+    /// The name under which a record is sealed, which ties it to its row. A stored format.
+    fn sealing_name(&self, kind: &str, name: &str) -> String {
+        format!("{}\0{kind}\0{name}", self.end_user_column())
     }
 }
 
+/// The saving or the removal of one private record.
 pub struct Change {
     kind: &'static str,
     name: String,
+    /// The record's new JSON, or `None` to remove the record.
     value: Option<SecretString>,
 }
 
@@ -57,16 +62,16 @@ impl Store {
         row: &SqliteRow,
     ) -> Result<Named<T>> {
         let name: String = row.try_get("name")?;
-        let json = self.sealer.unseal(
-            &whose.owner,
-            &whose.place(kind, &name),
-            row.try_get("sealed")?,
-        );
-        // A parser's complaint could quote the value.
-        let spec = json
-            .ok()
-            .and_then(|json| serde_json::from_str(json.expose_secret()).ok());
-        let spec = spec.ok_or_else(|| Error::Unseal(format!("{kind} {name}")))?;
+        let sealed: &[u8] = row.try_get("sealed")?;
+
+        // The causes are dropped, since the parser's error could quote the value.
+        let unreadable = || Error::Unseal(format!("{kind} {name}"));
+        let json = self
+            .sealer
+            .unseal(&whose.owner, &whose.sealing_name(kind, &name), sealed)
+            .map_err(|_| unreadable())?;
+        let spec = serde_json::from_str(json.expose_secret()).map_err(|_| unreadable())?;
+
         Ok(Named {
             name,
             spec,
@@ -74,37 +79,41 @@ impl Store {
         })
     }
 
+    /// Finds a record and unseals it.
     pub async fn private<T: DeserializeOwned>(
         &self,
         whose: &Whose,
         kind: &str,
         name: &str,
     ) -> Result<Option<T>> {
-        let query = sqlx::query(
-            "SELECT * FROM private_records WHERE owner = $1 AND end_user = $2 AND kind = $3 AND name = $4",
-        );
-        let row = query
+        let sql = "SELECT * FROM private_records
+            WHERE owner = $1 AND end_user = $2 AND kind = $3 AND name = $4";
+        let row = sqlx::query(sql)
             .bind(&whose.owner)
-            .bind(whose.end_user())
+            .bind(whose.end_user_column())
             .bind(kind)
             .bind(name)
-            .fetch_optional(&self.readers);
-        row.await?
-            .map(|row| Ok(self.open_private(whose, kind, &row)?.spec))
-            .transpose()
+            .fetch_optional(&self.readers)
+            .await?;
+        let Some(row) = row else {
+            return Ok(None);
+        };
+        let record: Named<T> = self.open_private(whose, kind, &row)?;
+        Ok(Some(record.spec))
     }
 
+    /// Returns the records of one kind, unsealed and sorted by name.
     pub async fn privates<T: DeserializeOwned>(
         &self,
         whose: &Whose,
         kind: &str,
     ) -> Result<Vec<Named<T>>> {
-        let query = sqlx::query(
-            "SELECT * FROM private_records WHERE owner = $1 AND end_user = $2 AND kind = $3 ORDER BY name",
-        );
-        let rows = query
+        let sql = "SELECT * FROM private_records
+            WHERE owner = $1 AND end_user = $2 AND kind = $3
+            ORDER BY name";
+        let rows = sqlx::query(sql)
             .bind(&whose.owner)
-            .bind(whose.end_user())
+            .bind(whose.end_user_column())
             .bind(kind)
             .fetch_all(&self.readers)
             .await?;
@@ -113,68 +122,73 @@ impl Store {
             .collect()
     }
 
-    /// For a kind whose names are random.
+    /// Finds who holds a record. The names of its kind must be random, so that only one can match.
     pub async fn holder_of_private(&self, kind: &str, name: &str) -> Result<Option<Whose>> {
-        let query = sqlx::query_as(
-            "SELECT owner, end_user FROM private_records WHERE kind = $1 AND name = $2",
-        );
-        let row: Option<(String, String)> = query
+        let sql = "SELECT owner, end_user FROM private_records WHERE kind = $1 AND name = $2";
+        let row: Option<(UserId, EndUserId)> = sqlx::query_as(sql)
             .bind(kind)
             .bind(name)
             .fetch_optional(&self.readers)
             .await?;
-        Ok(row.map(|(owner, end_user)| Whose {
-            owner,
-            end_user: Some(end_user).filter(|id| !id.is_empty()),
-        }))
+        let Some((owner, end_user)) = row else {
+            return Ok(None);
+        };
+
+        let end_user = if end_user.is_empty() {
+            None
+        } else {
+            Some(end_user)
+        };
+        Ok(Some(Whose { owner, end_user }))
     }
 
-    pub async fn end_users_with_privates(&self, owner: &str) -> Result<Vec<String>> {
-        let query = sqlx::query_scalar(
-            "SELECT DISTINCT end_user FROM private_records WHERE owner = $1 AND end_user <> ''",
-        );
-        Ok(query.bind(owner).fetch_all(&self.readers).await?)
+    /// Returns those of the owner's end users who have a private record.
+    pub async fn end_users_with_privates(&self, owner: &UserId) -> Result<Vec<EndUserId>> {
+        let sql = "SELECT DISTINCT end_user FROM private_records
+            WHERE owner = $1 AND end_user <> ''";
+        let end_users = sqlx::query_scalar(sql)
+            .bind(owner)
+            .fetch_all(&self.readers)
+            .await?;
+        Ok(end_users)
     }
 
-    /// All of them or none.
+    /// Applies all of the changes, or none.
     pub async fn change_privates(
         &self,
         whose: &Whose,
         changes: impl IntoIterator<Item = Change>,
     ) -> Result<()> {
+        let upsert = "INSERT INTO private_records VALUES ($1, $2, $3, $4, $5, $6)
+            ON CONFLICT (owner, end_user, kind, name) DO UPDATE SET saved_at = $5, sealed = $6";
+        let delete = "DELETE FROM private_records
+            WHERE owner = $1 AND end_user = $2 AND kind = $3 AND name = $4";
+
         let mut tx = self.begin().await?;
         for Change { kind, name, value } in changes {
-            let query = sqlx::query(match value {
-                Some(_) => {
-                    "INSERT INTO private_records VALUES ($1, $2, $3, $4, $5, $6)
-                     ON CONFLICT (owner, end_user, kind, name) DO UPDATE SET saved_at = $5, sealed = $6"
-                }
-                None => "DELETE FROM private_records WHERE owner = $1 AND end_user = $2 AND kind = $3 AND name = $4",
-            });
-            let mut query = query
+            let sql = if value.is_some() { upsert } else { delete };
+            let mut query = sqlx::query(sql)
                 .bind(&whose.owner)
-                .bind(whose.end_user())
+                .bind(whose.end_user_column())
                 .bind(kind)
                 .bind(&name);
             if let Some(value) = value {
-                query = query.bind(now()).bind(self.sealer.seal(
-                    &whose.owner,
-                    &whose.place(kind, &name),
-                    &value,
-                ));
+                let sealing_name = whose.sealing_name(kind, &name);
+                let sealed = self.sealer.seal(&whose.owner, &sealing_name, &value);
+                query = query.bind(now()).bind(sealed);
             }
-            query.execute(&mut *tx.0).await?;
+            query.execute(&mut *tx.inner).await?;
         }
         tx.commit().await
     }
 
+    /// Deletes all the private records of one user or end user.
     pub async fn erase_privates(&self, whose: &Whose) -> Result<()> {
-        let query = sqlx::query("DELETE FROM private_records WHERE owner = $1 AND end_user = $2");
-        Ok(query
+        sqlx::query("DELETE FROM private_records WHERE owner = $1 AND end_user = $2")
             .bind(&whose.owner)
-            .bind(whose.end_user())
+            .bind(whose.end_user_column())
             .execute(&self.writer)
-            .await
-            .map(drop)?)
+            .await?;
+        Ok(())
     }
 }

@@ -19,7 +19,7 @@ pub struct SandboxRow<T> {
     pub created_at: i64,
 }
 
-fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<SandboxRow<T>> {
+fn from_row<T: DeserializeOwned>(row: &SqliteRow) -> Result<SandboxRow<T>> {
     Ok(SandboxRow {
         id: row.try_get("id")?,
         owner: row.try_get("owner")?,
@@ -46,24 +46,21 @@ impl Store {
         Ok(())
     }
 
-    /// Every user's, for a server that is starting.
+    /// Returns every user's sandboxes, for a server that is starting.
     pub async fn all_sandboxes<T: DeserializeOwned>(&self) -> Result<Vec<SandboxRow<T>>> {
-        sqlx::query("SELECT * FROM sandboxes")
+        let rows = sqlx::query("SELECT * FROM sandboxes")
             .fetch_all(&self.readers)
-            .await?
-            .iter()
-            .map(read)
-            .collect()
+            .await?;
+        rows.iter().map(from_row).collect()
     }
 
     pub async fn set_sandbox_phase(
         &self,
-        id: &str,
+        id: &SandboxId,
         phase: &str,
         failure: Option<&str>,
     ) -> Result<()> {
-        let query = sqlx::query("UPDATE sandboxes SET phase = $2, failure = $3 WHERE id = $1");
-        query
+        sqlx::query("UPDATE sandboxes SET phase = $2, failure = $3 WHERE id = $1")
             .bind(id)
             .bind(phase)
             .bind(failure)
@@ -72,7 +69,7 @@ impl Store {
         Ok(())
     }
 
-    pub async fn remove_sandbox(&self, id: &str) -> Result<()> {
+    pub async fn remove_sandbox(&self, id: &SandboxId) -> Result<()> {
         sqlx::query("DELETE FROM sandboxes WHERE id = $1")
             .bind(id)
             .execute(&self.writer)
@@ -82,11 +79,12 @@ impl Store {
 }
 
 impl Transaction {
-    pub async fn set_sandbox_spec(&mut self, id: &str, spec: &impl Serialize) -> Result<()> {
-        let query = sqlx::query("UPDATE sandboxes SET spec = $2 WHERE id = $1")
+    pub async fn set_sandbox_spec(&mut self, id: &SandboxId, spec: &impl Serialize) -> Result<()> {
+        sqlx::query("UPDATE sandboxes SET spec = $2 WHERE id = $1")
             .bind(id)
-            .bind(to_json(spec)?);
-        query.execute(&mut *self.0).await?;
+            .bind(to_json(spec)?)
+            .execute(&mut *self.inner)
+            .await?;
         Ok(())
     }
 }

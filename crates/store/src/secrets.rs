@@ -9,12 +9,13 @@ use sqlx::sqlite::SqliteRow;
 
 use crate::{Result, Store, json, to_json};
 
+/// A user's secret. [`Store::unseal`] gives its value.
 pub struct SecretRow<T> {
     pub id: String,
     pub owner: UserId,
     pub name: String,
     pub spec: T,
-    /// What a guest holds instead. It stays the same when the value changes.
+    /// The text that a guest holds in place of the value. It stays the same when the value changes.
     pub placeholder: String,
     pub version: i64,
     pub created_at: i64,
@@ -22,7 +23,7 @@ pub struct SecretRow<T> {
     sealed: Vec<u8>,
 }
 
-fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<SecretRow<T>> {
+fn from_row<T: DeserializeOwned>(row: &SqliteRow) -> Result<SecretRow<T>> {
     Ok(SecretRow {
         id: row.try_get("id")?,
         owner: row.try_get("owner")?,
@@ -40,37 +41,40 @@ impl Store {
     /// Makes the secret, or gives the one of that name a new value and spec.
     pub async fn set_secret<T: Serialize + DeserializeOwned>(
         &self,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         spec: &T,
         value: &SecretString,
     ) -> Result<SecretRow<T>> {
+        let sql = "INSERT INTO secrets VALUES ($1, $2, $3, $4, $5, $6, 1, $7, $7)
+            ON CONFLICT (owner, name)
+            DO UPDATE SET spec = $4, sealed = $6, version = secrets.version + 1, updated_at = $7
+            RETURNING *";
+        let placeholder = format!("dormouse-placeholder-{}", hex::encode(random::<16>()));
+
         let mut tx = self.begin().await?;
-        let row = sqlx::query(
-            "INSERT INTO secrets VALUES ($1, $2, $3, $4, $5, $6, 1, $7, $7) ON CONFLICT (owner, name)
-             DO UPDATE SET spec = $4, sealed = $6, version = secrets.version + 1, updated_at = $7 RETURNING *",
-        )
-        .bind(new_id('k'))
-        .bind(owner)
-        .bind(name)
-        .bind(to_json(spec)?)
-        .bind(format!("dormouse-placeholder-{}", hex::encode(random::<16>())))
-        .bind(self.sealer.seal(owner, name, value))
-        .bind(now())
-        .fetch_one(&mut *tx.0)
-        .await?;
-        tx.commit().await.and_then(|()| read(&row))
+        let row = sqlx::query(sql)
+            .bind(new_id('k'))
+            .bind(owner)
+            .bind(name)
+            .bind(to_json(spec)?)
+            .bind(placeholder)
+            .bind(self.sealer.seal(owner, name, value))
+            .bind(now())
+            .fetch_one(&mut *tx.inner)
+            .await?;
+        tx.commit().await?;
+        from_row(&row)
     }
 
-    pub async fn secrets<T: DeserializeOwned>(&self, owner: &str) -> Result<Vec<SecretRow<T>>> {
-        let query = sqlx::query("SELECT * FROM secrets WHERE owner = $1 ORDER BY name");
-        query
+    /// Returns the owner's secrets, sorted by name.
+    pub async fn secrets<T: DeserializeOwned>(&self, owner: &UserId) -> Result<Vec<SecretRow<T>>> {
+        let sql = "SELECT * FROM secrets WHERE owner = $1 ORDER BY name";
+        let rows = sqlx::query(sql)
             .bind(owner)
             .fetch_all(&self.readers)
-            .await?
-            .iter()
-            .map(read)
-            .collect()
+            .await?;
+        rows.iter().map(from_row).collect()
     }
 
     pub fn unseal<T>(&self, secret: &SecretRow<T>) -> Result<SecretString> {
@@ -86,49 +90,56 @@ impl Store {
         Ok(())
     }
 
-    pub async fn sealed_value(&self, owner: &str, name: &str) -> Result<Option<SecretString>> {
-        let query =
-            sqlx::query_scalar("SELECT sealed FROM sealed_values WHERE owner = $1 AND name = $2");
-        let sealed: Option<Vec<u8>> = query
+    /// Finds and unseals a value that the server keeps for a user, such as a forge's token.
+    pub async fn sealed_value(&self, owner: &UserId, name: &str) -> Result<Option<SecretString>> {
+        let sql = "SELECT sealed FROM sealed_values WHERE owner = $1 AND name = $2";
+        let sealed: Option<Vec<u8>> = sqlx::query_scalar(sql)
             .bind(owner)
             .bind(name)
             .fetch_optional(&self.readers)
             .await?;
-        sealed
-            .map(|sealed| self.sealer.unseal(owner, name, &sealed))
-            .transpose()
+        let Some(sealed) = sealed else {
+            return Ok(None);
+        };
+        self.sealer.unseal(owner, name, &sealed).map(Some)
     }
 
-    /// All of the owner's.
-    pub async fn sealed_values(&self, owner: &str) -> Result<Vec<SecretString>> {
-        let names: Vec<String> =
-            sqlx::query_scalar("SELECT name FROM sealed_values WHERE owner = $1")
-                .bind(owner)
-                .fetch_all(&self.readers)
-                .await?;
+    /// Unseals all the values that the server keeps for a user.
+    pub async fn sealed_values(&self, owner: &UserId) -> Result<Vec<SecretString>> {
+        let sql = "SELECT name FROM sealed_values WHERE owner = $1";
+        let names: Vec<String> = sqlx::query_scalar(sql)
+            .bind(owner)
+            .fetch_all(&self.readers)
+            .await?;
+
         let mut values = Vec::new();
         for name in names {
-            values.extend(self.sealed_value(owner, &name).await?);
+            if let Some(value) = self.sealed_value(owner, &name).await? {
+                values.push(value);
+            }
         }
         Ok(values)
     }
 
-    pub async fn remove_sealed_value(&self, owner: &str, name: &str) -> Result<()> {
-        let query = sqlx::query("DELETE FROM sealed_values WHERE owner = $1 AND name = $2");
-        query.bind(owner).bind(name).execute(&self.writer).await?;
+    pub async fn remove_sealed_value(&self, owner: &UserId, name: &str) -> Result<()> {
+        sqlx::query("DELETE FROM sealed_values WHERE owner = $1 AND name = $2")
+            .bind(owner)
+            .bind(name)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 
     pub async fn set_sealed_value(
         &self,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         value: &SecretString,
     ) -> Result<()> {
-        let query = sqlx::query(
-            "INSERT INTO sealed_values VALUES ($1, $2, $3) ON CONFLICT (owner, name) DO UPDATE SET sealed = $3",
-        );
-        query
+        let sql = "INSERT INTO sealed_values
+            VALUES ($1, $2, $3)
+            ON CONFLICT (owner, name) DO UPDATE SET sealed = $3";
+        sqlx::query(sql)
             .bind(owner)
             .bind(name)
             .bind(self.sealer.seal(owner, name, value))

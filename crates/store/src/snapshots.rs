@@ -1,6 +1,6 @@
 //! Named snapshots of sandboxes.
 
-use dormouse_base::{SnapshotId, UserId};
+use dormouse_base::{EndUserId, SnapshotId, UserId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row;
@@ -17,7 +17,7 @@ pub struct SnapshotRow<T> {
     pub created_at: i64,
 }
 
-fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<SnapshotRow<T>> {
+fn from_row<T: DeserializeOwned>(row: &SqliteRow) -> Result<SnapshotRow<T>> {
     Ok(SnapshotRow {
         id: row.try_get("id")?,
         owner: row.try_get("owner")?,
@@ -29,10 +29,9 @@ fn read<T: DeserializeOwned>(row: &SqliteRow) -> Result<SnapshotRow<T>> {
 
 impl Store {
     pub async fn add_snapshot(&self, row: &SnapshotRow<impl Serialize>) -> Result<()> {
-        let query = sqlx::query("INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5)")
+        sqlx::query("INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5)")
             .bind(&row.id)
-            .bind(&row.owner);
-        query
+            .bind(&row.owner)
             .bind(&row.name)
             .bind(to_json(&row.spec)?)
             .bind(row.created_at)
@@ -41,72 +40,70 @@ impl Store {
         Ok(())
     }
 
-    /// One user's, or everyone's. Oldest first.
+    /// Returns one user's snapshots, or every user's, oldest first.
     pub async fn snapshots<T: DeserializeOwned>(
         &self,
-        owner: Option<&str>,
+        owner: Option<&UserId>,
     ) -> Result<Vec<SnapshotRow<T>>> {
-        let query = sqlx::query(
-            "SELECT * FROM snapshots WHERE owner = COALESCE($1, owner) ORDER BY created_at, id",
-        );
-        query
+        let sql = "SELECT * FROM snapshots
+            WHERE owner = COALESCE($1, owner)
+            ORDER BY created_at, id";
+        let rows = sqlx::query(sql)
             .bind(owner)
             .fetch_all(&self.readers)
-            .await?
-            .iter()
-            .map(read)
-            .collect()
+            .await?;
+        rows.iter().map(from_row).collect()
     }
 
-    /// An id finds any of the owner's snapshots. A name finds the end user's, or else the owner's own.
+    /// Finds a snapshot. An id finds any of the owner's snapshots. A name finds the end user's, or
+    /// else the owner's own.
     pub async fn snapshot<T: DeserializeOwned>(
         &self,
-        owner: &str,
-        end_user: Option<&str>,
+        owner: &UserId,
+        end_user: Option<&EndUserId>,
         id_or_name: &str,
     ) -> Result<Option<SnapshotRow<T>>> {
-        let sql = "SELECT * FROM snapshots WHERE owner = $1 AND (id = $2 OR (name = $2 AND end_user IN ($3, '')))
+        let sql = "SELECT * FROM snapshots
+            WHERE owner = $1 AND (id = $2 OR (name = $2 AND end_user IN ($3, '')))
             ORDER BY end_user DESC";
-        let query = sqlx::query(sql)
+        let row = sqlx::query(sql)
             .bind(owner)
             .bind(id_or_name)
-            .bind(end_user.unwrap_or_default());
-        query
+            .bind(end_user.map_or("", EndUserId::as_str))
             .fetch_optional(&self.readers)
-            .await?
-            .as_ref()
-            .map(read)
-            .transpose()
+            .await?;
+        row.as_ref().map(from_row).transpose()
     }
 
-    /// Returns the id of the one that had the name, among those of the same end user.
+    /// Gives a name to snapshot `id`. Returns the snapshot of the same end user that had the name.
     pub async fn move_snapshot_name(
         &self,
-        owner: &str,
+        owner: &UserId,
         name: &str,
-        id: &str,
-    ) -> Result<Option<String>> {
-        let mut tx = self.writer.begin().await?;
-        let clear = sqlx::query_scalar(
-            "UPDATE snapshots SET name = NULL
-            WHERE owner = $1 AND name = $2 AND end_user = (SELECT end_user FROM snapshots WHERE id = $3)
-            RETURNING id",
-        );
-        let old = clear
+        id: &SnapshotId,
+    ) -> Result<Option<SnapshotId>> {
+        let mut tx = self.begin().await?;
+        let sql = "UPDATE snapshots SET name = NULL
+            WHERE owner = $1 AND name = $2
+            AND end_user = (SELECT end_user FROM snapshots WHERE id = $3)
+            RETURNING id";
+        let previous = sqlx::query_scalar(sql)
             .bind(owner)
             .bind(name)
             .bind(id)
-            .fetch_optional(&mut *tx)
+            .fetch_optional(&mut *tx.inner)
             .await?;
+
         sqlx::query("UPDATE snapshots SET name = $1 WHERE id = $2")
             .bind(name)
             .bind(id)
-            .execute(&mut *tx)
+            .execute(&mut *tx.inner)
             .await?;
-        Ok(tx.commit().await.map(|()| old)?)
+        tx.commit().await?;
+        Ok(previous)
     }
 
-    pub async fn remove_snapshot(&self, id: &str) -> Result<()> {
+    pub async fn remove_snapshot(&self, id: &SnapshotId) -> Result<()> {
         sqlx::query("DELETE FROM snapshots WHERE id = $1")
             .bind(id)
             .execute(&self.writer)
@@ -141,8 +138,12 @@ mod tests {
                 created_at: 1,
             };
             store.add_snapshot(&row).await.unwrap();
-            let replaced = store.move_snapshot_name(&owner, "warm", id).await.unwrap();
-            assert_eq!(replaced.as_deref(), (id == "newer").then_some("adas"));
+            let replaced = store
+                .move_snapshot_name(&owner, "warm", &row.id)
+                .await
+                .unwrap();
+            let expected = if id == "newer" { Some("adas") } else { None };
+            assert_eq!(replaced.as_deref(), expected);
         }
 
         for (end_user, id) in [
@@ -151,8 +152,9 @@ mod tests {
             (Some("bo"), "bos"),
             (Some("cy"), "own"),
         ] {
+            let end_user = end_user.map(EndUserId::from);
             let found = store
-                .snapshot::<Value>(&owner, end_user, "warm")
+                .snapshot::<Value>(&owner, end_user.as_ref(), "warm")
                 .await
                 .unwrap();
             assert_eq!(found.unwrap().id, id);

@@ -35,7 +35,8 @@ pub struct HarnessSpec {
     /// Whether the operator lets this harness start before its chat exists.
     #[serde(default)]
     pub start_ahead: bool,
-    /// Whether each new session is sent `session/set_title`, so that the model is not asked for one.
+    /// Whether each new session is sent `session/set_title`, so that the model is not asked for a
+    /// title.
     #[serde(default)]
     pub needs_title: bool,
 }

@@ -1,7 +1,8 @@
 //! How much of the database each user takes.
 
+use dormouse_base::{ChatId, UserId};
+
 use crate::{Result, Store};
-use dormouse_base::ChatId;
 
 /// What a row takes beyond its variable part, with its entries in indexes.
 const ROW_OVERHEAD: u32 = 128;
@@ -47,7 +48,7 @@ const BY_OWNER: &[(&str, &str)] = &[
     ("webhook_issuers", "0"),
 ];
 
-/// The same for the tables that are indexed by their chat.
+/// The tables that are indexed by their chat, each with the length of its rows' variable part.
 const BY_CHAT: &[(&str, &str)] = &[
     ("branches", "octet_length(name)"),
     ("events", "octet_length(body)"),
@@ -55,35 +56,39 @@ const BY_CHAT: &[(&str, &str)] = &[
     ("steps", "octet_length(body)"),
 ];
 
+/// A subquery for the bytes that a table's rows take, of those that meet `condition`.
+fn sum_of_rows(table: &str, length: &str, condition: &str) -> String {
+    format!("(SELECT COALESCE(SUM({length} + {ROW_OVERHEAD}), 0) FROM {table} WHERE {condition})")
+}
+
 impl Store {
-    /// About the bytes that the owner's rows take. The time that it needs follows their number, not their size.
-    pub async fn bytes_of(&self, owner: &str) -> Result<u64> {
-        let sum = |&(table, length): &(&str, &str), condition: &str| {
-            format!(
-                "(SELECT COALESCE(SUM({length} + {ROW_OVERHEAD}), 0) FROM {table} WHERE {condition})"
-            )
-        };
-        let by_owner = BY_OWNER.iter().map(|table| sum(table, "owner = $1"));
-        let by_chat = BY_CHAT
-            .iter()
-            .map(|table| sum(table, "chat IN (SELECT id FROM chats WHERE owner = $1)"));
-        let sql = format!(
-            "SELECT {}",
-            by_owner.chain(by_chat).collect::<Vec<_>>().join(" + ")
-        );
-        // The statement is made of the constants above and nothing else.
-        let bytes: i64 = sqlx::query_scalar(sqlx::AssertSqlSafe(sql))
+    /// Estimates the bytes that the owner's rows take. The time that this needs grows with the
+    /// number of rows, and not with their size.
+    pub async fn bytes_of(&self, owner: &UserId) -> Result<u64> {
+        let mut sums = Vec::new();
+        for (table, length) in BY_OWNER {
+            sums.push(sum_of_rows(table, length, "owner = $1"));
+        }
+        let in_owners_chats = "chat IN (SELECT id FROM chats WHERE owner = $1)";
+        for (table, length) in BY_CHAT {
+            sums.push(sum_of_rows(table, length, in_owners_chats));
+        }
+
+        // The statement is made of this module's constants and nothing else.
+        let sql = sqlx::AssertSqlSafe(format!("SELECT {}", sums.join(" + ")));
+        let bytes: i64 = sqlx::query_scalar(sql)
             .bind(owner)
             .fetch_one(&self.readers)
             .await?;
         Ok(bytes.unsigned_abs())
     }
 
-    pub async fn chat_ids(&self, owner: &str) -> Result<Vec<ChatId>> {
-        Ok(sqlx::query_scalar("SELECT id FROM chats WHERE owner = $1")
+    pub async fn chat_ids(&self, owner: &UserId) -> Result<Vec<ChatId>> {
+        let chats = sqlx::query_scalar("SELECT id FROM chats WHERE owner = $1")
             .bind(owner)
             .fetch_all(&self.readers)
-            .await?)
+            .await?;
+        Ok(chats)
     }
 }
 

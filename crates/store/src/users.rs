@@ -1,7 +1,7 @@
 //! Users and their keys. Only a key's hash is stored; keys are random, so a fast hash is enough.
 
 use aws_lc_rs::digest::{SHA256, digest};
-use dormouse_base::{UserId, new_id, now, random};
+use dormouse_base::{UserId, now, random};
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
@@ -16,11 +16,17 @@ pub struct User {
     /// Whether this is the one user who may manage the host.
     pub operator: bool,
     pub created_at: i64,
-    /// Their own limits, as JSON.
+    /// The user's own limits as JSON, or `None` for the server's defaults.
     pub quota: Option<String>,
 }
 
-fn read(row: &SqliteRow) -> Result<User> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Operator,
+    Ordinary,
+}
+
+fn from_row(row: &SqliteRow) -> Result<User> {
     Ok(User {
         id: row.try_get("id")?,
         name: row.try_get("name")?,
@@ -30,6 +36,7 @@ fn read(row: &SqliteRow) -> Result<User> {
     })
 }
 
+/// The form in which a key or a cookie is stored.
 pub(crate) fn hash(key: &str) -> String {
     hex::encode(digest(&SHA256, key.as_bytes()))
 }
@@ -40,33 +47,37 @@ pub fn key_id(key: &str) -> String {
 }
 
 impl Store {
-    /// Returns the user and their key, which cannot be shown again.
+    /// Adds a user. Returns them with their key, which cannot be shown again.
     pub async fn add_user(&self, name: &str) -> Result<(User, String)> {
         let mut tx = self.begin().await?;
-        let user = tx.insert_user(name, false).await?;
+        let user = tx.insert_user(name, Role::Ordinary).await?;
         let key = tx.replace_key(&user.id).await?;
         tx.commit().await?;
         Ok((user, key))
     }
 
-    /// The operator, who is made at the first call.
+    /// Returns the operator, who is created at the first call.
     pub async fn operator(&self) -> Result<User> {
-        if let Some(operator) = self.users().await?.into_iter().find(|user| user.operator) {
+        let users = self.users().await?;
+        if let Some(operator) = users.into_iter().find(|user| user.operator) {
             return Ok(operator);
         }
+
         let mut tx = self.begin().await?;
-        let operator = tx.insert_user(OPERATOR, true).await?;
-        tx.commit().await.map(|()| operator)
+        let operator = tx.insert_user(OPERATOR, Role::Operator).await?;
+        tx.commit().await?;
+        Ok(operator)
     }
 
     /// Gives the user a new key and revokes the old one, with all that it obtained.
-    pub async fn replace_key(&self, user: &str) -> Result<String> {
+    pub async fn replace_key(&self, user: &UserId) -> Result<String> {
         let mut tx = self.begin().await?;
         let key = tx.replace_key(user).await?;
-        tx.commit().await.map(|()| key)
+        tx.commit().await?;
+        Ok(key)
     }
 
-    pub async fn set_quota(&self, user: &str, quota: &str) -> Result<()> {
+    pub async fn set_quota(&self, user: &UserId, quota: &str) -> Result<()> {
         sqlx::query("UPDATE users SET quota = $2 WHERE id = $1")
             .bind(user)
             .bind(quota)
@@ -75,69 +86,62 @@ impl Store {
         Ok(())
     }
 
+    /// Returns every user, oldest first.
     pub async fn users(&self) -> Result<Vec<User>> {
-        sqlx::query("SELECT * FROM users ORDER BY created_at")
+        let rows = sqlx::query("SELECT * FROM users ORDER BY created_at")
             .fetch_all(&self.readers)
-            .await?
-            .iter()
-            .map(read)
-            .collect()
+            .await?;
+        rows.iter().map(from_row).collect()
     }
 
-    pub async fn user(&self, id: &str) -> Result<User> {
-        read(
-            &sqlx::query("SELECT * FROM users WHERE id = $1")
-                .bind(id)
-                .fetch_one(&self.readers)
-                .await?,
-        )
+    /// Returns a user who must exist.
+    pub async fn user(&self, id: &UserId) -> Result<User> {
+        let row = sqlx::query("SELECT * FROM users WHERE id = $1")
+            .bind(id)
+            .fetch_one(&self.readers)
+            .await?;
+        from_row(&row)
     }
 
     pub async fn user_with_key(&self, key: &str) -> Result<Option<User>> {
-        let query = sqlx::query(
-            "SELECT users.* FROM keys JOIN users ON users.id = keys.owner WHERE hash = $1",
-        );
-        query
+        let sql = "SELECT users.* FROM keys JOIN users ON users.id = keys.owner WHERE hash = $1";
+        let row = sqlx::query(sql)
             .bind(hash(key))
             .fetch_optional(&self.readers)
-            .await?
-            .as_ref()
-            .map(read)
-            .transpose()
+            .await?;
+        row.as_ref().map(from_row).transpose()
     }
 }
 
 impl Transaction {
-    async fn insert_user(&mut self, name: &str, operator: bool) -> Result<User> {
-        let query = sqlx::query(
-            "INSERT INTO users (id, name, operator, created_at) VALUES ($1, $2, $3, $4) RETURNING *",
-        );
-        read(
-            &query
-                .bind(new_id('u'))
-                .bind(name)
-                .bind(operator)
-                .bind(now())
-                .fetch_one(&mut *self.0)
-                .await?,
-        )
+    async fn insert_user(&mut self, name: &str, role: Role) -> Result<User> {
+        let sql = "INSERT INTO users (id, name, operator, created_at) VALUES ($1, $2, $3, $4)
+            RETURNING *";
+        let row = sqlx::query(sql)
+            .bind(UserId::generate())
+            .bind(name)
+            .bind(role == Role::Operator)
+            .bind(now())
+            .fetch_one(&mut *self.inner)
+            .await?;
+        from_row(&row)
     }
 
-    async fn replace_key(&mut self, user: &str) -> Result<String> {
+    async fn replace_key(&mut self, user: &UserId) -> Result<String> {
         // Some E2B SDKs refuse keys of any other shape.
         let key = format!("e2b_{}", hex::encode(random::<20>()));
         sqlx::query("DELETE FROM keys WHERE owner = $1")
             .bind(user)
-            .execute(&mut *self.0)
+            .execute(&mut *self.inner)
             .await?;
-        let insert = sqlx::query("INSERT INTO keys VALUES ($1, $2, $3, $4)");
-        insert
+        sqlx::query("INSERT INTO keys VALUES ($1, $2, $3, $4)")
             .bind(hash(&key))
             .bind(user)
             .bind(now())
             .bind(key_id(&key))
-            .execute(&mut *self.0)
+            .execute(&mut *self.inner)
             .await?;
+
         self.remove_revoked().await?;
         self.remove_vault_links(user).await?;
         Ok(key)
