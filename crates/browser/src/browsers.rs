@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use dormouse_api::browser::{self as api, NewLease, Profile, Released, SiteGrant};
-use dormouse_base::{clip, new_id, now};
+use dormouse_base::{UserId, clip, new_id, now};
 use dormouse_gateway::Gateway;
 use dormouse_sandbox::{END_USER, Policy, Sandbox, Sandboxes, Sizes};
 use dormouse_store::{Store, Whose};
@@ -192,7 +192,7 @@ impl Browsers {
         spec.throwaway = true;
         spec.labels = [(LEASE_LABEL.into(), lease_id.to_owned())].into();
         if let Some(end_user) = &whose.end_user {
-            spec.metadata.insert(END_USER.into(), end_user.clone());
+            spec.metadata.insert(END_USER.into(), end_user.into());
         }
         Ok(self
             .sandboxes
@@ -385,7 +385,7 @@ impl Browsers {
 
     /// Revokes the grants that an owner and their end users have given an agent, so that a later
     /// agent of the same name starts with none.
-    pub async fn forget_agent(&self, owner: &str, agent: &str) -> Result<()> {
+    pub async fn forget_agent(&self, owner: &UserId, agent: &str) -> Result<()> {
         self.grants.forget_agent(owner, agent).await
     }
 

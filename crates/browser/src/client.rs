@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use dormouse_api::approval::Question;
+use dormouse_base::ChatId;
 use dormouse_sandbox::Sandbox;
 use dormouse_store::Whose;
 use serde_json::Value;
@@ -17,7 +18,7 @@ pub struct Agent {
     /// The name by which grants refer to the agent.
     pub name: String,
     /// The chat in which the agent can reach its user.
-    pub chat: Option<String>,
+    pub chat: Option<ChatId>,
     /// The agent's own sandbox. Its network policy limits where the browser may go, and deleting
     /// it ends the agent's leases.
     pub sandbox: Arc<Sandbox>,

@@ -127,7 +127,10 @@ impl Lease {
             profile: self.profile.clone(),
             writable: self.is_writable,
             agent: self.agent.as_ref().map(|agent| agent.name.clone()),
-            chat: self.agent.as_ref().and_then(|agent| agent.chat.clone()),
+            chat: self
+                .agent
+                .as_ref()
+                .and_then(|agent| agent.chat.as_ref().map(String::from)),
             expires_at: timestamp(control.expires_at),
             taken_over: control.takeover.is_some(),
         }

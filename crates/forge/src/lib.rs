@@ -13,6 +13,7 @@ mod text;
 
 use std::sync::Arc;
 
+use dormouse_base::UserId;
 use dormouse_gateway::Gateway;
 use dormouse_store::{Named, Store, Table};
 use secrecy::SecretString;
@@ -74,7 +75,7 @@ impl Forges {
     /// Tries the token, and stores it in place of any earlier one for that forge.
     pub async fn connect(
         &self,
-        owner: &str,
+        owner: &UserId,
         url: &str,
         token: SecretString,
         identity: Identity,
@@ -92,32 +93,32 @@ impl Forges {
         self.store
             .upsert(Table::Forges, owner, &name, &account)
             .await?;
-        tracing::info!(user = owner, forge = %name, kind = ?account.kind, "forge connected");
+        tracing::info!(user = %owner, forge = %name, kind = ?account.kind, "forge connected");
         self.get(owner, &name).await
     }
 
-    pub async fn list(&self, owner: &str) -> Result<Vec<Forge>, Error> {
+    pub async fn list(&self, owner: &UserId) -> Result<Vec<Forge>, Error> {
         Ok(self.store.list(Table::Forges, owner).await?)
     }
 
-    pub async fn get(&self, owner: &str, name: &str) -> Result<Forge, Error> {
+    pub async fn get(&self, owner: &UserId, name: &str) -> Result<Forge, Error> {
         self.store
             .get(Table::Forges, owner, name)
             .await?
             .ok_or_else(|| Error::NotConnected(name.into()))
     }
 
-    pub async fn disconnect(&self, owner: &str, name: &str) -> Result<(), Error> {
+    pub async fn disconnect(&self, owner: &UserId, name: &str) -> Result<(), Error> {
         self.get(owner, name).await?;
         self.store
             .remove_sealed_value(owner, &token_name(name))
             .await?;
         self.store.remove(Table::Forges, owner, name).await?;
-        tracing::info!(user = owner, forge = name, "forge disconnected");
+        tracing::info!(user = %owner, forge = name, "forge disconnected");
         Ok(())
     }
 
-    pub async fn client(&self, owner: &str, name: &str) -> Result<Client, Error> {
+    pub async fn client(&self, owner: &UserId, name: &str) -> Result<Client, Error> {
         let forge = self.get(owner, name).await?;
         let Some(token) = self
             .store

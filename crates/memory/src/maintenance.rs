@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dormouse_base::MemoryId;
 use futures_util::StreamExt;
 use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
@@ -64,7 +65,7 @@ async fn mirror(memory: Arc<Memory>) {
 /// takes one of a few slots, and holds up no other kind.
 struct TaskPool {
     slots: Arc<Semaphore>,
-    by_memory: HashMap<String, AbortOnDropHandle<()>>,
+    by_memory: HashMap<MemoryId, AbortOnDropHandle<()>>,
 }
 
 impl TaskPool {
@@ -75,18 +76,18 @@ impl TaskPool {
         }
     }
 
-    fn is_idle(&self, memory_id: &str) -> bool {
+    fn is_idle(&self, memory_id: &MemoryId) -> bool {
         let task = self.by_memory.get(memory_id);
         task.is_none_or(AbortOnDropHandle::is_finished)
     }
 
-    fn spawn(&mut self, memory_id: &str, work: impl Future<Output = ()> + Send + 'static) {
+    fn spawn(&mut self, memory_id: &MemoryId, work: impl Future<Output = ()> + Send + 'static) {
         let slots = self.slots.clone();
         let task = tokio::spawn(async move {
             let _slot = slots.acquire().await;
             work.await;
         });
         self.by_memory
-            .insert(memory_id.to_owned(), AbortOnDropHandle::new(task));
+            .insert(memory_id.clone(), AbortOnDropHandle::new(task));
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use dormouse_base::{EndUserId, MemoryId, UserId};
 use dormouse_store::{Store, Table};
 use parking_lot::Mutex;
 
@@ -17,26 +18,25 @@ const NEW_MEMORY_BYTES: u64 = 64 << 10;
 /// Names a memory: a user's own, or that of one of their end users.
 #[derive(Debug, Clone)]
 pub struct MemoryKey {
-    /// The user's id.
-    pub owner: String,
+    pub owner: UserId,
     pub owner_name: String,
-    pub end_user: Option<String>,
+    pub end_user: Option<EndUserId>,
 }
 
 impl MemoryKey {
     /// The memory's id. It is a hash of the names, so that an empty home finds the mirror again.
     /// Its length is fixed, since git-remote-s3 lists a prefix with no slash at its end.
-    pub fn id(&self) -> String {
+    pub fn id(&self) -> MemoryId {
         let names = serde_json::json!([self.owner_name, self.end_user]).to_string();
         let hash = blake3::hash(names.as_bytes()).to_hex();
-        hash[..32].to_owned()
+        MemoryId::from(&hash[..32])
     }
 }
 
 pub struct Memories {
     store: Store,
     pub(crate) settings: Arc<Settings>,
-    by_id: Mutex<HashMap<String, Arc<Memory>>>,
+    by_id: Mutex<HashMap<MemoryId, Arc<Memory>>>,
 }
 
 impl Memories {
@@ -50,7 +50,8 @@ impl Memories {
         let store = &memories.store;
         for user in store.users().await? {
             for row in store.list::<Record>(Table::Memories, &user.id).await? {
-                let memory = memories.get_or_insert(&row.name, &user.id, row.spec);
+                let id = MemoryId::from(row.name);
+                let memory = memories.get_or_insert(&id, &user.id, row.spec);
                 memory.repository.remove_staging_folders();
                 memory.compact_soon();
             }
@@ -58,9 +59,9 @@ impl Memories {
         Ok(memories)
     }
 
-    fn get_or_insert(&self, id: &str, owner: &str, record: Record) -> Arc<Memory> {
+    fn get_or_insert(&self, id: &MemoryId, owner: &UserId, record: Record) -> Arc<Memory> {
         let mut by_id = self.by_id.lock();
-        let memory = by_id.entry(id.to_owned()).or_insert_with(|| {
+        let memory = by_id.entry(id.clone()).or_insert_with(|| {
             let settings = self.settings.clone();
             Arc::new(Memory::new(id, owner, record, settings, self.store.clone()))
         });
@@ -72,7 +73,7 @@ impl Memories {
     }
 
     /// The memory with this id, once it has its first commit.
-    pub fn by_id(&self, id: &str) -> Option<Arc<Memory>> {
+    pub fn by_id(&self, id: &MemoryId) -> Option<Arc<Memory>> {
         let memory = self.by_id.lock().get(id).cloned();
         memory.filter(|memory| memory.has_commits())
     }
@@ -93,10 +94,9 @@ impl Memories {
         let allowance = &self.settings.allowance;
         let _reservation = allowance.reserve(&key.owner, NEW_MEMORY_BYTES).await?;
         let record = Record::new(key.end_user.clone());
-        let may_replace = false;
         let inserted = self
             .store
-            .put(Table::Memories, &key.owner, &id, &record, may_replace)
+            .insert(Table::Memories, &key.owner, &id, &record)
             .await;
         match inserted {
             Ok(()) | Err(dormouse_store::Error::Taken) => {}
@@ -104,7 +104,7 @@ impl Memories {
         }
 
         let memory = self.get_or_insert(&id, &key.owner, record);
-        let subject = key.end_user.as_ref().unwrap_or(&key.owner_name);
+        let subject = key.end_user.as_deref().unwrap_or(&key.owner_name);
         memory.initialise(subject).await?;
         Ok(memory)
     }

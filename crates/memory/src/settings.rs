@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use dormouse_base::UserId;
 use jiff::tz::TimeZone;
 
 use crate::error::Result;
@@ -43,5 +44,5 @@ pub type Reservation = Box<dyn Send + Sync>;
 pub trait Allowance: Send + Sync {
     /// Sets space aside, or fails with [`OverQuota`](crate::Error::OverQuota) or
     /// [`DiskFull`](crate::Error::DiskFull).
-    async fn reserve(&self, owner: &str, bytes: u64) -> Result<Reservation>;
+    async fn reserve(&self, owner: &UserId, bytes: u64) -> Result<Reservation>;
 }

@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
+use dormouse_base::SandboxId;
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
@@ -26,11 +27,11 @@ const BASE_REF: &str = ".git/refs/remotes/origin/main";
 const SET_ASIDE_FOLDER: &str = ".git/unsaved/";
 
 /// One piece of unsaved work. A stored format: add fields with defaults, and change none.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Unsaved {
     pub id: String,
-    pub sandbox: String,
+    pub sandbox: SandboxId,
     /// Why the work could not be saved.
     pub reason: String,
     /// When the work was captured, in Unix milliseconds.
@@ -51,11 +52,24 @@ pub struct UnsavedFile {
     pub(crate) blob: String,
 }
 
+impl Default for Unsaved {
+    fn default() -> Self {
+        Self {
+            id: String::new(),
+            sandbox: SandboxId::from(""),
+            reason: String::new(),
+            time: 0,
+            files: Vec::new(),
+            base: String::new(),
+        }
+    }
+}
+
 impl Unsaved {
-    pub(crate) fn new(sandbox: &str, reason: &str) -> Self {
+    pub(crate) fn new(sandbox: &SandboxId, reason: &str) -> Self {
         Self {
             id: dormouse_base::new_id('w'),
-            sandbox: sandbox.to_owned(),
+            sandbox: sandbox.clone(),
             reason: text::printable(reason),
             time: dormouse_base::now(),
             ..Self::default()

@@ -1,5 +1,6 @@
 //! One tagged version of a template, and how its name is written. No I/O.
 
+use dormouse_base::UserId;
 use dormouse_sandbox::{Sizes, Spec};
 
 use crate::spec::TemplateSpec;
@@ -8,7 +9,7 @@ pub const DEFAULT_TAG: &str = "default";
 
 #[derive(Debug, Clone)]
 pub struct Version {
-    pub owner: String,
+    pub owner: UserId,
     pub name: String,
     pub tag: String,
     pub spec: TemplateSpec,

@@ -4,7 +4,7 @@ mod decision;
 
 use dormouse_api::approval::Question;
 use dormouse_api::browser::{Access, SiteGrant};
-use dormouse_base::clip;
+use dormouse_base::{EndUserId, UserId, clip};
 use dormouse_store::{Change, Named, Store, Whose};
 use url::{Position, Url};
 
@@ -71,16 +71,21 @@ impl GrantStore {
     }
 
     /// Revokes the grants that an owner and their end users have given an agent.
-    pub async fn forget_agent(&self, owner: &str, agent: &str) -> Result<()> {
+    pub async fn forget_agent(&self, owner: &UserId, agent: &str) -> Result<()> {
         for end_user in self.store.end_users_with_privates(owner).await? {
             self.revoke_all(owner, Some(end_user), agent).await?;
         }
         self.revoke_all(owner, None, agent).await
     }
 
-    async fn revoke_all(&self, owner: &str, end_user: Option<String>, agent: &str) -> Result<()> {
+    async fn revoke_all(
+        &self,
+        owner: &UserId,
+        end_user: Option<EndUserId>,
+        agent: &str,
+    ) -> Result<()> {
         let whose = Whose {
-            owner: owner.into(),
+            owner: owner.clone(),
             end_user,
         };
         let mut changes = Vec::new();

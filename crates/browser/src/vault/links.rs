@@ -9,7 +9,7 @@ use std::time::Duration;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use dormouse_api::vault::{ItemKind, VaultEntry, VaultItem, VaultRequest};
-use dormouse_base::{clip, now, random};
+use dormouse_base::{ChatId, clip, now, random};
 use dormouse_store::{Change, Whose};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -32,7 +32,7 @@ struct Link {
     /// The id of the item that the link changes. A link for a new item has none.
     item: Option<String>,
     /// The chat of the agent that has asked.
-    chat: Option<String>,
+    chat: Option<ChatId>,
     expires_at: i64,
 }
 
@@ -40,7 +40,7 @@ struct Link {
 pub struct Answered {
     pub item: VaultItem,
     /// The chat whose agent is to be told.
-    pub chat: Option<String>,
+    pub chat: Option<ChatId>,
 }
 
 /// The steps that wait for a one-time code, by the hash of their link's token.

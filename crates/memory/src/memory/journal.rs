@@ -3,6 +3,7 @@
 //!
 //! Writing the same turns again changes nothing, so the caller may store its progress afterwards.
 
+use dormouse_base::ChatId;
 use dormouse_base::text::{clip, prefix};
 use jiff::Timestamp;
 use jiff::civil::DateTime;
@@ -99,7 +100,7 @@ impl Memory {
     /// Records turns of a chat. `events` are JSON lines. The caller has taken secrets out of both.
     pub async fn journal(
         &self,
-        chat: &str,
+        chat: &ChatId,
         agent: &str,
         turns: &[Turn],
         events: String,
@@ -119,7 +120,7 @@ impl Memory {
 
     /// Keeps what a long chat is shortened to, and returns the note's path. Each summary replaces
     /// the chat's last, which it has been made from.
-    pub async fn keep_summary(&self, chat: &str, agent: &str, summary: &str) -> Result<String> {
+    pub async fn keep_summary(&self, chat: &ChatId, agent: &str, summary: &str) -> Result<String> {
         let name = format!("{agent}--summary--{chat}");
         let path = thread_path(&name);
         let note = Thread::new(name, agent, &format!("{}\n", escape(summary.trim())));

@@ -27,6 +27,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
+use dormouse_base::{EndUserId, MemoryId, UserId};
 use dormouse_store::{Store, Table};
 use jiff::tz::TimeZone;
 use parking_lot::Mutex;
@@ -56,11 +57,11 @@ const MAX_FETCHES: usize = 4;
 const MAX_SPOOLS: usize = 8;
 
 pub struct Memory {
-    pub id: String,
+    pub id: MemoryId,
     /// The id of the user whom the memory belongs to.
-    pub owner: String,
+    pub owner: UserId,
     /// The end user whom the memory is about, unless it is about its owner.
-    pub end_user: Option<String>,
+    pub end_user: Option<EndUserId>,
     pub(crate) folder: PathBuf,
     pub(crate) repository: Repository,
     settings: Arc<Settings>,
@@ -96,7 +97,7 @@ pub(crate) struct StorageState {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Record {
-    end_user: Option<String>,
+    end_user: Option<EndUserId>,
     /// The IANA name of the memory's own time zone.
     zone: Option<String>,
     /// The commit whose bundle is the mirror's only one, and the time at which it became so. The
@@ -107,7 +108,7 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    pub fn new(end_user: Option<String>) -> Self {
+    pub fn new(end_user: Option<EndUserId>) -> Self {
         Self {
             end_user,
             ..Self::default()
@@ -153,14 +154,14 @@ impl Job {
 }
 
 /// Where a memory's mirror is in the storage.
-pub(crate) fn mirror_prefix(id: &str) -> String {
+pub(crate) fn mirror_prefix(id: &MemoryId) -> String {
     format!("memory/{id}")
 }
 
 impl Memory {
     pub(crate) fn new(
-        id: &str,
-        owner: &str,
+        id: &MemoryId,
+        owner: &UserId,
         record: Record,
         settings: Arc<Settings>,
         store: Store,
@@ -168,8 +169,8 @@ impl Memory {
         let folder = settings.folder.join(id);
         let repository = Repository::open(folder.join(REPOSITORY_FOLDER), settings.max_size);
         Self {
-            id: id.to_owned(),
-            owner: owner.to_owned(),
+            id: id.clone(),
+            owner: owner.clone(),
             end_user: record.end_user.clone(),
             folder,
             repository,

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use dormouse_base::blocking;
+use dormouse_base::{SandboxId, blocking};
 use fs_err as fs;
 
 use super::Memory;
@@ -53,7 +53,7 @@ impl Memory {
     /// a tar of its folder, and is read on a thread that may block.
     pub async fn keep_unsaved(
         &self,
-        sandbox: &str,
+        sandbox: &SandboxId,
         reason: &str,
         clone: impl Read + Send + 'static,
     ) -> Result<Option<Unsaved>> {

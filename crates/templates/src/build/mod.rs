@@ -34,6 +34,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use dormouse_api::template::{Reason, Recipe};
+use dormouse_base::UserId;
 use dormouse_oci::{Blobs, Data, Lent, Login};
 use dormouse_sandbox::Sizes;
 use tokio::runtime::Handle;
@@ -52,7 +53,7 @@ pub const TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 /// What to build, for whom, and how the build is followed and stopped.
 pub struct Order<'a> {
     pub id: &'a str,
-    pub owner: &'a str,
+    pub owner: &'a UserId,
     pub template: &'a str,
     pub sizes: &'a Sizes,
     pub log: Arc<Log>,
@@ -63,7 +64,7 @@ pub struct Order<'a> {
 pub struct BuildJob {
     /// What all builds share.
     builds: Arc<Environment>,
-    owner: String,
+    owner: UserId,
     /// The name of the template that is being built.
     name: String,
     sizes: Sizes,
@@ -99,7 +100,7 @@ impl BuildJob {
     /// Prepares a build of a recipe that has passed [`check()`].
     pub fn new(environment: Arc<Environment>, order: Order<'_>, recipe: &Recipe) -> Self {
         Self {
-            owner: order.owner.into(),
+            owner: order.owner.clone(),
             name: order.template.into(),
             sizes: order.sizes.clone(),
             login: check::login_of(recipe).unwrap_or_default(),

@@ -7,7 +7,7 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use dormouse_base::now;
+use dormouse_base::{UserId, now};
 use dormouse_oci::Blobs;
 
 use super::Builds;
@@ -20,7 +20,7 @@ const MAX_LINK_AGE: Duration = Duration::from_secs(24 * 3600);
 
 impl Builds {
     /// Whether a user has uploaded or lent the files with this hash. This blocks.
-    pub fn has_upload(&self, owner: &str, hash: &str) -> bool {
+    pub fn has_upload(&self, owner: &UserId, hash: &str) -> bool {
         let environment = &self.environment;
         environment.lent_file(owner, hash).is_some()
             || environment.uploads(owner).get(&upload_key(hash)).is_some()
@@ -29,7 +29,7 @@ impl Builds {
     /// Stores an upload. `room` is what is left of the user's quota, if they have one. This blocks.
     pub fn keep_upload(
         &self,
-        owner: &str,
+        owner: &UserId,
         hash: &str,
         tar: impl Read,
         room: Option<u64>,
@@ -50,13 +50,13 @@ impl Builds {
     /// Removes a user's uploads that do not fit in `room` bytes, and returns the room that is left.
     ///
     /// The uploads that a build under way needs are kept. This blocks.
-    pub fn trim_uploads(&self, owner: &str, room: u64) -> u64 {
+    pub fn trim_uploads(&self, owner: &UserId, room: u64) -> u64 {
         let needed = self.needed_uploads(owner);
         self.environment.uploads(owner).trim(room, &needed)
     }
 
     /// Removes a user's cached layers that do not fit in `room` bytes. This blocks.
-    pub fn trim_layers(&self, owner: &str, room: u64) {
+    pub fn trim_layers(&self, owner: &UserId, room: u64) {
         self.environment.layers(owner).trim(room, &HashSet::new());
     }
 
@@ -83,7 +83,7 @@ impl Builds {
     }
 
     /// The keys of the uploads that a user's builds under way name.
-    fn needed_uploads(&self, owner: &str) -> HashSet<String> {
+    fn needed_uploads(&self, owner: &UserId) -> HashSet<String> {
         let active = self.queues.active(owner);
         active
             .values()

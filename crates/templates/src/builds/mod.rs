@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use dormouse_api::home::Home;
 use dormouse_api::template::{LogEntry, Reason, Recipe, Status};
-use dormouse_base::{now, random};
+use dormouse_base::{UserId, now, random};
 use dormouse_gateway::Gateway;
 use dormouse_oci::Limits;
 use dormouse_sandbox::{Sandboxes, Sizes, Spec};
@@ -91,7 +91,7 @@ impl Builds {
     }
 
     /// Lists a user's builds, oldest first.
-    pub async fn list(&self, owner: &str) -> Result<Vec<Build>, Error> {
+    pub async fn list(&self, owner: &UserId) -> Result<Vec<Build>, Error> {
         // A build that ends during the query is in the first set. One that starts is in the second.
         let active_before = self.queues.active(owner);
         let mut builds = self
@@ -114,7 +114,7 @@ impl Builds {
         Ok(builds)
     }
 
-    pub async fn get(&self, owner: &str, id: &str) -> Result<Build, Error> {
+    pub async fn get(&self, owner: &UserId, id: &str) -> Result<Build, Error> {
         let builds = self.list(owner).await?;
         let build = builds.into_iter().find(|build| build.name == id);
         build.ok_or_else(|| Error::Missing("there is no such build".into()))
@@ -125,7 +125,7 @@ impl Builds {
     /// Read the build's status first, so that the log of a build which has ended is complete.
     pub async fn log(
         &self,
-        owner: &str,
+        owner: &UserId,
         id: &str,
         offset: usize,
         limit: usize,
@@ -144,7 +144,7 @@ impl Builds {
     /// Records a build of `NAME` or `NAME:TAG`, which then waits for its files and its recipe.
     pub async fn request(
         &self,
-        owner: &str,
+        owner: &UserId,
         given: &str,
         mut tags: Vec<String>,
         sizes: Sizes,
@@ -188,7 +188,7 @@ impl Builds {
     }
 
     /// Deletes a user's oldest records, except those of builds that are under way.
-    async fn make_room_for_record(&self, owner: &str) -> Result<(), Error> {
+    async fn make_room_for_record(&self, owner: &UserId) -> Result<(), Error> {
         let builds = self.list(owner).await?;
         let active = self.queues.active(owner);
         let surplus = builds.len().saturating_sub(MAX_RECORDS - 1);
@@ -200,7 +200,7 @@ impl Builds {
         Ok(())
     }
 
-    async fn delete_record(&self, owner: &str, id: &str) -> Result<(), Error> {
+    async fn delete_record(&self, owner: &UserId, id: &str) -> Result<(), Error> {
         self.store().remove(Table::BuildLogs, owner, id).await?;
         self.store().remove(Table::Builds, owner, id).await?;
         Ok(())
@@ -211,7 +211,7 @@ impl Builds {
     /// The build runs to its end whatever the caller does.
     pub async fn start(
         self: &Arc<Self>,
-        owner: &str,
+        owner: &UserId,
         id: &str,
         recipe: Recipe,
     ) -> Result<(), Error> {
@@ -242,10 +242,10 @@ impl Builds {
         let work = BuildJob::new(self.environment.clone(), order, &recipe);
 
         // The build outlives the request that starts it, so its span has no parent.
-        let span = tracing::info_span!(parent: None, "build", build = id, user = owner);
+        let span = tracing::info_span!(parent: None, "build", build = id, user = %owner);
         let task = BuildTask {
             builds: self.clone(),
-            owner: owner.into(),
+            owner: owner.clone(),
             id: id.into(),
             record,
             active,
@@ -254,7 +254,7 @@ impl Builds {
         Ok(())
     }
 
-    async fn check_recipe(&self, owner: &str, recipe: &Recipe) -> Result<(), Error> {
+    async fn check_recipe(&self, owner: &UserId, recipe: &Recipe) -> Result<(), Error> {
         build::check(recipe).map_err(|error| Error::Invalid(format!("{error:#}")))?;
         for alias in build::aliases_of(recipe) {
             self.library().check_alias(owner, alias).await?;
@@ -262,7 +262,12 @@ impl Builds {
         Ok(())
     }
 
-    async fn save_record(&self, owner: &str, id: &str, record: &BuildRecord) -> Result<(), Error> {
+    async fn save_record(
+        &self,
+        owner: &UserId,
+        id: &str,
+        record: &BuildRecord,
+    ) -> Result<(), Error> {
         let mut transaction = self.store().begin().await?;
         transaction
             .update(Table::Builds, owner, id, &record.touched())
@@ -275,7 +280,7 @@ impl Builds {
     /// returns once they have ended.
     pub async fn cancel(
         &self,
-        owner: &str,
+        owner: &UserId,
         template: &str,
         only: Option<&str>,
     ) -> Result<(), Error> {
@@ -287,7 +292,7 @@ impl Builds {
         }
 
         for (id, build) in &builds {
-            tracing::info!(build = %id, user = owner, "build cancelled");
+            tracing::info!(build = %id, user = %owner, "build cancelled");
             build.stop.cancel();
         }
         for build in builds.values() {
@@ -299,7 +304,7 @@ impl Builds {
     /// Removes an alias, one version, or a template with all its builds' records.
     ///
     /// The template's sandboxes are not affected.
-    pub async fn remove(&self, owner: &str, given: &str) -> Result<(), Error> {
+    pub async fn remove(&self, owner: &UserId, given: &str) -> Result<(), Error> {
         let (name, tag) = split_tag(given);
         if given.contains(':') {
             return self.library().untag(owner, name, &[tag.into()]).await;

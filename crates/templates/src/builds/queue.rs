@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use dormouse_api::template::Recipe;
+use dormouse_base::UserId;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -18,7 +19,7 @@ const MAX_ACTIVE: usize = 32;
 
 /// The queue of each user.
 #[derive(Default)]
-pub struct Queues(Mutex<HashMap<String, Queue>>);
+pub struct Queues(Mutex<HashMap<UserId, Queue>>);
 
 struct Queue {
     /// A build runs only while it has a permit.
@@ -54,7 +55,7 @@ impl ActiveBuild {
 
 impl Queues {
     /// The user's builds that run or wait, by id.
-    pub fn active(&self, owner: &str) -> HashMap<String, ActiveBuild> {
+    pub fn active(&self, owner: &UserId) -> HashMap<String, ActiveBuild> {
         let queues = self.0.lock();
         queues
             .get(owner)
@@ -63,9 +64,14 @@ impl Queues {
     }
 
     /// Adds a build, and returns the semaphore from which it must get a permit to run.
-    pub fn add(&self, owner: &str, id: &str, build: ActiveBuild) -> Result<Arc<Semaphore>, Error> {
+    pub fn add(
+        &self,
+        owner: &UserId,
+        id: &str,
+        build: ActiveBuild,
+    ) -> Result<Arc<Semaphore>, Error> {
         let mut queues = self.0.lock();
-        let queue = queues.entry(owner.into()).or_insert_with(|| Queue {
+        let queue = queues.entry(owner.clone()).or_insert_with(|| Queue {
             slots: Arc::new(Semaphore::new(MAX_RUNNING)),
             active: HashMap::new(),
         });
@@ -75,7 +81,7 @@ impl Queues {
         if queue.active.len() == MAX_ACTIVE {
             tracing::info!(
                 build = id,
-                user = owner,
+                user = %owner,
                 "build refused: too many are under way"
             );
             let message = format!("a user may have {MAX_ACTIVE} builds under way");
@@ -85,7 +91,7 @@ impl Queues {
         Ok(queue.slots.clone())
     }
 
-    pub fn remove(&self, owner: &str, id: &str) {
+    pub fn remove(&self, owner: &UserId, id: &str) {
         if let Some(queue) = self.0.lock().get_mut(owner) {
             queue.active.remove(id);
         }

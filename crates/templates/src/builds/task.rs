@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use dormouse_api::template::{Reason, Recipe, Status};
+use dormouse_base::UserId;
 use dormouse_store::Table;
 use tokio::sync::Semaphore;
 use tracing::Span;
@@ -16,7 +17,7 @@ use crate::version::tagged_name;
 
 pub struct BuildTask {
     pub builds: Arc<Builds>,
-    pub owner: String,
+    pub owner: UserId,
     pub id: String,
     pub record: BuildRecord,
     pub active: ActiveBuild,

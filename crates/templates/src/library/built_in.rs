@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use dormouse_base::UserId;
 use dormouse_store::Table;
 
 use super::Library;
@@ -23,7 +24,7 @@ impl Library {
     /// Finds the template that a user means by a name, an alias or `NAME:TAG`.
     ///
     /// A built-in template is built first, if it never has been.
-    pub async fn template(&self, user: &str, name: &str) -> Result<Version, Error> {
+    pub async fn template(&self, user: &UserId, name: &str) -> Result<Version, Error> {
         if let Some(version) = self.find(user, name).await? {
             return Ok(version);
         }
@@ -38,7 +39,7 @@ impl Library {
     }
 
     /// Refuses a name that is neither built nor built in.
-    pub async fn check_template(&self, user: &str, name: &str) -> Result<(), Error> {
+    pub async fn check_template(&self, user: &UserId, name: &str) -> Result<(), Error> {
         let (_, tag) = split_tag(name);
         let real_name = self.real_name(user, name).await?;
         let is_built_in = tag == DEFAULT_TAG && BUILT_IN.contains(&real_name.as_str());

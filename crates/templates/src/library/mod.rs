@@ -9,7 +9,7 @@ mod skills;
 
 use std::path::PathBuf;
 
-use dormouse_base::blocking;
+use dormouse_base::{UserId, blocking};
 use dormouse_image::{Cache, Disks};
 use dormouse_store::{Store, Table};
 use serde::Serialize;
@@ -23,7 +23,7 @@ pub struct Library {
     pub(crate) disks: Disks,
     cache: Cache,
     /// The user who owns what is built in or installed, which every user may use.
-    operator: String,
+    operator: UserId,
     /// Held for reading by builds, and for writing by a sweep.
     sweep_lock: RwLock<()>,
     /// Has a folder of skills' archives for each user.
@@ -37,7 +37,7 @@ impl Library {
         store: Store,
         cache: Cache,
         disks: Disks,
-        operator: String,
+        operator: UserId,
         skills_folder: PathBuf,
     ) -> Self {
         Self {
@@ -51,8 +51,8 @@ impl Library {
         }
     }
 
-    pub fn is_operator(&self, user: &str) -> bool {
-        user == self.operator
+    pub fn is_operator(&self, user: &UserId) -> bool {
+        *user == self.operator
     }
 
     /// Keeps sweeps from removing any disk until the guard is dropped.

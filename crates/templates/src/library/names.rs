@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use dormouse_base::check_name;
+use dormouse_base::{UserId, check_name};
 use dormouse_store::{Named, Table};
 
 use super::Library;
@@ -19,7 +19,7 @@ const RESERVED_NAMES: [&str; 2] = ["tags", "aliases"];
 
 impl Library {
     /// The versions that a user has built or tagged.
-    pub(crate) async fn own_versions(&self, owner: &str) -> Result<Vec<Version>, Error> {
+    pub(crate) async fn own_versions(&self, owner: &UserId) -> Result<Vec<Version>, Error> {
         let rows = self
             .store
             .list::<TemplateSpec>(Table::Templates, owner)
@@ -28,7 +28,7 @@ impl Library {
         for row in rows {
             let (name, tag) = split_tag(&row.name);
             versions.push(Version {
-                owner: owner.into(),
+                owner: owner.clone(),
                 name: name.into(),
                 tag: tag.into(),
                 spec: row.spec,
@@ -38,17 +38,17 @@ impl Library {
         Ok(versions)
     }
 
-    async fn own_aliases(&self, owner: &str) -> Result<Vec<Named<String>>, Error> {
+    async fn own_aliases(&self, owner: &UserId) -> Result<Vec<Named<String>>, Error> {
         Ok(self.store.list(Table::Aliases, owner).await?)
     }
 
-    async fn has_own_template(&self, owner: &str, name: &str) -> Result<bool, Error> {
+    async fn has_own_template(&self, owner: &UserId, name: &str) -> Result<bool, Error> {
         let versions = self.own_versions(owner).await?;
         Ok(versions.iter().any(|version| version.name == name))
     }
 
     /// The sizes of the disks of a user's own templates, by their digests.
-    pub async fn disks_of(&self, owner: &str) -> Result<HashMap<String, u64>, Error> {
+    pub async fn disks_of(&self, owner: &UserId) -> Result<HashMap<String, u64>, Error> {
         let versions = self.own_versions(owner).await?;
         Ok(versions
             .iter()
@@ -57,7 +57,7 @@ impl Library {
     }
 
     /// All the versions that a user may use: their own, and then the operator's other ones.
-    pub async fn versions(&self, user: &str) -> Result<Vec<Version>, Error> {
+    pub async fn versions(&self, user: &UserId) -> Result<Vec<Version>, Error> {
         let mut versions = self.own_versions(user).await?;
         if self.is_operator(user) {
             return Ok(versions);
@@ -73,7 +73,7 @@ impl Library {
     }
 
     /// The aliases that a user may use, their own first. Each has the name of its template.
-    pub async fn aliases(&self, user: &str) -> Result<Vec<Named<String>>, Error> {
+    pub async fn aliases(&self, user: &UserId) -> Result<Vec<Named<String>>, Error> {
         let mut aliases = self.own_aliases(user).await?;
         if !self.is_operator(user) {
             aliases.extend(self.own_aliases(&self.operator).await?);
@@ -82,7 +82,7 @@ impl Library {
     }
 
     /// Resolves an alias and drops the tag. The template that is named need not exist.
-    pub async fn real_name(&self, user: &str, given: &str) -> Result<String, Error> {
+    pub async fn real_name(&self, user: &UserId, given: &str) -> Result<String, Error> {
         let (name, _) = split_tag(given);
         let aliases = self.aliases(user).await?;
         let Some(alias) = aliases.into_iter().find(|alias| alias.name == name) else {
@@ -98,7 +98,7 @@ impl Library {
     /// Finds the version that a user means by a name, an alias or `NAME:TAG`.
     ///
     /// A build's id serves as a tag, for as long as some tag leads to that build.
-    pub async fn find(&self, user: &str, given: &str) -> Result<Option<Version>, Error> {
+    pub async fn find(&self, user: &UserId, given: &str) -> Result<Option<Version>, Error> {
         let name = self.real_name(user, given).await?;
         let (_, tag) = split_tag(given);
         let versions = self.versions(user).await?;
@@ -112,7 +112,7 @@ impl Library {
     /// With no tags, this checks the name of an alias, which may exist already.
     pub(crate) async fn check_new_name(
         &self,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         tags: &[String],
     ) -> Result<(), Error> {
@@ -142,7 +142,7 @@ impl Library {
         Ok(())
     }
 
-    pub(crate) async fn check_alias(&self, owner: &str, alias: &str) -> Result<(), Error> {
+    pub(crate) async fn check_alias(&self, owner: &UserId, alias: &str) -> Result<(), Error> {
         self.check_new_name(owner, alias, &[]).await?;
         if self.has_own_template(owner, alias).await? {
             return Err(Error::Conflict(format!(
@@ -155,7 +155,7 @@ impl Library {
     /// Makes an alias or moves it, and returns the template's own name.
     pub async fn set_alias(
         &self,
-        owner: &str,
+        owner: &UserId,
         alias: &str,
         template: &str,
     ) -> Result<String, Error> {
@@ -177,12 +177,17 @@ impl Library {
     }
 
     /// Points the tags at the version that `target` means.
-    pub async fn tag(&self, owner: &str, target: &str, tags: &[String]) -> Result<Version, Error> {
+    pub async fn tag(
+        &self,
+        owner: &UserId,
+        target: &str,
+        tags: &[String],
+    ) -> Result<Version, Error> {
         let _pinned = self.pin_disks().await;
         let Some(version) = self.find(owner, target).await? else {
             return Err(Error::NoTemplate(target.into()));
         };
-        if version.owner != owner {
+        if version.owner != *owner {
             return Err(Error::NotOwn(version.name));
         }
         self.check_new_name(owner, &version.name, tags).await?;
@@ -199,7 +204,12 @@ impl Library {
     }
 
     /// Removes these versions of a template. If one of them does not exist, none is removed.
-    pub async fn untag(&self, owner: &str, template: &str, tags: &[String]) -> Result<(), Error> {
+    pub async fn untag(
+        &self,
+        owner: &UserId,
+        template: &str,
+        tags: &[String],
+    ) -> Result<(), Error> {
         let name = self.real_name(owner, template).await?;
         let existing = self.removable_tags(owner, &name).await?;
         if let Some(missing) = tags.iter().find(|tag| !existing.contains(tag)) {
@@ -215,7 +225,7 @@ impl Library {
     }
 
     /// Removes all versions of a template, and its aliases.
-    pub(crate) async fn remove_template(&self, owner: &str, name: &str) -> Result<(), Error> {
+    pub(crate) async fn remove_template(&self, owner: &UserId, name: &str) -> Result<(), Error> {
         let tags = self.removable_tags(owner, name).await?;
         if tags.is_empty() {
             return Err(Error::NoTemplate(name.into()));
@@ -234,10 +244,10 @@ impl Library {
     }
 
     /// The tags of a user's own versions of a template. Fails if the name is only the operator's.
-    async fn removable_tags(&self, owner: &str, name: &str) -> Result<Vec<String>, Error> {
+    async fn removable_tags(&self, owner: &UserId, name: &str) -> Result<Vec<String>, Error> {
         let versions = self.versions_named(owner, name).await?;
         let is_operators = match versions.first() {
-            Some(version) => version.owner != owner,
+            Some(version) => version.owner != *owner,
             None => BUILT_IN.contains(&name) && !self.is_operator(owner),
         };
         if is_operators {
@@ -245,17 +255,22 @@ impl Library {
         }
         let own = versions
             .into_iter()
-            .filter(|version| version.owner == owner);
+            .filter(|version| version.owner == *owner);
         Ok(own.map(|version| version.tag).collect())
     }
 
-    async fn versions_named(&self, user: &str, name: &str) -> Result<Vec<Version>, Error> {
+    async fn versions_named(&self, user: &UserId, name: &str) -> Result<Vec<Version>, Error> {
         let mut versions = self.versions(user).await?;
         versions.retain(|version| version.name == name);
         Ok(versions)
     }
 
-    async fn remove_versions(&self, owner: &str, name: &str, tags: &[String]) -> Result<(), Error> {
+    async fn remove_versions(
+        &self,
+        owner: &UserId,
+        name: &str,
+        tags: &[String],
+    ) -> Result<(), Error> {
         for tag in tags {
             self.store
                 .remove(Table::Templates, owner, &tagged_name(name, tag))

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use dormouse_base::{blocking, write_private};
+use dormouse_base::{UserId, blocking, write_private};
 use dormouse_image::{Disks, squash};
 use dormouse_store::Table;
 
@@ -15,13 +15,13 @@ const MAX_SKILLS: usize = 200;
 const ROW: &str = "all";
 
 impl Library {
-    pub async fn skills(&self, owner: &str) -> Result<Skills, Error> {
+    pub async fn skills(&self, owner: &UserId) -> Result<Skills, Error> {
         let row = self.store.get::<Skills>(Table::Skills, owner, ROW).await?;
         Ok(row.map(|row| row.spec).unwrap_or_default())
     }
 
     /// What a user's skills take of the host's disk: their archives, and the disk made of those.
-    pub async fn bytes_of_skills(&self, owner: &str) -> Result<u64, Error> {
+    pub async fn bytes_of_skills(&self, owner: &UserId) -> Result<u64, Error> {
         let skills = self.skills(owner).await?;
         let archives = self.skills_folder.join(owner);
         let mut bytes = 0;
@@ -35,7 +35,7 @@ impl Library {
     }
 
     /// Adds the skill in a tar of one folder. A skill of the same name is replaced.
-    pub async fn add_skill(&self, owner: &str, tar: Vec<u8>) -> Result<Skill, Error> {
+    pub async fn add_skill(&self, owner: &UserId, tar: Vec<u8>) -> Result<Skill, Error> {
         let checked = blocking(move || Upload::read(&tar)).await;
         let upload = checked.map_err(|error| Error::Invalid(format!("{error:#}")))?;
         let skill = upload.skill.clone();
@@ -43,14 +43,14 @@ impl Library {
         Ok(skill)
     }
 
-    pub async fn remove_skill(&self, owner: &str, name: &str) -> Result<(), Error> {
+    pub async fn remove_skill(&self, owner: &UserId, name: &str) -> Result<(), Error> {
         self.replace_skill(owner, name, None).await
     }
 
     /// Puts `new`, or nothing, in the place of the skill with this name, and makes the disk again.
     async fn replace_skill(
         &self,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         new: Option<Upload>,
     ) -> Result<(), Error> {
