@@ -44,7 +44,7 @@ export type Webhook = Schemas["Webhook"];
 export type EventOf<Type extends ChatEvent["type"]> = Extract<ChatEvent, { type: Type }>;
 
 /** What a tool has changed in one file. */
-export type ToolDiff = Schemas["FilePatch"];
+export type ToolDiff = Schemas["ToolDiff"];
 
 // Sandboxes.
 export type EgressEntry = Schemas["EgressEntry"];

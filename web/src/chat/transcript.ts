@@ -134,8 +134,7 @@ class TranscriptBuilder {
         this.toolFor(event).output += event.text;
         break;
       case "tool_diff":
-        // The OpenAPI document gives these the schema of a checkout's diff, by a clash of names.
-        this.toolFor(event).diffs = event.diffs as unknown as ToolDiff[];
+        this.toolFor(event).diffs = event.diffs;
         break;
       case "tool_result": {
         const tool = this.toolFor(event);

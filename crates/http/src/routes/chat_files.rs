@@ -30,7 +30,7 @@ const READ_BUFFER_BYTES: usize = 64 * 1024;
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
         .routes(routes!(add_file))
-        .routes(routes!(get_file))
+        .routes(routes!(get_chat_file))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -74,7 +74,7 @@ async fn add_file(
         (status = 200, content_type = "application/octet-stream", description = "The content")
     )
 )]
-async fn get_file(
+async fn get_chat_file(
     OwnChat(chat): OwnChat,
     State(app): State<App>,
     Path((_chat, id)): Path<(ChatId, String)>,

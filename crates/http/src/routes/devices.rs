@@ -176,7 +176,7 @@ async fn subscribe(
         .request(&subscription, "check", b"")
         .map_err(Error::invalid)?;
 
-    let stored = serde_json::json!(subscription).to_string();
+    let stored = dormouse_base::canonical_json(&subscription);
     app.store.set_device_push(&device.id, Some(&stored)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
