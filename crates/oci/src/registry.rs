@@ -2,14 +2,14 @@
 
 use std::fmt;
 use std::io::Read;
-use std::time::Duration;
+
 
 use anyhow::{Context, anyhow, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use crate::network::{MAX_TRIES, PAUSE, Reply, is_loopback};
 use http::header::{ACCEPT, AUTHORIZATION, RANGE, USER_AGENT, WWW_AUTHENTICATE};
-use http::{Request, Response, StatusCode};
+use http::{Request, StatusCode};
 use serde_json::Value;
 use url::Url;
 

@@ -58,6 +58,8 @@ impl Transaction {
 
 #[cfg(test)]
 mod tests {
+    use dormouse_base::UserId;
+
     use serde_json::json;
 
     use super::*;

@@ -127,6 +127,8 @@ impl Transaction {
 
 #[cfg(test)]
 mod tests {
+    use dormouse_base::DeviceId;
+
     use super::*;
     use crate::key_id;
     use crate::migrate::STEPS;
