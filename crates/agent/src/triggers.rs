@@ -35,7 +35,10 @@ pub async fn run_schedules(context: Arc<Context>) {
         if let Err(error) = fire_due(&context).await {
             tracing::warn!(error = error.chain(), "cannot read the schedules");
         }
-        tokio::time::sleep(POLL_INTERVAL).await;
+        if let Err(error) = context.schedules.announce_pauses().await {
+tracing::warn!(%error, "cannot read the paused schedules");
+}
+tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
@@ -46,7 +49,7 @@ async fn fire_due(context: &Context) -> Result<(), Error> {
             tracing::warn!(trigger = %id, error = error.chain(), "schedule is held up");
         }
     }
-    Ok(context.schedules.announce_pauses().await?)
+    Ok(())
 }
 
 async fn fire(context: &Context, schedule: Trigger<Schedule>) -> Result<(), Error> {

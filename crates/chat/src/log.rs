@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::{broadcast, watch};
 
 use crate::error::Error;
+use crate::message::check_message;
 use crate::records::{Latest, LatestKind};
 
 /// How many events one read returns at most.
@@ -83,6 +84,7 @@ impl Log {
 
     /// Adds a message from the agent with its files, and notifies the owner.
     pub async fn notify(&self, chat: &ChatId, text: &str, files: Vec<File>) -> Result<(), Error> {
+        check_message(text, files.len())?;
         let mut tx = self.store.begin().await?;
         let message = Event::AgentText {
             text: format!("{}\n\n", text.trim_end()),

@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 use crate::log::Log;
-use crate::queue::{Message, Queue, check_message};
+use crate::message::{Message, check_message};
+use crate::queue::Queue;
 use crate::records::{Chat, Latest, LatestKind};
 use crate::triggers::Triggers;
 

@@ -14,7 +14,8 @@ use serde_json::Value;
 
 use crate::error::Error;
 use crate::files::Files;
-use crate::queue::{Message, Queue, check_message};
+use crate::message::{Message, check_message};
+use crate::queue::Queue;
 use crate::records::Chat;
 use crate::triggers::Triggers;
 
