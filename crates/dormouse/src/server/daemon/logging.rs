@@ -1,7 +1,7 @@
 //! Sets up the server's log, which goes to stderr.
 
 use clap::ValueEnum;
-use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::filter::{FilterExt, LevelFilter, Targets, filter_fn};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, fmt};
@@ -33,6 +33,8 @@ pub fn init(format: LogFormat, level: LogLevel) {
     let filter = Targets::new()
         .with_default(level.min(LevelFilter::INFO))
         .with_target("dormouse", level);
+// A warning needs the ids in its spans, whatever their own level is.
+let filter = filter.or(filter_fn(|item| item.is_span() && item.target().starts_with("dormouse")));
 
     let output = fmt::layer()
         .with_writer(std::io::stderr)
@@ -47,7 +49,6 @@ pub fn init(format: LogFormat, level: LogLevel) {
             .boxed(),
     };
     tracing_subscriber::registry()
-        .with(output)
-        .with(filter)
+        .with(output.with_filter(filter))
         .init();
 }
