@@ -3,15 +3,15 @@
 
 use serde_json::Value;
 
-use crate::common::{ChatIds, OneChat, cli, crash_and_restart, restart, set_secret, string};
-use crate::support::chat::{Chat, Turn};
-use crate::support::{Host, assert_has, kill, runs_in_vms, scenario, wait_until};
+use crate::support::chat::{Chat, ChatIds, Turn};
+use crate::support::set_ups::OneChat;
+use crate::support::{Host, assert_has, kill, runs_in_vms, scenario, string, wait_until};
 
 /// Starts a server with the agent `agent`, whose harness does what each message says.
 fn scripted_host() -> Host {
     let host = Host::start("");
     host.add_scripted_harness();
-    cli(&host, "agent create agent --harness scripted").ok();
+    host.cli("agent create agent --harness scripted").ok();
     host
 }
 
@@ -34,7 +34,8 @@ impl Asking {
 
     fn with_short_idle_time() -> Self {
         let host = scripted_host();
-        cli(&host, "agent create drowsy --harness scripted --idle 1s").ok();
+        host.cli("agent create drowsy --harness scripted --idle 1s")
+            .ok();
         Self::on(host, "drowsy")
     }
 
@@ -43,7 +44,7 @@ impl Asking {
         let turn = chat.send("ask");
         let request = chat.wait_for(turn, "approval_requested");
         Self {
-            chat: ChatIds::of(&chat),
+            chat: chat.ids(),
             host,
             turn,
             request,
@@ -127,7 +128,7 @@ fn comes_from_a_harness_whose_files_are_read_only(asking: &Asking) {
 fn is_granted_at_once_to_a_trusted_agent(asking: &Asking) {
     let host = &asking.host;
     let create = "agent create trusted --harness scripted --approve auto";
-    cli(host, create).ok();
+    host.cli(create).ok();
     let turn = Chat::new(host, "trusted").say("ask");
     assert_eq!(turn.answer(), "sure");
     assert_eq!(turn.all("approval_resolved", "option"), ["sure"]);
@@ -141,7 +142,7 @@ scenario!(an_open_approval: Asking::start =>
 );
 
 fn outlives_the_server(asking: &Asking) {
-    crash_and_restart(&asking.host);
+    asking.host.crash_and_restart();
     assert_eq!(asking.answer("allow_once").0, 204);
     let turn = asking.finish();
     assert_eq!(turn.answer(), "sure");
@@ -177,7 +178,7 @@ fn lets_its_sandbox_sleep(asking: &Asking) {
 }
 
 fn wakes_its_sandbox_when_answered(asking: &Asking) {
-    restart(&asking.host);
+    asking.host.restart();
     assert_eq!(asking.answer("allow_once").0, 204);
     let turn = asking.finish();
     assert_eq!(turn.answer(), "sure");
@@ -203,7 +204,7 @@ fn an_answer_streams_through_a_server_crash_with_no_gap_or_repeat() {
     let turn = chat.send("count");
     for _ in 0..2 {
         chat.wait_for(turn, "agent_text");
-        crash_and_restart(&host);
+        host.crash_and_restart();
     }
     chat.sh("touch go");
 
@@ -402,26 +403,29 @@ fn has_a_long_answer_cut_into_events(fixture: &OneChat) {
 
 fn is_reported_if_its_program_is_missing(fixture: &OneChat) {
     let host = &fixture.host;
-    cli(host, "harness add absent --dir files -- no-such-program").ok();
-    cli(host, "agent create broken --harness absent").ok();
-    cli(host, "chat broken -m hello").fails("`no-such-program`: command not found");
+    host.cli("harness add absent --dir files -- no-such-program")
+        .ok();
+    host.cli("agent create broken --harness absent").ok();
+    host.cli("chat broken -m hello")
+        .fails("`no-such-program`: command not found");
 }
 
 fn is_refused_if_it_is_not_installed(fixture: &OneChat) {
-    let ran = cli(&fixture.host, "agent create other --harness codex");
+    let ran = fixture.host.cli("agent create other --harness codex");
     ran.fails("dormouse harness install codex");
 }
 
 #[test]
 fn a_resting_harness_gets_a_secret_that_was_made_after_it_started() {
     let host = scripted_host();
-    set_secret(&host, "KEY", "api.test", "value");
-    cli(&host, "agent create keyed --harness scripted --secret KEY").ok();
-    cli(&host, "secret rm KEY").ok();
+    host.set_secret("KEY", "api.test", "value");
+    host.cli("agent create keyed --harness scripted --secret KEY")
+        .ok();
+    host.cli("secret rm KEY").ok();
     let chat = Chat::new(&host, "keyed");
     assert_eq!(chat.say("key").answer(), "none");
 
-    set_secret(&host, "KEY", "api.test", "value");
+    host.set_secret("KEY", "api.test", "value");
     let placeholder = string(&host.json(&["secret", "ls"])[0]["placeholder"]);
     assert_eq!(chat.say("key").answer(), placeholder);
     assert_eq!(chat.sh("pgrep -c python3"), "1");

@@ -9,12 +9,14 @@ use axum::response::IntoResponse;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
-use crate::common::{OneChat, cli, connect, parse_json, read_status, run_to_end, string};
 use crate::support::browser::{MODEL_KEY, play};
 use crate::support::chat::Chat;
-use crate::support::host::{Ran, send};
+use crate::support::host::{Ran, read_status, send};
 use crate::support::origin::Origin;
-use crate::support::{Host, RUNTIME, assert_has, holds, model, only_in_vms, scenario};
+use crate::support::set_ups::OneChat;
+use crate::support::{
+    Host, RUNTIME, assert_has, holds, model, only_in_vms, parse_json, scenario, string,
+};
 
 /// Runs one file of web/e2e against a server that sends `site` to `origin`.
 fn browse(spec: &str, origin: &Origin, site: &str, prepare: impl FnOnce(&Host)) {
@@ -34,7 +36,7 @@ fn browse(spec: &str, origin: &Origin, site: &str, prepare: impl FnOnce(&Host)) 
 
 fn add_scripted_agent(host: &Host) {
     host.add_scripted_harness();
-    cli(host, "agent create coder --harness scripted").ok();
+    host.cli("agent create coder --harness scripted").ok();
 }
 
 fn browse_scripted(spec: &str) {
@@ -286,7 +288,7 @@ fn a_client_that_sends_all_before_it_reads_still_hears_why_it_was_refused() {
         ("/v2/sandboxes", host.key(), "413"),
         ("/api/v1/memory/import", "wrong".into(), "401"),
     ] {
-        let mut socket = connect(&host);
+        let mut socket = host.connect();
         let head = request_head(path, &key, body.len());
         socket.write_all(head.as_bytes()).unwrap();
         socket.write_all(&body).unwrap();
@@ -312,7 +314,7 @@ fn refuses_a_huge_body_unread(fixture: &OneChat) {
     for route in ["files", "messages"] {
         let path = format!("/api/v1/chats/{}/{route}", chat.id);
         let head = request_head(&path, &chat.host.key(), 30_000_000);
-        let mut socket = connect(chat.host);
+        let mut socket = chat.host.connect();
         socket.write_all(head.as_bytes()).unwrap();
         assert_eq!(read_status(&mut socket), "HTTP/1.1 413");
     }
@@ -344,7 +346,7 @@ fn sends_no_escape_sequence_to_a_terminal(fixture: &OneChat) {
     // `script` gives the CLI a terminal.
     let mut script = fixture.host.program("script");
     script.env("SHELL", "/bin/sh");
-    let shown = run_to_end(script.args(["-qec", chat, "/dev/null"])).ok();
+    let shown = Ran::of_command(script.args(["-qec", chat, "/dev/null"])).ok();
     assert_has(&shown, "shown");
     assert!(!shown.contains(['\x1b', '\x07']), "{shown:?}");
 }

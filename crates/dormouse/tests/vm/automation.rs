@@ -7,12 +7,9 @@ use aws_lc_rs::hmac::{self, HMAC_SHA256, Key, Tag};
 use base64::prelude::*;
 use serde_json::{Value, json};
 
-use crate::common::{
-    ChatIds, EVERY_LEAP_DAY, cli, crash_and_restart, names_in, run_to_end, server_log, string,
-};
-use crate::support::chat::Chat;
+use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::{Ran, send};
-use crate::support::{Host, assert_has, scenario, wait_until};
+use crate::support::{EVERY_LEAP_DAY, Host, assert_has, names_in, scenario, string, wait_until};
 
 /// A chat, and the schedule that the scenario adds to it.
 struct Schedule {
@@ -27,7 +24,7 @@ struct Schedule {
 impl Schedule {
     fn start() -> Self {
         let host = Host::start("");
-        let chat = ChatIds::of(&Chat::new(&host, "shell"));
+        let chat = Chat::new(&host, "shell").ids();
         Self {
             host,
             chat,
@@ -86,7 +83,7 @@ fn make_overdue(host: &Host) {
 database = sqlite3.connect('home/dormouse.db')
 database.execute('UPDATE triggers SET due_at = 1')
 database.commit()";
-    run_to_end(host.program("/usr/bin/python3").args(["-c", script])).ok();
+    Ran::of_command(host.program("/usr/bin/python3").args(["-c", script])).ok();
 }
 
 fn is_paused_when_its_key_is_replaced(schedule: &Schedule) {
@@ -149,8 +146,8 @@ fn sign(key: &[u8], text: &str) -> Tag {
 impl Webhook {
     fn add() -> Self {
         let host = Host::start("");
-        cli(&host, "user quota operator --awake 0").ok();
-        let chat = ChatIds::of(&Chat::new(&host, "shell"));
+        host.cli("user quota operator --awake 0").ok();
+        let chat = Chat::new(&host, "shell").ids();
         let added = host.json(&["webhook", "add", &chat.id, "-m", r#"cat "$1""#]);
         Self {
             host,
@@ -250,17 +247,17 @@ fn waits_for_room_to_wake_its_chat(webhook: &mut Webhook) {
     assert_eq!(response.0, 202);
     webhook.accepted.push(response);
     wait_until("a refusal", || {
-        server_log(&webhook.host).contains("quota of awake")
+        webhook.host.server_log().contains("quota of awake")
     });
 
-    cli(&webhook.host, "user quota operator --default").ok();
+    webhook.host.cli("user quota operator --default").ok();
     assert_eq!(webhook.chat().woken_by("webhook", 0).answer(), FIRST_BODY);
 }
 
 fn delivers_through_a_crash(webhook: &mut Webhook) {
     let response = webhook.post_as_standard("two", 0);
     webhook.accepted.push(response);
-    crash_and_restart(&webhook.host);
+    webhook.host.crash_and_restart();
     assert_eq!(webhook.chat().woken_by("webhook", 1).answer(), "two");
 }
 

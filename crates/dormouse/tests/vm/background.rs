@@ -4,13 +4,13 @@ use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::time::Duration;
 
-use crate::common::{OneChat, cli};
+use crate::support::set_ups::OneChat;
 use crate::support::{Host, at_rest, scenario, wait_until};
 
 fn chat_that_idles_quickly(config: &str) -> OneChat {
     let host = Host::start(config);
     let create = "agent create drowsy --harness shell --idle 3s --allow slow.test:80";
-    cli(&host, create).ok();
+    host.cli(create).ok();
     OneChat::new(host, "drowsy")
 }
 

@@ -9,14 +9,14 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
-use crate::common::{
-    ChatIds, cli, cli_with_key, default_server, names_in, numbered_lines, parse_json, run_to_end,
-    server_notices, set_secret, start_detached, string,
-};
-use crate::support::chat::Chat;
+use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::{Ran, send};
 use crate::support::origin::Origin;
-use crate::support::{Host, RUNTIME, assert_has, in_containers, scenario, wait_until};
+use crate::support::set_ups::default_server;
+use crate::support::{
+    Host, RUNTIME, assert_has, in_containers, names_in, numbered_lines, parse_json, scenario,
+    string, wait_until,
+};
 
 const FIND_JOB: &str = "pgrep -fx 'sleep 3600'";
 
@@ -49,27 +49,27 @@ impl BackedUp {
         let origin = Origin::start(|_| "hello".into_response());
         let config = origin.serving(&["api.test"]);
         let source = Host::start(&config);
-        set_secret(&source, "KEY", "api.test", "the-real-value");
-        let adas_key = cli(&source, "user add ada").ok();
+        source.set_secret("KEY", "api.test", "the-real-value");
+        let adas_key = source.cli("user add ada").ok();
         source.add_scripted_harness();
 
-        cli(&source, "create box --secret KEY").ok();
+        source.cli("create box --secret KEY").ok();
         let checksum = source.sh("head -c 20M /dev/urandom >data; sha256sum data");
-        let job = cli(&source, "exec -d box -- sleep 3600").ok();
+        let job = source.cli("exec -d box -- sleep 3600").ok();
         if in_containers() {
-            cli(&source, "snapshot create box kept --cold").ok();
+            source.cli("snapshot create box kept --cold").ok();
         } else {
-            cli(&source, "snapshot create box kept").ok();
+            source.cli("snapshot create box kept").ok();
         }
 
-        let busy = ChatIds::of(&Chat::new(&source, "shell"));
-        let sleeping = ChatIds::of(&Chat::new(&source, "shell"));
-        let unused = ChatIds::of(&Chat::new(&source, "shell"));
+        let busy = Chat::new(&source, "shell").ids();
+        let sleeping = Chat::new(&source, "shell").ids();
+        let unused = Chat::new(&source, "shell").ids();
         let attachment = say_with_attachment(&sleeping.on(&source), "echo unsynced >note");
         source.run(&["sleep", &sleeping.sandbox]).ok();
 
         let churn = "while :; do head -c 1M /dev/urandom >a; mv a churn; sleep 0.1; done";
-        start_detached(&source, "sh", churn);
+        source.start_detached("sh", churn);
         let progress = back_up_while_busy(&busy.on(&source));
 
         Self {
@@ -175,11 +175,17 @@ fn leaves_processes_running(backup: &BackedUp) {
 }
 
 fn cannot_be_written_into_the_home(backup: &BackedUp) {
-    cli(&backup.source, "backup home/backup").fails("put it elsewhere");
+    backup
+        .source
+        .cli("backup home/backup")
+        .fails("put it elsewhere");
 }
 
 fn cannot_be_written_into_a_missing_folder(backup: &BackedUp) {
-    cli(&backup.source, "backup missing/backup").fails("No such file");
+    backup
+        .source
+        .cli("backup missing/backup")
+        .fails("No such file");
 }
 
 fn leaves_no_copies_behind(backup: &BackedUp) {
@@ -232,7 +238,10 @@ fn starts_with_an_empty_cache(backup: &mut BackedUp) {
 
 fn has_every_key(backup: &BackedUp) {
     assert_eq!(backup.target.key(), backup.source.key());
-    let agents = cli_with_key(&backup.target, &backup.adas_key, "agent ls").ok();
+    let agents = backup
+        .target
+        .cli_with_key(&backup.adas_key, "agent ls")
+        .ok();
     assert_has(&agents, "shell");
 }
 
@@ -284,7 +293,7 @@ fn has_the_secrets(backup: &BackedUp) {
 
 fn has_the_snapshots(backup: &BackedUp) {
     let target = &backup.target;
-    cli(target, "create copy -t kept").ok();
+    target.cli("create copy -t kept").ok();
     assert_eq!(target.sh_in("copy", "sha256sum data"), backup.checksum);
 
     let job = target.sh_in("copy", &format!("{FIND_JOB} || true"));
@@ -311,22 +320,22 @@ fn can_be_denied_a_file(host: &Host) -> bool {
 }
 
 fn leaves_the_one_before_if_it_fails(host: &Host) {
-    cli(host, "backup backup").ok();
+    host.cli("backup backup").ok();
     let first = fs::read(host.folder.join("backup")).unwrap();
 
     let closed = host.write("home/closed.pem", "");
     fs::set_permissions(&closed, Permissions::from_mode(0o000)).unwrap();
     if can_be_denied_a_file(host) {
-        cli(host, "backup backup").fails("closed.pem");
+        host.cli("backup backup").fails("closed.pem");
     }
 
     assert_eq!(fs::read(host.folder.join("backup")).unwrap(), first);
-    cli(host, "restore --check backup").ok();
+    host.cli("restore --check backup").ok();
 }
 
 fn is_among_the_servers_notices_if_it_fails(host: &Host) {
     if can_be_denied_a_file(host) {
-        assert_has(&server_notices(host), "the last backup failed");
+        assert_has(&host.server_notices(), "the last backup failed");
     }
 }
 
@@ -345,7 +354,7 @@ fn is_refused_to_a_paired_device(host: &Host) {
 fn restore_elsewhere(mut backup: Child) -> Host {
     let target = Host::stopped("");
     let stream = backup.stdout.take().unwrap();
-    run_to_end(target.command(&["restore", "-"]).stdin(stream)).ok();
+    Ran::of_command(target.command(&["restore", "-"]).stdin(stream)).ok();
     Ran::of(backup).ok();
     target.up();
     target
@@ -392,7 +401,7 @@ fn assert_each_message_ran_once(chat: &Chat, turns: &[u64]) {
     assert!(finished.len() >= MESSAGES - 1);
 
     let file = chat.say("cat turns").answer();
-    let note = cli(chat.host, &format!("memory show {}.md", chat.id)).ok();
+    let note = chat.host.cli(&format!("memory show {}.md", chat.id)).ok();
     for text in [file, note] {
         let numbers: Vec<usize> = text
             .lines()
@@ -409,7 +418,7 @@ fn assert_each_message_ran_once(chat: &Chat, turns: &[u64]) {
 fn after_a_restore_no_message_has_run_twice_in_a_sandbox_or_in_its_memory() {
     let host = Host::start("");
     let create = "agent create busy --harness shell --memory --ram 256M";
-    cli(&host, create).ok();
+    host.cli(create).ok();
     let chats: Vec<_> = (0..3).map(|_| Chat::new(&host, "busy")).collect();
     // A large disk, taken first, leaves the others time to go on.
     chats[0].say("head -c 30M /dev/urandom >bulk").answer();
@@ -423,10 +432,10 @@ fn after_a_restore_no_message_has_run_twice_in_a_sandbox_or_in_its_memory() {
     for (chat, turns) in chats.iter().zip(&queues) {
         chat.finish(turns[MESSAGES - 1]);
     }
-    cli(&host, "memory mirror").ok();
+    host.cli("memory mirror").ok();
 
     let target = restore_elsewhere(backup);
-    cli(&target, "memory mirror").ok();
+    target.cli("memory mirror").ok();
     for (chat, turns) in chats.iter().zip(&queues) {
         assert_each_message_ran_once(&Chat::find(&target, &chat.id), turns);
     }

@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 
-use crate::common::{
-    ChatIds, OneChat, cli, crash_and_restart, default_server, in_parallel, items, numbered_lines,
-    restart, string, wake_notice,
-};
-use crate::support::chat::{Chat, Turn, parse_events};
+use crate::support::chat::{Chat, ChatIds, Turn, parse_events};
 use crate::support::host::send;
-use crate::support::{Host, RUNTIME, assert_has, at_rest, kill, scenario};
+use crate::support::set_ups::{OneChat, default_server};
+use crate::support::{
+    Host, RUNTIME, assert_has, at_rest, in_parallel, items, kill, numbered_lines, scenario, string,
+    wake_notice,
+};
 
 scenario!(the_chat_command: default_server =>
     prints_the_answer,
@@ -58,7 +58,7 @@ fn continues_a_chat_by_its_id(host: &Host) {
 
 fn says_when_it_replaces_a_deleted_sandbox(host: &Host) {
     host.run(&["rm", &Chat::latest(host).sandbox]).ok();
-    assert_has(&cli(host, "chat shell -m true").stderr, "new and empty");
+    assert_has(&host.cli("chat shell -m true").stderr, "new and empty");
 }
 
 fn has_that_sandbox_deleted_with_its_chat(host: &Host) {
@@ -67,7 +67,8 @@ fn has_that_sandbox_deleted_with_its_chat(host: &Host) {
 }
 
 fn names_an_agent_that_does_not_exist(host: &Host) {
-    cli(host, "chat nobody -m hi").fails("no agent named `nobody`");
+    host.cli("chat nobody -m hi")
+        .fails("no agent named `nobody`");
 }
 
 scenario!(messages_sent_at_once_to_a_cold_chat: send_twenty_at_once =>
@@ -117,7 +118,7 @@ impl Followed {
         let stream = RUNTIME.block_on(async { request.send().await.unwrap() });
         Self {
             stream,
-            chat: ChatIds::of(&chat),
+            chat: chat.ids(),
             host,
         }
     }
@@ -168,7 +169,7 @@ fn state_or_type(event: &Value) -> String {
 }
 
 fn knows_a_repeated_message_after_a_restart(log: &Followed) {
-    restart(&log.host);
+    log.host.restart();
     assert_eq!(log.send_the_message().0, 202);
 
     let kinds: Vec<_> = log.chat().events().iter().map(state_or_type).collect();
@@ -268,7 +269,7 @@ fn runs_once_through_crashes_of_the_server(fixture: &OneChat) {
     let queued = chat.send("cat runs");
     for moment in ["sandbox_state", "agent_text"] {
         chat.wait_for(long, moment);
-        crash_and_restart(&fixture.host);
+        fixture.host.crash_and_restart();
     }
     chat.sh("touch go");
     assert_eq!(chat.finish(long).text(), numbered_lines(200));

@@ -5,22 +5,12 @@ use std::time::Duration;
 
 use axum::response::IntoResponse;
 
-use crate::common::{
-    cli, crash_and_restart, run_to_end, server_notices, sh_as_root, start_detached,
-};
 use crate::support::chat::Chat;
-use crate::support::host::{in_containers, is_root};
+use crate::support::host::{Ran, in_containers};
 use crate::support::origin::Origin;
-use crate::support::{Host, assert_has, kill, scenario, skip};
+use crate::support::{Host, assert_has, can_run_containers, kill, scenario, skip};
 
 const CONTAINERS: &str = "[vmm]\ndriver = 'container'";
-
-fn can_run_containers() -> bool {
-    if !is_root() {
-        skip("the `container` driver needs root");
-    }
-    is_root()
-}
 
 /// Starts a server that root runs, or says why it cannot. The templates are built by the usual
 /// user, whose cache it is.
@@ -33,7 +23,7 @@ pub fn contained_with(templates: &[&str], config: &str) -> Option<Host> {
         host.run(&["template", "build", name]).ok();
     }
     assert_has(
-        &server_notices(&host),
+        &host.server_notices(),
         "`--driver container` runs at the host's own speed",
     );
     host.run(&["down"]).ok();
@@ -58,8 +48,8 @@ impl Containers {
     fn start() -> Self {
         let origin = Origin::start(|_| "hello".into_response());
         let host = container_host(&origin.serving(&["api.test"]));
-        cli(&host, "create box --ram 256M --cpus 1").ok();
-        cli(&host, "create other --ram 256M --cpus 1").ok();
+        host.cli("create box --ram 256M --cpus 1").ok();
+        host.cli("create other --ram 256M --cpus 1").ok();
         Self {
             host,
             _origin: origin,
@@ -137,13 +127,13 @@ fn refuses_root_what_would_reach_the_host(containers: &Containers) {
         ),
         ("ls /sys/block/loop0/", "No such file"),
     ] {
-        sh_as_root(&containers.host, script).fails(refusal);
+        containers.host.sh_as_root(script).fails(refusal);
     }
 }
 
 fn is_limited_in_ram(containers: &Containers) {
     let hog = "exec python3 -c 'x = []\nwhile True: x.append(b\"x\" * 10**7)'";
-    assert_eq!(sh_as_root(&containers.host, hog).code, 137);
+    assert_eq!(containers.host.sh_as_root(hog).code, 137);
 }
 
 fn is_limited_in_cpu(containers: &Containers) {
@@ -161,20 +151,23 @@ fn leaves_no_cgroup_when_killed(containers: &Containers) {
     host.wait_for_state("box", "failed");
 
     let search = ["/sys/fs/cgroup", "-name", cgroup];
-    assert_eq!(run_to_end(host.program("find").args(search)).stdout, "");
+    assert_eq!(
+        Ran::of_command(host.program("find").args(search)).stdout,
+        ""
+    );
 }
 
 fn leaves_no_loop_device_when_killed(containers: &Containers) {
     let host = &containers.host;
     let disk = host.folder_of("box").join("disk.ext4");
-    let devices = run_to_end(host.program("losetup").arg("-j").arg(disk)).ok();
+    let devices = Ran::of_command(host.program("losetup").arg("-j").arg(disk)).ok();
     assert_eq!(devices, "");
 }
 
 fn leaves_a_sound_disk_when_killed(containers: &Containers) {
     let host = &containers.host;
     let disk = host.folder_of("box").join("disk.ext4");
-    run_to_end(host.program("e2fsck").arg("-fn").arg(disk)).ok();
+    Ran::of_command(host.program("e2fsck").arg("-fn").arg(disk)).ok();
 }
 
 /// The container `box`, with a job that keeps writing.
@@ -187,9 +180,10 @@ impl BusyContainer {
     fn start() -> Self {
         let host = container_host("");
         host.add_scripted_harness();
-        cli(&host, "agent create coder --harness scripted --idle 1s").ok();
-        cli(&host, "create box").ok();
-        let job = start_detached(&host, "sh", "while date >>log; do :; done");
+        host.cli("agent create coder --harness scripted --idle 1s")
+            .ok();
+        host.cli("create box").ok();
+        let job = host.start_detached("sh", "while date >>log; do :; done");
         Self { host, job }
     }
 }
@@ -203,28 +197,31 @@ scenario!(a_busy_container if can_run_containers: BusyContainer::start =>
 );
 
 fn outlives_its_server(container: &BusyContainer) {
-    crash_and_restart(&container.host);
+    container.host.crash_and_restart();
     assert_eq!(container.host.sh("pgrep -ox sh"), container.job);
 }
 
 fn cannot_be_copied_with_its_ram(container: &BusyContainer) {
     for command in ["fork box", "snapshot create box"] {
-        cli(&container.host, command).fails("the `container` driver has no RAM snapshots");
+        container
+            .host
+            .cli(command)
+            .fails("the `container` driver has no RAM snapshots");
     }
 }
 
 fn is_copied_by_its_disk_while_it_runs(container: &BusyContainer) {
     let host = &container.host;
     host.sh("echo unsynced >file");
-    cli(host, "snapshot create box still --cold").ok();
-    cli(host, "create copy -t still").ok();
+    host.cli("snapshot create box still --cold").ok();
+    host.cli("create copy -t still").ok();
     assert_eq!(host.sh_in("copy", "cat file; hostname"), "unsynced\ncopy");
     assert_eq!(host.sh("pgrep -ox sh"), container.job);
 }
 
 fn goes_cold_when_it_sleeps(container: &BusyContainer) {
     let host = &container.host;
-    cli(host, "sleep box").ok();
+    host.cli("sleep box").ok();
     assert_eq!(host.sandbox("box")["state"], "cold");
     assert_eq!(host.sh("cat file; ! pgrep -x sh"), "unsynced");
 }
@@ -260,14 +257,14 @@ fn can_run_both_drivers() -> bool {
 /// Returns a host whose server has stopped.
 fn write_a_disk_in_a_container() -> Host {
     let host = container_host("");
-    cli(&host, "create box").ok();
+    host.cli("create box").ok();
     host.sh("echo kept >file; sudo rm -r /etc/apt && sudo mv /etc/ssh /etc/moved");
-    cli(&host, "down").ok();
+    host.cli("down").ok();
     host
 }
 
 fn boots_in_a_vm(host: &mut Host) {
-    run_to_end(host.program("chown").args(["-R", "--reference=.", "home"])).ok();
+    Ran::of_command(host.program("chown").args(["-R", "--reference=.", "home"])).ok();
     let usual_user = Host::stopped("").user;
     host.user = usual_user;
     host.configure("");
@@ -278,14 +275,15 @@ fn boots_in_a_vm(host: &mut Host) {
 }
 
 fn is_mounted_by_no_container_afterwards(host: &mut Host) {
-    cli(host, "snapshot create box touched --cold").ok();
-    cli(host, "down").ok();
+    host.cli("snapshot create box touched --cold").ok();
+    host.cli("down").ok();
     host.user = Some(0);
     host.configure(CONTAINERS);
     host.up();
 
     for command in ["wake box", "create -t touched"] {
-        cli(host, command).fails("a VM has written this sandbox's disk");
+        host.cli(command)
+            .fails("a VM has written this sandbox's disk");
     }
 }
 

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::common::{
-    cli, crash_and_restart, items, names_in, numbered_lines, string, wait_for_output, words,
-};
 use crate::support::host::Ran;
-use crate::support::{Host, RUNTIME, eventually, only_in_vms, runs_in_vms, scenario, wait_until};
+use crate::support::{
+    Host, RUNTIME, args, eventually, items, names_in, numbered_lines, only_in_vms, runs_in_vms,
+    scenario, string, wait_for_output, wait_until,
+};
 
 /// A point at which a fault can be injected, and a command that reaches it.
 #[derive(Debug, Clone, Copy)]
@@ -56,10 +56,10 @@ fn provoke(host: &Host, step: Step, fault: &str) -> Ran {
         DELETE => "create doomed",
         _ => WAKE,
     };
-    cli(host, preparation).ok();
+    host.cli(preparation).ok();
 
     let file = host.write(format!("faults/{}", step.name), fault);
-    let ran = cli(host, step.command);
+    let ran = host.cli(step.command);
     assert!(!file.exists(), "{step:?} was never reached: {ran:?}");
     ran
 }
@@ -139,14 +139,14 @@ scenario!(a_crash if runs_in_vms: Crashing::start =>
 fn in_the_first_create_is_undone(server: &mut Crashing) {
     let host = &server.host;
     host.write("faults/shape.booted", "crash");
-    assert_ne!(cli(host, "create box").code, 0);
+    assert_ne!(host.cli("create box").code, 0);
     host.recover();
     wait_until("the half-made sandbox to go", || {
         host.json(&["ls"]) == json!([])
     });
 
-    cli(host, "create box").ok();
-    server.job = cli(host, "exec -d box -- sleep 6000").ok();
+    host.cli("create box").ok();
+    server.job = host.cli("exec -d box -- sleep 6000").ok();
 }
 
 fn in_a_sleep_loses_nothing(server: &mut Crashing) {
@@ -218,7 +218,7 @@ fn five_busy_sandboxes_keep_their_processes_through_a_crash() {
     }
 
     let before = host.json(&["ls"]);
-    crash_and_restart(&host);
+    host.crash_and_restart();
     assert_eq!(host.json(&["ls"]), before);
 
     for name in names {
@@ -250,19 +250,19 @@ impl AfterFailures {
 
     fn in_rounds(rounds: usize) -> Self {
         let host = Host::stopped_for_faults("").started();
-        cli(&host, "create box").ok();
+        host.cli("create box").ok();
         let server = host.server_pid();
         // The clients' connections need a moment to close.
         std::thread::sleep(Duration::from_secs(1));
         let descriptors_before = count_descriptors(server);
-        let job = cli(&host, "exec -d box -- sleep 6000").ok();
+        let job = host.cli("exec -d box -- sleep 6000").ok();
 
         // A machine that fails as it wakes takes its processes with it, and a cold boot is slow.
         let keeps_processes = |step: &Step| step.command != WAKE || step.name == "wake.loaded";
         let steps = STEPS.into_iter().filter(keeps_processes);
         for step in steps.cycle().take(rounds) {
             fail_at(&host, step);
-            let child = cli(&host, FORK).ok();
+            let child = host.cli(FORK).ok();
             for command in ["sleep", "wake", "rm"] {
                 host.run(&[command, &child]).ok();
             }
@@ -284,7 +284,7 @@ fn fail_at(host: &Host, step: Step) {
         ran.fails("a fault was injected");
     }
     if step.command == DELETE {
-        cli(host, DELETE).ok();
+        host.cli(DELETE).ok();
     }
 }
 
@@ -341,7 +341,7 @@ const DELETE_BOX: &str = "rm box";
 fn race(host: &Host, requests: &[&str]) {
     let clients: Vec<_> = requests
         .iter()
-        .map(|request| host.spawn(&words(request)))
+        .map(|request| host.spawn(&args(request)))
         .collect();
     for (&request, client) in requests.iter().zip(clients) {
         let ran = Ran::of(client);
@@ -408,7 +408,7 @@ fn racing_requests_leave_a_state_that_is_true() {
     };
 
     for _ in 0..3 {
-        cli(&host, "create box").ok();
+        host.cli("create box").ok();
         host.sh("echo kept >/dev/shm/file");
         for round in 0..=LAST_ROUND {
             let mut requests: Vec<_> = (0..5).map(|_| REQUESTS[random_index()]).collect();

@@ -4,7 +4,6 @@
 use axum::response::IntoResponse;
 use serde_json::json;
 
-use crate::common::cli;
 use crate::support::acme::self_signed;
 use crate::support::daemon::{free_port, tool};
 use crate::support::images::{Layer, Shelf};
@@ -15,7 +14,7 @@ use crate::support::{Host, assert_has, scenario};
 
 /// Runs a sandbox once, since the first create waits for the template longer than the SDKs do.
 fn warm_up(host: &Host) {
-    cli(host, "run -- true").ok();
+    host.cli("run -- true").ok();
 }
 
 fn warm_server() -> Host {
@@ -159,7 +158,7 @@ fn the_example_builds_a_template_on_base() {
 #[test]
 fn an_mcp_client_creates_sandboxes_to_work_in() {
     let host = Host::start("");
-    cli(&host, "create not-its-own").ok();
+    host.cli("create not-its-own").ok();
     passes(&mut python_tests(&host, NEWEST, "mcp_client"));
 }
 
@@ -173,7 +172,7 @@ scenario!(
 
 fn build_the_code_interpreter() -> Host {
     let host = Host::start("");
-    cli(&host, "template build code-interpreter-v1").ok();
+    host.cli("template build code-interpreter-v1").ok();
     host
 }
 

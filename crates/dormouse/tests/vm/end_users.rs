@@ -6,9 +6,8 @@ use std::process::Stdio;
 
 use serde_json::{Value, json};
 
-use crate::common::{ChatIds, EVERY_LEAP_DAY, cli, parse_json, string, words};
-use crate::support::chat::Chat;
-use crate::support::{Host, assert_has, scenario};
+use crate::support::chat::{Chat, ChatIds};
+use crate::support::{EVERY_LEAP_DAY, Host, args, assert_has, parse_json, scenario, string};
 
 /// A chat of the operator's own, and later ones of their end users `ada` and `bo`.
 struct ThreeChats {
@@ -31,7 +30,7 @@ impl ThreeChats {
 
     /// Runs a `chat` command with no input, which opens a chat and leaves it. Returns its stderr.
     fn enter(&self, command: &str) -> String {
-        self.host.pipe(&words(command), b"").stderr
+        self.host.pipe(&args(command), b"").stderr
     }
 }
 
@@ -78,17 +77,17 @@ fn give_an_end_user_one_of_each() -> Host {
 
 fn says_whose_each_thing_is(host: &Host) {
     for list in LISTS {
-        let table = cli(host, list).ok();
+        let table = host.cli(list).ok();
         assert_has(&table, "END USER");
         assert_has(&table, "ada@shop.test");
-        let rows = host.json(&words(list));
+        let rows = host.json(&args(list));
         assert_eq!(rows[0]["end_user"], "ada@shop.test", "{list}");
     }
 }
 
 fn can_be_narrowed_to_one_end_user(host: &Host) {
     for list in LISTS {
-        let rows = host.json(&words(&format!("{list} --end-user bo")));
+        let rows = host.json(&args(&format!("{list} --end-user bo")));
         assert_eq!(rows, json!([]), "{list}");
     }
 }
@@ -96,7 +95,7 @@ fn can_be_narrowed_to_one_end_user(host: &Host) {
 /// Starts the MCP server with this command, calls one tool, and returns the text of its result.
 fn call_mcp(host: &Host, command: &str, tool: &str, input: Value) -> String {
     let mut server = host
-        .command(&words(command))
+        .command(&args(command))
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .spawn()
@@ -129,7 +128,7 @@ struct AdasChat {
 impl AdasChat {
     fn open() -> Self {
         let host = Host::start("");
-        let ids = ChatIds::of(&Chat::of_end_user(&host, "shell", "ada"));
+        let ids = Chat::of_end_user(&host, "shell", "ada").ids();
         Self { host, ids }
     }
 }
@@ -168,7 +167,7 @@ fn give_both_the_same_names() -> Host {
     let host = Host::start("");
     for end_user in ["ada", "bo"] {
         for command in ["create box", "snapshot create --cold box warm"] {
-            cli(&host, &format!("--end-user {end_user} {command}")).ok();
+            host.cli(&format!("--end-user {end_user} {command}")).ok();
         }
     }
     host
@@ -182,15 +181,16 @@ fn means_each_ones_own_sandbox(host: &Host) {
 }
 
 fn is_taken_only_once_by_each(host: &Host) {
-    cli(host, "--end-user ada create box").fails("exists already");
+    host.cli("--end-user ada create box")
+        .fails("exists already");
 }
 
 fn means_nothing_to_their_user(host: &Host) {
-    cli(host, "rm box").fails("an end user has one of that name");
-    cli(host, "snapshot rm warm").fails("there is no snapshot");
+    host.cli("rm box").fails("an end user has one of that name");
+    host.cli("snapshot rm warm").fails("there is no snapshot");
 }
 
 fn removes_only_ones_own_snapshot(host: &Host) {
-    cli(host, "--end-user ada snapshot rm warm").ok();
+    host.cli("--end-user ada snapshot rm warm").ok();
     assert_eq!(host.json(&["snapshot", "ls"])[0]["end_user"], "bo");
 }

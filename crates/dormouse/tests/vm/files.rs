@@ -8,9 +8,8 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use futures_util::{StreamExt, stream};
 use reqwest::{Body, RequestBuilder};
 
-use crate::common::{cli, noise, run_to_end};
-use crate::support::host::send;
-use crate::support::{Host, RUNTIME, peak_mib, scenario};
+use crate::support::host::{Ran, send};
+use crate::support::{Host, RUNTIME, noise, peak_mib, scenario};
 
 /// Each of these files has its own name as its content.
 const AWKWARD_NAMES: [&[u8]; 7] = [
@@ -47,7 +46,7 @@ fn make_an_awkward_folder() -> Host {
 }
 
 fn copies_a_folder_in(host: &Host) {
-    cli(host, "cp tree box:made/on/the/way").ok();
+    host.cli("cp tree box:made/on/the/way").ok();
     assert_eq!(
         host.sh("cd made/on/the/way; ./run; stat -c %U . run; readlink link"),
         "ran\nuser\nuser\n/etc/nowhere"
@@ -55,7 +54,7 @@ fn copies_a_folder_in(host: &Host) {
 }
 
 fn copies_that_folder_out_unchanged(host: &Host) {
-    cli(host, "cp box:~/made/on/the/way back").ok();
+    host.cli("cp box:~/made/on/the/way back").ok();
     let back = host.folder.join("back");
     let entries = fs::read_dir(&back).unwrap().count();
     assert_eq!(entries, AWKWARD_NAMES.len() + 3);
@@ -70,7 +69,7 @@ fn takes_an_awkward_name_as_its_source(host: &Host) {
     for name in AWKWARD_NAMES {
         let source = ["box:made/on/the/way/".as_bytes(), name].concat();
         let mut copy = host.command(&["cp"]);
-        run_to_end(copy.arg(OsStr::from_bytes(&source)).arg("one")).ok();
+        Ran::of_command(copy.arg(OsStr::from_bytes(&source)).arg("one")).ok();
         assert_eq!(fs::read(host.folder.join("one")).unwrap(), name);
     }
 }
@@ -85,21 +84,21 @@ fn leaves_awkward_names_for_commands_to_take(host: &Host) {
 }
 
 fn copies_a_file_of_unknown_size(host: &Host) {
-    cli(host, "cp box:/proc/version .").ok();
+    host.cli("cp box:/proc/version .").ok();
     let version = fs::read_to_string(host.folder.join("version")).unwrap();
     assert!(version.starts_with("Linux"), "{version}");
 }
 
 fn names_a_missing_file_in_the_sandbox(host: &Host) {
-    cli(host, "cp box:missing .").fails("/home/user/missing");
+    host.cli("cp box:missing .").fails("/home/user/missing");
 }
 
 fn names_a_missing_file_on_the_host(host: &Host) {
-    cli(host, "cp missing box:").fails("missing");
+    host.cli("cp missing box:").fails("missing");
 }
 
 fn needs_a_sandbox_on_one_side(host: &Host) {
-    cli(host, "cp one two").fails("SANDBOX:PATH");
+    host.cli("cp one two").fails("SANDBOX:PATH");
 }
 
 #[test]
@@ -109,8 +108,8 @@ fn a_large_file_streams_both_ways() {
     host.write("large", &content);
     let before = peak_mib(host.server_pid());
 
-    cli(&host, "cp large box:").ok();
-    cli(&host, "cp box:large again").ok();
+    host.cli("cp large box:").ok();
+    host.cli("cp box:large again").ok();
 
     assert!(fs::read(host.folder.join("again")).unwrap() == content);
     let after = peak_mib(host.server_pid());
@@ -153,6 +152,7 @@ fn leaves_the_old_file_if_it_is_cut_off(host: &Host) {
 
 fn leaves_the_old_file_if_it_does_not_fit(host: &Host) {
     host.write("large", vec![1; 70 << 20]);
-    cli(host, "cp large box:notes/kept").fails("No space left on device");
+    host.cli("cp large box:notes/kept")
+        .fails("No space left on device");
     assert_eq!(host.sh("cat notes/*; ls -A notes"), "oldkept");
 }

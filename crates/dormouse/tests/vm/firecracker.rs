@@ -10,11 +10,11 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Redirect, Response};
 use rustix::process::Signal;
 
-use crate::common::{cli, crash_and_restart, default_sandbox, names_in, run_to_end};
 use crate::support::host::{Ran, driver, is_root, is_slow, under_the_jailer};
 use crate::support::images::{Layer, gzip, sha256};
 use crate::support::origin::{Origin, Seen};
-use crate::support::{Host, assert_has, scenario, signal, skip, wait_until};
+use crate::support::set_ups::default_sandbox;
+use crate::support::{Host, assert_has, names_in, scenario, signal, skip, wait_until};
 
 const DOWNLOADS: &str = "/firecracker-microvm/firecracker/releases/download";
 /// The host that GitHub redirects a download to.
@@ -43,7 +43,7 @@ fn host_with_a_release_of_its_own() -> Host {
 }
 
 fn is_reported_if_it_is_missing(host: &Host) {
-    cli(host, "up").fails("Firecracker is not installed");
+    host.cli("up").fails("Firecracker is not installed");
 }
 
 fn is_refused_with_its_fault(host: &Host) {
@@ -54,12 +54,12 @@ fn is_refused_with_its_fault(host: &Host) {
     ] {
         let program = format!("#!/bin/sh\necho Firecracker v{version}\n");
         host.write_program("firecracker", &program);
-        cli(host, "up").fails(fault);
+        host.cli("up").fails(fault);
     }
 }
 
 fn is_explained_by_the_doctor(host: &Host) {
-    let doctor = cli(host, "doctor");
+    let doctor = host.cli("doctor");
     assert_eq!(doctor.code, 1);
     assert_has(
         &doctor.stdout,
@@ -119,12 +119,12 @@ impl Fetching {
 
     /// Starts the server anew, with these further lines of `[vmm]`.
     fn up_with(&self, settings: &str) -> Ran {
-        cli(&self.host, "down").ok();
+        self.host.cli("down").ok();
         let sites = self.github.serving(&["github.com", ASSETS]);
         let config = format!("{sites}[vmm]\nacceleration = 'kvm'\n{settings}");
         self.host.configure(&config);
         // This path leaves out any Firecracker that the host has.
-        run_to_end(self.host.command(&["up"]).env("PATH", "/usr/bin"))
+        Ran::of_command(self.host.command(&["up"]).env("PATH", "/usr/bin"))
     }
 
     fn up_with_release(&self, release: &str) -> Ran {
@@ -196,11 +196,11 @@ fn fetches_nothing_that_it_does_not_need(fetching: &Fetching) {
 #[test]
 fn a_user_who_may_not_open_kvm_is_told_to_join_its_group() {
     let host = Host::stopped("[vmm]\ndriver = 'auto'\nacceleration = 'auto'");
-    let may_open = run_to_end(host.program("test").args(["-w", "/dev/kvm"])).code == 0;
+    let may_open = Ran::of_command(host.program("test").args(["-w", "/dev/kvm"])).code == 0;
     if may_open || !fs::exists("/dev/kvm").unwrap() {
         return skip("this needs a /dev/kvm that the product's user may not open");
     }
-    for advice in [cli(&host, "up").stderr, cli(&host, "doctor").stdout] {
+    for advice in [host.cli("up").stderr, host.cli("doctor").stdout] {
         assert_has(&advice, "sudo usermod --append --groups kvm");
         assert!(!advice.contains("--driver container"), "{advice}");
     }
@@ -214,8 +214,10 @@ scenario!(its_vmm if runs_on_firecracker: default_sandbox =>
 );
 
 fn is_limited_to_32_cpus(host: &Host) {
-    cli(host, "create large --cpus 33").fails("from 1 to 32 CPUs, not 33");
-    cli(host, "agent create large --harness shell --cpus 33").fails("from 1 to 32 CPUs");
+    host.cli("create large --cpus 33")
+        .fails("from 1 to 32 CPUs, not 33");
+    host.cli("agent create large --harness shell --cpus 33")
+        .fails("from 1 to 32 CPUs");
 }
 
 fn is_confined_by_the_jailer(host: &Host) {
@@ -229,8 +231,8 @@ fn is_confined_by_the_jailer(host: &Host) {
 
 fn names_the_signal_that_ends_it(host: &Host) {
     let vmm = host.vmm_pid("box");
-    cli(host, "fork box").ok();
-    crash_and_restart(host);
+    host.cli("fork box").ok();
+    host.crash_and_restart();
 
     // This is the signal that its seccomp filter sends.
     signal(vmm, Signal::SYS);
@@ -240,7 +242,7 @@ fn names_the_signal_that_ends_it(host: &Host) {
 }
 
 fn keeps_its_own_errors_out_of_the_console(host: &Host) {
-    let console = cli(host, "logs box").ok();
+    let console = host.cli("logs box").ok();
     assert!(!console.contains("memory backing file"), "{console}");
 }
 
@@ -254,7 +256,7 @@ fn ram_on_both_sides_of_the_hole_for_devices_is_saved() {
     let host = Host::with_sandbox(&["--ram", "4GiB"]);
     for _ in 0..2 {
         host.sh(REMEMBER);
-        cli(&host, "sleep box").ok();
+        host.cli("sleep box").ok();
         assert!(host.folder_of("box").join("ram/pages").exists());
         host.sh(RECALL);
     }
@@ -282,7 +284,7 @@ fn saved_mib(host: &Host, file: &str) -> u64 {
 /// Has the guest use RAM and free it, and waits until the host has it back.
 fn use_and_free_ram(host: &Host) {
     let own_mib = || dormouse_vmm::usage_of(host.vmm_pid("box")).unwrap().own_ram >> 20;
-    cli(host, "hold box 1h").ok();
+    host.cli("hold box 1h").ok();
     let before = own_mib();
     host.sh(FILL_RAM);
     assert!(own_mib() > 200);
@@ -300,29 +302,29 @@ fn is_not_saved_by_a_later_server(host: &Host) {
     // been given back.
     host.sh("head -c 16M /dev/urandom >/dev/shm/data");
     host.sh(REMEMBER);
-    crash_and_restart(host);
-    cli(host, "sleep box").ok();
+    host.crash_and_restart();
+    host.cli("sleep box").ok();
     assert!(saved_mib(host, "ram/pages") < 64);
     host.sh(RECALL);
 }
 
 /// After a boot it is Firecracker that writes the RAM.
 fn is_not_saved_after_a_boot(host: &Host) {
-    cli(host, "sleep --cold box").ok();
+    host.cli("sleep --cold box").ok();
     host.sh(REMEMBER);
     use_and_free_ram(host);
-    cli(host, "sleep box").ok();
+    host.cli("sleep box").ok();
     assert!(saved_mib(host, "ram/base.ram") < 200);
     host.sh(RECALL);
 }
 
 fn leaves_the_base_at_the_next_sleep(host: &Host) {
     host.sh(FILL_RAM);
-    cli(host, "sleep box").ok();
+    host.cli("sleep box").ok();
     assert!(saved_mib(host, "ram/base.ram") > 200);
 
     use_and_free_ram(host);
-    cli(host, "sleep box").ok();
+    host.cli("sleep box").ok();
     assert!(saved_mib(host, "ram/base.ram") < 200);
     host.sh(RECALL);
 }
@@ -334,9 +336,9 @@ scenario!(a_sandbox_from_qemu if runs_on_firecracker: sleep_on_qemu_then_switch 
 
 fn sleep_on_qemu_then_switch() -> Host {
     let host = Host::start("[vmm]\ndriver = 'qemu'");
-    cli(&host, "create box").ok();
+    host.cli("create box").ok();
     host.sh(REMEMBER);
-    cli(&host, "down").ok();
+    host.cli("down").ok();
 
     host.configure("[vmm]\ndriver = 'auto'");
     host.up();
@@ -354,8 +356,8 @@ fn wakes_on_qemu_with_its_ram(host: &Host) {
 }
 
 fn moves_to_firecracker_at_its_next_boot(host: &Host) {
-    cli(host, "sleep --cold box").ok();
-    cli(host, "wake box").ok();
+    host.cli("sleep --cold box").ok();
+    host.cli("wake box").ok();
     assert_has(&name_of_vmm(host), "firecracker");
 }
 
@@ -393,14 +395,14 @@ fn a_host_that_comes_to_bar_ptrace_loses_no_ram() {
     }
     let host = small_sandbox();
     host.sh(REMEMBER);
-    cli(&host, "sleep box").ok();
+    host.cli("sleep box").ok();
 
     let _ban = PtraceBan::impose();
     for _ in 0..2 {
         host.sh(&format!("{RECALL} && {REMEMBER}"));
-        let child = cli(&host, "fork box").ok();
+        let child = host.cli("fork box").ok();
         host.sh_in(&child, RECALL);
-        cli(&host, "sleep box").ok();
+        host.cli("sleep box").ok();
         assert!(!host.folder_of("box").join("ram/pages").exists());
     }
 }

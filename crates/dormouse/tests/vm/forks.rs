@@ -12,13 +12,12 @@ use futures_util::stream;
 use serde_json::json;
 use tokio::sync::{Mutex, mpsc};
 
-use crate::common::{cli, crash_and_reconfigure, names_in, noise, start_detached};
 use crate::sleep::{ask_server, start_server};
 use crate::support::host::{Ran, send};
 use crate::support::origin::Origin;
 use crate::support::{
-    Host, RUNTIME, assert_has, found_on_disk, kill, only_in_vms, runs_in_vms, scenario, usual_cpus,
-    wait_until,
+    Host, RUNTIME, assert_has, found_on_disk, kill, names_in, noise, only_in_vms, runs_in_vms,
+    scenario, usual_cpus, wait_until,
 };
 
 /// Prints three lines that no two sandboxes may share.
@@ -44,9 +43,9 @@ struct Family {
 impl Family {
     fn of_sixteen() -> Self {
         let host = Host::with_sandbox(usual_cpus());
-        start_detached(&host, "python3", WATCHER);
+        host.start_detached("python3", WATCHER);
         host.sh("until [ -e /dev/shm/watching ]; do sleep 0.1; done");
-        let ids = cli(&host, "fork -n 16 box").ok();
+        let ids = host.cli("fork -n 16 box").ok();
         let children = ids.lines().map(String::from).collect();
         Self { host, children }
     }
@@ -86,7 +85,7 @@ fn leaves_the_parent_who_it_was(family: &Family) {
 }
 
 fn needs_a_count_in_range(family: &Family) {
-    cli(&family.host, "fork -n 0 box").fails("from 1 to 100");
+    family.host.cli("fork -n 0 box").fails("from 1 to 100");
 }
 
 /// Counts both in RAM and on disk, and stops for good if the two are ever out of step.
@@ -119,12 +118,12 @@ impl Copies {
     fn of_a_running_sandbox() -> Self {
         let host = Host::with_sandbox(&["-e", "KEPT=yes", "--allow", "only.test"]);
         let secret = start_server(&host, "box");
-        start_detached(&host, "python3", COUNTER);
+        host.start_detached("python3", COUNTER);
         host.sh("until [ -s count ]; do sleep 0.1; done");
 
-        let fork = cli(&host, "fork box").ok();
-        let snapshot = cli(&host, "snapshot create box warm").ok();
-        cli(&host, "snapshot create box plain --cold").ok();
+        let fork = host.cli("fork box").ok();
+        let snapshot = host.cli("snapshot create box warm").ok();
+        host.cli("snapshot create box plain --cold").ok();
         Self {
             parents_identity: host.sh(IDENTITY),
             host,
@@ -157,8 +156,8 @@ fn leaves_a_running_parent_running(copies: &Copies) {
 
 fn leaves_a_sleeping_parent_asleep(copies: &mut Copies) {
     let host = &copies.host;
-    cli(host, "sleep box").ok();
-    copies.with_ram.push(cli(host, "fork box").ok());
+    host.cli("sleep box").ok();
+    copies.with_ram.push(host.cli("fork box").ok());
     assert_eq!(host.sandbox("box")["state"], "asleep");
 }
 
@@ -181,7 +180,7 @@ fn is_listed_with_whether_it_has_ram(copies: &Copies) {
 }
 
 fn is_hidden_from_other_users(copies: &Copies) {
-    let key = cli(&copies.host, "user add other").ok();
+    let key = copies.host.cli("user add other").ok();
     let as_other = |method: &str, path: &str| {
         let request = copies.host.request(method, path).bearer_auth(&key);
         send(request.json(&json!({"templateID": copies.snapshot})))
@@ -193,22 +192,25 @@ fn is_hidden_from_other_users(copies: &Copies) {
 }
 
 fn keeps_the_size_of_its_ram(copies: &Copies) {
-    cli(&copies.host, "create -t warm --ram 1GiB").fails("cannot be changed");
+    copies
+        .host
+        .cli("create -t warm --ram 1GiB")
+        .fails("cannot be changed");
 }
 
 /// The parent, its template and the snapshots are gone for all the behaviours that follow.
 fn outlives_all_that_it_came_from(copies: &mut Copies) {
     let host = &copies.host;
-    cli(host, "rm box").ok();
-    cli(host, "template rm base").ok();
-    copies.with_ram.push(cli(host, "create -t warm").ok());
-    cli(host, "create disk-only -t plain").ok();
+    host.cli("rm box").ok();
+    host.cli("template rm base").ok();
+    copies.with_ram.push(host.cli("create -t warm").ok());
+    host.cli("create disk-only -t plain").ok();
     host.run(&["snapshot", "rm", &copies.snapshot]).ok();
-    cli(host, "snapshot rm plain").ok();
+    host.cli("snapshot rm plain").ok();
 }
 
 fn is_not_confused_with_a_template(copies: &Copies) {
-    cli(&copies.host, "snapshot rm base").fails("no snapshot");
+    copies.host.cli("snapshot rm base").fails("no snapshot");
 }
 
 fn has_its_parents_processes(copies: &Copies) {
@@ -242,7 +244,8 @@ fn boots_as_a_new_machine_if_it_has_no_ram(copies: &Copies) {
 
 fn leaves_nothing_when_deleted(copies: &Copies) {
     let host = &copies.host;
-    cli(host, &format!("rm {} disk-only", copies.with_ram.join(" "))).ok();
+    host.cli(&format!("rm {} disk-only", copies.with_ram.join(" ")))
+        .ok();
     for folder in ["sandboxes", "snapshots", "shapes", "disks", "scratch"] {
         wait_until(folder, || names_in(&host.home.join(folder)).is_empty());
     }
@@ -289,7 +292,7 @@ fn twenty_forks_disturb_no_upload_download_or_stream_of_the_parents() {
     let host = Host::start(&origin.serving(&["model.test"]));
     host.run(&[&["create", "box"], usual_cpus()].concat()).ok();
     host.write("data", &data);
-    cli(&host, "cp data box:").ok();
+    host.cli("cp data box:").ok();
 
     // The data goes five ways at once: from a site, to stdin, from stdout, and up and down.
     let fetch = "curl -sS https://model.test -o streamed; echo $? >status";
@@ -356,7 +359,7 @@ struct Pool {
 impl Pool {
     fn start() -> Self {
         let host = Host::start_empty("[sandbox]\npool = 1");
-        cli(&host, "create a-private-name -e A=a-private-value").ok();
+        host.cli("create a-private-name -e A=a-private-value").ok();
         let first_machine_id = host.sh_in("a-private-name", "cat /etc/machine-id");
         Self {
             host,
@@ -396,11 +399,11 @@ fn is_used_once(pool: &Pool) {
 
 fn is_passed_over_if_it_has_died(pool: &Pool) {
     kill(pool.machines()[0]);
-    cli(&pool.host, "create third").ok();
+    pool.host.cli("create third").ok();
 }
 
 fn sleeps_like_any_other(pool: &Pool) {
-    cli(&pool.host, "sleep first").ok();
+    pool.host.cli("sleep first").ok();
     assert_eq!(pool.host.sh_in("first", "ls"), "file");
 }
 
@@ -430,6 +433,6 @@ fn comes_from_a_snapshot_that_is_nobodys(pool: &Pool) {
 
 fn is_ended_by_the_next_server(pool: &Pool) {
     pool.machines();
-    crash_and_reconfigure(&pool.host, "");
+    pool.host.crash_and_reconfigure("");
     assert_eq!(pool.host.machines_in("scratch"), [0; 0]);
 }

@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::common::{ChatIds, cli, items, run_to_end, string, wait_for_output};
-use crate::support::chat::Chat;
+use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::{Ran, driver, is_root};
-use crate::support::{Host, assert_has, runs_in_vms, scenario, skip, wait_until};
+use crate::support::{
+    Host, assert_has, items, runs_in_vms, scenario, skip, string, wait_for_output, wait_until,
+};
 
 pub const DISK_MIB: u64 = 1200;
 const DISK_IS_FULL: &str = "the host's disk is full";
@@ -61,7 +62,7 @@ fn start_on_a_full_disk(host: &Host, script: &str) -> Child {
 
 /// Creates the sandbox `box`, and returns a command in it that copies files to a full disk.
 fn start_copying_files(host: &Host) -> Child {
-    cli(host, "create box --ram 256M").ok();
+    host.cli("create box --ram 256M").ok();
     host.sh("head -c 512K /dev/urandom >/dev/shm/source");
     host.sh("md5sum </dev/shm/source | cut -c -32 >sum; sync");
     start_on_a_full_disk(host, COPY_FILES)
@@ -76,7 +77,7 @@ fn wait_for_stall(writer: &mut Child) {
 
 fn assert_copies_survive_a_cold_boot(host: &Host) {
     wait_until("the sandbox to go cold", || {
-        cli(host, "sleep --cold box").code == 0
+        host.cli("sleep --cold box").code == 0
     });
     let disk = host.folder_of("box").join("disk.ext4");
     let mut e2fsck = Command::new("/sbin/e2fsck");
@@ -113,8 +114,8 @@ fn is_told_that_it_waits(writer: &mut Writer) {
 }
 
 fn has_other_requests_refused_meanwhile(writer: &Writer) {
-    cli(&writer.host, "exec box -- true").fails(DISK_IS_FULL);
-    cli(&writer.host, "create").fails(DISK_IS_FULL);
+    writer.host.cli("exec box -- true").fails(DISK_IS_FULL);
+    writer.host.cli("create").fails(DISK_IS_FULL);
 }
 
 fn goes_on_when_there_is_room(writer: &mut Writer) {
@@ -133,17 +134,18 @@ fn is_left_running_by_down(writer: &mut Writer) {
     writer.command = start_on_a_full_disk(host, "head -c 60M /dev/zero >more; sync -f more");
     wait_for_stall(&mut writer.command);
 
-    cli(host, "down").fails(&format!(
+    host.cli("down").fails(&format!(
         "sandbox `box` ({id}) is left running, with nothing lost: {DISK_IS_FULL}"
     ));
-    cli(host, "down").fails(&format!("left these sandboxes running: {id}"));
+    host.cli("down")
+        .fails(&format!("left these sandboxes running: {id}"));
     host.up();
     assert_eq!(host.vmm_pid("box"), vmm);
 }
 
 fn can_be_deleted_to_make_room(writer: &mut Writer) {
     let host = &writer.host;
-    cli(host, "rm box").ok();
+    host.cli("rm box").ok();
     assert!(!writer.command.wait().unwrap().success());
     wait_until("its room to be free", || host.free_bytes() > 50 << 20);
 }
@@ -170,7 +172,7 @@ fn a_guest_retries_the_writes_that_its_vmm_fails() {
 
     let writer = start_copying_files(&host);
     wait_until("a write to fail", || {
-        let kernel_log = cli(&host, "exec -u root box -- dmesg").stdout;
+        let kernel_log = host.cli("exec -u root box -- dmesg").stdout;
         kernel_log.contains("I/O error, dev vda")
     });
     host.free_disk();
@@ -187,7 +189,7 @@ struct Sleepless {
 impl Sleepless {
     fn start() -> Self {
         let host = start_on_a_small_disk(Host::stopped_for_faults("[limits]\ndisk_reserve = 0"));
-        cli(&host, "create box --ram 256M").ok();
+        host.cli("create box --ram 256M").ok();
         host.sh("head -c 30M /dev/urandom >/dev/shm/ram; md5sum /dev/shm/ram >sum");
         let vmm = host.vmm_pid("box");
         Self { host, vmm }
@@ -236,7 +238,7 @@ fn leaves_no_half_of_an_image(sandbox: &Sleepless) {
 fn sleeps_once_there_is_room(sandbox: &Sleepless) {
     sandbox.host.free_disk();
     wait_until("the sandbox to sleep", || {
-        cli(&sandbox.host, "sleep box").code == 0
+        sandbox.host.cli("sleep box").code == 0
     });
 }
 
@@ -256,7 +258,7 @@ impl Crashed {
     fn with_three_chats() -> Self {
         let host = start_on_a_small_disk(Host::stopped(""));
         let create = "agent create keeper --harness shell --memory --ram 256M";
-        cli(&host, create).ok();
+        host.cli(create).ok();
         let working = Chat::new(&host, "shell");
         let talkative = Chat::new(&host, "shell");
         let remembering = Chat::new(&host, "keeper");
@@ -275,13 +277,13 @@ impl Crashed {
         host.crash_server();
         let truncate_log = "import sqlite3
 sqlite3.connect('home/dormouse.db').execute('PRAGMA wal_checkpoint(TRUNCATE)')";
-        run_to_end(host.program("python3").args(["-c", truncate_log])).ok();
+        Ran::of_command(host.program("python3").args(["-c", truncate_log])).ok();
 
         Self {
-            working: ChatIds::of(&working),
+            working: working.ids(),
             turn,
-            talkative: ChatIds::of(&talkative),
-            remembering: ChatIds::of(&remembering),
+            talkative: talkative.ids(),
+            remembering: remembering.ids(),
             host,
         }
     }
@@ -302,7 +304,7 @@ fn starts(Crashed { host, .. }: &Crashed) {
 }
 
 fn reloads(Crashed { host, .. }: &Crashed) {
-    while_the_disk_stays_full(host, || cli(host, "reload").ok());
+    while_the_disk_stays_full(host, || host.cli("reload").ok());
 }
 
 fn lists_its_chats(Crashed { host, .. }: &Crashed) {
@@ -337,7 +339,7 @@ fn deletes_chats(server: &Crashed) {
 
 fn restarts(Crashed { host, .. }: &Crashed) {
     while_the_disk_stays_full(host, || {
-        cli(host, "down").ok();
+        host.cli("down").ok();
         host.up();
     });
     host.free_disk();

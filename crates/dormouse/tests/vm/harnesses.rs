@@ -5,12 +5,11 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::common::{ChatIds, cli, set_secret, words};
-use crate::support::chat::Chat;
+use crate::support::chat::{Chat, ChatIds};
 use crate::support::origin::{Origin, Seen};
 use crate::support::{
-    Host, assert_has, at_rest, found_in_ram, found_on_disk, in_containers, model, runs_in_vms,
-    scenario, usual_cpus,
+    Host, args, assert_has, at_rest, found_in_ram, found_on_disk, in_containers, model,
+    runs_in_vms, scenario, usual_cpus,
 };
 
 const KEY: &str = "sk-dummy-7f3a91c2e5d84b06";
@@ -68,21 +67,21 @@ impl Agent {
         host.configure(&format!("{sites}[sandbox]\nspares = {spares}\n"));
         host.up();
 
-        cli(&host, "template build base").ok();
+        host.cli("template build base").ok();
         host.run(&["harness", "install", harness.name]).ok();
-        set_secret(&host, harness.secret, harness.api, KEY);
+        host.set_secret(harness.secret, harness.api, KEY);
         let create = format!(
             "agent create agent --harness {} --model {} --idle 5s",
             harness.name, harness.model
         );
-        let mut arguments = words(&create);
+        let mut arguments = args(&create);
         arguments.extend_from_slice(usual_cpus());
         host.run(&arguments).ok();
 
         if spares > 0 {
             host.wait_for_spare();
         }
-        let chat = ChatIds::of(&Chat::new(&host, "agent"));
+        let chat = Chat::new(&host, "agent").ids();
         Self {
             model,
             host,
@@ -280,8 +279,8 @@ fn makes_no_needless_request(job: &MainJob) {
 #[test]
 fn no_disk_names_the_folder_that_it_was_built_in() {
     let host = Host::start("");
-    cli(&host, "harness install codex").ok();
-    cli(&host, "agent create agent --harness codex").ok();
+    host.cli("harness install codex").ok();
+    host.cli("agent create agent --harness codex").ok();
     let sandbox = Chat::new(&host, "agent").sandbox;
 
     let script =
@@ -438,7 +437,7 @@ fn discards_half_an_answer_after_a_reload(agent: &Agent) {
     let chat = agent.chat();
     let turn = chat.send("CUE-again, CUE-stall");
     chat.wait_for(turn, "agent_text");
-    cli(&agent.host, "reload").ok();
+    agent.host.cli("reload").ok();
     assert_eq!(chat.finish(turn).answer(), "Still here.");
 }
 

@@ -4,12 +4,13 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::common::{cli, parse_json, string};
 use crate::support::acme::{Ca, client, self_signed};
 use crate::support::browser::play;
 use crate::support::daemon::{Daemon, free_port, tool};
 use crate::support::host::{Ran, send};
-use crate::support::{Host, RUNTIME, assert_has, eventually, scenario, wait_until};
+use crate::support::{
+    Host, RUNTIME, assert_has, eventually, parse_json, scenario, string, wait_until,
+};
 
 const APP: &str = "https://app.test";
 
@@ -23,7 +24,7 @@ fn trusted_certificate(root: &str, port: u16) -> Option<Vec<u8>> {
 
 fn up_with_domain(host: &Host, domain: &str, port: u16) -> Ran {
     let command = format!("up --domain {domain} --https-listen 127.0.0.1:{port}");
-    cli(host, &command)
+    host.cli(&command)
 }
 
 fn https_problem(host: &Host) -> Value {
@@ -90,7 +91,7 @@ fn is_explained_in_the_app_if_it_fails(order: &Order) {
 }
 
 fn succeeds_on_the_right_port(order: &Order) {
-    cli(&order.host, "down").ok();
+    order.host.cli("down").ok();
     let up = up_with_domain(&order.host, Order::DOMAIN, order.right_port);
     assert_has(&up.stderr, "https://app.test/#/pair/");
     assert!(trusted_certificate(&order.root, order.right_port).is_some());
@@ -100,7 +101,7 @@ fn succeeds_on_the_right_port(order: &Order) {
 fn is_not_repeated_at_the_next_start(order: &mut Order) {
     let first = trusted_certificate(&order.root, order.right_port).unwrap();
     drop(order.ca.take());
-    cli(&order.host, "reload").ok();
+    order.host.cli("reload").ok();
     let second = trusted_certificate(&order.root, order.right_port);
     assert_eq!(second, Some(first));
 }
@@ -179,31 +180,37 @@ scenario!(the_operators_own_certificate: OwnFiles::configure =>
 );
 
 fn must_exist(files: &OwnFiles) {
-    cli(&files.host, "up").fails("No such file");
+    files.host.cli("up").fails("No such file");
 }
 
 fn must_match_its_key(files: &OwnFiles) {
     files.install(&files.first.certificate, &files.second.key);
-    cli(&files.host, "up").fails("the private key is not the certificate's");
+    files
+        .host
+        .cli("up")
+        .fails("the private key is not the certificate's");
 }
 
 fn must_be_for_the_domain(files: &OwnFiles) {
     let foreign = KeyPair::for_name("other.test");
     files.install(&foreign.certificate, &foreign.key);
-    cli(&files.host, "up --domain app.test").fails("it is not for app.test, but for: other.test");
+    files
+        .host
+        .cli("up --domain app.test")
+        .fails("it is not for app.test, but for: other.test");
 }
 
 fn gives_the_pairing_link_its_address(files: &OwnFiles) {
     files.install(&files.first.certificate, &files.first.key);
     let link = format!("{APP}:{}/#/pair/", files.port);
-    assert_has(&cli(&files.host, "up").stderr, &link);
+    assert_has(&files.host.cli("up").stderr, &link);
 }
 
 fn serves_a_preview(files: &OwnFiles) {
     let host = &files.host;
-    cli(host, "create box").ok();
+    host.cli("create box").ok();
     host.sh("echo served >page");
-    cli(host, "exec -d box -- python3 -m http.server 8000").ok();
+    host.cli("exec -d box -- python3 -m http.server 8000").ok();
 
     let phone = client(&files.first.certificate, "app.test", files.port);
     let request = phone

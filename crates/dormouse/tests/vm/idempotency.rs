@@ -6,12 +6,12 @@ use std::fs;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
-use crate::common::{
-    EVERY_LEAP_DAY, cli, crash_and_restart, in_parallel, items, parse_json, string,
-};
 use crate::support::chat::Chat;
 use crate::support::host::send;
-use crate::support::{Host, RUNTIME, assert_has, holds, scenario};
+use crate::support::{
+    EVERY_LEAP_DAY, Host, RUNTIME, assert_has, holds, in_parallel, items, parse_json, scenario,
+    string,
+};
 
 const NEW_CHAT: &str = "/api/v1/agents/shell/chats";
 const NEW_USER: &str = "/api/v1/users";
@@ -70,7 +70,7 @@ fn a_repeat_after_a_restart_gets_the_first_response() {
     let host = Host::start("");
     let chat = Chat::new(&host, "shell");
     let first = create_one_of_each(&host, &chat.id);
-    crash_and_restart(&host);
+    host.crash_and_restart();
 
     assert_eq!(create_one_of_each(&host, &chat.id), first);
     assert_eq!(count(&host, "chats"), 2);
@@ -82,7 +82,7 @@ fn a_repeat_after_a_restart_gets_the_first_response() {
 #[test]
 fn no_user_or_end_user_shares_a_key_with_another() {
     let host = Host::start("");
-    let rivals_key = cli(&host, "user add rival").ok();
+    let rivals_key = host.cli("user add rival").ok();
     let request = || post(&host, NEW_CHAT, json!({}));
     let requests = [
         request(),
@@ -141,7 +141,7 @@ fn gets_the_recorded_response_again(user: &NewUser) {
 
 fn has_nothing_stored_in_the_clear(user: &NewUser) {
     let host = &user.host;
-    cli(host, "down").ok();
+    host.cli("down").ok();
     let mut database = Vec::new();
     for name in ["dormouse.db", "dormouse.db-wal"] {
         database.extend(fs::read(host.home.join(name)).unwrap_or_default());

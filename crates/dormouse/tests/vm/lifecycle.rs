@@ -6,9 +6,11 @@ use std::process::Child;
 
 use serde_json::Value;
 
-use crate::common::{cli, names_in, restart, wait_for_output, wake_notice};
 use crate::support::host::{Ran, is_slow};
-use crate::support::{Host, assert_has, at_rest, in_containers, is_running, kill, scenario, skip};
+use crate::support::{
+    Host, assert_has, at_rest, in_containers, is_running, kill, names_in, scenario, skip,
+    wait_for_output, wake_notice,
+};
 
 const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 
@@ -22,7 +24,7 @@ scenario!(a_sandbox_that_goes_cold: sandbox_that_cools_quickly =>
 
 fn sandbox_that_cools_quickly() -> Host {
     let host = Host::start("[sandbox]\ncold_after = '1s'");
-    cli(&host, "create box --idle 3s").ok();
+    host.cli("create box --idle 3s").ok();
     host
 }
 
@@ -47,7 +49,7 @@ fn assert_file_survives(host: &Host, file: &str, go_cold: impl FnOnce()) {
 
 fn on_request_keeps_an_unsynced_file(host: &Host) {
     assert_file_survives(host, "request", || {
-        cli(host, "sleep --cold box").ok();
+        host.cli("sleep --cold box").ok();
     });
 }
 
@@ -57,7 +59,7 @@ fn from_idleness_keeps_an_unsynced_file(host: &Host) {
 
 fn after_down_keeps_an_unsynced_file(host: &Host) {
     assert_file_survives(host, "down", || {
-        restart(host);
+        host.restart();
         host.wait_for_state("box", "cold");
     });
 }
@@ -84,7 +86,7 @@ fn sandbox_with_a_file() -> Host {
 }
 
 fn outlives_the_cache(host: &mut Host) {
-    cli(host, "down").ok();
+    host.cli("down").ok();
     // An empty cache is as good as a deleted one, and spares the other tests.
     host.cache = host.folder.join("new cache");
     host.up();
@@ -97,13 +99,13 @@ fn outlives_its_template(host: &Host) {
     }
     let digest = || host.json(&["template", "ls"])[0]["digest"].clone();
     let old_digest = digest();
-    cli(host, "template build base").ok();
+    host.cli("template build base").ok();
     assert_ne!(digest(), old_digest);
     let disks = names_in(&host.home.join("disks"));
     assert_eq!(disks.len(), 1, "the old disk has no name, so it goes");
 
-    cli(host, "template rm base").ok();
-    cli(host, "sleep --cold box").ok();
+    host.cli("template rm base").ok();
+    host.cli("sleep --cold box").ok();
     assert_eq!(host.sh("cat file; python3 -c 'print(1)'"), "kept\nmore\n1");
 }
 
@@ -122,7 +124,7 @@ fn stays_awake_for_silent_work(host: &Host) {
 }
 
 fn sleeps_though_it_is_polled(host: &Host) {
-    cli(host, "exec -d box -- sleep 6000").ok();
+    host.cli("exec -d box -- sleep 6000").ok();
     host.wait_for_state("box", at_rest());
 }
 
@@ -134,7 +136,7 @@ fn stays_awake_for_a_command_whose_client_has_gone(host: &Host) {
     client.wait().unwrap();
 
     host.wait_for_state("box", at_rest());
-    cli(host, "exec box -- test -e finished").ok();
+    host.cli("exec box -- test -e finished").ok();
 }
 
 /// The sandbox `box`, with a command that does not end by itself.
@@ -175,20 +177,20 @@ scenario!(a_sandbox_at_work: Working::with_a_trap =>
 );
 
 fn refuses_to_sleep(working: &Working) {
-    cli(&working.host, "sleep box").fails("work in progress");
+    working.host.cli("sleep box").fails("work in progress");
 }
 
 fn sleeps_by_force(working: &mut Working) {
-    cli(&working.host, "sleep --force box").ok();
+    working.host.cli("sleep --force box").ok();
     assert_ne!(working.wait_for_client().code, 0);
 }
 
 fn may_be_told_to_sleep_twice(working: &Working) {
-    cli(&working.host, "sleep box").ok();
+    working.host.cli("sleep box").ok();
 }
 
 fn says_how_it_woke(working: &Working) {
-    assert_has(&cli(&working.host, "wake box").stderr, wake_notice());
+    assert_has(&working.host.cli("wake box").stderr, wake_notice());
 }
 
 fn has_let_its_command_tidy_up(working: &Working) {
@@ -243,24 +245,24 @@ fn has_the_cpus_that_were_asked_for(host: &Host) {
 }
 
 fn needs_a_name_that_is_free(host: &Host) {
-    cli(host, "create box").fails("exists already");
+    host.cli("create box").fails("exists already");
 }
 
 fn needs_options_that_can_be_met(host: &Host) {
-    cli(host, "create --ram=1M").fails("MiB of RAM");
-    cli(host, "create --cpus=0").fails("CPUs");
-    cli(host, "create --template=nope").fails("no template");
-    cli(host, "create --secret=NOPE").fails("no secret");
+    host.cli("create --ram=1M").fails("MiB of RAM");
+    host.cli("create --cpus=0").fails("CPUs");
+    host.cli("create --template=nope").fails("no template");
+    host.cli("create --secret=NOPE").fails("no secret");
 }
 
 fn needs_a_name_that_is_no_path(host: &Host) {
-    cli(host, "create ../up").fails("cannot be a name");
+    host.cli("create ../up").fails("cannot be a name");
 }
 
 fn loses_its_vm_when_deleted(host: &Host) {
     let vmm = host.vmm_pid("box");
     // A name that is not found does not stop the others from being deleted.
-    cli(host, "rm missing box").fails("`missing` was not found");
+    host.cli("rm missing box").fails("`missing` was not found");
     assert!(!is_running(vmm));
 }
 
@@ -269,5 +271,5 @@ fn frees_its_disk_when_deleted(host: &Host) {
 }
 
 fn frees_its_name_when_deleted(host: &Host) {
-    cli(host, "create box").ok();
+    host.cli("create box").ok();
 }

@@ -9,13 +9,10 @@ use std::sync::Arc;
 use dormouse_vmm::{Cgroups, Driver, MachineSpec, Qemu};
 use serde_json::{Value, json};
 
-use crate::common::{
-    cli, crash_and_reconfigure, items, names_in, server_notices, string, wait_for_output, words,
-};
 use crate::support::host::{Ran, give, is_root, is_slow, send};
 use crate::support::{
-    Host, RUNTIME, assert_has, at_rest, in_containers, only_in_vms, runs_in_vms, scenario, skip,
-    wait_until,
+    Host, RUNTIME, args, assert_has, at_rest, in_containers, items, names_in, only_in_vms,
+    runs_in_vms, scenario, skip, string, wait_for_output, wait_until,
 };
 
 /// A host that runs short of something.
@@ -37,8 +34,8 @@ impl Shortage {
     /// The sandboxes `box` and `bystander` are awake, and the disk is below its reserve.
     fn of_disk() -> Self {
         let host = Host::with_sandbox(&[]);
-        cli(&host, "create bystander").ok();
-        crash_and_reconfigure(&host, "[limits]\ndisk_reserve = '1000TiB'");
+        host.cli("create bystander").ok();
+        host.crash_and_reconfigure("[limits]\ndisk_reserve = '1000TiB'");
         Self {
             command: None,
             host,
@@ -67,16 +64,16 @@ scenario!(a_shortage_of_ram: Shortage::of_ram =>
 
 fn puts_the_longest_idle_to_sleep(shortage: &Shortage) {
     let host = &shortage.host;
-    cli(host, "create a --ram 512M").ok();
-    cli(host, "create b --ram 512M").ok();
+    host.cli("create a --ram 512M").ok();
+    host.cli("create b --ram 512M").ok();
     host.sh_in("a", "true");
-    cli(host, "create c --ram 512M").ok();
+    host.cli("create c --ram 512M").ok();
     assert_eq!(shortage.states(), ["awake", at_rest(), "awake"]);
 }
 
 fn refuses_a_create_if_none_can_sleep(shortage: &mut Shortage) {
     let host = &shortage.host;
-    cli(host, "hold a 1h").ok();
+    host.cli("hold a 1h").ok();
     let mut work = host.command(&["exec", "c", "--", "sh", "-c", "echo; cat"]);
     let mut work = work.stdin(Stdio::piped()).spawn().unwrap();
     wait_for_output(&mut work, 1);
@@ -92,11 +89,17 @@ fn refuses_a_create_if_none_can_sleep(shortage: &mut Shortage) {
 }
 
 fn refuses_a_wake_if_none_can_sleep(shortage: &Shortage) {
-    cli(&shortage.host, "wake b").fails("the host is short of RAM");
+    shortage
+        .host
+        .cli("wake b")
+        .fails("the host is short of RAM");
 }
 
 fn refuses_a_sandbox_that_can_never_fit(shortage: &Shortage) {
-    cli(&shortage.host, "create --ram 2GiB").fails("more than `limits.ram`");
+    shortage
+        .host
+        .cli("create --ram 2GiB")
+        .fails("more than `limits.ram`");
 }
 
 fn leaves_nothing_of_what_it_refused(shortage: &Shortage) {
@@ -105,16 +108,17 @@ fn leaves_nothing_of_what_it_refused(shortage: &Shortage) {
 
 fn lets_a_sandbox_wake_once_another_is_idle(shortage: &mut Shortage) {
     shortage.finish_command().ok();
-    wait_until("room", || cli(&shortage.host, "wake b").code == 0);
+    wait_until("room", || shortage.host.cli("wake b").code == 0);
     assert_eq!(shortage.states(), ["awake", "awake", at_rest()]);
 }
 
 fn puts_all_that_can_to_sleep_below_the_reserve(shortage: &Shortage) {
     let host = &shortage.host;
     // No host has this much free.
-    crash_and_reconfigure(host, "[limits]\nram_reserve = '1000TiB'");
+    host.crash_and_reconfigure("[limits]\nram_reserve = '1000TiB'");
     host.wait_for_state("b", at_rest());
-    cli(host, "create d --ram 512M").fails("the host is short of RAM");
+    host.cli("create d --ram 512M")
+        .fails("the host is short of RAM");
     assert_eq!(shortage.states(), ["awake", at_rest(), at_rest()]);
 }
 
@@ -127,11 +131,11 @@ scenario!(a_shortage_of_disk: Shortage::of_disk =>
 
 fn refuses_whatever_takes_room(shortage: &Shortage) {
     for command in ["create", "fork box", "snapshot create box"] {
-        cli(&shortage.host, command).fails("down to its reserve");
+        shortage.host.cli(command).fails("down to its reserve");
     }
     // A container has no RAM to save.
     if !in_containers() {
-        cli(&shortage.host, "sleep box").fails("down to its reserve");
+        shortage.host.cli("sleep box").fails("down to its reserve");
     }
 }
 
@@ -143,7 +147,8 @@ fn pauses_a_sandbox_that_writes_much(shortage: &mut Shortage) {
     wait_until("the writer to be paused", || {
         host.metric(r#"dormouse_troubles_total{kind="stalled"}"#) > 0.0
     });
-    cli(host, "exec box -- true").fails("paused with nothing lost");
+    host.cli("exec box -- true")
+        .fails("paused with nothing lost");
 }
 
 fn lets_other_sandboxes_go_on(shortage: &Shortage) {
@@ -152,7 +157,7 @@ fn lets_other_sandboxes_go_on(shortage: &Shortage) {
 }
 
 fn costs_the_paused_writer_nothing(shortage: &mut Shortage) {
-    crash_and_reconfigure(&shortage.host, "");
+    shortage.host.crash_and_reconfigure("");
     assert_eq!(shortage.finish_command().ok(), (200 << 20).to_string());
 }
 
@@ -176,7 +181,7 @@ fn read_proc_file(host: &Host, file: &str) -> String {
 }
 
 fn is_confined(host: &Host) {
-    assert!(!server_notices(host).contains("not confined"));
+    assert!(!host.server_notices().contains("not confined"));
     let status = read_proc_file(host, "status");
     assert_has(&status, "NoNewPrivs:\t1\nSeccomp:\t2\n");
 }
@@ -225,7 +230,7 @@ fn has_its_cpu_time_in_the_metrics(host: &Host) {
 }
 
 fn has_its_sleep_in_the_metrics(host: &Host) {
-    cli(host, "sleep box").ok();
+    host.cli("sleep box").ok();
     for metric in [
         r#"dormouse_sandboxes{state="asleep"}"#,
         r#"dormouse_operation_seconds_count{operation="sleep"}"#,
@@ -264,12 +269,12 @@ fn run_the_cgroup_test_in_a_guest() {
     let host = Host::with_sandbox(&[]);
     fs::copy(std::env::current_exe().unwrap(), host.folder.join("tests")).unwrap();
     host.write_program("vmm", GREEDY_VMM);
-    cli(&host, "cp tests box:").ok();
-    cli(&host, "cp vmm box:").ok();
+    host.cli("cp tests box:").ok();
+    host.cli("cp vmm box:").ok();
 
     let script = "echo +memory >/sys/fs/cgroup/cgroup.subtree_control
         exec ./tests --ignored a_delegated_cgroup";
-    let mut exec = words("exec -u root -w /home/user box -- sh -c");
+    let mut exec = args("exec -u root -w /home/user box -- sh -c");
     exec.push(script);
     assert_has(&host.run(&exec).ok(), " 1 passed");
 }
@@ -340,14 +345,14 @@ fn a_server_with_a_cgroup_of_its_own_starts_each_vmm_in_another() {
     delegate(servers_cgroup);
     let mut server = serve_in_cgroup(&host, servers_cgroup);
 
-    cli(&host, "create box --ram 512M").ok();
+    host.cli("create box --ram 512M").ok();
     let membership = read_proc_file(&host, "cgroup");
     let name = membership.trim().strip_prefix("0::/service/").unwrap();
     let vmms_cgroup = servers_cgroup.join(name);
     let limit = fs::read_to_string(vmms_cgroup.join("memory.max")).unwrap();
     assert_eq!(limit.trim(), (1024 << 20).to_string());
 
-    cli(&host, "sleep box").ok();
+    host.cli("sleep box").ok();
     assert!(!vmms_cgroup.exists());
     drop(host);
     server.wait().unwrap();

@@ -14,9 +14,8 @@ use dormouse_vmm::{Acceleration, MachineSpec, Port, Qemu};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
-use crate::common::{cli, noise};
 use crate::support::host::is_slow;
-use crate::support::{Host, PATIENCE, RUNTIME, assert_has, runs_in_vms, scenario, skip};
+use crate::support::{Host, PATIENCE, RUNTIME, assert_has, noise, runs_in_vms, scenario, skip};
 
 async fn open(link: &Link, request: Request) -> Stream {
     let mut stream = link.open();
@@ -140,7 +139,7 @@ struct Trials {
 impl Trials {
     fn prepare() -> Self {
         let host = Host::start("");
-        cli(&host, "template build base").ok();
+        host.cli("template build base").ok();
         let boot_folder = host.make_folder("boot");
         symlink(host.home.join("boot/kernel"), boot_folder.join("kernel")).unwrap();
         let broken = stand_in(&host, "broken", "echo 'KVM internal error' >&2; exit 1");
@@ -167,7 +166,9 @@ impl Trials {
             self.boot_folder.clone(),
             Cache::new(&self.cache_folder()),
             vec![candidate],
-            Arc::new(qemu()), dormouse_init::GUEST_INIT);
+            Arc::new(qemu()),
+            dormouse_init::GUEST_INIT,
+        );
         RUNTIME.block_on(platform.prepare()).unwrap();
         let is_accepted = platform.driver().accelerated();
         let complaints = platform.rejected().concat();

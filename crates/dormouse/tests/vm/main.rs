@@ -14,7 +14,6 @@ mod backups;
 mod boxes;
 mod browsers;
 mod chats;
-mod common;
 mod containers;
 mod crashes;
 mod e2b;

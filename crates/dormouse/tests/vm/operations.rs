@@ -4,10 +4,9 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::common::{ChatIds, cli, cli_with_key, copy_program, crash_and_restart, parse_json};
-use crate::support::chat::Chat;
+use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::Ran;
-use crate::support::{Host, assert_has, at_rest, scenario};
+use crate::support::{Host, assert_has, at_rest, copy_program, parse_json, scenario};
 
 /// The user `ada`, who may have one sandbox awake and 1 GiB of RAM.
 struct Ada {
@@ -18,13 +17,13 @@ struct Ada {
 impl Ada {
     fn add() -> Self {
         let host = Host::start("[quota]\nawake = 1\nram = '1G'");
-        cli(&host, "template build base").ok();
-        let key = cli(&host, "user add ada").ok();
+        host.cli("template build base").ok();
+        let key = host.cli("user add ada").ok();
         Self { host, key }
     }
 
     fn cli(&self, line: &str) -> Ran {
-        cli_with_key(&self.host, &self.key, line)
+        self.host.cli_with_key(&self.key, line)
     }
 
     fn json(&self, line: &str) -> Value {
@@ -78,8 +77,8 @@ fn is_changed_only_by_the_operator(ada: &Ada) {
 }
 
 fn keeps_a_change_through_a_crash(ada: &Ada) {
-    cli(&ada.host, "user quota ada --disk 1G --awake none").ok();
-    crash_and_restart(&ada.host);
+    ada.host.cli("user quota ada --disk 1G --awake none").ok();
+    ada.host.crash_and_restart();
     assert_eq!(
         ada.json("quota")["limit"],
         json!({"awake": null, "ram_mib": 1024, "disk_mib": 1024})
@@ -87,7 +86,7 @@ fn keeps_a_change_through_a_crash(ada: &Ada) {
 }
 
 fn goes_back_to_the_default(ada: &Ada) {
-    cli(&ada.host, "user quota ada --default").ok();
+    ada.host.cli("user quota ada --default").ok();
     assert_eq!(
         ada.host.json(&["user", "ls"])[1]["quota"]["limit"],
         json!({"awake": 1, "ram_mib": 1024, "disk_mib": null})
@@ -106,8 +105,8 @@ scenario!(cleaning: host_with_an_unused_cache_entry =>
 fn host_with_an_unused_cache_entry() -> Host {
     let mut host = Host::with_sandbox(&[]);
     host.sh("echo kept >file");
-    cli(&host, "snapshot create box mine --cold").ok();
-    cli(&host, "down").ok();
+    host.cli("snapshot create box mine --cold").ok();
+    host.cli("down").ok();
 
     // Other tests are using the usual cache.
     host.cache = host.make_folder("cache");
@@ -133,8 +132,8 @@ fn takes_what_is_unused(host: &Host) {
 }
 
 fn keeps_all_that_sandboxes_need(host: &Host) {
-    cli(host, "create copy -t mine").ok();
-    cli(host, "create new").ok();
+    host.cli("create copy -t mine").ok();
+    host.cli("create new").ok();
     assert_eq!(host.sh("cat file"), "kept");
     assert_eq!(host.sh_in("copy", "cat file"), "kept");
 }
@@ -155,7 +154,7 @@ impl MidTurn {
         let turn = chat.send("echo before; until [ -e go ]; do sleep 0.1; done; echo after");
         chat.wait_for(turn, "agent_text");
         Self {
-            chat: ChatIds::of(&chat),
+            chat: chat.ids(),
             turn,
             server: host.server_pid(),
             vmm: host.vmm_pid(&chat.sandbox),
@@ -174,7 +173,7 @@ scenario!(a_reload: MidTurn::start =>
 
 fn refuses_a_bad_configuration(before: &MidTurn) {
     before.host.configure("[quota]\nawake = 'many'");
-    cli(&before.host, "reload").fails("nothing was reloaded");
+    before.host.cli("reload").fails("nothing was reloaded");
 }
 
 /// The program is replaced before this reload too, for the behaviours that follow.
@@ -185,7 +184,7 @@ fn takes_up_a_new_configuration(before: &MidTurn) {
     fs::rename(newer, &host.program).unwrap();
 
     host.configure("[storage]\nurl = 's3://bucket'");
-    let reload = cli(host, "reload");
+    let reload = host.cli("reload");
     assert_has(&reload.stderr, "[storage] has no access_key_id");
 }
 

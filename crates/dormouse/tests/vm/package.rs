@@ -3,15 +3,14 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::common::{cli, has_forge, run_to_end, string};
 use crate::support::acme::Ca;
 use crate::support::browser::play;
 use crate::support::chat::Chat;
-use crate::support::forge::{BUGGY, Forge};
-use crate::support::host::is_root;
+use crate::support::forge::{BUGGY, Forge, has_forge};
+use crate::support::host::{Ran, is_root};
 use crate::support::origin::Origin;
 use crate::support::{
-    Host, assert_has, found_in_ram, found_on_disk, in_containers, model, scenario, skip,
+    Host, assert_has, found_in_ram, found_on_disk, in_containers, model, scenario, skip, string,
 };
 
 /// Packages the host's program, and returns the path of the `.deb`.
@@ -46,10 +45,10 @@ struct WalkThrough {
 
 impl WalkThrough {
     fn install() -> Self {
-        let forge = Forge::start().unwrap();
+        let forge = Forge::start();
         let mut host = Host::stopped("");
         let deb = build_package(&host);
-        run_to_end(host.program("sh").args(["-c", INSTALL, &deb])).ok();
+        Ran::of_command(host.program("sh").args(["-c", INSTALL, &deb])).ok();
         host.program = host.folder.join("root/usr/bin/dormouse");
 
         let ca = Ca::start(&host, 90 * 24 * 3600);
@@ -96,7 +95,7 @@ fn can_be_followed_on_a_phone(walk: &WalkThrough) {
     let port = walk.ca.checks_on.to_string();
     let root = host.write("root.pem", &walk.ca.root);
     let command = format!("up --domain app.test --https-listen 127.0.0.1:{port}");
-    let up = cli(host, &command);
+    let up = host.cli(&command);
     let variables = [
         ("SECURE_URL", "https://app.test"),
         ("SECURE_PORT", port.as_str()),
@@ -163,7 +162,7 @@ fn assert_serves_under_systemd(suite: &str, driver: &str) {
         return skip("making a Debian machine needs root");
     }
     let host = Host::start("[vmm]\ndriver = 'qemu'");
-    cli(&host, "template build base").ok();
+    host.cli("template build base").ok();
     let deb = build_package(&host);
     let payload = host.make_folder("check");
     std::fs::rename(deb, payload.join("dormouse.deb")).unwrap();

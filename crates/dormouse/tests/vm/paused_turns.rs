@@ -2,16 +2,15 @@
 
 use serde_json::{Value, json};
 
-use crate::common::{ChatIds, cli, crash_and_restart, has_forge, set_secret, string};
 use crate::full_disk::{
     DISK_MIB, can_mount_a_small_disk, start_on_a_small_disk, while_the_disk_stays_full,
 };
 use crate::support::browser::MODEL_KEY;
-use crate::support::chat::Chat;
-use crate::support::forge::Forge;
+use crate::support::chat::{Chat, ChatIds};
+use crate::support::forge::{Forge, has_forge};
 use crate::support::origin::Origin;
 use crate::support::script::{self, commands};
-use crate::support::{Host, assert_has, only_in_vms, scenario, wait_until};
+use crate::support::{Host, assert_has, only_in_vms, scenario, string, wait_until};
 
 /// Writes for ever, and ignores SIGTERM.
 const WRITER: &str = "trap '' TERM; echo $$ >/dev/shm/pid; echo started; \
@@ -50,7 +49,7 @@ impl EndlessTurn {
         let turn = chat.send(message);
         chat.wait_for(turn, kind);
         Self {
-            chat: ChatIds::of(chat),
+            chat: chat.ids(),
             turn,
         }
     }
@@ -73,7 +72,7 @@ impl EndlessTurn {
         });
         // The chat is read again, since it has a sandbox by now.
         Self {
-            chat: ChatIds::of(&Chat::find(host, &chat.id)),
+            chat: Chat::find(host, &chat.id).ids(),
             turn,
         }
     }
@@ -116,15 +115,15 @@ struct PausedTurns {
 
 impl PausedTurns {
     fn start() -> Self {
-        let forge = Forge::start().unwrap();
+        let forge = Forge::start();
         let model = script::start();
         let config = model.serving(&script::HOSTS) + &forge.serving("git.test");
         let host = start_on_a_small_disk(Host::stopped(&config));
-        set_secret(&host, "ANTHROPIC_API_KEY", script::HOSTS[0], MODEL_KEY);
+        host.set_secret("ANTHROPIC_API_KEY", script::HOSTS[0], MODEL_KEY);
         host.add_scripted_harness();
-        cli(&host, "agent create acp --harness scripted").ok();
+        host.cli("agent create acp --harness scripted").ok();
         let create_builtin = "agent create builtin --harness builtin --approve auto";
-        cli(&host, create_builtin).ok();
+        host.cli(create_builtin).ok();
 
         let set_up = EndlessTurn::in_a_set_up_script(&host, &forge);
         let shell = EndlessTurn::in_a_shell(&host);
@@ -187,7 +186,7 @@ fn ends_an_acp_turn_at_once(turns: &PausedTurns) {
 
 fn kills_each_process_later_despite_a_crash(turns: &PausedTurns) {
     let host = &turns.host;
-    while_the_disk_stays_full(host, || crash_and_restart(host));
+    while_the_disk_stays_full(host, || host.crash_and_restart());
     host.free_disk();
     for turn in [&turns.set_up, &turns.shell, &turns.builtin, &turns.acp] {
         wait_for_the_process_to_end(host, &turn.chat.sandbox);
@@ -221,7 +220,8 @@ fn a_process_that_was_cancelled_in_its_sleep_is_not_in_a_fork() {
     };
     host.up();
     host.add_scripted_harness();
-    cli(&host, "agent create acp --harness scripted --ram 256M").ok();
+    host.cli("agent create acp --harness scripted --ram 256M")
+        .ok();
     let chat = Chat::new(&host, "acp");
     let turn = chat.send("ask");
     chat.wait_for(turn, "approval_requested");

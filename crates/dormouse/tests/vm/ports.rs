@@ -6,10 +6,10 @@ use std::process::Child;
 
 use serde_json::{Value, json};
 
-use crate::common::{cli, connect, default_server, parse_json, restart, string};
 use crate::sleep::start_server;
 use crate::support::host::send;
-use crate::support::{Host, assert_has, runs_in_vms, scenario, wait_until};
+use crate::support::set_ups::default_server;
+use crate::support::{Host, assert_has, parse_json, runs_in_vms, scenario, string, wait_until};
 
 const FORBIDDEN: &str = "403 Forbidden";
 /// What a request gets if it is let in, and nothing listens in the guest.
@@ -68,7 +68,7 @@ struct Link {
 impl Link {
     /// Makes a link to the sandbox `box` with these arguments of `dormouse preview`.
     fn new(host: &Host, arguments: &str) -> Self {
-        let url = cli(host, &format!("preview box {arguments}")).ok();
+        let url = host.cli(&format!("preview box {arguments}")).ok();
         let (origin, query) = url.split_once("/?").unwrap();
         Self {
             origin: origin.to_owned(),
@@ -107,7 +107,7 @@ impl Previews {
         // The system hands out none of these ports to others while the server is down.
         host.configure_server("preview_ports = '20000-29999'", "");
         host.up();
-        cli(&host, "create box").ok();
+        host.cli("create box").ok();
         serve_in(&host, "box");
         let (_, access_token) = host.access("box");
         Self {
@@ -163,7 +163,7 @@ fn wakes_nothing_without_its_own_token(previews: &Previews) {
     let host = &previews.host;
     let wrong_token = format!("/?{}", Link::new(host, "3001").query);
     let [bearer, api_key] = key_headers(host);
-    cli(host, "sleep box").ok();
+    host.cli("sleep box").ok();
     for link in previews.links() {
         assert_has(&link.get("/", &[]), FORBIDDEN);
         assert_has(&link.get("/api/v1/status", &[&bearer, &api_key]), FORBIDDEN);
@@ -191,7 +191,7 @@ fn wakes_its_sandbox(previews: &mut Previews) {
     let [bearer, api_key] = key_headers(&previews.host);
     let token = format!("X-Access-Token: {}", previews.access_token);
     for link in [&mut previews.by_name, &mut previews.on_own_port] {
-        cli(&previews.host, "sleep box").ok();
+        previews.host.cli("sleep box").ok();
         let page = link.get(
             "/api/v1/status",
             &[&link.cookies, &bearer, &api_key, &token],
@@ -280,18 +280,18 @@ fn says_when_nothing_listens(previews: &Previews) {
 }
 
 fn keeps_its_port_through_a_restart(previews: &Previews) {
-    restart(&previews.host);
+    previews.host.restart();
     assert_has(&get(&previews.on_own_port.url, &[]), "guest /");
 }
 
 fn gives_up_its_port_when_closed(previews: &Previews) {
-    cli(&previews.host, "preview box 3000 --close").ok();
+    previews.host.cli("preview box 3000 --close").ok();
     previews.on_own_port.wait_for_its_port_to_close();
 }
 
 fn gives_up_its_port_with_its_sandbox(previews: &Previews) {
     let link = Link::new(&previews.host, "3000 --own-port");
-    cli(&previews.host, "rm box").ok();
+    previews.host.cli("rm box").ok();
     link.wait_for_its_port_to_close();
 }
 
@@ -360,7 +360,7 @@ impl Forward {
             to_closed_port: addresses.next().unwrap().unwrap(),
             host,
         };
-        cli(&forward.host, "sleep box").ok();
+        forward.host.cli("sleep box").ok();
         forward
     }
 }
@@ -399,7 +399,10 @@ fn hangs_up_if_nothing_listens(forward: &mut Forward) {
 
 fn cannot_be_taken_twice(forward: &Forward) {
     let (_, port) = forward.to_open_port.split_once(':').unwrap();
-    cli(&forward.host, &format!("forward box {port}:1")).fails("picks a free one");
+    forward
+        .host
+        .cli(&format!("forward box {port}:1"))
+        .fails("picks a free one");
 }
 
 scenario!(a_port_named_in_a_header: sandbox_with_a_server =>
@@ -464,7 +467,7 @@ fn carries_an_upgrade_without_our_headers(host: &Host) {
          authorization: Bearer {key}\r\nx-access-token: {token}\r\n\
          e2b-sandbox-id: {id}\r\ne2b-sandbox-port: 8000\r\n\r\n"
     );
-    let mut socket = connect(host);
+    let mut socket = host.connect();
     socket.write_all(request.as_bytes()).unwrap();
     // The guest names the headers that reached it.
     let head = read_head(&mut socket);

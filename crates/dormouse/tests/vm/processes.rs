@@ -11,12 +11,11 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::{Winsize, tcsetwinsize};
 use serde_json::json;
 
-use crate::common::{
-    cli, crash_and_restart, default_sandbox, names_in, numbered_lines, run_to_end, start_detached,
-    words,
-};
 use crate::support::host::Ran;
-use crate::support::{Host, assert_has, holds, peak_mib, scenario, signal, wait_until};
+use crate::support::set_ups::default_sandbox;
+use crate::support::{
+    Host, args, assert_has, holds, names_in, numbered_lines, peak_mib, scenario, signal, wait_until,
+};
 
 /// Returns a client that runs a Bash script in the sandbox `box`.
 fn bash(host: &Host, script: &str) -> Command {
@@ -62,7 +61,7 @@ fn has_only_the_sandboxs_environment(host: &Host) {
 fn runs_as_its_options_say(host: &Host) {
     let mut exec = host.command(&["exec", "-u", "root", "-w", "/etc", "-e", "A=b c"]);
     exec.args(["box", "--", "sh", "-c", "echo $(id -u) $PWD $A"]);
-    assert_eq!(run_to_end(&mut exec).ok(), "0 /etc b c");
+    assert_eq!(Ran::of_command(&mut exec).ok(), "0 /etc b c");
 }
 
 fn keeps_its_streams_apart(host: &Host) {
@@ -79,24 +78,27 @@ fn has_the_status_of_the_signal_that_ends_it(host: &Host) {
 }
 
 fn has_status_127_if_it_is_not_found(host: &Host) {
-    assert_eq!(cli(host, "exec box -- no-such-program").code, 127);
+    assert_eq!(host.cli("exec box -- no-such-program").code, 127);
 }
 
 fn names_what_it_cannot_find(host: &Host) {
-    cli(host, "exec -u ghost box -- true").fails("no user named `ghost`");
-    cli(host, "exec -w /nowhere box -- true").fails("/nowhere does not exist");
-    cli(host, "exec bocks -- true").fails("`bocks` was not found");
+    host.cli("exec -u ghost box -- true")
+        .fails("no user named `ghost`");
+    host.cli("exec -w /nowhere box -- true")
+        .fails("/nowhere does not exist");
+    host.cli("exec bocks -- true")
+        .fails("`bocks` was not found");
 }
 
 fn gets_all_of_a_large_input(host: &Host) {
     let input = numbered_lines(600_000);
-    let ran = host.pipe(&words("exec box -- cat"), input.as_bytes());
+    let ran = host.pipe(&args("exec box -- cat"), input.as_bytes());
     assert!(ran.stdout == input);
 }
 
 fn may_leave_its_input_unread(host: &Host) {
     let input = numbered_lines(600_000);
-    let ran = host.pipe(&words("exec box -- head -n 1"), input.as_bytes());
+    let ran = host.pipe(&args("exec box -- head -n 1"), input.as_bytes());
     assert_eq!(ran.ok(), "1");
 }
 
@@ -112,7 +114,7 @@ fn is_looked_up_as_a_shell_would(host: &Host) {
 
 fn starts_with_no_signal_blocked_or_ignored(host: &Host) {
     let count_empty_masks = "exec box -- grep -c Sig[IB]..:.0*$ /proc/self/status";
-    assert_eq!(cli(host, count_empty_masks).ok(), "2");
+    assert_eq!(host.cli(count_empty_masks).ok(), "2");
 }
 
 fn gets_its_clients_signals(host: &Host) {
@@ -196,7 +198,7 @@ impl Flood {
     fn start() -> Self {
         let host = Host::with_sandbox(&[]);
         host.sh("head -c 1000003 /dev/urandom >block");
-        cli(&host, "cp box:block block").ok();
+        host.cli("cp box:block block").ok();
         let block = fs::read(host.folder.join("block")).unwrap();
         let servers_peak_mib_before = peak_mib(host.server_pid());
 
@@ -274,10 +276,8 @@ impl Dropped {
     /// Attaches at an offset that does not count the line with the process id.
     fn attach(&self, offset: usize) -> Ran {
         let from = self.pid.len() + 1 + offset;
-        cli(
-            &self.host,
-            &format!("attach box {} --from {from}", self.pid),
-        )
+        self.host
+            .cli(&format!("attach box {} --from {from}", self.pid))
     }
 }
 
@@ -323,7 +323,7 @@ fn a_command_with_its_client_outlives_the_server() {
     for _ in 0..2 {
         let stdout = client.stdout.as_mut().unwrap();
         stdout.take(500_000).read_to_string(&mut seen).unwrap();
-        crash_and_restart(&host);
+        host.crash_and_restart();
     }
     let rest = Ran::of(client);
     seen += &rest.stdout;
@@ -343,7 +343,7 @@ struct Detached {
 impl Detached {
     fn start() -> Self {
         let host = Host::with_sandbox(&[]);
-        let pid = start_detached(&host, "bash", "seq 400000; touch done; exec sleep 6000");
+        let pid = host.start_detached("bash", "seq 400000; touch done; exec sleep 6000");
         Self { host, pid }
     }
 }
@@ -475,7 +475,7 @@ fn host_with_no_server() -> Host {
 }
 
 fn starts_a_server_to_run_its_command(host: &Host) {
-    let mut command = words("run --ram 256M -- sh -c");
+    let mut command = args("run --ram 256M -- sh -c");
     command.push("tr a-z A-Z; exit 2");
     let ran = host.pipe(&command, b"quiet");
     assert_eq!(ran.stdout, "QUIET", "{}", ran.stderr);

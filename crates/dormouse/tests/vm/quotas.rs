@@ -6,10 +6,11 @@ use std::io::Read;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
-use crate::common::{cli, in_parallel, parse_json, run_to_end, string, words};
 use crate::support::host::{Ran, send};
 use crate::support::images::Layer;
-use crate::support::{Host, assert_has, only_in_vms, scenario, wait_until};
+use crate::support::{
+    Host, args, assert_has, in_parallel, only_in_vms, parse_json, scenario, string, wait_until,
+};
 
 /// The user `ada`, who is not the operator.
 struct Ada {
@@ -20,14 +21,14 @@ struct Ada {
 impl Ada {
     fn new(config: &str) -> Self {
         let host = Host::start(config);
-        let key = cli(&host, "user add ada").ok();
+        let key = host.cli("user add ada").ok();
         Self { host, key }
     }
 
     /// Also builds the template `base`, which only the operator may do.
     fn with_template(config: &str) -> Self {
         let ada = Self::new(config);
-        cli(&ada.host, "template build base").ok();
+        ada.host.cli("template build base").ok();
         ada
     }
 
@@ -38,11 +39,11 @@ impl Ada {
     }
 
     fn run(&self, arguments: &[&str]) -> Ran {
-        run_to_end(&mut self.host.remote(&self.key, arguments))
+        Ran::of_command(&mut self.host.remote(&self.key, arguments))
     }
 
     fn cli(&self, line: &str) -> Ran {
-        self.run(&words(line))
+        self.run(&args(line))
     }
 
     fn json(&self, line: &str) -> Value {
@@ -84,7 +85,7 @@ impl Ada {
     }
 
     fn set_quota(&self, size: &str) {
-        cli(&self.host, &format!("user quota ada --disk {size}")).ok();
+        self.host.cli(&format!("user quota ada --disk {size}")).ok();
     }
 
     fn used_mib(&self) -> u64 {
@@ -237,7 +238,7 @@ fn attachments_stay_out_of_the_hosts_reserve() {
     let ada = Ada::with_template("");
     let chat = ada.new_chat();
     ada.host.configure("[limits]\ndisk_reserve = '1000TiB'");
-    cli(&ada.host, "reload").ok();
+    ada.host.cli("reload").ok();
     assert_eq!(ada.attach(&chat, vec![1; 1 << 20]).0, 507);
 }
 
@@ -352,7 +353,7 @@ fn a_turn_that_prints_past_the_quota_is_stopped() {
 fn a_start_command_cannot_write_past_the_quota() {
     let ada = Ada::new("[quota]\ndisk = '30M'");
     ada.host.write("tiny.tar", Layer::of_busybox().tar());
-    let mut build = words("template build greedy --from tiny.tar --ready false --start");
+    let mut build = args("template build greedy --from tiny.tar --ready false --start");
     build.push("head -c 200000000 /dev/zero >/large");
     ada.run(&build).fails("start command needs more disk");
 }

@@ -1,9 +1,8 @@
 //! What root in the workload cannot do to init.
 
-use crate::common::{ChatIds, sh_as_root, words};
-use crate::support::chat::Chat;
+use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::{driver, on_lean_kernel};
-use crate::support::{Host, runs_in_vms, scenario, wait_until};
+use crate::support::{Host, args, runs_in_vms, scenario, wait_until};
 
 const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 
@@ -33,7 +32,7 @@ scenario!(root_in_the_workload if runs_in_vms: Sealed::start =>
 /// Init is the command's parent, and has no number there. No process that has one holds the link.
 fn cannot_see_init(sealed: &Sealed) {
     let script = "echo $PPID; ls -l /proc/[0-9]*/fd | grep -c vport; true";
-    assert_eq!(sh_as_root(&sealed.host, script).ok(), "0\n0");
+    assert_eq!(sealed.host.sh_as_root(script).ok(), "0\n0");
 }
 
 fn cannot_read_the_kernels_memory(sealed: &Sealed) {
@@ -42,27 +41,36 @@ fn cannot_read_the_kernels_memory(sealed: &Sealed) {
     } else {
         "not permitted"
     };
-    sh_as_root(&sealed.host, "head -c 1 /proc/kcore").fails(refusal);
-    sh_as_root(&sealed.host, "head -c 1 /dev/mem").fails(refusal);
+    sealed
+        .host
+        .sh_as_root("head -c 1 /proc/kcore")
+        .fails(refusal);
+    sealed.host.sh_as_root("head -c 1 /dev/mem").fails(refusal);
 }
 
 fn cannot_open_the_link(sealed: &Sealed) {
     if driver() == "qemu" {
-        sh_as_root(&sealed.host, "echo junk >$(ls /dev/vport*)").fails("busy");
+        sealed
+            .host
+            .sh_as_root("echo junk >$(ls /dev/vport*)")
+            .fails("busy");
     } else {
         let bind =
             "python3 -c 'from socket import *; socket(AF_VSOCK).bind((VMADDR_CID_ANY, 2024))'";
-        sh_as_root(&sealed.host, bind).fails("in use");
+        sealed.host.sh_as_root(bind).fails("in use");
     }
 }
 
 fn cannot_change_its_own_limit(sealed: &Sealed) {
-    sh_as_root(&sealed.host, "echo 1 >/sys/fs/cgroup/memory.max").fails("not permitted");
+    sealed
+        .host
+        .sh_as_root("echo 1 >/sys/fs/cgroup/memory.max")
+        .fails("not permitted");
 }
 
 fn cannot_kill_init(sealed: &Sealed) {
     let script = "echo c >/proc/sysrq-trigger; kill -STOP 1; kill -KILL 1; kill -KILL -1; true";
-    sh_as_root(&sealed.host, script).ok();
+    sealed.host.sh_as_root(script).ok();
     assert_eq!(sealed.host.sh(BOOT_ID), sealed.boot);
 }
 
@@ -76,7 +84,7 @@ ptrace(16, 1, 0, 0); os.waitpid(1, 0); ptrace(17, 1, 0, 0); time.sleep(600)";
 fn can_end_no_more_than_the_workload(sealed: &Sealed) {
     let host = &sealed.host;
     host.sh("echo kept >file");
-    let mut exec = words("exec -u root box -- python3 -c");
+    let mut exec = args("exec -u root box -- python3 -c");
     exec.push(OVERWRITE_FIRST_PROCESS);
     assert_eq!(host.run(&exec).code, 137);
 
@@ -91,7 +99,7 @@ fn a_fork_bomb_leaves_the_sandbox_answering() {
 while True:
     try: os.fork()
     except OSError: open('/tmp/full', 'w').close()";
-    let mut exec = words("exec -d -u root box -- python3 -c");
+    let mut exec = args("exec -d -u root box -- python3 -c");
     exec.push(bomb);
     let pid = host.run(&exec).ok();
 
@@ -121,7 +129,7 @@ impl Bystander {
         let chat = Chat::new(&host, "shell");
         Self {
             pid: chat.say("sleep 6000 >/dev/null 2>&1 & echo $!").answer(),
-            chat: ChatIds::of(&chat),
+            chat: chat.ids(),
             host,
         }
     }

@@ -7,15 +7,12 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
-use crate::common::{
-    ChatIds, cli, crash_and_reconfigure, crash_and_restart, default_sandbox, names_in, restart,
-    words,
-};
-use crate::support::chat::Chat;
+use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::send;
+use crate::support::set_ups::default_sandbox;
 use crate::support::{
-    Host, assert_has, at_rest, in_containers, is_running, only_in_vms, runs_in_vms, scenario,
-    usual_cpus,
+    Host, args, assert_has, at_rest, in_containers, is_running, names_in, only_in_vms, runs_in_vms,
+    scenario, usual_cpus,
 };
 
 /// A web server whose answer is a secret that exists only in its RAM.
@@ -70,10 +67,10 @@ impl Sleeper {
 
     fn for_rounds(rounds: usize) -> Self {
         let host = Host::start("");
-        let mut create = words("agent create drowsy --harness shell --idle 3s");
+        let mut create = args("agent create drowsy --harness shell --idle 3s");
         create.extend_from_slice(usual_cpus());
         host.run(&create).ok();
-        let chat = ChatIds::of(&Chat::new(&host, "drowsy"));
+        let chat = Chat::new(&host, "drowsy").ids();
         let secret = start_server(&host, &chat.sandbox);
         host.write("letter", "text");
         Self {
@@ -100,7 +97,7 @@ impl Sleeper {
             2 => {
                 host.api("POST", &format!("/sandboxes/{id}/pause"), json!({}));
             }
-            _ => restart(host),
+            _ => host.restart(),
         }
     }
 
@@ -113,10 +110,10 @@ impl Sleeper {
                 self.chat().sh("true");
             }
             1 => {
-                cli(host, &format!("cp letter {id}:")).ok();
+                host.cli(&format!("cp letter {id}:")).ok();
             }
             2 => {
-                cli(host, &format!("cp {id}:sums sums")).ok();
+                host.cli(&format!("cp {id}:sums sums")).ok();
             }
             3 => assert_eq!(self.chat().say("echo up").answer(), "up"),
             4 => assert_eq!(ask_server(host, id), self.secret),
@@ -206,7 +203,7 @@ fn flip_a_bit(path: &Path) {
 /// what was in RAM but nothing that was written to a file.
 fn assert_boots_after(host: &Host, cause: &str, damage: impl FnOnce(&Path)) {
     host.sh(&format!("echo '{cause}' >>file; touch /dev/shm/ram"));
-    cli(host, "sleep box").ok();
+    host.cli("sleep box").ok();
     damage(&ram_of_box(host));
 
     let script = "tail -n 1 file; ls /dev/shm";
@@ -233,12 +230,12 @@ fn that_is_foreign_costs_no_file(host: &Host) {
 }
 
 fn of_a_template_is_made_again_after_damage(host: &Host) {
-    assert_eq!(cli(host, "create later").stderr, "");
+    assert_eq!(host.cli("create later").stderr, "");
 }
 
 fn that_is_old_is_deleted(host: &Host) {
     host.sh("echo last >>file");
-    cli(host, "down").ok();
+    host.cli("down").ok();
     host.configure("[sandbox]\ncold_after = '2s'");
     host.up();
     host.wait_for_state("box", "cold");
@@ -248,8 +245,8 @@ fn that_is_old_is_deleted(host: &Host) {
 
 fn is_deleted_on_request(host: &Host) {
     host.sh("touch /dev/shm/ram");
-    cli(host, "sleep box").ok();
-    cli(host, "sleep --cold box").ok();
+    host.cli("sleep box").ok();
+    host.cli("sleep --cold box").ok();
     assert_eq!(host.sandbox("box")["state"], "cold");
     assert!(!ram_of_box(host).exists());
 }
@@ -262,7 +259,7 @@ scenario!(saving_only_changed_ram if runs_in_vms: sandbox_that_saves_changes =>
 
 fn sandbox_that_saves_changes() -> Host {
     let host = Host::start_empty("[vmm]\nsave_ram = 'changed'");
-    cli(&host, "create box").ok();
+    host.cli("create box").ok();
     host
 }
 
@@ -291,9 +288,9 @@ fn keeps_only_a_sleepers_own_pages(host: &Host) {
 }
 
 fn works_as_well_for_a_later_server(host: &Host) {
-    cli(host, "wake box").ok();
-    crash_and_restart(host);
-    let child = cli(host, "fork box").ok();
+    host.cli("wake box").ok();
+    host.crash_and_restart();
+    let child = host.cli("fork box").ok();
     for sandbox in ["box", &child] {
         assert_sleeps_on_the_templates_ram(host, sandbox);
         assert_eq!(host.sh_in(sandbox, "cat /dev/shm/file"), "kept");
@@ -321,34 +318,34 @@ fn change_much_ram() -> Host {
 }
 
 fn is_folded_into_a_base_of_its_own(host: &Host) {
-    cli(host, "sleep box").ok();
+    host.cli("sleep box").ok();
     assert!(!ram_of_box(host).join("pages").exists());
     change_ram(host, "echo more >small; md5sum small >>sum");
 }
 
 fn is_saved_whole_in_the_portable_way(host: &Host) {
-    crash_and_reconfigure(host, "[vmm]\nsave_ram = 'full'");
+    host.crash_and_reconfigure("[vmm]\nsave_ram = 'full'");
     for _ in 0..2 {
-        cli(host, "sleep box").ok();
+        host.cli("sleep box").ok();
         change_ram(host, "date >>small; md5sum large small >sum");
         assert_eq!(host.sh("nproc"), "2");
     }
 }
 
 fn is_forked_whole_in_the_portable_way(host: &Host) {
-    let child = cli(host, "fork box").ok();
+    let child = host.cli("fork box").ok();
     let check = "cd /dev/shm && md5sum --quiet -c sum && echo whole";
     assert_eq!(host.sh_in(&child, check), "whole");
 }
 
 fn assert_the_clock_is_right_after(sleep: Duration) {
     let host = Host::with_sandbox(usual_cpus());
-    cli(&host, "sleep box").ok();
+    host.cli("sleep box").ok();
     std::thread::sleep(sleep);
 
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
     let before = now();
-    let seen: f64 = cli(&host, "exec box -- date +%s.%N").ok().parse().unwrap();
+    let seen: f64 = host.cli("exec box -- date +%s.%N").ok().parse().unwrap();
     let after = now();
     let plausible = before - 1.0..after + 1.0;
     assert!(plausible.contains(&seen), "{seen} is not in {plausible:?}");
@@ -379,12 +376,12 @@ fn sandbox_that_idles_quickly() -> Host {
 }
 
 fn keeps_a_detached_job_going_through_a_crash(host: &Host) {
-    let mut exec = words("exec -d --hold 1h box -- sh -c");
+    let mut exec = args("exec -d --hold 1h box -- sh -c");
     exec.push("sleep 6; touch finished");
     host.run(&exec).ok();
-    crash_and_restart(host);
+    host.crash_and_restart();
     host.wait_for_state("box", at_rest());
-    assert_eq!(cli(host, "exec box -- ls").ok(), "finished");
+    assert_eq!(host.cli("exec box -- ls").ok(), "finished");
 }
 
 fn ends_with_its_job(host: &Host) {
@@ -393,28 +390,28 @@ fn ends_with_its_job(host: &Host) {
 
 fn lasts_as_long_as_was_asked(host: &Host) {
     let asked = SystemTime::now();
-    cli(host, "hold box 5s").ok();
+    host.cli("hold box 5s").ok();
     host.wait_for_state("box", at_rest());
     assert!(asked.elapsed().unwrap() >= Duration::from_secs(5));
 }
 
 fn outlives_a_restart(host: &Host) {
-    let id = cli(host, "hold box 1h").ok();
+    let id = host.cli("hold box 1h").ok();
     // A container's job would not outlive `down`, so nothing wakes it afterwards.
     if !in_containers() {
-        restart(host);
+        host.restart();
     }
     host.wait_for_state("box", "awake");
     assert_eq!(host.json(&["hold", "box"])[0]["id"], id);
 }
 
 fn can_be_released(host: &Host) {
-    cli(host, "hold box --release").ok();
+    host.cli("hold box --release").ok();
     host.wait_for_state("box", at_rest());
 }
 
 fn lasts_a_week_at_most(host: &Host) {
-    cli(host, "hold box 8d").fails("to 7 days");
+    host.cli("hold box 8d").fails("to 7 days");
 }
 
 #[test]
@@ -425,7 +422,7 @@ fn a_turn_goes_on_after_a_restart_of_the_server() {
     let script = "echo run >>runs; echo before; until [ -e go ]; do sleep 0.1; done; cat runs";
     let turn = chat.send(script);
     chat.wait_for(turn, "agent_text");
-    restart(&host);
+    host.restart();
     chat.sh("touch go");
     assert_eq!(chat.finish(turn).answer(), "before\nrun");
 }

@@ -5,23 +5,24 @@ use std::time::UNIX_EPOCH;
 
 use serde_json::{Value, json};
 
-use crate::common::{ChatIds, cli, names_in, parse_json, restart, server_log, set_secret, string};
-use crate::support::chat::Chat;
+use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::send;
 use crate::support::{
-    Host, assert_has, eventually, only_in_vms, runs_in_vms, scenario, wait_until,
+    Host, assert_has, eventually, names_in, only_in_vms, parse_json, runs_in_vms, scenario, string,
+    wait_until,
 };
 
 fn add_harness_that_starts_ahead(host: &Host) {
-    cli(host, "template build base").ok();
+    host.cli("template build base").ok();
     host.add_scripted_harness_with(&["--start-ahead"]);
 }
 
 /// Adds the agent `agent`, which has the secret `KEY`, and waits for its first spare.
 fn with_spare(host: Host) -> Host {
     add_harness_that_starts_ahead(&host);
-    set_secret(&host, "KEY", "api.test", "a-first-value");
-    cli(&host, "agent create agent --harness scripted --secret KEY").ok();
+    host.set_secret("KEY", "api.test", "a-first-value");
+    host.cli("agent create agent --harness scripted --secret KEY")
+        .ok();
     host.wait_for_spare();
     host
 }
@@ -43,7 +44,7 @@ struct NewChat {
 impl NewChat {
     fn open(host: &Host) -> Self {
         let asked_at = UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
-        let ids = ChatIds::of(&Chat::new(host, "agent"));
+        let ids = Chat::new(host, "agent").ids();
         Self { ids, asked_at }
     }
 
@@ -99,7 +100,7 @@ fn has_no_machine(spares: &Spares) {
 }
 
 fn goes_to_a_new_chat_even_after_a_restart(spares: &mut Spares) {
-    restart(&spares.host);
+    spares.host.restart();
     let chat = NewChat::open(&spares.host);
     assert_eq!(spares.host.sandbox(&chat.ids.sandbox)["state"], "asleep");
     spares.first = Some(chat);
@@ -194,7 +195,7 @@ fn wait_for_the_fault(host: &Host) {
 }
 
 fn serves_no_other_user(host: &Host) {
-    let key = cli(host, "user add other").ok();
+    let key = host.cli("user add other").ok();
     host.write(FAULT, "wait");
     create_agent_as(host, &key);
     assert!(!new_chat_gets_a_spare(host, &key));
@@ -213,27 +214,30 @@ fn leaves_nothing_if_the_server_crashes(host: &Host) {
 /// The new secret has another placeholder than the one that the spare has.
 fn starts_again_when_a_secret_is_made_anew(host: &Host) {
     host.write(FAULT, "wait");
-    cli(host, "secret rm KEY").ok();
-    set_secret(host, "KEY", "api.test", "a-second-value");
+    host.cli("secret rm KEY").ok();
+    host.set_secret("KEY", "api.test", "a-second-value");
     assert!(!new_chat_gets_a_spare(host, &host.key()));
     wait_for_the_fault(host);
 }
 
 fn is_thrown_away_if_its_agent_is_deleted(host: &Host) {
-    cli(host, "agent rm agent").ok();
+    host.cli("agent rm agent").ok();
     fs::remove_file(host.folder.join(FAULT)).unwrap();
     wait_until("the spare to be finished", || {
-        server_log(host).matches("a spare sandbox is ready").count() == 2
+        host.server_log()
+            .matches("a spare sandbox is ready")
+            .count()
+            == 2
     });
     wait_until("the spare to go", || host.metric("dormouse_spares") == 0.0);
 }
 
 fn gives_way_to_a_sandbox(host: &Host) {
-    cli(host, "agent create next --harness scripted").ok();
+    host.cli("agent create next --harness scripted").ok();
     wait_until("a spare to be started", || {
         !host.machines_in("sandboxes").is_empty()
     });
-    cli(host, "create box").ok();
+    host.cli("create box").ok();
 }
 
 #[test]
@@ -243,7 +247,7 @@ fn a_new_server_replaces_a_spare_that_no_longer_fits() {
     let host = with_spare(Host::start("[vmm]\nsave_ram = 'full'"));
     let current_spare = || names_in(&host.home.join("spares")).into_iter().next();
     let outdated = current_spare().unwrap();
-    cli(&host, "down").ok();
+    host.cli("down").ok();
 
     // This changes the platform's version, as an upgrade does.
     host.configure("[vmm]\nsave_ram = 'changed'");
@@ -259,12 +263,12 @@ fn no_spare_is_made_that_its_owner_could_not_wake() {
     only_in_vms!("saved RAM");
     let host = Host::start("");
     add_harness_that_starts_ahead(&host);
-    let key = cli(&host, "user add ada").ok();
-    cli(&host, "user quota ada --ram 1G").ok();
+    let key = host.cli("user add ada").ok();
+    host.cli("user quota ada --ram 1G").ok();
     create_agent_as(&host, &key);
 
     wait_until("the refusal", || {
-        server_log(&host).contains("larger than its owner's quota")
+        host.server_log().contains("larger than its owner's quota")
     });
     assert_eq!(host.metric("dormouse_spares"), 0.0);
 }

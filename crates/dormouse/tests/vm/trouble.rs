@@ -6,9 +6,9 @@ use std::net::TcpListener;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::common::{OneChat, cli, crash_and_reconfigure, server_notices};
 use crate::support::chat::Chat;
 use crate::support::host::{driver, on_kvm};
+use crate::support::set_ups::OneChat;
 use crate::support::{Host, assert_has, runs_in_vms, scenario, signal, skip};
 
 scenario!(a_server_that_cannot_start: host_without_qemu =>
@@ -29,44 +29,47 @@ fn host_without_qemu() -> Host {
 }
 
 fn is_missed_by_the_cli(host: &Host) {
-    cli(host, "ls").fails("start one with `dormouse up`");
+    host.cli("ls").fails("start one with `dormouse up`");
 }
 
 fn says_how_to_install_qemu(host: &Host) {
-    cli(host, "up").fails("apt-get install qemu-system-x86");
+    host.cli("up").fails("apt-get install qemu-system-x86");
 }
 
 fn is_explained_by_the_doctor(host: &Host) {
-    let doctor = cli(host, "doctor");
+    let doctor = host.cli("doctor");
     assert_eq!(doctor.code, 1);
     assert_has(&doctor.stdout, "QEMU is not installed");
 }
 
 fn suggests_the_key_that_was_meant(host: &Host) {
     host.configure("[sandbox]\nidel = '5m'");
-    cli(host, "up").fails("unknown key `sandbox.idel`; did you mean `sandbox.idle`?");
+    host.cli("up")
+        .fails("unknown key `sandbox.idel`; did you mean `sandbox.idle`?");
 }
 
 fn names_a_mapping_that_is_not_safe(host: &Host) {
     host.configure("[gateway.hosts]\n'api.test' = 'http://example.test'");
-    cli(host, "up").fails("plain HTTP may go only to loopback");
+    host.cli("up").fails("plain HTTP may go only to loopback");
 }
 
 fn passes_the_doctor_once_mended(host: &Host) {
     host.configure("[vmm]\ndriver = 'auto'");
-    cli(host, "doctor").ok();
+    host.cli("doctor").ok();
 }
 
 fn says_that_containers_need_root(host: &Host) {
     if host.user != Some(0) {
-        cli(host, "up --driver container").fails("the `container` driver needs root");
+        host.cli("up --driver container")
+            .fails("the `container` driver needs root");
     }
 }
 
 fn names_an_address_that_is_in_use(host: &Host) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
-    cli(host, &format!("up --listen {address}")).fails("already in use");
+    host.cli(&format!("up --listen {address}"))
+        .fails("already in use");
 }
 
 fn names_the_server_that_is_running(host: &Host) {
@@ -74,15 +77,15 @@ fn names_the_server_that_is_running(host: &Host) {
     let pid = host.server_pid();
     let home = host.home.display();
     let refusal = format!("another server is already running on {home} (pid {pid},");
-    cli(host, "serve").fails(&refusal);
-    assert_has(&cli(host, "up").stderr, "already running");
+    host.cli("serve").fails(&refusal);
+    assert_has(&host.cli("up").stderr, "already running");
     assert_eq!(host.server_pid(), pid);
 }
 
 fn names_a_missing_master_key(host: &Host) {
-    cli(host, "down").ok();
+    host.cli("down").ok();
     fs::remove_file(host.home.join("master.key")).unwrap();
-    cli(host, "up").fails("master.key is missing");
+    host.cli("up").fails("master.key is missing");
 }
 
 /// The condition of a scenario that always runs QEMU, and so would only be repeated on Firecracker.
@@ -132,7 +135,8 @@ fn host_whose_guests_never_run() -> Host {
 }
 
 fn is_given_up_on(host: &Host) {
-    cli(host, "create box").fails("the guest did not answer within 2 s");
+    host.cli("create box")
+        .fails("the guest did not answer within 2 s");
     assert_eq!(host.json(&["ls"]), json!([]));
 }
 
@@ -143,7 +147,7 @@ fn fails_its_chats_turn(host: &Host) {
 }
 
 fn leaves_the_chat_usable_once_guests_boot(host: &Host) {
-    cli(host, "down").ok();
+    host.cli("down").ok();
     host.configure("");
     host.up();
     assert_eq!(Chat::latest(host).say("echo found").answer(), "found");
@@ -156,7 +160,7 @@ fn a_guest_that_falls_silent_is_ended_so_that_its_turn_can_be() {
     let turn = chat.send("echo started; sleep 6000");
     chat.wait_for(turn, "agent_text");
     // The short limit is for a server that has no booting to do.
-    crash_and_reconfigure(&host, "[sandbox]\nboot_timeout = '8s'");
+    host.crash_and_reconfigure("[sandbox]\nboot_timeout = '8s'");
     chat.sh("true");
 
     signal(host.vmm_pid(&chat.sandbox), Signal::STOP);
@@ -173,13 +177,14 @@ fn a_guest_that_corrupts_the_link_harms_only_itself() {
     }
     let host = host_with_sick_vmm(include_str!("fixtures/hostile_vmm.py"), "5m");
     make_vmm_healthy(&host);
-    cli(&host, "create box").ok();
+    host.cli("create box").ok();
     let server = host.server_pid();
     let vmm = host.vmm_pid("box");
-    assert_has(&server_notices(&host), "not confined to their own files");
+    assert_has(&host.server_notices(), "not confined to their own files");
 
     make_vmm_sick(&host);
-    cli(&host, "create hostile --ram 1GiB").fails("the link is corrupt");
+    host.cli("create hostile --ram 1GiB")
+        .fails("the link is corrupt");
 
     assert_eq!(host.sh("echo fine"), "fine");
     assert_eq!(host.server_pid(), server);
@@ -201,15 +206,15 @@ scenario!(a_vmm_that_runs_away if is_for_qemu: cold_sandbox_with_a_runaway_vmm =
 fn cold_sandbox_with_a_runaway_vmm() -> Host {
     let host = host_with_sick_vmm(RUNAWAY_VMM, "5m");
     make_vmm_healthy(&host);
-    cli(&host, "create box --ram 256M").ok();
+    host.cli("create box --ram 256M").ok();
     host.sh("echo kept >file");
-    cli(&host, "sleep --cold box").ok();
+    host.cli("sleep --cold box").ok();
     make_vmm_sick(&host);
     host
 }
 
 fn is_reported(host: &Host) {
-    cli(host, "wake box").fails("its VMM ran away");
+    host.cli("wake box").fails("its VMM ran away");
 }
 
 fn is_ended(host: &Host) {

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::common::{default_server, items, string};
 use crate::support::chat::Chat;
-use crate::support::{Host, assert_has, scenario};
+use crate::support::set_ups::default_server;
+use crate::support::{Host, assert_has, items, scenario, string};
 
 #[track_caller]
 fn assert_refused((status, error): (u16, Value), name: &str) {

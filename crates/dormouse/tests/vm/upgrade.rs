@@ -11,11 +11,10 @@ use std::sync::LazyLock;
 use aws_lc_rs::hmac::{self, HMAC_SHA256, Key};
 use serde_json::{Value, json};
 
-use crate::common::{cli, copy_program, parse_json, run_to_end, string, words};
 use crate::support::chat::Chat;
 use crate::support::daemon::{Daemon, free_port};
-use crate::support::host::{driver, send};
-use crate::support::{Host, assert_has, scenario, skip};
+use crate::support::host::{Ran, driver, send};
+use crate::support::{Host, args, assert_has, copy_program, parse_json, scenario, skip, string};
 
 const OUTSIDE_HOSTS: [&str; 5] = [
     "api.anthropic.com",
@@ -46,8 +45,8 @@ impl Upgraded {
         Self::start(|host| {
             let archive = include_bytes!("fixtures/upgrade/home.tar.gz");
             host.write("home.tar.gz", archive);
-            let unpack = words("--extract --file home.tar.gz --no-same-owner --directory home");
-            run_to_end(host.program("tar").args(unpack)).ok();
+            let unpack = args("--extract --file home.tar.gz --no-same-owner --directory home");
+            Ran::of_command(host.program("tar").args(unpack)).ok();
         })
     }
 
@@ -82,7 +81,7 @@ impl Upgraded {
             "home/dormouse.db",
             &preview_port.to_string(),
         ]);
-        run_to_end(&mut prepare).ok();
+        Ran::of_command(&mut prepare).ok();
         Self {
             host: host.started(),
             preview_port,
@@ -114,7 +113,7 @@ fn assert_includes(actual: &Value, expected: &Value) {
 
 #[track_caller]
 fn assert_lists(host: &Host, command: &str, expected: Value) {
-    let printed = cli(host, &format!("{command} --json")).ok();
+    let printed = host.cli(&format!("{command} --json")).ok();
     assert_includes(&parse_json(&printed), &expected);
 }
 
@@ -128,7 +127,7 @@ fn get(host: &Host, path: &str) -> Value {
 /// The template has no shell, so the file is copied out.
 #[track_caller]
 fn read_file(host: &Host, sandbox: &str, path: &str) -> String {
-    cli(host, &format!("cp {sandbox}:{path} copied.txt")).ok();
+    host.cli(&format!("cp {sandbox}:{path} copied.txt")).ok();
     fs::read_to_string(host.folder.join("copied.txt")).unwrap()
 }
 
@@ -246,7 +245,7 @@ fn opens_its_sealed_records(Upgraded { host, .. }: &Upgraded) {
         json!([{"agent": "*", "site": "shop.test", "access": "act"}]),
     );
     assert_has(
-        &cli(host, "browser guidance").ok(),
+        &host.cli("browser guidance").ok(),
         "Orders are under Account.",
     );
 }
@@ -279,9 +278,9 @@ fn accepts_its_old_credentials(Upgraded { host, .. }: &Upgraded) {
 }
 
 fn has_its_memories(Upgraded { host, .. }: &Upgraded) {
-    let own_note = cli(host, "memory show house.md").ok();
+    let own_note = host.cli("memory show house.md").ok();
     assert_eq!(own_note, "The boiler is a Vaillant.");
-    let end_users_note = cli(host, "memory --end-user bo show house.md").ok();
+    let end_users_note = host.cli("memory --end-user bo show house.md").ok();
     assert_eq!(end_users_note, "The hive is in the orchard.");
     assert_lists(
         host,
@@ -315,21 +314,21 @@ fn restores_from_its_old_mirror(Upgraded { host, .. }: &Upgraded) {
     let note = "/api/v1/memory/note?path=car.md";
     let (status, refusal) = host.api("PUT", note, json!({"text": "It is red.\n"}));
     assert_eq!(status, 200, "{refusal}");
-    cli(host, "memory restore").ok();
-    cli(host, "memory mirror").ok();
-    assert_eq!(cli(host, "memory show car.md").ok(), "It is red.");
+    host.cli("memory restore").ok();
+    host.cli("memory mirror").ok();
+    assert_eq!(host.cli("memory show car.md").ok(), "It is red.");
     assert_lists(host, "memory status", json!({"time_zone": "Europe/Paris"}));
 }
 
 /// The stand-ins answer only to the secrets that were sealed.
 fn reaches_its_outside_accounts(Upgraded { host, .. }: &Upgraded) {
-    assert_eq!(cli(host, "tool call crm search").ok(), "Found Grace.");
+    assert_eq!(host.cli("tool call crm search").ok(), "Found Grace.");
     assert_lists(
         host,
         "repo ls",
         json!([{"forge": "git.test", "name": "ada/app"}]),
     );
-    assert_eq!(cli(host, "repo setup ada/app").ok(), "make deps");
+    assert_eq!(host.cli("repo setup ada/app").ok(), "make deps");
 }
 
 fn has_its_disks(Upgraded { host, .. }: &Upgraded) {
@@ -339,7 +338,7 @@ fn has_its_disks(Upgraded { host, .. }: &Upgraded) {
     );
     assert_eq!(read_file(host, "box", "/etc/motd"), "From the template.\n");
     host.write("new.txt", "After the upgrade.\n");
-    cli(host, "cp new.txt box:/home/user/new.txt").ok();
+    host.cli("cp new.txt box:/home/user/new.txt").ok();
     assert_eq!(
         read_file(host, "box", "/home/user/new.txt"),
         "After the upgrade.\n"
@@ -347,7 +346,7 @@ fn has_its_disks(Upgraded { host, .. }: &Upgraded) {
 }
 
 fn has_its_snapshot(Upgraded { host, .. }: &Upgraded) {
-    cli(host, "create copy --template before").ok();
+    host.cli("create copy --template before").ok();
     assert_eq!(
         read_file(host, "copy", "/home/user/note.txt"),
         "Before the snapshot.\n"
@@ -367,7 +366,7 @@ fn gives_a_new_chat_its_old_disks(Upgraded { host, .. }: &Upgraded) {
 }
 
 fn keeps_its_previews_port(upgraded: &Upgraded) {
-    let link = cli(&upgraded.host, "preview --own-port box 8000").ok();
+    let link = upgraded.host.cli("preview --own-port box 8000").ok();
     assert_has(&link, &format!(":{}/", upgraded.preview_port));
 }
 
@@ -443,11 +442,14 @@ fn an_old_browser_profile_is_still_signed_in() {
     let upgraded = Upgraded::from_home();
     let host = &upgraded.host;
     let tools = "cloud_browser=allow,cloud_browser_scheduler=allow";
-    cli(host, "template build browser").ok();
+    host.cli("template build browser").ok();
     let create = format!("create driver --template jottings --allow shop.test --tool {tools}");
-    cli(host, &create).ok();
+    host.cli(&create).ok();
 
-    let call = |tool: &str| cli(host, &format!("exec driver -- tools {tool} --wait 600")).ok();
+    let call = |tool: &str| {
+        host.cli(&format!("exec driver -- tools {tool} --wait 600"))
+            .ok()
+    };
     call("cloud_browser_scheduler acquire --profile shopping");
     call("cloud_browser navigate https://shop.test/orders");
     assert_has(&call("cloud_browser read"), "Signed in.");
@@ -475,26 +477,27 @@ fn sandboxes_keep_their_processes_through_an_upgrade() {
 
     host.up();
     for sandbox in ["sleeper", "runner"] {
-        cli(&host, &format!("create {sandbox} --ram 256M --idle 1h")).ok();
+        host.cli(&format!("create {sandbox} --ram 256M --idle 1h"))
+            .ok();
         host.sh_in(
             sandbox,
             "echo kept >~/note; setsid sleep 1234567 >/dev/null 2>&1 &",
         );
     }
-    cli(&host, "snapshot create sleeper saved").ok();
-    cli(&host, "sleep sleeper").ok();
+    host.cli("snapshot create sleeper saved").ok();
+    host.cli("sleep sleeper").ok();
     let old_vmm = host.vmm_pid("runner");
 
     fs::rename(&todays, &host.program).unwrap();
-    cli(&host, "reload").ok();
+    host.cli("reload").ok();
 
     assert_eq!(host.sandbox("sleeper")["state"], "asleep");
     assert_eq!(host.vmm_pid("runner"), old_vmm);
-    cli(&host, "create copy --template saved").ok();
+    host.cli("create copy --template saved").ok();
     let look = "cat ~/note; pgrep -cfx 'sleep 1234567'";
     for sandbox in ["sleeper", "runner", "copy"] {
         assert_eq!(host.sh_in(sandbox, look), "kept\n1", "{sandbox}");
-        cli(&host, &format!("sleep {sandbox}")).ok();
+        host.cli(&format!("sleep {sandbox}")).ok();
         assert_eq!(
             host.sh_in(sandbox, look),
             "kept\n1",

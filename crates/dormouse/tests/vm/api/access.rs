@@ -6,14 +6,11 @@ use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
 use super::routes::{Access, ROUTES};
-use crate::common::{
-    ChatIds, EVERY_LEAP_DAY, cli, parse_json, run_to_end, set_secret, string, words,
-};
-use crate::support::chat::Chat;
+use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::{Ran, send};
 use crate::support::images::Layer;
 use crate::support::origin::Origin;
-use crate::support::{Host, assert_has, scenario};
+use crate::support::{EVERY_LEAP_DAY, Host, args, assert_has, parse_json, scenario, string};
 
 /// The ids of one thing of each kind, none of which the user `other` may see.
 struct PrivateThings {
@@ -29,11 +26,11 @@ struct PrivateThings {
 impl PrivateThings {
     fn create(host: &Host) -> Self {
         host.pipe(&["forge", "connect", "git.test"], b"token").ok();
-        set_secret(host, "PRIVATE_KEY", "api.test", "value");
+        host.set_secret("PRIVATE_KEY", "api.test", "value");
         let secret = string(&host.json(&["secret", "ls"])[0]["secretID"]);
 
-        cli(host, "agent create private-agent --harness shell").ok();
-        let chat = ChatIds::of(&Chat::new(host, "private-agent"));
+        host.cli("agent create private-agent --harness shell").ok();
+        let chat = Chat::new(host, "private-agent").ids();
 
         let pairing = json!({"token": host.json(&["pair"])["code"], "name": "private-agent"});
         let (_, device) = host.api("POST", "/api/v1/devices", pairing);
@@ -138,25 +135,25 @@ fn add_private_tools(host: &Host) {
     let connection = json!({"url": "https://mcp.test/"});
     let (status, _) = host.api("PUT", "/api/v1/connections/private-agent", connection);
     assert_eq!(status, 201);
-    cli(host, "tool call memory read private-agent.md").ok();
+    host.cli("tool call memory read private-agent.md").ok();
 
-    let add_login = words("vault add --name private-agent --url shop.test");
+    let add_login = args("vault add --name private-agent --url shop.test");
     host.pipe(&add_login, b"password").ok();
-    cli(host, "browser grant private-agent shop.test").ok();
+    host.cli("browser grant private-agent shop.test").ok();
     let record = "tool call browser_guidance record shop.test --note PRIVATE_KEY";
-    cli(host, record).ok();
+    host.cli(record).ok();
 
     host.make_folder("private-agent");
     host.write("private-agent/SKILL.md", "---\ndescription: Private\n---\n");
-    cli(host, "skill add private-agent").ok();
+    host.cli("skill add private-agent").ok();
 }
 
 /// Returns the build's id. The operator's templates are for everyone, so this is a third user's.
 fn build_private_template(host: &Host) -> String {
     host.write("root.tar", Layer::new().file("a", "b").tar());
-    let key = cli(host, "user add third").ok();
-    let build = words("template build thirds-own --from root.tar");
-    run_to_end(&mut host.remote(&key, &build)).ok();
+    let key = host.cli("user add third").ok();
+    let build = args("template build thirds-own --from root.tar");
+    Ran::of_command(&mut host.remote(&key, &build)).ok();
 
     let request = host.request("GET", "/templates/thirds-own/builds");
     let builds = parse_json(&send(request.bearer_auth(&key)).1);
@@ -300,7 +297,7 @@ fn list_everything(host: &Host) -> Vec<Value> {
         "vault ls",
         "browser grants",
     ];
-    lists.iter().map(|list| host.json(&words(list))).collect()
+    lists.iter().map(|list| host.json(&args(list))).collect()
 }
 
 struct SharedServer {
@@ -319,7 +316,7 @@ impl SharedServer {
             axum::Json(json!({"id": 1, "login": "private-agent"})).into_response()
         });
         let host = Host::start(&forge.serving(&["git.test"]));
-        let others_key = cli(&host, "user add other").ok();
+        let others_key = host.cli("user add other").ok();
         let private = PrivateThings::create(&host);
         let other = OtherUser::with_chat(&host, others_key);
         let lists = list_everything(&host);
@@ -347,7 +344,7 @@ impl SharedServer {
     }
 
     fn list_chats_remotely(&self, key: &str) -> Ran {
-        run_to_end(&mut self.host.remote(key, &["chats", "ls"]))
+        Ran::of_command(&mut self.host.remote(key, &["chats", "ls"]))
     }
 }
 
@@ -427,7 +424,7 @@ fn serves_a_user_on_another_machine(server: &SharedServer) {
 }
 
 fn forgets_a_key_that_was_replaced(server: &SharedServer) {
-    let new_key = cli(&server.host, "user rekey other").ok();
+    let new_key = server.host.cli("user rekey other").ok();
     let with_old_key = server.list_chats_remotely(&server.other.key);
     with_old_key.fails("does not know that key");
     server.list_chats_remotely(&new_key).ok();

@@ -8,9 +8,9 @@ use std::os::unix::fs::MetadataExt;
 
 use serde_json::{Value, json};
 
-use crate::common::{default_server, run_to_end, string};
-use crate::support::host::driver;
-use crate::support::{Host, assert_has, scenario};
+use crate::support::host::{Ran, driver};
+use crate::support::set_ups::default_server;
+use crate::support::{Host, assert_has, scenario, string};
 
 /// A sandbox that was made through E2B's route.
 struct E2bSandbox {
@@ -104,7 +104,7 @@ fn prints_an_environment_that_reaches_it(host: &Host) {
         env | grep -c ^E2B_"#;
     let mut shell = host.program("sh");
     shell.args(["-c", script]).env_remove("E2B_DEBUG");
-    let printed = run_to_end(&mut shell).ok();
+    let printed = Ran::of_command(&mut shell).ok();
     assert_has(&printed, "shell");
     assert!(printed.ends_with("\n5"), "{printed}");
 }

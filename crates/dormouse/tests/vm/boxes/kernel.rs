@@ -47,7 +47,7 @@ fn leaves_a_sleeping_sandbox_on_its_old_kernel(kernels: &Kernels) {
 
 fn takes_over_a_sandbox_at_its_next_cold_boot(Kernels { host, .. }: &Kernels) {
     host.run(&["sleep", "--cold", "box"]).ok();
-    host.down_then_up();
+    host.restart();
 
     assert_has(&host.sh("uname -r; echo more >>file"), "-dormouse");
 }

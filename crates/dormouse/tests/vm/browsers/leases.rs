@@ -250,7 +250,7 @@ fn find_ada_then_log_in_as_bob(agent: &Agent) {
 }
 
 fn is_saved_when_the_server_stops(browsing: &Browsing) {
-    browsing.host.down_then_up();
+    browsing.host.restart();
     find_ada_then_log_in_as_bob(&browsing.agent());
 }
 

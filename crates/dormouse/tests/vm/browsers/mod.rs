@@ -13,19 +13,11 @@ use self::sites::{HOSTS, PASSWORD, posted, start_sites};
 use crate::containers::contained_with;
 use crate::support::browser::play;
 use crate::support::chat::{Chat, ChatIds, Turn};
-use crate::support::host::is_root;
 use crate::support::origin::Origin;
-use crate::support::{Host, args, between, eventually, scenario, skip};
+use crate::support::{Host, args, between, can_run_containers, eventually, scenario};
 
-/// The condition of a scenario that runs Chromium, which is too slow in an emulated VM.
-fn can_run_containers() -> bool {
-    if !is_root() {
-        skip("the `container` driver needs root");
-    }
-    is_root()
-}
-
-/// Starts a server on containers that has the browser's template. Ask [`can_run_containers`] first.
+/// Starts a server on containers that has the browser's template, since Chromium is too slow in an
+/// emulated VM. Ask [`can_run_containers`] first.
 fn host_on_containers(config: &str) -> Host {
     contained_with(&["base", "browser"], config).expect("root can run containers")
 }
@@ -42,7 +34,7 @@ impl Browsing {
     fn with_agent(name: &str, allowed_hosts: &[&str]) -> Self {
         let sites = start_sites(|| ());
         let host = host_on_containers(&sites.serving(&HOSTS));
-        let chat = Agent::create(&host, name, allowed_hosts).chat.into_ids();
+        let chat = Agent::create(&host, name, allowed_hosts).chat.ids();
         Self { host, sites, chat }
     }
 

@@ -70,7 +70,7 @@ impl Story {
 
         // The agent may not read mail itself, though the vault takes a code from it.
         let options = args("--preset assistant --allow * --tool mail=deny");
-        let chat = agent(&host, "ada", &options).into_ids();
+        let chat = agent(&host, "ada", &options).ids();
         Self {
             host,
             sites,
@@ -202,7 +202,7 @@ fn saves_its_profile_by_releasing_its_browser(story: &Story) {
 }
 
 fn attaches_the_receipt_after_a_restart_with_no_new_login(story: &Story) {
-    story.host.down_then_up();
+    story.host.restart();
     let snapshot = story.run_tools(&[
         "cloud_browser_scheduler acquire",
         "cloud_browser navigate shop.test/account",

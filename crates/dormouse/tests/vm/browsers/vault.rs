@@ -202,7 +202,7 @@ fn request_card_then_restart() -> CardRequest {
         between(printed, "/#/vault/", "\n")
     );
 
-    host.down_then_up();
+    host.restart();
     CardRequest { host, link }
 }
 

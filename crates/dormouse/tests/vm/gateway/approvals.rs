@@ -65,7 +65,7 @@ fn start_chat() -> Worker {
     let world = World::start();
     let create = args("agent create worker --harness shell --approve auto --allow raw.test");
     world.host.run(&create).ok();
-    let chat = Chat::new(&world.host, "worker").into_ids();
+    let chat = Chat::new(&world.host, "worker").ids();
     Worker {
         world,
         chat,

@@ -265,7 +265,7 @@ fn describes_a_request(log: &mut AuditLog) {
 }
 
 fn is_still_followed_after_a_restart(log: &mut AuditLog) {
-    log.world.host.down_then_up();
+    log.world.host.restart();
     log.world.host.sh("curl -sS https://denied.test/");
 
     let entry = log.next_entry_with("host", "denied.test");

@@ -216,7 +216,7 @@ fn has_their_memory_in_their_chat(example: &mut Example) {
     let turn = chat.say("cat /memory/knowledge/preferences/drink.md # a wombat");
 
     assert_has(&turn.answer(), "coffee");
-    example.bos_chat = Some(chat.into_ids());
+    example.bos_chat = Some(chat.ids());
 }
 
 fn has_a_chat_that_another_cannot_see(example: &Example) {

@@ -188,7 +188,7 @@ fn spread_then_forget() -> Spread {
     call(&host, &["memory", "search", "Quuxley"]).ok();
     host.run(&["sleep", &chat.sandbox]).ok();
 
-    let chat = chat.into_ids();
+    let chat = chat.ids();
     let state_before = host.sandbox(&chat.sandbox)["state"].clone();
     let report = forget(&host, "quuxley");
     Spread {

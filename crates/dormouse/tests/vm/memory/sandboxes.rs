@@ -170,7 +170,7 @@ fn start_chat_with_memory() -> Helper {
     );
     add_note(&host, "entities/people/ada.md", &long_note);
     add_note(&host, "entities/people/bo.md", "Bo plays chess.\n");
-    let chat = Chat::new(&host, "helper").into_ids();
+    let chat = Chat::new(&host, "helper").ids();
     Helper { host, chat }
 }
 

@@ -4,8 +4,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 use super::{connected_host, start_chat};
-use crate::common::{cli, has_forge};
-use crate::support::forge::Forge;
+use crate::support::forge::{Forge, has_forge};
 use crate::support::host::Ran;
 use crate::support::origin::{Origin, Seen};
 use crate::support::{Host, assert_has, scenario};
@@ -66,7 +65,7 @@ struct OnGitHub {
 
 impl OnGitHub {
     fn start() -> Self {
-        let forge = Forge::start().unwrap();
+        let forge = Forge::start();
         let api = Origin::start(answer_as_github);
         let api_host = format!("'api.github.com' = '{}'\n", api.url);
         let host = connected_host(&forge, "github.com", &api_host);
@@ -135,7 +134,7 @@ fn reads_its_repository(github: &OnGitHub) {
 fn reads_it_on_a_terminal(github: &OnGitHub) {
     let exec = "exec --tty -w /home/user/app -e GH_PAGER=cat";
     let command = format!("{exec} {} -- gh pr list", github.sandbox);
-    cli(&github.host, &command).ok();
+    github.host.cli(&command).ok();
 }
 
 fn does_no_more(github: &OnGitHub) {

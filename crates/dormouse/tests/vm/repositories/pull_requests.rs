@@ -3,10 +3,11 @@
 use serde_json::{Value, json};
 
 use super::{connected_host, start_chat};
-use crate::common::{ChatIds, has_forge, items, string};
-use crate::support::chat::Chat;
-use crate::support::forge::Forge;
-use crate::support::{Host, assert_has, at_rest, eventually, found_on_disk, scenario, wait_until};
+use crate::support::chat::{Chat, ChatIds};
+use crate::support::forge::{Forge, has_forge};
+use crate::support::{
+    Host, assert_has, at_rest, eventually, found_on_disk, items, scenario, string, wait_until,
+};
 
 /// Defines `api`, which is curl with the chat's token.
 const API_FUNCTION: &str = r#"api() {
@@ -32,7 +33,7 @@ fn tip_of_main(forge: &Forge) -> Value {
 
 impl Work {
     fn start() -> Self {
-        let forge = Forge::start().unwrap();
+        let forge = Forge::start();
         let host = connected_host(&forge, "git.test", "");
         let main = tip_of_main(&forge);
         // Past a megabyte git sends a probe first, and the pack in chunks.
@@ -40,7 +41,7 @@ impl Work {
                       git push -q 2>/dev/null; git branch --show-current";
         let (chat, branch) = start_chat(&host, script);
         Self {
-            chat: ChatIds::of(&chat),
+            chat: chat.ids(),
             host,
             forge,
             branch,

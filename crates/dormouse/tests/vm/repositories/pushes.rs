@@ -3,10 +3,9 @@
 use serde_json::{Value, json};
 
 use super::{connected_host, refusal, start_chat};
-use crate::common::{ChatIds, has_forge, string};
-use crate::support::chat::Chat;
-use crate::support::forge::Forge;
-use crate::support::{Host, assert_has, scenario};
+use crate::support::chat::{Chat, ChatIds};
+use crate::support::forge::{Forge, has_forge};
+use crate::support::{Host, assert_has, scenario, string};
 
 const CI: &str = ".gitea/workflows/ci.yml";
 
@@ -28,14 +27,14 @@ fn current_branch(chat: &Chat) -> String {
 
 impl TwoChats {
     fn start() -> Self {
-        let forge = Forge::start().unwrap();
+        let forge = Forge::start();
         forge.commit(CI, "on: push\n");
         let host = connected_host(&forge, "git.test", "");
         let (first, _) = start_chat(&host, "true");
         let (second, _) = start_chat(&host, "true");
         Self {
-            first: ChatIds::of(&first),
-            second: ChatIds::of(&second),
+            first: first.ids(),
+            second: second.ids(),
             branch: current_branch(&second),
             tip_before_ci: Value::Null,
             host,

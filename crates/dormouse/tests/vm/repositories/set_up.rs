@@ -3,10 +3,9 @@
 use serde_json::{Value, json};
 
 use super::{GIT_NAME, connected_host, start_chat};
-use crate::common::{cli, has_forge, items};
 use crate::support::chat::Chat;
-use crate::support::forge::Forge;
-use crate::support::{Host, assert_has, scenario};
+use crate::support::forge::{Forge, has_forge};
+use crate::support::{Host, assert_has, items, scenario};
 
 const CONNECT: [&str; 3] = ["forge", "connect", "git.test"];
 
@@ -24,7 +23,7 @@ struct Connected {
 
 impl Connected {
     fn start() -> Self {
-        let forge = Forge::start().unwrap();
+        let forge = Forge::start();
         Self {
             host: connected_host(&forge, "git.test", ""),
             forge,
@@ -66,13 +65,18 @@ fn lists_its_repositories(connected: &Connected) {
 }
 
 fn names_a_missing_repository(connected: &Connected) {
-    cli(&connected.host, "chat shell --repo ada/gone -m true")
+    connected
+        .host
+        .cli("chat shell --repo ada/gone -m true")
         .fails("no repository `ada/gone` that this token can see");
 }
 
 fn names_a_missing_branch(connected: &Connected) {
     let command = "chat shell --repo ada/app --branch nope -m true";
-    cli(&connected.host, command).fails("no branch `nope`; choose one that it has, such as `main`");
+    connected
+        .host
+        .cli(command)
+        .fails("no branch `nope`; choose one that it has, such as `main`");
 }
 
 fn makes_no_chat_for_either(connected: &Connected) {
@@ -85,7 +89,7 @@ fn reports_a_set_up_script_that_fails(connected: &Connected) {
     let store_script = ["repo", "setup", "https://git.test/ada/app.git", "-"];
     host.pipe(&store_script, script).ok();
 
-    cli(host, "chat shell --repo ada/app -m true")
+    host.cli("chat shell --repo ada/app -m true")
         .fails("set-up script ended with exit status 1 (no such package); change it");
     assert_eq!(host.json(&["snapshot", "ls"]), json!([]));
 }
@@ -143,7 +147,7 @@ fn opens_no_pull_request_without_changes(connected: &Connected) {
 }
 
 fn is_closed_to_running_chats_once_removed(connected: &Connected) {
-    cli(&connected.host, "forge rm git.test").ok();
+    connected.host.cli("forge rm git.test").ok();
     let turn = connected.second_chat().say("git fetch -q || echo refused");
     assert_has(&turn.text(), "refused");
 }

@@ -4,10 +4,9 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::Client;
-use crate::common::{parse_json, string};
 use crate::support::chat::Chat;
 use crate::support::host::send;
-use crate::support::{PATIENCE, RUNTIME, scenario};
+use crate::support::{PATIENCE, RUNTIME, parse_json, scenario, string};
 
 /// All that the user `ada` had obtained before her key was replaced.
 struct Rekeyed {

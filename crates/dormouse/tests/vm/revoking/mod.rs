@@ -10,9 +10,8 @@ use std::rc::Rc;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
-use crate::common::{cli, string};
 use crate::support::host::send;
-use crate::support::{Host, RUNTIME};
+use crate::support::{Host, RUNTIME, string};
 
 /// A client that holds a key or a device's cookie. The server runs for as long as it has a client.
 struct Client {
@@ -46,12 +45,12 @@ impl Client {
 
     /// Adds the user `ada`, and returns a client with her key.
     fn add_ada(&self) -> Self {
-        self.with_key(cli(&self.host, "user add ada").ok())
+        self.with_key(self.host.cli("user add ada").ok())
     }
 
     /// Replaces the key of the user `ada`, and returns a client with the new one.
     fn rekey_ada(&self) -> Self {
-        self.with_key(cli(&self.host, "user rekey ada").ok())
+        self.with_key(self.host.cli("user rekey ada").ok())
     }
 
     /// Pairs a device with the same server, showing nothing but `token`. Returns the device, or

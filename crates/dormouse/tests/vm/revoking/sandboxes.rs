@@ -9,10 +9,9 @@ use reqwest::RequestBuilder;
 use serde_json::json;
 
 use super::Client;
-use crate::common::{cli, connect, crash_and_restart, items, read_status, string};
 use crate::ports::serve_in;
-use crate::support::host::send;
-use crate::support::{Host, RUNTIME, scenario};
+use crate::support::host::{read_status, send};
+use crate::support::{Host, RUNTIME, items, scenario, string};
 
 const PREVIEWS: &str = "/api/v1/sandboxes/box/previews";
 /// Nothing listens on this port, so a request that is let in gets 502.
@@ -93,7 +92,7 @@ impl Tokens {
 fn upgrade(host: &Host, path: &str, headers: &[&str]) -> TcpStream {
     let headers = headers.join("\r\n");
     let head = format!("GET {path} HTTP/1.1\r\nConnection: upgrade\r\n{headers}\r\n\r\n");
-    let mut socket = connect(host);
+    let mut socket = host.connect();
     socket.write_all(head.as_bytes()).unwrap();
     assert_eq!(read_status(&mut socket), "HTTP/1.1 101");
     socket
@@ -180,7 +179,9 @@ fn by_a_withdrawn_link_ends_alone(key: &Client) {
 }
 
 fn by_any_link_ends_when_its_port_is_closed(key: &Client) {
-    cli(&key.host, &format!("preview box {CLOSED_PORT} --close")).ok();
+    key.host
+        .cli(&format!("preview box {CLOSED_PORT} --close"))
+        .ok();
     assert_eq!(key.host.json(&["preview", "box", "--list"]), json!([]));
 }
 
@@ -211,7 +212,7 @@ fn by_a_token_outlives_a_restart_but_not_its_device(key: &Client) {
     key.sign_out(&phone);
     assert_eq!(phones.try_each(host), NONE_WORKS);
 
-    crash_and_restart(host);
+    host.crash_and_restart();
     assert_eq!(phones.try_each(host), NONE_WORKS);
     assert_eq!(laptops.try_each(host), ALL_WORK);
 

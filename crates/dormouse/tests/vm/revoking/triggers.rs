@@ -3,10 +3,9 @@
 use serde_json::json;
 
 use super::Client;
-use crate::common::{EVERY_LEAP_DAY, cli, cli_with_key, items, string};
 use crate::support::chat::Chat;
 use crate::support::host::{Ran, send};
-use crate::support::{assert_has, scenario};
+use crate::support::{EVERY_LEAP_DAY, assert_has, items, scenario, string};
 
 /// The user `ada`, whose key, phone and laptop have each added a webhook and a schedule. Her phone
 /// has also paired a third device.
@@ -33,7 +32,7 @@ impl Ada {
     }
 
     fn cli(&self, line: &str) -> Ran {
-        cli_with_key(&self.key.host, &self.key.secret, line)
+        self.key.host.cli_with_key(&self.key.secret, line)
     }
 }
 
@@ -53,7 +52,7 @@ fn counts_what_ends_with_a_device(ada: &Ada) {
 }
 
 fn counts_what_ends_with_a_key(ada: &mut Ada) {
-    let rekey = cli(&ada.key.host, "user rekey ada");
+    let rekey = ada.key.host.cli("user rekey ada");
     assert_has(
         &rekey.stderr,
         "devices signed out: 1; webhooks deleted: 2; schedules paused: 2",

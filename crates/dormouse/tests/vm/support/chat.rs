@@ -141,10 +141,10 @@ impl<'a> Chat<'a> {
         }
     }
 
-    pub fn into_ids(self) -> ChatIds {
+    pub fn ids(&self) -> ChatIds {
         ChatIds {
-            id: self.id,
-            sandbox: self.sandbox,
+            id: self.id.clone(),
+            sandbox: self.sandbox.clone(),
         }
     }
 

@@ -17,6 +17,15 @@ pub const BUGGY: &str = "def add(a, b):\n    return a - b\n";
 const PROGRAM: &str = "gitea/bin/gitea";
 const PASSWORD: &str = "correct-horse";
 
+/// The condition of a scenario that starts a forge.
+pub fn has_forge() -> bool {
+    let is_installed = tool(PROGRAM).exists();
+    if !is_installed {
+        skip("there is no Gitea; `make test` installs it if micromamba is on PATH");
+    }
+    is_installed
+}
+
 pub struct Forge {
     pub url: String,
     pub token: String,
@@ -63,12 +72,8 @@ fn gitea(folder: &Path, arguments: &str) -> Command {
 }
 
 impl Forge {
-    /// Starts the forge. Returns `None`, after saying so, where Gitea is not installed.
-    pub fn start() -> Option<Self> {
-        if !tool(PROGRAM).exists() {
-            skip("there is no Gitea; `make test` installs it if micromamba is on PATH");
-            return None;
-        }
+    /// Starts the forge. Ask [`has_forge`] first.
+    pub fn start() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let port = free_port();
         std::fs::write(folder.path().join("app.ini"), settings(port)).unwrap();
@@ -96,7 +101,7 @@ impl Forge {
             forge.api("POST", "/user/repos", repository);
         }
         forge.commit("calc.py", BUGGY);
-        Some(forge)
+        forge
     }
 
     /// The line of `[gateway.hosts]` that sends this name here.

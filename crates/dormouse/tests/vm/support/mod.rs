@@ -7,9 +7,12 @@ pub mod acme;
 pub mod browser;
 pub mod chat;
 pub mod daemon;
+mod data;
+mod files;
 pub mod forge;
 pub mod host;
 pub mod images;
+mod json;
 pub mod model;
 pub mod origin;
 mod processes;
@@ -19,16 +22,18 @@ pub mod scenario;
 pub mod script;
 pub mod sdk;
 mod search;
+pub mod set_ups;
 mod slots;
 
 use std::io::Write;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
-
+pub use self::data::{EVERY_LEAP_DAY, noise, numbered_lines};
+pub use self::files::{copy_program, names_in};
 pub use self::host::{Host, in_containers, usual_cpus};
-pub use self::processes::{is_running, kill, peak_mib, signal};
+pub use self::json::{column, items, parse_json, string};
+pub use self::processes::{is_running, kill, peak_mib, signal, wait_for_output};
 pub(crate) use self::scenario::scenario;
 pub use self::search::{files_below, found_in_ram, found_on_disk, holds};
 
@@ -86,15 +91,6 @@ pub fn args(line: &str) -> Vec<&str> {
     line.split_whitespace().collect()
 }
 
-/// The string `field` of each object in a JSON array.
-#[track_caller]
-pub fn column(rows: &Value, field: &str) -> Vec<String> {
-    let rows = rows.as_array().unwrap();
-    rows.iter()
-        .map(|row| row[field].as_str().unwrap().to_owned())
-        .collect()
-}
-
 /// The part of `text` between the first `start` and the `end` after it, or the end of the text.
 #[track_caller]
 pub fn between<'a>(text: &'a str, start: &str, end: &str) -> &'a str {
@@ -105,6 +101,24 @@ pub fn between<'a>(text: &'a str, start: &str, end: &str) -> &'a str {
         Some((inside, _)) => inside,
         None => rest,
     }
+}
+
+/// Runs `work` on each input in a thread of its own, and returns the results in order.
+pub fn in_parallel<I: Send, O: Send>(
+    inputs: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> O + Sync,
+) -> Vec<O> {
+    let work = &work;
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = inputs
+            .into_iter()
+            .map(|input| scope.spawn(move || work(input)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
+    })
 }
 
 /// Prints a line past the test runner's capture, so that it is seen even if the test passes.
@@ -126,6 +140,14 @@ pub fn runs_in_vms() -> bool {
     !in_containers()
 }
 
+/// The condition of a scenario that runs on containers, whichever driver the suite is testing.
+pub fn can_run_containers() -> bool {
+    if !host::is_root() {
+        skip("the `container` driver needs root");
+    }
+    host::is_root()
+}
+
 /// Ends a test that is about what only a VM has, when the suite runs on containers.
 macro_rules! only_in_vms {
     ($what:literal) => {
@@ -139,4 +161,13 @@ pub(crate) use only_in_vms;
 /// The state in which a sandbox is after `dormouse sleep`. A container cannot keep its RAM.
 pub fn at_rest() -> &'static str {
     if in_containers() { "cold" } else { "asleep" }
+}
+
+/// What the CLI says when it has brought a resting sandbox back.
+pub fn wake_notice() -> &'static str {
+    if in_containers() {
+        "booted in"
+    } else {
+        "woke in"
+    }
 }

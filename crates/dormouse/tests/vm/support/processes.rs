@@ -1,5 +1,8 @@
 //! Signals and inspects the processes that a test has started.
 
+use std::io::Read;
+use std::process::Child;
+
 use rustix::process::{Pid, Signal};
 
 use super::{between, wait_until};
@@ -25,4 +28,10 @@ pub fn peak_mib(pid: u32) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let kib: u64 = between(&status, "VmHWM:", "kB").trim().parse().unwrap();
     kib / 1024
+}
+
+/// Blocks until a child has printed `count` bytes, and discards them.
+pub fn wait_for_output(child: &mut Child, count: usize) {
+    let stdout = child.stdout.as_mut().unwrap();
+    stdout.read_exact(&mut vec![0; count]).unwrap();
 }

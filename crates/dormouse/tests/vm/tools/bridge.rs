@@ -111,7 +111,7 @@ fn start_boss() -> Boss {
         "--harness shell --allow site.test --memory \
          --tool notes.whoami=deny,main:notes.list_notes=deny",
     );
-    let chat = agent(&host, "boss", &options).into_ids();
+    let chat = agent(&host, "boss", &options).ids();
     Boss {
         host,
         site,
@@ -262,7 +262,7 @@ fn loses_that_rule_to_a_wider_denial(boss: &Boss) {
 fn gets_a_task_agents_output_as_words_to_read(boss: &mut Boss) {
     boss.tools(&["agent_message", "start", "helper", "echo touch /tmp/gained"])
         .ok();
-    boss.helper = Some(task(&boss.host, "helper").into_ids());
+    boss.helper = Some(task(&boss.host, "helper").ids());
 
     let chat = boss.chat();
     eventually("its report", || {

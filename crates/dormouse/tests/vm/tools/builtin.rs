@@ -57,7 +57,7 @@ impl BothApis {
 
 fn start_rhymer(host: &Host, name: &str, model: &str) -> ChatIds {
     let options = format!("--harness builtin --model {model} --instructions Rhyme. --max-steps 3");
-    agent(host, name, &args(&options)).into_ids()
+    agent(host, name, &args(&options)).ids()
 }
 
 fn start_an_agent_for_each_api() -> BothApis {
@@ -232,7 +232,7 @@ struct Helper {
 impl Helper {
     fn start(options: &str) -> Self {
         let (host, model) = with_model("", "");
-        let chat = agent(&host, "helper", &args(options)).into_ids();
+        let chat = agent(&host, "helper", &args(options)).ids();
         Self { host, model, chat }
     }
 
@@ -465,7 +465,7 @@ fn make_one_call_of_each_kind() -> Doer {
         long_output: outputs[5].to_owned(),
         slow_command: outputs[6].to_owned(),
     };
-    let chat = chat.into_ids();
+    let chat = chat.ids();
     Doer {
         host,
         model,
@@ -574,7 +574,7 @@ scenario!(
 fn record_chat_with_encoded_secret() -> Helper {
     let (host, model) = with_model("", "");
     host.set_secret("TOKEN", "api.test", "???>>>???>>>");
-    let chat = agent(&host, "helper", &["--preset", "assistant"]).into_ids();
+    let chat = agent(&host, "helper", &["--preset", "assistant"]).ids();
     let helper = Helper { host, model, chat };
 
     helper

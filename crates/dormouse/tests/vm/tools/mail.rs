@@ -379,7 +379,7 @@ fn deliver_secrets() -> Reader {
     }
 
     let options = args("--harness shell --approve auto --tool mail=allow");
-    let chat = agent(&host, "clerk", &options).into_ids();
+    let chat = agent(&host, "clerk", &options).ids();
     Reader {
         host,
         _servers: servers,

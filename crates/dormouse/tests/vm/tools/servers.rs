@@ -216,7 +216,7 @@ fn connect_notes() -> Connection {
         "clerk",
         &args("--harness shell --tool notes.whoami=deny"),
     )
-    .into_ids();
+    .ids();
     host.run(&["create", "plain", "--tool", "notes=allow"]).ok();
     Connection {
         host,

@@ -127,7 +127,7 @@ fn start_team() -> Team {
     let main = start_main_agent(&host);
     main.say(&start_both).answer();
 
-    let main = main.into_ids();
+    let main = main.ids();
     Team {
         host,
         _model: model,
@@ -246,7 +246,7 @@ fn start_slow_task_agent() -> SlowTask {
     eventually("its first words", || {
         slow.find_event(|event| event["type"] == "agent_text")
     });
-    let main = main.into_ids();
+    let main = main.ids();
     SlowTask {
         host,
         _model: model,

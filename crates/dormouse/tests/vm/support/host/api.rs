@@ -1,13 +1,15 @@
 //! Calls the server's HTTP API.
 
 use std::fs;
+use std::io::Read;
+use std::net::TcpStream;
 use std::sync::LazyLock;
 
 use reqwest::RequestBuilder;
 use serde_json::Value;
 
 use super::Host;
-use crate::support::RUNTIME;
+use crate::support::{PATIENCE, RUNTIME};
 
 impl Host {
     /// The operator's API key.
@@ -68,6 +70,13 @@ impl Host {
             .header("x-access-token", token)
     }
 
+    /// Connects to the server, for a test that writes HTTP itself.
+    pub fn connect(&self) -> TcpStream {
+        let socket = TcpStream::connect(self.url().trim_start_matches("http://")).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket
+    }
+
     /// The value of a metric, or 0 if there is none of that name.
     pub fn metric(&self, name: &str) -> f64 {
         let (_, text) = send(self.operator_request("GET", "/metrics"));
@@ -101,6 +110,13 @@ pub fn send(request: RequestBuilder) -> (u16, String) {
         }
         (status, response.text().await.unwrap())
     })
+}
+
+/// Reads a response as far as its status, such as `HTTP/1.1 200`.
+pub fn read_status(socket: &mut TcpStream) -> String {
+    let mut start = [0; 12];
+    socket.read_exact(&mut start).unwrap();
+    String::from_utf8_lossy(&start).into_owned()
 }
 
 fn send_json(request: RequestBuilder, body: &Value) -> (u16, Value) {

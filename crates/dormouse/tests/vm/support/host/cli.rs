@@ -10,6 +10,7 @@ use std::process::{Child, Command, Stdio};
 use serde_json::Value;
 
 use super::{ELSEWHERE, Host, Ran, is_slow, on_kvm};
+use crate::support::args;
 
 impl Host {
     /// A command for any program, to be run as the product's user with this home.
@@ -75,6 +76,16 @@ impl Host {
     /// Runs the CLI to its end.
     pub fn run(&self, arguments: &[&str]) -> Ran {
         Ran::of(self.spawn(arguments))
+    }
+
+    /// Runs the CLI with a command line whose arguments contain no spaces.
+    pub fn cli(&self, line: &str) -> Ran {
+        self.run(&args(line))
+    }
+
+    /// Runs the CLI on the server's own machine, with another key than the operator's.
+    pub fn cli_with_key(&self, key: &str, line: &str) -> Ran {
+        Ran::of_command(self.command(&args(line)).env("DORMOUSE_KEY", key))
     }
 
     /// Runs the CLI with `input` on its stdin.

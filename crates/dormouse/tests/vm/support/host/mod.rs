@@ -15,12 +15,11 @@ mod small_disk;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::Arc;
 
 use serde_json::Value;
 
-pub use self::api::{http_client, send};
+pub use self::api::{http_client, read_status, send};
 pub use self::machines::{all_pids, workplace};
 pub use self::ran::Ran;
 use self::settings::{SHARED_FOLDER, acceleration, product_user, setting};
@@ -29,8 +28,8 @@ pub use self::settings::{
     usual_cpus,
 };
 use self::small_disk::SmallDisk;
-use super::kill;
 use super::slots::Slot;
+use super::{copy_program, kill};
 
 const DEBUG_BUILD: &str = env!("CARGO_BIN_EXE_dormouse");
 /// The folder that `$HOME`, `$TMPDIR` and their like name. The product must leave it empty.
@@ -231,15 +230,6 @@ impl Drop for Host {
             "written outside the home and the cache: {strays:?}"
         );
     }
-}
-
-/// Copies a file that is going to be executed.
-///
-/// A child process does the writing. If this process had the file open for writing while another
-/// thread forked, executing the file could fail with "text file busy".
-fn copy_program(from: &Path, to: &Path) {
-    let status = Command::new("cp").arg(from).arg(to).status().unwrap();
-    assert!(status.success());
 }
 
 /// Sets `key` in a section of `config`, unless the test has set it already.

@@ -58,6 +58,18 @@ impl Host {
         self.exec(sandbox, &["bash", "-c", script]).ok()
     }
 
+    /// Runs a Bash script as root in the sandbox `box`.
+    pub fn sh_as_root(&self, script: &str) -> Ran {
+        self.run(&["exec", "-u", "root", "box", "--", "bash", "-c", script])
+    }
+
+    /// Starts a script in the background of the sandbox `box`, and returns its process id.
+    #[track_caller]
+    pub fn start_detached(&self, interpreter: &str, script: &str) -> String {
+        let exec = ["exec", "-d", "box", "--", interpreter, "-c", script];
+        self.run(&exec).ok()
+    }
+
     /// Forks a sandbox, and returns the fork's id. A container cannot fork, so its copy is made
     /// from a snapshot of its disk.
     pub fn copy_of(&self, sandbox: &str) -> String {
