@@ -112,7 +112,7 @@ fn make_tar(host: &Host, copies: u8) -> PathBuf {
         append_copy(&mut image, &base, number);
     }
     image.finish().unwrap();
-    support::host::give(&path);
+    support::host::chown_to_product_user(&path);
     path
 }
 

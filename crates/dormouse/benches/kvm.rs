@@ -123,7 +123,7 @@ fn install_peer() -> TempDir {
         .status()
         .unwrap();
     assert!(status.success());
-    support::host::give(home.path());
+    support::host::chown_to_product_user(home.path());
     home
 }
 

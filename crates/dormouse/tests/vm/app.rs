@@ -9,13 +9,13 @@ use axum::response::IntoResponse;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
-use crate::support::browser::{MODEL_KEY, play};
+use crate::support::browser::{MODEL_KEY, run_playwright};
 use crate::support::chat::Chat;
 use crate::support::host::{Ran, read_status, send};
 use crate::support::origin::Origin;
 use crate::support::set_ups::OneChat;
 use crate::support::{
-    Host, RUNTIME, assert_has, holds, model, only_in_vms, parse_json, scenario, string,
+    Host, RUNTIME, assert_has, contains_text, model, only_in_vms, parse_json, scenario, string,
 };
 
 /// Runs one file of web/e2e against a server that sends `site` to `origin`.
@@ -31,7 +31,7 @@ fn browse(spec: &str, origin: &Origin, site: &str, prepare: impl FnOnce(&Host)) 
     let config = format!("{sites}'push.test' = 'http://127.0.0.1:{push_port}'");
     let host = Host::start(&config);
     prepare(&host);
-    play(spec, &host, &[("PUSH_PORT", &push_port.to_string())]);
+    run_playwright(spec, &host, &[("PUSH_PORT", &push_port.to_string())]);
 }
 
 fn add_scripted_agent(host: &Host) {
@@ -66,12 +66,12 @@ fn the_box_spec_passes() {
 
 #[test]
 fn the_memory_spec_passes() {
-    play("memory", &Host::start(""), &[]);
+    run_playwright("memory", &Host::start(""), &[]);
 }
 
 #[test]
 fn a_signed_out_device_keeps_nothing() {
-    play("signing-out", &Host::start(""), &[]);
+    run_playwright("signing-out", &Host::start(""), &[]);
 }
 
 #[test]
@@ -201,8 +201,8 @@ fn has_no_secret_stored_in_the_clear(phone: &Phone) {
     let cookie_secret = &phone.cookie[phone.cookie.len() - 64..];
     for file in ["server.log", "dormouse.db", "dormouse.db-wal"] {
         let stored = fs::read(phone.host.home.join(file)).unwrap();
-        assert!(!holds(&stored, &phone.token), "{file}");
-        assert!(!holds(&stored, cookie_secret), "{file}");
+        assert!(!contains_text(&stored, &phone.token), "{file}");
+        assert!(!contains_text(&stored, cookie_secret), "{file}");
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use crate::support::set_ups::OneChat;
-use crate::support::{Host, at_rest, scenario, wait_until};
+use crate::support::{Host, resting_state, scenario, wait_until};
 
 fn chat_that_idles_quickly(config: &str) -> OneChat {
     let host = Host::start(config);
@@ -16,7 +16,7 @@ fn chat_that_idles_quickly(config: &str) -> OneChat {
 
 fn wait_for_rest(fixture: &OneChat) {
     let sandbox = fixture.chat().sandbox;
-    fixture.host.wait_for_state(&sandbox, at_rest());
+    fixture.host.wait_for_state(&sandbox, resting_state());
 }
 
 scenario!(a_sandbox_that_computes: start_a_server_and_a_job =>

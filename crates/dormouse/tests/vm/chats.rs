@@ -6,8 +6,8 @@ use crate::support::chat::{Chat, ChatIds, Turn, parse_events};
 use crate::support::host::send;
 use crate::support::set_ups::{OneChat, default_server};
 use crate::support::{
-    Host, RUNTIME, assert_has, at_rest, in_parallel, items, kill, numbered_lines, scenario, string,
-    wake_notice,
+    Host, RUNTIME, assert_has, in_parallel, items, kill, numbered_lines, resting_state, scenario,
+    string, wake_notice,
 };
 
 scenario!(the_chat_command: default_server =>
@@ -180,7 +180,7 @@ fn knows_a_repeated_message_after_a_restart(log: &Followed) {
         "awake",
         "agent_text",
         "turn_ended",
-        at_rest(),
+        resting_state(),
     ];
     assert_eq!(kinds, one_turn);
 }
@@ -193,7 +193,10 @@ fn resumes_after_the_last_event_seen(log: &Followed) {
 }
 
 fn is_read_without_waking_the_sandbox(log: &Followed) {
-    assert_eq!(log.host.sandbox(&log.chat.sandbox)["state"], at_rest());
+    assert_eq!(
+        log.host.sandbox(&log.chat.sandbox)["state"],
+        resting_state()
+    );
 }
 
 fn has_no_trace_of_a_refused_message(log: &Followed) {

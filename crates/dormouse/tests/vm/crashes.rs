@@ -86,7 +86,7 @@ fn assert_alone(host: &Host, what: &str) {
     wait_until(&format!("the leftovers of {what} to go"), || {
         has_only_box(host, &id)
     });
-    assert_eq!(host.machines_in(""), [host.vmm_pid("box")], "{what}");
+    assert_eq!(host.machine_pids_in(""), [host.vmm_pid("box")], "{what}");
     assert_eq!(host.json(&["snapshot", "ls"]), json!([]), "{what}");
 }
 
@@ -375,7 +375,11 @@ fn assert_list_is_true(host: &Host, requests: &[&str]) {
         .iter()
         .filter_map(|row| row["vmm_pid"].as_u64())
         .collect();
-    let running: BTreeSet<u64> = host.machines_in("").into_iter().map(u64::from).collect();
+    let running: BTreeSet<u64> = host
+        .machine_pids_in("")
+        .into_iter()
+        .map(u64::from)
+        .collect();
     assert_eq!(listed, running, "{requests:?}");
     let was_deleted = requests.contains(&DELETE_BOX);
     assert_eq!(host.sandbox("box").is_null(), was_deleted);

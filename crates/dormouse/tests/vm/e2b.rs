@@ -6,10 +6,12 @@ use serde_json::json;
 
 use crate::support::acme::self_signed;
 use crate::support::daemon::{free_port, tool};
-use crate::support::images::{Layer, Shelf};
+use crate::support::images::{BlobStore, Layer};
 use crate::support::origin::Origin;
 use crate::support::registry::{PASSWORD, PRIVATE, Registry, USER};
-use crate::support::sdk::{NEWEST, NODE, OLDER, client, in_repository, passes, python_tests};
+use crate::support::sdk::{
+    NEWEST, NODE, OLDER, client, in_repository, python_tests, run_to_success,
+};
 use crate::support::{Host, assert_has, scenario};
 
 /// Runs a sandbox once, since the first create waits for the template longer than the SDKs do.
@@ -30,13 +32,13 @@ fn run_example(host: &Host, name: &str) -> String {
     } else {
         NODE
     };
-    passes(client(host, program).arg(in_repository("examples").join(name)))
+    run_to_success(client(host, program).arg(in_repository("examples").join(name)))
 }
 
 #[test]
 fn python_drives_a_sandbox_through_its_life() {
     let host = warm_server();
-    passes(&mut python_tests(&host, NEWEST, "lives"));
+    run_to_success(&mut python_tests(&host, NEWEST, "lives"));
 }
 
 scenario!(the_python_sdk: warm_server =>
@@ -45,7 +47,7 @@ scenario!(the_python_sdk: warm_server =>
 );
 
 fn works_inside_a_sandbox(host: &Host) {
-    passes(python_tests(host, NEWEST, "inside").arg("asynchronous"));
+    run_to_success(python_tests(host, NEWEST, "inside").arg("asynchronous"));
 }
 
 fn runs_the_python_example(host: &Host) {
@@ -55,7 +57,7 @@ fn runs_the_python_example(host: &Host) {
 #[test]
 fn python_2_45_works_on_the_older_routes() {
     let host = warm_server();
-    passes(&mut python_tests(&host, OLDER, "older"));
+    run_to_success(&mut python_tests(&host, OLDER, "older"));
 }
 
 scenario!(the_javascript_sdk: warm_server =>
@@ -64,7 +66,7 @@ scenario!(the_javascript_sdk: warm_server =>
 );
 
 fn passes_its_tests(host: &Host) {
-    passes(client(host, NODE).arg(in_repository("examples/typescript/test/sdk.js")));
+    run_to_success(client(host, NODE).arg(in_repository("examples/typescript/test/sdk.js")));
 }
 
 fn runs_the_typescript_example(host: &Host) {
@@ -93,11 +95,11 @@ scenario!(the_python_sdks_network: Network::start =>
 );
 
 fn follows_its_settings(network: &Network) {
-    passes(&mut python_tests(&network.host, NEWEST, "network"));
+    run_to_success(&mut python_tests(&network.host, NEWEST, "network"));
 }
 
 fn carries_secrets_that_the_sandbox_never_has(network: &Network) {
-    let requests = network.origin.seen();
+    let requests = network.origin.requests();
     let keys: Vec<_> = requests
         .iter()
         .flat_map(|seen| seen.headers.lines())
@@ -129,23 +131,23 @@ fn the_sdks_find_a_sandbox_by_host_name_over_https() {
         .env("SSL_CERT_FILE", root)
         .env("TLS_PORT", port.to_string())
         .env("NODE", tool(NODE));
-    passes(&mut python);
+    run_to_success(&mut python);
 }
 
 #[test]
 fn pythons_builder_makes_templates() {
     let registry = Registry::start(None);
     let host = warm_server();
-    let mut shelf = Shelf::default();
-    let image = shelf.image("amd64", &json!({}), &[Layer::of_busybox().tar()]);
-    registry.push(PRIVATE, "1", &shelf, &image);
+    let mut blobs = BlobStore::default();
+    let image = blobs.image("amd64", &json!({}), &[Layer::of_busybox().tar()]);
+    registry.push(PRIVATE, "1", &blobs, &image);
 
     let mut python = python_tests(&host, NEWEST, "builder");
     python
         .env("IMAGE", format!("{}/{PRIVATE}:1", registry.address))
         .env("REGISTRY_USER", USER)
         .env("REGISTRY_PASSWORD", PASSWORD);
-    passes(&mut python);
+    run_to_success(&mut python);
 }
 
 #[test]
@@ -159,7 +161,7 @@ fn the_example_builds_a_template_on_base() {
 fn an_mcp_client_creates_sandboxes_to_work_in() {
     let host = Host::start("");
     host.cli("create not-its-own").ok();
-    passes(&mut python_tests(&host, NEWEST, "mcp_client"));
+    run_to_success(&mut python_tests(&host, NEWEST, "mcp_client"));
 }
 
 scenario!(
@@ -177,7 +179,7 @@ fn build_the_code_interpreter() -> Host {
 }
 
 fn runs_three_languages(host: &Host) {
-    passes(&mut python_tests(host, NEWEST, "interpreter"));
+    run_to_success(&mut python_tests(host, NEWEST, "interpreter"));
 }
 
 fn runs_its_example_in_python(host: &Host) {

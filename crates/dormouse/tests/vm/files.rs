@@ -127,7 +127,7 @@ fn sandbox_with_little_room() -> Host {
 }
 
 fn file_request(host: &Host, method: &str) -> RequestBuilder {
-    host.inside("box", method, "/files?path=notes/kept")
+    host.sandbox_request("box", method, "/files?path=notes/kept")
 }
 
 fn creates_a_file_that_was_missing(host: &Host) {

@@ -12,7 +12,7 @@ use rustix::process::Signal;
 
 use crate::support::host::{Ran, driver, is_root, is_slow, under_the_jailer};
 use crate::support::images::{Layer, gzip, sha256};
-use crate::support::origin::{Origin, Seen};
+use crate::support::origin::{Origin, ReceivedRequest};
 use crate::support::set_ups::default_sandbox;
 use crate::support::{Host, assert_has, names_in, scenario, signal, skip, wait_until};
 
@@ -79,7 +79,7 @@ fn release_archive(tag: &str, suffix: &str) -> Vec<u8> {
 }
 
 /// Answers as GitHub, with a release of every version. Only 1.17.1 has a wrong checksum file.
-fn github(request: &Seen) -> Response {
+fn github(request: &ReceivedRequest) -> Response {
     if request.headers.contains("host: github.com") {
         return match request.path.strip_prefix(DOWNLOADS) {
             Some(asset) => Redirect::temporary(&format!("https://{ASSETS}{asset}")).into_response(),
@@ -186,11 +186,11 @@ fn fetches_a_release_that_is_sound(fetching: &Fetching) {
 }
 
 fn fetches_nothing_that_it_does_not_need(fetching: &Fetching) {
-    let requests = fetching.github.seen().len();
+    let requests = fetching.github.requests().len();
     fetching.up_with_release("1.17.0").ok();
     let on_qemu = fetching.up_with("driver = 'qemu'");
     assert!(!on_qemu.stderr.contains("Firecracker"));
-    assert_eq!(fetching.github.seen().len(), requests);
+    assert_eq!(fetching.github.requests().len(), requests);
 }
 
 #[test]

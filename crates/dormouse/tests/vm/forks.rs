@@ -305,11 +305,11 @@ fn twenty_forks_disturb_no_upload_download_or_stream_of_the_parents() {
     let mut stdin = reader.stdin.take().unwrap();
     let mut printer = host.spawn(&["exec", "box", "--", "cat", "data"]);
     let (body, to_upload) = streaming_body();
-    let upload = host.inside("box", "POST", "/files?path=uploaded");
+    let upload = host.sandbox_request("box", "POST", "/files?path=uploaded");
     let upload = RUNTIME.spawn(async { upload.body(body).send().await.unwrap().status() });
-    let download = host.inside("box", "GET", "/files?path=data");
+    let download = host.sandbox_request("box", "GET", "/files?path=data");
     let mut download = RUNTIME.block_on(async { download.send().await.unwrap() });
-    wait_until("the stream to begin", || !origin.seen().is_empty());
+    wait_until("the stream to begin", || !origin.requests().is_empty());
 
     let mut printed = Vec::new();
     let mut downloaded = Vec::new();
@@ -372,7 +372,7 @@ impl Pool {
         wait_until("the pool to fill", || {
             self.host.metric("dormouse_pooled") == 1.0
         });
-        self.host.machines_in("scratch")
+        self.host.machine_pids_in("scratch")
     }
 }
 
@@ -434,5 +434,5 @@ fn comes_from_a_snapshot_that_is_nobodys(pool: &Pool) {
 fn is_ended_by_the_next_server(pool: &Pool) {
     pool.machines();
     pool.host.crash_and_reconfigure("");
-    assert_eq!(pool.host.machines_in("scratch"), [0; 0]);
+    assert_eq!(pool.host.machine_pids_in("scratch"), [0; 0]);
 }

@@ -6,9 +6,9 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::support::chat::{Chat, ChatIds};
-use crate::support::origin::{Origin, Seen};
+use crate::support::origin::{Origin, ReceivedRequest};
 use crate::support::{
-    Host, args, assert_has, at_rest, found_in_ram, found_on_disk, in_containers, model,
+    Host, args, assert_has, found_in_ram, found_on_disk, in_containers, model, resting_state,
     runs_in_vms, scenario, usual_cpus,
 };
 
@@ -95,8 +95,8 @@ impl Agent {
     }
 
     /// Returns the requests to the model that contain `text`.
-    fn requests_with(&self, text: &str) -> Vec<Seen> {
-        let mut requests = self.model.seen();
+    fn requests_with(&self, text: &str) -> Vec<ReceivedRequest> {
+        let mut requests = self.model.requests();
         requests.retain(|request| request.body.contains(text));
         requests
     }
@@ -232,8 +232,8 @@ fn writes_once_approved(job: &MainJob) {
 
 fn has_no_machine_while_it_rests(job: &MainJob) {
     let host = &job.agent.host;
-    host.wait_for_state(&job.agent.chat.sandbox, at_rest());
-    assert_eq!(host.machines_in("sandboxes"), [0; 0]);
+    host.wait_for_state(&job.agent.chat.sandbox, resting_state());
+    assert_eq!(host.machine_pids_in("sandboxes"), [0; 0]);
 }
 
 fn remembers_after_a_sleep(job: &MainJob) {
@@ -266,7 +266,7 @@ fn remembers_after_a_cold_boot(job: &MainJob) {
 }
 
 fn sends_the_model_no_placeholder(job: &MainJob) {
-    for request in job.agent.model.seen() {
+    for request in job.agent.model.requests() {
         assert!(!request.headers.contains(&job.placeholder));
     }
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::support::acme::{Ca, client, self_signed};
-use crate::support::browser::play;
+use crate::support::browser::run_playwright;
 use crate::support::daemon::{Daemon, free_port, tool};
 use crate::support::host::{Ran, send};
 use crate::support::{
@@ -87,7 +87,7 @@ fn leaves_nothing_trusted_if_it_fails(order: &Order) {
 fn is_explained_in_the_app_if_it_fails(order: &Order) {
     let port = order.wrong_port.to_string();
     let variables = [("SECURE_URL", APP), ("SECURE_PORT", port.as_str())];
-    play("certificate", &order.host, &variables);
+    run_playwright("certificate", &order.host, &variables);
 }
 
 fn succeeds_on_the_right_port(order: &Order) {
@@ -272,5 +272,5 @@ fn the_app_works_behind_caddy() {
         ("SECURE_PORT", port.as_str()),
         ("TRUSTED_ROOT", root.to_str().unwrap()),
     ];
-    play("proxy", &host, &variables);
+    run_playwright("proxy", &host, &variables);
 }

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use crate::support::chat::Chat;
 use crate::support::host::send;
 use crate::support::{
-    EVERY_LEAP_DAY, Host, RUNTIME, assert_has, holds, in_parallel, items, parse_json, scenario,
-    string,
+    EVERY_LEAP_DAY, Host, RUNTIME, assert_has, contains_text, in_parallel, items, parse_json,
+    scenario, string,
 };
 
 const NEW_CHAT: &str = "/api/v1/agents/shell/chats";
@@ -146,9 +146,9 @@ fn has_nothing_stored_in_the_clear(user: &NewUser) {
     for name in ["dormouse.db", "dormouse.db-wal"] {
         database.extend(fs::read(host.home.join(name)).unwrap_or_default());
     }
-    assert!(holds(&database, &string(&user.response["id"])));
-    assert!(!holds(&database, &string(&user.response["key"])));
-    assert!(!holds(&database, IDEMPOTENCY_KEY));
+    assert!(contains_text(&database, &string(&user.response["id"])));
+    assert!(!contains_text(&database, &string(&user.response["key"])));
+    assert!(!contains_text(&database, IDEMPOTENCY_KEY));
 }
 
 scenario!(a_request_that_a_crash_cut_short: server_that_takes_faults =>

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::support::host::{Ran, is_slow};
 use crate::support::{
-    Host, assert_has, at_rest, in_containers, is_running, kill, names_in, scenario, skip,
+    Host, assert_has, in_containers, is_running, kill, names_in, resting_state, scenario, skip,
     wait_for_output, wake_notice,
 };
 
@@ -125,7 +125,7 @@ fn stays_awake_for_silent_work(host: &Host) {
 
 fn sleeps_though_it_is_polled(host: &Host) {
     host.cli("exec -d box -- sleep 6000").ok();
-    host.wait_for_state("box", at_rest());
+    host.wait_for_state("box", resting_state());
 }
 
 fn stays_awake_for_a_command_whose_client_has_gone(host: &Host) {
@@ -135,7 +135,7 @@ fn stays_awake_for_a_command_whose_client_has_gone(host: &Host) {
     client.kill().unwrap();
     client.wait().unwrap();
 
-    host.wait_for_state("box", at_rest());
+    host.wait_for_state("box", resting_state());
     host.cli("exec box -- test -e finished").ok();
 }
 

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use dormouse_vmm::{Cgroups, Driver, MachineSpec, Qemu};
 use serde_json::{Value, json};
 
-use crate::support::host::{Ran, give, is_root, is_slow, send};
+use crate::support::host::{Ran, chown_to_product_user, is_root, is_slow, send};
 use crate::support::{
-    Host, RUNTIME, args, assert_has, at_rest, in_containers, items, names_in, only_in_vms,
+    Host, RUNTIME, args, assert_has, in_containers, items, names_in, only_in_vms, resting_state,
     runs_in_vms, scenario, skip, string, wait_for_output, wait_until,
 };
 
@@ -68,7 +68,7 @@ fn puts_the_longest_idle_to_sleep(shortage: &Shortage) {
     host.cli("create b --ram 512M").ok();
     host.sh_in("a", "true");
     host.cli("create c --ram 512M").ok();
-    assert_eq!(shortage.states(), ["awake", at_rest(), "awake"]);
+    assert_eq!(shortage.states(), ["awake", resting_state(), "awake"]);
 }
 
 fn refuses_a_create_if_none_can_sleep(shortage: &mut Shortage) {
@@ -109,17 +109,20 @@ fn leaves_nothing_of_what_it_refused(shortage: &Shortage) {
 fn lets_a_sandbox_wake_once_another_is_idle(shortage: &mut Shortage) {
     shortage.finish_command().ok();
     wait_until("room", || shortage.host.cli("wake b").code == 0);
-    assert_eq!(shortage.states(), ["awake", "awake", at_rest()]);
+    assert_eq!(shortage.states(), ["awake", "awake", resting_state()]);
 }
 
 fn puts_all_that_can_to_sleep_below_the_reserve(shortage: &Shortage) {
     let host = &shortage.host;
     // No host has this much free.
     host.crash_and_reconfigure("[limits]\nram_reserve = '1000TiB'");
-    host.wait_for_state("b", at_rest());
+    host.wait_for_state("b", resting_state());
     host.cli("create d --ram 512M")
         .fails("the host is short of RAM");
-    assert_eq!(shortage.states(), ["awake", at_rest(), at_rest()]);
+    assert_eq!(
+        shortage.states(),
+        ["awake", resting_state(), resting_state()]
+    );
 }
 
 scenario!(a_shortage_of_disk: Shortage::of_disk =>
@@ -310,9 +313,9 @@ fn delegate(cgroup: &Path) {
     let controllers = "+cpu +memory +pids";
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", controllers).unwrap();
     fs::create_dir(cgroup).unwrap();
-    give(cgroup);
+    chown_to_product_user(cgroup);
     for name in names_in(cgroup) {
-        give(&cgroup.join(name));
+        chown_to_product_user(&cgroup.join(name));
     }
 }
 

@@ -15,7 +15,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
 use crate::support::host::is_slow;
-use crate::support::{Host, PATIENCE, RUNTIME, assert_has, noise, runs_in_vms, scenario, skip};
+use crate::support::{Host, RUNTIME, WAIT_TIMEOUT, assert_has, noise, runs_in_vms, scenario, skip};
 
 async fn open(link: &Link, request: Request) -> Stream {
     let mut stream = link.open();
@@ -91,7 +91,7 @@ fn streams_survive_the_link_being_cut_repeatedly() {
         };
         tokio::select! {
             () = keep_cutting => unreachable!(),
-            echoed = timeout(PATIENCE, echo(&link, &data)) => echoed.unwrap(),
+            echoed = timeout(WAIT_TIMEOUT, echo(&link, &data)) => echoed.unwrap(),
         }
     });
     assert!(echoed == data);

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::Ran;
-use crate::support::{Host, assert_has, at_rest, copy_program, parse_json, scenario};
+use crate::support::{Host, assert_has, copy_program, parse_json, resting_state, scenario};
 
 /// The user `ada`, who may have one sandbox awake and 1 GiB of RAM.
 struct Ada {
@@ -62,7 +62,7 @@ fn puts_an_idle_sandbox_to_sleep_to_make_room(ada: &Ada) {
     ada.cli("hold one --release").ok();
     ada.cli("create two --ram 256M").ok();
     let sandboxes = ada.json("ls");
-    assert_eq!(sandboxes[0]["state"], at_rest());
+    assert_eq!(sandboxes[0]["state"], resting_state());
     assert_eq!(sandboxes[1]["state"], "awake");
     ada.cli("rm one").ok();
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::support::acme::Ca;
-use crate::support::browser::play;
+use crate::support::browser::run_playwright;
 use crate::support::chat::Chat;
 use crate::support::forge::{BUGGY, Forge, has_forge};
 use crate::support::host::{Ran, is_root};
@@ -74,7 +74,7 @@ impl WalkThrough {
     }
 
     fn model_was_sent(&self, text: &str) -> bool {
-        let requests = self.model.seen();
+        let requests = self.model.requests();
         requests.iter().any(|request| request.body.contains(text))
     }
 }
@@ -103,7 +103,7 @@ fn can_be_followed_on_a_phone(walk: &WalkThrough) {
         ("LINK", up.stderr.lines().last().unwrap()),
         ("FORGE_TOKEN", walk.forge.token.as_str()),
     ];
-    play("repository", host, &variables);
+    run_playwright("repository", host, &variables);
 }
 
 fn opens_a_pull_request(walk: &WalkThrough) {

@@ -420,7 +420,7 @@ fn sandbox_with_a_server() -> Host {
 }
 
 fn get_health(host: &Host, port: &str) -> (u16, String) {
-    let request = host.inside("box", "GET", "/health");
+    let request = host.sandbox_request("box", "GET", "/health");
     send(request.header("e2b-sandbox-port", port))
 }
 

@@ -14,7 +14,8 @@ use serde_json::json;
 use crate::support::host::Ran;
 use crate::support::set_ups::default_sandbox;
 use crate::support::{
-    Host, args, assert_has, holds, names_in, numbered_lines, peak_mib, scenario, signal, wait_until,
+    Host, args, assert_has, contains_text, names_in, numbered_lines, peak_mib, scenario, signal,
+    wait_until,
 };
 
 /// Returns a client that runs a Bash script in the sandbox `box`.
@@ -427,7 +428,7 @@ impl Shell {
         wait_until(text, || {
             // The terminal does not block, so this ends with an error when there is no more.
             let _ = io::copy(&mut self.terminal, &mut screen);
-            holds(&screen, text)
+            contains_text(&screen, text)
         });
     }
 }

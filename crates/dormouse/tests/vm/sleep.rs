@@ -11,8 +11,8 @@ use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::send;
 use crate::support::set_ups::default_sandbox;
 use crate::support::{
-    Host, args, assert_has, at_rest, in_containers, is_running, names_in, only_in_vms, runs_in_vms,
-    scenario, usual_cpus,
+    Host, args, assert_has, in_containers, is_running, names_in, only_in_vms, resting_state,
+    runs_in_vms, scenario, usual_cpus,
 };
 
 /// A web server whose answer is a secret that exists only in its RAM.
@@ -37,7 +37,7 @@ pub fn start_server(host: &Host, sandbox: &str) -> String {
 
 /// Asks [`SERVER`] for its secret, from outside the sandbox.
 pub fn ask_server(host: &Host, sandbox: &str) -> String {
-    let request = host.inside(sandbox, "GET", "/");
+    let request = host.sandbox_request(sandbox, "GET", "/");
     let (status, text) = send(request.header("e2b-sandbox-port", 8000));
     assert_eq!(status, 200, "{text}");
     text
@@ -380,7 +380,7 @@ fn keeps_a_detached_job_going_through_a_crash(host: &Host) {
     exec.push("sleep 6; touch finished");
     host.run(&exec).ok();
     host.crash_and_restart();
-    host.wait_for_state("box", at_rest());
+    host.wait_for_state("box", resting_state());
     assert_eq!(host.cli("exec box -- ls").ok(), "finished");
 }
 
@@ -391,7 +391,7 @@ fn ends_with_its_job(host: &Host) {
 fn lasts_as_long_as_was_asked(host: &Host) {
     let asked = SystemTime::now();
     host.cli("hold box 5s").ok();
-    host.wait_for_state("box", at_rest());
+    host.wait_for_state("box", resting_state());
     assert!(asked.elapsed().unwrap() >= Duration::from_secs(5));
 }
 
@@ -407,7 +407,7 @@ fn outlives_a_restart(host: &Host) {
 
 fn can_be_released(host: &Host) {
     host.cli("hold box --release").ok();
-    host.wait_for_state("box", at_rest());
+    host.wait_for_state("box", resting_state());
 }
 
 fn lasts_a_week_at_most(host: &Host) {

@@ -96,7 +96,7 @@ fn is_not_listed(spares: &Spares) {
 }
 
 fn has_no_machine(spares: &Spares) {
-    assert_eq!(spares.host.machines_in(""), [0; 0]);
+    assert_eq!(spares.host.machine_pids_in(""), [0; 0]);
 }
 
 fn goes_to_a_new_chat_even_after_a_restart(spares: &mut Spares) {
@@ -207,7 +207,7 @@ fn leaves_nothing_if_the_server_crashes(host: &Host) {
     host.crash_server();
     fs::remove_file(host.folder.join(FAULT)).unwrap();
     host.up();
-    wait_until("its machine to end", || host.machines_in("").is_empty());
+    wait_until("its machine to end", || host.machine_pids_in("").is_empty());
     assert_eq!(host.metric("dormouse_spares"), 1.0);
 }
 
@@ -235,7 +235,7 @@ fn is_thrown_away_if_its_agent_is_deleted(host: &Host) {
 fn gives_way_to_a_sandbox(host: &Host) {
     host.cli("agent create next --harness scripted").ok();
     wait_until("a spare to be started", || {
-        !host.machines_in("sandboxes").is_empty()
+        !host.machine_pids_in("sandboxes").is_empty()
     });
     host.cli("create box").ok();
 }

@@ -218,7 +218,7 @@ fn is_reported(host: &Host) {
 }
 
 fn is_ended(host: &Host) {
-    assert_eq!(host.machines_in(""), [0; 0]);
+    assert_eq!(host.machine_pids_in(""), [0; 0]);
 }
 
 fn costs_no_file(host: &Host) {

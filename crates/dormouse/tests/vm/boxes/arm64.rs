@@ -7,7 +7,7 @@ use tar::EntryType;
 use super::provide;
 use crate::support::daemon::tool;
 use crate::support::host::Ran;
-use crate::support::images::{Layer, Shelf};
+use crate::support::images::{BlobStore, Layer};
 use crate::support::origin::Origin;
 use crate::support::{Host, args, runs_in_vms, scenario, skip};
 use crate::templates::build;
@@ -53,11 +53,11 @@ fn archive_for_both_architectures() -> Vec<u8> {
     let arm64_layer = Layer::new().entry(EntryType::Regular, "bin/busybox", 0o755, 0, busybox);
     let layers = [Layer::of_busybox().tar(), arm64_layer.tar()];
 
-    let mut shelf = Shelf::default();
-    let amd64 = shelf.image("amd64", &json!({}), &layers[..1]);
-    let arm64 = shelf.image("arm64", &json!({}), &layers);
-    let index = shelf.index(&[amd64, arm64]);
-    shelf.oci_archive(&index)
+    let mut blobs = BlobStore::default();
+    let amd64 = blobs.image("amd64", &json!({}), &layers[..1]);
+    let arm64 = blobs.image("arm64", &json!({}), &layers);
+    let index = blobs.index(&[amd64, arm64]);
+    blobs.oci_archive(&index)
 }
 
 fn boot_guest() -> Guest {

@@ -3,9 +3,9 @@
 use serde_json::Value;
 
 use super::{as_root, retry_script};
-use crate::support::browser::play;
+use crate::support::browser::run_playwright;
 use crate::support::host::Ran;
-use crate::support::sdk::{NEWEST, passes, python_tests};
+use crate::support::sdk::{NEWEST, python_tests, run_to_success};
 use crate::support::{Host, args, assert_has, eventually, in_containers, scenario};
 
 /// A server that has built the template, and has no sandbox.
@@ -23,13 +23,13 @@ fn e2bs_sdk_types_a_command_into_a_terminal() {
     if let Ok(folder) = std::env::var("DORMOUSE_SCREENSHOTS") {
         tests.env("DORMOUSE_SCREENSHOTS", folder);
     }
-    passes(&mut tests);
+    run_to_success(&mut tests);
 }
 
 #[test]
 #[ignore = "slow: it builds the template"]
 fn the_app_types_into_a_live_desktop() {
-    play("desktop", &host_with_template(), &[]);
+    run_playwright("desktop", &host_with_template(), &[]);
 }
 
 scenario!(

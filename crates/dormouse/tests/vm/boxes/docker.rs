@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::retry_script;
 use crate::support::host::Ran;
-use crate::support::images::{Layer, Shelf};
+use crate::support::images::{BlobStore, Layer};
 use crate::support::origin::Origin;
 use crate::support::registry::{PUBLIC, Registry};
 use crate::support::{Host, args, assert_has, assert_lacks, runs_in_vms, scenario};
@@ -58,10 +58,10 @@ impl Docker {
     /// Starts a server with no sandbox. A registry with one image stands in as Docker Hub.
     fn start() -> Self {
         let registry = Registry::start(Some("https://auth.test/token"));
-        let mut shelf = Shelf::default();
+        let mut blobs = BlobStore::default();
         let architecture = dormouse_arch::Arch::HOST.debian();
-        let image = shelf.image(architecture, &json!({}), &[Layer::of_busybox().tar()]);
-        registry.push(PUBLIC, "latest", &shelf, &image);
+        let image = blobs.image(architecture, &json!({}), &[Layer::of_busybox().tar()]);
+        registry.push(PUBLIC, "latest", &blobs, &image);
 
         let origin = Origin::start(|_| PAGE.into_response());
         let config = [
@@ -138,7 +138,7 @@ fn keeps_containers_from_a_denied_host(docker: &Docker) {
         .sh("docker run --rm tiny wget -qO- http://denied.test/")
         .fails("403");
 
-    for request in docker.origin.seen() {
+    for request in docker.origin.requests() {
         assert_lacks(&request.headers, "denied.test");
     }
     assert_has(&docker.host.run(&["egress", "box"]).ok(), "denied.test");
@@ -160,12 +160,12 @@ fn keeps_an_internal_network_closed(docker: &Docker) {
         format!("--add-host api.test:{address} tiny busybox timeout 5 wget -qO- http://api.test/");
     docker.sh("docker network create --internal inner").ok();
     assert_eq!(docker.sh(&format!("docker run --rm {fetch}")).ok(), PAGE);
-    let requests_before = docker.origin.seen().len();
+    let requests_before = docker.origin.requests().len();
 
     let from_inside = docker.sh(&format!("docker run --rm --network inner {fetch}"));
 
     assert_ne!(from_inside.code, 0);
-    assert_eq!(docker.origin.seen().len(), requests_before);
+    assert_eq!(docker.origin.requests().len(), requests_before);
 }
 
 fn publishes_a_port_with_compose(docker: &Docker) {

@@ -13,7 +13,9 @@ use crate::support::daemon::tool;
 use crate::support::host::{Ran, send};
 use crate::support::images::sha256;
 use crate::support::origin::Origin;
-use crate::support::{Host, args, assert_has, at_rest, in_containers, scenario, skip, wait_until};
+use crate::support::{
+    Host, args, assert_has, in_containers, resting_state, scenario, skip, wait_until,
+};
 use crate::templates::build;
 use crate::tools::agent;
 use crate::tools::llama::has_llama;
@@ -91,7 +93,7 @@ fn is_downloaded_with_a_token_that_only_the_hub_sees(hub: &mut Hub) {
     let command = args("template build small --weights small/one-GGUF:q8_0 --login me");
     hub.host.pipe(&command, HUB_TOKEN.as_bytes()).ok();
 
-    let requests = hub.origin.seen();
+    let requests = hub.origin.requests();
     let got_token = |path: &str| {
         requests
             .iter()
@@ -152,7 +154,7 @@ fn has_read_only_weights(Hub { host, .. }: &Hub) {
 }
 
 fn has_sent_the_hub_nothing_since_its_build(hub: &Hub) {
-    assert_eq!(hub.origin.seen().len(), hub.requests_of_the_build);
+    assert_eq!(hub.origin.requests().len(), hub.requests_of_the_build);
 }
 
 fn refuses_a_malformed_prompt(Hub { host, .. }: &Hub) {
@@ -168,7 +170,7 @@ fn openai_path(host: &Host) -> String {
 
 fn wakes_to_stream_a_chat_completion(Hub { host, .. }: &Hub) {
     host.run(&["sleep", "box"]).ok();
-    host.wait_for_state("box", at_rest());
+    host.wait_for_state("box", resting_state());
     let question = json!({
         "messages": [{"role": "user", "content": QUESTION}],
         "max_tokens": 8,

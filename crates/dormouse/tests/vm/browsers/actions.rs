@@ -429,7 +429,7 @@ fn loads_nothing_when_it_is_rejected(page: &OpenPage) {
     let refused = page.agent().run_answering(&OPEN_WIDGETS, "no");
 
     refused.ran.fails("the user has rejected this");
-    assert!(page.browsing.sites.seen().is_empty());
+    assert!(page.browsing.sites.requests().is_empty());
 }
 
 fn is_granted_reading_by_an_answer(page: &mut OpenPage) {

@@ -11,7 +11,7 @@ mod vault;
 use self::agent::Agent;
 use self::sites::{HOSTS, PASSWORD, posted, start_sites};
 use crate::containers::contained_with;
-use crate::support::browser::play;
+use crate::support::browser::run_playwright;
 use crate::support::chat::{Chat, ChatIds, Turn};
 use crate::support::origin::Origin;
 use crate::support::{Host, args, between, can_run_containers, eventually, scenario};
@@ -99,7 +99,7 @@ scenario!(
 fn play_browser_spec() -> Forms {
     let sites = start_sites(|| ());
     let host = host_on_containers(&sites.serving(&HOSTS));
-    play("browser", &host, &[("PASSWORD", PASSWORD)]);
+    run_playwright("browser", &host, &[("PASSWORD", PASSWORD)]);
     Forms {
         posted: posted(&sites),
         _host: host,

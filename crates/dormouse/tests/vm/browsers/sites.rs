@@ -5,7 +5,7 @@
 use axum::http::StatusCode;
 use axum::response::{Html, IntoResponse, Redirect, Response};
 
-use crate::support::origin::{Origin, Seen};
+use crate::support::origin::{Origin, ReceivedRequest};
 use crate::support::sdk::in_repository;
 
 pub const HOSTS: [&str; 5] = [
@@ -28,7 +28,7 @@ pub fn start_sites(mail_code: impl Fn() + Send + Sync + 'static) -> Origin {
     Origin::start(move |request| respond(request, &mail_code))
 }
 
-fn respond(request: &Seen, mail_code: impl Fn()) -> Response {
+fn respond(request: &ReceivedRequest, mail_code: impl Fn()) -> Response {
     let body = request.body.as_str();
     let is_logged_in = request.headers.contains(&format!("session={COOKIE}"));
     match request.path.as_str() {
@@ -72,11 +72,11 @@ fn page(path: &str) -> Response {
 /// The body of each request that has had one, as `HOST/PATH BODY`.
 pub fn posted(sites: &Origin) -> Vec<String> {
     let mut posted = Vec::new();
-    for Seen {
+    for ReceivedRequest {
         path,
         headers,
         body,
-    } in sites.seen()
+    } in sites.requests()
     {
         let host = headers.lines().find_map(|line| line.strip_prefix("host: "));
         if let Some(host) = host
@@ -90,7 +90,7 @@ pub fn posted(sites: &Origin) -> Vec<String> {
 
 /// How often a path has been requested, on any host.
 pub fn requests_for(sites: &Origin, path: &str) -> usize {
-    let requests = sites.seen();
+    let requests = sites.requests();
     requests
         .iter()
         .filter(|request| request.path == path)

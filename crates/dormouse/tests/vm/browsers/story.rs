@@ -12,7 +12,7 @@ use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::send;
 use crate::support::origin::Origin;
 use crate::support::{
-    Host, args, assert_has, assert_lacks, found_on_disk, holds, scenario, script,
+    Host, args, assert_has, assert_lacks, contains_text, found_on_disk, scenario, script,
 };
 use crate::tools::mail::{MAIL_PASSWORD, MailServers, connect_mail};
 use crate::tools::{agent, open_approval};
@@ -238,7 +238,7 @@ fn secrets() -> [String; 5] {
 }
 
 fn has_been_told_no_secret(story: &Story) {
-    let requests = story.model.seen();
+    let requests = story.model.requests();
     let told_to_model: String = requests.into_iter().map(|request| request.body).collect();
     let chat_log = json!(story.chat().events()).to_string();
     let call_log = story.host.get("/api/v1/calls").to_string();
@@ -298,7 +298,7 @@ fn has_left_no_secret_on_any_disk(story: &Story) {
     assert!(has_found_receipt, "the search has missed the agent's disk");
     let log = std::fs::read(host.home.join("server.log")).unwrap();
     assert!(
-        holds(&log, "sleep"),
+        contains_text(&log, "sleep"),
         "the server's log is not where it was searched"
     );
 }

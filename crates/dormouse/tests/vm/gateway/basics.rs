@@ -88,7 +88,7 @@ fn cannot_send_udp(sandbox: &Sandbox) {
 }
 
 fn has_sent_nothing_in_the_refused_requests(sandbox: &Sandbox) {
-    assert!(sandbox.origin.seen().is_empty());
+    assert!(sandbox.origin.requests().is_empty());
 }
 
 fn holds_only_a_placeholder(sandbox: &Sandbox) {

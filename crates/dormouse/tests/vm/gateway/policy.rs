@@ -12,7 +12,7 @@ use simple_dns::{CLASS, Packet, ResourceRecord};
 
 use super::outside::{Outside, World};
 use crate::support::host::Ran;
-use crate::support::{Host, args, assert_has, assert_lacks, at_rest, column, scenario};
+use crate::support::{Host, args, assert_has, assert_lacks, column, resting_state, scenario};
 
 /// A name server for which every name is on loopback.
 struct NameServer {
@@ -297,7 +297,7 @@ fn can_show_only_refusals(log: &AuditLog) {
 }
 
 fn is_read_without_waking_its_sandbox(log: &AuditLog) {
-    assert_eq!(log.world.host.sandbox("box")["state"], at_rest());
+    assert_eq!(log.world.host.sandbox("box")["state"], resting_state());
 }
 
 fn ends_its_follower_when_its_sandbox_is_deleted(log: &mut AuditLog) {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{as_person, end_user_status, is_anywhere, memory, search};
 use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::send;
-use crate::support::sdk::{NEWEST, client, in_repository, passes};
+use crate::support::sdk::{NEWEST, client, in_repository, run_to_success};
 use crate::support::{Host, args, assert_has, column, scenario};
 
 const SEARCH_FOR_CANARY: &str = "/api/v1/memory/search?q=canary";
@@ -197,7 +197,7 @@ fn start_for_example() -> Example {
 
 fn is_served_through_e2bs_sdk(example: &Example) {
     let script = in_repository("examples/python/end_users.py");
-    let printed = passes(client(&example.host, NEWEST).arg(script));
+    let printed = run_to_success(client(&example.host, NEWEST).arg(script));
 
     let expected = "ada: Likes tea.\n\
                     bo: Likes coffee.\n\

@@ -5,7 +5,7 @@ use tempfile::TempDir;
 
 use super::{add_note, as_person, end_user_status, memory, note, status};
 use crate::support::s3::{S3, SECRET, has_s3};
-use crate::support::sdk::passes;
+use crate::support::sdk::run_to_success;
 use crate::support::{Host, args, assert_has, found_on_disk, scenario, wait_until};
 use crate::tools::agent;
 
@@ -211,7 +211,7 @@ impl Mirror {
             .current_dir(&self.work)
             .env("URL", &self.url)
             .args(["-ec", &format!("{identity}; {script}")]);
-        passes(&mut shell);
+        run_to_success(&mut shell);
     }
 }
 
@@ -245,7 +245,7 @@ fn takes_a_push_from_git_remote_s3(mirror: &Mirror) {
 }
 
 fn is_reported_as_behind_during_an_outage(mirror: &mut Mirror) {
-    mirror.s3.halt();
+    mirror.s3.stop();
     let host = &mirror.host;
     add_note(host, "during.md", "three\n");
 

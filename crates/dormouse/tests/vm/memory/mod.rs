@@ -14,7 +14,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::support::host::Ran;
-use crate::support::{Host, column, files_below, holds};
+use crate::support::{Host, column, contains_text, files_below};
 
 /// Runs `dormouse memory`.
 fn memory(host: &Host, words: &[&str]) -> Ran {
@@ -75,6 +75,6 @@ fn as_person(host: &Host, script: &str) -> Ran {
 fn is_anywhere(path: &Path, text: &str) -> bool {
     files_below(path).iter().any(|file| {
         let bytes = std::fs::read(file).unwrap_or_default();
-        holds(&bytes, text)
+        contains_text(&bytes, text)
     })
 }

@@ -6,7 +6,7 @@ use jiff::{Timestamp, ToSpan};
 use serde_json::json;
 
 use super::{add_note, as_person, memory, note, search, status};
-use crate::support::origin::{Origin, Seen};
+use crate::support::origin::{Origin, ReceivedRequest};
 use crate::support::{Host, assert_has, scenario};
 
 const ZONE: &str = "Pacific/Kiritimati";
@@ -119,7 +119,7 @@ struct WithModel {
 }
 
 /// Answers in either API, to a client that has the right key.
-fn summarise(request: &Seen) -> Response {
+fn summarise(request: &ReceivedRequest) -> Response {
     if !request.headers.contains("right-key") {
         return StatusCode::UNAUTHORIZED.into_response();
     }
@@ -187,7 +187,7 @@ scenario!(
 );
 
 /// Stops early, with a reason, when it is asked about the entry `cut` or `refused`.
-fn summarise_badly(request: &Seen) -> Response {
+fn summarise_badly(request: &ReceivedRequest) -> Response {
     let stop_reason = if request.body.contains("- cut") {
         "max_tokens"
     } else if request.body.contains("- refused") {

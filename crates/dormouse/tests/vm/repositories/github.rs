@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::{connected_host, start_chat};
 use crate::support::forge::{Forge, has_forge};
 use crate::support::host::Ran;
-use crate::support::origin::{Origin, Seen};
+use crate::support::origin::{Origin, ReceivedRequest};
 use crate::support::{Host, assert_has, scenario};
 
 const PULL_REQUEST: &str = "https://github.com/ada/app/pull/7";
@@ -38,7 +38,7 @@ fn graphql_data(query: &str) -> Value {
     }
 }
 
-fn answer_as_github(request: &Seen) -> Response {
+fn answer_as_github(request: &ReceivedRequest) -> Response {
     let body = match request.path.as_str() {
         "/user" => json!({"id": 1, "login": "ada", "name": null, "email": null}),
         "/repos/ada/app" => json!({
@@ -91,8 +91,8 @@ impl OnGitHub {
 
     /// Counts the requests that have reached the API, apart from the server's own.
     fn count_guests_requests(&self) -> usize {
-        let is_own = |request: &Seen| request.headers.contains("user-agent: dormouse/");
-        let requests = self.api.seen();
+        let is_own = |request: &ReceivedRequest| request.headers.contains("user-agent: dormouse/");
+        let requests = self.api.requests();
         requests.iter().filter(|request| !is_own(request)).count()
     }
 }
@@ -116,7 +116,7 @@ fn opens_a_pull_request(github: &OnGitHub) {
 }
 
 fn sends_the_real_token_for_that(github: &OnGitHub) {
-    let requests = github.api.seen();
+    let requests = github.api.requests();
     let creation = requests
         .iter()
         .find(|request| request.body.contains("createPullRequest"))

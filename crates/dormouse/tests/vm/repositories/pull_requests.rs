@@ -6,7 +6,7 @@ use super::{connected_host, start_chat};
 use crate::support::chat::{Chat, ChatIds};
 use crate::support::forge::{Forge, has_forge};
 use crate::support::{
-    Host, assert_has, at_rest, eventually, found_on_disk, items, scenario, string, wait_until,
+    Host, assert_has, eventually, found_on_disk, items, resting_state, scenario, string, wait_until,
 };
 
 /// Defines `api`, which is curl with the chat's token.
@@ -207,7 +207,8 @@ fn has_changed_no_other_ref(work: &Work) {
 
 fn is_woken_by_a_review(work: &Work) {
     work.host.run(&["sleep", &work.chat.sandbox]).ok();
-    work.host.wait_for_state(&work.chat.sandbox, at_rest());
+    work.host
+        .wait_for_state(&work.chat.sandbox, resting_state());
 
     let comment = json!({"path": "calc.py", "new_position": 2, "body": "$(touch ran) why?"});
     let review = json!({"event": "COMMENT", "comments": [comment]});

@@ -6,7 +6,7 @@ use tokio::time::timeout;
 use super::Client;
 use crate::support::chat::Chat;
 use crate::support::host::send;
-use crate::support::{PATIENCE, RUNTIME, parse_json, scenario, string};
+use crate::support::{RUNTIME, WAIT_TIMEOUT, parse_json, scenario, string};
 
 /// All that the user `ada` had obtained before her key was replaced.
 struct Rekeyed {
@@ -53,7 +53,7 @@ scenario!(a_new_key: Rekeyed::start =>
 
 fn ends_its_users_streams(rekeyed: &mut Rekeyed) {
     for stream in rekeyed.streams.drain(..) {
-        let rest = RUNTIME.block_on(async { timeout(PATIENCE, stream.text()).await });
+        let rest = RUNTIME.block_on(async { timeout(WAIT_TIMEOUT, stream.text()).await });
         rest.expect("the stream is still open").unwrap();
     }
 }

@@ -110,7 +110,7 @@ pub fn nothing_leaks(host: &Host) {
         let what = format!("`{folder}` to be empty");
         wait_until(&what, || is_empty_or_missing(&host.home.join(folder)));
     }
-    let machines = host.machines_in("");
+    let machines = host.machine_pids_in("");
     assert!(machines.is_empty(), "{machines:?}");
     let disk_servers = disk_servers(host);
     assert!(disk_servers.is_empty(), "{disk_servers:?}");

@@ -67,7 +67,7 @@ fn kill_something(host: &Host, dice: &mut Dice, harm: &mut Harm) {
     // Both rolls are always made, so that later ones do not depend on which machines are running.
     let picks_server = dice.roll(2) == 0;
     let choice = dice.roll(1000);
-    let machines = [host.machines_in("sandboxes"), disk_servers(host)].concat();
+    let machines = [host.machine_pids_in("sandboxes"), disk_servers(host)].concat();
     if picks_server || machines.is_empty() {
         host.crash_server();
         host.up();

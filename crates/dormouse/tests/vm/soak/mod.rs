@@ -20,7 +20,7 @@ use self::dice::Dice;
 use self::harm::do_harm;
 use crate::support::chat::Chat;
 use crate::support::host::all_pids;
-use crate::support::{Host, announce, args, in_containers};
+use crate::support::{Host, args, in_containers, print_uncaptured};
 
 const DISK_MIB: u64 = 6000;
 const CHATS: usize = 3;
@@ -97,7 +97,7 @@ fn acknowledged_work_is_kept_exactly_once_through_any_harm() {
     assert!(turns.finished > 0);
     assert!(acknowledged.notes > 0);
     assert!(!acknowledged.files.is_empty());
-    announce(&format!(
+    print_uncaptured(&format!(
         "soak with seed {seed}, in {} s: {harm:?}; {} turns finished, {cut_short} cut short; \
          {} notes, {} files, {} life-cycle requests",
         started.elapsed().as_secs(),

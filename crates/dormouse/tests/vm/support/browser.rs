@@ -9,7 +9,7 @@ use super::sdk::in_repository;
 pub const MODEL_KEY: &str = "sk-dummy-5c1d9e7a";
 
 /// Runs `web/e2e/SPEC.spec.js` with further environment variables, and asserts that it passes.
-pub fn play(spec: &str, host: &Host, variables: &[(&str, &str)]) {
+pub fn run_playwright(spec: &str, host: &Host, variables: &[(&str, &str)]) {
     let web = in_repository("web");
     let output = tempfile::tempdir().unwrap();
     let mut playwright = Command::new(web.join("node_modules/.bin/playwright"));

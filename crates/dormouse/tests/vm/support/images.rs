@@ -109,7 +109,7 @@ impl Layer {
 
 /// A store of blobs, by their digests.
 #[derive(Default)]
-pub struct Shelf(pub BTreeMap<String, Vec<u8>>);
+pub struct BlobStore(pub BTreeMap<String, Vec<u8>>);
 
 fn configuration(architecture: &str, config: &Value, layers: &[Vec<u8>]) -> String {
     let digests: Vec<_> = layers.iter().map(|tar| sha256(tar)).collect();
@@ -122,7 +122,7 @@ fn configuration(architecture: &str, config: &Value, layers: &[Vec<u8>]) -> Stri
     configuration.to_string()
 }
 
-impl Shelf {
+impl BlobStore {
     /// Stores a blob of this media type, and returns its descriptor.
     pub fn add(&mut self, kind: &str, bytes: impl Into<Vec<u8>>) -> Value {
         let bytes = bytes.into();

@@ -35,10 +35,10 @@ pub use self::host::{Host, in_containers, usual_cpus};
 pub use self::json::{column, items, parse_json, string};
 pub use self::processes::{is_running, kill, peak_mib, signal, wait_for_output};
 pub(crate) use self::scenario::scenario;
-pub use self::search::{files_below, found_in_ram, found_on_disk, holds};
+pub use self::search::{contains_text, files_below, found_in_ram, found_on_disk};
 
 /// The timeout of every wait. It only turns a hang into a failure; no test measures speed.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(300);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The runtime on which tests run their HTTP clients and servers.
@@ -50,9 +50,9 @@ pub static RUNTIME: LazyLock<tokio::runtime::Runtime> =
 pub fn eventually<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     let timeout = if host::is_slow() {
-        6 * PATIENCE
+        6 * WAIT_TIMEOUT
     } else {
-        PATIENCE
+        WAIT_TIMEOUT
     };
     loop {
         let poll_started = Instant::now();
@@ -70,10 +70,10 @@ pub fn eventually<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// Calls `is_so` until it returns true. `what` names the condition if the wait times out.
+/// Calls `condition` until it returns true. `what` names the condition if the wait times out.
 #[track_caller]
-pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
-    eventually(what, || if is_so() { Some(()) } else { None });
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    eventually(what, || if condition() { Some(()) } else { None });
 }
 
 #[track_caller]
@@ -122,14 +122,14 @@ pub fn in_parallel<I: Send, O: Send>(
 }
 
 /// Prints a line past the test runner's capture, so that it is seen even if the test passes.
-pub fn announce(line: &str) {
+pub fn print_uncaptured(line: &str) {
     let line = format!("{line}\n");
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Says that a test, or a part of one, cannot run on this host.
 pub fn skip(reason: &str) {
-    announce(&format!("SKIPPED: {reason}"));
+    print_uncaptured(&format!("SKIPPED: {reason}"));
 }
 
 /// The condition of a scenario that is about what only a VM has.
@@ -159,7 +159,7 @@ macro_rules! only_in_vms {
 pub(crate) use only_in_vms;
 
 /// The state in which a sandbox is after `dormouse sleep`. A container cannot keep its RAM.
-pub fn at_rest() -> &'static str {
+pub fn resting_state() -> &'static str {
     if in_containers() { "cold" } else { "asleep" }
 }
 

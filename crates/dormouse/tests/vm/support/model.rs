@@ -12,7 +12,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use super::origin::Seen;
+use super::origin::ReceivedRequest;
 
 const CUES: [&str; 9] = [
     "CUE-write",
@@ -45,7 +45,7 @@ enum Reply {
 }
 
 /// Answers by the last cue in the request, which holds the earlier messages too.
-pub fn answer(request: &Seen) -> Response {
+pub fn answer(request: &ReceivedRequest) -> Response {
     let body: Value = serde_json::from_str(&request.body).unwrap_or_default();
     let cue = last_cue(&request.body);
     if let Some(failure) = scripted_failure(cue, request, &body) {
@@ -63,9 +63,9 @@ pub fn answer(request: &Seen) -> Response {
 }
 
 /// A model like [`answer`], whose first reply to `CUE-stall` hangs just after the answer's text.
-pub fn stalling_once() -> impl Fn(&Seen) -> Response + Send + Sync + 'static {
+pub fn stalling_once() -> impl Fn(&ReceivedRequest) -> Response + Send + Sync + 'static {
     let has_stalled = AtomicBool::new(false);
-    move |request: &Seen| {
+    move |request: &ReceivedRequest| {
         let is_for_model = [OPENAI_PATH, ANTHROPIC_PATH].contains(&request.path.as_str());
         let is_cued = is_for_model && request.body.contains("CUE-stall");
         if !is_cued || has_stalled.swap(true, Ordering::SeqCst) {
@@ -85,7 +85,11 @@ fn last_cue(text: &str) -> Option<&'static str> {
 }
 
 /// The response to a cue that makes the API fail, or `None` if the model is to reply.
-fn scripted_failure(cue: Option<&str>, request: &Seen, body: &Value) -> Option<Response> {
+fn scripted_failure(
+    cue: Option<&str>,
+    request: &ReceivedRequest,
+    body: &Value,
+) -> Option<Response> {
     let is_anthropic = request.path == ANTHROPIC_PATH;
     let response = match cue? {
         "CUE-overload" if is_anthropic => overloaded_when_streaming(body, "Not streamed."),
@@ -102,7 +106,7 @@ fn scripted_failure(cue: Option<&str>, request: &Seen, body: &Value) -> Option<R
     Some(response)
 }
 
-fn choose_reply(cue: Option<&str>, request: &Seen, body: &Value) -> Reply {
+fn choose_reply(cue: Option<&str>, request: &ReceivedRequest, body: &Value) -> Reply {
     let has_called = request.body.contains(CALL_ID);
     let uses_file_tool = request.body.contains("with a file tool") && has_tool(body, "Write");
     match cue {

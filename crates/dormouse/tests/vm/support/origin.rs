@@ -12,14 +12,14 @@ use super::RUNTIME;
 
 /// A request that an origin has received.
 #[derive(Debug, Clone)]
-pub struct Seen {
+pub struct ReceivedRequest {
     pub path: String,
     /// One line of `name: value` for each header.
     pub headers: String,
     pub body: String,
 }
 
-impl Seen {
+impl ReceivedRequest {
     async fn read(request: Request) -> Self {
         let (head, body) = request.into_parts();
         let body = axum::body::to_bytes(body, usize::MAX).await.unwrap();
@@ -41,18 +41,18 @@ pub fn header_lines(headers: &HeaderMap) -> String {
 
 pub struct Origin {
     pub url: String,
-    seen: Arc<Mutex<Vec<Seen>>>,
+    requests: Arc<Mutex<Vec<ReceivedRequest>>>,
     task: tokio::task::JoinHandle<std::io::Result<()>>,
 }
 
 impl Origin {
     /// Starts a server that responds to every request with what `answer` returns.
-    pub fn start(answer: impl Fn(&Seen) -> Response + Send + Sync + 'static) -> Self {
+    pub fn start(answer: impl Fn(&ReceivedRequest) -> Response + Send + Sync + 'static) -> Self {
         let answer = Arc::new(answer);
-        let seen = Arc::<Mutex<Vec<Seen>>>::default();
-        let record = seen.clone();
+        let requests = Arc::<Mutex<Vec<ReceivedRequest>>>::default();
+        let record = requests.clone();
         let router = axum::Router::new().fallback(move |request: Request| async move {
-            let request = Seen::read(request).await;
+            let request = ReceivedRequest::read(request).await;
             record.lock().push(request.clone());
             answer(&request)
         });
@@ -61,7 +61,11 @@ impl Origin {
         let listener = RUNTIME.block_on(binding).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let task = RUNTIME.spawn(async { axum::serve(listener, router).await });
-        Self { url, seen, task }
+        Self {
+            url,
+            requests,
+            task,
+        }
     }
 
     /// The `[gateway.hosts]` section of config.toml that sends these hosts here.
@@ -78,12 +82,14 @@ impl Origin {
     }
 
     /// Every request so far, oldest first.
-    pub fn seen(&self) -> Vec<Seen> {
-        self.seen.lock().clone()
+    pub fn requests(&self) -> Vec<ReceivedRequest> {
+        self.requests.lock().clone()
     }
 
-    pub fn last(&self) -> Seen {
-        self.seen().pop().expect("the origin was sent a request")
+    pub fn last(&self) -> ReceivedRequest {
+        self.requests()
+            .pop()
+            .expect("the origin was sent a request")
     }
 }
 

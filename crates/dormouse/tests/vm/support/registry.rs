@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::RUNTIME;
 use super::daemon::{Daemon, free_port, tool};
 use super::host::{http_client, send};
-use super::images::{INDEX, MANIFEST, Shelf};
+use super::images::{BlobStore, INDEX, MANIFEST};
 use super::origin::Origin;
 
 pub const USER: &str = "builder";
@@ -121,12 +121,12 @@ impl Registry {
 
     /// Pushes the blob that the descriptor `top` names, after all that it refers to. `tag` is a
     /// digest unless the blob is a manifest or an index.
-    pub fn push(&self, repository: &str, tag: &str, shelf: &Shelf, top: &Value) {
-        let bytes = shelf.get(top).to_vec();
+    pub fn push(&self, repository: &str, tag: &str, blobs: &BlobStore, top: &Value) {
+        let bytes = blobs.get(top).to_vec();
         let media_type = top["mediaType"].as_str().unwrap();
         let request = if [INDEX, MANIFEST].contains(&media_type) {
             for part in parts_of(&bytes) {
-                self.push(repository, part["digest"].as_str().unwrap(), shelf, &part);
+                self.push(repository, part["digest"].as_str().unwrap(), blobs, &part);
             }
             let path = format!("/v2/{repository}/manifests/{tag}");
             self.request(Method::PUT, &path)

@@ -101,7 +101,7 @@ impl S3 {
     }
 
     /// Kills the server, and keeps its data.
-    pub fn halt(&mut self) {
+    pub fn stop(&mut self) {
         self.running = None;
     }
 

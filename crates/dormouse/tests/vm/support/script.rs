@@ -26,7 +26,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::model::{block_delta, block_start, event_stream_response, named_events};
-use super::origin::{Origin, Seen};
+use super::origin::{Origin, ReceivedRequest};
 
 /// The hosts of Anthropic's and OpenAI's APIs.
 pub const HOSTS: [&str; 2] = ["api.anthropic.com", "api.openai.com"];
@@ -61,7 +61,7 @@ struct Model {
 }
 
 impl Model {
-    fn respond(&self, request: &Seen) -> Response {
+    fn respond(&self, request: &ReceivedRequest) -> Response {
         let body: Value = serde_json::from_str(&request.body).unwrap();
         let conversation = Conversation::read(&body);
         let message = conversation.last_message.as_str();

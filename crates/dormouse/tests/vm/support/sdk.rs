@@ -48,7 +48,7 @@ pub fn python_tests(host: &Host, program: &str, which: &str) -> Command {
 
 /// Runs a command, which must succeed, and returns its stdout. Reports Python tests that it skips.
 #[track_caller]
-pub fn passes(command: &mut Command) -> String {
+pub fn run_to_success(command: &mut Command) -> String {
     let ran = command.output().expect("`make test` installs the SDKs");
     let stdout = String::from_utf8_lossy(&ran.stdout).into_owned();
     let stderr = String::from_utf8_lossy(&ran.stderr);

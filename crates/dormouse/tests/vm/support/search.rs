@@ -16,7 +16,7 @@ const CHUNK: u64 = 16 << 20;
 const OVERLAP: u64 = 256;
 
 /// Whether `bytes` contain `text`.
-pub fn holds(bytes: &[u8], text: &str) -> bool {
+pub fn contains_text(bytes: &[u8], text: &str) -> bool {
     memchr::memmem::find(bytes, text.as_bytes()).is_some()
 }
 
@@ -90,6 +90,6 @@ fn writable_mapping(line: &str) -> Option<Range<u64>> {
 /// Sets the flag of each text that `bytes` contain.
 fn mark_found(found: &mut [bool], bytes: &[u8], texts: &[&str]) {
     for (is_found, text) in found.iter_mut().zip(texts) {
-        *is_found = *is_found || holds(bytes, text);
+        *is_found = *is_found || contains_text(bytes, text);
     }
 }

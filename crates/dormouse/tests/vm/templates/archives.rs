@@ -6,8 +6,8 @@ use serde_json::json;
 use tar::EntryType;
 
 use super::{build, host_with_tiny, sh_in_template, template_names};
-use crate::support::host::{Ran, give};
-use crate::support::images::{Layer, Shelf, busybox, docker_archive, gzip};
+use crate::support::host::{Ran, chown_to_product_user};
+use crate::support::images::{BlobStore, Layer, busybox, docker_archive, gzip};
 use crate::support::{Host, args, assert_has, in_containers, scenario, wait_until};
 
 scenario!(
@@ -65,11 +65,11 @@ fn upper_layer() -> Layer {
 fn import_in_both_formats() -> Host {
     let layers = [lower_layer().tar(), upper_layer().tar()];
     let config = json!({"Env": ["GREETING=hello there"], "WorkingDir": "/t"});
-    let mut shelf = Shelf::default();
-    let image = shelf.image("amd64", &config, &layers);
+    let mut blobs = BlobStore::default();
+    let image = blobs.image("amd64", &config, &layers);
 
     let host = Host::start("");
-    host.write("oci.tar", shelf.oci_archive(&image));
+    host.write("oci.tar", blobs.oci_archive(&image));
     host.write("saved.tar.gz", gzip(&docker_archive(&config, &layers)));
     for (name, file) in FORMATS.into_iter().zip(["oci.tar", "saved.tar.gz"]) {
         build(&host, &[name, "--from", file]).ok();
@@ -193,9 +193,9 @@ fn assert_refused(host: &Host, archive: &[u8], cause: &str) {
 
 /// Wraps one layer in an OCI archive.
 fn as_image(layer: Vec<u8>, architecture: &str) -> Vec<u8> {
-    let mut shelf = Shelf::default();
-    let image = shelf.image(architecture, &json!({}), &[layer]);
-    shelf.oci_archive(&image)
+    let mut blobs = BlobStore::default();
+    let image = blobs.image(architecture, &json!({}), &[layer]);
+    blobs.oci_archive(&image)
 }
 
 fn plain_layer() -> Vec<u8> {
@@ -225,15 +225,15 @@ fn is_refused_for_unpacking_past_the_size_limit(host: &Host) {
 
 fn is_refused_for_a_wrong_digest(host: &Host) {
     const GZIP_MAGIC: [u8; 2] = [0x1F, 0x8B];
-    let mut shelf = Shelf::default();
-    let image = shelf.image("amd64", &json!({}), &[plain_layer()]);
-    for blob in shelf.0.values_mut() {
+    let mut blobs = BlobStore::default();
+    let image = blobs.image("amd64", &json!({}), &[plain_layer()]);
+    for blob in blobs.0.values_mut() {
         // This byte is part of gzip's timestamp, so the layer still unpacks.
         if blob.starts_with(&GZIP_MAGIC) {
             blob[4] ^= 1;
         }
     }
-    assert_refused(host, &shelf.oci_archive(&image), "its digest should be");
+    assert_refused(host, &blobs.oci_archive(&image), "its digest should be");
 }
 
 fn is_refused_for_another_architecture(host: &Host) {
@@ -352,8 +352,8 @@ fn caches_layers_only_in_the_room_that_their_quota_leaves(user: &SecondUser) {
     let all_layers = host.cache.join("layers");
     let own_layers = all_layers.join(users[1]["id"].as_str().unwrap());
     std::fs::create_dir_all(&own_layers).unwrap();
-    give(&all_layers);
-    give(&own_layers);
+    chown_to_product_user(&all_layers);
+    chown_to_product_user(&own_layers);
     let large = host.write(own_layers.join("large"), vec![1u8; 5 << 20]);
     let small = host.write(own_layers.join("small"), vec![1u8; 1 << 20]);
 

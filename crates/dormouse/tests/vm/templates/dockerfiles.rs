@@ -312,6 +312,6 @@ fn leaves_its_finished_steps_in_the_cache(host: &Host) {
 
 fn leaves_no_machine_running(host: &Host) {
     wait_until("the step's sandbox to go", || {
-        host.machines_in("sandboxes").is_empty()
+        host.machine_pids_in("sandboxes").is_empty()
     });
 }

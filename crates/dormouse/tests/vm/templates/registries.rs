@@ -9,20 +9,20 @@ use serde_json::json;
 
 use super::{build, sh_in_template, template_names};
 use crate::support::host::Ran;
-use crate::support::images::{Layer, Shelf};
+use crate::support::images::{BlobStore, Layer};
 use crate::support::registry::{PASSWORD, PRIVATE, PUBLIC, Registry, USER};
-use crate::support::{Host, args, assert_has, holds, scenario};
+use crate::support::{Host, args, assert_has, contains_text, scenario};
 
 /// What [`push`] has put in a registry.
 struct Pushed {
-    blobs: Shelf,
+    blobs: BlobStore,
     index_digest: String,
 }
 
 /// Pushes as `latest` an image whose file `/says` holds `text`. Its index lists another platform
 /// before ours.
 fn push(registry: &Registry, repository: &str, text: &str) -> Pushed {
-    let mut blobs = Shelf::default();
+    let mut blobs = BlobStore::default();
     let mut images = Vec::new();
     for (architecture, says) in [("arm64", "the wrong one"), ("amd64", text)] {
         let layers = [
@@ -141,7 +141,7 @@ fn needs_the_right_password_if_it_is_private(Hub { host, .. }: &Hub) {
 fn leaves_that_password_nowhere_in_the_home(Hub { host, .. }: &Hub) {
     for file in ["dormouse.db", "dormouse.db-wal", "server.log"] {
         let bytes = std::fs::read(host.home.join(file)).unwrap();
-        assert!(!holds(&bytes, PASSWORD), "{file}");
+        assert!(!contains_text(&bytes, PASSWORD), "{file}");
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::Ran;
-use crate::support::origin::{Origin, Seen};
+use crate::support::origin::{Origin, ReceivedRequest};
 use crate::support::{Host, args, assert_has, assert_lacks, between, eventually, scenario};
 
 scenario!(
@@ -87,7 +87,7 @@ impl Boss {
 }
 
 /// Serves pages, redirects, and an API for speech.
-fn serve_site(request: &Seen) -> Response {
+fn serve_site(request: &ReceivedRequest) -> Response {
     match request.path.as_str() {
         "/page" => {
             let html: &[u8] = b"<h1>Caf\xe9</h1><script>x</script><a href=/long>More</a>";
@@ -190,7 +190,7 @@ fn is_not_redirected_to_where_it_may_not_go(boss: &Boss) {
     boss.tools(&args("web fetch https://site.test/away"))
         .fails("may not reach other.test");
 
-    for request in boss.site.seen() {
+    for request in boss.site.requests() {
         assert_lacks(&request.headers, "other.test");
     }
 }

@@ -9,8 +9,8 @@ use crate::support::host::{Ran, send};
 use crate::support::origin::Origin;
 use crate::support::script::{commands, steps};
 use crate::support::{
-    Host, args, assert_has, assert_lacks, at_rest, between, column, eventually, kill, scenario,
-    wait_until,
+    Host, args, assert_has, assert_lacks, between, column, eventually, kill, resting_state,
+    scenario, wait_until,
 };
 
 scenario!(
@@ -562,7 +562,7 @@ fn stays_asleep_for_a_plain_reply(doer: &Doer) {
 
     assert_eq!(chat.say("Are you there?").answer(), "Heard: Are you there?");
 
-    assert_eq!(doer.host.sandbox(&chat.sandbox)["state"], at_rest());
+    assert_eq!(doer.host.sandbox(&chat.sandbox)["state"], resting_state());
 }
 
 scenario!(

@@ -11,7 +11,7 @@ use crate::support::acme::self_signed;
 use crate::support::chat::{Chat, ChatIds};
 use crate::support::daemon::{Daemon, free_port, tool};
 use crate::support::host::{Ran, send};
-use crate::support::origin::{Origin, Seen};
+use crate::support::origin::{Origin, ReceivedRequest};
 use crate::support::{Host, args, assert_has, assert_lacks, between, scenario};
 
 /// The password of the one account, `ada@mail.test`.
@@ -157,7 +157,7 @@ impl Mailbox {
 }
 
 /// Gives a token that the mail servers refuse, and a good one only when that is refreshed.
-fn issue_token(request: &Seen) -> Response {
+fn issue_token(request: &ReceivedRequest) -> Response {
     let is_refresh = request.body.contains("grant_type=refresh_token");
     let token = if is_refresh {
         "good-token-2"
@@ -298,7 +298,7 @@ fn connects_by_oauth(Mailbox { host, issuer, .. }: &Mailbox) {
     let (_, page) = send(host.request("GET", &format!("/oauth/callback?state={state}&code=c")));
 
     assert_has(&page, "mail is connected");
-    assert_has(&issuer.seen()[0].body, "code_verifier=");
+    assert_has(&issuer.requests()[0].body, "code_verifier=");
 }
 
 fn works_with_a_refreshed_token(mailbox: &Mailbox) {

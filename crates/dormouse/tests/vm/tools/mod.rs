@@ -11,7 +11,7 @@ use std::process::{Child, Command};
 
 use serde_json::Value;
 
-use crate::support::browser::{MODEL_KEY, play};
+use crate::support::browser::{MODEL_KEY, run_playwright};
 use crate::support::chat::Chat;
 use crate::support::daemon::{Daemon, free_port, tool};
 use crate::support::host::Ran;
@@ -128,5 +128,5 @@ fn the_app_shows_an_assistant_at_work() {
     let notes = NotesServer::with_key();
     let model = script::start();
     let host = Host::start(&(model.serving(&script::HOSTS) + &notes.host_line()));
-    play("assistant", &host, &[]);
+    run_playwright("assistant", &host, &[]);
 }

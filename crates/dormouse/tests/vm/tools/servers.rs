@@ -8,7 +8,7 @@ use super::{NotesServer, agent, call, connect_with_key, open_approval, run_tools
 use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::{Ran, send};
 use crate::support::{
-    Host, RUNTIME, args, assert_has, assert_lacks, holds, in_containers, scenario,
+    Host, RUNTIME, args, assert_has, assert_lacks, contains_text, in_containers, scenario,
 };
 
 fn host_for(server: &NotesServer) -> Host {
@@ -152,7 +152,7 @@ fn leaves_no_readable_key_if_it_cannot_be_reached(OauthServer { host, .. }: &Oau
 
     for file in ["dormouse.db", "dormouse.db-wal"] {
         let bytes = std::fs::read(host.home.join(file)).unwrap();
-        assert!(!holds(&bytes, key), "{file}");
+        assert!(!contains_text(&bytes, key), "{file}");
     }
 }
 

@@ -9,7 +9,7 @@ use reqwest::RequestBuilder;
 use serde_json::Value;
 
 use super::Host;
-use crate::support::{PATIENCE, RUNTIME};
+use crate::support::{RUNTIME, WAIT_TIMEOUT};
 
 impl Host {
     /// The operator's API key.
@@ -63,7 +63,7 @@ impl Host {
     }
 
     /// A request that carries a sandbox's access token.
-    pub fn inside(&self, sandbox: &str, method: &str, path: &str) -> RequestBuilder {
+    pub fn sandbox_request(&self, sandbox: &str, method: &str, path: &str) -> RequestBuilder {
         let (id, token) = self.access(sandbox);
         self.request(method, path)
             .header("e2b-sandbox-id", id)
@@ -73,7 +73,7 @@ impl Host {
     /// Connects to the server, for a test that writes HTTP itself.
     pub fn connect(&self) -> TcpStream {
         let socket = TcpStream::connect(self.url().trim_start_matches("http://")).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
         socket
     }
 

@@ -17,7 +17,7 @@ impl Host {
     pub fn program(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = self.as_product_user(program);
         command
-            .env("DORMOUSE_HOME", self.own_home())
+            .env("DORMOUSE_HOME", self.product_home())
             .env("DORMOUSE_CACHE", &self.cache)
             .env("DORMOUSE_FAULTS", self.folder.join("faults"))
             .env("HOST_ONLY", "not for guests")

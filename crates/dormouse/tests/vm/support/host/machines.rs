@@ -7,11 +7,11 @@ use super::Host;
 
 impl Host {
     /// The processes that work strictly below this folder of the home.
-    pub fn machines_in(&self, folder: &str) -> Vec<u32> {
-        let folder = self.own_home().join(folder);
+    pub fn machine_pids_in(&self, folder: &str) -> Vec<u32> {
+        let folder = self.product_home().join(folder);
         let is_below = |path: PathBuf| path != folder && path.starts_with(&folder);
         all_pids()
-            .filter(|&pid| workplace(pid).is_some_and(is_below))
+            .filter(|&pid| process_folder(pid).is_some_and(is_below))
             .collect()
     }
 }
@@ -25,7 +25,7 @@ pub fn all_pids() -> impl Iterator<Item = u32> {
 
 /// A process's working folder. For a container's init or a jailed Firecracker, which see none of
 /// the host's paths, it is the folder that holds the machine's disk.
-pub fn workplace(pid: u32) -> Option<PathBuf> {
+pub fn process_folder(pid: u32) -> Option<PathBuf> {
     let working_folder = fs::read_link(format!("/proc/{pid}/cwd")).ok()?;
     let command_line = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
     if command_line.starts_with(b"/firecracker\0") {

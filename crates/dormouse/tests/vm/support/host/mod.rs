@@ -20,12 +20,12 @@ use std::sync::Arc;
 use serde_json::Value;
 
 pub use self::api::{http_client, read_status, send};
-pub use self::machines::{all_pids, workplace};
+pub use self::machines::{all_pids, process_folder};
 pub use self::ran::Ran;
 use self::settings::{SHARED_FOLDER, acceleration, product_user, setting};
 pub use self::settings::{
-    driver, give, in_containers, is_root, is_slow, on_kvm, on_lean_kernel, under_the_jailer,
-    usual_cpus,
+    chown_to_product_user, driver, in_containers, is_root, is_slow, on_kvm, on_lean_kernel,
+    under_the_jailer, usual_cpus,
 };
 use self::small_disk::SmallDisk;
 use super::slots::Slot;
@@ -72,7 +72,7 @@ impl Host {
             .tempdir_in(&*SHARED_FOLDER)
             .unwrap();
         let folder = cleanup.path().to_owned();
-        give(&folder);
+        chown_to_product_user(&folder);
 
         let program = folder.join("dormouse");
         if fs::hard_link(built, &program).is_err() {
@@ -154,7 +154,7 @@ impl Host {
     pub fn make_folder(&self, name: impl AsRef<Path>) -> PathBuf {
         let path = self.folder.join(name);
         fs::create_dir(&path).unwrap();
-        give(&path);
+        chown_to_product_user(&path);
         path
     }
 
@@ -162,7 +162,7 @@ impl Host {
     pub fn write(&self, name: impl AsRef<Path>, content: impl AsRef<[u8]>) -> PathBuf {
         let path = self.folder.join(name);
         fs::write(&path, content).unwrap();
-        give(&path);
+        chown_to_product_user(&path);
         path
     }
 
@@ -176,7 +176,7 @@ impl Host {
     }
 
     /// The home's path as the product sees it, which differs from `home` on a small disk.
-    fn own_home(&self) -> PathBuf {
+    fn product_home(&self) -> PathBuf {
         if self.small_disk.is_some() {
             self.folder.join("home")
         } else {
@@ -198,9 +198,9 @@ impl Host {
 
     /// The processes that still work in the home.
     fn processes_in_home(&self) -> Vec<u32> {
-        let home = self.own_home();
+        let home = self.product_home();
         all_pids()
-            .filter(|&pid| workplace(pid).is_some_and(|path| path.starts_with(&home)))
+            .filter(|&pid| process_folder(pid).is_some_and(|path| path.starts_with(&home)))
             .collect()
     }
 }

@@ -10,7 +10,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use super::Host;
-use super::settings::{SHARED_FOLDER, give};
+use super::settings::{SHARED_FOLDER, chown_to_product_user};
 
 /// Each home needs its own copy of these, since its server writes to them.
 const COPIED: [&str; 2] = ["dormouse.db", "master.key"];
@@ -37,7 +37,7 @@ fn make_seed() -> PathBuf {
 fn copy_home(from: &Path, to: &Path) {
     for name in COPIED {
         fs::copy(from.join(name), to.join(name)).unwrap();
-        give(&to.join(name));
+        chown_to_product_user(&to.join(name));
     }
     let mut link = Command::new("cp");
     link.args(["--archive", "--link"]);

@@ -28,7 +28,7 @@ fn prepare_shared_folder() -> PathBuf {
     // Root's checkout may be closed to other users.
     let folder = PathBuf::from(format!("/tmp/dormouse-tests-{user}"));
     if fs::create_dir(&folder).is_ok() {
-        give(&folder);
+        chown_to_product_user(&folder);
     }
     let owner = fs::symlink_metadata(&folder).unwrap().uid();
     assert_eq!(owner, user, "{} is someone else's", folder.display());
@@ -54,7 +54,7 @@ pub(super) fn product_user() -> Option<u32> {
 }
 
 /// Makes the user who runs the product the owner of `path`.
-pub fn give(path: &Path) {
+pub fn chown_to_product_user(path: &Path) {
     lchown(path, product_user(), product_user()).unwrap();
 }
 

@@ -10,7 +10,7 @@ use std::process::{Child, Command, Stdio};
 
 use rustix::fs::FallocateFlags;
 
-use super::{Host, Ran, driver, give, is_root};
+use super::{Host, Ran, chown_to_product_user, driver, is_root};
 use crate::support::skip;
 
 /// The file in the home that takes up the free space.
@@ -115,7 +115,7 @@ impl Host {
         let holder = disk.holder.id();
         self.home = PathBuf::from(format!("/proc/{holder}/root{}", self.home.display()));
         self.small_disk = Some(disk);
-        give(&self.home);
+        chown_to_product_user(&self.home);
         self.write(self.home.join("config.toml"), config);
         Some(self)
     }
