@@ -1,5 +1,7 @@
 //! Quotas, cleaning up and upgrading, as docs/operating/operations.md has them.
 
+mod logs;
+
 use std::fs;
 
 use serde_json::{Value, json};
