@@ -21,8 +21,10 @@ scenario!(
     makes_a_hundred_requests_at_once,
     has_a_secret_whose_value_is_never_listed,
     sends_a_rotated_value_at_once,
+    sends_a_value_with_its_no_break_space,
     sends_the_placeholder_once_the_secret_is_removed,
     cannot_be_given_a_malformed_secret,
+    cannot_be_given_a_secret_in_latin_1,
 );
 
 struct Sandbox {
@@ -129,6 +131,14 @@ fn sends_a_rotated_value_at_once(sandbox: &Sandbox) {
     assert_has(&headers, "Bearer rotated\n");
 }
 
+fn sends_a_value_with_its_no_break_space(sandbox: &Sandbox) {
+    let host = &sandbox.host;
+    host.set_secret("KEY", "api.test", "open\u{A0}sesame");
+
+    let headers = sandbox.headers_sent_to("https://api.test/");
+    assert_has(&headers, "Bearer open\u{A0}sesame\n");
+}
+
 fn sends_the_placeholder_once_the_secret_is_removed(sandbox: &Sandbox) {
     sandbox.host.run(&["secret", "rm", "KEY"]).ok();
 
@@ -147,4 +157,13 @@ fn cannot_be_given_a_malformed_secret(sandbox: &Sandbox) {
         let set = ["secret", "set", "BAD", "--host", recipient];
         sandbox.host.pipe(&set, value.as_bytes()).fails(cause);
     }
+}
+
+fn cannot_be_given_a_secret_in_latin_1(sandbox: &Sandbox) {
+    let set = args("secret set BAD --host api.test");
+
+    let ran = sandbox.host.pipe(&set, b"p\xE4ssword\n");
+
+    assert_has(&ran.stderr, "convert it to UTF-8");
+    ran.fails("the value is not UTF-8 text");
 }

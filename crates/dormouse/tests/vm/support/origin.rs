@@ -35,7 +35,7 @@ impl ReceivedRequest {
 pub fn header_lines(headers: &HeaderMap) -> String {
     headers
         .iter()
-        .map(|(name, value)| format!("{name}: {}\n", value.to_str().unwrap()))
+        .map(|(name, value)| format!("{name}: {}\n", String::from_utf8_lossy(value.as_bytes())))
         .collect()
 }
 
