@@ -9,12 +9,14 @@ use axum::response::IntoResponse;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
-use crate::common::{OneChat, cli, connect, parse_json, read_status, run_to_end, string};
-use crate::support::browser::{MODEL_KEY, play};
+use crate::support::browser::{MODEL_KEY, run_playwright};
 use crate::support::chat::Chat;
-use crate::support::host::{Ran, send};
+use crate::support::host::{Ran, read_status, send};
 use crate::support::origin::Origin;
-use crate::support::{Host, RUNTIME, assert_has, holds, model, only_in_vms, scenario};
+use crate::support::set_ups::OneChat;
+use crate::support::{
+    Host, RUNTIME, assert_has, contains_text, model, only_in_vms, parse_json, scenario, string,
+};
 
 /// Runs one file of web/e2e against a server that sends `site` to `origin`.
 fn browse(spec: &str, origin: &Origin, site: &str, prepare: impl FnOnce(&Host)) {
@@ -29,12 +31,12 @@ fn browse(spec: &str, origin: &Origin, site: &str, prepare: impl FnOnce(&Host)) 
     let config = format!("{sites}'push.test' = 'http://127.0.0.1:{push_port}'");
     let host = Host::start(&config);
     prepare(&host);
-    play(spec, &host, &[("PUSH_PORT", &push_port.to_string())]);
+    run_playwright(spec, &host, &[("PUSH_PORT", &push_port.to_string())]);
 }
 
 fn add_scripted_agent(host: &Host) {
     host.add_scripted_harness();
-    cli(host, "agent create coder --harness scripted").ok();
+    host.cli("agent create coder --harness scripted").ok();
 }
 
 fn browse_scripted(spec: &str) {
@@ -64,12 +66,12 @@ fn the_box_spec_passes() {
 
 #[test]
 fn the_memory_spec_passes() {
-    play("memory", &Host::start(""), &[]);
+    run_playwright("memory", &Host::start(""), &[]);
 }
 
 #[test]
 fn a_signed_out_device_keeps_nothing() {
-    play("signing-out", &Host::start(""), &[]);
+    run_playwright("signing-out", &Host::start(""), &[]);
 }
 
 #[test]
@@ -199,8 +201,8 @@ fn has_no_secret_stored_in_the_clear(phone: &Phone) {
     let cookie_secret = &phone.cookie[phone.cookie.len() - 64..];
     for file in ["server.log", "dormouse.db", "dormouse.db-wal"] {
         let stored = fs::read(phone.host.home.join(file)).unwrap();
-        assert!(!holds(&stored, &phone.token), "{file}");
-        assert!(!holds(&stored, cookie_secret), "{file}");
+        assert!(!contains_text(&stored, &phone.token), "{file}");
+        assert!(!contains_text(&stored, cookie_secret), "{file}");
     }
 }
 
@@ -286,7 +288,7 @@ fn a_client_that_sends_all_before_it_reads_still_hears_why_it_was_refused() {
         ("/v2/sandboxes", host.key(), "413"),
         ("/api/v1/memory/import", "wrong".into(), "401"),
     ] {
-        let mut socket = connect(&host);
+        let mut socket = host.connect();
         let head = request_head(path, &key, body.len());
         socket.write_all(head.as_bytes()).unwrap();
         socket.write_all(&body).unwrap();
@@ -312,7 +314,7 @@ fn refuses_a_huge_body_unread(fixture: &OneChat) {
     for route in ["files", "messages"] {
         let path = format!("/api/v1/chats/{}/{route}", chat.id);
         let head = request_head(&path, &chat.host.key(), 30_000_000);
-        let mut socket = connect(chat.host);
+        let mut socket = chat.host.connect();
         socket.write_all(head.as_bytes()).unwrap();
         assert_eq!(read_status(&mut socket), "HTTP/1.1 413");
     }
@@ -344,7 +346,7 @@ fn sends_no_escape_sequence_to_a_terminal(fixture: &OneChat) {
     // `script` gives the CLI a terminal.
     let mut script = fixture.host.program("script");
     script.env("SHELL", "/bin/sh");
-    let shown = run_to_end(script.args(["-qec", chat, "/dev/null"])).ok();
+    let shown = Ran::of_command(script.args(["-qec", chat, "/dev/null"])).ok();
     assert_has(&shown, "shown");
     assert!(!shown.contains(['\x1b', '\x07']), "{shown:?}");
 }

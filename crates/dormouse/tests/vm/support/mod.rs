@@ -7,9 +7,12 @@ pub mod acme;
 pub mod browser;
 pub mod chat;
 pub mod daemon;
+mod data;
+mod files;
 pub mod forge;
 pub mod host;
 pub mod images;
+mod json;
 pub mod model;
 pub mod origin;
 mod processes;
@@ -19,21 +22,23 @@ pub mod scenario;
 pub mod script;
 pub mod sdk;
 mod search;
+pub mod set_ups;
 mod slots;
 
 use std::io::Write;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
-
+pub use self::data::{EVERY_LEAP_DAY, noise, numbered_lines};
+pub use self::files::{copy_program, names_in};
 pub use self::host::{Host, in_containers, usual_cpus};
-pub use self::processes::{is_running, kill, peak_mib, signal};
+pub use self::json::{column, items, parse_json, string};
+pub use self::processes::{is_running, kill, peak_mib, signal, wait_for_output};
 pub(crate) use self::scenario::scenario;
-pub use self::search::{files_below, found_in_ram, found_on_disk, holds};
+pub use self::search::{contains_text, files_below, found_in_ram, found_on_disk};
 
 /// The timeout of every wait. It only turns a hang into a failure; no test measures speed.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(300);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The runtime on which tests run their HTTP clients and servers.
@@ -45,9 +50,9 @@ pub static RUNTIME: LazyLock<tokio::runtime::Runtime> =
 pub fn eventually<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     let timeout = if host::is_slow() {
-        6 * PATIENCE
+        6 * WAIT_TIMEOUT
     } else {
-        PATIENCE
+        WAIT_TIMEOUT
     };
     loop {
         let poll_started = Instant::now();
@@ -65,10 +70,10 @@ pub fn eventually<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// Calls `is_so` until it returns true. `what` names the condition if the wait times out.
+/// Calls `condition` until it returns true. `what` names the condition if the wait times out.
 #[track_caller]
-pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
-    eventually(what, || if is_so() { Some(()) } else { None });
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    eventually(what, || if condition() { Some(()) } else { None });
 }
 
 #[track_caller]
@@ -86,15 +91,6 @@ pub fn args(line: &str) -> Vec<&str> {
     line.split_whitespace().collect()
 }
 
-/// The string `field` of each object in a JSON array.
-#[track_caller]
-pub fn column(rows: &Value, field: &str) -> Vec<String> {
-    let rows = rows.as_array().unwrap();
-    rows.iter()
-        .map(|row| row[field].as_str().unwrap().to_owned())
-        .collect()
-}
-
 /// The part of `text` between the first `start` and the `end` after it, or the end of the text.
 #[track_caller]
 pub fn between<'a>(text: &'a str, start: &str, end: &str) -> &'a str {
@@ -107,15 +103,33 @@ pub fn between<'a>(text: &'a str, start: &str, end: &str) -> &'a str {
     }
 }
 
+/// Runs `work` on each input in a thread of its own, and returns the results in order.
+pub fn in_parallel<I: Send, O: Send>(
+    inputs: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> O + Sync,
+) -> Vec<O> {
+    let work = &work;
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = inputs
+            .into_iter()
+            .map(|input| scope.spawn(move || work(input)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
+    })
+}
+
 /// Prints a line past the test runner's capture, so that it is seen even if the test passes.
-pub fn announce(line: &str) {
+pub fn print_uncaptured(line: &str) {
     let line = format!("{line}\n");
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Says that a test, or a part of one, cannot run on this host.
 pub fn skip(reason: &str) {
-    announce(&format!("SKIPPED: {reason}"));
+    print_uncaptured(&format!("SKIPPED: {reason}"));
 }
 
 /// The condition of a scenario that is about what only a VM has.
@@ -124,6 +138,14 @@ pub fn runs_in_vms() -> bool {
         skip("this scenario needs a VM");
     }
     !in_containers()
+}
+
+/// The condition of a scenario that runs on containers, whichever driver the suite is testing.
+pub fn can_run_containers() -> bool {
+    if !host::is_root() {
+        skip("the `container` driver needs root");
+    }
+    host::is_root()
 }
 
 /// Ends a test that is about what only a VM has, when the suite runs on containers.
@@ -137,6 +159,15 @@ macro_rules! only_in_vms {
 pub(crate) use only_in_vms;
 
 /// The state in which a sandbox is after `dormouse sleep`. A container cannot keep its RAM.
-pub fn at_rest() -> &'static str {
+pub fn resting_state() -> &'static str {
     if in_containers() { "cold" } else { "asleep" }
+}
+
+/// What the CLI says when it has brought a resting sandbox back.
+pub fn wake_notice() -> &'static str {
+    if in_containers() {
+        "booted in"
+    } else {
+        "woke in"
+    }
 }

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::support::chat::{Chat, ChatIds};
 use crate::support::host::Ran;
-use crate::support::origin::{Origin, Seen};
+use crate::support::origin::{Origin, ReceivedRequest};
 use crate::support::{Host, args, assert_has, assert_lacks, between, eventually, scenario};
 
 scenario!(
@@ -87,7 +87,7 @@ impl Boss {
 }
 
 /// Serves pages, redirects, and an API for speech.
-fn serve_site(request: &Seen) -> Response {
+fn serve_site(request: &ReceivedRequest) -> Response {
     match request.path.as_str() {
         "/page" => {
             let html: &[u8] = b"<h1>Caf\xe9</h1><script>x</script><a href=/long>More</a>";
@@ -111,7 +111,7 @@ fn start_boss() -> Boss {
         "--harness shell --allow site.test --memory \
          --tool notes.whoami=deny,main:notes.list_notes=deny",
     );
-    let chat = agent(&host, "boss", &options).into_ids();
+    let chat = agent(&host, "boss", &options).ids();
     Boss {
         host,
         site,
@@ -190,7 +190,7 @@ fn is_not_redirected_to_where_it_may_not_go(boss: &Boss) {
     boss.tools(&args("web fetch https://site.test/away"))
         .fails("may not reach other.test");
 
-    for request in boss.site.seen() {
+    for request in boss.site.requests() {
         assert_lacks(&request.headers, "other.test");
     }
 }
@@ -262,7 +262,7 @@ fn loses_that_rule_to_a_wider_denial(boss: &Boss) {
 fn gets_a_task_agents_output_as_words_to_read(boss: &mut Boss) {
     boss.tools(&["agent_message", "start", "helper", "echo touch /tmp/gained"])
         .ok();
-    boss.helper = Some(task(&boss.host, "helper").into_ids());
+    boss.helper = Some(task(&boss.host, "helper").ids());
 
     let chat = boss.chat();
     eventually("its report", || {

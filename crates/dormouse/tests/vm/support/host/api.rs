@@ -1,13 +1,15 @@
 //! Calls the server's HTTP API.
 
 use std::fs;
+use std::io::Read;
+use std::net::TcpStream;
 use std::sync::LazyLock;
 
 use reqwest::RequestBuilder;
 use serde_json::Value;
 
 use super::Host;
-use crate::support::RUNTIME;
+use crate::support::{RUNTIME, WAIT_TIMEOUT};
 
 impl Host {
     /// The operator's API key.
@@ -61,11 +63,18 @@ impl Host {
     }
 
     /// A request that carries a sandbox's access token.
-    pub fn inside(&self, sandbox: &str, method: &str, path: &str) -> RequestBuilder {
+    pub fn sandbox_request(&self, sandbox: &str, method: &str, path: &str) -> RequestBuilder {
         let (id, token) = self.access(sandbox);
         self.request(method, path)
             .header("e2b-sandbox-id", id)
             .header("x-access-token", token)
+    }
+
+    /// Connects to the server, for a test that writes HTTP itself.
+    pub fn connect(&self) -> TcpStream {
+        let socket = TcpStream::connect(self.url().trim_start_matches("http://")).unwrap();
+        socket.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
+        socket
     }
 
     /// The value of a metric, or 0 if there is none of that name.
@@ -101,6 +110,13 @@ pub fn send(request: RequestBuilder) -> (u16, String) {
         }
         (status, response.text().await.unwrap())
     })
+}
+
+/// Reads a response as far as its status, such as `HTTP/1.1 200`.
+pub fn read_status(socket: &mut TcpStream) -> String {
+    let mut start = [0; 12];
+    socket.read_exact(&mut start).unwrap();
+    String::from_utf8_lossy(&start).into_owned()
 }
 
 fn send_json(request: RequestBuilder, body: &Value) -> (u16, Value) {
