@@ -8,6 +8,7 @@ mod prompt;
 mod session;
 mod signals;
 mod translate;
+#[path = "connection.rs"]
 mod wire;
 
 use dormouse_chat::AcpHarness;

@@ -3,11 +3,13 @@
 //! Each step is committed with its events, so a new server goes on where the last one stopped. A call is marked as
 //! begun before it is made. If its outcome is then lost, the model is told so, and it is never made again for it.
 
+#[path = "call.rs"]
 mod actions;
 mod command;
 mod compact;
 
 mod text;
+#[path = "request.rs"]
 mod think;
 
 use std::sync::Arc;
