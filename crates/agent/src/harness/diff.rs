@@ -1,41 +1,32 @@
-//! The changes to files that a tool call tells of, as unified diffs.
+//! Shows a tool call's changes to files as unified diffs.
 
 use std::time::Duration;
 
-use serde_json::Value;
-use similar::TextDiff;
-
 use dormouse_base::clip;
 use dormouse_chat::Diff;
+use similar::TextDiff;
 
-const MAX_FILES: usize = 16;
-/// For all of a call's files together.
+/// The most bytes in the patches of all of a call's files together.
 pub const MAX_PATCHES: usize = 64 * 1024;
-/// Past this a file's diff is coarser, and still right.
-const PATIENCE: Duration = Duration::from_millis(20);
+const MAX_PATH: usize = 1024;
+/// After this long, the diff of a file is made coarser. It is still correct.
+const DIFF_TIMEOUT: Duration = Duration::from_millis(20);
 
+/// The change from `old` to `new`, with its patch cut to `limit` bytes.
 pub fn between(path: &str, old: &str, new: &str, limit: usize) -> Diff {
-    let lines = TextDiff::configure().timeout(PATIENCE).diff_lines(old, new);
+    let lines = TextDiff::configure()
+        .timeout(DIFF_TIMEOUT)
+        .diff_lines(old, new);
+    let patch = lines.unified_diff().missing_newline_hint(false).to_string();
     Diff {
-        path: clip(path, 1024),
-        patch: clip(
-            &lines.unified_diff().missing_newline_hint(false).to_string(),
-            limit,
-        ),
+        path: clip(path, MAX_PATH),
+        patch: clip(&patch, limit),
     }
 }
 
-pub fn of(call: &Value) -> Vec<Diff> {
-    let items = call["content"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter(|item| item["type"] == "diff");
-    let items: Vec<_> = items.take(MAX_FILES).collect();
-    let diff = |item: &&Value| {
-        let [path, old, new] =
-            ["path", "oldText", "newText"].map(|key| item[key].as_str().unwrap_or_default());
-        between(path, old, new, MAX_PATCHES / items.len())
-    };
-    items.iter().map(diff).collect()
+/// A patch under its file's path, as an approval shows it.
+///
+/// The path is escaped, so that it cannot pass for lines of the patch.
+pub fn with_header(path: &str, patch: &str) -> String {
+    format!("--- {}\n{patch}", path.escape_debug())
 }

@@ -3,4 +3,5 @@
 pub mod acp;
 pub mod builtin;
 mod diff;
+mod process;
 pub mod shell;

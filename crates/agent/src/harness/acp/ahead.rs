@@ -1,21 +1,23 @@
-//! Starts a harness and opens a session in it before there is a chat.
+//! Starts a harness in a spare sandbox, and opens a session in it before there is a chat.
 
+use dormouse_chat::{AcpHarness, AgentSpec, HOME};
 use dormouse_sandbox::Lease;
 use dormouse_templates::HarnessSpec;
 
-use super::wire::{self, Caller, Wire};
-use super::{Trouble, session};
+use super::caller::Caller;
+use super::error::AcpError;
+use super::{launch, session};
 use crate::error::Error;
 use crate::turn::ProcessCursor;
-use dormouse_chat::AgentSpec;
-use dormouse_chat::HOME;
 
-/// A caller that nobody can cancel, and that has no log.
-struct Unattended(ProcessCursor);
+/// A caller that nobody can cancel, and that has no user to warn.
+struct Unattended {
+    process: ProcessCursor,
+}
 
 impl Caller for Unattended {
     fn process(&mut self) -> &mut ProcessCursor {
-        &mut self.0
+        &mut self.process
     }
 
     async fn signalled(&mut self) {
@@ -26,42 +28,51 @@ impl Caller for Unattended {
         Ok(false)
     }
 
-    async fn complain(&mut self, _: String) -> Result<(), Error> {
+    async fn warn_user(&mut self, _warning: String) -> Result<(), Error> {
         Ok(())
     }
 }
 
+/// Starts the harness with a new session, and returns the cursor of its process.
+///
 /// The cursor is not `ready`, so a chat that does not take up the session replaces the process.
 pub async fn start_ahead(
     lease: Lease,
     agent: &AgentSpec,
-    harness: &dormouse_chat::AcpHarness,
+    harness: &AcpHarness,
 ) -> Result<ProcessCursor, Error> {
-    match open(&lease, agent, &harness.spec).await {
-        Ok(process) => Ok(process),
-        Err(Trouble::Ours(error)) => Err(error),
-        Err(Trouble::Refused { message, .. }) => Err(Error::Invalid(format!(
-            "{} reports: {message}",
-            agent.harness
-        ))),
-        Err(Trouble::Broken(what)) => Err(Error::Invalid(format!("{} {what}", agent.harness))),
-        Err(Trouble::Cancelled) => Err(Error::Invalid("it was cancelled".into())),
-    }
+    let message = match start_with_session(&lease, agent, &harness.spec).await {
+        Ok(process) => return Ok(process),
+        Err(AcpError::Host(error)) => return Err(error),
+        Err(AcpError::Refused(refusal)) => format!("{} {refusal}", agent.harness),
+        Err(AcpError::Broken(fault)) => format!("{} {fault}", agent.harness),
+        Err(AcpError::Cancelled) => "it was cancelled".to_owned(),
+    };
+    Err(Error::Invalid(message))
 }
 
-async fn open(
+async fn start_with_session(
     lease: &Lease,
     agent: &AgentSpec,
     harness: &HarnessSpec,
-) -> Result<ProcessCursor, Trouble> {
-    let mut caller = Unattended(wire::new_process(lease).await?);
-    let mut wire = Wire::spawn(&caller.0, lease, agent, harness).await?;
-    session::initialize(&mut caller, &mut wire, harness).await?;
-    let session = session::create(&mut caller, &mut wire, harness, HOME).await?;
-    session::set_mode(&mut caller, &mut wire, harness, agent.approve, &session).await?;
+) -> Result<ProcessCursor, AcpError> {
+    let process = launch::new_cursor(lease).await?;
+    let mut connection = launch::spawn(&process, lease, agent, harness).await?;
+    let mut caller = Unattended { process };
+
+    session::initialize(&mut caller, &mut connection, harness).await?;
+    let session = session::create(&mut caller, &mut connection, harness, HOME).await?;
+    session::set_mode(
+        &mut caller,
+        &mut connection,
+        harness,
+        agent.approve,
+        &session,
+    )
+    .await?;
     Ok(ProcessCursor {
-        read: wire.offset(),
+        read: connection.offset(),
         unused_session: Some(session),
-        ..caller.0
+        ..caller.process
     })
 }

@@ -1,105 +1,98 @@
-//! Harnesses that run in the sandbox and speak the Agent Client Protocol, version 1.
+//! Harnesses that run in the sandbox and speak the Agent Client Protocol (ACP), version 1.
 //!
-//! The harness stays resident between turns. We offer it no file or terminal methods: it has the sandbox.
+//! The harness stays resident between turns. It is offered no file or terminal methods, since it
+//! has the whole sandbox.
+//!
+//! | Step | Modules |
+//! |---|---|
+//! | Start the process, or find it again | [`launch`], [`ahead`] |
+//! | Exchange JSON-RPC messages | [`connection`], [`rpc`], [`caller`] |
+//! | Read what a message holds | [`incoming`], [`extensions`], [`lenient`] |
+//! | Open a session | [`session`] |
+//! | Run a prompt | [`prompt`], [`permissions`], [`recorder`] |
+//! | Turn updates into events | [`translate`], [`signals`] |
 
 mod ahead;
-
+mod caller;
+mod connection;
+mod error;
+mod extensions;
+mod incoming;
+mod launch;
+mod lenient;
+mod permissions;
 mod prompt;
+mod recorder;
+mod rpc;
 mod session;
 mod signals;
 mod translate;
-#[path = "connection.rs"]
-mod wire;
 
-use dormouse_chat::AcpHarness;
+use dormouse_chat::{AcpHarness, Ending};
 use dormouse_sandbox::Lease;
 use dormouse_templates::HarnessSpec;
 
 pub use self::ahead::start_ahead;
-use self::prompt::Answered;
-use self::wire::Wire;
+use self::caller::Caller;
+use self::error::{AcpError, Fault};
+use self::prompt::PromptOutcome;
 use crate::error::Error;
 use crate::turn::Turn;
-use dormouse_chat::Ending;
 
-/// Why talking to the harness went no further.
-enum Trouble {
-    /// It answered with an error, and may be asked something else.
-    Refused {
-        message: String,
-        no_such_session: bool,
-    },
-    /// It ended, hung or ran wild, and must be replaced.
-    Broken(String),
-    Cancelled,
-    Ours(Error),
-}
-
-impl<E: Into<Error>> From<E> for Trouble {
-    fn from(error: E) -> Self {
-        Self::Ours(error.into())
-    }
-}
-
+/// Runs a turn. A harness that fails gives the turn's ending; an `Err` is a failure on the host.
 pub async fn run(
     turn: &mut Turn<'_>,
     lease: &Lease,
     harness: &AcpHarness,
 ) -> Result<Ending, Error> {
-    let AcpHarness {
-        name,
-        spec: harness,
-    } = harness;
-    match converse(turn, lease, harness).await {
+    let name = &harness.name;
+    match prompt_in_session(turn, lease, &harness.spec).await {
         Ok(ending) => Ok(ending),
-        Err(Trouble::Ours(error)) => Err(error),
-        Err(Trouble::Refused { message, .. }) => {
-            Ok(Ending::error(format!("{name} reports: {message}")))
-        }
-        Err(Trouble::Cancelled) => {
-            wire::discard(turn, lease).await;
+        Err(AcpError::Host(error)) => Err(error),
+        Err(AcpError::Refused(refusal)) => Ok(Ending::error(format!("{name} {refusal}"))),
+        Err(AcpError::Cancelled) => {
+            launch::kill(turn, lease).await;
             Ok(Ending::cancelled())
         }
-        Err(Trouble::Broken(what)) => {
-            wire::discard(turn, lease).await;
-            Ok(Ending::error(format!("{name} {what}")))
+        Err(AcpError::Broken(fault)) => {
+            tracing::warn!(harness = %name, "harness is broken; ending its process");
+            launch::kill(turn, lease).await;
+            Ok(Ending::error(format!("{name} {fault}")))
         }
     }
 }
 
-async fn converse(
+/// Finds or opens the chat's session, and runs the turn's prompt in it.
+async fn prompt_in_session(
     turn: &mut Turn<'_>,
     lease: &Lease,
     harness: &HarnessSpec,
-) -> Result<Ending, Trouble> {
-    if !turn.is_delivered() && std::mem::take(&mut turn.cursor.is_session_stale) {
-        wire::discard(turn, lease).await;
+) -> Result<Ending, AcpError> {
+    if !turn.is_delivered() && turn.cursor.is_session_stale {
+        turn.cursor.is_session_stale = false;
+        launch::kill(turn, lease).await;
         turn.cursor.session = None;
     }
-    let mut wire = match Wire::resident(turn, lease).await? {
-        Some(wire) => wire,
+
+    let mut connection = match launch::reattach(turn, lease).await? {
+        Some(connection) => connection,
         None => session::open(turn, lease, harness).await?,
     };
-    if let Some(session) = wire::process(turn).unused_session.take() {
+    if let Some(session) = turn.process().unused_session.take() {
         turn.cursor.session = Some(session);
         turn.cursor.needs_history = true;
     }
-    if let Answered::Ended(ending) = prompt::run(turn, lease, &mut wire).await? {
+    if let PromptOutcome::Ended(ending) = prompt::run(turn, lease, &mut connection).await? {
         return Ok(ending);
     }
-    // The harness knew the session when it was asked, and no longer does. It has done nothing with the message.
+
+    // The harness knew the session when that was opened, and no longer does. It has done nothing
+    // with the message, which can therefore be sent again.
     turn.cursor.delivered = false;
-    session::start_over(
-        turn,
-        &mut wire,
-        harness,
-        "it had forgotten the conversation",
-    )
-    .await?;
-    match prompt::run(turn, lease, &mut wire).await? {
-        Answered::Ended(ending) => Ok(ending),
-        Answered::NoSuchSession => Err(Trouble::Broken(
-            "does not know the session that it has just made".into(),
-        )),
+    let reason = "it had forgotten the conversation";
+    session::start_over(turn, &mut connection, harness, reason).await?;
+    match prompt::run(turn, lease, &mut connection).await? {
+        PromptOutcome::Ended(ending) => Ok(ending),
+        PromptOutcome::UnknownSession => Err(AcpError::Broken(Fault::ForgotNewSession)),
     }
 }

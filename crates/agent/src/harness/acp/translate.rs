@@ -1,243 +1,390 @@
-//! ACP's updates and permission requests as our events. Pure, and bounded whatever the harness says.
+//! Translates ACP's updates into chat events, and its requests for permission into questions.
+//!
+//! Invariant: no I/O, and whatever a harness says is bounded in size.
 
-use dormouse_api::approval::{Choice, Question};
+use agent_client_protocol_schema::v1::ToolCallStatus;
+use dormouse_base::clip;
+use dormouse_chat::{Choice, Diff, Event, Question};
 use serde_json::Value;
 
+use super::extensions::{ModelBlock, ModelMessage};
+use super::incoming::{
+    ContentBlock, Notice, PermissionOption, PermissionRequest, ToolCall, ToolCallContentKind,
+    UpdateBody,
+};
 use crate::harness::diff;
-use dormouse_base::clip;
-use dormouse_chat::Event;
 
+/// The most bytes in an id, a title or another short text.
 const MAX_NAME: usize = 1024;
+/// The most bytes in a tool's input or output, or in a plan.
 const MAX_DETAIL: usize = 64 * 1024;
+const MAX_BLOCK_TYPE: usize = 40;
 const MAX_OPTIONS: usize = 16;
+/// The most files that one update may carry, or tell of changes to.
+const MAX_FILES: usize = 16;
 
-fn name(value: &Value) -> Option<String> {
-    value.as_str().map(|text| clip(text, MAX_NAME))
+/// A file whose content came inside an update.
+pub struct InlineFile<'a> {
+    pub name: String,
+    pub base64: &'a str,
 }
 
-/// Too large a value becomes the start of its text.
-fn detail(value: &Value) -> Option<Value> {
-    let text = value.to_string();
-    (!value.is_null()).then(|| {
-        if text.len() > MAX_DETAIL {
-            clip(&text, MAX_DETAIL).into()
-        } else {
-            value.clone()
+/// The events for an update, apart from those for its [`inline_files`].
+pub fn events(update: &UpdateBody) -> Vec<Event> {
+    let event = match update {
+        UpdateBody::ToolCall(call) => return tool_events(Some(call_started(call)), call),
+        UpdateBody::ToolCallUpdate(call) => return tool_events(call_changed(call), call),
+        UpdateBody::AgentMessageChunk(block) if is_only_a_file(block) => None,
+        UpdateBody::AgentMessageChunk(block) => {
+            text_of(block).map(|text| Event::AgentText { text })
         }
+        UpdateBody::AgentThoughtChunk(block) => {
+            text_of(block).map(|text| Event::AgentThought { text })
+        }
+        UpdateBody::Plan(plan) => clip_json(&plan.entries).map(|entries| Event::Plan { entries }),
+        UpdateBody::Notice(notice) => notice_event(notice),
+        UpdateBody::UserMessageChunk(_) | UpdateBody::Unknown => None,
+    };
+    event.into_iter().collect()
+}
+
+/// The text and thoughts in one of Claude Code's reports of a whole block.
+pub fn reported_events(message: &ModelMessage) -> Vec<Event> {
+    let mut events = Vec::new();
+    for block in &message.content {
+        match block {
+            ModelBlock::Text { text } if !text.is_empty() => {
+                events.push(Event::AgentText { text: text.clone() });
+            }
+            ModelBlock::Thinking { thinking } if !thinking.is_empty() => {
+                let text = thinking.clone();
+                events.push(Event::AgentThought { text });
+            }
+            _ => {}
+        }
+    }
+    events
+}
+
+/// The files in a chunk of the agent's message, or in the output of a call that has succeeded.
+pub fn inline_files(update: &UpdateBody) -> Vec<InlineFile<'_>> {
+    match update {
+        UpdateBody::AgentMessageChunk(block) => inline_file(block).into_iter().collect(),
+        UpdateBody::ToolCall(call) | UpdateBody::ToolCallUpdate(call)
+            if call.status == Some(ToolCallStatus::Completed) =>
+        {
+            let files = output_blocks(call).filter_map(inline_file);
+            files.take(MAX_FILES).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+pub fn question(request: &PermissionRequest) -> Question {
+    let call = &request.tool_call;
+    let title = clip_name(call.title.as_deref());
+    let options = request.options.iter().take(MAX_OPTIONS);
+    Question {
+        title: title.unwrap_or_else(|| "The agent asks for permission".into()),
+        detail: describe_effect(call).map(|text| clip(&text, MAX_DETAIL)),
+        options: options.map(choice).collect(),
+        rule: None,
+        image: None,
+    }
+}
+
+fn clip_name(name: Option<&str>) -> Option<String> {
+    name.map(|name| clip(name, MAX_NAME))
+}
+
+/// Returns `None` for `null`. A value that is too large becomes a string: the start of its text.
+fn clip_json(value: &Value) -> Option<Value> {
+    if value.is_null() {
+        return None;
+    }
+    let text = value.to_string();
+    if text.len() > MAX_DETAIL {
+        return Some(clip(&text, MAX_DETAIL).into());
+    }
+    Some(value.clone())
+}
+
+fn is_only_a_file(block: &ContentBlock) -> bool {
+    block.text.is_none() && inline_file(block).is_some()
+}
+
+/// A block's text. A block that cannot be shown gives its type in brackets.
+fn text_of(block: &ContentBlock) -> Option<String> {
+    match (block.text.as_deref(), block.kind.as_deref()) {
+        (Some(""), _) | (None, None) => None,
+        (Some(text), _) => Some(text.to_owned()),
+        (None, Some("resource_link")) => markdown_link(block),
+        (None, Some(kind)) => Some(format!("[{}]", clip(kind, MAX_BLOCK_TYPE))),
+    }
+}
+
+/// Links are written as Markdown, in which the app offers a sandbox's own paths for download.
+fn markdown_link(block: &ContentBlock) -> Option<String> {
+    let uri = clip(block.uri.as_deref()?, MAX_NAME).replace(['<', '>', '\n'], "");
+    let label = block.name.as_deref().unwrap_or("file");
+    let label = clip(label, MAX_NAME).replace(['[', ']', '\n'], " ");
+    Some(format!("[{label}](<{uri}>)"))
+}
+
+fn inline_file(block: &ContentBlock) -> Option<InlineFile<'_>> {
+    let (uri, mime_type, base64) = match &block.resource {
+        Some(resource) => (&resource.uri, &resource.mime_type, &resource.blob),
+        None => (&block.uri, &block.mime_type, &block.data),
+    };
+    let base64 = base64.as_deref()?;
+    let name = match (uri, mime_type) {
+        (Some(uri), _) => clip(uri, MAX_NAME),
+        (None, Some(mime_type)) => clip(mime_type, MAX_NAME).replace('/', "."),
+        (None, None) => String::new(),
+    };
+    Some(InlineFile { name, base64 })
+}
+
+fn notice_event(notice: &Notice) -> Option<Event> {
+    let title = clip_name(notice.title.as_deref());
+    let description = clip_name(notice.description.as_deref());
+    let text = match (title, description) {
+        (Some(title), Some(description)) => format!("{title}: {description}"),
+        (title, description) => title.or(description)?,
+    };
+    Some(Event::Notice { text })
+}
+
+fn call_id(call: &ToolCall) -> String {
+    match &call.tool_call_id {
+        Some(id) => clip(&id.0, MAX_NAME),
+        None => String::new(),
+    }
+}
+
+fn call_started(call: &ToolCall) -> Event {
+    Event::ToolCall {
+        id: call_id(call),
+        title: clip_name(call.title.as_deref()).unwrap_or_default(),
+        kind: clip_name(call.kind.as_deref()),
+        input: clip_json(&call.raw_input),
+    }
+}
+
+fn call_changed(call: &ToolCall) -> Option<Event> {
+    if call.title.is_none() && call.raw_input.is_null() {
+        return None;
+    }
+    Some(Event::ToolUpdate {
+        id: call_id(call),
+        title: clip_name(call.title.as_deref()),
+        input: clip_json(&call.raw_input),
     })
 }
 
-/// Kinds that we do not know give none.
-pub fn events(update: &Value) -> Vec<Event> {
-    let text = || match (
-        &update["content"]["text"],
-        update["content"]["type"].as_str(),
-    ) {
-        (Value::String(text), _) => Some(text.clone()).filter(|text| !text.is_empty()),
-        _ if !blobs(update).is_empty() => None,
-        (_, Some("resource_link")) => link(&update["content"]),
-        (_, kind) => kind.map(|kind| format!("[{}]", clip(kind, 40))),
-    };
-    match update["sessionUpdate"].as_str().unwrap_or_default() {
-        "agent_message_chunk" => text()
-            .map(|text| Event::AgentText { text })
-            .into_iter()
-            .collect(),
-        "agent_thought_chunk" => text()
-            .map(|text| Event::AgentThought { text })
-            .into_iter()
-            .collect(),
-        "plan" => detail(&update["entries"])
-            .map(|entries| Event::Plan { entries })
-            .into_iter()
-            .collect(),
-        "notice" => {
-            let parts: Vec<_> = ["title", "description"]
-                .iter()
-                .filter_map(|key| name(&update[key]))
-                .collect();
-            (!parts.is_empty())
-                .then(|| Event::Notice {
-                    text: parts.join(": "),
-                })
-                .into_iter()
-                .collect()
-        }
-        kind @ ("tool_call" | "tool_call_update") => tool(update, kind == "tool_call"),
-        _ => Vec::new(),
-    }
-}
+/// `first`, followed by the call's diffs, streamed output and result, as far as it has those.
+fn tool_events(first: Option<Event>, call: &ToolCall) -> Vec<Event> {
+    let mut events: Vec<Event> = first.into_iter().collect();
 
-/// As Markdown, in which the app offers a sandbox's own paths for download.
-fn link(block: &Value) -> Option<String> {
-    let (uri, label) = (
-        name(&block["uri"])?,
-        name(&block["name"]).unwrap_or_else(|| "file".into()),
-    );
-    Some(format!(
-        "[{}](<{}>)",
-        label.replace(['[', ']', '\n'], " "),
-        uri.replace(['<', '>', '\n'], "")
-    ))
-}
-
-/// The files that an update carries in itself, each as its name and base64.
-pub fn blobs(update: &Value) -> Vec<(String, &str)> {
-    let blocks = match update["sessionUpdate"].as_str() {
-        Some("agent_message_chunk") => vec![&update["content"]],
-        Some("tool_call" | "tool_call_update") if update["status"] == "completed" => {
-            update["content"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .map(|item| &item["content"])
-                .collect()
-        }
-        _ => Vec::new(),
-    };
-    let found = blocks.into_iter().filter_map(|block| {
-        let (about, data) = if block["resource"].is_object() {
-            (&block["resource"], "blob")
-        } else {
-            (block, "data")
-        };
-        let by_type = || {
-            name(&about["mimeType"])
-                .unwrap_or_default()
-                .replace('/', ".")
-        };
-        Some((
-            name(&about["uri"]).unwrap_or_else(by_type),
-            about[data].as_str()?,
-        ))
-    });
-    found.take(MAX_OPTIONS).collect()
-}
-
-fn tool(update: &Value, first: bool) -> Vec<Event> {
-    let id = || name(&update["toolCallId"]).unwrap_or_default();
-    let (title, input) = (name(&update["title"]), detail(&update["rawInput"]));
-    let mut events = Vec::new();
-    if first {
-        events.push(Event::ToolCall {
-            id: id(),
-            title: title.unwrap_or_default(),
-            kind: name(&update["kind"]),
-            input,
-        });
-    } else if title.is_some() || input.is_some() {
-        events.push(Event::ToolUpdate {
-            id: id(),
-            title,
-            input,
-        });
-    }
-    let diffs = diff::of(update);
+    let diffs = diffs_of(call);
     if !diffs.is_empty() {
-        events.push(Event::ToolDiff { id: id(), diffs });
+        let id = call_id(call);
+        events.push(Event::ToolDiff { id, diffs });
     }
-    // Codex streams a command's output here, and leaves the content empty.
-    if let Some(text) = update["_meta"]["terminal_output_delta"]["data"].as_str() {
+    if let Some(output) = &call.meta.terminal_output_delta.data {
         events.push(Event::ToolOutput {
-            id: id(),
-            text: clip(text, MAX_DETAIL),
+            id: call_id(call),
+            text: clip(output, MAX_DETAIL),
         });
     }
-    if let Some(status @ ("completed" | "failed")) = update["status"].as_str() {
+    if let Some(status @ (ToolCallStatus::Completed | ToolCallStatus::Failed)) = call.status {
         events.push(Event::ToolResult {
-            id: id(),
-            failed: status == "failed",
-            output: content(update),
+            id: call_id(call),
+            failed: status == ToolCallStatus::Failed,
+            output: output_text(call),
         });
     }
     events
 }
 
-fn content(call: &Value) -> String {
-    let parts = call["content"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter_map(|item| item["content"]["text"].as_str());
-    clip(&parts.collect::<Vec<_>>().join("\n"), MAX_DETAIL)
+fn diffs_of(call: &ToolCall) -> Vec<Diff> {
+    let changes: Vec<_> = call
+        .content
+        .iter()
+        .filter(|item| item.kind == ToolCallContentKind::Diff)
+        .take(MAX_FILES)
+        .collect();
+
+    let mut diffs = Vec::new();
+    for change in &changes {
+        let limit = diff::MAX_PATCHES / changes.len();
+        let diff = diff::between(&change.path, &change.old_text, &change.new_text, limit);
+        diffs.push(diff);
+    }
+    diffs
 }
 
-pub fn question(request: &Value) -> Question {
-    let call = &request["toolCall"];
-    let choice = |option: &Value| {
-        let id = name(&option["optionId"])?;
-        Some(Choice {
-            name: name(&option["name"]).unwrap_or_else(|| id.clone()),
-            kind: name(&option["kind"]).unwrap_or_default(),
-            id,
-        })
-    };
-    // A person approves what will happen, so the command itself comes before the harness's words about it.
-    let patches: String = diff::of(call)
+fn output_blocks(call: &ToolCall) -> impl Iterator<Item = &ContentBlock> {
+    call.content
         .iter()
-        .map(|diff| format!("--- {}\n{}", diff.path.escape_debug(), diff.patch))
+        .filter_map(|item| item.content.as_deref())
+}
+
+fn output_text(call: &ToolCall) -> String {
+    let texts: Vec<_> = output_blocks(call)
+        .filter_map(|block| block.text.as_deref())
         .collect();
-    let detail = match &call["rawInput"] {
-        input if input["command"].is_string() => input["command"].as_str().map(str::to_owned),
-        _ if !patches.is_empty() => Some(patches),
-        Value::Null => Some(content(call)).filter(|text| !text.is_empty()),
-        input => Some(input.to_string()),
-    };
-    Question {
-        rule: None,
-        image: None,
-        title: name(&call["title"]).unwrap_or_else(|| "The agent asks for permission".into()),
-        detail: detail.map(|text| clip(&text, MAX_DETAIL)),
-        options: request["options"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(choice)
-            .take(MAX_OPTIONS)
-            .collect(),
+    clip(&texts.join("\n"), MAX_DETAIL)
+}
+
+/// Says what a call would do.
+///
+/// A person approves what will happen, so the command or the change itself is preferred to the
+/// harness's words about it.
+fn describe_effect(call: &ToolCall) -> Option<String> {
+    if let Some(command) = call.raw_input.get("command").and_then(Value::as_str) {
+        return Some(command.to_owned());
+    }
+
+    let diffs = diffs_of(call);
+    if !diffs.is_empty() {
+        let patches = diffs
+            .iter()
+            .map(|file| diff::with_header(&file.path, &file.patch));
+        return Some(patches.collect());
+    }
+
+    if !call.raw_input.is_null() {
+        return Some(call.raw_input.to_string());
+    }
+    let text = output_text(call);
+    if text.is_empty() { None } else { Some(text) }
+}
+
+fn choice(option: &PermissionOption) -> Choice {
+    let id = clip(&option.option_id.0, MAX_NAME);
+    Choice {
+        name: clip_name(option.name.as_deref()).unwrap_or_else(|| id.clone()),
+        kind: clip_name(option.kind.as_deref()).unwrap_or_default(),
+        id,
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use agent_client_protocol_schema::v1;
     use serde_json::json;
 
+    use super::super::incoming::Update;
+    use super::super::lenient;
+    use super::*;
+
+    fn translate(update: Value) -> Value {
+        json!(events(&Update::read(update).body))
+    }
+
     #[test]
-    fn updates_become_events() {
-        let output = json!([{"type": "content", "content": {"type": "text", "text": "hi"}}]);
-        for (update, expected) in [
-            (
-                json!({"sessionUpdate": "agent_message_chunk", "content": {"text": "é"}}),
-                json!([{"type": "agent_text", "text": "é"}]),
-            ),
-            (
-                json!({"sessionUpdate": "tool_call", "toolCallId": "1", "title": "ls", "status": "failed", "content": output}),
-                json!([
-                    {"type": "tool_call", "id": "1", "title": "ls", "kind": null, "input": null},
-                    {"type": "tool_result", "id": "1", "failed": true, "output": "hi"},
-                ]),
-            ),
-            (
-                json!({"sessionUpdate": "tool_call_update", "toolCallId": "1", "status": "in_progress"}),
-                json!([]),
-            ),
-            (
-                json!({"sessionUpdate": "tool_call_update", "toolCallId": "1",
-                    "content": [{"type": "diff", "path": "/a", "oldText": "x\ny\n", "newText": "x\nz\n"}]}),
-                json!([{"type": "tool_diff", "id": "1", "diffs": [{"path": "/a", "patch": "@@ -1,2 +1,2 @@\n x\n-y\n+z\n"}]}]),
-            ),
-            (json!({"sessionUpdate": "from_the_future"}), json!([])),
-            (json!(["not", "an", "object"]), json!([])),
+    fn a_chunk_is_text_even_without_a_type() {
+        let update = json!({"sessionUpdate": "agent_message_chunk", "content": {"text": "é"}});
+        assert_eq!(
+            translate(update),
+            json!([{"type": "agent_text", "text": "é"}])
+        );
+    }
+
+    #[test]
+    fn a_call_that_has_already_ended_brings_its_result() {
+        let update = json!({
+            "sessionUpdate": "tool_call", "toolCallId": "1", "title": "ls", "status": "failed",
+            "content": [{"type": "content", "content": {"type": "text", "text": "hi"}}],
+        });
+        let expected = json!([
+            {"type": "tool_call", "id": "1", "title": "ls", "kind": null, "input": null},
+            {"type": "tool_result", "id": "1", "failed": true, "output": "hi"},
+        ]);
+        assert_eq!(translate(update), expected);
+    }
+
+    #[test]
+    fn a_call_that_is_only_in_progress_gives_no_event() {
+        let update = json!({
+            "sessionUpdate": "tool_call_update", "toolCallId": "1", "status": "in_progress",
+        });
+        assert_eq!(translate(update), json!([]));
+    }
+
+    #[test]
+    fn a_change_to_a_file_becomes_a_patch() {
+        let change = v1::Diff::new("/a", "x\nz\n").old_text("x\ny\n");
+        let mut fields = v1::ToolCallUpdateFields::new();
+        fields.content = Some(vec![v1::ToolCallContent::Diff(change)]);
+        let update = v1::SessionUpdate::ToolCallUpdate(v1::ToolCallUpdate::new("1", fields));
+
+        let diffs = json!([{"path": "/a", "patch": "@@ -1,2 +1,2 @@\n x\n-y\n+z\n"}]);
+        let expected = json!([{"type": "tool_diff", "id": "1", "diffs": diffs}]);
+        assert_eq!(translate(json!(update)), expected);
+    }
+
+    #[test]
+    fn a_picture_becomes_a_file() {
+        let picture = v1::ContentBlock::Image(v1::ImageContent::new("AAAA", "image/png"));
+        let update = v1::SessionUpdate::AgentMessageChunk(v1::ContentChunk::new(picture));
+        let update = Update::read(json!(update));
+
+        let files = inline_files(&update.body);
+        assert_eq!(files[0].name, "image.png");
+        assert_eq!(files[0].base64, "AAAA");
+        assert!(events(&update.body).is_empty());
+    }
+
+    #[test]
+    fn a_question_shows_the_command_itself() {
+        let mut fields = v1::ToolCallUpdateFields::new();
+        fields.raw_input = Some(json!({"command": "rm x", "description": "Tidy up"}));
+        let call = v1::ToolCallUpdate::new("1", fields);
+        let allow = v1::PermissionOption::new("yes", "Yes", v1::PermissionOptionKind::AllowOnce);
+        let request = v1::RequestPermissionRequest::new("session", call, vec![allow]);
+
+        let asked = question(&lenient::read(json!(request)));
+        assert_eq!(asked.detail.as_deref(), Some("rm x"));
+        assert_eq!(asked.choose("allow_once").unwrap().id, "yes");
+    }
+
+    #[test]
+    fn what_is_no_known_update_gives_no_event() {
+        for update in [
+            json!({"sessionUpdate": "from_the_future"}),
+            json!(["not", "an", "object"]),
+            json!({"sessionUpdate": "agent_message_chunk", "content": ["not", "an object"]}),
         ] {
-            assert_eq!(json!(events(&update)), expected);
+            assert_eq!(translate(update), json!([]));
         }
+    }
+
+    #[test]
+    fn a_malformed_field_spoils_no_other() {
+        let update = json!({
+            "sessionUpdate": "tool_call", "toolCallId": 1, "status": "paused", "content": "?",
+            "_meta": [], "title": "ls", "kind": "browse",
+        });
+        let expected = json!([
+            {"type": "tool_call", "id": "", "title": "ls", "kind": "browse", "input": null},
+        ]);
+        assert_eq!(translate(update), expected);
+    }
+
+    #[test]
+    fn a_plans_entries_have_their_keys_sorted() {
+        let update =
+            json!({"sessionUpdate": "plan", "entries": [{"status": "pending", "content": "a"}]});
+        let entries = translate(update)[0]["entries"].to_string();
+        assert_eq!(entries, r#"[{"content":"a","status":"pending"}]"#);
     }
 
     #[test]
     fn a_huge_input_is_cut_at_a_character() {
         let update =
             json!({"sessionUpdate": "tool_call", "rawInput": {"text": "é".repeat(MAX_DETAIL)}});
-        assert!(json!(events(&update)).to_string().len() < MAX_DETAIL + 200);
+        assert!(translate(update).to_string().len() < MAX_DETAIL + 200);
     }
 }
