@@ -1,163 +1,161 @@
-//! One request to the model: streamed into the log, asked again after a failure that may pass, and given up at a cancel.
+//! One request to the model: streamed, retried after a transient failure, and dropped at a cancel.
 
 use std::time::Duration;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use dormouse_model::{Answer, Delta, Failure, Message, Part, Prompt};
+use dormouse_base::random;
+use dormouse_chat::{Ending, Event};
+use dormouse_model::{Answer, Delta, Failure, Prompt};
 use secrecy::ExposeSecret;
-use tokio::io::AsyncReadExt;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::Loop;
+use super::AgentLoop;
 use crate::error::Error;
-use crate::model_access::Access;
-use dormouse_chat::{Ending, Event, image_type};
+use crate::model_access::{self, Access};
 
-const TRIES: u32 = 7;
-const FIRST_WAIT: Duration = Duration::from_millis(500);
-const LONGEST_WAIT: Duration = Duration::from_secs(15 * 60);
-/// Text that comes within this of the last commit waits for the next.
-const GATHER: Duration = Duration::from_millis(60);
+const MAX_ATTEMPTS: u32 = 7;
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
+/// The turn fails if the model's API asks for a longer wait than this.
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(15 * 60);
+/// Text that comes within this time of the last commit waits for the next one.
+const COMMIT_INTERVAL: Duration = Duration::from_millis(60);
 const MAX_OUTPUT_TOKENS: u64 = 16_384;
-/// As base64 this is 5 MB, which every API takes.
-pub const MAX_PICTURE: u64 = 3_700_000;
-/// Only the latest pictures are sent, within both of these.
-const MAX_PICTURES: usize = 20;
-const MAX_PICTURES_BYTES: usize = 20 << 20;
 
-pub enum Stopped {
-    TooLong(String),
-    Ended(Ending),
+/// Whether an answer's text goes into the chat's log as it comes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Visibility {
+    Logged,
+    Hidden,
 }
 
-impl Loop<'_, '_> {
-    pub(super) async fn with_pictures(&self) -> Vec<Message> {
-        let (mut messages, mut room) = (self.messages.clone(), MAX_PICTURES_BYTES);
-        let mut pictures = Vec::new();
-        for part in messages.iter_mut().flat_map(|message| &mut message.parts) {
-            if let Part::Image { id, content } = part {
-                pictures.push((id, content));
-            }
-        }
-        for (id, content) in pictures.into_iter().rev().take(MAX_PICTURES) {
-            let (Ok(file), mut bytes) = (
-                self.turn.context.files.open(&self.turn.chat.id, id).await,
-                Vec::new(),
-            ) else {
-                continue;
-            };
-            if file
-                .take(MAX_PICTURE + 1)
-                .read_to_end(&mut bytes)
-                .await
-                .is_ok_and(|size| size as u64 <= MAX_PICTURE && size * 4 / 3 < room)
-            {
-                room -= bytes.len() * 4 / 3;
-                *content = image_type(&bytes).map(|kind| (kind, BASE64_STANDARD.encode(&bytes)));
-            }
-        }
-        messages
-    }
+/// How a request ended, after any retries.
+pub enum RequestOutcome {
+    Answered(Answer),
+    /// The prompt does not fit in the model's context. The text is the API's reason.
+    TooLong(String),
+    /// The request failed, and the turn ends in this way.
+    Failed(Ending),
+    Cancelled,
+}
 
+/// How one attempt at a request ended.
+enum Attempt {
+    Answered(Answer),
+    Failed(Failure),
+    Cancelled,
+}
+
+impl AgentLoop<'_, '_> {
     pub(super) fn max_output_tokens(&self) -> u64 {
-        MAX_OUTPUT_TOKENS
-            .min(crate::model_access::context_tokens(&self.turn.chat.spec.agent.builtin) / 4)
+        MAX_OUTPUT_TOKENS.min(model_access::context_tokens(self.settings()) / 4)
     }
 
-    /// With `is_shown`, the answer's text goes into the log as it comes.
-    pub(super) async fn ask(
+    pub(super) async fn ask_model(
         &mut self,
         access: &Access,
         prompt: &Prompt<'_>,
-        is_shown: bool,
-    ) -> Result<Result<Answer, Stopped>, Error> {
-        let failed = |why| {
-            Ok(Err(Stopped::Ended(Ending::error(format!(
-                "the model {} failed: {why}",
-                access.model.name
-            )))))
-        };
-        let mut tries = 0;
+        visibility: Visibility,
+    ) -> Result<RequestOutcome, Error> {
+        let mut attempts = 0;
         loop {
-            let streamed = self.stream(access, prompt, is_shown).await?;
-            (tries, self.progress().is_answering) = (tries + 1, false);
-            let (why, wait) = match streamed {
-                None => break,
-                Some(Ok(answer)) => {
+            let attempt = self.stream_answer(access, prompt, visibility).await?;
+            attempts += 1;
+            self.progress_mut().is_answering = false;
+
+            let (reason, retry_after) = match attempt {
+                Attempt::Cancelled => return Ok(RequestOutcome::Cancelled),
+                Attempt::Answered(answer) => {
                     self.turn.keep_draft();
-                    self.progress().usage.add(answer.usage);
-                    self.progress().requests += 1;
-                    return Ok(Ok(answer));
+                    self.progress_mut().usage.add(answer.usage);
+                    self.progress_mut().requests += 1;
+                    return Ok(RequestOutcome::Answered(answer));
                 }
-                Some(Err(Failure::TooLong(why))) => {
+                Attempt::Failed(Failure::TooLong(reason)) => {
                     self.turn.discard_draft();
-                    return Ok(Err(Stopped::TooLong(why)));
+                    return Ok(RequestOutcome::TooLong(reason));
                 }
-                Some(Err(Failure::Permanent(why))) => return failed(why),
-                Some(Err(Failure::Passing { why, .. })) if tries == TRIES => return failed(why),
-                Some(Err(Failure::Passing { why, wait })) => (why, wait),
+                Attempt::Failed(Failure::Permanent(reason)) => return Ok(failed(access, &reason)),
+                Attempt::Failed(Failure::Transient {
+                    reason,
+                    retry_after,
+                }) => (reason, retry_after),
             };
-            let jitter = 1.0 - f64::from(dormouse_base::random::<1>()[0]) / 1024.0;
-            let wait = wait.unwrap_or_else(|| (FIRST_WAIT * 2u32.pow(tries - 1)).mul_f64(jitter));
-            if wait > LONGEST_WAIT {
-                return failed(format!(
-                    "{why}; it asks for a wait of {} minutes",
-                    wait.as_secs() / 60
-                ));
+            if attempts == MAX_ATTEMPTS {
+                return Ok(failed(access, &reason));
             }
-            self.turn.discard_draft();
-            self.turn.notice(format!(
-                "the model is asked again in {:.1} s: {why}",
-                wait.as_secs_f64()
-            ));
-            self.turn.commit().await?;
-            if self
-                .turn
-                .unless_cancelled(tokio::time::sleep(wait))
-                .await?
-                .is_none()
-            {
-                break;
+
+            let delay = retry_after.unwrap_or_else(|| backoff(attempts));
+            if delay > MAX_RETRY_DELAY {
+                let minutes = delay.as_secs() / 60;
+                let reason = format!("{reason}; it asks for a wait of {minutes} minutes");
+                return Ok(failed(access, &reason));
+            }
+            tracing::info!(model = %access.model.name, attempts, ?delay, "asking the model again");
+            self.announce_retry(delay, &reason).await?;
+            if self.turn.unless_cancelled(sleep(delay)).await?.is_none() {
+                return Ok(RequestOutcome::Cancelled);
             }
         }
-        Ok(Err(Stopped::Ended(Ending::cancelled())))
     }
 
-    /// `None` if the turn is cancelled.
-    async fn stream(
+    /// Takes back the answer that broke off, and tells the user why they are waiting.
+    async fn announce_retry(&mut self, delay: Duration, reason: &str) -> Result<(), Error> {
+        let seconds = delay.as_secs_f64();
+        self.turn.discard_draft();
+        self.turn.notice(format!(
+            "the model is asked again in {seconds:.1} s: {reason}"
+        ));
+        self.turn.commit().await
+    }
+
+    async fn stream_answer(
         &mut self,
         access: &Access,
         prompt: &Prompt<'_>,
-        is_shown: bool,
-    ) -> Result<Option<Result<Answer, Failure>>, Error> {
+        visibility: Visibility,
+    ) -> Result<Attempt, Error> {
         let key = access.key.as_ref().map(ExposeSecret::expose_secret);
-        let mut reply = match self
-            .turn
-            .unless_cancelled(access.model.stream(&*access.route, key, prompt))
-            .await?
-        {
+        let starting = access.model.stream(&*access.route, key, prompt);
+        let mut reply = match self.turn.unless_cancelled(starting).await? {
             Some(Ok(reply)) => reply,
-            other => return Ok(other.and_then(Result::err).map(Err)),
+            Some(Err(failure)) => return Ok(Attempt::Failed(failure)),
+            None => return Ok(Attempt::Cancelled),
         };
-        let mut due = Instant::now();
+
+        let mut next_commit = Instant::now();
         loop {
             tokio::select! {
                 biased;
-                () = self.turn.signalled() => if self.turn.is_cancelled().await? { return Ok(None) },
-                () = sleep_until(due), if self.turn.has_unstored_events() => {
-                    self.progress().is_answering = true;
-                    self.turn.commit().await?;
-                    due = Instant::now() + GATHER;
+                () = self.turn.signalled() => {
+                    if self.turn.is_cancelled().await? {
+                        return Ok(Attempt::Cancelled);
+                    }
                 }
-                next = reply.next() => match next {
-                    Ok(Some(_)) if !is_shown => {}
+                () = sleep_until(next_commit), if self.turn.has_unstored_events() => {
+                    self.progress_mut().is_answering = true;
+                    self.turn.commit().await?;
+                    next_commit = Instant::now() + COMMIT_INTERVAL;
+                }
+                delta = reply.next() => match delta {
+                    Ok(Some(_)) if visibility == Visibility::Hidden => {}
                     Ok(Some(Delta::Text(text))) => self.turn.emit(Event::AgentText { text }),
                     Ok(Some(Delta::Thought(text))) => self.turn.emit(Event::AgentThought { text }),
-                    Ok(None) => return Ok(Some(Ok(reply.finish()))),
-                    Err(failure) => return Ok(Some(Err(failure))),
+                    Ok(None) => return Ok(Attempt::Answered(reply.finish())),
+                    Err(failure) => return Ok(Attempt::Failed(failure)),
                 },
             }
         }
     }
+}
+
+/// The wait after `attempts` failures. It doubles each time, less up to a quarter for jitter.
+fn backoff(attempts: u32) -> Duration {
+    let [noise] = random::<1>();
+    let jitter = 1.0 - f64::from(noise) / 1024.0;
+    (FIRST_RETRY_DELAY * 2u32.pow(attempts - 1)).mul_f64(jitter)
+}
+
+fn failed(access: &Access, reason: &str) -> RequestOutcome {
+    let model = &access.model.name;
+    tracing::warn!(%model, "request to the model failed");
+    RequestOutcome::Failed(Ending::error(format!("the model {model} failed: {reason}")))
 }
