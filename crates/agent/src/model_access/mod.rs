@@ -1,197 +1,258 @@
-//! Which model a builtin agent has and by which key, and keeping both from its sandbox.
-
-use std::sync::Arc;
-
-use dormouse_gateway::Host;
-use dormouse_model::{Api, Model, Route};
-use dormouse_sandbox::{Rule, Spec};
-use dormouse_store::SecretRow;
-use secrecy::SecretString;
+//! Decides which model a `builtin` agent uses and with which key, and keeps both from its sandbox.
 
 mod in_sandbox;
 
-use self::in_sandbox::access_in_sandbox;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use dormouse_base::UserId;
+use dormouse_chat::{AgentSpec, HarnessName, LoopSpec};
+use dormouse_gateway::Host;
+use dormouse_model::{Api, Model, Route};
+use dormouse_sandbox::{Rule, Spec};
+use dormouse_secrets::Secret;
+use dormouse_templates::model::CONTEXT as SANDBOX_CONTEXT_TOKENS;
+use secrecy::SecretString;
+use url::Url;
+
 use crate::context::Context;
 use crate::error::Error;
-use dormouse_base::UserId;
-use dormouse_chat::AgentSpec;
-use dormouse_chat::{HarnessName, LoopSpec};
-use dormouse_secrets::SecretSpec;
 
+const DEFAULT_CONTEXT_TOKENS: u64 = 128_000;
+const DEFAULT_BUDGET_TOKENS: u64 = 500_000;
+const DEFAULT_MAX_STEPS: u32 = 100;
+const VALID_CONTEXT_TOKENS: RangeInclusive<u64> = 2048..=10_000_000;
+
+/// All that is needed to make requests of a model.
 pub struct Access {
     pub model: Model,
     pub key: Option<SecretString>,
     pub route: Arc<dyn Route>,
 }
 
-pub fn context_tokens(spec: &LoopSpec) -> u64 {
-    spec.context_tokens.unwrap_or(if spec.sandbox.is_some() {
-        dormouse_templates::model::CONTEXT
-    } else {
-        128_000
-    })
+/// The size of the model's context.
+pub fn context_tokens(settings: &LoopSpec) -> u64 {
+    match settings.context_tokens {
+        Some(tokens) => tokens,
+        None if settings.sandbox.is_some() => SANDBOX_CONTEXT_TOKENS,
+        None => DEFAULT_CONTEXT_TOKENS,
+    }
 }
 
-pub fn budget_tokens(spec: &LoopSpec) -> u64 {
-    spec.budget_tokens.unwrap_or(500_000)
+/// The most fresh tokens that one turn may use.
+pub fn budget_tokens(settings: &LoopSpec) -> u64 {
+    settings.budget_tokens.unwrap_or(DEFAULT_BUDGET_TOKENS)
 }
 
-pub fn max_steps(spec: &LoopSpec) -> u32 {
-    spec.max_steps.unwrap_or(100)
+/// The most requests that one turn may make of the model.
+pub fn max_steps(settings: &LoopSpec) -> u32 {
+    settings.max_steps.unwrap_or(DEFAULT_MAX_STEPS)
 }
 
-fn host_of(spec: &LoopSpec) -> Option<Host> {
-    let url = spec.url.as_ref()?.parse::<url::Url>().ok();
-    url.filter(|url| {
-        ["http", "https"].contains(&url.scheme())
-            && url.username().is_empty()
-            && url.password().is_none()
-    })?
-    .host_str()?
-    .parse()
-    .ok()
-}
-
+/// Checks the settings of an agent's model, before the agent is saved.
 pub fn check_settings(context: &Context, owner: &UserId, agent: &AgentSpec) -> Result<(), Error> {
-    check_fields(&agent.builtin, agent)?;
+    if let Some(mistake) = find_mistake(agent) {
+        return Err(Error::Invalid(mistake.into()));
+    }
     if let Some(name) = &agent.builtin.sandbox {
-        access_in_sandbox(context, owner, name)?;
+        in_sandbox::access(context, owner, name)?;
     }
     Ok(())
 }
 
-fn check_fields(spec: &LoopSpec, agent: &AgentSpec) -> Result<(), Error> {
-    let wrong = match () {
-        () if agent.harness != HarnessName::Builtin && *spec != LoopSpec::default() => {
-            "a model's API, URL, key and budget are for the `builtin` harness"
-        }
-        () if spec.sandbox.is_some()
-            && (spec.url.is_some()
-                || spec.secret.is_some()
-                || spec.api == Some(Api::Anthropic)) =>
-        {
-            "a model in a sandbox has no URL, key or other API"
-        }
-        () if spec.url.is_some() && host_of(spec).is_none() => {
-            "write the model's URL as https://api.example.com/v1, with no password in it"
-        }
-        () if spec.url.is_some() && agent.model.is_none() => {
-            "a model at a URL of its own needs its name too"
-        }
-        () if !(2048..=10_000_000).contains(&context_tokens(spec)) => {
-            "a context is from 2,048 to 10,000,000 tokens"
-        }
-        () if budget_tokens(spec) == 0 || max_steps(spec) == 0 => "a turn's budget cannot be 0",
-        () => return Ok(()),
-    };
-    Err(Error::Invalid(wrong.into()))
-}
-
-/// The API is the one that is named, or else the one that the URL, the model's name or the owner's secrets point to.
-fn model(agent: &AgentSpec, secrets: &[SecretRow<SecretSpec>]) -> Model {
-    let (spec, given) = (&agent.builtin, agent.model.as_deref());
-    let prefixed = |(prefix, api)| {
-        Some((
-            api,
-            given.filter(|_| spec.url.is_none())?.strip_prefix(prefix)?,
-        ))
-    };
-    let (by_prefix, name) = [("anthropic/", Api::Anthropic), ("openai/", Api::OpenAi)]
-        .into_iter()
-        .find_map(prefixed)
-        .unzip();
-    let by_url = || {
-        host_of(spec).map(|host| {
-            if host.as_str() == Api::Anthropic.default_host() {
-                Api::Anthropic
-            } else {
-                Api::OpenAi
-            }
-        })
-    };
-    let by_name = || {
-        [("claude", Api::Anthropic), ("gpt", Api::OpenAi)]
-            .into_iter()
-            .find_map(|(start, api)| given?.starts_with(start).then_some(api))
-    };
-    let by_secret =
-        |names: &dyn Fn(&str) -> bool| Api::ALL.into_iter().find(|api| names(api.key_name()));
-    let api = spec.api.or(by_prefix).or_else(by_url).or_else(by_name);
-    let api = api.or_else(|| {
-        by_secret(&|name| {
-            agent
-                .secrets
-                .iter()
-                .chain(&spec.secret)
-                .any(|given| given == name)
-        })
-    });
-    let api = api
-        .or_else(|| by_secret(&|name| secrets.iter().any(|secret| secret.name == name)))
-        .unwrap_or_default();
-    Model {
-        api,
-        name: name.or(given).unwrap_or(api.default_model()).into(),
-        url: spec.url.clone(),
-    }
-}
-
-/// Looked up at each turn, so that a new key counts at once. A key goes only to the hosts that it names.
+/// Finds an agent's model and key. Each turn does so anew, so that a new key counts at once.
 pub async fn access(context: &Context, owner: &UserId, agent: &AgentSpec) -> Result<Access, Error> {
-    if let Some(name) = &agent.builtin.sandbox {
-        return access_in_sandbox(context, owner, name);
+    let settings = &agent.builtin;
+    if let Some(name) = &settings.sandbox {
+        return in_sandbox::access(context, owner, name);
     }
-    let (secrets, route) = (context.secrets.list(owner).await?, context.gateway.clone());
-    let (model, spec) = (model(agent, &secrets), &agent.builtin);
-    let host = host_of(spec)
-        .map_or_else(|| model.api.default_host().parse(), Ok)
-        .map_err(|error| Error::Invalid(error.to_string()))?;
-    let name = spec.secret.as_deref().unwrap_or(model.api.key_name());
-    let fitting = || secrets.iter().filter(|secret| secret.spec.is_for(&host));
-    let given =
-        || fitting().find(|secret| spec.secret.is_none() && agent.secrets.contains(&secret.name));
-    match fitting().find(|secret| secret.name == name).or_else(given) {
-        Some(secret) => Ok(Access {
-            model,
-            route,
-            key: Some(context.secrets.value(secret)?),
-        }),
-        None if spec.url.is_some() && spec.secret.is_none() => Ok(Access {
-            model,
-            route,
-            key: None,
-        }),
-        None => Err(Error::Invalid(format!(
-            "this agent has no API key for {host}; give it one with `dormouse secret set {name} --host {host}`"
-        ))),
-    }
+
+    let secrets = context.secrets.list(owner).await?;
+    let model = choose_model(agent, &secrets);
+    let host = match custom_host(settings) {
+        Some(host) => host,
+        None => default_host(model.api)?,
+    };
+
+    let key_name = settings.secret.as_deref().unwrap_or(model.api.key_name());
+    let may_go_without_key = settings.url.is_some() && settings.secret.is_none();
+    let key = match choose_key(agent, &secrets, key_name, &host) {
+        Some(secret) => Some(context.secrets.value(secret)?),
+        None if may_go_without_key => None,
+        None => {
+            return Err(Error::Invalid(format!(
+                "this agent has no API key for {host}; give it one with \
+                 `dormouse secret set {key_name} --host {host}`"
+            )));
+        }
+    };
+    let route = context.gateway.clone();
+    Ok(Access { model, key, route })
 }
 
-/// Whatever else the sandbox is allowed, it gets no model's key and reaches no model's host.
+/// Changes a sandbox's spec so that it gets no model's key and reaches no model's host, whatever
+/// else it is allowed.
 pub(crate) async fn withhold_from_sandbox(
     context: &Context,
     owner: &UserId,
     agent: &AgentSpec,
     spec: &mut Spec,
 ) -> Result<(), Error> {
-    let hosts: Vec<Host> = Api::ALL
-        .iter()
-        .flat_map(|api| api.default_host().parse())
-        .chain(host_of(&agent.builtin))
-        .collect();
+    let mut hosts = Vec::new();
+    for api in Api::ALL {
+        hosts.push(default_host(api)?);
+    }
+    hosts.extend(custom_host(&agent.builtin));
+
     let secrets = context.secrets.list(owner).await?;
-    let is_models = |name: &str| {
-        let by_host = |secret: &SecretRow<SecretSpec>| {
-            secret.name == name && hosts.iter().any(|host| secret.spec.is_for(host))
-        };
-        agent.builtin.secret.as_deref() == Some(name)
-            || Api::ALL.iter().any(|api| api.key_name() == name)
-            || secrets.iter().any(by_host)
-    };
-    spec.secrets.retain(|name| !is_models(name));
-    hosts
-        .iter()
-        .flat_map(|host| host.bracketed().parse::<Rule>())
-        .for_each(|rule| rule.add_to(&mut spec.policy.deny));
+    spec.secrets
+        .retain(|name| !is_model_key(name, agent, &secrets, &hosts));
+
+    for host in &hosts {
+        if let Ok(rule) = host.bracketed().parse::<Rule>() {
+            rule.add_to(&mut spec.policy.deny);
+        }
+    }
     Ok(())
+}
+
+/// Whether the secret `name` is named as a model's key, or may be sent to one of `model_hosts`.
+fn is_model_key(name: &str, agent: &AgentSpec, secrets: &[Secret], model_hosts: &[Host]) -> bool {
+    let is_agents_key = agent.builtin.secret.as_deref() == Some(name);
+    let is_usual_key = Api::ALL.iter().any(|api| api.key_name() == name);
+    let is_for_model_host = secrets
+        .iter()
+        .filter(|secret| secret.name == name)
+        .any(|secret| model_hosts.iter().any(|host| secret.spec.is_for(host)));
+    is_agents_key || is_usual_key || is_for_model_host
+}
+
+/// Says what is wrong with the settings of an agent's model, if anything is.
+fn find_mistake(agent: &AgentSpec) -> Option<&'static str> {
+    let settings = &agent.builtin;
+    let has_url = settings.url.is_some();
+    let names_outside_model =
+        has_url || settings.secret.is_some() || settings.api == Some(Api::Anthropic);
+
+    if agent.harness != HarnessName::Builtin && *settings != LoopSpec::default() {
+        return Some("a model's API, URL, key and budget are for the `builtin` harness");
+    }
+    if settings.sandbox.is_some() && names_outside_model {
+        return Some("a model in a sandbox has no URL, key or other API");
+    }
+    if has_url && custom_host(settings).is_none() {
+        return Some("write the model's URL as https://api.example.com/v1, with no password in it");
+    }
+    if has_url && agent.model.is_none() {
+        return Some("a model at a URL of its own needs its name too");
+    }
+    if !VALID_CONTEXT_TOKENS.contains(&context_tokens(settings)) {
+        return Some("a context is from 2,048 to 10,000,000 tokens");
+    }
+    if budget_tokens(settings) == 0 || max_steps(settings) == 0 {
+        return Some("a turn's budget cannot be 0");
+    }
+    None
+}
+
+fn default_host(api: Api) -> Result<Host, Error> {
+    let host = api.default_host().parse::<Host>();
+    host.map_err(|error| Error::Invalid(error.to_string()))
+}
+
+/// The host of the model's own URL, if it has a valid one: HTTP or HTTPS, with no credentials.
+fn custom_host(settings: &LoopSpec) -> Option<Host> {
+    let url = Url::parse(settings.url.as_deref()?).ok()?;
+    let is_http = matches!(url.scheme(), "http" | "https");
+    let has_credentials = !url.username().is_empty() || url.password().is_some();
+    if !is_http || has_credentials {
+        return None;
+    }
+    url.host_str()?.parse().ok()
+}
+
+/// The API is the one that is named, or else the one that the model or the secrets point to.
+fn choose_model(agent: &AgentSpec, secrets: &[Secret]) -> Model {
+    let settings = &agent.builtin;
+    let mut api = settings.api;
+    let mut name = agent.model.as_deref();
+
+    // A server at a URL of its own may have a vendor's prefix in its models' names.
+    if settings.url.is_none()
+        && let Some((vendor, bare_name)) = name.and_then(split_vendor_prefix)
+    {
+        api = api.or(Some(vendor));
+        name = Some(bare_name);
+    }
+
+    let api = api
+        .or_else(|| api_of_url(settings))
+        .or_else(|| name.and_then(api_of_model))
+        .or_else(|| api_of_agents_secrets(agent))
+        .or_else(|| api_of_owners_secrets(secrets))
+        .unwrap_or_default();
+    Model {
+        api,
+        name: name.unwrap_or(api.default_model()).into(),
+        url: settings.url.clone(),
+    }
+}
+
+/// Splits a name such as `openai/gpt-5` into the vendor's API and the model's own name.
+fn split_vendor_prefix(model: &str) -> Option<(Api, &str)> {
+    match model.split_once('/')? {
+        ("anthropic", name) => Some((Api::Anthropic, name)),
+        ("openai", name) => Some((Api::OpenAi, name)),
+        _ => None,
+    }
+}
+
+/// Any host but Anthropic's is taken to speak OpenAI's API.
+fn api_of_url(settings: &LoopSpec) -> Option<Api> {
+    let host = custom_host(settings)?;
+    if host.as_str() == Api::Anthropic.default_host() {
+        Some(Api::Anthropic)
+    } else {
+        Some(Api::OpenAi)
+    }
+}
+
+fn api_of_model(name: &str) -> Option<Api> {
+    if name.starts_with("claude") {
+        Some(Api::Anthropic)
+    } else if name.starts_with("gpt") {
+        Some(Api::OpenAi)
+    } else {
+        None
+    }
+}
+
+fn api_of_agents_secrets(agent: &AgentSpec) -> Option<Api> {
+    Api::ALL.into_iter().find(|api| {
+        let mut names = agent.secrets.iter().chain(&agent.builtin.secret);
+        names.any(|name| name == api.key_name())
+    })
+}
+
+fn api_of_owners_secrets(secrets: &[Secret]) -> Option<Api> {
+    Api::ALL
+        .into_iter()
+        .find(|api| secrets.iter().any(|secret| secret.name == api.key_name()))
+}
+
+/// Finds the secret `key_name`, or else one of the agent's own if its settings name no key.
+///
+/// A key goes only to the hosts that it names, so secrets for other hosts are passed over.
+fn choose_key<'a>(
+    agent: &AgentSpec,
+    secrets: &'a [Secret],
+    key_name: &str,
+    host: &Host,
+) -> Option<&'a Secret> {
+    let mut for_host = secrets.iter().filter(|secret| secret.spec.is_for(host));
+    let named = for_host.clone().find(|secret| secret.name == key_name);
+    if named.is_some() || agent.builtin.secret.is_some() {
+        return named;
+    }
+    for_host.find(|secret| agent.secrets.contains(&secret.name))
 }
