@@ -9,7 +9,7 @@ use clap::{Arg, Command, CommandFactory};
 use crate::arguments::Arguments;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference/cli.md");
-const REGENERATE: &str = "UPDATE_DOCS=1 cargo test -p dormouse --bin dormouse reference";
+const REGENERATE: &str = "make generate";
 
 fn root() -> Command {
     let mut root = Arguments::command();

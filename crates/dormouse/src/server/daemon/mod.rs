@@ -48,7 +48,7 @@ pub enum Command {
 pub async fn run(command: Command) -> Exit {
     match command {
         Command::Up(options) => up::run(&options).await?,
-        Command::Serve(args) => serve::run(args).await?,
+        Command::Serve(args) => return serve::run(args).await,
         Command::Doctor(format) => return doctor::run(format),
         Command::Bench(args) => bench::run(args).await?,
         Command::Restore(args) => restore::run(args).await?,

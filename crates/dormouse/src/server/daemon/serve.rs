@@ -6,11 +6,14 @@ use std::process::Command;
 use anyhow::Context;
 use clap::Args;
 use dormouse_api::home::Home;
+use dormouse_api::host::ServerStatus;
 use dormouse_server::{Asset, Embedded, Ending, Server};
 
 use super::options::ServerOptions;
 use super::readiness::Readiness;
 use super::{logging, service};
+use super::logging::LogFormat;
+use crate::exit::{self, Exit};
 use crate::output::line;
 use crate::server::status::announce;
 
@@ -26,7 +29,17 @@ pub struct ServeArgs {
     any_port: bool,
 }
 
-pub async fn run(args: ServeArgs) -> anyhow::Result<()> {
+pub async fn run(args: ServeArgs) -> Exit {
+let format = args.options.log_format.unwrap_or_default();
+logging::init(format, args.options.log_level.unwrap_or_default());
+match (serve(args, format).await, format) {
+(Ok(()), _) => Ok(exit::SUCCESS),
+(Err(error), LogFormat::Text) => Err(error),
+(Err(error), LogFormat::Json) => { tracing::error!(error = format!("{error:#}"), "server failed"); Ok(exit::FAILURE) }
+}
+}
+
+async fn serve(args: ServeArgs, format: LogFormat) -> anyhow::Result<()> {
     if args.background {
         // This fails after a reload, when the process has a session of its own already.
         let _ = rustix::process::setsid();
@@ -35,10 +48,7 @@ pub async fn run(args: ServeArgs) -> anyhow::Result<()> {
     let program = std::env::current_exe()?;
     let home = Home::from_env()?;
     service::check_user(&home)?;
-    logging::init(
-        args.options.log_format.unwrap_or_default(),
-        args.options.log_level.unwrap_or_default(),
-    );
+    
 
     let driver = args.options.driver.map(|name| name.parse()).transpose()?;
     let options = dormouse_server::Options {
@@ -58,7 +68,7 @@ pub async fn run(args: ServeArgs) -> anyhow::Result<()> {
     }
 
     let server = started?;
-    announce(&server.status());
+    match format { LogFormat::Text => announce(&server.status()), LogFormat::Json => log_start(&server.status()) }
     if !args.background {
         line(server.status().url);
     }
@@ -79,4 +89,11 @@ pub async fn run(args: ServeArgs) -> anyhow::Result<()> {
 fn embedded() -> Embedded {
     let app = dormouse_web::ASSETS.iter().map(|asset| Asset { path: asset.path, gzipped: asset.gzipped });
     Embedded { guest_init: dormouse_init::GUEST_INIT, app: app.collect() }
+}
+
+fn log_start(status: &ServerStatus) {
+    tracing::info!(version = status.version, url = status.url, "server is listening");
+    for notice in &status.notices {
+        tracing::warn!(notice, "notice for the operator");
+    }
 }

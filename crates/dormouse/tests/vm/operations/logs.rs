@@ -21,7 +21,7 @@ scenario!(a_json_debug_log: JsonLog::start =>
     names_the_chat_and_number_of_a_failed_turn,
     lacks_the_value_of_a_secret,
     lacks_the_text_of_a_message,
-    is_json_but_for_the_announcement,
+    is_json_on_every_line,
 );
 
 /// A server that logs in JSON at the level `debug`, and has the secret `KEY` for `api.test`.
@@ -162,13 +162,10 @@ fn lacks_the_text_of_a_message(log: &JsonLog) {
     assert_lacks(&log.text(), MESSAGE);
 }
 
-/// `serve` prints its address and its notices on stderr as plain text, past the logger.
-fn is_json_but_for_the_announcement(log: &JsonLog) {
+
+fn is_json_on_every_line(log: &JsonLog) {
     for line in log.text().lines() {
-        let is_address = line.starts_with("dormouse ") && line.contains(" is listening on ");
-        if is_address || line.starts_with("note: ") {
-            continue;
-        }
+        
 
         let entry = parse_json(line);
         for field in ["timestamp", "level", "message"] {
