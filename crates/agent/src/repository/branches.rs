@@ -1,20 +1,26 @@
-//! Which branches a chat may push to: the one that it was given, and those that it was the first to create.
+//! Decides which branches a chat may push to: the one that it was given, and those that it was the
+//! first to create.
 //!
-//! A request is known only by the sandbox that it comes from, so chats that share a sandbox share their branches.
+//! A request is known only by the sandbox that it comes from, so chats that share a sandbox share
+//! their branches.
 
+use dormouse_base::SandboxId;
+use dormouse_chat::Chat;
 use dormouse_gateway::{BRANCH_PREFIX, Fence};
 use dormouse_store::{BranchRow, Store, Transaction};
 
 use crate::error::Error;
-use dormouse_chat::Chat;
 
+/// The most branches that one sandbox's chats may have in a repository.
 const MAX_BRANCHES: usize = 100;
 
+/// Whose a branch is, as one sandbox sees it.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum Ownership {
     Own,
-    /// No chat has it. It may exist at the forge all the same.
+    /// No chat has the branch. It may exist at the forge all the same.
     Unclaimed,
+    /// Another sandbox has the branch, or one that collides with it.
     Taken,
 }
 
@@ -23,59 +29,53 @@ fn repository_key(fence: &Fence) -> String {
     format!("{}/{}", fence.git.host, fence.repository).to_ascii_lowercase()
 }
 
-/// Whether git could not keep both branches: `a` and `a/b` exclude each other, and some file systems ignore case.
+/// Whether git could not keep both branches.
+///
+/// `a` and `a/b` exclude each other, and some file systems ignore case.
 fn collides(one: &str, other: &str) -> bool {
-    let (one, other) = (
-        format!("{}/", one.to_lowercase()),
-        format!("{}/", other.to_lowercase()),
-    );
+    let one = format!("{}/", one.to_lowercase());
+    let other = format!("{}/", other.to_lowercase());
     one.starts_with(&other) || other.starts_with(&one)
 }
 
-fn standing_among(rows: &[BranchRow], sandbox: &str, branch: &str) -> Standing {
-    if rows
-        .iter()
-        .any(|row| row.sandbox == sandbox && row.name == branch)
-    {
-        Standing::Own
-    } else if rows
-        .iter()
-        .any(|row| row.sandbox != sandbox && collides(&row.name, branch))
-    {
-        Standing::Taken
+fn ownership_among(claims: &[BranchRow], sandbox: &SandboxId, branch: &str) -> Ownership {
+    let is_own = |claim: &BranchRow| claim.sandbox == *sandbox && claim.name == branch;
+    let is_rival = |claim: &BranchRow| claim.sandbox != *sandbox && collides(&claim.name, branch);
+    if claims.iter().any(is_own) {
+        Ownership::Own
+    } else if claims.iter().any(is_rival) {
+        Ownership::Taken
     } else {
-        Standing::Unclaimed
+        Ownership::Unclaimed
     }
 }
 
-pub(super) async fn standing(
+pub(super) async fn ownership(
     store: &Store,
     fence: &Fence,
-    sandbox: &str,
+    sandbox: &SandboxId,
     branch: &str,
-) -> Result<Standing, Error> {
-    Ok(standing_among(
-        &store.branches(&repository_key(fence)).await?,
-        sandbox,
-        branch,
-    ))
+) -> Result<Ownership, Error> {
+    let claims = store.branches(&repository_key(fence)).await?;
+    Ok(ownership_among(&claims, sandbox, branch))
 }
 
 fn not_own(branch: &str) -> Error {
     Error::Conflict(format!(
-        "the branch `{branch}` is not this chat's; use the chat's own branch, or a new name under `{BRANCH_PREFIX}`"
+        "the branch `{branch}` is not this chat's; \
+         use the chat's own branch, or a new name under `{BRANCH_PREFIX}`"
     ))
 }
 
 pub(super) async fn check_owns(
     store: &Store,
     fence: &Fence,
-    sandbox: &str,
+    sandbox: &SandboxId,
     branch: &str,
 ) -> Result<(), Error> {
-    match standing(store, fence, sandbox, branch).await? {
-        Standing::Own => Ok(()),
-        Standing::Unclaimed | Standing::Taken => Err(not_own(branch)),
+    match ownership(store, fence, sandbox, branch).await? {
+        Ownership::Own => Ok(()),
+        Ownership::Unclaimed | Ownership::Taken => Err(not_own(branch)),
     }
 }
 
@@ -83,19 +83,21 @@ pub(super) async fn check_owns(
 pub(super) async fn claim(
     store: &Store,
     fence: &Fence,
-    sandbox: &str,
+    sandbox: &SandboxId,
     branch: &str,
 ) -> Result<(), Error> {
     let repository = repository_key(fence);
-    // The rows are read under the transaction, so that only one of two sandboxes gets a name.
+    // The claims are read under the transaction, so that only one of two sandboxes gets a name.
     let mut tx = store.begin().await?;
-    let rows = store.branches(&repository).await?;
-    match standing_among(&rows, sandbox, branch) {
-        Standing::Own => return Ok(()),
-        Standing::Taken => return Err(not_own(branch)),
-        Standing::Unclaimed => {}
+    let claims = store.branches(&repository).await?;
+    match ownership_among(&claims, sandbox, branch) {
+        Ownership::Own => return Ok(()),
+        Ownership::Taken => return Err(not_own(branch)),
+        Ownership::Unclaimed => {}
     }
-    if rows.iter().filter(|row| row.sandbox == sandbox).count() >= MAX_BRANCHES {
+
+    let owned = claims.iter().filter(|row| row.sandbox == *sandbox).count();
+    if owned >= MAX_BRANCHES {
         return Err(Error::Conflict(format!(
             "a chat may have {MAX_BRANCHES} branches; use one that this chat has"
         )));
@@ -106,16 +108,20 @@ pub(super) async fn claim(
             "only a chat has branches to push to; start one in this sandbox".into(),
         ));
     }
+
     for chat in &chats {
         tx.add_branch(&repository, branch, chat).await?;
     }
-    Ok(tx.commit().await?)
+    tx.commit().await?;
+    tracing::info!(%sandbox, "branch claimed");
+    Ok(())
 }
 
-/// Reserves a new chat's first branch, and gives it those of the sandbox that it moves into.
+/// Reserves a new chat's first branch, and gives the chat those of the sandbox that it moves into.
 pub async fn reserve_branches(tx: &mut Transaction, chat: &Chat) -> dormouse_store::Result<()> {
     if let Some(checkout) = &chat.spec.checkout {
-        tx.add_branch(&repository_key(&checkout.fence), &checkout.branch, &chat.id)
+        let repository = repository_key(&checkout.fence);
+        tx.add_branch(&repository, &checkout.branch, &chat.id)
             .await?;
     }
     if let Some(sandbox) = &chat.sandbox {
@@ -134,20 +140,22 @@ mod tests {
             name: name.into(),
             sandbox: sandbox.into(),
         };
-        let rows = [
+        let claims = [
             row("dormouse/mine", "ours"),
             row("dormouse/fix/one", "theirs"),
         ];
+        let ours = SandboxId::from("ours");
         for (branch, expected) in [
-            ("dormouse/mine", Standing::Own),
-            ("dormouse/fix/two", Standing::Unclaimed),
-            ("dormouse/fix/one-more", Standing::Unclaimed),
-            ("dormouse/fix/one", Standing::Taken),
-            ("dormouse/Fix/One", Standing::Taken),
-            ("dormouse/fix/one/more", Standing::Taken),
-            ("dormouse/fix", Standing::Taken),
+            ("dormouse/mine", Ownership::Own),
+            ("dormouse/fix/two", Ownership::Unclaimed),
+            ("dormouse/fix/one-more", Ownership::Unclaimed),
+            ("dormouse/fix/one", Ownership::Taken),
+            ("dormouse/Fix/One", Ownership::Taken),
+            ("dormouse/fix/one/more", Ownership::Taken),
+            ("dormouse/fix", Ownership::Taken),
         ] {
-            assert_eq!(standing_among(&rows, "ours", branch), expected, "{branch}");
+            let found = ownership_among(&claims, &ours, branch);
+            assert_eq!(found, expected, "{branch}");
         }
     }
 }

@@ -1,30 +1,38 @@
-//! Answers the gateway's questions about a push, and asks the owner about changes to CI's definition.
+//! Answers the gateway's questions about a push, and asks the owner about changes to CI's
+//! definition.
 //!
-//! The push has been refused by the time that the owner sees the question, so the question holds up no turn and
-//! outlives its own. An approval is for exact contents. No setting answers it, and there is no "always".
+//! The push has been refused by the time that the owner sees the question, so the question holds up
+//! no turn, and stays open after its turn has ended. An approval is for exact contents. No setting
+//! answers it, and there is no "always".
 
 use std::time::Duration;
 
 use async_trait::async_trait;
-use dormouse_base::ApprovalId;
-use dormouse_chat::{Approvals, Conversations};
-use dormouse_chat::{Choice, Outcome, Question, Topic};
-use dormouse_gateway::{Baseline, CiFile, Fence, PushGuard};
+use dormouse_base::{ApprovalId, ChatId, SandboxId, canonical_json, clip};
+use dormouse_chat::{
+    Approval, Approvals, ChatSpec, Choice, Conversations, Event, Outcome, Question, Topic,
+};
+use dormouse_gateway::{Baseline, CiFile, Fence, PushGuard, PushRefusal};
 use dormouse_sandbox::Sandbox;
-use dormouse_store::Store;
+use dormouse_store::{Store, Transaction};
 use similar::TextDiff;
 
 use super::branches;
 use crate::error::Error;
-use dormouse_chat::{ChatSpec, Event};
 
-/// A guest decides what is asked, and a person has to read it.
-const MAX_OPEN: usize = 5;
-/// How often the owner is asked about one change. A rejection may have been a slip.
-const MAX_ASKS: usize = 3;
-const MAX_PATCHES: usize = 64 * 1024;
-const DIFF_PATIENCE: Duration = Duration::from_millis(20);
+/// The most questions that may be open at once. A guest decides what is asked, and a person has to
+/// read it.
+const MAX_OPEN_QUESTIONS: usize = 5;
+/// How many times the owner is asked about one change. A rejection may have been a slip.
+const MAX_ATTEMPTS: usize = 3;
+const MAX_PATCH_BYTES: usize = 64 * 1024;
+const MAX_PATH_BYTES: usize = 200;
+/// How long to look for the shortest diff of one file, before settling for a longer one.
+const DIFF_TIMEOUT: Duration = Duration::from_millis(20);
+/// The id of the option that approves a change.
 const ALLOW: &str = "allow";
+const NOT_SHOWN: &str =
+    "@@ This change is NOT SHOWN: it is too long, is not text, or could not be read. @@\n";
 
 /// The guard of one sandbox's pushes.
 pub struct Pushes<'a> {
@@ -34,36 +42,42 @@ pub struct Pushes<'a> {
     pub fence: &'a Fence,
 }
 
+/// Where a change to CI's definition stands with the owner.
+#[derive(Debug)]
+enum Review {
+    Approved,
+    Waiting,
+    AskedAgain,
+    Rejected,
+    TooManyOpen,
+}
+
+fn refusal(error: Error) -> PushRefusal {
+    PushRefusal(error.chain())
+}
+
 #[async_trait]
 impl PushGuard for Pushes<'_> {
-    async fn baseline(&self) -> Result<Baseline, dormouse_gateway::PushRefusal> {
-        self.read_baseline()
-            .await
-            .map_err(|error| dormouse_gateway::PushRefusal(error.chain()))
+    async fn baseline(&self) -> Result<Baseline, PushRefusal> {
+        self.read_baseline().await.map_err(refusal)
     }
 
-    async fn check_owns(&self, branch: &str) -> Result<(), dormouse_gateway::PushRefusal> {
+    async fn check_owns(&self, branch: &str) -> Result<(), PushRefusal> {
         branches::check_owns(self.store, self.fence, &self.sandbox.id, branch)
             .await
-            .map_err(|error| dormouse_gateway::PushRefusal(error.chain()))
+            .map_err(refusal)
     }
 
-    async fn claim(&self, branch: &str) -> Result<(), dormouse_gateway::PushRefusal> {
+    async fn claim(&self, branch: &str) -> Result<(), PushRefusal> {
         branches::claim(self.store, self.fence, &self.sandbox.id, branch)
             .await
-            .map_err(|error| dormouse_gateway::PushRefusal(error.chain()))
+            .map_err(refusal)
     }
 
-    async fn review(
-        &self,
-        branch: &str,
-        files: &[CiFile],
-    ) -> Result<(), dormouse_gateway::PushRefusal> {
-        let status = match self
-            .find_or_ask(branch, files)
-            .await
-            .map_err(|error| dormouse_gateway::PushRefusal(error.chain()))?
-        {
+    async fn review(&self, branch: &str, files: &[CiFile]) -> Result<(), PushRefusal> {
+        let review = self.find_or_ask(branch, files).await.map_err(refusal)?;
+        tracing::info!(sandbox = %self.sandbox.id, ?review, "push changes CI's definition");
+        let status = match review {
             Review::Approved => return Ok(()),
             Review::Waiting => {
                 "the owner has been asked in the chat; push again once they have allowed it"
@@ -76,26 +90,19 @@ impl PushGuard for Pushes<'_> {
                 "the owner has yet to answer about earlier changes; push again once they have"
             }
         };
-        Err(dormouse_gateway::PushRefusal(format!(
+        Err(PushRefusal(format!(
             "this push changes CI's definition in {}, and {status}",
-            summary(files)
+            name_files(files)
         )))
     }
-}
-
-enum Review {
-    Approved,
-    Waiting,
-    AskedAgain,
-    Rejected,
-    TooManyOpen,
 }
 
 impl Pushes<'_> {
     async fn read_baseline(&self) -> Result<Baseline, Error> {
         for id in self.store.chats_of_sandbox(&self.sandbox.id).await? {
-            let chat = self.store.chat::<ChatSpec>(&id).await?;
-            if let Some(checkout) = chat.and_then(|chat| chat.spec.checkout) {
+            if let Some(chat) = self.store.chat::<ChatSpec>(&id).await?
+                && let Some(checkout) = chat.spec.checkout
+            {
                 return Ok(Baseline {
                     branch: Some(checkout.base),
                     commit: checkout.start,
@@ -105,140 +112,136 @@ impl Pushes<'_> {
         Ok(Baseline::default())
     }
 
+    /// Finds the owner's answer about exactly these changes, or asks for one.
     async fn find_or_ask(&self, branch: &str, files: &[CiFile]) -> Result<Review, Error> {
-        let store = self.store;
         let question = question(branch, files);
         // The approvals are read under the transaction, so that two pushes ask one question.
-        let mut tx = store.begin().await?;
-        let chats = store.chats_of_sandbox(&self.sandbox.id).await?;
+        let tx = self.store.begin().await?;
+        let chats = self.store.chats_of_sandbox(&self.sandbox.id).await?;
         let Some(chat) = chats.first() else {
             return Ok(Review::Rejected);
         };
-        for attempt in 0..MAX_ASKS {
+
+        for attempt in 0..MAX_ATTEMPTS {
             let id = approval_id(&self.sandbox.id, files, attempt);
-            let mut asked = None;
-            for other in &chats {
-                asked = asked.or(self
-                    .conversations
-                    .approvals
-                    .find(other, Topic::Push, &id)
-                    .await?);
-            }
-            match asked.map(|asked| asked.outcome) {
-                Some(Some(Outcome::Selected { option })) if option == ALLOW => {
-                    return Ok(Review::Approved);
+            if let Some(approval) = self.find_approval(&chats, &id).await? {
+                match approval.outcome {
+                    None => return Ok(Review::Waiting),
+                    Some(Outcome::Selected { option }) if option == ALLOW => {
+                        return Ok(Review::Approved);
+                    }
+                    Some(_) => continue,
                 }
-                Some(Some(_)) => continue,
-                Some(None) => return Ok(Review::Waiting),
-                None => {}
             }
 
-            if self
-                .conversations
-                .approvals
-                .open(chat, Topic::Push)
-                .await?
-                .len()
-                >= MAX_OPEN
-            {
+            let open = self.conversations.approvals.open(chat, Topic::Push).await?;
+            if open.len() >= MAX_OPEN_QUESTIONS {
                 return Ok(Review::TooManyOpen);
             }
-
-            let text = "a push was held back; if you allow it, have the agent push again, or open the pull request";
-            tx.append_event(chat, &Event::Notice { text: text.into() })
-                .await?;
-            Approvals::request(
-                &mut tx,
-                &self.sandbox.owner,
-                chat,
-                Topic::Push,
-                &id,
-                question,
-            )
-            .await?;
-            self.conversations.log.commit_news(tx, chat).await?;
-            return Ok(if attempt == 0 {
-                Review::Waiting
-            } else {
-                Review::AskedAgain
+            self.ask(tx, chat, &id, question).await?;
+            return Ok(match attempt {
+                0 => Review::Waiting,
+                _ => Review::AskedAgain,
             });
         }
         Ok(Review::Rejected)
     }
+
+    /// Looks for an approval in each of the chats that share the sandbox.
+    async fn find_approval(
+        &self,
+        chats: &[ChatId],
+        id: &ApprovalId,
+    ) -> Result<Option<Approval>, Error> {
+        let approvals = &self.conversations.approvals;
+        for chat in chats {
+            if let Some(approval) = approvals.find(chat, Topic::Push, id).await? {
+                return Ok(Some(approval));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Puts the question to the owner, and commits `tx`.
+    async fn ask(
+        &self,
+        mut tx: Transaction,
+        chat: &ChatId,
+        id: &ApprovalId,
+        question: Question,
+    ) -> Result<(), Error> {
+        let text = "a push was held back; \
+                    if you allow it, have the agent push again, or open the pull request";
+        let notice = Event::Notice { text: text.into() };
+        tx.append_event(chat, &notice).await?;
+
+        let owner = &self.sandbox.owner;
+        Approvals::request(&mut tx, owner, chat, Topic::Push, id, question).await?;
+        Ok(self.conversations.log.commit_news(tx, chat).await?)
+    }
 }
 
-/// The id is made from what is approved, which is how a later push finds the answer.
-fn approval_id(sandbox: &str, files: &[CiFile], attempt: usize) -> ApprovalId {
+/// Derives an approval's id from what is approved, which is how a later push finds the answer.
+fn approval_id(sandbox: &SandboxId, files: &[CiFile], attempt: usize) -> ApprovalId {
     let versions: Vec<_> = files
         .iter()
         .map(|file| (&file.path, &file.version))
         .collect();
-    let hash = blake3::hash(
-        serde_json::json!([sandbox, versions, attempt])
-            .to_string()
-            .as_bytes(),
-    );
+    let subject = canonical_json(&(sandbox, versions, attempt));
+    let hash = blake3::hash(subject.as_bytes());
     format!("a{}", hex::encode(&hash.as_bytes()[..20])).into()
 }
 
 /// Names the first file, and counts the others.
-fn summary(files: &[CiFile]) -> String {
-    let first = files
-        .first()
-        .map(|file| dormouse_base::clip(&file.path.escape_debug().to_string(), 200))
-        .unwrap_or_default();
-    match files.len() {
-        0 | 1 => first,
-        count => format!("{first} and {} more", count - 1),
+fn name_files(files: &[CiFile]) -> String {
+    let Some((first, others)) = files.split_first() else {
+        return String::new();
+    };
+    let path = clip(&first.path.escape_debug().to_string(), MAX_PATH_BYTES);
+    if others.is_empty() {
+        return path;
     }
+    format!("{path} and {} more", others.len())
 }
 
 fn question(branch: &str, files: &[CiFile]) -> Question {
-    let options = [
-        (ALLOW, "Allow this change", "allow_once"),
-        ("reject", "Reject", "reject_once"),
-    ];
+    let names = name_files(files);
     Question {
-        title: format!(
-            "Let a push to {branch} change CI's definition in {}?",
-            summary(files)
-        ),
+        title: format!("Let a push to {branch} change CI's definition in {names}?"),
         detail: Some(patch(files)),
-        options: options
-            .map(|(id, name, kind)| Choice {
-                id: id.into(),
-                name: name.into(),
-                kind: kind.into(),
-            })
-            .into(),
+        options: vec![
+            Choice::allow_once(ALLOW, "Allow this change"),
+            Choice::reject_once("reject", "Reject"),
+        ],
         rule: None,
         image: None,
     }
 }
 
-/// A unified diff. Every file is named in it, and a file's changes are shown whole or not at all.
+/// A unified diff that names every file. A file's changes are shown whole or not at all.
 fn patch(files: &[CiFile]) -> String {
     let mut patch = String::new();
     for file in files {
         let path = file.path.escape_debug().to_string();
-        let new_path = if file.version.is_some() {
-            path.as_str()
-        } else {
-            "/dev/null"
+        let new_path = match file.version {
+            Some(_) => path.as_str(),
+            None => "/dev/null",
         };
         patch += &format!("--- {path}\n+++ {new_path}\n");
-        let hunks = file.texts.as_ref().map(|(old, new)| {
-            let diff = TextDiff::configure()
-                .timeout(DIFF_PATIENCE)
-                .diff_lines(old.as_str(), new.as_str());
-            diff.unified_diff().to_string()
-        });
-        match hunks {
-            Some(hunks) if patch.len() + hunks.len() <= MAX_PATCHES => patch += &hunks,
-            _ => {
-                patch += "@@ This change is NOT SHOWN: it is too long, is not text, or could not be read. @@\n"
-            }
+
+        match hunks(file) {
+            Some(hunks) if patch.len() + hunks.len() <= MAX_PATCH_BYTES => patch += &hunks,
+            _ => patch += NOT_SHOWN,
         }
     }
     patch
+}
+
+/// The hunks of a file's change, if the gateway could read both of its versions as text.
+fn hunks(file: &CiFile) -> Option<String> {
+    let (old, new) = file.texts.as_ref()?;
+    let diff = TextDiff::configure()
+        .timeout(DIFF_TIMEOUT)
+        .diff_lines(old.as_str(), new.as_str());
+    Some(diff.unified_diff().to_string())
 }

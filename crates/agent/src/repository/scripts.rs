@@ -1,4 +1,12 @@
-//! The bash scripts that run in a chat's sandbox. Each is joined from the files in `scripts/` that it needs.
+//! The bash scripts that run in a chat's sandbox.
+//!
+//! Each is joined from the files in `scripts/` that it needs.
+
+use std::collections::BTreeMap;
+
+use dormouse_base::new_id;
+use dormouse_chat::Checkout;
+use dormouse_link::message::{ByteBuf, Spawn};
 
 macro_rules! script {
     ($($name:literal),+) => {
@@ -6,15 +14,46 @@ macro_rules! script {
     };
 }
 
+/// Clones the repository, or cleans an earlier clone, and leaves it at the base branch.
 pub const CLONE: &str = script!("leftovers", "sign-in", "clone");
+/// Runs the owner's set-up script, and records what that leaves in the clone.
 pub const SETUP: &str = script!("leftovers", "setup");
+/// Moves the clone to the chat's own branch.
 pub const BRANCH: &str = script!("leftovers", "sign-in", "branch");
-pub const WHICH_BRANCH: &str = concat!(script!("enter"), r#"echo "$branch""#);
+/// Prints the branch that the chat's work is pushed to.
+pub const CURRENT_BRANCH: &str = concat!(script!("enter"), r#"echo "$branch""#);
+/// Prints a line with the branch, a line with `pushed` or `unpushed`, and the diff.
 pub const CHANGES: &str = script!("leftovers", "enter", "changes");
+/// Commits and pushes, and prints the branch.
 pub const PUBLISH: &str = script!("leftovers", "enter", "publish");
 
 /// The exit status of [`BRANCH`] when new commits conflict with the set-up script's edits.
 pub const OUTDATED: i32 = 75;
+
+/// The command that runs one of these scripts for a checkout.
+///
+/// A script gets all of its input in variables named `DORMOUSE_…`, so that no name is ever read as
+/// a command. `variables` are those that it needs besides the checkout's.
+pub fn command(checkout: &Checkout, script: &str, variables: &[(&str, &str)]) -> Spawn {
+    let of_checkout = [
+        ("URL", checkout.url.as_str()),
+        ("FOLDER", checkout.folder.as_str()),
+        ("BASE", checkout.base.as_str()),
+        ("BRANCH", checkout.branch.as_str()),
+    ];
+    let mut env = BTreeMap::new();
+    for &(name, value) in of_checkout.iter().chain(variables) {
+        env.insert(format!("DORMOUSE_{name}"), value.to_owned());
+    }
+    env.insert("GIT_TERMINAL_PROMPT".into(), "0".into());
+
+    Spawn {
+        id: new_id('p'),
+        argv: ["/bin/bash", "-c", script].map(ByteBuf::from).into(),
+        env,
+        ..Spawn::default()
+    }
+}
 
 #[cfg(test)]
 mod tests {
@@ -22,10 +61,19 @@ mod tests {
 
     use super::*;
 
-    /// Makes a forge, which is a bare repository, and a checkout from which its `main` can be changed.
-    const FORGE: &str = "git init -q --bare -b main forge; git init -q -b main upstream; cd upstream
-        git config user.name Bob; git config user.email bob@example.com; git remote add origin ../forge
-        echo 'a - b' >calc.py; echo 'port = 1' >settings; git add -A; git commit -qm first; git push -q origin main";
+    /// Makes a forge, which is a bare repository, and a checkout for changing its `main`.
+    const FORGE: &str = "
+        git init -q --bare -b main forge
+        git init -q -b main upstream
+        cd upstream
+        git config user.name Bob
+        git config user.email bob@example.com
+        git remote add origin ../forge
+        echo 'a - b' >calc.py
+        echo 'port = 1' >settings
+        git add -A
+        git commit -qm first
+        git push -q origin main";
 
     /// A folder that stands for the sandbox's home.
     struct Home {
@@ -72,11 +120,12 @@ mod tests {
                 .unwrap()
         }
 
+        /// Runs a script that must succeed, and returns what it printed.
         #[track_caller]
         fn ok(&self, script: &str) -> String {
-            let ran = self.run(script);
-            assert!(ran.status.success(), "{ran:?}");
-            String::from_utf8(ran.stdout).unwrap().trim().to_owned()
+            let output = self.run(script);
+            assert!(output.status.success(), "{output:?}");
+            String::from_utf8(output.stdout).unwrap().trim().to_owned()
         }
 
         /// Checks that both the diff and the pushed branch have exactly these files.
@@ -128,12 +177,20 @@ mod tests {
     }
 
     #[test]
-    fn the_set_up_scripts_edits_stay_and_count_only_once_the_agent_edits_the_file() {
+    fn the_set_up_scripts_edits_stay_in_the_clone_without_being_published() {
         let home = Home::set_up("echo 'port = 2' >settings");
         home.ok(BRANCH);
         home.ok("echo 'a + b' >app/calc.py");
         home.assert_work(&["calc.py"]);
         assert_eq!(home.ok("cat app/settings"), "port = 2");
+    }
+
+    #[test]
+    fn a_file_that_the_set_up_script_edited_counts_once_the_agent_edits_it() {
+        let home = Home::set_up("echo 'port = 2' >settings");
+        home.ok(BRANCH);
+        home.ok("echo 'a + b' >app/calc.py");
+        home.ok(PUBLISH);
 
         home.ok("echo 'debug = 1' >>app/settings");
         home.assert_work(&["calc.py", "settings"]);
@@ -142,7 +199,8 @@ mod tests {
     #[test]
     fn the_set_up_script_runs_again_when_new_commits_conflict_with_its_edits() {
         let home = Home::set_up("sed -i s/port/local_port/ settings; mkdir made; touch made/file");
-        home.ok("cd upstream; echo 'port = 3' >settings; git commit -qam newer; git push -q origin main");
+        home.ok("echo 'port = 3' >upstream/settings");
+        home.ok("cd upstream; git commit -qam newer; git push -q origin main");
         assert_eq!(home.run(BRANCH).status.code(), Some(OUTDATED));
         for script in [CLONE, SETUP, BRANCH] {
             home.ok(script);

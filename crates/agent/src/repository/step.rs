@@ -1,131 +1,164 @@
-//! One of our own commands in a turn, shown as a tool call. A new server takes it up where its stored output ends.
+//! Runs one of the commands that set up a repository, and shows it in the turn as a tool call.
+//!
+//! After a restart, the new server takes the command up where its stored output ends.
 
+use dormouse_base::tail;
+use dormouse_chat::Event;
 use dormouse_link::message::{Output, Spawn, Status, Stderr};
 use dormouse_sandbox::{Lease, SIGKILL};
 
 use crate::error::Error;
 use crate::turn::{ProcessCursor, Turn};
 use crate::utf8::take_text;
-use dormouse_base::tail;
-use dormouse_chat::Event;
 
-/// Past this, only the end of the output is kept.
-const MAX_SHOWN: u64 = 256 * 1024;
-const MAX_END: usize = 16 * 1024;
+/// How much of a command's output is streamed to the chat. Of the rest, only the end is shown.
+const MAX_STREAMED_BYTES: u64 = 256 * 1024;
+const MAX_TAIL_BYTES: usize = 16 * 1024;
+/// How much of the output's last line is quoted in the summary of a failure.
+const MAX_QUOTED_BYTES: usize = 300;
 
 pub enum Outcome {
     Done,
     Cancelled,
     Failed {
         status: Status,
-        /// It completes "the command …".
-        how: String,
+        /// Words that complete the sentence "the command …".
+        summary: String,
     },
 }
 
-fn stored<'a>(turn: &'a mut Turn<'_>) -> Option<&'a mut Option<ProcessCursor>> {
-    turn.cursor
-        .preparation
-        .as_mut()
-        .map(|preparation| &mut preparation.step)
+/// How a command ended.
+struct Finished {
+    status: Status,
+    was_cancelled: bool,
+    /// The end of what the command printed.
+    output_tail: String,
 }
 
-/// Its last events are left for the caller to commit.
+/// Runs a command, or resumes it. Its last events are left for the caller to commit.
 pub async fn run(
     turn: &mut Turn<'_>,
     lease: &Lease,
     title: &str,
-    spawn: Spawn,
+    command: Spawn,
 ) -> Result<Outcome, Error> {
-    let boot_id = lease.guest.boot_id();
-    let earlier = stored(turn)
-        .and_then(Option::take)
-        .filter(|process| process.boot_id == boot_id);
-    let mut process = earlier.unwrap_or_else(|| {
-        let process = ProcessCursor::new(&boot_id);
-        turn.emit(Event::ToolCall {
-            id: process.id.clone(),
-            title: title.into(),
-            kind: Some("execute".into()),
-            input: None,
-        });
-        process
-    });
-    let id = process.id.clone();
-    stored(turn)
-        .into_iter()
-        .for_each(|step| *step = Some(process.clone()));
-    turn.commit().await?;
-    // The guest starts each id once.
-    lease
-        .spawn(Spawn {
-            id: id.clone(),
-            stderr: Stderr::Merged,
-            ..spawn
-        })
-        .await?;
-    let mut output = lease
-        .guest
-        .attach(process.selector(), Some(process.read))
-        .await?;
-
-    let (mut partial, mut end, mut cancelled) =
-        (Vec::new(), String::new(), turn.is_cancelled().await?);
-    let status = loop {
-        if cancelled {
-            let _ = lease.guest.signal(process.selector(), SIGKILL).await; // It may have just ended.
-        }
-        let next = tokio::select! {
-            next = output.next() => next?,
-            () = turn.signalled() => {
-                cancelled = turn.is_cancelled().await?;
-                continue;
-            }
-        };
-        match next {
-            Output::End(exit) => break exit.status,
-            Output::Data { bytes, .. } => partial.extend_from_slice(&bytes),
-            Output::Gap(_) => {}
-        }
-        let text = take_text(&mut partial);
-        end = tail(&(end + &text), MAX_END).to_owned();
-        if std::mem::replace(&mut process.read, output.offset - partial.len() as u64) < MAX_SHOWN {
-            turn.emit(Event::ToolOutput {
-                id: id.clone(),
-                text,
-            });
-            stored(turn)
-                .into_iter()
-                .for_each(|step| *step = Some(process.clone()));
-            turn.commit().await?;
-        }
-        output.acknowledge(process.read).await;
+    let mut process = resume_or_announce(turn, &lease.guest.boot_id(), title);
+    commit_progress(turn, &process).await?;
+    // The guest starts each id only once, so this does nothing for a command that is resumed.
+    let command = Spawn {
+        id: process.id.clone(),
+        stderr: Stderr::Merged,
+        ..command
     };
+    lease.spawn(command).await?;
 
-    let last = end
-        .lines()
-        .rev()
-        .map(str::trim)
-        .find(|line| !line.is_empty());
-    let last = last
-        .map(|line| format!(" ({})", tail(line, 300)))
-        .unwrap_or_default();
-    let output = if process.read > MAX_SHOWN {
-        format!("…{end}")
+    let finished = stream_output(turn, lease, &mut process).await?;
+    let output = if process.read > MAX_STREAMED_BYTES {
+        format!("…{}", finished.output_tail)
     } else {
         String::new()
     };
     turn.emit(Event::ToolResult {
-        id,
-        failed: status != Status::Code(0),
+        id: process.id,
+        failed: finished.status != Status::Code(0),
         output,
     });
-    Ok(match status {
-        _ if cancelled => Outcome::Cancelled,
-        Status::Code(0) => Outcome::Done,
-        status => Outcome::Failed {
-            status,
-            how: format!("ended with {status}{last}"),
-        },
-    })
+    Ok(finished.outcome())
+}
+
+/// Returns the stored process if it is of this boot. Otherwise emits the call of a new one.
+fn resume_or_announce(turn: &mut Turn<'_>, boot_id: &str, title: &str) -> ProcessCursor {
+    if let Some(preparation) = &mut turn.cursor.preparation
+        && let Some(process) = preparation.step.take()
+        && process.boot_id == boot_id
+    {
+        return process;
+    }
+    let process = ProcessCursor::new(boot_id);
+    turn.emit(Event::ToolCall {
+        id: process.id.clone(),
+        title: title.into(),
+        kind: Some("execute".into()),
+        input: None,
+    });
+    process
+}
+
+/// Stores the turn's events together with how much of the process's output they cover.
+async fn commit_progress(turn: &mut Turn<'_>, process: &ProcessCursor) -> Result<(), Error> {
+    if let Some(preparation) = &mut turn.cursor.preparation {
+        preparation.step = Some(process.clone());
+    }
+    turn.commit().await
+}
+
+/// Turns the process's output into events until it ends. Kills it if the turn is cancelled.
+async fn stream_output(
+    turn: &mut Turn<'_>,
+    lease: &Lease,
+    process: &mut ProcessCursor,
+) -> Result<Finished, Error> {
+    let mut output = lease
+        .guest
+        .attach(process.selector(), Some(process.read))
+        .await?;
+    let mut undecoded = Vec::new();
+    let mut output_tail = String::new();
+    let mut is_cancelled = turn.is_cancelled().await?;
+    loop {
+        if is_cancelled {
+            // This fails if the process has just ended, which does no harm.
+            let _ = lease.guest.signal(process.selector(), SIGKILL).await;
+        }
+        let next = tokio::select! {
+            next = output.next() => next?,
+            () = turn.signalled() => {
+                is_cancelled = turn.is_cancelled().await?;
+                continue;
+            }
+        };
+        match next {
+            Output::End(exit) => {
+                return Ok(Finished {
+                    status: exit.status,
+                    was_cancelled: is_cancelled,
+                    output_tail,
+                });
+            }
+            Output::Data { bytes, .. } => undecoded.extend_from_slice(&bytes),
+            Output::Gap(_) => {}
+        }
+
+        let text = take_text(&mut undecoded);
+        output_tail += &text;
+        output_tail = tail(&output_tail, MAX_TAIL_BYTES).to_owned();
+
+        let is_streamed = process.read < MAX_STREAMED_BYTES;
+        process.read = output.offset - undecoded.len() as u64;
+        if is_streamed {
+            let id = process.id.clone();
+            turn.emit(Event::ToolOutput { id, text });
+            commit_progress(turn, process).await?;
+        }
+        output.acknowledge(process.read).await;
+    }
+}
+
+impl Finished {
+    fn outcome(&self) -> Outcome {
+        if self.was_cancelled {
+            return Outcome::Cancelled;
+        }
+        let status = self.status;
+        if status == Status::Code(0) {
+            return Outcome::Done;
+        }
+
+        let mut lines = self.output_tail.lines().map(str::trim);
+        let summary = match lines.rfind(|line| !line.is_empty()) {
+            Some(line) => format!("ended with {status} ({})", tail(line, MAX_QUOTED_BYTES)),
+            None => format!("ended with {status}"),
+        };
+        Outcome::Failed { status, summary }
+    }
 }
