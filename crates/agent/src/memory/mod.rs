@@ -1,8 +1,10 @@
 //! Connects memories to sandboxes and chats.
 //!
 //! A sandbox has a git clone of its memory in `/memory`, which `clones` keeps in step. Work that
-//! cannot be saved from there is copied out by `rescue`. `journal` writes ended turns into the memory.
+//! cannot be saved from there is copied out by `rescue`. `journal` writes ended turns into the
+//! memory, after `batch` has read them from the chat's log.
 
+mod batch;
 mod clones;
 mod environment;
 mod journal;
@@ -15,8 +17,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use dormouse_base::{KeyedGuard, KeyedLock, SandboxId, UserId};
 use dormouse_chat::Chat;
-use dormouse_memory::{Memories, Memory, Whose};
-use dormouse_sandbox::{Lease, MemoryGrant, MemorySync, Spec};
+use dormouse_memory::{Memories, Memory, MemoryKey};
+use dormouse_sandbox::{Lease, MemoryGrant, MemorySync, MemorySyncError, Spec};
 use dormouse_secrets::Secrets;
 use dormouse_store::{Store, Table};
 use jiff::tz::TimeZone;
@@ -24,6 +26,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 pub use self::clones::ARRIVAL_TIMEOUT;
+use self::clones::{Occasion, Synced};
 pub use self::environment::plain_endpoint;
 pub use self::summaries::ModelSummariser;
 use crate::error::Error;
@@ -34,12 +37,20 @@ pub struct Notice {
     pub text: String,
 }
 
+/// Whether a sandbox or a snapshot with this spec has been given `memory`.
+pub(crate) fn has_memory(spec: &Spec, memory: &Memory) -> bool {
+    spec.memory
+        .as_ref()
+        .is_some_and(|grant| grant.id == memory.id)
+}
+
+/// The server's memories, with what is known of their clones in sandboxes.
 pub struct AgentMemory {
     pub(crate) memories: Arc<Memories>,
     store: Store,
     secrets: Secrets,
     /// For each sandbox: what its clone had at the last sync, or why that failed.
-    clones: Mutex<HashMap<SandboxId, Result<clones::Synced, String>>>,
+    clones: Mutex<HashMap<SandboxId, Result<Synced, MemorySyncError>>>,
     locks: KeyedLock,
     notices: Mutex<Vec<Notice>>,
     has_notices: Notify,
@@ -64,7 +75,8 @@ impl AgentMemory {
     }
 
     fn memory_of(&self, lease: &Lease) -> Option<Arc<Memory>> {
-        self.memories.by_id(&lease.sandbox.spec.memory.as_ref()?.id)
+        let grant = lease.sandbox.spec.memory.as_ref()?;
+        self.memories.by_id(&grant.id)
     }
 
     fn memory_of_chat(&self, chat: &Chat) -> Option<Arc<Memory>> {
@@ -78,23 +90,23 @@ impl AgentMemory {
         credentials: bool,
         spec: &mut Spec,
     ) -> Result<(), Error> {
-        let whose = Whose {
-            owner: owner.into(),
+        let key = MemoryKey {
+            owner: owner.clone(),
             owner_name: self.store.user(owner).await?.name,
-            end_user: spec.end_user().map(Into::into),
+            end_user: spec.end_user(),
         };
-        if spec.memory.as_ref().is_some_and(|had| had.id != whose.id()) {
+        if spec.memory.as_ref().is_some_and(|had| had.id != key.id()) {
             return Err(Error::Invalid(
                 "that snapshot holds someone else's memory".into(),
             ));
         }
-        let memory = self.memories.get(&whose).await?;
+        let memory = self.memories.get(&key).await?;
         if credentials {
             memory.credentials().await?;
             spec.env
                 .extend(environment::variables(&memory, self.memories.storage()));
         }
-        let id = memory.id.clone().into();
+        let id = memory.id.clone();
         spec.memory = Some(MemoryGrant { id, credentials });
         Ok(())
     }
@@ -149,9 +161,10 @@ impl AgentMemory {
     /// Writes the chat's ended turns into its memory. What fails is tried again at the next call.
     pub(crate) async fn record(&self, chat: &Chat) {
         if let Some(memory) = self.memory_of_chat(chat)
-            && let Err(error) = self.write_up(chat, &memory).await
+            && let Err(error) = self.write_journal(chat, &memory).await
         {
-            tracing::warn!(chat = %chat.id, error = error.chain(), "chat is not all in its memory yet");
+            let error = error.chain();
+            tracing::warn!(chat = %chat.id, error, "chat is not all in its memory yet");
         }
     }
 
@@ -193,22 +206,22 @@ impl AgentMemory {
 
 #[async_trait]
 impl MemorySync for AgentMemory {
-    async fn arrive(&self, lease: &Lease, is_saved: bool) -> Result<(), String> {
+    async fn arrive(&self, lease: &Lease, is_saved: bool) -> Result<(), MemorySyncError> {
         if let Some(memory) = self.memory_of(lease) {
             memory.drop_credentials();
         }
         if is_saved {
             self.refresh(lease).await
         } else {
-            self.sync(lease, clones::ARRIVING).await
+            self.sync(lease, Occasion::Arriving).await
         }
     }
 
-    async fn save(&self, lease: &Lease) -> Result<bool, String> {
+    async fn save(&self, lease: &Lease) -> Result<bool, MemorySyncError> {
         self.save_before_stopping(lease).await
     }
 
-    async fn save_or_keep(&self, lease: &Lease) -> Result<Option<String>, String> {
+    async fn save_or_keep(&self, lease: &Lease) -> Result<Option<String>, MemorySyncError> {
         self.save_or_keep_as(lease, &lease.sandbox.id).await
     }
 

@@ -9,6 +9,9 @@ use dormouse_model::Model;
 use dormouse_secrets::Secrets;
 use secrecy::ExposeSecret;
 
+/// The setting that names the secret, which an error about that secret mentions.
+const SECRET_SETTING: &str = "memory.model_secret";
+
 pub struct ModelSummariser {
     pub model: Model,
     /// The name of the operator's secret that holds the API key, if the model needs one.
@@ -23,19 +26,16 @@ impl Summariser for ModelSummariser {
         &self.model.name
     }
 
-    async fn summarise(&self, instructions: &str, text: &str) -> Result<String, String> {
-        let mut key = None;
-        if let Some(name) = &self.secret {
-            let value = self
-                .secrets
-                .operators_value(name, "memory.model_secret")
-                .await;
-            key = Some(value.map_err(|error| error.to_string())?);
-        }
-        let key = key.as_ref().map(ExposeSecret::expose_secret);
-        self.model
+    async fn summarise(&self, instructions: &str, text: &str) -> anyhow::Result<String> {
+        let secret = match &self.secret {
+            Some(name) => Some(self.secrets.operators_value(name, SECRET_SETTING).await?),
+            None => None,
+        };
+        let key = secret.as_ref().map(ExposeSecret::expose_secret);
+        let summary = self
+            .model
             .complete(&*self.gateway, key, instructions, text)
-            .await
-            .map_err(|error| error.to_string())
+            .await?;
+        Ok(summary)
     }
 }
