@@ -1,140 +1,158 @@
-//! One call's caller, as browsers and the vault see it: whose things it uses, and how its user is reached.
+//! What the browser's and the vault's namespaces share: the caller as a [`Client`] of the browser
+//! crate, and the arguments that their tools have in common.
 
+use std::fmt::Display;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
 
 use async_trait::async_trait;
-use dormouse_api::approval::Question;
-use dormouse_base::ChatId;
+use dormouse_base::{ApprovalId, CallId, ChatId};
 use dormouse_browser::{Agent, Client, Error, Step, Whose};
-use dormouse_tools::{Caller, Failure, File, Input, Output, Rate, Role, Tool};
+use dormouse_chat::{Question, root_of};
+use dormouse_tools::{Caller, Failure, File, Input, Output, Rate, Role, Tool, markdown_of};
 
-use super::Toolbox;
+use super::{HOUR, Toolbox};
+use crate::files;
 
 const LINKS_AN_HOUR: u32 = 30;
-/// By chat.
-static LINKS: LazyLock<Rate> =
-    LazyLock::new(|| Rate::new(LINKS_AN_HOUR, Duration::from_secs(3600)));
+/// Counts the links and files that are sent to users, by the chat that they go to.
+static LINK_RATE: LazyLock<Rate> = LazyLock::new(|| Rate::new(LINKS_AN_HOUR, HOUR));
+/// The characters that could break out of a link's label in Markdown.
+const MARKUP: [char; 5] = ['[', ']', '\\', '`', '<'];
 
-pub struct Visitor<'a> {
-    toolbox: &'a Toolbox,
-    caller: &'a Caller,
-    call: &'a str,
-    pub whose: Whose,
-    pub agent: Option<Agent>,
-    questions: AtomicU32,
-}
-
-/// An end user has a browser and a vault of their own. A sandbox that is no chat's has them only by a rule.
-pub fn offered(caller: &Caller, tools: impl IntoIterator<Item = Tool>) -> Vec<Tool> {
+/// Marks the tools as personal for a sandbox that has no chat, which then gets them only by a rule.
+///
+/// They are not personal for an end user, who has a browser and a vault of their own.
+pub fn personal_for_sandboxes(caller: &Caller, tools: impl IntoIterator<Item = Tool>) -> Vec<Tool> {
+    let personal = caller.role == Role::Sandbox;
     tools
         .into_iter()
-        .map(|tool| Tool {
-            personal: caller.role == Role::Sandbox,
-            ..tool
-        })
+        .map(|tool| Tool { personal, ..tool })
         .collect()
 }
 
+/// Adds the argument that chooses among the caller's leases.
 pub fn with_lease(tool: Tool) -> Tool {
     tool.may("lease", "string", "Its id, if you have more than one")
 }
 
-fn failed(error: impl ToString) -> Error {
-    Error::Conflict(error.to_string())
+/// Adds what every action on a page has: a lease, a timeout, and the agent's grants for sites.
+pub fn on_page(tool: Tool) -> Tool {
+    with_lease(tool).using_agents_grants().may(
+        "timeout",
+        "integer",
+        "How many seconds to wait for the page: 20 unless you say, and 300 at most",
+    )
 }
 
-impl<'a> Visitor<'a> {
-    pub fn new(toolbox: &'a Toolbox, caller: &'a Caller, call: &'a str) -> Result<Self, Failure> {
-        let agent = caller
-            .sandbox
-            .as_ref()
-            .map(|id| toolbox.context.sandboxes.get(id))
-            .transpose()?
-            .map(|sandbox| {
-                // A sandbox must not get the grants of an agent that has its name.
-                let name = caller
-                    .agent
-                    .clone()
-                    .unwrap_or_else(|| sandbox.id.to_string());
-                Agent {
-                    name,
-                    chat: caller.chat.clone().map(String::from),
-                    sandbox,
-                }
-            });
-        let whose = Whose {
-            owner: caller.owner.to_string(),
-            end_user: caller.end_user.clone().map(String::from),
-        };
+/// The caller of one call, as browsers and the vault see it: whose things it uses, and how its
+/// user is reached.
+pub struct BrowserClient<'a> {
+    toolbox: &'a Toolbox,
+    caller: &'a Caller,
+    call: &'a CallId,
+    whose: Whose,
+    /// The caller as an agent, unless it is a key or a device.
+    agent: Option<Agent>,
+    /// How many questions this call has asked, which gives each its own id.
+    questions_asked: AtomicU32,
+}
+
+impl<'a> BrowserClient<'a> {
+    pub fn new(
+        toolbox: &'a Toolbox,
+        caller: &'a Caller,
+        call: &'a CallId,
+    ) -> Result<Self, Failure> {
         Ok(Self {
             toolbox,
             caller,
             call,
-            whose,
-            agent,
-            questions: AtomicU32::new(0),
+            whose: Whose {
+                owner: caller.owner.clone(),
+                end_user: caller.end_user.clone(),
+            },
+            agent: agent_of(toolbox, caller)?,
+            questions_asked: AtomicU32::new(0),
         })
     }
 
+    /// Carries out an action on a page. The browser crate parses the action and its arguments.
     pub async fn step(&self, action: &str, input: &Input) -> Result<Output, Failure> {
         let mut arguments = input.arguments.clone();
         arguments["action"] = action.into();
         let mut step: Step = serde_json::from_value(arguments)?;
-        step.files = input
-            .files("file")
-            .into_iter()
-            .map(|file| (file.name, file.content))
-            .collect();
+        for file in input.files("file") {
+            step.files.push((file.name, file.content));
+        }
+
         let outcome = self.toolbox.browsers.step(self, step).await?;
-        let files = outcome
-            .files
-            .into_iter()
-            .map(|(name, content)| File::new(&name, content))
-            .collect();
-        Ok(Output {
-            files,
-            ..Output::new(outcome.text, outcome.value)
-        })
+        let mut output = Output::new(outcome.text, outcome.value);
+        for (name, content) in outcome.files {
+            output.files.push(File::new(&name, content));
+        }
+        Ok(output)
     }
 
-    /// The chat that the user reads, which for a task agent is its main agent's. Each use is counted.
-    async fn users_chat(&self) -> Result<ChatId, Error> {
-        self.caller
-            .chat
-            .as_ref()
-            .ok_or_else(|| failed("that needs the user, and you have no chat to reach them in"))?;
-        let chat = self.toolbox.chat(self.caller).await.map_err(failed)?;
-        let chat = chat.spec.task.map_or(chat.id, |task| task.root);
-        if !LINKS.admits(&chat) {
+    /// Puts files in the chat that the user reads, and notifies the user.
+    pub async fn send_files(&self, text: &str, attachments: &[File]) -> Result<(), Error> {
+        let context = &self.toolbox.context;
+        let chat = self.chat_to_notify().await?;
+        let mut stored = Vec::new();
+        for file in attachments {
+            let added = files::add(context, &chat, &file.name, file.content.clone()).await;
+            stored.push(added.map_err(browser_error)?);
+        }
+        let notified = context.log.notify(&chat, text, stored).await;
+        notified.map_err(browser_error)
+    }
+
+    /// The chat that the user reads, which for a task agent is its main agent's.
+    ///
+    /// Each call counts against that chat's rate limit.
+    async fn chat_to_notify(&self) -> Result<ChatId, Error> {
+        if self.caller.chat.is_none() {
+            return Err(Error::Conflict(
+                "that needs the user, and you have no chat to reach them in".into(),
+            ));
+        }
+        let own_chat = self.toolbox.chat(self.caller).await;
+        let own_chat = own_chat.map_err(browser_error)?;
+        let root = root_of(&own_chat);
+        if !LINK_RATE.admits(root) {
             return Err(Error::TooMany(format!(
                 "a chat's browser may send its user {LINKS_AN_HOUR} links and files an hour"
             )));
         }
-        Ok(chat)
-    }
-
-    pub async fn notify(&self, text: &str, files: &[File]) -> Result<(), Error> {
-        let (chat, mut stored) = (self.users_chat().await?, Vec::new());
-        for File { name, content } in files {
-            stored.push(
-                crate::files::add(&self.toolbox.context, &chat, name, content.clone())
-                    .await
-                    .map_err(failed)?,
-            );
-        }
-        self.toolbox
-            .context
-            .log
-            .notify(&chat, text, stored)
-            .await
-            .map_err(failed)
+        Ok(root.clone())
     }
 }
 
+/// The caller as an agent, if it calls from a sandbox.
+fn agent_of(toolbox: &Toolbox, caller: &Caller) -> Result<Option<Agent>, Failure> {
+    let Some(id) = &caller.sandbox else {
+        return Ok(None);
+    };
+    let sandbox = toolbox.context.sandboxes.get(id)?;
+    let name = match &caller.agent {
+        Some(agent) => agent.clone(),
+        // A sandbox goes by its id, so that it cannot get the grants of an agent with its name.
+        None => sandbox.id.to_string(),
+    };
+    Ok(Some(Agent {
+        name,
+        chat: caller.chat.clone(),
+        sandbox,
+    }))
+}
+
+/// Passes another crate's error through the browser crate, with its text unchanged.
+fn browser_error(error: impl Display) -> Error {
+    Error::Conflict(error.to_string())
+}
+
 #[async_trait]
-impl Client for Visitor<'_> {
+impl Client for BrowserClient<'_> {
     fn whose(&self) -> &Whose {
         &self.whose
     }
@@ -148,44 +166,30 @@ impl Client for Visitor<'_> {
         mut question: Question,
         picture: Option<Vec<u8>>,
     ) -> Result<Option<String>, Error> {
-        let chat = self
-            .caller
-            .chat
-            .as_ref()
-            .ok_or_else(|| failed("that needs an approval, and you have no chat to ask in"))?;
+        let context = &self.toolbox.context;
+        let Some(chat) = &self.caller.chat else {
+            return Err(Error::Conflict(
+                "that needs an approval, and you have no chat to ask in".into(),
+            ));
+        };
         if let Some(picture) = picture {
-            question.image = Some(
-                crate::files::add(&self.toolbox.context, chat, "page.jpg", picture)
-                    .await
-                    .map_err(failed)?
-                    .id,
-            );
+            let added = files::add(context, chat, "page.jpg", picture).await;
+            question.image = Some(added.map_err(browser_error)?.id);
         }
-        let id = format!(
-            "{}q{}",
-            self.call,
-            self.questions.fetch_add(1, Ordering::Relaxed)
-        );
-        self.toolbox
-            .context
-            .approvals
-            .ask_for_call(chat, &id.into(), question)
-            .await
-            .map_err(failed)
+
+        let number = self.questions_asked.fetch_add(1, Ordering::Relaxed);
+        let id = ApprovalId::from(format!("{}q{number}", self.call));
+        let answer = context.approvals.ask_for_call(chat, &id, question).await;
+        answer.map_err(browser_error)
     }
 
-    async fn send_link(&self, text: &str, place: &str) -> Result<(), Error> {
-        let text = text.replace(['[', ']', '\\', '`', '<'], "");
-        let (chat, url) = (
-            self.users_chat().await?,
-            format!("{}/#/{place}", self.toolbox.origin),
-        );
-        self.toolbox
-            .context
-            .log
-            .notify_of_link(&chat, &text, &url)
-            .await
-            .map_err(failed)
+    async fn send_link(&self, text: &str, app_path: &str) -> Result<(), Error> {
+        let chat = self.chat_to_notify().await?;
+        let label = text.replace(MARKUP, "");
+        let url = self.toolbox.link_to(app_path);
+        let log = &self.toolbox.context.log;
+        let notified = log.notify_of_link(&chat, &label, &url).await;
+        notified.map_err(browser_error)
     }
 
     async fn mailed_code(
@@ -194,7 +198,7 @@ impl Client for Visitor<'_> {
         after: i64,
         used: &[u64],
     ) -> Result<Option<(String, u64)>, Error> {
-        // The mail accounts are the owner's.
+        // The mail accounts are the owner's, so an end user's browser may not read them.
         if self.whose.end_user.is_some() {
             return Ok(None);
         }
@@ -202,10 +206,10 @@ impl Client for Visitor<'_> {
             .connections
             .mailed_code(&self.whose.owner, from, after, used)
             .await
-            .map_err(failed)
+            .map_err(browser_error)
     }
 
     fn markdown(&self, html: &str) -> String {
-        dormouse_tools::markdown_of(html, None)
+        markdown_of(html, None)
     }
 }

@@ -1,51 +1,20 @@
-//! The `memory` and `observations` namespaces.
+//! The namespaces that act on the caller's memory: `memory` for its notes, and `observations` for
+//! the raw events of earlier chats.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use dormouse_memory::{Author, Memory, Whose};
+use dormouse_base::CallId;
+use dormouse_memory::{Author, Memory, MemoryKey};
 use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Role, Tool};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::Toolbox;
+use super::{Toolbox, unknown_action};
+
+const DEFAULT_LIMIT: u64 = 20;
+const MAX_LIMIT: u64 = 200;
 
 pub struct Notes(pub Arc<Toolbox>);
-pub struct Observations(pub Arc<Toolbox>);
-
-fn lacks(caller: &Caller) -> Option<&'static str> {
-    caller
-        .memory
-        .is_none()
-        .then_some("you have not been given a memory")
-}
-
-fn limit(input: &Input) -> u32 {
-    u32::try_from(input.number("limit").unwrap_or(20).min(200)).unwrap_or_default()
-}
-
-impl Toolbox {
-    async fn memory(&self, caller: &Caller) -> Result<Arc<Memory>, Failure> {
-        if caller.role != Role::Owner {
-            return Ok(self
-                .context
-                .memory
-                .memories
-                .by_id(caller.memory.as_deref().unwrap_or_default())
-                .ok_or("your memory has been erased")?);
-        }
-        let owner_name = self.context.store.user(&caller.owner).await?.name;
-        Ok(self
-            .context
-            .memory
-            .memories
-            .get(&Whose {
-                owner: caller.owner.to_string(),
-                owner_name,
-                end_user: caller.end_user.clone().map(String::from),
-            })
-            .await?)
-    }
-}
 
 #[async_trait]
 impl Namespace for Notes {
@@ -54,96 +23,102 @@ impl Namespace for Notes {
     }
 
     fn tools(&self, caller: &Caller) -> Vec<Tool> {
-        let tools = [
-            Tool::new("list", Effect::Read, "List a folder of the memory.").may(
-                "path",
-                "string",
-                "The default is its root",
-            ),
-            Tool::new(
-                "read",
-                Effect::Read,
-                "Read a note, with the notes that link to it.",
-            )
-            .needs("path", "string", "Its path, its id or an alias"),
-            Tool::new("search", Effect::Read, "Search the notes, best first.")
-                .needs("query", "string", "Words, and phrases in quotes")
-                .may("limit", "integer", "20 unless you say"),
-            Tool::new(
-                "write",
-                Effect::Write,
-                "Make or replace a note, and commit it. /memory has it from your next turn.",
-            )
-            .needs("path", "string", "Such as knowledge/facts/allergies.md")
-            .needs(
-                "text",
-                "string",
-                "All of it, with frontmatter that has `id`, `type` and `aliases`",
-            ),
-        ];
-        tools.map(|tool| tool.lacking(lacks(caller))).into()
+        let list = Tool::new("list", Effect::Read, "List a folder of the memory.").may(
+            "path",
+            "string",
+            "The default is its root",
+        );
+        let read = Tool::new(
+            "read",
+            Effect::Read,
+            "Read a note, with the notes that link to it.",
+        )
+        .needs("path", "string", "Its path, its id or an alias");
+        let search = Tool::new("search", Effect::Read, "Search the notes, best first.")
+            .needs("query", "string", "Words, and phrases in quotes")
+            .may("limit", "integer", "20 unless you say");
+        let write = Tool::new(
+            "write",
+            Effect::Write,
+            "Make or replace a note, and commit it. /memory has it from your next turn.",
+        )
+        .needs("path", "string", "Such as knowledge/facts/allergies.md")
+        .needs(
+            "text",
+            "string",
+            "All of it, with frontmatter that has `id`, `type` and `aliases`",
+        );
+        needing_memory(caller, [list, read, search, write])
     }
 
     async fn call(
         &self,
         caller: &Caller,
-        _: &str,
+        _call: &CallId,
         action: &str,
         input: &Input,
     ) -> Result<Output, Failure> {
-        let (memory, path) = (self.0.memory(caller).await?, input.text("path"));
-        let path = path
-            .strip_prefix("/memory")
-            .unwrap_or(path)
-            .trim_matches('/');
-        Ok(match action {
-            "list" => {
-                let names: Vec<_> = memory
-                    .folder(path)
-                    .await?
-                    .into_iter()
-                    .map(|entry| entry.name + if entry.is_folder { "/" } else { "" })
-                    .collect();
-                Output::new(names.join("\n"), json!(names))
-            }
-            "search" => {
-                let hits = memory.search(input.text("query"), limit(input)).await?;
-                Output::list(
-                    hits.into_iter()
-                        .map(|hit| json!({"id": hit.id, "path": hit.path, "snippet": hit.snippet}))
-                        .collect(),
-                    "No note matches.",
-                )
-            }
-            "read" => {
-                let path = if memory.file(path).await.is_ok() {
-                    path.into()
-                } else {
-                    memory.locate(path).await?
-                };
-                let page = memory.page(&path).await?;
-                let from: Vec<_> = page.backlinks.into_iter().map(|(path, _)| path).collect();
-                let linked = if from.is_empty() {
-                    String::new()
-                } else {
-                    format!("\n[Linked from {}]", from.join(", "))
-                };
-                Output::new(
-                    format!("{}{linked}", page.text),
-                    json!({"path": path, "text": page.text, "backlinks": from}),
-                )
-            }
-            _ => {
-                let name = caller.agent.as_deref().or(caller.sandbox.as_deref());
-                let by = name.map_or(Author::Person("owner"), Author::Agent);
-                memory
-                    .edit(by, path, Some(input.text("text")), Some(&memory.head()))
-                    .await?;
-                Output::new("Saved.", json!({"path": path}))
-            }
-        })
+        let memory = memory_of(&self.0, caller).await?;
+        match action {
+            "list" => list(&memory, input).await,
+            "read" => read(&memory, input).await,
+            "search" => search(&memory, input).await,
+            "write" => write(&memory, caller, input).await,
+            _ => Err(unknown_action(action)),
+        }
     }
 }
+
+async fn list(memory: &Memory, input: &Input) -> Result<Output, Failure> {
+    let mut names = Vec::new();
+    for entry in memory.folder(path_in_memory(input)).await? {
+        let suffix = if entry.is_folder { "/" } else { "" };
+        names.push(entry.name + suffix);
+    }
+    Ok(Output::new(names.join("\n"), json!(names)))
+}
+
+async fn read(memory: &Memory, input: &Input) -> Result<Output, Failure> {
+    let name = path_in_memory(input);
+    let is_path = memory.file(name).await.is_ok();
+    let path = if is_path {
+        name.to_owned()
+    } else {
+        memory.locate(name).await?
+    };
+    let page = memory.page(&path).await?;
+    let backlinks: Vec<String> = page.backlinks.into_iter().map(|(from, _)| from).collect();
+
+    let value = json!({"backlinks": backlinks, "path": path, "text": page.text});
+    let mut text = page.text;
+    if !backlinks.is_empty() {
+        text += &format!("\n[Linked from {}]", backlinks.join(", "));
+    }
+    Ok(Output::new(text, value))
+}
+
+async fn search(memory: &Memory, input: &Input) -> Result<Output, Failure> {
+    let hits = memory.search(input.text("query"), limit(input)).await?;
+    let described = hits
+        .iter()
+        .map(|hit| json!({"id": hit.id, "path": hit.path, "snippet": hit.snippet}))
+        .collect();
+    Ok(Output::list(described, "No note matches."))
+}
+
+async fn write(memory: &Memory, caller: &Caller, input: &Input) -> Result<Output, Failure> {
+    let author = match caller.agent.as_deref().or(caller.sandbox.as_deref()) {
+        Some(name) => Author::Agent(name),
+        None => Author::Person("owner"),
+    };
+    let path = path_in_memory(input);
+    let text = input.text("text");
+    let base = memory.head();
+    memory.edit(author, path, Some(text), Some(&base)).await?;
+    Ok(Output::new("Saved.", json!({"path": path})))
+}
+
+pub struct Observations(pub Arc<Toolbox>);
 
 #[async_trait]
 impl Namespace for Observations {
@@ -156,34 +131,74 @@ impl Namespace for Observations {
             "search",
             Effect::Read,
             "Search the raw events of earlier chats, the newest first.",
-        );
-        vec![
-            search
-                .needs("query", "string", "Words that must all be there")
-                .may("limit", "integer", "20 unless you say")
-                .lacking(lacks(caller)),
-        ]
+        )
+        .needs("query", "string", "Words that must all be there")
+        .may("limit", "integer", "20 unless you say");
+        needing_memory(caller, [search])
     }
 
     async fn call(
         &self,
         caller: &Caller,
-        _: &str,
-        _: &str,
+        _call: &CallId,
+        action: &str,
         input: &Input,
     ) -> Result<Output, Failure> {
-        let lines = self
-            .0
-            .memory(caller)
-            .await?
-            .search_observations(input.text("query"), limit(input) as usize)
-            .await?;
-        Ok(Output::list(
-            lines
-                .into_iter()
-                .map(|line| serde_json::from_str(&line).unwrap_or_else(|_| line.into()))
-                .collect(),
-            "No event matches.",
-        ))
+        let memory = memory_of(&self.0, caller).await?;
+        match action {
+            "search" => search_observations(&memory, input).await,
+            _ => Err(unknown_action(action)),
+        }
     }
+}
+
+async fn search_observations(memory: &Memory, input: &Input) -> Result<Output, Failure> {
+    let query = input.text("query");
+    let limit = limit(input) as usize;
+    let mut events = Vec::new();
+    for line in memory.search_observations(query, limit).await? {
+        // A line that is not JSON is shown as a string.
+        let parsed = serde_json::from_str::<Value>(&line);
+        events.push(parsed.unwrap_or(Value::String(line)));
+    }
+    Ok(Output::list(events, "No event matches."))
+}
+
+/// Marks the tools as unavailable, unless the caller has a memory.
+fn needing_memory(caller: &Caller, tools: impl IntoIterator<Item = Tool>) -> Vec<Tool> {
+    let lacks = match caller.memory {
+        Some(_) => None,
+        None => Some("you have not been given a memory"),
+    };
+    tools.into_iter().map(|tool| tool.lacking(lacks)).collect()
+}
+
+/// The memory that a sandbox was given, or that of a key's user, which is made if it is missing.
+async fn memory_of(toolbox: &Toolbox, caller: &Caller) -> Result<Arc<Memory>, Failure> {
+    let memories = &toolbox.context.memory.memories;
+    if caller.role != Role::Owner {
+        let given = caller.memory.as_ref().and_then(|id| memories.by_id(id));
+        return given.ok_or_else(|| "your memory has been erased".into());
+    }
+
+    let owner = toolbox.context.store.user(&caller.owner).await?;
+    let key = MemoryKey {
+        owner: caller.owner.clone(),
+        owner_name: owner.name,
+        end_user: caller.end_user.clone(),
+    };
+    Ok(memories.get(&key).await?)
+}
+
+/// The `path` argument, relative to the memory's root. Agents also write it as the clone has it.
+fn path_in_memory(input: &Input) -> &str {
+    let path = input.text("path");
+    let relative = path.strip_prefix("/memory").unwrap_or(path);
+    relative.trim_matches('/')
+}
+
+/// The most results that a search returns.
+fn limit(input: &Input) -> u32 {
+    let wanted = input.number("limit").unwrap_or(DEFAULT_LIMIT);
+    u32::try_from(wanted.min(MAX_LIMIT)).unwrap_or_default()
 }

@@ -1,26 +1,38 @@
 //! The built-in tools that act on chats, memories, browsers and desktops.
 //!
-//! To add a tool, implement [`Namespace`] in a file here, or add an action to an existing
-//! namespace, and list a new namespace in [`Toolbox::namespaces`].
+//! Each namespace has a file. To add a tool, add an action to a namespace's `tools` and `call`. To
+//! add a namespace, copy `account.rs`, and list the new type in [`Toolbox::namespaces`].
+//!
+//! A namespace checks neither its arguments' types nor who may call it: `dormouse_tools` has done
+//! both by the time of `call`.
 
 mod account;
-mod browser;
-mod chats;
+mod agent_message;
+mod browser_client;
+mod browser_guidance;
+mod cloud_browser;
+mod cloud_browser_scheduler;
 mod desktop;
-mod keyboard;
 mod memory;
+mod notify;
+mod schedule;
 mod vault;
-mod visitor;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use dormouse_browser::Browsers;
 use dormouse_chat::Chat;
 use dormouse_sandbox::Sandbox;
-use dormouse_tools::{Caller, Connections, Namespace, Role, Speech, Web};
+use dormouse_tools::{Caller, Connections, Failure, Namespace, Role, Speech, Tool, Web};
 
+use crate::chats;
 use crate::context::Context;
 use crate::error::Error;
+
+/// The period of the tools' rate limits.
+const HOUR: Duration = Duration::from_secs(3600);
+const NEEDS_CHAT: &str = "it is for an agent in a chat";
 
 /// What the built-in tools act on.
 pub struct Toolbox {
@@ -41,12 +53,12 @@ impl Toolbox {
         let toolbox = Arc::new(self);
         vec![
             Box::new(account::Account(toolbox.clone())),
-            Box::new(browser::Guidance(toolbox.clone())),
-            Box::new(browser::Pages(toolbox.clone())),
-            Box::new(browser::Scheduler(toolbox.clone())),
-            Box::new(chats::AgentMessage::new(toolbox.clone())),
-            Box::new(chats::Notify::new(toolbox.clone())),
-            Box::new(chats::Schedules(toolbox.clone())),
+            Box::new(browser_guidance::BrowserGuidance(toolbox.clone())),
+            Box::new(cloud_browser::CloudBrowser(toolbox.clone())),
+            Box::new(cloud_browser_scheduler::Scheduler(toolbox.clone())),
+            Box::new(agent_message::AgentMessages::new(toolbox.clone())),
+            Box::new(notify::Notify::new(toolbox.clone())),
+            Box::new(schedule::Schedules(toolbox.clone())),
             Box::new(desktop::Desktop(toolbox.clone())),
             Box::new(memory::Notes(toolbox.clone())),
             Box::new(memory::Observations(toolbox.clone())),
@@ -59,10 +71,29 @@ impl Toolbox {
     /// The caller's chat, for a tool that is offered only in one.
     async fn chat(&self, caller: &Caller) -> Result<Chat, Error> {
         let Some(id) = &caller.chat else {
-            return Err(Error::Invalid("it is for an agent in a chat".into()));
+            return Err(Error::Invalid(NEEDS_CHAT.into()));
         };
         Ok(self.context.chats.by_id(id).await?)
     }
+
+    /// The URL of a page of the app.
+    fn link_to(&self, app_path: &str) -> String {
+        format!("{}/#/{app_path}", self.origin)
+    }
+}
+
+/// The failure for an action that a namespace's `tools` lists and its `call` does not handle.
+fn unknown_action(action: &str) -> Failure {
+    format!("there is no action `{action}`").into()
+}
+
+/// Marks the tools as unavailable, unless the caller is an agent in a chat.
+fn needing_chat(caller: &Caller, tools: impl IntoIterator<Item = Tool>) -> Vec<Tool> {
+    let lacks = match caller.chat {
+        Some(_) => None,
+        None => Some(NEEDS_CHAT),
+    };
+    tools.into_iter().map(|tool| tool.lacking(lacks)).collect()
 }
 
 /// Works out who is calling a tool from inside a sandbox.
@@ -76,14 +107,14 @@ pub async fn caller_in(
 ) -> Result<Caller, Error> {
     let mut caller = Caller {
         owner: sandbox.owner.clone(),
-        end_user: sandbox.spec.end_user().map(Into::into),
+        end_user: sandbox.spec.end_user(),
         role: Role::Sandbox,
         sandbox: Some(sandbox.id.clone()),
         chat: None,
         agent: None,
         memory: sandbox.spec.memory.as_ref().map(|grant| grant.id.clone()),
     };
-    if let Some(chat) = crate::chats::calling_from(context, &sandbox.id, claimed).await? {
+    if let Some(chat) = chats::calling_from(context, &sandbox.id, claimed).await? {
         caller.role = Role::of_chat(&chat);
         caller.chat = Some(chat.id);
         caller.agent = Some(chat.agent);
